@@ -1,0 +1,5 @@
+"""`python -m sooner` is the `sooner` command."""
+
+from sooner.cli import main
+
+main()

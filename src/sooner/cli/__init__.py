@@ -1,0 +1,36 @@
+"""The `sooner` command. Each subcommand is a module here, imported only when it is called."""
+
+from importlib import import_module
+
+import click
+
+from sooner.errors import SoonerError
+
+COMMANDS = ("demo", "worker", "status", "jobs", "simulate", "replay")
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        return command
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly when the reader of a pipe has had enough
+        except (SoonerError, OSError) as error:
+            from sooner.text import printable
+
+            raise click.ClickException(printable(str(error), lines=True)) from error
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="sooner")
+def main() -> None:
+    """A job queue that runs short jobs first, under a bound on every wait."""

@@ -1,0 +1,43 @@
+"""Options and output that the commands share."""
+
+from collections.abc import Iterable, Sequence
+
+import click
+import msgspec
+
+from sooner.text import printable
+
+url_option = click.option(
+    "--url",
+    envvar="SOONER_URL",
+    default="sooner.db",
+    help="The store: a SQLite file or a postgresql:// URL. [default: $SOONER_URL, else sooner.db]",
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "", left: int = 1
+) -> None:
+    """Print a table whose first `left` columns are text and whose others are figures."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        table.add_column(Text(header), justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(printable(str(cell))) for cell in row))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1000  # a pipe or a file gets whole lines
+    if title:
+        console.print(Text(printable(title), style="bold"))
+    console.print(table)
+    console.print()

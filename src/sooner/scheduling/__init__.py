@@ -1,0 +1,1 @@
+"""Which job goes next. Pure: no I/O, and the time is always passed in."""

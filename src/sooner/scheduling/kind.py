@@ -1,0 +1,19 @@
+"""A kind: the jobs that share one duration history and one first-in-first-out line."""
+
+import math
+from typing import NamedTuple
+
+NO_SIZE = -1
+
+
+class Kind(NamedTuple):
+    queue: str
+    priority: int
+    task: str
+    label: str = ""
+    size_bin: int = NO_SIZE
+
+
+def size_bin(size: float | None) -> int:
+    """Bin a size hint by powers of two: bin b holds sizes from 2**(b-1) up to 2**b."""
+    return NO_SIZE if size is None else math.frexp(size)[1] if size >= 1 else 0

@@ -1,0 +1,52 @@
+"""What a policy is told, and what it answers. The worker and the simulator both speak this."""
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any
+
+from msgspec import Struct
+
+from sooner.scheduling.kind import Kind
+
+
+class Run(Struct, eq=False, gc=False):
+    """The use of a slot by one job, or by a string of tiny jobs of one kind."""
+
+    kind: Kind
+    ready_at: float
+    started_at: float
+    note: Any = None  # the policy's own, from `started` to `stopped`
+
+
+class Policy(ABC):
+    """Chooses which kind goes next. It sees only each kind's head: its oldest waiting job.
+
+    All times are seconds on one clock. A worker may take many jobs at one instant before any of
+    them starts, and a job that was taken may never start: another worker may have won it.
+    """
+
+    @abstractmethod
+    def set_head(self, kind: Kind, ready_at: float | None) -> None:
+        """Note when the kind's head became ready; None if it has none. It can move either way."""
+
+    @abstractmethod
+    def pick(self, now: float) -> Kind | None:
+        """Name the kind that goes next, or None if nothing waits. Asking commits to nothing."""
+
+    def reach(self, kind: Kind) -> float:
+        """For the kind just picked: its jobs that were ready by this time would be picked too."""
+        return -math.inf
+
+    def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
+        """Commit to `count` jobs of the kind just picked, which leaves `head` as its head."""
+        self.set_head(kind, head)
+
+    def started(self, run: Run) -> None:  # noqa: B027
+        """Note that a slot is in use from `run.started_at`, which is now."""
+
+    def stopped(self, run: Run, now: float, seconds: float) -> None:  # noqa: B027
+        """Note that the slot is free again, and that it was really used for `seconds`.
+
+        That is `now - run.started_at` in a simulation. A worker hears of starts and ends late,
+        and reports a string of tiny jobs after the fact, as a run that starts and stops at once.
+        """

@@ -1,0 +1,22 @@
+"""Values as people read them, in logs, tables and pages."""
+
+import re
+
+_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_UNITS = (("d", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1))
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """Escape whatever a terminal would obey, so that users' text stays text."""
+    kept = "\n\t" if lines else ""
+    return _CONTROLS.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], text)
+
+
+def duration(seconds: float | None) -> str:
+    """Spell a duration to about three digits: `35.2 ms`, `4.1 s`, `12 min`."""
+    if seconds is None:
+        return "-"
+    for unit, size, least in _UNITS:
+        if seconds >= size * least:
+            return f"{float(f'{seconds / size:.3g}'):g} {unit}"
+    return f"{seconds * 1e6:.0f} µs" if seconds else "0"

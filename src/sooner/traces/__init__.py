@@ -1,0 +1,1 @@
+"""Recorded or generated workloads: reading, simulating and replaying them."""

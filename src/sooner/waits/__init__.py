@@ -1,0 +1,1 @@
+"""Where waiting time went: attribution, verdicts and log readers."""

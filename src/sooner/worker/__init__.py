@@ -1,0 +1,1 @@
+"""Running jobs: a supervisor that talks to the store, and children that call tasks."""
