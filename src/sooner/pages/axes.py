@@ -1,0 +1,64 @@
+"""A plot's axes: where a value falls, and which round values get a tick."""
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from sooner.text import duration
+
+_DAY = 86400
+_CLOCK_STEPS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
+_MOST_STEPS = 5  # what a phone has room to label
+
+
+class Unit(NamedTuple):
+    spell: Callable[[float], str]
+    is_time: bool = False  # then round values are minutes, hours and days
+
+
+NUMBER = Unit(lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
+PERCENT = Unit(lambda value: f"{value:.0%}")
+SECONDS = Unit(duration, is_time=True)
+
+
+def utc(span: float) -> Unit:
+    """Times since the epoch, spelled in UTC as finely as a plot of `span` seconds needs."""
+    pattern = "%H:%M:%S" if span < 300 else "%H:%M" if span < 2.5 * _DAY else "%b %d"
+    return Unit(lambda value: time.strftime(pattern, time.gmtime(value)), is_time=True)
+
+
+class Axis(NamedTuple):
+    low: float
+    high: float
+    unit: Unit
+
+    @classmethod
+    def from_zero(cls, values: Iterable[float | None], unit: Unit) -> "Axis":
+        """An axis from 0 to the first round value that holds all of `values`."""
+        top = max(filter(None, values), default=1.0)
+        step = _step(top, unit)
+        return cls(0, math.ceil(top / step) * step, unit)
+
+    def place(self, value: float) -> float:
+        """How far along the axis a value falls, in percent."""
+        span = self.high - self.low
+        return round(100 * (value - self.low) / span, 2) if span else 50
+
+    def ticks(self) -> list[tuple[float, str]]:
+        values = [self.low]
+        if self.high > self.low:
+            step = _step(self.high - self.low, self.unit)
+            first, last = math.ceil(self.low / step - 1e-6), math.floor(self.high / step + 1e-6)
+            values = [index * step for index in range(first, last + 1)]
+        return [(self.place(value), self.unit.spell(value)) for value in values]
+
+
+def _step(span: float, unit: Unit) -> float:
+    least = span / _MOST_STEPS * (1 - 1e-9)
+    if unit.is_time and least > _CLOCK_STEPS[-1]:
+        return _DAY * _step(span / _DAY, NUMBER)
+    if unit.is_time and least > 10:
+        return next(step for step in _CLOCK_STEPS if step >= least)
+    power = 10.0 ** math.floor(math.log10(least))
+    return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
