@@ -1,0 +1,212 @@
+"""How long the next job of a kind will take."""
+
+import math
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct, field
+
+from sooner.scheduling.history import DECAY, History
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.policy import Run
+
+__all__ = ["Estimator", "History"]
+
+MAX_KINDS = 50_000  # past this, the half that was least recently taught is forgotten
+POOL_RUNS = 200  # how many runs a task's mean, and the mean of all jobs, look back on
+POOL_DRIFT = 1.25
+SCORED = 16  # how many runs of a batch its prediction is scored against
+SHORTEST = 1e-6  # a geometric mean cannot take a zero
+
+
+class Pool(Struct, eq=False):
+    """A mean that kinds with no history borrow: their task's, or else that of all jobs.
+
+    What it lends moves in steps, so that its borrowers tie and need seldom be ranked again.
+    """
+
+    runs: int = 0
+    mean: float = 0.0
+    lent: float = 0.0
+    lent_at: int = 0  # `runs`, when `lent` last moved
+    borrowers: set[Kind] = field(default_factory=set)
+
+
+class Tally(Struct, eq=False, gc=False):
+    """All that is known of one kind."""
+
+    task: Pool
+    shared: History = field(default_factory=History)
+    unshared: History = field(default_factory=History)
+    weight: float = 0.0  # this and `seconds` are of the shared history followed by the unshared
+    seconds: float = 0.0
+    taught_at: int = 0
+    running: int = 0
+    used: float = 0.0  # by the running jobs, up to `used_at`
+    used_at: float = 0.0
+
+
+class Estimator:
+    """Learns each kind's mean run time. It is the mean, not the median, that delays others."""
+
+    def __init__(self) -> None:
+        self._tallies: dict[Kind, Tally] = {}
+        self._tasks: dict[str, Pool] = {}
+        self._all = Pool()  # its mean is of logarithms
+        self._unshared: dict[Kind, Tally] = {}
+        self._subscribers: dict[int, list[Callable[[Kind], object]]] = {}
+        self._observers: list[Callable[[Kind, Sequence[float]], object]] = []
+
+    def subscribe(self, priority: int, changed: Callable[[Kind], object]) -> None:
+        """Hear of each kind in a lane whose estimate has changed, other than by growing."""
+        self._subscribers.setdefault(priority, []).append(changed)
+
+    def observe(self, learned: Callable[[Kind, Sequence[float]], object]) -> None:
+        """Hear the run times of successful jobs."""
+        self._observers.append(learned)
+
+    def estimate(self, kind: Kind, now: float) -> float:
+        """Seconds; 0 while nothing at all is known.
+
+        Running jobs add the time they have used, so a kind that turns slow shows before any ends.
+        """
+        tally = self._tallies.get(kind) or self._add(kind)
+        used = tally.used
+        if tally.running and now > tally.used_at:
+            used += tally.running * (now - tally.used_at)
+        if tally.weight:
+            return (tally.seconds + used) / tally.weight
+        return (tally.task if tally.task.runs else self._all).lent + used
+
+    def known(self, kind: Kind) -> bool:
+        """Whether the kind or its task has had a successful run."""
+        task = self._tasks.get(kind.task)
+        return task is not None and task.runs > 0
+
+    def started(self, run: Run) -> None:
+        tally = self._tallies.get(run.kind) or self._add(run.kind)
+        tally.used += tally.running * (run.started_at - tally.used_at)
+        tally.used_at = run.started_at
+        tally.running += 1
+
+    def stopped(self, run: Run) -> None:
+        tally = self._tallies[run.kind]
+        tally.running -= 1
+        tally.used = tally.used - (tally.used_at - run.started_at) if tally.running else 0.0
+        self._announce(run.kind)
+
+    def learn(self, kind: Kind, seconds: Sequence[float]) -> None:
+        """Learn from successful runs. Those of one batch weigh the same."""
+        count = len(seconds)
+        if not count:
+            return
+        tally = self._tallies.get(kind) or self._add(kind)
+        predicted = tally.seconds / tally.weight if tally.weight else None
+        if count == 1:
+            mean = seconds[0]
+            square = mean * mean
+            miss = None if predicted is None else abs(mean - predicted)
+        else:
+            mean = sum(seconds) / count
+            square = math.hypot(*seconds) ** 2 / count
+            miss = None if predicted is None else _typical_miss(seconds, mean, predicted)
+        tally.unshared.runs += count
+        self._record(kind, tally, count, mean, square, miss)
+        self._pool(tally.task, count, mean)
+        for learned in self._observers:
+            learned(kind, seconds)
+
+    def learn_bound(self, kind: Kind, seconds: float) -> None:
+        """Learn from a run that was cut short: it counts only if it outlasted the estimate."""
+        if seconds > self.estimate(kind, -math.inf):
+            tally = self._tallies[kind]
+            tally.unshared.bounds += 1
+            self._record(kind, tally, 1, seconds, seconds * seconds, None)
+
+    def unshared(self) -> dict[Kind, History]:
+        """Hand over what was learned since the last call."""
+        news = {}
+        for kind, tally in self._unshared.items():
+            news[kind] = tally.unshared
+            tally.shared, tally.unshared = tally.shared.followed_by(tally.unshared), History()
+        self._unshared.clear()
+        return news
+
+    def adopt(self, kind: Kind, history: History) -> None:
+        """Take the store's history in place of the local one, keeping what is still unshared."""
+        tally = self._tallies.get(kind) or self._add(kind)
+        new_runs = history.runs - tally.shared.runs
+        tally.shared = history
+        whole = history.followed_by(tally.unshared)
+        tally.weight, tally.seconds = whole.weight, whole.seconds
+        tally.taught_at = self._all.runs
+        self._announce(kind)
+        if new_runs > 0 and history.mean is not None:
+            self._pool(tally.task, min(new_runs, math.ceil(history.weight)), history.mean)
+
+    def _record(
+        self, kind: Kind, tally: Tally, count: int, mean: float, square: float, miss: float | None
+    ) -> None:
+        # `History.followed_by`, in place: this runs once for every job.
+        kept = DECAY**count
+        weight = (1 - kept) / (1 - DECAY)
+        seconds = weight * mean
+        news = tally.unshared
+        if not news.weight:
+            self._unshared[kind] = tally
+        news.weight = news.weight * kept + weight
+        news.seconds = news.seconds * kept + seconds
+        news.squares = news.squares * kept + weight * square
+        news.predicted_seconds *= kept
+        news.missed_seconds *= kept
+        if miss is not None:
+            news.predicted_seconds += seconds
+            news.missed_seconds += weight * miss
+        tally.weight = tally.weight * kept + weight
+        tally.seconds = tally.seconds * kept + seconds
+        tally.taught_at = self._all.runs
+        self._announce(kind)
+
+    def _pool(self, task: Pool, count: int, mean: float) -> None:
+        everything = self._all
+        for pool, value in (task, mean), (everything, math.log(mean + SHORTEST)):
+            pool.runs += count
+            pool.mean += (value - pool.mean) * count / min(pool.runs, POOL_RUNS + count)
+        self._lend(task, task.mean)
+        self._lend(everything, math.exp(everything.mean))
+
+    def _lend(self, pool: Pool, mean: float) -> None:
+        if pool.lent_at and pool.lent <= mean * POOL_DRIFT and mean <= pool.lent * POOL_DRIFT:
+            return
+        if pool.lent_at and pool.runs - pool.lent_at < len(pool.borrowers) / 8:
+            return  # too few runs to pay for ranking every borrower again
+        pool.lent, pool.lent_at = mean, pool.runs
+        pool.borrowers = {kind for kind in pool.borrowers if not self._tallies[kind].weight}
+        for kind in pool.borrowers:
+            self._announce(kind)
+
+    def _announce(self, kind: Kind) -> None:
+        for changed in self._subscribers.get(kind.priority, ()):
+            changed(kind)
+
+    def _add(self, kind: Kind) -> Tally:
+        if len(self._tallies) >= MAX_KINDS:
+            self._forget()
+        task = self._tasks.get(kind.task) or self._tasks.setdefault(kind.task, Pool())
+        task.borrowers.add(kind)
+        self._all.borrowers.add(kind)
+        tally = self._tallies[kind] = Tally(task, taught_at=self._all.runs)
+        return tally
+
+    def _forget(self) -> None:
+        idle = [kind for kind, tally in self._tallies.items() if not tally.running]
+        idle.sort(key=lambda kind: self._tallies[kind].taught_at)
+        for kind in idle[: MAX_KINDS // 2]:
+            self._tallies.pop(kind).task.borrowers.discard(kind)
+            self._all.borrowers.discard(kind)
+            self._unshared.pop(kind, None)
+        self._tasks = {kind.task: tally.task for kind, tally in self._tallies.items()}
+
+
+def _typical_miss(seconds: Sequence[float], mean: float, predicted: float) -> float:
+    scored = seconds[-SCORED:]
+    return max(abs(mean - predicted), sum([abs(s - predicted) for s in scored]) / len(scored))

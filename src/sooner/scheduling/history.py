@@ -1,0 +1,49 @@
+"""What is known of a kind's run times: decaying sums that can be stored and merged."""
+
+import math
+
+from msgspec import Struct
+
+DECAY = 0.95  # for each run, so that a history holds about the last 20
+
+
+class History(Struct, gc=False):
+    """Stored as JSON: a field may be added, with a default, but never renamed."""
+
+    runs: int = 0  # successful runs, ever
+    bounds: int = 0  # runs that were cut short after outlasting the estimate, ever
+    # The rest are sums over both sorts of run, each run weighing DECAY times the next.
+    weight: float = 0.0
+    seconds: float = 0.0
+    squares: float = 0.0
+    predicted_seconds: float = 0.0  # `seconds`, of only the runs that a history predicted
+    missed_seconds: float = 0.0  # how far off those predictions were
+
+    @property
+    def mean(self) -> float | None:
+        return self.seconds / self.weight if self.weight else None
+
+    @property
+    def spread(self) -> float | None:
+        """The standard deviation of recent runs, in seconds."""
+        if self.runs + self.bounds < 2 or self.mean is None:
+            return None
+        return math.sqrt(max(0.0, self.squares / self.weight - self.mean**2))
+
+    @property
+    def error(self) -> float | None:
+        """How far off recent predictions were, as a fraction of the time the runs really took."""
+        return self.missed_seconds / self.predicted_seconds if self.predicted_seconds else None
+
+    def followed_by(self, later: "History") -> "History":
+        """The history of these runs and then those."""
+        kept = DECAY ** (later.runs + later.bounds)
+        return History(
+            self.runs + later.runs,
+            self.bounds + later.bounds,
+            self.weight * kept + later.weight,
+            self.seconds * kept + later.seconds,
+            self.squares * kept + later.squares,
+            self.predicted_seconds * kept + later.predicted_seconds,
+            self.missed_seconds * kept + later.missed_seconds,
+        )

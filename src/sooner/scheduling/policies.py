@@ -1,0 +1,45 @@
+"""The policies by name, and their settings."""
+
+import math
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from sooner.errors import InvalidInput
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.fifo import Fifo
+from sooner.scheduling.lanes import Lanes
+from sooner.scheduling.learned import Learned
+
+__all__ = ["LIVE_POLICIES", "POLICIES", "Lanes", "Settings", "make_policy"]
+
+LIVE_POLICIES = ("learned", "fifo")
+POLICIES = LIVE_POLICIES
+
+
+class Settings(Struct, frozen=True):
+    policy: str = "learned"
+    lane_share: float = 0.1  # of slot time, for a lane that waits behind higher ones; 0 is strict
+    weights: tuple[float, float, float] = (8.0, 3.0, 1.0)  # `weighted`: short, middle, long tier
+    # Seconds of waiting that move a job up one level; 0 for never. By default 5 under `tiers` and
+    # `weighted`, and never under `static`.
+    aging: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.policy not in POLICIES:
+            raise InvalidInput(f"unknown policy {self.policy!r}: choose from {', '.join(POLICIES)}")
+        if not 0 <= self.lane_share < 1:
+            raise InvalidInput(f"lane share must be at least 0 and under 1, got {self.lane_share}")
+        if len(self.weights) != 3 or not all(0 < weight < math.inf for weight in self.weights):
+            raise InvalidInput(f"weights must be three positive numbers, got {self.weights}")
+        if self.aging is not None and not 0 <= self.aging < math.inf:
+            raise InvalidInput(f"aging must be a number of seconds, or 0 for off, got {self.aging}")
+
+
+def make_policy(settings: Settings, estimator: Estimator) -> Lanes:
+    """The named policy, in every lane."""
+    policies: dict[str, Callable[[int], Fifo]] = {
+        "learned": lambda priority: Learned(estimator, priority),
+        "fifo": lambda priority: Fifo(),
+    }
+    return Lanes(policies[settings.policy], estimator, settings.lane_share)

@@ -1,0 +1,97 @@
+"""Run the live policy objects over a trace, on a virtual clock."""
+
+import math
+from array import array
+from collections.abc import Callable, Sequence
+from heapq import heappop, heappush
+
+from sooner.errors import InvalidInput
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.policies import POLICIES, Settings, make_policy
+from sooner.scheduling.policy import Run
+
+__all__ = ["POLICIES", "simulate"]
+
+PROGRESS_EVERY = 10_000
+
+
+def simulate(
+    arrivals: Sequence[float],
+    durations: Sequence[float],
+    kinds: Sequence[Kind],
+    slots: int,
+    settings: Settings,
+    progress: Callable[[int], None] | None = None,
+) -> list[float]:
+    """Return each job's start time. Times are seconds, and `arrivals` is sorted.
+
+    `progress` is called now and then with the number of jobs started so far.
+    """
+    if slots < 1:
+        raise InvalidInput(f"slots must be at least 1, got {slots}")
+    estimator = Estimator()
+    policy = make_policy(settings, estimator)
+    total = len(arrivals)
+    ready = _strictly_increasing(arrivals)
+    starts = [0.0] * total
+    # Each kind's line is a linked list of rows, from `first` through `behind` to `last`.
+    first: dict[Kind, int] = {}
+    last: dict[Kind, int] = {}
+    behind = array("q", bytes(8 * total))
+    running: list[tuple[float, int, Run]] = []
+    arrived = 0
+    now = -math.inf
+
+    for started in range(total):
+        if progress and not started % PROGRESS_EVERY:
+            progress(started)
+        if len(running) == slots:
+            now = running[0][0]
+        if arrived == started and arrivals[arrived] > now:
+            now = arrivals[arrived]
+        while running and running[0][0] <= now:
+            end, row, run = heappop(running)
+            policy.stopped(run, end, end - run.started_at)
+            estimator.stopped(run)
+            estimator.learn(run.kind, (durations[row],))
+        while arrived < total and arrivals[arrived] <= now:
+            kind = kinds[arrived]
+            if kind in first:
+                behind[last[kind]] = arrived
+            else:
+                first[kind] = arrived
+                policy.set_head(kind, ready[arrived])
+            last[kind] = arrived
+            arrived += 1
+
+        picked = policy.pick(now)
+        assert picked is not None
+        row = first[picked]
+        if following := behind[row]:
+            first[picked] = following
+            policy.take(picked, 1, ready[following], now)
+        else:
+            del first[picked], last[picked]
+            policy.take(picked, 1, None, now)
+        run = Run(picked, ready[row], now)
+        estimator.started(run)
+        policy.started(run)
+        starts[row] = now
+        heappush(running, (now + durations[row], row, run))
+
+    if progress:
+        progress(total)
+    return starts
+
+
+def _strictly_increasing(arrivals: Sequence[float]) -> Sequence[float]:
+    """Part equal arrivals by the least step, so that a policy sees them in row order."""
+    ready = array("d", arrivals)
+    previous = -math.inf
+    for row, arrival in enumerate(ready):
+        if arrival > previous:
+            previous = arrival
+        else:
+            previous = ready[row] = math.nextafter(previous, math.inf)
+    return ready
