@@ -1,0 +1,89 @@
+"""The options that say where a trace comes from: a file, or else the store's own history."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from sooner.cli.common import url_option
+from sooner.traces.layout import UNITS, Layout
+
+if TYPE_CHECKING:
+    from sooner.traces.trace import Trace
+
+Command = Callable[..., None]
+
+
+class Source(NamedTuple):
+    file: str | None
+    layout: Layout
+    url: str
+    since: float | None
+    queues: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        if self.file is None:
+            return "the store's history"
+        return "standard input" if self.file == "-" else Path(self.file).name
+
+    def read(self) -> "Trace":
+        from sooner.traces.files import read_trace
+
+        assert self.file
+        return read_trace(self.file, self.layout)
+
+    def spare(self, *outputs: Path | None) -> None:
+        """Refuse, before any work is done, to write where it would fail or destroy the source."""
+        for path in filter(None, outputs):
+            if not path.parent.is_dir():
+                raise click.UsageError(f"cannot write {path}: {path.parent} is not a folder")
+            if path.resolve() == Path(self.file or self.url).resolve():
+                raise click.UsageError(f"cannot write {path}: the jobs are read from it")
+
+
+def _column(role: str, text: str, multiple: bool = False) -> Callable[[Command], Command]:
+    return click.option(f"--{role}-column", metavar="NAME", multiple=multiple, help=text)
+
+
+_OPTIONS = (
+    click.argument("file", metavar="[TRACE]", required=False),
+    url_option,
+    click.option("--since", type=float),
+    click.option(
+        "--queue",
+        "queues",
+        multiple=True,
+        help="Take only this queue's jobs from a store or a log.",
+    ),
+    _column("arrival", "The CSV column of arrivals: numbers or dates."),
+    _column("end", "The column of end times, if there is none of arrivals."),
+    _column("duration", "The column of run times."),
+    _column("key", "The column that says what a job is. Repeat it to join several.", multiple=True),
+    _column("size", "The column of size hints; '' for none."),
+    _column("priority", "The column of priorities; '' for none."),
+    click.option("--unit", type=click.Choice(UNITS), help="For columns whose names give no unit."),
+    click.option("--arrival-unit", type=click.Choice(UNITS), help="If arrivals have another unit."),
+    click.option("--decimal", type=click.Choice(".,"), help="If 1,234 could be read either way."),
+    click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="If 03/04 could be."),
+)
+
+
+def trace_options(command: Command) -> Command:
+    """Add the argument and the options, and pass them as `source`."""
+
+    @wraps(command)
+    def with_source(
+        file: str | None, url: str, since: float | None, queues: tuple[str, ...], **options: Any
+    ) -> None:
+        layout = Layout(*(options.pop(name) for name in Layout._fields))
+        if layout.arrival_column and layout.end_column:
+            raise click.UsageError("give --arrival-column or --end-column, not both")
+        command(source=Source(file, layout, url, since, queues), **options)
+
+    decorated: Command = with_source
+    for option in reversed(_OPTIONS):
+        decorated = option(decorated)
+    return decorated

@@ -1,0 +1,132 @@
+"""What a comparison means, in plain words."""
+
+import math
+from collections.abc import Iterator
+
+from sooner.scheduling.policies import LIVE_POLICIES
+from sooner.text import duration
+from sooner.traces.comparison import Comparison, Scenario
+from sooner.traces.gate import LEAST_GAIN, Gate
+from sooner.traces.predictability import Predictability
+from sooner.traces.scores import Score
+
+_FEW_JOBS = 500
+_TELLING = 0.3  # keys that explain less of the run times than this are of little use
+_EASY_LOAD = 0.8
+
+
+def advise(comparison: Comparison) -> list[str]:
+    first, *others = comparison.scenarios
+    advice = list(_on_slots(comparison.scenarios) if others else _on_policy(comparison, first))
+    most = comparison.scenarios[-1]
+    if most.load and most.load >= 1:
+        enough = math.ceil(most.load * most.slots / _EASY_LOAD)
+        advice.append(
+            f"More work arrives than {slots(most.slots)} can do, so the backlog grows under any "
+            f"policy. It takes {slots(enough)} to bring the load to {_EASY_LOAD}."
+        )
+    if comparison.jobs < _FEW_JOBS:
+        advice.append(f"This rests on few jobs ({comparison.jobs}); a longer trace would be surer.")
+    return advice
+
+
+def describe(keys: Predictability) -> str:
+    if keys.explained is None:
+        return "Every job takes the same time, so there is nothing to predict."
+    word = "very" if keys.explained >= 0.7 else "fairly" if keys.explained >= _TELLING else "not"
+    return (
+        f"The keys are {word} predictable: earlier jobs of the same key and size explain "
+        f"{keys.explained:.0%} of the variation in run time, half of the guesses are within "
+        f"{keys.typical_miss:.1f}x, and {keys.first_seen:.0%} of jobs are the first of their kind."
+    )
+
+
+def slots(count: int) -> str:
+    return f"{count:,} slot{'s' * (count != 1)}"
+
+
+def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
+    fifo = scenario.score("fifo")
+    rivals = [(s, s.gate) for s in scenario.policies if s.gate and s.policy in LIVE_POLICIES]
+    if fifo is None:
+        return
+    if _hardly_waits(fifo):
+        yield (
+            f"FIFO is as good here: jobs hardly wait ({duration(fifo.mean_wait)} on average), so "
+            "their order cannot matter much. Try fewer --slots, or --load 0.9, for a busier day."
+        )
+        return
+    if not rivals:
+        return
+    # A pass comes first; then learned, as it alone bounds every wait; then the greater gain.
+    rivals.sort(key=lambda pair: (not pair[1].passed, pair[0].policy != "learned", pair[1].change))
+    best, gate = rivals[0]
+    if gate.passed:
+        yield f"Use {best.policy}. It {_effect(best, gate, fifo)}"
+    elif gate.change <= -LEAST_GAIN:
+        yield (
+            f"{best.policy} helps, but does not pass the gate ({', '.join(gate.failures)}). "
+            f"It {_effect(best, gate, fifo)}"
+        )
+    else:
+        yield (
+            f"FIFO is as good here: {best.policy} changes the mean latency by {gate.change:+.0%}, "
+            f"and the gate asks for {-LEAST_GAIN:.0%}."
+        )
+        yield from _on_hints(comparison.predictability, scenario.score("oracle"))
+    for other, its in rivals[1:]:
+        if its.passed and 1 + its.change < 0.9 * (1 + gate.change):
+            yield (
+                f"{other.policy} cuts the mean further here ({its.change:+.0%}), but puts no bound "
+                "on any job's wait."
+            )
+
+
+def _effect(score: Score, gate: Gate, fifo: Score) -> str:
+    ours, base = score.overall.seconds, fifo.overall.seconds
+    return (
+        f"cuts the mean latency by {-gate.change:.0%}, from {duration(base.mean)} to "
+        f"{duration(ours.mean)}, while the longest wait goes from {duration(base.longest_wait)} "
+        f"to {duration(ours.longest_wait)}."
+    )
+
+
+def _on_hints(keys: Predictability, oracle: Score | None) -> Iterator[str]:
+    if keys.explained is None:
+        return
+    if oracle and oracle.gate and oracle.gate.change > -LEAST_GAIN:
+        yield "Even knowing every run time would gain little: only more slots will cut these waits."
+    elif keys.explained < _TELLING:
+        yield (
+            "The keys say little about run time. A size hint, or labels that part slow calls from "
+            "quick ones, would give the scheduler something to learn."
+        )
+
+
+def _on_slots(scenarios: list[Scenario]) -> Iterator[str]:
+    for policy in (score.policy for score in scenarios[0].policies):
+        scores = ((each.slots, each.score(policy)) for each in scenarios)
+        enough = next((count for count, score in scores if score and _hardly_waits(score)), None)
+        if enough:
+            yield f"Under {policy}, jobs hardly wait with {slots(enough)}; more would gain little."
+        else:
+            yield f"Under {policy}, jobs still queue with {slots(scenarios[-1].slots)}."
+    matches = [
+        (more.slots - fewer.slots, fewer.slots, more.slots)
+        for fewer in scenarios
+        for more in scenarios
+        if (learned := fewer.score("learned"))
+        and (fifo := more.score("fifo"))
+        and learned.overall.seconds.mean <= fifo.overall.seconds.mean
+    ]
+    saved, fewer_slots, more_slots = max(matches, default=(0, 0, 0))
+    if saved > 0:
+        yield (
+            f"learned with {slots(fewer_slots)} has a mean latency no worse than fifo's with "
+            f"{more_slots}. Compare their longest waits before you give up slots."
+        )
+
+
+def _hardly_waits(score: Score) -> bool:
+    """Whether even doing away with all waiting could not pass the gate."""
+    return score.mean_wait <= LEAST_GAIN * score.overall.seconds.mean

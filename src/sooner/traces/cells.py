@@ -1,0 +1,124 @@
+"""Numbers and dates as people and spreadsheets spell them. What is ambiguous is refused."""
+
+import math
+import re
+from array import array
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import numpy as np
+
+from sooner.errors import InvalidInput
+from sooner.traces.trace import Floats
+
+_GROUPING = {".": ",", ",": "."}
+_NUMBERS = {
+    mark: re.compile(rf"[-+]?([1-9]\d?\d?([{group}\s']\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?")
+    for mark, group in _GROUPING.items()
+}
+
+_MOMENT = re.compile(
+    r"(?P<day>.{6,30}?),?(?:[T\s]\s?(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\s?(?P<half>[AP]M)?\s?"
+    r"(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?",
+    re.IGNORECASE,
+)
+_DAY_PATTERNS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+_ORDERED_DAY_PATTERNS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y")}
+
+
+class Numbers:
+    """Reads a file's numbers, all with one decimal mark: the given one, or that of a sample."""
+
+    def __init__(self, sample: Iterable[str], mark: str | None) -> None:
+        self._mark = mark or _decimal_mark([cell.strip() for cell in sample])
+
+    def __call__(self, cell: str, name: str) -> float:
+        try:
+            value = self._respelled(cell, name) if self._mark == "," else float(cell)
+        except ValueError:
+            value = self._respelled(cell, name)
+        if not math.isfinite(value):
+            raise InvalidInput(f"{name} must be a finite number, got {excerpt(cell)}")
+        return value
+
+    def _respelled(self, cell: str, name: str) -> float:
+        mark, text = self._mark or ".", cell.strip()
+        if not self._mark and "," in text and is_number(text):
+            raise InvalidInput(
+                f"the comma in {name} {excerpt(cell)} may mark decimals or thousands: "
+                "give --decimal , or --decimal ."
+            )
+        if _NUMBERS[mark].fullmatch(text):
+            with suppress(ValueError):
+                return float(re.sub(rf"[{_GROUPING[mark]}\s']", "", text).replace(mark, "."))
+        hint = f" where other numbers have {mark!r} for decimals" if is_number(text) else ""
+        raise InvalidInput(f"{name} must be a plain number, got {excerpt(cell)}{hint}")
+
+
+def _decimal_mark(sample: list[str]) -> str | None:
+    """The mark of the first number that reads in only one way."""
+    for cell in sample:
+        fitting = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
+        if len(fitting) == 1:
+            return fitting[0]
+    return None
+
+
+def is_number(cell: str) -> bool:
+    return any(map(str.isdigit, cell)) and any(p.fullmatch(cell) for p in _NUMBERS.values())
+
+
+class Dates:
+    """Reads a column of dates. Only the whole column can tell whether 03/04 is in March, so a
+    cell gives its time of day at once, and `days` gives the rest at the end. No zone means UTC.
+    """
+
+    def __init__(self, order: str | None) -> None:
+        self._patterns = list(_DAY_PATTERNS)
+        for name, patterns in _ORDERED_DAY_PATTERNS.items():
+            self._patterns += patterns if order in (None, name) else ()
+        self._days: dict[str, int] = {}
+        self._day_ids = array("q")
+
+    def __call__(self, cell: str, name: str) -> float:
+        match = _MOMENT.fullmatch(cell.strip())
+        if not match or not (match["day"] in self._days or self._admit(match["day"])):
+            like = "a date like those above" if self._days else "a number or a date"
+            raise InvalidInput(
+                f"{name} must be {like}, such as 2025-01-31 14:30:05, got {excerpt(cell)}"
+            )
+        day, hour, minute, second, half, sign, zone_hours, zone_minutes = match.groups("0")
+        self._day_ids.append(self._days[day])
+        hours = int(hour) if half == "0" else int(hour) % 12 + 12 * (half[0] in "Pp")
+        zone = (int(zone_hours) * 60 + int(zone_minutes)) * (-1 if sign == "-" else 1)
+        return (hours * 60 + int(minute) - zone) * 60 + float(second.replace(",", "."))
+
+    def days(self) -> Floats:
+        """The start of each cell's day, in seconds since the epoch."""
+        for day in self._days:
+            if len({_midnight(day, pattern) for pattern in self._patterns}) > 1:
+                raise InvalidInput(
+                    f"the date {day!r} may have its day or its month first: "
+                    "give --date-order dmy or --date-order mdy"
+                )
+        starts = np.array([_midnight(day, self._patterns[0]) for day in self._days], np.float64)
+        return np.take(starts, self._day_ids)
+
+    def _admit(self, day: str) -> bool:
+        self._patterns = [p for p in self._patterns if _midnight(day, p) is not None]
+        if self._patterns:
+            self._days[day] = len(self._days)
+        return bool(self._patterns)
+
+
+def _midnight(day: str, pattern: str) -> float | None:
+    try:
+        return datetime.strptime(re.sub(r"\W+", " ", day), pattern).replace(tzinfo=UTC).timestamp()
+    except ValueError:
+        return None
+
+
+def excerpt(text: str, length: int = 60) -> str:
+    return repr(text[:length]) + "..." * (len(text) > length) if text.strip() else "nothing"

@@ -1,0 +1,69 @@
+"""Policies side by side on one trace: what `--json` prints, and tables and pages show."""
+
+from collections.abc import Callable, Sequence
+
+from msgspec import Struct
+
+from sooner.traces.predictability import Predictability, predictability
+from sooner.traces.scores import Schedule, Score, Scorer
+from sooner.traces.trace import Trace
+
+
+class Scenario(Struct):
+    slots: int
+    load: float | None
+    policies: list[Score]  # FIFO first
+
+    @property
+    def compared(self) -> bool:
+        return any(score.gate for score in self.policies)
+
+    def score(self, policy: str) -> Score | None:
+        return next((score for score in self.policies if score.policy == policy), None)
+
+
+class Comparison(Struct):
+    """Times are seconds on the trace's clock."""
+
+    source: str
+    jobs: int
+    keys: int
+    span: float
+    short_up_to: float  # run times that part the jobs in thirds
+    medium_up_to: float
+    predictability: Predictability
+    scenarios: list[Scenario]
+    notes: list[str]
+    advice: list[str] = []
+
+
+def compare(
+    source: str,
+    trace: Trace,
+    slot_counts: Sequence[int],
+    policies: Sequence[str],
+    run: Callable[[int, str], Schedule],
+) -> Comparison:
+    """Score `run(slots, policy)` for every pair, keeping only one schedule in memory at a time."""
+    scorer, scenarios = Scorer(trace), []
+    for slots in sorted(slot_counts):
+        scenario = Scenario(slots, trace.load(slots), [])
+        for policy in sorted(policies, key=lambda name: name != "fifo"):
+            scenario.policies.append(
+                scorer.score(policy, run(slots, policy), scenario.score("fifo"))
+            )
+        scenarios.append(scenario)
+    notes = list(trace.notes)
+    if trace.priorities.min() < trace.priorities.max():
+        notes.append("The jobs have priorities, which fifo follows too.")
+    return Comparison(
+        source=source,
+        jobs=len(trace),
+        keys=len(trace.keys),
+        span=trace.span,
+        short_up_to=scorer.short_up_to,
+        medium_up_to=scorer.medium_up_to,
+        predictability=predictability(trace),
+        scenarios=scenarios,
+        notes=notes,
+    )

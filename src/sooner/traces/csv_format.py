@@ -1,0 +1,142 @@
+"""Traces and schedules as CSV."""
+
+import csv
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+import numpy as np
+
+from sooner.errors import InvalidInput
+from sooner.text import printable
+from sooner.traces.cells import Dates, Numbers, excerpt, is_number
+from sooner.traces.layout import UNITS, Columns, Layout, MissingColumns, find_columns
+from sooner.traces.trace import Floats, Recorder, Trace
+
+_SAMPLE_ROWS = 1000  # these settle the decimal mark
+_MAX_SECONDS = 1e11  # 3,000 years: past this the unit is wrong
+_FORMULA = re.compile(r"'*[-=+@]")  # a spreadsheet would run such text, unless a ' comes first
+_TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+
+
+class Header(NamedTuple):
+    line: int  # counted from 1
+    delimiter: str
+    cells: list[str]
+    columns: Columns
+
+
+def find_header(head: Sequence[str], layout: Layout) -> Header:
+    """Find the header among a file's first lines, below any title."""
+    misses = []
+    for line, text in enumerate(head, 1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
+            try:
+                return Header(line, delimiter, cells, find_columns(cells or [""], layout))
+            except MissingColumns as error:
+                misses.append((-bool(text.strip()), error.count, -len(cells), line, str(error)))
+    *_, line, reason = min(misses)
+    if "\0" in head[line - 1] or "\0" in head[0]:
+        raise InvalidInput("it is not UTF-8 text: save it as CSV in UTF-8, plain or gzipped")
+    raise InvalidInput(f"{reason}. Line {line} has {excerpt(head[line - 1].strip(), 200)}")
+
+
+def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
+    """Read a file's lines, from its first."""
+    rows = _data_rows(lines, header)
+    sample = list(islice(rows, _SAMPLE_ROWS))
+    jobs = Recorder()
+    if not sample:
+        return jobs.trace()
+    at, names = header.columns, [cell.strip() for cell in header.cells]
+    numeric = [place for place in (at.time, at.duration, at.size) if place is not None]
+    number = Numbers((row[place] for _, row in sample for place in numeric), layout.decimal)
+    dated = 2 * sum(is_number(row[at.time].strip()) for _, row in sample) < len(sample)
+    dates = Dates(layout.date_order) if dated else None
+    moment = dates or number
+    time_scale = 1.0 if dates else _scale(at.time_unit, names[at.time])
+    scale = _scale(at.duration_unit, names[at.duration])
+
+    for line, row in chain(sample, rows):
+        try:
+            time = moment(row[at.time], names[at.time]) * time_scale
+            seconds = number(row[at.duration], names[at.duration]) * scale
+            if seconds < 0:
+                raise InvalidInput(f"{names[at.duration]} is negative: {row[at.duration]}")
+            if seconds > _MAX_SECONDS or abs(time) > _MAX_SECONDS:
+                raise InvalidInput("a time is over 3,000 years: is the unit right?")
+            size, priority = None, 0.0
+            if at.size is not None and row[at.size].strip():
+                size = number(row[at.size], names[at.size])
+            if at.priority is not None and row[at.priority].strip():
+                priority = number(row[at.priority], names[at.priority])
+                if priority % 1 or abs(priority) > 100:
+                    raise InvalidInput(f"a priority is a whole number, -100 to 100: {priority:g}")
+        except InvalidInput as error:
+            raise InvalidInput(f"line {line}: {error}") from None
+        key = "/".join([row[place].strip() for place in at.keys])
+        if key.startswith("'") and _FORMULA.match(key):
+            key = key[1:]
+        jobs.add(time - seconds * at.time_is_end, key, seconds, size, int(priority))
+
+    if dates:
+        np.asarray(jobs.arrivals)[:] += dates.days()
+    trace = jobs.trace()
+    others = trace.durations.sum() - seconds
+    if _TOTAL.fullmatch(key) and np.isclose(seconds, others, rtol=1e-3):
+        raise InvalidInput(f"line {line} is a row of totals, not a job: remove it")
+    return trace
+
+
+def _data_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Each data row with its line, as wide as the header. Empty rows are no data rows."""
+    below = islice(lines, header.line, None)
+    reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    width, line = len(header.cells), header.line + 1
+    try:
+        for row in reader:
+            if len(row) != width:
+                if "".join(row[width:]).strip():
+                    raise csv.Error(f"{len(row)} cells under a header of {width}")
+                row += [""] * (width - len(row))
+            if "".join(row).strip() and row != header.cells:  # joined files repeat their header
+                yield line, row
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InvalidInput(f"line {line}: {error}; check its quotes and separators") from None
+
+
+def _scale(unit: str | None, name: str) -> float:
+    if unit is None:
+        raise InvalidInput(f"nothing says what unit {name!r} is in: give --unit, such as s or ms")
+    return UNITS[unit]
+
+
+def write_csv(trace: Trace, file: TextIO) -> None:
+    keys = [printable("'" + key if _FORMULA.match(key) else key) for key in trace.keys]
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(("arrival_ms", "key", "duration_ms", "size", "priority"))
+    columns = (
+        _milliseconds(trace.origin + trace.arrivals),
+        (keys[key_id] for key_id in trace.key_ids),
+        _milliseconds(trace.durations),
+        ("" if size is None else repr(size).removesuffix(".0") for size in trace.hints()),
+        trace.priorities.tolist(),
+    )
+    writer.writerows(zip(*columns, strict=True))
+
+
+def write_schedule(trace: Trace, starts: Floats, path: Path) -> None:
+    """Write when each of the source's data rows started, on the source's own clock."""
+    order = np.argsort(trace.rows)
+    rows = zip(trace.rows[order].tolist(), _milliseconds(trace.origin + starts[order]), strict=True)
+    with path.open("w", encoding="utf-8") as file:
+        file.write("row,start_ms\n")
+        file.writelines(f"{row},{start}\n" for row, start in rows)
+
+
+def _milliseconds(seconds: Floats) -> Iterator[str]:
+    return (f"{value:.3f}" for value in (seconds * 1000).tolist())

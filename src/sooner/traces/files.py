@@ -1,0 +1,81 @@
+"""Opens a trace file, plain or gzipped, and tells its format from its first lines."""
+
+import gzip
+import shutil
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TextIO
+
+from sooner.errors import InvalidInput
+from sooner.traces.csv_format import find_header, read_csv
+from sooner.traces.history import from_ledger
+from sooner.traces.layout import Layout
+from sooner.traces.swf_format import is_swf, read_swf
+from sooner.traces.trace import Trace
+from sooner.waits.logs import MAX_LINE, read_logs
+
+_HEAD_LINES = 200  # a header, an SWF record or a JSON event must be among these
+_HEAD_WIDTH = 4096
+
+
+def read_trace(source: str | Path, layout: Layout | None = None) -> Trace:
+    """Read CSV, Standard Workload Format or a JSON log. `-` is standard input."""
+    name, layout = "standard input" if source == "-" else str(source), layout or Layout()
+    try:
+        if source != "-" and Path(source).is_file():
+            return _read(Path(source), layout)
+        with TemporaryDirectory(prefix="sooner-") as folder:  # a pipe cannot be read twice
+            copy = Path(folder, "trace")
+            with (
+                nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb") as pipe,
+                copy.open("wb") as file,
+            ):
+                shutil.copyfileobj(pipe, file)
+            trace = _read(copy, layout)
+        return replace(trace, notes=tuple(note.replace(str(copy), name) for note in trace.notes))
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InvalidInput(f"cannot read {name}: its gzip data is damaged: {error}") from None
+    except OSError as error:
+        raise InvalidInput(f"cannot read {name}: {error.strerror}") from None
+    except InvalidInput as error:
+        raise InvalidInput(f"cannot read {name}: {error}") from None
+
+
+def _read(path: Path, layout: Layout) -> Trace:
+    with _open(path) as file:
+        head = [line[:_HEAD_WIDTH] for line in islice(_lines(file), _HEAD_LINES)]
+        file.seek(0)
+        if not "".join(head).strip():
+            raise InvalidInput("it is empty")
+        if is_swf(head):
+            return read_swf(_lines(file))
+        try:
+            header = find_header(head, layout)
+        except InvalidInput:
+            if not any('{"' in line and line.rstrip().endswith("}") for line in head):
+                raise
+            return from_ledger(read_logs([path]))
+        return read_csv(_lines(file), header, layout)
+
+
+def _open(path: Path) -> TextIO:
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"\x1f\x8b"
+    # Keys only have to differ from one another, so bytes that are not UTF-8 do no harm.
+    opener = gzip.open if zipped else open
+    text: TextIO = opener(path, "rt", encoding="utf-8-sig", errors="backslashreplace")
+    return text
+
+
+def _lines(file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
+        if len(line) >= MAX_LINE:
+            raise InvalidInput(f"line {number} is over {MAX_LINE:,} characters long")
+        yield line

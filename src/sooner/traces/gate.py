@@ -1,0 +1,48 @@
+"""Harbinger's gate: is a policy clearly better than FIFO, at a cost that can be borne?"""
+
+import numpy as np
+from msgspec import Struct
+
+from sooner.traces.trace import Floats
+
+WINDOWS = 28
+LEAST_GAIN = 0.15
+MOST_COST = 2.0
+_BLOCK = 4  # neighbouring windows share a backlog, so they are drawn together
+_RESAMPLES = 2000
+
+
+class Gate(Struct):
+    """`change` is that of the mean latency, -0.25 for a quarter less, with its 95% interval."""
+
+    change: float
+    low: float
+    high: float
+    passed: bool
+    failures: list[str]
+
+
+def apply_gate(ours: Floats, fifo: Floats, p99: float | None, long_wait: float | None) -> Gate:
+    """Judge total latencies by window, and the ratios to FIFO of p99 and long jobs' longest wait.
+
+    A ratio is None where FIFO's figure is 0 and the policy's is not. The gate's last test, that no
+    work is lost, needs no code here: a run that loses a job raises.
+    """
+    change = float(_change(ours, fifo))
+    blocks = (_RESAMPLES, WINDOWS // _BLOCK, 1)
+    firsts = np.random.default_rng(0).integers(WINDOWS - _BLOCK + 1, size=blocks)
+    drawn = (firsts + np.arange(_BLOCK)).reshape(_RESAMPLES, WINDOWS)
+    low, high = np.quantile(_change(ours[drawn], fifo[drawn]), (0.025, 0.975)).tolist()
+    tests = {
+        f"gain under {LEAST_GAIN:.0%}": change <= -LEAST_GAIN,
+        "gain may be chance": high < 0 or change > -LEAST_GAIN,
+        f"p99 over {MOST_COST:g}x": p99 is not None and p99 <= MOST_COST,
+        f"long jobs wait over {MOST_COST:g}x": long_wait is not None and long_wait <= MOST_COST,
+    }
+    failures = [failure for failure, held in tests.items() if not held]
+    return Gate(change, low, high, not failures, failures)
+
+
+def _change(ours: Floats, fifo: Floats) -> Floats:
+    total, base = ours.sum(axis=-1), fifo.sum(axis=-1)
+    return np.asarray((total - base) / np.where(base > 0, base, np.inf))

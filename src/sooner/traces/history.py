@@ -1,0 +1,32 @@
+"""What a queue really ran, from its store or its logs, as a trace."""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from sooner.errors import InvalidInput
+from sooner.traces.trace import Recorder, Trace
+from sooner.waits.ledger import NOWHERE, Ledger
+
+
+def from_ledger(ledger: Ledger, queues: Collection[str] = ()) -> Trace:
+    """Each finished attempt is a job, since each took a slot. It arrives when it became ready."""
+    attempts, lines = ledger.attempts, ledger.lines
+    wanted = np.array([not queues or line.queue in queues for line in lines], bool)
+    ran = np.flatnonzero(wanted[attempts.line] & (attempts.worker != NOWHERE) & (attempts.run >= 0))
+    if not len(ran):
+        where = f" on {', '.join(queues)}" if queues else ""
+        raise InvalidInput(f"it tells of no finished run{where}")
+    ran = ran[np.argsort(attempts.ready[ran], kind="stable")]
+    keys = [f"{line.task}[{line.label}]" if line.label else line.task for line in lines]
+    jobs = Recorder()
+    columns = (attempts.ready, attempts.line, attempts.run, attempts.size)
+    for ready, line, seconds, size in zip(*(each[ran].data for each in columns), strict=True):
+        jobs.add(ready, keys[line], seconds, size, lines[line].priority)
+    if (count := len({lines[line].queue for line in np.unique(attempts.line[ran])})) > 1:
+        jobs.notes.append(f"The jobs of {count} queues share the slots here.")
+    if ledger.waiting:
+        jobs.notes.append(f"Jobs left out, as they have not run yet: {ledger.waiting:,}.")
+    if ledger.skipped:
+        jobs.notes.append(f"Lines skipped, as they tell of no job: {ledger.skipped:,}.")
+    return jobs.trace()

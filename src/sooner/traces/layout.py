@@ -1,0 +1,123 @@
+"""Which columns of a CSV trace hold what, and in which units."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sooner.errors import InvalidInput
+
+UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
+_UNIT_WORDS = {
+    word: unit
+    for unit, words in {
+        "ns": "ns nanos nanoseconds",
+        "us": "us μs usec micros microseconds",
+        "ms": "ms msec millis milliseconds",
+        "s": "s sec secs seconds",
+        "min": "min mins minutes",
+        "h": "h hours",
+        "d": "days",
+    }.items()
+    for word in words.split()
+}
+_USUAL_NAMES = {
+    "arrival": ("arrival", "arrival_time", "arrived_at", "enqueued_at", "submit_time"),
+    "duration": ("duration", "runtime", "run_time"),
+    "key": ("key", "task", "task_name"),
+    "size": ("size",),
+    "priority": ("priority",),
+}
+_AZURE = {"app", "func", "end_timestamp", "duration"}
+
+
+class Layout(NamedTuple):
+    """What the user says of a file. Whatever is None is read off the file; "" means no column."""
+
+    arrival_column: str | None = None
+    end_column: str | None = None  # in place of arrivals, which are then end minus duration
+    duration_column: str | None = None
+    key_column: tuple[str, ...] = ()
+    size_column: str | None = None
+    priority_column: str | None = None
+    unit: str | None = None
+    arrival_unit: str | None = None
+    decimal: str | None = None
+    date_order: str | None = None
+
+
+class Columns(NamedTuple):
+    """Places in a row."""
+
+    time: int
+    duration: int
+    keys: list[int]
+    size: int | None
+    priority: int | None
+    time_is_end: bool
+    time_unit: str | None  # None if nothing says, which will do for dates
+    duration_unit: str | None
+
+
+class MissingColumns(InvalidInput):
+    """The row is not the header, or the header lacks these."""
+
+    def __init__(self, missing: list[str]) -> None:
+        super().__init__("; ".join(missing))
+        self.count = len(missing)
+
+
+def find_columns(header: Sequence[str], layout: Layout) -> Columns:
+    names = [_plain(cell) for cell in header]
+    if set(names) >= _AZURE and not layout.arrival_column:
+        layout = layout._replace(
+            end_column=layout.end_column or "end_timestamp",
+            key_column=layout.key_column or ("app", "func"),
+            unit=layout.unit or "s",
+        )
+    stems, units = zip(*map(_split_unit, names), strict=True)
+    missing: list[str] = []
+
+    def find(role: str, named: str | None, required: bool = True) -> int | None:
+        if named:
+            found = [at for at, name in enumerate(names) if name == _plain(named)]
+        else:
+            usual = _USUAL_NAMES[role] if required or named is None else ()
+            matches = ([at for at, stem in enumerate(stems) if stem == name] for name in usual)
+            found = next(filter(None, matches), [])
+        if len(found) > 1:
+            missing.append(f"{len(found)} columns could be the {role}: rename all but one")
+        elif not found and named:
+            missing.append(f"no column is named {named!r}")
+        elif not found and required:
+            missing.append(f"no {role} column: name it with --{role}-column")
+        return found[0] if found else None
+
+    time = find("arrival", layout.end_column or layout.arrival_column)
+    duration = find("duration", layout.duration_column)
+    keys = [find("key", name) for name in layout.key_column or [None]]
+    size = find("size", layout.size_column, required=False)
+    priority = find("priority", layout.priority_column, required=False)
+    if missing or time is None or duration is None:
+        raise MissingColumns(missing)
+    if layout.unit and units[time] and units[duration] not in (None, layout.unit):
+        raise InvalidInput(f"--unit {layout.unit} contradicts the column {header[duration]!r}")
+    return Columns(
+        time=time,
+        duration=duration,
+        keys=[key for key in keys if key is not None],
+        size=size,
+        priority=priority,
+        time_is_end=bool(layout.end_column),
+        time_unit=layout.arrival_unit or units[time] or layout.unit,
+        duration_unit=units[duration] or layout.unit,
+    )
+
+
+def _plain(name: str) -> str:
+    """`Duration (ms)`, `durationMs` and `DURATION_MS` are one name."""
+    return "_".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+
+
+def _split_unit(name: str) -> tuple[str, str | None]:
+    stem, _, last = name.rpartition("_")
+    return (stem, _UNIT_WORDS[last]) if last in _UNIT_WORDS else (name, None)

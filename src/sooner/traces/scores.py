@@ -1,0 +1,127 @@
+"""Scores schedules of one trace against FIFO's, overall and for groups of its jobs."""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import astuple
+from numpy.typing import NDArray
+
+from sooner.scheduling.policies import Settings
+from sooner.traces.gate import WINDOWS, Gate, apply_gate
+from sooner.traces.simulator import simulate
+from sooner.traces.trace import Floats, Trace
+
+MOST_KEYS = 20  # groups by key; the keys with fewer jobs than these share one more
+
+_Groups = dict[str, NDArray[np.bool_]]
+
+
+class Schedule(NamedTuple):
+    """When each job of a trace started and ended, on the clock of its `arrivals`."""
+
+    starts: Floats
+    ends: Floats
+
+
+class Figures(Struct):
+    """Three figures of latency, which is wait plus run, and the longest wait."""
+
+    mean: float
+    median: float
+    p99: float
+    longest_wait: float
+
+
+class Ratios(Struct):
+    """Figures over FIFO's. None where only FIFO's is 0."""
+
+    mean: float | None
+    median: float | None
+    p99: float | None
+    longest_wait: float | None
+
+
+class Group(Struct):
+    jobs: int
+    seconds: Figures
+    vs_fifo: Ratios | None = None
+
+
+class Score(Struct):
+    policy: str
+    overall: Group
+    by_length: dict[str, Group]
+    by_key: dict[str, Group]
+    mean_wait: float
+    over_time: list[float | None]  # the mean latency of the arrivals in each equal window
+    gate: Gate | None = None  # None for FIFO itself, and where FIFO was not run
+
+
+def simulated(
+    trace: Trace, slots: int, settings: Settings, progress: Callable[[int], None] | None = None
+) -> Schedule:
+    kinds, ids = trace.kinds
+    each = [kinds[place] for place in ids.data]
+    arrivals, durations = trace.arrivals.tolist(), trace.durations.tolist()
+    starts = np.array(simulate(arrivals, durations, each, slots, settings, progress))
+    return Schedule(starts, starts + trace.durations)
+
+
+class Scorer:
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        thirds = np.quantile(trace.durations, (1 / 3, 2 / 3), method="lower")
+        self.short_up_to, self.medium_up_to = thirds.tolist()
+        self._lengths = _groups(["short", "medium", "long"], thirds.searchsorted(trace.durations))
+        commonest = np.argsort(-np.bincount(trace.key_ids), kind="stable")
+        names = [trace.keys[key] for key in commonest[:MOST_KEYS]]
+        ranks = np.minimum(np.argsort(commonest), MOST_KEYS)
+        self._keys = _groups([*names, "(other keys)"], ranks[trace.key_ids])
+        windows = (trace.arrivals / (trace.span or 1) * WINDOWS).astype(int)
+        self._windows = np.minimum(windows, WINDOWS - 1)
+        self._arrived = np.bincount(self._windows, minlength=WINDOWS)
+
+    def score(self, policy: str, schedule: Schedule, fifo: Score | None) -> Score:
+        waits, latencies = (np.maximum(times - self._trace.arrivals, 0) for times in schedule)
+
+        def by(groups: _Groups, bases: Mapping[str, Group]) -> dict[str, Group]:
+            return {
+                name: _group(waits[jobs], latencies[jobs], bases.get(name))
+                for name, jobs in groups.items()
+            }
+
+        totals = np.bincount(self._windows, latencies, WINDOWS)
+        windows = zip(totals.tolist(), self._arrived.tolist(), strict=True)
+        score = Score(
+            policy=policy,
+            overall=_group(waits, latencies, fifo.overall if fifo else None),
+            by_length=by(self._lengths, fifo.by_length if fifo else {}),
+            by_key=by(self._keys, fifo.by_key if fifo else {}),
+            mean_wait=float(waits.mean()),
+            over_time=[total / jobs if jobs else None for total, jobs in windows],
+        )
+        longest = list(score.by_length.values())[-1]
+        if fifo and score.overall.vs_fifo and longest.vs_fifo:
+            base = self._arrived * np.array([mean or 0.0 for mean in fifo.over_time])
+            costs = score.overall.vs_fifo.p99, longest.vs_fifo.longest_wait
+            score.gate = apply_gate(np.asarray(totals, float), base, *costs)
+        return score
+
+
+def _groups(names: list[str], places: NDArray[np.intp]) -> _Groups:
+    groups = {name: places == place for place, name in enumerate(names)}
+    return {name: jobs for name, jobs in groups.items() if jobs.any()}
+
+
+def _group(waits: Floats, latencies: Floats, fifo: Group | None) -> Group:
+    median, p99 = np.quantile(latencies, (0.5, 0.99), method="nearest")
+    figures = Figures(*map(float, (latencies.mean(), median, p99, waits.max())))
+    if fifo is None:
+        return Group(len(waits), figures)
+    return Group(len(waits), figures, Ratios(*map(_ratio, astuple(figures), astuple(fifo.seconds))))
+
+
+def _ratio(ours: float, fifo: float) -> float | None:
+    return ours / fifo if fifo else None if ours else 1.0

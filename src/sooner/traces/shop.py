@@ -1,0 +1,85 @@
+"""A generated workload: the background jobs of a web shop through a flash sale."""
+
+from bisect import bisect
+from collections.abc import Callable
+from random import Random
+from typing import NamedTuple
+
+from sooner.traces.trace import Recorder, Trace
+
+SLOTS = 4  # the rates are set for this many
+SECONDS = 300.0
+
+_PHASES = (60, 90, 150, 210)  # steady, then from these times: ramp, sale, recovery, cost shift
+_TRAFFIC = 1.8
+
+
+class _Job(NamedTuple):
+    milliseconds: float
+    size: float | None = None
+
+
+class _Task(NamedTuple):
+    name: str
+    rate: float  # jobs a second, before `_TRAFFIC` and the surge
+    surge: tuple[float, float, float]  # in the ramp, the sale and the recovery
+    job: Callable[[Random, bool], _Job]  # told whether costs have shifted
+
+
+def _around(median: float, spread: float) -> Callable[[Random, bool], _Job]:
+    return lambda random, shifted: _Job(median * random.lognormvariate(0, spread))
+
+
+def _invoice(random: Random, shifted: bool) -> _Job:
+    items = 1 + int(random.expovariate(1 / 10))
+    return _Job((4 + 0.2 * items) * random.lognormvariate(0, 0.25), items)
+
+
+def _resize(random: Random, shifted: bool) -> _Job:
+    large = random.random() < (0.55 if shifted else 0.08)
+    milliseconds, pixels = (125, 12e6) if large else (20, 0.8e6)
+    scale = random.lognormvariate(0, 0.2)
+    return _Job(milliseconds * scale * random.lognormvariate(0, 0.15), round(pixels * scale))
+
+
+def _webhook(random: Random, shifted: bool) -> _Job:
+    luck = random.random()
+    if luck < 0.02:
+        return _Job(1500)  # the other side timed out
+    slow = luck < 0.02 + (0.35 if shifted else 0.12)
+    return _Job((300 if slow else 40) * random.lognormvariate(0, 0.35))
+
+
+def _export(random: Random, shifted: bool) -> _Job:
+    rows = random.randrange(90_000, 260_000)
+    return _Job(rows / 100, rows)
+
+
+_ORDERS, _MESSAGES, _STEADY = (1.8, 3, 1.4), (1.5, 2.5, 1.3), (1, 1, 1)
+_TASKS = (
+    _Task("email", 6, _ORDERS, _around(35, 0.5)),
+    _Task("invoice", 6, _ORDERS, _invoice),
+    _Task("stock", 8, _ORDERS, _around(6, 0.4)),
+    _Task("resize", 4, (1, 1.2, 1), _resize),
+    _Task("reindex", 6, _STEADY, _around(3, 0.25)),
+    _Task("push", 10, _MESSAGES, _around(9, 0.35)),
+    _Task("sms", 2, _MESSAGES, _around(80, 0.4)),
+    _Task("webhook", 5, (1.5, 2, 1.2), _webhook),
+    _Task("export", 0.1, _STEADY, _export),
+)
+
+
+def shop(seconds: float = SECONDS, seed: int = 0) -> Trace:
+    """Generate the workload. Fewer `seconds` shorten each phase, and keep rates and run times."""
+    random, jobs = Random(seed), Recorder()
+    phases = [start * seconds / SECONDS for start in _PHASES]
+    for task in _TASKS:
+        factors, now = (1, *task.surge, 1), 0.0
+        peak = max(factors)
+        # Poisson arrivals at the peak rate, thinned to that of each phase.
+        while (now := now + random.expovariate(_TRAFFIC * task.rate * peak)) < seconds:
+            phase = bisect(phases, now)
+            if random.random() * peak < factors[phase]:
+                job = task.job(random, phase == len(phases))
+                jobs.add(now, task.name, job.milliseconds / 1000, job.size)
+    return jobs.trace()

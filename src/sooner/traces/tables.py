@@ -1,0 +1,103 @@
+"""A comparison as rows of text, the same in a terminal and on a page."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import astuple
+
+from sooner.text import duration
+from sooner.traces.advice import slots
+from sooner.traces.comparison import Comparison, Scenario
+from sooner.traces.gate import LEAST_GAIN, MOST_COST, Gate
+from sooner.traces.scores import Group
+
+_FIGURES = ["mean", "median", "p99", "longest wait"]
+
+
+class Table(NamedTuple):
+    title: str
+    headers: list[str]
+    rows: list[list[str]]
+    left: int  # how many columns are text
+    legend: str
+
+
+def tables(comparison: Comparison, by_key: bool = False) -> Iterator[Table]:
+    first, *others = comparison.scenarios
+    yield _by_slots(comparison) if others else _by_group(comparison, first, by_key)
+    rows = [
+        [str(scenario.slots)] * bool(others) + [score.policy, *_verdict(score.gate)]
+        for scenario in comparison.scenarios
+        for score in scenario.policies
+        if score.gate
+    ]
+    if rows:
+        headers = ["slots"] * bool(others) + ["policy", "gate", "mean", "95% interval"]
+        legend = (
+            f"To pass, a policy cuts the mean latency by {LEAST_GAIN:.0%} or more, with its whole "
+            f"interval below 0, and keeps p99 and the long jobs' longest wait within "
+            f"{MOST_COST:g}x of fifo's."
+        )
+        yield Table("Against fifo", headers, rows, len(headers) - 2, legend)
+
+
+def _by_group(comparison: Comparison, scenario: Scenario, by_key: bool) -> Table:
+    columns = [
+        [("all", score.overall), *(score.by_key if by_key else score.by_length).items()]
+        for score in scenario.policies
+    ]
+    rows = [
+        ["" if index else name, scenario.policies[index].policy, *_cells(group, scenario)]
+        for groups in zip(*columns, strict=True)
+        for index, (name, group) in enumerate(groups)
+    ]
+    legend = _legend(scenario)
+    if not by_key:
+        legend += (
+            f" Short jobs run up to {duration(comparison.short_up_to)}, and long ones over "
+            f"{duration(comparison.medium_up_to)}."
+        )
+    title = f"Latency on {slots(scenario.slots)}, at load {_load(scenario)}"
+    return Table(title, ["jobs", "policy", *_FIGURES], rows, 2, legend)
+
+
+def _by_slots(comparison: Comparison) -> Table:
+    rows = [
+        [
+            "" if index else f"{each.slots} ({_load(each)})",
+            score.policy,
+            *_cells(score.overall, each),
+        ]
+        for each in comparison.scenarios
+        for index, score in enumerate(each.policies)
+    ]
+    legend = _legend(comparison.scenarios[0])
+    return Table("Latency by slots", ["slots (load)", "policy", *_FIGURES], rows, 2, legend)
+
+
+def _legend(scenario: Scenario) -> str:
+    ratios = " Beside each time is its ratio to fifo's." if scenario.compared else ""
+    return f"Latency is wait plus run.{ratios}"
+
+
+def _load(scenario: Scenario) -> str:
+    return "-" if scenario.load is None else f"{scenario.load:.2f}"
+
+
+def _cells(group: Group, scenario: Scenario) -> list[str]:
+    times = [duration(seconds) for seconds in astuple(group.seconds)]
+    if not scenario.compared:
+        return times
+    ratios = map(_ratio, astuple(group.vs_fifo)) if group.vs_fifo else ["1.00x"] * len(_FIGURES)
+    return [f"{time} {ratio:>5}" for time, ratio in zip(times, ratios, strict=True)]
+
+
+def _ratio(ratio: float | None) -> str:
+    if ratio is None:
+        return "-"
+    return "<.01x" if ratio < 0.005 else f"{ratio:.{(ratio < 9.995) + (ratio < 99.95)}f}x"
+
+
+def _verdict(gate: Gate) -> list[str]:
+    verdict = "passes" if gate.passed else f"fails: {', '.join(gate.failures)}"
+    return [verdict, f"{gate.change:+z.0%}", f"{gate.low:+z.0%} to {gate.high:+z.0%}"]
