@@ -1,8 +1,9 @@
 """A comparison as rows of text, the same in a terminal and on a page."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from markupsafe import Markup
 from msgspec.structs import astuple
 
 from sooner.text import duration
@@ -14,10 +15,23 @@ from sooner.traces.scores import Group
 _FIGURES = ["mean", "median", "p99", "longest wait"]
 
 
+class Compared(NamedTuple):
+    """A time beside its ratio to FIFO's."""
+
+    time: str
+    ratio: str
+
+    def __str__(self) -> str:
+        return f"{self.time} {self.ratio:>5}"
+
+    def __html__(self) -> str:
+        return Markup('{} <b class="ratio">{}</b>').format(self.time, self.ratio)
+
+
 class Table(NamedTuple):
     title: str
     headers: list[str]
-    rows: list[list[str]]
+    rows: Sequence[Sequence[object]]
     left: int  # how many columns are text
     legend: str
 
@@ -84,12 +98,12 @@ def _load(scenario: Scenario) -> str:
     return "-" if scenario.load is None else f"{scenario.load:.2f}"
 
 
-def _cells(group: Group, scenario: Scenario) -> list[str]:
+def _cells(group: Group, scenario: Scenario) -> Sequence[str | Compared]:
     times = [duration(seconds) for seconds in astuple(group.seconds)]
     if not scenario.compared:
         return times
     ratios = map(_ratio, astuple(group.vs_fifo)) if group.vs_fifo else ["1.00x"] * len(_FIGURES)
-    return [f"{time} {ratio:>5}" for time, ratio in zip(times, ratios, strict=True)]
+    return list(map(Compared, times, ratios))
 
 
 def _ratio(ratio: float | None) -> str:
