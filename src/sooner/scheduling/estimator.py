@@ -73,6 +73,8 @@ class Estimator:
         used = tally.used
         if tally.running and now > tally.used_at:
             used += tally.running * (now - tally.used_at)
+        if used < 0:  # the clock stepped back
+            used = 0.0
         if tally.weight:
             return (tally.seconds + used) / tally.weight
         return (tally.task if tally.task.runs else self._all).lent + used

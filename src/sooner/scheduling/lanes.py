@@ -19,12 +19,18 @@ class Lane(Struct, eq=False):
     owed: float = 0.0  # slot time; negative once it has had more than its share
     taken: float = 0.0  # predicted time of the jobs granted at this instant
 
+    def spend(self, granted: float, unopposed: float) -> None:
+        """Time in slots that no higher lane wanted uses up credit, but runs up no overdraft."""
+        self.owed -= granted
+        if self.owed > 0:
+            self.owed = max(0.0, self.owed - unopposed)
+
 
 class Lanes(Policy):
     """One policy for each priority.
 
-    A lane that waits behind a higher one earns `share` of the slot time that passes it by, and
-    spends that on runs of its own. Credit lapses when it stops waiting; an overdraft does not.
+    A lane that waits behind a higher one earns `share` of all slot time, and spends that on runs
+    of its own. Credit lapses when it stops waiting; an overdraft does not.
     """
 
     def __init__(self, policy: Callable[[int], Fifo], estimator: Estimator, share: float) -> None:
@@ -72,7 +78,10 @@ class Lanes(Policy):
         lane = self._lanes[run.kind.priority]
         if self._only is None:
             self._advance(now)
-            self._charge(lane, seconds - (now - run.started_at), run in lane.granted)
+            if unseen := seconds - (now - run.started_at):
+                self._earn(unseen)
+                lane.spend(*((unseen, 0.0) if run in lane.granted else (0.0, unseen)))
+                self._lapse()
             lane.granted.discard(run)
         lane.running -= 1
         lane.policy.stopped(run, now, seconds)
@@ -81,7 +90,7 @@ class Lanes(Policy):
         # However much it is owed, a lane holds no more than its share of the slots, rounded up.
         slots = 1 + sum(lane.running for lane in self._lanes.values())
         most = slots * self._share_among(len(waiting) - 1)
-        due = [lane for lane in waiting[1:] if lane.owed > lane.taken and len(lane.granted) < most]
+        due = [lane for lane in waiting[1:] if lane.owed > lane.taken and lane.running < most]
         return max(due, key=lambda lane: lane.owed, default=waiting[0])
 
     def _share_among(self, lanes: int) -> float:
@@ -90,23 +99,23 @@ class Lanes(Policy):
 
     def _advance(self, now: float) -> None:
         if now != self._now:
-            passed = now - self._now if now > self._now > -math.inf else 0.0
+            passed = now - self._now if self._now > -math.inf else 0.0
             self._now = now
+            self._earn(passed * sum(lane.running for lane in self._lanes.values()))
             for lane in self._lanes.values():
                 lane.taken = 0.0
-                if lane.granted:
-                    self._charge(lane, passed * len(lane.granted), True)
-                if lane.running > len(lane.granted):
-                    self._charge(lane, passed * (lane.running - len(lane.granted)), False)
+                granted = len(lane.granted)
+                lane.spend(passed * granted, passed * (lane.running - granted))
+            self._lapse()
 
-    def _charge(self, user: Lane, seconds: float, granted: bool) -> None:
-        behind = self._waiting()[1:]
-        earned = seconds * self._share_among(len(behind))
-        if granted:
-            user.owed -= seconds
+    def _earn(self, seconds: float) -> None:
+        earned = seconds * self._share_among(len(self._waiting()) - 1)
         for lane in self._lanes.values():
-            if granted or lane.priority < user.priority:
-                lane.owed += earned
+            lane.owed += earned
+
+    def _lapse(self) -> None:
+        behind = self._waiting()[1:]
+        for lane in self._lanes.values():
             if lane.owed > 0 and lane not in behind:
                 lane.owed = 0.0
 
@@ -121,3 +130,18 @@ class Lanes(Policy):
         self._lanes = dict(sorted({**self._lanes, priority: lane}.items(), reverse=True))
         self._only = lane if len(self._lanes) == 1 else None
         return lane
+
+
+class StaticLanes(Lanes):
+    """Harbinger's `static`: strict priorities, raised by one for each `aging` seconds of wait."""
+
+    def __init__(self, estimator: Estimator, aging: float) -> None:
+        super().__init__(lambda priority: Fifo(), estimator, share=0.0)
+        self._aging = aging or math.inf
+
+    def _choose(self, waiting: list[Lane], now: float) -> Lane:
+        def rank(lane: Lane) -> tuple[float, float]:
+            waited = max(0.0, now - lane.policy.heads.order[0][0])
+            return lane.priority + waited // self._aging, waited
+
+        return max(waiting, key=rank)

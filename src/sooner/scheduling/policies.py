@@ -7,14 +7,18 @@ from msgspec import Struct
 
 from sooner.errors import InvalidInput
 from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.fair import Fair
 from sooner.scheduling.fifo import Fifo
-from sooner.scheduling.lanes import Lanes
+from sooner.scheduling.lanes import Lanes, StaticLanes
 from sooner.scheduling.learned import Learned
+from sooner.scheduling.predictor import Predictor
+from sooner.scheduling.tiers import Tiers, Weighted
 
 __all__ = ["LIVE_POLICIES", "POLICIES", "Lanes", "Settings", "make_policy"]
 
-LIVE_POLICIES = ("learned", "fifo")
-POLICIES = LIVE_POLICIES
+LIVE_POLICIES = ("learned", "fifo", "tiers", "weighted", "static", "fair")
+POLICIES = (*LIVE_POLICIES, "oracle")
+TIER_AGING = 5.0
 
 
 class Settings(Struct, frozen=True):
@@ -38,8 +42,27 @@ class Settings(Struct, frozen=True):
 
 def make_policy(settings: Settings, estimator: Estimator) -> Lanes:
     """The named policy, in every lane."""
-    policies: dict[str, Callable[[int], Fifo]] = {
-        "learned": lambda priority: Learned(estimator, priority),
-        "fifo": lambda priority: Fifo(),
-    }
-    return Lanes(policies[settings.policy], estimator, settings.lane_share)
+    if settings.policy == "static":
+        return StaticLanes(estimator, settings.aging or 0.0)
+    return Lanes(_within_lane(settings, estimator), estimator, settings.lane_share)
+
+
+def _within_lane(settings: Settings, estimator: Estimator) -> Callable[[int], Fifo]:
+    aging = TIER_AGING if settings.aging is None else settings.aging or math.inf
+    match settings.policy:
+        case "learned":
+            return lambda priority: Learned(estimator, priority)
+        case "fifo":
+            return lambda priority: Fifo()
+        case "fair":
+            return lambda priority: Fair(estimator)
+        case "tiers":
+            predictor = Predictor(estimator)
+            return lambda priority: Tiers(predictor, aging)
+        case "weighted":
+            predictor = Predictor(estimator)
+            return lambda priority: Weighted(predictor, aging, settings.weights)
+    raise InvalidInput(
+        f"policy {settings.policy!r} needs run times in advance, so it can only be simulated:"
+        f" choose from {', '.join(LIVE_POLICIES)}"
+    )

@@ -3,7 +3,7 @@
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from heapq import heappop, heappush
+from heapq import heappop, heappush, heapreplace
 
 from sooner.errors import InvalidInput
 from sooner.scheduling.estimator import Estimator
@@ -30,6 +30,8 @@ def simulate(
     """
     if slots < 1:
         raise InvalidInput(f"slots must be at least 1, got {slots}")
+    if settings.policy == "oracle":
+        return _oracle(arrivals, durations, kinds, slots, progress)
     estimator = Estimator()
     policy = make_policy(settings, estimator)
     total = len(arrivals)
@@ -80,6 +82,35 @@ def simulate(
         starts[row] = now
         heappush(running, (now + durations[row], row, run))
 
+    if progress:
+        progress(total)
+    return starts
+
+
+def _oracle(
+    arrivals: Sequence[float],
+    durations: Sequence[float],
+    kinds: Sequence[Kind],
+    slots: int,
+    progress: Callable[[int], None] | None,
+) -> list[float]:
+    """Shortest job first in the highest lane. It picks jobs, not kinds, so it is no `Policy`."""
+    total = len(arrivals)
+    starts = [0.0] * total
+    free_at = [-math.inf] * min(slots, total)
+    waiting: list[tuple[int, float, int]] = []
+    arrived = 0
+    now = -math.inf
+    for started in range(total):
+        if progress and not started % PROGRESS_EVERY:
+            progress(started)
+        now = max(now, free_at[0], now if waiting else arrivals[arrived])
+        while arrived < total and arrivals[arrived] <= now:
+            heappush(waiting, (-kinds[arrived].priority, durations[arrived], arrived))
+            arrived += 1
+        _, duration, row = heappop(waiting)
+        starts[row] = now
+        heapreplace(free_at, now + duration)
     if progress:
         progress(total)
     return starts
