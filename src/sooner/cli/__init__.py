@@ -6,7 +6,7 @@ import click
 
 from sooner.errors import SoonerError
 
-COMMANDS = ("demo", "worker", "status", "jobs", "simulate", "replay")
+COMMANDS = ("demo", "worker", "status", "jobs", "why", "report", "simulate", "replay")
 
 
 class _Commands(click.Group):

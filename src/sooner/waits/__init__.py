@@ -1,1 +1,48 @@
-"""Where waiting time went: attribution, verdicts and log readers."""
+"""Where waiting time went: attribution, verdicts and log readers.
+
+Times are seconds, and moments are seconds since the epoch.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from sooner.waits.explanation import Explanation, why
+from sooner.waits.logs import Source, read_logs
+from sooner.waits.stored import read_store
+from sooner.waits.summary import Report, summarize
+
+if TYPE_CHECKING:
+    from sooner.store import Store
+
+__all__ = ["Explanation", "Report", "read_logs", "read_store", "report", "report_logs", "why"]
+
+
+def report(
+    store: "Store",
+    *,
+    since: float | None = None,
+    limit: int | None = None,
+    floor: float | None = None,
+    groups: Mapping[str, str] | None = None,
+) -> Report:
+    """Report on a store's jobs that had not finished before `since`.
+
+    `limit` keeps to about that many of the newest, in a time that does not grow with the store.
+    `floor` is the longest that a free slot may take to pick a job up. `groups` maps shell
+    patterns of queue names to the classes that they count in.
+    """
+    ledger = read_store(store, since=since, limit=limit)
+    if floor is not None:
+        ledger.floor = floor
+    return summarize(ledger, groups)
+
+
+def report_logs(
+    sources: Iterable[Source],
+    *,
+    since: float | None = None,
+    floor: float | None = None,
+    groups: Mapping[str, str] | None = None,
+) -> Report:
+    """Report on logs of Sooner or of Shaken Fist: files, plain or gzipped, or `-`."""
+    return summarize(read_logs(sources, since=since, floor=floor), groups)

@@ -1,0 +1,88 @@
+"""Reading where one job stands: its row, its relatives, and the jobs in line with it."""
+
+from typing import NamedTuple
+
+from sooner.errors import JobNotFound
+from sooner.store.database import Session
+from sooner.store.records import AttemptRecord, Failure, State
+
+MAX_NAMED = 5
+
+_JOB = """
+    SELECT seq, job.id, kind, task, queue, priority, state, attempt, blockers, predicted,
+        enqueued_at, ready_at, started_at, finished_at, error, fold_key,
+        (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
+        (SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq)
+    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
+    WHERE job.id = :id
+"""
+_ATTEMPTS = """
+    SELECT number, ending, ready_at, started_at, finished_at, error
+    FROM sooner.attempt WHERE job = :seq ORDER BY number
+"""
+_PARENTS = f"""
+    SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
+    WHERE child = :seq AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
+"""
+_RUNNING_TWIN = """
+    SELECT id, state FROM sooner.job
+    WHERE fold_key = :key AND fold_key IS NOT NULL AND folded_into IS NULL AND blockers = 0
+        AND finished_at IS NULL AND state = 'running'
+"""
+_COUNT = """
+    {{each kind BIGINT, ready_at FLOAT, seq BIGINT |
+        SELECT CAST(each.kind AS BIGINT), count(*) FROM sooner.job
+        WHERE state = 'ready' AND kind = each.kind
+            AND (ready_at, seq) {} (each.ready_at, each.seq)
+    }}
+"""
+
+
+class Standing(NamedTuple):
+    seq: int
+    id: str
+    kind: int
+    task: str
+    queue: str
+    priority: int
+    state: State
+    attempt: int
+    blockers: int
+    predicted: float | None
+    enqueued_at: float
+    ready_at: float
+    started_at: float | None
+    finished_at: float | None
+    error: str | None
+    fold_key: str | None
+    folded_into: str | None
+    folds: int
+
+
+def find(session: Session, job_id: str) -> Standing:
+    storable = "\0" not in job_id and job_id.encode(errors="ignore").decode() == job_id
+    if not (rows := storable and session.query(_JOB, id=job_id)):
+        raise JobNotFound(f"there is no job {job_id!r}: it never existed here, or it was pruned")
+    return Standing(*rows[0])
+
+
+def earlier_attempts(session: Session, job: Standing) -> list[AttemptRecord]:
+    return [
+        AttemptRecord(*row[:5], error=Failure.from_json(row[5]))  # type: ignore[misc]
+        for row in session.query(_ATTEMPTS, seq=job.seq)
+    ]
+
+
+def blockers(session: Session, job: Standing) -> dict[str, State]:
+    """Name the first few jobs that a blocked job waits for."""
+    if job.blockers:
+        return dict(session.query(_PARENTS, seq=job.seq))
+    return dict(session.query(_RUNNING_TWIN, key=job.fold_key))
+
+
+def count_ready(
+    session: Session, kinds: list[int], job: Standing, *, older: bool
+) -> dict[int, int]:
+    """Count each kind's jobs that became ready before this one, or else after it."""
+    each = [(kind, job.ready_at, job.seq) for kind in kinds]
+    return dict(session.query(_COUNT.format("<" if older else ">"), each=each)) if each else {}

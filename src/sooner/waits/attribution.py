@@ -1,0 +1,111 @@
+"""Splits each wait into parts that add up to it, and finds what used the slots meanwhile."""
+
+from collections import Counter
+
+import numpy as np
+from msgspec import Struct
+
+from sooner.waits.causes import Cause
+from sooner.waits.ledger import Ledger
+from sooner.waits.slots import Slots, rows_by
+from sooner.waits.spans import Floats, Ints, Spans
+
+_BRIEFEST = 1e-5  # a run too short for the clock still took its turn
+_PATIENCE = 30  # floors; a worker takes a few seconds to record a gate or a limit
+
+
+class Occupant(Struct):
+    """A task's share of the slots while some jobs were queued for them."""
+
+    lane: str
+    priority: int
+    task: str
+    share: float
+
+
+class Attribution:
+    """`parts[cause, row]` is the seconds that the attempt in `row` waited for that cause."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.slots = Slots(ledger)
+        attempts = ledger.attempts
+        self.parts = parts = np.zeros((len(Cause), len(attempts.job)))
+        parts[Cause.SCHEDULED] = attempts.due - attempts.since
+        parts[attempts.gap, np.arange(len(attempts.job))] = attempts.ready - attempts.due
+
+        views = self.slots.views()
+        self._views = list(views)
+        self._view_of = np.zeros(len(ledger.lines), int)
+        for index, lines in enumerate(views.values()):
+            self._view_of[lines] = index
+        self._causes: dict[int, dict[Cause, Spans]] = {}
+        for index, rows in rows_by(self._view_of[attempts.line]).items():
+            causes = self._causes[index] = self.slots.causes(self._views[index])
+            ready, start = attempts.ready[rows], attempts.start[rows]
+            for cause, spans in causes.items():
+                parts[cause, rows] = spans.elapsed(start) - spans.elapsed(ready)
+        self._settle_free_time()
+
+    def _settle_free_time(self) -> None:
+        """Time beside a free slot is pick-up only as far as the floor."""
+        parts, attempts = self.parts, self.ledger.attempts
+        allowance = self.ledger.floor * (1 + attempts.untold)
+
+        def move(source: Cause, target: Cause, seconds: Floats) -> None:
+            parts[target] += seconds
+            parts[source] -= seconds
+
+        prompt = attempts.start - attempts.ready <= allowance
+        move(Cause.UNSEEN, Cause.PICKUP, parts[Cause.UNSEEN] * prompt)
+        move(Cause.PICKUP, Cause.IDLE, np.maximum(parts[Cause.PICKUP] - allowance, 0))
+        # Where the length of a deferral is a guess, a job that left a slot free was not yet due.
+        move(Cause.IDLE, Cause.DEFER, parts[Cause.IDLE] * (attempts.untold > 0))
+        if self.ledger.recorded:  # there was a worker and nothing held the job, so it was queued
+            move(Cause.UNSEEN, Cause.QUEUED, parts[Cause.UNSEEN].copy())
+
+    def present_cause(self, row: int) -> Cause:
+        """Say why an attempt that is ready has not started yet."""
+        attempts, floor = self.ledger.attempts, self.ledger.floor
+        ready, now = attempts.ready[row], attempts.start[row]
+        causes = self._causes[self._view_of[attempts.line[row]]]
+        cause = next(
+            c for c, spans in causes.items() if spans.cover(np.array([now - _BRIEFEST]))[0]
+        )
+        if cause not in (Cause.PICKUP, Cause.UNSEEN):
+            return cause
+        # A busy worker is often caught between two jobs, so look a little further back.
+        recent = np.array([max(ready, now - _PATIENCE * floor), now])
+        seconds = {c: float(np.diff(spans.elapsed(recent))[0]) for c, spans in causes.items()}
+        if seconds.get(Cause.QUEUED, 0) + seconds.get(Cause.UNSEEN, 0) > floor:
+            return Cause.QUEUED
+        return Cause.IDLE if seconds[cause] > 0.99 * _PATIENCE * floor else Cause.PICKUP
+
+    def occupants(self, rows: Ints) -> list[Occupant]:
+        """Say what ran while these attempts were queued, the greatest share first."""
+        lines = self.ledger.lines
+        seconds = np.zeros(len(lines))
+        rows = rows[self.parts[Cause.QUEUED, rows] > 0]
+        for index, chosen in rows_by(self._view_of[self.ledger.attempts.line[rows]]).items():
+            used = self._slot_time(index, rows[chosen])
+            if used.any():
+                seconds += used / used.sum() * self.parts[Cause.QUEUED, rows[chosen]].sum()
+        shares: Counter[tuple[str, int, str]] = Counter()
+        for line, share in zip(lines, seconds / (seconds.sum() or 1), strict=True):
+            if share > 0:
+                shares[line.lane, line.priority, line.task] += share
+        return [Occupant(*key, float(share)) for key, share in shares.most_common()]
+
+    def _slot_time(self, view: int, rows: Ints) -> Floats:
+        """Total each line's running time, counted once for each of `rows` that was queued."""
+        attempts = self.ledger.attempts
+        ready, start = attempts.ready[rows], attempts.start[rows]
+        runs = self.slots.runs(*self._views[view].workers)
+        runs = runs[(attempts.end[runs] >= ready.min()) & (attempts.start[runs] < start.max())]
+        began = attempts.start[runs]
+        ended = np.maximum(attempts.end[runs], began + _BRIEFEST)
+        busy = (s for c, s in self._causes[view].items() if c in (Cause.QUEUED, Cause.UNSEEN))
+        clock = Spans.join(busy).elapsed  # stands still unless the slots are busy
+        waits = Spans(clock(ready), clock(start))
+        overlap = waits.elapsed(clock(ended)) - waits.elapsed(clock(began))
+        return np.bincount(attempts.line[runs], overlap, len(self.ledger.lines)).astype(float)

@@ -1,0 +1,140 @@
+"""The ledger: every attempt's wait and run, in columns, whether from a store or from logs."""
+
+from typing import NamedTuple, Self
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import ArrayLike
+
+from sooner.waits.causes import Cause
+from sooner.waits.spans import Bools, Floats, Ints, Spans
+
+FLOOR = 0.1  # seconds: Sooner's workers are woken, and take far less unless the machine is busy
+NOWHERE = -1  # the worker of an attempt that never started, or whose time is not known
+
+
+class Line(NamedTuple):
+    """What a job is, as far as a report or a trace tells jobs apart."""
+
+    queue: str
+    priority: int
+    task: str
+    label: str
+    lane: str
+    group: str = ""  # the queue's class, where the source has classes of its own
+
+
+class Worker(Struct, frozen=True):
+    """Slots that existed from `since` to `until`."""
+
+    id: int
+    since: float
+    until: float
+    slots: int | None = None  # None if it must be inferred from how many jobs ran at once
+    reserve: int = 0
+    queues: frozenset[str] | None = None  # None for all
+    tasks: frozenset[str] | None = None
+    shares: tuple[int, ...] = ()  # it stands for the slots of these workers together
+    policy: str = ""
+
+    def serves(self, line: Line) -> bool:
+        return (self.queues is None or line.queue in self.queues) and (
+            self.tasks is None or line.task in self.tasks
+        )
+
+
+class HoldKey(NamedTuple):
+    cause: Cause
+    scope: str  # "queue" or "task"
+    name: str
+    worker: int = 0  # a gate holds one worker; a pause or a limit holds all
+
+
+class Entry(NamedTuple):
+    """One attempt as its source tells it. Times are epoch seconds, and NaN stands for none."""
+
+    job: float
+    line: float
+    enqueued: float
+    due: float
+    ready: float
+    start: float  # NaN if it has not started
+    end: float  # of the run, or else of the wait; the present if that is not over
+    run: float  # NaN unless the run is over
+    size: float
+    worker: float
+    deferred: float  # 1 if it ended by raising Defer
+    untold: float  # deferrals in this wait that have no entry of their own
+
+
+class Attempts(Struct):
+    """Columns in order of job and attempt, with since <= due <= ready <= start <= end."""
+
+    job: Ints
+    line: Ints
+    first: Bools  # the job's first attempt
+    since: Floats  # the enqueue, or the end of the attempt before
+    due: Floats
+    gap: Ints  # the Cause of the time from `due` to `ready`
+    ready: Floats
+    start: Floats  # the end of the wait, even if no run followed
+    started: Bools
+    end: Floats
+    run: Floats
+    size: Floats
+    worker: Ints
+    untold: Ints
+
+    @classmethod
+    def of(cls, entries: ArrayLike) -> Self:
+        """Put rows of `Entry` in order. Clocks differ and ages are inherited, so times clamp."""
+        table = np.asarray(entries, float).reshape(-1, len(Entry._fields))
+        raw = dict(zip(Entry._fields, table.T, strict=True))
+        order = np.lexsort((raw["start"], raw["job"]))  # NaN sorts last
+
+        def column(name: str) -> Floats:
+            return np.asarray(raw[name][order])
+
+        job, start, end, untold = map(column, ("job", "start", "end", "untold"))
+        first = np.diff(job, prepend=-1) != 0
+        started = ~np.isnan(start)
+        start = np.where(started, start, end)
+        since = np.minimum(np.where(first, column("enqueued"), np.roll(end, 1)), start)
+        ready = np.clip(column("ready"), since, start)
+        due = np.where(first, np.minimum(np.fmax(column("due"), since), ready), since)
+        deferred = np.where(first, untold, np.roll(column("deferred"), 1)) > 0
+        return cls(
+            job=job.astype(int),
+            line=column("line").astype(int),
+            first=first,
+            since=since,
+            due=due,
+            gap=np.select([deferred, first], [Cause.DEFER, Cause.DEPENDENCY], Cause.BACKOFF),
+            ready=ready,
+            start=start,
+            started=started,
+            end=np.maximum(end, start),
+            run=np.maximum(column("run"), 0),
+            size=column("size"),
+            worker=np.where(started, np.nan_to_num(column("worker"), nan=NOWHERE), NOWHERE).astype(
+                int
+            ),
+            untold=np.where(first, untold, 0).astype(int),
+        )
+
+
+class Ledger(Struct, kw_only=True):
+    lines: list[Line]
+    attempts: Attempts
+    since: float  # the window
+    until: float
+    floor: float = FLOOR  # the longest that a free slot may take to pick a job up
+    horizon: float = -np.inf  # runs that ended before this may be missing
+    workers: list[Worker] = []  # those of which there is a record
+    holds: dict[HoldKey, Spans] = {}
+    recorded: bool = False  # holds and absent workers are on record, as in a store
+    waiting: int = 0  # jobs whose wait is not over
+    folds: int = 0
+    skipped: int = 0  # lines of a log that are not samples
+    repeated: int = 0
+    notes: list[str] = []

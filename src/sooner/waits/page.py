@@ -1,0 +1,56 @@
+"""A report as one self-contained HTML page."""
+
+from markupsafe import Markup
+
+from sooner.pages import plots, render
+from sooner.pages.axes import utc
+from sooner.text import printable
+from sooner.waits.causes import LABELS
+from sooner.waits.summary import Report, Series
+from sooner.waits.tables import WAITS, facts, tables, waits
+
+HEADERS = (
+    "n",
+    *(f"wait {name}" for name in WAITS),
+    "deferred",
+    *(f"never deferred {name}" for name in WAITS),
+    "run p50",
+    "run p90",
+)
+TONES = {"none": "good", "deferred": "muted", "held": "warn", "saturated": "bad", "starved": "bad"}
+
+
+def plot(title: str, series: Series) -> Markup:
+    """Plot the mean wait by cause, in steps, so that a step with no jobs stays empty."""
+    steps = range(len(series.jobs))
+    xs = [series.since + (step + side) * series.step for step in steps for side in (0, 1)]
+    layers = {
+        LABELS.get(family, family): [value for value in values for _ in range(2)]
+        for family, values in series.seconds.items()
+        if family != "unseen" or any(values)
+    }
+    unit = utc(xs[-1] - xs[0])
+    return plots.areas(title, xs, layers, x=unit, x_title="when the jobs were enqueued (UTC)")
+
+
+def page(report: Report) -> str:
+    grids = [
+        (
+            table.title,
+            table.keys,
+            [
+                (
+                    *map(printable, names),
+                    f"{row.n:,}",
+                    *waits(row.wait),
+                    f"{row.deferred:,}",
+                    *waits(row.never_deferred),
+                    *waits(row.run)[:2],
+                )
+                for names, row in table.rows
+            ],
+        )
+        for table in tables(report)
+    ]
+    context = {"facts": facts(report), "grids": grids, "plot": plot, "tones": TONES}
+    return render("waits/page.html", report=report, headers=HEADERS, **context)

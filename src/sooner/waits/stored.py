@@ -1,0 +1,197 @@
+"""Reads a ledger from a store: all of its history, its recent part, or one job's surroundings."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from math import inf, nan
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+
+from sooner.errors import InvalidInput
+from sooner.store import history
+from sooner.store.database import Row, Session
+from sooner.store.history import Timing
+from sooner.waits.causes import Cause
+from sooner.waits.ledger import Attempts, Entry, HoldKey, Ledger, Line, Worker
+from sooner.waits.spans import Floats, Spans
+
+if TYPE_CHECKING:
+    from sooner.store import Store
+
+AROUND = 2000  # how many runs on each side of a job's start are read to explain its wait
+_RENEWAL = 5.0  # seconds by which the record of a gate or a limit in force may be out of date
+_LAG = 0.25  # seconds from a worker's reading of its holds to the renewal that stores them
+_HOLDS = {"paused": Cause.PAUSED, "gate": Cause.GATE, "limit": Cause.LIMIT}
+
+
+def read_store(store: "Store", *, since: float | None = None, limit: int | None = None) -> Ledger:
+    """Read the jobs that had not finished before `since`, which is in epoch seconds.
+
+    With `limit`, the time taken does not grow with the store: the window shrinks to hold that
+    many finished jobs, and as many waiting ones are taken from the fronts of their lines.
+    """
+    if limit is not None and limit < 1:
+        raise InvalidInput(f"the limit must be at least 1, got {limit}")
+    with store.db.session() as session:
+        reader, start, notes = _Reader(session), since or 0.0, []
+        if limit is None:
+            for page in history.pages(session, start):
+                reader.add(page)
+        else:
+            waiting, more = history.waiting(session, limit)
+            running = history.running(session)
+            ended = history.ended(session, start, inf, limit)
+            reader.add(_once(waiting, running, ended))
+            if len(ended) == limit:
+                start = Timing(*ended[-1]).finished_at or start
+                notes.append(f"The window is cut to the last {limit:,} jobs that finished.")
+            if more:
+                notes.append("Of the jobs still waiting, only the first of each kind are counted.")
+        ledger = reader.ledger(max(start, history.pruned_before(session) or 0))
+    ledger.notes = notes
+    if since is None and len(ledger.attempts.end):  # a store that has stood idle keeps its detail
+        ledger.until = float(ledger.attempts.end.max())
+    return ledger
+
+
+def read_around(session: Session, seq: int) -> Ledger:
+    """Read one job, and the runs that could have been in its way."""
+    reader, own = _Reader(session, keep=seq), history.timing(session, seq)
+    rows, horizon = own, history.pruned_before(session) or 0
+    for job in (Timing(*row) for row in own):
+        until = job.started_at or job.finished_at or session.now()
+        before = history.ended(session, job.enqueued_at, until, AROUND)
+        running = history.running(session)
+        after = history.ended(session, until, inf, AROUND, newest=False)
+        if len(after) == AROUND:  # a run that outlasted all of these may have held a slot
+            horizon = inf
+        elif len(before) == AROUND:
+            horizon = max(horizon, Timing(*before[-1]).finished_at or 0)
+        rows = _once(before, running, after, own)
+        span = (job.enqueued_at, until)
+    reader.add(rows)
+    return reader.ledger(horizon, span if own else None)
+
+
+def _once(*readings: Iterable[Row]) -> list[Row]:
+    """Keep the last reading of a job that moved on between two."""
+    return list({row[0]: row for rows in readings for row in rows}.values())
+
+
+class _Reader:
+    def __init__(self, session: Session, keep: int = 0) -> None:
+        self._session = session
+        self._keep = keep  # a job to read even if it is not yet due
+        self._blocks = [np.empty((0, len(Entry._fields)))]
+        self._relabelled: dict[tuple[int, str], int] = {}  # to stand-ins for kinds, below zero
+        self._waiting = self._folds = 0
+
+    def add(self, rows: list[Row]) -> None:
+        now = self._session.now()
+        table = np.array(rows, float).reshape(-1, len(Timing._fields))
+        job = dict(zip(Timing._fields, table.T, strict=True))
+        folded, unstarted = ~np.isnan(job["folded_into"]), np.isnan(job["started_at"])
+        waiting = unstarted & np.isnan(job["finished_at"])
+        early = waiting & (job["due_at"] > now) & (job["attempt"] == 0)
+        kept = ~(folded | early) | (job["seq"] == self._keep)
+        self._folds += int(folded.sum())
+        self._waiting += int((waiting & kept).sum())
+        self._relabel(job)
+
+        latest = np.zeros((len(table), len(Entry._fields)))
+        latest[:, :-2] = np.column_stack(
+            (
+                job["seq"],
+                job["kind"],
+                job["enqueued_at"],
+                job["due_at"],
+                np.nan_to_num(job["ready_at"], nan=inf),
+                job["started_at"],
+                np.nan_to_num(job["finished_at"], nan=now),
+                job["finished_at"] - job["started_at"],
+                job["size"],
+                job["worker"],
+            )
+        )
+        earlier = job["attempt"] - ~unstarted
+        again = kept & (earlier > 0)
+        self._blocks += [latest[kept], self._earlier(latest[again], earlier[again])]
+
+    def _earlier(self, latest: Floats, counts: Floats) -> Floats:
+        """Make an entry of each earlier attempt, from its job's latest one."""
+        order = np.argsort(latest[:, 0])
+        found = history.attempts(self._session, latest[order, 0].astype(int).tolist())
+        seq, number, ready, start, end, worker, deferred = np.array(found, float).reshape(-1, 7).T
+        owner = order[latest[order, 0].searchsorted(seq)]
+        entries = latest[owner]
+        told = {"ready": ready, "start": start, "end": end, "run": end - start}
+        for name, values in {**told, "worker": worker, "deferred": deferred}.items():
+            entries[:, Entry._fields.index(name)] = values
+        return np.asarray(entries[number <= counts[owner]])  # not one that ended since we looked
+
+    def _relabel(self, job: dict[str, Floats]) -> None:
+        rows = np.flatnonzero(job["labelled"] > 0)
+        labels = history.labels(self._session, job["seq"][rows].astype(int).tolist())
+        for row in rows:
+            key = (int(job["kind"][row]), labels.get(int(job["seq"][row]), ""))
+            job["kind"][row] = self._relabelled.setdefault(key, -1 - len(self._relabelled))
+
+    def ledger(self, horizon: float, span: tuple[float, float] | None = None) -> Ledger:
+        """`span` is the time for which workers and holds are wanted, if not for every wait."""
+        entries, self._blocks = np.concatenate(self._blocks), []
+        attempts, now = Attempts.of(entries), self._session.now()
+        by_id = {
+            kind: Line(queue, priority, task, label, lane=str(priority))
+            for kind, queue, priority, task, label in history.kinds(self._session)
+        }
+        gone = Line("unknown", 0, "unknown", "", "0")  # pruned with its jobs while we read
+        for (kind, label), stand_in in self._relabelled.items():
+            by_id[stand_in] = by_id.get(kind, gone)._replace(label=label)
+        used, attempts.line = np.unique(attempts.line, return_inverse=True)
+        first = float(attempts.since.min(initial=now))
+        since, until = span or (first, now)
+        workers, live = read_workers(self._session, since, until, now)
+        return Ledger(
+            lines=[by_id.get(kind, gone) for kind in used.tolist()],
+            attempts=attempts,
+            since=min(max(first, horizon), now),
+            until=now,
+            horizon=horizon,
+            workers=workers,
+            holds=_holds(history.holds(self._session, since - _RENEWAL, until), live, now),
+            recorded=True,
+            waiting=self._waiting,
+            folds=self._folds,
+        )
+
+
+def read_workers(
+    session: Session, since: float, until: float, now: float
+) -> tuple[list[Worker], dict[int, float]]:
+    """Return the workers of a window, and when each that is still live was last seen."""
+
+    def names(text: str | None) -> frozenset[str] | None:
+        return None if text is None else msgspec.json.decode(text, type=frozenset[str])
+
+    workers, live = [], {}
+    for row in history.workers(session, since, until):
+        id_, started, seen, alive, slots, reserve, queues, tasks, policy = row
+        ends = max(started, now if alive else seen)
+        workers.append(
+            Worker(id_, started, ends, slots, reserve, names(queues), names(tasks), policy=policy)
+        )
+        if alive:
+            live[id_] = seen
+    return workers, live
+
+
+def _holds(rows: list[Row], live: dict[int, float], now: float) -> dict[HoldKey, Spans]:
+    spans: dict[HoldKey, list[tuple[float, float]]] = defaultdict(list)
+    for reason, scope, name, worker, since, until in rows:
+        # A span that reaches its worker's last renewal is, for all we know, still in force.
+        if until is None or until >= live.get(worker, nan) - _LAG:
+            until = now
+        key = HoldKey(_HOLDS[reason], scope, name, worker if reason == "gate" else 0)
+        spans[key].append((since, max(since, until)))
+    return {key: Spans(*zip(*pairs, strict=True)) for key, pairs in spans.items()}

@@ -1,0 +1,188 @@
+"""The report: a ledger's waits in tables, over time, and judged lane by lane."""
+
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from sooner.waits.attribution import Attribution, Occupant
+from sooner.waits.causes import FAMILIES, Cause
+from sooner.waits.classes import classes
+from sooner.waits.jobs import Jobs, Percentiles, by_cause, percentiles
+from sooner.waits.ledger import Ledger, Line
+from sooner.waits.slots import rows_by
+from sooner.waits.spans import Ints
+from sooner.waits.verdicts import Verdict, judge
+
+BUCKETS = 60
+Key = TypeVar("Key", bound=Hashable)
+
+
+class Series(Struct):
+    """The mean wait, by family of cause, of the jobs enqueued in each `step` from `since`."""
+
+    since: float
+    step: float
+    jobs: list[int]
+    seconds: dict[str, list[float]]
+
+
+class Row(Struct, kw_only=True):
+    n: int
+    wait: Percentiles
+    deferred: int  # how many were ever put off
+    never_deferred: Percentiles  # the waits of the others
+    run: Percentiles
+    causes: dict[str, float]  # seconds, of all n together
+
+
+class QueueRow(Row):
+    queue: str  # the class
+    lane: str
+
+
+class TaskRow(Row):
+    task: str
+
+
+class LaneRow(Row):
+    lane: str
+    priority: int
+    verdict: Verdict
+    evidence: str
+    advice: str
+    doubt: str | None  # why the question is open, if it is
+    behind: list[Occupant]  # what ran while its worst waits were queued
+    over_time: Series
+
+
+class DeferralCost(Struct):
+    queue: str  # the class
+    deferrals: int
+    seconds: float  # the median wait that one adds
+
+
+class Load(Struct):
+    jobs_per_second: float
+    busy_slots: float  # means over the window
+    slots: float
+    inferred: bool  # `slots` is only the most that were seen in use
+
+
+class Report(Struct, kw_only=True):
+    samples: int
+    since: float
+    until: float
+    floor: float
+    waiting: int  # samples whose wait is not over
+    folds: int
+    skipped: int
+    repeated: int
+    notes: list[str]
+    load: Load | None = None
+    causes: dict[str, float] = {}
+    deferral_costs: list[DeferralCost] = []
+    by_queue: list[QueueRow] = []
+    by_task: list[TaskRow] = []
+    by_lane: list[LaneRow] = []
+    over_time: Series | None = None
+
+    def __str__(self) -> str:
+        from sooner.waits.terminal import report_text
+
+        return report_text(self)
+
+
+def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Report:
+    """Report on a ledger. `groups` maps shell patterns of queue names to names of classes."""
+    report = Report(
+        samples=int(ledger.attempts.first.sum()),
+        since=ledger.since,
+        until=ledger.until,
+        floor=ledger.floor,
+        waiting=ledger.waiting,
+        folds=ledger.folds,
+        skipped=ledger.skipped,
+        repeated=ledger.repeated,
+        notes=ledger.notes,
+    )
+    if not report.samples:
+        return report
+    jobs = Jobs(Attribution(ledger))
+    class_of = classes(ledger.lines, groups or {})
+    contended = bool((jobs.parts[Cause.QUEUED] > ledger.floor).any())
+    report.load = _load(jobs)
+    report.causes = by_cause(jobs.parts.sum(axis=1))
+    report.over_time = _series(jobs, np.arange(report.samples))
+    for (queue, _, lane), chosen in _grouped(
+        jobs, lambda line: (class_of[line.queue], -line.priority, line.lane)
+    ):
+        report.by_queue.append(QueueRow(queue, lane, **_row(jobs, chosen)))
+    for task, chosen in _grouped(jobs, lambda line: line.task):
+        report.by_task.append(TaskRow(task, **_row(jobs, chosen)))
+    report.by_task.sort(key=lambda row: -sum(row.causes.values()))
+    for (rank, lane), chosen in _grouped(jobs, lambda line: (-line.priority, line.lane)):
+        finding = asdict(judge(jobs, chosen, -rank, contended=contended))
+        series = _series(jobs, chosen)
+        report.by_lane.append(
+            LaneRow(lane, -rank, over_time=series, **finding, **_row(jobs, chosen))
+        )
+    for queue, chosen in _grouped(jobs, lambda line: class_of[line.queue]):
+        if len(put_off := chosen[jobs.deferrals[chosen] > 0]):
+            each = percentiles(jobs.put_off[put_off] / jobs.deferrals[put_off]).p50 or 0
+            count = int(jobs.deferrals[put_off].sum())
+            report.deferral_costs.append(DeferralCost(queue, count, each))
+    return report
+
+
+def _grouped(jobs: Jobs, key: Callable[[Line], Key]) -> Iterator[tuple[Key, Ints]]:
+    keys: list[Any] = [key(line) for line in jobs.attribution.ledger.lines]
+    ordered = sorted(set(keys))
+    place = {each: index for index, each in enumerate(ordered)}
+    for index, chosen in rows_by(np.array([place[each] for each in keys])[jobs.line]).items():
+        yield ordered[index], chosen
+
+
+def _row(jobs: Jobs, chosen: Ints) -> dict[str, Any]:
+    waits, never = jobs.wait[chosen], jobs.deferrals[chosen] == 0
+    row = Row(
+        n=len(chosen),
+        wait=percentiles(waits),
+        deferred=int(np.count_nonzero(~never)),
+        never_deferred=percentiles(waits[never]),
+        run=percentiles(jobs.run[chosen]),
+        causes=by_cause(np.array([part[chosen].sum() for part in jobs.parts])),
+    )
+    return asdict(row)
+
+
+def _series(jobs: Jobs, chosen: Ints) -> Series:
+    ledger = jobs.attribution.ledger
+    step = (ledger.until - ledger.since) / BUCKETS or 1
+    # Jobs enqueued before the window fall in its first step.
+    bucket = np.clip((jobs.enqueued[chosen] - ledger.since) / step, 0, BUCKETS - 1).astype(int)
+    counts = np.bincount(bucket, minlength=BUCKETS)
+    seconds = {}
+    for family, causes in FAMILIES.items():
+        totals = np.bincount(bucket, sum(jobs.parts[c][chosen] for c in causes), BUCKETS)
+        seconds[family] = (totals / np.maximum(counts, 1)).round(6).tolist()
+    return Series(ledger.since, step, counts.tolist(), seconds)
+
+
+def _load(jobs: Jobs) -> Load:
+    ledger, slots = jobs.attribution.ledger, jobs.attribution.slots
+    attempts, length = ledger.attempts, (ledger.until - ledger.since) or np.inf
+
+    def share(since: Any, until: Any) -> Any:
+        window = (ledger.since, ledger.until)
+        return (np.clip(until, *window) - np.clip(since, *window)) / length
+
+    workers = [worker for worker in slots.workers if not worker.shares]
+    return Load(
+        jobs_per_second=float(np.count_nonzero(~np.isnan(jobs.run)) / length),
+        busy_slots=float(share(attempts.start, attempts.end).sum()),
+        slots=float(sum(share(w.since, w.until) * w.slots for w in workers)),
+        inferred=slots.inferred,
+    )

@@ -1,0 +1,75 @@
+"""A report's facts and tables as text, for the terminal and the page alike."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sooner.text import duration
+from sooner.waits.causes import LABELS
+from sooner.waits.jobs import Percentiles
+from sooner.waits.summary import Report, Row
+
+WAITS = ("p50", "p90", "p99", "max")
+
+
+class Table(NamedTuple):
+    title: str
+    keys: tuple[str, ...]
+    rows: Sequence[tuple[tuple[str, ...], Row]]
+
+
+def tables(report: Report) -> list[Table]:
+    by_queue = [((row.queue, row.lane), row) for row in report.by_queue]
+    return [
+        Table("By queue and lane", ("queue", "lane"), by_queue),
+        Table("By task", ("task",), [((row.task,), row) for row in report.by_task]),
+        Table("By lane", ("lane",), [((row.lane,), row) for row in report.by_lane]),
+    ]
+
+
+def waits(values: Percentiles) -> list[str]:
+    return [duration(getattr(values, name)) for name in WAITS]
+
+
+def moment(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
+    return time.strftime(pattern, time.gmtime(seconds))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def shares(causes: dict[str, float]) -> str:
+    total = sum(causes.values())
+    named = [(LABELS[key], seconds / total) for key, seconds in causes.items()]
+    return ", ".join(f"{label} {share:.0%}" for label, share in named if share >= 0.005)
+
+
+def facts(report: Report) -> list[tuple[str, str]]:
+    """List what the report says of the whole window, leaving out what does not apply."""
+    samples = [count(report.samples, "job"), count(report.folds, "fold")]
+    extras = {"still waiting": report.waiting, "repeats dropped": report.repeated}
+    samples += [f"{number:,} {what}" for what, number in extras.items() if number]
+    if report.skipped:
+        samples.append(f"{count(report.skipped, 'other line')} skipped")
+    window = load = ""
+    if report.until > report.since and report.load:
+        length = duration(report.until - report.since)
+        window = f"{moment(report.since)} to {moment(report.until)} UTC ({length})"
+        rate, busy, slots = report.load.jobs_per_second, report.load.busy_slots, report.load.slots
+        pace = f"{rate:,.1f} jobs a second" if rate >= 1 else f"{rate * 60:.3g} jobs a minute"
+        least = "at least " if report.load.inferred else ""
+        load = f"{pace}; {busy:.2f} of {least}{round(slots, 1):g} slots busy on average"
+    costs = [
+        f"{duration(cost.seconds)} each in {cost.queue} ({cost.deferrals:,} seen)"
+        for cost in report.deferral_costs
+    ]
+    listed = {
+        "Window": window,
+        "Samples": ", ".join(samples),
+        "Load": load,
+        "Floor": f"a wait of up to {duration(report.floor)} beside a free slot is only pick-up",
+        "Deferrals": "; ".join(costs) or "none",
+        "Waiting": shares(report.causes),
+    }
+    return [(name, text) for name, text in listed.items() if text]

@@ -1,0 +1,187 @@
+"""Judges a lane: why its worst waits were long, on what evidence, and what to do."""
+
+from collections import Counter
+from typing import Literal
+
+import numpy as np
+from msgspec import Struct
+
+from sooner.text import duration
+from sooner.waits.attribution import Occupant
+from sooner.waits.causes import DEFERRED, HELD, LABELS, Cause
+from sooner.waits.jobs import Jobs, percentiles
+from sooner.waits.spans import Floats, Ints
+
+Verdict = Literal["none", "deferred", "saturated", "starved", "held"]
+
+ENOUGH = 20  # samples; with fewer, the p90 is one of the two longest waits
+_STARVING = 2 / 3  # of the slots; a lane that keeps more than the rest is moving, if slowly
+
+_ADVICE = {
+    Cause.SCHEDULED: "The delay was asked for at enqueue. More workers will not shorten it.",
+    Cause.DEPENDENCY: "Speed up the jobs that these depend on: look at those in the tables.",
+    Cause.BACKOFF: "Fix what makes these jobs fail, or shorten their retry backoff.",
+    Cause.DEFER: "Shorten the deferral, or make the job depend on what it is waiting for. "
+    "More workers will not help.",
+    Cause.PAUSED: "Resume the queue or task, if the pause is no longer meant.",
+    Cause.GATE: "This is backpressure at work. Relieve what the gate watches, or loosen it.",
+    Cause.LIMIT: "Raise the task's concurrency or rate limit, if what it protects can bear it.",
+    Cause.RESERVED: "Lower --reserve, or add slots, if this lane should move faster.",
+    Cause.NO_WORKER: "Keep a worker running that serves the queue and knows the task.",
+    Cause.IDLE: "Look for a closed gate, a pause, a limit, or a worker that was down or stuck. "
+    "More slots will not help.",
+}
+
+
+class Finding(Struct):
+    verdict: Verdict
+    evidence: str
+    advice: str = ""
+    doubt: str | None = None  # why the question is open, if it is
+    behind: list[Occupant] = []
+
+
+def judge(jobs: Jobs, lane: Ints, priority: int, *, contended: bool) -> Finding:
+    """Rule causes out in turn: the floor, deferral, holds, the lane's own load, other lanes."""
+    floor = jobs.attribution.ledger.floor
+    if _calm(jobs.wait[lane], floor):
+        finding = Finding(
+            "none",
+            f"Its p90 wait, {_p90(jobs.wait[lane])}, is within the pick-up floor of "
+            f"{duration(floor)}.",
+        )
+        if not contended:
+            finding.doubt = "no lane had to compete for slots, so this says nothing of load"
+    else:
+        finding = _deferred(jobs, lane, floor) or _kept_waiting(jobs, lane, priority)
+    if len(lane) < ENOUGH:
+        finding.doubt = f"too few samples ({len(lane)}; a verdict needs {ENOUGH})"
+    return finding
+
+
+def _calm(waits: Floats, floor: float) -> bool:
+    """The mean is there for one stuck node among many, which a percentile would hide."""
+    return (percentiles(waits).p90 or 0) <= floor and (
+        np.maximum(waits - floor, 0).sum() <= floor * len(waits)
+    )
+
+
+def _worst(lane: Ints, waits: Floats) -> Ints:
+    return lane[np.argsort(waits, kind="stable")[round(0.9 * (len(lane) - 1)) :]]
+
+
+def _p90(waits: Floats) -> str:
+    return duration(percentiles(waits).p90)
+
+
+def _greatest(seconds: Floats, family: slice) -> Cause:
+    return max(tuple(Cause)[family], key=lambda cause: seconds[cause])
+
+
+def _deferred(jobs: Jobs, lane: Ints, floor: float) -> Finding | None:
+    seconds = jobs.parts[:, _worst(lane, jobs.wait[lane])].sum(axis=1)
+    never = lane[jobs.deferrals[lane] == 0]
+    once_due = jobs.wait[lane] - jobs.put_off[lane]
+    mostly = seconds[DEFERRED].sum() > (seconds.sum() - seconds[Cause.PICKUP]) / 2
+    # A few jobs put off for a day must not hide that all the others wait for minutes.
+    if not (mostly and _calm(jobs.wait[never], 2 * floor)) and not _calm(once_due, floor):
+        return None
+    if len(never) == len(lane):
+        return None
+    cause = _greatest(seconds, DEFERRED)
+    rest = (
+        f"Without them its p90 wait falls from {_p90(jobs.wait[lane])} to {_p90(jobs.wait[never])}."
+        if len(never)
+        else f"Once due, their p90 wait is {_p90(once_due)}."
+    )
+    return Finding(
+        "deferred",
+        f"{len(lane) - len(never):,} of {len(lane):,} jobs were put off, and {LABELS[cause.key]} "
+        f"is {seconds[cause] / seconds.sum():.0%} of the worst waits. {rest}",
+        _ADVICE[cause],
+    )
+
+
+def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
+    worst = _worst(lane, jobs.wait[lane] - jobs.put_off[lane])
+    seconds = jobs.parts[:, worst].sum(axis=1)
+    mean = duration((seconds.sum() - seconds[DEFERRED].sum()) / len(worst))
+    opening = f"Its worst waits average {mean}{' once due' if seconds[DEFERRED].any() else ''}"
+    seconds[DEFERRED] = 0
+    shares = seconds / (seconds.sum() or 1)
+    held, queued, unseen = shares[HELD].sum(), shares[Cause.QUEUED], shares[Cause.UNSEEN]
+    hold = _greatest(seconds, HELD)
+    opening += f"{_where(jobs, lane, worst)}."
+    if unseen > 0.9:
+        finding = Finding(
+            "held",
+            f"{opening} The log shows nothing running for {unseen:.0%} of that time.",
+            "Check that a worker was up then, or report on a log that starts earlier.",
+        )
+    elif held + queued < 0.1:
+        finding = Finding("none", f"{opening} That is pick-up, over several attempts.")
+    elif held >= queued:
+        how = (
+            f"Slots stood free for {shares[hold]:.0%} of that time, and no record says why."
+            if hold is Cause.IDLE
+            else f"They were held for {held:.0%} of that time ({LABELS[hold.key]})."
+        )
+        finding = Finding("held", f"{opening} {how}", _ADVICE[hold])
+    else:
+        if held >= 0.1:
+            opening += f" They were held for {held:.0%} of that time ({LABELS[hold.key]})."
+        evidence = f"{opening} The slots were busy for {queued:.0%} of it"
+        finding = _queued(jobs.attribution.occupants(jobs.rows(worst)), priority, evidence)
+    if unseen > 0.5:
+        finding.doubt = f"the log does not cover {unseen:.0%} of the worst waits"
+    return finding
+
+
+def _where(jobs: Jobs, lane: Ints, worst: Ints) -> str:
+    """Name the queue to look at, if the lane has several and one stands out."""
+    lines = jobs.attribution.ledger.lines
+    if len({lines[line].queue for line in np.unique(jobs.line[lane])}) == 1:
+        return ""
+    seconds: Counter[str] = Counter()
+    for line, wait in enumerate(np.bincount(jobs.line[worst], jobs.wait[worst])):
+        seconds[lines[line].queue] += wait
+    [(queue, most)] = seconds.most_common(1)
+    return f", mostly on queue {queue}" if most > seconds.total() / 2 else ""
+
+
+def _queued(behind: list[Occupant], priority: int, evidence: str) -> Finding:
+    higher = sum(each.share for each in behind if each.priority > priority)
+    lower = sum(each.share for each in behind if each.priority < priority)
+    own = sum(each.share for each in behind if each.priority == priority)
+    shares = {"this lane's own work": own, "higher lanes": higher, "lower lanes": lower}
+    split = {who: f"{who} ({share:.0%})" for who, share in shares.items() if share >= 0.005}
+    if behind:
+        evidence += f", with {' and '.join(split.values() if len(split) > 1 else split)}"
+        evidence += f": {name_occupants(behind, priority)}"
+    finding = Finding("saturated", f"{evidence}.", behind=behind[:10])
+    if higher >= _STARVING:
+        finding.verdict = "starved"
+        finding.advice = "Give this lane workers of its own, raise its priority, or add slots."
+    elif lower > own + higher:
+        finding.advice = (
+            "Lower lanes' jobs fill the slots. Reserve some for this lane, or add more."
+        )
+    else:
+        finding.advice = (
+            "Work arrives faster than it is done. Add slots or workers, make the task faster, "
+            "or spread the arrivals."
+        )
+        if higher < 0.1:
+            finding.advice += " A higher priority will not help."
+    return finding
+
+
+def name_occupants(behind: list[Occupant], priority: int) -> str:
+    """Name the tasks that took most, and their lanes where those are not `priority`."""
+    named = [each for each in behind[:3] if each.share >= 0.02 or each is behind[0]]
+    return ", ".join(
+        each.task
+        + (f" in lane {each.lane}" if each.priority != priority else "")
+        + (f" ({each.share:.0%})" if each.share < 0.995 else "")
+        for each in named
+    )
