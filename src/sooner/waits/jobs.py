@@ -5,7 +5,7 @@ from msgspec import Struct
 
 from sooner.waits.attribution import Attribution
 from sooner.waits.causes import DEFERRED, Cause
-from sooner.waits.spans import Floats, Ints
+from sooner.waits.spans import Bools, Floats, Ints
 
 
 class Percentiles(Struct):
@@ -51,7 +51,7 @@ class Jobs:
         deferrals = np.maximum(attempts.untold, attempts.ready > attempts.since)
         self.deferrals: Ints = np.add.reduceat(deferrals, firsts)
 
-    def _is_last_run(self) -> np.ndarray:
+    def _is_last_run(self) -> Bools:
         attempts = self.attribution.ledger.attempts
         return np.asarray(np.roll(attempts.first | ~attempts.started, -1) & attempts.started)
 

@@ -68,7 +68,7 @@ class Entry(NamedTuple):
 
 
 class Attempts(Struct):
-    """Columns in order of job and attempt, with since <= due <= ready <= start <= end."""
+    """Columns in order of enqueue, job and attempt, with since <= due <= ready <= start <= end."""
 
     job: Ints
     line: Ints
@@ -90,12 +90,12 @@ class Attempts(Struct):
         """Put rows of `Entry` in order. Clocks differ and ages are inherited, so times clamp."""
         table = np.asarray(entries, float).reshape(-1, len(Entry._fields))
         raw = dict(zip(Entry._fields, table.T, strict=True))
-        order = np.lexsort((raw["start"], raw["job"]))  # NaN sorts last
+        order = np.lexsort((raw["start"], raw["job"], raw["enqueued"]))  # NaN sorts last
 
         def column(name: str) -> Floats:
             return np.asarray(raw[name][order])
 
-        job, start, end, untold = map(column, ("job", "start", "end", "untold"))
+        job, start, end, worker, untold = map(column, ("job", "start", "end", "worker", "untold"))
         first = np.diff(job, prepend=-1) != 0
         started = ~np.isnan(start)
         start = np.where(started, start, end)
@@ -116,9 +116,7 @@ class Attempts(Struct):
             end=np.maximum(end, start),
             run=np.maximum(column("run"), 0),
             size=column("size"),
-            worker=np.where(started, np.nan_to_num(column("worker"), nan=NOWHERE), NOWHERE).astype(
-                int
-            ),
+            worker=np.where(started & ~np.isnan(worker), worker, NOWHERE).astype(int),
             untold=np.where(first, untold, 0).astype(int),
         )
 

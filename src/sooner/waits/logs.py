@@ -1,37 +1,46 @@
 """Reads a ledger from newline-delimited JSON logs: Sooner's own, and Shaken Fist's."""
 
-import gzip
-import io
-import re
-import sys
-import zlib
 from array import array
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable
 from datetime import UTC, datetime
-from functools import partial
 from math import inf, isnan, nan
-from os import PathLike
-from pathlib import Path
-from typing import Any, cast
+from typing import Annotated, Any
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from sooner.errors import InvalidInput
 from sooner.waits import shakenfist
+from sooner.waits.events import MAX_LINE, Event, Source, find_event, read_lines
 from sooner.waits.ledger import FLOOR, NOWHERE, Attempts, Entry, Ledger, Line
 from sooner.waits.slots import rows_by, witnessed
 
-LOKI_PAGE = 5000  # lines: Loki's default cap on one query
-MAX_LINE = 2**24  # characters
-_MAX_SECONDS = 1e10  # three centuries: anything greater is no time, and no duration
-_OBJECT = re.compile(r'\{\s*"')
-_decode = msgspec.json.Decoder().decode
+__all__ = ["MAX_LINE", "Source", "read_logs"]
 
-Event = dict[str, Any]
-Source = str | PathLike[str]
+LOKI_PAGE = 5000  # lines: Loki's default cap on one query
+_MAX_SECONDS = 1e10  # three centuries: anything greater is no time, and no duration
+
+_Seconds = Annotated[float, msgspec.Meta(gt=-_MAX_SECONDS, lt=_MAX_SECONDS)]
+_Count = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
+
+
+class _Attempt(msgspec.Struct, gc=False):
+    """A line of Sooner's own log. One with a field of the wrong type is no sample."""
+
+    id: str | None = None
+    task: str | None = None
+    queue: str | None = None
+    priority: _Count | None = None
+    label: str | None = None
+    size: float | None = None
+    attempt: _Count | None = None
+    outcome: str | None = None
+    enqueued_at: _Seconds | None = None
+    ready_at: _Seconds | None = None
+    started_at: _Seconds | None = None
+    run_seconds: _Seconds | None = None
+    worker: str | None = None
+    slots: _Count | None = None
 
 
 def read_logs(
@@ -47,47 +56,9 @@ def read_logs(
     return reader.ledger(floor)
 
 
-def _lines(source: Source) -> Iterator[str]:
-    with ExitStack() as stack:
-        file = sys.stdin.buffer if source == "-" else stack.enter_context(Path(source).open("rb"))
-        buffered = io.BufferedReader(cast(io.RawIOBase, file))
-        stack.callback(buffered.detach)  # standard input is not ours to close
-        magic = buffered.peek(2)[:2]
-        if magic in (b"\xff\xfe", b"\xfe\xff"):
-            raise InvalidInput(f"cannot read {source}: it is UTF-16; save it as UTF-8")
-        stream = gzip.GzipFile(fileobj=buffered) if magic == b"\x1f\x8b" else buffered
-        text = io.TextIOWrapper(stream, "utf-8", errors="replace")
-        stack.callback(text.detach)
-        try:
-            for line in iter(partial(text.readline, MAX_LINE), ""):
-                if len(line) == MAX_LINE:
-                    raise InvalidInput(
-                        f"cannot read {source}: a line is over {MAX_LINE:,} characters; "
-                        "a log has one JSON object on each line"
-                    )
-                yield line
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InvalidInput(f"cannot read {source}: its gzip data is damaged: {error}") from None
-
-
-def _event(line: str) -> Event | None:
-    """Find the JSON object that ends a line, after any journal prefix or label set."""
-    position = 0
-    for _ in range(4):  # a prefix has few braces, and a broken line must not cost many passes
-        if not (found := _OBJECT.search(line, position)):
-            break
-        try:
-            event: Event = _decode(line[found.start() :])
-        except (msgspec.DecodeError, RecursionError):
-            position = found.end()
-        else:
-            return event
-    return None
-
-
-def _number(value: Any, most: float = _MAX_SECONDS) -> float:
+def _number(value: Any) -> float:
     """Give NaN for anything but a plausible number. To Python, `true` is one."""
-    return value if type(value) in (float, int) and abs(value) < most else nan
+    return value if type(value) in (float, int) and abs(value) < _MAX_SECONDS else nan
 
 
 def _text(value: Any, default: str) -> str:
@@ -110,7 +81,8 @@ class _Reader:
         self.since = since
         self.entries = array("d")
         self.lines: list[Line] = []
-        self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # to a line and its dispatcher
+        self.places: dict[Line, int] = {}
+        self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # to a line and a worker
         self.workers: dict[str, int] = {}
         self.slots: dict[int, int] = {}  # of Sooner's workers
         self.seen: set[int] = set()  # hashes, since a million events' keys would fill the memory
@@ -120,19 +92,18 @@ class _Reader:
 
     def read(self, source: Source) -> None:
         count = 0
-        for line in _lines(source):
+        for line in read_lines(source):
             count += 1
-            if (event := _event(line)) is None:
-                self.skipped += 1
-                continue
-            ended = _time(event.get("ts"))
-            if ended < self.began:
-                self.began = ended
-            if event.get("message") == "execution duration":
-                taken = self._shakenfist(event, ended)
-            else:
-                taken = event.get("event") == "attempt" and self._sooner(event, ended)
-            self.skipped += not taken
+            event = find_event(line)
+            if event and event.get("event") == "attempt":
+                taken = self._sooner(event)
+            elif event:  # whatever it says, the log was being kept by then
+                if (logged := _time(event.get("ts"))) < self.began:
+                    self.began = logged
+                taken = event.get("message") == "execution duration" and self._shakenfist(
+                    event, logged
+                )
+            self.skipped += not (event and taken)
         if count == LOKI_PAGE:
             name = "Standard input" if source == "-" else source
             self.notes.append(
@@ -145,6 +116,12 @@ class _Reader:
         self.seen.add(hash(identity))
         self.repeated += len(self.seen) == before
         return len(self.seen) > before
+
+    def _line(self, line: Line) -> int:
+        if line not in self.places:
+            self.places[line] = len(self.lines)
+            self.lines.append(line)
+        return self.places[line]
 
     def _worker(self, name: str) -> int:
         return self.workers.setdefault(name, len(self.workers) + 1)
@@ -166,8 +143,7 @@ class _Reader:
             return True
         if (queue, operation) not in self.known:
             dispatcher = self._worker(shakenfist.parse(queue).dispatcher)
-            self.known[queue, operation] = len(self.lines), dispatcher
-            self.lines.append(shakenfist.line(queue, operation))
+            self.known[queue, operation] = self._line(shakenfist.line(queue, operation)), dispatcher
         line, worker = self.known[queue, operation]
         if not timed:  # it goes before every horizon, and takes no one's slot
             ended, worker = 0.0, NOWHERE
@@ -182,44 +158,40 @@ class _Reader:
         )
         return True
 
-    def _sooner(self, event: Event, ended: float) -> bool:
-        get = event.get
-        start, run = _number(get("started_at")), _number(get("run_seconds"))
-        enqueued, ready = _number(get("enqueued_at")), _number(get("ready_at"))
-        if isnan(start):
-            start = ended - run
-        enqueued, ready = (
-            ready if isnan(enqueued) else enqueued,
-            enqueued if isnan(ready) else ready,
-        )
-        if isnan(start - ready):
+    def _sooner(self, event: Event) -> bool:
+        try:
+            told = msgspec.convert(event, _Attempt)
+        except (msgspec.ValidationError, UnicodeError):
             return False
-        ended = start + run if run > 0 else start
+        run = nan if told.run_seconds is None else told.run_seconds
+        start = told.started_at or _time(event.get("ts")) - run
+        ready = told.ready_at or told.enqueued_at
+        if not ready or isnan(start):
+            return False
+        enqueued, ended = told.enqueued_at or ready, start + run if run > 0 else start
+        if ended < self.began:
+            self.began = ended
         # An id can come again once its job is pruned. 52 bits of the hash fit a float.
-        job = hash((_text(get("id"), "") or start, enqueued)) % 2**52
+        job = hash((told.id or start, enqueued)) % 2**52
         if ended < self.since or not self._is_new((job, start)):
             return True
-        number, priority = _number(get("attempt")), _number(get("priority"))
-        key = (
-            _text(get("queue"), "unknown"),
-            0 if isnan(priority) else int(priority),
-            _text(get("task"), "unknown"),
-            _text(get("label"), ""),
-        )
-        if key not in self.known:
-            self.known[key] = len(self.lines), NOWHERE
-            self.lines.append(Line(*key, lane=str(key[1])))
-        worker = self._worker(_text(get("worker"), ""))
-        if worker not in self.slots and (slots := _number(get("slots"))) >= 1:
-            self.slots[worker] = int(slots)
-        size = _number(get("size"), most=1e300)
-        untold, deferred = number - 1 if number > 1 else 0, get("outcome") == "deferred"
-        line, due = self.known[key][0], nan if untold else ready
+        key = (told.queue, told.priority, told.task, told.label, told.worker)
+        line, worker = self.known.get(key) or self._meet(key, told)
+        untold = max((told.attempt or 1) - 1, 0)  # counted only if the log lacks those attempts
+        due, size = nan if untold else ready, nan if told.size is None else told.size
+        deferred = told.outcome == "deferred"
         self.entries.fromlist(
             [job, line, enqueued, due, ready, start, ended, run, size, worker, deferred, untold]
         )
-        self.began = min(self.began, ended)
         return True
+
+    def _meet(self, key: tuple[Any, ...], told: _Attempt) -> tuple[int, int]:
+        priority, worker = told.priority or 0, self._worker(told.worker or "")
+        if told.slots and told.slots > 0:
+            self.slots[worker] = told.slots
+        queue, task = told.queue or "unknown", told.task or "unknown"
+        line = Line(queue, priority, task, told.label or "", lane=str(priority))
+        return self.known.setdefault(key, (self._line(line), worker))
 
     def ledger(self, floor: float | None) -> Ledger:
         self.seen.clear()

@@ -44,7 +44,10 @@ class Slots:
         self._held = {(key.scope, key.name) for key in ledger.holds}
         self._offer = cache(self._find_offer)
         recorded = {worker.id for worker in ledger.workers}
-        workers = [*ledger.workers, *(self._witnessed(w) for w in self._runs if w not in recorded)]
+        workers = [
+            *ledger.workers,
+            *(witnessed(ledger, w, rows) for w, rows in self._runs.items() if w not in recorded),
+        ]
         self.inferred = any(worker.slots is None for worker in workers)
         self.workers = [replace(w, slots=w.slots or self._infer_slots(w)) for w in workers]
 
@@ -139,9 +142,6 @@ class Slots:
         start, ready = starts[following], np.append(attempts.ready[rows], 0)[following]
         backlog = (start - ready > floor) | np.roll(full, 1)
         return np.asarray(backlog & (ready <= at) & (start - at <= floor / 4))
-
-    def _witnessed(self, worker: int) -> Worker:
-        return witnessed(self._ledger, worker, self._runs[worker])
 
     def _infer_slots(self, worker: Worker) -> int:
         """Take the most jobs that ran at once, leaving out the peaks that clock error makes."""

@@ -1,6 +1,7 @@
 """Sets of time spans, as arrays: how many cover an instant, and for how long in all."""
 
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -39,11 +40,12 @@ class Spans:
 
     def elapsed(self, times: Floats) -> Floats:
         """Add up the length of every span before each time."""
-        edges = edges_of(self)
-        if not len(edges):
-            return np.zeros(len(times))
-        totals = np.cumsum(self.depth(edges[:-1]) * np.diff(edges))
-        return np.asarray(np.interp(times, edges, np.append(0.0, totals)))
+        return np.asarray(np.interp(times, *self._totals))
+
+    @cached_property
+    def _totals(self) -> tuple[Floats, Floats]:
+        edges = edges_of(self) if len(self.starts) else np.zeros(1)
+        return edges, np.append(0.0, np.cumsum(self.depth(edges[:-1]) * np.diff(edges)))
 
 
 def edges_of(*many: Spans) -> Floats:

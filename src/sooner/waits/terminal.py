@@ -55,7 +55,7 @@ def _labelled(name: str, text: str, indent: int = 11) -> str:
 def _table(table: Table) -> Iterator[str]:
     """Jobs never deferred get a line of their own where they differ, and so does a long name."""
     rows = [("", ["", *["wait"] * 4, "run", "run"]), (table.title, ["n", *WAITS, *WAITS[:2]])]
-    blank, group = [""] * 7, None
+    blank, group = [""] * 7, ""
     for names, row in table.rows[:MAX_ROWS]:
         indent = "  " * (len(names) - 1)
         if indent and group != (group := names[0]):
