@@ -15,8 +15,10 @@ class Learned(Fifo):
     """The kind with the least estimate goes next, but half of the slots are owed to the oldest.
 
     A run overtakes if an older job is waiting when it starts. Overtakers may hold half of the
-    busy slots. An odd slot is shared by time: they may have it only while they have no debt, which
-    is the slot time they have used beyond that of the runs that went in turn. Credit is not kept.
+    busy slots. What cannot be halved by counting (an odd slot, or strings of tiny jobs) is halved
+    by time: their debt is the slot time they have used beyond that of the runs that went in turn,
+    and they stop while it is over one longest run. With no such allowance, a lone slot would give
+    one short job for each long one. Credit is not kept.
     """
 
     def __init__(self, estimator: Estimator, priority: int) -> None:
@@ -47,9 +49,7 @@ class Learned(Fifo):
             return None
         lead = self._lead + self._taken if now == self._taken_at else self._lead
         debt = self._debt + self._lead * (now - self._debt_at)
-        # Counting slots keeps the debt under one run. Strings of tiny jobs hold slots uncounted
-        # and are charged afterwards, so the debt is checked too.
-        self._free = lead <= 0 and debt <= (self._longest if lead else 0.0)
+        self._free = lead <= 0 and debt <= self._longest
         return self._pick_shortest(now) if self._free and len(oldest) > 1 else oldest[0][2]
 
     def reach(self, kind: Kind) -> float:
@@ -58,7 +58,8 @@ class Learned(Fifo):
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
         if now != self._taken_at:
             self._taken, self._taken_at = 0, now
-        self._taken += IN_TURN if kind == self.heads.order[0][2] else OVERTAKES
+        if count:
+            self._taken += IN_TURN if kind == self.heads.order[0][2] else OVERTAKES
         self.set_head(kind, head)
 
     def started(self, run: Run) -> None:

@@ -1,14 +1,14 @@
 """Harbinger's two policies: three tiers in strict order, or sharing slot time by weight."""
 
 import math
-from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from sooner.scheduling.fifo import Fifo
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policy import Run
 from sooner.scheduling.predictor import LONG, MIDDLE, SHORT, Predictor
-from sooner.scheduling.ranking import Entry, Ranking
+from sooner.scheduling.ranking import Ranking
 
 PROMOTION_GAP = 0.5
 
@@ -67,51 +67,63 @@ class Tiers(Fifo):
         return min(fronts)[2]
 
 
-class Weighted(Tiers):
-    """The tier with the lowest virtual clock goes next, and is charged the predicted run time.
+class Place(NamedTuple):
+    """A promotion. A kind's line cannot be split, so it is the place that moves up, not the job:
+    when its turn comes, the oldest job of the tier it came from takes it."""
 
-    A kind's line cannot be split, so a promotion is a place at the back of the tier above, which
-    the oldest job of the tier below takes when its turn comes.
-    """
+    entered_at: float
+    origin: int
+
+
+class Weighted(Tiers):
+    """The tier with the lowest virtual clock goes next, and is charged the predicted run time."""
 
     def __init__(self, predictor: Predictor, aging: float, weights: Sequence[float]) -> None:
         super().__init__(predictor, aging)
         self._weights = weights
         self._clocks: dict[int, float] = {}  # of the tiers that hold jobs
-        self._places: tuple[deque[float], ...] = deque(), deque(), deque()  # when each was made
+        self._places: list[list[Place]] = [[], [], []]
         self._promoted_at = [-math.inf] * 3
         self._turn = SHORT
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
         tier, seconds = self._placed[kind]
         self._clocks[self._turn] += count * seconds / self._weights[self._turn]
-        if tier != self._turn:
-            self._places[self._turn].popleft()
+        if count and tier != self._turn:
+            del self._places[self._turn][0]
         super().take(kind, count, head, now)
 
     def _choose(self, now: float) -> Kind:
-        for tier in SHORT, MIDDLE:
-            self._promote_into(tier, now)
-        active = [t for t in (SHORT, MIDDLE, LONG) if self._tiers[t].order or self._places[t]]
+        for places in self._places:
+            if places:
+                places[:] = [place for place in places if self._tiers[place.origin].order]
+        for tier in MIDDLE, LONG:
+            self._promote(tier, now)
+        active = [tier for tier in (SHORT, MIDDLE, LONG) if self._holds_jobs(tier)]
         if active != list(self._clocks):
             lowest = min((self._clocks[t] for t in active if t in self._clocks), default=0.0)
             self._clocks = {tier: self._clocks.get(tier, lowest) for tier in active}
         self._turn = min(active, key=self._clocks.__getitem__)
-        return self._front(self._turn)[2]
+        return self._tiers[self._front(self._turn).origin].order[0][2]
 
-    def _front(self, tier: int) -> Entry:
+    def _holds_jobs(self, tier: int) -> bool:
+        return bool(self._tiers[tier].order or self._places[tier])
+
+    def _front(self, tier: int) -> Place:
         own, places = self._tiers[tier].order, self._places[tier]
-        promoted = places and (not own or places[0] < own[0][0])
-        return self._tiers[tier + 1].order[0] if promoted else own[0]
+        if places and (not own or places[0].entered_at < own[0][0]):
+            return places[0]
+        return Place(own[0][0], tier)
 
-    def _promote_into(self, tier: int, now: float) -> None:
-        below, places = self._tiers[tier + 1].order, self._places[tier]
-        if not below:
-            places.clear()
-        elif (
-            now - below[0][0] >= self._aging
-            and now - self._promoted_at[tier] >= PROMOTION_GAP
-            and not (places and now - self._front(tier)[0] >= self._aging)
-        ):
-            places.append(now)
-            self._promoted_at[tier] = now
+    def _promote(self, tier: int, now: float) -> None:
+        if not self._holds_jobs(tier) or now - self._promoted_at[tier] < PROMOTION_GAP:
+            return
+        front, above = self._front(tier), self._places[tier - 1]
+        if now - front.entered_at < self._aging:
+            return
+        if above and now - self._tiers[self._front(tier - 1).origin].order[0][0] >= self._aging:
+            return
+        if front.origin != tier:
+            del self._places[tier][0]
+        above.append(Place(now, front.origin))
+        self._promoted_at[tier] = now

@@ -1,0 +1,104 @@
+"""The scheduler's speed and memory, on generated jobs: python benchmarks/scheduler.py"""
+
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import accumulate
+from pathlib import Path
+
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.policies import POLICIES, Settings, make_policy
+from sooner.scheduling.policy import Run
+from sooner.traces.simulator import simulate
+
+SLOTS = 64
+
+
+def generate(count: int, tasks: int = 200) -> Iterator[tuple[float, float, Kind]]:
+    """Arrival, duration and kind, in seconds. Popularity is skewed, and the load is about 0.95."""
+    rng = random.Random(0)
+    kinds = [Kind("default", 0, f"task{n}") for n in range(tasks)]
+    means = [rng.lognormvariate(0, 2) for _ in kinds]
+    popularity = list(accumulate(1 / (n + 1) for n in range(tasks)))
+    work = sum(mean / (n + 1) for n, mean in enumerate(means)) / popularity[-1]
+    now = 0.0
+    for row in range(count):
+        load = 2.0 if row % 10_000 < 5_000 else 0.62
+        now += rng.expovariate(load * SLOTS / work)
+        (task,) = rng.choices(range(tasks), cum_weights=popularity)
+        yield now, rng.expovariate(1 / means[task]), kinds[task]
+
+
+def jobs_a_second(policy: str, count: int = 200_000) -> float:
+    arrivals, durations, kinds = zip(*generate(count), strict=True)
+    began = time.process_time()
+    simulate(arrivals, durations, kinds, SLOTS, Settings(policy))
+    return count / (time.process_time() - began)
+
+
+def pick_seconds(waiting: int, picks: int = 100_000) -> float:
+    """One job's whole cost to `learned`, from pick to learning, while `waiting` kinds wait."""
+    rng, estimator = random.Random(0), Estimator()
+    policy = make_policy(Settings(), estimator)
+    means = {Kind("default", 0, f"task{n}"): rng.lognormvariate(0, 1) for n in range(waiting)}
+    heads = {kind: -rng.random() for kind in means}
+    for kind, mean in means.items():
+        estimator.learn(kind, [mean])
+        policy.set_head(kind, heads[kind])
+    noise = [rng.expovariate(1) for _ in range(picks)]
+    now = 0.0
+    began = time.process_time()
+    for factor in noise:
+        picked = policy.pick(now)
+        assert picked is not None
+        run, seconds = Run(picked, heads[picked], now), means[picked] * factor
+        heads[picked] = now
+        policy.take(picked, 1, now, now)
+        estimator.started(run)
+        policy.started(run)
+        now += seconds
+        policy.stopped(run, now, seconds)
+        estimator.stopped(run)
+        estimator.learn(picked, [seconds])
+    return (time.process_time() - began) / picks
+
+
+def peak_megabytes(rows: int) -> float:
+    """Of the whole `sooner simulate` command, from reading the file to printing the table."""
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.csv")
+        with trace.open("w") as file:
+            file.write("arrival_ms,key,duration_ms\n")
+            for arrival, duration, kind in generate(rows):
+                file.write(f"{arrival * 1e3:.3f},{kind.task},{duration * 1e3:.3f}\n")
+        command = ["simulate", str(trace), "--slots", str(SLOTS), "--policy", "learned"]
+        subprocess.run([sys.executable, "-m", "sooner", *command], check=True, capture_output=True)
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
+    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def main() -> int:
+    rates = {policy: jobs_a_second(policy) for policy in POLICIES}
+    for policy, rate in rates.items():
+        print(f"{policy:9} {rate:11,.0f} simulated jobs a second")
+    few, many = pick_seconds(10), pick_seconds(5_000)
+    print(f"a pick: {few * 1e6:.1f} us with 10 kinds, {many * 1e6:.1f} us with 5,000")
+    megabytes = peak_megabytes(2_000_000)
+    print(f"2,000,000 rows: {megabytes:,.0f} MB")
+    targets = {
+        "learned simulates 100,000 jobs a second": rates["learned"] >= 100_000,
+        "5,000 kinds cost at most 5 times what 10 do": many <= 5 * few,
+        "2,000,000 rows fit in 1 GB": megabytes <= 1_000,
+    }
+    for target, met in targets.items():
+        print("met:   " if met else "MISSED:", target)
+    return int(not all(targets.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

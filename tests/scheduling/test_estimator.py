@@ -1,0 +1,120 @@
+"""Learning, sharing and borrowing run times."""
+
+import random
+
+import msgspec
+import pytest
+from pytest import approx
+
+from sooner.scheduling import estimator as module
+from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.policy import Run
+from tests.scheduling.workloads import kind
+
+A, B = kind("a"), kind("b")
+
+
+def taught(seconds):
+    estimator = Estimator()
+    for one in seconds:
+        estimator.learn(A, [one])
+    return estimator
+
+
+def test_estimate_is_the_mean_of_recent_runs():
+    assert taught([1, 1, 1, 9] * 50).estimate(A, 0) == approx(3, rel=0.1)
+    assert taught([10] * 100 + [1] * 100).estimate(A, 0) == approx(1, rel=0.1)
+
+
+def test_history_gives_count_mean_spread_and_error():
+    history = taught([1, 3] * 100).unshared()[A]
+    assert history.runs == 200
+    assert (history.mean, history.spread, history.error) == approx((2, 1, 0.5), rel=0.05)
+    first = taught([1]).unshared()[A]
+    assert (History().mean, first.spread, first.error) == (None, None, None)
+
+
+def test_stored_history_still_reads():
+    stored = b"""{"runs": 2, "bounds": 0, "weight": 2.0, "seconds": 4.0, "squares": 10.0,
+        "predicted_seconds": 4.0, "missed_seconds": 1.0}"""
+    history = msgspec.json.decode(stored, type=History)
+    assert (history.runs, history.mean, history.spread, history.error) == (2, 2, 1, 0.25)
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_history_shared_in_pieces_equals_history_learned_at_once(seed):
+    rng = random.Random(seed)
+    whole, pieces, stored = Estimator(), Estimator(), History()
+    for _ in range(60):
+        batch = [rng.expovariate(1) for _ in range(rng.choice([1, 1, 5, 40]))]
+        bound = rng.expovariate(1)
+        for estimator in whole, pieces:
+            estimator.learn(A, batch)
+            estimator.learn_bound(A, bound)
+        if rng.random() < 0.3:
+            stored = stored.followed_by(pieces.unshared()[A])
+        if rng.random() < 0.3:
+            pieces.adopt(A, stored)
+        assert pieces.estimate(A, 0) == approx(whole.estimate(A, 0))
+    stored = stored.followed_by(pieces.unshared().get(A, History()))
+    assert msgspec.to_builtins(stored) == approx(msgspec.to_builtins(whole.unshared()[A]))
+    assert pieces.unshared() == {}
+
+
+def test_running_jobs_raise_the_estimate_before_any_ends():
+    estimator = taught([1.0])
+    runs = [Run(A, 0, 100), Run(A, 0, 104)]
+    for run in runs:
+        estimator.started(run)
+    assert estimator.estimate(A, 110) == approx(1 + 10 + 6)
+    estimator.stopped(runs[0])
+    assert estimator.estimate(A, 110) == approx(1 + 6)
+    estimator.stopped(runs[1])
+    assert estimator.estimate(A, 110) == approx(1)
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_new_size_borrows_from_its_task_and_new_task_from_all_jobs(restarted):
+    estimator = taught([100.0])
+    estimator.learn(B, [1.0])
+    if restarted:
+        stored, estimator = estimator.unshared(), Estimator()
+        for name, history in stored.items():
+            estimator.adopt(name, history)
+    assert estimator.estimate(kind("a", size_bin=7), 0) == approx(100)
+    assert estimator.estimate(kind("c"), 0) == approx(10)
+    assert estimator.known(kind("a", size_bin=7))
+    assert not estimator.known(kind("c"))
+
+
+def test_a_run_cut_short_raises_the_estimate_or_leaves_it():
+    estimator = taught([5.0])
+    estimator.learn_bound(A, 1)
+    assert estimator.estimate(A, 0) == approx(5)
+    estimator.learn_bound(A, 60)
+    assert estimator.estimate(A, 0) > 30
+    assert estimator.unshared()[A].runs == 1
+    estimator.learn_bound(B, 60)
+    assert not estimator.known(B)
+
+
+def test_runs_that_take_no_time_are_learned():
+    estimator = taught([0.0, 0.0])
+    estimator.learn(A, [0.0] * 300)
+    history = estimator.unshared()[A]
+    assert (estimator.estimate(A, 0), history.runs, history.spread) == (0, 302, 0)
+
+
+def test_churn_forgets_idle_kinds_and_keeps_busy_and_running_ones(monkeypatch):
+    monkeypatch.setattr(module, "MAX_KINDS", 100)
+    estimator, run = Estimator(), Run(B, 0, 0)
+    estimator.started(run)
+    for n in range(2000):
+        estimator.learn(kind(f"task{n}"), [1.0])
+        estimator.learn(A, [50.0])
+    assert estimator.estimate(B, 1000) > 1000
+    estimator.stopped(run)
+    news = estimator.unshared()
+    assert len(news) <= 100
+    assert news[A].runs == 2000
+    assert not estimator.known(kind("task0"))

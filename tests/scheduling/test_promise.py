@@ -1,0 +1,63 @@
+"""The promise, and what `learned` gains under it."""
+
+import random
+from statistics import fmean
+
+import pytest
+
+from tests.scheduling.workloads import (
+    Job,
+    excess,
+    falling_behind,
+    fifo_starts,
+    kind,
+    misleading,
+    proved_excess,
+    run,
+)
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3, 4, 5, 8, 17, 64])
+def test_wrong_estimates_cost_no_job_more_than_twice_its_fifo_wait_and_two_runs(slots):
+    for seed in range(300 // (slots + 4)):
+        jobs = misleading(seed, slots)
+        assert excess(jobs, run(jobs, slots), slots) <= min(2, proved_excess(slots)) + 1e-9, seed
+
+
+@pytest.mark.parametrize("slots", [1, 2, 3, 4, 7])
+def test_younger_jobs_get_at_most_half_of_the_slot_time_that_a_job_waits_through(slots):
+    for seed in range(10):
+        jobs = misleading(seed, slots, episodes=4)
+        starts, longest = run(jobs, slots), max(job.duration for job in jobs)
+        for row, (job, start) in enumerate(zip(jobs, starts, strict=True)):
+            younger = sum(
+                min(other.duration, start - other_start)
+                for other, other_start in zip(jobs[row + 1 :], starts[row + 1 :], strict=True)
+                if other_start < start
+            )
+            allowed = slots * (start - job.arrival) / 2 + slots % 2 * longest
+            assert younger <= allowed + 1e-9, (seed, row)
+
+
+def test_the_worst_known_workload_needs_more_than_two_runs_but_stays_within_the_proof():
+    jobs = falling_behind(slots=8, rounds=24)
+    assert 2 < excess(jobs, run(jobs, 8), 8) <= proved_excess(8)
+
+
+@pytest.mark.parametrize("slots", [1, 3, 4])
+def test_short_jobs_pass_a_backlog_of_long_ones(slots):
+    rng = random.Random(slots)
+    costs = {kind("email"): 0.01, kind("export"): 1.0}
+    picks = rng.choices(list(costs), weights=[20, 1], k=3000)
+    jobs = [Job(n * 0.04 / slots, costs[k] * rng.uniform(0.5, 1.5), k) for n, k in enumerate(picks)]
+
+    def mean_wait(starts):
+        return fmean(start - job.arrival for job, start in zip(jobs, starts, strict=True))
+
+    assert mean_wait(run(jobs, slots)) < 0.2 * mean_wait(fifo_starts(jobs, slots))
+
+
+def test_kinds_never_seen_twice_run_in_fifo_order():
+    rng = random.Random(0)
+    jobs = [Job(n * 0.2, rng.expovariate(1), kind(f"task{n}")) for n in range(2000)]
+    assert run(jobs, 4) == fifo_starts(jobs, 4)
