@@ -34,8 +34,15 @@ def test_prefixes_are_passed_over_and_noise_is_counted(log):
     samples = [prefix + json.dumps(event(n, 1)) for n, prefix in enumerate(prefixes)]
     noise = ["", "-- Boot --", {"message": "heartbeat"}, samples[0][:-40], "[1]", '{"a":' * 100_000]
     noise += [event(9, wait) for wait in (True, None, "1.5", 1e300)]
+    noise += [attempt("a", 0, 1, 1, started_at=True)]
     report = report_logs([log(samples + noise)])
-    assert (report.samples, report.skipped) == (5, 10)
+    assert (report.samples, report.skipped) == (5, 10)  # a blank line is not even noise
+
+
+def test_a_log_that_a_shipper_has_retyped_reads_the_same(log):
+    clean = [attempt(f"j{n}", 0, n, 1, priority=5) for n in range(30)]
+    retyped = [line | {"priority": 5.0, "slots": "1", "run_seconds": "1"} for line in clean]
+    assert report_logs([log(retyped, "b.log")]) == report_logs([log(clean)])
 
 
 def test_events_repeated_by_overlapping_pages_count_once(log):

@@ -95,7 +95,7 @@ def why(store: "Store", job_id: str) -> Explanation:
             causes=by_cause(attribution.parts[:, rows].sum(axis=1)),
             behind=attribution.occupants(rows)[:10],
             timeline=timeline,
-            predicted=job.predicted if job.started_at else predictor(kinds)(job.kind),
+            predicted=job.predicted if job.finished_at else predictor(kinds)(job.kind),
             run=timeline[-1].run if job.finished_at else None,
             folds=job.folds,
         )

@@ -32,7 +32,7 @@ class _Attempt(msgspec.Struct, gc=False):
     queue: str | None = None
     priority: _Count | None = None
     label: str | None = None
-    size: float | None = None
+    size: Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)] | None = None
     attempt: _Count | None = None
     outcome: str | None = None
     enqueued_at: _Seconds | None = None
@@ -103,7 +103,7 @@ class _Reader:
                 taken = event.get("message") == "execution duration" and self._shakenfist(
                     event, logged
                 )
-            self.skipped += not (event and taken)
+            self.skipped += not (event and taken) and not line.isspace()
         if count == LOKI_PAGE:
             name = "Standard input" if source == "-" else source
             self.notes.append(
@@ -160,7 +160,7 @@ class _Reader:
 
     def _sooner(self, event: Event) -> bool:
         try:
-            told = msgspec.convert(event, _Attempt)
+            told = msgspec.convert(event, _Attempt, strict=False)
         except (msgspec.ValidationError, UnicodeError):
             return False
         run = nan if told.run_seconds is None else told.run_seconds
@@ -222,9 +222,8 @@ class _Reader:
     def _caveats(self, attempts: Attempts) -> list[str]:
         caveats = {
             "No line is a JSON event of `sooner worker --log-format json`, or an `execution "
-            "duration` event with a numeric `wait_seconds`.": self.skipped
-            and not self.entries
-            and self.since == -inf,
+            "duration` event with a numeric `wait_seconds`. A log has one object "
+            "on each line.": self.skipped and not self.entries and self.since == -inf,
             f"{self.untimed:,} samples have no readable `ts`. They count in the tables, but what "
             "ran while they waited is not known.": self.untimed,
             "A log does not tell a dependency from a scheduled delay; the store does.": (

@@ -1,5 +1,7 @@
 """A report as one self-contained HTML page."""
 
+from collections.abc import Iterator
+
 from markupsafe import Markup
 
 from sooner.pages import plots, render
@@ -7,16 +9,9 @@ from sooner.pages.axes import utc
 from sooner.text import printable
 from sooner.waits.causes import LABELS
 from sooner.waits.summary import Report, Series
-from sooner.waits.tables import WAITS, facts, tables, waits
+from sooner.waits.tables import WAITS, Table, facts, tables, waits
 
-HEADERS = (
-    "n",
-    *(f"wait {name}" for name in WAITS),
-    "deferred",
-    *(f"never deferred {name}" for name in WAITS),
-    "run p50",
-    "run p90",
-)
+HEADERS = ("n", "deferred", *(f"wait {name}" for name in WAITS), "run p50", "run p90")
 TONES = {"none": "good", "deferred": "muted", "held": "warn", "saturated": "bad", "starved": "bad"}
 
 
@@ -33,24 +28,16 @@ def plot(title: str, series: Series) -> Markup:
     return plots.areas(title, xs, layers, x=unit, x_title="when the jobs were enqueued (UTC)")
 
 
+def _rows(table: Table) -> Iterator[tuple[str, ...]]:
+    for names, row in table.rows:
+        counts = (f"{row.n:,}", f"{row.deferred:,}")
+        yield (*map(printable, names), *counts, *waits(row.wait), *waits(row.run)[:2])
+        if row.deferred:
+            title = (*[""] * (len(names) - 1), "\N{EM SPACE}never deferred")
+            yield (*title, f"{row.n - row.deferred:,}", "", *waits(row.never_deferred), "", "")
+
+
 def page(report: Report) -> str:
-    grids = [
-        (
-            table.title,
-            table.keys,
-            [
-                (
-                    *map(printable, names),
-                    f"{row.n:,}",
-                    *waits(row.wait),
-                    f"{row.deferred:,}",
-                    *waits(row.never_deferred),
-                    *waits(row.run)[:2],
-                )
-                for names, row in table.rows
-            ],
-        )
-        for table in tables(report)
-    ]
+    grids = [(table.title, table.keys, _rows(table)) for table in tables(report)]
     context = {"facts": facts(report), "grids": grids, "plot": plot, "tones": TONES}
     return render("waits/page.html", report=report, headers=HEADERS, **context)

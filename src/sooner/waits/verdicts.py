@@ -126,6 +126,8 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
             if hold is Cause.IDLE
             else f"They were held for {held:.0%} of that time ({LABELS[hold.key]})."
         )
+        if hold is Cause.IDLE and jobs.attribution.slots.inferred:
+            how += " The slots are counted by how many jobs ran at once at other times."
         finding = Finding("held", f"{opening} {how}", _ADVICE[hold])
     else:
         if held >= 0.1:
