@@ -1,14 +1,14 @@
 """Splits each wait into parts that add up to it, and finds what used the slots meanwhile."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 
 import numpy as np
 from msgspec import Struct
 
 from sooner.waits.causes import Cause
-from sooner.waits.ledger import Ledger
+from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.slots import Slots, rows_by
-from sooner.waits.spans import Floats, Ints, Spans
+from sooner.waits.spans import Floats, Ints, Spans, edges_of
 
 _BRIEFEST = 1e-5  # a run too short for the clock still took its turn
 _PATIENCE = 30  # floors; a worker takes a few seconds to record a gate or a limit
@@ -84,28 +84,38 @@ class Attribution:
     def occupants(self, rows: Ints) -> list[Occupant]:
         """Say what ran while these attempts were queued, the greatest share first."""
         lines = self.ledger.lines
-        seconds = np.zeros(len(lines))
         rows = rows[self.parts[Cause.QUEUED, rows] > 0]
-        for index, chosen in rows_by(self._view_of[self.ledger.attempts.line[rows]]).items():
-            used = self._slot_time(index, rows[chosen])
-            if used.any():
-                seconds += used / used.sum() * self.parts[Cause.QUEUED, rows[chosen]].sum()
+        pools: dict[tuple[Worker, ...], dict[int, Ints]] = defaultdict(dict)
+        for view, chosen in rows_by(self._view_of[self.ledger.attempts.line[rows]]).items():
+            pools[self._views[view].workers][view] = rows[chosen]
+        seconds = np.zeros(len(lines))
+        for workers, waits in pools.items():
+            used = self._slot_time(workers, waits)
+            queued = sum(self.parts[Cause.QUEUED, each].sum() for each in waits.values())
+            seconds += used / (used.sum() or 1) * queued
         shares: Counter[tuple[str, int, str]] = Counter()
-        for line, share in zip(lines, seconds / (seconds.sum() or 1), strict=True):
+        for line, share in zip(lines, (seconds / (seconds.sum() or 1)).tolist(), strict=True):
             if share > 0:
                 shares[line.lane, line.priority, line.task] += share
-        return [Occupant(*key, float(share)) for key, share in shares.most_common()]
+        return [Occupant(*key, share) for key, share in shares.most_common()]
 
-    def _slot_time(self, view: int, rows: Ints) -> Floats:
-        """Total each line's running time, counted once for each of `rows` that was queued."""
+    def _slot_time(self, workers: tuple[Worker, ...], waits: dict[int, Ints]) -> Floats:
+        """Total each line's running time, counted once for each wait that was queued meanwhile."""
         attempts = self.ledger.attempts
-        ready, start = attempts.ready[rows], attempts.start[rows]
-        runs = self.slots.runs(*self._views[view].workers)
-        runs = runs[(attempts.end[runs] >= ready.min()) & (attempts.start[runs] < start.max())]
+        times, changes = np.hstack([self._queueing(view, rows) for view, rows in waits.items()])
+        order = np.argsort(times)
+        times, queued = times[order], np.cumsum(changes[order])
+        totals = np.append(0.0, np.cumsum(queued[:-1] * np.diff(times)))
+        runs = np.sort(self.slots.runs(*workers))  # roughly by time, which makes look-ups quick
         began = attempts.start[runs]
         ended = np.maximum(attempts.end[runs], began + _BRIEFEST)
-        busy = (s for c, s in self._causes[view].items() if c in (Cause.QUEUED, Cause.UNSEEN))
-        clock = Spans.join(busy).elapsed  # stands still unless the slots are busy
-        waits = Spans(clock(ready), clock(start))
-        overlap = waits.elapsed(clock(ended)) - waits.elapsed(clock(began))
+        overlap = np.interp(ended, times, totals) - np.interp(began, times, totals)
         return np.bincount(attempts.line[runs], overlap, len(self.ledger.lines)).astype(float)
+
+    def _queueing(self, view: int, rows: Ints) -> Floats:
+        """Give the times at which the number of these attempts in the queue changed, and how."""
+        waits = Spans(self.ledger.attempts.ready[rows], self.ledger.attempts.start[rows])
+        causes = self._causes[view]
+        busy = Spans.join(causes[c] for c in (Cause.QUEUED, Cause.UNSEEN) if c in causes)
+        edges = edges_of(waits, busy)
+        return np.array([edges, np.diff(waits.depth(edges) * busy.cover(edges), prepend=0)])
