@@ -25,7 +25,7 @@ CREATE TABLE sooner.job (
     finished_at DOUBLE PRECISION,           -- set exactly in the four final states
     expires_at  DOUBLE PRECISION,
     lease_until DOUBLE PRECISION,           -- set if the job has its own lease, not its worker's
-    predicted   DOUBLE PRECISION,           -- the estimate at the latest claim
+    predicted   DOUBLE PRECISION,           -- the estimate that the last attempt began with
     size        DOUBLE PRECISION,
     worker      BIGINT,
     token       BIGINT,                     -- random for each claim, so never reused
@@ -53,7 +53,7 @@ CREATE INDEX job_finished ON sooner.job (state, finished_at) WHERE finished_at I
 CREATE INDEX job_expiring ON sooner.job (expires_at)
     WHERE expires_at IS NOT NULL AND attempt = 0 AND finished_at IS NULL;
 CREATE INDEX job_twins ON sooner.job (fold_key)
-    WHERE fold_key IS NOT NULL AND folded_into IS NULL AND finished_at IS NULL;
+    WHERE fold_key IS NOT NULL AND folded_into IS NULL AND blockers = 0 AND finished_at IS NULL;
 CREATE INDEX job_folded ON sooner.job (folded_into, seq) WHERE folded_into IS NOT NULL;
 
 -- Attempts that were not their job's last word.
@@ -73,10 +73,12 @@ CREATE TABLE sooner.dependency (
     child    BIGINT NOT NULL,
     position INTEGER NOT NULL,
     parent   BIGINT NOT NULL,
-    strict   BOOLEAN NOT NULL,  -- the child runs only if this parent succeeds
+    strict   BOOLEAN NOT NULL,                -- the child runs only if this parent succeeds
+    open     BOOLEAN NOT NULL DEFAULT FALSE,  -- counted in the child's blockers
     PRIMARY KEY (child, position)
 );
 CREATE INDEX dependency_parent ON sooner.dependency (parent);
+CREATE INDEX dependency_open ON sooner.dependency (parent) WHERE open;
 
 -- A worker's row is the lease on its jobs. It stays after the worker stops, to explain waits.
 CREATE TABLE sooner.worker (

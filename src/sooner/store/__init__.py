@@ -1,0 +1,72 @@
+"""The store: every state transition, written once, over a thin dialect for each engine."""
+
+import os
+import re
+from pathlib import Path
+
+from sooner.errors import StoreError
+from sooner.store.control import Control
+from sooner.store.database import Database
+from sooner.store.enqueue import Intake
+from sooner.store.exchange import Exchange
+from sooner.store.jobs import Jobs
+from sooner.store.kinds import Kinds
+from sooner.store.migrate import migrate
+from sooner.store.upkeep import Upkeep
+from sooner.store.workers import Workers
+
+
+class Store:
+    """One store, in parts named for who uses them. Safe to share between threads."""
+
+    def __init__(self, db: Database) -> None:
+        self.db = db
+        self.location = db.location
+        self.kinds = Kinds(db)
+        self.enqueue = Intake(db, self.kinds)
+        self.exchange = Exchange(db)
+        self.jobs = Jobs(db)
+        self.control = Control(db)
+        self.workers = Workers(db)
+        self.upkeep = Upkeep(db)
+
+    def close(self) -> None:
+        self.db.close()
+
+
+def open_store(url: str | os.PathLike[str], *, create: bool = True) -> Store:
+    return open_database(database_at(url, create=create), create=create)
+
+
+def open_database(db: Database, *, create: bool = True) -> Store:
+    migrate(db, create=create)
+    return Store(db)
+
+
+def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database:
+    """Check a URL or a path and choose its dialect, without connecting.
+
+    The messages never repeat the URL: a mistyped one still holds its password.
+    """
+    url = os.fspath(url)
+    if re.match(r"postgres(ql)?(\+\w+)?://", url):
+        try:
+            from sooner.store.postgres import PostgreSQL
+        except ImportError as error:
+            raise StoreError(f"PostgreSQL needs Sooner's 'postgres' extra: {error}") from error
+        return PostgreSQL(url)
+
+    path = url.removeprefix("sqlite:///")
+    if scheme := re.match(r"\s*([A-Za-z][\w+.-]+):/", path):
+        raise StoreError(
+            f"cannot use a URL that starts with '{scheme[0]}':"
+            " a store is a SQLite file's path, or postgresql://user:password@host/database"
+        )
+    if not path.strip() or path == ":memory:" or re.search(r"\0|password\s*=|:.*@", path):
+        raise StoreError(
+            "a store is a SQLite file's path, which workers share,"
+            " or postgresql://user:password@host/database"
+        )
+    from sooner.store.sqlite import SQLite
+
+    return SQLite(Path(path), create=create)

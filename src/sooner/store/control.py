@@ -1,0 +1,111 @@
+"""What an operator does: cancel, retry, delete, pause and resume."""
+
+from collections.abc import Callable
+
+from sooner.store import dependencies
+from sooner.store.database import Database, Session
+from sooner.store.jobs import where
+from sooner.store.pruning import delete_unneeded
+from sooner.store.records import Failure, Scope, Selection
+
+BATCH = 1000  # jobs to a transaction, so that workers get the lock in between
+
+_CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited")
+
+_STOP_RUNNING = """
+    UPDATE sooner.job SET cancelling = TRUE, linked = TRUE
+    WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
+    RETURNING seq
+"""
+_RETRYABLE = "seq {in :seqs BIGINT} AND state IN ('failed', 'expired', 'cancelled')"
+_KEEP_LAST_ATTEMPT = f"""
+    INSERT INTO sooner.attempt
+        (job, number, ready_at, started_at, finished_at, worker, ending, error)
+    SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error
+    FROM sooner.job WHERE {_RETRYABLE} AND started_at IS NOT NULL
+"""
+_REVIVE = f"""
+    UPDATE sooner.job
+    SET state = 'blocked', blockers = -1, ready_at = {{now}}, failures = 0, crashes = 0,
+        cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
+        token = NULL, worker = NULL, lease_until = NULL, folded_into = NULL, error = NULL,
+        due_at = CASE WHEN due_at > {{now}} THEN {{now}} ELSE due_at END
+    WHERE {_RETRYABLE}
+    RETURNING seq
+"""
+_PAUSE = """
+    INSERT INTO sooner.hold (reason, scope, name, worker, since)
+    VALUES ('paused', :scope, :name, 0, {now})
+    ON CONFLICT DO NOTHING RETURNING 1
+"""
+_RESUME = """
+    UPDATE sooner.hold SET until = {now} WHERE scope = :scope AND name = :name AND until IS NULL
+    RETURNING 1
+"""
+
+
+class Control:
+    """Each method returns how many jobs it changed, or whether it changed anything."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def cancel(self, selection: Selection) -> int:
+        """Cancel unfinished jobs. One that is running ends as cancelled once it has stopped."""
+        return self._in_batches(selection, _cancel)
+
+    def retry(self, selection: Selection) -> int:
+        """Give failed, expired and cancelled jobs a fresh start, with all their retries."""
+        return self._in_batches(selection, _retry)
+
+    def delete(self, selection: Selection) -> int:
+        """Delete finished jobs, except those that a dependent still needs."""
+        return self._in_batches(selection, delete_unneeded, newest_first=True)
+
+    def pause(self, scope: Scope, name: str) -> bool:
+        return self._switch(_PAUSE, scope, name)
+
+    def resume(self, scope: Scope, name: str) -> bool:
+        return self._switch(_RESUME, scope, name)
+
+    def paused(self) -> set[tuple[Scope, str]]:
+        with self._db.session() as session:
+            return set(session.query("SELECT scope, name FROM sooner.hold WHERE until IS NULL"))
+
+    def _switch(self, sql: str, scope: Scope, name: str) -> bool:
+        with self._db.session() as session:
+            session.news.look = True
+            return bool(session.query(sql, scope=scope, name=name))
+
+    def _in_batches(
+        self,
+        selection: Selection,
+        change: Callable[[Session, list[int]], int],
+        *,
+        newest_first: bool = False,
+    ) -> int:
+        condition, parameters = where(selection)
+        with self._db.session() as session:
+            seqs = session.column(f"SELECT seq FROM sooner.job WHERE {condition}", **parameters)
+        seqs.sort(reverse=newest_first)  # a parent is older than its children
+        changed = 0
+        for start in range(0, len(seqs), BATCH):
+            with self._db.transaction() as session:
+                changed += change(session, seqs[start : start + BATCH])
+        return changed
+
+
+def _cancel(session: Session, seqs: list[int]) -> int:
+    ended = dependencies.end_waiting(session, dict.fromkeys(seqs, _CANCELLED), "cancelled")
+    stopping = session.query(_STOP_RUNNING, seqs=seqs)
+    session.news.look = bool(stopping)
+    return ended + len(stopping)
+
+
+def _retry(session: Session, seqs: list[int]) -> int:
+    # Only what is finished now: a job that fails as we go has no place in the second statement.
+    seqs = session.column(f"SELECT seq FROM sooner.job WHERE {_RETRYABLE}", seqs=seqs)
+    session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
+    revived = session.column(_REVIVE, seqs=seqs)
+    dependencies.admit(session, revived)
+    return len(revived)

@@ -1,0 +1,171 @@
+"""Adding jobs: all or none of a list, once each, in the caller's transaction if there is one."""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import msgspec
+
+from sooner.errors import IdConflict, JobNotFound
+from sooner.store import dependencies
+from sooner.store.database import Database, Session
+from sooner.store.kinds import Kinds
+from sooner.store.records import NewJob, State
+
+CHUNK_JOBS = 10_000
+CHUNK_BYTES = 8 << 20
+
+SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
+
+# A job with parents or a coalescing key comes in blocked, and is then admitted under the lock.
+_INSERT = """
+    INSERT INTO sooner.job (
+        id, kind, payload, state, size, label, fold_key, linked, blockers,
+        enqueued_at, due_at, ready_at, expires_at
+    )
+    SELECT
+        id, kind, payload, state, size, label, fold_key, fold_key IS NOT NULL,
+        CASE state WHEN 'blocked' THEN -1 ELSE 0 END,
+        {now}, {now} + delay, {now} + coalesce(delay, 0), {now} + coalesce(delay, 0) + expires
+    FROM {rows
+        id TEXT, kind BIGINT, payload TEXT, state TEXT, size FLOAT, label TEXT, fold_key TEXT,
+        delay FLOAT, expires FLOAT
+    } AS new
+"""
+_INSERT_PLAIN = _INSERT + "RETURNING enqueued_at"
+_INSERT_IF_NEW = _INSERT + "WHERE TRUE ON CONFLICT (id) DO NOTHING RETURNING enqueued_at, id, seq"
+
+_LOOK_UP = """
+    SELECT job.id, seq, state, task, payload
+    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
+    WHERE job.id {in :ids TEXT}
+"""
+_LINK = """
+    INSERT INTO sooner.dependency (child, position, parent, strict)
+    SELECT * FROM {rows child BIGINT, position INTEGER, parent BIGINT, strict BOOLEAN} AS edge
+"""
+
+
+def first_state(job: NewJob) -> State:
+    if job.after or job.coalesce is not None:
+        return "blocked"
+    return "scheduled" if job.delay else "ready"
+
+
+def _same_json(task: str, one: str, other: str) -> bool:
+    return bool(msgspec.json.decode(one) == msgspec.json.decode(other))
+
+
+class Intake:
+    def __init__(self, db: Database, kinds: Kinds) -> None:
+        self._db = db
+        self._kinds = kinds
+
+    def __call__(
+        self,
+        jobs: Sequence[NewJob],
+        *,
+        connection: object = None,
+        same: SameArguments = _same_json,
+        only_if: Callable[[Session], bool] | None = None,
+    ) -> dict[str, State]:
+        """Store the jobs, and return the state of each whose state may not be `first_state`.
+
+        `only_if` runs first in the same transaction, and can call the enqueue off.
+        """
+        opened = self._db.session() if connection is None else self._db.borrow(connection)
+        # Kinds are registered on our own connection: a caller's transaction must lock nothing.
+        ids, unlabelled = self._kinds.ids({job.kind for job in jobs})
+        rows = [
+            (
+                job.id,
+                ids[job.kind],
+                job.payload,
+                first_state(job),
+                job.size,
+                job.kind.label if unlabelled and job.kind in unlabelled else None,
+                None if job.coalesce is None else _fold_key(job),
+                job.delay or None,
+                job.expires,
+            )
+            for job in jobs
+        ]
+        special = [job for job in jobs if job.named or job.after or job.coalesce is not None]
+        chunks = _chunks(jobs)
+        atomic = special or only_if or len(chunks) > 1
+        with opened as session, session.transaction(lock=False) if atomic else nullcontext():
+            if only_if and not only_if(session):
+                return {}
+            insert = _INSERT_IF_NEW if special else _INSERT_PLAIN
+            inserted = [row for chunk in chunks for row in session.query(insert, rows=rows[chunk])]
+            if inserted:
+                for kind, state, delay in {(row[1], row[3], row[7]) for row in rows}:
+                    session.news.add_waiting(state, kind, inserted[0][0] + (delay or 0))
+            if not special:
+                return {}
+            added = {id_: seq for _, id_, seq in inserted}
+            return _follow_up(session, special, added, same, admit=connection is None)
+
+
+def _follow_up(
+    session: Session, jobs: list[NewJob], added: dict[str, int], same: SameArguments, *, admit: bool
+) -> dict[str, State]:
+    """Check the jobs whose ids were taken, and link the new ones to their parents and twins."""
+    repeats, blocked, seen = [], [], set()
+    for job in jobs:
+        if job.id not in added or job.id in seen:
+            repeats.append(job)
+        elif first_state(job) == "blocked":
+            blocked.append(job)
+        seen.add(job.id)
+
+    if blocked:
+        _link(session, blocked, added)
+    if blocked and admit:
+        with session.transaction():
+            dependencies.admit(session, [added[job.id] for job in blocked])
+    elif blocked:
+        session.news.look = True  # a worker admits them once the caller has committed
+    if not repeats and not blocked:
+        return {}
+
+    stored = {row[0]: row for row in session.query(_LOOK_UP, ids={j.id for j in repeats + blocked})}
+    for job in repeats:
+        if job.id not in stored:
+            raise IdConflict(f"job {job.id!r} was pruned as it was enqueued again; try once more")
+        _, _, _, task, payload = stored[job.id]
+        if task != job.kind.task or not same(task, payload, job.payload):
+            what = "other arguments" if task == job.kind.task else f"task {task}"
+            raise IdConflict(
+                f"cannot enqueue {job.kind.task}: id {job.id!r} belongs to a job with {what}"
+            )
+    return {id_: row[2] for id_, row in stored.items()}
+
+
+def _link(session: Session, jobs: list[NewJob], added: dict[str, int]) -> None:
+    parents = {parent for job in jobs for parent in job.after}
+    if not parents:
+        return
+    seqs = session.mapping("SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT}", ids=parents)
+    edges = []
+    for job in jobs:
+        for position, parent in enumerate(job.after):
+            # A parent comes before its child, even within one list, so there can be no cycle.
+            if parent not in seqs or (parent in added and added[parent] >= added[job.id]):
+                raise JobNotFound(f"cannot enqueue {job.kind.task}: after= names no job {parent!r}")
+            edges.append((added[job.id], position, seqs[parent], job.strict))
+    session.query(_LINK, rows=edges)
+
+
+def _fold_key(job: NewJob) -> str:
+    return msgspec.json.encode((job.kind.task, job.kind.queue, job.coalesce)).decode()
+
+
+def _chunks(jobs: Sequence[NewJob]) -> list[slice]:
+    """Cut a list into statements of bounded size."""
+    chunks, start, size = [], 0, 0
+    for at, job in enumerate(jobs):
+        if at - start == CHUNK_JOBS or size > CHUNK_BYTES:
+            chunks.append(slice(start, at))
+            start, size = at, 0
+        size += len(job.payload)
+    return [*chunks, slice(start, len(jobs))]

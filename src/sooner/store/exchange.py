@@ -1,0 +1,154 @@
+"""The hot path: settle what has ended, look at what is next, and claim what the plan names."""
+
+import math
+import os
+from collections.abc import Sequence
+from itertools import starmap
+
+from msgspec import Struct
+
+from sooner.store.database import Database, Session
+from sooner.store.news import News
+from sooner.store.records import Claim, Key, Limit, Line, Outcome
+from sooner.store.settle import settle
+
+UNTIL_FREED = math.inf
+RATE_SLACK = 0.01  # seconds' worth of starts that a rate limit lets a late worker catch up on
+
+_LINES = "kind BIGINT, count INTEGER, ready_at FLOAT, seq BIGINT"
+_FRONT = """
+    FROM sooner.job
+    WHERE state = 'ready' AND kind = each.kind AND (ready_at, seq) >= (each.ready_at, each.seq)
+        AND (expires_at IS NULL OR attempt > 0 OR expires_at > {now})
+"""
+_PEEK = f"""
+    {{each {_LINES} | SELECT kind, ready_at, seq {_FRONT} ORDER BY ready_at, seq LIMIT each.count}}
+"""
+_CLAIM = f"""
+    UPDATE sooner.job
+    SET state = 'running', token = :token, worker = :worker, attempt = attempt + 1,
+        started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
+        linked = linked OR :limited
+    WHERE {{unsynced}} AND seq {{in {{each {_LINES} |
+        SELECT seq {_FRONT} AND NOT EXISTS (
+            SELECT 1 FROM sooner.kind JOIN sooner.hold ON until IS NULL
+                AND hold.name = CASE scope WHEN 'queue' THEN queue ELSE task END
+            WHERE kind.id = each.kind
+        )
+        ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
+    }}}}
+    RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, enqueued_at, size,
+        CASE WHEN fold_key IS NULL THEN payload ELSE coalesce((
+            SELECT payload FROM sooner.job AS folded
+            WHERE folded.folded_into = job.seq AND folded.state <> 'cancelled'
+            ORDER BY folded.seq DESC LIMIT 1
+        ), payload) END
+"""
+_EXTEND = """
+    UPDATE sooner.job SET lease_until = {now} + :lease
+    FROM {rows seq BIGINT, token BIGINT} AS claim
+    WHERE job.seq {is claim.seq} AND job.token = claim.token AND finished_at IS NULL AND {unsynced}
+    RETURNING job.seq, job.token, cancelling
+"""
+_RUNNING = """
+    SELECT count(*) FROM sooner.job
+    WHERE state = 'running' AND kind {in SELECT id FROM sooner.kind WHERE task = :task}
+"""
+_MOVE_MARK = """
+    INSERT INTO sooner.mark (name, at) VALUES (:name, :at)
+    ON CONFLICT (name) DO UPDATE SET at = excluded.at
+"""
+
+
+class Order(Struct):
+    """What a worker wants to claim."""
+
+    worker: int
+    lines: list[Line] = []
+    limited: dict[str, tuple[Limit, list[Line]]] = {}  # by task
+    lease: float | None = None  # give each job a lease of its own, apart from the worker's
+
+
+class Claimed(Struct):
+    claims: list[Claim]  # each kind's oldest first
+    limited: dict[str, float]  # tasks now at their limit, and until when: a time, or UNTIL_FREED
+
+
+class Exchange:
+    """A worker settles before it plans, so that the plan knows what the outcomes taught."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def settle(self, outcomes: Sequence[Outcome]) -> tuple[set[Key], News]:
+        """Return the claims whose outcomes were accepted, and what those set in motion."""
+        with self._db.session() as session, session.group():
+            return settle(session, outcomes), session.news
+
+    def peek(self, lines: Sequence[Line]) -> list[tuple[int, float, int]]:
+        """Return `kind, ready_at, seq` for the jobs at the front of these lines."""
+        with self._db.session() as session:
+            return session.query(_PEEK, each=_tuples(lines))
+
+    def claim(self, order: Order) -> Claimed:
+        with self._db.session() as session, session.group(durable=False):
+            done = Claimed(_claim(session, order, order.lines, limited=False), {})
+            if order.limited:
+                with session.transaction():
+                    for task in order.limited:
+                        _claim_within_limit(session, order, task, done)
+            return done
+
+    def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
+        """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
+        with self._db.session() as session, session.group(durable=False):
+            rows = session.query(_EXTEND, rows=sorted(keys), lease=lease)
+        return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
+
+
+def _claim(session: Session, order: Order, lines: list[Line], *, limited: bool) -> list[Claim]:
+    if not lines:
+        return []
+    rows = session.query(
+        _CLAIM,
+        each=_tuples(lines),
+        token=int.from_bytes(os.urandom(8)) >> 1,
+        worker=order.worker,
+        lease=order.lease,
+        limited=limited,
+    )
+    rows.sort()
+    return list(starmap(Claim, rows))
+
+
+def _claim_within_limit(session: Session, order: Order, task: str, done: Claimed) -> None:
+    limit, lines = order.limited[task]
+    now = session.now()
+    slots = starts = math.inf
+    if limit.concurrency is not None:
+        slots = limit.concurrency - session.value(_RUNNING, task=task)
+    if limit.rate is not None:
+        mark = session.value("SELECT at FROM sooner.mark WHERE name = :name", name=f"rate {task}")
+        next_start = max(mark or now, now - RATE_SLACK)
+        starts = math.floor((now - next_start) * limit.rate) + 1
+
+    room, allowed = min(slots, starts), []
+    for line in lines:
+        if (count := int(min(line.count, room))) > 0:
+            allowed.append(Line(line.kind, count, line.ready_at, line.seq))
+            room -= count
+    claims = _claim(session, order, allowed, limited=True)
+    done.claims += claims
+
+    if limit.rate is not None:
+        next_start += len(claims) / limit.rate
+        if claims:
+            session.query(_MOVE_MARK, name=f"rate {task}", at=next_start)
+        if len(claims) >= starts:
+            done.limited[task] = next_start
+    if len(claims) >= slots:
+        done.limited[task] = UNTIL_FREED
+
+
+def _tuples(lines: Sequence[Line]) -> list[tuple[int, int, float, int]]:
+    return [(line.kind, line.count, line.ready_at, line.seq) for line in lines]

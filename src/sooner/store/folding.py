@@ -1,0 +1,125 @@
+"""Putting unblocked jobs in line, with those of one coalescing key folded into one.
+
+Everything here runs under the store's lock. For each key, at most one job runs and at most one
+waits: the survivor. The others are `blocked` on it, and end as it does. A claim gives the
+survivor the arguments of the newest of them.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from sooner.store.database import Session
+from sooner.store.records import State
+
+_COLUMNS = """
+    seq, state, kind, (SELECT priority FROM sooner.kind WHERE kind.id = job.kind),
+    ready_at, expires_at, fold_key, {now}
+"""
+_UNBLOCKED = f"SELECT {_COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
+# The row locks keep a worker from claiming a survivor while a newer job is folded into it.
+_TWINS = f"""
+    SELECT {_COLUMNS} FROM sooner.job
+    WHERE fold_key {{in :keys TEXT}} AND fold_key IS NOT NULL
+        AND folded_into IS NULL AND blockers = 0 AND finished_at IS NULL
+    {{for update}}
+"""
+_PLACE = """
+    UPDATE sooner.job
+    SET state = placed.state, kind = placed.kind, ready_at = placed.ready_at,
+        expires_at = placed.expires_at,
+        due_at = CASE WHEN due_at > placed.ready_at THEN placed.ready_at ELSE due_at END
+    FROM {rows seq BIGINT, state TEXT, kind BIGINT, ready_at FLOAT, expires_at FLOAT} AS placed
+    WHERE job.seq {is placed.seq}
+"""
+_FOLD = """
+    UPDATE sooner.job SET state = 'blocked', folded_into = fold.survivor, expires_at = NULL
+    FROM {rows seq BIGINT, survivor BIGINT} AS fold
+    WHERE job.seq {is fold.seq}
+"""
+_REFOLD = """
+    UPDATE sooner.job SET folded_into = fold.survivor
+    FROM {rows seq BIGINT, survivor BIGINT} AS fold
+    WHERE job.folded_into {is fold.seq} AND job.finished_at IS NULL
+"""
+_SHARE = """
+    UPDATE sooner.job
+    SET (state, result, error, finished_at) = (
+        SELECT state, result, error, finished_at
+        FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into
+    )
+    WHERE folded_into {in :seqs BIGINT} AND finished_at IS NULL
+    RETURNING seq, CASE WHEN awaited THEN id END
+"""
+
+
+class _Job(Struct):
+    seq: int
+    state: State
+    kind: int
+    priority: int
+    ready_at: float
+    expires_at: float | None
+    fold_key: str | None
+    now: float
+
+
+def place(session: Session, seqs: Collection[int], keys: Collection[str]) -> None:
+    """Put in line these jobs, which have no key, and the jobs of these keys. Safe to repeat."""
+    groups: defaultdict[object, list[_Job]] = defaultdict(list)
+    rows = session.query(_UNBLOCKED, seqs=list(seqs)) if seqs else []
+    rows += session.query(_TWINS, keys=list(keys)) if keys else []
+    for row in sorted(rows):
+        job = _Job(*row)
+        groups[job.fold_key or job.seq].append(job)
+
+    placed, folds = [], []
+    for group in groups.values():
+        if waiting := [job for job in group if job.state != "running"]:
+            survivor = _merge(waiting, behind_a_run=len(waiting) < len(group))
+            folds += [(job.seq, survivor.seq) for job in waiting[1:]]
+            placed.append(
+                (
+                    survivor.seq,
+                    survivor.state,
+                    survivor.kind,
+                    survivor.ready_at,
+                    survivor.expires_at,
+                )
+            )
+            session.news.add_waiting(survivor.state, survivor.kind, survivor.ready_at)
+    if folds:
+        session.query(_REFOLD, rows=folds)
+        session.query(_FOLD, rows=folds)
+    if placed:
+        session.query(_PLACE, rows=placed)
+
+
+def _merge(twins: list[_Job], *, behind_a_run: bool) -> _Job:
+    """The oldest survives, with the earliest due time and the highest priority of them all."""
+    now = twins[0].now
+    # A job's age counts from when nothing blocked it any more.
+    ready_at = min(
+        max(job.ready_at, now) if job.state == "blocked" and not behind_a_run else job.ready_at
+        for job in twins
+    )
+    urgent = max(twins, key=lambda job: (job.priority, job.seq))
+    expiries = [job.expires_at for job in twins if job.expires_at is not None]
+    return _Job(
+        seq=twins[0].seq,
+        state="blocked" if behind_a_run else "scheduled" if ready_at > now else "ready",
+        kind=urgent.kind,
+        priority=urgent.priority,
+        ready_at=ready_at,
+        expires_at=max(expiries) if len(expiries) == len(twins) else None,
+        fold_key=urgent.fold_key,
+        now=now,
+    )
+
+
+def share_outcomes(session: Session, survivors: list[int]) -> list[int]:
+    """End the jobs that were folded into these, and return them."""
+    ended = session.query(_SHARE, seqs=survivors)
+    session.news.ended.update(id_ for _, id_ in ended if id_ is not None)
+    return [seq for seq, _ in ended]

@@ -1,0 +1,30 @@
+"""Bringing a store's schema up to date, safely even when many processes start at once."""
+
+import logging
+from pathlib import Path
+
+from sooner.errors import StoreError
+from sooner.store.database import Database
+
+log = logging.getLogger("sooner")
+
+MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
+
+
+def migrate(database: Database, *, create: bool) -> None:
+    with database.session() as session:
+        version = session.version()
+        if version == 0 and not create:
+            raise StoreError(f"there is no store at {database.location} yet: start a worker")
+        if version < len(MIGRATIONS):
+            with session.transaction():
+                version = session.version()  # another process may have got the lock first
+                for migration in MIGRATIONS[version:]:
+                    session.script(migration.read_text(encoding="utf-8"))
+    if version == 0:
+        log.warning("created a Sooner store at %s", database.location)
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"{database.location} has schema version {version}, and this Sooner knows only up to"
+            f" {len(MIGRATIONS)}: upgrade Sooner"
+        )

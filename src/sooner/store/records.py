@@ -1,0 +1,203 @@
+"""What goes into the store and what comes out of it."""
+
+import traceback
+from typing import Literal, Self, get_args
+
+import msgspec
+from msgspec import Struct
+
+from sooner.scheduling.kind import Kind
+
+State = Literal[
+    "scheduled", "blocked", "ready", "running", "succeeded", "failed", "cancelled", "expired"
+]
+STATES: tuple[State, ...] = get_args(State)
+FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled", "expired")
+
+Ending = Literal[
+    "succeeded",
+    "failed",  # the task raised
+    "timeout",
+    "crashed",  # the job had a process to itself, and that process died
+    "lost",  # its worker died or its lease ran out, for all we know through no fault of the job
+    "deferred",
+    "cancelled",
+    "interrupted",  # stopped by its worker, to run elsewhere
+    "unstarted",  # claimed and handed back; not an attempt at all
+]
+
+Key = tuple[int, int]  # a job's seq and a token: one claim on one job
+
+MAX_ERROR_TEXT = 20_000
+
+
+class Failure(Struct, frozen=True):
+    """Why an attempt or a job did not succeed."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        report = traceback.TracebackException.from_exception(error)
+        module, name = type(error).__module__, type(error).__qualname__
+        return cls(
+            name if module == "builtins" else f"{module}.{name}",
+            _storable(str(report)),
+            _storable("".join(report.format())),
+        )
+
+    @classmethod
+    def from_json(cls, text: str | None) -> Self | None:
+        return None if text is None else msgspec.json.decode(text, type=cls)
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def _storable(text: str) -> str:
+    if len(text) > MAX_ERROR_TEXT:
+        text = f"{text[: MAX_ERROR_TEXT // 2]}\n[...]\n{text[-MAX_ERROR_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+class NewJob(Struct, gc=False):
+    id: str
+    kind: Kind
+    payload: str
+    size: float | None = None
+    delay: float | None = None
+    expires: float | None = None
+    coalesce: str | None = None
+    after: tuple[str, ...] = ()
+    strict: bool = True  # run only if every job in `after` succeeds
+    named: bool = False  # the caller chose the id, so the job may exist already
+
+
+class Line(Struct, array_like=True, gc=False):
+    """The `count` oldest ready jobs of a kind.
+
+    The search starts at (`ready_at`, `seq`). That skips the index entries of jobs long gone,
+    which PostgreSQL keeps until a vacuum, and for as long as any old snapshot is open.
+    """
+
+    kind: int
+    count: int
+    ready_at: float = 0.0
+    seq: int = 0
+
+
+class Limit(Struct, frozen=True):
+    """What a task may use across all workers."""
+
+    concurrency: int | None = None
+    rate: float | None = None  # starts a second
+
+
+class Claim(Struct, array_like=True, gc=False):
+    """A job that a worker holds, with the token that proves it."""
+
+    ready_at: float
+    seq: int
+    token: int
+    kind: int
+    id: str
+    attempt: int
+    failures: int
+    crashes: int
+    enqueued_at: float
+    size: float | None
+    payload: str
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    """How an attempt ended. The job runs again in `retry_in` seconds, or never if that is None."""
+
+    seq: int
+    token: int
+    ending: Ending
+    started_at: float = 0.0
+    finished_at: float = 0.0
+    result: str | None = None
+    error: str | None = None
+    retry_in: float | None = None
+    predicted: float | None = None
+
+
+class JobRecord(Struct):
+    id: str
+    task: str
+    queue: str
+    priority: int
+    label: str
+    state: State
+    attempt: int
+    enqueued_at: float
+    ready_at: float
+    started_at: float | None
+    finished_at: float | None
+    predicted: float | None
+    folded_into: str | None
+    arguments: msgspec.Raw
+    result: msgspec.Raw
+    error: Failure | None
+
+
+class AttemptRecord(Struct):
+    number: int
+    ending: Ending
+    ready_at: float
+    started_at: float
+    finished_at: float
+    error: Failure | None
+
+
+class Selection(Struct, frozen=True, kw_only=True):
+    """The jobs that meet every condition given."""
+
+    ids: tuple[str, ...] | None = None
+    states: tuple[State, ...] = ()
+    task: str | None = None
+    queue: str | None = None
+    label: str | None = None
+
+
+class WorkerSpec(Struct, frozen=True):
+    name: str
+    queues: tuple[str, ...] | None = None  # None serves every queue
+    tasks: tuple[str, ...] | None = None
+    slots: int | None = None
+    reserve: int = 0
+    policy: str = "learned"
+
+
+class WorkerRecord(Struct):
+    id: int
+    spec: WorkerSpec
+    started_at: float
+    seen_at: float
+    running: int
+
+
+Scope = Literal["queue", "task"]
+
+
+class Hold(Struct, array_like=True):
+    """A span in which a worker could not start the jobs of a queue or a task."""
+
+    reason: Literal["gate", "limit"]
+    scope: Scope
+    name: str
+    since: float
+    until: float
+
+
+class Retention(Struct, frozen=True):
+    """Succeeded and cancelled jobs are pruned past either bound. Failed and expired ones stay."""
+
+    seconds: float = 7 * 86400.0
+    jobs: int = 1_000_000

@@ -1,0 +1,47 @@
+"""The notation that lets each statement be written once for both engines.
+
+Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as one JSON text.
+
+    {now}                       the store's clock
+    {rows a BIGINT, b TEXT}     a table made from the list of tuples in `:rows`
+    {in :seqs BIGINT}           membership of a list parameter
+    {in SELECT ...}             membership of a subquery that is run first, and once
+    {is other.column}           equality that must be met by an index lookup on the left side
+    {each a BIGINT | SELECT ... each.a ...}     the SELECT, once for each tuple in `:each`
+    {for update} {skip locked}  row locks, where the engine has them
+    {unsynced}                  true; a crash may undo the statement's transaction
+    {serial} {key}              column types
+"""
+
+import re
+from collections.abc import Callable, Mapping
+
+import msgspec
+
+Macros = Mapping[str, Callable[[str], str]]
+
+_INNERMOST = re.compile(r"\{(\w+)\s*([^{}]*)\}")
+PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
+
+
+def expand(sql: str, macros: Macros) -> str:
+    count = 1
+    while count:
+        sql, count = _INNERMOST.subn(lambda match: macros[match[1]](match[2]), sql)
+    return sql
+
+
+def columns(declaration: str) -> list[tuple[str, str]]:
+    """Split `a BIGINT, b TEXT` into names and types."""
+    pairs = (column.split(maxsplit=1) for column in declaration.split(","))
+    return [(name, type_.strip()) for name, type_ in pairs]
+
+
+def number_parameters(sql: str, mark: str) -> tuple[str, list[str]]:
+    """Replace named parameters with numbered ones, and return the names in order."""
+    names = list(dict.fromkeys(PARAMETER.findall(sql)))
+    return PARAMETER.sub(lambda match: f"{mark}{names.index(match[1]) + 1}", sql), names
+
+
+def bindable(value: object) -> object:
+    return msgspec.json.encode(value).decode() if isinstance(value, list | tuple | set) else value

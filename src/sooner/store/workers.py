@@ -1,0 +1,85 @@
+"""Workers and their leases."""
+
+from collections.abc import Sequence
+
+import msgspec
+from msgspec import Struct
+
+from sooner.store.database import Database
+from sooner.store.records import Hold, WorkerRecord, WorkerSpec
+
+_REGISTER = """
+    INSERT INTO sooner.worker
+        (name, queues, tasks, slots, reserve, policy, started_at, seen_at, lease_until)
+    VALUES (:name, :queues, :tasks, :slots, :reserve, :policy, {now}, {now}, {now} + :lease)
+    RETURNING id
+"""
+_RENEW = """
+    UPDATE sooner.worker SET seen_at = {now}, lease_until = {now} + :lease
+    WHERE id = :id AND {unsynced}
+    RETURNING seen_at
+"""
+_NOTE_HOLDS = """
+    INSERT INTO sooner.hold (reason, scope, name, since, until, worker)
+    SELECT span.*, :id
+    FROM {rows reason TEXT, scope TEXT, name TEXT, since FLOAT, until FLOAT} AS span
+    WHERE {unsynced}
+    ON CONFLICT (worker, reason, scope, name, since) DO UPDATE SET until = excluded.until
+"""
+_HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
+_LIVE = """
+    SELECT id, name, queues, tasks, slots, reserve, policy, started_at, seen_at
+    FROM sooner.worker WHERE lease_until > {now} ORDER BY id
+"""
+_RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
+
+_names = msgspec.json.Decoder(tuple[str, ...] | None)
+
+
+class Held(Struct):
+    """A job that the store believes a worker to hold."""
+
+    seq: int
+    token: int
+    cancelling: bool
+
+
+class Workers:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def register(self, spec: WorkerSpec, lease: float) -> int:
+        with self._db.session() as session:
+            return int(session.value(_REGISTER, **msgspec.structs.asdict(spec), lease=lease))
+
+    def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
+        """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.
+
+        Return the store's time, or None if the worker was away for so long that it was pruned.
+        """
+        with self._db.session() as session, session.group(durable=False):
+            if holds:
+                session.query(_NOTE_HOLDS, id=worker, rows=list(holds))
+            now: float | None = session.value(_RENEW, id=worker, lease=lease)
+            return now
+
+    def held(self, worker: int) -> list[Held]:
+        with self._db.session() as session:
+            rows = session.query(_HELD, id=worker)
+        return [Held(seq, token, bool(cancelling)) for seq, token, cancelling in rows]
+
+    def live(self) -> list[WorkerRecord]:
+        with self._db.session() as session:
+            rows, running = session.query(_LIVE), session.mapping(_RUNNING)
+        return [
+            WorkerRecord(
+                id_,
+                WorkerSpec(
+                    name, _names.decode(queues or "null"), _names.decode(tasks or "null"), *rest
+                ),
+                started_at,
+                seen_at,
+                running.get(id_, 0),
+            )
+            for id_, name, queues, tasks, *rest, started_at, seen_at in rows
+        ]
