@@ -1,0 +1,83 @@
+"""Checking the options that users give, with errors that name the option."""
+
+import hashlib
+import math
+import re
+from datetime import timedelta
+
+import msgspec
+
+from sooner.errors import InvalidInput
+
+Seconds = float | timedelta
+
+MAX_NAME = 255
+MAX_SECONDS = 100 * 366 * 86400
+_PERIODS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_PERIODS |= {"h": 3600, "hour": 3600, "d": 86400, "day": 86400}
+
+
+def seconds(value: object, option: str, *, positive: bool = False) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise InvalidInput(f"{option} must be seconds or a timedelta, got {type(value).__name__}")
+    if not 0 <= value <= MAX_SECONDS or (positive and not value):
+        least = "more than 0" if positive else "from 0"
+        raise InvalidInput(f"{option} must be {least} seconds up to 100 years, got {value}")
+    return float(value)
+
+
+def whole(value: object, option: str, least: int, most: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+        raise InvalidInput(f"{option} must be a whole number from {least} to {most}, got {value!r}")
+    return int(value)
+
+
+def priority(value: object) -> int:
+    return whole(value, "priority", -100, 100)
+
+
+def name(value: object, option: str, *, empty: bool = False) -> str:
+    """Check a queue, a label or the like: short text with no control characters."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{option} must be str, got {type(value).__name__}")
+    if len(value) > MAX_NAME or not (value or empty):
+        raise InvalidInput(f"{option} must be 1 to {MAX_NAME} characters long, got {len(value)}")
+    if not value.isprintable():
+        raise InvalidInput(f"{option} must hold only printable characters, got {value!r}")
+    return str.__str__(value)
+
+
+def size(value: object) -> float | None:
+    if value is None:
+        return None
+    try:
+        number = math.nan if isinstance(value, str | bytes) else float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number < math.inf:
+        raise InvalidInput(f"a size hint must be a number, 0 or more, got {value!r:.50}")
+    return number
+
+
+def rate(value: object) -> float:
+    """Read `10` (a second), `"100/m"` or `"5/10s"` as starts a second."""
+    text = value.lower().replace(" ", "") if isinstance(value, str) else f"{value}/s"
+    match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]\d+)?)/([1-9]\d*)?([a-z]+?)s?", text)
+    if not match or match[3] not in _PERIODS or not 0 < float(match[1]) < math.inf:
+        raise InvalidInput(
+            f"rate must be starts a second, or like '10/s', '100/m' or '5/h', got {value!r}"
+        )
+    return float(match[1]) / (int(match[2] or 1) * _PERIODS[match[3]])
+
+
+def key(value: object) -> str:
+    """Spell a coalescing key: text as it is, and any other value as its JSON."""
+    try:
+        text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        size = len(text.encode())
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"a coalescing key must be text or a JSON value: {error}") from None
+    # An index entry has a limited size, and a key such as a URL does not.
+    return text if size <= MAX_NAME else hashlib.sha256(text.encode()).hexdigest()

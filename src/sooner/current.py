@@ -1,0 +1,41 @@
+"""What a task can know about the job that it is running."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct
+
+from sooner.errors import SoonerError
+from sooner.job import Job
+from sooner.threads import in_thread
+
+if TYPE_CHECKING:
+    from sooner.app import App
+
+
+class CurrentJob(Struct, eq=False, gc=False):
+    id: str
+    attempt: int  # from 1; every run counts, a deferred or an interrupted one too
+    app: "App"
+    cancelled: bool = False  # set when the job should stop; a long sync task should look
+
+    def parents(self) -> list[Job[Any]]:
+        """Return the jobs that this one ran `after`, in order. Their results need no waiting."""
+        return [Job.of(self.app, record) for record in self.app.store.jobs.parents(self.id)]
+
+    async def aparents(self) -> list[Job[Any]]:
+        return await in_thread(self.parents)
+
+    def __repr__(self) -> str:
+        return f"<CurrentJob {self.id} attempt {self.attempt}>"
+
+
+running: ContextVar[CurrentJob] = ContextVar("sooner.current_job")
+
+
+def current_job() -> CurrentJob:
+    """Return the job that this task is running."""
+    try:
+        return running.get()
+    except LookupError:
+        raise SoonerError("there is no current job: the task was not called by a worker") from None

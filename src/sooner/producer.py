@@ -1,0 +1,164 @@
+"""Getting jobs into the store: in batches, in shared commits, and under queues' caps."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Mapping
+from contextvars import ContextVar, Token
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from msgspec import Struct
+
+from sooner.errors import InvalidInput, JobNotFound, QueueFull
+from sooner.job import Job
+from sooner.store.database import OnLoop
+from sooner.store.records import NewJob, Selection
+from sooner.threads import in_thread
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from sooner.app import App
+
+RECOUNT_SECONDS = 1.0
+
+
+class Parcel(Struct):
+    """Jobs that are stored all or not at all, and their handles."""
+
+    jobs: list[NewJob]
+    handles: list[Job[Any]]
+    connection: object = None
+
+
+class Batch:
+    """Holds back the app's enqueues within a `with` block, and stores them together at its end."""
+
+    def __init__(self, producer: "Producer", connection: object) -> None:
+        self._producer = producer
+        self._parcel = Parcel([], [], connection)
+        self._token: Token[Batch | None] | None = None
+
+    def add(self, parcel: Parcel) -> bool:
+        """Return False if the block has ended: an asyncio task started in it can outlive it."""
+        if self._token is None:
+            return False
+        if parcel.connection is not None and parcel.connection is not self._parcel.connection:
+            raise InvalidInput("within a batch, give connection= to app.batch() itself")
+        self._parcel.jobs += parcel.jobs
+        self._parcel.handles += parcel.handles
+        return True
+
+    def __enter__(self) -> Self:
+        self._token = self._producer.batch.set(self)
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._leave() and error is None:
+            self._producer.send(self._parcel)
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._leave() and error is None:
+            await self._producer.asend(self._parcel)
+
+    def _leave(self) -> bool:
+        assert self._token is not None
+        self._producer.batch.reset(self._token)
+        self._token = None
+        return bool(self._parcel.jobs)
+
+
+class Producer:
+    def __init__(self, app: "App", caps: Mapping[str, int]) -> None:
+        self._app = app
+        self._caps = caps
+        self._lengths: dict[str, tuple[int, float]] = {}  # a queue's length, and until when
+        self._outboxes: dict[object, list[tuple[Parcel, asyncio.Future[None]]]] = {}
+        self._flushes: set[asyncio.Task[None]] = set()
+        self.batch: ContextVar[Batch | None] = ContextVar("sooner.batch", default=None)
+
+    def send(self, parcel: Parcel) -> None:
+        if not self._batched(parcel):
+            self._store(parcel)
+
+    async def asend(self, parcel: Parcel) -> None:
+        """Calls that overlap on one loop share a commit, and so its sync to disk."""
+        import asyncio
+
+        if self._batched(parcel):
+            return None
+        loop = asyncio.get_running_loop()
+        if parcel.connection is not None:
+            parcel.connection = OnLoop(parcel.connection, loop)
+            await in_thread(partial(self._store, parcel))
+            return
+        stored = loop.create_future()
+        if loop not in self._outboxes:
+            self._outboxes[loop] = []
+            flush = loop.create_task(self._flush(loop))
+            self._flushes.add(flush)
+            flush.add_done_callback(self._flushes.discard)
+        self._outboxes[loop].append((parcel, stored))
+        await stored
+
+    def _batched(self, parcel: Parcel) -> bool:
+        batch = self.batch.get()
+        return not parcel.jobs or (batch is not None and batch.add(parcel))
+
+    async def _flush(self, loop: object) -> None:
+        try:
+            while outbox := self._outboxes[loop]:
+                self._outboxes[loop] = []
+                errors = await in_thread(partial(self._store_each, [item[0] for item in outbox]))
+                for (_, stored), error in zip(outbox, errors, strict=True):
+                    if not stored.done():
+                        stored.set_exception(error) if error else stored.set_result(None)
+        finally:
+            del self._outboxes[loop]
+
+    def _store_each(self, parcels: list[Parcel]) -> list[Exception | None]:
+        """Store parcels together. If one is refused, halve the list until it fails alone."""
+        jobs = [job for parcel in parcels for job in parcel.jobs]
+        try:
+            self._store(Parcel(jobs, [handle for parcel in parcels for handle in parcel.handles]))
+        except Exception as error:
+            if len(parcels) == 1 or not isinstance(error, InvalidInput | JobNotFound | QueueFull):
+                return [error] * len(parcels)
+            half = len(parcels) // 2
+            return self._store_each(parcels[:half]) + self._store_each(parcels[half:])
+        return [None] * len(parcels)
+
+    def _store(self, parcel: Parcel) -> None:
+        if self._caps:
+            self._check_caps(parcel.jobs)
+        enqueue = self._app.store.enqueue
+        if states := enqueue(parcel.jobs, connection=parcel.connection, same=self._same):
+            for handle in parcel.handles:
+                handle.state = states.get(handle.id, handle.state)
+
+    def _same(self, task: str, one: str, other: str) -> bool:
+        return self._app.tasks[task].codec.same(one, other)
+
+    def _check_caps(self, jobs: list[NewJob]) -> None:
+        """Between counts, a queue's length is its last count plus what this process has added."""
+        for queue, adding in Counter(job.kind.queue for job in jobs).items():
+            if (cap := self._caps.get(queue)) is None:
+                continue
+            length, trusted_until = self._lengths.get(queue, (0, -math.inf))
+            store, now = self._app.store, time.monotonic()
+            if now > trusted_until or length + adding > cap:
+                length = store.jobs.count(Selection(states=("ready",), queue=queue))
+                trusted_until = now + RECOUNT_SECONDS
+                # Repeating an enqueue adds nothing, so it stays safe when the queue is full.
+                named = tuple(job.id for job in jobs if job.named)
+                adding -= store.jobs.count(Selection(ids=named, queue=queue)) if named else 0
+            if adding and length + adding > cap:
+                raise QueueFull(
+                    f"cannot add {adding} to queue {queue!r}: {length} jobs are ready in it, and"
+                    f" its cap is {cap}; try later, or add workers"
+                )
+            self._lengths[queue] = (length + adding, trusted_until)

@@ -1,0 +1,96 @@
+"""Running an app's jobs inside a test: the real store, codec and scheduler, and no worker."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from contextvars import copy_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from sooner.app import App
+from sooner.errors import SoonerError
+from sooner.job import Job
+from sooner.scheduling.planner import Room
+from sooner.scheduling.policies import Settings
+from sooner.store.records import Outcome, WorkerSpec
+from sooner.worker.attempt import Attempt
+from sooner.worker.chores import Chores
+from sooner.worker.dispatcher import Dispatcher
+
+__all__ = ["arun_jobs", "run_jobs", "temporary_store"]
+
+MAX_ATTEMPTS = 1000  # of one job, so that a task that always defers fails its test
+_LEASE = 86400.0  # a test may sit in a debugger
+
+
+@contextmanager
+def temporary_store(app: App) -> Iterator[App]:
+    """Give the app an empty store for the length of a `with` block."""
+    before = app.database
+    with TemporaryDirectory(prefix="sooner-") as folder:
+        app.use(Path(folder) / "sooner.db")
+        try:
+            yield app
+        finally:
+            app.use(before)
+
+
+def run_jobs(app: App, *, fast_forward: bool = False) -> list[Job[Any]]:
+    """Run the ready jobs, and those that they make ready, one at a time, and return them.
+
+    With `fast_forward`, delays, backoffs and deferrals are skipped. Pauses hold. Timeouts, limits,
+    gates, cron and hooks are a worker's business, and do not apply.
+    """
+    with closing(_Drain(app, fast_forward)) as drain, closing(asyncio.Runner()) as loop:
+        while attempt := drain.next():
+            if attempt.task.is_async:
+                drain.settle(loop.run(attempt.arun(), context=copy_context()))
+            else:
+                drain.settle(copy_context().run(attempt.run))
+        return drain.jobs()
+
+
+async def arun_jobs(app: App, *, fast_forward: bool = False) -> list[Job[Any]]:
+    """As `run_jobs`, with async tasks on the caller's loop and sync ones on a thread."""
+    with closing(_Drain(app, fast_forward)) as drain:
+        while attempt := drain.next():
+            run = attempt.arun() if attempt.task.is_async else asyncio.to_thread(attempt.run)
+            drain.settle(await asyncio.create_task(run))
+        return drain.jobs()
+
+
+class _Drain:
+    def __init__(self, app: App, fast_forward: bool) -> None:
+        self._app = app
+        self._fast_forward = fast_forward
+        spec = WorkerSpec("test", tasks=tuple(app.tasks), slots=1, policy="fifo")
+        self._dispatcher = Dispatcher(app.store, spec, Settings("fifo"), lease=_LEASE)
+        self._chores = Chores(self._dispatcher, retention=None)
+        self._ids: dict[str, None] = {}
+
+    def next(self) -> Attempt | None:
+        while True:
+            self._chores.look()
+            if turns := self._dispatcher.claim(Room(slots=1)):
+                break
+            if not (self._fast_forward and self._app.store.upkeep.fast_forward()):
+                return None
+        [turn] = turns
+        [claim] = turn.claims
+        self._ids[claim.id] = None
+        attempt = Attempt(self._app.tasks[turn.kind.task], claim, None, self._dispatcher.offset)
+        if claim.attempt > MAX_ATTEMPTS:
+            raise SoonerError(f"job {claim.id} ({turn.kind.task}) has run {MAX_ATTEMPTS} times")
+        return attempt
+
+    def settle(self, outcome: Outcome) -> None:
+        self._dispatcher.report([outcome])
+        self._dispatcher.settle()
+
+    def jobs(self) -> list[Job[Any]]:
+        records = {record.id: record for record in self._app.store.jobs.get_many(self._ids)}
+        return [Job.of(self._app, records[id_]) for id_ in self._ids if id_ in records]
+
+    def close(self) -> None:
+        self._dispatcher.renew(lease=0.0)

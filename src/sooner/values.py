@@ -1,0 +1,78 @@
+"""Python values as JSON, and whether one came through unchanged."""
+
+import dataclasses
+from collections.abc import Mapping
+from pathlib import PurePath
+from typing import Any
+
+import msgspec
+
+MAX_DEPTH = 100
+
+_ATOMS = frozenset({int, str, bool, type(None)})
+_REMEDY = "annotate it with its exact type, or send plain JSON values"
+
+
+def _to_plain(value: Any) -> Any:
+    if hasattr(value, "model_dump"):  # pydantic, which need not be installed
+        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+    if isinstance(value, PurePath):
+        return str(value)
+    raise TypeError(f"{type(value).__name__} is not a type that Sooner can send")
+
+
+def _from_plain(type_: Any, value: Any) -> Any:
+    if hasattr(type_, "model_validate_json"):
+        return type_.model_validate_json(encode(value))
+    if isinstance(type_, type) and issubclass(type_, PurePath):
+        return type_(value)
+    if type_ is object:
+        return value
+    raise TypeError(f"{getattr(type_, '__name__', type_)} is not a type that Sooner can send")
+
+
+encode = msgspec.json.Encoder(enc_hook=_to_plain).encode
+
+
+def decoder_for(type_: Any) -> msgspec.json.Decoder[Any]:
+    return msgspec.json.Decoder(type_, dec_hook=_from_plain)
+
+
+def first_change(sent: Any, arrived: Any, depth: int = 0) -> str | None:
+    """Say where and how `arrived` differs from `sent`, in type or in value, if it does."""
+    kind = type(sent)
+    if kind is not type(arrived):
+        if sent == arrived and _widened(sent, arrived):
+            return None
+        return f" would arrive as {type(arrived).__name__}, not {kind.__name__}: {_REMEDY}"
+    parts = None if kind in _ATOMS else _parts(sent)
+    if parts is None:
+        return None if sent == arrived else f" would arrive as {arrived!r:.60}, not {sent!r:.60}"
+    if depth == MAX_DEPTH:
+        return f" is nested more than {MAX_DEPTH} deep"
+    others = _parts(arrived) or {}
+    if parts.keys() != others.keys():
+        return f" would arrive with other keys: {_REMEDY}"
+    for key, part in parts.items():
+        if type(part) in _ATOMS and type(part) is type(others[key]) and part == others[key]:
+            continue
+        if change := first_change(part, others[key], depth + 1):
+            return change if " is nested" in change else f"[{key!r:.40}]{change}"
+    return None
+
+
+def _widened(sent: Any, arrived: Any) -> bool:
+    """An int is a fine float, as it is to a type checker."""
+    return type(sent) is int and type(arrived) is float
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.asdict(value)
+    return None

@@ -1,0 +1,122 @@
+"""Waking those who wait for results: one thread and one subscription serve a whole process."""
+
+import os
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, InvalidStateError
+from contextlib import closing, contextmanager, suppress
+
+from sooner.errors import JobNotFound, StoreUnavailable
+from sooner.store import Store
+from sooner.store.records import FINAL_STATES, JobRecord
+
+LINGER_SECONDS = 30.0
+RETRY_SECONDS = 0.005  # for a job that was locked when we asked to be told of its end
+RECONNECT_SECONDS = 0.5
+
+
+class Watcher:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.pid = os.getpid()
+        self._lock = threading.Lock()
+        self._waiters: dict[str, set[Future[JobRecord]]] = {}
+        self._new: set[str] = set()
+        self._bell: socket.socket | None = None  # set while the thread runs
+
+    @contextmanager
+    def watch(self, job_id: str) -> Iterator[Future[JobRecord]]:
+        """Yield a future that gets the job's record once the job has ended."""
+        end: Future[JobRecord] = Future()
+        with self._lock:
+            self._waiters.setdefault(job_id, set()).add(end)
+            self._new.add(job_id)
+            if self._bell is None:
+                self._bell, ear = socket.socketpair()
+                self._bell.setblocking(False)
+                threading.Thread(
+                    target=self._run, args=(ear,), name="sooner-watcher", daemon=True
+                ).start()
+            with suppress(BlockingIOError):
+                self._bell.send(b".")
+        try:
+            yield end
+        finally:
+            with self._lock:
+                waiters = self._waiters.get(job_id, set())
+                waiters.discard(end)
+                if not waiters:
+                    self._waiters.pop(job_id, None)
+
+    def _run(self, ear: socket.socket) -> None:
+        with ear:
+            while True:
+                try:
+                    return self._listen(ear)
+                except StoreUnavailable:  # waiters outlast an outage, up to their timeouts
+                    time.sleep(RECONNECT_SECONDS)
+                except Exception as error:
+                    for job_id in list(self._waiters):
+                        self._resolve(job_id, error)
+                if self._retire():
+                    return None
+
+    def _listen(self, ear: socket.socket) -> None:
+        with (
+            closing(self._store.db.listen("ends")) as news,
+            selectors.DefaultSelector() as selector,
+        ):
+            selector.register(ear, selectors.EVENT_READ)
+            selector.register(news, selectors.EVENT_READ)
+            unsure = set(self._waiters)
+            look_at = busy_at = time.monotonic()
+            while time.monotonic() < busy_at + LINGER_SECONDS or not self._retire():
+                ready = selector.select(RETRY_SECONDS if unsure else news.poll_seconds)
+                if any(key.fileobj is ear for key, _ in ready):
+                    ear.recv(4096)
+                heard, now = news.read(), time.monotonic()
+                with self._lock:
+                    unsure, self._new = unsure | self._new, set()
+                    suspects = {id_ for item in heard for id_ in item.ended}
+                    if now >= look_at or any(item.look for item in heard):
+                        suspects, look_at = set(self._waiters), now + news.poll_seconds
+                    suspects = {id_ for id_ in suspects if id_ in self._waiters}
+                    unsure = {id_ for id_ in unsure if id_ in self._waiters}
+                    busy_at = now if self._waiters else busy_at
+                if unsure:
+                    unsure -= self._store.jobs.announce_ends(unsure)
+                unsure -= self._deliver(suspects | unsure)
+
+    def _deliver(self, ids: set[str]) -> set[str]:
+        """Resolve the waiters of those jobs that have ended, and return the jobs."""
+        ended = ids - self._store.jobs.unfinished(ids) if ids else ids
+        records = (
+            {record.id: record for record in self._store.jobs.get_many(ended)} if ended else {}
+        )
+        for job_id in ended:
+            record = records.get(job_id)
+            if record is None:
+                self._resolve(job_id, JobNotFound(f"job {job_id!r} was deleted"))
+            elif record.state in FINAL_STATES:
+                self._resolve(job_id, record)
+        return ended
+
+    def _resolve(self, job_id: str, outcome: JobRecord | Exception) -> None:
+        with self._lock:
+            waiters = self._waiters.pop(job_id, set())
+        for end in waiters:
+            with suppress(InvalidStateError):  # its waiter has just given up
+                if isinstance(outcome, Exception):
+                    end.set_exception(outcome)
+                else:
+                    end.set_result(outcome)
+
+    def _retire(self) -> bool:
+        with self._lock:
+            if not self._waiters and self._bell is not None:
+                self._bell.close()
+                self._bell = None
+            return self._bell is None
