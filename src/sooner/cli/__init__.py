@@ -6,7 +6,10 @@ import click
 
 from sooner.errors import SoonerError
 
-COMMANDS = ("demo", "worker", "status", "jobs", "why", "report", "simulate", "replay")
+COMMANDS = (
+    *("demo", "worker", "status", "jobs", "why", "report"),
+    *("simulate", "replay", "export", "copy", "serve"),
+)
 
 
 class _Commands(click.Group):

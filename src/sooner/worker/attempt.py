@@ -1,0 +1,124 @@
+"""One run of one job: calling its task, and deciding what its end means."""
+
+import random
+from time import monotonic
+from typing import Any, Literal
+
+from sooner.current import CurrentJob, running
+from sooner.options import Rules
+from sooner.steering import Defer, GiveUp
+from sooner.store.records import Claim, Ending, Failure, Outcome
+from sooner.task import Task
+from sooner.values import encode
+
+MAX_BACKOFF = 3600.0
+
+StopReason = Literal["timeout", "cancelled"]
+
+_jitter = random.Random()  # the global generator is the user's
+
+
+def retry_delay(rules: Rules, failures: int) -> float | None:
+    """After `failures` earlier failures and this one: how long to wait, or None to give up."""
+    if failures >= rules.retries:
+        return None
+    longest = min(rules.backoff * 2.0 ** min(failures, 64), max(MAX_BACKOFF, rules.backoff))
+    return _jitter.uniform(longest / 2, longest)
+
+
+def stopped(
+    claim: Claim, rules: Rules, reason: StopReason, start: float, end: float, traceback: str = ""
+) -> Outcome:
+    """The outcome of a run that its worker has stopped."""
+    if reason == "cancelled":
+        return Outcome(claim.seq, claim.token, "cancelled", start, end)
+    error = Failure("Timeout", f"stopped after its timeout of {rules.timeout:g} s", traceback)
+    retry_in = retry_delay(rules, claim.failures)
+    return Outcome(claim.seq, claim.token, "timeout", start, end, None, error.to_json(), retry_in)
+
+
+def unstarted(claim: Claim) -> Outcome:
+    return Outcome(claim.seq, claim.token, "unstarted", retry_in=0.0)
+
+
+class _Unusable(GiveUp):
+    """Arguments or a result that another attempt would not make any better."""
+
+
+class Attempt:
+    """Call `run` or `arun` in a context of its own. Neither raises, whatever the task does."""
+
+    __slots__ = ("claim", "hand_back_at", "job", "offset", "predicted", "start", "stop", "task")
+
+    def __init__(
+        self, task: Task[..., Any], claim: Claim, predicted: float | None, offset: float
+    ) -> None:
+        self.task = task
+        self.claim = claim
+        self.predicted = predicted
+        self.offset = offset  # from the monotonic clock to the store's
+        self.job = CurrentJob(claim.id, claim.attempt, task.app)
+        self.stop: StopReason | None = None
+        self.start = self.hand_back_at = 0.0
+
+    def run(self) -> Outcome:
+        try:
+            args, kwargs = self._begin()
+            return self._succeeded(self.task.function(*args, **kwargs))
+        except BaseException as error:
+            return self.failed(error)
+
+    async def arun(self) -> Outcome:
+        try:
+            args, kwargs = self._begin()
+            return self._succeeded(await self.task.function(*args, **kwargs))
+        except BaseException as error:
+            return self.failed(error)
+
+    def failed(self, error: BaseException) -> Outcome:
+        rules, claim = self.task.rules, self.claim
+        self.start = self.start or monotonic()
+        if error.__traceback__ and not isinstance(error, _Unusable):
+            error.__traceback__ = error.__traceback__.tb_next  # begin at the task's own frame
+        if self.stop:
+            return stopped(claim, rules, self.stop, *self._times(), Failure.of(error).traceback)
+        if isinstance(error, Defer):
+            return self._outcome("deferred", None, None, error.seconds)
+        retry_in = None if isinstance(error, GiveUp) else retry_delay(rules, claim.failures)
+        failure = Failure(*error.args) if isinstance(error, _Unusable) else Failure.of(error)
+        return self._outcome("failed", None, failure.to_json(), retry_in)
+
+    def _begin(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self.start = monotonic()
+        running.set(self.job)
+        try:
+            return self.task.codec.decode(self.claim.payload)
+        except Exception as error:
+            cause = f"its stored arguments no longer fit {self.task.name}: {error}"
+            raise _Unusable("InvalidArguments", cause) from None
+
+    def _succeeded(self, value: object) -> Outcome:
+        if value is None:
+            return self._outcome("succeeded", None, None, None)
+        try:
+            result = encode(value)
+            text = result.decode()
+        except Exception as error:
+            raise _Unusable("InvalidResult", f"its result cannot be encoded: {error}") from None
+        if len(result) > (most := self.task.app.max_payload):
+            cause = f"its result takes {len(result):,} bytes, and the limit is {most:,}"
+            raise _Unusable("InvalidResult", cause)
+        return self._outcome("succeeded", text, None, None)
+
+    def _outcome(
+        self, ending: Ending, result: str | None, error: str | None, retry_in: float | None
+    ) -> Outcome:
+        claim = self.claim
+        start, end = self._times()
+        return Outcome(
+            claim.seq, claim.token, ending, start, end, result, error, retry_in, self.predicted
+        )
+
+    def _times(self) -> tuple[float, float]:
+        start = max(self.start + self.offset, self.claim.ready_at)
+        return start, start + (monotonic() - self.start)

@@ -1,0 +1,100 @@
+"""What a supervisor and a child say to each other, over a socket."""
+
+import socket
+from typing import Generic, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from sooner.store.records import Claim, Key, Outcome
+from sooner.worker.attempt import StopReason
+
+
+class _Message(Struct, array_like=True, tag=True):
+    pass
+
+
+class Setup(_Message):
+    app: str  # MODULE:APP
+    url: str | None  # here and not in the command line, where others could read its password
+    path: list[str]
+    log_format: str
+    solo: bool = False  # report each job before starting the next, so a crash has one suspect
+
+
+class Jobs(Struct, array_like=True):
+    task: str
+    predicted: float | None
+    claims: list[Claim]
+
+
+class Work(_Message):
+    slots: int
+    offset: float
+    jobs: list[Jobs]
+
+
+class Stop(_Message):
+    key: Key
+    reason: StopReason
+
+
+class Quit(_Message):
+    pass
+
+
+class Ready(_Message):
+    pass
+
+
+class Report(_Message):
+    outcomes: list[Outcome]
+
+
+ToChild = Setup | Work | Stop | Quit
+FromChild = Ready | Report
+
+M = TypeVar("M")
+_encoder = msgspec.msgpack.Encoder()
+
+
+class Channel(Generic[M]):
+    """Length-prefixed messages. On a non-blocking socket, what does not fit waits in `unsent`."""
+
+    def __init__(self, connection: socket.socket, incoming: object) -> None:
+        self.socket = connection
+        self._decode = msgspec.msgpack.Decoder(incoming).decode
+        self._received = bytearray()
+        self.unsent = bytearray()
+        self.closed = False
+
+    def send(self, message: _Message) -> None:
+        data = _encoder.encode(message)
+        self.unsent += len(data).to_bytes(4)
+        self.unsent += data
+        self.flush()
+
+    def flush(self) -> None:
+        try:
+            while self.unsent:
+                del self.unsent[: self.socket.send(self.unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:  # the next read finds the end
+            self.unsent.clear()
+
+    def receive(self) -> list[M]:
+        """Return the whole messages that have come, without waiting."""
+        try:
+            while data := self.socket.recv(1 << 16, socket.MSG_DONTWAIT):
+                self._received += data
+            self.closed = True
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self.closed = True
+        messages, buffer = [], self._received
+        while len(buffer) >= (end := 4 + int.from_bytes(buffer[:4])):
+            messages.append(self._decode(buffer[4:end]))
+            del buffer[:end]
+        return messages

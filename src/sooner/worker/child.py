@@ -1,0 +1,106 @@
+"""The process that runs jobs. It never talks to the store, only to its supervisor."""
+
+import asyncio
+import fcntl
+import inspect
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Iterable
+
+from sooner.worker import logs
+from sooner.worker.channel import Channel, Quit, Ready, Report, Setup, Stop, ToChild, Work
+from sooner.worker.loading import load_app
+from sooner.worker.slots import Slots
+
+log = logging.getLogger("sooner")
+
+
+def main(channel_fd: int, lifeline_fd: int) -> None:
+    for fd in (channel_fd, lifeline_fd):
+        os.set_inheritable(fd, False)
+    _die_with_supervisor(lifeline_fd)
+    _leave_signals_to_supervisor()
+    channel: Channel[ToChild] = Channel(socket.socket(fileno=channel_fd), ToChild)
+    setup, *early = _receive(channel, None)
+    assert isinstance(setup, Setup)
+    sys.path[:] = setup.path
+    app = load_app(setup.app, setup.url)
+    logs.configure(setup.log_format)
+
+    async def serve() -> None:
+        await _call(app.startup_hooks)
+        slots = Slots(app, lambda outcomes: channel.send(Report(outcomes)), solo=setup.solo)
+        channel.send(Ready())
+        loop, quit_ = asyncio.get_running_loop(), asyncio.Event()
+
+        def obey() -> None:
+            try:
+                _obey(channel, slots, early)
+            except BaseException:
+                log.exception("a worker process cannot go on")
+                os._exit(1)
+            loop.call_soon_threadsafe(quit_.set)
+
+        threading.Thread(target=obey, name="sooner-channel", daemon=True).start()
+        await quit_.wait()
+        await _call(reversed(app.shutdown_hooks))
+
+    asyncio.run(serve())
+
+
+def _obey(channel: Channel[ToChild], slots: Slots, messages: list[ToChild]) -> None:
+    while True:
+        for message in messages:
+            match message:
+                case Work():
+                    slots.add(message)
+                case Stop():
+                    slots.stop(message)
+                case Quit():
+                    return
+        messages = _receive(channel, slots.tend())
+
+
+def _receive(channel: Channel[ToChild], timeout: float | None) -> list[ToChild]:
+    poll = select.poll()
+    poll.register(channel.socket, select.POLLIN)
+    while poll.poll(None if timeout is None else timeout * 1000):
+        if messages := channel.receive():
+            return messages
+        if channel.closed:  # no supervisor, so no lease: our jobs will be run elsewhere
+            os.killpg(0, signal.SIGKILL)
+    return []
+
+
+async def _call(hooks: Iterable[Callable[[], object]]) -> None:
+    for hook in hooks:
+        if inspect.isawaitable(result := hook()):
+            await result
+
+
+def _die_with_supervisor(lifeline_fd: int) -> None:
+    """Have the kernel kill our process group when the pipe closes, even if a job holds the GIL.
+
+    Where it cannot, `_receive` does the same as soon as it gets to run.
+    """
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _leave_signals_to_supervisor() -> None:
+    """A service manager signals every process of a unit. What a job starts must still obey."""
+    stops = (signal.SIGTERM, signal.SIGINT)
+    for number in stops:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in stops])
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,40 @@
+"""How a worker is to run."""
+
+from msgspec import Struct
+
+from sooner import checks
+from sooner.errors import InvalidInput
+from sooner.scheduling.policies import Settings
+from sooner.worker.dispatcher import LEASE
+
+
+class Config(Struct, frozen=True, kw_only=True):
+    slots: int = 8  # in each process
+    processes: int = 1
+    queues: tuple[str, ...] = ()  # none means all
+    reserve: int = 0  # slots that negative priorities may not use
+    settings: Settings = Settings()
+    burst: bool = False
+    lease: float = LEASE
+    grace: float = 25.0  # within the 30 s that Kubernetes and Heroku allow
+    max_jobs: int | None = None
+    max_memory: int | None = None  # bytes
+    log_format: str = "text"
+
+    def __post_init__(self) -> None:
+        checks.whole(self.slots, "--slots", 1, 10_000)
+        checks.whole(self.processes, "--processes", 1, 256)
+        checks.seconds(self.grace, "--grace")
+        for queue in self.queues:
+            checks.name(queue, "--queue")
+        if checks.seconds(self.lease, "--lease") < 0.1:
+            raise InvalidInput(f"--lease must be at least 0.1 seconds, got {self.lease}")
+        if not 0 <= self.reserve < self.all_slots:
+            raise InvalidInput(
+                f"--reserve must leave background jobs at least one of the {self.all_slots} slots,"
+                f" and cannot be negative; got {self.reserve}"
+            )
+
+    @property
+    def all_slots(self) -> int:
+        return self.slots * self.processes

@@ -1,0 +1,207 @@
+"""A worker's children: starting, feeding, stopping and replacing them."""
+
+import logging
+import math
+from collections.abc import Callable
+
+import psutil
+from msgspec.structs import replace
+
+from sooner.app import App
+from sooner.errors import SoonerError
+from sooner.store.records import Failure, Key, Outcome
+from sooner.store.upkeep import lost
+from sooner.worker.attempt import StopReason, stopped, unstarted
+from sooner.worker.channel import Jobs, Setup, Stop, Work
+from sooner.worker.config import Config
+from sooner.worker.ledger import Turn
+from sooner.worker.process import Child
+from sooner.worker.seating import Seating
+
+log = logging.getLogger("sooner")
+
+MAX_CRASHES = 4
+STOP_SECONDS = 5.0  # for an async job to obey its cancellation, before its process is retired
+SOLO_IDLE_SECONDS = 60.0
+CHECK_SECONDS = 0.5
+MAX_RESPAWN_SECONDS = 30.0
+
+
+class Crew:
+    def __init__(self, app: App, setup: Setup, config: Config, now: Callable[[], float]) -> None:
+        self._app = app
+        self._setup = setup
+        self._config = config
+        self._now = now
+        self._max_jobs = config.max_jobs or math.inf
+        self._killable = {t.name for t in app.tasks.values() if t.rules.timeout and not t.is_async}
+        self._check_at = 0.0
+        self._spawn_at = 0.0
+        self._spawn_pause = 0.0
+        self._ever_ready = False
+        self._dismissed = False
+        self.children: list[Child] = []
+        self.outcomes: list[Outcome] = []  # for the caller to take
+
+    @property
+    def wake_at(self) -> float:
+        times = (min([c.kill_at, *c.deadlines.values()]) for c in self.children)
+        return min([self._check_at, *times])
+
+    def seating(self) -> Seating:
+        return Seating(self.children, self._config.slots, self._max_jobs, self._now())
+
+    def assign(self, seating: Seating, turns: list[Turn], offset: float) -> None:
+        shares, unplaced = seating.share(turns, self._killable, self._solo)
+        self.outcomes += map(unstarted, unplaced)
+        for child, share in shares.items():
+            jobs = [Jobs(turn.kind.task, turn.predicted, claims) for turn, claims in share]
+            child.channel.send(Work(seating.slots.get(child, 1), offset, jobs))
+            if child.ready_at:
+                self._arm(child, [(c[0].seq, c[0].token) for turn, c in share if not turn.tiny])
+
+    def hear(self, child: Child) -> None:
+        starting = not child.ready_at
+        child.channel.flush()
+        self.outcomes += child.collect(self._now())
+        if starting and child.ready_at:
+            self._ever_ready, self._spawn_pause = True, 0.0
+            self._arm(child, list(child.jobs))  # starting a process is not part of a job's time
+        if child.channel.closed:
+            self._bury(child, by_us=child.quitting)
+
+    def stop(self, key: Key, reason: StopReason) -> None:
+        child = next((child for child in self.children if key in child.jobs), None)
+        if child is None or key in child.stopping:
+            return
+        child.stopping[key] = reason
+        task = self._app.tasks[child.jobs[key].kind.task]
+        if child.solo and task.rules.timeout and (reason == "timeout" or not task.is_async):
+            self._bury(child, by_us=True)
+            return
+        child.channel.send(Stop(key, reason))
+        if task.is_async:
+            child.deadlines[key] = self._now() + STOP_SECONDS
+
+    def tend(self) -> None:
+        now = self._now()
+        checking = now >= self._check_at
+        if checking:
+            self._check_at = now + CHECK_SECONDS
+        for child in list(self.children):
+            if checking:
+                self._check(child, now)
+            for key in [key for key, deadline in child.deadlines.items() if deadline <= now]:
+                self._overdue(child, key, now)
+            child.retiring |= child.taken >= self._max_jobs
+            if child not in self.children:
+                continue
+            if child.retiring and not child.jobs:
+                child.quit(now)
+            stuck = child.kill_at < math.inf and child.jobs.keys() <= child.stopping.keys()
+            if now >= child.kill_at or (stuck and child.jobs):
+                self._bury(child, by_us=True)
+        seated = {child.seat for child in self.children if not child.solo and not child.retiring}
+        for seat in range(self._config.processes):
+            if seat not in seated and not self._dismissed:
+                self._spawn(seat, solo=False)
+
+    def dismiss(self, *, at_once: bool) -> None:
+        """Let each child end once its jobs have, or kill it and hand its jobs back."""
+        self._dismissed = True
+        for child in list(self.children):
+            child.retiring = True
+            if at_once and child.jobs:
+                self._bury(child, by_us=True)
+
+    def _solo(self, seat: int) -> Child | None:
+        idle = [c for c in self.children if c.solo and not c.jobs and not c.retiring]
+        child = max(idle, key=lambda c: c.busy_at) if idle else self._spawn(seat, solo=True)
+        if child:
+            child.seat = seat
+        return child
+
+    def _spawn(self, seat: int, *, solo: bool) -> Child | None:
+        if self._now() < self._spawn_at:
+            return None
+        try:
+            child = Child(replace(self._setup, solo=solo), seat)
+        except OSError as error:
+            self._could_not_start(str(error))
+            return None
+        self.children.append(child)
+        return child
+
+    def _could_not_start(self, cause: str) -> None:
+        if not self._ever_ready:
+            raise SoonerError(f"a worker process could not start: {cause}")
+        self._spawn_pause = min(MAX_RESPAWN_SECONDS, 2 * self._spawn_pause + 0.1)
+        self._spawn_at = self._now() + self._spawn_pause
+        log.error("a worker process could not start: %s", cause)
+
+    def _arm(self, child: Child, keys: list[Key]) -> None:
+        for key in keys:
+            if timeout := self._app.tasks[child.jobs[key].kind.task].rules.timeout:
+                child.deadlines[key] = self._now() + timeout
+
+    def _overdue(self, child: Child, key: Key, now: float) -> None:
+        child.deadlines.pop(key, None)
+        if key not in child.stopping:
+            self.stop(key, "timeout")
+            return
+        log.warning(
+            "an async job will not stop; replacing process %d when its others end", child.pid
+        )
+        child.retiring = True
+        child.kill_at = min(child.kill_at, now + self._config.grace)
+
+    def _check(self, child: Child, now: float) -> None:
+        status, memory = child.vitals()
+        frozen = status == psutil.STATUS_STOPPED
+        child.frozen_since = min(child.frozen_since, now) if frozen else math.inf
+        # Our renewals would keep a frozen child's jobs from everyone, for ever.
+        if status == psutil.STATUS_ZOMBIE or now - child.frozen_since > self._config.lease:
+            self._bury(child, by_us=child.quitting)
+        elif child.solo and not child.jobs and now - child.busy_at > SOLO_IDLE_SECONDS:
+            child.retiring = True
+        elif child.taken and not child.retiring and memory > (self._config.max_memory or math.inf):
+            log.info("replacing process %d, which has grown to %d MB", child.pid, memory >> 20)
+            child.retiring = True
+
+    def _bury(self, child: Child, *, by_us: bool) -> None:
+        """Only once the process is gone may its jobs be run again."""
+        how = child.kill()
+        began = child.busy_at
+        if last_words := child.collect(self._now()):
+            self.outcomes += last_words
+            began = self._now()
+        child.close()
+        child.deadlines.clear()
+        self.children.remove(child)
+        for index, key in enumerate(child.jobs):
+            waiting = not child.ready_at or (child.solo and index > 0)
+            claim = child.jobs[key].claim(key[0])
+            self.outcomes.append(
+                unstarted(claim) if waiting else self._cut_short(child, key, began, how, by_us)
+            )
+        if not by_us and not child.ready_at:
+            self._could_not_start(f"it {how}")
+        elif not by_us:
+            log.error("process %d %s, with %d job(s) in hand", child.pid, how, len(child.jobs))
+
+    def _cut_short(self, child: Child, key: Key, began: float, how: str, by_us: bool) -> Outcome:
+        turn, now = child.jobs[key], self._now()
+        claim = turn.claim(key[0])
+        # Of a tiny job among many, we cannot know whether it had even started.
+        start = min(began if child.solo else now if turn.tiny else turn.at, now)
+        if reason := child.stopping.get(key):
+            return stopped(claim, self._app.tasks[turn.kind.task].rules, reason, start, now)
+        if by_us:
+            return Outcome(*key, "interrupted", start, now, retry_in=0.0)
+        if not child.solo:
+            return Outcome(
+                *key, "lost", start, now, None, *lost(f"its process {how}", claim.crashes)
+            )
+        error = Failure("Crashed", f"its process {how}").to_json()
+        retry_in = 0.0 if claim.crashes + 1 < MAX_CRASHES else None
+        return Outcome(*key, "crashed", start, now, None, error, retry_in)

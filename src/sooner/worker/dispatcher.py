@@ -1,0 +1,180 @@
+"""Between the store and whoever runs jobs: settle outcomes, and claim by the policy's plan.
+
+It does not know what runs the jobs: child processes, a test, or consumers over HTTP. It is not
+thread-safe. After a StoreError any method can simply be called again; nothing is lost.
+"""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.planner import Pick, Planner, Room
+from sooner.scheduling.policies import Settings, make_policy
+from sooner.store import Store
+from sooner.store.exchange import Order
+from sooner.store.news import News
+from sooner.store.records import Claim, Key, Limit, Outcome, WorkerSpec
+from sooner.worker.holds import Holds
+from sooner.worker.ledger import Ended, Ledger, Turn
+from sooner.worker.lookout import Lookout
+
+LEASE = 10.0
+LOOKS = 3  # before a plan goes ahead on what it has seen
+MAX_PAUSE = 0.05  # between claims that find their jobs locked
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        store: Store,
+        spec: WorkerSpec,
+        settings: Settings,
+        *,
+        limits: Mapping[str, Limit] | None = None,
+        one_by_one: Collection[str] = (),
+        lease: float = LEASE,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        """Jobs of the tasks in `one_by_one`, or under a limit, are claimed only for free slots."""
+        self.store = store
+        self.spec = spec
+        self.lease = lease
+        self._limits = limits or {}
+        self._one_by_one = {*one_by_one, *self._limits}
+        self._clock = clock
+        self.offset = 0.0  # the store's clock, less our monotonic one
+        self.estimator = Estimator()
+        policy = make_policy(settings, self.estimator)
+        self.planner = Planner(policy, self.estimator, self._holdable)
+        self.ledger = Ledger(policy, self.estimator)
+        self.lookout = Lookout(store, self.planner, self.estimator, spec.queues, self.now)
+        self.holds = Holds(self.planner, self.lookout.kinds_of, spec.tasks and set(spec.tasks))
+        self.unsettled: Ended = {}
+        self.next_due = math.inf  # when a scheduled job is due
+        self._claim_at = math.inf
+        self._pause = 0.0
+        self.id = store.workers.register(spec, lease)
+        self.renew()
+
+    def now(self) -> float:
+        """The store's time, by our monotonic clock."""
+        return self._clock() + self.offset
+
+    @property
+    def wake_at(self) -> float:
+        """When `claim` may find more to do, even if there is no news and no job ends."""
+        return min(self._claim_at, self.holds.next_lift)
+
+    def renew(self, lease: float | None = None) -> float:
+        """Extend the lease on every job held, and return the store's time."""
+        before, workers = self._clock(), self.store.workers
+        lease = self.lease if lease is None else lease
+        while (now := workers.renew(self.id, lease, self.holds.spans(self.now()))) is None:
+            self.id = workers.register(self.spec, lease)
+        self.offset = min(max(self.offset, now - self._clock()), now - before)
+        return now
+
+    def hear(self, news: News) -> None:
+        self.lookout.hear(news.ready)
+        if news.due is not None:
+            self.next_due = min(self.next_due, news.due)
+        if news.freed:
+            places = filter(None, map(self.lookout.by_id.get, news.freed))
+            self.holds.lift(self.now(), {place.kind.task for place in places})
+
+    def discover(self) -> None:
+        self.holds.apply(self.lookout.discover())
+
+    def report(self, outcomes: Iterable[Outcome]) -> None:
+        """Free the slots of jobs that have ended. `settle` then records how."""
+        for turn, group in self.ledger.close(outcomes, self.now()).items():
+            self.unsettled.setdefault(turn, []).extend(group)
+
+    def settle(self) -> tuple[Ended, set[Key]]:
+        """Return the outcomes that the store accepted, and the claims that it found stale."""
+        outcomes = [outcome for group in self.unsettled.values() for outcome in group]
+        if not outcomes:
+            return {}, set()
+        accepted, news = self.store.exchange.settle(outcomes)
+        ended, self.unsettled = self.unsettled, {}
+        stale: set[Key] = set()
+        if len(accepted) < len(outcomes):
+            stale = {(outcome.seq, outcome.token) for outcome in outcomes} - accepted
+            for group in ended.values():
+                group[:] = [o for o in group if (o.seq, o.token) in accepted]
+        self.ledger.learn(ended)
+        self.hear(news)
+        return ended, stale
+
+    def claim(self, room: Room, lease: float | None = None) -> list[Turn]:
+        """Claim what goes next, in order. With a `lease`, each job gets one of its own."""
+        self._claim_at = math.inf
+        self.holds.lift(self.now())
+        if not room.slots and not (room.brisk and room.hold_jobs):
+            return []
+        if self.lookout.behind:
+            self.discover()
+        self.ledger.age(self.now())
+        background = math.inf
+        if self.spec.reserve and self.spec.slots:
+            background = self.spec.slots - self.spec.reserve - self.ledger.background
+        for look in range(1, LOOKS + 1):
+            self.lookout.refresh(room.slots)
+            picks = self.planner.plan(self.now(), room, background, trusting=look == LOOKS)
+            if picks or not self.planner.unsure:
+                break
+        turns = self._claim(picks, lease) if picks else []
+        if self.planner.unsure or turns:
+            # Rows that someone else has locked stay in sight, and must not make us spin.
+            self._pause = 0.0 if turns else min(MAX_PAUSE, 2 * self._pause + 0.0001)
+            self._claim_at = self.now() + self._pause
+        return turns
+
+    def _claim(self, picks: list[Pick], lease: float | None) -> list[Turn]:
+        wanted: Counter[Kind] = Counter()
+        for pick in picks:
+            wanted[pick.kind] += pick.count
+        order = Order(self.id, lease=lease)
+        for kind, count in wanted.items():
+            lines = order.lines
+            if limit := self._limits.get(kind.task):
+                lines = order.limited.setdefault(kind.task, (limit, []))[1]
+            lines.append(self.lookout.by_kind[kind].line(count))
+        try:
+            claimed = self.store.exchange.claim(order)
+        except BaseException:
+            self.planner.unsure.update(wanted)
+            raise
+
+        now = self.now()
+        for task, until in claimed.limited.items():
+            self.holds.limit(task, until, now)
+        won: defaultdict[Kind, list[Claim]] = defaultdict(list)
+        by_id = self.lookout.by_id
+        for claim in claimed.claims:
+            won[by_id[claim.kind].kind].append(claim)
+        for kind, count in wanted.items():
+            self.lookout.claimed(kind, count)
+            if len(won[kind]) < count:
+                self.planner.unsure.add(kind)
+        return self._deal(picks, won, now)
+
+    def _deal(self, picks: list[Pick], won: Mapping[Kind, list[Claim]], now: float) -> list[Turn]:
+        """Put what was won in the order of the plan. Tiny jobs of one kind go as one string."""
+        turns = []
+        for pick in picks:
+            line = won[pick.kind]
+            count = len(line) if pick.tiny else 1
+            if claims := line[:count]:
+                del line[:count]
+                predicted = pick.predicted if self.estimator.known(pick.kind) else None
+                turns.append(Turn(pick.kind, claims, predicted, pick.tiny, now))
+                self.ledger.open(turns[-1])
+        return turns
+
+    def _holdable(self, kind: Kind) -> bool:
+        reserved_from = self.spec.reserve > 0 and kind.priority < 0
+        return kind.task not in self._one_by_one and not reserved_from

@@ -1,0 +1,77 @@
+"""Checking gates, each on a thread of its own, so that one that hangs holds only its own queue."""
+
+import inspect
+import logging
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+log = logging.getLogger("sooner")
+
+EVERY = 0.1
+PATIENCE = 2.0  # a gate that has not answered for this long counts as closed
+
+
+class _Gate:
+    def __init__(
+        self, queue: str, predicate: Callable[[], object], ring: Callable[[], None]
+    ) -> None:
+        self.queue = queue
+        self._predicate = predicate
+        self._ring = ring
+        self._asked_at = time.monotonic()
+        self._trouble = ""
+        self.answer: bool | None = None
+        threading.Thread(target=self._watch, name=f"sooner-gate-{queue}", daemon=True).start()
+
+    def is_open(self) -> bool:
+        if time.monotonic() - self._asked_at > PATIENCE + EVERY:
+            self._complain(f"has not answered for {PATIENCE:g} s")
+            self.answer = False
+        return bool(self.answer)
+
+    def _watch(self) -> None:
+        while True:
+            self._asked_at = time.monotonic()
+            answer = self._ask()
+            if answer != self.answer:
+                self.answer = answer
+                self._ring()
+            time.sleep(EVERY)
+
+    def _ask(self) -> bool:
+        try:
+            answer = self._predicate()
+            if inspect.iscoroutine(answer):
+                import asyncio
+
+                answer = asyncio.run(answer)
+            is_open = bool(answer)
+        except BaseException as error:
+            self._complain(f"raised {type(error).__name__}", error)
+            return False
+        self._trouble = ""
+        return is_open
+
+    def _complain(self, trouble: str, error: BaseException | None = None) -> None:
+        if trouble != self._trouble:
+            self._trouble = trouble
+            log.error(
+                "the gate on queue %s %s, so it is closed", self.queue, trouble, exc_info=error
+            )
+
+
+class Gates:
+    """`ring` is called, from another thread, when an answer changes."""
+
+    def __init__(
+        self, gates: Mapping[str, Sequence[Callable[[], object]]], ring: Callable[[], None]
+    ) -> None:
+        self._gates = [_Gate(queue, each, ring) for queue in gates for each in gates[queue]]
+
+    @property
+    def answered(self) -> bool:
+        return all(gate.answer is not None for gate in self._gates)
+
+    def closed(self) -> set[str]:
+        return {gate.queue for gate in self._gates if not gate.is_open()}

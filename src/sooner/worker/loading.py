@@ -1,0 +1,42 @@
+"""Finding the app that `MODULE:APP` names."""
+
+import sys
+import traceback
+from importlib import import_module
+from pathlib import Path
+
+from sooner.app import App
+from sooner.errors import InvalidInput
+
+
+def load_app(reference: str, url: str | None = None) -> App:
+    """Import an app from the current folder or the path. A `url` replaces its own store."""
+    module_name, _, attribute = reference.partition(":")
+    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    attribute = attribute or "app"
+    if not all(part.isidentifier() for part in [*module_name.split("."), attribute]):
+        raise InvalidInput(f"expected MODULE:APP, like shop.tasks:app, got {reference!r}")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+    try:
+        module = import_module(module_name)
+    except Exception as error:
+        raise InvalidInput(_why_not(module_name, error)) from error
+
+    app = getattr(module, attribute, None)
+    if not isinstance(app, App):
+        found = f"is a {type(app).__name__}, not a sooner.App" if app else "does not exist"
+        apps = [name for name, value in vars(module).items() if isinstance(value, App)]
+        hint = f": try {module_name}:{apps[0]}" if apps else ""
+        raise InvalidInput(f"{module_name}:{attribute} {found}{hint}")
+    if url is not None:
+        app.use(url)
+    return app
+
+
+def _why_not(module: str, error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+        return f"there is no module {module!r} in {Path.cwd()} or on the Python path"
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"cannot import {module}: {type(error).__name__}: {error}{place}"

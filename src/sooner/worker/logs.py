@@ -1,0 +1,181 @@
+"""A worker's log: text for people on stderr, or one JSON event a line on stdout."""
+
+import logging
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct
+
+from sooner.store.records import Claim, Failure, Key, Outcome, WorkerSpec
+from sooner.text import duration, printable
+from sooner.worker.ledger import Ended, Turn
+
+log = logging.getLogger("sooner")
+
+LINES_A_SECOND = 20  # about single jobs, in text; the others are counted in one line
+
+
+class _Text(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
+        source = "" if record.name == "sooner" else f"{record.name}: "
+        return f"{when} {record.levelname:7} {source}{record.message}"
+
+    def format(self, record: logging.LogRecord) -> str:
+        # Indenting keeps a line break in a job's error from passing for a line of the log.
+        return printable(super().format(record), lines=True).replace("\n", "\n    ")
+
+
+class _Json(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        event = {
+            "ts": datetime.fromtimestamp(record.created, UTC),
+            "event": "log",
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": printable(super().format(record), lines=True),
+        }
+        return msgspec.json.encode(event).decode()
+
+
+def configure(log_format: str) -> None:
+    """Call this after importing the app: if that sets up text logging of its own, it stands."""
+    as_json = log_format == "json"
+    handler = logging.StreamHandler(sys.stdout if as_json else sys.stderr)
+    handler.setFormatter(_Json() if as_json else _Text())
+    logging.basicConfig(level=logging.INFO, handlers=[handler], force=as_json)
+    log.setLevel(log.level or logging.INFO)
+    log.disabled = False
+
+
+class AttemptEvent(Struct, tag="attempt", tag_field="event", gc=False):
+    ts: datetime
+    id: str
+    task: str
+    queue: str
+    priority: int
+    label: str
+    size: float | None
+    attempt: int
+    outcome: str
+    final: bool
+    enqueued_at: float
+    ready_at: float
+    started_at: float
+    run_seconds: float
+    predicted_seconds: float | None
+    worker: str
+    slots: int | None
+    error: str | None
+
+
+class Journal:
+    """Tells of a worker's start and end, and of the attempts that the store has accepted."""
+
+    def __init__(self, spec: WorkerSpec, *, as_json: bool) -> None:
+        self._spec = spec
+        self._as_json = as_json
+        self._second_ends = 0.0
+        self._lines: Counter[bool] = Counter()  # this second's, of successes and of the rest
+        self._untold: Counter[str] = Counter()
+
+    def started(self, location: str, processes: int) -> None:
+        spec = self._spec
+        log.info("store: %s", location)
+        log.info("tasks: %s", ", ".join(spec.tasks or ()))
+        log.info(
+            "worker %s: %d slot(s) in %d process(es), policy %s, %s",
+            *(spec.name, spec.slots, processes, spec.policy),
+            f"queues {', '.join(spec.queues)}" if spec.queues else "all queues",
+        )
+
+    def stopped(self) -> None:
+        self._second_ends = 0.0
+        self.tick()
+        log.info("stopped")
+
+    def record(self, ended: Ended, stale: set[Key]) -> int:
+        """Return how many attempts there were."""
+        if stale:
+            log.warning("%d outcome(s) were already recorded, or came after the lease", len(stale))
+        if self._as_json and ended:
+            events = [event for turn in ended for event in self._events(turn, ended[turn])]
+            sys.stdout.buffer.write(_encoder.encode_lines(events))
+            sys.stdout.buffer.flush()
+        elif not self._as_json:
+            for turn, outcomes in ended.items():
+                for outcome in outcomes:
+                    self._tell(turn, outcome)
+        return sum(map(len, ended.values()))
+
+    def tick(self) -> None:
+        if (now := time.monotonic()) >= self._second_ends:
+            if self._untold:
+                log.info("and %s", ", ".join(f"{n:,} more {e}" for e, n in self._untold.items()))
+            self._second_ends = now + 1.0
+            self._lines.clear()
+            self._untold.clear()
+
+    def _tell(self, turn: Turn, outcome: Outcome) -> None:
+        ending = outcome.ending
+        if ending == "unstarted":
+            return
+        if self._lines[succeeded := ending == "succeeded"] >= LINES_A_SECOND:
+            self._untold[ending] += 1
+            return
+        self._lines[succeeded] += 1
+        claim, error = turn.claim(outcome.seq), Failure.from_json(outcome.error)
+        line = f"{turn.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
+        line += f" after {duration(outcome.finished_at - outcome.started_at)}"
+        if succeeded:
+            log.info("%s, waited %s", line, duration(outcome.started_at - claim.ready_at))
+        elif error is None:
+            log.info("%s%s", line, _next(outcome) if outcome.retry_in is not None else "")
+        elif outcome.retry_in is not None:
+            log.warning("%s, in attempt %d%s: %s", line, claim.attempt, _next(outcome), error)
+        else:
+            trace = f"\n{error.traceback.rstrip()}" if error.traceback else ""
+            log.error("%s, for good, in attempt %d: %s%s", line, claim.attempt, error, trace)
+
+    def _events(self, turn: Turn, outcomes: list[Outcome]) -> Iterator[AttemptEvent]:
+        kind, spec = turn.kind, self._spec
+        claims: dict[int, Claim] = {claim.seq: claim for claim in turn.claims}
+        for outcome in outcomes:
+            if (ending := outcome.ending) == "unstarted":
+                continue
+            claim, final = claims[outcome.seq], outcome.retry_in is None
+            yield AttemptEvent(
+                ts=datetime.fromtimestamp(outcome.finished_at, UTC),
+                id=claim.id,
+                task=kind.task,
+                queue=kind.queue,
+                priority=kind.priority,
+                label=kind.label,
+                size=claim.size,
+                attempt=claim.attempt,
+                outcome="retry"
+                if ending == "failed" and not final
+                else _EVENTS.get(ending, ending),
+                final=final,
+                enqueued_at=claim.enqueued_at,
+                ready_at=claim.ready_at,
+                started_at=outcome.started_at,
+                run_seconds=outcome.finished_at - outcome.started_at,
+                predicted_seconds=turn.predicted,
+                worker=spec.name,
+                slots=spec.slots,
+                error=outcome.error and str(Failure.from_json(outcome.error)),
+            )
+
+
+_encoder = msgspec.json.Encoder()
+_VERBS = {"timeout": "timed out", "lost": "was lost", "interrupted": "was interrupted"}
+_EVENTS = {"lost": "interrupted"}
+
+
+def _next(outcome: Outcome) -> str:
+    return f"; again in {duration(outcome.retry_in)}" if outcome.retry_in else "; back in line"

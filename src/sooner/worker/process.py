@@ -1,0 +1,120 @@
+"""A child process, as its supervisor sees it."""
+
+import math
+import os
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from sooner.scheduling.planner import OVERHEAD
+from sooner.store.records import Claim, Key, Outcome
+from sooner.worker.attempt import StopReason
+from sooner.worker.channel import Channel, FromChild, Quit, Ready, Setup
+from sooner.worker.ledger import Turn
+
+QUIT_SECONDS = 10.0  # for shutdown hooks
+
+
+class Child:
+    """Times here are on the store's clock, as the dispatcher tells it."""
+
+    def __init__(self, setup: Setup, seat: int) -> None:
+        ours, theirs = socket.socketpair()
+        lifeline, self._lifeline = os.pipe()
+        fds = (theirs.fileno(), lifeline)
+        try:
+            # In a session of its own it misses the terminal's Ctrl-C, and it can be killed
+            # together with whatever its jobs have started.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "sooner.worker.child", *map(str, fds)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+        except OSError:
+            os.close(self._lifeline)
+            raise
+        finally:
+            theirs.close()
+            os.close(lifeline)
+        ours.setblocking(False)
+        self.channel: Channel[FromChild] = Channel(ours, FromChild)
+        self.channel.send(setup)
+        self.pid = self._process.pid
+        self.solo = setup.solo
+        self.seat = seat  # whose slots its jobs count against
+        self.jobs: dict[Key, Turn] = {}
+        self.deadlines: dict[Key, float] = {}  # of jobs with a timeout, and of stopped ones
+        self.stopping: dict[Key, StopReason] = {}
+        self.ready_at: float | None = None
+        self.taken = 0
+        self.held_seconds = 0.0  # predicted, of its tiny jobs
+        self.brisk_until = 0.0
+        self.busy_at = 0.0  # when a job last came or went
+        self.retiring = False
+        self.quitting = False
+        self.kill_at = math.inf
+        self.frozen_since = math.inf
+
+    @property
+    def slots_used(self) -> int:
+        return min(1, len(self.jobs)) if self.solo else len(self.jobs)
+
+    def hold(self, turn: Turn, claims: list[Claim], now: float) -> None:
+        for claim in claims:
+            self.jobs[claim.seq, claim.token] = turn
+        self.taken += len(claims)
+        self.busy_at = now
+        if turn.tiny:
+            self.held_seconds += len(claims) * ((turn.predicted or 0.0) + OVERHEAD)
+
+    def collect(self, now: float) -> list[Outcome]:
+        """Read what the child has said."""
+        outcomes = []
+        for message in self.channel.receive():
+            if isinstance(message, Ready):
+                self.ready_at = now
+            else:
+                outcomes += message.outcomes
+        for outcome in outcomes:
+            turn = self.jobs.pop(key := (outcome.seq, outcome.token))
+            if turn.tiny:
+                self.held_seconds -= (turn.predicted or 0.0) + OVERHEAD
+            if self.deadlines or self.stopping:
+                self.deadlines.pop(key, None)
+                self.stopping.pop(key, None)
+        if self.held_seconds < OVERHEAD / 2:
+            self.held_seconds = self.brisk_until = 0.0
+        self.busy_at = now
+        return outcomes
+
+    def quit(self, now: float) -> None:
+        if not self.quitting:
+            self.retiring = self.quitting = True
+            self.kill_at = now + QUIT_SECONDS
+            self.channel.send(Quit())
+
+    def vitals(self) -> tuple[str, int]:
+        """Return its status, in psutil's words, and its resident memory in bytes."""
+        try:
+            process = psutil.Process(self.pid)
+            return process.status(), process.memory_info().rss
+        except psutil.NoSuchProcess:
+            return psutil.STATUS_ZOMBIE, 0
+
+    def kill(self) -> str:
+        """End it, and all that it started, for certain. Say how it ended."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+        code = self._process.wait()
+        if code >= 0:
+            return f"exited with status {code}"
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+    def close(self) -> None:
+        self.channel.socket.close()
+        os.close(self._lifeline)

@@ -1,0 +1,41 @@
+"""Enqueueing cron jobs. Every worker tries at every tick, and the store lets one through."""
+
+import math
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from sooner.app import App
+from sooner.cron import Schedule
+from sooner.store.upkeep import pass_mark
+from sooner.task import Task
+
+
+class _Entry(Struct):
+    schedule: Schedule
+    task: Task[..., Any]
+    mark: str
+    next_tick: float = 0.0
+
+
+class Ticker:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._entries = [
+            _Entry(schedule, task, f"cron {task.name} {schedule.expression} {schedule.zone}")
+            for schedule, task in app.schedules
+        ]
+
+    @property
+    def next_tick(self) -> float:
+        return min((entry.next_tick for entry in self._entries), default=math.inf)
+
+    def run(self, now: float) -> None:
+        store = self._app.store
+        for entry in self._entries:
+            if now >= entry.next_tick:
+                if tick := entry.schedule.latest(store.upkeep.mark(entry.mark), now):
+                    first = partial(pass_mark, name=entry.mark, at=tick)
+                    store.enqueue(entry.task.pack([((), {})]).jobs, only_if=first)
+                entry.next_tick = entry.schedule.next_after(now)
