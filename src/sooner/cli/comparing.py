@@ -14,9 +14,17 @@ from sooner.text import duration, printable
 
 if TYPE_CHECKING:
     from sooner.traces.comparison import Comparison
+    from sooner.traces.tables import Table
 
 MAX_SLOTS = 1_000_000
 OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+def in_a_folder(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
+    """Fail before a long run, not after it."""
+    if path and not path.parent.is_dir():
+        raise click.BadParameter(f"{path.parent} is not a folder")
+    return path
 
 
 def positive(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -33,9 +41,14 @@ load_option = click.option(
 )
 by_key_option = click.option("--by-key", is_flag=True, help="Group jobs by key, not by length.")
 schedule_option = click.option(
-    "--schedule", type=OUTPUT, help="Write one policy's start times to this file: row,start_ms."
+    "--schedule",
+    type=OUTPUT,
+    callback=in_a_folder,
+    help="Write one policy's start times to this file: row,start_ms.",
 )
-html_option = click.option("--html", type=OUTPUT, help="Write a page with plots to this file.")
+html_option = click.option(
+    "--html", type=OUTPUT, callback=in_a_folder, help="Write a page with plots to this file."
+)
 
 
 def scheduled_policy(named: Sequence[str], schedule: Path | None) -> str | None:
@@ -49,21 +62,29 @@ def show(comparison: "Comparison", as_json: bool, html: Path | None, by_key: boo
     from sooner.traces.advice import describe
     from sooner.traces.tables import tables
 
-    if html:
-        from sooner.traces.page import page
-
-        html.write_text(page(comparison, by_key), encoding="utf-8")
+    save(comparison, html, by_key)
     if as_json:
         print_json(comparison)
         return
     facts = f"{comparison.jobs:,} jobs of {comparison.keys:,} keys in {duration(comparison.span)}."
     say(" ".join([f"Trace: {comparison.source}, {facts}", *comparison.notes]))
     for table in tables(comparison, by_key):
-        print_table(table.headers, table.rows, title=table.title, left=table.left)
-        say(table.legend)
+        show_table(table)
     say(describe(comparison.predictability))
     for advice in comparison.advice:
         say(advice, bold=True)
+
+
+def save(comparison: "Comparison", html: Path | None, by_key: bool) -> None:
+    if html:
+        from sooner.traces.page import page
+
+        html.write_text(page(comparison, by_key), encoding="utf-8")
+
+
+def show_table(table: "Table") -> None:
+    print_table(table.headers, table.rows, title=table.title, left=table.left)
+    say(table.legend)
 
 
 def say(paragraph: str, bold: bool = False) -> None:

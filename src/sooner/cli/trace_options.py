@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import click
 
 from sooner.cli.common import url_option
+from sooner.cli.report import parse_since
 from sooner.traces.layout import UNITS, Layout
 
 if TYPE_CHECKING:
@@ -31,15 +32,16 @@ class Source(NamedTuple):
 
     def read(self) -> "Trace":
         from sooner.traces.files import read_trace
+        from sooner.traces.history import Part, read_history
 
-        assert self.file
-        return read_trace(self.file, self.layout)
+        part = Part(self.since, self.queues)
+        if self.file is None:
+            return read_history(self.url, part)
+        return read_trace(self.file, self.layout, part)
 
     def spare(self, *outputs: Path | None) -> None:
-        """Refuse, before any work is done, to write where it would fail or destroy the source."""
+        """Refuse to write over the source."""
         for path in filter(None, outputs):
-            if not path.parent.is_dir():
-                raise click.UsageError(f"cannot write {path}: {path.parent} is not a folder")
             if path.resolve() == Path(self.file or self.url).resolve():
                 raise click.UsageError(f"cannot write {path}: the jobs are read from it")
 
@@ -51,10 +53,16 @@ def _column(role: str, text: str, multiple: bool = False) -> Callable[[Command],
 _OPTIONS = (
     click.argument("file", metavar="[TRACE]", required=False),
     url_option,
-    click.option("--since", type=float),
+    click.option(
+        "--since",
+        metavar="WHEN",
+        callback=parse_since,
+        help="Take only the recent jobs of a store or a log: an age (15m, 6h, 2d) or a UTC time.",
+    ),
     click.option(
         "--queue",
         "queues",
+        metavar="NAME",
         multiple=True,
         help="Take only this queue's jobs from a store or a log.",
     ),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from sooner.scheduling.policies import LIVE_POLICIES
 from sooner.text import duration
 from sooner.traces.comparison import Comparison, Scenario
-from sooner.traces.gate import LEAST_GAIN, Gate
+from sooner.traces.gate import LEAST_GAIN
 from sooner.traces.predictability import Predictability
 from sooner.traces.scores import Score
 
@@ -62,32 +62,32 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
     rivals.sort(key=lambda pair: (not pair[1].passed, pair[0].policy != "learned", pair[1].change))
     best, gate = rivals[0]
     if gate.passed:
-        yield f"Use {best.policy}. It {_effect(best, gate, fifo)}"
+        yield f"Use {best.policy}. {outcome(fifo, best)}"
     elif gate.change <= -LEAST_GAIN:
         yield (
             f"{best.policy} helps, but does not pass the gate ({', '.join(gate.failures)}). "
-            f"It {_effect(best, gate, fifo)}"
+            f"{outcome(fifo, best)}"
         )
     else:
         yield (
-            f"FIFO is as good here: {best.policy} changes the mean latency by {gate.change:+.0%}, "
+            f"FIFO is as good here: {best.policy} changes the mean latency by {gate.change:+z.0%}, "
             f"and the gate asks for {-LEAST_GAIN:.0%}."
         )
         yield from _on_hints(comparison.predictability, scenario.score("oracle"))
     for other, its in rivals[1:]:
         if its.passed and 1 + its.change < 0.9 * (1 + gate.change):
             yield (
-                f"{other.policy} cuts the mean further here ({its.change:+.0%}), but puts no bound "
-                "on any job's wait."
+                f"{other.policy} cuts the mean further here ({its.change:+z.0%}), but puts no "
+                "bound on any job's wait."
             )
 
 
-def _effect(score: Score, gate: Gate, fifo: Score) -> str:
+def outcome(fifo: Score, score: Score) -> str:
     ours, base = score.overall.seconds, fifo.overall.seconds
     return (
-        f"cuts the mean latency by {-gate.change:.0%}, from {duration(base.mean)} to "
-        f"{duration(ours.mean)}, while the longest wait goes from {duration(base.longest_wait)} "
-        f"to {duration(ours.longest_wait)}."
+        f"From fifo to {score.policy}, the mean latency goes from {duration(base.mean)} to "
+        f"{duration(ours.mean)} ({ours.mean / base.mean - 1:+z.0%}), and the longest wait from "
+        f"{duration(base.longest_wait)} to {duration(ours.longest_wait)}."
     )
 
 

@@ -22,6 +22,14 @@ class Scenario(Struct):
         return next((score for score in self.policies if score.policy == policy), None)
 
 
+class Fidelity(Struct):
+    """How far a replay strayed from its trace, and from the simulator."""
+
+    simulated_mean: float  # the mean latency that the simulator gives
+    producer_lag: float  # the mean, which counts as waiting
+    overrun: float  # the time that the jobs really ran, over the time that the trace gives them
+
+
 class Comparison(Struct):
     """Times are seconds on the trace's clock."""
 
@@ -35,6 +43,7 @@ class Comparison(Struct):
     scenarios: list[Scenario]
     notes: list[str]
     advice: list[str] = []
+    replay: dict[str, Fidelity] = {}  # by policy
 
 
 def compare(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple, TextIO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -115,7 +115,7 @@ def _scale(unit: str | None, name: str) -> float:
     return UNITS[unit]
 
 
-def write_csv(trace: Trace, file: TextIO) -> None:
+def write_csv(trace: Trace, file: IO[str]) -> None:
     keys = [printable("'" + key if _FORMULA.match(key) else key) for key in trace.keys]
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(("arrival_ms", "key", "duration_ms", "size", "priority"))

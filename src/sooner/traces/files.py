@@ -15,7 +15,7 @@ from typing import TextIO
 
 from sooner.errors import InvalidInput
 from sooner.traces.csv_format import find_header, read_csv
-from sooner.traces.history import from_ledger
+from sooner.traces.history import Part, from_ledger
 from sooner.traces.layout import Layout
 from sooner.traces.swf_format import is_swf, read_swf
 from sooner.traces.trace import Trace
@@ -25,12 +25,13 @@ _HEAD_LINES = 200  # a header, an SWF record or a JSON event must be among these
 _HEAD_WIDTH = 4096
 
 
-def read_trace(source: str | Path, layout: Layout | None = None) -> Trace:
+def read_trace(source: str | Path, layout: Layout | None = None, part: Part | None = None) -> Trace:
     """Read CSV, Standard Workload Format or a JSON log. `-` is standard input."""
-    name, layout = "standard input" if source == "-" else str(source), layout or Layout()
+    name = "standard input" if source == "-" else str(source)
+    layout, part = layout or Layout(), part or Part()
     try:
         if source != "-" and Path(source).is_file():
-            return _read(Path(source), layout)
+            return _read(Path(source), layout, part)
         with TemporaryDirectory(prefix="sooner-") as folder:  # a pipe cannot be read twice
             copy = Path(folder, "trace")
             with (
@@ -38,7 +39,7 @@ def read_trace(source: str | Path, layout: Layout | None = None) -> Trace:
                 copy.open("wb") as file,
             ):
                 shutil.copyfileobj(pipe, file)
-            trace = _read(copy, layout)
+            trace = _read(copy, layout, part)
         return replace(trace, notes=tuple(note.replace(str(copy), name) for note in trace.notes))
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InvalidInput(f"cannot read {name}: its gzip data is damaged: {error}") from None
@@ -48,21 +49,21 @@ def read_trace(source: str | Path, layout: Layout | None = None) -> Trace:
         raise InvalidInput(f"cannot read {name}: {error}") from None
 
 
-def _read(path: Path, layout: Layout) -> Trace:
+def _read(path: Path, layout: Layout, part: Part) -> Trace:
     with _open(path) as file:
         head = [line[:_HEAD_WIDTH] for line in islice(_lines(file), _HEAD_LINES)]
         file.seek(0)
         if not "".join(head).strip():
             raise InvalidInput("it is empty")
-        if is_swf(head):
-            return read_swf(_lines(file))
         try:
-            header = find_header(head, layout)
+            header = None if is_swf(head) else find_header(head, layout)
         except InvalidInput:
             if not any('{"' in line and line.rstrip().endswith("}") for line in head):
                 raise
-            return from_ledger(read_logs([path]))
-        return read_csv(_lines(file), header, layout)
+            return from_ledger(read_logs([path], since=part.since), part)
+        if part != Part():
+            raise InvalidInput("--since and --queue select from a store or a log; this is neither")
+        return read_csv(_lines(file), header, layout) if header else read_swf(_lines(file))
 
 
 def _open(path: Path) -> TextIO:

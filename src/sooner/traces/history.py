@@ -1,22 +1,41 @@
 """What a queue really ran, from its store or its logs, as a trace."""
 
-from collections.abc import Collection
+from contextlib import closing
+from typing import NamedTuple
 
 import numpy as np
 
 from sooner.errors import InvalidInput
+from sooner.store import open_store
 from sooner.traces.trace import Recorder, Trace
 from sooner.waits.ledger import NOWHERE, Ledger
+from sooner.waits.stored import read_store
 
 
-def from_ledger(ledger: Ledger, queues: Collection[str] = ()) -> Trace:
+class Part(NamedTuple):
+    """Which of a history to take."""
+
+    since: float | None = None  # epoch seconds
+    queues: tuple[str, ...] = ()  # all, if none is named
+
+
+def read_history(url: str, part: Part) -> Trace:
+    with closing(open_store(url, create=False)) as store:
+        try:
+            return from_ledger(read_store(store, since=part.since), part)
+        except InvalidInput as error:
+            raise InvalidInput(f"cannot make a trace of {store.location}: {error}") from None
+
+
+def from_ledger(ledger: Ledger, part: Part) -> Trace:
     """Each finished attempt is a job, since each took a slot. It arrives when it became ready."""
-    attempts, lines = ledger.attempts, ledger.lines
+    attempts, lines, queues = ledger.attempts, ledger.lines, part.queues
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
     ran = np.flatnonzero(wanted[attempts.line] & (attempts.worker != NOWHERE) & (attempts.run >= 0))
     if not len(ran):
         where = f" on {', '.join(queues)}" if queues else ""
-        raise InvalidInput(f"it tells of no finished run{where}")
+        when = " in that time" if part.since else ""
+        raise InvalidInput(f"it tells of no finished run{where}{when}")
     ran = ran[np.argsort(attempts.ready[ran], kind="stable")]
     keys = [f"{line.task}[{line.label}]" if line.label else line.task for line in lines]
     jobs = Recorder()

@@ -37,25 +37,28 @@ class Table(NamedTuple):
 
 
 def tables(comparison: Comparison, by_key: bool = False) -> Iterator[Table]:
-    first, *others = comparison.scenarios
-    yield _by_slots(comparison) if others else _by_group(comparison, first, by_key)
+    several = len(comparison.scenarios) > 1
+    yield _by_slots(comparison) if several else by_group(comparison, by_key)
     rows = [
-        [str(scenario.slots)] * bool(others) + [score.policy, *_verdict(score.gate)]
+        [str(scenario.slots)] * several + [score.policy, *_verdict(score.gate)]
         for scenario in comparison.scenarios
         for score in scenario.policies
         if score.gate
     ]
     if rows:
-        headers = ["slots"] * bool(others) + ["policy", "gate", "mean", "95% interval"]
+        headers = ["slots"] * several + ["policy", "gate", "mean", "95% interval"]
         legend = (
             f"To pass, a policy cuts the mean latency by {LEAST_GAIN:.0%} or more, with its whole "
             f"interval below 0, and keeps p99 and the long jobs' longest wait within "
             f"{MOST_COST:g}x of fifo's."
         )
         yield Table("Against fifo", headers, rows, len(headers) - 2, legend)
+    if comparison.replay:
+        yield _against_simulator(comparison)
 
 
-def _by_group(comparison: Comparison, scenario: Scenario, by_key: bool) -> Table:
+def by_group(comparison: Comparison, by_key: bool) -> Table:
+    (scenario,) = comparison.scenarios
     columns = [
         [("all", score.overall), *(score.by_key if by_key else score.by_length).items()]
         for score in scenario.policies
@@ -87,6 +90,26 @@ def _by_slots(comparison: Comparison) -> Table:
     ]
     legend = _legend(comparison.scenarios[0])
     return Table("Latency by slots", ["slots (load)", "policy", *_FIGURES], rows, 2, legend)
+
+
+def _against_simulator(comparison: Comparison) -> Table:
+    (scenario,) = comparison.scenarios
+    rows, fifo = [], comparison.replay.get("fifo")
+    for score in scenario.policies:
+        replay = comparison.replay[score.policy]
+        simulated: object = duration(replay.simulated_mean)
+        if scenario.compared and fifo and fifo.simulated_mean:
+            simulated = Compared(
+                str(simulated), _ratio(replay.simulated_mean / fifo.simulated_mean)
+            )
+        real, lag = _cells(score.overall, scenario)[0], duration(replay.producer_lag)
+        rows.append([score.policy, real, simulated, lag, _ratio(replay.overrun)])
+    headers = ["policy", "mean", "simulated mean", "producer lag", "run time"]
+    legend = (
+        "Every job ran once. Latency counts from the trace's arrival, so it includes the "
+        "producer's mean lag. Run time is what the jobs took over what the trace says."
+    )
+    return Table("Against the simulator", headers, rows, 1, legend)
 
 
 def _legend(scenario: Scenario) -> str:

@@ -1,0 +1,39 @@
+"""`sooner export`: the store's history, or any trace that Sooner reads, as a CSV trace."""
+
+from pathlib import Path
+
+import click
+
+from sooner.cli.comparing import OUTPUT, in_a_folder
+from sooner.cli.trace_options import Source, trace_options
+
+
+@click.command()
+@click.option(
+    "--output",
+    "-o",
+    type=OUTPUT,
+    callback=in_a_folder,
+    help="Write to this file, gzipped if it ends in .gz. [default: standard output]",
+)
+@trace_options
+def export(source: Source, output: Path | None) -> None:
+    """Write the store's history as a CSV trace.
+
+    It holds times, task names, labels, sizes and priorities, but no arguments or results. With
+    TRACE, it converts that file or log instead.
+    """
+    import gzip
+
+    from sooner.text import printable
+    from sooner.traces.csv_format import write_csv
+
+    source.spare(output)
+    trace = source.read()
+    with (
+        gzip.open(output, "wt", encoding="utf-8")
+        if output and output.suffix == ".gz"
+        else click.open_file(output or "-", "w", encoding="utf-8")
+    ) as file:
+        write_csv(trace, file)
+    click.echo(printable(" ".join([f"Jobs exported: {len(trace):,}.", *trace.notes])), err=True)
