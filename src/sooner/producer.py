@@ -90,7 +90,7 @@ class Producer:
         import asyncio
 
         if self._batched(parcel):
-            return None
+            return
         loop = asyncio.get_running_loop()
         if parcel.connection is not None:
             parcel.connection = OnLoop(parcel.connection, loop)

@@ -21,9 +21,17 @@ def print_json(value: object) -> None:
 
 
 def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[object]], *, title: str = "", left: int = 1
+    headers: Sequence[str],
+    rows: Iterable[Sequence[object]],
+    *,
+    title: str = "",
+    left: int = 1,
+    whole: int = 0,
 ) -> None:
-    """Print a table whose first `left` columns are text and whose others are figures."""
+    """Print a table whose first `left` columns are text and whose others are figures.
+
+    The first `whole` columns are never wrapped, so that they can be copied.
+    """
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -31,7 +39,12 @@ def print_table(
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
-        table.add_column(Text(header), justify="left" if index < left else "right", overflow="fold")
+        table.add_column(
+            Text(header),
+            justify="left" if index < left else "right",
+            overflow="fold",
+            no_wrap=index < whole,
+        )
     for row in rows:
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console()

@@ -174,6 +174,11 @@ class WorkerSpec(Struct, frozen=True):
     reserve: int = 0
     policy: str = "learned"
 
+    def serves(self, kind: Kind) -> bool:
+        return (self.queues is None or kind.queue in self.queues) and (
+            self.tasks is None or kind.task in self.tasks
+        )
+
 
 class WorkerRecord(Struct):
     id: int

@@ -1,0 +1,223 @@
+"""`sooner jobs`: list, show, retry, cancel and delete jobs; pause and resume queues and tasks."""
+
+import functools
+from collections.abc import Callable
+from contextlib import closing
+from datetime import datetime
+from typing import Any
+
+import click
+import msgspec
+
+from sooner import checks
+from sooner.cli.common import json_option, print_json, print_table, url_option
+from sooner.store import Store, open_store
+from sooner.store.records import STATES, JobRecord, Scope, Selection, State
+from sooner.text import duration, printable
+
+MAX_ARGUMENTS = 2000  # characters that `show` prints of arguments or a result; --json has all
+
+
+class _ListByDefault(click.Group):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        if not args or (args[0].startswith("-") and args[0] not in ctx.help_option_names):
+            args = ["list", *args]
+        return super().parse_args(ctx, args)
+
+
+@click.group(cls=_ListByDefault)
+def jobs() -> None:
+    """List, retry, cancel and pause jobs. Alone, it lists the newest."""
+
+
+def _with_store(command: Callable[..., None]) -> Callable[..., None]:
+    @url_option
+    @functools.wraps(command)
+    def run(url: str, **options: Any) -> None:
+        with closing(open_store(url, create=False)) as store:
+            command(store, **options)
+
+    return run
+
+
+def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
+    @click.argument("ids", nargs=-1, metavar="[ID]...")
+    @click.option(
+        "--state",
+        "states",
+        multiple=True,
+        type=click.Choice(STATES, case_sensitive=False),
+        help="Only jobs in this state; repeat for more.",
+    )
+    @click.option("--task", help="Only jobs of this task.")
+    @click.option("--queue", help="Only jobs in this queue.")
+    @click.option("--label", help="Only jobs with this label.")
+    @functools.wraps(command)
+    def run(store: Store, ids: tuple[str, ...], states: tuple[State, ...], **rest: Any) -> None:
+        for missing in set(ids) - {record.id for record in store.jobs.get_many(ids)}:
+            store.jobs.get(missing)  # raises: a mistyped id must not pass for a job left alone
+        names = {name: rest.pop(name) for name in ("task", "queue", "label")}
+        command(store, Selection(ids=ids or None, states=states, **names), **rest)
+
+    return run
+
+
+@jobs.command("list")
+@_with_store
+@_with_selection
+@click.option("--limit", default=20, type=click.IntRange(1, 1_000_000), show_default=True)
+@json_option
+def list_(store: Store, selection: Selection, limit: int, as_json: bool) -> None:
+    """List jobs, newest first."""
+    records = store.jobs.find(selection, limit=limit + 1)
+    if as_json:
+        print_json(records[:limit])
+        return
+    if not records:
+        click.echo("No jobs match." if selection != Selection() else "There are no jobs.")
+        return
+    errors = any(job.error for job in records[:limit])
+    rows = [
+        (job.id, job.task, job.state, _moment(job.enqueued_at), f"{job.error or ''!s:.60}")
+        for job in records[:limit]
+    ]
+    headers = ("id", "task", "state", "enqueued", "error")[: 4 + errors]
+    print_table(headers, [row[: len(headers)] for row in rows], left=5, whole=1)
+    if len(records) > limit:
+        click.echo(f"These are the newest {limit:,}; --limit shows more.")
+
+
+@jobs.command()
+@click.argument("id_", metavar="ID")
+@_with_store
+@json_option
+def show(store: Store, id_: str, as_json: bool) -> None:
+    """Show one job with its arguments, attempts and outcome."""
+    job, earlier = store.jobs.get(id_), store.jobs.attempts(id_)
+    if as_json:
+        print_json(msgspec.structs.asdict(job) | {"earlier_attempts": earlier})
+        return
+    lines = _facts(job)
+    for attempt in earlier:
+        ran = duration(attempt.finished_at - attempt.started_at)
+        cause = f": {attempt.error}" if attempt.error else ""
+        lines[f"attempt {attempt.number}"] = f"{attempt.ending} after {ran}{cause}"
+    for name, value in lines.items():
+        if value:
+            click.echo(f"{name:12}{printable(value)}")
+    if job.error and job.error.traceback:
+        click.echo("\n" + printable(job.error.traceback.rstrip(), lines=True))
+
+
+def _facts(job: JobRecord) -> dict[str, str | None]:
+    ran = job.finished_at - job.started_at if job.finished_at and job.started_at else None
+    return {
+        "id": job.id,
+        "task": job.task,
+        "state": job.state,
+        "queue": job.queue,
+        "priority": str(job.priority),
+        "label": job.label,
+        "arguments": _shortened(job.arguments),
+        "enqueued": _moment(job.enqueued_at),
+        "due": _moment(job.ready_at) if job.state == "scheduled" else None,
+        "started": _moment(job.started_at),
+        "finished": _moment(job.finished_at),
+        "ran": None if ran is None else duration(ran),
+        "predicted": None if job.predicted is None else duration(job.predicted),
+        "folded into": job.folded_into,
+        "attempts": str(job.attempt),
+        "result": _shortened(job.result) if job.state == "succeeded" else None,
+        "error": str(job.error or ""),
+    }
+
+
+def _shortened(json: msgspec.Raw) -> str:
+    text = bytes(json).decode()
+    return text if len(text) <= MAX_ARGUMENTS else f"{text[:MAX_ARGUMENTS]}... (see --json)"
+
+
+def _moment(at: float | None) -> str | None:
+    return None if at is None else f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}"
+
+
+_all_option = click.option("--all", "everything", is_flag=True, help="Every job that it can.")
+
+
+def _change(
+    change: Callable[[Selection], int], selection: Selection, everything: bool, done: str, rule: str
+) -> None:
+    if selection == Selection() and not everything:
+        raise click.UsageError("name the jobs by id or with a filter, or give --all")
+    count = change(selection)
+    click.echo(f"{done} {count:,} job(s).")
+    if left := len(set(selection.ids or ())) - count if selection.ids else 0:
+        raise click.ClickException(f"{left} job(s) were left as they were: {rule}")
+
+
+@jobs.command()
+@_with_store
+@_with_selection
+@_all_option
+def retry(store: Store, selection: Selection, everything: bool) -> None:
+    """Run failed jobs again, with all their retries.
+
+    Cancelled and expired jobs run again only if you name them, by id or with --state.
+    """
+    if selection.ids is None and not selection.states and (everything or selection != Selection()):
+        selection = msgspec.structs.replace(selection, states=("failed",))
+    rule = "only a failed, expired or cancelled job can be retried"
+    _change(store.control.retry, selection, everything, "Retried", rule)
+
+
+@jobs.command()
+@_with_store
+@_with_selection
+@_all_option
+def cancel(store: Store, selection: Selection, everything: bool) -> None:
+    """Cancel jobs that have not finished."""
+    rule = "a job that has finished cannot be cancelled"
+    _change(store.control.cancel, selection, everything, "Cancelled", rule)
+
+
+@jobs.command()
+@_with_store
+@_with_selection
+@_all_option
+def delete(store: Store, selection: Selection, everything: bool) -> None:
+    """Delete finished jobs, for good."""
+    rule = "a job stays until it has finished and no dependent needs it"
+    _change(store.control.delete, selection, everything, "Deleted", rule)
+
+
+def _with_target(command: Callable[[Store, Scope, str], None]) -> Callable[..., None]:
+    @click.option("--queue", help="A queue's name.")
+    @click.option("--task", help="A task's name.")
+    @functools.wraps(command)
+    def run(store: Store, queue: str | None, task: str | None) -> None:
+        if (queue is None) == (task is None):
+            raise click.UsageError("give either --queue or --task")
+        scope: Scope = "queue" if task is None else "task"
+        command(store, scope, checks.name(queue if task is None else task, f"--{scope}"))
+
+    return run
+
+
+@jobs.command()
+@_with_store
+@_with_target
+def pause(store: Store, scope: Scope, name: str) -> None:
+    """Start no more jobs of a queue or a task."""
+    news = "Paused {}." if store.control.pause(scope, name) else "Already paused: {}."
+    click.echo(news.format(f"{scope} {name}"))
+    if all(getattr(record.kind, scope) != name for record in store.kinds.read()):
+        click.echo(f"No job has had that {scope} yet: check its name in `sooner status`.")
+
+
+@jobs.command()
+@_with_store
+@_with_target
+def resume(store: Store, scope: Scope, name: str) -> None:
+    """Undo a pause."""
+    news = "Resumed {}." if store.control.resume(scope, name) else "Not paused: {}."
+    click.echo(news.format(f"{scope} {name}"))
