@@ -10,9 +10,7 @@ from sooner.store import dependencies
 from sooner.store.database import Database, Session
 from sooner.store.kinds import Kinds
 from sooner.store.records import NewJob, State
-
-CHUNK_JOBS = 10_000
-CHUNK_BYTES = 8 << 20
+from sooner.store.sql import chunks
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
 
@@ -90,13 +88,13 @@ class Intake:
             for job in jobs
         ]
         special = [job for job in jobs if job.named or job.after or job.coalesce is not None]
-        chunks = _chunks(jobs)
-        atomic = special or only_if or len(chunks) > 1
+        parts = chunks([len(job.payload) for job in jobs])
+        atomic = special or only_if or len(parts) > 1
         with opened as session, session.transaction(lock=False) if atomic else nullcontext():
             if only_if and not only_if(session):
                 return {}
             insert = _INSERT_IF_NEW if special else _INSERT_PLAIN
-            inserted = [row for chunk in chunks for row in session.query(insert, rows=rows[chunk])]
+            inserted = [row for part in parts for row in session.query(insert, rows=rows[part])]
             if inserted:
                 for kind, state, delay in {(row[1], row[3], row[7]) for row in rows}:
                     session.news.add_waiting(state, kind, inserted[0][0] + (delay or 0))
@@ -158,14 +156,3 @@ def _link(session: Session, jobs: list[NewJob], added: dict[str, int]) -> None:
 
 def _fold_key(job: NewJob) -> str:
     return msgspec.json.encode((job.kind.task, job.kind.queue, job.coalesce)).decode()
-
-
-def _chunks(jobs: Sequence[NewJob]) -> list[slice]:
-    """Cut a list into statements of bounded size."""
-    chunks, start, size = [], 0, 0
-    for at, job in enumerate(jobs):
-        if at - start == CHUNK_JOBS or size > CHUNK_BYTES:
-            chunks.append(slice(start, at))
-            start, size = at, 0
-        size += len(job.payload)
-    return [*chunks, slice(start, len(jobs))]

@@ -11,6 +11,7 @@ from sooner.store.database import Database, Session
 from sooner.store.news import News
 from sooner.store.records import Claim, Key, Limit, Line, Outcome
 from sooner.store.settle import settle
+from sooner.store.sql import chunks
 
 UNTIL_FREED = math.inf
 RATE_SLACK = 0.01  # seconds' worth of starts that a rate limit lets a late worker catch up on
@@ -82,8 +83,11 @@ class Exchange:
 
     def settle(self, outcomes: Sequence[Outcome]) -> tuple[set[Key], News]:
         """Return the claims whose outcomes were accepted, and what those set in motion."""
+        accepted: set[Key] = set()
         with self._db.session() as session, session.group():
-            return settle(session, outcomes), session.news
+            for part in chunks([len(o.result or o.error or "") for o in outcomes]):
+                accepted |= settle(session, outcomes[part])
+            return accepted, session.news
 
     def peek(self, lines: Sequence[Line]) -> list[tuple[int, float, int]]:
         """Return `kind, ready_at, seq` for the jobs at the front of these lines."""

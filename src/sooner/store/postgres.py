@@ -36,6 +36,7 @@ _BEGIN = """
     BEGIN ISOLATION LEVEL READ COMMITTED;
     SET LOCAL idle_in_transaction_session_timeout = '5s';
 """
+_IDENTITY = "SELECT current_database()::text, date_part('epoch', pg_postmaster_start_time())"
 
 
 def _table(declaration: str, parameter: str) -> str:
@@ -86,6 +87,7 @@ class PostgreSQL(Database):
         self.address = Address.parse(url)
         self.location = str(self.address)
         self.schema = self.address.schema
+        self._aliases: set[object] = set()  # addresses that are known to reach this database
         self.lock = f"SELECT pg_advisory_xact_lock({zlib.crc32(f'sooner {self.schema}'.encode())})"
 
     def open(self) -> tuple[psycopg.Connection[Row], bool]:
@@ -127,6 +129,14 @@ class PostgreSQL(Database):
                 f" AsyncConnection), got {type(connection).__name__}"
             )
         session = _Borrowed(self, connection, loop)
+        address = (connection.pgconn.host, connection.pgconn.port, connection.pgconn.db)
+        if address not in self._aliases:
+            with self.session() as own:
+                if own.query(_IDENTITY) != session.query(_IDENTITY):
+                    raise InvalidInput(
+                        f"connection= is to another database than the store, {self.location}"
+                    )
+            self._aliases.add(address)
         yield session
         session.notify()
 

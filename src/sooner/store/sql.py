@@ -14,11 +14,14 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import msgspec
 
 Macros = Mapping[str, Callable[[str], str]]
+
+CHUNK_ROWS = 10_000
+CHUNK_BYTES = 8 << 20
 
 _INNERMOST = re.compile(r"\{(\w+)\s*([^{}]*)\}")
 PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
@@ -45,3 +48,14 @@ def number_parameters(sql: str, mark: str) -> tuple[str, list[str]]:
 
 def bindable(value: object) -> object:
     return msgspec.json.encode(value).decode() if isinstance(value, list | tuple | set) else value
+
+
+def chunks(sizes: Iterable[int]) -> list[slice]:
+    """Cut a list of rows of these sizes into statements that an engine will take."""
+    slices, start, total = [], 0, 0
+    for at, size in enumerate(sizes):
+        if at - start == CHUNK_ROWS or total > CHUNK_BYTES:
+            slices.append(slice(start, at))
+            start, total = at, 0
+        total += size
+    return [*slices, slice(start, None)]

@@ -38,7 +38,7 @@ class Crew:
         self._check_at = 0.0
         self._spawn_at = 0.0
         self._spawn_pause = 0.0
-        self._ever_ready = False
+        self.has_started = False  # some child has been ready
         self._dismissed = False
         self.children: list[Child] = []
         self.outcomes: list[Outcome] = []  # for the caller to take
@@ -65,7 +65,7 @@ class Crew:
         child.channel.flush()
         self.outcomes += child.collect(self._now())
         if starting and child.ready_at:
-            self._ever_ready, self._spawn_pause = True, 0.0
+            self.has_started, self._spawn_pause = True, 0.0
             self._arm(child, list(child.jobs))  # starting a process is not part of a job's time
         if child.channel.closed:
             self._bury(child, by_us=child.quitting)
@@ -133,7 +133,7 @@ class Crew:
         return child
 
     def _could_not_start(self, cause: str) -> None:
-        if not self._ever_ready:
+        if not self.has_started:
             raise SoonerError(f"a worker process could not start: {cause}")
         self._spawn_pause = min(MAX_RESPAWN_SECONDS, 2 * self._spawn_pause + 0.1)
         self._spawn_at = self._now() + self._spawn_pause

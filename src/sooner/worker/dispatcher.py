@@ -45,7 +45,6 @@ class Dispatcher:
         self._limits = limits or {}
         self._one_by_one = {*one_by_one, *self._limits}
         self._clock = clock
-        self.offset = 0.0  # the store's clock, less our monotonic one
         self.estimator = Estimator()
         policy = make_policy(settings, self.estimator)
         self.planner = Planner(policy, self.estimator, self._holdable)
@@ -56,8 +55,9 @@ class Dispatcher:
         self.next_due = math.inf  # when a scheduled job is due
         self._claim_at = math.inf
         self._pause = 0.0
-        self.id = store.workers.register(spec, lease)
-        self.renew()
+        self.id = 0  # until the first renewal or claim, which registers the worker
+        with store.db.session() as session:
+            self.offset = session.now() - clock()  # the store's clock, less our monotonic one
 
     def now(self) -> float:
         """The store's time, by our monotonic clock."""
@@ -115,6 +115,8 @@ class Dispatcher:
         self.holds.lift(self.now())
         if not room.slots and not (room.brisk and room.hold_jobs):
             return []
+        if not self.id:
+            self.renew()
         if self.lookout.behind:
             self.discover()
         self.ledger.age(self.now())

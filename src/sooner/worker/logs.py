@@ -83,12 +83,14 @@ class Journal:
         self._lines: Counter[bool] = Counter()  # this second's, of successes and of the rest
         self._untold: Counter[str] = Counter()
 
-    def started(self, location: str, processes: int) -> None:
-        spec = self._spec
+    def starting(self, location: str) -> None:
         log.info("store: %s", location)
-        log.info("tasks: %s", ", ".join(spec.tasks or ()))
+        log.info("tasks: %s", ", ".join(self._spec.tasks or ()))
+
+    def started(self, processes: int) -> None:
+        spec = self._spec
         log.info(
-            "worker %s: %d slot(s) in %d process(es), policy %s, %s",
+            "worker %s is ready: %d slot(s) in %d process(es), policy %s, %s",
             *(spec.name, spec.slots, processes, spec.policy),
             f"queues {', '.join(spec.queues)}" if spec.queues else "all queues",
         )

@@ -77,7 +77,7 @@ class Supervisor:
         signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._signalled)
-        self._journal.started(self._store.location, self._config.processes)
+        self._journal.starting(self._store.location)
         try:
             while self._turn():
                 self._wait()
@@ -86,8 +86,9 @@ class Supervisor:
                 child.kill()
             self._chores.close()
             with suppress(StoreError):
-                self._chores.share()
-                self._dispatcher.renew(lease=0.0)
+                if self._dispatcher.id:
+                    self._chores.share()
+                    self._dispatcher.renew(lease=0.0)
             self._journal.stopped()
 
     def _turn(self) -> bool:
@@ -103,7 +104,7 @@ class Supervisor:
         crew.tend()
         dispatcher.report(crew.outcomes)
         crew.outcomes.clear()
-        if now >= self._reconnect_at or out_of_time:
+        if crew.has_started and (now >= self._reconnect_at or out_of_time):
             try:
                 self._exchange()
             except StoreError as error:
@@ -119,6 +120,9 @@ class Supervisor:
 
     def _exchange(self) -> None:
         crew, dispatcher, chores = self._crew, self._dispatcher, self._chores
+        if not dispatcher.id:
+            dispatcher.renew()
+            self._journal.started(self._config.processes)
         ended, stale = dispatcher.settle()
         chores.settled(self._journal.record(ended, stale))
         chores.run()
@@ -181,8 +185,8 @@ class Supervisor:
                 store = min(store, time.monotonic() + BURST_POLL_SECONDS)
         elif not all(child.retiring for child in crew.children):
             return 0.0
-        if self._reconnect_pause:
-            store = self._reconnect_at
+        if self._reconnect_pause or not crew.has_started:
+            store = self._reconnect_at or math.inf
         stop_at = self._stop_at if self._stop_at > time.monotonic() else math.inf
         return min(store, crew.wake_at - dispatcher.offset, stop_at)
 
