@@ -1,0 +1,39 @@
+"""`sooner serve`: the dashboard, the HTTP API and metrics."""
+
+import os
+
+import click
+
+from sooner.errors import SoonerError
+
+
+@click.command()
+@click.argument("reference", metavar="[MODULE:APP]", required=False)
+@click.option("--url", help="The store. [default: the app's, else $SOONER_URL, else sooner.db]")
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    default=8710,
+    show_default=True,
+    help="0 picks a free one.",
+)
+def serve(reference: str | None, url: str | None, host: str, port: int) -> None:
+    """Serve the dashboard, the HTTP API and metrics.
+
+    With MODULE:APP, submits are checked against its tasks' signatures, and its limits and
+    retention apply. Everything but /health needs a token: $SOONER_TOKEN, or else a new one that
+    is printed as a link.
+    """
+    try:
+        from sooner.web.server import run
+    except ModuleNotFoundError as error:
+        raise SoonerError(f"sooner serve needs Sooner's 'web' extra: {error}") from error
+    from sooner.app import App
+    from sooner.worker.loading import load_app
+
+    if reference is None:
+        app = App(url or os.environ.get("SOONER_URL") or "sooner.db")
+    else:
+        app = load_app(reference, url)
+    run(app, host, port, click.echo, prune=reference is not None)
