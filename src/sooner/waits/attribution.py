@@ -7,11 +7,12 @@ from msgspec import Struct
 
 from sooner.waits.causes import Cause
 from sooner.waits.ledger import Ledger, Worker
-from sooner.waits.slots import Slots, rows_by
-from sooner.waits.spans import Floats, Ints, Spans, edges_of
+from sooner.waits.slots import Slots
+from sooner.waits.spans import Floats, Ints, Spans, Steps, area, edges_of, rows_by
 
 _BRIEFEST = 1e-5  # a run too short for the clock still took its turn
-_PATIENCE = 30  # floors; a worker takes a few seconds to record a gate or a limit
+_PATIENCE = 10  # floors for which a slot must stand free before a waiting job is called held
+_BUSY = (Cause.QUEUED, Cause.UNSEEN)
 
 
 class Occupant(Struct):
@@ -39,12 +40,12 @@ class Attribution:
         self._view_of = np.zeros(len(ledger.lines), int)
         for index, lines in enumerate(views.values()):
             self._view_of[lines] = index
-        self._causes: dict[int, dict[Cause, Spans]] = {}
+        self._causes: dict[int, Steps] = {}
         for index, rows in rows_by(self._view_of[attempts.line]).items():
-            causes = self._causes[index] = self.slots.causes(self._views[index])
             ready, start = attempts.ready[rows], attempts.start[rows]
-            for cause, spans in causes.items():
-                parts[cause, rows] = spans.elapsed(start) - spans.elapsed(ready)
+            self._causes[index] = self.slots.causes(self._views[index], Spans(ready, start))
+            for cause, seconds in self._causes[index].seconds(ready, start).items():
+                parts[cause, rows] = seconds
         self._settle_free_time()
 
     def _settle_free_time(self) -> None:
@@ -69,17 +70,14 @@ class Attribution:
         attempts, floor = self.ledger.attempts, self.ledger.floor
         ready, now = attempts.ready[row], attempts.start[row]
         causes = self._causes[self._view_of[attempts.line[row]]]
-        cause = next(
-            c for c, spans in causes.items() if spans.cover(np.array([now - _BRIEFEST]))[0]
-        )
+        cause = Cause(causes.at(np.array([max(ready, now - _BRIEFEST)]))[0])
         if cause not in (Cause.PICKUP, Cause.UNSEEN):
             return cause
         # A busy worker is often caught between two jobs, so look a little further back.
-        recent = np.array([max(ready, now - _PATIENCE * floor), now])
-        seconds = {c: float(np.diff(spans.elapsed(recent))[0]) for c, spans in causes.items()}
-        if seconds.get(Cause.QUEUED, 0) + seconds.get(Cause.UNSEEN, 0) > floor:
+        recent = causes.seconds(np.array(max(ready, now - _PATIENCE * floor)), np.array(now))
+        if sum(recent.get(busy, 0) for busy in _BUSY) > floor:
             return Cause.QUEUED
-        return Cause.IDLE if seconds[cause] > 0.99 * _PATIENCE * floor else Cause.PICKUP
+        return Cause.IDLE if recent[cause] > 0.99 * _PATIENCE * floor else Cause.PICKUP
 
     def occupants(self, rows: Ints) -> list[Occupant]:
         """Say what ran while these attempts were queued, the greatest share first."""
@@ -87,7 +85,7 @@ class Attribution:
         rows = rows[self.parts[Cause.QUEUED, rows] > 0]
         pools: dict[tuple[Worker, ...], dict[int, Ints]] = defaultdict(dict)
         for view, chosen in rows_by(self._view_of[self.ledger.attempts.line[rows]]).items():
-            pools[self._views[view].workers][view] = rows[chosen]
+            pools[self._views[view].pool.workers][view] = rows[chosen]
         seconds = np.zeros(len(lines))
         for workers, waits in pools.items():
             used = self._slot_time(workers, waits)
@@ -104,18 +102,16 @@ class Attribution:
         attempts = self.ledger.attempts
         times, changes = np.hstack([self._queueing(view, rows) for view, rows in waits.items()])
         order = np.argsort(times)
-        times, queued = times[order], np.cumsum(changes[order])
-        totals = np.append(0.0, np.cumsum(queued[:-1] * np.diff(times)))
         runs = np.sort(self.slots.runs(*workers))  # roughly by time, which makes look-ups quick
         began = attempts.start[runs]
         ended = np.maximum(attempts.end[runs], began + _BRIEFEST)
-        overlap = np.interp(ended, times, totals) - np.interp(began, times, totals)
+        overlap = area(times[order], np.cumsum(changes[order])[:-1], began, ended)
         return np.bincount(attempts.line[runs], overlap, len(self.ledger.lines)).astype(float)
 
     def _queueing(self, view: int, rows: Ints) -> Floats:
         """Give the times at which the number of these attempts in the queue changed, and how."""
         waits = Spans(self.ledger.attempts.ready[rows], self.ledger.attempts.start[rows])
         causes = self._causes[view]
-        busy = Spans.join(causes[c] for c in (Cause.QUEUED, Cause.UNSEEN) if c in causes)
-        edges = edges_of(waits, busy)
-        return np.array([edges, np.diff(waits.depth(edges) * busy.cover(edges), prepend=0)])
+        edges = np.union1d(edges_of(waits), causes.edges[waits.cover(causes.edges)])
+        queued = waits.depth(edges) * np.isin(causes.at(edges), _BUSY)
+        return np.array([edges, np.diff(queued, prepend=0)])

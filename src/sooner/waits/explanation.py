@@ -101,7 +101,7 @@ def why(store: "Store", job_id: str) -> Explanation:
         )
         line = ledger.lines[ledger.attempts.line[rows[-1]]]
         live = [worker for worker in attribution.slots.workers if worker.until >= ledger.until]
-        able = [worker for worker in live if worker.serves(line)]
+        able = [worker for worker in live if worker.serves(line.queue) and worker.knows(line.task)]
         if job.state == "ready":
             cause = attribution.present_cause(rows[-1])
             found.summary = _ready(cause, job, line, live, attribution)
@@ -179,7 +179,7 @@ def _ready(
     cause: Cause, job: Standing, line: Line, live: list[Worker], attribution: Attribution
 ) -> str:
     ledger = attribution.ledger
-    slots = sum(worker.slots or 0 for worker in live if worker.serves(line))
+    slots = sum(worker.slots or 0 for worker in live if worker.serves(line.queue) and worker.knows(line.task))
     match cause:
         case Cause.PAUSED:
             pause = ledger.holds.get(HoldKey(cause, "queue", job.queue))

@@ -1,5 +1,8 @@
 """A ledger's attempts, added up for each job."""
 
+from collections import Counter
+from typing import Literal
+
 import numpy as np
 from msgspec import Struct
 
@@ -42,6 +45,7 @@ class Jobs:
         self._counts = np.diff(firsts, append=len(attempts.job))
         self.line: Ints = attempts.line[firsts]
         self.enqueued: Floats = attempts.since[firsts]
+        self.started: Bools = attempts.started[firsts + self._counts - 1]  # its latest attempt
         self.run: Floats = np.fmax.reduceat(
             np.where(self._is_last_run(), attempts.run, np.nan), firsts
         )
@@ -54,6 +58,14 @@ class Jobs:
     def _is_last_run(self) -> Bools:
         attempts = self.attribution.ledger.attempts
         return np.asarray(np.roll(attempts.first | ~attempts.started, -1) & attempts.started)
+
+    def waits_by(self, name: Literal["queue", "task"], jobs: Ints) -> dict[str, float]:
+        """Total these jobs' waits for each queue or task, the greatest first."""
+        lines, totals = self.attribution.ledger.lines, Counter[str]()
+        seconds = np.bincount(self.line[jobs], self.wait[jobs])
+        for line in np.flatnonzero(np.bincount(self.line[jobs])):
+            totals[getattr(lines[line], name)] += seconds[line]
+        return dict(totals.most_common())
 
     def rows(self, jobs: Ints) -> Ints:
         """Give the attempts of these jobs."""

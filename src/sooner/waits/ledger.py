@@ -36,11 +36,13 @@ class Worker(Struct, frozen=True):
     tasks: frozenset[str] | None = None
     shares: tuple[int, ...] = ()  # it stands for the slots of these workers together
     policy: str = ""
+    seen: float | None = None  # when it last renewed its lease, if that still runs
 
-    def serves(self, line: Line) -> bool:
-        return (self.queues is None or line.queue in self.queues) and (
-            self.tasks is None or line.task in self.tasks
-        )
+    def serves(self, queue: str) -> bool:
+        return self.queues is None or queue in self.queues
+
+    def knows(self, task: str) -> bool:
+        return self.tasks is None or task in self.tasks
 
 
 class HoldKey(NamedTuple):

@@ -13,7 +13,8 @@ from msgspec.structs import replace
 from sooner.waits import shakenfist
 from sooner.waits.events import MAX_LINE, Event, Source, find_event, read_lines
 from sooner.waits.ledger import FLOOR, NOWHERE, Attempts, Entry, Ledger, Line
-from sooner.waits.slots import rows_by, witnessed
+from sooner.waits.slots import witnessed
+from sooner.waits.spans import rows_by
 
 __all__ = ["MAX_LINE", "Source", "read_logs"]
 

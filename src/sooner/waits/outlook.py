@@ -105,7 +105,7 @@ def _competes(line: Line, workers: list[Worker], ledger: Ledger) -> bool:
         if key.name == (line.queue if key.scope == "queue" else line.task)
         and spans.ends[-1] >= ledger.until
     }
-    return 0 not in held and any(w.serves(line) and w.id not in held for w in workers)
+    return 0 not in held and any(w.serves(line.queue) and w.knows(line.task) and w.id not in held for w in workers)
 
 
 def _time_left(

@@ -8,20 +8,26 @@ import numpy as np
 from msgspec.structs import replace
 
 from sooner.waits.causes import Cause
-from sooner.waits.ledger import NOWHERE, HoldKey, Ledger, Line, Worker
-from sooner.waits.spans import Bools, Floats, Ints, Spans, edges_of
+from sooner.waits.ledger import NOWHERE, HoldKey, Ledger, Worker
+from sooner.waits.spans import Bools, Floats, Ints, Spans, Steps, edges_of, rows_by
 
 _NONE = Spans([], [])
 _TICK = 0.002  # logs round times to a millisecond, so one run can seem to overlap the next
 
 
-class View(NamedTuple):
-    """All that decides why a line's jobs wait. Most lines share one view, and so one answer."""
+class Pool(NamedTuple):
+    """The workers that can take a job, and what decides which of their slots it may use."""
 
     workers: tuple[Worker, ...]
     background: bool  # reserved slots are closed to it
-    queue: str | None  # named only if it was ever held
-    task: str | None
+    gated: str | None  # its queue, if a gate on that was ever closed
+
+
+class View(NamedTuple):
+    """All that decides why a line's jobs wait. Most lines share one view, and so one answer."""
+
+    pool: Pool
+    holds: tuple[HoldKey, ...]  # its pauses and limits
 
 
 class _Offer(NamedTuple):
@@ -41,8 +47,8 @@ class Slots:
         self._runs = rows_by(ledger.attempts.worker)
         self._runs.pop(NOWHERE, None)
         self._priority = np.array([line.priority for line in ledger.lines], int)
-        self._held = {(key.scope, key.name) for key in ledger.holds}
         self._offer = cache(self._find_offer)
+        self._pool_causes = cache(self._find_pool_causes)
         recorded = {worker.id for worker in ledger.workers}
         workers = [
             *ledger.workers,
@@ -53,19 +59,26 @@ class Slots:
 
     def views(self) -> dict[View, list[int]]:
         """Group the ledger's lines by view."""
-        alike: dict[Line, list[int]] = defaultdict(list)
-        for index, line in enumerate(self._ledger.lines):
-            alike[Line(line.queue, -(line.priority < 0), line.task, "", "")].append(index)
+        holds: dict[tuple[str, str], list[HoldKey]] = defaultdict(list)
+        for key in self._ledger.holds:
+            holds[key.scope, key.name].append(key)
+
+        @cache
+        def serving(queue: str) -> list[Worker]:
+            return [worker for worker in self.workers if worker.serves(queue)]
+
+        @cache
+        def view(queue: str, task: str, background: bool) -> View:
+            workers = tuple(worker for worker in serving(queue) if worker.knows(task))
+            keys = holds["queue", queue] + holds["task", task]
+            shared = tuple(key for key in keys if key.cause is not Cause.GATE)
+            reserving = any(worker.reserve for worker in workers)
+            gated = queue if len(shared) < len(keys) else None
+            return View(Pool(workers, background and reserving, gated), shared)
+
         views: dict[View, list[int]] = defaultdict(list)
-        for line, indexes in alike.items():
-            workers = tuple(worker for worker in self.workers if worker.serves(line))
-            view = View(
-                workers,
-                line.priority < 0 and any(worker.reserve for worker in workers),
-                line.queue if ("queue", line.queue) in self._held else None,
-                line.task if ("task", line.task) in self._held else None,
-            )
-            views[view] += indexes
+        for index, line in enumerate(self._ledger.lines):
+            views[view(line.queue, line.task, line.priority < 0)].append(index)
         return views
 
     def runs(self, *workers: Worker) -> Ints:
@@ -74,46 +87,52 @@ class Slots:
         found = [self._runs[each] for each in ids if each in self._runs]
         return np.concatenate([np.empty(0, int), *found])
 
-    def causes(self, view: View) -> dict[Cause, Spans]:
-        """Split all time by why a ready job could not start. PICKUP means that it could."""
+    def causes(self, view: View, waits: Spans) -> Steps:
+        """Give the Cause that kept a ready job from starting, which is PICKUP if it could.
+
+        The answer holds only during `waits`, so that many views take no more room than one.
+        """
+        pool = self._pool_causes(view.pool)
+        if not view.holds:
+            return pool
+        paused, limit = (
+            Spans.join(self._ledger.holds[key] for key in view.holds if key.cause is cause)
+            for cause in (Cause.PAUSED, Cause.LIMIT)
+        )
+        turns = np.concatenate([pool.edges[waits.cover(pool.edges)], pool.edges[[0, -1]]])
+        edges = np.union1d(turns, edges_of(waits, paused, limit))
+        at = edges[:-1]
+        causes = pool.at(at)
+        causes[limit.cover(at) & (causes != Cause.NO_WORKER)] = Cause.LIMIT
+        causes[paused.cover(at)] = Cause.PAUSED
+        return Steps(edges, causes)
+
+    def _find_pool_causes(self, pool: Pool) -> Steps:
         ledger, attempts = self._ledger, self._attempts
-        offers = [
-            self._offer(w, view.background, view.queue if self._gate(w, view.queue) else None)
-            for w in view.workers
-        ]
+        offers = [self._offer(w, pool.background, self._gate(w, pool.gated)) for w in pool.workers]
         offer = _Offer(*(Spans.join(o[i] for o in offers) for i in range(len(_Offer._fields))))
-        paused, gate, limit = (self._hold(view, c) for c in (Cause.PAUSED, Cause.GATE, Cause.LIMIT))
         first, last = attempts.ready.min() - 1, attempts.end.max() + 1
-        unseen = Spans([first], [np.clip(ledger.horizon, first, last)])
-        edges = edges_of(*offer, paused, gate, limit, unseen, Spans([first], [last]))
+        edges = np.union1d(edges_of(*offer), [first, np.clip(ledger.horizon, first, last), last])
         at = edges[:-1]
         absent = ~offer.alive.cover(at)
+        free = offer.free.cover(at) | absent
         rules = [  # the first that applies wins
-            (Cause.PAUSED, paused.cover(at)),
             (Cause.NO_WORKER, absent & ledger.recorded),
-            (Cause.LIMIT, limit.cover(at)),
-            (Cause.GATE, gate.cover(at) | ~(absent | offer.open.cover(at))),
-            (Cause.UNSEEN, (free := offer.free.cover(at) | absent) & unseen.cover(at)),
+            (Cause.GATE, ~(absent | offer.open.cover(at))),
+            (Cause.UNSEEN, free & (at < ledger.horizon)),
             (Cause.PICKUP, free),
             (Cause.RESERVED, offer.reserved.cover(at)),
             (Cause.GATE, offer.gated.cover(at)),
         ]
-        cells = np.select([when for _, when in rules], [c for c, _ in rules], Cause.QUEUED)
-        return {Cause(c): Spans.where(edges, cells == c) for c in np.unique(cells)}
+        causes = np.select([when for _, when in rules], [c for c, _ in rules], Cause.QUEUED)
+        return Steps(edges, causes)
 
-    def _hold(self, view: View, cause: Cause) -> Spans:
-        names = (("queue", view.queue), ("task", view.task))
-        keys = [HoldKey(cause, scope, name) for scope, name in names if name is not None]
-        return Spans.join(self._ledger.holds.get(key, _NONE) for key in keys)
+    def _gate(self, worker: Worker, queue: str | None) -> Spans:
+        return self._ledger.holds.get(HoldKey(Cause.GATE, "queue", queue or "", worker.id), _NONE)
 
-    def _gate(self, worker: Worker, queue: str | None) -> Spans | None:
-        if queue is None:
-            return None
-        return self._ledger.holds.get(HoldKey(Cause.GATE, "queue", queue, worker.id))
-
-    def _find_offer(self, worker: Worker, background: bool, queue: str | None) -> _Offer:
+    def _find_offer(self, worker: Worker, background: bool, gate: Spans) -> _Offer:
         attempts, rows = self._attempts, self.runs(worker)
-        life, gate = Spans([worker.since], [worker.until]), self._gate(worker, queue) or _NONE
+        life = Spans([worker.since], [worker.until])
         running = Spans(attempts.start[rows], attempts.end[rows])
         edges = edges_of(life, gate, running)
         at, slots = edges[:-1], worker.slots or 1
@@ -160,10 +179,3 @@ def witnessed(ledger: Ledger, worker: int, rows: Ints) -> Worker:
     queues = frozenset(ledger.lines[line].queue for line in np.unique(attempts.line[rows]))
     since, until = attempts.start[rows].min(), attempts.end[rows].max()
     return Worker(worker, float(since), float(until), queues=queues)
-
-
-def rows_by(keys: Ints) -> dict[int, Ints]:
-    """Map each key to the positions at which it stands."""
-    order = np.argsort(keys, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
-    return {int(keys[rows[0]]): rows for rows in groups if len(rows)}

@@ -1,7 +1,6 @@
-"""Sets of time spans, as arrays: how many cover an instant, and for how long in all."""
+"""Time as arrays: spans that may overlap, and values that change in steps."""
 
 from collections.abc import Iterable
-from functools import cached_property
 from typing import Self
 
 import numpy as np
@@ -38,16 +37,39 @@ class Spans:
     def cover(self, times: Floats) -> Bools:
         return self.depth(times) > 0
 
-    def elapsed(self, times: Floats) -> Floats:
-        """Add up the length of every span before each time."""
-        return np.asarray(np.interp(times, *self._totals))
 
-    @cached_property
-    def _totals(self) -> tuple[Floats, Floats]:
-        edges = edges_of(self) if len(self.starts) else np.zeros(1)
-        return edges, np.append(0.0, np.cumsum(self.depth(edges[:-1]) * np.diff(edges)))
+class Steps:
+    """A value that is `values[i]` from `edges[i]` to `edges[i + 1]`."""
+
+    def __init__(self, edges: Floats, values: Ints) -> None:
+        changes = np.append(True, values[1:] != values[:-1])
+        self.edges: Floats = edges[np.append(changes, True)]
+        self.values: Ints = values[changes]
+
+    def at(self, times: Floats) -> Ints:
+        return self.values[self.edges[1:-1].searchsorted(times, "right")]
+
+    def seconds(self, starts: Floats, ends: Floats) -> dict[int, Floats]:
+        """Say for how long, from each start to its end, it had each value."""
+        return {
+            int(value): area(self.edges, self.values == value, starts, ends)
+            for value in np.unique(self.values)
+        }
+
+
+def area(edges: Floats, heights: Ints | Bools | Floats, starts: Floats, ends: Floats) -> Floats:
+    """Integrate, from each start to its end, what is `heights[i]` from edge i to the next."""
+    totals = np.append(0.0, np.cumsum(heights * np.diff(edges)))
+    return np.asarray(np.interp(ends, edges, totals) - np.interp(starts, edges, totals))
 
 
 def edges_of(*many: Spans) -> Floats:
     """List, in order, every time at which one of the spans starts or ends."""
     return np.unique(np.concatenate([side for s in many for side in (s.starts, s.ends)]))
+
+
+def rows_by(keys: Ints) -> dict[int, Ints]:
+    """Map each key to the positions at which it stands."""
+    order = np.argsort(keys, kind="stable")
+    groups = np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+    return {int(keys[rows[0]]): rows for rows in groups if len(rows)}

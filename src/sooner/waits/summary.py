@@ -12,8 +12,7 @@ from sooner.waits.causes import FAMILIES, Cause
 from sooner.waits.classes import classes
 from sooner.waits.jobs import Jobs, Percentiles, by_cause, percentiles
 from sooner.waits.ledger import Ledger, Line
-from sooner.waits.slots import rows_by
-from sooner.waits.spans import Ints
+from sooner.waits.spans import Ints, rows_by
 from sooner.waits.verdicts import Verdict, judge
 
 BUCKETS = 60
@@ -50,6 +49,7 @@ class TaskRow(Row):
 class LaneRow(Row):
     lane: str
     priority: int
+    tasks: list[str]  # those that waited most come first
     verdict: Verdict
     evidence: str
     advice: str
@@ -125,12 +125,13 @@ def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Report
     report.by_task.sort(key=lambda row: -sum(row.causes.values()))
     for (rank, lane), chosen in _grouped(jobs, lambda line: (-line.priority, line.lane)):
         finding = asdict(judge(jobs, chosen, -rank, contended=contended))
-        series = _series(jobs, chosen)
+        tasks, series = list(jobs.waits_by("task", chosen)), _series(jobs, chosen)
         report.by_lane.append(
-            LaneRow(lane, -rank, over_time=series, **finding, **_row(jobs, chosen))
+            LaneRow(lane, -rank, tasks, over_time=series, **finding, **_row(jobs, chosen))
         )
     for queue, chosen in _grouped(jobs, lambda line: class_of[line.queue]):
-        if len(put_off := chosen[jobs.deferrals[chosen] > 0]):
+        # What a deferral costs is not known while it may still be going on.
+        if len(put_off := chosen[(jobs.deferrals[chosen] > 0) & jobs.started[chosen]]):
             each = percentiles(jobs.put_off[put_off] / jobs.deferrals[put_off]).p50 or 0
             count = int(jobs.deferrals[put_off].sum())
             report.deferral_costs.append(DeferralCost(queue, count, each))

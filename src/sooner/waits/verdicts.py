@@ -1,6 +1,5 @@
 """Judges a lane: why its worst waits were long, on what evidence, and what to do."""
 
-from collections import Counter
 from typing import Literal
 
 import numpy as np
@@ -141,14 +140,11 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
 
 def _where(jobs: Jobs, lane: Ints, worst: Ints) -> str:
     """Name the queue to look at, if the lane has several and one stands out."""
-    lines = jobs.attribution.ledger.lines
-    if len({lines[line].queue for line in np.unique(jobs.line[lane])}) == 1:
+    if len(jobs.waits_by("queue", lane)) == 1:
         return ""
-    seconds: Counter[str] = Counter()
-    for line, wait in enumerate(np.bincount(jobs.line[worst], jobs.wait[worst])):
-        seconds[lines[line].queue] += wait
-    [(queue, most)] = seconds.most_common(1)
-    return f", mostly on queue {queue}" if most > seconds.total() / 2 else ""
+    seconds = jobs.waits_by("queue", worst)
+    queue = next(iter(seconds))
+    return f", mostly on queue {queue}" if seconds[queue] > sum(seconds.values()) / 2 else ""
 
 
 def _queued(behind: list[Occupant], priority: int, evidence: str) -> Finding:
