@@ -6,12 +6,14 @@ from sooner.store import dependencies
 from sooner.store.database import Database, Session
 from sooner.store.jobs import where
 from sooner.store.pruning import delete_unneeded
-from sooner.store.records import Failure, Scope, Selection
+from sooner.store.records import STATES, Failure, Scope, Selection
 
 BATCH = 1000  # jobs to a transaction, so that workers get the lock in between
 
 _CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited")
 
+_SELECT = "SELECT seq, enqueued_at FROM sooner.job WHERE "
+_RECHECK = "SELECT seq, enqueued_at, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
 _STOP_RUNNING = """
     UPDATE sooner.job SET cancelling = TRUE, linked = TRUE
     WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
@@ -52,11 +54,11 @@ class Control:
 
     def cancel(self, selection: Selection) -> int:
         """Cancel unfinished jobs. One that is running ends as cancelled once it has stopped."""
-        return self._in_batches(selection, _cancel)
+        return self._in_batches(selection, _cancel, newest_first=True)
 
     def retry(self, selection: Selection) -> int:
         """Give failed, expired and cancelled jobs a fresh start, with all their retries."""
-        return self._in_batches(selection, _retry)
+        return self._in_batches(selection, _retry, newest_first=False)
 
     def delete(self, selection: Selection) -> int:
         """Delete finished jobs, except those that a dependent still needs."""
@@ -82,16 +84,23 @@ class Control:
         selection: Selection,
         change: Callable[[Session, list[int]], int],
         *,
-        newest_first: bool = False,
+        newest_first: bool,
     ) -> int:
+        """A parent is older than its children, and a survivor than the jobs folded into it."""
         condition, parameters = where(selection)
         with self._db.session() as session:
-            seqs = session.column(f"SELECT seq FROM sooner.job WHERE {condition}", **parameters)
-        seqs.sort(reverse=newest_first)  # a parent is older than its children
+            selected = session.mapping(_SELECT + condition, **parameters)
+        seqs = sorted(selected, reverse=newest_first)
         changed = 0
         for start in range(0, len(seqs), BATCH):
             with self._db.transaction() as session:
-                changed += change(session, seqs[start : start + BATCH])
+                # By now a job may have moved on, and SQLite may have given a pruned one's seq away.
+                still = [
+                    seq
+                    for seq, at, state in session.query(_RECHECK, seqs=seqs[start : start + BATCH])
+                    if at == selected[seq] and state in (selection.states or STATES)
+                ]
+                changed += change(session, still)
         return changed
 
 

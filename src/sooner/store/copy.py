@@ -7,10 +7,8 @@ from sooner.errors import InvalidInput, StoreError
 from sooner.store import database_at
 from sooner.store.database import Database, Row, Session
 from sooner.store.migrate import migrate
+from sooner.store.sql import CHUNK_ROWS, chunks
 from sooner.store.sqlite import SQLite
-
-CHUNK_ROWS = 5000
-CHUNK_BYTES = 4 << 20
 
 _TABLES = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
 _COLUMNS = """
@@ -89,7 +87,7 @@ def _refuse_use(writer: Session, target: Database) -> None:
 
 def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
     kinds = {}
-    for rows in _chunks(reader, "kind", _KIND):
+    for rows in _read(reader, "kind", _KIND):
         ids = {row[1:]: row[0] for row in writer.query(_ADD_KINDS, rows=[r[1:] for r in rows])}
         kinds |= {row[0]: ids[row[1:6]] for row in rows}
 
@@ -99,7 +97,7 @@ def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
         insert = f"INSERT INTO sooner.{table} SELECT * FROM {{rows {declaration}}} AS copied"
         if table == "hold":
             insert += " ON CONFLICT DO NOTHING"  # paused on both sides
-        for rows in _chunks(reader, table, list(types)):
+        for rows in _read(reader, table, list(types)):
             if "kind" in types:
                 at = list(types).index("kind")
                 rows = [(*row[:at], kinds[row[at]], *row[at + 1 :]) for row in rows]
@@ -111,16 +109,14 @@ def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
         writer.query(f"SELECT setval({sequence}, max({column})) FROM sooner.{table}")
 
 
-def _chunks(reader: Session, table: str, columns: list[str]) -> Iterator[list[Row]]:
+def _read(reader: Session, table: str, columns: list[str]) -> Iterator[list[Row]]:
     """Read a table in order. A row can be huge, so sizes are looked at first."""
     size = " + ".join(f"coalesce(octet_length({name}), 0)" for name in columns)
     sizes = f"SELECT rowid, {size} FROM {table} WHERE rowid > :after ORDER BY rowid LIMIT :limit"
     read = f"SELECT {', '.join(columns)} FROM {table} WHERE rowid > :after AND rowid <= :last"
     after = 0
     while ahead := reader.query(sizes, after=after, limit=CHUNK_ROWS):
-        total = 0
-        for rowid, length in ahead:
-            total += length
-            if total >= CHUNK_BYTES or rowid == ahead[-1][0]:
-                yield reader.query(read, after=after, last=rowid)
-                after, total = rowid, 0
+        for part in chunks(length for _, length in ahead):
+            last = ahead[part][-1][0]
+            yield reader.query(read, after=after, last=last)
+            after = last

@@ -13,9 +13,10 @@ from msgspec import Struct
 from sooner.store.database import Session
 from sooner.store.records import State
 
+# A job that has started can no longer expire, and so neither can one that stands for it.
 _COLUMNS = """
     seq, state, kind, (SELECT priority FROM sooner.kind WHERE kind.id = job.kind),
-    ready_at, expires_at, fold_key, {now}
+    ready_at, CASE WHEN attempt = 0 THEN expires_at END, fold_key, {now}
 """
 _UNBLOCKED = f"SELECT {_COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 # The row locks keep a worker from claiming a survivor while a newer job is folded into it.
@@ -42,6 +43,14 @@ _REFOLD = """
     UPDATE sooner.job SET folded_into = fold.survivor
     FROM {rows seq BIGINT, survivor BIGINT} AS fold
     WHERE job.folded_into {is fold.seq} AND job.finished_at IS NULL
+"""
+_NEWEST = """
+    SELECT seq, coalesce((
+        SELECT payload FROM sooner.job AS folded
+        WHERE folded.folded_into = job.seq AND folded.state <> 'cancelled'
+        ORDER BY folded.seq DESC LIMIT 1
+    ), payload)
+    FROM sooner.job WHERE seq {in :seqs BIGINT}
 """
 _SHARE = """
     UPDATE sooner.job
@@ -116,6 +125,14 @@ def _merge(twins: list[_Job], *, behind_a_run: bool) -> _Job:
         fold_key=urgent.fold_key,
         now=now,
     )
+
+
+def newest_payloads(session: Session, survivors: list[int]) -> dict[int, str]:
+    """Return the arguments that these jobs, just claimed, are to run with. It needs no lock.
+
+    The claim's own statement could not tell: it does not see a fold that commits as it runs.
+    """
+    return session.mapping(_NEWEST, seqs=survivors)
 
 
 def share_outcomes(session: Session, survivors: list[int]) -> list[int]:

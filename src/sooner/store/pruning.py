@@ -8,31 +8,33 @@ from sooner.store.records import Retention
 
 BATCH = 1000
 
+_FINISHED = "SELECT seq, finished_at IS NOT NULL FROM sooner.job WHERE seq {in :seqs BIGINT}"
 # A dependent needs its parent until it has succeeded or been cancelled: a retry reads it again.
-_DELETE = """
-    DELETE FROM sooner.job
-    WHERE seq {in :seqs BIGINT} AND coalesce(finished_at, 0) > 0 AND NOT EXISTS (
-        SELECT 1 FROM sooner.dependency
-        WHERE parent {is job.seq} AND (
-            SELECT state FROM sooner.job AS dependent WHERE dependent.seq = child
-        ) NOT IN ('succeeded', 'cancelled')
-    )
-    RETURNING seq
+_NEEDED = """
+    SELECT parent, child FROM sooner.dependency
+    WHERE parent {in :seqs BIGINT}
+        AND (SELECT state FROM sooner.job WHERE seq = child) NOT IN ('succeeded', 'cancelled')
 """
 _OLDEST = """
     SELECT seq, finished_at FROM sooner.job
-    WHERE state = :state AND finished_at >= :after AND finished_at <= :until
+    WHERE state = :state AND finished_at >= :after AND finished_at < :until
     ORDER BY finished_at LIMIT :limit
 """
-_NEWEST_SURPLUS = """
+_OLDEST_KEPT = """
     SELECT finished_at FROM sooner.job WHERE state = :state AND finished_at IS NOT NULL
-    ORDER BY finished_at DESC LIMIT 1 OFFSET :keep
+    ORDER BY finished_at DESC LIMIT 1 OFFSET :keep - 1
 """
 _SPAN = "SELECT (SELECT max(seq) FROM sooner.job) - (SELECT min(seq) FROM sooner.job)"
 
 
 def delete_unneeded(session: Session, seqs: list[int]) -> int:
-    deleted = session.column(_DELETE, seqs=seqs)
+    """Under the store's lock, delete those that are finished and that no job which stays needs."""
+    deleted = {seq for seq, finished in session.query(_FINISHED, seqs=seqs) if finished}
+    # A child is newer than its parent, so its own fate is known by the time that it is asked.
+    for parent, child in sorted(session.query(_NEEDED, seqs=deleted), reverse=True):
+        if child not in deleted:
+            deleted.discard(parent)
+    session.query("DELETE FROM sooner.job WHERE seq {in :seqs BIGINT}", seqs=deleted)
     session.query("DELETE FROM sooner.attempt WHERE job {in :seqs BIGINT}", seqs=deleted)
     session.query("DELETE FROM sooner.dependency WHERE child {in :seqs BIGINT}", seqs=deleted)
     return len(deleted)
@@ -45,8 +47,8 @@ def prune(db: Database, retention: Retention) -> Iterator[None]:
         crowded = (session.value(_SPAN) or 0) >= retention.jobs
     for state in ("succeeded", "cancelled"):
         with db.session() as session:
-            surplus = crowded and session.value(_NEWEST_SURPLUS, state=state, keep=retention.jobs)
-        yield from _prune_until(db, state, max(horizon, surplus or 0.0))
+            kept = crowded and session.value(_OLDEST_KEPT, state=state, keep=retention.jobs)
+        yield from _prune_until(db, state, max(horizon, kept or 0.0))
     with db.session() as session:
         session.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
         session.query("DELETE FROM sooner.worker WHERE lease_until < :horizon", horizon=horizon)
@@ -57,10 +59,11 @@ def _prune_until(db: Database, state: str, until: float) -> Iterator[None]:
     after, limit = 0.0, BATCH
     while True:
         with db.session() as session:
-            rows = session.query(_OLDEST, state=state, after=after, until=until, limit=limit)
-            if rows:
-                with session.transaction():
-                    deleted = delete_unneeded(session, [seq for seq, _ in rows])
+            if not session.query(_OLDEST, state=state, after=after, until=until, limit=1):
+                return
+            with session.transaction():  # or one of them might be retried, fail, and be deleted
+                rows = session.query(_OLDEST, state=state, after=after, until=until, limit=limit)
+                deleted = delete_unneeded(session, [seq for seq, _ in rows])
         if len(rows) < limit:
             return
         # Jobs that are still needed and that ended at one instant can fill a whole batch.

@@ -105,7 +105,7 @@ class Upkeep:
             if not session.query(_ABANDONED, now=now, batch=1):
                 return []
             with session.transaction():
-                outcomes, rescued = [], []
+                outcomes, rescued = [], {}
                 for row in session.query(_ABANDONED, now=now, batch=BATCH):
                     seq, token, crashes, kind, started_at, seen_at = row
                     end = max(started_at, seen_at)
@@ -113,9 +113,8 @@ class Upkeep:
                     outcomes.append(
                         Outcome(seq, token, "lost", started_at, end, None, error, retry_in)
                     )
-                    rescued.append(Rescued(kind, end - started_at))
-                settle_locked(session, outcomes)
-                return rescued
+                    rescued[seq, token] = Rescued(kind, end - started_at)
+                return [rescued[key] for key in sorted(settle_locked(session, outcomes))]
 
     def prune(self, retention: Retention) -> Iterator[None]:
         return pruning.prune(self._db, retention)
