@@ -1,26 +1,28 @@
-"""Finds the JSON events in a log file."""
+"""Finds the JSON events in a log file, and the numbers and times in them."""
 
 import gzip
 import io
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from datetime import UTC, datetime
 from functools import partial
+from math import nan
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import msgspec
 
 from sooner.errors import InvalidInput
 
 MAX_LINE = 2**24  # characters
+MAX_SECONDS = 1e10  # three centuries: anything greater is no time, and no duration
 _OBJECT = re.compile(r'\{\s*"')
-_decode = msgspec.json.Decoder().decode
 
-Event = dict[str, Any]
+Event = TypeVar("Event")
 Source = str | PathLike[str]
 
 
@@ -47,16 +49,31 @@ def read_lines(source: Source) -> Iterator[str]:
             raise InvalidInput(f"cannot read {source}: its gzip data is damaged: {error}") from None
 
 
-def find_event(line: str) -> Event | None:
-    """Find the JSON object that ends a line, after any journal prefix or label set."""
-    position = 0
-    for _ in range(4):  # a prefix has few braces, and a broken line must not cost many passes
-        if not (found := _OBJECT.search(line, position)):
-            break
+def find(line: str, decode: Callable[[str], Event]) -> Event | None:
+    """Decode the JSON object that ends a line, after any journal prefix or label set."""
+    position = tries = 0
+    # A prefix has few braces, and a broken line must not cost many passes.
+    while tries < 4 and (found := _OBJECT.search(line, position)):
         try:
-            event: Event = _decode(line[found.start() :])
+            return decode(line[found.start() :])
         except (msgspec.DecodeError, RecursionError):
-            position = found.end()
-        else:
-            return event
+            position, tries = found.end(), tries + 1
     return None
+
+
+def number(value: Any) -> float:
+    """Give NaN for anything but a plausible number. To Python, `true` is one."""
+    plausible = (type(value) is float or type(value) is int) and abs(value) < MAX_SECONDS
+    return value if plausible else nan
+
+
+def moment(value: Any) -> float:
+    """Read an ISO 8601 time, in UTC unless it says otherwise, or epoch seconds; else give NaN."""
+    if type(value) is not str:
+        return number(value)
+    try:
+        time = datetime.fromisoformat(value)
+    except ValueError:
+        return nan
+    seconds = (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
+    return seconds if 0 <= seconds < MAX_SECONDS else nan

@@ -119,7 +119,7 @@ class Attempts(Struct):
             run=np.maximum(column("run"), 0),
             size=column("size"),
             worker=np.where(started & ~np.isnan(worker), worker, NOWHERE).astype(int),
-            untold=np.where(first, untold, 0).astype(int),
+            untold=np.where(first, np.maximum(untold, 0), 0).astype(int),
         )
 
 

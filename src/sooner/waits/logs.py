@@ -2,32 +2,36 @@
 
 from array import array
 from collections.abc import Iterable
-from datetime import UTC, datetime
 from math import inf, isnan, nan
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 import numpy as np
 from msgspec.structs import replace
 
 from sooner.waits import shakenfist
-from sooner.waits.events import MAX_LINE, Event, Source, find_event, read_lines
+from sooner.waits.events import MAX_LINE, MAX_SECONDS, Source, find, moment, number, read_lines
 from sooner.waits.ledger import FLOOR, NOWHERE, Attempts, Entry, Ledger, Line
 from sooner.waits.slots import witnessed
-from sooner.waits.spans import rows_by
+from sooner.waits.spans import Floats, rows_by
 
 __all__ = ["MAX_LINE", "Source", "read_logs"]
 
 LOKI_PAGE = 5000  # lines: Loki's default cap on one query
-_MAX_SECONDS = 1e10  # three centuries: anything greater is no time, and no duration
+_EXACT = 2**52  # so much of a hash fits a float
 
-_Seconds = Annotated[float, msgspec.Meta(gt=-_MAX_SECONDS, lt=_MAX_SECONDS)]
+_Seconds = Annotated[float, msgspec.Meta(gt=-MAX_SECONDS, lt=MAX_SECONDS)]
 _Count = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
 
 
 class _Attempt(msgspec.Struct, gc=False):
-    """A line of Sooner's own log. One with a field of the wrong type is no sample."""
+    """A line of Sooner's own log. One that lacks a time, or has a wrong type, is no sample."""
 
+    event: Literal["attempt"]
+    enqueued_at: _Seconds
+    ready_at: _Seconds
+    started_at: _Seconds
+    run_seconds: _Seconds
     id: str | None = None
     task: str | None = None
     queue: str | None = None
@@ -36,12 +40,12 @@ class _Attempt(msgspec.Struct, gc=False):
     size: Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)] | None = None
     attempt: _Count | None = None
     outcome: str | None = None
-    enqueued_at: _Seconds | None = None
-    ready_at: _Seconds | None = None
-    started_at: _Seconds | None = None
-    run_seconds: _Seconds | None = None
     worker: str | None = None
     slots: _Count | None = None
+
+
+_as_attempt = msgspec.json.Decoder(_Attempt, strict=False).decode
+_as_event = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def read_logs(
@@ -57,54 +61,26 @@ def read_logs(
     return reader.ledger(floor)
 
 
-def _number(value: Any) -> float:
-    """Give NaN for anything but a plausible number. To Python, `true` is one."""
-    return value if type(value) in (float, int) and abs(value) < _MAX_SECONDS else nan
-
-
-def _text(value: Any, default: str) -> str:
-    return value if type(value) is str and value else default
-
-
-def _time(value: Any) -> float:
-    if type(value) is not str:
-        return _number(value)
-    try:
-        moment = datetime.fromisoformat(value)
-    except ValueError:
-        return nan
-    seconds = (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
-    return seconds if 0 <= seconds < _MAX_SECONDS else nan
-
-
 class _Reader:
     def __init__(self, since: float) -> None:
         self.since = since
-        self.entries = array("d")
-        self.lines: list[Line] = []
-        self.places: dict[Line, int] = {}
-        self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # to a line and a worker
+        self.entries = array("d")  # rows of Entry, in which a job is a hash
+        self.lines: dict[Line, int] = {}
         self.workers: dict[str, int] = {}
         self.slots: dict[int, int] = {}  # of Sooner's workers
-        self.seen: set[int] = set()  # hashes, since a million events' keys would fill the memory
-        self.began = inf
-        self.skipped = self.repeated = self.untimed = 0
+        self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # to a line and a worker
+        self.began = inf  # from when the log was surely being kept
+        self.skipped = self.untimed = 0
         self.notes: list[str] = []
 
     def read(self, source: Source) -> None:
         count = 0
-        for line in read_lines(source):
+        for text in read_lines(source):
             count += 1
-            event = find_event(line)
-            if event and event.get("event") == "attempt":
-                taken = self._sooner(event)
-            elif event:  # whatever it says, the log was being kept by then
-                if (logged := _time(event.get("ts"))) < self.began:
-                    self.began = logged
-                taken = event.get("message") == "execution duration" and self._shakenfist(
-                    event, logged
-                )
-            self.skipped += not (event and taken) and not line.isspace()
+            if '"attempt"' in text and (attempt := find(text, _as_attempt)):
+                self._sooner(attempt)
+            elif not ((event := find(text, _as_event)) and self._shakenfist(event)):
+                self.skipped += not text.isspace()
         if count == LOKI_PAGE:
             name = "Standard input" if source == "-" else source
             self.notes.append(
@@ -112,107 +88,89 @@ class _Reader:
                 "Fetch the window in smaller pages; they may overlap."
             )
 
-    def _is_new(self, identity: tuple[Any, ...]) -> bool:
-        before = len(self.seen)
-        self.seen.add(hash(identity))
-        self.repeated += len(self.seen) == before
-        return len(self.seen) > before
-
-    def _line(self, line: Line) -> int:
-        if line not in self.places:
-            self.places[line] = len(self.lines)
-            self.lines.append(line)
-        return self.places[line]
-
-    def _worker(self, name: str) -> int:
-        return self.workers.setdefault(name, len(self.workers) + 1)
-
-    def _shakenfist(self, event: Event, ended: float) -> bool:
-        extra = event.get("extra")
-        if type(extra) is not dict or isnan(wait := _number(extra.get("wait_seconds"))):
-            return False
-        for operation in event:
-            if operation.endswith("_op"):
-                break
-        else:
-            operation = "unknown"
-        queue, uuid = _text(extra.get("queue_name"), "unknown"), _text(event.get(operation), "")
-        run, count = _number(extra.get("seconds")), _number(extra.get("defer_count"))
-        count, timed = int(count) if count > 0 else 0, not isnan(ended)
-        identity = (uuid, timed and ended, queue, wait, run > 0 and run, count)
-        if ended < self.since or ((timed or uuid) and not self._is_new(identity)):
-            return True
-        if (queue, operation) not in self.known:
-            dispatcher = self._worker(shakenfist.parse(queue).dispatcher)
-            self.known[queue, operation] = self._line(shakenfist.line(queue, operation)), dispatcher
-        line, worker = self.known[queue, operation]
-        if not timed:  # it goes before every horizon, and takes no one's slot
-            ended, worker = 0.0, NOWHERE
-            self.untimed += 1
-        start = ended - run if run > 0 else ended
-        ready = enqueued = start - wait
-        if count:
-            ready += shakenfist.deferred_for(self.lines[line].group, count)
-        job = len(self.entries)
-        self.entries.fromlist(
-            [job, line, enqueued, nan, ready, start, ended, run, nan, worker, 0, count]
+    def _meet(self, key: tuple[Any, ...], line: Line, worker: str) -> tuple[int, int]:
+        self.known[key] = (
+            self.lines.setdefault(line, len(self.lines)),
+            self.workers.setdefault(worker, len(self.workers) + 1),
         )
-        return True
+        return self.known[key]
 
-    def _sooner(self, event: Event) -> bool:
-        try:
-            told = msgspec.convert(event, _Attempt, strict=False)
-        except (msgspec.ValidationError, UnicodeError):
-            return False
-        run = nan if told.run_seconds is None else told.run_seconds
-        start = told.started_at or _time(event.get("ts")) - run
-        ready = told.ready_at or told.enqueued_at
-        if not ready or isnan(start):
-            return False
-        enqueued, ended = told.enqueued_at or ready, start + run if run > 0 else start
-        if ended < self.began:
-            self.began = ended
-        # An id can come again once its job is pruned. 52 bits of the hash fit a float.
-        job = hash((told.id or start, enqueued)) % 2**52
-        if ended < self.since or not self._is_new((job, start)):
-            return True
+    def _sooner(self, told: _Attempt) -> None:
+        enqueued, ready, start = told.enqueued_at, told.ready_at, told.started_at
+        run = told.run_seconds
+        if (end := start + run) < self.began:
+            self.began = end
+        if end < self.since:
+            return
         key = (told.queue, told.priority, told.task, told.label, told.worker)
-        line, worker = self.known.get(key) or self._meet(key, told)
-        untold = max((told.attempt or 1) - 1, 0)  # counted only if the log lacks those attempts
+        line, worker = self.known.get(key) or self._meet_sooner(key, told)
+        job = hash((told.id or start, enqueued)) % _EXACT  # an id can come again once pruned
+        untold = (told.attempt or 1) - 1  # counted only if the log lacks those attempts
         due, size = nan if untold else ready, nan if told.size is None else told.size
         deferred = told.outcome == "deferred"
         self.entries.fromlist(
-            [job, line, enqueued, due, ready, start, ended, run, size, worker, deferred, untold]
+            [job, line, enqueued, due, ready, start, end, run, size, worker, deferred, untold]
+        )
+
+    def _meet_sooner(self, key: tuple[Any, ...], told: _Attempt) -> tuple[int, int]:
+        queue, priority, task = told.queue or "unknown", told.priority or 0, told.task or "unknown"
+        line = Line(queue, priority, task, told.label or "", lane=str(priority))
+        index, worker = self._meet(key, line, told.worker or "")
+        if told.slots and told.slots > 0:
+            self.slots[worker] = told.slots
+        return index, worker
+
+    def _shakenfist(self, event: dict[str, Any]) -> bool:
+        """Take the event if it is a sample."""
+        if (end := moment(event.get("ts"))) < self.began:
+            self.began = end
+        extra = event.get("extra")
+        if event.get("message") != "execution duration" or type(extra) is not dict:
+            return False
+        if isnan(wait := number(extra.get("wait_seconds"))):
+            return False
+        if end < self.since:
+            return True
+        operation, uuid = shakenfist.operation(event)
+        if type(name := extra.get("queue_name")) is not str or not name:
+            name = "unknown"
+        key, queue = (name, operation), shakenfist.parse(name)
+        line, worker = self.known.get(key) or self._meet(
+            key, shakenfist.line(name, operation), queue.dispatcher
+        )
+        if isnan(end):  # it goes before every horizon, and takes no one's slot
+            end, worker, uuid = 0.0, NOWHERE, uuid or str(len(self.entries))
+            self.untimed += 1
+        run, count = number(extra.get("seconds")), number(extra.get("defer_count"))
+        start = end - run if run > 0 else end
+        ready = enqueued = start - wait
+        if count := int(count) if count > 0 else 0:
+            ready += shakenfist.deferred_for(queue.group, count)
+        job = hash((uuid, line, end, wait, run > 0 and run, count)) % _EXACT
+        self.entries.fromlist(
+            [job, line, enqueued, nan, ready, start, end, run, nan, worker, 0, count]
         )
         return True
 
-    def _meet(self, key: tuple[Any, ...], told: _Attempt) -> tuple[int, int]:
-        priority, worker = told.priority or 0, self._worker(told.worker or "")
-        if told.slots and told.slots > 0:
-            self.slots[worker] = told.slots
-        queue, task = told.queue or "unknown", told.task or "unknown"
-        line = Line(queue, priority, task, told.label or "", lane=str(priority))
-        return self.known.setdefault(key, (self._line(line), worker))
-
     def ledger(self, floor: float | None) -> Ledger:
-        self.seen.clear()
-        attempts = Attempts.of(np.frombuffer(self.entries).reshape(-1, len(Entry._fields)))
+        entries = np.frombuffer(self.entries).reshape(-1, len(Entry._fields))
+        attempts, lines = Attempts.of(_without_repeats(entries)), list(self.lines)
         timed = attempts.worker != NOWHERE
-        since = max(self.since, attempts.since[timed].min()) if timed.any() else 0
-        until = attempts.end[timed].max() if timed.any() else 0
+        since = float(max(self.since, attempts.since[timed].min()) if timed.any() else 0)
+        until = float(attempts.end[timed].max(initial=since))
         if floor is None:
-            floor = shakenfist.FLOOR if any(line.group for line in self.lines) else FLOOR
+            floor = shakenfist.FLOOR if any(line.group for line in lines) else FLOOR
         ledger = Ledger(
-            lines=self.lines,
+            lines=lines,
             attempts=attempts,
-            since=float(since),
-            until=float(until),
+            since=since,
+            until=until,
             floor=floor,
             horizon=max(self.began, self.since),
-            workers=shakenfist.workers(self.lines, self.workers, float(since), float(until)),
+            workers=shakenfist.workers(lines, self.workers, since, until),
             skipped=self.skipped,
-            repeated=self.repeated,
-            notes=self.notes + shakenfist.notes(self.lines) + self._caveats(attempts),
+            repeated=len(entries) - len(attempts.job),
+            notes=self.notes + shakenfist.notes(lines) + self._caveats(attempts),
         )
         for worker, rows in rows_by(attempts.worker).items():
             if worker in self.slots:
@@ -232,3 +190,16 @@ class _Reader:
             ).any(),
         }
         return [caveat for caveat, applies in caveats.items() if applies]
+
+
+def _without_repeats(entries: Floats) -> Floats:
+    """Drop what overlapping pages repeat, and number the jobs in the order that they came."""
+    job, start = (entries[:, Entry._fields.index(name)] for name in ("job", "start"))
+    _, firsts, which, counts = np.unique(
+        job, return_index=True, return_inverse=True, return_counts=True
+    )
+    job[:] = firsts[which]
+    rows = np.flatnonzero(counts[which] > 1)
+    rows = rows[np.lexsort((start[rows], job[rows]))]
+    repeats = rows[1:][(np.diff(job[rows]) == 0) & (np.diff(start[rows]) == 0)]
+    return np.delete(entries, repeats, axis=0) if len(repeats) else entries

@@ -1,9 +1,10 @@
-"""What Shaken Fist's queue names mean: their classes, lanes, workers and deferrals."""
+"""What Shaken Fist's events and queue names mean: classes, lanes, workers and deferrals."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from sooner.waits.classes import UUID
 from sooner.waits.ledger import Line, Worker
@@ -26,6 +27,7 @@ class Queue(NamedTuple):
     dispatcher: str  # a node has one for each family, with slots of its own
 
 
+@lru_cache(maxsize=4096)
 def parse(name: str) -> Queue:
     """Read `<target>-<family>-<lane>`."""
     dispatcher, _, lane = name.rpartition("-")
@@ -39,6 +41,14 @@ def parse(name: str) -> Queue:
         on_node = _NODE if re.fullmatch(UUID, target, re.IGNORECASE) else group
         group = {"networknode": _NETWORK_NODE, "any": _ANY}.get(target, on_node)
     return Queue(group, lane, dispatcher)
+
+
+def operation(event: dict[str, Any]) -> tuple[str, str]:
+    """Give the type and the id of an event's operation."""
+    for key in event:
+        if key.endswith("_op"):
+            return key, uuid if type(uuid := event[key]) is str else ""
+    return "unknown", ""
 
 
 def line(name: str, operation: str) -> Line:
