@@ -1,0 +1,1 @@
+"""What the benchmarks of peers, scale and features share."""

@@ -1,0 +1,1 @@
+"""Sooner beside other Python job queues, all measured by the same code."""

@@ -1,0 +1,20 @@
+"""Sooner, with its defaults."""
+
+import sooner
+from benchmarks.harness.stamps import amark, mark, nap
+from benchmarks.peers.apps import SHOP_TASKS, URL
+from sooner.store.records import Selection
+
+app = sooner.App(URL)
+app.task(name="mark")(mark)
+app.task(name="amark")(amark)
+for name in SHOP_TASKS:
+    app.task(name=name, size=lambda number, seconds, size: size)(nap)
+
+enqueue = {name: task.enqueue for name, task in app.tasks.items()}
+aenqueue = {name: task.aenqueue for name, task in app.tasks.items()}
+enqueue_many = {name: task.enqueue_many for name, task in app.tasks.items()}
+
+
+def unsettled() -> int:
+    return app.store.jobs.count(Selection(states=("running",)))

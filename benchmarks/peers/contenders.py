@@ -1,0 +1,172 @@
+"""Who is measured, how each is tuned, and the environment that each peer runs in."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sooner-benchmarks"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuning:
+    options: str = ""
+    env: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return " ".join([*(f"{name}={value}" for name, value in self.env.items()), self.options])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contender:
+    name: str
+    library: str
+    requirements: str = ""  # none for Sooner, which runs in this environment
+    engine: str
+    synced: bool  # whether an enqueue is on disk when it returns
+    after_kill: str  # what becomes of a running job when its worker is killed, by its own docs
+    imports: str
+    tasks: tuple[str, ...] = ("mark",)
+    ways: tuple[str, ...] = ("enqueue",)  # of those that its module may have
+    jobs: int  # to drain: a second or two of work; fewer if they take long to enqueue
+    worker: str
+    drain: Tuning = Tuning()
+    pick_up: Tuning = Tuning()
+    shop: Tuning | None = None
+
+    @property
+    def module(self) -> str:
+        return f"benchmarks.peers.apps.{self.library}"
+
+    @property
+    def python(self) -> Path:
+        if not self.requirements:
+            return Path(sys.executable)
+        return CACHE / f"{self.library}-{platform.python_version()}" / "bin" / "python"
+
+    def install(self) -> None:
+        folder = self.python.parents[1]
+        receipt = folder / "installed"
+        if self.requirements and not (
+            receipt.exists() and receipt.read_text() == self.requirements
+        ):
+            print(f"installing {self.requirements} in {folder}", file=sys.stderr)
+            subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
+            pip = [self.python, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+            subprocess.run([*pip, *self.requirements.split()], check=True)
+            receipt.write_text(self.requirements)
+
+    def evaluate(self, code: str) -> str:
+        """Return what a new interpreter prints."""
+        return subprocess.check_output([self.python, "-c", code], text=True).strip()
+
+    def version(self) -> str:
+        return self.evaluate(f"from importlib.metadata import *; print(version({self.library!r}))")
+
+
+_SOONER = Contender(
+    name="sooner-sqlite",
+    library="sooner",
+    engine="sqlite",
+    synced=True,
+    after_kill="runs again",
+    imports="import sooner",
+    tasks=("mark", "amark"),
+    ways=("enqueue", "aenqueue", "enqueue_many"),
+    jobs=100_000,
+    worker="-m sooner worker {module}:app",
+    shop=Tuning(options="--slots 4"),
+)
+_HUEY = Contender(
+    name="huey-sqlite",
+    library="huey",
+    requirements="huey==3.6.* redis[hiredis]",
+    engine="sqlite",
+    synced=True,
+    after_kill="is lost",
+    imports="from huey import SqliteHuey",
+    jobs=10_000,
+    worker="-m huey.bin.huey_consumer {module}.app --quiet",
+    drain=Tuning(options="--workers 1"),
+    pick_up=Tuning(options="--workers 1"),
+    shop=Tuning(options="--workers 4"),
+)
+CONTENDERS = (
+    _SOONER,
+    _HUEY,
+    Contender(
+        name="taskito",
+        library="taskito",
+        requirements="taskito==0.22.*",
+        engine="sqlite",
+        synced=False,
+        after_kill="runs again",
+        imports="from taskito import Queue",
+        tasks=("mark", "amark"),
+        ways=("enqueue", "enqueue_many"),
+        jobs=2_000,
+        worker="-c 'from taskito.cli import main; main()' worker --app {module}:app",
+    ),
+    replace(_HUEY, name="huey-redis", engine="redis", synced=False),
+    Contender(
+        name="dramatiq",
+        library="dramatiq",
+        requirements="dramatiq[redis]==2.2.* hiredis",
+        engine="redis",
+        synced=False,
+        after_kill="runs again",
+        imports="import dramatiq",
+        jobs=10_000,
+        worker="-m dramatiq {module}:app --processes 1",
+        drain=Tuning(options="--threads 1", env={"dramatiq_queue_prefetch": "1000"}),
+        pick_up=Tuning(options="--threads 8"),
+        shop=Tuning(options="--threads 4", env={"dramatiq_queue_prefetch": "1000"}),
+    ),
+    Contender(
+        name="taskiq",
+        library="taskiq",
+        requirements="taskiq==0.13.* taskiq-redis hiredis uvloop",
+        engine="redis",
+        synced=False,
+        after_kill="runs again",
+        imports="import taskiq",
+        tasks=("amark", "mark"),
+        ways=("enqueue", "aenqueue"),
+        jobs=8_000,
+        worker="-m taskiq worker {module}:app --workers 1 --log-level WARNING",
+        drain=Tuning(options="--max-async-tasks 100"),
+    ),
+    Contender(
+        name="celery",
+        library="celery",
+        requirements="celery[redis]==5.7.* hiredis",
+        engine="redis",
+        synced=False,
+        after_kill="runs again in an hour",
+        imports="from celery import Celery",  # `import celery` alone puts off nearly all the work
+        jobs=4_000,
+        worker="-m celery --app {module}:app worker --without-mingle --without-gossip"
+        " --without-heartbeat",
+        drain=Tuning(options="--pool solo --prefetch-multiplier 64"),
+        pick_up=Tuning(options="--pool solo --prefetch-multiplier 64"),
+        shop=Tuning(options="--pool prefork --concurrency 4"),
+    ),
+    replace(_SOONER, name="sooner-postgres", engine="postgres", jobs=60_000),
+    Contender(
+        name="pgqueuer",
+        library="pgqueuer",
+        requirements="pgqueuer[asyncpg]==1.6.* uvloop",
+        engine="postgres",
+        synced=True,
+        after_kill="runs again",
+        imports="from pgqueuer import PgQueuer",
+        tasks=("amark",),
+        ways=("enqueue", "aenqueue", "enqueue_many"),
+        jobs=60_000,
+        worker="-m {module}",
+        drain=Tuning(options="--batch-size=1000"),
+        pick_up=Tuning(options="--batch-size=100"),
+    ),
+)
