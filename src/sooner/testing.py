@@ -93,4 +93,4 @@ class _Drain:
         return [Job.of(self._app, records[id_]) for id_ in self._ids if id_ in records]
 
     def close(self) -> None:
-        self._dispatcher.renew(lease=0.0)
+        self._chores.leave()

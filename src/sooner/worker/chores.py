@@ -97,6 +97,13 @@ class Chores:
         if listener:
             listener.close()
 
+    def leave(self) -> None:
+        """Share the last lessons and end the lease, so that others need not wait it out."""
+        self.close()
+        if self._dispatcher.id:
+            self.share()
+            self._dispatcher.renew(lease=0.0)
+
     def look(self) -> None:
         """Check everything that news would have told of."""
         dispatcher, upkeep = self._dispatcher, self._store.upkeep

@@ -4,7 +4,8 @@ from msgspec import Struct
 
 from sooner import checks
 from sooner.errors import InvalidInput
-from sooner.scheduling.policies import Settings
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.policies import Settings, make_policy
 from sooner.worker.dispatcher import LEASE
 
 
@@ -25,6 +26,7 @@ class Config(Struct, frozen=True, kw_only=True):
         checks.whole(self.slots, "--slots", 1, 10_000)
         checks.whole(self.processes, "--processes", 1, 256)
         checks.seconds(self.grace, "--grace")
+        make_policy(self.settings, Estimator())  # refuses bad settings before a store is created
         for queue in self.queues:
             checks.name(queue, "--queue")
         if checks.seconds(self.lease, "--lease") < 0.1:

@@ -84,11 +84,8 @@ class Supervisor:
         finally:
             for child in self._crew.children:
                 child.kill()
-            self._chores.close()
             with suppress(StoreError):
-                if self._dispatcher.id:
-                    self._chores.share()
-                    self._dispatcher.renew(lease=0.0)
+                self._chores.leave()
             self._journal.stopped()
 
     def _turn(self) -> bool:

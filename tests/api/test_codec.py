@@ -1,0 +1,183 @@
+"""Arguments arrive as they were sent, or are refused at enqueue."""
+
+import dataclasses
+import enum
+import math
+from datetime import UTC, date, datetime, timedelta, timezone
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sooner
+from sooner.codec import Codec
+from sooner.testing import run_jobs
+
+
+class Colour(enum.Enum):
+    RED = "red"
+
+
+@dataclasses.dataclass
+class Line:
+    sku: str
+    price: Decimal
+
+
+@dataclasses.dataclass
+class GiftLine(Line):
+    message: str = ""
+
+
+class Order(pydantic.BaseModel):
+    id: UUID
+    placed: datetime
+
+
+VALUES = [
+    (UUID, UUID(int=7)),
+    (datetime, datetime(2026, 3, 1, 12, 0, 0, 5, tzinfo=timezone(timedelta(hours=2)))),
+    (datetime, datetime(2026, 3, 1)),
+    (date, date(2026, 3, 1)),
+    (timedelta, timedelta(minutes=90)),
+    (Decimal, Decimal("19.990")),
+    (bytes, b"\x00\xff"),
+    (tuple[int, str], (1, "a")),
+    (set[int], {1, 2}),
+    (dict[int, str], {1: "a"}),
+    (Colour, Colour.RED),
+    (Path, Path("a/b.txt")),
+    (Line, Line("a", Decimal("1.10"))),
+    (list[Line], [Line("a", Decimal(1))]),
+    (Order, Order(id=UUID(int=1), placed=datetime(2026, 1, 1, tzinfo=UTC))),
+    (int, 2**63 + 1),
+    (str, "nul \0 and \N{SNOWMAN} and '; DROP TABLE job; --"),
+]
+
+
+def echo_task(app, type_, received):
+    def echo(value):
+        received.append(value)
+        return value
+
+    echo.__annotations__ = {"value": type_, "return": type_}
+    return app.task(name=f"echo{len(app.tasks)}")(echo)
+
+
+def test_annotated_values_arrive_and_return_as_sent(app):
+    received = []
+    jobs = [echo_task(app, type_, received).enqueue(value) for type_, value in VALUES]
+    run_jobs(app)
+    sent = [(type(value), value) for _, value in VALUES]
+    assert [(type(value), value) for value in received] == sent
+    assert [(type(job.result()), job.result()) for job in jobs] == sent
+
+
+@pytest.mark.parametrize(
+    "value",
+    [value for type_, value in VALUES if type_ not in (int, str)] + [math.nan, object(), "\ud800"],
+    ids=lambda value: type(value).__name__,
+)
+def test_unannotated_value_that_would_change_is_refused(embedded, value):
+    with pytest.raises(sooner.InvalidArguments, match="argument 'value'"):
+        echo_task(embedded, Any, []).enqueue(value)
+    assert not any(embedded.store.jobs.counts().values())
+
+
+def test_subclass_that_would_lose_fields_is_refused(embedded):
+    with pytest.raises(sooner.InvalidArguments, match="would arrive as Line, not GiftLine"):
+        echo_task(embedded, Line, []).enqueue(GiftLine("a", Decimal(1), "hi"))
+
+
+@pytest.mark.parametrize(
+    ("args", "kwargs", "message"),
+    [
+        (("a", "big"), {}, "cannot enqueue resize: argument 'pixels' must be int, got str"),
+        (("a", True), {}, "argument 'pixels' must be int, got bool"),
+        (("a",), {}, "missing a required argument: 'pixels'"),
+        (("a", 1, 2), {}, "too many positional arguments"),
+        (("a", 1), {"path": "b"}, "multiple values for argument 'path'"),
+        (("a", 1), {"colour": 1}, "unexpected keyword argument 'colour'"),
+        (("a" * 2**20, 1), {}, "the limit is 1,048,576"),
+    ],
+)
+def test_call_that_does_not_fit_names_its_fault(embedded, args, kwargs, message):
+    @embedded.task(name="resize")
+    def resize(path: str, pixels: int): ...
+
+    with pytest.raises(sooner.InvalidArguments, match=message):
+        resize.enqueue(*args, **kwargs)
+    assert not any(embedded.store.jobs.counts().values())
+
+
+def test_deep_or_circular_argument_is_refused(embedded):
+    echo = echo_task(embedded, Any, [])
+    deep, circular = [], []
+    circular.append(circular)
+    for _ in range(200):
+        deep = [deep]
+    for value in (deep, circular):
+        with pytest.raises(sooner.InvalidArguments, match="nested"):
+            echo.enqueue(value)
+
+
+def test_every_sort_of_parameter_is_passed(embedded):
+    @embedded.task
+    def call(a: int, /, b: int = 2, *rest: UUID, c: int, **more: Decimal):
+        return repr((a, b, rest, c, more))
+
+    job = call.enqueue(1, 5, UUID(int=1), c=3, d=Decimal(4))
+    run_jobs(embedded)
+    assert job.result() == call(1, 5, UUID(int=1), c=3, d=Decimal(4))
+
+
+def test_stored_job_that_no_longer_decodes_fails_alone(app):
+    def greet(name: str):
+        return name
+
+    old, fine = app.task(greet).enqueue("Ada"), app.task(name="fine")(greet).enqueue("Ada")
+    greet.__annotations__["name"] = int
+    app.task(greet)
+    run_jobs(app)
+    assert fine.result() == "Ada"
+    with pytest.raises(sooner.JobFailed, match="no longer fit"):
+        old.result()
+    assert old.attempts == 1
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [(object(), "cannot be encoded"), ("x" * 2**20, "the limit is")],
+    ids=["object", "large"],
+)
+def test_result_that_cannot_be_kept_fails_the_job_once(embedded, result, message):
+    job = embedded.task(name="make")(lambda: result).enqueue()
+    run_jobs(embedded, fast_forward=True)
+    with pytest.raises(sooner.JobFailed, match=message):
+        job.result()
+    assert job.attempts == 1
+
+
+leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
+anything = st.recursive(
+    leaves | st.uuids() | st.dates(),
+    lambda inner: (
+        st.lists(inner) | st.tuples(inner) | st.dictionaries(st.text() | st.integers(), inner)
+    ),
+    max_leaves=6,
+)
+
+
+@given(anything)
+def test_any_value_comes_back_identical_or_is_refused(value):
+    codec = Codec(lambda value: None, "task")
+    try:
+        payload = codec.encode((value,), {})
+    except sooner.InvalidArguments:
+        return
+    assert repr(codec.decode(payload.decode())) == repr(((), {"value": value}))

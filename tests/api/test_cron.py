@@ -1,0 +1,78 @@
+"""When schedules fire, and that each tick gives one job."""
+
+from datetime import datetime
+from zoneinfo import ZoneInfo
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import sooner
+from sooner.cron import Schedule
+from sooner.worker.ticker import Ticker
+
+PARIS = ZoneInfo("Europe/Paris")
+
+
+def ticks(schedule, after, until):
+    found = []
+    while (after := schedule.next_after(after)) <= until:
+        found.append(after)
+    return found
+
+
+@pytest.mark.parametrize(("month", "day", "hours"), [(3, 29, 23), (10, 25, 25)])
+def test_clock_change_gives_hourly_its_hours_and_daily_one_tick(month, day, hours):
+    start, end = (datetime(2026, month, d, tzinfo=PARIS).timestamp() - 1 for d in (day, day + 1))
+    assert len(ticks(Schedule("0 * * * *", PARIS), start, end)) == hours
+    for hour in range(5):
+        assert len(ticks(Schedule(f"30 {hour} * * *", PARIS), start, end)) == 1
+
+
+@given(
+    st.sampled_from(["*/20 * * * *", "30 2 * * *", "0 9 * * MON-FRI"]),
+    st.integers(0, 3 * 86400),
+    st.integers(0, 2 * 86400),
+)
+def test_latest_tick_is_the_last_of_those_missed(expression, offset, gap):
+    schedule = Schedule(expression, PARIS)
+    after = datetime(2026, 10, 23, tzinfo=PARIS).timestamp() + offset
+    assert schedule.latest(after, after + gap) == max(
+        ticks(schedule, after, after + gap), default=None
+    )
+
+
+def test_each_tick_gives_one_job_across_workers_and_an_outage_gives_one(app):
+    app.cron("* * * * *", name="sweep")(lambda: None)
+    workers = [Ticker(app) for _ in range(3)]
+    with app.store.db.session() as session:
+        now = session.now()
+
+    def jobs_by(minutes, tickers):
+        for ticker in tickers:
+            ticker.run(now + 60 * minutes)
+        return app.store.jobs.counts()["ready"]
+
+    assert jobs_by(0, workers) == 0
+    first = jobs_by(2, workers)
+    assert (first, jobs_by(3, workers), jobs_by(3, [Ticker(app)])) == (1, 2, 2)
+    assert jobs_by(600, [Ticker(app), *workers]) == 3
+
+
+@pytest.mark.parametrize(
+    ("expression", "tz", "message"),
+    [
+        ("61 * * * *", "UTC", "Bad minute"),
+        ("* * *", "UTC", "bad cron expression"),
+        ("0 0 31 2 *", "UTC", "bad cron expression"),
+        ("* * * * *", "Mars/Olympus", "unknown time zone"),
+    ],
+)
+def test_bad_schedule_is_refused_where_it_is_declared(embedded, expression, tz, message):
+    with pytest.raises(sooner.InvalidInput, match=message):
+        embedded.cron(expression, tz=tz)
+
+
+def test_cron_task_must_need_no_arguments(embedded):
+    with pytest.raises(sooner.InvalidInput, match="no arguments"):
+        embedded.cron("* * * * *", name="sweep")(lambda day: None)

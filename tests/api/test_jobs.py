@@ -1,0 +1,157 @@
+"""A job's life as its caller sees it, run by the test helper."""
+
+import asyncio
+
+import pytest
+
+import sooner
+from sooner.options import Rules
+from sooner.testing import arun_jobs, run_jobs, temporary_store
+from sooner.worker.attempt import retry_delay
+from tests.servers import wait_for
+
+
+def test_state_is_as_of_the_last_look(app):
+    job = app.task(name="one")(lambda: 1).enqueue()
+    run_jobs(app)
+    assert job.state == "ready"
+    assert job.refresh().state == app.job(job.id).state == "succeeded"
+
+
+def test_failure_comes_after_three_retries_with_its_traceback(app):
+    seen = []
+
+    @app.task
+    def charge():
+        seen.append((sooner.current_job().id, sooner.current_job().attempt))
+        raise KeyError("card")
+
+    job = charge.enqueue()
+    run_jobs(app, fast_forward=True)
+    assert seen == [(job.id, attempt) for attempt in (1, 2, 3, 4)]
+    with pytest.raises(sooner.JobFailed, match=r'(?s)in charge.*raise KeyError\("card"\)') as error:
+        job.result()
+    assert error.value.error_type == "KeyError"
+
+
+def test_backoff_doubles_with_jitter_up_to_an_hour():
+    rules = Rules(retries=100, backoff=2)
+    for failures, longest in (0, 2), (1, 4), (5, 64), (99, 3600):
+        delays = {retry_delay(rules, failures) for _ in range(20)}
+        assert len(delays) > 1
+        assert longest / 2 <= min(delays) <= max(delays) <= longest
+    assert retry_delay(rules, 100) is None
+
+
+def test_giving_up_spends_no_more_attempts_and_retry_starts_afresh(app):
+    @app.task
+    def flaky():
+        if sooner.current_job().attempt == 1:
+            raise sooner.GiveUp("no such customer")
+        return "found"
+
+    job = flaky.enqueue()
+    run_jobs(app, fast_forward=True)
+    assert (job.refresh().state, job.error.message) == ("failed", "no such customer")
+    assert job.retry()
+    run_jobs(app)
+    assert job.result() == "found"
+    assert not job.retry()
+
+
+def test_defer_spends_no_retry(app):
+    @app.task(retries=0)
+    def poll():
+        if sooner.current_job().attempt < 6:
+            raise sooner.Defer(60)
+        return "ready"
+
+    job = poll.enqueue()
+    run_jobs(app)
+    assert job.refresh().state == "scheduled"
+    run_jobs(app, fast_forward=True)
+    assert job.result() == "ready"
+
+
+def test_cancelled_job_never_runs(app):
+    job = app.task(name="one")(lambda: 1).enqueue()
+    assert job.cancel()
+    assert not job.cancel()
+    assert run_jobs(app) == []
+    with pytest.raises(sooner.JobCancelled):
+        job.result()
+
+
+def test_job_that_does_not_start_in_time_expires(app):
+    job = app.task(name="one")(lambda: 1).using(expires=1e-6).enqueue()
+    wait_for(lambda: run_jobs(app) or job.refresh().state == "expired")
+    with pytest.raises(sooner.JobExpired):
+        job.result()
+
+
+def test_result_gives_up_at_its_timeout(app):
+    job = app.task(name="one")(lambda: 1).enqueue()
+    with pytest.raises(TimeoutError, match="still ready"):
+        job.result(timeout=0.01)
+    with pytest.raises(TimeoutError, match="still ready"):
+        asyncio.run(job.aresult(timeout=0.01))
+
+
+def test_unknown_job_is_named(app):
+    with pytest.raises(sooner.JobNotFound, match="nul"):
+        app.job("nul\0")
+
+
+def test_async_twins_work_on_the_callers_loop(app):
+    @app.task
+    async def loop_id() -> int:
+        return id(asyncio.get_running_loop())
+
+    async def main():
+        job, dropped = await loop_id.aenqueue_many([(), ()])
+        assert await dropped.acancel()
+        assert await app.apause(task=loop_id)
+        assert await arun_jobs(app) == []
+        assert await app.aresume(task=loop_id)
+        assert await arun_jobs(app) == [job]
+        assert (await app.ajob(job.id)).state == (await job.arefresh()).state == "succeeded"
+        assert await job.aresult() == id(asyncio.get_running_loop())
+
+    asyncio.run(main())
+
+
+def test_helper_runs_jobs_on_copies_made_by_the_real_codec(embedded):
+    @embedded.task
+    def extend(items: list[int]):
+        items.append(2)
+        return tuple(items)
+
+    items = [1]
+    job = extend.enqueue(items)
+    run_jobs(embedded)
+    assert (items, job.result()) == ([1], [1, 2])
+
+
+def test_helper_stops_a_job_that_defers_for_ever(embedded, monkeypatch):
+    monkeypatch.setattr("sooner.testing.MAX_ATTEMPTS", 5)
+
+    @embedded.task
+    def never():
+        raise sooner.Defer(1)
+
+    never.enqueue()
+    with pytest.raises(sooner.SoonerError, match="has run 5 times"):
+        run_jobs(embedded, fast_forward=True)
+
+
+def test_temporary_store_leaves_the_real_one_alone(embedded, tmp_path):
+    task = embedded.task(name="one")(lambda: 1)
+    with temporary_store(embedded):
+        job = task.enqueue()
+        assert run_jobs(embedded) == [job]
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_current_job_outside_a_job_is_an_error():
+    with pytest.raises(sooner.SoonerError, match="no current job"):
+        sooner.current_job()

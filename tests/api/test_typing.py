@@ -1,0 +1,37 @@
+"""What a type checker makes of a user's program."""
+
+from mypy import api
+
+PROGRAM = """\
+from typing import assert_type
+import sooner
+
+app = sooner.App()
+
+@app.task(retries=3, size=lambda path, pixels: pixels)
+def resize(path: str, pixels: int) -> str: return path
+
+@app.task
+async def fetch(url: str) -> bytes: return b""
+
+async def main() -> None:
+    assert_type(resize.enqueue("a.jpg", 1), sooner.Job[str])
+    assert_type(resize("a.jpg", 1), str)
+    assert_type(resize.using(priority=1).enqueue("a.jpg", pixels=1).result(), str)
+    assert_type(await (await fetch.aenqueue("u")).aresult(), bytes)
+    assert_type(await fetch("u"), bytes)
+    resize.enqueue("a.jpg", "big")  # wrong
+    resize.using(priority=1).enqueue("a.jpg")  # wrong
+    resize.using(priority="high")  # wrong
+    await fetch.aenqueue(5)  # wrong
+    app.task(retrys=3)  # wrong
+"""
+
+
+def test_wrong_calls_fail_mypy_and_right_ones_keep_their_types(tmp_path):
+    (path := tmp_path / "shop.py").write_text(PROGRAM)
+    options = ["--strict", "--config-file=", "--follow-imports=silent", "--cache-dir=/dev/null"]
+    report, _, _ = api.run([*options, str(path)])
+    flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
+    wrong = {at for at, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
+    assert flagged == wrong, report

@@ -1,0 +1,130 @@
+"""Which job a real worker starts next."""
+
+from tests.servers import wait_for
+
+TASKS = """
+    @app.task
+    def step(name: str):
+        note("order", name)
+
+    @app.task
+    def endless():
+        note("endless")
+        until("end")
+
+    @app.task
+    def tiny(block: bool = False):
+        if block:
+            note("blocked")
+            until("go")
+"""
+
+
+def test_no_job_waits_behind_an_endless_one_while_a_slot_is_free(project):
+    shop = project.tasks(TASKS)
+    project.worker("--slots", 2)
+    shop.tiny.enqueue_many([()] * 50)[-1].result(30)
+    # The endless job is of a kind known to be tiny, so others are claimed along with it.
+    endless, *others = shop.tiny.enqueue_many([(True,)] + [()] * 500)
+    for job in others:
+        job.result(30)
+    assert endless.refresh().state == "running"
+
+
+def test_jobs_held_behind_a_tiny_one_that_turns_slow_go_to_another_worker(project):
+    shop = project.tasks(TASKS)
+    project.worker("--slots", 1)
+    shop.tiny.enqueue_many([()] * 200)[-1].result(30)
+    _, *others = shop.tiny.enqueue_many([(True,)] + [()] * 50)
+    wait_for(lambda: project.notes("blocked"))
+    project.worker("--slots", 1)
+    for job in others:
+        job.result(30)
+    assert {job.attempts for job in others} == {1}
+
+
+def test_urgent_job_behind_ten_thousand_starts_next(project):
+    shop = project.tasks(TASKS)
+    project.worker("--slots", 1)
+    shop.endless.enqueue()
+    wait_for(lambda: project.notes("endless"))
+    shop.step.enqueue_many([("routine",)] * 10_000)
+    urgent = shop.step.using(priority=10).enqueue("urgent")
+    project.allow("end")
+    urgent.result(30)
+    assert project.notes("order")[0] == "urgent"
+
+
+def test_jobs_of_one_kind_start_in_the_order_they_became_ready(project):
+    shop = project.tasks(TASKS)
+    names = [str(n) for n in range(2000)]
+    shop.step.enqueue_many([(name,) for name in names[:1000]])
+    worker = project.worker("--slots", 1)
+    jobs = [shop.step.enqueue(name) for name in names[1000:1100]]
+    jobs += shop.step.enqueue_many([(name,) for name in names[1100:]])
+    wait_for(lambda: len(project.notes("order")) == len(names))
+    assert project.notes("order") == names, worker.log
+
+
+def test_job_that_is_not_due_holds_up_nothing(project):
+    shop = project.tasks(TASKS)
+    later = shop.step.using(delay=3600, priority=100).enqueue("later")
+    shop.step.enqueue("now")
+    project.drain("--slots", 1)
+    assert (project.notes("order"), later.refresh().state) == (["now"], "scheduled")
+
+
+def test_short_jobs_go_first_by_what_an_earlier_worker_learned(project):
+    shop = project.tasks("""
+        @app.task(size=lambda ms: ms)
+        def nap(ms: int):
+            note("order", ms)
+            time.sleep(ms / 1000)
+    """)
+    shop.nap.enqueue_many([(1,), (1,), (1,), (200,)])
+    project.drain("--slots", 1, "--policy", "fifo")
+    assert project.notes("order") == ["1", "1", "1", "200"]
+    shop.nap.enqueue_many([(200,)] * 3 + [(1,)] * 3)
+    project.drain("--slots", 1)
+    assert project.notes("order")[-1] == "200"
+
+
+STREAM = """
+    @app.task(priority=10)
+    def urgent():
+        time.sleep(0.003)
+        note("urgent")
+        urgent.enqueue()
+
+    @app.task(priority=-10)
+    def background(): ...
+"""
+
+
+def test_low_lane_moves_under_an_endless_urgent_stream(project):
+    shop = project.tasks(STREAM)
+    shop.urgent.enqueue_many([()] * 20)
+    jobs = shop.background.enqueue_many([()] * 5)
+    project.worker("--slots", 1)
+    for job in jobs:
+        job.result(30)
+    assert shop.app.store.jobs.counts()["ready"] >= 10
+
+
+def test_lane_share_of_zero_is_strict(local):
+    shop = local.tasks(STREAM)
+    shop.urgent.enqueue_many([()] * 20)
+    job = shop.background.enqueue()
+    local.worker("--slots", 1, "--lane-share", 0)
+    wait_for(lambda: len(local.notes("urgent")) > 100)
+    assert job.refresh().state == "ready"
+
+
+def test_reserved_slot_stays_free_of_background_jobs(project):
+    shop = project.tasks(TASKS)
+    shop.endless.using(priority=-1).enqueue_many([()] * 5)
+    project.worker("--slots", 3, "--reserve", 1)
+    wait_for(lambda: len(project.notes("endless")) == 2)
+    for _ in range(3):
+        shop.step.enqueue("normal").result(30)
+    assert len(project.notes("endless")) == 2

@@ -1,0 +1,134 @@
+"""Timeouts and cancels really stop a running job, and only that job."""
+
+import pytest
+
+import sooner
+from tests.servers import wait_for
+from tests.worker.test_leases import gone
+
+NEIGHBOURS = """
+    @app.task
+    def neighbour():
+        note("neighbours")
+        until("go")
+
+    @app.task
+    async def async_neighbour():
+        note("neighbours")
+        await auntil("go")
+"""
+
+# Each attempt holds a file lock for as long as it runs, so an overlap fails the next one.
+STUCK = """
+    import fcntl
+
+    @app.task(timeout=0.3, retries=1, backoff=0)
+    {define} stuck():
+        with (HERE / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            {block}
+"""
+
+
+@pytest.mark.parametrize(
+    ("url", "define", "block"),
+    [
+        ("sqlite", "def", "time.sleep(600)"),
+        ("postgres", "def", "time.sleep(600)"),
+        ("sqlite", "def", "import ctypes; ctypes.PyDLL(None).sleep(600)"),
+        ("sqlite", "async def", "await asyncio.sleep(600)"),
+        ("postgres", "async def", "await asyncio.sleep(600)"),
+        ("sqlite", "async def", "time.sleep(600)"),
+        ("sqlite", "async def", "while True: pass"),
+    ],
+    indirect=["url"],
+)
+def test_timed_out_job_has_stopped_before_its_retry_and_neighbours_run_on(project, define, block):
+    shop = project.tasks(NEIGHBOURS + STUCK.format(define=define, block=block))
+    neighbours = [shop.neighbour.enqueue(), shop.async_neighbour.enqueue()]
+    project.worker()
+    wait_for(lambda: len(project.notes("neighbours")) == 2)
+    job = shop.stuck.enqueue()
+    with pytest.raises(sooner.JobFailed, match=r"timeout of 0\.3 s"):
+        job.result(30)
+    assert [attempt.ending for attempt in shop.app.store.jobs.attempts(job.id)] == ["timeout"]
+    project.allow("go")
+    for neighbour in neighbours:
+        neighbour.result(30)
+    assert len(project.notes("neighbours")) == 2
+
+
+def test_timeout_ends_what_the_job_started(local):
+    shop = local.tasks("""
+        @app.task(timeout=1, retries=0)
+        def convert():
+            import subprocess
+            child = subprocess.Popen(["sleep", "600"])
+            note("pids", child.pid)
+            child.wait()
+    """)
+    job = shop.convert.enqueue()
+    local.drain()
+    [pid] = local.notes("pids")
+    wait_for(lambda: gone(pid))
+    assert job.refresh().error.type == "Timeout"
+
+
+def test_async_job_that_swallows_its_cancellation_loses_its_process(local):
+    shop = local.tasks("""
+        import sooner.worker.crew
+        sooner.worker.crew.STOP_SECONDS = 0.2
+
+        @app.task(timeout=0.2, retries=0)
+        async def stubborn():
+            note("pids", os.getpid())
+            while True:
+                try:
+                    await asyncio.sleep(600)
+                except asyncio.CancelledError:
+                    pass
+    """)
+    job = shop.stubborn.enqueue()
+    local.worker()
+    with pytest.raises(sooner.JobFailed, match="Timeout"):
+        job.result(30)
+    assert gone(*local.notes("pids"))
+
+
+def test_jobs_with_a_timeout_share_a_pooled_process(local):
+    shop = local.tasks("@app.task(timeout=60)\ndef pid() -> int: return os.getpid()")
+    jobs = shop.pid.enqueue_many([()] * 20)
+    local.drain("--slots", 1)
+    assert len({job.result() for job in jobs}) == 1
+
+
+def test_cancel_reaches_each_sort_of_running_job(project):
+    shop = project.tasks("""
+        @app.task
+        async def awaiting():
+            note("started")
+            try:
+                await asyncio.sleep(600)
+            finally:
+                note("cleaned")
+
+        @app.task(timeout=600)
+        def killable():
+            note("started")
+            time.sleep(600)
+
+        @app.task
+        def polite():
+            note("started")
+            while not sooner.current_job().cancelled:
+                time.sleep(0.005)
+            note("cleaned")
+    """)
+    jobs = [task.enqueue() for task in (shop.awaiting, shop.killable, shop.polite)]
+    project.worker()
+    wait_for(lambda: len(project.notes("started")) == 3)
+    for job in jobs:
+        assert job.cancel()
+        with pytest.raises(sooner.JobCancelled):
+            job.result(30)
+    assert (len(project.notes("started")), len(project.notes("cleaned"))) == (3, 2)

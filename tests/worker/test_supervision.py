@@ -1,0 +1,179 @@
+"""Children that crash, freeze, grow or are told to stop."""
+
+import os
+import signal
+
+import pytest
+
+import sooner
+from sooner.worker.crew import MAX_CRASHES
+from tests.servers import wait_for
+from tests.worker.test_leases import gone
+
+TASKS = """
+    @app.task(retries=0)
+    def work(name: str = "go") -> int:
+        note("runs", os.getpid())
+        until(name)
+        return sooner.current_job().attempt
+
+    @app.task
+    def pid() -> int:
+        return os.getpid()
+"""
+
+
+def test_job_that_kills_its_process_fails_and_its_neighbours_do_not(project):
+    shop = project.tasks(
+        TASKS
+        + """
+    @app.task(retries=100)
+    def poison():
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    )
+    neighbours = shop.work.enqueue_many([()] * 2)
+    project.worker()
+    wait_for(lambda: len(project.notes("runs")) == 2)
+    poison = shop.poison.enqueue()
+    with pytest.raises(sooner.JobFailed, match="killed by signal 9"):
+        poison.result(60)
+    project.allow("go")
+    assert poison.attempts == MAX_CRASHES
+    assert [job.result(30) for job in neighbours] == [2, 2]
+
+
+def test_crash_among_tiny_jobs_is_pinned_on_the_right_one(local):
+    shop = local.tasks("""
+        @app.task(retries=0)
+        def tiny(n: int):
+            if n == 700:
+                os._exit(1)
+    """)
+    jobs = shop.tiny.enqueue_many([(n,) for n in range(1000)])
+    local.drain()
+    assert [n for n, job in enumerate(jobs) if job.refresh().state != "succeeded"] == [700]
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_dead_or_frozen_child_is_replaced_and_the_other_runs_on(local, number):
+    shop = local.tasks(TASKS)
+    jobs = shop.work.enqueue_many([()] * 2)
+    local.worker("--processes", 2, "--slots", 1, "--lease", 1)
+    wait_for(lambda: len(set(local.notes("runs"))) == 2)
+    os.kill(int(local.notes("runs")[0]), number)
+    wait_for(lambda: len(local.notes("runs")) == 3)
+    local.allow("go")
+    assert sorted(job.result(30) for job in jobs) == [1, 2]
+
+
+def test_killed_supervisor_leaves_nothing_behind_even_with_the_gil_held(local):
+    shop = local.tasks("""
+        @app.task
+        def hog():
+            import ctypes, subprocess
+            note("pids", subprocess.Popen(["sleep", "600"]).pid)
+            ctypes.PyDLL(None).sleep(600)
+    """)
+    shop.hog.enqueue()
+    worker = local.worker("--processes", 2)
+    wait_for(lambda: local.notes("pids"))
+    family = worker.children()
+    worker.kill()
+    assert len(family) == 3
+    wait_for(lambda: all(gone(process.pid) for process in family))
+
+
+def test_term_drains_then_hands_back_without_spending_a_retry(project):
+    shop = project.tasks(TASKS)
+    quick, slow, waiting = shop.work.enqueue_many([("quick",), ("slow",), ("slow",)])
+    worker = project.worker("--slots", 2, "--grace", 2)
+    wait_for(lambda: len(project.notes("runs")) == 2)
+    worker.terminate()
+    wait_for(lambda: "stopping" in worker.log)
+    project.allow("quick")
+    assert worker.wait(30) == 0
+    assert [(job.refresh().state, job.attempts) for job in (quick, slow, waiting)] == [
+        ("succeeded", 1),
+        ("ready", 1),
+        ("ready", 0),
+    ]
+    assert all(map(gone, project.notes("runs")))
+    project.allow("slow")
+    project.drain()
+    assert slow.result(0) == 2
+
+
+def test_second_signal_hands_back_at_once(project):
+    shop = project.tasks(TASKS)
+    job = shop.work.enqueue()
+    worker = project.worker("--grace", 3600)
+    wait_for(lambda: project.notes("runs"))
+    worker.send_signal(signal.SIGINT)
+    wait_for(lambda: "stopping" in worker.log)
+    worker.send_signal(signal.SIGINT)
+    assert worker.wait(30) == 0
+    assert job.refresh().state == "ready"
+
+
+def test_term_to_every_process_of_a_unit_still_drains(local):
+    shop = local.tasks(TASKS)
+    job = shop.work.enqueue()
+    worker = local.worker()
+    wait_for(lambda: local.notes("runs"))
+    for process in (*worker.children(), worker):
+        process.terminate()
+    wait_for(lambda: "stopping" in worker.log)
+    local.allow("go")
+    assert (worker.wait(30), job.result(0)) == (0, 1)
+
+
+def test_child_is_recycled_by_job_count(local):
+    shop = local.tasks(TASKS)
+    jobs = shop.pid.enqueue_many([()] * 30)
+    local.drain("--max-jobs", 10)
+    pids = [job.result() for job in jobs]
+    assert max(map(pids.count, pids)) == 10
+    assert {job.attempts for job in jobs} == {1}
+
+
+def test_child_is_recycled_by_memory(local):
+    shop = local.tasks("""
+        LEAK = []
+
+        @app.task
+        def leak() -> int:
+            LEAK.append(b"x" * (150 << 20))
+            return os.getpid()
+    """)
+    local.worker("--max-memory", 120)
+    first = shop.leak.enqueue().result(30)
+    wait_for(lambda: gone(first))
+    assert shop.leak.enqueue().result(30) != first
+
+
+def test_hooks_bracket_the_jobs_of_each_process(local):
+    shop = local.tasks("""
+        @app.on_startup
+        async def connect(): note(os.getpid(), "open")
+
+        @app.on_shutdown
+        def disconnect(): note(os.getpid(), "close")
+
+        @app.task
+        def use() -> int:
+            note(os.getpid(), "use")
+            return os.getpid()
+    """)
+    jobs = shop.use.enqueue_many([()] * 2)
+    local.drain("--max-jobs", 1)
+    assert [local.notes(job.result()) for job in jobs] == [["open", "use", "close"]] * 2
+
+
+def test_failing_startup_hook_stops_the_worker_and_spends_no_attempt(local):
+    shop = local.tasks(TASKS + "\n    @app.on_startup\n    def broken(): raise OSError('no cache')")
+    job = shop.pid.enqueue()
+    worker = local.worker()
+    assert worker.wait(30) == 1
+    assert "no cache" in worker.log
+    assert (job.refresh().state, job.attempts) == ("ready", 0)
