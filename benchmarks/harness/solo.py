@@ -1,5 +1,6 @@
 """Measuring Sooner alone: this process enqueues, and `sooner worker` runs the jobs."""
 
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -80,6 +81,7 @@ def main(doc: str, measures: Mapping[str, Callable[[Bench], Lines]]) -> None:
     options = parser.parse_args()
     engines = [options.store] if options.store else ENGINES
     describe_machine(engines)
+    logging.getLogger("sooner").setLevel(logging.ERROR)  # not a line for each new store
     failures = []
     with Servers() as servers:
         for name in options.measures:

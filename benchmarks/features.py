@@ -1,0 +1,246 @@
+"""Times each of Sooner's features, small and large, on both stores.
+
+    python -m benchmarks.features
+    python -m benchmarks.features handoff graphs --store postgres --size 0.1
+
+Jobs do next to nothing, so the figures are Sooner's own costs. A rate runs from the first job's
+start until the store has recorded every end.
+"""
+
+import asyncio
+import statistics
+import subprocess
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks.harness import apps
+from benchmarks.harness.apps import full, mark
+from benchmarks.harness.console import figure
+from benchmarks.harness.solo import Bench, Lines, Solo, main, timed
+from sooner import Job
+from sooner.task import Enqueuer
+from tests.servers import free_port, listening
+
+HANDOFF_TARGETS = {"sqlite": 0.002, "postgres": 0.005}
+
+
+def _spread(seconds: list[float]) -> str:
+    median, tail = 1000 * np.quantile(seconds, [0.5, 0.99])
+    return f"median {figure(median)} ms, p99 {figure(tail)} ms"
+
+
+def _sizes(bench: Bench) -> tuple[int, int]:
+    return bench.sized(1_000), bench.sized(10_000)
+
+
+def commands(bench: Bench) -> Lines:
+    """Each command from start to end, with a history of 100 jobs and of 100,000."""
+    times: dict[str, list[float]] = {}
+    for jobs in (100, bench.sized(100_000)):
+        with Solo(bench, jobs, "bare") as trial:
+            trial.fill()
+            job = trial.app.tasks["mark"].enqueue(0)
+            _run(trial, f"{trial.worker_command} --burst")
+            arguments = {"worker --burst": f"{trial.worker_command} --burst"}
+            arguments["why"] = f"-m sooner why {job.id}"
+            for name in ("--help", "status", "jobs", "report", "export", "simulate --slots 4"):
+                arguments[name] = f"-m sooner {name}"
+            for name, each in arguments.items():
+                times.setdefault(name, []).append(timed(partial(_run, trial, each)))
+            times.setdefault("serve, until it listens", []).append(timed(partial(_serve, trial)))
+    for name, (small, large) in times.items():
+        yield f"sooner {name}", f"{figure(1000 * small)} ms, {figure(1000 * large)} ms"
+
+
+def _run(trial: Solo, arguments: str) -> None:
+    if trial.spawn(arguments, stdout=subprocess.DEVNULL).wait():
+        raise trial.failure(f"`python {arguments}` failed")
+
+
+def _serve(trial: Solo) -> None:
+    port = free_port()
+    trial.start_worker(f"-m sooner serve --port {port}")
+    trial.wait(lambda: listening(port))
+
+
+def result(bench: Bench) -> Lines:
+    """From enqueue until the caller has the result."""
+
+    async def one() -> float:
+        began = time.monotonic()
+        await (await apps.echo.aenqueue("x")).aresult(timeout=120)
+        return time.monotonic() - began
+
+    async def in_turn(count: int) -> list[float]:
+        return [await one() for _ in range(count)]
+
+    async def at_once(count: int) -> None:
+        await asyncio.gather(*(one() for _ in range(count)))
+
+    with Solo(bench, 1) as trial:
+        trial.work()
+        yield "result()", _round_trips(trial, bench.sized(300), apps.echo, "x")
+        yield "aresult()", _spread(asyncio.run(in_turn(bench.sized(300))))
+        yield "a sync task with a timeout", _round_trips(trial, bench.sized(300), apps.isolated, 0)
+        for count in _sizes(bench):
+            seconds = timed(lambda count=count: asyncio.run(at_once(count)))
+            yield f"{count:,} aresult() at once", f"{figure(count / seconds)}/s"
+
+
+def _round_trips(trial: Solo, count: int, task: Enqueuer[..., Any], argument: object) -> str:
+    return _spread([timed(lambda: trial.finish(task.enqueue(argument))) for _ in range(count)])
+
+
+def payloads(bench: Bench) -> Lines:
+    """Arguments and results of 100 KB, which do not compress well."""
+    text = np.random.default_rng(0).bytes(50_000).hex()
+    jobs = bench.sized(1_000)
+    with Solo(bench, jobs) as trial:
+        seconds = timed(lambda: [apps.carry.enqueue(number, text) for number in range(jobs)])
+        yield "enqueue", f"{figure(jobs / seconds)}/s"
+        yield "drain", f"{figure(trial.run_all())}/s, worker {trial.memory():.0f} MB"
+        yield "there and back", _round_trips(trial, bench.sized(100), apps.echo, text)
+
+
+def retries(bench: Bench) -> Lines:
+    """Every job raises once, and is retried with no backoff."""
+    for jobs in _sizes(bench):
+        with Solo(bench, jobs) as trial:
+            trial.work()
+            began = time.monotonic()
+            trial.fill(apps.fail_once)
+            trial.drain(lambda trial=trial: trial.count("running"))
+            yield f"{jobs:,} jobs", f"{figure(2 * jobs / (time.monotonic() - began))} attempts/s"
+
+
+def handoff(bench: Bench) -> Lines:
+    """From a parent's last line to its child's first."""
+    pairs = bench.sized(200)
+    with Solo(bench, 2 * pairs) as trial:
+        trial.work()
+        for number in range(0, 2 * pairs, 2):
+            with full.batch():
+                mark.using(after=[apps.nap.enqueue(number, 0.005, None)]).enqueue(number + 1)
+            trial.wait_for_job(number + 1)
+        gaps, target = list(trial.stamps[1::2] - trial.stamps[::2]), HANDOFF_TARGETS[bench.engine]
+        if min(gaps) < 0:
+            raise trial.failure("a child started before its parent ended")
+        verdict = "met" if statistics.median(gaps) < target else "NOT MET"
+        yield f"{pairs} pairs", f"{_spread(gaps)} (target {1000 * target:g} ms: {verdict})"
+
+
+def _fan_out(jobs: int) -> None:
+    mark.using(after=[mark.enqueue(0)]).enqueue_many([(n,) for n in range(1, jobs)])
+
+
+def _fan_in(jobs: int) -> None:
+    mark.using(after=mark.enqueue_many([(n,) for n in range(1, jobs)])).enqueue(0)
+
+
+def _chain(jobs: int) -> None:
+    last: list[Job[None]] = []
+    for number in range(jobs):
+        last = [mark.using(after=last).enqueue(number)]
+
+
+def graphs(bench: Bench) -> Lines:
+    """Fan-out, fan-in and chains. In linear time, the cost a job stays level."""
+    for name, build in {"fan-out": _fan_out, "fan-in": _fan_in, "chain": _chain}.items():
+        for jobs in _sizes(bench):
+            with Solo(bench, jobs) as trial:
+                stored = _in_one_batch(trial, partial(build, jobs))
+                yield (
+                    f"{name} of {jobs:,}",
+                    f"a job: {figure(1e6 * stored / jobs)} us to enqueue,"
+                    f" {figure(1e6 / trial.run_all())} us to run",
+                )
+
+
+def _in_one_batch(trial: Solo, build: Callable[[], object]) -> float:
+    trial.count("ready")  # creates the tables
+    began = time.monotonic()
+    with full.batch():
+        build()
+    return time.monotonic() - began
+
+
+def coalescing(bench: Bench) -> Lines:
+    """Enqueues of one key during its run cause exactly one more; and what folding costs."""
+    yield _during_one_run(bench)
+    for jobs in _sizes(bench):
+        for keys in (1, jobs // 10 + 1, jobs):
+            with Solo(bench, keys) as trial:
+                stored = _in_one_batch(trial, partial(_on_keys, jobs, keys))
+                ended = keys / trial.run_all()
+                if (succeeded := trial.count("succeeded")) != jobs:
+                    raise trial.failure(f"{succeeded:,} of {jobs:,} jobs succeeded")
+                yield (
+                    f"{jobs:,} jobs on {keys:,} key(s)",
+                    f"a job: {figure(1e6 * stored / jobs)} us to enqueue,"
+                    f" {figure(1e6 * ended / jobs)} us to end",
+                )
+
+
+def _on_keys(jobs: int, keys: int) -> None:
+    for number in range(jobs):
+        mark.using(coalesce=str(number % keys)).enqueue(number % keys)
+
+
+def _during_one_run(bench: Bench) -> tuple[str, str]:
+    count, task = bench.sized(1_000), apps.tally.using(coalesce="key")
+    with Solo(bench, 1) as trial:
+        hold, runs = trial.folder / "hold", trial.folder / "runs"
+        hold.touch()
+        trial.work()
+        task.enqueue(0)
+        trial.wait(runs.exists)
+        seconds = timed(lambda: [task.enqueue(number) for number in range(1, count + 1)])
+        hold.unlink()
+        trial.wait(lambda: trial.count("succeeded") == count + 1)
+        more = runs.read_text().split()[1:]
+        if more != [str(count)]:
+            raise trial.failure(f"expected one more run, with the newest argument; got {more}")
+        figures = f"{len(more)} more run; {figure(count / seconds)} enqueues/s"
+        return f"{count:,} enqueues during one run", figures
+
+
+def limits(bench: Bench) -> Lines:
+    """Tasks under a limit that holds across workers, and sync tasks with a timeout."""
+    for name, task, jobs, workers in (
+        *(("concurrency=2", apps.two_at_once, jobs, 1) for jobs in _sizes(bench)),
+        ("concurrency=2", apps.two_at_once, bench.sized(1_000), 2),
+        (f"rate={apps.RATE}", apps.paced, bench.sized(3 * apps.RATE), 2),
+        ("timeout=60", apps.isolated, bench.sized(10_000), 1),
+    ):
+        with Solo(bench, jobs) as trial:
+            trial.fill(task)
+            rate = trial.run_all(workers=workers)
+            yield f"{name}, {jobs:,} jobs, {workers} worker(s)", f"{figure(rate)}/s"
+
+
+def bystanders(bench: Bench) -> Lines:
+    """Plain jobs in an app with no features, and beside blocked, folded, limited and gated ones."""
+    rates: dict[str, list[float]] = {"bare": [], "full": []}
+    held = range(bench.sized(2_000))
+    for app in ("bare", "full", "full", "bare", "bare", "full"):
+        with Solo(bench, bench.sized(50_000), app) as trial:
+            if app == "full":
+                later = mark.using(delay=3600)
+                trial.fill(mark.using(after=[later.enqueue(0)]), held)
+                trial.fill(later.using(coalesce="key"), held)
+                trial.fill(apps.hourly, held)
+                trial.fill(mark.using(queue="gated"), held)
+            trial.fill()
+            rates[app].append(trial.run_all())
+    alone, beside = map(statistics.median, rates.values())
+    yield "no features", f"{figure(alone)}/s"
+    yield "beside them", f"{figure(beside)}/s, {beside / alone:.2f} of that (target 0.95)"
+
+
+if __name__ == "__main__":
+    measures = commands, result, payloads, retries, handoff, graphs, coalescing, limits, bystanders
+    main(__doc__, {measure.__name__: measure for measure in measures})
