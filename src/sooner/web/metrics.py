@@ -1,0 +1,115 @@
+"""Prometheus metrics. They describe the store, so every server of one store reports the same."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from sooner.status import Status
+from sooner.waits import Report
+from sooner.waits.causes import Cause
+
+WINDOW = 300  # seconds of jobs that the figures on waits cover
+MAX_VALUES = 100  # of the labels `queue` and `task`; users choose those names
+OTHER = "(other)"
+
+
+class Metrics(Collector):
+    def __init__(self) -> None:
+        self._queues: set[str] = set()
+        self._tasks: set[str] = set()
+        self._families: list[Metric] = []
+        self.requests: Counter[tuple[str, int]] = Counter()  # by operation and status code
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+    def text(self, status: Status, report: Report, drain: float | None) -> bytes:
+        self._families = [
+            *_totals(status, drain),
+            *self._by_queue(status),
+            *self._by_task(status),
+            *_waits(report),
+            _family(
+                "http_requests_total",
+                "Requests that this server has answered.",
+                ["operation", "code"],
+                [(name, str(code), count) for (name, code), count in self.requests.items()],
+            ),
+        ]
+        return generate_latest(self)
+
+    def _by_queue(self, status: Status) -> Iterator[Metric]:
+        queues = [(_label(self._queues, queue.name), queue) for queue in status.queues]
+        ready = [(name, queue.ready) for name, queue in queues]
+        work = [(name, queue.work or 0) for name, queue in queues]
+        oldest = [(name, queue.oldest_wait or 0) for name, queue in queues]
+        workers = [(name, queue.workers) for name, queue in queues]
+        paused = [(name, queue.paused) for name, queue in queues]
+        by = ["queue"]
+        yield _family("queue_ready_jobs", "Jobs that could start now.", by, ready)
+        yield _family("queue_work_seconds", "The predicted run time of those jobs.", by, work)
+        yield _family("queue_oldest_wait_seconds", "The longest wait of those.", by, oldest, max)
+        yield _family("queue_workers", "Live workers that serve the queue.", by, workers, min)
+        yield _family("queue_paused", "1 if the queue is paused.", by, paused, max)
+
+    def _by_task(self, status: Status) -> Iterator[Metric]:
+        kinds = [(_label(self._tasks, kind.task), kind) for kind in status.kinds]
+        runs = [(name, kind.runs) for name, kind in kinds]
+        ready = [(name, kind.ready) for name, kind in kinds]
+        estimates = [(name, kind.estimate) for name, kind in kinds if kind.runs]
+        by = ["task"]
+        yield _family("task_successes_total", "Successful runs.", by, runs)
+        yield _family("task_ready_jobs", "Jobs that could start now.", by, ready)
+        yield _family(
+            "task_estimate_seconds", "The learned run time of its slowest kind.", by, estimates, max
+        )
+
+
+def _totals(status: Status, drain: float | None) -> Iterator[Metric]:
+    yield _family("jobs", "Jobs in the store.", ["state"], list(status.jobs.items()))
+    totals = [
+        ("workers", "Live workers.", len(status.workers)),
+        ("slots", "The slots of live workers.", sum(w.slots or 0 for w in status.workers)),
+        ("unserved_jobs", "Ready jobs that no worker would take.", sum(status.unserved.values())),
+        ("drain_seconds", "The predicted time to run the ready jobs.", drain),
+    ]
+    for name, text, value in totals:
+        yield _family(name, text, [], [] if value is None else [(value,)])
+
+
+def _waits(report: Report) -> Iterator[Metric]:
+    lanes = [(lane.lane, lane.wait) for lane in report.by_lane]  # at most 201: one a priority
+    for name in ("p50", "p99"):
+        waits = [(lane, getattr(wait, name)) for lane, wait in lanes]
+        yield _family(f"wait_{name}_seconds", f"The {name} wait of recent jobs.", ["lane"], waits)
+    causes = [(c.key, report.causes.get(c.key, 0) / (report.samples or 1)) for c in Cause]
+    yield _family("wait_mean_seconds", "Recent jobs' mean wait, by cause.", ["cause"], causes)
+
+
+def _label(named: set[str], name: str) -> str:
+    """The first names seen keep their series, so that no counter moves between two."""
+    if len(named) < MAX_VALUES:
+        named.add(name)
+    return name if name in named else OTHER
+
+
+def _family(
+    name: str,
+    text: str,
+    labels: list[str],
+    samples: Sequence[tuple[Any, ...]],
+    combine: Callable[[list[float]], float] = sum,
+) -> Metric:
+    """Each sample is its labels' values and then its own. Those with equal labels are combined."""
+    make = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+    family = make(f"sooner_{name}", text, labels=labels)
+    series: dict[tuple[str, ...], list[float]] = {}
+    for sample in samples:
+        series.setdefault(sample[:-1], []).append(sample[-1])
+    for values, numbers in series.items():
+        family.add_metric(values, combine(numbers))
+    return family

@@ -1,0 +1,112 @@
+"""Every route, and who may use it."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+from starlette.types import Receive, Scope, Send
+
+from sooner.app import App
+from sooner.errors import InvalidInput, SoonerError, StoreError
+from sooner.web import metrics, openapi
+from sooner.web.api import Api
+from sooner.web.auth import Guard, root
+from sooner.web.broker import Broker
+from sooner.web.dashboard import Dashboard
+from sooner.web.drain import drain_seconds
+from sooner.web.messages import Problem
+from sooner.web.openapi import Endpoint
+from sooner.web.readings import Readings
+from sooner.web.wire import answer, refusal
+
+
+class Site:
+    """An app's dashboard, HTTP API and metrics: an ASGI app to serve, or to mount at any path.
+
+    The token is `token`, else $SOONER_TOKEN. Unless `prune` is false, finished jobs are pruned
+    by the app's retention while consumers are pulling, as a worker would do.
+    """
+
+    def __init__(self, app: App, *, token: str | None = None, prune: bool = True) -> None:
+        if (token := token or os.environ.get("SOONER_TOKEN")) is None:
+            raise InvalidInput("the site needs a token: pass token=, or set $SOONER_TOKEN")
+        self._app = app
+        self._readings = Readings(app)
+        self._broker = Broker(app, app.retention if prune else None)
+        self._api = Api(app, self._broker, self._readings)
+        self._metrics = metrics.Metrics()
+        guard = Guard(token)
+        routes = [
+            self._route(
+                operation.method,
+                operation.path.replace("{id}", "{id:path}"),
+                operation.handler.__name__,
+                openapi.endpoint(operation),
+                guard.admit_client,
+            )
+            for operation in self._api.operations
+        ]
+        routes += [
+            self._route("GET", "/health", "health", self._health, lambda _: None),
+            self._route("GET", "/metrics", "metrics", self._scrape, guard.admit_reader),
+            self._route("GET", "/openapi.json", "openapi", self._describe, guard.admit_reader),
+            *Dashboard(app, guard, self._readings).routes,
+        ]
+        self._router = Router(routes, redirect_slashes=False, default=_nowhere)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._router(scope, receive, send)
+
+    def close(self) -> None:
+        """End waiting pulls and save the last second's lessons. Call it at shutdown, or never."""
+        self._broker.close()
+
+    def _route(
+        self, method: str, path: str, name: str, call: Endpoint, admit: Callable[[Request], None]
+    ) -> Route:
+        async def guarded(request: Request) -> Response:
+            try:
+                admit(request)
+                response = await call(request)
+            except SoonerError as error:
+                response = refusal(error)
+            except ClientDisconnect:
+                response = Response(status_code=400)
+            self._metrics.requests[name, response.status_code] += 1
+            return response
+
+        return Route(path, guarded, methods=[method])
+
+    async def _health(self, request: Request) -> Response:
+        """Anyone may ask, so this says nothing of the store but whether it answers."""
+        try:
+            await self._readings.ping()
+        except StoreError:
+            return answer({"status": "the store is unavailable"}, 503)
+        return answer({"status": "ok"})
+
+    async def _scrape(self, request: Request) -> Response:
+        readings = self._readings
+        status, report = await asyncio.gather(readings.status(), readings.report(metrics.WINDOW))
+        text = self._metrics.text(status, report, drain_seconds(status, self._app))
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def _describe(self, request: Request) -> Response:
+        return answer({**self._document, "servers": [{"url": root(request) or "/"}]})
+
+    @cached_property
+    def _document(self) -> dict[str, Any]:
+        return openapi.document(self._api.operations)
+
+
+async def _nowhere(scope: Scope, receive: Receive, send: Send) -> None:
+    if scope["type"] == "websocket":
+        return await send({"type": "websocket.close"})
+    problem = Problem("NotFound", "there is no such path: the API's are listed in /openapi.json")
+    return await answer(problem, 404)(scope, receive, send)

@@ -1,0 +1,80 @@
+"""Values as the dashboard's templates show them."""
+
+import math
+from collections.abc import Sequence
+from decimal import Decimal
+from urllib.parse import urlencode
+
+import msgspec
+
+from sooner.store.records import Failure
+from sooner.text import duration, printable
+from sooner.waits.causes import LABELS
+from sooner.waits.page import TONES
+from sooner.waits.tables import count, moment, shares
+
+__all__ = ["LABELS", "TONES", "count", "moment", "shares"]
+
+MAX_SHOWN = 20_000  # characters of a job's arguments or result
+
+
+def link(root: str, path: str = "", /, **query: object) -> str:
+    given = {name: value for name, value in query.items() if value}
+    return f"{root}/{path}?{urlencode(given)}" if given else f"{root}/{path}"
+
+
+def number(value: float) -> str:
+    return f"{value:,.0f}"
+
+
+def compact(value: float) -> str:
+    if value >= 10**15:
+        return f"{Decimal(value):.2e}"  # a size bin's bound may be past any float
+    for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= size:
+            return f"{float(f'{value / size:.3g}'):g}{unit}"
+    return f"{value:.3g}"
+
+
+def rate(per_second: float) -> tuple[str, str]:
+    """A figure, and the first of a second, a minute and an hour in which it reaches 1."""
+    for unit, seconds in (("a second", 1), ("a minute", 60), ("an hour", 3600)):
+        if (value := per_second * seconds) >= 1:
+            return f"{value:.2g}" if value < 9.9 else number(value), unit
+    return (f"{per_second * 86400:.2g}", "a day") if per_second else ("0", "a second")
+
+
+def ago(seconds: float) -> str:
+    """Coarsely, so that a live page does not flicker."""
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit} ago"
+    return f"{seconds:.0f} s ago" if seconds >= 2 else "just now"
+
+
+def span(seconds: int) -> str:
+    return "1 h" if seconds == 3600 else duration(seconds)
+
+
+def json(value: msgspec.Raw) -> str:
+    if len(value) <= MAX_SHOWN:
+        return printable(msgspec.json.format(bytes(value)).decode(), lines=True)
+    start = bytes(value)[:MAX_SHOWN].decode(errors="ignore")
+    return f"{printable(start, lines=True)}\n… and {len(value) - MAX_SHOWN:,} bytes more"
+
+
+def trace(error: Failure) -> str:
+    """A Python traceback ends with its error, and another language's may not."""
+    whole = error.traceback if error.message in error.traceback else f"{error}\n\n{error.traceback}"
+    return printable(whole.strip() or str(error), lines=True)
+
+
+def some(names: Sequence[str] | None, noun: str) -> str:
+    return (
+        "all" if names is None else ", ".join(names) if len(names) < 4 else count(len(names), noun)
+    )
+
+
+def log_place(seconds: float) -> float:
+    """Where a run time falls, in percent, on a logarithmic scale from 100 µs to 1,000 s."""
+    return round(min(100, max(1, (math.log10(max(seconds, 1e-9)) + 4) / 7 * 100)), 1)

@@ -1,0 +1,64 @@
+"""Submissions as jobs, checked as an enqueue from Python is."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from sooner import checks
+from sooner.app import App
+from sooner.errors import InvalidArguments, InvalidInput
+from sooner.job import Job
+from sooner.options import JobOptions, Options
+from sooner.producer import Parcel
+from sooner.scheduling.kind import size_bin
+from sooner.store.enqueue import first_state
+from sooner.store.records import NewJob
+from sooner.task import new_ids
+from sooner.web.messages import Submission
+from sooner.web.wire import checked_text
+
+_OPTIONS = {
+    field.name: field.default
+    for field in msgspec.structs.fields(Submission)
+    if field.name in JobOptions.__annotations__
+}
+
+
+def pack(app: App, submissions: Sequence[Submission]) -> Parcel:
+    jobs = []
+    for at, (submission, id_) in enumerate(
+        zip(submissions, new_ids(len(submissions)), strict=True)
+    ):
+        try:
+            jobs.append(_job(app, submission, id_))
+        except InvalidInput as error:
+            if len(submissions) == 1:
+                raise
+            raise type(error)(f"at index {at}: {error}") from None
+    return Parcel(jobs, [Job(app, job.id, job.kind.task, first_state(job)) for job in jobs])
+
+
+def _job(app: App, submission: Submission, new_id: str) -> NewJob:
+    name = checks.name(submission.task, "task")
+    payload = checked_text(submission.arguments, "the arguments", app.max_payload)
+    if not payload.startswith("{"):
+        raise InvalidArguments(f"cannot enqueue {name}: give its arguments by name, as an object")
+    options: Any = {
+        option: value
+        for option, default in _OPTIONS.items()
+        if (value := getattr(submission, option)) != default
+    }
+    if task := app.tasks.get(name):
+        try:
+            call = task.codec.decode(payload)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise InvalidArguments(f"cannot enqueue {name}: {error}") from None
+        [job] = task.using(**options).pack([call]).jobs
+    else:
+        job = Options().updated(options).template(name)
+        job.id, job.payload = submission.id or new_id, payload
+    if submission.size is not None:
+        job.size = submission.size
+        job.kind = job.kind._replace(size_bin=size_bin(job.size))
+    return job

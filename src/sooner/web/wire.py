@@ -1,0 +1,126 @@
+"""Bodies in and out, within the stated limits."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sooner.errors import (
+    IdConflict,
+    InvalidInput,
+    JobNotFound,
+    QueueFull,
+    SoonerError,
+    StoreError,
+)
+from sooner.text import printable
+from sooner.values import MAX_DEPTH
+from sooner.web.messages import Problem
+
+MAX_BODY = 16 << 20
+
+
+class Malformed(InvalidInput):
+    """The body is not JSON."""
+
+
+class TooLarge(InvalidInput):
+    """A body or a value is past its limit of size."""
+
+
+class Unauthorized(SoonerError):
+    """The request lacks the server's token."""
+
+
+class Forbidden(SoonerError):
+    """The form did not come from one of the dashboard's own pages."""
+
+
+class StaleToken(SoonerError):
+    """The attempt is no longer this token's."""
+
+
+class TooManyPools(SoonerError):
+    """Consumers are waiting on too many different sets of tasks and queues."""
+
+
+_STATUSES: Mapping[type, int] = {
+    Malformed: 400,
+    Unauthorized: 401,
+    Forbidden: 403,
+    JobNotFound: 404,
+    IdConflict: 409,
+    StaleToken: 409,
+    TooLarge: 413,
+    InvalidInput: 422,
+    QueueFull: 429,
+    TooManyPools: 429,
+    StoreError: 503,
+    SoonerError: 400,
+}
+
+
+def status_of(error: SoonerError) -> int:
+    return next(_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES)
+
+
+def answer(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+def refusal(error: SoonerError) -> Response:
+    status = status_of(error)
+    retry = {"Retry-After": "1"} if status in (429, 503) else None
+    headers = {"WWW-Authenticate": "Bearer"} if status == 401 else retry
+    return answer(Problem(type(error).__name__, printable(str(error)[:2000])), status, headers)
+
+
+async def read_body(request: Request, most: int = MAX_BODY) -> bytes:
+    """Refuse a long body by its header if it has one, and else as soon as it is too long."""
+    size, chunks = 0, []
+    if int(request.headers.get("content-length", 0)) <= most:
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > most:
+                break
+        else:
+            return b"".join(chunks)
+    raise TooLarge(f"the body is over the limit of {most:,} bytes: send less at a time")
+
+
+def decode(data: bytes | msgspec.Raw, decoder: msgspec.json.Decoder[Any], what: str) -> Any:
+    try:
+        return decoder.decode(data)
+    except msgspec.ValidationError as error:
+        raise InvalidInput(f"cannot accept {what}: {error}") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise Malformed(f"cannot read {what}: {error}") from None
+    except RecursionError:
+        raise _too_deep(what) from None
+
+
+_any = msgspec.json.Decoder()
+
+
+def checked_text(value: msgspec.Raw, what: str, most: int) -> str:
+    """Return a user's JSON as it was written, once it is sure to be readable wherever it goes."""
+    if len(value) > most:
+        raise TooLarge(
+            f"cannot accept {what}: {len(value):,} bytes is over the limit of {most:,};"
+            " pass a reference, or raise App(max_payload=...)"
+        )
+    level = [decode(value, _any, what)]
+    text = str(value, "utf-8")
+    if text[0] != '"' and text.count("[") + text.count("{") > MAX_DEPTH:
+        for _ in range(MAX_DEPTH + 1):
+            inner = (item.values() if isinstance(item, dict) else item for item in level)
+            level = [part for parts in inner for part in parts if isinstance(part, dict | list)]
+        if level:
+            raise _too_deep(what)
+    return text
+
+
+def _too_deep(what: str) -> InvalidInput:
+    return InvalidInput(f"cannot accept {what}: it is nested more than {MAX_DEPTH} deep")
