@@ -6,13 +6,18 @@ from sooner.store import dependencies
 from sooner.store.database import Database, Session
 from sooner.store.jobs import where
 from sooner.store.pruning import delete_unneeded
-from sooner.store.records import STATES, Failure, Scope, Selection
+from sooner.store.records import RECORDED, STATES, Failure, Scope, Selection
 
 BATCH = 1000  # jobs to a transaction, so that workers get the lock in between
 
 _CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited")
 
 _SELECT = "SELECT seq, enqueued_at FROM sooner.job WHERE "
+# Another queue would not obey a cancel or a retry of the jobs that it only records here.
+_OURS = f"""
+    AND (SELECT substr(task, 1, {len(RECORDED)}) FROM sooner.kind WHERE kind.id = job.kind)
+        <> '{RECORDED}'
+"""
 _RECHECK = "SELECT seq, enqueued_at, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
 _STOP_RUNNING = """
     UPDATE sooner.job SET cancelling = TRUE, linked = TRUE
@@ -54,11 +59,11 @@ class Control:
 
     def cancel(self, selection: Selection) -> int:
         """Cancel unfinished jobs. One that is running ends as cancelled once it has stopped."""
-        return self._in_batches(selection, _cancel, newest_first=True)
+        return self._in_batches(selection, _cancel, only=_OURS, newest_first=True)
 
     def retry(self, selection: Selection) -> int:
         """Give failed, expired and cancelled jobs a fresh start, with all their retries."""
-        return self._in_batches(selection, _retry, newest_first=False)
+        return self._in_batches(selection, _retry, only=_OURS, newest_first=False)
 
     def delete(self, selection: Selection) -> int:
         """Delete finished jobs, except those that a dependent still needs."""
@@ -84,12 +89,13 @@ class Control:
         selection: Selection,
         change: Callable[[Session, list[int]], int],
         *,
+        only: str = "",
         newest_first: bool,
     ) -> int:
         """A parent is older than its children, and a survivor than the jobs folded into it."""
         condition, parameters = where(selection)
         with self._db.session() as session:
-            selected = session.mapping(_SELECT + condition, **parameters)
+            selected = session.mapping(_SELECT + condition + only, **parameters)
         seqs = sorted(selected, reverse=newest_first)
         changed = 0
         for start in range(0, len(seqs), BATCH):

@@ -55,7 +55,7 @@ def admit(session: Session, seqs: list[int]) -> None:
         parents = sorted({*parents} - {*session.column(_UNFINISHED, seqs=parents)})
     counts = Counter(child for child, _ in edges)
     free = _add_blockers(session, [(seq, counts[seq] + 1) for seq in seqs])  # from -1
-    _release(session, parents, free, keys=())
+    _release(session, parents, free, keys=(), new=set(seqs))
 
 
 def end_waiting(session: Session, errors: dict[int, Failure], state: State) -> int:
@@ -70,10 +70,12 @@ def after_ends(session: Session, ended: list[Row], keys: Iterable[str] = ()) -> 
     seqs = [row[0] for row in ended if row[1]]
     if keyed := [row for row in ended if row[2] is not None]:
         seqs += share_outcomes(session, [row[0] for row in keyed])
-    _release(session, seqs, [], {*keys, *(row[2] for row in keyed)})
+    _release(session, seqs, [], {*keys, *(row[2] for row in keyed)}, new=set())
 
 
-def _release(session: Session, parents: list[int], free: list[Row], keys: Iterable[str]) -> None:
+def _release(
+    session: Session, parents: list[int], free: list[Row], keys: Iterable[str], new: set[int]
+) -> None:
     """Take ended parents off their children's counts, level by level where children are doomed."""
     while parents:
         met: Counter[int] = Counter()
@@ -87,7 +89,7 @@ def _release(session: Session, parents: list[int], free: list[Row], keys: Iterab
         parents = [row[0] for row in _end(session, doomed, "cancelled") if row[1]]
         free += _add_blockers(session, list(met.items()))
     keys = {*keys, *(key for _, _, key in free if key is not None)}
-    place(session, [seq for seq, _, key in free if key is None], keys)
+    place(session, [seq for seq, _, key in free if key is None], keys, new)
 
 
 def _add_blockers(session: Session, changes: list[tuple[int, int]]) -> list[Row]:

@@ -39,10 +39,11 @@ _FOLD = """
     FROM {rows seq BIGINT, survivor BIGINT} AS fold
     WHERE job.seq {is fold.seq}
 """
+# Given only the join, PostgreSQL would read the whole index of folded jobs.
 _REFOLD = """
     UPDATE sooner.job SET folded_into = fold.survivor
     FROM {rows seq BIGINT, survivor BIGINT} AS fold
-    WHERE job.folded_into {is fold.seq} AND job.finished_at IS NULL
+    WHERE folded_into {in :seqs BIGINT} AND folded_into = fold.seq AND job.finished_at IS NULL
 """
 _NEWEST = """
     SELECT seq, coalesce((
@@ -74,8 +75,11 @@ class _Job(Struct):
     now: float
 
 
-def place(session: Session, seqs: Collection[int], keys: Collection[str]) -> None:
-    """Put in line these jobs, which have no key, and the jobs of these keys. Safe to repeat."""
+def place(session: Session, seqs: Collection[int], keys: Collection[str], new: set[int]) -> None:
+    """Put in line these jobs, which have no key, and the jobs of these keys. Safe to repeat.
+
+    The jobs in `new` were blocked only until they were looked at, and keep their age.
+    """
     groups: defaultdict[object, list[_Job]] = defaultdict(list)
     rows = session.query(_UNBLOCKED, seqs=list(seqs)) if seqs else []
     rows += session.query(_TWINS, keys=list(keys)) if keys else []
@@ -86,7 +90,7 @@ def place(session: Session, seqs: Collection[int], keys: Collection[str]) -> Non
     placed, folds = [], []
     for group in groups.values():
         if waiting := [job for job in group if job.state != "running"]:
-            survivor = _merge(waiting, behind_a_run=len(waiting) < len(group))
+            survivor = _merge(waiting, new, behind_a_run=len(waiting) < len(group))
             folds += [(job.seq, survivor.seq) for job in waiting[1:]]
             placed.append(
                 (
@@ -99,18 +103,20 @@ def place(session: Session, seqs: Collection[int], keys: Collection[str]) -> Non
             )
             session.news.add_waiting(survivor.state, survivor.kind, survivor.ready_at)
     if folds:
-        session.query(_REFOLD, rows=folds)
+        session.query(_REFOLD, rows=folds, seqs=[seq for seq, _ in folds])
         session.query(_FOLD, rows=folds)
     if placed:
         session.query(_PLACE, rows=placed)
 
 
-def _merge(twins: list[_Job], *, behind_a_run: bool) -> _Job:
+def _merge(twins: list[_Job], new: set[int], *, behind_a_run: bool) -> _Job:
     """The oldest survives, with the earliest due time and the highest priority of them all."""
     now = twins[0].now
     # A job's age counts from when nothing blocked it any more.
     ready_at = min(
-        max(job.ready_at, now) if job.state == "blocked" and not behind_a_run else job.ready_at
+        job.ready_at
+        if job.state != "blocked" or job.seq in new or behind_a_run
+        else max(job.ready_at, now)
         for job in twins
     )
     urgent = max(twins, key=lambda job: (job.priority, job.seq))

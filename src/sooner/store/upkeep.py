@@ -39,8 +39,10 @@ _OVERDUE = """
 _UNADMITTED = """
     SELECT seq FROM sooner.job WHERE state = 'blocked' AND blockers = -1 ORDER BY seq LIMIT :batch
 """
+# A job with a lease of its own was last known to run when it started: its worker outlives it.
 _ABANDONED = """
-    SELECT job.seq, token, crashes, kind, job.started_at, coalesce(job.lease_until, seen_at, 0)
+    SELECT job.seq, token, crashes, kind, job.started_at,
+        CASE WHEN job.lease_until IS NULL THEN coalesce(seen_at, 0) ELSE 0 END
     FROM sooner.job LEFT JOIN sooner.worker ON worker.id {is job.worker}
     WHERE state = 'running' AND coalesce(job.lease_until, worker.lease_until, 0) < :now
     LIMIT :batch
