@@ -1,0 +1,178 @@
+"""Claims, their tokens and leases, and what time does to jobs."""
+
+import pytest
+
+from sooner.store.exchange import UNTIL_FREED
+from sooner.store.records import Limit
+from sooner.store.upkeep import MAX_LOST
+from tests.store.driver import BOOM, HOUR, at_once, ids, job
+
+
+def test_a_kind_is_claimed_oldest_first_and_each_job_once(jobs, store):
+    store.enqueue([job(name) for name in "abcde"] + [job("other", task="other")])
+    front = store.exchange.peek(jobs.lines(2, task="work"))
+    first = jobs.claim(2, task="work")
+    assert [seq for _, _, seq in front] == [claim.seq for claim in first]
+    assert ids(first) == ["a", "b"]
+    assert ids(jobs.claim(9, task="work")) == ["c", "d", "e"]
+    assert jobs.claim(task="work") == []
+    assert jobs.counts() == {"running": 5, "ready": 1}
+
+
+def test_workers_that_claim_at_once_share_no_job(jobs, store):
+    store.enqueue([job(f"j{n}") for n in range(200)])
+    ran = [claim.id for claims in at_once(*[lambda: jobs.drain(3)] * 4) for claim in claims]
+    assert len(ran) == len(set(ran)) == 200
+
+
+@pytest.mark.parametrize(
+    ("ending", "state"),
+    [
+        ("succeeded", "succeeded"),
+        ("cancelled", "cancelled"),
+        *((ending, "failed") for ending in ("failed", "timeout", "crashed", "lost")),
+    ],
+)
+def test_a_last_outcome_is_recorded_once_and_stands(jobs, ending, state):
+    claim = jobs.start("a")
+    assert jobs.end(claim, ending) == 1
+    record = jobs["a"]
+    assert (record.state, record.attempt) == (state, 1)
+    assert jobs.end(claim, ending) == jobs.end(claim) == jobs.end(claim, "failed", 0) == 0
+    assert jobs["a"] == record
+
+
+@pytest.mark.parametrize(
+    ("ending", "attempt", "failures", "crashes", "order"),
+    [
+        ("failed", 2, 1, 0, "ba"),
+        ("timeout", 2, 1, 0, "ba"),
+        ("crashed", 2, 0, 1, "ba"),
+        ("deferred", 2, 0, 0, "ba"),
+        ("lost", 2, 0, 1, "ab"),
+        ("interrupted", 2, 0, 0, "ab"),
+        ("unstarted", 1, 0, 0, "ab"),
+    ],
+)
+def test_each_way_back_into_line_has_its_cost_and_its_place(
+    jobs, store, ending, attempt, failures, crashes, order
+):
+    first = jobs.start("a")
+    jobs.add("b")
+    assert jobs.end([first, first], ending, retry_in=0) == 1
+    assert jobs.end(first, ending, retry_in=0) == 0
+    claims = {claim.id: claim for claim in jobs.claim()}
+    assert "".join(claims) == order
+    again = claims["a"]
+    assert (again.attempt, again.failures, again.crashes) == (attempt, failures, crashes)
+    assert [past.ending for past in store.jobs.attempts("a")] == [ending] * (attempt - 1)
+
+
+def test_a_retry_waits_out_its_backoff_and_shows_its_error(jobs, store):
+    jobs.end(jobs.start("a"), "failed", retry_in=HOUR)
+    assert (jobs["a"].state, jobs["a"].error) == ("scheduled", BOOM)
+    store.upkeep.promote()
+    assert jobs.claim() == []
+    jobs.wait(HOUR)
+    store.upkeep.promote()
+    jobs.drain()
+    assert (jobs["a"].state, jobs["a"].error) == ("succeeded", None)
+
+
+def test_a_delayed_job_holds_up_nothing_and_is_promoted_when_due(jobs, store):
+    store.enqueue([job("later", delay=3 * HOUR), job("soon", delay=HOUR), job("now")])
+    assert ids(jobs.drain()) == ["now"]
+    jobs.wait(2 * HOUR)
+    news = store.upkeep.promote()
+    assert list(news.ready.values()) == [jobs["soon"].ready_at]
+    assert news.due == jobs["later"].ready_at
+    assert ids(jobs.drain()) == ["soon"]
+
+
+def test_expiry_counts_from_when_a_job_is_due_and_spares_one_that_has_started(jobs, store):
+    jobs.end(jobs.start("retrying", expires=HOUR), "failed", retry_in=0)
+    jobs.add("stale", expires=HOUR)
+    jobs.add("delayed", expires=HOUR, delay=1.5 * HOUR)
+    jobs.wait(2 * HOUR)
+    store.upkeep.promote()
+    assert ids(jobs.claim()) == ["retrying", "delayed"]  # even before anyone has swept
+    assert [store.upkeep.expire(), store.upkeep.expire()] == [1, 0]
+    assert jobs.states() == {"retrying": "running", "stale": "expired", "delayed": "running"}
+
+
+def test_a_renewed_lease_keeps_a_job_for_as_long_as_it_runs(jobs, store):
+    claim = jobs.start("a")
+    for _ in range(5):
+        jobs.wait(0.9 * HOUR)
+        assert jobs.rescue() == 0
+        store.workers.renew(jobs.worker, HOUR)
+    assert [(held.seq, held.token) for held in store.workers.held(jobs.worker)] == [
+        (claim.seq, claim.token)
+    ]
+    assert jobs.end(claim) == 1
+
+
+def test_a_rescued_job_runs_again_and_its_old_token_settles_nothing(jobs, store):
+    stale = jobs.start("a")
+    jobs.wait(2 * HOUR)
+    assert store.workers.live() == []
+    assert sorted(at_once(*[jobs.rescue] * 3)) == [0, 0, 1]
+    assert jobs.end(stale) == 0
+    [fresh] = jobs.claim(worker=jobs.register())
+    assert (fresh.attempt, fresh.failures) == (2, 0)
+    assert jobs.end(stale) == jobs.end(stale, "failed", retry_in=0) == 0
+    assert store.exchange.extend([(stale.seq, stale.token)], HOUR) == {}
+    assert jobs.end([stale, fresh]) == 1
+    assert [past.ending for past in store.jobs.attempts("a")] == ["lost"]
+
+
+def test_rescue_spares_a_lease_that_ran_out_after_the_rescuers_own_renewal(jobs, store):
+    jobs.start("a")
+    jobs.wait(2 * HOUR)
+    assert store.upkeep.rescue(jobs.now() - 1.5 * HOUR) == []
+
+
+def test_a_job_with_a_lease_of_its_own_is_kept_by_that_alone(jobs, store):
+    store.enqueue([job("kept"), job("dropped")])
+    kept, _ = jobs.claim(lease=HOUR)
+    store.workers.renew(jobs.worker, 9 * HOUR)
+    key = (kept.seq, kept.token)
+    assert store.exchange.extend([key], 3 * HOUR) == {key: False}
+    jobs.wait(2 * HOUR)
+    assert [rescued.seconds for rescued in store.upkeep.rescue(jobs.now())] == [0]  # none is known
+    assert jobs.states() == {"kept": "running", "dropped": "ready"}
+    jobs.cancel("kept")
+    assert store.exchange.extend([key], HOUR) == {key: True}
+
+
+def test_a_job_that_is_lost_again_and_again_fails(jobs):
+    jobs.add("a")
+    jobs.wait(2 * HOUR)
+    losses = 0
+    while jobs.claim():
+        losses += jobs.rescue()
+    assert (losses, jobs["a"].state, jobs["a"].error.type) == (MAX_LOST, "failed", "WorkerLost")
+
+
+def test_a_concurrency_limit_spans_kinds_and_workers_and_holds_up_nothing_else(jobs, store):
+    store.enqueue([job(f"j{n}", label=str(n % 3)) for n in range(9)] + [job("x", task="other")])
+    limit = Limit(concurrency=2)
+    results = at_once(*[lambda: jobs.claim_within(limit)] * 4)
+    first, _ = [claim for result in results for claim in result.claims]
+    assert all(result.limited == {"work": UNTIL_FREED} for result in results)
+    assert ids(jobs.claim(task="other")) == ["x"]
+
+    _, news = store.exchange.settle([jobs.outcome(first)])
+    assert news.freed == {first.kind}
+    assert len(jobs.claim_within(limit).claims) == 1
+
+
+def test_a_rate_limit_spans_workers_and_banks_no_idle_time(jobs, store):
+    store.enqueue([job(f"j{n}") for n in range(9)])
+    limit = Limit(rate=1 / HOUR)
+    results = at_once(*[lambda: jobs.claim_within(limit)] * 4)
+    assert sum(len(result.claims) for result in results) == 1
+    [until] = {result.limited["work"] for result in results}
+    assert until == pytest.approx(jobs["j0"].started_at + HOUR, abs=60)
+    jobs.wait(5 * HOUR)
+    assert ids(jobs.claim_within(limit).claims) == ["j1"]

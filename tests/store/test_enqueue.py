@@ -1,0 +1,191 @@
+"""Adding jobs: ids, lists, kinds, and a caller's own transaction."""
+
+import select
+from contextlib import closing
+
+import psycopg
+import pytest
+
+from sooner.errors import IdConflict, InvalidInput, JobNotFound
+from sooner.scheduling.estimator import History
+from sooner.store import kinds, open_store, sql
+from sooner.store.records import Selection
+from sooner.store.upkeep import pass_mark
+from tests.store.driver import HOUR, argument, at_once, ids, job
+
+on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
+
+
+def test_a_job_reads_back_as_it_was_stored(jobs):
+    text = "é😀 \0 '; \\u0000 {now} :seq sooner.job %s $1"
+    jobs.add(
+        "it's {a}", task="a.b", queue="médias", priority=-7, label="acme", payload=text, size=3
+    )
+    record = jobs["it's {a}"]
+    assert (record.task, record.queue, record.priority) == ("a.b", "médias", -7)
+    assert (record.label, record.state, record.attempt) == ("acme", "ready", 0)
+    [claim] = jobs.claim()
+    assert (argument(claim), claim.size) == (text, 3)
+
+
+def test_an_unknown_job_is_an_error(jobs):
+    for id in ("missing", "nul\0", "\udc80"):
+        with pytest.raises(JobNotFound):
+            jobs[id]
+
+
+def test_an_id_can_be_enqueued_again_whatever_its_state(jobs, store):
+    again = [job("a", named=True)]
+    store.enqueue(again * 2)
+    assert store.enqueue(again) == {"a": "ready"}
+    [claim] = jobs.claim()
+    assert store.enqueue(again) == {"a": "running"}
+    jobs.end(claim)
+    assert store.enqueue(again) == {"a": "succeeded"}
+    assert jobs.counts() == {"succeeded": 1}
+
+
+@pytest.mark.parametrize("change", [{"task": "other"}, {"payload": "other"}])
+def test_an_id_that_another_call_has_refuses_the_whole_list(jobs, store, change):
+    jobs.add("a", named=True)
+    with pytest.raises(IdConflict, match="other"):
+        store.enqueue([job("b"), job("a", named=True, **change)])
+    assert jobs.states() == {"a": "ready"}
+
+
+def test_one_id_enqueued_by_many_at_once_makes_one_job(jobs, store):
+    for n in range(10):
+        at_once(*[lambda n=n: store.enqueue([job(f"j{n}", named=True, coalesce=str(n))])] * 4)
+    assert jobs.counts() == {"ready": 10}
+
+
+def test_a_list_of_several_statements_is_stored_in_order_or_not_at_all(jobs, store, monkeypatch):
+    monkeypatch.setattr(sql, "CHUNK_ROWS", 3)
+    ten = [job(f"j{n}") for n in range(10)]
+    with pytest.raises(JobNotFound):
+        store.enqueue([*ten, job("last", after=["nobody"])])
+    assert jobs.states() == {}
+    store.enqueue(ten)
+    assert ids(jobs.claim()) == [each.id for each in ten]
+
+
+def test_of_all_who_enqueue_for_one_tick_one_does(jobs, store):
+    tick = store.upkeep.mark("cron") + 60
+
+    def fire(n):
+        return lambda: store.enqueue([job(f"j{n}")], only_if=lambda s: pass_mark(s, "cron", tick))
+
+    at_once(*map(fire, range(6)))
+    assert jobs.counts() == {"ready": 1}
+    assert store.upkeep.mark("cron") == tick
+
+
+def test_a_listener_hears_of_a_new_job(jobs, store):
+    with closing(store.db.listen("work")) as listener:
+        jobs.add("a")
+        assert select.select([listener], [], [], 30)[0]
+        [news] = listener.read()
+    [kind] = store.kinds.read()
+    assert news.ready == {kind.id: jobs["a"].ready_at}
+
+
+def test_labels_past_the_bound_share_a_kind_and_stay_on_their_jobs(jobs, store, monkeypatch):
+    monkeypatch.setattr(kinds, "MAX_KINDS", 3)
+    for n in range(10):
+        jobs.add(f"j{n}", label=f"tenant{n}")
+    labels = [record.kind.label for record in store.kinds.read()]
+    assert labels == ["tenant0", "tenant1", "tenant2", ""]
+    assert jobs["j7"].label == "tenant7"
+    assert [found.id for found in store.jobs.find(Selection(label="tenant7"), limit=9)] == ["j7"]
+    assert len(jobs.drain()) == 10
+
+
+def test_idle_kinds_make_room_and_their_ids_are_not_used_again(jobs, store, url, monkeypatch):
+    monkeypatch.setattr(kinds, "MAX_KINDS", 4)
+    for label in "abcd":
+        jobs.add(label, label=label)
+    before = {record.kind.label: record.id for record in store.kinds.read()}
+    jobs.end([claim for claim in jobs.claim() if claim.id != "b"])
+    jobs.wait(48 * HOUR)
+    jobs.prune(seconds=HOUR)
+    with closing(open_store(url)) as later:
+        later.enqueue([job("e", label="e")])
+    after = {record.kind.label: record.id for record in store.kinds.read()}
+    assert "a" not in after and after["b"] == before["b"]
+    assert after["e"] > max(before.values())
+
+
+def test_lessons_taught_at_once_are_all_kept(jobs, store):
+    jobs.add("a")
+    [kind] = store.kinds.read()
+    at_once(*[lambda: store.kinds.teach({kind.id: History(runs=1, weight=1, seconds=2)})] * 6)
+    [kind] = store.kinds.read()
+    assert (kind.history.runs, kind.history.mean) == (6, pytest.approx(2))
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_sqlite_refuses_a_callers_connection(jobs, store):
+    with pytest.raises(InvalidInput, match="needs PostgreSQL"):
+        store.enqueue([job("a")], connection=object())
+    assert jobs.states() == {}
+
+
+@pytest.fixture
+def connection(postgres):
+    with closing(psycopg.connect(postgres.url)) as connection:
+        yield connection
+
+
+@on_postgres
+@pytest.mark.parametrize("options", [{}, {"named": True}, {"coalesce": "key"}])
+def test_a_job_exists_if_and_only_if_its_callers_transaction_commits(
+    jobs, store, connection, options
+):
+    store.enqueue([job("undone", **options)], connection=connection)
+    connection.rollback()
+    store.enqueue([job("kept", **options)], connection=connection)
+    assert jobs.states() == {}
+    connection.commit()
+    store.upkeep.admit()
+    assert jobs.states() == {"kept": "ready"}
+
+
+@on_postgres
+def test_a_refused_enqueue_leaves_its_callers_transaction_usable(jobs, store, connection):
+    store.enqueue([job("a")], connection=connection)
+    with pytest.raises(JobNotFound):
+        store.enqueue([job("b", after=["nobody"])], connection=connection)
+    connection.commit()
+    assert jobs.states() == {"a": "ready"}
+
+
+@on_postgres
+def test_an_open_transaction_holds_up_no_worker(jobs, store, connection):
+    """A wait for any of its locks would never end, for this one thread is also its owner."""
+    jobs.add("parent", named=True)
+    jobs.add("twin", coalesce="key")
+    store.enqueue(
+        [
+            job("parent", named=True),
+            job("child", after=["parent"]),
+            job("late twin", coalesce="key"),
+            job("new kind", task="other"),
+        ],
+        connection=connection,
+    )
+    jobs.add("neighbour", task="other", after=["parent"])
+    assert store.upkeep.admit() == 0
+    assert sorted(ids(jobs.drain())) == ["neighbour", "parent", "twin"]
+
+    connection.commit()
+    assert store.upkeep.admit() == 2
+    assert sorted(ids(jobs.drain())) == ["child", "late twin", "new kind"]
+
+
+@on_postgres
+def test_a_job_cancelled_before_it_is_admitted_takes_its_children_along(jobs, store, connection):
+    store.enqueue([job("a", coalesce="key"), job("b", after=["a"])], connection=connection)
+    connection.commit()
+    assert jobs.cancel("a") == 1
+    store.upkeep.admit()
+    assert jobs.states() == {"a": "cancelled", "b": "cancelled"}

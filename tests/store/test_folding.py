@@ -1,0 +1,134 @@
+"""Jobs of one coalescing key."""
+
+import pytest
+
+from sooner.store import standing
+from tests.store.driver import BOOM, HOUR, argument, ids, job
+
+
+def twins(names, **options):
+    return [job(name, coalesce="key", **options) for name in names]
+
+
+def test_waiting_twins_fold_into_one_run_with_the_newest_arguments(jobs, store):
+    assert store.enqueue(twins("ab")) == {"a": "ready", "b": "blocked"}
+    store.enqueue(twins("c"))
+    assert [jobs[name].folded_into for name in "abc"] == [None, "a", "a"]
+    with store.db.session() as session:
+        assert standing.find(session, "a").folds == 2
+    assert [argument(claim) for claim in jobs.drain()] == ["c"]
+    assert [jobs.result(name) for name in "abc"] == [["c"]] * 3
+
+
+def test_triggers_during_a_run_give_exactly_one_more_after_it(jobs, store):
+    running = jobs.start("first", coalesce="key")
+    store.enqueue(twins(f"j{n}" for n in range(999)))
+    jobs.add("last", coalesce="key")
+    assert jobs.claim() == []
+    jobs.end(running)
+    assert jobs.counts() == {"succeeded": 1, "ready": 1, "blocked": 999}
+    assert jobs["j0"].ready_at >= jobs["first"].finished_at
+    assert [argument(claim) for claim in jobs.drain()] == ["last"]
+    assert jobs.counts() == {"succeeded": 1001}
+
+
+@pytest.mark.parametrize("ending", ["succeeded", "failed", "cancelled"])
+def test_a_folded_job_ends_only_when_its_survivor_does_and_as_it_does(jobs, store, ending):
+    store.enqueue(twins("ab"))
+    assert store.jobs.announce_ends(["b"]) == {"b"}
+    jobs.end(jobs.claim(), "failed", retry_in=0)
+    [claim] = jobs.claim()
+    assert jobs["b"].state == "blocked"
+    _, news = store.exchange.settle([jobs.outcome(claim, ending)])
+    assert jobs.states() == {"a": ending, "b": ending}
+    assert jobs["b"].error == (BOOM if ending == "failed" else None)
+    assert news.ended == {"b"}
+    jobs.start("the key is free again", coalesce="key")
+
+
+@pytest.mark.parametrize("ending", ["failed", "deferred", "interrupted", "unstarted"])
+def test_a_job_that_comes_back_merges_with_its_waiting_twins(jobs, store, ending):
+    running = jobs.start("a", coalesce="key")
+    store.enqueue(twins("bc"))
+    jobs.end(running, ending, retry_in=HOUR if ending in ("failed", "deferred") else 0)
+    assert [argument(claim) for claim in jobs.drain()] == ["c"]
+    assert jobs.counts() == {"succeeded": 3}
+
+
+def test_a_key_is_freed_by_a_rescue_a_cancel_and_an_expiry(jobs, store):
+    jobs.start("lost", coalesce="key")
+    jobs.cancel("lost")
+    jobs.add("expired", coalesce="key", expires=HOUR)
+    jobs.wait(2 * HOUR)
+    assert (jobs.rescue(), store.upkeep.expire()) == (1, 1)
+    jobs.add("withdrawn", coalesce="key")
+    jobs.cancel("withdrawn")
+    assert argument(jobs.start("last", coalesce="key")) == "last"
+
+
+def test_nothing_folds_across_queues_tasks_or_keys(jobs, store):
+    store.enqueue([*twins("a"), *twins("b", queue="other"), *twins("c", task="other")])
+    store.enqueue([job("d", coalesce=""), job("e", coalesce="Key"), job("f")])
+    assert jobs.counts() == {"ready": 6}
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_fold_takes_the_earliest_time_and_the_highest_priority(jobs, store, order):
+    both = [*twins(["lazy"], priority=-5, delay=HOUR), *twins(["urgent"], priority=9)]
+    for twin in both[::order]:
+        store.enqueue([twin])
+    assert len(jobs.claim(priority=9)) == 1
+
+
+def test_a_fold_keeps_the_survivors_place_in_line(jobs, store):
+    for new in (*twins("a"), job("b"), *twins("c")):
+        store.enqueue([new])
+    assert ids(jobs.drain()) == ["a", "b"]
+
+
+@pytest.mark.parametrize(("expires", "left"), [(None, "ready"), (9, "ready"), (1, "expired")])
+def test_a_fold_expires_only_when_all_of_its_jobs_would(jobs, store, expires, left):
+    store.enqueue([*twins("a", expires=HOUR), *twins("b", expires=expires and expires * HOUR)])
+    jobs.wait(2 * HOUR)
+    store.upkeep.expire()
+    assert jobs.states() == {"a": left, "b": "blocked" if left == "ready" else left}
+
+
+def test_a_job_that_has_started_does_not_expire_by_being_folded(jobs, store):
+    store.enqueue([job("parent"), *twins("a", after=["parent"], expires=HOUR)])
+    store.enqueue(twins("b", expires=HOUR))
+    claims = {claim.id: claim for claim in jobs.claim()}
+    jobs.end(claims["b"], "failed", retry_in=0)
+    jobs.end(claims["parent"])
+    jobs.wait(2 * HOUR)
+    assert store.upkeep.expire() == 0
+    assert [argument(claim) for claim in jobs.drain()] == ["b"]
+
+
+def test_a_job_is_not_folded_before_its_dependencies_are_met(jobs, store):
+    store.enqueue([*twins("a"), *twins("b", after="a")])
+    assert jobs["b"].folded_into is None
+    assert [argument(claim) for claim in jobs.drain()] == ["a", "b"]
+
+
+def test_a_child_of_a_folded_job_runs_after_the_survivor(jobs, store):
+    store.enqueue([*twins("ab"), job("child", after="b")])
+    assert ids(jobs.drain()) == ["a", "child"]
+
+
+def test_cancelling_a_folded_job_withdraws_it_and_its_arguments_alone(jobs, store):
+    store.enqueue(twins("abc"))
+    assert jobs.cancel("c") == 1
+    assert [argument(claim) for claim in jobs.drain()] == ["b"]
+    assert jobs.states() == {"a": "succeeded", "b": "succeeded", "c": "cancelled"}
+
+
+def test_retried_twins_fold_again_and_wait_for_a_run_of_their_key(jobs, store):
+    store.enqueue(twins("ab"))
+    jobs.cancel("a")
+    running = jobs.start("c", coalesce="key")
+    assert jobs.retry("a", "b") == 2
+    assert jobs.claim() == []
+    jobs.end(running)
+    assert [argument(claim) for claim in jobs.drain()] == ["b"]
+    assert jobs.counts() == {"succeeded": 3}

@@ -1,0 +1,237 @@
+"""Random operations on a store and on a model of it. SOONER_EXAMPLES=2000 makes a long run."""
+
+import os
+from contextlib import contextmanager
+from itertools import count
+
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from sooner.store import Store
+from sooner.store.exchange import Order
+from sooner.store.records import FINAL_STATES, Limit, Selection
+from sooner.store.upkeep import MAX_LOST
+from tests.store.driver import HOUR, Driver, argument, these
+from tests.store.driver import job as new_job
+from tests.store.model import Job, Model
+
+# Time passes in whole hours and deadlines fall between, so that real seconds decide nothing.
+SHORT, LONG = 0.5 * HOUR, 1.5 * HOUR
+CONCURRENCY = 2
+
+picks = st.lists(st.integers(0, 7), min_size=1, max_size=3)
+new_jobs = st.fixed_dictionaries(
+    {
+        "task": st.sampled_from(["work", "work", "work", "limited"]),
+        "queue": st.sampled_from(["a", "a", "a", "b"]),
+        "priority": st.sampled_from([0, 0, 5]),
+        "coalesce": st.sampled_from([None, None, "k", "k", "l"]),
+        "delay": st.sampled_from([None, None, None, SHORT, LONG]),
+        "expires": st.sampled_from([None, None, 0.25 * HOUR, 1.25 * HOUR]),
+        "after": st.just([]) | picks,
+        "strict": st.booleans(),
+    }
+)
+endings = st.sampled_from(
+    [
+        *[("succeeded", None)] * 3,
+        *[("failed", retry_in) for retry_in in (None, None, 0, SHORT)],
+        *[("cancelled", None), ("deferred", LONG), ("interrupted", 0), ("unstarted", 0)],
+    ]
+)
+
+
+def newest(items, picks):
+    """Picks count back from the end, where most is still going on."""
+    items = list(items)
+    return [items[-1 - pick % len(items)] for pick in picks] if items else []
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, db, news):
+        super().__init__()
+        with db.transaction() as session:
+            for table in ("job", "attempt", "dependency", "hold", "worker", "kind"):
+                session.query(f"DELETE FROM sooner.{table}")
+        self.store, self.news = Store(db), news
+        self.jobs, self.model = Driver(self.store), Model()
+        self.names = (f"j{n}" for n in count())
+        self.held = {}  # by job id: its claim, and when its lease runs out
+        self.stale = []
+        self.awaited = set()
+        self.before = {}
+
+    def pick(self, picks):
+        return list(dict.fromkeys(newest(self.model.jobs.values(), picks)))
+
+    def stop(self, id, ending, retry_in):
+        self.stale.append(self.held.pop(id)[0])
+        self.model.stop(self.model.jobs[id], ending, retry_in)
+
+    @rule(batch=st.lists(new_jobs, min_size=1, max_size=4))
+    def enqueue(self, batch):
+        new = []
+        for given in batch:
+            id, parents = next(self.names), newest(self.model.jobs.values(), given["after"])
+            new.append(new_job(id, **given | {"after": [parent.id for parent in parents]}))
+            due = self.model.now + (given["delay"] or 0)
+            fields = [given[name] for name in ("task", "queue", "priority", "coalesce")]
+            expires = given["expires"] and due + given["expires"]
+            self.model.add(Job(id, *fields, parents, given["strict"], due, expires))
+        self.store.enqueue(new)
+        self.awaited |= self.store.jobs.announce_ends([each.id for each in new])
+
+    def ready(self):
+        return [job for job in self.model.jobs.values() if self.model.state(job) == "ready"]
+
+    @precondition(ready)
+    @rule(pick=st.integers(0, 7), most=st.integers(1, 3), lease=st.sampled_from([SHORT, LONG]))
+    def claim(self, pick, most, lease):
+        [sample] = newest(self.ready(), [pick])
+        kind = {name: getattr(sample, name) for name in ("task", "queue", "priority")}
+        line = [
+            job.id
+            for job in self.ready()
+            if self.model.claimable(job) and kind.items() <= vars(job).items()
+        ]
+        line.sort(key=lambda id: self.before[id].ready_at)
+        lines = self.jobs.lines(most, **kind)
+        order = Order(self.jobs.worker, lines, lease=lease)
+        if sample.task == "limited":
+            order.lines, order.limited = [], {"limited": (Limit(CONCURRENCY), lines)}
+            running = sum(job.task == "limited" for job in self.model.having("running"))
+            most = min(most, CONCURRENCY - running)
+
+        claims = self.store.exchange.claim(order).claims
+        assert [claim.id for claim in claims] == line[:most]
+        for claim in claims:
+            job = self.model.jobs[claim.id]
+            job.phase, job.attempt = "running", job.attempt + 1
+            assert argument(claim) == self.model.argument(job)
+            self.held[claim.id] = claim, self.model.now + lease
+
+    @precondition(lambda self: self.held)
+    @rule(picks=picks, endings=st.tuples(endings, endings, endings), stale=picks)
+    def settle(self, picks, endings, stale):
+        outcomes = [self.jobs.outcome(claim) for claim in newest(self.stale, stale)]
+        expected = set()
+        for id, ending in zip(dict.fromkeys(newest(self.held, picks)), endings, strict=False):
+            claim, _ = self.held[id]
+            outcomes.append(self.jobs.outcome(claim, *ending))
+            expected.add((claim.seq, claim.token))
+            self.stop(id, *ending)
+        assert self.store.exchange.settle(outcomes)[0] == expected
+
+    @precondition(lambda self: self.model.jobs)
+    @rule(rescue=st.booleans(), expire=st.booleans())
+    def pass_an_hour(self, rescue, expire):
+        self.jobs.wait(HOUR)
+        self.model.now += HOUR
+        self.store.upkeep.promote()
+        if rescue:
+            lost = [claim for claim, until in self.held.values() if until < self.model.now]
+            assert self.jobs.rescue() == len(lost)
+            for claim in lost:
+                self.stop(claim.id, "lost", 0 if claim.crashes + 1 < MAX_LOST else None)
+            self.model.follow_up()
+        if expire:
+            overdue = [job for job in self.model.having("waiting") if self.model.overdue(job)]
+            assert self.store.upkeep.expire() == len(overdue)
+            for job in overdue:
+                self.model.end(job, "expired")
+
+    @precondition(lambda self: self.model.jobs)
+    @rule(picks=picks)
+    def cancel(self, picks):
+        unfinished = [job for job in self.pick(picks) if not job.over]
+        assert self.jobs.cancel(*(job.id for job in self.pick(picks))) == len(unfinished)
+        for job in unfinished:
+            self.model.cancel(job)
+
+    def finished(self):
+        return [job for job in self.model.jobs.values() if job.over]
+
+    @precondition(finished)
+    @rule(picks=picks)
+    def retry(self, picks):
+        chosen = {*newest(self.finished(), picks), *self.pick(picks[:1])}
+        retryable = [job for job in chosen if job.over and job.phase != "succeeded"]
+        assert self.jobs.retry(*(job.id for job in chosen)) == len(retryable)
+        for job in retryable:
+            self.model.retry(job)
+
+    @precondition(finished)
+    @rule(picks=picks, prune=st.booleans())
+    def delete_or_prune(self, picks, prune):
+        if prune:
+            self.jobs.prune(seconds=SHORT)
+            done = self.model.having("succeeded") + self.model.having("cancelled")
+            self.model.delete([job for job in done if job.ended_at < self.model.now])
+        else:
+            chosen = self.pick(picks)
+            deleted = self.store.control.delete(these(*(job.id for job in chosen)))
+            assert deleted == self.model.delete(chosen)
+
+    @precondition(ready)
+    @rule(what=st.sampled_from([("queue", "b"), ("task", "limited")]))
+    def pause_or_resume(self, what):
+        control = self.store.control
+        assert (control.resume if what in self.model.paused else control.pause)(*what)
+        self.model.paused ^= {what}
+
+    @invariant()
+    def the_store_agrees_with_the_model_and_told_of_every_change(self):
+        model = self.model
+        model.follow_up()
+        records = {record.id: record for record in self.store.jobs.find(Selection(), limit=999)}
+        assert {
+            id: (r.state, r.attempt, r.priority, r.folded_into) for id, r in records.items()
+        } == {
+            id: (
+                model.state(job),
+                job.attempt,
+                job.priority,
+                job.survivor.id if job.survivor and job.survivor.phase != "gone" else None,
+            )
+            for id, job in model.jobs.items()
+        }
+
+        for id, record in records.items():
+            assert (record.finished_at is not None) == (record.state in FINAL_STATES)
+            if id in self.before and self.before[id].state == record.state:
+                continue
+            if record.state == "ready":
+                assert any(at <= record.ready_at for n in self.news for at in n.ready.values())
+            elif record.state == "scheduled":
+                assert any(news.due and news.due <= record.ready_at for news in self.news)
+            elif record.state in FINAL_STATES and id in self.awaited:
+                assert any(id in news.ended for news in self.news)
+        self.before = records
+        self.news.clear()
+
+
+def test_the_store_does_as_its_model_does(store, monkeypatch):
+    news, session = [], store.db.session
+
+    @contextmanager
+    def overheard():
+        with session() as opened:
+            yield opened
+            news.append(opened.news)
+
+    monkeypatch.setattr(store.db, "session", overheard)
+    run_state_machine_as_test(
+        lambda: Machine(store.db, news),
+        settings=settings(
+            max_examples=int(os.environ.get("SOONER_EXAMPLES", 25)),
+            stateful_step_count=50,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )

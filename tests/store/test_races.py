@@ -1,0 +1,147 @@
+"""Transitions that meet, in threads. SOONER_ROUNDS=50 makes each test that many times longer."""
+
+import os
+import random
+import threading
+from collections import Counter
+from contextlib import suppress
+from functools import partial
+
+from sooner.errors import JobNotFound
+from sooner.store.exchange import Order
+from sooner.store.records import FINAL_STATES, Limit, Line
+from tests.store.driver import HOUR, at_once, ids, job, these
+
+ROUNDS = int(os.environ.get("SOONER_ROUNDS", 1))
+
+
+def test_a_child_added_as_its_parents_end_is_released_exactly_once(jobs, store):
+    for n in range(60 * ROUNDS):
+        store.enqueue([job(f"a{n}"), job(f"b{n}")])
+        parents = jobs.claim()
+        at_once(
+            partial(jobs.add, f"child{n}", after=ids(parents)),
+            *(partial(jobs.end, parent) for parent in parents),
+        )
+        assert ids(jobs.drain()) == [f"child{n}"]
+
+
+def test_a_twin_added_as_its_survivor_is_claimed_is_never_answered_with_older_arguments(
+    jobs, store
+):
+    # An order that looks in many empty lines first gives the twin time to cut in.
+    detour = [Line(-1, 1)] * 3000
+    for n in range(25 * ROUNDS):
+        jobs.add(f"old{n}", coalesce="key")
+        order = Order(jobs.worker, detour + jobs.lines(1))
+        claimed, _ = at_once(
+            partial(store.exchange.claim, order), partial(jobs.add, f"new{n}", coalesce="key")
+        )
+        jobs.end(claimed.claims)
+        jobs.drain()
+        assert jobs.result(f"new{n}") == [f"new{n}"]
+
+
+def test_cancel_is_true_exactly_when_the_job_ends_cancelled(jobs):
+    for n in range(60 * ROUNDS):
+        jobs.add(id := f"j{n}")
+        claims = jobs.claim() if n % 2 else []
+        cancelled, _ = at_once(
+            partial(jobs.cancel, id), lambda claims=claims: jobs.end(claims or jobs.claim())
+        )
+        assert jobs[id].state == ("cancelled" if cancelled else "succeeded")
+
+
+def test_a_late_outcome_and_a_rescue_do_not_both_win(jobs, store):
+    store.workers.renew(jobs.worker, -HOUR)
+    for n in range(40 * ROUNDS):
+        claim = jobs.start(f"j{n}")
+        assert sum(at_once(jobs.rescue, partial(jobs.end, claim))) == 1
+        jobs.drain()
+
+
+class Crowd:
+    """Producers, workers and operators who all go for the newest few jobs."""
+
+    def __init__(self, jobs):
+        self.jobs, self.store = jobs, jobs.store
+        self.known = []
+        self.done = threading.Event()
+
+    def some(self, rng, most=8):
+        recent = self.known[-30:]
+        return rng.sample(recent, min(len(recent), rng.randint(1, most)))
+
+    def produce(self, rng, name, batches):
+        for n in range(batches):
+            new = [
+                job(
+                    f"{name}{n}.{at}",
+                    task=rng.choice(["work", "work", "limited"]),
+                    priority=rng.choice([0, 1]),
+                    coalesce=rng.choice([None, None, None, "k", "l"]),
+                    after=self.some(rng, 3) if rng.random() < 0.2 else (),
+                    strict=rng.random() < 0.5,
+                    delay=rng.choice([None, None, 0.002]),
+                    expires=rng.choice([None, None, 0.01]),
+                )
+                for at in range(rng.randint(1, 8))
+            ]
+            with suppress(JobNotFound):  # a parent was deleted
+                self.store.enqueue(new)
+                self.known += [each.id for each in new]
+
+    def work(self, rng):
+        jobs = self.jobs
+        claims = jobs.claim(6, task="work", lease=rng.choice([HOUR, HOUR, 0.001]))
+        claims += jobs.claim_within(Limit(concurrency=2), task="limited").claims
+        self.store.exchange.extend([(claim.seq, claim.token) for claim in claims[::2]], HOUR)
+        endings = [*[("succeeded",)] * 6, ("failed",), ("failed", 0.001), ("unstarted", 0)]
+        outcomes = [jobs.outcome(claim, *rng.choice(endings)) for claim in claims]
+        self.store.exchange.settle(outcomes)
+
+    def operate(self, rng):
+        control, upkeep = self.store.control, self.store.upkeep
+        change = rng.choice([control.cancel, control.retry, control.retry, control.delete])
+        change(these(*self.some(rng)))
+        self.store.jobs.announce_ends(self.some(rng))
+        upkeep.promote()
+        rng.choice([upkeep.expire, self.jobs.rescue, partial(self.jobs.prune, jobs=200)])()
+
+    def watch(self, rng):
+        running = self.jobs.query("""
+            SELECT task, fold_key FROM sooner.job JOIN sooner.kind ON kind.id = job.kind
+            WHERE state = 'running'
+        """)
+        assert sum(task == "limited" for task, _ in running) <= 2
+        assert max(Counter(key for _, key in running if key).values(), default=0) <= 1
+        self.done.wait(0.002)
+
+    def keep(self, doing, rng):
+        while not self.done.is_set():
+            doing(rng)
+
+    def run(self, batches):
+        def producers():
+            try:
+                at_once(*(partial(self.produce, random.Random(n), n, batches) for n in "ab"))
+            finally:
+                self.done.set()
+
+        roles = [self.work, self.work, self.work, self.operate, self.operate, self.watch]
+        at_once(producers, *(partial(self.keep, r, random.Random(n)) for n, r in enumerate(roles)))
+
+
+def test_a_crowd_meets_no_deadlock_breaks_no_limit_and_strands_no_job(jobs, store):
+    crowd = Crowd(jobs)
+    crowd.run(batches=60 * ROUNDS)
+    jobs.wait(2 * HOUR)
+    store.workers.renew(jobs.worker, HOUR)
+    while store.upkeep.promote().ready or store.upkeep.expire() or jobs.drain():
+        pass
+    assert jobs.counts().keys() <= {*FINAL_STATES}
+    assert not jobs.query("""
+        SELECT child FROM sooner.dependency
+        JOIN sooner.job AS c ON c.seq = child JOIN sooner.job AS p ON p.seq = parent
+        WHERE strict AND c.state = 'succeeded' AND p.state <> 'succeeded'
+    """)
