@@ -79,7 +79,8 @@ class RabbitMQ(Broker):
         self._serve(epmd_port, self._epmd, "-address", "127.0.0.1", "-port", epmd_port)
         (folder / "plugins").write_text("[].\n")
         (folder / "rabbitmq.conf").write_text(
-            f"listeners.tcp.1 = 127.0.0.1:{self.port}\ndistribution.listener.interface = 127.0.0.1\n"
+            f"listeners.tcp.1 = 127.0.0.1:{self.port}\n"
+            "distribution.listener.interface = 127.0.0.1\n"
         )
         env = {
             "PATH": os.environ["PATH"],

@@ -1,0 +1,82 @@
+"""Sooner beside Celery: record its traffic, and if asked, send the shortest tasks first."""
+
+import os
+import sys
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import Literal
+from weakref import WeakSet
+
+from celery import Celery
+
+from sooner import checks
+from sooner.app import beside
+from sooner.errors import InvalidInput, StoreError
+from sooner.integrations.celery.publishing import Publisher
+from sooner.integrations.celery.settings import Settings
+from sooner.integrations.celery.sidecar import Sidecar
+from sooner.integrations.celery.witness import Witness
+from sooner.store import database_at
+from sooner.store.records import Retention
+
+__all__ = ["install"]
+
+_installed: WeakSet[Celery] = WeakSet()
+
+
+def install(
+    app: Celery,
+    url: str | os.PathLike[str] | None = None,
+    *,
+    mode: Literal["shadow", "routing"] = "shadow",
+    sizes: Mapping[str, Callable[..., float | None]] | None = None,
+    labels: Mapping[str, Callable[..., str]] | None = None,
+    keep_arguments: bool = False,
+    keep_for: checks.Seconds = timedelta(days=7),
+    keep_jobs: int = 1_000_000,
+) -> None:
+    """Record the app's tasks in a store. Call it where producers and workers both import it.
+
+    The store is `url`, else $SOONER_URL, else sooner.db beside the calling module; nothing is
+    opened until the first task. `sizes` and `labels` give, by task name, a function of the task's
+    arguments that tells its short calls from its long ones. Arguments, and the error messages
+    that may quote them, are stored only with `keep_arguments`.
+    """
+    if not isinstance(app, Celery):
+        raise InvalidInput(f"install() takes a Celery app, got {type(app).__name__}")
+    if app in _installed:
+        raise InvalidInput("Sooner is already installed in this Celery app")
+    if mode not in ("shadow", "routing"):
+        raise InvalidInput(f"mode must be 'shadow' or 'routing', got {mode!r}")
+    if url is None:
+        url = os.environ.get("SOONER_URL") or beside(sys._getframe(1).f_globals)
+    if url is None:
+        raise StoreError(
+            "this app is inside site-packages, which is no place for its data:"
+            " pass a URL to install(), or set $SOONER_URL"
+        )
+    settings = Settings(
+        database=database_at(url),
+        routing=mode == "routing",
+        sizes=_by_task(sizes, "sizes"),
+        labels=_by_task(labels, "labels"),
+        keep_arguments=bool(keep_arguments),
+        retention=Retention(
+            checks.seconds(keep_for, "keep_for", positive=True),
+            checks.whole(keep_jobs, "keep_jobs", 1),
+        ),
+    )
+    sidecar = Sidecar(settings)
+    publisher = Publisher(settings, sidecar)
+    publisher.attach(app)
+    Witness(app, settings, sidecar, publisher).connect()
+    _installed.add(app)
+
+
+def _by_task(functions: object, option: str) -> dict[str, Callable[..., object]]:
+    functions = {} if functions is None else functions
+    if not isinstance(functions, Mapping) or not all(
+        isinstance(task, str) and callable(function) for task, function in functions.items()
+    ):
+        raise InvalidInput(f"{option} must map task names to functions of the task's arguments")
+    return dict(functions)

@@ -1,0 +1,94 @@
+"""What a priority means to each broker, and which settings keep it from meaning anything."""
+
+from bisect import bisect
+from typing import Any, NamedTuple
+
+from kombu import Connection, Queue
+
+REDIS_STEPS = (0, 3, 6, 9)
+
+
+class Levels(NamedTuple):
+    """The two priorities that routing uses: that of a message with none, and its neighbour."""
+
+    favoured: int
+    ordinary: int
+
+
+def levels(connection: Connection, queue: Queue | None) -> Levels | None:
+    """None if the queue does not order its messages by priority."""
+    match connection.transport.driver_type:
+        case "amqp" if _max_priority(queue):
+            return Levels(favoured=1, ordinary=0)
+        case "redis" if (steps := _steps(connection))[0] == 0 and len(steps) > 1 and steps[1] <= 9:
+            return Levels(favoured=0, ordinary=steps[1])  # no priority counts as 0, the highest
+    return None
+
+
+def lane(connection: Connection, queue: Queue | None, priority: int | None) -> int:
+    """Turn a user's priority into Sooner's, where higher goes first and none is 0."""
+    if not priority or priority < 0:
+        return 0
+    match connection.transport.driver_type:
+        case "amqp":
+            return min(priority, _max_priority(queue), 255)
+        case "redis":
+            steps = _steps(connection)
+            return -steps[bisect(steps, min(priority, 9)) - 1]
+    return 0
+
+
+def obstacles(connection: Connection, queues: list[Queue], conf: Any) -> dict[str, str]:
+    """For each of a worker's queues that must not be routed, say why."""
+    found = {queue.name: _obstacle(connection, queue, len(queues), conf) for queue in queues}
+    return {name: reason for name, reason in found.items() if reason}
+
+
+def prefetch_warning(connection: Connection, multiplier: int, conf: Any) -> str | None:
+    disabled = connection.transport.driver_type == "redis" and conf.get("worker_disable_prefetch")
+    if multiplier == 1 or disabled:
+        return None
+    return (
+        f"worker_prefetch_multiplier is {multiplier}, and a message that a worker has prefetched"
+        " cannot be overtaken: set it to 1"
+    )
+
+
+def _obstacle(connection: Connection, queue: Queue, count: int, conf: Any) -> str | None:
+    driver = connection.transport.driver_type
+    strategy = connection.transport_options.get("queue_order_strategy", "round_robin")
+    if driver not in ("amqp", "redis"):
+        return f"routing needs RabbitMQ or Redis, and the broker is {driver}"
+    if conf.task_protocol != 2:
+        return "routing needs task_protocol = 2"
+    if conf.task_default_priority is not None:
+        return "task_default_priority gives every task a priority, which is left alone: unset it"
+    if driver == "redis" and count > 1 and strategy != "round_robin":
+        return (
+            f"priorities would override queue_order_strategy = {strategy!r}:"
+            " unset it, or give the queue a worker of its own"
+        )
+    if levels(connection, queue):
+        return None
+    if driver == "redis":
+        return "priority_steps must start with 0 and another step up to 9"
+    if _is_quorum(queue):
+        return "routing needs a classic queue, and this is a quorum queue"
+    return (
+        "it has no x-max-priority, and RabbitMQ cannot add one to a queue that exists:"
+        " set task_queue_max_priority = 1, and give the queue a new name"
+    )
+
+
+def _steps(connection: Connection) -> list[int]:
+    return list(connection.transport_options.get("priority_steps") or REDIS_STEPS)
+
+
+def _is_quorum(queue: Queue) -> bool:
+    return bool((queue.queue_arguments or {}).get("x-queue-type") == "quorum")
+
+
+def _max_priority(queue: Queue | None) -> int:
+    if queue is None or _is_quorum(queue):
+        return 0
+    return int(queue.max_priority or (queue.queue_arguments or {}).get("x-max-priority") or 0)

@@ -1,0 +1,135 @@
+"""The producer's side: stamp each message, choose its priority, and note that it was sent."""
+
+import re
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, TypeVar
+from weakref import WeakSet
+
+from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
+from kombu import Queue
+from kombu.transport.virtual.exchange import TopicExchange
+
+from sooner import checks
+from sooner.integrations.celery import brokers
+from sooner.integrations.celery.settings import Settings
+from sooner.integrations.celery.sidecar import Sidecar
+from sooner.integrations.celery.stamp import HEADER, Stamp, storable
+
+T = TypeVar("T")
+
+Options = dict[str, Any]
+
+_TOPICS = TopicExchange(channel=None)
+
+
+class Publisher:
+    def __init__(self, settings: Settings, sidecar: Sidecar) -> None:
+        self._settings = settings
+        self._sidecar = sidecar
+        self._attached: WeakSet[Celery] = WeakSet()
+
+    def attach(self, app: Celery) -> None:
+        """Wrap the app's sender: Celery's publish signals name neither the app nor the broker."""
+        if app in self._attached:
+            return
+        self._attached.add(app)
+        # Making the sender reads the configuration, which may not be loaded yet.
+        sender = cache(app.amqp._create_task_sender)
+
+        def send_task_message(producer: Any, name: str, message: Any, **options: Any) -> Any:
+            stamp = self._safely(
+                "stamp a message", self._stamp, app, producer, name, message, options
+            )
+            sent = sender()(producer, name, message, **options)
+            if stamp:
+                self._safely("record a message", self._note, stamp, name, message.headers)
+            return sent
+
+        app.amqp.send_task_message = send_task_message
+
+    def _safely(self, what: str, call: Callable[..., T], *arguments: object) -> T | None:
+        try:
+            return call(*arguments)
+        except SoftTimeLimitExceeded:  # meant for the task that is publishing
+            raise
+        except Exception:
+            self._sidecar.warn_once(what, f"cannot {what}; its task is sent anyway", trace=True)
+            return None
+
+    def _note(self, stamp: Stamp, name: str, headers: Mapping[str, Any]) -> None:
+        self._sidecar.note(stamp.sighting(name, headers, self._settings.keep_arguments))
+
+    def _stamp(
+        self, app: Celery, producer: Any, name: str, message: Any, options: Options
+    ) -> Stamp | None:
+        if "id" not in message.headers:  # protocol 1, whose workers do not read headers
+            return None
+        given = options.get("headers") or {}
+        before = Stamp.of(given)  # a retry is sent with the headers of the attempt before
+        queue = find_queue(app, options)
+        stamp = Stamp.new(message.headers, queue.name if queue else str(options.get("routing_key")))
+        if before:  # the store orders attempts by these times, and clocks differ
+            stamp.sent_at = max(stamp.sent_at, before.ready_at + 0.001)
+            stamp.ready_at = max(stamp.ready_at, stamp.sent_at)
+        self._add_hints(stamp, name, *message.body[:2])
+        stamp.given = int(options.get("priority") or 0)
+        stamp.asked = _asked(options.get("priority"), before or _parent(app))
+        stamp.lane = brokers.lane(producer.connection, queue, stamp.asked)
+        routed = self._settings.routing and stamp.asked is None
+        levels = brokers.levels(producer.connection, queue) if routed else None
+        if levels:
+            stamp.predicted = self._sidecar.knowledge.favour(stamp.kind(name))
+            stamp.given = levels.favoured if stamp.predicted else levels.ordinary
+        options["headers"] = {**given, HEADER: stamp.text()}
+        if levels:
+            options["priority"] = stamp.given
+        return stamp
+
+    def _add_hints(self, stamp: Stamp, name: str, args: Any, kwargs: Any) -> None:
+        if size := self._settings.sizes.get(name):
+            what = f"get a size for {name}"
+            stamp.size = self._safely(what, lambda: checks.size(size(*args, **kwargs)))
+        if label := self._settings.labels.get(name):
+            what = f"get a label for {name}"
+            stamp.label = self._safely(what, lambda: storable(str(label(*args, **kwargs)))) or ""
+
+
+def find_queue(app: Celery, address: Mapping[str, Any]) -> Queue | None:
+    """Find where a message goes, from its sender's options or its delivery info."""
+    exchange, key, named = (address.get(part) for part in ("exchange", "routing_key", "queue"))
+    queues = app.amqp.queues
+    if named and not (exchange and key):
+        return queues[named] if isinstance(named, str) else named
+    if not exchange:
+        return queues.get(key)
+    wanted = (getattr(exchange, "name", exchange), key)
+    for queue in list(queues.values()):
+        bindings = (binding for binding in (queue, *queue.bindings) if binding.exchange)
+        if any(_binds(binding, *wanted) for binding in bindings):
+            return queue
+    return None
+
+
+def _binds(binding: Any, exchange: str, key: str | None) -> bool:
+    if binding.exchange.name != exchange:
+        return False
+    if binding.exchange.type == "topic":
+        return bool(re.match(_TOPICS.key_to_pattern(binding.routing_key), key or ""))
+    return bool(binding.exchange.type == "fanout" or binding.routing_key == key)
+
+
+def _parent(app: Celery) -> Stamp | None:
+    """The stamp of the running task, if what it sends inherits its priority."""
+    parent = app.current_worker_task
+    if parent is None or not app.conf.task_inherit_parent_priority:
+        return None
+    return Stamp.of(vars(parent.request))
+
+
+def _asked(priority: int | None, source: Stamp | None) -> int | None:
+    """A retry copies the priority that its message came with, and that may have been ours."""
+    if priority is None:
+        return None
+    return source.asked if source and int(priority) == source.given else int(priority)

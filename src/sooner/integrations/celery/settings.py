@@ -1,0 +1,17 @@
+"""What `install` was told, once checked."""
+
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+from sooner.store.database import Database
+from sooner.store.records import Retention
+
+
+class Settings(Struct, frozen=True):
+    database: Database
+    routing: bool
+    sizes: Mapping[str, Callable[..., object]]
+    labels: Mapping[str, Callable[..., object]]
+    keep_arguments: bool
+    retention: Retention

@@ -1,0 +1,78 @@
+"""The header that carries what a producer knew of a message to the worker that runs it."""
+
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+import msgspec
+from celery.utils.time import maybe_iso8601
+from msgspec import Meta, Struct
+
+from sooner.checks import MAX_NAME
+from sooner.scheduling.kind import Kind, size_bin
+from sooner.store.recorded import Run, Shift, Sighting
+from sooner.store.records import RECORDED
+from sooner.text import printable
+
+HEADER = "sooner"
+
+
+class Stamp(Struct, omit_defaults=True, gc=False):
+    """Sent as JSON text, which every transport carries unchanged. A field is never renamed."""
+
+    sent_at: float
+    ready_at: float
+    queue: str
+    lane: Annotated[int, Meta(ge=-255, le=255)] = 0
+    label: str = ""
+    size: float | None = None
+    asked: int | None = None  # the priority that the user set
+    given: int = 0  # the priority that the message was sent with
+    predicted: float | None = None  # set if it was favoured
+    shift: Shift | None = None  # added by the worker that received it
+
+    @classmethod
+    def new(cls, headers: Mapping[str, Any], queue: str) -> Self:
+        now = time.time()
+        eta = maybe_iso8601(headers.get("eta"))
+        return cls(now, max(now, eta.timestamp()) if eta else now, queue)
+
+    @classmethod
+    def of(cls, headers: Mapping[str, Any]) -> Self | None:
+        try:
+            return msgspec.json.decode(headers[HEADER], type=cls)
+        except (KeyError, TypeError, msgspec.DecodeError):
+            return None
+
+    def text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def kind(self, task: str) -> Kind:
+        label, size = storable(self.label), size_bin(self.size)
+        return Kind(storable(self.queue), self.lane, recorded(task), label, size)
+
+    def sighting(self, task: str, headers: Mapping[str, Any], arguments: bool) -> Sighting:
+        """The message, as it waits."""
+        seen = Sighting(job_id(headers), self.kind(task), self.sent_at, Run(self.ready_at))
+        seen.size, seen.predicted = self.size, self.predicted
+        if (
+            arguments
+        ):  # as Celery would log them, so a user's own `argsrepr` hides a secret here too
+            shown = {key: printable(str(headers.get(f"{key}repr"))) for key in ("args", "kwargs")}
+            seen.payload = msgspec.json.encode(shown).decode()
+        return seen
+
+
+def job_id(headers: Mapping[str, Any]) -> str:
+    """A task that replaces another takes over its id, but is a job of its own."""
+    nesting = headers.get("replaced_task_nesting")
+    return recorded(f"{headers['id']}/{nesting}" if nesting else headers["id"])
+
+
+def recorded(name: object) -> str:
+    return storable(f"{RECORDED}{name}")
+
+
+def storable(name: str) -> str:
+    """Celery takes any text for a name, and the store does not."""
+    return (name if name.isprintable() else printable(name))[:MAX_NAME]

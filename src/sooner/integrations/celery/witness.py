@@ -1,0 +1,152 @@
+"""The worker's side: turn Celery's signals into sightings. Celery logs what a receiver raises."""
+
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from celery import Celery, current_app, signals, states
+from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerLostError
+
+from sooner.integrations.celery import brokers
+from sooner.integrations.celery.publishing import Publisher, find_queue
+from sooner.integrations.celery.settings import Settings
+from sooner.integrations.celery.sidecar import Sidecar
+from sooner.integrations.celery.stamp import HEADER, Stamp, storable
+from sooner.integrations.celery.watch import Watch
+from sooner.store.recorded import Run, Shift
+from sooner.store.records import Ending, Failure
+
+_UNSTAMPED = (
+    "a task came from a producer that has not called install(). The wait of such a task counts"
+    " only from when a worker receives it"
+)
+
+
+class Witness:
+    """Signals are shared by all of a process's apps, so each receiver checks whose it hears."""
+
+    def __init__(
+        self, app: Celery, settings: Settings, sidecar: Sidecar, publisher: Publisher
+    ) -> None:
+        self._app = app
+        self._settings = settings
+        self._sidecar = sidecar
+        self._publisher = publisher
+        self._shift: Shift | None = None
+        self._received: WeakValueDictionary[str, Any] = WeakValueDictionary()
+
+    def connect(self) -> None:
+        for signal, receiver in (
+            (signals.worker_ready, self._worker_ready),
+            (signals.worker_process_init, self._child_ready),
+            (signals.worker_process_shutdown, lambda **_: self._sidecar.stop()),
+            (signals.task_received, self._receive),
+            (signals.task_prerun, self._start),
+            (signals.task_postrun, self._finish),
+            (signals.task_failure, self._kill),
+            (signals.task_revoked, self._revoke),
+        ):
+            signal.connect(receiver, weak=False, dispatch_uid=f"sooner-{id(self)}")
+
+    def _owns(self, app: Celery) -> bool:
+        """A child that is spawned, not forked, runs on a copy of the app."""
+        return bool(app.main == self._app.main)
+
+    def _shift_of(self, consumer: Any) -> Shift:
+        self._shift = self._shift or Shift(storable(consumer.hostname), int(time.time()))
+        return self._shift
+
+    def _worker_ready(self, sender: Any, **_: object) -> None:
+        if sender.app is self._app:
+            self._sidecar.duty = Watch(sender, self._shift_of(sender), self._settings)
+            self._sidecar.start()
+
+    def _child_ready(self, **_: object) -> None:
+        if self._owns(current_app):
+            self._publisher.attach(current_app._get_current_object())
+
+    def _receive(self, sender: Any, request: Any, **_: object) -> None:
+        """In the main process, whose headers go on to the child that runs the task."""
+        if sender.app is not self._app:
+            return
+        headers = request.request_dict
+        if (stamp := Stamp.of(headers)) is None:
+            self._sidecar.warn_once("unstamped", _UNSTAMPED)
+            queue = find_queue(self._app, request.delivery_info)
+            stamp = Stamp.new(headers, queue.name if queue else "")
+            stamp.given = int(request.delivery_info["priority"] or 0)
+            stamp.asked = stamp.given or None
+            stamp.lane = brokers.lane(sender.connection, queue, stamp.asked)
+            self._note(stamp, request.name, headers, Run(stamp.ready_at))
+        stamp.shift = self._shift_of(sender)
+        headers[HEADER] = stamp.text()
+        self._received[request.id] = request
+
+    def _start(self, task: Any, **_: object) -> None:
+        request = task.request
+        stamp = Stamp.of(vars(request))
+        if stamp and stamp.shift and not request.is_eager and self._owns(task.app):
+            run = Run(stamp.ready_at, max(time.time(), stamp.ready_at))
+            request.sooner_run = (self, stamp, run.started_at, time.monotonic())
+            self._note(stamp, task.name, vars(request), run)
+
+    def _finish(self, task: Any, state: str | None, retval: object, **_: object) -> None:
+        witness, stamp, started_at, began = task.request.get("sooner_run", (None,) * 4)
+        if witness is self and state:  # with no state it is being killed, which its parent tells
+            finished_at = started_at + time.monotonic() - began
+            ending, error = _ending(state, retval)
+            run = Run(stamp.ready_at, started_at, finished_at, None, ending, self._failure(error))
+            self._note(stamp, task.name, vars(task.request), run)
+
+    def _kill(self, task_id: str, exception: BaseException, **_: object) -> None:
+        """The failures that only the main process lives to see."""
+        request = self._received.get(task_id)
+        if request and isinstance(exception, TimeLimitExceeded | WorkerLostError):
+            ending: Ending = "timeout" if isinstance(exception, TimeLimitExceeded) else "crashed"
+            self._end(request.name, request.request_dict, ending, self._failure(exception))
+
+    def _revoke(self, sender: Any, request: Any, expired: bool, **_: object) -> None:
+        if self._shift and self._owns(sender.app):
+            cause = "it did not start in time" if expired else "a caller revoked it"
+            error = Failure("Revoked", cause).to_json()
+            self._end(sender.name, vars(request), "expired" if expired else "cancelled", error)
+
+    def _end(
+        self,
+        task: str,
+        headers: Mapping[str, Any],
+        ending: Ending | Literal["expired"],
+        error: str | None,
+    ) -> None:
+        if stamp := Stamp.of(headers):
+            request, ready_at = self._received.get(headers["id"]), stamp.ready_at
+            same = request and request.request_dict[HEADER] == headers[HEADER]
+            began = request.time_start if request and same else None
+            started_at = began and max(began, ready_at)
+            finished_at = max(time.time(), started_at or stamp.sent_at)
+            self._note(
+                stamp, task, headers, Run(ready_at, started_at, finished_at, None, ending, error)
+            )
+
+    def _note(self, stamp: Stamp, task: str, headers: Mapping[str, Any], run: Run) -> None:
+        seen = stamp.sighting(task, headers, self._settings.keep_arguments)
+        seen.run, seen.shift = run, stamp.shift if run.started_at else None
+        self._sidecar.note(seen)
+
+    def _failure(self, error: object) -> str | None:
+        if not isinstance(error, BaseException):
+            return None
+        failure = Failure.of(error)
+        return (failure if self._settings.keep_arguments else Failure(failure.type, "")).to_json()
+
+
+def _ending(state: str, outcome: object) -> tuple[Ending, object]:
+    """Return how an attempt ended, and with which error."""
+    if state in (states.SUCCESS, states.IGNORED):
+        return "succeeded", None
+    if isinstance(outcome, Retry):
+        return ("failed", outcome.exc) if outcome.exc else ("deferred", None)
+    if isinstance(outcome, Reject) and outcome.requeue:
+        return "interrupted", outcome
+    return "failed", outcome

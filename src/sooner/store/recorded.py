@@ -1,0 +1,361 @@
+"""Jobs that another queue runs, kept as ordinary rows so that every report reads them.
+
+Their ids and tasks start with RECORDED, and no worker claims them. Several processes each see a
+part of a job's life, and tell of it late and in any order, so a sighting is merged with the row.
+"""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict, astuple, replace
+
+from sooner.scheduling.kind import Kind
+from sooner.store import Store
+from sooner.store.database import Session
+from sooner.store.kinds import forget_unused
+from sooner.store.records import FINAL_STATES, RECORDED, Ending, Failure, Retention, WorkerSpec
+
+BATCH = 1000
+MAX_ATTEMPTS = 100  # of one job; a task that polls by retrying has no end of them
+SAMPLE = 2000  # how many arrivals, and how many runs, stand for the present traffic
+GRACE = 60.0  # how late a sighting may come before its absence means something
+PASSED_OVER = 3600.0  # a message is gone if one sent this much later has been run
+UNSEEN = Failure("Unseen", "no end was recorded: it was purged, or its process died").to_json()
+_SAME_TIME = 1e-5  # an engine may round the last digit
+
+_OURS = f"substr(task, 1, {len(RECORDED)}) = '{RECORDED}'"
+_OF_OURS = f"(SELECT {_OURS} FROM sooner.kind WHERE kind.id = job.kind)"
+_JOBS = f"""
+    SELECT id, {_OF_OURS}, seq, kind, label, size, predicted, payload, enqueued_at, due_at,
+        ready_at, started_at, finished_at, worker,
+        CASE WHEN finished_at IS NOT NULL THEN state END, error
+    FROM sooner.job WHERE id {{in :ids TEXT}} {{for update}}
+"""
+_ATTEMPTS = """
+    SELECT job, ready_at, started_at, finished_at, worker, ending, error
+    FROM sooner.attempt WHERE job {in :seqs BIGINT} ORDER BY job, number
+"""
+_RUN = """
+    ready_at FLOAT, started_at FLOAT, finished_at FLOAT, worker BIGINT, ending TEXT, error TEXT
+"""
+_TOLD = f"""{{rows
+    id TEXT, state TEXT, attempt INTEGER, kind BIGINT, label TEXT, size FLOAT, predicted FLOAT,
+    payload TEXT, enqueued_at FLOAT, due_at FLOAT, {_RUN}
+}} AS told"""
+_NAMES = """
+    state attempt kind label size predicted payload enqueued_at due_at
+    ready_at started_at finished_at worker error
+"""
+# Not an upsert, which uses up a seq on PostgreSQL: reports take a gap in them for pruning.
+# The endless lease keeps Sooner's own workers from rescuing the job.
+_INSERT = f"""
+    INSERT INTO sooner.job (id, lease_until, {", ".join(_NAMES.split())})
+    SELECT id, 1e18, {", ".join(_NAMES.split())} FROM {_TOLD}
+"""
+_UPDATE = f"""
+    UPDATE sooner.job SET {", ".join(f"{name} = told.{name}" for name in _NAMES.split())}
+    FROM {_TOLD} WHERE job.id {{is told.id}}
+"""
+_FORGET_ATTEMPTS = "DELETE FROM sooner.attempt WHERE job {in :seqs BIGINT}"
+_KEEP_ATTEMPTS = f"""
+    INSERT INTO sooner.attempt
+        (job, number, ready_at, started_at, finished_at, worker, ending, error)
+    SELECT seq, number, run.ready_at, run.started_at, run.finished_at, run.worker, ending, run.error
+    FROM {{rows id TEXT, number INTEGER, {_RUN}}} AS run JOIN sooner.job ON job.id {{is run.id}}
+"""
+_FIND_WORKER = "SELECT id FROM sooner.worker WHERE name = :name AND started_at = :since"
+_ADD_WORKER = f"""
+    INSERT INTO sooner.worker (name, tasks, reserve, policy, started_at, seen_at, lease_until)
+    VALUES (:name, '[]', 0, '{RECORDED}', :since, :since, :since) RETURNING id
+"""
+_RENEW = """
+    UPDATE sooner.worker
+    SET queues = :queues, tasks = :tasks, slots = :slots, policy = :policy,
+        seen_at = {now}, lease_until = {now} + :lease
+    WHERE id = :id AND {unsynced} RETURNING 1
+"""
+_TAKE_TURN = """
+    INSERT INTO sooner.mark (name, at) SELECT :name, {now} WHERE {unsynced}
+    ON CONFLICT (name) DO UPDATE SET at = excluded.at WHERE abs(excluded.at - mark.at) >= :every
+    RETURNING 1
+"""
+_END_UNSEEN_RUNS = f"""
+    UPDATE sooner.job SET state = 'failed', error = :error, finished_at = started_at
+    WHERE state = 'running' AND started_at < {{now}} - :grace AND {_OF_OURS} AND CASE
+        WHEN worker = :worker THEN NOT id {{in :active TEXT}}
+        ELSE coalesce((SELECT lease_until FROM sooner.worker WHERE worker.id = job.worker), 0)
+            < {{now}} - :grace
+    END
+"""
+_RECENT = """
+    SELECT kind, ready_at, started_at, finished_at, predicted FROM sooner.job
+    WHERE state = :state AND finished_at >= :since ORDER BY finished_at DESC LIMIT :limit
+"""
+_RUNNING = """
+    SELECT kind, ready_at, started_at, {now}, predicted FROM sooner.job WHERE state = 'running'
+"""
+_END_UNSEEN_WAITS = f"""
+    UPDATE sooner.job SET state = 'expired', error = :error, finished_at = ready_at
+    WHERE seq {{in {{each kind BIGINT, until FLOAT |
+        SELECT seq FROM sooner.job
+        WHERE state = 'ready' AND kind = each.kind AND ready_at < each.until LIMIT {BATCH}
+    }}}}
+"""
+_KINDS = f"""
+    SELECT id, (SELECT min(ready_at) FROM sooner.job WHERE state = 'ready' AND job.kind = kind.id),
+        queue, priority, task, label, size_bin
+    FROM sooner.kind WHERE {_OURS}
+"""
+_ARRIVALS = """
+    SELECT kind, count(*), min(enqueued_at)
+    FROM (SELECT kind, enqueued_at FROM sooner.job ORDER BY seq DESC LIMIT :limit) AS latest
+    GROUP BY kind
+"""
+_FIGURES = f"{RECORDED}figure "
+_ITS_FIGURES = f"FROM sooner.mark WHERE substr(name, 1, {len(_FIGURES)}) = '{_FIGURES}'"
+_POST = "INSERT INTO sooner.mark SELECT * FROM {rows name TEXT, at FLOAT} AS figure"
+_CROWDED_OUT = """
+    SELECT enqueued_at FROM sooner.job WHERE seq <= (SELECT max(seq) FROM sooner.job) - :jobs
+    ORDER BY seq DESC LIMIT 1
+"""
+_PRUNE = f"""
+    DELETE FROM sooner.job WHERE seq {{in
+        SELECT seq FROM sooner.job WHERE %s AND {_OF_OURS} LIMIT {BATCH}
+    }} RETURNING seq
+"""
+_STALE = [f"state = '{state}' AND finished_at < :horizon" for state in FINAL_STATES]
+_STALE += [f"state = '{state}' AND ready_at < :horizon" for state in ("ready", "scheduled")]
+_PRUNE_WORKERS = f"""
+    DELETE FROM sooner.worker
+    WHERE lease_until < :horizon AND substr(policy, 1, {len(RECORDED)}) = '{RECORDED}'
+"""
+
+
+class Shift(NamedTuple):
+    """One run of a worker. Its children can name it without knowing its row."""
+
+    name: str
+    since: int  # seconds since the epoch
+
+
+class Run(Struct, frozen=True, gc=False):
+    """One delivery of a message, as far as it was seen. `ready_at` tells the messages apart."""
+
+    ready_at: float
+    started_at: float | None = None
+    finished_at: float | None = None
+    worker: int | None = None
+    ending: Ending | Literal["expired"] | None = None
+    error: str | None = None
+
+    def is_also(self, other: "Run") -> bool:
+        """Two witnesses of one run differ a little on its start, but their times overlap."""
+        if abs(self.ready_at - other.ready_at) > _SAME_TIME:
+            return False
+        if self.started_at is None or other.started_at is None:
+            return True
+        ends = (self.finished_at or self.started_at, other.finished_at or other.started_at)
+        overlap = max(self.started_at, other.started_at) <= min(ends) + _SAME_TIME
+        return overlap and self.worker == other.worker
+
+    @property
+    def progress(self) -> tuple[bool, bool, bool]:
+        ended = self.ending is not None
+        return ended and self.error != UNSEEN, self.started_at is not None, ended
+
+
+class Sighting(Struct, gc=False):
+    id: str
+    kind: Kind
+    sent_at: float
+    run: Run
+    shift: Shift | None = None
+    size: float | None = None
+    predicted: float | None = None  # set if the message was favoured, on this estimate
+    payload: str = "{}"
+
+
+class Traffic(NamedTuple):
+    """What has lately arrived and run, and what waits."""
+
+    now: float
+    arrivals: dict[Kind, int]
+    arrivals_since: float
+    runs: list[tuple[Kind, float, float, float, bool]]  # ready, start, end, and if it was favoured
+    runs_since: float
+    oldest: dict[Kind, float]  # when the head of each waiting kind became ready
+
+
+class _Job(Struct):
+    seq: int | None
+    about: tuple[int, str | None, float | None, float | None, str]  # as its latest message has it
+    sent: tuple[float, float | None]  # when its first message was sent, and due
+    runs: list[Run]
+
+
+def merged(runs: Sequence[Run], seen: Run) -> list[Run]:
+    """Add what was seen to a job's runs. All but the last of those returned are over."""
+    runs = list(runs)
+    for at in reversed(range(len(runs))):
+        if runs[at].is_also(seen):
+            runs[at] = max(runs[at], seen, key=lambda run: run.progress)
+            break
+    else:
+        runs.append(seen)
+    runs.sort(key=lambda run: (round(run.ready_at, 4), run.started_at or math.inf))
+    if runs[-1].ending == "interrupted":  # its message went back to the broker
+        runs.append(Run(runs[-1].ready_at))
+    earlier = [
+        run if run.ending else replace(run, finished_at=run.started_at, ending="lost", error=UNSEEN)
+        for run in runs[:-1]
+        if run.started_at is not None
+    ]
+    return [*earlier[1 - MAX_ATTEMPTS :], runs[-1]]
+
+
+class Recorded:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._db = store.db
+        self._workers: dict[Shift, int] = {}
+
+    def record(self, sightings: Sequence[Sighting]) -> None:
+        """Safe to repeat."""
+        kinds, unlabelled = self.store.kinds.ids({seen.kind for seen in sightings})
+        workers = {shift: self._worker(shift) for shift in {s.shift for s in sightings} if shift}
+        with self._db.transaction() as session:
+            jobs, foreign = _read(session, {seen.id for seen in sightings})
+            repeated = [job.seq for job in jobs.values() if len(job.runs) > 1]
+            for seen in (seen for seen in sightings if seen.id not in foreign):
+                run = replace(seen.run, worker=workers[seen.shift]) if seen.shift else seen.run
+                label = seen.kind.label if seen.kind in unlabelled else None
+                about = (kinds[seen.kind], label, seen.size, seen.predicted, seen.payload)
+                sent = (seen.sent_at, run.ready_at if run.ready_at > seen.sent_at else None)
+                job = jobs.setdefault(seen.id, _Job(None, about, sent, []))
+                job.runs = merged(job.runs, run)
+                job.sent = sent if sent[0] < job.sent[0] else job.sent
+                job.about = about if job.runs[-1] is run else job.about
+            if repeated:
+                session.query(_FORGET_ATTEMPTS, seqs=repeated)
+            _write(session, jobs)
+
+    def renew(self, shift: Shift, spec: WorkerSpec, lease: float) -> None:
+        """Say what a worker is like now. Its policy must start with RECORDED."""
+        worker = self._worker(shift)
+        with self._db.session() as session, session.group(durable=False):
+            if not session.query(_RENEW, **asdict(spec), id=worker, lease=lease):
+                del self._workers[shift]  # it was away for so long that it was pruned
+
+    def take_turn(self, chore: str, every: float) -> bool:
+        """Of all the processes that ask, say yes to one each `every` seconds."""
+        with self._db.session() as session, session.group(durable=False):
+            return bool(session.query(_TAKE_TURN, name=RECORDED + chore, every=every))
+
+    def traffic(self) -> Traffic:
+        with self._db.session() as session:
+            now, arrivals = session.now(), session.query(_ARRIVALS, limit=SAMPLE)
+            runs, since = session.query(_RUNNING), 0.0
+            for state in ("succeeded", "failed"):
+                ended = session.query(_RECENT, state=state, since=since, limit=SAMPLE)
+                runs, since = runs + ended, ended[-1][3] if len(ended) == SAMPLE else since
+            rows = session.query(_KINDS)
+        kinds = {row[0]: Kind(*row[2:]) for row in rows}
+        return Traffic(
+            now,
+            {kinds[kind]: count for kind, count, _ in arrivals if kind in kinds},
+            min((first for _, _, first in arrivals), default=now),
+            [
+                (kinds[kind], ready, start, end, predicted is not None)
+                for kind, ready, start, end, predicted in runs
+                if kind in kinds and start is not None
+            ],
+            since,
+            {kinds[row[0]]: row[1] for row in rows if row[1] is not None},
+        )
+
+    def post(self, figures: Mapping[str, float]) -> None:
+        """Replace the figures that one process works out for all."""
+        with self._db.session() as session, session.group(durable=False), session.transaction():
+            session.query(f"DELETE {_ITS_FIGURES}")
+            rows = [(_FIGURES + name, value) for name, value in figures.items()]
+            session.query(_POST, rows=[*rows, (_FIGURES, session.now())])
+
+    def figures(self, max_age: float) -> dict[str, float]:
+        with self._db.session() as session:
+            posted, now = session.mapping(f"SELECT name, at {_ITS_FIGURES}"), session.now()
+        if abs(now - posted.pop(_FIGURES, 0)) > max_age:
+            return {}
+        return {name.removeprefix(_FIGURES): value for name, value in posted.items()}
+
+    def end_unseen(self, shift: Shift, active: Collection[str]) -> None:
+        """End the jobs whose ends will not be told. One that is told after all replaces this."""
+        worker = self._worker(shift)
+        with self._db.session() as session:
+            ours = {row[0] for row in session.query(_KINDS) if row[1] is not None}
+            runs = session.query(_RECENT, state="succeeded", since=0.0, limit=SAMPLE)
+            latest = dict(sorted(run[:2] for run in runs if run[0] in ours))
+            with session.transaction():
+                session.query(
+                    _END_UNSEEN_RUNS, error=UNSEEN, grace=GRACE, worker=worker, active=list(active)
+                )
+                if each := [(kind, ready_at - PASSED_OVER) for kind, ready_at in latest.items()]:
+                    session.query(_END_UNSEEN_WAITS, error=UNSEEN, each=each)
+
+    def prune(self, retention: Retention) -> bool:
+        """Delete a batch of old jobs in each state, and say if there are more.
+
+        Nobody will deal with a failed one here, so it goes like the rest. Sooner's own jobs stay.
+        """
+        with self._db.session() as session:
+            crowded_out = session.value(_CROWDED_OUT, jobs=retention.jobs) or 0.0
+            horizon, more = max(session.now() - retention.seconds, crowded_out), False
+            for stale in _STALE:
+                with session.transaction():
+                    seqs = session.column(_PRUNE % stale, horizon=horizon)
+                    session.query(_FORGET_ATTEMPTS, seqs=seqs)
+                more = more or len(seqs) == BATCH
+            session.query(_PRUNE_WORKERS, horizon=session.now() - retention.seconds)
+            forget_unused(session)
+        return more
+
+    def _worker(self, shift: Shift) -> int:
+        if shift not in self._workers:
+            with self._db.transaction() as session:
+                key = {"name": shift.name, "since": float(shift.since)}
+                found = session.value(_FIND_WORKER, **key) or session.value(_ADD_WORKER, **key)
+            self._workers[shift] = found
+        return self._workers[shift]
+
+
+def _read(session: Session, ids: set[str]) -> tuple[dict[str, _Job], set[str]]:
+    """Return the recorded jobs, and the ids that jobs of Sooner's own have taken."""
+    rows = session.query(_JOBS, ids=ids)
+    jobs = {row[0]: _Job(row[2], row[3:8], row[8:10], [Run(*row[10:])]) for row in rows if row[1]}
+    by_seq = {job.seq: job for job in jobs.values()}
+    for seq, *run in session.query(_ATTEMPTS, seqs=list(by_seq)) if jobs else ():
+        by_seq[seq].runs.insert(-1, Run(*run))
+    return jobs, {row[0] for row in rows if not row[1]}
+
+
+def _write(session: Session, jobs: dict[str, _Job]) -> None:
+    now = session.now()
+    rows: dict[str, list[tuple[object, ...]]] = {_INSERT: [], _UPDATE: [], _KEEP_ATTEMPTS: []}
+    for id_, job in jobs.items():
+        *earlier, last = job.runs
+        attempt = len(earlier) + (last.started_at is not None)
+        row = (id_, _state(last, job.sent[0], now), attempt, *job.about, *job.sent, *astuple(last))
+        rows[_INSERT if job.seq is None else _UPDATE].append(row)
+        rows[_KEEP_ATTEMPTS] += [(id_, n, *astuple(run)) for n, run in enumerate(earlier, 1)]
+    for statement, values in rows.items():
+        if values:
+            session.query(statement, rows=values)
+
+
+def _state(run: Run, sent_at: float, now: float) -> str:
+    if run.ending:
+        return run.ending if run.ending in FINAL_STATES else "failed"
+    if run.started_at is not None:
+        return "running"
+    return "scheduled" if run.ready_at > max(now, sent_at) else "ready"

@@ -1,0 +1,93 @@
+"""A store that is away, locked or full costs records, and never a task."""
+
+from contextlib import closing
+
+import psutil
+
+from sooner.store import open_store
+from tests.conftest import or_skip
+from tests.servers import Postgres, wait_for
+
+TASKS = """
+    @app.task
+    def work(name):
+        if (pid := os.fork()) == 0:  # a fork waits for an ordinary store's open sessions
+            os._exit(0)
+        os.waitpid(pid, 0)
+        note("done", name)
+"""
+
+
+def test_tasks_run_while_the_store_is_locked_and_are_recorded_afterwards(shop):
+    shop.tasks(TASKS, "mode='routing'")
+    shop.worker("--concurrency", 1)
+    with shop.store.db.transaction():
+        log = shop.run("""
+            work.delay("first")
+            time.sleep(0.7)  # so that every process is waiting for the lock
+            work.delay("second")
+        """)
+        wait_for(lambda: shop.notes("done") == ["first", "second"])
+    assert "2 event(s) went unrecorded" in log
+    wait_for(lambda: shop.count("succeeded") == 2)
+
+
+def test_tasks_run_while_postgresql_is_frozen_or_down(shop):
+    with or_skip(), Postgres() as server:
+        shop.env["SOONER_URL"] = server.url.replace("postgres@", "postgres:hunter2@")
+        shop.tasks(TASKS, "mode='routing'")
+        worker = shop.worker("--pool", "solo")
+        with closing(open_store(server.url)) as store:
+            wait_for(store.workers.live)
+        postmaster = psutil.Process(
+            int((server.folder / "data/postmaster.pid").read_text().split()[0])
+        )
+        frozen = [postmaster, *postmaster.children()]
+        try:
+            for process in frozen:
+                process.suspend()
+            shop.run("work.delay('frozen'); os._exit(0)")
+            wait_for(lambda: shop.notes("done") == ["frozen"])
+        finally:
+            for process in frozen:
+                process.resume()
+        server.stop()
+        shop.run("work.delay('down'); os._exit(0)")
+        wait_for(lambda: len(shop.notes("done")) == 2 and "cannot record tasks" in worker.log)
+        server.start()
+        with closing(open_store(server.url)) as store:
+            wait_for(lambda: store.jobs.counts()["succeeded"] == 2)
+        wait_for(lambda: "recording again" in worker.log)
+        assert "hunter2" not in worker.log
+
+
+def test_a_full_store_holds_a_bounded_backlog_and_says_what_was_dropped(shop):
+    shop.tasks(TASKS)
+    shop.store.close()
+    log = shop.run("""
+        import logging, resource
+        from sooner.integrations.celery import sidecar
+
+        sidecar.MAX_WAITING, sidecar.BATCH, sidecar.QUIET_SECONDS = 20, 20, 0
+        said = []
+        logging.getLogger("sooner.celery").addFilter(lambda record: said.append(1) or True)
+        _, most = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1, most))  # no file can grow
+        for number in range(200):
+            work.delay(number)
+        while not said:
+            time.sleep(0.01)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
+    """)
+    assert log.count("cannot record tasks") == 1
+    assert 20 <= shop.count("ready") <= 40
+    assert f"{200 - shop.count('ready')} event(s) were dropped" in log
+
+
+def test_a_store_that_cannot_be_opened_is_named_once(shop):
+    shop.env["SOONER_URL"] = str(shop.folder / "missing" / "sooner.db")
+    shop.tasks(TASKS)
+    log = shop.run("work.delay('a'), work.delay('b')")
+    assert log.count("cannot record tasks") == 1
+    assert "its folder does not exist" in log
+    assert "Traceback" not in log

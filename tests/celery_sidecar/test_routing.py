@@ -1,0 +1,175 @@
+"""Routing on real brokers."""
+
+import pytest
+from celery import Celery
+from kombu import Exchange, Queue
+
+from sooner import InvalidInput
+from sooner.integrations.celery import brokers, install
+from sooner.integrations.celery.publishing import find_queue
+from tests.servers import wait_for
+
+TASKS = """
+    @app.task(bind=True)
+    def short(self, name="", retry=False):
+        note("order", f"{name} {self.request.delivery_info['priority']}")
+        if retry and not self.request.retries:
+            self.retry(countdown=0, throw=False)
+
+    @app.task(bind=True)
+    def long(self, name=""):
+        note("order", f"{name} {self.request.delivery_info['priority']}")
+        time.sleep(0.4 if name == "-" else 0)
+
+    @app.task
+    def hold():
+        note("held")
+        until("go")
+
+    @app.task
+    def parent():
+        long.delay("child")
+"""
+
+
+@pytest.mark.parametrize(
+    ("shop", "favoured", "ordinary"),
+    [("redis sqlite", 0, 3), ("rabbitmq postgres", 1, 0)],
+    indirect=["shop"],
+)
+def test_a_short_task_overtakes_and_a_users_priority_is_left_alone(shop, favoured, ordinary):
+    shop.tasks(
+        TASKS,
+        "mode='routing'",
+        task_queue_max_priority=9,
+        worker_prefetch_multiplier=1,
+        task_acks_late=True,
+        task_inherit_parent_priority=True,
+    )
+    worker = shop.worker("--concurrency", 1)
+    shop.run("""
+        from sooner.store import open_store
+        from sooner.store.recorded import Recorded
+        store = open_store(os.environ["SOONER_URL"])
+
+        def ran(count):
+            while store.jobs.counts()["succeeded"] < count:
+                time.sleep(0.05)
+
+        for _ in range(3):
+            short.delay("-"), long.delay("-")
+        ran(6)
+        # The producer has heard of the cut once a probe is favoured.
+        for probes in range(1, 1000):
+            probe = short.delay("-")
+            ran(6 + probes)
+            if store.jobs.get(f"celery:{probe.id}").predicted:
+                break
+        hold.delay()
+        while not (HERE / "held.notes").exists():
+            time.sleep(0.01)
+        long.delay("first"), long.delay("second"), short.delay("third")
+        short.apply_async(("own", True), priority=7, task_id="own")
+        short.apply_async(("again", True), task_id="again")
+        parent.apply_async(task_id="parent")
+    """)
+    shop.allow("go")
+
+    def order():
+        return [line.split() for line in shop.notes("order") if not line.startswith("-")]
+
+    wait_for(lambda: len(order()) == 8, 60)
+    assert [run for run in order() if run[0] in ("first", "second", "third")] == [
+        ["third", str(favoured)],
+        ["first", str(ordinary)],
+        ["second", str(ordinary)],
+    ]
+    assert [priority for name, priority in order() if name == "own"] == ["7", "7"]
+    assert shop.job("own", "succeeded").priority in (7, -6)
+    # A priority that is copied from one of ours is not the user's.
+    assert shop.job("again", "succeeded").priority == 0
+    wait_for(lambda: shop.count("ready", "running") == 0)
+    assert {k.kind.priority for k in shop.store.kinds.read() if "long" in k.kind.task} == {0}
+    assert "Sooner: queue" not in worker.log
+    assert "gain less" not in worker.log
+
+
+@pytest.mark.parametrize("shop", ["rabbitmq sqlite"], indirect=True)
+def test_a_worker_names_the_settings_that_defeat_routing(shop):
+    shop.tasks(TASKS, "mode='routing'")
+    worker = shop.worker("--pool", "solo")
+    [live] = wait_for(shop.store.workers.live)
+    assert (
+        f"queue '{shop.queue}' is recorded but not routed: it has no x-max-priority" in worker.log
+    )
+    assert "worker_prefetch_multiplier is 4" in worker.log
+    assert live.spec.policy == "celery:shadow"
+
+
+@pytest.mark.parametrize(
+    ("broker", "conf", "reason"),
+    [
+        ("redis://", {}, None),
+        ("redis://", {"task_default_priority": 5}, "task_default_priority"),
+        ("redis://", {"task_protocol": 1}, "task_protocol"),
+        ("redis://", {"broker_transport_options": {"priority_steps": [0]}}, "priority_steps"),
+        (
+            "redis://",
+            {"broker_transport_options": {"queue_order_strategy": "priority"}},
+            "strategy",
+        ),
+        ("amqp://", {"task_queue_max_priority": 1}, None),
+        ("amqp://", {}, "x-max-priority"),
+        ("amqp://", {"task_create_missing_queue_type": "quorum"}, "quorum"),
+        ("memory://", {}, "RabbitMQ or Redis"),
+    ],
+)
+def test_each_obstacle_is_named(broker, conf, reason):
+    app = Celery(broker=broker, set_as_current=False)  # which never connects
+    app.conf.update(conf)
+    queues = [app.amqp.queues["a"], app.amqp.queues["b"]]
+    found = brokers.obstacles(app.connection_for_read(), queues, app.conf)
+    assert reason in found["a"] if reason else not found
+
+
+def test_redis_levels_are_the_first_two_of_kombus_steps(redis):
+    for options in ({}, {"priority_steps": list(range(10))}):
+        app = Celery(broker=redis.url, broker_transport_options=options, set_as_current=False)
+        with app.connection_for_write() as connection:
+            channel = connection.default_channel
+            assert list(brokers.levels(connection, None)) == channel.priority_steps[:2]
+            for priority in range(10):
+                assert brokers.lane(connection, None, priority) == -channel.priority(priority)
+
+
+def test_a_message_is_traced_to_its_queue_through_any_exchange():
+    app = Celery(broker="memory://", set_as_current=False)
+    topic = Exchange("events", "topic")
+    app.conf.task_queues = [
+        Queue("plain", Exchange("plain"), "plain"),
+        Queue("feeds", topic, "feed.#"),
+        Queue("mail", topic, "mail.*"),
+    ]
+
+    def name(**address):
+        queue = find_queue(app, address)
+        return queue and queue.name
+
+    assert name(queue="mail") == name(exchange="", routing_key="mail") == "mail"
+    assert name(exchange="events", routing_key="feed.a.b", queue="plain") == "feeds"
+    assert name(exchange=topic, routing_key="mail.send") == "mail"
+    assert name(exchange="events", routing_key="other") is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"mode": "route"}, "mode must be 'shadow' or 'routing'"),
+        ({"sizes": {"shop.resize": 3}}, "sizes must map task names"),
+        ({"labels": len}, "labels must map task names"),
+        ({"keep_for": -1}, "keep_for"),
+    ],
+)
+def test_a_bad_option_is_refused_at_once(sqlite_url, options, message):
+    with pytest.raises(InvalidInput, match=message):
+        install(Celery(set_as_current=False), sqlite_url, **options)

@@ -1,0 +1,200 @@
+"""What real Celery workers and producers leave in the store."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from sooner.store.records import Selection
+from tests.servers import wait_for
+
+TASKS = """
+    from celery.exceptions import Reject
+
+    @app.task(bind=True)
+    def nap(self, seconds=0, secret=None):
+        note("priority", self.request.delivery_info["priority"])
+        time.sleep(seconds)
+
+    @app.task
+    def fail(secret):
+        raise ValueError(secret)
+
+    @app.task(bind=True)
+    def flaky(self):
+        if self.request.retries == 0:
+            raise self.retry(exc=KeyError("k"), countdown=0.05)
+        if self.request.retries == 1:
+            raise self.retry(countdown=0)
+
+    @app.task(bind=True, acks_late=True)
+    def hand_back(self):
+        if not (HERE / "rejected.notes").exists():
+            note("rejected")
+            raise Reject("not now", requeue=True)
+
+    @app.task(bind=True)
+    def delegate(self):
+        return self.replace(nap.s())
+
+    @app.task
+    def hold(name):
+        note(name)
+        until(name)
+
+    @app.task
+    def die():
+        until("die")
+        os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+@pytest.mark.parametrize(
+    ("shop", "pool", "slots"),
+    [
+        ("redis sqlite", "prefork", 2),
+        ("rabbitmq postgres", "threads", 3),
+        ("rabbitmq sqlite", "solo", 1),
+    ],
+    indirect=["shop"],
+)
+def test_every_way_that_a_task_ends_is_recorded(shop, pool, slots):
+    shop.tasks(TASKS)
+    shop.run("""
+        nap.apply_async((0.05, "hunter2"), task_id="nap")
+        fail.apply_async(("hunter2",), task_id="fail")
+        flaky.apply_async(task_id="flaky")
+        hand_back.apply_async(task_id="back")
+        delegate.apply_async(task_id="delegate")
+        nap.apply_async(task_id="tomorrow", countdown=86400)
+        nap.apply_async(task_id="soon", countdown=0.3)
+        nap.apply(task_id="eager")
+    """)
+    assert shop.store.jobs.get("celery:nap").state == "ready"  # written as the producer left
+    worker = shop.worker("--pool", pool, "--concurrency", slots)
+
+    nap = shop.job("nap", "succeeded")
+    assert (nap.task, nap.queue, nap.priority) == ("celery:shop.nap", shop.queue, 0)
+    assert nap.enqueued_at < nap.started_at <= nap.finished_at - 0.05
+    assert str(shop.job("fail", "failed").error) == "ValueError"
+    assert shop.job("flaky", "succeeded").attempt == 3
+    wait_for(lambda: shop.endings("flaky") == ["failed", "deferred"])
+    assert shop.job("back", "succeeded").attempt == 2
+    wait_for(lambda: shop.endings("back") == ["interrupted"])
+    assert shop.job("delegate", "succeeded").task == "celery:shop.delegate"
+    assert shop.job("delegate/1", "succeeded").task == "celery:shop.nap"
+    soon = shop.job("soon", "succeeded")
+    assert soon.enqueued_at < soon.ready_at <= soon.started_at
+    tomorrow = shop.job("tomorrow", "scheduled")
+    assert tomorrow.ready_at - tomorrow.enqueued_at > 86000
+    assert shop.count() == 8
+    assert "hunter2" not in repr(
+        [(bytes(job.arguments), job.error) for job in shop.store.jobs.find(Selection(), limit=9)]
+    )
+    assert set(shop.notes("priority")) <= {"0", "None"}
+
+    [live] = wait_for(shop.store.workers.live)
+    assert (live.spec.slots, live.spec.queues) == (slots, (shop.queue,))
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert not shop.store.workers.live()
+    assert "Traceback" not in worker.log.replace("Traceback", "", 2)  # `fail` and `hand_back`
+
+
+def test_ends_that_only_the_main_process_sees_are_recorded(shop):
+    shop.tasks(TASKS)
+    shop.run("""
+        nap.apply_async(task_id="late", expires=0.001)
+        hold.apply_async(("stuck",), task_id="stuck", time_limit=1)
+        hold.apply_async(("killed",), task_id="killed")
+        nap.apply_async(task_id="revoked")
+        die.apply_async(task_id="died")
+    """)
+    shop.worker("--concurrency", 1)
+    assert shop.job("late", "expired").started_at is None
+    stuck = shop.job("stuck", "failed")
+    assert (stuck.error.type, stuck.attempt) == ("billiard.exceptions.TimeLimitExceeded", 1)
+    shop.job("killed", "running")
+    shop.run("app.control.revoke(['revoked', 'killed'], terminate=True, reply=True, limit=1)")
+    assert shop.job("killed", "cancelled").attempt == 1
+    assert shop.job("revoked", "cancelled").attempt == 0
+    shop.job("died", "running")
+    shop.allow("die")
+    died = shop.job("died", "failed")
+    assert (died.error.type, died.attempt) == ("billiard.exceptions.WorkerLostError", 1)
+
+
+def test_forked_producers_and_recycled_children_lose_nothing(shop):
+    shop.tasks(TASKS)
+    shop.run("""
+        import multiprocessing
+        nap.delay()
+        for _ in range(2):
+            child = multiprocessing.get_context("fork").Process(target=nap.delay)
+            child.start()
+            child.join()
+        if (pid := os.fork()) == 0:
+            nap.delay()
+            sys.exit()
+        os.waitpid(pid, 0)
+        nap.delay()
+    """)
+    assert shop.count("ready") == 5
+    shop.worker("--concurrency", 2, "--max-tasks-per-child", 1)
+    wait_for(lambda: shop.count("succeeded") == 5, 60)
+    wait_for(lambda: [k.history and k.history.runs for k in shop.store.kinds.read()] == [5])
+
+
+def test_spawned_children_record_their_runs_and_what_they_send(shop):
+    shop.tasks(TASKS, worker_pool_start_method="spawn")
+    shop.run("flaky.apply_async(task_id='flaky')")
+    worker = shop.worker("--concurrency", 1)
+    assert shop.job("flaky", "succeeded").attempt == 3
+    assert shop.endings("flaky") == ["failed", "deferred"]
+    assert "has not called install()" not in worker.log
+
+
+def test_other_apps_are_left_alone_and_odd_messages_are_recorded(shop):
+    shop.tasks(TASKS, "keep_arguments=True, sizes={'shop.nap': lambda seconds: 1 / seconds}")
+    log = shop.run("""
+        other = Celery("other", broker=app.conf.broker_url, set_as_current=False)
+        queue = app.conf.task_default_queue
+        other.send_task("shop.nap", task_id="foreign", queue=queue, priority=7)
+        other.send_task("shop.nap", task_id="garbled", queue=queue, headers={"sooner": "[1"})
+        nap.apply_async((0,), task_id="a\\0b" + "c" * 5000)
+        fail.apply_async(("hunter2",), task_id="fail")
+    """)
+    assert log.count("cannot get a size for shop.nap") == 1
+    assert shop.count() == 2
+    worker = shop.worker("--pool", "solo")
+    assert shop.job("foreign", "succeeded").priority == -6
+    assert shop.job("garbled", "succeeded").queue == shop.queue
+    wait_for(lambda: shop.count("succeeded") == 3)
+    failed = shop.job("fail", "failed")
+    assert str(failed.error) == "ValueError: hunter2"
+    assert "hunter2" in json.loads(bytes(failed.arguments))["args"]
+    assert worker.log.count("has not called install()") == 1
+
+
+def test_the_example_goes_from_shadow_to_reports_to_sooners_own_worker(shop):
+    shutil.copytree(Path(__file__).parents[2] / "examples/celery", shop.folder, dirs_exist_ok=True)
+    shop.env["BROKER_URL"] = shop.broker.removesuffix("0") + "1"
+    shop.worker("--concurrency", 2, app="shadow")
+    shop.python("send.py", "shadow", "20")
+    wait_for(lambda: shop.count("succeeded") == 20, 60)
+
+    report = shop.sooner("report", "--json").stdout
+    assert "celery:shadow.export" in report
+    simulated = shop.sooner("simulate", "--slots", 2, "--policy", "learned").stdout
+    assert "20 jobs" in simulated
+    last = max(shop.store.jobs.find(Selection(), limit=20), key=lambda job: job.started_at)
+    causes = json.loads(shop.sooner("why", last.id, "--json").stdout)["causes"]
+    assert causes["queued"] > 0
+
+    shop.python("send.py", "routed", "1")
+    assert shop.count() == 21
+    shop.python("migrated.py")
+    shop.sooner("worker", "migrated:app", "--burst")
+    assert shop.store.jobs.count(Selection(task="migrated.email", states=("succeeded",))) == 1
+    assert shop.count("ready") == 1  # the routed task still waits for Celery
