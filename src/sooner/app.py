@@ -69,7 +69,7 @@ class App:
         self._store: Store | None = None
         self._watcher: Watcher | None = None
         if url is None:
-            url = os.environ.get("SOONER_URL") or _beside(sys._getframe(1).f_globals)
+            url = os.environ.get("SOONER_URL") or beside(sys._getframe(1).f_globals)
         self.database = None if url is None else database_at(url)
 
     def use(self, url: str | os.PathLike[str] | Database | None) -> None:
@@ -192,7 +192,7 @@ class App:
         return f"<App {self.database.location if self.database else 'with no store'}>"
 
 
-def _beside(module: Mapping[str, Any]) -> Path | None:
+def beside(module: Mapping[str, Any]) -> Path | None:
     """Producers and workers agree on this file, whichever folder they start in."""
     file = module.get("__file__")
     folder = Path(file).resolve().parent if file else Path.cwd()

@@ -17,6 +17,8 @@ class CurrentJob(Struct, eq=False, gc=False):
     id: str
     attempt: int  # from 1; every run counts, a deferred or an interrupted one too
     app: "App"
+    enqueued_at: float  # seconds since the epoch
+    retries_left: int  # at 0, a failure of this attempt is final
     cancelled: bool = False  # set when the job should stop; a long sync task should look
 
     def parents(self) -> list[Job[Any]]:

@@ -13,6 +13,7 @@ from msgspec import Struct
 from sooner.errors import InvalidInput, JobNotFound, QueueFull
 from sooner.job import Job
 from sooner.store.database import OnLoop
+from sooner.store.enqueue import same_json
 from sooner.store.records import NewJob, Selection
 from sooner.threads import in_thread
 
@@ -141,7 +142,8 @@ class Producer:
                 handle.state = states.get(handle.id, handle.state)
 
     def _same(self, task: str, one: str, other: str) -> bool:
-        return self._app.tasks[task].codec.same(one, other)
+        known = self._app.tasks.get(task)
+        return known.codec.same(one, other) if known else same_json(task, one, other)
 
     def _check_caps(self, jobs: list[NewJob]) -> None:
         """Between counts, a queue's length is its last count plus what this process has added."""

@@ -19,7 +19,7 @@ from sooner.options import JobOptions, Options, Rules, TaskOptions
 from sooner.producer import Parcel
 from sooner.scheduling.kind import Kind, size_bin
 from sooner.store.enqueue import first_state
-from sooner.store.records import NewJob
+from sooner.store.records import RECORDED, NewJob
 
 if TYPE_CHECKING:
     from sooner.app import App
@@ -89,7 +89,7 @@ class Enqueuer(Generic[P, R]):
         template = options.template(task.name)
         derived = task.rules.size or task.rules.coalesce
         jobs = []
-        for id_, (args, kwargs) in zip(_new_ids(len(calls)), calls, strict=True):
+        for id_, (args, kwargs) in zip(new_ids(len(calls)), calls, strict=True):
             payload = encode(args, kwargs)
             if len(payload) > most:
                 raise InvalidArguments(
@@ -114,6 +114,8 @@ class Task(Enqueuer[P, R]):
         self.function = function
         name = options.get("name")
         self.name = _name_of(function) if name is None else checks.name(name, "name")
+        if self.name.startswith(RECORDED):
+            raise InvalidInput(f"names that start with {RECORDED!r} are kept for Celery's tasks")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing")
         self.is_async = inspect.iscoroutinefunction(function)
@@ -155,7 +157,7 @@ class AsyncTask(Task[P, R]):
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
 
 
-def _new_ids(count: int) -> list[str]:
+def new_ids(count: int) -> list[str]:
     """Ids start with the time, so that new ones land together in the store's index."""
     millisecond = f"{time.time_ns() // 1_000_000:011x}"
     noise = os.urandom(8 * count).hex()

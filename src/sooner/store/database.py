@@ -80,6 +80,8 @@ class Database(ABC):
     """A pool of sessions that is safe across threads and forks."""
 
     location: str  # for people to read; never holds a password
+    patience = 60.0  # how long a statement waits for a locked file, and so a fork for it
+    inheritable = False  # a child process is none the worse for a connection that it never uses
 
     def __init__(self) -> None:
         self._idle: list[Session] = []
@@ -138,8 +140,8 @@ def _close_all(sessions: list[Session]) -> None:
 
 
 # No connection may cross a fork. A child that merely inherits an open SQLite file believes that
-# it holds its parent's locks, even on connections of its own. So a fork waits for the sessions
-# in use, and closes every connection.
+# it holds its parent's locks, even on connections of its own. So a fork closes the idle
+# connections, and first waits for those in use if it must.
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
 _quieted: list[Database] = []
 _fork_lock = threading.Lock()
@@ -151,7 +153,7 @@ def _before_fork() -> None:
     for database in _quieted:
         with database._changed:
             database._forking = True
-            while database._busy:
+            while database._busy and not database.inheritable:
                 database._changed.wait()
             database.close()
 
@@ -160,7 +162,8 @@ def _after_fork(*, child: bool) -> None:
     while _quieted:
         database = _quieted.pop()
         if child:
-            database._changed = threading.Condition()
+            database._changed, database._busy = threading.Condition(), 0
+            database._idle.clear()  # what came back as the parent forked is the parent's
         with database._changed:
             database._forking = False
             database._changed.notify_all()

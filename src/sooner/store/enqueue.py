@@ -49,7 +49,7 @@ def first_state(job: NewJob) -> State:
     return "scheduled" if job.delay else "ready"
 
 
-def _same_json(task: str, one: str, other: str) -> bool:
+def same_json(task: str, one: str, other: str) -> bool:
     return bool(msgspec.json.decode(one) == msgspec.json.decode(other))
 
 
@@ -63,7 +63,7 @@ class Intake:
         jobs: Sequence[NewJob],
         *,
         connection: object = None,
-        same: SameArguments = _same_json,
+        same: SameArguments = same_json,
         only_if: Callable[[Session], bool] | None = None,
     ) -> dict[str, State]:
         """Store the jobs, and return the state of each whose state may not be `first_state`.
@@ -116,12 +116,12 @@ def _follow_up(
             blocked.append(job)
         seen.add(job.id)
 
-    if blocked:
-        _link(session, blocked, added)
     if blocked and admit:
         with session.transaction():
+            _link(session, blocked, added)
             dependencies.admit(session, [added[job.id] for job in blocked])
     elif blocked:
+        _link(session, blocked, added)
         session.news.look = True  # a worker admits them once the caller has committed
     if not repeats and not blocked:
         return {}

@@ -8,6 +8,7 @@ from itertools import starmap
 from msgspec import Struct
 
 from sooner.store.database import Database, Session
+from sooner.store.folding import newest_payloads
 from sooner.store.news import News
 from sooner.store.records import Claim, Key, Limit, Line, Outcome
 from sooner.store.settle import settle
@@ -39,11 +40,7 @@ _CLAIM = f"""
         ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}}}
     RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, enqueued_at, size,
-        CASE WHEN fold_key IS NULL THEN payload ELSE coalesce((
-            SELECT payload FROM sooner.job AS folded
-            WHERE folded.folded_into = job.seq AND folded.state <> 'cancelled'
-            ORDER BY folded.seq DESC LIMIT 1
-        ), payload) END
+        linked, CASE WHEN fold_key IS NULL THEN payload END
 """
 _EXTEND = """
     UPDATE sooner.job SET lease_until = {now} + :lease
@@ -76,8 +73,6 @@ class Claimed(Struct):
 
 
 class Exchange:
-    """A worker settles before it plans, so that the plan knows what the outcomes taught."""
-
     def __init__(self, db: Database) -> None:
         self._db = db
 
@@ -122,7 +117,12 @@ def _claim(session: Session, order: Order, lines: list[Line], *, limited: bool) 
         limited=limited,
     )
     rows.sort()
-    return list(starmap(Claim, rows))
+    claims = list(starmap(Claim, rows))
+    if survivors := [claim for claim in claims if not claim.payload]:
+        payloads = newest_payloads(session, [claim.seq for claim in survivors])
+        for claim in survivors:
+            claim.payload = payloads[claim.seq]
+    return claims
 
 
 def _claim_within_limit(session: Session, order: Order, task: str, done: Claimed) -> None:

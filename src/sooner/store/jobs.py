@@ -29,6 +29,13 @@ _ATTEMPTS = """
     SELECT number, ending, ready_at, started_at, finished_at, error FROM sooner.attempt
     WHERE job = (SELECT seq FROM sooner.job WHERE id = :id) ORDER BY number
 """
+_WORKERS = """
+    SELECT number, name FROM (
+        SELECT number, worker FROM sooner.attempt
+        WHERE job = (SELECT seq FROM sooner.job WHERE id = :id)
+        UNION ALL SELECT attempt, worker FROM sooner.job WHERE id = :id
+    ) AS run JOIN sooner.worker ON worker.id {is run.worker}
+"""
 _PARENTS = """
     SELECT (SELECT id FROM sooner.job WHERE seq = parent) FROM sooner.dependency
     WHERE child = (SELECT seq FROM sooner.job WHERE id = :id) ORDER BY position
@@ -103,6 +110,11 @@ class Jobs:
             rows = session.query(_ATTEMPTS, id=job_id)
         decoded: list[Row] = [(*row[:-1], Failure.from_json(row[-1])) for row in rows]
         return [AttemptRecord(*row) for row in decoded]
+
+    def workers(self, job_id: str) -> dict[int, str]:
+        """Name the worker of each attempt, by its number, unless that worker has been pruned."""
+        with self._db.session() as session:
+            return session.mapping(_WORKERS, id=job_id)
 
     def parents(self, job_id: str) -> list[JobRecord]:
         with self._db.session() as session:

@@ -82,6 +82,8 @@ def _render(sql: str, schema: str) -> tuple[bytes, list[str]]:
 
 
 class PostgreSQL(Database):
+    inheritable = True
+
     def __init__(self, url: str) -> None:
         super().__init__()
         self.address = Address.parse(url)

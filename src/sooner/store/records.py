@@ -29,6 +29,7 @@ Ending = Literal[
 Key = tuple[int, int]  # a job's seq and a token: one claim on one job
 
 MAX_ERROR_TEXT = 20_000
+RECORDED = "celery:"  # starts the id and the task of a job that another queue runs
 
 
 class Failure(Struct, frozen=True):
@@ -111,6 +112,7 @@ class Claim(Struct, array_like=True, gc=False):
     crashes: int
     enqueued_at: float
     size: float | None
+    linked: bool  # its end may let other jobs start
     payload: str
 
 

@@ -17,7 +17,6 @@ from sooner.store.news import Listener, Topic
 from sooner.store.sql import Macros, bindable, columns, expand, number_parameters
 
 APPLICATION_ID = int.from_bytes(b"Soon")
-BUSY_SECONDS = 60.0
 
 
 def _rows(declaration: str) -> str:
@@ -133,7 +132,7 @@ class _Session(Session):
             self._busy_since = time.monotonic()
         waited = time.monotonic() - self._busy_since
         time.sleep(_jitter.uniform(0, 0.0003 if waited < 0.05 else 0.003))
-        return waited < BUSY_SECONDS
+        return waited < self._database.patience
 
     def query(self, sql: str, /, **parameters: Any) -> list[Row]:
         text, names = _render(sql)

@@ -57,7 +57,8 @@ class Attempt:
         self.claim = claim
         self.predicted = predicted
         self.offset = offset  # from the monotonic clock to the store's
-        self.job = CurrentJob(claim.id, claim.attempt, task.app)
+        left = max(0, task.rules.retries - claim.failures)
+        self.job = CurrentJob(claim.id, claim.attempt, task.app, claim.enqueued_at, left)
         self.stop: StopReason | None = None
         self.start = self.hand_back_at = 0.0
 

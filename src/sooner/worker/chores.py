@@ -71,11 +71,13 @@ class Chores:
     def wake_at(self) -> float:
         """On the monotonic clock."""
         due = self._dispatcher.next_due - self._dispatcher.offset
-        return 0.0 if self._pruning else min(self._renew_at, due, *(c.at for c in self._chores))
+        if self._pruning or self._dispatcher.holds.untold:
+            return 0.0
+        return min(self._renew_at, due, *(chore.at for chore in self._chores))
 
     def run(self) -> None:
         dispatcher = self._dispatcher
-        if time.monotonic() >= self._renew_at:
+        if time.monotonic() >= self._renew_at or dispatcher.holds.untold:
             self._renew()
         self._listen()
         if dispatcher.now() >= dispatcher.next_due:
@@ -116,7 +118,8 @@ class Chores:
         dispatcher.holds.lift(dispatcher.now(), freed=None)
         dispatcher.lookout.scan()
         for task in {kind.task for kind in dispatcher.planner.fronts} - self._warned:
-            if not dispatcher.holds.knows(task):
+            # A consumer over HTTP, which has no slots, asks for some tasks on purpose.
+            if dispatcher.spec.slots and not dispatcher.holds.knows(task):
                 self._warned.add(task)
                 log.warning("jobs of %s are waiting for a worker that knows that task", task)
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.planner import Pick, Planner, Room
+from sooner.scheduling.planner import TINY, Pick, Planner, Room
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.store import Store
 from sooner.store.exchange import Order
@@ -52,6 +52,9 @@ class Dispatcher:
         self.lookout = Lookout(store, self.planner, self.estimator, spec.queues, self.now)
         self.holds = Holds(self.planner, self.lookout.kinds_of, spec.tasks and set(spec.tasks))
         self.unsettled: Ended = {}
+        # Settling waits for the disk, so a freed slot is best filled first. But not if the
+        # outcomes may change what goes next, or if the store has just refused them.
+        self.settle_first = False
         self.next_due = math.inf  # when a scheduled job is due
         self._claim_at = math.inf
         self._pause = 0.0
@@ -92,14 +95,16 @@ class Dispatcher:
         """Free the slots of jobs that have ended. `settle` then records how."""
         for turn, group in self.ledger.close(outcomes, self.now()).items():
             self.unsettled.setdefault(turn, []).extend(group)
+            self.settle_first |= turn.linked or any(_surprising(turn, each) for each in group)
 
     def settle(self) -> tuple[Ended, set[Key]]:
         """Return the outcomes that the store accepted, and the claims that it found stale."""
         outcomes = [outcome for group in self.unsettled.values() for outcome in group]
         if not outcomes:
             return {}, set()
+        self.settle_first = True
         accepted, news = self.store.exchange.settle(outcomes)
-        ended, self.unsettled = self.unsettled, {}
+        ended, self.unsettled, self.settle_first = self.unsettled, {}, False
         stale: set[Key] = set()
         if len(accepted) < len(outcomes):
             stale = {(outcome.seq, outcome.token) for outcome in outcomes} - accepted
@@ -173,10 +178,17 @@ class Dispatcher:
             if claims := line[:count]:
                 del line[:count]
                 predicted = pick.predicted if self.estimator.known(pick.kind) else None
-                turns.append(Turn(pick.kind, claims, predicted, pick.tiny, now))
+                linked = any(claim.linked for claim in claims)
+                turns.append(Turn(pick.kind, claims, predicted, pick.tiny, now, linked))
                 self.ledger.open(turns[-1])
         return turns
 
     def _holdable(self, kind: Kind) -> bool:
         reserved_from = self.spec.reserve > 0 and kind.priority < 0
         return kind.task not in self._one_by_one and not reserved_from
+
+
+def _surprising(turn: Turn, outcome: Outcome) -> bool:
+    """Whether the job goes back in line, or has a lesson that the next pick should not miss."""
+    seconds = outcome.finished_at - outcome.started_at
+    return outcome.retry_in is not None or seconds > 4 * (turn.predicted or 0.0) + TINY

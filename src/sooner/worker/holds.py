@@ -28,6 +28,7 @@ class Holds:
         self._limited: dict[str, float] = {}
         self._spans: dict[_Cause, Hold] = {}  # the latest of each cause; open while `until` is inf
         self._past: list[Hold] = []
+        self.untold = False  # a span has begun that `sooner why` cannot know of yet
 
     def knows(self, task: str) -> bool:
         return self._tasks is None or task in self._tasks
@@ -72,7 +73,7 @@ class Holds:
 
     def spans(self, now: float) -> list[Hold]:
         """Hand over the spans that have ended, and those that go on, as far as they have got."""
-        spans, self._past = self._past, []
+        spans, self._past, self.untold = self._past, [], False
         for cause, span in list(self._spans.items()):
             spans.append(Hold(*cause, span.since, min(span.until, now)))
             if span.until < now - SAME_SPAN:
@@ -85,5 +86,5 @@ class Holds:
             span.until = math.inf if on else now
         elif on:
             self._past += [span] if span else []
-            self._spans[cause] = Hold(*cause, now, math.inf)
+            self._spans[cause], self.untold = Hold(*cause, now, math.inf), True
         self.apply(self._kinds_of(*cause[1:]))

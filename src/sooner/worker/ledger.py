@@ -20,6 +20,7 @@ class Turn(Struct, eq=False, gc=False):
     predicted: float | None
     tiny: bool
     at: float
+    linked: bool = False  # the end of one of them may let other jobs start
     left: int = 0
 
     def claim(self, seq: int) -> Claim:

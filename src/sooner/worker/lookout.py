@@ -9,7 +9,7 @@ from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import Planner
 from sooner.store import Store
-from sooner.store.records import Line, Scope
+from sooner.store.records import RECORDED, Line, Scope
 
 FEW_KINDS = 16  # up to this many, looking at all of them costs no more than looking at one
 MAX_DEPTH = 2048
@@ -56,7 +56,8 @@ class Lookout:
         found = []
         for record in self._store.kinds.read(after_id=self._last_id):
             kind, self._last_id = record.kind, record.id
-            if self._queues is None or kind.queue in self._queues:
+            served = self._queues is None or kind.queue in self._queues
+            if served and not kind.task.startswith(RECORDED):
                 if forgotten := self.by_kind.get(kind):
                     del self.by_id[forgotten.id]
                 self.by_id[record.id] = self.by_kind[kind] = Place(record.id, kind)

@@ -120,20 +120,28 @@ class Supervisor:
         if not dispatcher.id:
             dispatcher.renew()
             self._journal.started(self._config.processes)
-        ended, stale = dispatcher.settle()
-        chores.settled(self._journal.record(ended, stale))
+        if dispatcher.settle_first:
+            self._settle()
         chores.run()
         while chores.stops:
             crew.stop(chores.stops.pop(), "cancelled")
-        if self._stop_at < math.inf:
-            return
+        idle = self._stop_at == math.inf and self._fill_slots()
+        self._settle()
+        if idle and self._config.burst and self._burst_is_over():
+            self._stop_at = time.monotonic() + self._config.grace
+
+    def _settle(self) -> None:
+        self._chores.settled(self._journal.record(*self._dispatcher.settle()))
+
+    def _fill_slots(self) -> bool:
+        """Return True if there were children to run jobs, and no job for them."""
+        dispatcher = self._dispatcher
         self._ticker.run(dispatcher.now())
         dispatcher.holds.set_gated(self._gates.closed(), dispatcher.now())
-        seating = crew.seating()
+        seating = self._crew.seating()
         if turns := dispatcher.claim(seating.room()):
-            crew.assign(seating, turns, dispatcher.offset)
-        elif self._config.burst and seating.hosts and self._burst_is_over():
-            self._stop_at = time.monotonic() + self._config.grace
+            self._crew.assign(seating, turns, dispatcher.offset)
+        return bool(seating.hosts) and not turns
 
     def _burst_is_over(self) -> bool:
         """Jobs that are paused, gated or unknown here are not ready, as far as we are concerned."""
