@@ -1,6 +1,6 @@
 """Times reports and explanations over a long history and a long backlog.
 
-    python benchmarks/report.py [--jobs N] [--url postgresql://...]
+    python -m benchmarks.report [--jobs N] [--url postgresql://...]
 
 Without --url it measures a log and a SQLite file. A URL must name an empty store, which it fills.
 """
@@ -20,10 +20,10 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
-from sooner import waits
+from sooner import App, waits
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
-from sooner.store import Store, open_store
+from sooner.store import Store
 from sooner.store.records import NewJob, WorkerSpec
 
 WORKERS, SLOTS = 4, 2
@@ -35,6 +35,13 @@ INSERT = """
     SELECT id, kind, ready, ready, start, done, worker, 1, 'succeeded', '[]'
     FROM {rows id TEXT, kind BIGINT, ready FLOAT, start FLOAT, done FLOAT, worker BIGINT} AS new
 """
+
+app = App(keep_jobs=10**9)
+
+
+@app.task(name="ping", queue="pings")
+def ping() -> None:
+    """What a real worker runs during a report, to show that the report does not stall it."""
 
 
 def history(jobs: int) -> Iterator[tuple[str, Kind, float, float, float, int]]:
@@ -91,7 +98,7 @@ def command(name: str, *arguments: object, beside: Callable[[], object] | None =
     print(
         f"{name}: {time.perf_counter() - began:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of "
         f"CPU, {usage.ru_maxrss / (2**20 if sys.platform == 'darwin' else 2**10):.0f} MB"
-        + (f"; slowest write meanwhile {slowest * 1e3:.0f} ms" if beside else "")
+        + (f"; slowest job meanwhile, enqueue to result, {slowest * 1e3:.0f} ms" if beside else "")
     )
 
 
@@ -106,11 +113,18 @@ def median(name: str, call: Callable[[], object]) -> None:
 
 
 def measure_store(url: str, jobs: int) -> None:
-    store = open_store(url)
+    app.use(url)
+    store = app.store
     if waits.report(store, limit=1).samples:
         sys.exit("the store must be empty")
     fill(store, jobs)
-    command("store", "--url", url, beside=lambda: store.workers.renew(1, 3600))
+    line = ["-m", "sooner", "worker", "benchmarks.report:app", "--queue", "pings", "--url", url]
+    with subprocess.Popen([sys.executable, *line], stderr=subprocess.DEVNULL) as worker:
+        try:
+            ping.enqueue().result(60)
+            command("store", "--url", url, beside=lambda: ping.enqueue().result(60))
+        finally:
+            worker.terminate()
     median("newest 5,000", lambda: waits.report(store, limit=5000))
     median("why, finished long ago", lambda: waits.why(store, f"{jobs // 2:032x}"))
     for first in range(0, jobs, 10_000):

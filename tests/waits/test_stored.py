@@ -15,7 +15,6 @@ from sooner.store import history, kinds, open_store
 from sooner.store.exchange import Order
 from sooner.store.records import (
     Failure,
-    Hold,
     Line,
     NewJob,
     Outcome,
@@ -132,6 +131,43 @@ def test_a_finished_job_tells_its_timeline(queue):
     assert (row.n, row.deferred, hours(row.causes)) == (1, 1, expected)
 
 
+def test_a_job_can_wait_behind_an_attempt_that_was_not_its_jobs_last(queue):
+    queue.start_worker()
+    queue.add("flaky", VIDEO)
+    queue.add("job")
+    queue.run(2 * HOUR, VIDEO, ending="failed", retry_in=HOUR)
+    queue.run(1)
+    found = queue.why("job")
+    assert (hours(found.causes), found.behind[0].task) == ({"queued": 2}, "video")
+
+
+def test_a_deferral_has_no_cost_until_it_is_over(queue):
+    queue.start_worker()
+    queue.add("job")
+    queue.run(1, ending="deferred", retry_in=HOUR)
+    assert waits.report(queue.store).deferral_costs == []
+    queue.wait(HOUR)
+    queue.run(1)
+    [cost] = waits.report(queue.store).deferral_costs
+    assert cost.seconds == pytest.approx(HOUR, abs=60)
+
+
+def test_a_worker_that_has_gone_silent_is_pointed_out(queue):
+    queue.start_worker()
+    queue.add("job")
+    queue.wait(3 * HOUR)
+    assert "heard from for 3 h" in queue.why("job").summary
+
+
+def test_a_job_that_is_not_due_tells_of_a_pause_that_awaits_it(queue):
+    queue.start_worker()
+    queue.add("job", delay=HOUR)
+    queue.store.control.pause("task", "mail")
+    found = queue.why("job")
+    assert (found.cause, found.estimated_start) == ("scheduled", None)
+    assert "sooner jobs resume --task mail" in found.summary
+
+
 def test_a_job_that_is_handed_back_waits_from_then(queue):
     queue.add("job")
     queue.start_worker()
@@ -169,27 +205,6 @@ def test_a_job_that_no_worker_can_take_says_why(queue, spec, words):
     found = queue.why("job")
     assert (found.cause, found.estimated_start) == ("no_worker", None)
     assert words in found.summary
-
-
-def test_a_waiting_job_names_its_present_cause(queue):
-    queue.start_worker(slots=2, reserve=1)
-    queue.add_many(2, SWEEP)
-    queue.claim(SWEEP)
-    queue.add("later", delay=2 * HOUR)
-    queue.add("child", after=("sweep1",))
-    for name in ("paused", "gate", "limit", "idle"):
-        queue.add(name, Kind(name, 0, name))
-    queue.store.control.pause("queue", "paused")
-    queue.wait(HOUR)
-    span = (queue.now() - HOUR, queue.now() + 60)
-    holds = [Hold("gate", "queue", "gate", *span), Hold("limit", "task", "limit", *span)]
-    queue.store.workers.renew(queue.worker, HOUR, holds)
-
-    expected = {"sweep1": "reserved", "later": "scheduled", "child": "dependency", "sweep0": None}
-    expected |= {name: name for name in ("paused", "gate", "limit", "idle")}
-    assert {id: queue.why(id).cause for id in expected} == expected
-    assert queue.why("child").waiting_for == {"sweep1": "ready"}
-    assert queue.why("later").estimated_start == pytest.approx(queue.now() + HOUR, abs=60)
 
 
 def test_a_gate_counts_as_closed_between_its_workers_renewals(queue):

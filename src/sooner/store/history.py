@@ -1,6 +1,7 @@
 """Reading what happened, for reports and explanations. Each statement is its own short read."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from sooner.store.database import Row, Session
@@ -26,12 +27,12 @@ class Timing(NamedTuple):
     labelled: int | None  # NULL unless it has a label that its kind lacks
 
 
-_TIMINGS = """
-    SELECT seq, kind, enqueued_at, due_at,
-        CASE WHEN state <> 'blocked' AND blockers = 0 THEN ready_at END,
-        started_at, finished_at, size, worker, attempt, folded_into, length(label)
-    FROM sooner.job
+TIMING_COLUMNS = """
+    seq, kind, enqueued_at, due_at,
+    CASE WHEN state <> 'blocked' AND blockers = 0 THEN ready_at END,
+    started_at, finished_at, size, worker, attempt, folded_into, length(job.label)
 """
+_TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
 _PAGE = f"""
     {_TIMINGS} WHERE seq > :after AND seq <= :last AND coalesce(finished_at, :since) >= :since
     ORDER BY seq LIMIT {PAGE}
@@ -53,6 +54,12 @@ _ATTEMPTS = """
     SELECT job, number, ready_at, started_at, finished_at, worker,
         CASE ending WHEN 'deferred' THEN 1 ELSE 0 END
     FROM sooner.attempt WHERE job {in :seqs BIGINT}
+"""
+_TRIED = f"""
+    {_TIMINGS} WHERE seq {{in
+        SELECT job FROM sooner.attempt WHERE finished_at >= :since AND started_at <= :until
+        ORDER BY finished_at DESC LIMIT :limit
+    }}
 """
 _WORKERS = """
     SELECT id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, policy
@@ -79,10 +86,6 @@ def pages(session: Session, since: float) -> Iterator[list[Row]]:
         yield rows
 
 
-def timing(session: Session, seq: int) -> list[Row]:
-    return session.query(f"{_TIMINGS} WHERE seq = :seq", seq=seq)
-
-
 def ended(
     session: Session, since: float, until: float, limit: int, *, newest: bool = True
 ) -> list[Row]:
@@ -99,6 +102,11 @@ def ended(
     return rows
 
 
+def tried(session: Session, since: float, until: float, limit: int) -> list[Row]:
+    """Return the timings of the last jobs to have had an earlier attempt in a window."""
+    return session.query(_TRIED, since=since, until=until, limit=limit)
+
+
 def running(session: Session) -> list[Row]:
     return session.query(f"{_TIMINGS} WHERE state = 'running'")
 
@@ -112,16 +120,12 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
     kinds = ready_kinds(session)
     count = max(1, limit // (len(kinds) + 2))
     rows = session.query(_FRONT, each=[(kind, count) for kind in kinds]) if kinds else []
-    full = _any_repeats([row[1] for row in rows], count)
+    full = count in Counter(row[1] for row in rows).values()
     for state, index in (("blocked", "blockers"), ("scheduled", "ready_at")):
         sql = f"{_TIMINGS} WHERE state = '{state}' ORDER BY {index} LIMIT :count"
         found = session.query(sql, count=count)
         rows, full = rows + found, full or len(found) == count
     return rows, full
-
-
-def _any_repeats(grouped: Sequence[int], count: int) -> bool:
-    return any(a == b for a, b in zip(grouped, grouped[count - 1 :], strict=False))
 
 
 def attempts(session: Session, seqs: list[int]) -> list[Row]:

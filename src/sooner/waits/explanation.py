@@ -1,27 +1,29 @@
 """Why one job waits, or waited."""
 
+import shlex
 from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.errors import JobNotFound
 from sooner.store import standing
-from sooner.store.database import Session
 from sooner.store.records import AttemptRecord, Failure, State
 from sooner.store.standing import Standing
 from sooner.text import duration
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import Cause
 from sooner.waits.jobs import by_cause
-from sooner.waits.ledger import HoldKey, Line, Worker
-from sooner.waits.outlook import Ahead, outlook, predictor
+from sooner.waits.ledger import Ledger, Worker
+from sooner.waits.outlook import Ahead, Predictions, outlook
 from sooner.waits.spans import Ints
 from sooner.waits.stored import read_around
+from sooner.waits.tables import count
 
 if TYPE_CHECKING:
     from sooner.store import Store
+
+_SILENT = 2.0  # seconds: a worker renews its lease at least once a second
 
 
 class Step(Struct):
@@ -43,7 +45,7 @@ class Explanation(Struct, kw_only=True):
     priority: int
     state: State
     at: float  # when this was true, on the store's clock
-    summary: str
+    summary: str = ""
     cause: str | None = None  # why it is waiting now
     wait: float
     causes: dict[str, float]  # these add up to `wait`
@@ -74,14 +76,12 @@ def why(store: "Store", job_id: str) -> Explanation:
             survivor, id=job.id, state=job.state, summary=summary, folded_into=survivor.id
         )
 
-    kinds = {record.id: record for record in store.kinds.read()} if not job.finished_at else {}
+    over = job.timing.finished_at is not None
+    predictions = Predictions([] if over else store.kinds.read())
     with store.db.session() as session:
-        attribution = Attribution(read_around(session, job.seq))
-        ledger = attribution.ledger
-        rows = np.flatnonzero(ledger.attempts.job == job.seq)
-        if not len(rows):
-            raise JobNotFound(f"job {job_id!r} has just been pruned")
-        job = standing.find(session, job_id)  # it may have moved on meanwhile
+        attribution = Attribution(read_around(session, job.timing))
+        ledger, attempts = attribution.ledger, attribution.ledger.attempts
+        rows = np.flatnonzero(attempts.job == job.timing.seq)
         timeline = _timeline(attribution, rows, job, standing.earlier_attempts(session, job))
         found = Explanation(
             id=job.id,
@@ -90,38 +90,35 @@ def why(store: "Store", job_id: str) -> Explanation:
             priority=job.priority,
             state=job.state,
             at=ledger.until,
-            summary="",
             wait=round(sum(step.wait for step in timeline), 6),
             causes=by_cause(attribution.parts[:, rows].sum(axis=1)),
             behind=attribution.occupants(rows)[:10],
             timeline=timeline,
-            predicted=job.predicted if job.finished_at else predictor(kinds)(job.kind),
-            run=timeline[-1].run if job.finished_at else None,
+            predicted=job.predicted if over else predictions.learned(job.timing.kind),
+            run=timeline[-1].run if over else None,
             folds=job.folds,
         )
-        line = ledger.lines[ledger.attempts.line[rows[-1]]]
-        live = [worker for worker in attribution.slots.workers if worker.until >= ledger.until]
-        able = [worker for worker in live if worker.serves(line.queue) and worker.knows(line.task)]
+        if over or job.state == "running":
+            return replace(found, summary=_outcome(found))
+
+        able = [w for w in _live(ledger) if w.serves(job.queue) and w.knows(job.task)]
         if job.state == "ready":
             cause = attribution.present_cause(rows[-1])
-            found.summary = _ready(cause, job, line, live, attribution)
+            found.summary = _ready(cause, job, able, ledger)
             if cause in (Cause.QUEUED, Cause.PICKUP):
-                view = outlook(session, job, kinds, able, ledger)
-                found.ahead = view.ahead
-                if view.starts_in is not None:
-                    found.estimated_start = found.at + view.starts_in
-        elif job.state in ("scheduled", "blocked"):
-            first = ledger.attempts.first[rows[-1]]
-            cause = Cause.SCHEDULED if first else Cause(ledger.attempts.gap[rows[-1]])
-            cause = _put_off(session, job, found, cause)
-            if not able:
-                found.summary += f" Besides, {_no_worker(line, live)}"
-                found.estimated_start = None
+                found.ahead, left = outlook(session, job, predictions, able, ledger)
+                found.estimated_start = None if left is None else found.at + left
+        elif job.state == "scheduled":
+            cause = Cause.SCHEDULED if attempts.first[rows[-1]] else Cause(attempts.gap[rows[-1]])
+            found.summary = _scheduled(cause, job.ready_at - found.at)
+            found.estimated_start = max(job.ready_at, found.at)
         else:
-            found.summary = _outcome(job, found)
-            return found
-    found.cause = cause.key
-    return found
+            cause, found.summary = Cause.DEPENDENCY, _blocked(job)
+            found.waiting_for = standing.blockers(session, job)
+    if job.state != "ready" and (obstacle := _obstacle(job, able, ledger)):
+        found.summary += f" Besides, {obstacle}"
+        found.estimated_start = None
+    return replace(found, cause=cause.key)
 
 
 def _timeline(
@@ -129,7 +126,7 @@ def _timeline(
 ) -> list[Step]:
     attempts = attribution.ledger.attempts
     endings: list[tuple[str | None, Failure | None]] = [(a.ending, a.error) for a in earlier]
-    over = job.finished_at is not None
+    over = job.timing.finished_at is not None
     failure = Failure.from_json(job.error) if over and job.state != "succeeded" else None
     endings.append((job.state if over else None, failure))
     steps = []
@@ -142,72 +139,69 @@ def _timeline(
     return steps
 
 
-def _outcome(job: Standing, found: Explanation) -> str:
+def _outcome(found: Explanation) -> str:
     last, waited = found.timeline[-1], duration(found.wait)
-    if job.state == "running":
+    if found.state == "running":
         return f"It has been running for {duration(last.run)}, after a wait of {waited}."
-    fate = "was cancelled" if job.state == "cancelled" else job.state
+    fate = "was cancelled" if found.state == "cancelled" else found.state
     cause = f" ({last.error})" if last.error else ""
     if last.run is None:
         return f"It {fate} after a wait of {waited}{cause}."
     return f"It {fate}{cause}. It waited {waited} and ran for {duration(last.run)}."
 
 
-def _put_off(session: Session, job: Standing, found: Explanation, cause: Cause) -> Cause:
-    if job.state == "scheduled":
-        found.estimated_start = max(job.ready_at, found.at)
-        reason = {
-            Cause.DEFER: "It raised Defer",
-            Cause.BACKOFF: "It is backing off after a failed attempt",
-        }.get(cause, "It was enqueued with a delay")
-        left = job.ready_at - found.at
-        when = f"is due in {duration(left)}" if left > 0 else f"fell due {duration(-left)} ago"
-        found.summary = f"{reason}, and {when}."
-        return cause
-    found.waiting_for = standing.blockers(session, job)
+def _scheduled(cause: Cause, left: float) -> str:
+    reason = {
+        Cause.DEFER: "It raised Defer",
+        Cause.BACKOFF: "It is backing off after a failed attempt",
+    }.get(cause, "It was enqueued with a delay")
+    when = f"is due in {duration(left)}" if left > 0 else f"fell due {duration(-left)} ago"
+    return f"{reason}, and {when}."
+
+
+def _blocked(job: Standing) -> str:
     if job.blockers > 0:
-        jobs = "1 job" if job.blockers == 1 else f"{job.blockers:,} jobs"
-        found.summary = f"It depends on {jobs} still to finish."
-    elif job.blockers < 0:
-        found.summary = "It was enqueued inside a transaction, and no worker has admitted it yet."
-    else:
-        found.summary = "A job with the same coalescing key is running, and it goes after that."
-    return Cause.DEPENDENCY
+        return f"It depends on {count(job.blockers, 'job')} still to finish."
+    if job.blockers < 0:
+        return "It was enqueued inside a transaction, and no worker has admitted it yet."
+    return "A job with the same coalescing key is running, and it goes after that."
 
 
-def _ready(
-    cause: Cause, job: Standing, line: Line, live: list[Worker], attribution: Attribution
-) -> str:
-    ledger = attribution.ledger
-    slots = sum(worker.slots or 0 for worker in live if worker.serves(line.queue) and worker.knows(line.task))
-    match cause:
-        case Cause.PAUSED:
-            pause = ledger.holds.get(HoldKey(cause, "queue", job.queue))
-            by_queue = pause is not None and pause.ends[-1] >= ledger.until
-            what = f"queue {job.queue!r}" if by_queue else f"task {job.task}"
-            return f"It is held: {what} is paused. It can start once that is resumed."
-        case Cause.NO_WORKER:
-            return f"It is held: {_no_worker(line, live)}"
-        case Cause.GATE:
-            return f"It is held: the gate on queue {job.queue!r} is closed."
-        case Cause.LIMIT:
-            return f"It is held: {job.task} is at its concurrency or rate limit."
-        case Cause.RESERVED:
-            return "It is held: the free slots are reserved for lanes of priority 0 and above."
-        case Cause.QUEUED:
-            busy = "the one slot that can run it is" if slots == 1 else f"all {slots} slots are"
-            return f"It is queued: {busy} busy."
-        case Cause.IDLE:
-            return "A slot seems to be free, yet its worker has not taken the job. Is it stuck?"
-    return "A slot is free, and it is about to be picked up."
+def _ready(cause: Cause, job: Standing, able: list[Worker], ledger: Ledger) -> str:
+    if obstacle := _obstacle(job, able, ledger):
+        return f"It is held: {obstacle}"
+    slots = sum(worker.slots or 1 for worker in able)
+    busy = f"all {slots} slots that can run it are" if slots > 1 else "the slot that can run it is"
+    told = {
+        Cause.GATE: f"It is held: the gate on queue {job.queue!r} is closed.",
+        Cause.LIMIT: f"It is held: {job.task} is at its concurrency or rate limit.",
+        Cause.RESERVED: "It is held: --reserve keeps the free slots for priority 0 and above.",
+        Cause.QUEUED: f"It is queued: {busy} busy.",
+        Cause.IDLE: "It is held: a slot seems to be free, yet no worker has taken it. One may be "
+        "shutting down, or stuck.",
+    }.get(cause, "A slot is free, and it is about to be picked up.")
+    if (silence := ledger.until - max(worker.seen or 0 for worker in able)) > _SILENT:
+        told += f" No worker that can run it has been heard from for {duration(silence)}."
+    return told
 
 
-def _no_worker(line: Line, live: list[Worker]) -> str:
-    if not live:
+def _obstacle(job: Standing, able: list[Worker], ledger: Ledger) -> str | None:
+    """Name what will keep the job from starting until someone acts."""
+    for key in ledger.holds_now(job.queue, job.task):
+        if key.cause is Cause.PAUSED:
+            command = f"sooner jobs resume --{key.scope} {shlex.quote(key.name)}"
+            return f"{key.scope} {key.name!r} is paused. Undo that with `{command}`."
+    if able:
+        return None
+    if not (live := _live(ledger)):
         return "no worker is running. Start one with `sooner worker MODULE:APP`."
-    if not any(worker.queues is None or line.queue in worker.queues for worker in live):
-        return f"no live worker serves queue {line.queue!r}. Start one that does."
+    if not any(worker.serves(job.queue) for worker in live):
+        return f"no live worker serves queue {job.queue!r}. Start one that does."
     return (
-        f"no live worker of queue {line.queue!r} knows the task {line.task}. "
+        f"no live worker of queue {job.queue!r} knows the task {job.task}. "
         "Restart the workers with the code that defines it."
     )
+
+
+def _live(ledger: Ledger) -> list[Worker]:
+    return [worker for worker in ledger.workers if worker.seen is not None]

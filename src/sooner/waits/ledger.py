@@ -138,3 +138,12 @@ class Ledger(Struct, kw_only=True):
     skipped: int = 0  # lines of a log that are not samples
     repeated: int = 0
     notes: list[str] = []
+
+    def holds_now(self, queue: str, task: str) -> list[HoldKey]:
+        """List the holds on such a job that are in force as the window ends."""
+        return [
+            key
+            for key, spans in self.holds.items()
+            if key.name == (queue if key.scope == "queue" else task)
+            and spans.ends[-1] >= self.until
+        ]

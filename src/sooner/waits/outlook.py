@@ -1,17 +1,20 @@
 """What is ahead of a ready job, and when it should start."""
 
-from collections.abc import Callable
+from functools import partial
 
 from msgspec import Struct
 
 from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import Settings
 from sooner.store import history, standing
 from sooner.store.database import Session
 from sooner.store.history import Timing
 from sooner.store.kinds import KindRecord
 from sooner.store.standing import Standing
-from sooner.waits.ledger import Ledger, Line, Worker
+from sooner.waits.ledger import Ledger, Worker
+
+Counts = dict[int, float]  # jobs of each kind
 
 
 class Ahead(Struct):
@@ -23,99 +26,105 @@ class Ahead(Struct):
     seconds: float | None
 
 
-class Outlook(Struct):
-    ahead: list[Ahead]
-    starts_in: float | None  # None until some job has run
+class Predictions:
+    """Run times, as a worker that started now would predict them."""
 
+    def __init__(self, records: list[KindRecord]) -> None:
+        self.kinds = {record.id: record.kind for record in records}
+        self._estimator = Estimator()
+        for record in records:
+            if record.history:
+                self._estimator.adopt(record.kind, record.history)
 
-def predictor(kinds: dict[int, KindRecord]) -> Callable[[int], float | None]:
-    """Predict a kind's run time as a worker that started now would."""
-    estimator = Estimator()
-    for record in kinds.values():
-        if record.history:
-            estimator.adopt(record.kind, record.history)
-    return lambda kind: (kind in kinds and estimator.estimate(kinds[kind].kind, 0)) or None
+    def guess(self, kind: int) -> float:
+        """A task that has never run borrows from the others. Give 0 if none has."""
+        return self._estimator.estimate(self.kinds[kind], 0) if kind in self.kinds else 0
+
+    def learned(self, kind: int) -> float | None:
+        known = kind in self.kinds and self._estimator.known(self.kinds[kind])
+        return self.guess(kind) if known else None
 
 
 def outlook(
-    session: Session,
-    job: Standing,
-    kinds: dict[int, KindRecord],
-    workers: list[Worker],
-    ledger: Ledger,
-) -> Outlook:
-    """Estimate from the backlog as it is. Later arrivals that go first will add to the wait."""
-    predict = predictor(kinds)
+    session: Session, job: Standing, predictions: Predictions, workers: list[Worker], ledger: Ledger
+) -> tuple[list[Ahead], float | None]:
+    """Give the work ahead, and the seconds to the start if some job has run before.
+
+    This takes the backlog as it is. Later arrivals that go first will add to the wait.
+    """
+    kinds = predictions.kinds
     rivals = [
         kind
         for kind in history.ready_kinds(session)
         if kind in kinds
-        and kinds[kind].kind.priority >= job.priority
-        and _competes(Line(*kinds[kind].kind[:4], ""), workers, ledger)
+        and kinds[kind].priority >= job.priority
+        and _competes(kinds[kind], workers, ledger)
     ]
     learned = any(worker.policy == "learned" for worker in workers)
-    higher = {kind for kind in rivals if kinds[kind].kind.priority > job.priority}
-    own = predict(job.kind) or 0
-    shorter = {k for k in rivals if learned and k not in higher and (predict(k) or 0) < own}
+    counts = _going_first(session, job, rivals, predictions, learned=learned)
+    ahead: dict[tuple[int, str], Ahead] = {}
+    for kind, count in counts.items():
+        if jobs := round(count):
+            priority, task = kinds[kind].priority, kinds[kind].task
+            entry = ahead.setdefault((priority, task), Ahead(str(priority), task, 0, None))
+            entry.jobs += jobs
+            if seconds := predictions.learned(kind):
+                entry.seconds = (entry.seconds or 0) + jobs * seconds
+    listed = sorted(ahead.values(), key=lambda each: (-(each.seconds or 0), -each.jobs))
+    if not predictions.guess(job.timing.kind):
+        return listed, None
+    left = _time_left(session, workers, predictions, ledger.until)
+    left += [0.0] * (sum(worker.slots or 1 for worker in workers) - len(left))
+    return listed, _level(sorted(left), _work(counts, predictions))
+
+
+def _work(counts: Counts, predictions: Predictions) -> float:
+    return sum(count * predictions.guess(kind) for kind, count in counts.items())
+
+
+def _going_first(
+    session: Session, job: Standing, rivals: list[int], predictions: Predictions, *, learned: bool
+) -> Counts:
+    own, guess, work = job.timing.kind, predictions.guess, partial(_work, predictions=predictions)
+    higher = {kind for kind in rivals if predictions.kinds[kind].priority > job.priority}
+    shorter = {k for k in rivals if learned and k not in higher and guess(k) < guess(own)}
     older = standing.count_ready(session, rivals, job, older=True)
     newer = standing.count_ready(session, sorted(higher | shorter), job, older=False)
 
-    def work(counts: dict[int, float]) -> float:
-        return sum(count * (predict(kind) or 0) for kind, count in counts.items())
-
-    def during(first: dict[int, float], other: dict[int, float], ratio: float) -> dict[int, float]:
+    def during(first: Counts, other: Counts, ratio: float) -> Counts:
         """Add the part of `other` that runs during `first`, given `ratio` times its slot time."""
         part = min(1, ratio * work(first) / work(other)) if work(other) else 1
         return {k: first.get(k, 0) + part * other.get(k, 0) for k in {*first, *other}}
 
     lane = {kind: float(older[kind]) for kind in rivals if kind not in higher}
     if learned:  # half of the time goes to the oldest and half to the shortest: one gets there
-        quick = {k: lane[k] + newer.get(k, 0) for k in lane if k in shorter or k == job.kind}
+        quick = {k: lane[k] + newer.get(k, 0) for k in lane if k in shorter or k == own}
         slow = {k: count for k, count in lane.items() if k not in quick}
         as_oldest = during(lane, {k: newer[k] for k in shorter}, 1)
         lane = min(as_oldest, during(quick, slow, 1), key=work)
     share = Settings().lane_share
-    lane[job.kind] = lane.get(job.kind, 0) + 1  # its lane must earn the time for it, too
+    lane[own] = lane.get(own, 0) + 1  # its lane must earn the time for it, too
     counts = during(lane, {k: older[k] + newer[k] for k in higher}, (1 - share) / share)
-    counts[job.kind] -= 1
+    counts[own] -= 1
+    return counts
 
-    ahead: dict[tuple[int, str], Ahead] = {}
-    for kind, count in counts.items():
-        _, priority, task, *_ = kinds[kind].kind
-        entry = ahead.setdefault((priority, task), Ahead(str(priority), task, 0, None))
-        entry.jobs += round(count)
-        if seconds := predict(kind):
-            entry.seconds = (entry.seconds or 0) + round(count) * seconds
-    listed = sorted(
-        (a for a in ahead.values() if a.jobs), key=lambda a: (-(a.seconds or 0), -a.jobs)
+
+def _competes(kind: Kind, workers: list[Worker], ledger: Ledger) -> bool:
+    """Say whether these workers would take the kind's jobs now."""
+    held = {key.worker for key in ledger.holds_now(kind.queue, kind.task)}
+    return 0 not in held and any(
+        w.serves(kind.queue) and w.knows(kind.task) and w.id not in held for w in workers
     )
-    if not own:
-        return Outlook(listed, None)
-    left = _time_left(session, workers, predict, ledger.until)
-    slots = max(len(left), sum(worker.slots or 1 for worker in workers))
-    left += [0.0] * (slots - len(left))
-    return Outlook(listed, _level(sorted(left), work(counts)))
-
-
-def _competes(line: Line, workers: list[Worker], ledger: Ledger) -> bool:
-    """Say whether these workers would take the line's jobs now."""
-    held = {
-        key.worker
-        for key, spans in ledger.holds.items()
-        if key.name == (line.queue if key.scope == "queue" else line.task)
-        and spans.ends[-1] >= ledger.until
-    }
-    return 0 not in held and any(w.serves(line.queue) and w.knows(line.task) and w.id not in held for w in workers)
 
 
 def _time_left(
-    session: Session, workers: list[Worker], predict: Callable[[int], float | None], now: float
+    session: Session, workers: list[Worker], predictions: Predictions, now: float
 ) -> list[float]:
     """Predict the rest of each run. One that has outlasted its estimate gets its overrun again."""
     ids = {worker.id for worker in workers}
     runs = (Timing(*row) for row in history.running(session))
     return [
-        abs((predict(run.kind) or 0) - (now - (run.started_at or now)))
+        abs(predictions.guess(run.kind) - (now - (run.started_at or now)))
         for run in runs
         if run.worker in ids
     ]

@@ -9,7 +9,8 @@ from sooner.pages.axes import utc
 from sooner.text import printable
 from sooner.waits.causes import LABELS
 from sooner.waits.summary import Report, Series
-from sooner.waits.tables import WAITS, Table, facts, tables, waits
+from sooner.waits.tables import WAITS, Table, facts, findings, tables, waits
+from sooner.waits.verdicts import MEANINGS
 
 HEADERS = ("n", "deferred", *(f"wait {name}" for name in WAITS), "run p50", "run p90")
 TONES = {"none": "good", "deferred": "muted", "held": "warn", "saturated": "bad", "starved": "bad"}
@@ -39,5 +40,14 @@ def _rows(table: Table) -> Iterator[tuple[str, ...]]:
 
 def page(report: Report) -> str:
     grids = [(table.title, table.keys, _rows(table)) for table in tables(report)]
-    context = {"facts": facts(report), "grids": grids, "plot": plot, "tones": TONES}
-    return render("waits/page.html", report=report, headers=HEADERS, **context)
+    return render(
+        "waits/page.html",
+        report=report,
+        facts=facts(report),
+        findings=findings,
+        grids=grids,
+        headers=HEADERS,
+        meanings=MEANINGS,
+        plot=plot,
+        tones=TONES,
+    )

@@ -55,23 +55,21 @@ def read_store(store: "Store", *, since: float | None = None, limit: int | None 
     return ledger
 
 
-def read_around(session: Session, seq: int) -> Ledger:
+def read_around(session: Session, job: Timing) -> Ledger:
     """Read one job, and the runs that could have been in its way."""
-    reader, own = _Reader(session, keep=seq), history.timing(session, seq)
-    rows, horizon = own, history.pruned_before(session) or 0
-    for job in (Timing(*row) for row in own):
-        until = job.started_at or job.finished_at or session.now()
-        before = history.ended(session, job.enqueued_at, until, AROUND)
-        running = history.running(session)
-        after = history.ended(session, until, inf, AROUND, newest=False)
-        if len(after) == AROUND:  # a run that outlasted all of these may have held a slot
-            horizon = inf
-        elif len(before) == AROUND:
-            horizon = max(horizon, Timing(*before[-1]).finished_at or 0)
-        rows = _once(before, running, after, own)
-        span = (job.enqueued_at, until)
-    reader.add(rows)
-    return reader.ledger(horizon, span if own else None)
+    since, until = job.enqueued_at, job.started_at or job.finished_at or session.now()
+    before = history.ended(session, since, until, AROUND)
+    tried = history.tried(session, since, until, AROUND)
+    running = history.running(session)
+    after = history.ended(session, until, inf, AROUND, newest=False)
+    horizon = history.pruned_before(session) or 0
+    if AROUND in (len(after), len(tried)):  # a run that we did not read may have held a slot
+        horizon = inf
+    elif len(before) == AROUND:
+        horizon = max(horizon, Timing(*before[-1]).finished_at or 0)
+    reader = _Reader(session, keep=job.seq)
+    reader.add(_once(before, tried, running, after, [job]))
+    return reader.ledger(horizon, (since, until))
 
 
 def _once(*readings: Iterable[Row]) -> list[Row]:
@@ -151,7 +149,7 @@ class _Reader:
         used, attempts.line = np.unique(attempts.line, return_inverse=True)
         first = float(attempts.since.min(initial=now))
         since, until = span or (first, now)
-        workers, live = read_workers(self._session, since, until, now)
+        workers = [_worker(row, now) for row in history.workers(self._session, since, until)]
         return Ledger(
             lines=[by_id.get(kind, gone) for kind in used.tolist()],
             attempts=attempts,
@@ -159,34 +157,33 @@ class _Reader:
             until=now,
             horizon=horizon,
             workers=workers,
-            holds=_holds(history.holds(self._session, since - _RENEWAL, until), live, now),
+            holds=_holds(history.holds(self._session, since - _RENEWAL, until), workers, now),
             recorded=True,
             waiting=self._waiting,
             folds=self._folds,
         )
 
 
-def read_workers(
-    session: Session, since: float, until: float, now: float
-) -> tuple[list[Worker], dict[int, float]]:
-    """Return the workers of a window, and when each that is still live was last seen."""
-
+def _worker(row: Row, now: float) -> Worker:
     def names(text: str | None) -> frozenset[str] | None:
         return None if text is None else msgspec.json.decode(text, type=frozenset[str])
 
-    workers, live = [], {}
-    for row in history.workers(session, since, until):
-        id_, started, seen, alive, slots, reserve, queues, tasks, policy = row
-        ends = max(started, now if alive else seen)
-        workers.append(
-            Worker(id_, started, ends, slots, reserve, names(queues), names(tasks), policy=policy)
-        )
-        if alive:
-            live[id_] = seen
-    return workers, live
+    id_, started, seen, alive, slots, reserve, queues, tasks, policy = row
+    return Worker(
+        id=id_,
+        since=started,
+        until=max(started, now if alive else seen),
+        slots=slots,
+        reserve=reserve,
+        queues=names(queues),
+        tasks=names(tasks),
+        policy=policy,
+        seen=seen if alive else None,
+    )
 
 
-def _holds(rows: list[Row], live: dict[int, float], now: float) -> dict[HoldKey, Spans]:
+def _holds(rows: list[Row], workers: list[Worker], now: float) -> dict[HoldKey, Spans]:
+    live = {worker.id: worker.seen for worker in workers if worker.seen is not None}
     spans: dict[HoldKey, list[tuple[float, float]]] = defaultdict(list)
     for reason, scope, name, worker, since, until in rows:
         # A span that reaches its worker's last renewal is, for all we know, still in force.

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sooner.text import duration
 from sooner.waits.causes import LABELS
 from sooner.waits.jobs import Percentiles
-from sooner.waits.summary import Report, Row
+from sooner.waits.summary import LaneRow, Report, Row
 
 WAITS = ("p50", "p90", "p99", "max")
 
@@ -45,6 +45,22 @@ def shares(causes: dict[str, float]) -> str:
     return ", ".join(f"{label} {share:.0%}" for label, share in named if share >= 0.005)
 
 
+def findings(lane: LaneRow) -> list[tuple[str, str]]:
+    """List what the report says of one lane, under its verdict."""
+    tasks = ", ".join(lane.tasks[:3]) + (
+        f" and {more} more" if (more := len(lane.tasks[3:])) else ""
+    )
+    listed = {
+        "Jobs": f"{lane.n:,} of {tasks}",
+        "Evidence": lane.evidence,
+        "To do": lane.advice,
+        "Caution": f"The question is open: {lane.doubt}." if lane.doubt else "",
+    }
+    if lane.lane == str(lane.priority):
+        listed["Jobs"] += f", with priority {lane.priority}"
+    return [(name, text) for name, text in listed.items() if text]
+
+
 def facts(report: Report) -> list[tuple[str, str]]:
     """List what the report says of the whole window, leaving out what does not apply."""
     samples = [count(report.samples, "job"), count(report.folds, "fold")]
@@ -64,12 +80,13 @@ def facts(report: Report) -> list[tuple[str, str]]:
         f"{duration(cost.seconds)} each in {cost.queue} ({cost.deferrals:,} seen)"
         for cost in report.deferral_costs
     ]
+    deferred = any(lane.deferred for lane in report.by_lane)
     listed = {
         "Window": window,
         "Samples": ", ".join(samples),
         "Load": load,
         "Floor": f"a wait of up to {duration(report.floor)} beside a free slot is only pick-up",
-        "Deferrals": "; ".join(costs) or "none",
-        "Waiting": shares(report.causes),
+        "Deferrals": "; ".join(costs) or ("none over yet" if deferred else "none"),
+        "Causes": shares(report.causes),
     }
     return [(name, text) for name, text in listed.items() if text]

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from sooner.text import duration, printable
 from sooner.waits.causes import LABELS
 from sooner.waits.summary import Report
-from sooner.waits.tables import WAITS, Table, count, facts, moment, tables, waits
-from sooner.waits.verdicts import name_occupants
+from sooner.waits.tables import WAITS, Table, count, facts, findings, moment, tables, waits
+from sooner.waits.verdicts import MEANINGS, name_occupants
 
 if TYPE_CHECKING:
     from sooner.waits.explanation import Explanation, Step
@@ -26,13 +26,8 @@ def report_text(report: Report) -> str:
         skipped = f" ({count(report.skipped, 'line')} skipped)" if report.skipped else ""
         blocks = [[f"no samples{skipped}"]]
     for lane in report.by_lane:
-        told = {"Evidence": lane.evidence}
-        if lane.advice:
-            told["To do"] = lane.advice
-        if lane.doubt:
-            told["Open"] = f"The question is open: {lane.doubt}."
-        title = printable(f"Lane {lane.lane}: {lane.verdict}")
-        blocks.append([title, *(_labelled(f"  {name}", text) for name, text in told.items())])
+        title = _labelled("", f"Lane {lane.lane}: {lane.verdict} ({MEANINGS[lane.verdict]})", 0)
+        blocks.append([title, *(_labelled(f"  {name}", text) for name, text in findings(lane))])
     blocks.append([_labelled("Note", note) for note in report.notes])
     return _joined(blocks)
 
@@ -96,8 +91,9 @@ def explanation_text(found: "Explanation") -> str:
         total = count(sum(each.jobs for each in found.ahead), "job")
         told["Ahead"] = named[0] if len(named) == 1 else f"{total}, chiefly {', '.join(named)}"
     if found.estimated_start is not None:
-        left = duration(max(0, found.estimated_start - found.at))
-        told["Start"] = f"in about {left}, at {moment(found.estimated_start)} UTC"
+        left = found.estimated_start - found.at
+        when = f"in about {duration(left)}, at {moment(found.estimated_start)} UTC"
+        told["Start"] = when if left > 0 else "at any moment"
     elif found.cause == "queued":
         told["Start"] = "no estimate until some job has finished"
     predicted = f"predicted {duration(found.predicted)}" if found.predicted else "no prediction"
@@ -117,9 +113,14 @@ def explanation_text(found: "Explanation") -> str:
 
 
 def _parts(causes: dict[str, float]) -> str:
-    if len(causes) == 1:
-        return LABELS[next(iter(causes))]
-    return ", ".join(f"{LABELS[key]} {duration(seconds)}" for key, seconds in causes.items())
+    """Name the causes that took a hundredth or more."""
+    chief = {
+        key: seconds for key, seconds in causes.items() if seconds >= sum(causes.values()) / 100
+    }
+    return ", ".join(
+        LABELS[key] + (f" {duration(seconds)}" if len(chief) > 1 else "")
+        for key, seconds in chief.items()
+    )
 
 
 def _timeline(steps: Sequence["Step"]) -> Iterator[str]:
@@ -134,9 +135,10 @@ def _timeline(steps: Sequence["Step"]) -> Iterator[str]:
             continue
         opening = "enqueued; " if number == 1 else ""
         verb = "has waited" if step.started_at is None and not step.ending else "waited"
-        causes = f": {_parts(step.causes)}" if step.causes else ""
+        causes = f": {_parts(step.causes)}" if step.causes and len(steps) > 1 else ""
         yield event(step.since, f"{opening}{verb} {duration(step.wait)}{causes}")
-        ending = f"{step.ending} ({step.error})" if step.error else step.ending
+        retold = number == len(steps)  # the summary has the last error
+        ending = f"{step.ending} ({step.error})" if step.error and not retold else step.ending
         if step.started_at is not None:
             ran = f"ran {duration(step.run)}: {ending}" if ending else "is running"
             yield event(step.started_at, f"attempt {number} {ran}")

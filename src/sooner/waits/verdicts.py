@@ -16,13 +16,20 @@ Verdict = Literal["none", "deferred", "saturated", "starved", "held"]
 ENOUGH = 20  # samples; with fewer, the p90 is one of the two longest waits
 _STARVING = 2 / 3  # of the slots; a lane that keeps more than the rest is moving, if slowly
 
+MEANINGS = {
+    "none": "nothing to fix",
+    "deferred": "put off before they were ready",
+    "held": "ready, but kept from starting",
+    "saturated": "more work than slots",
+    "starved": "higher lanes took the slots",
+}
 _ADVICE = {
     Cause.SCHEDULED: "The delay was asked for at enqueue. More workers will not shorten it.",
     Cause.DEPENDENCY: "Speed up the jobs that these depend on: look at those in the tables.",
     Cause.BACKOFF: "Fix what makes these jobs fail, or shorten their retry backoff.",
     Cause.DEFER: "Shorten the deferral, or make the job depend on what it is waiting for. "
     "More workers will not help.",
-    Cause.PAUSED: "Resume the queue or task, if the pause is no longer meant.",
+    Cause.PAUSED: "If the pause is no longer meant, undo it with `sooner jobs resume`.",
     Cause.GATE: "This is backpressure at work. Relieve what the gate watches, or loosen it.",
     Cause.LIMIT: "Raise the task's concurrency or rate limit, if what it protects can bear it.",
     Cause.RESERVED: "Lower --reserve, or add slots, if this lane should move faster.",
@@ -123,19 +130,30 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
         how = (
             f"Slots stood free for {shares[hold]:.0%} of that time, and no record says why."
             if hold is Cause.IDLE
-            else f"They were held for {held:.0%} of that time ({LABELS[hold.key]})."
+            else _held(shares)
         )
         if hold is Cause.IDLE and jobs.attribution.slots.inferred:
             how += " The slots are counted by how many jobs ran at once at other times."
         finding = Finding("held", f"{opening} {how}", _ADVICE[hold])
     else:
         if held >= 0.1:
-            opening += f" They were held for {held:.0%} of that time ({LABELS[hold.key]})."
+            opening += f" {_held(shares)}"
         evidence = f"{opening} The slots were busy for {queued:.0%} of it"
         finding = _queued(jobs.attribution.occupants(jobs.rows(worst)), priority, evidence)
+        if finding.verdict == "starved" and not jobs.attribution.slots.inferred:  # Sooner's own
+            finding.advice += " A worker's --lane-share sets the time that lower lanes get."
     if unseen > 0.5:
         finding.doubt = f"the log does not cover {unseen:.0%} of the worst waits"
     return finding
+
+
+def _held(shares: Floats) -> str:
+    holds = [cause for cause in tuple(Cause)[HELD] if shares[cause] >= 0.02]
+    named = [
+        LABELS[cause.key] + (f" {shares[cause]:.0%}" if len(holds) > 1 else "")
+        for cause in sorted(holds, key=lambda cause: -shares[cause])
+    ]
+    return f"They were held for {shares[HELD].sum():.0%} of that time ({', '.join(named)})."
 
 
 def _where(jobs: Jobs, lane: Ints, worst: Ints) -> str:
@@ -159,7 +177,7 @@ def _queued(behind: list[Occupant], priority: int, evidence: str) -> Finding:
     finding = Finding("saturated", f"{evidence}.", behind=behind[:10])
     if higher >= _STARVING:
         finding.verdict = "starved"
-        finding.advice = "Give this lane workers of its own, raise its priority, or add slots."
+        finding.advice = "Add slots, raise its priority, or give it a queue and workers of its own."
     elif lower > own + higher:
         finding.advice = (
             "Lower lanes' jobs fill the slots. Reserve some for this lane, or add more."
