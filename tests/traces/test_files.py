@@ -55,6 +55,8 @@ def jobs(trace):
         CLEAN.replace("\n3000", "\narrival_ms,key,duration_ms,size\n3000"),
         CLEAN.replace("1500.5", '"1,500.5"').replace("4096", '"4,096"'),
         "size;duration_ms;key;arrival_ms\n12;1.500,5;a;1.000\n;20;b;2 000,25\n4.096;0;a;3000\n",
+        "arrival;key;duration;size\n1 s;a;1,5005s;12\n2000,25 ms;b;20 MS;\n3 sec;a;0 µs;4096\n",
+        "arrival_s,key,runtime,size\n1,a,0:00:01.5005,12\n2.00025,b,00:00:00.02\n3,a,0:00:00,4096",
         "arrival_s,key,duration_us,size,note\n1,a,1500500,12,x\n2.00025,b,2e4\n3,a,0,4096.0,y\n",
     ],
 )
@@ -128,6 +130,11 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(read):
         (CLEAN + '4000,"a,1,\n5000,b,1,\n', "line 5: .*quotes"),
         (CLEAN + "1e300,a,1,\n", "line 5: .*is the unit right"),
         (CLEAN + "6000.25,Total,1520.5,\n", "line 5 is a row of totals"),
+        ("app,func,end_timestamp,duration\nx,f,9,2\nx,f,8,3\nTotal,,17,5\n", "row of totals"),
+        ("arrival_s,key,duration\n0,a,5 ms\n1,a,7\n", "line 3: duration must be a time such as"),
+        ("arrival,key,duration_s\n23:59:30,a,1\n", "line 2: arrival must be a number or a date"),
+        ('[\n{\n"event": "attempt"\n}\n]\n', "one event on each line"),
+        ('{"level": "info"}\n', "1 of its lines are no job events"),
         ("arrival_s,key,duration_s,priority\n0,a,1,101\n", "line 2: a priority is"),
         ("arrival,key,duration\n0,a,1\n", "what unit 'arrival' is in: give --unit"),
         ("Title\nwhen,key,duration_s\n", "--arrival-column. Line 2 has 'when,key,duration_s'"),
@@ -142,6 +149,15 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(read):
 def test_bad_input_is_refused_with_its_place_and_cause(read, content, message):
     with pytest.raises(InvalidInput, match=message):
         read(content)
+
+
+def test_an_interval_may_have_days(read):
+    trace = read("arrival_s;key;duration\n0;a;1 day, 2:03:04\n1;a;0 days 00:01:00.5\n")
+    assert trace.durations.tolist() == [93784, 60.5]
+
+
+def test_a_task_named_sum_is_no_row_of_totals(read):
+    assert len(read("arrival_s,key,duration_s\n0,sum,1\n1,sum,1\n")) == 2
 
 
 def test_a_trace_past_the_limit_is_refused(read, monkeypatch):
@@ -168,7 +184,7 @@ def test_a_json_log_is_a_trace_of_its_attempts(read):
         times = {"enqueued_at": ready, "ready_at": ready, "started_at": 50, "run_seconds": 2}
         return json.dumps({"event": "attempt", "id": id, "task": "mail", **times, **more})
 
-    trace = read("\n".join(["noise", event("b", 20, label="acme", size=9), event("a", 10)]))
+    trace = read("\n".join(["noise\n" * 500, event("b", 20, label="acme", size=9), event("a", 10)]))
     assert jobs(trace) == [(10, "mail", 2, None), (20, "mail[acme]", 2, 9)]
 
 
@@ -195,7 +211,8 @@ def test_a_written_trace_reads_back_the_same_and_holds_no_formula(read, rows):
     assert jobs(trace) == jobs(written)
     assert np.array_equal(trace.priorities, written.priorities)
     cells = csv.DictReader(file.getvalue().splitlines())
-    assert not any(row["key"].startswith(tuple("=+-@")) for row in cells)
+    parts = [part for row in cells for part in row["key"].split(";")]
+    assert not any(part.lstrip(' "').startswith(tuple("=+-@")) for part in parts)
 
 
 @settings(derandomize=True, deadline=None, max_examples=200)

@@ -87,7 +87,7 @@ def show_table(table: "Table") -> None:
     say(table.legend)
 
 
-def say(paragraph: str, bold: bool = False) -> None:
+def say(paragraph: str, bold: bool = False, err: bool = False) -> None:
     width = min(shutil.get_terminal_size().columns, 100)
     lines = textwrap.fill(printable(paragraph), width, break_on_hyphens=False)
-    click.secho(lines + "\n", bold=bold or None)
+    click.secho(lines + "\n", bold=bold or None, err=err)

@@ -6,10 +6,10 @@ import click
 
 from sooner.cli import comparing
 from sooner.cli.common import json_option, print_json
-from sooner.cli.replay import replay_each
+from sooner.cli.replay import replay_under
 from sooner.scheduling.policies import Settings
 
-_SECONDS, _SPEED = 48, 4
+_SECONDS = 26
 
 
 @click.command()
@@ -19,26 +19,34 @@ _SECONDS, _SPEED = 48, 4
 def demo(seed: int, as_json: bool, html: Path | None) -> None:
     """Run a shop's flash sale through the real queue.
 
-    The same generated jobs go through a temporary store and a real worker twice: first in, first
-    out, and then under the learned policy. It takes about half a minute and leaves nothing behind.
+    The same generated jobs go to two real queues at once, each with a temporary store and a worker.
+    One is first in, first out, and the other learns. It takes about half a minute and leaves
+    nothing behind.
     """
     from sooner.traces import shop
-    from sooner.traces.advice import outcome
-    from sooner.traces.replay import Setup
+    from sooner.traces.advice import on_fidelity, outcome
+    from sooner.traces.replay import Setup, compare_replays
     from sooner.traces.tables import by_group
 
-    trace, setup = shop.shop(_SECONDS, seed), Setup(shop.SLOTS, _SPEED)
-    result = replay_each("a shop's flash sale", trace, setup, ["fifo", "learned"], Settings(), {})
-    result.advice = [outcome(*result.scenarios[0].policies)]
+    trace, setup, tuning = shop.shop(_SECONDS, seed), Setup(shop.SLOTS), Settings()
+    comparing.say(
+        f"A shop holds a flash sale: {len(trace):,} jobs of {len(trace.keys)} tasks come in "
+        f"{_SECONDS} seconds, at times faster than {shop.SLOTS} slots can run them. Two real "
+        "queues get the same jobs. One is first in, first out. The other is told nothing of run "
+        "times, and learns them as it goes.",
+        err=as_json,
+    )
+    runs = replay_under(["fifo", "learned"], trace, setup, tuning)
+    result = compare_replays("a shop's flash sale", trace, setup, tuning, runs)
+    result.advice = [outcome(*result.scenarios[0].policies), *on_fidelity(result)]
     comparing.save(result, html, by_key=True)
     if as_json:
         print_json(result)
         return
-    comparing.say(
-        f"A shop's flash sale: {result.jobs:,} jobs of {result.keys} tasks, from 3 ms to 2.6 s "
-        "long, arrive faster than the worker can run them. Nobody told the queue which are short. "
-        + " ".join(result.notes)
-    )
     comparing.show_table(by_group(result, by_key=True))
-    comparing.say(result.advice[0], bold=True)
-    comparing.say("To see the same for your own jobs: sooner simulate TRACE --slots N")
+    for advice in result.advice:
+        comparing.say(advice, bold=True)
+    comparing.say(
+        "Short jobs go first, and long ones pay, within a bound: half of the slots' time is owed "
+        "to the oldest job. Try it on your own jobs: sooner simulate --help"
+    )

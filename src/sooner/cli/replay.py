@@ -19,8 +19,7 @@ from sooner.scheduling.policies import LIVE_POLICIES, Settings
 from sooner.text import duration
 
 if TYPE_CHECKING:
-    from sooner.traces.comparison import Comparison
-    from sooner.traces.replay import Setup
+    from sooner.traces.replay import Replayed, Setup
     from sooner.traces.trace import Trace
 
 
@@ -83,7 +82,8 @@ def replay(
     without it, the store's own history is replayed. None of your tasks runs.
     """
     from sooner.traces.advice import advise
-    from sooner.traces.replay import Setup
+    from sooner.traces.csv_format import write_schedule
+    from sooner.traces.replay import Setup, compare_replays
     from sooner.traces.rig import is_server
 
     scheduled = comparing.scheduled_policy(named, schedule)
@@ -96,44 +96,30 @@ def replay(
     if load:
         trace = trace.at_load(load, slots)
     setup = Setup(slots, speed, workers, cpu, server)
-    files = {scheduled: schedule} if scheduled and schedule else {}
-    comparison = replay_each(source.name, trace, setup, named or ("fifo", "learned"), tuning, files)
+    setup.check(trace)
+    each = duration(setup.seconds(trace))
+    click.echo(f"Replaying {len(trace):,} jobs, about {each} for each policy.", err=True)
+    runs: dict[str, Replayed] = {}
+    for policy in dict.fromkeys(
+        named or ("fifo", "learned")
+    ):  # in turn, so that none slows another
+        runs |= replay_under([policy], trace, setup, tuning)
+        if schedule and policy == scheduled:
+            write_schedule(trace, runs[policy].schedule.starts, schedule)
+    comparison = compare_replays(source.name, trace, setup, tuning, runs)
     comparison.advice = advise(comparison)
     comparing.show(comparison, as_json, html, by_key)
 
 
-def replay_each(
-    name: str,
-    trace: "Trace",
-    setup: "Setup",
-    policies: Sequence[str],
-    tuning: Settings,
-    schedules: dict[str, Path],
-) -> "Comparison":
-    from sooner.traces.comparison import Fidelity, compare
-    from sooner.traces.csv_format import write_schedule
-    from sooner.traces.replay import replay
-    from sooner.traces.scores import Schedule, simulated
+def replay_under(
+    policies: Sequence[str], trace: "Trace", setup: "Setup", tuning: Settings
+) -> dict[str, "Replayed"]:
+    """Replay under these policies at once, with progress."""
+    from sooner.traces.replay import replay_at_once
 
-    setup.check(trace)
     for ending in signal.SIGTERM, signal.SIGHUP:  # clean up, as on Ctrl-C
-        signal.signal(ending, lambda number, frame: sys.exit(128 + number))
-    each = duration(setup.seconds(trace))
-    click.echo(f"Replaying {len(trace):,} jobs, about {each} for each policy.", err=True)
-    fidelity = {}
-
-    def run(slots: int, policy: str) -> Schedule:
-        settings = replace(tuning, policy=policy)
-        with progress(policy, len(trace)) as advance:
-            result = replay(trace, setup, settings, advance)
-        if policy in schedules:
-            write_schedule(trace, result.schedule.starts, schedules[policy])
-        predicted = float((simulated(trace, slots, settings).ends - trace.arrivals).mean())
-        fidelity[policy] = Fidelity(predicted, result.lag, result.overrun)
-        return result.schedule
-
-    comparison = compare(name, trace, [setup.slots], list(dict.fromkeys(policies)), run)
-    comparison.replay = fidelity
-    if setup.speed != 1:
-        comparison.notes.append(f"Replayed at {setup.speed:g}x; times are on the trace's clock.")
-    return comparison
+        if signal.getsignal(ending) is signal.SIG_DFL:  # nohup still holds
+            signal.signal(ending, lambda number, frame: sys.exit(128 + number))
+    settings = [replace(tuning, policy=policy) for policy in policies]
+    with progress(policies, len(trace)) as bars:
+        return dict(zip(policies, replay_at_once(trace, setup, settings, bars), strict=True))

@@ -75,7 +75,7 @@ def simulate(
         trace = trace.at_load(load, slot_counts[0])
 
     def run(slots: int, policy: str) -> Schedule:
-        with progress(f"{policy}, {slots} slots", len(trace)) as advance:
+        with progress([f"{policy}, {slots} slots"], len(trace)) as (advance,):
             result = simulated(trace, slots, replace(tuning, policy=policy), advance)
         if schedule and policy == scheduled:
             write_schedule(trace, result.starts, schedule)

@@ -9,6 +9,7 @@ import click
 
 from sooner.cli.common import url_option
 from sooner.cli.report import parse_since
+from sooner.errors import StoreError
 from sooner.traces.layout import UNITS, Layout
 
 if TYPE_CHECKING:
@@ -36,7 +37,10 @@ class Source(NamedTuple):
 
         part = Part(self.since, self.queues)
         if self.file is None:
-            return read_history(self.url, part)
+            try:
+                return read_history(self.url, part)
+            except StoreError as error:
+                raise StoreError(f"{error}. To read a file instead, name it as TRACE") from error
         return read_trace(self.file, self.layout, part)
 
     def spare(self, *outputs: Path | None) -> None:

@@ -13,6 +13,7 @@ from sooner.traces.scores import Score
 _FEW_JOBS = 500
 _TELLING = 0.3  # keys that explain less of the run times than this are of little use
 _EASY_LOAD = 0.8
+_NOTABLE_LOAD = 0.1  # a replay that adds this much is no longer true to its trace
 
 
 def advise(comparison: Comparison) -> list[str]:
@@ -25,9 +26,28 @@ def advise(comparison: Comparison) -> list[str]:
             f"More work arrives than {slots(most.slots)} can do, so the backlog grows under any "
             f"policy. It takes {slots(enough)} to bring the load to {_EASY_LOAD}."
         )
+    advice += on_fidelity(comparison)
     if comparison.jobs < _FEW_JOBS:
         advice.append(f"This rests on few jobs ({comparison.jobs}); a longer trace would be surer.")
     return advice
+
+
+def on_fidelity(comparison: Comparison) -> list[str]:
+    """Say so if the queue's own time, or a busy machine, has changed what a replay measured."""
+    scenario = comparison.scenarios[0]
+    if not comparison.replay or not scenario.load:
+        return []
+    pick_up = max(replay.pick_up for replay in comparison.replay.values())
+    overrun = max(replay.overrun for replay in comparison.replay.values())
+    added = pick_up * comparison.jobs / (scenario.slots * comparison.span)
+    added += (overrun - 1) * scenario.load
+    if added < _NOTABLE_LOAD:
+        return []
+    return [
+        f"Pick-up and slower runs took the load from {scenario.load:.2f} to "
+        f"{scenario.load + added:.2f}, so these waits are longer than the trace alone would give. "
+        "A busy machine or a slow disk does that, the more so in a replay that is sped up."
+    ]
 
 
 def describe(keys: Predictability) -> str:

@@ -1,4 +1,4 @@
-"""Numbers and dates as people and spreadsheets spell them. What is ambiguous is refused."""
+"""Numbers, spans and dates as people and spreadsheets spell them. What is ambiguous is refused."""
 
 import math
 import re
@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from sooner.errors import InvalidInput
+from sooner.traces.layout import UNIT_WORDS, UNITS
 from sooner.traces.trace import Floats
 
 _GROUPING = {".": ",", ",": "."}
@@ -17,6 +18,9 @@ _NUMBERS = {
     mark: re.compile(rf"[-+]?([1-9]\d?\d?([{group}\s']\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?")
     for mark, group in _GROUPING.items()
 }
+
+_WITH_UNIT = re.compile(r"([^a-z]*\d)\s?([^\W\d]+)", re.IGNORECASE)
+_INTERVAL = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 
 _MOMENT = re.compile(
     r"(?P<day>.{6,30}?),?(?:[T\s]\s?(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
@@ -32,7 +36,7 @@ class Numbers:
     """Reads a file's numbers, all with one decimal mark: the given one, or that of a sample."""
 
     def __init__(self, sample: Iterable[str], mark: str | None) -> None:
-        self._mark = mark or _decimal_mark([cell.strip() for cell in sample])
+        self._mark = mark or _decimal_mark([split_unit(cell)[0] for cell in sample])
 
     def __call__(self, cell: str, name: str) -> float:
         try:
@@ -44,7 +48,7 @@ class Numbers:
         return value
 
     def _respelled(self, cell: str, name: str) -> float:
-        mark, text = self._mark or ".", cell.strip()
+        mark, text = self._mark or ".", cell.strip().replace("\N{MINUS SIGN}", "-")
         if not self._mark and "," in text and is_number(text):
             raise InvalidInput(
                 f"the comma in {name} {excerpt(cell)} may mark decimals or thousands: "
@@ -68,6 +72,27 @@ def _decimal_mark(sample: list[str]) -> str | None:
 
 def is_number(cell: str) -> bool:
     return any(map(str.isdigit, cell)) and any(p.fullmatch(cell) for p in _NUMBERS.values())
+
+
+def split_unit(cell: str) -> tuple[str, str | None]:
+    match = _WITH_UNIT.fullmatch(cell.strip())
+    unit = UNIT_WORDS.get(match[2].casefold()) if match else None
+    return match[1] if match and unit else cell.strip(), unit
+
+
+def is_span(cell: str) -> bool:
+    return bool(split_unit(cell)[1] or _INTERVAL.fullmatch(cell.strip()))
+
+
+def span(number: Numbers, cell: str, name: str) -> float:
+    """The seconds in a cell that has its own unit: `35 ms`, or SQL's and Python's `0:01:02.5`."""
+    if match := _INTERVAL.fullmatch(cell.strip()):
+        days, hours, minutes, seconds = (float(n.replace(",", ".")) for n in match.groups("0"))
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    amount, unit = split_unit(cell)
+    if unit is None:
+        raise InvalidInput(f"{name} must be a time such as 35 ms or 0:01:02, got {excerpt(cell)}")
+    return number(amount, name) * UNITS[unit]
 
 
 class Dates:

@@ -27,6 +27,7 @@ class Fidelity(Struct):
 
     simulated_mean: float  # the mean latency that the simulator gives
     producer_lag: float  # the mean, which counts as waiting
+    pick_up: float  # how long a slot stood free while a job waited, for each job
     overrun: float  # the time that the jobs really ran, over the time that the trace gives them
 
 

@@ -2,7 +2,8 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -11,13 +12,15 @@ import numpy as np
 
 from sooner.errors import InvalidInput
 from sooner.text import printable
-from sooner.traces.cells import Dates, Numbers, excerpt, is_number
+from sooner.traces.cells import Dates, Numbers, excerpt, is_number, is_span, span, split_unit
 from sooner.traces.layout import UNITS, Columns, Layout, MissingColumns, find_columns
 from sooner.traces.trace import Floats, Recorder, Trace
 
 _SAMPLE_ROWS = 1000  # these settle the decimal mark
 _MAX_SECONDS = 1e11  # 3,000 years: past this the unit is wrong
-_FORMULA = re.compile(r"'*[-=+@]")  # a spreadsheet would run such text, unless a ' comes first
+# A spreadsheet would run such a cell unless a ' comes first, and in some locales a ; starts a cell.
+_FORMULA = r"""(?=[\s'"]*[-=+@])"""
+_UNGUARDED, _GUARDED = re.compile(f"(^|;){_FORMULA}"), re.compile(f"(^|;)'{_FORMULA}")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
 
 
@@ -54,16 +57,26 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
     at, names = header.columns, [cell.strip() for cell in header.cells]
     numeric = [place for place in (at.time, at.duration, at.size) if place is not None]
     number = Numbers((row[place] for _, row in sample for place in numeric), layout.decimal)
-    dated = 2 * sum(is_number(row[at.time].strip()) for _, row in sample) < len(sample)
+
+    def mostly(place: int, test: Callable[[str], bool]) -> bool:
+        return 2 * sum(test(row[place]) for _, row in sample) >= len(sample)
+
+    def times(place: int, unit: str | None) -> tuple[Callable[[str, str], float], float]:
+        """How to read a column's cells, and the seconds in each 1 that is read."""
+        if mostly(place, is_span):
+            return partial(span, number), 1.0
+        return number, _scale(unit, names[place])
+
+    # A bare 23:59:30 is no arrival: nothing would show that midnight had passed.
+    dated = not mostly(at.time, lambda cell: is_number(split_unit(cell)[0]))
     dates = Dates(layout.date_order) if dated else None
-    moment = dates or number
-    time_scale = 1.0 if dates else _scale(at.time_unit, names[at.time])
-    scale = _scale(at.duration_unit, names[at.duration])
+    moment, time_scale = (dates, 1.0) if dates else times(at.time, at.time_unit)
+    run_time, scale = times(at.duration, at.duration_unit)
 
     for line, row in chain(sample, rows):
         try:
             time = moment(row[at.time], names[at.time]) * time_scale
-            seconds = number(row[at.duration], names[at.duration]) * scale
+            seconds = run_time(row[at.duration], names[at.duration]) * scale
             if seconds < 0:
                 raise InvalidInput(f"{names[at.duration]} is negative: {row[at.duration]}")
             if seconds > _MAX_SECONDS or abs(time) > _MAX_SECONDS:
@@ -78,15 +91,20 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
         except InvalidInput as error:
             raise InvalidInput(f"line {line}: {error}") from None
         key = "/".join([row[place].strip() for place in at.keys])
-        if key.startswith("'") and _FORMULA.match(key):
-            key = key[1:]
+        if "'" in key:
+            key = _GUARDED.sub(r"\1", key)
         jobs.add(time - seconds * at.time_is_end, key, seconds, size, int(priority))
 
     if dates:
         np.asarray(jobs.arrivals)[:] += dates.days()
     trace = jobs.trace()
     others = trace.durations.sum() - seconds
-    if _TOTAL.fullmatch(key) and np.isclose(seconds, others, rtol=1e-3):
+    once = np.bincount(trace.key_ids)[trace.key_ids[trace.rows.argmax()]] == 1
+    if (
+        once
+        and any(_TOTAL.fullmatch(cell.strip()) for cell in row)
+        and np.isclose(seconds, others, rtol=1e-3)
+    ):
         raise InvalidInput(f"line {line} is a row of totals, not a job: remove it")
     return trace
 
@@ -116,7 +134,7 @@ def _scale(unit: str | None, name: str) -> float:
 
 
 def write_csv(trace: Trace, file: IO[str]) -> None:
-    keys = [printable("'" + key if _FORMULA.match(key) else key) for key in trace.keys]
+    keys = [_UNGUARDED.sub(r"\1'", printable(key)) for key in trace.keys]
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(("arrival_ms", "key", "duration_ms", "size", "priority"))
     columns = (

@@ -1,6 +1,7 @@
 """Opens a trace file, plain or gzipped, and tells its format from its first lines."""
 
 import gzip
+import re
 import shutil
 import sys
 import zlib
@@ -19,10 +20,13 @@ from sooner.traces.history import Part, from_ledger
 from sooner.traces.layout import Layout
 from sooner.traces.swf_format import is_swf, read_swf
 from sooner.traces.trace import Trace
-from sooner.waits.logs import MAX_LINE, read_logs
+from sooner.waits.events import MAX_LINE
+from sooner.waits.logs import read_logs
 
-_HEAD_LINES = 200  # a header, an SWF record or a JSON event must be among these
+_HEAD_LINES = 200  # a header or an SWF record must be among these
+_NOISE_LINES = 100_000  # and a log's first event among these
 _HEAD_WIDTH = 4096
+_EVENT = re.compile(r'\{\s*"\w')
 
 
 def read_trace(source: str | Path, layout: Layout | None = None, part: Part | None = None) -> Trace:
@@ -58,9 +62,12 @@ def _read(path: Path, layout: Layout, part: Part) -> Trace:
         try:
             header = None if is_swf(head) else find_header(head, layout)
         except InvalidInput:
-            if not any('{"' in line and line.rstrip().endswith("}") for line in head):
-                raise
-            return from_ledger(read_logs([path], since=part.since), part)
+            lines = islice(_lines(file), _NOISE_LINES)
+            if any(line.rstrip().endswith("}") and _EVENT.search(line) for line in lines):
+                return from_ledger(read_logs([path], since=part.since), part)
+            if "".join(head).lstrip().startswith(("[", "{")):
+                raise InvalidInput("a JSON trace is a log, with one event on each line") from None
+            raise
         if part != Part():
             raise InvalidInput("--since and --queue select from a store or a log; this is neither")
         return read_csv(_lines(file), header, layout) if header else read_swf(_lines(file))

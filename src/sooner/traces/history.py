@@ -35,7 +35,8 @@ def from_ledger(ledger: Ledger, part: Part) -> Trace:
     if not len(ran):
         where = f" on {', '.join(queues)}" if queues else ""
         when = " in that time" if part.since else ""
-        raise InvalidInput(f"it tells of no finished run{where}{when}")
+        why = f": {ledger.skipped:,} of its lines are no job events of Sooner or Shaken Fist"
+        raise InvalidInput(f"it tells of no finished run{where}{when}{why * bool(ledger.skipped)}")
     ran = ran[np.argsort(attempts.ready[ran], kind="stable")]
     keys = [f"{line.task}[{line.label}]" if line.label else line.task for line in lines]
     jobs = Recorder()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sooner.errors import InvalidInput
 
 UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
-_UNIT_WORDS = {
+UNIT_WORDS = {
     word: unit
     for unit, words in {
         "ns": "ns nanos nanoseconds",
@@ -120,4 +120,4 @@ def _plain(name: str) -> str:
 
 def _split_unit(name: str) -> tuple[str, str | None]:
     stem, _, last = name.rpartition("_")
-    return (stem, _UNIT_WORDS[last]) if last in _UNIT_WORDS else (name, None)
+    return (stem, UNIT_WORDS[last]) if last in UNIT_WORDS else (name, None)

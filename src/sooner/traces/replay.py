@@ -2,8 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache
 from itertools import islice
 from typing import NamedTuple
@@ -14,16 +15,17 @@ from msgspec.structs import replace
 from sooner.errors import InvalidInput
 from sooner.scheduling.policies import TIER_AGING, Settings
 from sooner.store.records import Selection
-from sooner.task import Enqueuer
 from sooner.text import duration
+from sooner.traces.comparison import Comparison, Fidelity, compare
 from sooner.traces.rig import Rig, rig
-from sooner.traces.scores import Schedule
-from sooner.traces.trace import Trace
+from sooner.traces.scores import Schedule, simulated
+from sooner.traces.trace import Floats, Trace
 from sooner.waits.stored import read_store
 
 MAX_SECONDS = 86400.0
 _BATCH = 1000  # jobs in one enqueue, when the producer is behind
-_LOOK_EVERY = 0.25  # seconds
+_LOOK_EVERY = 0.2  # seconds
+_LOOK_SHARE = 0.02  # of the time, at most: counting a large store's jobs must not slow it
 
 
 class Setup(NamedTuple):
@@ -37,6 +39,13 @@ class Setup(NamedTuple):
         """The least time that a replay takes."""
         last_end = (trace.arrivals + trace.durations).max()
         return float(max(last_end, trace.durations.sum() / self.slots)) / self.speed
+
+    def describe(self) -> str:
+        store = "PostgreSQL" if self.server else "SQLite"
+        workers = "one worker" if self.workers == 1 else f"{self.workers} workers"
+        jobs = "burn CPU" if self.cpu else "sleep"
+        clock = f", at {self.speed:g}x; times are on the trace's clock" * (self.speed != 1)
+        return f"Replayed on {store} with {workers} and jobs that {jobs}{clock}."
 
     def check(self, trace: Trace) -> None:
         if self.workers > self.slots:
@@ -53,62 +62,118 @@ class Replayed(NamedTuple):
 
     schedule: Schedule
     lag: float  # how late the producer was, on average; it counts as waiting
+    pick_up: float  # how long a slot stood free while a job waited, for each job
     overrun: float  # the time that the jobs really ran, over the time that the trace gives them
 
 
 def replay(
     trace: Trace, setup: Setup, settings: Settings, progress: Callable[[int], None] | None = None
 ) -> Replayed:
+    return replay_at_once(trace, setup, [settings], [progress] if progress else [])[0]
+
+
+def replay_at_once(
+    trace: Trace,
+    setup: Setup,
+    policies: Sequence[Settings],
+    progress: Sequence[Callable[[int], None]] = (),
+) -> list[Replayed]:
+    """Replay under several policies side by side, each with a store and workers of its own."""
     setup.check(trace)
     shares = [len(range(at, setup.slots, setup.workers)) for at in range(setup.workers)]
+    with ExitStack() as stack:
+        queues = [
+            stack.enter_context(
+                rig(shares, len(trace.keys), _at_speed(settings, setup.speed), setup.server)
+            )
+            for settings in policies
+        ]
+        pool, stop = stack.enter_context(ThreadPoolExecutor(len(queues))), threading.Event()
+        stack.callback(stop.set)
+        producers = {pool.submit(_produce, trace, setup, queue, stop): queue for queue in queues}
+        while True:
+            began = time.monotonic()
+            done = [_succeeded(queue, producer) for producer, queue in producers.items()]
+            pause = max(_LOOK_EVERY, (time.monotonic() - began) / _LOOK_SHARE)
+            for tell, count in zip(progress, done, strict=False):
+                tell(count)
+            if min(done) == len(trace):
+                break
+            time.sleep(min(pause, 10 * _LOOK_EVERY))
+        return [_read(trace, setup, queue, zero.result()) for zero, queue in producers.items()]
+
+
+def compare_replays(
+    source: str, trace: Trace, setup: Setup, tuning: Settings, runs: Mapping[str, Replayed]
+) -> Comparison:
+    """Score the runs of each policy, and set the simulator's means beside them."""
+    comparison = compare(source, trace, [setup.slots], [*runs], lambda _, p: runs[p].schedule)
+    for policy, run in runs.items():
+        virtual = simulated(trace, setup.slots, replace(tuning, policy=policy))
+        mean = float((virtual.ends - trace.arrivals).mean())
+        comparison.replay[policy] = Fidelity(mean, run.lag, run.pick_up, run.overrun)
+    comparison.notes.append(setup.describe())
+    return comparison
+
+
+def _at_speed(settings: Settings, speed: float) -> Settings:
     aging = settings.aging
     if aging is None and settings.policy in ("tiers", "weighted"):
         aging = TIER_AGING
-    settings = replace(settings, aging=aging and aging / setup.speed)
-    with rig(shares, settings, setup.server) as queue, ThreadPoolExecutor(1) as pool:
-        store, stop = queue.tasks.app.store, threading.Event()
-        with store.db.session() as session:
-            zero, began = session.now(), time.monotonic()
-        try:
-            producing = pool.submit(_produce, trace, setup, queue, began, stop)
-            while (done := store.jobs.count(Selection(states=("succeeded",)))) < len(trace):
-                queue.check()
-                if store.jobs.count(Selection(states=("failed",))):
-                    raise queue.failure("a job of the replay failed")
-                if producing.done():
-                    producing.result()
-                if progress:
-                    progress(done)
-                time.sleep(_LOOK_EVERY)
-        finally:
-            stop.set()
-        runs = read_store(store).attempts
-        if len(runs.job) != len(trace):
-            raise queue.failure(f"{len(trace):,} jobs ran {len(runs.job):,} times in the replay")
-    # One producer stored the jobs in the trace's order, and the history keeps that order.
-    enqueued, starts, ends = ((t - zero) * setup.speed for t in (runs.since, runs.start, runs.end))
-    work = trace.durations.sum()
-    return Replayed(
-        Schedule(np.maximum(starts, trace.arrivals), ends),
-        lag=max(0.0, float(np.mean(enqueued - trace.arrivals))),
-        overrun=float((ends - starts).sum() / work) if work else 1.0,
-    )
+    return replace(settings, aging=aging and aging / speed)
 
 
-def _produce(trace: Trace, setup: Setup, queue: Rig, began: float, stop: threading.Event) -> None:
-    """Enqueue each job at its time, whatever the workers do, with all that are due in one batch."""
-    task = queue.tasks.burn if setup.cpu else queue.tasks.sleep
+def _produce(trace: Trace, setup: Setup, queue: Rig, stop: threading.Event) -> float:
+    """Enqueue each job at its time, whatever the workers do, with all that are due in one batch.
 
-    @cache
-    def line(key_id: int, priority: int) -> Enqueuer[[float, float | None], None]:
-        return task.using(label=f"key {key_id}", priority=priority)  # a key may be no valid label
-
+    Return when the trace began, on the store's clock.
+    """
+    app, line = queue.tasks.app, cache(queue.tasks.line)
+    with app.store.db.session() as session:
+        zero, began = session.now(), time.monotonic()
     due = began + trace.arrivals / setup.speed
     columns = trace.key_ids.data, trace.priorities.data, trace.durations.data, trace.hints()
     jobs, sent = zip(*columns, strict=True), 0
     while sent < len(trace) and not stop.wait(due[sent] - time.monotonic()):
         count = min(int(due.searchsorted(time.monotonic(), "right")) - sent, _BATCH)
-        with queue.tasks.app.batch():
+        with app.batch():
             for key_id, priority, seconds, size in islice(jobs, count):
-                line(key_id, priority).enqueue(seconds / setup.speed, size)
+                line(key_id, priority).enqueue(seconds / setup.speed, size, setup.cpu)
         sent += count
+    return zero
+
+
+def _succeeded(queue: Rig, producer: Future[float]) -> int:
+    """Count the jobs that are done, and raise if the rest never will be."""
+    queue.check()
+    if producer.done():
+        producer.result()
+    jobs = queue.tasks.app.store.jobs
+    if jobs.count(Selection(states=("failed",))):
+        raise queue.failure("a job of the replay failed")
+    return jobs.count(Selection(states=("succeeded",)))
+
+
+def _read(trace: Trace, setup: Setup, queue: Rig, zero: float) -> Replayed:
+    runs = read_store(queue.tasks.app.store).attempts
+    if len(runs.job) != len(trace):
+        raise queue.failure(f"{len(trace):,} jobs ran {len(runs.job):,} times in the replay")
+    order = np.argsort(runs.job)  # one producer stored the jobs, in the trace's order
+    enqueued, starts, ends = (
+        (times[order] - zero) * setup.speed for times in (runs.since, runs.start, runs.end)
+    )
+    work = trace.durations.sum()
+    return Replayed(
+        Schedule(np.maximum(starts, trace.arrivals), ends),
+        lag=max(0.0, float(np.mean(enqueued - trace.arrivals))),
+        pick_up=idle_while_waiting(enqueued, starts, ends, setup.slots) / len(trace),
+        overrun=float((ends - starts).sum() / work) if work else 1.0,
+    )
+
+
+def idle_while_waiting(enqueued: Floats, starts: Floats, ends: Floats, slots: int) -> float:
+    """The slot time that went unused although a job was there to use it."""
+    times = np.sort(np.concatenate((enqueued, starts, ends)))
+    came, began, left = (np.sort(t).searchsorted(times, "right") for t in (enqueued, starts, ends))
+    unused = np.minimum(came - began, slots - (began - left)).clip(0)
+    return float((unused[:-1] * np.diff(times)).sum())

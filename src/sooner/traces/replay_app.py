@@ -1,13 +1,25 @@
 """The app that a replay's workers load, in the replay's temporary folder."""
 
 import os
+import stat
+import threading
 from pathlib import Path
 
 from sooner.traces.stand_ins import stand_ins
 
-app = stand_ins(os.environ["SOONER_URL"]).app
+app = stand_ins(os.environ["SOONER_URL"], int(os.environ["SOONER_REPLAY_KEYS"])).app
 
 
 @app.on_startup
 def report_ready() -> None:
     Path(f"ready-{os.getpid()}").touch()
+
+
+def _end_with_the_replay() -> None:
+    os.read(0, 1)
+    os._exit(1)
+
+
+# Only a supervisor has the pipe, which closes even if the replay is killed outright.
+if stat.S_ISFIFO(os.fstat(0).st_mode):
+    threading.Thread(target=_end_with_the_replay, daemon=True).start()

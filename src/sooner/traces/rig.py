@@ -1,5 +1,6 @@
 """What a replay runs on: a temporary store and real workers, all removed afterwards."""
 
+import logging
 import os
 import secrets
 import subprocess
@@ -13,9 +14,10 @@ from typing import NamedTuple
 
 import psutil
 
+from sooner.app import App
 from sooner.errors import InvalidInput, SoonerError
 from sooner.scheduling.policies import Settings
-from sooner.store import database_at
+from sooner.store import Store, database_at
 from sooner.traces.stand_ins import StandIns, stand_ins
 
 _START_SECONDS = 120.0
@@ -26,8 +28,13 @@ class Rig(NamedTuple):
     folder: Path
     workers: list[subprocess.Popen[bytes]]
 
+    def started(self) -> int:
+        """How many processes have become ready to run jobs: one for each worker, if none dies."""
+        return len(list(self.folder.glob("ready-*")))
+
     def check(self) -> None:
-        if any(worker.poll() is not None for worker in self.workers):
+        replaced = self.started() > len(self.workers)
+        if replaced or any(worker.poll() is not None for worker in self.workers):
             raise self.failure("a worker of the replay stopped")
 
     def failure(self, what: str) -> SoonerError:
@@ -36,21 +43,33 @@ class Rig(NamedTuple):
 
 
 @contextmanager
-def rig(slots: list[int], settings: Settings, server: str | None) -> Iterator[Rig]:
+def rig(slots: list[int], keys: int, settings: Settings, server: str | None) -> Iterator[Rig]:
     """Start a worker for each of `slots`, on a SQLite file or else on a PostgreSQL `server`."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="sooner-replay-")))
         url = stack.enter_context(_schema(server)) if server else str(folder / "replay.db")
-        tasks = stand_ins(url)
-        stack.enter_context(closing(tasks.app.store))
-        workers = [stack.enter_context(_worker(url, count, settings, folder)) for count in slots]
+        tasks = stand_ins(url, keys)
+        stack.callback(tasks.app.close)
+        _create_quietly(tasks.app)
+        env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": str(keys)}  # here no password is on show
+        workers = [stack.enter_context(_worker(env, count, settings, folder)) for count in slots]
         ready, deadline = Rig(tasks, folder, workers), time.monotonic() + _START_SECONDS
-        while len(list(folder.glob("ready-*"))) < len(workers):
+        while ready.started() < len(workers):
             ready.check()
             if time.monotonic() > deadline:
                 raise ready.failure(f"the replay's workers did not start in {_START_SECONDS:g} s")
             time.sleep(0.02)
         yield ready
+
+
+def _create_quietly(app: App) -> Store:
+    """A new store is logged in case it is a mistake, which this one is not."""
+    log = logging.getLogger("sooner")
+    disabled, log.disabled = log.disabled, True
+    try:
+        return app.store
+    finally:
+        log.disabled = disabled
 
 
 def is_server(url: str) -> bool:
@@ -76,7 +95,7 @@ def _schema(server: str) -> Iterator[str]:
 
 @contextmanager
 def _worker(
-    url: str, slots: int, settings: Settings, folder: Path
+    env: dict[str, str], slots: int, settings: Settings, folder: Path
 ) -> Iterator[subprocess.Popen[bytes]]:
     options = {
         "slots": slots,
@@ -91,15 +110,16 @@ def _worker(
         worker = subprocess.Popen(
             command,
             cwd=folder,
-            env={**os.environ, "SOONER_URL": url},  # where a password is not on show
-            stdin=subprocess.DEVNULL,
+            env={**os.environ, **env},
+            stdin=subprocess.PIPE,  # a lifeline: see replay_app
             stdout=log,
             stderr=log,
         )
-    try:
-        yield worker
-    finally:
-        _kill(worker)
+    with worker:
+        try:
+            yield worker
+        finally:
+            _kill(worker)
 
 
 def _kill(worker: subprocess.Popen[bytes]) -> None:

@@ -45,6 +45,7 @@ class Ratios(Struct):
 
 class Group(Struct):
     jobs: int
+    mean_run: float
     seconds: Figures
     vs_fifo: Ratios | None = None
 
@@ -76,8 +77,11 @@ class Scorer:
         self.short_up_to, self.medium_up_to = thirds.tolist()
         self._lengths = _groups(["short", "medium", "long"], thirds.searchsorted(trace.durations))
         commonest = np.argsort(-np.bincount(trace.key_ids), kind="stable")
-        names = [trace.keys[key] for key in commonest[:MOST_KEYS]]
-        ranks = np.minimum(np.argsort(commonest), MOST_KEYS)
+        runs = np.bincount(trace.key_ids, trace.durations) / np.bincount(trace.key_ids)
+        shown = sorted(commonest[:MOST_KEYS], key=runs.__getitem__)  # the quickest first
+        names = [trace.keys[key] for key in shown]
+        ranks = np.full(len(commonest), len(shown))
+        ranks[shown] = np.arange(len(shown))
         self._keys = _groups([*names, "(other keys)"], ranks[trace.key_ids])
         windows = (trace.arrivals / (trace.span or 1) * WINDOWS).astype(int)
         self._windows = np.minimum(windows, WINDOWS - 1)
@@ -118,9 +122,8 @@ def _groups(names: list[str], places: NDArray[np.intp]) -> _Groups:
 def _group(waits: Floats, latencies: Floats, fifo: Group | None) -> Group:
     median, p99 = np.quantile(latencies, (0.5, 0.99), method="nearest")
     figures = Figures(*map(float, (latencies.mean(), median, p99, waits.max())))
-    if fifo is None:
-        return Group(len(waits), figures)
-    return Group(len(waits), figures, Ratios(*map(_ratio, astuple(figures), astuple(fifo.seconds))))
+    ratios = Ratios(*map(_ratio, astuple(figures), astuple(fifo.seconds))) if fifo else None
+    return Group(len(waits), float((latencies - waits).mean()), figures, ratios)
 
 
 def _ratio(ours: float, fifo: float) -> float | None:

@@ -63,13 +63,16 @@ def by_group(comparison: Comparison, by_key: bool) -> Table:
         [("all", score.overall), *(score.by_key if by_key else score.by_length).items()]
         for score in scenario.policies
     ]
-    rows = [
-        ["" if index else name, scenario.policies[index].policy, *_cells(group, scenario)]
-        for groups in zip(*columns, strict=True)
-        for index, (name, group) in enumerate(groups)
-    ]
+    rows: list[list[object]] = []
+    for groups in zip(*columns, strict=True):
+        name, first = groups[0]
+        titles = iter([name, f"({duration(first.mean_run)})"][: 1 + by_key])
+        for score, (_, group) in zip(scenario.policies, groups, strict=True):
+            rows.append([next(titles, ""), score.policy, *_cells(group, scenario)])
     legend = _legend(scenario)
-    if not by_key:
+    if by_key:
+        legend += " Under each name is its mean run time." * (len(columns) > 1)
+    else:
         legend += (
             f" Short jobs run up to {duration(comparison.short_up_to)}, and long ones over "
             f"{duration(comparison.medium_up_to)}."
@@ -102,12 +105,14 @@ def _against_simulator(comparison: Comparison) -> Table:
             simulated = Compared(
                 str(simulated), _ratio(replay.simulated_mean / fifo.simulated_mean)
             )
-        real, lag = _cells(score.overall, scenario)[0], duration(replay.producer_lag)
-        rows.append([score.policy, real, simulated, lag, _ratio(replay.overrun)])
-    headers = ["policy", "mean", "simulated mean", "producer lag", "run time"]
+        real = _cells(score.overall, scenario)[0]
+        delays = map(duration, (replay.producer_lag, replay.pick_up))
+        rows.append([score.policy, real, simulated, *delays, _ratio(replay.overrun)])
+    headers = ["policy", "mean", "simulated mean", "producer lag", "pick-up", "run time"]
     legend = (
         "Every job ran once. Latency counts from the trace's arrival, so it includes the "
-        "producer's mean lag. Run time is what the jobs took over what the trace says."
+        "producer's mean lag. Pick-up is how long a slot stood free for each job, with work "
+        "waiting. Run time is what the jobs took over what the trace says."
     )
     return Table("Against the simulator", headers, rows, 1, legend)
 
