@@ -40,7 +40,7 @@ _CLAIM = f"""
         ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}}}
     RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, enqueued_at, size,
-        linked, CASE WHEN fold_key IS NULL THEN payload END
+        CAST(linked AS INTEGER), CASE WHEN fold_key IS NULL THEN payload END
 """
 _EXTEND = """
     UPDATE sooner.job SET lease_until = {now} + :lease

@@ -104,6 +104,12 @@ class Jobs:
             """)
         return [Backlog(*row) for row in rows]
 
+    def running_kinds(self) -> set[int]:
+        with self._db.session() as session:
+            return set(
+                session.column("SELECT DISTINCT kind FROM sooner.job WHERE state = 'running'")
+            )
+
     def attempts(self, job_id: str) -> list[AttemptRecord]:
         """Return the attempts before the one that the job's own record describes."""
         with self._db.session() as session:

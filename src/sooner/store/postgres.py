@@ -209,8 +209,8 @@ class _Session(Session):
             "SELECT tablename::text FROM pg_tables WHERE schemaname = :schema",
             schema=self._database.schema,
         )
-        if "migration" in tables:
-            return int(self.value("SELECT count(*) FROM sooner.migration"))
+        if "sooner_migration" in tables:
+            return int(self.value("SELECT count(*) FROM sooner.sooner_migration"))
         if tables:
             raise StoreError(
                 f"{self._database.location} holds another program's tables:"
@@ -223,8 +223,8 @@ class _Session(Session):
         if not self.query("SELECT FROM pg_namespace WHERE nspname = :schema", schema=schema):
             self.run(f'CREATE SCHEMA "{schema}"')  # IF NOT EXISTS would need the privilege too
         bookkeeping = """
-            CREATE TABLE IF NOT EXISTS sooner.migration (applied_at TIMESTAMPTZ NOT NULL);
-            INSERT INTO sooner.migration VALUES (now());
+            CREATE TABLE IF NOT EXISTS sooner.sooner_migration (applied_at TIMESTAMPTZ NOT NULL);
+            INSERT INTO sooner.sooner_migration VALUES (now());
         """
         self.run(_render(bookkeeping + sql, schema)[0])
 

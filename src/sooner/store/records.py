@@ -112,7 +112,7 @@ class Claim(Struct, array_like=True, gc=False):
     crashes: int
     enqueued_at: float
     size: float | None
-    linked: bool  # its end may let other jobs start
+    linked: int  # 1 if its end may let other jobs start
     payload: str
 
 

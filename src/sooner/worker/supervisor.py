@@ -12,7 +12,7 @@ from contextlib import suppress
 
 from sooner.app import App
 from sooner.errors import InvalidInput, StoreError, StoreUnavailable
-from sooner.store.records import Selection, WorkerSpec
+from sooner.store.records import WorkerSpec
 from sooner.worker import logs
 from sooner.worker.channel import Setup
 from sooner.worker.chores import Chores
@@ -149,11 +149,11 @@ class Supervisor:
         if dispatcher.ledger.held or time.monotonic() < self._burst_check_at:
             return False
         self._burst_check_at = time.monotonic() + BURST_POLL_SECONDS
-        queues = self._config.queues or [None]
         # Running jobs first: one that ends between the two looks may have released another.
-        if any(self._store.jobs.count(Selection(states=("running",), queue=q)) for q in queues):
-            return False
+        running = self._store.jobs.running_kinds()
         self._chores.look()
+        if running & dispatcher.lookout.by_id.keys():
+            return False
         return self._gates.answered and all(map(dispatcher.holds.bars, dispatcher.planner.fronts))
 
     def _lose_store(self, error: StoreError) -> None:
