@@ -78,9 +78,9 @@ class Project:
         exec(compile(path.read_text(), path, "exec"), vars(self.module))  # and no stale bytecode
         return self.module
 
-    def worker(self, *options):
+    def worker(self, *options, app="shop:app"):
         """Start `sooner worker`, and return once it has registered."""
-        command = [sys.executable, "-B", "-m", "sooner", "worker", "shop:app", *map(str, options)]
+        command = [sys.executable, "-B", "-m", "sooner", "worker", app, *map(str, options)]
         log = self.folder / f"worker-{len(self.workers)}.log"
         worker = Worker(command, log, cwd=self.folder, env=self.env)
         self.workers.append(worker)
