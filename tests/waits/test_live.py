@@ -32,7 +32,7 @@ def stumble(name: str):
     tries = len(list(HERE.glob(f"{name}.*.try")))
     (HERE / f"{name}.{tries}.try").touch()
     if tries < 2:
-        raise [OSError("no disk"), sooner.Defer(0.5)][tries]
+        raise [OSError("no disk"), sooner.Defer(0.8)][tries]
 
 @app.task(concurrency=1)
 def solo():
@@ -55,7 +55,7 @@ def quiet(project, shop):
 
 
 def put_off(project, shop):
-    return [shop.stumble.enqueue(f"job{n}") for n in range(JOBS)]
+    return [shop.stumble.enqueue(name) for name in "abc"]  # too few to queue for long
 
 
 def backlog(project, shop, priority=0):
@@ -82,7 +82,7 @@ def gated(project, shop):
     ("verdict", "situation", "floor", "words"),
     [
         ("none", quiet, 10, "within the pick-up floor"),  # for a busy test machine
-        ("deferred", put_off, 0.5, "24 of 24 jobs were put off"),
+        ("deferred", put_off, 0.5, "3 of 3 jobs were put off"),
         ("saturated", backlog, None, "this lane's own work"),
         ("starved", overtaken, None, "shop.block in lane 10"),
         ("held", gated, None, "gate closed"),

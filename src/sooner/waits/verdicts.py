@@ -18,8 +18,8 @@ _STARVING = 2 / 3  # of the slots; a lane that keeps more than the rest is movin
 
 MEANINGS = {
     "none": "nothing to fix",
-    "deferred": "put off before they were ready",
-    "held": "ready, but kept from starting",
+    "deferred": "its jobs were put off",
+    "held": "its jobs were ready, but kept from starting",
     "saturated": "more work than slots",
     "starved": "higher lanes took the slots",
 }
