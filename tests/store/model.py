@@ -101,6 +101,7 @@ class Model:
         for job in self.having("waiting"):
             if job.survivor and job.survivor.over:
                 self.end(job, job.survivor.phase)
+                job.ended_at = job.survivor.ended_at
             elif job.strict and any(p.over and p.phase != "succeeded" for p in job.pending):
                 self.end(job, "cancelled")
             job.pending = [parent for parent in job.pending if not parent.over]

@@ -4,7 +4,7 @@ import os
 from contextlib import contextmanager
 from itertools import count
 
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -140,6 +140,8 @@ class Machine(RuleBasedStateMachine):
             assert self.jobs.rescue() == len(lost)
             for claim in lost:
                 self.stop(claim.id, "lost", 0 if claim.crashes + 1 < MAX_LOST else None)
+                # If that was its end, the end is dated to when it was last known to run.
+                self.model.jobs[claim.id].ended_at = self.model.now - HOUR
             self.model.follow_up()
         if expire:
             overdue = [job for job in self.model.having("waiting") if self.model.overdue(job)]
@@ -232,6 +234,7 @@ def test_the_store_does_as_its_model_does(store, monkeypatch):
         settings=settings(
             max_examples=int(os.environ.get("SOONER_EXAMPLES", 25)),
             stateful_step_count=50,
+            phases=[Phase.generate],  # shrinking a failure takes many minutes
             suppress_health_check=list(HealthCheck),
         ),
     )

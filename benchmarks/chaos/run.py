@@ -1,0 +1,243 @@
+"""One run: a seeded series of faults, each struck while jobs are flowing."""
+
+import math
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+from msgspec import Struct
+
+from benchmarks.chaos.audit import Evidence, Sighting, audit, read_jobs, read_receipt
+from benchmarks.chaos.fleet import Member, send
+from benchmarks.chaos.producer import PARCEL, acknowledged
+from sooner import StoreUnavailable
+from sooner.store import open_store
+from sooner.store.records import FINAL_STATES, Selection
+from tests.servers import Postgres
+
+WORKERS = 4
+PRODUCERS = ("a", "b")
+STALL_SECONDS = 60.0  # without a job ending, after which the audit says what is left
+FREEZE_TRIES = 20
+KILLS = ("supervisor", "producer", "child", "whole worker")
+
+_HOLDERS = """
+    SELECT name, task FROM sooner.job
+    JOIN sooner.worker ON worker.id = job.worker JOIN sooner.kind ON kind.id = job.kind
+    WHERE state = 'running'
+"""
+_LOST = """
+    SELECT count(*) FROM sooner.attempt JOIN sooner.worker ON worker.id = attempt.worker
+    WHERE ending = 'lost' AND name LIKE :name
+"""
+
+
+class Plan(Struct, frozen=True):
+    jobs: int = 100_000
+    kills: int = 100
+    freezes: int = 10
+    restarts: int = 5  # of PostgreSQL
+    lease: float = 2.0
+    seed: int = 0
+
+
+class Report(Struct):
+    figures: dict[str, int]
+    faults: dict[str, list[str]]  # by check; all empty after a good run
+    evidence: Evidence
+
+
+def run(plan: Plan, folder: Path, server: Postgres | None) -> Report:
+    """Use a SQLite file in `folder`, or else `server`, which will be crashed."""
+    with ExitStack() as stack:
+        return _Run(plan, folder, server, stack).go()
+
+
+class _Run:
+    def __init__(self, plan: Plan, folder: Path, server: Postgres | None, stack: ExitStack) -> None:
+        self.plan, self.folder, self.server = plan, folder, server
+        self.rng = random.Random(plan.seed)
+        self.began_at = time.time()
+        self.figures: Counter[str] = Counter()
+        self.mishaps: list[str] = []
+        self.sightings: set[tuple[str, str, bytes]] = set()
+        self.parcels = math.ceil(plan.jobs / PARCEL / len(PRODUCERS))
+        self.allow(0)
+        (folder / "effects").touch()
+
+        url = server.url if server else str(folder / "sooner.db")
+        self.store = stack.enter_context(closing(open_store(url)))
+
+        def member(*arguments: object) -> Member:
+            stack.callback((member := Member(folder, url, *map(str, arguments))).destroy)
+            return member
+
+        worker = ("sooner", "worker", "benchmarks.chaos.tasks:app", "--lease", plan.lease)
+        self.workers = [member(f"worker{n}", *worker) for n in range(WORKERS)]
+        producer = "benchmarks.chaos.producer"
+        self.producers = [member(name, producer, name, plan.seed) for name in PRODUCERS]
+        self.over = threading.Event()
+        self.watcher = threading.Thread(target=self.watch)
+        self.watcher.start()
+        stack.callback(self.stop_watching)
+
+    def go(self) -> Report:
+        try:
+            self.wreak_havoc()
+            # Twice, for a job can pass between two counts from a later state to an earlier.
+            self.until(lambda: not self.count(*["blocked", "scheduled", "ready", "running"] * 2))
+        except TimeoutError as stall:
+            self.mishaps.append(str(stall))
+        self.stop_watching()
+        for member in self.workers + self.producers:
+            member.destroy()
+        return self.report()
+
+    def wreak_havoc(self) -> None:
+        plan = self.plan
+        strikes = [KILLS[n % len(KILLS)] for n in range(plan.kills)] + ["freeze"] * plan.freezes
+        strikes += ["pause"] + ["restart"] * (plan.restarts if self.server else 0)
+        self.rng.shuffle(strikes)
+        self.until(lambda: len(self.store.workers.live()) == WORKERS)
+        for done, strike in enumerate(strikes, 1):
+            before = self.sent()
+            self.allow(max(self.allowed + 1, math.ceil(self.parcels * done / len(strikes))))
+            self.until(lambda before=before: self.sent() > before)
+            time.sleep(self.rng.uniform(0, 0.03))
+            self.strike(strike)
+            self.until(self.all_sent)
+            self.until(lambda: self.count("ready") < plan.jobs / 20)
+
+    def strike(self, strike: str) -> None:
+        if strike == "freeze":
+            if not any(self.freeze() for _ in range(FREEZE_TRIES)):
+                raise TimeoutError("nobody takes the jobs of a frozen worker")
+        elif strike == "restart":
+            assert self.server
+            self.server.stop()
+            self.server.start()
+            self.figures["immediate restarts of PostgreSQL"] += 1
+        elif strike == "pause":
+            self.store.control.pause("task", "tiny")
+            time.sleep(0.3)
+            self.store.control.resume("task", "tiny")
+        else:
+            self.kill(strike)
+
+    def kill(self, whom: str) -> None:
+        members = self.producers if whom == "producer" else self.holders() or self.workers
+        member = self.rng.choice(members)
+        self.until(lambda: len(member.family()) > (whom == "child"))
+        family = member.family()
+        send({"child": family[1:2], "whole worker": family}.get(whom, family[:1]), signal.SIGKILL)
+        if whom != "child":
+            member.process.wait()
+            member.start()
+        self.figures[f"kill -9 of a {whom}"] += 1
+
+    def freeze(self) -> bool:
+        """Stop a busy worker until others have taken its jobs, and say if they did.
+
+        They cannot if it holds SQLite's write lock, and need not if its jobs had just ended.
+        """
+        while not (holders := self.holders("slow")):
+            self.allow(self.allowed + 1)  # to have something to be busy with
+            self.until(self.all_sent)
+            self.until(lambda: not self.count("ready", task="slow") or self.holders("slow"))
+        member = self.rng.choice(holders)
+        frozen = member.family()[: self.rng.choice([1, None])]  # its children may run on
+
+        def lost() -> int:
+            with self.store.db.session() as session:
+                return int(session.value(_LOST, name=f"%:{member.process.pid}"))
+
+        before, thaw_at = lost(), time.monotonic() + 3 * self.plan.lease
+        send(frozen, signal.SIGSTOP)
+        while not (taken := lost() > before) and time.monotonic() < thaw_at:
+            time.sleep(0.02)
+        send(frozen, signal.SIGCONT)
+        self.figures["freezes past the lease"] += 1
+        self.figures["freezes that cost a worker its jobs"] += taken
+        return taken
+
+    def holders(self, task: str | None = None) -> list[Member]:
+        with self.store.db.session() as session:
+            rows = session.query(_HOLDERS)
+        pids = {int(name.rpartition(":")[2]) for name, held in rows if task in (None, held)}
+        return [member for member in self.workers if member.process.pid in pids]
+
+    def allow(self, parcels: int) -> None:
+        """Let each producer go on to this many parcels."""
+        self.allowed = parcels
+        (self.folder / "next").write_text(str(parcels))
+        (self.folder / "next").replace(self.folder / "allowance")
+
+    def sent(self) -> int:
+        logs = self.folder.glob("*.acknowledged")
+        return sum(log.read_bytes().count(b"\n") for log in logs)
+
+    def all_sent(self) -> bool:
+        return self.sent() >= self.allowed * len(PRODUCERS)
+
+    def count(self, *states: str, task: str | None = None) -> int:
+        return sum(self.store.jobs.count(Selection(states=(s,), task=task)) for s in states)
+
+    def until(self, condition: Callable[[], object]) -> None:
+        """Keep the fleet whole while waiting. Give up only when nothing has ended for long."""
+        seen, moved_at = len(self.sightings), time.monotonic()
+        while not condition():
+            for member in self.workers + self.producers:
+                if member.process.poll() is not None:
+                    self.replace(member)
+            if len(self.sightings) > seen:
+                seen, moved_at = len(self.sightings), time.monotonic()
+            elif time.monotonic() - moved_at > STALL_SECONDS:
+                raise TimeoutError(f"no job ended for {STALL_SECONDS:g} s")
+            time.sleep(0.02)
+
+    def replace(self, member: Member) -> None:
+        """A worker may refuse to start while the store is away, and end for no other reason."""
+        words = member.last_words()
+        if "is ready" in words or "is unavailable" not in words:
+            self.mishaps.append(f"{member.name}: {words[-1000:]}")
+        member.start()
+
+    def watch(self) -> None:
+        """Be the caller who looks at outcomes the moment that they show."""
+        while not self.over.wait(0.05):
+            with suppress(StoreUnavailable):
+                for state in FINAL_STATES:
+                    for job in self.store.jobs.find(Selection(states=(state,)), limit=300):
+                        if job.task != "tick":
+                            self.sightings.add((job.id, job.state, bytes(job.result)))
+
+    def stop_watching(self) -> None:
+        self.over.set()
+        self.watcher.join()
+
+    def report(self) -> Report:
+        parcels = [parcel for name in PRODUCERS for parcel in acknowledged(self.folder, name)]
+        sightings: list[Sighting] = [(*seen[:2], read_receipt(seen[2])) for seen in self.sightings]
+        ids = [id for parcel in parcels for id in parcel]
+        evidence = Evidence(self.began_at, ids, sightings, read_jobs(self.store))
+        effects = Counter((self.folder / "effects").read_text().split())
+        figures = {
+            "seconds": round(time.time() - self.began_at),
+            "jobs acknowledged": len(ids),
+            "jobs stored, with cron's and unacknowledged ones": len(evidence.jobs),
+            "jobs folded into another": sum(job.folded for job in evidence.jobs.values()),
+            **dict(sorted(self.figures.items())),
+            "outcomes seen as the run went on": len(sightings),
+            "outcomes refused as stale or repeated": sum(
+                w.refused_outcomes() for w in self.workers
+            ),
+            "jobs whose work was done more than once": sum(n > 1 for n in effects.values()),
+            "repeats in all": effects.total() - len(effects),
+        }
+        faults = audit(evidence) | {"stalls, and processes that ended by themselves": self.mishaps}
+        return Report(figures, faults, evidence)

@@ -1,0 +1,55 @@
+"""A short chaos run on each store, and proof that each of its checks can fail."""
+
+from contextlib import nullcontext
+
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.chaos.audit import CHECKS, Evidence, audit
+from benchmarks.chaos.run import Plan, run
+from tests.conftest import or_skip
+from tests.servers import Postgres
+
+SHORT = Plan(jobs=2000, kills=8, freezes=1, restarts=1, lease=1.0)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("engine", ["sqlite", "postgres"])
+def test_nothing_is_lost_or_wrong_after_kills_freezes_and_crashes(engine, tmp_path):
+    with or_skip(), Postgres() if engine == "postgres" else nullcontext() as server:
+        report = run(SHORT, tmp_path, server)
+    assert {name: culprits for name, culprits in report.faults.items() if culprits} == {}
+    assert report.figures["jobs acknowledged"] >= SHORT.jobs
+    assert report.figures["jobs folded into another"] > 0
+    assert report.figures["freezes that cost a worker its jobs"] == SHORT.freezes
+
+    caught = set()
+    for check, forged in forgeries(report.evidence):
+        [name] = [name for name in CHECKS if check in name]
+        assert audit(forged)[name], name
+        caught.add(name)
+    assert caught == CHECKS.keys()
+
+
+def forgeries(evidence: Evidence):
+    """Yield what a faulty store would have left, with words from the check that must object."""
+
+    def with_jobs(jobs):
+        return replace(evidence, jobs=evidence.jobs | {job.id: job for job in jobs})
+
+    def altered(task, **changes):
+        return with_jobs(replace(j, receipt=replace(r, **changes)) for j, r in evidence.runs(task))
+
+    yield "did not succeed", replace(evidence, acknowledged=["never stored"])
+    yield "did not succeed", with_jobs([replace(evidence.jobs["a-0"], state="blocked")])
+    yield "changed", altered("tiny", nonce="of another run")
+    yield "stale", altered("slow", attempt=0)
+    yield "stale", altered("slow", worker=1)
+    yield "before a parent", altered("joined", parents=[None])
+    yield "before a parent", altered("delayed", started_at=evidence.began_at)
+    yield "older arguments", altered("folded", number=-1)
+    yield "overlapped", altered("folded", started_at=evidence.began_at)
+    yield "beyond a limit", altered("limited", started_at=evidence.began_at)
+    yield "beyond a limit", altered("rated", started_at=evidence.began_at)
+    ticks = [job for job in evidence.jobs.values() if job.task == "tick"]
+    yield "cron", with_jobs(replace(job, id=f"{job.id} {n}") for job in ticks for n in range(99))
