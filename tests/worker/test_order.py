@@ -66,6 +66,15 @@ def test_jobs_of_one_kind_start_in_the_order_they_became_ready(project):
     assert project.notes("order") == names, worker.log
 
 
+def test_fifo_keeps_the_order_of_one_batch_across_kinds(project):
+    shop = project.tasks(TASKS)
+    with shop.app.batch():
+        for n in range(30):
+            shop.step.using(label=str(n % 3)).enqueue(str(n))
+    project.drain("--slots", 1, "--policy", "fifo")
+    assert project.notes("order") == [str(n) for n in range(30)]
+
+
 def test_job_that_is_not_due_holds_up_nothing(project):
     shop = project.tasks(TASKS)
     later = shop.step.using(delay=3600, priority=100).enqueue("later")

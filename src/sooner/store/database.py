@@ -81,6 +81,7 @@ class Database(ABC):
 
     location: str  # for people to read; never holds a password
     patience = 60.0  # how long a statement waits for a locked file, and so a fork for it
+    many_writers = False  # two sessions can write at once
     inheritable = False  # a child process is none the worse for a connection that it never uses
 
     def __init__(self) -> None:

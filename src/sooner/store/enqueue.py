@@ -1,16 +1,21 @@
 """Adding jobs: all or none of a list, once each, in the caller's transaction if there is one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 
 import msgspec
 
 from sooner.errors import IdConflict, JobNotFound
+from sooner.scheduling.kind import Kind
 from sooner.store import dependencies
-from sooner.store.database import Database, Session
+from sooner.store.database import Database, Row, Session
 from sooner.store.kinds import Kinds
 from sooner.store.records import NewJob, State
 from sooner.store.sql import chunks
+
+# Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
+# the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
+TICK = 5e-7
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
 
@@ -23,10 +28,11 @@ _INSERT = """
     SELECT
         id, kind, payload, state, size, label, fold_key, fold_key IS NOT NULL,
         CASE state WHEN 'blocked' THEN -1 ELSE 0 END,
-        {now}, {now} + delay, {now} + coalesce(delay, 0), {now} + coalesce(delay, 0) + expires
+        {now} - head_start, {now} + delay, {now} + coalesce(delay, -head_start),
+        {now} + coalesce(delay, 0) + expires
     FROM {rows
         id TEXT, kind BIGINT, payload TEXT, state TEXT, size FLOAT, label TEXT, fold_key TEXT,
-        delay FLOAT, expires FLOAT
+        delay FLOAT, expires FLOAT, head_start FLOAT
     } AS new
 """
 _INSERT_PLAIN = _INSERT + "RETURNING enqueued_at"
@@ -72,21 +78,9 @@ class Intake:
         """
         opened = self._db.session() if connection is None else self._db.borrow(connection)
         # Kinds are registered on our own connection: a caller's transaction must lock nothing.
-        ids, unlabelled = self._kinds.ids({job.kind for job in jobs})
-        rows = [
-            (
-                job.id,
-                ids[job.kind],
-                job.payload,
-                first_state(job),
-                job.size,
-                job.kind.label if unlabelled and job.kind in unlabelled else None,
-                None if job.coalesce is None else _fold_key(job),
-                job.delay or None,
-                job.expires,
-            )
-            for job in jobs
-        ]
+        kinds = {job.kind for job in jobs}
+        ids, unlabelled = self._kinds.ids(kinds)
+        tick = TICK if len(kinds) > 1 else 0
         special = [job for job in jobs if job.named or job.after or job.coalesce is not None]
         parts = chunks([len(job.payload) for job in jobs])
         atomic = special or only_if or len(parts) > 1
@@ -94,14 +88,38 @@ class Intake:
             if only_if and not only_if(session):
                 return {}
             insert = _INSERT_IF_NEW if special else _INSERT_PLAIN
-            inserted = [row for part in parts for row in session.query(insert, rows=rows[part])]
-            if inserted:
-                for kind, state, delay in {(row[1], row[3], row[7]) for row in rows}:
-                    session.news.add_waiting(state, kind, inserted[0][0] + (delay or 0))
+            inserted: list[Row] = []
+            for part in parts:
+                rows = _rows(jobs[part], ids, unlabelled, tick)
+                if new := session.query(insert, rows=rows):
+                    inserted += new
+                    first = min(new)[0]
+                    for kind, state, delay in {(row[1], row[3], row[7]) for row in rows}:
+                        session.news.add_waiting(state, kind, first + (delay or 0))
             if not special:
                 return {}
             added = {id_: seq for _, id_, seq in inserted}
             return _follow_up(session, special, added, same, admit=connection is None)
+
+
+def _rows(
+    jobs: Sequence[NewJob], ids: Mapping[Kind, int], unlabelled: Collection[Kind], tick: float
+) -> list[Row]:
+    return [
+        (
+            job.id,
+            ids[job.kind],
+            job.payload,
+            first_state(job),
+            job.size,
+            job.kind.label if unlabelled and job.kind in unlabelled else None,
+            None if job.coalesce is None else _fold_key(job),
+            job.delay or None,
+            job.expires,
+            followers * tick,
+        )
+        for followers, job in zip(range(len(jobs) - 1, -1, -1), jobs, strict=True)
+    ]
 
 
 def _follow_up(

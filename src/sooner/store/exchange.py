@@ -31,8 +31,8 @@ _CLAIM = f"""
     SET state = 'running', token = :token, worker = :worker, attempt = attempt + 1,
         started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
         linked = linked OR :limited
-    WHERE {{unsynced}} AND seq {{in {{each {_LINES} |
-        SELECT seq {_FRONT} AND NOT EXISTS (
+    WHERE {{unsynced}} AND {{address}} {{in {{each {_LINES} |
+        SELECT {{address}} {_FRONT} AND NOT EXISTS (
             SELECT 1 FROM sooner.kind JOIN sooner.hold ON until IS NULL
                 AND hold.name = CASE scope WHEN 'queue' THEN queue ELSE task END
             WHERE kind.id = each.kind

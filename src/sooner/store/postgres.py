@@ -60,7 +60,8 @@ def _each(source: str) -> str:
 
 
 _MACROS: Macros = {
-    "now": lambda _: "date_part('epoch', statement_timestamp())",
+    "now": lambda _: "(SELECT date_part('epoch', statement_timestamp()))",  # once, not each row
+    "address": lambda _: "ctid",
     "rows": lambda declaration: _table(declaration, ":rows"),
     "in": _in,
     "is": lambda other: f"= ANY(ARRAY[{other}])",  # can be neither hashed nor merged
@@ -83,6 +84,7 @@ def _render(sql: str, schema: str) -> tuple[bytes, list[str]]:
 
 class PostgreSQL(Database):
     inheritable = True
+    many_writers = True
 
     def __init__(self, url: str) -> None:
         super().__init__()

@@ -8,6 +8,7 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
     {in SELECT ...}             membership of a subquery that is run first, and once
     {is other.column}           equality that must be met by an index lookup on the left side
     {each a BIGINT | SELECT ... each.a ...}     the SELECT, once for each tuple in `:each`
+    {address}                   the quickest way to find a row again, within one statement
     {for update} {skip locked}  row locks, where the engine has them
     {unsynced}                  true; a crash may undo the statement's transaction
     {serial} {key}              column types

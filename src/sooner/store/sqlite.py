@@ -39,6 +39,7 @@ def _each(source: str) -> str:
 
 _MACROS: Macros = {
     "now": lambda _: ":store_now",
+    "address": lambda _: "rowid",
     "rows": _rows,
     "in": _in,
     "is": lambda other: f"= {other}",

@@ -8,6 +8,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
@@ -55,6 +56,8 @@ class Dispatcher:
         # Settling waits for the disk, so a freed slot is best filled first. But not if the
         # outcomes may change what goes next, or if the store has just refused them.
         self.settle_first = False
+        self._settler = ThreadPoolExecutor(1, "sooner-settle")
+        self._settling: Future[tuple[set[Key], News]] | None = None
         self.next_due = math.inf  # when a scheduled job is due
         self._claim_at = math.inf
         self._pause = 0.0
@@ -97,13 +100,18 @@ class Dispatcher:
             self.unsettled.setdefault(turn, []).extend(group)
             self.settle_first |= turn.linked or any(_surprising(turn, each) for each in group)
 
+    def begin_settling(self) -> None:
+        """Settle while the caller claims, if the store can. Call `settle` before `report`."""
+        if self.unsettled and self.store.db.many_writers:
+            self._settling = self._settler.submit(self.store.exchange.settle, self._outcomes())
+
     def settle(self) -> tuple[Ended, set[Key]]:
         """Return the outcomes that the store accepted, and the claims that it found stale."""
-        outcomes = [outcome for group in self.unsettled.values() for outcome in group]
+        outcomes, begun, self._settling = self._outcomes(), self._settling, None
         if not outcomes:
             return {}, set()
         self.settle_first = True
-        accepted, news = self.store.exchange.settle(outcomes)
+        accepted, news = begun.result() if begun else self.store.exchange.settle(outcomes)
         ended, self.unsettled, self.settle_first = self.unsettled, {}, False
         stale: set[Key] = set()
         if len(accepted) < len(outcomes):
@@ -139,6 +147,9 @@ class Dispatcher:
             self._pause = 0.0 if turns else min(MAX_PAUSE, 2 * self._pause + 0.0001)
             self._claim_at = self.now() + self._pause
         return turns
+
+    def _outcomes(self) -> list[Outcome]:
+        return [outcome for group in self.unsettled.values() for outcome in group]
 
     def _claim(self, picks: list[Pick], lease: float | None) -> list[Turn]:
         wanted: Counter[Kind] = Counter()

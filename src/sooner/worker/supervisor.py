@@ -122,11 +122,14 @@ class Supervisor:
             self._journal.started(self._config.processes)
         if dispatcher.settle_first:
             self._settle()
-        chores.run()
-        while chores.stops:
-            crew.stop(chores.stops.pop(), "cancelled")
-        idle = self._stop_at == math.inf and self._fill_slots()
-        self._settle()
+        dispatcher.begin_settling()
+        try:
+            chores.run()
+            while chores.stops:
+                crew.stop(chores.stops.pop(), "cancelled")
+            idle = self._stop_at == math.inf and self._fill_slots()
+        finally:
+            self._settle()
         if idle and self._config.burst and self._burst_is_over():
             self._stop_at = time.monotonic() + self._config.grace
 
