@@ -18,7 +18,8 @@ from sooner.errors import SoonerError
     show_default=True,
     help="0 picks a free one.",
 )
-def serve(reference: str | None, url: str | None, host: str, port: int) -> None:
+@click.option("--root-path", default="", help="The path prefix that a proxy in front strips.")
+def serve(reference: str | None, url: str | None, host: str, port: int, root_path: str) -> None:
     """Serve the dashboard, the HTTP API and metrics.
 
     With MODULE:APP, submits are checked against its tasks' signatures, and its limits and
@@ -26,7 +27,7 @@ def serve(reference: str | None, url: str | None, host: str, port: int) -> None:
     is printed as a link.
     """
     try:
-        from sooner.web.server import run
+        from sooner.web.server import Address, run
     except ModuleNotFoundError as error:
         raise SoonerError(f"sooner serve needs Sooner's 'web' extra: {error}") from error
     from sooner.app import App
@@ -36,4 +37,4 @@ def serve(reference: str | None, url: str | None, host: str, port: int) -> None:
         app = App(url or os.environ.get("SOONER_URL") or "sooner.db")
     else:
         app = load_app(reference, url)
-    run(app, host, port, click.echo, prune=reference is not None)
+    run(app, Address(host, port, root_path), click.echo, prune=reference is not None)

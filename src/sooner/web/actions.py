@@ -42,4 +42,5 @@ def notice(query: QueryParams) -> str:
     if not int(changed):
         needed = ", or others still depend on them" if action == "delete" else ""
         return f"Nothing was changed: the jobs have moved on{needed}."
-    return f"{_DONE[action]} {count(int(changed), 'job')}."
+    later = " Any that is running ends once it has stopped." if action == "cancel" else ""
+    return f"{_DONE[action]} {count(int(changed), 'job')}.{later}"

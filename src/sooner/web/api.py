@@ -92,7 +92,7 @@ class Api:
     async def ack_many(self, body: Annotated[list[Ack], _BATCH]) -> list[Receipt]:
         """Record successes, with a receipt for each."""
         for ack in body:
-            checked_text(ack.result, "the result", self._app.max_payload)
+            checked_text(ack.result, f"the result for token {ack.token}", self._app.max_payload)
         return [Receipt(status) for status in await self._broker.settle(body)]
 
     async def nack(self, body: Nack) -> Receipt:

@@ -15,7 +15,7 @@ from sooner.waits.summary import Series, TaskRow
 from sooner.web import spelling
 from sooner.web.readings import Traffic
 
-_AGO = Unit(lambda t: f"\N{MINUS SIGN}{duration(-t)}" if t else "now", is_time=True)
+_AGO = Unit(lambda t: f"\N{MINUS SIGN}{spelling.span(-t)}" if t else "now", is_time=True)
 _COUNT = Unit(spelling.compact)
 
 
@@ -47,7 +47,8 @@ def waits_over_time(series: Series) -> Markup:
     steps = len(series.jobs)
     xs = _in_steps([(at - steps) * series.step for at in range(steps + 1)])[1:-1]
     layers = {_name(family): _in_steps(series.seconds[family]) for family in _shown(series.seconds)}
-    return plots.areas("Mean wait, by when jobs were enqueued", xs, layers, x=_AGO)
+    when = "when enqueued; the first step holds all earlier jobs"
+    return plots.areas("Mean wait, by cause", xs, layers, x=_AGO, x_title=when)
 
 
 def waits_by_task(rows: Sequence[TaskRow]) -> Markup:

@@ -29,9 +29,9 @@ class TaskStatus(Struct):
                 f"queue {kind.queue}" if len(queues) > 1 else "",
                 f"priority {kind.priority}" if len(lanes) > 1 else "",
                 kind.label,
-                "size {} to {}".format(*map(compact, kind.sizes)) if kind.sizes else "",
+                "size {}\N{EN DASH}{}".format(*map(compact, kind.sizes)) if kind.sizes else "",
             ]
-            named.append((", ".join(filter(None, parts)) or "the rest", kind))
+            named.append((", ".join(filter(None, parts)) or "no label or size", kind))
         return named
 
 

@@ -83,10 +83,8 @@ class Pool:
         while self.polls:
             answer = self.polls.popleft().answer
             answer.set_exception(error) if error else answer.set_result([])
-        self.chores.close()
         with suppress(StoreError):
-            self.chores.share()
-            self.dispatcher.renew(lease=0.0)
+            self.chores.leave()
 
     def _deal(self) -> None:
         while self.polls:

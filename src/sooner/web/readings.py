@@ -21,7 +21,6 @@ FRESH = 1.0  # seconds for which a reading is reused
 THRIFT = 10  # or this many times as long as it took, up to MAX_AGE
 MAX_AGE = 5.0
 STEPS = 60
-REPORT_JOBS = 3000
 
 
 class Traffic(Struct):
@@ -51,8 +50,9 @@ class Readings:
     async def traffic(self, window: int) -> Traffic:
         return await self._read(_traffic, window)
 
-    async def report(self, window: int) -> waits.Report:
-        return await self._read(_report, window)
+    async def report(self, window: int, jobs: int = 3000) -> waits.Report:
+        """Report on the window, or on as much of it as holds about this many jobs."""
+        return await self._read(_report, window, jobs)
 
     async def ping(self) -> None:
         await self._read(_now)
@@ -82,8 +82,8 @@ def _now(store: Store) -> float:
         return session.now()
 
 
-def _report(store: Store, window: int) -> waits.Report:
-    return waits.report(store, since=_now(store) - window, limit=REPORT_JOBS)
+def _report(store: Store, window: int, jobs: int) -> waits.Report:
+    return waits.report(store, since=_now(store) - window, limit=jobs)
 
 
 def _traffic(store: Store, window: int) -> Traffic:

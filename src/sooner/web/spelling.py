@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from sooner.store.records import Failure
+from sooner.store.records import RECORDED, Failure
 from sooner.text import duration, printable
 from sooner.waits.causes import LABELS
 from sooner.waits.page import TONES
@@ -52,8 +52,8 @@ def ago(seconds: float) -> str:
     return f"{seconds:.0f} s ago" if seconds >= 2 else "just now"
 
 
-def span(seconds: int) -> str:
-    return "1 h" if seconds == 3600 else duration(seconds)
+def span(seconds: float) -> str:
+    return {60.0: "1 min", 3600.0: "1 h", 86400.0: "1 d"}.get(seconds) or duration(seconds)
 
 
 def json(value: msgspec.Raw) -> str:
@@ -69,6 +69,11 @@ def trace(error: Failure) -> str:
     return printable(whole.strip() or str(error), lines=True)
 
 
+def recorded(task: str) -> bool:
+    """Whether the task's jobs are Celery's, which Sooner only watches."""
+    return task.startswith(RECORDED)
+
+
 def some(names: Sequence[str] | None, noun: str) -> str:
     return (
         "all" if names is None else ", ".join(names) if len(names) < 4 else count(len(names), noun)
@@ -76,5 +81,5 @@ def some(names: Sequence[str] | None, noun: str) -> str:
 
 
 def log_place(seconds: float) -> float:
-    """Where a run time falls, in percent, on a logarithmic scale from 100 µs to 1,000 s."""
-    return round(min(100, max(1, (math.log10(max(seconds, 1e-9)) + 4) / 7 * 100)), 1)
+    """Where a run time falls, in percent, on a logarithmic scale from 1 ms to 100 s."""
+    return round(min(100, max(2, (math.log10(max(seconds, 1e-9)) + 3) / 5 * 100)), 1)

@@ -13,7 +13,7 @@ from sooner.options import JobOptions, Options
 from sooner.producer import Parcel
 from sooner.scheduling.kind import size_bin
 from sooner.store.enqueue import first_state
-from sooner.store.records import NewJob
+from sooner.store.records import RECORDED, NewJob
 from sooner.task import new_ids
 from sooner.web.messages import Submission
 from sooner.web.wire import checked_text
@@ -41,6 +41,8 @@ def pack(app: App, submissions: Sequence[Submission]) -> Parcel:
 
 def _job(app: App, submission: Submission, new_id: str) -> NewJob:
     name = checks.name(submission.task, "task")
+    if name.startswith(RECORDED) or (submission.id or "").startswith(RECORDED):
+        raise InvalidInput(f"tasks and ids that start with {RECORDED!r} are kept for Celery's jobs")
     payload = checked_text(submission.arguments, "the arguments", app.max_payload)
     if not payload.startswith("{"):
         raise InvalidArguments(f"cannot enqueue {name}: give its arguments by name, as an object")

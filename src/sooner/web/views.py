@@ -1,6 +1,7 @@
 """What each page of the dashboard shows. A view is named as its template is."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
 from typing import Any
 from urllib.parse import urlencode
@@ -23,6 +24,7 @@ View = Callable[[QueryParams], Coroutine[Any, Any, Context | str]]  # text is a 
 
 WINDOWS = (60, 300, 3600, 86400, 7 * 86400)
 DEFAULT_WINDOW = 300
+REPORT_JOBS = 10_000
 PAGE = 50  # rows
 FAILURES = 500  # the latest, to group by cause
 
@@ -46,6 +48,7 @@ class Views:
         status, traffic, report = await asyncio.gather(
             readings.status(), readings.traffic(window), readings.report(window)
         )
+        busiest = sorted(by_task(status), key=lambda task: (-task.ready, -task.runs))[:10]
         lately = slice(-6, None)  # a tenth of the window
         return {
             **_windows(window),
@@ -55,14 +58,15 @@ class Views:
             "pace": sum(traffic.succeeded[lately] + traffic.failed[lately]) / (window / 10),
             "drain": drain_seconds(status, self._app),
             "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
-            "tasks": sorted(by_task(status), key=lambda task: (-task.ready, -task.runs))[:10],
+            "tasks": sorted(busiest, key=lambda task: task.estimate or math.inf),
             "waits": {row.task: row.wait for row in report.by_task},
             "charts": charts,
         }
 
     async def waits(self, query: QueryParams) -> Context:
         window = _window(query)
-        return {**_windows(window), "report": await self._readings.report(window), "charts": charts}
+        report = await self._readings.report(window, REPORT_JOBS)
+        return {**_windows(window), "report": report, "charts": charts}
 
     async def tasks(self, query: QueryParams) -> Context:
         text = query.get("text", "").strip()

@@ -71,5 +71,6 @@ if ($(".notice")) {
   for (const once of ["did", "count"]) url.searchParams.delete(once);
   history.replaceState(null, "", url);
 }
+$(".search + .chips [aria-current]")?.scrollIntoView({ block: "nearest", inline: "center" });
 if ($("[data-live]")) keepLive($("[data-live]"), $("#live"));
 keepSearching();

@@ -1,0 +1,45 @@
+import hypothesis
+import pytest
+import schemathesis
+from schemathesis.specs.openapi import checks
+
+CHECKS = [
+    schemathesis.checks.not_a_server_error,
+    checks.status_code_conformance,
+    checks.response_schema_conformance,
+    checks.content_type_conformance,
+]
+
+
+def test_generated_requests_get_the_documented_answers(app, api, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # for its caches
+    document = api.get("/openapi.json").json()
+    schema = schemathesis.openapi.from_dict(document)
+    schema.validate()
+    operations = [result.ok() for result in schema.get_all_operations()]
+    assert len(operations) == len(document["paths"]) > 10
+    codes = set()
+    for operation in operations:
+
+        @hypothesis.given(operation.as_strategy())
+        @hypothesis.settings(max_examples=12, suppress_health_check=list(hypothesis.HealthCheck))
+        def answers(case):
+            if case.path == "/v1/pull":
+                case.body = {**case.body, "wait": 0}
+            response = case.call(base_url=str(api.base_url), headers=dict(api.headers))
+            case.validate_response(response, checks=CHECKS)
+            codes.add(response.status_code)
+
+        answers()
+    assert {200, 404, 409, 422} <= codes
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_answers_about_real_jobs_fit_the_document(api):
+    schema = schemathesis.openapi.from_dict(api.get("/openapi.json").json())
+    id_ = api.submit(size=3)
+    pulled = api.post("/v1/pull", json={"tasks": ["remote"]})
+    schema["/v1/pull"]["POST"].validate_response(pulled)
+    api.call("nack", token=pulled.json()[0]["token"])
+    for path in ("/v1/jobs/{id}", "/v1/why/{id}", "/v1/status"):
+        schema[path]["GET"].validate_response(api.get(path.format(id=id_)))

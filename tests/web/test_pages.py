@@ -1,0 +1,155 @@
+import html
+import re
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from sooner.scheduling.kind import Kind
+from sooner.status import status
+from sooner.store import browsing
+from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
+from sooner.web import metrics
+from sooner.web.drain import drain_seconds
+from sooner.web.readings import _traffic
+
+PAGES = ("/", "/waits", "/tasks", "/workers", "/jobs", "/failed")
+MARKUP = "<img src=x onerror=alert(1)>\"'{{7*7}}"
+
+
+def text(api, path, **query):
+    api.site._readings.forget()
+    page = api.get(path, params=query).raise_for_status().text
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page[page.index("<main>") :])).split())
+
+
+def scrape(api):
+    api.site._readings.forget()
+    families = text_string_to_metric_families(api.get("/metrics").text)
+    return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+
+def test_an_empty_store_says_what_to_do_next(api):
+    told = " ".join(text(api, page) for page in PAGES)
+    for words in ("No jobs yet", "sooner worker", "Nothing has waited", "No job has failed"):
+        assert words in told
+    api.submit()
+    assert "No worker is running" in text(api, "/")
+    assert api.get("/job", params={"id": "nothing"}).status_code == 404
+
+
+def test_jobs_in_every_state_show_their_text_as_text(app, api):
+    named = {"task": MARKUP, "queue": MARKUP, "label": MARKUP, "arguments": {MARKUP: MARKUP}}
+    error = dict.fromkeys(("type", "message", "traceback"), MARKUP)
+    ids = [api.submit(**named, id=f"{MARKUP}{n}", size=1e308 * (n % 2)) for n in range(3)]
+    won, lost, running = sorted(api.pull(queues=[MARKUP], max=3), key=lambda job: job["id"])
+    api.call("ack", token=won["token"], result=MARKUP)
+    api.call("nack", token=lost["token"], error=error, retries=0)
+    others = [
+        {"delay": 60},
+        {"after": [running["id"]]},
+        {"expires": 1e-6},
+        *[{"coalesce": "k"}] * 2,
+    ]
+    ids += [api.submit(**named, **options) for options in others]
+    app.job(gone := api.submit(**named)).cancel()
+    app.store.upkeep.expire()
+    app.pause(task=MARKUP)
+    assert all(app.store.jobs.counts().values())
+
+    jobs = [("/job", {"id": id_}) for id_ in (*ids, gone)]
+    lists = [("/jobs", {"state": state}) for state in STATES]
+    searches = [(page, {name: MARKUP}) for page in ("/jobs", "/tasks") for name in ("text", "task")]
+    for path, query in [(page, {}) for page in PAGES] + jobs + lists + searches:
+        page = api.get(path, params=query).raise_for_status().text
+        assert "<img" not in page and MARKUP in html.unescape(page), (path, query)
+
+
+def test_odd_queries_get_a_page(api):
+    api.submit()
+    for name in ("state", "task", "queue", "label", "text", "before", "id", "window", "count"):
+        for value in ("\0", "-1", "²", "9" * 5000, "%\\"):
+            for path in ("/jobs", "/job") if name != "window" else ("/", "/waits"):
+                response = api.get(path, params={name: value, "did": "retry"})
+                assert response.status_code in (200, 404, 422), (path, name, value)
+
+
+def test_a_search_in_bounded_steps_finds_each_job_once(store, monkeypatch):
+    monkeypatch.setattr(browsing, "SEARCH_SECONDS", -1)
+    monkeypatch.setattr(browsing, "FEW", 50)
+    store.enqueue(
+        [
+            NewJob(f"j{n}", Kind("default", 0, f"Task{n % 3}"), f'{{"n":"{n}%"}}', delay=n % 40)
+            for n in range(700)
+        ]
+    )
+
+    def search(words="", **chosen):
+        ids, before = [], None
+        with store.db.session() as session:
+            while not ids or before:
+                found = browsing.search(session, Selection(**chosen), words, limit=7, before=before)
+                ids, before = [*(ids or [None]), *found.jobs], found.before
+        return [int(job.id[1:]) for job in ids[1:]][::-1]
+
+    assert search("99%") == list(range(99, 700, 100))
+    assert search("_") == search("absent") == search(task="absent") == []
+    assert search("TASK1") == search(task="Task1") == list(range(1, 700, 3))
+    assert search(states=("ready",)) == list(range(0, 700, 40))
+    assert search("0%", states=("scheduled",)) == [n for n in range(0, 700, 10) if n % 40]
+
+
+def test_the_sampled_backlog_adds_up(store, monkeypatch):
+    store.enqueue([NewJob(f"j{n}", Kind("default", 0, "t"), "{}") for n in range(1234)])
+    with store.db.session() as session:
+        session.query("UPDATE sooner.job SET ready_at = ready_at - 30")
+        session.query(
+            "UPDATE sooner.job SET state = 'succeeded', started_at = ready_at + 10,"
+            " finished_at = ready_at + 11 WHERE seq <= 600"
+        )
+    exact = None
+    for stratum in (2000, 50):
+        monkeypatch.setattr(browsing, "STRATUM", stratum)
+        traffic = _traffic(store, 3600)
+        assert sum(traffic.succeeded) == 600 and traffic.sampled == (stratum == 50)
+        assert traffic.ready[0] == 0 and traffic.ready[-1] == pytest.approx(
+            634, abs=21 * bool(exact)
+        )
+        exact = traffic
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_the_time_to_drain_follows_slots_queues_limits_and_pauses(app, api):
+    def drain():
+        return (seconds := drain_seconds(status(app.store), app)) and round(seconds)
+
+    assert drain() == 0
+    api.submit()
+    api.call("ack", token=api.take()["token"], seconds=2)
+    api.site.close()
+    api.call("jobs/batch", [{"task": "remote"}] * 40)
+    assert drain() is None
+    app.store.workers.register(WorkerSpec("one", ("default",), slots=4), 600)
+    app.store.workers.register(WorkerSpec("two", ("other",), slots=100), 600)
+    api.submit(queue="other")
+    assert drain() == 20 and "Drains in 20 s" in text(api, "/")
+    app.task(name="remote", rate=0.5)(lambda: None)
+    assert drain() == 82
+    app.pause(queue="default")
+    assert drain() == 2
+
+
+def test_metrics_count_what_happened_under_bounded_labels(api, monkeypatch):
+    monkeypatch.setattr(metrics, "MAX_VALUES", 3)
+    api.submit('z"\\')
+    api.call("ack", token=api.take()["token"], seconds=2)
+    api.site.close()
+    assert scrape(api)["sooner_task_estimate_seconds", 'z"\\'] == 2
+    api.call("jobs/batch", [{"task": f"t{n}", "queue": f"q{n}", "label": f"{n}"} for n in range(9)])
+    api.get("/v1/jobs/nothing")
+    samples = scrape(api)
+    assert samples["sooner_jobs", "ready"] == samples["sooner_unserved_jobs",] == 9
+    assert samples["sooner_task_successes_total", 'z"\\'] == 1
+    ready = {key[1]: n for key, n in samples.items() if key[0] == "sooner_queue_ready_jobs"}
+    assert ready == {"default": 0, "q0": 1, "q1": 1, "(other)": 7}
+    assert samples["sooner_http_requests_total", "404", "get"] == 1
+    assert samples["sooner_wait_mean_seconds", "no_worker"] > 0

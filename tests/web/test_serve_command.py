@@ -1,0 +1,65 @@
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+
+from sooner.store import open_store
+from tests.conftest import or_skip
+from tests.project import Worker
+from tests.servers import program, wait_for
+from tests.web.serving import TOKEN, Client, command
+
+NODE = Path(__file__).parents[2] / "examples" / "node"
+
+
+def test_by_default_it_listens_on_loopback_and_prints_a_link_with_a_new_token(local):
+    server, link = command(local, token="")
+    address, _, token = link.partition("?token=")
+    listening = [c.laddr for c in psutil.Process(server.pid).net_connections() if not c.raddr]
+    assert listening == [("127.0.0.1", urlsplit(link).port)] and len(token) >= 32
+    with Client(address, token=None) as browser, Client(address, token) as api:
+        assert "No jobs yet" in browser.get(link, follow_redirects=True).text
+        with ThreadPoolExecutor() as threads:
+            poll = threads.submit(api.pull, wait=60)
+            wait_for(open_store(local.url).workers.live)
+            server.send_signal(signal.SIGINT)
+            assert poll.result() == []
+    assert server.wait(60) == 0
+    assert server.log.count(token) == 1 and "Traceback" not in server.log
+
+
+def test_a_port_in_use_is_a_clear_error(local):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = local.sooner("serve", "--port", taken.getsockname()[1], check=False)
+    assert done.returncode == 1 and "already in use" in done.stderr
+    assert "Traceback" not in done.stderr and not Path(local.url).exists()
+
+
+def test_an_ack_works_after_the_server_was_killed(local):
+    server, link = command(local)
+    with Client(link) as api:
+        id_ = api.submit()
+        token = api.take(lease=600)["token"]
+    assert TOKEN not in server.log
+    server.destroy()
+    with Client(command(local)[1]) as api:
+        assert api.call("ack", token=token, result="done", seconds=3) == {"status": "accepted"}
+        assert api.job(id_)["result"] == "done"
+        assert [kind["estimate"] for kind in api.get("/v1/status").json()["kinds"]] == [3]
+
+
+def test_the_node_producer_and_consumer_work_together(local):
+    with or_skip():
+        node = program("node")
+    _, link = command(local)
+    env = {"SOONER_SERVER": link.rstrip("/"), "SOONER_TOKEN": TOKEN}
+    log = local.folder / "consumer.log"
+    local.workers.append(Worker([node, NODE / "consumer.mjs"], log, env=env))
+    producer = [node, NODE / "producer.mjs", "stressed", "", "dé😀"]
+    printed = subprocess.run(producer, env=env, capture_output=True, text=True, timeout=120)
+    lines = ["desserts", "failed: there is nothing to reverse", "😀éd"]
+    assert printed.stdout.splitlines() == lines, printed.stderr
