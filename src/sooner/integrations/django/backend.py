@@ -1,0 +1,194 @@
+"""The backend: enqueueing in step with Django's transactions, and reading results."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Sequence
+from typing import Any, ParamSpec, TypeVar
+
+from django.apps import apps
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.core.signals import setting_changed
+from django.db import connections, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.dispatch import receiver
+from django.tasks import Task, TaskResult, task_backends
+from django.tasks.backends.base import BaseTaskBackend
+from django.tasks.exceptions import InvalidTask, InvalidTaskBackend, TaskResultDoesNotExist
+from django.tasks.signals import task_enqueued
+
+import sooner
+from sooner.integrations.django import results
+from sooner.integrations.django.bridge import Bridge, ScratchBridge
+from sooner.integrations.django.config import read_config, under_test
+from sooner.producer import Parcel
+
+APP = "sooner.integrations.django"
+
+P = ParamSpec("P")
+R = TypeVar("R")
+B = TypeVar("B", bound=Bridge)
+
+_bridges: dict[str, Bridge] = {}
+test_bridges: dict[tuple[str, int], ScratchBridge] = {}  # by process too, for parallel runs
+
+
+class SoonerBackend(BaseTaskBackend):
+    supports_defer = True
+    supports_async_task = True
+    supports_get_result = True
+    supports_priority = True
+
+    @property
+    def app(self) -> sooner.App:
+        """The way to what Django's API lacks: `app.job(result.id).cancel()`, `app.pause(...)`."""
+        return self.bridge.app
+
+    @property
+    def bridge(self) -> Bridge:
+        if under_test():
+            # A test's jobs must never reach the real store, where a real worker would run them.
+            key = (self.alias, os.getpid())
+            if key not in test_bridges:
+                test_bridges[key] = self.build(ScratchBridge)
+            return test_bridges[key]
+        return _bridges.get(self.alias) or _bridges.setdefault(self.alias, self.build(Bridge))
+
+    def build(self, kind: type[B]) -> B:
+        try:
+            return kind(type(self), self.alias, read_config(self.options))
+        except sooner.SoonerError as error:
+            raise InvalidTaskBackend(f"TASKS[{self.alias!r}]: {error}") from None
+
+    def validate_task(self, task: Task[..., Any]) -> None:
+        super().validate_task(task)
+        if not task.name.isidentifier():
+            raise InvalidTask(f"{task.module_path} has no name that a worker could know it by.")
+
+    def enqueue(
+        self, task: Task[P, R], args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> TaskResult[P, R]:
+        self.validate_task(task)
+        bridge, call = self.bridge, _call(task, args, kwargs)
+        link = bridge.link(task)
+        link.check(call)
+        enqueuer = link.twin.using(queue=call["queue"], priority=call["priority"])
+        parcel = enqueuer.pack([((), dict(call))])
+        result = results.new_result(task, parcel.jobs[0].id, call, time.time())
+        pending = Pending(self, bridge, parcel, result)
+
+        connection = connections[bridge.config.database]
+        if not _in_transaction(connection):
+            pending()
+        elif not bridge.joins:
+            connection.on_commit(pending)
+        else:
+            pending.join(connection)
+            # With autocommit off, Django does not see the commit, so the signal cannot wait.
+            connection.on_commit(pending) if connection.in_atomic_block else pending()
+        return result
+
+    def get_result(self, result_id: str) -> TaskResult[..., Any]:
+        bridge = self.bridge
+        if found := bridge.app.store.jobs.get_many([str(result_id)]):
+            [job] = found
+            if declared := bridge.find(job.task):
+                return results.stored_result(bridge.app.store, job, declared, self.alias)
+            raise TaskResultDoesNotExist(f"{job.id} is a job of {job.task}, an unknown task")
+        for pending in self.pending():
+            if pending.result.id == result_id:
+                return pending.result
+        raise TaskResultDoesNotExist(result_id)
+
+    def pending(self) -> list[Pending]:
+        """Return the enqueues that await this thread's commit. A rollback has dropped its own."""
+        bridge = self.bridge
+        hooks = (hook for _, hook, *_ in connections[bridge.config.database].run_on_commit)
+        return [hook for hook in hooks if isinstance(hook, Pending) and hook.bridge is bridge]
+
+    def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
+        messages: list[checks.CheckMessage] = []
+        try:
+            self.build(Bridge)
+        except ImproperlyConfigured as error:
+            messages.append(checks.Error(str(error), id="sooner.E001"))
+        if not apps.is_installed(APP):
+            hint = f"Add {APP!r} to INSTALLED_APPS."
+            messages.append(checks.Warning("manage.py sooner is missing.", hint, id="sooner.W001"))
+        return messages
+
+
+class Pending:
+    """An enqueue, and the hook that completes it once Django has committed."""
+
+    def __init__(
+        self, backend: SoonerBackend, bridge: Bridge, parcel: Parcel, result: TaskResult[..., Any]
+    ) -> None:
+        self.bridge = bridge
+        self.result = result
+        self._sender = type(backend)
+        self._parcel = parcel
+        self._stored = self._announced = False
+
+    def join(self, connection: BaseDatabaseWrapper) -> None:
+        connection.validate_no_broken_transaction()
+        connection.ensure_connection()
+        self._parcel.connection = connection.connection
+        # A failed statement dooms the transaction. Unless Django knows, its commit loses all.
+        with transaction.mark_for_rollback_on_error(connection.alias):
+            self._store()
+
+    def __call__(self) -> None:
+        if not self._stored:
+            self._store()
+        if not self._announced:
+            self._announced = True
+            task_enqueued.send(self._sender, task_result=self.result)
+
+    def _store(self) -> None:
+        if run_after := self.result.task.run_after:
+            self._parcel.jobs[0].delay = max(0.0, run_after.timestamp() - time.time())
+        self.bridge.app.producer.send(self._parcel)
+        self._stored = True
+
+
+def backend_named(alias: str | None) -> SoonerBackend:
+    """Without an alias, return the project's first Sooner backend, looking at `default` first."""
+    aliases = [alias] if alias else sorted(task_backends, key=lambda each: each != "default")
+    for each in aliases:
+        if isinstance(backend := task_backends[each], SoonerBackend):
+            return backend
+    which = f"TASKS[{alias!r}] does not have" if alias else "no entry of TASKS has"
+    raise InvalidTaskBackend(f"{which} the BACKEND '{APP}.SoonerBackend'")
+
+
+def _call(task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> results.Call:
+    try:
+        plain_args, plain_kwargs = results.as_json((args, kwargs))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise sooner.InvalidArguments(
+            f"cannot enqueue {task.module_path}: its arguments must be JSON values: {error}"
+        ) from None
+    queue = str.__str__(task.queue_name)  # it may be a member of a TextChoices
+    call = results.Call(
+        args=plain_args, kwargs=plain_kwargs, priority=int(task.priority), queue=queue
+    )
+    if task.run_after:
+        call["run_after"] = task.run_after.isoformat()
+    return call
+
+
+def _in_transaction(connection: BaseDatabaseWrapper) -> bool:
+    """Unlike `get_autocommit`, this opens no connection."""
+    opened = connection.connection is not None
+    autocommit = connection.autocommit if opened else connection.settings_dict["AUTOCOMMIT"]
+    return connection.in_atomic_block or not autocommit
+
+
+@receiver(setting_changed)
+def _forget_bridges(*, setting: str, **_: object) -> None:
+    if setting == "TASKS":
+        _bridges.clear()
+        test_bridges.clear()

@@ -1,0 +1,176 @@
+"""The Sooner app that stands behind one entry of TASKS."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+import shutil
+import tempfile
+from collections.abc import Callable
+from multiprocessing.util import Finalize
+from typing import Any, Unpack
+
+from django.conf import settings
+from django.tasks import Task
+
+import sooner
+from sooner.integrations.django import discovery
+from sooner.integrations.django.config import Config, is_within, refuse_django_file, store_url
+from sooner.integrations.django.options import cron_of, options_of
+from sooner.integrations.django.results import Call
+from sooner.integrations.django.running import Run
+from sooner.options import Rules, TaskOptions
+
+
+class Link:
+    """A Django task, and the Sooner task whose jobs run it."""
+
+    def __init__(self, declared: Task[..., Any], twin: sooner.Task[..., Any]) -> None:
+        self.declared = declared
+        self.twin = twin
+        # A decorator may supply arguments of its own, so only the outermost signature binds.
+        self._signature = inspect.signature(declared.func, follow_wrapped=False)
+        self._context = [None] if declared.takes_context else []
+
+    def check(self, call: Call) -> None:
+        try:
+            self._signature.bind(*self._context, *call.get("args", ()), **call.get("kwargs", {}))
+        except TypeError as error:
+            raise sooner.InvalidArguments(f"cannot enqueue {self.twin.name}: {error}") from None
+
+
+class Bridge:
+    """Django makes a backend for each thread, request and job. They all share one of these."""
+
+    inline = False  # run jobs on the caller's thread, as a test does
+
+    def __init__(self, sender: type, alias: str, config: Config) -> None:
+        self.config = config
+        self.url = self._url()
+        self.app = sooner.App(
+            self.url,
+            max_payload=config.max_payload,
+            keep_for=config.keep_for,
+            keep_jobs=config.keep_jobs,
+        )
+        assert self.app.database is not None
+        refuse_django_file(self.app.database)
+        self._joinable = (
+            self.app.database if is_within(self.app.database, config.database) else None
+        )
+        self._defaults = TaskOptions(retries=config.retries, timeout=config.timeout)
+        Rules.of(self._defaults)
+        self._sender = sender
+        self._alias = alias
+        self._links: dict[str, Link] = {}
+
+    @property
+    def joins(self) -> bool:
+        """Whether an enqueue can be part of Django's own transaction."""
+        return self.app.database is self._joinable
+
+    def link(self, task: Task[..., Any]) -> Link:
+        link = self._links.get(task.module_path)
+        if link is None or link.declared.func is not task.func:
+            link = self._register(task)
+        return link
+
+    def find(self, name: str) -> Task[..., Any] | None:
+        if name not in self._links:
+            self.discover()
+        return link.declared if (link := self._links.get(name)) else None
+
+    def discover(self) -> list[Task[..., Any]]:
+        discovery.import_task_modules(self.config.modules)
+        tasks = discovery.loaded_tasks()
+        for task in tasks:
+            link = self._links.get(task.module_path)
+            if link is None or link.declared is not task:
+                self._register(task)
+        return tasks
+
+    def prepare_worker(self) -> None:
+        for task in self.discover():
+            if task.backend == self._alias and (expression := cron_of(task)):
+                link = self.link(task)
+                link.check({})
+                self.app.cron(expression, tz=settings.TIME_ZONE)(link.twin)
+
+    def _url(self) -> str:
+        return store_url(self.config)
+
+    def _register(self, task: Task[..., Any]) -> Link:
+        options: TaskOptions = {**self._defaults, **options_of(task)}
+        options |= {
+            "name": task.module_path,
+            "queue": task.queue_name,
+            "priority": int(task.priority),
+        }
+        if size := options.get("size"):
+            options["size"] = _of_call(task, size)
+        if coalesce := options.get("coalesce"):
+            options["coalesce"] = _of_call(task, coalesce)
+        twin = self.app.task(**options)(self._function(task))
+        link = self._links[task.module_path] = Link(task, twin)
+        return link
+
+    def _function(self, task: Task[..., Any]) -> Callable[..., Any]:
+        sender, alias = self._sender, self._alias
+        on_loop = inspect.iscoroutinefunction(task.func) and not self.inline
+        way = Run.inline if self.inline else Run.on_thread
+
+        def run(**call: Unpack[Call]) -> Any:
+            return way(Run(sender, task, alias, call))
+
+        async def arun(**call: Unpack[Call]) -> Any:
+            return await Run(sender, task, alias, call).on_loop()
+
+        function = arun if on_loop else run
+        vars(function)["__signature__"] = _CALL
+        return function
+
+
+class ScratchBridge(Bridge):
+    """For tests: an empty SQLite store that lasts as long as this object."""
+
+    inline = True
+
+    def __init__(self, sender: type, alias: str, config: Config) -> None:
+        self._folder = tempfile.mkdtemp(prefix="sooner-")
+        # Unlike `atexit`, this also runs at the end of a process of `manage.py test --parallel`.
+        self._remove = Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
+        super().__init__(sender, alias, config)
+        log = logging.getLogger("sooner")
+        before, log.disabled = log.disabled, True  # a new store is news anywhere but in a test
+        try:
+            self.app.store  # noqa: B018
+        finally:
+            log.disabled = before
+
+    def close(self) -> None:
+        self.app.close()
+        self._remove()
+
+    def _url(self) -> str:
+        return f"{self._folder}/sooner.db"
+
+
+# The codec stores arguments by name, so this makes a job's payload a `Call`.
+_CALL = inspect.Signature(
+    [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
+        for name in Call.__annotations__
+    ]
+)
+
+
+def _of_call(task: Task[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Give `function` the task's own arguments, with defaults filled in and without the context."""
+    signature, skip = inspect.signature(task.func), int(task.takes_context)
+
+    def derive(args: list[Any] | None, kwargs: dict[str, Any] | None, **_: object) -> Any:
+        bound = signature.bind_partial(*[None] * skip, *args or (), **kwargs or {})
+        bound.apply_defaults()
+        return function(*bound.args[skip:], **bound.kwargs)
+
+    return derive

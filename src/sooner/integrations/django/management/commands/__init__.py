@@ -1,0 +1,1 @@
+"""The commands that Sooner adds to manage.py."""

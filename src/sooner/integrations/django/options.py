@@ -1,0 +1,48 @@
+"""Sooner's own options, on a Django task."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypedDict, TypeVar, Unpack, cast
+
+from django.tasks import Task
+
+from sooner.checks import Seconds
+from sooner.options import Rules, TaskOptions
+
+T = TypeVar("T")
+
+
+class Options(TypedDict, total=False):
+    retries: int
+    backoff: Seconds
+    timeout: Seconds | None
+    size: Callable[..., float | None] | None
+    coalesce: Callable[..., object] | None
+    concurrency: int | None
+    rate: float | str | None
+
+
+def task_options(*, cron: str | None = None, **options: Unpack[Options]) -> Callable[[T], T]:
+    """Put this above or below `@task`. Other backends ignore it, so the task stays portable."""
+    if django_own := options.keys() & {"name", "queue", "queue_name", "priority"}:
+        raise TypeError(
+            f"task_options() takes no {django_own.pop()}=: a task's name, queue and priority"
+            " come from Django's @task"
+        )
+    Rules.of(cast(TaskOptions, options))
+
+    def mark(target: T) -> T:
+        function: Any = target.func if isinstance(target, Task) else target
+        function.sooner_options, function.sooner_cron = options, cron
+        return target
+
+    return mark
+
+
+def options_of(task: Task[..., Any]) -> Options:
+    return cast(Options, getattr(task.func, "sooner_options", {}))
+
+
+def cron_of(task: Task[..., Any]) -> str | None:
+    return getattr(task.func, "sooner_cron", None)

@@ -1,0 +1,136 @@
+"""A job, in Django's terms."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+import json
+from datetime import UTC, datetime
+from typing import Any, ParamSpec, TypedDict, TypeVar
+
+import msgspec
+from django.conf import settings
+from django.tasks import Task, TaskResult, TaskResultStatus
+from django.tasks.base import TaskError
+from django.utils.json import normalize_json
+
+from sooner.store import Store
+from sooner.store.records import Failure, JobRecord, State
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_STATUSES: dict[State, TaskResultStatus] = {
+    "scheduled": TaskResultStatus.READY,
+    "blocked": TaskResultStatus.READY,
+    "ready": TaskResultStatus.READY,
+    "running": TaskResultStatus.RUNNING,
+    "succeeded": TaskResultStatus.SUCCESSFUL,
+    "failed": TaskResultStatus.FAILED,
+    "cancelled": TaskResultStatus.FAILED,
+    "expired": TaskResultStatus.FAILED,
+}
+# Django wants a class that it can import, also where no exception was raised.
+_STAND_INS = {
+    "Timeout": "builtins.TimeoutError",
+    "Cancelled": "sooner.errors.JobCancelled",
+    "Expired": "sooner.errors.JobExpired",
+}
+_to_json = json.JSONEncoder(allow_nan=False).encode
+
+
+class Call(TypedDict, total=False):
+    """A job's payload. That of a cron job is empty."""
+
+    args: list[Any]
+    kwargs: dict[str, Any]
+    priority: int
+    queue: str
+    run_after: str
+
+
+def as_json(value: object) -> Any:
+    """Return what Django promises will arrive: tuples as lists, choices as their values."""
+    return json.loads(_to_json(normalize_json(value)))
+
+
+def moment(timestamp: float | None) -> datetime | None:
+    if timestamp is None:
+        return None
+    return datetime.fromtimestamp(timestamp, UTC if settings.USE_TZ else None)
+
+
+def update(frozen: Task[..., Any] | TaskResult[..., Any], **fields: object) -> None:
+    """Django leaves it to a backend to fill these in."""
+    for name, value in fields.items():
+        object.__setattr__(frozen, name, value)
+
+
+def as_enqueued(declared: Task[..., Any], backend: str, call: Call) -> Task[..., Any]:
+    """Like `using`, but unchecked: a job outlives the removal of its queue from the settings."""
+    run_after = call.get("run_after")
+    changes = {
+        "backend": backend,
+        "priority": call.get("priority", declared.priority),
+        "queue_name": call.get("queue", declared.queue_name),
+        "run_after": datetime.fromisoformat(run_after) if run_after else None,
+    }
+    if all(getattr(declared, name) == value for name, value in changes.items()):
+        return declared
+    task = object.__new__(type(declared))
+    update(task, **{f.name: getattr(declared, f.name) for f in dataclasses.fields(task)} | changes)
+    return task
+
+
+def new_result(task: Task[P, R], id: str, call: Call, enqueued_at: float) -> TaskResult[P, R]:
+    return TaskResult(
+        task=task,
+        id=id,
+        status=TaskResultStatus.READY,
+        enqueued_at=moment(enqueued_at),
+        started_at=None,
+        last_attempted_at=None,
+        finished_at=None,
+        args=call.get("args", []),
+        kwargs=call.get("kwargs", {}),
+        backend=task.backend,
+        errors=[],
+        worker_ids=[],
+    )
+
+
+def stored_result(
+    store: Store, job: JobRecord, declared: Task[..., Any], backend: str
+) -> TaskResult[..., Any]:
+    call: Call = msgspec.json.decode(job.arguments)
+    result = new_result(as_enqueued(declared, backend, call), job.id, call, job.enqueued_at)
+    # Attempts that ended after the record was read belong to the next look.
+    settled = job.attempt - (job.started_at is not None)
+    earlier = [a for a in store.jobs.attempts(job.id) if a.number <= settled] if settled > 0 else []
+    workers = store.jobs.workers(job.id) if job.attempt else {}
+    starts = [attempt.started_at for attempt in earlier]
+    starts += [] if job.started_at is None else [job.started_at]
+    status = _STATUSES[job.state]
+    failures = [attempt.error for attempt in earlier]
+    failures += [job.error] if status == TaskResultStatus.FAILED else []
+    update(
+        result,
+        status=status,
+        started_at=moment(min(starts, default=None)),
+        last_attempted_at=moment(max(starts, default=None)),
+        finished_at=moment(job.finished_at),
+        errors=[task_error(failure) for failure in failures if failure],
+        worker_ids=[workers.get(number + 1, "") for number in range(job.attempt)],
+        _return_value=msgspec.json.decode(job.result),
+    )
+    return result
+
+
+def task_error(failure: Failure) -> TaskError:
+    if "." in failure.type:
+        path = failure.type
+    elif hasattr(builtins, failure.type):
+        path = f"builtins.{failure.type}"
+    else:
+        path = _STAND_INS.get(failure.type, "sooner.errors.JobFailed")
+    return TaskError(exception_class_path=path, traceback=failure.traceback or str(failure))

@@ -1,0 +1,53 @@
+"""Running a Django project's jobs inside its tests."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Self
+
+from django.tasks import TaskResult
+
+from sooner.errors import SoonerError
+from sooner.integrations.django.backend import backend_named, test_bridges
+from sooner.integrations.django.bridge import ScratchBridge
+from sooner.integrations.django.config import under_test
+from sooner.testing import run_jobs
+
+__all__ = ["InlineWorker"]
+
+
+class InlineWorker:
+    """Gives a `with` block an empty store, and runs its jobs when asked to."""
+
+    def __init__(self, backend: str | None = None) -> None:
+        self._alias = backend
+
+    def __enter__(self) -> Self:
+        if not under_test():
+            raise SoonerError("InlineWorker needs Django's test runner, or pytest-django")
+        self._backend = backend_named(self._alias)
+        self._key = (self._backend.alias, os.getpid())
+        self._before = self._backend.bridge
+        self._bridge = test_bridges[self._key] = self._backend.build(ScratchBridge)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        assert isinstance(self._before, ScratchBridge)
+        test_bridges[self._key] = self._before
+        self._bridge.close()
+
+    def run(self, *, fast_forward: bool = False) -> list[TaskResult[..., Any]]:
+        """Run the jobs that are due and those that they enqueue, and return their results.
+
+        They run on this thread, so they see the test's transaction. With `fast_forward`,
+        `run_after` and the waits between retries are skipped.
+        """
+        if self._backend.bridge is not self._bridge:
+            raise SoonerError("enter InlineWorker after overriding TASKS, and run it in its block")
+        ids: dict[str, None] = {}
+        while True:
+            for pending in self._backend.pending():  # a TestCase never commits
+                pending()
+            if not (jobs := run_jobs(self._bridge.app, fast_forward=fast_forward)):
+                return [self._backend.get_result(id_) for id_ in ids]
+            ids |= dict.fromkeys(job.id for job in jobs)

@@ -1,0 +1,1 @@
+"""A Django app that is copied into each site under test."""

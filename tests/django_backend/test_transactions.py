@@ -1,0 +1,143 @@
+"""An enqueue follows Django's transaction, and a job gets a connection that works."""
+
+import pytest
+
+from tests.django_backend.sites import postgres_database
+
+
+def test_id_comes_at_once_and_the_job_after_the_commit(live):
+    live.run("""
+        with transaction.atomic():
+            result = item_of.enqueue(Order.objects.create(item="teapot").pk)
+            result.refresh()
+            assert result.id and result.status == "READY"
+            assert not stored(result) and heard(result) == []
+        assert stored(result) and "enqueued READY" in heard(result)
+        assert finished(result).return_value == "teapot"
+    """)
+
+
+def test_rollback_leaves_nothing_of_its_transaction_or_savepoint(live):
+    live.run("""
+        from asgiref.sync import async_to_sync
+
+        with transaction.atomic():
+            dropped = [add.enqueue(1), async_to_sync(add.aenqueue)(1)]
+            with transaction.atomic():
+                dropped.append(add.enqueue(1))
+            roll_back()
+        with transaction.atomic():
+            before = add.enqueue(2)
+            with transaction.atomic():
+                dropped.append(add.enqueue(1))
+                roll_back()
+            with raises(TaskResultDoesNotExist, dropped[-1].id):
+                dropped[-1].refresh()
+            after = add.enqueue(3)
+
+        assert [finished(each).return_value for each in (before, after)] == [3, 4]
+        assert not any(stored(each) or heard(each) for each in dropped)
+    """)
+
+
+def test_atomic_request_that_fails_enqueues_nothing(live):
+    live.run("""
+        from unittest import mock
+        from django.test import Client
+        from sooner.store.records import Selection
+
+        client, invoices = Client(), Selection(task="shop.tasks.write_invoice")
+        with mock.patch("shop.views.JsonResponse", side_effect=OSError("late")):
+            with raises(OSError, "late"):
+                client.post("/orders/", {"item": "cup"})
+        assert backend.app.store.jobs.count(invoices) == 0
+
+        id = client.post("/orders/", {"item": "cup"}).json()["id"]
+        assert backend.app.store.jobs.count(invoices) == 1
+        finished(backend.get_result(id))
+        assert client.get(f"/invoices/{id}/").json()["invoice"].endswith("one cup")
+        assert client.get("/invoices/%00/").status_code == 404
+    """)
+
+
+@pytest.mark.parametrize("url", [None, "same database", "other database"])
+def test_job_is_in_the_commit_itself_only_if_the_store_is_in_that_database(
+    make_site, postgres, postgres_url, url
+):
+    database = postgres_database(postgres)
+    same = f"{postgres.url.removesuffix('postgres')}{database['NAME']}?schema=jobs"
+    options = {"URL": {"same database": same, "other database": postgres_url}.get(url)}
+    site = make_site(database=database, options=options, migrate=False)
+    seen = site.run("""
+        with transaction.atomic():
+            transaction.on_commit(lambda: print(stored(result)))  # before any hook of the enqueue
+            result = add.enqueue(1)
+        assert stored(result)
+    """)
+    assert seen.strip() == str(url != "other database")
+
+
+def test_manual_transactions_and_failed_enqueues_on_postgresql(make_site, postgres):
+    make_site(database=postgres_database(postgres)).run("""
+        import sooner
+
+        transaction.set_autocommit(False)
+        dropped = add.enqueue(1)
+        transaction.rollback()
+        kept = add.enqueue(1)
+        assert not stored(kept)
+        transaction.commit()
+        assert stored(kept) and not stored(dropped)
+        transaction.set_autocommit(True)
+
+        with transaction.atomic():
+            with raises(TypeError, "JSON"):
+                add.enqueue({1})
+            Order.objects.create(item="survives a refused argument")
+        assert Order.objects.count() == 1
+
+        with transaction.atomic():
+            connection.cursor().execute("SET TRANSACTION READ ONLY")
+            with raises(sooner.StoreError, "read-only"):
+                add.enqueue(1)
+            assert transaction.get_rollback()
+    """)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"CONN_MAX_AGE": None}, {"OPTIONS": {"pool": {"min_size": 1, "max_size": 1}}}]
+)
+def test_dead_connection_is_replaced_before_the_next_job(make_site, postgres, settings):
+    site = make_site(database=postgres_database(postgres, **settings), migrate=False)
+    site.worker("--slots", "1")
+    site.run("""
+        def pid_in(task):
+            result = finished(task.enqueue())
+            assert result.attempts == 1 and not result.errors, result
+            return result.return_value
+
+        for task in (backend_pid, abackend_pid):
+            first = pid_in(task)
+            if task is backend_pid:
+                assert pid_in(task) == first
+            connection.cursor().execute("SELECT pg_terminate_backend(%s, 30000)", [first])
+            assert pid_in(task) != first
+    """)
+
+
+def test_connection_ends_with_its_job_by_default(make_site, postgres):
+    site = make_site(database=postgres_database(postgres), migrate=False)
+    with (site.folder / "lab" / "tools.py").open("a") as file:
+        # Without receivers, an async job has no thread until it uses the ORM.
+        file.write("for signal in _NAMES: signal.disconnect(_note)")
+    site.worker()
+    site.run("""
+        def is_gone(pid):
+            with connection.cursor() as cursor:
+                cursor.execute("SELECT 1 FROM pg_stat_activity WHERE pid = %s", [pid])
+                return not cursor.fetchall()
+
+        for task in (backend_pid, abackend_pid):
+            pid = finished(task.enqueue()).return_value
+            wait_for(lambda: is_gone(pid))
+    """)
