@@ -87,6 +87,11 @@ def test_a_slot_kept_from_the_background_is_reserved():
     assert found == {"reserved": 7, "queued": 2}
 
 
+def test_a_slot_is_reserved_however_briskly_the_background_moves():
+    entries = [entry(99 - n, SWEEP, 0, n / 16, (n + 1) / 16) for n in range(100)]
+    assert causes_of_job_0(entries, [Worker(1, 0, 100, 2, reserve=1)]) == {"reserved": 99 / 16}
+
+
 def test_a_gate_on_one_worker_counts_only_while_that_worker_has_a_slot():
     entries = [
         entry(0, SWEEP, 0, 10, 11),

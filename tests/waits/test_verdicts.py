@@ -88,6 +88,14 @@ def test_a_backlog_of_tiny_jobs_is_saturation_though_the_slots_look_empty(lanes)
     assert lanes(lines)["0"].verdict == "saturated"
 
 
+def test_pauses_between_batches_of_tiny_jobs_are_no_hold_but_a_slow_pace_is(lanes):
+    batches = [attempt(f"j{n}", 0, n // 300 * 0.2 + n / 1e5, 1e-6, slots=8) for n in range(3000)]
+    assert lanes(batches)["0"].verdict == "saturated"
+    assert (
+        lanes(attempt(f"j{n}", 0, n / 10, 1e-6, slots=8) for n in range(300))["0"].verdict == "held"
+    )
+
+
 def test_waiting_behind_a_lower_lane_is_not_starvation(lanes):
     lines = [attempt(f"low{n}", 11 * n, 11 * n, 10, priority=-5) for n in range(30)]
     lines += [attempt(f"high{n}", 11 * n + 1, 11 * n + 10, 0.1) for n in range(30)]

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sooner.store import standing
-from sooner.store.records import AttemptRecord, Failure, State
+from sooner.store.records import RECORDED, AttemptRecord, Failure, State
 from sooner.store.standing import Standing
 from sooner.text import duration
 from sooner.waits.attribution import Attribution, Occupant
@@ -23,7 +23,7 @@ from sooner.waits.tables import count
 if TYPE_CHECKING:
     from sooner.store import Store
 
-_SILENT = 2.0  # seconds: a worker renews its lease at least once a second
+_SILENT = 3.0  # seconds: a worker renews its lease more often than this
 
 
 class Step(Struct):
@@ -193,6 +193,8 @@ def _obstacle(job: Standing, able: list[Worker], ledger: Ledger) -> str | None:
             return f"{key.scope} {key.name!r} is paused. Undo that with `{command}`."
     if able:
         return None
+    if job.task.startswith(RECORDED):
+        return f"no Celery worker is known to serve queue {job.queue!r} and this task."
     if not (live := _live(ledger)):
         return "no worker is running. Start one with `sooner worker MODULE:APP`."
     if not any(worker.serves(job.queue) for worker in live):

@@ -13,6 +13,7 @@ from sooner.waits.spans import Bools, Floats, Ints, Spans, Steps, edges_of, rows
 
 _NONE = Spans([], [])
 _TICK = 0.002  # logs round times to a millisecond, so one run can seem to overlap the next
+_STRIDE = 20  # starts on each side of a moment, which give its pace
 
 
 class Pool(NamedTuple):
@@ -145,8 +146,8 @@ class Slots:
             barred = Spans(attempts.start[low], attempts.end[low]).depth(at) >= (
                 slots - worker.reserve
             )
-        usable = room & ~closed
-        cells = (alive, alive & ~closed, usable & ~barred, usable & barred, room & closed)
+        free, reserved = room & ~closed & ~barred, alive & ~full & ~closed & barred
+        cells = (alive, alive & ~closed, free, reserved, room & closed)
         return _Offer(*(Spans.where(edges, chosen) for chosen in cells))
 
     def _turning_over(self, rows: Ints, at: Floats, full: Bools) -> Bools:
@@ -160,7 +161,10 @@ class Slots:
         following = starts.searchsorted(at, "right")
         start, ready = starts[following], np.append(attempts.ready[rows], 0)[following]
         backlog = (start - ready > floor) | np.roll(full, 1)
-        return np.asarray(backlog & (ready <= at) & (start - at <= floor / 4))
+        # Tiny jobs go in batches, so a longer gap is allowed where the pace around it is as brisk.
+        padded = np.pad(starts, _STRIDE, constant_values=(-np.inf, np.inf))
+        pace = (padded[following + 2 * _STRIDE] - padded[following]) / (2 * _STRIDE)
+        return np.asarray(backlog & (ready <= at) & (np.minimum(start - at, pace) <= floor / 4))
 
     def _infer_slots(self, worker: Worker) -> int:
         """Take the most jobs that ran at once, leaving out the peaks that clock error makes."""
