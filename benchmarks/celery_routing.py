@@ -24,7 +24,6 @@ from sooner.integrations.celery import install
 from sooner.scheduling.policies import Settings
 from sooner.traces.replay import Setup, replay
 from sooner.traces.shop import SLOTS, shop
-from sooner.traces.stand_ins import sleep
 from sooner.traces.trace import Trace
 from tests.brokers import RabbitMQ, Redis
 from tests.project import Worker
@@ -52,7 +51,7 @@ def celery_app(broker: str, folder: Path, routing: bool, keys: list[str]) -> Cel
 
     def run(row: int, seconds: float, size: float | None) -> None:
         start = time.time()
-        sleep(seconds, size)
+        time.sleep(seconds)
         with (folder / "runs").open("a") as file:
             file.write(f"{row} {start} {time.time()}\n")
 

@@ -10,7 +10,6 @@ from sooner.scheduling.kind import Kind
 from sooner.store.recorded import MAX_ATTEMPTS, Recorded, Run, Shift, Sighting, merged
 from sooner.store.records import NewJob, Retention, Selection, WorkerSpec
 from sooner.waits.stored import read_store
-from sooner.worker.lookout import Lookout
 
 KIND = Kind("q", 0, "celery:shop.work")
 SHIFT = Shift("celery@host", 1000)
@@ -70,15 +69,19 @@ def test_sightings_that_come_late_and_twice_are_merged_in_the_store(store, recor
     assert (len(ledger.attempts.job), len(ledger.workers), ledger.horizon) == (3, 1, 0)
 
 
-def test_no_worker_or_operator_can_take_a_recorded_job(store, recorded):
+def test_no_worker_or_operator_can_take_a_recorded_job(project, store, recorded):
     t = time.time() - 100
     recorded.record([seen("ready", t), seen("running", t, t), seen("failed", t, t, t, "failed")])
     before = store.jobs.counts()
-    lookout = Lookout(store, planner=None, estimator=None, queues=None, clock=time.time)
-    assert lookout.discover() == []  # and a worker claims only from the kinds that it has found
     assert store.upkeep.rescue(time.time()) == []
     assert store.control.retry(Selection()) == store.control.cancel(Selection()) == 0
-    assert store.jobs.counts() == before
+    shop = project.tasks("""
+        @app.task(queue="q")
+        def work(): ...
+    """)
+    shop.work.enqueue()
+    assert "celery:" not in project.drain()
+    assert store.jobs.counts() == {**before, "succeeded": 1}
 
 
 def test_pruning_takes_old_recorded_jobs_in_any_state_and_none_of_sooners_own(store, recorded):

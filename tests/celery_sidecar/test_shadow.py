@@ -1,6 +1,7 @@
 """What real Celery workers and producers leave in the store."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 from sooner.store.records import Selection
 from tests.servers import wait_for
 
+ROOT = Path(__file__).parents[2]
 TASKS = """
     from celery.exceptions import Reject
 
@@ -67,7 +69,11 @@ def test_every_way_that_a_task_ends_is_recorded(shop, pool, slots):
         flaky.apply_async(task_id="flaky")
         hand_back.apply_async(task_id="back")
         delegate.apply_async(task_id="delegate")
-        nap.apply_async(task_id="tomorrow", countdown=86400)
+        import datetime
+        os.environ["TZ"] = "JST-9"  # an ETA with no zone is in UTC all the same
+        time.tzset()
+        now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
+        nap.apply_async(task_id="tomorrow", eta=now + datetime.timedelta(days=1))
         nap.apply_async(task_id="soon", countdown=0.3)
         nap.apply(task_id="eager")
     """)
@@ -178,7 +184,7 @@ def test_other_apps_are_left_alone_and_odd_messages_are_recorded(shop):
 
 
 def test_the_example_goes_from_shadow_to_reports_to_sooners_own_worker(shop):
-    shutil.copytree(Path(__file__).parents[2] / "examples/celery", shop.folder, dirs_exist_ok=True)
+    shutil.copytree(ROOT / "examples/celery", shop.folder, dirs_exist_ok=True)
     shop.env["BROKER_URL"] = shop.broker.removesuffix("0") + "1"
     shop.worker("--concurrency", 2, app="shadow")
     shop.python("send.py", "shadow", "20")
@@ -198,3 +204,12 @@ def test_the_example_goes_from_shadow_to_reports_to_sooners_own_worker(shop):
     shop.sooner("worker", "migrated:app", "--burst")
     assert shop.store.jobs.count(Selection(task="migrated.email", states=("succeeded",))) == 1
     assert shop.count("ready") == 1  # the routed task still waits for Celery
+
+
+def test_the_pages_code_is_that_of_the_examples():
+    page = (ROOT / "docs/celery.md").read_text()
+    examples = [path.read_text() for path in (ROOT / "examples/celery").glob("*.py")]
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    assert len(blocks) == 3
+    for block in blocks:
+        assert any(block in example for example in examples), block

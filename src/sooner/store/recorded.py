@@ -295,7 +295,7 @@ class Recorded:
         with self._db.session() as session:
             ours = {row[0] for row in session.query(_KINDS) if row[1] is not None}
             runs = session.query(_RECENT, state="succeeded", since=0.0, limit=SAMPLE)
-            latest = dict(sorted(run[:2] for run in runs if run[0] in ours))
+            latest = {kind: ready_at for kind, ready_at, *_ in runs[::-1] if kind in ours}
             with session.transaction():
                 session.query(
                     _END_UNSEEN_RUNS, error=UNSEEN, grace=GRACE, worker=worker, active=list(active)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import msgspec
-from celery.utils.time import maybe_iso8601
+from celery.utils.time import maybe_iso8601, maybe_make_aware
 from msgspec import Meta, Struct
 
 from sooner.checks import MAX_NAME
@@ -35,7 +35,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     def new(cls, headers: Mapping[str, Any], queue: str) -> Self:
         now = time.time()
         eta = maybe_iso8601(headers.get("eta"))
-        return cls(now, max(now, eta.timestamp()) if eta else now, queue)
+        return cls(now, max(now, maybe_make_aware(eta).timestamp()) if eta else now, queue)
 
     @classmethod
     def of(cls, headers: Mapping[str, Any]) -> Self | None:
@@ -49,7 +49,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
 
     def kind(self, task: str) -> Kind:
         label, size = storable(self.label), size_bin(self.size)
-        return Kind(storable(self.queue), self.lane, recorded(task), label, size)
+        return Kind(storable(self.queue), self.lane, marked(task), label, size)
 
     def sighting(self, task: str, headers: Mapping[str, Any], arguments: bool) -> Sighting:
         """The message, as it waits."""
@@ -66,10 +66,10 @@ class Stamp(Struct, omit_defaults=True, gc=False):
 def job_id(headers: Mapping[str, Any]) -> str:
     """A task that replaces another takes over its id, but is a job of its own."""
     nesting = headers.get("replaced_task_nesting")
-    return recorded(f"{headers['id']}/{nesting}" if nesting else headers["id"])
+    return marked(f"{headers['id']}/{nesting}" if nesting else headers["id"])
 
 
-def recorded(name: object) -> str:
+def marked(name: object) -> str:
     return storable(f"{RECORDED}{name}")
 
 

@@ -10,7 +10,7 @@ from celery.worker import state
 from sooner.integrations.celery import brokers
 from sooner.integrations.celery.knowledge import ROUTING, SHADOW, Knowledge
 from sooner.integrations.celery.settings import Settings
-from sooner.integrations.celery.stamp import job_id, recorded, storable
+from sooner.integrations.celery.stamp import job_id, marked, storable
 from sooner.store.recorded import GRACE, Recorded, Shift
 from sooner.store.records import WorkerSpec
 
@@ -41,23 +41,23 @@ class Watch:
                 log.warning("Sooner: routing will gain less than it could: %s", warning)
             self._routing = len(self._barred) < len(queues)
 
-    def __call__(self, store: Recorded, knowledge: Knowledge, *, last: bool) -> None:
+    def __call__(self, recorded: Recorded, knowledge: Knowledge, *, last: bool) -> None:
         now = time.monotonic()
         if last or now - self._renewed_at >= RENEW_SECONDS:
-            store.renew(self._shift, self._spec(), 0.0 if last else LEASE)
+            recorded.renew(self._shift, self._spec(), 0.0 if last else LEASE)
             if now - self._renewed_at >= LEASE:  # others may have been kept away too
                 self._sweep_at = now + GRACE
             self._renewed_at = now
         if last:
             return
-        store.store.upkeep.promote()
+        recorded.store.upkeep.promote()
         if self._routing:
             knowledge.wanted = True
-            if store.take_turn("cut", CUT_SECONDS):
-                knowledge.post_cuts(store, self._barred)
+            if recorded.take_turn("cut", CUT_SECONDS):
+                knowledge.post_cuts(recorded, self._barred)
         if now >= self._sweep_at:
             active = [job_id(request.request_dict) for request in list(state.requests.values())]
-            store.end_unseen(self._shift, active)
+            recorded.end_unseen(self._shift, active)
             self._sweep_at = now + GRACE
 
     def _spec(self) -> WorkerSpec:
@@ -68,7 +68,7 @@ class Watch:
         return WorkerSpec(
             self._shift.name,
             queues=tuple(map(storable, list(app.amqp.queues.consume_from))),
-            tasks=tuple(map(recorded, list(app.tasks))),
+            tasks=tuple(map(marked, list(app.tasks))),
             slots=getattr(consumer.controller, "max_concurrency", 0) or self._slots,
             policy=ROUTING if self._routing else SHADOW,
         )

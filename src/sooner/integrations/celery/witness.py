@@ -88,12 +88,12 @@ class Witness:
         stamp = Stamp.of(vars(request))
         if stamp and stamp.shift and not request.is_eager and self._owns(task.app):
             run = Run(stamp.ready_at, max(time.time(), stamp.ready_at))
-            request.sooner_run = (self, stamp, run.started_at, time.monotonic())
+            request.sooner_run = (id(self), stamp, run.started_at, time.monotonic())
             self._note(stamp, task.name, vars(request), run)
 
     def _finish(self, task: Any, state: str | None, retval: object, **_: object) -> None:
         witness, stamp, started_at, began = task.request.get("sooner_run", (None,) * 4)
-        if witness is self and state:  # with no state it is being killed, which its parent tells
+        if witness == id(self) and state:  # with no state it is being killed, as its parent tells
             finished_at = started_at + time.monotonic() - began
             ending, error = _ending(state, retval)
             run = Run(stamp.ready_at, started_at, finished_at, None, ending, self._failure(error))
