@@ -21,7 +21,7 @@ from tests.brokers import Redis
 from tests.servers import Postgres
 
 ROOT = Path(__file__).resolve().parents[2]
-PATIENCE = 60.0  # seconds in which no job runs, before a trial counts as stalled
+PATIENCE = 30.0  # seconds in which no job runs, before a trial counts as stalled
 
 
 class Failed(Exception):
@@ -105,7 +105,7 @@ class Trial(ExitStack):
         return sum(process.memory_info().rss for process in self.tree()) / 1e6
 
     def wait(self, done: Callable[[], object], every: float = 0.005) -> None:
-        ran, deadline = -1, time.monotonic() + PATIENCE
+        ran, deadline = 0, time.monotonic() + PATIENCE
         while not done():
             if any(process.poll() is not None for process in self._started):
                 raise self.failure("a worker ended")

@@ -59,7 +59,8 @@ class Contest:
         except (Failed, threading.BrokenBarrierError) as error:
             heat.start_line.abort()
             self.failures.append(f"{measure} of {contender}")
-            print(f"{self.failures[-1]} failed: {error}", file=sys.stderr)
+            cause = error if isinstance(error, Failed) else "another contender did not start"
+            print(f"{measure} of {contender} failed: {cause}", file=sys.stderr)
 
     def print_figures(self) -> None:
         rows = [

@@ -91,7 +91,6 @@ _HUEY = Contender(
     worker="-m huey.bin.huey_consumer {module}.app --quiet",
     drain=Tuning(options="--workers 1"),
     pick_up=Tuning(options="--workers 1"),
-    shop=Tuning(options="--workers 4"),
 )
 CONTENDERS = (
     _SOONER,
@@ -109,7 +108,7 @@ CONTENDERS = (
         jobs=2_000,
         worker="-c 'from taskito.cli import main; main()' worker --app {module}:app",
     ),
-    replace(_HUEY, name="huey-redis", engine="redis", synced=False),
+    replace(_HUEY, name="huey-redis", engine="redis", synced=False, shop=Tuning(options="-w 4")),
     Contender(
         name="dramatiq",
         library="dramatiq",

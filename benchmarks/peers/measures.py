@@ -35,6 +35,7 @@ TITLES = {
     "idle": "Pick-up p50 after 10 s idle, ms",
     "idle-cpu": "Worker's CPU while idle, % of a core",
     "shop": "Mean latency on the shop workload, ms",
+    "shop-late": "Of that, until enqueue returned, ms",
     "import": "Import, ms",
 }
 
@@ -173,15 +174,16 @@ def shop(heat: Heat) -> Figures:
     with Run(heat, len(trace) + 1, BENCHMARK_SHOP_TASKS=" ".join(trace.keys)) as run:
         run.warm_up(heat.contender.shop)
         heat.start_line.wait()
-        began = run.ask("play", list(zip(*columns, strict=True)))
+        began, late = run.ask("play", list(zip(*columns, strict=True)))
         run.wait_for_all()
         yield "shop", 1000 * float(np.mean(run.stamps[:-1] - began - trace.arrivals))
+        yield "shop-late", 1000 * late  # more than a few means that the machine was too busy
 
 
 def import_time(heat: Heat) -> Figures:
     """Importing the class that an application starts from, in a new interpreter."""
     timed = f"t = time.perf_counter(); {heat.contender.imports}; print(time.perf_counter() - t)"
-    for _ in range(heat.sized(2)):
+    for _ in range(heat.sized(3)):
         yield "import", 1000 * float(heat.contender.evaluate(f"import time; {timed}"))
 
 

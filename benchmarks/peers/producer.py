@@ -43,13 +43,14 @@ class Producer:
         await call(self._app.enqueue[task], number)
         return began
 
-    async def play(self, arrivals: list[tuple[float, str, float, float | None]]) -> float:
-        """Enqueue each job at its time, and return when the clock started."""
-        began = time.monotonic()
+    async def play(self, arrivals: list[tuple[float, str, float, float | None]]) -> list[float]:
+        """Enqueue each job at its time. Return when the clock started, and the mean lateness."""
+        began, late = time.monotonic(), 0.0
         for number, (at, task, seconds, size) in enumerate(arrivals):
             time.sleep(max(0.0, began + at - time.monotonic()))
             await call(self._app.enqueue[task], number, seconds, size)
-        return began
+            late += time.monotonic() - began - at
+        return [began, late / len(arrivals)]
 
     async def unsettled(self) -> int:
         return await call(self._app.unsettled)
