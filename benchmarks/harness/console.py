@@ -35,9 +35,14 @@ def parser_for(doc: str, measures: Mapping[str, Callable[..., object]]) -> argpa
         "measures", nargs="*", type=one_of(measures), default=list(measures), help="default: all"
     )
     parser.add_argument("--size", type=float, default=1.0, help="a factor on every count and span")
-    # Workers and servers are in sessions of their own, so only unwinding stops them.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
+    signal.signal(signal.SIGTERM, _unwind)
     return parser
+
+
+def _unwind(*_: object) -> None:
+    """Workers and servers are in sessions of their own, so only unwinding stops them."""
+    signal.signal(signal.SIGTERM, lambda *_: None)  # `timeout` sends two
+    sys.exit("stopped")
 
 
 def one_of(names: Iterable[str]) -> Callable[[str], str]:
