@@ -63,3 +63,14 @@ def test_the_node_producer_and_consumer_work_together(local):
     printed = subprocess.run(producer, env=env, capture_output=True, text=True, timeout=120)
     lines = ["desserts", "failed: there is nothing to reverse", "😀éd"]
     assert printed.stdout.splitlines() == lines, printed.stderr
+
+
+def test_behind_a_proxy_links_keep_the_stripped_prefix(local):
+    server, link = command(local, "--root-path", "queue/")
+    with Client(link, token=None) as browser:
+        proxied = {"X-Forwarded-Proto": "https"}
+        welcome = browser.get("/jobs", params={"token": TOKEN}, headers=proxied)
+    assert welcome.headers["location"] == "/queue/jobs"
+    assert {"Path=/queue", "Secure"} <= set(welcome.headers["set-cookie"].split("; "))
+    server.terminate()
+    assert server.wait(60) == 0
