@@ -73,18 +73,49 @@ def test_running_jobs_raise_the_estimate_before_any_ends():
     assert estimator.estimate(A, 110) == approx(1)
 
 
+def restart(estimator):
+    stored, estimator = estimator.unshared(), Estimator()
+    for name, history in stored.items():
+        estimator.adopt(name, history)
+    return estimator
+
+
 @pytest.mark.parametrize("restarted", [False, True])
-def test_new_size_borrows_from_its_task_and_new_task_from_all_jobs(restarted):
-    estimator = taught([100.0])
-    estimator.learn(B, [1.0])
+def test_new_label_borrows_from_its_task_and_new_task_from_other_tasks_first_runs(restarted):
+    estimator = taught([100.0] * 50)
+    estimator.learn(B, [2.0])
     if restarted:
-        stored, estimator = estimator.unshared(), Estimator()
-        for name, history in stored.items():
-            estimator.adopt(name, history)
-    assert estimator.estimate(kind("a", size_bin=7), 0) == approx(100)
-    assert estimator.estimate(kind("c"), 0) == approx(10)
-    assert estimator.known(kind("a", size_bin=7))
+        estimator = restart(estimator)
+    assert estimator.estimate(kind("a", label="x", size_bin=7), 0) == approx(100)
+    assert estimator.estimate(kind("c"), 0) == approx(51)
+    assert estimator.known(kind("a", label="x", size_bin=7))
     assert not estimator.known(kind("c"))
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_new_size_scales_the_nearest_known_size_by_at_most_eight(restarted):
+    estimator = Estimator()
+    estimator.learn(kind("a", size_bin=10), [8.0])
+    estimator.learn(kind("a", size_bin=20), [1000.0])
+    if restarted:
+        estimator = restart(estimator)
+    estimates = [estimator.estimate(kind("a", size_bin=n), 0) for n in (0, 9, 12, 19, 1024)]
+    assert estimates == approx([1, 4, 32, 500, 8000])
+
+
+def test_every_fall_of_an_estimate_is_announced():
+    rng, estimator, announced = random.Random(0), Estimator(), set()
+    estimator.subscribe(0, announced.add)
+    kinds = [kind(t, label=x, size_bin=n) for t in "abcdef" for x in "xy" for n in (-1, 1, 2, 5)]
+    for _ in range(150):
+        before = {k: estimator.estimate(k, 0) for k in kinds}
+        announced.clear()
+        seconds = rng.lognormvariate(0, 3)
+        if rng.random() < 0.3:
+            estimator.adopt(rng.choice(kinds), History(runs=5, weight=1, seconds=seconds))
+        else:
+            estimator.learn(rng.choice(kinds), [seconds])
+        assert {k for k in kinds if estimator.estimate(k, 0) < before[k]} <= announced
 
 
 def test_a_run_cut_short_raises_the_estimate_or_leaves_it():
@@ -110,7 +141,7 @@ def test_churn_forgets_idle_kinds_and_keeps_busy_and_running_ones(monkeypatch):
     estimator, run = Estimator(), Run(B, 0, 0)
     estimator.started(run)
     for n in range(2000):
-        estimator.learn(kind(f"task{n}"), [1.0])
+        estimator.learn(kind(f"task{n}", size_bin=3), [1.0])
         estimator.learn(A, [50.0])
     assert estimator.estimate(B, 1000) > 1000
     estimator.stopped(run)
@@ -118,3 +149,4 @@ def test_churn_forgets_idle_kinds_and_keeps_busy_and_running_ones(monkeypatch):
     assert len(news) <= 100
     assert news[A].runs == 2000
     assert not estimator.known(kind("task0"))
+    assert estimator.estimate(kind("task1999", size_bin=4), 0) == approx(2)

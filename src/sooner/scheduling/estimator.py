@@ -5,36 +5,22 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct, field
 
+from sooner.scheduling.borrowing import Pool, Sizes
 from sooner.scheduling.history import DECAY, History
-from sooner.scheduling.kind import Kind
+from sooner.scheduling.kind import NO_SIZE, Kind, unsized
 from sooner.scheduling.policy import Run
 
 __all__ = ["Estimator", "History"]
 
 MAX_KINDS = 50_000  # past this, the half that was least recently taught is forgotten
-POOL_RUNS = 200  # how many runs a task's mean, and the mean of all jobs, look back on
-POOL_DRIFT = 1.25
 SCORED = 16  # how many runs of a batch its prediction is scored against
-SHORTEST = 1e-6  # a geometric mean cannot take a zero
-
-
-class Pool(Struct, eq=False):
-    """A mean that kinds with no history borrow: their task's, or else that of all jobs.
-
-    What it lends moves in steps, so that its borrowers tie and need seldom be ranked again.
-    """
-
-    runs: int = 0
-    mean: float = 0.0
-    lent: float = 0.0
-    lent_at: int = 0  # `runs`, when `lent` last moved
-    borrowers: set[Kind] = field(default_factory=set)
 
 
 class Tally(Struct, eq=False, gc=False):
     """All that is known of one kind."""
 
     task: Pool
+    sizes: Sizes | None  # None if it has no size hint
     shared: History = field(default_factory=History)
     unshared: History = field(default_factory=History)
     weight: float = 0.0  # this and `seconds` are of the shared history followed by the unshared
@@ -51,7 +37,9 @@ class Estimator:
     def __init__(self) -> None:
         self._tallies: dict[Kind, Tally] = {}
         self._tasks: dict[str, Pool] = {}
-        self._all = Pool()  # its mean is of logarithms
+        self._sizes: dict[Kind, Sizes] = {}
+        self._newcomers = Pool()  # of each task's first run: new tasks are not like common ones
+        self._lessons = 0  # a clock for `taught_at`
         self._unshared: dict[Kind, Tally] = {}
         self._subscribers: dict[int, list[Callable[[Kind], object]]] = {}
         self._observers: list[Callable[[Kind, Sequence[float]], object]] = []
@@ -77,7 +65,9 @@ class Estimator:
             used = 0.0
         if tally.weight:
             return (tally.seconds + used) / tally.weight
-        return (tally.task if tally.task.runs else self._all).lent + used
+        if tally.sizes is not None and tally.sizes.means:
+            return tally.sizes.lend(kind.size_bin) + used
+        return (tally.task if tally.task.runs else self._newcomers).lent + used
 
     def known(self, kind: Kind) -> bool:
         """Whether the kind or its task has had a successful run."""
@@ -139,9 +129,8 @@ class Estimator:
         new_runs = history.runs - tally.shared.runs
         tally.shared = history
         whole = history.followed_by(tally.unshared)
-        tally.weight, tally.seconds = whole.weight, whole.seconds
-        tally.taught_at = self._all.runs
-        self._announce(kind)
+        if whole.weight:
+            self._teach(kind, tally, whole.weight, whole.seconds)
         if new_runs > 0 and history.mean is not None:
             self._pool(tally.task, min(new_runs, math.ceil(history.weight)), history.mean)
 
@@ -163,28 +152,28 @@ class Estimator:
         if miss is not None:
             news.predicted_seconds += seconds
             news.missed_seconds += weight * miss
-        tally.weight = tally.weight * kept + weight
-        tally.seconds = tally.seconds * kept + seconds
-        tally.taught_at = self._all.runs
+        self._teach(kind, tally, tally.weight * kept + weight, tally.seconds * kept + seconds)
+
+    def _teach(self, kind: Kind, tally: Tally, weight: float, seconds: float) -> None:
+        if not tally.weight:
+            self._stop_borrowing(kind, tally)
+        tally.weight, tally.seconds = weight, seconds
+        tally.taught_at = self._lessons = self._lessons + 1
         self._announce(kind)
+        if (sizes := tally.sizes) is not None:
+            sizes.means[kind.size_bin] = seconds / weight
+            for borrower in sizes.borrowers:
+                self._announce(borrower)
 
     def _pool(self, task: Pool, count: int, mean: float) -> None:
-        everything = self._all
-        for pool, value in (task, mean), (everything, math.log(mean + SHORTEST)):
-            pool.runs += count
-            pool.mean += (value - pool.mean) * count / min(pool.runs, POOL_RUNS + count)
-        self._lend(task, task.mean)
-        self._lend(everything, math.exp(everything.mean))
-
-    def _lend(self, pool: Pool, mean: float) -> None:
-        if pool.lent_at and pool.lent <= mean * POOL_DRIFT and mean <= pool.lent * POOL_DRIFT:
-            return
-        if pool.lent_at and pool.runs - pool.lent_at < len(pool.borrowers) / 8:
-            return  # too few runs to pay for ranking every borrower again
-        pool.lent, pool.lent_at = mean, pool.runs
-        pool.borrowers = {kind for kind in pool.borrowers if not self._tallies[kind].weight}
-        for kind in pool.borrowers:
-            self._announce(kind)
+        if not task.runs:
+            self._newcomers.borrowers -= task.borrowers
+            if self._newcomers.add(1, mean):
+                for borrower in self._newcomers.borrowers:
+                    self._announce(borrower)
+        if task.add(count, mean):
+            for borrower in task.borrowers:
+                self._announce(borrower)
 
     def _announce(self, kind: Kind) -> None:
         for changed in self._subscribers.get(kind.priority, ()):
@@ -194,19 +183,29 @@ class Estimator:
         if len(self._tallies) >= MAX_KINDS:
             self._forget()
         task = self._tasks.get(kind.task) or self._tasks.setdefault(kind.task, Pool())
+        tally = self._tallies[kind] = Tally(task, None, taught_at=self._lessons)
         task.borrowers.add(kind)
-        self._all.borrowers.add(kind)
-        tally = self._tallies[kind] = Tally(task, taught_at=self._all.runs)
+        if not task.runs:
+            self._newcomers.borrowers.add(kind)
+        if kind.size_bin != NO_SIZE:
+            tally.sizes = self._sizes.setdefault(unsized(kind), Sizes())
+            tally.sizes.borrowers.add(kind)
         return tally
 
+    def _stop_borrowing(self, kind: Kind, tally: Tally) -> None:
+        for lender in tally.sizes, tally.task, self._newcomers:
+            if lender is not None:
+                lender.borrowers.discard(kind)
+
     def _forget(self) -> None:
-        idle = [kind for kind, tally in self._tallies.items() if not tally.running]
-        idle.sort(key=lambda kind: self._tallies[kind].taught_at)
+        tallies = self._tallies
+        idle = [kind for kind, tally in tallies.items() if not tally.running]
+        idle.sort(key=lambda kind: tallies[kind].taught_at)
         for kind in idle[: MAX_KINDS // 2]:
-            self._tallies.pop(kind).task.borrowers.discard(kind)
-            self._all.borrowers.discard(kind)
+            self._stop_borrowing(kind, tallies.pop(kind))
             self._unshared.pop(kind, None)
-        self._tasks = {kind.task: tally.task for kind, tally in self._tallies.items()}
+        self._tasks = {kind.task: tally.task for kind, tally in tallies.items()}
+        self._sizes = {unsized(kind): tally.sizes for kind, tally in tallies.items() if tally.sizes}
 
 
 def _typical_miss(seconds: Sequence[float], mean: float, predicted: float) -> float:

@@ -1,12 +1,11 @@
-"""Equal slot time for each key."""
+"""Equal slot time for each key: a kind without its size bin."""
 
 import math
 
 from sooner.scheduling.estimator import MAX_KINDS, Estimator
 from sooner.scheduling.fifo import Fifo
-from sooner.scheduling.kind import Kind
+from sooner.scheduling.kind import Kind, unsized
 from sooner.scheduling.policy import Run
-from sooner.scheduling.predictor import key_of
 from sooner.scheduling.ranking import Ranking
 
 
@@ -27,7 +26,7 @@ class Fair(Fifo):
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
         self.heads.put(kind, ready_at)
-        key = key_of(kind)
+        key = unsized(kind)
         line = self._lines.get(key) or self._lines.setdefault(key, Ranking())
         line.put(kind, ready_at)
         if not line.order:
@@ -42,7 +41,7 @@ class Fair(Fifo):
         return super().reach(kind) if len(self._lines) == 1 else -math.inf
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
-        key = key_of(kind)
+        key = unsized(kind)
         self._floor = max(self._floor, self._clocks[key])
         advance = count * self._estimate(kind, -math.inf)
         self._advances[key] = self._advances.get(key, 0.0) + advance
@@ -50,10 +49,10 @@ class Fair(Fifo):
         self.set_head(kind, head)
 
     def started(self, run: Run) -> None:
-        run.note = self._advances.pop(key_of(run.kind), 0.0)
+        run.note = self._advances.pop(unsized(run.kind), 0.0)
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
-        self._charge(key_of(run.kind), seconds - run.note)
+        self._charge(unsized(run.kind), seconds - run.note)
         if len(self._clocks) > len(self._lines) + MAX_KINDS:
             self._clocks = {key: self._clocks[key] for key in self._lines}
             self._advances.clear()

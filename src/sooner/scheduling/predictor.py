@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from sooner.scheduling.estimator import MAX_KINDS, Estimator
-from sooner.scheduling.kind import NO_SIZE, Kind
+from sooner.scheduling.kind import Kind, unsized
 
 SHORT, MIDDLE, LONG = range(3)
 BINS, LOWEST, HIGHEST = 48, 0.001, 600.0
@@ -15,11 +15,6 @@ DECAY = 0.995
 ENOUGH_RUNS = 20
 WIDEST = 16  # a key whose p99 is over this many medians is unpredictable
 IDLE = 1800.0
-
-
-def key_of(kind: Kind) -> Kind:
-    """Harbinger has no size hints: its key is the kind without one."""
-    return Kind(kind.queue, kind.priority, kind.task, kind.label, NO_SIZE)
 
 
 class Histogram:
@@ -50,7 +45,7 @@ class Histogram:
 
 
 class Predictor:
-    """Kept in memory only, as Harbinger's is."""
+    """Like Harbinger's, it is kept in memory only, and its keys have no size hints."""
 
     def __init__(self, estimator: Estimator) -> None:
         self.now = -math.inf  # when the runs that it hears of ended
@@ -60,7 +55,7 @@ class Predictor:
 
     def predict(self, kind: Kind, ready_at: float) -> tuple[int, float]:
         """The tier and the run time of a job that became ready at `ready_at`."""
-        key = self._keys.get(key_of(kind))
+        key = self._keys.get(unsized(kind))
         low, typical, high = self._all.quantiles(1 / 3, 1 / 2, 2 / 3)
         if key is None or not key.usable_at <= ready_at < key.active_at + IDLE:
             return MIDDLE, typical
@@ -74,7 +69,7 @@ class Predictor:
         if len(self._keys) >= MAX_KINDS:
             recent = sorted(self._keys.items(), key=lambda item: item[1].active_at)
             self._keys = dict(recent[MAX_KINDS // 2 :])
-        name = key_of(kind)
+        name = unsized(kind)
         key = self._keys.get(name) or self._keys.setdefault(name, Histogram())
         for one in seconds:
             key.add(one)

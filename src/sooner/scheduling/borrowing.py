@@ -1,0 +1,48 @@
+"""What a kind with no history of its own borrows."""
+
+from msgspec import Struct, field
+
+from sooner.scheduling.kind import Kind
+
+POOL_RUNS = 200  # how many runs a pool looks back on
+POOL_DRIFT = 1.25
+# Run time is taken to follow size for this many doublings. Any further, and a small job with a
+# fixed cost could pass for a tiny one.
+DOUBLINGS = 3
+
+
+class Pool(Struct, eq=False):
+    """A mean of recent runs.
+
+    What it lends moves in steps, so that its borrowers tie and need seldom be ranked again.
+    """
+
+    runs: int = 0
+    mean: float = 0.0
+    lent: float = 0.0
+    lent_at: int = 0  # `runs`, when `lent` last moved
+    borrowers: set[Kind] = field(default_factory=set)
+
+    def add(self, count: int, mean: float) -> bool:
+        """Take in `count` runs. Return True if that changes what is lent."""
+        runs = self.runs = self.runs + count
+        span = POOL_RUNS + count
+        mean = self.mean = self.mean + (mean - self.mean) * count / (runs if runs < span else span)
+        if self.lent_at and self.lent <= mean * POOL_DRIFT and mean <= self.lent * POOL_DRIFT:
+            return False
+        if self.lent_at and runs - self.lent_at < len(self.borrowers) / 8:
+            return False  # too few runs to pay for ranking every borrower again
+        self.lent, self.lent_at = mean, runs
+        return True
+
+
+class Sizes(Struct, eq=False):
+    """Kinds that differ only in their size bin."""
+
+    means: dict[int, float] = field(default_factory=dict)  # of the bins that have a history
+    borrowers: set[Kind] = field(default_factory=set)
+
+    def lend(self, size_bin: int) -> float:
+        """The mean of the nearest bin, scaled by size."""
+        _, nearest = min((abs(size_bin - other), other) for other in self.means)
+        return self.means[nearest] * 2.0 ** max(-DOUBLINGS, min(size_bin - nearest, DOUBLINGS))
