@@ -1,6 +1,7 @@
 """Higher priorities first, and a share of slot time for the lanes that wait behind them."""
 
 import math
+from bisect import insort
 from collections.abc import Callable
 
 from msgspec import Struct, field
@@ -14,6 +15,7 @@ from sooner.scheduling.policy import Policy, Run
 class Lane(Struct, eq=False):
     priority: int
     policy: Fifo
+    waiting: bool = False
     running: int = 0
     granted: set[Run] = field(default_factory=set)  # runs that started while a higher lane waited
     owed: float = 0.0  # slot time; negative once it has had more than its share
@@ -37,22 +39,30 @@ class Lanes(Policy):
         self._policy = policy
         self._estimator = estimator
         self._share = share
-        self._lanes: dict[int, Lane] = {}  # highest first
-        self._only: Lane | None = None  # most workers only ever see one lane, and keep no account
-        self._now = -math.inf
+        self._lanes: dict[int, Lane] = {}
+        self._waiting: list[Lane] = []  # highest first
+        # The lanes that wait behind another, or have yet to pay for it. Mostly there are none.
+        self._accounts: set[Lane] = set()
+        self._running = 0
+        self._now = math.inf  # until the first pick
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
         lane = self._lanes.get(kind.priority) or self._open(kind.priority)
         lane.policy.set_head(kind, ready_at)
+        if lane.waiting == (not lane.policy.heads.order):
+            self._flip(lane)
 
     def pick(self, now: float, background: bool = True) -> Kind | None:
         """With `background` false, negative priorities are left out."""
-        lane = self._only
-        if lane is not None:
-            return lane.policy.pick(now) if background or lane.priority >= 0 else None
-        self._advance(now)
-        waiting = [lane for lane in self._waiting() if background or lane.priority >= 0]
-        return self._choose(waiting, now).policy.pick(now) if waiting else None
+        waiting = self._waiting
+        if self._accounts:
+            self._advance(now)
+        self._now = now
+        if not background:
+            waiting = [lane for lane in waiting if lane.priority >= 0]
+        if len(waiting) > 1:
+            return self._choose(waiting, now).policy.pick(now)
+        return waiting[0].policy.pick(now) if waiting else None
 
     def reach(self, kind: Kind) -> float:
         lane = self._lanes[kind.priority]
@@ -60,38 +70,45 @@ class Lanes(Policy):
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
         lane = self._lanes[kind.priority]
-        if self._only is None and self._behind(lane):
+        if self._accounts and self._behind(lane):
             known = self._estimator.known(kind)
             lane.taken += count * self._estimator.estimate(kind, now) if known else math.inf
         lane.policy.take(kind, count, head, now)
+        if not lane.policy.heads.order:
+            self._flip(lane)
 
     def started(self, run: Run) -> None:
         lane = self._lanes.get(run.kind.priority) or self._open(run.kind.priority)
-        if self._only is None:
+        if self._accounts:
             self._advance(run.started_at)
-            if self._behind(lane):
-                lane.granted.add(run)
+        self._now = run.started_at
+        if self._behind(lane):
+            lane.granted.add(run)
+            self._accounts.add(lane)
         lane.running += 1
+        self._running += 1
         lane.policy.started(run)
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         lane = self._lanes[run.kind.priority]
-        if self._only is None:
+        if self._accounts:
             self._advance(now)
             if unseen := seconds - (now - run.started_at):
                 self._earn(unseen)
-                lane.spend(*((unseen, 0.0) if run in lane.granted else (0.0, unseen)))
+                if lane in self._accounts:
+                    lane.spend(*((unseen, 0.0) if run in lane.granted else (0.0, unseen)))
                 self._lapse()
             lane.granted.discard(run)
+        self._now = now
         lane.running -= 1
+        self._running -= 1
         lane.policy.stopped(run, now, seconds)
 
     def _choose(self, waiting: list[Lane], now: float) -> Lane:
         # However much it is owed, a lane holds no more than its share of the slots, rounded up.
-        slots = 1 + sum(lane.running for lane in self._lanes.values())
-        most = slots * self._share_among(len(waiting) - 1)
+        most = (1 + self._running) * self._share_among(len(waiting) - 1)
         due = [lane for lane in waiting[1:] if lane.owed > lane.taken and lane.running < most]
-        return max(due, key=lambda lane: lane.owed, default=waiting[0])
+        return max(due, key=lambda lane: lane.owed) if due else waiting[0]
 
     def _share_among(self, lanes: int) -> float:
         """Many lower lanes split half of the time, so as not to starve the highest."""
@@ -99,36 +116,41 @@ class Lanes(Policy):
 
     def _advance(self, now: float) -> None:
         if now != self._now:
-            passed = now - self._now if self._now > -math.inf else 0.0
-            self._now = now
-            self._earn(passed * sum(lane.running for lane in self._lanes.values()))
-            for lane in self._lanes.values():
+            passed = now - self._now if self._now < math.inf else 0.0
+            self._earn(passed * self._running)
+            for lane in self._accounts:
                 lane.taken = 0.0
-                granted = len(lane.granted)
-                lane.spend(passed * granted, passed * (lane.running - granted))
+                if lane.running:
+                    granted = len(lane.granted)
+                    lane.spend(passed * granted, passed * (lane.running - granted))
             self._lapse()
 
     def _earn(self, seconds: float) -> None:
-        earned = seconds * self._share_among(len(self._waiting()) - 1)
-        for lane in self._lanes.values():
+        earned = seconds * self._share_among(len(self._waiting) - 1)
+        for lane in self._accounts:
             lane.owed += earned
 
     def _lapse(self) -> None:
-        behind = self._waiting()[1:]
-        for lane in self._lanes.values():
-            if lane.owed > 0 and lane not in behind:
+        for lane in self._accounts.difference(self._waiting[1:]):
+            if lane.owed >= 0:
                 lane.owed = 0.0
-
-    def _waiting(self) -> list[Lane]:
-        return [lane for lane in self._lanes.values() if lane.policy.heads.order]
+                if not lane.granted and not lane.taken:
+                    self._accounts.remove(lane)
 
     def _behind(self, lane: Lane) -> bool:
-        return any(other.priority > lane.priority for other in self._waiting())
+        return bool(self._waiting) and self._waiting[0].priority > lane.priority
+
+    def _flip(self, lane: Lane) -> None:
+        """The lane has begun to wait, or has run dry."""
+        lane.waiting = not lane.waiting
+        if lane.waiting:
+            insort(self._waiting, lane, key=lambda lane: -lane.priority)
+            self._accounts.update(self._waiting[1:])
+        else:
+            self._waiting.remove(lane)
 
     def _open(self, priority: int) -> Lane:
-        lane = Lane(priority, self._policy(priority))
-        self._lanes = dict(sorted({**self._lanes, priority: lane}.items(), reverse=True))
-        self._only = lane if len(self._lanes) == 1 else None
+        lane = self._lanes[priority] = Lane(priority, self._policy(priority))
         return lane
 
 
