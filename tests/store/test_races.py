@@ -4,15 +4,23 @@ import os
 import random
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+import pytest
+
 from sooner.errors import JobNotFound
-from sooner.store.exchange import Order
+from sooner.store.exchange import Order, _claim
 from sooner.store.records import FINAL_STATES, Limit, Line
+from tests.servers import wait_for
 from tests.store.driver import HOUR, at_once, ids, job, these
 
 ROUNDS = int(os.environ.get("SOONER_ROUNDS", 1))
+
+_KEEPS_ONE_WAITING = """
+    SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))
+"""
 
 
 def test_a_child_added_as_its_parents_end_is_released_exactly_once(jobs, store):
@@ -50,6 +58,27 @@ def test_cancel_is_true_exactly_when_the_job_ends_cancelled(jobs):
             partial(jobs.cancel, id), lambda claims=claims: jobs.end(claims or jobs.claim())
         )
         assert jobs[id].state == ("cancelled" if cancelled else "succeeded")
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_cancel_that_meets_a_claim_and_then_its_outcomes_is_no_deadlock(jobs, store):
+    def waiting():
+        return jobs.query("SELECT count(*) FROM pg_locks WHERE NOT granted")[0][0]
+
+    older = jobs.start("older")
+    store.enqueue([job("newer"), job("last")])
+    with ThreadPoolExecutor() as pool, store.db.session() as other:
+        with other.transaction(lock=False):
+            other.query("SELECT 1 FROM sooner.job WHERE id = 'last' {for update}")
+            with store.db.session() as claimer, claimer.transaction(lock=False):
+                claims = _claim(claimer, Order(jobs.worker), jobs.lines(1), limited=False)
+                cancelled = pool.submit(jobs.cancel, "older", "newer", "last")
+                wait_for(waiting)
+            wait_for(lambda: other.query(_KEEPS_ONE_WAITING))
+            ended = pool.submit(jobs.end, [older, *claims])
+            wait_for(lambda: waiting() == 2)
+        assert (cancelled.result(), ended.result()) == (3, 2)
+    assert jobs.counts() == {"cancelled": 3}
 
 
 def test_a_late_outcome_and_a_rescue_do_not_both_win(jobs, store):

@@ -19,6 +19,7 @@ _OURS = f"""
         <> '{RECORDED}'
 """
 _RECHECK = "SELECT seq, enqueued_at, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
+_LOCK = "SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} ORDER BY seq {for update}"
 _STOP_RUNNING = """
     UPDATE sooner.job SET cancelling = TRUE, linked = TRUE
     WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
@@ -111,6 +112,8 @@ class Control:
 
 
 def _cancel(session: Session, seqs: list[int]) -> int:
+    # In one pass and in order, as outcomes do. Two passes could deadlock with a worker.
+    session.query(_LOCK, seqs=seqs)
     ended = dependencies.end_waiting(session, dict.fromkeys(seqs, _CANCELLED), "cancelled")
     stopping = session.query(_STOP_RUNNING, seqs=seqs)
     session.news.look = bool(stopping)

@@ -35,6 +35,16 @@ _CLOSE_EDGES = """
         (SELECT state FROM sooner.job WHERE seq = parent),
         (SELECT id FROM sooner.job WHERE seq = parent)
 """
+_DESCENDANTS = """
+    WITH RECURSIVE doomed (seq) AS (
+        SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT}
+        UNION
+        SELECT child FROM doomed JOIN sooner.dependency ON parent {is doomed.seq}
+        WHERE open AND strict
+    )
+    SELECT child, (SELECT id FROM sooner.job WHERE seq = parent) FROM sooner.dependency
+    WHERE parent {in SELECT seq FROM doomed} AND open AND strict
+"""
 _END = """
     UPDATE sooner.job SET state = :state, error = ending.error, finished_at = {now}
     FROM {rows seq BIGINT, error TEXT} AS ending
@@ -76,7 +86,7 @@ def after_ends(session: Session, ended: list[Row], keys: Iterable[str] = ()) -> 
 def _release(
     session: Session, parents: list[int], free: list[Row], keys: Iterable[str], new: set[int]
 ) -> None:
-    """Take ended parents off their children's counts, level by level where children are doomed."""
+    """Take ended parents off their children's counts, and then the children that they doom."""
     while parents:
         met: Counter[int] = Counter()
         doomed: dict[int, Failure] = {}
@@ -84,12 +94,19 @@ def _release(
             if state == "succeeded" or not strict:
                 met[child] -= 1
             else:
-                cause = f"job {parent}, which {_FATES[state]}" if state else "a job that is gone"
-                doomed[child] = Failure("DependencyFailed", f"it depends on {cause}")
+                doomed[child] = _blame(parent, state)
+        # All generations at once: a round trip for each would hold the lock for seconds.
+        for child, parent in session.query(_DESCENDANTS, seqs=list(doomed)) if doomed else ():
+            doomed.setdefault(child, _blame(parent, "cancelled"))
         parents = [row[0] for row in _end(session, doomed, "cancelled") if row[1]]
         free += _add_blockers(session, list(met.items()))
     keys = {*keys, *(key for _, _, key in free if key is not None)}
     place(session, [seq for seq, _, key in free if key is None], keys, new)
+
+
+def _blame(parent: str, state: State | None) -> Failure:
+    cause = f"job {parent}, which {_FATES[state]}" if state else "a job that is gone"
+    return Failure("DependencyFailed", f"it depends on {cause}")
 
 
 def _add_blockers(session: Session, changes: list[tuple[int, int]]) -> list[Row]:
