@@ -36,6 +36,7 @@ class Pick(Struct, gc=False):
     count: int
     predicted: float
     tiny: bool
+    ready_at: float  # of the last of its jobs, unless another worker has been there first
 
 
 class Front(Struct, gc=False):
@@ -117,7 +118,7 @@ class Planner:
             if kind.priority < 0:
                 background -= count
             if count:
-                picks.append(Pick(kind, count, predicted, tiny))
+                picks.append(Pick(kind, count, predicted, tiny, front.ready[count - 1]))
             if self._take(kind, front, count, now):
                 run_out.append(kind)
         for kind in run_out:

@@ -174,9 +174,9 @@ class Dispatcher:
         by_id = self.lookout.by_id
         for claim in claimed.claims:
             won[by_id[claim.kind].kind].append(claim)
-        for kind, count in wanted.items():
-            self.lookout.claimed(kind, count)
-            if len(won[kind]) < count:
+        for kind, pick in {pick.kind: pick for pick in picks}.items():
+            self.lookout.claimed(kind, count := wanted[kind])
+            if len(won[kind]) < count or won[kind][-1].ready_at != pick.ready_at:
                 self.planner.unsure.add(kind)
         return self._deal(picks, won, now)
 

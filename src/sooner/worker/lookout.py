@@ -12,7 +12,7 @@ from sooner.store import Store
 from sooner.store.records import RECORDED, Line, Scope
 
 FEW_KINDS = 16  # up to this many, looking at all of them costs no more than looking at one
-MAX_DEPTH = 2048
+MIN_DEPTH, MAX_DEPTH = 32, 2048
 
 
 class Place(Struct, eq=False, gc=False):
@@ -21,7 +21,7 @@ class Place(Struct, eq=False, gc=False):
     id: int
     kind: Kind
     floor: tuple[float, int] = (0.0, 0)  # nothing ready lies before this `ready_at` and `seq`
-    depth: int = 2  # how many jobs to look at; it follows how many were claimed
+    depth: int = MIN_DEPTH  # how many jobs to look at; it follows how many were claimed
 
     def line(self, count: int) -> Line:
         return Line(self.id, count, *self.floor)
@@ -43,7 +43,6 @@ class Lookout:
         self._clock = clock
         self._last_id = 0
         self._groups: defaultdict[tuple[Scope, str], set[Kind]] = defaultdict(set)
-        self._claimed_from: set[Kind] = set()
         self.by_id: dict[int, Place] = {}
         self.by_kind: dict[Kind, Place] = {}
         self.behind = False  # there is news of a kind that `discover` has not seen
@@ -74,19 +73,25 @@ class Lookout:
         for id_, ready_at in ready.items():
             if place := self.by_id.get(id_):
                 place.floor = min(place.floor, (ready_at, 0))
-                self._planner.unsure.add(place.kind)
+                front = self._planner.fronts.get(place.kind)
+                if front and front.ready and ready_at >= front.ready[-1]:
+                    front.more = True  # no need to look before the jobs ahead have gone
+                else:
+                    self._planner.unsure.add(place.kind)
             elif id_ > self._last_id:
                 self.behind = True
 
     def claimed(self, kind: Kind, count: int) -> None:
         place = self.by_kind[kind]
-        place.depth = min(MAX_DEPTH, max(2 * count + 1, place.depth * 3 // 4))
-        self._claimed_from.add(kind)
+        place.depth = min(MAX_DEPTH, max(MIN_DEPTH, 2 * count + 1, place.depth * 3 // 4))
+        front = self._planner.fronts.get(kind)
+        if front and front.more and len(front.ready) <= count:
+            self._planner.unsure.add(kind)
 
     def refresh(self, slots: int) -> None:
         """Look at the lines that the next plan may need."""
         planner = self._planner
-        deep = planner.unsure | (self._claimed_from & planner.fronts.keys())
+        deep = planner.unsure
         few = planner.fronts.keys() - deep if len(planner.fronts) <= FEW_KINDS else ()
         least = slots // max(1, len(deep) + len(few)) + 2
         self._look(
@@ -94,7 +99,6 @@ class Lookout:
             | {self.by_kind[kind]: least for kind in few}
         )
         planner.unsure.clear()
-        self._claimed_from.clear()
 
     def scan(self) -> None:
         """Look at every line from its very start, for any job whose news was lost."""

@@ -1,5 +1,6 @@
 """The worker's main loop. It runs no job itself, so no job can keep it from renewing leases."""
 
+import gc
 import logging
 import math
 import os
@@ -77,6 +78,7 @@ class Supervisor:
         signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._signalled)
+        gc.freeze()  # or each collection would walk through all that the app has imported
         self._journal.starting(self._store.location)
         try:
             while self._turn():
