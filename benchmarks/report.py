@@ -60,6 +60,7 @@ def history(jobs: int) -> Iterator[tuple[str, Kind, float, float, float, int]]:
 def write_logs(jobs: int, own: Path, shakenfist: Path) -> None:
     with own.open("w") as ours, shakenfist.open("w") as theirs:
         for id_, kind, ready, start, end, worker in history(jobs):
+            event: dict[str, object]
             ts = datetime.fromtimestamp(end, UTC).isoformat(timespec="milliseconds")
             event = {"ts": ts, "event": "attempt", "id": id_, **kind._asdict(), "size": None}
             event |= {"attempt": 1, "outcome": "succeeded", "final": True, "enqueued_at": ready}

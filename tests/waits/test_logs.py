@@ -39,6 +39,12 @@ def test_prefixes_are_passed_over_and_noise_is_counted(log):
     assert (report.samples, report.skipped) == (5, 10)  # a blank line is not even noise
 
 
+def test_the_first_damaged_sample_is_pointed_out(log):
+    lines = ["noise", event(1, 1), event(2, "1.5"), json.dumps(attempt("a", 0, 1, 1))[:-5]]
+    [note] = report_logs([log(lines)]).notes
+    assert "2 looked like samples, first line 3" in note
+
+
 def test_a_log_that_a_shipper_has_retyped_reads_the_same(log):
     clean = [attempt(f"j{n}", 0, n, 1, priority=5) for n in range(30)]
     retyped = [line | {"priority": 5.0, "slots": "1", "run_seconds": "1"} for line in clean]

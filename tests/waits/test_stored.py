@@ -2,11 +2,12 @@
 
 import json
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
-from sooner import waits
+from sooner import App, waits
 from sooner.cli import main
 from sooner.errors import JobNotFound
 from sooner.scheduling.history import History
@@ -23,6 +24,7 @@ from sooner.store.records import (
     WorkerSpec,
 )
 from sooner.waits import stored
+from tests.waits.captures import attempt, write
 
 MAIL, VIDEO = Kind("default", 0, "mail"), Kind("default", 0, "video")
 URGENT, SWEEP = Kind("default", 5, "urgent"), Kind("default", -5, "sweep")
@@ -315,6 +317,18 @@ def test_a_label_without_a_kind_of_its_own_is_kept(queue, monkeypatch):
     ledger = waits.read_store(queue.store)
     assert [ledger.lines[line].label for line in ledger.attempts.line] == ["a", "b", "c"]
     assert ledger.attempts.size.tolist() == [12] * 3
+
+
+def test_the_manuals_python_runs(queue, url, tmp_path, monkeypatch, capsys):
+    manual = (Path(__file__).parents[2] / "docs" / "waits.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "worker.log", [attempt("a", 0, 1, 1, queue="gpu-1")])
+    queue.add("job")
+    with closing(App(url)) as app:
+        names = {"app": app, "job": app.job("job")}
+        exec(manual.split("```python")[1].split("```")[0], names)
+    assert "no worker is running" in capsys.readouterr().out
+    assert names["report"].by_queue[0].queue == "gpu"
 
 
 def test_the_commands_read_a_store(queue, url):

@@ -74,17 +74,23 @@ class _Reader:
         self.notes: list[str] = []
 
     def read(self, source: Source) -> None:
-        count = 0
+        name, count, damaged = "standard input" if source == "-" else source, 0, array("q")
         for text in read_lines(source):
             count += 1
             if '"attempt"' in text and (attempt := find(text, _as_attempt)):
                 self._sooner(attempt)
             elif not ((event := find(text, _as_event)) and self._shakenfist(event)):
                 self.skipped += not text.isspace()
-        if count == LOKI_PAGE:
-            name = "Standard input" if source == "-" else source
+                if '"wait_seconds"' in text or '"run_seconds"' in text:
+                    damaged.append(count)
+        if damaged:
             self.notes.append(
-                f"{name} has exactly {LOKI_PAGE:,} lines, so Loki may have cut it short. "
+                f"Of the lines skipped in {name}, {len(damaged):,} looked like samples, first "
+                f"line {damaged[0]:,}. A sample is whole JSON on one line, with numeric times."
+            )
+        if count == LOKI_PAGE:
+            self.notes.append(
+                f"There are exactly {LOKI_PAGE:,} lines in {name}, so Loki may have cut it short. "
                 "Fetch the window in smaller pages; they may overlap."
             )
 
