@@ -60,7 +60,6 @@ def history(jobs: int) -> Iterator[tuple[str, Kind, float, float, float, int]]:
 def write_logs(jobs: int, own: Path, shakenfist: Path) -> None:
     with own.open("w") as ours, shakenfist.open("w") as theirs:
         for id_, kind, ready, start, end, worker in history(jobs):
-            event: dict[str, object]
             ts = datetime.fromtimestamp(end, UTC).isoformat(timespec="milliseconds")
             event = {"ts": ts, "event": "attempt", "id": id_, **kind._asdict(), "size": None}
             event |= {"attempt": 1, "outcome": "succeeded", "final": True, "enqueued_at": ready}
@@ -68,8 +67,8 @@ def write_logs(jobs: int, own: Path, shakenfist: Path) -> None:
             event |= {"predicted_seconds": 0.1, "worker": f"w{worker}", "slots": SLOTS}
             print(json.dumps(event), file=ours)
             queue = f"{worker:08}-0000-0000-0000-000000000000-clusteroperation-background"
-            extra = {"seconds": round(end - start, 4), "wait_seconds": round(start - ready, 4)}
-            extra |= {"defer_count": 0, "queue_name": queue}
+            times = {"seconds": round(end - start, 4), "wait_seconds": round(start - ready, 4)}
+            extra = {**times, "defer_count": 0, "queue_name": queue}
             event = {"ts": ts, "message": "execution duration", "extra": extra, "node_op": id_}
             print("node-a sf-queues[412]:", json.dumps(event), file=theirs)
 
