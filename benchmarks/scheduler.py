@@ -1,5 +1,6 @@
 """The scheduler's speed and memory, on generated jobs: python benchmarks/scheduler.py"""
 
+import argparse
 import random
 import resource
 import subprocess
@@ -34,14 +35,14 @@ def generate(count: int, tasks: int = 200) -> Iterator[tuple[float, float, Kind]
         yield now, rng.expovariate(1 / means[task]), kinds[task]
 
 
-def jobs_a_second(policy: str, count: int = 200_000) -> float:
+def jobs_a_second(policy: str, count: int) -> float:
     arrivals, durations, kinds = zip(*generate(count), strict=True)
     began = time.process_time()
     simulate(arrivals, durations, kinds, SLOTS, Settings(policy))
     return count / (time.process_time() - began)
 
 
-def pick_seconds(waiting: int, picks: int = 100_000) -> float:
+def pick_seconds(waiting: int, picks: int) -> float:
     """One job's whole cost to `learned`, from pick to learning, while `waiting` kinds wait."""
     rng, estimator = random.Random(0), Estimator()
     policy = make_policy(Settings(), estimator)
@@ -83,17 +84,20 @@ def peak_megabytes(rows: int) -> float:
 
 
 def main() -> int:
-    rates = {policy: jobs_a_second(policy) for policy in POLICIES}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=200_000, help="to time; memory takes 10 times")
+    jobs = parser.parse_args().jobs
+    rates = {policy: jobs_a_second(policy, jobs) for policy in POLICIES}
     for policy, rate in rates.items():
         print(f"{policy:9} {rate:11,.0f} simulated jobs a second")
-    few, many = pick_seconds(10), pick_seconds(5_000)
+    few, many = pick_seconds(10, jobs), pick_seconds(5_000, jobs)
     print(f"a pick: {few * 1e6:.1f} us with 10 kinds, {many * 1e6:.1f} us with 5,000")
-    megabytes = peak_megabytes(2_000_000)
-    print(f"2,000,000 rows: {megabytes:,.0f} MB")
+    megabytes = peak_megabytes(10 * jobs)
+    print(f"{10 * jobs:,} rows: {megabytes:,.0f} MB")
     targets = {
         "learned simulates 100,000 jobs a second": rates["learned"] >= 100_000,
         "5,000 kinds cost at most 5 times what 10 do": many <= 5 * few,
-        "2,000,000 rows fit in 1 GB": megabytes <= 1_000,
+        f"{10 * jobs:,} rows fit in 1 GB": megabytes <= 1_000,
     }
     for target, met in targets.items():
         print("met:   " if met else "MISSED:", target)

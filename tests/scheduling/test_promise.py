@@ -14,6 +14,7 @@ from tests.scheduling.workloads import (
     misleading,
     proved_excess,
     run,
+    run_fleet,
 )
 
 
@@ -22,6 +23,17 @@ def test_wrong_estimates_cost_no_job_more_than_twice_its_fifo_wait_and_two_runs(
     for seed in range(300 // (slots + 4)):
         jobs = misleading(seed, slots)
         assert excess(jobs, run(jobs, slots), slots) <= min(2, proved_excess(slots)) + 1e-9, seed
+
+
+@pytest.mark.parametrize("workers", [(1, 1), (2, 2), (1, 1, 1, 1, 1), (4, 3, 1)])
+def test_workers_that_keep_separate_accounts_keep_the_promise_together(workers):
+    slots, overtaken = sum(workers), False
+    for seed in range(10):
+        jobs = misleading(seed, slots)
+        starts = run_fleet(jobs, workers)
+        assert excess(jobs, starts, slots) <= proved_excess(*workers) + 1e-9, seed
+        overtaken |= starts != sorted(starts)
+    assert overtaken
 
 
 @pytest.mark.parametrize("slots", [1, 2, 3, 4, 7])
@@ -39,7 +51,7 @@ def test_younger_jobs_get_at_most_half_of_the_slot_time_that_a_job_waits_through
             assert younger <= allowed + 1e-9, (seed, row)
 
 
-def test_the_worst_known_workload_needs_more_than_two_runs_but_stays_within_the_proof():
+def test_falling_behind_fifo_needs_more_than_two_runs_but_stays_within_the_proof():
     jobs = falling_behind(slots=8, rounds=24)
     assert 2 < excess(jobs, run(jobs, 8), 8) <= proved_excess(8)
 
