@@ -135,7 +135,7 @@ CONTENDERS = (
         ways=("enqueue", "aenqueue"),
         jobs=8_000,
         worker="-m taskiq worker {module}:app --workers 1 --log-level WARNING",
-        drain=Tuning(options="--max-async-tasks 100"),
+        drain=Tuning(options="--max-async-tasks 100 --no-parse"),
     ),
     Contender(
         name="celery",

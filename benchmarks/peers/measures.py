@@ -150,7 +150,7 @@ def pick_up(heat: Heat) -> Figures:
 
 
 def idle(heat: Heat) -> Figures:
-    """The same after 10 s of quiet, and the CPU used meanwhile. Side by side."""
+    """Pick-up after 10 s of quiet, and the CPU used meanwhile. Side by side."""
     jobs = heat.sized(5)
     with Run(heat, jobs + 1) as run:
         run.warm_up(heat.contender.pick_up)
