@@ -56,8 +56,8 @@ def read_jobs(store: Store) -> dict[str, Job]:
         edges = session.query("SELECT child, parent FROM sooner.dependency ORDER BY position")
     jobs = {}
     for *fields, payload, result, seq in rows:
-        arguments = msgspec.json.decode(payload)
-        jobs[seq] = Job(*fields, arguments.get("number"), read_receipt(result or "null"), [])
+        fields += msgspec.json.decode(payload).get("number"), read_receipt(result or "null"), []
+        jobs[seq] = Job(*fields)
     for child, parent in edges:
         jobs[child].parents.append(jobs[parent].id)
     return {job.id: job for job in jobs.values()}

@@ -17,7 +17,7 @@ from benchmarks.chaos.fleet import Member, send
 from benchmarks.chaos.producer import PARCEL, acknowledged
 from sooner import StoreUnavailable
 from sooner.store import open_store
-from sooner.store.records import FINAL_STATES, Selection
+from sooner.store.records import FINAL_STATES, Selection, State
 from tests.servers import Postgres
 
 WORKERS = 4
@@ -67,7 +67,8 @@ class _Run:
         self.mishaps: list[str] = []
         self.sightings: set[tuple[str, str, bytes]] = set()
         self.parcels = math.ceil(plan.jobs / PARCEL / len(PRODUCERS))
-        self.allow(0)
+        self.allowed = 0
+        (folder / "allowance").write_text("0")
         (folder / "effects").touch()
 
         url = server.url if server else str(folder / "sooner.db")
@@ -89,8 +90,7 @@ class _Run:
     def go(self) -> Report:
         try:
             self.wreak_havoc()
-            # Twice, for a job can pass between two counts from a later state to an earlier.
-            self.until(lambda: not self.count(*["blocked", "scheduled", "ready", "running"] * 2))
+            self.until(lambda: not self.count("blocked", "scheduled", "ready", "running"))
         except TimeoutError as stall:
             self.mishaps.append(str(stall))
         self.stop_watching()
@@ -105,9 +105,7 @@ class _Run:
         self.rng.shuffle(strikes)
         self.until(lambda: len(self.store.workers.live()) == WORKERS)
         for done, strike in enumerate(strikes, 1):
-            before = self.sent()
             self.allow(max(self.allowed + 1, math.ceil(self.parcels * done / len(strikes))))
-            self.until(lambda before=before: self.sent() > before)
             time.sleep(self.rng.uniform(0, 0.03))
             self.strike(strike)
             self.until(self.all_sent)
@@ -172,10 +170,11 @@ class _Run:
         return [member for member in self.workers if member.process.pid in pids]
 
     def allow(self, parcels: int) -> None:
-        """Let each producer go on to this many parcels."""
-        self.allowed = parcels
+        """Let each producer go on to this many parcels, and return once they are under way."""
+        self.allowed, before = parcels, self.sent()
         (self.folder / "next").write_text(str(parcels))
         (self.folder / "next").replace(self.folder / "allowance")
+        self.until(lambda: self.sent() > before)
 
     def sent(self) -> int:
         logs = self.folder.glob("*.acknowledged")
@@ -184,8 +183,8 @@ class _Run:
     def all_sent(self) -> bool:
         return self.sent() >= self.allowed * len(PRODUCERS)
 
-    def count(self, *states: str, task: str | None = None) -> int:
-        return sum(self.store.jobs.count(Selection(states=(s,), task=task)) for s in states)
+    def count(self, *states: State, task: str | None = None) -> int:
+        return self.store.jobs.count(Selection(states=states, task=task))
 
     def until(self, condition: Callable[[], object]) -> None:
         """Keep the fleet whole while waiting. Give up only when nothing has ended for long."""

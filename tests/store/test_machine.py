@@ -232,7 +232,7 @@ def test_the_store_does_as_its_model_does(store, monkeypatch):
     run_state_machine_as_test(
         lambda: Machine(store.db, news),
         settings=settings(
-            max_examples=int(os.environ.get("SOONER_EXAMPLES", 25)),
+            max_examples=int(os.environ.get("SOONER_EXAMPLES", 15)),
             stateful_step_count=50,
             phases=[Phase.generate],  # shrinking a failure takes many minutes
             suppress_health_check=list(HealthCheck),

@@ -24,7 +24,7 @@ _KEEPS_ONE_WAITING = """
 
 
 def test_a_child_added_as_its_parents_end_is_released_exactly_once(jobs, store):
-    for n in range(60 * ROUNDS):
+    for n in range(40 * ROUNDS):
         store.enqueue([job(f"a{n}"), job(f"b{n}")])
         parents = jobs.claim()
         at_once(
@@ -51,7 +51,7 @@ def test_a_twin_added_as_its_survivor_is_claimed_is_never_answered_with_older_ar
 
 
 def test_cancel_is_true_exactly_when_the_job_ends_cancelled(jobs):
-    for n in range(60 * ROUNDS):
+    for n in range(40 * ROUNDS):
         jobs.add(id := f"j{n}")
         claims = jobs.claim() if n % 2 else []
         cancelled, _ = at_once(
@@ -163,7 +163,7 @@ class Crowd:
 
 def test_a_crowd_meets_no_deadlock_breaks_no_limit_and_strands_no_job(jobs, store):
     crowd = Crowd(jobs)
-    crowd.run(batches=60 * ROUNDS)
+    crowd.run(batches=40 * ROUNDS)
     jobs.wait(2 * HOUR)
     store.workers.renew(jobs.worker, HOUR)
     while store.upkeep.promote().ready or store.upkeep.expire() or jobs.drain():

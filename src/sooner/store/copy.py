@@ -86,7 +86,7 @@ def _refuse_use(writer: Session, target: Database) -> None:
 
 
 def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
-    kinds = {}
+    kinds: dict[int, int] = {}
     for rows in _read(reader, "kind", _KIND):
         ids = {row[1:]: row[0] for row in writer.query(_ADD_KINDS, rows=[r[1:] for r in rows])}
         kinds |= {row[0]: ids[row[1:6]] for row in rows}
