@@ -174,19 +174,21 @@ def measure_pages(url: str | None, jobs: int, ready: int) -> None:
         if url:  # as autovacuum would have by now
             with store.db.session() as session:
                 session.query("VACUUM ANALYZE sooner.job")
-        with serving(own) as (port, _):
-            client = Client(port)
-            for page in PAGES:
-                path = page.replace("FIRST", f"{1:026x}").replace("LAST", f"{jobs - 1:026x}")
-                times = []
-                for _ in range(5):
-                    client.request("POST", "/act", b"action=resume&queue=default")  # drops readings
-                    began = time.perf_counter()
-                    client.request("GET", path)
-                    times.append((time.perf_counter() - began) * 1e3)
-                print(
-                    f"  {page:26} median {statistics.median(times):4.0f} ms, most {max(times):4.0f}"
-                )
+        time_pages(own, jobs)
+
+
+def time_pages(url: str, jobs: int) -> None:
+    with serving(url) as (port, _):
+        client = Client(port)
+        for page in PAGES:
+            path = page.replace("FIRST", f"{1:026x}").replace("LAST", f"{jobs - 1:026x}")
+            times = []
+            for _ in range(5):
+                client.request("POST", "/act", b"action=resume&queue=default")  # drops readings
+                began = time.perf_counter()
+                client.request("GET", path)
+                times.append((time.perf_counter() - began) * 1e3)
+            print(f"  {page:26} median {statistics.median(times):4.0f} ms, most {max(times):4.0f}")
 
 
 def main() -> None:

@@ -118,13 +118,14 @@ def _stretches(
             return
     length = 100
     while before > first:
-        low = before - length
+        low, began = before - length, time.monotonic()
         yield (
             "seq >= :low AND seq < :high",
             {"low": low, "high": before},
             low if low > first else None,
         )
-        before, length = low, min(2 * length, 20_000)
+        quick = time.monotonic() - began < SEARCH_SECONDS / 8  # rows may be a megabyte each
+        before, length = low, min(2 * length, 20_000) if quick else max(100, length // 2)
 
 
 def latest_failed(session: Session, limit: int) -> list[Listing]:
@@ -137,7 +138,9 @@ def first_parents(session: Session, job_id: str, limit: int) -> dict[str, State]
 
 def _listings(session: Session, seqs: list[int]) -> list[Listing]:
     rows = {row[0]: row for row in session.query(_LISTINGS, seqs=seqs)}
-    found: list[Row] = [(*rows[seq][:-1], Failure.from_json(rows[seq][-1])) for seq in seqs if seq in rows]
+    found: list[Row] = [
+        (*rows[seq][:-1], Failure.from_json(rows[seq][-1])) for seq in seqs if seq in rows
+    ]
     return [Listing(*fields) for fields in found]
 
 

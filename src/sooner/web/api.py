@@ -36,7 +36,7 @@ from sooner.web.submitting import pack
 from sooner.web.wire import StaleToken, checked_text
 
 _BATCH = Meta(max_length=MAX_BATCH)
-_ON_THE_LOOP = 100  # submissions; checking more would hold up other requests
+_FEW_JOBS, _FEW_BYTES = 100, 100_000  # checking more on the loop would hold up other requests
 
 
 class Operation(NamedTuple):
@@ -77,7 +77,8 @@ class Api:
     async def submit_many(self, body: Annotated[list[Submission], _BATCH]) -> list[Submitted]:
         """Store all of the jobs, or none."""
         packing = partial(pack, self._app, body)
-        parcel = packing() if len(body) <= _ON_THE_LOOP else await in_thread(packing)
+        few = len(body) <= _FEW_JOBS and sum(len(job.arguments) for job in body) <= _FEW_BYTES
+        parcel = packing() if few else await in_thread(packing)
         await self._app.producer.asend(parcel)
         return [Submitted(job.id, job.state) for job in parcel.handles]
 

@@ -52,6 +52,7 @@ def waits_over_time(series: Series) -> Markup:
 
 
 def waits_by_task(rows: Sequence[TaskRow]) -> Markup:
+    rows = sorted(rows, key=lambda row: -sum(row.causes.values()) / row.n)
     means = {
         family: [sum(row.causes.get(cause.key, 0) for cause in causes) / row.n for row in rows]
         for family, causes in FAMILIES.items()

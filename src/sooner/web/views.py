@@ -85,7 +85,9 @@ class Views:
         return await asyncio.to_thread(read)
 
     async def jobs(self, query: QueryParams) -> Context | str:
-        chosen, text = selection(query), query.get("text", "").strip()[:255]
+        # The page's buttons act on `filters`, so nothing else may narrow what it lists.
+        filters = {name: query.get(name, "") for name in ("state", "task", "queue", "label")}
+        chosen, text = selection(QueryParams(filters)), query.get("text", "").strip()[:255]
         before = query.get("before", "")[:18]
 
         def read() -> Context | str:
@@ -99,7 +101,6 @@ class Views:
         context, status = await asyncio.gather(asyncio.to_thread(read), self._readings.status())
         if isinstance(context, str):
             return context
-        filters = {name: query.get(name, "") for name in ("state", "task", "queue", "label")}
         return context | {
             "status": status,
             "states": STATES,
