@@ -118,6 +118,14 @@ def test_a_pull_takes_only_what_it_names_and_what_is_not_held(app, api):
     assert api.take(tasks=["mine"], queues=None)["queue"] == "elsewhere"
 
 
+@sqlite_only
+def test_a_rate_limit_spaces_what_is_pulled(app, api):
+    app.task(name="remote", rate=10)(lambda: None)
+    api.call("jobs/batch", [{"task": "remote"}] * 3)
+    starts = [api.job(api.take(max=3)["id"])["started_at"] for _ in range(3)]
+    assert starts == sorted(set(starts))  # and each pull got only one
+
+
 def test_a_nack_spends_a_retry_only_for_a_failure(app, api):
     app.task(name="known", retries=1, backoff=0)(lambda: None)
     id_ = api.submit("known")

@@ -3,11 +3,16 @@ import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import MagicMock, patch
 from urllib.parse import urlsplit
 
 import psutil
+import pytest
 
+from sooner import App
+from sooner.errors import InvalidInput
 from sooner.store import open_store
+from sooner.web import server as web_server
 from tests.conftest import or_skip
 from tests.project import Worker
 from tests.servers import program, wait_for
@@ -39,6 +44,20 @@ def test_a_port_in_use_is_a_clear_error(local):
     assert "Traceback" not in done.stderr and not Path(local.url).exists()
 
 
+def test_a_short_token_is_refused_where_other_machines_could_guess_it(sqlite_url, monkeypatch):
+    listener = MagicMock()
+    listener.__enter__().getsockname.return_value = ("0.0.0.0", 8710)
+    listener.__exit__.return_value = False
+    monkeypatch.setenv("SOONER_TOKEN", "short")
+    with (
+        patch.multiple(
+            web_server, _listen=lambda *_: listener, signal=MagicMock(), logs=MagicMock()
+        ),
+        pytest.raises(InvalidInput, match="at least 16 characters"),
+    ):
+        web_server.run(App(sqlite_url), web_server.Address("", 0, ""), print, prune=False)
+
+
 def test_an_ack_works_after_the_server_was_killed(local):
     server, link = command(local)
     with Client(link) as api:
@@ -52,13 +71,16 @@ def test_an_ack_works_after_the_server_was_killed(local):
         assert [kind["estimate"] for kind in api.get("/v1/status").json()["kinds"]] == [3]
 
 
-def test_the_node_producer_and_consumer_work_together(local):
+def test_the_node_producer_and_consumer_work_together_across_a_restart(local):
     with or_skip():
         node = program("node")
-    _, link = command(local)
+    server, link = command(local)
     env = {"SOONER_SERVER": link.rstrip("/"), "SOONER_TOKEN": TOKEN}
     log = local.folder / "consumer.log"
     local.workers.append(Worker([node, NODE / "consumer.mjs"], log, env=env))
+    wait_for(open_store(local.url).workers.live)
+    server.destroy()
+    command(local, "--port", urlsplit(link).port)
     producer = [node, NODE / "producer.mjs", "stressed", "", "dé😀"]
     printed = subprocess.run(producer, env=env, capture_output=True, text=True, timeout=120)
     lines = ["desserts", "failed: there is nothing to reverse", "😀éd"]
