@@ -109,7 +109,7 @@ class _Run:
             time.sleep(self.rng.uniform(0, 0.03))
             self.strike(strike)
             self.until(self.all_sent)
-            self.until(lambda: self.count("ready") < plan.jobs / 20)
+            self.until(lambda: self.count("ready") < max(500, plan.jobs / 20))
 
     def strike(self, strike: str) -> None:
         if strike == "freeze":
@@ -130,7 +130,8 @@ class _Run:
     def kill(self, whom: str) -> None:
         members = self.producers if whom == "producer" else self.holders() or self.workers
         member = self.rng.choice(members)
-        self.until(lambda: len(member.family()) > (whom == "child"))
+        if whom == "child":  # a worker whose first child dies as it starts gives up, and says so
+            self.until(lambda: "is ready" in member.last_words() and member.family()[1:])
         family = member.family()
         send({"child": family[1:2], "whole worker": family}.get(whom, family[:1]), signal.SIGKILL)
         if whom != "child":
