@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sooner.scheduling.kind import Kind
 from sooner.status import status
 from sooner.store import browsing
+from sooner.store.recorded import Recorded, Run, Sighting
 from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
 from sooner.web import metrics
 from sooner.web.drain import drain_seconds
@@ -62,6 +63,14 @@ def test_jobs_in_every_state_show_their_text_as_text(app, api):
     for path, query in [(page, {}) for page in PAGES] + jobs + lists + searches:
         page = api.get(path, params=query).raise_for_status().text
         assert "<img" not in page and MARKUP in html.unescape(page), (path, query)
+
+
+def test_celerys_jobs_have_no_buttons_that_it_would_ignore(app, api):
+    kind = Kind("celery", 0, "celery:shop.email")
+    Recorded(app.store).record([Sighting("celery:1", kind, 1e9, Run(1e9))])
+    told = " ".join(text(api, page, id="celery:1") for page in ("/", "/tasks", "/job"))
+    assert told.count("shop.email") >= 3 and "Pause" not in told and "Cancel" not in told
+    assert api.pull(queues=["celery"]) == []
 
 
 def test_odd_queries_get_a_page(api):

@@ -40,7 +40,7 @@ def notice(query: QueryParams) -> str:
     if action not in _DONE or not changed.isdecimal():
         return _SWITCHED.get(action, "")
     if not int(changed):
-        needed = ", or others still depend on them" if action == "delete" else ""
-        return f"Nothing was changed: the jobs have moved on{needed}."
+        other = "others still depend on them" if action == "delete" else "they are Celery's"
+        return f"Nothing was changed: the jobs have moved on, or {other}."
     later = " Any that is running ends once it has stopped." if action == "cancel" else ""
     return f"{_DONE[action]} {count(int(changed), 'job')}.{later}"

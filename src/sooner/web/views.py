@@ -18,6 +18,7 @@ from sooner.web.actions import selection
 from sooner.web.drain import drain_seconds
 from sooner.web.learning import by_task
 from sooner.web.readings import Readings
+from sooner.web.spelling import recorded
 
 Context = dict[str, Any]
 View = Callable[[QueryParams], Coroutine[Any, Any, Context | str]]  # text is a page to go to
@@ -58,6 +59,7 @@ class Views:
             "pace": sum(traffic.succeeded[lately] + traffic.failed[lately]) / (window / 10),
             "drain": drain_seconds(status, self._app),
             "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
+            "pausable": {kind.queue for kind in status.kinds if not recorded(kind.task)},
             "tasks": sorted(busiest, key=lambda task: task.estimate or math.inf),
             "waits": {row.task: row.wait for row in report.by_task},
             "charts": charts,
