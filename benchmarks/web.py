@@ -117,7 +117,7 @@ def one_by_one(port: int, jobs: int, _: int) -> None:
 
 def measure_api(url: str | None, jobs: int) -> None:
     print("Jobs submitted, pulled and acked")
-    for batch, clients in (100, 1), (1000, 1), (1, 1), (1, 16):
+    for batch, clients in (100, 1), (100, 4), (1000, 1), (1, 1), (1, 16):
         each = (jobs if batch > 1 else jobs // 25) // clients
         work = in_batches if batch > 1 else one_by_one
         with empty_store(url) as (own, store), serving(own) as (port, server):

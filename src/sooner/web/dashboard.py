@@ -16,7 +16,7 @@ from starlette.routing import Route
 
 from sooner.app import App
 from sooner.errors import SoonerError
-from sooner.pages import render
+from sooner.pages import environment, render
 from sooner.web import actions, spelling
 from sooner.web.auth import Guard, root
 from sooner.web.openapi import Endpoint
@@ -54,6 +54,8 @@ class Dashboard:
         self._guard = guard
         self._readings = readings
         self._views = Views(app, readings).by_path
+        for name in environment.list_templates(filter_func=_is_page):
+            environment.get_template(name)  # compiled now, and not as the first visitor waits
         forms = {"sign-in": self._sign_in, "sign-out": self._sign_out, "act": self._act}
         self.routes = [
             *(self._route("GET", path, partial(self._show, path)) for path in self._views),
@@ -139,6 +141,10 @@ class Dashboard:
             f"web/templates/{name}.html", spell=spelling, link=link, **{**common, **context}
         )
         return HTMLResponse(html, status)
+
+
+def _is_page(template: str) -> bool:
+    return template.startswith(("web/", "pages/")) and template.endswith(".html")
 
 
 async def _form(request: Request) -> QueryParams:
