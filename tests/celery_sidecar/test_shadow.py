@@ -3,12 +3,18 @@
 import json
 import re
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+import sooner
+from sooner.scheduling.kind import Kind
+from sooner.store.recorded import Recorded, Run, Shift, Sighting
 from sooner.store.records import Selection
+from sooner.web import Site
 from tests.servers import wait_for
+from tests.web.serving import TOKEN, Client, in_thread
 
 ROOT = Path(__file__).parents[2]
 TASKS = """
@@ -109,7 +115,7 @@ def test_every_way_that_a_task_ends_is_recorded(shop, pool, slots):
 
 
 def test_ends_that_only_the_main_process_sees_are_recorded(shop):
-    shop.tasks(TASKS)
+    shop.tasks(TASKS, worker_lost_wait=0.1)
     shop.run("""
         nap.apply_async(task_id="late", expires=0.001)
         hold.apply_async(("stuck",), task_id="stuck", time_limit=1)
@@ -129,6 +135,36 @@ def test_ends_that_only_the_main_process_sees_are_recorded(shop):
     shop.allow("die")
     died = shop.job("died", "failed")
     assert (died.error.type, died.attempt) == ("billiard.exceptions.WorkerLostError", 1)
+
+
+def test_a_worker_ends_the_runs_that_it_does_not_have_and_no_others(shop):
+    hurry = """
+    from sooner.integrations.celery import watch
+    from sooner.store import recorded
+    watch.GRACE = recorded.GRACE = 0
+    """
+    shop.tasks(TASKS + hurry)
+    shop.run("hold.apply_async(('held',), task_id='held')")
+    shop.worker("--pool", "threads")
+    held, [worker] = shop.job("held", "running"), wait_for(shop.store.workers.live)
+    run, shift = Run(held.ready_at, held.started_at), Shift(worker.spec.name, worker.started_at)
+    kind = Kind(shop.queue, 0, held.task)
+    Recorded(shop.store).record([Sighting("celery:untold", kind, held.ready_at, run, shift)])
+    assert shop.job("untold", "failed").error.type == "Unseen"
+    assert shop.store.jobs.get(held.id).state == "running"
+
+
+def test_a_producer_alone_prunes_what_has_outlived_its_retention(shop):
+    shop.tasks(TASKS, "keep_for=60")
+    old = Run(1.0, 2.0, 3.0, None, "failed")
+    Recorded(shop.store).record([Sighting("celery:old", Kind("q", 0, "celery:t"), 1.0, old)])
+    shop.run("""
+        import sooner
+        nap.delay()
+        while sooner.App().store.jobs.counts()["failed"]:
+            time.sleep(0.05)
+    """)
+    assert shop.count() == shop.count("ready") == 1
 
 
 def test_forked_producers_and_recycled_children_lose_nothing(shop):
@@ -197,6 +233,16 @@ def test_the_example_goes_from_shadow_to_reports_to_sooners_own_worker(shop):
     last = max(shop.store.jobs.find(Selection(), limit=20), key=lambda job: job.started_at)
     causes = json.loads(shop.sooner("why", last.id, "--json").stdout)["causes"]
     assert causes["queued"] > 0
+    with (
+        closing(sooner.App(shop.url)) as app,
+        closing(Site(app, token=TOKEN)) as site,
+        in_thread(site) as address,
+        Client(address) as browser,
+    ):
+        for page in ("/", "/waits", "/workers"):
+            browser.get(page).raise_for_status()
+        assert "celery:shadow.export" in browser.get("/tasks").text
+        assert last.task in browser.get("/job", params={"id": last.id}).text
 
     shop.python("send.py", "routed", "1")
     assert shop.count() == 21
