@@ -1,5 +1,6 @@
 import gzip
 import json
+from datetime import datetime
 
 import msgspec
 import pytest
@@ -51,6 +52,61 @@ def test_a_log_that_a_shipper_has_retyped_reads_the_same(log):
     assert report_logs([log(retyped, "b.log")]) == report_logs([log(clean)])
 
 
+def lines_of(events):
+    return "".join(json.dumps(each) + "\n" for each in events)
+
+
+def retyped(event):
+    return event | {"extra": {key: str(value) for key, value in event["extra"].items()}}
+
+
+def with_ts(spell):
+    def seconds(event):
+        return datetime.fromisoformat(event["ts"]).timestamp()
+
+    return lambda events: lines_of(each | {"ts": spell(seconds(each))} for each in events)
+
+
+SAVED = {
+    "array": json.dumps,
+    "indented array": lambda events: "\ufeff" + json.dumps(events, indent=2),
+    "lines after an array": lambda events: '[{"page": 1}]\n' + lines_of(events),
+    "numbers as text": lambda events: lines_of(map(retyped, events)),
+    "Docker": lambda events: lines_of({"log": json.dumps(each) + "\n"} for each in events),
+    "journald": lambda events: lines_of({"MESSAGE": json.dumps(each)} for each in events),
+    "array of Loki": lambda events: json.dumps([{"line": json.dumps(each)} for each in events]),
+    "milliseconds": with_ts(lambda seconds: round(seconds * 1000)),
+    "nanoseconds as text": with_ts(lambda seconds: f"{round(seconds * 1000)}000000"),
+    "named zone": with_ts(lambda seconds: iso(seconds - EPOCH).replace("Z", " UTC")),
+}
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_log_as_a_collector_saves_it_reads_the_same(log, form):
+    events = capture("starved", 1)[0]
+    saved, clean = report_logs([log([SAVED[form](events)], "b.log")]), report_logs([log(events)])
+    assert (saved.samples, saved.notes) == (len(events), [])
+    assert str(saved).partition("Load")[2] == str(clean).partition("Load")[2]
+
+
+@pytest.mark.parametrize("cause", ["deferred", "saturated", "starved", "held"])
+def test_times_cut_to_whole_seconds_change_no_verdict(log, cause):
+    events = capture(cause, 1)[0]
+    cut, clean = report_logs([log([with_ts(int)(events)], "b.log")]), report_logs([log(events)])
+    assert [row.verdict for row in cut.by_lane] == [row.verdict for row in clean.by_lane]
+
+
+@pytest.mark.parametrize(("cause", "field"), [("starved", "seconds"), ("deferred", "defer_count")])
+def test_a_lane_that_looks_held_for_want_of_a_field_is_left_open(log, cause, field):
+    events = capture(cause, 1)[0]
+    for each in events:
+        del each["extra"][field]
+    report = report_logs([log(events)])
+    [doubt] = {row.doubt for row in report.by_lane if row.verdict == "held"}
+    assert "100% of the samples do not tell" in doubt
+    assert field in report.notes[-1]
+
+
 def test_events_repeated_by_overlapping_pages_count_once(log):
     events = [event(n, 1) for n in range(10)] + [attempt(f"j{n}", n, n + 1, 1) for n in range(5)]
     twin = event(3, 1, id="another operation that ended at the same time")
@@ -84,10 +140,12 @@ def test_input_with_no_samples_says_so_and_succeeds(text, tmp_path):
         (gzip.compress(b"x" * 1000)[:-12], "gzip data is damaged"),
         ("{}".encode("utf-16"), "UTF-16"),
         (b"x" * 2000, "a line is over"),
+        (json.dumps([{"a": 1}] * 200, indent=1), "JSON array is over"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, monkeypatch):
     monkeypatch.setattr(events, "MAX_LINE", 1500)
+    monkeypatch.setattr(events, "MAX_ARRAY", 1500)
     result = run("-", input=content)
     assert result.exit_code == 1
     assert cause in result.output

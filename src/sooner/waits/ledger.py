@@ -10,6 +10,7 @@ from sooner.waits.causes import Cause
 from sooner.waits.spans import Bools, Floats, Ints, Spans
 
 FLOOR = 0.1  # seconds: Sooner's workers are woken, and take far less unless the machine is busy
+TICK = 0.002  # logs round times to a millisecond, so one run can seem to overlap the next
 NOWHERE = -1  # the worker of an attempt that never started, or whose time is not known
 
 
@@ -129,6 +130,8 @@ class Ledger(Struct, kw_only=True):
     since: float  # the window
     until: float
     floor: float = FLOOR  # the longest that a free slot may take to pick a job up
+    tick: float = TICK  # by how much its times may be out
+    incomplete: float = 0.0  # the share of samples that do not tell their run or their deferrals
     horizon: float = -np.inf  # runs that ended before this may be missing
     workers: list[Worker] = []  # those of which there is a record
     holds: dict[HoldKey, Spans] = {}

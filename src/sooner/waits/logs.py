@@ -11,13 +11,14 @@ from msgspec.structs import replace
 
 from sooner.waits import shakenfist
 from sooner.waits.events import MAX_LINE, MAX_SECONDS, Source, find, moment, number, read_lines
-from sooner.waits.ledger import FLOOR, NOWHERE, Attempts, Entry, Ledger, Line
+from sooner.waits.ledger import FLOOR, NOWHERE, TICK, Attempts, Entry, Ledger, Line
 from sooner.waits.slots import witnessed
 from sooner.waits.spans import Floats, rows_by
 
 __all__ = ["MAX_LINE", "Source", "read_logs"]
 
 LOKI_PAGE = 5000  # lines: Loki's default cap on one query
+_WRAPPERS = ("line", "log", "MESSAGE")  # where Loki, Docker and journald keep a line in their JSON
 _EXACT = 2**52  # so much of a hash fits a float
 
 _Seconds = Annotated[float, msgspec.Meta(gt=-MAX_SECONDS, lt=MAX_SECONDS)]
@@ -70,16 +71,15 @@ class _Reader:
         self.slots: dict[int, int] = {}  # of Sooner's workers
         self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # to a line and a worker
         self.began = inf  # from when the log was surely being kept
-        self.skipped = self.untimed = 0
+        self.skipped = self.untimed = self.incomplete = 0
+        self.whole_seconds = True  # no time has had a fraction
         self.notes: list[str] = []
 
     def read(self, source: Source) -> None:
         name, count, damaged = "standard input" if source == "-" else source, 0, array("q")
         for text in read_lines(source):
             count += 1
-            if '"attempt"' in text and (attempt := find(text, _as_attempt)):
-                self._sooner(attempt)
-            elif not ((event := find(text, _as_event)) and self._shakenfist(event)):
+            if not self._take(text):
                 self.skipped += not text.isspace()
                 if '"wait_seconds"' in text or '"run_seconds"' in text:
                     damaged.append(count)
@@ -94,6 +94,16 @@ class _Reader:
                 "Fetch the window in smaller pages; they may overlap."
             )
 
+    def _take(self, text: str) -> bool:
+        """Take the line if it is a sample, or is a collector's record of one."""
+        if '"attempt"' in text and (attempt := find(text, _as_attempt)):
+            self._sooner(attempt)
+            return True
+        event = find(text, _as_event) or {}
+        return self._shakenfist(event) or any(
+            type(line := event.get(key)) is str and self._take(line) for key in _WRAPPERS
+        )
+
     def _meet(self, key: tuple[Any, ...], line: Line, worker: str) -> tuple[int, int]:
         self.known[key] = (
             self.lines.setdefault(line, len(self.lines)),
@@ -103,7 +113,7 @@ class _Reader:
 
     def _sooner(self, told: _Attempt) -> None:
         enqueued, ready, start = told.enqueued_at, told.ready_at, told.started_at
-        run = told.run_seconds
+        run, self.whole_seconds = told.run_seconds, False
         if (end := start + run) < self.began:
             self.began = end
         if end < self.since:
@@ -133,7 +143,9 @@ class _Reader:
         extra = event.get("extra")
         if event.get("message") != "execution duration" or type(extra) is not dict:
             return False
-        if isnan(wait := number(extra.get("wait_seconds"))):
+        waited, ran = extra.get("wait_seconds"), extra.get("seconds")
+        # A shipper that writes numbers as text does so for all of them.
+        if (type(waited) is str and type(ran) is not str) or isnan(wait := number(waited)):
             return False
         if end < self.since:
             return True
@@ -147,7 +159,11 @@ class _Reader:
         if isnan(end):  # it goes before every horizon, and takes no one's slot
             end, worker, uuid = 0.0, NOWHERE, uuid or str(len(self.entries))
             self.untimed += 1
-        run, count = number(extra.get("seconds")), number(extra.get("defer_count"))
+        run, count = number(ran), number(extra.get("defer_count"))
+        if isnan(run + count):
+            self.incomplete += 1
+        if end % 1:
+            self.whole_seconds = False
         start = end - run if run > 0 else end
         ready = enqueued = start - wait
         if count := int(count) if count > 0 else 0:
@@ -172,6 +188,8 @@ class _Reader:
             since=since,
             until=until,
             floor=floor,
+            tick=1.0 if self.whole_seconds else TICK,
+            incomplete=self.incomplete / max(1, len(entries)),
             horizon=max(self.began, self.since),
             workers=shakenfist.workers(lines, self.workers, since, until),
             skipped=self.skipped,
@@ -191,6 +209,8 @@ class _Reader:
             "on each line.": self.skipped and not self.entries and self.since == -inf,
             f"{self.untimed:,} samples have no readable `ts`. They count in the tables, but what "
             "ran while they waited is not known.": self.untimed,
+            f"{self.incomplete:,} samples lack a numeric `seconds` or `defer_count`, so their "
+            "runs or deferrals are not known.": self.incomplete,
             "A log does not tell a dependency from a scheduled delay; the store does.": (
                 attempts.due > attempts.since
             ).any(),

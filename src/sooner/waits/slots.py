@@ -12,7 +12,6 @@ from sooner.waits.ledger import NOWHERE, HoldKey, Ledger, Worker
 from sooner.waits.spans import Bools, Floats, Ints, Spans, Steps, edges_of, rows_by
 
 _NONE = Spans([], [])
-_TICK = 0.002  # logs round times to a millisecond, so one run can seem to overlap the next
 _STRIDE = 20  # starts on each side of a moment, which give its pace
 
 
@@ -164,13 +163,14 @@ class Slots:
         # Tiny jobs go in batches, so a longer gap is allowed where the pace around it is as brisk.
         padded = np.pad(starts, _STRIDE, constant_values=(-np.inf, np.inf))
         pace = (padded[following + 2 * _STRIDE] - padded[following]) / (2 * _STRIDE)
-        return np.asarray(backlog & (ready <= at) & (np.minimum(start - at, pace) <= floor / 4))
+        brief = np.minimum(start - at, pace) <= max(floor / 4, self._ledger.tick)
+        return np.asarray(backlog & (ready <= at) & brief)
 
     def _infer_slots(self, worker: Worker) -> int:
         """Take the most jobs that ran at once, leaving out the peaks that clock error makes."""
         rows = self.runs(worker)
         start = self._attempts.start[rows]
-        running = Spans(start, np.maximum(self._attempts.end[rows] - _TICK, start))
+        running = Spans(start, np.maximum(self._attempts.end[rows] - self._ledger.tick, start))
         edges = edges_of(running)
         seconds = np.bincount(running.depth(edges[:-1]), np.diff(edges))[1:]
         at_least = np.cumsum(seconds[::-1])

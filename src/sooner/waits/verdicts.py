@@ -135,6 +135,8 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
         if hold is Cause.IDLE and jobs.attribution.slots.inferred:
             how += " The slots are counted by how many jobs ran at once at other times."
         finding = Finding("held", f"{opening} {how}", _ADVICE[hold])
+        if (incomplete := jobs.attribution.ledger.incomplete) > 0.05:
+            finding.doubt = f"{incomplete:.0%} of the samples do not tell their run or deferrals"
     else:
         if held >= 0.1:
             opening += f" {_held(shares)}"
