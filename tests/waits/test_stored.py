@@ -264,6 +264,33 @@ def test_a_folded_job_points_to_its_survivor_and_is_counted(queue):
     assert (report.samples, report.folds, report.waiting) == (2, 2, 1)
 
 
+def test_a_cancelled_fold_was_never_queued_and_is_not_counted(queue):
+    for id in "abc":
+        queue.add(id, coalesce="key")
+    queue.wait(HOUR)
+    queue.store.control.cancel(Selection(ids=("c",)))
+    assert (hours(queue.why("c").causes), queue.why("a").folds) == ({"dependency": 1}, 1)
+
+
+def test_a_folded_job_keeps_its_failure_when_its_survivor_is_retried_alone(queue):
+    for id in "ab":
+        queue.add(id, coalesce="key")
+    queue.start_worker()
+    queue.run(1, ending="failed")
+    queue.store.control.retry(Selection(ids=("a",)))
+    queue.run(1)
+    assert queue.why("b").summary.startswith("It failed with job a")
+    assert "succeeded" not in queue.why("b").summary
+
+
+def test_a_job_that_was_cancelled_and_retried_waited_for_no_dependency(queue):
+    queue.add("job")
+    queue.store.control.cancel(Selection())
+    queue.wait(HOUR)
+    queue.store.control.retry(Selection())
+    assert hours(queue.why("job").causes) == {"backoff": 1}
+
+
 def test_a_job_that_never_ran_tells_how_it_ended(queue):
     queue.add("stale", expires=HOUR)
     queue.add("child", after=("stale",))

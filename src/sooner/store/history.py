@@ -17,7 +17,7 @@ class Timing(NamedTuple):
     kind: int
     enqueued_at: float
     due_at: float | None
-    ready_at: float | None  # NULL while it is blocked
+    ready_at: float | None  # NULL while it is blocked, and if it was folded
     started_at: float | None
     finished_at: float | None
     size: float | None
@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 TIMING_COLUMNS = """
     seq, kind, enqueued_at, due_at,
-    CASE WHEN state <> 'blocked' AND blockers = 0 THEN ready_at END,
+    CASE WHEN state <> 'blocked' AND blockers = 0 AND folded_into IS NULL THEN ready_at END,
     started_at, finished_at, size, worker, attempt, folded_into, length(job.label)
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
@@ -54,6 +54,11 @@ _ATTEMPTS = """
     SELECT job, number, ready_at, started_at, finished_at, worker,
         CASE ending WHEN 'deferred' THEN 1 ELSE 0 END
     FROM sooner.attempt WHERE job {in :seqs BIGINT}
+"""
+_INDEPENDENT = """
+    SELECT seq FROM sooner.job
+    WHERE seq {in :seqs BIGINT} AND fold_key IS NULL
+        AND (SELECT 1 FROM sooner.dependency WHERE child = job.seq AND position = 0) IS NULL
 """
 _TRIED = f"""
     {_TIMINGS} WHERE seq {{in
@@ -131,6 +136,12 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
 def attempts(session: Session, seqs: list[int]) -> list[Row]:
     """Return job, number, ready_at, started_at, finished_at, worker, and 1 for a deferral."""
     return session.query(_ATTEMPTS, seqs=seqs) if seqs else []
+
+
+def independent(session: Session, seqs: list[int]) -> list[int]:
+    """Return those of these jobs that have no parent and no coalescing key."""
+    parts = (seqs[at : at + PAGE] for at in range(0, len(seqs), PAGE))
+    return [seq for part in parts for seq in session.column(_INDEPENDENT, seqs=part)]
 
 
 def labels(session: Session, seqs: list[int]) -> dict[int, str]:

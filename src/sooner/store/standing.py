@@ -12,7 +12,10 @@ MAX_NAMED = 5
 _JOB = f"""
     SELECT job.id, task, queue, priority, state, blockers, predicted, ready_at, error, fold_key,
         (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
-        (SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq),
+        (
+            SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
+                AND (folded.finished_at IS NULL OR folded.state = job.state)
+        ),
         {TIMING_COLUMNS}
     FROM sooner.job JOIN sooner.kind ON kind.id {{is job.kind}}
     WHERE job.id = :id

@@ -72,6 +72,11 @@ def why(store: "Store", job_id: str) -> Explanation:
     if job.folded_into is not None and job.state != "cancelled":
         survivor = why(store, job.folded_into)
         summary = f"It was folded into job {survivor.id}, which stands for it. {survivor.summary}"
+        if job.timing.finished_at is not None and survivor.state != job.state:
+            summary = (
+                f"It {job.state} with job {survivor.id}, into which it was folded. "
+                "That job has since been retried without it; the times below are that job's."
+            )
         return replace(
             survivor, id=job.id, state=job.state, summary=summary, folded_into=survivor.id
         )

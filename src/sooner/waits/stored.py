@@ -139,6 +139,10 @@ class _Reader:
         """`span` is the time for which workers and holds are wanted, if not for every wait."""
         entries, self._blocks = np.concatenate(self._blocks), []
         attempts, now = Attempts.of(entries), self._session.now()
+        # With nothing to block it, a job that got ready late was retried before it ever started.
+        late = np.flatnonzero((attempts.gap == Cause.DEPENDENCY) & (attempts.ready > attempts.due))
+        retried = history.independent(self._session, attempts.job[late].tolist())
+        attempts.gap[late[np.isin(attempts.job[late], retried)]] = Cause.BACKOFF
         by_id = {
             kind: Line(queue, priority, task, label, lane=str(priority))
             for kind, queue, priority, task, label in history.kinds(self._session)
