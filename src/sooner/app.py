@@ -68,8 +68,11 @@ class App:
         self.shutdown_hooks: list[Callable[[], object]] = []
         self._store: Store | None = None
         self._watcher: Watcher | None = None
+        caller = sys._getframe(1).f_globals
         if url is None:
-            url = os.environ.get("SOONER_URL") or beside(sys._getframe(1).f_globals)
+            url = os.environ.get("SOONER_URL") or beside(caller)
+        elif isinstance(url, str) and (url.isidentifier() or url == caller.get("__name__")):
+            raise StoreError(f"App() takes a store, not a name: leave it out, or give '{url}.db'")
         self.database = None if url is None else database_at(url)
 
     def use(self, url: str | os.PathLike[str] | Database | None) -> None:
@@ -119,7 +122,7 @@ class App:
         make = AsyncTask if inspect.iscoroutinefunction(function) else Task
         task: Task[..., Any] = make(self, function, options)
         other = self.tasks.get(task.name)
-        if other is not None and _origin(other.function) != _origin(function):
+        if other is not None and not _same_task(other.function, function):
             raise InvalidInput(f"two tasks are named {task.name}: give one another with name=")
         self.tasks[task.name] = task
         return task
@@ -199,10 +202,13 @@ def beside(module: Mapping[str, Any]) -> Path | None:
     return None if {"site-packages", "dist-packages"} & set(folder.parts) else folder / "sooner.db"
 
 
-def _origin(function: Callable[..., Any]) -> object:
-    """The same for a function and for its double, when a module is loaded twice."""
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return (Path(code.co_filename).resolve(), code.co_qualname) if code else function
+def _same_task(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
+    """True too when a module is loaded twice, but not for two closures or methods of one `def`."""
+    one, other = (getattr(inspect.unwrap(each), "__code__", None) for each in (old, new))
+    if one is None or other is None or one is other:
+        return old == new
+    same_file = Path(one.co_filename).resolve() == Path(other.co_filename).resolve()
+    return same_file and one.co_qualname == other.co_qualname != "<lambda>"
 
 
 def _added(hooks: list[Callable[[], object]], hook: Hook) -> Hook:

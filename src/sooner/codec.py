@@ -18,7 +18,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from sooner.errors import InvalidArguments
-from sooner.values import decoder_for, encode, first_change
+from sooner.values import decoder_for, encode, first_change, holds_nan
 
 _PLAIN = frozenset({int, float, str, bool, type(None)})
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -29,6 +29,8 @@ class Codec:
     def __init__(self, function: Callable[..., Any], task: str) -> None:
         self._function = function
         self._task = task
+        self._unresolved = ""
+        self._wrapped = hasattr(function, "__wrapped__")
         self._signature = inspect.signature(function)
         parameters = self._parameters = self._signature.parameters
         self._positional = [p.name for p in parameters.values() if p.kind in _POSITIONAL]
@@ -58,12 +60,16 @@ class Codec:
             raise self._refusal(self._explain(sent, error)) from None
         if not (_PLAIN.issuperset(map(type, sent.values())) and sent == arrived):
             for name, value in sent.items():
-                if change := first_change(value, arrived[name]):
-                    raise self._refusal(f"argument {name!r}{change}")
+                if first_change(value, arrived[name]):
+                    typed = self._type(name) is not Any
+                    if change := first_change(value, arrived[name], typed=typed):
+                        raise self._refusal(f"argument {name!r}{change}{self._unresolved}")
         return payload
 
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return ((), self._fields(payload)) if self._by_keyword else self.whole_call(payload)
+        if self._by_keyword and not self._wrapped:  # a decorator may look at `args[0]`
+            return (), self._fields(payload)
+        return self.whole_call(payload)
 
     def whole_call(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Decode with the defaults filled in, and by position wherever that is allowed."""
@@ -83,8 +89,16 @@ class Codec:
         """Decode by the return annotation. A value that belies it is returned as plain JSON."""
         try:
             return self._result_decoder.decode(result)
-        except (msgspec.ValidationError, TypeError):
+        except (msgspec.ValidationError, TypeError, NameError):
             return msgspec.json.decode(result)
+
+    def result_change(self, value: object, result: bytes) -> str | None:
+        """Say how a result would differ for its caller. With no annotation it is plain JSON."""
+        if b"null" in result and holds_nan(value):
+            return " holds NaN or infinity, which JSON cannot"
+        if self._signature.return_annotation in (Parameter.empty, Any, "Any"):
+            return None
+        return first_change(value, self.decode_result(result), typed=True)
 
     def _fields(self, payload: bytes | str) -> dict[str, Any]:
         fields = asdict(self._decoder.decode(payload))
@@ -127,7 +141,8 @@ class Codec:
         holder = SimpleNamespace(__annotations__={"value": annotation})
         try:
             return typing.get_type_hints(holder, scope, include_extras=True)["value"]
-        except NameError:
+        except NameError as error:
+            self._unresolved = f" (and import {error.name} outside of TYPE_CHECKING)"
             return Any
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """What a task can know about the job that it is running."""
 
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
 from sooner.errors import SoonerError
-from sooner.job import Job
+from sooner.job import Job, running
 from sooner.threads import in_thread
 
 if TYPE_CHECKING:
@@ -30,9 +29,6 @@ class CurrentJob(Struct, eq=False, gc=False):
 
     def __repr__(self) -> str:
         return f"<CurrentJob {self.id} attempt {self.attempt}>"
-
-
-running: ContextVar[CurrentJob] = ContextVar("sooner.current_job")
 
 
 def current_job() -> CurrentJob:

@@ -1,20 +1,24 @@
 """A caller's handle on one job."""
 
 from contextlib import suppress
+from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
 import msgspec
 
 from sooner import checks
-from sooner.errors import JobCancelled, JobExpired, JobFailed, JobNotFound
+from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
 from sooner.store.records import FINAL_STATES, Failure, JobRecord, Selection, State
 from sooner.threads import in_thread
 
 if TYPE_CHECKING:
     from sooner.app import App
+    from sooner.current import CurrentJob
     from sooner.waits import Explanation
 
 R_co = TypeVar("R_co", covariant=True)
+
+running: ContextVar["CurrentJob"] = ContextVar("sooner.current_job")
 
 
 class Job(Generic[R_co]):
@@ -54,7 +58,7 @@ class Job(Generic[R_co]):
         Raises JobFailed, JobCancelled or JobExpired if it ended so, and TimeoutError if it has
         not ended in time.
         """
-        seconds = _patience(timeout)
+        seconds = self._patience(timeout)
         if not self._has_succeeded():
             self.refresh()
         if self.state not in FINAL_STATES and seconds != 0:
@@ -68,7 +72,7 @@ class Job(Generic[R_co]):
     async def aresult(self, timeout: checks.Seconds | None = None) -> R_co:
         import asyncio
 
-        seconds = _patience(timeout)
+        seconds = self._patience(timeout)
         if not self._has_succeeded():
             await self.arefresh()
         if self.state not in FINAL_STATES and seconds != 0:
@@ -114,6 +118,16 @@ class Job(Generic[R_co]):
         self._record, self.state = record, record.state
         return self
 
+    def _patience(self, timeout: checks.Seconds | None) -> float | None:
+        if timeout is not None:
+            return checks.seconds(timeout, "timeout")
+        if self.state not in FINAL_STATES and running.get(None):
+            raise InvalidInput(
+                "a task cannot wait for a job without a timeout, since such tasks could take"
+                " every slot: enqueue the rest of its work with after=, or give timeout="
+            )
+        return None
+
     def _has_succeeded(self) -> bool:
         """Success is the one state that nothing changes: any other job can be retried."""
         return self._record is not None and self._record.state == "succeeded"
@@ -122,6 +136,8 @@ class Job(Generic[R_co]):
         assert self._record is not None
         job, error = f"job {self.id} ({self.task})", self.error or Failure("", "")
         match self.state:
+            case "succeeded" if self.error:
+                raise JobError(f"{job} succeeded, but {error.message}")
             case "succeeded":
                 task = self._app.tasks.get(self.task)
                 decode: Any = task.codec.decode_result if task else msgspec.json.decode
@@ -143,7 +159,3 @@ class Job(Generic[R_co]):
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.task} {self.state}>"
-
-
-def _patience(timeout: checks.Seconds | None) -> float | None:
-    return None if timeout is None else checks.seconds(timeout, "timeout")

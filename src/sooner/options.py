@@ -53,8 +53,8 @@ class Rules(Struct, frozen=True):
 
     @classmethod
     def of(cls, options: TaskOptions) -> Self:
-        given = {key: value for key, value in options.items() if key not in _NOT_RULES}
-        return cls(**_checked(given, _RULES))
+        given = _checked(options, dict.fromkeys(_NOT_RULES, str) | _RULES)
+        return cls(**{key: value for key, value in given.items() if key in _RULES})
 
     @property
     def limit(self) -> Limit | None:
@@ -118,7 +118,7 @@ def _parents(after: object) -> tuple[str, ...]:
 
 
 _NOT_RULES = ("name", "queue", "priority")
-_RULES: Mapping[str, _Check] = {
+_RULES: dict[str, _Check] = {
     "retries": lambda value: checks.whole(value, "retries", 0),
     "backoff": lambda value: checks.seconds(value, "backoff"),
     "timeout": _optional(lambda value: checks.seconds(value, "timeout", positive=True)),

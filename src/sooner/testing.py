@@ -13,7 +13,7 @@ from sooner.errors import SoonerError
 from sooner.job import Job
 from sooner.scheduling.planner import Room
 from sooner.scheduling.policies import Settings
-from sooner.store.records import Outcome, WorkerSpec
+from sooner.store.records import Failure, Outcome, WorkerSpec
 from sooner.worker.attempt import Attempt
 from sooner.worker.chores import Chores
 from sooner.worker.dispatcher import Dispatcher
@@ -87,6 +87,8 @@ class _Drain:
     def settle(self, outcome: Outcome) -> None:
         self._dispatcher.report([outcome])
         self._dispatcher.settle()
+        if (error := Failure.from_json(outcome.error)) and error.type == "KeyboardInterrupt":
+            raise KeyboardInterrupt
 
     def jobs(self) -> list[Job[Any]]:
         records = {record.id: record for record in self._app.store.jobs.get_many(self._ids)}

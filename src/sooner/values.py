@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from datetime import datetime
 from pathlib import PurePath
 from typing import Any
 
@@ -10,7 +11,8 @@ import msgspec
 MAX_DEPTH = 100
 
 _ATOMS = frozenset({int, str, bool, type(None)})
-_REMEDY = "annotate it with its exact type, or send plain JSON values"
+_BASES = frozenset({int, float, str, list, dict})
+_REMEDY = "annotate it with its exact type, or convert it"
 
 
 def _to_plain(value: Any) -> Any:
@@ -38,13 +40,32 @@ def decoder_for(type_: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(type_, dec_hook=_from_plain)
 
 
-def first_change(sent: Any, arrived: Any, depth: int = 0) -> str | None:
-    """Say where and how `arrived` differs from `sent`, in type or in value, if it does."""
-    kind = type(sent)
-    if kind is not type(arrived):
-        if sent == arrived and _widened(sent, arrived):
-            return None
-        return f" would arrive as {type(arrived).__name__}, not {kind.__name__}: {_REMEDY}"
+def holds_nan(value: Any) -> bool:
+    """Whether there is a NaN or an infinity in it, which `encode` would write as null."""
+    import json
+
+    try:
+        json.dumps(msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True), allow_nan=False)
+    except ValueError:
+        return True
+    return False
+
+
+def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False) -> str | None:
+    """Say where and how `arrived` differs from `sent`, in type or in value, if it does.
+
+    Where an annotation has asked for a built-in type, an instance of a subclass may become one.
+    """
+    kind, other = type(sent), type(arrived)
+    widened = (kind, other) == (int, float) or (
+        typed and other in _BASES and isinstance(sent, other)
+    )
+    if kind is not other and not widened:
+        return f" would arrive as {other.__name__}, not {kind.__name__}: {_REMEDY}"
+    if kind is datetime and sent.tzinfo and sent.tzinfo.utcoffset(None) is None:
+        return (
+            f" would lose its time zone, {sent.tzinfo}: send it in UTC, and the zone's name apart"
+        )
     parts = None if kind in _ATOMS else _parts(sent)
     if parts is None:
         return None if sent == arrived else f" would arrive as {arrived!r:.60}, not {sent!r:.60}"
@@ -56,14 +77,9 @@ def first_change(sent: Any, arrived: Any, depth: int = 0) -> str | None:
     for key, part in parts.items():
         if type(part) in _ATOMS and type(part) is type(others[key]) and part == others[key]:
             continue
-        if change := first_change(part, others[key], depth + 1):
+        if change := first_change(part, others[key], depth + 1, typed=typed):
             return change if " is nested" in change else f"[{key!r:.40}]{change}"
     return None
-
-
-def _widened(sent: Any, arrived: Any) -> bool:
-    """An int is a fine float, as it is to a type checker."""
-    return type(sent) is int and type(arrived) is float
 
 
 def _parts(value: Any) -> Mapping[Any, Any] | None:
@@ -75,4 +91,4 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
-    return None
+    return dict(value) if hasattr(value, "model_dump") else None

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError
 from contextlib import closing, contextmanager, suppress
 
-from sooner.errors import JobNotFound, StoreUnavailable
+from sooner.errors import JobNotFound, StoreError, StoreUnavailable
 from sooner.store import Store
 from sooner.store.records import FINAL_STATES, JobRecord
 
@@ -57,6 +57,8 @@ class Watcher:
                 try:
                     return self._listen(ear)
                 except StoreUnavailable:  # waiters outlast an outage, up to their timeouts
+                    with suppress(StoreError):  # it may be only the news that is out of reach
+                        self._deliver(set(self._waiters))
                     time.sleep(RECONNECT_SECONDS)
                 except Exception as error:
                     for job_id in list(self._waiters):

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import textwrap
+from contextlib import closing
 
 import apsw
 import pytest
@@ -56,6 +57,7 @@ def test_environment_names_the_store(monkeypatch, sqlite_url):
         "postgresql://me:hunter2@127.0.0.1/db?colour=red",
         "host=127.0.0.1 password=hunter2",
         ":memory:",
+        "tasks",
         "",
     ],
 )
@@ -78,10 +80,33 @@ def test_file_that_is_not_a_store_is_refused_and_untouched(tmp_path):
         assert path.read_bytes() == before
 
 
-def test_two_functions_cannot_share_a_name(embedded):
-    embedded.task(name="same")(len)
-    with pytest.raises(sooner.InvalidInput, match="two tasks are named same"):
-        embedded.task(name="same")(repr)
+def test_two_closures_cannot_share_a_name(embedded):
+    def sender(channel):
+        def send():
+            return channel
+
+        return send
+
+    embedded.task(sender("email"))
+    with pytest.raises(sooner.InvalidInput, match="two tasks are named"):
+        embedded.task(sender("sms"))
+
+
+def test_deleted_store_accepts_no_more_jobs(embedded, tmp_path):
+    task = embedded.task(name="one")(lambda: 1)
+    task.enqueue()
+    for path in tmp_path.iterdir():
+        path.unlink()
+    with pytest.raises(sooner.StoreError, match="was deleted"):
+        task.enqueue()
+
+
+def test_whoever_can_use_the_store_can_wake_its_workers(embedded, tmp_path):
+    db = embedded.store.db
+    db.path.chmod(0o660)
+    with closing(db.listen("work")):
+        modes = [path.stat().st_mode & 0o777 for path in (db.pipes, *db.pipes.iterdir())]
+    assert modes == [0o770, 0o660]
 
 
 def test_import_loads_no_heavy_library(tmp_path):

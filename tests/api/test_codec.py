@@ -2,12 +2,15 @@
 
 import dataclasses
 import enum
+import functools
 import math
+from collections import Counter
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
@@ -87,6 +90,52 @@ def test_unannotated_value_that_would_change_is_refused(embedded, value):
     with pytest.raises(sooner.InvalidArguments, match="argument 'value'"):
         echo_task(embedded, Any, []).enqueue(value)
     assert not any(embedded.store.jobs.counts().values())
+
+
+def test_zoned_time_is_refused_even_inside_a_model(embedded):
+    zoned = datetime(2026, 3, 1, tzinfo=ZoneInfo("America/New_York"))
+    for value in zoned, Order(id=UUID(int=1), placed=zoned):
+        with pytest.raises(sooner.InvalidArguments, match="would lose its time zone"):
+            echo_task(embedded, type(value), []).enqueue(value)
+
+
+def test_subclass_of_the_built_in_type_asked_for_arrives_as_that_type(embedded):
+    size, received = enum.StrEnum("Size", "small"), []
+    echo_task(embedded, dict[str, int], received).enqueue(Counter("aa"))
+    echo_task(embedded, str, received).enqueue(size.small)
+    run_jobs(embedded)
+    assert received == [{"a": 2}, "small"]
+
+
+@pytest.mark.parametrize(
+    ("annotation", "result"),
+    [(float, math.inf), (Any, {"mean": math.nan}), (str | int, b"text"), ("Missing", Decimal(1))],
+    ids=repr,
+)
+def test_result_that_would_change_is_withheld_from_the_caller(embedded, annotation, result):
+    def make():
+        return result
+
+    make.__annotations__["return"] = annotation
+    job = embedded.task(make).enqueue()
+    run_jobs(embedded)
+    with pytest.raises(sooner.JobError, match="succeeded, but its result"):
+        job.result()
+    assert job.state == "succeeded"
+
+
+def test_decorated_function_gets_its_arguments_by_position_and_is_awaited(embedded):
+    def checked(function):
+        return functools.wraps(function)(lambda *args: function(abs(args[0])))
+
+    @embedded.task
+    @checked
+    async def double(n: int) -> int:
+        return 2 * n
+
+    job = double.enqueue(-2)
+    run_jobs(embedded)
+    assert job.result() == 4
 
 
 def test_subclass_that_would_lose_fields_is_refused(embedded):

@@ -155,3 +155,15 @@ def test_temporary_store_leaves_the_real_one_alone(embedded, tmp_path):
 def test_current_job_outside_a_job_is_an_error():
     with pytest.raises(sooner.SoonerError, match="no current job"):
         sooner.current_job()
+
+
+def test_task_cannot_wait_for_another_job_without_a_timeout(embedded):
+    inner = embedded.task(name="inner")(lambda: 1)
+
+    @embedded.task(retries=0)
+    def outer():
+        return inner.enqueue().result()
+
+    job = outer.enqueue()
+    run_jobs(embedded)
+    assert "after=" in job.refresh().error.message

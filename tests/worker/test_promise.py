@@ -58,7 +58,7 @@ class VirtualWorker:
         self.dispatcher = Dispatcher(
             store, WorkerSpec("w", slots=slots), Settings(), clock=clock.time
         )
-        self.child = Child(Setup("", None, [], "text"), seat=0)
+        self.child = Child(Setup("", None, [], [], "text"), seat=0, now=EPOCH)
         self.child.ready_at = EPOCH
         self.held, self.running, self.starts, self.most_held = deque(), [], {}, 0
 
@@ -99,7 +99,7 @@ class VirtualWorker:
     def claim(self, now):
         seating = Seating([self.child], self.slots, math.inf, now)
         turns = self.dispatcher.claim(seating.room())
-        shares, unplaced = seating.share(turns, (), lambda seat: None)
+        shares, unplaced = seating.share(turns, (), solo=None)
         assert not unplaced
         self.held += [(now + HAND_BACK, c) for _, claims in shares[self.child] for c in claims]
         self.most_held = max(self.most_held, len(self.held))

@@ -72,12 +72,17 @@ def test_worker_is_woken_by_enqueues_and_due_times_and_does_not_poll(project):
 
 def test_whatever_a_task_raises_fails_only_its_job(project):
     shop = project.tasks("""
+        from dataclasses import dataclass
+
         class Unprintable(Exception):
             def __str__(self): raise RuntimeError
 
+        @dataclass(frozen=True)
+        class Frozen(Exception): ...
+
         ERRORS = [
             SystemExit(3), KeyboardInterrupt(), asyncio.CancelledError(), Unprintable(),
-            ValueError("\\0 \\ud800 \\x1b[2J" + "x" * 10**6), StopIteration(),
+            ValueError("\\0 \\ud800 \\x1b[2J" + "x" * 10**6), StopIteration(), Frozen(),
         ]
 
         @app.task(retries=1, backoff=0)
@@ -176,3 +181,11 @@ def test_large_payloads_and_results_pass_whole(project):
     jobs = shop.echo.enqueue_many([(text,) for text in texts])
     project.drain()
     assert [job.result() for job in jobs] == texts
+
+
+def test_what_a_task_prints_shows_at_once(local):
+    shop = local.tasks("@app.task\ndef chat(): print('hello'); until('go')")
+    local.env.pop("PYTHONUNBUFFERED", None)
+    worker = local.worker()
+    shop.chat.enqueue()
+    wait_for(lambda: "hello" in worker.log)

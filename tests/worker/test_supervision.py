@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import sooner
-from sooner.worker.crew import MAX_CRASHES
+from sooner.worker.crew import MAX_CRASHES, SUSPECT_GROUPS
 from tests.servers import wait_for
 from tests.worker.test_leases import gone
 
@@ -41,6 +41,37 @@ def test_job_that_kills_its_process_fails_and_its_neighbours_do_not(project):
     project.allow("go")
     assert poison.attempts == MAX_CRASHES
     assert [job.result(30) for job in neighbours] == [2, 2]
+
+
+def test_crash_among_many_jobs_starts_few_processes_and_fails_only_its_cause(local):
+    shop = local.tasks("""
+        @app.task(retries=0)
+        async def work(poison: bool):
+            note("runs")
+            await auntil("crash" if poison else "go")
+            if poison:
+                os._exit(1)
+    """)
+    poison, *neighbours = shop.work.enqueue_many([(True,)] + [(False,)] * 29)
+    worker = local.worker("--slots", 30)
+    wait_for(lambda: len(local.notes("runs")) == 30)
+    local.allow("crash")
+    with pytest.raises(sooner.JobFailed, match="exited with status 1"):
+        poison.result(60)
+    assert len(worker.children()) <= 1 + 3 * SUSPECT_GROUPS
+    local.allow("go")
+    for job in neighbours:
+        job.result(30)
+
+
+def test_task_that_is_gone_from_the_code_on_disk_waits_for_a_restart(local):
+    shop = local.tasks("@app.task(timeout=60)\ndef old(): ...")
+    worker = local.worker()
+    local.tasks("@app.task(timeout=60)\ndef new(): ...")
+    job = shop.old.enqueue()
+    wait_for(lambda: worker.log.count("restart the worker") > 1)
+    worker.terminate()
+    assert (worker.wait(30), job.refresh().state, job.attempts) == (0, "ready", 0)
 
 
 def test_crash_among_tiny_jobs_is_pinned_on_the_right_one(local):
@@ -158,7 +189,7 @@ def test_hooks_bracket_the_jobs_of_each_process(local):
         async def connect(): note(os.getpid(), "open")
 
         @app.on_shutdown
-        def disconnect(): note(os.getpid(), "close")
+        def disconnect(): note(os.getpid(), asyncio.run(asyncio.sleep(0, "close")))
 
         @app.task
         def use() -> int:
@@ -176,4 +207,5 @@ def test_failing_startup_hook_stops_the_worker_and_spends_no_attempt(local):
     worker = local.worker()
     assert worker.wait(30) == 1
     assert "no cache" in worker.log
+    assert "exited with status 1" in worker.log
     assert (job.refresh().state, job.attempts) == ("ready", 0)

@@ -7,6 +7,7 @@ they reach a container that shares only the folder.
 import errno
 import os
 import select
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,12 +17,16 @@ MAX_MESSAGE = select.PIPE_BUF  # the most that is written to a pipe in one piece
 
 
 class PipeListener(Listener):
-    def __init__(self, folder: Path, topic: Topic) -> None:
-        folder.mkdir(exist_ok=True)
+    def __init__(self, folder: Path, topic: Topic, mode: int) -> None:
+        """`mode` is the store's, so that whoever can use that can wake us."""
+        with suppress(FileExistsError):
+            folder.mkdir()
+            folder.chmod(folder.stat().st_mode & stat.S_ISGID | mode | (mode & 0o444) >> 2)
         self._path = folder / f"{topic}-{os.urandom(8).hex()}"
         # Senders remove a pipe that nobody reads, so it gets its name only once it is open.
         unnamed = self._path.with_name(f".{self._path.name}")
         os.mkfifo(unnamed)
+        unnamed.chmod(mode)
         self._fd = os.open(unnamed, os.O_RDWR | os.O_NONBLOCK)
         unnamed.rename(self._path)
 

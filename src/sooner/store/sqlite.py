@@ -64,8 +64,18 @@ class SQLite(Database):
         self.location = str(self.path)
         self.pipes = Path(f"{self.path}-wake")
         self._create = create
+        self._inode: int | None = None
+
+    def replaced(self) -> bool:
+        """SQLite would go on writing to a file that has been deleted."""
+        try:
+            return self._inode not in (None, self.path.stat().st_ino)
+        except OSError:
+            return self._inode is not None
 
     def _connect(self) -> Session:
+        if self.replaced():
+            raise StoreError(f"{self.path} was deleted or replaced: restart this process")
         if self.path.is_dir():
             raise StoreError(f"{self.path} is a folder, not a Sooner store")
         if not self._create and not self.path.exists():
@@ -73,13 +83,15 @@ class SQLite(Database):
         if not self.path.parent.is_dir():
             raise StoreError(f"cannot create {self.path}: its folder does not exist")
         try:
-            return _Session(self)
+            session = _Session(self)
         except apsw.Error as error:
             raise self.explain(error) from error
+        self._inode = self.path.stat().st_ino
+        return session
 
     def listen(self, topic: Topic) -> Listener:
         try:
-            return pipes.PipeListener(self.pipes, topic)
+            return pipes.PipeListener(self.pipes, topic, self.path.stat().st_mode & 0o666)
         except OSError as error:
             raise StoreUnavailable(f"cannot listen in {self.pipes}: {error}") from error
 
@@ -206,7 +218,7 @@ class _Session(Session):
             pipes.send(self._database.pipes, topic, message)
 
     def usable(self) -> bool:
-        return not self._connection.in_transaction
+        return not self._connection.in_transaction and not self._database.replaced()
 
     def close(self) -> None:
         self._connection.close(force=True)

@@ -1,10 +1,13 @@
 """One run of one job: calling its task, and deciding what its end means."""
 
+import asyncio
 import random
 from time import monotonic
+from types import CoroutineType
 from typing import Any, Literal
 
-from sooner.current import CurrentJob, running
+from sooner.current import CurrentJob
+from sooner.job import running
 from sooner.options import Rules
 from sooner.steering import Defer, GiveUp
 from sooner.store.records import Claim, Ending, Failure, Outcome
@@ -65,7 +68,10 @@ class Attempt:
     def run(self) -> Outcome:
         try:
             args, kwargs = self._begin()
-            return self._succeeded(self.task.function(*args, **kwargs))
+            value = self.task.function(*args, **kwargs)
+            if type(value) is CoroutineType:  # an `async def` behind a sync decorator
+                value = asyncio.run(value)
+            return self._succeeded(value)
         except BaseException as error:
             return self.failed(error)
 
@@ -80,7 +86,7 @@ class Attempt:
         rules, claim = self.task.rules, self.claim
         self.start = self.start or monotonic()
         if error.__traceback__ and not isinstance(error, _Unusable):
-            error.__traceback__ = error.__traceback__.tb_next  # begin at the task's own frame
+            error.with_traceback(error.__traceback__.tb_next)  # begin at the task's own frame
         if self.stop:
             return stopped(claim, rules, self.stop, *self._times(), Failure.of(error).traceback)
         if isinstance(error, Defer):
@@ -109,7 +115,10 @@ class Attempt:
         if len(result) > (most := self.task.app.max_payload):
             cause = f"its result takes {len(result):,} bytes, and the limit is {most:,}"
             raise _Unusable("InvalidResult", cause)
-        return self._outcome("succeeded", text, None, None)
+        # The work is done, so the job has succeeded. But nobody may be given a wrong value.
+        change = self.task.codec.result_change(value, result)
+        note = change and Failure("InvalidResult", f"its result{change}").to_json()
+        return self._outcome("succeeded", text, note, None)
 
     def _outcome(
         self, ending: Ending, result: str | None, error: str | None, retry_in: float | None

@@ -18,6 +18,7 @@ class Setup(_Message):
     app: str  # MODULE:APP
     url: str | None  # here and not in the command line, where others could read its password
     path: list[str]
+    tasks: list[str]
     log_format: str
     solo: bool = False  # report each job before starting the next, so a crash has one suspect
 

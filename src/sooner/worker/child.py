@@ -3,21 +3,19 @@
 import asyncio
 import fcntl
 import inspect
-import logging
+import io
 import os
 import select
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from contextvars import copy_context
 
 from sooner.worker import logs
 from sooner.worker.channel import Channel, Quit, Ready, Report, Setup, Stop, ToChild, Work
 from sooner.worker.loading import load_app
-from sooner.worker.slots import Slots
-
-log = logging.getLogger("sooner")
+from sooner.worker.slots import Slots, vital
 
 
 def main(channel_fd: int, lifeline_fd: int) -> None:
@@ -25,32 +23,37 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         os.set_inheritable(fd, False)
     _die_with_supervisor(lifeline_fd)
     _leave_signals_to_supervisor()
-    channel: Channel[ToChild] = Channel(socket.socket(fileno=channel_fd), ToChild)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # or a kill would lose what tasks have printed
+    # The original stays open, so that the supervisor sees the end only when we have a status.
+    channel: Channel[ToChild] = Channel(socket.socket(fileno=os.dup(channel_fd)), ToChild)
     setup, *early = _receive(channel, None)
     assert isinstance(setup, Setup)
     sys.path[:] = setup.path
     app = load_app(setup.app, setup.url)
     logs.configure(setup.log_format)
+    if missing := set(setup.tasks) - app.tasks.keys():
+        sys.exit(f"{setup.app} no longer has the task {missing.pop()}: restart the worker")
 
     async def serve() -> None:
-        await _call(app.startup_hooks)
         slots = Slots(app, lambda outcomes: channel.send(Report(outcomes)), solo=setup.solo)
         channel.send(Ready())
         loop, quit_ = asyncio.get_running_loop(), asyncio.Event()
 
         def obey() -> None:
-            try:
+            with vital():
                 _obey(channel, slots, early)
-            except BaseException:
-                log.exception("a worker process cannot go on")
-                os._exit(1)
             loop.call_soon_threadsafe(quit_.set)
 
         threading.Thread(target=obey, name="sooner-channel", daemon=True).start()
         await quit_.wait()
-        await _call(reversed(app.shutdown_hooks))
 
-    asyncio.run(serve())
+    # One loop and one context serve them all. Sync hooks run with the loop stopped, as at import.
+    with asyncio.Runner() as runner:
+        context = copy_context()
+        for step in (*app.startup_hooks, serve, *reversed(app.shutdown_hooks)):
+            if inspect.iscoroutine(result := context.run(step)):
+                runner.run(result, context=context)
 
 
 def _obey(channel: Channel[ToChild], slots: Slots, messages: list[ToChild]) -> None:
@@ -75,12 +78,6 @@ def _receive(channel: Channel[ToChild], timeout: float | None) -> list[ToChild]:
         if channel.closed:  # no supervisor, so no lease: our jobs will be run elsewhere
             os.killpg(0, signal.SIGKILL)
     return []
-
-
-async def _call(hooks: Iterable[Callable[[], object]]) -> None:
-    for hook in hooks:
-        if inspect.isawaitable(result := hook()):
-            await result
 
 
 def _die_with_supervisor(lifeline_fd: int) -> None:

@@ -21,6 +21,8 @@ from sooner.worker.seating import Seating
 log = logging.getLogger("sooner")
 
 MAX_CRASHES = 4
+SUSPECT_GROUPS = 4
+START_SECONDS = 600.0  # for importing the app and running its start-up hooks
 STOP_SECONDS = 5.0  # for an async job to obey its cancellation, before its process is retired
 SOLO_IDLE_SECONDS = 60.0
 CHECK_SECONDS = 0.5
@@ -51,14 +53,16 @@ class Crew:
     def seating(self) -> Seating:
         return Seating(self.children, self._config.slots, self._max_jobs, self._now())
 
-    def assign(self, seating: Seating, turns: list[Turn], offset: float) -> None:
+    def assign(self, seating: Seating, turns: list[Turn], offset: float) -> dict[str, float]:
+        """Return the tasks whose jobs no process can be started for, and until when."""
         shares, unplaced = seating.share(turns, self._killable, self._solo)
-        self.outcomes += map(unstarted, unplaced)
+        self.outcomes += [unstarted(claim) for _, claims in unplaced for claim in claims]
         for child, share in shares.items():
             jobs = [Jobs(turn.kind.task, turn.predicted, claims) for turn, claims in share]
-            child.channel.send(Work(seating.slots.get(child, 1), offset, jobs))
+            child.channel.send(Work(seating.slots.get(child, child.width), offset, jobs))
             if child.ready_at:
                 self._arm(child, [(c[0].seq, c[0].token) for turn, c in share if not turn.tiny])
+        return {t.kind.task: self._spawn_at for t, _ in unplaced if self._spawn_at > self._now()}
 
     def hear(self, child: Child) -> None:
         starting = not child.ready_at
@@ -76,7 +80,7 @@ class Crew:
             return
         child.stopping[key] = reason
         task = self._app.tasks[child.jobs[key].kind.task]
-        if child.solo and task.rules.timeout and (reason == "timeout" or not task.is_async):
+        if child.alone and task.rules.timeout and (reason == "timeout" or not task.is_async):
             self._bury(child, by_us=True)
             return
         child.channel.send(Stop(key, reason))
@@ -98,6 +102,8 @@ class Crew:
                 continue
             if child.retiring and not child.jobs:
                 child.quit(now)
+            if not child.stopping and not child.quitting:
+                child.kill_at = math.inf  # the job that would not stop has, after all
             stuck = child.kill_at < math.inf and child.jobs.keys() <= child.stopping.keys()
             if now >= child.kill_at or (stuck and child.jobs):
                 self._bury(child, by_us=True)
@@ -114,18 +120,25 @@ class Crew:
             if at_once and child.jobs:
                 self._bury(child, by_us=True)
 
-    def _solo(self, seat: int) -> Child | None:
-        idle = [c for c in self.children if c.solo and not c.jobs and not c.retiring]
+    def _solo(self, seat: int, crashes: int) -> Child | None:
+        """Suspects are split over a few processes, and split again if one of those dies."""
+        solos = [child for child in self.children if child.solo and not child.retiring]
+        groups = [c for c in solos if crashes and c.jobs and (c.seat, c.crashes) == (seat, crashes)]
+        if len(groups) >= SUSPECT_GROUPS:
+            smallest = min(groups, key=lambda child: len(child.jobs))
+            smallest.width = len(smallest.jobs) + 1
+            return smallest
+        idle = [child for child in solos if not child.jobs]
         child = max(idle, key=lambda c: c.busy_at) if idle else self._spawn(seat, solo=True)
         if child:
-            child.seat = seat
+            child.seat, child.crashes, child.width = seat, crashes, 1
         return child
 
     def _spawn(self, seat: int, *, solo: bool) -> Child | None:
         if self._now() < self._spawn_at:
             return None
         try:
-            child = Child(replace(self._setup, solo=solo), seat)
+            child = Child(replace(self._setup, solo=solo), seat, self._now())
         except OSError as error:
             self._could_not_start(str(error))
             return None
@@ -162,6 +175,9 @@ class Crew:
         # Our renewals would keep a frozen child's jobs from everyone, for ever.
         if status == psutil.STATUS_ZOMBIE or now - child.frozen_since > self._config.lease:
             self._bury(child, by_us=child.quitting)
+        elif not child.ready_at and now - child.born_at > START_SECONDS:
+            self._bury(child, by_us=True)
+            self._could_not_start(f"it was not ready after {START_SECONDS:g} s")
         elif child.solo and not child.jobs and now - child.busy_at > SOLO_IDLE_SECONDS:
             child.retiring = True
         elif child.taken and not child.retiring and memory > (self._config.max_memory or math.inf):
@@ -179,7 +195,7 @@ class Crew:
         child.deadlines.clear()
         self.children.remove(child)
         for index, key in enumerate(child.jobs):
-            waiting = not child.ready_at or (child.solo and index > 0)
+            waiting = not child.ready_at or (child.solo and index >= child.width)
             claim = child.jobs[key].claim(key[0])
             self.outcomes.append(
                 unstarted(claim) if waiting else self._cut_short(child, key, began, how, by_us)
@@ -193,12 +209,12 @@ class Crew:
         turn, now = child.jobs[key], self._now()
         claim = turn.claim(key[0])
         # Of a tiny job among many, we cannot know whether it had even started.
-        start = min(began if child.solo else now if turn.tiny else turn.at, now)
+        start = min(began if child.alone else now if turn.tiny else turn.at, now)
         if reason := child.stopping.get(key):
             return stopped(claim, self._app.tasks[turn.kind.task].rules, reason, start, now)
         if by_us:
             return Outcome(*key, "interrupted", start, now, retry_in=0.0)
-        if not child.solo:
+        if not child.alone:
             return Outcome(
                 *key, "lost", start, now, None, *lost(f"its process {how}", claim.crashes)
             )

@@ -133,7 +133,9 @@ class Journal:
         claim, error = turn.claim(outcome.seq), Failure.from_json(outcome.error)
         line = f"{turn.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
         line += f" after {duration(outcome.finished_at - outcome.started_at)}"
-        if succeeded:
+        if succeeded and error:
+            log.warning("%s, but %s", line, error.message)
+        elif succeeded:
             log.info("%s, waited %s", line, duration(outcome.started_at - claim.ready_at))
         elif error is None:
             log.info("%s%s", line, _next(outcome) if outcome.retry_in is not None else "")

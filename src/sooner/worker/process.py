@@ -22,7 +22,7 @@ QUIT_SECONDS = 10.0  # for shutdown hooks
 class Child:
     """Times here are on the store's clock, as the dispatcher tells it."""
 
-    def __init__(self, setup: Setup, seat: int) -> None:
+    def __init__(self, setup: Setup, seat: int, now: float) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         fds = (theirs.fileno(), lifeline)
@@ -47,6 +47,9 @@ class Child:
         self.pid = self._process.pid
         self.solo = setup.solo
         self.seat = seat  # whose slots its jobs count against
+        self.width = 1  # how many jobs a solo child runs at once; more only if all are suspects
+        self.crashes = 0  # that each of those suspects has been through
+        self.born_at = now
         self.jobs: dict[Key, Turn] = {}
         self.deadlines: dict[Key, float] = {}  # of jobs with a timeout, and of stopped ones
         self.stopping: dict[Key, StopReason] = {}
@@ -62,7 +65,12 @@ class Child:
 
     @property
     def slots_used(self) -> int:
-        return min(1, len(self.jobs)) if self.solo else len(self.jobs)
+        return min(self.width, len(self.jobs)) if self.solo else len(self.jobs)
+
+    @property
+    def alone(self) -> bool:
+        """Whether it is running one job, and we know which."""
+        return self.solo and self.slots_used == 1
 
     def hold(self, turn: Turn, claims: list[Claim], now: float) -> None:
         for claim in claims:

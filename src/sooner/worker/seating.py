@@ -16,7 +16,8 @@ from sooner.worker.process import Child
 
 MAX_HELD = 1000  # jobs in one plan, however many children there are
 
-Shares = dict[Child, list[tuple[Turn, list[Claim]]]]
+Share = list[tuple[Turn, list[Claim]]]
+Solo = Callable[[int, int], Child | None]  # for a seat, and a job with so many crashes
 
 
 class Seating:
@@ -45,26 +46,33 @@ class Seating:
         return room
 
     def share(
-        self, turns: list[Turn], killable: Collection[str], solo: Callable[[int], Child | None]
-    ) -> tuple[Shares, list[Claim]]:
+        self, turns: list[Turn], killable: Collection[str], solo: Solo
+    ) -> tuple[dict[Child, Share], Share]:
         """Give out jobs that were claimed for `room`. Return the shares, and what is left."""
-        shares: Shares = defaultdict(list)
-        unplaced: list[Claim] = []
+        shares: dict[Child, Share] = defaultdict(list)
+        unplaced: Share = []
         suspects: Child | None = None
 
         def give(child: Child | None, turn: Turn, claims: list[Claim]) -> None:
             if child is None:
-                unplaced.extend(claims)
+                unplaced.append((turn, claims))
             else:
                 child.hold(turn, claims, self._now)
                 shares[child].append((turn, claims))
 
         for turn in turns:
-            # A job that was there when a process died runs alone, so it can take no others down.
+            # A job that was there when a process died runs apart, so it can take no others down.
             claims = [claim for claim in turn.claims if not claim.crashes]
             if not turn.tiny:
-                alone = not claims or turn.kind.task in killable
-                give(self._borrow(solo) if alone else self._roomiest(), turn, turn.claims)
+                if turn.kind.task in killable:
+                    give(self._borrow(solo), turn, turn.claims)
+                else:
+                    crashes = turn.claims[0].crashes
+                    give(
+                        self._borrow(solo, crashes) if crashes else self._roomiest(),
+                        turn,
+                        turn.claims,
+                    )
                 continue
             if len(claims) < len(turn.claims):
                 suspects = suspects or self._borrow(solo)
@@ -76,7 +84,8 @@ class Seating:
                 if count := int(min(math.ceil(len(claims) / (len(hosts) - index)), allowed)):
                     give(host, turn, claims[:count])
                     host.brisk_until, claims = self._now + HAND_BACK, claims[count:]
-            unplaced += claims
+            if claims:
+                give(None, turn, claims)
         return shares, unplaced
 
     def _free(self, host: Child) -> int:
@@ -87,9 +96,9 @@ class Seating:
         host = max(self.hosts, key=self._free, default=None)
         return host if host is not None and self._free(host) > 0 else None
 
-    def _borrow(self, solo: Callable[[int], Child | None]) -> Child | None:
+    def _borrow(self, solo: Solo, crashes: int = 0) -> Child | None:
         host = self._roomiest()
-        child = host and solo(host.seat)
+        child = host and solo(host.seat, crashes)
         if host and child:
             self.slots[host] -= 1
         return child

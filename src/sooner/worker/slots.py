@@ -1,17 +1,20 @@
 """A child's slots: sync jobs on threads, async jobs on one loop, and one line for both."""
 
 import asyncio
+import logging
+import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import Context, copy_context
 from functools import partial
 from queue import SimpleQueue
 from time import monotonic
 
 from sooner.app import App
-from sooner.current import running
+from sooner.job import running
 from sooner.scheduling.planner import HAND_BACK
 from sooner.store.records import Outcome
 from sooner.worker.attempt import Attempt, unstarted
@@ -20,6 +23,16 @@ from sooner.worker.channel import Stop, Work
 REPORT_EVERY = 0.002  # while there is more to start, outcomes gather for this long
 BLOCKED_SECONDS = 0.05  # a loop that has not answered for this long is inside a blocking call
 INTERRUPT = signal.SIGURG  # nothing else has a use for it, and by default it is ignored
+
+
+@contextmanager
+def vital() -> Iterator[None]:
+    """End the process if the block raises. Its jobs then run again, and are not held for ever."""
+    try:
+        yield
+    except BaseException:
+        logging.getLogger("sooner").exception("a worker process cannot go on")
+        os._exit(1)
 
 
 class Slots:
@@ -122,6 +135,7 @@ class Slots:
                 threading.Thread(target=self._serve, name="sooner-slot", daemon=True).start()
             self._calls.put(None)
 
+    @vital()
     def _serve(self) -> None:
         while True:
             self._calls.get()
@@ -155,6 +169,9 @@ class Slots:
             outcome = task.result()
         except asyncio.CancelledError as error:  # before its first step
             outcome = attempt.failed(error)
+        except BaseException:
+            with vital():
+                raise
         with self._lock:
             del self._running[attempt]
             self._done.append(outcome)

@@ -36,7 +36,8 @@ def run_worker(reference: str, config: Config, url: str | None = None) -> None:
     logs.configure(config.log_format)
     if not app.tasks:
         raise InvalidInput(f"{reference} has no tasks: import the modules that define them in it")
-    Supervisor(app, Setup(reference, url, sys.path, config.log_format), config).run()
+    setup = Setup(reference, url, sys.path, list(app.tasks), config.log_format)
+    Supervisor(app, setup, config).run()
 
 
 class Supervisor:
@@ -73,6 +74,7 @@ class Supervisor:
         self._reconnect_at = 0.0
         self._burst_check_at = 0.0
         self._reconnect_pause = 0.0
+        self._fault = ""
 
     def run(self) -> None:
         signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
@@ -145,7 +147,8 @@ class Supervisor:
         dispatcher.holds.set_gated(self._gates.closed(), dispatcher.now())
         seating = self._crew.seating()
         if turns := dispatcher.claim(seating.room()):
-            self._crew.assign(seating, turns, dispatcher.offset)
+            for task, until in self._crew.assign(seating, turns, dispatcher.offset).items():
+                dispatcher.holds.limit(task, until, dispatcher.now())
         return bool(seating.hosts) and not turns
 
     def _burst_is_over(self) -> bool:
@@ -162,10 +165,12 @@ class Supervisor:
         return self._gates.answered and all(map(dispatcher.holds.bars, dispatcher.planner.fronts))
 
     def _lose_store(self, error: StoreError) -> None:
-        if not self._reconnect_pause or not isinstance(error, StoreUnavailable):
+        fault = "" if isinstance(error, StoreUnavailable) else str(error)
+        if not self._reconnect_pause or fault != self._fault:
             log.error(
                 "%s; running jobs go on, and their outcomes will be kept until it is back", error
             )
+        self._fault = fault
         self._chores.close()
         self._reconnect_pause = min(MAX_RECONNECT_SECONDS, 2 * self._reconnect_pause + 0.02)
         self._reconnect_at = time.monotonic() + self._reconnect_pause
