@@ -1,6 +1,7 @@
 """A store that is away, locked or full costs records, and never a task."""
 
-from contextlib import closing
+import signal
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 
@@ -16,6 +17,22 @@ TASKS = """
         os.waitpid(pid, 0)
         note("done", name)
 """
+
+
+@contextmanager
+def frozen(server):
+    postmaster = psutil.Process(int((server.folder / "data/postmaster.pid").read_text().split()[0]))
+
+    def send(number):
+        for process in (postmaster, *postmaster.children()):
+            with suppress(psutil.NoSuchProcess):  # its client has just left
+                process.send_signal(number)
+
+    send(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        send(signal.SIGCONT)
 
 
 def test_tasks_run_while_the_store_is_locked_and_are_recorded_afterwards(shop):
@@ -39,18 +56,9 @@ def test_tasks_run_while_postgresql_is_frozen_or_down(shop):
         worker = shop.worker("--pool", "solo")
         with closing(open_store(server.url)) as store:
             wait_for(store.workers.live)
-        postmaster = psutil.Process(
-            int((server.folder / "data/postmaster.pid").read_text().split()[0])
-        )
-        frozen = [postmaster, *postmaster.children()]
-        try:
-            for process in frozen:
-                process.suspend()
+        with frozen(server):
             shop.run("work.delay('frozen'); os._exit(0)")
             wait_for(lambda: shop.notes("done") == ["frozen"])
-        finally:
-            for process in frozen:
-                process.resume()
         server.stop()
         shop.run("work.delay('down'); os._exit(0)")
         wait_for(lambda: len(shop.notes("done")) == 2 and "cannot record tasks" in worker.log)
