@@ -7,12 +7,20 @@ from cronsim import CronSim, CronSimError
 
 from sooner.errors import InvalidInput
 
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+}
+
 
 class Schedule:
     """Follows Debian's cron over a change of clocks: a job at a fixed hour fires once."""
 
     def __init__(self, expression: str, tz: str | tzinfo = UTC) -> None:
-        self.expression = expression
+        self.expression = _NICKNAMES.get(expression, expression)
         try:
             self.zone = tz if isinstance(tz, tzinfo) else ZoneInfo(tz)
         except (KeyError, ValueError, TypeError, OSError):

@@ -97,7 +97,10 @@ class Job(Generic[R_co]):
         return await in_thread(self.cancel)
 
     def retry(self) -> bool:
-        """Run a failed, expired or cancelled job again. Return False if it is none of those."""
+        """Run a failed, expired or cancelled job again.
+
+        Return False if it is none of those, or if a parent that it needs is one of them.
+        """
         revived = self._app.store.control.retry(Selection(ids=(self.id,)))
         self.refresh()
         return bool(revived)

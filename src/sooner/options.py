@@ -34,7 +34,7 @@ class JobOptions(TypedDict, total=False):
     delay: Seconds | None
     expires: Seconds | None  # from when the job is first due
     id: str | None  # makes the enqueue safe to repeat
-    after: Iterable[Job[Any] | str]
+    after: Iterable[Job[Any] | str] | None
     even_if_failed: bool  # run however the jobs in `after` end
     coalesce: str | None
     connection: object  # a psycopg connection, whose transaction the enqueue joins
@@ -134,7 +134,7 @@ _JOB_OPTIONS: Mapping[str, _Check] = {
     "delay": _optional(lambda value: checks.seconds(value, "delay")),
     "expires": _optional(lambda value: checks.seconds(value, "expires", positive=True)),
     "id": _optional(lambda value: checks.name(value, "id")),
-    "after": _parents,
+    "after": lambda value: () if value is None else _parents(value),
     "even_if_failed": bool,
     "coalesce": _optional(checks.key),
     "connection": lambda value: value,

@@ -13,7 +13,7 @@ from msgspec import Struct
 from sooner.errors import InvalidInput, JobNotFound, QueueFull
 from sooner.job import Job
 from sooner.store.database import OnLoop
-from sooner.store.enqueue import same_json
+from sooner.store.enqueue import first_state, same_json
 from sooner.store.records import NewJob, Selection
 from sooner.threads import in_thread
 
@@ -147,7 +147,10 @@ class Producer:
 
     def _check_caps(self, jobs: list[NewJob]) -> None:
         """Between counts, a queue's length is its last count plus what this process has added."""
-        for queue, adding in Counter(job.kind.queue for job in jobs).items():
+        # Jobs that are not ready yet need only that the queue is not full.
+        ready = Counter(job.kind.queue for job in jobs if first_state(job) == "ready")
+        for queue in {job.kind.queue for job in jobs}:
+            adding = ready[queue] or 1
             if (cap := self._caps.get(queue)) is None:
                 continue
             length, trusted_until = self._lengths.get(queue, (0, -math.inf))
@@ -158,9 +161,9 @@ class Producer:
                 # Repeating an enqueue adds nothing, so it stays safe when the queue is full.
                 named = tuple(job.id for job in jobs if job.named)
                 adding -= store.jobs.count(Selection(ids=named, queue=queue)) if named else 0
-            if adding and length + adding > cap:
+            if adding > 0 and length + adding > cap:
                 raise QueueFull(
                     f"cannot add {adding} to queue {queue!r}: {length} jobs are ready in it, and"
-                    f" its cap is {cap}; try later, or add workers"
+                    f" its cap is {cap}; send fewer, try later, or add workers"
                 )
-            self._lengths[queue] = (length + adding, trusted_until)
+            self._lengths[queue] = (length + max(0, adding), trusted_until)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import NO_SIZE, Kind
 from sooner.store import Store
-from sooner.store.records import Scope, State, WorkerRecord
+from sooner.store.records import STATES, Scope, Selection, State, WorkerRecord
 
 
 class KindStatus(Struct):
@@ -85,10 +85,14 @@ def status(store: Store) -> Status:
         )
         if line and not any(worker.spec.serves(kind) for worker in workers):
             unserved[kind.task] += line.jobs
+    ready = sum(line.jobs for line in backlog.values())
     return Status(
         store=store.location,
         now=now,
-        jobs=store.jobs.counts(),
+        jobs={
+            state: ready if state == "ready" else store.jobs.count(Selection(states=(state,)))
+            for state in STATES
+        },
         queues=_queues(kinds, workers, paused),
         kinds=kinds,
         workers=[_worker(worker) for worker in workers],

@@ -167,3 +167,40 @@ def test_task_cannot_wait_for_another_job_without_a_timeout(embedded):
     job = outer.enqueue()
     run_jobs(embedded)
     assert "after=" in job.refresh().error.message
+
+
+def test_folded_run_reads_the_parents_of_the_job_whose_arguments_it_has(app):
+    echo = app.task(name="echo")(lambda n: n)
+
+    @app.task(coalesce=lambda name: "key")
+    def total(name: str):
+        return [name, [parent.result() for parent in sooner.current_job().parents()]]
+
+    parents = echo.enqueue_many([(1,), (2,)])
+    run_jobs(app)
+    jobs = [total.using(after=[p]).enqueue(name) for p, name in zip(parents, "ab", strict=True)]
+    run_jobs(app)
+    assert [job.result() for job in jobs] == [["b", [2]]] * 2
+
+
+def test_cancelling_a_waiting_job_leaves_those_folded_into_it(app):
+    echo = app.task(name="echo", coalesce=lambda n: "key")(lambda n: n)
+    old, *others = echo.enqueue_many([(1,), (2,), (3,)])
+    assert old.cancel()
+    assert len(run_jobs(app)) == 1
+    assert [job.result(0) for job in others] == [3, 3]
+
+
+def test_new_trigger_gets_retries_of_its_own(app):
+    runs = []
+
+    @app.task(retries=1, backoff=3600, coalesce=lambda n: "key")
+    def sync(n: int):
+        runs.append(n)
+        raise ValueError
+
+    sync.enqueue(1)
+    run_jobs(app)
+    sync.enqueue(2)
+    run_jobs(app, fast_forward=True)
+    assert runs == [1, 2, 2]

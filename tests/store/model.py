@@ -82,6 +82,9 @@ class Model:
             job.cancelling = True
         else:
             self.end(job, "cancelled")
+            for other in self.having("waiting"):
+                if other.survivor is job:
+                    other.survivor = None
 
     def retry(self, job):
         job.phase, job.due, job.pending = "waiting", self.now, list(job.parents)

@@ -87,7 +87,6 @@ def withdraw_other(jobs):
         ({"expires": HOUR}, expire, "expired"),
         ({"after": ["other"]}, withdraw_other, "was cancelled"),
         ({"coalesce": "key"}, fail, "failed"),
-        ({"coalesce": "key"}, withdraw_other, "was cancelled"),
     ],
 )
 def test_every_way_a_job_ends_badly_settles_its_dependents_early_and_late(

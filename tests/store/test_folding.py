@@ -125,7 +125,7 @@ def test_cancelling_a_folded_job_withdraws_it_and_its_arguments_alone(jobs, stor
 
 def test_retried_twins_fold_again_and_wait_for_a_run_of_their_key(jobs, store):
     store.enqueue(twins("ab"))
-    jobs.cancel("a")
+    jobs.cancel("a", "b")
     running = jobs.start("c", coalesce="key")
     assert jobs.retry("a", "b") == 2
     assert jobs.claim() == []

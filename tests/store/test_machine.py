@@ -165,9 +165,11 @@ class Machine(RuleBasedStateMachine):
     def retry(self, picks):
         chosen = {*newest(self.finished(), picks), *self.pick(picks[:1])}
         retryable = [job for job in chosen if job.over and job.phase != "succeeded"]
-        assert self.jobs.retry(*(job.id for job in chosen)) == len(retryable)
         for job in retryable:
             self.model.retry(job)
+        self.model.follow_up()
+        revived = [job for job in retryable if not job.over]
+        assert self.jobs.retry(*(job.id for job in chosen)) == len(revived)
 
     @precondition(finished)
     @rule(picks=picks, prune=st.booleans())

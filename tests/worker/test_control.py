@@ -94,6 +94,34 @@ def test_rate_holds_across_workers(project):
     assert all(start > n / 50 - 2 * RATE_SLACK for n, start in enumerate(starts))
 
 
+def test_low_lane_gets_starts_of_a_task_that_a_high_lane_keeps_at_its_limit(project):
+    shop = project.tasks("@app.task(rate=200)\ndef call(): ...")
+    low = shop.call.enqueue_many([()] * 3)
+    high = shop.call.using(priority=10).enqueue_many([()] * 60)
+    project.drain()
+    starts = {r.id: r.started_at for r in shop.app.store.jobs.get_many([j.id for j in low + high])}
+    assert starts[high[5].id] < starts[low[0].id] < starts[low[-1].id] < starts[high[-1].id]
+
+
+def test_workers_on_different_queues_take_turns_under_a_limit(project):
+    shop = project.tasks("@app.task(concurrency=1)\ndef call(): time.sleep(0.01)")
+    busy = shop.call.using(queue="a").enqueue_many([()] * 5000)
+    for queue in "ab":
+        project.worker("--queue", queue)
+    for job in shop.call.using(queue="b").enqueue_many([()] * 20):
+        job.result(30)
+    assert busy[-1].refresh().state == "ready"
+
+
+def test_raised_rate_applies_at_once(project):
+    source = "@app.task(rate={!r})\ndef call(): ..."
+    project.tasks(source.format("1/d")).call.enqueue()
+    project.drain()
+    job = project.tasks(source.format("100/s")).call.enqueue()
+    project.worker()
+    job.result(30)
+
+
 SYNC = """
     @app.task(coalesce=lambda host, version: host, backoff=3600)
     def sync(host: str, version: int) -> int:

@@ -166,7 +166,7 @@ def retry(store: Store, selection: Selection, everything: bool) -> None:
     """
     if selection.ids is None and not selection.states and (everything or selection != Selection()):
         selection = msgspec.structs.replace(selection, states=("failed",))
-    rule = "only a failed, expired or cancelled job can be retried"
+    rule = "a job must be failed, expired or cancelled, and its parents must not be"
     _change(store.control.retry, selection, everything, "Retried", rule)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from sooner.store import dependencies
+from sooner.store import dependencies, folding
 from sooner.store.database import Database, Session
 from sooner.store.jobs import where
 from sooner.store.pruning import delete_unneeded
@@ -41,6 +41,7 @@ _REVIVE = f"""
     WHERE {_RETRYABLE}
     RETURNING seq
 """
+_UNFINISHED = "SELECT 1 FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
 _PAUSE = """
     INSERT INTO sooner.hold (reason, scope, name, worker, since)
     VALUES ('paused', :scope, :name, 0, {now})
@@ -114,6 +115,7 @@ class Control:
 def _cancel(session: Session, seqs: list[int]) -> int:
     # In one pass and in order, as outcomes do. Two passes could deadlock with a worker.
     session.query(_LOCK, seqs=seqs)
+    folding.unfold(session, seqs)  # other callers still want their run
     ended = dependencies.end_waiting(session, dict.fromkeys(seqs, _CANCELLED), "cancelled")
     stopping = session.query(_STOP_RUNNING, seqs=seqs)
     session.news.look = bool(stopping)
@@ -126,4 +128,4 @@ def _retry(session: Session, seqs: list[int]) -> int:
     session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
     revived = session.column(_REVIVE, seqs=seqs)
     dependencies.admit(session, revived)
-    return len(revived)
+    return len(session.query(_UNFINISHED, seqs=revived))  # a failed parent ends them again

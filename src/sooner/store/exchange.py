@@ -16,6 +16,7 @@ from sooner.store.sql import chunks
 
 UNTIL_FREED = math.inf
 RATE_SLACK = 0.01  # seconds' worth of starts that a rate limit lets a late worker catch up on
+GIVE_WAY = 0.005  # for another worker to take its turn under a limit
 
 _LINES = "kind BIGINT, count INTEGER, ready_at FLOAT, seq BIGINT"
 _FRONT = """
@@ -52,6 +53,12 @@ _RUNNING = """
     SELECT count(*) FROM sooner.job
     WHERE state = 'running' AND kind {in SELECT id FROM sooner.kind WHERE task = :task}
 """
+_RIVAL = """
+    SELECT 1 FROM sooner.hold
+    WHERE worker {in SELECT id FROM sooner.worker WHERE lease_until > {now} AND id <> :worker}
+        AND reason = 'limit' AND scope = 'task' AND name = :task AND until > {now} - 2
+    LIMIT 1
+"""
 _MOVE_MARK = """
     INSERT INTO sooner.mark (name, at) VALUES (:name, :at)
     ON CONFLICT (name) DO UPDATE SET at = excluded.at
@@ -65,6 +72,7 @@ class Order(Struct):
     lines: list[Line] = []
     limited: dict[str, tuple[Limit, list[Line]]] = {}  # by task
     lease: float | None = None  # give each job a lease of its own, apart from the worker's
+    polite: set[str] = set()  # limited tasks of which another worker that waits may go first
 
 
 class Claimed(Struct):
@@ -128,12 +136,15 @@ def _claim(session: Session, order: Order, lines: list[Line], *, limited: bool) 
 def _claim_within_limit(session: Session, order: Order, task: str, done: Claimed) -> None:
     limit, lines = order.limited[task]
     now = session.now()
+    if task in order.polite and session.query(_RIVAL, worker=order.worker, task=task):
+        done.limited[task] = now + GIVE_WAY
+        return
     slots = starts = math.inf
     if limit.concurrency is not None:
         slots = limit.concurrency - session.value(_RUNNING, task=task)
     if limit.rate is not None:
         mark = session.value("SELECT at FROM sooner.mark WHERE name = :name", name=f"rate {task}")
-        next_start = max(mark or now, now - RATE_SLACK)
+        next_start = max(mark + 1 / limit.rate, now - RATE_SLACK) if mark else now
         starts = math.floor((now - next_start) * limit.rate) + 1
 
     room, allowed = min(slots, starts), []
@@ -147,7 +158,7 @@ def _claim_within_limit(session: Session, order: Order, task: str, done: Claimed
     if limit.rate is not None:
         next_start += len(claims) / limit.rate
         if claims:
-            session.query(_MOVE_MARK, name=f"rate {task}", at=next_start)
+            session.query(_MOVE_MARK, name=f"rate {task}", at=next_start - 1 / limit.rate)
         if len(claims) >= starts:
             done.limited[task] = next_start
     if len(claims) >= slots:

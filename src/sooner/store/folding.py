@@ -16,7 +16,7 @@ from sooner.store.records import State
 # A job that has started can no longer expire, and so neither can one that stands for it.
 _COLUMNS = """
     seq, state, kind, (SELECT priority FROM sooner.kind WHERE kind.id = job.kind),
-    ready_at, CASE WHEN attempt = 0 THEN expires_at END, fold_key, {now}
+    ready_at, CASE WHEN attempt = 0 THEN expires_at END, failures, fold_key, {now}
 """
 _UNBLOCKED = f"SELECT {_COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 # The row locks keep a worker from claiming a survivor while a newer job is folded into it.
@@ -29,9 +29,11 @@ _TWINS = f"""
 _PLACE = """
     UPDATE sooner.job
     SET state = placed.state, kind = placed.kind, ready_at = placed.ready_at,
-        expires_at = placed.expires_at,
+        expires_at = placed.expires_at, failures = placed.failures,
         due_at = CASE WHEN due_at > placed.ready_at THEN placed.ready_at ELSE due_at END
-    FROM {rows seq BIGINT, state TEXT, kind BIGINT, ready_at FLOAT, expires_at FLOAT} AS placed
+    FROM {rows
+        seq BIGINT, state TEXT, kind BIGINT, ready_at FLOAT, expires_at FLOAT, failures INTEGER
+    } AS placed
     WHERE job.seq {is placed.seq}
 """
 _FOLD = """
@@ -45,13 +47,23 @@ _REFOLD = """
     FROM {rows seq BIGINT, survivor BIGINT} AS fold
     WHERE folded_into {in :seqs BIGINT} AND folded_into = fold.seq AND job.finished_at IS NULL
 """
-_NEWEST = """
-    SELECT seq, coalesce((
-        SELECT payload FROM sooner.job AS folded
+_UNFOLD = """
+    UPDATE sooner.job SET folded_into = NULL
+    WHERE finished_at IS NULL AND folded_into {in
+        SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND state <> 'running'
+    }
+"""
+# The job whose arguments, and so whose parents, a run of `job` is given.
+NEWEST_CALL = """
+    coalesce((
+        SELECT seq FROM sooner.job AS folded
         WHERE folded.folded_into = job.seq AND folded.state <> 'cancelled'
         ORDER BY folded.seq DESC LIMIT 1
-    ), payload)
-    FROM sooner.job WHERE seq {in :seqs BIGINT}
+    ), job.seq)
+"""
+_NEWEST = f"""
+    SELECT seq, (SELECT payload FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
+    FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 _SHARE = """
     UPDATE sooner.job
@@ -71,6 +83,7 @@ class _Job(Struct):
     priority: int
     ready_at: float
     expires_at: float | None
+    failures: int
     fold_key: str | None
     now: float
 
@@ -99,6 +112,7 @@ def place(session: Session, seqs: Collection[int], keys: Collection[str], new: s
                     survivor.kind,
                     survivor.ready_at,
                     survivor.expires_at,
+                    survivor.failures,
                 )
             )
             session.news.add_waiting(survivor.state, survivor.kind, survivor.ready_at)
@@ -128,6 +142,7 @@ def _merge(twins: list[_Job], new: set[int], *, behind_a_run: bool) -> _Job:
         priority=urgent.priority,
         ready_at=ready_at,
         expires_at=max(expiries) if len(expiries) == len(twins) else None,
+        failures=min(job.failures for job in twins),  # new arguments get retries of their own
         fold_key=urgent.fold_key,
         now=now,
     )
@@ -139,6 +154,11 @@ def newest_payloads(session: Session, survivors: list[int]) -> dict[int, str]:
     The claim's own statement could not tell: it does not see a fold that commits as it runs.
     """
     return session.mapping(_NEWEST, seqs=survivors)
+
+
+def unfold(session: Session, survivors: list[int]) -> None:
+    """Let go of the jobs that were folded into those of these that wait. `place` must follow."""
+    session.query(_UNFOLD, seqs=survivors)
 
 
 def share_outcomes(session: Session, survivors: list[int]) -> list[int]:

@@ -7,6 +7,7 @@ from msgspec import Raw, Struct
 
 from sooner.errors import InvalidInput, JobNotFound
 from sooner.store.database import Database, Row
+from sooner.store.folding import NEWEST_CALL
 from sooner.store.records import (
     FINAL_STATES,
     STATES,
@@ -36,9 +37,9 @@ _WORKERS = """
         UNION ALL SELECT attempt, worker FROM sooner.job WHERE id = :id
     ) AS run JOIN sooner.worker ON worker.id {is run.worker}
 """
-_PARENTS = """
+_PARENTS = f"""
     SELECT (SELECT id FROM sooner.job WHERE seq = parent) FROM sooner.dependency
-    WHERE child = (SELECT seq FROM sooner.job WHERE id = :id) ORDER BY position
+    WHERE child = (SELECT {NEWEST_CALL} FROM sooner.job WHERE id = :id) ORDER BY position
 """
 # Skipping what is locked keeps a waiter out of every worker's way. It asks again.
 _AWAIT = """
@@ -123,6 +124,7 @@ class Jobs:
             return session.mapping(_WORKERS, id=job_id)
 
     def parents(self, job_id: str) -> list[JobRecord]:
+        """Return the parents that go with the arguments that the job runs with."""
         with self._db.session() as session:
             ids = session.column(_PARENTS, id=job_id)
         records = {record.id: record for record in self.get_many(set(ids) - {None})}

@@ -21,6 +21,7 @@ from sooner.store.records import Claim, Key, Limit, Outcome, WorkerSpec
 from sooner.worker.holds import Holds
 from sooner.worker.ledger import Ended, Ledger, Turn
 from sooner.worker.lookout import Lookout
+from sooner.worker.rations import Rations
 
 LEASE = 10.0
 LOOKS = 3  # before a plan goes ahead on what it has seen
@@ -52,6 +53,7 @@ class Dispatcher:
         self.ledger = Ledger(policy, self.estimator)
         self.lookout = Lookout(store, self.planner, self.estimator, spec.queues, self.now)
         self.holds = Holds(self.planner, self.lookout.kinds_of, spec.tasks and set(spec.tasks))
+        self._rations = Rations(self.planner, self.lookout, self.holds, settings.lane_share)
         self.unsettled: Ended = {}
         # Settling waits for the disk, so a freed slot is best filled first. But not if the
         # outcomes may change what goes next, or if the store has just refused them.
@@ -136,13 +138,14 @@ class Dispatcher:
         background = math.inf
         if self.spec.reserve and self.spec.slots:
             background = self.spec.slots - self.spec.reserve - self.ledger.background
-        for look in range(1, LOOKS + 1):
-            self.lookout.refresh(room.slots)
-            picks = self.planner.plan(self.now(), room, background, trusting=look == LOOKS)
-            if picks or not self.planner.unsure:
-                break
+        with self._rations.lower_lanes_first() as rationed:
+            for look in range(1, LOOKS + 1):
+                self.lookout.refresh(room.slots)
+                picks = self.planner.plan(self.now(), room, background, trusting=look == LOOKS)
+                if picks or not self.planner.unsure:
+                    break
         turns = self._claim(picks, lease) if picks else []
-        if self.planner.unsure or turns:
+        if self.planner.unsure or turns or rationed:
             # Rows that someone else has locked stay in sight, and must not make us spin.
             self._pause = 0.0 if turns else min(MAX_PAUSE, 2 * self._pause + 0.0001)
             self._claim_at = self.now() + self._pause
@@ -155,7 +158,8 @@ class Dispatcher:
         wanted: Counter[Kind] = Counter()
         for pick in picks:
             wanted[pick.kind] += pick.count
-        order = Order(self.id, lease=lease)
+        # A worker that serves every queue can choose fairly among them by itself.
+        order = Order(self.id, lease=lease, polite=self._rations.won if self.spec.queues else set())
         for kind, count in wanted.items():
             lines = order.lines
             if limit := self._limits.get(kind.task):
@@ -168,12 +172,13 @@ class Dispatcher:
             raise
 
         now = self.now()
-        for task, until in claimed.limited.items():
-            self.holds.limit(task, until, now)
         won: defaultdict[Kind, list[Claim]] = defaultdict(list)
         by_id = self.lookout.by_id
         for claim in claimed.claims:
             won[by_id[claim.kind].kind].append(claim)
+        for task, until in claimed.limited.items():
+            self.holds.limit(task, until, now)
+            self._rations.claimed(task, [k for k in won if k.task == task for _ in won[k]])
         for kind, pick in {pick.kind: pick for pick in picks}.items():
             self.lookout.claimed(kind, count := wanted[kind])
             if len(won[kind]) < count or won[kind][-1].ready_at != pick.ready_at:

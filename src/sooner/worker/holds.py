@@ -33,6 +33,9 @@ class Holds:
     def knows(self, task: str) -> bool:
         return self._tasks is None or task in self._tasks
 
+    def limits(self, task: str) -> bool:
+        return task in self._limited
+
     def bars(self, kind: Kind) -> bool:
         """Whether the kind is held by something that no running job's end will lift."""
         return (

@@ -1,5 +1,6 @@
 """Enqueueing cron jobs. Every worker tries at every tick, and the store lets one through."""
 
+import logging
 import math
 from functools import partial
 from typing import Any
@@ -8,6 +9,7 @@ from msgspec import Struct
 
 from sooner.app import App
 from sooner.cron import Schedule
+from sooner.errors import InvalidInput
 from sooner.store.upkeep import pass_mark
 from sooner.task import Task
 
@@ -37,5 +39,8 @@ class Ticker:
             if now >= entry.next_tick:
                 if tick := entry.schedule.latest(store.upkeep.mark(entry.mark), now):
                     first = partial(pass_mark, name=entry.mark, at=tick)
-                    store.enqueue(entry.task.pack([((), {})]).jobs, only_if=first)
+                    try:
+                        store.enqueue(entry.task.pack([((), {})]).jobs, only_if=first)
+                    except InvalidInput as error:
+                        logging.getLogger("sooner").error("skipped a tick: %s", error)
                 entry.next_tick = entry.schedule.next_after(now)

@@ -106,7 +106,7 @@ CREATE TABLE sooner.hold (
 );
 CREATE UNIQUE INDEX hold_open ON sooner.hold (scope, name) WHERE until IS NULL;
 
--- How far a fleet-wide clock has got: a rate limit's next start, or a cron schedule's last tick.
+-- How far a fleet-wide clock has got: a rate limit's last start, or a cron schedule's last tick.
 CREATE TABLE sooner.mark (
     name TEXT PRIMARY KEY,
     at   DOUBLE PRECISION NOT NULL
