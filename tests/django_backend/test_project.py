@@ -214,3 +214,21 @@ def test_code_on_the_page_is_the_examples():
     source = "".join(path.read_text() for path in EXAMPLE.rglob("*.py"))
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     assert blocks and [block for block in blocks if block not in source] == []
+
+
+def test_task_can_be_met_first_as_a_variant_and_by_many_threads_at_once(make_site):
+    make_site(migrate=False).run("""
+        import sys
+        from concurrent.futures import ThreadPoolExecutor
+
+        urgent = add.using(priority=5).enqueue(1)
+        backend.bridge.discover()  # as reading the result of a task that is new here does
+        assert add.get_result(urgent.id).task.priority == 5
+        assert add.get_result(add.enqueue(1).id).task.priority == 0
+
+        sys.setswitchinterval(1e-6)
+        with ThreadPoolExecutor(8) as pool:
+            for _ in range(20):
+                fresh = backend.build(type(backend.bridge))
+                list(pool.map(fresh.link, [echo] * 8))
+    """)

@@ -6,6 +6,7 @@ import inspect
 import logging
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 from typing import Any, Unpack
@@ -63,6 +64,7 @@ class Bridge:
         self._sender = sender
         self._alias = alias
         self._links: dict[str, Link] = {}
+        self._registering = threading.Lock()
 
     @property
     def joins(self) -> bool:
@@ -110,8 +112,11 @@ class Bridge:
             options["size"] = _of_call(task, size)
         if coalesce := options.get("coalesce"):
             options["coalesce"] = _of_call(task, coalesce)
-        twin = self.app.task(**options)(self._function(task))
-        link = self._links[task.module_path] = Link(task, twin)
+        with self._registering:
+            # The task may have been met before: as a `using` variant, or by another thread.
+            self.app.tasks.pop(task.module_path, None)
+            twin = self.app.task(**options)(self._function(task))
+            link = self._links[task.module_path] = Link(task, twin)
         return link
 
     def _function(self, task: Task[..., Any]) -> Callable[..., Any]:
