@@ -232,3 +232,27 @@ def test_task_can_be_met_first_as_a_variant_and_by_many_threads_at_once(make_sit
                 fresh = backend.build(type(backend.bridge))
                 list(pool.map(fresh.link, [echo] * 8))
     """)
+
+
+def test_task_in_a_module_that_only_the_system_checks_import_is_run(make_site):
+    site = make_site(
+        migrate=False,
+        extra="""
+            TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates"}]
+        """,
+    )
+    site.write("lab/templatetags/__init__.py", "")
+    site.write(
+        "lab/templatetags/pictures.py",
+        """
+        from django.tasks import task
+
+        @task
+        def shrink():
+            return "small"
+        """,
+    )
+    prelude = "from lab.templatetags.pictures import shrink\n"
+    id_ = site.run(f"{prelude}print(shrink.enqueue().id)").strip()
+    site.drain()
+    site.run(f"{prelude}assert shrink.get_result({id_!r}).return_value == 'small'")

@@ -55,7 +55,7 @@ class Command(BaseCommand):
         def run(**options: Any) -> None:
             assert worker.callback is not None
             self.check()
-            if not backend.bridge.discover():
+            if not (tasks := backend.bridge.discover()):
                 raise CommandError(
                     "this project has no tasks: define them in an installed app's tasks.py,"
                     f" or name their modules in TASKS[{backend.alias!r}]['OPTIONS']['MODULES']"
@@ -66,6 +66,8 @@ class Command(BaseCommand):
                     f" choose from {', '.join(sorted(backend.queues))}"
                 )
             os.environ["SOONER_DJANGO_BACKEND"] = backend.alias  # for the worker's processes
+            modules = dict.fromkeys(task.func.__module__ for task in tasks)
+            os.environ["SOONER_DJANGO_MODULES"] = " ".join(modules)
             worker.callback(app=f"{APP}.worker:app", url=None, **options)
 
         kept = [each for each in worker.params if each.name not in ("app", "url")]
