@@ -69,6 +69,30 @@ def test_tasks_run_while_postgresql_is_frozen_or_down(shop):
         assert "hunter2" not in worker.log
 
 
+def test_a_child_forked_in_an_outage_does_not_hold_up_its_replacement(shop):
+    endless = """
+    from sooner.integrations.celery import sidecar
+    sidecar.EXIT_PATIENCE = 3600
+    """
+    shop.tasks(TASKS + endless)
+    with shop.store.db.transaction():
+        log = shop.run("""
+            import logging, multiprocessing
+            said = []
+            logging.getLogger("sooner.celery").addFilter(lambda record: said.append(1) or True)
+            work.delay("parent")
+            while not said:
+                time.sleep(0.01)
+            child = multiprocessing.get_context("fork").Process(target=work.delay, args=["child"])
+            os.register_at_fork(after_in_child=lambda: setattr(sidecar, "QUIET_SECONDS", 3600))
+            child.start()
+            child.join(30)
+            child.kill()
+            os._exit(child.exitcode != 0)
+        """)
+    assert "1 event(s) went unrecorded" in log
+
+
 def test_a_full_store_holds_a_bounded_backlog_and_says_what_was_dropped(shop):
     shop.tasks(TASKS)
     shop.store.close()

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from sooner.scheduling.kind import Kind
 from sooner.store.recorded import MAX_ATTEMPTS, Recorded, Run, Shift, Sighting, merged
 from sooner.store.records import NewJob, Retention, Selection, WorkerSpec
+from sooner.waits import report, why
 from sooner.waits.stored import read_store
 
 KIND = Kind("q", 0, "celery:shop.work")
@@ -156,3 +157,15 @@ def test_traffic_tells_what_arrived_ran_and_waits(recorded):
         (4, False),
         (2, True),
     ]
+
+
+def test_advice_on_recorded_jobs_names_nothing_of_sooners_own_worker(store, recorded):
+    t = time.time() - 100
+    recorded.record([seen("waiting", t)])
+    assert "no Celery worker" in why(store, "celery:waiting").summary
+
+    recorded.renew(SHIFT, replace(SPEC, slots=1), 60)
+    urgent = replace(seen("urgent", t, t, t + 50, "succeeded"), kind=KIND._replace(priority=5))
+    recorded.record([urgent, seen("waiting", t, t + 50, t + 51, "succeeded")])
+    [starved] = [row for row in report(store).by_lane if row.verdict == "starved"]
+    assert "Add slots" in starved.advice and "--lane-share" not in starved.advice

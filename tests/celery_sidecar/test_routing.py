@@ -9,12 +9,16 @@ from sooner.integrations.celery import brokers, install
 from sooner.integrations.celery.publishing import find_queue
 from tests.servers import wait_for
 
+QUORUM = {"x-queue-type": "quorum"}
 TASKS = """
     @app.task(bind=True)
     def short(self, name="", retry=False):
         note("order", f"{name} {self.request.delivery_info['priority']}")
         if retry and not self.request.retries:
             self.retry(countdown=0, throw=False)
+        if name == "stuck":
+            note("stuck")
+            until("end")
 
     @app.task(bind=True)
     def long(self, name=""):
@@ -30,24 +34,7 @@ TASKS = """
     def parent():
         long.delay("child")
 """
-
-
-@pytest.mark.parametrize(
-    ("shop", "favoured", "ordinary"),
-    [("redis sqlite", 0, 3), ("rabbitmq postgres", 1, 0)],
-    indirect=["shop"],
-)
-def test_a_short_task_overtakes_and_a_users_priority_is_left_alone(shop, favoured, ordinary):
-    shop.tasks(
-        TASKS,
-        "mode='routing'",
-        task_queue_max_priority=9,
-        worker_prefetch_multiplier=1,
-        task_acks_late=True,
-        task_inherit_parent_priority=True,
-    )
-    worker = shop.worker("--concurrency", 1)
-    shop.run("""
+WARM_UP = """
         from sooner.store import open_store
         from sooner.store.recorded import Recorded
         store = open_store(os.environ["SOONER_URL"])
@@ -68,6 +55,25 @@ def test_a_short_task_overtakes_and_a_users_priority_is_left_alone(shop, favoure
         hold.delay()
         while not (HERE / "held.notes").exists():
             time.sleep(0.01)
+"""
+
+
+@pytest.mark.parametrize(
+    ("shop", "favoured", "ordinary"),
+    [("redis sqlite", 0, 3), ("rabbitmq postgres", 1, 0)],
+    indirect=["shop"],
+)
+def test_a_short_task_overtakes_and_a_users_priority_is_left_alone(shop, favoured, ordinary):
+    shop.tasks(
+        TASKS,
+        "mode='routing'",
+        task_queue_max_priority=9,
+        worker_prefetch_multiplier=1,
+        task_acks_late=True,
+        task_inherit_parent_priority=True,
+    )
+    worker = shop.worker("--concurrency", 1)
+    shop.run(f"""{WARM_UP}
         long.delay("first"), long.delay("second"), short.delay("third")
         short.apply_async(("own", True), priority=7, task_id="own")
         short.apply_async(("again", True), task_id="again")
@@ -92,6 +98,56 @@ def test_a_short_task_overtakes_and_a_users_priority_is_left_alone(shop, favoure
     assert {k.kind.priority for k in shop.store.kinds.read() if "long" in k.kind.task} == {0}
     assert "Sooner: queue" not in worker.log
     assert "gain less" not in worker.log
+
+
+@pytest.mark.parametrize(
+    ("shop", "favoured", "ordinary"),
+    [("redis sqlite", 0, 3), ("rabbitmq sqlite", 1, 0)],
+    indirect=["shop"],
+)
+def test_favouring_stops_while_an_overtaker_has_used_up_a_waiting_tasks_allowance(
+    shop, favoured, ordinary
+):
+    conf = {"task_queue_max_priority": 1, "worker_prefetch_multiplier": 1, "task_acks_late": True}
+    shop.tasks(TASKS, "mode='routing'", **conf)
+    shop.worker("--concurrency", 1)
+    # The overtaker never ends, so its estimate stays short, and only the backstop can react.
+    shop.run(f"""{WARM_UP}
+        long.delay("passed"), short.delay("stuck")
+        (HERE / "go.allowed").touch()
+        while not (HERE / "stuck.notes").exists():
+            time.sleep(0.01)
+        for number in range(60):
+            probe = "celery:" + short.delay(f"probe{{number}}").id
+            while not store.jobs.get_many([probe]):
+                time.sleep(0.05)
+            if not store.jobs.get(probe).predicted:
+                break
+        note("last", f"probe{{number}} {ordinary}")
+    """)
+    shop.allow("end")
+    [last] = shop.notes("last")
+    wait_for(lambda: not shop.count("ready", "running"), 60)
+    order = [line for line in shop.notes("order") if not line.startswith("-")]
+    assert (order[0], *order[-2:]) == (f"stuck {favoured}", f"passed {ordinary}", last)
+
+
+def test_chains_and_chords_give_their_results_and_each_step_is_recorded(shop):
+    adding = """
+    @app.task
+    def add(*terms):
+        return sum(sum(term) if isinstance(term, list) else term for term in terms)
+    """
+    shop.tasks(adding, "mode='routing'", result_backend=shop.broker)
+    worker = shop.worker("--concurrency", 2)
+    shop.run("""
+        from celery import group
+        steps = add.s(1, 2) | group(add.s(10), add.s(20)) | add.s(100)
+        assert steps.delay().get(timeout=60) == 136
+    """)
+    wait_for(lambda: shop.count("succeeded") == 4, 60)
+    assert shop.count() == 4
+    assert "has not called install()" not in worker.log
 
 
 @pytest.mark.parametrize("shop", ["rabbitmq sqlite"], indirect=True)
@@ -120,7 +176,7 @@ def test_a_worker_names_the_settings_that_defeat_routing(shop):
         ),
         ("amqp://", {"task_queue_max_priority": 1}, None),
         ("amqp://", {}, "x-max-priority"),
-        ("amqp://", {"task_create_missing_queue_type": "quorum"}, "quorum"),
+        ("amqp://", {"task_queues": [Queue("a", queue_arguments=QUORUM)]}, "quorum"),
         ("memory://", {}, "RabbitMQ or Redis"),
     ],
 )
@@ -173,3 +229,17 @@ def test_a_message_is_traced_to_its_queue_through_any_exchange():
 def test_a_bad_option_is_refused_at_once(sqlite_url, options, message):
     with pytest.raises(InvalidInput, match=message):
         install(Celery(set_as_current=False), sqlite_url, **options)
+
+
+def test_install_does_not_fix_the_queues_before_they_are_configured(sqlite_url):
+    app = Celery(broker="memory://", set_as_current=False)
+    install(app, sqlite_url)
+    app.conf.update(task_routes={"shop.export": {"queue": "slow"}})
+    app.conf.update(task_default_queue="mine", task_queue_max_priority=1)
+    found = {name: queue.queue_arguments for name, queue in app.amqp.queues.items()}
+    assert found == {"mine": {"x-max-priority": 1}}
+
+
+def test_a_mode_in_place_of_the_store_is_refused():
+    with pytest.raises(InvalidInput, match="mode='routing'"):
+        install(Celery(set_as_current=False), "routing")

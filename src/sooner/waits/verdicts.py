@@ -5,6 +5,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from sooner.store.records import RECORDED
 from sooner.text import duration
 from sooner.waits.attribution import Occupant
 from sooner.waits.causes import DEFERRED, HELD, LABELS, Cause
@@ -142,7 +143,8 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
             opening += f" {_held(shares)}"
         evidence = f"{opening} The slots were busy for {queued:.0%} of it"
         finding = _queued(jobs.attribution.occupants(jobs.rows(worst)), priority, evidence)
-        if finding.verdict == "starved" and not jobs.attribution.slots.inferred:  # Sooner's own
+        celery = all(each.task.startswith(RECORDED) for each in finding.behind)
+        if finding.verdict == "starved" and not (celery or jobs.attribution.slots.inferred):
             finding.advice += " A worker's --lane-share sets the time that lower lanes get."
     if unseen > 0.5:
         finding.doubt = f"the log does not cover {unseen:.0%} of the worst waits"

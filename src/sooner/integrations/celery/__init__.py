@@ -48,6 +48,8 @@ def install(
         raise InvalidInput("Sooner is already installed in this Celery app")
     if mode not in ("shadow", "routing"):
         raise InvalidInput(f"mode must be 'shadow' or 'routing', got {mode!r}")
+    if url in ("shadow", "routing"):
+        raise InvalidInput(f"install() takes a store after the app: write mode={url!r}")
     if url is None:
         url = os.environ.get("SOONER_URL") or beside(sys._getframe(1).f_globals)
     if url is None:

@@ -7,7 +7,9 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from celery import Celery
+from celery.app.amqp import AMQP
 from celery.exceptions import SoftTimeLimitExceeded
+from celery.utils.imports import symbol_by_name
 from kombu import Queue
 from kombu.transport.virtual.exchange import TopicExchange
 
@@ -24,6 +26,23 @@ Options = dict[str, Any]
 _TOPICS = TopicExchange(channel=None)
 
 
+class _Maker:
+    """Stands for an app's AMQP class, and passes each instance to `then`."""
+
+    def __init__(self, original: object, then: Callable[[AMQP], None]) -> None:
+        self._original = original
+        self._then = then
+
+    def __call__(self, app: Celery) -> AMQP:
+        amqp = symbol_by_name(self._original)(app=app)
+        self._then(amqp)
+        return amqp
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A spawned child gets a copy of the app, and attaches to that itself."""
+        return symbol_by_name, (self._original,)
+
+
 class Publisher:
     def __init__(self, settings: Settings, sidecar: Sidecar) -> None:
         self._settings = settings
@@ -31,12 +50,18 @@ class Publisher:
         self._attached: WeakSet[Celery] = WeakSet()
 
     def attach(self, app: Celery) -> None:
-        """Wrap the app's sender: Celery's publish signals name neither the app nor the broker."""
         if app in self._attached:
             return
         self._attached.add(app)
+        if "amqp" in vars(app):
+            self._wrap(app.amqp)
+        else:  # made now, it would fix the app's queues as soon as `task_routes` is set
+            app.amqp_cls = _Maker(app.amqp_cls, self._wrap)
+
+    def _wrap(self, amqp: AMQP) -> None:
+        """Wrap the app's sender: Celery's publish signals name neither the app nor the broker."""
         # Making the sender reads the configuration, which may not be loaded yet.
-        sender = cache(app.amqp._create_task_sender)
+        app, sender = amqp.app, cache(amqp._create_task_sender)
 
         def send_task_message(producer: Any, name: str, message: Any, **options: Any) -> Any:
             stamp = self._safely(
@@ -47,7 +72,7 @@ class Publisher:
                 self._safely("record a message", self._note, stamp, name, message.headers)
             return sent
 
-        app.amqp.send_task_message = send_task_message
+        amqp.send_task_message = send_task_message
 
     def _safely(self, what: str, call: Callable[..., T], *arguments: object) -> T | None:
         try:

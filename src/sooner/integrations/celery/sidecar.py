@@ -39,10 +39,15 @@ class Sidecar:
         self._settings = settings
         settings.database.patience = LOCK_PATIENCE
         self._warned: set[str] = set()
+        self._trying_since: float | None = None  # when the first turn without success began
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
+        # A pool waits for a child to exit before it replaces it, so in an outage none may linger.
+        since, self._trying_since = self._trying_since, None
+        away = since is not None and time.monotonic() - since > QUIET_SECONDS
+        self._patience = PAUSE if away else EXIT_PATIENCE
         self.knowledge = Knowledge()
         self.duty: Duty | None = None  # a worker's own part of each turn
         self._waiting: deque[Sighting] = deque()
@@ -86,7 +91,7 @@ class Sidecar:
         self._stopping.set()
         while thread.is_alive() and written < self._written:
             written = self._written
-            thread.join(EXIT_PATIENCE)
+            thread.join(self._patience)
         if lost := len(self._batch) + len(self._waiting) + self._dropped:
             cause = self._trouble[1] if self._trouble else "the store did not answer"
             log.warning("Sooner: %d event(s) went unrecorded: %s", lost, cause)
@@ -110,6 +115,7 @@ class Sidecar:
                 return
 
     def _try_turn(self, last: bool) -> bool:
+        self._trying_since = self._trying_since or time.monotonic()
         try:
             self._turn(last)
         except Exception as error:
@@ -118,6 +124,7 @@ class Sidecar:
         if self._failing or self._dropped:
             log.warning("Sooner: recording again; %d event(s) were dropped", self._dropped)
         self._trouble, self._failing, self._dropped = None, False, 0
+        self._trying_since, self._patience = None, EXIT_PATIENCE
         return True
 
     def _fail(self, error: Exception) -> None:
