@@ -53,6 +53,9 @@ def jobs(trace):
         "Jobs of March, exported\n\nsep=,\n" + CLEAN,
         CLEAN.replace("arrival_ms,key,duration_ms", "Arrival (ms),TASK,durationMs"),
         CLEAN.replace("\n3000", "\narrival_ms,key,duration_ms,size\n3000"),
+        CLEAN.replace("\n3000", "\n\ufeffarrival_ms,key,duration_ms,size\n3000"),
+        *(CLEAN.replace("20,", f"20,{absent}") for absent in ("NULL", r"\N", "NA", "NaN")),
+        CLEAN.replace(",", ";"),
         CLEAN.replace("1500.5", '"1,500.5"').replace("4096", '"4,096"'),
         "size;duration_ms;key;arrival_ms\n12;1.500,5;a;1.000\n;20;b;2 000,25\n4.096;0;a;3000\n",
         "arrival;key;duration;size\n1 s;a;1,5005s;12\n2000,25 ms;b;20 MS;\n3 sec;a;0 µs;4096\n",
@@ -98,6 +101,8 @@ def test_options_name_the_columns_and_units_of_other_files(read):
         ("2024-03-12 18:59:30-05", "2024/03/13 00:00:00,5 UTC"),
         ("12/03/2024 23:59:30", "13/03/2024 0:00:00.5"),
         ("3/12/24, 11:59:30 PM", "3/13/24 12:00:00.5 am"),
+        ("Tue, 12 Mar 2024 23:59:30 GMT", "Wed, 13 Mar 2024 01:00:00.5 +0100 CET"),
+        ("Mar 12, 2024 @ 23:59:30.000", "Mar 13, 2024 @ 00:00:00.500"),
         ("12 Mar 2024 23:59:30", "13-MAR-2024 00:00:00.5"),
     ],
 )
@@ -117,6 +122,24 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(read):
     with pytest.raises(InvalidInput, match=r"line 2.*'1,250'.*--decimal"):
         read(numbers)
     assert [read(numbers, decimal=mark).durations[0] for mark in ",."] == [1.25, 1250]
+    numbers = "arrival_s;key;duration_s\n0;a;950\n1;a;1.250\n"
+    with pytest.raises(InvalidInput, match=r"line 3.*'1\.250'.*--decimal"):
+        read(numbers)
+    assert [read(numbers, decimal=mark).durations[1] for mark in ".,"] == [1.25, 1250]
+
+
+def test_the_unit_of_run_times_is_not_forced_on_unix_times(read):
+    rows = "enqueued_at,task,duration\n1738333805,a,1500\n1738333807,a,200\n"
+    with pytest.raises(InvalidInput, match=r"Unix time in s.*--arrival-unit s"):
+        read(rows, unit="ms")
+    assert read(rows, unit="s").span == read(rows, unit="ms", arrival_unit="s").span == 2
+    assert read(rows, unit="ms", arrival_unit="ms").span == pytest.approx(0.002)
+
+
+@pytest.mark.parametrize("content", [SWF.format(1, 0, 5, 60, 1, 7, -1), '{"event": "attempt"}'])
+def test_a_csv_option_is_not_ignored_for_another_format(read, content):
+    with pytest.raises(InvalidInput, match="--size-column is for a CSV file"):
+        read(content, size_column="")
 
 
 @pytest.mark.parametrize(
@@ -133,7 +156,8 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(read):
         ("app,func,end_timestamp,duration\nx,f,9,2\nx,f,8,3\nTotal,,17,5\n", "row of totals"),
         ("arrival_s,key,duration\n0,a,5 ms\n1,a,7\n", "line 3: duration must be a time such as"),
         ("arrival,key,duration_s\n23:59:30,a,1\n", "line 2: arrival must be a number or a date"),
-        ('[\n{\n"event": "attempt"\n}\n]\n', "one event on each line"),
+        ('{\n"event": "attempt"\n}\n', "one event on each line"),
+        ("arrival_ms,key,duration_ms\n1.73833E+12,a,5\n", "a spreadsheet has rounded arrival_ms"),
         ('{"level": "info"}\n', "1 of its lines are no job events"),
         ("arrival_s,key,duration_s,priority\n0,a,1,101\n", "line 2: a priority is"),
         ("arrival,key,duration\n0,a,1\n", "what unit 'arrival' is in: give --unit"),
@@ -186,6 +210,9 @@ def test_a_json_log_is_a_trace_of_its_attempts(read):
 
     trace = read("\n".join(["noise\n" * 500, event("b", 20, label="acme", size=9), event("a", 10)]))
     assert jobs(trace) == [(10, "mail", 2, None), (20, "mail[acme]", 2, 9)]
+    events = [json.loads(event("b", 20, label="acme", size=9)), json.loads(event("a", 10))]
+    for array in json.dumps(events), json.dumps(events, indent=2):
+        assert jobs(read(array)) == jobs(read(gzip.compress(array.encode()))) == jobs(trace)
 
 
 @settings(derandomize=True, deadline=None)

@@ -77,6 +77,13 @@ def test_a_shaken_fist_log_is_a_trace_of_its_operations(tmp_path):
     assert trace.durations.tolist() == [2, 0.5]
 
 
+def test_runs_that_a_log_does_not_time_are_counted(tmp_path):
+    events = [captures.event(10, 3, 2), captures.event(20, 1, None)]
+    trace = read_trace(captures.write(tmp_path / "queues.log", events))
+    assert len(trace) == 1
+    assert trace.notes == ("Runs left out, as unfinished or with unknown times: 1.",)
+
+
 @pytest.mark.parametrize("command", ["export", "simulate --slots 1", "replay --slots 1"])
 def test_without_a_trace_or_a_store_nothing_is_created(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -37,6 +37,7 @@ class Source(NamedTuple):
 
         part = Part(self.since, self.queues)
         if self.file is None:
+            self.layout.refuse_for("a store's history")
             try:
                 return read_history(self.url, part)
             except StoreError as error:

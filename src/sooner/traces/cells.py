@@ -25,22 +25,28 @@ _INTERVAL = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?
 _MOMENT = re.compile(
     r"(?P<day>.{6,30}?),?(?:[T\s]\s?(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
     r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\s?(?P<half>[AP]M)?\s?"
-    r"(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?)?)?",
+    r"(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?(?: [A-Z]+)?)?)?",
     re.IGNORECASE,
 )
-_DAY_PATTERNS = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+_DAY_PATTERNS = (
+    *("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y"),
+    *("%d %b %y", "%a %d %b %Y"),
+)
 _ORDERED_DAY_PATTERNS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y")}
 
 
 class Numbers:
     """Reads a file's numbers, all with one decimal mark: the given one, or that of a sample."""
 
-    def __init__(self, sample: Iterable[str], mark: str | None) -> None:
+    def __init__(self, sample: Iterable[str], mark: str | None, doubt_points: bool = False) -> None:
+        """With `doubt_points`, 1.250 is as ambiguous as 1,250 until something settles the mark."""
         self._mark = mark or _decimal_mark([split_unit(cell)[0] for cell in sample])
+        self._doubted = "" if self._mark else ",." if doubt_points else ","
+        self._plain = self._mark != "," and "." not in self._doubted
 
     def __call__(self, cell: str, name: str) -> float:
         try:
-            value = self._respelled(cell, name) if self._mark == "," else float(cell)
+            value = float(cell) if self._plain else self._respelled(cell, name)
         except ValueError:
             value = self._respelled(cell, name)
         if not math.isfinite(value):
@@ -49,9 +55,9 @@ class Numbers:
 
     def _respelled(self, cell: str, name: str) -> float:
         mark, text = self._mark or ".", cell.strip().replace("\N{MINUS SIGN}", "-")
-        if not self._mark and "," in text and is_number(text):
+        if any(doubted in text for doubted in self._doubted) and is_number(text):
             raise InvalidInput(
-                f"the comma in {name} {excerpt(cell)} may mark decimals or thousands: "
+                f"the mark in {name} {excerpt(cell)} may be for decimals or for thousands: "
                 "give --decimal , or --decimal ."
             )
         if _NUMBERS[mark].fullmatch(text):
@@ -139,8 +145,9 @@ class Dates:
 
 
 def _midnight(day: str, pattern: str) -> float | None:
+    words = " ".join(re.findall(r"\w+", day))
     try:
-        return datetime.strptime(re.sub(r"\W+", " ", day), pattern).replace(tzinfo=UTC).timestamp()
+        return datetime.strptime(words, pattern).replace(tzinfo=UTC).timestamp()
     except ValueError:
         return None
 

@@ -22,6 +22,8 @@ _MAX_SECONDS = 1e11  # 3,000 years: past this the unit is wrong
 _FORMULA = r"""(?=[\s'"]*[-=+@])"""
 _UNGUARDED, _GUARDED = re.compile(f"(^|;){_FORMULA}"), re.compile(f"(^|;)'{_FORMULA}")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
+_ABSENT = frozenset(("", "null", "none", "nan", "na", "n/a", r"\n"))  # from SQL, pandas and R
+_SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+1\d")  # how Excel saves 12 digits and more
 
 
 class Header(NamedTuple):
@@ -56,7 +58,9 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
         return jobs.trace()
     at, names = header.columns, [cell.strip() for cell in header.cells]
     numeric = [place for place in (at.time, at.duration, at.size) if place is not None]
-    number = Numbers((row[place] for _, row in sample for place in numeric), layout.decimal)
+    cells = (row[place] for _, row in sample for place in numeric)
+    # Spreadsheets save with semicolons where the comma is decimal, and a point groups thousands.
+    number = Numbers(cells, layout.decimal, doubt_points=header.delimiter == ";")
 
     def mostly(place: int, test: Callable[[str], bool]) -> bool:
         return 2 * sum(test(row[place]) for _, row in sample) >= len(sample)
@@ -67,6 +71,12 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
             return partial(span, number), 1.0
         return number, _scale(unit, names[place])
 
+    if mostly(at.time, lambda cell: bool(_SHORTENED.fullmatch(cell.strip()))):
+        raise InvalidInput(
+            f"a spreadsheet has rounded {names[at.time]} to six digits, as in "
+            f"{excerpt(sample[0][1][at.time])}: use the original file, or format the column as a "
+            "number before saving"
+        )
     # A bare 23:59:30 is no arrival: nothing would show that midnight had passed.
     dated = not mostly(at.time, lambda cell: is_number(split_unit(cell)[0]))
     dates = Dates(layout.date_order) if dated else None
@@ -80,11 +90,14 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
             if seconds < 0:
                 raise InvalidInput(f"{names[at.duration]} is negative: {row[at.duration]}")
             if seconds > _MAX_SECONDS or abs(time) > _MAX_SECONDS:
-                raise InvalidInput("a time is over 3,000 years: is the unit right?")
+                raise InvalidInput(
+                    "a time is over 3,000 years: is the unit right? Arrivals can have their own, "
+                    "with --arrival-unit"
+                )
             size, priority = None, 0.0
-            if at.size is not None and row[at.size].strip():
+            if at.size is not None and row[at.size].strip().lower() not in _ABSENT:
                 size = number(row[at.size], names[at.size])
-            if at.priority is not None and row[at.priority].strip():
+            if at.priority is not None and row[at.priority].strip().lower() not in _ABSENT:
                 priority = number(row[at.priority], names[at.priority])
                 if priority % 1 or abs(priority) > 100:
                     raise InvalidInput(f"a priority is a whole number, -100 to 100: {priority:g}")
@@ -98,6 +111,8 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
     if dates:
         np.asarray(jobs.arrivals)[:] += dates.days()
     trace = jobs.trace()
+    if moment is number and at.time_unit_is_shared:
+        _check_epoch(trace.origin / time_scale, at.time_unit, names[at.time])
     others = trace.durations.sum() - seconds
     once = np.bincount(trace.key_ids)[trace.key_ids[trace.rows.argmax()]] == 1
     if (
@@ -131,6 +146,16 @@ def _scale(unit: str | None, name: str) -> float:
     if unit is None:
         raise InvalidInput(f"nothing says what unit {name!r} is in: give --unit, such as s or ms")
     return UNITS[unit]
+
+
+def _check_epoch(first: float, given: str | None, name: str) -> None:
+    """Unix times in seconds often stand beside run times in milliseconds."""
+    for unit in ("s", "ms", "us", "ns"):
+        if unit != given and 1e9 <= first * UNITS[unit] < 4e9:  # the years 2001 to 2096
+            raise InvalidInput(
+                f"{name!r} looks like Unix time in {unit}, but --unit says {given}: "
+                f"give --arrival-unit {unit}, or --arrival-unit {given} if that is right"
+            )
 
 
 def write_csv(trace: Trace, file: IO[str]) -> None:

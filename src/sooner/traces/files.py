@@ -7,7 +7,6 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -27,6 +26,7 @@ _HEAD_LINES = 200  # a header or an SWF record must be among these
 _NOISE_LINES = 100_000  # and a log's first event among these
 _HEAD_WIDTH = 4096
 _EVENT = re.compile(r'\{\s*"\w')
+_ARRAY = re.compile(r'\s*\[\s*\{\s*"')
 
 
 def read_trace(source: str | Path, layout: Layout | None = None, part: Part | None = None) -> Trace:
@@ -43,8 +43,7 @@ def read_trace(source: str | Path, layout: Layout | None = None, part: Part | No
                 copy.open("wb") as file,
             ):
                 shutil.copyfileobj(pipe, file)
-            trace = _read(copy, layout, part)
-        return replace(trace, notes=tuple(note.replace(str(copy), name) for note in trace.notes))
+            return _read(copy, layout, part)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InvalidInput(f"cannot read {name}: its gzip data is damaged: {error}") from None
     except OSError as error:
@@ -55,6 +54,9 @@ def read_trace(source: str | Path, layout: Layout | None = None, part: Part | No
 
 def _read(path: Path, layout: Layout, part: Part) -> Trace:
     with _open(path) as file:
+        if _ARRAY.match(file.read(_HEAD_WIDTH)):  # which may be one very long line
+            return _read_log(path, layout, part)
+        file.seek(0)
         head = [line[:_HEAD_WIDTH] for line in islice(_lines(file), _HEAD_LINES)]
         file.seek(0)
         if not "".join(head).strip():
@@ -64,13 +66,27 @@ def _read(path: Path, layout: Layout, part: Part) -> Trace:
         except InvalidInput:
             lines = islice(_lines(file), _NOISE_LINES)
             if any(line.rstrip().endswith("}") and _EVENT.search(line) for line in lines):
-                return from_ledger(read_logs([path], since=part.since), part)
+                return _read_log(path, layout, part)
             if "".join(head).lstrip().startswith(("[", "{")):
-                raise InvalidInput("a JSON trace is a log, with one event on each line") from None
+                raise InvalidInput(
+                    "a JSON trace is a log: one event on each line, or one array of events"
+                ) from None
             raise
         if part != Part():
             raise InvalidInput("--since and --queue select from a store or a log; this is neither")
-        return read_csv(_lines(file), header, layout) if header else read_swf(_lines(file))
+        if header:
+            return read_csv(_lines(file), header, layout)
+        layout.refuse_for("Standard Workload Format")
+        return read_swf(_lines(file))
+
+
+def _read_log(path: Path, layout: Layout, part: Part) -> Trace:
+    layout.refuse_for("a JSON log")
+    try:
+        ledger = read_logs([path], since=part.since)
+    except InvalidInput as error:  # the caller names the source, of which `path` may be a copy
+        raise InvalidInput(str(error).removeprefix(f"cannot read {path}: ")) from None
+    return from_ledger(ledger, part)
 
 
 def _open(path: Path) -> TextIO:
@@ -86,4 +102,4 @@ def _lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
         if len(line) >= MAX_LINE:
             raise InvalidInput(f"line {number} is over {MAX_LINE:,} characters long")
-        yield line
+        yield line.removeprefix("\ufeff")  # each of several joined files may have had one

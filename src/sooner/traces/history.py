@@ -31,7 +31,8 @@ def from_ledger(ledger: Ledger, part: Part) -> Trace:
     """Each finished attempt is a job, since each took a slot. It arrives when it became ready."""
     attempts, lines, queues = ledger.attempts, ledger.lines, part.queues
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
-    ran = np.flatnonzero(wanted[attempts.line] & (attempts.worker != NOWHERE) & (attempts.run >= 0))
+    started = wanted[attempts.line] & attempts.started
+    ran = np.flatnonzero(started & (attempts.worker != NOWHERE) & (attempts.run >= 0))
     if not len(ran):
         where = f" on {', '.join(queues)}" if queues else ""
         when = " in that time" if part.since else ""
@@ -47,6 +48,8 @@ def from_ledger(ledger: Ledger, part: Part) -> Trace:
         jobs.notes.append(f"The jobs of {count} queues share the slots here.")
     if ledger.waiting:
         jobs.notes.append(f"Jobs left out, as they have not run yet: {ledger.waiting:,}.")
+    if untimed := started.sum() - len(ran):
+        jobs.notes.append(f"Runs left out, as unfinished or with unknown times: {untimed:,}.")
     if ledger.skipped:
         jobs.notes.append(f"Lines skipped, as they tell of no job: {ledger.skipped:,}.")
     return jobs.trace()

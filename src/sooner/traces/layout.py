@@ -44,6 +44,15 @@ class Layout(NamedTuple):
     decimal: str | None = None
     date_order: str | None = None
 
+    def refuse_for(self, source: str) -> None:
+        """Raise if anything was said of a source that is no CSV, where it would go unheeded."""
+        for name, value in self._asdict().items():
+            if value not in (None, ()):
+                raise InvalidInput(
+                    f"--{name.replace('_', '-')} is for a CSV file, not for {source}; "
+                    "`sooner export` makes one of it"
+                )
+
 
 class Columns(NamedTuple):
     """Places in a row."""
@@ -55,6 +64,7 @@ class Columns(NamedTuple):
     priority: int | None
     time_is_end: bool
     time_unit: str | None  # None if nothing says, which will do for dates
+    time_unit_is_shared: bool  # it comes from --unit, which may have been meant for durations
     duration_unit: str | None
 
 
@@ -109,6 +119,7 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
         priority=priority,
         time_is_end=bool(layout.end_column),
         time_unit=layout.arrival_unit or units[time] or layout.unit,
+        time_unit_is_shared=not (layout.arrival_unit or units[time]),
         duration_unit=units[duration] or layout.unit,
     )
 
