@@ -93,12 +93,49 @@ def test_a_list_of_slots_says_how_many_are_enough(sale):
     assert "hardly wait with 16 slots" in result["advice"][0]
 
 
+def bursts(long=0):
+    """Again and again, quick jobs arrive just behind slow ones, which are behind a `long` one."""
+    burst = [(0, "long", long)] + [(1, "slow", 1)] * 12 + [(1.001, "quick", 0.001)] * 20
+    rows = ((start + at, key, run) for start in range(0, 60000, 2000) for at, key, run in burst)
+    return HEADER + "".join("{},{},{}\n".format(*row) for row in rows)
+
+
+@pytest.mark.parametrize(("slots", "credited"), [("2,3", True), ("100,200", False)])
+def test_learned_gets_credit_only_for_slots_that_fifo_could_not_spare(slots, credited):
+    advice = compared(bursts(), "--slots", slots)["advice"]
+    assert any(each.startswith("learned with") for each in advice) == credited
+
+
+def test_a_policy_without_the_promise_is_advised_with_a_warning():
+    advice = compared(bursts(), "--slots", 2, "--policy", "fair")["advice"]
+    assert advice[0].startswith("Use fair.")
+    assert "no bound" in advice[0]
+
+
+def test_a_gain_for_short_jobs_is_not_hidden_by_long_runs():
+    advice = compared(bursts(long=1500), "--slots", 3)["advice"]
+    assert "but not for the short ones" in advice[0]
+
+
+def test_waits_that_rounded_arrivals_may_have_made_are_doubted():
+    def doubted(digits):
+        rows = (f"{round(row / 20, digits)},a,0.02\n" for row in range(600))
+        return "rounded" in " ".join(compared(HEADER + "".join(rows), "--slots", 1)["advice"])
+
+    assert doubted(0)
+    assert not doubted(3)
+
+
 def test_an_overload_is_named_with_the_slots_that_it_takes():
     result = compared(HEADER + "0,a,10\n5,a,10\n", "--slots", 2)
     assert any("It takes 5 slots" in advice for advice in result["advice"])
+    assert "check the units" not in str(result["advice"])
+    assert "check the units" in str(compared(HEADER + "0,a,1e4\n5,a,1e4\n", "--slots", 2)["advice"])
 
 
-@pytest.mark.parametrize("rows", ["0,a,0\n", "5,a,1\n5,a,1\n5,b,1\n", "0,a,0\n1,a,0\n"])
+@pytest.mark.parametrize(
+    "rows", ["0,a,0\n", "5,a,1\n5,a,1\n5,b,1\n", "0,a,0\n1,a,0\n", "0,a,1e9\n1e-300,a,1\n"]
+)
 @pytest.mark.parametrize("slots", ["1", "1,2"])
 def test_degenerate_traces_give_a_table_and_a_page(rows, slots, tmp_path):
     output = run(HEADER + rows, "--slots", slots, "--html", tmp_path / "page.html")

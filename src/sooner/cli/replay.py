@@ -100,9 +100,8 @@ def replay(
     each = duration(setup.seconds(trace))
     click.echo(f"Replaying {len(trace):,} jobs, about {each} for each policy.", err=True)
     runs: dict[str, Replayed] = {}
-    for policy in dict.fromkeys(
-        named or ("fifo", "learned")
-    ):  # in turn, so that none slows another
+    # In turn, so that none slows another.
+    for policy in dict.fromkeys(named or ("fifo", "learned")):
         runs |= replay_under([policy], trace, setup, tuning)
         if schedule and policy == scheduled:
             write_schedule(trace, runs[policy].schedule.starts, schedule)

@@ -13,6 +13,7 @@ from sooner.traces.scores import Score
 _FEW_JOBS = 500
 _TELLING = 0.3  # keys that explain less of the run times than this are of little use
 _EASY_LOAD = 0.8
+_ABSURD_LOAD = 30
 _NOTABLE_LOAD = 0.1  # a replay that adds this much is no longer true to its trace
 
 
@@ -25,6 +26,15 @@ def advise(comparison: Comparison) -> list[str]:
         advice.append(
             f"More work arrives than {slots(most.slots)} can do, so the backlog grows under any "
             f"policy. It takes {slots(enough)} to bring the load to {_EASY_LOAD}."
+        )
+        if most.load >= _ABSURD_LOAD:
+            advice.append("If that is far from the truth, check the units of the trace's times.")
+    # Rounding gathers a tick's jobs in one burst, in which each waits up to about a tick.
+    if comparison.tick > first.policies[0].mean_wait and not _hardly_waits(first.policies[0]):
+        advice.append(
+            f"Jobs arrive in bursts, {duration(comparison.tick)} or more apart. If that is only "
+            "because their times were rounded, these waits and gains are overstated: use a trace "
+            "with finer times."
         )
     advice += on_fidelity(comparison)
     if comparison.jobs < _FEW_JOBS:
@@ -70,8 +80,9 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
     rivals = [(s, s.gate) for s in scenario.policies if s.gate and s.policy in LIVE_POLICIES]
     if fifo is None:
         return
+    short_jobs = _on_short_jobs(fifo, scenario.score("learned"))
     if _hardly_waits(fifo):
-        yield (
+        yield short_jobs or (
             f"FIFO is as good here: jobs hardly wait ({duration(fifo.mean_wait)} on average), so "
             "their order cannot matter much. Try fewer --slots, or --load 0.9, for a busier day."
         )
@@ -82,12 +93,15 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
     rivals.sort(key=lambda pair: (not pair[1].passed, pair[0].policy != "learned", pair[1].change))
     best, gate = rivals[0]
     if gate.passed:
-        yield f"Use {best.policy}. {outcome(fifo, best)}"
+        caveat = " Unlike learned, it puts no bound on any job's wait." * (best.policy != "learned")
+        yield f"Use {best.policy}. {outcome(fifo, best)}{caveat}"
     elif gate.change <= -LEAST_GAIN:
         yield (
             f"{best.policy} helps, but does not pass the gate ({', '.join(gate.failures)}). "
             f"{outcome(fifo, best)}"
         )
+    elif short_jobs:
+        yield short_jobs
     else:
         yield (
             f"FIFO is as good here: {best.policy} changes the mean latency by {gate.change:+z.0%}, "
@@ -108,6 +122,19 @@ def outcome(fifo: Score, score: Score) -> str:
         f"From fifo to {score.policy}, the mean latency goes from {duration(base.mean)} to "
         f"{duration(ours.mean)} ({ours.mean / base.mean - 1:+z.0%}), and the longest wait from "
         f"{duration(base.longest_wait)} to {duration(ours.longest_wait)}."
+    )
+
+
+def _on_short_jobs(fifo: Score, learned: Score | None) -> str | None:
+    """Long runs can make up most of the mean, and hide what short jobs gain."""
+    if learned is None:
+        return None
+    base, ours = (score.by_length["short"].seconds.mean for score in (fifo, learned))
+    if ours >= base / 2:
+        return None
+    return (
+        f"FIFO is as good here for the mean of all jobs, but not for the short ones: learned takes "
+        f"their mean latency from {duration(base)} to {duration(ours)}. {outcome(fifo, learned)}"
     )
 
 
@@ -136,6 +163,8 @@ def _on_slots(scenarios: list[Scenario]) -> Iterator[str]:
         for fewer in scenarios
         for more in scenarios
         if (learned := fewer.score("learned"))
+        and learned.gate
+        and learned.gate.change <= -LEAST_GAIN  # or else fifo could spare those slots too
         and (fifo := more.score("fifo"))
         and learned.overall.seconds.mean <= fifo.overall.seconds.mean
     ]

@@ -38,6 +38,7 @@ class Comparison(Struct):
     jobs: int
     keys: int
     span: float
+    tick: float  # what the arrivals seem to be rounded to; 0 if they do not
     short_up_to: float  # run times that part the jobs in thirds
     medium_up_to: float
     predictability: Predictability
@@ -71,6 +72,7 @@ def compare(
         jobs=len(trace),
         keys=len(trace.keys),
         span=trace.span,
+        tick=trace.tick,
         short_up_to=scorer.short_up_to,
         medium_up_to=scorer.medium_up_to,
         predictability=predictability(trace),

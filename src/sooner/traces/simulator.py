@@ -8,10 +8,8 @@ from heapq import heappop, heappush, heapreplace
 from sooner.errors import InvalidInput
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.policies import POLICIES, Settings, make_policy
+from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
-
-__all__ = ["POLICIES", "simulate"]
 
 PROGRESS_EVERY = 10_000
 

@@ -17,6 +17,7 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 MAX_JOBS = 20_000_000
+_INSTANT = 1e-12  # seconds
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,14 @@ class Trace:
 
     def load(self, slots: int) -> float | None:
         """Work offered over the slots' time, or None if all jobs arrive at once."""
-        return float(self.durations.sum()) / (slots * self.span) if self.span else None
+        return float(self.durations.sum()) / (slots * self.span) if self.span >= _INSTANT else None
+
+    @property
+    def tick(self) -> float:
+        """The least gap between arrivals if most are equal, as rounded times are; else 0."""
+        gaps = np.diff(self.arrivals)
+        steps = gaps[gaps > 0]
+        return float(steps.min()) if 0 < len(steps) < len(gaps) / 2 else 0.0
 
     def at_load(self, load: float, slots: int) -> "Trace":
         """The same jobs, with their arrivals stretched to offer `load` to `slots` slots."""
