@@ -7,7 +7,8 @@ export async function call(path, body) {
     headers: { authorization: `Bearer ${process.env.SOONER_TOKEN}` },
     body: JSON.stringify(body),
   });
-  const answer = await response.json();
-  if (!response.ok) throw Object.assign(new Error(answer.message), { name: answer.error });
-  return answer;
+  if (response.ok) return response.json();
+  const { status, statusText } = response; // all that a proxy's own error page tells us
+  const { error = "Error", message = statusText } = await response.json().catch(() => ({}));
+  throw Object.assign(new Error(message), { name: error, status });
 }

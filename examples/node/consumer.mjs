@@ -14,16 +14,24 @@ async function run({ task, token, arguments: args }) {
   const renewing = setInterval(() => call("renew", { token }).catch(console.error), 10_000);
   const start = performance.now();
   const seconds = () => (performance.now() - start) / 1000;
+  let ran = false;
   try {
     const result = await tasks[task](args);
-    return ["ack", { token, result, seconds: seconds() }];
+    ran = true;
+    await insist("ack", { token, result, seconds: seconds() });
   } catch (thrown) {
-    const error = { type: thrown.name, message: thrown.message, traceback: thrown.stack };
-    const retries = thrown instanceof RangeError ? 0 : undefined; // bad input stays bad
-    return ["nack", { token, error, retries, seconds: seconds() }];
+    // Bad input stays bad, and so does a result that is too large or is not JSON.
+    const retries = ran || thrown instanceof RangeError ? 0 : undefined;
+    await insist("nack", { token, error: describe(thrown), retries, seconds: seconds() });
   } finally {
     clearInterval(renewing);
   }
+}
+
+// Anything can be thrown, and the server refuses half of a surrogate pair.
+function describe(thrown) {
+  const { name, message, stack = "" } = thrown instanceof Error ? thrown : new Error(thrown);
+  return { type: name, message: message.toWellFormed(), traceback: stack.toWellFormed() };
 }
 
 // Outlasts a restart of the server. Repeating an ack or a nack is safe.
@@ -33,7 +41,8 @@ async function insist(path, body) {
       return await call(path, body);
     } catch (error) {
       if (error.name === "StaleToken") return; // the job has gone to someone else
-      if (error.message !== "fetch failed" && error.name !== "StoreUnavailable") throw error;
+      const cutOff = ["fetch failed", "terminated"].includes(error.message);
+      if (!cutOff && ![502, 503, 504].includes(error.status)) throw error;
       await sleep(1000);
     }
   }
@@ -42,9 +51,7 @@ async function insist(path, body) {
 // One pull for each free slot: a job that waits in a buffer is one the scheduler cannot move.
 async function slot() {
   for (;;) {
-    for (const job of await insist("pull", { tasks: Object.keys(tasks) })) {
-      await insist(...(await run(job)));
-    }
+    for (const job of await insist("pull", { tasks: Object.keys(tasks) })) await run(job);
   }
 }
 

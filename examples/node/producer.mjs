@@ -10,5 +10,5 @@ for (const { id } of jobs) {
   let job;
   do job = await call(`jobs/${id}?wait=30`);
   while (job.finished_at === null);
-  console.log(job.state === "succeeded" ? job.result : `${job.state}: ${job.error.message}`);
+  console.log(job.error ? `${job.state}: ${job.error.message}` : job.result);
 }

@@ -50,6 +50,13 @@ def test_the_link_leaves_a_cookie_that_is_not_the_token(api):
         assert browser.post("/v1/jobs", json={"task": "t"}).status_code == 401
 
 
+def test_a_stranger_cannot_have_a_long_form_parsed(api):
+    with Client(api.base_url, token=None) as stranger:
+        assert stranger.post("/sign-in", content=b"a&" * 20_000).status_code == 413
+        longest = {"token": TOKEN, "back": "jobs?text=" + "%" * 7990}
+        assert stranger.post("/sign-in", data=longest).status_code == 303
+
+
 def test_a_session_ends(api, monkeypatch):
     browser, _ = signed_in(api)
     later = time.time() + auth.SESSION_SECONDS + 1

@@ -166,6 +166,17 @@ def test_long_polls_wake_for_a_job_that_falls_due_and_for_its_end(app, api):
         assert ended.result()["result"] == job.result() == [1]
 
 
+@sqlite_only
+def test_closing_the_site_ends_a_wait_for_a_job(api):
+    id_ = api.submit()
+    with ThreadPoolExecutor() as threads:
+        waiting = threads.submit(api.job, id_, wait=60)
+        wait_for(lambda: api.site._api._waits)
+        api.site.close()
+        assert waiting.result(45)["state"] == "ready"
+    assert not api.site._api._waits
+
+
 def test_consumers_at_once_get_each_job_once(app, api):
     ids = [job["id"] for job in api.call("jobs/batch", [{"task": f"t{n % 5}"} for n in range(300)])]
 

@@ -1,4 +1,5 @@
 import html
+import json
 import re
 
 import pytest
@@ -6,9 +7,10 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sooner.scheduling.kind import Kind
 from sooner.status import status
-from sooner.store import browsing
+from sooner.store import browsing, kinds
 from sooner.store.recorded import Recorded, Run, Sighting
 from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
+from sooner.testing import run_jobs
 from sooner.web import metrics
 from sooner.web.drain import drain_seconds
 from sooner.web.readings import _traffic
@@ -71,6 +73,57 @@ def test_celerys_jobs_have_no_buttons_that_it_would_ignore(app, api):
     told = " ".join(text(api, page, id="celery:1") for page in ("/", "/tasks", "/job"))
     assert told.count("shop.email") >= 3 and "Pause" not in told and "Cancel" not in told
     assert api.pull(queues=["celery"]) == []
+
+
+def test_celerys_jobs_show_no_result_since_none_is_recorded(app, api):
+    run = Run(1e9, started_at=1e9 + 1, finished_at=1e9 + 2, ending="succeeded")
+    Recorded(app.store).record([Sighting("celery:1", Kind("celery", 0, "celery:t"), 1e9, run)])
+    page = text(api, "/job", id="celery:1")
+    assert "succeeded" in page and "Result" not in page
+
+
+def test_a_result_that_was_changed_is_withheld_from_clients_and_marked_on_pages(app, api):
+    @app.task(name="measure")
+    def measure():
+        return [1.5, float("nan")]
+
+    id_ = measure.enqueue().id
+    run_jobs(app)
+    job = api.job(id_, wait=1)
+    assert job["state"] == "succeeded" and job["error"]["type"] == "InvalidResult"
+    assert job["result"] is None
+    page = text(api, "/job", id=id_)
+    assert "not what the task returned" in page and "holds NaN" in page and "1.5" in page
+    assert "InvalidResult" in text(api, "/jobs")
+
+
+def test_a_retry_says_when_a_parent_is_in_its_way(api):
+    child = api.submit(after=[api.submit()])
+    api.call("nack", token=api.take()["token"], retries=0)
+    assert api.call(f"jobs/{child}/retry")["changed"] is False
+    page = api.post("/act", data={"action": "retry", "id": child}, follow_redirects=True)
+    assert "must be retried first" in page.text
+
+
+def test_a_worker_is_not_shown_running_more_jobs_than_it_has_slots(app, api):
+    api.call("jobs/batch", [{"task": "remote"}] * 3)
+    assert len(api.pull(max=3)) == 3
+    with app.store.db.session() as session:
+        session.query("UPDATE sooner.worker SET slots = 2")
+    assert " 2 of 2 " in text(api, "/workers")
+
+
+def test_a_search_finds_text_that_json_escapes_and_labels_that_share_a_kind(api, monkeypatch):
+    api.submit()
+    monkeypatch.setattr(kinds, "MAX_KINDS", 1)
+    arguments = {"name": "Zoë", "path": "C:\\tmp"}
+    job = {"task": "other", "id": "wanted", "label": "tenant-9", "arguments": arguments}
+    api.post("/v1/jobs", content=json.dumps(job, ensure_ascii=True))
+    error = {"message": 'no column "größe"'}
+    api.call("nack", token=api.take(tasks=["other"])["token"], error=error, retries=0)
+    for words in ("zoë", "C:\\tmp", 'column "größe"', "tenant-9", '"name": "Zo'):
+        page = api.get("/jobs", params={"text": words}).text
+        assert re.findall(r"job\?id=(\w+)", page) == ["wanted"], words
 
 
 def test_odd_queries_get_a_page(api):

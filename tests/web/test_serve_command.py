@@ -1,3 +1,4 @@
+import shutil
 import signal
 import socket
 import subprocess
@@ -85,6 +86,29 @@ def test_the_node_producer_and_consumer_work_together_across_a_restart(local):
     printed = subprocess.run(producer, env=env, capture_output=True, text=True, timeout=120)
     lines = ["desserts", "failed: there is nothing to reverse", "😀éd"]
     assert printed.stdout.splitlines() == lines, printed.stderr
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_the_node_consumer_outlives_what_it_cannot_report(local, api):
+    with or_skip():
+        node = program("node")
+    tasks = {
+        "large": ("'x'.repeat(2e6)", "over the limit"),
+        "bigint": ("1n", "BigInt"),
+        "half": ("'😀'[0]", "cannot read"),
+        "text": ("{ throw 'only text'; }", "only text"),
+        "cut": ("{ throw new RangeError('cut ' + '😀'[0]); }", "cut \ufffd"),
+    }
+    consumer = shutil.copytree(NODE, local.folder / "node") / "consumer.mjs"
+    added = "".join(f"{name}: () => {body}," for name, (body, _) in tasks.items())
+    consumer.write_text(consumer.read_text().replace("tasks = {", f"tasks = {{{added}"))
+    env = {"SOONER_SERVER": str(api.base_url), "SOONER_TOKEN": TOKEN}
+    local.workers.append(process := Worker([node, consumer], local.folder / "node.log", env=env))
+    for name, (_, cause) in tasks.items():
+        id_ = api.submit(name)
+        wait_for(lambda id_=id_: api.job(id_)["error"] or process.poll() is not None)
+        assert process.poll() is None, process.log
+        assert cause in api.job(id_)["error"]["message"]
 
 
 def test_behind_a_proxy_links_keep_the_stripped_prefix(local):

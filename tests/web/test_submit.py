@@ -1,4 +1,5 @@
 import json
+from dataclasses import dataclass
 from datetime import date
 from decimal import Decimal
 from urllib.parse import quote
@@ -45,6 +46,23 @@ def test_arguments_that_do_not_fit_the_signature_are_refused_by_name(app, api):
         problem = api.call("jobs", task="resize", arguments=arguments, expect=422)
         assert problem["error"] == "InvalidArguments" and cause in problem["message"]
     assert stored(app) == 0
+
+
+@sqlite_only
+def test_a_parameter_type_that_rejects_its_value_is_a_refusal(app, api):
+    @dataclass
+    class Order:
+        items: int
+
+        def __post_init__(self):
+            if self.items < 1:
+                raise LookupError("an order needs an item")
+
+    @app.task(name="ship")
+    def ship(order: Order): ...
+
+    problem = api.call("jobs", task="ship", arguments={"order": {"items": 0}}, expect=422)
+    assert "an order needs an item" in problem["message"]
 
 
 def test_an_id_makes_a_submit_safe_to_repeat(app, api):

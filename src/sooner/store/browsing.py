@@ -1,5 +1,6 @@
 """Reading for a page that someone is waiting on: no call's time grows much with the store."""
 
+import json
 import re
 import time
 from collections.abc import Iterator, Sequence
@@ -24,12 +25,6 @@ _LISTINGS = """
     FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
     WHERE seq {in :seqs BIGINT}
 """
-_MENTIONS = r"""(
-    lower(payload) LIKE lower(:text) ESCAPE '\' OR lower(error) LIKE lower(:text) ESCAPE '\'
-    OR lower(id) LIKE lower(:text) ESCAPE '\' OR kind {in
-        SELECT id FROM sooner.kind WHERE lower(task || ' ' || label) LIKE lower(:text) ESCAPE '\'
-    }
-)"""
 _LATEST_FAILED = """
     SELECT seq FROM sooner.job WHERE state = 'failed' AND finished_at IS NOT NULL
     ORDER BY finished_at DESC LIMIT :limit
@@ -82,8 +77,9 @@ def search(
         return Found([], None)
     condition, parameters = where(replace(selection, states=()))
     if text:
-        condition += f" AND {_MENTIONS}"
-        parameters["text"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", text) + "%"
+        mentions, patterns = _mentions(text)
+        condition += f" AND ({mentions})"
+        parameters |= patterns
     if selection.states:  # the concatenation keeps the planner off the state's index
         condition += " AND state || '' {in :states TEXT}"
         parameters["states"] = selection.states
@@ -100,6 +96,22 @@ def search(
         if rest and time.monotonic() > until:
             return Found(_listings(session, seqs), rest)
     return Found(_listings(session, seqs), None)
+
+
+def _mentions(text: str) -> tuple[str, dict[str, str]]:
+    """Arguments and errors are stored as JSON, whose writer may have escaped some of the text."""
+    escaped = (json.dumps(text, ensure_ascii=only)[1:-1] for only in (False, True))
+    patterns = {
+        f"text{at}": "%" + re.sub(r"[\\%_]", r"\\\g<0>", spelling) + "%"
+        for at, spelling in enumerate(dict.fromkeys((text, *escaped)))
+    }
+
+    def like(value: str, pattern: str = "text0") -> str:
+        return rf"lower({value}) LIKE lower(:{pattern}) ESCAPE '\'"
+
+    kinds = "SELECT id FROM sooner.kind WHERE " + like("task || ' ' || label")
+    places = [like(column, pattern) for column in ("payload", "error") for pattern in patterns]
+    return " OR ".join([*places, like("id"), like("label"), f"kind {{in {kinds}}}"]), patterns
 
 
 def _stretches(

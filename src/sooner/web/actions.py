@@ -10,6 +10,11 @@ from sooner.store.records import Selection, State
 from sooner.waits.tables import count
 
 _DONE = {"retry": "Retried", "cancel": "Cancelled", "delete": "Deleted"}
+_OBSTACLES = {
+    "retry": "a job that they come after must be retried first, or they are Celery's",
+    "cancel": "they are Celery's",
+    "delete": "others still depend on them",
+}
 _SWITCHED = {"pause": "Paused. Jobs that are running will finish.", "resume": "Resumed."}
 
 
@@ -40,7 +45,6 @@ def notice(query: QueryParams) -> str:
     if action not in _DONE or not changed.isdecimal():
         return _SWITCHED.get(action, "")
     if not int(changed):
-        other = "others still depend on them" if action == "delete" else "they are Celery's"
-        return f"Nothing was changed: the jobs have moved on, or {other}."
+        return f"Nothing was changed: the jobs have moved on, or {_OBSTACLES[action]}."
     later = " Any that is running ends once it has stopped." if action == "cancel" else ""
     return f"{_DONE[action]} {count(int(changed), 'job')}.{later}"

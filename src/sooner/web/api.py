@@ -3,11 +3,13 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
-from msgspec import Meta
+from msgspec import Meta, Raw
+from msgspec.structs import replace
 from starlette.requests import Request
 
 from sooner import waits
@@ -53,6 +55,8 @@ class Api:
         self._app = app
         self._broker = broker
         self._readings = readings
+        self._waits: set[Future[JobRecord]] = set()
+        self._closed = False
         self.operations = [
             Operation("POST", "/v1/pull", self.pull, (429,)),
             Operation("POST", "/v1/ack", self.ack, (409,)),
@@ -69,6 +73,13 @@ class Api:
             Operation("GET", "/v1/why/{id}", self.why, (404,)),
             Operation("GET", "/v1/status", self.status),
         ]
+
+    def close(self) -> None:
+        """End the waits for jobs, as if their time were up. Any thread may call this."""
+        self._closed = True
+        for end in list(self._waits):
+            with suppress(InvalidStateError):
+                end.set_exception(TimeoutError())
 
     async def submit(self, body: Submission) -> Submitted:
         """Store a job, durably. With an `id`, the same submit again returns the same job."""
@@ -113,12 +124,16 @@ class Api:
         return await in_thread(partial(self._renew, body))
 
     async def get(self, id: str, wait: Wait = 0.0) -> JobRecord:
-        """Read a job, with its result or error. With `wait`, give it that long to end first."""
+        """Read a job, with its result or error. With `wait`, give it that long to end first.
+
+        A job that succeeded with an `InvalidResult` error has no `result`: its task returned
+        something that could not be stored faithfully.
+        """
         record = await self._record(id)
         if wait and record.state not in FINAL_STATES:
-            with self._app.watcher.watch(id) as end, suppress(TimeoutError):
-                return await asyncio.wait_for(asyncio.wrap_future(end), wait)
-            return await self._record(id)
+            record = await self._wait(id, wait)
+        if record.error:
+            record = replace(record, result=Raw(b"null"))
         return record
 
     async def cancel(self, id: str) -> Changed:
@@ -127,7 +142,10 @@ class Api:
         return Changed(bool(changed), (await self._record(id)).state)
 
     async def retry(self, id: str) -> Changed:
-        """Run a failed, expired or cancelled job again, with all its retries."""
+        """Run a failed, expired or cancelled job again, with all its retries.
+
+        Nothing changes while a job that it needs, in `after`, is still one of those.
+        """
         changed = await in_thread(lambda: self._app.store.control.retry(Selection(ids=(id,))))
         return Changed(bool(changed), (await self._record(id)).state)
 
@@ -141,6 +159,16 @@ class Api:
 
     async def _record(self, id: str) -> JobRecord:
         return await in_thread(lambda: self._app.store.jobs.get(id))
+
+    async def _wait(self, id: str, seconds: float) -> JobRecord:
+        with self._app.watcher.watch(id) as end, suppress(TimeoutError):
+            self._waits.add(end)
+            try:
+                if not self._closed:
+                    return await asyncio.wait_for(asyncio.wrap_future(end), seconds)
+            finally:
+                self._waits.remove(end)
+        return await self._record(id)
 
     def _renew(self, renewals: Sequence[Renewal]) -> list[Receipt]:
         keys = [read_token(renewal.token) for renewal in renewals]

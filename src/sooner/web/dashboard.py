@@ -25,6 +25,7 @@ from sooner.web.views import Views
 from sooner.web.wire import Unauthorized, read_body, status_of
 
 MAX_FORM = 1 << 20
+MAX_SIGN_IN = 1 << 15  # anyone may send this form, and parsing it holds up the loop
 _ONCE = ("token", "did", "count")
 
 # Inline, so that the sign-in page needs no route that is open to all.
@@ -91,7 +92,7 @@ class Dashboard:
         return await asyncio.to_thread(self._page, request, view.__name__, context)
 
     async def _sign_in(self, request: Request) -> Response:
-        form = await _form(request)
+        form = await _form(request, MAX_SIGN_IN)
         if self._guard.is_token(form.get("token", "")):
             return self._welcome(request, self._back(form))
         return self._ask_token(request, self._back(form), wrong=True)
@@ -111,7 +112,7 @@ class Dashboard:
 
     async def _trusted_form(self, request: Request) -> QueryParams:
         self._guard.admit_reader(request)
-        form = await _form(request)
+        form = await _form(request, MAX_FORM)
         self._guard.admit_form(request, form.get("proof", ""))
         return form
 
@@ -147,8 +148,8 @@ def _is_page(template: str) -> bool:
     return template.startswith(("web/", "pages/")) and template.endswith(".html")
 
 
-async def _form(request: Request) -> QueryParams:
-    return QueryParams(await read_body(request, MAX_FORM))
+async def _form(request: Request, most: int) -> QueryParams:
+    return QueryParams(await read_body(request, most))
 
 
 def _here(request: Request, path: str) -> str:

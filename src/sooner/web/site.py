@@ -64,7 +64,8 @@ class Site:
         await self._router(scope, receive, send)
 
     def close(self) -> None:
-        """End waiting pulls and save the last second's lessons. Call it at shutdown, or never."""
+        """End long polls and save the last second's lessons. Call it at shutdown, or never."""
+        self._api.close()
         self._broker.close()
 
     def _route(

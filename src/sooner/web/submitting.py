@@ -54,8 +54,9 @@ def _job(app: App, submission: Submission, new_id: str) -> NewJob:
     if task := app.tasks.get(name):
         try:
             call = task.codec.decode(payload)
-        except (msgspec.ValidationError, TypeError) as error:
-            raise InvalidArguments(f"cannot enqueue {name}: {error}") from None
+        except Exception as error:  # the parameters' own types may check their values
+            cause = str(error) or type(error).__name__
+            raise InvalidArguments(f"cannot enqueue {name}: {cause}") from None
         [job] = task.using(**options).pack([call]).jobs
     else:
         job = Options().updated(options).template(name)
