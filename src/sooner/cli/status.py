@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sooner.cli.common import json_option, print_json, print_table, url_option
+from sooner.store.records import RECORDED
 from sooner.text import duration, printable
 
 if TYPE_CHECKING:
@@ -101,7 +102,9 @@ def _name(kind: "KindStatus", *, several_queues: bool) -> str:
 
 def _notes(now: "Status") -> list[str]:
     notes = [f"Task {task} is paused: `sooner jobs resume` undoes it." for task in now.paused_tasks]
-    if not now.workers:
+    if now.kinds and all(kind.task.startswith(RECORDED) for kind in now.kinds):
+        notes.append("These are records of tasks that Celery runs.")
+    elif not now.workers:
         notes.append("No worker is running: start one with `sooner worker MODULE:APP`.")
     else:
         notes += [
