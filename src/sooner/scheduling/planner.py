@@ -19,7 +19,8 @@ HORIZON = 0.005  # of predicted work in one plan; a process holds at most two pl
 HAND_BACK = 0.025  # after which a held job that has not started goes back in line
 TINY = 0.002  # the longest job that may be held
 OVERHEAD = 20e-6  # what a job costs a slot, besides its own run
-FRESH = 0.005  # for how long a look at a line can be trusted, given that others claim from it too
+FRESH = 0.005  # for how long a look at a line can be trusted, while others claim from it too
+WARY = 10.0  # for how long we take it that they do, after a line was not as we had seen it
 
 
 class Room(Struct):
@@ -58,6 +59,7 @@ class Planner:
         self._hidden: set[Kind] = set()
         self.fronts: dict[Kind, Front] = {}  # of the kinds that have jobs waiting
         self.unsure: set[Kind] = set()  # kinds to look at before the next plan
+        self.wary_until = -math.inf
 
     def see(self, kind: Kind, ready: list[float], more: bool, now: float) -> None:
         old = self.fronts.get(kind)
@@ -72,6 +74,11 @@ class Planner:
         self.fronts[kind] = Front(ready, more, now, ready[0])
         if kind not in self._hidden:
             self._policy.set_head(kind, ready[0])
+
+    def misled(self, kind: Kind, now: float) -> None:
+        """Note that a claim did not get the jobs that were planned for."""
+        self.unsure.add(kind)
+        self.wary_until = now + WARY
 
     def hide(self, kind: Kind, hidden: bool) -> None:
         """Keep a kind that cannot run out of the policy's sight, so that it holds up nothing."""
@@ -109,7 +116,7 @@ class Planner:
                 brisk = brisk or count > 0
             elif not slots or run_out:
                 break  # a line that has run out of sight might have gone first
-            elif not trusting and now - front.seen_at > FRESH:
+            elif not trusting and front.seen_at + FRESH < now < self.wary_until:
                 self._doubt(kind)
                 break
             else:
@@ -144,4 +151,4 @@ class Planner:
         """Another worker may have moved this head, and then the next oldest ones too."""
         lane = (other for other in self.visible() if other.priority == kind.priority)
         self.unsure.add(kind)
-        self.unsure.update(heapq.nsmallest(32, lane, key=lambda other: self.fronts[other].head))
+        self.unsure.update(heapq.nsmallest(16, lane, key=lambda other: self.fronts[other].head))

@@ -144,7 +144,9 @@ class _Session(Session):
         if tries == 0:
             self._busy_since = time.monotonic()
         waited = time.monotonic() - self._busy_since
-        time.sleep(_jitter.uniform(0, 0.0003 if waited < 0.05 else 0.003))
+        time.sleep(
+            _jitter.uniform(0, 0.0001 if waited < 0.001 else 0.0003 if waited < 0.05 else 0.003)
+        )
         return waited < self._database.patience
 
     def query(self, sql: str, /, **parameters: Any) -> list[Row]:

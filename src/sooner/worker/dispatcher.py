@@ -182,7 +182,7 @@ class Dispatcher:
         for kind, pick in {pick.kind: pick for pick in picks}.items():
             self.lookout.claimed(kind, count := wanted[kind])
             if len(won[kind]) < count or won[kind][-1].ready_at != pick.ready_at:
-                self.planner.unsure.add(kind)
+                self.planner.misled(kind, now)
         return self._deal(picks, won, now)
 
     def _deal(self, picks: list[Pick], won: Mapping[Kind, list[Claim]], now: float) -> list[Turn]:

@@ -12,7 +12,8 @@ from sooner.store import Store
 from sooner.store.records import RECORDED, Line, Scope
 
 FEW_KINDS = 16  # up to this many, looking at all of them costs no more than looking at one
-MIN_DEPTH, MAX_DEPTH = 32, 2048
+DEPTH_ALONE = 32  # the least to look at in a line that no other worker is moving
+MAX_DEPTH = 2048
 
 
 class Place(Struct, eq=False, gc=False):
@@ -21,7 +22,7 @@ class Place(Struct, eq=False, gc=False):
     id: int
     kind: Kind
     floor: tuple[float, int] = (0.0, 0)  # nothing ready lies before this `ready_at` and `seq`
-    depth: int = MIN_DEPTH  # how many jobs to look at; it follows how many were claimed
+    depth: int = 2  # how many jobs to look at; it follows how many were claimed
 
     def line(self, count: int) -> Line:
         return Line(self.id, count, *self.floor)
@@ -83,7 +84,7 @@ class Lookout:
 
     def claimed(self, kind: Kind, count: int) -> None:
         place = self.by_kind[kind]
-        place.depth = min(MAX_DEPTH, max(MIN_DEPTH, 2 * count + 1, place.depth * 3 // 4))
+        place.depth = min(MAX_DEPTH, max(2 * count + 1, place.depth * 3 // 4))
         front = self._planner.fronts.get(kind)
         if front and front.more and len(front.ready) <= count:
             self._planner.unsure.add(kind)
@@ -92,8 +93,9 @@ class Lookout:
         """Look at the lines that the next plan may need."""
         planner = self._planner
         deep = planner.unsure
-        few = planner.fronts.keys() - deep if len(planner.fronts) <= FEW_KINDS else ()
-        least = slots // max(1, len(deep) + len(few)) + 2
+        wary = self._clock() < planner.wary_until
+        few = planner.fronts.keys() - deep if wary and len(planner.fronts) <= FEW_KINDS else ()
+        least = slots // max(1, len(deep) + len(few)) + (2 if wary else DEPTH_ALONE)
         self._look(
             {self.by_kind[kind]: max(least, self.by_kind[kind].depth) for kind in deep}
             | {self.by_kind[kind]: least for kind in few}
