@@ -124,7 +124,7 @@ class Job(Generic[R_co]):
     def _patience(self, timeout: checks.Seconds | None) -> float | None:
         if timeout is not None:
             return checks.seconds(timeout, "timeout")
-        if self.state not in FINAL_STATES and running.get(None):
+        if self.state not in FINAL_STATES and running.get(None) is not None:
             raise InvalidInput(
                 "a task cannot wait for a job without a timeout, since such tasks could take"
                 " every slot: enqueue the rest of its work with after=, or give timeout="

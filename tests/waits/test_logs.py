@@ -137,7 +137,7 @@ def test_input_with_no_samples_says_so_and_succeeds(text, tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (gzip.compress(b"x" * 1000)[:-12], "gzip data is damaged"),
+        (gzip.compress(b"x" * 1000, mtime=0)[:-12], "gzip data is damaged"),
         ("{}".encode("utf-16"), "UTF-16"),
         (b"x" * 2000, "a line is over"),
         (json.dumps([{"a": 1}] * 200, indent=1), "JSON array is over"),

@@ -1,6 +1,6 @@
 """Splits each wait into parts that add up to it, and finds what used the slots meanwhile."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 
 import numpy as np
 from msgspec import Struct
@@ -91,11 +91,11 @@ class Attribution:
             used = self._slot_time(workers, waits)
             queued = sum(self.parts[Cause.QUEUED, each].sum() for each in waits.values())
             seconds += used / (used.sum() or 1) * queued
-        shares: Counter[tuple[str, int, str]] = Counter()
+        shares: defaultdict[tuple[str, int, str], float] = defaultdict(float)
         for line, share in zip(lines, (seconds / (seconds.sum() or 1)).tolist(), strict=True):
             if share > 0:
                 shares[line.lane, line.priority, line.task] += share
-        return [Occupant(*key, share) for key, share in shares.most_common()]
+        return [Occupant(*key, shares[key]) for key in sorted(shares, key=lambda k: -shares[k])]
 
     def _slot_time(self, workers: tuple[Worker, ...], waits: dict[int, Ints]) -> Floats:
         """Total each line's running time, counted once for each wait that was queued meanwhile."""

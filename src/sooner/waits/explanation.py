@@ -108,7 +108,7 @@ def why(store: "Store", job_id: str) -> Explanation:
 
         able = [w for w in _live(ledger) if w.serves(job.queue) and w.knows(job.task)]
         if job.state == "ready":
-            cause = attribution.present_cause(rows[-1])
+            cause = attribution.present_cause(int(rows[-1]))
             found.summary = _ready(cause, job, able, ledger)
             if cause in (Cause.QUEUED, Cause.PICKUP):
                 found.ahead, left = outlook(session, job, predictions, able, ledger)

@@ -1,6 +1,6 @@
 """A ledger's attempts, added up for each job."""
 
-from collections import Counter
+from collections import defaultdict
 from typing import Literal
 
 import numpy as np
@@ -61,11 +61,11 @@ class Jobs:
 
     def waits_by(self, name: Literal["queue", "task"], jobs: Ints) -> dict[str, float]:
         """Total these jobs' waits for each queue or task, the greatest first."""
-        lines, totals = self.attribution.ledger.lines, Counter[str]()
+        lines, totals = self.attribution.ledger.lines, defaultdict[str, float](float)
         seconds = np.bincount(self.line[jobs], self.wait[jobs])
         for line in np.flatnonzero(np.bincount(self.line[jobs])):
-            totals[getattr(lines[line], name)] += seconds[line]
-        return dict(totals.most_common())
+            totals[getattr(lines[line], name)] += float(seconds[line])
+        return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def rows(self, jobs: Ints) -> Ints:
         """Give the attempts of these jobs."""

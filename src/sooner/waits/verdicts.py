@@ -68,7 +68,7 @@ def judge(jobs: Jobs, lane: Ints, priority: int, *, contended: bool) -> Finding:
 
 def _calm(waits: Floats, floor: float) -> bool:
     """The mean is there for one stuck node among many, which a percentile would hide."""
-    return (percentiles(waits).p90 or 0) <= floor and (
+    return (percentiles(waits).p90 or 0) <= floor and bool(
         np.maximum(waits - floor, 0).sum() <= floor * len(waits)
     )
 
