@@ -44,7 +44,7 @@ def jobs(trace):
     "content",
     [
         CLEAN,
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         "\ufeff" + CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         CLEAN.replace(",", "\t"),
@@ -166,7 +166,7 @@ def test_a_csv_option_is_not_ignored_for_another_format(read, content):
         ("arrival_s,key,duration_s\n", "no jobs"),
         ("\n", "empty"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
-        (gzip.compress(CLEAN.encode())[:-9], "gzip data is damaged"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "gzip data is damaged"),
         (SWF.format(1, 0, 5, 60, 1, 7, -1) + "2 3 4\n", "line 2: an SWF record has 18 fields"),
     ],
 )

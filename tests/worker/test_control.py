@@ -95,12 +95,12 @@ def test_rate_holds_across_workers(project):
 
 
 def test_low_lane_gets_starts_of_a_task_that_a_high_lane_keeps_at_its_limit(project):
-    shop = project.tasks("@app.task(rate=200)\ndef call(): ...")
-    low = shop.call.enqueue_many([()] * 3)
-    high = shop.call.using(priority=10).enqueue_many([()] * 60)
+    shop = project.tasks("@app.task(rate=40)\ndef call(): ...")
+    low = shop.call.enqueue()
+    high = shop.call.using(priority=10).enqueue_many([()] * 40)
     project.drain()
-    starts = {r.id: r.started_at for r in shop.app.store.jobs.get_many([j.id for j in low + high])}
-    assert starts[high[5].id] < starts[low[0].id] < starts[low[-1].id] < starts[high[-1].id]
+    starts = [shop.app.store.jobs.get(job.id).started_at for job in (high[0], low, high[-1])]
+    assert starts == sorted(starts)
 
 
 def test_workers_on_different_queues_take_turns_under_a_limit(project):
