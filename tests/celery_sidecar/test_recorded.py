@@ -7,8 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from sooner.scheduling.kind import Kind
-from sooner.store.recorded import MAX_ATTEMPTS, Recorded, Run, Shift, Sighting, merged
+from sooner.store.recorded import Recorded
 from sooner.store.records import NewJob, Retention, Selection, WorkerSpec
+from sooner.store.sightings import MAX_ATTEMPTS, Run, Shift, Sighting, merged
 from sooner.waits import report, why
 from sooner.waits.stored import read_store
 

@@ -10,8 +10,9 @@ import pytest
 
 import sooner
 from sooner.scheduling.kind import Kind
-from sooner.store.recorded import Recorded, Run, Shift, Sighting
+from sooner.store.recorded import Recorded
 from sooner.store.records import Selection
+from sooner.store.sightings import Run, Shift, Sighting
 from sooner.web import Site
 from tests.servers import wait_for
 from tests.web.serving import TOKEN, Client, in_thread

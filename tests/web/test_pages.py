@@ -8,8 +8,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from sooner.scheduling.kind import Kind
 from sooner.status import status
 from sooner.store import browsing, kinds
-from sooner.store.recorded import Recorded, Run, Sighting
+from sooner.store.recorded import Recorded
 from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
+from sooner.store.sightings import Run, Sighting
 from sooner.testing import run_jobs
 from sooner.web import metrics
 from sooner.web.drain import drain_seconds

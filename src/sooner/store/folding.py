@@ -41,11 +41,9 @@ _FOLD = """
     FROM {rows seq BIGINT, survivor BIGINT} AS fold
     WHERE job.seq {is fold.seq}
 """
-# Given only the join, PostgreSQL would read the whole index of folded jobs.
-_REFOLD = """
-    UPDATE sooner.job SET folded_into = fold.survivor
-    FROM {rows seq BIGINT, survivor BIGINT} AS fold
-    WHERE folded_into {in :seqs BIGINT} AND folded_into = fold.seq AND job.finished_at IS NULL
+_FOLDED = """
+    SELECT seq, folded_into FROM sooner.job
+    WHERE folded_into {in :seqs BIGINT} AND finished_at IS NULL
 """
 _UNFOLD = """
     UPDATE sooner.job SET folded_into = NULL
@@ -117,7 +115,8 @@ def place(session: Session, seqs: Collection[int], keys: Collection[str], new: s
             )
             session.news.add_waiting(survivor.state, survivor.kind, survivor.ready_at)
     if folds:
-        session.query(_REFOLD, rows=folds, seqs=[seq for seq, _ in folds])
+        heirs = dict(folds)  # a job that is folded takes along those that were folded into it
+        folds += [(seq, heirs[old]) for seq, old in session.query(_FOLDED, seqs=list(heirs))]
         session.query(_FOLD, rows=folds)
     if placed:
         session.query(_PLACE, rows=placed)

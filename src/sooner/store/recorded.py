@@ -1,12 +1,11 @@
 """Jobs that another queue runs, kept as ordinary rows so that every report reads them.
 
-Their ids and tasks start with RECORDED, and no worker claims them. Several processes each see a
-part of a job's life, and tell of it late and in any order, so a sighting is merged with the row.
+Their ids and tasks start with RECORDED, and no worker claims them. Each sighting is merged with
+its job's row.
 """
 
-import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
@@ -15,15 +14,13 @@ from sooner.scheduling.kind import Kind
 from sooner.store import Store
 from sooner.store.database import Session
 from sooner.store.kinds import forget_unused
-from sooner.store.records import FINAL_STATES, RECORDED, Ending, Failure, Retention, WorkerSpec
+from sooner.store.records import FINAL_STATES, RECORDED, Retention, WorkerSpec
+from sooner.store.sightings import UNSEEN, Run, Shift, Sighting, merged
 
 BATCH = 1000
-MAX_ATTEMPTS = 100  # of one job; a task that polls by retrying has no end of them
 SAMPLE = 2000  # how many arrivals, and how many runs, stand for the present traffic
 GRACE = 60.0  # how late a sighting may come before its absence means something
 PASSED_OVER = 3600.0  # a message is gone if one sent this much later has been run
-UNSEEN = Failure("Unseen", "no end was recorded: it was purged, or its process died").to_json()
-_SAME_TIME = 1e-5  # an engine may round the last digit
 
 _OURS = f"substr(task, 1, {len(RECORDED)}) = '{RECORDED}'"
 _OF_OURS = f"(SELECT {_OURS} FROM sooner.kind WHERE kind.id = job.kind)"
@@ -133,50 +130,6 @@ _PRUNE_WORKERS = f"""
 """
 
 
-class Shift(NamedTuple):
-    """One run of a worker. Its children can name it without knowing its row."""
-
-    name: str
-    since: int  # seconds since the epoch
-
-
-class Run(Struct, frozen=True, gc=False):
-    """One delivery of a message, as far as it was seen. `ready_at` tells the messages apart."""
-
-    ready_at: float
-    started_at: float | None = None
-    finished_at: float | None = None
-    worker: int | None = None
-    ending: Ending | Literal["expired"] | None = None
-    error: str | None = None
-
-    def is_also(self, other: "Run") -> bool:
-        """Two witnesses of one run differ a little on its start, but their times overlap."""
-        if abs(self.ready_at - other.ready_at) > _SAME_TIME:
-            return False
-        if self.started_at is None or other.started_at is None:
-            return True
-        ends = (self.finished_at or self.started_at, other.finished_at or other.started_at)
-        overlap = max(self.started_at, other.started_at) <= min(ends) + _SAME_TIME
-        return overlap and self.worker == other.worker
-
-    @property
-    def progress(self) -> tuple[bool, bool, bool]:
-        ended = self.ending is not None
-        return ended and self.error != UNSEEN, self.started_at is not None, ended
-
-
-class Sighting(Struct, gc=False):
-    id: str
-    kind: Kind
-    sent_at: float
-    run: Run
-    shift: Shift | None = None
-    size: float | None = None
-    predicted: float | None = None  # set if the message was favoured, on this estimate
-    payload: str = "{}"
-
-
 class Traffic(NamedTuple):
     """What has lately arrived and run, and what waits."""
 
@@ -193,26 +146,6 @@ class _Job(Struct):
     about: tuple[int, str | None, float | None, float | None, str]  # as its latest message has it
     sent: tuple[float, float | None]  # when its first message was sent, and due
     runs: list[Run]
-
-
-def merged(runs: Sequence[Run], seen: Run) -> list[Run]:
-    """Add what was seen to a job's runs. All but the last of those returned are over."""
-    runs = list(runs)
-    for at in reversed(range(len(runs))):
-        if runs[at].is_also(seen):
-            runs[at] = max(runs[at], seen, key=lambda run: run.progress)
-            break
-    else:
-        runs.append(seen)
-    runs.sort(key=lambda run: (round(run.ready_at, 4), run.started_at or math.inf))
-    if runs[-1].ending == "interrupted":  # its message went back to the broker
-        runs.append(Run(runs[-1].ready_at))
-    earlier = [
-        run if run.ending else replace(run, finished_at=run.started_at, ending="lost", error=UNSEEN)
-        for run in runs[:-1]
-        if run.started_at is not None
-    ]
-    return [*earlier[1 - MAX_ATTEMPTS :], runs[-1]]
 
 
 class Recorded:

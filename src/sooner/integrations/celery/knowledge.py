@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from sooner.integrations.celery.routing import Budget, Cut, cuts
 from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import Kind
-from sooner.store.recorded import Recorded, Sighting
+from sooner.store.recorded import Recorded
 from sooner.store.records import RECORDED
+from sooner.store.sightings import Sighting
 
 TRUSTED_SECONDS = 10.0  # without news from the store for this long, nothing is favoured
 SHADOW, ROUTING = f"{RECORDED}shadow", f"{RECORDED}routing"  # a worker's policy

@@ -12,7 +12,8 @@ from sooner.errors import StoreError, StoreUnavailable
 from sooner.integrations.celery.knowledge import Knowledge
 from sooner.integrations.celery.settings import Settings
 from sooner.store import open_database
-from sooner.store.recorded import Recorded, Sighting
+from sooner.store.recorded import Recorded
+from sooner.store.sightings import Sighting
 
 log = logging.getLogger("sooner.celery")
 

@@ -10,8 +10,8 @@ from msgspec import Meta, Struct
 
 from sooner.checks import MAX_NAME
 from sooner.scheduling.kind import Kind, size_bin
-from sooner.store.recorded import Run, Shift, Sighting
 from sooner.store.records import RECORDED
+from sooner.store.sightings import Run, Shift, Sighting
 from sooner.text import printable
 
 HEADER = "sooner"

@@ -11,8 +11,9 @@ from sooner.integrations.celery import brokers
 from sooner.integrations.celery.knowledge import ROUTING, SHADOW, Knowledge
 from sooner.integrations.celery.settings import Settings
 from sooner.integrations.celery.stamp import job_id, marked, storable
-from sooner.store.recorded import GRACE, Recorded, Shift
+from sooner.store.recorded import GRACE, Recorded
 from sooner.store.records import WorkerSpec
+from sooner.store.sightings import Shift
 
 log = logging.getLogger("sooner.celery")
 

@@ -14,8 +14,8 @@ from sooner.integrations.celery.settings import Settings
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.stamp import HEADER, Stamp, storable
 from sooner.integrations.celery.watch import Watch
-from sooner.store.recorded import Run, Shift
 from sooner.store.records import Ending, Failure
+from sooner.store.sightings import Run, Shift
 
 _UNSTAMPED = (
     "a task came from a producer that has not called install(). The wait of such a task counts"
