@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -73,6 +74,8 @@ class Project:
         options = "".join(f", {name}={value!r}" for name, value in app_options.items())
         path = self.folder / "shop.py"
         path.write_text(PRELUDE.format(url=self.url, options=options) + textwrap.dedent(source))
+        # Python would trust the old bytecode if the size and the second were the same.
+        shutil.rmtree(self.folder / "__pycache__", ignore_errors=True)
         spec = importlib.util.spec_from_file_location("shop", path)
         self.module = sys.modules["shop"] = importlib.util.module_from_spec(spec)
         exec(compile(path.read_text(), path, "exec"), vars(self.module))  # and no stale bytecode
