@@ -53,10 +53,7 @@ class App:
         keep_jobs: int = 1_000_000,
     ) -> None:
         self.max_payload = checks.whole(max_payload, "max_payload", 1, 64 << 20)
-        self.retention = Retention(
-            checks.seconds(keep_for, "keep_for", positive=True),
-            checks.whole(keep_jobs, "keep_jobs", 1),
-        )
+        self.retention = retention(keep_for, keep_jobs)
         caps = {
             queue: checks.whole(cap, "max_ready", 1) for queue, cap in (max_ready or {}).items()
         }
@@ -70,7 +67,7 @@ class App:
         self._watcher: Watcher | None = None
         caller = sys._getframe(1).f_globals
         if url is None:
-            url = os.environ.get("SOONER_URL") or beside(caller)
+            url = default_url(caller)
         elif isinstance(url, str) and (url.isidentifier() or url == caller.get("__name__")):
             raise StoreError(f"App() takes a store, not a name: leave it out, or give '{url}.db'")
         self.database = None if url is None else database_at(url)
@@ -195,8 +192,16 @@ class App:
         return f"<App {self.database.location if self.database else 'with no store'}>"
 
 
-def beside(module: Mapping[str, Any]) -> Path | None:
-    """Producers and workers agree on this file, whichever folder they start in."""
+def retention(keep_for: checks.Seconds, keep_jobs: int) -> Retention:
+    return Retention(
+        checks.seconds(keep_for, "keep_for", positive=True), checks.whole(keep_jobs, "keep_jobs", 1)
+    )
+
+
+def default_url(module: Mapping[str, Any]) -> str | Path | None:
+    """Producers and workers agree on this store, whichever folder they start in."""
+    if url := os.environ.get("SOONER_URL"):
+        return url
     file = module.get("__file__")
     folder = Path(file).resolve().parent if file else Path.cwd()
     return None if {"site-packages", "dist-packages"} & set(folder.parts) else folder / "sooner.db"

@@ -4,9 +4,10 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.estimator import History
 from sooner.scheduling.kind import NO_SIZE, Kind
 from sooner.store import Store
+from sooner.store.kinds import estimator_of
 from sooner.store.records import STATES, Scope, Selection, State, WorkerRecord
 
 
@@ -59,10 +60,7 @@ def status(store: Store) -> Status:
         now = session.now()
     backlog = {line.kind: line for line in store.jobs.backlog()}
     records, workers, paused = store.kinds.read(), store.workers.live(), store.control.paused()
-    estimator = Estimator()
-    for record in records:
-        if record.history:
-            estimator.adopt(record.kind, record.history)
+    estimator = estimator_of(records)
 
     kinds = []
     unserved: defaultdict[str, int] = defaultdict(int)

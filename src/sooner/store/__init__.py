@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import closing
 from pathlib import Path
 
 from sooner.errors import StoreError
@@ -36,6 +37,12 @@ class Store:
 
 def open_store(url: str | os.PathLike[str], *, create: bool = True) -> Store:
     return open_database(database_at(url, create=create), create=create)
+
+
+def create_temporary(url: str) -> None:
+    """Create a store that is to be thrown away, and so is no news for the log."""
+    with closing(database_at(url)) as db:
+        migrate(db, create=True, temporary=True)
 
 
 def open_database(db: Database, *, create: bool = True) -> Store:

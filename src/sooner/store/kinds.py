@@ -1,12 +1,12 @@
 """The register of kinds, and what has been learned about each."""
 
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 import msgspec
 from msgspec import Struct
 
-from sooner.scheduling.estimator import History
+from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import Kind
 from sooner.store.database import Database, Row, Session
 
@@ -106,6 +106,15 @@ class Kinds:
             session.query(
                 _TEACH, rows=[(id_, msgspec.json.encode(new).decode()) for id_, new in merged]
             )
+
+
+def estimator_of(records: Iterable[KindRecord]) -> Estimator:
+    """Return an estimator that knows what a worker that started now would."""
+    estimator = Estimator()
+    for record in records:
+        if record.history:
+            estimator.adopt(record.kind, record.history)
+    return estimator
 
 
 def forget_unused(session: Session) -> None:

@@ -11,7 +11,7 @@ log = logging.getLogger("sooner")
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
 
 
-def migrate(database: Database, *, create: bool) -> None:
+def migrate(database: Database, *, create: bool, temporary: bool = False) -> None:
     with database.session() as session:
         version = session.version()
         if version == 0 and not create:
@@ -21,7 +21,7 @@ def migrate(database: Database, *, create: bool) -> None:
                 version = session.version()  # another process may have got the lock first
                 for migration in MIGRATIONS[version:]:
                     session.script(migration.read_text(encoding="utf-8"))
-    if version == 0:
+    if version == 0 and not temporary:  # it may be a mistake: a wrong path, or no $SOONER_URL
         log.warning("created a Sooner store at %s", database.location)
     if version > len(MIGRATIONS):
         raise StoreError(

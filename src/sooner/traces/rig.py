@@ -1,6 +1,5 @@
 """What a replay runs on: a temporary store and real workers, all removed afterwards."""
 
-import logging
 import os
 import secrets
 import subprocess
@@ -14,10 +13,9 @@ from typing import NamedTuple
 
 import psutil
 
-from sooner.app import App
 from sooner.errors import InvalidInput, SoonerError
 from sooner.scheduling.policies import Settings
-from sooner.store import Store, database_at
+from sooner.store import create_temporary, database_at
 from sooner.traces.stand_ins import StandIns, stand_ins
 
 _START_SECONDS = 120.0
@@ -50,7 +48,7 @@ def rig(slots: list[int], keys: int, settings: Settings, server: str | None) -> 
         url = stack.enter_context(_schema(server)) if server else str(folder / "replay.db")
         tasks = stand_ins(url, keys)
         stack.callback(tasks.app.close)
-        _create_quietly(tasks.app)
+        create_temporary(url)
         env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": str(keys)}  # here no password is on show
         workers = [stack.enter_context(_worker(env, count, settings, folder)) for count in slots]
         ready, deadline = Rig(tasks, folder, workers), time.monotonic() + _START_SECONDS
@@ -60,16 +58,6 @@ def rig(slots: list[int], keys: int, settings: Settings, server: str | None) -> 
                 raise ready.failure(f"the replay's workers did not start in {_START_SECONDS:g} s")
             time.sleep(0.02)
         yield ready
-
-
-def _create_quietly(app: App) -> Store:
-    """A new store is logged in case it is a mistake, which this one is not."""
-    log = logging.getLogger("sooner")
-    disabled, log.disabled = log.disabled, True
-    try:
-        return app.store
-    finally:
-        log.disabled = disabled
 
 
 def is_server(url: str) -> bool:

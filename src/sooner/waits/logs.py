@@ -10,12 +10,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from sooner.waits import shakenfist
-from sooner.waits.events import MAX_LINE, MAX_SECONDS, Source, find, moment, number, read_lines
+from sooner.waits.events import MAX_SECONDS, Source, find, moment, number, read_lines
 from sooner.waits.ledger import FLOOR, NOWHERE, TICK, Attempts, Entry, Ledger, Line
 from sooner.waits.slots import witnessed
 from sooner.waits.spans import Floats, rows_by
 
-__all__ = ["MAX_LINE", "Source", "read_logs"]
+__all__ = ["Source", "read_logs"]
 
 LOKI_PAGE = 5000  # lines: Loki's default cap on one query
 _WRAPPERS = ("line", "log", "MESSAGE")  # where Loki, Docker and journald keep a line in their JSON

@@ -4,13 +4,12 @@ from functools import partial
 
 from msgspec import Struct
 
-from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import Settings
 from sooner.store import history, standing
 from sooner.store.database import Session
 from sooner.store.history import Timing
-from sooner.store.kinds import KindRecord
+from sooner.store.kinds import KindRecord, estimator_of
 from sooner.store.standing import Standing
 from sooner.waits.ledger import Ledger, Worker
 
@@ -31,10 +30,7 @@ class Predictions:
 
     def __init__(self, records: list[KindRecord]) -> None:
         self.kinds = {record.id: record.kind for record in records}
-        self._estimator = Estimator()
-        for record in records:
-            if record.history:
-                self._estimator.adopt(record.kind, record.history)
+        self._estimator = estimator_of(records)
 
     def guess(self, kind: int) -> float:
         """A task that has never run borrows from the others. Give 0 if none has."""

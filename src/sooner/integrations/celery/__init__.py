@@ -10,14 +10,13 @@ from weakref import WeakSet
 from celery import Celery
 
 from sooner import checks
-from sooner.app import beside
+from sooner.app import default_url, retention
 from sooner.errors import InvalidInput, StoreError
 from sooner.integrations.celery.publishing import Publisher
 from sooner.integrations.celery.settings import Settings
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.witness import Witness
 from sooner.store import database_at
-from sooner.store.records import Retention
 
 __all__ = ["install"]
 
@@ -51,7 +50,7 @@ def install(
     if url in ("shadow", "routing"):
         raise InvalidInput(f"install() takes a store after the app: write mode={url!r}")
     if url is None:
-        url = os.environ.get("SOONER_URL") or beside(sys._getframe(1).f_globals)
+        url = default_url(sys._getframe(1).f_globals)
     if url is None:
         raise StoreError(
             "this app is inside site-packages, which is no place for its data:"
@@ -63,10 +62,7 @@ def install(
         sizes=_by_task(sizes, "sizes"),
         labels=_by_task(labels, "labels"),
         keep_arguments=bool(keep_arguments),
-        retention=Retention(
-            checks.seconds(keep_for, "keep_for", positive=True),
-            checks.whole(keep_jobs, "keep_jobs", 1),
-        ),
+        retention=retention(keep_for, keep_jobs),
     )
     sidecar = Sidecar(settings)
     publisher = Publisher(settings, sidecar)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import shutil
 import tempfile
 import threading
@@ -21,6 +20,7 @@ from sooner.integrations.django.options import cron_of, options_of
 from sooner.integrations.django.results import Call
 from sooner.integrations.django.running import Run
 from sooner.options import Rules, TaskOptions
+from sooner.store import create_temporary
 
 
 class Link:
@@ -145,12 +145,7 @@ class ScratchBridge(Bridge):
         # Unlike `atexit`, this also runs at the end of a process of `manage.py test --parallel`.
         self._remove = Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)
         super().__init__(sender, alias, config)
-        log = logging.getLogger("sooner")
-        before, log.disabled = log.disabled, True  # a new store is news anywhere but in a test
-        try:
-            self.app.store  # noqa: B018
-        finally:
-            log.disabled = before
+        create_temporary(self.url)
 
     def close(self) -> None:
         self.app.close()
