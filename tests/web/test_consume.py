@@ -1,8 +1,10 @@
 import json
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import psutil
 import pytest
 
 import sooner
@@ -92,6 +94,20 @@ def test_pulls_follow_what_acks_taught_and_then_priority(api):
         seconds = jobs[0]["predicted"]
         api.call("ack", token=jobs[0]["token"], seconds=seconds)
     assert order[:2] == [("slow", 1), ("quick", 0)] and len(order) == 7
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_pull_weighs_a_job_submitted_before_it_though_the_news_is_late(api):
+    api.call("jobs/batch", [{"task": "remote"}] * 2)
+    api.take()
+    [own] = api.site._broker._pools.values()
+    messenger = psutil.Process(own.chores.listener._connection.info.backend_pid)
+    messenger.suspend()
+    try:
+        urgent = api.submit(priority=1)
+    finally:
+        threading.Timer(0.2, messenger.resume).start()
+    assert api.take()["id"] == urgent
 
 
 @sqlite_only

@@ -60,6 +60,9 @@ class Listener(ABC):
     def _receive(self) -> bytes:
         """Return the messages that have arrived, one a line, without waiting for any."""
 
+    def catch_up(self) -> None:  # noqa: B027
+        """Wait until all news that was sent before now can be read."""
+
     def read(self) -> list[News]:
         try:
             return _decoder.decode_lines(self._receive())

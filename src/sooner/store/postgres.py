@@ -291,6 +291,11 @@ class _Listener(Listener):
     def fileno(self) -> int:
         return self._fd
 
+    def catch_up(self) -> None:
+        # The server delivers what it has for us before it answers, even an empty query.
+        with suppress(psycopg.Error):  # the next read explains it
+            self._connection.pgconn.exec_(b"")
+
     def _receive(self) -> bytes:
         server = self._connection.pgconn
         try:

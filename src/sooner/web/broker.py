@@ -144,7 +144,7 @@ class Broker:
                 self._pools[poll.wants] = Pool(self._app, poll.wants, self._retention)
         except Exception as error:
             return poll.answer.set_exception(error)
-        return self._pools[poll.wants].polls.append(poll)
+        return self._pools[poll.wants].add(poll)
 
     def _make_room(self) -> None:
         if len(self._pools) < MAX_POOLS:

@@ -21,7 +21,7 @@ from sooner.worker.chores import Chores
 from sooner.worker.dispatcher import Dispatcher
 
 LINGER = 30.0  # seconds for which consumers count as a live worker after their last pull
-BRIEF = 1.0  # a poll shorter than this may end before news of a new job arrives
+BRIEF = 1.0  # a poll shorter than this may end between two looks, where news is lost
 
 
 class Wants(NamedTuple):
@@ -59,6 +59,12 @@ class Pool:
     @property
     def idle(self) -> bool:
         return time.monotonic() > self.used_at + LINGER
+
+    def add(self, poll: Poll) -> None:
+        """A job that was submitted before this pull must have its chance to go first."""
+        if self.chores.listener:
+            self.chores.listener.catch_up()
+        self.polls.append(poll)
 
     def serve(self) -> None:
         """Give jobs to the polls that have waited longest, and end those whose time is up."""
