@@ -11,7 +11,7 @@ from sooner.scheduling.estimator import History
 from sooner.store import kinds, open_store, sql
 from sooner.store.records import Selection
 from sooner.store.upkeep import pass_mark
-from tests.store.driver import HOUR, argument, at_once, ids, job
+from tests.store.driver import HOUR, argument, at_once, ids, job, these
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
 
@@ -189,3 +189,16 @@ def test_a_job_cancelled_before_it_is_admitted_takes_its_children_along(jobs, st
     assert jobs.cancel("a") == 1
     store.upkeep.admit()
     assert jobs.states() == {"a": "cancelled", "b": "cancelled"}
+
+
+@on_postgres
+def test_a_parent_is_not_pruned_from_under_a_child_that_has_yet_to_commit(jobs, store, connection):
+    store.enqueue([job("parent"), job("stranger")])
+    jobs.drain()
+    jobs.wait(2 * HOUR)
+    store.enqueue([job("child", after=["parent"])], connection=connection)
+    jobs.prune(seconds=HOUR)
+    assert jobs.cancel("parent") == store.control.delete(these("parent")) == 0
+    connection.commit()
+    store.upkeep.admit()
+    assert jobs.states() == {"parent": "succeeded", "child": "ready"}

@@ -19,7 +19,10 @@ _OURS = f"""
         <> '{RECORDED}'
 """
 _RECHECK = "SELECT seq, enqueued_at, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
-_LOCK = "SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} ORDER BY seq {for update}"
+_LOCK = """
+    SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
+    ORDER BY seq {for update}
+"""
 _STOP_RUNNING = """
     UPDATE sooner.job SET cancelling = TRUE, linked = TRUE
     WHERE seq {in :seqs BIGINT} AND finished_at IS NULL

@@ -43,6 +43,8 @@ _LOOK_UP = """
     FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
     WHERE job.id {in :ids TEXT}
 """
+# Keeps these from being pruned until the caller commits. No worker waits for a succeeded job's row.
+_PIN = "SELECT 1 FROM sooner.job WHERE id {in :ids TEXT} AND state = 'succeeded' {pin}"
 _LINK = """
     INSERT INTO sooner.dependency (child, position, parent, strict)
     SELECT * FROM {rows child BIGINT, position INTEGER, parent BIGINT, strict BOOLEAN} AS edge
@@ -77,7 +79,7 @@ class Intake:
         `only_if` runs first in the same transaction, and can call the enqueue off.
         """
         opened = self._db.session() if connection is None else self._db.borrow(connection)
-        # Kinds are registered on our own connection: a caller's transaction must lock nothing.
+        # Kinds are registered on our own connection: a caller's transaction must hold up nobody.
         kinds = {job.kind for job in jobs}
         ids, unlabelled = self._kinds.ids(kinds)
         tick = TICK if len(kinds) > 1 else 0
@@ -139,6 +141,8 @@ def _follow_up(
             _link(session, blocked, added)
             dependencies.admit(session, [added[job.id] for job in blocked])
     elif blocked:
+        if parents := {parent for job in blocked for parent in job.after}:
+            session.query(_PIN, ids=parents)
         _link(session, blocked, added)
         session.news.look = True  # a worker admits them once the caller has committed
     if not repeats and not blocked:

@@ -8,7 +8,10 @@ from sooner.store.records import Retention
 
 BATCH = 1000
 
-_FINISHED = "SELECT seq, finished_at IS NOT NULL FROM sooner.job WHERE seq {in :seqs BIGINT}"
+# A job is locked here if its child is in a caller's transaction, where `_NEEDED` cannot see it.
+_FINISHED = """
+    SELECT seq, finished_at IS NOT NULL FROM sooner.job WHERE seq {in :seqs BIGINT} {skip locked}
+"""
 # A dependent needs its parent until it has succeeded or been cancelled: a retry reads it again.
 _NEEDED = """
     SELECT parent, child FROM sooner.dependency

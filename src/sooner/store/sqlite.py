@@ -46,6 +46,7 @@ _MACROS: Macros = {
     "each": _each,
     "for": lambda _: "",
     "skip": lambda _: "",
+    "pin": lambda _: "",
     "unsynced": lambda _: "TRUE",
     "serial": lambda _: "INTEGER PRIMARY KEY",
     "key": lambda _: "TEXT",
