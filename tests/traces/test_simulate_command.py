@@ -182,6 +182,13 @@ def test_the_trace_is_never_overwritten(tmp_path):
     assert path.read_text() == HEADER + "0,a,1\n"
 
 
+def test_the_page_never_overwrites_another_trace(tmp_path):
+    other = tmp_path / "monday.csv"
+    other.write_text(trace := HEADER + "0,a,1\n")
+    assert "not an HTML page" in run(trace, "--slots", 1, "--html", other, code=2)
+    assert other.read_text() == trace
+
+
 @pytest.mark.parametrize(
     ("ours", "p99", "long_wait", "failures"),
     [

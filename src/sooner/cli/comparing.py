@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sooner.cli.common import print_json, print_table
+from sooner.cli.common import OUTPUT, in_a_folder, print_json, print_table
 from sooner.text import duration, printable
 
 if TYPE_CHECKING:
@@ -17,14 +17,6 @@ if TYPE_CHECKING:
     from sooner.traces.tables import Table
 
 MAX_SLOTS = 1_000_000
-OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
-
-
-def in_a_folder(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """Fail before a long run, not after it."""
-    if path and not path.parent.is_dir():
-        raise click.BadParameter(f"{path.parent} is not a folder")
-    return path
 
 
 def positive(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
@@ -45,9 +37,6 @@ schedule_option = click.option(
     type=OUTPUT,
     callback=in_a_folder,
     help="Write one policy's start times to this file: row,start_ms.",
-)
-html_option = click.option(
-    "--html", type=OUTPUT, callback=in_a_folder, help="Write a page with plots to this file."
 )
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from sooner.cli import comparing
-from sooner.cli.common import json_option, print_json
+from sooner.cli.common import html_option, json_option, print_json
 from sooner.cli.replay import replay_under
 from sooner.scheduling.policies import Settings
 
@@ -15,7 +15,7 @@ _SECONDS = 26
 @click.command()
 @click.option("--seed", default=0, help="Generate another sale.")
 @json_option
-@comparing.html_option
+@html_option
 def demo(seed: int, as_json: bool, html: Path | None) -> None:
     """Run a shop's flash sale through the real queue.
 

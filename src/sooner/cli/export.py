@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from sooner.cli.comparing import OUTPUT, in_a_folder
+from sooner.cli.common import OUTPUT, in_a_folder
 from sooner.cli.trace_options import Source, trace_options
 
 

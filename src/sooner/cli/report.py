@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from sooner.cli.common import json_option, print_json, url_option
+from sooner.cli.common import html_option, json_option, print_json, url_option
 
 _SECONDS = {"ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -76,11 +76,7 @@ def _groups(
     help="Count the queues that match a shell pattern as one class. Repeatable.",
 )
 @json_option
-@click.option(
-    "--html",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
-    help="Also write a page with plots to this file.",
-)
+@html_option
 def report(
     files: tuple[str, ...],
     url: str,
@@ -98,10 +94,6 @@ def report(
     from sooner import waits
     from sooner.store import open_store
 
-    if html and not html.parent.is_dir():
-        raise click.UsageError(f"cannot write {html}: {html.parent} is not a folder")
-    if html and html.exists() and not _is_page(html):
-        raise click.UsageError(f"cannot write {html}: it exists, and is not an HTML page")
     if files:
         found = waits.report_logs(files, since=since, floor=floor, groups=groups)
     else:
@@ -112,8 +104,3 @@ def report(
 
         html.write_text(page(found), encoding="utf-8")
     (print_json if as_json else click.echo)(found)
-
-
-def _is_page(path: Path) -> bool:
-    """`sooner report --html *.log` would otherwise destroy the first log."""
-    return path.suffix.lower() in (".html", ".htm") or not path.stat().st_size
