@@ -1,5 +1,6 @@
 """Values as people read them, in logs, tables and pages."""
 
+import os
 import re
 
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -10,6 +11,11 @@ def printable(text: str, *, lines: bool = False) -> str:
     """Escape whatever a terminal would obey, so that users' text stays text."""
     kept = "\n\t" if lines else ""
     return _CONTROLS.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], text)
+
+
+def worker_command() -> str:
+    """What to tell someone to run. A framework that wraps the CLI has a command of its own."""
+    return os.environ.get("SOONER_WORKER_COMMAND", "sooner worker MODULE:APP")
 
 
 def duration(seconds: float | None) -> str:

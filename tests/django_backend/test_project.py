@@ -25,6 +25,7 @@ def test_worker_keeps_to_priorities_and_queues_and_commands_share_its_store(make
     listed = site.manage("sooner", "jobs", "--state", "ready", "--json", cwd=tmp_path).stdout
     assert [job["id"] for job in json.loads(listed)] == [mail]
     assert "lab.tasks.log" in site.manage("sooner", "why", mail).stdout
+    assert "`manage.py sooner worker`" in site.manage("sooner", "status").stdout
     assert (site.folder / "sooner.db").exists() and not (tmp_path / "sooner.db").exists()
 
 

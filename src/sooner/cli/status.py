@@ -7,7 +7,7 @@ import click
 
 from sooner.cli.common import json_option, print_json, print_table, url_option
 from sooner.store.records import RECORDED
-from sooner.text import duration, printable
+from sooner.text import duration, printable, worker_command
 
 if TYPE_CHECKING:
     from sooner.status import KindStatus, Status
@@ -105,7 +105,7 @@ def _notes(now: "Status") -> list[str]:
     if now.kinds and all(kind.task.startswith(RECORDED) for kind in now.kinds):
         notes.append("These are records of tasks that Celery runs.")
     elif not now.workers:
-        notes.append("No worker is running: start one with `sooner worker MODULE:APP`.")
+        notes.append(f"No worker is running: start one with `{worker_command()}`.")
     else:
         notes += [
             f"{count:,} job(s) of {task} wait for a worker that has the task and its queue."

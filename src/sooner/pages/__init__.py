@@ -7,7 +7,7 @@ A template lies beside the code that fills it and is named by its path in the pa
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from sooner.text import duration, printable
+from sooner.text import duration, printable, worker_command
 
 environment = Environment(
     loader=PackageLoader("sooner", ""),
@@ -17,6 +17,7 @@ environment = Environment(
     lstrip_blocks=True,
 )
 environment.filters.update(duration=duration, printable=printable)
+environment.globals.update(worker_command=worker_command)
 
 
 def render(template: str, /, **context: object) -> str:

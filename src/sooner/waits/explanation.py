@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sooner.store import standing
 from sooner.store.records import RECORDED, AttemptRecord, Failure, State
 from sooner.store.standing import Standing
-from sooner.text import duration
+from sooner.text import duration, worker_command
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import Cause
 from sooner.waits.jobs import by_cause
@@ -201,7 +201,7 @@ def _obstacle(job: Standing, able: list[Worker], ledger: Ledger) -> str | None:
     if job.task.startswith(RECORDED):
         return f"no Celery worker is known to serve queue {job.queue!r} and this task."
     if not (live := _live(ledger)):
-        return "no worker is running. Start one with `sooner worker MODULE:APP`."
+        return f"no worker is running. Start one with `{worker_command()}`."
     if not any(worker.serves(job.queue) for worker in live):
         return f"no live worker serves queue {job.queue!r}. Start one that does."
     return (

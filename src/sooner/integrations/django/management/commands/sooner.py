@@ -41,6 +41,7 @@ class Command(BaseCommand):
                 self._worker(chosen).main(line[1:], f"{NAME} worker")
             else:
                 os.environ["SOONER_URL"] = chosen.bridge.url
+                os.environ["SOONER_WORKER_COMMAND"] = f"{NAME} worker"
                 cli.main.main(line, NAME)
         except (ImproperlyConfigured, SoonerError) as error:
             raise CommandError(printable(str(error), lines=True)) from error
