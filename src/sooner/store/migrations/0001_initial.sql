@@ -68,6 +68,7 @@ CREATE TABLE sooner.attempt (
     error       TEXT,
     PRIMARY KEY (job, number)
 );
+CREATE INDEX attempt_finished ON sooner.attempt (finished_at);
 
 CREATE TABLE sooner.dependency (
     child    BIGINT NOT NULL,
