@@ -101,8 +101,12 @@ class Trial(ExitStack):
         return sum(sum(process.cpu_times()[:4]) for process in self.tree())
 
     def memory(self) -> float:
-        """The workers' resident megabytes. A page that processes share counts for each."""
-        return sum(process.memory_info().rss for process in self.tree()) / 1e6
+        """The workers' resident megabytes. A page that processes share counts for each.
+
+        The stamps are left out: they are the benchmark's, and grow by 8 bytes a job.
+        """
+        maps = (each for process in self.tree() for each in process.memory_maps())
+        return sum(each.rss for each in maps if each.path != str(self.stamps.filename)) / 1e6
 
     def wait(self, done: Callable[[], object], every: float = 0.005) -> None:
         ran, deadline = 0, time.monotonic() + PATIENCE
