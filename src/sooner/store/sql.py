@@ -13,6 +13,7 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
     {pin}                       a row lock that only `{for update}` and a DELETE wait for
     {unsynced}                  true; a crash may undo the statement's transaction
     {serial} {key}              column types
+    {churning}                  options for a table whose every row is rewritten and deleted
 """
 
 import re

@@ -50,6 +50,7 @@ _MACROS: Macros = {
     "unsynced": lambda _: "TRUE",
     "serial": lambda _: "INTEGER PRIMARY KEY",
     "key": lambda _: "TEXT",
+    "churning": lambda _: "",
 }
 
 

@@ -44,7 +44,7 @@ CREATE TABLE sooner.job (
     error       TEXT,                       -- a Failure, as JSON
     result      TEXT,
     payload     TEXT NOT NULL
-);
+) {churning};
 CREATE INDEX job_ready ON sooner.job (kind, ready_at, seq) WHERE state = 'ready';
 CREATE INDEX job_scheduled ON sooner.job (ready_at) WHERE state = 'scheduled';
 CREATE INDEX job_blocked ON sooner.job (blockers) WHERE state = 'blocked';
