@@ -11,6 +11,7 @@ from click.testing import CliRunner
 
 from sooner.cli import main
 from sooner.traces.files import read_trace
+from sooner.traces.history import Part
 from tests.servers import wait_for
 from tests.waits import captures
 
@@ -56,6 +57,8 @@ def test_a_stores_history_and_its_workers_log_are_the_same_trace(project, tmp_pa
     store = "--url", project.url
     assert exported(*store) == exported(tmp_path / "worker.log") == ran
     assert exported(*store, "--queue", "mail", "--since", "1h") == [("shop.mail", "", "0")]
+    misspelt = read_trace(tmp_path / "worker.log", part=Part(queues=("mail", "mial")))
+    assert "No run was on 'mial'." in misspelt.notes
     assert "no finished run on video" in sooner("export", *store, "--queue", "video", code=1)
 
     sooner("export", *store, "-o", tmp_path / "jobs.csv.gz")
@@ -95,7 +98,7 @@ def test_an_export_never_replaces_its_store(store, url, tmp_path):
     assert "no finished run" in sooner("export", "--url", url, "-o", tmp_path / "a.csv", code=1)
     assert not (tmp_path / "a.csv").exists()
     if Path(url).is_file():
-        assert "the jobs are read from it" in sooner("export", "--url", url, "-o", url, code=2)
+        assert "is not a CSV file" in sooner("export", "--url", url, "-o", url, code=2)
 
 
 def test_the_manuals_python_runs(capsys):

@@ -165,6 +165,7 @@ def test_keys_stay_text_in_the_terminal_and_on_the_page(tmp_path):
         ("--slots 1 --unit ms", "contradicts"),
         ("--slots 1,2 --schedule s.csv", "one slot count"),
         ("--slots 1 --policy fifo --policy fair --schedule s.csv", "one --policy"),
+        ("--slots 1 --schedule -", "give a file"),
         ("--slots 1 --html no/such/page.html", "is not a folder"),
     ],
 )
@@ -182,11 +183,17 @@ def test_the_trace_is_never_overwritten(tmp_path):
     assert path.read_text() == HEADER + "0,a,1\n"
 
 
-def test_the_page_never_overwrites_another_trace(tmp_path):
-    other = tmp_path / "monday.csv"
-    other.write_text(trace := HEADER + "0,a,1\n")
-    assert "not an HTML page" in run(trace, "--slots", 1, "--html", other, code=2)
-    assert other.read_text() == trace
+@pytest.mark.parametrize(
+    "line", ["simulate - --slots 1 --html", "simulate - --slots 1 --schedule", "export - -o"]
+)
+def test_an_output_replaces_its_own_kind_of_file_and_no_other(line, tmp_path):
+    def write(path):
+        return CliRunner().invoke(main, [*line.split(), str(path)], input=HEADER + "0,a,1\n")
+
+    (store := tmp_path / "jobs.db").write_text("SQLite format 3")
+    assert "exists, and is not" in write(store).stderr
+    assert store.read_text() == "SQLite format 3"
+    assert [write(tmp_path / "out").exit_code for _ in range(2)] == [0, 0]
 
 
 @pytest.mark.parametrize(

@@ -1,34 +1,12 @@
 """Options and output that the commands share."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import click
 import msgspec
 
 from sooner.text import printable
 
-OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
-
-
-def in_a_folder(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """Fail before a long run, not after it."""
-    if path and not path.parent.is_dir():
-        raise click.BadParameter(f"{path.parent} is not a folder")
-    return path
-
-
-def _page(context: click.Context, option: click.Parameter, path: Path | None) -> Path | None:
-    """`--html *.log` would otherwise destroy the first log."""
-    taken = path and path.exists() and path.stat().st_size
-    if path and taken and path.suffix.lower() not in (".html", ".htm"):
-        raise click.BadParameter(f"{path} exists, and is not an HTML page")
-    return in_a_folder(context, option, path)
-
-
-html_option = click.option(
-    "--html", type=OUTPUT, callback=_page, help="Also write a page with plots to this file."
-)
 url_option = click.option(
     "--url",
     envvar="SOONER_URL",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from sooner.cli.common import OUTPUT, in_a_folder, print_json, print_table
+from sooner.cli.common import print_json, print_table
 from sooner.text import duration, printable
 
 if TYPE_CHECKING:
@@ -32,12 +32,6 @@ load_option = click.option(
     help="Stretch the arrivals so that the work fills this share of the slots' time, such as 0.9.",
 )
 by_key_option = click.option("--by-key", is_flag=True, help="Group jobs by key, not by length.")
-schedule_option = click.option(
-    "--schedule",
-    type=OUTPUT,
-    callback=in_a_folder,
-    help="Write one policy's start times to this file: row,start_ms.",
-)
 
 
 def scheduled_policy(named: Sequence[str], schedule: Path | None) -> str | None:

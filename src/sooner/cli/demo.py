@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from sooner.cli import comparing
-from sooner.cli.common import html_option, json_option, print_json
+from sooner.cli.common import json_option, print_json
+from sooner.cli.outputs import html_option
 from sooner.cli.replay import replay_under
 from sooner.scheduling.policies import Settings
 

@@ -4,18 +4,12 @@ from pathlib import Path
 
 import click
 
-from sooner.cli.common import OUTPUT, in_a_folder
+from sooner.cli.outputs import trace_output_option
 from sooner.cli.trace_options import Source, trace_options
 
 
 @click.command()
-@click.option(
-    "--output",
-    "-o",
-    type=OUTPUT,
-    callback=in_a_folder,
-    help="Write to this file, gzipped if it ends in .gz. [default: standard output]",
-)
+@trace_output_option
 @trace_options
 def export(source: Source, output: Path | None) -> None:
     """Write the store's history as a CSV trace.

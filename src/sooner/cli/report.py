@@ -8,7 +8,8 @@ from pathlib import Path
 
 import click
 
-from sooner.cli.common import html_option, json_option, print_json, url_option
+from sooner.cli.common import json_option, print_json, url_option
+from sooner.cli.outputs import html_option
 
 _SECONDS = {"ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 

@@ -6,7 +6,8 @@ import click
 from msgspec.structs import replace
 
 from sooner.cli import comparing
-from sooner.cli.common import html_option, json_option
+from sooner.cli.common import json_option
+from sooner.cli.outputs import html_option, schedule_option
 from sooner.cli.policy_options import policy_options
 from sooner.cli.progress import progress
 from sooner.cli.trace_options import Source, trace_options
@@ -42,7 +43,7 @@ def _slot_counts(
 @comparing.by_key_option
 @json_option
 @html_option
-@comparing.schedule_option
+@schedule_option
 @policy_options
 @trace_options
 def simulate(

@@ -45,9 +45,10 @@ class Source(NamedTuple):
         return read_trace(self.file, self.layout, part)
 
     def spare(self, *outputs: Path | None) -> None:
-        """Refuse to write over the source."""
+        """Refuse to write over the file that is read."""
+        source = Path("/dev/stdin" if self.file == "-" else self.file or "")
         for path in filter(None, outputs):
-            if path.resolve() == Path(self.file or self.url).resolve():
+            if path.is_file() and source.is_file() and path.samefile(source):
                 raise click.UsageError(f"cannot write {path}: the jobs are read from it")
 
 
@@ -80,7 +81,9 @@ _OPTIONS = (
     click.option("--unit", type=click.Choice(UNITS), help="For columns whose names give no unit."),
     click.option("--arrival-unit", type=click.Choice(UNITS), help="If arrivals have another unit."),
     click.option("--decimal", type=click.Choice(".,"), help="If 1,234 could be read either way."),
-    click.option("--date-order", type=click.Choice(["dmy", "mdy"]), help="If 03/04 could be."),
+    click.option(
+        "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="If 03/04 could be."
+    ),
 )
 
 

@@ -44,8 +44,10 @@ def from_ledger(ledger: Ledger, part: Part) -> Trace:
     columns = (attempts.ready, attempts.line, attempts.run, attempts.size)
     for ready, line, seconds, size in zip(*(each[ran].data for each in columns), strict=True):
         jobs.add(ready, keys[line], seconds, size, lines[line].priority)
-    if (count := len({lines[line].queue for line in np.unique(attempts.line[ran])})) > 1:
-        jobs.notes.append(f"The jobs of {count} queues share the slots here.")
+    used = {lines[line].queue for line in np.unique(attempts.line[ran])}
+    jobs.notes += [f"No run was on {queue!r}." for queue in queues if queue not in used]
+    if len(used) > 1:
+        jobs.notes.append(f"The jobs of {len(used)} queues share the slots here.")
     if ledger.waiting:
         jobs.notes.append(f"Jobs left out, as they have not run yet: {ledger.waiting:,}.")
     if untimed := started.sum() - len(ran):

@@ -1,0 +1,52 @@
+"""Options that name a file to write. They fail before a long run, and spare other files."""
+
+from pathlib import Path
+
+import click
+
+_CSV = (".csv", ".csv.gz")
+
+
+class Output(click.Path):
+    """A file that exists is replaced only if its name or its start shows that it is of this kind.
+
+    A slip such as `--html *.log` would otherwise destroy the first log.
+    """
+
+    def __init__(
+        self, kind: str, endings: tuple[str, ...], start: bytes, dash: bool = False
+    ) -> None:
+        super().__init__(dir_okay=False, writable=True, allow_dash=dash, path_type=Path)
+        self._kind, self._endings, self._start = kind, endings, start
+
+    def convert(  # type: ignore[override]
+        self, value: str, param: click.Parameter | None, ctx: click.Context | None
+    ) -> Path:
+        path = Path(str(super().convert(value, param, ctx)))
+        if value == "-" and not self.allow_dash:
+            self.fail("give a file: standard output has the results")
+        if not path.parent.is_dir():
+            self.fail(f"{path.parent} is not a folder")
+        if value != "-" and path.is_file() and not path.name.lower().endswith(self._endings):
+            with path.open("rb") as file:
+                if not self._start.startswith(file.read(len(self._start))):
+                    self.fail(f"{path} exists, and is not {self._kind}")
+        return path
+
+
+html_option = click.option(
+    "--html",
+    type=Output("an HTML page", (".html", ".htm"), b"<!doctype html>"),
+    help="Also write a page with plots to this file.",
+)
+schedule_option = click.option(
+    "--schedule",
+    type=Output("a CSV file", _CSV, b"row,start_ms"),
+    help="Write one policy's start times to this file: row,start_ms.",
+)
+trace_output_option = click.option(
+    "--output",
+    "-o",
+    type=Output("a CSV file", _CSV, b"arrival_ms,", dash=True),
+    help="Write to this file, gzipped if it ends in .gz. [default: standard output]",
+)
