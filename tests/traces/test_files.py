@@ -128,6 +128,22 @@ def test_what_is_ambiguous_is_refused_until_an_option_settles_it(read):
     assert [read(numbers, decimal=mark).durations[1] for mark in ".,"] == [1.25, 1250]
 
 
+def test_a_short_year_is_not_taken_for_the_day(read):
+    year_first = "arrival,key,duration_s\n25-01-13 14:30,a,1\n25-01-14 14:30,a,1\n"
+    with pytest.raises(InvalidInput, match=r"'25-01-13'.*--date-order ymd"):
+        read(year_first)
+    year_last = "arrival,key,duration_s\n13-01-25 14:30,a,1\n14-01-25 14:30,a,1\n"
+    assert jobs(read(year_first, date_order="ymd")) == jobs(read(year_last))
+
+
+def test_a_spreadsheets_dates_are_not_taken_for_seconds(read):
+    rows = "enqueued_at,task,duration\n45670.5,a,15\n45671.25,a,2\n"
+    with pytest.raises(InvalidInput, match=r"spreadsheet.*--arrival-unit d"):
+        read(rows, unit="s")
+    assert read(rows, unit="s", arrival_unit="d").span == 18 * 3600
+    assert read(rows, unit="s", arrival_unit="s").span == 0.75
+
+
 def test_the_unit_of_run_times_is_not_forced_on_unix_times(read):
     rows = "enqueued_at,task,duration\n1738333805,a,1500\n1738333807,a,200\n"
     with pytest.raises(InvalidInput, match=r"Unix time in s.*--arrival-unit s"):
@@ -149,6 +165,7 @@ def test_a_csv_option_is_not_ignored_for_another_format(read, content):
         (CLEAN + "4000,a,NaN,\n", "line 5: duration_ms must be a finite number"),
         (CLEAN + "4000,a,-1,\n", "line 5: duration_ms is negative"),
         (CLEAN + "4000,a\n", "line 5: duration_ms must be a plain number, got nothing"),
+        ("arrival_ms,duration_ms,key\n0,1000,a\n7,3", "line 3: it ends before its key"),
         (CLEAN + "4000,a,1,5,9\n", "line 5: 5 cells under a header of 4"),
         (CLEAN + '4000,"a,1,\n5000,b,1,\n', "line 5: .*quotes"),
         (CLEAN + "1e300,a,1,\n", "line 5: .*is the unit right"),

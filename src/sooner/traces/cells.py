@@ -32,7 +32,12 @@ _DAY_PATTERNS = (
     *("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y"),
     *("%d %b %y", "%a %d %b %Y"),
 )
-_ORDERED_DAY_PATTERNS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y")}
+_YEAR_FIRST = "%y %m %d"  # rare, and most dates with a short year would fit it
+_ORDERED_DAY_PATTERNS = {
+    "dmy": ("%d %m %Y", "%d %m %y"),
+    "mdy": ("%m %d %Y", "%m %d %y"),
+    "ymd": (_YEAR_FIRST,),
+}
 
 
 class Numbers:
@@ -108,8 +113,9 @@ class Dates:
 
     def __init__(self, order: str | None) -> None:
         self._patterns = list(_DAY_PATTERNS)
-        for name, patterns in _ORDERED_DAY_PATTERNS.items():
-            self._patterns += patterns if order in (None, name) else ()
+        for name in [order] if order else ["dmy", "mdy"]:
+            self._patterns += _ORDERED_DAY_PATTERNS[name]
+        self._order = order
         self._days: dict[str, int] = {}
         self._day_ids = array("q")
 
@@ -132,9 +138,17 @@ class Dates:
             if len({_midnight(day, pattern) for pattern in self._patterns}) > 1:
                 raise InvalidInput(
                     f"the date {day!r} may have its day or its month first: "
-                    "give --date-order dmy or --date-order mdy"
+                    "give --date-order dmy, mdy or ymd"
                 )
-        starts = np.array([_midnight(day, self._patterns[0]) for day in self._days], np.float64)
+        starts, year_first = (
+            np.array([_midnight(day, pattern) for day in self._days], np.float64)
+            for pattern in (self._patterns[0], _YEAR_FIRST)
+        )
+        if not self._order and np.ptp(year_first) < np.ptp(starts):
+            raise InvalidInput(
+                f"the date {next(iter(self._days))!r} may have its year first: "
+                "give --date-order ymd, dmy or mdy"
+            )
         return np.take(starts, self._day_ids)
 
     def _admit(self, day: str) -> bool:

@@ -112,7 +112,8 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
         np.asarray(jobs.arrivals)[:] += dates.days()
     trace = jobs.trace()
     if moment is number and at.time_unit_is_shared:
-        _check_epoch(trace.origin / time_scale, at.time_unit, names[at.time])
+        first, last = trace.origin / time_scale, (trace.origin + trace.span) / time_scale
+        _check_epoch(first, last, at.time_unit, names[at.time])
     others = trace.durations.sum() - seconds
     once = np.bincount(trace.key_ids)[trace.key_ids[trace.rows.argmax()]] == 1
     if (
@@ -128,12 +129,14 @@ def _data_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list
     """Each data row with its line, as wide as the header. Empty rows are no data rows."""
     below = islice(lines, header.line, None)
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    width, line = len(header.cells), header.line + 1
+    at, width, line = header.columns, len(header.cells), header.line + 1
     try:
         for row in reader:
             if len(row) != width:
                 if "".join(row[width:]).strip():
                     raise csv.Error(f"{len(row)} cells under a header of {width}")
+                if "".join(row).strip() and max(at.time, at.duration) < len(row) <= max(at.keys):
+                    raise InvalidInput(f"line {line}: it ends before its key; is the file cut off?")
                 row += [""] * (width - len(row))
             if "".join(row).strip() and row != header.cells:  # joined files repeat their header
                 yield line, row
@@ -148,12 +151,18 @@ def _scale(unit: str | None, name: str) -> float:
     return UNITS[unit]
 
 
-def _check_epoch(first: float, given: str | None, name: str) -> None:
-    """Unix times in seconds often stand beside run times in milliseconds."""
-    for unit in ("s", "ms", "us", "ns"):
-        if unit != given and 1e9 <= first * UNITS[unit] < 4e9:  # the years 2001 to 2096
+def _check_epoch(first: float, last: float, given: str | None, name: str) -> None:
+    """Times since an epoch seldom have the unit of the run times beside them."""
+    # Each range is about this century.
+    epochs = {
+        u: f"Unix time in {u}" for u in ("s", "ms", "us", "ns") if 1e9 <= first * UNITS[u] < 4e9
+    }
+    if first >= 36_500 and last < 73_000:
+        epochs["d"] = "a spreadsheet's dates"
+    for unit, what in epochs.items():
+        if unit != given:
             raise InvalidInput(
-                f"{name!r} looks like Unix time in {unit}, but --unit says {given}: "
+                f"{name!r} looks like {what}, but --unit says {given}: "
                 f"give --arrival-unit {unit}, or --arrival-unit {given} if that is right"
             )
 
