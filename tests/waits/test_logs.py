@@ -96,6 +96,11 @@ def test_times_cut_to_whole_seconds_change_no_verdict(log, cause):
     assert [row.verdict for row in cut.by_lane] == [row.verdict for row in clean.by_lane]
 
 
+def test_times_cut_to_whole_minutes_leave_the_question_open(log):
+    cut = with_ts(lambda seconds: seconds // 60 * 60)(capture("starved", 1)[0])
+    assert all("whole minute" in row.doubt for row in report_logs([log([cut])]).by_lane)
+
+
 @pytest.mark.parametrize(("cause", "field"), [("starved", "seconds"), ("deferred", "defer_count")])
 def test_a_lane_that_looks_held_for_want_of_a_field_is_left_open(log, cause, field):
     events = capture(cause, 1)[0]

@@ -72,7 +72,7 @@ class _Reader:
         self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # to a line and a worker
         self.began = inf  # from when the log was surely being kept
         self.skipped = self.untimed = self.incomplete = 0
-        self.whole_seconds = True  # no time has had a fraction
+        self.tick = 60.0  # the coarsest rounding that fits every time so far
         self.notes: list[str] = []
 
     def read(self, source: Source) -> None:
@@ -113,7 +113,7 @@ class _Reader:
 
     def _sooner(self, told: _Attempt) -> None:
         enqueued, ready, start = told.enqueued_at, told.ready_at, told.started_at
-        run, self.whole_seconds = told.run_seconds, False
+        run, self.tick = told.run_seconds, TICK
         if (end := start + run) < self.began:
             self.began = end
         if end < self.since:
@@ -162,8 +162,8 @@ class _Reader:
         run, count = number(ran), number(extra.get("defer_count"))
         if isnan(run + count):
             self.incomplete += 1
-        if end % 1:
-            self.whole_seconds = False
+        if end % self.tick:
+            self.tick = min(self.tick, TICK if end % 1 else 1.0)
         start = end - run if run > 0 else end
         ready = enqueued = start - wait
         if count := int(count) if count > 0 else 0:
@@ -188,7 +188,7 @@ class _Reader:
             since=since,
             until=until,
             floor=floor,
-            tick=1.0 if self.whole_seconds else TICK,
+            tick=self.tick,
             incomplete=self.incomplete / max(1, len(entries)),
             horizon=max(self.began, self.since),
             workers=shakenfist.workers(lines, self.workers, since, until),

@@ -146,6 +146,8 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
         celery = all(each.task.startswith(RECORDED) for each in finding.behind)
         if finding.verdict == "starved" and not (celery or jobs.attribution.slots.inferred):
             finding.advice += " A worker's --lane-share sets the time that lower lanes get."
+    if jobs.attribution.ledger.tick > 1:
+        finding.doubt = "every time in the log is a whole minute, too coarse to show a free slot"
     if unseen > 0.5:
         finding.doubt = f"the log does not cover {unseen:.0%} of the worst waits"
     return finding
