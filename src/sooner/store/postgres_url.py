@@ -41,8 +41,11 @@ class Address(NamedTuple):
             raise malformed
         try:
             parameters = conninfo_to_dict(f"postgresql://{base}?{others}")
-        except psycopg.Error:
+        except (psycopg.Error, UnicodeError):
             raise malformed from None
+        shown = " ".join(str(value) for name, value in parameters.items() if name != "password")
+        if re.search(r"(?i)password\s*=", shown):  # a & or a ; was typed for the ?
+            raise malformed
         if not re.fullmatch(r"[\d,]*", str(parameters.get("port", ""))):
             raise malformed
         schema = schemas[-1] if schemas else "sooner"
