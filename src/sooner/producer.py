@@ -98,28 +98,30 @@ class Producer:
             await in_thread(partial(self._store, parcel))
             return
         stored = loop.create_future()
-        if loop not in self._outboxes:
-            self._outboxes[loop] = []
-            flush = loop.create_task(self._flush(loop))
+        # A job that names an id may have to wait for another transaction. Plain ones must not.
+        key = (loop, any(job.named or job.after for job in parcel.jobs))
+        if key not in self._outboxes:
+            self._outboxes[key] = []
+            flush = loop.create_task(self._flush(key))
             self._flushes.add(flush)
             flush.add_done_callback(self._flushes.discard)
-        self._outboxes[loop].append((parcel, stored))
+        self._outboxes[key].append((parcel, stored))
         await stored
 
     def _batched(self, parcel: Parcel) -> bool:
         batch = self.batch.get()
         return not parcel.jobs or (batch is not None and batch.add(parcel))
 
-    async def _flush(self, loop: object) -> None:
+    async def _flush(self, key: object) -> None:
         try:
-            while outbox := self._outboxes[loop]:
-                self._outboxes[loop] = []
+            while outbox := self._outboxes[key]:
+                self._outboxes[key] = []
                 errors = await in_thread(partial(self._store_each, [item[0] for item in outbox]))
                 for (_, stored), error in zip(outbox, errors, strict=True):
                     if not stored.done():
                         stored.set_exception(error) if error else stored.set_result(None)
         finally:
-            del self._outboxes[loop]
+            del self._outboxes[key]
 
     def _store_each(self, parcels: list[Parcel]) -> list[Exception | None]:
         """Store parcels together. If one is refused, halve the list until it fails alone."""

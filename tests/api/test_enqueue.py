@@ -181,6 +181,21 @@ def test_async_connection_takes_part_too(postgres, postgres_url):
     assert run_jobs(app) == [kept]
 
 
+def test_an_id_that_waits_for_a_transaction_holds_up_no_plain_aenqueue(postgres, postgres_url):
+    task = sooner.App(postgres_url).task(add)
+
+    async def main():
+        async with await psycopg.AsyncConnection.connect(postgres.url) as connection:
+            await task.using(connection=connection, id="order").aenqueue(1)
+            repeat = asyncio.create_task(task.using(id="order").aenqueue(1))
+            await asyncio.sleep(0)
+            plain = await asyncio.wait_for(task.aenqueue(2), 30)
+            assert not repeat.done()
+        return [plain.state, (await repeat).state]
+
+    assert asyncio.run(main()) == ["ready", "ready"]
+
+
 def test_connection_to_another_database_is_refused(postgres, postgres_url):
     task = sooner.App(postgres_url).task(add)
     with psycopg.connect(postgres.url, dbname="template1") as connection:
