@@ -51,7 +51,8 @@ class Model:
         return "scheduled" if job.due > self.now else "ready"
 
     def overdue(self, job):
-        return job.expires is not None and job.expires <= self.now and job.attempt == 0
+        late = job.expires is not None and job.expires <= self.now
+        return late and job.attempt == 0 and not job.survivor
 
     def claimable(self, job):
         held = self.paused & {("queue", job.queue), ("task", job.task)}
@@ -124,4 +125,4 @@ class Model:
         survivor.priority = max(twin.priority for twin in twins)
         for job in self.having("waiting"):
             if job in others or job.survivor in others:
-                job.survivor, job.expires = survivor, None
+                job.survivor = survivor

@@ -192,13 +192,42 @@ def test_a_job_cancelled_before_it_is_admitted_takes_its_children_along(jobs, st
 
 
 @on_postgres
-def test_a_parent_is_not_pruned_from_under_a_child_that_has_yet_to_commit(jobs, store, connection):
+@pytest.mark.parametrize("ends_first", [True, False])
+def test_a_parent_is_not_pruned_from_under_a_child_that_has_yet_to_commit(
+    jobs, store, connection, ends_first
+):
     store.enqueue([job("parent"), job("stranger")])
+    if ends_first:
+        jobs.drain()
+    store.enqueue([job("child", after=["parent"])], connection=connection)
     jobs.drain()
     jobs.wait(2 * HOUR)
-    store.enqueue([job("child", after=["parent"])], connection=connection)
     jobs.prune(seconds=HOUR)
     assert jobs.cancel("parent") == store.control.delete(these("parent")) == 0
     connection.commit()
     store.upkeep.admit()
     assert jobs.states() == {"parent": "succeeded", "child": "ready"}
+
+
+@on_postgres
+def test_a_parent_of_an_uncommitted_child_goes_through_every_state(jobs, store, connection):
+    jobs.add("parent", coalesce="key", delay=HOUR)
+    store.enqueue([job("child", after=["parent"])], connection=connection)
+    jobs.wait(2 * HOUR)
+    assert store.upkeep.promote().ready and store.jobs.announce_ends(["parent"])
+    assert jobs.end(jobs.claim(), "failed", retry_in=0) == 1
+    assert jobs.cancel("parent") == jobs.retry("parent") == 1
+    jobs.add("twin", coalesce="key")
+    assert ids(jobs.drain()) == ["parent"]
+
+
+@on_postgres
+def test_an_id_repeats_in_a_snapshot_that_is_older_than_its_kind(jobs, store, connection):
+    connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    connection.execute("SELECT 1")
+    for _ in range(2):
+        store.enqueue([job("a", named=True)], connection=connection)
+    with pytest.raises(IdConflict, match="task work"):
+        store.enqueue([job("a", named=True, task="other")], connection=connection)
+    connection.commit()
+    assert jobs.states() == {"a": "ready"}

@@ -132,3 +132,21 @@ def test_retried_twins_fold_again_and_wait_for_a_run_of_their_key(jobs, store):
     jobs.end(running)
     assert [argument(claim) for claim in jobs.drain()] == ["b"]
     assert jobs.counts() == {"succeeded": 3}
+
+
+def test_a_job_keeps_its_expiry_when_its_survivor_is_cancelled(jobs, store):
+    store.enqueue([*twins("a"), *twins("b", expires=HOUR)])
+    jobs.wait(2 * HOUR)
+    assert store.upkeep.expire() == 0
+    jobs.cancel("a")
+    assert jobs.claim() == []
+    store.upkeep.expire()
+    assert jobs.states() == {"a": "cancelled", "b": "expired"}
+
+
+def test_a_run_reads_the_parents_of_the_arguments_that_it_started_with(jobs, store):
+    store.enqueue([job("p"), job("q"), *twins("a", after="p"), *twins("b", after="q")])
+    jobs.end(jobs.claim())
+    [claim] = jobs.claim()
+    assert (argument(claim), jobs.cancel("b")) == ("b", 1)
+    assert ids(store.jobs.parents("a")) == ["q"]

@@ -72,6 +72,7 @@ def test_an_id_makes_a_submit_safe_to_repeat(app, api):
     again = api.call("jobs", task="remote", id=id_, arguments={"b": 2, "a": 1})
     assert again == {"id": id_, "state": "succeeded"}
     assert api.call("jobs", task="remote", id=id_, expect=409)["error"] == "IdConflict"
+    api.call("jobs", task="remote", id=id_, arguments={"a": True, "b": 2}, expect=409)
     assert api.job(quote(id_, safe=""))["arguments"] == {"a": 1, "b": 2}
     assert stored(app) == 1
 

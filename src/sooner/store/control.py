@@ -19,8 +19,12 @@ _OURS = f"""
         <> '{RECORDED}'
 """
 _RECHECK = "SELECT seq, enqueued_at, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
+# With their survivors, so that a run starts either before a cancel or after it.
 _LOCK = """
-    SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
+    SELECT seq FROM sooner.job WHERE seq {in
+        SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT}
+        UNION SELECT folded_into FROM sooner.job WHERE seq {in :seqs BIGINT}
+    }
     ORDER BY seq {for update}
 """
 _STOP_RUNNING = """

@@ -12,12 +12,14 @@ from sooner.store.database import Database, Row, Session
 from sooner.store.kinds import Kinds
 from sooner.store.records import NewJob, State
 from sooner.store.sql import chunks
+from sooner.values import first_change
 
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
 # the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
 TICK = 5e-7
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
+_as_written = msgspec.json.Decoder(float_hook=str.encode).decode  # a float would round
 
 # A job with parents or a coalescing key comes in blocked, and is then admitted under the lock.
 _INSERT = """
@@ -39,12 +41,11 @@ _INSERT_PLAIN = _INSERT + "RETURNING enqueued_at"
 _INSERT_IF_NEW = _INSERT + "WHERE TRUE ON CONFLICT (id) DO NOTHING RETURNING enqueued_at, id, seq"
 
 _LOOK_UP = """
-    SELECT job.id, seq, state, task, payload
-    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
-    WHERE job.id {in :ids TEXT}
+    SELECT id, state, kind, (SELECT task FROM sooner.kind WHERE kind.id = job.kind), payload
+    FROM sooner.job WHERE id {in :ids TEXT}
 """
-# Keeps these from being pruned until the caller commits. No worker waits for a succeeded job's row.
-_PIN = "SELECT 1 FROM sooner.job WHERE id {in :ids TEXT} AND state = 'succeeded' {pin}"
+# The pin keeps a parent from being pruned before its child commits, and holds up nothing else.
+_PARENTS = "SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT} {pin}"
 _LINK = """
     INSERT INTO sooner.dependency (child, position, parent, strict)
     SELECT * FROM {rows child BIGINT, position INTEGER, parent BIGINT, strict BOOLEAN} AS edge
@@ -58,7 +59,7 @@ def first_state(job: NewJob) -> State:
 
 
 def same_json(task: str, one: str, other: str) -> bool:
-    return bool(msgspec.json.decode(one) == msgspec.json.decode(other))
+    return one == other or not first_change(_as_written(one), _as_written(other))
 
 
 class Intake:
@@ -101,7 +102,30 @@ class Intake:
             if not special:
                 return {}
             added = {id_: seq for _, id_, seq in inserted}
-            return _follow_up(session, special, added, same, admit=connection is None)
+            repeats, blocked = _sort_out(special, added)
+            _link(session, blocked, added, admit=connection is None)
+            return self._look_up(session, repeats, blocked, same)
+
+    def _look_up(
+        self, session: Session, repeats: list[NewJob], blocked: list[NewJob], same: SameArguments
+    ) -> dict[str, State]:
+        """Return these jobs' states, once sure that each id which was taken is the same call's."""
+        ids = {job.id for job in repeats + blocked}
+        stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)} if ids else {}
+        for job in repeats:
+            if job.id not in stored:
+                raise IdConflict(
+                    f"job {job.id!r} was pruned as it was enqueued again; try once more"
+                )
+            _, _, kind, task, payload = stored[job.id]
+            # A caller's snapshot can be older than a kind that it uses.
+            task = task or self._kinds.read(after_id=kind - 1)[0].kind.task
+            if task != job.kind.task or not same(task, payload, job.payload):
+                what = "other arguments" if task == job.kind.task else f"task {task}"
+                raise IdConflict(
+                    f"cannot enqueue {job.kind.task}: id {job.id!r} belongs to a job with {what}"
+                )
+        return {id_: row[1] for id_, row in stored.items()}
 
 
 def _rows(
@@ -124,10 +148,8 @@ def _rows(
     ]
 
 
-def _follow_up(
-    session: Session, jobs: list[NewJob], added: dict[str, int], same: SameArguments, *, admit: bool
-) -> dict[str, State]:
-    """Check the jobs whose ids were taken, and link the new ones to their parents and twins."""
+def _sort_out(jobs: list[NewJob], added: dict[str, int]) -> tuple[list[NewJob], list[NewJob]]:
+    """Return the jobs whose ids were taken, and the new ones that came in blocked."""
     repeats, blocked, seen = [], [], set()
     for job in jobs:
         if job.id not in added or job.id in seen:
@@ -135,37 +157,25 @@ def _follow_up(
         elif first_state(job) == "blocked":
             blocked.append(job)
         seen.add(job.id)
+    return repeats, blocked
 
-    if blocked and admit:
+
+def _link(session: Session, jobs: list[NewJob], added: dict[str, int], *, admit: bool) -> None:
+    """Link new jobs to their parents and twins."""
+    if jobs and admit:
         with session.transaction():
-            _link(session, blocked, added)
-            dependencies.admit(session, [added[job.id] for job in blocked])
-    elif blocked:
-        if parents := {parent for job in blocked for parent in job.after}:
-            session.query(_PIN, ids=parents)
-        _link(session, blocked, added)
+            _add_edges(session, jobs, added)
+            dependencies.admit(session, [added[job.id] for job in jobs])
+    elif jobs:
+        _add_edges(session, jobs, added)
         session.news.look = True  # a worker admits them once the caller has committed
-    if not repeats and not blocked:
-        return {}
-
-    stored = {row[0]: row for row in session.query(_LOOK_UP, ids={j.id for j in repeats + blocked})}
-    for job in repeats:
-        if job.id not in stored:
-            raise IdConflict(f"job {job.id!r} was pruned as it was enqueued again; try once more")
-        _, _, _, task, payload = stored[job.id]
-        if task != job.kind.task or not same(task, payload, job.payload):
-            what = "other arguments" if task == job.kind.task else f"task {task}"
-            raise IdConflict(
-                f"cannot enqueue {job.kind.task}: id {job.id!r} belongs to a job with {what}"
-            )
-    return {id_: row[2] for id_, row in stored.items()}
 
 
-def _link(session: Session, jobs: list[NewJob], added: dict[str, int]) -> None:
+def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> None:
     parents = {parent for job in jobs for parent in job.after}
     if not parents:
         return
-    seqs = session.mapping("SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT}", ids=parents)
+    seqs = session.mapping(_PARENTS, ids=parents)
     edges = []
     for job in jobs:
         for position, parent in enumerate(job.after):

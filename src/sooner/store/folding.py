@@ -37,7 +37,7 @@ _PLACE = """
     WHERE job.seq {is placed.seq}
 """
 _FOLD = """
-    UPDATE sooner.job SET state = 'blocked', folded_into = fold.survivor, expires_at = NULL
+    UPDATE sooner.job SET state = 'blocked', folded_into = fold.survivor
     FROM {rows seq BIGINT, survivor BIGINT} AS fold
     WHERE job.seq {is fold.seq}
 """
@@ -51,11 +51,13 @@ _UNFOLD = """
         SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND state <> 'running'
     }
 """
-# The job whose arguments, and so whose parents, a run of `job` is given.
+# The job whose arguments, and so whose parents, a run of `job` is given. A cancel that
+# comes once it has started changes neither.
 NEWEST_CALL = """
     coalesce((
         SELECT seq FROM sooner.job AS folded
-        WHERE folded.folded_into = job.seq AND folded.state <> 'cancelled'
+        WHERE folded.folded_into = job.seq
+            AND (folded.state <> 'cancelled' OR folded.finished_at > job.started_at)
         ORDER BY folded.seq DESC LIMIT 1
     ), job.seq)
 """

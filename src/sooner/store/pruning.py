@@ -8,9 +8,9 @@ from sooner.store.records import Retention
 
 BATCH = 1000
 
-# A job is locked here if its child is in a caller's transaction, where `_NEEDED` cannot see it.
+# A job is pinned if its child is in a caller's transaction, where `_NEEDED` cannot see it.
 _FINISHED = """
-    SELECT seq, finished_at IS NOT NULL FROM sooner.job WHERE seq {in :seqs BIGINT} {skip locked}
+    SELECT seq, finished_at IS NOT NULL FROM sooner.job WHERE seq {in :seqs BIGINT} {unpinned}
 """
 # A dependent needs its parent until it has succeeded or been cancelled: a retry reads it again.
 _NEEDED = """

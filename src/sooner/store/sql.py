@@ -10,7 +10,7 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
     {each a BIGINT | SELECT ... each.a ...}     the SELECT, once for each tuple in `:each`
     {address}                   the quickest way to find a row again, within one statement
     {for update} {skip locked}  row locks, where the engine has them
-    {pin}                       a row lock that only `{for update}` and a DELETE wait for
+    {pin} {unpinned}            keep rows from deletion alone; lock those that are not so kept
     {unsynced}                  true; a crash may undo the statement's transaction
     {serial} {key}              column types
     {churning}                  options for a table whose every row is rewritten and deleted

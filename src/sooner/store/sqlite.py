@@ -47,6 +47,7 @@ _MACROS: Macros = {
     "for": lambda _: "",
     "skip": lambda _: "",
     "pin": lambda _: "",
+    "unpinned": lambda _: "",
     "unsynced": lambda _: "TRUE",
     "serial": lambda _: "INTEGER PRIMARY KEY",
     "key": lambda _: "TEXT",

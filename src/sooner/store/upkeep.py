@@ -34,7 +34,8 @@ _FAST_FORWARD = """
 """
 _OVERDUE = """
     SELECT seq FROM sooner.job
-    WHERE expires_at <= {now} AND attempt = 0 AND finished_at IS NULL LIMIT :batch
+    WHERE expires_at <= {now} AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
+    LIMIT :batch
 """
 _UNADMITTED = """
     SELECT seq FROM sooner.job WHERE state = 'blocked' AND blockers = -1 ORDER BY seq LIMIT :batch

@@ -51,7 +51,7 @@ CREATE INDEX job_blocked ON sooner.job (blockers) WHERE state = 'blocked';
 CREATE INDEX job_running ON sooner.job (kind) WHERE state = 'running';
 CREATE INDEX job_finished ON sooner.job (state, finished_at) WHERE finished_at IS NOT NULL;
 CREATE INDEX job_expiring ON sooner.job (expires_at)
-    WHERE expires_at IS NOT NULL AND attempt = 0 AND finished_at IS NULL;
+    WHERE expires_at IS NOT NULL AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL;
 CREATE INDEX job_twins ON sooner.job (fold_key)
     WHERE fold_key IS NOT NULL AND folded_into IS NULL AND blockers = 0 AND finished_at IS NULL;
 CREATE INDEX job_folded ON sooner.job (folded_into, seq) WHERE folded_into IS NOT NULL;
