@@ -1,6 +1,6 @@
 """When a cron expression fires."""
 
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime, timezone, tzinfo
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -17,25 +17,27 @@ _NICKNAMES = {
 
 
 class Schedule:
-    """Follows Debian's cron over a change of clocks: a job at a fixed hour fires once."""
+    """Follows Debian's cron over a change of clocks: a job at a fixed time fires once."""
 
     def __init__(self, expression: str, tz: str | tzinfo = UTC) -> None:
         self.expression = _NICKNAMES.get(expression, expression)
-        try:
-            self.zone = tz if isinstance(tz, tzinfo) else ZoneInfo(tz)
-        except (KeyError, ValueError, TypeError, OSError):
+        try:  # by name, for all workers must spell the zone alike
+            self.zone = tz if isinstance(tz, timezone) else ZoneInfo(str(getattr(tz, "key", tz)))
+        except (KeyError, ValueError, OSError):
             raise InvalidInput(f"unknown time zone {tz!r}: give one like 'Europe/Paris'") from None
         try:
+            # CronSim follows Debian only without seconds, so it is given the minutes alone.
+            self._seconds = sorted(CronSim(self.expression, datetime.now(UTC)).seconds)
+            self._minutes = " ".join(self.expression.split()[-5:])
             self.next_after(datetime.now(UTC).timestamp())
         except (CronSimError, StopIteration, AttributeError) as error:
             cause = str(error) or "it never fires"
             raise InvalidInput(f"bad cron expression {expression!r}: {cause}") from None
 
     def next_after(self, at: float) -> float:
-        ticks = CronSim(self.expression, datetime.fromtimestamp(at, self.zone))
-        while (tick := next(ticks).timestamp()) <= at:  # in an hour that the clocks repeat
-            pass
-        return float(tick)
+        minutes = CronSim(self._minutes, datetime.fromtimestamp(at - 60, self.zone))
+        ticks = (minute.timestamp() + second for minute in minutes for second in self._seconds)
+        return float(next(tick for tick in ticks if tick > at))
 
     def latest(self, after: float, now: float) -> float | None:
         """Return the last tick in (after, now], if any. Missed ticks are made up by one job."""

@@ -1,6 +1,7 @@
 """When schedules fire, and that each tick gives one job."""
 
-from datetime import datetime
+from contextlib import closing
+from datetime import datetime, tzinfo
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -27,6 +28,7 @@ def test_clock_change_gives_hourly_its_hours_and_daily_one_tick(month, day, hour
     assert len(ticks(Schedule("0 * * * *", PARIS), start, end)) == hours
     for hour in range(5):
         assert len(ticks(Schedule(f"30 {hour} * * *", PARIS), start, end)) == 1
+        assert len(ticks(Schedule(f"10,20 30 {hour} * * *", PARIS), start, end)) == 2
 
 
 @given(
@@ -59,12 +61,26 @@ def test_each_tick_gives_one_job_across_workers_and_an_outage_gives_one(app):
     assert jobs_by(600, [Ticker(app), *workers]) == 3
 
 
+def test_going_back_to_a_schedule_does_not_repeat_a_tick_of_the_one_between(url):
+    hour = datetime.now(PARIS).timestamp() // 3600 * 3600
+
+    def deploy(expression, minutes):
+        with closing(sooner.App(url)) as app:
+            app.cron(expression, name="sweep")(lambda: None)
+            Ticker(app).run(hour + 60 * minutes)
+            return app.store.jobs.counts()["ready"]
+
+    assert deploy("0 * * * *", 0) == 0
+    assert deploy("0,30 * * * *", 185) == deploy("0 * * * *", 190) == 1
+
+
 @pytest.mark.parametrize(
     ("expression", "tz", "message"),
     [
         ("61 * * * *", "UTC", "Bad minute"),
         ("* * *", "UTC", "bad cron expression"),
         ("0 0 31 2 *", "UTC", "bad cron expression"),
+        ("* * * * *", tzinfo(), "unknown time zone"),
         ("* * * * *", "Mars/Olympus", "unknown time zone"),
     ],
 )

@@ -127,6 +127,10 @@ class Upkeep:
         with self._db.session() as session:
             return float(session.value(_START_MARK, name=name))
 
+    def marks(self) -> dict[str, float]:
+        with self._db.session() as session:
+            return session.mapping("SELECT name, at FROM sooner.mark")
+
 
 def pass_mark(session: Session, name: str, at: float) -> bool:
     """Move a clock on to `at`. Of all who try, one gets True."""

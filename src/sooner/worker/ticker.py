@@ -37,10 +37,19 @@ class Ticker:
         store = self._app.store
         for entry in self._entries:
             if now >= entry.next_tick:
-                if tick := entry.schedule.latest(store.upkeep.mark(entry.mark), now):
+                after = max(store.upkeep.mark(entry.mark), self._replaced_until(entry))
+                if tick := entry.schedule.latest(after, now):
                     first = partial(pass_mark, name=entry.mark, at=tick)
                     try:
                         store.enqueue(entry.task.pack([((), {})]).jobs, only_if=first)
                     except InvalidInput as error:
                         logging.getLogger("sooner").error("skipped a tick: %s", error)
                 entry.next_tick = entry.schedule.next_after(now)
+
+    def _replaced_until(self, entry: _Entry) -> float:
+        """After a rollback, the time that the task spent on another schedule was no outage."""
+        if entry.next_tick:
+            return 0.0
+        ours, prefix = {each.mark for each in self._entries}, f"cron {entry.task.name} "
+        marks = self._app.store.upkeep.marks().items()
+        return max((at for m, at in marks if m.startswith(prefix) and m not in ours), default=0.0)
