@@ -120,6 +120,11 @@ def test_store_is_never_djangos_own_sqlite_file(make_site):
         ({"options": {"URL": "redis://:hunter2@localhost"}}, "status", "starts with 'redis:/'"),
         ({"options": {"MODULES": ["absent"]}}, "worker", "absent"),
         ({"extra": "del TASKS"}, "worker", "no entry of TASKS has"),
+        (
+            {"extra": "TASKS['slow'] = TASKS['default'] | {'OPTIONS': {'RETRIES': 1}}"},
+            "worker",
+            "share a store but not their OPTIONS",
+        ),
         ({}, "worker --queue mial", "choose from default, mail"),
         ({}, "worker --slots 0", "--slots must be"),
     ],
@@ -128,6 +133,19 @@ def test_mistake_gets_its_cause_and_no_traceback(make_site, settings, line, caus
     done = make_site(**settings, migrate=False).manage("sooner", *line.split(), check=False)
     assert done.returncode and cause in done.stderr, done.stderr
     assert "Traceback" not in done.stderr and "hunter2" not in done.stderr
+
+
+def test_an_enqueue_whose_commit_django_would_not_see_is_refused(make_site):
+    make_site(database={"AUTOCOMMIT": False}, migrate=False).run("""
+        with transaction.atomic(), raises(InvalidTaskBackend, "has AUTOCOMMIT off"):
+            add.enqueue(1)
+    """)
+
+
+def test_an_empty_sooner_url_leaves_the_store_in_djangos_database(make_site, postgres):
+    site = make_site(database=postgres_database(postgres), migrate=False)
+    site.env["SOONER_URL"] = ""
+    site.run("assert backend.bridge.joins")
 
 
 def test_store_takes_djangos_role_and_options_and_hides_its_password(make_site, postgres):

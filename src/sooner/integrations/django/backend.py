@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import time
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any, ParamSpec, TypeVar
 
 from django.apps import apps
@@ -83,6 +84,7 @@ class SoonerBackend(BaseTaskBackend):
         if not _in_transaction(connection):
             pending()
         elif not bridge.joins:
+            _refuse_unseen_commit(connection)
             connection.on_commit(pending)
         else:
             pending.join(connection)
@@ -111,7 +113,7 @@ class SoonerBackend(BaseTaskBackend):
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
         messages: list[checks.CheckMessage] = []
         try:
-            self.build(Bridge)
+            _refuse_other_rules(self.build(Bridge), self.alias)
         except ImproperlyConfigured as error:
             messages.append(checks.Error(str(error), id="sooner.E001"))
         if not apps.is_installed(APP):
@@ -178,6 +180,27 @@ def _call(task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> 
     if task.run_after:
         call["run_after"] = task.run_after.isoformat()
     return call
+
+
+def _refuse_other_rules(bridge: Bridge, alias: str) -> None:
+    """A job does not tell its backend, so any worker of its store would run it by its own rules."""
+    for other in takewhile(alias.__ne__, task_backends):
+        if isinstance(backend := task_backends[other], SoonerBackend):
+            rival = backend.build(Bridge)
+            if rival.url == bridge.url and rival.config.rules != bridge.config.rules:
+                raise InvalidTaskBackend(
+                    f"TASKS[{other!r}] and TASKS[{alias!r}] share a store but not their OPTIONS:"
+                    " give each a URL, or use one backend with QUEUES and task_options()"
+                )
+
+
+def _refuse_unseen_commit(connection: BaseDatabaseWrapper) -> None:
+    """With autocommit off, Django never runs the hook that would store the job."""
+    if not connection.settings_dict["AUTOCOMMIT"] and not under_test():
+        raise InvalidTaskBackend(
+            f"DATABASES[{connection.alias!r}] has AUTOCOMMIT off, so Django cannot tell Sooner of a"
+            " commit: turn it on, or keep the store in that database, on PostgreSQL"
+        )
 
 
 def _in_transaction(connection: BaseDatabaseWrapper) -> bool:

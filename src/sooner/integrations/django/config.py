@@ -35,6 +35,11 @@ class Config(msgspec.Struct, frozen=True, rename="upper", forbid_unknown_fields=
     keep_jobs: int = 1_000_000
     max_payload: int = 1 << 20
 
+    @property
+    def rules(self) -> tuple[object, ...]:
+        """What a worker applies to every job in its store."""
+        return self.retries, self.timeout, self.keep_for, self.keep_jobs, self.max_payload
+
 
 def read_config(options: Mapping[str, Any]) -> Config:
     given = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in options.items()}
@@ -50,7 +55,7 @@ def read_config(options: Mapping[str, Any]) -> Config:
 
 def store_url(config: Config) -> str:
     url = config.url or os.environ.get("SOONER_URL")
-    if url is None and connections[config.database].vendor == "postgresql":
+    if not url and connections[config.database].vendor == "postgresql":
         query = urlencode(_libpq_parameters(config.database), quote_via=quote)
         return f"postgresql://?{query}"
     path = (url or "sooner.db").removeprefix("sqlite:///")
