@@ -186,6 +186,8 @@ def test_each_obstacle_is_named(broker, conf, reason):
     queues = [app.amqp.queues["a"], app.amqp.queues["b"]]
     found = brokers.obstacles(app.connection_for_read(), queues, app.conf)
     assert reason in found["a"] if reason else not found
+    if reason == "strategy":  # a producer must then leave the order of queues alone
+        assert brokers.levels(app.connection_for_write(), queues[0]) is None
 
 
 def test_redis_levels_are_the_first_two_of_kombus_steps(redis):

@@ -115,6 +115,20 @@ def test_every_way_that_a_task_ends_is_recorded(shop, pool, slots):
     assert "Traceback" not in worker.log.replace("Traceback", "", 2)  # `fail` and `hand_back`
 
 
+def test_another_app_of_the_same_name_records_none_of_it(shop):
+    other = """
+    other = Celery("shop", broker="memory://", set_as_current=False)
+    install(other, HERE / "other.db", keep_arguments=True)
+    """
+    shop.tasks(TASKS + other)
+    shop.run("nap.apply_async(task_id='nap')")
+    worker = shop.worker("--pool", "solo")
+    shop.job("nap", "succeeded")
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert not (shop.folder / "other.db").exists()
+
+
 def test_ends_that_only_the_main_process_sees_are_recorded(shop):
     shop.tasks(TASKS, worker_lost_wait=0.1)
     shop.run("""
@@ -122,6 +136,7 @@ def test_ends_that_only_the_main_process_sees_are_recorded(shop):
         hold.apply_async(("stuck",), task_id="stuck", time_limit=1)
         hold.apply_async(("killed",), task_id="killed")
         nap.apply_async(task_id="revoked")
+        app.send_task("shop.typo", task_id="unknown")
         die.apply_async(task_id="died")
     """)
     shop.worker("--concurrency", 1)
@@ -132,6 +147,7 @@ def test_ends_that_only_the_main_process_sees_are_recorded(shop):
     shop.run("app.control.revoke(['revoked', 'killed'], terminate=True, reply=True, limit=1)")
     assert shop.job("killed", "cancelled").attempt == 1
     assert shop.job("revoked", "cancelled").attempt == 0
+    assert shop.job("unknown", "failed").error.type == "NotRegistered"
     shop.job("died", "running")
     shop.allow("die")
     died = shop.job("died", "failed")

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Literal
-from weakref import WeakSet
 
 from celery import Celery
 
@@ -15,12 +14,10 @@ from sooner.errors import InvalidInput, StoreError
 from sooner.integrations.celery.publishing import Publisher
 from sooner.integrations.celery.settings import Settings
 from sooner.integrations.celery.sidecar import Sidecar
-from sooner.integrations.celery.witness import Witness
+from sooner.integrations.celery.witness import Witness, installed
 from sooner.store import database_at
 
 __all__ = ["install"]
-
-_installed: WeakSet[Celery] = WeakSet()
 
 
 def install(
@@ -43,7 +40,7 @@ def install(
     """
     if not isinstance(app, Celery):
         raise InvalidInput(f"install() takes a Celery app, got {type(app).__name__}")
-    if app in _installed:
+    if app in installed:
         raise InvalidInput("Sooner is already installed in this Celery app")
     if mode not in ("shadow", "routing"):
         raise InvalidInput(f"mode must be 'shadow' or 'routing', got {mode!r}")
@@ -68,7 +65,6 @@ def install(
     publisher = Publisher(settings, sidecar)
     publisher.attach(app)
     Witness(app, settings, sidecar, publisher).connect()
-    _installed.add(app)
 
 
 def _by_task(functions: object, option: str) -> dict[str, Callable[..., object]]:

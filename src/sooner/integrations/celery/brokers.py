@@ -16,8 +16,10 @@ class Levels(NamedTuple):
 
 
 def levels(connection: Connection, queue: Queue | None) -> Levels | None:
-    """None if the queue does not order its messages by priority."""
+    """None if the queue does not order its messages by priority, or must not."""
     match connection.transport.driver_type:
+        case "redis" if _orders_queues(connection):
+            return None
         case "amqp" if _max_priority(queue):
             return Levels(favoured=1, ordinary=0)
         case "redis" if (steps := _steps(connection))[0] == 0 and len(steps) > 1 and steps[1] <= 9:
@@ -40,7 +42,7 @@ def lane(connection: Connection, queue: Queue | None, priority: int | None) -> i
 
 def obstacles(connection: Connection, queues: list[Queue], conf: Any) -> dict[str, str]:
     """For each of a worker's queues that must not be routed, say why."""
-    found = {queue.name: _obstacle(connection, queue, len(queues), conf) for queue in queues}
+    found = {queue.name: _obstacle(connection, queue, conf) for queue in queues}
     return {name: reason for name, reason in found.items() if reason}
 
 
@@ -54,19 +56,18 @@ def prefetch_warning(connection: Connection, multiplier: int, conf: Any) -> str 
     )
 
 
-def _obstacle(connection: Connection, queue: Queue, count: int, conf: Any) -> str | None:
+def _obstacle(connection: Connection, queue: Queue, conf: Any) -> str | None:
     driver = connection.transport.driver_type
-    strategy = connection.transport_options.get("queue_order_strategy", "round_robin")
     if driver not in ("amqp", "redis"):
         return f"routing needs RabbitMQ or Redis, and the broker is {driver}"
     if conf.task_protocol != 2:
         return "routing needs task_protocol = 2"
     if conf.task_default_priority is not None:
         return "task_default_priority gives every task a priority, which is left alone: unset it"
-    if driver == "redis" and count > 1 and strategy != "round_robin":
+    if driver == "redis" and _orders_queues(connection):
         return (
-            f"priorities would override queue_order_strategy = {strategy!r}:"
-            " unset it, or give the queue a worker of its own"
+            "priorities would override queue_order_strategy:"
+            " unset it, and give a queue that must go first a worker of its own"
         )
     if levels(connection, queue):
         return None
@@ -78,6 +79,11 @@ def _obstacle(connection: Connection, queue: Queue, count: int, conf: Any) -> st
         "it has no x-max-priority, and RabbitMQ cannot add one to a queue that exists:"
         " set task_queue_max_priority = 1, and give the queue a new name"
     )
+
+
+def _orders_queues(connection: Connection) -> bool:
+    """A producer cannot tell whether any worker has the several queues that this would order."""
+    return connection.transport_options.get("queue_order_strategy") not in (None, "round_robin")
 
 
 def _steps(connection: Connection) -> list[int]:

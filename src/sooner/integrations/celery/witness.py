@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping
 from typing import Any, Literal
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from celery import Celery, current_app, signals, states
 from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerLostError
@@ -16,6 +16,8 @@ from sooner.integrations.celery.stamp import HEADER, Stamp, storable
 from sooner.integrations.celery.watch import Watch
 from sooner.store.records import Ending, Failure
 from sooner.store.sightings import Run, Shift
+
+installed: WeakSet[Celery] = WeakSet()
 
 _UNSTAMPED = (
     "a task came from a producer that has not called install(). The wait of such a task counts"
@@ -46,12 +48,14 @@ class Witness:
             (signals.task_postrun, self._finish),
             (signals.task_failure, self._kill),
             (signals.task_revoked, self._revoke),
+            (signals.task_unknown, self._discard),
         ):
             signal.connect(receiver, weak=False, dispatch_uid=f"sooner-{id(self)}")
+        installed.add(self._app)
 
     def _owns(self, app: Celery) -> bool:
         """A child that is spawned, not forked, runs on a copy of the app."""
-        return bool(app.main == self._app.main)
+        return app == self._app or (app.main == self._app.main and app not in installed)
 
     def _shift_of(self, consumer: Any) -> Shift:
         self._shift = self._shift or Shift(storable(consumer.hostname), int(time.time()))
@@ -63,8 +67,8 @@ class Witness:
             self._sidecar.start()
 
     def _child_ready(self, **_: object) -> None:
-        if self._owns(current_app):
-            self._publisher.attach(current_app._get_current_object())
+        if self._owns(app := current_app._get_current_object()):
+            self._publisher.attach(app)
 
     def _receive(self, sender: Any, request: Any, **_: object) -> None:
         """In the main process, whose headers go on to the child that runs the task."""
@@ -111,6 +115,11 @@ class Witness:
             cause = "it did not start in time" if expired else "a caller revoked it"
             error = Failure("Revoked", cause).to_json()
             self._end(sender.name, vars(request), "expired" if expired else "cancelled", error)
+
+    def _discard(self, sender: Any, message: Any, name: str, **_: object) -> None:
+        if sender.app is self._app:
+            error = Failure("NotRegistered", "a worker that does not know its task discarded it")
+            self._end(name, message.headers or {}, "failed", error.to_json())
 
     def _end(
         self,
