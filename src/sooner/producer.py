@@ -13,7 +13,7 @@ from msgspec import Struct
 from sooner.errors import InvalidInput, JobNotFound, QueueFull
 from sooner.job import Job
 from sooner.store.database import OnLoop
-from sooner.store.enqueue import first_state, same_json
+from sooner.store.enqueue import same_json
 from sooner.store.records import NewJob, Selection
 from sooner.threads import in_thread
 
@@ -150,7 +150,12 @@ class Producer:
     def _check_caps(self, jobs: list[NewJob]) -> None:
         """Between counts, a queue's length is its last count plus what this process has added."""
         # Jobs that are not ready yet need only that the queue is not full.
-        ready = Counter(job.kind.queue for job in jobs if first_state(job) == "ready")
+        runs = {
+            (job.kind.queue, job.id if job.coalesce is None else (job.kind.task, job.coalesce))
+            for job in jobs
+            if not job.delay and not job.after
+        }
+        ready = Counter(queue for queue, _ in runs)
         for queue in {job.kind.queue for job in jobs}:
             adding = ready[queue] or 1
             if (cap := self._caps.get(queue)) is None:
