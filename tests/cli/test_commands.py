@@ -87,6 +87,7 @@ def test_jobs_are_changed_singly_and_in_bulk(shop, run):
 
 def test_change_that_names_nothing_or_a_wrong_job_changes_nothing(shop, run):
     assert "--all" in run("jobs", "cancel", status=2)
+    assert "--all" in run("jobs", "cancel", "--label", "", status=2)
     assert "no job 'typo'" in run("jobs", "cancel", "waiting", "typo", status=1)
     assert "has finished" in run("jobs", "cancel", "good", status=1)
     assert shop.job("waiting").state == "ready"

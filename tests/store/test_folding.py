@@ -3,6 +3,7 @@
 import pytest
 
 from sooner.store import standing
+from sooner.store.records import Selection
 from tests.store.driver import BOOM, HOUR, argument, ids, job
 
 
@@ -78,6 +79,14 @@ def test_a_fold_takes_the_earliest_time_and_the_highest_priority(jobs, store, or
     for twin in both[::order]:
         store.enqueue([twin])
     assert len(jobs.claim(priority=9)) == 1
+
+
+@pytest.mark.parametrize("label", ["", "keep"])
+def test_a_survivor_keeps_its_label_in_the_line_of_another(jobs, store, label):
+    store.enqueue([*twins("a", label=label), *twins("b", label="drop")])
+    assert ids(store.jobs.find(Selection(label=label), limit=9)) == ["a"]
+    assert store.control.cancel(Selection(label="drop")) == 1
+    assert (jobs["a"].label, ids(jobs.drain())) == (label, ["a"])
 
 
 def test_a_fold_keeps_the_survivors_place_in_line(jobs, store):

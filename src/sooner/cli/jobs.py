@@ -144,10 +144,15 @@ def _moment(at: float | None) -> str | None:
 _all_option = click.option("--all", "everything", is_flag=True, help="Every job that it can.")
 
 
+def _narrows(selection: Selection) -> bool:
+    """`--label "$UNSET"` selects every job without a label, which is nearly `--all`."""
+    return selection not in (Selection(), Selection(label=""))
+
+
 def _change(
     change: Callable[[Selection], int], selection: Selection, everything: bool, done: str, rule: str
 ) -> None:
-    if selection == Selection() and not everything:
+    if not (everything or _narrows(selection)):
         raise click.UsageError("name the jobs by id or with a filter, or give --all")
     count = change(selection)
     click.echo(f"{done} {count:,} job(s).")
@@ -164,7 +169,7 @@ def retry(store: Store, selection: Selection, everything: bool) -> None:
 
     Cancelled and expired jobs run again only if you name them, by id or with --state.
     """
-    if selection.ids is None and not selection.states and (everything or selection != Selection()):
+    if selection.ids is None and not selection.states and (everything or _narrows(selection)):
         selection = msgspec.structs.replace(selection, states=("failed",))
     rule = "a job must be failed, expired or cancelled, and its parents must not be"
     _change(store.control.retry, selection, everything, "Retried", rule)

@@ -38,6 +38,8 @@ def copy_store(source_url: str, target_url: str) -> int:
         raise InvalidInput(
             "give a SQLite file as the source, and a postgresql:// URL as the target"
         )
+    if not source.path.exists():
+        raise InvalidInput(f"there is no store to copy at {source.path}")
     with closing(source), closing(target):
         migrate(source, create=False)
         with source.session() as reader:

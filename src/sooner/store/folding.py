@@ -30,6 +30,10 @@ _PLACE = """
     UPDATE sooner.job
     SET state = placed.state, kind = placed.kind, ready_at = placed.ready_at,
         expires_at = placed.expires_at, failures = placed.failures,
+        label = nullif(
+            coalesce(job.label, (SELECT kind.label FROM sooner.kind WHERE kind.id = job.kind)),
+            (SELECT kind.label FROM sooner.kind WHERE kind.id = placed.kind)
+        ),
         due_at = CASE WHEN due_at > placed.ready_at THEN placed.ready_at ELSE due_at END
     FROM {rows
         seq BIGINT, state TEXT, kind BIGINT, ready_at FLOAT, expires_at FLOAT, failures INTEGER

@@ -161,7 +161,7 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
             parameters[column] = _storable([value])
             kinds = f"kind {{in SELECT id FROM sooner.kind WHERE {column} {{in :{column} TEXT}}}}"
             if column == "label":
-                kinds = f"({kinds} OR label {{in :label TEXT}})"
+                kinds = f"({kinds} AND label IS NULL OR label {{in :label TEXT}})"
             conditions.append(kinds)
     return " AND ".join(conditions), parameters
 
