@@ -248,6 +248,20 @@ def test_a_queued_job_gets_the_work_ahead_and_an_estimated_start(
     assert (found.estimated_start - found.at) / 60 == pytest.approx(minutes, abs=1)
 
 
+def test_an_estimated_start_heeds_reserved_slots_and_is_withheld_under_a_limit(queue):
+    queue.start_worker(slots=4, reserve=3, limited=("video",))
+    for kind in (MAIL, SWEEP, VIDEO):
+        queue.teach(kind, 60)
+    queue.add_many(4, MAIL)
+    for _ in range(4):
+        queue.claim(MAIL)
+    queue.add_many(21, SWEEP)
+    found = queue.why("sweep20")
+    assert (found.estimated_start - found.at) / 60 == pytest.approx(20, abs=1)
+    queue.add("limited", VIDEO)
+    assert (queue.why("limited").cause, queue.why("limited").estimated_start) == ("queued", None)
+
+
 def test_a_folded_job_points_to_its_survivor_and_is_counted(queue):
     for id in "abc":
         queue.add(id, coalesce="key")

@@ -67,7 +67,8 @@ _TRIED = f"""
     }}
 """
 _WORKERS = """
-    SELECT id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, policy
+    SELECT
+        id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, policy, limited
     FROM sooner.worker WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
 """
 _HOLDS = """

@@ -175,6 +175,7 @@ class WorkerSpec(Struct, frozen=True):
     slots: int | None = None
     reserve: int = 0
     policy: str = "learned"
+    limited: tuple[str, ...] = ()  # tasks with a concurrency or a rate
 
     def serves(self, kind: Kind) -> bool:
         return (self.queues is None or kind.queue in self.queues) and (

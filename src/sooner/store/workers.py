@@ -5,13 +5,14 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from sooner.store.database import Database
+from sooner.store.database import Database, Row
 from sooner.store.records import Hold, WorkerRecord, WorkerSpec
 
 _REGISTER = """
     INSERT INTO sooner.worker
-        (name, queues, tasks, slots, reserve, policy, started_at, seen_at, lease_until)
-    VALUES (:name, :queues, :tasks, :slots, :reserve, :policy, {now}, {now}, {now} + :lease)
+        (name, queues, tasks, slots, reserve, policy, limited, started_at, seen_at, lease_until)
+    VALUES
+        (:name, :queues, :tasks, :slots, :reserve, :policy, :limited, {now}, {now}, {now} + :lease)
     RETURNING id
 """
 _RENEW = """
@@ -28,7 +29,7 @@ _NOTE_HOLDS = """
 """
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
-    SELECT id, name, queues, tasks, slots, reserve, policy, started_at, seen_at
+    SELECT id, name, queues, tasks, limited, slots, reserve, policy, started_at, seen_at
     FROM sooner.worker WHERE lease_until > {now} ORDER BY id
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
@@ -71,15 +72,11 @@ class Workers:
     def live(self) -> list[WorkerRecord]:
         with self._db.session() as session:
             rows, running = session.query(_LIVE), session.mapping(_RUNNING)
-        return [
-            WorkerRecord(
-                id_,
-                WorkerSpec(
-                    name, _names.decode(queues or "null"), _names.decode(tasks or "null"), *rest
-                ),
-                started_at,
-                seen_at,
-                running.get(id_, 0),
-            )
-            for id_, name, queues, tasks, *rest, started_at, seen_at in rows
-        ]
+        return [_record(row, running.get(row[0], 0)) for row in rows]
+
+
+def _record(row: Row, running: int) -> WorkerRecord:
+    id_, name, *lists, slots, reserve, policy, started_at, seen_at = row
+    queues, tasks, limited = (_names.decode(text or "null") for text in lists)
+    spec = WorkerSpec(name, queues, tasks, slots, reserve, policy, limited or ())
+    return WorkerRecord(id_, spec, started_at, seen_at, running)

@@ -37,6 +37,7 @@ class Worker(Struct, frozen=True):
     tasks: frozenset[str] | None = None
     shares: tuple[int, ...] = ()  # it stands for the slots of these workers together
     policy: str = ""
+    limited: frozenset[str] = frozenset()  # tasks with a concurrency or a rate
     seen: float | None = None  # when it last renewed its lease, if that still runs
 
     def serves(self, queue: str) -> bool:

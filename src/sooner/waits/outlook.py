@@ -44,7 +44,7 @@ class Predictions:
 def outlook(
     session: Session, job: Standing, predictions: Predictions, workers: list[Worker], ledger: Ledger
 ) -> tuple[list[Ahead], float | None]:
-    """Give the work ahead, and the seconds to the start if some job has run before.
+    """Give the work ahead, and the seconds to the start if those can be told.
 
     This takes the backlog as it is. Later arrivals that go first will add to the wait.
     """
@@ -67,11 +67,16 @@ def outlook(
             if seconds := predictions.learned(kind):
                 entry.seconds = (entry.seconds or 0) + jobs * seconds
     listed = sorted(ahead.values(), key=lambda each: (-(each.seconds or 0), -each.jobs))
-    if not predictions.guess(job.timing.kind):
+    if not predictions.guess(job.timing.kind) or any(job.task in w.limited for w in workers):
         return listed, None
     left = _time_left(session, workers, predictions, ledger.until)
     left += [0.0] * (sum(worker.slots or 1 for worker in workers) - len(left))
-    return listed, _level(sorted(left), _work(counts, predictions))
+    seconds = _level(sorted(left), _work(counts, predictions))
+    if job.priority < 0:
+        background = {kind: count for kind, count in counts.items() if kinds[kind].priority < 0}
+        unreserved = sum((worker.slots or 1) - worker.reserve for worker in workers)
+        seconds = max(seconds, _work(background, predictions) / unreserved)
+    return listed, seconds
 
 
 def _work(counts: Counts, predictions: Predictions) -> float:

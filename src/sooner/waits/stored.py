@@ -172,7 +172,7 @@ def _worker(row: Row, now: float) -> Worker:
     def names(text: str | None) -> frozenset[str] | None:
         return None if text is None else msgspec.json.decode(text, type=frozenset[str])
 
-    id_, started, seen, alive, slots, reserve, queues, tasks, policy = row
+    id_, started, seen, alive, slots, reserve, queues, tasks, policy, limited = row
     return Worker(
         id=id_,
         since=started,
@@ -182,6 +182,7 @@ def _worker(row: Row, now: float) -> Worker:
         queues=names(queues),
         tasks=names(tasks),
         policy=policy,
+        limited=names(limited) or frozenset(),
         seen=seen if alive else None,
     )
 

@@ -39,7 +39,7 @@ CREATE TABLE sooner.job (
     cancelling  BOOLEAN NOT NULL DEFAULT FALSE,  -- cancelled while running
     state       TEXT NOT NULL,
     id          {key} NOT NULL UNIQUE,
-    label       TEXT,                       -- set if the kinds were too many to give it its own
+    label       TEXT,                       -- set if not its kind's: kinds ran out, or it folded
     fold_key    {key},                      -- task, queue and coalescing key
     error       TEXT,                       -- a Failure, as JSON
     result      TEXT,
@@ -90,6 +90,7 @@ CREATE TABLE sooner.worker (
     slots       INTEGER,           -- NULL if it pulls for consumers of unknown number
     reserve     INTEGER NOT NULL,  -- slots closed to negative priorities
     policy      TEXT NOT NULL,
+    limited     TEXT NOT NULL DEFAULT '[]',  -- the tasks that it holds to a concurrency or a rate
     started_at  DOUBLE PRECISION NOT NULL,
     seen_at     DOUBLE PRECISION NOT NULL,
     lease_until DOUBLE PRECISION NOT NULL
