@@ -238,6 +238,23 @@ def test_a_poll_whose_client_has_gone_strands_nothing(app, api, monkeypatch, cla
 
 
 @sqlite_only
+def test_the_oldest_pool_outlasts_a_rotation_so_that_it_can_rescue_jobs(api, monkeypatch):
+    monkeypatch.setattr(broker, "MAX_POOLS", 2)
+    for task in "abcd":
+        api.pull(tasks=[task])
+    assert [wants.tasks for wants in api.site._broker._pools] == [("a",), ("d",)]
+
+
+@sqlite_only
+def test_health_does_not_wait_for_a_frozen_store(api, monkeypatch):
+    thawed = threading.Event()
+    monkeypatch.setattr("sooner.web.site.HEALTH_SECONDS", 0.05)
+    monkeypatch.setattr("sooner.web.readings._now", lambda store: thawed.wait(60))
+    assert api.get("/health").status_code == 503
+    thawed.set()
+
+
+@sqlite_only
 def test_pools_are_bounded_and_idle_ones_end(app, api, monkeypatch):
     monkeypatch.setattr(broker, "MAX_POOLS", 1)
     assert api.pull(tasks=["a"]) == api.pull(tasks=["b"]) == []

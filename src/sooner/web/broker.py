@@ -155,7 +155,9 @@ class Broker:
                 f"consumers are already waiting on {MAX_POOLS} different sets of tasks and queues:"
                 " let them share sets, or start another server"
             )
-        self._pools.pop(min(unwatched, key=lambda wants: self._pools[wants].used_at)).close()
+        # The oldest stays if it can: only a pool that has lasted a while rescues jobs.
+        spare = unwatched[1:] or unwatched
+        self._pools.pop(min(spare, key=lambda wants: self._pools[wants].used_at)).close()
 
     def _serve(self, wants: Wants) -> None:
         pool = self._pools[wants]

@@ -25,6 +25,8 @@ from sooner.web.openapi import Endpoint
 from sooner.web.readings import Readings
 from sooner.web.wire import answer, refusal
 
+HEALTH_SECONDS = 5.0
+
 
 class Site:
     """An app's dashboard, HTTP API and metrics: an ASGI app to serve, or to mount at any path.
@@ -87,8 +89,8 @@ class Site:
     async def _health(self, request: Request) -> Response:
         """Anyone may ask, so this says nothing of the store but whether it answers."""
         try:
-            await self._readings.ping()
-        except StoreError:
+            await asyncio.wait_for(self._readings.ping(), HEALTH_SECONDS)
+        except (StoreError, TimeoutError):
             return answer({"status": "the store is unavailable"}, 503)
         return answer({"status": "ok"})
 
