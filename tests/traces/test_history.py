@@ -11,8 +11,9 @@ from click.testing import CliRunner
 
 from sooner.cli import main
 from sooner.traces.files import read_trace
-from sooner.traces.history import Part
+from sooner.traces.history import Part, read_history
 from tests.servers import wait_for
+from tests.store.driver import HOUR, Driver, job
 from tests.waits import captures
 
 TASKS = """
@@ -78,6 +79,25 @@ def test_a_shaken_fist_log_is_a_trace_of_its_operations(tmp_path):
     assert trace.keys == ["node_inst_op", "node_net_op"]
     assert (trace.origin - captures.EPOCH + trace.arrivals).tolist() == [5, 18.5]
     assert trace.durations.tolist() == [2, 0.5]
+
+
+def test_a_straggler_from_before_the_window_is_left_out(tmp_path):
+    events = [captures.event(100, 0, 90), captures.event(101, 0, 1), captures.event(103, 0, 1)]
+    path = captures.write(tmp_path / "queues.log", events)
+    trace = read_trace(path, part=Part(since=captures.EPOCH + 95))
+    assert (len(trace), trace.span) == (2, 2)
+
+
+def test_a_failure_that_has_outlived_pruning_is_left_out(store, url):
+    jobs = Driver(store)
+    jobs.end(jobs.start("failed"), "failed")
+    store.enqueue([job(f"old{n}") for n in range(1100)])
+    jobs.drain(2000)
+    jobs.wait(2 * HOUR)
+    jobs.end(jobs.start("new"))
+    jobs.prune(seconds=HOUR)
+    trace = read_history(url, Part())
+    assert len(trace) == 1 and "before the history is whole: 1" in trace.notes[0]
 
 
 def test_runs_that_a_log_does_not_time_are_counted(tmp_path):

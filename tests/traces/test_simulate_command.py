@@ -127,10 +127,23 @@ def test_waits_that_rounded_arrivals_may_have_made_are_doubted():
 
 
 def test_an_overload_is_named_with_the_slots_that_it_takes():
-    result = compared(HEADER + "0,a,10\n5,a,10\n", "--slots", 2)
-    assert any("It takes 5 slots" in advice for advice in result["advice"])
-    assert "check the units" not in str(result["advice"])
-    assert "check the units" in str(compared(HEADER + "0,a,1e4\n5,a,1e4\n", "--slots", 2)["advice"])
+    def advice(seconds, slots=2):
+        rows = "".join(f"{at},a,{seconds}\n" for at in range(21))
+        return str(compared(HEADER + rows, "--slots", slots)["advice"])
+
+    assert "It takes 7 slots" in advice(5) and "check the units" not in advice(5)
+    assert "as a batch" in advice(1e4) and "check the units" in advice(1e4)
+    assert "load says" not in advice(1e4, slots=21) and "backlog" not in advice(1e4, slots=21)
+
+
+def test_slots_that_are_enough_on_average_are_not_called_so_for_short_jobs():
+    advice = compared(bursts(long=1500), "--slots", "3,40")["advice"]
+    assert "with 3 slots on average, but short ones do" in advice[0]
+
+
+def test_fifo_is_not_called_as_good_unless_learned_was_tried():
+    [advice] = compared(bursts(), "--slots", 2, "--policy", "static")["advice"]
+    assert "--policy learned" in advice and "as good" not in advice
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from sooner.cli.outputs import trace_output_option
+from sooner.cli.outputs import open_output, trace_output_option
 from sooner.cli.trace_options import Source, trace_options
 
 
@@ -17,17 +17,11 @@ def export(source: Source, output: Path | None) -> None:
     It holds times, task names, labels, sizes and priorities, but no arguments or results. With
     TRACE, it converts that file or log instead.
     """
-    import gzip
-
     from sooner.text import printable
     from sooner.traces.csv_format import write_csv
 
     source.spare(output)
     trace = source.read()
-    with (
-        gzip.open(output, "wt", encoding="utf-8")
-        if output and output.suffix == ".gz"
-        else click.open_file(output or "-", "w", encoding="utf-8")
-    ) as file:
+    with open_output(output) as file:
         write_csv(trace, file)
     click.echo(printable(" ".join([f"Jobs exported: {len(trace):,}.", *trace.notes])), err=True)

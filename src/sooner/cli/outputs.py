@@ -1,6 +1,7 @@
 """Options that name a file to write. They fail before a long run, and spare other files."""
 
 from pathlib import Path
+from typing import IO
 
 import click
 
@@ -32,6 +33,15 @@ class Output(click.Path):
                 if not self._start.startswith(file.read(len(self._start))):
                     self.fail(f"{path} exists, and is not {self._kind}")
         return path
+
+
+def open_output(path: Path | None) -> IO[str]:
+    """Gzipped if its name says so. None and `-` are standard output."""
+    import gzip
+
+    if path and path.suffix == ".gz":
+        return gzip.open(path, "wt", encoding="utf-8")
+    return click.open_file(path or "-", "w", encoding="utf-8")
 
 
 html_option = click.option(

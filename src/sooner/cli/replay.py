@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from sooner.cli import comparing
 from sooner.cli.common import json_option
-from sooner.cli.outputs import html_option, schedule_option
+from sooner.cli.outputs import html_option, open_output, schedule_option
 from sooner.cli.policy_options import policy_options
 from sooner.cli.progress import progress
 from sooner.cli.trace_options import Source, trace_options
@@ -105,7 +105,8 @@ def replay(
     for policy in dict.fromkeys(named or ("fifo", "learned")):
         runs |= replay_under([policy], trace, setup, tuning)
         if schedule and policy == scheduled:
-            write_schedule(trace, runs[policy].schedule.starts, schedule)
+            with open_output(schedule) as file:
+                write_schedule(trace, runs[policy].schedule.starts, file)
     comparison = compare_replays(source.name, trace, setup, tuning, runs)
     comparison.advice = advise(comparison)
     comparing.show(comparison, as_json, html, by_key)

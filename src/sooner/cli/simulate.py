@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sooner.cli import comparing
 from sooner.cli.common import json_option
-from sooner.cli.outputs import html_option, schedule_option
+from sooner.cli.outputs import html_option, open_output, schedule_option
 from sooner.cli.policy_options import policy_options
 from sooner.cli.progress import progress
 from sooner.cli.trace_options import Source, trace_options
@@ -79,7 +79,8 @@ def simulate(
         with progress([f"{policy}, {slots} slots"], len(trace)) as (advance,):
             result = simulated(trace, slots, replace(tuning, policy=policy), advance)
         if schedule and policy == scheduled:
-            write_schedule(trace, result.starts, schedule)
+            with open_output(schedule) as file:
+                write_schedule(trace, result.starts, file)
         return result
 
     usual = POLICIES if len(slot_counts) == 1 else ["learned"]

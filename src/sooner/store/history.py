@@ -79,7 +79,8 @@ _FIRST_SEQS = 1000
 _PRUNED_BEFORE = f"""
     SELECT min(finished_at) FROM sooner.job
     WHERE state = 'succeeded' AND finished_at IS NOT NULL AND (
-        SELECT count(*) < coalesce(max(seq), 1) FROM sooner.job WHERE seq <= {_FIRST_SEQS}
+        SELECT count(*) < {_FIRST_SEQS} AND count(*) < (SELECT max(seq) FROM sooner.job)
+        FROM sooner.job WHERE seq <= {_FIRST_SEQS}
     )
 """
 

@@ -20,15 +20,7 @@ _NOTABLE_LOAD = 0.1  # a replay that adds this much is no longer true to its tra
 def advise(comparison: Comparison) -> list[str]:
     first, *others = comparison.scenarios
     advice = list(_on_slots(comparison.scenarios) if others else _on_policy(comparison, first))
-    most = comparison.scenarios[-1]
-    if most.load and most.load >= 1:
-        enough = math.ceil(most.load * most.slots / _EASY_LOAD)
-        advice.append(
-            f"More work arrives than {slots(most.slots)} can do, so the backlog grows under any "
-            f"policy. It takes {slots(enough)} to bring the load to {_EASY_LOAD}."
-        )
-        if most.load >= _ABSURD_LOAD:
-            advice.append("If that is far from the truth, check the units of the trace's times.")
+    advice += _on_overload(comparison.scenarios[-1], comparison.jobs)
     # Rounding gathers a tick's jobs in one burst, in which each waits up to about a tick.
     if comparison.tick > first.policies[0].mean_wait and not _hardly_waits(first.policies[0]):
         advice.append(
@@ -75,6 +67,20 @@ def slots(count: int) -> str:
     return f"{count:,} slot{'s' * (count != 1)}"
 
 
+def _on_overload(most: Scenario, jobs: int) -> Iterator[str]:
+    if not most.load or most.load < 1 or most.slots >= jobs:
+        return
+    if (enough := math.ceil(most.load * most.slots / _EASY_LOAD)) > jobs:
+        yield "The jobs arrive almost at once, as a batch, so their load says little."
+    else:
+        yield (
+            f"More work arrives than {slots(most.slots)} can do, so the backlog grows under any "
+            f"policy. It takes {slots(enough)} to bring the load to {_EASY_LOAD}."
+        )
+    if most.load >= _ABSURD_LOAD:
+        yield "If that is far from the truth, check the units of the trace's times."
+
+
 def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
     fifo = scenario.score("fifo")
     rivals = [(s, s.gate) for s in scenario.policies if s.gate and s.policy in LIVE_POLICIES]
@@ -102,12 +108,16 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
         )
     elif short_jobs:
         yield short_jobs
+    elif scenario.score("learned") is None:
+        yield f"{best.policy} gains little here. Add --policy learned to see the default."
     else:
         yield (
             f"FIFO is as good here: {best.policy} changes the mean latency by {gate.change:+z.0%}, "
             f"and the gate asks for {-LEAST_GAIN:.0%}."
         )
-        yield from _on_hints(comparison.predictability, scenario.score("oracle"))
+        # Across lanes the oracle is no bound: it gives lower ones no share.
+        oracle = scenario.score("oracle") if comparison.lanes == 1 else None
+        yield from _on_hints(comparison.predictability, oracle)
     for other, its in rivals[1:]:
         if its.passed and 1 + its.change < 0.9 * (1 + gate.change):
             yield (
@@ -129,7 +139,7 @@ def _on_short_jobs(fifo: Score, learned: Score | None) -> str | None:
     """Long runs can make up most of the mean, and hide what short jobs gain."""
     if learned is None:
         return None
-    base, ours = (score.by_length["short"].seconds.mean for score in (fifo, learned))
+    base, ours = _short_mean(fifo), _short_mean(learned)
     if ours >= base / 2:
         return None
     return (
@@ -152,12 +162,18 @@ def _on_hints(keys: Predictability, oracle: Score | None) -> Iterator[str]:
 
 def _on_slots(scenarios: list[Scenario]) -> Iterator[str]:
     for policy in (score.policy for score in scenarios[0].policies):
-        scores = ((each.slots, each.score(policy)) for each in scenarios)
-        enough = next((count for count, score in scores if score and _hardly_waits(score)), None)
-        if enough:
-            yield f"Under {policy}, jobs hardly wait with {slots(enough)}; more would gain little."
+        scores = {each.slots: score for each in scenarios if (score := each.score(policy))}
+        most = max(scores)
+        enough = next((count for count, score in scores.items() if _hardly_waits(score)), None)
+        if enough is None:
+            yield f"Under {policy}, jobs still queue with {slots(most)}."
+        elif (best := _short_mean(scores[most])) < (short := _short_mean(scores[enough])) / 2:
+            yield (
+                f"Under {policy}, jobs hardly wait with {slots(enough)} on average, but short ones "
+                f"do: their mean latency is {duration(short)}, and {duration(best)} with {most:,}."
+            )
         else:
-            yield f"Under {policy}, jobs still queue with {slots(scenarios[-1].slots)}."
+            yield f"Under {policy}, jobs hardly wait with {slots(enough)}; more would gain little."
     matches = [
         (more.slots - fewer.slots, fewer.slots, more.slots)
         for fewer in scenarios
@@ -174,6 +190,10 @@ def _on_slots(scenarios: list[Scenario]) -> Iterator[str]:
             f"learned with {slots(fewer_slots)} has a mean latency no worse than fifo's with "
             f"{more_slots}. Compare their longest waits before you give up slots."
         )
+
+
+def _short_mean(score: Score) -> float:
+    return score.by_length["short"].seconds.mean
 
 
 def _hardly_waits(score: Score) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+import numpy as np
 from msgspec import Struct
 
 from sooner.traces.predictability import Predictability, predictability
@@ -37,6 +38,7 @@ class Comparison(Struct):
     source: str
     jobs: int
     keys: int
+    lanes: int
     span: float
     tick: float  # what the arrivals seem to be rounded to; 0 if they do not
     short_up_to: float  # run times that part the jobs in thirds
@@ -64,13 +66,14 @@ def compare(
                 scorer.score(policy, run(slots, policy), scenario.score("fifo"))
             )
         scenarios.append(scenario)
-    notes = list(trace.notes)
-    if trace.priorities.min() < trace.priorities.max():
+    notes, lanes = list(trace.notes), len(np.unique(trace.priorities))
+    if lanes > 1:
         notes.append("The jobs have priorities, which fifo follows too.")
     return Comparison(
         source=source,
         jobs=len(trace),
         keys=len(trace.keys),
+        lanes=lanes,
         span=trace.span,
         tick=trace.tick,
         short_up_to=scorer.short_up_to,

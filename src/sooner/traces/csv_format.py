@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
-from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -181,13 +180,12 @@ def write_csv(trace: Trace, file: IO[str]) -> None:
     writer.writerows(zip(*columns, strict=True))
 
 
-def write_schedule(trace: Trace, starts: Floats, path: Path) -> None:
+def write_schedule(trace: Trace, starts: Floats, file: IO[str]) -> None:
     """Write when each of the source's data rows started, on the source's own clock."""
     order = np.argsort(trace.rows)
     rows = zip(trace.rows[order].tolist(), _milliseconds(trace.origin + starts[order]), strict=True)
-    with path.open("w", encoding="utf-8") as file:
-        file.write("row,start_ms\n")
-        file.writelines(f"{row},{start}\n" for row, start in rows)
+    file.write("row,start_ms\n")
+    file.writelines(f"{row},{start}\n" for row, start in rows)
 
 
 def _milliseconds(seconds: Floats) -> Iterator[str]:

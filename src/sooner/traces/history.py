@@ -1,6 +1,7 @@
 """What a queue really ran, from its store or its logs, as a trace."""
 
 from contextlib import closing
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -32,10 +33,13 @@ def from_ledger(ledger: Ledger, part: Part) -> Trace:
     attempts, lines, queues = ledger.attempts, ledger.lines, part.queues
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
     started = wanted[attempts.line] & attempts.started
-    ran = np.flatnonzero(started & (attempts.worker != NOWHERE) & (attempts.run >= 0))
+    timed = started & (attempts.worker != NOWHERE) & (attempts.run >= 0)
+    # A straggler from before the window, or a failure that outlived pruning, would thin the load.
+    early = timed & ((attempts.ready < (part.since or -inf)) | (attempts.end < ledger.horizon))
+    ran = np.flatnonzero(timed & ~early)
     if not len(ran):
         where = f" on {', '.join(queues)}" if queues else ""
-        when = " in that time" if part.since else ""
+        when = " that arrived in that time" if part.since else ""
         why = f": {ledger.skipped:,} of its lines are no job events of Sooner or Shaken Fist"
         raise InvalidInput(f"it tells of no finished run{where}{when}{why * bool(ledger.skipped)}")
     ran = ran[np.argsort(attempts.ready[ran], kind="stable")]
@@ -50,7 +54,9 @@ def from_ledger(ledger: Ledger, part: Part) -> Trace:
         jobs.notes.append(f"The jobs of {len(used)} queues share the slots here.")
     if ledger.waiting:
         jobs.notes.append(f"Jobs left out, as they have not run yet: {ledger.waiting:,}.")
-    if untimed := started.sum() - len(ran):
+    if early.any():
+        jobs.notes.append(f"Runs left out, as from before the history is whole: {early.sum():,}.")
+    if untimed := started.sum() - timed.sum():
         jobs.notes.append(f"Runs left out, as unfinished or with unknown times: {untimed:,}.")
     if ledger.skipped:
         jobs.notes.append(f"Lines skipped, as they tell of no job: {ledger.skipped:,}.")
