@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Coroutine, Mapping
-from datetime import UTC, timedelta, tzinfo
+from datetime import UTC, timedelta, timezone
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
@@ -21,6 +21,8 @@ from sooner.task import AsyncTask, Task
 from sooner.threads import in_thread
 
 if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
     from sooner.cron import Schedule
     from sooner.watcher import Watcher
 
@@ -125,7 +127,11 @@ class App:
         return task
 
     def cron(
-        self, expression: str, *, tz: str | tzinfo = UTC, **options: Unpack[TaskOptions]
+        self,
+        expression: str,
+        *,
+        tz: "str | ZoneInfo | timezone" = UTC,
+        **options: Unpack[TaskOptions],
     ) -> TaskDecorator:
         """Register a task without arguments that workers enqueue at each tick of a schedule."""
         from sooner.cron import Schedule

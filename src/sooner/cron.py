@@ -1,6 +1,6 @@
 """When a cron expression fires."""
 
-from datetime import UTC, datetime, timezone, tzinfo
+from datetime import UTC, datetime, timezone
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -19,12 +19,14 @@ _NICKNAMES = {
 class Schedule:
     """Follows Debian's cron over a change of clocks: a job at a fixed time fires once."""
 
-    def __init__(self, expression: str, tz: str | tzinfo = UTC) -> None:
+    def __init__(self, expression: str, tz: str | ZoneInfo | timezone = UTC) -> None:
         self.expression = _NICKNAMES.get(expression, expression)
         try:  # by name, for all workers must spell the zone alike
             self.zone = tz if isinstance(tz, timezone) else ZoneInfo(str(getattr(tz, "key", tz)))
         except (KeyError, ValueError, OSError):
-            raise InvalidInput(f"unknown time zone {tz!r}: give one like 'Europe/Paris'") from None
+            raise InvalidInput(
+                f"unknown time zone {tz!r}: give a name like 'Europe/Paris', or a ZoneInfo"
+            ) from None
         try:
             # CronSim follows Debian only without seconds, so it is given the minutes alone.
             self._seconds = sorted(CronSim(self.expression, datetime.now(UTC)).seconds)

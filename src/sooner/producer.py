@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Mapping
 from contextvars import ContextVar, Token
 from functools import partial
@@ -149,25 +148,21 @@ class Producer:
 
     def _check_caps(self, jobs: list[NewJob]) -> None:
         """Between counts, a queue's length is its last count plus what this process has added."""
-        # Jobs that are not ready yet need only that the queue is not full.
-        runs = {
-            (job.kind.queue, job.id if job.coalesce is None else (job.kind.task, job.coalesce))
-            for job in jobs
-            if not job.delay and not job.after
-        }
-        ready = Counter(queue for queue, _ in runs)
         for queue in {job.kind.queue for job in jobs}:
-            adding = ready[queue] or 1
             if (cap := self._caps.get(queue)) is None:
                 continue
+            due = [job for job in jobs if job.kind.queue == queue and not (job.delay or job.after)]
+            runs = {j.id if j.coalesce is None else (j.kind.task, j.coalesce) for j in due}
+            adding = len(runs) or 1  # jobs that are not ready yet need only that it is not full
             length, trusted_until = self._lengths.get(queue, (0, -math.inf))
             store, now = self._app.store, time.monotonic()
             if now > trusted_until or length + adding > cap:
                 length = store.jobs.count(Selection(states=("ready",), queue=queue))
                 trusted_until = now + RECOUNT_SECONDS
-                # Repeating an enqueue adds nothing, so it stays safe when the queue is full.
+                # A repeat or a fold adds nothing, so it is taken even when the queue is full.
                 named = tuple(job.id for job in jobs if job.named)
                 adding -= store.jobs.count(Selection(ids=named, queue=queue)) if named else 0
+                adding -= store.enqueue.ready_twins(due)
             if adding > 0 and length + adding > cap:
                 raise QueueFull(
                     f"cannot add {adding} to queue {queue!r}: {length} jobs are ready in it, and"

@@ -1,6 +1,7 @@
 """Python values as JSON, and whether one came through unchanged."""
 
 import dataclasses
+import decimal
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import PurePath
@@ -38,6 +39,15 @@ encode = msgspec.json.Encoder(enc_hook=_to_plain).encode
 
 def decoder_for(type_: Any) -> msgspec.json.Decoder[Any]:
     return msgspec.json.Decoder(type_, dec_hook=_from_plain)
+
+
+def _exactly(text: str) -> int | decimal.Decimal:
+    number = decimal.Context(prec=len(text), traps=[]).create_decimal(text)
+    return int(number) if number == number.to_integral_value() else number
+
+
+# Numbers keep all of their digits, and none of their spelling: 10.0 and 1e1 are both 10.
+decode_exactly = msgspec.json.Decoder(float_hook=_exactly).decode
 
 
 def holds_nan(value: Any) -> bool:

@@ -157,7 +157,10 @@ def test_each_coalescing_key_counts_once_towards_a_cap(url):
     task = sooner.App(url, max_ready={"default": 3}).task(coalesce=lambda a, b: str(a))(add)
     with pytest.raises(sooner.QueueFull, match="cannot add 4"):
         task.enqueue_many([(n,) for n in range(4)])
-    assert len(task.enqueue_many([(n % 3,) for n in range(30)])) == 30
+    for _ in range(2):
+        assert len(task.enqueue_many([(n % 3,) for n in range(30)])) == 30
+    with pytest.raises(sooner.QueueFull):
+        task.enqueue(3)
 
 
 def test_job_in_a_transaction_exists_only_if_it_commits(postgres, postgres_url):

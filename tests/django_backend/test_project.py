@@ -135,10 +135,20 @@ def test_mistake_gets_its_cause_and_no_traceback(make_site, settings, line, caus
     assert "Traceback" not in done.stderr and "hunter2" not in done.stderr
 
 
+def test_backends_that_agree_may_share_a_store(make_site):
+    extra = "TASKS['other'] = TASKS['default'] | {'OPTIONS': {'KEEP_FOR': 7 * 86400}}"
+    assert "no issues" in make_site(extra=extra, migrate=False).manage("check").stdout
+
+
 def test_an_enqueue_whose_commit_django_would_not_see_is_refused(make_site):
     make_site(database={"AUTOCOMMIT": False}, migrate=False).run("""
-        with transaction.atomic(), raises(InvalidTaskBackend, "has AUTOCOMMIT off"):
+        with transaction.atomic(), raises(InvalidTaskBackend, "has autocommit off"):
             add.enqueue(1)
+        transaction.rollback()
+        transaction.set_autocommit(True)
+        with transaction.atomic():
+            result = add.enqueue(1)
+        assert backend.app.job(result.id).state == "ready"
     """)
 
 

@@ -206,7 +206,8 @@ def test_an_output_replaces_its_own_kind_of_file_and_no_other(line, tmp_path):
     (store := tmp_path / "jobs.db").write_text("SQLite format 3")
     assert "exists, and is not" in write(store).stderr
     assert store.read_text() == "SQLite format 3"
-    assert [write(tmp_path / "out").exit_code for _ in range(2)] == [0, 0]
+    names = ["out"] if "--html" in line else ["out", "out.gz"]
+    assert {write(tmp_path / name).exit_code for name in names * 2} == {0}
 
 
 @pytest.mark.parametrize(

@@ -69,7 +69,7 @@ def test_an_id_makes_a_submit_safe_to_repeat(app, api):
     id_ = "orders/17 ?#%"
     assert api.submit(id=id_, arguments={"a": 1, "b": 2}) == id_
     api.call("ack", token=api.take()["token"])
-    again = api.call("jobs", task="remote", id=id_, arguments={"b": 2, "a": 1})
+    again = api.call("jobs", task="remote", id=id_, arguments={"b": 2.0, "a": 1})
     assert again == {"id": id_, "state": "succeeded"}
     assert api.call("jobs", task="remote", id=id_, expect=409)["error"] == "IdConflict"
     api.call("jobs", task="remote", id=id_, arguments={"a": True, "b": 2}, expect=409)

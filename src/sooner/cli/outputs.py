@@ -1,7 +1,8 @@
 """Options that name a file to write. They fail before a long run, and spare other files."""
 
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 import click
 
@@ -14,9 +15,7 @@ class Output(click.Path):
     A slip such as `--html *.log` would otherwise destroy the first log.
     """
 
-    def __init__(
-        self, kind: str, endings: tuple[str, ...], start: bytes, dash: bool = False
-    ) -> None:
+    def __init__(self, kind: str, endings: tuple[str, ...], start: str, dash: bool = False) -> None:
         super().__init__(dir_okay=False, writable=True, allow_dash=dash, path_type=Path)
         self._kind, self._endings, self._start = kind, endings, start
 
@@ -29,34 +28,35 @@ class Output(click.Path):
         if not path.parent.is_dir():
             self.fail(f"{path.parent} is not a folder")
         if value != "-" and path.is_file() and not path.name.lower().endswith(self._endings):
-            with path.open("rb") as file:
-                if not self._start.startswith(file.read(len(self._start))):
-                    self.fail(f"{path} exists, and is not {self._kind}")
+            with suppress(OSError, EOFError, UnicodeError), open_output(path, "rt") as file:
+                if self._start.startswith(file.read(len(self._start))):
+                    return path
+            self.fail(f"{path} exists, and is not {self._kind}")
         return path
 
 
-def open_output(path: Path | None) -> IO[str]:
+def open_output(path: Path | None, mode: Literal["rt", "wt"] = "wt") -> IO[str]:
     """Gzipped if its name says so. None and `-` are standard output."""
     import gzip
 
     if path and path.suffix == ".gz":
-        return gzip.open(path, "wt", encoding="utf-8")
-    return click.open_file(path or "-", "w", encoding="utf-8")
+        return gzip.open(path, mode, encoding="utf-8")
+    return click.open_file(path or "-", mode, encoding="utf-8")
 
 
 html_option = click.option(
     "--html",
-    type=Output("an HTML page", (".html", ".htm"), b"<!doctype html>"),
+    type=Output("an HTML page", (".html", ".htm"), "<!doctype html>"),
     help="Also write a page with plots to this file.",
 )
 schedule_option = click.option(
     "--schedule",
-    type=Output("a CSV file", _CSV, b"row,start_ms"),
+    type=Output("a CSV file", _CSV, "row,start_ms"),
     help="Write one policy's start times to this file: row,start_ms.",
 )
 trace_output_option = click.option(
     "--output",
     "-o",
-    type=Output("a CSV file", _CSV, b"arrival_ms,", dash=True),
+    type=Output("a CSV file", _CSV, "arrival_ms,", dash=True),
     help="Write to this file, gzipped if it ends in .gz. [default: standard output]",
 )

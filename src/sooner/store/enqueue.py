@@ -12,14 +12,13 @@ from sooner.store.database import Database, Row, Session
 from sooner.store.kinds import Kinds
 from sooner.store.records import NewJob, State
 from sooner.store.sql import chunks
-from sooner.values import first_change
+from sooner.values import decode_exactly, first_change
 
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
 # the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
 TICK = 5e-7
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
-_as_written = msgspec.json.Decoder(float_hook=str.encode).decode  # a float would round
 
 # A job with parents or a coalescing key comes in blocked, and is then admitted under the lock.
 _INSERT = """
@@ -46,6 +45,11 @@ _LOOK_UP = """
 """
 # The pin keeps a parent from being pruned before its child commits, and holds up nothing else.
 _PARENTS = "SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT} {pin}"
+_TWIN_STATES = """
+    SELECT state FROM sooner.job
+    WHERE fold_key {in :keys TEXT} AND fold_key IS NOT NULL
+        AND folded_into IS NULL AND blockers = 0 AND finished_at IS NULL
+"""
 _LINK = """
     INSERT INTO sooner.dependency (child, position, parent, strict)
     SELECT * FROM {rows child BIGINT, position INTEGER, parent BIGINT, strict BOOLEAN} AS edge
@@ -59,7 +63,7 @@ def first_state(job: NewJob) -> State:
 
 
 def same_json(task: str, one: str, other: str) -> bool:
-    return one == other or not first_change(_as_written(one), _as_written(other))
+    return one == other or not first_change(decode_exactly(one), decode_exactly(other))
 
 
 class Intake:
@@ -105,6 +109,12 @@ class Intake:
             repeats, blocked = _sort_out(special, added)
             _link(session, blocked, added, admit=connection is None)
             return self._look_up(session, repeats, blocked, same)
+
+    def ready_twins(self, jobs: Sequence[NewJob]) -> int:
+        """Count the ready jobs that these would fold into."""
+        keys = {_fold_key(job) for job in jobs if job.coalesce is not None}
+        with self._db.session() as session:
+            return session.column(_TWIN_STATES, keys=keys).count("ready") if keys else 0
 
     def _look_up(
         self, session: Session, repeats: list[NewJob], blocked: list[NewJob], same: SameArguments

@@ -144,7 +144,7 @@ class Dates:
             np.array([_midnight(day, pattern) for day in self._days], np.float64)
             for pattern in (self._patterns[0], _YEAR_FIRST)
         )
-        if not self._order and np.ptp(year_first) < np.ptp(starts):
+        if not self._order and np.ptp(year_first) < np.ptp(starts) / 2:
             raise InvalidInput(
                 f"the date {next(iter(self._days))!r} may have its year first: "
                 "give --date-order ymd, dmy or mdy"

@@ -134,7 +134,7 @@ def _data_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list
             if len(row) != width:
                 if "".join(row[width:]).strip():
                     raise csv.Error(f"{len(row)} cells under a header of {width}")
-                if "".join(row).strip() and max(at.time, at.duration) < len(row) <= max(at.keys):
+                if "".join(row).strip() and max(at.time, at.duration) < len(row) <= min(at.keys):
                     raise InvalidInput(f"line {line}: it ends before its key; is the file cut off?")
                 row += [""] * (width - len(row))
             if "".join(row).strip() and row != header.cells:  # joined files repeat their header

@@ -187,7 +187,7 @@ def _refuse_other_rules(bridge: Bridge, alias: str) -> None:
     for other in takewhile(alias.__ne__, task_backends):
         if isinstance(backend := task_backends[other], SoonerBackend):
             rival = backend.build(Bridge)
-            if rival.url == bridge.url and rival.config.rules != bridge.config.rules:
+            if rival.location == bridge.location and rival.rules != bridge.rules:
                 raise InvalidTaskBackend(
                     f"TASKS[{other!r}] and TASKS[{alias!r}] share a store but not their OPTIONS:"
                     " give each a URL, or use one backend with QUEUES and task_options()"
@@ -195,10 +195,10 @@ def _refuse_other_rules(bridge: Bridge, alias: str) -> None:
 
 
 def _refuse_unseen_commit(connection: BaseDatabaseWrapper) -> None:
-    """With autocommit off, Django never runs the hook that would store the job."""
-    if not connection.settings_dict["AUTOCOMMIT"] and not under_test():
+    """With autocommit off, Django may never run the hook that would store the job."""
+    if not (connection.in_atomic_block and connection.commit_on_exit) and not under_test():
         raise InvalidTaskBackend(
-            f"DATABASES[{connection.alias!r}] has AUTOCOMMIT off, so Django cannot tell Sooner of a"
+            f"database {connection.alias!r} has autocommit off, so Django cannot tell Sooner of a"
             " commit: turn it on, or keep the store in that database, on PostgreSQL"
         )
 

@@ -60,7 +60,9 @@ class Bridge:
             self.app.database if is_within(self.app.database, config.database) else None
         )
         self._defaults = TaskOptions(retries=config.retries, timeout=config.timeout)
-        Rules.of(self._defaults)
+        self.location = self.app.database.location
+        # What a worker applies to every job in the store.
+        self.rules = (Rules.of(self._defaults), self.app.retention, config.max_payload)
         self._sender = sender
         self._alias = alias
         self._links: dict[str, Link] = {}

@@ -35,11 +35,6 @@ class Config(msgspec.Struct, frozen=True, rename="upper", forbid_unknown_fields=
     keep_jobs: int = 1_000_000
     max_payload: int = 1 << 20
 
-    @property
-    def rules(self) -> tuple[object, ...]:
-        """What a worker applies to every job in its store."""
-        return self.retries, self.timeout, self.keep_for, self.keep_jobs, self.max_payload
-
 
 def read_config(options: Mapping[str, Any]) -> Config:
     given = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in options.items()}
