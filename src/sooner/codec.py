@@ -18,7 +18,7 @@ from msgspec import UNSET
 from msgspec.structs import asdict
 
 from sooner.errors import InvalidArguments
-from sooner.values import decoder_for, encode, first_change, holds_nan
+from sooner.values import decoder_for, encode, encode_arguments, first_change, holds_nan
 
 _PLAIN = frozenset({int, float, str, bool, type(None)})
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -47,15 +47,9 @@ class Codec:
         if not self._by_keyword or len(sent) != len(args) + len(kwargs):
             sent = self._bind(args, kwargs)
         try:
-            payload = encode(sent)
+            payload = encode_arguments(sent)
             arrived = self._fields(payload)
-        except (
-            TypeError,
-            ValueError,
-            RecursionError,
-            OverflowError,
-            msgspec.MsgspecError,
-        ) as error:
+        except Exception as error:  # decoding runs the user's code, such as a `__post_init__`
             self._bind(args, kwargs)
             raise self._refusal(self._explain(sent, error)) from None
         if not (_PLAIN.issuperset(map(type, sent.values())) and sent == arrived):
@@ -67,9 +61,20 @@ class Codec:
         return payload
 
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        if self._by_keyword and not self._wrapped:  # a decorator may look at `args[0]`
-            return (), self._fields(payload)
-        return self.whole_call(payload)
+        """Decorators see the usual call: required arguments by position, and no defaults."""
+        fields = self._fields(payload)
+        if self._by_keyword and not self._wrapped:
+            return (), fields
+        parameters = self._parameters.values()
+        variadic = {p.kind: fields.pop(p.name, ()) for p in parameters if p.kind in _VARIADIC}
+        rest = variadic.get(Parameter.VAR_POSITIONAL, ())
+        args = [
+            fields.pop(p.name, p.default)
+            for p in parameters
+            if p.kind in _POSITIONAL
+            and (rest or p.kind is p.POSITIONAL_ONLY or p.default is p.empty)
+        ]
+        return (*args, *rest), fields | dict(variadic.get(Parameter.VAR_KEYWORD, ()))
 
     def whole_call(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Decode with the defaults filled in, and by position wherever that is allowed."""
@@ -89,7 +94,7 @@ class Codec:
         """Decode by the return annotation. A value that belies it is returned as plain JSON."""
         try:
             return self._result_decoder.decode(result)
-        except (msgspec.ValidationError, TypeError, NameError):
+        except (msgspec.ValidationError, TypeError, NameError, AttributeError):
             return msgspec.json.decode(result)
 
     def result_change(self, value: object, result: bytes) -> str | None:
@@ -141,7 +146,7 @@ class Codec:
         holder = SimpleNamespace(__annotations__={"value": annotation})
         try:
             return typing.get_type_hints(holder, scope, include_extras=True)["value"]
-        except NameError as error:
+        except (NameError, AttributeError) as error:
             self._unresolved = f" (and import {error.name} outside of TYPE_CHECKING)"
             return Any
 
@@ -156,12 +161,12 @@ class Codec:
         for name in self._parameters:
             try:
                 decoder = decoder_for(self._type(name))
-            except (TypeError, NameError) as cause:
+            except (TypeError, NameError, AttributeError) as cause:
                 return f"the type of parameter {name!r} cannot be sent: {cause}"
             if name not in sent:
                 continue
             try:
-                decoder.decode(encode(sent[name]))
+                decoder.decode(encode_arguments(sent[name]))
             except msgspec.ValidationError as cause:
                 if found := re.fullmatch(r"Expected `([^`]*)`, got `[^`]*`", str(cause)):
                     wanted = self._type(name)
@@ -170,7 +175,7 @@ class Codec:
                 return f"argument {name!r} does not fit its type: {cause}"
             except RecursionError:
                 return f"argument {name!r} is nested too deeply, or holds itself"
-            except (TypeError, ValueError, OverflowError, msgspec.MsgspecError) as cause:
+            except Exception as cause:
                 return f"argument {name!r} cannot be encoded: {cause}"
         return str(error)
 

@@ -2,10 +2,10 @@
 
 import dataclasses
 import decimal
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from datetime import datetime
 from pathlib import PurePath
-from typing import Any
+from typing import Any, Literal, get_origin
 
 import msgspec
 
@@ -24,6 +24,26 @@ def _to_plain(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} is not a type that Sooner can send")
 
 
+def _to_argument(value: Any) -> Any:
+    """A model's unset fields must arrive unset: code that applies a patch tells them apart."""
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True, round_trip=True, exclude=_unset(value))
+    return _to_plain(value)
+
+
+def _unset(value: Any) -> dict[Any, Any]:
+    """Find, at any depth, the fields that their defaults will restore. A union's tag must stay."""
+    if getattr(value, "__pydantic_root_model__", False):
+        return _unset(value.root)
+    parts = {} if type(value) in _ATOMS else _parts(value) or {}
+    found: dict[Any, Any] = {key: inner for key, part in parts.items() if (inner := _unset(part))}
+    for name, field in getattr(type(value), "model_fields", {}).items():
+        tag = get_origin(field.annotation) is Literal
+        if name not in value.model_fields_set and not tag and parts.get(name) == field.default:
+            found[name] = True
+    return found
+
+
 def _from_plain(type_: Any, value: Any) -> Any:
     if hasattr(type_, "model_validate_json"):
         return type_.model_validate_json(encode(value))
@@ -35,6 +55,7 @@ def _from_plain(type_: Any, value: Any) -> Any:
 
 
 encode = msgspec.json.Encoder(enc_hook=_to_plain).encode
+encode_arguments = msgspec.json.Encoder(enc_hook=_to_argument).encode
 
 
 def decoder_for(type_: Any) -> msgspec.json.Decoder[Any]:
@@ -76,6 +97,9 @@ def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False
         return (
             f" would lose its time zone, {sent.tzinfo}: send it in UTC, and the zone's name apart"
         )
+    for key in sent if isinstance(sent, Mapping | Set) else ():
+        if type(key) not in _ATOMS and (change := first_change(key, key, depth + 1)):
+            return change  # such as a time in a named zone, which equals itself in UTC
     parts = None if kind in _ATOMS else _parts(sent)
     if parts is None:
         return None if sent == arrived else f" would arrive as {arrived!r:.60}, not {sent!r:.60}"

@@ -8,8 +8,8 @@ from collections import Counter
 from datetime import UTC, date, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
-from uuid import UUID
+from typing import Any, Literal
+from uuid import UUID, uuid4
 from zoneinfo import ZoneInfo
 
 import pydantic
@@ -136,6 +136,80 @@ def test_decorated_function_gets_its_arguments_by_position_and_is_awaited(embedd
     job = double.enqueue(-2)
     run_jobs(embedded)
     assert job.result() == 4
+
+
+def test_decorator_can_supply_an_optional_argument(embedded):
+    def in_euros(function):
+        return functools.wraps(function)(lambda *a, **k: function(*a, **{"currency": "EUR"} | k))
+
+    @embedded.task
+    @in_euros
+    def price(amount: int, currency: str = "USD") -> str:
+        return f"{amount} {currency}"
+
+    jobs = [price.enqueue(5), price.enqueue(5, "GBP")]
+    run_jobs(embedded)
+    assert [job.result() for job in jobs] == ["5 EUR", "5 GBP"]
+
+
+def test_stored_keywords_reach_a_parameter_that_was_added_for_them():
+    payload = Codec(lambda to, **options: None, "old").encode(("a",), {"cc": "b"}).decode()
+    assert Codec(lambda to, cc=None, **options: None, "new").decode(payload) == (
+        ("a",),
+        {"cc": "b"},
+    )
+
+
+class Change(pydantic.BaseModel):
+    kind: Literal["change"] = "change"
+    name: str | None = None
+    email: str | None = None
+
+
+class Patch(pydantic.BaseModel):
+    id: UUID = pydantic.Field(default_factory=uuid4)
+    changes: list[Change] = []
+    urgent: bool = False
+
+
+def test_a_models_unset_fields_arrive_unset(embedded):
+    sent, seen = Patch(changes=[Change(name="A"), Change(email=None)]), []
+    echo_task(embedded, Patch, seen).enqueue(sent)
+    run_jobs(embedded)
+    assert seen[0].model_dump(exclude_unset=True) == {
+        "id": sent.id,
+        "changes": [{"kind": "change", "name": "A"}, {"kind": "change", "email": None}],
+    }
+
+
+@pytest.mark.parametrize("type_", [set[datetime], dict[datetime, None]])
+def test_a_named_zone_is_refused_in_a_key_too(embedded, type_):
+    noon = datetime(2026, 3, 1, 12, tzinfo=ZoneInfo("Europe/Paris"))
+    with pytest.raises(sooner.InvalidArguments, match="time zone"):
+        echo_task(embedded, type_, []).enqueue({noon} if type_ == set[datetime] else {noon: None})
+
+
+@dataclasses.dataclass
+class Price:
+    amount: int
+
+    def __post_init__(self):
+        self.amount = {"one": 1}[self.amount]
+
+
+def test_a_value_that_cannot_be_built_again_is_refused_and_repeats_no_work(embedded):
+    with pytest.raises(sooner.InvalidArguments, match="argument 'value'"):
+        echo_task(embedded, Price, []).enqueue(Price("one"))
+
+    @embedded.task
+    def quote() -> Price:
+        return Price("one")
+
+    job = quote.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    assert (job.refresh().state, job.attempts) == ("succeeded", 1)
+    with pytest.raises(sooner.JobError, match="KeyError"):
+        job.result()
 
 
 def test_subclass_that_would_lose_fields_is_refused(embedded):
