@@ -223,6 +223,9 @@ def _same_task(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
 
 
 def _added(hooks: list[Callable[[], object]], hook: Hook) -> Hook:
+    plain = inspect.unwrap(hook)
+    if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
+        raise InvalidInput("a hook cannot yield: split it into on_startup and on_shutdown")
     hooks.append(hook)
     return hook
 

@@ -14,7 +14,7 @@ from sooner.job import Job
 from sooner.scheduling.planner import Room
 from sooner.scheduling.policies import Settings
 from sooner.store.records import Failure, Outcome, WorkerSpec
-from sooner.worker.attempt import Attempt
+from sooner.worker.attempt import Attempt, unstarted
 from sooner.worker.chores import Chores
 from sooner.worker.dispatcher import Dispatcher
 
@@ -42,8 +42,12 @@ def run_jobs(app: App, *, fast_forward: bool = False) -> list[Job[Any]]:
     With `fast_forward`, delays, backoffs and deferrals are skipped. Pauses hold. Timeouts, limits,
     gates, cron and hooks are a worker's business, and do not apply.
     """
-    with closing(_Drain(app, fast_forward)) as drain, closing(asyncio.Runner()) as loop:
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # leaves the thread's own alone
+    with closing(_Drain(app, fast_forward)) as drain, closing(runner) as loop:
         while attempt := drain.next():
+            if attempt.task.is_async and _on_a_loop():
+                drain.settle(unstarted(attempt.claim))
+                raise SoonerError("run_jobs cannot run an async task here: await arun_jobs(app)")
             if attempt.task.is_async:
                 drain.settle(loop.run(attempt.arun(), context=copy_context()))
             else:
@@ -53,11 +57,23 @@ def run_jobs(app: App, *, fast_forward: bool = False) -> list[Job[Any]]:
 
 async def arun_jobs(app: App, *, fast_forward: bool = False) -> list[Job[Any]]:
     """As `run_jobs`, with async tasks on the caller's loop and sync ones on a thread."""
+    loop = asyncio.get_running_loop()
     with closing(_Drain(app, fast_forward)) as drain:
         while attempt := drain.next():
-            run = attempt.arun() if attempt.task.is_async else asyncio.to_thread(attempt.run)
-            drain.settle(await asyncio.create_task(run))
+            run = attempt.arun() if attempt.task.is_async else asyncio.to_thread(attempt.run, loop)
+            # An attempt never raises, so awaiting it directly would swallow our own cancellation.
+            async with asyncio.TaskGroup() as group:
+                outcome = group.create_task(run)
+            drain.settle(outcome.result())
         return drain.jobs()
+
+
+def _on_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
 
 
 class _Drain:

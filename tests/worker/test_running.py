@@ -189,3 +189,47 @@ def test_what_a_task_prints_shows_at_once(local):
     worker = local.worker()
     shop.chat.enqueue()
     wait_for(lambda: "hello" in worker.log)
+
+
+def test_a_decorated_async_task_shares_the_hooks_loop_and_every_shutdown_hook_runs(project):
+    shop = project.tasks("""
+        import functools
+
+        @app.on_startup
+        async def remember():
+            app.loop = asyncio.get_running_loop()
+
+        app.on_shutdown(lambda: note("closed"))
+        app.on_shutdown(lambda: 1 / 0)
+
+        async def same():
+            return asyncio.get_running_loop() is app.loop and sooner.current_job().attempt
+
+        decorated = app.task(functools.wraps(same)(lambda: same()))
+    """)
+    job = shop.decorated.enqueue()
+    assert "ZeroDivisionError" in project.drain()
+    assert (job.result(30), project.notes("closed")) == (1, [""])
+
+
+def test_a_subtask_that_exits_fails_no_other_job(project):
+    shop = project.tasks("""
+        @app.task(retries=0)
+        async def neighbour():
+            note("started")
+            if sooner.current_job().attempt == 1:
+                await auntil("never")
+
+        @app.task(retries=0)
+        async def culprit():
+            async def leave():
+                sys.exit(3)
+
+            if sooner.current_job().attempt == 1:
+                await asyncio.gather(leave())
+    """)
+    job = shop.neighbour.enqueue()
+    project.worker()
+    wait_for(lambda: project.notes("started"))
+    shop.culprit.enqueue()
+    assert job.result(60) is None

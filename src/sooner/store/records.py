@@ -1,5 +1,6 @@
 """What goes into the store and what comes out of it."""
 
+import reprlib
 import traceback
 from typing import Literal, Self, get_args
 
@@ -41,12 +42,16 @@ class Failure(Struct, frozen=True):
 
     @classmethod
     def of(cls, error: BaseException) -> Self:
-        report = traceback.TracebackException.from_exception(error)
+        try:
+            report = traceback.TracebackException.from_exception(error)
+            message, lines = str(report), list(report.format())
+        except Exception:  # formatting runs the user's code, such as a `__getattr__`
+            message, lines = reprlib.repr(error.args), traceback.format_tb(error.__traceback__)
         module, name = type(error).__module__, type(error).__qualname__
         return cls(
             name if module == "builtins" else f"{module}.{name}",
-            _storable(str(report)),
-            _storable("".join(report.format())),
+            _storable(message),
+            _storable("".join(lines)),
         )
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections.abc import Coroutine
 from time import monotonic
 from types import CoroutineType
 from typing import Any, Literal
@@ -44,6 +45,17 @@ def unstarted(claim: Claim) -> Outcome:
     return Outcome(claim.seq, claim.token, "unstarted", retry_in=0.0)
 
 
+def _await(work: Coroutine[Any, Any, object], loop: asyncio.AbstractEventLoop | None) -> object:
+    return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
+
+
+def _steering(error: BaseException) -> BaseException:
+    """A TaskGroup wraps what its tasks raise. Look inside, if all that they did was to steer."""
+    if isinstance(error, BaseExceptionGroup) and error.split((Defer, GiveUp))[1] is None:
+        return _steering((error.subgroup(GiveUp) or error).exceptions[0])
+    return error
+
+
 class _Unusable(GiveUp):
     """Arguments or a result that another attempt would not make any better."""
 
@@ -65,12 +77,13 @@ class Attempt:
         self.stop: StopReason | None = None
         self.start = self.hand_back_at = 0.0
 
-    def run(self) -> Outcome:
+    def run(self, loop: asyncio.AbstractEventLoop | None = None) -> Outcome:
+        """`loop` is the one on which async tasks run, if that is on another thread."""
         try:
             args, kwargs = self._begin()
             value = self.task.function(*args, **kwargs)
             if type(value) is CoroutineType:  # an `async def` behind a sync decorator
-                value = asyncio.run(value)
+                value = _await(value, loop)
             return self._succeeded(value)
         except BaseException as error:
             return self.failed(error)
@@ -89,6 +102,7 @@ class Attempt:
             error.with_traceback(error.__traceback__.tb_next)  # begin at the task's own frame
         if self.stop:
             return stopped(claim, rules, self.stop, *self._times(), Failure.of(error).traceback)
+        error = _steering(error)
         if isinstance(error, Defer):
             return self._outcome("deferred", None, None, error.seconds)
         retry_in = None if isinstance(error, GiveUp) else retry_delay(rules, claim.failures)
@@ -116,7 +130,10 @@ class Attempt:
             cause = f"its result takes {len(result):,} bytes, and the limit is {most:,}"
             raise _Unusable("InvalidResult", cause)
         # The work is done, so the job has succeeded. But nobody may be given a wrong value.
-        change = self.task.codec.result_change(value, result)
+        try:
+            change = self.task.codec.result_change(value, result)
+        except Exception as error:
+            change = f" cannot be decoded again: {Failure.of(error)}"
         note = change and Failure("InvalidResult", f"its result{change}").to_json()
         return self._outcome("succeeded", text, note, None)
 

@@ -4,12 +4,14 @@ import asyncio
 import fcntl
 import inspect
 import io
+import logging
 import os
 import select
 import signal
 import socket
 import sys
 import threading
+from collections.abc import Callable
 from contextvars import copy_context
 
 from sooner.worker import logs
@@ -51,9 +53,20 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     # One loop and one context serve them all. Sync hooks run with the loop stopped, as at import.
     with asyncio.Runner() as runner:
         context = copy_context()
-        for step in (*app.startup_hooks, serve, *reversed(app.shutdown_hooks)):
+
+        def run(step: Callable[[], object]) -> None:
             if inspect.iscoroutine(result := context.run(step)):
                 runner.run(result, context=context)
+
+        for hook in app.startup_hooks:
+            run(hook)
+        with vital():  # if a job's subtask exits the loop, closing it would fail every other job
+            run(serve)
+        for hook in reversed(app.shutdown_hooks):
+            try:
+                run(hook)
+            except Exception:
+                logging.getLogger("sooner").exception("a shutdown hook failed")
 
 
 def _obey(channel: Channel[ToChild], slots: Slots, messages: list[ToChild]) -> None:

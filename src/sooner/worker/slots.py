@@ -31,8 +31,10 @@ def vital() -> Iterator[None]:
     try:
         yield
     except BaseException:
-        logging.getLogger("sooner").exception("a worker process cannot go on")
-        os._exit(1)
+        try:
+            logging.getLogger("sooner").exception("a worker process cannot go on")
+        finally:
+            os._exit(1)
 
 
 class Slots:
@@ -144,7 +146,7 @@ class Slots:
                 attempt = self._advance(on_thread=True)
             self._wake_loop()
             while attempt is not None:
-                outcome = self._context.copy().run(attempt.run)
+                outcome = self._context.copy().run(attempt.run, self._loop)
                 with self._lock:
                     del self._running[attempt]
                     self._done.append(outcome)
