@@ -9,6 +9,7 @@ from sooner.errors import IdConflict, JobNotFound
 from sooner.scheduling.kind import Kind
 from sooner.store import dependencies
 from sooner.store.database import Database, Row, Session
+from sooner.store.folding import IS_TWIN
 from sooner.store.kinds import Kinds
 from sooner.store.records import NewJob, State
 from sooner.store.sql import chunks
@@ -45,11 +46,7 @@ _LOOK_UP = """
 """
 # The pin keeps a parent from being pruned before its child commits, and holds up nothing else.
 _PARENTS = "SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT} {pin}"
-_TWIN_STATES = """
-    SELECT state FROM sooner.job
-    WHERE fold_key {in :keys TEXT} AND fold_key IS NOT NULL
-        AND folded_into IS NULL AND blockers = 0 AND finished_at IS NULL
-"""
+_TWIN_STATES = f"SELECT state FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_TWIN}"
 _LINK = """
     INSERT INTO sooner.dependency (child, position, parent, strict)
     SELECT * FROM {rows child BIGINT, position INTEGER, parent BIGINT, strict BOOLEAN} AS edge

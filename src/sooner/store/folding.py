@@ -19,12 +19,11 @@ _COLUMNS = """
     ready_at, CASE WHEN attempt = 0 THEN expires_at END, failures, fold_key, {now}
 """
 _UNBLOCKED = f"SELECT {_COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
+# The job of a key that runs, and the one that waits. This is the condition of their index.
+IS_TWIN = "fold_key IS NOT NULL AND folded_into IS NULL AND blockers = 0 AND finished_at IS NULL"
 # The row locks keep a worker from claiming a survivor while a newer job is folded into it.
 _TWINS = f"""
-    SELECT {_COLUMNS} FROM sooner.job
-    WHERE fold_key {{in :keys TEXT}} AND fold_key IS NOT NULL
-        AND folded_into IS NULL AND blockers = 0 AND finished_at IS NULL
-    {{for update}}
+    SELECT {_COLUMNS} FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_TWIN} {{for update}}
 """
 _PLACE = """
     UPDATE sooner.job

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from sooner.errors import JobNotFound
 from sooner.store.database import Session
+from sooner.store.folding import IS_TWIN
 from sooner.store.history import TIMING_COLUMNS, Timing
 from sooner.store.records import AttemptRecord, Failure, State
 
@@ -28,10 +29,8 @@ _PARENTS = f"""
     SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
     WHERE child = :seq AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
 """
-_RUNNING_TWIN = """
-    SELECT id, state FROM sooner.job
-    WHERE fold_key = :key AND fold_key IS NOT NULL AND folded_into IS NULL AND blockers = 0
-        AND finished_at IS NULL AND state = 'running'
+_RUNNING_TWIN = f"""
+    SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_TWIN} AND state = 'running'
 """
 _COUNT = """
     {{each kind BIGINT, ready_at FLOAT, seq BIGINT |
