@@ -16,9 +16,9 @@ _BASES = frozenset({int, float, str, list, dict})
 _REMEDY = "annotate it with its exact type, or convert it"
 
 
-def _to_plain(value: Any) -> Any:
+def _to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
     if hasattr(value, "model_dump"):  # pydantic, which need not be installed
-        return value.model_dump(mode="json", by_alias=True, round_trip=True)
+        return value.model_dump(mode="json", by_alias=True, round_trip=True, exclude=exclude)
     if isinstance(value, PurePath):
         return str(value)
     raise TypeError(f"{type(value).__name__} is not a type that Sooner can send")
@@ -26,9 +26,7 @@ def _to_plain(value: Any) -> Any:
 
 def _to_argument(value: Any) -> Any:
     """A model's unset fields must arrive unset: code that applies a patch tells them apart."""
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True, round_trip=True, exclude=_unset(value))
-    return _to_plain(value)
+    return _to_plain(value, _unset(value))
 
 
 def _unset(value: Any) -> dict[Any, Any]:

@@ -109,9 +109,10 @@ class Intake:
 
     def ready_twins(self, jobs: Sequence[NewJob]) -> int:
         """Count the ready jobs that these would fold into."""
-        keys = {_fold_key(job) for job in jobs if job.coalesce is not None}
+        if not (keys := {_fold_key(job) for job in jobs if job.coalesce is not None}):
+            return 0
         with self._db.session() as session:
-            return session.column(_TWIN_STATES, keys=keys).count("ready") if keys else 0
+            return session.column(_TWIN_STATES, keys=keys).count("ready")
 
     def _look_up(
         self, session: Session, repeats: list[NewJob], blocked: list[NewJob], same: SameArguments

@@ -41,9 +41,8 @@ class Poll(Struct, eq=False):
 
 class Pool:
     def __init__(self, app: App, wants: Wants, retention: Retention | None) -> None:
+        spec = WorkerSpec(f"HTTP consumers via {socket.gethostname()}:{os.getpid()}", *wants)
         limits = {name: task.rules.limit for name, task in app.tasks.items() if task.rules.limit}
-        name = f"HTTP consumers via {socket.gethostname()}:{os.getpid()}"
-        spec = WorkerSpec(name, *wants, limited=tuple(sorted(limits)))
         self.dispatcher = Dispatcher(app.store, spec, Settings(), limits=limits)
         self.chores = Chores(self.dispatcher, retention)
         self.polls: deque[Poll] = deque()

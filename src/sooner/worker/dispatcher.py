@@ -10,6 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from msgspec.structs import replace
+
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import TINY, Pick, Planner, Room
@@ -42,9 +44,9 @@ class Dispatcher:
     ) -> None:
         """Jobs of the tasks in `one_by_one`, or under a limit, are claimed only for free slots."""
         self.store = store
-        self.spec = spec
-        self.lease = lease
         self._limits = limits or {}
+        self.spec = replace(spec, limited=tuple(sorted(self._limits)))
+        self.lease = lease
         self._one_by_one = {*one_by_one, *self._limits}
         self._clock = clock
         self.estimator = Estimator()

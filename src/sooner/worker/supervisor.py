@@ -45,7 +45,6 @@ class Supervisor:
         self._config = config
         self._store = app.store
         tasks = app.tasks.values()
-        limits = {task.name: limit for task in tasks if (limit := task.rules.limit)}
         spec = WorkerSpec(
             name=f"{socket.gethostname()}:{os.getpid()}",
             queues=config.queues or None,
@@ -53,13 +52,12 @@ class Supervisor:
             slots=config.all_slots,
             reserve=config.reserve,
             policy=config.settings.policy,
-            limited=tuple(sorted(limits)),
         )
         self._dispatcher = Dispatcher(
             self._store,
             spec,
             config.settings,
-            limits=limits,
+            limits={task.name: limit for task in tasks if (limit := task.rules.limit)},
             one_by_one={task.name for task in tasks if task.rules.timeout},
             lease=config.lease,
         )
