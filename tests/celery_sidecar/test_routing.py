@@ -34,28 +34,31 @@ TASKS = """
     def parent():
         long.delay("child")
 """
+# The short ones go first, and none ends while `hold` runs, so their estimate is the cut's own.
 WARM_UP = """
         from sooner.store import open_store
-        from sooner.store.recorded import Recorded
         store = open_store(os.environ["SOONER_URL"])
 
-        def ran(count):
-            while store.jobs.counts()["succeeded"] < count:
+        def is_favoured(name):
+            probe = "celery:" + short.delay(name).id
+            while not store.jobs.get_many([probe]):
                 time.sleep(0.05)
+            return store.jobs.get(probe).predicted
 
-        for _ in range(3):
-            short.delay("-"), long.delay("-")
-        ran(6)
-        # The producer has heard of the cut once a probe is favoured.
-        for probes in range(1, 1000):
-            probe = short.delay("-")
-            ran(6 + probes)
-            if store.jobs.get(f"celery:{probe.id}").predicted:
-                break
+        for task in [short] * 3 + [long] * 3:
+            task.delay("-")
         hold.delay()
         while not (HERE / "held.notes").exists():
             time.sleep(0.01)
+        while not is_favoured("-"):
+            pass
 """
+IN_ORDER = {
+    "worker_prefetch_multiplier": 1,
+    "task_acks_late": True,
+    # Or a publish returns before RabbitMQ has queued the message.
+    "broker_transport_options": {"confirm_publish": True},
+}
 
 
 @pytest.mark.parametrize(
@@ -64,14 +67,8 @@ WARM_UP = """
     indirect=["shop"],
 )
 def test_a_short_task_overtakes_and_a_users_priority_is_left_alone(shop, favoured, ordinary):
-    shop.tasks(
-        TASKS,
-        "mode='routing'",
-        task_queue_max_priority=9,
-        worker_prefetch_multiplier=1,
-        task_acks_late=True,
-        task_inherit_parent_priority=True,
-    )
+    conf = {"task_queue_max_priority": 9, "task_inherit_parent_priority": True}
+    shop.tasks(TASKS, "mode='routing'", **conf, **IN_ORDER)
     worker = shop.worker("--concurrency", 1)
     shop.run(f"""{WARM_UP}
         long.delay("first"), long.delay("second"), short.delay("third")
@@ -108,8 +105,7 @@ def test_a_short_task_overtakes_and_a_users_priority_is_left_alone(shop, favoure
 def test_favouring_stops_while_an_overtaker_has_used_up_a_waiting_tasks_allowance(
     shop, favoured, ordinary
 ):
-    conf = {"task_queue_max_priority": 1, "worker_prefetch_multiplier": 1, "task_acks_late": True}
-    shop.tasks(TASKS, "mode='routing'", **conf)
+    shop.tasks(TASKS, "mode='routing'", task_queue_max_priority=1, **IN_ORDER)
     shop.worker("--concurrency", 1)
     # The overtaker never ends, so its estimate stays short, and only the backstop can react.
     shop.run(f"""{WARM_UP}
@@ -118,10 +114,7 @@ def test_favouring_stops_while_an_overtaker_has_used_up_a_waiting_tasks_allowanc
         while not (HERE / "stuck.notes").exists():
             time.sleep(0.01)
         for number in range(60):
-            probe = "celery:" + short.delay(f"probe{{number}}").id
-            while not store.jobs.get_many([probe]):
-                time.sleep(0.05)
-            if not store.jobs.get(probe).predicted:
+            if not is_favoured(f"probe{{number}}"):
                 break
         note("last", f"probe{{number}} {ordinary}")
     """)

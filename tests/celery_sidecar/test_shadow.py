@@ -81,7 +81,7 @@ def test_every_way_that_a_task_ends_is_recorded(shop, pool, slots):
         time.tzset()
         now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
         nap.apply_async(task_id="tomorrow", eta=now + datetime.timedelta(days=1))
-        nap.apply_async(task_id="soon", countdown=0.3)
+        nap.apply_async(task_id="soon", countdown=2)
         nap.apply(task_id="eager")
     """)
     assert shop.store.jobs.get("celery:nap").state == "ready"  # written as the producer left
@@ -91,10 +91,11 @@ def test_every_way_that_a_task_ends_is_recorded(shop, pool, slots):
     assert (nap.task, nap.queue, nap.priority) == ("celery:shop.nap", shop.queue, 0)
     assert nap.enqueued_at < nap.started_at <= nap.finished_at - 0.05
     assert str(shop.job("fail", "failed").error) == "ValueError"
-    assert shop.job("flaky", "succeeded").attempt == 3
+    # One child can tell of the last attempt before another has told of those before it.
     wait_for(lambda: shop.endings("flaky") == ["failed", "deferred"])
-    assert shop.job("back", "succeeded").attempt == 2
+    assert shop.job("flaky", "succeeded").attempt == 3
     wait_for(lambda: shop.endings("back") == ["interrupted"])
+    assert shop.job("back", "succeeded").attempt == 2
     assert shop.job("delegate", "succeeded").task == "celery:shop.delegate"
     assert shop.job("delegate/1", "succeeded").task == "celery:shop.nap"
     soon = shop.job("soon", "succeeded")
