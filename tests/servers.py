@@ -26,9 +26,12 @@ def program(name):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Leave the port in TIME_WAIT, so that no other test is given it while a server starts."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        address = server.getsockname()
+        with socket.create_connection(address):
+            server.accept()[0].close()
+    return address[1]
 
 
 def wait_for(condition, seconds=30, every=0.01):
