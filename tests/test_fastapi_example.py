@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from tests.project import Worker
-from tests.servers import free_port, listening, wait_for
+from tests.servers import wait_for
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = ROOT / "examples" / "fastapi"
@@ -33,9 +33,9 @@ def start(project, module, *arguments):
 
 
 def test_request_starts_a_job_and_another_waits_for_it(example):
-    server = start(example, "uvicorn", "main:api", "--port", port := free_port())
-    wait_for(lambda: listening(port) or server.poll() is not None)
-    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as client:
+    server = start(example, "uvicorn", "main:api", "--port", 0, "--timeout-keep-alive", 600)
+    address = wait_for(lambda: re.search(r"running on (\S+) ", server.log))[1]
+    with httpx.Client(base_url=address, timeout=60, trust_env=False) as client:
         good, empty = (
             client.post("/counts", json={"text": text}).json()["id"] for text in ("a b A", " ")
         )

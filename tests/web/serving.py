@@ -15,6 +15,8 @@ TOKEN = "a-token-for-tests"
 
 
 class Client(httpx.Client):
+    """Two threads must not start requests on one at once: each may close the other's socket."""
+
     def __init__(self, base_url, token=TOKEN):
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         super().__init__(
@@ -43,7 +45,10 @@ class Client(httpx.Client):
 @contextmanager
 def in_thread(asgi):
     """Serve an ASGI app, and yield its address."""
-    config = uvicorn.Config(asgi, port=0, log_config=None, lifespan="off", ws="none")
+    # By default, it may close an idle connection just as a client reuses it.
+    config = uvicorn.Config(
+        asgi, port=0, log_config=None, lifespan="off", ws="none", timeout_keep_alive=600
+    )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run)
     thread.start()

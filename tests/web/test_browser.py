@@ -81,6 +81,7 @@ def test_on_a_phone_someone_pauses_searches_far_back_and_cancels(app, api, page,
     page.set_viewport_size({"width": 360, "height": 740})
     page.goto(f"{api.base_url}/?token={TOKEN}")
     assert TOKEN not in page.url
+    page.get_by_role("button", name="Live").click()  # or an update may move Pause in mid-click
     page.get_by_role("button", name="Pause").click()
     expect(page.get_by_role("button", name="Resume")).to_be_visible()
     assert app.store.control.paused() == {("queue", "default")}

@@ -11,7 +11,7 @@ import sooner
 from sooner.store.records import Selection
 from sooner.web import broker, pool
 from tests.servers import Postgres, wait_for
-from tests.web.serving import TOKEN
+from tests.web.serving import TOKEN, Client
 
 sqlite_only = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 
@@ -44,7 +44,7 @@ def test_a_repeated_ack_changes_and_teaches_nothing(app, api):
 
 def test_a_token_whose_lease_ran_out_is_stale(app, api):
     id_, kept = api.submit(), api.submit()
-    first, second = api.pull(max=2, lease=0.1)
+    first, second = api.pull(max=2, lease=50)
     assert api.call("renew", token=second["token"], lease=600) == {"status": "accepted"}
     with app.store.db.session() as session:
         now = session.now()
@@ -111,13 +111,14 @@ def test_a_pull_weighs_a_job_submitted_before_it_though_the_news_is_late(api):
 
 
 @sqlite_only
-def test_the_oldest_job_gets_its_share_among_endless_short_ones(api):
+def test_the_oldest_job_gets_its_share_among_endless_short_ones(app, api, serve):
     for task, seconds in ("slow", 60), ("quick", 0.01):
         api.submit(task)
         api.call("ack", token=api.take()["token"], seconds=seconds)
     api.call("jobs/batch", [{"task": "slow"}] * 10)
     api.call("jobs/batch", [{"task": "quick"}] * 100)
-    tasks = [job["task"] for job in api.pull(max=8)]
+    api.site.close()  # a new server sees both lines whole, and so plans all eight at one instant
+    tasks = [job["task"] for job in serve(app).pull(max=8)]
     assert tasks[0] == "quick" and len(tasks) == 8 and tasks.count("slow") in (3, 4)
 
 
@@ -138,8 +139,13 @@ def test_a_pull_takes_only_what_it_names_and_what_is_not_held(app, api):
 def test_a_rate_limit_spaces_what_is_pulled(app, api):
     app.task(name="remote", rate=10)(lambda: None)
     api.call("jobs/batch", [{"task": "remote"}] * 3)
-    starts = [api.job(api.take(max=3)["id"])["started_at"] for _ in range(3)]
-    assert starts == sorted(set(starts))  # and each pull got only one
+    pulled = []
+    while len(pulled) < 3:  # a slow pull may outlast a gap, and get two
+        pulled += api.pull(max=3, wait=60)
+    first, second, third = (api.job(job["id"]) for job in pulled)
+    assert first["started_at"] < second["started_at"] < third["started_at"]
+    assert second["started_at"] >= first["enqueued_at"] + 0.1
+    assert third["started_at"] >= first["enqueued_at"] + 0.2
 
 
 def test_a_nack_spends_a_retry_only_for_a_failure(app, api):
@@ -173,11 +179,11 @@ def test_a_renewal_tells_of_a_cancel(api):
 
 
 def test_long_polls_wake_for_a_job_that_falls_due_and_for_its_end(app, api):
-    with ThreadPoolExecutor() as threads:
+    with Client(api.base_url) as producer, ThreadPoolExecutor() as threads:
         pulled = threads.submit(api.take)
         wait_for(lambda: waiting_polls(api))
         job = app.task(name="remote")(lambda: None).using(delay=0.05).enqueue()
-        ended = threads.submit(api.job, job.id, wait=60)
+        ended = threads.submit(producer.job, job.id, wait=60)
         api.call("ack", token=pulled.result()["token"], result=[1])
         assert ended.result()["result"] == job.result() == [1]
 
@@ -198,9 +204,10 @@ def test_consumers_at_once_get_each_job_once(app, api):
 
     def consume(most):
         seen = []
-        while jobs := api.pull(max=most):
-            api.call("ack/batch", [{"token": job["token"]} for job in jobs])
-            seen += [job["id"] for job in jobs]
+        with Client(api.base_url) as own:
+            while jobs := own.pull(max=most):
+                own.call("ack/batch", [{"token": job["token"]} for job in jobs])
+                seen += [job["id"] for job in jobs]
         return seen
 
     with ThreadPoolExecutor(4) as threads:

@@ -26,6 +26,8 @@ def test_generated_requests_get_the_documented_answers(app, api, tmp_path, monke
         def answers(case):
             if case.path == "/v1/pull":
                 case.body = {**case.body, "wait": 0}
+            if "wait" in case.query:  # its id may be that of a job that will never end
+                case.query["wait"] = min(case.query["wait"], 0.01)
             response = case.call(base_url=str(api.base_url), headers=dict(api.headers))
             case.validate_response(response, checks=CHECKS)
             codes.add(response.status_code)
