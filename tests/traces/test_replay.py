@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import suppress
 
 import numpy as np
@@ -65,14 +66,16 @@ def schemas(postgres):
 
 
 def test_learned_lets_short_jobs_pass_where_fifo_keeps_their_order(tmp_path):
-    rows = "0,slow,80\n0,quick,1\n" + "50,slow,80\n" * 10 + "100,quick,1\n" * 12
+    # A higher lane teaches both run times first, from so many quick runs that one stall cannot
+    # swap them. No job is tiny, as one that is held and handed back can lose its turn.
+    rows = "0,slow,200,,9\n" + "0,quick,5,,9\n" * 20 + "50,slow,200\n" * 3 + "50,quick,5\n" * 3
     order = {}
     for policy in "fifo", "learned":
-        replay(rows, f"--slots 1 --policy {policy} --schedule starts.csv")
+        replay(rows, f"--slots 1 --policy {policy} --lane-share 0 --schedule starts.csv")
         order[policy] = start_order(tmp_path / "starts.csv")
-    assert order["fifo"][2:] == list(range(2, 24))
-    assert sorted(order["learned"]) == list(range(24))
-    assert order["learned"].index(12) < order["learned"].index(11)
+    assert order["fifo"][21:] == list(range(21, 27))
+    assert sorted(order["learned"]) == list(range(27))
+    assert order["learned"].index(24) < order["learned"].index(23)
 
 
 def test_the_schedule_is_on_the_traces_clock_at_any_speed_and_follows_priorities(tmp_path):
@@ -94,9 +97,9 @@ def test_a_table_and_a_page_set_the_real_queue_beside_the_simulator(tmp_path):
 
 def test_cpu_burns_the_run_time_that_is_otherwise_slept():
     def cpu_seconds(cpu):
-        before = sum(os.times()[:2])
+        before = time.thread_time()
         stand_ins.stand_in(0.2, None, cpu)
-        return sum(os.times()[:2]) - before
+        return time.thread_time() - before
 
     assert cpu_seconds(False) < 0.15 < cpu_seconds(True)
     result = json.loads(replay("0,a,50\n" * 3, "--slots 2 --cpu --policy fair --json").stdout)
@@ -212,6 +215,7 @@ def test_a_replay_that_strayed_from_its_trace_says_so(tmp_path, pick_up, warned)
 
 def test_the_demo_shows_each_task_under_both_policies_in_80_columns(monkeypatch, tmp_path):
     monkeypatch.setattr(demo, "_SECONDS", 1)
+    monkeypatch.setenv("COLUMNS", "80")
     result = CliRunner().invoke(main, ["demo", "--html", "demo.html"])
     assert result.exit_code == 0, result.output
     lines = result.stdout.splitlines()

@@ -64,7 +64,8 @@ def test_the_schedule_numbers_the_files_rows_on_the_files_clock(tmp_path):
     assert starts == ["row,start_ms", "0,107000.000", "1,100000.000", "2,104000.000"]
 
 
-def test_every_policy_is_compared_within_80_columns_and_learned_is_advised(sale):
+def test_every_policy_is_compared_within_80_columns_and_learned_is_advised(sale, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
     output = run(sale, "--slots", 4)
     assert all(f" {policy} " in output for policy in POLICIES)
     assert max(map(len, output.splitlines())) <= 80

@@ -8,6 +8,7 @@ import pytest
 
 from sooner import waits
 from tests.servers import wait_for
+from tests.waits.captures import write
 
 TASKS = """
 @app.task
@@ -32,7 +33,7 @@ def stumble(name: str):
     tries = len(list(HERE.glob(f"{name}.*.try")))
     (HERE / f"{name}.{tries}.try").touch()
     if tries < 2:
-        raise [OSError("no disk"), sooner.Defer(0.8)][tries]
+        raise [OSError("no disk"), sooner.Defer(3600)][tries]
 
 @app.task(concurrency=1)
 def solo():
@@ -47,24 +48,59 @@ def is_open():
     return (HERE / "gate.allowed").exists()
 """
 JOBS = 24  # enough for a verdict
-A_WHILE = 0.8  # a slower machine only makes the waits longer
+A_WHILE = 0.8  # more than a worker's clock lags the store's
+HOUR = 3600.0
+TIMES = {
+    "job": "enqueued_at due_at ready_at started_at finished_at",
+    "attempt": "ready_at started_at finished_at",
+    "worker": "started_at",
+    "hold": "since until",
+}
+
+
+def now(shop):
+    with shop.app.store.db.session() as session:
+        return session.now()
+
+
+def insert_an_hour(store, log, at):
+    """Move all that came before `at` into the past, so that a stall is nothing beside the wait."""
+    with store.db.session() as session:
+        for table, columns in TIMES.items():
+            for name in columns.split():
+                sql = f"UPDATE sooner.{table} SET {name} = {name} - :hour WHERE {name} < :at"
+                session.query(sql, hour=HOUR, at=at)
+    events = [json.loads(line) for line in log.read_text().splitlines() if '"run_seconds"' in line]
+    for event in events:
+        if event["started_at"] < at <= event["started_at"] + event["run_seconds"]:
+            event["run_seconds"] += HOUR
+        for name in ("enqueued_at", "ready_at", "started_at"):
+            event[name] -= HOUR * (event[name] < at)
+    write(log, events)
 
 
 def quiet(project, shop):
-    return [shop.nap.enqueue(0) for _ in range(JOBS)]
+    """Each situation returns its jobs, and a moment at which it held them all up."""
+    return [shop.nap.enqueue(0) for _ in range(JOBS)], None
 
 
 def put_off(project, shop):
-    return [shop.stumble.enqueue(name) for name in "abc"]  # too few to queue for long
+    jobs = [shop.stumble.enqueue(name) for name in "abc"]
+    wait_for(lambda: all((job.refresh().attempts, job.state) == (2, "scheduled") for job in jobs))
+    moment = now(shop)
+    while shop.app.store.upkeep.fast_forward():
+        shop.app.store.upkeep.promote()
+    return jobs, moment
 
 
 def backlog(project, shop, priority=0):
     jobs = [shop.block.using(priority=priority).enqueue("slot")]
     wait_for(lambda: project.notes("slot"))
     jobs += shop.nap.enqueue_many([(0.005,)] * JOBS)
+    moment = now(shop)
     time.sleep(A_WHILE)
     project.allow("slot")
-    return jobs
+    return jobs, moment
 
 
 def overtaken(project, shop):
@@ -73,16 +109,17 @@ def overtaken(project, shop):
 
 def gated(project, shop):
     jobs = shop.nap.using(queue="gated").enqueue_many([(0,)] * JOBS)
+    moment = now(shop)
     time.sleep(A_WHILE)
     project.allow("gate")
-    return jobs
+    return jobs, moment
 
 
 @pytest.mark.parametrize(
     ("verdict", "situation", "floor", "words"),
     [
         ("none", quiet, 10, "within the pick-up floor"),  # for a busy test machine
-        ("deferred", put_off, 0.5, "3 of 3 jobs were put off"),
+        ("deferred", put_off, None, "3 of 3 jobs were put off"),
         ("saturated", backlog, None, "this lane's own work"),
         ("starved", overtaken, None, "shop.block in lane 10"),
         ("held", gated, None, "gate closed"),
@@ -95,13 +132,17 @@ def test_the_store_and_the_log_give_a_situation_its_verdict(
     shop = project.tasks(TASKS)
     worker = project.worker("--slots", 1, "--log-format", "json")
     shop.nap.using(priority=20).enqueue(0.005).result(60)
-    for job in situation(project, shop):
+    jobs, moment = situation(project, shop)
+    for job in jobs:
         job.result(60)
     worker.terminate()
     assert worker.wait(60) == 0
+    log = project.folder / "worker-0.log"
+    if moment:
+        insert_an_hour(shop.app.store, log, moment)
 
     stored = waits.report(shop.app.store, floor=floor)
-    logged = waits.report_logs([project.folder / "worker-0.log"], floor=floor)
+    logged = waits.report_logs([log], floor=floor)
     lane = stored.by_lane[-1]
     assert (lane.lane, lane.verdict, logged.by_lane[-1].verdict) == ("0", verdict, verdict)
     assert words in lane.evidence
