@@ -1,6 +1,7 @@
 """What a type checker makes of a user's program."""
 
-from mypy import api
+import subprocess
+import sys
 
 PROGRAM = """\
 from typing import assert_type
@@ -31,7 +32,9 @@ async def main() -> None:
 def test_wrong_calls_fail_mypy_and_right_ones_keep_their_types(tmp_path):
     (path := tmp_path / "shop.py").write_text(PROGRAM)
     options = ["--strict", "--config-file=", "--follow-imports=silent", "--cache-dir=/dev/null"]
-    report, _, _ = api.run([*options, str(path)])
+    # In this process, mypy would change the recursion limit and the collector for later tests.
+    command = [sys.executable, "-m", "mypy", *options, path]
+    report = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
     flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
     wrong = {at for at, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}
     assert flagged == wrong, report

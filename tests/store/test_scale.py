@@ -6,9 +6,12 @@ SOONER_GRAPH=10000 runs these at the size that is promised.
 import os
 from contextlib import contextmanager
 
+import psycopg
 import pytest
 
 from sooner.store.records import Selection
+from tests.conftest import or_skip
+from tests.servers import Postgres
 from tests.store.driver import HOUR, job
 
 SIZE = int(os.environ.get("SOONER_GRAPH", 120))
@@ -17,6 +20,16 @@ _ROWS_READ = """
     SELECT sum(pg_stat_get_tuples_returned(oid)) FROM pg_class
     WHERE relnamespace = CAST(CAST(:schema AS TEXT) AS regnamespace)
 """
+
+
+@pytest.fixture(scope="module")
+def postgres():
+    """A server with nothing else on it: any other snapshot keeps dead rows in the count."""
+    with or_skip(), Postgres() as server:
+        with psycopg.connect(server.url, autocommit=True) as connection:
+            connection.execute("ALTER SYSTEM SET autovacuum = off")
+            connection.execute("SELECT pg_reload_conf()")
+        yield server
 
 
 @contextmanager
