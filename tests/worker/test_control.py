@@ -1,7 +1,6 @@
 """Pauses, gates, limits, coalescing, dependencies and cron, on real workers."""
 
 import time
-from itertools import pairwise
 
 import pytest
 
@@ -83,14 +82,12 @@ def test_concurrency_holds_across_workers_and_takes_no_slot(project):
 
 
 def test_rate_holds_across_workers(project):
-    shop = project.tasks(PING + "\n    @app.task(rate='50/s')\n    def call(): ...")
+    shop = project.tasks(PING + "\n    @app.task(rate='50/s')\n    def call(): return time.time()")
     for _ in range(2):
         project.worker()
     jobs = shop.call.enqueue_many([()] * 40)
-    for job in jobs:
-        job.result(30)
-    records = shop.app.store.jobs.get_many([job.id for job in jobs])
-    starts = sorted(record.started_at - record.enqueued_at for record in records)
+    enqueued_at = shop.app.store.jobs.get(jobs[0].id).enqueued_at
+    starts = sorted(job.result(30) - enqueued_at for job in jobs)
     assert all(start > n / 50 - 2 * RATE_SLACK for n, start in enumerate(starts))
 
 
@@ -243,9 +240,10 @@ def test_cron_gives_one_job_a_tick_across_workers(project):
     shop = project.tasks("@app.cron('* * * * * *')\ndef tick(): note('ticks')")
     for _ in range(3):
         project.worker()
-    wait_for(lambda: len(project.notes("ticks")) >= 3)
-    records = shop.app.store.jobs.find(sooner.store.records.Selection(), limit=100)
-    seconds = sorted(record.enqueued_at for record in records)
-    # A late job may share a second with the next tick's, but three workers' jobs never do.
-    assert len(seconds) <= int(seconds[-1]) - int(seconds[0]) + 2
-    assert any(later - earlier > 0.5 for earlier, later in pairwise(seconds))
+    wait_for(lambda: project.notes("ticks"))
+    store, everything = shop.app.store, sooner.store.records.Selection()
+    # Late jobs can bunch, so count from the last tick that was served, not from its job's time.
+    [last_tick] = store.upkeep.marks().values()
+    before = store.jobs.count(everything)
+    wait_for(lambda: len(project.notes("ticks")) >= before + 2)
+    assert store.jobs.count(everything) - before <= time.time() - last_tick

@@ -94,13 +94,13 @@ def test_open_transaction_holds_up_no_worker_and_its_job_runs_after_commit(
 def test_contention_on_sqlite_raises_nothing_and_expires_no_lease(local):
     shop = local.tasks(TASKS)
     job = shop.work.enqueue()
-    workers = [local.worker("--lease", 1) for _ in range(2)]
+    workers = [local.worker("--lease", 5) for _ in range(2)]
     wait_for(lambda: local.notes("started"))
     flood = "import shop\nfor n in range(300): shop.echo.enqueue(str(n))"
     producers = [subprocess.Popen([sys.executable, "-Bc", flood], cwd=local.folder) for _ in "abc"]
     wait_for(lambda: local.notes("echoes"))
     with shop.app.store.db.transaction():
-        time.sleep(2)  # two leases, in which nobody can write
+        time.sleep(5.2)  # longer than the lease, and nobody can write
     assert [producer.wait(60) for producer in producers] == [0, 0, 0]
     wait_for(lambda: shop.app.store.jobs.counts()["succeeded"] == 900)
     local.allow("go")

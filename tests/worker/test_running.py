@@ -56,14 +56,15 @@ def test_result_is_woken_and_does_not_poll(project, monkeypatch):
 
 def test_worker_is_woken_by_enqueues_and_due_times_and_does_not_poll(project):
     shop = project.tasks("""
-        if "worker" in sys.argv:
+        if "shop:app" in sys.argv:
             from sooner.worker.chores import Chores
-            Chores.look = lambda self: None
+            Chores.look = lambda self: note("listening")
 
         @app.task
         def ping(): return "pong"
     """)
     project.worker()
+    wait_for(lambda: project.notes("listening"))  # it says that it is ready before it subscribes
     first = shop.ping.enqueue()
     assert first.result(30) == "pong"
     assert shop.ping.using(delay=0.05).enqueue().result(30) == "pong"
@@ -131,8 +132,8 @@ def test_only_successes_teach_and_a_timeout_is_a_lower_bound(project):
         @app.task(retries=0, timeout=0.2)
         async def slow(): await asyncio.sleep(60)
     """)
-    shop.flaky.enqueue_many([()] * 5)
-    shop.slow.enqueue()
+    # A bound counts only above the estimate, which a new task borrows from any that has succeeded.
+    shop.flaky.using(after=[shop.slow.enqueue()], even_if_failed=True).enqueue_many([()] * 5)
     project.drain()
     histories = {record.kind.task: record.history for record in shop.app.store.kinds.read()}
     assert (histories["shop.flaky"].runs, histories["shop.flaky"].bounds) == (5, 0)

@@ -29,6 +29,16 @@ STUCK = """
             {block}
 """
 
+# A timeout can run out before a job's first line. This holds it back until the job calls `begun`.
+ONCE_BEGUN = """
+        begun = (HERE / "stop.allowed").touch
+
+        if "shop:app" in sys.argv:
+            from sooner.worker import crew
+            crew.Crew.stop = lambda *order, stop=crew.Crew.stop: until("stop") or stop(*order)
+            crew.STOP_SECONDS = 0.2
+"""
+
 
 @pytest.mark.parametrize(
     ("url", "define", "block"),
@@ -59,12 +69,13 @@ def test_timed_out_job_has_stopped_before_its_retry_and_neighbours_run_on(projec
 
 
 def test_timeout_ends_what_the_job_started(local):
-    shop = local.tasks("""
-        @app.task(timeout=1, retries=0)
+    shop = local.tasks(f"""{ONCE_BEGUN}
+        @app.task(timeout=0.2, retries=0)
         def convert():
             import subprocess
             child = subprocess.Popen(["sleep", "600"])
             note("pids", child.pid)
+            begun()
             child.wait()
     """)
     job = shop.convert.enqueue()
@@ -75,15 +86,13 @@ def test_timeout_ends_what_the_job_started(local):
 
 
 def test_async_job_that_swallows_its_cancellation_loses_its_process(local):
-    shop = local.tasks("""
-        import sooner.worker.crew
-        sooner.worker.crew.STOP_SECONDS = 0.2
-
+    shop = local.tasks(f"""{ONCE_BEGUN}
         @app.task(timeout=0.2, retries=0)
         async def stubborn():
             note("pids", os.getpid())
             while True:
                 try:
+                    begun()
                     await asyncio.sleep(600)
                 except asyncio.CancelledError:
                     pass
@@ -106,8 +115,8 @@ def test_cancel_reaches_each_sort_of_running_job(project):
     shop = project.tasks("""
         @app.task
         async def awaiting():
-            note("started")
             try:
+                note("started")
                 await asyncio.sleep(600)
             finally:
                 note("cleaned")

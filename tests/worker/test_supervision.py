@@ -116,13 +116,24 @@ def test_killed_supervisor_leaves_nothing_behind_even_with_the_gil_held(local):
 
 
 def test_term_drains_then_hands_back_without_spending_a_retry(project):
-    shop = project.tasks(TASKS)
+    shop = project.tasks(
+        TASKS
+        + """
+    if "shop:app" in sys.argv:  # the supervisor's clock jumps an hour when the test says so
+        from types import SimpleNamespace
+        from sooner.worker import supervisor
+        late = (HERE / "hour.allowed").exists
+        supervisor.time = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * late())
+    """
+    )
     quick, slow, waiting = shop.work.enqueue_many([("quick",), ("slow",), ("slow",)])
-    worker = project.worker("--slots", 2, "--grace", 2)
+    worker = project.worker("--slots", 2, "--grace", 3600)
     wait_for(lambda: len(project.notes("runs")) == 2)
     worker.terminate()
     wait_for(lambda: "stopping" in worker.log)
     project.allow("quick")
+    quick.result(30)
+    project.allow("hour")
     assert worker.wait(30) == 0
     assert [(job.refresh().state, job.attempts) for job in (quick, slow, waiting)] == [
         ("succeeded", 1),
@@ -131,6 +142,7 @@ def test_term_drains_then_hands_back_without_spending_a_retry(project):
     ]
     assert all(map(gone, project.notes("runs")))
     project.allow("slow")
+    (project.folder / "hour.allowed").unlink()
     project.drain()
     assert slow.result(0) == 2
 
@@ -162,7 +174,7 @@ def test_term_to_every_process_of_a_unit_still_drains(local):
 def test_child_is_recycled_by_job_count(local):
     shop = local.tasks(TASKS)
     jobs = shop.pid.enqueue_many([()] * 30)
-    local.drain("--max-jobs", 10)
+    local.drain("--max-jobs", 10, "--slots", 10)  # a job handed back for want of a slot counts too
     pids = [job.result() for job in jobs]
     assert max(map(pids.count, pids)) == 10
     assert {job.attempts for job in jobs} == {1}
