@@ -18,8 +18,9 @@ from tests.servers import wait_for
 PRELUDE = """\
 import os, pathlib, signal, sys, time
 from celery import Celery
-from sooner.integrations.celery import install
+from sooner.integrations.celery import install, sidecar
 
+sidecar.EXIT_PATIENCE = {exit_patience}
 app = Celery("shop", broker={broker!r})
 HERE = pathlib.Path(__file__).parent
 install(app, {options})
@@ -46,10 +47,12 @@ class CeleryProject(Project):
         self.env["C_FORCE_ROOT"] = "1"
         self.store = open_store(url)
 
-    def tasks(self, source, options="", **conf):
+    def tasks(self, source, options="", exit_patience=60, **conf):
         # Workers of other tests share the broker.
         conf["control_exchange"] = self.queue
-        prelude = PRELUDE.format(broker=self.broker, queue=self.queue, options=options, conf=conf)
+        prelude = PRELUDE.format(
+            **vars(self), options=options, exit_patience=exit_patience, conf=conf
+        )
         (self.folder / "shop.py").write_text(prelude + textwrap.dedent(source))
 
     def worker(self, *options, app="shop"):

@@ -36,7 +36,7 @@ def frozen(server):
 
 
 def test_tasks_run_while_the_store_is_locked_and_are_recorded_afterwards(shop):
-    shop.tasks(TASKS, "mode='routing'")
+    shop.tasks(TASKS, "mode='routing'", exit_patience=0.1)
     shop.worker("--concurrency", 1)
     with shop.store.db.transaction():
         log = shop.run("""
@@ -70,11 +70,7 @@ def test_tasks_run_while_postgresql_is_frozen_or_down(shop):
 
 
 def test_a_child_forked_in_an_outage_does_not_hold_up_its_replacement(shop):
-    endless = """
-    from sooner.integrations.celery import sidecar
-    sidecar.EXIT_PATIENCE = 3600
-    """
-    shop.tasks(TASKS + endless)
+    shop.tasks(TASKS, exit_patience=3600)
     with shop.store.db.transaction():
         log = shop.run("""
             import logging, multiprocessing
@@ -98,7 +94,6 @@ def test_a_full_store_holds_a_bounded_backlog_and_says_what_was_dropped(shop):
     shop.store.close()
     log = shop.run("""
         import logging, resource
-        from sooner.integrations.celery import sidecar
 
         sidecar.MAX_WAITING, sidecar.BATCH, sidecar.QUIET_SECONDS = 20, 20, 0
         said = []

@@ -240,8 +240,8 @@ def test_other_apps_are_left_alone_and_odd_messages_are_recorded(shop):
 def test_the_example_goes_from_shadow_to_reports_to_sooners_own_worker(shop):
     shutil.copytree(ROOT / "examples/celery", shop.folder, dirs_exist_ok=True)
     shop.env["BROKER_URL"] = shop.broker.removesuffix("0") + "1"
+    shop.python("send.py", "shadow", "20")  # first, so that the last of them must queue
     shop.worker("--concurrency", 2, app="shadow")
-    shop.python("send.py", "shadow", "20")
     wait_for(lambda: shop.count("succeeded") == 20, 60)
 
     report = shop.sooner("report", "--json").stdout
