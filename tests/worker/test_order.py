@@ -63,14 +63,7 @@ def test_urgent_job_behind_ten_thousand_starts_next(project):
 
 
 def test_jobs_of_one_kind_start_in_the_order_they_became_ready(project):
-    shop = project.tasks(
-        TASKS
-        + """
-    @app.on_startup
-    def hand_nothing_back():  # jobs that a stall sends back are passed by those claimed meanwhile
-        sooner.worker.slots.HAND_BACK = 3600
-    """
-    )
+    shop = project.tasks(TASKS)
     names = [str(n) for n in range(2000)]
     shop.step.enqueue_many([(name,) for name in names[:1000]])
     worker = project.worker("--slots", 1)
@@ -100,6 +93,29 @@ def test_job_that_is_not_due_holds_up_nothing(project):
     shop.step.enqueue("now")
     project.drain("--slots", 1)
     assert (project.notes("order"), later.refresh().state) == (["now"], "scheduled")
+
+
+def test_jobs_that_are_handed_back_are_not_passed_by_those_claimed_meanwhile(local):
+    shop = local.tasks("""
+        if "shop:app" in sys.argv:
+            from sooner.worker.crew import Crew
+
+            def assign_late(crew, *plan, assign=Crew.assign):
+                # A claim for a busy child is slow, as behind another writer.
+                time.sleep(0.05 * any(child.jobs for child in crew.children))
+                return assign(crew, *plan)
+
+            Crew.assign = assign_late
+
+        @app.task
+        def step(n: int):
+            note("order", n)
+            # The first pause has the worker claim more, and the second has the child hand back.
+            time.sleep({140: 0.003, 141: 0.03}.get(n % 150, 0))
+    """)
+    shop.step.enqueue_many([(n,) for n in range(900)])
+    local.drain("--slots", 1)
+    assert local.notes("order") == [str(n) for n in range(900)]
 
 
 def test_short_jobs_go_first_by_what_an_earlier_worker_learned(project):

@@ -33,6 +33,7 @@ class Work(_Message):
     slots: int
     offset: float
     jobs: list[Jobs]
+    hand_backs: int  # how many the supervisor had heard of
 
 
 class Stop(_Message):
@@ -52,8 +53,17 @@ class Report(_Message):
     outcomes: list[Outcome]
 
 
+class HandBack(_Message):
+    """This job will not be started, nor any sent after it, until the supervisor has heard so.
+
+    A job that was already on its way would otherwise pass older ones as they go back in line.
+    """
+
+    first: Key
+
+
 ToChild = Setup | Work | Stop | Quit
-FromChild = Ready | Report
+FromChild = Ready | Report | HandBack
 
 M = TypeVar("M")
 _encoder = msgspec.msgpack.Encoder()

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 
 from sooner.worker import logs
-from sooner.worker.channel import Channel, Quit, Ready, Report, Setup, Stop, ToChild, Work
+from sooner.worker.channel import Channel, Quit, Ready, Setup, Stop, ToChild, Work
 from sooner.worker.loading import load_app
 from sooner.worker.slots import Slots, vital
 
@@ -38,7 +38,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         sys.exit(f"{setup.app} no longer has the task {missing.pop()}: restart the worker")
 
     async def serve() -> None:
-        slots = Slots(app, lambda outcomes: channel.send(Report(outcomes)), solo=setup.solo)
+        slots = Slots(app, channel.send, solo=setup.solo)
         channel.send(Ready())
         loop, quit_ = asyncio.get_running_loop(), asyncio.Event()
 

@@ -59,7 +59,8 @@ class Crew:
         self.outcomes += [unstarted(claim) for _, claims in unplaced for claim in claims]
         for child, share in shares.items():
             jobs = [Jobs(turn.kind.task, turn.predicted, claims) for turn, claims in share]
-            child.channel.send(Work(seating.slots.get(child, child.width), offset, jobs))
+            slots = seating.slots.get(child, child.width)
+            child.channel.send(Work(slots, offset, jobs, child.hand_backs))
             if child.ready_at:
                 self._arm(child, [(c[0].seq, c[0].token) for turn, c in share if not turn.tiny])
         return {t.kind.task: self._spawn_at for t, _ in unplaced if self._spawn_at > self._now()}

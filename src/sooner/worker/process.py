@@ -13,7 +13,7 @@ import psutil
 from sooner.scheduling.planner import OVERHEAD
 from sooner.store.records import Claim, Key, Outcome
 from sooner.worker.attempt import StopReason
-from sooner.worker.channel import Channel, FromChild, Quit, Ready, Setup
+from sooner.worker.channel import Channel, FromChild, HandBack, Quit, Ready, Report, Setup
 from sooner.worker.ledger import Turn
 
 QUIT_SECONDS = 10.0  # for shutdown hooks
@@ -50,11 +50,12 @@ class Child:
         self.width = 1  # how many jobs a solo child runs at once; more only if all are suspects
         self.crashes = 0  # that each of those suspects has been through
         self.born_at = now
-        self.jobs: dict[Key, Turn] = {}
+        self.jobs: dict[Key, Turn] = {}  # in the order in which they were sent
         self.deadlines: dict[Key, float] = {}  # of jobs with a timeout, and of stopped ones
         self.stopping: dict[Key, StopReason] = {}
         self.ready_at: float | None = None
         self.taken = 0
+        self.hand_backs = 0
         self.held_seconds = 0.0  # predicted, of its tiny jobs
         self.brisk_until = 0.0
         self.busy_at = 0.0  # when a job last came or went
@@ -84,10 +85,26 @@ class Child:
         """Read what the child has said."""
         outcomes = []
         for message in self.channel.receive():
-            if isinstance(message, Ready):
-                self.ready_at = now
-            else:
-                outcomes += message.outcomes
+            match message:
+                case Ready():
+                    self.ready_at = now
+                case Report():
+                    outcomes += self._release(message.outcomes)
+                case HandBack():
+                    outcomes += self._release(self._take_back(message.first))
+        if self.held_seconds < OVERHEAD / 2:
+            self.held_seconds = self.brisk_until = 0.0
+        self.busy_at = now
+        return outcomes
+
+    def _take_back(self, first: Key) -> list[Outcome]:
+        keys = list(self.jobs)
+        del keys[: keys.index(first)]
+        self.hand_backs += 1
+        self.taken -= len(keys)
+        return [Outcome(*key, "unstarted", retry_in=0.0) for key in keys]
+
+    def _release(self, outcomes: list[Outcome]) -> list[Outcome]:
         for outcome in outcomes:
             turn = self.jobs.pop(key := (outcome.seq, outcome.token))
             if turn.tiny:
@@ -95,9 +112,6 @@ class Child:
             if self.deadlines or self.stopping:
                 self.deadlines.pop(key, None)
                 self.stopping.pop(key, None)
-        if self.held_seconds < OVERHEAD / 2:
-            self.held_seconds = self.brisk_until = 0.0
-        self.busy_at = now
         return outcomes
 
     def quit(self, now: float) -> None:

@@ -18,7 +18,7 @@ from sooner.job import running
 from sooner.scheduling.planner import HAND_BACK
 from sooner.store.records import Outcome
 from sooner.worker.attempt import Attempt, unstarted
-from sooner.worker.channel import Stop, Work
+from sooner.worker.channel import FromChild, HandBack, Report, Stop, Work
 
 REPORT_EVERY = 0.002  # while there is more to start, outcomes gather for this long
 BLOCKED_SECONDS = 0.05  # a loop that has not answered for this long is inside a blocking call
@@ -40,15 +40,16 @@ def vital() -> Iterator[None]:
 class Slots:
     """Make this on the main thread, which must run the loop."""
 
-    def __init__(self, app: App, report: Callable[[list[Outcome]], None], *, solo: bool) -> None:
+    def __init__(self, app: App, send: Callable[[FromChild], None], *, solo: bool) -> None:
         self._app = app
-        self._report = report
+        self._send = send
         self._gather = 0.0 if solo else REPORT_EVERY
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()
         self._lock = threading.Lock()
         self._limit = 0
         self._held: deque[Attempt] = deque()
+        self._hand_backs = 0
         self._running: dict[Attempt, asyncio.Task[Outcome] | None] = {}
         self._done: list[Outcome] = []
         self._report_at = 0.0
@@ -70,7 +71,8 @@ class Slots:
             attempt.hand_back_at = hand_back_at
         with self._lock:
             self._limit = work.slots
-            self._held += attempts
+            if work.hand_backs == self._hand_backs:
+                self._held += attempts
             self._advance(on_thread=False)
         self._wake_loop()
 
@@ -93,14 +95,19 @@ class Slots:
         now = monotonic()
         with self._lock:
             if self._held and self._held[0].hand_back_at <= now:
-                for _ in range(len(self._held) - max(0, self._limit - len(self._running))):
-                    self._done.append(unstarted(self._held.pop().claim))
                 self._flush()
+                self._hand_back()
             if min([now, *self._unheard.values()]) <= now - BLOCKED_SECONDS:
                 signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
             if self._held:
                 return max(self._held[0].hand_back_at - now, 0.001)
         return BLOCKED_SECONDS if self._unheard else None
+
+    def _hand_back(self) -> None:
+        free = max(0, self._limit - len(self._running))
+        if back := [self._held.pop().claim for _ in range(len(self._held) - free)]:
+            self._hand_backs += 1
+            self._send(HandBack((back[-1].seq, back[-1].token)))
 
     def _advance(self, *, on_thread: bool) -> Attempt | None:
         """Fill free slots from the line, in order, and return a job for the calling thread."""
@@ -125,7 +132,7 @@ class Slots:
         done, self._done = self._done, []
         self._report_at = monotonic() + self._gather
         if done:
-            self._report(done)
+            self._send(Report(done))
 
     def _call_thread(self) -> None:
         """Wake one thread, which wakes the next. A string of tiny jobs then needs only one."""
