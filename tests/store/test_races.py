@@ -11,6 +11,7 @@ from functools import partial
 import pytest
 
 from sooner.errors import JobNotFound
+from sooner.store import folding
 from sooner.store.exchange import Order, _claim
 from sooner.store.records import FINAL_STATES, Limit, Line
 from tests.servers import wait_for
@@ -79,6 +80,24 @@ def test_a_cancel_that_meets_a_claim_and_then_its_outcomes_is_no_deadlock(jobs, 
             wait_for(lambda: waiting() == 2)
         assert (cancelled.result(), ended.result()) == (3, 2)
     assert jobs.counts() == {"cancelled": 3}
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_cancel_that_meets_a_renewal_is_no_deadlock(jobs, store, monkeypatch):
+    claims = [jobs.start("keyed", coalesce="key"), jobs.start("plain")]
+    jobs.add("twin", coalesce="key")
+    unfold, renewals = folding.unfold, []
+
+    def renew_meanwhile(session, seqs):
+        """The cancel has locked `plain`, and has yet to lock `keyed`, which is the older."""
+        renewals.append(pool.submit(store.exchange.extend, [(c.seq, c.token) for c in claims], 60))
+        wait_for(lambda: session.query(_KEEPS_ONE_WAITING))
+        unfold(session, seqs)
+
+    monkeypatch.setattr(folding, "unfold", renew_meanwhile)
+    with ThreadPoolExecutor() as pool:
+        assert jobs.cancel("plain", "twin") == 2
+    assert sorted(renewals[0].result().values()) == [False, True]
 
 
 def test_a_late_outcome_and_a_rescue_do_not_both_win(jobs, store):

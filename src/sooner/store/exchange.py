@@ -108,7 +108,8 @@ class Exchange:
 
     def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
         """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
-        with self._db.session() as session, session.group(durable=False):
+        # With the lock, because whoever else has it may be locking linked jobs in any order.
+        with self._db.session() as session, session.group(durable=False), session.transaction():
             rows = session.query(_EXTEND, rows=sorted(keys), lease=lease)
         return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
 
