@@ -97,4 +97,5 @@ def test_four_times_the_jobs_take_about_four_times_the_work(jobs, shape):
             work.append(done() - before)
             assert jobs.counts() == {}
             jobs.worker = jobs.register()
+            jobs.query("ANALYZE")  # as autovacuum would: the planner now takes the tables for empty
     assert 2 < work[1] / work[0] < 6  # a square would make it 16

@@ -35,12 +35,14 @@ _CLOSE_EDGES = """
         (SELECT state FROM sooner.job WHERE seq = parent),
         (SELECT id FROM sooner.job WHERE seq = parent)
 """
+# The CASE hides `open` from PostgreSQL. If it last saw the table empty, it would read the whole
+# index of open edges for each generation.
 _DESCENDANTS = """
     WITH RECURSIVE doomed (seq) AS (
         SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT}
         UNION
         SELECT child FROM doomed JOIN sooner.dependency ON parent {is doomed.seq}
-        WHERE open AND strict
+        WHERE CASE WHEN strict THEN open END
     )
     SELECT child, (SELECT id FROM sooner.job WHERE seq = parent) FROM sooner.dependency
     WHERE parent {in SELECT seq FROM doomed} AND open AND strict
