@@ -1,5 +1,7 @@
 """Claims, their tokens and leases, and what time does to jobs."""
 
+from itertools import count
+
 import pytest
 
 from sooner.store.exchange import UNTIL_FREED
@@ -17,6 +19,22 @@ def test_a_kind_is_claimed_oldest_first_and_each_job_once(jobs, store):
     assert ids(jobs.claim(9, task="work")) == ["c", "d", "e"]
     assert jobs.claim(task="work") == []
     assert jobs.counts() == {"running": 5, "ready": 1}
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_a_look_at_several_lines_sees_all_of_a_batch_or_none(jobs, store):
+    store.enqueue([job("a"), job("b", task="other")])
+    jobs.drain()
+    lines, looks = jobs.lines(2), count()
+
+    def enqueue_between_looks(_cursor, sql, _values):
+        if "ORDER BY" in sql and next(looks) == 1:
+            store.enqueue([job("c"), job("d", task="other")])
+        return True
+
+    with store.db.session() as session:
+        session._connection.exec_trace = enqueue_between_looks
+    assert [len(store.exchange.peek(lines)) for _ in range(2)] == [0, 2]
 
 
 def test_workers_that_claim_at_once_share_no_job(jobs, store):

@@ -3,7 +3,7 @@
 import random
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -172,7 +172,9 @@ class _Session(Session):
             else [bindable(parameters[name])] * len(rows)
             for name in names
         ]
-        return self._connection.executemany(text, zip(*by_name, strict=True)).fetchall()
+        # One snapshot for them all, or a look could see only the later half of a batch.
+        with nullcontext() if self._connection.in_transaction else self._connection:
+            return self._connection.executemany(text, zip(*by_name, strict=True)).fetchall()
 
     @contextmanager
     def transaction(self, *, lock: bool = True) -> Iterator[None]:
