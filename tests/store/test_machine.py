@@ -152,9 +152,10 @@ class Machine(RuleBasedStateMachine):
     @precondition(lambda self: self.model.jobs)
     @rule(picks=picks)
     def cancel(self, picks):
-        unfinished = [job for job in self.pick(picks) if not job.over]
-        assert self.jobs.cancel(*(job.id for job in self.pick(picks))) == len(unfinished)
-        for job in unfinished:
+        chosen = self.pick(picks)
+        unfinished = [job for job in self.model.jobs.values() if job in chosen and not job.over]
+        assert self.jobs.cancel(*(job.id for job in chosen)) == len(unfinished)
+        for job in unfinished:  # oldest first, so a survivor lets go of its twins before they end
             self.model.cancel(job)
 
     def finished(self):
