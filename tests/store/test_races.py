@@ -100,6 +100,32 @@ def test_a_cancel_that_meets_a_renewal_is_no_deadlock(jobs, store, monkeypatch):
     assert sorted(renewals[0].result().values()) == [False, True]
 
 
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_renewal_does_not_wait_for_the_stores_lock(jobs, store):
+    claim = jobs.start("keyed", coalesce="key")
+    with ThreadPoolExecutor() as pool, store.db.transaction():
+        assert pool.submit(store.exchange.extend, [(claim.seq, claim.token)], 60).result(4)
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+@pytest.mark.parametrize("change", ["add a child", "hand back"])
+def test_running_jobs_are_locked_oldest_first_whatever_the_plan(jobs, store, monkeypatch, change):
+    # Behind a pooler no plan is pinned, and a scan may meet rows in the order of their claims.
+    monkeypatch.setattr("sooner.store.postgres._PIN_PLANS", "SET enable_indexscan = off")
+    store.db.close()
+    store.enqueue([job("older"), job("newer", task="other")])
+    claims = jobs.claim(task="other") + jobs.claim()
+    lock = "SELECT 1 FROM sooner.job WHERE id = :id {skip locked}"
+    with ThreadPoolExecutor() as pool, store.db.session() as other, other.transaction(lock=False):
+        other.query(lock, id="older")
+        if change == "add a child":
+            pool.submit(jobs.add, "child", after=ids(claims))
+        else:
+            pool.submit(jobs.end, claims, "unstarted", 0)
+        wait_for(lambda: other.query(_KEEPS_ONE_WAITING))
+        assert other.query(lock, id="newer")
+
+
 def test_a_late_outcome_and_a_rescue_do_not_both_win(jobs, store):
     store.workers.renew(jobs.worker, -HOUR)
     for n in range(40 * ROUNDS):

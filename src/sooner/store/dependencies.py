@@ -16,9 +16,13 @@ _OPEN_EDGES = """
     UPDATE sooner.dependency SET open = TRUE WHERE child {in :seqs BIGINT}
     RETURNING child, parent
 """
+# In the order in which outcomes lock them, which behind a pooler no pinned plan ensures.
 _LINK_PARENTS = """
-    UPDATE sooner.job SET linked = TRUE
-    WHERE seq {in :seqs BIGINT} AND finished_at IS NULL AND NOT linked
+    UPDATE sooner.job SET linked = TRUE WHERE seq {in
+        SELECT seq FROM sooner.job
+        WHERE seq {in :seqs BIGINT} AND finished_at IS NULL AND NOT linked
+        ORDER BY seq {for update}
+    }
 """
 _UNFINISHED = "SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
 _ADD_BLOCKERS = """

@@ -45,9 +45,12 @@ _CLAIM = f"""
 """
 _EXTEND = """
     UPDATE sooner.job SET lease_until = {now} + :lease
-    FROM {rows seq BIGINT, token BIGINT} AS claim
-    WHERE job.seq {is claim.seq} AND job.token = claim.token AND finished_at IS NULL AND {unsynced}
-    RETURNING job.seq, job.token, cancelling
+    WHERE {unsynced} AND seq {in
+        SELECT job.seq FROM {rows seq BIGINT, token BIGINT} AS claim
+        JOIN sooner.job ON job.seq {is claim.seq}
+        WHERE job.token = claim.token AND finished_at IS NULL %s
+    }
+    RETURNING seq, token, cancelling
 """
 _RUNNING = """
     SELECT count(*) FROM sooner.job
@@ -108,9 +111,12 @@ class Exchange:
 
     def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
         """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
-        # With the lock, because whoever else has it may be locking linked jobs in any order.
-        with self._db.session() as session, session.group(durable=False), session.transaction():
-            rows = session.query(_EXTEND, rows=sorted(keys), lease=lease)
+        # The store's lock could keep it waiting past a lease, and whoever holds that locks linked
+        # jobs in any order. So to avoid a deadlock, it waits for a row only while it has no other.
+        with self._db.session() as session, session.group(durable=False):
+            rows = session.query(_EXTEND % "{skip locked}", rows=list(keys), lease=lease)
+            for key in {*keys} - {row[:2] for row in rows}:
+                rows += session.query(_EXTEND % "{for update}", rows=[key], lease=lease)
         return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
 
 

@@ -26,7 +26,7 @@ _FINISH = """
 _HELD = """
     SELECT seq, token, cancelling, linked, kind FROM sooner.job
     WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
-    {for update}
+    ORDER BY seq {for update}
 """
 _KEEP_ATTEMPT = """
     INSERT INTO sooner.attempt
@@ -66,7 +66,7 @@ def settle(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
 
 def settle_locked(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
     """Settle, under the store's lock, the jobs that go back in line or that others wait for."""
-    rows = session.query(_HELD, seqs=sorted(outcome.seq for outcome in outcomes))
+    rows = session.query(_HELD, seqs=[outcome.seq for outcome in outcomes])
     held = {(row[0], row[1]): row for row in rows}
     final: list[Outcome] = []
     again: list[Outcome] = []
