@@ -11,6 +11,13 @@ from tests.servers import wait_for
 
 QUORUM = {"x-queue-type": "quorum"}
 TASKS = """
+    import itertools, types
+    from sooner.integrations.celery import witness
+
+    # A run is timed as its nap and one millisecond, so that no stall makes a short one long.
+    ticks, naps = itertools.count(step=0.001), []
+    witness.time = types.SimpleNamespace(time=time.time, monotonic=lambda: next(ticks) + sum(naps))
+
     @app.task(bind=True)
     def short(self, name="", retry=False):
         note("order", f"{name} {self.request.delivery_info['priority']}")
@@ -23,7 +30,8 @@ TASKS = """
     @app.task(bind=True)
     def long(self, name=""):
         note("order", f"{name} {self.request.delivery_info['priority']}")
-        time.sleep(0.4 if name == "-" else 0)
+        naps.append(0.4 if name == "-" else 0)
+        time.sleep(naps[-1])
 
     @app.task
     def hold():
@@ -34,7 +42,6 @@ TASKS = """
     def parent():
         long.delay("child")
 """
-# The short ones go first, and none ends while `hold` runs, so their estimate is the cut's own.
 WARM_UP = """
         from sooner.store import open_store
         store = open_store(os.environ["SOONER_URL"])

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import sooner
+from sooner.integrations.celery.sidecar import EXIT_PATIENCE
 from sooner.scheduling.kind import Kind
 from sooner.store.recorded import Recorded
 from sooner.store.records import Selection
@@ -216,7 +217,8 @@ def test_spawned_children_record_their_runs_and_what_they_send(shop):
 
 
 def test_other_apps_are_left_alone_and_odd_messages_are_recorded(shop):
-    shop.tasks(TASKS, "keep_arguments=True, sizes={'shop.nap': lambda seconds: 1 / seconds}")
+    options = "keep_arguments=True, sizes={'shop.nap': lambda seconds: 1 / seconds}"
+    shop.tasks(TASKS, options, exit_patience=EXIT_PATIENCE)
     log = shop.run("""
         other = Celery("other", broker=app.conf.broker_url, set_as_current=False)
         queue = app.conf.task_default_queue

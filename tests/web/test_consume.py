@@ -137,15 +137,15 @@ def test_a_pull_takes_only_what_it_names_and_what_is_not_held(app, api):
 
 @sqlite_only
 def test_a_rate_limit_spaces_what_is_pulled(app, api):
-    app.task(name="remote", rate=10)(lambda: None)
+    app.task(name="remote", rate=2)(lambda: None)
     api.call("jobs/batch", [{"task": "remote"}] * 3)
     pulled = []
     while len(pulled) < 3:  # a slow pull may outlast a gap, and get two
         pulled += api.pull(max=3, wait=60)
     first, second, third = (api.job(job["id"]) for job in pulled)
     assert first["started_at"] < second["started_at"] < third["started_at"]
-    assert second["started_at"] >= first["enqueued_at"] + 0.1
-    assert third["started_at"] >= first["enqueued_at"] + 0.2
+    assert second["started_at"] >= first["enqueued_at"] + 0.5
+    assert third["started_at"] >= first["enqueued_at"] + 1
 
 
 def test_a_nack_spends_a_retry_only_for_a_failure(app, api):

@@ -109,13 +109,14 @@ def test_jobs_that_are_handed_back_are_not_passed_by_those_claimed_meanwhile(loc
 
         @app.task
         def step(n: int):
-            note("order", n)
+            note("order", f"{n} {os.getpid()}")
             # The first pause has the worker claim more, and the second has the child hand back.
             time.sleep({140: 0.003, 141: 0.03}.get(n % 150, 0))
     """)
     shop.step.enqueue_many([(n,) for n in range(900)])
-    local.drain("--slots", 1)
-    assert local.notes("order") == [str(n) for n in range(900)]
+    local.drain("--slots", 1, "--max-jobs", 901)  # which a job that is handed back is not one of
+    order, pids = zip(*map(str.split, local.notes("order")), strict=True)
+    assert (list(map(int, order)), len(set(pids))) == (list(range(900)), 1)
 
 
 def test_short_jobs_go_first_by_what_an_earlier_worker_learned(project):
