@@ -138,3 +138,11 @@ def test_worker_names_bad_input_with_no_traceback_and_stores_nothing(local, argu
     assert "Traceback" not in done.stderr
     assert "hunter2" not in done.stderr
     assert not list(local.folder.glob("*.db"))
+
+
+@pytest.mark.parametrize("reference", ["src/shop/tasks.py", "./src/shop/tasks:app", "shop.tasks"])
+def test_a_worker_given_a_path_names_tasks_as_an_import_does(local, reference):
+    (package := local.folder / "src" / "shop").mkdir(parents=True)
+    (package / "tasks.py").write_text("import sooner\napp = sooner.App()\n@app.task\ndef ping(): 0")
+    local.env["PYTHONPATH"] = str(package.parent)  # as an editable install does
+    assert "tasks: shop.tasks.ping" in local.sooner("worker", reference, "--burst").stderr

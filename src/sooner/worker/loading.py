@@ -12,12 +12,13 @@ from sooner.errors import InvalidInput
 def load_app(reference: str, url: str | None = None) -> App:
     """Import an app from the current folder or the path. A `url` replaces its own store."""
     module_name, _, attribute = reference.partition(":")
-    module_name = module_name.removesuffix(".py").removeprefix("./").replace("/", ".")
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.insert(0, here)
+    if module_name.endswith(".py") or "/" in module_name:
+        module_name = _import_name(Path(module_name.removesuffix(".py")).absolute()) or module_name
     attribute = attribute or "app"
     if not all(part.isidentifier() for part in [*module_name.split("."), attribute]):
         raise InvalidInput(f"expected MODULE:APP, like shop.tasks:app, got {reference!r}")
-    if (here := str(Path.cwd())) not in sys.path:
-        sys.path.insert(0, here)
     try:
         module = import_module(module_name)
     except Exception as error:
@@ -32,6 +33,13 @@ def load_app(reference: str, url: str | None = None) -> App:
     if url is not None:
         app.use(url)
     return app
+
+
+def _import_name(file: Path) -> str | None:
+    """Tasks are named after their module, so src/shop/tasks.py must be what producers import."""
+    roots = {Path(entry).absolute() for entry in sys.path}
+    root = next((folder for folder in file.parents if folder in roots), None)
+    return ".".join(file.relative_to(root).parts) if root else None
 
 
 def _why_not(module: str, error: Exception) -> str:
