@@ -71,3 +71,17 @@ def test_an_error_that_python_cannot_format_still_fails_its_job(embedded):
 def test_a_hook_that_yields_is_refused(embedded):
     with pytest.raises(sooner.InvalidInput, match="cannot yield"):
         embedded.on_startup(lambda: (yield))
+
+
+def test_a_defer_that_was_given_no_delay_is_an_ordinary_failure(embedded):
+    class Busy(sooner.Defer):
+        def __init__(self): ...
+
+    @embedded.task(name="call", retries=0)
+    def call():
+        raise Busy
+
+    job = call.enqueue()
+    run_jobs(embedded)
+    with pytest.raises(sooner.JobFailed, match="Busy"):
+        job.result(0)

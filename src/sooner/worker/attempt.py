@@ -103,7 +103,7 @@ class Attempt:
         if self.stop:
             return stopped(claim, rules, self.stop, *self._times(), Failure.of(error).traceback)
         error = _steering(error)
-        if isinstance(error, Defer):
+        if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
             return self._outcome("deferred", None, None, error.seconds)
         retry_in = None if isinstance(error, GiveUp) else retry_delay(rules, claim.failures)
         failure = Failure(*error.args) if isinstance(error, _Unusable) else Failure.of(error)
