@@ -174,7 +174,7 @@ def test_term_to_every_process_of_a_unit_still_drains(local):
 def test_child_is_recycled_by_job_count(local):
     shop = local.tasks(TASKS)
     jobs = shop.pid.enqueue_many([()] * 30)
-    local.drain("--max-jobs", 10, "--slots", 10)  # a job handed back for want of a slot counts too
+    local.drain("--max-jobs", 10, "--slots", 10)  # or a child may retire, and then hand some back
     pids = [job.result() for job in jobs]
     assert max(map(pids.count, pids)) == 10
     assert {job.attempts for job in jobs} == {1}
