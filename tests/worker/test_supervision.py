@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -86,16 +87,33 @@ def test_crash_among_tiny_jobs_is_pinned_on_the_right_one(local):
     assert [n for n, job in enumerate(jobs) if job.refresh().state != "succeeded"] == [700]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
-def test_dead_or_frozen_child_is_replaced_and_the_other_runs_on(local, number):
+@pytest.mark.parametrize(
+    ("number", "cause"),
+    [(signal.SIGKILL, "killed by signal 9"), (signal.SIGSTOP, "frozen for longer than the lease")],
+)
+def test_dead_or_frozen_child_is_replaced_and_the_other_runs_on(local, number, cause):
     shop = local.tasks(TASKS)
     jobs = shop.work.enqueue_many([()] * 2)
-    local.worker("--processes", 2, "--slots", 1, "--lease", 1)
+    worker = local.worker("--processes", 2, "--slots", 1, "--lease", 1)
     wait_for(lambda: len(set(local.notes("runs"))) == 2)
     os.kill(int(local.notes("runs")[0]), number)
     wait_for(lambda: len(local.notes("runs")) == 3)
     local.allow("go")
     assert sorted(job.result(30) for job in jobs) == [1, 2]
+    assert cause in worker.log
+
+
+def test_child_that_is_throttled_with_signals_is_not_taken_for_frozen(local):
+    job = local.tasks(TASKS).work.enqueue()
+    local.worker("--lease", 2)
+    [pid] = map(int, wait_for(lambda: local.notes("runs")))
+    for _ in range(20):  # as cpulimit does
+        os.kill(pid, signal.SIGSTOP)
+        time.sleep(0.2)
+        os.kill(pid, signal.SIGCONT)
+        time.sleep(0.002)
+    local.allow("go")
+    assert job.result(30) == 1
 
 
 def test_killed_supervisor_leaves_nothing_behind_even_with_the_gil_held(local):

@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Callable
 
-import psutil
 from msgspec.structs import replace
 
 from sooner.app import App
@@ -170,12 +169,11 @@ class Crew:
         child.kill_at = min(child.kill_at, now + self._config.grace)
 
     def _check(self, child: Child, now: float) -> None:
-        status, memory = child.vitals()
-        frozen = status == psutil.STATUS_STOPPED
-        child.frozen_since = min(child.frozen_since, now) if frozen else math.inf
-        # Our renewals would keep a frozen child's jobs from everyone, for ever.
-        if status == psutil.STATUS_ZOMBIE or now - child.frozen_since > self._config.lease:
+        dead, frozen_seconds, memory = child.vitals(now)
+        if dead:
             self._bury(child, by_us=child.quitting)
+        elif frozen_seconds > self._config.lease:  # our renewals would keep its jobs for ever
+            self._bury(child, by_us=child.quitting, cause="was frozen for longer than the lease")
         elif not child.ready_at and now - child.born_at > START_SECONDS:
             self._bury(child, by_us=True)
             self._could_not_start(f"it was not ready after {START_SECONDS:g} s")
@@ -185,9 +183,10 @@ class Crew:
             log.info("replacing process %d, which has grown to %d MB", child.pid, memory >> 20)
             child.retiring = True
 
-    def _bury(self, child: Child, *, by_us: bool) -> None:
+    def _bury(self, child: Child, *, by_us: bool, cause: str = "") -> None:
         """Only once the process is gone may its jobs be run again."""
-        how = child.kill()
+        ending = child.kill()
+        how = cause or ending
         began = child.busy_at
         if last_words := child.collect(self._now()):
             self.outcomes += last_words

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
@@ -17,6 +18,12 @@ from sooner.worker.channel import Channel, FromChild, HandBack, Quit, Ready, Rep
 from sooner.worker.ledger import Turn
 
 QUIT_SECONDS = 10.0  # for shutdown hooks
+
+
+class Vitals(NamedTuple):
+    dead: bool
+    frozen_seconds: float = 0.0
+    memory: int = 0  # resident, in bytes
 
 
 class Child:
@@ -62,7 +69,8 @@ class Child:
         self.retiring = False
         self.quitting = False
         self.kill_at = math.inf
-        self.frozen_since = math.inf
+        self._frozen_since = math.inf
+        self._switches = 0  # how often it had left the CPU at the last look
 
     @property
     def slots_used(self) -> int:
@@ -120,13 +128,19 @@ class Child:
             self.kill_at = now + QUIT_SECONDS
             self.channel.send(Quit())
 
-    def vitals(self) -> tuple[str, int]:
-        """Return its status, in psutil's words, and its resident memory in bytes."""
+    def vitals(self, now: float) -> Vitals:
         try:
             process = psutil.Process(self.pid)
-            return process.status(), process.memory_info().rss
+            status, switches = process.status(), sum(process.num_ctx_switches())
+            memory = process.memory_info().rss
         except psutil.NoSuchProcess:
-            return psutil.STATUS_ZOMBIE, 0
+            return Vitals(dead=True)
+        if status != psutil.STATUS_STOPPED:
+            self._frozen_since = math.inf
+        elif switches != self._switches or now < self._frozen_since:
+            self._frozen_since = now  # a throttled process runs between looks that find it stopped
+        self._switches = switches
+        return Vitals(status == psutil.STATUS_ZOMBIE, max(0.0, now - self._frozen_since), memory)
 
     def kill(self) -> str:
         """End it, and all that it started, for certain. Say how it ended."""
