@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 
+import psycopg
 import pytest
 
 from sooner.errors import JobNotFound
@@ -19,6 +20,7 @@ from tests.store.driver import HOUR, at_once, ids, job, these
 
 ROUNDS = int(os.environ.get("SOONER_ROUNDS", 1))
 
+_WAITING = "SELECT count(*) FROM pg_locks WHERE NOT granted"
 _KEEPS_ONE_WAITING = """
     SELECT 1 FROM pg_locks WHERE NOT granted AND pg_backend_pid() = ANY(pg_blocking_pids(pid))
 """
@@ -64,7 +66,7 @@ def test_cancel_is_true_exactly_when_the_job_ends_cancelled(jobs):
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
 def test_a_cancel_that_meets_a_claim_and_then_its_outcomes_is_no_deadlock(jobs, store):
     def waiting():
-        return jobs.query("SELECT count(*) FROM pg_locks WHERE NOT granted")[0][0]
+        return jobs.query(_WAITING)[0][0]
 
     older = jobs.start("older")
     store.enqueue([job("newer"), job("last")])
@@ -98,6 +100,18 @@ def test_a_cancel_that_meets_a_renewal_is_no_deadlock(jobs, store, monkeypatch):
     with ThreadPoolExecutor() as pool:
         assert jobs.cancel("plain", "twin") == 2
     assert sorted(renewals[0].result().values()) == [False, True]
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_lists_that_give_the_same_ids_in_opposite_orders_are_both_taken(jobs, store):
+    batch = [job("first"), job("middle"), job("last")]
+    with ThreadPoolExecutor() as pool, psycopg.connect(**store.db.address.parameters) as caller:
+        store.enqueue(batch[1:2], connection=caller)
+        calls = [pool.submit(store.enqueue, each) for each in (batch, batch[::-1])]
+        wait_for(lambda: jobs.query(_WAITING) == [(2,)])  # each holds the id that the other ends on
+        caller.rollback()
+        assert sorted(len(call.result()) for call in calls) == [0, 3]  # ids that were taken
+    assert jobs.counts() == {"ready": 3}
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)

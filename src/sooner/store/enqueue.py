@@ -1,11 +1,11 @@
 """Adding jobs: all or none of a list, once each, in the caller's transaction if there is one."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 
 import msgspec
 
-from sooner.errors import IdConflict, JobNotFound
+from sooner.errors import Deadlock, IdConflict, JobNotFound
 from sooner.scheduling.kind import Kind
 from sooner.store import dependencies
 from sooner.store.database import Database, Row, Session
@@ -18,6 +18,7 @@ from sooner.values import decode_exactly, first_change
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
 # the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
 TICK = 5e-7
+DEADLOCK_RETRIES = 5
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
 
@@ -80,6 +81,20 @@ class Intake:
 
         `only_if` runs first in the same transaction, and can call the enqueue off.
         """
+        # Lists that give the same ids in another order can deadlock. Sorting them would prevent
+        # it, but a list's order is its jobs' order. A caller's transaction is its own to repeat.
+        for _ in range(DEADLOCK_RETRIES if connection is None else 0):
+            with suppress(Deadlock):
+                return self._add(jobs, connection, same, only_if)
+        return self._add(jobs, connection, same, only_if)
+
+    def _add(
+        self,
+        jobs: Sequence[NewJob],
+        connection: object,
+        same: SameArguments,
+        only_if: Callable[[Session], bool] | None,
+    ) -> dict[str, State]:
         opened = self._db.session() if connection is None else self._db.borrow(connection)
         # Kinds are registered on our own connection: a caller's transaction must hold up nobody.
         kinds = {job.kind for job in jobs}

@@ -13,7 +13,7 @@ import psycopg
 from psycopg.pq import TransactionStatus
 from psycopg.rows import tuple_row
 
-from sooner.errors import InvalidInput, StoreError, StoreUnavailable
+from sooner.errors import Deadlock, InvalidInput, StoreError, StoreUnavailable
 from sooner.store.database import Database, OnLoop, Row, Session
 from sooner.store.news import Listener, News, Topic
 from sooner.store.postgres_url import Address
@@ -154,6 +154,8 @@ class PostgreSQL(Database):
             psycopg.errors.IdleInTransactionSessionTimeout,
             psycopg.errors.ReadOnlySqlTransaction,  # a standby, in a failover
         )
+        if isinstance(error, psycopg.errors.DeadlockDetected):
+            return Deadlock(f"{self.location} undid the call, so try it again: {cause}")
         if isinstance(error, away):
             return StoreUnavailable(f"{self.location} is unavailable: {cause}")
         return StoreError(f"cannot use {self.location}: {cause}")
