@@ -104,7 +104,7 @@ def test_a_cancel_that_meets_a_renewal_is_no_deadlock(jobs, store, monkeypatch):
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
 def test_lists_that_give_the_same_ids_in_opposite_orders_are_both_taken(jobs, store):
-    batch = [job("first"), job("middle"), job("last")]
+    batch = [job(id, named=True) for id in ("first", "middle", "last")]
     with ThreadPoolExecutor() as pool, psycopg.connect(**store.db.address.parameters) as caller:
         store.enqueue(batch[1:2], connection=caller)
         calls = [pool.submit(store.enqueue, each) for each in (batch, batch[::-1])]
