@@ -114,6 +114,15 @@ def test_a_worker_is_not_shown_running_more_jobs_than_it_has_slots(app, api):
     assert " 2 of 2 " in text(api, "/workers")
 
 
+def test_a_job_names_the_lane_of_what_it_waits_behind_only_if_that_is_not_its_own(api):
+    for priority in (5, 5, 0):
+        api.submit(priority=priority)
+    last = api.submit()
+    api.call("ack", token=api.take()["token"])
+    ran, ahead = text(api, "/job", id=last).split("the slots ran")[1].split("Ahead of it")
+    assert "remote in lane 5" in ran and "remote in lane 5" in ahead and "lane 0" not in ahead
+
+
 def test_a_search_finds_text_that_json_escapes_and_labels_that_share_a_kind(api, monkeypatch):
     api.submit()
     monkeypatch.setattr(kinds, "MAX_KINDS", 1)
