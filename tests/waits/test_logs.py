@@ -144,12 +144,12 @@ def test_input_with_no_samples_says_so_and_succeeds(text, tmp_path):
     [
         (gzip.compress(b"x" * 1000, mtime=0)[:-12], "gzip data is damaged"),
         ("{}".encode("utf-16"), "UTF-16"),
-        (b"x" * 2000, "a line is over"),
+        (b"x" * 2000, "line 1 is over"),
         (json.dumps([{"a": 1}] * 200, indent=1), "JSON array is over"),
     ],
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, monkeypatch):
-    monkeypatch.setattr(events, "MAX_LINE", 1500)
+    monkeypatch.setattr("sooner.reading.MAX_LINE", 1500)
     monkeypatch.setattr(events, "MAX_ARRAY", 1500)
     result = run("-", input=content)
     assert result.exit_code == 1

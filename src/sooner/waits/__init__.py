@@ -6,8 +6,9 @@ Times are seconds, and moments are seconds since the epoch.
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from sooner.reading import Source
 from sooner.waits.explanation import Explanation, why
-from sooner.waits.logs import Source, read_logs
+from sooner.waits.logs import read_logs
 from sooner.waits.stored import read_store
 from sooner.waits.summary import Report, summarize
 

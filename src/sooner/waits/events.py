@@ -1,63 +1,38 @@
 """Finds the JSON events in a log file, and the numbers and times in them."""
 
-import gzip
 import io
 import re
-import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
 from math import nan
-from os import PathLike
-from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
 
 from sooner.errors import InvalidInput
+from sooner.reading import Source, blaming, lines, open_text
 
-MAX_LINE = 2**24  # characters
 MAX_ARRAY = 2**28  # characters: an array is read whole
 MAX_SECONDS = 1e10  # three centuries: anything greater is no time, and no duration
 _OBJECT = re.compile(r'\{\s*"')
 _ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"')
 
 Event = TypeVar("Event")
-Source = str | PathLike[str]
 
 
 def read_lines(source: Source) -> Iterator[str]:
     """Yield a log's lines, or its elements if it was saved as one JSON array."""
-    with ExitStack() as stack:
-        file = sys.stdin.buffer if source == "-" else stack.enter_context(Path(source).open("rb"))
-        buffered = io.BufferedReader(cast(io.RawIOBase, file))
-        stack.callback(buffered.detach)  # standard input is not ours to close
-        magic = buffered.peek(2)[:2]
-        if magic in (b"\xff\xfe", b"\xfe\xff"):
-            raise InvalidInput(f"cannot read {source}: it is UTF-16; save it as UTF-8")
-        stream = gzip.GzipFile(fileobj=buffered) if magic == b"\x1f\x8b" else buffered
-        text = io.TextIOWrapper(stream, "utf-8-sig", errors="replace")
-        stack.callback(text.detach)
-        try:
-            if _ARRAY.match(stream.peek(64)):
-                yield from _elements(text.read(MAX_ARRAY), source)
-            for line in iter(partial(text.readline, MAX_LINE), ""):
-                if len(line) == MAX_LINE:
-                    raise InvalidInput(
-                        f"cannot read {source}: a line is over {MAX_LINE:,} characters; "
-                        "a log has one JSON object on each line"
-                    )
-                yield line
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise InvalidInput(f"cannot read {source}: its gzip data is damaged: {error}") from None
+    with blaming(source), open_text(source, errors="replace") as text:
+        if _ARRAY.match(text.buffer.peek(64)):
+            yield from _elements(text.read(MAX_ARRAY))
+        yield from lines(text)
 
 
-def _elements(text: str, source: Source) -> Iterable[str]:
+def _elements(text: str) -> Iterable[str]:
     if len(text) == MAX_ARRAY:
         raise InvalidInput(
-            f"cannot read {source}: its JSON array is over {MAX_ARRAY:,} characters; "
+            f"its JSON array is over {MAX_ARRAY:,} characters; "
             "put one object on each line, as `jq -c '.[]'` does"
         )
     try:

@@ -9,8 +9,9 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from sooner.reading import Source, name_of
 from sooner.waits import shakenfist
-from sooner.waits.events import MAX_SECONDS, Source, find, moment, number, read_lines
+from sooner.waits.events import MAX_SECONDS, find, moment, number, read_lines
 from sooner.waits.ledger import FLOOR, NOWHERE, TICK, Attempts, Entry, Ledger, Line
 from sooner.waits.slots import witnessed
 from sooner.waits.spans import Floats, rows_by
@@ -76,7 +77,7 @@ class _Reader:
         self.notes: list[str] = []
 
     def read(self, source: Source) -> None:
-        name, count, damaged = "standard input" if source == "-" else source, 0, array("q")
+        name, count, damaged = name_of(source), 0, array("q")
         for text in read_lines(source):
             count += 1
             if not self._take(text):
