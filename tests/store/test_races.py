@@ -7,11 +7,13 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psycopg
 import pytest
 
-from sooner.errors import JobNotFound
+from sooner.errors import Deadlock, JobNotFound
 from sooner.store import folding
 from sooner.store.exchange import Order, _claim
 from sooner.store.records import FINAL_STATES, Limit, Line
@@ -112,6 +114,27 @@ def test_lists_that_give_the_same_ids_in_opposite_orders_are_both_taken(jobs, st
         caller.rollback()
         assert sorted(len(call.result()) for call in calls) == [0, 3]  # ids that were taken
     assert jobs.counts() == {"ready": 3}
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_repeat_waits_for_its_turn_but_not_for_ever(jobs, store, monkeypatch):
+    def enqueue(id):
+        store.enqueue([job(id, named=True)], only_if=Mock(side_effect=[Deadlock, True]))
+
+    pauses = []
+    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
+    monkeypatch.setattr("sooner.store.enqueue.time", clock)
+    with ThreadPoolExecutor() as pool, psycopg.connect(**store.db.address.parameters) as caller:
+        store.enqueue([job("held", named=True)], connection=caller)
+        stuck = pool.submit(enqueue, "held")
+        wait_for(lambda: jobs.query(_WAITING) == [(1,)])  # for the caller, and the turn is its own
+        assert not pauses
+        pool.submit(enqueue, "unrelated").result(60)
+        assert sum(pauses) == pytest.approx(30, abs=0.1)
+        jobs.cancel("unrelated")  # the store's lock is free too
+        assert not stuck.done()
+    stuck.result()
+    assert jobs.counts() == {"ready": 1, "cancelled": 1}
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)

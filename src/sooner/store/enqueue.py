@@ -1,7 +1,9 @@
 """Adding jobs: all or none of a list, once each, in the caller's transaction if there is one."""
 
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 
 import msgspec
 
@@ -18,7 +20,8 @@ from sooner.values import decode_exactly, first_change
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
 # the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
 TICK = 5e-7
-DEADLOCK_RETRIES = 5
+TURN_PATIENCE_SECONDS = 30.0  # PostgreSQL undoes about one deadlocked list a second
+TURN_POLL_SECONDS = 0.05
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
 
@@ -64,6 +67,10 @@ def same_json(task: str, one: str, other: str) -> bool:
     return one == other or not first_change(decode_exactly(one), decode_exactly(other))
 
 
+class _NotOurTurn(Exception):
+    """Another list that deadlocked is being repeated."""
+
+
 class Intake:
     def __init__(self, db: Database, kinds: Kinds) -> None:
         self._db = db
@@ -83,10 +90,18 @@ class Intake:
         """
         # Lists that give the same ids in another order can deadlock. Sorting them would prevent
         # it, but a list's order is its jobs' order. A caller's transaction is its own to repeat.
-        for _ in range(DEADLOCK_RETRIES if connection is None else 0):
+        add = partial(self._add, jobs, connection, same, only_if)
+        if connection is None:
             with suppress(Deadlock):
-                return self._add(jobs, connection, same, only_if)
-        return self._add(jobs, connection, same, only_if)
+                return add()
+            # Repeats take turns, or they would meet again. The one whose turn it is may be waiting
+            # for a caller's transaction, so the rest hold no connection and do not wait for ever.
+            deadline = time.monotonic() + TURN_PATIENCE_SECONDS
+            while time.monotonic() < deadline:
+                with suppress(Deadlock, _NotOurTurn):
+                    return add(in_turn=True)
+                time.sleep(TURN_POLL_SECONDS)
+        return add()
 
     def _add(
         self,
@@ -94,6 +109,8 @@ class Intake:
         connection: object,
         same: SameArguments,
         only_if: Callable[[Session], bool] | None,
+        *,
+        in_turn: bool = False,
     ) -> dict[str, State]:
         opened = self._db.session() if connection is None else self._db.borrow(connection)
         # Kinds are registered on our own connection: a caller's transaction must hold up nobody.
@@ -104,6 +121,8 @@ class Intake:
         parts = chunks([len(job.payload) for job in jobs])
         atomic = special or only_if or len(parts) > 1
         with opened as session, session.transaction(lock=False) if atomic else nullcontext():
+            if in_turn and not session.value("SELECT {turn sooner.job}"):
+                raise _NotOurTurn
             if only_if and not only_if(session):
                 return {}
             insert = _INSERT_IF_NEW if special else _INSERT_PLAIN

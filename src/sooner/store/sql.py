@@ -11,6 +11,7 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
     {address}                   the quickest way to find a row again, within one statement
     {for update} {skip locked}  row locks, where the engine has them
     {pin} {unpinned}            keep rows from deletion alone; lock those that are not so kept
+    {turn sooner.job}           true, and ours until we commit, unless another transaction has it
     {unsynced}                  true; a crash may undo the statement's transaction
     {serial} {key}              column types
     {churning}                  options for a table whose every row is rewritten and deleted

@@ -48,6 +48,7 @@ _MACROS: Macros = {
     "skip": lambda _: "",
     "pin": lambda _: "",
     "unpinned": lambda _: "",
+    "turn": lambda _: "TRUE",
     "unsynced": lambda _: "TRUE",
     "serial": lambda _: "INTEGER PRIMARY KEY",
     "key": lambda _: "TEXT",
