@@ -37,7 +37,11 @@ def blaming(source: Source) -> Iterator[None]:
 
 
 def open_bytes(source: Source) -> AbstractContextManager[BinaryIO]:
-    return nullcontext(sys.stdin.buffer) if source == "-" else Path(source).open("rb")
+    if source != "-":
+        return Path(source).open("rb")
+    if sys.stdin is None:
+        raise InvalidInput("it is closed")
+    return nullcontext(sys.stdin.buffer)
 
 
 @contextmanager
@@ -57,5 +61,7 @@ def open_text(source: Source, errors: str) -> "Iterator[io.TextIOWrapper[io.Buff
 def lines(file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(partial(file.readline, MAX_LINE), ""), 1):
         if len(line) >= MAX_LINE:
-            raise InvalidInput(f"line {number} is over {MAX_LINE:,} characters long")
+            raise InvalidInput(
+                f"line {number} is over {MAX_LINE:,} characters long: put one record on each line"
+            )
         yield line.removeprefix("\ufeff")  # each of several joined files may have had one

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sooner.cli import main
+from sooner.errors import InvalidInput
 from sooner.waits import events, report_logs
 from sooner.waits.page import page
 from tests.waits.captures import EPOCH, NODE_A, NODE_B, attempt, capture, event, iso, write
@@ -132,6 +133,12 @@ def test_gzip_on_standard_input_reads_as_the_plain_file_does(log):
     assert json.loads(piped.output)["samples"] == 390
 
 
+def test_a_closed_standard_input_is_refused_with_the_cause(monkeypatch):
+    monkeypatch.setattr("sys.stdin", None)  # as Python sets it under `<&-`
+    with pytest.raises(InvalidInput, match="standard input: it is closed"):
+        report_logs(["-"])
+
+
 @pytest.mark.parametrize("text", ["", "\n\n", "hello\n"])
 def test_input_with_no_samples_says_so_and_succeeds(text, tmp_path):
     result = run("-", "--html", tmp_path / "page.html", input=text)
@@ -144,7 +151,7 @@ def test_input_with_no_samples_says_so_and_succeeds(text, tmp_path):
     [
         (gzip.compress(b"x" * 1000, mtime=0)[:-12], "gzip data is damaged"),
         ("{}".encode("utf-16"), "UTF-16"),
-        (b"x" * 2000, "line 1 is over"),
+        (b"x" * 2000, "line 1 is over 1,500 characters long: put one record on each line"),
         (json.dumps([{"a": 1}] * 200, indent=1), "JSON array is over"),
     ],
 )
