@@ -46,7 +46,7 @@ def run_jobs(app: App, *, fast_forward: bool = False) -> list[Job[Any]]:
     with closing(_Drain(app, fast_forward)) as drain, closing(runner) as loop:
         while attempt := drain.next():
             if attempt.task.is_async and _on_a_loop():
-                drain.settle(unstarted(attempt.claim))
+                drain.settle(unstarted(attempt.claim.seq, attempt.claim.token))
                 raise SoonerError("run_jobs cannot run an async task here: await arun_jobs(app)")
             if attempt.task.is_async:
                 drain.settle(loop.run(attempt.arun(), context=copy_context()))

@@ -90,7 +90,7 @@ class VirtualWorker:
             outcomes.append(Outcome(seq, token, "succeeded", start, end))
         self.start(now)
         if self.held and self.held[0][0] <= now:
-            outcomes += [unstarted(claim) for _, claim in self.held]
+            outcomes += [unstarted(claim.seq, claim.token) for _, claim in self.held]
             self.held.clear()
         self.child.channel.receive = lambda: [Report(outcomes)]
         self.dispatcher.report(self.child.collect(now))

@@ -41,8 +41,8 @@ def stopped(
     return Outcome(claim.seq, claim.token, "timeout", start, end, None, error.to_json(), retry_in)
 
 
-def unstarted(claim: Claim) -> Outcome:
-    return Outcome(claim.seq, claim.token, "unstarted", retry_in=0.0)
+def unstarted(seq: int, token: int) -> Outcome:
+    return Outcome(seq, token, "unstarted", retry_in=0.0)
 
 
 def _await(work: Coroutine[Any, Any, object], loop: asyncio.AbstractEventLoop | None) -> object:

@@ -9,8 +9,9 @@ from msgspec import Struct
 
 from sooner.errors import StoreError
 from sooner.store.news import Listener
-from sooner.store.records import Key, Outcome, Retention
+from sooner.store.records import Key, Retention
 from sooner.store.upkeep import BATCH
+from sooner.worker.attempt import unstarted
 from sooner.worker.dispatcher import Dispatcher
 
 log = logging.getLogger("sooner")
@@ -183,7 +184,7 @@ class Chores:
         ended = {(o.seq, o.token) for group in dispatcher.unsettled.values() for o in group}
         # A claim whose reply never reached us would be kept alive by our renewals for ever.
         if strays := stored.keys() - ours - ended:
-            outcomes = [Outcome(*key, "unstarted", retry_in=0.0) for key in strays]
+            outcomes = [unstarted(*key) for key in strays]
             dispatcher.hear(self._store.exchange.settle(outcomes)[1])
 
     def _start_pruning(self) -> None:

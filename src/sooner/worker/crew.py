@@ -55,7 +55,7 @@ class Crew:
     def assign(self, seating: Seating, turns: list[Turn], offset: float) -> dict[str, float]:
         """Return the tasks whose jobs no process can be started for, and until when."""
         shares, unplaced = seating.share(turns, self._killable, self._solo)
-        self.outcomes += [unstarted(claim) for _, claims in unplaced for claim in claims]
+        self.outcomes += [unstarted(c.seq, c.token) for _, claims in unplaced for c in claims]
         for child, share in shares.items():
             jobs = [Jobs(turn.kind.task, turn.predicted, claims) for turn, claims in share]
             slots = seating.slots.get(child, child.width)
@@ -196,9 +196,8 @@ class Crew:
         self.children.remove(child)
         for index, key in enumerate(child.jobs):
             waiting = not child.ready_at or (child.solo and index >= child.width)
-            claim = child.jobs[key].claim(key[0])
             self.outcomes.append(
-                unstarted(claim) if waiting else self._cut_short(child, key, began, how, by_us)
+                unstarted(*key) if waiting else self._cut_short(child, key, began, how, by_us)
             )
         if not by_us and not child.ready_at:
             self._could_not_start(f"it {how}")

@@ -13,7 +13,7 @@ import psutil
 
 from sooner.scheduling.planner import OVERHEAD
 from sooner.store.records import Claim, Key, Outcome
-from sooner.worker.attempt import StopReason
+from sooner.worker.attempt import StopReason, unstarted
 from sooner.worker.channel import Channel, FromChild, HandBack, Quit, Ready, Report, Setup
 from sooner.worker.ledger import Turn
 
@@ -110,7 +110,7 @@ class Child:
         del keys[: keys.index(first)]
         self.hand_backs += 1
         self.taken -= len(keys)
-        return [Outcome(*key, "unstarted", retry_in=0.0) for key in keys]
+        return [unstarted(*key) for key in keys]
 
     def _release(self, outcomes: list[Outcome]) -> list[Outcome]:
         for outcome in outcomes:

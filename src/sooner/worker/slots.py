@@ -84,7 +84,7 @@ class Slots:
                 attempt.stop, attempt.job.cancelled = order.reason, True
                 if attempt not in self._running:
                     self._held.remove(attempt)
-                    self._done.append(unstarted(attempt.claim))
+                    self._done.append(unstarted(*order.key))
                     self._flush()
                 elif attempt.task.is_async:
                     self._unheard[attempt] = monotonic()
