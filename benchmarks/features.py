@@ -22,7 +22,7 @@ from benchmarks.harness.apps import full, mark
 from benchmarks.harness.console import figure
 from benchmarks.harness.solo import Bench, Lines, Solo, main, timed
 from sooner import Job
-from sooner.task import Enqueuer
+from sooner.client.task import Enqueuer
 from tests.servers import free_port, listening
 
 HANDOFF_TARGETS = {"sqlite": 0.002, "postgres": 0.005}

@@ -11,8 +11,8 @@ from benchmarks.harness import apps
 from benchmarks.harness.console import describe_machine, parser_for
 from benchmarks.harness.trial import Failed, Servers, Trial
 from sooner import Job, SoonerError
+from sooner.client.task import Enqueuer
 from sooner.store.records import Selection, State
-from sooner.task import Enqueuer
 
 Lines = Iterator[tuple[str, str]]  # what was measured, and its figures
 ENGINES = ("sqlite", "postgres")

@@ -1,7 +1,10 @@
 """Sooner: a job queue that runs short jobs first, under a bound on every wait."""
 
-from sooner.app import App
-from sooner.current import CurrentJob, current_job
+from sooner.client.app import App
+from sooner.client.context import CurrentJob, current_job
+from sooner.client.control_flow import Defer, GiveUp
+from sooner.client.job import Job
+from sooner.client.task import Task
 from sooner.errors import (
     IdConflict,
     InvalidArguments,
@@ -16,9 +19,6 @@ from sooner.errors import (
     StoreError,
     StoreUnavailable,
 )
-from sooner.job import Job
-from sooner.steering import Defer, GiveUp
-from sooner.task import Task
 
 __all__ = [
     "App",

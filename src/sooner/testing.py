@@ -8,15 +8,15 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from sooner.app import App
+from sooner.client.app import App
+from sooner.client.job import Job
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.maintenance import Chores
 from sooner.errors import SoonerError
-from sooner.job import Job
-from sooner.scheduling.planner import Room
+from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.records import Failure, Outcome, WorkerSpec
-from sooner.worker.attempt import Attempt, unstarted
-from sooner.worker.chores import Chores
-from sooner.worker.dispatcher import Dispatcher
+from sooner.store.records import Failure, Outcome, WorkerSpec, unstarted
+from sooner.worker.attempt import Attempt
 
 __all__ = ["arun_jobs", "run_jobs", "temporary_store"]
 
@@ -88,9 +88,9 @@ class _Drain:
     def next(self) -> Attempt | None:
         while True:
             self._chores.look()
-            if turns := self._dispatcher.claim(Room(slots=1)):
+            if turns := self._dispatcher.claim(Capacity(slots=1)):
                 break
-            if not (self._fast_forward and self._app.store.upkeep.fast_forward()):
+            if not (self._fast_forward and self._app.store.maintenance.fast_forward()):
                 return None
         [turn] = turns
         [claim] = turn.claims

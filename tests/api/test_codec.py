@@ -18,7 +18,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sooner
-from sooner.codec import Codec
+from sooner.client.codec import Codec
 from sooner.testing import run_jobs
 
 

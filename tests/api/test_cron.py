@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sooner
-from sooner.cron import Schedule
-from sooner.worker.ticker import Ticker
+from sooner.client.cron import Schedule
+from sooner.dispatch.cron_scheduler import CronScheduler
 
 PARIS = ZoneInfo("Europe/Paris")
 
@@ -46,7 +46,7 @@ def test_latest_tick_is_the_last_of_those_missed(expression, offset, gap):
 
 def test_each_tick_gives_one_job_across_workers_and_an_outage_gives_one(app):
     app.cron("* * * * *", name="sweep")(lambda: None)
-    workers = [Ticker(app) for _ in range(3)]
+    workers = [CronScheduler(app) for _ in range(3)]
     with app.store.db.session() as session:
         now = session.now()
 
@@ -57,8 +57,8 @@ def test_each_tick_gives_one_job_across_workers_and_an_outage_gives_one(app):
 
     assert jobs_by(0, workers) == 0
     first = jobs_by(2, workers)
-    assert (first, jobs_by(3, workers), jobs_by(3, [Ticker(app)])) == (1, 2, 2)
-    assert jobs_by(600, [Ticker(app), *workers]) == 3
+    assert (first, jobs_by(3, workers), jobs_by(3, [CronScheduler(app)])) == (1, 2, 2)
+    assert jobs_by(600, [CronScheduler(app), *workers]) == 3
 
 
 def test_going_back_to_a_schedule_does_not_repeat_a_tick_of_the_one_between(url):
@@ -67,7 +67,7 @@ def test_going_back_to_a_schedule_does_not_repeat_a_tick_of_the_one_between(url)
     def deploy(expression, minutes):
         with closing(sooner.App(url)) as app:
             app.cron(expression, name="sweep")(lambda: None)
-            Ticker(app).run(hour + 60 * minutes)
+            CronScheduler(app).run(hour + 60 * minutes)
             return app.store.jobs.counts()["ready"]
 
     assert deploy("0 * * * *", 0) == 0

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sooner
-from sooner import checks
+from sooner.client import checks
 from sooner.testing import run_jobs
 
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import sooner
-from sooner.options import Rules
+from sooner.client.options import TaskConfig
 from sooner.testing import arun_jobs, run_jobs, temporary_store
 from sooner.worker.attempt import retry_delay
 from tests.servers import wait_for
@@ -35,7 +35,7 @@ def test_failure_comes_after_three_retries_with_its_traceback(app):
 
 
 def test_backoff_doubles_with_jitter_up_to_an_hour():
-    rules = Rules(retries=100, backoff=2)
+    rules = TaskConfig(retries=100, backoff=2)
     for failures, longest in (0, 2), (1, 4), (5, 64), (99, 3600):
         delays = {retry_delay(rules, failures) for _ in range(20)}
         assert len(delays) > 1

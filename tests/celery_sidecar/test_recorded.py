@@ -75,7 +75,7 @@ def test_no_worker_or_operator_can_take_a_recorded_job(project, store, recorded)
     t = time.time() - 100
     recorded.record([seen("ready", t), seen("running", t, t), seen("failed", t, t, t, "failed")])
     before = store.jobs.counts()
-    assert store.upkeep.rescue(time.time()) == []
+    assert store.maintenance.rescue(time.time()) == []
     assert store.control.retry(Selection()) == store.control.cancel(Selection()) == 0
     shop = project.tasks("""
         @app.task(queue="q")

@@ -5,7 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from sooner.scheduling.kind import Kind
-from sooner.store.exchange import Order
+from sooner.store.claims import ClaimRequest
 from sooner.store.records import Failure, Line, NewJob, Outcome, Retention, Selection, WorkerSpec
 
 HOUR = 3600.0
@@ -85,12 +85,12 @@ class Driver:
 
     def claim(self, count=100, *, worker=None, lease=None, **fields):
         """Claim up to `count` jobs of each kind that has these fields."""
-        order = Order(worker or self.worker, self.lines(count, **fields), lease=lease)
-        return self.store.exchange.claim(order).claims
+        order = ClaimRequest(worker or self.worker, self.lines(count, **fields), lease=lease)
+        return self.store.claims.claim(order).claims
 
     def claim_within(self, limit, count=100, *, task="work"):
         lines = self.lines(count, task=task)
-        return self.store.exchange.claim(Order(self.worker, limited={task: (limit, lines)}))
+        return self.store.claims.claim(ClaimRequest(self.worker, limited={task: (limit, lines)}))
 
     def start(self, id, **options):
         """Add a job and claim it. No other may be ready."""
@@ -109,7 +109,7 @@ class Driver:
         """Settle one claim or a list of them, and count those that the store accepted."""
         claims, now = claims if isinstance(claims, list) else [claims], self.now()
         outcomes = [self.outcome(claim, ending, retry_in, now=now) for claim in claims]
-        return len(self.store.exchange.settle(outcomes)[0])
+        return len(self.store.claims.settle(outcomes)[0])
 
     def drain(self, count=100):
         """Run whatever is or becomes ready, and return the claims."""
@@ -120,10 +120,10 @@ class Driver:
         return ran
 
     def rescue(self):
-        return len(self.store.upkeep.rescue(self.now()))
+        return len(self.store.maintenance.rescue(self.now()))
 
     def prune(self, **retention):
-        for _ in self.store.upkeep.prune(Retention(**retention)):
+        for _ in self.store.maintenance.prune(Retention(**retention)):
             pass
 
     def cancel(self, *ids):

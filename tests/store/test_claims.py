@@ -4,15 +4,15 @@ from itertools import count
 
 import pytest
 
-from sooner.store.exchange import UNTIL_FREED
+from sooner.store.claims import UNTIL_FREED
+from sooner.store.maintenance import MAX_LOST
 from sooner.store.records import Limit
-from sooner.store.upkeep import MAX_LOST
 from tests.store.driver import BOOM, HOUR, at_once, ids, job
 
 
 def test_a_kind_is_claimed_oldest_first_and_each_job_once(jobs, store):
     store.enqueue([job(name) for name in "abcde"] + [job("other", task="other")])
-    front = store.exchange.peek(jobs.lines(2, task="work"))
+    front = store.claims.peek(jobs.lines(2, task="work"))
     first = jobs.claim(2, task="work")
     assert [seq for _, _, seq in front] == [claim.seq for claim in first]
     assert ids(first) == ["a", "b"]
@@ -34,7 +34,7 @@ def test_a_look_at_several_lines_sees_all_of_a_batch_or_none(jobs, store):
 
     with store.db.session() as session:
         session._connection.exec_trace = enqueue_between_looks
-    assert [len(store.exchange.peek(lines)) for _ in range(2)] == [0, 2]
+    assert [len(store.claims.peek(lines)) for _ in range(2)] == [0, 2]
 
 
 def test_workers_that_claim_at_once_share_no_job(jobs, store):
@@ -89,10 +89,10 @@ def test_each_way_back_into_line_has_its_cost_and_its_place(
 def test_a_retry_waits_out_its_backoff_and_shows_its_error(jobs, store):
     jobs.end(jobs.start("a"), "failed", retry_in=HOUR)
     assert (jobs["a"].state, jobs["a"].error) == ("scheduled", BOOM)
-    store.upkeep.promote()
+    store.maintenance.promote()
     assert jobs.claim() == []
     jobs.wait(HOUR)
-    store.upkeep.promote()
+    store.maintenance.promote()
     jobs.drain()
     assert (jobs["a"].state, jobs["a"].error) == ("succeeded", None)
 
@@ -101,7 +101,7 @@ def test_a_delayed_job_holds_up_nothing_and_is_promoted_when_due(jobs, store):
     store.enqueue([job("later", delay=3 * HOUR), job("soon", delay=HOUR), job("now")])
     assert ids(jobs.drain()) == ["now"]
     jobs.wait(2 * HOUR)
-    news = store.upkeep.promote()
+    news = store.maintenance.promote()
     assert list(news.ready.values()) == [jobs["soon"].ready_at]
     assert news.due == jobs["later"].ready_at
     assert ids(jobs.drain()) == ["soon"]
@@ -112,9 +112,9 @@ def test_expiry_counts_from_when_a_job_is_due_and_spares_one_that_has_started(jo
     jobs.add("stale", expires=HOUR)
     jobs.add("delayed", expires=HOUR, delay=1.5 * HOUR)
     jobs.wait(2 * HOUR)
-    store.upkeep.promote()
+    store.maintenance.promote()
     assert ids(jobs.claim()) == ["retrying", "delayed"]  # even before anyone has swept
-    assert [store.upkeep.expire(), store.upkeep.expire()] == [1, 0]
+    assert [store.maintenance.expire(), store.maintenance.expire()] == [1, 0]
     assert jobs.states() == {"retrying": "running", "stale": "expired", "delayed": "running"}
 
 
@@ -139,7 +139,7 @@ def test_a_rescued_job_runs_again_and_its_old_token_settles_nothing(jobs, store)
     [fresh] = jobs.claim(worker=jobs.register())
     assert (fresh.attempt, fresh.failures) == (2, 0)
     assert jobs.end(stale) == jobs.end(stale, "failed", retry_in=0) == 0
-    assert store.exchange.extend([(stale.seq, stale.token)], HOUR) == {}
+    assert store.claims.extend([(stale.seq, stale.token)], HOUR) == {}
     assert jobs.end([stale, fresh]) == 1
     assert [past.ending for past in store.jobs.attempts("a")] == ["lost"]
 
@@ -147,7 +147,7 @@ def test_a_rescued_job_runs_again_and_its_old_token_settles_nothing(jobs, store)
 def test_rescue_spares_a_lease_that_ran_out_after_the_rescuers_own_renewal(jobs, store):
     jobs.start("a")
     jobs.wait(2 * HOUR)
-    assert store.upkeep.rescue(jobs.now() - 1.5 * HOUR) == []
+    assert store.maintenance.rescue(jobs.now() - 1.5 * HOUR) == []
 
 
 def test_a_job_with_a_lease_of_its_own_is_kept_by_that_alone(jobs, store):
@@ -155,12 +155,14 @@ def test_a_job_with_a_lease_of_its_own_is_kept_by_that_alone(jobs, store):
     kept, _ = jobs.claim(lease=HOUR)
     store.workers.renew(jobs.worker, 9 * HOUR)
     key = (kept.seq, kept.token)
-    assert store.exchange.extend([key], 3 * HOUR) == {key: False}
+    assert store.claims.extend([key], 3 * HOUR) == {key: False}
     jobs.wait(2 * HOUR)
-    assert [rescued.seconds for rescued in store.upkeep.rescue(jobs.now())] == [0]  # none is known
+    assert [rescued.seconds for rescued in store.maintenance.rescue(jobs.now())] == [
+        0
+    ]  # none is known
     assert jobs.states() == {"kept": "running", "dropped": "ready"}
     jobs.cancel("kept")
-    assert store.exchange.extend([key], HOUR) == {key: True}
+    assert store.claims.extend([key], HOUR) == {key: True}
 
 
 def test_a_job_that_is_lost_again_and_again_fails(jobs):
@@ -180,7 +182,7 @@ def test_a_concurrency_limit_spans_kinds_and_workers_and_holds_up_nothing_else(j
     assert all(result.limited == {"work": UNTIL_FREED} for result in results)
     assert ids(jobs.claim(task="other")) == ["x"]
 
-    _, news = store.exchange.settle([jobs.outcome(first)])
+    _, news = store.claims.settle([jobs.outcome(first)])
     assert news.freed == {first.kind}
     assert len(jobs.claim_within(limit).claims) == 1
 

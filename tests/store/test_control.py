@@ -115,7 +115,7 @@ def test_retry_runs_expired_and_cancelled_jobs_at_once_and_no_success_again(jobs
     store.enqueue([job("expired", expires=HOUR), job("withdrawn", delay=9 * HOUR)])
     jobs.cancel("stopped", "withdrawn")
     jobs.wait(2 * HOUR)
-    assert (store.upkeep.expire(), jobs.rescue()) == (1, 1)
+    assert (store.maintenance.expire(), jobs.rescue()) == (1, 1)
     assert store.control.retry(Selection()) == 3
     assert ids(jobs.drain()) == ["stopped", "expired", "withdrawn"]
     assert jobs.counts() == {"succeeded": 4}
@@ -153,7 +153,7 @@ def test_age_prunes_successes_and_cancels_but_never_failures(jobs, store):
         jobs.end(jobs.start(ending), ending)
     store.enqueue([job("expired", expires=1), job("scheduled", delay=99 * HOUR)])
     jobs.wait(HOUR)
-    store.upkeep.expire()
+    store.maintenance.expire()
     jobs.wait(2 * HOUR)
     jobs.end(jobs.start("recent"))
     jobs.prune(seconds=HOUR, jobs=1)

@@ -7,7 +7,8 @@ from click.testing import CliRunner
 
 from sooner.cli import main
 from sooner.scheduling.estimator import History
-from sooner.store import copy, open_store, sql
+from sooner.store import copy, open_store
+from sooner.store.engines import notation
 from sooner.store.records import Hold
 from tests.servers import free_port
 from tests.store.driver import HOUR, Driver, argument, job
@@ -27,7 +28,7 @@ def source(sqlite_url):
         store = jobs.store
         jobs.add("expired", expires=1)
         jobs.wait(HOUR)
-        store.upkeep.expire()
+        store.maintenance.expire()
         for ending in ("succeeded", "failed", "cancelled"):
             jobs.end(jobs.start(ending, payload="é😀 \0 \\ ' {now}", size=1e-7), ending)
         jobs.end(jobs.start("scheduled"), "failed", retry_in=HOUR)
@@ -37,7 +38,7 @@ def source(sqlite_url):
         store.control.pause("queue", "paused")
         store.workers.renew(jobs.worker, 0, [Hold("gate", "queue", "default", 1.0, 2.0)])
         store.kinds.teach({store.kinds.read()[0].id: History(runs=3, weight=1.0, seconds=0.1)})
-        store.upkeep.mark("cron")
+        store.maintenance.mark("cron")
         yield jobs
 
 
@@ -66,7 +67,7 @@ def test_every_row_of_every_table_arrives_and_the_source_stays(
     source, run, postgres_url, monkeypatch
 ):
     monkeypatch.setattr(copy, "CHUNK_ROWS", 4)
-    monkeypatch.setattr(sql, "CHUNK_BYTES", 200)
+    monkeypatch.setattr(notation, "CHUNK_BYTES", 200)
     tables = [name for (name,) in source.query("SELECT name FROM sqlite_schema WHERE type='table'")]
     before = dump(source.store, tables)
     assert all(before.values()) and len(source.counts()) == 8

@@ -3,7 +3,7 @@
 import pytest
 
 from sooner.errors import JobNotFound
-from sooner.store.upkeep import MAX_LOST
+from sooner.store.maintenance import MAX_LOST
 from tests.store.driver import HOUR, ids, job, these
 
 
@@ -14,7 +14,7 @@ def test_a_child_is_ready_in_the_transaction_that_ends_its_last_parent(jobs, sto
     jobs.end(b, "failed", retry_in=0)
     assert jobs["child"].state == "blocked"
     [b] = jobs.claim()
-    _, news = store.exchange.settle([jobs.outcome(b)])
+    _, news = store.claims.settle([jobs.outcome(b)])
     assert jobs["child"].state == "ready"
     assert list(news.ready.values()) == [jobs["child"].ready_at]
     assert jobs["child"].ready_at >= jobs["b"].finished_at
@@ -36,7 +36,7 @@ def test_a_released_child_still_waits_until_it_is_due(jobs, store):
     store.enqueue([job("parent"), job("child", after=["parent"], delay=HOUR)])
     assert ids(jobs.drain()) == ["parent"]
     jobs.wait(HOUR)
-    store.upkeep.promote()
+    store.maintenance.promote()
     assert ids(jobs.drain()) == ["child"]
 
 
@@ -63,7 +63,7 @@ def stop(jobs):
 
 def expire(jobs):
     jobs.wait(2 * HOUR)
-    jobs.store.upkeep.expire()
+    jobs.store.maintenance.expire()
 
 
 def lose(jobs):

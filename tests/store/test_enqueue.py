@@ -8,9 +8,10 @@ import pytest
 
 from sooner.errors import IdConflict, InvalidInput, JobNotFound
 from sooner.scheduling.estimator import History
-from sooner.store import kinds, open_store, sql
+from sooner.store import kinds, open_store
+from sooner.store.engines import notation
+from sooner.store.maintenance import pass_mark
 from sooner.store.records import Selection
-from sooner.store.upkeep import pass_mark
 from tests.store.driver import HOUR, argument, at_once, ids, job, these
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
@@ -60,7 +61,7 @@ def test_one_id_enqueued_by_many_at_once_makes_one_job(jobs, store):
 
 
 def test_a_list_of_several_statements_is_stored_in_order_or_not_at_all(jobs, store, monkeypatch):
-    monkeypatch.setattr(sql, "CHUNK_ROWS", 3)
+    monkeypatch.setattr(notation, "CHUNK_ROWS", 3)
     ten = [job(f"j{n}") for n in range(10)]
     with pytest.raises(JobNotFound):
         store.enqueue([*ten, job("last", after=["nobody"])])
@@ -70,14 +71,14 @@ def test_a_list_of_several_statements_is_stored_in_order_or_not_at_all(jobs, sto
 
 
 def test_of_all_who_enqueue_for_one_tick_one_does(jobs, store):
-    tick = store.upkeep.mark("cron") + 60
+    tick = store.maintenance.mark("cron") + 60
 
     def fire(n):
         return lambda: store.enqueue([job(f"j{n}")], only_if=lambda s: pass_mark(s, "cron", tick))
 
     at_once(*map(fire, range(6)))
     assert jobs.counts() == {"ready": 1}
-    assert store.upkeep.mark("cron") == tick
+    assert store.maintenance.mark("cron") == tick
 
 
 def test_a_listener_hears_of_a_new_job(jobs, store):
@@ -146,7 +147,7 @@ def test_a_job_exists_if_and_only_if_its_callers_transaction_commits(
     store.enqueue([job("kept", **options)], connection=connection)
     assert jobs.states() == {}
     connection.commit()
-    store.upkeep.admit()
+    store.maintenance.admit()
     assert jobs.states() == {"kept": "ready"}
 
 
@@ -174,11 +175,11 @@ def test_an_open_transaction_holds_up_no_worker(jobs, store, connection):
         connection=connection,
     )
     jobs.add("neighbour", task="other", after=["parent"])
-    assert store.upkeep.admit() == 0
+    assert store.maintenance.admit() == 0
     assert sorted(ids(jobs.drain())) == ["neighbour", "parent", "twin"]
 
     connection.commit()
-    assert store.upkeep.admit() == 2
+    assert store.maintenance.admit() == 2
     assert sorted(ids(jobs.drain())) == ["child", "late twin", "new kind"]
 
 
@@ -187,7 +188,7 @@ def test_a_job_cancelled_before_it_is_admitted_takes_its_children_along(jobs, st
     store.enqueue([job("a", coalesce="key"), job("b", after=["a"])], connection=connection)
     connection.commit()
     assert jobs.cancel("a") == 1
-    store.upkeep.admit()
+    store.maintenance.admit()
     assert jobs.states() == {"a": "cancelled", "b": "cancelled"}
 
 
@@ -205,7 +206,7 @@ def test_a_parent_is_not_pruned_from_under_a_child_that_has_yet_to_commit(
     jobs.prune(seconds=HOUR)
     assert jobs.cancel("parent") == store.control.delete(these("parent")) == 0
     connection.commit()
-    store.upkeep.admit()
+    store.maintenance.admit()
     assert jobs.states() == {"parent": "succeeded", "child": "ready"}
 
 
@@ -214,7 +215,7 @@ def test_a_parent_of_an_uncommitted_child_goes_through_every_state(jobs, store, 
     jobs.add("parent", coalesce="key", delay=HOUR)
     store.enqueue([job("child", after=["parent"])], connection=connection)
     jobs.wait(2 * HOUR)
-    assert store.upkeep.promote().ready and store.jobs.announce_ends(["parent"])
+    assert store.maintenance.promote().ready and store.jobs.announce_ends(["parent"])
     assert jobs.end(jobs.claim(), "failed", retry_in=0) == 1
     assert jobs.cancel("parent") == jobs.retry("parent") == 1
     jobs.add("twin", coalesce="key")

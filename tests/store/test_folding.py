@@ -2,7 +2,7 @@
 
 import pytest
 
-from sooner.store import standing
+from sooner.store.queries import job_detail
 from sooner.store.records import Selection
 from tests.store.driver import BOOM, HOUR, argument, ids, job
 
@@ -16,7 +16,7 @@ def test_waiting_twins_fold_into_one_run_with_the_newest_arguments(jobs, store):
     store.enqueue(twins("c"))
     assert [jobs[name].folded_into for name in "abc"] == [None, "a", "a"]
     with store.db.session() as session:
-        assert standing.find(session, "a").folds == 2
+        assert job_detail.find(session, "a").folds == 2
     assert [argument(claim) for claim in jobs.drain()] == ["c"]
     assert [jobs.result(name) for name in "abc"] == [["c"]] * 3
 
@@ -40,7 +40,7 @@ def test_a_folded_job_ends_only_when_its_survivor_does_and_as_it_does(jobs, stor
     jobs.end(jobs.claim(), "failed", retry_in=0)
     [claim] = jobs.claim()
     assert jobs["b"].state == "blocked"
-    _, news = store.exchange.settle([jobs.outcome(claim, ending)])
+    _, news = store.claims.settle([jobs.outcome(claim, ending)])
     assert jobs.states() == {"a": ending, "b": ending}
     assert jobs["b"].error == (BOOM if ending == "failed" else None)
     assert news.ended == {"b"}
@@ -61,7 +61,7 @@ def test_a_key_is_freed_by_a_rescue_a_cancel_and_an_expiry(jobs, store):
     jobs.cancel("lost")
     jobs.add("expired", coalesce="key", expires=HOUR)
     jobs.wait(2 * HOUR)
-    assert (jobs.rescue(), store.upkeep.expire()) == (1, 1)
+    assert (jobs.rescue(), store.maintenance.expire()) == (1, 1)
     jobs.add("withdrawn", coalesce="key")
     jobs.cancel("withdrawn")
     assert argument(jobs.start("last", coalesce="key")) == "last"
@@ -99,7 +99,7 @@ def test_a_fold_keeps_the_survivors_place_in_line(jobs, store):
 def test_a_fold_expires_only_when_all_of_its_jobs_would(jobs, store, expires, left):
     store.enqueue([*twins("a", expires=HOUR), *twins("b", expires=expires and expires * HOUR)])
     jobs.wait(2 * HOUR)
-    store.upkeep.expire()
+    store.maintenance.expire()
     assert jobs.states() == {"a": left, "b": "blocked" if left == "ready" else left}
 
 
@@ -110,7 +110,7 @@ def test_a_job_that_has_started_does_not_expire_by_being_folded(jobs, store):
     jobs.end(claims["b"], "failed", retry_in=0)
     jobs.end(claims["parent"])
     jobs.wait(2 * HOUR)
-    assert store.upkeep.expire() == 0
+    assert store.maintenance.expire() == 0
     assert [argument(claim) for claim in jobs.drain()] == ["b"]
 
 
@@ -146,10 +146,10 @@ def test_retried_twins_fold_again_and_wait_for_a_run_of_their_key(jobs, store):
 def test_a_job_keeps_its_expiry_when_its_survivor_is_cancelled(jobs, store):
     store.enqueue([*twins("a"), *twins("b", expires=HOUR)])
     jobs.wait(2 * HOUR)
-    assert store.upkeep.expire() == 0
+    assert store.maintenance.expire() == 0
     jobs.cancel("a")
     assert jobs.claim() == []
-    store.upkeep.expire()
+    store.maintenance.expire()
     assert jobs.states() == {"a": "cancelled", "b": "expired"}
 
 

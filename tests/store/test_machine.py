@@ -15,9 +15,9 @@ from hypothesis.stateful import (
 )
 
 from sooner.store import Store
-from sooner.store.exchange import Order
+from sooner.store.claims import ClaimRequest
+from sooner.store.maintenance import MAX_LOST
 from sooner.store.records import FINAL_STATES, Limit, Selection
-from sooner.store.upkeep import MAX_LOST
 from tests.store.driver import HOUR, Driver, argument, these
 from tests.store.driver import job as new_job
 from tests.store.model import Job, Model
@@ -60,7 +60,7 @@ class Machine(RuleBasedStateMachine):
         with db.transaction() as session:
             for table in ("job", "attempt", "dependency", "hold", "worker", "kind"):
                 session.query(f"DELETE FROM sooner.{table}")
-        self.store, self.news = Store(db), news
+        self.store, self.notification = Store(db), news
         self.jobs, self.model = Driver(self.store), Model()
         self.names = (f"j{n}" for n in count())
         self.held = {}  # by job id: its claim, and when its lease runs out
@@ -103,13 +103,13 @@ class Machine(RuleBasedStateMachine):
         ]
         line.sort(key=lambda id: self.before[id].ready_at)
         lines = self.jobs.lines(most, **kind)
-        order = Order(self.jobs.worker, lines, lease=lease)
+        order = ClaimRequest(self.jobs.worker, lines, lease=lease)
         if sample.task == "limited":
             order.lines, order.limited = [], {"limited": (Limit(CONCURRENCY), lines)}
             running = sum(job.task == "limited" for job in self.model.having("running"))
             most = min(most, CONCURRENCY - running)
 
-        claims = self.store.exchange.claim(order).claims
+        claims = self.store.claims.claim(order).claims
         assert [claim.id for claim in claims] == line[:most]
         for claim in claims:
             job = self.model.jobs[claim.id]
@@ -127,14 +127,14 @@ class Machine(RuleBasedStateMachine):
             outcomes.append(self.jobs.outcome(claim, *ending))
             expected.add((claim.seq, claim.token))
             self.stop(id, *ending)
-        assert self.store.exchange.settle(outcomes)[0] == expected
+        assert self.store.claims.settle(outcomes)[0] == expected
 
     @precondition(lambda self: self.model.jobs)
     @rule(rescue=st.booleans(), expire=st.booleans())
     def pass_an_hour(self, rescue, expire):
         self.jobs.wait(HOUR)
         self.model.now += HOUR
-        self.store.upkeep.promote()
+        self.store.maintenance.promote()
         if rescue:
             lost = [claim for claim, until in self.held.values() if until < self.model.now]
             assert self.jobs.rescue() == len(lost)
@@ -145,7 +145,7 @@ class Machine(RuleBasedStateMachine):
             self.model.follow_up()
         if expire:
             overdue = [job for job in self.model.having("waiting") if self.model.overdue(job)]
-            assert self.store.upkeep.expire() == len(overdue)
+            assert self.store.maintenance.expire() == len(overdue)
             for job in overdue:
                 self.model.end(job, "expired")
 
@@ -213,13 +213,15 @@ class Machine(RuleBasedStateMachine):
             if id in self.before and self.before[id].state == record.state:
                 continue
             if record.state == "ready":
-                assert any(at <= record.ready_at for n in self.news for at in n.ready.values())
+                assert any(
+                    at <= record.ready_at for n in self.notification for at in n.ready.values()
+                )
             elif record.state == "scheduled":
-                assert any(news.due and news.due <= record.ready_at for news in self.news)
+                assert any(news.due and news.due <= record.ready_at for news in self.notification)
             elif record.state in FINAL_STATES and id in self.awaited:
-                assert any(id in news.ended for news in self.news)
+                assert any(id in news.ended for news in self.notification)
         self.before = records
-        self.news.clear()
+        self.notification.clear()
 
 
 def test_the_store_does_as_its_model_does(store, monkeypatch):
@@ -229,7 +231,7 @@ def test_the_store_does_as_its_model_does(store, monkeypatch):
     def overheard():
         with session() as opened:
             yield opened
-            news.append(opened.news)
+            news.append(opened.notification)
 
     monkeypatch.setattr(store.db, "session", overheard)
     run_state_machine_as_test(

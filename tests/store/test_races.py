@@ -15,7 +15,7 @@ import pytest
 
 from sooner.errors import Deadlock, JobNotFound
 from sooner.store import folding
-from sooner.store.exchange import Order, _claim
+from sooner.store.claims import ClaimRequest, _claim
 from sooner.store.records import FINAL_STATES, Limit, Line
 from tests.servers import wait_for
 from tests.store.driver import HOUR, at_once, ids, job, these
@@ -46,9 +46,9 @@ def test_a_twin_added_as_its_survivor_is_claimed_is_never_answered_with_older_ar
     detour = [Line(-1, 1)] * 3000
     for n in range(25 * ROUNDS):
         jobs.add(f"old{n}", coalesce="key")
-        order = Order(jobs.worker, detour + jobs.lines(1))
+        order = ClaimRequest(jobs.worker, detour + jobs.lines(1))
         claimed, _ = at_once(
-            partial(store.exchange.claim, order), partial(jobs.add, f"new{n}", coalesce="key")
+            partial(store.claims.claim, order), partial(jobs.add, f"new{n}", coalesce="key")
         )
         jobs.end(claimed.claims)
         jobs.drain()
@@ -76,7 +76,7 @@ def test_a_cancel_that_meets_a_claim_and_then_its_outcomes_is_no_deadlock(jobs, 
         with other.transaction(lock=False):
             other.query("SELECT 1 FROM sooner.job WHERE id = 'last' {for update}")
             with store.db.session() as claimer, claimer.transaction(lock=False):
-                claims = _claim(claimer, Order(jobs.worker), jobs.lines(1), limited=False)
+                claims = _claim(claimer, ClaimRequest(jobs.worker), jobs.lines(1), limited=False)
                 cancelled = pool.submit(jobs.cancel, "older", "newer", "last")
                 wait_for(waiting)
             wait_for(lambda: other.query(_KEEPS_ONE_WAITING))
@@ -94,7 +94,7 @@ def test_a_cancel_that_meets_a_renewal_is_no_deadlock(jobs, store, monkeypatch):
 
     def renew_meanwhile(session, seqs):
         """The cancel has locked `plain`, and has yet to lock `keyed`, which is the older."""
-        renewals.append(pool.submit(store.exchange.extend, [(c.seq, c.token) for c in claims], 60))
+        renewals.append(pool.submit(store.claims.extend, [(c.seq, c.token) for c in claims], 60))
         wait_for(lambda: session.query(_KEEPS_ONE_WAITING))
         unfold(session, seqs)
 
@@ -141,7 +141,7 @@ def test_a_repeat_waits_for_its_turn_but_not_for_ever(jobs, store, monkeypatch):
 def test_a_renewal_does_not_wait_for_the_stores_lock(jobs, store):
     claim = jobs.start("keyed", coalesce="key")
     with ThreadPoolExecutor() as pool, store.db.transaction():
-        assert pool.submit(store.exchange.extend, [(claim.seq, claim.token)], 60).result(4)
+        assert pool.submit(store.claims.extend, [(claim.seq, claim.token)], 60).result(4)
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
@@ -206,13 +206,13 @@ class Crowd:
         jobs = self.jobs
         claims = jobs.claim(6, task="work", lease=rng.choice([HOUR, HOUR, 0.001]))
         claims += jobs.claim_within(Limit(concurrency=2), task="limited").claims
-        self.store.exchange.extend([(claim.seq, claim.token) for claim in claims[::2]], HOUR)
+        self.store.claims.extend([(claim.seq, claim.token) for claim in claims[::2]], HOUR)
         endings = [*[("succeeded",)] * 6, ("failed",), ("failed", 0.001), ("unstarted", 0)]
         outcomes = [jobs.outcome(claim, *rng.choice(endings)) for claim in claims]
-        self.store.exchange.settle(outcomes)
+        self.store.claims.settle(outcomes)
 
     def operate(self, rng):
-        control, upkeep = self.store.control, self.store.upkeep
+        control, upkeep = self.store.control, self.store.maintenance
         change = rng.choice([control.cancel, control.retry, control.retry, control.delete])
         change(these(*self.some(rng)))
         self.store.jobs.announce_ends(self.some(rng))
@@ -248,7 +248,7 @@ def test_a_crowd_meets_no_deadlock_breaks_no_limit_and_strands_no_job(jobs, stor
     crowd.run(batches=40 * ROUNDS)
     jobs.wait(2 * HOUR)
     store.workers.renew(jobs.worker, HOUR)
-    while store.upkeep.promote().ready or store.upkeep.expire() or jobs.drain():
+    while store.maintenance.promote().ready or store.maintenance.expire() or jobs.drain():
         pass
     assert jobs.counts().keys() <= {*FINAL_STATES}
     assert not jobs.query("""

@@ -19,7 +19,7 @@ from click.testing import CliRunner
 
 from sooner.cli import demo, main
 from sooner.scheduling.policies import Settings
-from sooner.traces import stand_ins
+from sooner.traces import fake_tasks
 from sooner.traces.advice import on_fidelity
 from sooner.traces.files import read_trace
 from sooner.traces.replay import Replayed, Setup, compare_replays, idle_while_waiting
@@ -98,7 +98,7 @@ def test_a_table_and_a_page_set_the_real_queue_beside_the_simulator(tmp_path):
 def test_cpu_burns_the_run_time_that_is_otherwise_slept():
     def cpu_seconds(cpu):
         before = time.thread_time()
-        stand_ins.stand_in(0.2, None, cpu)
+        fake_tasks.stand_in(0.2, None, cpu)
         return time.thread_time() - before
 
     assert cpu_seconds(False) < 0.15 < cpu_seconds(True)
@@ -108,7 +108,7 @@ def test_cpu_burns_the_run_time_that_is_otherwise_slept():
 
 
 def test_keys_past_the_most_tasks_still_have_kinds_of_their_own():
-    keys = stand_ins.MOST_TASKS + 5
+    keys = fake_tasks.MOST_TASKS + 5
     rows = "".join(f"0,key \x1b{number},0\n" for number in range(keys))
     result = json.loads(replay(rows, "--slots 4 --policy tiers --json").stdout)
     assert result["scenarios"][0]["policies"][0]["overall"]["jobs"] == keys

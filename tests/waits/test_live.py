@@ -88,8 +88,8 @@ def put_off(project, shop):
     jobs = [shop.stumble.enqueue(name) for name in "abc"]
     wait_for(lambda: all((job.refresh().attempts, job.state) == (2, "scheduled") for job in jobs))
     moment = now(shop)
-    while shop.app.store.upkeep.fast_forward():
-        shop.app.store.upkeep.promote()
+    while shop.app.store.maintenance.fast_forward():
+        shop.app.store.maintenance.promote()
     return jobs, moment
 
 

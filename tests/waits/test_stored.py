@@ -12,8 +12,9 @@ from sooner.cli import main
 from sooner.errors import JobNotFound
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
-from sooner.store import history, kinds, open_store
-from sooner.store.exchange import Order
+from sooner.store import kinds, open_store
+from sooner.store.claims import ClaimRequest
+from sooner.store.queries import history
 from sooner.store.records import (
     Failure,
     Line,
@@ -52,16 +53,16 @@ class Queue:
         self.worker = self.store.workers.register(WorkerSpec("w", slots=slots, **spec), 1e6)
 
     def claim(self, kind=MAIL):
-        self.store.upkeep.promote()
-        order = Order(self.worker, [Line(self.kind(kind), 1)])
-        [claim] = self.store.exchange.claim(order).claims
+        self.store.maintenance.promote()
+        order = ClaimRequest(self.worker, [Line(self.kind(kind), 1)])
+        [claim] = self.store.claims.claim(order).claims
         return claim
 
     def run(self, seconds, kind=MAIL, ending="succeeded", **outcome):
         claim = self.claim(kind)
         self.wait(seconds)
         now = self.now()
-        self.store.exchange.settle(
+        self.store.claims.settle(
             [Outcome(claim.seq, claim.token, ending, now - seconds, now, **outcome)]
         )
 
@@ -270,7 +271,7 @@ def test_a_folded_job_points_to_its_survivor_and_is_counted(queue):
     claim = queue.claim()
     queue.add("d", coalesce="key")
     assert queue.why("d").waiting_for == {"a": "running"}
-    queue.store.exchange.settle(
+    queue.store.claims.settle(
         [Outcome(claim.seq, claim.token, "succeeded", queue.now(), queue.now())]
     )
     assert (queue.why("a").folds, queue.why("c").state) == (2, "succeeded")
@@ -309,7 +310,7 @@ def test_a_job_that_never_ran_tells_how_it_ended(queue):
     queue.add("stale", expires=HOUR)
     queue.add("child", after=("stale",))
     queue.wait(HOUR + 1)
-    queue.store.upkeep.expire()
+    queue.store.maintenance.expire()
     assert hours(queue.why("stale").causes) == {"no_worker": 1}
     assert hours(queue.why("child").causes) == {"dependency": 1}
     assert "job stale, which expired" in queue.why("child").summary
@@ -342,7 +343,7 @@ def test_any_part_of_a_backlog_shows_it_to_be_saturated(queue, monkeypatch):
     assert seen(limit=6) == (8, "saturated", ["queued"])
     assert hours(queue.why("mail10").causes) == {"queued": 10}
     assert hours(queue.why("mail29").causes) == {"queued": 20}
-    list(queue.store.upkeep.prune(Retention(jobs=5)))
+    list(queue.store.maintenance.prune(Retention(jobs=5)))
     assert seen() == (15, "saturated", ["queued"])
 
 

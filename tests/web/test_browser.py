@@ -2,7 +2,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from starlette.responses import HTMLResponse
 
-from sooner.store import browsing
+from sooner.store.queries import browsing
 from tests.conftest import or_skip
 from tests.servers import program
 from tests.web.serving import TOKEN, command, in_thread

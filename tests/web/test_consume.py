@@ -9,7 +9,7 @@ import pytest
 
 import sooner
 from sooner.store.records import Selection
-from sooner.web import broker, pool
+from sooner.web.api import broker, consumers
 from tests.servers import Postgres, wait_for
 from tests.web.serving import TOKEN, Client
 
@@ -25,7 +25,7 @@ def learned(app, *clients):
 
 
 def waiting_polls(api):
-    return sum(len(pool.polls) for pool in list(api.site._broker._pools.values()))
+    return sum(len(consumers.polls) for pool in list(api.site._broker._pools.values()))
 
 
 def test_a_repeated_ack_changes_and_teaches_nothing(app, api):
@@ -48,7 +48,7 @@ def test_a_token_whose_lease_ran_out_is_stale(app, api):
     assert api.call("renew", token=second["token"], lease=600) == {"status": "accepted"}
     with app.store.db.session() as session:
         now = session.now()
-    assert len(app.store.upkeep.rescue(now + 60)) == 1
+    assert len(app.store.maintenance.rescue(now + 60)) == 1
     again = api.take()
     assert (again["id"], again["attempt"]) == (id_, 2)
     for token in (first["token"], "", "nonsense", "-1.-1", "f" * 40 + ".1"):
@@ -226,7 +226,7 @@ def test_a_poll_whose_client_has_gone_strands_nothing(app, api, monkeypatch, cla
         f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
     )
     wait_for(lambda: waiting_polls(api))
-    claim = pool.Pool._claim
+    claim = consumers.Pool._claim
 
     def hang_up_as_it_is_claimed(self, pull):
         if (jobs := claim(self, pull)) and consumer.fileno() >= 0:
@@ -235,7 +235,7 @@ def test_a_poll_whose_client_has_gone_strands_nothing(app, api, monkeypatch, cla
         return jobs
 
     if claimed:
-        monkeypatch.setattr(pool.Pool, "_claim", hang_up_as_it_is_claimed)
+        monkeypatch.setattr(consumers.Pool, "_claim", hang_up_as_it_is_claimed)
     else:
         consumer.close()
         wait_for(lambda: not waiting_polls(api))
@@ -272,7 +272,7 @@ def test_pools_are_bounded_and_idle_ones_end(app, api, monkeypatch):
         api.submit()
         api.call("ack", token=pulled.result()["token"])
     assert len(app.store.workers.live()) == 1
-    monkeypatch.setattr(pool, "LINGER", 0)
+    monkeypatch.setattr(consumers, "LINGER", 0)
     wait_for(lambda: not app.store.workers.live() and not api.site._broker._thread.is_alive())
     monkeypatch.undo()
     assert api.submit() == api.take()["id"]

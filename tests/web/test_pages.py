@@ -7,14 +7,15 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sooner.scheduling.kind import Kind
 from sooner.status import status
-from sooner.store import browsing, kinds
+from sooner.store import kinds
+from sooner.store.queries import browsing
 from sooner.store.recorded import Recorded
 from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
 from sooner.store.sightings import Run, Sighting
 from sooner.testing import run_jobs
 from sooner.web import metrics
+from sooner.web.cache import _traffic
 from sooner.web.drain import drain_seconds
-from sooner.web.readings import _traffic
 
 PAGES = ("/", "/waits", "/tasks", "/workers", "/jobs", "/failed")
 MARKUP = "<img src=x onerror=alert(1)>\"'{{7*7}}"
@@ -56,7 +57,7 @@ def test_jobs_in_every_state_show_their_text_as_text(app, api):
     ]
     ids += [api.submit(**named, **options) for options in others]
     app.job(gone := api.submit(**named)).cancel()
-    app.store.upkeep.expire()
+    app.store.maintenance.expire()
     app.pause(task=MARKUP)
     assert all(app.store.jobs.counts().values())
 

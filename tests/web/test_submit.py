@@ -51,7 +51,7 @@ def test_arguments_that_do_not_fit_the_signature_are_refused_by_name(app, api):
 @sqlite_only
 def test_a_parameter_type_that_rejects_its_value_is_a_refusal(app, api):
     @dataclass
-    class Order:
+    class ClaimRequest:
         items: int
 
         def __post_init__(self):
@@ -59,7 +59,7 @@ def test_a_parameter_type_that_rejects_its_value_is_a_refusal(app, api):
                 raise LookupError("an order needs an item")
 
     @app.task(name="ship")
-    def ship(order: Order): ...
+    def ship(order: ClaimRequest): ...
 
     problem = api.call("jobs", task="ship", arguments={"order": {"items": 0}}, expect=422)
     assert "an order needs an item" in problem["message"]

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import sooner
-from sooner.store.exchange import RATE_SLACK
+from sooner.store.claims import RATE_SLACK
 from tests.servers import wait_for
 
 PING = """
@@ -243,7 +243,7 @@ def test_cron_gives_one_job_a_tick_across_workers(project):
     wait_for(lambda: project.notes("ticks"))
     store, everything = shop.app.store, sooner.store.records.Selection()
     # Late jobs can bunch, so count from the last tick that was served, not from its job's time.
-    [last_tick] = store.upkeep.marks().values()
+    [last_tick] = store.maintenance.marks().values()
     before = store.jobs.count(everything)
     wait_for(lambda: len(project.notes("ticks")) >= before + 2)
     assert store.jobs.count(everything) - before <= time.time() - last_tick

@@ -8,12 +8,12 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.maintenance import Chores
 from sooner.errors import StoreUnavailable
-from sooner.scheduling.planner import Room
+from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store.records import WorkerSpec
-from sooner.worker.chores import Chores
-from sooner.worker.dispatcher import Dispatcher
 from tests.servers import wait_for
 
 TASKS = """
@@ -48,7 +48,7 @@ def test_job_delayed_by_a_hundred_leases_runs_once(project):
 def test_job_that_holds_the_gil_for_ten_leases_runs_once(project):
     shop = project.tasks("""
         if "shop:app" in sys.argv:  # a busy machine can stall a supervisor for a lease this short
-            from sooner.store.upkeep import Upkeep
+            from sooner.store.maintenance import Upkeep
             Upkeep.rescue = lambda self, now, rescue=Upkeep.rescue: rescue(self, now - 2.5)
 
         @app.task
@@ -115,7 +115,7 @@ def test_claim_whose_reply_was_lost_is_not_stranded(project, monkeypatch):
     shop = project.tasks(TASKS)
     store, job = shop.app.store, shop.ping.enqueue()
     dispatcher = Dispatcher(store, WorkerSpec("worker"), Settings())
-    claim = store.exchange.claim
+    claim = store.claims.claim
 
     def claim_and_lose_the_reply(order):
         claim(order)
@@ -124,8 +124,8 @@ def test_claim_whose_reply_was_lost_is_not_stranded(project, monkeypatch):
     with closing(Chores(dispatcher, retention=None)) as chores:
         chores.run()
         with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
-            patch.setattr(store.exchange, "claim", claim_and_lose_the_reply)
-            dispatcher.claim(Room(slots=1))
+            patch.setattr(store.claims, "claim", claim_and_lose_the_reply)
+            dispatcher.claim(Capacity(slots=1))
         assert job.refresh().state == "running"
-        [turn] = wait_for(lambda: chores.run() or dispatcher.claim(Room(slots=1)))
+        [turn] = wait_for(lambda: chores.run() or dispatcher.claim(Capacity(slots=1)))
     assert [(claim.id, claim.attempt) for claim in turn.claims] == [(job.id, 1)]

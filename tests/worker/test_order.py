@@ -48,7 +48,7 @@ def test_urgent_job_behind_ten_thousand_starts_next(project):
         TASKS
         + """
     if "shop:app" in sys.argv:  # or the slot could come free with PostgreSQL's news on its way
-        from sooner.store.news import Listener
+        from sooner.store.engines.notifications import Listener
         Listener.read = lambda self, read=Listener.read: self.catch_up() or read(self)
     """
     )
@@ -98,7 +98,7 @@ def test_job_that_is_not_due_holds_up_nothing(project):
 def test_jobs_that_are_handed_back_are_not_passed_by_those_claimed_meanwhile(local):
     shop = local.tasks("""
         if "shop:app" in sys.argv:
-            from sooner.worker.crew import Crew
+            from sooner.worker.pool import Crew
 
             def assign_late(crew, *plan, assign=Crew.assign):
                 # A claim for a busy child is slow, as behind another writer.

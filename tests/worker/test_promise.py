@@ -10,17 +10,16 @@ from unittest.mock import Mock
 
 import pytest
 
+from sooner.dispatch.dispatcher import Dispatcher
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import HAND_BACK, HORIZON
 from sooner.scheduling.policies import Settings
 from sooner.store import open_store
-from sooner.store.news import News
-from sooner.store.records import NewJob, Outcome, WorkerSpec
-from sooner.worker.attempt import unstarted
+from sooner.store.engines.notifications import Notification
+from sooner.store.records import NewJob, Outcome, WorkerSpec, unstarted
 from sooner.worker.channel import Report, Setup
-from sooner.worker.dispatcher import Dispatcher
 from sooner.worker.process import Child
-from sooner.worker.seating import Seating
+from sooner.worker.slot_allocator import SlotAllocator
 
 DISPATCH = 2 * HORIZON + HAND_BACK
 EPOCH = 1000.0
@@ -81,7 +80,7 @@ class VirtualWorker:
     def enqueue(self, row, job):
         kind = Kind("default", 0, f"task{job[1]}")
         self.store.enqueue([NewJob(str(row), kind, "{}")])
-        self.dispatcher.hear(News({self.store.kinds.ids({kind})[0][kind]: job[0]}))
+        self.dispatcher.hear(Notification({self.store.kinds.ids({kind})[0][kind]: job[0]}))
 
     def report(self, now):
         outcomes = []
@@ -97,7 +96,7 @@ class VirtualWorker:
         self.dispatcher.settle()
 
     def claim(self, now):
-        seating = Seating([self.child], self.slots, math.inf, now)
+        seating = SlotAllocator([self.child], self.slots, math.inf, now)
         turns = self.dispatcher.claim(seating.room())
         shares, unplaced = seating.share(turns, (), solo=None)
         assert not unplaced

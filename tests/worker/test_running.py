@@ -37,7 +37,7 @@ def test_sync_jobs_run_on_threads_and_async_jobs_share_one_loop(project):
 
 
 def test_result_is_woken_and_does_not_poll(project, monkeypatch):
-    monkeypatch.setattr("sooner.store.news.Listener.poll_seconds", 3600)
+    monkeypatch.setattr("sooner.store.engines.notifications.Listener.poll_seconds", 3600)
     shop = project.tasks("""
         @app.task
         def double(n: int) -> int:
@@ -57,7 +57,7 @@ def test_result_is_woken_and_does_not_poll(project, monkeypatch):
 def test_worker_is_woken_by_enqueues_and_due_times_and_does_not_poll(project):
     shop = project.tasks("""
         if "shop:app" in sys.argv:
-            from sooner.worker.chores import Chores
+            from sooner.dispatch.maintenance import Chores
             Chores.look = lambda self: note("listening")
 
         @app.task

@@ -34,9 +34,9 @@ ONCE_BEGUN = """
         begun = (HERE / "stop.allowed").touch
 
         if "shop:app" in sys.argv:
-            from sooner.worker import crew
-            crew.Crew.stop = lambda *order, stop=crew.Crew.stop: until("stop") or stop(*order)
-            crew.STOP_SECONDS = 0.2
+            from sooner.worker import pool
+            pool.Crew.stop = lambda *order, stop=pool.Crew.stop: until("stop") or stop(*order)
+            pool.STOP_SECONDS = 0.2
 """
 
 

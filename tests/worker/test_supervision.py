@@ -7,7 +7,7 @@ import time
 import pytest
 
 import sooner
-from sooner.worker.crew import MAX_CRASHES, SUSPECT_GROUPS
+from sooner.worker.pool import MAX_CRASHES, SUSPECT_GROUPS
 from tests.servers import wait_for
 from tests.worker.test_leases import gone
 

@@ -9,8 +9,8 @@ from typing import Any
 import click
 import msgspec
 
-from sooner import checks
 from sooner.cli.common import json_option, print_json, print_table, url_option
+from sooner.client import checks
 from sooner.store import Store, open_store
 from sooner.store.records import STATES, JobRecord, Scope, Selection, State
 from sooner.text import duration, printable

@@ -85,7 +85,7 @@ def replay(
     from sooner.traces.advice import advise
     from sooner.traces.csv_format import write_schedule
     from sooner.traces.replay import Setup, compare_replays
-    from sooner.traces.rig import is_server
+    from sooner.traces.replay_harness import is_server
 
     scheduled = comparing.scheduled_policy(named, schedule)
     # $SOONER_URL may well be production, so only a URL that was typed is given the load.

@@ -30,7 +30,7 @@ def serve(reference: str | None, url: str | None, host: str, port: int, root_pat
         from sooner.web.server import Address, run
     except ModuleNotFoundError as error:
         raise SoonerError(f"sooner serve needs Sooner's 'web' extra: {error}") from error
-    from sooner.app import App
+    from sooner.client.app import App
     from sooner.worker.loading import load_app
 
     if reference is None:

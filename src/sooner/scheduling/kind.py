@@ -12,6 +12,7 @@ class Kind(NamedTuple):
     task: str
     label: str = ""
     size_bin: int = NO_SIZE
+    tenant: str = ""  # jobs that name none are one tenant
 
 
 def size_bin(size: float | None) -> int:
@@ -20,4 +21,4 @@ def size_bin(size: float | None) -> int:
 
 
 def unsized(kind: Kind) -> Kind:
-    return Kind(kind.queue, kind.priority, kind.task, kind.label)
+    return Kind(kind.queue, kind.priority, kind.task, kind.label, NO_SIZE, kind.tenant)

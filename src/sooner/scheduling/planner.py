@@ -23,7 +23,7 @@ FRESH = 0.005  # for how long a look at a line can be trusted, while others clai
 WARY = 10.0  # for how long we take it that they do, after a line was not as we had seen it
 
 
-class Room(Struct):
+class Capacity(Struct):
     """What a worker can take on."""
 
     slots: int  # free ones
@@ -40,7 +40,7 @@ class Pick(Struct, gc=False):
     ready_at: float  # of the last of its jobs, unless another worker has been there first
 
 
-class Front(Struct, gc=False):
+class Head(Struct, gc=False):
     """When the first jobs of a line became ready."""
 
     ready: list[float]
@@ -57,7 +57,7 @@ class Planner:
         self._estimator = estimator
         self._holdable = holdable
         self._hidden: set[Kind] = set()
-        self.fronts: dict[Kind, Front] = {}  # of the kinds that have jobs waiting
+        self.fronts: dict[Kind, Head] = {}  # of the kinds that have jobs waiting
         self.unsure: set[Kind] = set()  # kinds to look at before the next plan
         self.wary_until = -math.inf
 
@@ -71,7 +71,7 @@ class Planner:
         if more and old is not None and old.ready[: len(ready)] == ready:
             old.more, old.seen_at = True, now  # a short look confirms a longer one
             return
-        self.fronts[kind] = Front(ready, more, now, ready[0])
+        self.fronts[kind] = Head(ready, more, now, ready[0])
         if kind not in self._hidden:
             self._policy.set_head(kind, ready[0])
 
@@ -91,7 +91,7 @@ class Planner:
         return [kind for kind in self.fronts if kind not in self._hidden]
 
     def plan(
-        self, now: float, room: Room, background: float = math.inf, *, trusting: bool = False
+        self, now: float, room: Capacity, background: float = math.inf, *, trusting: bool = False
     ) -> list[Pick]:
         """Fill the room, or as much of it as can be filled without another look at the lines.
 
@@ -137,7 +137,7 @@ class Planner:
         predicted = self._estimator.estimate(kind, now)
         return predicted, predicted <= TINY and self._estimator.known(kind) and self._holdable(kind)
 
-    def _take(self, kind: Kind, front: Front, count: int, now: float) -> bool:
+    def _take(self, kind: Kind, front: Head, count: int, now: float) -> bool:
         """Return True if the line goes on out of sight."""
         if count:
             front.head = front.ready[min(count, len(front.ready) - 1)]

@@ -6,14 +6,14 @@ from contextlib import closing
 from pathlib import Path
 
 from sooner.errors import StoreError
+from sooner.store.claims import Claims
 from sooner.store.control import Control
-from sooner.store.database import Database
-from sooner.store.enqueue import Intake
-from sooner.store.exchange import Exchange
-from sooner.store.jobs import Jobs
+from sooner.store.engines.database import Database
+from sooner.store.enqueue import Inserter
 from sooner.store.kinds import Kinds
+from sooner.store.maintenance import Maintenance
 from sooner.store.migrate import migrate
-from sooner.store.upkeep import Upkeep
+from sooner.store.queries.jobs import Jobs
 from sooner.store.workers import Workers
 
 
@@ -24,12 +24,12 @@ class Store:
         self.db = db
         self.location = db.location
         self.kinds = Kinds(db)
-        self.enqueue = Intake(db, self.kinds)
-        self.exchange = Exchange(db)
+        self.enqueue = Inserter(db, self.kinds)
+        self.claims = Claims(db)
         self.jobs = Jobs(db)
         self.control = Control(db)
         self.workers = Workers(db)
-        self.upkeep = Upkeep(db)
+        self.maintenance = Maintenance(db)
 
     def close(self) -> None:
         self.db.close()
@@ -58,7 +58,7 @@ def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database
     url = os.fspath(url)
     if re.match(r"postgres(ql)?(\+\w+)?://", url):
         try:
-            from sooner.store.postgres import PostgreSQL
+            from sooner.store.engines.postgres import PostgreSQL
         except ImportError as error:
             raise StoreError(f"PostgreSQL needs Sooner's 'postgres' extra: {error}") from error
         return PostgreSQL(url)
@@ -74,6 +74,6 @@ def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database
             "a store is a SQLite file's path, which workers share,"
             " or postgresql://user:password@host/database"
         )
-    from sooner.store.sqlite import SQLite
+    from sooner.store.engines.sqlite import SQLite
 
     return SQLite(Path(path), create=create)

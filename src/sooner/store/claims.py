@@ -1,33 +1,178 @@
-"""Reading claims by their tokens, for a server that may not be the one that made them."""
+"""The hot path: settle what has ended, look at what is next, and claim what the plan names."""
 
-from collections.abc import Collection
+import math
+import os
+from collections.abc import Sequence
+from itertools import starmap
 
 from msgspec import Struct
 
-from sooner.scheduling.kind import Kind
-from sooner.store.database import Session
-from sooner.store.records import Key, State
+from sooner.store.engines.database import Database, Session
+from sooner.store.engines.notation import chunks
+from sooner.store.engines.notifications import Notification
+from sooner.store.folding import newest_payloads
+from sooner.store.outcomes import settle
+from sooner.store.records import Claim, Key, Limit, Line, Outcome
 
-_CLAIMS = """
-    SELECT
-        seq, token, kind, state, failures, started_at, finished_at,
-        queue, priority, task, kind.label, size_bin
-    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
-    WHERE seq {in :seqs BIGINT}
+UNTIL_FREED = math.inf
+RATE_SLACK = 0.01  # seconds' worth of starts that a rate limit lets a late worker catch up on
+GIVE_WAY = 0.005  # for another worker to take its turn under a limit
+
+_LINES = "kind BIGINT, count INTEGER, ready_at FLOAT, seq BIGINT"
+_FRONT = """
+    FROM sooner.job
+    WHERE state = 'ready' AND kind = each.kind AND (ready_at, seq) >= (each.ready_at, each.seq)
+        AND (expires_at IS NULL OR attempt > 0 OR expires_at > {now})
+"""
+_PEEK = f"""
+    {{each {_LINES} | SELECT kind, ready_at, seq {_FRONT} ORDER BY ready_at, seq LIMIT each.count}}
+"""
+_CLAIM = f"""
+    UPDATE sooner.job
+    SET state = 'running', token = :token, worker = :worker, attempt = attempt + 1,
+        started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
+        linked = linked OR :limited
+    WHERE {{unsynced}} AND {{address}} {{in {{each {_LINES} |
+        SELECT {{address}} {_FRONT} AND NOT EXISTS (
+            SELECT 1 FROM sooner.kind JOIN sooner.hold ON until IS NULL
+                AND hold.name = CASE scope WHEN 'queue' THEN queue ELSE task END
+            WHERE kind.id = each.kind
+        )
+        ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
+    }}}}
+    RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, enqueued_at, size,
+        CAST(linked AS INTEGER), CASE WHEN fold_key IS NULL THEN payload END
+"""
+_EXTEND = """
+    UPDATE sooner.job SET lease_until = {now} + :lease
+    WHERE {unsynced} AND seq {in
+        SELECT job.seq FROM {rows seq BIGINT, token BIGINT} AS claim
+        JOIN sooner.job ON job.seq {is claim.seq}
+        WHERE job.token = claim.token AND finished_at IS NULL %s
+    }
+    RETURNING seq, token, cancelling
+"""
+_RUNNING = """
+    SELECT count(*) FROM sooner.job
+    WHERE state = 'running' AND kind {in SELECT id FROM sooner.kind WHERE task = :task}
+"""
+_RIVAL = """
+    SELECT 1 FROM sooner.hold
+    WHERE worker {in SELECT id FROM sooner.worker WHERE lease_until > {now} AND id <> :worker}
+        AND reason = 'limit' AND scope = 'task' AND name = :task AND until > {now} - 2
+    LIMIT 1
+"""
+_MOVE_MARK = """
+    INSERT INTO sooner.mark (name, at) VALUES (:name, :at)
+    ON CONFLICT (name) DO UPDATE SET at = excluded.at
 """
 
 
-class StoredClaim(Struct, gc=False):
-    """A claim that still holds, or whose attempt ended its job."""
+class ClaimRequest(Struct):
+    """What a worker wants to claim."""
 
-    kind: Kind
-    kind_id: int
-    state: State
-    failures: int
-    started_at: float
-    finished_at: float | None
+    worker: int
+    lines: list[Line] = []
+    limited: dict[str, tuple[Limit, list[Line]]] = {}  # by task
+    lease: float | None = None  # give each job a lease of its own, apart from the worker's
+    polite: set[str] = set()  # limited tasks of which another worker that waits may go first
 
 
-def read_claims(session: Session, keys: Collection[Key]) -> dict[Key, StoredClaim]:
-    rows = session.query(_CLAIMS, seqs=[seq for seq, _ in keys]) if keys else []
-    return {row[:2]: StoredClaim(Kind(*row[7:]), *row[2:7]) for row in rows if row[:2] in keys}
+class Claimed(Struct):
+    claims: list[Claim]  # each kind's oldest first
+    limited: dict[str, float]  # tasks now at their limit, and until when: a time, or UNTIL_FREED
+
+
+class Claims:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def settle(self, outcomes: Sequence[Outcome]) -> tuple[set[Key], Notification]:
+        """Return the claims whose outcomes were accepted, and what those set in motion."""
+        accepted: set[Key] = set()
+        with self._db.session() as session, session.group():
+            for part in chunks([len(o.result or o.error or "") for o in outcomes]):
+                accepted |= settle(session, outcomes[part])
+            return accepted, session.notification
+
+    def peek(self, lines: Sequence[Line]) -> list[tuple[int, float, int]]:
+        """Return `kind, ready_at, seq` for the jobs at the front of these lines."""
+        with self._db.session() as session:
+            return session.query(_PEEK, each=_tuples(lines))
+
+    def claim(self, order: ClaimRequest) -> Claimed:
+        with self._db.session() as session, session.group(durable=False):
+            done = Claimed(_claim(session, order, order.lines, limited=False), {})
+            if order.limited:
+                with session.transaction():
+                    for task in order.limited:
+                        _claim_within_limit(session, order, task, done)
+            return done
+
+    def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
+        """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
+        # The store's lock could keep it waiting past a lease, and whoever holds that locks linked
+        # jobs in any order. So to avoid a deadlock, it waits for a row only while it has no other.
+        with self._db.session() as session, session.group(durable=False):
+            rows = session.query(_EXTEND % "{skip locked}", rows=list(keys), lease=lease)
+            for key in {*keys} - {row[:2] for row in rows}:
+                rows += session.query(_EXTEND % "{for update}", rows=[key], lease=lease)
+        return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
+
+
+def _claim(
+    session: Session, order: ClaimRequest, lines: list[Line], *, limited: bool
+) -> list[Claim]:
+    if not lines:
+        return []
+    rows = session.query(
+        _CLAIM,
+        each=_tuples(lines),
+        token=int.from_bytes(os.urandom(8)) >> 1,
+        worker=order.worker,
+        lease=order.lease,
+        limited=limited,
+    )
+    rows.sort()
+    claims = list(starmap(Claim, rows))
+    if survivors := [claim for claim in claims if not claim.payload]:
+        payloads = newest_payloads(session, [claim.seq for claim in survivors])
+        for claim in survivors:
+            claim.payload = payloads[claim.seq]
+    return claims
+
+
+def _claim_within_limit(session: Session, order: ClaimRequest, task: str, done: Claimed) -> None:
+    limit, lines = order.limited[task]
+    now = session.now()
+    if task in order.polite and session.query(_RIVAL, worker=order.worker, task=task):
+        done.limited[task] = now + GIVE_WAY
+        return
+    slots = starts = math.inf
+    if limit.concurrency is not None:
+        slots = limit.concurrency - session.value(_RUNNING, task=task)
+    if limit.rate is not None:
+        mark = session.value("SELECT at FROM sooner.mark WHERE name = :name", name=f"rate {task}")
+        next_start = max(mark + 1 / limit.rate, now - RATE_SLACK) if mark else now
+        starts = math.floor((now - next_start) * limit.rate) + 1
+
+    room, allowed = min(slots, starts), []
+    for line in lines:
+        if (count := int(min(line.count, room))) > 0:
+            allowed.append(Line(line.kind, count, line.ready_at, line.seq))
+            room -= count
+    claims = _claim(session, order, allowed, limited=True)
+    done.claims += claims
+
+    if limit.rate is not None:
+        next_start += len(claims) / limit.rate
+        if claims:
+            session.query(_MOVE_MARK, name=f"rate {task}", at=next_start - 1 / limit.rate)
+        if len(claims) >= starts:
+            done.limited[task] = next_start
+    if len(claims) >= slots:
+        done.limited[task] = UNTIL_FREED
+
+
+def _tuples(lines: Sequence[Line]) -> list[tuple[int, int, float, int]]:
+    return [(line.kind, line.count, line.ready_at, line.seq) for line in lines]

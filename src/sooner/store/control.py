@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from sooner.store import dependencies, folding
-from sooner.store.database import Database, Session
-from sooner.store.jobs import where
+from sooner.store.engines.database import Database, Session
 from sooner.store.pruning import delete_unneeded
+from sooner.store.queries.jobs import where
 from sooner.store.records import RECORDED, STATES, Failure, Scope, Selection
 
 BATCH = 1000  # jobs to a transaction, so that workers get the lock in between
@@ -90,7 +90,7 @@ class Control:
 
     def _switch(self, sql: str, scope: Scope, name: str) -> bool:
         with self._db.session() as session:
-            session.news.look = True
+            session.notification.look = True
             return bool(session.query(sql, scope=scope, name=name))
 
     def _in_batches(
@@ -125,7 +125,7 @@ def _cancel(session: Session, seqs: list[int]) -> int:
     folding.unfold(session, seqs)  # other callers still want their run
     ended = dependencies.end_waiting(session, dict.fromkeys(seqs, _CANCELLED), "cancelled")
     stopping = session.query(_STOP_RUNNING, seqs=seqs)
-    session.news.look = bool(stopping)
+    session.notification.look = bool(stopping)
     return ended + len(stopping)
 
 

@@ -5,10 +5,10 @@ from contextlib import closing
 
 from sooner.errors import InvalidInput, StoreError
 from sooner.store import database_at
-from sooner.store.database import Database, Row, Session
+from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.notation import CHUNK_ROWS, chunks
+from sooner.store.engines.sqlite import SQLite
 from sooner.store.migrate import migrate
-from sooner.store.sql import CHUNK_ROWS, chunks
-from sooner.store.sqlite import SQLite
 
 _TABLES = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
 _COLUMNS = """

@@ -8,7 +8,7 @@ after it, and sees it.
 from collections import Counter
 from collections.abc import Iterable
 
-from sooner.store.database import Row, Session
+from sooner.store.engines.database import Row, Session
 from sooner.store.folding import place, share_outcomes
 from sooner.store.records import Failure, State
 
@@ -126,5 +126,5 @@ def _end(session: Session, errors: dict[int, Failure], state: State) -> list[Row
         return []
     rows = [(seq, error.to_json()) for seq, error in sorted(errors.items())]
     ended = session.query(_END, rows=rows, state=state)
-    session.news.ended.update(row[3] for row in ended if row[3] is not None)
+    session.notification.ended.update(row[3] for row in ended if row[3] is not None)
     return ended

@@ -10,12 +10,11 @@ import msgspec
 from sooner.errors import Deadlock, IdConflict, JobNotFound
 from sooner.scheduling.kind import Kind
 from sooner.store import dependencies
-from sooner.store.database import Database, Row, Session
+from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.notation import chunks
 from sooner.store.folding import IS_TWIN
 from sooner.store.kinds import Kinds
 from sooner.store.records import NewJob, State
-from sooner.store.sql import chunks
-from sooner.values import decode_exactly, first_change
 
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
 # the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
@@ -63,15 +62,11 @@ def first_state(job: NewJob) -> State:
     return "scheduled" if job.delay else "ready"
 
 
-def same_json(task: str, one: str, other: str) -> bool:
-    return one == other or not first_change(decode_exactly(one), decode_exactly(other))
-
-
 class _NotOurTurn(Exception):
     """Another list that deadlocked is being repeated."""
 
 
-class Intake:
+class Inserter:
     def __init__(self, db: Database, kinds: Kinds) -> None:
         self._db = db
         self._kinds = kinds
@@ -81,7 +76,7 @@ class Intake:
         jobs: Sequence[NewJob],
         *,
         connection: object = None,
-        same: SameArguments = same_json,
+        same: SameArguments = lambda task, one, other: one == other,
         only_if: Callable[[Session], bool] | None = None,
     ) -> dict[str, State]:
         """Store the jobs, and return the state of each whose state may not be `first_state`.
@@ -133,7 +128,7 @@ class Intake:
                     inserted += new
                     first = min(new)[0]
                     for kind, state, delay in {(row[1], row[3], row[7]) for row in rows}:
-                        session.news.add_waiting(state, kind, first + (delay or 0))
+                        session.notification.add_waiting(state, kind, first + (delay or 0))
             if not special:
                 return {}
             added = {id_: seq for _, id_, seq in inserted}
@@ -210,7 +205,7 @@ def _link(session: Session, jobs: list[NewJob], added: dict[str, int], *, admit:
             dependencies.admit(session, [added[job.id] for job in jobs])
     elif jobs:
         _add_edges(session, jobs, added)
-        session.news.look = True  # a worker admits them once the caller has committed
+        session.notification.look = True  # a worker admits them once the caller has committed
 
 
 def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> None:

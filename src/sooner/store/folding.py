@@ -10,7 +10,7 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from sooner.store.database import Session
+from sooner.store.engines.database import Session
 from sooner.store.records import State
 
 # A job that has started can no longer expire, and so neither can one that stands for it.
@@ -118,7 +118,7 @@ def place(session: Session, seqs: Collection[int], keys: Collection[str], new: s
                     survivor.failures,
                 )
             )
-            session.news.add_waiting(survivor.state, survivor.kind, survivor.ready_at)
+            session.notification.add_waiting(survivor.state, survivor.kind, survivor.ready_at)
     if folds:
         heirs = dict(folds)  # a job that is folded takes along those that were folded into it
         folds += [(seq, heirs[old]) for seq, old in session.query(_FOLDED, seqs=list(heirs))]
@@ -168,5 +168,5 @@ def unfold(session: Session, survivors: list[int]) -> None:
 def share_outcomes(session: Session, survivors: list[int]) -> list[int]:
     """End the jobs that were folded into these, and return them."""
     ended = session.query(_SHARE, seqs=survivors)
-    session.news.ended.update(id_ for _, id_ in ended if id_ is not None)
+    session.notification.ended.update(id_ for _, id_ in ended if id_ is not None)
     return [seq for seq, _ in ended]

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import Kind
-from sooner.store.database import Database, Row, Session
+from sooner.store.engines.database import Database, Row, Session
 
 MAX_KINDS = 10_000
 REMEMBER_SECONDS = 3600.0  # how long a process trusts an id; far less than FORGET_SECONDS

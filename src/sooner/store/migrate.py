@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from sooner.errors import StoreError
-from sooner.store.database import Database
+from sooner.store.engines.database import Database
 
 log = logging.getLogger("sooner")
 

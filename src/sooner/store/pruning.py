@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from sooner.store.database import Database, Session
+from sooner.store.engines.database import Database, Session
 from sooner.store.kinds import forget_unused
 from sooner.store.records import Retention
 

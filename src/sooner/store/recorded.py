@@ -12,7 +12,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from sooner.scheduling.kind import Kind
 from sooner.store import Store
-from sooner.store.database import Session
+from sooner.store.engines.database import Session
 from sooner.store.kinds import forget_unused
 from sooner.store.records import FINAL_STATES, RECORDED, Retention, WorkerSpec
 from sooner.store.sightings import UNSEEN, Run, Shift, Sighting, merged

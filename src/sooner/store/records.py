@@ -135,6 +135,10 @@ class Outcome(Struct, array_like=True, gc=False):
     predicted: float | None = None
 
 
+def unstarted(seq: int, token: int) -> Outcome:
+    return Outcome(seq, token, "unstarted", retry_in=0.0)
+
+
 class JobRecord(Struct):
     id: str
     task: str

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from sooner.store.database import Database, Row
+from sooner.store.engines.database import Database, Row
 from sooner.store.records import Hold, WorkerRecord, WorkerSpec
 
 _REGISTER = """

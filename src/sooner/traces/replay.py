@@ -17,7 +17,7 @@ from sooner.scheduling.policies import TIER_AGING, Settings
 from sooner.store.records import Selection
 from sooner.text import duration
 from sooner.traces.comparison import Comparison, Fidelity, compare
-from sooner.traces.rig import Rig, rig
+from sooner.traces.replay_harness import Rig, rig
 from sooner.traces.scores import Schedule, simulated
 from sooner.traces.trace import Floats, Trace
 from sooner.waits.stored import read_store

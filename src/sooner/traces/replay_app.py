@@ -5,7 +5,7 @@ import stat
 import threading
 from pathlib import Path
 
-from sooner.traces.stand_ins import stand_ins
+from sooner.traces.fake_tasks import stand_ins
 
 app = stand_ins(os.environ["SOONER_URL"], int(os.environ["SOONER_REPLAY_KEYS"])).app
 

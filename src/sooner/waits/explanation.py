@@ -7,9 +7,9 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.store import standing
+from sooner.store.queries import job_detail
+from sooner.store.queries.job_detail import Standing
 from sooner.store.records import RECORDED, AttemptRecord, Failure, State
-from sooner.store.standing import Standing
 from sooner.text import duration, worker_command
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import Cause
@@ -68,7 +68,7 @@ class Explanation(Struct, kw_only=True):
 def why(store: "Store", job_id: str) -> Explanation:
     """Explain a job's wait: its causes so far and, if it still waits, when it should start."""
     with store.db.session() as session:
-        job = standing.find(session, job_id)
+        job = job_detail.find(session, job_id)
     if job.folded_into is not None and job.state != "cancelled":
         survivor = why(store, job.folded_into)
         summary = f"It was folded into job {survivor.id}, which stands for it. {survivor.summary}"
@@ -87,7 +87,7 @@ def why(store: "Store", job_id: str) -> Explanation:
         attribution = Attribution(read_around(session, job.timing))
         ledger, attempts = attribution.ledger, attribution.ledger.attempts
         rows = np.flatnonzero(attempts.job == job.timing.seq)
-        timeline = _timeline(attribution, rows, job, standing.earlier_attempts(session, job))
+        timeline = _timeline(attribution, rows, job, job_detail.earlier_attempts(session, job))
         found = Explanation(
             id=job.id,
             task=job.task,
@@ -119,7 +119,7 @@ def why(store: "Store", job_id: str) -> Explanation:
             found.estimated_start = max(job.ready_at, found.at)
         else:
             cause, found.summary = Cause.DEPENDENCY, _blocked(job)
-            found.waiting_for = standing.blockers(session, job)
+            found.waiting_for = job_detail.blockers(session, job)
     if job.state != "ready" and (obstacle := _obstacle(job, able, ledger)):
         found.summary += f" Besides, {obstacle}"
         found.estimated_start = None

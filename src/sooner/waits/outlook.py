@@ -6,11 +6,11 @@ from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import Settings
-from sooner.store import history, standing
-from sooner.store.database import Session
-from sooner.store.history import Timing
+from sooner.store.engines.database import Session
 from sooner.store.kinds import KindRecord, estimator_of
-from sooner.store.standing import Standing
+from sooner.store.queries import history, job_detail
+from sooner.store.queries.history import Timing
+from sooner.store.queries.job_detail import Standing
 from sooner.waits.ledger import Ledger, Worker
 
 Counts = dict[int, float]  # jobs of each kind
@@ -89,8 +89,8 @@ def _going_first(
     own, guess, work = job.timing.kind, predictions.guess, partial(_work, predictions=predictions)
     higher = {kind for kind in rivals if predictions.kinds[kind].priority > job.priority}
     shorter = {k for k in rivals if learned and k not in higher and guess(k) < guess(own)}
-    older = standing.count_ready(session, rivals, job, older=True)
-    newer = standing.count_ready(session, sorted(higher | shorter), job, older=False)
+    older = job_detail.count_ready(session, rivals, job, older=True)
+    newer = job_detail.count_ready(session, sorted(higher | shorter), job, older=False)
 
     def during(first: Counts, other: Counts, ratio: float) -> Counts:
         """Add the part of `other` that runs during `first`, given `ratio` times its slot time."""

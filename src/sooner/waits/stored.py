@@ -9,9 +9,9 @@ import msgspec
 import numpy as np
 
 from sooner.errors import InvalidInput
-from sooner.store import history
-from sooner.store.database import Row, Session
-from sooner.store.history import Timing
+from sooner.store.engines.database import Row, Session
+from sooner.store.queries import history
+from sooner.store.queries.history import Timing
 from sooner.waits.causes import Cause
 from sooner.waits.ledger import Attempts, Entry, HoldKey, Ledger, Line, Worker
 from sooner.waits.spans import Floats, Spans

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from sooner.app import App
+from sooner.client.app import App
 from sooner.scheduling.planner import OVERHEAD
 from sooner.status import KindStatus, Status, WorkerStatus
 
@@ -30,7 +30,7 @@ def drain_seconds(status: Status, app: App) -> float | None:
     times = [sum(by_queue.values()) / _slots(status.workers, set(by_queue))]
     times += [work / _slots(status.workers, {queue}) for queue, work in by_queue.items()]
     for name in by_task.keys() & app.tasks.keys():
-        rules = app.tasks[name].rules
+        rules = app.tasks[name].config
         times.append(by_task[name] / rules.concurrency if rules.concurrency else 0.0)
         times.append(jobs[name] / rules.rate if rules.rate else 0.0)
     return max(times)

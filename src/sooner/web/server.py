@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import uvicorn
 
-from sooner.app import App
+from sooner.client.app import App
 from sooner.errors import InvalidInput
 from sooner.web.site import Site
 from sooner.worker import logs

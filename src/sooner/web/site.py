@@ -12,17 +12,18 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import Receive, Scope, Send
 
-from sooner.app import App
+from sooner.client.app import App
 from sooner.errors import InvalidInput, SoonerError, StoreError
-from sooner.web import metrics, openapi
-from sooner.web.api import Api
+from sooner.web import metrics
+from sooner.web.api import openapi
+from sooner.web.api.broker import Broker
+from sooner.web.api.messages import Problem
+from sooner.web.api.openapi import Endpoint
+from sooner.web.api.operations import Api
 from sooner.web.auth import Guard, root
-from sooner.web.broker import Broker
-from sooner.web.dashboard import Dashboard
+from sooner.web.cache import Readings
+from sooner.web.dashboard.routes import Dashboard
 from sooner.web.drain import drain_seconds
-from sooner.web.messages import Problem
-from sooner.web.openapi import Endpoint
-from sooner.web.readings import Readings
 from sooner.web.wire import answer, refusal
 
 HEALTH_SECONDS = 5.0

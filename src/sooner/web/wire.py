@@ -7,6 +7,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sooner.client.values import MAX_DEPTH
 from sooner.errors import (
     IdConflict,
     InvalidInput,
@@ -16,8 +17,7 @@ from sooner.errors import (
     StoreError,
 )
 from sooner.text import printable
-from sooner.values import MAX_DEPTH
-from sooner.web.messages import Problem
+from sooner.web.api.messages import Problem
 
 MAX_BODY = 16 << 20
 

@@ -7,13 +7,13 @@ from time import monotonic
 from types import CoroutineType
 from typing import Any, Literal
 
-from sooner.current import CurrentJob
-from sooner.job import running
-from sooner.options import Rules
-from sooner.steering import Defer, GiveUp
+from sooner.client.context import CurrentJob
+from sooner.client.control_flow import Defer, GiveUp
+from sooner.client.job import running
+from sooner.client.options import TaskConfig
+from sooner.client.task import Task
+from sooner.client.values import encode
 from sooner.store.records import Claim, Ending, Failure, Outcome
-from sooner.task import Task
-from sooner.values import encode
 
 MAX_BACKOFF = 3600.0
 
@@ -22,7 +22,7 @@ StopReason = Literal["timeout", "cancelled"]
 _jitter = random.Random()  # the global generator is the user's
 
 
-def retry_delay(rules: Rules, failures: int) -> float | None:
+def retry_delay(rules: TaskConfig, failures: int) -> float | None:
     """After `failures` earlier failures and this one: how long to wait, or None to give up."""
     if failures >= rules.retries:
         return None
@@ -31,7 +31,12 @@ def retry_delay(rules: Rules, failures: int) -> float | None:
 
 
 def stopped(
-    claim: Claim, rules: Rules, reason: StopReason, start: float, end: float, traceback: str = ""
+    claim: Claim,
+    rules: TaskConfig,
+    reason: StopReason,
+    start: float,
+    end: float,
+    traceback: str = "",
 ) -> Outcome:
     """The outcome of a run that its worker has stopped."""
     if reason == "cancelled":
@@ -39,10 +44,6 @@ def stopped(
     error = Failure("Timeout", f"stopped after its timeout of {rules.timeout:g} s", traceback)
     retry_in = retry_delay(rules, claim.failures)
     return Outcome(claim.seq, claim.token, "timeout", start, end, None, error.to_json(), retry_in)
-
-
-def unstarted(seq: int, token: int) -> Outcome:
-    return Outcome(seq, token, "unstarted", retry_in=0.0)
 
 
 def _await(work: Coroutine[Any, Any, object], loop: asyncio.AbstractEventLoop | None) -> object:
@@ -72,7 +73,7 @@ class Attempt:
         self.claim = claim
         self.predicted = predicted
         self.offset = offset  # from the monotonic clock to the store's
-        left = max(0, task.rules.retries - claim.failures)
+        left = max(0, task.config.retries - claim.failures)
         self.job = CurrentJob(claim.id, claim.attempt, task.app, claim.enqueued_at, left)
         self.stop: StopReason | None = None
         self.start = self.hand_back_at = 0.0
@@ -96,7 +97,7 @@ class Attempt:
             return self.failed(error)
 
     def failed(self, error: BaseException) -> Outcome:
-        rules, claim = self.task.rules, self.claim
+        rules, claim = self.task.config, self.claim
         self.start = self.start or monotonic()
         if error.__traceback__ and not isinstance(error, _Unusable):
             error.with_traceback(error.__traceback__.tb_next)  # begin at the task's own frame

@@ -16,8 +16,8 @@ from contextvars import copy_context
 
 from sooner.worker import logs
 from sooner.worker.channel import Channel, Quit, Ready, Setup, Stop, ToChild, Work
+from sooner.worker.executor import Executor, vital
 from sooner.worker.loading import load_app
-from sooner.worker.slots import Slots, vital
 
 
 def main(channel_fd: int, lifeline_fd: int) -> None:
@@ -38,7 +38,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         sys.exit(f"{setup.app} no longer has the task {missing.pop()}: restart the worker")
 
     async def serve() -> None:
-        slots = Slots(app, channel.send, solo=setup.solo)
+        slots = Executor(app, channel.send, solo=setup.solo)
         channel.send(Ready())
         loop, quit_ = asyncio.get_running_loop(), asyncio.Event()
 
@@ -69,7 +69,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
                 logging.getLogger("sooner").exception("a shutdown hook failed")
 
 
-def _obey(channel: Channel[ToChild], slots: Slots, messages: list[ToChild]) -> None:
+def _obey(channel: Channel[ToChild], slots: Executor, messages: list[ToChild]) -> None:
     while True:
         for message in messages:
             match message:

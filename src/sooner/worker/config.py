@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from sooner import checks
+from sooner.client import checks
+from sooner.dispatch.dispatcher import LEASE
 from sooner.errors import InvalidInput
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policies import Settings, make_policy
-from sooner.worker.dispatcher import LEASE
 
 
 class Config(Struct, frozen=True, kw_only=True):

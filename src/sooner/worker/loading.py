@@ -5,7 +5,7 @@ import traceback
 from importlib import import_module
 from pathlib import Path
 
-from sooner.app import App
+from sooner.client.app import App
 from sooner.errors import InvalidInput
 
 

@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec import Struct
 
+from sooner.dispatch.in_flight import ClaimBatch, Ended
 from sooner.store.records import Claim, Failure, Key, Outcome, WorkerSpec
 from sooner.text import duration, printable
-from sooner.worker.ledger import Ended, Turn
 
 log = logging.getLogger("sooner")
 
@@ -122,7 +122,7 @@ class Journal:
             self._lines.clear()
             self._untold.clear()
 
-    def _tell(self, turn: Turn, outcome: Outcome) -> None:
+    def _tell(self, turn: ClaimBatch, outcome: Outcome) -> None:
         ending = outcome.ending
         if ending == "unstarted":
             return
@@ -145,7 +145,7 @@ class Journal:
             trace = f"\n{error.traceback.rstrip()}" if error.traceback else ""
             log.error("%s, for good, in attempt %d: %s%s", line, claim.attempt, error, trace)
 
-    def _events(self, turn: Turn, outcomes: list[Outcome]) -> Iterator[AttemptEvent]:
+    def _events(self, turn: ClaimBatch, outcomes: list[Outcome]) -> Iterator[AttemptEvent]:
         kind, spec = turn.kind, self._spec
         claims: dict[int, Claim] = {claim.seq: claim for claim in turn.claims}
         for outcome in outcomes:

@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import psutil
 
+from sooner.dispatch.in_flight import ClaimBatch
 from sooner.scheduling.planner import OVERHEAD
-from sooner.store.records import Claim, Key, Outcome
-from sooner.worker.attempt import StopReason, unstarted
+from sooner.store.records import Claim, Key, Outcome, unstarted
+from sooner.worker.attempt import StopReason
 from sooner.worker.channel import Channel, FromChild, HandBack, Quit, Ready, Report, Setup
-from sooner.worker.ledger import Turn
 
 QUIT_SECONDS = 10.0  # for shutdown hooks
 
@@ -57,7 +57,7 @@ class Child:
         self.width = 1  # how many jobs a solo child runs at once; more only if all are suspects
         self.crashes = 0  # that each of those suspects has been through
         self.born_at = now
-        self.jobs: dict[Key, Turn] = {}  # in the order in which they were sent
+        self.jobs: dict[Key, ClaimBatch] = {}  # in the order in which they were sent
         self.deadlines: dict[Key, float] = {}  # of jobs with a timeout, and of stopped ones
         self.stopping: dict[Key, StopReason] = {}
         self.ready_at: float | None = None
@@ -81,7 +81,7 @@ class Child:
         """Whether it is running one job, and we know which."""
         return self.solo and self.slots_used == 1
 
-    def hold(self, turn: Turn, claims: list[Claim], now: float) -> None:
+    def hold(self, turn: ClaimBatch, claims: list[Claim], now: float) -> None:
         for claim in claims:
             self.jobs[claim.seq, claim.token] = turn
         self.taken += len(claims)

@@ -11,18 +11,18 @@ import sys
 import time
 from contextlib import suppress
 
-from sooner.app import App
+from sooner.client.app import App
+from sooner.dispatch.cron_scheduler import CronScheduler
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.maintenance import Chores
 from sooner.errors import InvalidInput, StoreError, StoreUnavailable
 from sooner.store.records import WorkerSpec
 from sooner.worker import logs
 from sooner.worker.channel import Setup
-from sooner.worker.chores import Chores
 from sooner.worker.config import Config
-from sooner.worker.crew import Crew
-from sooner.worker.dispatcher import Dispatcher
 from sooner.worker.gates import Gates
 from sooner.worker.loading import load_app
-from sooner.worker.ticker import Ticker
+from sooner.worker.pool import ProcessPool
 
 log = logging.getLogger("sooner")
 
@@ -57,13 +57,13 @@ class Supervisor:
             self._store,
             spec,
             config.settings,
-            limits={task.name: limit for task in tasks if (limit := task.rules.limit)},
-            one_by_one={task.name for task in tasks if task.rules.timeout},
+            limits={task.name: limit for task in tasks if (limit := task.config.limit)},
+            one_by_one={task.name for task in tasks if task.config.timeout},
             lease=config.lease,
         )
         self._chores = Chores(self._dispatcher, app.retention)
-        self._ticker = Ticker(app)
-        self._crew = Crew(app, setup, config, self._dispatcher.now)
+        self._ticker = CronScheduler(app)
+        self._crew = ProcessPool(app, setup, config, self._dispatcher.now)
         self._journal = logs.Journal(spec, as_json=config.log_format == "json")
         self._ear, self._bell = socket.socketpair()
         self._bell.setblocking(False)

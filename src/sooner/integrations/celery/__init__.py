@@ -8,8 +8,8 @@ from typing import Literal
 
 from celery import Celery
 
-from sooner import checks
-from sooner.app import default_url, retention
+from sooner.client import checks
+from sooner.client.app import default_url, retention
 from sooner.errors import InvalidInput, StoreError
 from sooner.integrations.celery.publishing import Publisher
 from sooner.integrations.celery.settings import Settings

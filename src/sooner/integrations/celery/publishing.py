@@ -13,7 +13,7 @@ from celery.utils.imports import symbol_by_name
 from kombu import Queue
 from kombu.transport.virtual.exchange import TopicExchange
 
-from sooner import checks
+from sooner.client import checks
 from sooner.integrations.celery import brokers
 from sooner.integrations.celery.settings import Settings
 from sooner.integrations.celery.sidecar import Sidecar

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
-from sooner.store.database import Database
+from sooner.store.engines.database import Database
 from sooner.store.records import Retention
 
 

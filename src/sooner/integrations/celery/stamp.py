@@ -8,7 +8,7 @@ import msgspec
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from msgspec import Meta, Struct
 
-from sooner.checks import MAX_NAME
+from sooner.client.checks import MAX_NAME
 from sooner.scheduling.kind import Kind, size_bin
 from sooner.store.records import RECORDED
 from sooner.store.sightings import Run, Shift, Sighting

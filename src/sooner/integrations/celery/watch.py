@@ -51,7 +51,7 @@ class Watch:
             self._renewed_at = now
         if last:
             return
-        recorded.store.upkeep.promote()
+        recorded.store.maintenance.promote()
         if self._routing:
             knowledge.wanted = True
             if recorded.take_turn("cut", CUT_SECONDS):

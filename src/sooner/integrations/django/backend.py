@@ -21,10 +21,10 @@ from django.tasks.exceptions import InvalidTask, InvalidTaskBackend, TaskResultD
 from django.tasks.signals import task_enqueued
 
 import sooner
+from sooner.client.producer import InsertBatch
 from sooner.integrations.django import results
 from sooner.integrations.django.bridge import Bridge, ScratchBridge
 from sooner.integrations.django.config import read_config, under_test
-from sooner.producer import Parcel
 
 APP = "sooner.integrations.django"
 
@@ -126,7 +126,11 @@ class Pending:
     """An enqueue, and the hook that completes it once Django has committed."""
 
     def __init__(
-        self, backend: SoonerBackend, bridge: Bridge, parcel: Parcel, result: TaskResult[..., Any]
+        self,
+        backend: SoonerBackend,
+        bridge: Bridge,
+        parcel: InsertBatch,
+        result: TaskResult[..., Any],
     ) -> None:
         self.bridge = bridge
         self.result = result

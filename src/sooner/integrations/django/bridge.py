@@ -14,12 +14,12 @@ from django.conf import settings
 from django.tasks import Task
 
 import sooner
+from sooner.client.options import TaskConfig, TaskOptions
 from sooner.integrations.django import discovery
 from sooner.integrations.django.config import Config, is_within, refuse_django_file, store_url
 from sooner.integrations.django.options import cron_of, options_of
 from sooner.integrations.django.results import Call
 from sooner.integrations.django.running import Run
-from sooner.options import Rules, TaskOptions
 from sooner.store import create_temporary
 
 
@@ -62,7 +62,7 @@ class Bridge:
         self._defaults = TaskOptions(retries=config.retries, timeout=config.timeout)
         self.location = self.app.database.location
         # What a worker applies to every job in the store.
-        self.rules = (Rules.of(self._defaults), self.app.retention, config.max_payload)
+        self.rules = (TaskConfig.of(self._defaults), self.app.retention, config.max_payload)
         self._sender = sender
         self._alias = alias
         self._links: dict[str, Link] = {}

@@ -13,7 +13,7 @@ from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from sooner.errors import InvalidInput
-from sooner.store.database import Database
+from sooner.store.engines.database import Database
 
 # Entries of a database's OPTIONS that Django or psycopg reads, and libpq does not.
 _NOT_FOR_LIBPQ = frozenset(
@@ -73,7 +73,7 @@ def is_within(store: Database, alias: str) -> bool:
     """Say whether Django's connection is sure to reach the store's tables, as their owner."""
     if connections[alias].vendor != "postgresql":
         return False
-    from sooner.store.postgres import PostgreSQL
+    from sooner.store.engines.postgres import PostgreSQL
 
     return isinstance(store, PostgreSQL) and (
         _identity(store.address.parameters) == _identity(_libpq_parameters(alias))

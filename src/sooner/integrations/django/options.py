@@ -7,8 +7,8 @@ from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from django.tasks import Task
 
-from sooner.checks import Seconds
-from sooner.options import Rules, TaskOptions
+from sooner.client.checks import Seconds
+from sooner.client.options import TaskConfig, TaskOptions
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ def task_options(*, cron: str | None = None, **options: Unpack[Options]) -> Call
             f"task_options() takes no {django_own.pop()}=: a task's name, queue and priority"
             " come from Django's @task"
         )
-    Rules.of(cast(TaskOptions, options))
+    TaskConfig.of(cast(TaskOptions, options))
 
     def mark(target: T) -> T:
         function: Any = target.func if isinstance(target, Task) else target

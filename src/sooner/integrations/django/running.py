@@ -14,12 +14,12 @@ from django.dispatch import Signal
 from django.tasks import Task, TaskContext, TaskResultStatus
 from django.tasks.signals import log_task_finished, log_task_started, task_finished, task_started
 
-from sooner.current import current_job
+from sooner.client.context import current_job
+from sooner.client.control_flow import Defer, GiveUp
+from sooner.client.values import encode
 from sooner.errors import StoreUnavailable
 from sooner.integrations.django import results
-from sooner.steering import Defer, GiveUp
 from sooner.store.records import Failure
-from sooner.values import encode
 
 STORE_AWAY_SECONDS = 1.0
 

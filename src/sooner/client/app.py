@@ -1,0 +1,238 @@
+"""An app: a set of tasks, and the store where their jobs are kept."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Coroutine, Mapping
+from datetime import UTC, timedelta, timezone
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+
+from sooner.client import checks
+from sooner.client.job import Job
+from sooner.client.options import TaskOptions
+from sooner.client.producer import Batch, Producer
+from sooner.client.task import AsyncTask, Task
+from sooner.client.threads import in_thread
+from sooner.errors import InvalidInput, StoreError
+from sooner.store import Store, database_at, open_database
+from sooner.store.engines.database import Database
+from sooner.store.records import Retention, Scope
+
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
+    from sooner.client.cron import Schedule
+    from sooner.client.watcher import Watcher
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Hook = TypeVar("Hook", bound=Callable[[], object])
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
+
+
+class App:
+    """The store is `url`, else $SOONER_URL, else sooner.db beside the module that makes the app.
+
+    Nothing is opened or created until first use. Succeeded and cancelled jobs are kept for
+    `keep_for`, and up to `keep_jobs` of each. `max_ready` caps the ready jobs of named queues.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str] | None = None,
+        *,
+        max_payload: int = 1 << 20,
+        max_ready: Mapping[str, int] | None = None,
+        keep_for: checks.Seconds = timedelta(days=7),
+        keep_jobs: int = 1_000_000,
+    ) -> None:
+        self.max_payload = checks.whole(max_payload, "max_payload", 1, 64 << 20)
+        self.retention = retention(keep_for, keep_jobs)
+        caps = {
+            queue: checks.whole(cap, "max_ready", 1) for queue, cap in (max_ready or {}).items()
+        }
+        self.producer = Producer(self, caps)
+        self.tasks: dict[str, Task[..., Any]] = {}
+        self.gates: dict[str, list[Callable[[], object]]] = {}
+        self.schedules: list[tuple[Schedule, Task[..., Any]]] = []
+        self.startup_hooks: list[Callable[[], object]] = []
+        self.shutdown_hooks: list[Callable[[], object]] = []
+        self._store: Store | None = None
+        self._watcher: Watcher | None = None
+        caller = sys._getframe(1).f_globals
+        if url is None:
+            url = default_url(caller)
+        elif isinstance(url, str) and (url.isidentifier() or url == caller.get("__name__")):
+            raise StoreError(f"App() takes a store, not a name: leave it out, or give '{url}.db'")
+        self.database = None if url is None else database_at(url)
+
+    def use(self, url: str | os.PathLike[str] | Database | None) -> None:
+        """Point the app at another store, as a test does."""
+        database = url if url is None or isinstance(url, Database) else database_at(url)
+        self.close()
+        self.database, self._store, self._watcher = database, None, None
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            if self.database is None:
+                raise StoreError(
+                    "this app is inside site-packages, which is no place for its data:"
+                    " pass a URL to App(), or set $SOONER_URL"
+                )
+            self._store = open_database(self.database)
+        return self._store
+
+    @property
+    def watcher(self) -> "Watcher":
+        from sooner.client.watcher import Watcher
+
+        if self._watcher is None or self._watcher.pid != os.getpid():
+            self._watcher = Watcher(self.store)
+        return self._watcher
+
+    def close(self) -> None:
+        """Close idle connections. The app opens others if it is used again."""
+        if self.database is not None:
+            self.database.close()
+
+    @overload
+    def task(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
+    @overload
+    def task(self, function: Callable[P, R], /) -> Task[P, R]: ...
+    @overload
+    def task(self, /, **options: Unpack[TaskOptions]) -> TaskDecorator: ...
+    def task(
+        self, function: Callable[..., Any] | None = None, /, **options: Unpack[TaskOptions]
+    ) -> Any:
+        """Register a function as a task: `@app.task`, or `@app.task(retries=5, ...)`."""
+        if function is None:
+            return partial(self.task, **options)
+        if not callable(function):
+            raise InvalidInput(f"app.task takes a function and keywords, got {function!r}")
+        make = AsyncTask if inspect.iscoroutinefunction(function) else Task
+        task: Task[..., Any] = make(self, function, options)
+        other = self.tasks.get(task.name)
+        if other is not None and not _same_task(other.function, function):
+            raise InvalidInput(f"two tasks are named {task.name}: give one another with name=")
+        self.tasks[task.name] = task
+        return task
+
+    def cron(
+        self,
+        expression: str,
+        *,
+        tz: "str | ZoneInfo | timezone" = UTC,
+        **options: Unpack[TaskOptions],
+    ) -> TaskDecorator:
+        """Register a task without arguments that workers enqueue at each tick of a schedule."""
+        from sooner.client.cron import Schedule
+
+        schedule = Schedule(expression, tz)
+
+        def register(function: Any) -> Any:
+            if isinstance(function, Task) and options:
+                raise InvalidInput(f"give {function.name} its options in one decorator only")
+            task = function if isinstance(function, Task) else self.task(**options)(function)
+            try:
+                inspect.signature(task.function).bind()
+            except TypeError as error:
+                raise InvalidInput(f"cron calls {task.name} with no arguments: {error}") from None
+            self.schedules.append((schedule, task))
+            return task
+
+        return register
+
+    def gate(self, queue: str) -> Callable[[Hook], Hook]:
+        """Register a predicate. A worker claims from `queue` only while all of its gates hold."""
+        gates = self.gates.setdefault(checks.name(queue, "a gate's queue"), [])
+        return lambda predicate: _added(gates, predicate)
+
+    def on_startup(self, hook: Hook) -> Hook:
+        """Call `hook`, sync or async, in each process that runs jobs, before its first."""
+        return _added(self.startup_hooks, hook)
+
+    def on_shutdown(self, hook: Hook) -> Hook:
+        """Call `hook`, sync or async, in each such process as it ends in good order."""
+        return _added(self.shutdown_hooks, hook)
+
+    def batch(self, *, connection: object = None) -> Batch:
+        """Store every job enqueued in a `with` or `async with` block at its end, or none."""
+        return Batch(self.producer, connection)
+
+    def job(self, id: str) -> Job[Any]:
+        if not isinstance(id, str):
+            raise InvalidInput(f"a job's id is a str, got {type(id).__name__}")
+        return Job.of(self, self.store.jobs.get(id))
+
+    async def ajob(self, id: str) -> Job[Any]:
+        return await in_thread(partial(self.job, id))
+
+    def pause(self, *, queue: str | None = None, task: Task[..., Any] | str | None = None) -> bool:
+        """Start no more jobs of a queue or a task, on any worker. False if it was paused."""
+        return self.store.control.pause(*_target(queue, task))
+
+    async def apause(
+        self, *, queue: str | None = None, task: Task[..., Any] | str | None = None
+    ) -> bool:
+        return await in_thread(partial(self.pause, queue=queue, task=task))
+
+    def resume(self, *, queue: str | None = None, task: Task[..., Any] | str | None = None) -> bool:
+        """Undo a pause. False if there was none."""
+        return self.store.control.resume(*_target(queue, task))
+
+    async def aresume(
+        self, *, queue: str | None = None, task: Task[..., Any] | str | None = None
+    ) -> bool:
+        return await in_thread(partial(self.resume, queue=queue, task=task))
+
+    def __repr__(self) -> str:
+        return f"<App {self.database.location if self.database else 'with no store'}>"
+
+
+def retention(keep_for: checks.Seconds, keep_jobs: int) -> Retention:
+    return Retention(
+        checks.seconds(keep_for, "keep_for", positive=True), checks.whole(keep_jobs, "keep_jobs", 1)
+    )
+
+
+def default_url(module: Mapping[str, Any]) -> str | Path | None:
+    """Producers and workers agree on this store, whichever folder they start in."""
+    if url := os.environ.get("SOONER_URL"):
+        return url
+    file = module.get("__file__")
+    folder = Path(file).resolve().parent if file else Path.cwd()
+    return None if {"site-packages", "dist-packages"} & set(folder.parts) else folder / "sooner.db"
+
+
+def _same_task(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
+    """True too when a module is loaded twice, but not for two closures or methods of one `def`."""
+    one, other = (getattr(inspect.unwrap(each), "__code__", None) for each in (old, new))
+    if one is None or other is None or one is other:
+        return old == new
+    same_file = Path(one.co_filename).resolve() == Path(other.co_filename).resolve()
+    return same_file and one.co_qualname == other.co_qualname != "<lambda>"
+
+
+def _added(hooks: list[Callable[[], object]], hook: Hook) -> Hook:
+    plain = inspect.unwrap(hook)
+    if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
+        raise InvalidInput("a hook cannot yield: split it into on_startup and on_shutdown")
+    hooks.append(hook)
+    return hook
+
+
+def _target(queue: str | None, task: Task[..., Any] | str | None) -> tuple[Scope, str]:
+    if (queue is None) == (task is None):
+        raise InvalidInput("give either queue= or task=")
+    if task is None:
+        return "queue", checks.name(queue, "queue")
+    return "task", checks.name(task.name if isinstance(task, Task) else task, "task")

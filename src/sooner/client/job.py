@@ -1,0 +1,164 @@
+"""A caller's handle on one job."""
+
+from contextlib import suppress
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
+
+import msgspec
+
+from sooner.client import checks
+from sooner.client.threads import in_thread
+from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
+from sooner.store.records import FINAL_STATES, Failure, JobRecord, Selection, State
+
+if TYPE_CHECKING:
+    from sooner.client.app import App
+    from sooner.client.context import CurrentJob
+    from sooner.waits import Explanation
+
+R_co = TypeVar("R_co", covariant=True)
+
+running: ContextVar["CurrentJob"] = ContextVar("sooner.current_job")
+
+
+class Job(Generic[R_co]):
+    """One call of a task. Its attributes do no I/O: they are as of the last look at the store."""
+
+    __slots__ = ("_app", "_record", "id", "state", "task")
+
+    def __init__(self, app: "App", id: str, task: str, state: State) -> None:
+        self._app = app
+        self._record: JobRecord | None = None
+        self.id = id
+        self.task = task
+        self.state = state
+
+    @classmethod
+    def of(cls, app: "App", record: JobRecord) -> Self:
+        return cls(app, record.id, record.task, record.state)._update(record)
+
+    @property
+    def attempts(self) -> int:
+        return self._record.attempt if self._record else 0
+
+    @property
+    def error(self) -> Failure | None:
+        """Why the job, or its latest attempt, did not succeed."""
+        return self._record.error if self._record else None
+
+    def refresh(self) -> Self:
+        return self._update(self._app.store.jobs.get(self.id))
+
+    async def arefresh(self) -> Self:
+        return await in_thread(self.refresh)
+
+    def result(self, timeout: checks.Seconds | None = None) -> R_co:
+        """Wait for the job to end, and return what its task returned.
+
+        Raises JobFailed, JobCancelled or JobExpired if it ended so, and TimeoutError if it has
+        not ended in time.
+        """
+        seconds = self._patience(timeout)
+        if not self._has_succeeded():
+            self.refresh()
+        if self.state not in FINAL_STATES and seconds != 0:
+            with self._app.watcher.watch(self.id) as end:
+                try:
+                    self._update(end.result(seconds))
+                except TimeoutError:
+                    self.refresh()
+        return self._outcome(seconds)
+
+    async def aresult(self, timeout: checks.Seconds | None = None) -> R_co:
+        import asyncio
+
+        seconds = self._patience(timeout)
+        if not self._has_succeeded():
+            await self.arefresh()
+        if self.state not in FINAL_STATES and seconds != 0:
+            with self._app.watcher.watch(self.id) as end:
+                try:
+                    self._update(await asyncio.wait_for(asyncio.wrap_future(end), seconds))
+                except TimeoutError:
+                    await self.arefresh()
+        return self._outcome(seconds)
+
+    def cancel(self) -> bool:
+        """Cancel the job, and return False if it had ended already.
+
+        A running job stays `running` until it has stopped, and then ends as `cancelled`.
+        """
+        cancelled = self._app.store.control.cancel(Selection(ids=(self.id,)))
+        with suppress(JobNotFound):
+            self.refresh()
+        return bool(cancelled)
+
+    async def acancel(self) -> bool:
+        return await in_thread(self.cancel)
+
+    def retry(self) -> bool:
+        """Run a failed, expired or cancelled job again.
+
+        Return False if it is none of those, or if a parent that it needs is one of them.
+        """
+        revived = self._app.store.control.retry(Selection(ids=(self.id,)))
+        self.refresh()
+        return bool(revived)
+
+    async def aretry(self) -> bool:
+        return await in_thread(self.retry)
+
+    def why(self) -> "Explanation":
+        """Explain why the job is waiting, or where its time went. Print it, or read its fields."""
+        from sooner.waits import why
+
+        return why(self._app.store, self.id)
+
+    async def awhy(self) -> "Explanation":
+        return await in_thread(self.why)
+
+    def _update(self, record: JobRecord) -> Self:
+        self._record, self.state = record, record.state
+        return self
+
+    def _patience(self, timeout: checks.Seconds | None) -> float | None:
+        if timeout is not None:
+            return checks.seconds(timeout, "timeout")
+        if self.state not in FINAL_STATES and running.get(None) is not None:
+            raise InvalidInput(
+                "a task cannot wait for a job without a timeout, since such tasks could take"
+                " every slot: enqueue the rest of its work with after=, or give timeout="
+            )
+        return None
+
+    def _has_succeeded(self) -> bool:
+        """Success is the one state that nothing changes: any other job can be retried."""
+        return self._record is not None and self._record.state == "succeeded"
+
+    def _outcome(self, waited: float | None) -> R_co:
+        assert self._record is not None
+        job, error = f"job {self.id} ({self.task})", self.error or Failure("", "")
+        match self.state:
+            case "succeeded" if self.error:
+                raise JobError(f"{job} succeeded, but {error.message}")
+            case "succeeded":
+                task = self._app.tasks.get(self.task)
+                decode: Any = task.codec.decode_result if task else msgspec.json.decode
+                return cast(R_co, decode(self._record.result))
+            case "failed":
+                remote = f"\n\n{error.traceback.rstrip()}" if error.traceback else ""
+                raise JobFailed(f"{job} failed: {error}{remote}", error.type, error.traceback)
+            case "cancelled":
+                raise JobCancelled(f"{job} was cancelled: {error.message}")
+            case "expired":
+                raise JobExpired(f"{job} expired: {error.message}")
+        raise TimeoutError(f"{job} is still {self.state} after {waited:g} s: see `sooner why`")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Job) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id} {self.task} {self.state}>"

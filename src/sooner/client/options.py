@@ -1,0 +1,141 @@
+"""The options of tasks and of jobs: as users give them, and once checked."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Self, TypedDict
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sooner.client import checks
+from sooner.client.checks import Seconds
+from sooner.client.job import Job
+from sooner.errors import InvalidInput
+from sooner.scheduling.kind import Kind
+from sooner.store.records import Limit, NewJob
+
+
+class TaskOptions(TypedDict, total=False):
+    name: str  # by default `module.function`
+    queue: str
+    priority: int  # -100 to 100, higher first
+    retries: int  # attempts after the first
+    backoff: Seconds  # before the first retry; it doubles each time
+    timeout: Seconds | None
+    size: Callable[..., float | None] | None  # a hint at the work, from the task's arguments
+    coalesce: Callable[..., object] | None  # a key, from the task's arguments
+    concurrency: int | None  # across all workers
+    rate: float | str | None  # starts a second across all workers, or like "100/m"
+
+
+class JobOptions(TypedDict, total=False):
+    queue: str
+    priority: int
+    label: str  # keeps a duration history of its own
+    delay: Seconds | None
+    expires: Seconds | None  # from when the job is first due
+    id: str | None  # makes the enqueue safe to repeat
+    after: Iterable[Job[Any] | str] | None
+    even_if_failed: bool  # run however the jobs in `after` end
+    coalesce: str | None
+    connection: object  # a psycopg connection, whose transaction the enqueue joins
+
+
+class TaskConfig(Struct, frozen=True):
+    """How a task's jobs are run."""
+
+    retries: int = 3
+    backoff: float = 1.0
+    timeout: float | None = None
+    size: Callable[..., float | None] | None = None
+    coalesce: Callable[..., object] | None = None
+    concurrency: int | None = None
+    rate: float | None = None
+
+    @classmethod
+    def of(cls, options: TaskOptions) -> Self:
+        given = _checked(options, dict.fromkeys(_NOT_RULES, str) | _RULES)
+        return cls(**{key: value for key, value in given.items() if key in _RULES})
+
+    @property
+    def limit(self) -> Limit | None:
+        return Limit(self.concurrency, self.rate) if self.concurrency or self.rate else None
+
+
+class Options(Struct, frozen=True):
+    queue: str = "default"
+    priority: int = 0
+    label: str = ""
+    delay: float | None = None
+    expires: float | None = None
+    id: str | None = None
+    after: tuple[str, ...] = ()
+    even_if_failed: bool = False
+    coalesce: str | None = None
+    connection: object = None
+
+    def updated(self, options: Mapping[str, object]) -> Self:
+        return replace(self, **_checked(options, _JOB_OPTIONS))
+
+    def template(self, task: str) -> NewJob:
+        """Return a job with these options, and as yet no id and no arguments."""
+        return NewJob(
+            id="",
+            kind=Kind(self.queue, self.priority, task, self.label),
+            payload="",
+            delay=self.delay,
+            expires=self.expires,
+            coalesce=self.coalesce,
+            after=self.after,
+            strict=not self.even_if_failed,
+            named=self.id is not None,
+        )
+
+
+_Check = Callable[[Any], Any]
+
+
+def _checked(options: Mapping[str, object], known: Mapping[str, _Check]) -> dict[str, Any]:
+    if unknown := options.keys() - known.keys():
+        raise InvalidInput(f"there is no option {unknown.pop()!r}: choose from {', '.join(known)}")
+    return {option: known[option](value) for option, value in options.items()}
+
+
+def _optional(check: _Check) -> _Check:
+    return lambda value: None if value is None else check(value)
+
+
+def _function(value: object) -> object:
+    if not callable(value):
+        raise InvalidInput(
+            f"size= and coalesce= take a function of the task's arguments, got {value!r}"
+        )
+    return value
+
+
+def _parents(after: object) -> tuple[str, ...]:
+    jobs = after if isinstance(after, Iterable) and not isinstance(after, str) else [after]
+    return tuple(job.id if isinstance(job, Job) else checks.name(job, "after") for job in jobs)
+
+
+_NOT_RULES = ("name", "queue", "priority")
+_RULES: dict[str, _Check] = {
+    "retries": lambda value: checks.whole(value, "retries", 0),
+    "backoff": lambda value: checks.seconds(value, "backoff"),
+    "timeout": _optional(lambda value: checks.seconds(value, "timeout", positive=True)),
+    "size": _optional(_function),
+    "coalesce": _optional(_function),
+    "concurrency": _optional(lambda value: checks.whole(value, "concurrency", 1)),
+    "rate": _optional(checks.rate),
+}
+_JOB_OPTIONS: Mapping[str, _Check] = {
+    "queue": lambda value: checks.name(value, "queue"),
+    "priority": checks.priority,
+    "label": lambda value: checks.name(value, "label", empty=True),
+    "delay": _optional(lambda value: checks.seconds(value, "delay")),
+    "expires": _optional(lambda value: checks.seconds(value, "expires", positive=True)),
+    "id": _optional(lambda value: checks.name(value, "id")),
+    "after": lambda value: () if value is None else _parents(value),
+    "even_if_failed": bool,
+    "coalesce": _optional(checks.key),
+    "connection": lambda value: value,
+}

@@ -1,0 +1,181 @@
+"""A registered function, and the ways to enqueue it."""
+
+import functools
+import inspect
+import os
+import sys
+import time
+from collections.abc import Callable, Coroutine, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
+
+from msgspec.structs import replace
+
+from sooner.client import checks
+from sooner.client.codec import Codec
+from sooner.client.job import Job
+from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions
+from sooner.client.producer import InsertBatch
+from sooner.errors import InvalidArguments, InvalidInput
+from sooner.scheduling.kind import Kind, size_bin
+from sooner.store.enqueue import first_state
+from sooner.store.records import RECORDED, NewJob
+
+if TYPE_CHECKING:
+    from sooner.client.app import App
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Enqueuer(Generic[P, R]):
+    """A task together with the options that its jobs get."""
+
+    def __init__(self, task: "Task[P, R]", options: Options) -> None:
+        self._task = task
+        self._options = options
+
+    def using(self, **options: Unpack[JobOptions]) -> "Enqueuer[P, R]":
+        """Return the same task with other options. This one is unchanged."""
+        return Enqueuer(self._task, self._options.updated(options))
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        """Store a job, durably, and return its handle."""
+        parcel = self.pack([(args, kwargs)])
+        self._task.app.producer.send(parcel)
+        return parcel.handles[0]
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
+        parcel = self.pack([(args, kwargs)])
+        await self._task.app.producer.asend(parcel)
+        return parcel.handles[0]
+
+    def enqueue_many(self, calls: Iterable[tuple[Any, ...] | dict[str, Any]]) -> list[Job[R]]:
+        """Store a job for each tuple of arguments or dict of keywords: all of them, or none."""
+        parcel = self.pack(self._calls(calls))
+        self._task.app.producer.send(parcel)
+        return parcel.handles
+
+    async def aenqueue_many(
+        self, calls: Iterable[tuple[Any, ...] | dict[str, Any]]
+    ) -> list[Job[R]]:
+        parcel = self.pack(self._calls(calls))
+        await self._task.app.producer.asend(parcel)
+        return parcel.handles
+
+    def _calls(self, items: Iterable[object]) -> list[_Call]:
+        refusal = f"cannot enqueue {self._task.name}: enqueue_many"
+        if self._options.id is not None:
+            raise InvalidInput(f"{refusal} cannot give one id to many jobs; use app.batch()")
+        calls: list[_Call] = []
+        none: dict[str, Any] = {}
+        for item in items:
+            if isinstance(item, tuple):
+                calls.append((item, none))
+            elif isinstance(item, dict) and all(isinstance(key, str) for key in item):
+                calls.append(((), item))
+            else:
+                raise InvalidArguments(
+                    f"{refusal} takes a tuple of arguments or a dict of keywords for each job,"
+                    f" got {type(item).__name__}; write one argument as (value,)"
+                )
+        return calls
+
+    def pack(self, calls: list[_Call]) -> InsertBatch:
+        task, options = self._task, self._options
+        encode, most = task.codec.encode, task.app.max_payload
+        template = options.template(task.name)
+        derived = task.config.size or task.config.coalesce
+        jobs = []
+        for id_, (args, kwargs) in zip(new_ids(len(calls)), calls, strict=True):
+            payload = encode(args, kwargs)
+            if len(payload) > most:
+                raise InvalidArguments(
+                    f"cannot enqueue {task.name}: its arguments take {len(payload):,} bytes, and"
+                    f" the limit is {most:,}; pass a reference, or raise App(max_payload=...)"
+                )
+            job = replace(template, id=options.id or id_, payload=payload.decode())
+            if derived:
+                task.derive(job)
+            jobs.append(job)
+        app, name = task.app, task.name
+        handles: list[Job[Any]] = [Job(app, job.id, name, first_state(job)) for job in jobs]
+        return InsertBatch(jobs, handles, options.connection)
+
+
+class Task(Enqueuer[P, R]):
+    """A function that workers can run. Calling it still just calls the function."""
+
+    def __init__(self, app: "App", function: Callable[P, Any], options: TaskOptions) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.app = app
+        self.function = function
+        name = options.get("name")
+        self.name = _name_of(function) if name is None else checks.name(name, "name")
+        if self.name.startswith(RECORDED):
+            raise InvalidInput(f"names that start with {RECORDED!r} are kept for Celery's tasks")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing")
+        self.is_async = inspect.iscoroutinefunction(function)
+        self.config = TaskConfig.of(options)
+        self.codec = Codec(function, self.name)
+        defaults = JobOptions(
+            queue=options.get("queue", "default"), priority=options.get("priority", 0)
+        )
+        super().__init__(self, Options().updated(defaults))
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = self.function(*args, **kwargs)
+        return result
+
+    def derive(self, job: NewJob) -> None:
+        """Fill in what the task's `size` and `coalesce` functions make of a job's arguments."""
+        args, kwargs = self.codec.whole_call(job.payload)
+        try:
+            if self.config.size:
+                job.size = checks.size(self.config.size(*args, **kwargs))
+                job.kind = Kind(*job.kind[:4], size_bin(job.size))
+            if self.config.coalesce and job.coalesce is None:
+                key = self.config.coalesce(*args, **kwargs)
+                job.coalesce = None if key is None else checks.key(key)
+        except Exception as error:
+            raise InvalidArguments(
+                f"cannot enqueue {self.name}: its size= or coalesce= function failed: {error}"
+            ) from error
+
+    def __repr__(self) -> str:
+        return f"<Task {self.name}>"
+
+
+class AsyncTask(Task[P, R]):
+    """A task made from `async def`. It differs only to a type checker."""
+
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
+
+
+def new_ids(count: int) -> list[str]:
+    """Ids start with the time, so that new ones land together in the store's index."""
+    millisecond = f"{time.time_ns() // 1_000_000:011x}"
+    noise = os.urandom(8 * count).hex()
+    return [millisecond + noise[at : at + 15] for at in range(0, 16 * count, 16)]
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    """Name a task `module.function`, the same whether its module is imported or run."""
+    if not getattr(function, "__name__", "").isidentifier():
+        raise InvalidInput(f"{function!r} has no name of its own: give the task one with name=")
+    name = function.__module__
+    if name in ("__main__", "__mp_main__"):
+        module = sys.modules[name]
+        if module.__spec__ is not None:
+            name = module.__spec__.name
+        elif file := getattr(module, "__file__", None):
+            path = Path(file).resolve()
+            name = path.stem
+            while ((path := path.parent) / "__init__.py").exists():
+                name = f"{path.name}.{name}"
+    return f"{name}.{function.__name__}"

@@ -1,0 +1,1 @@
+"""Between the store and whoever runs jobs: claiming, completing and maintenance."""

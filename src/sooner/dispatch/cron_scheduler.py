@@ -1,0 +1,55 @@
+"""Enqueueing cron jobs. Every worker tries at every tick, and the store lets one through."""
+
+import logging
+import math
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from sooner.client.app import App
+from sooner.client.cron import Schedule
+from sooner.client.task import Task
+from sooner.errors import InvalidInput
+from sooner.store.maintenance import pass_mark
+
+
+class _Entry(Struct):
+    schedule: Schedule
+    task: Task[..., Any]
+    mark: str
+    next_tick: float = 0.0
+
+
+class CronScheduler:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._entries = [
+            _Entry(schedule, task, f"cron {task.name} {schedule.expression} {schedule.zone}")
+            for schedule, task in app.schedules
+        ]
+
+    @property
+    def next_tick(self) -> float:
+        return min((entry.next_tick for entry in self._entries), default=math.inf)
+
+    def run(self, now: float) -> None:
+        store = self._app.store
+        for entry in self._entries:
+            if now >= entry.next_tick:
+                after = max(store.maintenance.mark(entry.mark), self._replaced_until(entry))
+                if tick := entry.schedule.latest(after, now):
+                    first = partial(pass_mark, name=entry.mark, at=tick)
+                    try:
+                        store.enqueue(entry.task.pack([((), {})]).jobs, only_if=first)
+                    except InvalidInput as error:
+                        logging.getLogger("sooner").error("skipped a tick: %s", error)
+                entry.next_tick = entry.schedule.next_after(now)
+
+    def _replaced_until(self, entry: _Entry) -> float:
+        """After a rollback, the time that the task spent on another schedule was no outage."""
+        if entry.next_tick:
+            return 0.0
+        ours, prefix = {each.mark for each in self._entries}, f"cron {entry.task.name} "
+        marks = self._app.store.maintenance.marks().items()
+        return max((at for m, at in marks if m.startswith(prefix) and m not in ours), default=0.0)

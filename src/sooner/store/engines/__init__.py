@@ -1,0 +1,1 @@
+"""The two SQL dialects, the notation that they share, and notifications."""

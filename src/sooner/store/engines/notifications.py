@@ -1,0 +1,70 @@
+"""What one process tells the others, so that nobody has to poll.
+
+News is only ever a hint. It can be lost, so whoever listens also looks from time to time.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+Topic = Literal["work", "ends"]
+
+
+class Notification(Struct, omit_defaults=True):
+    ready: dict[int, float] = {}  # kinds with new ready jobs, and the earliest ready_at of those
+    due: float | None = None  # a job was scheduled for this time
+    freed: set[int] = set()  # kinds whose running jobs may have made room under a limit
+    ended: set[str] = set()  # ids of awaited jobs
+    look: bool = False  # something else changed, or more than fits in a message
+
+    def add_ready(self, kind: int, ready_at: float) -> None:
+        self.ready[kind] = min(ready_at, self.ready.get(kind, ready_at))
+
+    def add_due(self, at: float) -> None:
+        self.due = at if self.due is None else min(at, self.due)
+
+    def add_waiting(self, state: str, kind: int, ready_at: float) -> None:
+        if state == "ready":
+            self.add_ready(kind, ready_at)
+        elif state == "scheduled":
+            self.add_due(ready_at)
+
+    def messages(self, most_bytes: int) -> list[tuple[Topic, bytes]]:
+        parts: list[tuple[Topic, Notification]] = []
+        if self.ready or self.due is not None or self.freed or self.look:
+            parts.append(("work", Notification(self.ready, self.due, self.freed, look=self.look)))
+        if self.ended:
+            parts.append(("ends", Notification(ended=self.ended)))
+        encoded = [(topic, msgspec.json.encode(news)) for topic, news in parts]
+        return [(topic, data if len(data) < most_bytes else LOOK) for topic, data in encoded]
+
+
+LOOK = msgspec.json.encode(Notification(look=True))
+_decoder = msgspec.json.Decoder(Notification)
+
+
+class Listener(ABC):
+    """A subscription to one topic. Its file descriptor turns readable when there is news."""
+
+    poll_seconds = 1.0  # how often to look regardless
+
+    @abstractmethod
+    def fileno(self) -> int: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _receive(self) -> bytes:
+        """Return the messages that have arrived, one a line, without waiting for any."""
+
+    def catch_up(self) -> None:  # noqa: B027
+        """Wait until all news that was sent before now can be read."""
+
+    def read(self) -> list[Notification]:
+        try:
+            return _decoder.decode_lines(self._receive())
+        except msgspec.DecodeError:
+            return [Notification(look=True)]

@@ -1,0 +1,144 @@
+"""What time does to jobs. Any worker may do any of it, at any moment, in small batches."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from sooner.store import dependencies, pruning
+from sooner.store.engines.database import Database, Session
+from sooner.store.engines.notifications import Notification
+from sooner.store.outcomes import settle_locked
+from sooner.store.records import Failure, Outcome, Retention
+
+BATCH = 1000
+# A job that is lost with its worker is seldom to blame, so this is generous. It is there for the
+# job that takes down a whole machine; one that merely kills its process is caught much sooner.
+MAX_LOST = 10
+
+_EXPIRED = Failure("Expired", "it did not start in time")
+
+_NEXT_DUE = "SELECT min(ready_at), {now} FROM sooner.job WHERE state = 'scheduled'"
+_PROMOTE = """
+    UPDATE sooner.job SET state = 'ready'
+    WHERE {unsynced} AND seq {in
+        SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {now}
+        ORDER BY ready_at, seq LIMIT :batch {skip locked}
+    }
+    RETURNING kind, ready_at
+"""
+_FAST_FORWARD = """
+    UPDATE sooner.job SET ready_at = {now}
+    WHERE state = 'scheduled'
+        AND ready_at = (SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')
+    RETURNING 1
+"""
+_OVERDUE = """
+    SELECT seq FROM sooner.job
+    WHERE expires_at <= {now} AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
+    LIMIT :batch
+"""
+_UNADMITTED = """
+    SELECT seq FROM sooner.job WHERE state = 'blocked' AND blockers = -1 ORDER BY seq LIMIT :batch
+"""
+# A job with a lease of its own was last known to run when it started: its worker outlives it.
+_ABANDONED = """
+    SELECT job.seq, token, crashes, kind, job.started_at,
+        CASE WHEN job.lease_until IS NULL THEN coalesce(seen_at, 0) ELSE 0 END
+    FROM sooner.job LEFT JOIN sooner.worker ON worker.id {is job.worker}
+    WHERE state = 'running' AND coalesce(job.lease_until, worker.lease_until, 0) < :now
+    LIMIT :batch
+"""
+_START_MARK = """
+    INSERT INTO sooner.mark (name, at) VALUES (:name, {now})
+    ON CONFLICT (name) DO UPDATE SET at = mark.at RETURNING at
+"""
+_PASS_MARK = "UPDATE sooner.mark SET at = :at WHERE name = :name AND at < :at RETURNING 1"
+
+
+class Rescued(Struct):
+    kind: int
+    seconds: float  # it ran for at least this long
+
+
+class Maintenance:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def promote(self) -> Notification:
+        """Make due jobs ready. The news says which kinds, and when the next job is due."""
+        with self._db.session() as session:
+            [(due, now)] = session.query(_NEXT_DUE)
+            if due is not None and due <= now:
+                with session.group(durable=False):
+                    for kind, ready_at in session.query(_PROMOTE, batch=BATCH):
+                        session.notification.add_ready(kind, ready_at)
+                due = session.value(_NEXT_DUE)
+            return Notification(session.notification.ready, due)
+
+    def fast_forward(self) -> bool:
+        """Make the next scheduled jobs due now, and say if there were any. For tests."""
+        with self._db.transaction() as session:
+            return bool(session.query(_FAST_FORWARD))
+
+    def expire(self) -> int:
+        with self._db.session() as session:
+            if not session.query(_OVERDUE, batch=1):
+                return 0
+            with session.transaction():
+                errors = dict.fromkeys(session.column(_OVERDUE, batch=BATCH), _EXPIRED)
+                return dependencies.end_waiting(session, errors, "expired")
+
+    def admit(self) -> int:
+        """Resolve the parents and twins of jobs that came in callers' own transactions."""
+        with self._db.session() as session:
+            if not session.query(_UNADMITTED, batch=1):
+                return 0
+            with session.transaction():
+                seqs = session.column(_UNADMITTED, batch=BATCH)
+                dependencies.admit(session, seqs)
+                return len(seqs)
+
+    def rescue(self, now: float) -> list[Rescued]:
+        """Take back the jobs whose leases had run out by `now`.
+
+        The time is the caller's last renewal, not the present: whatever has kept the caller
+        waiting since then may have kept others from renewing.
+        """
+        with self._db.session() as session:
+            if not session.query(_ABANDONED, now=now, batch=1):
+                return []
+            with session.transaction():
+                outcomes, rescued = [], {}
+                for row in session.query(_ABANDONED, now=now, batch=BATCH):
+                    seq, token, crashes, kind, started_at, seen_at = row
+                    end = max(started_at, seen_at)
+                    error, retry_in = lost("its worker stopped renewing its lease", crashes)
+                    outcomes.append(
+                        Outcome(seq, token, "lost", started_at, end, None, error, retry_in)
+                    )
+                    rescued[seq, token] = Rescued(kind, end - started_at)
+                return [rescued[key] for key in sorted(settle_locked(session, outcomes))]
+
+    def prune(self, retention: Retention) -> Iterator[None]:
+        return pruning.prune(self._db, retention)
+
+    def mark(self, name: str) -> float:
+        """Return how far a fleet-wide clock has got. A new one starts now."""
+        with self._db.session() as session:
+            return float(session.value(_START_MARK, name=name))
+
+    def marks(self) -> dict[str, float]:
+        with self._db.session() as session:
+            return session.mapping("SELECT name, at FROM sooner.mark")
+
+
+def pass_mark(session: Session, name: str, at: float) -> bool:
+    """Move a clock on to `at`. Of all who try, one gets True."""
+    return bool(session.query(_PASS_MARK, name=name, at=at))
+
+
+def lost(cause: str, crashes: int) -> tuple[str, float | None]:
+    """Return the error and the retry delay for a job that was lost with its worker."""
+    if crashes + 1 < MAX_LOST:
+        return Failure("WorkerLost", cause).to_json(), 0.0
+    return Failure("WorkerLost", f"{cause}; that makes {MAX_LOST} attempts lost").to_json(), None

@@ -1,0 +1,1 @@
+"""Read-only queries, for handles, pages and reports."""

@@ -1,0 +1,169 @@
+"""Reading what happened, for reports and explanations. Each statement is its own short read."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sooner.store.engines.database import Row, Session
+from sooner.store.records import FINAL_STATES
+
+PAGE = 20_000
+
+
+class Timing(NamedTuple):
+    """The columns of a job's row. All are numbers or NULL, so that they load as one array."""
+
+    seq: int
+    kind: int
+    enqueued_at: float
+    due_at: float | None
+    ready_at: float | None  # NULL while it is blocked, and if it was folded
+    started_at: float | None
+    finished_at: float | None
+    size: float | None
+    worker: int | None
+    attempt: int
+    folded_into: int | None
+    labelled: int | None  # NULL unless it has a label that its kind lacks
+
+
+TIMING_COLUMNS = """
+    seq, kind, enqueued_at, due_at,
+    CASE WHEN state <> 'blocked' AND blockers = 0 AND folded_into IS NULL THEN ready_at END,
+    started_at, finished_at, size, worker, attempt, folded_into, length(job.label)
+"""
+_TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
+_PAGE = f"""
+    {_TIMINGS} WHERE seq > :after AND seq <= :last AND coalesce(finished_at, :since) >= :since
+    ORDER BY seq LIMIT {PAGE}
+"""
+_ENDED = "WHERE state = :state AND finished_at >= :since AND finished_at <= :until"
+_FRONT = f"""
+    {{each kind BIGINT, count INTEGER |
+        {_TIMINGS} WHERE state = 'ready' AND kind = each.kind
+        ORDER BY ready_at, seq LIMIT each.count
+    }}
+"""
+_READY_KINDS = """
+    SELECT id FROM sooner.kind WHERE (
+        SELECT 1 FROM sooner.job WHERE state = 'ready' AND job.kind = kind.id
+        ORDER BY ready_at LIMIT 1
+    ) = 1
+"""
+_ATTEMPTS = """
+    SELECT job, number, ready_at, started_at, finished_at, worker,
+        CASE ending WHEN 'deferred' THEN 1 ELSE 0 END
+    FROM sooner.attempt WHERE job {in :seqs BIGINT}
+"""
+_INDEPENDENT = """
+    SELECT seq FROM sooner.job
+    WHERE seq {in :seqs BIGINT} AND fold_key IS NULL
+        AND (SELECT 1 FROM sooner.dependency WHERE child = job.seq AND position = 0) IS NULL
+"""
+_TRIED = f"""
+    {_TIMINGS} WHERE seq {{in
+        SELECT job FROM sooner.attempt WHERE finished_at >= :since AND started_at <= :until
+        ORDER BY finished_at DESC LIMIT :limit
+    }}
+"""
+_WORKERS = """
+    SELECT
+        id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, policy, limited
+    FROM sooner.worker WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
+"""
+_HOLDS = """
+    SELECT reason, scope, name, worker, since, until FROM sooner.hold
+    WHERE (until IS NULL OR until >= :since) AND since <= :until
+"""
+_FIRST_SEQS = 1000
+_PRUNED_BEFORE = f"""
+    SELECT min(finished_at) FROM sooner.job
+    WHERE state = 'succeeded' AND finished_at IS NOT NULL AND (
+        SELECT count(*) < {_FIRST_SEQS} AND count(*) < (SELECT max(seq) FROM sooner.job)
+        FROM sooner.job WHERE seq <= {_FIRST_SEQS}
+    )
+"""
+
+
+def pages(session: Session, since: float) -> Iterator[list[Row]]:
+    """Yield the timings of the jobs that had not finished before `since`."""
+    after, last = 0, session.value("SELECT max(seq) FROM sooner.job") or 0
+    while rows := session.query(_PAGE, after=after, last=last, since=since):
+        after = rows[-1][0]
+        yield rows
+
+
+def ended(
+    session: Session, since: float, until: float, limit: int, *, newest: bool = True
+) -> list[Row]:
+    """Return the timings of the last jobs to finish in a window, or else of the first."""
+    order = "DESC" if newest else "ASC"
+    sql = f"{_TIMINGS} {_ENDED} ORDER BY finished_at {order} LIMIT :limit"
+    rows: list[Row] = []
+    for state in FINAL_STATES:
+        rows += session.query(sql, state=state, since=since, until=until, limit=limit)
+        rows.sort(key=lambda row: row[6], reverse=newest)
+        del rows[limit:]
+        if len(rows) == limit:  # the other states need only look as far
+            since, until = (rows[-1][6], until) if newest else (since, rows[-1][6])
+    return rows
+
+
+def tried(session: Session, since: float, until: float, limit: int) -> list[Row]:
+    """Return the timings of the last jobs to have had an earlier attempt in a window."""
+    return session.query(_TRIED, since=since, until=until, limit=limit)
+
+
+def running(session: Session) -> list[Row]:
+    return session.query(f"{_TIMINGS} WHERE state = 'running'")
+
+
+def ready_kinds(session: Session) -> list[int]:
+    return session.column(_READY_KINDS)
+
+
+def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
+    """Return the timings of about `limit` waiting jobs, and whether there may be more."""
+    kinds = ready_kinds(session)
+    count = max(1, limit // (len(kinds) + 2))
+    rows = session.query(_FRONT, each=[(kind, count) for kind in kinds]) if kinds else []
+    full = count in Counter(row[1] for row in rows).values()
+    for state, index in (("blocked", "blockers"), ("scheduled", "ready_at")):
+        sql = f"{_TIMINGS} WHERE state = '{state}' ORDER BY {index} LIMIT :count"
+        found = session.query(sql, count=count)
+        rows, full = rows + found, full or len(found) == count
+    return rows, full
+
+
+def attempts(session: Session, seqs: list[int]) -> list[Row]:
+    """Return job, number, ready_at, started_at, finished_at, worker, and 1 for a deferral."""
+    return session.query(_ATTEMPTS, seqs=seqs) if seqs else []
+
+
+def independent(session: Session, seqs: list[int]) -> list[int]:
+    """Return those of these jobs that have no parent and no coalescing key."""
+    parts = (seqs[at : at + PAGE] for at in range(0, len(seqs), PAGE))
+    return [seq for part in parts for seq in session.column(_INDEPENDENT, seqs=part)]
+
+
+def labels(session: Session, seqs: list[int]) -> dict[int, str]:
+    sql = "SELECT seq, label FROM sooner.job WHERE seq {in :seqs BIGINT}"
+    return dict(session.query(sql, seqs=seqs)) if seqs else {}
+
+
+def kinds(session: Session) -> list[Row]:
+    return session.query("SELECT id, queue, priority, task, label FROM sooner.kind")
+
+
+def workers(session: Session, since: float, until: float) -> list[Row]:
+    return session.query(_WORKERS, since=since, until=until)
+
+
+def holds(session: Session, since: float, until: float) -> list[Row]:
+    return session.query(_HOLDS, since=since, until=until)
+
+
+def pruned_before(session: Session) -> float | None:
+    """If the store has lost any of its first jobs, return the time since which it has them all."""
+    pruned: float | None = session.value(_PRUNED_BEFORE)
+    return pruned

@@ -1,0 +1,91 @@
+"""Reading where one job stands: its row, its relatives, and the jobs in line with it."""
+
+from typing import NamedTuple
+
+from sooner.errors import JobNotFound
+from sooner.store.engines.database import Session
+from sooner.store.folding import IS_TWIN
+from sooner.store.queries.history import TIMING_COLUMNS, Timing
+from sooner.store.records import AttemptRecord, Failure, State
+
+MAX_NAMED = 5
+
+_JOB = f"""
+    SELECT job.id, task, queue, priority, state, blockers, predicted, ready_at, error, fold_key,
+        (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
+        (
+            SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
+                AND (folded.finished_at IS NULL OR folded.state = job.state)
+        ),
+        {TIMING_COLUMNS}
+    FROM sooner.job JOIN sooner.kind ON kind.id {{is job.kind}}
+    WHERE job.id = :id
+"""
+_ATTEMPTS = """
+    SELECT number, ending, ready_at, started_at, finished_at, error
+    FROM sooner.attempt WHERE job = :seq AND number <= :count ORDER BY number
+"""
+_PARENTS = f"""
+    SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
+    WHERE child = :seq AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
+"""
+_RUNNING_TWIN = f"""
+    SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_TWIN} AND state = 'running'
+"""
+_COUNT = """
+    {{each kind BIGINT, ready_at FLOAT, seq BIGINT |
+        SELECT CAST(each.kind AS BIGINT), count(*) FROM sooner.job
+        WHERE state = 'ready' AND kind = each.kind
+            AND (ready_at, seq) {} (each.ready_at, each.seq)
+    }}
+"""
+
+
+class Standing(NamedTuple):
+    """Read in one statement, so that its parts agree however fast the job moves on."""
+
+    id: str
+    task: str
+    queue: str
+    priority: int
+    state: State
+    blockers: int
+    predicted: float | None
+    ready_at: float
+    error: str | None
+    fold_key: str | None
+    folded_into: str | None
+    folds: int
+    timing: Timing
+
+
+def find(session: Session, job_id: str) -> Standing:
+    storable = "\0" not in job_id and job_id.encode(errors="ignore").decode() == job_id
+    if not (rows := storable and session.query(_JOB, id=job_id)):
+        raise JobNotFound(f"there is no job {job_id!r}: it never existed here, or it was pruned")
+    own = len(Standing._fields) - 1
+    return Standing._make((*rows[0][:own], Timing(*rows[0][own:])))
+
+
+def earlier_attempts(session: Session, job: Standing) -> list[AttemptRecord]:
+    count = job.timing.attempt - (job.timing.started_at is not None)
+    rows = session.query(_ATTEMPTS, seq=job.timing.seq, count=count)
+    return [
+        AttemptRecord(number, ending, ready, start, end, Failure.from_json(error))
+        for number, ending, ready, start, end, error in rows
+    ]
+
+
+def blockers(session: Session, job: Standing) -> dict[str, State]:
+    """Name the first few jobs that a blocked job waits for."""
+    if job.blockers:
+        return dict(session.query(_PARENTS, seq=job.timing.seq))
+    return dict(session.query(_RUNNING_TWIN, key=job.fold_key))
+
+
+def count_ready(
+    session: Session, kinds: list[int], job: Standing, *, older: bool
+) -> dict[int, int]:
+    """Count each kind's jobs that became ready before this one, or else after it."""
+    each = [(kind, job.ready_at, job.timing.seq) for kind in kinds]
+    return dict(session.query(_COUNT.format("<" if older else ">"), each=each)) if each else {}

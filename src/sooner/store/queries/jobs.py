@@ -1,0 +1,177 @@
+"""Looking at jobs."""
+
+from collections.abc import Collection
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from sooner.errors import InvalidInput, JobNotFound
+from sooner.store.engines.database import Database, Row
+from sooner.store.folding import NEWEST_CALL
+from sooner.store.records import (
+    FINAL_STATES,
+    STATES,
+    AttemptRecord,
+    Failure,
+    JobRecord,
+    Selection,
+    State,
+)
+
+_RECORDS = """
+    SELECT
+        job.id, task, queue, priority, coalesce(job.label, kind.label), state, attempt,
+        enqueued_at, ready_at, started_at, finished_at, predicted,
+        (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
+        payload, result, error
+    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
+"""
+_ATTEMPTS = """
+    SELECT number, ending, ready_at, started_at, finished_at, error FROM sooner.attempt
+    WHERE job = (SELECT seq FROM sooner.job WHERE id = :id) ORDER BY number
+"""
+_WORKERS = """
+    SELECT number, name FROM (
+        SELECT number, worker FROM sooner.attempt
+        WHERE job = (SELECT seq FROM sooner.job WHERE id = :id)
+        UNION ALL SELECT attempt, worker FROM sooner.job WHERE id = :id
+    ) AS run JOIN sooner.worker ON worker.id {is run.worker}
+"""
+_PARENTS = f"""
+    SELECT (SELECT id FROM sooner.job WHERE seq = parent) FROM sooner.dependency
+    WHERE child = (SELECT {NEWEST_CALL} FROM sooner.job WHERE id = :id) ORDER BY position
+"""
+# Skipping what is locked keeps a waiter out of every worker's way. It asks again.
+_AWAIT = """
+    UPDATE sooner.job SET awaited = TRUE
+    WHERE {unsynced} AND seq {in
+        SELECT seq FROM sooner.job WHERE id {in :ids TEXT} AND finished_at IS NULL {skip locked}
+    }
+    RETURNING id
+"""
+
+
+class Backlog(Struct):
+    """The ready jobs of one kind."""
+
+    kind: int
+    jobs: int
+    oldest: float
+
+
+class Jobs:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def get(self, job_id: str) -> JobRecord:
+        if records := self.get_many([job_id]):
+            return records[0]
+        raise JobNotFound(f"there is no job {job_id!r}: it never existed, or it was pruned")
+
+    def get_many(self, ids: Collection[str]) -> list[JobRecord]:
+        with self._db.session() as session:
+            rows = session.query(_RECORDS + "WHERE job.id {in :ids TEXT}", ids=_storable(ids))
+        return [_record(row) for row in rows]
+
+    def find(self, selection: Selection, *, limit: int, offset: int = 0) -> list[JobRecord]:
+        """Return the newest jobs selected; in one final state, the latest to finish."""
+        condition, parameters = where(selection)
+        finished = len(selection.states) == 1 and selection.states[0] in FINAL_STATES
+        order = "ORDER BY finished_at DESC" if finished else "ORDER BY seq DESC"
+        page = f"SELECT seq FROM sooner.job WHERE {condition} {order} LIMIT :limit OFFSET :offset"
+        with self._db.session() as session:
+            rows = session.query(
+                f"{_RECORDS} WHERE seq {{in {page}}} {order}",
+                **parameters,
+                limit=limit,
+                offset=offset,
+            )
+        return [_record(row) for row in rows]
+
+    def count(self, selection: Selection) -> int:
+        condition, parameters = where(selection)
+        with self._db.session() as session:
+            sql = f"SELECT count(*) FROM sooner.job WHERE {condition}"
+            return int(session.value(sql, **parameters))
+
+    def counts(self) -> dict[State, int]:
+        return {state: self.count(Selection(states=(state,))) for state in STATES}
+
+    def backlog(self) -> list[Backlog]:
+        with self._db.session() as session:
+            rows = session.query("""
+                SELECT kind, count(*), min(ready_at) FROM sooner.job
+                WHERE state = 'ready' GROUP BY kind
+            """)
+        return [Backlog(*row) for row in rows]
+
+    def running_kinds(self) -> set[int]:
+        with self._db.session() as session:
+            return set(
+                session.column("SELECT DISTINCT kind FROM sooner.job WHERE state = 'running'")
+            )
+
+    def attempts(self, job_id: str) -> list[AttemptRecord]:
+        """Return the attempts before the one that the job's own record describes."""
+        with self._db.session() as session:
+            rows = session.query(_ATTEMPTS, id=job_id)
+        decoded: list[Row] = [(*row[:-1], Failure.from_json(row[-1])) for row in rows]
+        return [AttemptRecord(*row) for row in decoded]
+
+    def workers(self, job_id: str) -> dict[int, str]:
+        """Name the worker of each attempt, by its number, unless that worker has been pruned."""
+        with self._db.session() as session:
+            return session.mapping(_WORKERS, id=job_id)
+
+    def parents(self, job_id: str) -> list[JobRecord]:
+        """Return the parents that go with the arguments that the job runs with."""
+        with self._db.session() as session:
+            ids = session.column(_PARENTS, id=job_id)
+        records = {record.id: record for record in self.get_many(set(ids) - {None})}
+        return [records[id_] for id_ in ids if id_ in records]
+
+    def announce_ends(self, ids: Collection[str]) -> set[str]:
+        """Ask for news when these jobs end, and return those for which it is sure to come."""
+        with self._db.session() as session, session.group(durable=False):
+            return set(session.column(_AWAIT, ids=list(ids)))
+
+    def unfinished(self, ids: Collection[str]) -> set[str]:
+        sql = "SELECT id FROM sooner.job WHERE id {in :ids TEXT} AND finished_at IS NULL"
+        with self._db.session() as session:
+            return set(session.column(sql, ids=list(ids)))
+
+
+def where(selection: Selection) -> tuple[str, dict[str, Any]]:
+    """Turn a selection into a condition on `sooner.job`, and its parameters."""
+    conditions = ["TRUE"]
+    parameters: dict[str, Any] = {}
+    if selection.ids is not None:
+        conditions.append("id {in :ids TEXT}")
+        parameters["ids"] = _storable(selection.ids)
+    if selection.states:
+        if unknown := set(selection.states) - set(STATES):
+            raise InvalidInput(f"no such state {unknown.pop()!r}: choose from {', '.join(STATES)}")
+        # Spelled out, so that the planner can see which partial index fits.
+        states = " OR ".join(f"state = '{state}'" for state in selection.states)
+        conditions.append(f"({states})")
+        if set(selection.states) <= set(FINAL_STATES):
+            conditions.append("finished_at IS NOT NULL")
+    for column in ("task", "queue", "label"):
+        if (value := getattr(selection, column)) is not None:
+            parameters[column] = _storable([value])
+            kinds = f"kind {{in SELECT id FROM sooner.kind WHERE {column} {{in :{column} TEXT}}}}"
+            if column == "label":
+                kinds = f"({kinds} AND label IS NULL OR label {{in :label TEXT}})"
+            conditions.append(kinds)
+    return " AND ".join(conditions), parameters
+
+
+def _storable(names: Collection[str]) -> list[str]:
+    """Leave out what no stored name can equal, and what PostgreSQL would refuse to compare."""
+    return [name for name in names if name.isprintable()]
+
+
+def _record(row: Row) -> JobRecord:
+    *fields, payload, result, error = row
+    fields += Raw(payload), Raw(result or "null"), Failure.from_json(error)
+    return JobRecord(*fields)

@@ -1,0 +1,33 @@
+"""Reading claims by their tokens, for a server that may not be the one that made them."""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from sooner.scheduling.kind import Kind
+from sooner.store.engines.database import Session
+from sooner.store.records import Key, State
+
+_CLAIMS = """
+    SELECT
+        seq, token, kind, state, failures, started_at, finished_at,
+        queue, priority, task, kind.label, size_bin
+    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
+    WHERE seq {in :seqs BIGINT}
+"""
+
+
+class StoredClaim(Struct, gc=False):
+    """A claim that still holds, or whose attempt ended its job."""
+
+    kind: Kind
+    kind_id: int
+    state: State
+    failures: int
+    started_at: float
+    finished_at: float | None
+
+
+def read_claims(session: Session, keys: Collection[Key]) -> dict[Key, StoredClaim]:
+    rows = session.query(_CLAIMS, seqs=[seq for seq, _ in keys]) if keys else []
+    return {row[:2]: StoredClaim(Kind(*row[7:]), *row[2:7]) for row in rows if row[:2] in keys}

@@ -1,0 +1,1 @@
+"""The HTTP API, for producers and consumers in other languages."""

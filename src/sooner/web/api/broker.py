@@ -1,0 +1,191 @@
+"""Between requests and dispatchers, which are not thread-safe: one thread owns them all.
+
+The thread starts with the first request and ends when it has nothing left to look after, because
+an app that is mounted in another hears of neither start-up nor shutdown.
+"""
+
+import asyncio
+import logging
+import select
+import socket
+import threading
+import time
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from sooner.client import checks
+from sooner.client.app import App
+from sooner.errors import InvalidInput, SoonerError
+from sooner.store.records import Retention
+from sooner.web.api.consumers import Poll, Pool, Wants
+from sooner.web.api.messages import Delivery, Nack, Pull, Status
+from sooner.web.api.settling import Report, settle
+from sooner.web.wire import TooManyPools
+
+log = logging.getLogger("sooner")
+
+MAX_POOLS = 32  # each keeps a connection to the store
+
+
+class _Settlement(NamedTuple):
+    reports: Sequence[Report]
+    answer: Future[list[Status]]
+
+
+class Broker:
+    def __init__(self, app: App, retention: Retention | None) -> None:
+        self._app = app
+        self._retention = retention
+        self._pools: dict[Wants, Pool] = {}
+        self._lock = threading.Lock()
+        self._inbox: list[Poll | _Settlement] = []
+        self._bell: socket.socket | None = None  # set while the thread runs
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    async def pull(self, pull: Pull, gone: Coroutine[Any, Any, object]) -> list[Delivery]:
+        """Wait for jobs. If `gone` ends first, whatever is claimed goes straight back in line."""
+        leaving = asyncio.create_task(gone)
+        try:
+            poll = Poll(_wants(pull), pull, time.monotonic() + pull.wait, _promise())
+            answer = asyncio.wrap_future(poll.answer)
+            self._post(poll)
+            try:
+                await asyncio.wait((answer, leaving), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                if leaving.done() or not answer.done():
+                    answer.cancel()
+                    poll.abandoned = True
+                    poll.answer.add_done_callback(self._hand_back)
+            return [] if poll.abandoned else answer.result()
+        finally:
+            leaving.cancel()
+
+    async def settle(self, reports: Sequence[Report]) -> list[Status]:
+        """Calls that overlap share a commit."""
+        settlement = _Settlement(reports, _promise())
+        self._post(settlement)
+        return await asyncio.wrap_future(settlement.answer)
+
+    def close(self) -> None:
+        """End the polls that are waiting, save what was learned, and hand out no more jobs."""
+        self._closed = True
+        self._post()
+        if self._thread:
+            self._thread.join()
+
+    def _hand_back(self, answer: Future[list[Delivery]]) -> None:
+        if not answer.exception() and (jobs := answer.result()):
+            self._post(_Settlement([Nack(job.token, "unstarted") for job in jobs], _promise()))
+
+    def _post(self, *items: Poll | _Settlement) -> None:
+        with self._lock:
+            self._inbox += items
+            if self._bell is None:
+                self._bell, ear = socket.socketpair()
+                self._bell.setblocking(False)
+                self._thread = threading.Thread(
+                    target=self._run, args=(ear,), name="sooner-broker", daemon=True
+                )
+                self._thread.start()
+            with suppress(BlockingIOError):
+                self._bell.send(b".")
+
+    def _run(self, ear: socket.socket) -> None:
+        with ear:
+            while (inbox := self._collect(ear)) is not None:
+                self._settle([item for item in inbox if isinstance(item, _Settlement)])
+                for poll in inbox:
+                    if isinstance(poll, Poll):
+                        self._admit(poll)
+                for wants in list(self._pools):
+                    self._serve(wants)
+
+    def _collect(self, ear: socket.socket) -> list[Poll | _Settlement] | None:
+        """Wait until there is something to do. None means that the thread is to end."""
+        if self._pools:
+            ready = select.poll()
+            ready.register(ear, select.POLLIN)
+            for pool in self._pools.values():
+                if pool.chores.listener:
+                    ready.register(pool.chores.listener, select.POLLIN)
+            wake_at = min(pool.wake_at for pool in self._pools.values())
+            if ear.fileno() in dict(ready.poll(max(0.0, wake_at - time.monotonic()) * 1000)):
+                ear.recv(4096)
+        with self._lock:
+            inbox, self._inbox = self._inbox, []
+            if inbox or self._pools or self._bell is None:
+                return inbox
+            self._bell.close()
+            self._bell = None
+            return None
+
+    def _settle(self, settlements: list[_Settlement]) -> None:
+        if not settlements:
+            return
+        reports = [report for settlement in settlements for report in settlement.reports]
+        try:
+            statuses = iter(settle(self._app, self._pools.values(), reports))
+        except Exception as error:
+            for settlement in settlements:
+                settlement.answer.set_exception(error)
+        else:
+            for settlement in settlements:
+                settlement.answer.set_result([next(statuses) for _ in settlement.reports])
+
+    def _admit(self, poll: Poll) -> None:
+        if self._closed:
+            return poll.answer.set_result([])
+        try:
+            if poll.wants not in self._pools:
+                self._make_room()
+                self._pools[poll.wants] = Pool(self._app, poll.wants, self._retention)
+        except Exception as error:
+            return poll.answer.set_exception(error)
+        return self._pools[poll.wants].add(poll)
+
+    def _make_room(self) -> None:
+        if len(self._pools) < MAX_POOLS:
+            return
+        unwatched = [wants for wants, pool in self._pools.items() if not pool.polls]
+        if not unwatched:
+            raise TooManyPools(
+                f"consumers are already waiting on {MAX_POOLS} different sets of tasks and queues:"
+                " let them share sets, or start another server"
+            )
+        # The oldest stays if it can: only a pool that has lasted a while rescues jobs.
+        spare = unwatched[1:] or unwatched
+        self._pools.pop(min(spare, key=lambda wants: self._pools[wants].used_at)).close()
+
+    def _serve(self, wants: Wants) -> None:
+        pool = self._pools[wants]
+        try:
+            if not (self._closed or (pool.idle and not pool.polls)):
+                return pool.serve()
+        except Exception as error:  # the next pull starts afresh
+            log.error(
+                "cannot hand out jobs: %s", error, exc_info=not isinstance(error, SoonerError)
+            )
+            return self._pools.pop(wants).close(error)
+        return self._pools.pop(wants).close()
+
+
+def _wants(pull: Pull) -> Wants:
+    if pull.tasks is None and pull.queues is None:
+        raise InvalidInput(
+            "a pull must name its `tasks` or its `queues`, or it would take other workers' jobs"
+        )
+
+    def named(names: list[str] | None, what: str) -> tuple[str, ...] | None:
+        return tuple(sorted({checks.name(name, what) for name in names})) if names else None
+
+    return Wants(named(pull.queues, "a queue"), named(pull.tasks, "a task"))
+
+
+def _promise() -> Future[Any]:
+    """A future that its waiter cannot cancel, so that the thread can always resolve it."""
+    future: Future[Any] = Future()
+    future.set_running_or_notify_cancel()
+    return future

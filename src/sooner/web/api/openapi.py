@@ -1,0 +1,107 @@
+"""An operation's signature, read two ways: to call it for a request, and to describe it."""
+
+import inspect
+from collections.abc import Awaitable, Callable, Sequence
+from importlib.metadata import version
+from typing import Any, get_type_hints
+
+import msgspec
+from starlette.requests import Request
+from starlette.responses import Response
+
+from sooner.client.values import MAX_DEPTH
+from sooner.errors import InvalidInput
+from sooner.web.api.messages import Problem
+from sooner.web.api.operations import Operation
+from sooner.web.wire import MAX_BODY, answer, decode, read_body
+
+Endpoint = Callable[[Request], Awaitable[Response]]
+
+_REFUSALS = {
+    400: "The body is not JSON.",
+    401: "The server's token is missing or wrong.",
+    404: "There is no such job.",
+    409: "The attempt's token is stale, or the id belongs to another job.",
+    413: "The body, the arguments or the result is too large.",
+    422: "A value is of the wrong type, out of range or nested too deeply.",
+    429: "The queue is full, or the server has too many different pulls waiting.",
+    503: "The store is unavailable. The call may have taken effect.",
+}
+
+
+def endpoint(operation: Operation) -> Endpoint:
+    hints = _hints(operation)
+    decoder = msgspec.json.Decoder(hints["body"]) if "body" in hints else None
+
+    async def call(request: Request) -> Response:
+        arguments: dict[str, Any] = {}
+        if decoder:
+            arguments["body"] = decode(await read_body(request), decoder, "the body")
+        if "id" in hints:
+            arguments["id"] = request.path_params["id"]
+        if "request" in hints:
+            arguments["request"] = request
+        if "wait" in hints and (wait := request.query_params.get("wait")) is not None:
+            try:
+                arguments["wait"] = msgspec.convert(wait, hints["wait"], strict=False)
+            except msgspec.ValidationError as error:
+                raise InvalidInput(f"cannot accept `wait`: {error}") from None
+        return answer(await operation.handler(**arguments))
+
+    return call
+
+
+def document(operations: Sequence[Operation]) -> dict[str, Any]:
+    hints = [hint for each in operations for hint in _hints(each).values() if hint is not Request]
+    types = [*dict.fromkeys(hints), Problem]
+    schemas, components = msgspec.json.schema_components(
+        types, ref_template="#/components/schemas/{name}"
+    )
+    schema_of = dict(zip(types, schemas, strict=True))
+    paths: dict[str, Any] = {}
+    for operation in operations:
+        paths[operation.path] = {operation.method.lower(): _describe(operation, schema_of)}
+    about = (
+        "Submit and run jobs from any language. Times are seconds, and moments are seconds since"
+        f" the epoch. A body may hold {MAX_BODY >> 20} MiB, and a value may nest {MAX_DEPTH} deep."
+    )
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Sooner", "version": version("sooner"), "description": about},
+        "security": [{"token": []}],
+        "paths": paths,
+        "components": {
+            "schemas": components,
+            "securitySchemes": {"token": {"type": "http", "scheme": "bearer"}},
+        },
+    }
+
+
+def _describe(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any]:
+    def json(type_: Any) -> dict[str, Any]:
+        return {"content": {"application/json": {"schema": schema_of[type_]}}}
+
+    hints = _hints(operation)
+    refusals = {401, 503, *operation.refusals}
+    described: dict[str, Any] = {
+        "operationId": operation.handler.__name__,
+        "description": inspect.getdoc(operation.handler),
+        "parameters": [
+            {"name": name, "in": place, "required": place == "path", "schema": schema_of[type_]}
+            for name, place in (("id", "path"), ("wait", "query"))
+            if (type_ := hints.get(name))
+        ],
+    }
+    if "wait" in hints:
+        refusals.add(422)
+    if "body" in hints:
+        refusals |= {400, 413, 422}
+        described["requestBody"] = {"required": True, **json(hints["body"])}
+    described["responses"] = {"200": {"description": "Done.", **json(hints["return"])}} | {
+        str(code): {"description": _REFUSALS[code], **json(Problem)} for code in sorted(refusals)
+    }
+    return described
+
+
+def _hints(operation: Operation) -> dict[str, Any]:
+    return get_type_hints(operation.handler, include_extras=True)

@@ -1,0 +1,200 @@
+"""The HTTP API's operations. Each one's signature and docstring are its OpenAPI description."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, Any, NamedTuple
+
+from msgspec import Meta, Raw
+from msgspec.structs import replace
+from starlette.requests import Request
+
+from sooner import waits
+from sooner.client.app import App
+from sooner.client.threads import in_thread
+from sooner.status import Status as StoreStatus
+from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection
+from sooner.waits import Explanation
+from sooner.web.api.broker import Broker
+from sooner.web.api.messages import (
+    MAX_BATCH,
+    Ack,
+    Changed,
+    Delivery,
+    Nack,
+    Pull,
+    Receipt,
+    Renewal,
+    Submission,
+    Submitted,
+    Wait,
+    read_token,
+)
+from sooner.web.api.submitting import pack
+from sooner.web.cache import Readings
+from sooner.web.wire import StaleToken, checked_text
+
+_BATCH = Meta(max_length=MAX_BATCH)
+_FEW_JOBS, _FEW_BYTES = 100, 100_000  # checking more on the loop would hold up other requests
+
+
+class Operation(NamedTuple):
+    """A handler's `body` is the request's JSON, `id` is in the path, and `wait` in the query."""
+
+    method: str
+    path: str
+    handler: Callable[..., Any]
+    refusals: tuple[int, ...] = ()  # besides those that any operation may give
+
+
+class Api:
+    def __init__(self, app: App, broker: Broker, readings: Readings) -> None:
+        self._app = app
+        self._broker = broker
+        self._readings = readings
+        self._waits: set[Future[JobRecord]] = set()
+        self._closed = False
+        self.operations = [
+            Operation("POST", "/v1/pull", self.pull, (429,)),
+            Operation("POST", "/v1/ack", self.ack, (409,)),
+            Operation("POST", "/v1/jobs", self.submit, (404, 409, 429)),
+            Operation("POST", "/v1/nack", self.nack, (409,)),
+            Operation("POST", "/v1/renew", self.renew, (409,)),
+            Operation("POST", "/v1/jobs/batch", self.submit_many, (404, 409, 429)),
+            Operation("POST", "/v1/ack/batch", self.ack_many),
+            Operation("POST", "/v1/nack/batch", self.nack_many),
+            Operation("POST", "/v1/renew/batch", self.renew_many),
+            Operation("POST", "/v1/jobs/{id}/cancel", self.cancel, (404,)),
+            Operation("POST", "/v1/jobs/{id}/retry", self.retry, (404,)),
+            Operation("GET", "/v1/jobs/{id}", self.get, (404,)),
+            Operation("GET", "/v1/why/{id}", self.why, (404,)),
+            Operation("GET", "/v1/status", self.status),
+        ]
+
+    def close(self) -> None:
+        """End the waits for jobs, as if their time were up. Any thread may call this."""
+        self._closed = True
+        for end in list(self._waits):
+            with suppress(InvalidStateError):
+                end.set_exception(TimeoutError())
+
+    async def submit(self, body: Submission) -> Submitted:
+        """Store a job, durably. With an `id`, the same submit again returns the same job."""
+        return (await self.submit_many([body]))[0]
+
+    async def submit_many(self, body: Annotated[list[Submission], _BATCH]) -> list[Submitted]:
+        """Store all of the jobs, or none."""
+        packing = partial(pack, self._app, body)
+        few = len(body) <= _FEW_JOBS and sum(len(job.arguments) for job in body) <= _FEW_BYTES
+        parcel = packing() if few else await in_thread(packing)
+        await self._app.producer.asend(parcel)
+        return [Submitted(job.id, job.state) for job in parcel.handles]
+
+    async def pull(self, body: Pull, request: Request) -> list[Delivery]:
+        """Take jobs, in the scheduler's order. Returns as soon as there is one, or none in time."""
+        return await self._broker.pull(body, _hangs_up(request))
+
+    async def ack(self, body: Ack) -> Receipt:
+        """Record a success. It is safe to repeat."""
+        return _one(await self.ack_many([body]))
+
+    async def ack_many(self, body: Annotated[list[Ack], _BATCH]) -> list[Receipt]:
+        """Record successes, with a receipt for each."""
+        for ack in body:
+            checked_text(ack.result, f"the result for token {ack.token}", self._app.max_payload)
+        return [Receipt(status) for status in await self._broker.settle(body)]
+
+    async def nack(self, body: Nack) -> Receipt:
+        """Record a failure or a deferral, or hand a job back."""
+        return _one(await self.nack_many([body]))
+
+    async def nack_many(self, body: Annotated[list[Nack], _BATCH]) -> list[Receipt]:
+        """Nack several attempts, with a receipt for each."""
+        return [Receipt(status) for status in await self._broker.settle(body)]
+
+    async def renew(self, body: Renewal) -> Receipt:
+        """Extend a lease, and hear whether the job was cancelled."""
+        return _one(await self.renew_many([body]))
+
+    async def renew_many(self, body: Annotated[list[Renewal], _BATCH]) -> list[Receipt]:
+        """Extend several leases, with a receipt for each."""
+        return await in_thread(partial(self._renew, body))
+
+    async def get(self, id: str, wait: Wait = 0.0) -> JobRecord:
+        """Read a job, with its result or error. With `wait`, give it that long to end first.
+
+        A job that succeeded with an `InvalidResult` error has no `result`: its task returned
+        something that could not be stored faithfully.
+        """
+        record = await self._record(id)
+        if wait and record.state not in FINAL_STATES:
+            record = await self._wait(id, wait)
+        if record.error:
+            record = replace(record, result=Raw(b"null"))
+        return record
+
+    async def cancel(self, id: str) -> Changed:
+        """Cancel a job. One that is running ends as cancelled once it has stopped."""
+        changed = await in_thread(lambda: self._app.store.control.cancel(Selection(ids=(id,))))
+        return Changed(bool(changed), (await self._record(id)).state)
+
+    async def retry(self, id: str) -> Changed:
+        """Run a failed, expired or cancelled job again, with all its retries.
+
+        Nothing changes while a job that it needs, in `after`, is still one of those.
+        """
+        changed = await in_thread(lambda: self._app.store.control.retry(Selection(ids=(id,))))
+        return Changed(bool(changed), (await self._record(id)).state)
+
+    async def why(self, id: str) -> Explanation:
+        """Explain why a job is waiting, or where its time went."""
+        return await in_thread(lambda: waits.why(self._app.store, id))
+
+    async def status(self) -> StoreStatus:
+        """Read counts, queues, workers and what has been learned, as of a moment ago."""
+        return await self._readings.status()
+
+    async def _record(self, id: str) -> JobRecord:
+        return await in_thread(lambda: self._app.store.jobs.get(id))
+
+    async def _wait(self, id: str, seconds: float) -> JobRecord:
+        with self._app.watcher.watch(id) as end, suppress(TimeoutError):
+            self._waits.add(end)
+            try:
+                if not self._closed:
+                    return await asyncio.wait_for(asyncio.wrap_future(end), seconds)
+            finally:
+                self._waits.remove(end)
+        return await self._record(id)
+
+    def _renew(self, renewals: Sequence[Renewal]) -> list[Receipt]:
+        keys = [read_token(renewal.token) for renewal in renewals]
+        by_lease: defaultdict[float, list[Key]] = defaultdict(list)
+        for key, renewal in zip(keys, renewals, strict=True):
+            by_lease[renewal.lease].append(key)
+        cancelled: dict[Key, bool] = {}
+        for lease, group in by_lease.items():
+            cancelled |= self._app.store.claims.extend(group, lease)
+        return [
+            Receipt(
+                ("cancelled" if cancelled[key] else "accepted") if key in cancelled else "stale"
+            )
+            for key in keys
+        ]
+
+
+def _one(receipts: list[Receipt]) -> Receipt:
+    if receipts[0].status == "stale":
+        raise StaleToken(
+            "this token holds no job: its attempt has ended, or its lease ran out and the job"
+            " was taken back. Nothing was changed."
+        )
+    return receipts[0]
+
+
+async def _hangs_up(request: Request) -> None:
+    while (await request.receive())["type"] != "http.disconnect":
+        pass

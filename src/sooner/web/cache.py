@@ -1,0 +1,101 @@
+"""Readings of the whole store, shared among viewers so that watching costs workers little."""
+
+import asyncio
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import numpy as np
+from msgspec import Struct, field
+
+from sooner import waits
+from sooner.client.app import App
+from sooner.status import Status, status
+from sooner.store import Store
+from sooner.store.queries import browsing
+
+T = TypeVar("T")
+
+FRESH = 1.0  # seconds for which a reading is reused
+THRIFT = 10  # or this many times as long as it took, up to MAX_AGE
+MAX_AGE = 5.0
+STEPS = 60
+
+
+class Traffic(Struct):
+    """A window in STEPS steps: what ended in each, and how many jobs were ready at each edge."""
+
+    edges: list[int]
+    succeeded: list[int]
+    failed: list[int]
+    ready: list[float]
+    sampled: bool  # `ready` is an estimate
+
+
+class _Kept(Struct):
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    value: Any = None
+    until: float = -math.inf
+
+
+class Readings:
+    def __init__(self, app: App) -> None:
+        self._app = app
+        self._kept: dict[Hashable, _Kept] = {}
+
+    async def status(self) -> Status:
+        return await self._read(status)
+
+    async def traffic(self, window: int) -> Traffic:
+        return await self._read(_traffic, window)
+
+    async def report(self, window: int, jobs: int = 3000) -> waits.Report:
+        """Report on the window, or on as much of it as holds about this many jobs."""
+        return await self._read(_report, window, jobs)
+
+    async def ping(self) -> None:
+        await self._read(_now)
+
+    def forget(self) -> None:
+        """Whoever has just changed something should see the change."""
+        self._kept = {}
+
+    async def _read(self, read: Callable[..., T], *arguments: Hashable) -> T:
+        kept = self._kept.setdefault((read, arguments), _Kept())
+
+        def refresh() -> None:
+            with kept.lock:
+                if (start := time.monotonic()) >= kept.until:
+                    kept.value = read(self._app.store, *arguments)
+                    end = time.monotonic()
+                    kept.until = end + min(max(FRESH, THRIFT * (end - start)), MAX_AGE)
+
+        # Not on the store's own threads, where viewers would hold up submits.
+        await asyncio.to_thread(refresh)
+        value: T = kept.value
+        return value
+
+
+def _now(store: Store) -> float:
+    with store.db.session() as session:
+        return session.now()
+
+
+def _report(store: Store, window: int, jobs: int) -> waits.Report:
+    return waits.report(store, since=_now(store) - window, limit=jobs)
+
+
+def _traffic(store: Store, window: int) -> Traffic:
+    step = window // STEPS
+    with store.db.session() as session:
+        end = int(session.now())
+        edges = list(range(end - window, end + 1, step))
+        succeeded = browsing.count_ends(session, "succeeded", edges)
+        failed = browsing.count_ends(session, "failed", edges)
+        spans = browsing.ready_spans(session, edges[0])
+    since, until, weight = np.array(spans, float).reshape(-1, 3).T
+    at = np.array(edges)[:, None]
+    ready = ((since <= at) & ~(until <= at)) @ weight  # `until` is NaN while a job still waits
+    return Traffic(edges, succeeded, failed, ready.tolist(), sampled=bool((weight > 1).any()))

@@ -1,0 +1,96 @@
+"""The dashboard's plots. Time runs up to now, which needs no time zone."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from markupsafe import Markup
+
+from sooner.pages import plots, render
+from sooner.pages.axes import SECONDS, Axis, Unit
+from sooner.text import duration
+from sooner.waits.causes import FAMILIES, LABELS
+from sooner.waits.explanation import Step
+from sooner.waits.summary import Series, TaskRow
+from sooner.web.cache import Traffic
+from sooner.web.dashboard import formatting
+
+_AGO = Unit(lambda t: f"\N{MINUS SIGN}{formatting.span(-t)}" if t else "now", is_time=True)
+_COUNT = Unit(formatting.compact)
+
+
+class _Part(NamedTuple):
+    colour: int
+    start: float  # this and `length` are in percent
+    length: float
+    title: str
+
+
+def throughput(traffic: Traffic) -> Markup:
+    step = traffic.edges[1] - traffic.edges[0]
+    unit, seconds = ("second", 1) if max(traffic.succeeded) >= step else ("minute", 60)
+    layers = {
+        name: _in_steps([count * seconds / step for count in counts])
+        for name, counts in (("succeeded", traffic.succeeded), ("failed", traffic.failed))
+    }
+    xs = _in_steps([edge - traffic.edges[-1] for edge in traffic.edges])[1:-1]
+    return plots.areas(f"Jobs finished a {unit}", xs, layers, x=_AGO, y=_COUNT)
+
+
+def backlog(traffic: Traffic) -> Markup:
+    xs = [edge - traffic.edges[-1] for edge in traffic.edges]
+    title = "Jobs ready to run" + (" (from a sample)" if traffic.sampled else "")
+    return plots.areas(title, xs, {"ready": traffic.ready}, x=_AGO, y=_COUNT)
+
+
+def waits_over_time(series: Series) -> Markup:
+    steps = len(series.jobs)
+    xs = _in_steps([(at - steps) * series.step for at in range(steps + 1)])[1:-1]
+    layers = {_name(family): _in_steps(series.seconds[family]) for family in _shown(series.seconds)}
+    when = "when enqueued; the first step holds all earlier jobs"
+    return plots.areas("Mean wait, by cause", xs, layers, x=_AGO, x_title=when)
+
+
+def waits_by_task(rows: Sequence[TaskRow]) -> Markup:
+    rows = sorted(rows, key=lambda row: -sum(row.causes.values()) / row.n)
+    means = {
+        family: [sum(row.causes.get(cause.key, 0) for cause in causes) / row.n for row in rows]
+        for family, causes in FAMILIES.items()
+    }
+    layers = {_name(family): means[family] for family in _shown(means)}
+    return plots.bars("Mean wait, by task", [row.task for row in rows], layers, stacked=True)
+
+
+def timeline(steps: Sequence[Step]) -> Markup:
+    """One bar: each wait by its causes, and then its run. The least part still shows."""
+    names = [*FAMILIES, "running"]
+    spans = []
+    for step in steps:
+        for family, causes in FAMILIES.items():
+            keys = [cause.key for cause in causes if cause.key in step.causes]
+            spans += [(names.index(family), LABELS[key], step.causes[key]) for key in keys]
+        if step.run is not None:
+            spans.append((names.index("running"), "running", step.run))
+    least = sum(seconds for _, _, seconds in spans) / 250 or 1
+    lengths = [max(seconds, least) for _, _, seconds in spans]
+    axis = Axis(0, sum(lengths), SECONDS)
+    parts = [
+        _Part(colour, axis.place(start), axis.place(length), f"{name}: {duration(seconds)}")
+        for (colour, name, seconds), length, start in zip(
+            spans, lengths, accumulate(lengths, initial=0.0), strict=False
+        )
+    ]
+    legend = [(colour, _name(names[colour])) for colour in sorted({p.colour for p in parts})]
+    return Markup(render("web/dashboard/templates/timeline.html", parts=parts, legend=legend))
+
+
+def _shown(seconds: dict[str, list[float]]) -> list[str]:
+    return [family for family in FAMILIES if family != "unseen" or any(seconds[family])]
+
+
+def _name(family: str) -> str:
+    return "not seen" if family == "unseen" else LABELS.get(family, family)
+
+
+def _in_steps(values: Sequence[float]) -> list[float]:
+    return [value for value in values for _ in range(2)]

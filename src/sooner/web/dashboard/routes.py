@@ -1,0 +1,165 @@
+"""The dashboard's routes: signing in, showing pages and taking their forms."""
+
+import asyncio
+import base64
+import hashlib
+import re
+from collections.abc import Mapping
+from functools import partial
+from urllib.parse import urlencode
+
+from markupsafe import Markup
+from starlette.datastructures import QueryParams
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from sooner.client.app import App
+from sooner.errors import SoonerError
+from sooner.pages import environment, render
+from sooner.web.api.openapi import Endpoint
+from sooner.web.auth import Guard, root
+from sooner.web.cache import Readings
+from sooner.web.dashboard import actions, formatting
+from sooner.web.dashboard.views import Views
+from sooner.web.wire import Unauthorized, read_body, status_of
+
+MAX_FORM = 1 << 20
+MAX_SIGN_IN = 1 << 15  # anyone may send this form, and parsing it holds up the loop
+_ONCE = ("token", "did", "count")
+
+# Inline, so that the sign-in page needs no route that is open to all.
+_STYLE = Markup(render("pages/style.css") + render("web/dashboard/templates/dashboard.css"))
+_SCRIPT = Markup(render("web/dashboard/templates/dashboard.js"))
+
+
+def _hash(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+
+
+_HEADERS = {
+    "Content-Security-Policy": (
+        f"default-src 'none'; style-src {_hash(_STYLE)}; script-src {_hash(_SCRIPT)};"
+        " img-src data:; connect-src 'self'; form-action 'self'; base-uri 'none';"
+        " frame-ancestors 'none'"
+    ),
+    "Cache-Control": "no-store",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Dashboard:
+    def __init__(self, app: App, guard: Guard, readings: Readings) -> None:
+        self._app = app
+        self._guard = guard
+        self._readings = readings
+        self._views = Views(app, readings).by_path
+        for name in environment.list_templates(filter_func=_is_page):
+            environment.get_template(name)  # compiled now, and not as the first visitor waits
+        forms = {"sign-in": self._sign_in, "sign-out": self._sign_out, "act": self._act}
+        self.routes = [
+            *(self._route("GET", path, partial(self._show, path)) for path in self._views),
+            *(self._route("POST", path, call) for path, call in forms.items()),
+        ]
+
+    def _route(self, method: str, path: str, call: Endpoint) -> Route:
+        async def explained(request: Request) -> Response:
+            try:
+                response = await call(request)
+            except Unauthorized:
+                back = _here(request, path) if method == "GET" else ""
+                response = self._ask_token(request, back, wrong="token" in request.query_params)
+            except SoonerError as error:
+                context = {"message": str(error), "code": status_of(error)}
+                response = self._page(request, "problem", context, status_of(error))
+            except ClientDisconnect:
+                response = Response(status_code=400)
+            response.headers.update(_HEADERS)
+            return response
+
+        return Route(f"/{path}", explained, methods=[method])
+
+    async def _show(self, path: str, request: Request) -> Response:
+        view, query, here = self._views[path], request.query_params, _here(request, path)
+        if self._guard.is_token(query.get("token", "")):
+            return self._welcome(request, here)
+        self._guard.admit_reader(request)
+        context = await view(query)
+        if isinstance(context, str):
+            return _redirect(request, context)
+        context |= {"here": here, "notice": actions.notice(query)}
+        return await asyncio.to_thread(self._page, request, view.__name__, context)
+
+    async def _sign_in(self, request: Request) -> Response:
+        form = await _form(request, MAX_SIGN_IN)
+        if self._guard.is_token(form.get("token", "")):
+            return self._welcome(request, self._back(form))
+        return self._ask_token(request, self._back(form), wrong=True)
+
+    async def _sign_out(self, request: Request) -> Response:
+        await self._trusted_form(request)
+        response = _redirect(request, "")
+        self._guard.sign_out(request, response)
+        return response
+
+    async def _act(self, request: Request) -> Response:
+        form = await self._trusted_form(request)
+        done = await asyncio.to_thread(actions.act, self._app, form)
+        self._readings.forget()
+        back = self._back(form)
+        return _redirect(request, f"{back}{'&' if '?' in back else '?'}{urlencode(done)}")
+
+    async def _trusted_form(self, request: Request) -> QueryParams:
+        self._guard.admit_reader(request)
+        form = await _form(request, MAX_FORM)
+        self._guard.admit_form(request, form.get("proof", ""))
+        return form
+
+    def _back(self, form: QueryParams) -> str:
+        """Where to go after a form: one of our own pages, whatever the form says."""
+        back = form.get("back", "")
+        own = back.partition("?")[0] in self._views and re.fullmatch(r"[!-~]{0,8000}", back)
+        return back if own else ""
+
+    def _welcome(self, request: Request, target: str) -> Response:
+        response = _redirect(request, target)
+        self._guard.sign_in(request, response)
+        return response
+
+    def _ask_token(self, request: Request, back: str, wrong: bool) -> Response:
+        response = self._page(request, "sign_in", {"here": back, "wrong": wrong}, 401)
+        response.headers["WWW-Authenticate"] = "Bearer"
+        return response
+
+    def _page(
+        self, request: Request, name: str, context: Mapping[str, object], status: int = 200
+    ) -> Response:
+        common = {"page": name, "here": "", "notice": "", "style": _STYLE, "script": _SCRIPT}
+        common |= {"proof": self._guard.proof(request)}
+        link = partial(formatting.link, root(request))
+        html = render(
+            f"web/dashboard/templates/{name}.html",
+            spell=formatting,
+            link=link,
+            **{**common, **context},
+        )
+        return HTMLResponse(html, status)
+
+
+def _is_page(template: str) -> bool:
+    return template.startswith(("web/", "pages/")) and template.endswith(".html")
+
+
+async def _form(request: Request, most: int) -> QueryParams:
+    return QueryParams(await read_body(request, most))
+
+
+def _here(request: Request, path: str) -> str:
+    """The page's address below the root, without what was meant for one visit."""
+    kept = [pair for pair in request.query_params.multi_items() if pair[0] not in _ONCE]
+    return f"{path}?{urlencode(kept)}" if kept else path
+
+
+def _redirect(request: Request, target: str) -> Response:
+    return RedirectResponse(f"{root(request)}/{target}", 303)
