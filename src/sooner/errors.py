@@ -33,6 +33,10 @@ class StoreUnavailable(StoreError):
     """The store is away, locked or full. The call may have taken effect; retry with an `id`."""
 
 
+class StoreLost(StoreError):
+    """The store was deleted, replaced or upgraded under this process, which has to start again."""
+
+
 class Deadlock(StoreUnavailable):
     """The store rolled a transaction back, as it and another were waiting for each other."""
 

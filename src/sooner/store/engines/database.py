@@ -1,12 +1,13 @@
 """What the transitions need from an engine: sessions, one lock, and a way to wake others."""
 
+import copy
 import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from sooner.store.engines.notifications import Listener, Notification, Topic
 
@@ -81,10 +82,14 @@ class Database(ABC):
 
     location: str  # for people to read; never holds a password
     patience = 60.0  # how long a statement waits for a locked file, and so a fork for it
+    deadline: float | None = None  # for each statement, however legitimate its work
     many_writers = False  # two sessions can write at once
     inheritable = False  # a child process is none the worse for a connection that it never uses
 
     def __init__(self) -> None:
+        self._start_pool()
+
+    def _start_pool(self) -> None:
         self._idle: list[Session] = []
         self._busy = 0
         self._forking = False
@@ -101,6 +106,13 @@ class Database(ABC):
     @abstractmethod
     def borrow(self, connection: object) -> AbstractContextManager[Session]:
         """Wrap a caller's own connection, to take part in its transaction."""
+
+    def dedicated(self, deadline: float) -> Self:
+        """Return the same store on connections of its own, where no statement takes longer."""
+        other = copy.copy(self)
+        other.patience = other.deadline = deadline
+        other._start_pool()
+        return other
 
     @contextmanager
     def session(self) -> Iterator[Session]:
