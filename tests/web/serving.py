@@ -60,9 +60,9 @@ def in_thread(asgi):
         thread.join()
 
 
-def command(project, *arguments, token=TOKEN):
+def command(project, *arguments, token=TOKEN, program=(sys.executable, "-B", "-m", "sooner")):
     """Start `sooner serve`, and return the process and the link that it printed."""
-    line = [sys.executable, "-B", "-m", "sooner", "serve", "--port", "0", *map(str, arguments)]
+    line = [*program, "serve", "--port", "0", *map(str, arguments)]
     log = project.folder / f"server-{len(project.workers)}.log"
     server = Worker(line, log, cwd=project.folder, env={**project.env, "SOONER_TOKEN": token})
     project.workers.append(server)

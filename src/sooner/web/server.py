@@ -14,12 +14,12 @@ import uvicorn
 
 from sooner.client.app import App
 from sooner.errors import InvalidInput
+from sooner.web import connections
 from sooner.web.site import Site
 from sooner.worker import logs
 
 MIN_EXPOSED_TOKEN = 16  # characters, since nothing limits how fast others may guess
 GRACE = 5  # seconds for requests to end at shutdown
-KEEP_ALIVE = 75  # longer than common proxies and clients keep an idle connection
 
 
 class Address(NamedTuple):
@@ -36,15 +36,21 @@ class _Server(uvicorn.Server):
             root_path=f"/{root_path.strip('/')}".rstrip("/"),
             interface="asgi3",
             lifespan="off",
+            http=connections.Connection,
             ws="none",
             log_config=None,
             log_level="warning",
             access_log=False,  # which would also write down the link's token
             server_header=False,
-            timeout_keep_alive=KEEP_ALIVE,
+            timeout_keep_alive=connections.KEEP_ALIVE,
             timeout_graceful_shutdown=GRACE,
         )
         super().__init__(config)
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:  # once a second
+            connections.drop_overdue(self.server_state.connections)
+        return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # The lifespan's shutdown comes only after requests end, and long polls would not.
@@ -60,6 +66,7 @@ def run(app: App, address: Address, say: Callable[[str], object], *, prune: bool
     token = given or secrets.token_hex(24)
     server = _Server(Site(app, token=token, prune=prune), address.root_path)
     logs.configure("text")
+    connections.raise_descriptor_limit()
     for number in (signal.SIGINT, signal.SIGTERM):  # which uvicorn raises again once it is done
         signal.signal(number, server.handle_exit)
     with _listen(address.host, address.port) as listener, closing(app):

@@ -104,7 +104,7 @@ class Pool:
         jobs: list[Delivery] = []
         while turns := self.dispatcher.claim(Capacity(slots=pull.max - len(jobs)), pull.lease):
             for turn in turns:
-                queue, priority, task, label, _ = turn.kind
+                queue, priority, task, label, *_ = turn.kind
                 for claim in turn.claims:
                     token, arguments = spell_token(claim.seq, claim.token), Raw(claim.payload)
                     about = (task, queue, priority, label, claim.attempt, turn.predicted)
