@@ -239,3 +239,19 @@ def test_failing_startup_hook_stops_the_worker_and_spends_no_attempt(local):
     assert "no cache" in worker.log
     assert "exited with status 1" in worker.log
     assert (job.refresh().state, job.attempts) == ("ready", 0)
+
+
+@pytest.mark.parametrize("define", ["def", "async def"])
+def test_forked_copy_that_leaves_its_task_exits_and_reports_nothing(local, define):
+    shop = local.tasks(f"""
+        @app.task(retries=0)
+        {define} fork(how: str) -> int:
+            if not (pid := os.fork()):
+                if how == "return":
+                    return -1
+                raise SystemExit(7) if how == "exit" else OSError("in the copy")
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    """)
+    jobs = shop.fork.enqueue_many([("exit",), ("return",), ("raise",)])
+    local.drain("--slots", 1)
+    assert [job.result(0) for job in jobs] == [7, 0, 1]

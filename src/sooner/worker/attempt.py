@@ -1,12 +1,17 @@
 """One run of one job: calling its task, and deciding what its end means."""
 
 import asyncio
+import os
 import random
+import sys
+import traceback as tracebacks
 from collections.abc import Coroutine
+from contextlib import suppress
 from time import monotonic
 from types import CoroutineType
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
+from sooner.backoff import doubled
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Defer, GiveUp
 from sooner.client.job import running
@@ -22,17 +27,31 @@ StopReason = Literal["timeout", "cancelled"]
 _jitter = random.Random()  # the global generator is the user's
 
 
-def retry_delay(rules: TaskConfig, failures: int) -> float | None:
+def retry_delay(config: TaskConfig, failures: int) -> float | None:
     """After `failures` earlier failures and this one: how long to wait, or None to give up."""
-    if failures >= rules.retries:
+    if failures >= config.retries:
         return None
-    longest = min(rules.backoff * 2.0 ** min(failures, 64), max(MAX_BACKOFF, rules.backoff))
+    longest = doubled(config.backoff, failures, max(MAX_BACKOFF, config.backoff))
     return _jitter.uniform(longest / 2, longest)
+
+
+def decide(
+    error: BaseException, config: TaskConfig, failures: int, delay: float | None = None
+) -> tuple[Ending, float | None]:
+    """Say how an attempt that raised `error` ends, and in how long its job runs again, if ever.
+
+    Workers, HTTP consumers and Django's signals all go by this. A `delay` replaces the backoff.
+    """
+    error = _unwrapped(error)
+    if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
+        return "deferred", error.seconds
+    retry_in = None if isinstance(error, GiveUp) else retry_delay(config, failures)
+    return "failed", retry_in if retry_in is None or delay is None else delay
 
 
 def stopped(
     claim: Claim,
-    rules: TaskConfig,
+    config: TaskConfig,
     reason: StopReason,
     start: float,
     end: float,
@@ -41,8 +60,8 @@ def stopped(
     """The outcome of a run that its worker has stopped."""
     if reason == "cancelled":
         return Outcome(claim.seq, claim.token, "cancelled", start, end)
-    error = Failure("Timeout", f"stopped after its timeout of {rules.timeout:g} s", traceback)
-    retry_in = retry_delay(rules, claim.failures)
+    error = Failure("Timeout", f"stopped after its timeout of {config.timeout:g} s", traceback)
+    retry_in = retry_delay(config, claim.failures)
     return Outcome(claim.seq, claim.token, "timeout", start, end, None, error.to_json(), retry_in)
 
 
@@ -50,11 +69,24 @@ def _await(work: Coroutine[Any, Any, object], loop: asyncio.AbstractEventLoop | 
     return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
 
 
-def _steering(error: BaseException) -> BaseException:
-    """A TaskGroup wraps what its tasks raise. Look inside, if all that they did was to steer."""
+def _unwrapped(error: BaseException) -> BaseException:
+    """A TaskGroup wraps what its tasks raise. Look inside, if all of it is control flow."""
     if isinstance(error, BaseExceptionGroup) and error.split((Defer, GiveUp))[1] is None:
-        return _steering((error.subgroup(GiveUp) or error).exceptions[0])
+        return _unwrapped((error.subgroup(GiveUp) or error).exceptions[0])
     return error
+
+
+def _exit_fork(error: BaseException | None) -> NoReturn:
+    """End a forked copy that has left its task, as a script would. Only the original reports."""
+    status = error.code if isinstance(error, SystemExit) else error
+    with suppress(Exception):
+        if isinstance(status, BaseException):
+            tracebacks.print_exception(status)
+        elif not isinstance(status, int | None):
+            print(status, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status & 0xFF if isinstance(status, int) else int(status is not None))
 
 
 class _Unusable(GiveUp):
@@ -64,7 +96,7 @@ class _Unusable(GiveUp):
 class Attempt:
     """Call `run` or `arun` in a context of its own. Neither raises, whatever the task does."""
 
-    __slots__ = ("claim", "hand_back_at", "job", "offset", "predicted", "start", "stop", "task")
+    __slots__ = ("claim", "job", "offset", "pid", "predicted", "start", "stop", "task")
 
     def __init__(
         self, task: Task[..., Any], claim: Claim, predicted: float | None, offset: float
@@ -76,7 +108,8 @@ class Attempt:
         left = max(0, task.config.retries - claim.failures)
         self.job = CurrentJob(claim.id, claim.attempt, task.app, claim.enqueued_at, left)
         self.stop: StopReason | None = None
-        self.start = self.hand_back_at = 0.0
+        self.start = 0.0
+        self.pid = os.getpid()
 
     def run(self, loop: asyncio.AbstractEventLoop | None = None) -> Outcome:
         """`loop` is the one on which async tasks run, if that is on another thread."""
@@ -97,18 +130,20 @@ class Attempt:
             return self.failed(error)
 
     def failed(self, error: BaseException) -> Outcome:
-        rules, claim = self.task.config, self.claim
+        if os.getpid() != self.pid:
+            _exit_fork(error)
+        config, claim = self.task.config, self.claim
         self.start = self.start or monotonic()
         if error.__traceback__ and not isinstance(error, _Unusable):
             error.with_traceback(error.__traceback__.tb_next)  # begin at the task's own frame
         if self.stop:
-            return stopped(claim, rules, self.stop, *self._times(), Failure.of(error).traceback)
-        error = _steering(error)
-        if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
-            return self._outcome("deferred", None, None, error.seconds)
-        retry_in = None if isinstance(error, GiveUp) else retry_delay(rules, claim.failures)
+            return stopped(claim, config, self.stop, *self._times(), Failure.of(error).traceback)
+        ending, retry_in = decide(error, config, claim.failures)
+        if ending == "deferred":
+            return self._outcome(ending, None, None, retry_in)
+        error = _unwrapped(error)
         failure = Failure(*error.args) if isinstance(error, _Unusable) else Failure.of(error)
-        return self._outcome("failed", None, failure.to_json(), retry_in)
+        return self._outcome(ending, None, failure.to_json(), retry_in)
 
     def _begin(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         self.start = monotonic()
@@ -120,6 +155,8 @@ class Attempt:
             raise _Unusable("InvalidArguments", cause) from None
 
     def _succeeded(self, value: object) -> Outcome:
+        if os.getpid() != self.pid:
+            _exit_fork(None)
         if value is None:
             return self._outcome("succeeded", None, None, None)
         try:

@@ -48,7 +48,7 @@ class Executor:
         self._context = copy_context()
         self._lock = threading.Lock()
         self._limit = 0
-        self._held: deque[Attempt] = deque()
+        self._held: deque[tuple[float, Attempt]] = deque()
         self._hand_backs = 0
         self._running: dict[Attempt, asyncio.Task[Outcome] | None] = {}
         self._done: list[Outcome] = []
@@ -67,23 +67,21 @@ class Executor:
             for jobs in work.jobs
             for claim in jobs.claims
         ]
-        for attempt in attempts:
-            attempt.hand_back_at = hand_back_at
         with self._lock:
             self._limit = work.slots
             if work.hand_backs == self._hand_backs:
-                self._held += attempts
+                self._held += [(hand_back_at, attempt) for attempt in attempts]
             self._advance(on_thread=False)
         self._wake_loop()
 
     def stop(self, order: Stop) -> None:
         with self._lock:
-            for attempt in [*self._running, *self._held]:
+            for attempt in [*self._running, *(held for _, held in self._held)]:
                 if (attempt.claim.seq, attempt.claim.token) != order.key:
                     continue
                 attempt.stop, attempt.job.cancelled = order.reason, True
                 if attempt not in self._running:
-                    self._held.remove(attempt)
+                    self._held = deque(each for each in self._held if each[1] is not attempt)
                     self._done.append(unstarted(*order.key))
                     self._flush()
                 elif attempt.task.is_async:
@@ -94,18 +92,18 @@ class Executor:
         """Hand back what has waited too long for a slot, and say how soon to call again."""
         now = monotonic()
         with self._lock:
-            if self._held and self._held[0].hand_back_at <= now:
+            if self._held and self._held[0][0] <= now:
                 self._flush()
                 self._hand_back()
             if min([now, *self._unheard.values()]) <= now - BLOCKED_SECONDS:
                 signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
             if self._held:
-                return max(self._held[0].hand_back_at - now, 0.001)
+                return max(self._held[0][0] - now, 0.001)
         return BLOCKED_SECONDS if self._unheard else None
 
     def _hand_back(self) -> None:
         free = max(0, self._limit - len(self._running))
-        if back := [self._held.pop().claim for _ in range(len(self._held) - free)]:
+        if back := [self._held.pop()[1].claim for _ in range(len(self._held) - free)]:
             self._hand_backs += 1
             self._send(HandBack((back[-1].seq, back[-1].token)))
 
@@ -113,7 +111,7 @@ class Executor:
         """Fill free slots from the line, in order, and return a job for the calling thread."""
         held, mine = self._held, None
         while held and len(self._running) < self._limit:
-            attempt = held[0]
+            attempt = held[0][1]
             if attempt.task.is_async:
                 self._for_loop.append(attempt)
             elif on_thread and mine is None:
@@ -121,7 +119,7 @@ class Executor:
             else:
                 self._call_thread()
                 break
-            self._running[held.popleft()] = None
+            self._running[held.popleft()[1]] = None
         if self._done and (not held or monotonic() >= self._report_at):
             self._flush()
         if on_thread and mine is None:

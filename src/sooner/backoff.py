@@ -1,0 +1,30 @@
+"""Pauses that double while something keeps failing."""
+
+import time
+from collections.abc import Callable
+
+
+class Backoff:
+    def __init__(
+        self, first: float, longest: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._first = first
+        self._longest = longest
+        self._clock = clock
+        self.failures = 0  # in a row
+        self.until = 0.0  # when to try again
+
+    @property
+    def waiting(self) -> bool:
+        return self._clock() < self.until
+
+    def failed(self) -> None:
+        self.until = self._clock() + doubled(self._first, self.failures, self._longest)
+        self.failures += 1
+
+    def reset(self) -> None:
+        self.failures, self.until = 0, 0.0
+
+
+def doubled(first: float, times: int, longest: float) -> float:
+    return min(first * 2.0 ** min(times, 64), longest)
