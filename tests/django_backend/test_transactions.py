@@ -40,6 +40,77 @@ def test_rollback_leaves_nothing_of_its_transaction_or_savepoint(live):
     """)
 
 
+def test_rollback_to_a_savepoint_made_by_hand_drops_only_the_jobs_since(live):
+    live.run("""
+        with transaction.atomic():
+            first = transaction.savepoint()
+            dropped = [add.enqueue(1)]
+            transaction.savepoint_rollback(first)
+            kept = [add.enqueue(2)]
+            second = transaction.savepoint()
+            with transaction.atomic():
+                dropped.append(add.enqueue(1))
+            transaction.savepoint_rollback(second)
+            third = transaction.savepoint()
+            kept.append(add.enqueue(3))
+            transaction.savepoint_commit(third)
+        assert all(stored(each) and heard(each) for each in kept)
+        assert not any(stored(each) or heard(each) for each in dropped)
+    """)
+
+
+def test_committed_jobs_are_stored_whatever_other_hooks_and_receivers_do(live):
+    live.run("""
+        from django.tasks.signals import task_enqueued
+
+        def fail(**_):
+            raise KeyError("faulty")
+
+        def place_orders():
+            with transaction.atomic():
+                dropped.append(add.enqueue(0))
+                roll_back()
+            for number in range(3):
+                with transaction.atomic():
+                    kept.append(add.enqueue(number))
+
+        kept, dropped = [], []
+        with raises(KeyError, "faulty"), transaction.atomic():
+            transaction.on_commit(fail)
+            place_orders()
+        task_enqueued.connect(fail)
+        with raises(KeyError, "faulty"), transaction.atomic():
+            place_orders()
+        assert [finished(each).return_value for each in kept] == [1, 2, 3] * 2
+        assert not any(map(stored, dropped))
+        with backend.app.store.db.session() as session:
+            ids = session.column("SELECT id FROM sooner.job ORDER BY seq")
+        assert ids[-6:] == [each.id for each in kept]
+    """)
+
+
+def test_committed_job_is_stored_though_an_earlier_hook_ends_the_process(live):
+    id = live.run("""
+        with transaction.atomic():
+            transaction.on_commit(lambda: os._exit(0))
+            print(add.enqueue(1).id, flush=True)
+    """).strip()
+    live.run(f"assert finished(backend.get_result({id!r})).return_value == 2")
+
+
+def test_store_that_fails_after_the_commit_cancels_no_earlier_hook_and_raises(make_site):
+    make_site(options={"URL": "missing/jobs.db"}, migrate=False).run("""
+        import sooner
+
+        ran = []
+        with unittest.TestCase().assertLogs("sooner.django") as logs:
+            with raises(sooner.StoreError, "folder"), transaction.atomic():
+                transaction.on_commit(lambda: ran.append(1))
+                result = add.enqueue(1)
+        assert ran and result.id in logs.output[0] and not heard(result)
+    """)
+
+
 def test_atomic_request_that_fails_enqueues_nothing(live):
     live.run("""
         from unittest import mock
@@ -70,8 +141,10 @@ def test_job_is_in_the_commit_itself_only_if_the_store_is_in_that_database(
     site = make_site(database=database, options=options, migrate=False)
     seen = site.run("""
         with transaction.atomic():
-            transaction.on_commit(lambda: print(stored(result)))  # before any hook of the enqueue
             result = add.enqueue(1)
+            with connection.cursor() as cursor:  # only a transaction that has written has an id
+                cursor.execute("SELECT txid_current_if_assigned() IS NOT NULL")
+                print(cursor.fetchone()[0])
         assert stored(result)
     """)
     assert seen.strip() == str(url != "other database")

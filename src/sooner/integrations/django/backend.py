@@ -1,4 +1,4 @@
-"""The backend: enqueueing in step with Django's transactions, and reading results."""
+"""The `django.tasks` backend: enqueueing, reading results, and checking settings."""
 
 from __future__ import annotations
 
@@ -12,19 +12,16 @@ from django.apps import apps
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
-from django.db import connections, transaction
-from django.db.backends.base.base import BaseDatabaseWrapper
 from django.dispatch import receiver
 from django.tasks import Task, TaskResult, task_backends
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import InvalidTask, InvalidTaskBackend, TaskResultDoesNotExist
-from django.tasks.signals import task_enqueued
 
 import sooner
-from sooner.client.producer import InsertBatch
 from sooner.integrations.django import results
 from sooner.integrations.django.bridge import Bridge, ScratchBridge
 from sooner.integrations.django.config import read_config, under_test
+from sooner.integrations.django.transactions import PendingJob, awaiting_commit
 
 APP = "sooner.integrations.django"
 
@@ -75,21 +72,10 @@ class SoonerBackend(BaseTaskBackend):
         bridge, call = self.bridge, _call(task, args, kwargs)
         link = bridge.link(task)
         link.check(call)
-        enqueuer = link.twin.using(queue=call["queue"], priority=call["priority"])
-        parcel = enqueuer.pack([((), dict(call))])
-        result = results.new_result(task, parcel.jobs[0].id, call, time.time())
-        pending = Pending(self, bridge, parcel, result)
-
-        connection = connections[bridge.config.database]
-        if not _in_transaction(connection):
-            pending()
-        elif not bridge.joins:
-            _refuse_unseen_commit(connection)
-            connection.on_commit(pending)
-        else:
-            pending.join(connection)
-            # With autocommit off, Django does not see the commit, so the signal cannot wait.
-            connection.on_commit(pending) if connection.in_atomic_block else pending()
+        enqueuer = link.sooner_task.using(queue=call["queue"], priority=call["priority"])
+        batch = enqueuer.pack([((), dict(call))])
+        result = results.new_result(task, batch.jobs[0].id, call, time.time())
+        PendingJob(type(self), bridge, batch, result).submit()
         return result
 
     def get_result(self, result_id: str) -> TaskResult[..., Any]:
@@ -99,65 +85,21 @@ class SoonerBackend(BaseTaskBackend):
             if declared := bridge.find(job.task):
                 return results.stored_result(bridge.app.store, job, declared, self.alias)
             raise TaskResultDoesNotExist(f"{job.id} is a job of {job.task}, an unknown task")
-        for pending in self.pending():
+        for pending in awaiting_commit(bridge):
             if pending.result.id == result_id:
                 return pending.result
         raise TaskResultDoesNotExist(result_id)
 
-    def pending(self) -> list[Pending]:
-        """Return the enqueues that await this thread's commit. A rollback has dropped its own."""
-        bridge = self.bridge
-        hooks = (hook for _, hook, *_ in connections[bridge.config.database].run_on_commit)
-        return [hook for hook in hooks if isinstance(hook, Pending) and hook.bridge is bridge]
-
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
         messages: list[checks.CheckMessage] = []
         try:
-            _refuse_other_rules(self.build(Bridge), self.alias)
+            _refuse_conflicting_options(self.build(Bridge), self.alias)
         except ImproperlyConfigured as error:
             messages.append(checks.Error(str(error), id="sooner.E001"))
         if not apps.is_installed(APP):
             hint = f"Add {APP!r} to INSTALLED_APPS."
             messages.append(checks.Warning("manage.py sooner is missing.", hint, id="sooner.W001"))
         return messages
-
-
-class Pending:
-    """An enqueue, and the hook that completes it once Django has committed."""
-
-    def __init__(
-        self,
-        backend: SoonerBackend,
-        bridge: Bridge,
-        parcel: InsertBatch,
-        result: TaskResult[..., Any],
-    ) -> None:
-        self.bridge = bridge
-        self.result = result
-        self._sender = type(backend)
-        self._parcel = parcel
-        self._stored = self._announced = False
-
-    def join(self, connection: BaseDatabaseWrapper) -> None:
-        connection.validate_no_broken_transaction()
-        connection.ensure_connection()
-        self._parcel.connection = connection.connection
-        # A failed statement dooms the transaction. Unless Django knows, its commit loses all.
-        with transaction.mark_for_rollback_on_error(connection.alias):
-            self._store()
-
-    def __call__(self) -> None:
-        if not self._stored:
-            self._store()
-        if not self._announced:
-            self._announced = True
-            task_enqueued.send(self._sender, task_result=self.result)
-
-    def _store(self) -> None:
-        if run_after := self.result.task.run_after:
-            self._parcel.jobs[0].delay = max(0.0, run_after.timestamp() - time.time())
-        self.bridge.app.producer.send(self._parcel)
-        self._stored = True
 
 
 def backend_named(alias: str | None) -> SoonerBackend:
@@ -186,32 +128,16 @@ def _call(task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> 
     return call
 
 
-def _refuse_other_rules(bridge: Bridge, alias: str) -> None:
-    """A job does not tell its backend, so any worker of its store would run it by its own rules."""
+def _refuse_conflicting_options(bridge: Bridge, alias: str) -> None:
+    """A job does not record its backend, so backends that share a store must share options."""
     for other in takewhile(alias.__ne__, task_backends):
         if isinstance(backend := task_backends[other], SoonerBackend):
             rival = backend.build(Bridge)
-            if rival.location == bridge.location and rival.rules != bridge.rules:
+            if rival.location == bridge.location and rival.worker_options != bridge.worker_options:
                 raise InvalidTaskBackend(
                     f"TASKS[{other!r}] and TASKS[{alias!r}] share a store but not their OPTIONS:"
                     " give each a URL, or use one backend with QUEUES and task_options()"
                 )
-
-
-def _refuse_unseen_commit(connection: BaseDatabaseWrapper) -> None:
-    """With autocommit off, Django may never run the hook that would store the job."""
-    if not (connection.in_atomic_block and connection.commit_on_exit) and not under_test():
-        raise InvalidTaskBackend(
-            f"database {connection.alias!r} has autocommit off, so Django cannot tell Sooner of a"
-            " commit: turn it on, or keep the store in that database, on PostgreSQL"
-        )
-
-
-def _in_transaction(connection: BaseDatabaseWrapper) -> bool:
-    """Unlike `get_autocommit`, this opens no connection."""
-    opened = connection.connection is not None
-    autocommit = connection.autocommit if opened else connection.settings_dict["AUTOCOMMIT"]
-    return connection.in_atomic_block or not autocommit
 
 
 @receiver(setting_changed)

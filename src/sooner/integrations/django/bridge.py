@@ -16,19 +16,24 @@ from django.tasks import Task
 import sooner
 from sooner.client.options import TaskConfig, TaskOptions
 from sooner.integrations.django import discovery
-from sooner.integrations.django.config import Config, is_within, refuse_django_file, store_url
+from sooner.integrations.django.config import (
+    BackendOptions,
+    is_within,
+    refuse_django_file,
+    store_url,
+)
 from sooner.integrations.django.options import cron_of, options_of
 from sooner.integrations.django.results import Call
-from sooner.integrations.django.running import Run
+from sooner.integrations.django.running import TaskRun
 from sooner.store import create_temporary
 
 
 class Link:
     """A Django task, and the Sooner task whose jobs run it."""
 
-    def __init__(self, declared: Task[..., Any], twin: sooner.Task[..., Any]) -> None:
+    def __init__(self, declared: Task[..., Any], sooner_task: sooner.Task[..., Any]) -> None:
         self.declared = declared
-        self.twin = twin
+        self.sooner_task = sooner_task
         # A decorator may supply arguments of its own, so only the outermost signature binds.
         self._signature = inspect.signature(declared.func, follow_wrapped=False)
         self._context = [None] if declared.takes_context else []
@@ -37,7 +42,9 @@ class Link:
         try:
             self._signature.bind(*self._context, *call.get("args", ()), **call.get("kwargs", {}))
         except TypeError as error:
-            raise sooner.InvalidArguments(f"cannot enqueue {self.twin.name}: {error}") from None
+            raise sooner.InvalidArguments(
+                f"cannot enqueue {self.sooner_task.name}: {error}"
+            ) from None
 
 
 class Bridge:
@@ -45,7 +52,7 @@ class Bridge:
 
     inline = False  # run jobs on the caller's thread, as a test does
 
-    def __init__(self, sender: type, alias: str, config: Config) -> None:
+    def __init__(self, sender: type, alias: str, config: BackendOptions) -> None:
         self.config = config
         self.url = self._url()
         self.app = sooner.App(
@@ -62,7 +69,11 @@ class Bridge:
         self._defaults = TaskOptions(retries=config.retries, timeout=config.timeout)
         self.location = self.app.database.location
         # What a worker applies to every job in the store.
-        self.rules = (TaskConfig.of(self._defaults), self.app.retention, config.max_payload)
+        self.worker_options = (
+            TaskConfig.of(self._defaults),
+            self.app.retention,
+            config.max_payload,
+        )
         self._sender = sender
         self._alias = alias
         self._links: dict[str, Link] = {}
@@ -98,7 +109,7 @@ class Bridge:
             if task.backend == self._alias and (expression := cron_of(task)):
                 link = self.link(task)
                 link.check({})
-                self.app.cron(expression, tz=settings.TIME_ZONE)(link.twin)
+                self.app.cron(expression, tz=settings.TIME_ZONE)(link.sooner_task)
 
     def _url(self) -> str:
         return store_url(self.config)
@@ -117,20 +128,20 @@ class Bridge:
         with self._registering:
             # The task may have been met before: as a `using` variant, or by another thread.
             self.app.tasks.pop(task.module_path, None)
-            twin = self.app.task(**options)(self._function(task))
-            link = self._links[task.module_path] = Link(task, twin)
+            sooner_task = self.app.task(**options)(self._function(task))
+            link = self._links[task.module_path] = Link(task, sooner_task)
         return link
 
     def _function(self, task: Task[..., Any]) -> Callable[..., Any]:
         sender, alias = self._sender, self._alias
         on_loop = inspect.iscoroutinefunction(task.func) and not self.inline
-        way = Run.inline if self.inline else Run.on_thread
+        way = TaskRun.inline if self.inline else TaskRun.on_thread
 
         def run(**call: Unpack[Call]) -> Any:
-            return way(Run(sender, task, alias, call))
+            return way(TaskRun(sender, task, alias, call))
 
         async def arun(**call: Unpack[Call]) -> Any:
-            return await Run(sender, task, alias, call).on_loop()
+            return await TaskRun(sender, task, alias, call).on_loop()
 
         function = arun if on_loop else run
         vars(function)["__signature__"] = _CALL
@@ -142,7 +153,7 @@ class ScratchBridge(Bridge):
 
     inline = True
 
-    def __init__(self, sender: type, alias: str, config: Config) -> None:
+    def __init__(self, sender: type, alias: str, config: BackendOptions) -> None:
         self._folder = tempfile.mkdtemp(prefix="sooner-")
         # Unlike `atexit`, this also runs at the end of a process of `manage.py test --parallel`.
         self._remove = Finalize(self, shutil.rmtree, (self._folder, True), exitpriority=0)

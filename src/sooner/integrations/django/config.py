@@ -23,7 +23,7 @@ _NOT_FOR_LIBPQ = frozenset(
 )
 
 
-class Config(msgspec.Struct, frozen=True, rename="upper", forbid_unknown_fields=True):
+class BackendOptions(msgspec.Struct, frozen=True, rename="upper", forbid_unknown_fields=True):
     """A backend's OPTIONS."""
 
     url: str | None = None
@@ -36,19 +36,19 @@ class Config(msgspec.Struct, frozen=True, rename="upper", forbid_unknown_fields=
     max_payload: int = 1 << 20
 
 
-def read_config(options: Mapping[str, Any]) -> Config:
+def read_config(options: Mapping[str, Any]) -> BackendOptions:
     given = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in options.items()}
     try:
-        config = msgspec.convert(given, Config)
+        config = msgspec.convert(given, BackendOptions)
     except msgspec.ValidationError as error:
-        known = ", ".join(Config.__struct_encode_fields__)
+        known = ", ".join(BackendOptions.__struct_encode_fields__)
         raise InvalidInput(f"{error} (the OPTIONS are {known})") from None
     if config.database not in connections:
         raise InvalidInput(f"DATABASE is {config.database!r}, which is not in DATABASES")
     return config
 
 
-def store_url(config: Config) -> str:
+def store_url(config: BackendOptions) -> str:
     url = config.url or os.environ.get("SOONER_URL")
     if not url and connections[config.database].vendor == "postgresql":
         query = urlencode(_libpq_parameters(config.database), quote_via=quote)

@@ -13,7 +13,7 @@ from sooner.client.options import TaskConfig, TaskOptions
 T = TypeVar("T")
 
 
-class Options(TypedDict, total=False):
+class ExtraOptions(TypedDict, total=False):
     retries: int
     backoff: Seconds
     timeout: Seconds | None
@@ -23,7 +23,7 @@ class Options(TypedDict, total=False):
     rate: float | str | None
 
 
-def task_options(*, cron: str | None = None, **options: Unpack[Options]) -> Callable[[T], T]:
+def task_options(*, cron: str | None = None, **options: Unpack[ExtraOptions]) -> Callable[[T], T]:
     """Put this above or below `@task`. Other backends ignore it, so the task stays portable."""
     if django_own := options.keys() & {"name", "queue", "queue_name", "priority"}:
         raise TypeError(
@@ -40,8 +40,8 @@ def task_options(*, cron: str | None = None, **options: Unpack[Options]) -> Call
     return mark
 
 
-def options_of(task: Task[..., Any]) -> Options:
-    return cast(Options, getattr(task.func, "sooner_options", {}))
+def options_of(task: Task[..., Any]) -> ExtraOptions:
+    return cast(ExtraOptions, getattr(task.func, "sooner_options", {}))
 
 
 def cron_of(task: Task[..., Any]) -> str | None:

@@ -28,7 +28,7 @@ class InvalidResult(GiveUp, TypeError):
     """A task returned what cannot be stored. Running it again would only repeat its effects."""
 
 
-class Run:
+class TaskRun:
     def __init__(
         self, sender: type, declared: Task[..., Any], alias: str, call: results.Call
     ) -> None:

@@ -11,6 +11,7 @@ from sooner.errors import SoonerError
 from sooner.integrations.django.backend import backend_named, test_bridges
 from sooner.integrations.django.bridge import ScratchBridge
 from sooner.integrations.django.config import under_test
+from sooner.integrations.django.transactions import awaiting_commit
 from sooner.testing import run_jobs
 
 __all__ = ["InlineWorker"]
@@ -46,7 +47,7 @@ class InlineWorker:
             raise SoonerError("enter InlineWorker after overriding TASKS, and run it in its block")
         ids: dict[str, None] = {}
         while True:
-            for pending in self._backend.pending():  # a TestCase never commits
+            for pending in awaiting_commit(self._bridge):  # a TestCase never commits
                 pending()
             if not (jobs := run_jobs(self._bridge.app, fast_forward=fast_forward)):
                 return [self._backend.get_result(id_) for id_ in ids]
