@@ -20,10 +20,12 @@ LINES = [
 MINE, URGENT, SWEEP = range(3)
 
 
-def entry(job, line, enqueued, start, end, *, worker=1, due=nan, ready=None, deferred=0, untold=0):
+def entry(
+    job, line, enqueued, start, end, *, worker=1, due=nan, ready=None, deferred=0, unlisted=0
+):
     ready = enqueued if ready is None else ready
     return Entry(
-        job, line, enqueued, due, ready, start, end, end - start, nan, worker, deferred, untold
+        job, line, enqueued, due, ready, start, end, end - start, nan, worker, deferred, unlisted
     )
 
 
@@ -138,7 +140,7 @@ def histories(draw):
             runs[-1] = (nan, runs[-1][1])  # still waiting
         for start, end in runs:
             extras = {"due": draw(TIMES), "ready": draw(TIMES), "worker": draw(st.integers(1, 4))}
-            extras |= {"deferred": draw(st.booleans()), "untold": draw(st.integers(0, 1))}
+            extras |= {"deferred": draw(st.booleans()), "unlisted": draw(st.integers(0, 1))}
             entries.append(entry(job, line, enqueued, start, end, **extras))
         waits.append(times[-1] - enqueued - np.nansum([end - start for start, end in runs]))
     workers = [

@@ -10,7 +10,7 @@ from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.slots import Slots
 from sooner.waits.spans import Floats, Ints, Spans, Steps, area, edges_of, rows_by
 
-_BRIEFEST = 1e-5  # a run too short for the clock still took its turn
+_BRIEFEST = 1e-5  # the length given to a run that is too short for the clock
 _PATIENCE = 10  # floors for which a slot must stand free before a waiting job is called held
 _BUSY = (Cause.QUEUED, Cause.UNSEEN)
 
@@ -41,17 +41,28 @@ class Attribution:
         for index, lines in enumerate(views.values()):
             self._view_of[lines] = index
         self._causes: dict[int, Steps] = {}
+        self.guessed = np.zeros(len(attempts.job))  # seconds that may or may not be deferral
         for index, rows in rows_by(self._view_of[attempts.line]).items():
             ready, start = attempts.ready[rows], attempts.start[rows]
             self._causes[index] = self.slots.causes(self._views[index], Spans(ready, start))
             for cause, seconds in self._causes[index].seconds(ready, start).items():
                 parts[cause, rows] = seconds
+            if ledger.margins is not None:
+                self._note_guesses(self._causes[index], rows, ledger.margins)
         self._settle_free_time()
+
+    def _note_guesses(self, causes: Steps, rows: Ints, margins: Floats) -> None:
+        """A deferral that may have been shorter matters only if no slot was free meanwhile."""
+        rows = rows[margins[rows] != 0]
+        attempts, margin = self.ledger.attempts, margins[rows]
+        ready, start = attempts.ready[rows], attempts.start[rows]
+        busy = causes.seconds(ready - np.maximum(margin, 0), ready).get(Cause.QUEUED, 0.0)
+        self.guessed[rows] = np.where(margin > 0, busy, np.minimum(-margin, start - ready))
 
     def _settle_free_time(self) -> None:
         """Time beside a free slot is pick-up only as far as the floor."""
         parts, attempts = self.parts, self.ledger.attempts
-        allowance = self.ledger.floor * (1 + attempts.untold)
+        allowance = self.ledger.floor * (1 + attempts.unlisted)
 
         def move(source: Cause, target: Cause, seconds: Floats) -> None:
             parts[target] += seconds
@@ -60,8 +71,11 @@ class Attribution:
         prompt = attempts.start - attempts.ready <= allowance
         move(Cause.UNSEEN, Cause.PICKUP, parts[Cause.UNSEEN] * prompt)
         move(Cause.PICKUP, Cause.IDLE, np.maximum(parts[Cause.PICKUP] - allowance, 0))
-        # Where the length of a deferral is a guess, a job that left a slot free was not yet due.
-        move(Cause.IDLE, Cause.DEFER, parts[Cause.IDLE] * (attempts.untold > 0))
+        if (margins := self.ledger.margins) is not None:
+            # Where a deferral's length is a guess, a job that left a slot free was likely not due.
+            late = parts[Cause.IDLE] * (margins != 0)
+            move(Cause.IDLE, Cause.DEFER, late)
+            self.guessed = np.maximum(self.guessed, late)
         if self.ledger.recorded:  # there was a worker and nothing held the job, so it was queued
             move(Cause.UNSEEN, Cause.QUEUED, parts[Cause.UNSEEN].copy())
 
@@ -82,12 +96,8 @@ class Attribution:
     def occupants(self, rows: Ints) -> list[Occupant]:
         """Say what ran while these attempts were queued, the greatest share first."""
         lines = self.ledger.lines
-        rows = rows[self.parts[Cause.QUEUED, rows] > 0]
-        pools: dict[tuple[Worker, ...], dict[int, Ints]] = defaultdict(dict)
-        for view, chosen in rows_by(self._view_of[self.ledger.attempts.line[rows]]).items():
-            pools[self._views[view].pool.workers][view] = rows[chosen]
         seconds = np.zeros(len(lines))
-        for workers, waits in pools.items():
+        for workers, waits in self._by_workers(rows).items():
             used = self._slot_time(workers, waits)
             queued = sum(self.parts[Cause.QUEUED, each].sum() for each in waits.values())
             seconds += used / (used.sum() or 1) * queued
@@ -96,6 +106,23 @@ class Attribution:
             if share > 0:
                 shares[line.lane, line.priority, line.task] += share
         return [Occupant(*key, shares[key]) for key in sorted(shares, key=lambda k: -shares[k])]
+
+    def occupancy(self, rows: Ints) -> float:
+        """Give the share of the slots that really ran jobs while these attempts were queued."""
+        used = offered = 0.0
+        for workers, waits in self._by_workers(rows).items():
+            queued = sum(self.parts[Cause.QUEUED, each].sum() for each in waits.values())
+            used += self._slot_time(workers, waits).sum()
+            offered += queued * sum(worker.slots or 1 for worker in workers)
+        return used / offered if offered else 1.0
+
+    def _by_workers(self, rows: Ints) -> dict[tuple[Worker, ...], dict[int, Ints]]:
+        """Group the attempts that were queued by the workers that could take them, and by view."""
+        rows = rows[self.parts[Cause.QUEUED, rows] > 0]
+        groups: dict[tuple[Worker, ...], dict[int, Ints]] = defaultdict(dict)
+        for view, chosen in rows_by(self._view_of[self.ledger.attempts.line[rows]]).items():
+            groups[self._views[view].pool.workers][view] = rows[chosen]
+        return groups
 
     def _slot_time(self, workers: tuple[Worker, ...], waits: dict[int, Ints]) -> Floats:
         """Total each line's running time, counted once for each wait that was queued meanwhile."""

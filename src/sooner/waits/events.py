@@ -15,8 +15,11 @@ from sooner.reading import Source, blaming, lines, open_text
 
 MAX_ARRAY = 2**28  # characters: an array is read whole
 MAX_SECONDS = 1e10  # three centuries: anything greater is no time, and no duration
+EXACT = 2**52  # a hash below this fits a float
 _OBJECT = re.compile(r'\{\s*"')
 _ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"')
+_ZONED_TIME = re.compile(r"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:?\d\d)")
+_RECORD_TIMES = ("timestamp", "time", "__REALTIME_TIMESTAMP")  # of Loki, Docker and journald
 
 Event = TypeVar("Event")
 
@@ -75,3 +78,10 @@ def moment(value: Any) -> float:
         return nan
     seconds = (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp()
     return seconds if 0 <= seconds < MAX_SECONDS else nan
+
+
+def collected_at(line: str, record: dict[str, Any] | None) -> float:
+    """Read the time that a collector put before a line, or in its record of it; else give NaN."""
+    if record:
+        return moment(next((record[key] for key in _RECORD_TIMES if key in record), None))
+    return moment(found[0]) if (found := _ZONED_TIME.match(line)) else nan

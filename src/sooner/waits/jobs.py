@@ -52,7 +52,7 @@ class Jobs:
         self.wait: Floats = np.add.reduceat(attempts.start - attempts.since, firsts)
         self.parts: Floats = np.add.reduceat(attribution.parts, firsts, axis=1)
         self.put_off: Floats = self.parts[DEFERRED].sum(axis=0)
-        deferrals = np.maximum(attempts.untold, attempts.ready > attempts.since)
+        deferrals = np.maximum(attempts.unlisted, attempts.ready > attempts.since)
         self.deferrals: Ints = np.add.reduceat(deferrals, firsts)
 
     def _is_last_run(self) -> Bools:

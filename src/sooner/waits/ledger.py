@@ -15,7 +15,7 @@ NOWHERE = -1  # the worker of an attempt that never started, or whose time is no
 
 
 class Line(NamedTuple):
-    """What a job is, as far as a report or a trace tells jobs apart."""
+    """The attributes by which a report or a trace groups jobs."""
 
     queue: str
     priority: int
@@ -35,7 +35,7 @@ class Worker(Struct, frozen=True):
     reserve: int = 0
     queues: frozenset[str] | None = None  # None for all
     tasks: frozenset[str] | None = None
-    shares: tuple[int, ...] = ()  # it stands for the slots of these workers together
+    shares: tuple[int, ...] = ()  # a virtual worker, made of these workers' slots
     policy: str = ""
     limited: frozenset[str] = frozenset()  # tasks with a concurrency or a rate
     seen: float | None = None  # when it last renewed its lease, if that still runs
@@ -55,7 +55,7 @@ class HoldKey(NamedTuple):
 
 
 class Entry(NamedTuple):
-    """One attempt as its source tells it. Times are epoch seconds, and NaN stands for none."""
+    """One attempt as its source records it. Times are epoch seconds, and NaN stands for none."""
 
     job: float
     line: float
@@ -68,7 +68,7 @@ class Entry(NamedTuple):
     size: float
     worker: float
     deferred: float  # 1 if it ended by raising Defer
-    untold: float  # deferrals in this wait that have no entry of their own
+    unlisted: float  # deferrals in this wait that have no entry of their own
 
 
 class Attempts(Struct):
@@ -87,7 +87,7 @@ class Attempts(Struct):
     run: Floats
     size: Floats
     worker: Ints
-    untold: Ints
+    unlisted: Ints
 
     @classmethod
     def of(cls, entries: ArrayLike) -> Self:
@@ -99,14 +99,16 @@ class Attempts(Struct):
         def column(name: str) -> Floats:
             return np.asarray(raw[name][order])
 
-        job, start, end, worker, untold = map(column, ("job", "start", "end", "worker", "untold"))
+        job, start, end, worker, unlisted = map(
+            column, ("job", "start", "end", "worker", "unlisted")
+        )
         first = np.diff(job, prepend=-1) != 0
         started = ~np.isnan(start)
         start = np.where(started, start, end)
         since = np.minimum(np.where(first, column("enqueued"), np.roll(end, 1)), start)
         ready = np.clip(column("ready"), since, start)
         due = np.where(first, np.minimum(np.fmax(column("due"), since), ready), since)
-        deferred = np.where(first, untold, np.roll(column("deferred"), 1)) > 0
+        deferred = np.where(first, unlisted, np.roll(column("deferred"), 1)) > 0
         return cls(
             job=job.astype(int),
             line=column("line").astype(int),
@@ -121,7 +123,7 @@ class Attempts(Struct):
             run=np.maximum(column("run"), 0),
             size=column("size"),
             worker=np.where(started & ~np.isnan(worker), worker, NOWHERE).astype(int),
-            untold=np.where(first, np.maximum(untold, 0), 0).astype(int),
+            unlisted=np.where(first, np.maximum(unlisted, 0), 0).astype(int),
         )
 
 
@@ -132,13 +134,16 @@ class Ledger(Struct, kw_only=True):
     until: float
     floor: float = FLOOR  # the longest that a free slot may take to pick a job up
     tick: float = TICK  # by how much its times may be out
-    incomplete: float = 0.0  # the share of samples that do not tell their run or their deferrals
+    incomplete: float = (
+        0.0  # the share of samples that lack their run time or their count of deferrals
+    )
+    margins: Floats | None = None  # for each attempt whose deferrals are untimed: see `Deferrals`
     horizon: float = -np.inf  # runs that ended before this may be missing
     workers: list[Worker] = []  # those of which there is a record
     holds: dict[HoldKey, Spans] = {}
     recorded: bool = False  # holds and absent workers are on record, as in a store
     waiting: int = 0  # jobs whose wait is not over
-    folds: int = 0
+    folds: int | None = None  # None if the source does not record them
     skipped: int = 0  # lines of a log that are not samples
     repeated: int = 0
     notes: list[str] = []

@@ -1,10 +1,10 @@
-"""What Shaken Fist's events and queue names mean: classes, lanes, workers and deferrals."""
+"""What Shaken Fist's queue names mean: classes, lanes and workers."""
 
 import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from sooner.waits.classes import UUID
 from sooner.waits.ledger import Line, Worker
@@ -19,49 +19,34 @@ _LANES = {
 }
 _ANY, _NODE = "any-node", "per-node (cluster op)"
 _NETWORK_NODE, _NETWORK = "networknode", "per-node (network)"
+NETWORK_CLASSES = (_NETWORK_NODE, _NETWORK)
 
 
-class Queue(NamedTuple):
+class QueueName(NamedTuple):
     group: str
     lane: str
     dispatcher: str  # a node has one for each family, with slots of its own
 
 
 @lru_cache(maxsize=4096)
-def parse(name: str) -> Queue:
+def parse(name: str) -> QueueName:
     """Read `<target>-<family>-<lane>`."""
     dispatcher, _, lane = name.rpartition("-")
     target, _, family = dispatcher.rpartition("-")
     if not (target and lane and (family in ("network", "clusteroperation") or lane in _LANES)):
-        return Queue("unknown", "unknown", name)
+        return QueueName("unknown", "unknown", name)
     group = "unknown"
     if family == "network":
         group = _NETWORK
     elif family == "clusteroperation":
         on_node = _NODE if re.fullmatch(UUID, target, re.IGNORECASE) else group
         group = {"networknode": _NETWORK_NODE, "any": _ANY}.get(target, on_node)
-    return Queue(group, lane, dispatcher)
-
-
-def operation(event: dict[str, Any]) -> tuple[str, str]:
-    """Give the type and the id of an event's operation."""
-    for key in event:
-        if key.endswith("_op"):
-            return key, uuid if type(uuid := event[key]) is str else ""
-    return "unknown", ""
+    return QueueName(group, lane, dispatcher)
 
 
 def line(name: str, operation: str) -> Line:
     queue = parse(name)
     return Line(name, _LANES.get(queue.lane, 0), operation, "", queue.lane, queue.group)
-
-
-def deferred_for(group: str, count: int) -> float:
-    """Say how long `count` deferrals last: the network dispatcher backs off from 0.1 s."""
-    if group not in (_NETWORK, _NETWORK_NODE):
-        return 15.0 * count
-    doublings = min(count, 8)
-    return float(0.1 * (2**doublings - 1) + 15.0 * (count - doublings))
 
 
 def workers(lines: list[Line], ids: Mapping[str, int], since: float, until: float) -> list[Worker]:

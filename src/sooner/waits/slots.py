@@ -52,7 +52,7 @@ class Slots:
         recorded = {worker.id for worker in ledger.workers}
         workers = [
             *ledger.workers,
-            *(witnessed(ledger, w, rows) for w, rows in self._runs.items() if w not in recorded),
+            *(inferred_worker(ledger, w, r) for w, r in self._runs.items() if w not in recorded),
         ]
         self.inferred = any(worker.slots is None for worker in workers)
         self.workers = [replace(w, slots=w.slots or self._infer_slots(w)) for w in workers]
@@ -111,7 +111,7 @@ class Slots:
         ledger, attempts = self._ledger, self._attempts
         offers = [self._offer(w, pool.background, self._gate(w, pool.gated)) for w in pool.workers]
         offer = _Offer(*(Spans.join(o[i] for o in offers) for i in range(len(_Offer._fields))))
-        first, last = attempts.ready.min() - 1, attempts.end.max() + 1
+        first, last = attempts.since.min() - 1, attempts.end.max() + 1
         edges = np.union1d(edges_of(*offer), [first, np.clip(ledger.horizon, first, last), last])
         at = edges[:-1]
         absent = ~offer.alive.cover(at)
@@ -160,7 +160,7 @@ class Slots:
         following = starts.searchsorted(at, "right")
         start, ready = starts[following], np.append(attempts.ready[rows], 0)[following]
         backlog = (start - ready > floor) | np.roll(full, 1)
-        # Tiny jobs go in batches, so a longer gap is allowed where the pace around it is as brisk.
+        # Tiny jobs go in batches, so a longer gap is allowed where the pace around it is as fast.
         padded = np.pad(starts, _STRIDE, constant_values=(-np.inf, np.inf))
         pace = (padded[following + 2 * _STRIDE] - padded[following]) / (2 * _STRIDE)
         brief = np.minimum(start - at, pace) <= max(floor / 4, self._ledger.tick)
@@ -177,7 +177,7 @@ class Slots:
         return max(1, int(np.count_nonzero(at_least > seconds.sum() / 100)))
 
 
-def witnessed(ledger: Ledger, worker: int, rows: Ints) -> Worker:
+def inferred_worker(ledger: Ledger, worker: int, rows: Ints) -> Worker:
     """Describe a worker of which nothing is known but these runs."""
     attempts = ledger.attempts
     queues = frozenset(ledger.lines[line].queue for line in np.unique(attempts.line[rows]))

@@ -77,7 +77,7 @@ class Report(Struct, kw_only=True):
     until: float
     floor: float
     waiting: int  # samples whose wait is not over
-    folds: int
+    folds: int | None  # None for a log that does not record them
     skipped: int
     repeated: int
     notes: list[str]

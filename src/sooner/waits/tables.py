@@ -63,7 +63,9 @@ def findings(lane: LaneRow) -> list[tuple[str, str]]:
 
 def facts(report: Report) -> list[tuple[str, str]]:
     """List what the report says of the whole window, leaving out what does not apply."""
-    samples = [count(report.samples, "job"), count(report.folds, "fold")]
+    samples = [count(report.samples, "job")]
+    if report.folds is not None:
+        samples.append(count(report.folds, "fold"))
     extras = {"still waiting": report.waiting, "repeats dropped": report.repeated}
     samples += [f"{number:,} {what}" for what, number in extras.items() if number]
     if report.skipped:

@@ -38,6 +38,7 @@ _ADVICE = {
     Cause.IDLE: "Look for a closed gate, a pause, a limit, or a worker that was down or stuck. "
     "More slots will not help.",
 }
+_DELAY_OR_DEPENDENCY = "Shorten the delay asked for at enqueue, or speed up these jobs' parents."
 
 
 class Finding(Struct):
@@ -61,9 +62,21 @@ def judge(jobs: Jobs, lane: Ints, priority: int, *, contended: bool) -> Finding:
             finding.doubt = "no lane had to compete for slots, so this says nothing of load"
     else:
         finding = _deferred(jobs, lane, floor) or _kept_waiting(jobs, lane, priority)
+        _doubt_guessed_deferrals(jobs, lane, finding)
     if len(lane) < ENOUGH:
         finding.doubt = f"too few samples ({len(lane)}; a verdict needs {ENOUGH})"
     return finding
+
+
+def _doubt_guessed_deferrals(jobs: Jobs, lane: Ints, finding: Finding) -> None:
+    worst = _worst(lane, jobs.wait[lane])
+    share = jobs.attribution.guessed[jobs.rows(worst)].sum() / jobs.wait[worst].sum()
+    if share > 0.4:
+        finding.doubt = (
+            f"the log does not time its deferrals, and {share:.0%} of the worst waits may or may "
+            "not be deferral"
+        )
+        finding.advice = "Report on a log that also has the `Execution deferred` events."
 
 
 def _calm(waits: Floats, floor: float) -> bool:
@@ -95,7 +108,7 @@ def _deferred(jobs: Jobs, lane: Ints, floor: float) -> Finding | None:
         return None
     if len(never) == len(lane):
         return None
-    cause = _greatest(seconds, DEFERRED)
+    cause, recorded = _greatest(seconds, DEFERRED), jobs.attribution.ledger.recorded
     rest = (
         f"Without them its p90 wait falls from {_p90(jobs.wait[lane])} to {_p90(jobs.wait[never])}."
         if len(never)
@@ -105,7 +118,7 @@ def _deferred(jobs: Jobs, lane: Ints, floor: float) -> Finding | None:
         "deferred",
         f"{len(lane) - len(never):,} of {len(lane):,} jobs were put off, and {LABELS[cause.key]} "
         f"is {seconds[cause] / seconds.sum():.0%} of the worst waits. {rest}",
-        _ADVICE[cause],
+        _ADVICE[cause] if cause is not Cause.SCHEDULED or recorded else _DELAY_OR_DEPENDENCY,
     )
 
 
@@ -138,6 +151,8 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
         finding = Finding("held", f"{opening} {how}", _ADVICE[hold])
         if (incomplete := jobs.attribution.ledger.incomplete) > 0.05:
             finding.doubt = f"{incomplete:.0%} of the samples do not tell their run or deferrals"
+        elif any(worker.shares for worker in jobs.attribution.slots.workers):
+            finding.doubt = "a slot that looks free may have been running an any-node job"
     else:
         if held >= 0.1:
             opening += f" {_held(shares)}"
@@ -146,6 +161,12 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
         celery = all(each.task.startswith(RECORDED) for each in finding.behind)
         if finding.verdict == "starved" and not (celery or jobs.attribution.slots.inferred):
             finding.advice += " A worker's --lane-share sets the time that lower lanes get."
+        attribution = jobs.attribution
+        if not attribution.ledger.recorded and attribution.occupancy(jobs.rows(worst)) < 0.5:
+            finding.doubt = (
+                "jobs started back to back but left most slots empty, and a log does not tell a "
+                "worker at its top speed from a rate limit"
+            )
     if jobs.attribution.ledger.tick > 1:
         finding.doubt = "every time in the log is a whole minute, too coarse to show a free slot"
     if unseen > 0.5:
