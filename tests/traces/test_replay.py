@@ -98,7 +98,7 @@ def test_a_table_and_a_page_set_the_real_queue_beside_the_simulator(tmp_path):
 def test_cpu_burns_the_run_time_that_is_otherwise_slept():
     def cpu_seconds(cpu):
         before = time.thread_time()
-        fake_tasks.stand_in(0.2, None, cpu)
+        fake_tasks.fake_task(0.2, None, cpu)
         return time.thread_time() - before
 
     assert cpu_seconds(False) < 0.15 < cpu_seconds(True)

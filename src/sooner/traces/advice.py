@@ -95,7 +95,7 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
         return
     if not rivals:
         return
-    # A pass comes first; then learned, as it alone bounds every wait; then the greater gain.
+    # Prefer policies that pass the gate, then learned (it bounds waits), then the most gain.
     rivals.sort(key=lambda pair: (not pair[1].passed, pair[0].policy != "learned", pair[1].change))
     best, gate = rivals[0]
     if gate.passed:
@@ -115,7 +115,7 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
             f"FIFO is as good here: {best.policy} changes the mean latency by {gate.change:+z.0%}, "
             f"and the gate asks for {-LEAST_GAIN:.0%}."
         )
-        # Across lanes the oracle is no bound: it gives lower ones no share.
+        # With several lanes a policy can beat the oracle, which gives lower lanes no share.
         oracle = scenario.score("oracle") if comparison.lanes == 1 else None
         yield from _on_hints(comparison.predictability, oracle)
     for other, its in rivals[1:]:

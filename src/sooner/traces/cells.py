@@ -1,4 +1,4 @@
-"""Numbers, spans and dates as people and spreadsheets spell them. What is ambiguous is refused."""
+"""Numbers, spans and dates as people and spreadsheets write them. What is ambiguous is refused."""
 
 import math
 import re
@@ -51,14 +51,14 @@ class Numbers:
 
     def __call__(self, cell: str, name: str) -> float:
         try:
-            value = float(cell) if self._plain else self._respelled(cell, name)
+            value = float(cell) if self._plain else self._normalized(cell, name)
         except ValueError:
-            value = self._respelled(cell, name)
+            value = self._normalized(cell, name)
         if not math.isfinite(value):
             raise InvalidInput(f"{name} must be a finite number, got {excerpt(cell)}")
         return value
 
-    def _respelled(self, cell: str, name: str) -> float:
+    def _normalized(self, cell: str, name: str) -> float:
         mark, text = self._mark or ".", cell.strip().replace("\N{MINUS SIGN}", "-")
         if any(doubted in text for doubted in self._doubted) and is_number(text):
             raise InvalidInput(

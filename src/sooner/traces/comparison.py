@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 
 from sooner.traces.predictability import Predictability, predictability
-from sooner.traces.scores import Schedule, Score, Scorer
+from sooner.traces.scores import Score, Scorer, Timetable
 from sooner.traces.trace import Trace
 
 
@@ -55,7 +55,7 @@ def compare(
     trace: Trace,
     slot_counts: Sequence[int],
     policies: Sequence[str],
-    run: Callable[[int, str], Schedule],
+    run: Callable[[int, str], Timetable],
 ) -> Comparison:
     """Score `run(slots, policy)` for every pair, keeping only one schedule in memory at a time."""
     scorer, scenarios = Scorer(trace), []

@@ -1,4 +1,4 @@
-"""Tasks that stand in for a trace's jobs: each only takes the time that it is told to."""
+"""Fake tasks for a replay: each sleeps, or burns CPU, for the time in its arguments."""
 
 import hashlib
 import threading
@@ -9,13 +9,13 @@ from typing import NamedTuple
 from sooner.client.app import App
 from sooner.client.task import Enqueuer, Task
 
-MOST_TASKS = 1000  # each key is a task, as in the simulator; later keys are labels of one more
+MOST_TASKS = 1000  # one for each key; any further keys become labels of one last task
 _BLOCK = bytes(32 << 10)
-_MOST_OWED = 0.001  # seconds: a longer overrun is the machine's doing, and should show
+_MOST_OWED = 0.001  # seconds of oversleep that later sleeps make up for; more must show
 _thread = threading.local()
 
 
-def stand_in(seconds: float, size: float | None, cpu: bool) -> None:
+def fake_task(seconds: float, size: float | None, cpu: bool) -> None:
     (_burn if cpu else _sleep)(seconds)
 
 
@@ -33,7 +33,7 @@ def _burn(seconds: float) -> None:
         hashlib.sha256(_BLOCK)
 
 
-class StandIns(NamedTuple):
+class FakeTasks(NamedTuple):
     app: App
     tasks: Sequence[Task[[float, float | None, bool], None]]
 
@@ -43,11 +43,11 @@ class StandIns(NamedTuple):
         return self.tasks[MOST_TASKS].using(priority=priority, label=str(key_id))
 
 
-def stand_ins(url: str, keys: int) -> StandIns:
-    """Keys go by number, since a key may be no valid name."""
-    app = App(url, keep_jobs=2**31 - 1)  # the history is the result
+def fake_tasks(url: str, keys: int) -> FakeTasks:
+    """Tasks are named by number, since a trace's key may not be a valid name."""
+    app = App(url, keep_jobs=2**31 - 1)  # results are read from the history
     tasks = [
-        app.task(name=f"key{number}", retries=0, size=lambda seconds, size, cpu: size)(stand_in)
+        app.task(name=f"key{number}", retries=0, size=lambda seconds, size, cpu: size)(fake_task)
         for number in range(min(keys, MOST_TASKS + 1))
     ]
-    return StandIns(app, tasks)
+    return FakeTasks(app, tasks)

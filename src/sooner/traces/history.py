@@ -14,7 +14,7 @@ from sooner.waits.stored import read_store
 
 
 class Part(NamedTuple):
-    """Which of a history to take."""
+    """The time and the queues to take from a history."""
 
     since: float | None = None  # epoch seconds
     queues: tuple[str, ...] = ()  # all, if none is named
@@ -34,7 +34,7 @@ def from_ledger(ledger: Ledger, part: Part) -> Trace:
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
     started = wanted[attempts.line] & attempts.started
     timed = started & (attempts.worker != NOWHERE) & (attempts.run >= 0)
-    # A straggler from before the window, or a failure that outlived pruning, would thin the load.
+    # Few runs survive from before the window or the pruning horizon: they would understate load.
     early = timed & ((attempts.ready < (part.since or -inf)) | (attempts.end < ledger.horizon))
     ran = np.flatnonzero(timed & ~early)
     if not len(ran):

@@ -45,7 +45,7 @@ class Layout(NamedTuple):
     date_order: str | None = None
 
     def refuse_for(self, source: str) -> None:
-        """Raise if anything was said of a source that is no CSV, where it would go unheeded."""
+        """Raise if CSV options were given for a source that is not CSV."""
         for name, value in self._asdict().items():
             if value not in (None, ()):
                 raise InvalidInput(
@@ -55,7 +55,7 @@ class Layout(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """Places in a row."""
+    """The index of each column in a row."""
 
     time: int
     duration: int
@@ -63,7 +63,7 @@ class Columns(NamedTuple):
     size: int | None
     priority: int | None
     time_is_end: bool
-    time_unit: str | None  # None if nothing says, which will do for dates
+    time_unit: str | None  # None if unstated; dates need none
     time_unit_is_shared: bool  # it comes from --unit, which may have been meant for durations
     duration_unit: str | None
 

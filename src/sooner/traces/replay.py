@@ -17,8 +17,8 @@ from sooner.scheduling.policies import TIER_AGING, Settings
 from sooner.store.records import Selection
 from sooner.text import duration
 from sooner.traces.comparison import Comparison, Fidelity, compare
-from sooner.traces.replay_harness import Rig, rig
-from sooner.traces.scores import Schedule, simulated
+from sooner.traces.replay_harness import Harness, harness
+from sooner.traces.scores import Timetable, simulated
 from sooner.traces.trace import Floats, Trace
 from sooner.waits.stored import read_store
 
@@ -60,7 +60,7 @@ class Setup(NamedTuple):
 class Replayed(NamedTuple):
     """Times are on the trace's clock."""
 
-    schedule: Schedule
+    schedule: Timetable
     lag: float  # how late the producer was, on average; it counts as waiting
     pick_up: float  # how long a slot stood free while a job waited, for each job
     overrun: float  # the time that the jobs really ran, over the time that the trace gives them
@@ -84,7 +84,7 @@ def replay_at_once(
     with ExitStack() as stack:
         queues = [
             stack.enter_context(
-                rig(shares, len(trace.keys), _at_speed(settings, setup.speed), setup.server)
+                harness(shares, len(trace.keys), _at_speed(settings, setup.speed), setup.server)
             )
             for settings in policies
         ]
@@ -123,7 +123,7 @@ def _at_speed(settings: Settings, speed: float) -> Settings:
     return replace(settings, aging=aging and aging / speed)
 
 
-def _produce(trace: Trace, setup: Setup, queue: Rig, stop: threading.Event) -> float:
+def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) -> float:
     """Enqueue each job at its time, whatever the workers do, with all that are due in one batch.
 
     Return when the trace began, on the store's clock.
@@ -143,7 +143,7 @@ def _produce(trace: Trace, setup: Setup, queue: Rig, stop: threading.Event) -> f
     return zero
 
 
-def _succeeded(queue: Rig, producer: Future[float]) -> int:
+def _succeeded(queue: Harness, producer: Future[float]) -> int:
     """Count the jobs that are done, and raise if the rest never will be."""
     queue.check()
     if producer.done():
@@ -154,7 +154,7 @@ def _succeeded(queue: Rig, producer: Future[float]) -> int:
     return jobs.count(Selection(states=("succeeded",)))
 
 
-def _read(trace: Trace, setup: Setup, queue: Rig, zero: float) -> Replayed:
+def _read(trace: Trace, setup: Setup, queue: Harness, zero: float) -> Replayed:
     runs = read_store(queue.tasks.app.store).attempts
     if len(runs.job) != len(trace):
         raise queue.failure(f"{len(trace):,} jobs ran {len(runs.job):,} times in the replay")
@@ -164,7 +164,7 @@ def _read(trace: Trace, setup: Setup, queue: Rig, zero: float) -> Replayed:
     )
     work = trace.durations.sum()
     return Replayed(
-        Schedule(np.maximum(starts, trace.arrivals), ends),
+        Timetable(np.maximum(starts, trace.arrivals), ends),
         lag=max(0.0, float(np.mean(enqueued - trace.arrivals))),
         pick_up=idle_while_waiting(enqueued, starts, ends, setup.slots) / len(trace),
         overrun=float((ends - starts).sum() / work) if work else 1.0,

@@ -5,9 +5,9 @@ import stat
 import threading
 from pathlib import Path
 
-from sooner.traces.fake_tasks import stand_ins
+from sooner.traces.fake_tasks import fake_tasks
 
-app = stand_ins(os.environ["SOONER_URL"], int(os.environ["SOONER_REPLAY_KEYS"])).app
+app = fake_tasks(os.environ["SOONER_URL"], int(os.environ["SOONER_REPLAY_KEYS"])).app
 
 
 @app.on_startup

@@ -16,13 +16,13 @@ import psutil
 from sooner.errors import InvalidInput, SoonerError
 from sooner.scheduling.policies import Settings
 from sooner.store import create_temporary, database_at
-from sooner.traces.fake_tasks import StandIns, stand_ins
+from sooner.traces.fake_tasks import FakeTasks, fake_tasks
 
 _START_SECONDS = 120.0
 
 
-class Rig(NamedTuple):
-    tasks: StandIns
+class Harness(NamedTuple):
+    tasks: FakeTasks
     folder: Path
     workers: list[subprocess.Popen[bytes]]
 
@@ -41,17 +41,19 @@ class Rig(NamedTuple):
 
 
 @contextmanager
-def rig(slots: list[int], keys: int, settings: Settings, server: str | None) -> Iterator[Rig]:
+def harness(
+    slots: list[int], keys: int, settings: Settings, server: str | None
+) -> Iterator[Harness]:
     """Start a worker for each of `slots`, on a SQLite file or else on a PostgreSQL `server`."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="sooner-replay-")))
         url = stack.enter_context(_schema(server)) if server else str(folder / "replay.db")
-        tasks = stand_ins(url, keys)
+        tasks = fake_tasks(url, keys)
         stack.callback(tasks.app.close)
         create_temporary(url)
-        env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": str(keys)}  # here no password is on show
+        env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": str(keys)}  # unlike argv, not in `ps`
         workers = [stack.enter_context(_worker(env, count, settings, folder)) for count in slots]
-        ready, deadline = Rig(tasks, folder, workers), time.monotonic() + _START_SECONDS
+        ready, deadline = Harness(tasks, folder, workers), time.monotonic() + _START_SECONDS
         while ready.started() < len(workers):
             ready.check()
             if time.monotonic() > deadline:
@@ -99,7 +101,7 @@ def _worker(
             command,
             cwd=folder,
             env={**os.environ, **env},
-            stdin=subprocess.PIPE,  # a lifeline: see replay_app
+            stdin=subprocess.PIPE,  # the worker exits when this pipe closes
             stdout=log,
             stderr=log,
         )
@@ -111,7 +113,7 @@ def _worker(
 
 
 def _kill(worker: subprocess.Popen[bytes]) -> None:
-    """The store is about to go, so there is nothing to drain or hand back."""
+    """Kill without draining, since the store is about to be deleted."""
     children = psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else []
     worker.kill()
     worker.wait()

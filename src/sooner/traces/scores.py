@@ -13,12 +13,12 @@ from sooner.traces.gate import WINDOWS, Gate, apply_gate
 from sooner.traces.simulator import simulate
 from sooner.traces.trace import Floats, Trace
 
-MOST_KEYS = 20  # groups by key; the keys with fewer jobs than these share one more
+MOST_KEYS = 20  # the commonest keys get a group each, and the rest share one
 
 _Groups = dict[str, NDArray[np.bool_]]
 
 
-class Schedule(NamedTuple):
+class Timetable(NamedTuple):
     """When each job of a trace started and ended, on the clock of its `arrivals`."""
 
     starts: Floats
@@ -62,12 +62,12 @@ class Score(Struct):
 
 def simulated(
     trace: Trace, slots: int, settings: Settings, progress: Callable[[int], None] | None = None
-) -> Schedule:
+) -> Timetable:
     kinds, ids = trace.kinds
     each = [kinds[place] for place in ids.data]
     arrivals, durations = trace.arrivals.tolist(), trace.durations.tolist()
     starts = np.array(simulate(arrivals, durations, each, slots, settings, progress))
-    return Schedule(starts, starts + trace.durations)
+    return Timetable(starts, starts + trace.durations)
 
 
 class Scorer:
@@ -87,7 +87,7 @@ class Scorer:
         self._windows = np.minimum(windows, WINDOWS - 1)
         self._arrived = np.bincount(self._windows, minlength=WINDOWS)
 
-    def score(self, policy: str, schedule: Schedule, fifo: Score | None) -> Score:
+    def score(self, policy: str, schedule: Timetable, fifo: Score | None) -> Score:
         waits, latencies = (np.maximum(times - self._trace.arrivals, 0) for times in schedule)
 
         def by(groups: _Groups, bases: Mapping[str, Group]) -> dict[str, Group]:

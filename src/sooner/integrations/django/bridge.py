@@ -24,7 +24,7 @@ from sooner.integrations.django.config import (
 )
 from sooner.integrations.django.options import cron_of, options_of
 from sooner.integrations.django.results import Call
-from sooner.integrations.django.running import TaskRun
+from sooner.integrations.django.running import DjangoAttempt
 from sooner.store import create_temporary
 
 
@@ -135,13 +135,13 @@ class Bridge:
     def _function(self, task: Task[..., Any]) -> Callable[..., Any]:
         sender, alias = self._sender, self._alias
         on_loop = inspect.iscoroutinefunction(task.func) and not self.inline
-        way = TaskRun.inline if self.inline else TaskRun.on_thread
+        way = DjangoAttempt.inline if self.inline else DjangoAttempt.on_thread
 
         def run(**call: Unpack[Call]) -> Any:
-            return way(TaskRun(sender, task, alias, call))
+            return way(DjangoAttempt(sender, task, alias, call))
 
         async def arun(**call: Unpack[Call]) -> Any:
-            return await TaskRun(sender, task, alias, call).on_loop()
+            return await DjangoAttempt(sender, task, alias, call).on_loop()
 
         function = arun if on_loop else run
         vars(function)["__signature__"] = _CALL

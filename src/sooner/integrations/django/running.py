@@ -16,10 +16,12 @@ from django.tasks.signals import log_task_finished, log_task_started, task_finis
 
 from sooner.client.context import current_job
 from sooner.client.control_flow import Defer, GiveUp
+from sooner.client.options import TaskConfig
 from sooner.client.values import encode
 from sooner.errors import StoreUnavailable
 from sooner.integrations.django import results
 from sooner.store.records import Failure
+from sooner.worker.attempt import decide
 
 STORE_AWAY_SECONDS = 1.0
 
@@ -28,7 +30,7 @@ class InvalidResult(GiveUp, TypeError):
     """A task returned what cannot be stored. Running it again would only repeat its effects."""
 
 
-class TaskRun:
+class DjangoAttempt:
     def __init__(
         self, sender: type, declared: Task[..., Any], alias: str, call: results.Call
     ) -> None:
@@ -125,11 +127,10 @@ class TaskRun:
 
     def _fail(self, error: BaseException) -> None:
         """Call this while handling `error`: receivers look for it in `sys.exc_info()`."""
-        again = isinstance(error, Defer)
-        if not again:
+        ending, retry_in = decide(error, TaskConfig(retries=self._job.retries_left), 0)
+        if ending == "failed":
             self._result.errors.append(results.task_error(Failure.of(error)))
-            again = self._job.retries_left > 0 and not isinstance(error, GiveUp)
-        self._finish(TaskResultStatus.READY if again else TaskResultStatus.FAILED)
+        self._finish(TaskResultStatus.FAILED if retry_in is None else TaskResultStatus.READY)
 
     def _finish(self, status: TaskResultStatus) -> None:
         ended = None if status == TaskResultStatus.READY else time.time()
