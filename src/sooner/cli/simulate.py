@@ -65,7 +65,7 @@ def simulate(
     from sooner.traces.advice import advise
     from sooner.traces.comparison import compare
     from sooner.traces.csv_format import write_schedule
-    from sooner.traces.scores import Schedule, simulated
+    from sooner.traces.scores import Timetable, simulated
 
     scheduled = comparing.scheduled_policy(named, schedule)
     if schedule and len(slot_counts) > 1:
@@ -75,7 +75,7 @@ def simulate(
     if load:
         trace = trace.at_load(load, slot_counts[0])
 
-    def run(slots: int, policy: str) -> Schedule:
+    def run(slots: int, policy: str) -> Timetable:
         with progress([f"{policy}, {slots} slots"], len(trace)) as (advance,):
             result = simulated(trace, slots, replace(tuning, policy=policy), advance)
         if schedule and policy == scheduled:
