@@ -20,6 +20,7 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
+from benchmarks.harness.history import insert_jobs
 from sooner import App, waits
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
@@ -28,14 +29,6 @@ from sooner.store.records import NewJob, WorkerSpec
 
 WORKERS, SLOTS = 4, 2
 KINDS = [Kind("default", 10 * (n % 3 - 1), f"shop.task_{n}") for n in range(24)]
-INSERT = """
-    INSERT INTO sooner.job (
-        id, kind, enqueued_at, ready_at, started_at, finished_at, worker, attempt, state, payload
-    )
-    SELECT id, kind, ready, ready, start, done, worker, 1, 'succeeded', '[]'
-    FROM {rows id TEXT, kind BIGINT, ready FLOAT, start FLOAT, done FLOAT, worker BIGINT} AS new
-"""
-
 app = App(keep_jobs=10**9)
 
 
@@ -74,14 +67,16 @@ def write_logs(jobs: int, own: Path, shakenfist: Path) -> None:
 
 
 def fill(store: Store, jobs: int) -> None:
-    kinds, _ = store.kinds.ids(set(KINDS))
-    store.kinds.teach({kinds[kind]: History(20, 0, 20, 2 + n / 10) for n, kind in enumerate(KINDS)})
+    store.estimates.save({kind: History(20, 0, 20, 2 + n / 10) for n, kind in enumerate(KINDS)})
     workers = [store.workers.register(WorkerSpec("w", slots=SLOTS), 3600) for _ in range(WORKERS)]
-    rows = ((id_, kinds[kind], *times, workers[w]) for id_, kind, *times, w in history(jobs))
+    rows = (
+        (id_, kind, "succeeded", *times, workers[w], 1, None, "[]")
+        for id_, kind, *times, w in history(jobs)
+    )
     with store.db.session() as session:
-        session.query("UPDATE sooner.worker SET started_at = 0")
+        session.query("UPDATE sooner.worker_session SET started_at = 0")
         while page := list(islice(rows, 10_000)):
-            session.query(INSERT, rows=page)
+            insert_jobs(session, page)
 
 
 def command(name: str, *arguments: object, beside: Callable[[], object] | None = None) -> None:

@@ -25,6 +25,7 @@ from urllib.parse import urlsplit
 import msgspec
 import psutil
 
+from benchmarks.harness.history import insert_jobs
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.store import Store, open_store
@@ -32,16 +33,6 @@ from sooner.store.records import Failure, WorkerSpec
 
 TOKEN = secrets.token_hex(16)
 TASKS = [f"shop.task_{n}" for n in range(24)]
-INSERT = """
-    INSERT INTO sooner.job (
-        id, kind, state, enqueued_at, ready_at, started_at, finished_at, worker, attempt, error,
-        payload
-    )
-    SELECT id, kind, state, ready, ready, start, done, worker, attempt, error, payload FROM {rows
-        id TEXT, kind BIGINT, state TEXT, ready FLOAT, start FLOAT, done FLOAT, worker BIGINT,
-        attempt INTEGER, error TEXT, payload TEXT
-    } AS new
-"""
 PAGES = [
     *("/", "/?window=604800", "/waits", "/waits?window=604800", "/tasks", "/workers", "/failed"),
     *("/jobs", "/jobs?state=succeeded", "/jobs?state=ready", "/jobs?state=failed"),
@@ -138,14 +129,13 @@ def fill(store: Store, jobs: int, ready: int) -> None:
     """A history of 100 jobs a second, of which one in 200 failed, and then a backlog."""
     rng, now = random.Random(1), time.time()
     kinds = [Kind("default", 10 * (n % 3 - 1), task) for n, task in enumerate(TASKS)]
-    ids = list(store.kinds.ids(set(kinds))[0].values())
-    store.kinds.teach({id_: History(20, 0, 20, 1 + id_ / 10) for id_ in ids})
+    store.estimates.save({kind: History(20, 0, 20, 1 + n / 10) for n, kind in enumerate(kinds, 1)})
     worker = store.workers.register(WorkerSpec("worker", slots=8), 3600)
     error = Failure("ValueError", "no such order", '  File "shop.py", line 9\n' * 40).to_json()
 
     def row(number: int) -> tuple[object, ...]:
         payload = msgspec.json.encode(submission(number)["arguments"]).decode()
-        job, left = (f"{number:026x}", rng.choice(ids)), jobs - ready - number
+        job, left = (f"{number:026x}", rng.choice(kinds)), jobs - ready - number
         if left <= 0:
             return *job, "ready", now - (jobs - number) / 1e4, None, None, None, 0, None, payload
         start = now - 1 - left / 100
@@ -155,9 +145,9 @@ def fill(store: Store, jobs: int, ready: int) -> None:
         return *job, state, *times, worker, 1, error if failed else None, payload
 
     with store.db.session() as session:
-        session.query("UPDATE sooner.worker SET started_at = 0")
+        session.query("UPDATE sooner.worker_session SET started_at = 0")
         for first in range(0, jobs, 10_000):
-            session.query(INSERT, rows=[*map(row, range(first, min(first + 10_000, jobs)))])
+            insert_jobs(session, [*map(row, range(first, min(first + 10_000, jobs)))])
         if ready:  # fill every slot, so that the backlog is queued
             session.query(
                 "UPDATE sooner.job SET state = 'running', attempt = 1, started_at = {now},"

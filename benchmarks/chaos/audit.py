@@ -12,8 +12,8 @@ from sooner.store import Store
 _JOBS = """
     SELECT job.id, task, state, attempt, enqueued_at, fold_key, folded_into IS NOT NULL,
         coalesce(worker.name, ''), payload, result, seq
-    FROM sooner.job JOIN sooner.kind ON kind.id = job.kind
-    LEFT JOIN sooner.worker ON worker.id = job.worker
+    FROM sooner.job
+    LEFT JOIN sooner.worker_session AS worker ON worker.id = job.worker
 """
 
 

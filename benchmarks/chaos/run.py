@@ -28,11 +28,12 @@ KILLS = ("supervisor", "producer", "child", "whole worker")
 
 _HOLDERS = """
     SELECT name, task FROM sooner.job
-    JOIN sooner.worker ON worker.id = job.worker JOIN sooner.kind ON kind.id = job.kind
+    JOIN sooner.worker_session AS worker ON worker.id = job.worker
     WHERE state = 'running'
 """
 _LOST = """
-    SELECT count(*) FROM sooner.attempt JOIN sooner.worker ON worker.id = attempt.worker
+    SELECT count(*) FROM sooner.attempt
+    JOIN sooner.worker_session AS worker ON worker.id = attempt.worker
     WHERE ending = 'lost' AND name LIKE :name
 """
 

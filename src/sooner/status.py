@@ -4,10 +4,9 @@ from collections import defaultdict
 
 from msgspec import Struct
 
-from sooner.scheduling.estimator import History
+from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import NO_SIZE, Kind
 from sooner.store import Store
-from sooner.store.kinds import estimator_of
 from sooner.store.records import STATES, Scope, Selection, State, WorkerRecord
 
 
@@ -53,19 +52,26 @@ class Status(Struct):
     workers: list[WorkerStatus]
     paused_tasks: list[str]
     unserved: dict[str, int]  # ready jobs that no live worker would take, by task
+    successes: dict[str, int]  # ever, by task
 
 
 def status(store: Store) -> Status:
     with store.db.session() as session:
         now = session.now()
     backlog = {line.kind: line for line in store.jobs.backlog()}
-    records, workers, paused = store.kinds.read(), store.workers.live(), store.control.paused()
-    estimator = estimator_of(records)
+    histories, workers, paused = (
+        store.estimates.load(),
+        store.workers.live(),
+        store.control.paused(),
+    )
+    estimator = Estimator()
+    for kind, history in histories.items():
+        estimator.adopt(kind, history)
 
     kinds = []
     unserved: defaultdict[str, int] = defaultdict(int)
-    for record in sorted(records, key=lambda record: (record.kind.task, record.kind)):
-        kind, history, line = record.kind, record.history or History(), backlog.get(record.id)
+    for kind in sorted({*histories, *backlog}, key=lambda kind: (kind.task, kind)):
+        history, line = histories.get(kind) or History(), backlog.get(kind)
         kinds.append(
             KindStatus(
                 task=kind.task,
@@ -96,6 +102,7 @@ def status(store: Store) -> Status:
         workers=[_worker(worker) for worker in workers],
         paused_tasks=sorted(name for scope, name in paused if scope == "task"),
         unserved=dict(unserved),
+        successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
     )
 
 

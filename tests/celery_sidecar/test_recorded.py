@@ -103,7 +103,9 @@ def test_pruning_takes_old_recorded_jobs_in_any_state_and_none_of_sooners_own(st
     assert kept(Retention(seconds=500)) == {**own, "celery:new": "failed"}
     assert kept(Retention(seconds=1e-6)) == own
     with store.db.session() as session:
-        assert not session.query("SELECT 1 FROM sooner.attempt UNION SELECT 1 FROM sooner.worker")
+        assert not session.query(
+            "SELECT 1 FROM sooner.attempt UNION SELECT 1 FROM sooner.worker_session"
+        )
 
 
 def test_pruning_keeps_the_store_near_its_count(store, recorded):

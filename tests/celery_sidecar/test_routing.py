@@ -99,7 +99,7 @@ def test_a_short_task_overtakes_and_a_users_priority_is_left_alone(shop, favoure
     # A priority that is copied from one of ours is not the user's.
     assert shop.job("again", "succeeded").priority == 0
     wait_for(lambda: shop.count("ready", "running") == 0)
-    assert {k.kind.priority for k in shop.store.kinds.read() if "long" in k.kind.task} == {0}
+    assert {kind.priority for kind in shop.store.estimates.load() if "long" in kind.task} == {0}
     assert "Sooner: queue" not in worker.log
     assert "gain less" not in worker.log
 

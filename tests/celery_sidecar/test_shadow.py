@@ -204,7 +204,7 @@ def test_forked_producers_and_recycled_children_lose_nothing(shop):
     assert shop.count("ready") == 5
     shop.worker("--concurrency", 2, "--max-tasks-per-child", 1)
     wait_for(lambda: shop.count("succeeded") == 5, 60)
-    wait_for(lambda: [k.history and k.history.runs for k in shop.store.kinds.read()] == [5])
+    wait_for(lambda: [history.runs for history in shop.store.estimates.load().values()] == [5])
 
 
 def test_spawned_children_record_their_runs_and_what_they_send(shop):

@@ -13,8 +13,8 @@ BOOM = Failure("ValueError", "boom")
 
 _TIMES = {
     "job": "enqueued_at due_at ready_at started_at finished_at expires_at lease_until",
-    "worker": "started_at seen_at lease_until",
-    "kind": "used_at taught_at",
+    "worker_session": "started_at seen_at lease_until",
+    "estimate": "saved_at",
     "hold": "since until",
     "mark": "at",
 }
@@ -78,9 +78,9 @@ class Driver:
 
     def lines(self, count, **fields):
         return [
-            Line(record.id, count)
-            for record in self.store.kinds.read()
-            if all(getattr(record.kind, name) == value for name, value in fields.items())
+            Line(kind, count)
+            for kind in self.store.claims.heads()
+            if all(getattr(kind, name) == value for name, value in fields.items())
         ]
 
     def claim(self, count=100, *, worker=None, lease=None, **fields):

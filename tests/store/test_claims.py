@@ -24,8 +24,8 @@ def test_a_kind_is_claimed_oldest_first_and_each_job_once(jobs, store):
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_a_look_at_several_lines_sees_all_of_a_batch_or_none(jobs, store):
     store.enqueue([job("a"), job("b", task="other")])
-    jobs.drain()
     lines, looks = jobs.lines(2), count()
+    jobs.drain()
 
     def enqueue_between_looks(_cursor, sql, _values):
         if "ORDER BY" in sql and next(looks) == 1:
@@ -183,7 +183,7 @@ def test_a_concurrency_limit_spans_kinds_and_workers_and_holds_up_nothing_else(j
     assert ids(jobs.claim(task="other")) == ["x"]
 
     _, news = store.claims.settle([jobs.outcome(first)])
-    assert news.freed == {first.kind}
+    assert news.freed == {"work"}
     assert len(jobs.claim_within(limit).claims) == 1
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sooner.store import control, pruning
-from sooner.store.records import RECORDED, Limit, Selection
+from sooner.store.records import Limit, Selection
 from tests.store.driver import BOOM, HOUR, ids, job, these
 
 
@@ -48,7 +48,8 @@ def test_a_selection_changes_only_the_jobs_that_meet_all_of_it(jobs, store):
 
 
 def test_jobs_that_another_queue_runs_can_be_deleted_but_not_cancelled_or_retried(jobs, store):
-    jobs.add("theirs", task=f"{RECORDED}work")
+    jobs.add("theirs")
+    jobs.query("UPDATE sooner.job SET external = 'celery'")
     assert jobs.cancel("theirs") == 0
     jobs.query("UPDATE sooner.job SET state = 'failed', finished_at = {now}")
     assert jobs.retry("theirs") == 0

@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from sooner.cli import main
 from sooner.scheduling.estimator import History
+from sooner.scheduling.kind import Kind
 from sooner.store import copy, open_store
 from sooner.store.engines import notation
 from sooner.store.records import Hold
@@ -37,7 +38,7 @@ def source(sqlite_url):
         jobs.add("child", after=["running", "succeeded"], queue="paused")
         store.control.pause("queue", "paused")
         store.workers.renew(jobs.worker, 0, [Hold("gate", "queue", "default", 1.0, 2.0)])
-        store.kinds.teach({store.kinds.read()[0].id: History(runs=3, weight=1.0, seconds=0.1)})
+        store.estimates.save({Kind("default", 0, "work"): History(runs=3, weight=1.0, seconds=0.1)})
         store.maintenance.mark("cron")
         yield jobs
 
@@ -70,7 +71,8 @@ def test_every_row_of_every_table_arrives_and_the_source_stays(
     monkeypatch.setattr(notation, "CHUNK_BYTES", 200)
     tables = [name for (name,) in source.query("SELECT name FROM sqlite_schema WHERE type='table'")]
     before = dump(source.store, tables)
-    assert all(before.values()) and len(source.counts()) == 8
+    assert all(before[table] for table in ("job", "attempt", "estimate", "hold"))
+    assert len(source.counts()) == 8
     assert "Copied 9 job(s)" in run()
     with closing(open_store(postgres_url)) as store:
         assert dump(store, tables) == before == dump(source.store, tables)
@@ -126,7 +128,7 @@ def test_an_enqueue_during_the_copy_undoes_it(source, target, run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(copy, "_read", disturbed)
         assert "changed as it was read" in run()
-    assert (target.states(), target.store.kinds.read()) == ({}, [])
+    assert (target.states(), target.store.estimates.load()) == ({}, {})
     assert "Copied 10 job(s)" in run()
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from sooner.errors import IdConflict, InvalidInput, JobNotFound
 from sooner.scheduling.estimator import History
-from sooner.store import kinds, open_store
+from sooner.scheduling.kind import Kind
+from sooner.store import estimates
 from sooner.store.engines import notation
 from sooner.store.maintenance import pass_mark
 from sooner.store.records import Selection
@@ -86,42 +87,30 @@ def test_a_listener_hears_of_a_new_job(jobs, store):
         jobs.add("a")
         assert select.select([listener], [], [], 30)[0]
         [news] = listener.read()
-    [kind] = store.kinds.read()
-    assert news.ready == {kind.id: jobs["a"].ready_at}
+    assert news.ready == {Kind("default", 0, "work"): jobs["a"].ready_at}
 
 
-def test_labels_past_the_bound_share_a_kind_and_stay_on_their_jobs(jobs, store, monkeypatch):
-    monkeypatch.setattr(kinds, "MAX_KINDS", 3)
-    for n in range(10):
-        jobs.add(f"j{n}", label=f"tenant{n}")
-    labels = [record.kind.label for record in store.kinds.read()]
-    assert labels == ["tenant0", "tenant1", "tenant2", ""]
-    assert jobs["j7"].label == "tenant7"
-    assert [found.id for found in store.jobs.find(Selection(label="tenant7"), limit=9)] == ["j7"]
-    assert len(jobs.drain()) == 10
+def test_every_label_has_a_line_of_its_own(jobs, store):
+    store.enqueue([job(f"j{n}", label=f"label{n}") for n in range(12_000)])
+    assert len(store.claims.heads()) == 12_000
+    assert [found.id for found in store.jobs.find(Selection(label="label7"), limit=9)] == ["j7"]
 
 
-def test_idle_kinds_make_room_and_their_ids_are_not_used_again(jobs, store, url, monkeypatch):
-    monkeypatch.setattr(kinds, "MAX_KINDS", 4)
+def test_the_oldest_histories_are_dropped_and_the_totals_stay(jobs, store, monkeypatch):
+    monkeypatch.setattr(estimates, "MAX_HISTORIES", 2)
     for label in "abcd":
-        jobs.add(label, label=label)
-    before = {record.kind.label: record.id for record in store.kinds.read()}
-    jobs.end([claim for claim in jobs.claim() if claim.id != "b"])
-    jobs.wait(48 * HOUR)
-    jobs.prune(seconds=HOUR)
-    with closing(open_store(url)) as later:
-        later.enqueue([job("e", label="e")])
-    after = {record.kind.label: record.id for record in store.kinds.read()}
-    assert "a" not in after and after["b"] == before["b"]
-    assert after["e"] > max(before.values())
+        store.estimates.save({Kind("default", 0, "work", label): History(3, 0, 1, 2)})
+        jobs.wait(1)
+    jobs.prune()
+    assert {kind.label for kind in store.estimates.load()} == {"c", "d"}
+    assert store.estimates.totals("succeeded") == {"work": 12}
 
 
-def test_lessons_taught_at_once_are_all_kept(jobs, store):
-    jobs.add("a")
-    [kind] = store.kinds.read()
-    at_once(*[lambda: store.kinds.teach({kind.id: History(runs=1, weight=1, seconds=2)})] * 6)
-    [kind] = store.kinds.read()
-    assert (kind.history.runs, kind.history.mean) == (6, pytest.approx(2))
+def test_samples_saved_at_once_are_all_kept(store):
+    samples = {Kind("default", 0, "work"): History(runs=1, weight=1, seconds=2)}
+    at_once(*[lambda: store.estimates.save(samples)] * 6)
+    [history] = store.estimates.load().values()
+    assert (history.runs, history.mean) == (6, pytest.approx(2))
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)

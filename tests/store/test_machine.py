@@ -58,7 +58,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, db, news):
         super().__init__()
         with db.transaction() as session:
-            for table in ("job", "attempt", "dependency", "hold", "worker", "kind"):
+            for table in ("job", "attempt", "dependency", "hold", "worker_session"):
                 session.query(f"DELETE FROM sooner.{table}")
         self.store, self.notification = Store(db), news
         self.jobs, self.model = Driver(self.store), Model()

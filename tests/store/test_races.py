@@ -14,6 +14,7 @@ import psycopg
 import pytest
 
 from sooner.errors import Deadlock, JobNotFound
+from sooner.scheduling.kind import Kind
 from sooner.store import folding
 from sooner.store.claims import ClaimRequest, _claim
 from sooner.store.records import FINAL_STATES, Limit, Line
@@ -43,7 +44,7 @@ def test_a_twin_added_as_its_survivor_is_claimed_is_never_answered_with_older_ar
     jobs, store
 ):
     # An order that looks in many empty lines first gives the twin time to cut in.
-    detour = [Line(-1, 1)] * 3000
+    detour = [Line(Kind("", 0, ""), 1)] * 3000
     for n in range(25 * ROUNDS):
         jobs.add(f"old{n}", coalesce="key")
         order = ClaimRequest(jobs.worker, detour + jobs.lines(1))
@@ -148,7 +149,7 @@ def test_a_renewal_does_not_wait_for_the_stores_lock(jobs, store):
 @pytest.mark.parametrize("change", ["add a child", "hand back"])
 def test_running_jobs_are_locked_oldest_first_whatever_the_plan(jobs, store, monkeypatch, change):
     # Behind a pooler no plan is pinned, and a scan may meet rows in the order of their claims.
-    monkeypatch.setattr("sooner.store.postgres._PIN_PLANS", "SET enable_indexscan = off")
+    monkeypatch.setattr("sooner.store.engines.postgres._PIN_PLANS", "SET enable_indexscan = off")
     store.db.close()
     store.enqueue([job("older"), job("newer", task="other")])
     claims = jobs.claim(task="other") + jobs.claim()
@@ -221,7 +222,7 @@ class Crowd:
 
     def watch(self, rng):
         running = self.jobs.query("""
-            SELECT task, fold_key FROM sooner.job JOIN sooner.kind ON kind.id = job.kind
+            SELECT task, fold_key FROM sooner.job
             WHERE state = 'running'
         """)
         assert sum(task == "limited" for task, _ in running) <= 2

@@ -53,7 +53,7 @@ HOUR = 3600.0
 TIMES = {
     "job": "enqueued_at due_at ready_at started_at finished_at",
     "attempt": "ready_at started_at finished_at",
-    "worker": "started_at",
+    "worker_session": "started_at",
     "hold": "since until",
 }
 

@@ -12,7 +12,7 @@ from sooner.cli import main
 from sooner.errors import JobNotFound
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
-from sooner.store import kinds, open_store
+from sooner.store import open_store
 from sooner.store.claims import ClaimRequest
 from sooner.store.queries import history
 from sooner.store.records import (
@@ -37,9 +37,6 @@ class Queue:
     def __init__(self, store):
         self.store = store
 
-    def kind(self, kind):
-        return self.store.kinds.ids({kind})[0][kind]
-
     def add(self, id, kind=MAIL, **options):
         self.store.enqueue([NewJob(id, kind, "[]", **options)])
 
@@ -47,14 +44,14 @@ class Queue:
         self.store.enqueue([NewJob(f"{kind.task}{n}", kind, "[]") for n in range(count)])
 
     def teach(self, kind, seconds):
-        self.store.kinds.teach({self.kind(kind): History(20, 0, 1, seconds)})
+        self.store.estimates.save({kind: History(20, 0, 1, seconds)})
 
     def start_worker(self, slots=1, **spec):
         self.worker = self.store.workers.register(WorkerSpec("w", slots=slots, **spec), 1e6)
 
     def claim(self, kind=MAIL):
         self.store.maintenance.promote()
-        order = ClaimRequest(self.worker, [Line(self.kind(kind), 1)])
+        order = ClaimRequest(self.worker, [Line(kind, 1)])
         [claim] = self.store.claims.claim(order).claims
         return claim
 
@@ -74,7 +71,7 @@ class Queue:
         times = {
             "job": "enqueued_at due_at ready_at started_at finished_at expires_at",
             "attempt": "ready_at started_at finished_at",
-            "worker": "started_at seen_at lease_until",
+            "worker_session": "started_at seen_at lease_until",
             "hold": "since until",
         }
         with self.store.db.transaction() as session:
@@ -217,7 +214,7 @@ def test_a_gate_counts_as_closed_between_its_workers_renewals(queue):
     with queue.store.db.session() as session:
         session.query(
             "INSERT INTO sooner.hold (reason, scope, name, worker, since, until)"
-            " SELECT 'gate', 'queue', 'default', id, started_at, seen_at FROM sooner.worker"
+            " SELECT 'gate', 'queue', 'default', id, started_at, seen_at FROM sooner.worker_session"
         )
     assert queue.why("job").cause == "gate"
 
@@ -352,8 +349,7 @@ def test_a_history_longer_than_a_page_is_read_whole(queue):
     assert waits.report(queue.store).samples == history.PAGE + 1
 
 
-def test_a_label_without_a_kind_of_its_own_is_kept(queue, monkeypatch):
-    monkeypatch.setattr(kinds, "MAX_KINDS", 1)
+def test_labels_and_sizes_are_read(queue):
     for label in "abc":
         queue.add(label, MAIL._replace(label=label), size=12)
     ledger = waits.read_store(queue.store)

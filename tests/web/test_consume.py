@@ -20,12 +20,12 @@ def learned(app, *clients):
     """Each task's runs and mean, once the servers have saved what they know."""
     for client in clients:
         client.site.close()
-    histories = {record.kind.task: record.history for record in app.store.kinds.read()}
+    histories = {kind.task: history for kind, history in app.store.estimates.load().items()}
     return {task: (h.runs, round(h.mean, 6)) for task, h in histories.items() if h}
 
 
 def waiting_polls(api):
-    return sum(len(consumers.polls) for pool in list(api.site._broker._pools.values()))
+    return sum(len(pool.polls) for pool in list(api.site._broker._pools.values()))
 
 
 def test_a_repeated_ack_changes_and_teaches_nothing(app, api):
@@ -256,7 +256,7 @@ def test_the_oldest_pool_outlasts_a_rotation_so_that_it_can_rescue_jobs(api, mon
 def test_health_does_not_wait_for_a_frozen_store(api, monkeypatch):
     thawed = threading.Event()
     monkeypatch.setattr("sooner.web.site.HEALTH_SECONDS", 0.05)
-    monkeypatch.setattr("sooner.web.readings._now", lambda store: thawed.wait(60))
+    monkeypatch.setattr("sooner.web.cache._now", lambda store: thawed.wait(60))
     assert api.get("/health").status_code == 503
     thawed.set()
 

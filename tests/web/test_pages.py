@@ -7,7 +7,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sooner.scheduling.kind import Kind
 from sooner.status import status
-from sooner.store import kinds
 from sooner.store.queries import browsing
 from sooner.store.recorded import Recorded
 from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
@@ -111,7 +110,7 @@ def test_a_worker_is_not_shown_running_more_jobs_than_it_has_slots(app, api):
     api.call("jobs/batch", [{"task": "remote"}] * 3)
     assert len(api.pull(max=3)) == 3
     with app.store.db.session() as session:
-        session.query("UPDATE sooner.worker SET slots = 2")
+        session.query("UPDATE sooner.worker_session SET slots = 2")
     assert " 2 of 2 " in text(api, "/workers")
 
 
@@ -124,9 +123,8 @@ def test_a_job_names_the_lane_of_what_it_waits_behind_only_if_that_is_not_its_ow
     assert "remote in lane 5" in ran and "remote in lane 5" in ahead and "lane 0" not in ahead
 
 
-def test_a_search_finds_text_that_json_escapes_and_labels_that_share_a_kind(api, monkeypatch):
+def test_a_search_finds_text_that_json_escapes_and_labels(api):
     api.submit()
-    monkeypatch.setattr(kinds, "MAX_KINDS", 1)
     arguments = {"name": "Zoë", "path": "C:\\tmp"}
     job = {"task": "other", "id": "wanted", "label": "tenant-9", "arguments": arguments}
     api.post("/v1/jobs", content=json.dumps(job, ensure_ascii=True))

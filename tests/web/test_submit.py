@@ -29,7 +29,7 @@ def test_a_known_task_gets_its_types_its_defaults_and_its_size(app, api):
     job = api.job(id_)
     assert (job["result"], job["queue"]) == ("Thursday Decimal('10.50')", "money")
     assert (job["priority"], api.job(urgent)["priority"]) == (7, 0)
-    assert {record.kind.size_bin for record in app.store.kinds.read()} == {1, 4}
+    assert {kind.size_bin for kind in app.store.claims.heads()} == {1, 4}
 
 
 @sqlite_only

@@ -98,14 +98,14 @@ def test_job_that_is_not_due_holds_up_nothing(project):
 def test_jobs_that_are_handed_back_are_not_passed_by_those_claimed_meanwhile(local):
     shop = local.tasks("""
         if "shop:app" in sys.argv:
-            from sooner.worker.pool import Crew
+            from sooner.worker.pool import ProcessPool
 
-            def assign_late(crew, *plan, assign=Crew.assign):
+            def assign_late(crew, *plan, assign=ProcessPool.assign):
                 # A claim for a busy child is slow, as behind another writer.
                 time.sleep(0.05 * any(child.jobs for child in crew.children))
                 return assign(crew, *plan)
 
-            Crew.assign = assign_late
+            ProcessPool.assign = assign_late
 
         @app.task
         def step(n: int):

@@ -80,7 +80,7 @@ class VirtualWorker:
     def enqueue(self, row, job):
         kind = Kind("default", 0, f"task{job[1]}")
         self.store.enqueue([NewJob(str(row), kind, "{}")])
-        self.dispatcher.hear(Notification({self.store.kinds.ids({kind})[0][kind]: job[0]}))
+        self.dispatcher.hear(Notification({kind: job[0]}))
 
     def report(self, now):
         outcomes = []
@@ -115,7 +115,7 @@ class VirtualWorker:
 @pytest.mark.parametrize("seed", range(12))
 def test_no_job_waits_past_the_bound_however_the_dispatcher_batches(seed, sqlite_url, monkeypatch):
     clock = SimpleNamespace(now=EPOCH, time=lambda: clock.now)
-    monkeypatch.setattr("sooner.store.sqlite.time", clock)
+    monkeypatch.setattr("sooner.store.engines.sqlite.time", clock)
     monkeypatch.setattr("sooner.worker.process.subprocess", Mock())
     rng = random.Random(seed)
     slots = rng.choice([1, 2, 4])

@@ -135,7 +135,7 @@ def test_only_successes_teach_and_a_timeout_is_a_lower_bound(project):
     # A bound counts only above the estimate, which a new task borrows from any that has succeeded.
     shop.flaky.using(after=[shop.slow.enqueue()], even_if_failed=True).enqueue_many([()] * 5)
     project.drain()
-    histories = {record.kind.task: record.history for record in shop.app.store.kinds.read()}
+    histories = {kind.task: history for kind, history in shop.app.store.estimates.load().items()}
     assert (histories["shop.flaky"].runs, histories["shop.flaky"].bounds) == (5, 0)
     assert (histories["shop.slow"].runs, histories["shop.slow"].bounds) == (0, 1)
 

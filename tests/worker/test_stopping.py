@@ -35,7 +35,8 @@ ONCE_BEGUN = """
 
         if "shop:app" in sys.argv:
             from sooner.worker import pool
-            pool.Crew.stop = lambda *order, stop=pool.Crew.stop: until("stop") or stop(*order)
+            stop = pool.ProcessPool.stop
+            pool.ProcessPool.stop = lambda *order: until("stop") or stop(*order)
             pool.STOP_SECONDS = 0.2
 """
 

@@ -215,7 +215,8 @@ def pause(store: Store, scope: Scope, name: str) -> None:
     """Start no more jobs of a queue or a task."""
     news = "Paused {}." if store.control.pause(scope, name) else "Already paused: {}."
     click.echo(news.format(f"{scope} {name}"))
-    if all(getattr(record.kind, scope) != name for record in store.kinds.read()):
+    its_jobs = Selection(queue=name) if scope == "queue" else Selection(task=name)
+    if not store.jobs.find(its_jobs, limit=1):
         click.echo(f"No job has had that {scope} yet: check its name in `sooner status`.")
 
 

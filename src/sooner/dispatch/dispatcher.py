@@ -23,6 +23,7 @@ from sooner.scheduling.policies import Settings, make_policy
 from sooner.store import Store
 from sooner.store.claims import ClaimRequest
 from sooner.store.engines.notifications import Notification
+from sooner.store.kinds import kind_id
 from sooner.store.records import Claim, Key, Limit, Outcome, WorkerSpec
 
 LEASE = 10.0
@@ -53,7 +54,7 @@ class Dispatcher:
         policy = make_policy(settings, self.estimator)
         self.planner = Planner(policy, self.estimator, self._holdable)
         self.ledger = InFlight(policy, self.estimator)
-        self.lookout = QueueCache(store, self.planner, self.estimator, spec.queues, self.now)
+        self.lookout = QueueCache(store, self.planner, spec.queues, self.now)
         self.holds = Throttles(self.planner, self.lookout.kinds_of, spec.tasks and set(spec.tasks))
         self._rations = LimitSharing(self.planner, self.lookout, self.holds, settings.lane_share)
         self.unsettled: Ended = {}
@@ -65,6 +66,8 @@ class Dispatcher:
         self.next_due = math.inf  # when a scheduled job is due
         self._claim_at = math.inf
         self._pause = 0.0
+        for kind, history in store.estimates.load().items():
+            self.estimator.adopt(kind, history)
         self.id = 0  # until the first renewal or claim, which registers the worker
         with store.db.session() as session:
             self.offset = session.now() - clock()  # the store's clock, less our monotonic one
@@ -92,11 +95,11 @@ class Dispatcher:
         if news.due is not None:
             self.next_due = min(self.next_due, news.due)
         if news.freed:
-            places = filter(None, map(self.lookout.by_id.get, news.freed))
-            self.holds.lift(self.now(), {place.kind.task for place in places})
+            self.holds.lift(self.now(), news.freed)
 
-    def discover(self) -> None:
-        self.holds.apply(self.lookout.discover())
+    def throttle_new_kinds(self) -> None:
+        self.holds.apply(self.lookout.new)
+        self.lookout.new.clear()
 
     def report(self, outcomes: Iterable[Outcome]) -> None:
         """Free the slots of jobs that have ended. `settle` then records how."""
@@ -134,8 +137,7 @@ class Dispatcher:
             return []
         if not self.id:
             self.renew()
-        if self.lookout.behind:
-            self.discover()
+        self.throttle_new_kinds()
         self.ledger.age(self.now())
         background = math.inf
         if self.spec.reserve and self.spec.slots:
@@ -177,9 +179,9 @@ class Dispatcher:
 
         now = self.now()
         won: defaultdict[Kind, list[Claim]] = defaultdict(list)
-        by_id = self.lookout.by_id
+        by_id = {kind_id(kind): kind for kind in wanted}
         for claim in claimed.claims:
-            won[by_id[claim.kind].kind].append(claim)
+            won[by_id[claim.kind_id]].append(claim)
         for task, until in claimed.limited.items():
             self.holds.limit(task, until, now)
             self._rations.claimed(task, [k for k in won if k.task == task for _ in won[k]])

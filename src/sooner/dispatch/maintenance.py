@@ -113,7 +113,6 @@ class Chores:
             self._look.hasten()
         self._promote()
         self._reconcile()
-        dispatcher.discover()
         dispatcher.holds.set_paused(self._store.control.paused())
         dispatcher.holds.lift(dispatcher.now(), freed=None)
         dispatcher.lookout.scan()
@@ -125,14 +124,13 @@ class Chores:
 
     def share(self) -> None:
         """Add what this worker has learned to the store, and adopt what all have."""
-        dispatcher, kinds = self._dispatcher, self._store.kinds
-        places, now = dispatcher.lookout.by_kind, dispatcher.now()
-        # If this fails the lessons are dropped: to send them again might teach them twice.
-        if lessons := dispatcher.estimator.unshared():
-            kinds.teach({places[kind].id: history for kind, history in lessons.items()})
-        for record in kinds.read(taught_since=self._shared_at - 0.5):
-            if record.history and record.kind in places:
-                dispatcher.estimator.adopt(record.kind, record.history)
+        dispatcher, estimates = self._dispatcher, self._store.estimates
+        now = dispatcher.now()
+        # If this fails the samples are dropped: to send them again might count them twice.
+        if samples := dispatcher.estimator.unshared():
+            estimates.save(samples)
+        for kind, history in estimates.load(self._shared_at - 0.5).items():
+            dispatcher.estimator.adopt(kind, history)
         self._shared_at = now
 
     def _renew(self) -> None:
@@ -170,8 +168,7 @@ class Chores:
         if rescued:
             log.warning("took back %d job(s) whose lease had run out", len(rescued))
         for job in rescued:
-            if place := self._dispatcher.lookout.by_id.get(job.kind):
-                self._dispatcher.estimator.learn_bound(place.kind, job.seconds)
+            self._dispatcher.estimator.learn_bound(job.kind, job.seconds)
         return len(rescued)
 
     def _reconcile(self) -> None:

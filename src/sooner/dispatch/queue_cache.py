@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import Planner
 from sooner.store import Store
+from sooner.store.kinds import kind_id
 from sooner.store.records import RECORDED, Line, Scope
 
 FEW_KINDS = 16  # up to this many, looking at all of them costs no more than looking at one
@@ -19,13 +19,12 @@ MAX_DEPTH = 2048
 class Cursor(Struct, eq=False, gc=False):
     """Where a kind's line is in the store."""
 
-    id: int
     kind: Kind
     floor: tuple[float, int] = (0.0, 0)  # nothing ready lies before this `ready_at` and `seq`
     depth: int = 2  # how many jobs to look at; it follows how many were claimed
 
     def line(self, count: int) -> Line:
-        return Line(self.id, count, *self.floor)
+        return Line(self.kind, count, *self.floor)
 
 
 class QueueCache:
@@ -33,54 +32,38 @@ class QueueCache:
         self,
         store: Store,
         planner: Planner,
-        estimator: Estimator,
         queues: tuple[str, ...] | None,
         clock: Callable[[], float],
     ) -> None:
         self._store = store
         self._planner = planner
-        self._estimator = estimator
         self._queues = queues
         self._clock = clock
-        self._last_id = 0
         self._groups: defaultdict[tuple[Scope, str], set[Kind]] = defaultdict(set)
-        self.by_id: dict[int, Cursor] = {}
         self.by_kind: dict[Kind, Cursor] = {}
-        self.behind = False  # there is news of a kind that `discover` has not seen
+        self.new: list[Kind] = []  # for the caller to take, and to tell the throttles of
 
     def kinds_of(self, scope: Scope, name: str) -> Iterable[Kind]:
         return self._groups.get((scope, name), ())
 
-    def discover(self) -> list[Kind]:
-        """Read and return the kinds that are new in this worker's queues."""
-        found = []
-        for record in self._store.kinds.read(after_id=self._last_id):
-            kind, self._last_id = record.kind, record.id
-            served = self._queues is None or kind.queue in self._queues
-            if served and not kind.task.startswith(RECORDED):
-                if forgotten := self.by_kind.get(kind):
-                    del self.by_id[forgotten.id]
-                self.by_id[record.id] = self.by_kind[kind] = Cursor(record.id, kind)
-                self._groups["queue", kind.queue].add(kind)
-                self._groups["task", kind.task].add(kind)
-                if record.history:
-                    self._estimator.adopt(kind, record.history)
-                found.append(kind)
-        self._planner.unsure.update(found)
-        self.behind = False
-        return found
+    @property
+    def by_id(self) -> dict[str, None]:
+        """The queues that are served, of those with running jobs."""
+        return dict.fromkeys(self._queues or self._store.jobs.running_kinds())
 
-    def hear(self, ready: dict[int, float]) -> None:
-        for id_, ready_at in ready.items():
-            if place := self.by_id.get(id_):
-                place.floor = min(place.floor, (ready_at, 0))
-                front = self._planner.fronts.get(place.kind)
+    def serves(self, kind: Kind) -> bool:
+        served = self._queues is None or kind.queue in self._queues
+        return served and not kind.task.startswith(RECORDED)
+
+    def hear(self, ready: dict[Kind, float]) -> None:
+        for kind, ready_at in ready.items():
+            if cursor := self.by_kind.get(kind) or self._add(kind):
+                cursor.floor = min(cursor.floor, (ready_at, 0))
+                front = self._planner.fronts.get(kind)
                 if front and front.ready and ready_at >= front.ready[-1]:
                     front.more = True  # no need to look before the jobs ahead have gone
                 else:
-                    self._planner.unsure.add(place.kind)
-            elif id_ > self._last_id:
-                self.behind = True
+                    self._planner.unsure.add(kind)
 
     def claimed(self, kind: Kind, count: int) -> None:
         place = self.by_kind[kind]
@@ -103,24 +86,47 @@ class QueueCache:
         planner.unsure.clear()
 
     def scan(self) -> None:
-        """Look at every line from its very start, for any job whose news was lost."""
-        for place in self.by_id.values():
-            place.floor = (0.0, 0)
-        self._look(dict.fromkeys(self.by_id.values(), 2))
+        """Find every line's real head, for any job whose notification was lost."""
+        heads, planner = self._store.claims.heads(), self._planner
+        for kind in self.by_kind.keys() - heads.keys():
+            planner.see(kind, [], False, self._clock())
+            planner.unsure.discard(kind)
+            self._groups["queue", kind.queue].discard(kind)
+            self._groups["task", kind.task].discard(kind)
+            del self.by_kind[kind]
+        moved = []
+        for kind, ready_at in heads.items():
+            if cursor := self.by_kind.get(kind) or self._add(kind):
+                cursor.floor = (ready_at, 0)
+                front = planner.fronts.get(kind)
+                if front and front.ready[:1] == [ready_at]:
+                    front.more = True
+                else:
+                    moved.append(cursor)
+        self._look(dict.fromkeys(moved, 2))
+
+    def _add(self, kind: Kind) -> Cursor | None:
+        if not self.serves(kind):
+            return None
+        self._groups["queue", kind.queue].add(kind)
+        self._groups["task", kind.task].add(kind)
+        self.new.append(kind)
+        return self.by_kind.setdefault(kind, Cursor(kind))
 
     def _look(self, depths: dict[Cursor, int]) -> None:
         if not depths:
             return
-        rows = self._store.claims.peek([place.line(depth) for place, depth in depths.items()])
+        rows = self._store.claims.peek([cursor.line(depth) for cursor, depth in depths.items()])
         rows.sort()
-        fronts: dict[int, list[float]] = {}
+        by_id = {kind_id(cursor.kind): cursor for cursor in depths}
+        fronts: dict[Cursor, list[float]] = {}
         last, ready = None, []
         for id_, ready_at, seq in rows:
             if id_ != last:
-                last, ready = id_, fronts.setdefault(id_, [])
-                self.by_id[id_].floor = (ready_at, seq)
+                last, ready = id_, fronts.setdefault(by_id[id_], [])
+                by_id[id_].floor = (ready_at, seq)
             ready.append(ready_at)
         now = self._clock()
-        for place, depth in depths.items():
-            ready = fronts.get(place.id, [])
-            self._planner.see(place.kind, ready, len(ready) == depth, now)
+        for cursor, depth in depths.items():
+            ready = fronts.get(cursor, [])
+            self._planner.see(cursor.kind, ready, len(ready) == depth, now)

@@ -10,7 +10,7 @@ from sooner.store.claims import Claims
 from sooner.store.control import Control
 from sooner.store.engines.database import Database
 from sooner.store.enqueue import Inserter
-from sooner.store.kinds import Kinds
+from sooner.store.estimates import Estimates
 from sooner.store.maintenance import Maintenance
 from sooner.store.migrate import migrate
 from sooner.store.queries.jobs import Jobs
@@ -23,8 +23,8 @@ class Store:
     def __init__(self, db: Database) -> None:
         self.db = db
         self.location = db.location
-        self.kinds = Kinds(db)
-        self.enqueue = Inserter(db, self.kinds)
+        self.estimates = Estimates(db)
+        self.enqueue = Inserter(db)
         self.claims = Claims(db)
         self.jobs = Jobs(db)
         self.control = Control(db)

@@ -7,10 +7,13 @@ from itertools import starmap
 
 from msgspec import Struct
 
-from sooner.store.engines.database import Database, Session
+from sooner.scheduling.kind import Kind
+from sooner.store import kinds
+from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notation import chunks
 from sooner.store.engines.notifications import Notification
 from sooner.store.folding import newest_payloads
+from sooner.store.kinds import kind_id
 from sooner.store.outcomes import settle
 from sooner.store.records import Claim, Key, Limit, Line, Outcome
 
@@ -18,10 +21,11 @@ UNTIL_FREED = math.inf
 RATE_SLACK = 0.01  # seconds' worth of starts that a rate limit lets a late worker catch up on
 GIVE_WAY = 0.005  # for another worker to take its turn under a limit
 
-_LINES = "kind BIGINT, count INTEGER, ready_at FLOAT, seq BIGINT"
+_LINES = "tenant TEXT, kind BIGINT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT"
 _FRONT = """
     FROM sooner.job
-    WHERE state = 'ready' AND kind = each.kind AND (ready_at, seq) >= (each.ready_at, each.seq)
+    WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
+        AND (ready_at, seq) >= (each.ready_at, each.seq)
         AND (expires_at IS NULL OR attempt > 0 OR expires_at > {now})
 """
 _PEEK = f"""
@@ -33,10 +37,9 @@ _CLAIM = f"""
         started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
         linked = linked OR :limited
     WHERE {{unsynced}} AND {{address}} {{in {{each {_LINES} |
-        SELECT {{address}} {_FRONT} AND NOT EXISTS (
-            SELECT 1 FROM sooner.kind JOIN sooner.hold ON until IS NULL
-                AND hold.name = CASE scope WHEN 'queue' THEN queue ELSE task END
-            WHERE kind.id = each.kind
+        SELECT {{address}} {_FRONT} AND task = each.task AND NOT EXISTS (
+            SELECT 1 FROM sooner.hold
+            WHERE until IS NULL AND hold.name = CASE scope WHEN 'queue' THEN queue ELSE task END
         )
         ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}}}
@@ -52,13 +55,11 @@ _EXTEND = """
     }
     RETURNING seq, token, cancelling
 """
-_RUNNING = """
-    SELECT count(*) FROM sooner.job
-    WHERE state = 'running' AND kind {in SELECT id FROM sooner.kind WHERE task = :task}
-"""
+_RUNNING = "SELECT count(*) FROM sooner.job WHERE state = 'running' AND task = :task"
 _RIVAL = """
     SELECT 1 FROM sooner.hold
-    WHERE worker {in SELECT id FROM sooner.worker WHERE lease_until > {now} AND id <> :worker}
+    WHERE worker {in SELECT id FROM sooner.worker_session WHERE lease_until > {now}}
+        AND worker <> :worker
         AND reason = 'limit' AND scope = 'task' AND name = :task AND until > {now} - 2
     LIMIT 1
 """
@@ -95,8 +96,12 @@ class Claims:
                 accepted |= settle(session, outcomes[part])
             return accepted, session.notification
 
+    def heads(self) -> dict[Kind, float]:
+        with self._db.session() as session:
+            return kinds.heads(session)
+
     def peek(self, lines: Sequence[Line]) -> list[tuple[int, float, int]]:
-        """Return `kind, ready_at, seq` for the jobs at the front of these lines."""
+        """Return `kind_id, ready_at, seq` for the jobs at the front of these lines."""
         with self._db.session() as session:
             return session.query(_PEEK, each=_tuples(lines))
 
@@ -174,5 +179,8 @@ def _claim_within_limit(session: Session, order: ClaimRequest, task: str, done: 
         done.limited[task] = UNTIL_FREED
 
 
-def _tuples(lines: Sequence[Line]) -> list[tuple[int, int, float, int]]:
-    return [(line.kind, line.count, line.ready_at, line.seq) for line in lines]
+def _tuples(lines: Sequence[Line]) -> list[Row]:
+    return [
+        (line.kind.tenant, kind_id(line.kind), line.kind.task, line.count, line.ready_at, line.seq)
+        for line in lines
+    ]

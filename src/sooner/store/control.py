@@ -6,7 +6,7 @@ from sooner.store import dependencies, folding
 from sooner.store.engines.database import Database, Session
 from sooner.store.pruning import delete_unneeded
 from sooner.store.queries.jobs import where
-from sooner.store.records import RECORDED, STATES, Failure, Scope, Selection
+from sooner.store.records import STATES, Failure, Scope, Selection
 
 BATCH = 1000  # jobs to a transaction, so that workers get the lock in between
 
@@ -14,10 +14,7 @@ _CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited")
 
 _SELECT = "SELECT seq, enqueued_at FROM sooner.job WHERE "
 # Another queue would not obey a cancel or a retry of the jobs that it only records here.
-_OURS = f"""
-    AND (SELECT substr(task, 1, {len(RECORDED)}) FROM sooner.kind WHERE kind.id = job.kind)
-        <> '{RECORDED}'
-"""
+_OURS = " AND external IS NULL"
 _RECHECK = "SELECT seq, enqueued_at, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
 # With their survivors, so that a run starts either before a cancel or after it.
 _LOCK = """
@@ -41,7 +38,7 @@ _KEEP_LAST_ATTEMPT = f"""
 """
 _REVIVE = f"""
     UPDATE sooner.job
-    SET state = 'blocked', blockers = -1, ready_at = {{now}}, failures = 0, crashes = 0,
+    SET state = 'blocked', unmet = -1, ready_at = {{now}}, failures = 0, crashes = 0,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
         token = NULL, worker = NULL, lease_until = NULL, folded_into = NULL, error = NULL,
         due_at = CASE WHEN due_at > {{now}} THEN {{now}} ELSE due_at END

@@ -15,20 +15,10 @@ _COLUMNS = """
     SELECT attname::text, format_type(atttypid, NULL) FROM pg_attribute
     WHERE attrelid = 'sooner.{}'::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
 """
-_LIVE_WORKERS = "SELECT name FROM sooner.worker WHERE lease_until > {now} ORDER BY id"
-# The target's own kinds keep their ids, which a producer there may remember.
-_ADD_KINDS = """
-    INSERT INTO sooner.kind (queue, priority, task, label, size_bin, history, taught_at, used_at)
-    SELECT * FROM {rows
-        queue TEXT, priority INTEGER, task TEXT, label TEXT, size_bin INTEGER,
-        history TEXT, taught_at FLOAT, used_at FLOAT
-    } AS copied
-    ON CONFLICT (queue, priority, task, label, size_bin)
-    DO UPDATE SET history = excluded.history, taught_at = excluded.taught_at
-    RETURNING id, queue, priority, task, label, size_bin
-"""
-_KIND = ["id", "queue", "priority", "task", "label", "size_bin", "history", "taught_at", "used_at"]
-_SERIALS = {"job": "seq", "worker": "id"}
+_LIVE_WORKERS = (
+    "SELECT name FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at"
+)
+_SERIALS = {"job": "seq"}
 
 
 def copy_store(source_url: str, target_url: str) -> int:
@@ -68,14 +58,14 @@ def _refuse_workers(session: Session, database: Database) -> None:
 
 
 def _make_room(writer: Session, target: Database, tables: list[str]) -> None:
-    """A target may have been tried out. Of that, only its kinds and its pauses are kept."""
+    """A target may have been tried out. Of that, only its pauses are kept."""
     writer.query("SET LOCAL idle_in_transaction_session_timeout = '10min'")
     _refuse_use(writer, target)  # at once, without holding up a store that is in use
     writer.query(f"LOCK TABLE {', '.join(f'sooner.{name}' for name in tables)} IN EXCLUSIVE MODE")
     _refuse_use(writer, target)
-    writer.query("DELETE FROM sooner.worker")
-    writer.query("DELETE FROM sooner.hold WHERE until IS NOT NULL")
-    writer.query("DELETE FROM sooner.mark")
+    for table in tables:
+        past = " WHERE until IS NOT NULL" if table == "hold" else ""
+        writer.query(f"DELETE FROM sooner.{table}{past}")
 
 
 def _refuse_use(writer: Session, target: Database) -> None:
@@ -88,21 +78,13 @@ def _refuse_use(writer: Session, target: Database) -> None:
 
 
 def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
-    kinds: dict[int, int] = {}
-    for rows in _read(reader, "kind", _KIND):
-        ids = {row[1:]: row[0] for row in writer.query(_ADD_KINDS, rows=[r[1:] for r in rows])}
-        kinds |= {row[0]: ids[row[1:6]] for row in rows}
-
-    for table in sorted({*tables} - {"kind"}):
+    for table in sorted(tables):
         types = writer.mapping(_COLUMNS.format(table))
         declaration = ", ".join(f"{name} {type_}" for name, type_ in types.items())
         insert = f"INSERT INTO sooner.{table} SELECT * FROM {{rows {declaration}}} AS copied"
         if table == "hold":
             insert += " ON CONFLICT DO NOTHING"  # paused on both sides
         for rows in _read(reader, table, list(types)):
-            if "kind" in types:
-                at = list(types).index("kind")
-                rows = [(*row[:at], kinds[row[at]], *row[at + 1 :]) for row in rows]
             writer.query(insert, rows=rows)
         writer.query(f"ANALYZE sooner.{table}")
 

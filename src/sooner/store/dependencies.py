@@ -26,10 +26,10 @@ _LINK_PARENTS = """
 """
 _UNFINISHED = "SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
 _ADD_BLOCKERS = """
-    UPDATE sooner.job SET blockers = blockers + change.amount
+    UPDATE sooner.job SET unmet = unmet + change.amount
     FROM {rows seq BIGINT, amount INTEGER} AS change
     WHERE job.seq {is change.seq} AND job.finished_at IS NULL
-    RETURNING job.seq, blockers, fold_key
+    RETURNING job.seq, unmet, fold_key
 """
 _CLOSE_EDGES = """
     UPDATE sooner.dependency SET open = FALSE WHERE parent {in :seqs BIGINT} AND open

@@ -1,19 +1,18 @@
 """Adding jobs: all or none of a list, once each, in the caller's transaction if there is one."""
 
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 
 import msgspec
 
 from sooner.errors import Deadlock, IdConflict, JobNotFound
-from sooner.scheduling.kind import Kind
-from sooner.store import dependencies
+from sooner.store import dependencies, kinds
 from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notation import chunks
 from sooner.store.folding import IS_TWIN
-from sooner.store.kinds import Kinds
+from sooner.store.kinds import kind_id
 from sooner.store.records import NewJob, State
 
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
@@ -25,28 +24,25 @@ TURN_POLL_SECONDS = 0.05
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
 
 # A job with parents or a coalescing key comes in blocked, and is then admitted under the lock.
-_INSERT = """
+_INSERT = f"""
     INSERT INTO sooner.job (
-        id, kind, payload, state, size, label, fold_key, linked, blockers,
+        id, kind, {kinds.COLUMNS}, payload, state, size, fold_key, linked, unmet,
         enqueued_at, due_at, ready_at, expires_at
     )
     SELECT
-        id, kind, payload, state, size, label, fold_key, fold_key IS NOT NULL,
+        id, kind, {kinds.COLUMNS}, payload, state, size, fold_key, fold_key IS NOT NULL,
         CASE state WHEN 'blocked' THEN -1 ELSE 0 END,
-        {now} - head_start, {now} + delay, {now} + coalesce(delay, -head_start),
-        {now} + coalesce(delay, 0) + expires
-    FROM {rows
-        id TEXT, kind BIGINT, payload TEXT, state TEXT, size FLOAT, label TEXT, fold_key TEXT,
-        delay FLOAT, expires FLOAT, head_start FLOAT
-    } AS new
+        {{now}} - head_start, {{now}} + delay, {{now}} + coalesce(delay, -head_start),
+        {{now}} + coalesce(delay, 0) + expires
+    FROM {{rows
+        id TEXT, payload TEXT, state TEXT, size FLOAT, fold_key TEXT,
+        delay FLOAT, expires FLOAT, head_start FLOAT, kind BIGINT, {kinds.TYPED_COLUMNS}
+    }} AS new
 """
 _INSERT_PLAIN = _INSERT + "RETURNING enqueued_at"
 _INSERT_IF_NEW = _INSERT + "WHERE TRUE ON CONFLICT (id) DO NOTHING RETURNING enqueued_at, id, seq"
 
-_LOOK_UP = """
-    SELECT id, state, kind, (SELECT task FROM sooner.kind WHERE kind.id = job.kind), payload
-    FROM sooner.job WHERE id {in :ids TEXT}
-"""
+_LOOK_UP = "SELECT id, state, task, payload FROM sooner.job WHERE id {in :ids TEXT}"
 # The pin keeps a parent from being pruned before its child commits, and holds up nothing else.
 _PARENTS = "SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT} {pin}"
 _TWIN_STATES = f"SELECT state FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_TWIN}"
@@ -67,9 +63,8 @@ class _NotOurTurn(Exception):
 
 
 class Inserter:
-    def __init__(self, db: Database, kinds: Kinds) -> None:
+    def __init__(self, db: Database) -> None:
         self._db = db
-        self._kinds = kinds
 
     def __call__(
         self,
@@ -108,10 +103,7 @@ class Inserter:
         in_turn: bool = False,
     ) -> dict[str, State]:
         opened = self._db.session() if connection is None else self._db.borrow(connection)
-        # Kinds are registered on our own connection: a caller's transaction must hold up nobody.
-        kinds = {job.kind for job in jobs}
-        ids, unlabelled = self._kinds.ids(kinds)
-        tick = TICK if len(kinds) > 1 else 0
+        tick = TICK if len({job.kind for job in jobs}) > 1 else 0
         special = [job for job in jobs if job.named or job.after or job.coalesce is not None]
         parts = chunks([len(job.payload) for job in jobs])
         atomic = special or only_if or len(parts) > 1
@@ -123,11 +115,13 @@ class Inserter:
             insert = _INSERT_IF_NEW if special else _INSERT_PLAIN
             inserted: list[Row] = []
             for part in parts:
-                rows = _rows(jobs[part], ids, unlabelled, tick)
+                rows = _rows(jobs[part], tick)
                 if new := session.query(insert, rows=rows):
                     inserted += new
                     first = min(new)[0]
-                    for kind, state, delay in {(row[1], row[3], row[7]) for row in rows}:
+                    for kind, state, delay in {
+                        (j.kind, first_state(j), j.delay) for j in jobs[part]
+                    }:
                         session.notification.add_waiting(state, kind, first + (delay or 0))
             if not special:
                 return {}
@@ -154,9 +148,7 @@ class Inserter:
                 raise IdConflict(
                     f"job {job.id!r} was pruned as it was enqueued again; try once more"
                 )
-            _, _, kind, task, payload = stored[job.id]
-            # A caller's snapshot can be older than a kind that it uses.
-            task = task or self._kinds.read(after_id=kind - 1)[0].kind.task
+            _, _, task, payload = stored[job.id]
             if task != job.kind.task or not same(task, payload, job.payload):
                 what = "other arguments" if task == job.kind.task else f"task {task}"
                 raise IdConflict(
@@ -165,21 +157,19 @@ class Inserter:
         return {id_: row[1] for id_, row in stored.items()}
 
 
-def _rows(
-    jobs: Sequence[NewJob], ids: Mapping[Kind, int], unlabelled: Collection[Kind], tick: float
-) -> list[Row]:
+def _rows(jobs: Sequence[NewJob], tick: float) -> list[Row]:
     return [
         (
             job.id,
-            ids[job.kind],
             job.payload,
             first_state(job),
             job.size,
-            job.kind.label if unlabelled and job.kind in unlabelled else None,
             None if job.coalesce is None else _fold_key(job),
             job.delay or None,
             job.expires,
             followers * tick,
+            kind_id(job.kind),
+            *job.kind,
         )
         for followers, job in zip(range(len(jobs) - 1, -1, -1), jobs, strict=True)
     ]
@@ -224,4 +214,6 @@ def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> N
 
 
 def _fold_key(job: NewJob) -> str:
-    return msgspec.json.encode((job.kind.task, job.kind.queue, job.coalesce)).decode()
+    kind = job.kind
+    names = (kind.task, kind.queue, job.coalesce)
+    return msgspec.json.encode((*names, kind.tenant) if kind.tenant else names).decode()

@@ -10,17 +10,20 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
+from sooner.scheduling.kind import Kind
+from sooner.store import kinds
 from sooner.store.engines.database import Session
+from sooner.store.kinds import kind_id
 from sooner.store.records import State
 
 # A job that has started can no longer expire, and so neither can one that stands for it.
-_COLUMNS = """
-    seq, state, kind, (SELECT priority FROM sooner.kind WHERE kind.id = job.kind),
-    ready_at, CASE WHEN attempt = 0 THEN expires_at END, failures, fold_key, {now}
+_COLUMNS = f"""
+    seq, state, ready_at, CASE WHEN attempt = 0 THEN expires_at END, failures, fold_key, {{now}},
+    {kinds.COLUMNS}
 """
 _UNBLOCKED = f"SELECT {_COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 # The job of a key that runs, and the one that waits. This is the condition of their index.
-IS_TWIN = "fold_key IS NOT NULL AND folded_into IS NULL AND blockers = 0 AND finished_at IS NULL"
+IS_TWIN = "fold_key IS NOT NULL AND folded_into IS NULL AND unmet = 0 AND finished_at IS NULL"
 # The row locks keep a worker from claiming a survivor while a newer job is folded into it.
 _TWINS = f"""
     SELECT {_COLUMNS} FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_TWIN} {{for update}}
@@ -29,13 +32,11 @@ _PLACE = """
     UPDATE sooner.job
     SET state = placed.state, kind = placed.kind, ready_at = placed.ready_at,
         expires_at = placed.expires_at, failures = placed.failures,
-        label = nullif(
-            coalesce(job.label, (SELECT kind.label FROM sooner.kind WHERE kind.id = job.kind)),
-            (SELECT kind.label FROM sooner.kind WHERE kind.id = placed.kind)
-        ),
+        priority = placed.priority, size_bin = placed.size_bin,
         due_at = CASE WHEN due_at > placed.ready_at THEN placed.ready_at ELSE due_at END
     FROM {rows
-        seq BIGINT, state TEXT, kind BIGINT, ready_at FLOAT, expires_at FLOAT, failures INTEGER
+        seq BIGINT, state TEXT, kind BIGINT, priority INTEGER, size_bin INTEGER,
+        ready_at FLOAT, expires_at FLOAT, failures INTEGER
     } AS placed
     WHERE job.seq {is placed.seq}
 """
@@ -82,13 +83,12 @@ _SHARE = """
 class _Job(Struct):
     seq: int
     state: State
-    kind: int
-    priority: int
     ready_at: float
     expires_at: float | None
     failures: int
     fold_key: str | None
     now: float
+    kind: Kind
 
 
 def place(session: Session, seqs: Collection[int], keys: Collection[str], new: set[int]) -> None:
@@ -100,7 +100,7 @@ def place(session: Session, seqs: Collection[int], keys: Collection[str], new: s
     rows = session.query(_UNBLOCKED, seqs=list(seqs)) if seqs else []
     rows += session.query(_TWINS, keys=list(keys)) if keys else []
     for row in sorted(rows):
-        job = _Job(*row)
+        job = _Job(*row[:7], Kind._make(row[7:]))  # type: ignore[call-arg]
         groups[job.fold_key or job.seq].append(job)
 
     placed, folds = [], []
@@ -112,7 +112,9 @@ def place(session: Session, seqs: Collection[int], keys: Collection[str], new: s
                 (
                     survivor.seq,
                     survivor.state,
-                    survivor.kind,
+                    kind_id(survivor.kind),
+                    survivor.kind.priority,
+                    survivor.kind.size_bin,
                     survivor.ready_at,
                     survivor.expires_at,
                     survivor.failures,
@@ -137,13 +139,12 @@ def _merge(twins: list[_Job], new: set[int], *, behind_a_run: bool) -> _Job:
         else max(job.ready_at, now)
         for job in twins
     )
-    urgent = max(twins, key=lambda job: (job.priority, job.seq))
+    urgent = max(twins, key=lambda job: (job.kind.priority, job.seq))
     expiries = [job.expires_at for job in twins if job.expires_at is not None]
     return _Job(
         seq=twins[0].seq,
         state="blocked" if behind_a_run else "scheduled" if ready_at > now else "ready",
-        kind=urgent.kind,
-        priority=urgent.priority,
+        kind=urgent.kind._replace(label=twins[0].kind.label),
         ready_at=ready_at,
         expires_at=max(expiries) if len(expiries) == len(twins) else None,
         failures=min(job.failures for job in twins),  # new arguments get retries of their own

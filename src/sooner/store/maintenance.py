@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from sooner.store import dependencies, pruning
+from sooner.scheduling.kind import Kind
+from sooner.store import dependencies, kinds, pruning
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
 from sooner.store.outcomes import settle_locked
@@ -18,14 +19,17 @@ MAX_LOST = 10
 _EXPIRED = Failure("Expired", "it did not start in time")
 
 _NEXT_DUE = "SELECT min(ready_at), {now} FROM sooner.job WHERE state = 'scheduled'"
-_PROMOTE = """
+_PROMOTE = (
+    """
     UPDATE sooner.job SET state = 'ready'
     WHERE {unsynced} AND seq {in
         SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {now}
         ORDER BY ready_at, seq LIMIT :batch {skip locked}
     }
-    RETURNING kind, ready_at
+    RETURNING ready_at,
 """
+    + kinds.COLUMNS
+)
 _FAST_FORWARD = """
     UPDATE sooner.job SET ready_at = {now}
     WHERE state = 'scheduled'
@@ -38,14 +42,15 @@ _OVERDUE = """
     LIMIT :batch
 """
 _UNADMITTED = """
-    SELECT seq FROM sooner.job WHERE state = 'blocked' AND blockers = -1 ORDER BY seq LIMIT :batch
+    SELECT seq FROM sooner.job WHERE state = 'blocked' AND unmet = -1 ORDER BY seq LIMIT :batch
 """
 # A job with a lease of its own was last known to run when it started: its worker outlives it.
-_ABANDONED = """
-    SELECT job.seq, token, crashes, kind, job.started_at,
-        CASE WHEN job.lease_until IS NULL THEN coalesce(seen_at, 0) ELSE 0 END
-    FROM sooner.job LEFT JOIN sooner.worker ON worker.id {is job.worker}
+_ABANDONED = f"""
+    SELECT job.seq, token, crashes, job.started_at,
+        CASE WHEN job.lease_until IS NULL THEN coalesce(seen_at, 0) ELSE 0 END, {kinds.COLUMNS}
+    FROM sooner.job LEFT JOIN sooner.worker_session AS worker ON worker.id {{is job.worker}}
     WHERE state = 'running' AND coalesce(job.lease_until, worker.lease_until, 0) < :now
+        AND external IS NULL
     LIMIT :batch
 """
 _START_MARK = """
@@ -56,7 +61,7 @@ _PASS_MARK = "UPDATE sooner.mark SET at = :at WHERE name = :name AND at < :at RE
 
 
 class Rescued(Struct):
-    kind: int
+    kind: Kind
     seconds: float  # it ran for at least this long
 
 
@@ -70,8 +75,8 @@ class Maintenance:
             [(due, now)] = session.query(_NEXT_DUE)
             if due is not None and due <= now:
                 with session.group(durable=False):
-                    for kind, ready_at in session.query(_PROMOTE, batch=BATCH):
-                        session.notification.add_ready(kind, ready_at)
+                    for ready_at, *names in session.query(_PROMOTE, batch=BATCH):
+                        session.notification.add_ready(Kind._make(names), ready_at)
                 due = session.value(_NEXT_DUE)
             return Notification(session.notification.ready, due)
 
@@ -110,13 +115,13 @@ class Maintenance:
             with session.transaction():
                 outcomes, rescued = [], {}
                 for row in session.query(_ABANDONED, now=now, batch=BATCH):
-                    seq, token, crashes, kind, started_at, seen_at = row
+                    seq, token, crashes, started_at, seen_at, *names = row
                     end = max(started_at, seen_at)
                     error, retry_in = lost("its worker stopped renewing its lease", crashes)
                     outcomes.append(
                         Outcome(seq, token, "lost", started_at, end, None, error, retry_in)
                     )
-                    rescued[seq, token] = Rescued(kind, end - started_at)
+                    rescued[seq, token] = Rescued(Kind._make(names), end - started_at)
                 return [rescued[key] for key in sorted(settle_locked(session, outcomes))]
 
     def prune(self, retention: Retention) -> Iterator[None]:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from sooner.scheduling.kind import Kind
+from sooner.store import kinds
 from sooner.store.dependencies import after_ends
 from sooner.store.engines.database import Row, Session
 from sooner.store.records import Failure, Key, Outcome
@@ -24,7 +26,7 @@ _FINISH = """
     RETURNING job.seq, linked, fold_key, CASE WHEN awaited THEN id END, job.token
 """
 _HELD = """
-    SELECT seq, token, cancelling, linked, kind FROM sooner.job
+    SELECT seq, token, cancelling, linked, task FROM sooner.job
     WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
     ORDER BY seq {for update}
 """
@@ -37,7 +39,8 @@ _KEEP_ATTEMPT = """
     JOIN sooner.job ON job.seq {is ended.seq}
 """
 # A job that is handed back keeps its place. One that failed or deferred goes to the back.
-_REQUEUE = """
+_REQUEUE = (
+    """
     UPDATE sooner.job
     SET state = CASE WHEN back.delay > 0 THEN 'scheduled' ELSE 'ready' END,
         ready_at = CASE WHEN back.ending IN ('failed', 'timeout', 'crashed', 'deferred')
@@ -49,8 +52,10 @@ _REQUEUE = """
         token = NULL, worker = NULL, started_at = NULL, lease_until = NULL
     FROM {rows seq BIGINT, ending TEXT, delay FLOAT, error TEXT} AS back
     WHERE job.seq {is back.seq}
-    RETURNING state, kind, ready_at, fold_key
+    RETURNING state, ready_at, fold_key,
 """
+    + kinds.COLUMNS
+)
 
 
 def settle(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
@@ -72,13 +77,13 @@ def settle_locked(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
     again: list[Outcome] = []
     for outcome in outcomes:
         if row := held.pop((outcome.seq, outcome.token), None):
-            _, _, cancelling, linked, kind = row
+            _, _, cancelling, linked, task = row
             if cancelling:
                 final.append(_cancelled(outcome, session.now()))
             else:
                 (final if outcome.retry_in is None else again).append(outcome)
             if linked:
-                session.notification.freed.add(kind)
+                session.notification.freed.add(task)
     keys = _requeue(session, again)
     after_ends(session, _finish(session, final, locked=True), keys)
     return {(outcome.seq, outcome.token) for outcome in final + again}
@@ -122,6 +127,6 @@ def _requeue(session: Session, outcomes: list[Outcome]) -> set[str]:
         rows = [(o.seq, o.ending, o.started_at, o.finished_at, o.error) for o in attempts]
         session.query(_KEEP_ATTEMPT, rows=rows)
     back = session.query(_REQUEUE, rows=[(o.seq, o.ending, o.retry_in, o.error) for o in outcomes])
-    for state, kind, ready_at, _ in back:
-        session.notification.add_waiting(state, kind, ready_at)
-    return {row[3] for row in back if row[3] is not None}
+    for state, ready_at, _, *names in back:
+        session.notification.add_waiting(state, Kind._make(names), ready_at)
+    return {row[2] for row in back if row[2] is not None}

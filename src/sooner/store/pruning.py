@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from sooner.store.engines.database import Database, Session
-from sooner.store.kinds import forget_unused
+from sooner.store.estimates import drop_oldest
 from sooner.store.records import Retention
 
 BATCH = 1000
@@ -54,8 +54,14 @@ def prune(db: Database, retention: Retention) -> Iterator[None]:
         yield from _prune_until(db, state, max(horizon, kept or 0.0))
     with db.session() as session:
         session.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
-        session.query("DELETE FROM sooner.worker WHERE lease_until < :horizon", horizon=horizon)
-        forget_unused(session)
+        session.query(
+            "DELETE FROM sooner.worker_session WHERE lease_until < :horizon", horizon=horizon
+        )
+    while True:
+        with db.session() as session:
+            if drop_oldest(session, BATCH) < BATCH:
+                return
+        yield
 
 
 def _prune_until(db: Database, state: str, until: float) -> Iterator[None]:

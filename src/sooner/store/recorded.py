@@ -11,21 +11,21 @@ from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
 from sooner.scheduling.kind import Kind
-from sooner.store import Store
+from sooner.store import Store, kinds
 from sooner.store.engines.database import Session
-from sooner.store.kinds import forget_unused
 from sooner.store.records import FINAL_STATES, RECORDED, Retention, WorkerSpec
 from sooner.store.sightings import UNSEEN, Run, Shift, Sighting, merged
+from sooner.store.workers import new_worker_id
 
 BATCH = 1000
 SAMPLE = 2000  # how many arrivals, and how many runs, stand for the present traffic
 GRACE = 60.0  # how late a sighting may come before its absence means something
 PASSED_OVER = 3600.0  # a message is gone if one sent this much later has been run
 
-_OURS = f"substr(task, 1, {len(RECORDED)}) = '{RECORDED}'"
-_OF_OURS = f"(SELECT {_OURS} FROM sooner.kind WHERE kind.id = job.kind)"
+_OF_OURS = "external IS NOT NULL"
 _JOBS = f"""
-    SELECT id, {_OF_OURS}, seq, kind, label, size, predicted, payload, enqueued_at, due_at,
+    SELECT id, {_OF_OURS}, seq, kind, {kinds.COLUMNS},
+        size, predicted, payload, enqueued_at, due_at,
         ready_at, started_at, finished_at, worker,
         CASE WHEN finished_at IS NOT NULL THEN state END, error
     FROM sooner.job WHERE id {{in :ids TEXT}} {{for update}}
@@ -38,18 +38,18 @@ _RUN = """
     ready_at FLOAT, started_at FLOAT, finished_at FLOAT, worker BIGINT, ending TEXT, error TEXT
 """
 _TOLD = f"""{{rows
-    id TEXT, state TEXT, attempt INTEGER, kind BIGINT, label TEXT, size FLOAT, predicted FLOAT,
+    id TEXT, state TEXT, attempt INTEGER, kind BIGINT, {kinds.TYPED_COLUMNS},
+    size FLOAT, predicted FLOAT,
     payload TEXT, enqueued_at FLOAT, due_at FLOAT, {_RUN}
 }} AS told"""
 _NAMES = """
-    state attempt kind label size predicted payload enqueued_at due_at
-    ready_at started_at finished_at worker error
+    state attempt kind queue priority task label size_bin tenant size predicted payload
+    enqueued_at due_at ready_at started_at finished_at worker error
 """
 # Not an upsert, which uses up a seq on PostgreSQL: reports take a gap in them for pruning.
-# The endless lease keeps Sooner's own workers from rescuing the job.
 _INSERT = f"""
-    INSERT INTO sooner.job (id, lease_until, {", ".join(_NAMES.split())})
-    SELECT id, 1e18, {", ".join(_NAMES.split())} FROM {_TOLD}
+    INSERT INTO sooner.job (id, external, {", ".join(_NAMES.split())})
+    SELECT id, 'celery', {", ".join(_NAMES.split())} FROM {_TOLD}
 """
 _UPDATE = f"""
     UPDATE sooner.job SET {", ".join(f"{name} = told.{name}" for name in _NAMES.split())}
@@ -62,13 +62,14 @@ _KEEP_ATTEMPTS = f"""
     SELECT seq, number, run.ready_at, run.started_at, run.finished_at, run.worker, ending, run.error
     FROM {{rows id TEXT, number INTEGER, {_RUN}}} AS run JOIN sooner.job ON job.id {{is run.id}}
 """
-_FIND_WORKER = "SELECT id FROM sooner.worker WHERE name = :name AND started_at = :since"
+_FIND_WORKER = "SELECT id FROM sooner.worker_session WHERE name = :name AND started_at = :since"
 _ADD_WORKER = f"""
-    INSERT INTO sooner.worker (name, tasks, reserve, policy, started_at, seen_at, lease_until)
-    VALUES (:name, '[]', 0, '{RECORDED}', :since, :since, :since) RETURNING id
+    INSERT INTO sooner.worker_session
+        (id, name, tasks, reserve, policy, started_at, seen_at, lease_until)
+    VALUES (:id, :name, '[]', 0, '{RECORDED}', :since, :since, :since) RETURNING id
 """
 _RENEW = """
-    UPDATE sooner.worker
+    UPDATE sooner.worker_session
     SET queues = :queues, tasks = :tasks, slots = :slots, policy = :policy,
         seen_at = {now}, lease_until = {now} + :lease
     WHERE id = :id AND {unsynced} RETURNING 1
@@ -82,33 +83,31 @@ _END_UNSEEN_RUNS = f"""
     UPDATE sooner.job SET state = 'failed', error = :error, finished_at = started_at
     WHERE state = 'running' AND started_at < {{now}} - :grace AND {_OF_OURS} AND CASE
         WHEN worker = :worker THEN NOT id {{in :active TEXT}}
-        ELSE coalesce((SELECT lease_until FROM sooner.worker WHERE worker.id = job.worker), 0)
+        ELSE coalesce((SELECT lease_until FROM sooner.worker_session WHERE id = job.worker), 0)
             < {{now}} - :grace
     END
 """
-_RECENT = """
-    SELECT kind, ready_at, started_at, finished_at, predicted FROM sooner.job
+_RECENT = f"""
+    SELECT ready_at, started_at, finished_at, predicted, external, {kinds.COLUMNS} FROM sooner.job
     WHERE state = :state AND finished_at >= :since ORDER BY finished_at DESC LIMIT :limit
 """
-_RUNNING = """
-    SELECT kind, ready_at, started_at, {now}, predicted FROM sooner.job WHERE state = 'running'
+_RUNNING = f"""
+    SELECT ready_at, started_at, {{now}}, predicted, external, {kinds.COLUMNS} FROM sooner.job
+    WHERE state = 'running'
 """
 _END_UNSEEN_WAITS = f"""
     UPDATE sooner.job SET state = 'expired', error = :error, finished_at = ready_at
-    WHERE seq {{in {{each kind BIGINT, until FLOAT |
+    WHERE seq {{in {{each tenant TEXT, kind BIGINT, until FLOAT |
         SELECT seq FROM sooner.job
-        WHERE state = 'ready' AND kind = each.kind AND ready_at < each.until LIMIT {BATCH}
+        WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
+            AND ready_at < each.until LIMIT {BATCH}
     }}}}
 """
-_KINDS = f"""
-    SELECT id, (SELECT min(ready_at) FROM sooner.job WHERE state = 'ready' AND job.kind = kind.id),
-        queue, priority, task, label, size_bin
-    FROM sooner.kind WHERE {_OURS}
-"""
-_ARRIVALS = """
-    SELECT kind, count(*), min(enqueued_at)
-    FROM (SELECT kind, enqueued_at FROM sooner.job ORDER BY seq DESC LIMIT :limit) AS latest
-    GROUP BY kind
+_ARRIVALS = f"""
+    SELECT count(*), min(enqueued_at), {kinds.COLUMNS} FROM (
+        SELECT enqueued_at, external, {kinds.COLUMNS} FROM sooner.job ORDER BY seq DESC LIMIT :limit
+    ) AS latest
+    WHERE {_OF_OURS} GROUP BY {kinds.COLUMNS}
 """
 _FIGURES = f"{RECORDED}figure "
 _ITS_FIGURES = f"FROM sooner.mark WHERE substr(name, 1, {len(_FIGURES)}) = '{_FIGURES}'"
@@ -125,7 +124,7 @@ _PRUNE = f"""
 _STALE = [f"state = '{state}' AND finished_at < :horizon" for state in FINAL_STATES]
 _STALE += [f"state = '{state}' AND ready_at < :horizon" for state in ("ready", "scheduled")]
 _PRUNE_WORKERS = f"""
-    DELETE FROM sooner.worker
+    DELETE FROM sooner.worker_session
     WHERE lease_until < :horizon AND substr(policy, 1, {len(RECORDED)}) = '{RECORDED}'
 """
 
@@ -143,7 +142,7 @@ class Traffic(NamedTuple):
 
 class _Job(Struct):
     seq: int | None
-    about: tuple[int, str | None, float | None, float | None, str]  # as its latest message has it
+    about: tuple[object, ...]  # its kind, size, estimate and payload, from its latest message
     sent: tuple[float, float | None]  # when its first message was sent, and due
     runs: list[Run]
 
@@ -156,15 +155,14 @@ class Recorded:
 
     def record(self, sightings: Sequence[Sighting]) -> None:
         """Safe to repeat."""
-        kinds, unlabelled = self.store.kinds.ids({seen.kind for seen in sightings})
         workers = {shift: self._worker(shift) for shift in {s.shift for s in sightings} if shift}
         with self._db.transaction() as session:
             jobs, foreign = _read(session, {seen.id for seen in sightings})
             repeated = [job.seq for job in jobs.values() if len(job.runs) > 1]
             for seen in (seen for seen in sightings if seen.id not in foreign):
                 run = replace(seen.run, worker=workers[seen.shift]) if seen.shift else seen.run
-                label = seen.kind.label if seen.kind in unlabelled else None
-                about = (kinds[seen.kind], label, seen.size, seen.predicted, seen.payload)
+                kind = (kinds.kind_id(seen.kind), *seen.kind)
+                about = (*kind, seen.size, seen.predicted, seen.payload)
                 sent = (seen.sent_at, run.ready_at if run.ready_at > seen.sent_at else None)
                 job = jobs.setdefault(seen.id, _Job(None, about, sent, []))
                 job.runs = merged(job.runs, run)
@@ -192,20 +190,19 @@ class Recorded:
             runs, since = session.query(_RUNNING), 0.0
             for state in ("succeeded", "failed"):
                 ended = session.query(_RECENT, state=state, since=since, limit=SAMPLE)
-                runs, since = runs + ended, ended[-1][3] if len(ended) == SAMPLE else since
-            rows = session.query(_KINDS)
-        kinds = {row[0]: Kind(*row[2:]) for row in rows}
+                runs, since = runs + ended, ended[-1][2] if len(ended) == SAMPLE else since
+            heads = kinds.heads(session)
         return Traffic(
             now,
-            {kinds[kind]: count for kind, count, _ in arrivals if kind in kinds},
-            min((first for _, _, first in arrivals), default=now),
+            {Kind._make(names): count for count, _, *names in arrivals},
+            min((row[1] for row in arrivals), default=now),
             [
-                (kinds[kind], ready, start, end, predicted is not None)
-                for kind, ready, start, end, predicted in runs
-                if kind in kinds and start is not None
+                (Kind._make(names), ready, start, end, predicted is not None)
+                for ready, start, end, predicted, external, *names in runs
+                if external and start is not None
             ],
             since,
-            {kinds[row[0]]: row[1] for row in rows if row[1] is not None},
+            {kind: at for kind, at in heads.items() if kind.task.startswith(RECORDED)},
         )
 
     def post(self, figures: Mapping[str, float]) -> None:
@@ -226,14 +223,19 @@ class Recorded:
         """End the jobs whose ends will not be told. One that is told after all replaces this."""
         worker = self._worker(shift)
         with self._db.session() as session:
-            ours = {row[0] for row in session.query(_KINDS) if row[1] is not None}
+            waiting = kinds.heads(session)
             runs = session.query(_RECENT, state="succeeded", since=0.0, limit=SAMPLE)
-            latest = {kind: ready_at for kind, ready_at, *_ in runs[::-1] if kind in ours}
+            latest = {Kind._make(row[5:]): row[0] for row in runs[::-1] if row[4]}
+            each = [
+                (kind.tenant, kinds.kind_id(kind), ready_at - PASSED_OVER)
+                for kind, ready_at in latest.items()
+                if kind in waiting
+            ]
             with session.transaction():
                 session.query(
                     _END_UNSEEN_RUNS, error=UNSEEN, grace=GRACE, worker=worker, active=list(active)
                 )
-                if each := [(kind, ready_at - PASSED_OVER) for kind, ready_at in latest.items()]:
+                if each:
                     session.query(_END_UNSEEN_WAITS, error=UNSEEN, each=each)
 
     def prune(self, retention: Retention) -> bool:
@@ -250,14 +252,15 @@ class Recorded:
                     session.query(_FORGET_ATTEMPTS, seqs=seqs)
                 more = more or len(seqs) == BATCH
             session.query(_PRUNE_WORKERS, horizon=session.now() - retention.seconds)
-            forget_unused(session)
         return more
 
     def _worker(self, shift: Shift) -> int:
         if shift not in self._workers:
             with self._db.transaction() as session:
                 key = {"name": shift.name, "since": float(shift.since)}
-                found = session.value(_FIND_WORKER, **key) or session.value(_ADD_WORKER, **key)
+                found = session.value(_FIND_WORKER, **key) or session.value(
+                    _ADD_WORKER, **key, id=new_worker_id()
+                )
             self._workers[shift] = found
         return self._workers[shift]
 
@@ -265,7 +268,7 @@ class Recorded:
 def _read(session: Session, ids: set[str]) -> tuple[dict[str, _Job], set[str]]:
     """Return the recorded jobs, and the ids that jobs of Sooner's own have taken."""
     rows = session.query(_JOBS, ids=ids)
-    jobs = {row[0]: _Job(row[2], row[3:8], row[8:10], [Run(*row[10:])]) for row in rows if row[1]}
+    jobs = {row[0]: _Job(row[2], row[3:13], row[13:15], [Run(*row[15:])]) for row in rows if row[1]}
     by_seq = {job.seq: job for job in jobs.values()}
     for seq, *run in session.query(_ATTEMPTS, seqs=list(by_seq)) if jobs else ():
         by_seq[seq].runs.insert(-1, Run(*run))

@@ -91,7 +91,7 @@ class Line(Struct, array_like=True, gc=False):
     which PostgreSQL keeps until a vacuum, and for as long as any old snapshot is open.
     """
 
-    kind: int
+    kind: Kind
     count: int
     ready_at: float = 0.0
     seq: int = 0
@@ -110,7 +110,7 @@ class Claim(Struct, array_like=True, gc=False):
     ready_at: float
     seq: int
     token: int
-    kind: int
+    kind_id: int
     id: str
     attempt: int
     failures: int
@@ -175,6 +175,7 @@ class Selection(Struct, frozen=True, kw_only=True):
     task: str | None = None
     queue: str | None = None
     label: str | None = None
+    tenant: str | None = None
 
 
 class WorkerSpec(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Workers and their leases."""
 
+import secrets
 from collections.abc import Sequence
 
 import msgspec
@@ -9,14 +10,15 @@ from sooner.store.engines.database import Database, Row
 from sooner.store.records import Hold, WorkerRecord, WorkerSpec
 
 _REGISTER = """
-    INSERT INTO sooner.worker
-        (name, queues, tasks, slots, reserve, policy, limited, started_at, seen_at, lease_until)
-    VALUES
-        (:name, :queues, :tasks, :slots, :reserve, :policy, :limited, {now}, {now}, {now} + :lease)
-    RETURNING id
+    INSERT INTO sooner.worker_session
+        (id, name, queues, tasks, slots, reserve, policy, limited, started_at, seen_at, lease_until)
+    VALUES (
+        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limited,
+        {now}, {now}, {now} + :lease
+    )
 """
 _RENEW = """
-    UPDATE sooner.worker SET seen_at = {now}, lease_until = {now} + :lease
+    UPDATE sooner.worker_session SET seen_at = {now}, lease_until = {now} + :lease
     WHERE id = :id AND {unsynced}
     RETURNING seen_at
 """
@@ -30,7 +32,7 @@ _NOTE_HOLDS = """
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
     SELECT id, name, queues, tasks, limited, slots, reserve, policy, started_at, seen_at
-    FROM sooner.worker WHERE lease_until > {now} ORDER BY id
+    FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
 
@@ -50,8 +52,10 @@ class Workers:
         self._db = db
 
     def register(self, spec: WorkerSpec, lease: float) -> int:
+        worker = new_worker_id()
         with self._db.session() as session:
-            return int(session.value(_REGISTER, **msgspec.structs.asdict(spec), lease=lease))
+            session.query(_REGISTER, **msgspec.structs.asdict(spec), id=worker, lease=lease)
+        return worker
 
     def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
         """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.
@@ -73,6 +77,11 @@ class Workers:
         with self._db.session() as session:
             rows, running = session.query(_LIVE), session.mapping(_RUNNING)
         return [_record(row, running.get(row[0], 0)) for row in rows]
+
+
+def new_worker_id() -> int:
+    """Random, as a serial number could be given out again after pruning or a restore."""
+    return 1 + secrets.randbits(52)
 
 
 def _record(row: Row, running: int) -> WorkerRecord:

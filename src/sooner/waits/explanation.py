@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sooner.scheduling.estimator import Estimator
 from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import Standing
 from sooner.store.records import RECORDED, AttemptRecord, Failure, State
@@ -82,7 +83,7 @@ def why(store: "Store", job_id: str) -> Explanation:
         )
 
     over = job.timing.finished_at is not None
-    predictions = Predictions([] if over else store.kinds.read())
+    predictions = Predictions(Estimator() if over else store.estimates.estimator())
     with store.db.session() as session:
         attribution = Attribution(read_around(session, job.timing))
         ledger, attempts = attribution.ledger, attribution.ledger.attempts
@@ -99,7 +100,7 @@ def why(store: "Store", job_id: str) -> Explanation:
             causes=by_cause(attribution.parts[:, rows].sum(axis=1)),
             behind=attribution.occupants(rows)[:10],
             timeline=timeline,
-            predicted=job.predicted if over else predictions.learned(job.timing.kind),
+            predicted=job.predicted if over else predictions.learned(job.kind),
             run=timeline[-1].run if over else None,
             folds=job.folds,
         )
@@ -165,9 +166,9 @@ def _scheduled(cause: Cause, left: float) -> str:
 
 
 def _blocked(job: Standing) -> str:
-    if job.blockers > 0:
-        return f"It depends on {count(job.blockers, 'job')} still to finish."
-    if job.blockers < 0:
+    if job.unmet > 0:
+        return f"It depends on {count(job.unmet, 'job')} still to finish."
+    if job.unmet < 0:
         return "It was enqueued inside a transaction, and no worker has admitted it yet."
     return "A job with the same coalescing key is running, and it goes after that."
 

@@ -4,16 +4,17 @@ from functools import partial
 
 from msgspec import Struct
 
+from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import Settings
+from sooner.store import kinds
 from sooner.store.engines.database import Session
-from sooner.store.kinds import KindRecord, estimator_of
 from sooner.store.queries import history, job_detail
 from sooner.store.queries.history import Timing
 from sooner.store.queries.job_detail import Standing
 from sooner.waits.ledger import Ledger, Worker
 
-Counts = dict[int, float]  # jobs of each kind
+Counts = dict[Kind, float]  # jobs of each kind
 
 
 class Ahead(Struct):
@@ -28,17 +29,15 @@ class Ahead(Struct):
 class Predictions:
     """Run times, as a worker that started now would predict them."""
 
-    def __init__(self, records: list[KindRecord]) -> None:
-        self.kinds = {record.id: record.kind for record in records}
-        self._estimator = estimator_of(records)
+    def __init__(self, estimator: Estimator) -> None:
+        self._estimator = estimator
 
-    def guess(self, kind: int) -> float:
+    def guess(self, kind: Kind) -> float:
         """A task that has never run borrows from the others. Give 0 if none has."""
-        return self._estimator.estimate(self.kinds[kind], 0) if kind in self.kinds else 0
+        return self._estimator.estimate(kind, 0)
 
-    def learned(self, kind: int) -> float | None:
-        known = kind in self.kinds and self._estimator.known(self.kinds[kind])
-        return self.guess(kind) if known else None
+    def learned(self, kind: Kind) -> float | None:
+        return self.guess(kind) if self._estimator.known(kind) else None
 
 
 def outlook(
@@ -48,32 +47,29 @@ def outlook(
 
     This takes the backlog as it is. Later arrivals that go first will add to the wait.
     """
-    kinds = predictions.kinds
     rivals = [
         kind
-        for kind in history.ready_kinds(session)
-        if kind in kinds
-        and kinds[kind].priority >= job.priority
-        and _competes(kinds[kind], workers, ledger)
+        for kind in kinds.heads(session)
+        if kind.priority >= job.priority and _competes(kind, workers, ledger)
     ]
     learned = any(worker.policy == "learned" for worker in workers)
     counts = _going_first(session, job, rivals, predictions, learned=learned)
     ahead: dict[tuple[int, str], Ahead] = {}
     for kind, count in counts.items():
         if jobs := round(count):
-            priority, task = kinds[kind].priority, kinds[kind].task
+            priority, task = kind.priority, kind.task
             entry = ahead.setdefault((priority, task), Ahead(str(priority), task, 0, None))
             entry.jobs += jobs
             if seconds := predictions.learned(kind):
                 entry.seconds = (entry.seconds or 0) + jobs * seconds
     listed = sorted(ahead.values(), key=lambda each: (-(each.seconds or 0), -each.jobs))
-    if not predictions.guess(job.timing.kind) or any(job.task in w.limited for w in workers):
+    if not predictions.guess(job.kind) or any(job.task in w.limited for w in workers):
         return listed, None
     left = _time_left(session, workers, predictions, ledger.until)
     left += [0.0] * (sum(worker.slots or 1 for worker in workers) - len(left))
     seconds = _level(sorted(left), _work(counts, predictions))
     if job.priority < 0:
-        background = {kind: count for kind, count in counts.items() if kinds[kind].priority < 0}
+        background = {kind: count for kind, count in counts.items() if kind.priority < 0}
         unreserved = sum((worker.slots or 1) - worker.reserve for worker in workers)
         seconds = max(seconds, _work(background, predictions) / unreserved)
     return listed, seconds
@@ -84,10 +80,10 @@ def _work(counts: Counts, predictions: Predictions) -> float:
 
 
 def _going_first(
-    session: Session, job: Standing, rivals: list[int], predictions: Predictions, *, learned: bool
+    session: Session, job: Standing, rivals: list[Kind], predictions: Predictions, *, learned: bool
 ) -> Counts:
-    own, guess, work = job.timing.kind, predictions.guess, partial(_work, predictions=predictions)
-    higher = {kind for kind in rivals if predictions.kinds[kind].priority > job.priority}
+    own, guess, work = job.kind, predictions.guess, partial(_work, predictions=predictions)
+    higher = {kind for kind in rivals if kind.priority > job.priority}
     shorter = {k for k in rivals if learned and k not in higher and guess(k) < guess(own)}
     older = job_detail.count_ready(session, rivals, job, older=True)
     newer = job_detail.count_ready(session, sorted(higher | shorter), job, older=False)
@@ -123,11 +119,12 @@ def _time_left(
 ) -> list[float]:
     """Predict the rest of each run. One that has outlasted its estimate gets its overrun again."""
     ids = {worker.id for worker in workers}
-    runs = (Timing(*row) for row in history.running(session))
+    runs = [Timing(*row) for row in history.running(session)]
+    names = history.kinds_of(session, [run.seq for run in runs])
     return [
-        abs(predictions.guess(run.kind) - (now - (run.started_at or now)))
+        abs(predictions.guess(names[run.kind]) - (now - (run.started_at or now)))
         for run in runs
-        if run.worker in ids
+        if run.worker in ids and run.kind in names
     ]
 
 

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from sooner.errors import InvalidInput
+from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Row, Session
 from sooner.store.queries import history
 from sooner.store.queries.history import Timing
@@ -82,7 +83,7 @@ class _Reader:
         self._session = session
         self._keep = keep  # a job to read even if it is not yet due
         self._blocks = [np.empty((0, len(Entry._fields)))]
-        self._relabelled: dict[tuple[int, str], int] = {}  # to stand-ins for kinds, below zero
+        self._kinds: dict[int, Kind] = {}
         self._waiting = self._folds = 0
 
     def add(self, rows: list[Row]) -> None:
@@ -95,7 +96,7 @@ class _Reader:
         kept = ~(folded | early) | (job["seq"] == self._keep)
         self._folds += int(folded.sum())
         self._waiting += int((waiting & kept).sum())
-        self._relabel(job)
+        self._name_kinds(job)
 
         latest = np.zeros((len(table), len(Entry._fields)))
         latest[:, :-2] = np.column_stack(
@@ -128,12 +129,10 @@ class _Reader:
             entries[:, Entry._fields.index(name)] = values
         return np.asarray(entries[number <= counts[owner]])  # not one that ended since we looked
 
-    def _relabel(self, job: dict[str, Floats]) -> None:
-        rows = np.flatnonzero(job["labelled"] > 0)
-        labels = history.labels(self._session, job["seq"][rows].astype(int).tolist())
-        for row in rows:
-            key = (int(job["kind"][row]), labels.get(int(job["seq"][row]), ""))
-            job["kind"][row] = self._relabelled.setdefault(key, -1 - len(self._relabelled))
+    def _name_kinds(self, job: dict[str, Floats]) -> None:
+        ids, rows = np.unique(job["kind"], return_index=True)
+        new = [row for id_, row in zip(ids.tolist(), rows, strict=True) if id_ not in self._kinds]
+        self._kinds |= history.kinds_of(self._session, job["seq"][new].astype(int).tolist())
 
     def ledger(self, horizon: float, span: tuple[float, float] | None = None) -> Ledger:
         """`span` is the time for which workers and holds are wanted, if not for every wait."""
@@ -144,12 +143,10 @@ class _Reader:
         retried = history.independent(self._session, attempts.job[late].tolist())
         attempts.gap[late[np.isin(attempts.job[late], retried)]] = Cause.BACKOFF
         by_id = {
-            kind: Line(queue, priority, task, label, lane=str(priority))
-            for kind, queue, priority, task, label in history.kinds(self._session)
+            id_: Line(kind.queue, kind.priority, kind.task, kind.label, lane=str(kind.priority))
+            for id_, kind in self._kinds.items()
         }
         gone = Line("unknown", 0, "unknown", "", "0")  # pruned with its jobs while we read
-        for (kind, label), stand_in in self._relabelled.items():
-            by_id[stand_in] = by_id.get(kind, gone)._replace(label=label)
         used, attempts.line = np.unique(attempts.line, return_inverse=True)
         first = float(attempts.since.min(initial=now))
         since, until = span or (first, now)

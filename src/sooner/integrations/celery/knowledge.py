@@ -53,22 +53,21 @@ class Knowledge:
 
     def share(self, recorded: Recorded) -> None:
         """Add what was learned here to the store, and adopt what all have."""
-        kinds = recorded.store.kinds
+        estimates = recorded.store.estimates
         with self._lock:
             news = self._estimator.unshared()
         lessons = self._untaught
         lessons |= {kind: lessons.get(kind, History()).followed_by(news[kind]) for kind in news}
         if lessons:
-            ids, _ = kinds.ids(set(lessons))
-            kinds.teach({ids[kind]: history for kind, history in lessons.items()})
+            estimates.save(lessons)
             self._untaught = {}
         if lessons or self.wanted:
             with recorded.store.db.session() as session:
                 now = session.now()
-            for record in kinds.read(taught_since=self._adopted_at - 0.5):
-                if record.history and record.kind.task.startswith(RECORDED):
+            for kind, history in estimates.load(self._adopted_at - 0.5).items():
+                if kind.task.startswith(RECORDED):
                     with self._lock:
-                        self._estimator.adopt(record.kind, record.history)
+                        self._estimator.adopt(kind, history)
             self._adopted_at = now
         if self.wanted:
             figures = recorded.figures(TRUSTED_SECONDS)

@@ -9,40 +9,53 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
+from sooner.scheduling.kind import Kind
+
 Topic = Literal["work", "ends"]
 
 
-class Notification(Struct, omit_defaults=True):
-    ready: dict[int, float] = {}  # kinds with new ready jobs, and the earliest ready_at of those
+class Notification(Struct):
+    ready: dict[Kind, float] = {}  # kinds with new ready jobs, and the earliest ready_at of those
     due: float | None = None  # a job was scheduled for this time
-    freed: set[int] = set()  # kinds whose running jobs may have made room under a limit
+    freed: set[str] = set()  # tasks whose running jobs may have made room under a limit
     ended: set[str] = set()  # ids of awaited jobs
     look: bool = False  # something else changed, or more than fits in a message
 
-    def add_ready(self, kind: int, ready_at: float) -> None:
+    def add_ready(self, kind: Kind, ready_at: float) -> None:
         self.ready[kind] = min(ready_at, self.ready.get(kind, ready_at))
 
     def add_due(self, at: float) -> None:
         self.due = at if self.due is None else min(at, self.due)
 
-    def add_waiting(self, state: str, kind: int, ready_at: float) -> None:
+    def add_waiting(self, state: str, kind: Kind, ready_at: float) -> None:
         if state == "ready":
             self.add_ready(kind, ready_at)
         elif state == "scheduled":
             self.add_due(ready_at)
 
     def messages(self, most_bytes: int) -> list[tuple[Topic, bytes]]:
-        parts: list[tuple[Topic, Notification]] = []
+        parts: list[tuple[Topic, _Message]] = []
         if self.ready or self.due is not None or self.freed or self.look:
-            parts.append(("work", Notification(self.ready, self.due, self.freed, look=self.look)))
+            work = _Message([*self.ready.items()], self.due, self.freed, look=self.look)
+            parts.append(("work", work))
         if self.ended:
-            parts.append(("ends", Notification(ended=self.ended)))
-        encoded = [(topic, msgspec.json.encode(news)) for topic, news in parts]
+            parts.append(("ends", _Message(ended=self.ended)))
+        encoded = [(topic, msgspec.json.encode(message)) for topic, message in parts]
         return [(topic, data if len(data) < most_bytes else LOOK) for topic, data in encoded]
 
 
-LOOK = msgspec.json.encode(Notification(look=True))
-_decoder = msgspec.json.Decoder(Notification)
+class _Message(Struct, omit_defaults=True):
+    """A notification as JSON, which has no keys that could be kinds."""
+
+    ready: list[tuple[Kind, float]] = []
+    due: float | None = None
+    freed: set[str] = set()
+    ended: set[str] = set()
+    look: bool = False
+
+
+LOOK = msgspec.json.encode(_Message(look=True))
+_decoder = msgspec.json.Decoder(_Message)
 
 
 class Listener(ABC):
@@ -65,6 +78,7 @@ class Listener(ABC):
 
     def read(self) -> list[Notification]:
         try:
-            return _decoder.decode_lines(self._receive())
+            messages = _decoder.decode_lines(self._receive())
         except msgspec.DecodeError:
             return [Notification(look=True)]
+        return [Notification(dict(m.ready), m.due, m.freed, m.ended, m.look) for m in messages]

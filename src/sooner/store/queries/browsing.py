@@ -20,9 +20,9 @@ STRATUM = 800  # jobs sampled at each stride
 
 _LISTINGS = """
     SELECT
-        seq, job.id, task, queue, coalesce(job.label, kind.label), state, attempt, enqueued_at,
+        seq, job.id, task, queue, label, state, attempt, enqueued_at,
         started_at, finished_at, substr(payload, 1, 200), error
-    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
+    FROM sooner.job
     WHERE seq {in :seqs BIGINT}
 """
 _LATEST_FAILED = """
@@ -109,9 +109,8 @@ def _mentions(text: str) -> tuple[str, dict[str, str]]:
     def like(value: str, pattern: str = "text0") -> str:
         return rf"lower({value}) LIKE lower(:{pattern}) ESCAPE '\'"
 
-    kinds = "SELECT id FROM sooner.kind WHERE " + like("task || ' ' || label")
     places = [like(column, pattern) for column in ("payload", "error") for pattern in patterns]
-    return " OR ".join([*places, like("id"), like("label"), f"kind {{in {kinds}}}"]), patterns
+    return " OR ".join([*places, like("id"), like("task || ' ' || label")]), patterns
 
 
 def _stretches(

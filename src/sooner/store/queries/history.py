@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from sooner.scheduling.kind import Kind
+from sooner.store import kinds
 from sooner.store.engines.database import Row, Session
 from sooner.store.records import FINAL_STATES
 
@@ -24,13 +26,12 @@ class Timing(NamedTuple):
     worker: int | None
     attempt: int
     folded_into: int | None
-    labelled: int | None  # NULL unless it has a label that its kind lacks
 
 
 TIMING_COLUMNS = """
     seq, kind, enqueued_at, due_at,
-    CASE WHEN state <> 'blocked' AND blockers = 0 AND folded_into IS NULL THEN ready_at END,
-    started_at, finished_at, size, worker, attempt, folded_into, length(job.label)
+    CASE WHEN state <> 'blocked' AND unmet = 0 AND folded_into IS NULL THEN ready_at END,
+    started_at, finished_at, size, worker, attempt, folded_into
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
 _PAGE = f"""
@@ -39,16 +40,10 @@ _PAGE = f"""
 """
 _ENDED = "WHERE state = :state AND finished_at >= :since AND finished_at <= :until"
 _FRONT = f"""
-    {{each kind BIGINT, count INTEGER |
-        {_TIMINGS} WHERE state = 'ready' AND kind = each.kind
+    {{each tenant TEXT, kind BIGINT, count INTEGER |
+        {_TIMINGS} WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
         ORDER BY ready_at, seq LIMIT each.count
     }}
-"""
-_READY_KINDS = """
-    SELECT id FROM sooner.kind WHERE (
-        SELECT 1 FROM sooner.job WHERE state = 'ready' AND job.kind = kind.id
-        ORDER BY ready_at LIMIT 1
-    ) = 1
 """
 _ATTEMPTS = """
     SELECT job, number, ready_at, started_at, finished_at, worker,
@@ -69,7 +64,8 @@ _TRIED = f"""
 _WORKERS = """
     SELECT
         id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, policy, limited
-    FROM sooner.worker WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
+    FROM sooner.worker_session
+    WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
 """
 _HOLDS = """
     SELECT reason, scope, name, worker, since, until FROM sooner.hold
@@ -118,17 +114,14 @@ def running(session: Session) -> list[Row]:
     return session.query(f"{_TIMINGS} WHERE state = 'running'")
 
 
-def ready_kinds(session: Session) -> list[int]:
-    return session.column(_READY_KINDS)
-
-
 def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
     """Return the timings of about `limit` waiting jobs, and whether there may be more."""
-    kinds = ready_kinds(session)
-    count = max(1, limit // (len(kinds) + 2))
-    rows = session.query(_FRONT, each=[(kind, count) for kind in kinds]) if kinds else []
+    lines = kinds.heads(session)
+    count = max(1, limit // (len(lines) + 2))
+    each = [(kind.tenant, kinds.kind_id(kind), count) for kind in lines]
+    rows = session.query(_FRONT, each=each) if each else []
     full = count in Counter(row[1] for row in rows).values()
-    for state, index in (("blocked", "blockers"), ("scheduled", "ready_at")):
+    for state, index in (("blocked", "unmet"), ("scheduled", "ready_at")):
         sql = f"{_TIMINGS} WHERE state = '{state}' ORDER BY {index} LIMIT :count"
         found = session.query(sql, count=count)
         rows, full = rows + found, full or len(found) == count
@@ -146,13 +139,10 @@ def independent(session: Session, seqs: list[int]) -> list[int]:
     return [seq for part in parts for seq in session.column(_INDEPENDENT, seqs=part)]
 
 
-def labels(session: Session, seqs: list[int]) -> dict[int, str]:
-    sql = "SELECT seq, label FROM sooner.job WHERE seq {in :seqs BIGINT}"
-    return dict(session.query(sql, seqs=seqs)) if seqs else {}
-
-
-def kinds(session: Session) -> list[Row]:
-    return session.query("SELECT id, queue, priority, task, label FROM sooner.kind")
+def kinds_of(session: Session, seqs: list[int]) -> dict[int, Kind]:
+    """Name the kinds of these jobs, by id."""
+    sql = f"SELECT kind, {kinds.COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
+    return {row[0]: Kind._make(row[1:]) for row in session.query(sql, seqs=seqs)} if seqs else {}
 
 
 def workers(session: Session, since: float, until: float) -> list[Row]:

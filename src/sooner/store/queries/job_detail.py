@@ -3,22 +3,25 @@
 from typing import NamedTuple
 
 from sooner.errors import JobNotFound
+from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
 from sooner.store.folding import IS_TWIN
+from sooner.store.kinds import kind_id
 from sooner.store.queries.history import TIMING_COLUMNS, Timing
 from sooner.store.records import AttemptRecord, Failure, State
 
 MAX_NAMED = 5
 
 _JOB = f"""
-    SELECT job.id, task, queue, priority, state, blockers, predicted, ready_at, error, fold_key,
+    SELECT job.id, task, queue, priority, label, size_bin, tenant,
+        state, unmet, predicted, ready_at, error, fold_key,
         (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
         (
             SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
                 AND (folded.finished_at IS NULL OR folded.state = job.state)
         ),
         {TIMING_COLUMNS}
-    FROM sooner.job JOIN sooner.kind ON kind.id {{is job.kind}}
+    FROM sooner.job
     WHERE job.id = :id
 """
 _ATTEMPTS = """
@@ -33,9 +36,9 @@ _RUNNING_TWIN = f"""
     SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_TWIN} AND state = 'running'
 """
 _COUNT = """
-    {{each kind BIGINT, ready_at FLOAT, seq BIGINT |
+    {{each tenant TEXT, kind BIGINT, ready_at FLOAT, seq BIGINT |
         SELECT CAST(each.kind AS BIGINT), count(*) FROM sooner.job
-        WHERE state = 'ready' AND kind = each.kind
+        WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
             AND (ready_at, seq) {} (each.ready_at, each.seq)
     }}
 """
@@ -48,8 +51,11 @@ class Standing(NamedTuple):
     task: str
     queue: str
     priority: int
+    label: str
+    size_bin: int
+    tenant: str
     state: State
-    blockers: int
+    unmet: int
     predicted: float | None
     ready_at: float
     error: str | None
@@ -57,6 +63,10 @@ class Standing(NamedTuple):
     folded_into: str | None
     folds: int
     timing: Timing
+
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.queue, self.priority, self.task, self.label, self.size_bin, self.tenant)
 
 
 def find(session: Session, job_id: str) -> Standing:
@@ -78,14 +88,15 @@ def earlier_attempts(session: Session, job: Standing) -> list[AttemptRecord]:
 
 def blockers(session: Session, job: Standing) -> dict[str, State]:
     """Name the first few jobs that a blocked job waits for."""
-    if job.blockers:
+    if job.unmet:
         return dict(session.query(_PARENTS, seq=job.timing.seq))
     return dict(session.query(_RUNNING_TWIN, key=job.fold_key))
 
 
 def count_ready(
-    session: Session, kinds: list[int], job: Standing, *, older: bool
-) -> dict[int, int]:
+    session: Session, kinds: list[Kind], job: Standing, *, older: bool
+) -> dict[Kind, int]:
     """Count each kind's jobs that became ready before this one, or else after it."""
-    each = [(kind, job.ready_at, job.timing.seq) for kind in kinds]
-    return dict(session.query(_COUNT.format("<" if older else ">"), each=each)) if each else {}
+    each = [(kind.tenant, kind_id(kind), job.ready_at, job.timing.seq) for kind in kinds]
+    counts = session.mapping(_COUNT.format("<" if older else ">"), each=each) if each else {}
+    return {kind: counts[kind_id(kind)] for kind in kinds}

@@ -6,6 +6,8 @@ from typing import Any
 from msgspec import Raw, Struct
 
 from sooner.errors import InvalidInput, JobNotFound
+from sooner.scheduling.kind import Kind
+from sooner.store import kinds
 from sooner.store.engines.database import Database, Row
 from sooner.store.folding import NEWEST_CALL
 from sooner.store.records import (
@@ -20,11 +22,11 @@ from sooner.store.records import (
 
 _RECORDS = """
     SELECT
-        job.id, task, queue, priority, coalesce(job.label, kind.label), state, attempt,
+        job.id, task, queue, priority, label, state, attempt,
         enqueued_at, ready_at, started_at, finished_at, predicted,
         (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
         payload, result, error
-    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
+    FROM sooner.job
 """
 _ATTEMPTS = """
     SELECT number, ending, ready_at, started_at, finished_at, error FROM sooner.attempt
@@ -35,12 +37,13 @@ _WORKERS = """
         SELECT number, worker FROM sooner.attempt
         WHERE job = (SELECT seq FROM sooner.job WHERE id = :id)
         UNION ALL SELECT attempt, worker FROM sooner.job WHERE id = :id
-    ) AS run JOIN sooner.worker ON worker.id {is run.worker}
+    ) AS run JOIN sooner.worker_session AS worker ON worker.id {is run.worker}
 """
 _PARENTS = f"""
     SELECT (SELECT id FROM sooner.job WHERE seq = parent) FROM sooner.dependency
     WHERE child = (SELECT {NEWEST_CALL} FROM sooner.job WHERE id = :id) ORDER BY position
 """
+_LENGTHS = "SELECT kind, count(*) FROM sooner.job WHERE state = 'ready' GROUP BY tenant, kind"
 # Skipping what is locked keeps a waiter out of every worker's way. It asks again.
 _AWAIT = """
     UPDATE sooner.job SET awaited = TRUE
@@ -54,7 +57,7 @@ _AWAIT = """
 class Backlog(Struct):
     """The ready jobs of one kind."""
 
-    kind: int
+    kind: Kind
     jobs: int
     oldest: float
 
@@ -99,17 +102,14 @@ class Jobs:
 
     def backlog(self) -> list[Backlog]:
         with self._db.session() as session:
-            rows = session.query("""
-                SELECT kind, count(*), min(ready_at) FROM sooner.job
-                WHERE state = 'ready' GROUP BY kind
-            """)
-        return [Backlog(*row) for row in rows]
+            heads, lengths = kinds.heads(session), session.mapping(_LENGTHS)
+        found = ((kind, lengths.get(kinds.kind_id(kind)), at) for kind, at in heads.items())
+        return [Backlog(kind, jobs, oldest) for kind, jobs, oldest in found if jobs]
 
-    def running_kinds(self) -> set[int]:
+    def running_kinds(self) -> set[str]:
+        sql = "SELECT DISTINCT queue FROM sooner.job WHERE state = 'running' AND external IS NULL"
         with self._db.session() as session:
-            return set(
-                session.column("SELECT DISTINCT kind FROM sooner.job WHERE state = 'running'")
-            )
+            return set(session.column(sql))
 
     def attempts(self, job_id: str) -> list[AttemptRecord]:
         """Return the attempts before the one that the job's own record describes."""
@@ -156,13 +156,10 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
         conditions.append(f"({states})")
         if set(selection.states) <= set(FINAL_STATES):
             conditions.append("finished_at IS NOT NULL")
-    for column in ("task", "queue", "label"):
+    for column in ("task", "queue", "label", "tenant"):
         if (value := getattr(selection, column)) is not None:
             parameters[column] = _storable([value])
-            kinds = f"kind {{in SELECT id FROM sooner.kind WHERE {column} {{in :{column} TEXT}}}}"
-            if column == "label":
-                kinds = f"({kinds} AND label IS NULL OR label {{in :label TEXT}})"
-            conditions.append(kinds)
+            conditions.append(f"{column} {{in :{column} TEXT}}")
     return " AND ".join(conditions), parameters
 
 

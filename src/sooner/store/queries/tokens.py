@@ -5,15 +5,13 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
+from sooner.store import kinds
 from sooner.store.engines.database import Session
 from sooner.store.records import Key, State
 
-_CLAIMS = """
-    SELECT
-        seq, token, kind, state, failures, started_at, finished_at,
-        queue, priority, task, kind.label, size_bin
-    FROM sooner.job JOIN sooner.kind ON kind.id {is job.kind}
-    WHERE seq {in :seqs BIGINT}
+_CLAIMS = f"""
+    SELECT seq, token, state, failures, started_at, finished_at, {kinds.COLUMNS}
+    FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 
 
@@ -21,7 +19,6 @@ class StoredClaim(Struct, gc=False):
     """A claim that still holds, or whose attempt ended its job."""
 
     kind: Kind
-    kind_id: int
     state: State
     failures: int
     started_at: float
@@ -30,4 +27,4 @@ class StoredClaim(Struct, gc=False):
 
 def read_claims(session: Session, keys: Collection[Key]) -> dict[Key, StoredClaim]:
     rows = session.query(_CLAIMS, seqs=[seq for seq, _ in keys]) if keys else []
-    return {row[:2]: StoredClaim(Kind(*row[7:]), *row[2:7]) for row in rows if row[:2] in keys}
+    return {row[:2]: StoredClaim(Kind(*row[6:]), *row[2:6]) for row in rows if row[:2] in keys}

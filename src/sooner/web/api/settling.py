@@ -45,9 +45,8 @@ def settle(app: App, pools: Collection[Pool], reports: Sequence[Report]) -> list
     if foreign := accepted.difference(*held.values()):
         estimator = Estimator()
         _learn(estimator, foreign, firsts, claims, now)
-        ids = {claim.kind: claim.kind_id for claim in claims.values()}
-        if lessons := estimator.unshared():
-            app.store.kinds.teach({ids[kind]: history for kind, history in lessons.items()})
+        if samples := estimator.unshared():
+            app.store.estimates.save(samples)
 
     if len(accepted) == len(reports):
         return ["accepted"] * len(reports)

@@ -1,0 +1,85 @@
+"""The run-time histories that all workers share, and each task's running totals."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+import msgspec
+
+from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.kind import Kind
+from sooner.store import kinds
+from sooner.store.engines.database import Database, Session
+from sooner.store.kinds import kind_id
+
+MAX_HISTORIES = 20_000  # past this, those that have gone longest without a run are dropped
+
+# Creates the rows that are missing and locks the others, in the order given.
+_LOCK = f"""
+    INSERT INTO sooner.estimate
+    SELECT new.*, '', {{now}} FROM {{rows kind BIGINT, {kinds.TYPED_COLUMNS}}} AS new WHERE TRUE
+    ON CONFLICT (kind) DO UPDATE SET saved_at = excluded.saved_at
+    RETURNING kind, history
+"""
+_SAVE = """
+    UPDATE sooner.estimate SET history = saved.history
+    FROM {rows kind BIGINT, history TEXT} AS saved WHERE estimate.kind {is saved.kind}
+"""
+_LOAD = f"SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE saved_at >= :since"
+_COUNT = """
+    INSERT INTO sooner.counter SELECT * FROM {rows task TEXT, name TEXT, value FLOAT} AS new
+    WHERE TRUE ON CONFLICT (task, name) DO UPDATE SET value = counter.value + excluded.value
+"""
+_DROP_OLDEST = """
+    DELETE FROM sooner.estimate WHERE kind {in
+        SELECT kind FROM sooner.estimate
+        WHERE saved_at < (
+            SELECT saved_at FROM sooner.estimate ORDER BY saved_at DESC LIMIT 1 OFFSET :keep - 1
+        )
+        LIMIT :batch {skip locked}
+    }
+    RETURNING 1
+"""
+
+_history = msgspec.json.Decoder(History)
+
+
+class Estimates:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def load(self, since: float = 0.0) -> dict[Kind, History]:
+        """Return the histories that have been saved since this time."""
+        with self._db.session() as session:
+            rows = session.query(_LOAD, since=since)
+        return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
+
+    def estimator(self) -> Estimator:
+        """Return an estimator that knows what a worker that started now would."""
+        estimator = Estimator()
+        for kind, history in self.load().items():
+            estimator.adopt(kind, history)
+        return estimator
+
+    def save(self, samples: Mapping[Kind, History]) -> None:
+        """Append one worker's latest runs to the shared histories."""
+        by_id = {kind_id(kind): kind for kind in samples}
+        totals: Counter[tuple[str, str]] = Counter()
+        for kind, history in samples.items():
+            totals[kind.task, "succeeded"] += history.runs
+        with self._db.session() as session, session.transaction(lock=False):
+            rows = []
+            for id_, old in session.query(_LOCK, rows=[(n, *by_id[n]) for n in sorted(by_id)]):
+                new = samples[by_id[id_]]
+                whole = _history.decode(old).followed_by(new) if old else new
+                rows.append((id_, msgspec.json.encode(whole).decode()))
+            session.query(_SAVE, rows=rows)
+            session.query(_COUNT, rows=[(*key, totals[key]) for key in sorted(totals)])
+
+    def totals(self, name: str) -> dict[str, float]:
+        """Return one counter, such as `succeeded`, for each task."""
+        with self._db.session() as session:
+            return session.mapping("SELECT task, value FROM sooner.counter WHERE name = :n", n=name)
+
+
+def drop_oldest(session: Session, batch: int) -> int:
+    return len(session.query(_DROP_OLDEST, keep=MAX_HISTORIES, batch=batch))

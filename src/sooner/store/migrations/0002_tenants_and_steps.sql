@@ -1,0 +1,64 @@
+-- A job carries its own names, and its `kind` is a hash of them. `renumbering.py` has run first.
+ALTER TABLE sooner.job ADD COLUMN queue TEXT NOT NULL DEFAULT '';
+ALTER TABLE sooner.job ADD COLUMN priority INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sooner.job ADD COLUMN task TEXT NOT NULL DEFAULT '';
+ALTER TABLE sooner.job ADD COLUMN size_bin INTEGER NOT NULL DEFAULT -1;
+ALTER TABLE sooner.job ADD COLUMN tenant {key} NOT NULL DEFAULT '';
+-- The other queue that runs the job, which is only recorded here. NULL for Sooner's own.
+ALTER TABLE sooner.job ADD COLUMN external TEXT;
+DROP INDEX sooner.job_ready;
+-- A new token keeps a worker of version 1 from settling the jobs that it holds.
+UPDATE sooner.job
+SET kind = new.id, queue = new.queue, priority = new.priority, task = new.task, label = new.label,
+    size_bin = new.size_bin,
+    token = CASE WHEN state = 'running' AND lease_until IS NULL THEN -token ELSE token END,
+    external = CASE WHEN substr(new.task, 1, 7) = 'celery:' THEN 'celery' END
+FROM (
+    SELECT old, renumbered.id, renumbered.label, queue, priority, task, size_bin, own
+    FROM sooner.renumbered JOIN sooner.kind ON kind.id = old
+) AS new
+WHERE job.kind = new.old AND coalesce(job.label, '?') = coalesce(new.own, '?')
+    AND (job.label IS NULL) = (new.own IS NULL);
+CREATE INDEX job_ready ON sooner.job (tenant, kind, ready_at, seq) WHERE state = 'ready';
+ALTER TABLE sooner.job RENAME COLUMN blockers TO unmet;
+
+-- What has been learned about how long a kind's jobs take. No job depends on these rows.
+CREATE TABLE sooner.estimate (
+    kind     BIGINT PRIMARY KEY,
+    queue    TEXT NOT NULL,
+    priority INTEGER NOT NULL,
+    task     TEXT NOT NULL,
+    label    TEXT NOT NULL,
+    size_bin INTEGER NOT NULL,
+    tenant   TEXT NOT NULL,
+    history  TEXT NOT NULL,  -- a History, as JSON
+    saved_at DOUBLE PRECISION NOT NULL
+);
+CREATE INDEX estimate_saved ON sooner.estimate (saved_at);
+INSERT INTO sooner.estimate
+SELECT renumbered.id, queue, priority, task, kind.label, size_bin, '', history, taught_at
+FROM sooner.kind JOIN sooner.renumbered ON old = kind.id AND own IS NULL
+WHERE history IS NOT NULL;
+
+-- Totals for each task, which only ever grow.
+CREATE TABLE sooner.counter (
+    task  TEXT NOT NULL,
+    name  TEXT NOT NULL,
+    value DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (task, name)
+);
+INSERT INTO sooner.counter
+SELECT task, 'succeeded', sum(runs)
+FROM sooner.kind JOIN sooner.renumbered ON old = kind.id AND own IS NULL GROUP BY task;
+
+DROP TABLE sooner.renumbered;
+DROP TABLE sooner.kind;
+
+-- One run of a worker, under a random id. A worker of version 1 that is still up finds its row
+-- gone, registers again in the table of the old name, and exits on the id that it is given.
+ALTER TABLE sooner.worker RENAME TO worker_session;
+CREATE TABLE sooner.worker (
+    id TEXT DEFAULT 'this store has been upgraded by a newer Sooner: upgrade this worker too',
+    name TEXT, queues TEXT, tasks TEXT, slots INTEGER, reserve INTEGER, policy TEXT, limited TEXT,
+    started_at DOUBLE PRECISION, seen_at DOUBLE PRECISION, lease_until DOUBLE PRECISION
+);
