@@ -137,7 +137,7 @@ def test_runs_that_take_no_time_are_learned():
 
 
 def test_churn_forgets_idle_kinds_and_keeps_busy_and_running_ones(monkeypatch):
-    monkeypatch.setattr(module, "MAX_KINDS", 100)
+    monkeypatch.setattr(module, "MAX_HISTORIES", 100)
     estimator, run = Estimator(), Run(B, 0, 0)
     estimator.started(run)
     for n in range(2000):

@@ -4,15 +4,15 @@ from msgspec import Struct, field
 
 from sooner.scheduling.kind import Kind
 
-POOL_RUNS = 200  # how many runs a pool looks back on
-POOL_DRIFT = 1.25
+WINDOW = 200  # how many runs a shared mean looks back on
+DRIFT = 1.25  # how far the mean may move before what is lent follows it
 # Run time is taken to follow size for this many doublings. Any further, and a small job with a
 # fixed cost could pass for a tiny one.
 DOUBLINGS = 3
 
 
-class Pool(Struct, eq=False):
-    """A mean of recent runs.
+class SharedMean(Struct, eq=False):
+    """The mean of the recent runs of several kinds.
 
     What it lends moves in steps, so that its borrowers tie and need seldom be ranked again.
     """
@@ -26,9 +26,9 @@ class Pool(Struct, eq=False):
     def add(self, count: int, mean: float) -> bool:
         """Take in `count` runs. Return True if that changes what is lent."""
         runs = self.runs = self.runs + count
-        span = POOL_RUNS + count
+        span = WINDOW + count
         mean = self.mean = self.mean + (mean - self.mean) * count / (runs if runs < span else span)
-        if self.lent_at and self.lent <= mean * POOL_DRIFT and mean <= self.lent * POOL_DRIFT:
+        if self.lent_at and self.lent <= mean * DRIFT and mean <= self.lent * DRIFT:
             return False
         if self.lent_at and runs - self.lent_at < len(self.borrowers) / 8:
             return False  # too few runs to pay for ranking every borrower again

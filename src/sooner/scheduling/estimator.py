@@ -5,27 +5,28 @@ from collections.abc import Callable, Sequence
 
 from msgspec import Struct, field
 
-from sooner.scheduling.borrowing import Pool, Sizes
+from sooner.scheduling.borrowing import SharedMean, Sizes
 from sooner.scheduling.history import DECAY, History
-from sooner.scheduling.kind import NO_SIZE, Kind, unsized
+from sooner.scheduling.kind import NO_SIZE, Kind, unsized, untenanted
 from sooner.scheduling.policy import Run
 
 __all__ = ["Estimator", "History"]
 
-MAX_KINDS = 50_000  # past this, the half that was least recently taught is forgotten
+MAX_HISTORIES = 50_000  # past this, the half that was least recently updated is forgotten
 SCORED = 16  # how many runs of a batch its prediction is scored against
 
 
 class Tally(Struct, eq=False, gc=False):
     """All that is known of one kind."""
 
-    task: Pool
-    sizes: Sizes | None  # None if it has no size hint
+    task: SharedMean
+    sizes: Sizes | None = None  # None if it has no size hint
+    peers: SharedMean | None = None  # the same kind, over all tenants; None if it has no tenant
     shared: History = field(default_factory=History)
     unshared: History = field(default_factory=History)
     weight: float = 0.0  # this and `seconds` are of the shared history followed by the unshared
     seconds: float = 0.0
-    taught_at: int = 0
+    updated_at: int = 0
     running: int = 0
     used: float = 0.0  # by the running jobs, up to `used_at`
     used_at: float = 0.0
@@ -36,10 +37,13 @@ class Estimator:
 
     def __init__(self) -> None:
         self._tallies: dict[Kind, Tally] = {}
-        self._tasks: dict[str, Pool] = {}
+        self._tasks: dict[str, SharedMean] = {}
         self._sizes: dict[Kind, Sizes] = {}
-        self._newcomers = Pool()  # of each task's first run: new tasks are not like common ones
-        self._lessons = 0  # a clock for `taught_at`
+        self._peers: dict[Kind, SharedMean] = {}
+        self._newcomers = (
+            SharedMean()
+        )  # of each task's first run: new tasks are not like common ones
+        self._updates = 0  # a clock for `updated_at`
         self._unshared: dict[Kind, Tally] = {}
         self._subscribers: dict[int, list[Callable[[Kind], object]]] = {}
         self._observers: list[Callable[[Kind, Sequence[float]], object]] = []
@@ -65,6 +69,8 @@ class Estimator:
             used = 0.0
         if tally.weight:
             return (tally.seconds + used) / tally.weight
+        if tally.peers is not None and tally.peers.runs:
+            return tally.peers.lent + used
         if tally.sizes is not None and tally.sizes.means:
             return tally.sizes.lend(kind.size_bin) + used
         return (tally.task if tally.task.runs else self._newcomers).lent + used
@@ -103,7 +109,7 @@ class Estimator:
             miss = None if predicted is None else _typical_miss(seconds, mean, predicted)
         tally.unshared.runs += count
         self._record(kind, tally, count, mean, square, miss)
-        self._pool(tally.task, count, mean)
+        self._lend(tally, count, mean)
         for learned in self._observers:
             learned(kind, seconds)
 
@@ -130,9 +136,9 @@ class Estimator:
         tally.shared = history
         whole = history.followed_by(tally.unshared)
         if whole.weight:
-            self._teach(kind, tally, whole.weight, whole.seconds)
+            self._update(kind, tally, whole.weight, whole.seconds)
         if new_runs > 0 and history.mean is not None:
-            self._pool(tally.task, min(new_runs, math.ceil(history.weight)), history.mean)
+            self._lend(tally, min(new_runs, math.ceil(history.weight)), history.mean)
 
     def _record(
         self, kind: Kind, tally: Tally, count: int, mean: float, square: float, miss: float | None
@@ -152,20 +158,21 @@ class Estimator:
         if miss is not None:
             news.predicted_seconds += seconds
             news.missed_seconds += weight * miss
-        self._teach(kind, tally, tally.weight * kept + weight, tally.seconds * kept + seconds)
+        self._update(kind, tally, tally.weight * kept + weight, tally.seconds * kept + seconds)
 
-    def _teach(self, kind: Kind, tally: Tally, weight: float, seconds: float) -> None:
+    def _update(self, kind: Kind, tally: Tally, weight: float, seconds: float) -> None:
         if not tally.weight:
             self._stop_borrowing(kind, tally)
         tally.weight, tally.seconds = weight, seconds
-        tally.taught_at = self._lessons = self._lessons + 1
+        tally.updated_at = self._updates = self._updates + 1
         self._announce(kind)
         if (sizes := tally.sizes) is not None:
             sizes.means[kind.size_bin] = seconds / weight
             for borrower in sizes.borrowers:
                 self._announce(borrower)
 
-    def _pool(self, task: Pool, count: int, mean: float) -> None:
+    def _lend(self, tally: Tally, count: int, mean: float) -> None:
+        task = tally.task
         if not task.runs:
             self._newcomers.borrowers -= task.borrowers
             if self._newcomers.add(1, mean):
@@ -174,38 +181,46 @@ class Estimator:
         if task.add(count, mean):
             for borrower in task.borrowers:
                 self._announce(borrower)
+        if tally.peers is not None and tally.peers.add(count, mean):
+            for borrower in tally.peers.borrowers:
+                self._announce(borrower)
 
     def _announce(self, kind: Kind) -> None:
         for changed in self._subscribers.get(kind.priority, ()):
             changed(kind)
 
     def _add(self, kind: Kind) -> Tally:
-        if len(self._tallies) >= MAX_KINDS:
+        if len(self._tallies) >= MAX_HISTORIES:
             self._forget()
-        task = self._tasks.get(kind.task) or self._tasks.setdefault(kind.task, Pool())
-        tally = self._tallies[kind] = Tally(task, None, taught_at=self._lessons)
+        task = self._tasks.get(kind.task) or self._tasks.setdefault(kind.task, SharedMean())
+        tally = self._tallies[kind] = Tally(task, updated_at=self._updates)
         task.borrowers.add(kind)
         if not task.runs:
             self._newcomers.borrowers.add(kind)
         if kind.size_bin != NO_SIZE:
             tally.sizes = self._sizes.setdefault(unsized(kind), Sizes())
             tally.sizes.borrowers.add(kind)
+        if kind.tenant:
+            key = untenanted(kind)
+            tally.peers = self._peers.get(key) or self._peers.setdefault(key, SharedMean())
+            tally.peers.borrowers.add(kind)
         return tally
 
     def _stop_borrowing(self, kind: Kind, tally: Tally) -> None:
-        for lender in tally.sizes, tally.task, self._newcomers:
+        for lender in tally.sizes, tally.peers, tally.task, self._newcomers:
             if lender is not None:
                 lender.borrowers.discard(kind)
 
     def _forget(self) -> None:
         tallies = self._tallies
         idle = [kind for kind, tally in tallies.items() if not tally.running]
-        idle.sort(key=lambda kind: tallies[kind].taught_at)
-        for kind in idle[: MAX_KINDS // 2]:
+        idle.sort(key=lambda kind: tallies[kind].updated_at)
+        for kind in idle[: MAX_HISTORIES // 2]:
             self._stop_borrowing(kind, tallies.pop(kind))
             self._unshared.pop(kind, None)
         self._tasks = {kind.task: tally.task for kind, tally in tallies.items()}
         self._sizes = {unsized(kind): tally.sizes for kind, tally in tallies.items() if tally.sizes}
+        self._peers = {untenanted(kind): each.peers for kind, each in tallies.items() if each.peers}
 
 
 def _typical_miss(seconds: Sequence[float], mean: float, predicted: float) -> float:

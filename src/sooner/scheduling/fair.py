@@ -2,7 +2,7 @@
 
 import math
 
-from sooner.scheduling.estimator import MAX_KINDS, Estimator
+from sooner.scheduling.estimator import MAX_HISTORIES, Estimator
 from sooner.scheduling.fifo import Fifo
 from sooner.scheduling.kind import Kind, unsized
 from sooner.scheduling.policy import Run
@@ -40,20 +40,20 @@ class Fair(Fifo):
     def reach(self, kind: Kind) -> float:
         return super().reach(kind) if len(self._lines) == 1 else -math.inf
 
-    def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
+    def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         key = unsized(kind)
         self._floor = max(self._floor, self._clocks[key])
         advance = count * self._estimate(kind, -math.inf)
         self._advances[key] = self._advances.get(key, 0.0) + advance
         self._clocks[key] += advance
-        self.set_head(kind, head)
+        return super().take(kind, count, head, now)
 
     def started(self, run: Run) -> None:
         run.note = self._advances.pop(unsized(run.kind), 0.0)
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         self._charge(unsized(run.kind), seconds - run.note)
-        if len(self._clocks) > len(self._lines) + MAX_KINDS:
+        if len(self._clocks) > len(self._lines) + MAX_HISTORIES:
             self._clocks = {key: self._clocks[key] for key in self._lines}
             self._advances.clear()
 

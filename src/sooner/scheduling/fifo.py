@@ -3,15 +3,21 @@
 import math
 
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.policy import Policy
+from sooner.scheduling.policy import LanePolicy
 from sooner.scheduling.ranking import Ranking
 
 
-class Fifo(Policy):
+class Fifo(LanePolicy):
     """The oldest head goes next. The other policies build on its list of heads."""
 
     def __init__(self) -> None:
         self.heads = Ranking()
+
+    def waiting(self) -> bool:
+        return bool(self.heads.order)
+
+    def oldest(self) -> float:
+        return self.heads.order[0][0]
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
         self.heads.put(kind, ready_at)

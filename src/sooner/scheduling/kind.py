@@ -22,3 +22,7 @@ def size_bin(size: float | None) -> int:
 
 def unsized(kind: Kind) -> Kind:
     return Kind(kind.queue, kind.priority, kind.task, kind.label, NO_SIZE, kind.tenant)
+
+
+def untenanted(kind: Kind) -> Kind:
+    return Kind(kind.queue, kind.priority, kind.task, kind.label, kind.size_bin)

@@ -2,21 +2,24 @@
 
 import math
 from bisect import insort
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from msgspec import Struct, field
 
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.fifo import Fifo
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.policy import Policy, Run
+from sooner.scheduling.policy import LanePolicy, Policy, Run
+from sooner.scheduling.tenants import Tenants
 
 
 class Lane(Struct, eq=False):
     priority: int
-    policy: Fifo
+    policy: LanePolicy
+    tenants: Tenants | None = None  # `policy` again, from the lane's first tenant on
     waiting: bool = False
-    running: int = 0
+    runs: set[Run] = field(default_factory=set)
+    remote: int = 0  # how many of its jobs other workers run
     granted: set[Run] = field(default_factory=set)  # runs that started while a higher lane waited
     owed: float = 0.0  # slot time; negative once it has had more than its share
     taken: float = 0.0  # predicted time of the jobs granted at this instant
@@ -33,9 +36,12 @@ class Lanes(Policy):
 
     A lane that waits behind a higher one earns `share` of all slot time, and spends that on runs
     of its own. Credit lapses when it stops waiting; an overdraft does not.
+
+    A worker that shares a store calls `set_account`, `set_head` and then `set_others` before each
+    plan, stores each job's mark with its claim, and adds `charges` to the store's accounts.
     """
 
-    def __init__(self, policy: Callable[[int], Fifo], estimator: Estimator, share: float) -> None:
+    def __init__(self, policy: Callable[[], Fifo], estimator: Estimator, share: float) -> None:
         self._policy = policy
         self._estimator = estimator
         self._share = share
@@ -44,13 +50,48 @@ class Lanes(Policy):
         # The lanes that wait behind another, or have yet to pay for it. Mostly there are none.
         self._accounts: set[Lane] = set()
         self._running = 0
+        self._remote = 0
         self._now = math.inf  # until the first pick
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
         lane = self._lanes.get(kind.priority) or self._open(kind.priority)
+        if kind.tenant and lane.tenants is None:
+            self._tenants(kind.priority)
         lane.policy.set_head(kind, ready_at)
-        if lane.waiting == (not lane.policy.heads.order):
+        if lane.waiting != lane.policy.waiting():
             self._flip(lane)
+
+    def set_account(
+        self, priority: int, tenant: str, weight: float, virtual_time: float | None = None
+    ) -> None:
+        """Give a tenant's weight and, if the store keeps it, its virtual time in a lane."""
+        self._tenants(priority).set_account(tenant, weight, virtual_time)
+
+    def set_others(self, runs: Collection[Run], now: float) -> None:
+        """Give the jobs that other workers are running; none, if they were not read."""
+        if runs or self._remote:
+            self._remote = len(runs)
+            for lane in self._lanes.values():
+                others = [run for run in runs if run.kind.priority == lane.priority]
+                lane.remote = len(others)
+                lane.policy.set_others(others, lane.runs, now)
+
+    def charges(self, now: float) -> dict[tuple[int, str], float]:
+        """Hand over the slot seconds used since the last call, by priority and tenant.
+
+        Only tenants whose virtual time was given are charged. Ask at least once a second.
+        """
+        return {
+            (lane.priority, tenant): seconds
+            for lane in self._lanes.values()
+            if lane.tenants is not None
+            for tenant, seconds in lane.tenants.charges(now).items()
+        }
+
+    def floor(self, priority: int) -> float:
+        """The virtual time that a tenant is raised to when it begins to wait. It never falls."""
+        lane = self._lanes.get(priority)
+        return lane.tenants.floor if lane and lane.tenants else 0.0
 
     def pick(self, now: float, background: bool = True) -> Kind | None:
         """With `background` false, negative priorities are left out."""
@@ -68,14 +109,15 @@ class Lanes(Policy):
         lane = self._lanes[kind.priority]
         return -math.inf if self._behind(lane) else lane.policy.reach(kind)
 
-    def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
+    def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         lane = self._lanes[kind.priority]
         if self._accounts and self._behind(lane):
             known = self._estimator.known(kind)
             lane.taken += count * self._estimator.estimate(kind, now) if known else math.inf
-        lane.policy.take(kind, count, head, now)
-        if not lane.policy.heads.order:
+        mark = lane.policy.take(kind, count, head, now)
+        if head is None and not lane.policy.waiting():
             self._flip(lane)
+        return mark
 
     def started(self, run: Run) -> None:
         lane = self._lanes.get(run.kind.priority) or self._open(run.kind.priority)
@@ -85,7 +127,7 @@ class Lanes(Policy):
         if self._behind(lane):
             lane.granted.add(run)
             self._accounts.add(lane)
-        lane.running += 1
+        lane.runs.add(run)
         self._running += 1
         lane.policy.started(run)
 
@@ -100,14 +142,15 @@ class Lanes(Policy):
                 self._lapse()
             lane.granted.discard(run)
         self._now = now
-        lane.running -= 1
+        lane.runs.remove(run)
         self._running -= 1
         lane.policy.stopped(run, now, seconds)
 
     def _choose(self, waiting: list[Lane], now: float) -> Lane:
         # However much it is owed, a lane holds no more than its share of the slots, rounded up.
-        most = (1 + self._running) * self._share_among(len(waiting) - 1)
-        due = [lane for lane in waiting[1:] if lane.owed > lane.taken and lane.running < most]
+        most = (1 + self._running + self._remote) * self._share_among(len(waiting) - 1)
+        owed = (lane for lane in waiting[1:] if lane.owed > lane.taken)
+        due = [lane for lane in owed if len(lane.runs) + lane.remote < most]
         return max(due, key=lambda lane: lane.owed) if due else waiting[0]
 
     def _share_among(self, lanes: int) -> float:
@@ -120,9 +163,9 @@ class Lanes(Policy):
             self._earn(passed * self._running)
             for lane in self._accounts:
                 lane.taken = 0.0
-                if lane.running:
+                if lane.runs:
                     granted = len(lane.granted)
-                    lane.spend(passed * granted, passed * (lane.running - granted))
+                    lane.spend(passed * granted, passed * (len(lane.runs) - granted))
             self._lapse()
 
     def _earn(self, seconds: float) -> None:
@@ -150,20 +193,31 @@ class Lanes(Policy):
             self._waiting.remove(lane)
 
     def _open(self, priority: int) -> Lane:
-        lane = self._lanes[priority] = Lane(priority, self._policy(priority))
+        lane = self._lanes[priority] = Lane(priority, self._policy())
+        self._estimator.subscribe(priority, lane.policy.changed)
         return lane
+
+    def _tenants(self, priority: int) -> Tenants:
+        """A lane gains this layer with its first tenant, so an app with none pays nothing."""
+        lane = self._lanes.get(priority) or self._open(priority)
+        if lane.tenants is None:
+            assert isinstance(lane.policy, Fifo)
+            lane.tenants = Tenants(self._policy, self._estimator, lane.policy, lane.runs)
+            lane.policy = lane.tenants
+            self._estimator.subscribe(priority, lane.tenants.changed)
+        return lane.tenants
 
 
 class StaticLanes(Lanes):
     """Harbinger's `static`: strict priorities, raised by one for each `aging` seconds of wait."""
 
     def __init__(self, estimator: Estimator, aging: float) -> None:
-        super().__init__(lambda priority: Fifo(), estimator, share=0.0)
+        super().__init__(Fifo, estimator, share=0.0)
         self._aging = aging or math.inf
 
     def _choose(self, waiting: list[Lane], now: float) -> Lane:
         def rank(lane: Lane) -> tuple[float, float]:
-            waited = max(0.0, now - lane.policy.heads.order[0][0])
+            waited = max(0.0, now - lane.policy.oldest())
             return lane.priority + waited // self._aging, waited
 
         return max(waiting, key=rank)

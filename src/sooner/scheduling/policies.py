@@ -47,21 +47,21 @@ def make_policy(settings: Settings, estimator: Estimator) -> Lanes:
     return Lanes(_within_lane(settings, estimator), estimator, settings.lane_share)
 
 
-def _within_lane(settings: Settings, estimator: Estimator) -> Callable[[int], Fifo]:
+def _within_lane(settings: Settings, estimator: Estimator) -> Callable[[], Fifo]:
     aging = TIER_AGING if settings.aging is None else settings.aging or math.inf
     match settings.policy:
         case "learned":
-            return lambda priority: Learned(estimator, priority)
+            return lambda: Learned(estimator)
         case "fifo":
-            return lambda priority: Fifo()
+            return Fifo
         case "fair":
-            return lambda priority: Fair(estimator)
+            return lambda: Fair(estimator)
         case "tiers":
             predictor = Predictor(estimator)
-            return lambda priority: Tiers(predictor, aging)
+            return lambda: Tiers(predictor, aging)
         case "weighted":
             predictor = Predictor(estimator)
-            return lambda priority: Weighted(predictor, aging, settings.weights)
+            return lambda: Weighted(predictor, aging, settings.weights)
     raise InvalidInput(
         f"policy {settings.policy!r} needs run times in advance, so it can only be simulated:"
         f" choose from {', '.join(LIVE_POLICIES)}"

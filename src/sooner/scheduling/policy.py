@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import Any
 
 from msgspec import Struct
@@ -15,6 +16,7 @@ class Run(Struct, eq=False, gc=False):
     kind: Kind
     ready_at: float
     started_at: float
+    mark: int = 0  # what `take` returned, for other workers to see; always 0 for tiny jobs
     note: Any = None  # the policy's own, from `started` to `stopped`
 
 
@@ -37,9 +39,13 @@ class Policy(ABC):
         """For the kind just picked: its jobs that were ready by this time would be picked too."""
         return -math.inf
 
-    def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
-        """Commit to `count` jobs of the kind just picked, which leaves `head` as its head."""
+    def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
+        """Commit to `count` jobs of the kind just picked, which leaves `head` as its head.
+
+        Return their mark: -1, 0 or 1.
+        """
         self.set_head(kind, head)
+        return 0
 
     def started(self, run: Run) -> None:  # noqa: B027
         """Note that a slot is in use from `run.started_at`, which is now."""
@@ -50,3 +56,21 @@ class Policy(ABC):
         That is `now - run.started_at` in a simulation. A worker hears of starts and ends late,
         and reports a string of tiny jobs after the fact, as a run that starts and stops at once.
         """
+
+
+class LanePolicy(Policy):
+    """A policy for the jobs of one priority."""
+
+    @abstractmethod
+    def waiting(self) -> bool:
+        """Whether any kind has a head."""
+
+    @abstractmethod
+    def oldest(self) -> float:
+        """When the oldest head became ready."""
+
+    def changed(self, kind: Kind) -> None:
+        """Note that the kind's estimate has changed, other than by growing."""
+
+    def set_others(self, others: Collection[Run], own: Collection[Run], now: float) -> None:
+        """Note what other workers are running, beside this one, as it begins a plan."""

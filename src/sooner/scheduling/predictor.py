@@ -5,7 +5,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import accumulate
 
-from sooner.scheduling.estimator import MAX_KINDS, Estimator
+from sooner.scheduling.estimator import MAX_HISTORIES, Estimator
 from sooner.scheduling.kind import Kind, unsized
 
 SHORT, MIDDLE, LONG = range(3)
@@ -66,9 +66,9 @@ class Predictor:
         return SHORT if median <= low else MIDDLE if median <= high else LONG, median
 
     def _learn(self, kind: Kind, seconds: Sequence[float]) -> None:
-        if len(self._keys) >= MAX_KINDS:
+        if len(self._keys) >= MAX_HISTORIES:
             recent = sorted(self._keys.items(), key=lambda item: item[1].active_at)
-            self._keys = dict(recent[MAX_KINDS // 2 :])
+            self._keys = dict(recent[MAX_HISTORIES // 2 :])
         name = unsized(kind)
         key = self._keys.get(name) or self._keys.setdefault(name, Histogram())
         for one in seconds:

@@ -42,8 +42,9 @@ class Tiers(Fifo):
     def reach(self, kind: Kind) -> float:
         return super().reach(kind) if len(self.heads.order) == 1 else -math.inf
 
-    def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
+    def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         self._replace_head(kind, head)
+        return 0
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         self._predictor.now = now
@@ -67,9 +68,9 @@ class Tiers(Fifo):
         return min(fronts)[2]
 
 
-class Place(NamedTuple):
-    """A promotion. A kind's line cannot be split, so it is the place that moves up, not the job:
-    when its turn comes, the oldest job of the tier it came from takes it."""
+class Promotion(NamedTuple):
+    """A kind's line cannot be split, so a turn moves up a tier, not a job: when the turn comes,
+    the oldest job of the tier that it came from takes it."""
 
     entered_at: float
     origin: int
@@ -82,21 +83,21 @@ class Weighted(Tiers):
         super().__init__(predictor, aging)
         self._weights = weights
         self._clocks: dict[int, float] = {}  # of the tiers that hold jobs
-        self._places: list[list[Place]] = [[], [], []]
+        self._promotions: list[list[Promotion]] = [[], [], []]
         self._promoted_at = [-math.inf] * 3
         self._turn = SHORT
 
-    def take(self, kind: Kind, count: int, head: float | None, now: float) -> None:
+    def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         tier, seconds = self._placed[kind]
         self._clocks[self._turn] += count * seconds / self._weights[self._turn]
         if count and tier != self._turn:
-            del self._places[self._turn][0]
-        super().take(kind, count, head, now)
+            del self._promotions[self._turn][0]
+        return super().take(kind, count, head, now)
 
     def _choose(self, now: float) -> Kind:
-        for places in self._places:
-            if places:
-                places[:] = [place for place in places if self._tiers[place.origin].order]
+        for promotions in self._promotions:
+            if promotions:
+                promotions[:] = [each for each in promotions if self._tiers[each.origin].order]
         for tier in MIDDLE, LONG:
             self._promote(tier, now)
         active = [tier for tier in (SHORT, MIDDLE, LONG) if self._holds_jobs(tier)]
@@ -107,23 +108,23 @@ class Weighted(Tiers):
         return self._tiers[self._front(self._turn).origin].order[0][2]
 
     def _holds_jobs(self, tier: int) -> bool:
-        return bool(self._tiers[tier].order or self._places[tier])
+        return bool(self._tiers[tier].order or self._promotions[tier])
 
-    def _front(self, tier: int) -> Place:
-        own, places = self._tiers[tier].order, self._places[tier]
-        if places and (not own or places[0].entered_at < own[0][0]):
-            return places[0]
-        return Place(own[0][0], tier)
+    def _front(self, tier: int) -> Promotion:
+        own, promotions = self._tiers[tier].order, self._promotions[tier]
+        if promotions and (not own or promotions[0].entered_at < own[0][0]):
+            return promotions[0]
+        return Promotion(own[0][0], tier)
 
     def _promote(self, tier: int, now: float) -> None:
         if not self._holds_jobs(tier) or now - self._promoted_at[tier] < PROMOTION_GAP:
             return
-        front, above = self._front(tier), self._places[tier - 1]
+        front, above = self._front(tier), self._promotions[tier - 1]
         if now - front.entered_at < self._aging:
             return
         if above and now - self._tiers[self._front(tier - 1).origin].order[0][0] >= self._aging:
             return
         if front.origin != tier:
-            del self._places[tier][0]
-        above.append(Place(now, front.origin))
+            del self._promotions[tier][0]
+        above.append(Promotion(now, front.origin))
         self._promoted_at[tier] = now

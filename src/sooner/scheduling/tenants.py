@@ -1,0 +1,212 @@
+"""Sharing a lane's slot time between tenants, by weight. docs/scheduler.md has the proof."""
+
+import math
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection
+
+from sooner.scheduling.accounts import Account, AccountHeap, Key, Unbilled
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.fifo import Fifo
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.policy import LanePolicy, Run
+
+MAX_IDLE = 10_000  # accounts with nothing waiting or running; past this the oldest is dropped
+MAX_PASSES = 8  # how often the least served tenant lets a shorter job go first
+TOP_UP = 1.0  # a running job is billed in whole units of this many seconds, and the rest at its end
+LEAST_CAP = 0.001  # on estimates, until a longer run has been seen
+
+
+class Tenants(LanePolicy):
+    """The least served tenant goes next, and its own policy says with which job.
+
+    A tenant that would still be behind after both had run their next job may pass it, a few times,
+    if it holds no more slots. Estimates only break near ties: they are capped at the longest run
+    seen, and virtual time is made of real running time alone.
+    """
+
+    def __init__(
+        self,
+        make: Callable[[], Fifo],
+        estimator: Estimator,
+        untenanted: Fifo,
+        runs: Collection[Run],
+    ) -> None:
+        """Take over a lane that has had no tenants so far, with its policy and its `runs`."""
+        self._make = make
+        self._estimate = estimator.estimate
+        self.floor = 0.0  # the virtual time that a tenant is raised to when it begins to wait
+        self._cap = LEAST_CAP
+        self._now = max((run.started_at for run in runs), default=0.0)
+        self._accounts = {"": Account("", untenanted, 0.0)}
+        self._idle: OrderedDict[Account, None] = OrderedDict()
+        self._waiting: dict[Account, None] = {}
+        self._stale: dict[Account, None] = {}  # waiting accounts to rank again
+        self._served = AccountHeap(self._before_next_job)
+        self._finishing = AccountHeap(self._after_next_job)
+        self._least = self._accounts[""]  # the least served, at the last pick
+        self._pending: list[Account] = []
+        self._elsewhere = {self._least}  # those that may have jobs on other workers
+        self._running: set[Account] = set()
+        self._unreported: defaultdict[str, float] = defaultdict(float)
+        for run in runs:
+            self._least.open(run, Unbilled(run.started_at, 0.0), self._now)
+        self._update(self._least)
+
+    def waiting(self) -> bool:
+        return bool(self._waiting)
+
+    def oldest(self) -> float:
+        return min(account.policy.oldest() for account in self._waiting)
+
+    def set_head(self, kind: Kind, ready_at: float | None) -> None:
+        account = self._account(kind.tenant)
+        account.policy.set_head(kind, ready_at)
+        self._update(account)
+
+    def changed(self, kind: Kind) -> None:
+        if (account := self._accounts.get(kind.tenant)) and account.waiting:
+            account.policy.changed(kind)
+            self._stale[account] = None
+
+    def pick(self, now: float) -> Kind | None:
+        if now != self._now:
+            self._advance(now)
+        if not self._waiting:
+            return None
+        for account in self._stale:
+            self._served.put(account, now)
+            self._finishing.put(account, now)
+        self._stale.clear()
+        least = self._least = self._served.least(now)
+        if len(self._waiting) > 1 and least.passed < MAX_PASSES:
+            shorter = self._finishing.least(now)
+            if shorter.slots <= least.slots:
+                return shorter.policy.pick(now)
+        return least.policy.pick(now)
+
+    def reach(self, kind: Kind) -> float:
+        """A string of tiny jobs is not cut for other tenants: one plan is the quantum."""
+        return self._accounts[kind.tenant].policy.reach(kind)
+
+    def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
+        account = self._accounts[kind.tenant]
+        if count:
+            self.floor = max(self.floor, self._least.virtual_time(now))
+            self._least.passed += 1
+            account.passed = 0
+            account.pending_jobs += count
+            account.pending_seconds += count * min(self._estimate(kind, now), self._cap)
+            self._pending.append(account)
+        mark = account.policy.take(kind, count, head, now)
+        self._update(account)
+        return mark
+
+    def started(self, run: Run) -> None:
+        now = run.started_at
+        self._advance(now)
+        account = self._account(run.kind.tenant)
+        account.open(run, Unbilled(now, min(self._estimate(run.kind, now), self._cap)), now)
+        account.policy.started(run)
+        self._update(account)
+
+    def stopped(self, run: Run, now: float, seconds: float) -> None:
+        self._advance(now)
+        account = self._accounts[run.kind.tenant]
+        self._bill(account, seconds - (account.close(run, now).since - run.started_at))
+        self._raise_cap(seconds)
+        account.policy.stopped(run, now, seconds)
+        self._update(account)
+
+    def set_account(self, tenant: str, weight: float, virtual_time: float | None) -> None:
+        account = self._account(tenant)
+        account.weight = weight
+        if virtual_time is not None:
+            account.shared = True
+            account.billed = virtual_time + self._unreported.get(tenant, 0.0) / weight
+        self._update(account)
+
+    def set_others(self, others: Collection[Run], own: Collection[Run], now: float) -> None:
+        self._advance(now)
+        theirs: dict[Account, list[Run]] = {account: [] for account in self._elsewhere}
+        for run in others:
+            self._raise_cap(now - run.started_at)
+            if (account := self._accounts.get(run.kind.tenant)) and account.waiting:
+                theirs.setdefault(account, []).append(run)
+        self._elsewhere = {account for account, runs in theirs.items() if runs}
+        for account, runs in theirs.items():
+            account.policy.set_others(runs, account.runs, now)
+            account.remote_jobs = len(runs)
+            account.remote_seconds = sum(self._unbilled_elsewhere(run, now) for run in runs)
+            if account.waiting:
+                self._stale[account] = None
+
+    def charges(self, now: float) -> dict[str, float]:
+        """Hand over the slot seconds that each tenant has used since the last call."""
+        for account in self._running:
+            for run, part in list(account.runs.items()):
+                if (due := (now - part.since) // TOP_UP * TOP_UP) > 0:
+                    account.close(run, now)
+                    self._bill(account, due)
+                    account.open(run, Unbilled(part.since + due, max(0, part.expected - due)), now)
+        charges, self._unreported = self._unreported, defaultdict(float)
+        return charges
+
+    def _before_next_job(self, account: Account, now: float) -> Key:
+        return account.committed(now), self._next_seconds(account, now)
+
+    def _after_next_job(self, account: Account, now: float) -> Key:
+        seconds = self._next_seconds(account, now)
+        return account.committed(now) + min(seconds, self._cap) / account.weight, seconds
+
+    def _next_seconds(self, account: Account, now: float) -> float:
+        kind = account.policy.pick(now)
+        return math.inf if kind is None else self._estimate(kind, now)
+
+    def _unbilled_elsewhere(self, run: Run, now: float) -> float:
+        elapsed = max(0.0, now - run.started_at)
+        expected = min(self._estimate(run.kind, now), self._cap)
+        return max(expected, elapsed) - elapsed // TOP_UP * TOP_UP
+
+    def _raise_cap(self, seconds: float) -> None:
+        if seconds > 2 * self._cap:  # in steps, since each rise may outdate every rank
+            self._cap = seconds
+
+    def _bill(self, account: Account, seconds: float) -> None:
+        account.billed += seconds / account.weight
+        if account.shared:
+            self._unreported[account.tenant] += seconds
+
+    def _advance(self, now: float) -> None:
+        """The last plan is over: what it took has started, or went to another worker."""
+        self._now = now
+        for account in self._pending:
+            account.pending_jobs, account.pending_seconds = 0, 0.0
+            if account.waiting:
+                self._stale[account] = None
+        self._pending.clear()
+
+    def _account(self, tenant: str) -> Account:
+        account = self._accounts.get(tenant)
+        if account is None:
+            account = self._accounts[tenant] = Account(tenant, self._make(), self.floor)
+        return account
+
+    def _update(self, account: Account) -> None:
+        """File the account as waiting, running or idle, after any change to it."""
+        if account.policy.waiting():
+            if not account.waiting and not account.shared:
+                account.billed += max(0.0, self.floor - account.virtual_time(self._now))
+            account.waiting = True
+            self._waiting[account] = self._stale[account] = None
+        elif account.waiting:
+            account.waiting = False
+            del self._waiting[account]
+            self._stale.pop(account, None)
+            self._served.discard(account)
+            self._finishing.discard(account)
+        (self._running.add if account.runs else self._running.discard)(account)
+        self._idle.pop(account, None)
+        if not account.waiting and not account.runs:
+            self._idle[account] = None
+            if len(self._idle) > MAX_IDLE:
+                del self._accounts[self._idle.popitem(last=False)[0].tenant]
