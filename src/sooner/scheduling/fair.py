@@ -18,8 +18,8 @@ class Fair(Fifo):
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
         self._estimate = estimator.estimate
-        self._lines: dict[Kind, Ranking] = {}  # the heads of each waiting key
-        self._turns = Ranking()  # the waiting keys, by clock
+        self._lines: dict[Kind, Ranking[Kind]] = {}  # the heads of each waiting key
+        self._turns: Ranking[Kind] = Ranking()  # the waiting keys, by clock
         self._clocks: dict[Kind, float] = {}
         self._floor = 0.0  # where a key rejoins: it saves nothing up while it is away
         self._advances: dict[Kind, float] = {}  # charged for jobs that have not started yet

@@ -11,7 +11,7 @@ class Fifo(LanePolicy):
     """The oldest head goes next. The other policies build on its list of heads."""
 
     def __init__(self) -> None:
-        self.heads = Ranking()
+        self.heads: Ranking[Kind] = Ranking()
 
     def waiting(self) -> bool:
         return bool(self.heads.order)

@@ -14,7 +14,7 @@ from sooner.scheduling.ranking import Ranking
 OVERTAKES, IN_TURN = 1, -1
 
 
-class Fleet(Struct, gc=False):
+class FleetCount(Struct, gc=False):
     """The jobs that run on all workers, during one plan of one of them."""
 
     lead: int  # the sum of their marks
@@ -48,7 +48,7 @@ class Learned(Fifo):
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
         self._estimate = estimator.estimate
-        self._shortest = Ranking()
+        self._shortest: Ranking[Kind] = Ranking()
         self._stale: set[Kind] = set()  # waiting kinds to rank again
         self._lead = 0  # of unmarked runs, overtakers less others: the rate at which debt grows
         self._debt = 0.0
@@ -57,7 +57,7 @@ class Learned(Fifo):
         self._taken = 0  # what the takes at `_taken_at` will add to the lead, once they start
         self._taken_at = -math.inf
         self._free = True  # whether the last pick was free to overtake
-        self._fleet: Fleet | None = None
+        self._fleet: FleetCount | None = None
         self._counted = False  # whether the last pick goes in the fleet's count
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
@@ -99,7 +99,7 @@ class Learned(Fifo):
 
     def set_others(self, others: Collection[Run], own: Collection[Run], now: float) -> None:
         marks = [run.mark for runs in (others, own) for run in runs]
-        self._fleet = Fleet(sum(marks), 0 in marks, len(own)) if others else None
+        self._fleet = FleetCount(sum(marks), 0 in marks, len(own)) if others else None
 
     def started(self, run: Run) -> None:
         oldest = self.heads.order

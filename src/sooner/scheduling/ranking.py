@@ -1,27 +1,28 @@
-"""Kinds in order of a key that changes."""
+"""Items in order of a key that changes."""
 
 from bisect import bisect_left, insort
+from typing import Generic, TypeVar
 
 from sooner.scheduling.kind import Kind
 
-Entry = tuple[float, float, Kind]  # key, tie-break, kind
+Item = TypeVar("Item", Kind, str)
 
 
-class Ranking:
+class Ranking(Generic[Item]):
     """A sorted list, not a heap: it holds no dead entries, and the runner-up is in plain view."""
 
     __slots__ = ("entries", "order")
 
     def __init__(self) -> None:
-        self.order: list[Entry] = []
-        self.entries: dict[Kind, Entry] = {}
+        self.order: list[tuple[float, float, Item]] = []  # key, tie-break, item
+        self.entries: dict[Item, tuple[float, float, Item]] = {}
 
-    def put(self, kind: Kind, key: float | None, tie: float = 0.0) -> None:
-        """Rank the kind by `key`, least first; None takes it out."""
+    def put(self, item: Item, key: float | None, tie: float = 0.0) -> None:
+        """Rank the item by `key`, least first; None takes it out."""
         order = self.order
-        old = self.entries.pop(kind, None)
+        old = self.entries.pop(item, None)
         if old is not None:
             del order[0 if order[0] is old else bisect_left(order, old)]
         if key is not None:
-            entry = self.entries[kind] = (key, tie, kind)
+            entry = self.entries[item] = (key, tie, item)
             insort(order, entry)

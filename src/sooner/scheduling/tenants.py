@@ -10,6 +10,7 @@ from sooner.scheduling.fifo import Fifo
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policy import LanePolicy, Run
 
+IN_VIEW = 16  # how many tenants a worker reads from the store, beside those with running jobs
 MAX_IDLE = 10_000  # accounts with nothing waiting or running; past this the oldest is dropped
 MAX_PASSES = 8  # how often the least served tenant lets a shorter job go first
 TOP_UP = 1.0  # a running job is billed in whole units of this many seconds, and the rest at its end

@@ -23,7 +23,7 @@ class Tiers(Fifo):
         super().__init__()
         self._predictor = predictor
         self._aging = aging
-        self._tiers = Ranking(), Ranking(), Ranking()  # the heads of each, by age
+        self._tiers = [Ranking[Kind]() for _ in range(3)]  # the heads of each, by age
         self._placed: dict[Kind, tuple[int, float]] = {}  # each head's tier and predicted seconds
         self._unplaced: dict[Kind, float] = {}
 

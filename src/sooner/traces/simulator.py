@@ -2,14 +2,15 @@
 
 import math
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from heapq import heappop, heappush, heapreplace
 
 from sooner.errors import InvalidInput
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import Settings, make_policy
-from sooner.scheduling.policy import Run
+from sooner.scheduling.policy import Policy, Run
+from sooner.traces.fleet import Fleet
 
 PROGRESS_EVERY = 10_000
 
@@ -21,17 +22,21 @@ def simulate(
     slots: int,
     settings: Settings,
     progress: Callable[[int], None] | None = None,
+    *,
+    workers: int | Sequence[int] = 1,
+    weights: Mapping[str, float] | None = None,
 ) -> list[float]:
     """Return each job's start time. Times are seconds, and `arrivals` is sorted.
 
-    `progress` is called now and then with the number of jobs started so far.
+    `progress` is called now and then with the number of jobs started so far. `workers` is how
+    many split the slots, or the slots of each. `weights` are those of tenants.
     """
     if slots < 1:
         raise InvalidInput(f"slots must be at least 1, got {slots}")
     if settings.policy == "oracle":
         return _oracle(arrivals, durations, kinds, slots, progress)
     estimator = Estimator()
-    policy = make_policy(settings, estimator)
+    policy = _policy(settings, estimator, _split(slots, workers), weights or {}, kinds)
     total = len(arrivals)
     ready = _strictly_increasing(arrivals)
     starts = [0.0] * total
@@ -83,6 +88,30 @@ def simulate(
     if progress:
         progress(total)
     return starts
+
+
+def _split(slots: int, workers: int | Sequence[int]) -> Sequence[int]:
+    if not isinstance(workers, int):
+        return workers
+    if not 1 <= workers <= slots:
+        raise InvalidInput(f"cannot split {slots} slots over {workers} workers: each needs a slot")
+    return [len(range(worker, slots, workers)) for worker in range(workers)]
+
+
+def _policy(
+    settings: Settings,
+    estimator: Estimator,
+    slots: Sequence[int],
+    weights: Mapping[str, float],
+    kinds: Sequence[Kind],
+) -> Policy:
+    if len(slots) > 1:
+        return Fleet([make_policy(settings, estimator) for _ in slots], slots, weights)
+    policy = make_policy(settings, estimator)
+    for priority in {kind.priority for kind in kinds} if weights else ():
+        for tenant, weight in weights.items():
+            policy.set_account(priority, tenant, weight)
+    return policy
 
 
 def _oracle(
