@@ -1,16 +1,21 @@
 """How a store stands right now: its jobs, its backlog, its workers and what has been learned."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from msgspec import Struct
 
+from sooner.alerts import Alert, Facts, alerts, worker_state
 from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import NO_SIZE, Kind
 from sooner.store import Store
-from sooner.store.records import STATES, Scope, Selection, State, WorkerRecord
+from sooner.store.queries import present
+from sooner.store.queries.present import Running, Waiting
+from sooner.store.records import STATES, Selection, State, WorkerRecord
 
 
 class KindStatus(Struct):
+    """A kind, with all its tenants together."""
+
     task: str
     queue: str
     priority: int
@@ -29,13 +34,22 @@ class QueueStatus(Struct):
     ready: int
     oldest_wait: float | None
     work: float | None  # the predicted run time of its ready jobs, together
-    workers: int
+    workers: int  # that serve it and are not stopping
     paused: bool
+
+
+class TenantStatus(Struct):
+    name: str
+    running: int
+    ready: int
+    oldest_wait: float | None
 
 
 class WorkerStatus(Struct):
     name: str
+    state: str  # working, stopping, or silent if it has missed several renewals
     queues: tuple[str, ...] | None  # None for every queue
+    tasks: tuple[str, ...] | None
     policy: str
     slots: int | None
     running: int
@@ -46,32 +60,92 @@ class WorkerStatus(Struct):
 class Status(Struct):
     store: str
     now: float
+    alerts: list[Alert]  # what holds jobs at this moment, worst first
     jobs: dict[State, int]
+    running: int  # jobs in a live worker's slot; `jobs` also counts those that a dead one left
+    last_minute: dict[State, int]  # the jobs that succeeded and failed in it
     queues: list[QueueStatus]
     kinds: list[KindStatus]
+    tenants: list[TenantStatus]  # the busiest; none unless some job names a tenant
     workers: list[WorkerStatus]
     paused_tasks: list[str]
-    unserved: dict[str, int]  # ready jobs that no live worker would take, by task
+    unserved: dict[str, int]  # by task: jobs that are due or abandoned, which no worker would take
     successes: dict[str, int]  # ever, by task
 
 
 def status(store: Store) -> Status:
+    workers, paused = store.workers.live(), store.control.paused()
     with store.db.session() as session:
         now = session.now()
-    backlog = {line.kind: line for line in store.jobs.backlog()}
-    histories, workers, paused = (
-        store.estimates.load(),
-        store.workers.live(),
-        store.control.paused(),
+        running, holds = present.running(session), present.holds(session)
+        waiting = present.waiting(session, now)
+        busy = Counter[str]()
+        for run in running:
+            busy[run.tenant] += 0 if run.abandoned else run.jobs
+        backlogs = present.tenant_backlogs(
+            session, [name for name, _ in busy.most_common(present.TOP_TENANTS)]
+        )
+        ended, failures = (
+            present.recently_ended(session, now),
+            present.recent_failures(session, now),
+        )
+    ready = [line for line in waiting if line.state == "ready"]
+    kinds = _kinds(store.estimates.load(), ready, now)
+    jobs = {s: 0 if s == "ready" else store.jobs.count(Selection(states=(s,))) for s in STATES}
+    jobs["ready"] = sum(line.jobs for line in ready)
+    slowest: dict[str, float] = {}
+    for kind in kinds:
+        if kind.runs and kind.estimate:
+            slowest[kind.task] = max(slowest.get(kind.task, 0), kind.estimate)
+    facts = Facts(
+        now=now,
+        waiting=waiting,
+        running=running,
+        workers=workers,
+        paused=paused,
+        holds=holds,
+        slowest=slowest,
+        failures=failures,
+        tenants={name: backlog[0] for name, backlog in backlogs.items()},
+        used=bool(kinds or any(jobs.values())),
     )
+    tenants = [
+        TenantStatus(name, busy[name], count, oldest and max(0.0, now - oldest))
+        for name, (count, oldest) in backlogs.items()
+    ]
+    return Status(
+        store=store.location,
+        now=now,
+        alerts=alerts(facts),
+        jobs=jobs,
+        running=_in_slots(running, workers),
+        last_minute=ended,
+        queues=_queues(kinds, facts),
+        kinds=kinds,
+        tenants=sorted(tenants, key=lambda tenant: (-tenant.running, -tenant.ready)),
+        workers=[_worker(worker, now) for worker in workers],
+        paused_tasks=sorted(name for scope, name in paused if scope == "task"),
+        unserved=_unserved(facts),
+        successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
+    )
+
+
+def mean_by_runs(weighted: list[tuple[float | None, int]]) -> float | None:
+    known = [(value, runs) for value, runs in weighted if value is not None and runs]
+    total = sum(runs for _, runs in known)
+    return sum(value * runs for value, runs in known) / total if total else None
+
+
+def _kinds(histories: dict[Kind, History], ready: list[Waiting], now: float) -> list[KindStatus]:
     estimator = Estimator()
+    tenants: defaultdict[Kind, list[Kind]] = defaultdict(list)
     for kind, history in histories.items():
         estimator.adopt(kind, history)
-
-    kinds = []
-    unserved: defaultdict[str, int] = defaultdict(int)
-    for kind in sorted({*histories, *backlog}, key=lambda kind: (kind.task, kind)):
-        history, line = histories.get(kind) or History(), backlog.get(kind)
+        tenants[Kind(*kind[:5])].append(kind)
+    lines, kinds = {line.kind: line for line in ready}, []
+    for kind in sorted({*tenants, *lines}, key=lambda kind: (kind.task, kind)):
+        line, own = lines.get(kind), [(each, histories[each]) for each in tenants[kind]]
+        estimate = mean_by_runs([(estimator.estimate(each, now), h.runs) for each, h in own])
         kinds.append(
             KindStatus(
                 task=kind.task,
@@ -81,62 +155,68 @@ def status(store: Store) -> Status:
                 sizes=_sizes(kind),
                 ready=line.jobs if line else 0,
                 oldest_wait=max(0.0, now - line.oldest) if line else None,
-                runs=history.runs,
-                estimate=estimator.estimate(kind, now) or None,
-                spread=history.spread,
-                error=history.error,
+                runs=sum(history.runs for _, history in own),
+                estimate=estimate or estimator.estimate(kind, now) or None,
+                spread=mean_by_runs([(history.spread, history.runs) for _, history in own]),
+                error=mean_by_runs([(history.error, history.runs) for _, history in own]),
             )
         )
-        if line and not any(worker.spec.serves(kind) for worker in workers):
-            unserved[kind.task] += line.jobs
-    ready = sum(line.jobs for line in backlog.values())
-    return Status(
-        store=store.location,
-        now=now,
-        jobs={
-            state: ready if state == "ready" else store.jobs.count(Selection(states=(state,)))
-            for state in STATES
-        },
-        queues=_queues(kinds, workers, paused),
-        kinds=kinds,
-        workers=[_worker(worker) for worker in workers],
-        paused_tasks=sorted(name for scope, name in paused if scope == "task"),
-        unserved=dict(unserved),
-        successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
-    )
+    return kinds
 
 
 def _sizes(kind: Kind) -> tuple[int, int] | None:
     return None if kind.size_bin == NO_SIZE else (2**kind.size_bin // 2, 2**kind.size_bin)
 
 
-def _queues(
-    kinds: list[KindStatus], workers: list[WorkerRecord], paused: set[tuple[Scope, str]]
-) -> list[QueueStatus]:
-    members: dict[str, list[KindStatus]] = {name: [] for scope, name in paused if scope == "queue"}
+def _queues(kinds: list[KindStatus], facts: Facts) -> list[QueueStatus]:
+    names = {name for scope, name in facts.paused if scope == "queue"}
+    names |= {line.kind.queue for line in facts.waiting} | {run.queue for run in facts.running}
+    members: dict[str, list[KindStatus]] = {name: [] for name in names}
     for kind in kinds:
         members.setdefault(kind.queue, []).append(kind)
+    staying = [worker.spec for worker in facts.workers if worker.stopping_at is None]
     return [
         QueueStatus(
             name=name,
             ready=sum(kind.ready for kind in own),
             oldest_wait=max((k.oldest_wait for k in own if k.oldest_wait), default=None),
             work=sum(kind.ready * (kind.estimate or 0) for kind in own) or None,
-            workers=sum(name in (worker.spec.queues or [name]) for worker in workers),
-            paused=("queue", name) in paused,
+            workers=sum(name in (spec.queues or [name]) for spec in staying),
+            paused=("queue", name) in facts.paused,
         )
         for name, own in sorted(members.items())
     ]
 
 
-def _worker(worker: WorkerRecord) -> WorkerStatus:
+def _unserved(facts: Facts) -> dict[str, int]:
+    lines = [(line.kind, line.jobs) for line in facts.waiting]
+    lines += [(Kind(run.queue, 0, run.task), run.jobs) for run in facts.running if run.abandoned]
+    unserved = Counter[str]()
+    for kind, jobs in lines:
+        if not facts.takers(kind):
+            unserved[kind.task] += jobs
+    return dict(unserved)
+
+
+def _in_slots(running: list[Running], workers: list[WorkerRecord]) -> int:
+    """A worker's claims may outnumber its slots: it refills one before it records the last end."""
+    held = Counter[int | None]()
+    for run in running:
+        held[run.worker] += 0 if run.abandoned else run.jobs
+    slots: dict[int | None, int | None] = {worker.id: worker.spec.slots for worker in workers}
+    return sum(min(jobs, slots.get(worker) or jobs) for worker, jobs in held.items())
+
+
+def _worker(worker: WorkerRecord, now: float) -> WorkerStatus:
     spec = worker.spec
     return WorkerStatus(
         name=spec.name,
+        state=worker_state(worker, now),
         queues=spec.queues,
+        tasks=spec.tasks,
         policy=spec.policy,
         slots=spec.slots,
-        running=worker.running,
+        running=min(worker.running, spec.slots or worker.running),
         started_at=worker.started_at,
         seen_at=worker.seen_at,
     )

@@ -26,3 +26,7 @@ def duration(seconds: float | None) -> str:
         if seconds >= size * least:
             return f"{float(f'{seconds / size:.3g}'):g} {unit}"
     return f"{seconds * 1e6:.0f} µs" if seconds else "0"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -76,7 +76,7 @@ def test_a_form_needs_proof_that_it_came_from_a_page(api):
     assert browser.post("/act", data={"action": "cancel", "proof": proof}).status_code == 422
     assert api.job(id_)["state"] == "ready"
     done = browser.post("/act", data=form | {"proof": proof, "back": "//example.test/"})
-    assert done.headers["location"] == "/?did=cancel&count=1"
+    assert done.headers["location"] == "/?did=cancel.1.1.0.0"
     assert api.job(id_)["state"] == "cancelled"
 
 
@@ -92,8 +92,8 @@ def test_a_mounted_site_keeps_to_its_prefix(app, serve):
     browser, proof = signed_in(api)
     assert [cookie.path for cookie in browser.cookies.jar] == ["/admin/queue"]
     for page in ("", "waits", "tasks", "workers", "jobs", "failed", f"job?id={id_}"):
-        targets = re.findall(r' (?:href|action)="(?!data:)([^"]*)', browser.get(f"/{page}").text)
+        targets = re.findall(r' (?:href|action)="(?!data:|#)([^"]*)', browser.get(f"/{page}").text)
         assert len(targets) > 7 and all(t.startswith("/admin/queue/") for t in targets)
     done = browser.post("/act", data={"action": "retry", "id": id_, "proof": proof, "back": "jobs"})
-    assert done.headers["location"] == "/admin/queue/jobs?did=retry&count=1"
+    assert done.headers["location"] == "/admin/queue/jobs?did=retry.1.1.0.0"
     assert api.get("/openapi.json").json()["servers"] == [{"url": "/admin/queue"}]

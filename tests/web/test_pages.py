@@ -21,13 +21,13 @@ MARKUP = "<img src=x onerror=alert(1)>\"'{{7*7}}"
 
 
 def text(api, path, **query):
-    api.site._readings.forget()
+    api.site._cache.forget()
     page = api.get(path, params=query).raise_for_status().text
-    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page[page.index("<main>") :])).split())
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", page[page.index("<main") :])).split())
 
 
 def scrape(api):
-    api.site._readings.forget()
+    api.site._cache.forget()
     families = text_string_to_metric_families(api.get("/metrics").text)
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 

@@ -7,7 +7,7 @@ import click
 
 from sooner.cli.common import json_option, print_json, print_table, url_option
 from sooner.store.records import RECORDED
-from sooner.text import duration, printable, worker_command
+from sooner.text import count, duration, printable
 
 if TYPE_CHECKING:
     from sooner.status import KindStatus, Status
@@ -20,7 +20,7 @@ MAX_ROWS = 40
 @click.option("--all", "everything", is_flag=True, help=f"Show more than {MAX_ROWS} rows a table.")
 @json_option
 def status(url: str, everything: bool, as_json: bool) -> None:
-    """Show jobs, queues, workers and learned run times."""
+    """Show what holds jobs now, and the queues, workers and learned run times."""
     import sooner.status
     from sooner.store import open_store
 
@@ -29,16 +29,20 @@ def status(url: str, everything: bool, as_json: bool) -> None:
     if as_json:
         print_json(now)
         return
-    counts = ", ".join(f"{count:,} {state}" for state, count in now.jobs.items() if count)
+    counts = ", ".join(f"{jobs:,} {state}" for state, jobs in now.jobs.items() if jobs)
     click.echo(f"Store: {printable(now.store)}\nJobs:  {counts or 'none'}\n")
     most = None if everything else MAX_ROWS
+    _print_alerts(now, most)
     _print_queues(now, most)
+    _print_tenants(now)
     _print_workers(now, most)
     _print_kinds(now, most)
     if most and max(len(now.queues), len(now.workers), len(now.kinds)) > most:
         click.echo(f"Only the {most} busiest of each table are shown; --all shows the rest.")
-    for note in _notes(now):
-        click.echo(printable(note))
+    if now.kinds and all(kind.task.startswith(RECORDED) for kind in now.kinds):
+        click.echo("These are records of tasks that Celery runs.")
+    if failed := now.jobs["failed"]:
+        click.echo(f"{count(failed, 'job')} failed: see `sooner jobs list --state failed`.")
 
 
 def _print_queues(now: "Status", most: int | None) -> None:
@@ -59,7 +63,7 @@ def _print_queues(now: "Status", most: int | None) -> None:
 def _print_workers(now: "Status", most: int | None) -> None:
     rows = [
         (
-            worker.name,
+            worker.name + ("" if worker.state == "working" else f" ({worker.state})"),
             ", ".join(worker.queues or ["all"]),
             worker.policy,
             worker.slots or "-",
@@ -100,17 +104,19 @@ def _name(kind: "KindStatus", *, several_queues: bool) -> str:
     return f"{kind.task} ({', '.join(filter(None, details))})" if any(details) else kind.task
 
 
-def _notes(now: "Status") -> list[str]:
-    notes = [f"Task {task} is paused: `sooner jobs resume` undoes it." for task in now.paused_tasks]
-    if now.kinds and all(kind.task.startswith(RECORDED) for kind in now.kinds):
-        notes.append("These are records of tasks that Celery runs.")
-    elif not now.workers:
-        notes.append(f"No worker is running: start one with `{worker_command()}`.")
-    else:
-        notes += [
-            f"{count:,} job(s) of {task} wait for a worker that has the task and its queue."
-            for task, count in now.unserved.items()
-        ]
-    if failed := now.jobs["failed"]:
-        notes.append(f"{failed:,} job(s) failed: see `sooner jobs list --state failed`.")
-    return notes
+def _print_alerts(now: "Status", most: int | None) -> None:
+    for alert in now.alerts[:most]:
+        click.echo(f"{alert.severity.upper():8} {printable(alert.summary)}")
+        click.echo(f"{'':8} {printable(alert.advice)}")
+    if most and now.alerts[most:]:
+        click.echo(f"And {len(now.alerts) - most:,} more, which --all shows.")
+    click.echo("" if now.alerts else "Nothing is holding jobs up.\n")
+
+
+def _print_tenants(now: "Status") -> None:
+    rows = [
+        (each.name or "(none)", f"{each.running:,}", f"{each.ready:,}", duration(each.oldest_wait))
+        for each in now.tenants
+    ]
+    if rows:
+        print_table(("busiest tenants", "running", "ready", "oldest wait"), rows)

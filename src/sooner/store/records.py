@@ -176,6 +176,8 @@ class Selection(Struct, frozen=True, kw_only=True):
     queue: str | None = None
     label: str | None = None
     tenant: str | None = None
+    cause: int | None = None  # of a failure; see `failures.py`
+    as_of: float | None = None  # leave out the jobs that came, or changed state, after this
 
 
 class WorkerSpec(Struct, frozen=True):
@@ -199,6 +201,7 @@ class WorkerRecord(Struct):
     started_at: float
     seen_at: float
     running: int
+    stopping_at: float | None = None  # since when it has taken no new jobs
 
 
 Scope = Literal["queue", "task"]

@@ -29,9 +29,11 @@ _NOTE_HOLDS = """
     WHERE {unsynced}
     ON CONFLICT (worker, reason, scope, name, since) DO UPDATE SET until = excluded.until
 """
+_MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id = :id"
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
-    SELECT id, name, queues, tasks, limited, slots, reserve, policy, started_at, seen_at
+    SELECT id, name, queues, tasks, limited, slots, reserve, policy, started_at, seen_at,
+        stopping_at
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
@@ -68,6 +70,11 @@ class Workers:
             now: float | None = session.value(_RENEW, id=worker, lease=lease)
             return now
 
+    def mark_stopping(self, worker: int) -> None:
+        """Let operators see that a worker takes no more jobs."""
+        with self._db.session() as session:
+            session.query(_MARK_STOPPING, id=worker)
+
     def held(self, worker: int) -> list[Held]:
         with self._db.session() as session:
             rows = session.query(_HELD, id=worker)
@@ -85,7 +92,7 @@ def new_worker_id() -> int:
 
 
 def _record(row: Row, running: int) -> WorkerRecord:
-    id_, name, *lists, slots, reserve, policy, started_at, seen_at = row
+    id_, name, *lists, slots, reserve, policy, started_at, seen_at, stopping_at = row
     queues, tasks, limited = (_names.decode(text or "null") for text in lists)
     spec = WorkerSpec(name, queues, tasks, slots, reserve, policy, limited or ())
-    return WorkerRecord(id_, spec, started_at, seen_at, running)
+    return WorkerRecord(id_, spec, started_at, seen_at, running, stopping_at)

@@ -11,7 +11,7 @@ from sooner.scheduling.estimator import Estimator
 from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import Standing
 from sooner.store.records import RECORDED, AttemptRecord, Failure, State
-from sooner.text import duration, worker_command
+from sooner.text import count, duration, worker_command
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import Cause
 from sooner.waits.jobs import by_cause
@@ -19,7 +19,6 @@ from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.outlook import Ahead, Predictions, outlook
 from sooner.waits.spans import Ints
 from sooner.waits.stored import read_around
-from sooner.waits.tables import count
 
 if TYPE_CHECKING:
     from sooner.store import Store

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sooner.text import duration
+from sooner.text import count, duration
 from sooner.waits.causes import LABELS
 from sooner.waits.jobs import Percentiles
 from sooner.waits.summary import LaneRow, Report, Row
@@ -33,10 +33,6 @@ def waits(values: Percentiles) -> list[str]:
 
 def moment(seconds: float, pattern: str = "%Y-%m-%d %H:%M:%S") -> str:
     return time.strftime(pattern, time.gmtime(seconds))
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def shares(causes: dict[str, float]) -> str:

@@ -4,10 +4,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from sooner.text import duration, printable
+from sooner.text import count, duration, printable
 from sooner.waits.causes import LABELS
 from sooner.waits.summary import Report
-from sooner.waits.tables import WAITS, Table, count, facts, findings, moment, tables, waits
+from sooner.waits.tables import WAITS, Table, facts, findings, moment, tables, waits
 from sooner.waits.verdicts import MEANINGS, name_occupants
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Readings of the whole store, shared among viewers so that watching costs workers little."""
+"""A cache of what is read from the whole store, so that watching costs workers little."""
 
 import asyncio
 import math
@@ -34,16 +34,17 @@ class Traffic(Struct):
     sampled: bool  # `ready` is an estimate
 
 
-class _Kept(Struct):
+class _Entry(Struct):
     lock: threading.Lock = field(default_factory=threading.Lock)
     value: Any = None
+    read_at: float = 0.0  # both on the monotonic clock
     until: float = -math.inf
 
 
 class Readings:
     def __init__(self, app: App) -> None:
         self._app = app
-        self._kept: dict[Hashable, _Kept] = {}
+        self._entries: dict[Hashable, _Entry] = {}
 
     async def status(self) -> Status:
         return await self._read(status)
@@ -58,23 +59,28 @@ class Readings:
     async def ping(self) -> None:
         await self._read(_now)
 
+    def age_of(self, value: object) -> float:
+        """Seconds since a value that has just been returned was read."""
+        times = [entry.read_at for entry in self._entries.values() if entry.value is value]
+        return time.monotonic() - times[0] if times else MAX_AGE
+
     def forget(self) -> None:
         """Whoever has just changed something should see the change."""
-        self._kept = {}
+        self._entries = {}
 
     async def _read(self, read: Callable[..., T], *arguments: Hashable) -> T:
-        kept = self._kept.setdefault((read, arguments), _Kept())
+        entry = self._entries.setdefault((read, arguments), _Entry())
 
         def refresh() -> None:
-            with kept.lock:
-                if (start := time.monotonic()) >= kept.until:
-                    kept.value = read(self._app.store, *arguments)
+            with entry.lock:
+                if (start := time.monotonic()) >= entry.until:
+                    entry.value, entry.read_at = read(self._app.store, *arguments), start
                     end = time.monotonic()
-                    kept.until = end + min(max(FRESH, THRIFT * (end - start)), MAX_AGE)
+                    entry.until = end + min(max(FRESH, THRIFT * (end - start)), MAX_AGE)
 
         # Not on the store's own threads, where viewers would hold up submits.
         await asyncio.to_thread(refresh)
-        value: T = kept.value
+        value: T = entry.value
         return value
 
 
@@ -90,7 +96,7 @@ def _report(store: Store, window: int, jobs: int) -> waits.Report:
 def _traffic(store: Store, window: int) -> Traffic:
     step = window // STEPS
     with store.db.session() as session:
-        end = int(session.now())
+        end = math.ceil(session.now())
         edges = list(range(end - window, end + 1, step))
         succeeded = browsing.count_ends(session, "succeeded", edges)
         failed = browsing.count_ends(session, "failed", edges)

@@ -8,6 +8,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from sooner.alerts import CAUSES
 from sooner.status import Status
 from sooner.waits import Report
 from sooner.waits.causes import Cause
@@ -58,7 +59,7 @@ class Metrics(Collector):
 
     def _by_task(self, status: Status) -> Iterator[Metric]:
         kinds = [(_label(self._tasks, kind.task), kind) for kind in status.kinds]
-        runs = [(name, kind.runs) for name, kind in kinds]
+        runs = [(_label(self._tasks, task), total) for task, total in status.successes.items()]
         ready = [(name, kind.ready) for name, kind in kinds]
         estimates = [(name, kind.estimate) for name, kind in kinds if kind.runs]
         by = ["task"]
@@ -71,10 +72,15 @@ class Metrics(Collector):
 
 def _totals(status: Status, drain: float | None) -> Iterator[Metric]:
     yield _family("jobs", "Jobs in the store.", ["state"], list(status.jobs.items()))
+    none = [(cause, 0) for cause in CAUSES]
+    alerts = [(alert.cause, 1) for alert in status.alerts]
+    jobs = [(alert.cause, alert.jobs) for alert in status.alerts]
+    yield _family("alerts", "What holds jobs at this moment.", ["cause"], none + alerts)
+    yield _family("alert_jobs", "The jobs that those alerts concern.", ["cause"], none + jobs)
     totals = [
         ("workers", "Live workers.", len(status.workers)),
         ("slots", "The slots of live workers.", sum(w.slots or 0 for w in status.workers)),
-        ("unserved_jobs", "Ready jobs that no worker would take.", sum(status.unserved.values())),
+        ("unserved_jobs", "Due jobs that no worker would take.", sum(status.unserved.values())),
         ("drain_seconds", "The predicted time to run the ready jobs.", drain),
     ]
     for name, text, value in totals:

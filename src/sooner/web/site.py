@@ -40,11 +40,12 @@ class Site:
         if (token := token or os.environ.get("SOONER_TOKEN")) is None:
             raise InvalidInput("the site needs a token: pass token=, or set $SOONER_TOKEN")
         self._app = app
-        self._readings = Readings(app)
+        self._cache = Readings(app)
         self._broker = Broker(app, app.retention if prune else None)
-        self._api = Api(app, self._broker, self._readings)
+        self._api = Api(app, self._broker, self._cache)
         self._metrics = metrics.Metrics()
         guard = Guard(token)
+        self._dashboard = Dashboard(app, guard, self._cache)
         routes = [
             self._route(
                 operation.method,
@@ -59,15 +60,15 @@ class Site:
             self._route("GET", "/health", "health", self._health, lambda _: None),
             self._route("GET", "/metrics", "metrics", self._scrape, guard.admit_reader),
             self._route("GET", "/openapi.json", "openapi", self._describe, guard.admit_reader),
-            *Dashboard(app, guard, self._readings).routes,
+            *self._dashboard.routes,
         ]
-        self._router = Router(routes, redirect_slashes=False, default=_nowhere)
+        self._router = Router(routes, redirect_slashes=False, default=self._nowhere)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._router(scope, receive, send)
 
     def close(self) -> None:
-        """End long polls and save the last second's lessons. Call it at shutdown, or never."""
+        """End long polls and save what was last learned. Call it at shutdown, or never."""
         self._api.close()
         self._broker.close()
 
@@ -90,14 +91,14 @@ class Site:
     async def _health(self, request: Request) -> Response:
         """Anyone may ask, so this says nothing of the store but whether it answers."""
         try:
-            await asyncio.wait_for(self._readings.ping(), HEALTH_SECONDS)
+            await asyncio.wait_for(self._cache.ping(), HEALTH_SECONDS)
         except (StoreError, TimeoutError):
             return answer({"status": "the store is unavailable"}, 503)
         return answer({"status": "ok"})
 
     async def _scrape(self, request: Request) -> Response:
-        readings = self._readings
-        status, report = await asyncio.gather(readings.status(), readings.report(metrics.WINDOW))
+        cache = self._cache
+        status, report = await asyncio.gather(cache.status(), cache.report(metrics.WINDOW))
         text = self._metrics.text(status, report, drain_seconds(status, self._app))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
@@ -108,9 +109,13 @@ class Site:
     def _document(self) -> dict[str, Any]:
         return openapi.document(self._api.operations)
 
-
-async def _nowhere(scope: Scope, receive: Receive, send: Send) -> None:
-    if scope["type"] == "websocket":
-        return await send({"type": "websocket.close"})
-    problem = Problem("NotFound", "there is no such path: the API's are listed in /openapi.json")
-    return await answer(problem, 404)(scope, receive, send)
+    async def _nowhere(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await send({"type": "websocket.close"})
+        request = Request(scope)
+        if "text/html" in request.headers.get("accept", ""):
+            return await self._dashboard.not_found(request)(scope, receive, send)
+        problem = Problem(
+            "NotFound", "there is no such path: the API's are listed in /openapi.json"
+        )
+        return await answer(problem, 404)(scope, receive, send)

@@ -62,3 +62,8 @@ CREATE TABLE sooner.worker (
     name TEXT, queues TEXT, tasks TEXT, slots INTEGER, reserve INTEGER, policy TEXT, limited TEXT,
     started_at DOUBLE PRECISION, seen_at DOUBLE PRECISION, lease_until DOUBLE PRECISION
 );
+ALTER TABLE sooner.worker_session ADD COLUMN stopping_at DOUBLE PRECISION;
+
+-- A hash that failed jobs with one cause share. NULL until they have been grouped.
+ALTER TABLE sooner.job ADD COLUMN cause BIGINT;
+CREATE INDEX job_failed ON sooner.job (cause, finished_at) WHERE state = 'failed';

@@ -10,24 +10,39 @@ from typing import Any
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.store.engines.database import Row, Session
+from sooner.store.engines.database import Session
+from sooner.store.folding import NEWEST_CALL
 from sooner.store.queries.jobs import where
+from sooner.store.queries.present import ABANDONED
 from sooner.store.records import Failure, Selection, State
 
 SEARCH_SECONDS = 0.08  # after which a search returns what it has, and where to go on from
 FEW = 5000  # jobs of one state, up to which its index is a shorter way than the table
 STRATUM = 800  # jobs sampled at each stride
+CONTEXT = 40  # characters shown on each side of a match
 
-_LISTINGS = """
+_LISTINGS = f"""
     SELECT
-        seq, job.id, task, queue, label, state, attempt, enqueued_at,
-        started_at, finished_at, substr(payload, 1, 200), error
-    FROM sooner.job
-    WHERE seq {in :seqs BIGINT}
+        seq, id, task, queue, tenant, label, state,
+        CASE WHEN state <> 'running' THEN state WHEN {ABANDONED} THEN 'abandoned'
+            WHEN cancelling THEN 'cancelling' ELSE state END,
+        attempt, enqueued_at, ready_at, started_at, finished_at, substr(payload, 1, 200), error
+    FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
-_LATEST_FAILED = """
-    SELECT seq FROM sooner.job WHERE state = 'failed' AND finished_at IS NOT NULL
-    ORDER BY finished_at DESC LIMIT :limit
+_PAYLOADS = "SELECT seq, payload FROM sooner.job WHERE seq {in :seqs BIGINT}"
+# An error as a page shows it, without the names of its JSON fields.
+_ERROR_TEXT = """
+    replace(replace(substr(error, 10), '","message":"', ': '), '","traceback":"', ' ')
+"""
+# Each is the seqs of a job's relatives, and their order.
+RELATIONS = {
+    "parents": ("parent FROM sooner.dependency WHERE child = :seq", "position"),
+    "children": ("child FROM sooner.dependency WHERE parent = :seq", "child"),
+    "folded": ("seq FROM sooner.job WHERE folded_into = :seq", "seq DESC"),
+}
+_CALL = f"""
+    SELECT (SELECT id FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
+    FROM sooner.job WHERE id = :id
 """
 _ENDS = """
     {each since FLOAT, until FLOAT |
@@ -40,11 +55,15 @@ _READY_SPANS = """
     WHERE seq {in :seqs BIGINT} AND state NOT IN ('scheduled', 'blocked') AND folded_into IS NULL
         AND coalesce(started_at, finished_at, :since) >= :since
 """
-_FIRST_PARENTS = """
-    SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {is parent}
-    WHERE child = (SELECT seq FROM sooner.job WHERE id = :id) ORDER BY position LIMIT :limit
-"""
 _SEQS = "SELECT (SELECT min(seq) FROM sooner.job), (SELECT max(seq) FROM sooner.job)"
+
+
+class Match(Struct):
+    """Where a search found its text."""
+
+    before: str
+    text: str
+    after: str
 
 
 class Listing(Struct):
@@ -54,14 +73,18 @@ class Listing(Struct):
     id: str
     task: str
     queue: str
+    tenant: str
     label: str
     state: State
+    shown_state: str  # a running job may also be `cancelling`, or `abandoned` by a dead worker
     attempt: int
     enqueued_at: float
+    ready_at: float
     started_at: float | None
     finished_at: float | None
     arguments: str  # their beginning
     error: Failure | None
+    match: Match | None = None
 
 
 class Found(Struct):
@@ -69,13 +92,18 @@ class Found(Struct):
     before: int | None  # where to go on from; None if every job has been looked at
 
 
+class Relatives(Struct):
+    jobs: list[Listing]  # one page of them
+    total: int
+
+
 def search(
     session: Session, selection: Selection, text: str, *, limit: int, before: int | None = None
 ) -> Found:
-    """Find the newest selected jobs whose id, task, label, arguments or error hold `text`."""
+    """Find the newest selected jobs whose id, names, arguments or error hold `text`."""
     if not text.isprintable():
         return Found([], None)
-    condition, parameters = where(replace(selection, states=()))
+    condition, parameters = where(replace(selection, states=(), as_of=None))
     if text:
         mentions, patterns = _mentions(text)
         condition += f" AND ({mentions})"
@@ -84,33 +112,58 @@ def search(
         condition += " AND state || '' {in :states TEXT}"
         parameters["states"] = selection.states
     seqs: list[int] = []
-    until = time.monotonic() + SEARCH_SECONDS
+    until, rest = time.monotonic() + SEARCH_SECONDS, None
     for stretch, bounds, rest in _stretches(session, selection, before):
         sql = f"SELECT seq FROM sooner.job WHERE {stretch} AND {condition}"
         wanted = limit + 1 - len(seqs)
         seqs += session.column(
             f"{sql} ORDER BY seq DESC LIMIT :n", n=wanted, **parameters, **bounds
         )
-        if len(seqs) > limit:
-            return Found(_listings(session, seqs[:limit]), seqs[limit - 1])
-        if rest and time.monotonic() > until:
-            return Found(_listings(session, seqs), rest)
-    return Found(_listings(session, seqs), None)
+        if len(seqs) > limit or (rest and time.monotonic() > until):
+            break
+    jobs = listings(session, seqs[:limit])
+    if text and jobs:
+        _mark_matches(session, jobs, text)
+    return Found(jobs, seqs[limit - 1] if len(seqs) > limit else rest)
+
+
+def _forms(text: str) -> list[str]:
+    """The text as JSON may hold it: escaped, or without the spaces that a page adds."""
+    pieces = text.split('"')
+    forms = [text, *(json.dumps(text, ensure_ascii=only)[1:-1] for only in (False, True))]
+    for outside in (0, 1) if pieces[1:] else ():  # the text may begin inside a string
+        bare = (p.replace(" ", "") if at % 2 == outside else p for at, p in enumerate(pieces))
+        forms.append('"'.join(bare))
+    ascii_only = [re.sub(r"[^ -~]+", lambda m: json.dumps(m[0])[1:-1], form) for form in forms]
+    return list(dict.fromkeys(forms + ascii_only))
 
 
 def _mentions(text: str) -> tuple[str, dict[str, str]]:
-    """Arguments and errors are stored as JSON, whose writer may have escaped some of the text."""
-    escaped = (json.dumps(text, ensure_ascii=only)[1:-1] for only in (False, True))
     patterns = {
-        f"text{at}": "%" + re.sub(r"[\\%_]", r"\\\g<0>", spelling) + "%"
-        for at, spelling in enumerate(dict.fromkeys((text, *escaped)))
+        f"text{at}": "%" + re.sub(r"[\\%_]", r"\\\g<0>", form) + "%"
+        for at, form in enumerate(_forms(text))
     }
 
     def like(value: str, pattern: str = "text0") -> str:
         return rf"lower({value}) LIKE lower(:{pattern}) ESCAPE '\'"
 
-    places = [like(column, pattern) for column in ("payload", "error") for pattern in patterns]
-    return " OR ".join([*places, like("id"), like("task || ' ' || label")]), patterns
+    places = [like(column, pattern) for column in ("payload", _ERROR_TEXT) for pattern in patterns]
+    names = like("id || ' ' || task || ' ' || tenant || ' ' || label")
+    return " OR ".join([*places, names]), patterns
+
+
+def _mark_matches(session: Session, jobs: list[Listing], text: str) -> None:
+    pattern = re.compile("|".join(map(re.escape, _forms(text))), re.IGNORECASE)
+    payloads = session.mapping(_PAYLOADS, seqs=[job.seq for job in jobs])
+    for job in jobs:
+        error = f"{job.error} {job.error.traceback}" if job.error else ""
+        if found := pattern.search(f"{payloads.get(job.seq, '')}") or pattern.search(
+            f"{error} {job.id}"
+        ):
+            start, end = found.span()
+            parts = (slice(max(0, start - CONTEXT), start), slice(end, end + CONTEXT))
+            before, after = (re.sub(r"\s+", " ", found.string[part]) for part in parts)
+            job.match = Match(before, found[0], after)
 
 
 def _stretches(
@@ -139,20 +192,25 @@ def _stretches(
         before, length = low, min(2 * length, 20_000) if quick else max(100, length // 2)
 
 
-def latest_failed(session: Session, limit: int) -> list[Listing]:
-    return _listings(session, session.column(_LATEST_FAILED, limit=limit))
-
-
-def first_parents(session: Session, job_id: str, limit: int) -> dict[str, State]:
-    return session.mapping(_FIRST_PARENTS, id=job_id, limit=limit)
-
-
-def _listings(session: Session, seqs: list[int]) -> list[Listing]:
-    rows = {row[0]: row for row in session.query(_LISTINGS, seqs=seqs)}
-    found: list[Row] = [
+def listings(session: Session, seqs: list[int]) -> list[Listing]:
+    rows = {row[0]: row for row in session.query(_LISTINGS, seqs=seqs)} if seqs else {}
+    found: list[Any] = [
         (*rows[seq][:-1], Failure.from_json(rows[seq][-1])) for seq in seqs if seq in rows
     ]
     return [Listing(*fields) for fields in found]
+
+
+def relatives(session: Session, seq: int, relation: str, *, start: int, limit: int) -> Relatives:
+    seqs, order = RELATIONS[relation]
+    total = session.value(f"SELECT count(*) FROM (SELECT {seqs}) AS relative", seq=seq)
+    sql = f"SELECT {seqs} ORDER BY {order} LIMIT :limit OFFSET :start"
+    page = session.column(sql, seq=seq, limit=limit, start=start) if total else []
+    return Relatives(listings(session, page), total)
+
+
+def newest_call(session: Session, job_id: str) -> str:
+    """The id of the job whose arguments this job's run is given: its own, unless others folded."""
+    return str(session.value(_CALL, id=job_id) or job_id)
 
 
 def count_ends(session: Session, state: State, edges: Sequence[int]) -> list[int]:

@@ -52,6 +52,19 @@ _AWAIT = """
     }
     RETURNING id
 """
+# That a job has been in its state since `:as_of`. With no state named, that it is that old.
+_WAITING_SINCE = """
+    enqueued_at <= :as_of AND (attempt = 0 OR NOT EXISTS (
+        SELECT 1 FROM sooner.attempt WHERE attempt.job = seq AND attempt.finished_at > :as_of
+    ))
+"""
+_UNCHANGED: dict[State | None, str] = {
+    None: "enqueued_at <= :as_of",
+    "scheduled": _WAITING_SINCE,
+    "blocked": _WAITING_SINCE,
+    "ready": "ready_at <= :as_of",
+    "running": "started_at <= :as_of",
+}
 
 
 class Backlog(Struct):
@@ -160,6 +173,13 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
         if (value := getattr(selection, column)) is not None:
             parameters[column] = _storable([value])
             conditions.append(f"{column} {{in :{column} TEXT}}")
+    if selection.cause is not None:
+        conditions.append("cause = :cause")
+        parameters["cause"] = selection.cause
+    if selection.as_of is not None:
+        unchanged = (_UNCHANGED.get(state, "finished_at <= :as_of") for state in selection.states)
+        conditions.append(f"({' OR '.join(unchanged) or _UNCHANGED[None]})")
+        parameters["as_of"] = selection.as_of
     return " AND ".join(conditions), parameters
 
 

@@ -1,50 +1,129 @@
-"""What the dashboard's buttons do, and what it says afterwards."""
+"""What the dashboard's buttons do, what it warns of first, and what it says afterwards.
 
-from typing import cast
+A form names its jobs by a selection `as_of` the moment at which they were counted, so a job that
+came to match later is left alone, and so is one that the same form has already changed.
+"""
+
+import re
+from typing import NamedTuple, cast, get_args
 
 from starlette.datastructures import QueryParams
 
 from sooner.client.app import App
 from sooner.errors import InvalidInput
+from sooner.store.queries.effects import Action, Effect, effect_of
 from sooner.store.records import Selection, State
-from sooner.waits.tables import count
+from sooner.text import count
+
+FIELDS = ("id", "state", "task", "queue", "tenant", "label", "cause", "as_of")
 
 _DONE = {"retry": "Retried", "cancel": "Cancelled", "delete": "Deleted"}
 _OBSTACLES = {
-    "retry": "a job that they come after must be retried first, or they are Celery's",
-    "cancel": "they are Celery's",
-    "delete": "others still depend on them",
+    "retry": "had moved on, or a job that they come after must be retried first",
+    "cancel": "had finished or moved on",
+    "delete": "had moved on, or other jobs still depend on them",
 }
-_SWITCHED = {"pause": "Paused. Jobs that are running will finish.", "resume": "Resumed."}
+
+
+class Notice(NamedTuple):
+    text: str
+    tone: str  # done, or partly
 
 
 def selection(fields: QueryParams) -> Selection:
+    cause, as_of = fields.get("cause", ""), fields.get("as_of", "")
+    if not re.fullmatch(r"[0-9]{0,18}", cause) or not re.fullmatch(
+        r"([0-9]{1,12}(\.[0-9]+)?)?", as_of
+    ):
+        raise InvalidInput("the address is damaged: its `cause` and `as_of` must be numbers.")
     return Selection(
         ids=tuple(fields.getlist("id")) or None,
         states=cast(tuple[State, ...], tuple(filter(None, fields.getlist("state")))),
         task=fields.get("task") or None,
         queue=fields.get("queue") or None,
+        tenant=fields.get("tenant") or None,
         label=fields.get("label") or None,
+        cause=int(cause) if cause else None,
+        as_of=float(as_of) if as_of else None,
     )
 
 
-def act(app: App, form: QueryParams) -> dict[str, object]:
-    """Do what the form asks, and return the query from which `notice` tells of it."""
+def number(fields: QueryParams, name: str) -> int:
+    return int(text) if re.fullmatch(r"[0-9]{1,15}", text := fields.get(name, "")) else 0
+
+
+def read(form: QueryParams) -> tuple[Action, Selection]:
     action, chosen = form.get("action", ""), selection(form)
-    if action in _SWITCHED:
-        getattr(app, action)(queue=chosen.queue, task=chosen.task)
-        return {"did": action}
-    if action not in _DONE or not (chosen.ids or chosen.states):
-        raise InvalidInput("The form must name an action, and the jobs by id or by state.")
-    return {"did": action, "count": getattr(app.store.control, action)(chosen)}
+    if action not in get_args(Action) or not (chosen.ids or chosen.states):
+        raise InvalidInput("the form must name an action, and the jobs by id or by state.")
+    return cast(Action, action), chosen
 
 
-def notice(query: QueryParams) -> str:
-    """Built from fixed words, so that a link cannot put its own in the dashboard's mouth."""
-    action, changed = query.get("did", ""), query.get("count", "")[:12]
-    if action not in _DONE or not changed.isdecimal():
-        return _SWITCHED.get(action, "")
-    if not int(changed):
-        return f"Nothing was changed: the jobs have moved on, or {_OBSTACLES[action]}."
-    later = " Any that is running ends once it has stopped." if action == "cancel" else ""
-    return f"{_DONE[action]} {count(int(changed), 'job')}.{later}"
+def act(app: App, form: QueryParams) -> str | None:
+    """Do what the form asks, and return what `notice` reads; or None, to ask first."""
+    if (switch := form.get("action")) in ("pause", "resume"):
+        scopes = {name: form[name] for name in ("queue", "task", "tenant") if form.get(name)}
+        getattr(app, switch)(**scopes)
+        return switch
+    action, chosen = read(form)
+    with app.store.db.session() as session:
+        effect = effect_of(session, action, chosen)
+    counted = number(form, "count") or len(chosen.ids or ())
+    if "confirmed" in form:
+        surprising = effect.dependents > number(form, "confirmed")
+    else:
+        bulk = not chosen.ids and not chosen.cause
+        surprising = bulk or action == "delete" or bool(effect.dependents or effect.released)
+    if effect.jobs > counted or (effect.jobs and surprising):
+        return None
+    changed = getattr(app.store.control, action)(chosen) if effect.jobs else 0
+    dependents = effect.dependents if changed and action == "cancel" else 0
+    if action == "retry" and "dependents" in form:
+        dependents = app.store.control.retry(Selection(ids=tuple(effect.dependent_ids)))
+    changed = min(changed, effect.jobs)  # a second cancel of a running job changes nothing
+    return f"{action}.{counted}.{changed}.{min(effect.running, changed)}.{dependents}"
+
+
+def warnings(action: Action, effect: Effect) -> list[str]:
+    """Say what else the action would do."""
+    dependents = count(effect.dependents, "dependent job")
+    on_dependents = {
+        "cancel": f"This also cancels {dependents}.",
+        "retry": f"This failure cancelled {dependents}, which a retry alone does not bring back.",
+        "delete": f"After this, {dependents} that ended as cancelled can never be retried.",
+    }
+    said = {
+        on_dependents[action]: effect.dependents,
+        f"This lets go of {count(effect.released, 'job')} set to run however these end.": (
+            effect.released
+        ),
+        f"{count(effect.running, 'running job')} will be asked to stop, and may still finish.": (
+            effect.running
+        ),
+        f"{count(effect.needed, 'job')} will stay, since other jobs still depend on that work.": (
+            effect.needed
+        ),
+    }
+    return [text for text, jobs in said.items() if jobs]
+
+
+def notice(did: str) -> Notice | None:
+    """Built from fixed words, so that a link cannot put its own in the dashboard's mouth.
+
+    A pause has no notice, which would outlive it: the page shows the pause itself.
+    """
+    if not re.fullmatch(r"(retry|cancel|delete)(\.[0-9]{1,15}){4}", did):
+        return None
+    action, *numbers = did.split(".")
+    counted, changed, running, dependents = map(int, numbers)
+    if not changed:
+        return Notice(f"Nothing was changed: the jobs {_OBSTACLES[action]}.", "partly")
+    told = [f"{_DONE[action]} {count(changed - running, 'job')}."] if changed > running else []
+    if running:
+        told.append(f"Asked {count(running, 'running job')} to stop.")
+    if dependents:
+        verb = "Retried" if action == "retry" else "This also cancels"
+        told.append(f"{verb} {count(dependents, 'dependent job')}.")
+    if changed < counted:
+        told.append(f"Left {counted - changed:,} alone: they {_OBSTACLES[action]}.")
+    return Notice(" ".join(told), "done" if changed >= counted else "partly")

@@ -34,7 +34,7 @@ def throughput(traffic: Traffic) -> Markup:
         for name, counts in (("succeeded", traffic.succeeded), ("failed", traffic.failed))
     }
     xs = _in_steps([edge - traffic.edges[-1] for edge in traffic.edges])[1:-1]
-    return plots.areas(f"Jobs finished a {unit}", xs, layers, x=_AGO, y=_COUNT)
+    return plots.areas(f"Jobs finished per {unit}", xs, layers, x=_AGO, y=_COUNT)
 
 
 def backlog(traffic: Traffic) -> Markup:

@@ -6,16 +6,29 @@ from decimal import Decimal
 from urllib.parse import urlencode
 
 import msgspec
+from markupsafe import Markup
 
 from sooner.store.records import RECORDED, Failure
-from sooner.text import duration, printable
+from sooner.text import count, duration, printable
 from sooner.waits.causes import LABELS
 from sooner.waits.page import TONES
-from sooner.waits.tables import count, moment, shares
+from sooner.waits.tables import moment, shares
 
 __all__ = ["LABELS", "TONES", "count", "moment", "shares"]
 
 MAX_SHOWN = 20_000  # characters of a job's arguments or result
+VERDICTS = {  # the worst first
+    "starved": "Higher priorities took the slots.",
+    "saturated": "There was more work than slots.",
+    "held": "Jobs were ready, but kept from starting.",
+    "deferred": "Jobs were put off before they could run.",
+    "none": "Jobs started promptly.",
+}
+RELATIONS = {
+    "parents": "Jobs that it comes after",
+    "children": "Jobs that come after it",
+    "folded": "Jobs that were folded into it",
+}
 
 
 def link(root: str, path: str = "", /, **query: object) -> str:
@@ -36,12 +49,18 @@ def compact(value: float) -> str:
     return f"{value:.3g}"
 
 
-def rate(per_second: float) -> tuple[str, str]:
-    """A figure, and the first of a second, a minute and an hour in which it reaches 1."""
-    for unit, seconds in (("a second", 1), ("a minute", 60), ("an hour", 3600)):
-        if (value := per_second * seconds) >= 1:
-            return f"{value:.2g}" if value < 9.9 else number(value), unit
-    return (f"{per_second * 86400:.2g}", "a day") if per_second else ("0", "a second")
+def prose(text: str, reference: str) -> Markup:
+    """A sentence written for a terminal, with its backticks as code and the served app named."""
+    parts = printable(text.replace("MODULE:APP", reference)).split("`")
+    if len(parts) % 2 == 0:  # an odd backtick is somebody's text
+        parts[-2:] = ["`".join(parts[-2:])]
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(part) if at % 2 else part for at, part in enumerate(parts))
+
+
+def due(at: float, now: float) -> str:
+    when = f"in {duration(at - now)}" if at > now else ago(now - at)
+    return f"{when}, at {moment(at)} UTC"
 
 
 def ago(seconds: float) -> str:

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from sooner.status import KindStatus, Status
+from sooner.status import KindStatus, Status, mean_by_runs
 from sooner.web.dashboard.formatting import compact
 
 
@@ -19,12 +19,12 @@ class TaskStatus(Struct):
     paused: bool
     unserved: bool
 
-    def busiest(self, most: int) -> list[tuple[str, KindStatus]]:
+    def busiest(self, most: int, start: int = 0) -> list[tuple[str, KindStatus]]:
         """The kinds with the most jobs, in their own order, each named by what sets it apart."""
         queues, lanes = {k.queue for k in self.kinds}, {k.priority for k in self.kinds}
         ranked = sorted(enumerate(self.kinds), key=lambda pair: -pair[1].runs - pair[1].ready)
         named = []
-        for _, kind in sorted(ranked[:most]):
+        for _, kind in sorted(ranked[start : start + most]):
             parts = [
                 f"queue {kind.queue}" if len(queues) > 1 else "",
                 f"priority {kind.priority}" if len(lanes) > 1 else "",
@@ -46,16 +46,10 @@ def by_task(status: Status) -> list[TaskStatus]:
             ready=sum(kind.ready for kind in kinds),
             oldest_wait=max((kind.oldest_wait for kind in kinds if kind.oldest_wait), default=None),
             runs=sum(kind.runs for kind in kinds),
-            estimate=_mean([(kind.estimate, kind.runs) for kind in kinds]),
-            error=_mean([(kind.error, kind.runs) for kind in kinds]),
+            estimate=mean_by_runs([(kind.estimate, kind.runs) for kind in kinds]),
+            error=mean_by_runs([(kind.error, kind.runs) for kind in kinds]),
             paused=name in paused,
             unserved=name in status.unserved,
         )
         for name, kinds in sorted(tasks.items())
     ]
-
-
-def _mean(weighted: list[tuple[float | None, int]]) -> float | None:
-    known = [(value, runs) for value, runs in weighted if value is not None and runs]
-    total = sum(runs for _, runs in known)
-    return sum(value * runs for value, runs in known) / total if total else None

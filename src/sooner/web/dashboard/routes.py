@@ -4,6 +4,7 @@ import asyncio
 import base64
 import hashlib
 import re
+import sys
 from collections.abc import Mapping
 from functools import partial
 from urllib.parse import urlencode
@@ -15,8 +16,9 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from sooner.client.app import App
-from sooner.errors import SoonerError
+from sooner.errors import SoonerError, StoreUnavailable
 from sooner.pages import environment, render
+from sooner.text import worker_command
 from sooner.web.api.openapi import Endpoint
 from sooner.web.auth import Guard, root
 from sooner.web.cache import Readings
@@ -26,7 +28,9 @@ from sooner.web.wire import Unauthorized, read_body, status_of
 
 MAX_FORM = 1 << 20
 MAX_SIGN_IN = 1 << 15  # anyone may send this form, and parsing it holds up the loop
-_ONCE = ("token", "did", "count")
+PAGE_SECONDS = 10.0  # after which a page says that the store is not answering
+REMEMBERED = 256  # forms, so that one that is sent twice is told what the first did
+_ONCE = ("token", "did")
 
 # Inline, so that the sign-in page needs no route that is open to all.
 _STYLE = Markup(render("pages/style.css") + render("web/dashboard/templates/dashboard.css"))
@@ -50,18 +54,26 @@ _HEADERS = {
 
 
 class Dashboard:
-    def __init__(self, app: App, guard: Guard, readings: Readings) -> None:
+    def __init__(self, app: App, guard: Guard, cache: Readings) -> None:
         self._app = app
         self._guard = guard
-        self._readings = readings
-        self._views = Views(app, readings).by_path
+        self._cache = cache
+        self._views = Views(app, cache).by_path
+        self._actions: dict[str, asyncio.Task[str | None]] = {}
         for name in environment.list_templates(filter_func=_is_page):
             environment.get_template(name)  # compiled now, and not as the first visitor waits
         forms = {"sign-in": self._sign_in, "sign-out": self._sign_out, "act": self._act}
         self.routes = [
             *(self._route("GET", path, partial(self._show, path)) for path in self._views),
+            self._route("GET", "value", self._value),
             *(self._route("POST", path, call) for path, call in forms.items()),
         ]
+
+    def not_found(self, request: Request) -> Response:
+        context = {"message": "there is no page at this address.", "code": 404}
+        response = self._page(request, "problem", context, 404)
+        response.headers.update(_HEADERS)
+        return response
 
     def _route(self, method: str, path: str, call: Endpoint) -> Route:
         async def explained(request: Request) -> Response:
@@ -71,7 +83,7 @@ class Dashboard:
                 back = _here(request, path) if method == "GET" else ""
                 response = self._ask_token(request, back, wrong="token" in request.query_params)
             except SoonerError as error:
-                context = {"message": str(error), "code": status_of(error)}
+                context = {"message": str(error), "code": status_of(error), "acted": path == "act"}
                 response = self._page(request, "problem", context, status_of(error))
             except ClientDisconnect:
                 response = Response(status_code=400)
@@ -85,11 +97,23 @@ class Dashboard:
         if self._guard.is_token(query.get("token", "")):
             return self._welcome(request, here)
         self._guard.admit_reader(request)
-        context = await view(query)
+        try:
+            context = await asyncio.wait_for(view(query), PAGE_SECONDS)
+        except TimeoutError:
+            raise StoreUnavailable(f"it gave no answer within {PAGE_SECONDS:g} s.") from None
         if isinstance(context, str):
             return _redirect(request, context)
-        context |= {"here": here, "notice": actions.notice(query)}
+        context |= {"here": here, "notice": actions.notice(query.get("did", ""))}
+        context["store"] = self._app.store.location
         return await asyncio.to_thread(self._page, request, view.__name__, context)
+
+    async def _value(self, request: Request) -> Response:
+        """The whole of a job's arguments or result, which may be too long for its page."""
+        self._guard.admit_reader(request)
+        query = request.query_params
+        job = await asyncio.to_thread(lambda: self._app.store.jobs.get(query.get("id", "")))
+        value = job.result if query.get("part") == "result" else job.arguments
+        return Response(bytes(value), media_type="text/plain")
 
     async def _sign_in(self, request: Request) -> Response:
         form = await _form(request, MAX_SIGN_IN)
@@ -105,10 +129,29 @@ class Dashboard:
 
     async def _act(self, request: Request) -> Response:
         form = await self._trusted_form(request)
-        done = await asyncio.to_thread(actions.act, self._app, form)
-        self._readings.forget()
-        back = self._back(form)
-        return _redirect(request, f"{back}{'&' if '?' in back else '?'}{urlencode(done)}")
+        did, back = await self._act_once(form), self._back(form)
+        if did is None:
+            asked = [pair for pair in form.multi_items() if pair[0] in ("action", *actions.FIELDS)]
+            return _redirect(request, f"confirm?{urlencode([*asked, ('back', back)])}")
+        self._cache.forget()
+        if did.startswith("delete") and back.startswith("job?"):
+            back = "jobs"
+        return _redirect(request, f"{back}{'&' if '?' in back else '?'}did={did}")
+
+    async def _act_once(self, form: QueryParams) -> str | None:
+        """A repeat would change nothing, but its answer is the one that the browser shows."""
+        key = hashlib.sha256(str(form).encode()).hexdigest()
+        if (task := self._actions.get(key)) is None:
+            task = asyncio.create_task(asyncio.to_thread(actions.act, self._app, form))
+            if "as_of" in form:
+                self._actions = dict(list(self._actions.items())[-REMEMBERED:]) | {key: task}
+        did = None
+        try:
+            did = await asyncio.shield(task)
+        finally:
+            if did is None and task.done():
+                self._actions.pop(key, None)
+        return did
 
     async def _trusted_form(self, request: Request) -> QueryParams:
         self._guard.admit_reader(request)
@@ -135,16 +178,34 @@ class Dashboard:
     def _page(
         self, request: Request, name: str, context: Mapping[str, object], status: int = 200
     ) -> Response:
-        common = {"page": name, "here": "", "notice": "", "style": _STYLE, "script": _SCRIPT}
-        common |= {"proof": self._guard.proof(request)}
+        reference = _reference(self._app)
+        common = {
+            **dict.fromkeys(("here", "notice", "now", "live", "acted")),
+            "age": 0,
+            "page": name,
+            "style": _STYLE,
+            "script": _SCRIPT,
+            "proof": self._guard.proof(request),
+            "prose": partial(formatting.prose, reference=reference),
+            "command": worker_command().replace("MODULE:APP", reference),
+        }
         link = partial(formatting.link, root(request))
         html = render(
             f"web/dashboard/templates/{name}.html",
-            spell=formatting,
+            fmt=formatting,
             link=link,
             **{**common, **context},
         )
         return HTMLResponse(html, status)
+
+
+def _reference(app: App) -> str:
+    """The MODULE:APP under which a worker finds this app, if the modules of its tasks show it."""
+    for module in dict.fromkeys(task.function.__module__ for task in app.tasks.values()):
+        for name, value in getattr(sys.modules.get(module), "__dict__", {}).items():
+            if value is app and module != "__main__":
+                return f"{module}:{name}"
+    return "MODULE:APP"
 
 
 def _is_page(template: str) -> bool:

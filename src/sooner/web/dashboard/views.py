@@ -1,22 +1,32 @@
-"""What each page of the dashboard shows. A view is named as its template is."""
+"""What each page of the dashboard shows. A view is named as its template is.
+
+A view's `now` is when the oldest of its figures was read, on the store's clock, and its `age` is
+how long ago that was, if they came from the cache.
+"""
 
 import asyncio
 import math
+import re
+import time
 from collections.abc import Callable, Coroutine
 from typing import Any
 from urllib.parse import urlencode
 
+from msgspec.structs import replace
 from starlette.datastructures import QueryParams
 
 from sooner import waits
 from sooner.client.app import App
-from sooner.store.queries import browsing
-from sooner.store.queries.browsing import Listing
+from sooner.errors import InvalidInput
+from sooner.status import Status
+from sooner.store import failures
+from sooner.store.queries import browsing, failed, job_detail
+from sooner.store.queries.effects import effect_of
 from sooner.store.records import STATES, Selection
+from sooner.waits.summary import LaneRow
 from sooner.web.cache import Readings
-from sooner.web.dashboard import charts
-from sooner.web.dashboard.actions import selection
-from sooner.web.dashboard.formatting import recorded
+from sooner.web.dashboard import actions, charts
+from sooner.web.dashboard.formatting import VERDICTS, recorded
 from sooner.web.dashboard.learning import by_task
 from sooner.web.drain import drain_seconds
 
@@ -27,118 +37,237 @@ WINDOWS = (60, 300, 3600, 86400, 7 * 86400)
 DEFAULT_WINDOW = 300
 REPORT_JOBS = 10_000
 PAGE = 50  # rows
-FAILURES = 500  # the latest, to group by cause
+RELATIVES = 30  # of each sort, on a job's own page
+GROUPING_SECONDS = 0.08  # that one view of the failed jobs may spend on grouping them
 
 
 class Views:
-    def __init__(self, app: App, readings: Readings) -> None:
+    def __init__(self, app: App, cache: Readings) -> None:
         self._app = app
-        self._readings = readings
+        self._cache = cache
         others: list[View] = [
             self.waits,
             self.tasks,
             self.workers,
             self.jobs,
             self.job,
+            self.related,
             self.failed,
+            self.confirm,
         ]
         self.by_path: dict[str, View] = {"": self.overview} | {v.__name__: v for v in others}
 
     async def overview(self, query: QueryParams) -> Context:
-        readings, window = self._readings, _window(query)
+        cache, window = self._cache, _window(query)
         status, traffic, report = await asyncio.gather(
-            readings.status(), readings.traffic(window), readings.report(window)
+            cache.status(), cache.traffic(window), cache.report(window)
         )
-        busiest = sorted(by_task(status), key=lambda task: (-task.ready, -task.runs))[:10]
-        lately = slice(-6, None)  # a tenth of the window
-        return {
-            **_windows(window),
-            "status": status,
+        busiest = sorted(by_task(status), key=lambda task: (-task.ready, -task.runs))[:8]
+        celerys = {kind.queue for kind in status.kinds if recorded(kind.task)}
+        ours = {kind.queue for kind in status.kinds if not recorded(kind.task)}
+        return self._live(status) | {
+            "window": window,
+            "windows": WINDOWS,
             "report": report,
+            "lanes": _trouble_first(report.by_lane),
             "traffic": traffic,
-            "pace": sum(traffic.succeeded[lately] + traffic.failed[lately]) / (window / 10),
             "drain": drain_seconds(status, self._app),
             "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
-            "pausable": {kind.queue for kind in status.kinds if not recorded(kind.task)},
+            "unpausable": celerys - ours,
             "tasks": sorted(busiest, key=lambda task: task.estimate or math.inf),
+            "task_names": list(self._app.tasks),
             "waits": {row.task: row.wait for row in report.by_task},
             "charts": charts,
         }
 
     async def waits(self, query: QueryParams) -> Context:
         window = _window(query)
-        report = await self._readings.report(window, REPORT_JOBS)
-        return {**_windows(window), "report": report, "charts": charts}
+        report = await self._cache.report(window, REPORT_JOBS)
+        return {
+            "live": True,
+            "now": report.until,
+            "age": self._cache.age_of(report),
+            "window": window,
+            "windows": WINDOWS,
+            "report": report,
+            "lanes": _trouble_first(report.by_lane),
+            "charts": charts,
+        }
 
     async def tasks(self, query: QueryParams) -> Context:
-        text = query.get("text", "").strip()
-        tasks = by_task(await self._readings.status())
-        matching = [task for task in tasks if text.lower() in task.name.lower()]
-        return {"tasks": matching[:PAGE], "matching": len(matching), "text": text}
+        text, only, paging = query.get("text", "").strip(), query.get("task"), _paging(query)
+        status = await self._cache.status()
+        tasks = [task for task in by_task(status) if text.lower() in task.name.lower()]
+        shown = [t for t in tasks if t.name == only] if only else tasks[paging["start"] :][:PAGE]
+        return self._live(status) | {
+            **paging,
+            "alerts": [alert for alert in status.alerts if "task" in alert.scope],
+            "tasks": shown,
+            "matching": len(tasks),
+            "text": text,
+            "only": only,
+        }
 
     async def workers(self, query: QueryParams) -> Context:
-        def read() -> Context:
-            store = self._app.store
-            with store.db.session() as session:
-                running = browsing.search(session, Selection(states=("running",)), "", limit=PAGE)
-                now = session.now()
-            return {"workers": store.workers.live(), "running": running, "now": now}
+        def read() -> browsing.Found:
+            with self._app.store.db.session() as session:
+                return browsing.search(session, Selection(states=("running",)), "", limit=PAGE)
 
-        return await asyncio.to_thread(read)
+        status, running = await asyncio.gather(self._cache.status(), asyncio.to_thread(read))
+        causes = ("no_worker", "unserved", "abandoned", "silent_worker", "stopping_worker")
+        return self._live(status) | {
+            "alerts": [alert for alert in status.alerts if alert.cause in causes],
+            "workers": status.workers,
+            "running": running,
+        }
 
     async def jobs(self, query: QueryParams) -> Context | str:
         # The page's buttons act on `filters`, so nothing else may narrow what it lists.
-        filters = {name: query.get(name, "") for name in ("state", "task", "queue", "label")}
-        chosen, text = selection(QueryParams(filters)), query.get("text", "").strip()[:255]
-        before = query.get("before", "")[:18]
+        names = ("state", "task", "queue", "tenant", "label", "cause")
+        filters = {name: query.get(name, "") for name in names}
+        chosen, text = actions.selection(QueryParams(filters)), query.get("text", "").strip()[:255]
+        # Where this page starts, after where those before it did, so that there is a way back.
+        trail = [int(seq) for seq in re.findall(r"[0-9]{1,15}", query.get("before", "")[:1000])]
+        before = actions.number(query, "resume") or (trail[-1] if trail else None)
 
         def read() -> Context | str:
-            if text and self._app.store.jobs.count(Selection(ids=(text,))):
+            store = self._app.store
+            if text and store.jobs.count(Selection(ids=(text,))):
                 return f"job?{urlencode({'id': text})}"
-            with self._app.store.db.session() as session:
-                start = int(before) if before.isdecimal() else None
-                found = browsing.search(session, chosen, text, limit=PAGE, before=start)
-                return {"found": found, "now": session.now()}
+            with store.db.session() as session:
+                now = session.now()
+                found = browsing.search(session, chosen, text, limit=PAGE, before=before)
+            bulk = found.jobs and chosen.states and not text and "succeeded" not in chosen.states
+            total = store.jobs.count(replace(chosen, as_of=now)) if bulk else 0
+            return {"found": found, "now": now, "total": total}
 
-        context, status = await asyncio.gather(asyncio.to_thread(read), self._readings.status())
+        context, status = await asyncio.gather(asyncio.to_thread(read), self._cache.status())
         if isinstance(context, str):
             return context
         return context | {
+            "age": self._cache.age_of(status),
             "status": status,
             "states": STATES,
             "filters": filters | {"text": text},
+            "trail": trail,
             "task_names": list(dict.fromkeys(kind.task for kind in status.kinds))[:1000],
             "full": len(context["found"].jobs) == PAGE,
+            "actionable": any(not recorded(job.task) for job in context["found"].jobs),
         }
 
     async def job(self, query: QueryParams) -> Context:
         def read() -> Context:
             store, id_ = self._app.store, query.get("id", "")
             job, why = store.jobs.get(id_), waits.why(store, id_)
+            if job.state != why.state:  # it moved on between the two readings
+                job, why = store.jobs.get(id_), waits.why(store, id_)
+            runner = why.folded_into or id_
             with store.db.session() as session:
-                related = why.waiting_for | browsing.first_parents(session, id_, 10)
-            return {"job": job, "why": why, "related": related, "charts": charts}
+                now, seq = session.now(), job_detail.find(session, id_).timing.seq
+                listing, call = (
+                    browsing.listings(session, [seq]),
+                    browsing.newest_call(session, runner),
+                )
+                relatives = {
+                    relation: browsing.relatives(session, seq, relation, start=0, limit=RELATIVES)
+                    for relation in browsing.RELATIONS
+                }
+            return {
+                "live": True,
+                "now": now,
+                "job": job,
+                "why": why,
+                "shown_state": listing[0].shown_state if listing else job.state,
+                "tenant": listing[0].tenant if listing else "",
+                "call": job if call == id_ else store.jobs.get(call),
+                "workers": store.jobs.workers(runner),
+                "relatives": relatives,
+                "charts": charts,
+            }
 
         return await asyncio.to_thread(read)
+
+    async def related(self, query: QueryParams) -> Context:
+        id_, relation, paging = query.get("id", ""), query.get("relation", ""), _paging(query)
+        if relation not in browsing.RELATIONS:
+            raise InvalidInput(f"a job's relatives are its {', '.join(browsing.RELATIONS)}.")
+
+        def read() -> Context:
+            with self._app.store.db.session() as session:
+                seq = job_detail.find(session, id_).timing.seq
+                found = browsing.relatives(
+                    session, seq, relation, start=paging["start"], limit=PAGE
+                )
+                return {"now": session.now(), "related": found}
+
+        return await asyncio.to_thread(read) | paging | {"id": id_, "relation": relation}
 
     async def failed(self, query: QueryParams) -> Context:
+        paging = _paging(query)
+
         def read() -> Context:
-            store = self._app.store
+            store, until = self._app.store, time.monotonic() + GROUPING_SECONDS
             with store.db.session() as session:
-                latest, now = browsing.latest_failed(session, FAILURES), session.now()
-            groups: dict[tuple[str, str], list[Listing]] = {}
-            for job in latest:
-                groups.setdefault((job.task, job.error.type if job.error else ""), []).append(job)
-            shown = list(groups.values())[:PAGE]
-            total = store.jobs.count(Selection(states=("failed",)))
-            return {"groups": shown, "shown": sum(map(len, shown)), "total": total, "now": now}
+                now = session.now()
+            while failures.group_some(store.db) and time.monotonic() < until:
+                pass
+            with store.db.session() as session:
+                chosen = Selection(states=("failed",), as_of=now)
+                found = failed.by_cause(session, chosen, start=paging["start"], limit=PAGE)
+            expired = store.jobs.count(Selection(states=("expired",)))
+            return {
+                "now": now,
+                "failures": found,
+                "live": bool(found.ungrouped),
+                "expired": expired,
+            }
+
+        return await asyncio.to_thread(read) | paging
+
+    async def confirm(self, query: QueryParams) -> Context:
+        action, asked = actions.read(query)
+
+        def read() -> Context:
+            db = self._app.store.db
+            failures.group_some(db)
+            with db.session() as session:
+                now = session.now()
+                chosen = replace(asked, as_of=asked.as_of or now)
+                effect = effect_of(session, action, chosen)
+                sample = browsing.search(session, chosen, "", limit=10)
+                several = chosen.states == ("failed",) and not (chosen.ids or chosen.cause)
+                causes = (
+                    failed.by_cause(session, chosen, start=0, limit=21).groups if several else []
+                )
+            fields = {name: query.get(name, "") for name in (*actions.FIELDS, "back")}
+            return {
+                "now": now,
+                "action": action,
+                "effect": effect,
+                "warnings": actions.warnings(action, effect),
+                "causes": causes,
+                "sample": sample,
+                "fields": fields | {"id": chosen.ids, "as_of": chosen.as_of},
+            }
 
         return await asyncio.to_thread(read)
+
+    def _live(self, status: Status) -> Context:
+        return {
+            "live": True,
+            "now": status.now,
+            "age": self._cache.age_of(status),
+            "status": status,
+        }
 
 
 def _window(query: QueryParams) -> int:
     return next((w for w in WINDOWS if str(w) == query.get("window")), DEFAULT_WINDOW)
 
 
-def _windows(window: int) -> Context:
-    return {"window": window, "windows": WINDOWS}
+def _paging(query: QueryParams) -> Context:
+    return {"start": actions.number(query, "start"), "size": PAGE}
+
+
+def _trouble_first(lanes: list[LaneRow]) -> list[LaneRow]:
+    return sorted(lanes, key=lambda lane: list(VERDICTS).index(lane.verdict))

@@ -1,35 +1,12 @@
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from starlette.responses import HTMLResponse
 
 from sooner.store.queries import browsing
-from tests.conftest import or_skip
-from tests.servers import program
 from tests.web.serving import TOKEN, command, in_thread
+from tests.web.staging import press, sqlite_only
 
 MARKUP = "<img src=x onerror='document.title=`owned`'></pre><script>alert(1)</script>"
-sqlite_only = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
-
-expect.set_options(timeout=60_000)
-
-
-@pytest.fixture
-def page():
-    """Not shared between tests: Playwright keeps an event loop running on this thread."""
-    with or_skip():
-        chromium = program("chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=chromium,
-            args=["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"],
-        )
-        page, complaints = browser.new_page(), []
-        page.set_default_timeout(60_000)
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on("console", lambda line: "Content Security" in line.text and complaints.append(line))
-        yield page
-        browser.close()
-    assert not complaints
 
 
 def test_someone_signs_in_finds_a_failed_job_retries_it_and_sees_it_succeed(local, page):
@@ -83,7 +60,7 @@ def test_on_a_phone_someone_pauses_searches_far_back_and_cancels(app, api, page,
     assert TOKEN not in page.url
     page.get_by_role("button", name="Live").click()  # or an update may move Pause in mid-click
     page.get_by_role("button", name="Pause").click()
-    expect(page.get_by_role("button", name="Resume")).to_be_visible()
+    expect(page.get_by_role("button", name="Resume").first).to_be_visible()
     assert app.store.control.paused() == {("queue", "default")}
     for path in ("", "waits", "tasks", "workers", "jobs", "failed", f"job?id={id_}"):
         page.goto(f"{api.base_url}/{path}")
@@ -95,10 +72,10 @@ def test_on_a_phone_someone_pauses_searches_far_back_and_cancels(app, api, page,
     expect(page.get_by_text("No job matches")).to_be_visible()
 
     page.goto(f"{api.base_url}/jobs?state=ready&task=remote")
-    page.once("dialog", lambda dialog: dialog.dismiss())
-    page.get_by_role("button", name="Cancel all").click()
-    page.once("dialog", lambda dialog: dialog.accept())
-    page.get_by_role("button", name="Cancel all").click()
+    press(page, "Cancel all 350…")
+    page.get_by_role("link", name="Go back").click()
+    press(page, "Cancel all 350…")
+    press(page, "Cancel 350 jobs")
     expect(page.get_by_role("status")).to_contain_text("Cancelled 350 jobs.")
 
     # A page on another port is the same site, so the browser sends the cookie with its form.

@@ -1,0 +1,134 @@
+"""Reading how the store stands at this moment, summed up so that few rows come back."""
+
+from msgspec import Struct
+
+from sooner.scheduling.kind import Kind
+from sooner.store.engines.database import Session
+from sooner.store.records import State
+
+TOP_TENANTS = 20
+RECENT = 60.0  # seconds
+MAX_FAILURES = 2000  # of the latest, to tell which tasks are failing
+_LAG = 0.25  # seconds from a worker's reading of its holds to the renewal that stores them
+
+# Of a running job: neither its own lease nor its worker's is in force.
+ABANDONED = """
+    coalesce(
+        job.lease_until,
+        (SELECT lease_until FROM sooner.worker_session AS holder WHERE holder.id = job.worker),
+        0
+    ) < {now}
+"""
+# The inner query reads only the index. One row of each line then gives its names.
+_READY = """
+    SELECT queue, priority, task, label, size_bin, sum(jobs), min(oldest)
+    FROM (
+        SELECT count(*) AS jobs, min(ready_at) AS oldest, min(seq) AS one
+        FROM sooner.job WHERE state = 'ready' GROUP BY tenant, kind
+    ) AS line JOIN sooner.job ON job.seq {is line.one}
+    GROUP BY queue, priority, task, label, size_bin
+"""
+_TENANTS = f"""
+    SELECT tenant, count(*), min(ready_at) FROM sooner.job WHERE state = 'ready'
+    GROUP BY tenant ORDER BY count(*) DESC, tenant LIMIT {TOP_TENANTS}
+"""
+_ANY_TENANT = "SELECT max(tenant) FROM sooner.job WHERE state = 'ready'"
+_READY_OF = """
+    {each tenant TEXT |
+        SELECT CAST(each.tenant AS TEXT), count(*), min(ready_at) FROM sooner.job
+        WHERE state = 'ready' AND tenant = each.tenant
+    }
+"""
+# Only a worker moves these on, so with no worker they never become ready.
+_DUE = """
+    SELECT queue, priority, task, state, count(*), min(ready_at) FROM sooner.job
+    WHERE %s AND ready_at <= :now GROUP BY queue, priority, task, state
+"""
+_RUNNING = f"""
+    SELECT queue, task, tenant, worker, {ABANDONED}, count(*), min(started_at)
+    FROM sooner.job WHERE state = 'running' GROUP BY 1, 2, 3, 4, 5
+"""
+_HOLDS = f"""
+    SELECT DISTINCT reason, scope, hold.name, holder.id
+    FROM sooner.worker_session AS holder JOIN sooner.hold ON hold.worker {{is holder.id}}
+    WHERE holder.lease_until > {{now}} AND until >= seen_at - {_LAG}
+"""
+_ENDED = "SELECT count(*) FROM sooner.job WHERE state = :state AND finished_at >= :since"
+_FAILING = f"""
+    SELECT task, count(*) FROM sooner.job JOIN (
+        SELECT * FROM (
+            SELECT job AS failed FROM sooner.attempt
+            WHERE finished_at >= :since AND ending IN ('failed', 'timeout', 'crashed')
+            LIMIT {MAX_FAILURES}
+        ) AS retried
+        UNION ALL SELECT * FROM (
+            SELECT seq FROM sooner.job
+            WHERE state = 'failed' AND finished_at >= :since AND folded_into IS NULL
+            LIMIT {MAX_FAILURES}
+        ) AS final
+    ) AS failure ON job.seq {{is failure.failed}}
+    GROUP BY task
+"""
+
+
+class Waiting(Struct):
+    """Jobs that a worker should take now. Their kind has no tenant: all tenants count in it."""
+
+    kind: Kind
+    state: State  # ready, or else due to become so
+    jobs: int
+    oldest: float
+
+
+class Running(Struct):
+    queue: str
+    task: str
+    tenant: str
+    worker: int | None
+    abandoned: bool  # its worker is gone, and no other has taken it back yet
+    jobs: int
+    oldest: float
+
+
+class HoldInForce(Struct):
+    reason: str
+    scope: str
+    name: str
+    worker: int
+
+
+def waiting(session: Session, now: float) -> list[Waiting]:
+    found = [Waiting(Kind(*row[:5]), "ready", int(row[5]), row[6]) for row in session.query(_READY)]
+    for condition in ("state = 'scheduled'", "state = 'blocked' AND unmet < 0"):
+        rows = session.query(_DUE % condition, now=now)
+        found += [Waiting(Kind(*row[:3]), *row[3:]) for row in rows]
+    return found
+
+
+def running(session: Session) -> list[Running]:
+    return [Running(*row) for row in session.query(_RUNNING)]
+
+
+def tenant_backlogs(session: Session, also: list[str]) -> dict[str, tuple[int, float | None]]:
+    """The ready jobs and the oldest one's time, of `also` and of the tenants with the most."""
+    if not any(also) and not session.value(_ANY_TENANT):
+        return {}
+    rows = session.query(_TENANTS)
+    if others := [(name,) for name in also if name not in {row[0] for row in rows}]:
+        rows += session.query(_READY_OF, each=others)
+    return {name: (jobs, oldest) for name, jobs, oldest in rows}
+
+
+def holds(session: Session) -> list[HoldInForce]:
+    """The gates and limits that live workers reported with their last renewal."""
+    return [HoldInForce(*row) for row in session.query(_HOLDS)]
+
+
+def recently_ended(session: Session, now: float) -> dict[State, int]:
+    states: tuple[State, ...] = ("succeeded", "failed")
+    return {state: session.value(_ENDED, state=state, since=now - RECENT) for state in states}
+
+
+def recent_failures(session: Session, now: float) -> dict[str, int]:
+    """Count failed attempts by task. Past MAX_FAILURES in all, these are lower bounds."""
+    return session.mapping(_FAILING, since=now - RECENT)
