@@ -17,6 +17,7 @@ from sooner.errors import Deadlock, JobNotFound
 from sooner.scheduling.kind import Kind
 from sooner.store import folding
 from sooner.store.claims import ClaimRequest, _claim
+from sooner.store.engines.postgres_connection import _SETTINGS
 from sooner.store.records import FINAL_STATES, Limit, Line
 from tests.servers import wait_for
 from tests.store.driver import HOUR, at_once, ids, job, these
@@ -149,7 +150,7 @@ def test_a_renewal_does_not_wait_for_the_stores_lock(jobs, store):
 @pytest.mark.parametrize("change", ["add a child", "hand back"])
 def test_running_jobs_are_locked_oldest_first_whatever_the_plan(jobs, store, monkeypatch, change):
     # Behind a pooler no plan is pinned, and a scan may meet rows in the order of their claims.
-    monkeypatch.setattr("sooner.store.engines.postgres._PIN_PLANS", "SET enable_indexscan = off")
+    monkeypatch.setitem(_SETTINGS, "enable_indexscan", "'off'")
     store.db.close()
     store.enqueue([job("older"), job("newer", task="other")])
     claims = jobs.claim(task="other") + jobs.claim()

@@ -126,7 +126,7 @@ def test_full_disk_is_a_clear_error_and_corrupts_nothing(local):
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20)),
     )
-    assert "is the disk full?" in done.stderr
+    assert "the disk is full" in done.stderr
     assert "Traceback" not in done.stderr
     with closing(apsw.Connection(local.url)) as connection:
         assert connection.pragma("integrity_check") == "ok"

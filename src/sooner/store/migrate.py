@@ -1,9 +1,10 @@
 """Bringing a store's schema up to date, safely even when many processes start at once."""
 
 import logging
+from functools import partial
 from pathlib import Path
 
-from sooner.errors import StoreError
+from sooner.errors import StoreError, StoreLost
 from sooner.store.engines.database import Database
 from sooner.store.migrations.renumbering import renumber_kinds
 
@@ -28,7 +29,8 @@ def migrate(database: Database, *, create: bool, temporary: bool = False) -> Non
     if version == 0 and not temporary:  # it may be a mistake: a wrong path, or no $SOONER_URL
         log.warning("created a Sooner store at %s", database.location)
     if version > len(MIGRATIONS):
-        raise StoreError(
+        raise StoreLost(
             f"{database.location} has schema version {version}, and this Sooner knows only up to"
             f" {len(MIGRATIONS)}: upgrade Sooner"
         )
+    database.upgrade = partial(migrate, create=False)

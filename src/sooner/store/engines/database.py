@@ -1,18 +1,26 @@
 """What the transitions need from an engine: sessions, one lock, and a way to wake others."""
 
 import copy
+import logging
 import os
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple, Self
 
+from sooner.errors import StoreError, StoreLost, StoreUnavailable
+from sooner.store.engines.drivers import Driver
 from sooner.store.engines.notifications import Listener, Notification, Topic
+from sooner.store.engines.polling import PollingListener
+
+log = logging.getLogger("sooner")
 
 Row = tuple[Any, ...]
 MAX_CONNECTIONS = 8
+MISSING_SECONDS = 10.0  # how long a restore may leave the store without its tables
 
 
 class OnLoop(NamedTuple):
@@ -29,7 +37,7 @@ class Session(ABC):
 
     @abstractmethod
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
-        """Run one statement, written in the notation of `sooner.store.sql`."""
+        """Run one statement, written in the notation of `notation.py`."""
 
     @abstractmethod
     def transaction(self, *, lock: bool = True) -> AbstractContextManager[None]:
@@ -66,32 +74,35 @@ class Session(ABC):
     def script(self, sql: str) -> None:
         """Run a migration."""
 
-    @abstractmethod
-    def publish(self) -> None:
-        """Send `news`, or fail to without an error: the work that it tells of is committed."""
+    # These three are for the pool, so a borrowed session needs none of them.
 
-    @abstractmethod
-    def usable(self) -> bool: ...
+    def publish(self) -> None:  # noqa: B027
+        """Send `notification`, or fail without an error: the work it tells of is committed."""
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def usable(self) -> bool:
+        return False
+
+    def close(self) -> None: ...  # noqa: B027
 
 
 class Database(ABC):
     """A pool of sessions that is safe across threads and forks."""
 
     location: str  # for people to read; never holds a password
-    patience = 60.0  # how long a statement waits for a locked file, and so a fork for it
+    patience = 60.0  # how long a call waits for a lock or a free connection
     deadline: float | None = None  # for each statement, however legitimate its work
     many_writers = False  # two sessions can write at once
     inheritable = False  # a child process is none the worse for a connection that it never uses
 
     def __init__(self) -> None:
+        self.upgrade: Callable[[Database], None] | None = None  # for a restored, older schema
+        self._said: set[str] = set()
         self._start_pool()
 
     def _start_pool(self) -> None:
         self._idle: list[Session] = []
         self._busy = 0
+        self._doubted_since: float | None = None  # when the schema was first not as expected
         self._forking = False
         self._changed = threading.Condition()
         weakref.finalize(self, _close_all, self._idle)
@@ -101,30 +112,64 @@ class Database(ABC):
     def _connect(self) -> Session: ...
 
     @abstractmethod
-    def listen(self, topic: Topic) -> Listener: ...
+    def _subscribe(self, topic: Topic) -> Listener: ...
+
+    def reaches(self, driver: Driver) -> bool:
+        """Say whether a caller's connection is to this database, so that it can be borrowed."""
+        return False
 
     @abstractmethod
     def borrow(self, connection: object) -> AbstractContextManager[Session]:
         """Wrap a caller's own connection, to take part in its transaction."""
 
+    def listen(self, topic: Topic) -> Listener:
+        """Subscribe, or if only that fails, return a listener that has its owner poll."""
+        try:
+            return self._subscribe(topic)
+        except StoreUnavailable as error:
+            with self.session() as session:
+                session.now()
+            self.say_once(logging.WARNING, "%s; polling ten times a second instead", error)
+
+        def can_subscribe() -> bool:
+            with suppress(StoreError):
+                self._subscribe(topic).close()
+                return True
+            return False
+
+        return PollingListener(can_subscribe)
+
+    def say_once(self, level: int, message: str, *details: object) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.log(level, message, *details)
+
     def dedicated(self, deadline: float) -> Self:
         """Return the same store on connections of its own, where no statement takes longer."""
-        other = copy.copy(self)
+        other = self._with_own_pool()
         other.patience = other.deadline = deadline
+        other.upgrade = None
+        return other
+
+    def _with_own_pool(self) -> Self:
+        other = copy.copy(self)
         other._start_pool()
         return other
 
     @contextmanager
     def session(self) -> Iterator[Session]:
+        if self._doubted_since is not None:
+            self._check_schema(self._doubted_since)
         with self._changed:
-            while self._forking or self._busy >= MAX_CONNECTIONS:
-                self._changed.wait()
+            if not self._has_room() and not self._changed.wait_for(self._has_room, self.patience):
+                raise StoreUnavailable(f"every connection to {self.location} is stuck or busy")
             self._busy += 1
             session = self._idle.pop() if self._idle else None
         try:
             if session is not None and not session.usable():
-                session.close()
+                unusable = session
                 session = None
+                unusable.close()
             session = session or self._connect()
             session.notification = Notification()
             yield session
@@ -135,6 +180,30 @@ class Database(ABC):
                 if session is not None:
                     self._idle.append(session)
                 self._changed.notify_all()
+
+    def _has_room(self) -> bool:
+        return not self._forking and self._busy < MAX_CONNECTIONS
+
+    def doubt_schema(self, cause: str) -> StoreUnavailable:
+        """Have the next session check the schema first, and return the error for this one."""
+        self._doubted_since = self._doubted_since or time.monotonic()
+        return StoreUnavailable(f"{self.location} has changed, as in a restore: {cause}")
+
+    def _check_schema(self, since: float) -> None:
+        """A missing store is not made again: that would wreck a restore that is under way."""
+        self.close()
+        with closing(self._with_own_pool()) as other:
+            with other.session() as session:
+                missing = session.version() == 0
+            if missing and time.monotonic() < since + MISSING_SECONDS:
+                raise StoreUnavailable(f"{self.location} has no tables; is it being restored?")
+            if missing:
+                raise StoreLost(
+                    f"{self.location} was dropped: restore it, or restart to make an empty store"
+                )
+            if self.upgrade:
+                self.upgrade(other)
+        self._doubted_since = None
 
     @contextmanager
     def transaction(self) -> Iterator[Session]:

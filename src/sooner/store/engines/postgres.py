@@ -1,42 +1,49 @@
 """The PostgreSQL dialect."""
 
 import asyncio
+import logging
 import re
-import select
 import zlib
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
-from typing import Any
 
-import psycopg
-from psycopg.pq import TransactionStatus
-from psycopg.rows import tuple_row
-
-from sooner.errors import Deadlock, InvalidInput, StoreError, StoreUnavailable
+from sooner.errors import Deadlock, InvalidInput, SoonerError, StoreError, StoreUnavailable
 from sooner.store.engines.database import Database, OnLoop, Row, Session
+from sooner.store.engines.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.notation import Macros, bindable, columns, expand, number_parameters
 from sooner.store.engines.notifications import Listener, Notification, Topic
+from sooner.store.engines.polling import PollingListener
+from sooner.store.engines.postgres_connection import Connection, Failure
+from sooner.store.engines.postgres_listener import PostgresListener
 from sooner.store.engines.postgres_url import Address
 
 MAX_MESSAGE = 8000
-UNHEARD_POLL_SECONDS = 0.1
+MAX_ALIASES = 1000
 
-# A queue's tables swing between empty and huge faster than statistics follow. Allowing only
-# index scans makes a plan that was cached on an empty table right for a full one.
-_PIN_PLANS = """
-    SET plan_cache_mode = force_generic_plan;
-    SET enable_seqscan = off;
-    SET enable_bitmapscan = off;
-    SET jit = off;
-    SET default_transaction_isolation = 'read committed';
+# SQLSTATEs, or their classes.
+_AWAY = ("08", "25006", "25P03", "25P04", "28", "40", "53", "55", "57", "58")
+_NOT_OUR_SCHEMA = ("0A000", "3F000", "42703", "42P01", "42P10")
+
+_IDENTITY = """
+    SELECT current_database()::text, (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::bigint
 """
-# The timeout frees the store's lock if its holder freezes or loses its network.
-_BEGIN = """
-    BEGIN ISOLATION LEVEL READ COMMITTED;
-    SET LOCAL idle_in_transaction_session_timeout = '5s';
+# It is read once, not for each row. A restore adds keys after it has loaded the rows and set the
+# sequences, so naming one makes every write fail until then, and costs nothing once planned.
+_NOW = """(
+    SELECT date_part('epoch', statement_timestamp()) WHERE 'sooner.job_pkey'::regclass IS NOT NULL
+)"""
+_RELATIONS = """
+    SELECT relname::text, relkind = 'r' FROM pg_class
+    WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = :schema)
 """
-_IDENTITY = "SELECT current_database()::text, date_part('epoch', pg_postmaster_start_time())"
+# Whoever may use the job table gets the same rights on the tables that a migration adds.
+_GRANTS = """
+    SELECT format('GRANT %s ON sooner.%I TO %s', privilege_type, CAST(:table AS TEXT),
+        CASE grantee WHEN 0 THEN 'PUBLIC' ELSE grantee::regrole::text END)
+    FROM pg_class, aclexplode(relacl) WHERE oid = 'sooner.job'::regclass AND grantee <> relowner
+"""
 
 
 def _table(declaration: str, parameter: str) -> str:
@@ -60,7 +67,7 @@ def _each(source: str) -> str:
 
 
 _MACROS: Macros = {
-    "now": lambda _: "(SELECT date_part('epoch', statement_timestamp()))",  # once, not each row
+    "now": lambda _: _NOW,
     "address": lambda _: "ctid",
     "rows": lambda declaration: _table(declaration, ":rows"),
     "in": _in,
@@ -79,10 +86,13 @@ _MACROS: Macros = {
 
 
 @lru_cache(maxsize=512)
+def _expand(sql: str, schema: str) -> str:
+    return re.sub(r"\bsooner\.", f'"{schema}".', expand(sql, _MACROS))
+
+
+@lru_cache(maxsize=512)
 def _render(sql: str, schema: str) -> tuple[bytes, list[str]]:
-    text, names = number_parameters(
-        re.sub(r"\bsooner\.", f'"{schema}".', expand(sql, _MACROS)), "$"
-    )
+    text, names = number_parameters(_expand(sql, schema), "$")
     return text.encode(), names
 
 
@@ -90,106 +100,107 @@ class PostgreSQL(Database):
     inheritable = True
     many_writers = True
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, allow_standby: bool = False) -> None:
         super().__init__()
+        self._allow_standby = allow_standby
         self.address = Address.parse(url)
         self.location = str(self.address)
         self.schema = self.address.schema
-        self._aliases: set[object] = set()  # addresses that are known to reach this database
+        self._aliases: set[Hashable] = (
+            set()
+        )  # callers' addresses that are known to reach this database
         self.lock = f"SELECT pg_advisory_xact_lock({zlib.crc32(f'sooner {self.schema}'.encode())})"
 
-    def open(self) -> tuple[psycopg.Connection[Row], bool]:
-        """Connect, and say whether the server is reached directly and not through a pooler."""
+    def _open(self) -> Connection:
         try:
-            connection = psycopg.connect(
-                **self.address.parameters, autocommit=True, prepare_threshold=None
-            )
-            # A pooler gives its clients a made-up process id.
-            pid = connection.execute("SELECT pg_backend_pid()").fetchone()
-        except psycopg.Error as error:
-            raise self.explain(error) from None  # the chain would hold the password
-        if connection.info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
+            connection = Connection(self.address, self.patience, self.deadline)
+        except Failure as failure:
+            raise self.explain(failure) from None  # the chain would hold the password
+        if connection.standby and not self._allow_standby:
             connection.close()
-            raise StoreError(f"{self.location} cannot hold all text: use a database in UTF8")
-        return connection, pid == (connection.info.backend_pid,)
+            raise StoreUnavailable(f"{self.location} is unavailable: it is a read-only standby")
+        return connection
 
     def _connect(self) -> Session:
-        connection, direct = self.open()
-        session = _Session(self, connection)
-        if direct:  # a pooler keeps neither settings nor prepared statements for us
-            session.run(_PIN_PLANS)
-            connection.prepare_threshold = 0
-            session.prepare = True
-        return session
+        return _Own(self, self._open())
 
-    def listen(self, topic: Topic) -> Listener:
-        return _Listener(self, topic)
+    def _subscribe(self, topic: Topic) -> Listener:
+        connection = self._open()
+        if connection.direct:
+            return PostgresListener(connection, f"{self.schema}.{topic}", self.explain)
+        connection.close()  # a pooler would pass our notifications to its next client
+        message = "%s is behind a pooler, which passes no notifications; polling instead"
+        self.say_once(logging.INFO, message, self.location)
+        return PollingListener()
+
+    def reaches(self, driver: Driver) -> bool:
+        if not driver.postgres:
+            return False
+        theirs = _Borrowed(self, driver)
+        with theirs.explained():
+            address = driver.status.database
+        if address not in self._aliases:
+            identity = theirs.query(_IDENTITY)
+            with self.session() as own:
+                if own.query(_IDENTITY) != identity:
+                    return False
+            if len(self._aliases) >= MAX_ALIASES:
+                self._aliases.clear()
+            self._aliases.add(address)
+        return True
 
     @contextmanager
     def borrow(self, connection: object) -> Iterator[Session]:
+        """Its notification is dropped: `pg_notify` has a whole cluster's commits take turns."""
         loop = None
         if isinstance(connection, OnLoop):
             connection, loop = connection
-        expected = (psycopg.Connection, psycopg.AsyncConnection) if loop else psycopg.Connection
-        if not isinstance(connection, expected):
+        driver = adapt(connection)
+        if loop and driver.is_async:
+            driver.wait = lambda call: asyncio.run_coroutine_threadsafe(call(), loop).result()  # type: ignore[arg-type]
+        if not self.reaches(driver):
             raise InvalidInput(
-                "connection= must be a psycopg 3 Connection (or, with aenqueue, an"
-                f" AsyncConnection), got {type(connection).__name__}"
+                f"connection= is to another database than the store, {self.location}"
             )
-        session = _Borrowed(self, connection, loop)
-        address = (connection.pgconn.host, connection.pgconn.port, connection.pgconn.db)
-        if address not in self._aliases:
-            with self.session() as own:
-                if own.query(_IDENTITY) != session.query(_IDENTITY):
-                    raise InvalidInput(
-                        f"connection= is to another database than the store, {self.location}"
-                    )
-            self._aliases.add(address)
-        yield session
-        session.notify()
+        if self._doubted_since is not None:
+            self._check_schema(self._doubted_since)
+        if driver.status.transactional:
+            yield _Borrowed(self, driver)
+        else:  # there is nothing to join
+            with self.session() as session:
+                yield session
 
-    def explain(self, error: psycopg.Error) -> StoreError:
-        cause = self.address.redact(" ".join(str(error).split()))
-        away = (
-            psycopg.OperationalError,
-            psycopg.errors.IdleInTransactionSessionTimeout,
-            psycopg.errors.ReadOnlySqlTransaction,  # a standby, in a failover
-        )
-        if isinstance(error, psycopg.errors.DeadlockDetected):
+    def explain(self, failure: Failure) -> StoreError:
+        cause, sqlstate = self.address.redact(" ".join(str(failure).split())), failure.sqlstate
+        if sqlstate is None:
+            self.close()  # whatever ended one connection has probably silenced the others
+        if sqlstate == "40P01":
             return Deadlock(f"{self.location} undid the call, so try it again: {cause}")
-        if isinstance(error, away):
+        if sqlstate is None or sqlstate.startswith(_AWAY):
             return StoreUnavailable(f"{self.location} is unavailable: {cause}")
+        if sqlstate in _NOT_OUR_SCHEMA:
+            return self.doubt_schema(cause)
+        if sqlstate == "42501":
+            cause += (
+                f"; to enqueue, a role needs USAGE on the schema {self.schema}, and SELECT, INSERT"
+                " and UPDATE on its tables, and to work also DELETE"
+            )
         return StoreError(f"cannot use {self.location}: {cause}")
 
 
 class _Session(Session):
-    prepare = False
-
-    def __init__(self, database: PostgreSQL, connection: Any) -> None:
+    def __init__(self, database: PostgreSQL) -> None:
         self._database = database
-        self._connection = connection
         self._in_transaction = False
         self.notification = Notification()
 
-    def _execute(self, text: bytes, values: Sequence[object], prepare: bool) -> list[Row]:
-        cursor = psycopg.RawCursor(self._connection, row_factory=tuple_row)
-        cursor.execute(text, values, prepare=prepare)
-        return cursor.fetchall() if cursor.rownumber is not None else []
+    @abstractmethod
+    def run(self, text: str) -> None:
+        """Run statements that have no parameters."""
 
-    def run(
-        self, text: str | bytes, values: Sequence[object] = (), prepare: bool = False
-    ) -> list[Row]:
-        try:
-            return self._execute(text.encode() if isinstance(text, str) else text, values, prepare)
-        except psycopg.Error as error:
-            raise self._database.explain(error) from error
-
-    def query(self, sql: str, /, **parameters: object) -> list[Row]:
-        text, names = _render(sql, self._database.schema)
-        return self.run(text, [bindable(parameters[name]) for name in names], self.prepare)
-
+    @abstractmethod
     def _brackets(self) -> tuple[str, str, str]:
-        return _BEGIN, "COMMIT", "ROLLBACK"
+        """Return what begins, commits and rolls back a transaction."""
 
     @contextmanager
     def transaction(self, *, lock: bool = True) -> Iterator[None]:
@@ -212,103 +223,98 @@ class _Session(Session):
         finally:
             self._in_transaction = False
 
+    def _relations(self) -> dict[str, bool]:
+        """Return the names in the schema, and for each whether it is a table's."""
+        return self.mapping(_RELATIONS, schema=self._database.schema)
+
     def version(self) -> int:
-        tables = self.column(
-            "SELECT tablename::text FROM pg_tables WHERE schemaname = :schema",
-            schema=self._database.schema,
-        )
-        if "sooner_migration" in tables:
+        relations, location = self._relations(), self._database.location
+        if "sooner_migration" in relations:
+            if "job_pkey" not in relations:
+                raise StoreUnavailable(f"{location} is incomplete; is it being restored?")
             return int(self.value("SELECT count(*) FROM sooner.sooner_migration"))
-        if tables:
+        if any(relations.values()):
             raise StoreError(
-                f"{self._database.location} holds another program's tables:"
+                f"{location} holds another program's tables:"
                 " give Sooner a schema of its own with ?schema=NAME"
             )
         return 0
 
     def script(self, sql: str) -> None:
-        schema = self._database.schema
-        if not self.query("SELECT FROM pg_namespace WHERE nspname = :schema", schema=schema):
+        schema, before = self._database.schema, self._relations()
+        if not self.query("SELECT 1 FROM pg_namespace WHERE nspname = :schema", schema=schema):
             self.run(f'CREATE SCHEMA "{schema}"')  # IF NOT EXISTS would need the privilege too
         bookkeeping = """
             CREATE TABLE IF NOT EXISTS sooner.sooner_migration (applied_at TIMESTAMPTZ NOT NULL);
             INSERT INTO sooner.sooner_migration VALUES (now());
         """
-        self.run(_render(bookkeeping + sql, schema)[0])
+        self.run(_expand(bookkeeping + sql, schema))
+        for name, is_table in self._relations().items():
+            if is_table and name not in before:
+                for grant in self.column(_GRANTS, table=name):
+                    self.run(grant)
 
-    def notify(self) -> None:
-        for topic, message in self.notification.messages(MAX_MESSAGE):
-            channel = f"{self._database.schema}.{topic}"
-            self.query("SELECT pg_notify(:channel, :text)", channel=channel, text=message.decode())
+
+class _Own(_Session):
+    def __init__(self, database: PostgreSQL, connection: Connection) -> None:
+        super().__init__(database)
+        self._connection = connection
+
+    def run(self, text: str) -> None:
+        try:
+            self._connection.script(text.encode())
+        except Failure as failure:
+            raise self._database.explain(failure) from failure
+
+    def query(self, sql: str, /, **parameters: object) -> list[Row]:
+        text, names = _render(sql, self._database.schema)
+        try:
+            return self._connection.execute(text, [bindable(parameters[name]) for name in names])
+        except Failure as failure:
+            raise self._database.explain(failure) from failure
+
+    def _brackets(self) -> tuple[str, str, str]:
+        return "; ".join(self._connection.begin) + "; ", "COMMIT", "ROLLBACK"
 
     def publish(self) -> None:
-        with suppress(StoreError):
-            self.notify()
+        try:
+            for topic, message in self.notification.messages(MAX_MESSAGE):
+                channel, text = f"{self._database.schema}.{topic}", message.decode()
+                self.query("SELECT pg_notify(:channel, :text)", channel=channel, text=text)
+        except StoreError as error:
+            self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
 
     def usable(self) -> bool:
-        if self._connection.pgconn.transaction_status != TransactionStatus.IDLE:
-            return False
-        # A server says nothing to an idle connection, except goodbye.
-        poll = select.poll()
-        poll.register(self._connection.pgconn.socket, select.POLLIN)
-        return not poll.poll(0)
+        return self._connection.usable()
 
     def close(self) -> None:
         self._connection.close()
 
 
 class _Borrowed(_Session):
-    """A caller's connection. Its transaction is the caller's to end."""
+    """A caller's connection. Its transaction and its settings are the caller's."""
 
-    def __init__(
-        self, database: PostgreSQL, connection: Any, loop: asyncio.AbstractEventLoop | None
-    ) -> None:
-        super().__init__(database, connection)
-        self._loop = loop if isinstance(connection, psycopg.AsyncConnection) else None
+    def __init__(self, database: PostgreSQL, driver: Driver) -> None:
+        super().__init__(database)
+        self._driver = driver
 
-    def _execute(self, text: bytes, values: Sequence[object], prepare: bool) -> list[Row]:
-        if self._loop is None:
-            return super()._execute(text, values, prepare)
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except SoonerError:
+            raise
+        except Exception as error:
+            cause = str(getattr(error, "orig", error))  # SQLAlchemy's own would add the arguments
+            raise self._database.explain(Failure(cause, sqlstate_of(error))) from error
 
-        async def execute() -> list[Row]:
-            cursor = psycopg.AsyncRawCursor(self._connection, row_factory=tuple_row)
-            await cursor.execute(text, values, prepare=prepare)
-            return await cursor.fetchall() if cursor.rownumber is not None else []
+    def run(self, text: str) -> None:
+        for statement in filter(str.strip, text.split(";")):
+            self.query(statement)
 
-        return asyncio.run_coroutine_threadsafe(execute(), self._loop).result()
+    def query(self, sql: str, /, **parameters: object) -> list[Row]:
+        with self.explained():
+            return self._driver.execute(_expand(sql, self._database.schema), parameters)
 
     def _brackets(self) -> tuple[str, str, str]:
-        idle = self._connection.pgconn.transaction_status == TransactionStatus.IDLE
-        if idle and self._connection.autocommit:
-            return super()._brackets()
-        return "SAVEPOINT sooner", "RELEASE sooner", "ROLLBACK TO sooner; RELEASE sooner"
-
-
-class _Listener(Listener):
-    def __init__(self, database: PostgreSQL, topic: Topic) -> None:
-        self._database = database
-        self._connection, direct = database.open()
-        self._fd = self._connection.fileno()
-        if direct:
-            _Session(database, self._connection).run(f'LISTEN "{database.schema}.{topic}"')
-        else:  # a pooler would pass our notifications to whoever has the connection next
-            self.poll_seconds = UNHEARD_POLL_SECONDS
-
-    def fileno(self) -> int:
-        return self._fd
-
-    def catch_up(self) -> None:
-        # The server delivers what it has for us before it answers, even an empty query.
-        with suppress(psycopg.Error):  # the next read explains it
-            self._connection.pgconn.exec_(b"")
-
-    def _receive(self) -> bytes:
-        server = self._connection.pgconn
-        try:
-            server.consume_input()
-        except psycopg.Error as error:
-            raise self._database.explain(error) from error
-        return b"\n".join(notice.extra for notice in iter(server.notifies, None))
-
-    def close(self) -> None:
-        self._connection.close()
+        return "SAVEPOINT sooner; ", "RELEASE sooner", "ROLLBACK TO sooner; RELEASE sooner"

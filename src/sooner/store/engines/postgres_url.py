@@ -12,7 +12,6 @@ from sooner.errors import StoreError
 # A dead peer must show as an error within a lease or so, not after TCP's quarter of an hour.
 _DEFAULTS = {
     "application_name": "sooner",
-    "client_encoding": "utf8",
     "connect_timeout": "5",
     "keepalives_idle": "5",
     "keepalives_interval": "2",
@@ -51,7 +50,9 @@ class Address(NamedTuple):
         schema = schemas[-1] if schemas else "sooner"
         if not re.fullmatch(r"[a-z_][a-z0-9_]{0,49}", schema):
             raise StoreError("schema= must be up to 50 lower-case letters, digits and underscores")
-        return cls(_DEFAULTS | parameters, schema)
+        several = "," in str(parameters.get("host", ""))
+        primary = {"target_session_attrs": "primary"} if several else {}
+        return cls(_DEFAULTS | primary | parameters | {"client_encoding": "utf8"}, schema)
 
     def redact(self, text: str) -> str:
         password = self.parameters.get("password")

@@ -1,22 +1,27 @@
 """The SQLite dialect."""
 
+import logging
 import random
+import re
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import apsw
 
-from sooner.errors import InvalidInput, StoreError, StoreUnavailable
-from sooner.store.engines import pipes
+from sooner.errors import InvalidInput, StoreError, StoreLost, StoreUnavailable
+from sooner.store.engines import pipes, sqlite_files
 from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notation import Macros, bindable, columns, expand, number_parameters
 from sooner.store.engines.notifications import Listener, Topic
+from sooner.store.engines.sqlite_space import free_reserve, make_room
 
 APPLICATION_ID = int.from_bytes(b"Soon")
+MAX_PAGES = 0xFFFFFFFE
+ROOM_SECONDS = 0.25  # between looks at a disk that has plenty
 
 
 def _rows(declaration: str) -> str:
@@ -57,8 +62,10 @@ _MACROS: Macros = {
 
 
 @lru_cache(maxsize=512)
-def _render(sql: str) -> tuple[str, list[str]]:
-    return number_parameters(expand(sql, _MACROS).replace("sooner.", ""), "?")
+def _render(sql: str) -> tuple[str, list[str], bool]:
+    """Return the text, its parameters' names, and whether it writes."""
+    text, names = number_parameters(expand(sql, _MACROS).replace("sooner.", ""), "?")
+    return text, names, bool(re.search(r"\b(INSERT|UPDATE|DELETE)\b", text))
 
 
 class SQLite(Database):
@@ -69,17 +76,14 @@ class SQLite(Database):
         self.pipes = Path(f"{self.path}-wake")
         self._create = create
         self._inode: int | None = None
-
-    def replaced(self) -> bool:
-        """SQLite would go on writing to a file that has been deleted."""
-        try:
-            return self._inode not in (None, self.path.stat().st_ino)
-        except OSError:
-            return self._inode is not None
+        self.lost: list[str] = []  # the files that were taken away; shared with dedicated pools
 
     def _connect(self) -> Session:
-        if self.replaced():
-            raise StoreError(f"{self.path} was deleted or replaced: restart this process")
+        if self._inode and not self.lost and self._inode != sqlite_files.inode_of(self.location):
+            self.lost.append(self.location)
+        if self.lost:
+            self.close()
+            raise StoreLost(f"{self.lost[0]} was deleted or replaced: restart this process")
         if self.path.is_dir():
             raise StoreError(f"{self.path} is a folder, not a Sooner store")
         if not self._create and not self.path.exists():
@@ -87,20 +91,26 @@ class SQLite(Database):
         if not self.path.parent.is_dir():
             raise StoreError(f"cannot create {self.path}: its folder does not exist")
         try:
+            sqlite_files.create(self.path)
             session = _Session(self)
         except apsw.Error as error:
             raise self.explain(error) from error
-        self._inode = self.path.stat().st_ino
+        except OSError as error:
+            raise StoreError(f"cannot use {self.path}: {error.strerror}") from error
+        self._inode = session.files.inodes[""]
         return session
 
-    def listen(self, topic: Topic) -> Listener:
+    def _subscribe(self, topic: Topic) -> Listener:
         try:
-            return pipes.PipeListener(self.pipes, topic, self.path.stat().st_mode & 0o666)
+            return pipes.PipeListener(self.pipes, topic, self.path.stat())
         except OSError as error:
-            raise StoreUnavailable(f"cannot listen in {self.pipes}: {error}") from error
+            raise StoreUnavailable(f"cannot listen in {self.pipes}: {error.strerror}") from error
 
     def borrow(self, connection: object) -> AbstractContextManager[Session]:
-        raise InvalidInput("connection= needs PostgreSQL; on SQLite, enqueue after your commit")
+        raise InvalidInput(
+            "connection= needs PostgreSQL, unless it is SQLAlchemy's;"
+            " on SQLite, enqueue after your commit"
+        )
 
     def explain(self, error: apsw.Error) -> StoreError:
         match error:
@@ -112,17 +122,36 @@ class SQLite(Database):
                 return StoreUnavailable(f"cannot use {self.path}: {error}; is the disk full?")
             case apsw.BusyError():
                 return StoreUnavailable(f"another process has kept {self.path} locked too long")
+            case apsw.ReadOnlyError() | apsw.CantOpenError():
+                return StoreError(
+                    f"cannot use {self.path}: {error}; this user needs to read and write it,"
+                    " the files beside it and their folder"
+                )
+            case apsw.SQLError() if re.search("no such (table|column)|has no column", str(error)):
+                return self.doubt_schema(str(error))
         return StoreError(f"cannot use {self.path}: {error}")
 
 
 class _Session(Session):
     def __init__(self, database: SQLite) -> None:
         self._database = database
-        self._busy_since = 0.0
-        self._connection = connection = apsw.Connection(database.location, statementcachesize=256)
+        self._busy_since = self._room_at = 0.0
+        self._most_pages = MAX_PAGES
+        self.files = sqlite_files.Files(database.location)
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> None:
+        self._connection = connection = apsw.Connection(
+            self._database.location, statementcachesize=256
+        )
         connection.set_busy_handler(self._wait_for_lock)
         # Without this, a statement is planned again whenever a parameter might change its plan.
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
+        free_reserve(self._database.location)
         self.version()  # refuse a foreign file before changing anything in it
         connection.execute("""
             PRAGMA synchronous = FULL;
@@ -131,6 +160,9 @@ class _Session(Session):
             PRAGMA journal_size_limit = 67108864;
         """).fetchall()
         self._use_wal()
+        self.version()  # a read opens the log
+        self.files.hold()
+        self._page_size: int = connection.pragma("page_size")
 
     def _use_wal(self) -> None:
         tries = 0
@@ -154,7 +186,9 @@ class _Session(Session):
         return waited < self._database.patience
 
     def query(self, sql: str, /, **parameters: Any) -> list[Row]:
-        text, names = _render(sql)
+        text, names, writes = _render(sql)
+        if locks := writes and not self._connection.in_transaction:
+            self._lock()
         parameters["store_now"] = time.time()
         try:
             if "each" not in parameters:
@@ -162,7 +196,31 @@ class _Session(Session):
                 return self._connection.execute(text, values).fetchall()
             return self._for_each(text, names, parameters)
         except apsw.Error as error:
+            self._room_at = 0.0
             raise self._database.explain(error) from error
+        finally:
+            if locks:
+                self.files.unlock()
+
+    def _lock(self) -> None:
+        tries = 0
+        while not self.files.try_lock():
+            if not self._wait_for_lock(tries):
+                raise self._database.explain(apsw.BusyError())
+            tries += 1
+        if time.monotonic() >= self._room_at:
+            with suppress(apsw.Error, OSError):  # the write will say what is wrong
+                self._mind_the_disk()
+
+    def _mind_the_disk(self) -> None:
+        room = make_room(self._database.location)
+        self._room_at = time.monotonic() + ROOM_SECONDS * room.plenty
+        pages = int(max(1, min(MAX_PAGES, room.most_bytes / self._page_size)))
+        if pages != self._most_pages:
+            self._connection.execute(f"PRAGMA max_page_count = {pages}", can_cache=False).fetchall()
+            self._most_pages = pages
+        if room.tight:
+            self._connection.wal_checkpoint()
 
     def _for_each(self, text: str, names: list[str], parameters: dict[str, Any]) -> list[Row]:
         """SQLite has no LATERAL join, but then a statement costs it no round trip."""
@@ -182,13 +240,17 @@ class _Session(Session):
         if self._connection.in_transaction:
             yield
             return
+        self._lock()
         try:
             self.query("BEGIN IMMEDIATE")
             yield
             self.query("COMMIT")
         finally:
-            if self._connection.in_transaction:
-                self.query("ROLLBACK")
+            try:
+                if self._connection.in_transaction:
+                    self.query("ROLLBACK")
+            finally:
+                self.files.unlock()
 
     @contextmanager
     def group(self, *, durable: bool = True) -> Iterator[None]:
@@ -223,13 +285,34 @@ class _Session(Session):
 
     def publish(self) -> None:
         for topic, message in self.notification.messages(pipes.MAX_MESSAGE):
-            pipes.send(self._database.pipes, topic, message)
+            if refusal := pipes.send(self._database.pipes, topic, message):
+                warning = "cannot wake a process, which will look within a second: %s"
+                self._database.say_once(logging.WARNING, warning, refusal)
 
     def usable(self) -> bool:
-        return not self._connection.in_transaction and not self._database.replaced()
+        lost = self._database.lost
+        if not lost and (gone := self.files.gone()):
+            lost += [self._database.location + suffix for suffix in gone]
+        return not lost and not self._connection.in_transaction
+
+    def _save_log(self, gone: list[str]) -> None:
+        """Fold in a log that has lost its name, or would be taken for a new database's."""
+        log = Path(f"{self._database.location}-wal")
+        self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # it deletes by name
+        with suppress(apsw.Error, OSError):
+            # If another process has begun a new log, ours is out of date.
+            nameless = "-wal" in gone and not (log.exists() and log.stat().st_size)
+            if nameless or gone == [""]:
+                self._connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
 
     def close(self) -> None:
-        self._connection.close(force=True)
+        if gone := self.files.gone():
+            self._save_log(gone)
+        self.files.release(self._disconnect)
+
+    def _disconnect(self) -> None:
+        if hasattr(self, "_connection"):  # it may have failed to open
+            self._connection.close(force=True)
 
 
 _jitter = random.Random()  # the global generator is the user's

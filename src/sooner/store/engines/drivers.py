@@ -1,0 +1,199 @@
+"""A caller's connection or session, of any library, as one thing that runs Sooner's SQL.
+
+No library is imported until its object is seen.
+"""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Hashable, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from sooner.errors import InvalidInput
+from sooner.store.engines.notation import PARAMETER, bindable
+
+Rows = list[tuple[Any, ...]]
+Wait = Callable[[Callable[[], Awaitable[Any]]], Any]  # runs a call on the caller's event loop
+
+
+class Status(NamedTuple):
+    database: Hashable  # the same for connections that are sure to reach the same database
+    transactional: bool  # a statement would not commit by itself
+
+
+class Driver(ABC):
+    postgres = True
+    placeholder = "%({name})s"
+    wait: Wait | None = None  # set, for an async connection, by whoever has its loop
+
+    def __init__(self, connection: Any, *, is_async: bool = False) -> None:
+        self.connection = connection
+        self.is_async = is_async
+
+    @cached_property
+    def status(self) -> Status:
+        return self._status()
+
+    @abstractmethod
+    def _status(self) -> Status: ...
+
+    @abstractmethod
+    def _execute(self, text: str, values: dict[str, object]) -> Rows: ...
+
+    def execute(self, sql: str, parameters: Mapping[str, object]) -> Rows:
+        """Parameters are cast, as libraries infer types differently and users add codecs."""
+        values: dict[str, object] = {}
+
+        def bind(match: re.Match[str]) -> str:
+            name = match[1]
+            if name not in values:
+                if parameters[name] is None:
+                    return "NULL"
+                values[name] = _ascii(parameters[name])
+            mark = self.placeholder.format(name=name, number=[*values].index(name) + 1)
+            return f"CAST({mark} AS {_sql_type(values[name])})"
+
+        text = sql.replace("%", "%%") if "%" in self.placeholder else sql
+        return self._execute(PARAMETER.sub(bind, text), values)
+
+    def after_commit(self, call: Callable[[], None]) -> bool:
+        """Arrange a call for when the transaction commits. False if the library cannot tell."""
+        return False
+
+    def _call(self, function: Callable[..., Any], *args: object) -> Any:
+        return self.wait(lambda: function(*args)) if self.wait else function(*args)
+
+
+class _Psycopg(Driver):
+    def _status(self) -> Status:
+        server = self.connection.pgconn
+        joins = not self.connection.autocommit or server.transaction_status != 0
+        return Status((server.host, server.port, server.db), joins)
+
+    def _execute(self, text: str, values: dict[str, object]) -> Rows:
+        import psycopg
+        from psycopg.rows import tuple_row
+
+        plain: Any = psycopg.AsyncCursor if self.is_async else psycopg.Cursor
+        cursor = plain(self.connection, row_factory=tuple_row)
+        # The connection may be a pooler's, which keeps no prepared statements.
+        self._call(lambda: cursor.execute(text, values, prepare=False, binary=True))
+        return [] if cursor.rownumber is None else list(self._call(cursor.fetchall))
+
+
+class _Psycopg2(Driver):
+    def _status(self) -> Status:
+        info = self.connection.info
+        joins = not self.connection.autocommit or info.transaction_status != 0
+        return Status((info.host, info.port, info.dbname), joins)
+
+    def _execute(self, text: str, values: dict[str, object]) -> Rows:
+        from psycopg2.extensions import cursor as plain  # type: ignore[import-untyped]
+
+        with plain(self.connection) as cursor:
+            cursor.execute(text, values)
+            return list(cursor.fetchall()) if cursor.description else []
+
+
+class _Asyncpg(Driver):
+    placeholder = "${number}"
+
+    def _status(self) -> Status:
+        return Status(self.connection.get_settings(), self.connection.is_in_transaction())
+
+    def _execute(self, text: str, values: dict[str, object]) -> Rows:
+        return [tuple(row) for row in self._call(self.connection.fetch, text, *values.values())]
+
+
+class _SQLAlchemy(Driver):
+    """`connection` is a sync Session or Connection, which `proxy` wraps if the caller is async."""
+
+    placeholder = ":{name}"
+
+    def __init__(self, given: Any) -> None:
+        from sqlalchemy.exc import UnboundExecutionError
+
+        inner = getattr(given, "sync_session", None) or getattr(given, "sync_connection", given)
+        super().__init__(inner, is_async=inner is not given)
+        self._proxy = given
+        self._is_session = hasattr(inner, "get_bind")
+        try:
+            bind = inner.get_bind() if self._is_session else inner
+        except UnboundExecutionError:
+            raise InvalidInput(
+                "connection= is a session with no default bind: give the connection that the job"
+                " should follow, such as session.connection(bind_arguments={'mapper': Order})"
+            ) from None
+        self.postgres = bind.dialect.name == "postgresql"
+
+    def _on_connection(self, function: Callable[[Any], Any]) -> Any:
+        def call(inner: Any) -> Any:
+            return function(inner.connection() if self._is_session else inner)
+
+        return self._call(self._proxy.run_sync, call) if self.is_async else call(self.connection)
+
+    def _status(self) -> Status:
+        pool, autocommit = self._on_connection(
+            lambda each: (each.engine.pool, each.connection.dbapi_connection.autocommit)
+        )
+        return Status(pool, not autocommit)
+
+    def _execute(self, text: str, values: dict[str, object]) -> Rows:
+        import sqlalchemy
+
+        def execute(connection: Any) -> Rows:
+            result = connection.execute(sqlalchemy.text(text), values)
+            return [tuple(row) for row in result] if result.returns_rows else []
+
+        return list(self._on_connection(execute))
+
+    def after_commit(self, call: Callable[[], None]) -> bool:
+        from sooner.store.engines.after_commit import pending_of
+
+        pending_of(self.connection, is_session=self._is_session).add(call)
+        return True
+
+
+def adapt(given: object) -> Driver:
+    """Call this in the caller's own thread or task, on which a scoped session depends."""
+    if isinstance(given, Driver):
+        return given
+    kinds = {(base.__module__.partition(".")[0], base.__name__) for base in type(given).__mro__}
+    for library, name in kinds:
+        match library, name:
+            case "sqlalchemy", "scoped_session" | "async_scoped_session":
+                return adapt(given())  # type: ignore[operator]
+            case "sqlalchemy", "Session" | "AsyncSession" | "Connection" | "AsyncConnection":
+                return _SQLAlchemy(given)
+            case "psycopg", "Connection" | "AsyncConnection":
+                return _Psycopg(given, is_async=name == "AsyncConnection")
+            case "psycopg2", "connection":
+                return _Psycopg2(given)
+            case "asyncpg", "Connection" | "PoolConnectionProxy":
+                return _Asyncpg(given, is_async=True)
+    raise InvalidInput(
+        "connection= must be a SQLAlchemy session or connection, or a connection of psycopg,"
+        f" psycopg2 or asyncpg, got {type(given).__name__}"
+    )
+
+
+def sqlstate_of(error: BaseException) -> str | None:
+    """Each library has its own place for it."""
+    error = getattr(error, "orig", None) or error
+    fields = error.args[0] if error.args and isinstance(error.args[0], dict) else {}  # pg8000
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or fields.get("C")
+
+
+def _ascii(value: object) -> object:
+    """Escape a list's text, which the connection's encoding might not be able to hold."""
+    bound = bindable(value)
+    if bound is value or not isinstance(bound, str) or bound.isascii():
+        return bound
+    return json.dumps(json.loads(bound))
+
+
+def _sql_type(value: object) -> str:
+    if type(value) is int:
+        return "INTEGER" if abs(value) < 1 << 31 else "BIGINT"
+    return {bool: "BOOLEAN", float: "FLOAT", str: "TEXT"}[type(value)]

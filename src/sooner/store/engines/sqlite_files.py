@@ -1,0 +1,116 @@
+"""Keeping a SQLite store's files safe from what else a process, or its user, does to them.
+
+SQLite takes POSIX locks, and a process loses those when it closes *any* descriptor of the file, as
+it does when it zips the folder or reads the store with `sqlite3`. Others would then delete the
+write-ahead log under it, or write at the same time. So both are also prevented by locks that
+belong to a descriptor of ours.
+"""
+
+import fcntl
+import os
+import stat
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+# The bytes that SQLite locks for as long as a connection is open: a start and a length.
+_IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
+
+# Closing these drops SQLite's own locks too, so they stay open until a path's last connection ends.
+_descriptors: dict[str, dict[int, int]] = {}  # by path, and then by inode
+_connections: dict[str, int] = {}
+_registry = threading.RLock()  # the garbage collector closes connections too
+
+
+def create(path: Path) -> None:
+    """Make an empty file that its group may use as far as the umask allows, and nobody else."""
+    with _registry, suppress(FileExistsError):
+        fd = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o660)
+        try:
+            if os.geteuid() == 0:  # or the folder's own user would be shut out
+                with suppress(OSError):
+                    os.fchown(fd, (folder := path.parent.stat()).st_uid, folder.st_gid)
+        finally:
+            os.close(fd)
+
+
+def share(fd: int, store: os.stat_result) -> None:
+    """Open a file or a folder to whoever can use the store, as far as this user is allowed to."""
+    mode, present = store.st_mode & 0o666, os.fstat(fd).st_mode
+    if stat.S_ISDIR(present):
+        mode |= (mode & 0o444) >> 2 | present & stat.S_ISGID
+    with suppress(OSError):
+        os.fchown(fd, store.st_uid if os.geteuid() == 0 else -1, store.st_gid)
+    with suppress(OSError):
+        os.fchmod(fd, mode)
+
+
+class Files:
+    """One connection's hold on the files. Make it before connecting, and `hold` them after."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._log = -1
+        self.inodes: dict[str, int] = {}
+        with _registry:
+            _connections[path] = _connections.get(path, 0) + 1
+
+    def hold(self) -> None:
+        store = Path(self._path).stat()
+        self._log = os.open(f"{self._path}-wal", os.O_RDONLY | os.O_NOFOLLOW)
+        share(self._log, store)
+        self.inodes["-wal"] = os.fstat(self._log).st_ino
+        with _registry:
+            descriptors = _descriptors.setdefault(self._path, {})
+            for suffix, span in _IN_USE.items():
+                path = Path(self._path + suffix)
+                inode = self.inodes[suffix] = path.stat().st_ino
+                if inode not in descriptors:
+                    descriptors[inode] = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+                _lock(descriptors[inode], fcntl.F_RDLCK, *span)
+            share(descriptors[self.inodes["-shm"]], store)
+
+    def gone(self) -> list[str]:
+        """Return the suffixes of the files that were deleted or replaced. SQLite would write on."""
+        return [end for end, inode in self.inodes.items() if inode_of(self._path + end) != inode]
+
+    def try_lock(self) -> bool:
+        """Become the one writer. SQLite never locks the log itself, so this disturbs nothing."""
+        try:
+            fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def unlock(self) -> None:
+        fcntl.flock(self._log, fcntl.LOCK_UN)
+
+    def release(self, disconnect: Callable[[], None]) -> None:
+        with _registry:
+            _connections[self._path] -= 1
+            descriptors = {}
+            if not _connections[self._path]:
+                del _connections[self._path]
+                descriptors = _descriptors.pop(self._path, {})
+            for fd in descriptors.values():
+                _lock(fd, fcntl.F_UNLCK, 0, 0)  # so that the last to leave can fold the log in
+            try:
+                disconnect()
+            finally:
+                for fd in {*descriptors.values(), self._log} - {-1}:
+                    os.close(fd)
+
+
+def inode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino  # noqa: PTH116  (pathlib would cost more than the call)
+    except FileNotFoundError:
+        return None
+
+
+def _lock(fd: int, kind: int, start: int, length: int) -> None:
+    if sys.platform == "linux":
+        fcntl.fcntl(fd, fcntl.F_OFD_SETLK, struct.pack("hhqqi4x", kind, 0, start, length, 0))
