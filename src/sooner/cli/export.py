@@ -14,8 +14,8 @@ from sooner.cli.trace_options import Source, trace_options
 def export(source: Source, output: Path | None) -> None:
     """Write the store's history as a CSV trace.
 
-    It holds times, task names, labels, sizes and priorities, but no arguments or results. With
-    TRACE, it converts that file or log instead.
+    It holds times, task names, labels, sizes, priorities and tenants, but no arguments or results.
+    With TRACE, it converts that file or log instead.
     """
     from sooner.text import printable
     from sooner.traces.csv_format import write_csv

@@ -32,6 +32,12 @@ def _slot_counts(
     metavar="N[,N...]",
     help="How many jobs run at once. Give a list to learn how many you need.",
 )
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    default=1,
+    help="Split the slots over this many workers.",
+)
 @comparing.load_option
 @click.option(
     "--policy",
@@ -49,6 +55,7 @@ def _slot_counts(
 def simulate(
     source: Source,
     slot_counts: list[int],
+    workers: int,
     load: float | None,
     named: tuple[str, ...],
     tuning: Settings,
@@ -77,7 +84,7 @@ def simulate(
 
     def run(slots: int, policy: str) -> Timetable:
         with progress([f"{policy}, {slots} slots"], len(trace)) as (advance,):
-            result = simulated(trace, slots, replace(tuning, policy=policy), advance)
+            result = simulated(trace, slots, replace(tuning, policy=policy), advance, workers)
         if schedule and policy == scheduled:
             with open_output(schedule) as file:
                 write_schedule(trace, result.starts, file)
@@ -86,5 +93,7 @@ def simulate(
     usual = POLICIES if len(slot_counts) == 1 else ["learned"]
     policies = list(dict.fromkeys(["fifo", *(named or usual)]))
     comparison = compare(source.name, trace, slot_counts, policies, run)
+    if workers > 1:
+        comparison.notes.append(f"The slots are split over {workers:,} workers.")
     comparison.advice = advise(comparison)
     comparing.show(comparison, as_json, html, by_key)

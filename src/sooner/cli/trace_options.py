@@ -78,6 +78,7 @@ _OPTIONS = (
     _column("key", "The column that says what a job is. Repeat it to join several.", multiple=True),
     _column("size", "The column of size hints; '' for none."),
     _column("priority", "The column of priorities; '' for none."),
+    _column("tenant", "The column of tenants, which then share the slots; '' for none."),
     click.option("--unit", type=click.Choice(UNITS), help="For columns whose names give no unit."),
     click.option("--arrival-unit", type=click.Choice(UNITS), help="If arrivals have another unit."),
     click.option("--decimal", type=click.Choice(".,"), help="If 1,234 could be read either way."),

@@ -20,6 +20,8 @@ _NOTABLE_LOAD = 0.1  # a replay that adds this much is no longer true to its tra
 def advise(comparison: Comparison) -> list[str]:
     first, *others = comparison.scenarios
     advice = list(_on_slots(comparison.scenarios) if others else _on_policy(comparison, first))
+    if comparison.tenants > 1:
+        advice += _on_tenants(first)
     advice += _on_overload(comparison.scenarios[-1], comparison.jobs)
     # Rounding gathers a tick's jobs in one burst, in which each waits up to about a tick.
     if comparison.tick > first.policies[0].mean_wait and not _hardly_waits(first.policies[0]):
@@ -65,6 +67,17 @@ def describe(keys: Predictability) -> str:
 
 def slots(count: int) -> str:
     return f"{count:,} slot{'s' * (count != 1)}"
+
+
+def _on_tenants(scenario: Scenario) -> Iterator[str]:
+    fifo, learned = scenario.score("fifo"), scenario.score("learned")
+    if fifo and learned and fifo.tenant_wait:
+        yield (
+            f"With each tenant counted once, the mean wait on {slots(scenario.slots)} is "
+            f"{duration(fifo.tenant_wait)} in plain order of arrival, and "
+            f"{duration(learned.tenant_wait)} under learned. The gate does not weigh that: "
+            "sharing is meant to make the busiest tenants wait longer."
+        )
 
 
 def _on_overload(most: Scenario, jobs: int) -> Iterator[str]:

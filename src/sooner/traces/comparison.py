@@ -39,6 +39,7 @@ class Comparison(Struct):
     jobs: int
     keys: int
     lanes: int
+    tenants: int  # 0 if the trace names none
     span: float
     tick: float  # what the arrivals seem to be rounded to; 0 if they do not
     short_up_to: float  # run times that part the jobs in thirds
@@ -69,16 +70,20 @@ def compare(
     notes, lanes = list(trace.notes), len(np.unique(trace.priorities))
     if lanes > 1:
         notes.append("The jobs have priorities, which fifo follows too.")
+    tenants = len(trace.tenants) if any(trace.tenants) else 0
+    if tenants > 1:
+        notes.append(f"They are of {tenants:,} tenants, which fifo and oracle ignore here.")
     return Comparison(
         source=source,
         jobs=len(trace),
         keys=len(trace.keys),
         lanes=lanes,
+        tenants=tenants,
         span=trace.span,
         tick=trace.tick,
         short_up_to=scorer.short_up_to,
         medium_up_to=scorer.medium_up_to,
-        predictability=predictability(trace),
+        predictability=predictability(trace.without_tenants()),
         scenarios=scenarios,
         notes=notes,
     )

@@ -102,10 +102,9 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
                     raise InvalidInput(f"a priority is a whole number, -100 to 100: {priority:g}")
         except InvalidInput as error:
             raise InvalidInput(f"line {line}: {error}") from None
-        key = "/".join([row[place].strip() for place in at.keys])
-        if "'" in key:
-            key = _GUARDED.sub(r"\1", key)
-        jobs.add(time - seconds * at.time_is_end, key, seconds, size, int(priority))
+        key = _unguard("/".join([row[place].strip() for place in at.keys]))
+        tenant = "" if at.tenant is None else _unguard(row[at.tenant].strip())
+        jobs.add(time - seconds * at.time_is_end, key, seconds, size, int(priority), tenant)
 
     if dates:
         np.asarray(jobs.arrivals)[:] += dates.days()
@@ -166,18 +165,28 @@ def _check_epoch(first: float, last: float, given: str | None, name: str) -> Non
             )
 
 
+def _guard(name: str) -> str:
+    return _UNGUARDED.sub(r"\1'", printable(name))
+
+
+def _unguard(cell: str) -> str:
+    return _GUARDED.sub(r"\1", cell) if "'" in cell else cell
+
+
 def write_csv(trace: Trace, file: IO[str]) -> None:
-    keys = [_UNGUARDED.sub(r"\1'", printable(key)) for key in trace.keys]
+    keys, tenants = list(map(_guard, trace.keys)), list(map(_guard, trace.tenants))
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(("arrival_ms", "key", "duration_ms", "size", "priority"))
-    columns = (
-        _milliseconds(trace.origin + trace.arrivals),
-        (keys[key_id] for key_id in trace.key_ids),
-        _milliseconds(trace.durations),
-        ("" if size is None else repr(size).removesuffix(".0") for size in trace.hints()),
-        trace.priorities.tolist(),
-    )
-    writer.writerows(zip(*columns, strict=True))
+    columns: dict[str, Iterable[object]] = {
+        "arrival_ms": _milliseconds(trace.origin + trace.arrivals),
+        "key": (keys[key_id] for key_id in trace.key_ids),
+        "duration_ms": _milliseconds(trace.durations),
+        "size": ("" if size is None else repr(size).removesuffix(".0") for size in trace.hints()),
+        "priority": trace.priorities.tolist(),
+    }
+    if any(tenants):
+        columns["tenant"] = (tenants[tenant_id] for tenant_id in trace.tenant_ids)
+    writer.writerow(columns)
+    writer.writerows(zip(*columns.values(), strict=True))
 
 
 def write_schedule(trace: Trace, starts: Floats, file: IO[str]) -> None:

@@ -26,6 +26,7 @@ _USUAL_NAMES = {
     "key": ("key", "task", "task_name"),
     "size": ("size",),
     "priority": ("priority",),
+    "tenant": ("tenant",),
 }
 _AZURE = {"app", "func", "end_timestamp", "duration"}
 
@@ -39,6 +40,7 @@ class Layout(NamedTuple):
     key_column: tuple[str, ...] = ()
     size_column: str | None = None
     priority_column: str | None = None
+    tenant_column: str | None = None
     unit: str | None = None
     arrival_unit: str | None = None
     decimal: str | None = None
@@ -62,6 +64,7 @@ class Columns(NamedTuple):
     keys: list[int]
     size: int | None
     priority: int | None
+    tenant: int | None
     time_is_end: bool
     time_unit: str | None  # None if unstated; dates need none
     time_unit_is_shared: bool  # it comes from --unit, which may have been meant for durations
@@ -107,6 +110,7 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
     keys = [find("key", name) for name in layout.key_column or [None]]
     size = find("size", layout.size_column, required=False)
     priority = find("priority", layout.priority_column, required=False)
+    tenant = find("tenant", layout.tenant_column, required=False)
     if missing or time is None or duration is None:
         raise MissingColumns(missing)
     if layout.unit and units[time] and units[duration] not in (None, layout.unit):
@@ -117,6 +121,7 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
         keys=[key for key in keys if key is not None],
         size=size,
         priority=priority,
+        tenant=tenant,
         time_is_end=bool(layout.end_column),
         time_unit=layout.arrival_unit or units[time] or layout.unit,
         time_unit_is_shared=not (layout.arrival_unit or units[time]),

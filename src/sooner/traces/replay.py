@@ -109,7 +109,7 @@ def compare_replays(
     """Score the runs of each policy, and set the simulator's means beside them."""
     comparison = compare(source, trace, [setup.slots], [*runs], lambda _, p: runs[p].schedule)
     for policy, run in runs.items():
-        virtual = simulated(trace, setup.slots, replace(tuning, policy=policy))
+        virtual = simulated(trace, setup.slots, replace(tuning, policy=policy), None, setup.workers)
         mean = float((virtual.ends - trace.arrivals).mean())
         comparison.replay[policy] = Fidelity(mean, run.lag, run.pick_up, run.overrun)
     comparison.notes.append(setup.describe())

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from sooner.scheduling.policies import Settings
 from sooner.traces.gate import WINDOWS, Gate, apply_gate
 from sooner.traces.simulator import simulate
-from sooner.traces.trace import Floats, Trace
+from sooner.traces.trace import Floats, Integers, Trace
 
 MOST_KEYS = 20  # the commonest keys get a group each, and the rest share one
+MOST_TENANTS = 10  # and likewise the tenants that use the most slot time
 
 _Groups = dict[str, NDArray[np.bool_]]
 
@@ -46,6 +47,7 @@ class Ratios(Struct):
 class Group(Struct):
     jobs: int
     mean_run: float
+    mean_wait: float
     seconds: Figures
     vs_fifo: Ratios | None = None
 
@@ -55,18 +57,27 @@ class Score(Struct):
     overall: Group
     by_length: dict[str, Group]
     by_key: dict[str, Group]
+    by_tenant: dict[str, Group]  # empty if the trace names no tenant
     mean_wait: float
+    tenant_wait: float  # the mean of each tenant's mean wait
     over_time: list[float | None]  # the mean latency of the arrivals in each equal window
     gate: Gate | None = None  # None for FIFO itself, and where FIFO was not run
 
 
 def simulated(
-    trace: Trace, slots: int, settings: Settings, progress: Callable[[int], None] | None = None
+    trace: Trace,
+    slots: int,
+    settings: Settings,
+    progress: Callable[[int], None] | None = None,
+    workers: int = 1,
 ) -> Timetable:
-    kinds, ids = trace.kinds
+    """`fifo` is what the others are measured against, so it ignores tenants."""
+    kinds, ids = (trace.without_tenants() if settings.policy == "fifo" else trace).kinds
     each = [kinds[place] for place in ids.data]
     arrivals, durations = trace.arrivals.tolist(), trace.durations.tolist()
-    starts = np.array(simulate(arrivals, durations, each, slots, settings, progress))
+    starts = np.array(
+        simulate(arrivals, durations, each, slots, settings, progress, workers=workers)
+    )
     return Timetable(starts, starts + trace.durations)
 
 
@@ -76,13 +87,16 @@ class Scorer:
         thirds = np.quantile(trace.durations, (1 / 3, 2 / 3), method="lower")
         self.short_up_to, self.medium_up_to = thirds.tolist()
         self._lengths = _groups(["short", "medium", "long"], thirds.searchsorted(trace.durations))
-        commonest = np.argsort(-np.bincount(trace.key_ids), kind="stable")
+        commonest = np.argsort(-np.bincount(trace.key_ids), kind="stable").tolist()
         runs = np.bincount(trace.key_ids, trace.durations) / np.bincount(trace.key_ids)
         shown = sorted(commonest[:MOST_KEYS], key=runs.__getitem__)  # the quickest first
-        names = [trace.keys[key] for key in shown]
-        ranks = np.full(len(commonest), len(shown))
-        ranks[shown] = np.arange(len(shown))
-        self._keys = _groups([*names, "(other keys)"], ranks[trace.key_ids])
+        self._keys = _some_groups(trace.keys, trace.key_ids, shown, "(other keys)")
+        self._tenants: _Groups = {}
+        if any(trace.tenants):
+            used = np.bincount(trace.tenant_ids, trace.durations)
+            shown = np.argsort(-used, kind="stable")[:MOST_TENANTS].tolist()
+            names = [name or "(no tenant)" for name in trace.tenants]
+            self._tenants = _some_groups(names, trace.tenant_ids, shown, "(other tenants)")
         windows = (trace.arrivals / (trace.span or 1) * WINDOWS).astype(int)
         self._windows = np.minimum(windows, WINDOWS - 1)
         self._arrived = np.bincount(self._windows, minlength=WINDOWS)
@@ -98,12 +112,15 @@ class Scorer:
 
         totals = np.bincount(self._windows, latencies, WINDOWS)
         windows = zip(totals.tolist(), self._arrived.tolist(), strict=True)
+        tenants = self._trace.tenant_ids
         score = Score(
             policy=policy,
             overall=_group(waits, latencies, fifo.overall if fifo else None),
             by_length=by(self._lengths, fifo.by_length if fifo else {}),
             by_key=by(self._keys, fifo.by_key if fifo else {}),
+            by_tenant=by(self._tenants, fifo.by_tenant if fifo else {}),
             mean_wait=float(waits.mean()),
+            tenant_wait=float(np.mean(np.bincount(tenants, waits) / np.bincount(tenants))),
             over_time=[total / jobs if jobs else None for total, jobs in windows],
         )
         longest = list(score.by_length.values())[-1]
@@ -119,11 +136,20 @@ def _groups(names: list[str], places: NDArray[np.intp]) -> _Groups:
     return {name: jobs for name, jobs in groups.items() if jobs.any()}
 
 
+def _some_groups(names: list[str], ids: Integers, shown: list[int], rest: str) -> _Groups:
+    """A group for each id that is `shown`, and one more for all the others."""
+    ranks = np.full(len(names), len(shown))
+    ranks[shown] = np.arange(len(shown))
+    return _groups([*(names[each] for each in shown), rest], ranks[ids])
+
+
 def _group(waits: Floats, latencies: Floats, fifo: Group | None) -> Group:
     median, p99 = np.quantile(latencies, (0.5, 0.99), method="nearest")
     figures = Figures(*map(float, (latencies.mean(), median, p99, waits.max())))
     ratios = Ratios(*map(_ratio, astuple(figures), astuple(fifo.seconds))) if fifo else None
-    return Group(len(waits), float((latencies - waits).mean()), figures, ratios)
+    return Group(
+        len(waits), float((latencies - waits).mean()), float(waits.mean()), figures, ratios
+    )
 
 
 def _ratio(ours: float, fifo: float) -> float | None:

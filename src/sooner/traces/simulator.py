@@ -13,6 +13,7 @@ from sooner.scheduling.policy import Policy, Run
 from sooner.traces.fleet import Fleet
 
 PROGRESS_EVERY = 10_000
+MAX_FLEET_SLOTS = 2000  # a pick reads every job that the other workers run
 
 
 def simulate(
@@ -95,6 +96,8 @@ def _split(slots: int, workers: int | Sequence[int]) -> Sequence[int]:
         return workers
     if not 1 <= workers <= slots:
         raise InvalidInput(f"cannot split {slots} slots over {workers} workers: each needs a slot")
+    if workers > 1 and slots > MAX_FLEET_SLOTS:
+        raise InvalidInput(f"several workers can be simulated on up to {MAX_FLEET_SLOTS:,} slots")
     return [len(range(worker, slots, workers)) for worker in range(workers)]
 
 

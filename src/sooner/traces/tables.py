@@ -39,6 +39,8 @@ class Table(NamedTuple):
 def tables(comparison: Comparison, by_key: bool = False) -> Iterator[Table]:
     several = len(comparison.scenarios) > 1
     yield _by_slots(comparison) if several else by_group(comparison, by_key)
+    if comparison.tenants > 1 and not several:
+        yield _by_tenant(comparison.scenarios[0])
     rows = [
         [str(scenario.slots)] * several + [score.policy, *_verdict(score.gate)]
         for scenario in comparison.scenarios
@@ -79,6 +81,18 @@ def by_group(comparison: Comparison, by_key: bool) -> Table:
         )
     title = f"Latency on {slots(scenario.slots)}, at load {_load(scenario)}"
     return Table(title, ["jobs", "policy", *_FIGURES], rows, 2, legend)
+
+
+def _by_tenant(scenario: Scenario) -> Table:
+    scores, whole = scenario.policies, scenario.policies[0].overall
+    rows = [["(each counted once)", "", "", *(duration(score.tenant_wait) for score in scores)]]
+    for name, group in scores[0].by_tenant.items():
+        share = group.jobs * group.mean_run / (whole.jobs * whole.mean_run or 1)
+        waits = (duration(score.by_tenant[name].mean_wait) for score in scores)
+        rows.append([name, f"{group.jobs:,}", f"{share:.0%}", *waits])
+    headers = ["tenant", "jobs", "slot time", *(score.policy for score in scores)]
+    legend = "The first row is the mean over tenants. Below it are those that use the slots most."
+    return Table("Mean wait by tenant", headers, rows, 1, legend)
 
 
 def _by_slots(comparison: Comparison) -> Table:

@@ -29,8 +29,10 @@ class Trace:
     key_ids: Integers  # places in `keys`
     sizes: Floats  # NaN where a job has no size hint
     priorities: Integers
+    tenant_ids: Integers  # places in `tenants`
     rows: Integers  # each job's 0-based data row in its source
     keys: list[str]
+    tenants: list[str]  # "" for the jobs that name none
     origin: float  # the first arrival, on the source's own clock
     notes: tuple[str, ...] = ()  # what the user should know of how it was read
 
@@ -59,17 +61,44 @@ class Trace:
             raise InvalidInput("cannot set the load: the jobs all arrive at once, or take no time")
         return replace(self, arrivals=self.arrivals * (offered / load))
 
+    def without_tenants(self) -> "Trace":
+        if not any(self.tenants):
+            return self
+        return replace(self, tenant_ids=np.zeros_like(self.tenant_ids), tenants=[""])
+
     @cached_property
     def kinds(self) -> tuple[list[Kind], Integers]:
         """The kinds, in which a key stands for a task, and each job's place among them."""
-        places: dict[tuple[int, int, int], int] = {}
+        places: dict[tuple[int, int, int, int], int] = {}
         bins = map(size_bin, self.hints())
-        jobs = zip(self.key_ids.data, self.priorities.data, bins, strict=True)
+        jobs = zip(self.key_ids.data, self.priorities.data, bins, self.tenant_ids.data, strict=True)
         ids = np.fromiter((places.setdefault(job, len(places)) for job in jobs), np.int64)
-        return [Kind("default", lane, self.keys[key], "", bin) for key, lane, bin in places], ids
+        kinds = [
+            Kind("default", lane, self.keys[key], "", bin, self.tenants[tenant])
+            for key, lane, bin, tenant in places
+        ]
+        return kinds, ids
 
     def hints(self) -> Iterator[float | None]:
         return (None if math.isnan(size) else size for size in self.sizes.data)
+
+
+class Names:
+    """A column of names that repeat, each kept once."""
+
+    def __init__(self) -> None:
+        self._places = array("q")
+        self._names: dict[str, int] = {}
+
+    def append(self, name: str) -> None:
+        self._places.append(self._names.setdefault(name, len(self._names)))
+
+    def merged(self) -> tuple[list[str], Integers]:
+        """The names, and each row's place among them. Spellings that look alike are one name."""
+        ids: dict[str, int] = {}
+        spellings = (unicodedata.normalize("NFC", name.strip()) for name in self._names)
+        merged = np.array([ids.setdefault(name, len(ids)) for name in spellings])
+        return list(ids), merged[np.asarray(self._places)]
 
 
 class Recorder:
@@ -79,16 +108,23 @@ class Recorder:
         self.arrivals = array("d")
         self.notes: list[str] = []
         self._durations, self._sizes = array("d"), array("d")
-        self._key_ids, self._priorities, self._rows = array("q"), array("q"), array("q")
-        self._keys: dict[str, int] = {}
+        self._priorities, self._rows = array("q"), array("q")
+        self._keys, self._tenants = Names(), Names()
         self._row = 0
 
     def add(
-        self, arrival: float, key: str, seconds: float, size: float | None = None, priority: int = 0
+        self,
+        arrival: float,
+        key: str,
+        seconds: float,
+        size: float | None = None,
+        priority: int = 0,
+        tenant: str = "",
     ) -> None:
         self.arrivals.append(arrival)
         self._durations.append(seconds)
-        self._key_ids.append(self._keys.setdefault(key, len(self._keys)))
+        self._keys.append(key)
+        self._tenants.append(tenant)
         self._sizes.append(math.nan if size is None or size < 0 else size)
         self._priorities.append(priority)
         self._rows.append(self._row)
@@ -103,21 +139,19 @@ class Recorder:
     def trace(self) -> Trace:
         if not self.arrivals:
             raise InvalidInput(" ".join(["it holds no jobs.", *self.notes]))
-        ids: dict[str, int] = {}  # spellings of a key that look alike are one key
-        merged = [
-            ids.setdefault(unicodedata.normalize("NFC", key.strip()), len(ids))
-            for key in self._keys
-        ]
+        (keys, key_ids), (tenants, tenant_ids) = self._keys.merged(), self._tenants.merged()
         order = np.argsort(self.arrivals, kind="stable")
         origin = self.arrivals[order[0]]
         return Trace(
             arrivals=np.asarray(self.arrivals)[order] - origin,
             durations=np.asarray(self._durations)[order],
-            key_ids=np.array(merged)[np.asarray(self._key_ids)[order]],
+            key_ids=key_ids[order],
             sizes=np.asarray(self._sizes)[order],
             priorities=np.asarray(self._priorities)[order],
+            tenant_ids=tenant_ids[order],
             rows=np.asarray(self._rows)[order],
-            keys=list(ids),
+            keys=keys,
+            tenants=tenants,
             origin=origin,
             notes=tuple(self.notes),
         )
