@@ -108,7 +108,7 @@ class _Drain:
 
     def jobs(self) -> list[Job[Any]]:
         records = {record.id: record for record in self._app.store.jobs.get_many(self._ids)}
-        return [Job.of(self._app, records[id_]) for id_ in self._ids if id_ in records]
+        return [Job.of(self._app.backend, records[id_]) for id_ in self._ids if id_ in records]
 
     def close(self) -> None:
         self._chores.leave()

@@ -146,3 +146,12 @@ def test_enqueue_works_from_threads_forks_and_spawned_processes(project):
     done = python("driver.py", cwd=project.folder)
     assert done.returncode == 0, done.stderr
     assert shop.app.store.jobs.counts()["ready"] == 18 * 11
+
+
+def test_notebook_cell_can_define_its_task_again(embedded):
+    names = {"__name__": "notebook", "app": embedded}
+    for run in 1, 2:
+        cell = f"@app.cron('@midnight')\ndef f():\n    return {run}"
+        exec(compile(cell, f"/tmp/ipykernel_1/{run}.py", "exec"), names)
+    assert embedded.tasks["notebook.f"]() == 2
+    assert [task for _, task in embedded.schedules] == [names["f"]]

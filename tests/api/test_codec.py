@@ -10,7 +10,6 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any, Literal
 from uuid import UUID, uuid4
-from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
@@ -83,20 +82,21 @@ def test_annotated_values_arrive_and_return_as_sent(app):
 
 @pytest.mark.parametrize(
     "value",
-    [value for type_, value in VALUES if type_ not in (int, str)] + [math.nan, object(), "\ud800"],
+    [Colour.RED, Line("a", Decimal(1)), [Order(id=UUID(int=1), placed=datetime(2026, 1, 1))]],
     ids=lambda value: type(value).__name__,
 )
-def test_unannotated_value_that_would_change_is_refused(embedded, value):
-    with pytest.raises(sooner.InvalidArguments, match="argument 'value'"):
+def test_object_whose_class_no_annotation_names_is_refused(embedded, value):
+    with pytest.raises(sooner.InvalidArguments, match=r"argument 'value'.*annotate it"):
         echo_task(embedded, Any, []).enqueue(value)
     assert not any(embedded.store.jobs.counts().values())
 
 
-def test_zoned_time_is_refused_even_inside_a_model(embedded):
-    zoned = datetime(2026, 3, 1, tzinfo=ZoneInfo("America/New_York"))
-    for value in zoned, Order(id=UUID(int=1), placed=zoned):
-        with pytest.raises(sooner.InvalidArguments, match="would lose its time zone"):
-            echo_task(embedded, type(value), []).enqueue(value)
+@pytest.mark.parametrize(
+    "value", [object(), "\ud800", {7: "a", "7": "b"}], ids=["object", "surrogate", "keys"]
+)
+def test_value_that_json_cannot_hold_is_refused(embedded, value):
+    with pytest.raises(sooner.InvalidArguments, match="argument 'value' cannot be encoded"):
+        echo_task(embedded, Any, []).enqueue(value)
 
 
 def test_subclass_of_the_built_in_type_asked_for_arrives_as_that_type(embedded):
@@ -109,8 +109,13 @@ def test_subclass_of_the_built_in_type_asked_for_arrives_as_that_type(embedded):
 
 @pytest.mark.parametrize(
     ("annotation", "result"),
-    [(float, math.inf), (Any, {"mean": math.nan}), (str | int, b"text"), ("Missing", Decimal(1))],
-    ids=repr,
+    [
+        (UUID, str(UUID(int=1))),
+        (Any, {7: "a", "7": "b"}),
+        (Any, Line("a", math.nan)),
+        (dict, {"a": Line("a", Decimal(1))}),
+    ],
+    ids=["belied", "keys", "nan", "unnamed class"],
 )
 def test_result_that_would_change_is_withheld_from_the_caller(embedded, annotation, result):
     def make():
@@ -180,13 +185,6 @@ def test_a_models_unset_fields_arrive_unset(embedded):
         "id": sent.id,
         "changes": [{"kind": "change", "name": "A"}, {"kind": "change", "email": None}],
     }
-
-
-@pytest.mark.parametrize("type_", [set[datetime], dict[datetime, None]])
-def test_a_named_zone_is_refused_in_a_key_too(embedded, type_):
-    noon = datetime(2026, 3, 1, 12, tzinfo=ZoneInfo("Europe/Paris"))
-    with pytest.raises(sooner.InvalidArguments, match="time zone"):
-        echo_task(embedded, type_, []).enqueue({noon} if type_ == set[datetime] else {noon: None})
 
 
 @dataclasses.dataclass
@@ -297,10 +295,12 @@ anything = st.recursive(
 
 
 @given(anything)
-def test_any_value_comes_back_identical_or_is_refused(value):
+def test_any_value_comes_back_identical(value):
     codec = Codec(lambda value: None, "task")
     try:
         payload = codec.encode((value,), {})
-    except sooner.InvalidArguments:
+    except sooner.InvalidArguments as error:
+        assert "two of its keys" in str(error)
         return
     assert repr(codec.decode(payload.decode())) == repr(((), {"value": value}))
+    assert repr(codec.decode_result(codec.encode_result(value)[0])) == repr(value)

@@ -92,3 +92,10 @@ def test_bad_schedule_is_refused_where_it_is_declared(embedded, expression, tz, 
 def test_cron_task_must_need_no_arguments(embedded):
     with pytest.raises(sooner.InvalidInput, match="no arguments"):
         embedded.cron("* * * * *", name="sweep")(lambda day: None)
+
+
+@pytest.mark.parametrize(
+    ("nickname", "expression"), [("@midnight", "0 0 * * *"), ("@ANNUALLY", "0 0 1 1 *")]
+)
+def test_every_nickname_of_crontab_is_known(nickname, expression):
+    assert Schedule(nickname).next_after(1e9) == Schedule(expression).next_after(1e9)

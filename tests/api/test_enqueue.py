@@ -4,6 +4,7 @@ import asyncio
 import math
 from datetime import timedelta
 
+import numpy as np
 import psycopg
 import pytest
 from hypothesis import given
@@ -217,3 +218,34 @@ def test_connection_to_another_database_is_refused(postgres, postgres_url):
 def test_connection_is_refused_on_sqlite(embedded):
     with pytest.raises(sooner.InvalidInput, match="needs PostgreSQL"):
         embedded.task(add).using(connection=object()).enqueue(1)
+
+
+@pytest.mark.parametrize(
+    ("rate", "per_second"), [("1/100ms", 10), ("5/ms", 5000), ("6/2 mins", 0.05), ("36/hr", 0.01)]
+)
+def test_rate_reads_its_unit_whole(rate, per_second):
+    assert checks.rate(rate) == pytest.approx(per_second)
+
+
+@pytest.mark.parametrize("rate", ["1/us", "1/ds", "1/hs", "1/month"])
+def test_rate_with_an_unknown_unit_is_refused(rate):
+    with pytest.raises(sooner.InvalidInput, match="rate must be"):
+        checks.rate(rate)
+
+
+def test_options_take_numpy_scalars(embedded):
+    task = embedded.task(name="t", retries=np.int64(1))(lambda: None)
+    job = task.using(priority=np.int8(2), delay=np.float32(60)).enqueue()
+    assert (job.state, embedded.store.jobs.get(job.id).priority) == ("scheduled", 2)
+
+
+def test_one_batch_object_stores_each_blocks_own_jobs(app):
+    task, batch = app.task(name="t")(lambda n: n), app.batch()
+    with pytest.raises(KeyError), batch:
+        task.enqueue(0)
+        raise KeyError
+    with batch:
+        task.enqueue(1)
+    with batch, batch:
+        task.enqueue(2)
+    assert [job.result() for job in run_jobs(app)] == [1, 2]

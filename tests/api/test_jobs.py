@@ -1,6 +1,8 @@
 """A job's life as its caller sees it, run by the test helper."""
 
 import asyncio
+import itertools
+import threading
 
 import pytest
 
@@ -129,7 +131,7 @@ def test_helper_runs_jobs_on_copies_made_by_the_real_codec(embedded):
     items = [1]
     job = extend.enqueue(items)
     run_jobs(embedded)
-    assert (items, job.result()) == ([1], [1, 2])
+    assert (items, job.result()) == ([1], (1, 2))
 
 
 def test_helper_stops_a_job_that_defers_for_ever(embedded, monkeypatch):
@@ -204,3 +206,22 @@ def test_new_trigger_gets_retries_of_its_own(app):
     sync.enqueue(2)
     run_jobs(app, fast_forward=True)
     assert runs == [1, 2, 2]
+
+
+@pytest.mark.parametrize("answers", [0, 1], ids=["at once", "during the wait"])
+@pytest.mark.parametrize("wait", ["sync", "async"])
+def test_result_times_out_though_the_store_stops_answering(app, monkeypatch, wait, answers):
+    job = app.task(name="t")(lambda: None).enqueue()
+    session, calls, released = app.store.db.session, itertools.count(), threading.Event()
+
+    def silent(*args, **kwargs):
+        if next(calls) >= answers:
+            released.wait()
+        return session(*args, **kwargs)
+
+    monkeypatch.setattr(app.store.db, "session", silent)
+    try:
+        with pytest.raises(TimeoutError, match="the store did not say"):
+            job.result(0.05) if wait == "sync" else asyncio.run(job.aresult(0.05))
+    finally:
+        released.set()

@@ -21,6 +21,7 @@ async def main() -> None:
     assert_type(resize.using(priority=1).enqueue("a.jpg", pixels=1).result(), str)
     assert_type(await (await fetch.aenqueue("u")).aresult(), bytes)
     assert_type(await fetch("u"), bytes)
+    resize.using(after=resize.enqueue("a.jpg", 1)).using(after=["id", fetch.enqueue("u")])
     resize.enqueue("a.jpg", "big")  # wrong
     resize.using(priority=1).enqueue("a.jpg")  # wrong
     resize.using(priority="high")  # wrong

@@ -127,7 +127,7 @@ def _facts(job: JobRecord) -> dict[str, str | None]:
         "predicted": None if job.predicted is None else duration(job.predicted),
         "folded into": job.folded_into,
         "attempts": str(job.attempt),
-        "result": _shortened(job.result) if job.state == "succeeded" and not job.error else None,
+        "result": _shortened(msgspec.Raw(unwrap(job.result)[0])) if job.state == "succeeded" and not job.error else None,
         "error": str(job.error or ""),
     }
 

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from sooner.client import checks
+from sooner.client.backend import Backend
 from sooner.client.job import Job
 from sooner.client.options import TaskOptions
 from sooner.client.producer import Batch, Producer
 from sooner.client.task import AsyncTask, Task
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput, StoreError
-from sooner.store import Store, database_at, open_database
+from sooner.store import Store, database_at
 from sooner.store.engines.database import Database
 from sooner.store.records import Retention, Scope
 
@@ -54,55 +55,47 @@ class App:
         keep_for: checks.Seconds = timedelta(days=7),
         keep_jobs: int = 1_000_000,
     ) -> None:
-        self.max_payload = checks.whole(max_payload, "max_payload", 1, 64 << 20)
+        checks.whole(max_payload, "max_payload", 1, 64 << 20)
         self.retention = retention(keep_for, keep_jobs)
         caps = {
             queue: checks.whole(cap, "max_ready", 1) for queue, cap in (max_ready or {}).items()
         }
-        self.producer = Producer(self, caps)
-        self.tasks: dict[str, Task[..., Any]] = {}
-        self.gates: dict[str, list[Callable[[], object]]] = {}
-        self.schedules: list[tuple[Schedule, Task[..., Any]]] = []
-        self.startup_hooks: list[Callable[[], object]] = []
-        self.shutdown_hooks: list[Callable[[], object]] = []
-        self._store: Store | None = None
-        self._watcher: Watcher | None = None
         caller = sys._getframe(1).f_globals
         if url is None:
             url = default_url(caller)
         elif isinstance(url, str) and (url.isidentifier() or url == caller.get("__name__")):
             raise StoreError(f"App() takes a store, not a name: leave it out, or give '{url}.db'")
-        self.database = None if url is None else database_at(url)
+        self.backend = Backend(None if url is None else database_at(url), int(max_payload))
+        self.producer = Producer(self.backend, caps)
+        self.tasks: dict[str, Task[..., Any]] = {}
+        self.gates: dict[str, list[Callable[[], object]]] = {}
+        self.schedules: list[tuple[Schedule, Task[..., Any]]] = []
+        self.startup_hooks: list[Callable[[], object]] = []
+        self.shutdown_hooks: list[Callable[[], object]] = []
 
     def use(self, url: str | os.PathLike[str] | Database | None) -> None:
         """Point the app at another store, as a test does."""
-        database = url if url is None or isinstance(url, Database) else database_at(url)
-        self.close()
-        self.database, self._store, self._watcher = database, None, None
+        self.backend.use(url if url is None or isinstance(url, Database) else database_at(url))
 
     @property
     def store(self) -> Store:
-        if self._store is None:
-            if self.database is None:
-                raise StoreError(
-                    "this app is inside site-packages, which is no place for its data:"
-                    " pass a URL to App(), or set $SOONER_URL"
-                )
-            self._store = open_database(self.database)
-        return self._store
+        return self.backend.store
+
+    @property
+    def database(self) -> Database | None:
+        return self.backend.database
+
+    @property
+    def max_payload(self) -> int:
+        return self.backend.max_payload
 
     @property
     def watcher(self) -> "Watcher":
-        from sooner.client.watcher import Watcher
-
-        if self._watcher is None or self._watcher.pid != os.getpid():
-            self._watcher = Watcher(self.store)
-        return self._watcher
+        return self.backend.watcher
 
     def close(self) -> None:
         """Close idle connections. The app opens others if it is used again."""
-        if self.database is not None:
-            self.database.close()
+        self.backend.close()
 
     @overload
     def task(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
@@ -119,11 +112,13 @@ class App:
         if not callable(function):
             raise InvalidInput(f"app.task takes a function and keywords, got {function!r}")
         make = AsyncTask if inspect.iscoroutinefunction(function) else Task
-        task: Task[..., Any] = make(self, function, options)
+        task: Task[..., Any] = make(self.producer, function, options)
         other = self.tasks.get(task.name)
         if other is not None and not _same_task(other.function, function):
             raise InvalidInput(f"two tasks are named {task.name}: give one another with name=")
-        self.tasks[task.name] = task
+        if other is not None and other.function != function:
+            self.schedules = [entry for entry in self.schedules if entry[1] is not other]
+        self.tasks[task.name], self.backend.codecs[task.name] = task, task.codec
         return task
 
     def cron(
@@ -143,7 +138,7 @@ class App:
                 raise InvalidInput(f"give {function.name} its options in one decorator only")
             task = function if isinstance(function, Task) else self.task(**options)(function)
             try:
-                inspect.signature(task.function).bind()
+                task.codec.signature.bind()
             except TypeError as error:
                 raise InvalidInput(f"cron calls {task.name} with no arguments: {error}") from None
             self.schedules.append((schedule, task))
@@ -171,7 +166,7 @@ class App:
     def job(self, id: str) -> Job[Any]:
         if not isinstance(id, str):
             raise InvalidInput(f"a job's id is a str, got {type(id).__name__}")
-        return Job.of(self, self.store.jobs.get(id))
+        return Job.of(self.backend, self.store.jobs.get(id))
 
     async def ajob(self, id: str) -> Job[Any]:
         return await in_thread(partial(self.job, id))
@@ -214,12 +209,17 @@ def default_url(module: Mapping[str, Any]) -> str | Path | None:
 
 
 def _same_task(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
-    """True too when a module is loaded twice, but not for two closures or methods of one `def`."""
-    one, other = (getattr(inspect.unwrap(each), "__code__", None) for each in (old, new))
+    """True too if a module or a notebook's cell runs again, but not for closures of one `def`."""
+    first, second = inspect.unwrap(old), inspect.unwrap(new)
+    one, other = (getattr(each, "__code__", None) for each in (first, second))
     if one is None or other is None or one is other:
         return old == new
     same_file = Path(one.co_filename).resolve() == Path(other.co_filename).resolve()
-    return same_file and one.co_qualname == other.co_qualname != "<lambda>"
+    # Each cell has a file name of its own, and none is that of the module.
+    cell = first.__globals__ is second.__globals__ and (
+        second.__globals__.get("__file__") != other.co_filename
+    )
+    return (same_file or cell) and one.co_qualname == other.co_qualname != "<lambda>"
 
 
 def _added(hooks: list[Callable[[], object]], hook: Hook) -> Hook:

@@ -4,23 +4,30 @@ import hashlib
 import math
 import re
 from datetime import timedelta
+from numbers import Integral, Real
+from typing import Any
 
-import msgspec
-
+from sooner.client.values import encode
 from sooner.errors import InvalidInput
 
 Seconds = float | timedelta
 
 MAX_NAME = 255
 MAX_SECONDS = 100 * 366 * 86400
-_PERIODS = {"s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-_PERIODS |= {"h": 3600, "hour": 3600, "d": 86400, "day": 86400}
+_UNITS = {
+    0.001: "ms msec msecs millisecond milliseconds",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
+_PERIODS = {unit: length for length, units in _UNITS.items() for unit in units.split()}
 
 
-def seconds(value: object, option: str, *, positive: bool = False) -> float:
+def seconds(value: Any, option: str, *, positive: bool = False) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    if isinstance(value, bool) or not isinstance(value, int | float):
+    if isinstance(value, bool) or not issubclass(type(value), Real):
         raise InvalidInput(f"{option} must be seconds or a timedelta, got {type(value).__name__}")
     if not 0 <= value <= MAX_SECONDS or (positive and not value):
         least = "more than 0" if positive else "from 0"
@@ -29,7 +36,11 @@ def seconds(value: object, option: str, *, positive: bool = False) -> float:
 
 
 def whole(value: object, option: str, least: int, most: int = 2**31 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value <= most:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
         raise InvalidInput(f"{option} must be a whole number from {least} to {most}, got {value!r}")
     return int(value)
 
@@ -64,18 +75,18 @@ def size(value: object) -> float | None:
 def rate(value: object) -> float:
     """Read `10` (a second), `"100/m"` or `"5/10s"` as starts a second."""
     text = value.lower().replace(" ", "") if isinstance(value, str) else f"{value}/s"
-    match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]\d+)?)/([1-9]\d*)?([a-z]+?)s?", text)
+    match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]\d+)?)/([1-9]\d*)?([a-z]+)", text)
     if not match or match[3] not in _PERIODS or not 0 < float(match[1]) < math.inf:
         raise InvalidInput(
-            f"rate must be starts a second, or like '10/s', '100/m' or '5/h', got {value!r}"
+            f"rate must be starts a second, or like '10/s', '100/m' or '1/250ms', got {value!r}"
         )
     return float(match[1]) / (int(match[2] or 1) * _PERIODS[match[3]])
 
 
 def key(value: object) -> str:
-    """Spell a coalescing key: text as it is, and any other value as its JSON."""
+    """Format a coalescing key: text as it is, and any other value as its JSON."""
     try:
-        text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        text = value if isinstance(value, str) else encode(value).decode()
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"a coalescing key must be text or a JSON value: {error}") from None

@@ -1,46 +1,167 @@
-"""A task's arguments and result as JSON, typed by its signature.
+"""Values and calls as JSON, typed by their annotations.
 
-Arguments are stored by name, so a stored job survives a reordered or a new optional parameter.
-They are decoded again at enqueue, and refused unless they come back as they were sent.
+Whatever is encoded is decoded again, and refused unless it comes back as it was sent. It is plain
+JSON wherever that is enough, and otherwise has type tags beside it.
 """
 
-import inspect
 import re
 import typing
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from functools import cached_property
-from inspect import Parameter
-from types import SimpleNamespace
+from inspect import BoundArguments, Parameter
 from typing import Any
 
 import msgspec
-from msgspec import UNSET
+from msgspec import UNSET, Raw, Struct
 from msgspec.structs import asdict
 
-from sooner.client.values import decoder_for, encode, encode_arguments, first_change, holds_nan
-from sooner.errors import InvalidArguments
+from sooner.client import convert
+from sooner.client.annotations import Scope, signature_of
+from sooner.client.tags import Tag, flatten, revive
+from sooner.client.values import encode, encode_arguments, first_change, first_dropped
+from sooner.errors import InvalidArguments, InvalidInput
+
+TYPES = "$types"  # the key of a call's tags, which cannot be the name of a parameter
+
+# A tagged value on its own is wrapped. No JSON encoder escapes a dollar sign, so no value of a
+# user's, whenever it was stored, starts with these bytes.
+_WRAPPER = b'{"\\u0024types":'
 
 _PLAIN = frozenset({int, float, str, bool, type(None)})
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
+class Unfit(InvalidInput):
+    """A value does not fit its type. The message is to follow the value's name."""
+
+
+class _Never:
+    """A type that no JSON fits."""
+
+
+class _Wrapped(Struct):
+    value: Raw
+    tag: Tag = msgspec.field(name=TYPES)
+
+
+def unwrap(text: bytes | Raw) -> tuple[bytes | Raw, Tag]:
+    """Split what `ValueCodec.encode` wrote into plain JSON and its tag."""
+    if memoryview(text)[: len(_WRAPPER)] != _WRAPPER:
+        return text, None
+    wrapped = msgspec.json.decode(text, type=_Wrapped)
+    return wrapped.value, wrapped.tag
+
+
+def _wrap(plain: bytes, tag: Tag) -> bytes:
+    return plain if tag is None else b'%b%b,"value":%b}' % (_WRAPPER, encode(tag), plain)
+
+
+class ValueCodec:
+    """Values of one type. `decode(encode(value))` equals `value`, or `encode` raises `Unfit`."""
+
+    def __init__(self, type_: Any = Any) -> None:
+        self.type = Any if type_ is object else type_
+        self.holds_records = convert.holds_records(self.type)
+        self._decoder = convert.decoder_for(self.type)
+        self.needs_tags = self._decoder is None  # JSON alone may not say which member of a union
+
+    def encode(self, value: object) -> bytes:
+        return _wrap(*self.split(value))
+
+    def decode(self, text: bytes | Raw) -> Any:
+        return self.join(*unwrap(text))
+
+    def split(self, value: object) -> tuple[bytes, Tag]:
+        """Return a value's plain JSON, and its tag if it needs one."""
+        with suppress(Exception):  # decoding runs the user's code, such as a `__post_init__`
+            if self.restores(plain := encode_arguments(value), value):
+                return plain, None
+        try:
+            data, tag = flatten(value)
+            plain = encode(data)
+        except RecursionError:
+            raise Unfit(" is nested too deeply, or holds itself") from None
+        except Exception as error:
+            raise Unfit(f" cannot be encoded: {error}") from None
+        if change := first_change(value, self.join(plain, tag), typed=self.type is not Any):
+            raise Unfit(change)
+        return plain, tag
+
+    def restores(self, plain: bytes, value: object) -> bool:
+        """Whether `plain` needs no tag to come back as `value`."""
+        return self._decoder is not None and not first_change(
+            value, self._decoder.decode(plain), typed=self.type is not Any
+        )
+
+    def join(self, plain: bytes | Raw, tag: Tag, *, whole: bool = True) -> Any:
+        """Undo `split`. Unless `whole` is off, a field that the type lacks is an error."""
+        try:
+            if tag is not None or self._decoder is None:
+                return convert.convert(revive(msgspec.json.decode(plain), tag), self.type)
+            value = self._decoder.decode(plain)
+        except Exception as error:
+            found = re.fullmatch(r"Expected `[^`]*`, got `([^`]*)`", str(error))
+            if found and tag is None and self._decoder:
+                got = {"array": "list", "object": "dict", "null": "None"}.get(found[1], found[1])
+                raise Unfit(f" must be {convert.name_of(self.type)}, got {got}") from None
+            cause = error if isinstance(error, TypeError | ValueError) else repr(error)
+            raise Unfit(f" does not fit its type: {cause}") from None
+        checked = whole and self.holds_records
+        if checked and (field := first_dropped(value, msgspec.json.decode(plain))):
+            raise Unfit(f" has an unknown field, {field}")
+        return value
+
+
+_UNTYPED = ValueCodec()
+
+
+def decode_untyped(result: bytes | Raw) -> Any:
+    """Decode a result without its annotation. Objects of the user's classes are plain JSON."""
+    plain, tag = unwrap(result)
+    with suppress(Unfit):
+        return _UNTYPED.join(plain, tag)
+    return msgspec.json.decode(plain)
+
+
 class Codec:
+    """A function's arguments and result.
+
+    Arguments are stored by name, so a stored job survives a reordered or a new optional parameter.
+    """
+
     def __init__(self, function: Callable[..., Any], task: str) -> None:
         self._function = function
         self._task = task
-        self._unresolved = ""
+        self._scope = Scope.of_function(function)
         self._wrapped = hasattr(function, "__wrapped__")
-        self._signature = inspect.signature(function)
-        parameters = self._parameters = self._signature.parameters
+        self.signature = signature_of(function)
+        parameters = self._parameters = self.signature.parameters
         self._positional = [p.name for p in parameters.values() if p.kind in _POSITIONAL]
         self._defaults = {
             p.name: p.default for p in parameters.values() if p.default is not p.empty
         }
+        self._required = [
+            p.name for p in parameters.values() if p.default is p.empty and p.kind not in _VARIADIC
+        ]
         # Nearly every task can be called with keywords alone, which needs no binding.
         self._by_keyword = all(
             p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()
         )
+
+    def check_signature(self) -> None:
+        """Refuse a function that no call could reach, or whose result could never be stored."""
+        needed = {
+            f"parameter {name!r}": self._parameters[name].annotation for name in self._required
+        }
+        for what, annotation in (needed | {"result": self.signature.return_annotation}).items():
+            with suppress(NameError):  # a `type` alias of a class that is defined further down
+                if name := convert.unsendable(self._scope.resolve(annotation, importing=False)):
+                    raise InvalidInput(
+                        f"the {what} of {self._task} can never be sent, as a {name} cannot be"
+                        " stored as JSON: use an id, plain data, a dataclass or a model"
+                    )
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         sent = dict(zip(self._positional, args, strict=False), **kwargs)
@@ -48,20 +169,20 @@ class Codec:
             sent = self._bind(args, kwargs)
         try:
             payload = encode_arguments(sent)
-            arrived = self._fields(payload)
-        except Exception as error:  # decoding runs the user's code, such as a `__post_init__`
+            arrived = self._plain_fields(payload)
+            if _PLAIN.issuperset(map(type, sent.values())) and sent == arrived:
+                return payload
+            if not any(first_change(value, arrived[name]) for name, value in sent.items()):
+                return payload
+        except Exception:
             self._bind(args, kwargs)
-            raise self._refusal(self._explain(sent, error)) from None
-        if not (_PLAIN.issuperset(map(type, sent.values())) and sent == arrived):
-            for name, value in sent.items():
-                if first_change(value, arrived[name]):
-                    typed = self._type(name) is not Any
-                    if change := first_change(value, arrived[name], typed=typed):
-                        raise self._refusal(f"argument {name!r}{change}{self._unresolved}")
-        return payload
+        return self._encode_each(sent)
 
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Decorators see the usual call: required arguments by position, and no defaults."""
+        """Return the call, or raise `InvalidArguments` if any part of it is not understood.
+
+        Decorators see the usual call: required arguments by position, and no defaults.
+        """
         fields = self._fields(payload)
         if self._by_keyword and not self._wrapped:
             return (), fields
@@ -78,7 +199,7 @@ class Codec:
 
     def whole_call(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Decode with the defaults filled in, and by position wherever that is allowed."""
-        bound = inspect.BoundArguments(self._signature, self._fields(payload))
+        bound = BoundArguments(self.signature, self._fields(payload))
         bound.apply_defaults()
         return bound.args, bound.kwargs
 
@@ -86,103 +207,132 @@ class Codec:
         """Say whether two payloads make the same call."""
         try:
             first, second = (self._defaults | self._fields(each) for each in (one, other))
-        except msgspec.DecodeError:
+        except InvalidArguments:
             return False
         return one == other or not first_change(first, second)
 
-    def decode_result(self, result: bytes | msgspec.Raw) -> Any:
-        """Decode by the return annotation. A value that belies it is returned as plain JSON."""
+    def encode_result(self, value: object) -> tuple[bytes, str | None]:
+        """Return the text to store, and how the caller's value would differ, if it would.
+
+        Raises if the value cannot be encoded at all.
+        """
+        with suppress(Exception):
+            plain = encode(value)
+            if self._result.type is Any:
+                if msgspec.json.decode(plain) == value:
+                    return plain, None
+            elif self._result.restores(plain, value):
+                return plain, None
         try:
-            return self._result_decoder.decode(result)
-        except (msgspec.ValidationError, TypeError, NameError, AttributeError):
-            return msgspec.json.decode(result)
+            data, tag = flatten(value, classes=self._result.type is not Any)
+        except (ValueError, RecursionError) as error:
+            return encode(value), f" cannot be stored faithfully: {str(error) or 'it is too deep'}"
+        text = _wrap(encode(data), tag)
+        if self._result.type is Any:
+            return text, None
+        change = first_change(value, self.decode_result(text), typed=True)
+        try:
+            if change:
+                self._result.decode(text)
+        except Unfit as error:
+            change = str(error)
+        return text, change
 
-    def result_change(self, value: object, result: bytes) -> str | None:
-        """Say how a result would differ for its caller. With no annotation it is plain JSON."""
-        if b"null" in result and holds_nan(value):
-            return " holds NaN or infinity, which JSON cannot"
-        if self._signature.return_annotation in (Parameter.empty, Any, "Any"):
-            return None
-        return first_change(value, self.decode_result(result), typed=True)
+    def decode_result(self, result: bytes | Raw) -> Any:
+        """Decode by the return annotation, or as if there were none if the value belies it."""
+        try:
+            return self._result.join(*unwrap(result), whole=False)
+        except Unfit:
+            return decode_untyped(result)
 
-    def _fields(self, payload: bytes | str) -> dict[str, Any]:
+    def _fields(self, payload: str) -> dict[str, Any]:
+        try:
+            fields = self._plain_fields(payload)
+            # If the fields encode to the same text again, then none was ignored.
+            if not self._holds_records or encode(fields) == payload.encode():
+                return fields
+        except Exception:
+            pass  # it has tags, or else the cause is found below
+        return self._decode_each(payload)
+
+    def _plain_fields(self, payload: bytes | str) -> dict[str, Any]:
         fields = asdict(self._decoder.decode(payload))
         if self._by_keyword and not self._defaults:
             return fields
         return {name: value for name, value in fields.items() if value is not UNSET}
 
+    def _encode_each(self, sent: dict[str, Any]) -> bytes:
+        plain, tags = {}, {}
+        for name, value in sent.items():
+            try:
+                text, tag = self._arguments[name].split(value)
+            except Unfit as error:
+                raise self._refusal(f"argument {name!r}{error}") from None
+            plain[name] = Raw(text)
+            if tag is not None:
+                tags[name] = tag
+        return encode(plain | {TYPES: tags} if tags else plain)
+
+    def _decode_each(self, payload: str) -> dict[str, Any]:
+        try:
+            stored = msgspec.json.decode(payload, type=dict[str, Raw])
+            tags = msgspec.json.decode(stored.pop(TYPES, b"{}"), type=dict[str, Tag])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InvalidArguments(f"its arguments cannot be read: {error}") from None
+        if unknown := [name for name in stored if name not in self._parameters]:
+            raise InvalidArguments(f"it has an unknown argument, {unknown[0]!r:.100}")
+        if missing := [name for name in self._required if name not in stored]:
+            raise InvalidArguments(f"it lacks the required argument {missing[0]!r}")
+        fields = {}
+        for name in filter(stored.__contains__, self._parameters):
+            try:
+                fields[name] = self._arguments[name].join(stored[name], tags.get(name))
+            except Unfit as error:
+                raise InvalidArguments(f"argument {name!r}{error}") from None
+        return fields
+
+    # These are built at first use: an annotation may name a class that is defined below its task.
+
+    @cached_property
+    def _arguments(self) -> dict[str, ValueCodec]:
+        parameters = signature_of(self._function).parameters
+        return {name: ValueCodec(self._type(parameter)) for name, parameter in parameters.items()}
+
+    @cached_property
+    def _holds_records(self) -> bool:
+        return any(codec.holds_records for codec in self._arguments.values())
+
     @cached_property
     def _decoder(self) -> msgspec.json.Decoder[Any]:
-        # Built at first use: an annotation may name a class that is defined below its task.
+        """Decodes a whole call in one pass. It rejects one with an argument that may need tags."""
         fields: list[Any] = []
-        for name, parameter in self._parameters.items():
-            optional = name in self._defaults or parameter.kind in _VARIADIC
-            fields.append((name, self._type(name), UNSET) if optional else (name, self._type(name)))
-        return decoder_for(
-            msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
-        )
+        for name, codec in self._arguments.items():
+            type_ = _Never if codec.needs_tags else codec.type
+            fields.append((name, type_) if name in self._required else (name, type_, UNSET))
+        call = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+        return msgspec.json.Decoder(call, dec_hook=convert.from_plain)
 
     @cached_property
-    def _result_decoder(self) -> msgspec.json.Decoder[Any]:
-        annotation = self._resolve(self._signature.return_annotation)
-        if typing.get_origin(annotation) is Coroutine:
-            annotation = typing.get_args(annotation)[2]
-        return decoder_for(annotation)
+    def _result(self) -> ValueCodec:
+        type_ = self._scope.resolve(signature_of(self._function).return_annotation)
+        if typing.get_origin(type_) in (Coroutine, Awaitable):
+            type_ = typing.get_args(type_)[-1]
+        return ValueCodec(type_)
 
-    def _type(self, name: str) -> Any:
-        parameter = self._parameters[name]
-        type_ = self._resolve(parameter.annotation)
+    def _type(self, parameter: Parameter) -> Any:
+        type_ = self._scope.resolve(parameter.annotation)
         if parameter.kind is Parameter.VAR_POSITIONAL:
             return tuple[type_, ...]  # type: ignore[valid-type]
         if parameter.kind is Parameter.VAR_KEYWORD:
-            return dict[str, type_]  # type: ignore[valid-type]
-        return type_ | None if parameter.default is None and type_ is not Any else type_
-
-    def _resolve(self, annotation: Any) -> Any:
-        """An annotation that only a type checker can resolve is as good as none."""
-        if annotation is Parameter.empty or annotation is object:
-            return Any
-        scope = getattr(inspect.unwrap(self._function), "__globals__", {})
-        holder = SimpleNamespace(__annotations__={"value": annotation})
-        try:
-            return typing.get_type_hints(holder, scope, include_extras=True)["value"]
-        except (NameError, AttributeError) as error:
-            self._unresolved = f" (and import {error.name} outside of TYPE_CHECKING)"
-            return Any
+            unpacked = typing.get_origin(type_) is typing.Unpack
+            return typing.get_args(type_)[0] if unpacked else dict[str, type_]  # type: ignore[valid-type]
+        return type_ | None if parameter.default is None and type_ not in (Any, object) else type_
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:
-            return dict(self._signature.bind(*args, **kwargs).arguments)
+            return dict(self.signature.bind(*args, **kwargs).arguments)
         except TypeError as error:
             raise self._refusal(str(error)) from None
 
-    def _explain(self, sent: dict[str, Any], error: Exception) -> str:
-        """Find the argument at fault, by trying each alone."""
-        for name in self._parameters:
-            try:
-                decoder = decoder_for(self._type(name))
-            except (TypeError, NameError, AttributeError) as cause:
-                return f"the type of parameter {name!r} cannot be sent: {cause}"
-            if name not in sent:
-                continue
-            try:
-                decoder.decode(encode_arguments(sent[name]))
-            except msgspec.ValidationError as cause:
-                if found := re.fullmatch(r"Expected `([^`]*)`, got `[^`]*`", str(cause)):
-                    wanted = self._type(name)
-                    wanted = wanted.__name__ if isinstance(wanted, type) else found[1]
-                    return f"argument {name!r} must be {wanted}, got {_describe(sent[name])}"
-                return f"argument {name!r} does not fit its type: {cause}"
-            except RecursionError:
-                return f"argument {name!r} is nested too deeply, or holds itself"
-            except Exception as cause:
-                return f"argument {name!r} cannot be encoded: {cause}"
-        return str(error)
-
     def _refusal(self, cause: str) -> InvalidArguments:
         return InvalidArguments(f"cannot enqueue {self._task}: {cause}")
-
-
-def _describe(value: object) -> str:
-    unwritable = isinstance(value, float) and encode(value) == b"null"
-    return f"{value}, which JSON cannot hold" if unwritable else type(value).__name__

@@ -1,28 +1,27 @@
 """What a task can know about the job that it is running."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct
 
+from sooner.client.backend import Backend
 from sooner.client.job import Job, running
 from sooner.client.threads import in_thread
 from sooner.errors import SoonerError
-
-if TYPE_CHECKING:
-    from sooner.client.app import App
 
 
 class CurrentJob(Struct, eq=False, gc=False):
     id: str
     attempt: int  # from 1; every run counts, a deferred or an interrupted one too
-    app: "App"
+    backend: Backend
     enqueued_at: float  # seconds since the epoch
     retries_left: int  # at 0, a failure of this attempt is final
     cancelled: bool = False  # set when the job should stop; a long sync task should look
 
     def parents(self) -> list[Job[Any]]:
         """Return the jobs that this one ran `after`, in order. Their results need no waiting."""
-        return [Job.of(self.app, record) for record in self.app.store.jobs.parents(self.id)]
+        records = self.backend.store.jobs.parents(self.id)
+        return [Job.of(self.backend, record) for record in records]
 
     async def aparents(self) -> list[Job[Any]]:
         return await in_thread(self.parents)
@@ -34,6 +33,7 @@ class CurrentJob(Struct, eq=False, gc=False):
 def current_job() -> CurrentJob:
     """Return the job that this task is running."""
     try:
-        return running.get()
+        job: CurrentJob = running.get()
     except LookupError:
         raise SoonerError("there is no current job: the task was not called by a worker") from None
+    return job

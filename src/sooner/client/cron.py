@@ -10,9 +10,11 @@ from sooner.errors import InvalidInput
 _NICKNAMES = {
     "@hourly": "0 * * * *",
     "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
     "@weekly": "0 0 * * 0",
     "@monthly": "0 0 1 * *",
     "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
 }
 
 
@@ -20,8 +22,8 @@ class Schedule:
     """Follows Debian's cron over a change of clocks: a job at a fixed time fires once."""
 
     def __init__(self, expression: str, tz: str | ZoneInfo | timezone = UTC) -> None:
-        self.expression = _NICKNAMES.get(expression, expression)
-        try:  # by name, for all workers must spell the zone alike
+        self.expression = _NICKNAMES.get(str(expression).strip().lower(), expression)
+        try:  # by name, for all workers must name the zone alike
             self.zone = tz if isinstance(tz, timezone) else ZoneInfo(str(getattr(tz, "key", tz)))
         except (KeyError, ValueError, OSError):
             raise InvalidInput(

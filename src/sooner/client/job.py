@@ -2,40 +2,42 @@
 
 from contextlib import suppress
 from contextvars import ContextVar
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-import msgspec
-
 from sooner.client import checks
-from sooner.client.threads import in_thread
+from sooner.client.backend import Backend
+from sooner.client.codec import decode_untyped
+from sooner.client.threads import in_thread, within
 from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
 from sooner.store.records import FINAL_STATES, Failure, JobRecord, Selection, State
 
 if TYPE_CHECKING:
-    from sooner.client.app import App
-    from sooner.client.context import CurrentJob
     from sooner.waits import Explanation
 
 R_co = TypeVar("R_co", covariant=True)
 
-running: ContextVar["CurrentJob"] = ContextVar("sooner.current_job")
+LOOK_SECONDS = 0.5  # how far a read of the store may run past a timeout, even one of 0
+
+running: ContextVar[Any] = ContextVar("sooner.current_job")  # see `current_job()`
 
 
 class Job(Generic[R_co]):
     """One call of a task. Its attributes do no I/O: they are as of the last look at the store."""
 
-    __slots__ = ("_app", "_record", "id", "state", "task")
+    __slots__ = ("_backend", "_record", "existed", "id", "state", "task")
 
-    def __init__(self, app: "App", id: str, task: str, state: State) -> None:
-        self._app = app
+    def __init__(self, backend: Backend, id: str, task: str, state: State) -> None:
+        self._backend = backend
         self._record: JobRecord | None = None
         self.id = id
         self.task = task
         self.state = state
+        self.existed = False  # the enqueue found its `id` taken by this job, and added nothing
 
     @classmethod
-    def of(cls, app: "App", record: JobRecord) -> Self:
-        return cls(app, record.id, record.task, record.state)._update(record)
+    def of(cls, backend: Backend, record: JobRecord) -> Self:
+        return cls(backend, record.id, record.task, record.state)._update(record)
 
     @property
     def attempts(self) -> int:
@@ -47,7 +49,7 @@ class Job(Generic[R_co]):
         return self._record.error if self._record else None
 
     def refresh(self) -> Self:
-        return self._update(self._app.store.jobs.get(self.id))
+        return self._update(self._read())
 
     async def arefresh(self) -> Self:
         return await in_thread(self.refresh)
@@ -56,31 +58,38 @@ class Job(Generic[R_co]):
         """Wait for the job to end, and return what its task returned.
 
         Raises JobFailed, JobCancelled or JobExpired if it ended so, and TimeoutError if it has
-        not ended in time.
+        not ended in time. The timeout holds even if the store does not answer.
         """
-        seconds = self._patience(timeout)
-        if not self._has_succeeded():
-            self.refresh()
-        if self.state not in FINAL_STATES and seconds != 0:
-            with self._app.watcher.watch(self.id) as end:
-                try:
-                    self._update(end.result(seconds))
-                except TimeoutError:
-                    self.refresh()
+        seconds, began = self._patience(timeout), monotonic()
+        try:
+            if not self._has_succeeded():
+                self._update(within(_left(seconds, began, LOOK_SECONDS), self._read))
+            if self.state not in FINAL_STATES and seconds != 0:
+                with self._backend.watcher.watch(self.id) as end:
+                    try:
+                        self._update(end.result(_left(seconds, began)))
+                    except TimeoutError:
+                        self._update(within(LOOK_SECONDS, self._read))
+        except TimeoutError:
+            raise self._unanswered(seconds) from None
         return self._outcome(seconds)
 
     async def aresult(self, timeout: checks.Seconds | None = None) -> R_co:
-        import asyncio
+        from asyncio import wait_for, wrap_future
 
-        seconds = self._patience(timeout)
-        if not self._has_succeeded():
-            await self.arefresh()
-        if self.state not in FINAL_STATES and seconds != 0:
-            with self._app.watcher.watch(self.id) as end:
-                try:
-                    self._update(await asyncio.wait_for(asyncio.wrap_future(end), seconds))
-                except TimeoutError:
-                    await self.arefresh()
+        seconds, began = self._patience(timeout), monotonic()
+        try:
+            if not self._has_succeeded():
+                left = _left(seconds, began, LOOK_SECONDS)
+                self._update(await wait_for(in_thread(self._read), left))
+            if self.state not in FINAL_STATES and seconds != 0:
+                with self._backend.watcher.watch(self.id) as end:
+                    try:
+                        self._update(await wait_for(wrap_future(end), _left(seconds, began)))
+                    except TimeoutError:
+                        self._update(await wait_for(in_thread(self._read), LOOK_SECONDS))
+        except TimeoutError:
+            raise self._unanswered(seconds) from None
         return self._outcome(seconds)
 
     def cancel(self) -> bool:
@@ -88,7 +97,7 @@ class Job(Generic[R_co]):
 
         A running job stays `running` until it has stopped, and then ends as `cancelled`.
         """
-        cancelled = self._app.store.control.cancel(Selection(ids=(self.id,)))
+        cancelled = self._backend.store.control.cancel(Selection(ids=(self.id,)))
         with suppress(JobNotFound):
             self.refresh()
         return bool(cancelled)
@@ -101,7 +110,7 @@ class Job(Generic[R_co]):
 
         Return False if it is none of those, or if a parent that it needs is one of them.
         """
-        revived = self._app.store.control.retry(Selection(ids=(self.id,)))
+        revived = self._backend.store.control.retry(Selection(ids=(self.id,)))
         self.refresh()
         return bool(revived)
 
@@ -110,12 +119,15 @@ class Job(Generic[R_co]):
 
     def why(self) -> "Explanation":
         """Explain why the job is waiting, or where its time went. Print it, or read its fields."""
-        from sooner.waits import why
+        from sooner.waits import why  # here, because it is slow to import
 
-        return why(self._app.store, self.id)
+        return why(self._backend.store, self.id)
 
     async def awhy(self) -> "Explanation":
         return await in_thread(self.why)
+
+    def _read(self) -> JobRecord:
+        return self._backend.store.jobs.get(self.id)
 
     def _update(self, record: JobRecord) -> Self:
         self._record, self.state = record, record.state
@@ -142,8 +154,8 @@ class Job(Generic[R_co]):
             case "succeeded" if self.error:
                 raise JobError(f"{job} succeeded, but {error.message}")
             case "succeeded":
-                task = self._app.tasks.get(self.task)
-                decode: Any = task.codec.decode_result if task else msgspec.json.decode
+                codec = self._backend.codecs.get(self.task)
+                decode = codec.decode_result if codec else decode_untyped
                 return cast(R_co, decode(self._record.result))
             case "failed":
                 remote = f"\n\n{error.traceback.rstrip()}" if error.traceback else ""
@@ -154,6 +166,11 @@ class Job(Generic[R_co]):
                 raise JobExpired(f"{job} expired: {error.message}")
         raise TimeoutError(f"{job} is still {self.state} after {waited:g} s: see `sooner why`")
 
+    def _unanswered(self, waited: float | None) -> TimeoutError:
+        return TimeoutError(
+            f"the store did not say in {waited:g} s whether job {self.id} ({self.task}) has ended"
+        )
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and other.id == self.id
 
@@ -162,3 +179,7 @@ class Job(Generic[R_co]):
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.task} {self.state}>"
+
+
+def _left(seconds: float | None, began: float, extra: float = 0.0) -> float | None:
+    return None if seconds is None else max(0.0, began + seconds - monotonic()) + extra

@@ -10,8 +10,7 @@ from sooner.client import checks
 from sooner.client.checks import Seconds
 from sooner.client.job import Job
 from sooner.errors import InvalidInput
-from sooner.scheduling.kind import Kind
-from sooner.store.records import Limit, NewJob
+from sooner.store.records import Limit
 
 
 class TaskOptions(TypedDict, total=False):
@@ -34,7 +33,7 @@ class JobOptions(TypedDict, total=False):
     delay: Seconds | None
     expires: Seconds | None  # from when the job is first due
     id: str | None  # makes the enqueue safe to repeat
-    after: Iterable[Job[Any] | str] | None
+    after: Job[Any] | str | Iterable[Job[Any] | str] | None
     even_if_failed: bool  # run however the jobs in `after` end
     coalesce: str | None
     connection: object  # a psycopg connection, whose transaction the enqueue joins
@@ -53,8 +52,8 @@ class TaskConfig(Struct, frozen=True):
 
     @classmethod
     def of(cls, options: TaskOptions) -> Self:
-        given = _checked(options, dict.fromkeys(_NOT_RULES, str) | _RULES)
-        return cls(**{key: value for key, value in given.items() if key in _RULES})
+        given = _checked(options, dict.fromkeys(_NOT_CONFIG, str) | _CONFIG)
+        return cls(**{key: value for key, value in given.items() if key in _CONFIG})
 
     @property
     def limit(self) -> Limit | None:
@@ -62,6 +61,8 @@ class TaskConfig(Struct, frozen=True):
 
 
 class Options(Struct, frozen=True):
+    """The checked options of a job."""
+
     queue: str = "default"
     priority: int = 0
     label: str = ""
@@ -72,23 +73,10 @@ class Options(Struct, frozen=True):
     even_if_failed: bool = False
     coalesce: str | None = None
     connection: object = None
+    size: float | None = None  # given over HTTP, in place of the task's hint
 
     def updated(self, options: Mapping[str, object]) -> Self:
         return replace(self, **_checked(options, _JOB_OPTIONS))
-
-    def template(self, task: str) -> NewJob:
-        """Return a job with these options, and as yet no id and no arguments."""
-        return NewJob(
-            id="",
-            kind=Kind(self.queue, self.priority, task, self.label),
-            payload="",
-            delay=self.delay,
-            expires=self.expires,
-            coalesce=self.coalesce,
-            after=self.after,
-            strict=not self.even_if_failed,
-            named=self.id is not None,
-        )
 
 
 _Check = Callable[[Any], Any]
@@ -117,8 +105,8 @@ def _parents(after: object) -> tuple[str, ...]:
     return tuple(job.id if isinstance(job, Job) else checks.name(job, "after") for job in jobs)
 
 
-_NOT_RULES = ("name", "queue", "priority")
-_RULES: dict[str, _Check] = {
+_NOT_CONFIG = ("name", "queue", "priority")
+_CONFIG: dict[str, _Check] = {
     "retries": lambda value: checks.whole(value, "retries", 0),
     "backoff": lambda value: checks.seconds(value, "backoff"),
     "timeout": _optional(lambda value: checks.seconds(value, "timeout", positive=True)),

@@ -1,25 +1,29 @@
-"""Getting jobs into the store: in batches, in shared commits, and under queues' caps."""
+"""Building jobs and storing them: in batches, in shared commits, and under queues' caps."""
 
 import math
+import os
 import time
-from collections.abc import Mapping
-from contextvars import ContextVar, Token
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from sooner.client.backend import Backend
 from sooner.client.job import Job
+from sooner.client.options import Options
 from sooner.client.threads import in_thread
 from sooner.client.values import same_json
-from sooner.errors import InvalidInput, JobNotFound, QueueFull
+from sooner.errors import InvalidArguments, InvalidInput, JobNotFound, QueueFull
+from sooner.scheduling.kind import Kind, size_bin
 from sooner.store.engines.database import OnLoop
+from sooner.store.enqueue import first_state
 from sooner.store.records import NewJob, Selection
 
 if TYPE_CHECKING:
     import asyncio
-
-    from sooner.client.app import App
 
 RECOUNT_SECONDS = 1.0
 
@@ -31,85 +35,143 @@ class InsertBatch(Struct):
     handles: list[Job[Any]]
     connection: object = None
 
+    @classmethod
+    def joined(cls, batches: "Sequence[InsertBatch]") -> Self:
+        jobs = [job for batch in batches for job in batch.jobs]
+        return cls(jobs, [handle for batch in batches for handle in batch.handles])
+
+
+class _Block:
+    """The enqueues of one `with app.batch()` block."""
+
+    def __init__(self, connection: object, outer: "_Block | None") -> None:
+        self.held = InsertBatch([], [], connection)
+        self.outer = outer
+        self.open = True
+
+    def add(self, batch: InsertBatch) -> bool:
+        """Return False if the block has ended: an asyncio task started in it can outlive it."""
+        if not self.open:
+            return False
+        if batch.connection is not None and batch.connection is not self.held.connection:
+            raise InvalidInput("within a batch, give connection= to app.batch() itself")
+        self.held.jobs += batch.jobs
+        self.held.handles += batch.handles
+        return True
+
 
 class Batch:
-    """Holds back the app's enqueues within a `with` block, and stores them together at its end."""
+    """Holds back the app's enqueues within a `with` block, and stores them together at its end.
+
+    It keeps no jobs itself, so it can be entered again, and by several threads at once.
+    """
 
     def __init__(self, producer: "Producer", connection: object) -> None:
         self._producer = producer
-        self._parcel = InsertBatch([], [], connection)
-        self._token: Token[Batch | None] | None = None
-
-    def add(self, parcel: InsertBatch) -> bool:
-        """Return False if the block has ended: an asyncio task started in it can outlive it."""
-        if self._token is None:
-            return False
-        if parcel.connection is not None and parcel.connection is not self._parcel.connection:
-            raise InvalidInput("within a batch, give connection= to app.batch() itself")
-        self._parcel.jobs += parcel.jobs
-        self._parcel.handles += parcel.handles
-        return True
+        self._connection = connection
 
     def __enter__(self) -> Self:
-        self._token = self._producer.batch.set(self)
+        self._producer.block.set(_Block(self._connection, self._producer.block.get()))
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self._leave() and error is None:
-            self._producer.send(self._parcel)
+        held = self._leave()
+        if error is None:
+            self._producer.send(held)
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
 
     async def __aexit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self._leave() and error is None:
-            await self._producer.asend(self._parcel)
+        held = self._leave()
+        if error is None:
+            await self._producer.asend(held)
 
-    def _leave(self) -> bool:
-        assert self._token is not None
-        self._producer.batch.reset(self._token)
-        self._token = None
-        return bool(self._parcel.jobs)
+    def _leave(self) -> InsertBatch:
+        block = self._producer.block.get()
+        assert block is not None
+        block.open = False
+        self._producer.block.set(block.outer)
+        return block.held
 
 
 class Producer:
-    def __init__(self, app: "App", caps: Mapping[str, int]) -> None:
-        self._app = app
+    def __init__(self, backend: Backend, caps: Mapping[str, int]) -> None:
+        self.backend = backend
         self._caps = caps
         self._lengths: dict[str, tuple[int, float]] = {}  # a queue's length, and until when
         self._outboxes: dict[object, list[tuple[InsertBatch, asyncio.Future[None]]]] = {}
         self._flushes: set[asyncio.Task[None]] = set()
-        self.batch: ContextVar[Batch | None] = ContextVar("sooner.batch", default=None)
+        self.block: ContextVar[_Block | None] = ContextVar("sooner.batch", default=None)
 
-    def send(self, parcel: InsertBatch) -> None:
-        if not self._batched(parcel):
-            self._store(parcel)
+    def build(
+        self,
+        task: str,
+        options: Options,
+        payloads: Sequence[bytes],
+        derive: Callable[[NewJob], None] | None = None,
+    ) -> InsertBatch:
+        """Make a job and a handle of each encoded call. Every job is made here.
 
-    async def asend(self, parcel: InsertBatch) -> None:
+        `derive` fills in whatever follows from a job's arguments.
+        """
+        backend = self.backend
+        template = NewJob(
+            id="",
+            kind=Kind(options.queue, options.priority, task, options.label, size_bin(options.size)),
+            payload="",
+            size=options.size,
+            delay=options.delay,
+            expires=options.expires,
+            coalesce=options.coalesce,
+            after=options.after,
+            strict=not options.even_if_failed,
+            named=options.id is not None,
+        )
+        jobs = []
+        for id_, payload in zip(_new_ids(len(payloads)), payloads, strict=True):
+            if len(payload) > backend.max_payload:
+                raise InvalidArguments(
+                    f"cannot enqueue {task}: its arguments take {len(payload):,} bytes, and the"
+                    f" limit is {backend.max_payload:,}; pass a reference, or raise"
+                    " App(max_payload=...)"
+                )
+            job = replace(template, id=options.id or id_, payload=payload.decode())
+            if derive:
+                derive(job)
+            jobs.append(job)
+        handles: list[Job[Any]] = [Job(backend, job.id, task, first_state(job)) for job in jobs]
+        return InsertBatch(jobs, handles, options.connection)
+
+    def send(self, batch: InsertBatch) -> None:
+        if not self._batched(batch):
+            self._store(batch)
+
+    async def asend(self, batch: InsertBatch) -> None:
         """Calls that overlap on one loop share a commit, and so its sync to disk."""
         import asyncio
 
-        if self._batched(parcel):
+        if self._batched(batch):
             return
         loop = asyncio.get_running_loop()
-        if parcel.connection is not None:
-            parcel.connection = OnLoop(parcel.connection, loop)
-            await in_thread(partial(self._store, parcel))
+        if batch.connection is not None:
+            batch.connection = OnLoop(batch.connection, loop)
+            await in_thread(partial(self._store, batch))
             return
         stored = loop.create_future()
         # A job that names an id may have to wait for another transaction. Plain ones must not.
-        key = (loop, any(job.named or job.after for job in parcel.jobs))
+        key = (loop, any(job.named or job.after for job in batch.jobs))
         if key not in self._outboxes:
             self._outboxes[key] = []
             flush = loop.create_task(self._flush(key))
             self._flushes.add(flush)
             flush.add_done_callback(self._flushes.discard)
-        self._outboxes[key].append((parcel, stored))
+        self._outboxes[key].append((batch, stored))
         await stored
 
-    def _batched(self, parcel: InsertBatch) -> bool:
-        batch = self.batch.get()
-        return not parcel.jobs or (batch is not None and batch.add(parcel))
+    def _batched(self, batch: InsertBatch) -> bool:
+        block = self.block.get()
+        return not batch.jobs or (block is not None and block.add(batch))
 
     async def _flush(self, key: object) -> None:
         try:
@@ -122,31 +184,28 @@ class Producer:
         finally:
             del self._outboxes[key]
 
-    def _store_each(self, parcels: list[InsertBatch]) -> list[Exception | None]:
-        """Store parcels together. If one is refused, halve the list until it fails alone."""
-        jobs = [job for parcel in parcels for job in parcel.jobs]
+    def _store_each(self, batches: list[InsertBatch]) -> list[Exception | None]:
+        """Store batches together. If one is refused, halve the list until it fails alone."""
         try:
-            self._store(
-                InsertBatch(jobs, [handle for parcel in parcels for handle in parcel.handles])
-            )
+            self._store(InsertBatch.joined(batches))
         except Exception as error:
-            if len(parcels) == 1 or not isinstance(error, InvalidInput | JobNotFound | QueueFull):
-                return [error] * len(parcels)
-            half = len(parcels) // 2
-            return self._store_each(parcels[:half]) + self._store_each(parcels[half:])
-        return [None] * len(parcels)
+            if len(batches) == 1 or not isinstance(error, InvalidInput | JobNotFound | QueueFull):
+                return [error] * len(batches)
+            half = len(batches) // 2
+            return self._store_each(batches[:half]) + self._store_each(batches[half:])
+        return [None] * len(batches)
 
-    def _store(self, parcel: InsertBatch) -> None:
+    def _store(self, batch: InsertBatch) -> None:
         if self._caps:
-            self._check_caps(parcel.jobs)
-        enqueue = self._app.store.enqueue
-        if states := enqueue(parcel.jobs, connection=parcel.connection, same=self._same):
-            for handle in parcel.handles:
+            self._check_caps(batch.jobs)
+        enqueue = self.backend.store.enqueue
+        if states := enqueue(batch.jobs, connection=batch.connection, same=self._same):
+            for handle in batch.handles:
                 handle.state = states.get(handle.id, handle.state)
 
     def _same(self, task: str, one: str, other: str) -> bool:
-        known = self._app.tasks.get(task)
-        return known.codec.same(one, other) if known else same_json(one, other)
+        codec = self.backend.codecs.get(task)
+        return codec.same(one, other) if codec else same_json(one, other)
 
     def _check_caps(self, jobs: list[NewJob]) -> None:
         """Between counts, a queue's length is its last count plus what this process has added."""
@@ -157,7 +216,7 @@ class Producer:
             runs = {j.id if j.coalesce is None else (j.kind.task, j.coalesce) for j in due}
             adding = len(runs) or 1  # jobs that are not ready yet need only that it is not full
             length, trusted_until = self._lengths.get(queue, (0, -math.inf))
-            store, now = self._app.store, time.monotonic()
+            store, now = self.backend.store, time.monotonic()
             if now > trusted_until or length + adding > cap:
                 length = store.jobs.count(Selection(states=("ready",), queue=queue))
                 trusted_until = now + RECOUNT_SECONDS
@@ -171,3 +230,10 @@ class Producer:
                     f" its cap is {cap}; send fewer, try later, or add workers"
                 )
             self._lengths[queue] = (length + max(0, adding), trusted_until)
+
+
+def _new_ids(count: int) -> list[str]:
+    """Ids start with the time, so that new ones land together in the store's index."""
+    millisecond = f"{time.time_ns() // 1_000_000:011x}"
+    noise = os.urandom(8 * count).hex()
+    return [millisecond + noise[at : at + 15] for at in range(0, 16 * count, 16)]

@@ -2,27 +2,19 @@
 
 import functools
 import inspect
-import os
 import sys
-import time
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
-
-from msgspec.structs import replace
 
 from sooner.client import checks
 from sooner.client.codec import Codec
 from sooner.client.job import Job
 from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions
-from sooner.client.producer import InsertBatch
+from sooner.client.producer import InsertBatch, Producer
 from sooner.errors import InvalidArguments, InvalidInput
-from sooner.scheduling.kind import Kind, size_bin
-from sooner.store.enqueue import first_state
+from sooner.scheduling.kind import size_bin
 from sooner.store.records import RECORDED, NewJob
-
-if TYPE_CHECKING:
-    from sooner.client.app import App
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -35,39 +27,39 @@ class Enqueuer(Generic[P, R]):
 
     def __init__(self, task: "Task[P, R]", options: Options) -> None:
         self._task = task
-        self._options = options
+        self.options = options
 
     def using(self, **options: Unpack[JobOptions]) -> "Enqueuer[P, R]":
         """Return the same task with other options. This one is unchanged."""
-        return Enqueuer(self._task, self._options.updated(options))
+        return Enqueuer(self._task, self.options.updated(options))
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job, durably, and return its handle."""
-        parcel = self.pack([(args, kwargs)])
-        self._task.app.producer.send(parcel)
-        return parcel.handles[0]
+        batch = self.pack([(args, kwargs)])
+        self._task.producer.send(batch)
+        return batch.handles[0]
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        parcel = self.pack([(args, kwargs)])
-        await self._task.app.producer.asend(parcel)
-        return parcel.handles[0]
+        batch = self.pack([(args, kwargs)])
+        await self._task.producer.asend(batch)
+        return batch.handles[0]
 
     def enqueue_many(self, calls: Iterable[tuple[Any, ...] | dict[str, Any]]) -> list[Job[R]]:
         """Store a job for each tuple of arguments or dict of keywords: all of them, or none."""
-        parcel = self.pack(self._calls(calls))
-        self._task.app.producer.send(parcel)
-        return parcel.handles
+        batch = self.pack(self._calls(calls))
+        self._task.producer.send(batch)
+        return batch.handles
 
     async def aenqueue_many(
         self, calls: Iterable[tuple[Any, ...] | dict[str, Any]]
     ) -> list[Job[R]]:
-        parcel = self.pack(self._calls(calls))
-        await self._task.app.producer.asend(parcel)
-        return parcel.handles
+        batch = self.pack(self._calls(calls))
+        await self._task.producer.asend(batch)
+        return batch.handles
 
     def _calls(self, items: Iterable[object]) -> list[_Call]:
         refusal = f"cannot enqueue {self._task.name}: enqueue_many"
-        if self._options.id is not None:
+        if self.options.id is not None:
             raise InvalidInput(f"{refusal} cannot give one id to many jobs; use app.batch()")
         calls: list[_Call] = []
         none: dict[str, Any] = {}
@@ -84,33 +76,22 @@ class Enqueuer(Generic[P, R]):
         return calls
 
     def pack(self, calls: list[_Call]) -> InsertBatch:
-        task, options = self._task, self._options
-        encode, most = task.codec.encode, task.app.max_payload
-        template = options.template(task.name)
-        derived = task.config.size or task.config.coalesce
-        jobs = []
-        for id_, (args, kwargs) in zip(new_ids(len(calls)), calls, strict=True):
-            payload = encode(args, kwargs)
-            if len(payload) > most:
-                raise InvalidArguments(
-                    f"cannot enqueue {task.name}: its arguments take {len(payload):,} bytes, and"
-                    f" the limit is {most:,}; pass a reference, or raise App(max_payload=...)"
-                )
-            job = replace(template, id=options.id or id_, payload=payload.decode())
-            if derived:
-                task.derive(job)
-            jobs.append(job)
-        app, name = task.app, task.name
-        handles: list[Job[Any]] = [Job(app, job.id, name, first_state(job)) for job in jobs]
-        return InsertBatch(jobs, handles, options.connection)
+        """Encode calls as jobs, which are not stored yet."""
+        task = self._task
+        encode = task.codec.encode
+        payloads = [encode(args, kwargs) for args, kwargs in calls]
+        derive = task.derive if task.config.size or task.config.coalesce else None
+        return task.producer.build(task.name, self.options, payloads, derive)
 
 
 class Task(Enqueuer[P, R]):
     """A function that workers can run. Calling it still just calls the function."""
 
-    def __init__(self, app: "App", function: Callable[P, Any], options: TaskOptions) -> None:
+    def __init__(
+        self, producer: Producer, function: Callable[P, Any], options: TaskOptions
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self.app = app
+        self.producer = producer
         self.function = function
         name = options.get("name")
         self.name = _name_of(function) if name is None else checks.name(name, "name")
@@ -121,6 +102,7 @@ class Task(Enqueuer[P, R]):
         self.is_async = inspect.iscoroutinefunction(function)
         self.config = TaskConfig.of(options)
         self.codec = Codec(function, self.name)
+        self.codec.check_signature()
         defaults = JobOptions(
             queue=options.get("queue", "default"), priority=options.get("priority", 0)
         )
@@ -134,9 +116,9 @@ class Task(Enqueuer[P, R]):
         """Fill in what the task's `size` and `coalesce` functions make of a job's arguments."""
         args, kwargs = self.codec.whole_call(job.payload)
         try:
-            if self.config.size:
+            if self.config.size and job.size is None:
                 job.size = checks.size(self.config.size(*args, **kwargs))
-                job.kind = Kind(*job.kind[:4], size_bin(job.size))
+                job.kind = job.kind._replace(size_bin=size_bin(job.size))
             if self.config.coalesce and job.coalesce is None:
                 key = self.config.coalesce(*args, **kwargs)
                 job.coalesce = None if key is None else checks.key(key)
@@ -155,13 +137,6 @@ class AsyncTask(Task[P, R]):
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
-
-
-def new_ids(count: int) -> list[str]:
-    """Ids start with the time, so that new ones land together in the store's index."""
-    millisecond = f"{time.time_ns() // 1_000_000:011x}"
-    noise = os.urandom(8 * count).hex()
-    return [millisecond + noise[at : at + 15] for at in range(0, 16 * count, 16)]
 
 
 def _name_of(function: Callable[..., Any]) -> str:

@@ -1,8 +1,10 @@
-"""Calling the store from async code, without blocking the loop."""
+"""Calling the store on another thread, so that it blocks neither a loop nor a deadline."""
 
 import os
+import threading
 from collections.abc import Callable
 from functools import cache
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -26,3 +28,25 @@ async def in_thread(call: Callable[[], T]) -> T:
     import asyncio  # here, because a sync program should not pay to import it
 
     return await asyncio.get_running_loop().run_in_executor(_executor(), call)
+
+
+def within(seconds: float | None, call: Callable[[], T]) -> T:
+    """Raise TimeoutError if `call` takes longer. It then runs on, but cannot delay an exit."""
+    if seconds is None:
+        return call()
+    answers: SimpleQueue[T | Exception] = SimpleQueue()
+
+    def run() -> None:
+        try:
+            answers.put(call())
+        except Exception as error:
+            answers.put(error)
+
+    threading.Thread(target=run, name="sooner-store", daemon=True).start()
+    try:
+        answer = answers.get(timeout=seconds)
+    except Empty:
+        raise TimeoutError from None
+    if isinstance(answer, Exception):
+        raise answer
+    return answer

@@ -1,9 +1,12 @@
-"""Python values as JSON, and whether one came through unchanged."""
+"""Python values as plain JSON, and whether one came through unchanged."""
 
 import dataclasses
 import decimal
+import sys
+from collections import deque
 from collections.abc import Mapping, Set
-from datetime import datetime
+from contextlib import suppress
+from datetime import datetime, time
 from pathlib import PurePath
 from typing import Any, Literal, get_origin
 
@@ -11,53 +14,76 @@ import msgspec
 
 MAX_DEPTH = 100
 
-_ATOMS = frozenset({int, str, bool, type(None)})
+ATOMS = frozenset({int, str, bool, type(None)})
 _BASES = frozenset({int, float, str, list, dict})
 _REMEDY = "annotate it with its exact type, or convert it"
 
 
-def _to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
-    if hasattr(value, "model_dump"):  # pydantic, which need not be installed
+def is_model(type_: Any) -> bool:
+    """Whether it is a class of pydantic's, which need not be installed."""
+    return hasattr(type_, "model_validate_json")
+
+
+def is_numpy_scalar(type_: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(type_, (numpy.number, numpy.bool_, numpy.str_))
+
+
+def zone_name(value: datetime | time) -> str | None:
+    """Name a value's time zone, unless its offset from UTC says all that there is to say."""
+    zone = value.tzinfo
+    if zone is None or zone.utcoffset(None) is not None:
+        return None
+    return str(getattr(zone, "key", None) or getattr(zone, "zone", zone))  # zoneinfo, or pytz
+
+
+def to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
+    """Simplify a value of a type that msgspec does not know."""
+    kind = type(value)
+    if is_model(kind):
         return value.model_dump(mode="json", by_alias=True, round_trip=True, exclude=exclude)
     if isinstance(value, PurePath):
         return str(value)
-    raise TypeError(f"{type(value).__name__} is not a type that Sooner can send")
+    if is_numpy_scalar(kind) and type(item := value.item()) in (bool, int, float, str):
+        return item
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int | float):
+        return int(value) if isinstance(value, int) else float(value)
+    if isinstance(value, Mapping | deque):
+        return dict(value) if isinstance(value, Mapping) else list(value)
+    if hasattr(kind, "__get_pydantic_core_schema__"):  # such as a URL
+        return sys.modules["pydantic"].TypeAdapter(kind).dump_python(value, mode="json")
+    raise TypeError(f"{kind.__name__} is not a type that Sooner can send")
 
 
 def _to_argument(value: Any) -> Any:
     """A model's unset fields must arrive unset: code that applies a patch tells them apart."""
-    return _to_plain(value, _unset(value))
+    return to_plain(value, _unset(value))
 
 
 def _unset(value: Any) -> dict[Any, Any]:
-    """Find, at any depth, the fields that their defaults will restore. A union's tag must stay."""
+    """Find, at any depth, the fields that their defaults will restore."""
     if getattr(value, "__pydantic_root_model__", False):
         return _unset(value.root)
-    parts = {} if type(value) in _ATOMS else _parts(value) or {}
+    parts = {} if type(value) in ATOMS else parts_of(value) or {}
     found: dict[Any, Any] = {key: inner for key, part in parts.items() if (inner := _unset(part))}
-    for name, field in getattr(type(value), "model_fields", {}).items():
-        tag = get_origin(field.annotation) is Literal
-        if name not in value.model_fields_set and not tag and parts.get(name) == field.default:
-            found[name] = True
-    return found
+    return found | dict.fromkeys(unset_fields(value), True)
 
 
-def _from_plain(type_: Any, value: Any) -> Any:
-    if hasattr(type_, "model_validate_json"):
-        return type_.model_validate_json(encode(value))
-    if isinstance(type_, type) and issubclass(type_, PurePath):
-        return type_(value)
-    if type_ is object:
-        return value
-    raise TypeError(f"{getattr(type_, '__name__', type_)} is not a type that Sooner can send")
+def unset_fields(value: Any) -> list[str]:
+    """Name the fields of a model that its defaults will restore. A union's tag must be sent."""
+    return [
+        name
+        for name, field in getattr(type(value), "model_fields", {}).items()
+        if name not in value.model_fields_set
+        and get_origin(field.annotation) is not Literal
+        and getattr(value, name, None) == field.default
+    ]
 
 
-encode = msgspec.json.Encoder(enc_hook=_to_plain).encode
+encode = msgspec.json.Encoder(enc_hook=to_plain).encode
 encode_arguments = msgspec.json.Encoder(enc_hook=_to_argument).encode
-
-
-def decoder_for(type_: Any) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(type_, dec_hook=_from_plain)
 
 
 def _exactly(text: str) -> int | decimal.Decimal:
@@ -78,7 +104,7 @@ def holds_nan(value: Any) -> bool:
     import json
 
     try:
-        json.dumps(msgspec.to_builtins(value, enc_hook=_to_plain, str_keys=True), allow_nan=False)
+        json.dumps(msgspec.to_builtins(value, enc_hook=to_plain, str_keys=True), allow_nan=False)
     except ValueError:
         return True
     return False
@@ -87,44 +113,98 @@ def holds_nan(value: Any) -> bool:
 def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False) -> str | None:
     """Say where and how `arrived` differs from `sent`, in type or in value, if it does.
 
-    Where an annotation has asked for a built-in type, an instance of a subclass may become one.
+    A numpy scalar may become the Python value that equals it. Where an annotation has asked for
+    a built-in type, an instance of a subclass may become one.
     """
     kind, other = type(sent), type(arrived)
+    if kind is not other and is_numpy_scalar(kind):
+        kind = type(sent := sent.item())
     widened = (kind, other) == (int, float) or (
         typed and other in _BASES and isinstance(sent, other)
     )
     if kind is not other and not widened:
         return f" would arrive as {other.__name__}, not {kind.__name__}: {_REMEDY}"
-    if kind is datetime and sent.tzinfo and sent.tzinfo.utcoffset(None) is None:
-        return (
-            f" would lose its time zone, {sent.tzinfo}: send it in UTC, and the zone's name apart"
-        )
-    for key in sent if isinstance(sent, Mapping | Set) else ():
-        if type(key) not in _ATOMS and (change := first_change(key, key, depth + 1)):
-            return change  # such as a time in a named zone, which equals itself in UTC
-    parts = None if kind in _ATOMS else _parts(sent)
+    if kind in (datetime, time) and (zone := zone_name(sent)):
+        if zone == zone_name(arrived) and sent.isoformat() == arrived.isoformat():
+            return None
+        return f" would lose its time zone, {zone}: send a datetime with a ZoneInfo"
+    if isinstance(sent, Mapping | Set) and not ATOMS.issuperset(map(type, sent)):
+        twins = {key: key for key in arrived}
+        for key in sent:  # equal keys can still differ, as one moment does in two zones
+            if change := first_change(key, twins.get(key, key), depth + 1, typed=typed):
+                return change
+    parts = None if kind in ATOMS else parts_of(sent)
     if parts is None:
-        return None if sent == arrived else f" would arrive as {arrived!r:.60}, not {sent!r:.60}"
+        same = sent == arrived or (sent != sent and arrived != arrived)  # NaN
+        return None if same else f" would arrive as {arrived!r:.60}, not {sent!r:.60}"
     if depth == MAX_DEPTH:
         return f" is nested more than {MAX_DEPTH} deep"
-    others = _parts(arrived) or {}
+    others = parts_of(arrived) or {}
     if parts.keys() != others.keys():
         return f" would arrive with other keys: {_REMEDY}"
     for key, part in parts.items():
-        if type(part) in _ATOMS and type(part) is type(others[key]) and part == others[key]:
+        if type(part) in ATOMS and type(part) is type(others[key]) and part == others[key]:
             continue
         if change := first_change(part, others[key], depth + 1, typed=typed):
             return change if " is nested" in change else f"[{key!r:.40}]{change}"
     return None
 
 
-def _parts(value: Any) -> Mapping[Any, Any] | None:
+def first_dropped(value: Any, data: Any) -> str | None:
+    """Name a field of the JSON `data` that was ignored when it was decoded as `value`."""
+    if getattr(value, "__pydantic_root_model__", False):
+        value = value.root
+    pairs: Any = ()
+    if type(data) is list and isinstance(value, list | tuple | Set | deque):
+        pairs = zip(value, data, strict=False)
+    elif type(data) is list and isinstance(value, msgspec.Struct):  # `array_like`
+        fields = msgspec.structs.astuple(value)
+        data = data[value.__struct_config__.tag is not None :]
+        if len(data) > len(fields):
+            return f"number {len(fields) + 1}"
+        pairs = zip(fields, data, strict=False)
+    elif type(data) is dict and isinstance(value, Mapping) and len(value) == len(data):
+        pairs = zip(value.values(), data.values(), strict=True)  # the keys may have been parsed
+    elif type(data) is dict and (known := _by_stored_name(value)) is not None:
+        unknown = [key for key in data if key not in known]
+        if unknown and not _model_reads(value, data, unknown):
+            return repr(unknown[0])
+        pairs = ((known[key], part) for key, part in data.items() if key in known)
+    found = (first_dropped(*pair) for pair in pairs if type(pair[1]) in (dict, list))
+    return next(filter(None, found), None)
+
+
+def _by_stored_name(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, msgspec.Struct):
+        names, parts = value.__struct_encode_fields__, msgspec.structs.astuple(value)
+        return {value.__struct_config__.tag_field: None} | dict(zip(names, parts, strict=True))
+    known = parts_of(value)
+    if known is None or not is_model(type(value)):
+        return known
+    fields = type(value).model_fields.items()
+    return {**known} | {field.alias: known[name] for name, field in fields if field.alias}
+
+
+def _model_reads(value: Any, data: dict[str, Any], keys: list[str]) -> bool:
+    """A model may use keys that are not its fields, through aliases, validators or serializers."""
+    if not is_model(type(value)):
+        return False
+    with suppress(TypeError, ValueError):  # `extra` came with pydantic 2.12
+        type(value).model_validate_json(encode(data), extra="forbid")
+        return True
+    return set(keys) <= set(value.model_dump(by_alias=True))
+
+
+def parts_of(value: Any) -> Mapping[Any, Any] | None:
+    """Return a container's items, or a record's fields. A set or a scalar has none."""
     if isinstance(value, Mapping):
         return value
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | deque):
         return dict(enumerate(value))
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
-    return dict(value) if hasattr(value, "model_dump") else None
+    if hasattr(value, "__attrs_attrs__"):
+        return {field.name: getattr(value, field.name) for field in value.__attrs_attrs__}
+    return dict(value) if is_model(type(value)) else None

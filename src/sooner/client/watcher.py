@@ -1,8 +1,6 @@
 """Waking those who wait for results: one thread and one subscription serve a whole process."""
 
 import os
-import selectors
-import socket
 import threading
 import time
 from collections.abc import Iterator
@@ -12,6 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from sooner.errors import JobNotFound, StoreError, StoreUnavailable
 from sooner.store import Store
 from sooner.store.records import FINAL_STATES, JobRecord
+from sooner.waker import Waker
 
 LINGER_SECONDS = 30.0
 RETRY_SECONDS = 0.005  # for a job that was locked when we asked to be told of its end
@@ -25,7 +24,7 @@ class Watcher:
         self._lock = threading.Lock()
         self._waiters: dict[str, set[Future[JobRecord]]] = {}
         self._new: set[str] = set()
-        self._bell: socket.socket | None = None  # set while the thread runs
+        self._waker: Waker | None = None  # set while the thread runs
 
     @contextmanager
     def watch(self, job_id: str) -> Iterator[Future[JobRecord]]:
@@ -34,14 +33,12 @@ class Watcher:
         with self._lock:
             self._waiters.setdefault(job_id, set()).add(end)
             self._new.add(job_id)
-            if self._bell is None:
-                self._bell, ear = socket.socketpair()
-                self._bell.setblocking(False)
+            if self._waker is None:
+                self._waker = Waker()
                 threading.Thread(
-                    target=self._run, args=(ear,), name="sooner-watcher", daemon=True
+                    target=self._run, args=(self._waker,), name="sooner-watcher", daemon=True
                 ).start()
-            with suppress(BlockingIOError):
-                self._bell.send(b".")
+            self._waker.wake()
         try:
             yield end
         finally:
@@ -51,13 +48,13 @@ class Watcher:
                 if not waiters:
                     self._waiters.pop(job_id, None)
 
-    def _run(self, ear: socket.socket) -> None:
-        with ear:
+    def _run(self, waker: Waker) -> None:
+        with closing(waker):
             while True:
                 try:
-                    return self._listen(ear)
+                    return self._listen(waker)
                 except StoreUnavailable:  # waiters outlast an outage, up to their timeouts
-                    with suppress(StoreError):  # it may be only the news that is out of reach
+                    with suppress(StoreError):  # it may be only notifications that are out of reach
                         self._deliver(set(self._waiters))
                     time.sleep(RECONNECT_SECONDS)
                 except Exception as error:
@@ -66,31 +63,25 @@ class Watcher:
                 if self._retire():
                     return None
 
-    def _listen(self, ear: socket.socket) -> None:
-        with (
-            closing(self._store.db.listen("ends")) as news,
-            selectors.DefaultSelector() as selector,
-        ):
-            selector.register(ear, selectors.EVENT_READ)
-            selector.register(news, selectors.EVENT_READ)
+    def _listen(self, waker: Waker) -> None:
+        with closing(self._store.db.listen("ends")) as listener:
             unsure = set(self._waiters)
             look_at = busy_at = time.monotonic()
             while time.monotonic() < busy_at + LINGER_SECONDS or not self._retire():
-                ready = selector.select(RETRY_SECONDS if unsure else news.poll_seconds)
-                if any(key.fileobj is ear for key, _ in ready):
-                    ear.recv(4096)
-                heard, now = news.read(), time.monotonic()
+                pause = RETRY_SECONDS if unsure else listener.poll_seconds
+                waker.wait(time.monotonic() + pause, listener)
+                heard, now = listener.read(), time.monotonic()
                 with self._lock:
                     unsure, self._new = unsure | self._new, set()
-                    suspects = {id_ for item in heard for id_ in item.ended}
+                    notified = {id_ for item in heard for id_ in item.ended}
                     if now >= look_at or any(item.look for item in heard):
-                        suspects, look_at = set(self._waiters), now + news.poll_seconds
-                    suspects = {id_ for id_ in suspects if id_ in self._waiters}
+                        notified, look_at = set(self._waiters), now + listener.poll_seconds
+                    notified = {id_ for id_ in notified if id_ in self._waiters}
                     unsure = {id_ for id_ in unsure if id_ in self._waiters}
                     busy_at = now if self._waiters else busy_at
                 if unsure:
                     unsure -= self._store.jobs.announce_ends(unsure)
-                unsure -= self._deliver(suspects | unsure)
+                unsure -= self._deliver(notified | unsure)
 
     def _deliver(self, ids: set[str]) -> set[str]:
         """Resolve the waiters of those jobs that have ended, and return the jobs."""
@@ -118,7 +109,6 @@ class Watcher:
 
     def _retire(self) -> bool:
         with self._lock:
-            if not self._waiters and self._bell is not None:
-                self._bell.close()
-                self._bell = None
-            return self._bell is None
+            if not self._waiters:
+                self._waker = None
+            return self._waker is None

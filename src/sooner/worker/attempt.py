@@ -12,12 +12,12 @@ from types import CoroutineType
 from typing import Any, Literal, NoReturn
 
 from sooner.backoff import doubled
+from sooner.client.codec import unwrap
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Defer, GiveUp
 from sooner.client.job import running
 from sooner.client.options import TaskConfig
 from sooner.client.task import Task
-from sooner.client.values import encode
 from sooner.store.records import Claim, Ending, Failure, Outcome
 
 MAX_BACKOFF = 3600.0
@@ -106,7 +106,9 @@ class Attempt:
         self.predicted = predicted
         self.offset = offset  # from the monotonic clock to the store's
         left = max(0, task.config.retries - claim.failures)
-        self.job = CurrentJob(claim.id, claim.attempt, task.app, claim.enqueued_at, left)
+        self.job = CurrentJob(
+            claim.id, claim.attempt, task.producer.backend, claim.enqueued_at, left
+        )
         self.stop: StopReason | None = None
         self.start = 0.0
         self.pid = os.getpid()
@@ -160,18 +162,15 @@ class Attempt:
         if value is None:
             return self._outcome("succeeded", None, None, None)
         try:
-            result = encode(value)
+            result, change = self.task.codec.encode_result(value)
             text = result.decode()
         except Exception as error:
             raise _Unusable("InvalidResult", f"its result cannot be encoded: {error}") from None
-        if len(result) > (most := self.task.app.max_payload):
-            cause = f"its result takes {len(result):,} bytes, and the limit is {most:,}"
+        most = self.job.backend.max_payload
+        if len(result) > most and (size := len(unwrap(result)[0])) > most:
+            cause = f"its result takes {size:,} bytes, and the limit is {most:,}"
             raise _Unusable("InvalidResult", cause)
         # The work is done, so the job has succeeded. But nobody may be given a wrong value.
-        try:
-            change = self.task.codec.result_change(value, result)
-        except Exception as error:
-            change = f" cannot be decoded again: {Failure.of(error)}"
         note = change and Failure("InvalidResult", f"its result{change}").to_json()
         return self._outcome("succeeded", text, note, None)
 

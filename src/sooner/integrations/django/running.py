@@ -100,7 +100,7 @@ class DjangoAttempt:
     def _recall(self) -> None:
         """Only the store knows the errors and the workers of earlier attempts."""
         try:
-            store = self._job.app.store
+            store = self._job.backend.store
             record = store.jobs.get(self._job.id)
             self._result = results.stored_result(
                 store, record, self._declared, self._result.backend
@@ -116,7 +116,7 @@ class DjangoAttempt:
             size = len(encode(value))
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidResult(f"its result cannot be stored as JSON: {error}") from None
-        if size > (most := self._job.app.max_payload):
+        if size > (most := self._job.backend.max_payload):
             raise InvalidResult(f"its result takes {size:,} bytes, and MAX_PAYLOAD is {most:,}")
         return value
 

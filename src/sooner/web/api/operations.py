@@ -14,6 +14,7 @@ from starlette.requests import Request
 
 from sooner import waits
 from sooner.client.app import App
+from sooner.client.codec import unwrap
 from sooner.client.threads import in_thread
 from sooner.status import Status as StoreStatus
 from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection
@@ -132,9 +133,7 @@ class Api:
         record = await self._record(id)
         if wait and record.state not in FINAL_STATES:
             record = await self._wait(id, wait)
-        if record.error:
-            record = replace(record, result=Raw(b"null"))
-        return record
+        return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
 
     async def cancel(self, id: str) -> Changed:
         """Cancel a job. One that is running ends as cancelled once it has stopped."""
