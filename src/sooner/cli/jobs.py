@@ -11,6 +11,7 @@ import msgspec
 
 from sooner.cli.common import json_option, print_json, print_table, url_option
 from sooner.client import checks
+from sooner.client.codec import unwrap
 from sooner.store import Store, open_store
 from sooner.store.records import STATES, JobRecord, Scope, Selection, State
 from sooner.text import duration, printable
@@ -127,7 +128,9 @@ def _facts(job: JobRecord) -> dict[str, str | None]:
         "predicted": None if job.predicted is None else duration(job.predicted),
         "folded into": job.folded_into,
         "attempts": str(job.attempt),
-        "result": _shortened(msgspec.Raw(unwrap(job.result)[0])) if job.state == "succeeded" and not job.error else None,
+        "result": _shortened(msgspec.Raw(unwrap(job.result)[0]))
+        if job.state == "succeeded" and not job.error
+        else None,
         "error": str(job.error or ""),
     }
 

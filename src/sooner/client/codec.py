@@ -106,7 +106,7 @@ class ValueCodec:
             if found and tag is None and self._decoder:
                 got = {"array": "list", "object": "dict", "null": "None"}.get(found[1], found[1])
                 raise Unfit(f" must be {convert.name_of(self.type)}, got {got}") from None
-            cause = error if isinstance(error, TypeError | ValueError) else repr(error)
+            cause = error if isinstance(error, convert.MISFITS) else repr(error)
             raise Unfit(f" does not fit its type: {cause}") from None
         checked = whole and self.holds_records
         if checked and (field := first_dropped(value, msgspec.json.decode(plain))):
@@ -172,7 +172,7 @@ class Codec:
             arrived = self._plain_fields(payload)
             if _PLAIN.issuperset(map(type, sent.values())) and sent == arrived:
                 return payload
-            if not any(first_change(value, arrived[name]) for name, value in sent.items()):
+            if not first_change(sent, arrived, -1):
                 return payload
         except Exception:
             self._bind(args, kwargs)

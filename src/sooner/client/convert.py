@@ -21,6 +21,8 @@ from sooner.client import values
 from sooner.client.annotations import field_types
 from sooner.client.tags import CONTAINERS, SCALARS, Instance
 
+MISFITS = (TypeError, ValueError, msgspec.ValidationError)
+
 _ARRAYS = (list, *(kind for kind in CONTAINERS if not issubclass(kind, dict)))
 _SENDABLE = (str, int, float, NoneType, list, dict, Enum, PurePath, *SCALARS, *CONTAINERS)
 _QUALIFIERS = (Annotated, typing.Final, typing.Required, typing.NotRequired)
@@ -118,7 +120,7 @@ def _to_member(data: Any, union: Any) -> Any:
     for member in sorted(_members(union), key=lambda each: _unpack(each)[0] is not type(data)):
         try:
             value = convert(data, member)
-        except (TypeError, ValueError) as error:
+        except MISFITS as error:
             errors.append(f"as {name_of(member)}, {error}")
             continue
         if type(value) is type(data) or type(value).__name__ == getattr(data, "cls", None):

@@ -14,7 +14,7 @@ from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions
 from sooner.client.producer import InsertBatch, Producer
 from sooner.errors import InvalidArguments, InvalidInput
 from sooner.scheduling.kind import size_bin
-from sooner.store.records import RECORDED, NewJob
+from sooner.store.records import NewJob
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -95,8 +95,6 @@ class Task(Enqueuer[P, R]):
         self.function = function
         name = options.get("name")
         self.name = _name_of(function) if name is None else checks.name(name, "name")
-        if self.name.startswith(RECORDED):
-            raise InvalidInput(f"names that start with {RECORDED!r} are kept for Celery's tasks")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing")
         self.is_async = inspect.iscoroutinefunction(function)

@@ -16,6 +16,8 @@ MAX_DEPTH = 100
 
 ATOMS = frozenset({int, str, bool, type(None)})
 _BASES = frozenset({int, float, str, list, dict})
+_KEYED = (Mapping, Set)
+_SEQUENCES = (list, tuple, deque)
 _REMEDY = "annotate it with its exact type, or convert it"
 
 
@@ -68,7 +70,7 @@ def _unset(value: Any) -> dict[Any, Any]:
         return _unset(value.root)
     parts = {} if type(value) in ATOMS else parts_of(value) or {}
     found: dict[Any, Any] = {key: inner for key, part in parts.items() if (inner := _unset(part))}
-    return found | dict.fromkeys(unset_fields(value), True)
+    return found | dict.fromkeys(unset_fields(value), True) if is_model(type(value)) else found
 
 
 def unset_fields(value: Any) -> list[str]:
@@ -117,18 +119,18 @@ def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False
     a built-in type, an instance of a subclass may become one.
     """
     kind, other = type(sent), type(arrived)
-    if kind is not other and is_numpy_scalar(kind):
-        kind = type(sent := sent.item())
-    widened = (kind, other) == (int, float) or (
-        typed and other in _BASES and isinstance(sent, other)
-    )
-    if kind is not other and not widened:
-        return f" would arrive as {other.__name__}, not {kind.__name__}: {_REMEDY}"
-    if kind in (datetime, time) and (zone := zone_name(sent)):
+    if kind is not other:
+        if is_numpy_scalar(kind):
+            kind = type(sent := sent.item())
+        subclass = typed and other in _BASES and isinstance(sent, other)
+        if not (kind is other or subclass or (kind, other) == (int, float)):
+            return f" would arrive as {other.__name__}, not {kind.__name__}: {_REMEDY}"
+    if (kind is datetime or kind is time) and (zone := zone_name(sent)):
         if zone == zone_name(arrived) and sent.isoformat() == arrived.isoformat():
             return None
         return f" would lose its time zone, {zone}: send a datetime with a ZoneInfo"
-    if isinstance(sent, Mapping | Set) and not ATOMS.issuperset(map(type, sent)):
+    keyed = kind is dict or (kind is not list and isinstance(sent, _KEYED))
+    if keyed and not ATOMS.issuperset(map(type, sent)):
         twins = {key: key for key in arrived}
         for key in sent:  # equal keys can still differ, as one moment does in two zones
             if change := first_change(key, twins.get(key, key), depth + 1, typed=typed):
@@ -197,14 +199,17 @@ def _model_reads(value: Any, data: dict[str, Any], keys: list[str]) -> bool:
 
 def parts_of(value: Any) -> Mapping[Any, Any] | None:
     """Return a container's items, or a record's fields. A set or a scalar has none."""
-    if isinstance(value, Mapping):
+    if isinstance(value, dict):
         return value
-    if isinstance(value, list | tuple | deque):
+    if isinstance(value, _SEQUENCES):
         return dict(enumerate(value))
-    if dataclasses.is_dataclass(value):
+    kind = type(value)
+    if is_model(kind):
+        return dict(iter(value))
+    if hasattr(kind, "__dataclass_fields__"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if isinstance(value, msgspec.Struct):
         return msgspec.structs.asdict(value)
-    if hasattr(value, "__attrs_attrs__"):
+    if hasattr(kind, "__attrs_attrs__"):
         return {field.name: getattr(value, field.name) for field in value.__attrs_attrs__}
-    return dict(value) if is_model(type(value)) else None
+    return value if isinstance(value, Mapping) else None

@@ -11,7 +11,6 @@ from sooner.client.options import JobOptions, Options
 from sooner.client.producer import InsertBatch
 from sooner.client.task import Enqueuer
 from sooner.errors import InvalidArguments, InvalidInput
-from sooner.store.records import RECORDED
 from sooner.web.api.messages import Submission
 from sooner.web.wire import checked_text
 
@@ -36,8 +35,6 @@ def pack(app: App, submissions: Sequence[Submission]) -> InsertBatch:
 
 def _build(app: App, submission: Submission) -> InsertBatch:
     name = checks.name(submission.task, "task")
-    if name.startswith(RECORDED) or (submission.id or "").startswith(RECORDED):
-        raise InvalidInput(f"tasks and ids that start with {RECORDED!r} are kept for Celery's jobs")
     payload = checked_text(submission.arguments, "the arguments", app.max_payload)
     if not payload.startswith("{"):
         raise InvalidArguments(f"cannot enqueue {name}: give its arguments by name, as an object")
