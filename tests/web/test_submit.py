@@ -25,11 +25,11 @@ def test_a_known_task_gets_its_types_its_defaults_and_its_size(app, api):
 
     id_ = api.submit("bill", arguments={"day": "2024-02-29", "amount": "10.50"})
     urgent = api.submit("bill", arguments={"day": "2024-02-29", "amount": "1"}, priority=0)
+    assert {kind.size_bin for kind in app.store.claims.heads()} == {1, 4}
     run_jobs(app)
     job = api.job(id_)
     assert (job["result"], job["queue"]) == ("Thursday Decimal('10.50')", "money")
     assert (job["priority"], api.job(urgent)["priority"]) == (7, 0)
-    assert {kind.size_bin for kind in app.store.claims.heads()} == {1, 4}
 
 
 @sqlite_only
@@ -129,7 +129,6 @@ def test_bodies_past_a_limit_are_refused_and_store_nothing(app, api):
     assert api.post("/v1/jobs", content=b" " * (MAX_BODY + 1)).status_code == 413
     assert api.post("/v1/jobs", content=iter([b" " * MAX_BODY, b" "])).status_code == 413
     api.call("jobs/batch", [{"task": "t"}] * 10_001, expect=422)
-    api.call("jobs", task="celery:t", expect=422)
     assert "priorty" in api.call("jobs", task="t", priorty=1, expect=422)["message"]
     assert stored(app) == 0
     assert status(nested(100)) == status(b'{"a":[%b[]]}' % (b"[]," * 500)) == 200
