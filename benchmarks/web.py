@@ -28,7 +28,7 @@ import psutil
 from benchmarks.harness.history import insert_jobs
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
-from sooner.store import Store, open_store
+from sooner.store import Store, failures, open_store
 from sooner.store.records import Failure, WorkerSpec
 
 TOKEN = secrets.token_hex(16)
@@ -125,24 +125,29 @@ def measure_api(url: str | None, jobs: int) -> None:
         )
 
 
-def fill(store: Store, jobs: int, ready: int) -> None:
-    """A history of 100 jobs a second, of which one in 200 failed, and then a backlog."""
+def fill(store: Store, jobs: int, ready: int, failed: int, tenants: int) -> None:
+    """A history of 100 jobs a second, of which some failed in 40 ways, and then a backlog."""
     rng, now = random.Random(1), time.time()
     kinds = [Kind("default", 10 * (n % 3 - 1), task) for n, task in enumerate(TASKS)]
     store.estimates.save({kind: History(20, 0, 20, 1 + n / 10) for n, kind in enumerate(kinds, 1)})
     worker = store.workers.register(WorkerSpec("worker", slots=8), 3600)
-    error = Failure("ValueError", "no such order", '  File "shop.py", line 9\n' * 40).to_json()
+    errors = [
+        Failure("ValueError", "no such order", f'  File "shop.py", line {n}, in f\n' * 8).to_json()
+        for n in range(40)
+    ]
 
     def row(number: int) -> tuple[object, ...]:
         payload = msgspec.json.encode(submission(number)["arguments"]).decode()
-        job, left = (f"{number:026x}", rng.choice(kinds)), jobs - ready - number
+        kind = rng.choice(kinds)
+        if tenants:  # each has jobs of one task
+            kind = kinds[number % tenants % len(kinds)]._replace(tenant=f"t{number % tenants}")
+        job, left = (f"{number:026x}", kind), jobs - ready - number
         if left <= 0:
             return *job, "ready", now - (jobs - number) / 1e4, None, None, None, 0, None, payload
         start = now - 1 - left / 100
         times = (start - rng.expovariate(5), start, start + rng.uniform(0, 0.15))
-        failed = number % 200 == 0
-        state = "failed" if failed else "succeeded"
-        return *job, state, *times, worker, 1, error if failed else None, payload
+        error = rng.choice(errors) if rng.random() * (jobs - ready) < failed else None
+        return *job, "failed" if error else "succeeded", *times, worker, 1, error, payload
 
     with store.db.session() as session:
         session.query("UPDATE sooner.worker_session SET started_at = 0")
@@ -157,10 +162,12 @@ def fill(store: Store, jobs: int, ready: int) -> None:
             )
 
 
-def measure_pages(url: str | None, jobs: int, ready: int) -> None:
-    print(f"Pages with {jobs - ready:,} jobs finished and {ready:,} ready, no reading reused")
+def measure_pages(url: str | None, jobs: int, ready: int, failed: int, tenants: int) -> None:
+    print(f"Pages with {jobs:,} jobs: {ready:,} ready, {failed:,} failed, {tenants:,} tenants")
     with empty_store(url) as (own, store):
-        fill(store, jobs, ready)
+        fill(store, jobs, ready, failed, tenants)
+        while failures.group_some(store.db):  # as a worker would have by now
+            pass
         if url:  # as autovacuum would have by now
             with store.db.session() as session:
                 session.query("VACUUM ANALYZE sooner.job")
@@ -174,7 +181,7 @@ def time_pages(url: str, jobs: int) -> None:
             path = page.replace("FIRST", f"{1:026x}").replace("LAST", f"{jobs - 1:026x}")
             times = []
             for _ in range(5):
-                client.request("POST", "/act", b"action=resume&queue=default")  # drops readings
+                client.request("POST", "/act", b"action=resume&queue=default")  # empties the cache
                 began = time.perf_counter()
                 client.request("GET", path)
                 times.append((time.perf_counter() - began) * 1e3)
@@ -191,8 +198,9 @@ def main() -> None:
     if options.part != "pages":
         measure_api(options.url, options.jobs)
     if options.part != "api":
-        for ready in (options.stored // 100, options.stored * 9 // 10):
-            measure_pages(options.url, options.stored, ready)
+        few, most = options.stored // 100, options.stored * 9 // 10
+        for mix in (few, few, 0), (most, few, 0), (few, most, 0), (most, few, options.stored // 10):
+            measure_pages(options.url, options.stored, *mix)
 
 
 if __name__ == "__main__":

@@ -247,8 +247,8 @@ def test_names_stay_text_on_the_terminal_and_the_page(log):
     report = report_logs([log(lines)])
     assert "\x1b" not in str(report)
     assert "<script>alert" in str(report)
-    assert "<script>" not in page(report)
-    assert "&lt;script&gt;" in page(report)
+    assert "<script>" not in page(report, "log")
+    assert "&lt;script&gt;" in page(report, "log")
 
 
 @pytest.mark.parametrize("cause", ["deferred", "starved"])
@@ -279,4 +279,4 @@ def test_no_missing_or_mistyped_field_crashes_the_report(tmp_path_factory, data)
     assert report.samples + report.skipped + report.repeated == len(lines)
     assert all(row.wait.p50 >= 0 for row in report.by_lane)
     assert "nan" not in str(report).split()
-    assert "</html>" in page(report)
+    assert "</html>" in page(report, "log")

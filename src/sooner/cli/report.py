@@ -103,5 +103,7 @@ def report(
     if html:
         from sooner.waits.page import page
 
-        html.write_text(page(found), encoding="utf-8")
+        html.write_text(
+            page(found, ", ".join(files) if files else store.location), encoding="utf-8"
+        )
     (print_json if as_json else click.echo)(found)

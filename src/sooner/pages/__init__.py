@@ -6,8 +6,19 @@ A template lies beside the code that fills it and is named by its path in the pa
 """
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
 
-from sooner.text import duration, printable, worker_command
+from sooner.text import duration, printable
+
+
+def prose(text: str) -> Markup:
+    """A sentence written for a terminal, with what it has in backticks as code."""
+    parts = printable(text).split("`")
+    if len(parts) % 2 == 0:  # an odd backtick is somebody's text
+        parts[-2:] = ["`".join(parts[-2:])]
+    code = Markup("<code>{}</code>")
+    return Markup().join(code.format(part) if at % 2 else part for at, part in enumerate(parts))
+
 
 environment = Environment(
     loader=PackageLoader("sooner", ""),
@@ -16,8 +27,7 @@ environment = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-environment.filters.update(duration=duration, printable=printable)
-environment.globals.update(worker_command=worker_command)
+environment.filters.update(duration=duration, printable=printable, prose=prose)
 
 
 def render(template: str, /, **context: object) -> str:

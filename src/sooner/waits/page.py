@@ -38,11 +38,12 @@ def _rows(table: Table) -> Iterator[tuple[str, ...]]:
             yield (*title, f"{row.n - row.deferred:,}", "", *waits(row.never_deferred), "", "")
 
 
-def page(report: Report) -> str:
+def page(report: Report, source: str) -> str:
     grids = [(table.title, table.keys, _rows(table)) for table in tables(report)]
     return render(
         "waits/page.html",
         report=report,
+        source=source,
         facts=facts(report),
         findings=findings,
         grids=grids,
