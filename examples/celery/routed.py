@@ -9,7 +9,7 @@ from sooner.integrations.celery import install
 
 app = Celery("routed", broker=os.environ.get("BROKER_URL", "redis://localhost"))
 app.conf.worker_prefetch_multiplier = 1
-app.conf.task_queue_max_priority = 1  # for RabbitMQ, which takes it only on a new queue
+app.conf.task_queue_max_priority = 9  # for RabbitMQ, which takes it only on a new queue
 app.conf.task_default_queue = "routed"
 install(app, mode="routing", sizes={"routed.export": lambda rows: rows})
 

@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
 from sooner.store.queries.present import MAX_FAILURES, HoldInForce, Running, Waiting
-from sooner.store.records import RECORDED, Scope, State, WorkerRecord
+from sooner.store.records import Scope, State, WorkerRecord
 from sooner.text import count, duration, worker_command
 
 Severity = Literal["critical", "warning", "info"]
@@ -45,6 +45,7 @@ class Facts(Struct):
     slowest: dict[str, float]  # by task: the learned run time of its slowest kind
     failures: dict[str, int]  # by task: attempts in the last minute
     tenants: dict[str, int]  # the ready jobs of the busiest
+    external: dict[str, str]  # by task that is only recorded here: the other queue that runs it
     used: bool  # whether the store has ever had a job
 
     def takers(self, kind: Kind) -> list[WorkerRecord]:
@@ -100,8 +101,9 @@ def _no_worker(facts: Facts) -> Iterator[Alert]:
     lines, tasks = facts.waiting, {*facts.slowest, *(line.kind.task for line in facts.waiting)}
     stuck = lines or any(run.abandoned for run in facts.running)
     summary, advice = "No worker is running", f"Start one with `{worker_command()}`."
-    if tasks and all(task.startswith(RECORDED) for task in tasks):
-        summary, advice = "No Celery worker is reporting", "Start one that has Sooner installed."
+    if tasks and tasks <= facts.external.keys():
+        summary = f"No {facts.external[min(tasks)].title()} worker is reporting"
+        advice = "Start one that has Sooner installed."
     summary += f": {_waits(facts, lines)}." if lines else "."
     severity: Severity = "critical" if stuck else "warning"
     yield Alert("no_worker", severity, summary, advice, _total(lines), _state(lines))
@@ -116,8 +118,8 @@ def _unserved(facts: Facts) -> Iterator[Alert]:
             groups[("task", kind.task) if served else ("queue", kind.queue)].append(line)
     for (scope, name), lines in groups.items():
         advice = "Check its name, or deploy the code that defines it and restart the workers."
-        if all(line.kind.task.startswith(RECORDED) for line in lines):
-            advice = "Start a Celery worker that does."
+        if (system := lines[0].external) and all(line.external for line in lines):
+            advice = f"Start a {system.title()} worker that does."
         elif scope == "queue":
             advice = f"Start one with `{worker_command()} --queue {shlex.quote(name)}`."
         summary = f"No worker takes {scope} {name}: {_waits(facts, lines)}."

@@ -71,6 +71,7 @@ class Status(Struct):
     paused_tasks: list[str]
     unserved: dict[str, int]  # by task: jobs that are due or abandoned, which no worker would take
     successes: dict[str, int]  # ever, by task
+    external: dict[str, str]  # by task that is only recorded here: the other queue that runs it
 
 
 def status(store: Store) -> Status:
@@ -79,6 +80,7 @@ def status(store: Store) -> Status:
         now = session.now()
         running, holds = present.running(session), present.holds(session)
         waiting = present.waiting(session, now)
+        external = present.external_tasks(session, waiting)
         busy = Counter[str]()
         for run in running:
             busy[run.tenant] += 0 if run.abandoned else run.jobs
@@ -107,6 +109,7 @@ def status(store: Store) -> Status:
         slowest=slowest,
         failures=failures,
         tenants={name: backlog[0] for name, backlog in backlogs.items()},
+        external=external,
         used=bool(kinds or any(jobs.values())),
     )
     tenants = [
@@ -127,6 +130,7 @@ def status(store: Store) -> Status:
         paused_tasks=sorted(name for scope, name in paused if scope == "task"),
         unserved=_unserved(facts),
         successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
+        external=external,
     )
 
 

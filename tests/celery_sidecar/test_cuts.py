@@ -3,9 +3,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sooner.integrations.celery.routing import MOST_OVERTAKEN, SHARE, Budget, Cut, cuts
+from sooner.integrations.celery.routing import (
+    MOST_OVERTAKEN,
+    SHARE,
+    Budget,
+    Cut,
+    RecentTraffic,
+    cuts,
+)
 from sooner.scheduling.kind import Kind
-from sooner.store.recorded import Traffic
 
 NOW = 1000.0
 
@@ -17,7 +23,7 @@ def kind(seconds, priority=0):
 
 def cut(counts, *, slots=4, span=100.0, runs=(), oldest=None):
     arrivals = {kind(seconds): count for seconds, count in counts.items()}
-    traffic = Traffic(NOW, arrivals, NOW - span, list(runs), 0.0, oldest or {})
+    traffic = RecentTraffic(NOW, arrivals, NOW - span, list(runs), 0.0, oldest or {})
     return cuts(traffic, {"q": slots}, lambda kind: float(kind.task) or None).get("q")
 
 

@@ -4,6 +4,7 @@ import signal
 from contextlib import closing, contextmanager, suppress
 
 import psutil
+import pytest
 
 from sooner.store import open_store
 from tests.conftest import or_skip
@@ -15,6 +16,12 @@ TASKS = """
         if (pid := os.fork()) == 0:  # a fork waits for an ordinary store's open sessions
             os._exit(0)
         os.waitpid(pid, 0)
+        note("done", name)
+"""
+GREEN_TASKS = """
+    @app.task
+    def work(name):
+        time.sleep(0.6)  # so that the sidecar's greenlet has a turn
         note("done", name)
 """
 
@@ -49,11 +56,12 @@ def test_tasks_run_while_the_store_is_locked_and_are_recorded_afterwards(shop):
     wait_for(lambda: shop.count("succeeded") == 2)
 
 
-def test_tasks_run_while_postgresql_is_frozen_or_down(shop):
+@pytest.mark.parametrize("pool", ["solo", "eventlet", "gevent"])
+def test_tasks_run_while_postgresql_is_frozen_or_down(shop, pool):
     with or_skip(), Postgres() as server:
         shop.env["SOONER_URL"] = server.url.replace("postgres@", "postgres:hunter2@")
-        shop.tasks(TASKS, "mode='routing'")
-        worker = shop.worker("--pool", "solo")
+        shop.tasks(TASKS if pool == "solo" else GREEN_TASKS, "mode='routing'")
+        worker = shop.worker("--pool", pool)
         with closing(open_store(server.url)) as store:
             wait_for(store.workers.live)
         with frozen(server):

@@ -1,22 +1,27 @@
 """Routing on real brokers."""
 
+import re
+from pathlib import Path
+
 import pytest
 from celery import Celery
 from kombu import Exchange, Queue
+from redis import Redis
 
 from sooner import InvalidInput
-from sooner.integrations.celery import brokers, install
+from sooner.integrations.celery import brokers, install, redis_lists
 from sooner.integrations.celery.publishing import find_queue
 from tests.servers import wait_for
 
 QUORUM = {"x-queue-type": "quorum"}
 TASKS = """
     import itertools, types
-    from sooner.integrations.celery import witness
+    from sooner.integrations.celery import signal_handlers
 
     # A run is timed as its nap and one millisecond, so that no stall makes a short one long.
     ticks, naps = itertools.count(step=0.001), []
-    witness.time = types.SimpleNamespace(time=time.time, monotonic=lambda: next(ticks) + sum(naps))
+    clock = types.SimpleNamespace(time=time.time, monotonic=lambda: next(ticks) + sum(naps))
+    signal_handlers.time = clock
 
     @app.task(bind=True)
     def short(self, name="", retry=False):
@@ -130,6 +135,49 @@ def test_favouring_stops_while_an_overtaker_has_used_up_a_waiting_tasks_allowanc
     wait_for(lambda: not shop.count("ready", "running"), 60)
     order = [line for line in shop.notes("order") if not line.startswith("-")]
     assert (order[0], *order[-2:]) == (f"stuck {favoured}", f"passed {ordinary}", last)
+
+
+@pytest.mark.parametrize("shop", ["rabbitmq sqlite"], indirect=True)
+def test_users_priorities_keep_their_order_under_the_documented_settings(shop):
+    page = (Path(__file__).parents[2] / "docs/celery.md").read_text()
+    ceiling = int(re.search(r"app.conf.task_queue_max_priority = (\d+)", page)[1])
+    shop.tasks(TASKS, "mode='routing'", task_queue_max_priority=ceiling, **IN_ORDER)
+    assert "x-max-priority" not in shop.run("""
+        for priority in (1, 1, 9, 5):
+            long.apply_async((f"p{priority}",), priority=priority, task_id=f"p{priority}")
+    """)
+    shop.worker("--pool", "solo")
+    wait_for(lambda: len(shop.notes("order")) == 4, 60)
+    assert shop.notes("order") == ["p9 9", "p5 5", "p1 1", "p1 1"]
+    assert shop.job("p5", "succeeded").priority == 5
+    log = shop.run("for _ in range(2): long.apply_async(priority=50)")
+    assert log.count(f"takes priority 50 as {ceiling}") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "priority", "warned"),
+    [
+        ({"priority_steps": list(range(10)), "sep": ":"}, 0, True),
+        ({"priority_steps": [0, 5]}, 0, True),
+        ({"priority_steps": list(range(10)), "queue_order_strategy": "priority"}, 0, False),
+        ({"priority_steps": list(range(10))}, 3, False),
+    ],
+)
+def test_no_task_goes_to_a_redis_list_that_its_workers_do_not_read(shop, options, priority, warned):
+    only_workers = f"""
+    if "worker" in sys.argv:
+        app.conf.broker_transport_options = {options!r}
+    """
+    shop.tasks(TASKS + only_workers, "mode='routing'")
+    shop.run("long.apply_async(('before',), task_id='before')")
+    shop.worker("--pool", "solo")
+    shop.job("before", "succeeded")
+    with Redis.from_url(shop.broker) as client:
+        wait_for(lambda: client.hexists(redis_lists.KEY, shop.queue))
+    log = shop.run("long.apply_async(('after',), task_id='after')")
+    shop.job("after", "succeeded")
+    assert shop.notes("order")[1].replace("None", "0") == f"after {priority}"
+    assert ("give producers the same" in log) == warned
 
 
 def test_chains_and_chords_give_their_results_and_each_step_is_recorded(shop):

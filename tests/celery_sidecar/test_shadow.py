@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import sooner
+from sooner.integrations.celery.events import Delivery, TaskEvent, WorkerSession
+from sooner.integrations.celery.records import record
 from sooner.integrations.celery.sidecar import EXIT_PATIENCE
 from sooner.scheduling.kind import Kind
-from sooner.store.recorded import Recorded
 from sooner.store.records import Selection
-from sooner.store.sightings import Run, Shift, Sighting
 from sooner.web import Site
 from tests.servers import wait_for
 from tests.web.serving import TOKEN, Client, in_thread
@@ -66,6 +66,8 @@ TASKS = """
         ("redis sqlite", "prefork", 2),
         ("rabbitmq postgres", "threads", 3),
         ("rabbitmq sqlite", "solo", 1),
+        ("redis postgres", "eventlet", 5),
+        ("redis postgres", "gevent", 5),
     ],
     indirect=["shop"],
 )
@@ -156,27 +158,67 @@ def test_ends_that_only_the_main_process_sees_are_recorded(shop):
     assert (died.error.type, died.attempt) == ("billiard.exceptions.WorkerLostError", 1)
 
 
+@pytest.mark.parametrize("shop", ["rabbitmq postgres"], indirect=True)
+def test_a_task_that_rabbitmq_drops_as_expired_is_recorded_so(shop):
+    shop.tasks(TASKS)
+    shop.run("""
+        nap.apply_async(task_id="late", expires=0.05)
+        nap.apply_async(task_id="timely", expires=3600)
+        time.sleep(0.1)
+    """)
+    worker = shop.worker("--pool", "solo")
+    late = shop.job("late", "expired")
+    assert late.started_at is None and late.finished_at - late.enqueued_at < 0.1
+    assert shop.job("timely", "succeeded") and "[late]" not in worker.log
+
+
+@pytest.mark.parametrize("shop", ["rabbitmq sqlite"], indirect=True)
+def test_a_task_that_waits_in_rabbitmqs_delay_queues_is_recorded_in_its_own(shop):
+    again = """
+    @app.task(bind=True)
+    def again(self):
+        note("key", self.request.delivery_info["routing_key"])
+        if self.request.retries < 2:
+            raise self.retry(countdown=1 - self.request.retries)
+    """
+    shop.tasks(
+        TASKS + again,
+        task_default_queue_type="quorum",
+        task_default_exchange_type="topic",
+        task_default_routing_key=f"{shop.queue}.key",
+    )
+    shop.worker("--pool", "solo")
+    shop.run("""
+        again.apply_async(task_id="again", countdown=1)
+        nap.apply_async(task_id="later", countdown=5000)
+    """)
+    assert shop.job("again", "succeeded").attempt == 3
+    assert shop.notes("key")[0].startswith("0.0.0.")
+    assert {job.queue for job in shop.store.jobs.find(Selection(), limit=9)} == {shop.queue}
+
+
 def test_a_worker_ends_the_runs_that_it_does_not_have_and_no_others(shop):
     hurry = """
-    from sooner.integrations.celery import watch
-    from sooner.store import recorded
-    watch.GRACE = recorded.GRACE = 0
+    from sooner.integrations.celery import maintenance
+    maintenance.GRACE = 0
     """
     shop.tasks(TASKS + hurry)
     shop.run("hold.apply_async(('held',), task_id='held')")
     shop.worker("--pool", "threads")
     held, [worker] = shop.job("held", "running"), wait_for(shop.store.workers.live)
-    run, shift = Run(held.ready_at, held.started_at), Shift(worker.spec.name, worker.started_at)
+    session = WorkerSession(worker.spec.name, int(worker.started_at))
+    assert session.id == worker.id
+    run = Delivery(held.ready_at, held.started_at, worker=session.id)
     kind = Kind(shop.queue, 0, held.task)
-    Recorded(shop.store).record([Sighting("celery:untold", kind, held.ready_at, run, shift)])
+    record(shop.store.db, [TaskEvent("celery:untold", kind, held.ready_at, run)])
     assert shop.job("untold", "failed").error.type == "Unseen"
     assert shop.store.jobs.get(held.id).state == "running"
 
 
 def test_a_producer_alone_prunes_what_has_outlived_its_retention(shop):
     shop.tasks(TASKS, "keep_for=60")
-    old = Run(1.0, 2.0, 3.0, None, "failed")
-    Recorded(shop.store).record([Sighting("celery:old", Kind("q", 0, "celery:t"), 1.0, old)])
+    old = Delivery(1.0, 2.0, 3.0, None, "failed")
+    record(shop.store.db, [TaskEvent("celery:old", Kind("q", 0, "celery:t"), 1.0, old)])
     shop.run("""
         import sooner
         nap.delay()

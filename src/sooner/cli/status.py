@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 import click
 
 from sooner.cli.common import json_option, print_json, print_table, url_option
-from sooner.store.records import RECORDED
 from sooner.text import count, duration, printable
 
 if TYPE_CHECKING:
@@ -39,8 +38,8 @@ def status(url: str, everything: bool, as_json: bool) -> None:
     _print_kinds(now, most)
     if most and max(len(now.queues), len(now.workers), len(now.kinds)) > most:
         click.echo(f"Only the {most} busiest of each table are shown; --all shows the rest.")
-    if now.kinds and all(kind.task.startswith(RECORDED) for kind in now.kinds):
-        click.echo("These are records of tasks that Celery runs.")
+    if now.kinds and all(kind.task in now.external for kind in now.kinds):
+        click.echo(f"These are records of tasks that {min(now.external.values()).title()} runs.")
     if failed := now.jobs["failed"]:
         click.echo(f"{count(failed, 'job')} failed: see `sooner jobs list --state failed`.")
 

@@ -153,6 +153,7 @@ class JobRecord(Struct):
     finished_at: float | None
     predicted: float | None
     folded_into: str | None
+    external: str | None  # the other queue that runs it, if it is only recorded here
     arguments: msgspec.Raw
     result: msgspec.Raw
     error: Failure | None

@@ -116,6 +116,10 @@ class Attribution:
             offered += queued * sum(worker.slots or 1 for worker in workers)
         return used / offered if offered else 1.0
 
+    def workers_of(self, rows: Ints) -> set[Worker]:
+        """Give the workers that these attempts were queued for."""
+        return {worker for workers in self._by_workers(rows) for worker in workers}
+
     def _by_workers(self, rows: Ints) -> dict[tuple[Worker, ...], dict[int, Ints]]:
         """Group the attempts that were queued by the workers that could take them, and by view."""
         rows = rows[self.parts[Cause.QUEUED, rows] > 0]

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from sooner.scheduling.estimator import Estimator
 from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import Standing
-from sooner.store.records import RECORDED, AttemptRecord, Failure, State
+from sooner.store.records import AttemptRecord, Failure, State
 from sooner.text import count, duration, worker_command
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import Cause
@@ -198,8 +198,10 @@ def _obstacle(job: Standing, able: list[Worker], ledger: Ledger) -> str | None:
             return f"{key.scope} {key.name!r} is paused. Undo that with `{command}`."
     if able:
         return None
-    if job.task.startswith(RECORDED):
-        return f"no Celery worker is known to serve queue {job.queue!r} and this task."
+    if job.external:
+        return (
+            f"no {job.external.title()} worker is known to serve queue {job.queue!r} and its task."
+        )
     if not (live := _live(ledger)):
         return f"no worker is running. Start one with `{worker_command()}`."
     if not any(worker.serves(job.queue) for worker in live):

@@ -37,6 +37,7 @@ class Worker(Struct, frozen=True):
     tasks: frozenset[str] | None = None
     shares: tuple[int, ...] = ()  # a virtual worker, made of these workers' slots
     policy: str = ""
+    external: str | None = None  # the other queue whose worker it is
     limited: frozenset[str] = frozenset()  # tasks with a concurrency or a rate
     seen: float | None = None  # when it last renewed its lease, if that still runs
 

@@ -35,7 +35,7 @@ def read_store(store: "Store", *, since: float | None = None, limit: int | None 
     if limit is not None and limit < 1:
         raise InvalidInput(f"the limit must be at least 1, got {limit}")
     with store.db.session() as session:
-        reader, start, notes = _Reader(session), since or 0.0, []
+        reader, start, notes = _StoreReader(session), since or 0.0, []
         if limit is None:
             for page in history.pages(session, start):
                 reader.add(page)
@@ -68,17 +68,17 @@ def read_around(session: Session, job: Timing) -> Ledger:
         horizon = inf
     elif len(before) == AROUND:
         horizon = max(horizon, Timing(*before[-1]).finished_at or 0)
-    reader = _Reader(session, keep=job.seq)
+    reader = _StoreReader(session, keep=job.seq)
     reader.add(_once(before, tried, running, after, [job]))
     return reader.ledger(horizon, (since, until))
 
 
-def _once(*readings: Iterable[Row]) -> list[Row]:
-    """Keep the last reading of a job that moved on between two."""
-    return list({row[0]: row for rows in readings for row in rows}.values())
+def _once(*results: Iterable[Row]) -> list[Row]:
+    """Keep the latest row of a job that changed between two queries."""
+    return list({row[0]: row for rows in results for row in rows}.values())
 
 
-class _Reader:
+class _StoreReader:
     def __init__(self, session: Session, keep: int = 0) -> None:
         self._session = session
         self._keep = keep  # a job to read even if it is not yet due
@@ -169,7 +169,7 @@ def _worker(row: Row, now: float) -> Worker:
     def names(text: str | None) -> frozenset[str] | None:
         return None if text is None else msgspec.json.decode(text, type=frozenset[str])
 
-    id_, started, seen, alive, slots, reserve, queues, tasks, policy, limited = row
+    id_, started, seen, alive, slots, reserve, queues, tasks, policy, limited, external = row
     return Worker(
         id=id_,
         since=started,
@@ -179,6 +179,7 @@ def _worker(row: Row, now: float) -> Worker:
         queues=names(queues),
         tasks=names(tasks),
         policy=policy,
+        external=external,
         limited=names(limited) or frozenset(),
         seen=seen if alive else None,
     )

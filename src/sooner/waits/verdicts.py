@@ -5,7 +5,6 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from sooner.store.records import RECORDED
 from sooner.text import duration
 from sooner.waits.attribution import Occupant
 from sooner.waits.causes import DEFERRED, HELD, LABELS, Cause
@@ -158,8 +157,7 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
             opening += f" {_held(shares)}"
         evidence = f"{opening} The slots were busy for {queued:.0%} of it"
         finding = _queued(jobs.attribution.occupants(jobs.rows(worst)), priority, evidence)
-        celery = all(each.task.startswith(RECORDED) for each in finding.behind)
-        if finding.verdict == "starved" and not (celery or jobs.attribution.slots.inferred):
+        if finding.verdict == "starved" and _on_own_workers(jobs, worst):
             finding.advice += " A worker's --lane-share sets the time that lower lanes get."
         attribution = jobs.attribution
         if not attribution.ledger.recorded and attribution.occupancy(jobs.rows(worst)) < 0.5:
@@ -172,6 +170,11 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
     if unseen > 0.5:
         finding.doubt = f"the log does not cover {unseen:.0%} of the worst waits"
     return finding
+
+
+def _on_own_workers(jobs: Jobs, chosen: Ints) -> bool:
+    workers = jobs.attribution.workers_of(jobs.rows(chosen))
+    return not jobs.attribution.slots.inferred and not all(worker.external for worker in workers)
 
 
 def _held(shares: Floats) -> str:

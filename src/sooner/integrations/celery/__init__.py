@@ -11,10 +11,10 @@ from celery import Celery
 from sooner.client import checks
 from sooner.client.app import default_url, retention
 from sooner.errors import InvalidInput, StoreError
+from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.publishing import Publisher
-from sooner.integrations.celery.settings import Settings
 from sooner.integrations.celery.sidecar import Sidecar
-from sooner.integrations.celery.witness import Witness, installed
+from sooner.integrations.celery.signal_handlers import SignalHandlers, installed
 from sooner.store import database_at
 
 __all__ = ["install"]
@@ -53,7 +53,7 @@ def install(
             "this app is inside site-packages, which is no place for its data:"
             " pass a URL to install(), or set $SOONER_URL"
         )
-    settings = Settings(
+    settings = InstallOptions(
         database=database_at(url),
         routing=mode == "routing",
         sizes=_by_task(sizes, "sizes"),
@@ -64,7 +64,7 @@ def install(
     sidecar = Sidecar(settings)
     publisher = Publisher(settings, sidecar)
     publisher.attach(app)
-    Witness(app, settings, sidecar, publisher).connect()
+    SignalHandlers(app, settings, sidecar, publisher).connect()
 
 
 def _by_task(functions: object, option: str) -> dict[str, Callable[..., object]]:

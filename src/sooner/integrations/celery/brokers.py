@@ -22,8 +22,8 @@ def levels(connection: Connection, queue: Queue | None) -> Levels | None:
             return None
         case "amqp" if _max_priority(queue):
             return Levels(favoured=1, ordinary=0)
-        case "redis" if (steps := _steps(connection))[0] == 0 and len(steps) > 1 and steps[1] <= 9:
-            return Levels(favoured=0, ordinary=steps[1])  # no priority counts as 0, the highest
+        case "redis" if (found := steps(connection))[0] == 0 and len(found) > 1 and found[1] <= 9:
+            return Levels(favoured=0, ordinary=found[1])  # no priority counts as 0, the highest
     return None
 
 
@@ -35,9 +35,22 @@ def lane(connection: Connection, queue: Queue | None, priority: int | None) -> i
         case "amqp":
             return min(priority, _max_priority(queue), 255)
         case "redis":
-            steps = _steps(connection)
-            return -steps[bisect(steps, min(priority, 9)) - 1]
+            found = steps(connection)
+            return -found[bisect(found, min(priority, 9)) - 1]
     return 0
+
+
+def ceiling_warning(
+    connection: Connection, queue: Queue | None, priority: int | None
+) -> str | None:
+    """RabbitMQ treats every priority above a queue's maximum as that maximum."""
+    ceiling = _max_priority(queue) if connection.transport.driver_type == "amqp" else 0
+    if queue is None or not 0 < ceiling < (priority or 0):
+        return None
+    return (
+        f"queue {queue.name!r} has x-max-priority {ceiling}, so RabbitMQ takes priority {priority}"
+        f" as {ceiling}: set task_queue_max_priority to at least {priority}, on a new queue"
+    )
 
 
 def obstacles(connection: Connection, queues: list[Queue], conf: Any) -> dict[str, str]:
@@ -77,7 +90,7 @@ def _obstacle(connection: Connection, queue: Queue, conf: Any) -> str | None:
         return "routing needs a classic queue, and this is a quorum queue"
     return (
         "it has no x-max-priority, and RabbitMQ cannot add one to a queue that exists:"
-        " set task_queue_max_priority = 1, and give the queue a new name"
+        " set task_queue_max_priority = 9, and give the queue a new name"
     )
 
 
@@ -86,7 +99,7 @@ def _orders_queues(connection: Connection) -> bool:
     return connection.transport_options.get("queue_order_strategy") not in (None, "round_robin")
 
 
-def _steps(connection: Connection) -> list[int]:
+def steps(connection: Connection) -> list[int]:
     return list(connection.transport_options.get("priority_steps") or REDIS_STEPS)
 
 

@@ -10,12 +10,12 @@ from celery import Celery
 from celery.app.amqp import AMQP
 from celery.exceptions import SoftTimeLimitExceeded
 from celery.utils.imports import symbol_by_name
-from kombu import Queue
+from kombu import Connection, Queue
 from kombu.transport.virtual.exchange import TopicExchange
 
 from sooner.client import checks
-from sooner.integrations.celery import brokers
-from sooner.integrations.celery.settings import Settings
+from sooner.integrations.celery import brokers, redis_lists
+from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.stamp import HEADER, Stamp, storable
 
@@ -24,10 +24,12 @@ T = TypeVar("T")
 Options = dict[str, Any]
 
 _TOPICS = TopicExchange(channel=None)
+# For quorum queues, Celery delays a message in the broker, and puts the delay's bits in its key.
+_DELAY_BITS = re.compile(r"^(?:(?:[01]\.){28})+")
 
 
-class _Maker:
-    """Stands for an app's AMQP class, and passes each instance to `then`."""
+class _AMQPFactory:
+    """Replaces an app's AMQP class, and passes each instance to `then`."""
 
     def __init__(self, original: object, then: Callable[[AMQP], None]) -> None:
         self._original = original
@@ -44,9 +46,10 @@ class _Maker:
 
 
 class Publisher:
-    def __init__(self, settings: Settings, sidecar: Sidecar) -> None:
+    def __init__(self, settings: InstallOptions, sidecar: Sidecar) -> None:
         self._settings = settings
         self._sidecar = sidecar
+        self._lists = redis_lists.AnnouncedLists()
         self._attached: WeakSet[Celery] = WeakSet()
 
     def attach(self, app: Celery) -> None:
@@ -56,7 +59,7 @@ class Publisher:
         if "amqp" in vars(app):
             self._wrap(app.amqp)
         else:  # made now, it would fix the app's queues as soon as `task_routes` is set
-            app.amqp_cls = _Maker(app.amqp_cls, self._wrap)
+            app.amqp_cls = _AMQPFactory(app.amqp_cls, self._wrap)
 
     def _wrap(self, amqp: AMQP) -> None:
         """Wrap the app's sender: Celery's publish signals name neither the app nor the broker."""
@@ -84,7 +87,7 @@ class Publisher:
             return None
 
     def _note(self, stamp: Stamp, name: str, headers: Mapping[str, Any]) -> None:
-        self._sidecar.note(stamp.sighting(name, headers, self._settings.keep_arguments))
+        self._sidecar.note(stamp.event(name, headers, self._settings.keep_arguments))
 
     def _stamp(
         self, app: Celery, producer: Any, name: str, message: Any, options: Options
@@ -94,7 +97,8 @@ class Publisher:
         given = options.get("headers") or {}
         before = Stamp.of(given)  # a retry is sent with the headers of the attempt before
         queue = find_queue(app, options)
-        stamp = Stamp.new(message.headers, queue.name if queue else str(options.get("routing_key")))
+        key = _DELAY_BITS.sub("", str(options.get("routing_key")))
+        stamp = Stamp.new(message.headers, queue.name if queue else key)
         if before:  # the store orders attempts by these times, and clocks differ
             stamp.sent_at = max(stamp.sent_at, before.ready_at + 0.001)
             stamp.ready_at = max(stamp.ready_at, stamp.sent_at)
@@ -102,15 +106,37 @@ class Publisher:
         stamp.given = int(options.get("priority") or 0)
         stamp.asked = _asked(options.get("priority"), before or _parent(app))
         stamp.lane = brokers.lane(producer.connection, queue, stamp.asked)
-        routed = self._settings.routing and stamp.asked is None
-        levels = brokers.levels(producer.connection, queue) if routed else None
+        levels = self._levels(producer.connection, queue, stamp) if self._settings.routing else None
         if levels:
-            stamp.predicted = self._sidecar.knowledge.favour(stamp.kind(name))
+            stamp.predicted = self._sidecar.estimates.favour(stamp.kind(name))
             stamp.given = levels.favoured if stamp.predicted else levels.ordinary
         options["headers"] = {**given, HEADER: stamp.text()}
         if levels:
             options["priority"] = stamp.given
         return stamp
+
+    def _levels(
+        self, connection: Connection, queue: Queue | None, stamp: Stamp
+    ) -> brokers.Levels | None:
+        """Return the priorities to choose between, or None to leave the message as it is."""
+        if stamp.asked is not None:
+            if warning := brokers.ceiling_warning(connection, queue, stamp.asked):
+                self._sidecar.warn_once(f"ceiling {stamp.queue}", warning)
+            return None
+        levels = brokers.levels(connection, queue)
+        if levels is None or connection.transport.driver_type != "redis":
+            return levels
+        what = "ask Redis which lists the workers read"
+        read = self._safely(what, self._lists.of, connection, storable(stamp.queue)) or []
+        if redis_lists.suffix(connection, levels.ordinary) in read:
+            return levels
+        if read:
+            self._sidecar.warn_once(
+                f"lists {stamp.queue}",
+                f"queue {stamp.queue!r} is not routed, since its workers have another `sep` or"
+                " `priority_steps` in broker_transport_options: give producers the same",
+            )
+        return None
 
     def _add_hints(self, stamp: Stamp, name: str, args: Any, kwargs: Any) -> None:
         if size := self._settings.sizes.get(name):
@@ -125,24 +151,27 @@ def find_queue(app: Celery, address: Mapping[str, Any]) -> Queue | None:
     """Find where a message goes, from its sender's options or its delivery info."""
     exchange, key, named = (address.get(part) for part in ("exchange", "routing_key", "queue"))
     queues = app.amqp.queues
+    delayed = bool(key and _DELAY_BITS.match(key))
+    if delayed:  # its exchange is the delay's, so only its key says where it will go
+        key = _DELAY_BITS.sub("", str(key))
     if named and not (exchange and key):
         return queues[named] if isinstance(named, str) else named
     if not exchange:
         return queues.get(key)
-    wanted = (getattr(exchange, "name", exchange), key)
+    wanted = None if delayed else getattr(exchange, "name", exchange)
     for queue in list(queues.values()):
         bindings = (binding for binding in (queue, *queue.bindings) if binding.exchange)
-        if any(_binds(binding, *wanted) for binding in bindings):
+        if any(_binds(binding, wanted, key) for binding in bindings):
             return queue
     return None
 
 
-def _binds(binding: Any, exchange: str, key: str | None) -> bool:
-    if binding.exchange.name != exchange:
+def _binds(binding: Any, exchange: str | None, key: str | None) -> bool:
+    if exchange not in (None, binding.exchange.name):
         return False
     if binding.exchange.type == "topic":
         return bool(re.match(_TOPICS.key_to_pattern(binding.routing_key), key or ""))
-    return bool(binding.exchange.type == "fanout" or binding.routing_key == key)
+    return bool((exchange and binding.exchange.type == "fanout") or binding.routing_key == key)
 
 
 def _parent(app: Celery) -> Stamp | None:

@@ -9,12 +9,31 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from sooner.scheduling.kind import Kind
-from sooner.store.recorded import Traffic
 
 SHARE = 0.4  # of a queue's work, and of its slots' time, that may be favoured
 MOST_OVERTAKEN = 0.5  # of the slot time that passes while a job waits: that doubles its wait
 GAIN = 2.0  # a kind is worth favouring if the jobs that it passes are this many times as long
 BURST = 20  # how many favoured runs for each slot may come at once
+
+
+class RecentRun(NamedTuple):
+    kind: Kind
+    ready_at: float
+    started_at: float
+    ended_at: float  # the present, if it is still running
+    favoured: bool
+    external: bool = True  # false for a job of Sooner's own in the same store
+
+
+class RecentTraffic(NamedTuple):
+    """What has lately arrived and run, and what waits."""
+
+    now: float
+    arrivals: dict[Kind, int]
+    arrivals_since: float
+    runs: list[RecentRun]
+    runs_since: float
+    oldest: dict[Kind, float]  # when the head of each waiting kind became ready
 
 
 class Cut(NamedTuple):
@@ -29,7 +48,7 @@ class Cut(NamedTuple):
 
 
 def cuts(
-    traffic: Traffic, slots: Mapping[str, int], estimate: Callable[[Kind], float | None]
+    traffic: RecentTraffic, slots: Mapping[str, int], estimate: Callable[[Kind], float | None]
 ) -> dict[str, Cut]:
     """Cut each queue in `slots` that has something to favour now."""
     found = {}
@@ -41,7 +60,7 @@ def cuts(
 
 
 def _shortest(
-    traffic: Traffic, queue: str, slots: int, estimate: Callable[[Kind], float | None]
+    traffic: RecentTraffic, queue: str, slots: int, estimate: Callable[[Kind], float | None]
 ) -> float:
     """Take kinds from the shortest up while they fit in the share, and cut just above the last."""
     kinds = sorted(
@@ -61,7 +80,7 @@ def _shortest(
     return 0.0
 
 
-def _overdue(traffic: Traffic, queue: str, cut: Cut) -> bool:
+def _overdue(traffic: RecentTraffic, queue: str, cut: Cut) -> bool:
     """Whether the oldest waiting job has lost its allowance to favoured ones that came later.
 
     This counts real running time, so it holds where estimates are wrong. It is a share and not
@@ -70,7 +89,7 @@ def _overdue(traffic: Traffic, queue: str, cut: Cut) -> bool:
     heads = (at for kind, at in traffic.oldest.items() if kind.queue == queue and not kind.priority)
     oldest = min(heads, default=math.inf)
     since, used, overtaken = max(oldest, traffic.runs_since), 0.0, 0.0
-    for kind, ready_at, started_at, ended_at, favoured in traffic.runs:
+    for kind, ready_at, started_at, ended_at, favoured, *_ in traffic.runs:
         if kind.queue == queue and ended_at > since:
             seconds = ended_at - max(started_at, since)
             used += seconds

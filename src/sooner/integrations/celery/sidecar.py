@@ -6,37 +6,38 @@ import os
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Protocol
 
 from sooner.errors import StoreError, StoreUnavailable
-from sooner.integrations.celery.knowledge import Knowledge
-from sooner.integrations.celery.settings import Settings
-from sooner.store import open_database
-from sooner.store.recorded import Recorded
-from sooner.store.sightings import Sighting
+from sooner.integrations.celery import maintenance, records
+from sooner.integrations.celery.estimate_cache import EstimateCache
+from sooner.integrations.celery.events import TaskEvent
+from sooner.integrations.celery.options import InstallOptions
+from sooner.store import Store, open_database
 
 log = logging.getLogger("sooner.celery")
 
-MAX_WAITING = 50_000  # sightings held for a store that is away
+MAX_WAITING = 50_000  # events held for a store that is away
 BATCH = 2000
 BEAT = 0.5  # seconds between turns
-THRIFT = 5  # a store that has grown slow is left alone for this many times as long as it took
+REST_FACTOR = 5  # after a slow turn, rest for this many times as long as it took
 MAX_REST = 5.0
 PAUSE = 0.05  # between turns that have more to do, or that met a lock
 LOCK_PATIENCE = 0.1  # a fork waits for a statement on SQLite, so none may wait long
-QUIET_SECONDS = 3.0  # a store that is busy or away for less than this is no news
+QUIET_SECONDS = 3.0  # an outage shorter than this is not logged
 EXIT_PATIENCE = 2.0  # how long an exit waits for each batch to be written
 PRUNE_SECONDS = 60.0
 
 
 class Duty(Protocol):
-    def __call__(self, recorded: Recorded, knowledge: Knowledge, *, last: bool) -> None: ...
+    def __call__(self, store: Store, estimates: EstimateCache, *, last: bool) -> None: ...
 
 
 class Sidecar:
-    """Starts with the first sighting in each process. A forked child starts afresh."""
+    """Starts with the first event in each process. A forked child starts afresh."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: InstallOptions) -> None:
         self._settings = settings
         settings.database.patience = LOCK_PATIENCE
         self._warned: set[str] = set()
@@ -49,24 +50,24 @@ class Sidecar:
         since, self._trying_since = self._trying_since, None
         away = since is not None and time.monotonic() - since > QUIET_SECONDS
         self._patience = PAUSE if away else EXIT_PATIENCE
-        self.knowledge = Knowledge()
-        self.duty: Duty | None = None  # a worker's own part of each turn
-        self._waiting: deque[Sighting] = deque()
-        self._batch: list[Sighting] = []
+        self.estimates = EstimateCache()
+        self.duty: Duty | None = None  # extra work for each turn, in a worker's main process
+        self._waiting: deque[TaskEvent] = deque()
+        self._batch: list[TaskEvent] = []
         self._written = self._dropped = 0
-        self._recorded: Recorded | None = None
+        self._store: Store | None = None
         self._prune_at = 0.0
-        self._pruning = False
+        self._cleaning: Iterator[None] | None = None
         self._trouble: tuple[float, str] | None = None  # since when, and its latest cause
         self._failing = False  # the trouble has lasted, and was logged
         self._unstarted = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def note(self, seen: Sighting) -> None:
-        # The newest go: the oldest hold the ends of jobs that the store believes to be running.
+    def note(self, event: TaskEvent) -> None:
+        # Drop the newest, since the oldest end jobs that the store believes to be running.
         if len(self._waiting) < MAX_WAITING:
-            self._waiting.append(seen)
+            self._waiting.append(event)
         else:
             self._dropped += 1
         self.start()
@@ -105,8 +106,8 @@ class Sidecar:
                 return
             began = time.monotonic()
             if self._try_turn(last):
-                rest = min(max(BEAT, THRIFT * (time.monotonic() - began)), MAX_REST)
-                rest = PAUSE if self._pruning or len(self._waiting) >= BATCH else rest
+                rest = min(max(BEAT, REST_FACTOR * (time.monotonic() - began)), MAX_REST)
+                rest = PAUSE if self._cleaning or len(self._waiting) >= BATCH else rest
             elif self._failing:
                 rest = MAX_REST / 2
             else:
@@ -134,7 +135,7 @@ class Sidecar:
         if isinstance(error, StoreUnavailable):
             if now - self._trouble[0] < QUIET_SECONDS:
                 return
-        elif self._recorded:
+        elif self._store:
             self._dropped += len(self._batch)  # it may be the cause, and would fail again
             self._batch = []
         if not self._failing:
@@ -143,31 +144,31 @@ class Sidecar:
         self._failing = True
 
     def _turn(self, last: bool) -> None:
-        recorded = self._recorded = self._recorded or Recorded(
-            open_database(self._settings.database)
-        )
-        self._write(recorded)
+        store = self._store = self._store or open_database(self._settings.database)
+        self._write(store)
         while last and self._waiting:
-            self._write(recorded)
-        self.knowledge.share(recorded)
+            self._write(store)
+        self.estimates.sync(store)
         if self.duty:
-            self.duty(recorded, self.knowledge, last=last)
+            self.duty(store, self.estimates, last=last)
         if not last:
-            self._prune(recorded)
+            self._clean(store)
 
-    def _write(self, recorded: Recorded) -> None:
+    def _write(self, store: Store) -> None:
         while self._waiting and len(self._batch) < BATCH:
             self._batch.append(self._waiting.popleft())
         if batch := self._batch:
-            recorded.record(batch)
+            records.record(store.db, batch)
             self._batch, self._written = [], self._written + len(batch)
-            self.knowledge.learn(batch)
+            self.estimates.learn(batch)
 
-    def _prune(self, recorded: Recorded) -> None:
+    def _clean(self, store: Store) -> None:
+        """Take one step of the cleaning that one process does for all, about once a minute."""
         retention = self._settings.retention
         every = min(PRUNE_SECONDS, retention.seconds / 2)
-        if not self._pruning and time.monotonic() >= self._prune_at:
+        if not self._cleaning and time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + every
-            self._pruning = recorded.take_turn("prune", every / 2)
-        if self._pruning:
-            self._pruning = recorded.prune(retention)
+            if maintenance.take_turn(store.db, "prune", every / 2):
+                self._cleaning = maintenance.clean(store.db, retention)
+        if self._cleaning and next(self._cleaning, "done"):
+            self._cleaning = None

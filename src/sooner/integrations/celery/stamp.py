@@ -6,12 +6,11 @@ from typing import Annotated, Any, Self
 
 import msgspec
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from sooner.client.checks import MAX_NAME
+from sooner.integrations.celery.events import PREFIX, Delivery, TaskEvent, WorkerSession
 from sooner.scheduling.kind import Kind, size_bin
-from sooner.store.records import RECORDED
-from sooner.store.sightings import Run, Shift, Sighting
 from sooner.text import printable
 
 HEADER = "sooner"
@@ -29,13 +28,12 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     asked: int | None = None  # the priority that the user set
     given: int = 0  # the priority that the message was sent with
     predicted: float | None = None  # set if it was favoured
-    shift: Shift | None = None  # added by the worker that received it
+    session: WorkerSession | None = field(default=None, name="shift")  # of the receiving worker
 
     @classmethod
     def new(cls, headers: Mapping[str, Any], queue: str) -> Self:
         now = time.time()
-        eta = maybe_iso8601(headers.get("eta"))
-        return cls(now, max(now, maybe_make_aware(eta).timestamp()) if eta else now, queue)
+        return cls(now, max(now, _timestamp(headers.get("eta")) or now), queue)
 
     @classmethod
     def of(cls, headers: Mapping[str, Any]) -> Self | None:
@@ -49,28 +47,31 @@ class Stamp(Struct, omit_defaults=True, gc=False):
 
     def kind(self, task: str) -> Kind:
         label, size = storable(self.label), size_bin(self.size)
-        return Kind(storable(self.queue), self.lane, marked(task), label, size)
+        return Kind(storable(self.queue), self.lane, prefixed(task), label, size)
 
-    def sighting(self, task: str, headers: Mapping[str, Any], arguments: bool) -> Sighting:
-        """The message, as it waits."""
-        seen = Sighting(job_id(headers), self.kind(task), self.sent_at, Run(self.ready_at))
-        seen.size, seen.predicted = self.size, self.predicted
-        if (
-            arguments
-        ):  # as Celery would log them, so a user's own `argsrepr` hides a secret here too
+    def event(self, task: str, headers: Mapping[str, Any], arguments: bool) -> TaskEvent:
+        """Make the event of the message being sent."""
+        event = TaskEvent(job_id(headers), self.kind(task), self.sent_at, Delivery(self.ready_at))
+        event.size, event.predicted = self.size, self.predicted
+        event.expires_at = _timestamp(headers.get("expires"))
+        if arguments:  # as Celery logs them, so a user's own `argsrepr` hides a secret here too
             shown = {key: printable(str(headers.get(f"{key}repr"))) for key in ("args", "kwargs")}
-            seen.payload = msgspec.json.encode(shown).decode()
-        return seen
+            event.payload = msgspec.json.encode(shown).decode()
+        return event
+
+
+def _timestamp(text: str | None) -> float | None:
+    return float(maybe_make_aware(maybe_iso8601(text)).timestamp()) if text else None
 
 
 def job_id(headers: Mapping[str, Any]) -> str:
     """A task that replaces another takes over its id, but is a job of its own."""
     nesting = headers.get("replaced_task_nesting")
-    return marked(f"{headers['id']}/{nesting}" if nesting else headers["id"])
+    return prefixed(f"{headers['id']}/{nesting}" if nesting else headers["id"])
 
 
-def marked(name: object) -> str:
-    return storable(f"{RECORDED}{name}")
+def prefixed(name: object) -> str:
+    return storable(f"{PREFIX}{name}")
 
 
 def storable(name: str) -> str:

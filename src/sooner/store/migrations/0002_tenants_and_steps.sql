@@ -67,3 +67,14 @@ ALTER TABLE sooner.worker_session ADD COLUMN stopping_at DOUBLE PRECISION;
 -- A hash that failed jobs with one cause share. NULL until they have been grouped.
 ALTER TABLE sooner.job ADD COLUMN cause BIGINT;
 CREATE INDEX job_failed ON sooner.job (cause, finished_at) WHERE state = 'failed';
+
+-- The other queue whose worker this is, as in `job.external`. NULL for Sooner's own.
+ALTER TABLE sooner.worker_session ADD COLUMN system TEXT;
+UPDATE sooner.worker_session SET system = 'celery' WHERE substr(policy, 1, 7) = 'celery:';
+-- Short-lived state that an integration's processes share.
+CREATE TABLE sooner.shared_value (
+    name     TEXT PRIMARY KEY,
+    value    TEXT NOT NULL,
+    saved_at DOUBLE PRECISION NOT NULL
+);
+DELETE FROM sooner.mark WHERE substr(name, 1, 7) = 'celery:';

@@ -23,7 +23,7 @@ CONTEXT = 40  # characters shown on each side of a match
 
 _LISTINGS = f"""
     SELECT
-        seq, id, task, queue, tenant, label, state,
+        seq, external, id, task, queue, tenant, label, state,
         CASE WHEN state <> 'running' THEN state WHEN {ABANDONED} THEN 'abandoned'
             WHEN cancelling THEN 'cancelling' ELSE state END,
         attempt, enqueued_at, ready_at, started_at, finished_at, substr(payload, 1, 200), error
@@ -70,6 +70,7 @@ class Listing(Struct):
     """A job as a row of a list."""
 
     seq: int
+    external: str | None
     id: str
     task: str
     queue: str

@@ -14,7 +14,7 @@ MAX_NAMED = 5
 
 _JOB = f"""
     SELECT job.id, task, queue, priority, label, size_bin, tenant,
-        state, unmet, predicted, ready_at, error, fold_key,
+        state, unmet, predicted, ready_at, error, fold_key, external,
         (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
         (
             SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
@@ -60,6 +60,7 @@ class Standing(NamedTuple):
     ready_at: float
     error: str | None
     fold_key: str | None
+    external: str | None
     folded_into: str | None
     folds: int
     timing: Timing

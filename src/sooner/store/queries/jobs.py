@@ -25,7 +25,7 @@ _RECORDS = """
         job.id, task, queue, priority, label, state, attempt,
         enqueued_at, ready_at, started_at, finished_at, predicted,
         (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
-        payload, result, error
+        external, payload, result, error
     FROM sooner.job
 """
 _ATTEMPTS = """

@@ -1,6 +1,6 @@
 """Reading how the store stands at this moment, summed up so that few rows come back."""
 
-from msgspec import Struct
+from msgspec import Struct, json
 
 from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
@@ -21,7 +21,7 @@ ABANDONED = """
 """
 # The inner query reads only the index. One row of each line then gives its names.
 _READY = """
-    SELECT queue, priority, task, label, size_bin, sum(jobs), min(oldest)
+    SELECT queue, priority, task, label, size_bin, sum(jobs), min(oldest), max(external)
     FROM (
         SELECT count(*) AS jobs, min(ready_at) AS oldest, min(seq) AS one
         FROM sooner.job WHERE state = 'ready' GROUP BY tenant, kind
@@ -41,7 +41,7 @@ _READY_OF = """
 """
 # Only a worker moves these on, so with no worker they never become ready.
 _DUE = """
-    SELECT queue, priority, task, state, count(*), min(ready_at) FROM sooner.job
+    SELECT queue, priority, task, state, count(*), min(ready_at), max(external) FROM sooner.job
     WHERE %s AND ready_at <= :now GROUP BY queue, priority, task, state
 """
 _RUNNING = f"""
@@ -53,6 +53,7 @@ _HOLDS = f"""
     FROM sooner.worker_session AS holder JOIN sooner.hold ON hold.worker {{is holder.id}}
     WHERE holder.lease_until > {{now}} AND until >= seen_at - {_LAG}
 """
+_EXTERNAL = "SELECT DISTINCT tasks, system FROM sooner.worker_session WHERE system IS NOT NULL"
 _ENDED = "SELECT count(*) FROM sooner.job WHERE state = :state AND finished_at >= :since"
 _FAILING = f"""
     SELECT task, count(*) FROM sooner.job JOIN (
@@ -78,6 +79,7 @@ class Waiting(Struct):
     state: State  # ready, or else due to become so
     jobs: int
     oldest: float
+    external: str | None = None  # the other queue that runs them
 
 
 class Running(Struct):
@@ -98,11 +100,20 @@ class HoldInForce(Struct):
 
 
 def waiting(session: Session, now: float) -> list[Waiting]:
-    found = [Waiting(Kind(*row[:5]), "ready", int(row[5]), row[6]) for row in session.query(_READY)]
+    found = [
+        Waiting(Kind(*row[:5]), "ready", int(row[5]), *row[6:]) for row in session.query(_READY)
+    ]
     for condition in ("state = 'scheduled'", "state = 'blocked' AND unmet < 0"):
         rows = session.query(_DUE % condition, now=now)
         found += [Waiting(Kind(*row[:3]), *row[3:]) for row in rows]
     return found
+
+
+def external_tasks(session: Session, lines: list[Waiting]) -> dict[str, str]:
+    """Name the other queue that runs each task which is only recorded here."""
+    rows = session.query(_EXTERNAL)
+    known = {task: system for tasks, system in rows for task in json.decode(tasks)}
+    return known | {line.kind.task: line.external for line in lines if line.external}
 
 
 def running(session: Session) -> list[Running]:

@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import msgspec
 from markupsafe import Markup
 
-from sooner.store.records import RECORDED, Failure
+from sooner.store.records import Failure
 from sooner.text import count, duration, printable
 from sooner.waits.causes import LABELS
 from sooner.waits.page import TONES
@@ -86,11 +86,6 @@ def trace(error: Failure) -> str:
     """A Python traceback ends with its error, and another language's may not."""
     whole = error.traceback if error.message in error.traceback else f"{error}\n\n{error.traceback}"
     return printable(whole.strip() or str(error), lines=True)
-
-
-def recorded(task: str) -> bool:
-    """Whether the task's jobs are Celery's, which Sooner only watches."""
-    return task.startswith(RECORDED)
 
 
 def some(names: Sequence[str] | None, noun: str) -> str:

@@ -26,7 +26,7 @@ from sooner.store.records import STATES, Selection
 from sooner.waits.summary import LaneRow
 from sooner.web.cache import Readings
 from sooner.web.dashboard import actions, charts
-from sooner.web.dashboard.formatting import VERDICTS, recorded
+from sooner.web.dashboard.formatting import VERDICTS
 from sooner.web.dashboard.learning import by_task
 from sooner.web.drain import drain_seconds
 
@@ -63,8 +63,8 @@ class Views:
             cache.status(), cache.traffic(window), cache.report(window)
         )
         busiest = sorted(by_task(status), key=lambda task: (-task.ready, -task.runs))[:8]
-        celerys = {kind.queue for kind in status.kinds if recorded(kind.task)}
-        ours = {kind.queue for kind in status.kinds if not recorded(kind.task)}
+        external = {kind.queue for kind in status.kinds if kind.task in status.external}
+        ours = {kind.queue for kind in status.kinds if kind.task not in status.external}
         return self._live(status) | {
             "window": window,
             "windows": WINDOWS,
@@ -73,7 +73,7 @@ class Views:
             "traffic": traffic,
             "drain": drain_seconds(status, self._app),
             "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
-            "unpausable": celerys - ours,
+            "unpausable": external - ours,
             "tasks": sorted(busiest, key=lambda task: task.estimate or math.inf),
             "task_names": list(self._app.tasks),
             "waits": {row.task: row.wait for row in report.by_task},
@@ -104,6 +104,7 @@ class Views:
             "alerts": [alert for alert in status.alerts if "task" in alert.scope],
             "tasks": shown,
             "matching": len(tasks),
+            "external": status.external,
             "text": text,
             "only": only,
         }
@@ -152,7 +153,7 @@ class Views:
             "trail": trail,
             "task_names": list(dict.fromkeys(kind.task for kind in status.kinds))[:1000],
             "full": len(context["found"].jobs) == PAGE,
-            "actionable": any(not recorded(job.task) for job in context["found"].jobs),
+            "actionable": any(not job.external for job in context["found"].jobs),
         }
 
     async def job(self, query: QueryParams) -> Context:

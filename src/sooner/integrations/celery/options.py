@@ -1,4 +1,4 @@
-"""What `install` was told, once checked."""
+"""The options of `install`, once checked."""
 
 from collections.abc import Callable, Mapping
 
@@ -8,7 +8,7 @@ from sooner.store.engines.database import Database
 from sooner.store.records import Retention
 
 
-class Settings(Struct, frozen=True):
+class InstallOptions(Struct, frozen=True):
     database: Database
     routing: bool
     sizes: Mapping[str, Callable[..., object]]

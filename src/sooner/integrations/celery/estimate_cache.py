@@ -6,18 +6,18 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
+from sooner.integrations.celery import traffic
+from sooner.integrations.celery.events import PREFIX, TaskEvent
 from sooner.integrations.celery.routing import Budget, Cut, cuts
 from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import Kind
-from sooner.store.recorded import Recorded
-from sooner.store.records import RECORDED
-from sooner.store.sightings import Sighting
+from sooner.store import Store
 
-TRUSTED_SECONDS = 10.0  # without news from the store for this long, nothing is favoured
-SHADOW, ROUTING = f"{RECORDED}shadow", f"{RECORDED}routing"  # a worker's policy
+TRUSTED_SECONDS = 10.0  # cuts older than this favour nothing
+SHADOW, ROUTING = f"{PREFIX}shadow", f"{PREFIX}routing"  # a worker's policy
 
 
-class Knowledge:
+class EstimateCache:
     """Any thread may call `favour`; only the sidecar's calls the rest."""
 
     def __init__(self) -> None:
@@ -26,9 +26,9 @@ class Knowledge:
         self._budgets: defaultdict[str, Budget] = defaultdict(Budget)
         self._cuts: dict[str, Cut] = {}
         self._cuts_at = -math.inf
-        self._untaught: dict[Kind, History] = {}  # kept while the store is busy
-        self._adopted_at = 0.0
-        self.wanted = False  # whether this process needs to hear of cuts
+        self._unsaved: dict[Kind, History] = {}  # kept while the store is busy
+        self._loaded_at = 0.0
+        self.wanted = False  # whether this process routes, and so needs the cuts
 
     def favour(self, kind: Kind) -> float | None:
         """Decide on one message. If it is favoured, return its estimate."""
@@ -41,53 +41,51 @@ class Knowledge:
             admitted = seconds and self._budgets[kind.queue].admits(seconds, cut, now)
         return seconds if admitted else None
 
-    def learn(self, sightings: Iterable[Sighting]) -> None:
-        for seen in sightings:
-            if (run := seen.run).started_at and run.finished_at:
+    def learn(self, events: Iterable[TaskEvent]) -> None:
+        for event in events:
+            if (run := event.delivery).started_at and run.finished_at:
                 seconds = run.finished_at - run.started_at
                 with self._lock:
                     if run.ending == "succeeded":
-                        self._estimator.learn(seen.kind, [seconds])
+                        self._estimator.learn(event.kind, [seconds])
                     else:
-                        self._estimator.learn_bound(seen.kind, seconds)
+                        self._estimator.learn_bound(event.kind, seconds)
 
-    def share(self, recorded: Recorded) -> None:
-        """Add what was learned here to the store, and adopt what all have."""
-        estimates = recorded.store.estimates
+    def sync(self, store: Store) -> None:
+        """Save this process's samples to the store, and load everyone's estimates and cuts."""
+        estimates = store.estimates
         with self._lock:
-            news = self._estimator.unshared()
-        lessons = self._untaught
-        lessons |= {kind: lessons.get(kind, History()).followed_by(news[kind]) for kind in news}
-        if lessons:
-            estimates.save(lessons)
-            self._untaught = {}
-        if lessons or self.wanted:
-            with recorded.store.db.session() as session:
+            new = self._estimator.unshared()
+        samples = self._unsaved
+        samples |= {kind: samples.get(kind, History()).followed_by(new[kind]) for kind in new}
+        if samples:
+            estimates.save(samples)
+            self._unsaved = {}
+        if samples or self.wanted:
+            with store.db.session() as session:
                 now = session.now()
-            for kind, history in estimates.load(self._adopted_at - 0.5).items():
-                if kind.task.startswith(RECORDED):
+            for kind, history in estimates.load(self._loaded_at - 0.5).items():
+                if kind.task.startswith(PREFIX):
                     with self._lock:
                         self._estimator.adopt(kind, history)
-            self._adopted_at = now
+            self._loaded_at = now
         if self.wanted:
-            figures = recorded.figures(TRUSTED_SECONDS)
-            queues = {name.partition(" ")[2] for name in figures}
-            self._cuts = {q: Cut(*(figures[f"{f} {q}"] for f in Cut._fields)) for q in queues}
+            self._cuts = traffic.load_cuts(store.db, TRUSTED_SECONDS)
             self._cuts_at = time.monotonic()
 
-    def post_cuts(self, recorded: Recorded, barred: Iterable[str]) -> None:
+    def save_cuts(self, store: Store, barred: Iterable[str]) -> None:
         """Cut the queues whose workers all route, for every producer to read."""
         slots: defaultdict[str, int] = defaultdict(int)
         barred = set(barred)
-        for spec in (worker.spec for worker in recorded.store.workers.live()):
+        for spec in (worker.spec for worker in store.workers.live()):
             for queue in spec.queues or ():
                 if spec.policy == ROUTING:
                     slots[queue] += spec.slots or 0
                 elif spec.policy == SHADOW:
                     barred.add(queue)
         routed = {queue: count for queue, count in slots.items() if queue not in barred}
-        found = cuts(recorded.traffic(), routed, self._estimate)
-        recorded.post({f"{f} {q}": v for q, cut in found.items() for f, v in cut._asdict().items()})
+        found = cuts(traffic.read_traffic(store.db), routed, self._estimate)
+        traffic.save_cuts(store.db, found)
 
     def _estimate(self, kind: Kind) -> float | None:
         """None for a task that has never succeeded: a guess is not worth a priority."""

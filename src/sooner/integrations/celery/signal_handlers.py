@@ -1,4 +1,4 @@
-"""The worker's side: turn Celery's signals into sightings. Celery logs what a receiver raises."""
+"""The worker's side: turn Celery's signals into events. Celery logs what a receiver raises."""
 
 import time
 from collections.abc import Mapping
@@ -7,15 +7,16 @@ from weakref import WeakSet, WeakValueDictionary
 
 from celery import Celery, current_app, signals, states
 from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerLostError
+from msgspec.structs import replace
 
 from sooner.integrations.celery import brokers
+from sooner.integrations.celery.events import Delivery, WorkerSession
+from sooner.integrations.celery.heartbeat import Heartbeat
+from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.publishing import Publisher, find_queue
-from sooner.integrations.celery.settings import Settings
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.stamp import HEADER, Stamp, storable
-from sooner.integrations.celery.watch import Watch
 from sooner.store.records import Ending, Failure
-from sooner.store.sightings import Run, Shift
 
 installed: WeakSet[Celery] = WeakSet()
 
@@ -25,17 +26,17 @@ _UNSTAMPED = (
 )
 
 
-class Witness:
-    """Signals are shared by all of a process's apps, so each receiver checks whose it hears."""
+class SignalHandlers:
+    """Signals are shared by all of a process's apps, so each handler checks which app sent it."""
 
     def __init__(
-        self, app: Celery, settings: Settings, sidecar: Sidecar, publisher: Publisher
+        self, app: Celery, settings: InstallOptions, sidecar: Sidecar, publisher: Publisher
     ) -> None:
         self._app = app
         self._settings = settings
         self._sidecar = sidecar
         self._publisher = publisher
-        self._shift: Shift | None = None
+        self._session: WorkerSession | None = None
         self._received: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
     def connect(self) -> None:
@@ -57,13 +58,15 @@ class Witness:
         """A child that is spawned, not forked, runs on a copy of the app."""
         return app == self._app or (app.main == self._app.main and app not in installed)
 
-    def _shift_of(self, consumer: Any) -> Shift:
-        self._shift = self._shift or Shift(storable(consumer.hostname), int(time.time()))
-        return self._shift
+    def _session_of(self, consumer: Any) -> WorkerSession:
+        self._session = self._session or WorkerSession(
+            storable(consumer.hostname), int(time.time())
+        )
+        return self._session
 
     def _worker_ready(self, sender: Any, **_: object) -> None:
         if sender.app is self._app:
-            self._sidecar.duty = Watch(sender, self._shift_of(sender), self._settings)
+            self._sidecar.duty = Heartbeat(sender, self._session_of(sender), self._settings)
             self._sidecar.start()
 
     def _child_ready(self, **_: object) -> None:
@@ -71,7 +74,7 @@ class Witness:
             self._publisher.attach(app)
 
     def _receive(self, sender: Any, request: Any, **_: object) -> None:
-        """In the main process, whose headers go on to the child that runs the task."""
+        """Runs in the main process. Headers set here reach the child that runs the task."""
         if sender.app is not self._app:
             return
         headers = request.request_dict
@@ -82,36 +85,38 @@ class Witness:
             stamp.given = int(request.delivery_info["priority"] or 0)
             stamp.asked = stamp.given or None
             stamp.lane = brokers.lane(sender.connection, queue, stamp.asked)
-            self._note(stamp, request.name, headers, Run(stamp.ready_at))
-        stamp.shift = self._shift_of(sender)
+            self._note(stamp, request.name, headers, Delivery(stamp.ready_at))
+        stamp.session = self._session_of(sender)
         headers[HEADER] = stamp.text()
         self._received[request.id] = request
 
     def _start(self, task: Any, **_: object) -> None:
         request = task.request
         stamp = Stamp.of(vars(request))
-        if stamp and stamp.shift and not request.is_eager and self._owns(task.app):
-            run = Run(stamp.ready_at, max(time.time(), stamp.ready_at))
+        if stamp and stamp.session and not request.is_eager and self._owns(task.app):
+            run = Delivery(stamp.ready_at, max(time.time(), stamp.ready_at))
             request.sooner_run = (id(self), stamp, run.started_at, time.monotonic())
             self._note(stamp, task.name, vars(request), run)
 
     def _finish(self, task: Any, state: str | None, retval: object, **_: object) -> None:
-        witness, stamp, started_at, began = task.request.get("sooner_run", (None,) * 4)
-        if witness == id(self) and state:  # with no state it is being killed, as its parent tells
+        owner, stamp, started_at, began = task.request.get("sooner_run", (None,) * 4)
+        if owner == id(self) and state:  # with no state it is being killed: see `_kill`
             finished_at = started_at + time.monotonic() - began
             ending, error = _ending(state, retval)
-            run = Run(stamp.ready_at, started_at, finished_at, None, ending, self._failure(error))
+            run = Delivery(
+                stamp.ready_at, started_at, finished_at, None, ending, self._failure(error)
+            )
             self._note(stamp, task.name, vars(task.request), run)
 
     def _kill(self, task_id: str, exception: BaseException, **_: object) -> None:
-        """The failures that only the main process lives to see."""
+        """Record a run whose child was killed, which only the main process can report."""
         request = self._received.get(task_id)
         if request and isinstance(exception, TimeLimitExceeded | WorkerLostError):
             ending: Ending = "timeout" if isinstance(exception, TimeLimitExceeded) else "crashed"
             self._end(request.name, request.request_dict, ending, self._failure(exception))
 
     def _revoke(self, sender: Any, request: Any, expired: bool, **_: object) -> None:
-        if self._shift and self._owns(sender.app):
+        if self._session and self._owns(sender.app):
             cause = "it did not start in time" if expired else "a caller revoked it"
             error = Failure("Revoked", cause).to_json()
             self._end(sender.name, vars(request), "expired" if expired else "cancelled", error)
@@ -135,13 +140,17 @@ class Witness:
             started_at = began and max(began, ready_at)
             finished_at = max(time.time(), started_at or stamp.sent_at)
             self._note(
-                stamp, task, headers, Run(ready_at, started_at, finished_at, None, ending, error)
+                stamp,
+                task,
+                headers,
+                Delivery(ready_at, started_at, finished_at, None, ending, error),
             )
 
-    def _note(self, stamp: Stamp, task: str, headers: Mapping[str, Any], run: Run) -> None:
-        seen = stamp.sighting(task, headers, self._settings.keep_arguments)
-        seen.run, seen.shift = run, stamp.shift if run.started_at else None
-        self._sidecar.note(seen)
+    def _note(self, stamp: Stamp, task: str, headers: Mapping[str, Any], run: Delivery) -> None:
+        event = stamp.event(task, headers, self._settings.keep_arguments)
+        worker = stamp.session.id if stamp.session and run.started_at else None
+        event.delivery = replace(run, worker=worker)
+        self._sidecar.note(event)
 
     def _failure(self, error: object) -> str | None:
         if not isinstance(error, BaseException):

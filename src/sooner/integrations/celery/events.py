@@ -1,0 +1,96 @@
+"""What Celery's processes report of a task, and how their reports merge into one history.
+
+Each process sees a part of a task's life. Its events reach the store late and in any order.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sooner.scheduling.kind import Kind
+from sooner.store.records import Ending, Failure
+
+CELERY = "celery"  # the `external` of its jobs and workers
+PREFIX = f"{CELERY}:"  # keeps its ids, task names and policies apart from Sooner's own
+MAX_ATTEMPTS = 100  # kept for each job, since a task that polls by retrying has no limit
+UNSEEN = Failure("Unseen", "no end was recorded: it was purged, or its process died").to_json()
+EXPIRED = Failure("Expired", "it did not start in time").to_json()
+_SAME_TIME = 1e-5  # an engine may round the last digit
+
+
+class WorkerSession(NamedTuple):
+    """One run of a Celery worker, from its start to its exit."""
+
+    name: str
+    since: int  # seconds since the epoch
+
+    @property
+    def id(self) -> int:
+        """A hash, so that the worker's children know its row's id without reading the store."""
+        digest = hashlib.blake2b(f"{self.since} {self.name}".encode(), digest_size=6).digest()
+        return 1 + int.from_bytes(digest)
+
+
+class Delivery(Struct, frozen=True, gc=False):
+    """One delivery of a message, as far as it was seen. `ready_at` identifies the message."""
+
+    ready_at: float
+    started_at: float | None = None
+    finished_at: float | None = None
+    worker: int | None = None
+    ending: Ending | Literal["expired"] | None = None
+    error: str | None = None
+
+    def is_same(self, other: "Delivery") -> bool:
+        """A worker and its child differ a little on when a run started, but their times overlap."""
+        if abs(self.ready_at - other.ready_at) > _SAME_TIME:
+            return False
+        if self.started_at is None or other.started_at is None:
+            return True
+        ends = (self.finished_at or self.started_at, other.finished_at or other.started_at)
+        overlap = max(self.started_at, other.started_at) <= min(ends) + _SAME_TIME
+        return overlap and self.worker == other.worker
+
+    @property
+    def progress(self) -> tuple[bool, bool, bool]:
+        """Of two reports of a delivery, the greater is kept. A presumed end yields to a start."""
+        ended = self.ending is not None
+        presumed = self.error == UNSEEN or self.ending == "expired"
+        return ended and not presumed, self.started_at is not None, ended
+
+
+class TaskEvent(Struct, gc=False):
+    """A task was sent, started or ended."""
+
+    id: str
+    kind: Kind
+    sent_at: float
+    delivery: Delivery
+    size: float | None = None
+    predicted: float | None = None  # set if the message was favoured, on this estimate
+    expires_at: float | None = None
+    payload: str = "{}"
+
+
+def merged(deliveries: Sequence[Delivery], new: Delivery) -> list[Delivery]:
+    """Add a report to a job's deliveries. All but the last of those returned have ended."""
+    known = list(deliveries)
+    for at in reversed(range(len(known))):
+        if known[at].is_same(new):
+            known[at] = max(known[at], new, key=lambda each: each.progress)
+            break
+    else:
+        known.append(new)
+    known.sort(key=lambda each: (round(each.ready_at, 4), each.started_at or math.inf))
+    if known[-1].ending == "interrupted":  # its message went back to the broker
+        known.append(Delivery(known[-1].ready_at))
+    earlier = [
+        run if run.ending else replace(run, finished_at=run.started_at, ending="lost", error=UNSEEN)
+        for run in known[:-1]
+        if run.started_at is not None
+    ]
+    return [*earlier[1 - MAX_ATTEMPTS :], known[-1]]

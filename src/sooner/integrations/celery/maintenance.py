@@ -1,0 +1,136 @@
+"""Ends the recorded jobs whose ends no Celery process will report, and prunes old ones.
+
+An end that is reported after all replaces the presumed one.
+"""
+
+from collections.abc import Collection, Iterator
+
+from sooner.integrations.celery.events import CELERY, EXPIRED, PREFIX, UNSEEN, WorkerSession
+from sooner.integrations.celery.traffic import heads, recent_runs
+from sooner.store import kinds, pruning
+from sooner.store.engines.database import Database
+from sooner.store.records import FINAL_STATES, Retention
+
+BATCH = 1000
+GRACE = 60.0  # how late an event may come before its absence means something
+EXPIRY_GRACE = 2.0  # the same, for a task that may have started just before it expired
+PASSED_OVER = 3600.0  # a message is gone if one of its kind sent this much later has run
+
+_TAKE_TURN = """
+    INSERT INTO sooner.shared_value (name, value, saved_at) SELECT :name, '', {now} WHERE {unsynced}
+    ON CONFLICT (name) DO UPDATE SET saved_at = excluded.saved_at
+    WHERE abs(excluded.saved_at - shared_value.saved_at) >= :every
+    RETURNING 1
+"""
+_END_UNSEEN_RUNS = f"""
+    UPDATE sooner.job SET state = 'failed', error = :error, finished_at = started_at
+    WHERE seq {{in
+        SELECT seq FROM sooner.job
+        WHERE state = 'running' AND started_at < {{now}} - :grace AND external = '{CELERY}' AND CASE
+            WHEN worker = :worker THEN NOT id {{in :active TEXT}}
+            ELSE coalesce((SELECT lease_until FROM sooner.worker_session WHERE id = job.worker), 0)
+                < {{now}} - :grace
+        END
+        LIMIT {BATCH} {{skip locked}}
+    }}
+"""
+_LINE = f"state = 'ready' AND tenant = '' AND kind = each.kind AND external = '{CELERY}'"
+_END_UNSEEN_WAITS = f"""
+    UPDATE sooner.job SET state = 'expired', error = :error, finished_at = ready_at
+    WHERE seq {{in {{each kind BIGINT, until FLOAT |
+        SELECT seq FROM sooner.job WHERE {_LINE} AND ready_at < each.until
+        LIMIT {BATCH} {{skip locked}}
+    }}}}
+    RETURNING 1
+"""
+_EXPIRING = f"""
+    SELECT seq FROM sooner.job
+    WHERE expires_at <= :cutoff AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
+    LIMIT {BATCH}
+"""
+# The index on `expires_at` leaves out retries, so those are found as they near their line's head.
+_EXPIRING_RETRIES = f"""
+    SELECT seq FROM sooner.job WHERE expires_at <= :cutoff AND seq {{in {{each kind BIGINT |
+        SELECT seq FROM sooner.job WHERE {_LINE} ORDER BY ready_at LIMIT 100
+    }}}}
+"""
+_EXPIRE = f"""
+    UPDATE sooner.job SET state = 'expired', error = :error,
+        finished_at = CASE WHEN expires_at > enqueued_at THEN expires_at ELSE enqueued_at END
+    WHERE seq {{in
+        SELECT seq FROM sooner.job
+        WHERE seq {{in :seqs BIGINT}} AND external = '{CELERY}' AND expires_at <= :cutoff
+            AND started_at IS NULL AND finished_at IS NULL
+        {{skip locked}}
+    }}
+    RETURNING 1
+"""
+_CROWDED_OUT = """
+    SELECT enqueued_at FROM sooner.job WHERE seq <= (SELECT max(seq) FROM sooner.job) - :jobs + 1
+    ORDER BY seq DESC LIMIT 1
+"""
+_STALE = f"""
+    SELECT seq FROM sooner.job
+    WHERE state = :state AND finished_at < :horizon AND external = '{CELERY}' LIMIT {BATCH}
+"""
+_PRUNE_WORKERS = f"""
+    DELETE FROM sooner.worker_session WHERE lease_until < :horizon AND system = '{CELERY}'
+"""
+
+
+def take_turn(db: Database, duty: str, every: float) -> bool:
+    """Of all the processes that ask, return True to one each `every` seconds."""
+    with db.session() as session, session.group(durable=False):
+        return bool(session.query(_TAKE_TURN, name=PREFIX + duty, every=every))
+
+
+def expire(db: Database) -> bool:
+    """End a batch of tasks that are past their `expires`, and say if there were any.
+
+    RabbitMQ drops such a message itself, so no worker ever sees it.
+    """
+    with db.session() as session:
+        cutoff = session.now() - EXPIRY_GRACE
+        seqs = session.column(_EXPIRING, cutoff=cutoff)
+        if lines := [(kinds.kind_id(kind),) for kind in heads(session)]:
+            seqs += session.column(_EXPIRING_RETRIES, each=lines, cutoff=cutoff)
+        return bool(seqs and session.query(_EXPIRE, seqs=seqs, cutoff=cutoff, error=EXPIRED))
+
+
+def end_unseen_runs(db: Database, worker: WorkerSession, active: Collection[str]) -> None:
+    """Fail the runs of dead workers, and those of this one that are not among its `active`."""
+    with db.session() as session:
+        session.query(
+            _END_UNSEEN_RUNS, error=UNSEEN, grace=GRACE, worker=worker.id, active=list(active)
+        )
+
+
+def end_unseen_waits(db: Database, longest: float) -> bool:
+    """End a batch of tasks that were purged or have waited `longest`. Say if there were any."""
+    with db.session() as session:
+        runs = reversed(recent_runs(session, "succeeded"))
+        passed = {run.kind: run.ready_at - PASSED_OVER for run in runs if run.external}
+        horizon = session.now() - longest
+        lines = [
+            (kinds.kind_id(kind), until)
+            for kind, oldest in heads(session).items()
+            if oldest < (until := max(horizon, passed.get(kind, horizon)))
+        ]
+        return bool(lines and session.query(_END_UNSEEN_WAITS, error=UNSEEN, each=lines))
+
+
+def clean(db: Database, retention: Retention) -> Iterator[None]:
+    """End and prune recorded jobs in small steps, so that the caller can work between them."""
+    while expire(db) or end_unseen_waits(db, retention.seconds):
+        yield
+    with db.session() as session:
+        horizon = session.now() - retention.seconds
+        session.query(_PRUNE_WORKERS, horizon=horizon)
+        horizon = max(horizon, session.value(_CROWDED_OUT, jobs=retention.jobs) or 0.0)
+    for state in FINAL_STATES:
+        while True:
+            with db.transaction() as session:
+                seqs = session.column(_STALE, state=state, horizon=horizon)
+                if not (seqs and pruning.delete_unneeded(session, seqs)):
+                    break
+            yield
