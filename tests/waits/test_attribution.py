@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 
 from sooner.waits.attribution import Attribution
 from sooner.waits.causes import Cause
-from sooner.waits.jobs import Jobs, by_cause
-from sooner.waits.ledger import Attempts, Entry, HoldKey, Ledger, Line, Worker
+from sooner.waits.jobs import JobWaits, by_cause
+from sooner.waits.ledger import Attempts, Entry, HoldKey, Ledger, LedgerLine, Worker
 from sooner.waits.spans import Spans
 from sooner.waits.summary import summarize
 
 LINES = [
-    Line("default", 0, "mine", "", "0"),
-    Line("default", 5, "urgent", "", "5"),
-    Line("io", -5, "sweep", "", "-5"),
+    LedgerLine("default", 0, "mine", "", "0"),
+    LedgerLine("default", 5, "urgent", "", "5"),
+    LedgerLine("io", -5, "sweep", "", "-5"),
 ]
 MINE, URGENT, SWEEP = range(3)
 
@@ -161,7 +161,7 @@ def histories(draw):
 @given(histories())
 def test_the_parts_of_every_wait_add_up_to_it(history):
     drawn, waits = history
-    jobs = Jobs(Attribution(drawn))
+    jobs = JobWaits(Attribution(drawn))
     expected = [waits[job] for job in drawn.attempts.job[drawn.attempts.first]]
     assert jobs.parts.min() > -1e-9
     assert jobs.parts.sum(axis=0) == pytest.approx(expected)

@@ -86,7 +86,7 @@ def test_celerys_jobs_show_no_result_since_none_is_recorded(app, api):
 def test_a_result_that_was_changed_is_withheld_from_clients_and_marked_on_pages(app, api):
     @app.task(name="measure")
     def measure():
-        return [1.5, float("nan")]
+        return {7: 1.5, "7": 2.5}
 
     id_ = measure.enqueue().id
     run_jobs(app)
@@ -94,7 +94,7 @@ def test_a_result_that_was_changed_is_withheld_from_clients_and_marked_on_pages(
     assert job["state"] == "succeeded" and job["error"]["type"] == "InvalidResult"
     assert job["result"] is None
     page = text(api, "/job", id=id_)
-    assert "not what the task returned" in page and "holds NaN" in page and "1.5" in page
+    assert "not what the task returned" in page and "two of its keys" in page
     assert "InvalidResult" in text(api, "/jobs")
 
 

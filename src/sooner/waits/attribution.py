@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from sooner.waits.causes import Cause
 from sooner.waits.ledger import Ledger, Worker
-from sooner.waits.slots import Slots
+from sooner.waits.slots import SlotTimeline
 from sooner.waits.spans import Floats, Ints, Spans, Steps, area, edges_of, rows_by
 
 _BRIEFEST = 1e-5  # the length given to a run that is too short for the clock
@@ -29,7 +29,7 @@ class Attribution:
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
-        self.slots = Slots(ledger)
+        self.slots = SlotTimeline(ledger)
         attempts = ledger.attempts
         self.parts = parts = np.zeros((len(Cause), len(attempts.job)))
         parts[Cause.SCHEDULED] = attempts.due - attempts.since

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from sooner.waits.ledger import Line
+from sooner.waits.ledger import LedgerLine
 
 UUID = "[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
 _NODE_ID = re.compile(
@@ -15,7 +15,7 @@ _NODE_ID = re.compile(
 )
 
 
-def classes(lines: Iterable[Line], groups: Mapping[str, str]) -> dict[str, str]:
+def classes(lines: Iterable[LedgerLine], groups: Mapping[str, str]) -> dict[str, str]:
     """Map each queue to its class. `groups` maps shell patterns to names, and goes first."""
     given = {line.queue: line.group for line in lines}
     masked = {queue: _NODE_ID.sub(r"\1\2*", queue) for queue in given}

@@ -35,7 +35,7 @@ def by_cause(seconds: Floats) -> dict[str, float]:
     return {key: named[key] for key in sorted(named, key=lambda k: -named[k]) if named[key] > 0}
 
 
-class Jobs:
+class JobWaits:
     """A job's wait is all of its time so far that it did not spend running."""
 
     def __init__(self, attribution: Attribution) -> None:

@@ -14,7 +14,7 @@ TICK = 0.002  # logs round times to a millisecond, so one run can seem to overla
 NOWHERE = -1  # the worker of an attempt that never started, or whose time is not known
 
 
-class Line(NamedTuple):
+class LedgerLine(NamedTuple):
     """The attributes by which a report or a trace groups jobs."""
 
     queue: str
@@ -129,7 +129,7 @@ class Attempts(Struct):
 
 
 class Ledger(Struct, kw_only=True):
-    lines: list[Line]
+    lines: list[LedgerLine]
     attempts: Attempts
     since: float  # the window
     until: float

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sooner.reading import Source, name_of
 from sooner.waits import shakenfist
 from sooner.waits.events import EXACT, MAX_SECONDS, collected_at, find, read_lines
-from sooner.waits.ledger import FLOOR, NOWHERE, TICK, Attempts, Entry, Ledger, Line
+from sooner.waits.ledger import FLOOR, NOWHERE, TICK, Attempts, Entry, Ledger, LedgerLine
 from sooner.waits.shakenfist_events import ShakenFistEvents
 from sooner.waits.slots import inferred_worker
 from sooner.waits.spans import Floats, rows_by
@@ -67,7 +67,7 @@ class _LogReader:
     def __init__(self, since: float) -> None:
         self.since = since
         self.entries = array("d")  # rows of Entry, in which a job is a hash
-        self.lines: dict[Line, int] = {}
+        self.lines: dict[LedgerLine, int] = {}
         self.workers: dict[str, int] = {}
         self.slots: dict[int, int] = {}  # of Sooner's workers
         self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # an event's line and worker
@@ -105,7 +105,7 @@ class _LogReader:
             type(line := event.get(key)) is str and self._take(line, event) for key in _WRAPPERS
         )
 
-    def _number(self, line: Line, worker: str) -> tuple[int, int]:
+    def _number(self, line: LedgerLine, worker: str) -> tuple[int, int]:
         return (
             self.lines.setdefault(line, len(self.lines)),
             self.workers.setdefault(worker, len(self.workers) + 1),
@@ -131,7 +131,9 @@ class _LogReader:
 
     def _describe(self, event: _AttemptEvent) -> tuple[int, int]:
         priority, task = event.priority or 0, event.task or "unknown"
-        line = Line(event.queue or "unknown", priority, task, event.label or "", lane=str(priority))
+        line = LedgerLine(
+            event.queue or "unknown", priority, task, event.label or "", lane=str(priority)
+        )
         index, worker = self._number(line, event.worker or "")
         if event.slots and event.slots > 0:
             self.slots[worker] = event.slots

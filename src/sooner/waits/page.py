@@ -9,7 +9,7 @@ from sooner.pages.axes import utc
 from sooner.text import printable
 from sooner.waits.causes import LABELS
 from sooner.waits.summary import Report, Series
-from sooner.waits.tables import WAITS, Table, facts, findings, tables, waits
+from sooner.waits.tables import WAITS, WaitTable, facts, findings, tables, waits
 from sooner.waits.verdicts import MEANINGS
 
 HEADERS = ("n", "deferred", *(f"wait {name}" for name in WAITS), "run p50", "run p90")
@@ -29,7 +29,7 @@ def plot(title: str, series: Series) -> Markup:
     return plots.areas(title, xs, layers, x=unit, x_title="when the jobs were enqueued (UTC)")
 
 
-def _rows(table: Table) -> Iterator[tuple[str, ...]]:
+def _rows(table: WaitTable) -> Iterator[tuple[str, ...]]:
     for names, row in table.rows:
         counts = (f"{row.n:,}", f"{row.deferred:,}")
         yield (*map(printable, names), *counts, *waits(row.wait), *waits(row.run)[:2])

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sooner.waits.classes import UUID
-from sooner.waits.ledger import Line, Worker
+from sooner.waits.ledger import LedgerLine, Worker
 
 FLOOR = 2.0  # an idle dispatcher polls this often
 _LANES = {
@@ -44,12 +44,14 @@ def parse(name: str) -> QueueName:
     return QueueName(group, lane, dispatcher)
 
 
-def line(name: str, operation: str) -> Line:
+def line(name: str, operation: str) -> LedgerLine:
     queue = parse(name)
-    return Line(name, _LANES.get(queue.lane, 0), operation, "", queue.lane, queue.group)
+    return LedgerLine(name, _LANES.get(queue.lane, 0), operation, "", queue.lane, queue.group)
 
 
-def workers(lines: list[Line], ids: Mapping[str, int], since: float, until: float) -> list[Worker]:
+def workers(
+    lines: list[LedgerLine], ids: Mapping[str, int], since: float, until: float
+) -> list[Worker]:
     """Make a worker of each dispatcher. Any node may serve an `any` queue; no event says which."""
     served: dict[int, set[str]] = defaultdict(set)
     groups: dict[int, str] = {}
@@ -65,7 +67,7 @@ def workers(lines: list[Line], ids: Mapping[str, int], since: float, until: floa
     ]
 
 
-def notes(lines: list[Line]) -> list[str]:
+def notes(lines: list[LedgerLine]) -> list[str]:
     if {_ANY, _NODE} <= {each.group for each in lines}:
         return [
             "Events do not say which node ran an any-node job, so a node that was busy with one "

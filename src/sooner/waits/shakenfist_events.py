@@ -12,7 +12,7 @@ import numpy as np
 
 from sooner.waits import deferrals, shakenfist
 from sooner.waits.events import EXACT, moment, number
-from sooner.waits.ledger import NOWHERE, TICK, Line
+from sooner.waits.ledger import NOWHERE, TICK, LedgerLine
 from sooner.waits.spans import Floats
 
 _DEFERRED = re.compile(r"Execution deferred for (\S+) seconds")
@@ -47,7 +47,7 @@ class Samples(NamedTuple):
 
 
 class ShakenFistEvents:
-    def __init__(self, number_of: Callable[[Line, str], tuple[int, int]]) -> None:
+    def __init__(self, number_of: Callable[[LedgerLine, str], tuple[int, int]]) -> None:
         self._number_of = number_of  # numbers a line and a worker
         self._known: dict[tuple[str, str], tuple[int, int]] = {}
         self._executions = array("d")
@@ -95,7 +95,7 @@ class ShakenFistEvents:
             self._delays[hash(uuid) % EXACT][count] = delay
         return usable
 
-    def samples(self, lines: list[Line], since: float, floor: float) -> Samples:
+    def samples(self, lines: list[LedgerLine], since: float, floor: float) -> Samples:
         table = np.frombuffer(self._executions).reshape(-1, len(_Execution._fields))
         firsts = np.sort(np.unique(table[:, 0], return_index=True)[1])
         event = dict(zip(_Execution._fields, table[firsts].T, strict=True))
@@ -138,7 +138,7 @@ class ShakenFistEvents:
         )
 
     def _time_deferrals(
-        self, event: dict[str, Floats], counts: Floats, lines: list[Line], floor: float
+        self, event: dict[str, Floats], counts: Floats, lines: list[LedgerLine], floor: float
     ) -> deferrals.Deferrals:
         """Add up the delays that the log states, and infer the others class by class."""
         seconds, margins = np.zeros(len(counts)), np.zeros(len(counts))

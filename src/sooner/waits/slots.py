@@ -1,4 +1,4 @@
-"""What stood between a ready job and a slot, at every moment of a ledger."""
+"""Works out, for every moment of a ledger, why a ready job could not have a slot."""
 
 from collections import defaultdict
 from functools import cache
@@ -12,10 +12,10 @@ from sooner.waits.ledger import NOWHERE, HoldKey, Ledger, Worker
 from sooner.waits.spans import Bools, Floats, Ints, Spans, Steps, edges_of, rows_by
 
 _NONE = Spans([], [])
-_STRIDE = 20  # starts on each side of a moment, which give its pace
+_STRIDE = 20  # starts on each side of a moment, over which the start rate is averaged
 
 
-class Pool(NamedTuple):
+class EligibleWorkers(NamedTuple):
     """The workers that can take a job, and what decides which of their slots it may use."""
 
     workers: tuple[Worker, ...]
@@ -24,14 +24,14 @@ class Pool(NamedTuple):
 
 
 class View(NamedTuple):
-    """All that decides why a line's jobs wait. Most lines share one view, and so one answer."""
+    """The workers and holds that apply to a line. Lines with the same view are timed once."""
 
-    pool: Pool
+    pool: EligibleWorkers
     holds: tuple[HoldKey, ...]  # its pauses and limits
 
 
-class _Offer(NamedTuple):
-    """When one or more workers had each thing to offer a job."""
+class _Availability(NamedTuple):
+    """When one or more workers were in each state."""
 
     alive: Spans
     open: Spans  # not behind a gate
@@ -40,14 +40,14 @@ class _Offer(NamedTuple):
     gated: Spans  # with a slot behind a gate
 
 
-class Slots:
+class SlotTimeline:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._attempts = ledger.attempts
         self._runs = rows_by(ledger.attempts.worker)
         self._runs.pop(NOWHERE, None)
         self._priority = np.array([line.priority for line in ledger.lines], int)
-        self._offer = cache(self._find_offer)
+        self._availability = cache(self._find_availability)
         self._pool_causes = cache(self._find_pool_causes)
         recorded = {worker.id for worker in ledger.workers}
         workers = [
@@ -74,7 +74,7 @@ class Slots:
             shared = tuple(key for key in keys if key.cause is not Cause.GATE)
             reserving = any(worker.reserve for worker in workers)
             gated = queue if len(shared) < len(keys) else None
-            return View(Pool(workers, background and reserving, gated), shared)
+            return View(EligibleWorkers(workers, background and reserving, gated), shared)
 
         views: dict[View, list[int]] = defaultdict(list)
         for index, line in enumerate(self._ledger.lines):
@@ -90,7 +90,7 @@ class Slots:
     def causes(self, view: View, waits: Spans) -> Steps:
         """Give the Cause that kept a ready job from starting, which is PICKUP if it could.
 
-        The answer holds only during `waits`, so that many views take no more room than one.
+        The result is valid only during `waits`, which keeps it small when there are many views.
         """
         pool = self._pool_causes(view.pool)
         if not view.holds:
@@ -107,22 +107,26 @@ class Slots:
         causes[paused.cover(at)] = Cause.PAUSED
         return Steps(edges, causes)
 
-    def _find_pool_causes(self, pool: Pool) -> Steps:
+    def _find_pool_causes(self, pool: EligibleWorkers) -> Steps:
         ledger, attempts = self._ledger, self._attempts
-        offers = [self._offer(w, pool.background, self._gate(w, pool.gated)) for w in pool.workers]
-        offer = _Offer(*(Spans.join(o[i] for o in offers) for i in range(len(_Offer._fields))))
+        each_worker = [
+            self._availability(w, pool.background, self._gate(w, pool.gated)) for w in pool.workers
+        ]
+        pooled = _Availability(
+            *(Spans.join(o[i] for o in each_worker) for i in range(len(_Availability._fields)))
+        )
         first, last = attempts.since.min() - 1, attempts.end.max() + 1
-        edges = np.union1d(edges_of(*offer), [first, np.clip(ledger.horizon, first, last), last])
+        edges = np.union1d(edges_of(*pooled), [first, np.clip(ledger.horizon, first, last), last])
         at = edges[:-1]
-        absent = ~offer.alive.cover(at)
-        free = offer.free.cover(at) | absent
+        absent = ~pooled.alive.cover(at)
+        free = pooled.free.cover(at) | absent
         rules = [  # the first that applies wins
             (Cause.NO_WORKER, absent & ledger.recorded),
-            (Cause.GATE, ~(absent | offer.open.cover(at))),
+            (Cause.GATE, ~(absent | pooled.open.cover(at))),
             (Cause.UNSEEN, free & (at < ledger.horizon)),
             (Cause.PICKUP, free),
-            (Cause.RESERVED, offer.reserved.cover(at)),
-            (Cause.GATE, offer.gated.cover(at)),
+            (Cause.RESERVED, pooled.reserved.cover(at)),
+            (Cause.GATE, pooled.gated.cover(at)),
         ]
         causes = np.select([when for _, when in rules], [c for c, _ in rules], Cause.QUEUED)
         return Steps(edges, causes)
@@ -130,7 +134,7 @@ class Slots:
     def _gate(self, worker: Worker, queue: str | None) -> Spans:
         return self._ledger.holds.get(HoldKey(Cause.GATE, "queue", queue or "", worker.id), _NONE)
 
-    def _find_offer(self, worker: Worker, background: bool, gate: Spans) -> _Offer:
+    def _find_availability(self, worker: Worker, background: bool, gate: Spans) -> _Availability:
         attempts, rows = self._attempts, self.runs(worker)
         life = Spans([worker.since], [worker.until])
         running = Spans(attempts.start[rows], attempts.end[rows])
@@ -138,7 +142,7 @@ class Slots:
         at, slots = edges[:-1], worker.slots or 1
         alive, closed = life.cover(at), gate.cover(at)
         full = running.depth(at) >= slots
-        room = alive & ~full & ~self._turning_over(rows, at, full)
+        room = alive & ~full & ~self._between_jobs(rows, at, full)
         barred = np.zeros(len(at), bool)
         if background and worker.reserve:
             low = rows[self._priority[attempts.line[rows]] < 0]
@@ -147,12 +151,12 @@ class Slots:
             )
         free, reserved = room & ~closed & ~barred, alive & ~full & ~closed & barred
         cells = (alive, alive & ~closed, free, reserved, room & closed)
-        return _Offer(*(Spans.where(edges, chosen) for chosen in cells))
+        return _Availability(*(Spans.where(edges, chosen) for chosen in cells))
 
-    def _turning_over(self, rows: Ints, at: Floats, full: Bools) -> Bools:
+    def _between_jobs(self, rows: Ints, at: Floats, full: Bools) -> Bools:
         """Find the moments between one job and the next, when a worker is working off a backlog.
 
-        Its slots look free then, and with tiny jobs they nearly always do, but it is flat out.
+        Its slots look free then, and with tiny jobs they nearly always do, but it is at top speed.
         """
         attempts, floor = self._attempts, self._ledger.floor
         rows = rows[np.argsort(attempts.start[rows], kind="stable")]

@@ -14,7 +14,7 @@ from sooner.store.engines.database import Row, Session
 from sooner.store.queries import history
 from sooner.store.queries.history import Timing
 from sooner.waits.causes import Cause
-from sooner.waits.ledger import Attempts, Entry, HoldKey, Ledger, Line, Worker
+from sooner.waits.ledger import Attempts, Entry, HoldKey, Ledger, LedgerLine, Worker
 from sooner.waits.spans import Floats, Spans
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def read_store(store: "Store", *, since: float | None = None, limit: int | None 
                 notes.append("Of the jobs still waiting, only the first of each kind are counted.")
         ledger = reader.ledger(max(start, history.pruned_before(session) or 0))
     ledger.notes = notes
-    if since is None and len(ledger.attempts.end):  # a store that has stood idle keeps its detail
+    if since is None and len(ledger.attempts.end):  # leave out idle time at the end
         ledger.until = float(ledger.attempts.end.max())
     return ledger
 
@@ -143,10 +143,12 @@ class _StoreReader:
         retried = history.independent(self._session, attempts.job[late].tolist())
         attempts.gap[late[np.isin(attempts.job[late], retried)]] = Cause.BACKOFF
         by_id = {
-            id_: Line(kind.queue, kind.priority, kind.task, kind.label, lane=str(kind.priority))
+            id_: LedgerLine(
+                kind.queue, kind.priority, kind.task, kind.label, lane=str(kind.priority)
+            )
             for id_, kind in self._kinds.items()
         }
-        gone = Line("unknown", 0, "unknown", "", "0")  # pruned with its jobs while we read
+        gone = LedgerLine("unknown", 0, "unknown", "", "0")  # pruned with its jobs while we read
         used, attempts.line = np.unique(attempts.line, return_inverse=True)
         first = float(attempts.since.min(initial=now))
         since, until = span or (first, now)
@@ -189,7 +191,7 @@ def _holds(rows: list[Row], workers: list[Worker], now: float) -> dict[HoldKey, 
     live = {worker.id: worker.seen for worker in workers if worker.seen is not None}
     spans: dict[HoldKey, list[tuple[float, float]]] = defaultdict(list)
     for reason, scope, name, worker, since, until in rows:
-        # A span that reaches its worker's last renewal is, for all we know, still in force.
+        # A hold that lasted until its worker's last renewal is taken to be still in force.
         if until is None or until >= live.get(worker, nan) - _LAG:
             until = now
         key = HoldKey(_HOLDS[reason], scope, name, worker if reason == "gate" else 0)

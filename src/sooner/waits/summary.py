@@ -10,8 +10,8 @@ from msgspec.structs import asdict
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import FAMILIES, Cause
 from sooner.waits.classes import classes
-from sooner.waits.jobs import Jobs, Percentiles, by_cause, percentiles
-from sooner.waits.ledger import Ledger, Line
+from sooner.waits.jobs import JobWaits, Percentiles, by_cause, percentiles
+from sooner.waits.ledger import Ledger, LedgerLine
 from sooner.waits.spans import Ints, rows_by
 from sooner.waits.verdicts import Verdict, judge
 
@@ -110,7 +110,7 @@ def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Report
     )
     if not report.samples:
         return report
-    jobs = Jobs(Attribution(ledger))
+    jobs = JobWaits(Attribution(ledger))
     class_of = classes(ledger.lines, groups or {})
     contended = bool((jobs.parts[Cause.QUEUED] > ledger.floor).any())
     report.load = _load(jobs)
@@ -138,7 +138,7 @@ def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Report
     return report
 
 
-def _grouped(jobs: Jobs, key: Callable[[Line], Key]) -> Iterator[tuple[Key, Ints]]:
+def _grouped(jobs: JobWaits, key: Callable[[LedgerLine], Key]) -> Iterator[tuple[Key, Ints]]:
     keys: list[Any] = [key(line) for line in jobs.attribution.ledger.lines]
     ordered = sorted(set(keys))
     place = {each: index for index, each in enumerate(ordered)}
@@ -146,7 +146,7 @@ def _grouped(jobs: Jobs, key: Callable[[Line], Key]) -> Iterator[tuple[Key, Ints
         yield ordered[index], chosen
 
 
-def _row(jobs: Jobs, chosen: Ints) -> dict[str, Any]:
+def _row(jobs: JobWaits, chosen: Ints) -> dict[str, Any]:
     waits, never = jobs.wait[chosen], jobs.deferrals[chosen] == 0
     row = Row(
         n=len(chosen),
@@ -159,7 +159,7 @@ def _row(jobs: Jobs, chosen: Ints) -> dict[str, Any]:
     return asdict(row)
 
 
-def _series(jobs: Jobs, chosen: Ints) -> Series:
+def _series(jobs: JobWaits, chosen: Ints) -> Series:
     ledger = jobs.attribution.ledger
     step = (ledger.until - ledger.since) / BUCKETS or 1
     # Jobs enqueued before the window fall in its first step.
@@ -172,7 +172,7 @@ def _series(jobs: Jobs, chosen: Ints) -> Series:
     return Series(ledger.since, step, counts.tolist(), seconds)
 
 
-def _load(jobs: Jobs) -> Load:
+def _load(jobs: JobWaits) -> Load:
     ledger, slots = jobs.attribution.ledger, jobs.attribution.slots
     attempts, length = ledger.attempts, (ledger.until - ledger.since) or np.inf
 

@@ -12,18 +12,18 @@ from sooner.waits.summary import LaneRow, Report, Row
 WAITS = ("p50", "p90", "p99", "max")
 
 
-class Table(NamedTuple):
+class WaitTable(NamedTuple):
     title: str
     keys: tuple[str, ...]
     rows: Sequence[tuple[tuple[str, ...], Row]]
 
 
-def tables(report: Report) -> list[Table]:
+def tables(report: Report) -> list[WaitTable]:
     by_queue = [((row.queue, row.lane), row) for row in report.by_queue]
     return [
-        Table("By queue and lane", ("queue", "lane"), by_queue),
-        Table("By task", ("task",), [((row.task,), row) for row in report.by_task]),
-        Table("By lane", ("lane",), [((row.lane,), row) for row in report.by_lane]),
+        WaitTable("By queue and lane", ("queue", "lane"), by_queue),
+        WaitTable("By task", ("task",), [((row.task,), row) for row in report.by_task]),
+        WaitTable("By lane", ("lane",), [((row.lane,), row) for row in report.by_lane]),
     ]
 
 

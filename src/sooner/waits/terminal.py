@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from sooner.text import count, duration, printable
 from sooner.waits.causes import LABELS
 from sooner.waits.summary import Report
-from sooner.waits.tables import WAITS, Table, facts, findings, moment, tables, waits
+from sooner.waits.tables import WAITS, WaitTable, facts, findings, moment, tables, waits
 from sooner.waits.verdicts import MEANINGS, name_occupants
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def _labelled(name: str, text: str, indent: int = 11) -> str:
     )
 
 
-def _table(table: Table) -> Iterator[str]:
+def _table(table: WaitTable) -> Iterator[str]:
     """Jobs never deferred get a line of their own where they differ, and so does a long name."""
     rows = [("", ["", *["wait"] * 4, "run", "run"]), (table.title, ["n", *WAITS, *WAITS[:2]])]
     blank, group = [""] * 7, ""

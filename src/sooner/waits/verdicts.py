@@ -8,13 +8,13 @@ from msgspec import Struct
 from sooner.text import duration
 from sooner.waits.attribution import Occupant
 from sooner.waits.causes import DEFERRED, HELD, LABELS, Cause
-from sooner.waits.jobs import Jobs, percentiles
+from sooner.waits.jobs import JobWaits, percentiles
 from sooner.waits.spans import Floats, Ints
 
 Verdict = Literal["none", "deferred", "saturated", "starved", "held"]
 
 ENOUGH = 20  # samples; with fewer, the p90 is one of the two longest waits
-_STARVING = 2 / 3  # of the slots; a lane that keeps more than the rest is moving, if slowly
+_STARVING = 2 / 3  # of the slots' time: if higher lanes take less, a lane is slow but not starved
 
 MEANINGS = {
     "none": "nothing to fix",
@@ -48,10 +48,10 @@ class Finding(Struct):
     behind: list[Occupant] = []
 
 
-def judge(jobs: Jobs, lane: Ints, priority: int, *, contended: bool) -> Finding:
+def judge(jobs: JobWaits, lane: Ints, priority: int, *, contended: bool) -> Finding:
     """Rule causes out in turn: the floor, deferral, holds, the lane's own load, other lanes."""
     floor = jobs.attribution.ledger.floor
-    if _calm(jobs.wait[lane], floor):
+    if _within_floor(jobs.wait[lane], floor):
         finding = Finding(
             "none",
             f"Its p90 wait, {_p90(jobs.wait[lane])}, is within the pick-up floor of "
@@ -67,7 +67,7 @@ def judge(jobs: Jobs, lane: Ints, priority: int, *, contended: bool) -> Finding:
     return finding
 
 
-def _doubt_guessed_deferrals(jobs: Jobs, lane: Ints, finding: Finding) -> None:
+def _doubt_guessed_deferrals(jobs: JobWaits, lane: Ints, finding: Finding) -> None:
     worst = _worst(lane, jobs.wait[lane])
     share = jobs.attribution.guessed[jobs.rows(worst)].sum() / jobs.wait[worst].sum()
     if share > 0.4:
@@ -78,8 +78,8 @@ def _doubt_guessed_deferrals(jobs: Jobs, lane: Ints, finding: Finding) -> None:
         finding.advice = "Report on a log that also has the `Execution deferred` events."
 
 
-def _calm(waits: Floats, floor: float) -> bool:
-    """The mean is there for one stuck node among many, which a percentile would hide."""
+def _within_floor(waits: Floats, floor: float) -> bool:
+    """Check the mean excess too, since a percentile would hide one stuck node among many."""
     return (percentiles(waits).p90 or 0) <= floor and bool(
         np.maximum(waits - floor, 0).sum() <= floor * len(waits)
     )
@@ -97,13 +97,15 @@ def _greatest(seconds: Floats, family: slice) -> Cause:
     return max(tuple(Cause)[family], key=lambda cause: seconds[cause])
 
 
-def _deferred(jobs: Jobs, lane: Ints, floor: float) -> Finding | None:
+def _deferred(jobs: JobWaits, lane: Ints, floor: float) -> Finding | None:
     seconds = jobs.parts[:, _worst(lane, jobs.wait[lane])].sum(axis=1)
     never = lane[jobs.deferrals[lane] == 0]
     once_due = jobs.wait[lane] - jobs.put_off[lane]
     mostly = seconds[DEFERRED].sum() > (seconds.sum() - seconds[Cause.PICKUP]) / 2
     # A few jobs put off for a day must not hide that all the others wait for minutes.
-    if not (mostly and _calm(jobs.wait[never], 2 * floor)) and not _calm(once_due, floor):
+    if not (mostly and _within_floor(jobs.wait[never], 2 * floor)) and not _within_floor(
+        once_due, floor
+    ):
         return None
     if len(never) == len(lane):
         return None
@@ -121,7 +123,7 @@ def _deferred(jobs: Jobs, lane: Ints, floor: float) -> Finding | None:
     )
 
 
-def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
+def _kept_waiting(jobs: JobWaits, lane: Ints, priority: int) -> Finding:
     worst = _worst(lane, jobs.wait[lane] - jobs.put_off[lane])
     seconds = jobs.parts[:, worst].sum(axis=1)
     mean = duration((seconds.sum() - seconds[DEFERRED].sum()) / len(worst))
@@ -172,7 +174,7 @@ def _kept_waiting(jobs: Jobs, lane: Ints, priority: int) -> Finding:
     return finding
 
 
-def _on_own_workers(jobs: Jobs, chosen: Ints) -> bool:
+def _on_own_workers(jobs: JobWaits, chosen: Ints) -> bool:
     workers = jobs.attribution.workers_of(jobs.rows(chosen))
     return not jobs.attribution.slots.inferred and not all(worker.external for worker in workers)
 
@@ -186,7 +188,7 @@ def _held(shares: Floats) -> str:
     return f"They were held for {shares[HELD].sum():.0%} of that time ({', '.join(named)})."
 
 
-def _where(jobs: Jobs, lane: Ints, worst: Ints) -> str:
+def _where(jobs: JobWaits, lane: Ints, worst: Ints) -> str:
     """Name the queue to look at, if the lane has several and one stands out."""
     if len(jobs.waits_by("queue", lane)) == 1:
         return ""

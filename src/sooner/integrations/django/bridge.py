@@ -14,6 +14,7 @@ from django.conf import settings
 from django.tasks import Task
 
 import sooner
+from sooner.client.annotations import signature_of
 from sooner.client.options import TaskConfig, TaskOptions
 from sooner.integrations.django import discovery
 from sooner.integrations.django.config import (
@@ -35,7 +36,7 @@ class Link:
         self.declared = declared
         self.sooner_task = sooner_task
         # A decorator may supply arguments of its own, so only the outermost signature binds.
-        self._signature = inspect.signature(declared.func, follow_wrapped=False)
+        self._signature = signature_of(declared.func, follow_wrapped=False)
         self._context = [None] if declared.takes_context else []
 
     def check(self, call: Call) -> None:
@@ -179,7 +180,7 @@ _CALL = inspect.Signature(
 
 def _of_call(task: Task[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
     """Give `function` the task's own arguments, with defaults filled in and without the context."""
-    signature, skip = inspect.signature(task.func), int(task.takes_context)
+    signature, skip = signature_of(task.func), int(task.takes_context)
 
     def derive(args: list[Any] | None, kwargs: dict[str, Any] | None, **_: object) -> Any:
         bound = signature.bind_partial(*[None] * skip, *args or (), **kwargs or {})

@@ -91,7 +91,7 @@ class Ack(_Request):
     seconds: RunTime = None
 
 
-class Cause(_Request):
+class ReportedError(_Request):
     """What went wrong. Very long text is cut."""
 
     type: Name = "Error"
@@ -104,7 +104,7 @@ class Nack(_Request):
 
     token: Token
     ending: Literal["failed", "deferred", "unstarted"] = "failed"
-    error: Cause = field(default_factory=Cause)
+    error: ReportedError = field(default_factory=ReportedError)
     seconds: RunTime = None
     delay: Annotated[
         Seconds | None, Meta(description="Until the next attempt. A failure's default is backoff.")
