@@ -15,13 +15,15 @@ _UNGROUPED = """
     SELECT seq, attempt, task, error FROM sooner.job WHERE state = 'failed' AND cause IS NULL
     ORDER BY cause DESC, finished_at DESC LIMIT :limit
 """
-# A job may have been retried since it was read, and may even have failed again.
+# A job may have been retried since it was read, and may even have failed again. The `||` and the
+# `+ 0` leave the planner only the lookup by seq.
 _GROUP = """
     UPDATE sooner.job SET cause = failure.cause
     FROM {rows seq BIGINT, attempt INTEGER, cause BIGINT} AS failure
     WHERE job.seq {is failure.seq} AND job.attempt = failure.attempt AND state || '' = 'failed'
-        AND job.seq {in SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} {skip locked}}
+        AND job.seq + 0 {in SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} {skip locked}}
         AND {unsynced}
+    RETURNING job.seq
 """
 
 _PYTHON_FRAME = re.compile(r'File "(?:[^"\n]*[/\\])?([^"/\\\n]*)", line (\d+), in (\S+)')
@@ -66,7 +68,8 @@ def group_some(db: Database) -> bool:
             (seq, attempt, cause_of(task, Failure.from_json(error)))
             for seq, attempt, task, error in rows
         ]
-        if causes:
-            with session.group(durable=False):
-                session.query(_GROUP, rows=causes, seqs=[row[0] for row in rows])
-    return len(rows) == BATCH
+        if not causes:
+            return False
+        with session.group(durable=False):
+            grouped = session.query(_GROUP, rows=causes, seqs=[row[0] for row in rows])
+    return len(rows) == BATCH and bool(grouped)

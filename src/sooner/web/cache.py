@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,15 +13,18 @@ from msgspec import Struct, field
 
 from sooner import waits
 from sooner.client.app import App
+from sooner.errors import StoreError
 from sooner.status import Status, status
 from sooner.store import Store
 from sooner.store.queries import browsing
 
 T = TypeVar("T")
 
-FRESH = 1.0  # seconds for which a reading is reused
-THRIFT = 10  # or this many times as long as it took, up to MAX_AGE
-MAX_AGE = 5.0
+FRESH = 1.0  # seconds for which a value is reused
+THRIFT = 10  # or this many times as long as it took to read, up to MAX_AGE
+MAX_AGE = 3.0
+SLOW = 0.05  # a value that took longer to read is served for GRACE more, as the next is read
+GRACE = 3.0
 STEPS = 60
 
 
@@ -37,8 +41,9 @@ class Traffic(Struct):
 class _Entry(Struct):
     lock: threading.Lock = field(default_factory=threading.Lock)
     value: Any = None
-    read_at: float = 0.0  # both on the monotonic clock
-    until: float = -math.inf
+    read_at: float = 0.0  # all three on the monotonic clock
+    fresh_until: float = -math.inf
+    usable_until: float = -math.inf
 
 
 class Readings:
@@ -62,7 +67,7 @@ class Readings:
     def age_of(self, value: object) -> float:
         """Seconds since a value that has just been returned was read."""
         times = [entry.read_at for entry in self._entries.values() if entry.value is value]
-        return time.monotonic() - times[0] if times else MAX_AGE
+        return time.monotonic() - times[0] if times else MAX_AGE + GRACE
 
     def forget(self) -> None:
         """Whoever has just changed something should see the change."""
@@ -73,13 +78,21 @@ class Readings:
 
         def refresh() -> None:
             with entry.lock:
-                if (start := time.monotonic()) >= entry.until:
+                if (start := time.monotonic()) >= entry.fresh_until:
                     entry.value, entry.read_at = read(self._app.store, *arguments), start
-                    end = time.monotonic()
-                    entry.until = end + min(max(FRESH, THRIFT * (end - start)), MAX_AGE)
+                    took = time.monotonic() - start
+                    entry.fresh_until = start + took + min(max(FRESH, THRIFT * took), MAX_AGE)
+                    entry.usable_until = entry.fresh_until + GRACE * (took > SLOW)
+
+        def refresh_ahead() -> None:
+            with suppress(StoreError):  # whoever asks once the value has lapsed is told
+                refresh()
 
         # Not on the store's own threads, where viewers would hold up submits.
-        await asyncio.to_thread(refresh)
+        if (now := time.monotonic()) >= entry.usable_until:
+            await asyncio.to_thread(refresh)
+        elif now >= entry.fresh_until and not entry.lock.locked():
+            asyncio.get_running_loop().run_in_executor(None, refresh_ahead)
         value: T = entry.value
         return value
 
