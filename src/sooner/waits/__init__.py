@@ -6,11 +6,14 @@ Times are seconds, and moments are seconds since the epoch.
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from msgspec.structs import asdict
+
 from sooner.reading import Source
 from sooner.waits.explanation import Explanation, why
 from sooner.waits.logs import read_logs
 from sooner.waits.stored import read_store
-from sooner.waits.summary import Report, summarize
+from sooner.waits.summary import summarize
+from sooner.waits.terminal import Report
 
 if TYPE_CHECKING:
     from sooner.store import Store
@@ -35,7 +38,7 @@ def report(
     ledger = read_store(store, since=since, limit=limit)
     if floor is not None:
         ledger.floor = floor
-    return summarize(ledger, groups)
+    return Report(**asdict(summarize(ledger, groups)))
 
 
 def report_logs(
@@ -46,4 +49,5 @@ def report_logs(
     groups: Mapping[str, str] | None = None,
 ) -> Report:
     """Report on logs of Sooner or of Shaken Fist: files, plain or gzipped, or `-`."""
-    return summarize(read_logs(sources, since=since, floor=floor), groups)
+    ledger = read_logs(sources, since=since, floor=floor)
+    return Report(**asdict(summarize(ledger, groups)))

@@ -1,6 +1,7 @@
 """Why one job waits, or waited."""
 
 import shlex
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,16 +14,20 @@ from sooner.store.queries.job_detail import Standing
 from sooner.store.records import AttemptRecord, Failure, State
 from sooner.text import count, duration, worker_command
 from sooner.waits.attribution import Attribution, Occupant
-from sooner.waits.causes import Cause
+from sooner.waits.causes import LABELS, Cause
 from sooner.waits.jobs import by_cause
 from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.outlook import Ahead, Predictions, outlook
 from sooner.waits.spans import Ints
 from sooner.waits.stored import read_around
+from sooner.waits.tables import moment
+from sooner.waits.terminal import joined, labelled
+from sooner.waits.verdicts import name_occupants
 
 if TYPE_CHECKING:
     from sooner.store import Store
 
+MAX_STEPS = 20  # of a timeline that are printed
 _SILENT = 3.0  # seconds: a worker renews its lease more often than this
 
 
@@ -60,9 +65,7 @@ class Explanation(Struct, kw_only=True):
     folded_into: str | None = None  # if set, the times are those of that job
 
     def __str__(self) -> str:
-        from sooner.waits.terminal import explanation_text
-
-        return explanation_text(self)
+        return _text(self)
 
 
 def why(store: "Store", job_id: str) -> Explanation:
@@ -214,3 +217,72 @@ def _obstacle(job: Standing, able: list[Worker], ledger: Ledger) -> str | None:
 
 def _live(ledger: Ledger) -> list[Worker]:
     return [worker for worker in ledger.workers if worker.seen is not None]
+
+
+def _text(found: Explanation) -> str:
+    title = f"Job {found.id}: {found.task}, queue {found.queue}, lane {found.priority}"
+    told = {"Waited": f"{duration(found.wait)}: {_parts(found.causes)}" if found.causes else ""}
+    told["Behind"] = name_occupants(found.behind, found.priority)
+    told["Blocked by"] = ", ".join(f"{id_} ({state})" for id_, state in found.waiting_for.items())
+    if found.ahead:
+        named = [
+            f"{each.jobs:,} of {each.task} in lane {each.lane}"
+            + (f" ({duration(each.seconds)} of work)" if each.seconds else "")
+            for each in found.ahead[:3]
+        ]
+        total = count(sum(each.jobs for each in found.ahead), "job")
+        told["Ahead"] = named[0] if len(named) == 1 else f"{total}, chiefly {', '.join(named)}"
+    if found.estimated_start is not None:
+        left = found.estimated_start - found.at
+        when = f"in about {duration(left)}, at {moment(found.estimated_start)} UTC"
+        told["Start"] = when if left > 0 else "at any moment"
+    elif found.cause == "queued":
+        told["Start"] = "no estimate until some job has finished"
+    predicted = f"predicted {duration(found.predicted)}" if found.predicted else "no prediction"
+    if found.run is not None:
+        told["Run"] = f"{duration(found.run)}; {predicted}"
+    elif found.predicted:
+        told["Run"] = predicted
+    if found.folds:
+        told["Folds"] = f"this run also stands for {count(found.folds, 'other job')}"
+    return joined(
+        [
+            [labelled("", title, 0), labelled("", found.summary, 0)],
+            [labelled(name, text) for name, text in told.items() if text],
+            list(_timeline_text(found.timeline)),
+        ]
+    )
+
+
+def _parts(causes: dict[str, float]) -> str:
+    """Name the causes that took a hundredth or more."""
+    chief = {
+        key: seconds for key, seconds in causes.items() if seconds >= sum(causes.values()) / 100
+    }
+    return ", ".join(
+        LABELS[key] + (f" {duration(seconds)}" if len(chief) > 1 else "")
+        for key, seconds in chief.items()
+    )
+
+
+def _timeline_text(steps: Sequence[Step]) -> Iterator[str]:
+    def event(at: float, text: str) -> str:
+        return labelled(f"{moment(at, '%H:%M:%S')}.{int(at % 1 * 1000):03}", text, 14)
+
+    yield f"Timeline, from {moment(steps[0].since, '%Y-%m-%d')} (UTC)"
+    for number, step in enumerate(steps, 1):
+        if 1 < number <= len(steps) - MAX_STEPS:
+            if number == 2:
+                yield labelled("...", count(len(steps) - MAX_STEPS - 1, "more attempt"), 14)
+            continue
+        opening = "enqueued; " if number == 1 else ""
+        verb = "has waited" if step.started_at is None and not step.ending else "waited"
+        causes = f": {_parts(step.causes)}" if step.causes and len(steps) > 1 else ""
+        yield event(step.since, f"{opening}{verb} {duration(step.wait)}{causes}")
+        retold = number == len(steps)  # the summary has the last error
+        ending = f"{step.ending} ({step.error})" if step.error and not retold else step.ending
+        if step.started_at is not None:
+            ran = f"ran {duration(step.run)}: {ending}" if ending else "is running"
+            yield event(step.started_at, f"attempt {number} {ran}")
+        elif ending:
+            yield event(step.since + step.wait, ending)

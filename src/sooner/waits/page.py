@@ -8,7 +8,7 @@ from sooner.pages import plots, render
 from sooner.pages.axes import utc
 from sooner.text import printable
 from sooner.waits.causes import LABELS
-from sooner.waits.summary import Report, Series
+from sooner.waits.summary import Series, Summary
 from sooner.waits.tables import WAITS, WaitTable, facts, findings, tables, waits
 from sooner.waits.verdicts import MEANINGS
 
@@ -38,7 +38,7 @@ def _rows(table: WaitTable) -> Iterator[tuple[str, ...]]:
             yield (*title, f"{row.n - row.deferred:,}", "", *waits(row.never_deferred), "", "")
 
 
-def page(report: Report, source: str) -> str:
+def page(report: Summary, source: str) -> str:
     grids = [(table.title, table.keys, _rows(table)) for table in tables(report)]
     return render(
         "waits/page.html",

@@ -71,7 +71,7 @@ class Load(Struct):
     inferred: bool  # `slots` is only the most that were seen in use
 
 
-class Report(Struct, kw_only=True):
+class Summary(Struct, kw_only=True):
     samples: int
     since: float
     until: float
@@ -89,15 +89,10 @@ class Report(Struct, kw_only=True):
     by_lane: list[LaneRow] = []
     over_time: Series | None = None
 
-    def __str__(self) -> str:
-        from sooner.waits.terminal import report_text
 
-        return report_text(self)
-
-
-def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Report:
+def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Summary:
     """Report on a ledger. `groups` maps shell patterns of queue names to names of classes."""
-    report = Report(
+    report = Summary(
         samples=int(ledger.attempts.first.sum()),
         since=ledger.since,
         until=ledger.until,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sooner.text import count, duration
 from sooner.waits.causes import LABELS
 from sooner.waits.jobs import Percentiles
-from sooner.waits.summary import LaneRow, Report, Row
+from sooner.waits.summary import LaneRow, Row, Summary
 
 WAITS = ("p50", "p90", "p99", "max")
 
@@ -18,7 +18,7 @@ class WaitTable(NamedTuple):
     rows: Sequence[tuple[tuple[str, ...], Row]]
 
 
-def tables(report: Report) -> list[WaitTable]:
+def tables(report: Summary) -> list[WaitTable]:
     by_queue = [((row.queue, row.lane), row) for row in report.by_queue]
     return [
         WaitTable("By queue and lane", ("queue", "lane"), by_queue),
@@ -57,7 +57,7 @@ def findings(lane: LaneRow) -> list[tuple[str, str]]:
     return [(name, text) for name, text in listed.items() if text]
 
 
-def facts(report: Report) -> list[tuple[str, str]]:
+def facts(report: Summary) -> list[tuple[str, str]]:
     """List what the report says of the whole window, leaving out what does not apply."""
     samples = [count(report.samples, "job")]
     if report.folds is not None:

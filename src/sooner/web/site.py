@@ -17,14 +17,13 @@ from sooner.errors import InvalidInput, SoonerError, StoreError
 from sooner.web import metrics
 from sooner.web.api import openapi
 from sooner.web.api.broker import Broker
-from sooner.web.api.messages import Problem
 from sooner.web.api.openapi import Endpoint
 from sooner.web.api.operations import Api
 from sooner.web.auth import Guard, root
 from sooner.web.cache import Readings
 from sooner.web.dashboard.routes import Dashboard
 from sooner.web.drain import drain_seconds
-from sooner.web.wire import answer, refusal
+from sooner.web.wire import Problem, answer, refusal
 
 HEALTH_SECONDS = 5.0
 

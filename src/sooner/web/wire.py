@@ -1,9 +1,10 @@
 """Bodies in and out, within the stated limits."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
+from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -17,9 +18,13 @@ from sooner.errors import (
     StoreError,
 )
 from sooner.text import printable
-from sooner.web.api.messages import Problem
 
 MAX_BODY = 16 << 20
+
+
+class Problem(Struct):
+    error: Annotated[str, Meta(description="The kind of error, like `IdConflict`.")]
+    message: str
 
 
 class Malformed(InvalidInput):

@@ -141,11 +141,6 @@ class Changed(Struct):
     state: State
 
 
-class Problem(Struct):
-    error: Annotated[str, Meta(description="The kind of error, like `IdConflict`.")]
-    message: str
-
-
 def spell_token(seq: int, token: int) -> str:
     """As text: JavaScript's numbers would round it."""
     return f"{seq:x}.{token:x}"

@@ -11,9 +11,8 @@ from starlette.responses import Response
 
 from sooner.client.values import MAX_DEPTH
 from sooner.errors import InvalidInput
-from sooner.web.api.messages import Problem
 from sooner.web.api.operations import Operation
-from sooner.web.wire import MAX_BODY, answer, decode, read_body
+from sooner.web.wire import MAX_BODY, Problem, answer, decode, read_body
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 

@@ -16,6 +16,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from sooner.client.app import App
+from sooner.client.codec import unwrap
 from sooner.errors import SoonerError, StoreUnavailable
 from sooner.pages import environment, render
 from sooner.text import worker_command
@@ -112,7 +113,7 @@ class Dashboard:
         self._guard.admit_reader(request)
         query = request.query_params
         job = await asyncio.to_thread(lambda: self._app.store.jobs.get(query.get("id", "")))
-        value = job.result if query.get("part") == "result" else job.arguments
+        value = unwrap(job.result)[0] if query.get("part") == "result" else job.arguments
         return Response(bytes(value), media_type="text/plain")
 
     async def _sign_in(self, request: Request) -> Response:
