@@ -1,6 +1,7 @@
 """A store that is away, locked or full costs records, and never a task."""
 
 import signal
+import textwrap
 from contextlib import closing, contextmanager, suppress
 
 import psutil
@@ -75,6 +76,29 @@ def test_tasks_run_while_postgresql_is_frozen_or_down(shop, pool):
             wait_for(lambda: store.jobs.counts()["succeeded"] == 2)
         wait_for(lambda: "recording again" in worker.log)
         assert "hunter2" not in worker.log
+
+
+@pytest.mark.parametrize(
+    "patch",
+    ["import eventlet; eventlet.monkey_patch()", "from gevent import monkey; monkey.patch_all()"],
+    ids=["eventlet", "gevent"],
+)
+def test_green_threads_run_while_the_sidecar_connects_to_a_silent_server(shop, patch):
+    shop.tasks(TASKS)
+    script = f"""
+        {patch}
+        import os, socket
+        server = socket.create_server(("127.0.0.1", 0))
+        port = server.getsockname()[1]
+        os.environ["SOONER_URL"] = f"postgresql://127.0.0.1:{{port}}/x?connect_timeout=3600"
+        from shop import work
+        work.delay("first")
+        connection, _ = server.accept()
+        assert connection.recv(1)  # the sidecar now waits for an answer
+        work.delay("second")
+        os._exit(0)
+    """
+    shop.python("-c", textwrap.dedent(script))
 
 
 def test_a_child_forked_in_an_outage_does_not_hold_up_its_replacement(shop):

@@ -6,9 +6,11 @@ It drives libpq through `psycopg.pq`, since a cursor can only wait for its answe
 import math
 import os
 import selectors
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
+from typing import Any
 
 import psycopg
 from psycopg import abc
@@ -72,7 +74,7 @@ class Connection:
         if deadline is not None:
             parameters = parameters | {"connect_timeout": math.ceil(deadline)}
         try:
-            self._psycopg = psycopg.connect(**parameters)
+            self._psycopg = _connect(parameters)
         except psycopg.Error as error:
             raise Failure(str(error)) from None  # the chain would hold the password
         self._server = self._psycopg.pgconn
@@ -236,6 +238,17 @@ class Connection:
     def close(self) -> None:
         self._selector.close()
         self._psycopg.close()
+
+
+def _connect(parameters: Mapping[str, Any]) -> psycopg.Connection[Any]:
+    """psycopg yields to gevent as it connects, but would stop all of eventlet's green threads."""
+    eventlet: Any = sys.modules.get("eventlet")
+    if eventlet and eventlet.patcher.is_monkey_patched("select"):
+        from eventlet import tpool  # type: ignore[import-untyped, import-not-found, unused-ignore]
+
+        connection: psycopg.Connection[Any] = tpool.execute(psycopg.connect, **parameters)
+        return connection
+    return psycopg.connect(**parameters)
 
 
 def _checked(results: list[PGresult]) -> list[PGresult]:
