@@ -9,7 +9,7 @@ from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import NO_SIZE, Kind
 from sooner.store import Store
 from sooner.store.queries import present
-from sooner.store.queries.present import Running, Waiting
+from sooner.store.queries.present import PutOff, Running, Waiting
 from sooner.store.records import STATES, Selection, State, WorkerRecord
 
 
@@ -34,7 +34,7 @@ class QueueStatus(Struct):
     ready: int
     oldest_wait: float | None
     work: float | None  # the predicted run time of its ready jobs, together
-    workers: int  # that serve it and are not stopping
+    workers: int  # that serve it and are neither stopping nor silent
     paused: bool
 
 
@@ -65,6 +65,7 @@ class Status(Struct):
     running: int  # jobs in a live worker's slot; `jobs` also counts those that a dead one left
     last_minute: dict[State, int]  # the jobs that succeeded and failed in it
     queues: list[QueueStatus]
+    tasks: list[str]  # that have a history, a pause, or jobs that are due, running or failing
     kinds: list[KindStatus]
     tenants: list[TenantStatus]  # the busiest; none unless some job names a tenant
     workers: list[WorkerStatus]
@@ -78,6 +79,7 @@ def status(store: Store) -> Status:
     workers, paused = store.workers.live(), store.control.paused()
     with store.db.session() as session:
         now = session.now()
+        put_off = present.put_off(session, now)
         running, holds = present.running(session), present.holds(session)
         waiting = present.waiting(session, now)
         external = present.external_tasks(session, waiting)
@@ -103,6 +105,7 @@ def status(store: Store) -> Status:
         now=now,
         waiting=waiting,
         running=running,
+        put_off=put_off,
         workers=workers,
         paused=paused,
         holds=holds,
@@ -116,6 +119,9 @@ def status(store: Store) -> Status:
         TenantStatus(name, busy[name], count, oldest and max(0.0, now - oldest))
         for name, (count, oldest) in backlogs.items()
     ]
+    paused_tasks = sorted(name for scope, name in paused if scope == "task")
+    active: list[Kind | KindStatus | Running | PutOff] = [*kinds, *running, *put_off]
+    active += [line.kind for line in waiting]
     return Status(
         store=store.location,
         now=now,
@@ -124,10 +130,11 @@ def status(store: Store) -> Status:
         running=_in_slots(running, workers),
         last_minute=ended,
         queues=_queues(kinds, facts),
+        tasks=sorted({*failures, *paused_tasks, *(each.task for each in active)}),
         kinds=kinds,
         tenants=sorted(tenants, key=lambda tenant: (-tenant.running, -tenant.ready)),
         workers=[_worker(worker, now) for worker in workers],
-        paused_tasks=sorted(name for scope, name in paused if scope == "task"),
+        paused_tasks=paused_tasks,
         unserved=_unserved(facts),
         successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
         external=external,
@@ -178,7 +185,9 @@ def _queues(kinds: list[KindStatus], facts: Facts) -> list[QueueStatus]:
     members: dict[str, list[KindStatus]] = {name: [] for name in names}
     for kind in kinds:
         members.setdefault(kind.queue, []).append(kind)
-    staying = [worker.spec for worker in facts.workers if worker.stopping_at is None]
+    staying = [
+        worker.spec for worker in facts.workers if worker_state(worker, facts.now) == "working"
+    ]
     return [
         QueueStatus(
             name=name,

@@ -1,7 +1,9 @@
 """What holds jobs at this moment."""
 
+from sooner.scheduling.history import History
 from sooner.status import status
-from sooner.store.records import Hold, WorkerSpec
+from sooner.store.records import Hold, NewJob, WorkerSpec
+from tests.store.driver import job
 from tests.web.staging import fleet, later
 from tests.web.test_pages import scrape, text
 
@@ -106,4 +108,34 @@ def test_a_task_whose_jobs_all_back_off_is_not_all_clear(store):
         "Task work failed 6 times in the last minute."
     ]
     driver.query("UPDATE sooner.attempt SET finished_at = finished_at - 90")
+    assert causes(store) == ["put_off"] and status(store).tasks == ["work"]
+
+
+def test_a_job_that_keeps_deferring_is_not_all_clear(store):
+    driver = fleet(store, slots=8)
+    driver.add("polling")
+    for _ in range(4):
+        driver.end(driver.claim(), "deferred", retry_in=0)
+    driver.end(driver.claim(), "deferred", retry_in=600)
+    assert "deferred, up to 5 times" in status(store).alerts[0].summary
+
+
+def test_a_job_that_runs_far_longer_than_its_task_does_is_named(store):
+    driver = fleet(store, slots=8)
+    store.estimates.save({job("").kind: History(20, 0, 20, 1.0)})
+    driver.start("hung")
+    later(driver, 30)
     assert causes(store) == []
+    later(driver, 600)
+    assert causes(store) == ["overrun"]
+
+
+def test_a_tenant_that_fills_the_backlog_is_named(app, api):
+    driver = fleet(app.store, slots=1)
+    tenants = ["acme"] * 19 + ["small"]
+    kinds = [job("").kind._replace(tenant=tenant) for tenant in tenants]
+    app.store.enqueue([NewJob(str(n), kind, "{}") for n, kind in enumerate(kinds)])
+    later(driver, 30)
+    told = text(api, "/")
+    assert "Tenant acme has 95% of the ready jobs" in told and " small 0 1 " in told
+    assert "Cancel all 19" in text(api, "/jobs", state="ready", tenant="acme")

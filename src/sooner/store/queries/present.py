@@ -8,8 +8,9 @@ from sooner.store.records import State
 
 TOP_TENANTS = 20
 RECENT = 60.0  # seconds
-MAX_FAILURES = 2000  # of the latest, to tell which tasks are failing
+SAMPLE = 2000  # failures or delayed jobs that are read, to tell which tasks they are of
 _LAG = 0.25  # seconds from a worker's reading of its holds to the renewal that stores them
+_RETRIED = 3.0  # seconds for which a busy worker may not try a limit again, and so not report it
 
 # Of a running job: neither its own lease nor its worker's is in force.
 ABANDONED = """
@@ -51,21 +52,29 @@ _RUNNING = f"""
 _HOLDS = f"""
     SELECT DISTINCT reason, scope, hold.name, holder.id
     FROM sooner.worker_session AS holder JOIN sooner.hold ON hold.worker {{is holder.id}}
-    WHERE holder.lease_until > {{now}} AND until >= seen_at - {_LAG}
+    WHERE holder.lease_until > {{now}}
+        AND until >= seen_at - CASE reason WHEN 'gate' THEN {_LAG} ELSE {_RETRIED} END
 """
 _EXTERNAL = "SELECT DISTINCT tasks, system FROM sooner.worker_session WHERE system IS NOT NULL"
+_PUT_OFF = f"""
+    SELECT task, failures > 0, count(*), max(attempt), min(ready_at) FROM (
+        SELECT task, failures, attempt, ready_at FROM sooner.job
+        WHERE state = 'scheduled' AND ready_at > :now ORDER BY ready_at LIMIT {SAMPLE}
+    ) AS soonest
+    GROUP BY 1, 2, attempt > 0 HAVING max(attempt) > 0
+"""
 _ENDED = "SELECT count(*) FROM sooner.job WHERE state = :state AND finished_at >= :since"
 _FAILING = f"""
     SELECT task, count(*) FROM sooner.job JOIN (
         SELECT * FROM (
             SELECT job AS failed FROM sooner.attempt
             WHERE finished_at >= :since AND ending IN ('failed', 'timeout', 'crashed')
-            LIMIT {MAX_FAILURES}
+            LIMIT {SAMPLE}
         ) AS retried
         UNION ALL SELECT * FROM (
             SELECT seq FROM sooner.job
             WHERE state = 'failed' AND finished_at >= :since AND folded_into IS NULL
-            LIMIT {MAX_FAILURES}
+            LIMIT {SAMPLE}
         ) AS final
     ) AS failure ON job.seq {{is failure.failed}}
     GROUP BY task
@@ -90,6 +99,16 @@ class Running(Struct):
     abandoned: bool  # its worker is gone, and no other has taken it back yet
     jobs: int
     oldest: float
+
+
+class PutOff(Struct):
+    """Jobs that have been tried, and are to be tried again later."""
+
+    task: str
+    failed: bool  # else they deferred
+    jobs: int
+    attempts: int  # the most that one has had
+    next_at: float
 
 
 class HoldInForce(Struct):
@@ -135,11 +154,16 @@ def holds(session: Session) -> list[HoldInForce]:
     return [HoldInForce(*row) for row in session.query(_HOLDS)]
 
 
+def put_off(session: Session, now: float) -> list[PutOff]:
+    """Read those among the SAMPLE delayed jobs that are due soonest."""
+    return [PutOff(*row) for row in session.query(_PUT_OFF, now=now)]
+
+
 def recently_ended(session: Session, now: float) -> dict[State, int]:
     states: tuple[State, ...] = ("succeeded", "failed")
     return {state: session.value(_ENDED, state=state, since=now - RECENT) for state in states}
 
 
 def recent_failures(session: Session, now: float) -> dict[str, int]:
-    """Count failed attempts by task. Past MAX_FAILURES in all, these are lower bounds."""
+    """Count failed attempts by task. Past SAMPLE in all, these are lower bounds."""
     return session.mapping(_FAILING, since=now - RECENT)

@@ -38,7 +38,7 @@ class TaskStatus(Struct):
 def by_task(status: Status) -> list[TaskStatus]:
     tasks = {name: list(kinds) for name, kinds in groupby(status.kinds, lambda kind: kind.task)}
     paused = set(status.paused_tasks)
-    tasks |= {name: [] for name in paused - tasks.keys()}
+    tasks |= {name: [] for name in status.tasks if name not in tasks}
     return [
         TaskStatus(
             name=name,

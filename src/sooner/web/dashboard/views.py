@@ -38,6 +38,7 @@ DEFAULT_WINDOW = 300
 REPORT_JOBS = 10_000
 PAGE = 50  # rows
 RELATIVES = 30  # of each sort, on a job's own page
+COUNTABLE = 100_000  # jobs in one state
 GROUPING_SECONDS = 0.08  # that one view of the failed jobs may spend on grouping them
 
 
@@ -131,6 +132,11 @@ class Views:
         trail = [int(seq) for seq in re.findall(r"[0-9]{1,15}", query.get("before", "")[:1000])]
         before = actions.number(query, "resume") or (trail[-1] if trail else None)
 
+        status = await self._cache.status()
+        # Counting by a name reads each job in the state, so past a point the next page does it.
+        named = chosen.task or chosen.queue or chosen.tenant or chosen.label
+        countable = not named or status.jobs.get(next(iter(chosen.states), "ready"), 0) < COUNTABLE
+
         def read() -> Context | str:
             store = self._app.store
             if text and store.jobs.count(Selection(ids=(text,))):
@@ -139,10 +145,10 @@ class Views:
                 now = session.now()
                 found = browsing.search(session, chosen, text, limit=PAGE, before=before)
             bulk = found.jobs and chosen.states and not text and "succeeded" not in chosen.states
-            total = store.jobs.count(replace(chosen, as_of=now)) if bulk else 0
-            return {"found": found, "now": now, "total": total}
+            total = store.jobs.count(replace(chosen, as_of=now)) if bulk and countable else 0
+            return {"found": found, "now": now, "bulk": bulk, "total": total}
 
-        context, status = await asyncio.gather(asyncio.to_thread(read), self._cache.status())
+        context = await asyncio.to_thread(read)
         if isinstance(context, str):
             return context
         return context | {
@@ -151,7 +157,7 @@ class Views:
             "states": STATES,
             "filters": filters | {"text": text},
             "trail": trail,
-            "task_names": list(dict.fromkeys(kind.task for kind in status.kinds))[:1000],
+            "task_names": status.tasks[:1000],
             "full": len(context["found"].jobs) == PAGE,
             "actionable": any(not job.external for job in context["found"].jobs),
         }
@@ -210,7 +216,7 @@ class Views:
             store, until = self._app.store, time.monotonic() + GROUPING_SECONDS
             with store.db.session() as session:
                 now = session.now()
-            while failures.group_some(store.db) and time.monotonic() < until:
+            while (behind := failures.group_some(store.db)) and time.monotonic() < until:
                 pass
             with store.db.session() as session:
                 chosen = Selection(states=("failed",), as_of=now)
@@ -219,7 +225,7 @@ class Views:
             return {
                 "now": now,
                 "failures": found,
-                "live": bool(found.ungrouped),
+                "live": behind,
                 "expired": expired,
             }
 
