@@ -13,7 +13,7 @@ _MOST_STEPS = 5  # what a phone has room to label
 
 
 class Unit(NamedTuple):
-    spell: Callable[[float], str]
+    format: Callable[[float], str]
     is_time: bool = False  # then round values are minutes, hours and days
 
 
@@ -23,7 +23,7 @@ SECONDS = Unit(duration, is_time=True)
 
 
 def utc(span: float) -> Unit:
-    """Times since the epoch, spelled in UTC as finely as a plot of `span` seconds needs."""
+    """Times since the epoch, written in UTC as finely as a plot of `span` seconds needs."""
     pattern = "%H:%M:%S" if span < 300 else "%H:%M" if span < 2.5 * _DAY else "%b %d"
     return Unit(lambda value: time.strftime(pattern, time.gmtime(value)), is_time=True)
 
@@ -51,7 +51,7 @@ class Axis(NamedTuple):
             step = _step(self.high - self.low, self.unit)
             first, last = math.ceil(self.low / step - 1e-6), math.floor(self.high / step + 1e-6)
             values = [index * step for index in range(first, last + 1)]
-        return [(self.place(value), self.unit.spell(value)) for value in values]
+        return [(self.place(value), self.unit.format(value)) for value in values]
 
 
 def _step(span: float, unit: Unit) -> float:

@@ -42,8 +42,8 @@ def bars(
             value, end = values[group], ends[index][group]
             ends_line = not stacked or index == len(series) - 1
             start, length = axis.place((end or 0) - (value or 0)), axis.place(value or 0)
-            note = unit.spell(end) if ends_line and end is not None else ""
-            drawn.append(_Bar(index, y, start, length, unit.spell(value or 0), note))
+            note = unit.format(end) if ends_line and end is not None else ""
+            drawn.append(_Bar(index, y, start, length, unit.format(value or 0), note))
             y += _BAR_HEIGHT * ends_line
     parts = {"labels": labels, "bars": drawn, "x_ticks": axis.ticks(), "height": y + 6}
     return _figure("bars", title, series, empty=not drawn, **parts)

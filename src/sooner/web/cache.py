@@ -46,7 +46,7 @@ class _Entry(Struct):
     usable_until: float = -math.inf
 
 
-class Readings:
+class StoreCache:
     def __init__(self, app: App) -> None:
         self._app = app
         self._entries: dict[Hashable, _Entry] = {}

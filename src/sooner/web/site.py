@@ -20,7 +20,7 @@ from sooner.web.api.broker import Broker
 from sooner.web.api.openapi import Endpoint
 from sooner.web.api.operations import Api
 from sooner.web.auth import Guard, root
-from sooner.web.cache import Readings
+from sooner.web.cache import StoreCache
 from sooner.web.dashboard.routes import Dashboard
 from sooner.web.drain import drain_seconds
 from sooner.web.wire import Problem, answer, refusal
@@ -39,7 +39,7 @@ class Site:
         if (token := token or os.environ.get("SOONER_TOKEN")) is None:
             raise InvalidInput("the site needs a token: pass token=, or set $SOONER_TOKEN")
         self._app = app
-        self._cache = Readings(app)
+        self._cache = StoreCache(app)
         self._broker = Broker(app, app.retention if prune else None)
         self._api = Api(app, self._broker, self._cache)
         self._metrics = metrics.Metrics()

@@ -35,7 +35,7 @@ from sooner.web.api.messages import (
     read_token,
 )
 from sooner.web.api.submitting import pack
-from sooner.web.cache import Readings
+from sooner.web.cache import StoreCache
 from sooner.web.wire import StaleToken, checked_text
 
 _BATCH = Meta(max_length=MAX_BATCH)
@@ -52,10 +52,10 @@ class Operation(NamedTuple):
 
 
 class Api:
-    def __init__(self, app: App, broker: Broker, readings: Readings) -> None:
+    def __init__(self, app: App, broker: Broker, cache: StoreCache) -> None:
         self._app = app
         self._broker = broker
-        self._readings = readings
+        self._cache = cache
         self._waits: set[Future[JobRecord]] = set()
         self._closed = False
         self.operations = [
@@ -90,9 +90,9 @@ class Api:
         """Store all of the jobs, or none."""
         packing = partial(pack, self._app, body)
         few = len(body) <= _FEW_JOBS and sum(len(job.arguments) for job in body) <= _FEW_BYTES
-        parcel = packing() if few else await in_thread(packing)
-        await self._app.producer.asend(parcel)
-        return [Submitted(job.id, job.state) for job in parcel.handles]
+        batch = packing() if few else await in_thread(packing)
+        await self._app.producer.asend(batch)
+        return [Submitted(job.id, job.state) for job in batch.handles]
 
     async def pull(self, body: Pull, request: Request) -> list[Delivery]:
         """Take jobs, in the scheduler's order. Returns as soon as there is one, or none in time."""
@@ -154,7 +154,7 @@ class Api:
 
     async def status(self) -> StoreStatus:
         """Read counts, queues, workers and what has been learned, as of a moment ago."""
-        return await self._readings.status()
+        return await self._cache.status()
 
     async def _record(self, id: str) -> JobRecord:
         return await in_thread(lambda: self._app.store.jobs.get(id))

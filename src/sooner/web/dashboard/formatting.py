@@ -6,7 +6,6 @@ from decimal import Decimal
 from urllib.parse import urlencode
 
 import msgspec
-from markupsafe import Markup
 
 from sooner.client.codec import unwrap
 from sooner.store.records import Failure
@@ -48,15 +47,6 @@ def compact(value: float) -> str:
         if value >= size:
             return f"{float(f'{value / size:.3g}'):g}{unit}"
     return f"{value:.3g}"
-
-
-def prose(text: str, reference: str) -> Markup:
-    """A sentence written for a terminal, with its backticks as code and the served app named."""
-    parts = printable(text.replace("MODULE:APP", reference)).split("`")
-    if len(parts) % 2 == 0:  # an odd backtick is somebody's text
-        parts[-2:] = ["`".join(parts[-2:])]
-    code = Markup("<code>{}</code>")
-    return Markup().join(code.format(part) if at % 2 else part for at, part in enumerate(parts))
 
 
 def due(at: float, now: float) -> str:

@@ -18,11 +18,11 @@ from starlette.routing import Route
 from sooner.client.app import App
 from sooner.client.codec import unwrap
 from sooner.errors import SoonerError, StoreUnavailable
-from sooner.pages import environment, render
+from sooner.pages import environment, prose, render
 from sooner.text import worker_command
 from sooner.web.api.openapi import Endpoint
 from sooner.web.auth import Guard, root
-from sooner.web.cache import Readings
+from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions, formatting
 from sooner.web.dashboard.views import Views
 from sooner.web.wire import Unauthorized, read_body, status_of
@@ -55,7 +55,7 @@ _HEADERS = {
 
 
 class Dashboard:
-    def __init__(self, app: App, guard: Guard, cache: Readings) -> None:
+    def __init__(self, app: App, guard: Guard, cache: StoreCache) -> None:
         self._app = app
         self._guard = guard
         self._cache = cache
@@ -114,7 +114,7 @@ class Dashboard:
         query = request.query_params
         job = await asyncio.to_thread(lambda: self._app.store.jobs.get(query.get("id", "")))
         value = unwrap(job.result)[0] if query.get("part") == "result" else job.arguments
-        return Response(bytes(value), media_type="text/plain")
+        return Response(bytes(unwrap(value)[0]), media_type="text/plain")
 
     async def _sign_in(self, request: Request) -> Response:
         form = await _form(request, MAX_SIGN_IN)
@@ -187,7 +187,7 @@ class Dashboard:
             "style": _STYLE,
             "script": _SCRIPT,
             "proof": self._guard.proof(request),
-            "prose": partial(formatting.prose, reference=reference),
+            "prose": lambda text: prose(text.replace("MODULE:APP", reference)),
             "command": worker_command().replace("MODULE:APP", reference),
         }
         link = partial(formatting.link, root(request))

@@ -24,7 +24,7 @@ from sooner.store.queries import browsing, failed, job_detail
 from sooner.store.queries.effects import effect_of
 from sooner.store.records import STATES, Selection
 from sooner.waits.summary import LaneRow
-from sooner.web.cache import Readings
+from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions, charts
 from sooner.web.dashboard.formatting import VERDICTS
 from sooner.web.dashboard.learning import by_task
@@ -43,7 +43,7 @@ GROUPING_SECONDS = 0.08  # that one view of the failed jobs may spend on groupin
 
 
 class Views:
-    def __init__(self, app: App, cache: Readings) -> None:
+    def __init__(self, app: App, cache: StoreCache) -> None:
         self._app = app
         self._cache = cache
         others: list[View] = [
@@ -166,7 +166,7 @@ class Views:
         def read() -> Context:
             store, id_ = self._app.store, query.get("id", "")
             job, why = store.jobs.get(id_), waits.why(store, id_)
-            if job.state != why.state:  # it moved on between the two readings
+            if job.state != why.state:  # it moved on between the two cache
                 job, why = store.jobs.get(id_), waits.why(store, id_)
             runner = why.folded_into or id_
             with store.db.session() as session:
