@@ -54,10 +54,10 @@ def test_page_can_be_followed(page, local):
     follow(page, local)
 
 
-def test_deployment_page_can_be_followed(tmp_path, postgres, postgres_url):
+def test_transactions_page_can_be_followed(tmp_path, postgres, postgres_url):
     with closing(Project(tmp_path, postgres_url)) as project:
-        project.env["DATABASE_URL"] = postgres.url
-        follow("docs/deployment.md", project)
+        project.env["DATABASE_URL"] = postgres.url.replace("postgresql:", "postgresql+psycopg:")
+        follow("docs/transactions.md", project)
 
 
 def test_example_runs(local):

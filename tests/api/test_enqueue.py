@@ -215,9 +215,10 @@ def test_connection_to_another_database_is_refused(postgres, postgres_url):
         assert connection.execute("SELECT 1").fetchone() == (1,)
 
 
-def test_connection_is_refused_on_sqlite(embedded):
-    with pytest.raises(sooner.InvalidInput, match="needs PostgreSQL"):
-        embedded.task(add).using(connection=object()).enqueue(1)
+def test_bare_connection_is_refused_on_sqlite(embedded, postgres):
+    refused = pytest.raises(sooner.InvalidInput, match="needs PostgreSQL")
+    with psycopg.connect(postgres.url) as connection, refused:
+        embedded.task(add).using(connection=connection).enqueue(1)
 
 
 @pytest.mark.parametrize(

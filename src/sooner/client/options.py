@@ -36,7 +36,7 @@ class JobOptions(TypedDict, total=False):
     after: Job[Any] | str | Iterable[Job[Any] | str] | None
     even_if_failed: bool  # run however the jobs in `after` end
     coalesce: str | None
-    connection: object  # a psycopg connection, whose transaction the enqueue joins
+    connection: object  # a session or a connection, whose transaction the enqueue joins
 
 
 class TaskConfig(Struct, frozen=True):

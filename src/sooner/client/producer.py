@@ -15,10 +15,10 @@ from sooner.client.backend import Backend
 from sooner.client.job import Job
 from sooner.client.options import Options
 from sooner.client.threads import in_thread
+from sooner.client.transactions import ajoin, join
 from sooner.client.values import same_json
 from sooner.errors import InvalidArguments, InvalidInput, JobNotFound, QueueFull
 from sooner.scheduling.kind import Kind, size_bin
-from sooner.store.engines.database import OnLoop
 from sooner.store.enqueue import first_state
 from sooner.store.records import NewJob, Selection
 
@@ -144,8 +144,12 @@ class Producer:
         return InsertBatch(jobs, handles, options.connection)
 
     def send(self, batch: InsertBatch) -> None:
-        if not self._batched(batch):
+        if self._batched(batch):
+            return
+        if batch.connection is None:
             self._store(batch)
+        else:
+            join(self.backend, batch.connection, partial(self._store, batch))
 
     async def asend(self, batch: InsertBatch) -> None:
         """Calls that overlap on one loop share a commit, and so its sync to disk."""
@@ -153,11 +157,10 @@ class Producer:
 
         if self._batched(batch):
             return
-        loop = asyncio.get_running_loop()
         if batch.connection is not None:
-            batch.connection = OnLoop(batch.connection, loop)
-            await in_thread(partial(self._store, batch))
+            await ajoin(self.backend, batch.connection, partial(self._store, batch))
             return
+        loop = asyncio.get_running_loop()
         stored = loop.create_future()
         # A job that names an id may have to wait for another transaction. Plain ones must not.
         key = (loop, any(job.named or job.after for job in batch.jobs))
@@ -195,11 +198,11 @@ class Producer:
             return self._store_each(batches[:half]) + self._store_each(batches[half:])
         return [None] * len(batches)
 
-    def _store(self, batch: InsertBatch) -> None:
+    def _store(self, batch: InsertBatch, connection: object = None) -> None:
         if self._caps:
             self._check_caps(batch.jobs)
         enqueue = self.backend.store.enqueue
-        if states := enqueue(batch.jobs, connection=batch.connection, same=self._same):
+        if states := enqueue(batch.jobs, connection=connection, same=self._same):
             for handle in batch.handles:
                 handle.state = states.get(handle.id, handle.state)
 

@@ -1,6 +1,7 @@
 """Calling the store on another thread, so that it blocks neither a loop nor a deadline."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import cache
@@ -8,17 +9,18 @@ from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
+    import asyncio
     from concurrent.futures import Executor
 
 T = TypeVar("T")
 
 
 @cache
-def _executor() -> "Executor":
+def _executor(most: int | None = None) -> "Executor":
     # Not the loop's default executor, which a task's own slow calls may fill.
     from concurrent.futures import ThreadPoolExecutor
 
-    return ThreadPoolExecutor(thread_name_prefix="sooner-store")
+    return ThreadPoolExecutor(most, thread_name_prefix="sooner-store")
 
 
 os.register_at_fork(after_in_child=_executor.cache_clear)
@@ -28,6 +30,13 @@ async def in_thread(call: Callable[[], T]) -> T:
     import asyncio  # here, because a sync program should not pay to import it
 
     return await asyncio.get_running_loop().run_in_executor(_executor(), call)
+
+
+def in_own_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
+    """Start a call that may wait for other such calls, so that none may queue for a thread."""
+    import asyncio
+
+    return asyncio.get_running_loop().run_in_executor(_executor(sys.maxsize), call)
 
 
 def within(seconds: float | None, call: Callable[[], T]) -> T:

@@ -1,0 +1,74 @@
+"""Storing jobs if and only if a caller's transaction commits.
+
+On the store's own database they are part of that transaction. Elsewhere, as on SQLite in
+development and in tests, they are stored once it has committed.
+"""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from sooner.client.backend import Backend
+from sooner.client.threads import in_own_thread, in_thread
+from sooner.errors import InvalidInput, StoreError
+from sooner.store.engines.drivers import Driver, adapt
+
+Insert = Callable[[Driver | None], None]  # stores the jobs, through the driver if it is given one
+
+
+def join(backend: Backend, connection: object, insert: Insert) -> None:
+    driver = adapt(connection)
+    if driver.is_async and driver.wait is None:
+        raise InvalidInput(
+            "connection= is async: await aenqueue() or aenqueue_many(), or use `async with` a batch"
+        )
+    later = partial(insert, None)
+    if driver.is_async:
+        later = partial(_from_async_commit, later)
+    if backend.store.db.reaches(driver) or not driver.after_commit(later):
+        insert(driver)
+
+
+def _from_async_commit(call: Callable[[], None]) -> None:
+    from sqlalchemy.util import await_only
+
+    await_only(in_thread(call))
+
+
+async def ajoin(backend: Backend, connection: object, insert: Insert) -> None:
+    """Run `join` on a thread, which hands each statement back to this task to await."""
+    import asyncio
+
+    loop, driver = asyncio.get_running_loop(), adapt(connection)
+    requests: asyncio.Queue[Callable[[], Awaitable[Any]] | None] = asyncio.Queue()
+    replies: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
+
+    def wait(call: Callable[[], Awaitable[Any]]) -> Any:
+        loop.call_soon_threadsafe(requests.put_nowait, call)
+        value, error = replies.get()
+        if error:
+            raise error
+        return value
+
+    driver.wait = wait if driver.is_async else None
+    work = in_own_thread(partial(join, backend, driver, insert))
+    work.add_done_callback(lambda _: requests.put_nowait(None))
+    # A cancel waits for the thread, which must undo a half-made enqueue and then let go of the
+    # connection before the caller can use it again.
+    cancel = None
+    while not work.done():
+        call = None
+        try:
+            if call := await requests.get():
+                replies.put((await call(), None))
+        except Exception as error:
+            replies.put((None, error))
+        except asyncio.CancelledError as error:
+            cancel = error
+            if call:
+                replies.put((None, StoreError("the enqueue was cancelled")))
+    if cancel:
+        work.exception()  # retrieved, so not logged
+        raise cancel
+    work.result()

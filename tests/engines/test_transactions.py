@@ -1,0 +1,352 @@
+"""A job follows its caller's transaction, whatever the library."""
+
+import asyncio
+import inspect
+import subprocess
+import sys
+from contextlib import asynccontextmanager, closing
+
+import asyncpg
+import psycopg
+import psycopg2
+import psycopg2.extras
+import pytest
+import sqlalchemy
+from psycopg.rows import dict_row
+from sqlalchemy.ext.asyncio import (
+    AsyncSession,
+    async_scoped_session,
+    async_sessionmaker,
+    create_async_engine,
+)
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
+
+import sooner
+from sooner.testing import arun_jobs, run_jobs, temporary_store
+from tests.conftest import or_skip
+from tests.servers import Postgres
+
+TEXT = "a\\b 'c' 100% %(d)s :e $1 日本"
+SYNC, ASYNC = (
+    ("Session", "scoped_session", "Connection"),
+    (
+        "AsyncSession",
+        "async_scoped_session",
+        "AsyncConnection",
+    ),
+)
+ON_POSTGRES = [
+    *(
+        ("bare", name)
+        for name in ("psycopg", "psycopg_async", "psycopg2", "asyncpg", "asyncpg pool")
+    ),
+    *((kind, "psycopg") for kind in SYNC),
+    *((kind, "asyncpg") for kind in ASYNC),
+    *(("Session", "psycopg2"), ("Session", "pg8000"), ("AsyncSession", "psycopg")),
+]
+
+
+def echo(text: str) -> str:
+    return text
+
+
+async def done(value):
+    return await value if inspect.isawaitable(value) else value
+
+
+class Caller:
+    """One face for every library's transactions."""
+
+    def __init__(self, connection, *, is_async, sql=None):
+        self.connection, self.is_async, self._sql = connection, is_async, sql
+        self._savepoints = []
+
+    async def enqueue(self, task, text, **options):
+        enqueuer = task.using(connection=self.connection, **options)
+        return await enqueuer.aenqueue(text) if self.is_async else enqueuer.enqueue(text)
+
+    async def end(self, how):
+        if self._sql:
+            await done(self._sql(f"{how} AND CHAIN"))
+        else:
+            await done(getattr(self.connection, how)())
+
+    async def savepoint(self):
+        begin = self._sql or (lambda _: self.connection.begin_nested())
+        self._savepoints.append(await done(begin("SAVEPOINT ours")))
+
+    async def end_savepoint(self, how):
+        savepoint = self._savepoints.pop()
+        if not self._sql:
+            await done(getattr(savepoint, how)())
+            return
+        if how == "rollback":
+            await done(self._sql("ROLLBACK TO ours"))
+        await done(self._sql("RELEASE ours"))
+
+
+@asynccontextmanager
+async def bare(driver, url):
+    """With row formats and codecs of the user's own, which must make no difference."""
+    if driver == "asyncpg pool":
+        pool = asyncpg.create_pool(url, min_size=1, statement_cache_size=0)
+        async with pool, pool.acquire() as connection:
+            await connection.execute("BEGIN")
+            yield Caller(connection, is_async=True, sql=connection.execute)
+        return
+    if driver == "asyncpg":
+        connection = await asyncpg.connect(url, statement_cache_size=0)
+        await connection.set_type_codec("jsonb", encoder=repr, decoder=repr, schema="pg_catalog")
+        await connection.execute("BEGIN")
+    elif driver == "psycopg2":
+        connection = psycopg2.connect(url, cursor_factory=psycopg2.extras.RealDictCursor)
+    else:
+        kind = psycopg.Connection if driver == "psycopg" else psycopg.AsyncConnection
+        connection = await done(kind.connect(url, row_factory=dict_row, prepare_threshold=None))
+    execute = connection.cursor().execute if driver == "psycopg2" else connection.execute
+    try:
+        yield Caller(connection, is_async="async" in driver, sql=execute)
+    finally:
+        await done(connection.close())
+
+
+@asynccontextmanager
+async def alchemy(kind, url):
+    # What each driver's own manual asks for behind PgBouncer.
+    arguments = {
+        "asyncpg": {
+            "statement_cache_size": 0,
+            "prepared_statement_cache_size": 0,
+            "prepared_statement_name_func": lambda: "",
+        },
+        "psycopg": {"prepare_threshold": None},
+    }.get(sqlalchemy.make_url(url).get_driver_name(), {})
+    create = create_async_engine if kind in ASYNC else sqlalchemy.create_engine
+    engine = create(url, connect_args=arguments)
+    connection = await {
+        "Session": lambda: done(Session(engine)),
+        "scoped_session": lambda: done(scoped_session(sessionmaker(engine))),
+        "AsyncSession": lambda: done(AsyncSession(engine)),
+        "async_scoped_session": lambda: done(
+            async_scoped_session(async_sessionmaker(engine), asyncio.current_task)
+        ),
+    }.get(kind, lambda: done(engine.connect()))()
+    try:
+        yield Caller(connection, is_async=kind in ASYNC)
+    finally:
+        await done(connection.close())
+        await done(engine.dispose())
+
+
+def on_postgres(kind, driver, url):
+    if kind == "bare":
+        return bare(driver, url)
+    return alchemy(kind, url.replace("postgresql:", f"postgresql+{driver}:"))
+
+
+async def follow_commits_rollbacks_and_savepoints(app, opened):
+    task = app.task(echo)
+
+    async def ran():
+        return sorted([await each.aresult() for each in await arun_jobs(app)])
+
+    async with opened as caller:
+        await caller.savepoint()
+        await caller.enqueue(task, "in a savepoint from before the first job")
+        await caller.end_savepoint("rollback")
+        parent = await caller.enqueue(task, TEXT)
+        await caller.savepoint()
+        await caller.enqueue(task, "released", after=parent, coalesce="key")
+        await caller.savepoint()
+        await caller.savepoint()
+        await caller.enqueue(task, "released into a savepoint that is undone")
+        await caller.end_savepoint("commit")
+        await caller.end_savepoint("rollback")
+        await caller.end_savepoint("commit")
+        for _ in range(2):
+            await caller.enqueue(task, "once", id="once")
+        if caller.is_async:
+            async with app.batch(connection=caller.connection):
+                await task.aenqueue("batched")
+        else:
+            with app.batch(connection=caller.connection):
+                task.enqueue("batched")
+        assert await ran() == []
+        await caller.end("commit")
+        assert await ran() == [TEXT, "batched", "once", "released"]
+
+        await caller.enqueue(task, "rolled back")
+        await caller.end("rollback")
+        await caller.enqueue(task, "next")
+        await caller.end("commit")
+        assert await ran() == ["next"]
+        await caller.enqueue(task, "never committed")
+
+    assert await ran() == []
+
+
+@pytest.fixture
+def app(server, schema):
+    with closing(sooner.App(f"{server.url}?schema={schema}")) as app:
+        yield app
+
+
+@pytest.mark.parametrize(("kind", "driver"), ON_POSTGRES)
+def test_a_job_is_part_of_a_transaction_on_the_stores_database(app, server, kind, driver):
+    opened = on_postgres(kind, driver, server.url)
+    asyncio.run(follow_commits_rollbacks_and_savepoints(app, opened))
+
+
+@pytest.mark.parametrize("kind", SYNC + ASYNC)
+def test_a_job_follows_a_transaction_on_sqlite(tmp_path, kind):
+    driver = "aiosqlite" if kind in ASYNC else "pysqlite"
+    opened = alchemy(kind, f"sqlite+{driver}:///{tmp_path}/shop.db")
+    with temporary_store(sooner.App()) as app:
+        asyncio.run(follow_commits_rollbacks_and_savepoints(app, opened))
+
+
+@pytest.mark.parametrize("kind", ["AsyncSession", "AsyncConnection"])
+def test_a_job_follows_a_transaction_on_another_postgres_database(url, postgres, kind):
+    opened = on_postgres(kind, "asyncpg", postgres.url.removesuffix("postgres") + "template1")
+    with closing(sooner.App(url)) as app:
+        asyncio.run(follow_commits_rollbacks_and_savepoints(app, opened))
+
+
+@pytest.fixture(params=["Session", "Connection"])
+def elsewhere(request, tmp_path):
+    engine = sqlalchemy.create_engine(f"sqlite:///{tmp_path}/shop.db")
+    with Session(engine) if request.param == "Session" else engine.connect() as connection:
+        yield connection
+    engine.dispose()
+
+
+def test_a_commit_that_fails_stores_no_job(sqlite_url, elsewhere):
+    app = sooner.App(sqlite_url)
+    for sql in (
+        "PRAGMA foreign_keys = ON",
+        "CREATE TABLE t (id PRIMARY KEY, other REFERENCES t DEFERRABLE INITIALLY DEFERRED)",
+        "INSERT INTO t VALUES (1, 2)",
+    ):
+        elsewhere.execute(sqlalchemy.text(sql))
+    app.task(echo).using(connection=elsewhere).enqueue("a")
+    with pytest.raises(sqlalchemy.exc.IntegrityError):
+        elsewhere.commit()
+    elsewhere.rollback()
+    elsewhere.commit()
+    assert run_jobs(app) == []
+
+
+def test_a_job_refused_after_the_commit_costs_no_other(sqlite_url, elsewhere):
+    app = sooner.App(sqlite_url)
+    task = app.task(echo)
+    task.using(id="taken").enqueue("first")
+    task.using(connection=elsewhere, id="taken").enqueue("second")
+    task.using(connection=elsewhere).enqueue("other")
+    with pytest.raises(sooner.IdConflict):
+        elsewhere.commit()
+    assert [each.result() for each in run_jobs(app)] == ["first", "other"]
+    elsewhere.rollback()
+    assert elsewhere.scalar(sqlalchemy.text("SELECT 1")) == 1
+
+
+direct = pytest.mark.parametrize("server", ["direct"], indirect=True)
+
+
+@direct
+def test_with_no_transaction_open_a_job_is_stored_at_once(app, server):
+    task = app.task(echo)
+
+    async def main():
+        connection = await asyncpg.connect(server.url)
+        with pytest.raises(sooner.InvalidInput, match="is async"):
+            task.using(connection=connection).enqueue("a")
+        await task.using(connection=connection, coalesce="key").aenqueue("a")
+        await connection.close()
+
+    asyncio.run(main())
+    engine = sqlalchemy.create_engine(server.url, isolation_level="AUTOCOMMIT")
+    with Session(engine) as session:
+        task.using(connection=session, id="b").enqueue("b")
+    engine.dispose()
+    assert sorted(each.result() for each in run_jobs(app)) == ["a", "b"]
+
+
+@direct
+def test_more_transactions_than_connections_or_threads_all_get_through(app, server):
+    task = app.task(echo)
+
+    async def main():
+        url = server.url.replace("postgresql:", "postgresql+asyncpg:")
+        engine = create_async_engine(url, pool_size=2, max_overflow=0)
+
+        async def request(n):
+            async with AsyncSession(engine) as session, session.begin():
+                for _ in range(2):
+                    await task.using(connection=session).aenqueue(str(n))
+
+        await asyncio.gather(*map(request, range(50)))
+        await engine.dispose()
+
+    asyncio.run(main())
+    assert app.store.jobs.counts()["ready"] == 100
+
+
+@direct
+def test_a_cancelled_enqueue_leaves_nothing_and_the_transaction_usable(app, server, admin):
+    task = app.task(echo)
+    app.store.jobs.counts()
+
+    async def main():
+        holder, waiter = [await asyncpg.connect(server.url) for _ in range(2)]
+        async with waiter.transaction(), holder.transaction():
+            await task.using(connection=holder, id="held").aenqueue("a")
+
+            async def both():
+                async with app.batch(connection=waiter):
+                    await task.aenqueue("half")
+                    await task.using(id="held").aenqueue("a")
+
+            stuck = asyncio.create_task(both())
+            while not admin.execute("SELECT 1 FROM pg_locks WHERE NOT granted").fetchall():
+                await asyncio.sleep(0.01)
+            stuck.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await stuck
+            await task.using(connection=waiter).aenqueue("b")
+        await holder.close()
+        await waiter.close()
+
+    asyncio.run(main())
+    assert [each.result() for each in run_jobs(app)] == ["a", "b"]
+
+
+def test_a_transaction_that_enqueues_can_be_prepared():
+    with or_skip(), Postgres() as server, closing(sooner.App(server.url)) as app:
+        with psycopg.connect(server.url, autocommit=True) as admin:
+            admin.execute("ALTER SYSTEM SET max_prepared_transactions = 2")
+        server.stop()
+        server.start()
+        task = app.task(echo)
+        with psycopg.connect(server.url) as connection:
+            connection.tpc_begin("order")
+            parent = task.using(connection=connection).enqueue("a")
+            task.using(connection=connection, after=parent, delay=0.001).enqueue("b")
+            connection.tpc_prepare()  # which a transaction that has notified cannot do
+            assert run_jobs(app) == []
+            connection.tpc_commit()
+        assert [each.result() for each in run_jobs(app, fast_forward=True)] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("connection", "cause"),
+    [(sqlalchemy.create_engine("sqlite://"), "got Engine"), (Session(), "no default bind")],
+)
+def test_what_has_no_one_transaction_is_refused(sqlite_url, connection, cause):
+    with pytest.raises(sooner.InvalidInput, match=cause):
+        sooner.App(sqlite_url).task(echo).using(connection=connection).enqueue("a")
+
+
+def test_importing_sooner_loads_no_driver():
+    code = "import sooner, sys; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"sqlalchemy", "asyncpg", "psycopg", "psycopg2", "pg8000"} & set(loaded)
