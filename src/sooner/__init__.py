@@ -17,6 +17,7 @@ from sooner.errors import (
     QueueFull,
     SoonerError,
     StoreError,
+    StoreLost,
     StoreUnavailable,
 )
 
@@ -37,6 +38,7 @@ __all__ = [
     "QueueFull",
     "SoonerError",
     "StoreError",
+    "StoreLost",
     "StoreUnavailable",
     "Task",
     "current_job",

@@ -8,7 +8,7 @@ from sooner.errors import SoonerError
 
 COMMANDS = (
     *("demo", "worker", "status", "jobs", "why", "report"),
-    *("simulate", "replay", "export", "copy", "serve"),
+    *("simulate", "replay", "export", "copy", "backup", "restore", "serve"),
 )
 
 

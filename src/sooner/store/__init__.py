@@ -61,7 +61,7 @@ def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database
             from sooner.store.engines.postgres import PostgreSQL
         except ImportError as error:
             raise StoreError(f"PostgreSQL needs Sooner's 'postgres' extra: {error}") from error
-        return PostgreSQL(url)
+        return PostgreSQL(url, allow_standby=not create)  # a command that only looks may read one
 
     path = url.removeprefix("sqlite:///")
     if scheme := re.match(r"\s*([A-Za-z][\w+.-]+):/", path):
