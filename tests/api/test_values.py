@@ -7,7 +7,7 @@ import json
 import math
 import socket
 import sys
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from decimal import Decimal
@@ -87,6 +87,11 @@ class Colour(enum.Enum):
     RED = "red"
 
 
+Json = Any
+if sys.version_info >= (3, 12):
+    exec("type Json = int | str | list[Json] | dict[str, Json]")
+
+
 class Slug(str):
     pass
 
@@ -102,7 +107,8 @@ UNANNOTATED = [
     {7: "a", (1, ID): {None: b"\xff"}, 1.5: True, "s": Decimal("1.10")},
     (1, [2, (3,)], {4}, frozenset({NOON})),
     [math.inf, math.nan, Path("a/b"), ip_address("::1"), 1j],
-    [Counter("aab"), OrderedDict(a=1), deque([1]), ()],
+    [Counter("aab"), OrderedDict(a=1), deque([1]), (), defaultdict(list, a=[ID])],
+    [np.arange(4, dtype="int8").reshape(2, 2), np.array([1.5, math.nan]), np.array(["a", "bc"])],
     {"$types": {"value": "UUID"}, "value": str(ID)},
     {"$types": "tuple", "value": [ID]},
 ]
@@ -134,6 +140,10 @@ ANNOTATED = [
     (Mapping[str, Any], {"id": ID}),
     (Iterable[int], [1]),
     (NewType("When", datetime), NOON),
+    (pydantic.AwareDatetime, NOON),
+    (np.ndarray, np.arange(2)),
+    (np.floating, np.float64(1)),
+    (Json, {"a": [1, {"b": "c"}]}),
     (Slug, Slug("a")),
     (np.float32, np.float32(0.1)),
 ]
@@ -220,7 +230,10 @@ class Local(tzinfo):
         (Mail | Text, Cat(name="a")),
         (str | Path, 1),
         (int, np.float64(1.5)),
-        (Any, np.arange(3)),
+        (Any, np.array([ID])),
+        (Any, np.empty((0, 3))),
+        (list[int], np.arange(3)),
+        (Any, defaultdict(lambda: 1)),
         (datetime, datetime(2026, 3, 1, tzinfo=Local())),
         (time, time(9, tzinfo=PARIS)),
         (pydantic.SecretStr, pydantic.SecretStr("a")),

@@ -10,7 +10,7 @@ import typing
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from enum import Enum
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import PurePath
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
@@ -24,7 +24,19 @@ from sooner.client.tags import CONTAINERS, SCALARS, Instance
 MISFITS = (TypeError, ValueError, msgspec.ValidationError)
 
 _ARRAYS = (list, *(kind for kind in CONTAINERS if not issubclass(kind, dict)))
-_SENDABLE = (str, int, float, NoneType, list, dict, Enum, PurePath, *SCALARS, *CONTAINERS)
+_SENDABLE: tuple[type, ...] = (
+    str,
+    int,
+    float,
+    NoneType,
+    list,
+    dict,
+    Enum,
+    PurePath,
+    *SCALARS,
+    *CONTAINERS,
+)
+_SENDABLE += (memoryview, msgspec.Raw)
 _QUALIFIERS = (Annotated, typing.Final, typing.Required, typing.NotRequired)
 
 _field_types = lru_cache(maxsize=1024)(field_types)
@@ -34,7 +46,7 @@ def decoder_for(type_: Any) -> msgspec.json.Decoder[Any] | None:
     """Return msgspec's own decoder, if it can make one."""
     try:
         return msgspec.json.Decoder(type_, dec_hook=from_plain)
-    except (TypeError, NameError, AttributeError):
+    except (TypeError, NameError, AttributeError, RecursionError):
         return None
 
 
@@ -48,7 +60,8 @@ def from_plain(type_: Any, data: Any) -> Any:
     if hasattr(kind, "__get_pydantic_core_schema__"):
         return sys.modules["pydantic"].TypeAdapter(kind).validate_python(data)
     if values.is_numpy_scalar(kind) and not isinstance(data, list | dict | None):
-        return data if kind.__subclasses__() else kind(data)  # `np.floating` is abstract
+        abstract = kind.__subclasses__()  # such as `np.floating`
+        return sys.modules["numpy"].array(data)[()] if abstract else kind(data)
     if issubclass(kind, (PurePath, *SCALARS)) and isinstance(data, str):
         return kind(data)
     if issubclass(kind, type(data)) and isinstance(data, str | int | float):
@@ -89,6 +102,8 @@ def convert(data: Any, type_: Any) -> Any:
         return _container(kind, data)(map(convert, data, types))
     if kind is Any or type(data) is kind:
         return data
+    if hasattr(kind, "__get_pydantic_core_schema__"):  # such as `AwareDatetime`
+        return from_plain(kind, data)
     return msgspec.convert(data, type_, dec_hook=from_plain)
 
 
@@ -102,8 +117,12 @@ def _takes(kind: Any, data: Any) -> bool:
 
 
 def _container(kind: Any, data: Any) -> Callable[[Any], Any]:
-    if kind is Any or kind is defaultdict or isinstance(data, kind):
+    if isinstance(data, defaultdict):
+        return partial(defaultdict, data.default_factory)
+    if kind is Any or isinstance(data, kind):
         return type(data)
+    if kind is defaultdict:
+        raise TypeError("a defaultdict's factory must be a built-in type, such as list")
     return set if inspect.isabstract(kind) else typing.cast(Callable[[Any], Any], kind)
 
 
@@ -163,7 +182,8 @@ def _to_instance(data: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
         raise ValueError(f"it lacks the field {min(missing)!r}")
     declared = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     late = {f.name: fields.pop(f.name) for f in declared if not f.init and f.name in fields}
-    value = kind(**fields)
+    aliases = {field.name: field.alias for field in getattr(kind, "__attrs_attrs__", ())}
+    value = kind(**{aliases.get(name, name): part for name, part in fields.items()})
     for name, part in late.items():
         object.__setattr__(value, name, part)
     return value
@@ -251,6 +271,8 @@ def unsendable(type_: Any, depth: int = 0) -> str | None:
     if kind is Callable:
         return "Callable"
     if kind is Any or not isinstance(kind, type) or values.is_numpy_scalar(kind):
+        return None
+    if values.is_array(kind):
         return None
     if kind in (list, set, frozenset, tuple, dict):
         return next(filter(None, (unsendable(each, depth + 1) for each in arguments)), None)

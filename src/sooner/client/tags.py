@@ -5,7 +5,7 @@ A tag names a type from the fixed tables here, or a class that an annotation mus
 """
 
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -13,7 +13,7 @@ from enum import Enum
 from functools import partial
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import Path, PosixPath, PurePosixPath
-from typing import Any
+from typing import Annotated, Any
 from uuid import UUID
 
 import msgspec
@@ -25,13 +25,18 @@ _BY_MSGSPEC = (UUID, Decimal, date, time, timedelta, bytes, bytearray)
 _BY_STR = (PosixPath, PurePosixPath, IPv4Address, IPv4Network, IPv6Address, IPv6Network, complex)
 SCALARS = (datetime, *_BY_MSGSPEC, *_BY_STR)
 CONTAINERS = (tuple, set, frozenset, deque, OrderedDict, Counter)
+_FACTORIES = {kind: f"defaultdict({kind.__name__})" for kind in (int, float, str, list, dict, set)}
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: partial(msgspec.convert, type=kind) for kind in _BY_MSGSPEC},
     **{kind.__name__: kind for kind in (*_BY_STR, *CONTAINERS, float)},
+    **{name: partial(defaultdict, kind) for kind, name in _FACTORIES.items()},
     "datetime": datetime.fromisoformat,
     "Path": Path,
 }
+
+
+_Dtype = Annotated[str, msgspec.Meta(pattern=r"^(bool|str|(u?int|float)[0-9]{1,2})$")]
 
 
 class Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
@@ -40,6 +45,7 @@ class Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
     type: str = ""
     cls: str = msgspec.field(default="", name="class")
     zone: str = ""
+    dtype: _Dtype = ""  # of a numpy array
     items: dict[str, "str | Node"] = {}  # by key or index
     keys: dict[str, tuple[Any, "str | Node | None"]] = {}  # those that are not str: JSON and tag
 
@@ -61,7 +67,7 @@ def flatten(value: Any, *, classes: bool = True, depth: int = 0) -> tuple[Any, T
         return value, None
     if kind is float:
         return (value, None) if math.isfinite(value) else (str(value), "float")
-    if kind is datetime:
+    if isinstance(value, datetime):
         zone = values.zone_name(value)
         return value.isoformat(), Node("datetime", zone=zone) if zone else "datetime"
     if kind in SCALARS:
@@ -71,14 +77,20 @@ def flatten(value: Any, *, classes: bool = True, depth: int = 0) -> tuple[Any, T
         raise RecursionError
     inner = partial(flatten, classes=classes, depth=depth + 1)
     node = Node(kind.__name__ if kind in CONTAINERS else "")
+    if kind is defaultdict:
+        node.type = _FACTORIES.get(value.default_factory, "")
+    elif values.is_array(kind) and value.dtype.kind in "biufU":
+        plain, tag = inner(value.tolist())
+        return plain, msgspec.structs.replace(
+            _node(tag), dtype="str" if value.dtype.kind == "U" else value.dtype.name
+        )
     if (content := _content(value)) is not value:
         if not classes:
             if values.holds_nan(value):
                 raise ValueError(f"a {kind.__name__} in it holds NaN or infinity")
             return msgspec.json.decode(values.encode(value)), None
         plain, tag = flatten(content, depth=depth)
-        node = tag if isinstance(tag, Node) else Node(tag or "")
-        return plain, msgspec.structs.replace(node, cls=kind.__name__)
+        return plain, msgspec.structs.replace(_node(tag), cls=kind.__name__)
     if isinstance(value, Mapping):
         plain = {}
         for key, part in value.items():
@@ -95,6 +107,10 @@ def flatten(value: Any, *, classes: bool = True, depth: int = 0) -> tuple[Any, T
     else:
         return inner(values.to_plain(value))
     return plain, node if node.items or node.keys else node.type or None
+
+
+def _node(tag: Tag) -> Node:
+    return tag if isinstance(tag, Node) else Node(tag or "")
 
 
 def _content(value: Any) -> Any:
@@ -122,7 +138,7 @@ def revive(plain: Any, tag: Tag) -> Any:
     """Undo `flatten`, but for the user's classes: each of their objects is an `Instance`."""
     if tag is None:
         return plain
-    node = Node(tag) if isinstance(tag, str) else tag
+    node = _node(tag)
     if isinstance(plain, dict):
         plain = {
             revive(*node.keys.get(name, (name, None))): revive(part, node.items.get(name))
@@ -134,6 +150,10 @@ def revive(plain: Any, tag: Tag) -> Any:
         if node.type not in _PARSERS:
             raise ValueError(f"it is of an unknown type, {node.type!r:.60}")
         plain = _PARSERS[node.type](plain)
+    if node.dtype:
+        import numpy
+
+        plain = numpy.array(plain, node.dtype)
     if node.zone:
         plain = _in_zone(plain, node.zone)
     return Instance(node.cls, plain) if node.cls else plain

@@ -6,7 +6,7 @@ import sys
 from collections import deque
 from collections.abc import Mapping, Set
 from contextlib import suppress
-from datetime import datetime, time
+from datetime import date, datetime, time
 from pathlib import PurePath
 from typing import Any, Literal, get_origin
 
@@ -15,7 +15,7 @@ import msgspec
 MAX_DEPTH = 100
 
 ATOMS = frozenset({int, str, bool, type(None)})
-_BASES = frozenset({int, float, str, list, dict})
+_BASES = frozenset({int, float, str, list, dict, tuple, date, datetime})
 _KEYED = (Mapping, Set)
 _SEQUENCES = (list, tuple, deque)
 _REMEDY = "annotate it with its exact type, or convert it"
@@ -29,6 +29,10 @@ def is_model(type_: Any) -> bool:
 def is_numpy_scalar(type_: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and issubclass(type_, (numpy.number, numpy.bool_, numpy.str_))
+
+
+def is_array(type_: Any) -> bool:
+    return type_ is getattr(sys.modules.get("numpy"), "ndarray", ...)
 
 
 def zone_name(value: datetime | time) -> str | None:
@@ -122,13 +126,18 @@ def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False
     if kind is not other:
         if is_numpy_scalar(kind):
             kind = type(sent := sent.item())
+            other = type(arrived := arrived.item()) if is_numpy_scalar(other) else other
         subclass = typed and other in _BASES and isinstance(sent, other)
         if not (kind is other or subclass or (kind, other) == (int, float)):
             return f" would arrive as {other.__name__}, not {kind.__name__}: {_REMEDY}"
-    if (kind is datetime or kind is time) and (zone := zone_name(sent)):
+    if (other is datetime or other is time) and (zone := zone_name(sent)):
         if zone == zone_name(arrived) and sent.isoformat() == arrived.isoformat():
             return None
         return f" would lose its time zone, {zone}: send a datetime with a ZoneInfo"
+    if kind is not dict and is_array(kind):
+        if sent.shape != arrived.shape:
+            return f" would arrive with the shape {arrived.shape}, not {sent.shape}"
+        return first_change(sent.tolist(), arrived.tolist(), depth)
     keyed = kind is dict or (kind is not list and isinstance(sent, _KEYED))
     if keyed and not ATOMS.issuperset(map(type, sent)):
         twins = {key: key for key in arrived}
