@@ -109,7 +109,7 @@ def _report(store: Store, window: int, jobs: int) -> waits.Report:
 def _traffic(store: Store, window: int) -> Traffic:
     step = window // STEPS
     with store.db.session() as session:
-        end = math.ceil(session.now())
+        end = int(session.now())
         edges = list(range(end - window, end + 1, step))
         succeeded = browsing.count_ends(session, "succeeded", edges)
         failed = browsing.count_ends(session, "failed", edges)

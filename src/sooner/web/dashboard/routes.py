@@ -114,7 +114,7 @@ class Dashboard:
         query = request.query_params
         job = await asyncio.to_thread(lambda: self._app.store.jobs.get(query.get("id", "")))
         value = unwrap(job.result)[0] if query.get("part") == "result" else job.arguments
-        return Response(bytes(unwrap(value)[0]), media_type="text/plain")
+        return Response(bytes(value), media_type="text/plain")
 
     async def _sign_in(self, request: Request) -> Response:
         form = await _form(request, MAX_SIGN_IN)
