@@ -67,3 +67,11 @@ def test_retrying_all_shows_every_error_first(api):
     asked = send(api, form(api.get("/failed").text, "Retry all 2"))
     reasons = asked.split("different reasons")[1].split("</ul>")[0]
     assert "PAYMENT_URL" in reasons and "already charged" in reasons
+
+
+def test_the_question_lists_only_the_jobs_that_were_counted(api):
+    fail(api, "counted")
+    delete = form(api.get("/jobs?state=failed").text, "Delete this job")
+    fail(api, "came later")
+    asked = send(api, delete)
+    assert "RuntimeError: counted" in asked and "came later" not in asked

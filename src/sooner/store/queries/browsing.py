@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from sooner.store.engines.database import Session
 from sooner.store.folding import NEWEST_CALL
@@ -104,14 +103,13 @@ def search(
     """Find the newest selected jobs whose id, names, arguments or error hold `text`."""
     if not text.isprintable():
         return Found([], None)
-    condition, parameters = where(replace(selection, states=(), as_of=None))
+    condition, parameters = where(selection)
+    # The concatenation keeps the planner off the state's index.
+    condition = condition.replace("state = ", "state || '' = ")
     if text:
         mentions, patterns = _mentions(text)
         condition += f" AND ({mentions})"
         parameters |= patterns
-    if selection.states:  # the concatenation keeps the planner off the state's index
-        condition += " AND state || '' {in :states TEXT}"
-        parameters["states"] = selection.states
     seqs: list[int] = []
     until, rest = time.monotonic() + SEARCH_SECONDS, None
     for stretch, bounds, rest in _stretches(session, selection, before):
@@ -175,6 +173,9 @@ def _stretches(
     if last is None:
         return
     before = min(before or last + 1, last + 1)
+    if selection.ids is not None:
+        yield "seq < :high", {"high": before}, None
+        return
     if selection.states:
         in_state, _ = where(Selection(states=selection.states))
         seqs = session.column(f"SELECT seq FROM sooner.job WHERE {in_state} LIMIT {FEW}")
