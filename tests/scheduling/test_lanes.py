@@ -34,6 +34,13 @@ def test_lower_lane_gets_its_share_of_slot_time_whatever_its_jobs_cost(seed):
     assert low == approx(share, abs=0.015)
 
 
+@pytest.mark.parametrize("workers", [2, 5, 10])
+@pytest.mark.parametrize("share", [0.1, 0.25])
+def test_lower_lane_gets_its_share_across_several_workers(workers, share):
+    _, low = shares({10: 0.5, 0: 2}, 10, 150, lane_share=share, workers=workers)
+    assert low == approx(share, abs=0.02)
+
+
 def test_each_of_several_lower_lanes_gets_the_share():
     assert shares({5: 1, 0: 2, -5: 0.5, -9: 1}, 2, 400) == approx([0.7, 0.1, 0.1, 0.1], abs=0.01)
 

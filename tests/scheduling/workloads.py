@@ -2,13 +2,10 @@
 
 import heapq
 import random
-from collections import defaultdict, deque
 from typing import NamedTuple
 
-from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.policies import Settings, make_policy
-from sooner.scheduling.policy import Run
+from sooner.scheduling.policies import Settings
 from sooner.traces.simulator import simulate
 
 
@@ -22,43 +19,12 @@ def kind(task, priority=0, **rest):
     return Kind("default", priority, task, **rest)
 
 
-def run(jobs, slots, policy="learned", **settings):
+def run(jobs, slots, policy="learned", workers=1, tenant_weights=None, **settings):
     arrivals, durations, kinds = zip(*jobs, strict=True)
-    return simulate(arrivals, durations, kinds, slots, Settings(policy, **settings))
-
-
-def run_fleet(jobs, workers):
-    """Start times on workers with these numbers of slots, which share only the waiting jobs."""
-    estimators = [Estimator() for _ in workers]
-    policies = [make_policy(Settings(), estimator) for estimator in estimators]
-    free = [(0.0, worker, -1) for worker, slots in enumerate(workers) for _ in range(slots)]
-    lines, runs, arrived = defaultdict(deque), {}, 0
-
-    def show(kind):
-        for policy in policies:
-            policy.set_head(kind, lines[kind][0] if lines[kind] else None)
-
-    while len(runs) < len(jobs):
-        now, worker, row = heapq.heappop(free)
-        policy, estimator = policies[worker], estimators[worker]
-        if row >= 0:
-            policy.stopped(runs[row], now, jobs[row].duration)
-            estimator.stopped(runs[row])
-            estimator.learn(jobs[row].kind, [jobs[row].duration])
-        while arrived < len(jobs) and jobs[arrived].arrival <= now:
-            lines[jobs[arrived].kind].append(arrived)  # a row number is as good an age as a time
-            show(jobs[arrived].kind)
-            arrived += 1
-        if picked := policy.pick(now):
-            row = lines[picked].popleft()
-            show(picked)
-            runs[row] = Run(picked, row, now)
-            estimator.started(runs[row])
-            policy.started(runs[row])
-            heapq.heappush(free, (now + jobs[row].duration, worker, row))
-        else:
-            heapq.heappush(free, (jobs[arrived].arrival, worker, -1))
-    return [runs[row].started_at for row in range(len(jobs))]
+    chosen = Settings(policy, **settings)
+    return simulate(
+        arrivals, durations, kinds, slots, chosen, workers=workers, weights=tenant_weights
+    )
 
 
 def fifo_starts(jobs, slots):
@@ -79,7 +45,7 @@ def excess(jobs, starts, slots):
 def proved_excess(*workers):
     """The bound of docs/scheduler.md, for workers with these numbers of slots."""
     slots, odd = sum(workers), sum(count % 2 for count in workers)
-    return (4 * (slots - 1) + 2 * odd) / slots
+    return (4 * (slots - 1) + 2 * odd * (slots % 2)) / slots
 
 
 def misleading(seed, slots, episodes=8):

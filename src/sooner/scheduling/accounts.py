@@ -94,3 +94,12 @@ class AccountHeap:
                 return account
             else:
                 self.put(account, now)
+
+    def least_where(self, allowed: Callable[[Account], bool], now: float) -> Account:
+        """The least account that is `allowed`. There must be one."""
+        skipped = []
+        while not allowed(account := self.least(now)):
+            skipped.append(heappop(self._heap))
+        for entry in skipped:
+            heappush(self._heap, entry)
+        return account

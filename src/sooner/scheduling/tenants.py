@@ -12,7 +12,7 @@ from sooner.scheduling.policy import LanePolicy, Run
 
 IN_VIEW = 16  # how many tenants a worker reads from the store, beside those with running jobs
 MAX_IDLE = 10_000  # accounts with nothing waiting or running; past this the oldest is dropped
-MAX_PASSES = 8  # how often the least served tenant lets a shorter job go first
+MAX_PASSES = 16  # how often the least served tenant lets a shorter job go first
 TOP_UP = 1.0  # a running job is billed in whole units of this many seconds, and the rest at its end
 LEAST_CAP = 0.001  # on estimates, until a longer run has been seen
 
@@ -20,9 +20,9 @@ LEAST_CAP = 0.001  # on estimates, until a longer run has been seen
 class Tenants(LanePolicy):
     """The least served tenant goes next, and its own policy says with which job.
 
-    A tenant that would still be behind after both had run their next job may pass it, a few times,
-    if it holds no more slots. Estimates only break near ties: they are capped at the longest run
-    seen, and virtual time is made of real running time alone.
+    A tenant that would be behind it after both had run their next job may pass it, unless that
+    tenant holds more slots, or has just had a turn while it has none. Estimates only break near
+    ties: they are capped at the longest run seen, and virtual time is real running time alone.
     """
 
     def __init__(
@@ -45,6 +45,7 @@ class Tenants(LanePolicy):
         self._served = AccountHeap(self._before_next_job)
         self._finishing = AccountHeap(self._after_next_job)
         self._least = self._accounts[""]  # the least served, at the last pick
+        self._latest = self._least  # the last to be given a job
         self._pending: list[Account] = []
         self._elsewhere = {self._least}  # those that may have jobs on other workers
         self._running: set[Account] = set()
@@ -80,9 +81,7 @@ class Tenants(LanePolicy):
         self._stale.clear()
         least = self._least = self._served.least(now)
         if len(self._waiting) > 1 and least.passed < MAX_PASSES:
-            shorter = self._finishing.least(now)
-            if shorter.slots <= least.slots:
-                return shorter.policy.pick(now)
+            return self._finishing.least_where(self._may_go, now).policy.pick(now)
         return least.policy.pick(now)
 
     def reach(self, kind: Kind) -> float:
@@ -94,7 +93,7 @@ class Tenants(LanePolicy):
         if count:
             self.floor = max(self.floor, self._least.virtual_time(now))
             self._least.passed += 1
-            account.passed = 0
+            account.passed, self._latest = 0, account
             account.pending_jobs += count
             account.pending_seconds += count * min(self._estimate(kind, now), self._cap)
             self._pending.append(account)
@@ -114,6 +113,8 @@ class Tenants(LanePolicy):
         self._advance(now)
         account = self._accounts[run.kind.tenant]
         self._bill(account, seconds - (account.close(run, now).since - run.started_at))
+        if not self._waiting and not account.runs and not account.shared:
+            self.floor = max(self.floor, account.billed)  # it kept nobody waiting, so owes nothing
         self._raise_cap(seconds)
         account.policy.stopped(run, now, seconds)
         self._update(account)
@@ -151,6 +152,12 @@ class Tenants(LanePolicy):
                     account.open(run, Unbilled(part.since + due, max(0, part.expected - due)), now)
         charges, self._unreported = self._unreported, defaultdict(float)
         return charges
+
+    def _may_go(self, account: Account) -> bool:
+        least = self._least
+        if account is least or least.slots:
+            return account.slots <= least.slots
+        return not account.slots and account is not self._latest
 
     def _before_next_job(self, account: Account, now: float) -> Key:
         return account.committed(now), self._next_seconds(account, now)
