@@ -31,6 +31,12 @@ load_option = click.option(
     callback=positive,
     help="Stretch the arrivals so that the work fills this share of the slots' time, such as 0.9.",
 )
+size_option = click.option(
+    "--size",
+    type=click.Choice(["auto"]),
+    help='Learn hints from the jobs\' arguments, as size="auto" does. A CSV file holds them in a '
+    "column `args`.",
+)
 by_key_option = click.option("--by-key", is_flag=True, help="Group jobs by key, not by length.")
 
 

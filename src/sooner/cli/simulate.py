@@ -1,5 +1,6 @@
 """`sooner simulate`: policies side by side on a trace, on a virtual clock."""
 
+import dataclasses
 from pathlib import Path
 
 import click
@@ -12,6 +13,7 @@ from sooner.cli.policy_options import policy_options
 from sooner.cli.progress import progress
 from sooner.cli.trace_options import Source, trace_options
 from sooner.scheduling.policies import POLICIES, Settings
+from sooner.scheduling.recipe import Recipe
 
 
 def _slot_counts(
@@ -39,6 +41,7 @@ def _slot_counts(
     help="Split the slots over this many workers.",
 )
 @comparing.load_option
+@comparing.size_option
 @click.option(
     "--policy",
     "named",
@@ -57,6 +60,7 @@ def simulate(
     slot_counts: list[int],
     workers: int,
     load: float | None,
+    size: str | None,
     named: tuple[str, ...],
     tuning: Settings,
     by_key: bool,
@@ -69,7 +73,7 @@ def simulate(
     TRACE is a CSV, SWF or JSON log file, plain or gzipped, or - for standard input. Without it,
     the store's own history is the trace. With a list of slots, --load is that of the first.
     """
-    from sooner.traces.advice import advise
+    from sooner.traces.advice import advise, on_auto, on_recipes
     from sooner.traces.comparison import compare
     from sooner.traces.csv_format import write_schedule
     from sooner.traces.scores import Timetable, simulated
@@ -78,13 +82,18 @@ def simulate(
     if schedule and len(slot_counts) > 1:
         raise click.UsageError("--schedule holds the start times of one run: give one slot count")
     source.spare(html, schedule)
-    trace = source.read()
+    trace = source.read("all" if size else "unhinted")
     if load:
         trace = trace.at_load(load, slot_counts[0])
+    # Unasked, the arguments of a store's jobs only serve to say what they would gain.
+    with_args, trace = trace, trace if size else dataclasses.replace(trace, args=())
+    recipes: dict[str, Recipe] = {}
 
     def run(slots: int, policy: str) -> Timetable:
         with progress([f"{policy}, {slots} slots"], len(trace)) as (advance,):
             result = simulated(trace, slots, replace(tuning, policy=policy), advance, workers)
+        if policy == "learned" or not recipes:
+            recipes.update(result.recipes)
         if schedule and policy == scheduled:
             with open_output(schedule) as file:
                 write_schedule(trace, result.starts, file)
@@ -95,5 +104,13 @@ def simulate(
     comparison = compare(source.name, trace, slot_counts, policies, run)
     if workers > 1:
         comparison.notes.append(f"The slots are split over {workers:,} workers.")
-    comparison.advice = advise(comparison)
+    comparison.advice = [*advise(comparison), *on_recipes(recipes)]
+    fewest = comparison.scenarios[0]
+    if with_args.args and not size and (learned := fewest.score("learned")):
+        with progress(['learned, size="auto"'], len(trace)) as (advance,):
+            auto = simulated(
+                with_args, fewest.slots, replace(tuning, policy="learned"), advance, workers
+            )
+        mean = float((auto.ends - trace.arrivals).mean())
+        comparison.advice += on_auto(auto.recipes, fewest.slots, learned.overall.seconds.mean, mean)
     comparing.show(comparison, as_json, html, by_key)

@@ -13,6 +13,7 @@ from sooner.errors import StoreError
 from sooner.traces.layout import UNITS, Layout
 
 if TYPE_CHECKING:
+    from sooner.traces.history import Auto
     from sooner.traces.trace import Trace
 
 Command = Callable[..., None]
@@ -31,7 +32,8 @@ class Source(NamedTuple):
             return "the store's history"
         return "standard input" if self.file == "-" else Path(self.file).name
 
-    def read(self) -> "Trace":
+    def read(self, auto: "Auto | None" = None) -> "Trace":
+        """`auto` says which jobs to read with their arguments. A file gives all or none."""
         from sooner.traces.files import read_trace
         from sooner.traces.history import Part, read_history
 
@@ -39,10 +41,11 @@ class Source(NamedTuple):
         if self.file is None:
             self.layout.refuse_for("a store's history")
             try:
-                return read_history(self.url, part)
+                return read_history(self.url, part, auto)
             except StoreError as error:
                 raise StoreError(f"{error}. To read a file instead, name it as TRACE") from error
-        return read_trace(self.file, self.layout, part)
+        args = (self.layout.args_column or "args") if auto == "all" else None
+        return read_trace(self.file, self.layout._replace(args_column=args), part)
 
     def spare(self, *outputs: Path | None) -> None:
         """Refuse to write over the file that is read."""
@@ -79,6 +82,7 @@ _OPTIONS = (
     _column("size", "The column of size hints; '' for none."),
     _column("priority", "The column of priorities; '' for none."),
     _column("tenant", "The column of tenants, which then share the slots; '' for none."),
+    _column("args", "For --size auto, the column of arguments, each a JSON object."),
     click.option("--unit", type=click.Choice(UNITS), help="For columns whose names give no unit."),
     click.option("--arrival-unit", type=click.Choice(UNITS), help="If arrivals have another unit."),
     click.option("--decimal", type=click.Choice(".,"), help="If 1,234 could be read either way."),

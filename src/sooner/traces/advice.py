@@ -1,15 +1,17 @@
 """What a comparison means, in plain words."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from sooner.scheduling.policies import LIVE_POLICIES
+from sooner.scheduling.recipe import Recipe
 from sooner.text import duration
 from sooner.traces.comparison import Comparison, Scenario
 from sooner.traces.gate import LEAST_GAIN
 from sooner.traces.predictability import Predictability
 from sooner.traces.scores import Score
 
+_MOST_RECIPES = 10
 _FEW_JOBS = 500
 _TELLING = 0.3  # keys that explain less of the run times than this are of little use
 _EASY_LOAD = 0.8
@@ -52,6 +54,31 @@ def on_fidelity(comparison: Comparison) -> list[str]:
         f"{scenario.load + added:.2f}, so these waits are longer than the trace alone would give. "
         "A busy machine or a slow disk does that, the more so in a replay that is sped up."
     ]
+
+
+def on_recipes(recipes: Mapping[str, Recipe]) -> list[str]:
+    """What `size="auto"` learned, for the commonest keys."""
+    return [f"{key}: {recipe.sentence()}" for key, recipe in recipes.items()][:_MOST_RECIPES]
+
+
+def on_auto(recipes: Mapping[str, Recipe], count: int, before: float, after: float) -> list[str]:
+    """Say what `size="auto"` would do to the mean latency, on the tasks that have no hints."""
+    telling = {key: recipe for key, recipe in recipes.items() if recipe.terms}
+    if not telling:
+        nothing = 'size="auto" finds nothing that foretells run time in the arguments of '
+        return [f"{nothing}{_listed([*recipes])}."] if recipes else []
+    change = after / before - 1 if before else 0.0
+    verdict = "Use" if change <= -LEAST_GAIN else "There is little to gain from"
+    return [
+        f'{verdict} size="auto" on {_listed([*telling])}: under learned with {slots(count)}, it '
+        f"takes the mean latency from {duration(before)} to {duration(after)} ({change:+z.0%}).",
+        *on_recipes(telling),
+    ]
+
+
+def _listed(names: list[str]) -> str:
+    more = len(names) - _MOST_RECIPES
+    return ", ".join(names[:_MOST_RECIPES]) + f" and {more:,} more" * (more > 0)
 
 
 def describe(keys: Predictability) -> str:
@@ -168,8 +195,8 @@ def _on_hints(keys: Predictability, oracle: Score | None) -> Iterator[str]:
         yield "Even knowing every run time would gain little: only more slots will cut these waits."
     elif keys.explained < _TELLING:
         yield (
-            "The keys say little about run time. A size hint, or labels that part slow calls from "
-            "quick ones, would give the scheduler something to learn."
+            "The keys say little about run time. A size hint, labels that part slow calls from "
+            'quick ones, or size="auto" would give the scheduler something to learn.'
         )
 
 

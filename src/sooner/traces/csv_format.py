@@ -7,9 +7,11 @@ from functools import partial
 from itertools import chain, islice
 from typing import IO, NamedTuple
 
+import msgspec
 import numpy as np
 
 from sooner.errors import InvalidInput
+from sooner.reading import MAX_LINE
 from sooner.text import printable
 from sooner.traces.cells import Dates, Numbers, excerpt, is_number, is_span, span, split_unit
 from sooner.traces.layout import UNITS, Columns, Layout, MissingColumns, find_columns
@@ -100,11 +102,12 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
                 priority = number(row[at.priority], names[at.priority])
                 if priority % 1 or abs(priority) > 100:
                     raise InvalidInput(f"a priority is a whole number, -100 to 100: {priority:g}")
+            args = "" if at.args is None else _arguments(row[at.args], names[at.args])
         except InvalidInput as error:
             raise InvalidInput(f"line {line}: {error}") from None
         key = _unguard("/".join([row[place].strip() for place in at.keys]))
         tenant = "" if at.tenant is None else _unguard(row[at.tenant].strip())
-        jobs.add(time - seconds * at.time_is_end, key, seconds, size, int(priority), tenant)
+        jobs.add(time - seconds * at.time_is_end, key, seconds, size, int(priority), tenant, args)
 
     if dates:
         np.asarray(jobs.arrivals)[:] += dates.days()
@@ -123,8 +126,22 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
     return trace
 
 
+def _arguments(cell: str, name: str) -> str:
+    """Check that a cell is a JSON object. It may hold secrets, so the message does not quote it."""
+    if cell.strip().lower() in _ABSENT:
+        return ""
+    try:
+        msgspec.json.decode(cell, type=dict)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidInput(
+            f'{name} must be a JSON object, such as {{"pages": 3}}: {error}'
+        ) from None
+    return cell
+
+
 def _data_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
     """Each data row with its line, as wide as the header. Empty rows are no data rows."""
+    csv.field_size_limit(MAX_LINE)  # a job's arguments can be long
     below = islice(lines, header.line, None)
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     at, width, line = header.columns, len(header.cells), header.line + 1

@@ -1,16 +1,25 @@
 """What a queue really ran, from its store or its logs, as a trace."""
 
+from collections.abc import Mapping
 from contextlib import closing
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from sooner.errors import InvalidInput
-from sooner.store import open_store
+from sooner.scheduling.recipe import is_learned
+from sooner.store import Store, open_store
+from sooner.store.queries import history
 from sooner.traces.trace import Recorder, Trace
 from sooner.waits.ledger import NOWHERE, Ledger
 from sooner.waits.stored import read_store
+
+MOST_ARGUMENTS = 256 << 20  # bytes
+
+# The jobs to read with their arguments: all that have no label of the user's, or only those of
+# tasks that give no hint at all.
+Auto = Literal["all", "unhinted"]
 
 
 class Part(NamedTuple):
@@ -20,15 +29,30 @@ class Part(NamedTuple):
     queues: tuple[str, ...] = ()  # all, if none is named
 
 
-def read_history(url: str, part: Part) -> Trace:
+def read_history(url: str, part: Part, auto: Auto | None = None) -> Trace:
     with closing(open_store(url, create=False)) as store:
         try:
-            return from_ledger(read_store(store, since=part.since), part)
+            ledger = read_store(store, since=part.since)
+            return from_ledger(ledger, part, _arguments(store, ledger, part, auto) if auto else {})
         except InvalidInput as error:
             raise InvalidInput(f"cannot make a trace of {store.location}: {error}") from None
 
 
-def from_ledger(ledger: Ledger, part: Part) -> Trace:
+def _arguments(store: Store, ledger: Ledger, part: Part, auto: Auto) -> dict[int, str]:
+    attempts, lines = ledger.attempts, ledger.lines
+    if auto == "all":
+        wanted = [not line.label or is_learned(line.label) for line in lines]
+    else:
+        sized = np.unique(attempts.line[~np.isnan(attempts.size)])
+        hinted = {line.task for line in lines if line.label} | {lines[at].task for at in sized}
+        wanted = [line.task not in hinted for line in lines]
+    served = [not part.queues or line.queue in part.queues for line in lines]
+    chosen = (np.array(wanted, bool) & np.array(served, bool))[attempts.line] & attempts.started
+    with store.db.session() as session:
+        return history.payloads(session, np.unique(attempts.job[chosen]).tolist(), MOST_ARGUMENTS)
+
+
+def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Trace:
     """Each finished attempt is a job, since each took a slot. It arrives when it became ready."""
     attempts, lines, queues = ledger.attempts, ledger.lines, part.queues
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
@@ -45,9 +69,12 @@ def from_ledger(ledger: Ledger, part: Part) -> Trace:
     ran = ran[np.argsort(attempts.ready[ran], kind="stable")]
     keys = [f"{line.task}[{line.label}]" if line.label else line.task for line in lines]
     jobs = Recorder()
-    columns = (attempts.ready, attempts.line, attempts.run, attempts.size)
-    for ready, line, seconds, size in zip(*(each[ran].data for each in columns), strict=True):
-        jobs.add(ready, keys[line], seconds, size, lines[line].priority)
+    columns = (attempts.ready, attempts.line, attempts.run, attempts.size, attempts.job)
+    for ready, line, seconds, size, job in zip(*(each[ran].data for each in columns), strict=True):
+        key = lines[line].task if job in args else keys[line]
+        jobs.add(ready, key, seconds, size, lines[line].priority, args=args.get(job, ""))
+    if sum(map(len, args.values())) >= MOST_ARGUMENTS:
+        jobs.notes.append(f"Only the arguments of the first {len(args):,} jobs were read.")
     used = {lines[line].queue for line in np.unique(attempts.line[ran])}
     jobs.notes += [f"No run was on {queue!r}." for queue in queues if queue not in used]
     if len(used) > 1:

@@ -41,6 +41,7 @@ class Layout(NamedTuple):
     size_column: str | None = None
     priority_column: str | None = None
     tenant_column: str | None = None
+    args_column: str | None = None  # read only if it is named
     unit: str | None = None
     arrival_unit: str | None = None
     decimal: str | None = None
@@ -48,6 +49,8 @@ class Layout(NamedTuple):
 
     def refuse_for(self, source: str) -> None:
         """Raise if CSV options were given for a source that is not CSV."""
+        if self.args_column:
+            raise InvalidInput(f"--size auto needs the jobs' arguments, which {source} lacks")
         for name, value in self._asdict().items():
             if value not in (None, ()):
                 raise InvalidInput(
@@ -65,6 +68,7 @@ class Columns(NamedTuple):
     size: int | None
     priority: int | None
     tenant: int | None
+    args: int | None
     time_is_end: bool
     time_unit: str | None  # None if unstated; dates need none
     time_unit_is_shared: bool  # it comes from --unit, which may have been meant for durations
@@ -111,6 +115,7 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
     size = find("size", layout.size_column, required=False)
     priority = find("priority", layout.priority_column, required=False)
     tenant = find("tenant", layout.tenant_column, required=False)
+    args = find("args", layout.args_column or "", required=False)
     if missing or time is None or duration is None:
         raise MissingColumns(missing)
     if layout.unit and units[time] and units[duration] not in (None, layout.unit):
@@ -122,6 +127,7 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
         size=size,
         priority=priority,
         tenant=tenant,
+        args=args,
         time_is_end=bool(layout.end_column),
         time_unit=layout.arrival_unit or units[time] or layout.unit,
         time_unit_is_shared=not (layout.arrival_unit or units[time]),

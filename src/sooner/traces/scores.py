@@ -9,7 +9,9 @@ from msgspec.structs import astuple
 from numpy.typing import NDArray
 
 from sooner.scheduling.policies import Settings
+from sooner.scheduling.recipe import Recipe
 from sooner.traces.gate import WINDOWS, Gate, apply_gate
+from sooner.traces.hinter import Hinter
 from sooner.traces.simulator import simulate
 from sooner.traces.trace import Floats, Integers, Trace
 
@@ -24,6 +26,7 @@ class Timetable(NamedTuple):
 
     starts: Floats
     ends: Floats
+    recipes: Mapping[str, Recipe] = {}  # what size="auto" had learned by the end, for each key
 
 
 class Figures(Struct):
@@ -75,10 +78,14 @@ def simulated(
     kinds, ids = (trace.without_tenants() if settings.policy == "fifo" else trace).kinds
     each = [kinds[place] for place in ids.data]
     arrivals, durations = trace.arrivals.tolist(), trace.durations.tolist()
+    hinted = trace.args and settings.policy not in ("fifo", "oracle")
+    hinter = Hinter(each, trace.args) if hinted else None
     starts = np.array(
-        simulate(arrivals, durations, each, slots, settings, progress, workers=workers)
+        simulate(
+            arrivals, durations, each, slots, settings, progress, workers=workers, hinter=hinter
+        )
     )
-    return Timetable(starts, starts + trace.durations)
+    return Timetable(starts, starts + trace.durations, hinter.recipes if hinter else {})
 
 
 class Scorer:
@@ -102,7 +109,8 @@ class Scorer:
         self._arrived = np.bincount(self._windows, minlength=WINDOWS)
 
     def score(self, policy: str, schedule: Timetable, fifo: Score | None) -> Score:
-        waits, latencies = (np.maximum(times - self._trace.arrivals, 0) for times in schedule)
+        waits = np.maximum(schedule.starts - self._trace.arrivals, 0)
+        latencies = np.maximum(schedule.ends - self._trace.arrivals, 0)
 
         def by(groups: _Groups, bases: Mapping[str, Group]) -> dict[str, Group]:
             return {

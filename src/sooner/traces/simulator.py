@@ -11,6 +11,7 @@ from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Policy, Run
 from sooner.traces.fleet import Fleet
+from sooner.traces.hinter import Hinter
 
 PROGRESS_EVERY = 10_000
 MAX_FLEET_SLOTS = 2000  # a pick reads every job that the other workers run
@@ -26,11 +27,13 @@ def simulate(
     *,
     workers: int | Sequence[int] = 1,
     weights: Mapping[str, float] | None = None,
+    hinter: Hinter | None = None,
 ) -> list[float]:
     """Return each job's start time. Times are seconds, and `arrivals` is sorted.
 
     `progress` is called now and then with the number of jobs started so far. `workers` is how
-    many split the slots, or the slots of each. `weights` are those of tenants.
+    many split the slots, or the slots of each. `weights` are those of tenants. A `hinter` gives
+    each job its kind as it arrives, and again if its task gets a new recipe while it waits.
     """
     if slots < 1:
         raise InvalidInput(f"slots must be at least 1, got {slots}")
@@ -49,6 +52,27 @@ def simulate(
     arrived = 0
     now = -math.inf
 
+    def line_up(row: int) -> None:
+        kind = hinter.kind(row) if hinter else kinds[row]
+        if kind in first:
+            behind[last[kind]] = row
+        else:
+            first[kind] = row
+            policy.set_head(kind, ready[row])
+        last[kind] = row
+
+    def line_up_again(task: str) -> None:
+        rows = []
+        for kind in [kind for kind in first if kind.task == task]:
+            policy.set_head(kind, None)
+            del last[kind]
+            rows.append(first.pop(kind))
+            while following := behind[rows[-1]]:
+                behind[rows[-1]] = 0
+                rows.append(following)
+        for row in sorted(rows):
+            line_up(row)
+
     for started in range(total):
         if progress and not started % PROGRESS_EVERY:
             progress(started)
@@ -61,14 +85,10 @@ def simulate(
             policy.stopped(run, end, end - run.started_at)
             estimator.stopped(run)
             estimator.learn(run.kind, (durations[row],))
+            if hinter and hinter.learn(row, durations[row], estimator):
+                line_up_again(run.kind.task)
         while arrived < total and arrivals[arrived] <= now:
-            kind = kinds[arrived]
-            if kind in first:
-                behind[last[kind]] = arrived
-            else:
-                first[kind] = arrived
-                policy.set_head(kind, ready[arrived])
-            last[kind] = arrived
+            line_up(arrived)
             arrived += 1
 
         picked = policy.pick(now)

@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -35,6 +35,8 @@ class Trace:
     tenants: list[str]  # "" for the jobs that name none
     origin: float  # the first arrival, on the source's own clock
     notes: tuple[str, ...] = ()  # what the user should know of how it was read
+    # To be run under size="auto": each job's arguments as JSON, or "" to leave its hints alone.
+    args: Sequence[str] = ()
 
     def __len__(self) -> int:
         return len(self.arrivals)
@@ -110,6 +112,7 @@ class Recorder:
         self._durations, self._sizes = array("d"), array("d")
         self._priorities, self._rows = array("q"), array("q")
         self._keys, self._tenants = Names(), Names()
+        self._args: dict[int, str] = {}
         self._row = 0
 
     def add(
@@ -120,7 +123,10 @@ class Recorder:
         size: float | None = None,
         priority: int = 0,
         tenant: str = "",
+        args: str = "",
     ) -> None:
+        if args:
+            self._args[len(self.arrivals)], size = args, None
         self.arrivals.append(arrival)
         self._durations.append(seconds)
         self._keys.append(key)
@@ -154,4 +160,5 @@ class Recorder:
             tenants=tenants,
             origin=origin,
             notes=tuple(self.notes),
+            args=[self._args.get(at, "") for at in order.data] if self._args else (),
         )

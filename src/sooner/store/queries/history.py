@@ -146,6 +146,23 @@ def kinds_of(session: Session, seqs: list[int]) -> dict[int, Kind]:
     return {row[0]: Kind._make(row[1:]) for row in session.query(sql, seqs=seqs)} if seqs else {}
 
 
+def payloads(session: Session, seqs: list[int], budget: int) -> dict[int, str]:
+    """Read the arguments of these jobs, in order, until they fill `budget` bytes."""
+    where = "FROM sooner.job WHERE seq {in :seqs BIGINT} AND external IS NULL"
+    found: dict[int, str] = {}
+    for start in range(0, len(seqs), PAGE):
+        page, chosen = seqs[start : start + PAGE], []
+        sizes = session.mapping(f"SELECT seq, octet_length(payload) {where}", seqs=page)
+        for seq in filter(sizes.__contains__, page):
+            if budget > 0:
+                chosen.append(seq)
+                budget -= sizes[seq]
+        found |= session.mapping(f"SELECT seq, payload {where}", seqs=chosen)
+        if budget <= 0:
+            break
+    return found
+
+
 def workers(session: Session, since: float, until: float) -> list[Row]:
     return session.query(_WORKERS, since=since, until=until)
 

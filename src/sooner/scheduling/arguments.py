@@ -1,0 +1,80 @@
+"""What a job's arguments tell of it: each value, as a category and as an amount."""
+
+import math
+import re
+from collections import deque
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import msgspec
+
+Path = tuple[str | int, ...]  # from the arguments down to one value; empty for all of them
+
+MAX_PATHS = 100  # of one job, the shallowest first
+MAX_DEPTH = 4
+MAX_KEYS = 64  # a larger mapping is data, not a record: it has a length and no fields
+MAX_ITEMS = 4  # a longer list is not a tuple: it has a length and no fields
+MAX_CATEGORY = 200  # characters; longer text only has a length
+
+_NAME = re.compile(r"[^\W\d][\w-]{0,39}")
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+
+
+class Reading(NamedTuple):
+    """Each part is 0 where the value is no such thing."""
+
+    category: int  # a checksum of the value, which is never stored
+    amount: float  # a number's magnitude, or a length
+    is_length: bool = False
+
+
+NOTHING = Reading(0, 0.0)
+
+
+def read(value: object) -> Reading:
+    """Read a JSON value."""
+    if isinstance(value, str):
+        if _DATE.match(value):
+            return NOTHING
+        short = len(value) <= MAX_CATEGORY
+        return Reading(crc32(value.encode(errors="replace"), 1) if short else 0, len(value), True)
+    if isinstance(value, bool):
+        return Reading(1 + value, 0.0)
+    if isinstance(value, int | float):
+        amount = float(abs(value)) if abs(value) < 1e300 else math.inf
+        return Reading(crc32(hash(value).to_bytes(8, signed=True)), amount)
+    if isinstance(value, list | dict):
+        return Reading(0, len(value), True)
+    return NOTHING
+
+
+def parse(payload: str) -> dict[str, Any]:
+    """A job's arguments as JSON values. Hints must fail no job, so what is unreadable is empty."""
+    try:
+        return msgspec.json.decode(payload, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError):
+        return {}
+
+
+def read_all(payload: str) -> dict[Path, Reading]:
+    """Read every value within the limits."""
+    found: dict[Path, Reading] = {(): Reading(0, len(payload), True)}
+    holders: deque[tuple[Path, Any]] = deque([((), parse(payload))])
+    while holders:
+        above, holder = holders.popleft()
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if len(found) > MAX_PATHS:
+                return found
+            if isinstance(key, str) and not _NAME.fullmatch(key):
+                continue  # such a key is itself a value, and paths are stored and shown
+            path = (*above, key)
+            found[path] = read(value)
+            most = MAX_KEYS if isinstance(value, dict) else MAX_ITEMS
+            if isinstance(value, dict | list) and len(value) <= most and len(path) < MAX_DEPTH:
+                holders.append((path, value))
+    return found
+
+
+def spelled(path: Path) -> str:
+    """`options.steps` or `box[0]`."""
+    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")

@@ -1,0 +1,114 @@
+"""How a task's arguments become its jobs' hints. The learner writes it; producers follow it."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from sooner.scheduling.arguments import Path, Reading, spelled
+from sooner.scheduling.kind import NO_SIZE, Kind
+
+# A recipe makes at most LABELS * SIZE_BINS kinds, and a task's recipes take GENERATIONS sets of
+# labels in turn. A label is eight bits of a salted hash, so countless values share each.
+LABELS = 256
+SIZE_BINS = 16
+GENERATIONS = 8
+RANGES = 3  # to each doubling of an amount
+
+_LEARNED = re.compile(r"auto-[0-7]-[0-9a-f]{2}")
+
+
+class Term(Struct, frozen=True, array_like=True):
+    """One use of one argument: in the label, by its value or its range, or as a factor of size."""
+
+    path: Path
+    use: Literal["category", "range", "size"]
+    is_length: bool = False
+
+    def __str__(self) -> str:
+        if not self.path:
+            return "the size of the arguments"
+        return f"the length of {spelled(self.path)}" if self.is_length else spelled(self.path)
+
+
+class Recipe(Struct, frozen=True):
+    """Stored as JSON: a field may be added, with a default, but never renamed.
+
+    It holds the names of arguments, and none of their values.
+    """
+
+    terms: tuple[Term, ...] = ()  # the most telling first; with none, jobs get no hints
+    generation: int = 0  # grows whenever the same arguments may give other hints
+    salt: int = 0
+    shift: int = 0  # doublings below the first size bin
+    explains: float = 0.0  # the share of the variance of log run time that the terms foretold
+    jobs: int = 0  # how many finished jobs that was measured on
+
+    @property
+    def prefix(self) -> str:
+        """What its labels start with."""
+        return f"auto-{self.generation % GENERATIONS}-"
+
+    def hinted(self, kind: Kind, read: Callable[[Path], Reading]) -> Kind:
+        """The kind of a job whose arguments `read` so."""
+        parts, doublings = [], None
+        for term in self.terms:
+            category, amount, _ = read(term.path)
+            if term.use == "category":
+                parts.append(category)
+            elif term.use == "range":
+                parts.append(math.floor(doublings_of(amount) * RANGES) & 0xFFFF)
+            else:
+                doublings = (doublings or 0.0) + doublings_of(amount)
+        size_bin = 0 if doublings is None else math.floor(doublings) - self.shift
+        label = bucket(self.salt, parts) if parts else 0
+        return self.kind(kind, label, max(0, min(size_bin, SIZE_BINS - 1)))
+
+    def kind(self, kind: Kind, label: int, size_bin: int) -> Kind:
+        """`kind` with these hints. A label that the user gave stays."""
+        queue, priority, task, own, _, tenant = kind
+        if own and not is_learned(own):
+            sized = any(term.use == "size" for term in self.terms)
+            return Kind(queue, priority, task, own, size_bin if sized else NO_SIZE, tenant)
+        if not self.terms:
+            return Kind(queue, priority, task, "", NO_SIZE, tenant)
+        return Kind(queue, priority, task, f"{self.prefix}{label:02x}", size_bin, tenant)
+
+    def outdates(self, kind: Kind) -> bool:
+        """Whether jobs of this kind got their hints from another recipe, or got none."""
+        if kind.label and not is_learned(kind.label):
+            return (kind.size_bin == NO_SIZE) == any(term.use == "size" for term in self.terms)
+        return not kind.label.startswith(self.prefix) if self.terms else bool(kind.label)
+
+    def sentence(self) -> str:
+        if not self.jobs:
+            return "Too few jobs have finished to tell what run time follows."
+        if not self.terms:
+            return f"Run time follows none of the arguments, judging by {self.jobs:,} recent jobs."
+        size = " times ".join(str(term) for term in self.terms if term.use == "size")
+        *first, last = dict.fromkeys(size if t.use == "size" else str(t) for t in self.terms)
+        named = f"{', '.join(first)} and {last}" if first else last
+        return (
+            f"Run time follows {named}, which {'explain' if first else 'explains'} "
+            f"{math.floor(self.explains * 100)}% of its variation over {self.jobs:,} recent jobs."
+        )
+
+
+def is_learned(label: str) -> bool:
+    return _LEARNED.fullmatch(label) is not None
+
+
+def doublings_of(amount: float) -> float:
+    """The base-2 logarithm, kept finite. Nothing at all is far below any amount."""
+    return min(math.log2(amount), 1000.0) if amount else -5000.0
+
+
+def bucket(salt: int, parts: Iterable[Any]) -> Any:
+    """Hash whole numbers, or NumPy arrays of them, to one of LABELS."""
+    mixed: Any = salt
+    for part in parts:
+        mixed = (mixed ^ part) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
+        mixed ^= mixed >> 32
+    return (mixed >> 24) % LABELS
