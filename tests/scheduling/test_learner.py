@@ -99,8 +99,8 @@ def test_it_follows_a_change_within_a_few_hundred_jobs():
 
 
 def test_it_gives_up_hints_that_have_stopped_helping():
-    learner, noise = teach(lambda a: COSTS[a["mode"]], jobs=1500), random.Random(9)
-    assert not followed(teach(lambda a: noise.lognormvariate(0, 1), 900, learner, seed=1))
+    learner, noise = teach(lambda a: COSTS[a["mode"]], jobs=300), random.Random(9)
+    assert not followed(teach(lambda a: noise.lognormvariate(0, 1), 1500, learner, seed=1))
 
 
 def test_a_steady_rule_keeps_its_recipe_across_a_restart():

@@ -19,7 +19,7 @@ MAX_TERMS = 4
 SHORTEST = 0.001  # seconds; differences below this are not worth ordering
 # How many jobs of its own take a group halfway from what is known without it. Choosing with caution
 # is steadier, but would understate what a recipe explains.
-CAUTIOUS, PLAIN = 3.0, 0.5
+CAUTIOUS, PLAIN = 5.0, 0.5
 
 Floats = NDArray[np.float64]
 Groups = NDArray[np.uint16]
@@ -101,7 +101,7 @@ class Judge:
         return labels.astype(np.uint16), np.clip(bins, 0, SIZE_BINS - 1).astype(np.uint16)
 
     def _placebo(self, recipe: Recipe) -> Trial:
-        """Try it with its last term's values shuffled. While run times drift, any split can gain."""
+        """Try it with its last term shuffled: while run times drift, any split can gain."""
         term = recipe.terms[-1]
         shuffled = np.random.default_rng(0).permutation(self._values[term])
         return Judge(self._seconds, self._values | {term: shuffled}).trial(recipe)

@@ -107,14 +107,14 @@ class Learner:
         judge = self._judge(self._latest(LATELY))
         kept = judge.trial(self.recipe)
         variance = np.log(self._seconds[: self._count] + SHORTEST).var()
-        if kept.error < max(0.8 * judge.unhinted.error, 0.25 * variance):
+        if kept.error < max(0.8 * judge.unhinted.error, 0.4 * variance):
             return False
-        best = judge.best(self._salts())
-        if best.recipe.terms:
-            return best.beats(kept, CHANGE)
         # A burst of jobs of one kind says nothing against the recipe.
         _, counts = np.unique(judge.hints(self.recipe), axis=1, return_counts=True)
-        return self.recipe.explains > 0.5 and int(counts.max()) < 0.6 * LATELY
+        if self.recipe.terms and counts.max() > 0.7 * LATELY:
+            return False
+        best = judge.best(self._salts())
+        return bool(best.recipe.terms) and best.beats(kept, CHANGE)
 
     def _salts(self) -> list[int]:
         return [self._random.getrandbits(63) for _ in range(SALTS)]
