@@ -17,9 +17,12 @@ class Job:
     strict: bool
     due: float
     expires: float | None
+    lock: str | None
+    behind: bool = True  # it does not hold its lock, if it has one
+    doomed_by: "Job | None" = None
     phase: str = "waiting"  # or running, a final state, or gone
     pending: list["Job"] = field(default_factory=list)  # parents whose end it has not yet seen
-    survivor: "Job | None" = None
+    primary: "Job | None" = None
     attempt: int = 0
     cancelling: bool = False
     ended_at: float | None = None
@@ -30,11 +33,12 @@ class Job:
 
     @property
     def group(self):
-        return self.key and (self.task, self.queue, self.key)
+        return self.key and (self.task, self.queue, self.key, self.lock)
 
 
 class Model:
-    def __init__(self):
+    def __init__(self, blamed):
+        self.blamed = blamed  # any one of several failed parents may be blamed, so ask which
         self.jobs = {}  # oldest first
         self.now = 0.0
         self.paused = set()
@@ -46,20 +50,20 @@ class Model:
         if job.phase != "waiting":
             return job.phase
         behind_a_run = job.group and any(run.group == job.group for run in self.having("running"))
-        if job.pending or job.survivor or behind_a_run:
+        if job.pending or job.primary or behind_a_run or (job.lock and job.behind):
             return "blocked"
         return "scheduled" if job.due > self.now else "ready"
 
     def overdue(self, job):
         late = job.expires is not None and job.expires <= self.now
-        return late and job.attempt == 0 and not job.survivor
+        return late and job.attempt == 0 and not job.primary
 
     def claimable(self, job):
         held = self.paused & {("queue", job.queue), ("task", job.task)}
         return self.state(job) == "ready" and not held and not self.overdue(job)
 
     def argument(self, job):
-        folded = [j for j in self.jobs.values() if j.survivor is job and j.phase != "cancelled"]
+        folded = [j for j in self.jobs.values() if j.primary is job and j.phase != "cancelled"]
         return [job, *folded][-1].id
 
     def add(self, job):
@@ -84,45 +88,67 @@ class Model:
         else:
             self.end(job, "cancelled")
             for other in self.having("waiting"):
-                if other.survivor is job:
-                    other.survivor = None
+                if other.primary is job:
+                    other.primary = None
 
     def retry(self, job):
         job.phase, job.due, job.pending = "waiting", self.now, list(job.parents)
-        job.expires, job.survivor, job.cancelling = None, None, False
+        job.expires, job.primary, job.cancelling = None, None, False
+        job.behind, job.doomed_by = True, None
 
-    def delete(self, jobs):
+    def delete(self, jobs, *, pruning=False):
         """Return how many could go."""
-        before = len(self.jobs)
+        before, needless = len(self.jobs), ("succeeded",) if pruning else ("succeeded", "cancelled")
         for job in reversed([job for job in self.jobs.values() if job in jobs and job.over]):
             children = [child for child in self.jobs.values() if job in child.parents]
-            if all(child.phase in ("succeeded", "cancelled") for child in children):
+            shared = any(other.primary is job for other in self.having("succeeded"))
+            if all(child.phase in needless for child in children) and not shared:
                 self.jobs.pop(job.id).phase = "gone"
         return before - len(self.jobs)
+
+    def prune(self):
+        """Delete what ended before now."""
+
+        def resumable(job):
+            cause = job.doomed_by
+            if cause is None or cause.phase == "gone":
+                return False
+            return cause.phase not in ("succeeded", "cancelled") or cause.ended_at == self.now
+
+        for state in ("cancelled", "succeeded"):
+            old = [job for job in self.having(state) if job.ended_at < self.now]
+            self.delete([job for job in old if not resumable(job)], pruning=True)
 
     def follow_up(self):
         """Draw every consequence. One pass will do, for a job follows only from older ones."""
         for job in self.having("waiting"):
-            if job.survivor and job.survivor.over:
-                self.end(job, job.survivor.phase)
-                job.ended_at = job.survivor.ended_at
+            if job.primary and job.primary.over:
+                self.end(job, job.primary.phase)
+                job.ended_at = job.primary.ended_at
             elif job.strict and any(p.over and p.phase != "succeeded" for p in job.pending):
                 self.end(job, "cancelled")
+                job.doomed_by = self.blamed(job)
             job.pending = [parent for parent in job.pending if not parent.over]
 
         groups = defaultdict(list)
         for job in self.having("waiting"):
-            if job.group and not job.pending and not job.survivor:
+            if job.group and not job.pending and not job.primary:
                 groups[job.group].append(job)
-        for twins in groups.values():
-            self._fold(twins)
+        for duplicates in groups.values():
+            self._fold(duplicates)
 
-    def _fold(self, twins):
-        survivor, *others = twins
-        expiries = [None if twin.attempt else twin.expires for twin in twins]
-        survivor.expires = None if None in expiries else max(expiries)
-        survivor.due = min(twin.due for twin in twins)
-        survivor.priority = max(twin.priority for twin in twins)
         for job in self.having("waiting"):
-            if job in others or job.survivor in others:
-                job.survivor = survivor
+            in_line = [j for j in self.jobs.values() if j.lock == job.lock and not j.over]
+            if not job.primary and all(other.behind for other in in_line):
+                job.behind = False
+
+    def _fold(self, duplicates):
+        primary, *others = duplicates
+        expiries = [None if duplicate.attempt else duplicate.expires for duplicate in duplicates]
+        primary.expires = None if None in expiries else max(expiries)
+        primary.due = min(duplicate.due for duplicate in duplicates)
+        primary.priority = max(duplicate.priority for duplicate in duplicates)
+        primary.behind = all(duplicate.behind for duplicate in duplicates)
+        for job in self.having("waiting"):
+            if job in others or job.primary in others:
+                job.primary, job.behind = primary, True

@@ -67,7 +67,7 @@ def test_a_last_outcome_is_recorded_once_and_stands(jobs, ending, state):
         ("timeout", 2, 1, 0, "ba"),
         ("crashed", 2, 0, 1, "ba"),
         ("deferred", 2, 0, 0, "ba"),
-        ("lost", 2, 0, 1, "ab"),
+        ("lost", 2, 0, 0, "ab"),
         ("interrupted", 2, 0, 0, "ab"),
         ("unstarted", 1, 0, 0, "ab"),
     ],
@@ -83,6 +83,7 @@ def test_each_way_back_into_line_has_its_cost_and_its_place(
     assert "".join(claims) == order
     again = claims["a"]
     assert (again.attempt, again.failures, again.crashes) == (attempt, failures, crashes)
+    assert again.losses == (ending == "lost")
     assert [past.ending for past in store.jobs.attempts("a")] == [ending] * (attempt - 1)
 
 

@@ -58,16 +58,16 @@ def test_jobs_that_another_queue_runs_can_be_deleted_but_not_cancelled_or_retrie
 
 def between_batches(monkeypatch, store, action):
     """Make batches of one job, and call `action` before each."""
-    transaction = store.db.transaction
+    change = store.control._change
 
-    def interrupted():
+    def interrupted(*batch):
         with monkeypatch.context() as inside:
-            inside.setattr(store.db, "transaction", transaction)
+            inside.setattr(store.control, "_change", change)
             action()
-        return transaction()
+        return change(*batch)
 
     monkeypatch.setattr(control, "BATCH", 1)
-    monkeypatch.setattr(store.db, "transaction", interrupted)
+    monkeypatch.setattr(store.control, "_change", interrupted)
 
 
 def test_a_long_cancel_releases_none_of_its_own_jobs_and_counts_them_all(jobs, store, monkeypatch):

@@ -37,6 +37,7 @@ new_jobs = st.fixed_dictionaries(
         "expires": st.sampled_from([None, None, 0.25 * HOUR, 1.25 * HOUR]),
         "after": st.just([]) | picks,
         "strict": st.booleans(),
+        "lock": st.sampled_from([None, None, None, "m"]),
     }
 )
 endings = st.sampled_from(
@@ -61,12 +62,17 @@ class Machine(RuleBasedStateMachine):
             for table in ("job", "attempt", "dependency", "hold", "worker_session"):
                 session.query(f"DELETE FROM sooner.{table}")
         self.store, self.notification = Store(db), news
-        self.jobs, self.model = Driver(self.store), Model()
+        self.jobs, self.model = Driver(self.store), Model(self.blamed)
         self.names = (f"j{n}" for n in count())
         self.held = {}  # by job id: its claim, and when its lease runs out
         self.stale = []
         self.awaited = set()
         self.before = {}
+
+    def blamed(self, job):
+        cause = "SELECT doomed_by FROM sooner.job WHERE id = :id"
+        sql = f"SELECT id FROM sooner.job WHERE seq = ({cause})"
+        return next((self.model.jobs[id] for (id,) in self.jobs.query(sql, id=job.id)), None)
 
     def pick(self, picks):
         return list(dict.fromkeys(newest(self.model.jobs.values(), picks)))
@@ -84,7 +90,7 @@ class Machine(RuleBasedStateMachine):
             due = self.model.now + (given["delay"] or 0)
             fields = [given[name] for name in ("task", "queue", "priority", "coalesce")]
             expires = given["expires"] and due + given["expires"]
-            self.model.add(Job(id, *fields, parents, given["strict"], due, expires))
+            self.model.add(Job(id, *fields, parents, given["strict"], due, expires, given["lock"]))
         self.store.enqueue(new)
         self.awaited |= self.store.jobs.announce_ends([each.id for each in new])
 
@@ -139,7 +145,7 @@ class Machine(RuleBasedStateMachine):
             lost = [claim for claim, until in self.held.values() if until < self.model.now]
             assert self.jobs.rescue() == len(lost)
             for claim in lost:
-                self.stop(claim.id, "lost", 0 if claim.crashes + 1 < MAX_LOST else None)
+                self.stop(claim.id, "lost", 0 if claim.losses + 1 < MAX_LOST else None)
                 # If that was its end, the end is dated to when it was last known to run.
                 self.model.jobs[claim.id].ended_at = self.model.now - HOUR
             self.model.follow_up()
@@ -155,7 +161,7 @@ class Machine(RuleBasedStateMachine):
         chosen = self.pick(picks)
         unfinished = [job for job in self.model.jobs.values() if job in chosen and not job.over]
         assert self.jobs.cancel(*(job.id for job in chosen)) == len(unfinished)
-        for job in unfinished:  # oldest first, so a survivor lets go of its twins before they end
+        for job in reversed(unfinished):  # a duplicate that ends with its primary stays folded
             self.model.cancel(job)
 
     def finished(self):
@@ -177,8 +183,7 @@ class Machine(RuleBasedStateMachine):
     def delete_or_prune(self, picks, prune):
         if prune:
             self.jobs.prune(seconds=SHORT)
-            done = self.model.having("succeeded") + self.model.having("cancelled")
-            self.model.delete([job for job in done if job.ended_at < self.model.now])
+            self.model.prune()
         else:
             chosen = self.pick(picks)
             deleted = self.store.control.delete(these(*(job.id for job in chosen)))
@@ -203,7 +208,7 @@ class Machine(RuleBasedStateMachine):
                 model.state(job),
                 job.attempt,
                 job.priority,
-                job.survivor.id if job.survivor and job.survivor.phase != "gone" else None,
+                job.primary.id if job.primary and job.primary.phase != "gone" else None,
             )
             for id, job in model.jobs.items()
         }

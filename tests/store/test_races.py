@@ -75,9 +75,9 @@ def test_a_cancel_that_meets_a_claim_and_then_its_outcomes_is_no_deadlock(jobs, 
     older = jobs.start("older")
     store.enqueue([job("newer"), job("last")])
     with ThreadPoolExecutor() as pool, store.db.session() as other:
-        with other.transaction(lock=False):
+        with other.transaction():
             other.query("SELECT 1 FROM sooner.job WHERE id = 'last' {for update}")
-            with store.db.session() as claimer, claimer.transaction(lock=False):
+            with store.db.session() as claimer, claimer.transaction():
                 claims = _claim(claimer, ClaimRequest(jobs.worker), jobs.lines(1), limited=False)
                 cancelled = pool.submit(jobs.cancel, "older", "newer", "last")
                 wait_for(waiting)
@@ -155,7 +155,7 @@ def test_running_jobs_are_locked_oldest_first_whatever_the_plan(jobs, store, mon
     store.enqueue([job("older"), job("newer", task="other")])
     claims = jobs.claim(task="other") + jobs.claim()
     lock = "SELECT 1 FROM sooner.job WHERE id = :id {skip locked}"
-    with ThreadPoolExecutor() as pool, store.db.session() as other, other.transaction(lock=False):
+    with ThreadPoolExecutor() as pool, store.db.session() as other, other.transaction():
         other.query(lock, id="older")
         if change == "add a child":
             pool.submit(jobs.add, "child", after=ids(claims))
@@ -193,6 +193,7 @@ class Crowd:
                     task=rng.choice(["work", "work", "limited"]),
                     priority=rng.choice([0, 1]),
                     coalesce=rng.choice([None, None, None, "k", "l"]),
+                    lock=rng.choice([None, None, None, None, "m"]),
                     after=self.some(rng, 3) if rng.random() < 0.2 else (),
                     strict=rng.random() < 0.5,
                     delay=rng.choice([None, None, 0.002]),

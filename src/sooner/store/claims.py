@@ -10,9 +10,8 @@ from msgspec import Struct
 from sooner.scheduling.kind import Kind
 from sooner.store import kinds
 from sooner.store.engines.database import Database, Row, Session
-from sooner.store.engines.notation import chunks
 from sooner.store.engines.notifications import Notification
-from sooner.store.folding import newest_payloads
+from sooner.store.folding import NEWEST_PAYLOAD
 from sooner.store.kinds import kind_id
 from sooner.store.outcomes import settle
 from sooner.store.records import Claim, Key, Limit, Line, Outcome
@@ -35,7 +34,7 @@ _CLAIM = f"""
     UPDATE sooner.job
     SET state = 'running', token = :token, worker = :worker, attempt = attempt + 1,
         started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
-        linked = linked OR :limited
+        limited = :limited
     WHERE {{unsynced}} AND {{address}} {{in {{each {_LINES} |
         SELECT {{address}} {_FRONT} AND task = each.task AND NOT EXISTS (
             SELECT 1 FROM sooner.hold
@@ -43,9 +42,11 @@ _CLAIM = f"""
         )
         ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}}}
-    RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, enqueued_at, size,
-        CAST(linked AS INTEGER), CASE WHEN fold_key IS NULL THEN payload END
+    RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, losses, enqueued_at,
+        size, CAST(linked OR limited AS INTEGER), CASE WHEN fold_key IS NULL THEN payload END
 """
+# The claim's own statement could not tell: it does not see a fold that commits as it runs.
+_PAYLOADS = f"SELECT seq, {NEWEST_PAYLOAD} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _EXTEND = """
     UPDATE sooner.job SET lease_until = {now} + :lease
     WHERE {unsynced} AND seq {in
@@ -90,11 +91,8 @@ class Claims:
 
     def settle(self, outcomes: Sequence[Outcome]) -> tuple[set[Key], Notification]:
         """Return the claims whose outcomes were accepted, and what those set in motion."""
-        accepted: set[Key] = set()
-        with self._db.session() as session, session.group():
-            for part in chunks([len(o.result or o.error or "") for o in outcomes]):
-                accepted |= settle(session, outcomes[part])
-            return accepted, session.notification
+        with self._db.session() as session:
+            return settle(session, outcomes), session.notification
 
     def heads(self) -> dict[Kind, float]:
         with self._db.session() as session:
@@ -109,15 +107,15 @@ class Claims:
         with self._db.session() as session, session.group(durable=False):
             done = Claimed(_claim(session, order, order.lines, limited=False), {})
             if order.limited:
-                with session.transaction():
+                with session.transaction(*(f"limit {task}" for task in order.limited)):
                     for task in order.limited:
                         _claim_within_limit(session, order, task, done)
             return done
 
     def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
         """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
-        # The store's lock could keep it waiting past a lease, and whoever holds that locks linked
-        # jobs in any order. So to avoid a deadlock, it waits for a row only while it has no other.
+        # One locked job must not cost the others their leases, so
+        # it waits for a row only while it has no other.
         with self._db.session() as session, session.group(durable=False):
             rows = session.query(_EXTEND % "{skip locked}", rows=list(keys), lease=lease)
             for key in {*keys} - {row[:2] for row in rows}:
@@ -140,9 +138,9 @@ def _claim(
     )
     rows.sort()
     claims = list(starmap(Claim, rows))
-    if survivors := [claim for claim in claims if not claim.payload]:
-        payloads = newest_payloads(session, [claim.seq for claim in survivors])
-        for claim in survivors:
+    if primaries := [claim for claim in claims if not claim.payload]:
+        payloads = session.mapping(_PAYLOADS, seqs=[claim.seq for claim in primaries])
+        for claim in primaries:
             claim.payload = payloads[claim.seq]
     return claims
 

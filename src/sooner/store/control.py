@@ -1,49 +1,39 @@
 """What an operator does: cancel, retry, delete, pause and resume."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from contextlib import suppress
 
+from sooner.errors import Deadlock
 from sooner.store import dependencies, folding
 from sooner.store.engines.database import Database, Session
+from sooner.store.locking import BATCH, UNADMITTED, Keys, locked
 from sooner.store.pruning import delete_unneeded
 from sooner.store.queries.jobs import where
-from sooner.store.records import STATES, Failure, Scope, Selection
+from sooner.store.records import STATES, Failure, Scope, Selection, State
 
-BATCH = 1000  # jobs to a transaction, so that workers get the lock in between
+DEADLOCK_TRIES = 5
 
-_CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited")
+_CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited").to_json()
 
-_SELECT = "SELECT seq, enqueued_at FROM sooner.job WHERE "
+_SELECT = "SELECT seq, id FROM sooner.job WHERE "
 # Another queue would not obey a cancel or a retry of the jobs that it only records here.
 _OURS = " AND external IS NULL"
-_RECHECK = "SELECT seq, enqueued_at, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
-# With their survivors, so that a run starts either before a cancel or after it.
-_LOCK = """
-    SELECT seq FROM sooner.job WHERE seq {in
-        SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT}
-        UNION SELECT folded_into FROM sooner.job WHERE seq {in :seqs BIGINT}
-    }
-    ORDER BY seq {for update}
-"""
-_STOP_RUNNING = """
-    UPDATE sooner.job SET cancelling = TRUE, linked = TRUE
-    WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
-    RETURNING seq
-"""
-_RETRYABLE = "seq {in :seqs BIGINT} AND state IN ('failed', 'expired', 'cancelled')"
-_KEEP_LAST_ATTEMPT = f"""
+_RECHECK = "SELECT seq, id, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
+_KEEP_LAST_ATTEMPT = """
     INSERT INTO sooner.attempt
         (job, number, ready_at, started_at, finished_at, worker, ending, error)
     SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error
-    FROM sooner.job WHERE {_RETRYABLE} AND started_at IS NOT NULL
+    FROM sooner.job WHERE seq {in :seqs BIGINT} AND started_at IS NOT NULL
 """
 _REVIVE = f"""
     UPDATE sooner.job
-    SET state = 'blocked', unmet = -1, ready_at = {{now}}, failures = 0, crashes = 0,
+    SET state = 'blocked', unmet = {UNADMITTED}, ready_at = {{now}},
+        failures = 0, crashes = 0, losses = 0, behind = lock_key IS NOT NULL, doomed_by = NULL,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
-        token = NULL, worker = NULL, lease_until = NULL, folded_into = NULL, error = NULL,
+        token = NULL, worker = NULL, lease_until = NULL, folded_into = NULL,
+        error = NULL, cause = NULL,
         due_at = CASE WHEN due_at > {{now}} THEN {{now}} ELSE due_at END
-    WHERE {_RETRYABLE}
-    RETURNING seq
+    WHERE seq {{in :seqs BIGINT}}
 """
 _UNFINISHED = "SELECT 1 FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
 _PAUSE = """
@@ -55,6 +45,8 @@ _RESUME = """
     UPDATE sooner.hold SET until = {now} WHERE scope = :scope AND name = :name AND until IS NULL
     RETURNING 1
 """
+
+_Change = Callable[[Session, list[int], Collection[State]], int]
 
 
 class Control:
@@ -73,7 +65,7 @@ class Control:
 
     def delete(self, selection: Selection) -> int:
         """Delete finished jobs, except those that a dependent still needs."""
-        return self._in_batches(selection, delete_unneeded, newest_first=True)
+        return self._in_batches(selection, _delete, newest_first=True)
 
     def pause(self, scope: Scope, name: str) -> bool:
         return self._switch(_PAUSE, scope, name)
@@ -93,43 +85,73 @@ class Control:
     def _in_batches(
         self,
         selection: Selection,
-        change: Callable[[Session, list[int]], int],
+        change: _Change,
         *,
         only: str = "",
         newest_first: bool,
     ) -> int:
-        """A parent is older than its children, and a survivor than the jobs folded into it."""
+        """A parent is older than its children, and a primary job than its duplicates."""
         condition, parameters = where(selection)
         with self._db.session() as session:
             selected = session.mapping(_SELECT + condition + only, **parameters)
         seqs = sorted(selected, reverse=newest_first)
         changed = 0
         for start in range(0, len(seqs), BATCH):
-            with self._db.transaction() as session:
-                # By now a job may have moved on, and SQLite may have given a pruned one's seq away.
-                still = [
-                    seq
-                    for seq, at, state in session.query(_RECHECK, seqs=seqs[start : start + BATCH])
-                    if at == selected[seq] and state in (selection.states or STATES)
-                ]
-                changed += change(session, still)
+            batch = {seq: selected[seq] for seq in seqs[start : start + BATCH]}
+            changed += self._change(batch, selection.states or STATES, change)
         return changed
 
+    def _change(self, ids: dict[int, str], states: Collection[State], change: _Change) -> int:
+        def attempt() -> int:
+            with self._db.session() as session:
+                # By now a job may have moved on, and SQLite may have given a pruned one's seq away.
+                found = session.query(_RECHECK, seqs=list(ids))
+                seqs = [seq for seq, id_, state in found if id_ == ids[seq] and state in states]
+                return change(session, seqs, states)
 
-def _cancel(session: Session, seqs: list[int]) -> int:
-    # In one pass and in order, as outcomes do. Two passes could deadlock with a worker.
-    session.query(_LOCK, seqs=seqs)
-    folding.unfold(session, seqs)  # other callers still want their run
-    ended = dependencies.end_waiting(session, dict.fromkeys(seqs, _CANCELLED), "cancelled")
-    stopping = session.query(_STOP_RUNNING, seqs=seqs)
-    session.notification.look = bool(stopping)
-    return ended + len(stopping)
+        for _ in range(DEADLOCK_TRIES):
+            with suppress(Deadlock):
+                return attempt()
+        return attempt()
 
 
-def _retry(session: Session, seqs: list[int]) -> int:
-    # Only what is finished now: a job that fails as we go has no place in the second statement.
-    seqs = session.column(f"SELECT seq FROM sooner.job WHERE {_RETRYABLE}", seqs=seqs)
-    session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
-    revived = session.column(_REVIVE, seqs=seqs)
-    dependencies.admit(session, revived)
-    return len(session.query(_UNFINISHED, seqs=revived))  # a failed parent ends them again
+def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int:
+    keys = Keys.read(session, seqs)
+    with session.transaction(*keys.names):
+        # With their keys' primary jobs, so that a run starts either before a cancel or after it.
+        with locked(session, seqs, keys) as jobs:
+            chosen = [jobs[seq] for seq in seqs if seq in jobs and jobs[seq].state in states]
+            chosen = [job for job in chosen if job.finished_at is None]
+            withdrawn = [job for job in chosen if job.waiting]
+            for job in withdrawn:
+                job.end("cancelled", _CANCELLED)
+            for job in chosen:
+                job.cancelling = job.state == "running"
+                session.notification.look |= job.cancelling
+            folding.place(session, jobs.values(), Keys())
+            if primaries := [job.seq for job in withdrawn if job.fold_key and job.linked]:
+                folding.unfold(session, primaries)  # other callers still want their run
+        if keys.folds:
+            with locked(session, (), keys) as jobs:
+                folding.place(session, jobs.values(), keys)
+    dependencies.propagate(session, dependencies.ended_among(withdrawn))
+    return len(chosen)
+
+
+def _retry(session: Session, seqs: list[int], states: Collection[State]) -> int:
+    retryable = {"failed", "expired", "cancelled"}.intersection(states)
+    dependencies.propagate(session, dependencies.ended_of(session, seqs))  # their last ends first
+    keys, edges = Keys.read(session, seqs), dependencies.parents_of(session, seqs)
+    wanted = {*seqs, *(edge.parent for edge in edges)}
+    with session.transaction(*keys.names), locked(session, wanted, Keys(keys.folds)) as jobs:
+        seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in retryable]
+        session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
+        session.query(_REVIVE, seqs=seqs)
+        revived = dependencies.admit(session, seqs, edges, keys)
+    dependencies.propagate(session, dependencies.ended_among(revived))
+    return len(session.query(_UNFINISHED, seqs=seqs))  # a failed parent ends them again
+
+
+def _delete(session: Session, seqs: list[int], states: Collection[State]) -> int:
+    dependencies.propagate(session, dependencies.ended_of(session, seqs))
+    return delete_unneeded(session, seqs, states)

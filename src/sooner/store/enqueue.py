@@ -9,10 +9,11 @@ import msgspec
 
 from sooner.errors import Deadlock, IdConflict, JobNotFound
 from sooner.store import dependencies, kinds
+from sooner.store.dependencies import Edge
 from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notation import chunks
-from sooner.store.folding import IS_TWIN
 from sooner.store.kinds import kind_id
+from sooner.store.locking import IS_PRIMARY, UNADMITTED, Keys
 from sooner.store.records import NewJob, State
 
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
@@ -23,19 +24,19 @@ TURN_POLL_SECONDS = 0.05
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
 
-# A job with parents or a coalescing key comes in blocked, and is then admitted under the lock.
+# A job with parents or a key comes in blocked, and is then admitted.
 _INSERT = f"""
     INSERT INTO sooner.job (
-        id, kind, {kinds.COLUMNS}, payload, state, size, fold_key, linked, unmet,
+        id, kind, {kinds.COLUMNS}, payload, state, size, fold_key, lock_key, behind, unmet,
         enqueued_at, due_at, ready_at, expires_at
     )
     SELECT
-        id, kind, {kinds.COLUMNS}, payload, state, size, fold_key, fold_key IS NOT NULL,
-        CASE state WHEN 'blocked' THEN -1 ELSE 0 END,
+        id, kind, {kinds.COLUMNS}, payload, state, size, fold_key, lock_key, lock_key IS NOT NULL,
+        CASE state WHEN 'blocked' THEN {UNADMITTED} ELSE 0 END,
         {{now}} - head_start, {{now}} + delay, {{now}} + coalesce(delay, -head_start),
         {{now}} + coalesce(delay, 0) + expires
     FROM {{rows
-        id TEXT, payload TEXT, state TEXT, size FLOAT, fold_key TEXT,
+        id TEXT, payload TEXT, state TEXT, size FLOAT, fold_key TEXT, lock_key TEXT,
         delay FLOAT, expires FLOAT, head_start FLOAT, kind BIGINT, {kinds.TYPED_COLUMNS}
     }} AS new
 """
@@ -43,9 +44,9 @@ _INSERT_PLAIN = _INSERT + "RETURNING enqueued_at"
 _INSERT_IF_NEW = _INSERT + "WHERE TRUE ON CONFLICT (id) DO NOTHING RETURNING enqueued_at, id, seq"
 
 _LOOK_UP = "SELECT id, state, task, payload FROM sooner.job WHERE id {in :ids TEXT}"
-# The pin keeps a parent from being pruned before its child commits, and holds up nothing else.
-_PARENTS = "SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT} {pin}"
-_TWIN_STATES = f"SELECT state FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_TWIN}"
+# The lock keeps a parent from being pruned before its child commits, and holds up nothing else.
+_PARENTS = "SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT} {for key share}"
+_PRIMARY_STATES = f"SELECT state FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}"
 _LINK = """
     INSERT INTO sooner.dependency (child, position, parent, strict)
     SELECT * FROM {rows child BIGINT, position INTEGER, parent BIGINT, strict BOOLEAN} AS edge
@@ -53,7 +54,7 @@ _LINK = """
 
 
 def first_state(job: NewJob) -> State:
-    if job.after or job.coalesce is not None:
+    if job.after or job.coalesce is not None or job.lock is not None:
         return "blocked"
     return "scheduled" if job.delay else "ready"
 
@@ -104,11 +105,14 @@ class Inserter:
     ) -> dict[str, State]:
         opened = self._db.session() if connection is None else self._db.borrow(connection)
         tick = TICK if len({job.kind for job in jobs}) > 1 else 0
-        special = [job for job in jobs if job.named or job.after or job.coalesce is not None]
+        special = [job for job in jobs if job.named or first_state(job) == "blocked"]
         parts = chunks([len(job.payload) for job in jobs])
         atomic = special or only_if or len(parts) > 1
-        with opened as session, session.transaction(lock=False) if atomic else nullcontext():
-            if in_turn and not session.value("SELECT {turn sooner.job}"):
+        # An insert with an id may wait for a caller's transaction, so it must hold no lock by then.
+        unhindered = special and connection is None and not any(job.named for job in special)
+        locks = _keys(special).names if unhindered else ()
+        with opened as session, session.transaction(*locks) if atomic else nullcontext():
+            if in_turn and not session.value("SELECT {try lock sooner.job}"):
                 raise _NotOurTurn
             if only_if and not only_if(session):
                 return {}
@@ -127,21 +131,32 @@ class Inserter:
                 return {}
             added = {id_: seq for _, id_, seq in inserted}
             repeats, blocked = _sort_out(special, added)
-            _link(session, blocked, added, admit=connection is None)
-            return self._look_up(session, repeats, blocked, same)
+            states = self._look_up(session, repeats, same)
+            doomed: list[dependencies.Ended] = []
+            edges = _add_edges(session, blocked, added)
+            if blocked and connection is None:  # a worker admits those of a caller's transaction
+                seqs = [added[job.id] for job in blocked]
+                admitted = dependencies.admit(session, seqs, edges, _keys(blocked))
+                states |= {job.id: job.state for job in admitted}
+                doomed = dependencies.ended_among(admitted)
+        if doomed:  # by a parent that had failed already
+            with self._db.session() as session:
+                dependencies.propagate(session, doomed)
+                states |= session.mapping(_LOOK_UP, ids=[job.id for job in blocked])
+        return states
 
     def ready_twins(self, jobs: Sequence[NewJob]) -> int:
         """Count the ready jobs that these would fold into."""
         if not (keys := {_fold_key(job) for job in jobs if job.coalesce is not None}):
             return 0
         with self._db.session() as session:
-            return session.column(_TWIN_STATES, keys=keys).count("ready")
+            return session.column(_PRIMARY_STATES, keys=keys).count("ready")
 
     def _look_up(
-        self, session: Session, repeats: list[NewJob], blocked: list[NewJob], same: SameArguments
+        self, session: Session, repeats: list[NewJob], same: SameArguments
     ) -> dict[str, State]:
         """Return these jobs' states, once sure that each id which was taken is the same call's."""
-        ids = {job.id for job in repeats + blocked}
+        ids = {job.id for job in repeats}
         stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)} if ids else {}
         for job in repeats:
             if job.id not in stored:
@@ -165,6 +180,7 @@ def _rows(jobs: Sequence[NewJob], tick: float) -> list[Row]:
             first_state(job),
             job.size,
             None if job.coalesce is None else _fold_key(job),
+            job.lock,
             job.delay or None,
             job.expires,
             followers * tick,
@@ -187,21 +203,10 @@ def _sort_out(jobs: list[NewJob], added: dict[str, int]) -> tuple[list[NewJob], 
     return repeats, blocked
 
 
-def _link(session: Session, jobs: list[NewJob], added: dict[str, int], *, admit: bool) -> None:
-    """Link new jobs to their parents and twins."""
-    if jobs and admit:
-        with session.transaction():
-            _add_edges(session, jobs, added)
-            dependencies.admit(session, [added[job.id] for job in jobs])
-    elif jobs:
-        _add_edges(session, jobs, added)
-        session.notification.look = True  # a worker admits them once the caller has committed
-
-
-def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> None:
+def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> list[Edge]:
     parents = {parent for job in jobs for parent in job.after}
     if not parents:
-        return
+        return []
     seqs = session.mapping(_PARENTS, ids=parents)
     edges = []
     for job in jobs:
@@ -209,11 +214,17 @@ def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> N
             # A parent comes before its child, even within one list, so there can be no cycle.
             if parent not in seqs or (parent in added and added[parent] >= added[job.id]):
                 raise JobNotFound(f"cannot enqueue {job.kind.task}: after= names no job {parent!r}")
-            edges.append((added[job.id], position, seqs[parent], job.strict))
+            edges.append(Edge(added[job.id], position, seqs[parent], job.strict))
     session.query(_LINK, rows=edges)
+    return edges
+
+
+def _keys(jobs: list[NewJob]) -> Keys:
+    return Keys.of((None if job.coalesce is None else _fold_key(job), job.lock) for job in jobs)
 
 
 def _fold_key(job: NewJob) -> str:
     kind = job.kind
     names = (kind.task, kind.queue, job.coalesce)
-    return msgspec.json.encode((*names, kind.tenant) if kind.tenant else names).decode()
+    apart = (kind.tenant, job.lock) if kind.tenant or job.lock is not None else ()
+    return msgspec.json.encode((*names, *apart)).decode()

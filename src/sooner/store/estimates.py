@@ -66,7 +66,7 @@ class Estimates:
         totals: Counter[tuple[str, str]] = Counter()
         for kind, history in samples.items():
             totals[kind.task, "succeeded"] += history.runs
-        with self._db.session() as session, session.transaction(lock=False):
+        with self._db.session() as session, session.transaction():
             rows = []
             for id_, old in session.query(_LOCK, rows=[(n, *by_id[n]) for n in sorted(by_id)]):
                 new = samples[by_id[id_]]

@@ -8,15 +8,16 @@ from sooner.scheduling.kind import Kind
 from sooner.store import dependencies, kinds, pruning
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
-from sooner.store.outcomes import settle_locked
+from sooner.store.locking import BATCH as BATCH
+from sooner.store.locking import UNADMITTED, Keys, LockedJob, locked
+from sooner.store.outcomes import PROMPT_BATCHES, settle
 from sooner.store.records import Failure, Outcome, Retention
 
-BATCH = 1000
 # A job that is lost with its worker is seldom to blame, so this is generous. It is there for the
 # job that takes down a whole machine; one that merely kills its process is caught much sooner.
 MAX_LOST = 10
 
-_EXPIRED = Failure("Expired", "it did not start in time")
+_EXPIRED = Failure("Expired", "it did not start in time").to_json()
 
 _NEXT_DUE = "SELECT min(ready_at), {now} FROM sooner.job WHERE state = 'scheduled'"
 _PROMOTE = (
@@ -37,16 +38,18 @@ _FAST_FORWARD = """
     RETURNING 1
 """
 _OVERDUE = """
-    SELECT seq FROM sooner.job
-    WHERE expires_at <= {now} AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
-    LIMIT :batch
+    SELECT seq, expires_at, fold_key, lock_key FROM sooner.job
+    WHERE expires_at >= :after AND expires_at <= {now}
+        AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
+    ORDER BY expires_at LIMIT :batch
 """
-_UNADMITTED = """
-    SELECT seq FROM sooner.job WHERE state = 'blocked' AND unmet = -1 ORDER BY seq LIMIT :batch
+_UNADMITTED = f"""
+    SELECT seq, fold_key, lock_key FROM sooner.job
+    WHERE state = 'blocked' AND unmet = {UNADMITTED} ORDER BY seq LIMIT :batch
 """
 # A job with a lease of its own was last known to run when it started: its worker outlives it.
 _ABANDONED = f"""
-    SELECT job.seq, token, crashes, job.started_at,
+    SELECT job.seq, token, losses, job.started_at,
         CASE WHEN job.lease_until IS NULL THEN coalesce(seen_at, 0) ELSE 0 END, {kinds.COLUMNS}
     FROM sooner.job LEFT JOIN sooner.worker_session AS worker ON worker.id {{is job.worker}}
     WHERE state = 'running' AND coalesce(job.lease_until, worker.lease_until, 0) < :now
@@ -68,6 +71,7 @@ class Rescued(Struct):
 class Maintenance:
     def __init__(self, db: Database) -> None:
         self._db = db
+        self._expired_until = 0.0  # PostgreSQL would walk over all that a long run has expired
 
     def promote(self) -> Notification:
         """Make due jobs ready. The news says which kinds, and when the next job is due."""
@@ -86,22 +90,32 @@ class Maintenance:
             return bool(session.query(_FAST_FORWARD))
 
     def expire(self) -> int:
+        """End a batch of the jobs that did not start in time, and count them."""
         with self._db.session() as session:
-            if not session.query(_OVERDUE, batch=1):
+            rows = session.query(_OVERDUE, after=self._expired_until, batch=BATCH)
+            self._expired_until = rows[-1][1] if len(rows) == BATCH else 0.0
+            if not rows:
                 return 0
-            with session.transaction():
-                errors = dict.fromkeys(session.column(_OVERDUE, batch=BATCH), _EXPIRED)
-                return dependencies.end_waiting(session, errors, "expired")
+            seqs, keys = {row[0] for row in rows}, Keys(Keys.of(row[2:] for row in rows).folds)
+            with locked(session, seqs, keys) as jobs:
+                overdue = [job for job in jobs.values() if job.seq in seqs and _is_overdue(job)]
+                for job in overdue:
+                    job.end("expired", _EXPIRED)
+            dependencies.propagate(session, dependencies.ended_among(overdue), PROMPT_BATCHES)
+            return len(overdue)
 
     def admit(self) -> int:
-        """Resolve the parents and twins of jobs that came in callers' own transactions."""
+        """Take in jobs from callers' own transactions, and go on passing on other jobs' ends.
+
+        Return BATCH or more if there may be more to do.
+        """
         with self._db.session() as session:
-            if not session.query(_UNADMITTED, batch=1):
-                return 0
-            with session.transaction():
-                seqs = session.column(_UNADMITTED, batch=BATCH)
-                dependencies.admit(session, seqs)
-                return len(seqs)
+            if rows := session.query(_UNADMITTED, batch=BATCH):
+                seqs, keys = [row[0] for row in rows], Keys.of(row[1:] for row in rows)
+                dependencies.admit(session, seqs, dependencies.parents_of(session, seqs), keys)
+            ended = dependencies.ended_earlier(session)
+            unfinished = dependencies.propagate(session, ended, PROMPT_BATCHES)
+            return BATCH if unfinished else max(len(rows), len(ended))
 
     def rescue(self, now: float) -> list[Rescued]:
         """Take back the jobs whose leases had run out by `now`.
@@ -110,19 +124,14 @@ class Maintenance:
         waiting since then may have kept others from renewing.
         """
         with self._db.session() as session:
-            if not session.query(_ABANDONED, now=now, batch=1):
-                return []
-            with session.transaction():
-                outcomes, rescued = [], {}
-                for row in session.query(_ABANDONED, now=now, batch=BATCH):
-                    seq, token, crashes, started_at, seen_at, *names = row
-                    end = max(started_at, seen_at)
-                    error, retry_in = lost("its worker stopped renewing its lease", crashes)
-                    outcomes.append(
-                        Outcome(seq, token, "lost", started_at, end, None, error, retry_in)
-                    )
-                    rescued[seq, token] = Rescued(Kind._make(names), end - started_at)
-                return [rescued[key] for key in sorted(settle_locked(session, outcomes))]
+            outcomes, rescued = [], {}
+            for row in session.query(_ABANDONED, now=now, batch=BATCH):
+                seq, token, losses, started_at, seen_at, *names = row
+                end = max(started_at, seen_at)
+                error, retry_in = lost("its worker stopped renewing its lease", losses)
+                outcomes.append(Outcome(seq, token, "lost", started_at, end, None, error, retry_in))
+                rescued[seq, token] = Rescued(Kind._make(names), end - started_at)
+            return [rescued[key] for key in sorted(settle(session, outcomes))] if outcomes else []
 
     def prune(self, retention: Retention) -> Iterator[None]:
         return pruning.prune(self._db, retention)
@@ -137,13 +146,18 @@ class Maintenance:
             return session.mapping("SELECT name, at FROM sooner.mark")
 
 
+def _is_overdue(job: LockedJob) -> bool:
+    late = job.expires_at is not None and job.expires_at <= job.now
+    return late and job.waiting and not job.attempt and job.folded_into is None
+
+
 def pass_mark(session: Session, name: str, at: float) -> bool:
     """Move a clock on to `at`. Of all who try, one gets True."""
     return bool(session.query(_PASS_MARK, name=name, at=at))
 
 
-def lost(cause: str, crashes: int) -> tuple[str, float | None]:
+def lost(cause: str, losses: int) -> tuple[str, float | None]:
     """Return the error and the retry delay for a job that was lost with its worker."""
-    if crashes + 1 < MAX_LOST:
+    if losses + 1 < MAX_LOST:
         return Failure("WorkerLost", cause).to_json(), 0.0
     return Failure("WorkerLost", f"{cause}; that makes {MAX_LOST} attempts lost").to_json(), None

@@ -20,7 +20,7 @@ def migrate(database: Database, *, create: bool, temporary: bool = False) -> Non
         if version == 0 and not create:
             raise StoreError(f"there is no store at {database.location} yet: start a worker")
         if version < len(MIGRATIONS):
-            with session.transaction():
+            with session.transaction("schema"):
                 version = session.version()  # another process may have got the lock first
                 for migration in MIGRATIONS[version:]:
                     if prepare := _BEFORE.get(migration.name[:4]):

@@ -1,14 +1,25 @@
 """Recording how attempts ended. Only the token of a job's present claim settles it, and once."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
+from sooner.errors import StoreUnavailable
 from sooner.scheduling.kind import Kind
 from sooner.store import kinds
-from sooner.store.dependencies import after_ends
-from sooner.store.engines.database import Row, Session
+from sooner.store.dependencies import ended_of, propagate
+from sooner.store.engines.database import Session
+from sooner.store.engines.notation import chunks
+from sooner.store.folding import place
+from sooner.store.locking import Keys, locked
 from sooner.store.records import Failure, Key, Outcome
 
-CANCELLED = Failure("Cancelled", "a caller stopped it as it ran").to_json()
+PROMPT_BATCHES = 2  # of dependents, released before `settle` returns; maintenance does the rest
+
+_CANCELLED = {  # by how the attempt ended
+    "succeeded": "a cancel was requested as it ran, but the task returned:"
+    " unless it checks for cancels, it ran to its end",
+    "unstarted": "a caller withdrew it as it waited",
+}
 
 # A job keeps its token when it ends, and loses it when it goes back in line. Neither statement
 # names the state, which would tempt PostgreSQL to search the index of running jobs.
@@ -22,13 +33,9 @@ _FINISH = """
         result TEXT, error TEXT, predicted FLOAT
     } AS outcome
     WHERE job.seq {is outcome.seq} AND job.token = outcome.token AND job.finished_at IS NULL
-        AND (:locked OR NOT linked)
-    RETURNING job.seq, linked, fold_key, CASE WHEN awaited THEN id END, job.token
-"""
-_HELD = """
-    SELECT seq, token, cancelling, linked, task FROM sooner.job
-    WHERE seq {in :seqs BIGINT} AND finished_at IS NULL
-    ORDER BY seq {for update}
+        AND (NOT cancelling OR outcome.state = 'cancelled' AND outcome.error IS NOT NULL)
+    RETURNING job.seq, job.token, linked,
+        CASE WHEN awaited THEN id END, CASE WHEN limited THEN task END
 """
 _KEEP_ATTEMPT = """
     INSERT INTO sooner.attempt
@@ -38,64 +45,45 @@ _KEEP_ATTEMPT = """
     FROM {rows seq BIGINT, ending TEXT, started_at FLOAT, finished_at FLOAT, error TEXT} AS ended
     JOIN sooner.job ON job.seq {is ended.seq}
 """
-# A job that is handed back keeps its place. One that failed or deferred goes to the back.
-_REQUEUE = (
-    """
+# A job that is released keeps its place. One that failed or deferred goes to the back.
+_REQUEUE = f"""
     UPDATE sooner.job
     SET state = CASE WHEN back.delay > 0 THEN 'scheduled' ELSE 'ready' END,
         ready_at = CASE WHEN back.ending IN ('failed', 'timeout', 'crashed', 'deferred')
-            THEN {now} + back.delay ELSE ready_at END,
+            THEN {{now}} + back.delay ELSE ready_at END,
         attempt = attempt - CASE WHEN back.ending = 'unstarted' THEN 1 ELSE 0 END,
         failures = failures + CASE WHEN back.ending IN ('failed', 'timeout') THEN 1 ELSE 0 END,
-        crashes = crashes + CASE WHEN back.ending IN ('crashed', 'lost') THEN 1 ELSE 0 END,
+        crashes = crashes + CASE WHEN back.ending = 'crashed' THEN 1 ELSE 0 END,
+        losses = losses + CASE WHEN back.ending = 'lost' THEN 1 ELSE 0 END,
         error = coalesce(back.error, job.error),
         token = NULL, worker = NULL, started_at = NULL, lease_until = NULL
-    FROM {rows seq BIGINT, ending TEXT, delay FLOAT, error TEXT} AS back
-    WHERE job.seq {is back.seq}
-    RETURNING state, ready_at, fold_key,
+    FROM {{rows seq BIGINT, ending TEXT, delay FLOAT, error TEXT}} AS back
+    WHERE job.seq {{is back.seq}}
+    RETURNING state, ready_at, limited, {kinds.COLUMNS}
 """
-    + kinds.COLUMNS
-)
 
 
 def settle(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
     """Apply the outcomes, and return the claims whose outcome was accepted."""
-    final = [outcome for outcome in outcomes if outcome.retry_in is None]
-    settled = {(row[0], row[4]) for row in _finish(session, final, locked=False)}
-    if len(settled) < len(outcomes):
-        with session.transaction():
-            rest = [o for o in outcomes if (o.seq, o.token) not in settled]
-            settled |= settle_locked(session, rest)
-    return settled
+    accepted: set[Key] = set()
+    linked: list[int] = []
+    with session.group():
+        for part in chunks([len(o.result or o.error or "") for o in outcomes]):
+            some = outcomes[part]
+            before = len(accepted)
+            linked += _finish(session, [o for o in some if o.retry_in is None], accepted)
+            if len(accepted) - before < len(some):
+                rest = [o for o in some if (o.seq, o.token) not in accepted]
+                linked += _requeue_or_cancel(session, rest, accepted)
+    if linked:
+        with suppress(StoreUnavailable):  # the outcomes are stored, and maintenance can go on
+            if propagate(session, ended_of(session, linked), PROMPT_BATCHES):
+                session.notification.look = True
+    return accepted
 
 
-def settle_locked(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
-    """Settle, under the store's lock, the jobs that go back in line or that others wait for."""
-    rows = session.query(_HELD, seqs=[outcome.seq for outcome in outcomes])
-    held = {(row[0], row[1]): row for row in rows}
-    final: list[Outcome] = []
-    again: list[Outcome] = []
-    for outcome in outcomes:
-        if row := held.pop((outcome.seq, outcome.token), None):
-            _, _, cancelling, linked, task = row
-            if cancelling:
-                final.append(_cancelled(outcome, session.now()))
-            else:
-                (final if outcome.retry_in is None else again).append(outcome)
-            if linked:
-                session.notification.freed.add(task)
-    keys = _requeue(session, again)
-    after_ends(session, _finish(session, final, locked=True), keys)
-    return {(outcome.seq, outcome.token) for outcome in final + again}
-
-
-def _cancelled(outcome: Outcome, now: float) -> Outcome:
-    """Whoever cancelled the job was told that it would end so, however its attempt ended."""
-    times = (outcome.started_at or now, outcome.finished_at or now)
-    return Outcome(outcome.seq, outcome.token, "cancelled", *times, error=CANCELLED)
-
-
-def _finish(session: Session, outcomes: list[Outcome], *, locked: bool) -> list[Row]:
+def _finish(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> list[int]:
+    """End jobs for good, add their claims to `accepted`, and return those that are linked."""
     if not outcomes:
         return []
     rows = [
@@ -111,22 +99,47 @@ def _finish(session: Session, outcomes: list[Outcome], *, locked: bool) -> list[
         )
         for o in outcomes
     ]
-    # Locking rows in one order everywhere keeps PostgreSQL out of deadlocks.
-    rows.sort(key=lambda row: row[0])
-    ended = session.query(_FINISH, rows=rows, locked=locked)
+    rows.sort(key=lambda row: row[0])  # the order in which every transaction locks jobs
+    ended = session.query(_FINISH, rows=rows)
+    accepted.update([row[:2] for row in ended])
     session.notification.ended.update([row[3] for row in ended if row[3] is not None])
-    return ended
+    session.notification.freed.update([row[4] for row in ended if row[4] is not None])
+    return [row[0] for row in ended if row[2]]
 
 
-def _requeue(session: Session, outcomes: list[Outcome]) -> set[str]:
-    """Put the jobs back in line, and return their coalescing keys."""
-    if not outcomes:
-        return set()
-    attempts = [o for o in outcomes if o.ending != "unstarted"]
-    if attempts:
+def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> list[int]:
+    """Put jobs back in line, but end those that were cancelled as they ran, however they ended."""
+    by_claim = {(o.seq, o.token): o for o in reversed(outcomes)}
+    seqs = [seq for seq, _ in by_claim]
+    keys = Keys(Keys.read(session, seqs).folds)
+    with locked(session, seqs, keys) as jobs:
+        cancelled, again = [], []
+        for job in jobs.values():
+            if job.finished_at is None and (outcome := by_claim.get((job.seq, job.token or 0))):
+                if job.cancelling:
+                    cancelled.append(_cancelled(outcome, job.now))
+                elif outcome.retry_in is not None:
+                    again.append(outcome)
+        _requeue(session, again)
+        accepted.update((outcome.seq, outcome.token) for outcome in again)
+        if again and keys.folds:  # each merges with the job that has waited behind it
+            with locked(session, (), keys) as primaries:
+                place(session, primaries.values(), keys)
+        return _finish(session, cancelled, accepted)
+
+
+def _cancelled(outcome: Outcome, now: float) -> Outcome:
+    times = (outcome.started_at or now, outcome.finished_at or now)
+    error = Failure("Cancelled", _CANCELLED.get(outcome.ending, "a caller stopped it as it ran"))
+    return Outcome(outcome.seq, outcome.token, "cancelled", *times, error=error.to_json())
+
+
+def _requeue(session: Session, outcomes: list[Outcome]) -> None:
+    if attempts := [o for o in outcomes if o.ending != "unstarted"]:
         rows = [(o.seq, o.ending, o.started_at, o.finished_at, o.error) for o in attempts]
         session.query(_KEEP_ATTEMPT, rows=rows)
-    back = session.query(_REQUEUE, rows=[(o.seq, o.ending, o.retry_in, o.error) for o in outcomes])
-    for state, ready_at, _, *names in back:
-        session.notification.add_waiting(state, Kind._make(names), ready_at)
-    return {row[2] for row in back if row[2] is not None}
+    if back := [(o.seq, o.ending, o.retry_in, o.error) for o in outcomes]:
+        for state, ready_at, limited, *names in session.query(_REQUEUE, rows=back):
+            session.notification.add_waiting(state, kind := Kind._make(names), ready_at)
+            if limited:
+                session.notification.freed.add(kind.task)

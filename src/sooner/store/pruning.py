@@ -1,22 +1,32 @@
 """Deleting history that has outlived its retention."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
+from sooner.store import failures
 from sooner.store.engines.database import Database, Session
 from sooner.store.estimates import drop_oldest
-from sooner.store.records import Retention
-
-BATCH = 1000
+from sooner.store.locking import BATCH
+from sooner.store.records import Retention, State
 
 # A job is pinned if its child is in a caller's transaction, where `_NEEDED` cannot see it.
 _FINISHED = """
-    SELECT seq, finished_at IS NOT NULL FROM sooner.job WHERE seq {in :seqs BIGINT} {unpinned}
+    SELECT seq, state FROM sooner.job
+    WHERE seq {in :seqs BIGINT} AND CASE WHEN finished_at > 0 THEN NOT linked END {for delete}
 """
-# A dependent needs its parent until it has succeeded or been cancelled: a retry reads it again.
+# A dependent needs its parents until it has succeeded, as a retry reads them again. A duplicate
+# needs the job that holds its result.
 _NEEDED = """
-    SELECT parent, child FROM sooner.dependency
-    WHERE parent {in :seqs BIGINT}
-        AND (SELECT state FROM sooner.job WHERE seq = child) NOT IN ('succeeded', 'cancelled')
+    SELECT parent, child, state FROM sooner.dependency JOIN sooner.job ON seq {is child}
+    WHERE parent {in :seqs BIGINT} AND state <> 'succeeded'
+    UNION ALL
+    SELECT folded_into, seq, state FROM sooner.job
+    WHERE folded_into {in :seqs BIGINT} AND state = 'succeeded'
+"""
+# What a failure has cancelled stays as long as that does, so that the graph can be resumed.
+_RESUMABLE = """
+    SELECT job.seq FROM sooner.job JOIN sooner.job AS cause ON cause.seq {is job.doomed_by}
+    WHERE job.seq {in :seqs BIGINT}
+        AND (cause.state NOT IN ('succeeded', 'cancelled') OR cause.finished_at >= :until)
 """
 _OLDEST = """
     SELECT seq, finished_at FROM sooner.job
@@ -27,31 +37,42 @@ _OLDEST_KEPT = """
     SELECT finished_at FROM sooner.job WHERE state = :state AND finished_at IS NOT NULL
     ORDER BY finished_at DESC LIMIT 1 OFFSET :keep - 1
 """
+_PARTS = (("job", "seq"), ("attempt", "job"), ("dependency", "child"))
 _SPAN = "SELECT (SELECT max(seq) FROM sooner.job) - (SELECT min(seq) FROM sooner.job)"
 
 
-def delete_unneeded(session: Session, seqs: list[int]) -> int:
-    """Under the store's lock, delete those that are finished and that no job which stays needs."""
-    deleted = {seq for seq, finished in session.query(_FINISHED, seqs=seqs) if finished}
-    # A child is newer than its parent, so its own fate is known by the time that it is asked.
-    for parent, child in sorted(session.query(_NEEDED, seqs=deleted), reverse=True):
-        if child not in deleted:
-            deleted.discard(parent)
-    session.query("DELETE FROM sooner.job WHERE seq {in :seqs BIGINT}", seqs=deleted)
-    session.query("DELETE FROM sooner.attempt WHERE job {in :seqs BIGINT}", seqs=deleted)
-    session.query("DELETE FROM sooner.dependency WHERE child {in :seqs BIGINT}", seqs=deleted)
+def delete_unneeded(
+    session: Session, seqs: Collection[int], states: Collection[State], *, pruning: bool = False
+) -> int:
+    """Delete those that have finished in one of these states, and that no job which stays needs.
+
+    A cancelled dependent keeps its parents from being pruned, but not from being deleted by hand.
+    """
+    with session.transaction():
+        deleted = {seq for seq, state in session.query(_FINISHED, seqs=seqs) if state in states}
+        # A child is newer than its parent, so its own fate is known by the time that it is asked.
+        for parent, child, state in sorted(session.query(_NEEDED, seqs=deleted), reverse=True):
+            if child not in deleted and (pruning or state != "cancelled"):
+                deleted.discard(parent)
+        for table, column in _PARTS:
+            sql = f"DELETE FROM sooner.{table} WHERE {column} {{in :seqs BIGINT}}"
+            session.query(sql, seqs=deleted)
     return len(deleted)
 
 
 def prune(db: Database, retention: Retention) -> Iterator[None]:
     """Prune in small steps, so that the caller can do other work after each."""
     with db.session() as session:
-        horizon = session.now() - retention.seconds
-        crowded = (session.value(_SPAN) or 0) >= retention.jobs
-    for state in ("succeeded", "cancelled"):
-        with db.session() as session:
-            kept = crowded and session.value(_OLDEST_KEPT, state=state, keep=retention.jobs)
-        yield from _prune_until(db, state, max(horizon, kept or 0.0))
+        now, span = session.now(), session.value(_SPAN) or 0
+    for state in ("cancelled", "succeeded", "failed", "expired"):  # dependents before parents
+        seconds, jobs = retention.bounds(state)
+        until = now - seconds if seconds else 0.0
+        if jobs and span >= jobs:
+            with db.session() as session:
+                until = max(until, session.value(_OLDEST_KEPT, state=state, keep=jobs) or 0.0)
+        if until:
+            yield from _prune_until(db, state, until)
+    horizon = now - retention.seconds
     with db.session() as session:
         session.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
         session.query(
@@ -60,19 +81,21 @@ def prune(db: Database, retention: Retention) -> Iterator[None]:
     while True:
         with db.session() as session:
             if drop_oldest(session, BATCH) < BATCH:
-                return
+                break
+        yield
+    while failures.group_some(db):
         yield
 
 
-def _prune_until(db: Database, state: str, until: float) -> Iterator[None]:
+def _prune_until(db: Database, state: State, until: float) -> Iterator[None]:
     after, limit = 0.0, BATCH
     while True:
         with db.session() as session:
-            if not session.query(_OLDEST, state=state, after=after, until=until, limit=1):
-                return
-            with session.transaction():  # or one of them might be retried, fail, and be deleted
-                rows = session.query(_OLDEST, state=state, after=after, until=until, limit=limit)
-                deleted = delete_unneeded(session, [seq for seq, _ in rows])
+            rows = session.query(_OLDEST, state=state, after=after, until=until, limit=limit)
+            seqs = {seq for seq, _ in rows}
+            if seqs and state == "cancelled":
+                seqs -= {*session.column(_RESUMABLE, seqs=seqs, until=until)}
+            deleted = seqs and delete_unneeded(session, seqs, (state,), pruning=True)
         if len(rows) < limit:
             return
         # Jobs that are still needed and that ended at one instant can fill a whole batch.

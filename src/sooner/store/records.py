@@ -61,6 +61,10 @@ class Failure(Struct, frozen=True):
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
 
+    def brief(self) -> str:
+        """As JSON, cut to a size that can be copied to thousands of jobs."""
+        return Failure(self.type, self.message[:500], self.traceback[-1000:]).to_json()
+
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
 
@@ -81,6 +85,7 @@ class NewJob(Struct, gc=False):
     coalesce: str | None = None
     after: tuple[str, ...] = ()
     strict: bool = True  # run only if every job in `after` succeeds
+    lock: str | None = None  # the jobs of one key run one at a time, in order
     named: bool = False  # the caller chose the id, so the job may exist already
 
 
@@ -115,6 +120,7 @@ class Claim(Struct, array_like=True, gc=False):
     attempt: int
     failures: int
     crashes: int
+    losses: int
     enqueued_at: float
     size: float | None
     linked: int  # 1 if its end may let other jobs start
@@ -219,7 +225,14 @@ class Hold(Struct, array_like=True):
 
 
 class Retention(Struct, frozen=True):
-    """Succeeded and cancelled jobs are pruned past either bound. Failed and expired ones stay."""
+    """Finished jobs are pruned past either bound. By default, failed and expired ones stay."""
 
     seconds: float = 7 * 86400.0
     jobs: int = 1_000_000
+    failed_seconds: float | None = None
+    failed_jobs: int | None = None
+
+    def bounds(self, state: State) -> tuple[float | None, int | None]:
+        if state in ("failed", "expired"):
+            return self.failed_seconds, self.failed_jobs
+        return self.seconds, self.jobs

@@ -131,6 +131,6 @@ def clean(db: Database, retention: Retention) -> Iterator[None]:
         while True:
             with db.transaction() as session:
                 seqs = session.column(_STALE, state=state, horizon=horizon)
-                if not (seqs and pruning.delete_unneeded(session, seqs)):
+                if not (seqs and pruning.delete_unneeded(session, seqs, (state,))):
                     break
             yield

@@ -123,11 +123,11 @@ def record(db: Database, events: Iterable[TaskEvent]) -> None:
             for id_, own in by_job.items()
             if id_ not in existing
         }
-        with session.transaction(lock=False):
+        with session.transaction():
             inserted = _write(session, _INSERT, new)
             _write_attempts(session, {id_: new[id_] for id_ in inserted})
         if others := by_job.keys() - inserted:
-            with session.transaction(lock=False):
+            with session.transaction():
                 jobs = _lock(session, others)
                 jobs = {id_: job.with_events(by_job[id_]) for id_, job in jobs.items()}
                 _write(session, _UPDATE, jobs)

@@ -1,4 +1,4 @@
-"""What the transitions need from an engine: sessions, one lock, and a way to wake others."""
+"""What the transitions need from an engine: sessions, named locks, and a way to wake others."""
 
 import copy
 import logging
@@ -40,12 +40,10 @@ class Session(ABC):
         """Run one statement, written in the notation of `notation.py`."""
 
     @abstractmethod
-    def transaction(self, *, lock: bool = True) -> AbstractContextManager[None]:
-        """Commit all or nothing, holding the store's lock. Inside another, it joins that one.
+    def transaction(self, *locks: str) -> AbstractContextManager[None]:
+        """Commit all or nothing, holding the locks of these names. It can join an outer one.
 
-        Whatever touches several jobs at once (dependencies, folds, limits, cancels) holds the
-        lock, so it is as easy to reason about on PostgreSQL as under SQLite's single writer.
-        Plain enqueues, claims and outcomes never take it.
+        Name them all at once, and before locking any row. SQLite's one writer needs none.
         """
 
     def group(self, *, durable: bool = True) -> AbstractContextManager[None]:
@@ -206,8 +204,8 @@ class Database(ABC):
         self._doubted_since = None
 
     @contextmanager
-    def transaction(self) -> Iterator[Session]:
-        with self.session() as session, session.transaction():
+    def transaction(self, *locks: str) -> Iterator[Session]:
+        with self.session() as session, session.transaction(*locks):
             yield session
 
     def close(self) -> None:

@@ -10,11 +10,12 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
     {each a BIGINT | SELECT ... each.a ...}     the SELECT, once for each tuple in `:each`
     {address}                   the quickest way to find a row again, within one statement
     {for update} {skip locked}  row locks, where the engine has them
-    {pin} {unpinned}            keep rows from deletion alone; lock those that are not so kept
-    {turn sooner.job}           true, and ours until we commit, unless another transaction has it
+    {for key share}             keep rows from being deleted, and from nothing else
+    {for delete}                lock rows to delete them, skipping those that are locked or kept
+    {try lock sooner.job}       try a transaction-level advisory lock, and say if it was free
     {unsynced}                  true; a crash may undo the statement's transaction
     {serial} {key}              column types
-    {churning}                  options for a table whose every row is rewritten and deleted
+    {churning}                  vacuum options; only the first migration uses it
 """
 
 import re

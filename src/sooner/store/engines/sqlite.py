@@ -51,9 +51,7 @@ _MACROS: Macros = {
     "each": _each,
     "for": lambda _: "",
     "skip": lambda _: "",
-    "pin": lambda _: "",
-    "unpinned": lambda _: "",
-    "turn": lambda _: "TRUE",
+    "try": lambda _: "TRUE",
     "unsynced": lambda _: "TRUE",
     "serial": lambda _: "INTEGER PRIMARY KEY",
     "key": lambda _: "TEXT",
@@ -236,7 +234,7 @@ class _Session(Session):
             return self._connection.executemany(text, zip(*by_name, strict=True)).fetchall()
 
     @contextmanager
-    def transaction(self, *, lock: bool = True) -> Iterator[None]:
+    def transaction(self, *locks: str) -> Iterator[None]:
         if self._connection.in_transaction:
             yield
             return

@@ -10,7 +10,7 @@ DROP INDEX sooner.job_ready;
 -- A new token keeps a worker of version 1 from settling the jobs that it holds.
 UPDATE sooner.job
 SET kind = new.id, queue = new.queue, priority = new.priority, task = new.task, label = new.label,
-    size_bin = new.size_bin,
+    size_bin = new.size_bin, linked = linked AND finished_at IS NULL,
     token = CASE WHEN state = 'running' AND lease_until IS NULL THEN -token ELSE token END,
     external = CASE WHEN substr(new.task, 1, 7) = 'celery:' THEN 'celery' END
 FROM (
@@ -21,6 +21,21 @@ WHERE job.kind = new.old AND coalesce(job.label, '?') = coalesce(new.own, '?')
     AND (job.label IS NULL) = (new.own IS NULL);
 CREATE INDEX job_ready ON sooner.job (tenant, kind, ready_at, seq) WHERE state = 'ready';
 ALTER TABLE sooner.job RENAME COLUMN blockers TO unmet;
+-- Attempts lost with their worker. `crashes` now counts only those lost with their own process.
+ALTER TABLE sooner.job ADD COLUMN losses INTEGER NOT NULL DEFAULT 0;
+-- It was claimed under a limit, so its end makes room for others.
+ALTER TABLE sooner.job ADD COLUMN limited BOOLEAN NOT NULL DEFAULT FALSE;
+-- The failed job whose end cancelled this one, at any remove.
+ALTER TABLE sooner.job ADD COLUMN doomed_by BIGINT;
+-- The jobs of one lock_key run one at a time. All but the one that holds it are `behind`.
+ALTER TABLE sooner.job ADD COLUMN lock_key {key};
+ALTER TABLE sooner.job ADD COLUMN behind BOOLEAN NOT NULL DEFAULT FALSE;
+CREATE INDEX job_locking ON sooner.job (lock_key, behind, seq)
+    WHERE lock_key IS NOT NULL AND folded_into IS NULL AND finished_at IS NULL;
+-- `linked` now means that others wait for the job, and is cleared once they have heard of its end.
+CREATE INDEX job_ended ON sooner.job (seq) WHERE linked AND finished_at IS NOT NULL;
+CREATE INDEX job_duplicates ON sooner.job (folded_into)
+    WHERE folded_into IS NOT NULL AND finished_at IS NULL;
 
 -- What has been learned about how long a kind's jobs take. No job depends on these rows.
 CREATE TABLE sooner.estimate (

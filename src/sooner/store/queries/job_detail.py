@@ -5,8 +5,8 @@ from typing import NamedTuple
 from sooner.errors import JobNotFound
 from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
-from sooner.store.folding import IS_TWIN
 from sooner.store.kinds import kind_id
+from sooner.store.locking import IS_PRIMARY
 from sooner.store.queries.history import TIMING_COLUMNS, Timing
 from sooner.store.records import AttemptRecord, Failure, State
 
@@ -33,7 +33,7 @@ _PARENTS = f"""
     WHERE child = :seq AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
 """
 _RUNNING_TWIN = f"""
-    SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_TWIN} AND state = 'running'
+    SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} AND state = 'running'
 """
 _COUNT = """
     {{each tenant TEXT, kind BIGINT, ready_at FLOAT, seq BIGINT |

@@ -20,12 +20,16 @@ from sooner.store.records import (
     State,
 )
 
-_RECORDS = """
+# A duplicate's outcome is kept once, on the job that ran for it.
+_SHARED = "sooner.job AS ran WHERE ran.seq = job.folded_into AND ran.finished_at = job.finished_at"
+_RECORDS = f"""
     SELECT
         job.id, task, queue, priority, label, state, attempt,
         enqueued_at, ready_at, started_at, finished_at, predicted,
-        (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
-        external, payload, result, error
+        (SELECT id FROM sooner.job AS ran WHERE ran.seq = job.folded_into),
+        external, payload,
+        coalesce(result, (SELECT result FROM {_SHARED})),
+        coalesce((SELECT error FROM {_SHARED}), error)
     FROM sooner.job
 """
 _ATTEMPTS = """
