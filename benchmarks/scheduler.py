@@ -69,6 +69,16 @@ def pick_seconds(waiting: int, picks: int) -> float:
     return (time.process_time() - began) / picks
 
 
+def tenant_seconds(waiting: int) -> float:
+    """One job's whole cost in the simulator, if each is a new tenant's and that many wait."""
+    count = 100_000
+    kinds = [Kind("default", 0, "task", tenant=f"tenant{n}") for n in range(count)]
+    arrivals = [max(0, n - waiting) / SLOTS for n in range(count)]
+    began = time.process_time()
+    simulate(arrivals, [1.0] * count, kinds, SLOTS, Settings())
+    return (time.process_time() - began) / count
+
+
 def peak_megabytes(rows: int) -> float:
     """Of the whole `sooner simulate` command, from reading the file to printing the table."""
     with tempfile.TemporaryDirectory() as folder:
@@ -92,6 +102,8 @@ def main() -> int:
         print(f"{policy:9} {rate:11,.0f} simulated jobs a second")
     few, many = pick_seconds(10, jobs), pick_seconds(5_000, jobs)
     print(f"a pick: {few * 1e6:.1f} us with 10 kinds, {many * 1e6:.1f} us with 5,000")
+    some, all_ = tenant_seconds(1_000), tenant_seconds(100_000)
+    print(f"a new tenant's job: {some * 1e6:.1f} us if 1,000 wait, {all_ * 1e6:.1f} us if 100,000")
     megabytes = peak_megabytes(10 * jobs)
     print(f"{10 * jobs:,} rows: {megabytes:,.0f} MB")
     targets = {

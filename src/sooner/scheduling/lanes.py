@@ -119,6 +119,15 @@ class Lanes(Policy):
             self._flip(lane)
         return mark
 
+    def rival(self, run: Run, now: float) -> Kind | None:
+        lane = self._lanes[run.kind.priority]
+        if self._accounts:
+            self._advance(now)
+        self._now = now
+        if self._behind(lane) and not (run in lane.granted and lane.owed > 0):
+            return self._waiting[0].policy.pick(now)
+        return lane.policy.rival(run, now)
+
     def started(self, run: Run) -> None:
         lane = self._lanes.get(run.kind.priority) or self._open(run.kind.priority)
         if self._accounts:

@@ -97,6 +97,16 @@ class Learned(Fifo):
         self.set_head(kind, head)
         return mark
 
+    def rival(self, run: Run, now: float) -> Kind | None:
+        debt = self._debt + self._lead * (now - self._debt_at)
+        if not self.heads.order or debt > max(self._longest, now - run.started_at):
+            return None
+        if self._fleet is None:
+            free = self._lead - run.note <= 0
+        else:
+            free = self._fleet.lead - run.mark <= (-1 if run.mark else 0)
+        return self._pick_shortest(now) if free else None
+
     def set_others(self, others: Collection[Run], own: Collection[Run], now: float) -> None:
         marks = [run.mark for runs in (others, own) for run in runs]
         self._fleet = FleetCount(sum(marks), 0 in marks, len(own)) if others else None

@@ -47,6 +47,10 @@ class Policy(ABC):
         self.set_head(kind, head)
         return 0
 
+    def rival(self, run: Run, now: float) -> Kind | None:
+        """Name the kind that would overtake a running job, were it to go back in line now."""
+        return None
+
     def started(self, run: Run) -> None:  # noqa: B027
         """Note that a slot is in use from `run.started_at`, which is now."""
 

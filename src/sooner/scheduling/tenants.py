@@ -101,6 +101,13 @@ class Tenants(LanePolicy):
         self._update(account)
         return mark
 
+    def rival(self, run: Run, now: float) -> Kind | None:
+        own, kind = self._accounts[run.kind.tenant], self.pick(now)
+        if kind is None or kind.tenant == own.tenant:
+            return own.policy.rival(run, now)
+        behind = self._accounts[kind.tenant].committed(now) < own.virtual_time(now)
+        return kind if behind else own.policy.rival(run, now)
+
     def started(self, run: Run) -> None:
         now = run.started_at
         self._advance(now)

@@ -53,14 +53,14 @@ class Fleet(Policy):
         self._rank(key)
 
     def pick(self, now: float) -> Kind | None:
-        if self._has_tenants and now >= self._top_up_at:
-            self._top_up_at = now + TOP_UP
-            for each in self._views:
-                self._charge(each, now)
         worker = self._free[0]
-        self._show(worker)
-        worker.set_others([run for run, by in self._running.items() if by is not worker], now)
+        self._show(worker, now)
         return worker.pick(now)
+
+    def rival(self, run: Run, now: float) -> Kind | None:
+        worker = self._running[run]
+        self._show(worker, now)
+        return worker.rival(run, now)
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         worker, lane = self._free[0], kind.priority
@@ -90,8 +90,12 @@ class Fleet(Policy):
             if key not in self._heads:
                 del self._virtual[key]
 
-    def _show(self, worker: Lanes) -> None:
-        """Give the worker the least served tenants of each lane, and their heads."""
+    def _show(self, worker: Lanes, now: float) -> None:
+        """Give the worker each lane's least served tenants, their heads, and what others run."""
+        if self._has_tenants and now >= self._top_up_at:
+            self._top_up_at = now + TOP_UP
+            for each in self._views:
+                self._charge(each, now)
         view: dict[Kind, float] = {}
         for lane, waiting in self._waiting.items():
             for virtual, _, tenant in waiting.order[: IN_VIEW + len(self._busy)]:
@@ -104,6 +108,7 @@ class Fleet(Policy):
                 worker.set_head(kind, head)
         for kind in old:
             worker.set_head(kind, None)
+        worker.set_others([run for run, by in self._running.items() if by is not worker], now)
 
     def _charge(self, worker: Lanes, now: float) -> None:
         for key, seconds in worker.charges(now).items():

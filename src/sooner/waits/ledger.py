@@ -23,6 +23,7 @@ class LedgerLine(NamedTuple):
     label: str
     lane: str
     group: str = ""  # the queue's class, where the source has classes of its own
+    tenant: str = ""
 
 
 class Worker(Struct, frozen=True):

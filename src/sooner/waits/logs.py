@@ -39,6 +39,7 @@ class _AttemptEvent(msgspec.Struct, gc=False):
     queue: str | None = None
     priority: _Count | None = None
     label: str | None = None
+    tenant: str | None = None
     size: Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)] | None = None
     attempt: _Count | None = None
     outcome: str | None = None
@@ -119,7 +120,7 @@ class _LogReader:
         if end < self.since:
             self.too_early += 1
             return
-        key = (event.queue, event.priority, event.task, event.label, event.worker)
+        key = (event.queue, event.priority, event.task, event.label, event.tenant, event.worker)
         line, worker = self.known.get(key) or self.known.setdefault(key, self._describe(event))
         job = hash((event.id or start, enqueued)) % EXACT  # an id can come again once pruned
         unlisted = (event.attempt or 1) - 1  # counted only if the log lacks those attempts
@@ -131,9 +132,8 @@ class _LogReader:
 
     def _describe(self, event: _AttemptEvent) -> tuple[int, int]:
         priority, task = event.priority or 0, event.task or "unknown"
-        line = LedgerLine(
-            event.queue or "unknown", priority, task, event.label or "", lane=str(priority)
-        )
+        queue, label, tenant = event.queue or "unknown", event.label or "", event.tenant or ""
+        line = LedgerLine(queue, priority, task, label, lane=str(priority), tenant=tenant)
         index, worker = self._number(line, event.worker or "")
         if event.slots and event.slots > 0:
             self.slots[worker] = event.slots

@@ -144,7 +144,12 @@ class _StoreReader:
         attempts.gap[late[np.isin(attempts.job[late], retried)]] = Cause.BACKOFF
         by_id = {
             id_: LedgerLine(
-                kind.queue, kind.priority, kind.task, kind.label, lane=str(kind.priority)
+                kind.queue,
+                kind.priority,
+                kind.task,
+                kind.label,
+                str(kind.priority),
+                tenant=kind.tenant,
             )
             for id_, kind in self._kinds.items()
         }
