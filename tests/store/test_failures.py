@@ -54,3 +54,6 @@ def test_every_failed_job_is_grouped_and_a_retry_forgets_the_cause(store, monkey
     while failures.group_some(store.db):
         pass
     assert groups() == (0, [("a", 4), ("b", 1)])
+    driver.retry("0")
+    driver.end(driver.claim(), "failed")
+    assert groups() == (1, [("a", 4)])

@@ -81,7 +81,7 @@ ALTER TABLE sooner.worker_session ADD COLUMN stopping_at DOUBLE PRECISION;
 
 -- A hash that failed jobs with one cause share. NULL until they have been grouped.
 ALTER TABLE sooner.job ADD COLUMN cause BIGINT;
-CREATE INDEX job_failed ON sooner.job (cause, finished_at) WHERE state = 'failed';
+CREATE INDEX job_failed ON sooner.job (state, cause, finished_at) WHERE state = 'failed';
 
 -- The other queue whose worker this is, as in `job.external`. NULL for Sooner's own.
 ALTER TABLE sooner.worker_session ADD COLUMN system TEXT;
