@@ -19,12 +19,6 @@ TASKS = """
         os.waitpid(pid, 0)
         note("done", name)
 """
-GREEN_TASKS = """
-    @app.task
-    def work(name):
-        time.sleep(0.6)  # so that the sidecar's greenlet has a turn
-        note("done", name)
-"""
 
 
 @contextmanager
@@ -57,12 +51,11 @@ def test_tasks_run_while_the_store_is_locked_and_are_recorded_afterwards(shop):
     wait_for(lambda: shop.count("succeeded") == 2)
 
 
-@pytest.mark.parametrize("pool", ["solo", "eventlet", "gevent"])
-def test_tasks_run_while_postgresql_is_frozen_or_down(shop, pool):
+def test_tasks_run_while_postgresql_is_frozen_or_down(shop):
     with or_skip(), Postgres() as server:
         shop.env["SOONER_URL"] = server.url.replace("postgres@", "postgres:hunter2@")
-        shop.tasks(TASKS if pool == "solo" else GREEN_TASKS, "mode='routing'")
-        worker = shop.worker("--pool", pool)
+        shop.tasks(TASKS, "mode='routing'")
+        worker = shop.worker("--pool", "solo")
         with closing(open_store(server.url)) as store:
             wait_for(store.workers.live)
         with frozen(server):

@@ -3,6 +3,7 @@
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import permutations
 
 import pytest
@@ -18,6 +19,9 @@ from sooner.integrations.celery.events import (
 )
 from sooner.integrations.celery.routing import Cut
 from sooner.scheduling.kind import Kind
+from sooner.status import status
+from sooner.store import database_at, open_store
+from sooner.store.migrate import MIGRATIONS
 from sooner.store.records import NewJob, Retention, Selection, WorkerSpec
 from sooner.waits import report, why
 from sooner.waits.stored import read_store
@@ -232,3 +236,29 @@ def test_advice_on_recorded_jobs_names_nothing_of_sooners_own_worker(store):
     records.record(store.db, [urgent, reported("waiting", t, t + 50, t + 51, "succeeded")])
     [starved] = [row for row in report(store).by_lane if row.verdict == "starved"]
     assert "Add slots" in starved.advice and "--lane-share" not in starved.advice
+
+
+def test_records_of_version_1_open_whole_and_go_on_being_updated(url):
+    t = float(int(time.time()) - 100)
+    rows = f"""
+        INSERT INTO sooner.kind VALUES (7, 'q', 0, 'celery:shop.work', '', -1, NULL, NULL, {t});
+        INSERT INTO sooner.worker
+            (id, name, queues, tasks, slots, reserve, policy, started_at, seen_at, lease_until)
+        VALUES (3, 'old', '["q"]', '["celery:shop.work"]', 2, 0, 'celery:shadow', {t}, {t}, {t});
+        INSERT INTO sooner.job
+            (seq, id, kind, state, attempt, enqueued_at, ready_at, lease_until, payload)
+        VALUES (1, 'celery:a', 7, 'ready', 1, {t}, {t + 2}, 1e18, '[]');
+        INSERT INTO sooner.attempt VALUES (1, 1, {t}, {t + 1}, {t + 2}, 3, 'failed', NULL);
+        INSERT INTO sooner.mark VALUES ('celery:figure slots q', 2);
+    """
+    with closing(database_at(url)) as db, db.transaction() as session:
+        session.script(MIGRATIONS[0].read_text() + rows)
+    with closing(open_store(url)) as store:
+        assert status(store).external == {KIND.task: "celery"}
+        assert traffic.read_traffic(store.db).oldest == {KIND: t + 2}
+        records.record(store.db, [reported("a", t + 2, t + 3, t + 4, "succeeded")])
+        job = store.jobs.get("celery:a")
+        assert (job.state, job.attempt, job.enqueued_at) == ("succeeded", 2, t)
+        assert store.jobs.workers(job.id)[1] == "old"
+        list(maintenance.clean(store.db, Retention(seconds=1)))
+        assert not store.jobs.count(Selection()) and not status(store).external

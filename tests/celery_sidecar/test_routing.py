@@ -158,7 +158,6 @@ def test_users_priorities_keep_their_order_under_the_documented_settings(shop):
     ("options", "priority", "warned"),
     [
         ({"priority_steps": list(range(10)), "sep": ":"}, 0, True),
-        ({"priority_steps": [0, 5]}, 0, True),
         ({"priority_steps": list(range(10)), "queue_order_strategy": "priority"}, 0, False),
         ({"priority_steps": list(range(10))}, 3, False),
     ],

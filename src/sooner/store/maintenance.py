@@ -27,7 +27,7 @@ _PROMOTE = (
         SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {now}
         ORDER BY ready_at, seq LIMIT :batch {skip locked}
     }
-    RETURNING ready_at,
+    RETURNING external, ready_at,
 """
     + kinds.COLUMNS
 )
@@ -79,8 +79,9 @@ class Maintenance:
             [(due, now)] = session.query(_NEXT_DUE)
             if due is not None and due <= now:
                 with session.group(durable=False):
-                    for ready_at, *names in session.query(_PROMOTE, batch=BATCH):
-                        session.notification.add_ready(Kind._make(names), ready_at)
+                    for external, ready_at, *names in session.query(_PROMOTE, batch=BATCH):
+                        if not external:
+                            session.notification.add_ready(Kind._make(names), ready_at)
                 due = session.value(_NEXT_DUE)
             return Notification(session.notification.ready, due)
 

@@ -31,11 +31,16 @@ _RESUMABLE = """
 _OLDEST = """
     SELECT seq, finished_at FROM sooner.job
     WHERE state = :state AND finished_at >= :after AND finished_at < :until
+        AND (CAST(:only AS TEXT) IS NULL OR external = :only)
     ORDER BY finished_at LIMIT :limit
 """
 _OLDEST_KEPT = """
     SELECT finished_at FROM sooner.job WHERE state = :state AND finished_at IS NOT NULL
     ORDER BY finished_at DESC LIMIT 1 OFFSET :keep - 1
+"""
+_OLD_WORKERS = """
+    DELETE FROM sooner.worker_session
+    WHERE lease_until < :horizon AND (CAST(:only AS TEXT) IS NULL OR system = :only)
 """
 _PARTS = (("job", "seq"), ("attempt", "job"), ("dependency", "child"))
 _SPAN = "SELECT (SELECT max(seq) FROM sooner.job) - (SELECT min(seq) FROM sooner.job)"
@@ -60,8 +65,11 @@ def delete_unneeded(
     return len(deleted)
 
 
-def prune(db: Database, retention: Retention) -> Iterator[None]:
-    """Prune in small steps, so that the caller can do other work after each."""
+def prune(db: Database, retention: Retention, *, only: str | None = None) -> Iterator[None]:
+    """Prune in small steps, so that the caller can do other work after each.
+
+    `only` names an external queue, whose retention must not touch Sooner's own history.
+    """
     with db.session() as session:
         now, span = session.now(), session.value(_SPAN) or 0
     for state in ("cancelled", "succeeded", "failed", "expired"):  # dependents before parents
@@ -71,13 +79,12 @@ def prune(db: Database, retention: Retention) -> Iterator[None]:
             with db.session() as session:
                 until = max(until, session.value(_OLDEST_KEPT, state=state, keep=jobs) or 0.0)
         if until:
-            yield from _prune_until(db, state, until)
+            yield from _prune_until(db, state, until, only)
     horizon = now - retention.seconds
     with db.session() as session:
-        session.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
-        session.query(
-            "DELETE FROM sooner.worker_session WHERE lease_until < :horizon", horizon=horizon
-        )
+        session.query(_OLD_WORKERS, horizon=horizon, only=only)
+        if not only:
+            session.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
     while True:
         with db.session() as session:
             if drop_oldest(session, BATCH) < BATCH:
@@ -87,11 +94,13 @@ def prune(db: Database, retention: Retention) -> Iterator[None]:
         yield
 
 
-def _prune_until(db: Database, state: State, until: float) -> Iterator[None]:
+def _prune_until(db: Database, state: State, until: float, only: str | None) -> Iterator[None]:
     after, limit = 0.0, BATCH
     while True:
         with db.session() as session:
-            rows = session.query(_OLDEST, state=state, after=after, until=until, limit=limit)
+            rows = session.query(
+                _OLDEST, state=state, after=after, until=until, limit=limit, only=only
+            )
             seqs = {seq for seq, _ in rows}
             if seqs and state == "cancelled":
                 seqs -= {*session.column(_RESUMABLE, seqs=seqs, until=until)}

@@ -5,11 +5,13 @@ An end that is reported after all replaces the presumed one.
 
 from collections.abc import Collection, Iterator
 
+from msgspec.structs import replace
+
 from sooner.integrations.celery.events import CELERY, EXPIRED, PREFIX, UNSEEN, WorkerSession
 from sooner.integrations.celery.traffic import heads, recent_runs
 from sooner.store import kinds, pruning
 from sooner.store.engines.database import Database
-from sooner.store.records import FINAL_STATES, Retention
+from sooner.store.records import Retention
 
 BATCH = 1000
 GRACE = 60.0  # how late an event may come before its absence means something
@@ -65,17 +67,6 @@ _EXPIRE = f"""
     }}
     RETURNING 1
 """
-_CROWDED_OUT = """
-    SELECT enqueued_at FROM sooner.job WHERE seq <= (SELECT max(seq) FROM sooner.job) - :jobs + 1
-    ORDER BY seq DESC LIMIT 1
-"""
-_STALE = f"""
-    SELECT seq FROM sooner.job
-    WHERE state = :state AND finished_at < :horizon AND external = '{CELERY}' LIMIT {BATCH}
-"""
-_PRUNE_WORKERS = f"""
-    DELETE FROM sooner.worker_session WHERE lease_until < :horizon AND system = '{CELERY}'
-"""
 
 
 def take_turn(db: Database, duty: str, every: float) -> bool:
@@ -123,14 +114,6 @@ def clean(db: Database, retention: Retention) -> Iterator[None]:
     """End and prune recorded jobs in small steps, so that the caller can work between them."""
     while expire(db) or end_unseen_waits(db, retention.seconds):
         yield
-    with db.session() as session:
-        horizon = session.now() - retention.seconds
-        session.query(_PRUNE_WORKERS, horizon=horizon)
-        horizon = max(horizon, session.value(_CROWDED_OUT, jobs=retention.jobs) or 0.0)
-    for state in FINAL_STATES:
-        while True:
-            with db.transaction() as session:
-                seqs = session.column(_STALE, state=state, horizon=horizon)
-                if not (seqs and pruning.delete_unneeded(session, seqs, (state,))):
-                    break
-            yield
+    # Nobody will retry a failed task from here, so it is kept no longer than the rest.
+    retention = replace(retention, failed_seconds=retention.seconds, failed_jobs=retention.jobs)
+    yield from pruning.prune(db, retention, only=CELERY)

@@ -42,7 +42,7 @@ _LOCK = f"""
     FROM sooner.job WHERE id {{in :ids TEXT}} AND external = '{CELERY}' ORDER BY id {{for update}}
 """
 _UPDATE = f"""
-    UPDATE sooner.job SET {", ".join(f"{name} = new.{name}" for name in _WRITTEN)}
+    UPDATE sooner.job SET cause = NULL, {", ".join(f"{name} = new.{name}" for name in _WRITTEN)}
     FROM {_JOB_ROWS} WHERE job.id {{is new.id}}
 """
 _ATTEMPTS = """
