@@ -60,8 +60,7 @@ class Judge:
         """Add terms while each is a clear gain. Then take the salt that best parts the values."""
         best = self.unhinted
         while len(terms := best.recipe.terms) < MAX_TERMS:
-            used = {term.path for term in terms}
-            unused = (term for term in self._values if term.path not in used)
+            unused = (new for new in self._values if not any(_overlap(new, t) for t in terms))
             trials = (self._fitted((*terms, term), salts[0]) for term in unused)
             better = min(trials, key=_handicapped, default=best)
             bar = FURTHER_TERM if terms else FIRST_TERM
@@ -128,6 +127,13 @@ class Judge:
         sums, earlier = np.empty_like(values), np.empty_like(values)
         sums[order], earlier[order] = running - running[firsts], self._jobs - firsts
         return (sums + caution * prior) / (earlier + caution)
+
+
+def _overlap(one: Term, other: Term) -> bool:
+    """Whether one is, or is part of, the other. Saying a thing twice would pass for a gain."""
+    if not one.path or not other.path:
+        return one.is_length and other.is_length
+    return all(a == b for a, b in zip(one.path, other.path, strict=False))
 
 
 def _handicapped(trial: Trial) -> float:

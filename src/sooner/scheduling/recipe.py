@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -33,7 +34,7 @@ class Term(Struct, frozen=True, array_like=True):
         return f"the length of {spelled(self.path)}" if self.is_length else spelled(self.path)
 
 
-class Recipe(Struct, frozen=True):
+class Recipe(Struct, frozen=True, dict=True):
     """Stored as JSON: a field may be added, with a default, but never renamed.
 
     It holds the names of arguments, and none of their values.
@@ -46,10 +47,14 @@ class Recipe(Struct, frozen=True):
     explains: float = 0.0  # the share of the variance of log run time that the terms foretold
     jobs: int = 0  # how many finished jobs that was measured on
 
-    @property
+    @cached_property
     def prefix(self) -> str:
         """What its labels start with."""
         return f"auto-{self.generation % GENERATIONS}-"
+
+    @cached_property
+    def _sized(self) -> bool:
+        return any(term.use == "size" for term in self.terms)
 
     def hinted(self, kind: Kind, read: Callable[[Path], Reading]) -> Kind:
         """The kind of a job whose arguments `read` so."""
@@ -68,19 +73,18 @@ class Recipe(Struct, frozen=True):
 
     def kind(self, kind: Kind, label: int, size_bin: int) -> Kind:
         """`kind` with these hints. A label that the user gave stays."""
-        queue, priority, task, own, _, tenant = kind
-        if own and not is_learned(own):
-            sized = any(term.use == "size" for term in self.terms)
-            return Kind(queue, priority, task, own, size_bin if sized else NO_SIZE, tenant)
+        if kind.label and not is_learned(kind.label):
+            return kind._replace(size_bin=size_bin if self._sized else NO_SIZE)
         if not self.terms:
-            return Kind(queue, priority, task, "", NO_SIZE, tenant)
-        return Kind(queue, priority, task, f"{self.prefix}{label:02x}", size_bin, tenant)
+            return kind._replace(label="", size_bin=NO_SIZE)
+        size_bin = size_bin if self._sized else NO_SIZE
+        return kind._replace(label=f"{self.prefix}{label:02x}", size_bin=size_bin)
 
     def outdates(self, kind: Kind) -> bool:
         """Whether jobs of this kind got their hints from another recipe, or got none."""
-        if kind.label and not is_learned(kind.label):
-            return (kind.size_bin == NO_SIZE) == any(term.use == "size" for term in self.terms)
-        return not kind.label.startswith(self.prefix) if self.terms else bool(kind.label)
+        if is_learned(kind.label):
+            return not kind.label.startswith(self.prefix)
+        return kind.size_bin == NO_SIZE and (self._sized if kind.label else bool(self.terms))
 
     def sentence(self) -> str:
         if not self.jobs:
@@ -98,6 +102,11 @@ class Recipe(Struct, frozen=True):
 
 def is_learned(label: str) -> bool:
     return _LEARNED.fullmatch(label) is not None
+
+
+def size_of(kind: Kind) -> float | None:
+    """A size to store with a job of this kind. The real one would tell of its arguments."""
+    return None if kind.size_bin == NO_SIZE else 2.0 ** (kind.size_bin - 1)
 
 
 def doublings_of(amount: float) -> float:
