@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from sooner.integrations.celery import maintenance, records, traffic
 from sooner.integrations.celery.events import (
     MAX_ATTEMPTS,
-    Delivery,
+    TaskDelivery,
     TaskEvent,
     WorkerSession,
     merged,
@@ -32,18 +32,21 @@ SPEC = WorkerSpec(WORKER.name, ("q",), (KIND.task,), 2, policy="celery:shadow")
 
 
 def reported(name, ready, start=None, end=None, ending=None, worker=WORKER):
-    delivery = Delivery(ready, start, end, worker.id if start else None, ending)
+    delivery = TaskDelivery(ready, start, end, worker.id if start else None, ending)
     return TaskEvent(f"celery:{name}", KIND, ready, delivery)
 
 
 def test_events_give_one_history_in_every_order():
-    first, second = Delivery(10, 11, 12, 1, "failed"), Delivery(11.9, 13, 14, 2, "succeeded")
+    first, second = (
+        TaskDelivery(10, 11, 12, 1, "failed"),
+        TaskDelivery(11.9, 13, 14, 2, "succeeded"),
+    )
     told = [
-        Delivery(10),
-        Delivery(10, 11, worker=1),
+        TaskDelivery(10),
+        TaskDelivery(10, 11, worker=1),
         first,
-        Delivery(11.9),
-        Delivery(11.9, 13, worker=2),
+        TaskDelivery(11.9),
+        TaskDelivery(11.9, 13, worker=2),
         second,
     ]
     for order in permutations(told):
@@ -54,14 +57,14 @@ def test_events_give_one_history_in_every_order():
 
 
 def test_a_second_delivery_of_a_message_is_another_attempt():
-    runs = merged([Delivery(10, 11, worker=1)], Delivery(10, 11.2, 12, 1, "succeeded"))
+    runs = merged([TaskDelivery(10, 11, worker=1)], TaskDelivery(10, 11.2, 12, 1, "succeeded"))
     assert [run.ending for run in runs] == ["lost", "succeeded"]
 
 
 def test_a_task_that_retries_for_ever_keeps_its_latest_attempts():
     runs = []
     for at in range(1, 3 * MAX_ATTEMPTS):
-        runs = merged(runs, Delivery(at, at + 0.1, at + 0.2, 1, "deferred"))
+        runs = merged(runs, TaskDelivery(at, at + 0.1, at + 0.2, 1, "deferred"))
     assert (len(runs), runs[-1].ready_at) == (MAX_ATTEMPTS, at)
 
 

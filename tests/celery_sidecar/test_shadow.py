@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import sooner
-from sooner.integrations.celery.events import Delivery, TaskEvent, WorkerSession
+from sooner.integrations.celery.events import TaskDelivery, TaskEvent, WorkerSession
 from sooner.integrations.celery.records import record
 from sooner.integrations.celery.sidecar import EXIT_PATIENCE
 from sooner.scheduling.kind import Kind
@@ -208,7 +208,7 @@ def test_a_worker_ends_the_runs_that_it_does_not_have_and_no_others(shop):
     held, [worker] = shop.job("held", "running"), wait_for(shop.store.workers.live)
     session = WorkerSession(worker.spec.name, int(worker.started_at))
     assert session.id == worker.id
-    run = Delivery(held.ready_at, held.started_at, worker=session.id)
+    run = TaskDelivery(held.ready_at, held.started_at, worker=session.id)
     kind = Kind(shop.queue, 0, held.task)
     record(shop.store.db, [TaskEvent("celery:untold", kind, held.ready_at, run)])
     assert shop.job("untold", "failed").error.type == "Unseen"
@@ -217,7 +217,7 @@ def test_a_worker_ends_the_runs_that_it_does_not_have_and_no_others(shop):
 
 def test_a_producer_alone_prunes_what_has_outlived_its_retention(shop):
     shop.tasks(TASKS, "keep_for=60")
-    old = Delivery(1.0, 2.0, 3.0, None, "failed")
+    old = TaskDelivery(1.0, 2.0, 3.0, None, "failed")
     record(shop.store.db, [TaskEvent("celery:old", Kind("q", 0, "celery:t"), 1.0, old)])
     shop.run("""
         import sooner

@@ -5,7 +5,7 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from sooner.integrations.celery.events import Delivery, TaskEvent
+from sooner.integrations.celery.events import TaskDelivery, TaskEvent
 from sooner.integrations.celery.records import record
 from sooner.scheduling.kind import Kind
 from sooner.status import status
@@ -70,14 +70,14 @@ def test_jobs_in_every_state_show_their_text_as_text(app, api):
 
 def test_celerys_jobs_have_no_buttons_that_it_would_ignore(app, api):
     kind = Kind("celery", 0, "celery:shop.email")
-    record(app.store.db, [TaskEvent("celery:1", kind, 1e9, Delivery(1e9))])
+    record(app.store.db, [TaskEvent("celery:1", kind, 1e9, TaskDelivery(1e9))])
     told = " ".join(text(api, page, id="celery:1") for page in ("/", "/tasks", "/job"))
     assert told.count("shop.email") >= 3 and "Pause" not in told and "Cancel" not in told
     assert api.pull(queues=["celery"]) == []
 
 
 def test_celerys_jobs_show_no_result_since_none_is_recorded(app, api):
-    run = Delivery(1e9, started_at=1e9 + 1, finished_at=1e9 + 2, ending="succeeded")
+    run = TaskDelivery(1e9, started_at=1e9 + 1, finished_at=1e9 + 2, ending="succeeded")
     record(app.store.db, [TaskEvent("celery:1", Kind("celery", 0, "celery:t"), 1e9, run)])
     page = text(api, "/job", id="celery:1")
     assert "succeeded" in page and "Result" not in page

@@ -35,7 +35,7 @@ class WorkerSession(NamedTuple):
         return 1 + int.from_bytes(digest)
 
 
-class Delivery(Struct, frozen=True, gc=False):
+class TaskDelivery(Struct, frozen=True, gc=False):
     """One delivery of a message, as far as it was seen. `ready_at` identifies the message."""
 
     ready_at: float
@@ -45,7 +45,7 @@ class Delivery(Struct, frozen=True, gc=False):
     ending: Ending | Literal["expired"] | None = None
     error: str | None = None
 
-    def is_same(self, other: "Delivery") -> bool:
+    def is_same(self, other: "TaskDelivery") -> bool:
         """A worker and its child differ a little on when a run started, but their times overlap."""
         if abs(self.ready_at - other.ready_at) > _SAME_TIME:
             return False
@@ -69,14 +69,14 @@ class TaskEvent(Struct, gc=False):
     id: str
     kind: Kind
     sent_at: float
-    delivery: Delivery
+    delivery: TaskDelivery
     size: float | None = None
     predicted: float | None = None  # set if the message was favoured, on this estimate
     expires_at: float | None = None
     payload: str = "{}"
 
 
-def merged(deliveries: Sequence[Delivery], new: Delivery) -> list[Delivery]:
+def merged(deliveries: Sequence[TaskDelivery], new: TaskDelivery) -> list[TaskDelivery]:
     """Add a report to a job's deliveries. All but the last of those returned have ended."""
     known = list(deliveries)
     for at in reversed(range(len(known))):
@@ -87,7 +87,7 @@ def merged(deliveries: Sequence[Delivery], new: Delivery) -> list[Delivery]:
         known.append(new)
     known.sort(key=lambda each: (round(each.ready_at, 4), each.started_at or math.inf))
     if known[-1].ending == "interrupted":  # its message went back to the broker
-        known.append(Delivery(known[-1].ready_at))
+        known.append(TaskDelivery(known[-1].ready_at))
     earlier = [
         run if run.ending else replace(run, finished_at=run.started_at, ending="lost", error=UNSEEN)
         for run in known[:-1]

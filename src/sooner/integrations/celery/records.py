@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
-from sooner.integrations.celery.events import CELERY, Delivery, TaskEvent, WorkerSession, merged
+from sooner.integrations.celery.events import CELERY, TaskDelivery, TaskEvent, WorkerSession, merged
 from sooner.store import kinds
 from sooner.store.engines.database import Database, Session
 from sooner.store.records import FINAL_STATES, WorkerSpec
@@ -74,7 +74,7 @@ class _History(Struct):
     """All that is known of one job."""
 
     sent: tuple[float, float | None]  # when its first message was sent, and due
-    deliveries: list[Delivery]
+    deliveries: list[TaskDelivery]
     message: Sequence[object]  # the columns of `_MESSAGE`, from its latest message
 
     @classmethod
@@ -145,10 +145,12 @@ def _lock(session: Session, ids: set[str]) -> dict[str, _History]:
     """Lock and read these jobs. Their earlier attempts are deleted, to be written again."""
     jobs, by_seq = {}, {}
     for id_, seq, enqueued_at, due_at, *rest in session.query(_LOCK, ids=ids):
-        jobs[id_] = by_seq[seq] = _History((enqueued_at, due_at), [Delivery(*rest[:6])], rest[6:])
+        jobs[id_] = by_seq[seq] = _History(
+            (enqueued_at, due_at), [TaskDelivery(*rest[:6])], rest[6:]
+        )
     if attempts := session.query(_ATTEMPTS, seqs=list(by_seq)):
         for seq, *delivery in attempts:
-            by_seq[seq].deliveries.insert(-1, Delivery(*delivery))
+            by_seq[seq].deliveries.insert(-1, TaskDelivery(*delivery))
         session.query(_DELETE_ATTEMPTS, seqs={row[0] for row in attempts})
     return jobs
 

@@ -10,7 +10,7 @@ from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerLostError
 from msgspec.structs import replace
 
 from sooner.integrations.celery import brokers
-from sooner.integrations.celery.events import Delivery, WorkerSession
+from sooner.integrations.celery.events import TaskDelivery, WorkerSession
 from sooner.integrations.celery.heartbeat import Heartbeat
 from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.publishing import Publisher, find_queue
@@ -85,7 +85,7 @@ class SignalHandlers:
             stamp.given = int(request.delivery_info["priority"] or 0)
             stamp.asked = stamp.given or None
             stamp.lane = brokers.lane(sender.connection, queue, stamp.asked)
-            self._note(stamp, request.name, headers, Delivery(stamp.ready_at))
+            self._note(stamp, request.name, headers, TaskDelivery(stamp.ready_at))
         stamp.session = self._session_of(sender)
         headers[HEADER] = stamp.text()
         self._received[request.id] = request
@@ -94,7 +94,7 @@ class SignalHandlers:
         request = task.request
         stamp = Stamp.of(vars(request))
         if stamp and stamp.session and not request.is_eager and self._owns(task.app):
-            run = Delivery(stamp.ready_at, max(time.time(), stamp.ready_at))
+            run = TaskDelivery(stamp.ready_at, max(time.time(), stamp.ready_at))
             request.sooner_run = (id(self), stamp, run.started_at, time.monotonic())
             self._note(stamp, task.name, vars(request), run)
 
@@ -103,7 +103,7 @@ class SignalHandlers:
         if owner == id(self) and state:  # with no state it is being killed: see `_kill`
             finished_at = started_at + time.monotonic() - began
             ending, error = _ending(state, retval)
-            run = Delivery(
+            run = TaskDelivery(
                 stamp.ready_at, started_at, finished_at, None, ending, self._failure(error)
             )
             self._note(stamp, task.name, vars(task.request), run)
@@ -143,10 +143,10 @@ class SignalHandlers:
                 stamp,
                 task,
                 headers,
-                Delivery(ready_at, started_at, finished_at, None, ending, error),
+                TaskDelivery(ready_at, started_at, finished_at, None, ending, error),
             )
 
-    def _note(self, stamp: Stamp, task: str, headers: Mapping[str, Any], run: Delivery) -> None:
+    def _note(self, stamp: Stamp, task: str, headers: Mapping[str, Any], run: TaskDelivery) -> None:
         event = stamp.event(task, headers, self._settings.keep_arguments)
         worker = stamp.session.id if stamp.session and run.started_at else None
         event.delivery = replace(run, worker=worker)

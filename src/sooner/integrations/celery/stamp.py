@@ -9,7 +9,7 @@ from celery.utils.time import maybe_iso8601, maybe_make_aware
 from msgspec import Meta, Struct, field
 
 from sooner.client.checks import MAX_NAME
-from sooner.integrations.celery.events import PREFIX, Delivery, TaskEvent, WorkerSession
+from sooner.integrations.celery.events import PREFIX, TaskDelivery, TaskEvent, WorkerSession
 from sooner.scheduling.kind import Kind, size_bin
 from sooner.text import printable
 
@@ -51,7 +51,9 @@ class Stamp(Struct, omit_defaults=True, gc=False):
 
     def event(self, task: str, headers: Mapping[str, Any], arguments: bool) -> TaskEvent:
         """Make the event of the message being sent."""
-        event = TaskEvent(job_id(headers), self.kind(task), self.sent_at, Delivery(self.ready_at))
+        event = TaskEvent(
+            job_id(headers), self.kind(task), self.sent_at, TaskDelivery(self.ready_at)
+        )
         event.size, event.predicted = self.size, self.predicted
         event.expires_at = _timestamp(headers.get("expires"))
         if arguments:  # as Celery logs them, so a user's own `argsrepr` hides a secret here too
