@@ -157,3 +157,11 @@ def test_a_migrations_new_tables_get_the_grants_of_the_old(
     open_store(f"{postgres.url}?schema={schema}").close()
     with closing(open_store(f"{role}?schema={schema}")) as store:
         assert Driver(store).query("INSERT INTO sooner.colour VALUES ('red') RETURNING 1") == [(1,)]
+
+
+def test_a_failed_statement_leaves_its_connection_usable(odd):
+    with odd.store.db.session() as session:
+        with pytest.raises(StoreError, match="division by zero"):
+            session.query("SELECT 1 / :zero", zero=0)
+        assert session.value("SELECT 1") == 1
+        assert session.usable()

@@ -4,10 +4,9 @@ No library is imported until its object is seen.
 """
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from sooner.errors import InvalidInput
@@ -20,11 +19,13 @@ Wait = Callable[[Callable[[], Awaitable[Any]]], Any]  # runs a call on the calle
 class Status(NamedTuple):
     database: Hashable  # the same for connections that are sure to reach the same database
     transactional: bool  # a statement would not commit by itself
+    pid: int | None = None  # the server's, unless a pooler has made it up
 
 
 class Driver(ABC):
     postgres = True
     placeholder = "%({name})s"
+    direct = False  # known not to be behind a pooler
     wait: Wait | None = None  # set, for an async connection, by whoever has its loop
 
     def __init__(self, connection: Any, *, is_async: bool = False) -> None:
@@ -43,19 +44,10 @@ class Driver(ABC):
 
     def execute(self, sql: str, parameters: Mapping[str, object]) -> Rows:
         """Parameters are cast, as libraries infer types differently and users add codecs."""
-        values: dict[str, object] = {}
-
-        def bind(match: re.Match[str]) -> str:
-            name = match[1]
-            if name not in values:
-                if parameters[name] is None:
-                    return "NULL"
-                values[name] = _ascii(parameters[name])
-            mark = self.placeholder.format(name=name, number=[*values].index(name) + 1)
-            return f"CAST({mark} AS {_sql_type(values[name])})"
-
-        text = sql.replace("%", "%%") if "%" in self.placeholder else sql
-        return self._execute(PARAMETER.sub(bind, text), values)
+        values = {name: _ascii(value) for name, value in parameters.items()}
+        types = tuple((name, _sql_type(value)) for name, value in values.items())
+        text, names = _bind(sql, self.placeholder, types)
+        return self._execute(text, {name: values[name] for name in names})
 
     def after_commit(self, call: Callable[[], None]) -> bool:
         """Arrange a call for when the transaction commits. False if the library cannot tell."""
@@ -69,7 +61,7 @@ class _Psycopg(Driver):
     def _status(self) -> Status:
         server = self.connection.pgconn
         joins = not self.connection.autocommit or server.transaction_status != 0
-        return Status((server.host, server.port, server.db), joins)
+        return Status((server.host, server.port, server.db), joins, server.backend_pid)
 
     def _execute(self, text: str, values: dict[str, object]) -> Rows:
         import psycopg
@@ -77,8 +69,10 @@ class _Psycopg(Driver):
 
         plain: Any = psycopg.AsyncCursor if self.is_async else psycopg.Cursor
         cursor = plain(self.connection, row_factory=tuple_row)
-        # The connection may be a pooler's, which keeps no prepared statements.
-        self._call(lambda: cursor.execute(text, values, prepare=False, binary=True))
+        # Planning is most of an insert's cost, but a pooler keeps no prepared statements, and a
+        # lookup that was planned on an empty table would scan a full one.
+        prepare = None if self.direct and text.lstrip().startswith("INSERT") else False
+        self._call(lambda: cursor.execute(text, values, prepare=prepare, binary=True))
         return [] if cursor.rownumber is None else list(self._call(cursor.fetchall))
 
 
@@ -159,8 +153,8 @@ def adapt(given: object) -> Driver:
     """Call this in the caller's own thread or task, on which a scoped session depends."""
     if isinstance(given, Driver):
         return given
-    kinds = {(base.__module__.partition(".")[0], base.__name__) for base in type(given).__mro__}
-    for library, name in kinds:
+    for base in type(given).__mro__:
+        library, name = base.__module__.partition(".")[0], base.__name__
         match library, name:
             case "sqlalchemy", "scoped_session" | "async_scoped_session":
                 return adapt(given())  # type: ignore[operator]
@@ -193,7 +187,21 @@ def _ascii(value: object) -> object:
     return json.dumps(json.loads(bound))
 
 
-def _sql_type(value: object) -> str:
-    if type(value) is int:
+def _sql_type(value: object) -> str | None:
+    if isinstance(value, int) and not isinstance(value, bool):
         return "INTEGER" if abs(value) < 1 << 31 else "BIGINT"
-    return {bool: "BOOLEAN", float: "FLOAT", str: "TEXT"}[type(value)]
+    return {bool: "BOOLEAN", float: "FLOAT", type(None): None}.get(type(value), "TEXT")
+
+
+@lru_cache(maxsize=128)
+def _bind(
+    sql: str, placeholder: str, types: tuple[tuple[str, str | None], ...]
+) -> tuple[str, list[str]]:
+    """Put a library's placeholders in, and return the names that they stand for, in order."""
+    names = [name for name, type_ in types if type_ and name in PARAMETER.findall(sql)]
+    casts = {
+        name: f"CAST({placeholder.format(name=name, number=number)} AS {dict(types)[name]})"
+        for number, name in enumerate(names, 1)
+    }
+    text = sql.replace("%", "%%") if "%" in placeholder else sql
+    return PARAMETER.sub(lambda match: casts.get(match[1], "NULL"), text), names

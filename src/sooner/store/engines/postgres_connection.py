@@ -81,7 +81,7 @@ class Connection:
         self._selector = selectors.DefaultSelector()
         self.fd = self._server.socket
         self._selector.register(self.fd, selectors.EVENT_READ)
-        self._deadline: float | None = deadline or patience
+        self._deadline: float | None = deadline or max(patience, SILENCE_SECONDS)
         try:
             self._set_up(deadline)
         except BaseException:
@@ -144,7 +144,7 @@ class Connection:
     def _prepare(self, text: bytes, types: Sequence[int] | None) -> bytes | None:
         name = self._prepared.get((text, types))
         if name is None and len(self._prepared) < MAX_PREPARED:
-            name = b"sooner_%d" % len(self._prepared)
+            name = b"sooner_" + os.urandom(6).hex().encode()
             self._server.send_prepare(name, self._tag + text, types)
             _checked(self._results())
             self._prepared[text, types] = name
@@ -200,11 +200,13 @@ class Connection:
     def _outwait_work(self) -> bool:
         """Wait for as long as the server is seen to work, and for `patience` if it cannot be."""
         until = time.monotonic() + self._patience
-        while (working := self._is_working()) is not False and time.monotonic() < until:
+        while (working := self._is_working()) is not False:
+            if working:
+                until = time.monotonic() + self._patience
+            elif time.monotonic() > until:
+                break
             if self._selector.select(SILENCE_SECONDS):
                 return True
-            if working:
-                until = time.monotonic() + max(self._patience, 2 * SILENCE_SECONDS)
         return bool(self._selector.select(SILENCE_SECONDS / 5))  # it may have just finished
 
     def _is_working(self) -> bool | None:

@@ -41,7 +41,7 @@ def make_room(path: str) -> Room:
     most, tight = float(store + spare), spare < margin
     if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
         most, tight = min(most, limit // 2), tight or log > limit // 4
-    plenty = most - store > 64 * MARGIN
+    plenty = most - store > 4 * MARGIN
     return Room(most, plenty, tight)
 
 
