@@ -73,6 +73,7 @@ class Postgres:
 
     def start(self):
         options = f"-p {self.port} -h 127.0.0.1 -k '' -c max_connections=200"
+        options += " -c max_prepared_transactions=2"
         self._run(self._pg_ctl, "start", "-D", "data", "-l", "log", "-o", options)
 
     def stop(self, check=True):

@@ -107,7 +107,7 @@ def test_a_callers_connection_keeps_its_settings_and_its_job_is_right(odd, odd_u
             )
         shown = connection.execute("SHOW extra_float_digits").fetchone()
     assert shown == ("-3",)
-    assert odd["a"].label == TEXT
+    assert (odd["a"].label, odd["a"].enqueued_at) == (TEXT, pytest.approx(time.time(), abs=600))
     assert [argument(claim) for claim in odd.claim()] == [TEXT]
 
 

@@ -23,8 +23,6 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import sooner
 from sooner.testing import arun_jobs, run_jobs, temporary_store
-from tests.conftest import or_skip
-from tests.servers import Postgres
 
 TEXT = "a\\b 'c' 100% %(d)s :e $1 日本"
 SYNC, ASYNC = (
@@ -320,21 +318,26 @@ def test_a_cancelled_enqueue_leaves_nothing_and_the_transaction_usable(app, serv
     assert [each.result() for each in run_jobs(app)] == ["a", "b"]
 
 
-def test_a_transaction_that_enqueues_can_be_prepared():
-    with or_skip(), Postgres() as server, closing(sooner.App(server.url)) as app:
-        with psycopg.connect(server.url, autocommit=True) as admin:
-            admin.execute("ALTER SYSTEM SET max_prepared_transactions = 2")
-        server.stop()
-        server.start()
-        task = app.task(echo)
-        with psycopg.connect(server.url) as connection:
-            connection.tpc_begin("order")
-            parent = task.using(connection=connection).enqueue("a")
-            task.using(connection=connection, after=parent, delay=0.001).enqueue("b")
-            connection.tpc_prepare()  # which a transaction that has notified cannot do
-            assert run_jobs(app) == []
-            connection.tpc_commit()
-        assert [each.result() for each in run_jobs(app, fast_forward=True)] == ["a", "b"]
+@direct
+def test_a_transaction_that_enqueues_can_be_prepared(app, server):
+    task = app.task(echo)
+    with psycopg.connect(server.url) as connection:
+        connection.tpc_begin("order")
+        parent = task.using(connection=connection).enqueue("a")
+        task.using(connection=connection, after=parent, delay=0.001).enqueue("b")
+        connection.tpc_prepare()  # which a transaction that has notified cannot do
+        assert run_jobs(app) == []
+        connection.tpc_commit()
+    assert [each.result() for each in run_jobs(app, fast_forward=True)] == ["a", "b"]
+
+
+def test_a_statement_is_prepared_only_where_no_pooler_would_lose_it(app, server, postgres):
+    task = app.task(echo)
+    with psycopg.connect(server.url) as connection:
+        for _ in range(10):
+            task.using(connection=connection).enqueue("a")
+        [(prepared,)] = connection.execute("SELECT count(*) FROM pg_prepared_statements")
+    assert prepared == (server is postgres)
 
 
 @pytest.mark.parametrize(

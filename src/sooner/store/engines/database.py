@@ -9,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from sooner.errors import StoreError, StoreLost, StoreUnavailable
 from sooner.store.engines.drivers import Driver
@@ -21,13 +21,6 @@ log = logging.getLogger("sooner")
 Row = tuple[Any, ...]
 MAX_CONNECTIONS = 8
 MISSING_SECONDS = 10.0  # how long a restore may leave the store without its tables
-
-
-class OnLoop(NamedTuple):
-    """A caller's connection, with the event loop that it belongs to if it is an async one."""
-
-    connection: object
-    loop: Any
 
 
 class Session(ABC):

@@ -1,6 +1,5 @@
 """The PostgreSQL dialect."""
 
-import asyncio
 import logging
 import re
 import zlib
@@ -10,7 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 
 from sooner.errors import Deadlock, InvalidInput, SoonerError, StoreError, StoreUnavailable
-from sooner.store.engines.database import Database, OnLoop, Row, Session
+from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.notation import Macros, bindable, columns, expand, number_parameters
 from sooner.store.engines.notifications import Listener, Notification, Topic
@@ -28,13 +27,15 @@ _AWAY = ("08", "25006", "25P03", "25P04", "28", "40", "53", "55", "57", "58")
 _NOT_OUR_SCHEMA = ("0A000", "3F000", "42703", "42P01", "42P10")
 
 _IDENTITY = """
-    SELECT current_database()::text, (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::bigint
+    SELECT current_database()::text, (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::bigint,
+        pg_backend_pid()
 """
-# It is read once, not for each row. A restore adds keys after it has loaded the rows and set the
-# sequences, so naming one makes every write fail until then, and costs nothing once planned.
-_NOW = """(
-    SELECT date_part('epoch', statement_timestamp()) WHERE 'sooner.job_pkey'::regclass IS NOT NULL
-)"""
+# A restore adds keys after it has loaded the rows and set the sequences. So naming one makes
+# every write fail until then, and it costs nothing once planned.
+_CLOCK = """
+    CASE WHEN 'sooner.job_pkey'::regclass IS NOT NULL
+    THEN date_part('epoch', pg_catalog.statement_timestamp()) END
+"""
 _RELATIONS = """
     SELECT relname::text, relkind = 'r' FROM pg_class
     WHERE relnamespace = (SELECT oid FROM pg_namespace WHERE nspname = :schema)
@@ -73,7 +74,7 @@ _ROW_LOCKS = {
     "delete": "FOR UPDATE SKIP LOCKED",
 }
 _MACROS: Macros = {
-    "now": lambda _: _NOW,
+    "now": lambda _: f"(SELECT {_CLOCK})",  # once, not for each row
     "address": lambda _: "ctid",
     "rows": lambda declaration: _table(declaration, ":rows"),
     "in": _in,
@@ -91,6 +92,8 @@ _MACROS: Macros = {
 
 @lru_cache(maxsize=512)
 def _expand(sql: str, schema: str) -> str:
+    if sql.lstrip().startswith("INSERT"):  # where planning a subquery costs more than it saves
+        sql = sql.replace("{now}", _CLOCK)
     return re.sub(r"\bsooner\.", f'"{schema}".', expand(sql, _MACROS))
 
 
@@ -110,9 +113,8 @@ class PostgreSQL(Database):
         self.address = Address.parse(url)
         self.location = str(self.address)
         self.schema = self.address.schema
-        self._aliases: set[Hashable] = (
-            set()
-        )  # callers' addresses that are known to reach this database
+        # Callers' addresses that are known to reach this database, and whether directly.
+        self._aliases: dict[Hashable, bool] = {}
         self.lock_space = zlib.crc32(f"sooner {self.schema}".encode()) >> 1
 
     def _open(self) -> Connection:
@@ -142,26 +144,22 @@ class PostgreSQL(Database):
             return False
         theirs = _Borrowed(self, driver)
         with theirs.explained():
-            address = driver.status.database
-        if address not in self._aliases:
-            identity = theirs.query(_IDENTITY)
+            address, _, pid = driver.status
+        if (direct := self._aliases.get(address)) is None:
+            [(*identity, their_pid)] = theirs.query(_IDENTITY)
             with self.session() as own:
-                if own.query(_IDENTITY) != identity:
+                if [*own.query(_IDENTITY)[0][:-1]] != identity:
                     return False
             if len(self._aliases) >= MAX_ALIASES:
                 self._aliases.clear()
-            self._aliases.add(address)
+            direct = self._aliases[address] = their_pid == pid
+        driver.direct = direct
         return True
 
     @contextmanager
     def borrow(self, connection: object) -> Iterator[Session]:
         """Its notification is dropped: `pg_notify` has a whole cluster's commits take turns."""
-        loop = None
-        if isinstance(connection, OnLoop):
-            connection, loop = connection
         driver = adapt(connection)
-        if loop and driver.is_async:
-            driver.wait = lambda call: asyncio.run_coroutine_threadsafe(call(), loop).result()  # type: ignore[arg-type]
         if not self.reaches(driver):
             raise InvalidInput(
                 f"connection= is to another database than the store, {self.location}"
