@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
+from msgspec.structs import replace
 
 from sooner.cli import main
 from sooner.traces.files import read_trace
@@ -112,6 +113,16 @@ def test_without_a_trace_or_a_store_nothing_is_created(command, tmp_path, monkey
     monkeypatch.chdir(tmp_path)
     assert re.search("no store at .* TRACE", sooner(*command.split(), code=1))
     assert not list(tmp_path.iterdir())
+
+
+def test_an_export_keeps_each_jobs_tenant(store, url):
+    driver = Driver(store)
+    for name in "acme", "":
+        new = job(f"of-{name}")
+        store.enqueue([replace(new, kind=new.kind._replace(tenant=name))])
+    driver.drain()
+    rows = csv.DictReader(sooner("export", "--url", url).splitlines())
+    assert sorted(row["tenant"] for row in rows) == ["", "acme"]
 
 
 def test_an_export_never_replaces_its_store(store, url, tmp_path):

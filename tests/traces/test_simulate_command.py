@@ -232,3 +232,12 @@ def test_the_shop_is_seeded_and_its_sale_overloads_four_slots():
     assert len(trace) != len(shop(seed=1))
     in_sale = (trace.arrivals > 90) & (trace.arrivals < 150)
     assert trace.load(4) < 1 < trace.durations[in_sale].sum() / (4 * 60)
+
+
+@pytest.mark.parametrize(("column", "wait"), [("step_ms", 0.25), ("step", 28.75)])
+def test_job_with_steps_gives_way_and_its_pause_counts_as_waiting(column, wait):
+    trace = f"arrival_s,key,duration_s,{column}\n0,short,0.125,\n1,long,30,500\n2.25,short,0.125,"
+    _, learned = compared(trace, "--slots", 1, "--policy", "learned")["scenarios"][0]["policies"]
+    waits = {key: group["mean_wait"] for key, group in learned["by_key"].items()}
+    assert waits == {"short": wait / 2, "long": 0.125 if column == "step_ms" else 0}
+    assert learned["by_key"]["long"]["mean_run"] == 30

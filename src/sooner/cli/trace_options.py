@@ -82,6 +82,7 @@ _OPTIONS = (
     _column("size", "The column of size hints; '' for none."),
     _column("priority", "The column of priorities; '' for none."),
     _column("tenant", "The column of tenants, which then share the slots; '' for none."),
+    _column("step", "The column of run times between checkpoints; '' for none."),
     _column("args", "For --size auto, the column of arguments, each a JSON object."),
     click.option("--unit", type=click.Choice(UNITS), help="For columns whose names give no unit."),
     click.option("--arrival-unit", type=click.Choice(UNITS), help="If arrivals have another unit."),

@@ -58,7 +58,7 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
     if not sample:
         return jobs.trace()
     at, names = header.columns, [cell.strip() for cell in header.cells]
-    numeric = [place for place in (at.time, at.duration, at.size) if place is not None]
+    numeric = [place for place in (at.time, at.duration, at.size, at.step) if place is not None]
     cells = (row[place] for _, row in sample for place in numeric)
     # Spreadsheets save with semicolons where the comma is decimal, and a point groups thousands.
     number = Numbers(cells, layout.decimal, doubt_points=header.delimiter == ";")
@@ -83,6 +83,7 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
     dates = Dates(layout.date_order) if dated else None
     moment, time_scale = (dates, 1.0) if dates else times(at.time, at.time_unit)
     run_time, scale = times(at.duration, at.duration_unit)
+    step_time, step_scale = (number, 1.0) if at.step is None else times(at.step, at.step_unit)
 
     for line, row in chain(sample, rows):
         try:
@@ -95,19 +96,24 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
                     "a time is over 3,000 years: is the unit right? Arrivals can have their own, "
                     "with --arrival-unit"
                 )
-            size, priority = None, 0.0
+            size, priority, step = None, 0.0, 0.0
             if at.size is not None and row[at.size].strip().lower() not in _ABSENT:
                 size = number(row[at.size], names[at.size])
             if at.priority is not None and row[at.priority].strip().lower() not in _ABSENT:
                 priority = number(row[at.priority], names[at.priority])
                 if priority % 1 or abs(priority) > 100:
                     raise InvalidInput(f"a priority is a whole number, -100 to 100: {priority:g}")
+            if at.step is not None and row[at.step].strip().lower() not in _ABSENT:
+                step = step_time(row[at.step], names[at.step]) * step_scale
+                if step < 0:
+                    raise InvalidInput(f"{names[at.step]} is negative: {row[at.step]}")
             args = "" if at.args is None else _arguments(row[at.args], names[at.args])
         except InvalidInput as error:
             raise InvalidInput(f"line {line}: {error}") from None
         key = _unguard("/".join([row[place].strip() for place in at.keys]))
         tenant = "" if at.tenant is None else _unguard(row[at.tenant].strip())
-        jobs.add(time - seconds * at.time_is_end, key, seconds, size, int(priority), tenant, args)
+        arrival = time - seconds * at.time_is_end
+        jobs.add(arrival, key, seconds, size, int(priority), tenant, args, step)
 
     if dates:
         np.asarray(jobs.arrivals)[:] += dates.days()
@@ -202,6 +208,8 @@ def write_csv(trace: Trace, file: IO[str]) -> None:
     }
     if any(tenants):
         columns["tenant"] = (tenants[tenant_id] for tenant_id in trace.tenant_ids)
+    if trace.steps.any():
+        columns["step_ms"] = _milliseconds(trace.steps)
     writer.writerow(columns)
     writer.writerows(zip(*columns.values(), strict=True))
 

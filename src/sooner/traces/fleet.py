@@ -28,7 +28,6 @@ class Fleet(Policy):
         )
         self._views: dict[Lanes, dict[Kind, float]] = {worker: {} for worker in workers}
         self._running: dict[Run, Lanes] = {}
-        self._mark = 0
         self._top_up_at = -math.inf
         # What the store holds. A tenant has a virtual time only while it has work.
         self._heads: dict[LaneTenant, dict[Kind, float]] = {}
@@ -64,17 +63,16 @@ class Fleet(Policy):
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         worker, lane = self._free[0], kind.priority
-        self._mark = worker.take(kind, count, head, now)
+        mark = worker.take(kind, count, head, now)
         self._floors[lane] = max(self._floors[lane], worker.floor(lane))
         if head is None:
             del self._views[worker][kind]
         else:
             self._views[worker][kind] = head
         self.set_head(kind, head)
-        return self._mark
+        return mark
 
     def started(self, run: Run) -> None:
-        run.mark = self._mark
         worker = self._running[run] = self._free.popleft()
         self._busy[run.kind.priority, run.kind.tenant] += 1
         worker.started(run)

@@ -27,6 +27,7 @@ _USUAL_NAMES = {
     "size": ("size",),
     "priority": ("priority",),
     "tenant": ("tenant",),
+    "step": ("step",),
 }
 _AZURE = {"app", "func", "end_timestamp", "duration"}
 
@@ -41,6 +42,7 @@ class Layout(NamedTuple):
     size_column: str | None = None
     priority_column: str | None = None
     tenant_column: str | None = None
+    step_column: str | None = None
     args_column: str | None = None  # read only if it is named
     unit: str | None = None
     arrival_unit: str | None = None
@@ -68,11 +70,13 @@ class Columns(NamedTuple):
     size: int | None
     priority: int | None
     tenant: int | None
+    step: int | None
     args: int | None
     time_is_end: bool
     time_unit: str | None  # None if unstated; dates need none
     time_unit_is_shared: bool  # it comes from --unit, which may have been meant for durations
     duration_unit: str | None
+    step_unit: str | None
 
 
 class MissingColumns(InvalidInput):
@@ -115,6 +119,10 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
     size = find("size", layout.size_column, required=False)
     priority = find("priority", layout.priority_column, required=False)
     tenant = find("tenant", layout.tenant_column, required=False)
+    # A bare `step` column is more often a name or a number than a time, so it must have a unit.
+    timed = any(stem == "step" and unit for stem, unit in zip(stems, units, strict=True))
+    named = "" if layout.step_column is None and not timed else layout.step_column
+    step = find("step", named, required=False)
     args = find("args", layout.args_column or "", required=False)
     if missing or time is None or duration is None:
         raise MissingColumns(missing)
@@ -127,11 +135,13 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
         size=size,
         priority=priority,
         tenant=tenant,
+        step=step,
         args=args,
         time_is_end=bool(layout.end_column),
         time_unit=layout.arrival_unit or units[time] or layout.unit,
         time_unit_is_shared=not (layout.arrival_unit or units[time]),
         duration_unit=units[duration] or layout.unit,
+        step_unit=None if step is None else units[step] or layout.unit,
     )
 
 

@@ -1,5 +1,6 @@
 """Sends a trace through the real store and real workers, and reads back when each job ran."""
 
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -108,8 +109,11 @@ def compare_replays(
 ) -> Comparison:
     """Score the runs of each policy, and set the simulator's means beside them."""
     comparison = compare(source, trace, [setup.slots], [*runs], lambda _, p: runs[p].schedule)
+    whole = dataclasses.replace(trace, steps=np.zeros(len(trace)))
+    if trace.steps.any():
+        comparison.notes.append("Replayed jobs have no checkpoints, so none gave way.")
     for policy, run in runs.items():
-        virtual = simulated(trace, setup.slots, replace(tuning, policy=policy), None, setup.workers)
+        virtual = simulated(whole, setup.slots, replace(tuning, policy=policy), None, setup.workers)
         mean = float((virtual.ends - trace.arrivals).mean())
         comparison.replay[policy] = Fidelity(mean, run.lag, run.pick_up, run.overrun)
     comparison.notes.append(setup.describe())

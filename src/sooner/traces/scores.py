@@ -1,6 +1,7 @@
 """Scores schedules of one trace against FIFO's, overall and for groups of its jobs."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from sooner.scheduling.recipe import Recipe
 from sooner.traces.gate import WINDOWS, Gate, apply_gate
 from sooner.traces.hinter import Hinter
 from sooner.traces.simulator import simulate
+from sooner.traces.steps import Steps
 from sooner.traces.trace import Floats, Integers, Trace
 
 MOST_KEYS = 20  # the commonest keys get a group each, and the rest share one
@@ -27,6 +29,7 @@ class Timetable(NamedTuple):
     starts: Floats
     ends: Floats
     recipes: Mapping[str, Recipe] = {}  # what size="auto" had learned by the end, for each key
+    paused: Floats | float = 0.0  # how long each waited again, after it gave way
 
 
 class Figures(Struct):
@@ -80,12 +83,12 @@ def simulated(
     arrivals, durations = trace.arrivals.tolist(), trace.durations.tolist()
     hinted = trace.args and settings.policy not in ("fifo", "oracle")
     hinter = Hinter(each, trace.args) if hinted else None
-    starts = np.array(
-        simulate(
-            arrivals, durations, each, slots, settings, progress, workers=workers, hinter=hinter
-        )
-    )
-    return Timetable(starts, starts + trace.durations, hinter.recipes if hinter else {})
+    steps = Steps(durations, trace.steps.tolist()) if trace.steps.any() else None
+    run = partial(simulate, workers=workers, hinter=hinter, steps=steps)
+    starts = np.array(run(arrivals, durations, each, slots, settings, progress))
+    paused = np.array(steps.paused) if steps else 0.0
+    ends = starts + trace.durations + paused
+    return Timetable(starts, ends, hinter.recipes if hinter else {}, paused)
 
 
 class Scorer:
@@ -109,7 +112,7 @@ class Scorer:
         self._arrived = np.bincount(self._windows, minlength=WINDOWS)
 
     def score(self, policy: str, schedule: Timetable, fifo: Score | None) -> Score:
-        waits = np.maximum(schedule.starts - self._trace.arrivals, 0)
+        waits = np.maximum(schedule.starts - self._trace.arrivals, 0) + schedule.paused
         latencies = np.maximum(schedule.ends - self._trace.arrivals, 0)
 
         def by(groups: _Groups, bases: Mapping[str, Group]) -> dict[str, Group]:

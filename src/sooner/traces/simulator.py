@@ -1,7 +1,6 @@
 """Run the live policy objects over a trace, on a virtual clock."""
 
 import math
-from array import array
 from collections.abc import Callable, Mapping, Sequence
 from heapq import heappop, heappush, heapreplace
 
@@ -10,8 +9,11 @@ from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Policy, Run
+from sooner.scheduling.yielding import gives_way
 from sooner.traces.fleet import Fleet
 from sooner.traces.hinter import Hinter
+from sooner.traces.lines import Lines
+from sooner.traces.steps import Steps
 
 PROGRESS_EVERY = 10_000
 MAX_FLEET_SLOTS = 2000  # a pick reads every job that the other workers run
@@ -28,12 +30,14 @@ def simulate(
     workers: int | Sequence[int] = 1,
     weights: Mapping[str, float] | None = None,
     hinter: Hinter | None = None,
+    steps: Steps | None = None,
 ) -> list[float]:
     """Return each job's start time. Times are seconds, and `arrivals` is sorted.
 
     `progress` is called now and then with the number of jobs started so far. `workers` is how
     many split the slots, or the slots of each. `weights` are those of tenants. A `hinter` gives
-    each job its kind as it arrives, and again if its task gets a new recipe while it waits.
+    each job its kind as it arrives, and again if its task gets a new recipe while it waits. With
+    `steps`, jobs give way at checkpoints, and it is left holding how long each was paused.
     """
     if slots < 1:
         raise InvalidInput(f"slots must be at least 1, got {slots}")
@@ -42,69 +46,59 @@ def simulate(
     estimator = Estimator()
     policy = _policy(settings, estimator, _split(slots, workers), weights or {}, kinds)
     total = len(arrivals)
-    ready = _strictly_increasing(arrivals)
+    lines = Lines(policy, arrivals)
+    waiting = lines.rows
+    kind_of = hinter.kind if hinter else kinds.__getitem__
     starts = [0.0] * total
-    # Each kind's line is a linked list of rows, from `first` through `behind` to `last`.
-    first: dict[Kind, int] = {}
-    last: dict[Kind, int] = {}
-    behind = array("q", bytes(8 * total))
-    running: list[tuple[float, int, Run]] = []
-    arrived = 0
+    running: list[tuple[float, int, Run]] = []  # by when each ends, or reaches a checkpoint
+    checkpoints: list[tuple[int, Run]] = []  # those reached at this instant
+    arrived = started = 0
     now = -math.inf
 
-    def line_up(row: int) -> None:
-        kind = hinter.kind(row) if hinter else kinds[row]
-        if kind in first:
-            behind[last[kind]] = row
-        else:
-            first[kind] = row
-            policy.set_head(kind, ready[row])
-        last[kind] = row
+    def stop(row: int, run: Run, at: float) -> None:
+        policy.stopped(run, at, at - run.started_at)
+        estimator.stopped(run)
+        seconds = at - run.started_at if steps else durations[row]
+        estimator.learn(run.kind, (seconds,))
+        if hinter and hinter.learn(row, seconds, estimator):
+            for each in lines.remove(run.kind.task):
+                lines.add(kind_of(each), each)
 
-    def line_up_again(task: str) -> None:
-        rows = []
-        for kind in [kind for kind in first if kind.task == task]:
-            policy.set_head(kind, None)
-            del last[kind]
-            rows.append(first.pop(kind))
-            while following := behind[rows[-1]]:
-                behind[rows[-1]] = 0
-                rows.append(following)
-        for row in sorted(rows):
-            line_up(row)
-
-    for started in range(total):
-        if progress and not started % PROGRESS_EVERY:
-            progress(started)
+    while waiting or arrived < total:
         if len(running) == slots:
             now = running[0][0]
-        if arrived == started and arrivals[arrived] > now:
+        elif not waiting and arrivals[arrived] > now:
             now = arrivals[arrived]
         while running and running[0][0] <= now:
-            end, row, run = heappop(running)
-            policy.stopped(run, end, end - run.started_at)
-            estimator.stopped(run)
-            estimator.learn(run.kind, (durations[row],))
-            if hinter and hinter.learn(row, durations[row], estimator):
-                line_up_again(run.kind.task)
+            at, row, run = heappop(running)
+            if not steps or not steps.left[row]:
+                stop(row, run, at)
+            elif at < now:
+                heappush(running, (steps.begin(row, at), row, run))
+            else:
+                checkpoints.append((row, run))
         while arrived < total and arrivals[arrived] <= now:
-            line_up(arrived)
+            lines.add(kind_of(arrived), arrived)
             arrived += 1
-
-        picked = policy.pick(now)
-        assert picked is not None
-        row = first[picked]
-        if following := behind[row]:
-            first[picked] = following
-            policy.take(picked, 1, ready[following], now)
-        else:
-            del first[picked], last[picked]
-            policy.take(picked, 1, None, now)
-        run = Run(picked, ready[row], now)
-        estimator.started(run)
-        policy.started(run)
-        starts[row] = now
-        heappush(running, (now + durations[row], row, run))
+        while steps and checkpoints:
+            full = len(running) + len(checkpoints) == slots
+            row, run = checkpoints.pop()
+            if full and waiting and gives_way(policy, estimator, run, now):
+                stop(row, run, now)
+                steps.yielded_at[row] = now
+                lines.add(kind_of(row), row)
+            else:
+                heappush(running, (steps.begin(row, now), row, run))
+        if waiting and len(running) < slots:
+            row, run = lines.take(now)
+            estimator.started(run)
+            policy.started(run)
+            if not steps or row not in steps.yielded_at:
+                starts[row] = now
+                started += 1
+                if progress and not started % PROGRESS_EVERY:
+                    progress(started)
+            heappush(running, (steps.begin(row, now) if steps else now + durations[row], row, run))
 
     if progress:
         progress(total)
@@ -164,15 +158,3 @@ def _oracle(
     if progress:
         progress(total)
     return starts
-
-
-def _strictly_increasing(arrivals: Sequence[float]) -> Sequence[float]:
-    """Part equal arrivals by the least step, so that a policy sees them in row order."""
-    ready = array("d", arrivals)
-    previous = -math.inf
-    for row, arrival in enumerate(ready):
-        if arrival > previous:
-            previous = arrival
-        else:
-            previous = ready[row] = math.nextafter(previous, math.inf)
-    return ready

@@ -28,6 +28,7 @@ class Trace:
     durations: Floats
     key_ids: Integers  # places in `keys`
     sizes: Floats  # NaN where a job has no size hint
+    steps: Floats  # the run time between a job's checkpoints; 0 if it has none
     priorities: Integers
     tenant_ids: Integers  # places in `tenants`
     rows: Integers  # each job's 0-based data row in its source
@@ -109,7 +110,7 @@ class Recorder:
     def __init__(self) -> None:
         self.arrivals = array("d")
         self.notes: list[str] = []
-        self._durations, self._sizes = array("d"), array("d")
+        self._durations, self._sizes, self._steps = array("d"), array("d"), array("d")
         self._priorities, self._rows = array("q"), array("q")
         self._keys, self._tenants = Names(), Names()
         self._args: dict[int, str] = {}
@@ -124,11 +125,13 @@ class Recorder:
         priority: int = 0,
         tenant: str = "",
         args: str = "",
+        step: float = 0.0,
     ) -> None:
         if args:
             self._args[len(self.arrivals)], size = args, None
         self.arrivals.append(arrival)
         self._durations.append(seconds)
+        self._steps.append(step)
         self._keys.append(key)
         self._tenants.append(tenant)
         self._sizes.append(math.nan if size is None or size < 0 else size)
@@ -153,6 +156,7 @@ class Recorder:
             durations=np.asarray(self._durations)[order],
             key_ids=key_ids[order],
             sizes=np.asarray(self._sizes)[order],
+            steps=np.asarray(self._steps)[order],
             priorities=np.asarray(self._priorities)[order],
             tenant_ids=tenant_ids[order],
             rows=np.asarray(self._rows)[order],

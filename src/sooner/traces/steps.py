@@ -1,0 +1,30 @@
+"""The progress of simulated jobs that reach checkpoints, where they can give way."""
+
+from collections.abc import Sequence
+
+from sooner.errors import InvalidInput
+
+MAX_STEPS = 20_000_000  # over all jobs: each is an event to simulate
+
+
+class Steps:
+    def __init__(self, durations: Sequence[float], lengths: Sequence[float]) -> None:
+        """A job has a checkpoint after each `lengths[row]` seconds of its run; 0 means none."""
+        pairs = zip(durations, lengths, strict=True)
+        if sum(duration / length for duration, length in pairs if length) > MAX_STEPS:
+            raise InvalidInput(
+                f"the jobs have over {MAX_STEPS:,} steps in all: check the steps' unit, or take a "
+                "shorter period"
+            )
+        self._lengths = lengths
+        self.left = list(durations)  # each job's run time after its present step
+        self.paused = [0.0] * len(durations)  # how long it waited again, after it gave way
+        self.yielded_at: dict[int, float] = {}
+
+    def begin(self, row: int, now: float) -> float:
+        """Begin the job's next step, and return when that ends."""
+        self.paused[row] += now - self.yielded_at.pop(row, now)
+        left, length = self.left[row], self._lengths[row]
+        seconds = length if 0 < length < left - 1e-9 else left  # rounding makes no last step
+        self.left[row] = left - seconds
+        return now + seconds
