@@ -11,7 +11,6 @@ from typing import Any
 from sooner.client.app import App
 from sooner.client.job import Job
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.maintenance import Chores
 from sooner.errors import SoonerError
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
@@ -82,22 +81,21 @@ class _Drain:
         self._fast_forward = fast_forward
         spec = WorkerSpec("test", tasks=tuple(app.tasks), slots=1, policy="fifo")
         self._dispatcher = Dispatcher(app.store, spec, Settings("fifo"), lease=_LEASE)
-        self._chores = Chores(self._dispatcher, retention=None)
         self._ids: dict[str, None] = {}
 
     def next(self) -> Attempt | None:
         while True:
-            self._chores.look()
-            if turns := self._dispatcher.claim(Capacity(slots=1)):
+            self._dispatcher.refresh()
+            if batches := self._dispatcher.claim(Capacity(slots=1)):
                 break
             if not (self._fast_forward and self._app.store.maintenance.fast_forward()):
                 return None
-        [turn] = turns
-        [claim] = turn.claims
+        [batch] = batches
+        [claim] = batch.claims
         self._ids[claim.id] = None
-        attempt = Attempt(self._app.tasks[turn.kind.task], claim, None, self._dispatcher.offset)
+        attempt = Attempt(self._app.tasks[batch.kind.task], claim, None, batch.offset)
         if claim.attempt > MAX_ATTEMPTS:
-            raise SoonerError(f"job {claim.id} ({turn.kind.task}) has run {MAX_ATTEMPTS} times")
+            raise SoonerError(f"job {claim.id} ({batch.kind.task}) has run {MAX_ATTEMPTS} times")
         return attempt
 
     def settle(self, outcome: Outcome) -> None:
@@ -111,4 +109,4 @@ class _Drain:
         return [Job.of(self._app.backend, records[id_]) for id_ in self._ids if id_ in records]
 
     def close(self) -> None:
-        self._chores.leave()
+        self._dispatcher.close()

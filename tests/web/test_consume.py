@@ -25,7 +25,7 @@ def learned(app, *clients):
 
 
 def waiting_polls(api):
-    return sum(len(pool.polls) for pool in list(api.site._broker._pools.values()))
+    return sum(len(pool.polls) for pool in list(api.site._broker._groups.values()))
 
 
 def test_a_repeated_ack_changes_and_teaches_nothing(app, api):
@@ -73,8 +73,8 @@ def test_any_server_takes_an_ack_and_learns_from_it_once(url, app, api, serve):
         other = serve(twin)
         assert other.call("ack", token=first["token"], seconds=5) == {"status": "accepted"}
         assert api.call("ack", token=first["token"], seconds=5) == {"status": "repeated"}
-        [own] = api.site._broker._pools.values()
-        wait_for(lambda: len(own.dispatcher.ledger.held) == 1)  # its slot is free again
+        [own] = api.site._broker._groups.values()
+        wait_for(lambda: len(own.delivered) == 1)  # its slot is free again
         api.site.close()
         assert other.call("renew", token=second["token"]) == {"status": "accepted"}
         other.call("ack", token=second["token"], seconds=5)
@@ -100,8 +100,8 @@ def test_pulls_follow_what_acks_taught_and_then_priority(api):
 def test_a_pull_weighs_a_job_submitted_before_it_though_the_news_is_late(api):
     api.call("jobs/batch", [{"task": "remote"}] * 2)
     api.take()
-    [own] = api.site._broker._pools.values()
-    messenger = psutil.Process(own.chores.listener._connection.info.backend_pid)
+    [own] = api.site._broker._groups.values()
+    messenger = psutil.Process(own.listener._connection._psycopg.info.backend_pid)
     messenger.suspend()
     try:
         urgent = api.submit(priority=1)
@@ -226,7 +226,7 @@ def test_a_poll_whose_client_has_gone_strands_nothing(app, api, monkeypatch, cla
         f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
     )
     wait_for(lambda: waiting_polls(api))
-    claim = consumers.Pool._claim
+    claim = consumers.ConsumerGroup._claim
 
     def hang_up_as_it_is_claimed(self, pull):
         if (jobs := claim(self, pull)) and consumer.fileno() >= 0:
@@ -235,7 +235,7 @@ def test_a_poll_whose_client_has_gone_strands_nothing(app, api, monkeypatch, cla
         return jobs
 
     if claimed:
-        monkeypatch.setattr(consumers.Pool, "_claim", hang_up_as_it_is_claimed)
+        monkeypatch.setattr(consumers.ConsumerGroup, "_claim", hang_up_as_it_is_claimed)
     else:
         consumer.close()
         wait_for(lambda: not waiting_polls(api))
@@ -246,10 +246,10 @@ def test_a_poll_whose_client_has_gone_strands_nothing(app, api, monkeypatch, cla
 
 @sqlite_only
 def test_the_oldest_pool_outlasts_a_rotation_so_that_it_can_rescue_jobs(api, monkeypatch):
-    monkeypatch.setattr(broker, "MAX_POOLS", 2)
+    monkeypatch.setattr(broker, "MAX_GROUPS", 2)
     for task in "abcd":
         api.pull(tasks=[task])
-    assert [wants.tasks for wants in api.site._broker._pools] == [("a",), ("d",)]
+    assert [wants.tasks for wants in api.site._broker._groups] == [("a",), ("d",)]
 
 
 @sqlite_only
@@ -262,8 +262,8 @@ def test_health_does_not_wait_for_a_frozen_store(api, monkeypatch):
 
 
 @sqlite_only
-def test_pools_are_bounded_and_idle_ones_end(app, api, monkeypatch):
-    monkeypatch.setattr(broker, "MAX_POOLS", 1)
+def test_groups_are_bounded_and_idle_ones_end(app, api, monkeypatch):
+    monkeypatch.setattr(broker, "MAX_GROUPS", 1)
     assert api.pull(tasks=["a"]) == api.pull(tasks=["b"]) == []
     with ThreadPoolExecutor() as threads:
         pulled = threads.submit(api.take)

@@ -36,7 +36,7 @@ def test_worker_and_waiter_resume_after_a_database_restart(tmp_path):
     with or_skip(), Postgres() as server, closing(Project(tmp_path, server.url)) as project:
         shop = project.tasks(TASKS)
         job = shop.work.enqueue()
-        worker = project.worker("--lease", 1)
+        worker = project.worker("--lease", 3)
         wait_for(lambda: project.notes("started"))
         shop.echo.using(delay=3600).enqueue("a durable commit, which makes the claim durable too")
         with ThreadPoolExecutor() as threads:
@@ -48,7 +48,7 @@ def test_worker_and_waiter_resume_after_a_database_restart(tmp_path):
             once = shop.echo.using(id="once")
             with pytest.raises(sooner.StoreUnavailable, match="is unavailable"):
                 once.enqueue("again")
-            time.sleep(1)  # longer than the lease
+            time.sleep(3)  # longer than the lease
             server.start()
             assert waiter.result() == 1
         assert once.enqueue("again").result(30) == "again"

@@ -9,11 +9,12 @@ import psutil
 import pytest
 
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.maintenance import Chores
+from sooner.dispatch.rescuer import Rescuer
 from sooner.errors import StoreUnavailable
+from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.records import WorkerSpec
+from sooner.store.records import NewJob, WorkerSpec
 from tests.servers import wait_for
 
 TASKS = """
@@ -37,20 +38,16 @@ def gone(pid):
         return True
 
 
-def test_job_delayed_by_a_hundred_leases_runs_once(project):
+def test_job_delayed_by_many_leases_runs_once(project):
     shop = project.tasks(TASKS)
-    job = shop.ping.using(delay=100 * 0.1).enqueue()
-    project.worker("--lease", 0.1)
+    job = shop.ping.using(delay=10 * 0.5).enqueue()
+    project.worker("--lease", 0.5)
     job.result(60)
     assert (job.attempts, len(project.notes("pings"))) == (1, 1)
 
 
-def test_job_that_holds_the_gil_for_ten_leases_runs_once(project):
+def test_job_that_holds_the_gil_for_many_leases_runs_once(project):
     shop = project.tasks("""
-        if "shop:app" in sys.argv:  # a busy machine can stall a supervisor for a lease this short
-            from sooner.store.maintenance import Upkeep
-            Upkeep.rescue = lambda self, now, rescue=Upkeep.rescue: rescue(self, now - 2.5)
-
         @app.task
         def hog():
             import ctypes
@@ -58,20 +55,47 @@ def test_job_that_holds_the_gil_for_ten_leases_runs_once(project):
             ctypes.PyDLL(None).sleep(5)  # PyDLL keeps the GIL
     """)
     for _ in range(2):
-        project.worker("--lease", 0.5)
+        project.worker("--lease", 1)
     job = shop.hog.enqueue()
     job.result(60)
     assert (job.attempts, len(project.notes("runs"))) == (1, 1)
 
 
-def test_lease_is_renewed_before_half_of_it_has_gone(store):
-    dispatcher = Dispatcher(store, WorkerSpec("worker"), Settings(), lease=0.1)
-    dispatcher.renew = Mock(wraps=dispatcher.renew)
-    with closing(Chores(dispatcher, retention=None)) as chores:
-        chores.run()
-        time.sleep(0.05)
-        chores.run()
-    assert dispatcher.renew.call_count == 2
+def test_lease_is_renewed_while_the_dispatcher_is_held_up(store):
+    with closing(Dispatcher(store, WorkerSpec("worker", slots=1), Settings(), lease=1)) as stuck:
+        store.enqueue([NewJob("job", Kind("default", 0, "task"), "{}")])
+        stuck.tick()
+        stuck.claim(Capacity(1))
+        [first], until = store.leases.in_use()[0], stuck.lease_until
+        wait_for(lambda: stuck.lease_until > until + 1)
+        assert store.leases.in_use()[0] != [first]
+
+
+def test_lease_counts_as_expired_only_once_it_has_been_watched_to(store, monkeypatch):
+    clock = Mock(return_value=0.0)
+    monkeypatch.setattr("sooner.dispatch.rescuer.monotonic", clock)
+    store.enqueue([NewJob("job", Kind("default", 0, "task"), "{}")])
+    owner = Dispatcher(store, WorkerSpec("worker", slots=1), Settings(), lease=10)
+    owner.refresh()
+    owner.claim(Capacity(1))
+    rescuer = Rescuer(store, interval=1.0)
+
+    def rescued_in(seconds, *, renewing_at=None):
+        count = 0
+        for _ in range(seconds):
+            clock.return_value += 1
+            if renewing_at is not None:
+                with store.db.session() as session:
+                    session.query(
+                        "UPDATE sooner.worker_session SET seen_at = :at, lease_until = :at + 10",
+                        at=time.time() + renewing_at,
+                    )
+            count += rescuer.run()
+        return count
+
+    assert rescued_in(15, renewing_at=-120) == 0  # as if the clock had since stepped forward
+    assert rescued_in(1, renewing_at=120) == 0  # and back
+    assert (rescued_in(10), rescued_in(2)) == (0, 1)
 
 
 def test_job_runs_again_after_kill_9_and_its_process_is_no_orphan(project):
@@ -121,11 +145,11 @@ def test_claim_whose_reply_was_lost_is_not_stranded(project, monkeypatch):
         claim(order)
         raise StoreUnavailable("the connection dropped")
 
-    with closing(Chores(dispatcher, retention=None)) as chores:
-        chores.run()
+    with closing(dispatcher):
+        dispatcher.tick()
         with monkeypatch.context() as patch, pytest.raises(StoreUnavailable):
             patch.setattr(store.claims, "claim", claim_and_lose_the_reply)
             dispatcher.claim(Capacity(slots=1))
         assert job.refresh().state == "running"
-        [turn] = wait_for(lambda: chores.run() or dispatcher.claim(Capacity(slots=1)))
-    assert [(claim.id, claim.attempt) for claim in turn.claims] == [(job.id, 1)]
+        [batch] = wait_for(lambda: dispatcher.tick() or dispatcher.claim(Capacity(slots=1)))
+    assert [(claim.id, claim.attempt) for claim in batch.claims] == [(job.id, 1)]

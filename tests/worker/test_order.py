@@ -100,10 +100,10 @@ def test_jobs_that_are_handed_back_are_not_passed_by_those_claimed_meanwhile(loc
         if "shop:app" in sys.argv:
             from sooner.worker.pool import ProcessPool
 
-            def assign_late(crew, *plan, assign=ProcessPool.assign):
+            def assign_late(pool, *plan, assign=ProcessPool.assign):
                 # A claim for a busy child is slow, as behind another writer.
-                time.sleep(0.05 * any(child.jobs for child in crew.children))
-                return assign(crew, *plan)
+                time.sleep(0.05 * any(child.jobs for child in pool._children))
+                return assign(pool, *plan)
 
             ProcessPool.assign = assign_late
 

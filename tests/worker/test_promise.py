@@ -1,8 +1,9 @@
-"""The promise holds through the real store, dispatcher and seating, on a virtual clock."""
+"""The promise holds through the real store, dispatcher and slot allocator, on a virtual clock."""
 
 import heapq
 import math
 import random
+import time
 from collections import deque
 from contextlib import closing
 from types import SimpleNamespace
@@ -12,16 +13,16 @@ import pytest
 
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.planner import HAND_BACK, HORIZON
+from sooner.scheduling.planner import HORIZON, RELEASE_AFTER
 from sooner.scheduling.policies import Settings
 from sooner.store import open_store
 from sooner.store.engines.notifications import Notification
 from sooner.store.records import NewJob, Outcome, WorkerSpec, unstarted
-from sooner.worker.channel import Report, Setup
+from sooner.worker.channel import ChildSetup, Ended
 from sooner.worker.process import Child
 from sooner.worker.slot_allocator import SlotAllocator
 
-DISPATCH = 2 * HORIZON + HAND_BACK
+DISPATCH = 2 * HORIZON + RELEASE_AFTER
 EPOCH = 1000.0
 
 
@@ -55,10 +56,11 @@ class VirtualWorker:
     def __init__(self, store, jobs, slots, clock):
         self.store, self.jobs, self.slots, self.clock = store, jobs, slots, clock
         self.dispatcher = Dispatcher(
-            store, WorkerSpec("w", slots=slots), Settings(), clock=clock.time
+            store, WorkerSpec("w", slots=slots), Settings(), lease=1e6, clock=clock.time
         )
-        self.child = Child(Setup("", None, [], [], "text"), seat=0, now=EPOCH)
-        self.child.ready_at = EPOCH
+        self.dispatcher.refresh()
+        self.child = Child(ChildSetup("", None, [], [], "text"), group=0, now=EPOCH)
+        self.child.ready = True
         self.held, self.running, self.starts, self.most_held = deque(), [], {}, 0
 
     def run(self):
@@ -80,7 +82,7 @@ class VirtualWorker:
     def enqueue(self, row, job):
         kind = Kind("default", 0, f"task{job[1]}")
         self.store.enqueue([NewJob(str(row), kind, "{}")])
-        self.dispatcher.hear(Notification({kind: job[0]}))
+        self.dispatcher.report([], stored=Notification({kind: job[0]}))
 
     def report(self, now):
         outcomes = []
@@ -91,18 +93,18 @@ class VirtualWorker:
         if self.held and self.held[0][0] <= now:
             outcomes += [unstarted(claim.seq, claim.token) for _, claim in self.held]
             self.held.clear()
-        self.child.channel.receive = lambda: [Report(outcomes)]
-        self.dispatcher.report(self.child.collect(now))
+        self.child.channel.receive = lambda: [Ended(outcomes)]
+        self.dispatcher.report(self.child.receive(now, {}))
         self.dispatcher.settle()
 
     def claim(self, now):
-        seating = SlotAllocator([self.child], self.slots, math.inf, now)
-        turns = self.dispatcher.claim(seating.room())
-        shares, unplaced = seating.share(turns, (), solo=None)
-        assert not unplaced
-        self.held += [(now + HAND_BACK, c) for _, claims in shares[self.child] for c in claims]
+        allocator = SlotAllocator([self.child], self.slots, math.inf, now)
+        batches = self.dispatcher.claim(allocator.capacity())
+        shares = allocator.allocate(batches, (), None, now)
+        assert None not in shares
+        self.held += [(now + RELEASE_AFTER, c) for _, claims in shares[self.child] for c in claims]
         self.most_held = max(self.most_held, len(self.held))
-        return turns
+        return batches
 
     def start(self, now):
         while self.held and len(self.running) < self.slots:
@@ -114,7 +116,7 @@ class VirtualWorker:
 
 @pytest.mark.parametrize("seed", range(12))
 def test_no_job_waits_past_the_bound_however_the_dispatcher_batches(seed, sqlite_url, monkeypatch):
-    clock = SimpleNamespace(now=EPOCH, time=lambda: clock.now)
+    clock = SimpleNamespace(now=EPOCH, time=lambda: clock.now, monotonic=time.monotonic)
     monkeypatch.setattr("sooner.store.engines.sqlite.time", clock)
     monkeypatch.setattr("sooner.worker.process.subprocess", Mock())
     rng = random.Random(seed)

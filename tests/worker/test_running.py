@@ -57,14 +57,14 @@ def test_result_is_woken_and_does_not_poll(project, monkeypatch):
 def test_worker_is_woken_by_enqueues_and_due_times_and_does_not_poll(project):
     shop = project.tasks("""
         if "shop:app" in sys.argv:
-            from sooner.dispatch.maintenance import Chores
-            Chores.look = lambda self: note("listening")
+            from sooner.dispatch.dispatcher import Dispatcher
+            Dispatcher._poll = lambda self: note("listening")
 
         @app.task
         def ping(): return "pong"
     """)
     project.worker()
-    wait_for(lambda: project.notes("listening"))  # it says that it is ready before it subscribes
+    wait_for(lambda: project.notes("listening"))
     first = shop.ping.enqueue()
     assert first.result(30) == "pong"
     assert shop.ping.using(delay=0.05).enqueue().result(30) == "pong"

@@ -35,8 +35,8 @@ ONCE_BEGUN = """
 
         if "shop:app" in sys.argv:
             from sooner.worker import pool
-            stop = pool.ProcessPool.stop
-            pool.ProcessPool.stop = lambda *order: until("stop") or stop(*order)
+            stop = pool.ProcessPool._stop
+            pool.ProcessPool._stop = lambda *call: until("stop") or stop(*call)
             pool.STOP_SECONDS = 0.2
 """
 

@@ -4,10 +4,15 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 import sooner
-from sooner.worker.pool import MAX_CRASHES, SUSPECT_GROUPS
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.scheduling.planner import Capacity
+from sooner.scheduling.policies import Settings
+from sooner.store.records import WorkerSpec
+from sooner.worker.pool import MAX_CRASHES, QUARANTINE_PROCESSES
 from tests.servers import wait_for
 from tests.worker.test_leases import gone
 
@@ -40,7 +45,7 @@ def test_job_that_kills_its_process_fails_and_its_neighbours_do_not(project):
     with pytest.raises(sooner.JobFailed, match="killed by signal 9"):
         poison.result(60)
     project.allow("go")
-    assert poison.attempts == MAX_CRASHES
+    assert poison.attempts == MAX_CRASHES + 1
     assert [job.result(30) for job in neighbours] == [2, 2]
 
 
@@ -59,7 +64,7 @@ def test_crash_among_many_jobs_starts_few_processes_and_fails_only_its_cause(loc
     local.allow("crash")
     with pytest.raises(sooner.JobFailed, match="exited with status 1"):
         poison.result(60)
-    assert len(worker.children()) <= 1 + 3 * SUSPECT_GROUPS
+    assert len(worker.children()) <= 1 + 3 * QUARANTINE_PROCESSES
     local.allow("go")
     for job in neighbours:
         job.result(30)
@@ -138,10 +143,9 @@ def test_term_drains_then_hands_back_without_spending_a_retry(project):
         TASKS
         + """
     if "shop:app" in sys.argv:  # the supervisor's clock jumps an hour when the test says so
-        from types import SimpleNamespace
         from sooner.worker import supervisor
         late = (HERE / "hour.allowed").exists
-        supervisor.time = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * late())
+        supervisor.monotonic = lambda: time.monotonic() + 3600 * late()
     """
     )
     quick, slow, waiting = shop.work.enqueue_many([("quick",), ("slow",), ("slow",)])
@@ -255,3 +259,39 @@ def test_forked_copy_that_leaves_its_task_exits_and_reports_nothing(local, defin
     jobs = shop.fork.enqueue_many([("exit",), ("return",), ("raise",)])
     local.drain("--slots", 1)
     assert [job.result(0) for job in jobs] == [7, 0, 1]
+
+
+def test_orphans_of_jobs_are_reaped_when_the_worker_is_their_init(local):
+    shop = local.tasks("""
+        if "shop:app" in sys.argv:  # PR_SET_CHILD_SUBREAPER: orphans come to us, as to pid 1
+            import ctypes
+            ctypes.CDLL(None).prctl(36, 1, 0, 0, 0)
+
+        @app.task
+        def script():
+            os.system(f"sleep 0.1 & echo $! >> {HERE}/orphans.notes")
+    """)
+    local.worker()
+    for job in shop.script.enqueue_many([()] * 5):
+        job.result(30)
+    orphans = local.notes("orphans")
+    assert len(orphans) == 5
+    wait_for(lambda: not any(psutil.pid_exists(int(pid)) for pid in orphans))
+
+
+def test_workers_lost_and_processes_crashed_are_counted_apart(project):
+    shop = project.tasks("""
+        @app.task(retries=0)
+        def work() -> int:
+            if (attempt := sooner.current_job().attempt) < 7:
+                os._exit(1)
+            return attempt
+    """)
+    job, store = shop.work.enqueue(), shop.app.store
+    for _ in range(3):
+        dispatcher = Dispatcher(store, WorkerSpec("killed", slots=1), Settings())
+        dispatcher.refresh()
+        assert dispatcher.claim(Capacity(1))
+        assert store.leases.rescue([lease.worker for lease in store.leases.in_use()[0]], 0) == 1
+    project.drain()
+    assert job.result(0) == 7

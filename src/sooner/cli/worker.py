@@ -64,10 +64,10 @@ def worker(
     """
     from msgspec.structs import replace
 
-    from sooner.worker.config import Config
+    from sooner.worker.config import WorkerConfig
     from sooner.worker.supervisor import run_worker
 
-    config = Config(
+    config = WorkerConfig(
         settings=replace(tuning, policy=policy),
         max_memory=max_memory and max_memory << 20,
         **{name: value for name, value in options.items() if value is not None},

@@ -13,6 +13,8 @@ from sooner.client.task import Task
 from sooner.errors import InvalidInput
 from sooner.store.maintenance import pass_mark
 
+_REWIND = "UPDATE sooner.mark SET at = {now} WHERE name = :name AND at = :last RETURNING at"
+
 
 class _Entry(Struct):
     schedule: Schedule
@@ -24,6 +26,7 @@ class _Entry(Struct):
 class CronScheduler:
     def __init__(self, app: App) -> None:
         self._app = app
+        self._now = 0.0  # at the last run
         self._entries = [
             _Entry(schedule, task, f"cron {task.name} {schedule.expression} {schedule.zone}")
             for schedule, task in app.schedules
@@ -35,9 +38,10 @@ class CronScheduler:
 
     def run(self, now: float) -> None:
         store = self._app.store
+        stepped_back, self._now = now < self._now - 1.0, now
         for entry in self._entries:
-            if now >= entry.next_tick:
-                after = max(store.maintenance.mark(entry.mark), self._replaced_until(entry))
+            if now >= entry.next_tick or stepped_back:
+                after = max(self._last_tick(entry, now), self._replaced_until(entry))
                 if tick := entry.schedule.latest(after, now):
                     first = partial(pass_mark, name=entry.mark, at=tick)
                     try:
@@ -45,6 +49,15 @@ class CronScheduler:
                     except InvalidInput as error:
                         logging.getLogger("sooner").error("skipped a tick: %s", error)
                 entry.next_tick = entry.schedule.next_after(now)
+
+    def _last_tick(self, entry: _Entry, now: float) -> float:
+        """If the clock has stepped back by more than one tick, go on from the new time."""
+        last = self._app.store.maintenance.mark(entry.mark)
+        if entry.schedule.next_after(now) < last:
+            with self._app.store.db.session() as session:
+                if entry.schedule.next_after(session.now()) < last:
+                    return float(session.value(_REWIND, name=entry.mark, last=last) or last)
+        return last
 
     def _replaced_until(self, entry: _Entry) -> float:
         """After a rollback, the time that the task spent on another schedule was no outage."""

@@ -1,34 +1,41 @@
-"""Between the store and whoever runs jobs: settle outcomes, and claim by the policy's plan.
+"""Between the store and whoever runs jobs: child processes, a test, or consumers over HTTP.
 
-It does not know what runs the jobs: child processes, a test, or consumers over HTTP. It is not
-thread-safe. After a StoreError any method can simply be called again; nothing is lost.
+A caller goes round `report`, `tick`, `claim` and `settle`, and then waits for `listener` or until
+`wake_at`. One thread makes all the calls. After a StoreError it simply goes round again.
 """
 
+import logging
 import math
 import time
-from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sooner.dispatch.in_flight import ClaimBatch, Ended, InFlight
-from sooner.dispatch.limit_sharing import LimitSharing
+from sooner.dispatch.claimer import Claimer
+from sooner.dispatch.completer import Completer, Settled
+from sooner.dispatch.cron_scheduler import CronScheduler
+from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch, InFlight
+from sooner.dispatch.lease import Lease
+from sooner.dispatch.maintenance import MaintenanceThread
+from sooner.dispatch.periodic import Periodic
 from sooner.dispatch.queue_cache import QueueCache
+from sooner.dispatch.statistics import Statistics
 from sooner.dispatch.throttles import Throttles
-from sooner.scheduling.estimator import Estimator
+from sooner.errors import StoreError
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.planner import TINY, Capacity, Pick, Planner
+from sooner.scheduling.planner import TINY, Capacity, Planner
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.store import Store
 from sooner.store.claims import ClaimRequest
-from sooner.store.engines.notifications import Notification
-from sooner.store.kinds import kind_id
-from sooner.store.records import Claim, Key, Limit, Outcome, WorkerSpec
+from sooner.store.engines.notifications import Listener, Notification
+from sooner.store.leases import LEASE
+from sooner.store.records import Key, Limit, Outcome, Retention, WorkerSpec, unstarted
 
-LEASE = 10.0
-LOOKS = 3  # before a plan goes ahead on what it has seen
-MAX_PAUSE = 0.05  # between claims that find their jobs locked
+log = logging.getLogger("sooner")
+
+POLL_SECONDS = 0.1  # for jobs enqueued in a caller's transaction, which sends no notification
+SKIP_SECONDS = 0.1
 
 
 class Dispatcher:
@@ -39,180 +46,289 @@ class Dispatcher:
         settings: Settings,
         *,
         limits: Mapping[str, Limit] | None = None,
-        one_by_one: Collection[str] = (),
+        no_prefetch: Collection[str] = (),
         lease: float = LEASE,
+        retention: Retention | None = None,
+        cron: CronScheduler | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Jobs of the tasks in `one_by_one`, or under a limit, are claimed only for free slots."""
-        self.store = store
-        self._limits = limits or {}
-        self.spec = replace(spec, limited=tuple(sorted(self._limits)))
-        self.lease = lease
-        self._one_by_one = {*one_by_one, *self._limits}
+        """Jobs of the tasks in `no_prefetch`, or under a limit, are claimed only for free slots."""
+        limits = limits or {}
+        self._store = store
+        self._spec = replace(spec, limited=tuple(sorted(limits)))
+        self._no_prefetch = {*no_prefetch, *limits}
+        self._cron = cron
         self._clock = clock
-        self.estimator = Estimator()
-        policy = make_policy(settings, self.estimator)
-        self.planner = Planner(policy, self.estimator, self._holdable)
-        self.ledger = InFlight(policy, self.estimator)
-        self.lookout = QueueCache(store, self.planner, spec.queues, self.now)
-        self.holds = Throttles(self.planner, self.lookout.kinds_of, spec.tasks and set(spec.tasks))
-        self._rations = LimitSharing(self.planner, self.lookout, self.holds, settings.lane_share)
-        self.unsettled: Ended = {}
-        # Settling waits for the disk, so a freed slot is best filled first. But not if the
-        # outcomes may change what goes next, or if the store has just refused them.
-        self.settle_first = False
-        self._settler = ThreadPoolExecutor(1, "sooner-settle")
-        self._settling: Future[tuple[set[Key], Notification]] | None = None
-        self.next_due = math.inf  # when a scheduled job is due
-        self._claim_at = math.inf
-        self._pause = 0.0
-        for kind, history in store.estimates.load().items():
-            self.estimator.adopt(kind, history)
-        self.id = 0  # until the first renewal or claim, which registers the worker
-        with store.db.session() as session:
-            self.offset = session.now() - clock()  # the store's clock, less our monotonic one
-
-    def now(self) -> float:
-        """The store's time, by our monotonic clock."""
-        return self._clock() + self.offset
+        self._lease = Lease(store, self._spec, lease, clock)
+        self._now = now = self._lease.now
+        self._statistics = Statistics(store)
+        self._statistics.load(now())
+        policy = make_policy(settings, self._statistics.estimator)
+        planner = Planner(policy, self._statistics.estimator, self._may_prefetch)
+        self._throttles: Throttles = Throttles(spec, lambda *s: self._cache.on_throttle(*s))
+        self._cache = QueueCache(store, planner, spec.queues, self._throttles.throttled, now)
+        self._claimer = Claimer(
+            store, self._cache, self._throttles, limits, settings.lane_share, now
+        )
+        self._in_flight = InFlight(policy, self._statistics)
+        self._completer = Completer(store, self._on_settled)
+        self._maintenance = MaintenanceThread(store, retention, self._lease.interval)
+        self._polling = Periodic(self._poll, math.inf)
+        self._reconciling = Periodic(self._reconcile, self._lease.interval)
+        self._sharing = Periodic(self._share_statistics, 1.0)
+        self._renew_at = 0.0
+        self._next_due = math.inf  # of a scheduled job
+        self._has_room = False
+        self._settle_first = False
+        self._stopping = False
+        self._settled = Settled({}, 0)  # for `settle` to return
+        self._cancelled: set[Key] = set()  # for `tick` to return
+        self._unknown: set[str] = set()  # tasks that the log has named
+        self.listener: Listener | None = None
 
     @property
     def wake_at(self) -> float:
-        """When `claim` may find more to do, even if there is no news and no job ends."""
-        return min(self._claim_at, self.holds.next_lift)
+        """On the monotonic clock."""
+        if self._throttles.unrecorded and self._lease.valid:
+            return 0.0
+        times = [self._renew_at, self._reconciling.at, self._sharing.at, self._completer.wake_at]
+        dates = [self._next_due]
+        if self._has_room:
+            times += [self._claimer.wake_at, self._polling.at]
+            dates.append(self._throttles.next_lift)
+        if self._cron and not self._stopping:
+            dates.append(self._cron.next_tick)
+        return min(*times, min(dates) - self._lease.offset)
 
-    def renew(self, lease: float | None = None) -> float:
-        """Extend the lease on every job held, and return the store's time."""
-        before, workers = self._clock(), self.store.workers
-        lease = self.lease if lease is None else lease
-        while (now := workers.renew(self.id, lease, self.holds.spans(self.now()))) is None:
-            self.id = workers.register(self.spec, lease)
-        self.offset = min(max(self.offset, now - self._clock()), now - before)
-        return now
+    @property
+    def lease_until(self) -> float:
+        """When, on the monotonic clock, the jobs in flight must stop. Any thread may ask."""
+        return self._lease.until if self._in_flight.jobs else math.inf
 
-    def hear(self, news: Notification) -> None:
-        self.lookout.hear(news.ready)
-        if news.due is not None:
-            self.next_due = min(self.next_due, news.due)
-        if news.freed:
-            self.holds.lift(self.now(), news.freed)
+    @property
+    def unsettled(self) -> bool:
+        return self._completer.unsettled
 
-    def throttle_new_kinds(self) -> None:
-        self.holds.apply(self.lookout.new)
-        self.lookout.new.clear()
+    def report(self, outcomes: Iterable[Outcome], stored: Notification | None = None) -> None:
+        """Free the slots of jobs that have ended. `settle` then records how.
 
-    def report(self, outcomes: Iterable[Outcome]) -> None:
-        """Free the slots of jobs that have ended. `settle` then records how."""
-        for turn, group in self.ledger.close(outcomes, self.now()).items():
-            self.unsettled.setdefault(turn, []).extend(group)
-            self.settle_first |= turn.linked or any(_surprising(turn, each) for each in group)
+        If the store has their outcomes already, `stored` is what that set in motion.
+        """
+        ended = self._in_flight.remove(outcomes, self._now())
+        if stored is not None:
+            self._learn(Settled(ended, 0), stored)
+            return
+        self._completer.add(ended)
+        for batch, group in ended.items():
+            self._settle_first |= batch.linked or any(_surprising(batch, each) for each in group)
 
-    def begin_settling(self) -> None:
-        """Settle while the caller claims, if the store can. Call `settle` before `report`."""
-        if self.unsettled and self.store.db.many_writers:
-            self._settling = self._settler.submit(self.store.claims.settle, self._outcomes())
-
-    def settle(self) -> tuple[Ended, set[Key]]:
-        """Return the outcomes that the store accepted, and the claims that it found stale."""
-        outcomes, begun, self._settling = self._outcomes(), self._settling, None
-        if not outcomes:
-            return {}, set()
-        self.settle_first = True
-        accepted, news = begun.result() if begun else self.store.claims.settle(outcomes)
-        ended, self.unsettled, self.settle_first = self.unsettled, {}, False
-        stale: set[Key] = set()
-        if len(accepted) < len(outcomes):
-            stale = {(outcome.seq, outcome.token) for outcome in outcomes} - accepted
-            for group in ended.values():
-                group[:] = [o for o in group if (o.seq, o.token) in accepted]
-        self.ledger.learn(ended)
-        self.hear(news)
-        return ended, stale
-
-    def claim(self, room: Capacity, lease: float | None = None) -> list[ClaimBatch]:
-        """Claim what goes next, in order. With a `lease`, each job gets one of its own."""
-        self._claim_at = math.inf
-        self.holds.lift(self.now())
-        if not room.slots and not (room.brisk and room.hold_jobs):
-            return []
-        if not self.id:
-            self.renew()
-        self.throttle_new_kinds()
-        self.ledger.age(self.now())
-        background = math.inf
-        if self.spec.reserve and self.spec.slots:
-            background = self.spec.slots - self.spec.reserve - self.ledger.background
-        with self._rations.lower_lanes_first() as rationed:
-            for look in range(1, LOOKS + 1):
-                self.lookout.refresh(room.slots)
-                picks = self.planner.plan(self.now(), room, background, trusting=look == LOOKS)
-                if picks or not self.planner.unsure:
-                    break
-        turns = self._claim(picks, lease) if picks else []
-        if self.planner.unsure or turns or rationed:
-            # Rows that someone else has locked stay in sight, and must not make us spin.
-            self._pause = 0.0 if turns else min(MAX_PAUSE, 2 * self._pause + 0.0001)
-            self._claim_at = self.now() + self._pause
-        return turns
-
-    def _outcomes(self) -> list[Outcome]:
-        return [outcome for group in self.unsettled.values() for outcome in group]
-
-    def _claim(self, picks: list[Pick], lease: float | None) -> list[ClaimBatch]:
-        wanted: Counter[Kind] = Counter()
-        for pick in picks:
-            wanted[pick.kind] += pick.count
-        # A worker that serves every queue can choose fairly among them by itself.
-        order = ClaimRequest(
-            self.id, lease=lease, polite=self._rations.won if self.spec.queues else set()
-        )
-        for kind, count in wanted.items():
-            lines = order.lines
-            if limit := self._limits.get(kind.task):
-                lines = order.limited.setdefault(kind.task, (limit, []))[1]
-            lines.append(self.lookout.by_kind[kind].line(count))
+    def tick(self, *, stopping: bool = False) -> set[Key]:
+        """Do what is due. Return the jobs in flight that were cancelled, or are no longer ours."""
+        if self._maintenance.error:
+            raise self._maintenance.error
+        self._has_room = False  # until a claim says otherwise
         try:
-            claimed = self.store.claims.claim(order)
-        except BaseException:
-            self.planner.unsure.update(wanted)
+            if self._clock() >= self._renew_at or self._throttles.unrecorded:
+                self._renew()
+            if stopping and not self._stopping:
+                self._store.workers.mark_stopping(self._lease.worker)
+                self._stopping = True
+            self._listen()
+            self._reconciling.run_if_due()
+            self._polling.run_if_due()
+            self._promote()
+            self._sharing.run_if_due()
+            if self._cron and not stopping:
+                self._cron.run(self._now())
+        except StoreError:
+            self._unsubscribe()
             raise
+        cancelled, self._cancelled = self._cancelled, set()
+        return cancelled
 
-        now = self.now()
-        won: defaultdict[Kind, list[Claim]] = defaultdict(list)
-        by_id = {kind_id(kind): kind for kind in wanted}
-        for claim in claimed.claims:
-            won[by_id[claim.kind_id]].append(claim)
-        for task, until in claimed.limited.items():
-            self.holds.limit(task, until, now)
-            self._rations.claimed(task, [k for k in won if k.task == task for _ in won[k]])
-        for kind, pick in {pick.kind: pick for pick in picks}.items():
-            self.lookout.claimed(kind, count := wanted[kind])
-            if len(won[kind]) < count or won[kind][-1].ready_at != pick.ready_at:
-                self.planner.misled(kind, now)
-        return self._deal(picks, won, now)
-
-    def _deal(
-        self, picks: list[Pick], won: Mapping[Kind, list[Claim]], now: float
+    def claim(
+        self,
+        capacity: Capacity,
+        *,
+        lease: float | None = None,
+        gated: Collection[str] = (),
+        skip: Collection[str] = (),
     ) -> list[ClaimBatch]:
-        """Put what was won in the order of the plan. Tiny jobs of one kind go as one string."""
-        turns = []
-        for pick in picks:
-            line = won[pick.kind]
-            count = len(line) if pick.tiny else 1
-            if claims := line[:count]:
-                del line[:count]
-                predicted = pick.predicted if self.estimator.known(pick.kind) else None
-                linked = any(claim.linked for claim in claims)
-                turns.append(ClaimBatch(pick.kind, claims, predicted, pick.tiny, now, linked))
-                self.ledger.open(turns[-1])
-        return turns
+        """Claim what goes next, in order, but not from `gated` queues nor the tasks in `skip`.
 
-    def _holdable(self, kind: Kind) -> bool:
-        reserved_from = self.spec.reserve > 0 and kind.priority < 0
-        return kind.task not in self._one_by_one and not reserved_from
+        With a `lease`, each job gets one of its own.
+        """
+        # Settling waits for the disk, so a freed slot is best filled first. But not if the
+        # outcomes may change what goes next.
+        self._completer.flush() if self._settle_first else self._completer.begin()
+        now, spec = self._now(), self._spec
+        self._throttles.set_gated(gated, now)
+        self._throttles.lift(now)
+        for task in skip:
+            self._throttles.limit(task, now + SKIP_SECONDS, now)
+        has_room = capacity.slots or (capacity.prefetching and capacity.prefetch_jobs)
+        self._has_room = bool(has_room) and self._lease.valid and not self._completer.full
+        if not self._has_room:
+            return []
+        self._in_flight.age(self._clock(), now)
+        background = math.inf
+        if spec.reserve and spec.slots:
+            background = spec.slots - spec.reserve - self._in_flight.background
+        request = ClaimRequest(self._lease.worker, lease=lease, max_bytes=MAX_BYTES)
+        # A worker that serves every queue can choose fairly among them by itself.
+        won = self._claimer.claim(request, capacity, background, polite=bool(spec.queues))
+        batches, claimed_at, offset = [], self._clock(), self._lease.offset
+        for pick, claims in won:
+            predicted = pick.predicted if self._statistics.estimator.known(pick.kind) else None
+            linked = any(claim.linked for claim in claims)
+            batch = ClaimBatch(pick.kind, claims, predicted, pick.tiny, claimed_at, offset, linked)
+            self._in_flight.add(batch)
+            batches.append(batch)
+        if lease is None and not self._lease.valid:  # it ran out while the store kept us waiting
+            self._completer.flush()
+            self.report(unstarted(c.seq, c.token) for batch in batches for c in batch.claims)
+            return []
+        return batches
+
+    def settle(self) -> Settled:
+        """Record the outcomes that were reported, and return what the store made of them."""
+        self._settle_first = False
+        self._completer.flush()
+        self._completer.retry()
+        settled, self._settled = self._settled, Settled({}, 0)
+        return settled
+
+    def refresh(self) -> None:
+        """Catch up with the store now, without relying on notifications or on other threads."""
+        if not self._lease.valid:
+            self._register()
+        while self._maintenance.sweep():
+            pass
+        self._reconcile()
+        self._poll()
+        self._promote()
+
+    def drained(self) -> bool:
+        """Whether no job is running in our queues, and none is ready that we could ever start."""
+        # Running jobs first: one that ends between the two reads may have released another.
+        running = self._store.jobs.running_queues()
+        self.refresh()
+        if running.intersection(self._spec.queues or running):
+            return False
+        return all(map(self._throttles.closed, self._cache.waiting()))
+
+    def close(self) -> None:
+        self._unsubscribe()
+        self._completer.close()
+        with suppress(StoreError):
+            self._statistics.save()
+        with suppress(StoreError):
+            self._lease.end()
+        self._maintenance.close()
+
+    def _may_prefetch(self, kind: Kind) -> bool:
+        reserved_from = self._spec.reserve > 0 and kind.priority < 0
+        return kind.task not in self._no_prefetch and not reserved_from
+
+    def _register(self) -> None:
+        """Take a new lease, once the jobs that the last one covered have stopped."""
+        if not (self._in_flight.jobs and self._spec.slots):
+            self._lease.register()
+
+    def _renew(self) -> None:
+        lease, offset = self._lease, self._lease.offset
+        if lease.valid:
+            lease.renew(self._throttles.spans(self._now()))
+        if not lease.valid:
+            self._register()
+        if abs(lease.offset - offset) > lease.interval:
+            self._throttles.lift_all(self._now())
+        self._renew_at = self._clock() + lease.interval * (1 if lease.valid else 0.1)
+        if self._maintenance.ident is None:
+            self._maintenance.start()
+            if self._spec.slots:  # with none, each job has a lease of its own
+                lease.keep_alive()
+
+    def _listen(self) -> None:
+        if self.listener is None:
+            self.listener = self._store.db.listen("work")
+            self._polling.at = self._reconciling.at = 0.0
+            self._completer.retry(at_once=True)
+        for notification in self.listener.read():
+            self._on_notify(notification)
+        seconds = min(self.listener.poll_seconds, self._lease.interval)
+        self._polling.every = min(seconds, POLL_SECONDS if self._store.db.many_writers else seconds)
+        busy = self._in_flight.jobs or self._spec.limited
+        self._reconciling.every = seconds if busy else self._lease.interval
+
+    def _unsubscribe(self) -> None:
+        """The next tick subscribes again, and catches up on everything."""
+        listener, self.listener = self.listener, None
+        if listener:
+            listener.close()
+
+    def _on_notify(self, notification: Notification) -> None:
+        self._cache.on_notify(notification.ready)
+        if notification.due is not None:
+            self._next_due = min(self._next_due, notification.due)
+        if notification.freed:
+            self._throttles.lift(self._now(), notification.freed)
+        if notification.look:
+            self._polling.hasten()
+            self._reconciling.hasten()
+            self._maintenance.hasten()
+
+    def _on_settled(self, settled: Settled, notification: Notification) -> None:
+        self._learn(settled, notification)
+        accepted, stale = self._settled
+        for batch, outcomes in settled.accepted.items():
+            accepted.setdefault(batch, []).extend(outcomes)
+        self._settled = Settled(accepted, stale + settled.stale)
+
+    def _learn(self, settled: Settled, notification: Notification) -> None:
+        for batch, outcomes in settled.accepted.items():
+            self._statistics.learn(batch.kind, outcomes)
+            self._maintenance.settled(len(outcomes))
+        self._on_notify(notification)
+
+    def _poll(self) -> None:
+        """Find the jobs that no notification has told of."""
+        heads, due, unadmitted = self._store.claims.poll()
+        self._cache.on_poll(heads)
+        self._next_due = math.inf if due is None else due
+        if unadmitted:
+            self._maintenance.hasten()
+
+    def _promote(self) -> None:
+        if self._now() >= self._next_due:
+            notification = self._store.maintenance.promote()
+            self._next_due = math.inf
+            self._on_notify(notification)
+
+    def _reconcile(self) -> None:
+        """Bring cancels, pauses and limits in line with the store."""
+        stored = {
+            (j.seq, j.token): j.cancelling for j in self._store.workers.held(self._lease.worker)
+        }
+        ours = self._in_flight.jobs.keys()
+        self._cancelled = {key for key in ours if stored.get(key, True)}
+        # A claim whose reply never reached us would be kept alive by our renewals for ever.
+        if strays := stored.keys() - ours - self._completer.keys():
+            self._on_notify(self._store.claims.settle([unstarted(*key) for key in strays])[1])
+        self._throttles.set_paused(self._store.control.paused())
+        self._throttles.lift(self._now(), freed=self._spec.limited)
+        for task in {kind.task for kind in self._cache.waiting()} - self._unknown:
+            # A consumer over HTTP, which has no slots, asks for some tasks on purpose.
+            if self._spec.slots and task not in (self._spec.tasks or [task]):
+                self._unknown.add(task)
+                log.warning("jobs of %s are waiting for a worker that knows that task", task)
+
+    def _share_statistics(self) -> None:
+        self._statistics.save()
+        self._statistics.load(self._now())
 
 
-def _surprising(turn: ClaimBatch, outcome: Outcome) -> bool:
-    """Whether the job goes back in line, or has a lesson that the next pick should not miss."""
+def _surprising(batch: ClaimBatch, outcome: Outcome) -> bool:
+    """Whether the job goes back in line, or took so long that the next pick should know."""
     seconds = outcome.finished_at - outcome.started_at
-    return outcome.retry_in is not None or seconds > 4 * (turn.predicted or 0.0) + TINY
+    return outcome.retry_in is not None or seconds > 4 * (batch.predicted or 0.0) + TINY

@@ -1,19 +1,20 @@
 """A worker's view of the store's lines, kept up to date with as few reads as will do."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.planner import Planner
+from sooner.scheduling.planner import Capacity, Pick, Planner
 from sooner.store import Store
 from sooner.store.kinds import kind_id
-from sooner.store.records import RECORDED, Line, Scope
+from sooner.store.records import Line, Scope
 
-FEW_KINDS = 16  # up to this many, looking at all of them costs no more than looking at one
-DEPTH_ALONE = 32  # the least to look at in a line that no other worker is moving
+FEW_KINDS = 16  # up to this many, reading all of them costs no more than reading one
+DEPTH_ALONE = 32  # the least to read of a line that no other worker is moving
 MAX_DEPTH = 2048
+MAX_READS = 3  # before a plan goes ahead on what it has seen
 
 
 class Cursor(Struct, eq=False, gc=False):
@@ -21,112 +22,133 @@ class Cursor(Struct, eq=False, gc=False):
 
     kind: Kind
     floor: tuple[float, int] = (0.0, 0)  # nothing ready lies before this `ready_at` and `seq`
-    depth: int = 2  # how many jobs to look at; it follows how many were claimed
+    depth: int = 2  # how many jobs to read; it follows how many were claimed
 
     def line(self, count: int) -> Line:
         return Line(self.kind, count, *self.floor)
 
 
 class QueueCache:
+    """The only user of its planner."""
+
     def __init__(
         self,
         store: Store,
         planner: Planner,
         queues: tuple[str, ...] | None,
+        throttled: Callable[[Kind], bool],
         clock: Callable[[], float],
     ) -> None:
         self._store = store
         self._planner = planner
         self._queues = queues
+        self._throttled = throttled
         self._clock = clock
+        self._cursors: dict[Kind, Cursor] = {}
         self._groups: defaultdict[tuple[Scope, str], set[Kind]] = defaultdict(set)
-        self.by_kind: dict[Kind, Cursor] = {}
-        self.new: list[Kind] = []  # for the caller to take, and to tell the throttles of
-
-    def kinds_of(self, scope: Scope, name: str) -> Iterable[Kind]:
-        return self._groups.get((scope, name), ())
 
     @property
-    def by_id(self) -> dict[str, None]:
-        """The queues that are served, of those with running jobs."""
-        return dict.fromkeys(self._queues or self._store.jobs.running_kinds())
+    def stale(self) -> bool:
+        return bool(self._planner.stale)
 
-    def serves(self, kind: Kind) -> bool:
-        served = self._queues is None or kind.queue in self._queues
-        return served and not kind.task.startswith(RECORDED)
+    def waiting(self, task: str | None = None) -> dict[Kind, float]:
+        """Return the kinds that have ready jobs, and when the oldest job of each became ready."""
+        heads = self._planner.heads
+        kinds = heads if task is None else self._groups.get(("task", task), ())
+        return {kind: heads[kind].oldest for kind in kinds if kind in heads}
 
-    def hear(self, ready: dict[Kind, float]) -> None:
+    def line(self, kind: Kind, count: int) -> Line:
+        return self._cursors[kind].line(count)
+
+    def on_notify(self, ready: Mapping[Kind, float]) -> None:
         for kind, ready_at in ready.items():
-            if cursor := self.by_kind.get(kind) or self._add(kind):
+            if cursor := self._cursor(kind):
                 cursor.floor = min(cursor.floor, (ready_at, 0))
-                front = self._planner.fronts.get(kind)
-                if front and front.ready and ready_at >= front.ready[-1]:
-                    front.more = True  # no need to look before the jobs ahead have gone
-                else:
-                    self._planner.unsure.add(kind)
+                self._planner.arrived(kind, ready_at)
 
-    def claimed(self, kind: Kind, count: int) -> None:
-        place = self.by_kind[kind]
-        place.depth = min(MAX_DEPTH, max(2 * count + 1, place.depth * 3 // 4))
-        front = self._planner.fronts.get(kind)
-        if front and front.more and len(front.ready) <= count:
-            self._planner.unsure.add(kind)
-
-    def refresh(self, slots: int) -> None:
-        """Look at the lines that the next plan may need."""
-        planner = self._planner
-        deep = planner.unsure
-        wary = self._clock() < planner.wary_until
-        few = planner.fronts.keys() - deep if wary and len(planner.fronts) <= FEW_KINDS else ()
-        least = slots // max(1, len(deep) + len(few)) + (2 if wary else DEPTH_ALONE)
-        self._look(
-            {self.by_kind[kind]: max(least, self.by_kind[kind].depth) for kind in deep}
-            | {self.by_kind[kind]: least for kind in few}
-        )
-        planner.unsure.clear()
-
-    def scan(self) -> None:
-        """Find every line's real head, for any job whose notification was lost."""
-        heads, planner = self._store.claims.heads(), self._planner
-        for kind in self.by_kind.keys() - heads.keys():
-            planner.see(kind, [], False, self._clock())
-            planner.unsure.discard(kind)
+    def on_poll(self, heads: Mapping[Kind, float]) -> None:
+        """Take in every line's real head, which covers any job that came with no notification."""
+        planner, now = self._planner, self._clock()
+        for kind in self._cursors.keys() - heads.keys():
+            planner.see(kind, [], False, now)
+            planner.hide(kind, False)
             self._groups["queue", kind.queue].discard(kind)
             self._groups["task", kind.task].discard(kind)
-            del self.by_kind[kind]
+            del self._cursors[kind]
         moved = []
         for kind, ready_at in heads.items():
-            if cursor := self.by_kind.get(kind) or self._add(kind):
+            if cursor := self._cursor(kind):
                 cursor.floor = (ready_at, 0)
-                front = planner.fronts.get(kind)
-                if front and front.ready[:1] == [ready_at]:
-                    front.more = True
-                else:
-                    moved.append(cursor)
-        self._look(dict.fromkeys(moved, 2))
+                if not (head := planner.heads.get(kind)) or head.ready[:1] != [ready_at]:
+                    moved.append(kind)
+                planner.see(kind, [ready_at], True, now)
+        if len(moved) <= FEW_KINDS:  # of many, each is read only when a plan gets to it
+            planner.invalidate(moved)
 
-    def _add(self, kind: Kind) -> Cursor | None:
-        if not self.serves(kind):
+    def on_throttle(self, scope: Scope, name: str) -> None:
+        for kind in self._groups.get((scope, name), ()):
+            self._planner.hide(kind, self._throttled(kind))
+
+    def plan(self, capacity: Capacity, background: float, lanes: Mapping[str, int]) -> list[Pick]:
+        """Choose what goes next. Of each task in `lanes`, only jobs of that priority may."""
+        planner = self._planner
+        for task, priority in lanes.items():
+            for kind in self._groups.get(("task", task), ()):
+                planner.hide(kind, kind.priority != priority or self._throttled(kind))
+        try:
+            for reads in range(1, MAX_READS + 1):
+                self._read_stale(capacity.slots)
+                picks = planner.plan(self._clock(), capacity, background, final=reads == MAX_READS)
+                if picks or not planner.stale:
+                    break
+            return picks
+        finally:
+            for task in lanes:
+                self.on_throttle("task", task)
+
+    def claimed(self, kind: Kind, count: int, *, as_planned: bool) -> None:
+        cursor = self._cursors[kind]
+        cursor.depth = min(MAX_DEPTH, max(2 * count + 1, cursor.depth * 3 // 4))
+        self._planner.claimed(kind, count, self._clock(), as_planned=as_planned)
+
+    def invalidate(self, kinds: Iterable[Kind]) -> None:
+        self._planner.invalidate(kinds)
+
+    def _cursor(self, kind: Kind) -> Cursor | None:
+        if cursor := self._cursors.get(kind):
+            return cursor
+        if self._queues and kind.queue not in self._queues:
             return None
         self._groups["queue", kind.queue].add(kind)
         self._groups["task", kind.task].add(kind)
-        self.new.append(kind)
-        return self.by_kind.setdefault(kind, Cursor(kind))
+        self._planner.hide(kind, self._throttled(kind))
+        return self._cursors.setdefault(kind, Cursor(kind))
 
-    def _look(self, depths: dict[Cursor, int]) -> None:
+    def _read_stale(self, slots: int) -> None:
+        """Read the lines that the next plan may need."""
+        planner, cursors = self._planner, self._cursors
+        stale, contended = planner.stale, planner.contended(self._clock())
+        few = planner.heads.keys() - stale if contended and len(planner.heads) <= FEW_KINDS else ()
+        least = slots // max(1, len(stale) + len(few)) + (2 if contended else DEPTH_ALONE)
+        self._read(
+            {cursors[kind]: max(least, cursors[kind].depth) for kind in stale}
+            | {cursors[kind]: least for kind in few}
+        )
+
+    def _read(self, depths: dict[Cursor, int]) -> None:
         if not depths:
             return
         rows = self._store.claims.peek([cursor.line(depth) for cursor, depth in depths.items()])
         rows.sort()
         by_id = {kind_id(cursor.kind): cursor for cursor in depths}
-        fronts: dict[Cursor, list[float]] = {}
+        found: dict[Cursor, list[float]] = {}
         last, ready = None, []
         for id_, ready_at, seq in rows:
             if id_ != last:
-                last, ready = id_, fronts.setdefault(by_id[id_], [])
+                last, ready = id_, found.setdefault(by_id[id_], [])
                 by_id[id_].floor = (ready_at, seq)
             ready.append(ready_at)
         now = self._clock()
         for cursor, depth in depths.items():
-            ready = fronts.get(cursor, [])
+            ready = found.get(cursor, [])
             self._planner.see(cursor.kind, ready, len(ready) == depth, now)

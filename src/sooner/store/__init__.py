@@ -11,6 +11,7 @@ from sooner.store.control import Control
 from sooner.store.engines.database import Database
 from sooner.store.enqueue import Inserter
 from sooner.store.estimates import Estimates
+from sooner.store.leases import Leases
 from sooner.store.maintenance import Maintenance
 from sooner.store.migrate import migrate
 from sooner.store.queries.jobs import Jobs
@@ -29,6 +30,7 @@ class Store:
         self.jobs = Jobs(db)
         self.control = Control(db)
         self.workers = Workers(db)
+        self.leases = Leases(db)
         self.maintenance = Maintenance(db)
 
     def close(self) -> None:

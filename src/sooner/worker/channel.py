@@ -14,16 +14,16 @@ class _Message(Struct, array_like=True, tag=True):
     pass
 
 
-class Setup(_Message):
+class ChildSetup(_Message):
     app: str  # MODULE:APP
     url: str | None  # here and not in the command line, where others could read its password
     path: list[str]
     tasks: list[str]
     log_format: str
-    solo: bool = False  # report each job before starting the next, so a crash has one suspect
+    isolated: bool = False  # report each job before starting the next, so a crash has one cause
 
 
-class Jobs(Struct, array_like=True):
+class TaskJobs(Struct, array_like=True):
     task: str
     predicted: float | None
     claims: list[Claim]
@@ -31,9 +31,9 @@ class Jobs(Struct, array_like=True):
 
 class Work(_Message):
     slots: int
-    offset: float
-    jobs: list[Jobs]
-    hand_backs: int  # how many the supervisor had heard of
+    offset: float  # from the monotonic clock to the store's
+    jobs: list[TaskJobs]
+    releases: int  # how many `Released` messages the supervisor had read
 
 
 class Stop(_Message):
@@ -49,12 +49,18 @@ class Ready(_Message):
     pass
 
 
-class Report(_Message):
+class Started(_Message):
+    """An async job with a timeout has had its first turn on the loop."""
+
+    key: Key
+
+
+class Ended(_Message):
     outcomes: list[Outcome]
 
 
-class HandBack(_Message):
-    """This job will not be started, nor any sent after it, until the supervisor has heard so.
+class Released(_Message):
+    """This job will not be started, nor any sent after it, until the supervisor has read this.
 
     A job that was already on its way would otherwise pass older ones as they go back in line.
     """
@@ -62,8 +68,8 @@ class HandBack(_Message):
     first: Key
 
 
-ToChild = Setup | Work | Stop | Quit
-FromChild = Ready | Report | HandBack
+ToChild = ChildSetup | Work | Stop | Quit
+FromChild = Ready | Started | Ended | Released
 
 M = TypeVar("M")
 _encoder = msgspec.msgpack.Encoder()

@@ -15,9 +15,11 @@ from collections.abc import Callable
 from contextvars import copy_context
 
 from sooner.worker import logs
-from sooner.worker.channel import Channel, Quit, Ready, Setup, Stop, ToChild, Work
-from sooner.worker.executor import Executor, vital
+from sooner.worker.channel import Channel, ChildSetup, Quit, Ready, Stop, ToChild, Work
+from sooner.worker.executor import Executor, exit_on_error
 from sooner.worker.loading import load_app
+
+LOG_PATIENCE = 0.05  # a job waits this long for its line to be written, in case it crashes next
 
 
 def main(channel_fd: int, lifeline_fd: int) -> None:
@@ -30,24 +32,24 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     # The original stays open, so that the supervisor sees the end only when we have a status.
     channel: Channel[ToChild] = Channel(socket.socket(fileno=os.dup(channel_fd)), ToChild)
     setup, *early = _receive(channel, None)
-    assert isinstance(setup, Setup)
+    assert isinstance(setup, ChildSetup)
     sys.path[:] = setup.path
     app = load_app(setup.app, setup.url)
-    logs.configure(setup.log_format)
+    logs.configure(setup.log_format, patience=LOG_PATIENCE)
     if missing := set(setup.tasks) - app.tasks.keys():
         sys.exit(f"{setup.app} no longer has the task {missing.pop()}: restart the worker")
 
     async def serve() -> None:
-        slots = Executor(app, channel.send, solo=setup.solo)
+        executor = Executor(app, channel.send, isolated=setup.isolated)
         channel.send(Ready())
         loop, quit_ = asyncio.get_running_loop(), asyncio.Event()
 
-        def obey() -> None:
-            with vital():
-                _obey(channel, slots, early)
+        def read_channel() -> None:
+            with exit_on_error():
+                _handle_messages(channel, executor, early)
             loop.call_soon_threadsafe(quit_.set)
 
-        threading.Thread(target=obey, name="sooner-channel", daemon=True).start()
+        threading.Thread(target=read_channel, name="sooner-channel", daemon=True).start()
         await quit_.wait()
 
     # One loop and one context serve them all. Sync hooks run with the loop stopped, as at import.
@@ -60,7 +62,9 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
 
         for hook in app.startup_hooks:
             run(hook)
-        with vital():  # if a job's subtask exits the loop, closing it would fail every other job
+        with (
+            exit_on_error()
+        ):  # if a job's subtask exits the loop, closing it would fail every other job
             run(serve)
         for hook in reversed(app.shutdown_hooks):
             try:
@@ -69,17 +73,19 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
                 logging.getLogger("sooner").exception("a shutdown hook failed")
 
 
-def _obey(channel: Channel[ToChild], slots: Executor, messages: list[ToChild]) -> None:
+def _handle_messages(
+    channel: Channel[ToChild], executor: Executor, messages: list[ToChild]
+) -> None:
     while True:
         for message in messages:
             match message:
                 case Work():
-                    slots.add(message)
+                    executor.add(message)
                 case Stop():
-                    slots.stop(message)
+                    executor.stop(message)
                 case Quit():
                     return
-        messages = _receive(channel, slots.tend())
+        messages = _receive(channel, executor.tick())
 
 
 def _receive(channel: Channel[ToChild], timeout: float | None) -> list[ToChild]:

@@ -3,13 +3,13 @@
 from msgspec import Struct
 
 from sooner.client import checks
-from sooner.dispatch.dispatcher import LEASE
 from sooner.errors import InvalidInput
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policies import Settings, make_policy
+from sooner.store.leases import LEASE
 
 
-class Config(Struct, frozen=True, kw_only=True):
+class WorkerConfig(Struct, frozen=True, kw_only=True):
     slots: int = 8  # in each process
     processes: int = 1
     queues: tuple[str, ...] = ()  # none means all

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -15,18 +16,19 @@ from time import monotonic
 
 from sooner.client.app import App
 from sooner.client.job import running
-from sooner.scheduling.planner import HAND_BACK
+from sooner.scheduling.planner import RELEASE_AFTER
 from sooner.store.records import Outcome, unstarted
 from sooner.worker.attempt import Attempt
-from sooner.worker.channel import FromChild, HandBack, Report, Stop, Work
+from sooner.worker.channel import Ended, FromChild, Released, Started, Stop, Work
 
 REPORT_EVERY = 0.002  # while there is more to start, outcomes gather for this long
 BLOCKED_SECONDS = 0.05  # a loop that has not answered for this long is inside a blocking call
+STALL_SECONDS = 1.0  # a loop that has not answered for this long is worth a warning
 INTERRUPT = signal.SIGURG  # nothing else has a use for it, and by default it is ignored
 
 
 @contextmanager
-def vital() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """End the process if the block raises. Its jobs then run again, and are not held for ever."""
     try:
         yield
@@ -40,28 +42,31 @@ def vital() -> Iterator[None]:
 class Executor:
     """Make this on the main thread, which must run the loop."""
 
-    def __init__(self, app: App, send: Callable[[FromChild], None], *, solo: bool) -> None:
+    def __init__(self, app: App, send: Callable[[FromChild], None], *, isolated: bool) -> None:
         self._app = app
         self._send = send
-        self._gather = 0.0 if solo else REPORT_EVERY
+        self._gather = 0.0 if isolated else REPORT_EVERY
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()
         self._lock = threading.Lock()
         self._limit = 0
-        self._held: deque[tuple[float, Attempt]] = deque()
-        self._hand_backs = 0
+        self._waiting: deque[tuple[float, Attempt]] = deque()
+        self._releases = 0
         self._running: dict[Attempt, asyncio.Task[Outcome] | None] = {}
         self._done: list[Outcome] = []
         self._report_at = 0.0
         self._for_loop: deque[Attempt] = deque()
-        self._calls: SimpleQueue[None] = SimpleQueue()
+        self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._idle_threads = 0
-        self._calling = False  # a thread is on its way
-        self._unheard: dict[Attempt, float] = {}  # stopped at these times; not yet cancelled
+        self._waking = False  # a thread is on its way
+        self._to_cancel: dict[Attempt, float] = {}  # stopped at these times; not yet cancelled
+        self._pinged_at: float | None = None  # until the loop answers
+        self._blockers: set[str] = set()  # tasks that the log has named for blocking the loop
+        self._async_jobs = 0  # among the running
         signal.signal(INTERRUPT, self._interrupt)
 
     def add(self, work: Work) -> None:
-        hand_back_at = monotonic() + HAND_BACK
+        release_at = monotonic() + RELEASE_AFTER
         attempts = [
             Attempt(self._app.tasks[jobs.task], claim, jobs.predicted, work.offset)
             for jobs in work.jobs
@@ -69,58 +74,82 @@ class Executor:
         ]
         with self._lock:
             self._limit = work.slots
-            if work.hand_backs == self._hand_backs:
-                self._held += [(hand_back_at, attempt) for attempt in attempts]
+            if work.releases == self._releases:
+                self._waiting += [(release_at, attempt) for attempt in attempts]
             self._advance(on_thread=False)
         self._wake_loop()
 
-    def stop(self, order: Stop) -> None:
+    def stop(self, message: Stop) -> None:
         with self._lock:
-            for attempt in [*self._running, *(held for _, held in self._held)]:
-                if (attempt.claim.seq, attempt.claim.token) != order.key:
+            for attempt in [*self._running, *(waiting for _, waiting in self._waiting)]:
+                if (attempt.claim.seq, attempt.claim.token) != message.key:
                     continue
-                attempt.stop, attempt.job.cancelled = order.reason, True
+                attempt.stop, attempt.job.cancelled = message.reason, True
                 if attempt not in self._running:
-                    self._held = deque(each for each in self._held if each[1] is not attempt)
-                    self._done.append(unstarted(*order.key))
+                    self._waiting = deque(each for each in self._waiting if each[1] is not attempt)
+                    self._done.append(unstarted(*message.key))
                     self._flush()
                 elif attempt.task.is_async:
-                    self._unheard[attempt] = monotonic()
+                    self._to_cancel[attempt] = monotonic()
                     self._loop.call_soon_threadsafe(self._cancel, attempt)
 
-    def tend(self) -> float | None:
-        """Hand back what has waited too long for a slot, and say how soon to call again."""
+    def tick(self) -> float | None:
+        """Release what has waited too long for a slot, and say how soon to call again."""
         now = monotonic()
+        if self._async_jobs:
+            self._watch_loop(now)
         with self._lock:
-            if self._held and self._held[0][0] <= now:
+            if self._waiting and self._waiting[0][0] <= now:
                 self._flush()
-                self._hand_back()
-            if min([now, *self._unheard.values()]) <= now - BLOCKED_SECONDS:
+                self._release_waiting()
+            if min([now, *self._to_cancel.values()]) <= now - BLOCKED_SECONDS:
                 signal.pthread_kill(threading.main_thread().ident or 0, INTERRUPT)
-            if self._held:
-                return max(self._held[0][0] - now, 0.001)
-        return BLOCKED_SECONDS if self._unheard else None
+            if self._waiting:
+                return max(self._waiting[0][0] - now, 0.001)
+        if self._to_cancel:
+            return BLOCKED_SECONDS
+        return STALL_SECONDS / 2 if self._async_jobs else None
 
-    def _hand_back(self) -> None:
+    def _watch_loop(self, now: float) -> None:
+        """Name a task that keeps the loop, and so every other async job, from running."""
+        if (pinged_at := self._pinged_at) is None:
+            self._pinged_at = now
+            self._loop.call_soon_threadsafe(setattr, self, "_pinged_at", None)
+        elif now - pinged_at >= STALL_SECONDS:
+            frame = sys._current_frames().get(threading.main_thread().ident or 0)
+            current = asyncio.current_task(self._loop)
+            owners = [a for a, task in self._running.copy().items() if task and task is current]
+            name = owners[0].task.name if owners else "something that a job started"
+            if name not in self._blockers:
+                self._blockers.add(name)
+                logging.getLogger("sooner").warning(
+                    "%s is blocking the event loop at %s, and other async jobs wait for it:"
+                    " await asyncio.to_thread there, or make the task a plain def",
+                    name,
+                    frame and f"{frame.f_code.co_filename}, line {frame.f_lineno}",
+                )
+
+    def _release_waiting(self) -> None:
         free = max(0, self._limit - len(self._running))
-        if back := [self._held.pop()[1].claim for _ in range(len(self._held) - free)]:
-            self._hand_backs += 1
-            self._send(HandBack((back[-1].seq, back[-1].token)))
+        if back := [self._waiting.pop()[1].claim for _ in range(len(self._waiting) - free)]:
+            self._releases += 1
+            self._send(Released((back[-1].seq, back[-1].token)))
 
     def _advance(self, *, on_thread: bool) -> Attempt | None:
         """Fill free slots from the line, in order, and return a job for the calling thread."""
-        held, mine = self._held, None
-        while held and len(self._running) < self._limit:
-            attempt = held[0][1]
+        waiting, mine = self._waiting, None
+        while waiting and len(self._running) < self._limit:
+            attempt = waiting[0][1]
             if attempt.task.is_async:
                 self._for_loop.append(attempt)
+                self._async_jobs += 1
             elif on_thread and mine is None:
                 mine = attempt
             else:
-                self._call_thread()
+                self._wake_thread()
                 break
-            self._running[held.popleft()[1]] = None
-        if self._done and (not held or monotonic() >= self._report_at):
+            self._running[waiting.popleft()[1]] = None
+        if self._done and (not waiting or monotonic() >= self._report_at):
             self._flush()
         if on_thread and mine is None:
             self._idle_threads += 1
@@ -130,24 +159,24 @@ class Executor:
         done, self._done = self._done, []
         self._report_at = monotonic() + self._gather
         if done:
-            self._send(Report(done))
+            self._send(Ended(done))
 
-    def _call_thread(self) -> None:
-        """Wake one thread, which wakes the next. A string of tiny jobs then needs only one."""
-        if not self._calling:
-            self._calling = True
+    def _wake_thread(self) -> None:
+        """Wake one thread, which wakes the next. A batch of tiny jobs then needs only one."""
+        if not self._waking:
+            self._waking = True
             if self._idle_threads:
                 self._idle_threads -= 1
             else:
                 threading.Thread(target=self._serve, name="sooner-slot", daemon=True).start()
-            self._calls.put(None)
+            self._wakeups.put(None)
 
-    @vital()
+    @exit_on_error()
     def _serve(self) -> None:
         while True:
-            self._calls.get()
+            self._wakeups.get()
             with self._lock:
-                self._calling = False
+                self._waking = False
                 attempt = self._advance(on_thread=True)
             self._wake_loop()
             while attempt is not None:
@@ -165,11 +194,17 @@ class Executor:
     def _launch(self) -> None:
         while self._for_loop:
             attempt = self._for_loop.popleft()
+            if attempt.task.config.timeout:  # this runs just before the task's first step
+                self._loop.call_soon(self._announce_start, attempt)
             task = self._loop.create_task(attempt.arun(), context=self._context.copy())
             task.add_done_callback(partial(self._finish, attempt), context=_NO_JOB)
             self._running[attempt] = task
             if attempt.stop:
                 task.cancel()
+
+    def _announce_start(self, attempt: Attempt) -> None:
+        with self._lock:
+            self._send(Started((attempt.claim.seq, attempt.claim.token)))
 
     def _finish(self, attempt: Attempt, task: asyncio.Task[Outcome]) -> None:
         try:
@@ -177,25 +212,26 @@ class Executor:
         except asyncio.CancelledError as error:  # before its first step
             outcome = attempt.failed(error)
         except BaseException:
-            with vital():
+            with exit_on_error():
                 raise
         with self._lock:
             del self._running[attempt]
+            self._async_jobs -= 1
             self._done.append(outcome)
             self._advance(on_thread=False)
         self._launch()
 
     def _cancel(self, attempt: Attempt) -> None:
-        if self._unheard.pop(attempt, None) and (task := self._running.get(attempt)):
+        if self._to_cancel.pop(attempt, None) and (task := self._running.get(attempt)):
             task.cancel()
 
     def _interrupt(self, *_: object) -> None:
         """Cancel a stopped async job from inside the blocking call that it is holding us in."""
         job = running.get(None)
-        for attempt in list(self._unheard):
+        for attempt in list(self._to_cancel):
             if attempt.job is job and (task := asyncio.current_task(self._loop)):
                 if task is self._running.get(attempt):
-                    del self._unheard[attempt]
+                    del self._to_cancel[attempt]
                 raise asyncio.CancelledError
 
 

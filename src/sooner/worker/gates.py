@@ -14,19 +14,19 @@ PATIENCE = 2.0  # a gate that has not answered for this long counts as closed
 
 class _Gate:
     def __init__(
-        self, queue: str, predicate: Callable[[], object], ring: Callable[[], None]
+        self, queue: str, predicate: Callable[[], object], on_change: Callable[[], None]
     ) -> None:
         self.queue = queue
         self._predicate = predicate
-        self._ring = ring
+        self._on_change = on_change
         self._asked_at = time.monotonic()
-        self._trouble = ""
+        self._problem = ""
         self.answer: bool | None = None
         threading.Thread(target=self._watch, name=f"sooner-gate-{queue}", daemon=True).start()
 
     def is_open(self) -> bool:
         if time.monotonic() - self._asked_at > PATIENCE + EVERY:
-            self._complain(f"has not answered for {PATIENCE:g} s")
+            self._log_once(f"has not answered for {PATIENCE:g} s")
             self.answer = False
         return bool(self.answer)
 
@@ -36,7 +36,7 @@ class _Gate:
             answer = self._ask()
             if answer != self.answer:
                 self.answer = answer
-                self._ring()
+                self._on_change()
             time.sleep(EVERY)
 
     def _ask(self) -> bool:
@@ -48,26 +48,26 @@ class _Gate:
                 answer = asyncio.run(answer)
             is_open = bool(answer)
         except BaseException as error:
-            self._complain(f"raised {type(error).__name__}", error)
+            self._log_once(f"raised {type(error).__name__}", error)
             return False
-        self._trouble = ""
+        self._problem = ""
         return is_open
 
-    def _complain(self, trouble: str, error: BaseException | None = None) -> None:
-        if trouble != self._trouble:
-            self._trouble = trouble
+    def _log_once(self, problem: str, error: BaseException | None = None) -> None:
+        if problem != self._problem:
+            self._problem = problem
             log.error(
-                "the gate on queue %s %s, so it is closed", self.queue, trouble, exc_info=error
+                "the gate on queue %s %s, so it is closed", self.queue, problem, exc_info=error
             )
 
 
 class Gates:
-    """`ring` is called, from another thread, when an answer changes."""
+    """`on_change` is called, from another thread, when an answer changes."""
 
     def __init__(
-        self, gates: Mapping[str, Sequence[Callable[[], object]]], ring: Callable[[], None]
+        self, gates: Mapping[str, Sequence[Callable[[], object]]], on_change: Callable[[], None]
     ) -> None:
-        self._gates = [_Gate(queue, each, ring) for queue in gates for each in gates[queue]]
+        self._gates = [_Gate(queue, each, on_change) for queue in gates for each in gates[queue]]
 
     @property
     def answered(self) -> bool:

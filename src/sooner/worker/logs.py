@@ -1,22 +1,27 @@
-"""A worker's log: text for people on stderr, or one JSON event a line on stdout."""
+"""Where a worker's log goes: text on stderr or JSON on stdout, through a bounded buffer."""
 
+import atexit
 import logging
+import os
+import select
 import sys
+import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import deque
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
 
 import msgspec
-from msgspec import Struct
 
-from sooner.dispatch.in_flight import ClaimBatch, Ended
-from sooner.store.records import Claim, Failure, Key, Outcome, WorkerSpec
-from sooner.text import duration, printable
+from sooner.text import printable
 
 log = logging.getLogger("sooner")
 
-LINES_A_SECOND = 20  # about single jobs, in text; the others are counted in one line
+STDOUT, STDERR = 1, 2
+MAX_BUFFERED = 8 << 20  # bytes, for each of the two; what comes on top of that is dropped
+EXIT_PATIENCE = 0.25  # at exit, how long a reader may take over one write before we give up
+CHUNK = 1 << 16
 
 
 class _Text(logging.Formatter):
@@ -42,144 +47,95 @@ class _Json(logging.Formatter):
         return msgspec.json.encode(event).decode()
 
 
-def configure(log_format: str) -> None:
-    """Call this after importing the app: if that sets up text logging of its own, it stands."""
+class LogBuffer:
+    """A stream whose writes a thread passes on, so that a reader who stops holds up nothing."""
+
+    def __init__(self, fd: int) -> None:
+        self.patience = 0.0  # how long a writer waits for the reader, unless that has stalled
+        self._fd = fd
+        self._pid = os.getpid()
+        self._changed = threading.Condition()
+        self._pending: deque[bytes] = deque()
+        self._size = 0
+        self._dropped = 0  # lines
+        self._moved_at = 0.0  # when the present write began
+        threading.Thread(target=self._run, name="sooner-log", daemon=True).start()
+        atexit.register(self.drain, EXIT_PATIENCE)
+
+    def write(self, text: str) -> None:
+        self.put(text.encode(errors="backslashreplace"))
+
+    def put(self, data: bytes) -> None:
+        if os.getpid() != self._pid:  # a task's fork has no thread
+            return self._send(data)
+        with self._changed:
+            if self._size > MAX_BUFFERED:
+                self._dropped += data.count(b"\n")
+                return None
+            if not self._pending:
+                self._moved_at = time.monotonic()
+            self._pending.append(data)
+            self._size += len(data)
+            self._changed.notify_all()
+        return self.drain(self.patience, time.monotonic() + self.patience)
+
+    def drain(self, patience: float, until: float = float("inf")) -> None:
+        """Wait for what is buffered to be written, while each write takes under `patience`."""
+        with self._changed:
+            while self._pending and os.getpid() == self._pid:
+                if (left := min(self._moved_at + patience, until) - time.monotonic()) <= 0:
+                    return
+                self._changed.wait(left)
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._pending)
+            self._send(self._pending[0])
+            with self._changed:
+                self._size -= len(self._pending.popleft())
+                self._changed.notify_all()
+                dropped = 0 if self._pending else self._dropped
+                self._dropped -= dropped
+            if dropped:
+                log.warning("dropped %d line(s) of this log while nothing read it", dropped)
+
+    def _send(self, data: bytes) -> None:
+        rest = memoryview(data)
+        with suppress(OSError):  # the reader has gone
+            while rest:
+                try:
+                    rest = rest[os.write(self._fd, rest[:CHUNK]) :]
+                except BlockingIOError:
+                    select.select([], [self._fd], [])
+                self._moved_at = time.monotonic()
+
+
+buffer_for = cache(LogBuffer)
+
+
+def configure(log_format: str, *, patience: float = 0.0) -> None:
+    """Call this after importing the app: if that sets up text logging of its own, it stands.
+
+    Every handler that writes to the standard streams, the app's own too, gets the buffer.
+    """
     as_json = log_format == "json"
-    handler = logging.StreamHandler(sys.stdout if as_json else sys.stderr)
-    handler.setFormatter(_Json() if as_json else _Text())
-    logging.basicConfig(level=logging.INFO, handlers=[handler], force=as_json)
+    own = logging.StreamHandler(sys.stdout if as_json else sys.stderr)
+    own.setFormatter(_Json() if as_json else _Text())
+    logging.basicConfig(level=logging.INFO, handlers=[own], force=as_json)
     log.setLevel(log.level or logging.INFO)
     log.disabled = False
+    streams = {sys.__stdout__: STDOUT, sys.__stderr__: STDERR}
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in getattr(logger, "handlers", ()):
+            stream = vars(handler).get("stream")
+            if isinstance(handler, logging.StreamHandler) and stream and stream in streams:
+                buffer = buffer_for(streams[stream])
+                buffer.patience = patience
+                handler.setStream(buffer)
 
 
-class AttemptEvent(Struct, tag="attempt", tag_field="event", gc=False):
-    ts: datetime
-    id: str
-    task: str
-    queue: str
-    priority: int
-    label: str
-    size: float | None
-    attempt: int
-    outcome: str
-    final: bool
-    enqueued_at: float
-    ready_at: float
-    started_at: float
-    run_seconds: float
-    predicted_seconds: float | None
-    worker: str
-    slots: int | None
-    error: str | None
-
-
-class Journal:
-    """Tells of a worker's start and end, and of the attempts that the store has accepted."""
-
-    def __init__(self, spec: WorkerSpec, *, as_json: bool) -> None:
-        self._spec = spec
-        self._as_json = as_json
-        self._second_ends = 0.0
-        self._lines: Counter[bool] = Counter()  # this second's, of successes and of the rest
-        self._untold: Counter[str] = Counter()
-
-    def starting(self, location: str) -> None:
-        log.info("store: %s", location)
-        log.info("tasks: %s", ", ".join(self._spec.tasks or ()))
-
-    def started(self, processes: int) -> None:
-        spec = self._spec
-        log.info(
-            "worker %s is ready: %d slot(s) in %d process(es), policy %s, %s",
-            *(spec.name, spec.slots, processes, spec.policy),
-            f"queues {', '.join(spec.queues)}" if spec.queues else "all queues",
-        )
-
-    def stopped(self) -> None:
-        self._second_ends = 0.0
-        self.tick()
-        log.info("stopped")
-
-    def record(self, ended: Ended, stale: set[Key]) -> int:
-        """Return how many attempts there were."""
-        if stale:
-            log.warning("%d outcome(s) were already recorded, or came after the lease", len(stale))
-        if self._as_json and ended:
-            events = [event for turn in ended for event in self._events(turn, ended[turn])]
-            sys.stdout.buffer.write(_encoder.encode_lines(events))
-            sys.stdout.buffer.flush()
-        elif not self._as_json:
-            for turn, outcomes in ended.items():
-                for outcome in outcomes:
-                    self._tell(turn, outcome)
-        return sum(map(len, ended.values()))
-
-    def tick(self) -> None:
-        if (now := time.monotonic()) >= self._second_ends:
-            if self._untold:
-                log.info("and %s", ", ".join(f"{n:,} more {e}" for e, n in self._untold.items()))
-            self._second_ends = now + 1.0
-            self._lines.clear()
-            self._untold.clear()
-
-    def _tell(self, turn: ClaimBatch, outcome: Outcome) -> None:
-        ending = outcome.ending
-        if ending == "unstarted":
-            return
-        if self._lines[succeeded := ending == "succeeded"] >= LINES_A_SECOND:
-            self._untold[ending] += 1
-            return
-        self._lines[succeeded] += 1
-        claim, error = turn.claim(outcome.seq), Failure.from_json(outcome.error)
-        line = f"{turn.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
-        line += f" after {duration(outcome.finished_at - outcome.started_at)}"
-        if succeeded and error:
-            log.warning("%s, but %s", line, error.message)
-        elif succeeded:
-            log.info("%s, waited %s", line, duration(outcome.started_at - claim.ready_at))
-        elif error is None:
-            log.info("%s%s", line, _next(outcome) if outcome.retry_in is not None else "")
-        elif outcome.retry_in is not None:
-            log.warning("%s, in attempt %d%s: %s", line, claim.attempt, _next(outcome), error)
-        else:
-            trace = f"\n{error.traceback.rstrip()}" if error.traceback else ""
-            log.error("%s, for good, in attempt %d: %s%s", line, claim.attempt, error, trace)
-
-    def _events(self, turn: ClaimBatch, outcomes: list[Outcome]) -> Iterator[AttemptEvent]:
-        kind, spec = turn.kind, self._spec
-        claims: dict[int, Claim] = {claim.seq: claim for claim in turn.claims}
-        for outcome in outcomes:
-            if (ending := outcome.ending) == "unstarted":
-                continue
-            claim, final = claims[outcome.seq], outcome.retry_in is None
-            yield AttemptEvent(
-                ts=datetime.fromtimestamp(outcome.finished_at, UTC),
-                id=claim.id,
-                task=kind.task,
-                queue=kind.queue,
-                priority=kind.priority,
-                label=kind.label,
-                size=claim.size,
-                attempt=claim.attempt,
-                outcome="retry"
-                if ending == "failed" and not final
-                else _EVENTS.get(ending, ending),
-                final=final,
-                enqueued_at=claim.enqueued_at,
-                ready_at=claim.ready_at,
-                started_at=outcome.started_at,
-                run_seconds=outcome.finished_at - outcome.started_at,
-                predicted_seconds=turn.predicted,
-                worker=spec.name,
-                slots=spec.slots,
-                error=outcome.error and str(Failure.from_json(outcome.error)),
-            )
-
-
-_encoder = msgspec.json.Encoder()
-_VERBS = {"timeout": "timed out", "lost": "was lost", "interrupted": "was interrupted"}
-_EVENTS = {"lost": "interrupted"}
-
-
-def _next(outcome: Outcome) -> str:
-    return f"; again in {duration(outcome.retry_in)}" if outcome.retry_in else "; back in line"
+def drain() -> None:
+    """Write out what is buffered, before an exit that skips `atexit`."""
+    for fd in (STDOUT, STDERR):
+        buffer_for(fd).drain(EXIT_PATIENCE)

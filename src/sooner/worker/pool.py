@@ -1,224 +1,314 @@
-"""A worker's children: starting, feeding, stopping and replacing them."""
+"""A worker's children: starting, feeding, stopping and replacing them.
+
+The supervisor and the dispatch thread share the pool. Its lock is held only for work that cannot
+block: the sockets never wait, and neither does a kill.
+"""
 
 import logging
 import math
-from collections.abc import Callable
+import select
+import threading
+from collections.abc import Callable, Collection
+from time import monotonic
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from sooner.backoff import Backoff
 from sooner.client.app import App
-from sooner.dispatch.in_flight import ClaimBatch
+from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.errors import SoonerError
-from sooner.store.maintenance import lost
+from sooner.scheduling.planner import Capacity
+from sooner.store.leases import lost
 from sooner.store.records import Failure, Key, Outcome, unstarted
 from sooner.worker.attempt import StopReason, stopped
-from sooner.worker.channel import Jobs, Setup, Stop, Work
-from sooner.worker.config import Config
-from sooner.worker.process import Child
-from sooner.worker.slot_allocator import SlotAllocator
+from sooner.worker.channel import ChildSetup, Stop, TaskJobs, Work
+from sooner.worker.config import WorkerConfig
+from sooner.worker.process import Child, Kill
+from sooner.worker.slot_allocator import Share, SlotAllocator
 
 log = logging.getLogger("sooner")
 
 MAX_CRASHES = 4
-SUSPECT_GROUPS = 4
+QUARANTINE_PROCESSES = 4
 START_SECONDS = 600.0  # for importing the app and running its start-up hooks
 STOP_SECONDS = 5.0  # for an async job to obey its cancellation, before its process is retired
-SOLO_IDLE_SECONDS = 60.0
+ISOLATED_IDLE_SECONDS = 60.0
 CHECK_SECONDS = 0.5
-MAX_RESPAWN_SECONDS = 30.0
+
+
+class Offer(NamedTuple):
+    """The jobs that have ended, and what the pool can take on as a result."""
+
+    outcomes: list[Outcome]
+    capacity: Capacity
+    unplaceable: set[str]  # tasks that need a new process, while none can be started
 
 
 class ProcessPool:
-    def __init__(self, app: App, setup: Setup, config: Config, now: Callable[[], float]) -> None:
-        self._app = app
+    def __init__(
+        self, app: App, setup: ChildSetup, config: WorkerConfig, wake: Callable[[], None]
+    ) -> None:
+        """`wake` is called when `tick` is needed sooner than it last said."""
+        self._tasks = app.tasks
         self._setup = setup
         self._config = config
-        self._now = now
+        self._wake = wake
         self._max_jobs = config.max_jobs or math.inf
-        self._killable = {t.name for t in app.tasks.values() if t.config.timeout and not t.is_async}
-        self._check_at = 0.0
-        self._spawn_at = 0.0
-        self._spawn_pause = 0.0
+        self._timeouts = {n: t.config.timeout for n, t in app.tasks.items() if t.config.timeout}
+        self._killable = {name for name in self._timeouts if not app.tasks[name].is_async}
+        self._lock = threading.Lock()
+        self._children: list[Child] = []
+        self._outcomes: list[Outcome] = []
+        self._unplaceable: set[str] = set()
+        self._offered: dict[Child, int] = {}  # each child's count of releases at the last offer
+        self._offered_at = self._check_at = self._tick_at = 0.0
+        self._respawn = Backoff(0.1, 30.0)
+        self._shutting_down = False
         self.has_started = False  # some child has been ready
-        self._dismissed = False
-        self.children: list[Child] = []
-        self.outcomes: list[Outcome] = []  # for the caller to take
 
     @property
-    def wake_at(self) -> float:
-        times = (min([c.kill_at, *c.deadlines.values()]) for c in self.children)
-        return min([self._check_at, *times])
+    def pids(self) -> set[int]:
+        with self._lock:
+            return {child.pid for child in self._children}
 
-    def seating(self) -> SlotAllocator:
-        return SlotAllocator(self.children, self._config.slots, self._max_jobs, self._now())
+    @property
+    def has_outcomes(self) -> bool:
+        return bool(self._outcomes)
 
-    def assign(
-        self, seating: SlotAllocator, turns: list[ClaimBatch], offset: float
-    ) -> dict[str, float]:
-        """Return the tasks whose jobs no process can be started for, and until when."""
-        shares, unplaced = seating.share(turns, self._killable, self._solo)
-        self.outcomes += [unstarted(c.seq, c.token) for _, claims in unplaced for c in claims]
-        for child, share in shares.items():
-            jobs = [Jobs(turn.kind.task, turn.predicted, claims) for turn, claims in share]
-            slots = seating.slots.get(child, child.width)
-            child.channel.send(Work(slots, offset, jobs, child.hand_backs))
-            if child.ready_at:
-                self._arm(child, [(c[0].seq, c[0].token) for turn, c in share if not turn.tiny])
-        return {t.kind.task: self._spawn_at for t, _ in unplaced if self._spawn_at > self._now()}
+    def offer(self) -> Offer:
+        with self._lock:
+            outcomes, self._outcomes = self._outcomes, []
+            self._offered = {child: child.releases for child in self._children}
+            self._offered_at = monotonic()
+            if not self._respawn.waiting:
+                self._unplaceable = set()
+            congested = sum(len(child.channel.unsent) for child in self._children) > MAX_BYTES
+            capacity = Capacity(0) if congested else self._allocator(self._children).capacity()
+            return Offer(outcomes, capacity, set(self._unplaceable))
 
-    def hear(self, child: Child) -> None:
-        starting = not child.ready_at
+    def assign(self, batches: list[ClaimBatch]) -> None:
+        """Start jobs that were claimed for the last offer. Any that no longer fit are released."""
+        with self._lock:
+            # New jobs must not pass those that a child has released since the offer.
+            allocator = self._allocator(
+                [c for c in self._children if self._offered.get(c, c.releases) == c.releases]
+            )
+            shares = allocator.allocate(batches, self._killable, self._isolate, monotonic())
+            for child, share in shares.items():
+                if child:
+                    self._send(child, share, allocator.slots.get(child, child.width))
+                    continue
+                self._outcomes += [unstarted(c.seq, c.token) for _, claims in share for c in claims]
+                self._unplaceable |= {batch.kind.task for batch, _ in share}
+
+    def cancel(self, keys: Collection[Key]) -> None:
+        with self._lock:
+            for child in self._children:
+                for key in child.jobs.keys() & keys:
+                    self._stop(child, key, "cancelled")
+        self._wake()
+
+    def shut_down(self, *, at_once: bool) -> None:
+        """Let each child end once its jobs have, or kill it and release its jobs."""
+        with self._lock:
+            self._shutting_down = True
+            for child in self._children:
+                child.retiring = True
+                if at_once and (child.jobs or not child.ready):
+                    child.kill(Kill(planned=True))
+
+    def abandon_jobs(self, cause: str) -> int:
+        """Kill each child that has jobs, and return how many jobs that stops."""
+        with self._lock:
+            busy = [child for child in self._children if child.jobs and not child.killed]
+            for child in busy:
+                child.kill(Kill(planned=True, cause=cause))
+            return sum(len(child.jobs) for child in busy)
+
+    def close(self) -> None:
+        with self._lock:
+            self._shutting_down = True
+            for child in self._children:
+                child.kill(Kill(planned=True))
+
+    def events(self) -> dict[int, int]:
+        """What to poll for. Pass the descriptors that are ready to `tick`."""
+        with self._lock:
+            return {
+                c.channel.socket.fileno(): select.POLLIN | select.POLLOUT * bool(c.channel.unsent)
+                for c in self._children
+                if not c.killed
+            }
+
+    def tick(self, ready: Collection[int]) -> tuple[bool, float]:
+        """Read messages and act on deadlines. Say if the offer has changed, and when to return."""
+        with self._lock:
+            now, changed = monotonic(), False
+            if checking := now >= self._check_at:
+                self._check_at = now + CHECK_SECONDS
+            for child in list(self._children):
+                if child.channel.socket.fileno() in ready:
+                    changed |= self._receive(child, now)
+                if checking and not child.killed:
+                    self._check(child, now)
+                if not child.killed:
+                    self._enforce(child, now)
+                if ending := child.reap():
+                    self._remove(child, ending, now)
+                    changed = True
+            staffed = {c.group for c in self._children if not c.isolated and not c.retiring}
+            for group in range(self._config.processes):
+                if group not in staffed:
+                    self._spawn(group, isolated=False)
+            times = (min([c.kill_at, *c.deadlines.values()]) for c in self._children)
+            self._tick_at = min([self._check_at, *times])
+            return changed, self._tick_at
+
+    def _allocator(self, children: list[Child]) -> SlotAllocator:
+        return SlotAllocator(children, self._config.slots, self._max_jobs, self._offered_at)
+
+    def _send(self, child: Child, share: Share, slots: int) -> None:
+        jobs = [TaskJobs(batch.kind.task, batch.predicted, claims) for batch, claims in share]
+        child.channel.send(Work(slots, share[0][0].offset, jobs, child.releases))
+        for _, claims in share:
+            for claim in claims:
+                claim.payload = ""  # the claim is kept for as long as the job runs
+        if child.ready and child.isolated:
+            self._start_timeouts(child)
+        soonest = min(child.deadlines.values(), default=math.inf)
+        if child.channel.unsent or not child.ready or soonest < self._tick_at:
+            self._wake()
+
+    def _start_timeouts(self, child: Child) -> None:
+        """For sync jobs. An async job's timeout starts when the child says that the job has."""
+        for key, batch in child.jobs.items():
+            if batch.kind.task in self._killable and key not in child.stopping:
+                child.deadlines.setdefault(key, monotonic() + self._timeouts[batch.kind.task])
+
+    def _receive(self, child: Child, now: float) -> bool:
+        was_ready, was_sending = child.ready, bool(child.channel.unsent)
         child.channel.flush()
-        self.outcomes += child.collect(self._now())
-        if starting and child.ready_at:
-            self.has_started, self._spawn_pause = True, 0.0
-            self._arm(child, list(child.jobs))  # starting a process is not part of a job's time
+        outcomes = child.receive(now, self._timeouts)
+        self._outcomes += outcomes
+        if became_ready := child.ready and not was_ready:
+            self.has_started = True
+            self._respawn.reset()
+            self._start_timeouts(child)  # starting a process is not part of a job's time
         if child.channel.closed:
-            self._bury(child, by_us=child.quitting)
+            child.kill(Kill(planned=child.quitting))
+        return bool(outcomes) or became_ready or (was_sending and not child.channel.unsent)
 
-    def stop(self, key: Key, reason: StopReason) -> None:
-        child = next((child for child in self.children if key in child.jobs), None)
-        if child is None or key in child.stopping:
+    def _stop(self, child: Child, key: Key, reason: StopReason) -> None:
+        if key in child.stopping or child.killed:
             return
         child.stopping[key] = reason
-        task = self._app.tasks[child.jobs[key].kind.task]
+        task = self._tasks[child.jobs[key].kind.task]
         if child.alone and task.config.timeout and (reason == "timeout" or not task.is_async):
-            self._bury(child, by_us=True)
+            child.kill(Kill(planned=True))
             return
         child.channel.send(Stop(key, reason))
         if task.is_async:
-            child.deadlines[key] = self._now() + STOP_SECONDS
+            child.deadlines[key] = monotonic() + STOP_SECONDS
 
-    def tend(self) -> None:
-        now = self._now()
-        checking = now >= self._check_at
-        if checking:
-            self._check_at = now + CHECK_SECONDS
-        for child in list(self.children):
-            if checking:
-                self._check(child, now)
-            for key in [key for key, deadline in child.deadlines.items() if deadline <= now]:
-                self._overdue(child, key, now)
-            child.retiring |= child.taken >= self._max_jobs
-            if child not in self.children:
+    def _enforce(self, child: Child, now: float) -> None:
+        for key in [key for key, deadline in child.deadlines.items() if deadline <= now]:
+            child.deadlines.pop(key, None)
+            if key not in child.stopping:
+                self._stop(child, key, "timeout")
                 continue
-            if child.retiring and not child.jobs:
-                child.quit(now)
-            if not child.stopping and not child.quitting:
-                child.kill_at = math.inf  # the job that would not stop has, after all
-            stuck = child.kill_at < math.inf and child.jobs.keys() <= child.stopping.keys()
-            if now >= child.kill_at or (stuck and child.jobs):
-                self._bury(child, by_us=True)
-        seated = {child.seat for child in self.children if not child.solo and not child.retiring}
-        for seat in range(self._config.processes):
-            if seat not in seated and not self._dismissed:
-                self._spawn(seat, solo=False)
-
-    def dismiss(self, *, at_once: bool) -> None:
-        """Let each child end once its jobs have, or kill it and hand its jobs back."""
-        self._dismissed = True
-        for child in list(self.children):
+            log.warning(
+                "an async job will not stop; replacing process %d when its others end", child.pid
+            )
             child.retiring = True
-            if at_once and child.jobs:
-                self._bury(child, by_us=True)
-
-    def _solo(self, seat: int, crashes: int) -> Child | None:
-        """Suspects are split over a few processes, and split again if one of those dies."""
-        solos = [child for child in self.children if child.solo and not child.retiring]
-        groups = [c for c in solos if crashes and c.jobs and (c.seat, c.crashes) == (seat, crashes)]
-        if len(groups) >= SUSPECT_GROUPS:
-            smallest = min(groups, key=lambda child: len(child.jobs))
-            smallest.width = len(smallest.jobs) + 1
-            return smallest
-        idle = [child for child in solos if not child.jobs]
-        child = max(idle, key=lambda c: c.busy_at) if idle else self._spawn(seat, solo=True)
-        if child:
-            child.seat, child.crashes, child.width = seat, crashes, 1
-        return child
-
-    def _spawn(self, seat: int, *, solo: bool) -> Child | None:
-        if self._now() < self._spawn_at:
-            return None
-        try:
-            child = Child(replace(self._setup, solo=solo), seat, self._now())
-        except OSError as error:
-            self._could_not_start(str(error))
-            return None
-        self.children.append(child)
-        return child
-
-    def _could_not_start(self, cause: str) -> None:
-        if not self.has_started:
-            raise SoonerError(f"a worker process could not start: {cause}")
-        self._spawn_pause = min(MAX_RESPAWN_SECONDS, 2 * self._spawn_pause + 0.1)
-        self._spawn_at = self._now() + self._spawn_pause
-        log.error("a worker process could not start: %s", cause)
-
-    def _arm(self, child: Child, keys: list[Key]) -> None:
-        for key in keys:
-            if timeout := self._app.tasks[child.jobs[key].kind.task].config.timeout:
-                child.deadlines[key] = self._now() + timeout
-
-    def _overdue(self, child: Child, key: Key, now: float) -> None:
-        child.deadlines.pop(key, None)
-        if key not in child.stopping:
-            self.stop(key, "timeout")
-            return
-        log.warning(
-            "an async job will not stop; replacing process %d when its others end", child.pid
-        )
-        child.retiring = True
-        child.kill_at = min(child.kill_at, now + self._config.grace)
+            child.kill_at = min(child.kill_at, now + self._config.grace)
+        child.retiring |= child.taken >= self._max_jobs
+        if child.retiring and not child.jobs:
+            child.quit(now)
+        if not child.stopping and not child.quitting:
+            child.kill_at = math.inf  # the job that would not stop has, after all
+        stuck = child.kill_at < math.inf and child.jobs.keys() <= child.stopping.keys()
+        if now >= child.kill_at or (stuck and child.jobs):
+            child.kill(Kill(planned=True))
 
     def _check(self, child: Child, now: float) -> None:
         dead, frozen_seconds, memory = child.vitals(now)
         if dead:
-            self._bury(child, by_us=child.quitting)
+            child.kill(Kill(child.quitting))
         elif frozen_seconds > self._config.lease:  # our renewals would keep its jobs for ever
-            self._bury(child, by_us=child.quitting, cause="was frozen for longer than the lease")
-        elif not child.ready_at and now - child.born_at > START_SECONDS:
-            self._bury(child, by_us=True)
-            self._could_not_start(f"it was not ready after {START_SECONDS:g} s")
-        elif child.solo and not child.jobs and now - child.busy_at > SOLO_IDLE_SECONDS:
+            child.kill(Kill(child.quitting, "was frozen for longer than the lease"))
+        elif not child.ready and now - child.born_at > START_SECONDS:
+            child.kill(Kill(False, f"was not ready after {START_SECONDS:g} s"))
+        elif child.isolated and not child.jobs and now - child.busy_at > ISOLATED_IDLE_SECONDS:
             child.retiring = True
         elif child.taken and not child.retiring and memory > (self._config.max_memory or math.inf):
             log.info("replacing process %d, which has grown to %d MB", child.pid, memory >> 20)
             child.retiring = True
 
-    def _bury(self, child: Child, *, by_us: bool, cause: str = "") -> None:
+    def _isolate(self, group: int, deaths: int) -> Child | None:
+        """Quarantined jobs are split over a few processes, and again if one of those dies."""
+        isolated = [child for child in self._children if child.isolated and not child.retiring]
+        peers = [
+            c for c in isolated if deaths and c.jobs and (c.group, c.deaths) == (group, deaths)
+        ]
+        if len(peers) >= QUARANTINE_PROCESSES:
+            smallest = min(peers, key=lambda child: len(child.jobs))
+            smallest.width = len(smallest.jobs) + 1
+            return smallest
+        idle = [child for child in isolated if not child.jobs]
+        child = max(idle, key=lambda c: c.busy_at) if idle else self._spawn(group, isolated=True)
+        if child:
+            child.group, child.deaths, child.width = group, deaths, 1
+        return child
+
+    def _spawn(self, group: int, *, isolated: bool) -> Child | None:
+        if self._respawn.waiting or self._shutting_down:
+            return None
+        try:
+            child = Child(replace(self._setup, isolated=isolated), group, monotonic())
+        except OSError as error:
+            self._could_not_start(str(error))
+            return None
+        self._children.append(child)
+        return child
+
+    def _could_not_start(self, cause: str) -> None:
+        if not self.has_started:
+            raise SoonerError(f"a worker process could not start: {cause}")
+        self._respawn.failed()
+        log.error("a worker process could not start: %s", cause)
+
+    def _remove(self, child: Child, ending: str, now: float) -> None:
         """Only once the process is gone may its jobs be run again."""
-        ending = child.kill()
-        how = cause or ending
-        began = child.busy_at
-        if last_words := child.collect(self._now()):
-            self.outcomes += last_words
-            began = self._now()
+        assert child.killed
+        planned, how = child.killed.planned, child.killed.cause or ending
+        self._outcomes += child.receive(now, self._timeouts)
         child.close()
-        child.deadlines.clear()
-        self.children.remove(child)
+        self._children.remove(child)
         for index, key in enumerate(child.jobs):
-            waiting = not child.ready_at or (child.solo and index >= child.width)
-            self.outcomes.append(
-                unstarted(*key) if waiting else self._cut_short(child, key, began, how, by_us)
+            waiting = not child.ready or (child.isolated and index >= child.width)
+            self._outcomes.append(
+                unstarted(*key) if waiting else self._cut_short(child, key, child.killed, how, now)
             )
-        if not by_us and not child.ready_at:
+        if not planned and not child.ready:
             self._could_not_start(f"it {how}")
-        elif not by_us:
+        elif not planned:
             log.error("process %d %s, with %d job(s) in hand", child.pid, how, len(child.jobs))
 
-    def _cut_short(self, child: Child, key: Key, began: float, how: str, by_us: bool) -> Outcome:
-        turn, now = child.jobs[key], self._now()
-        claim = turn.claim(key[0])
+    def _cut_short(self, child: Child, key: Key, kill: Kill, how: str, now: float) -> Outcome:
+        batch = child.jobs[key]
+        claim = batch.claim(key[0])
         # Of a tiny job among many, we cannot know whether it had even started.
-        start = min(began if child.alone else now if turn.tiny else turn.at, now)
+        began = child.busy_at if child.alone else now if batch.tiny else batch.claimed_at
+        start, end = min(began, now) + batch.offset, now + batch.offset
         if reason := child.stopping.get(key):
-            return stopped(claim, self._app.tasks[turn.kind.task].config, reason, start, now)
-        if by_us:
-            return Outcome(*key, "interrupted", start, now, retry_in=0.0)
+            return stopped(claim, self._tasks[batch.kind.task].config, reason, start, end)
+        if kill.planned and not kill.cause:
+            return Outcome(*key, "interrupted", start, end, retry_in=0.0)
+        if kill.planned:
+            return lost(key, start, end, f"its process {how}", claim.losses)
         if not child.alone:
-            return Outcome(
-                *key, "lost", start, now, None, *lost(f"its process {how}", claim.crashes)
-            )
+            return lost(key, start, end, f"its process {how}", claim.crashes, with_worker=False)
         error = Failure("Crashed", f"its process {how}").to_json()
         retry_in = 0.0 if claim.crashes + 1 < MAX_CRASHES else None
-        return Outcome(*key, "crashed", start, now, None, error, retry_in)
+        return Outcome(*key, "crashed", start, end, None, error, retry_in)

@@ -1,4 +1,4 @@
-"""A child process, as its supervisor sees it."""
+"""A child process, as its supervisor sees it. All times are on the monotonic clock."""
 
 import math
 import os
@@ -6,16 +6,26 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
 
 from sooner.dispatch.in_flight import ClaimBatch
-from sooner.scheduling.planner import OVERHEAD
+from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
 from sooner.store.records import Claim, Key, Outcome, unstarted
 from sooner.worker.attempt import StopReason
-from sooner.worker.channel import Channel, FromChild, HandBack, Quit, Ready, Report, Setup
+from sooner.worker.channel import (
+    Channel,
+    ChildSetup,
+    Ended,
+    FromChild,
+    Quit,
+    Ready,
+    Released,
+    Started,
+)
 
 QUIT_SECONDS = 10.0  # for shutdown hooks
 
@@ -26,10 +36,15 @@ class Vitals(NamedTuple):
     memory: int = 0  # resident, in bytes
 
 
-class Child:
-    """Times here are on the store's clock, as the dispatcher tells it."""
+class Kill(NamedTuple):
+    """Why a process has been sent SIGKILL."""
 
-    def __init__(self, setup: Setup, seat: int, now: float) -> None:
+    planned: bool  # the worker chose to end it, so its jobs are not to blame
+    cause: str = ""  # if not its exit status
+
+
+class Child:
+    def __init__(self, setup: ChildSetup, group: int, now: float) -> None:
         ours, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         fds = (theirs.fileno(), lifeline)
@@ -52,71 +67,75 @@ class Child:
         self.channel: Channel[FromChild] = Channel(ours, FromChild)
         self.channel.send(setup)
         self.pid = self._process.pid
-        self.solo = setup.solo
-        self.seat = seat  # whose slots its jobs count against
-        self.width = 1  # how many jobs a solo child runs at once; more only if all are suspects
-        self.crashes = 0  # that each of those suspects has been through
+        self.isolated = setup.isolated
+        self.group = group  # whose slots its jobs count against
+        self.width = 1  # how many jobs an isolated child runs at once; more only in quarantine
+        self.deaths = 0  # of processes, that each of its quarantined jobs has been through
         self.born_at = now
+        self.ready = False
         self.jobs: dict[Key, ClaimBatch] = {}  # in the order in which they were sent
         self.deadlines: dict[Key, float] = {}  # of jobs with a timeout, and of stopped ones
         self.stopping: dict[Key, StopReason] = {}
-        self.ready_at: float | None = None
         self.taken = 0
-        self.hand_backs = 0
-        self.held_seconds = 0.0  # predicted, of its tiny jobs
-        self.brisk_until = 0.0
+        self.releases = 0
+        self.prefetched_seconds = 0.0  # predicted, of its tiny jobs
+        self.prefetching_until = 0.0
         self.busy_at = 0.0  # when a job last came or went
         self.retiring = False
         self.quitting = False
         self.kill_at = math.inf
+        self.killed: Kill | None = None
         self._frozen_since = math.inf
-        self._switches = 0  # how often it had left the CPU at the last look
+        self._switches = 0  # how often it had left the CPU at the last check
 
     @property
     def slots_used(self) -> int:
-        return min(self.width, len(self.jobs)) if self.solo else len(self.jobs)
+        return min(self.width, len(self.jobs)) if self.isolated else len(self.jobs)
 
     @property
     def alone(self) -> bool:
         """Whether it is running one job, and we know which."""
-        return self.solo and self.slots_used == 1
+        return self.isolated and self.slots_used == 1
 
-    def hold(self, turn: ClaimBatch, claims: list[Claim], now: float) -> None:
+    def add(self, batch: ClaimBatch, claims: list[Claim], now: float) -> None:
         for claim in claims:
-            self.jobs[claim.seq, claim.token] = turn
+            self.jobs[claim.seq, claim.token] = batch
         self.taken += len(claims)
         self.busy_at = now
-        if turn.tiny:
-            self.held_seconds += len(claims) * ((turn.predicted or 0.0) + OVERHEAD)
+        if batch.tiny:
+            self.prefetched_seconds += len(claims) * ((batch.predicted or 0.0) + OVERHEAD)
+            self.prefetching_until = now + RELEASE_AFTER
 
-    def collect(self, now: float) -> list[Outcome]:
-        """Read what the child has said."""
+    def receive(self, now: float, timeouts: Mapping[str, float]) -> list[Outcome]:
+        """Read what the child has sent."""
         outcomes = []
         for message in self.channel.receive():
             match message:
                 case Ready():
-                    self.ready_at = now
-                case Report():
-                    outcomes += self._release(message.outcomes)
-                case HandBack():
-                    outcomes += self._release(self._take_back(message.first))
-        if self.held_seconds < OVERHEAD / 2:
-            self.held_seconds = self.brisk_until = 0.0
-        self.busy_at = now
+                    self.ready = True
+                case Started(key=key) if key in self.jobs and key not in self.stopping:
+                    self.deadlines[key] = now + timeouts[self.jobs[key].kind.task]
+                case Ended():
+                    outcomes += self._remove(message.outcomes)
+                case Released():
+                    outcomes += self._remove(self._released_from(message.first))
+            self.busy_at = now
+        if self.prefetched_seconds < OVERHEAD / 2:
+            self.prefetched_seconds = self.prefetching_until = 0.0
         return outcomes
 
-    def _take_back(self, first: Key) -> list[Outcome]:
+    def _released_from(self, first: Key) -> list[Outcome]:
         keys = list(self.jobs)
         del keys[: keys.index(first)]
-        self.hand_backs += 1
+        self.releases += 1
         self.taken -= len(keys)
         return [unstarted(*key) for key in keys]
 
-    def _release(self, outcomes: list[Outcome]) -> list[Outcome]:
+    def _remove(self, outcomes: list[Outcome]) -> list[Outcome]:
         for outcome in outcomes:
-            turn = self.jobs.pop(key := (outcome.seq, outcome.token))
-            if turn.tiny:
-                self.held_seconds -= (turn.predicted or 0.0) + OVERHEAD
+            batch = self.jobs.pop(key := (outcome.seq, outcome.token), None)
+            if batch and batch.tiny:
+                self.prefetched_seconds -= (batch.predicted or 0.0) + OVERHEAD
             if self.deadlines or self.stopping:
                 self.deadlines.pop(key, None)
                 self.stopping.pop(key, None)
@@ -138,15 +157,22 @@ class Child:
         if status != psutil.STATUS_STOPPED:
             self._frozen_since = math.inf
         elif switches != self._switches or now < self._frozen_since:
-            self._frozen_since = now  # a throttled process runs between looks that find it stopped
+            self._frozen_since = now  # a throttled process runs between checks that find it stopped
         self._switches = switches
         return Vitals(status == psutil.STATUS_ZOMBIE, max(0.0, now - self._frozen_since), memory)
 
-    def kill(self) -> str:
-        """End it, and all that it started, for certain. Say how it ended."""
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        code = self._process.wait()
+    def kill(self, why: Kill) -> None:
+        """Send SIGKILL to it and to all that it started. Dying can take long, so do not wait."""
+        if not self.killed:
+            self.killed, self.retiring, self.kill_at = why, True, math.inf
+            self.deadlines.clear()
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def reap(self) -> str | None:
+        """If it has been killed and is gone, say how it ended."""
+        if not self.killed or (code := self._process.poll()) is None:
+            return None
         if code >= 0:
             return f"exited with status {code}"
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
@@ -154,3 +180,20 @@ class Child:
     def close(self) -> None:
         self.channel.socket.close()
         os.close(self._lifeline)
+
+
+def reap_orphans(children: set[int], seen: set[int]) -> set[int]:
+    """Do init's duty for what jobs leave behind. Return the zombies to pass as `seen` next time.
+
+    Only one that has lain since the last call is reaped: a gate may be about to wait for it.
+    """
+    zombies = set()
+    for process in psutil.Process().children():
+        with suppress(psutil.Error, OSError):
+            adopted = os.getpid() == 1 or os.getsid(process.pid) != os.getsid(0)
+            if adopted and process.pid not in children and process.status() == psutil.STATUS_ZOMBIE:
+                if process.pid in seen:
+                    os.waitpid(process.pid, os.WNOHANG)
+                else:
+                    zombies.add(process.pid)
+    return zombies

@@ -1,8 +1,8 @@
 """Which child gets which job.
 
-A seat is one share of a worker's slots, with one child that runs jobs side by side. A job that
-may have to be killed runs alone, in a solo child, and borrows a slot from a seat. So do the last
-jobs of a child that is retiring.
+A worker's slots are split into one group for each of `--processes`. A group has one shared child,
+which runs jobs side by side. A job that may have to be killed runs in an isolated child, and uses
+a slot of a group. So do the last jobs of a child that is retiring.
 """
 
 import math
@@ -10,14 +10,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
 from sooner.dispatch.in_flight import ClaimBatch
-from sooner.scheduling.planner import HAND_BACK, HORIZON, Capacity
+from sooner.scheduling.planner import HORIZON, Capacity
 from sooner.store.records import Claim
 from sooner.worker.process import Child
 
-MAX_HELD = 1000  # jobs in one plan, however many children there are
+MAX_PREFETCH = 1000  # jobs in one plan, however many children there are
 
 Share = list[tuple[ClaimBatch, list[Claim]]]
-Solo = Callable[[int, int], Child | None]  # for a seat, and a job with so many crashes
+Isolate = Callable[[int, int], Child | None]  # for a group, and a job with so many deaths
 
 
 class SlotAllocator:
@@ -26,79 +26,78 @@ class SlotAllocator:
     def __init__(self, children: Sequence[Child], slots: int, max_jobs: float, now: float) -> None:
         self._now = now
         self._max_jobs = max_jobs
-        self.hosts = [c for c in children if c.ready_at and not c.solo and not c.retiring]
-        self.slots = dict.fromkeys(self.hosts, slots)  # what each may use itself
-        by_seat = {host.seat: host for host in self.hosts}
+        self._shared = [c for c in children if c.ready and not c.isolated and not c.retiring]
+        self.slots = dict.fromkeys(self._shared, slots)  # what each may use itself
+        by_group = {child.group: child for child in self._shared}
         for child in children:
-            if (host := by_seat.get(child.seat, child)) is not child:
-                self.slots[host] -= child.slots_used
+            if (shared := by_group.get(child.group, child)) is not child:
+                self.slots[shared] -= child.slots_used
 
-    def room(self) -> Capacity:
-        room = Capacity(0)
-        for host in self.hosts:
-            free, brisk = max(0, self._free(host)), host.brisk_until > self._now
-            room.slots += free
-            if free or brisk:
-                room.brisk |= brisk
-                room.hold_seconds += max(0.0, min(HORIZON, 2 * HORIZON - host.held_seconds))
-                room.hold_jobs += int(min(MAX_HELD, self._max_jobs - host.taken - free))
-        room.hold_jobs = min(MAX_HELD, room.hold_jobs)
-        return room
+    def capacity(self) -> Capacity:
+        capacity = Capacity(0)
+        for child in self._shared:
+            free, prefetching = max(0, self._free(child)), child.prefetching_until > self._now
+            capacity.slots += free
+            if free or prefetching:
+                seconds = min(HORIZON, 2 * HORIZON - child.prefetched_seconds)
+                capacity.prefetching |= prefetching
+                capacity.prefetch_seconds += max(0.0, seconds)
+                capacity.prefetch_jobs += int(
+                    min(MAX_PREFETCH, self._max_jobs - child.taken - free)
+                )
+        capacity.prefetch_jobs = min(MAX_PREFETCH, capacity.prefetch_jobs)
+        return capacity
 
-    def share(
-        self, turns: list[ClaimBatch], killable: Collection[str], solo: Solo
-    ) -> tuple[dict[Child, Share], Share]:
-        """Give out jobs that were claimed for `room`. Return the shares, and what is left."""
-        shares: dict[Child, Share] = defaultdict(list)
-        unplaced: Share = []
-        suspects: Child | None = None
+    def allocate(
+        self, batches: list[ClaimBatch], killable: Collection[str], isolate: Isolate, now: float
+    ) -> dict[Child | None, Share]:
+        """Return each child's share of these jobs, and under None those that found no place."""
+        shares: dict[Child | None, Share] = defaultdict(list)
+        quarantine: Child | None = None
 
-        def give(child: Child | None, turn: ClaimBatch, claims: list[Claim]) -> None:
-            if child is None:
-                unplaced.append((turn, claims))
-            else:
-                child.hold(turn, claims, self._now)
-                shares[child].append((turn, claims))
+        def give(child: Child | None, batch: ClaimBatch, claims: list[Claim]) -> None:
+            if child:
+                child.add(batch, claims, now)
+            shares[child].append((batch, claims))
 
-        for turn in turns:
-            # A job that was there when a process died runs apart, so it can take no others down.
-            claims = [claim for claim in turn.claims if not claim.crashes]
-            if not turn.tiny:
-                if turn.kind.task in killable:
-                    give(self._borrow(solo), turn, turn.claims)
+        # A job that was there when a process died is quarantined, so it can take no others down.
+        for batch in batches:
+            if not batch.tiny:
+                deaths = batch.claims[0].crashes + batch.claims[0].losses
+                if batch.kind.task in killable:
+                    child = self._isolated(isolate)
                 else:
-                    crashes = turn.claims[0].crashes
-                    give(
-                        self._borrow(solo, crashes) if crashes else self._roomiest(),
-                        turn,
-                        turn.claims,
-                    )
+                    child = self._isolated(isolate, deaths) if deaths else self._emptiest()
+                give(child, batch, batch.claims)
                 continue
-            if len(claims) < len(turn.claims):
-                suspects = suspects or self._borrow(solo)
-                give(suspects, turn, [claim for claim in turn.claims if claim.crashes])
-            hosts = [h for h in self.hosts if self._free(h) > 0 or h.brisk_until > self._now]
-            hosts.sort(key=lambda host: (self._free(host) <= 0, host.held_seconds))
-            for index, host in enumerate(hosts):
-                allowed = self._max_jobs - host.taken
-                if count := int(min(math.ceil(len(claims) / (len(hosts) - index)), allowed)):
-                    give(host, turn, claims[:count])
-                    host.brisk_until, claims = self._now + HAND_BACK, claims[count:]
+            claims = [claim for claim in batch.claims if not (claim.crashes or claim.losses)]
+            if len(claims) < len(batch.claims):
+                quarantine = quarantine or self._isolated(isolate)
+                give(quarantine, batch, [c for c in batch.claims if c.crashes or c.losses])
+            takers = [
+                c for c in self._shared if self._free(c) > 0 or c.prefetching_until > self._now
+            ]
+            takers.sort(key=lambda child: (self._free(child) <= 0, child.prefetched_seconds))
+            for index, child in enumerate(takers):
+                allowed = self._max_jobs - child.taken
+                if count := int(min(math.ceil(len(claims) / (len(takers) - index)), allowed)):
+                    give(child, batch, claims[:count])
+                    claims = claims[count:]
             if claims:
-                give(None, turn, claims)
-        return shares, unplaced
+                give(None, batch, claims)
+        return shares
 
-    def _free(self, host: Child) -> int:
-        return int(min(self.slots[host] - len(host.jobs), self._max_jobs - host.taken))
+    def _free(self, child: Child) -> int:
+        return int(min(self.slots[child] - len(child.jobs), self._max_jobs - child.taken))
 
-    def _roomiest(self) -> Child | None:
+    def _emptiest(self) -> Child | None:
         """Spreading jobs over the children spreads them over the cores."""
-        host = max(self.hosts, key=self._free, default=None)
-        return host if host is not None and self._free(host) > 0 else None
+        child = max(self._shared, key=self._free, default=None)
+        return child if child is not None and self._free(child) > 0 else None
 
-    def _borrow(self, solo: Solo, crashes: int = 0) -> Child | None:
-        host = self._roomiest()
-        child = host and solo(host.seat, crashes)
-        if host and child:
-            self.slots[host] -= 1
+    def _isolated(self, isolate: Isolate, deaths: int = 0) -> Child | None:
+        shared = self._emptiest()
+        child = shared and isolate(shared.group, deaths)
+        if shared and child:
+            self.slots[shared] -= 1
         return child

@@ -1,50 +1,50 @@
-"""The worker's main loop. It runs no job itself, so no job can keep it from renewing leases."""
+"""The worker's main loop: deadlines, signals and reaping.
+
+It runs no job and never calls the store, so nothing can make it late. Its clock is monotonic.
+"""
 
 import gc
 import logging
 import math
 import os
-import select
 import signal
 import socket
 import sys
-import time
-from contextlib import suppress
+from time import monotonic
 
 from sooner.client.app import App
-from sooner.dispatch.cron_scheduler import CronScheduler
-from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.maintenance import Chores
-from sooner.errors import InvalidInput, StoreError, StoreUnavailable
+from sooner.errors import InvalidInput
 from sooner.store.records import WorkerSpec
+from sooner.waker import Waker
 from sooner.worker import logs
-from sooner.worker.channel import Setup
-from sooner.worker.config import Config
-from sooner.worker.gates import Gates
+from sooner.worker.channel import ChildSetup
+from sooner.worker.config import WorkerConfig
+from sooner.worker.dispatch_thread import DispatchThread
+from sooner.worker.job_log import JobLog
 from sooner.worker.loading import load_app
 from sooner.worker.pool import ProcessPool
+from sooner.worker.process import reap_orphans
 
 log = logging.getLogger("sooner")
 
-MAX_RECONNECT_SECONDS = 1.0
-BURST_POLL_SECONDS = 0.1
+SAVE_SECONDS = 3.0  # after the grace, for the store to take the last outcomes
+SIGN_OFF_SECONDS = 0.6  # after a signal, with every outcome saved, to end the lease
+LAPSED_CHECK_SECONDS = 0.02  # without a lease, for jobs that were on their way to the pool
+ORPHAN_SECONDS = 0.5
 
 
-def run_worker(reference: str, config: Config, url: str | None = None) -> None:
+def run_worker(reference: str, config: WorkerConfig, url: str | None = None) -> None:
     """Run the app that `MODULE:APP` names until a signal, or until a burst is done."""
     app = load_app(reference, url)
     logs.configure(config.log_format)
     if not app.tasks:
         raise InvalidInput(f"{reference} has no tasks: import the modules that define them in it")
-    setup = Setup(reference, url, sys.path, list(app.tasks), config.log_format)
+    setup = ChildSetup(reference, url, sys.path, list(app.tasks), config.log_format)
     Supervisor(app, setup, config).run()
 
 
 class Supervisor:
-    def __init__(self, app: App, setup: Setup, config: Config) -> None:
-        self._config = config
-        self._store = app.store
-        tasks = app.tasks.values()
+    def __init__(self, app: App, setup: ChildSetup, config: WorkerConfig) -> None:
         spec = WorkerSpec(
             name=f"{socket.gethostname()}:{os.getpid()}",
             queues=config.queues or None,
@@ -53,161 +53,90 @@ class Supervisor:
             reserve=config.reserve,
             policy=config.settings.policy,
         )
-        self._dispatcher = Dispatcher(
-            self._store,
-            spec,
-            config.settings,
-            limits={task.name: limit for task in tasks if (limit := task.config.limit)},
-            one_by_one={task.name for task in tasks if task.config.timeout},
-            lease=config.lease,
+        self._config = config
+        self._waker = Waker()
+        self._job_log = JobLog(spec, as_json=config.log_format == "json")
+        self._pool = ProcessPool(app, setup, config, self._waker.wake)
+        self._dispatch = DispatchThread(
+            app, spec, config, self._pool, self._job_log, self._waker.wake
         )
-        self._chores = Chores(self._dispatcher, app.retention)
-        self._ticker = CronScheduler(app)
-        self._crew = ProcessPool(app, setup, config, self._dispatcher.now)
-        self._journal = logs.Journal(spec, as_json=config.log_format == "json")
-        self._ear, self._bell = socket.socketpair()
-        self._bell.setblocking(False)
-        gates = {q: each for q, each in app.gates.items() if q in (config.queues or app.gates)}
-        self._gates = Gates(gates, self._ring)
+        self._job_log.starting(app.store.location)
         self._signals = 0
-        self._stop_at = math.inf  # this and the next two are on the monotonic clock
-        self._reconnect_at = 0.0
-        self._burst_check_at = 0.0
-        self._reconnect_pause = 0.0
-        self._fault = ""
+        self._stop_at = self._exit_at = self._reap_at = math.inf
+        self._zombies: set[int] = set()
 
     def run(self) -> None:
-        signal.set_wakeup_fd(self._bell.fileno(), warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._waker.writer.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._signalled)
+            signal.signal(number, self._on_stop_signal)
+        signal.signal(signal.SIGCHLD, self._on_child_exit)
         gc.freeze()  # or each collection would walk through all that the app has imported
-        self._journal.starting(self._store.location)
+        self._dispatch.start()
         try:
-            while self._turn():
-                self._wait()
+            self._loop()
         finally:
-            for child in self._crew.children:
-                child.kill()
-            with suppress(StoreError):
-                self._chores.leave()
-            self._journal.stopped()
+            self._pool.close()
+            if self._dispatch.unsaved:
+                log.error("some outcomes did not reach the store, so those jobs will run again")
+            self._job_log.stopped()
+            logs.drain()
+        if not self._dispatch.finished:
+            os._exit(0)  # an orderly exit would wait for the threads that the store is holding
 
-    def _turn(self) -> bool:
-        """Do whatever there is to do, and return False when it is time to exit."""
-        crew, dispatcher, now = self._crew, self._dispatcher, time.monotonic()
-        if self._signals and self._stop_at == math.inf:
-            self._stop_at = now + self._config.grace
-            log.info("stopping: running jobs get %g s; signal again to hand them back now",
-                     self._config.grace)  # fmt: skip
-        out_of_time = self._signals > 1 or now >= self._stop_at
-        if self._stop_at < math.inf:
-            crew.dismiss(at_once=out_of_time)
-        crew.tend()
-        dispatcher.report(crew.outcomes)
-        crew.outcomes.clear()
-        if crew.has_started and (now >= self._reconnect_at or out_of_time):
-            try:
-                self._exchange()
-            except StoreError as error:
-                self._lose_store(error)
-            else:
-                if self._reconnect_pause:
-                    log.info("the store is back")
-                self._reconnect_pause = 0.0
-        self._journal.tick()
-        if self._stop_at == math.inf or crew.children or crew.outcomes:
-            return True
-        return bool(dispatcher.unsettled) and not out_of_time
+    def _loop(self) -> None:
+        pool, dispatch = self._pool, self._dispatch
+        ready: list[int] = []
+        while True:
+            if dispatch.error:
+                raise dispatch.error
+            now = monotonic()
+            wake_at = min(self._enforce_lease(now), self._reap_orphans(now))
+            if self._signals or dispatch.drained:
+                wake_at = min(wake_at, self._shut_down(now))
+            changed, tick_at = pool.tick(ready)
+            if changed:
+                dispatch.wake()
+            if now >= self._exit_at and (dispatch.unsaved or not pool.pids):
+                return
+            if dispatch.finished and not dispatch.error and not pool.pids:
+                return
+            ready = self._waker.poll(min(wake_at, tick_at), pool.events())
 
-    def _exchange(self) -> None:
-        crew, dispatcher, chores = self._crew, self._dispatcher, self._chores
-        if not dispatcher.id:
-            dispatcher.renew()
-            self._journal.started(self._config.processes)
-        if dispatcher.settle_first:
-            self._settle()
-        dispatcher.begin_settling()
-        try:
-            chores.run()
-            while chores.stops:
-                crew.stop(chores.stops.pop(), "cancelled")
-            idle = self._stop_at == math.inf and self._fill_slots()
-        finally:
-            self._settle()
-        if idle and self._config.burst and self._burst_is_over():
-            self._stop_at = time.monotonic() + self._config.grace
+    def _enforce_lease(self, now: float) -> float:
+        """Other workers are about to take the jobs of a lease that has run out."""
+        if now < (until := self._dispatch.lease_until):
+            return min(until, now + self._config.lease / 2)  # in time for any job yet to come
+        cause = f"was stopped, as its worker could not renew its lease of {self._config.lease:g} s"
+        if count := self._pool.abandon_jobs(cause):
+            log.error("the lease has run out: stopped %d job(s), which will run again", count)
+        return now + LAPSED_CHECK_SECONDS
 
-    def _settle(self) -> None:
-        self._chores.settled(self._journal.record(*self._dispatcher.settle()))
-
-    def _fill_slots(self) -> bool:
-        """Return True if there were children to run jobs, and no job for them."""
-        dispatcher = self._dispatcher
-        self._ticker.run(dispatcher.now())
-        dispatcher.holds.set_gated(self._gates.closed(), dispatcher.now())
-        seating = self._crew.seating()
-        if turns := dispatcher.claim(seating.room()):
-            for task, until in self._crew.assign(seating, turns, dispatcher.offset).items():
-                dispatcher.holds.limit(task, until, dispatcher.now())
-        return bool(seating.hosts) and not turns
-
-    def _burst_is_over(self) -> bool:
-        """Jobs that are paused, gated or unknown here are not ready, as far as we are concerned."""
-        dispatcher = self._dispatcher
-        if dispatcher.ledger.held or time.monotonic() < self._burst_check_at:
-            return False
-        self._burst_check_at = time.monotonic() + BURST_POLL_SECONDS
-        # Running jobs first: one that ends between the two looks may have released another.
-        running = self._store.jobs.running_kinds()
-        self._chores.look()
-        if running & dispatcher.lookout.by_id.keys():
-            return False
-        return self._gates.answered and all(map(dispatcher.holds.bars, dispatcher.planner.fronts))
-
-    def _lose_store(self, error: StoreError) -> None:
-        fault = "" if isinstance(error, StoreUnavailable) else str(error)
-        if not self._reconnect_pause or fault != self._fault:
-            log.error(
-                "%s; running jobs go on, and their outcomes will be kept until it is back", error
-            )
-        self._fault = fault
-        self._chores.close()
-        self._reconnect_pause = min(MAX_RECONNECT_SECONDS, 2 * self._reconnect_pause + 0.02)
-        self._reconnect_at = time.monotonic() + self._reconnect_pause
-
-    def _wait(self) -> None:
-        poll = select.poll()
-        poll.register(self._ear, select.POLLIN)
-        if self._chores.listener:
-            poll.register(self._chores.listener, select.POLLIN)
-        children = {child.channel.socket.fileno(): child for child in self._crew.children}
-        for fd, child in children.items():
-            poll.register(fd, select.POLLIN | (select.POLLOUT if child.channel.unsent else 0))
-        for fd, _ in poll.poll(max(0.0, self._wake_at() - time.monotonic()) * 1000):
-            if fd in children:
-                self._crew.hear(children[fd])
-            elif fd == self._ear.fileno():
-                self._ear.recv(4096)
-
-    def _wake_at(self) -> float:
-        dispatcher, crew = self._dispatcher, self._crew
-        if crew.outcomes:
-            return 0.0
-        store = self._chores.wake_at
+    def _shut_down(self, now: float) -> float:
+        """Take shutting down a step further, and return when the next step is due."""
         if self._stop_at == math.inf:
-            store = min(store, min(dispatcher.wake_at, self._ticker.next_tick) - dispatcher.offset)
-            if self._config.burst and not dispatcher.ledger.held:
-                store = min(store, time.monotonic() + BURST_POLL_SECONDS)
-        elif not all(child.retiring for child in crew.children):
-            return 0.0
-        if self._reconnect_pause or not crew.has_started:
-            store = self._reconnect_at or math.inf
-        stop_at = self._stop_at if self._stop_at > time.monotonic() else math.inf
-        return min(store, crew.wake_at - dispatcher.offset, stop_at)
+            self._stop_at = now + self._config.grace
+            self._dispatch.stop()
+            if self._signals:
+                message = "stopping: running jobs get %g s; signal again to hand them back now"
+                log.info(message, self._config.grace)
+        if self._signals > 1:
+            self._stop_at = min(self._stop_at, now)
+        self._pool.shut_down(at_once=now >= self._stop_at)
+        self._exit_at = min(self._exit_at, self._stop_at + SAVE_SECONDS)
+        if self._signals and not self._dispatch.unsaved:
+            self._exit_at = min(self._exit_at, now + SIGN_OFF_SECONDS)
+        return min((at for at in (self._stop_at, self._exit_at) if at > now), default=math.inf)
 
-    def _signalled(self, *_: object) -> None:
+    def _reap_orphans(self, now: float) -> float:
+        if now >= self._reap_at:
+            self._reap_at = math.inf
+            self._zombies = reap_orphans(self._pool.pids, self._zombies)
+            if self._zombies:
+                self._reap_at = now + ORPHAN_SECONDS
+        return self._reap_at
+
+    def _on_stop_signal(self, *_: object) -> None:
         self._signals += 1
 
-    def _ring(self) -> None:
-        with suppress(BlockingIOError):
-            self._bell.send(b".")
+    def _on_child_exit(self, *_: object) -> None:
+        self._reap_at = min(self._reap_at, monotonic() + ORPHAN_SECONDS)

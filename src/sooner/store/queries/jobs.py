@@ -123,7 +123,7 @@ class Jobs:
         found = ((kind, lengths.get(kinds.kind_id(kind)), at) for kind, at in heads.items())
         return [Backlog(kind, jobs, oldest) for kind, jobs, oldest in found if jobs]
 
-    def running_kinds(self) -> set[str]:
+    def running_queues(self) -> set[str]:
         sql = "SELECT DISTINCT queue FROM sooner.job WHERE state = 'running' AND external IS NULL"
         with self._db.session() as session:
             return set(session.column(sql))

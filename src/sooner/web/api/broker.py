@@ -6,27 +6,26 @@ an app that is mounted in another hears of neither start-up nor shutdown.
 
 import asyncio
 import logging
-import select
-import socket
 import threading
 import time
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from sooner.client import checks
 from sooner.client.app import App
 from sooner.errors import InvalidInput, SoonerError
 from sooner.store.records import Retention
-from sooner.web.api.consumers import Poll, Pool, Wants
+from sooner.waker import Waker
+from sooner.web.api.consumers import ConsumerGroup, Poll, Wants
 from sooner.web.api.messages import Delivery, Nack, Pull, Status
 from sooner.web.api.settling import Report, settle
 from sooner.web.wire import TooManyPools
 
 log = logging.getLogger("sooner")
 
-MAX_POOLS = 32  # each keeps a connection to the store
+MAX_GROUPS = 32  # each keeps a connection to the store
 
 
 class _Settlement(NamedTuple):
@@ -38,10 +37,10 @@ class Broker:
     def __init__(self, app: App, retention: Retention | None) -> None:
         self._app = app
         self._retention = retention
-        self._pools: dict[Wants, Pool] = {}
+        self._groups: dict[Wants, ConsumerGroup] = {}
         self._lock = threading.Lock()
         self._inbox: list[Poll | _Settlement] = []
-        self._bell: socket.socket | None = None  # set while the thread runs
+        self._waker: Waker | None = None  # set while the thread runs
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -58,7 +57,7 @@ class Broker:
                 if leaving.done() or not answer.done():
                     answer.cancel()
                     poll.abandoned = True
-                    poll.answer.add_done_callback(self._hand_back)
+                    poll.answer.add_done_callback(self._release)
             return [] if poll.abandoned else answer.result()
         finally:
             leaving.cancel()
@@ -76,50 +75,42 @@ class Broker:
         if self._thread:
             self._thread.join()
 
-    def _hand_back(self, answer: Future[list[Delivery]]) -> None:
+    def _release(self, answer: Future[list[Delivery]]) -> None:
         if not answer.exception() and (jobs := answer.result()):
             self._post(_Settlement([Nack(job.token, "unstarted") for job in jobs], _promise()))
 
     def _post(self, *items: Poll | _Settlement) -> None:
         with self._lock:
             self._inbox += items
-            if self._bell is None:
-                self._bell, ear = socket.socketpair()
-                self._bell.setblocking(False)
+            if self._waker is None:
+                self._waker = Waker()
                 self._thread = threading.Thread(
-                    target=self._run, args=(ear,), name="sooner-broker", daemon=True
+                    target=self._run, args=(self._waker,), name="sooner-broker", daemon=True
                 )
                 self._thread.start()
-            with suppress(BlockingIOError):
-                self._bell.send(b".")
+            self._waker.wake()
 
-    def _run(self, ear: socket.socket) -> None:
-        with ear:
-            while (inbox := self._collect(ear)) is not None:
+    def _run(self, waker: Waker) -> None:
+        with closing(waker):
+            while (inbox := self._collect(waker)) is not None:
                 self._settle([item for item in inbox if isinstance(item, _Settlement)])
                 for poll in inbox:
                     if isinstance(poll, Poll):
                         self._admit(poll)
-                for wants in list(self._pools):
+                for wants in list(self._groups):
                     self._serve(wants)
 
-    def _collect(self, ear: socket.socket) -> list[Poll | _Settlement] | None:
+    def _collect(self, waker: Waker) -> list[Poll | _Settlement] | None:
         """Wait until there is something to do. None means that the thread is to end."""
-        if self._pools:
-            ready = select.poll()
-            ready.register(ear, select.POLLIN)
-            for pool in self._pools.values():
-                if pool.chores.listener:
-                    ready.register(pool.chores.listener, select.POLLIN)
-            wake_at = min(pool.wake_at for pool in self._pools.values())
-            if ear.fileno() in dict(ready.poll(max(0.0, wake_at - time.monotonic()) * 1000)):
-                ear.recv(4096)
+        if groups := self._groups.values():
+            waker.wait(
+                min(group.wake_at for group in groups), *(group.listener for group in groups)
+            )
         with self._lock:
             inbox, self._inbox = self._inbox, []
-            if inbox or self._pools or self._bell is None:
+            if inbox or self._groups:
                 return inbox
-            self._bell.close()
-            self._bell = None
+            self._waker = None
             return None
 
     def _settle(self, settlements: list[_Settlement]) -> None:
@@ -127,7 +118,7 @@ class Broker:
             return
         reports = [report for settlement in settlements for report in settlement.reports]
         try:
-            statuses = iter(settle(self._app, self._pools.values(), reports))
+            statuses = iter(settle(self._app, self._groups.values(), reports))
         except Exception as error:
             for settlement in settlements:
                 settlement.answer.set_exception(error)
@@ -139,37 +130,37 @@ class Broker:
         if self._closed:
             return poll.answer.set_result([])
         try:
-            if poll.wants not in self._pools:
+            if poll.wants not in self._groups:
                 self._make_room()
-                self._pools[poll.wants] = Pool(self._app, poll.wants, self._retention)
+                self._groups[poll.wants] = ConsumerGroup(self._app, poll.wants, self._retention)
         except Exception as error:
             return poll.answer.set_exception(error)
-        return self._pools[poll.wants].add(poll)
+        return self._groups[poll.wants].add(poll)
 
     def _make_room(self) -> None:
-        if len(self._pools) < MAX_POOLS:
+        if len(self._groups) < MAX_GROUPS:
             return
-        unwatched = [wants for wants, pool in self._pools.items() if not pool.polls]
+        unwatched = [wants for wants, group in self._groups.items() if not group.polls]
         if not unwatched:
             raise TooManyPools(
-                f"consumers are already waiting on {MAX_POOLS} different sets of tasks and queues:"
+                f"consumers are already waiting on {MAX_GROUPS} different sets of tasks and queues:"
                 " let them share sets, or start another server"
             )
-        # The oldest stays if it can: only a pool that has lasted a while rescues jobs.
+        # The oldest stays if it can: only a group that has lasted a while rescues jobs.
         spare = unwatched[1:] or unwatched
-        self._pools.pop(min(spare, key=lambda wants: self._pools[wants].used_at)).close()
+        self._groups.pop(min(spare, key=lambda wants: self._groups[wants].used_at)).close()
 
     def _serve(self, wants: Wants) -> None:
-        pool = self._pools[wants]
+        group = self._groups[wants]
         try:
-            if not (self._closed or (pool.idle and not pool.polls)):
-                return pool.serve()
+            if not (self._closed or (group.idle and not group.polls)):
+                return group.serve()
         except Exception as error:  # the next pull starts afresh
             log.error(
                 "cannot hand out jobs: %s", error, exc_info=not isinstance(error, SoonerError)
             )
-            return self._pools.pop(wants).close(error)
-        return self._pools.pop(wants).close()
+            return self._groups.pop(wants).close(error)
+        return self._groups.pop(wants).close()
 
 
 def _wants(pull: Pull) -> Wants:

@@ -5,23 +5,22 @@ import socket
 import time
 from collections import deque
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import NamedTuple
 
 from msgspec import Raw, Struct
 
 from sooner.client.app import App
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.maintenance import Chores
-from sooner.errors import StoreError
+from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
+from sooner.store.engines.notifications import Listener, Notification
 from sooner.store.queries.tokens import read_claims
-from sooner.store.records import Outcome, Retention, WorkerSpec
+from sooner.store.records import Key, Outcome, Retention, WorkerSpec
 from sooner.web.api.messages import Delivery, Pull, spell_token
 
 LINGER = 30.0  # seconds for which consumers count as a live worker after their last pull
-BRIEF = 1.0  # a poll shorter than this may end between two looks, where news is lost
+BRIEF = 1.0  # a poll shorter than this may end between two polls of the store
 
 
 class Wants(NamedTuple):
@@ -39,22 +38,26 @@ class Poll(Struct, eq=False):
     abandoned: bool = False
 
 
-class Pool:
+class ConsumerGroup:
     def __init__(self, app: App, wants: Wants, retention: Retention | None) -> None:
         spec = WorkerSpec(f"HTTP consumers via {socket.gethostname()}:{os.getpid()}", *wants)
         limits = {name: task.config.limit for name, task in app.tasks.items() if task.config.limit}
-        self.dispatcher = Dispatcher(app.store, spec, Settings(), limits=limits)
-        self.chores = Chores(self.dispatcher, retention)
+        self._store = app.store
+        self._dispatcher = Dispatcher(
+            app.store, spec, Settings(), limits=limits, retention=retention
+        )
+        self.delivered: dict[Key, ClaimBatch] = {}
         self.polls: deque[Poll] = deque()
         self.used_at = time.monotonic()
 
     @property
+    def listener(self) -> Listener | None:
+        return self._dispatcher.listener
+
+    @property
     def wake_at(self) -> float:
         """On the monotonic clock."""
-        if not self.polls:
-            return self.chores.wake_at
-        claim_at = self.dispatcher.wake_at - self.dispatcher.offset
-        return min(self.chores.wake_at, claim_at, *(poll.until for poll in self.polls))
+        return min([self._dispatcher.wake_at, *(poll.until for poll in self.polls)])
 
     @property
     def idle(self) -> bool:
@@ -62,20 +65,20 @@ class Pool:
 
     def add(self, poll: Poll) -> None:
         """A job that was submitted before this pull must have its chance to go first."""
-        if self.chores.listener:
-            self.chores.listener.catch_up()
+        if self.listener:
+            self.listener.catch_up()
         self.polls.append(poll)
 
     def serve(self) -> None:
         """Give jobs to the polls that have waited longest, and end those whose time is up."""
-        self.chores.run()
-        self._let_go()
+        if doubtful := self._dispatcher.tick():
+            self._forget_ended(doubtful)
         now = time.monotonic()
-        if self.polls or self.dispatcher.ledger.held:
+        if self.polls or self.delivered:
             self.used_at = now
         self._deal()
         if any(poll.until <= now and poll.pull.wait < BRIEF for poll in self.polls):
-            self.chores.look()
+            self._dispatcher.refresh()
             self._deal()
         polls, self.polls = self.polls, deque()
         for poll in polls:
@@ -84,13 +87,18 @@ class Pool:
             else:
                 self.polls.append(poll)
 
+    def ended(self, outcomes: list[Outcome], notification: Notification) -> None:
+        """Free the slots of jobs whose outcomes are in the store."""
+        for outcome in outcomes:
+            self.delivered.pop((outcome.seq, outcome.token), None)
+        self._dispatcher.report(outcomes, stored=notification)
+
     def close(self, error: Exception | None = None) -> None:
         """The jobs that consumers hold have leases of their own, and any server can settle them."""
         while self.polls:
             answer = self.polls.popleft().answer
             answer.set_exception(error) if error else answer.set_result([])
-        with suppress(StoreError):
-            self.chores.leave()
+        self._dispatcher.close()
 
     def _deal(self) -> None:
         while self.polls:
@@ -102,29 +110,30 @@ class Pool:
 
     def _claim(self, pull: Pull) -> list[Delivery]:
         jobs: list[Delivery] = []
-        while turns := self.dispatcher.claim(Capacity(slots=pull.max - len(jobs)), pull.lease):
-            for turn in turns:
-                queue, priority, task, label, *_ = turn.kind
-                for claim in turn.claims:
+        size = 0
+        while size < MAX_BYTES / 2 and (
+            batches := self._dispatcher.claim(Capacity(pull.max - len(jobs)), lease=pull.lease)
+        ):
+            for batch in batches:
+                kind = batch.kind
+                for claim in batch.claims:
                     token, arguments = spell_token(claim.seq, claim.token), Raw(claim.payload)
-                    about = (task, queue, priority, label, claim.attempt, turn.predicted)
-                    jobs.append(Delivery(claim.id, token, *about, arguments))
-                    claim.payload = ""  # the ledger keeps the claim for as long as it runs
+                    about = (kind.task, kind.queue, kind.priority, kind.label, claim.attempt)
+                    jobs.append(Delivery(claim.id, token, *about, batch.predicted, arguments))
+                    self.delivered[claim.seq, claim.token] = batch
+                    size += len(claim.payload)
+                    claim.payload = ""  # the claim is kept for as long as the job runs
         return jobs
 
-    def _let_go(self) -> None:
-        """Free the slots of jobs that another server settled, or whose lease ran out."""
-        dispatcher, suspects = self.dispatcher, self.chores.stops
-        if not suspects:
-            return
-        with dispatcher.store.db.session() as session:
-            stored = read_claims(session, suspects)
-        outcomes, now = [], dispatcher.now()
-        while suspects:
-            key = suspects.pop()
-            claim, turn = stored.get(key), dispatcher.ledger.held.get(key)
+    def _forget_ended(self, keys: set[Key]) -> None:
+        """Of these jobs, free those that another server settled, or whose lease ran out."""
+        with self._store.db.session() as session:
+            stored, now = read_claims(session, keys), session.now()
+        outcomes = []
+        for key in keys:
+            claim, batch = stored.get(key), self.delivered.get(key)
             if claim is not None and claim.finished_at is not None:
                 outcomes.append(Outcome(*key, "lost", claim.started_at, claim.finished_at))
-            elif claim is None and turn is not None:
-                outcomes.append(Outcome(*key, "lost", turn.at, now))
-        dispatcher.ledger.close(outcomes, now)
+            elif claim is None and batch is not None:
+                outcomes.append(Outcome(*key, "lost", batch.claimed_at + batch.offset, now))
+        self.ended(outcomes, Notification())

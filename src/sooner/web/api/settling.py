@@ -1,24 +1,22 @@
 """Acks and nacks as outcomes. The store alone says whose token holds, so any server will do."""
 
-from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from msgspec.structs import replace
 
 from sooner.client.app import App
 from sooner.client.options import TaskConfig
-from sooner.scheduling.estimator import Estimator
-from sooner.scheduling.kind import Kind
+from sooner.dispatch.statistics import Statistics
 from sooner.store.queries.tokens import StoredClaim, read_claims
 from sooner.store.records import MAX_ERROR_TEXT, Failure, Key, Outcome
-from sooner.web.api.consumers import Pool
+from sooner.web.api.consumers import ConsumerGroup
 from sooner.web.api.messages import Ack, Nack, Status, read_token
-from sooner.worker.attempt import retry_delay
+from sooner.worker.attempt import decide
 
 Report = Ack | Nack
 
 
-def settle(app: App, pools: Collection[Pool], reports: Sequence[Report]) -> list[Status]:
+def settle(app: App, groups: Collection[ConsumerGroup], reports: Sequence[Report]) -> list[Status]:
     """Record the reports in one commit, and learn from those that the store had not seen."""
     keys = [read_token(report.token) for report in reports]
     with app.store.db.session() as session:
@@ -28,25 +26,28 @@ def settle(app: App, pools: Collection[Pool], reports: Sequence[Report]) -> list
     for key, report in zip(keys, reports, strict=True):
         if key in claims and firsts.setdefault(key, report) is report:
             outcomes[key] = _outcome(app, key, claims[key], report, now)
-    held = {pool: outcomes.keys() & pool.dispatcher.ledger.held.keys() for pool in pools}
-    for pool, own in held.items():
-        for key in own:
-            outcomes[key].predicted = pool.dispatcher.ledger.held[key].predicted
+    for group in groups:
+        for key in outcomes.keys() & group.delivered.keys():
+            outcomes[key].predicted = group.delivered[key].predicted
 
     accepted: set[Key] = set()
     if outcomes:
-        accepted, news = app.store.claims.settle(list(outcomes.values()))
-        for pool, own in held.items():
-            own &= accepted
-            pool.dispatcher.ledger.close([outcomes[key] for key in own], pool.dispatcher.now())
-            pool.dispatcher.hear(news)
-            pool.chores.settled(len(own))
-            _learn(pool.dispatcher.estimator, own, firsts, claims, now)
-    if foreign := accepted.difference(*held.values()):
-        estimator = Estimator()
-        _learn(estimator, foreign, firsts, claims, now)
-        if samples := estimator.unshared():
-            app.store.estimates.save(samples)
+        accepted, notification = app.store.claims.settle(list(outcomes.values()))
+        # Statistics go by the run time that the consumer reported.
+        timed = {
+            key: replace(
+                outcomes[key], started_at=0.0, finished_at=_seconds(firsts[key], claims[key], now)
+            )
+            for key in accepted
+        }
+        for group in groups:
+            own = timed.keys() & group.delivered.keys()
+            group.ended([timed.pop(key) for key in own], notification)
+        if timed:  # another server delivered these
+            statistics = Statistics(app.store)
+            for key, outcome in timed.items():
+                statistics.learn(claims[key].kind, [outcome])
+            statistics.save()
 
     if len(accepted) == len(reports):
         return ["accepted"] * len(reports)
@@ -69,34 +70,17 @@ def _outcome(app: App, key: Key, claim: StoredClaim, report: Report, now: float)
     if report.ending != "failed":
         delay = report.delay if report.ending == "deferred" else None
         return Outcome(*key, report.ending, start, end, retry_in=delay or 0.0)
-    rules = task.config if (task := app.tasks.get(claim.kind.task)) else TaskConfig()
+    config = task.config if (task := app.tasks.get(claim.kind.task)) else TaskConfig()
     if report.retries is not None:
-        rules = replace(rules, retries=report.retries)
-    retry_in = retry_delay(rules, claim.failures)
-    if retry_in is not None and report.delay is not None:
-        retry_in = report.delay
+        config = replace(config, retries=report.retries)
+    ending, retry_in = decide(Exception(), config, claim.failures, report.delay)
     cause = report.error
     error = Failure(cause.type, cause.message[:MAX_ERROR_TEXT], cause.traceback[:MAX_ERROR_TEXT])
-    return Outcome(*key, "failed", start, end, None, error.to_json(), retry_in)
+    return Outcome(*key, ending, start, end, None, error.to_json(), retry_in)
 
 
 def _seconds(report: Report, claim: StoredClaim, now: float) -> float:
     return max(0.0, now - claim.started_at) if report.seconds is None else report.seconds
-
-
-def _learn(
-    estimator: Estimator,
-    keys: set[Key],
-    reports: dict[Key, Report],
-    claims: dict[Key, StoredClaim],
-    now: float,
-) -> None:
-    runs: defaultdict[Kind, list[float]] = defaultdict(list)
-    for key in keys:
-        if isinstance(report := reports[key], Ack):
-            runs[claims[key].kind].append(_seconds(report, claims[key], now))
-    for kind, seconds in runs.items():
-        estimator.learn(kind, seconds)
 
 
 def _refusal(report: Report, claim: StoredClaim | None) -> Status:

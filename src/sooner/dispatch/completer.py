@@ -1,0 +1,140 @@
+"""Getting outcomes into the store, through outages and past one that it will not take."""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from sooner.backoff import Backoff
+from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch
+from sooner.errors import StoreError, StoreLost
+from sooner.store import Store
+from sooner.store.engines.notifications import Notification
+from sooner.store.records import Failure, Key, Outcome
+
+MAX_REFUSALS = 3
+MAX_KEPT = 10_000  # with this many outcomes to retry, or this many bytes, nothing more is claimed
+MAX_KEPT_BYTES = 8 * MAX_BYTES
+
+
+class Settled(NamedTuple):
+    accepted: ByBatch
+    stale: int  # outcomes that were already recorded, or whose claim no longer held
+
+
+class _Retry(Struct):
+    entries: list[tuple[ClaimBatch, Outcome]]
+    refusals: int = 0
+
+
+class Completer:
+    """A write that fails is retried in halves, until any outcome that is to blame stands alone."""
+
+    def __init__(self, store: Store, on_settled: Callable[[Settled, Notification], None]) -> None:
+        self._store = store
+        self._on_settled = on_settled
+        self._new: ByBatch = {}
+        self._thread = ThreadPoolExecutor(1, "sooner-settle")
+        self._begun: Future[tuple[set[Key], Notification]] | None = None
+        self._retries: deque[_Retry] = deque()
+        self._backoff = Backoff(0.02, 2.0)
+
+    @property
+    def unsettled(self) -> bool:
+        return bool(self._new or self._retries)
+
+    @property
+    def full(self) -> bool:
+        kept = [outcome for retry in self._retries for _, outcome in retry.entries]
+        size = sum(len(outcome.result or outcome.error or "") for outcome in kept)
+        return len(kept) >= MAX_KEPT or size >= MAX_KEPT_BYTES
+
+    @property
+    def wake_at(self) -> float:
+        return self._backoff.until if self._retries else math.inf
+
+    def keys(self) -> set[Key]:
+        kept = [outcome for retry in self._retries for _, outcome in retry.entries]
+        return {(outcome.seq, outcome.token) for outcome in kept + _outcomes(self._new)}
+
+    def add(self, ended: ByBatch) -> None:
+        assert self._begun is None
+        for batch, outcomes in ended.items():
+            self._new.setdefault(batch, []).extend(outcomes)
+
+    def begin(self) -> None:
+        """Write while the caller claims, if the store can do both at once. `flush` must follow."""
+        if self._new and self._store.db.many_writers and self._begun is None:
+            self._begun = self._thread.submit(self._store.claims.settle, _outcomes(self._new))
+
+    def flush(self) -> None:
+        begun, self._begun = self._begun, None
+        if new := self._new:
+            try:
+                reply = begun.result() if begun else self._store.claims.settle(_outcomes(new))
+            except StoreError:
+                self._retries.append(_Retry([(b, o) for b in new for o in new[b]]))
+                self._new = {}
+                raise
+            self._new = {}
+            self._deliver(new, *reply)
+
+    def retry(self, *, at_once: bool = False) -> None:
+        if at_once:
+            self._backoff.reset()
+        while self._retries and not self._backoff.waiting:
+            retry = self._retries[0]
+            try:
+                self._write(retry.entries)
+            except StoreLost:
+                raise
+            except StoreError as error:
+                self._backoff.failed()
+                if half := len(retry.entries) // 2:
+                    self._retries += [_Retry(retry.entries[:half]), _Retry(retry.entries[half:])]
+                elif not self._give_up(retry, error):
+                    self._retries.append(retry)
+            else:
+                self._backoff.reset()
+            self._retries.popleft()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def _give_up(self, retry: _Retry, error: StoreError) -> bool:
+        """Fail the job, if the store keeps refusing its outcome while it would take a failure.
+
+        That tells a refusal from an outage or a lock, which are no reason to fail anything.
+        """
+        [(batch, outcome)] = retry.entries
+        cause = f"the store kept refusing to record that it {outcome.ending}: {error}"
+        start = outcome.started_at or batch.claimed_at + batch.offset
+        failure = Outcome(outcome.seq, outcome.token, "failed", start, outcome.finished_at or start)
+        failure.error = Failure("OutcomeRefused", cause).to_json()
+        try:
+            self._store.claims.rehearse(failure)
+            retry.refusals += 1
+            if retry.refusals < MAX_REFUSALS:
+                return False
+            self._write([(batch, failure)])
+        except StoreError:
+            return False
+        return True
+
+    def _write(self, entries: list[tuple[ClaimBatch, Outcome]]) -> None:
+        ended: ByBatch = {}
+        for batch, outcome in entries:
+            ended.setdefault(batch, []).append(outcome)
+        self._deliver(ended, *self._store.claims.settle(_outcomes(ended)))
+
+    def _deliver(self, ended: ByBatch, accepted: set[Key], notification: Notification) -> None:
+        if stale := sum(map(len, ended.values())) - len(accepted):
+            ended = {b: [o for o in ended[b] if (o.seq, o.token) in accepted] for b in ended}
+        self._on_settled(Settled(ended, stale), notification)
+
+
+def _outcomes(ended: ByBatch) -> list[Outcome]:
+    return [outcome for group in ended.values() for outcome in group]

@@ -1,0 +1,33 @@
+"""Work that is done at intervals, and less often if it grows slow."""
+
+import math
+import time
+from collections.abc import Callable
+
+from msgspec import Struct
+
+THRIFT = 20  # work that has grown slow rests for this many times as long as it took
+MAX_REST = 10.0
+
+
+class Periodic(Struct):
+    work: Callable[[], object]
+    every: float
+    at: float = 0.0  # this and `not_before` are on the monotonic clock
+    not_before: float = 0.0
+
+    def hasten(self) -> None:
+        self.at = min(self.at, self.not_before)
+
+    def run_if_due(self) -> None:
+        if (start := time.monotonic()) >= self.at:
+            self.at = math.inf
+            try:
+                self.work()
+            except BaseException:
+                self.at = start
+                raise
+            took = time.monotonic() - start
+            self.not_before = start + min(3 * took, MAX_REST)
+            rest = max(self.every, min(THRIFT * took, MAX_REST))
+            self.at = self.not_before if self.at < math.inf else start + rest

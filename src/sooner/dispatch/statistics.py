@@ -1,0 +1,49 @@
+"""What a worker learns about run times, and shares with the others through the store."""
+
+from collections.abc import Iterable
+
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.policy import Run
+from sooner.store import Store
+from sooner.store.records import Outcome
+
+OVERLAP = 0.5  # between two loads, for a save that committed late
+
+
+class Statistics:
+    """The only one to change its estimator. Policies and the planner read it."""
+
+    def __init__(self, store: Store) -> None:
+        self._estimates = store.estimates
+        self._loaded_at = 0.0
+        self.estimator = Estimator()
+
+    def started(self, run: Run) -> None:
+        self.estimator.started(run)
+
+    def stopped(self, run: Run) -> None:
+        self.estimator.stopped(run)
+
+    def learn(self, kind: Kind, outcomes: Iterable[Outcome]) -> None:
+        """Learn from outcomes that the store has accepted, which it does only once.
+
+        A run that ended with its process says nothing: a kill can come at any time.
+        """
+        seconds = []
+        for outcome in outcomes:
+            if outcome.ending == "succeeded":
+                seconds.append(outcome.finished_at - outcome.started_at)
+            elif outcome.ending == "timeout":
+                self.estimator.learn_bound(kind, outcome.finished_at - outcome.started_at)
+        self.estimator.learn(kind, seconds)
+
+    def save(self) -> None:
+        # If this fails the samples are dropped: to send them again might count them twice.
+        if samples := self.estimator.unshared():
+            self._estimates.save(samples)
+
+    def load(self, now: float) -> None:
+        for kind, history in self._estimates.load(self._loaded_at - OVERLAP).items():
+            self.estimator.adopt(kind, history)
+        self._loaded_at = now

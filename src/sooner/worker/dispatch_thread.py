@@ -1,0 +1,150 @@
+"""The thread that moves jobs between the store and the pool. It may wait; the supervisor never."""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from sooner.backoff import Backoff
+from sooner.client.app import App
+from sooner.dispatch.cron_scheduler import CronScheduler
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.errors import StoreError, StoreLost, StoreUnavailable
+from sooner.store.records import WorkerSpec
+from sooner.waker import Waker
+from sooner.worker.config import WorkerConfig
+from sooner.worker.gates import Gates
+from sooner.worker.job_log import JobLog
+from sooner.worker.pool import ProcessPool
+
+log = logging.getLogger("sooner")
+
+BURST_POLL_SECONDS = 0.1
+
+
+class DispatchThread(threading.Thread):
+    def __init__(
+        self,
+        app: App,
+        spec: WorkerSpec,
+        config: WorkerConfig,
+        pool: ProcessPool,
+        job_log: JobLog,
+        wake_supervisor: Callable[[], None],
+    ) -> None:
+        super().__init__(name="sooner-dispatch", daemon=True)
+        tasks = app.tasks.values()
+        self._dispatcher = Dispatcher(
+            app.store,
+            spec,
+            config.settings,
+            limits={task.name: limit for task in tasks if (limit := task.config.limit)},
+            no_prefetch={task.name for task in tasks if task.config.timeout},
+            lease=config.lease,
+            retention=app.retention,
+            cron=CronScheduler(app),
+        )
+        self._config = config
+        self._pool = pool
+        self._job_log = job_log
+        self._wake_supervisor = wake_supervisor
+        self._waker = Waker()
+        gates = {q: each for q, each in app.gates.items() if q in (config.queues or app.gates)}
+        self._gates = Gates(gates, self.wake)
+        self._reconnect = Backoff(0.02, 1.0)
+        self._last_error = ""
+        self._burst_check_at = 0.0
+        self._registered = False
+        self._stopping = False
+        self._in_hand = 0  # jobs given to the pool, whose outcomes the dispatcher has not had
+        self.drained = False  # a burst is over
+        self.finished = False
+        self.error: BaseException | None = None  # that it finished with
+
+    @property
+    def lease_until(self) -> float:
+        return self._dispatcher.lease_until
+
+    @property
+    def unsaved(self) -> bool:
+        """Whether a job's outcome has yet to reach the store."""
+        return bool(self._in_hand or self._dispatcher.unsettled)
+
+    def wake(self) -> None:
+        self._waker.wake()
+
+    def stop(self) -> None:
+        """Claim no more, and finish once every outcome is in the store."""
+        self._stopping = True
+        self.wake()
+
+    def run(self) -> None:
+        try:
+            while not self._stopping or self.unsaved:
+                if self._pool.has_started and not self._reconnect.waiting:
+                    self._try_exchange()
+                if not self._stopping or self.unsaved:
+                    self._wait()
+            self._dispatcher.close()
+        except BaseException as error:
+            self.error = error
+        finally:
+            self.finished = True
+            self._wake_supervisor()
+
+    def _try_exchange(self) -> None:
+        try:
+            self._exchange()
+        except StoreLost:
+            raise
+        except StoreError as error:
+            cause = "" if isinstance(error, StoreUnavailable) else str(error)
+            if not self._reconnect.failures or cause != self._last_error:
+                log.error("%s; outcomes will be kept until it is back", error)
+            self._last_error = cause
+            self._reconnect.failed()
+        else:
+            if self._reconnect.failures:
+                log.info("the store is back")
+            self._reconnect.reset()
+
+    def _exchange(self) -> None:
+        dispatcher, pool = self._dispatcher, self._pool
+        outcomes, capacity, unplaceable = pool.offer()
+        dispatcher.report(outcomes)
+        self._in_hand -= len(outcomes)
+        batches = []
+        try:
+            if cancelled := dispatcher.tick(stopping=self._stopping):
+                pool.cancel(cancelled)
+            if not self._registered:
+                self._registered = True
+                self._job_log.started(self._config.processes)
+            if not self._stopping:
+                batches = dispatcher.claim(capacity, gated=self._gates.closed(), skip=unplaceable)
+            if batches:
+                self._in_hand += sum(len(batch.claims) for batch in batches)
+                pool.assign(batches)
+        finally:
+            self._job_log.record(dispatcher.settle())
+        if self._config.burst and capacity.slots and not self._in_hand:
+            self._check_burst()
+
+    def _check_burst(self) -> None:
+        if (now := time.monotonic()) >= self._burst_check_at:
+            self._burst_check_at = now + BURST_POLL_SECONDS
+            if self._gates.answered and self._dispatcher.drained():
+                self._stopping = self.drained = True
+                self._wake_supervisor()
+
+    def _wait(self) -> None:
+        if not self._pool.has_started:
+            self._waker.wait(math.inf)
+        elif self._reconnect.failures:
+            self._waker.wait(self._reconnect.until)
+        elif not self._pool.has_outcomes:
+            until = self._dispatcher.wake_at
+            if self._config.burst and not self._in_hand:
+                until = min(until, time.monotonic() + BURST_POLL_SECONDS)
+            self._waker.wait(until, self._dispatcher.listener)

@@ -1,0 +1,154 @@
+"""What a worker logs about its jobs: lines for people, or one JSON event for each attempt."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Iterator
+from datetime import UTC, datetime
+
+import msgspec
+from msgspec import Struct
+
+from sooner.dispatch.completer import Settled
+from sooner.dispatch.in_flight import ClaimBatch
+from sooner.store.records import Claim, Failure, Outcome, WorkerSpec
+from sooner.text import duration
+from sooner.worker import logs
+
+log = logging.getLogger("sooner")
+
+LINES_A_SECOND = 20  # about single jobs, in text; the others are counted in one line
+
+
+class AttemptEvent(Struct, tag="attempt", tag_field="event", gc=False):
+    ts: datetime
+    id: str
+    task: str
+    queue: str
+    priority: int
+    label: str
+    tenant: str
+    size: float | None
+    attempt: int
+    outcome: str
+    final: bool
+    enqueued_at: float
+    ready_at: float
+    started_at: float
+    run_seconds: float
+    predicted_seconds: float | None
+    worker: str
+    slots: int | None
+    error: str | None
+
+
+class JobLog:
+    """Logs a worker's start and end, and the attempts that the store has accepted."""
+
+    def __init__(self, spec: WorkerSpec, *, as_json: bool) -> None:
+        self._spec = spec
+        self._as_json = as_json
+        self._second_ends = 0.0
+        self._lines: Counter[bool] = Counter()  # this second's, of successes and of the rest
+        self._omitted: Counter[str] = Counter()
+
+    def starting(self, location: str) -> None:
+        log.info("store: %s", location)
+        log.info("tasks: %s", ", ".join(self._spec.tasks or ()))
+
+    def started(self, processes: int) -> None:
+        spec = self._spec
+        log.info(
+            "worker %s is ready: %d slot(s) in %d process(es), policy %s, %s",
+            *(spec.name, spec.slots, processes, spec.policy),
+            f"queues {', '.join(spec.queues)}" if spec.queues else "all queues",
+        )
+
+    def stopped(self) -> None:
+        self._second_ends = 0.0
+        self._count_omitted()
+        log.info("stopped")
+
+    def record(self, settled: Settled) -> None:
+        accepted, stale = settled
+        if stale:
+            log.warning("%d outcome(s) were already recorded, or came after the lease", stale)
+        if self._as_json and accepted:
+            events = [e for batch in accepted for e in self._events(batch, accepted[batch])]
+            logs.buffer_for(logs.STDOUT).put(_encoder.encode_lines(events))
+        elif not self._as_json:
+            for batch, outcomes in accepted.items():
+                for outcome in outcomes:
+                    self._log_line(batch, outcome)
+        self._count_omitted()
+
+    def _count_omitted(self) -> None:
+        if (now := time.monotonic()) >= self._second_ends:
+            if self._omitted:
+                log.info("and %s", ", ".join(f"{n:,} more {e}" for e, n in self._omitted.items()))
+            self._second_ends = now + 1.0
+            self._lines.clear()
+            self._omitted.clear()
+
+    def _log_line(self, batch: ClaimBatch, outcome: Outcome) -> None:
+        ending = outcome.ending
+        if ending == "unstarted":
+            return
+        if self._lines[succeeded := ending == "succeeded"] >= LINES_A_SECOND:
+            self._omitted[ending] += 1
+            return
+        self._lines[succeeded] += 1
+        claim, error = batch.claim(outcome.seq), Failure.from_json(outcome.error)
+        line = f"{batch.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
+        line += f" after {duration(outcome.finished_at - outcome.started_at)}"
+        if succeeded and error:
+            log.warning("%s, but %s", line, error.message)
+        elif succeeded:
+            log.info("%s, waited %s", line, duration(outcome.started_at - claim.ready_at))
+        elif error is None:
+            log.info("%s%s", line, _next(outcome) if outcome.retry_in is not None else "")
+        elif outcome.retry_in is not None:
+            log.warning("%s, in attempt %d%s: %s", line, claim.attempt, _next(outcome), error)
+        else:
+            trace = f"\n{error.traceback.rstrip()}" if error.traceback else ""
+            log.error("%s, for good, in attempt %d: %s%s", line, claim.attempt, error, trace)
+
+    def _events(self, batch: ClaimBatch, outcomes: list[Outcome]) -> Iterator[AttemptEvent]:
+        kind, spec = batch.kind, self._spec
+        claims: dict[int, Claim] = {claim.seq: claim for claim in batch.claims}
+        for outcome in outcomes:
+            if (ending := outcome.ending) == "unstarted":
+                continue
+            claim, final = claims[outcome.seq], outcome.retry_in is None
+            yield AttemptEvent(
+                ts=datetime.fromtimestamp(outcome.finished_at, UTC),
+                id=claim.id,
+                task=kind.task,
+                queue=kind.queue,
+                priority=kind.priority,
+                label=kind.label,
+                tenant=kind.tenant,
+                size=claim.size,
+                attempt=claim.attempt,
+                outcome="retry"
+                if ending == "failed" and not final
+                else _EVENTS.get(ending, ending),
+                final=final,
+                enqueued_at=claim.enqueued_at,
+                ready_at=claim.ready_at,
+                started_at=outcome.started_at,
+                run_seconds=outcome.finished_at - outcome.started_at,
+                predicted_seconds=batch.predicted,
+                worker=spec.name,
+                slots=spec.slots,
+                error=outcome.error and str(Failure.from_json(outcome.error)),
+            )
+
+
+_encoder = msgspec.json.Encoder()
+_VERBS = {"timeout": "timed out", "lost": "was lost", "interrupted": "was interrupted"}
+_EVENTS = {"lost": "interrupted"}
+
+
+def _next(outcome: Outcome) -> str:
+    return f"; again in {duration(outcome.retry_in)}" if outcome.retry_in else "; back in line"

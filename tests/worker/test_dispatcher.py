@@ -1,0 +1,172 @@
+"""The dispatcher on a real store, with the test in place of the processes."""
+
+import time
+from contextlib import closing, suppress
+
+import pytest
+
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.in_flight import MAX_BYTES
+from sooner.errors import StoreError, StoreUnavailable
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.planner import FRESH, RELEASE_AFTER, Capacity
+from sooner.scheduling.policies import Settings
+from sooner.store.records import NewJob, Outcome, WorkerSpec
+from tests.servers import wait_for
+
+ROOMY = Capacity(8, prefetch_seconds=1.0, prefetch_jobs=1000)
+
+
+@pytest.fixture
+def dispatcher(store):
+    with closing(start(store)) as dispatcher:
+        yield dispatcher
+
+
+def start(store, policy="learned"):
+    return Dispatcher(store, WorkerSpec("worker", slots=8), Settings(policy), lease=3600)
+
+
+def enqueue(store, task, *ids, payload="{}", **options):
+    for id_ in ids:
+        store.enqueue([NewJob(id_, Kind("default", 0, task), payload, **options)])
+
+
+def ids(batches):
+    return [claim.id for batch in batches for claim in batch.claims]
+
+
+def end(batches, seconds=1e-5, ending="succeeded", **fields):
+    now = time.time()
+    return [
+        Outcome(claim.seq, claim.token, ending, now, now + seconds, **fields)
+        for batch in batches
+        for claim in batch.claims
+    ]
+
+
+def run(dispatcher, seconds=1e-5, **fields):
+    dispatcher.refresh()
+    dispatcher.report(end(batches := dispatcher.claim(ROOMY), seconds, **fields))
+    dispatcher.settle()
+    return ids(batches)
+
+
+def test_heads_are_read_again_while_another_worker_moves_them(store):
+    enqueue(store, "a", "a1", "a2")
+    others = [f"other{n}" for n in range(20)]  # more kinds than are all read for every plan
+    enqueue(store, "b", "b1")
+    enqueue(store, "c", "c1")
+    enqueue(store, "b", "b2")
+    for name in others:
+        enqueue(store, name, name)
+    with closing(start(store, "fifo")) as ours, closing(start(store, "fifo")) as theirs:
+        ours.refresh()
+        theirs.refresh()
+        assert ids(theirs.claim(Capacity(1))) == ["a1"]
+        assert ids(ours.claim(Capacity(1))) == ["a2"]  # not the one planned, which shows a rival
+        theirs.refresh()
+        assert ids(theirs.claim(Capacity(1))) == ["b1"]
+        time.sleep(2 * FRESH)
+        assert ids(ours.claim(Capacity(1))) == ["c1"]
+
+
+def test_kind_that_turns_slow_is_no_longer_prefetched_before_any_job_of_it_ends(store, dispatcher):
+    enqueue(store, "task", "learned")
+    run(dispatcher)
+    enqueue(store, "task", "slow")
+    dispatcher.refresh()
+    assert [batch.tiny for batch in dispatcher.claim(ROOMY)] == [True]
+    for _ in range(2):
+        time.sleep(2 * RELEASE_AFTER)
+        dispatcher.claim(ROOMY)
+    enqueue(store, "task", *"abc")
+    dispatcher.refresh()
+    assert ids(dispatcher.claim(Capacity(1, 1.0, 1000))) == ["a"]
+
+
+def test_run_that_is_cut_short_by_a_kill_teaches_nothing(store, dispatcher):
+    enqueue(store, "task", "job")
+    for ending in ("lost", "crashed"):
+        assert run(dispatcher, 2.0, ending=ending, retry_in=0.0) == ["job"]
+    run(dispatcher, 20.0)
+    dispatcher.close()
+    [history] = store.estimates.load().values()
+    assert history.mean == pytest.approx(20.0)
+
+
+@pytest.mark.parametrize("coalesce", [False, True])
+def test_claims_keep_to_a_budget_in_bytes_and_to_the_order(store, dispatcher, coalesce):
+    enqueue(store, "task", "learned")
+    run(dispatcher)
+    for id_ in "abcde":
+        payload = f'"{id_ * (MAX_BYTES * 2 // 5)}"'
+        enqueue(store, "task", id_, payload=payload, coalesce=id_ if coalesce else None)
+    assert [run(dispatcher) for _ in range(3)] == [["a", "b"], ["c", "d"], ["e"]]
+    assert {store.jobs.get(id_).attempt for id_ in "abcde"} == {1}
+
+
+def refuse_results(store, text):
+    with store.db.session() as session:
+        if store.db.many_writers:
+            session.query(f"ALTER TABLE sooner.job ADD CHECK (result <> '{text}')")
+        else:
+            session.query(
+                f"CREATE TRIGGER refuse BEFORE UPDATE ON job WHEN new.result = '{text}'"
+                " BEGIN SELECT RAISE(ABORT, 'refused'); END"
+            )
+
+
+def test_outcome_that_the_store_keeps_refusing_fails_its_job_and_no_other(store, dispatcher):
+    refuse_results(store, "13")
+    enqueue(store, "task", *"abcd")
+    dispatcher.refresh()
+    outcomes = end(dispatcher.claim(ROOMY), result="1")
+    outcomes[2].result = "13"
+    dispatcher.report(outcomes)
+    with pytest.raises(StoreError):
+        dispatcher.settle()
+    enqueue(store, "task", "later")
+    assert run(dispatcher) == ["later"]
+    wait_for(lambda: dispatcher.settle() and not dispatcher.unsettled)
+    states = {id_: store.jobs.get(id_).state for id_ in "abcd"}
+    assert states == {"a": "succeeded", "b": "succeeded", "c": "failed", "d": "succeeded"}
+    assert store.jobs.get("c").error.type == "OutcomeRefused"
+
+
+def test_outage_fails_no_outcome_and_stops_claims_once_many_are_kept(
+    store, dispatcher, monkeypatch
+):
+    monkeypatch.setattr("sooner.dispatch.completer.MAX_KEPT", 1)
+    enqueue(store, "task", "a", "b")
+    dispatcher.refresh()
+    dispatcher.report(end(dispatcher.claim(Capacity(1))))
+    tries = []
+
+    def away(*_):
+        tries.append(1)
+        raise StoreUnavailable("away")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sooner.store.claims.settle", away)
+        while len(tries) < 10:
+            with suppress(StoreUnavailable):
+                dispatcher.settle()
+            time.sleep(0.01)
+        assert dispatcher.claim(ROOMY) == []
+    wait_for(lambda: dispatcher.settle() and not dispatcher.unsettled)
+    assert (store.jobs.get("a").state, run(dispatcher)) == ("succeeded", ["b"])
+
+
+def test_slow_pruning_holds_up_no_claim(local):
+    shop = local.tasks("""
+        if "shop:app" in sys.argv:
+            from sooner.store.maintenance import Maintenance
+            Maintenance.prune = lambda *_: note("pruning") or until("never")
+
+        @app.task
+        def ping(): return "pong"
+    """)
+    local.worker()
+    wait_for(lambda: local.notes("pruning"))
+    assert shop.ping.enqueue().result(30) == "pong"
