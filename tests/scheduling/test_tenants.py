@@ -60,6 +60,8 @@ def test_no_waiting_tenant_falls_further_behind_than_the_bound_however_wrong_the
         for name in weights:
             cost = rng.choice([0.2, 1.0])
             jobs += [Job(jobs[-1].arrival, cost, of(name, "task0"))] * int(20 * slots / cost)
+        scale = rng.choice([1, 30])  # long runs are charged while they run, short ones at their end
+        jobs = [Job(job.arrival * scale, job.duration * scale, job.kind) for job in jobs]
         starts = run(jobs, slots, workers=workers, tenant_weights=weights)
         bound = 4 * slots * max(job.duration for job in jobs) / min(weights.values())
         assert widest_gap(jobs, starts, weights) <= bound, seed
