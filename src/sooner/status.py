@@ -153,9 +153,12 @@ def _kinds(histories: dict[Kind, History], ready: list[Waiting], now: float) -> 
     for kind, history in histories.items():
         estimator.adopt(kind, history)
         tenants[Kind(*kind[:5])].append(kind)
-    lines, kinds = {line.kind: line for line in ready}, []
+    lines: defaultdict[Kind, list[Waiting]] = defaultdict(list)
+    for line in ready:
+        lines[Kind(*line.kind[:5])].append(line)
+    kinds = []
     for kind in sorted({*tenants, *lines}, key=lambda kind: (kind.task, kind)):
-        line, own = lines.get(kind), [(each, histories[each]) for each in tenants[kind]]
+        own = [(each, histories[each]) for each in tenants[kind]]
         estimate = mean_by_runs([(estimator.estimate(each, now), h.runs) for each, h in own])
         kinds.append(
             KindStatus(
@@ -164,8 +167,10 @@ def _kinds(histories: dict[Kind, History], ready: list[Waiting], now: float) -> 
                 priority=kind.priority,
                 label=kind.label,
                 sizes=_sizes(kind),
-                ready=line.jobs if line else 0,
-                oldest_wait=max(0.0, now - line.oldest) if line else None,
+                ready=sum(line.jobs for line in lines[kind]),
+                oldest_wait=max(
+                    (max(0.0, now - line.oldest) for line in lines[kind]), default=None
+                ),
                 runs=sum(history.runs for _, history in own),
                 estimate=estimate or estimator.estimate(kind, now) or None,
                 spread=mean_by_runs([(history.spread, history.runs) for _, history in own]),

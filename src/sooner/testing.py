@@ -1,6 +1,7 @@
 """Running an app's jobs inside a test: the real store, codec and scheduler, and no worker."""
 
 import asyncio
+import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from contextvars import copy_context
@@ -79,9 +80,11 @@ class _Drain:
     def __init__(self, app: App, fast_forward: bool) -> None:
         self._app = app
         self._fast_forward = fast_forward
-        spec = WorkerSpec("test", tasks=tuple(app.tasks), slots=1, policy="fifo")
+        code = secrets.token_hex(5)  # a test may change its tasks between two calls
+        spec = WorkerSpec("test", tasks=tuple(app.tasks), slots=1, policy="fifo", code=code)
         self._dispatcher = Dispatcher(app.store, spec, Settings("fifo"), lease=_LEASE)
         self._ids: dict[str, None] = {}
+        self._running = ""
 
     def next(self) -> Attempt | None:
         while True:
@@ -92,13 +95,15 @@ class _Drain:
                 return None
         [batch] = batches
         [claim] = batch.claims
-        self._ids[claim.id] = None
+        self._running = claim.id
         attempt = Attempt(self._app.tasks[batch.kind.task], claim, None, batch.offset)
         if claim.attempt > MAX_ATTEMPTS:
             raise SoonerError(f"job {claim.id} ({batch.kind.task}) has run {MAX_ATTEMPTS} times")
         return attempt
 
     def settle(self, outcome: Outcome) -> None:
+        if outcome.ending != "unstarted":
+            self._ids[self._running] = None
         self._dispatcher.report([outcome])
         self._dispatcher.settle()
         if (error := Failure.from_json(outcome.error)) and error.type == "KeyboardInterrupt":

@@ -257,20 +257,6 @@ def test_every_sort_of_parameter_is_passed(embedded):
     assert job.result() == call(1, 5, UUID(int=1), c=3, d=Decimal(4))
 
 
-def test_stored_job_that_no_longer_decodes_fails_alone(app):
-    def greet(name: str):
-        return name
-
-    old, fine = app.task(greet).enqueue("Ada"), app.task(name="fine")(greet).enqueue("Ada")
-    greet.__annotations__["name"] = int
-    app.task(greet)
-    run_jobs(app)
-    assert fine.result() == "Ada"
-    with pytest.raises(sooner.JobFailed, match="no longer fit"):
-        old.result()
-    assert old.attempts == 1
-
-
 @pytest.mark.parametrize(
     ("result", "message"),
     [(object(), "cannot be encoded"), ("x" * 2**20, "the limit is")],

@@ -250,3 +250,18 @@ def test_one_batch_object_stores_each_blocks_own_jobs(app):
     with batch, batch:
         task.enqueue(2)
     assert [job.result() for job in run_jobs(app)] == [1, 2]
+
+
+def test_repeated_id_says_that_nothing_was_added(app):
+    once = app.task(name="t")(lambda: None).using(id="r1")
+    first = once.using(delay=3600).enqueue()
+    sooner_still = once.using(delay=1).enqueue()
+    assert (first.existed, sooner_still.existed, sooner_still.state) == (False, True, "scheduled")
+    first.cancel()
+    with app.batch():
+        jobs = [once.enqueue(), *(once.using(id="r2").enqueue() for _ in range(2))]
+    assert [(job.existed, job.state) for job in jobs] == [
+        (True, "cancelled"),
+        (False, "ready"),
+        (True, "ready"),
+    ]

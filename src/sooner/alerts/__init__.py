@@ -16,6 +16,7 @@ CAUSES: dict[str, Callable[[Facts], Iterator[Alert]]] = {
     "no_worker": workers.no_worker,
     "silent_worker": workers.silent_worker,
     "unserved": workers.unserved,
+    "refused": workers.refused,
     "abandoned": workers.abandoned,
     "stopping_worker": workers.stopping_worker,
     "paused": jobs.paused,

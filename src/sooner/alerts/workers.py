@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from sooner.alerts.facts import Alert, Facts, Severity, how_long, main_state, total, worker_state
 from sooner.store.queries.present import Waiting
+from sooner.store.records import Failure
 from sooner.text import count, duration, worker_command
 
 
@@ -27,7 +28,7 @@ def unserved(facts: Facts) -> Iterator[Alert]:
     groups: defaultdict[tuple[str, str], list[Waiting]] = defaultdict(list)
     staying = [worker.spec.queues for worker in facts.workers if worker.stopping_at is None]
     for line in facts.waiting if facts.workers else ():
-        if not facts.takers(kind := line.kind):
+        if not facts.takers(kind := line.kind) and not _is_refused(facts, line):
             served = any(queues is None or kind.queue in queues for queues in staying)
             groups[("task", kind.task) if served else ("queue", kind.queue)].append(line)
     for (scope, name), lines in groups.items():
@@ -39,6 +40,24 @@ def unserved(facts: Facts) -> Iterator[Alert]:
         summary = f"No worker takes {scope} {name}: {how_long(facts, lines)}."
         jobs, state = total(lines), main_state(lines)
         yield Alert("unserved", "critical", summary, advice, jobs, state, {scope: name})
+
+
+def refused(facts: Facts) -> Iterator[Alert]:
+    by_task: defaultdict[str, list[Waiting]] = defaultdict(list)
+    for line in facts.waiting:
+        if _is_refused(facts, line):
+            by_task[line.kind.task].append(line)
+    for task, lines in by_task.items():
+        summary = f"No worker understands some calls of {task}: {how_long(facts, lines)}."
+        example = Failure.from_json(lines[0].refusal)
+        advice = f"In one, {example.message}. " if example else ""
+        advice += "They run once a worker has the code that made them, or else expire."
+        yield Alert("refused", "critical", summary, advice, total(lines), "ready", {"task": task})
+
+
+def _is_refused(facts: Facts, line: Waiting) -> bool:
+    """Whether workers would take these jobs, had they not refused them."""
+    return not facts.takers(line.kind) and bool(facts.takers(line.kind._replace(refused_by="")))
 
 
 def abandoned(facts: Facts) -> Iterator[Alert]:

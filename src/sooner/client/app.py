@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
 
+from msgspec.structs import replace
+
 from sooner.client import checks
 from sooner.client.backend import Backend
 from sooner.client.job import Job
@@ -44,6 +46,7 @@ class App:
 
     Nothing is opened or created until first use. Succeeded and cancelled jobs are kept for
     `keep_for`, and up to `keep_jobs` of each. `max_ready` caps the ready jobs of named queues.
+    A job that no worker's code can take expires after `keep_unserved`.
     """
 
     def __init__(
@@ -54,9 +57,11 @@ class App:
         max_ready: Mapping[str, int] | None = None,
         keep_for: checks.Seconds = timedelta(days=7),
         keep_jobs: int = 1_000_000,
+        keep_unserved: checks.Seconds = timedelta(days=3),
     ) -> None:
         checks.whole(max_payload, "max_payload", 1, 64 << 20)
-        self.retention = retention(keep_for, keep_jobs)
+        unserved = checks.seconds(keep_unserved, "keep_unserved", positive=True)
+        self.retention = replace(retention(keep_for, keep_jobs), unserved=unserved)
         caps = {
             queue: checks.whole(cap, "max_ready", 1) for queue, cap in (max_ready or {}).items()
         }

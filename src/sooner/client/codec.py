@@ -211,6 +211,12 @@ class Codec:
             return False
         return one == other or not first_change(first, second)
 
+    def shape(self) -> object:
+        """Describe the calls that this decodes, alike in every process."""
+        with suppress(Exception):  # resolving an annotation runs the user's code
+            return self._required, {k: convert.shape(v.type) for k, v in self._arguments.items()}
+        return list(self._parameters)
+
     def encode_result(self, value: object) -> tuple[bytes, str | None]:
         """Return the text to store, and how the caller's value would differ, if it would.
 

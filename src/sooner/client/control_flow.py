@@ -13,3 +13,7 @@ class Defer(Exception):
     def __init__(self, delay: checks.Seconds) -> None:
         super().__init__(delay)
         self.seconds = checks.seconds(delay, "Defer's delay")
+
+
+class NotUnderstood(Exception):
+    """Sooner's own: this code cannot take the call, so the job must wait for other code."""

@@ -203,7 +203,8 @@ class Producer:
             self._check_caps(batch.jobs)
         enqueue = self.backend.store.enqueue
         if states := enqueue(batch.jobs, connection=connection, same=self._same):
-            for handle in batch.handles:
+            for job, handle in zip(batch.jobs, batch.handles, strict=True):
+                handle.existed = job.existed
                 handle.state = states.get(handle.id, handle.state)
 
     def _same(self, task: str, one: str, other: str) -> bool:

@@ -85,7 +85,9 @@ class MaintenanceThread(threading.Thread):
             if self.sweep():
                 self._sweep_due = True
         if self._retention and self._pruning is None and now >= self._prune_at:
-            self._prune_at = now + min(PRUNE_SECONDS, self._retention.seconds / 2)
+            self._prune_at = now + min(
+                PRUNE_SECONDS, self._retention.seconds / 2, self._retention.unserved / 4
+            )
             self._pruning = self._store.maintenance.prune(self._retention)
         if self._pruning and next(self._pruning, False) is False:
             self._pruning = None

@@ -13,6 +13,7 @@ class Kind(NamedTuple):
     label: str = ""
     size_bin: int = NO_SIZE
     tenant: str = ""  # jobs that name none are one tenant
+    refused_by: str = ""  # the fingerprints of the code that did not understand these jobs
 
 
 def size_bin(size: float | None) -> int:

@@ -31,7 +31,7 @@ _REVIVE = f"""
         failures = 0, crashes = 0, losses = 0, behind = lock_key IS NOT NULL, doomed_by = NULL,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
         token = NULL, worker = NULL, lease_until = NULL, folded_into = NULL,
-        error = NULL, cause = NULL,
+        error = NULL, cause = NULL, refused_by = '',
         due_at = CASE WHEN due_at > {{now}} THEN {{now}} ELSE due_at END
     WHERE seq {{in :seqs BIGINT}}
 """

@@ -132,6 +132,8 @@ class Inserter:
             added = {id_: seq for _, id_, seq in inserted}
             repeats, blocked = _sort_out(special, added)
             states = self._look_up(session, repeats, same)
+            for job in repeats:
+                job.existed = True
             doomed: list[dependencies.Ended] = []
             edges = _add_edges(session, blocked, added)
             if blocked and connection is None:  # a worker admits those of a caller's transaction

@@ -67,7 +67,10 @@ def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool
     # A job that has started can no longer expire, and so neither can one that stands for it.
     expiries = [job.expires_at for job in jobs if job.expires_at is not None and not job.attempt]
     primary.expires_at = max(expiries) if len(expiries) == len(jobs) else None
-    primary.kind = urgent.kind._replace(label=primary.kind.label)
+    # It runs with the newest arguments, so only a refusal of those still holds.
+    primary.kind = urgent.kind._replace(
+        label=primary.kind.label, refused_by=jobs[-1].kind.refused_by
+    )
     primary.failures = min(job.failures for job in jobs)  # new arguments get retries of their own
     primary.linked = True
     _line_up(primary, ready_at)

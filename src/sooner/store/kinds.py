@@ -8,8 +8,11 @@ import msgspec
 from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
 
-COLUMNS = "queue, priority, task, label, size_bin, tenant"  # in the order of Kind's fields
-TYPED_COLUMNS = "queue TEXT, priority INTEGER, task TEXT, label TEXT, size_bin INTEGER, tenant TEXT"
+COLUMNS = "queue, priority, task, label, size_bin, tenant, refused_by"  # as Kind's fields
+TYPED_COLUMNS = """
+    queue TEXT, priority INTEGER, task TEXT, label TEXT, size_bin INTEGER, tenant TEXT,
+    refused_by TEXT
+"""
 
 _FIRST = "SELECT seq FROM sooner.job WHERE state = 'ready' %s ORDER BY tenant, kind, ready_at, seq"
 # One index probe for each line, however long the lines are.

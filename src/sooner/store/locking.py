@@ -41,14 +41,16 @@ _LOCK = f"""
 """
 _WRITE = """
     UPDATE sooner.job
-    SET kind = new.kind, priority = new.priority, size_bin = new.size_bin, state = new.state,
+    SET kind = new.kind, priority = new.priority, size_bin = new.size_bin,
+        refused_by = new.refused_by, state = new.state,
         unmet = new.unmet, linked = new.linked, behind = new.behind, cancelling = new.cancelling,
         folded_into = new.folded_into, doomed_by = new.doomed_by, failures = new.failures,
         ready_at = new.ready_at, expires_at = new.expires_at, finished_at = new.finished_at,
         error = coalesce(new.error, job.error),
         due_at = CASE WHEN due_at > new.ready_at THEN new.ready_at ELSE due_at END
     FROM {rows
-        seq BIGINT, kind BIGINT, priority INTEGER, size_bin INTEGER, state TEXT, unmet INTEGER,
+        seq BIGINT, kind BIGINT, priority INTEGER, size_bin INTEGER, refused_by TEXT,
+        state TEXT, unmet INTEGER,
         linked BOOLEAN, behind BOOLEAN, cancelling BOOLEAN, folded_into BIGINT, doomed_by BIGINT,
         failures INTEGER, ready_at FLOAT, expires_at FLOAT, finished_at FLOAT, error TEXT
     } AS new
@@ -144,14 +146,15 @@ def locked(
 
 
 def _job(*row: object) -> LockedJob:
-    fields: Row = (*row[:7], Kind._make(row[7:13]), *row[13:])
+    fields: Row = (*row[:7], Kind._make(row[7:14]), *row[14:])
     return LockedJob(*fields)
 
 
 def _columns(job: LockedJob) -> Row:
     kind = job.kind
     return (
-        *(job.seq, kinds.kind_id(kind), kind.priority, kind.size_bin, job.state, job.unmet),
+        *(job.seq, kinds.kind_id(kind), kind.priority, kind.size_bin, kind.refused_by),
+        *(job.state, job.unmet),
         *(job.linked, job.behind, job.cancelling, job.folded_into, job.doomed_by, job.failures),
         *(job.ready_at, job.expires_at, job.finished_at, job.error),
     )

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
-from sooner.store import dependencies, kinds, pruning
+from sooner.store import dependencies, kinds, pruning, unserved
+from sooner.store.control import Control
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
 from sooner.store.locking import BATCH as BATCH
 from sooner.store.locking import UNADMITTED, Keys, LockedJob, locked
 from sooner.store.outcomes import PROMPT_BATCHES, settle
 from sooner.store.records import Failure, Outcome, Retention
+from sooner.store.workers import Workers
 
 # A job that is lost with its worker is seldom to blame, so this is generous. It is there for the
 # job that takes down a whole machine; one that merely kills its process is caught much sooner.
@@ -135,7 +137,10 @@ class Maintenance:
             return [rescued[key] for key in sorted(settle(session, outcomes))] if outcomes else []
 
     def prune(self, retention: Retention) -> Iterator[None]:
-        return pruning.prune(self._db, retention)
+        workers = [worker.spec for worker in Workers(self._db).live()]
+        paused = Control(self._db).paused()
+        yield from unserved.expire(self._db, workers, paused, retention.unserved)
+        yield from pruning.prune(self._db, retention)
 
     def mark(self, name: str) -> float:
         """Return how far a fleet-wide clock has got. A new one starts now."""

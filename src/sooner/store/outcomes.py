@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from sooner.errors import StoreUnavailable
 from sooner.scheduling.kind import Kind
-from sooner.store import kinds
+from sooner.store import kinds, unserved
 from sooner.store.dependencies import ended_of, propagate
 from sooner.store.engines.database import Session
 from sooner.store.engines.notation import chunks
@@ -135,6 +135,8 @@ def _cancelled(outcome: Outcome, now: float) -> Outcome:
 
 
 def _requeue(session: Session, outcomes: list[Outcome]) -> None:
+    if refusals := [o for o in outcomes if o.ending == "unstarted" and o.error]:
+        unserved.set_aside(session, refusals)
     if attempts := [o for o in outcomes if o.ending != "unstarted"]:
         rows = [(o.seq, o.ending, o.started_at, o.finished_at, o.error) for o in attempts]
         session.query(_KEEP_ATTEMPT, rows=rows)

@@ -24,7 +24,7 @@ Ending = Literal[
     "deferred",
     "cancelled",
     "interrupted",  # stopped by its worker, to run elsewhere
-    "unstarted",  # claimed and handed back; not an attempt at all
+    "unstarted",  # claimed and handed back; not an attempt. With an error, it was refused
 ]
 
 Key = tuple[int, int]  # a job's seq and a token: one claim on one job
@@ -87,6 +87,7 @@ class NewJob(Struct, gc=False):
     strict: bool = True  # run only if every job in `after` succeeds
     lock: str | None = None  # the jobs of one key run one at a time, in order
     named: bool = False  # the caller chose the id, so the job may exist already
+    existed: bool = False  # set by the enqueue that finds it so
 
 
 class Line(Struct, array_like=True, gc=False):
@@ -195,10 +196,13 @@ class WorkerSpec(Struct, frozen=True):
     reserve: int = 0
     policy: str = "learned"
     limited: tuple[str, ...] = ()  # tasks with a concurrency or a rate
+    code: str = ""  # a fingerprint, if it runs Python tasks
 
     def serves(self, kind: Kind) -> bool:
-        return (self.queues is None or kind.queue in self.queues) and (
-            self.tasks is None or kind.task in self.tasks
+        return (
+            (self.queues is None or kind.queue in self.queues)
+            and (self.tasks is None or kind.task in self.tasks)
+            and not (self.code and self.code in kind.refused_by)
         )
 
 
@@ -229,6 +233,7 @@ class Retention(Struct, frozen=True):
 
     seconds: float = 7 * 86400.0
     jobs: int = 1_000_000
+    unserved: float = 3 * 86400.0  # a job that no worker's code can take expires after this
     failed_seconds: float | None = None
     failed_jobs: int | None = None
 

@@ -10,10 +10,11 @@ from sooner.store.engines.database import Database, Row
 from sooner.store.records import Hold, WorkerRecord, WorkerSpec
 
 _REGISTER = """
-    INSERT INTO sooner.worker_session
-        (id, name, queues, tasks, slots, reserve, policy, limited, started_at, seen_at, lease_until)
-    VALUES (
-        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limited,
+    INSERT INTO sooner.worker_session (
+        id, name, queues, tasks, slots, reserve, policy, limited, code,
+        started_at, seen_at, lease_until
+    ) VALUES (
+        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limited, :code,
         {now}, {now}, {now} + :lease
     )
 """
@@ -32,7 +33,7 @@ _NOTE_HOLDS = """
 _MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id = :id"
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
-    SELECT id, name, queues, tasks, limited, slots, reserve, policy, started_at, seen_at,
+    SELECT id, name, queues, tasks, limited, slots, reserve, policy, code, started_at, seen_at,
         stopping_at
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
@@ -92,7 +93,7 @@ def new_worker_id() -> int:
 
 
 def _record(row: Row, running: int) -> WorkerRecord:
-    id_, name, *lists, slots, reserve, policy, started_at, seen_at, stopping_at = row
+    id_, name, *lists, slots, reserve, policy, code, started_at, seen_at, stopping_at = row
     queues, tasks, limited = (_names.decode(text or "null") for text in lists)
-    spec = WorkerSpec(name, queues, tasks, slots, reserve, policy, limited or ())
+    spec = WorkerSpec(name, queues, tasks, slots, reserve, policy, limited or (), code)
     return WorkerRecord(id_, spec, started_at, seen_at, running, stopping_at)

@@ -109,7 +109,9 @@ def why(store: "Store", job_id: str) -> Explanation:
         if over or job.state == "running":
             return replace(found, summary=_outcome(found))
 
-        able = [w for w in _live(ledger) if w.serves(job.queue) and w.knows(job.task)]
+        able = [
+            w for w in _live(ledger) if w.serves(job.queue) and w.knows(job.task, job.refused_by)
+        ]
         if job.state == "ready":
             cause = attribution.present_cause(int(rows[-1]))
             found.summary = _ready(cause, job, able, ledger)
@@ -209,6 +211,12 @@ def _obstacle(job: Standing, able: list[Worker], ledger: Ledger) -> str | None:
         return f"no worker is running. Start one with `{worker_command()}`."
     if not any(worker.serves(job.queue) for worker in live):
         return f"no live worker serves queue {job.queue!r}. Start one that does."
+    refusal = Failure.from_json(job.error)
+    if refusal and any(w.serves(job.queue) and w.knows(job.task) for w in live):
+        return (
+            f"no live worker understands this call, as {refusal.message}. It runs once a worker"
+            " has the code that made it, or else expires."
+        )
     return (
         f"no live worker of queue {job.queue!r} knows the task {job.task}. "
         "Restart the workers with the code that defines it."

@@ -24,6 +24,7 @@ class LedgerLine(NamedTuple):
     lane: str
     group: str = ""  # the queue's class, where the source has classes of its own
     tenant: str = ""
+    refused_by: str = ""  # as a Kind's
 
 
 class Worker(Struct, frozen=True):
@@ -41,12 +42,14 @@ class Worker(Struct, frozen=True):
     external: str | None = None  # the other queue whose worker it is
     limited: frozenset[str] = frozenset()  # tasks with a concurrency or a rate
     seen: float | None = None  # when it last renewed its lease, if that still runs
+    code: str = ""  # its fingerprint
 
     def serves(self, queue: str) -> bool:
         return self.queues is None or queue in self.queues
 
-    def knows(self, task: str) -> bool:
-        return self.tasks is None or task in self.tasks
+    def knows(self, task: str, refused_by: str = "") -> bool:
+        refused = self.code and self.code in refused_by
+        return not refused and (self.tasks is None or task in self.tasks)
 
 
 class HoldKey(NamedTuple):

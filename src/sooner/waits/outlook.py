@@ -110,7 +110,8 @@ def _competes(kind: Kind, workers: list[Worker], ledger: Ledger) -> bool:
     """Say whether these workers would take the kind's jobs now."""
     held = {key.worker for key in ledger.holds_now(kind.queue, kind.task)}
     return 0 not in held and any(
-        w.serves(kind.queue) and w.knows(kind.task) and w.id not in held for w in workers
+        w.serves(kind.queue) and w.knows(kind.task, kind.refused_by) and w.id not in held
+        for w in workers
     )
 
 

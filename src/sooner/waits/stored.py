@@ -150,6 +150,7 @@ class _StoreReader:
                 kind.label,
                 str(kind.priority),
                 tenant=kind.tenant,
+                refused_by=kind.refused_by,
             )
             for id_, kind in self._kinds.items()
         }
@@ -176,7 +177,7 @@ def _worker(row: Row, now: float) -> Worker:
     def names(text: str | None) -> frozenset[str] | None:
         return None if text is None else msgspec.json.decode(text, type=frozenset[str])
 
-    id_, started, seen, alive, slots, reserve, queues, tasks, policy, limited, external = row
+    id_, started, seen, alive, slots, reserve, queues, tasks, policy, limited, external, code = row
     return Worker(
         id=id_,
         since=started,
@@ -186,6 +187,7 @@ def _worker(row: Row, now: float) -> Worker:
         queues=names(queues),
         tasks=names(tasks),
         policy=policy,
+        code=code,
         external=external,
         limited=names(limited) or frozenset(),
         seen=seen if alive else None,

@@ -33,7 +33,7 @@ _ADVICE = {
     Cause.GATE: "This is backpressure at work. Relieve what the gate watches, or loosen it.",
     Cause.LIMIT: "Raise the task's concurrency or rate limit, if what it protects can bear it.",
     Cause.RESERVED: "Lower --reserve, or add slots, if this lane should move faster.",
-    Cause.NO_WORKER: "Keep a worker running that serves the queue and knows the task.",
+    Cause.NO_WORKER: "Keep a worker running that serves the queue and has the task's code.",
     Cause.IDLE: "Look for a closed gate, a pause, a limit, or a worker that was down or stuck. "
     "More slots will not help.",
 }

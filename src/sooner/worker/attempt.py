@@ -14,7 +14,7 @@ from typing import Any, Literal, NoReturn
 from sooner.backoff import doubled
 from sooner.client.codec import unwrap
 from sooner.client.context import CurrentJob
-from sooner.client.control_flow import Defer, GiveUp
+from sooner.client.control_flow import Defer, GiveUp, NotUnderstood
 from sooner.client.job import running
 from sooner.client.options import TaskConfig
 from sooner.client.task import Task
@@ -90,7 +90,7 @@ def _exit_fork(error: BaseException | None) -> NoReturn:
 
 
 class _Unusable(GiveUp):
-    """Arguments or a result that another attempt would not make any better."""
+    """A result that another attempt would not make any better."""
 
 
 class Attempt:
@@ -140,6 +140,9 @@ class Attempt:
             error.with_traceback(error.__traceback__.tb_next)  # begin at the task's own frame
         if self.stop:
             return stopped(claim, config, self.stop, *self._times(), Failure.of(error).traceback)
+        if isinstance(error, NotUnderstood):
+            refusal = Failure("NotUnderstood", Failure.of(error).message).to_json()
+            return self._outcome("unstarted", None, refusal, 0.0)
         ending, retry_in = decide(error, config, claim.failures)
         if ending == "deferred":
             return self._outcome(ending, None, None, retry_in)
@@ -153,8 +156,7 @@ class Attempt:
         try:
             return self.task.codec.decode(self.claim.payload)
         except Exception as error:
-            cause = f"its stored arguments no longer fit {self.task.name}: {error}"
-            raise _Unusable("InvalidArguments", cause) from None
+            raise NotUnderstood(error) from None
 
     def _succeeded(self, value: object) -> Outcome:
         if os.getpid() != self.pid:

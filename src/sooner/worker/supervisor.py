@@ -13,6 +13,7 @@ import sys
 from time import monotonic
 
 from sooner.client.app import App
+from sooner.client.fingerprint import fingerprint
 from sooner.errors import InvalidInput
 from sooner.store.records import WorkerSpec
 from sooner.waker import Waker
@@ -52,6 +53,7 @@ class Supervisor:
             slots=config.all_slots,
             reserve=config.reserve,
             policy=config.settings.policy,
+            code=fingerprint(app.backend.codecs),
         )
         self._config = config
         self._waker = Waker()

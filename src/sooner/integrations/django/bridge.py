@@ -15,6 +15,7 @@ from django.tasks import Task
 
 import sooner
 from sooner.client.annotations import signature_of
+from sooner.client.control_flow import NotUnderstood
 from sooner.client.options import TaskConfig, TaskOptions
 from sooner.integrations.django import discovery
 from sooner.integrations.django.config import (
@@ -40,12 +41,15 @@ class Link:
         self._context = [None] if declared.takes_context else []
 
     def check(self, call: Call) -> None:
+        if misfit := self.misfit(call):
+            raise sooner.InvalidArguments(f"cannot enqueue {self.sooner_task.name}: {misfit}")
+
+    def misfit(self, call: Call) -> str | None:
         try:
             self._signature.bind(*self._context, *call.get("args", ()), **call.get("kwargs", {}))
         except TypeError as error:
-            raise sooner.InvalidArguments(
-                f"cannot enqueue {self.sooner_task.name}: {error}"
-            ) from None
+            return str(error)
+        return None
 
 
 class Bridge:
@@ -60,6 +64,7 @@ class Bridge:
             self.url,
             max_payload=config.max_payload,
             keep_for=config.keep_for,
+            keep_unserved=config.keep_unserved,
             keep_jobs=config.keep_jobs,
         )
         assert self.app.database is not None
@@ -138,11 +143,16 @@ class Bridge:
         on_loop = inspect.iscoroutinefunction(task.func) and not self.inline
         way = DjangoAttempt.inline if self.inline else DjangoAttempt.on_thread
 
+        def attempt(call: Call) -> DjangoAttempt:
+            if misfit := self._links[task.module_path].misfit(call):
+                raise NotUnderstood(f"it does not fit the task's signature ({misfit})")
+            return DjangoAttempt(sender, task, alias, call)
+
         def run(**call: Unpack[Call]) -> Any:
-            return way(DjangoAttempt(sender, task, alias, call))
+            return way(attempt(call))
 
         async def arun(**call: Unpack[Call]) -> Any:
-            return await DjangoAttempt(sender, task, alias, call).on_loop()
+            return await attempt(call).on_loop()
 
         function = arun if on_loop else run
         vars(function)["__signature__"] = _CALL

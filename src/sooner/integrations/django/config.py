@@ -32,6 +32,7 @@ class BackendOptions(msgspec.Struct, frozen=True, rename="upper", forbid_unknown
     retries: int = 0  # code written for django.tasks does not expect to run again once it raises
     timeout: float | timedelta | None = None
     keep_for: float | timedelta = timedelta(days=7)
+    keep_unserved: float | timedelta = timedelta(days=3)
     keep_jobs: int = 1_000_000
     max_payload: int = 1 << 20
 

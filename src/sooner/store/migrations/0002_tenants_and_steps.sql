@@ -46,12 +46,13 @@ CREATE TABLE sooner.estimate (
     label    TEXT NOT NULL,
     size_bin INTEGER NOT NULL,
     tenant   TEXT NOT NULL,
+    refused_by TEXT NOT NULL,
     history  TEXT NOT NULL,  -- a History, as JSON
     saved_at DOUBLE PRECISION NOT NULL
 );
 CREATE INDEX estimate_saved ON sooner.estimate (saved_at);
 INSERT INTO sooner.estimate
-SELECT renumbered.id, queue, priority, task, kind.label, size_bin, '', history, taught_at
+SELECT renumbered.id, queue, priority, task, kind.label, size_bin, '', '', history, taught_at
 FROM sooner.kind JOIN sooner.renumbered ON old = kind.id AND own IS NULL
 WHERE history IS NOT NULL;
 
@@ -93,3 +94,16 @@ CREATE TABLE sooner.shared_value (
     saved_at DOUBLE PRECISION NOT NULL
 );
 DELETE FROM sooner.mark WHERE substr(name, 1, 7) = 'celery:';
+
+-- A fingerprint of a Python worker's code, and those of the workers that did not understand a job.
+ALTER TABLE sooner.worker_session ADD COLUMN code TEXT NOT NULL DEFAULT '';
+ALTER TABLE sooner.job ADD COLUMN refused_by TEXT NOT NULL DEFAULT '';
+-- For how long the oldest ready job of a task has had workers, but none that could take it.
+CREATE TABLE sooner.unserved (
+    queue   TEXT NOT NULL,
+    task    TEXT NOT NULL,
+    oldest  DOUBLE PRECISION NOT NULL,
+    seconds DOUBLE PRECISION NOT NULL,
+    seen_at DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (queue, task)
+);

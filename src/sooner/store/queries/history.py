@@ -64,7 +64,7 @@ _TRIED = f"""
 _WORKERS = """
     SELECT
         id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, policy,
-        limited, system
+        limited, system, code
     FROM sooner.worker_session
     WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
 """

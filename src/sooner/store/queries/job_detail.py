@@ -13,7 +13,7 @@ from sooner.store.records import AttemptRecord, Failure, State
 MAX_NAMED = 5
 
 _JOB = f"""
-    SELECT job.id, task, queue, priority, label, size_bin, tenant,
+    SELECT job.id, task, queue, priority, label, size_bin, tenant, refused_by,
         state, unmet, predicted, ready_at, error, fold_key, external,
         (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
         (
@@ -54,6 +54,7 @@ class Standing(NamedTuple):
     label: str
     size_bin: int
     tenant: str
+    refused_by: str
     state: State
     unmet: int
     predicted: float | None
@@ -67,7 +68,7 @@ class Standing(NamedTuple):
 
     @property
     def kind(self) -> Kind:
-        return Kind(self.queue, self.priority, self.task, self.label, self.size_bin, self.tenant)
+        return Kind._make(getattr(self, name) for name in Kind._fields)
 
 
 def find(session: Session, job_id: str) -> Standing:

@@ -22,12 +22,13 @@ ABANDONED = """
 """
 # The inner query reads only the index. One row of each line then gives its names.
 _READY = """
-    SELECT queue, priority, task, label, size_bin, sum(jobs), min(oldest), max(external)
+    SELECT queue, priority, task, label, size_bin, '', refused_by,
+        sum(jobs), min(oldest), max(external), max(CASE WHEN refused_by <> '' THEN error END)
     FROM (
         SELECT count(*) AS jobs, min(ready_at) AS oldest, min(seq) AS one
         FROM sooner.job WHERE state = 'ready' GROUP BY tenant, kind
     ) AS line JOIN sooner.job ON job.seq {is line.one}
-    GROUP BY queue, priority, task, label, size_bin
+    GROUP BY queue, priority, task, label, size_bin, refused_by
 """
 _TENANTS = f"""
     SELECT tenant, count(*), min(ready_at) FROM sooner.job WHERE state = 'ready'
@@ -89,6 +90,7 @@ class Waiting(Struct):
     jobs: int
     oldest: float
     external: str | None = None  # the other queue that runs them
+    refusal: str | None = None  # a Failure, as JSON: why some worker did not understand one
 
 
 class Running(Struct):
@@ -120,7 +122,7 @@ class HoldInForce(Struct):
 
 def waiting(session: Session, now: float) -> list[Waiting]:
     found = [
-        Waiting(Kind(*row[:5]), "ready", int(row[5]), *row[6:]) for row in session.query(_READY)
+        Waiting(Kind(*row[:7]), "ready", int(row[7]), *row[8:]) for row in session.query(_READY)
     ]
     for condition in ("state = 'scheduled'", "state = 'blocked' AND unmet < 0"):
         rows = session.query(_DUE % condition, now=now)
