@@ -30,7 +30,6 @@ Ending = Literal[
 Key = tuple[int, int]  # a job's seq and a token: one claim on one job
 
 MAX_ERROR_TEXT = 20_000
-RECORDED = "celery:"  # starts the id and the task of a job that another queue runs
 
 
 class Failure(Struct, frozen=True):

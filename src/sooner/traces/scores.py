@@ -50,7 +50,7 @@ class Ratios(Struct):
     longest_wait: float | None
 
 
-class Group(Struct):
+class GroupScore(Struct):
     jobs: int
     mean_run: float
     mean_wait: float
@@ -60,10 +60,10 @@ class Group(Struct):
 
 class Score(Struct):
     policy: str
-    overall: Group
-    by_length: dict[str, Group]
-    by_key: dict[str, Group]
-    by_tenant: dict[str, Group]  # empty if the trace names no tenant
+    overall: GroupScore
+    by_length: dict[str, GroupScore]
+    by_key: dict[str, GroupScore]
+    by_tenant: dict[str, GroupScore]  # empty if the trace names no tenant
     mean_wait: float
     tenant_wait: float  # the mean of each tenant's mean wait
     over_time: list[float | None]  # the mean latency of the arrivals in each equal window
@@ -115,7 +115,7 @@ class Scorer:
         waits = np.maximum(schedule.starts - self._trace.arrivals, 0) + schedule.paused
         latencies = np.maximum(schedule.ends - self._trace.arrivals, 0)
 
-        def by(groups: _Groups, bases: Mapping[str, Group]) -> dict[str, Group]:
+        def by(groups: _Groups, bases: Mapping[str, GroupScore]) -> dict[str, GroupScore]:
             return {
                 name: _group(waits[jobs], latencies[jobs], bases.get(name))
                 for name, jobs in groups.items()
@@ -154,11 +154,11 @@ def _some_groups(names: list[str], ids: Integers, shown: list[int], rest: str) -
     return _groups([*(names[each] for each in shown), rest], ranks[ids])
 
 
-def _group(waits: Floats, latencies: Floats, fifo: Group | None) -> Group:
+def _group(waits: Floats, latencies: Floats, fifo: GroupScore | None) -> GroupScore:
     median, p99 = np.quantile(latencies, (0.5, 0.99), method="nearest")
     figures = Figures(*map(float, (latencies.mean(), median, p99, waits.max())))
     ratios = Ratios(*map(_ratio, astuple(figures), astuple(fifo.seconds))) if fifo else None
-    return Group(
+    return GroupScore(
         len(waits), float((latencies - waits).mean()), float(waits.mean()), figures, ratios
     )
 

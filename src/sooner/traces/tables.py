@@ -10,7 +10,7 @@ from sooner.text import duration
 from sooner.traces.advice import slots
 from sooner.traces.comparison import Comparison, Scenario
 from sooner.traces.gate import LEAST_GAIN, MOST_COST, Gate
-from sooner.traces.scores import Group
+from sooner.traces.scores import GroupScore
 
 _FIGURES = ["mean", "median", "p99", "longest wait"]
 
@@ -140,7 +140,7 @@ def _load(scenario: Scenario) -> str:
     return "-" if scenario.load is None else f"{scenario.load:.2f}"
 
 
-def _cells(group: Group, scenario: Scenario) -> Sequence[str | Compared]:
+def _cells(group: GroupScore, scenario: Scenario) -> Sequence[str | Compared]:
     times = [duration(seconds) for seconds in astuple(group.seconds)]
     if not scenario.compared:
         return times

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from sooner.scheduling.estimator import Estimator
 from sooner.store.queries import job_detail
-from sooner.store.queries.job_detail import Standing
+from sooner.store.queries.job_detail import JobDetail
 from sooner.store.records import AttemptRecord, Failure, State
 from sooner.text import count, duration, worker_command
 from sooner.waits.attribution import Attribution, Occupant
@@ -73,16 +73,14 @@ def why(store: "Store", job_id: str) -> Explanation:
     with store.db.session() as session:
         job = job_detail.find(session, job_id)
     if job.folded_into is not None and job.state != "cancelled":
-        survivor = why(store, job.folded_into)
-        summary = f"It was folded into job {survivor.id}, which stands for it. {survivor.summary}"
-        if job.timing.finished_at is not None and survivor.state != job.state:
+        primary = why(store, job.folded_into)
+        summary = f"It was folded into job {primary.id}, which stands for it. {primary.summary}"
+        if job.timing.finished_at is not None and primary.state != job.state:
             summary = (
-                f"It {job.state} with job {survivor.id}, into which it was folded. "
+                f"It {job.state} with job {primary.id}, into which it was folded. "
                 "That job has since been retried without it; the times below are that job's."
             )
-        return replace(
-            survivor, id=job.id, state=job.state, summary=summary, folded_into=survivor.id
-        )
+        return replace(primary, id=job.id, state=job.state, summary=summary, folded_into=primary.id)
 
     over = job.timing.finished_at is not None
     predictions = Predictions(Estimator() if over else store.estimates.estimator())
@@ -132,7 +130,7 @@ def why(store: "Store", job_id: str) -> Explanation:
 
 
 def _timeline(
-    attribution: Attribution, rows: Ints, job: Standing, earlier: list[AttemptRecord]
+    attribution: Attribution, rows: Ints, job: JobDetail, earlier: list[AttemptRecord]
 ) -> list[Step]:
     attempts = attribution.ledger.attempts
     endings: list[tuple[str | None, Failure | None]] = [(a.ending, a.error) for a in earlier]
@@ -169,7 +167,7 @@ def _scheduled(cause: Cause, left: float) -> str:
     return f"{reason}, and {when}."
 
 
-def _blocked(job: Standing) -> str:
+def _blocked(job: JobDetail) -> str:
     if job.unmet > 0:
         return f"It depends on {count(job.unmet, 'job')} still to finish."
     if job.unmet < 0:
@@ -177,7 +175,7 @@ def _blocked(job: Standing) -> str:
     return "A job with the same coalescing key is running, and it goes after that."
 
 
-def _ready(cause: Cause, job: Standing, able: list[Worker], ledger: Ledger) -> str:
+def _ready(cause: Cause, job: JobDetail, able: list[Worker], ledger: Ledger) -> str:
     if obstacle := _obstacle(job, able, ledger):
         return f"It is held: {obstacle}"
     slots = sum(worker.slots or 1 for worker in able)
@@ -195,7 +193,7 @@ def _ready(cause: Cause, job: Standing, able: list[Worker], ledger: Ledger) -> s
     return told
 
 
-def _obstacle(job: Standing, able: list[Worker], ledger: Ledger) -> str | None:
+def _obstacle(job: JobDetail, able: list[Worker], ledger: Ledger) -> str | None:
     """Name what will keep the job from starting until someone acts."""
     for key in ledger.holds_now(job.queue, job.task):
         if key.cause is Cause.PAUSED:

@@ -11,7 +11,7 @@ from sooner.store import kinds
 from sooner.store.engines.database import Session
 from sooner.store.queries import history, job_detail
 from sooner.store.queries.history import Timing
-from sooner.store.queries.job_detail import Standing
+from sooner.store.queries.job_detail import JobDetail
 from sooner.waits.ledger import Ledger, Worker
 
 Counts = dict[Kind, float]  # jobs of each kind
@@ -41,7 +41,11 @@ class Predictions:
 
 
 def outlook(
-    session: Session, job: Standing, predictions: Predictions, workers: list[Worker], ledger: Ledger
+    session: Session,
+    job: JobDetail,
+    predictions: Predictions,
+    workers: list[Worker],
+    ledger: Ledger,
 ) -> tuple[list[Ahead], float | None]:
     """Give the work ahead, and the seconds to the start if those can be told.
 
@@ -80,7 +84,7 @@ def _work(counts: Counts, predictions: Predictions) -> float:
 
 
 def _going_first(
-    session: Session, job: Standing, rivals: list[Kind], predictions: Predictions, *, learned: bool
+    session: Session, job: JobDetail, rivals: list[Kind], predictions: Predictions, *, learned: bool
 ) -> Counts:
     own, guess, work = job.kind, predictions.guess, partial(_work, predictions=predictions)
     higher = {kind for kind in rivals if kind.priority > job.priority}

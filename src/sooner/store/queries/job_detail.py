@@ -1,4 +1,4 @@
-"""Reading where one job stands: its row, its relatives, and the jobs in line with it."""
+"""Reads one job in detail: its row, its relatives, and the jobs in line with it."""
 
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ MAX_NAMED = 5
 _JOB = f"""
     SELECT job.id, task, queue, priority, label, size_bin, tenant, refused_by,
         state, unmet, predicted, ready_at, error, fold_key, external,
-        (SELECT id FROM sooner.job AS survivor WHERE survivor.seq = job.folded_into),
+        (SELECT id FROM sooner.job AS primary_job WHERE primary_job.seq = job.folded_into),
         (
             SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
                 AND (folded.finished_at IS NULL OR folded.state = job.state)
@@ -32,7 +32,7 @@ _PARENTS = f"""
     SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
     WHERE child = :seq AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
 """
-_RUNNING_TWIN = f"""
+_RUNNING_OF_KEY = f"""
     SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} AND state = 'running'
 """
 _COUNT = """
@@ -44,7 +44,7 @@ _COUNT = """
 """
 
 
-class Standing(NamedTuple):
+class JobDetail(NamedTuple):
     """Read in one statement, so that its parts agree however fast the job moves on."""
 
     id: str
@@ -71,15 +71,15 @@ class Standing(NamedTuple):
         return Kind._make(getattr(self, name) for name in Kind._fields)
 
 
-def find(session: Session, job_id: str) -> Standing:
+def find(session: Session, job_id: str) -> JobDetail:
     storable = "\0" not in job_id and job_id.encode(errors="ignore").decode() == job_id
     if not (rows := storable and session.query(_JOB, id=job_id)):
         raise JobNotFound(f"there is no job {job_id!r}: it never existed here, or it was pruned")
-    own = len(Standing._fields) - 1
-    return Standing._make((*rows[0][:own], Timing(*rows[0][own:])))
+    own = len(JobDetail._fields) - 1
+    return JobDetail._make((*rows[0][:own], Timing(*rows[0][own:])))
 
 
-def earlier_attempts(session: Session, job: Standing) -> list[AttemptRecord]:
+def earlier_attempts(session: Session, job: JobDetail) -> list[AttemptRecord]:
     count = job.timing.attempt - (job.timing.started_at is not None)
     rows = session.query(_ATTEMPTS, seq=job.timing.seq, count=count)
     return [
@@ -88,15 +88,15 @@ def earlier_attempts(session: Session, job: Standing) -> list[AttemptRecord]:
     ]
 
 
-def blockers(session: Session, job: Standing) -> dict[str, State]:
+def blockers(session: Session, job: JobDetail) -> dict[str, State]:
     """Name the first few jobs that a blocked job waits for."""
     if job.unmet:
         return dict(session.query(_PARENTS, seq=job.timing.seq))
-    return dict(session.query(_RUNNING_TWIN, key=job.fold_key))
+    return dict(session.query(_RUNNING_OF_KEY, key=job.fold_key))
 
 
 def count_ready(
-    session: Session, kinds: list[Kind], job: Standing, *, older: bool
+    session: Session, kinds: list[Kind], job: JobDetail, *, older: bool
 ) -> dict[Kind, int]:
     """Count each kind's jobs that became ready before this one, or else after it."""
     each = [(kind.tenant, kind_id(kind), job.ready_at, job.timing.seq) for kind in kinds]
