@@ -9,6 +9,7 @@ import apsw
 import pytest
 
 import sooner
+from sooner.testing import run_jobs
 
 SCRIPT = """
 import sooner
@@ -155,3 +156,13 @@ def test_notebook_cell_can_define_its_task_again(embedded):
         exec(compile(cell, f"/tmp/ipykernel_1/{run}.py", "exec"), names)
     assert embedded.tasks["notebook.f"]() == 2
     assert [task for _, task in embedded.schedules] == [names["f"]]
+
+
+def test_failed_jobs_are_pruned_only_if_the_app_bounds_them(sqlite_url):
+    for options, left in ({}, 3), ({"keep_failed_jobs": 1}, 1), ({"keep_failed_for": 1e-6}, 0):
+        with closing(sooner.App(sqlite_url, **options)) as app:
+            if not options:
+                app.task(name="t", retries=0)(lambda: 1 / 0).enqueue_many([()] * 3)
+                run_jobs(app)
+            list(app.store.maintenance.prune(app.retention))
+            assert app.store.jobs.counts()["failed"] == left

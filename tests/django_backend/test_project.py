@@ -285,3 +285,18 @@ def test_task_in_a_module_that_only_the_system_checks_import_is_run(make_site):
     id_ = site.run(f"{prelude}print(shrink.enqueue().id)").strip()
     site.drain()
     site.run(f"{prelude}assert shrink.get_result({id_!r}).return_value == 'small'")
+
+
+def test_call_of_newer_code_waits_for_a_newer_worker(make_site):
+    site = make_site(migrate=False)
+    older = (site.folder / "lab/tasks.py").read_text() + TASK
+    newer = older.replace("job(): ...", "job(locale='fr'): return locale")
+    site.write("lab/tasks.py", newer)
+    id_ = site.run("print(job.enqueue(locale='en').id)").strip()
+    site.write("lab/tasks.py", older)
+    assert "unexpected keyword argument 'locale'" in site.drain()
+    look = f"r = job.get_result({id_!r}); print(r.status, r.attempts, r.errors)"
+    assert site.run(look) == "READY 0 []\n"
+    site.write("lab/tasks.py", newer)
+    site.drain()
+    assert site.run(f"{look}; print(r.return_value)") == "SUCCESSFUL 1 []\nen\n"

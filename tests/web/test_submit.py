@@ -70,7 +70,7 @@ def test_an_id_makes_a_submit_safe_to_repeat(app, api):
     assert api.submit(id=id_, arguments={"a": 1, "b": 2}) == id_
     api.call("ack", token=api.take()["token"])
     again = api.call("jobs", task="remote", id=id_, arguments={"b": 2.0, "a": 1})
-    assert again == {"id": id_, "state": "succeeded"}
+    assert again == {"id": id_, "state": "succeeded", "existed": True}
     assert api.call("jobs", task="remote", id=id_, expect=409)["error"] == "IdConflict"
     api.call("jobs", task="remote", id=id_, arguments={"a": True, "b": 2}, expect=409)
     assert api.job(quote(id_, safe=""))["arguments"] == {"a": 1, "b": 2}

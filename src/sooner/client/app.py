@@ -46,7 +46,8 @@ class App:
 
     Nothing is opened or created until first use. Succeeded and cancelled jobs are kept for
     `keep_for`, and up to `keep_jobs` of each. `max_ready` caps the ready jobs of named queues.
-    A job that no worker's code can take expires after `keep_unserved`.
+    Failed and expired jobs stay, unless `keep_failed_for` or `keep_failed_jobs` is given. A job
+    that no worker's code can take expires after `keep_unserved`.
     """
 
     def __init__(
@@ -57,11 +58,21 @@ class App:
         max_ready: Mapping[str, int] | None = None,
         keep_for: checks.Seconds = timedelta(days=7),
         keep_jobs: int = 1_000_000,
+        keep_failed_for: checks.Seconds | None = None,
+        keep_failed_jobs: int | None = None,
         keep_unserved: checks.Seconds = timedelta(days=3),
     ) -> None:
         checks.whole(max_payload, "max_payload", 1, 64 << 20)
-        unserved = checks.seconds(keep_unserved, "keep_unserved", positive=True)
-        self.retention = replace(retention(keep_for, keep_jobs), unserved=unserved)
+        if keep_failed_for is not None:
+            keep_failed_for = checks.seconds(keep_failed_for, "keep_failed_for", positive=True)
+        if keep_failed_jobs is not None:
+            keep_failed_jobs = checks.whole(keep_failed_jobs, "keep_failed_jobs", 1)
+        self.retention = replace(
+            retention(keep_for, keep_jobs),
+            unserved=checks.seconds(keep_unserved, "keep_unserved", positive=True),
+            failed_seconds=keep_failed_for,
+            failed_jobs=keep_failed_jobs,
+        )
         caps = {
             queue: checks.whole(cap, "max_ready", 1) for queue, cap in (max_ready or {}).items()
         }

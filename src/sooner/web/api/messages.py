@@ -54,9 +54,10 @@ class Submission(_Request):
     coalesce: Annotated[str | None, Meta(description="Waiting jobs with one key run once.")] = None
 
 
-class Submitted(Struct, gc=False):
+class Submitted(Struct, gc=False, omit_defaults=True):
     id: str
     state: State
+    existed: Annotated[bool, Meta(description="The `id` was taken, so nothing was added.")] = False
 
 
 class Pull(_Request):

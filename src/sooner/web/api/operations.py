@@ -92,7 +92,7 @@ class Api:
         few = len(body) <= _FEW_JOBS and sum(len(job.arguments) for job in body) <= _FEW_BYTES
         batch = packing() if few else await in_thread(packing)
         await self._app.producer.asend(batch)
-        return [Submitted(job.id, job.state) for job in batch.handles]
+        return [Submitted(job.id, job.state, job.existed) for job in batch.handles]
 
     async def pull(self, body: Pull, request: Request) -> list[Delivery]:
         """Take jobs, in the scheduler's order. Returns as soon as there is one, or none in time."""
