@@ -7,6 +7,7 @@ from tests.store.driver import Driver
 
 PAGES = ("", "waits", "tasks", "workers", "jobs", "failed")
 sqlite_only = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+postgres_only = pytest.mark.parametrize("url", ["postgres"], indirect=True)
 
 
 def traceback(line=9):

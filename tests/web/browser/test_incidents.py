@@ -2,12 +2,23 @@
 
 import asyncio
 import re
+import signal
 
 from playwright.sync_api import expect
 
 from sooner.web.dashboard import views
-from tests.web.serving import TOKEN
-from tests.web.staging import fail, fail_ready, fleet, later, press, sqlite_only, update
+from tests.servers import wait_for
+from tests.web.serving import TOKEN, command
+from tests.web.staging import (
+    fail,
+    fail_ready,
+    fleet,
+    later,
+    postgres_only,
+    press,
+    sqlite_only,
+    update,
+)
 
 
 @sqlite_only
@@ -83,6 +94,7 @@ def test_a_double_click_acts_once_even_as_the_next_group_slides_under_it(app, se
     assert len(posts) == 1 and api.job(other)["state"] == "failed"
 
 
+@postgres_only
 def test_delete_all_takes_only_the_jobs_that_were_counted(app, api, page, visit):
     fail(api, "old", "old")
     main = visit("jobs?state=failed")
@@ -108,6 +120,35 @@ def test_cancelling_a_parent_warns_of_its_dependents_first(api, page, visit):
     assert api.job(child)["state"] == "cancelled"
 
 
+def test_a_job_that_ignores_its_cancel_and_a_worker_that_is_stopping_are_shown(local, page):
+    shop = local.tasks("""
+        @app.task
+        def ship() -> None:
+            note("started")
+            until("finish")
+    """)
+    _, link = command(local, "shop:app", "--url", local.url)
+    page.goto(f"{link}?token={TOKEN}")
+    expect(page.locator("main")).to_contain_text("shop.ship.enqueue(")
+    expect(page.locator("pre")).to_have_text(f"sooner worker shop:app --url {local.url}")
+    job, worker = shop.ship.enqueue(), local.worker()
+    wait_for(lambda: local.notes("started"))
+    worker.send_signal(signal.SIGTERM)
+    wait_for(lambda: shop.app.store.workers.live()[0].stopping_at)
+    page.goto(f"{link}workers")
+    expect(page.locator("#workers")).to_contain_text("stopping")
+
+    page.goto(f"{link}job?id={job.id}")
+    press(page, "Cancel")
+    expect(page.get_by_role("status")).to_have_text("Asked 1 running job to stop.")
+    expect(page.locator("#summary")).to_contain_text("Cancel requested.")
+    local.allow("finish")
+    wait_for(lambda: shop.app.store.jobs.get(job.id).state == "cancelled")
+    update(page)
+    expect(page.locator("#summary")).to_contain_text("ran to its end")
+
+
+@postgres_only
 def test_a_job_leads_to_all_its_relatives_and_shows_the_arguments_that_ran(api, page, visit):
     parents = [job["id"] for job in api.call("jobs/batch", [{"task": "part"}] * 60)]
     api.submit("join", after=parents)
@@ -152,6 +193,7 @@ def test_a_search_shows_its_filters_and_its_match(api, page, visit):
     expect(page.locator("body")).to_contain_text(notes)
 
 
+@postgres_only
 def test_paging_goes_both_ways_and_bulk_actions_reach_every_page(
     app, api, page, visit, monkeypatch
 ):

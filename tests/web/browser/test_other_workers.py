@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from tests.brokers import Redis
 from tests.celery_sidecar.conftest import CeleryProject
 from tests.conftest import or_skip
-from tests.web.staging import PAGES, fail, sqlite_only
+from tests.web.staging import PAGES, fail, postgres_only, sqlite_only
 
 
 @sqlite_only
@@ -36,6 +36,7 @@ def test_celerys_jobs_are_on_every_page_with_no_button_that_it_would_ignore(tmp_
         expect(visit("failed")).to_contain_text("ValueError")
 
 
+@postgres_only
 def test_a_consumers_jobs_are_on_every_page_and_it_counts_as_a_worker(api, visit):
     [failed] = fail(api, "no such address", task="email")
     running, waiting = api.submit("email"), api.submit("email")
