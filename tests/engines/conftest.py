@@ -1,10 +1,13 @@
 import secrets
+import subprocess
 
 import psycopg
 import pytest
 
+from sooner.store import database_at
+from sooner.store.engines.backup import back_up, restore
 from tests.conftest import or_skip
-from tests.servers import PgBouncer
+from tests.servers import PgBouncer, program
 
 
 @pytest.fixture(scope="session")
@@ -28,3 +31,22 @@ def schema():
 def admin(postgres):
     with psycopg.connect(postgres.url, autocommit=True) as connection:
         yield connection
+
+
+@pytest.fixture
+def backups(url, tmp_path):
+    """A way to back the store up, and a way to restore that backup."""
+    file = tmp_path / "backup"
+    if not url.startswith("postgres"):
+        return lambda: back_up(database_at(url), file), lambda: restore(file, database_at(url))
+    server, _, schema = url.partition("?schema=")
+
+    def run(name, *options):
+        subprocess.run([program(name), "-d", server, *options], check=True)
+
+    def put_back(*options):
+        with psycopg.connect(server) as connection:
+            connection.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE" if not options else "")
+        run("pg_restore", *options, file)
+
+    return lambda: run("pg_dump", "-Fc", "-n", schema, "-f", file), put_back

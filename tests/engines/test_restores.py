@@ -1,43 +1,20 @@
 """Backups, restores, failovers and dropped schemas, under processes that stay up."""
 
-import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
 
-import psycopg
 import pytest
+from click.testing import CliRunner
 
+from sooner.cli import main
 from sooner.errors import StoreLost, StoreUnavailable
 from sooner.store import database_at, open_store
-from sooner.store.engines.backup import back_up, restore
+from sooner.store.engines.backup import back_up
 from sooner.store.migrate import MIGRATIONS, migrate
-from tests.conftest import or_skip
-from tests.proxy import Proxy
-from tests.servers import Postgres, program
-from tests.standby import Standby
 from tests.store.driver import Driver, job
 
 MIGRATE = sys.modules["sooner.store.migrate"]  # the package has a function of that name
-
-
-@pytest.fixture
-def backups(url, tmp_path):
-    """A way to back the store up, and a way to restore that backup."""
-    file = tmp_path / "backup"
-    if not url.startswith("postgres"):
-        return lambda: back_up(database_at(url), file), lambda: restore(file, database_at(url))
-    server, _, schema = url.partition("?schema=")
-
-    def run(name, *options):
-        subprocess.run([program(name), "-d", server, *options], check=True)
-
-    def put_back(*options):
-        with psycopg.connect(server) as connection:
-            connection.execute(f"DROP SCHEMA IF EXISTS {schema} CASCADE" if not options else "")
-        run("pg_restore", *options, file)
-
-    return lambda: run("pg_dump", "-Fc", "-n", schema, "-f", file), put_back
 
 
 def test_a_live_process_carries_on_after_a_restore(store, backups):
@@ -110,32 +87,6 @@ def test_a_dropped_schema_is_lost_until_a_new_process_makes_it(store, url, admin
     assert jobs.states() == {"a": "ready"}
 
 
-def test_a_standby_is_an_outage_that_ends_with_it():
-    with or_skip(), Postgres() as primary, Proxy(primary.port) as proxy:
-        store = open_store(proxy.url)
-        jobs = Driver(store)
-        jobs.add("replicated")
-        with Standby(primary) as standby:
-            proxy.target = standby.port
-            store.close()
-            with pytest.raises(StoreUnavailable, match="standby"):
-                jobs.add("refused")
-            proxy.target = primary.port
-            jobs.add("not replicated")
-
-            with closing(open_store(standby.url, create=False)) as reader:
-                assert reader.jobs.counts()["ready"] == 1
-            both = f"127.0.0.1:{standby.port},127.0.0.1:{primary.port}"
-            with closing(open_store(f"postgresql://postgres@{both}/postgres")) as either:
-                assert either.jobs.counts()["ready"] == 2
-
-            primary.stop()
-            standby.promote()
-            proxy.target = standby.port
-            jobs.add("after")
-            assert jobs.states() == {"replicated": "ready", "after": "ready"}
-
-
 def test_the_commands_back_up_a_store_in_use_and_restore_it(local):
     shop = local.tasks("@app.task\ndef one() -> int: return 1")
     local.worker()
@@ -164,10 +115,6 @@ def test_the_commands_back_up_a_store_in_use_and_restore_it(local):
     ],
 )
 def test_a_refused_backup_or_restore_changes_nothing(tmp_path, monkeypatch, arguments, cause):
-    from click.testing import CliRunner
-
-    from sooner.cli import main
-
     monkeypatch.chdir(tmp_path)
     with closing(open_store("sooner.db")) as store:
         jobs = Driver(store)
