@@ -331,6 +331,15 @@ def test_a_transaction_that_enqueues_can_be_prepared(app, server):
     assert [each.result() for each in run_jobs(app, fast_forward=True)] == ["a", "b"]
 
 
+@direct
+def test_a_connection_in_a_pipeline_takes_part(app, server):
+    task = app.task(echo)
+    with psycopg.connect(server.url) as connection, connection.pipeline():
+        parent = task.using(connection=connection, id="parent").enqueue("a")
+        task.using(connection=connection, after=parent).enqueue("b")
+    assert [each.result() for each in run_jobs(app)] == ["a", "b"]
+
+
 def test_a_statement_is_prepared_only_where_no_pooler_would_lose_it(app, server, postgres):
     task = app.task(echo)
     with psycopg.connect(server.url) as connection:
@@ -342,7 +351,11 @@ def test_a_statement_is_prepared_only_where_no_pooler_would_lose_it(app, server,
 
 @pytest.mark.parametrize(
     ("connection", "cause"),
-    [(sqlalchemy.create_engine("sqlite://"), "got Engine"), (Session(), "no default bind")],
+    [
+        (sqlalchemy.create_engine("sqlite://"), "got Engine"),
+        (Session(), "no default bind"),
+        (create_async_engine("sqlite+aiosqlite://").connect(), "not been opened"),
+    ],
 )
 def test_what_has_no_one_transaction_is_refused(sqlite_url, connection, cause):
     with pytest.raises(sooner.InvalidInput, match=cause):

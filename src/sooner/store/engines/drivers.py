@@ -73,7 +73,12 @@ class _Psycopg(Driver):
         # lookup that was planned on an empty table would scan a full one.
         prepare = None if self.direct and text.lstrip().startswith("INSERT") else False
         self._call(lambda: cursor.execute(text, values, prepare=prepare, binary=True))
-        return [] if cursor.rownumber is None else list(self._call(cursor.fetchall))
+        try:
+            return list(self._call(cursor.fetchall))  # in a pipeline, only this runs the statement
+        except psycopg.ProgrammingError as error:
+            if error.sqlstate:
+                raise
+            return []  # it returns no rows
 
 
 class _Psycopg2(Driver):
@@ -109,6 +114,8 @@ class _SQLAlchemy(Driver):
         from sqlalchemy.exc import UnboundExecutionError
 
         inner = getattr(given, "sync_session", None) or getattr(given, "sync_connection", given)
+        if inner is None:
+            raise InvalidInput("connection= has not been opened: use `async with engine.connect()`")
         super().__init__(inner, is_async=inner is not given)
         self._proxy = given
         self._is_session = hasattr(inner, "get_bind")
@@ -172,11 +179,13 @@ def adapt(given: object) -> Driver:
     )
 
 
-def sqlstate_of(error: BaseException) -> str | None:
-    """Each library has its own place for it."""
+def sqlstate_of(error: BaseException) -> str:
+    """Each library has its own place for it, and none for an error on the client's side."""
     error = getattr(error, "orig", None) or error
     fields = error.args[0] if error.args and isinstance(error.args[0], dict) else {}  # pg8000
-    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or fields.get("C")
+    found = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or fields.get("C")
+    disconnected = isinstance(error, OSError) or type(error).__name__ == "OperationalError"
+    return found or ("08006" if disconnected else "XX000")
 
 
 def _ascii(value: object) -> object:
