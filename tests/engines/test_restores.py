@@ -61,6 +61,11 @@ def test_nothing_is_written_or_created_in_the_middle_of_a_restore(store, url, ba
     with closing(open_store(url)) as unaware:
         unaware.enqueue([job("forgotten")])
         admin.execute(f"DROP SCHEMA {store.db.schema} CASCADE")
+        admin.execute(f"CREATE SCHEMA {store.db.schema} CREATE TABLE attempt ()")
+        for _ in range(2):
+            with pytest.raises(StoreUnavailable):
+                jobs.add("with only the first table")
+        admin.execute(f"DROP SCHEMA {store.db.schema} CASCADE")
         for section in ("pre-data", "data", "post-data"):
             for _ in range(2):
                 with pytest.raises(StoreUnavailable):

@@ -185,7 +185,12 @@ class Database(ABC):
         self.close()
         with closing(self._with_own_pool()) as other:
             with other.session() as session:
-                missing = session.version() == 0
+                try:
+                    missing = session.version() == 0
+                except StoreError as error:
+                    self._doubted_since = time.monotonic()
+                    incomplete = f"{self.location} is incomplete; is it being restored?"
+                    raise StoreUnavailable(incomplete) from error
             if missing and time.monotonic() < since + MISSING_SECONDS:
                 raise StoreUnavailable(f"{self.location} has no tables; is it being restored?")
             if missing:
