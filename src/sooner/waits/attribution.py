@@ -8,7 +8,7 @@ from msgspec import Struct
 from sooner.waits.causes import Cause
 from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.slots import SlotTimeline
-from sooner.waits.spans import Floats, Ints, Spans, Steps, area, edges_of, rows_by
+from sooner.waits.spans import Floats, Ints, Spans, StepFunction, area, edges_of, rows_by
 
 _BRIEFEST = 1e-5  # the length given to a run that is too short for the clock
 _PATIENCE = 10  # floors for which a slot must stand free before a waiting job is called held
@@ -40,7 +40,7 @@ class Attribution:
         self._view_of = np.zeros(len(ledger.lines), int)
         for index, lines in enumerate(views.values()):
             self._view_of[lines] = index
-        self._causes: dict[int, Steps] = {}
+        self._causes: dict[int, StepFunction] = {}
         self.guessed = np.zeros(len(attempts.job))  # seconds that may or may not be deferral
         for index, rows in rows_by(self._view_of[attempts.line]).items():
             ready, start = attempts.ready[rows], attempts.start[rows]
@@ -51,7 +51,7 @@ class Attribution:
                 self._note_guesses(self._causes[index], rows, ledger.margins)
         self._settle_free_time()
 
-    def _note_guesses(self, causes: Steps, rows: Ints, margins: Floats) -> None:
+    def _note_guesses(self, causes: StepFunction, rows: Ints, margins: Floats) -> None:
         """A deferral that may have been shorter matters only if no slot was free meanwhile."""
         rows = rows[margins[rows] != 0]
         attempts, margin = self.ledger.attempts, margins[rows]

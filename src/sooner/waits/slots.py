@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from sooner.waits.causes import Cause
 from sooner.waits.ledger import NOWHERE, HoldKey, Ledger, Worker
-from sooner.waits.spans import Bools, Floats, Ints, Spans, Steps, edges_of, rows_by
+from sooner.waits.spans import Bools, Floats, Ints, Spans, StepFunction, edges_of, rows_by
 
 _NONE = Spans([], [])
 _STRIDE = 20  # starts on each side of a moment, over which the start rate is averaged
@@ -87,7 +87,7 @@ class SlotTimeline:
         found = [self._runs[each] for each in ids if each in self._runs]
         return np.concatenate([np.empty(0, int), *found])
 
-    def causes(self, view: View, waits: Spans) -> Steps:
+    def causes(self, view: View, waits: Spans) -> StepFunction:
         """Give the Cause that kept a ready job from starting, which is PICKUP if it could.
 
         The result is valid only during `waits`, which keeps it small when there are many views.
@@ -105,9 +105,9 @@ class SlotTimeline:
         causes = pool.at(at)
         causes[limit.cover(at) & (causes != Cause.NO_WORKER)] = Cause.LIMIT
         causes[paused.cover(at)] = Cause.PAUSED
-        return Steps(edges, causes)
+        return StepFunction(edges, causes)
 
-    def _find_pool_causes(self, pool: EligibleWorkers) -> Steps:
+    def _find_pool_causes(self, pool: EligibleWorkers) -> StepFunction:
         ledger, attempts = self._ledger, self._attempts
         each_worker = [
             self._availability(w, pool.background, self._gate(w, pool.gated)) for w in pool.workers
@@ -129,7 +129,7 @@ class SlotTimeline:
             (Cause.GATE, pooled.gated.cover(at)),
         ]
         causes = np.select([when for _, when in rules], [c for c, _ in rules], Cause.QUEUED)
-        return Steps(edges, causes)
+        return StepFunction(edges, causes)
 
     def _gate(self, worker: Worker, queue: str | None) -> Spans:
         return self._ledger.holds.get(HoldKey(Cause.GATE, "queue", queue or "", worker.id), _NONE)

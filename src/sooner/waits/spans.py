@@ -38,7 +38,7 @@ class Spans:
         return self.depth(times) > 0
 
 
-class Steps:
+class StepFunction:
     """A value that is `values[i]` from `edges[i]` to `edges[i + 1]`."""
 
     def __init__(self, edges: Floats, values: Ints) -> None:

@@ -30,7 +30,8 @@ class Timing(NamedTuple):
 
 TIMING_COLUMNS = """
     seq, kind, enqueued_at, due_at,
-    CASE WHEN state <> 'blocked' AND unmet = 0 AND folded_into IS NULL THEN ready_at END,
+    CASE WHEN state <> 'blocked' AND unmet = 0 AND folded_into IS NULL AND doomed_by IS NULL
+        THEN ready_at END,
     started_at, finished_at, size, worker, attempt, folded_into
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
