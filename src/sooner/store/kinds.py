@@ -33,6 +33,8 @@ def kind_id(kind: Kind) -> int:
     return int.from_bytes(hashlib.blake2b(msgspec.json.encode(kind), digest_size=7).digest()) >> 3
 
 
-def heads(session: Session) -> dict[Kind, float]:
+def heads(session: Session, limit: int | None = None) -> dict[Kind, float]:
     """Return the kinds that have ready jobs, and when the oldest job of each became ready."""
-    return {Kind._make(row[:-1]): row[-1] for row in session.query(_HEADS)}
+    # Both engines end the recursion once it has given that many.
+    sql = _HEADS if limit is None else _HEADS.replace("FROM head}", "FROM head LIMIT :limit}")
+    return {Kind._make(row[:-1]): row[-1] for row in session.query(sql, limit=limit)}

@@ -118,11 +118,11 @@ def running(session: Session) -> list[Row]:
 
 def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
     """Return the timings of about `limit` waiting jobs, and whether there may be more."""
-    lines = kinds.heads(session)
+    lines = kinds.heads(session, most := limit // 4 + 1)
     count = max(1, limit // (len(lines) + 2))
     each = [(kind.tenant, kinds.kind_id(kind), count) for kind in lines]
     rows = session.query(_FRONT, each=each) if each else []
-    full = count in Counter(row[1] for row in rows).values()
+    full = len(lines) == most or count in Counter(row[1] for row in rows).values()
     for state, index in (("blocked", "unmet"), ("scheduled", "ready_at")):
         sql = f"{_TIMINGS} WHERE state = '{state}' ORDER BY {index} LIMIT :count"
         found = session.query(sql, count=count)

@@ -3,11 +3,9 @@
 from collections.abc import Collection
 from typing import Any
 
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from sooner.errors import InvalidInput, JobNotFound
-from sooner.scheduling.kind import Kind
-from sooner.store import kinds
 from sooner.store.engines.database import Database, Row
 from sooner.store.folding import NEWEST_CALL
 from sooner.store.records import (
@@ -47,7 +45,6 @@ _PARENTS = f"""
     SELECT (SELECT id FROM sooner.job WHERE seq = parent) FROM sooner.dependency
     WHERE child = (SELECT {NEWEST_CALL} FROM sooner.job WHERE id = :id) ORDER BY position
 """
-_LENGTHS = "SELECT kind, count(*) FROM sooner.job WHERE state = 'ready' GROUP BY tenant, kind"
 # Skipping what is locked keeps a waiter out of every worker's way. It asks again.
 _AWAIT = """
     UPDATE sooner.job SET awaited = TRUE
@@ -69,14 +66,6 @@ _UNCHANGED: dict[State | None, str] = {
     "ready": "ready_at <= :as_of",
     "running": "started_at <= :as_of",
 }
-
-
-class Backlog(Struct):
-    """The ready jobs of one kind."""
-
-    kind: Kind
-    jobs: int
-    oldest: float
 
 
 class Jobs:
@@ -116,12 +105,6 @@ class Jobs:
 
     def counts(self) -> dict[State, int]:
         return {state: self.count(Selection(states=(state,))) for state in STATES}
-
-    def backlog(self) -> list[Backlog]:
-        with self._db.session() as session:
-            heads, lengths = kinds.heads(session), session.mapping(_LENGTHS)
-        found = ((kind, lengths.get(kinds.kind_id(kind)), at) for kind, at in heads.items())
-        return [Backlog(kind, jobs, oldest) for kind, jobs, oldest in found if jobs]
 
     def running_queues(self) -> set[str]:
         sql = "SELECT DISTINCT queue FROM sooner.job WHERE state = 'running' AND external IS NULL"
