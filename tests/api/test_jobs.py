@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import threading
+from contextlib import closing
 
 import pytest
 
@@ -10,6 +11,7 @@ import sooner
 from sooner.client.options import TaskConfig
 from sooner.testing import arun_jobs, run_jobs, temporary_store
 from sooner.worker.attempt import retry_delay
+from tests.proxy import Proxy
 from tests.servers import wait_for
 
 
@@ -225,3 +227,12 @@ def test_result_times_out_though_the_store_stops_answering(app, monkeypatch, wai
             job.result(0.05) if wait == "sync" else asyncio.run(job.aresult(0.05))
     finally:
         released.set()
+
+
+def test_result_times_out_on_a_connection_that_has_gone_silent(postgres, postgres_url):
+    schema = postgres_url.partition("?")[2]
+    with Proxy(postgres.port) as proxy, closing(sooner.App(f"{proxy.url}?{schema}")) as app:
+        job = app.task(name="t")(lambda: None).enqueue()
+        proxy.silence()
+        with pytest.raises(TimeoutError, match="the store did not say"):
+            job.result(timeout=0.1)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from sooner.alerts.facts import Alert, Facts, Severity, how_long, main_state, total, worker_state
 from sooner.store.queries.present import Waiting
-from sooner.store.records import Failure
+from sooner.store.unserved import refusal
 from sooner.text import count, duration, worker_command
 
 
@@ -49,8 +49,7 @@ def refused(facts: Facts) -> Iterator[Alert]:
             by_task[line.kind.task].append(line)
     for task, lines in by_task.items():
         summary = f"No worker understands some calls of {task}: {how_long(facts, lines)}."
-        example = Failure.from_json(lines[0].refusal)
-        advice = f"In one, {example.message}. " if example else ""
+        advice = f"In one, {cause}. " if (cause := refusal(lines[0].refusal)) else ""
         advice += "They run once a worker has the code that made them, or else expire."
         yield Alert("refused", "critical", summary, advice, total(lines), "ready", {"task": task})
 

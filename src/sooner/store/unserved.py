@@ -70,7 +70,7 @@ def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
             logging.getLogger("sooner").warning(
                 "a job of %s waits for a worker with other code, as will any like it: %s",
                 kind.task,
-                _cause(errors[seq]),
+                refusal(errors[seq]),
             )
     if moved:
         session.query(_MOVE, rows=moved)
@@ -129,7 +129,8 @@ def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> bool:
             for job in ended:
                 cause = f"no worker of queue {kind.queue!r} knew the task {kind.task}"
                 if kind.refused_by:
-                    cause = f"no worker understood the call ({_cause(errors[job.seq])})"
+                    why = refusal(errors[job.seq])
+                    cause = "no worker understood the call" + (f" ({why})" if why else "")
                 advice = "Deploy code that takes it, and retry the job."
                 message = f"for {duration(limit)}, {cause}. {advice}"
                 job.end("expired", Failure("Unserved", message).to_json())
@@ -137,5 +138,7 @@ def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> bool:
     return bool(ended)
 
 
-def _cause(error: str | None) -> str:
-    return failure.message if (failure := Failure.from_json(error)) else "unknown"
+def refusal(error: str | None) -> str | None:
+    """Say why a job was refused, unless a later attempt has replaced that error."""
+    failure = Failure.from_json(error)
+    return failure.message if failure and failure.type == "NotUnderstood" else None

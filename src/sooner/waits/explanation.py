@@ -12,6 +12,7 @@ from sooner.scheduling.estimator import Estimator
 from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.records import AttemptRecord, Failure, State
+from sooner.store.unserved import refusal
 from sooner.text import count, duration, worker_command
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import LABELS, Cause
@@ -209,11 +210,11 @@ def _obstacle(job: JobDetail, able: list[Worker], ledger: Ledger) -> str | None:
         return f"no worker is running. Start one with `{worker_command()}`."
     if not any(worker.serves(job.queue) for worker in live):
         return f"no live worker serves queue {job.queue!r}. Start one that does."
-    refusal = Failure.from_json(job.error)
-    if refusal and any(w.serves(job.queue) and w.knows(job.task) for w in live):
+    if any(w.serves(job.queue) and w.knows(job.task) for w in live):
+        cause = refusal(job.error)
         return (
-            f"no live worker understands this call, as {refusal.message}. It runs once a worker"
-            " has the code that made it, or else expires."
+            f"no live worker understands this call{f', as {cause}' if cause else ''}. It runs once"
+            " a worker has the code that made it, or else expires."
         )
     return (
         f"no live worker of queue {job.queue!r} knows the task {job.task}. "
