@@ -96,7 +96,7 @@ def test_no_worker_or_operator_can_take_a_recorded_job(project, store):
         [reported("ready", t), reported("running", t, t), reported("failed", t, t, t, "failed")],
     )
     before = store.jobs.counts()
-    assert store.maintenance.rescue(time.time()) == []
+    assert (store.leases.in_use()[0], store.leases.rescue([], time.time())) == ([], 0)
     assert store.control.retry(Selection()) == store.control.cancel(Selection()) == 0
     shop = project.tasks("""
         @app.task(queue="q")

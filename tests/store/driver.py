@@ -120,7 +120,9 @@ class Driver:
         return ran
 
     def rescue(self):
-        return len(self.store.maintenance.rescue(self.now()))
+        leases, now = self.store.leases.in_use()[0], self.now()
+        dead = [lease.worker for lease in leases if max(lease.renewals) + lease.seconds < now]
+        return self.store.leases.rescue(dead, now)
 
     def prune(self, **retention):
         for _ in self.store.maintenance.prune(Retention(**retention)):

@@ -5,7 +5,7 @@ from itertools import count
 import pytest
 
 from sooner.store.claims import UNTIL_FREED
-from sooner.store.maintenance import MAX_LOST
+from sooner.store.leases import MAX_LOST
 from sooner.store.records import Limit
 from tests.store.driver import BOOM, HOUR, at_once, ids, job
 
@@ -145,10 +145,10 @@ def test_a_rescued_job_runs_again_and_its_old_token_settles_nothing(jobs, store)
     assert [past.ending for past in store.jobs.attempts("a")] == ["lost"]
 
 
-def test_rescue_spares_a_lease_that_ran_out_after_the_rescuers_own_renewal(jobs, store):
+def test_rescue_spares_a_worker_that_the_rescuer_has_not_found_dead(jobs, store):
     jobs.start("a")
     jobs.wait(2 * HOUR)
-    assert store.maintenance.rescue(jobs.now() - 1.5 * HOUR) == []
+    assert store.leases.rescue([], jobs.now()) == 0
 
 
 def test_a_job_with_a_lease_of_its_own_is_kept_by_that_alone(jobs, store):
@@ -158,9 +158,7 @@ def test_a_job_with_a_lease_of_its_own_is_kept_by_that_alone(jobs, store):
     key = (kept.seq, kept.token)
     assert store.claims.extend([key], 3 * HOUR) == {key: False}
     jobs.wait(2 * HOUR)
-    assert [rescued.seconds for rescued in store.maintenance.rescue(jobs.now())] == [
-        0
-    ]  # none is known
+    assert jobs.rescue() == 1
     assert jobs.states() == {"kept": "running", "dropped": "ready"}
     jobs.cancel("kept")
     assert store.claims.extend([key], HOUR) == {key: True}

@@ -16,7 +16,7 @@ from hypothesis.stateful import (
 
 from sooner.store import Store
 from sooner.store.claims import ClaimRequest
-from sooner.store.maintenance import MAX_LOST
+from sooner.store.leases import MAX_LOST
 from sooner.store.records import FINAL_STATES, Limit, Selection
 from tests.store.driver import HOUR, Driver, argument, these
 from tests.store.driver import job as new_job

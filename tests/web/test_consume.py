@@ -48,7 +48,7 @@ def test_a_token_whose_lease_ran_out_is_stale(app, api):
     assert api.call("renew", token=second["token"], lease=600) == {"status": "accepted"}
     with app.store.db.session() as session:
         now = session.now()
-    assert len(app.store.maintenance.rescue(now + 60)) == 1
+    assert app.store.leases.rescue([], now + 60) == 1
     again = api.take()
     assert (again["id"], again["attempt"]) == (id_, 2)
     for token in (first["token"], "", "nonsense", "-1.-1", "f" * 40 + ".1"):

@@ -98,9 +98,7 @@ class Leases:
         return 0.0
 
 
-def lost(
-    key: Key, start: float, end: float, cause: str, times: int, *, with_worker: bool = True
-) -> Outcome:
+def lost(key: Key, start: float, end: float, cause: str, times: int) -> Outcome:
     """The outcome of a job that was lost with its worker or its process, as `times` before."""
     again = times + 1 < MAX_LOST
     error = Failure(

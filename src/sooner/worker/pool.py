@@ -307,8 +307,8 @@ class ProcessPool:
             return Outcome(*key, "interrupted", start, end, retry_in=0.0)
         if kill.planned:
             return lost(key, start, end, f"its process {how}", claim.losses)
-        if not child.alone:
-            return lost(key, start, end, f"its process {how}", claim.crashes, with_worker=False)
+        if not child.alone:  # the budget for lost workers does not apply
+            return lost(key, start, end, f"its process {how}", claim.crashes)
         error = Failure("Crashed", f"its process {how}").to_json()
         retry_in = 0.0 if claim.crashes + 1 < MAX_CRASHES else None
         return Outcome(*key, "crashed", start, end, None, error, retry_in)
