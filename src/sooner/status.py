@@ -73,6 +73,7 @@ class Status(Struct):
     unserved: dict[str, int]  # by task: jobs that are due or abandoned, which no worker would take
     successes: dict[str, int]  # ever, by task
     external: dict[str, str]  # by task that is only recorded here: the other queue that runs it
+    follows: dict[str, str]  # by task with size="auto": what its run time follows, in a sentence
 
 
 def status(store: Store) -> Status:
@@ -136,6 +137,7 @@ def status(store: Store) -> Status:
         workers=[_worker(worker, now) for worker in workers],
         paused_tasks=paused_tasks,
         unserved=_unserved(facts),
+        follows={task: recipe.sentence() for task, recipe in sorted(store.recipes.load().items())},
         successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
         external=external,
     )

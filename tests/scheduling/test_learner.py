@@ -8,7 +8,10 @@ import pytest
 from sooner.scheduling.arguments import NOTHING, read_all
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.learner import Learner
+from sooner.scheduling.policies import Settings
 from sooner.scheduling.recipe import LABELS, SIZE_BINS, Recipe
+from sooner.traces.hinter import Hinter
+from sooner.traces.simulator import simulate
 
 TASK = Kind("default", 0, "render")
 COSTS = {"draft": 0.1, "normal": 1.0, "poster": 10.0}
@@ -177,3 +180,18 @@ def test_the_sentence_names_the_arguments_and_the_share():
         f"Run time follows mode and the length of text, which explain {share}% of its variation "
         f"over {recipe.jobs} recent jobs."
     )
+
+
+@pytest.mark.parametrize("slots", [1, 4])
+def test_the_promise_holds_when_what_was_learned_turns_false(slots):
+    rng = random.Random(slots)
+    modes = rng.choices(["a", "b"], k=1200)
+    durations = [(1.0 if (mode == "a") == (n // 300 % 2) else 0.05) for n, mode in enumerate(modes)]
+    arrivals = [n // 100 * 45 / slots for n in range(len(modes))]
+    kinds = [TASK] * len(modes)
+    hinter = Hinter(kinds, [json.dumps({"mode": mode}) for mode in modes])
+    auto = simulate(arrivals, durations, kinds, slots, Settings(), hinter=hinter)
+    fifo = simulate(arrivals, durations, kinds, slots, Settings("fifo"))
+    assert auto != fifo
+    for arrival, ours, theirs in zip(arrivals, auto, fifo, strict=True):
+        assert ours - arrival <= 2 * (theirs - arrival) + 2 * max(durations)

@@ -18,6 +18,7 @@ import pytest
 from click.testing import CliRunner
 
 from sooner.cli import demo, main
+from sooner.scheduling.arguments import read_all
 from sooner.scheduling.policies import Settings
 from sooner.traces import fake_tasks
 from sooner.traces.advice import on_fidelity
@@ -224,3 +225,17 @@ def test_the_demo_shows_each_task_under_both_policies_in_80_columns(monkeypatch,
         (at,) = (at for at, line in enumerate(lines) if line.split()[:2] == [task, "fifo"])
         assert " learned " in lines[at + 1]
     assert "webhook" in (tmp_path / "demo.html").read_text()
+
+
+def test_size_auto_learns_from_the_traces_arguments_and_not_from_its_run_times():
+    tasks = fake_tasks.fake_tasks("unused.db", 1, auto=True)
+    calls = [
+        fake_tasks.fake_call(seconds, None, '{"pages": 3}', False) for seconds in (1e-3, 123.4)
+    ]
+    short, long = (tasks.line(0, 0, auto=True).pack([(call, {})]).jobs[0] for call in calls)
+    assert read_all(short.payload) == read_all(long.payload)
+    assert read_all(short.payload)["args", "pages"].amount == 3
+    trace = 'arrival_ms,key,duration_ms,args\n0,a,5,"{""pages"": 3}"\n1,a,5,\n'
+    options = ["replay", "-", "--slots", "1", "--size", "auto", "--policy", "learned", "--json"]
+    result = json.loads(CliRunner().invoke(main, options, input=trace).stdout)
+    assert result["scenarios"][0]["policies"][0]["overall"]["jobs"] == 2

@@ -1,5 +1,7 @@
 """`sooner simulate`: its figures, its gate, its advice and its files."""
 
+import csv
+import io
 import json
 from random import Random
 
@@ -241,3 +243,38 @@ def test_job_with_steps_gives_way_and_its_pause_counts_as_waiting(column, wait):
     waits = {key: group["mean_wait"] for key, group in learned["by_key"].items()}
     assert waits == {"short": wait / 2, "long": 0.125 if column == "step_ms" else 0}
     assert learned["by_key"]["long"]["mean_run"] == 30
+
+
+def with_arguments(count=600):
+    """One task at a load of 1.5 on one slot, whose run time follows `pages`."""
+    random, file = Random(2), io.StringIO()
+    writer = csv.writer(file)
+    writer.writerow(["arrival_s", "key", "duration_s", "args"])
+    for index in range(count):
+        pages = random.choice([1, 1, 1, 57])
+        writer.writerow([index, "render", pages / 10, json.dumps({"id": index, "pages": pages})])
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_size_auto_learns_from_the_args_column(workers):
+    options = "--slots", 2, "--load", 1.5, "--workers", workers, "--policy", "learned"
+    plain, auto = (compared(with_arguments(), *options, *more) for more in ((), ("--size", "auto")))
+    ratios = [each["scenarios"][0]["policies"][1]["overall"]["vs_fifo"] for each in (plain, auto)]
+    assert ratios[0]["mean"] == pytest.approx(1)
+    assert ratios[1]["mean"] < 0.6
+    assert auto["advice"][-1].startswith("render: Run time follows pages, which explains 9")
+
+
+@pytest.mark.parametrize(
+    ("trace", "cause"),
+    [
+        (HEADER + "0,a,1\n", "no column is named 'args'"),
+        ("arrival_s,key,duration_s,args\n0,a,1,[1]\n", "line 2: args must be a JSON object"),
+        ("arrival_s,key,duration_s,args\n0,a,1,{'pin': 'hunter2'}\n", "must be a JSON object"),
+    ],
+)
+def test_size_auto_names_what_is_wrong_with_the_arguments_and_quotes_none(trace, cause):
+    message = " ".join(run(trace, "--slots", 1, "--size", "auto", code=1).split())
+    assert cause in message
+    assert "hunter2" not in message

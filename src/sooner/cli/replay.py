@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     help="Run this many times faster than the trace. Times are given on the trace's clock.",
 )
 @comparing.load_option
+@comparing.size_option
 @click.option(
     "--policy",
     "named",
@@ -67,6 +68,7 @@ def replay(
     slots: int,
     speed: float,
     load: float | None,
+    size: str | None,
     named: tuple[str, ...],
     workers: int,
     cpu: bool,
@@ -93,7 +95,7 @@ def replay(
     if source.file and typed and is_server(source.url):
         server = server or source.url
     source.spare(html, schedule)
-    trace = source.read()
+    trace = source.read("all" if size else None)
     if load:
         trace = trace.at_load(load, slots)
     setup = Setup(slots, speed, workers, cpu, server)

@@ -36,6 +36,8 @@ def status(url: str, everything: bool, as_json: bool) -> None:
     _print_tenants(now)
     _print_workers(now, most)
     _print_kinds(now, most)
+    for task, sentence in list(now.follows.items())[:most]:
+        click.echo(printable(f"{task}: {sentence}"))
     if most and max(len(now.queues), len(now.workers), len(now.kinds)) > most:
         click.echo(f"Only the {most} busiest of each table are shown; --all shows the rest.")
     if now.kinds and all(kind.task in now.external for kind in now.kinds):

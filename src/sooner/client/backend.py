@@ -4,6 +4,7 @@ import os
 from typing import TYPE_CHECKING
 
 from sooner.client.codec import Codec
+from sooner.client.hints import Hints
 from sooner.errors import StoreError
 from sooner.store import Store, open_database
 from sooner.store.engines.database import Database
@@ -19,12 +20,14 @@ class Backend:
         self.database = database
         self.max_payload = max_payload
         self.codecs: dict[str, Codec] = {}  # by task
+        self.hints = Hints()
         self._store: Store | None = None
         self._watcher: Watcher | None = None
 
     def use(self, database: Database | None) -> None:
         self.close()
         self.database, self._store, self._watcher = database, None, None
+        self.hints = Hints()
 
     @property
     def store(self) -> Store:

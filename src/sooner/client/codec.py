@@ -163,10 +163,13 @@ class Codec:
                         " stored as JSON: use an id, plain data, a dataclass or a model"
                     )
 
-    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         sent = dict(zip(self._positional, args, strict=False), **kwargs)
-        if not self._by_keyword or len(sent) != len(args) + len(kwargs):
-            sent = self._bind(args, kwargs)
+        plain = self._by_keyword and len(sent) == len(args) + len(kwargs)
+        return sent if plain else self._bind(args, kwargs)
+
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        sent = self.by_name(args, kwargs)
         try:
             payload = encode_arguments(sent)
             arrived = self._plain_fields(payload)

@@ -1,7 +1,7 @@
 """The options of tasks and of jobs: as users give them, and once checked."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,7 +20,8 @@ class TaskOptions(TypedDict, total=False):
     retries: int  # attempts after the first
     backoff: Seconds  # before the first retry; it doubles each time
     timeout: Seconds | None
-    size: Callable[..., float | None] | None  # a hint at the work, from the task's arguments
+    # A hint at the work, from the task's arguments; or "auto", to learn which of them tell.
+    size: Callable[..., float | None] | Literal["auto"] | None
     coalesce: Callable[..., object] | None  # a key, from the task's arguments
     concurrency: int | None  # across all workers
     rate: float | str | None  # starts a second across all workers, or like "100/m"
@@ -45,7 +46,7 @@ class TaskConfig(Struct, frozen=True):
     retries: int = 3
     backoff: float = 1.0
     timeout: float | None = None
-    size: Callable[..., float | None] | None = None
+    size: Callable[..., float | None] | Literal["auto"] | None = None
     coalesce: Callable[..., object] | None = None
     concurrency: int | None = None
     rate: float | None = None
@@ -95,7 +96,8 @@ def _optional(check: _Check) -> _Check:
 def _function(value: object) -> object:
     if not callable(value):
         raise InvalidInput(
-            f"size= and coalesce= take a function of the task's arguments, got {value!r}"
+            "size= and coalesce= take a function of the task's arguments, and size= also takes"
+            f' "auto"; got {value!r}'
         )
     return value
 
@@ -110,7 +112,7 @@ _CONFIG: dict[str, _Check] = {
     "retries": lambda value: checks.whole(value, "retries", 0),
     "backoff": lambda value: checks.seconds(value, "backoff"),
     "timeout": _optional(lambda value: checks.seconds(value, "timeout", positive=True)),
-    "size": _optional(_function),
+    "size": _optional(lambda value: value if value == "auto" else _function(value)),
     "coalesce": _optional(_function),
     "concurrency": _optional(lambda value: checks.whole(value, "concurrency", 1)),
     "rate": _optional(checks.rate),

@@ -110,10 +110,12 @@ class Producer:
         options: Options,
         payloads: Sequence[bytes],
         derive: Callable[[NewJob], None] | None = None,
+        auto: Sequence[Mapping[str, Any]] = (),
     ) -> InsertBatch:
         """Make a job and a handle of each encoded call. Every job is made here.
 
-        `derive` fills in whatever follows from a job's arguments.
+        `derive` fills in whatever follows from a job's arguments. For a task with `size="auto"`,
+        `auto` holds the arguments of each call by name.
         """
         backend = self.backend
         template = NewJob(
@@ -128,7 +130,9 @@ class Producer:
             strict=not options.even_if_failed,
             named=options.id is not None,
         )
-        jobs = []
+        # A task that this app lacks may have size="auto" where it is defined.
+        hinted = options.size is None and (auto or task not in backend.codecs)
+        jobs: list[NewJob] = []
         for id_, payload in zip(_new_ids(len(payloads)), payloads, strict=True):
             if len(payload) > backend.max_payload:
                 raise InvalidArguments(
@@ -137,6 +141,8 @@ class Producer:
                     " App(max_payload=...)"
                 )
             job = replace(template, id=options.id or id_, payload=payload.decode())
+            if hinted:
+                backend.hints.give(job, auto[len(jobs)] if auto else None)
             if derive:
                 derive(job)
             jobs.append(job)
@@ -199,6 +205,8 @@ class Producer:
         return [None] * len(batches)
 
     def _store(self, batch: InsertBatch, connection: object = None) -> None:
+        if self.backend.hints.wanted:
+            self.backend.hints.refresh(self.backend.store, batch.jobs)
         if self._caps:
             self._check_caps(batch.jobs)
         enqueue = self.backend.store.enqueue

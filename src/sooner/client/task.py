@@ -80,8 +80,10 @@ class Enqueuer(Generic[P, R]):
         task = self._task
         encode = task.codec.encode
         payloads = [encode(args, kwargs) for args, kwargs in calls]
-        derive = task.derive if task.config.size or task.config.coalesce else None
-        return task.producer.build(task.name, self.options, payloads, derive)
+        config = task.config
+        derive = task.derive if callable(config.size) or config.coalesce else None
+        auto = [task.codec.by_name(*call) for call in calls] if config.size == "auto" else ()
+        return task.producer.build(task.name, self.options, payloads, derive, auto)
 
 
 class Task(Enqueuer[P, R]):
@@ -114,7 +116,7 @@ class Task(Enqueuer[P, R]):
         """Fill in what the task's `size` and `coalesce` functions make of a job's arguments."""
         args, kwargs = self.codec.whole_call(job.payload)
         try:
-            if self.config.size and job.size is None:
+            if callable(self.config.size) and job.size is None:
                 job.size = checks.size(self.config.size(*args, **kwargs))
                 job.kind = job.kind._replace(size_bin=size_bin(job.size))
             if self.config.coalesce and job.coalesce is None:

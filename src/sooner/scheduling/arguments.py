@@ -3,6 +3,7 @@
 import math
 import re
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -11,9 +12,9 @@ import msgspec
 Path = tuple[str | int, ...]  # from the arguments down to one value; empty for all of them
 
 MAX_PATHS = 100  # of one job, the shallowest first
-MAX_DEPTH = 4
+MAX_DEPTH = 5
 MAX_KEYS = 64  # a larger mapping is data, not a record: it has a length and no fields
-MAX_ITEMS = 4  # a longer list is not a tuple: it has a length and no fields
+MAX_ITEMS = 8  # a longer list is not a tuple: it has a length and no fields
 MAX_CATEGORY = 200  # characters; longer text only has a length
 
 _NAME = re.compile(r"[^\W\d][\w-]{0,39}")
@@ -73,6 +74,11 @@ def read_all(payload: str) -> dict[Path, Reading]:
             if isinstance(value, dict | list) and len(value) <= most and len(path) < MAX_DEPTH:
                 holders.append((path, value))
     return found
+
+
+def reader(payload: str) -> Callable[[Path], Reading]:
+    readings = read_all(payload)
+    return lambda path: readings.get(path, NOTHING)
 
 
 def spelled(path: Path) -> str:

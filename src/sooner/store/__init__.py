@@ -15,6 +15,7 @@ from sooner.store.leases import Leases
 from sooner.store.maintenance import Maintenance
 from sooner.store.migrate import migrate
 from sooner.store.queries.jobs import Jobs
+from sooner.store.recipes import Recipes
 from sooner.store.workers import Workers
 
 
@@ -25,6 +26,7 @@ class Store:
         self.db = db
         self.location = db.location
         self.estimates = Estimates(db)
+        self.recipes = Recipes(db)
         self.enqueue = Inserter(db)
         self.claims = Claims(db)
         self.jobs = Jobs(db)

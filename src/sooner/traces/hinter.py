@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from sooner.scheduling.arguments import NOTHING, read_all
+from sooner.scheduling.arguments import read_all, reader
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.learner import FEWEST, Learner
@@ -32,8 +32,7 @@ class Hinter:
         kind = self._kinds[row]
         if not self._args[row] or (learner := self._learners.get(kind.task)) is None:
             return kind
-        readings = read_all(self._args[row]) if learner.recipe.terms else {}
-        return learner.recipe.hinted(kind, lambda path: readings.get(path, NOTHING))
+        return learner.recipe.hinted(kind, reader(self._args[row]))
 
     def learn(self, row: int, seconds: float, estimator: Estimator) -> bool:
         """Take in a finished job. Return True if its task has a new recipe."""

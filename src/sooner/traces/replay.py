@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache
-from itertools import islice
+from itertools import islice, repeat
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from sooner.scheduling.policies import TIER_AGING, Settings
 from sooner.store.records import Selection
 from sooner.text import duration
 from sooner.traces.comparison import Comparison, Fidelity, compare
+from sooner.traces.fake_tasks import fake_call
 from sooner.traces.replay_harness import Harness, harness
 from sooner.traces.scores import Timetable, simulated
 from sooner.traces.trace import Floats, Trace
@@ -85,7 +86,13 @@ def replay_at_once(
     with ExitStack() as stack:
         queues = [
             stack.enter_context(
-                harness(shares, len(trace.keys), _at_speed(settings, setup.speed), setup.server)
+                harness(
+                    shares,
+                    len(trace.keys),
+                    _at_speed(settings, setup.speed),
+                    setup.server,
+                    bool(trace.args),
+                )
             )
             for settings in policies
         ]
@@ -137,12 +144,13 @@ def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) 
         zero, began = session.now(), time.monotonic()
     due = began + trace.arrivals / setup.speed
     columns = trace.key_ids.data, trace.priorities.data, trace.durations.data, trace.hints()
-    jobs, sent = zip(*columns, strict=True), 0
+    jobs, sent = zip(*columns, trace.args or repeat(""), strict=False), 0
     while sent < len(trace) and not stop.wait(due[sent] - time.monotonic()):
         count = min(int(due.searchsorted(time.monotonic(), "right")) - sent, _BATCH)
         with app.batch():
-            for key_id, priority, seconds, size in islice(jobs, count):
-                line(key_id, priority).enqueue(seconds / setup.speed, size, setup.cpu)
+            for key_id, priority, seconds, size, args in islice(jobs, count):
+                call = fake_call(seconds / setup.speed, size, args, setup.cpu)
+                line(key_id, priority, bool(args)).enqueue(*call)
         sent += count
     return zero
 

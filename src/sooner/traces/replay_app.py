@@ -7,7 +7,8 @@ from pathlib import Path
 
 from sooner.traces.fake_tasks import fake_tasks
 
-app = fake_tasks(os.environ["SOONER_URL"], int(os.environ["SOONER_REPLAY_KEYS"])).app
+_keys, _auto = map(int, os.environ["SOONER_REPLAY_KEYS"].split())
+app = fake_tasks(os.environ["SOONER_URL"], _keys, bool(_auto)).app
 
 
 @app.on_startup

@@ -42,16 +42,17 @@ class Harness(NamedTuple):
 
 @contextmanager
 def harness(
-    slots: list[int], keys: int, settings: Settings, server: str | None
+    slots: list[int], keys: int, settings: Settings, server: str | None, auto: bool = False
 ) -> Iterator[Harness]:
     """Start a worker for each of `slots`, on a SQLite file or else on a PostgreSQL `server`."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="sooner-replay-")))
         url = stack.enter_context(_schema(server)) if server else str(folder / "replay.db")
-        tasks = fake_tasks(url, keys)
+        tasks = fake_tasks(url, keys, auto)
         stack.callback(tasks.app.close)
         create_temporary(url)
-        env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": str(keys)}  # unlike argv, not in `ps`
+        # Unlike argv, the environment is not in `ps`.
+        env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": f"{keys} {auto:d}"}
         workers = [stack.enter_context(_worker(env, count, settings, folder)) for count in slots]
         ready, deadline = Harness(tasks, folder, workers), time.monotonic() + _START_SECONDS
         while ready.started() < len(workers):

@@ -10,6 +10,7 @@ from sooner.backoff import Backoff
 from sooner.client.app import App
 from sooner.dispatch.cron_scheduler import CronScheduler
 from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.learning import LearningThread
 from sooner.errors import StoreError, StoreLost, StoreUnavailable
 from sooner.store.records import WorkerSpec
 from sooner.waker import Waker
@@ -45,6 +46,7 @@ class DispatchThread(threading.Thread):
             retention=app.retention,
             cron=CronScheduler(app),
         )
+        self._learning = LearningThread(app)
         self._config = config
         self._pool = pool
         self._job_log = job_log
@@ -87,6 +89,7 @@ class DispatchThread(threading.Thread):
                 if not self._stopping or self.unsaved:
                     self._wait()
             self._dispatcher.close()
+            self._learning.close()
         except BaseException as error:
             self.error = error
         finally:
@@ -120,6 +123,7 @@ class DispatchThread(threading.Thread):
                 pool.cancel(cancelled)
             if not self._registered:
                 self._registered = True
+                self._learning.start()
                 self._job_log.started(self._config.processes)
             if not self._stopping:
                 batches = dispatcher.claim(capacity, gated=self._gates.closed(), skip=unplaceable)

@@ -127,7 +127,7 @@ class Bridge:
             "queue": task.queue_name,
             "priority": int(task.priority),
         }
-        if size := options.get("size"):
+        if callable(size := options.get("size")):
             options["size"] = _of_call(task, size)
         if coalesce := options.get("coalesce"):
             options["coalesce"] = _of_call(task, coalesce)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypedDict, TypeVar, Unpack, cast
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast
 
 from django.tasks import Task
 
@@ -17,7 +17,7 @@ class ExtraOptions(TypedDict, total=False):
     retries: int
     backoff: Seconds
     timeout: Seconds | None
-    size: Callable[..., float | None] | None
+    size: Callable[..., float | None] | Literal["auto"] | None
     coalesce: Callable[..., object] | None
     concurrency: int | None
     rate: float | str | None

@@ -107,3 +107,11 @@ CREATE TABLE sooner.unserved (
     seen_at DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (queue, task)
 );
+
+-- For each task with size="auto": how its arguments become hints, and who is learning that.
+CREATE TABLE sooner.recipe (
+    task        TEXT PRIMARY KEY,
+    recipe      TEXT NOT NULL,  -- a Recipe, as JSON
+    learner     BIGINT NOT NULL,
+    lease_until DOUBLE PRECISION NOT NULL
+);

@@ -18,6 +18,7 @@ class TaskStatus(Struct):
     error: float | None
     paused: bool
     unserved: bool
+    follows: str | None  # what its run time follows, if it has size="auto"
 
     def busiest(self, most: int, start: int = 0) -> list[tuple[str, KindStatus]]:
         """The kinds with the most jobs, in their own order, each named by what sets it apart."""
@@ -50,6 +51,7 @@ def by_task(status: Status) -> list[TaskStatus]:
             error=mean_by_runs([(kind.error, kind.runs) for kind in kinds]),
             paused=name in paused,
             unserved=name in status.unserved,
+            follows=status.follows.get(name),
         )
         for name, kinds in sorted(tasks.items())
     ]

@@ -1,0 +1,69 @@
+"""What `size="auto"` adds to an enqueue.
+
+python -m benchmarks.auto [URL]
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import sooner
+from sooner.scheduling.recipe import Recipe, Term
+
+RECIPE = Recipe(
+    (
+        Term(("model",), "category"),
+        Term(("options", "steps"), "size"),
+        Term(("prompt",), "size", is_length=True),
+    ),
+    generation=1,
+    jobs=4000,
+)
+
+
+def render(model: str, options: dict[str, int], prompt: str) -> None: ...
+
+
+def medians(rounds: int, *calls: Callable[[int], object]) -> list[float]:
+    """Time the calls in turn, so that a slow moment falls on all alike."""
+    times: list[list[float]] = [[] for _ in calls]
+    for number in range(rounds):
+        for at in sorted(range(len(calls)), reverse=number % 2 == 1):
+            start = time.perf_counter()
+            calls[at](number)
+            times[at].append(time.perf_counter() - start)
+    return [statistics.median(each) for each in times]
+
+
+def main(url: str) -> None:
+    app = sooner.App(url, max_payload=2 << 20)
+    plain = app.task(name="plain")(render)
+    auto = app.task(name="auto", size="auto")(render)
+    app.store.recipes.lease(["auto"], 1, 0.0)
+    app.store.recipes.save("auto", 1, RECIPE)
+
+    def report(name: str, rounds: int, jobs: int, prompt: str) -> None:
+        def calls(number: int) -> list[tuple[object, ...]]:
+            numbers = range(number, number + jobs)
+            return [(f"model{n % 7}", {"steps": 10 << n % 3}, prompt) for n in numbers]
+
+        without, hinted = medians(
+            rounds, lambda n: plain.enqueue_many(calls(n)), lambda n: auto.enqueue_many(calls(n))
+        )
+        added = (hinted - without) / jobs
+        print(
+            f"{name}: {without / jobs * 1e6:,.0f} µs a job, and auto adds {added * 1e6:+,.1f} µs "
+            f"({hinted / without - 1:+.0%})"
+        )
+
+    report("one small job", 2000, 1, "a cat")
+    report("one job of 1 MiB", 100, 1, "x" * (1 << 20))
+    report("1,000 small jobs at once", 20, 1000, "a cat")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(sys.argv[1] if sys.argv[1:] else str(Path(folder, "auto.db")))
