@@ -3,6 +3,7 @@
 python -m benchmarks.auto [URL]
 """
 
+import random
 import statistics
 import sys
 import tempfile
@@ -27,15 +28,18 @@ RECIPE = Recipe(
 def render(model: str, options: dict[str, int], prompt: str) -> None: ...
 
 
-def medians(rounds: int, *calls: Callable[[int], object]) -> list[float]:
-    """Time the calls in turn, so that a slow moment falls on all alike."""
+def usual_times(rounds: int, *calls: Callable[[int], object]) -> list[float]:
+    """Return each call's mean time over its quickest 40%, which hold no checkpoint.
+
+    They run in random order, so that a slow moment may fall on any.
+    """
     times: list[list[float]] = [[] for _ in calls]
     for number in range(rounds):
-        for at in sorted(range(len(calls)), reverse=number % 2 == 1):
+        for at in random.sample(range(len(calls)), len(calls)):
             start = time.perf_counter()
             calls[at](number)
             times[at].append(time.perf_counter() - start)
-    return [statistics.median(each) for each in times]
+    return [statistics.fmean(sorted(each)[: rounds * 4 // 10]) for each in times]
 
 
 def main(url: str) -> None:
@@ -50,7 +54,7 @@ def main(url: str) -> None:
             numbers = range(number, number + jobs)
             return [(f"model{n % 7}", {"steps": 10 << n % 3}, prompt) for n in numbers]
 
-        without, hinted = medians(
+        without, hinted = usual_times(
             rounds, lambda n: plain.enqueue_many(calls(n)), lambda n: auto.enqueue_many(calls(n))
         )
         added = (hinted - without) / jobs

@@ -46,7 +46,9 @@ class Hints:
             return
         self._fresh_until = now + REFRESH_SECONDS
         with suppress(StoreError):  # a job is better stored with no hints than not at all
-            self._recipes = store.recipes.load()
+            loaded, old = store.recipes.load(), self._recipes
+            # An old one that is the same has the kinds that it made at hand.
+            self._recipes = {t: old[t] if old.get(t) == new else new for t, new in loaded.items()}
         for job in jobs:
             recipe = self._recipes.get(job.kind.task)
             if recipe and recipe.outdates(job.kind):
@@ -60,9 +62,9 @@ def read(sent: Mapping[str, Any], size: int, path: Path) -> Reading:
     value: Any = sent.get(path[0])  # type: ignore[arg-type]
     for key in path[1:]:
         holder = value if type(value) in _JSON else _outermost_as_json(value)
-        if isinstance(key, str) and isinstance(holder, dict) and len(holder) <= MAX_KEYS:
+        if type(holder) is dict and type(key) is str and len(holder) <= MAX_KEYS:
             value = holder.get(key)
-        elif isinstance(key, int) and isinstance(holder, list) and key < len(holder) <= MAX_ITEMS:
+        elif type(holder) is list and type(key) is int and key < len(holder) <= MAX_ITEMS:
             value = holder[key]
         else:
             return NOTHING

@@ -1,10 +1,9 @@
 """What a job's arguments tell of it: each value, as a category and as an amount."""
 
-import math
 import re
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 from zlib import crc32
 
 import msgspec
@@ -17,11 +16,12 @@ MAX_KEYS = 64  # a larger mapping is data, not a record: it has a length and no 
 MAX_ITEMS = 8  # a longer list is not a tuple: it has a length and no fields
 MAX_CATEGORY = 200  # characters; longer text only has a length
 
+_PRIME = 2**32 - 5
 _NAME = re.compile(r"[^\W\d][\w-]{0,39}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
-class Reading(NamedTuple):
+class Reading(msgspec.Struct, frozen=True, gc=False):
     """Each part is 0 where the value is no such thing."""
 
     category: int  # a checksum of the value, which is never stored
@@ -32,21 +32,21 @@ class Reading(NamedTuple):
 NOTHING = Reading(0, 0.0)
 
 
-def read(value: object) -> Reading:
+def read(value: Any) -> Reading:
     """Read a JSON value."""
-    if isinstance(value, str):
-        if _DATE.match(value):
+    kind = type(value)
+    if kind is str:
+        length = len(value)
+        if value[4:5] == "-" and _DATE.match(value):
             return NOTHING
-        short = len(value) <= MAX_CATEGORY
-        return Reading(crc32(value.encode(errors="replace"), 1) if short else 0, len(value), True)
-    if isinstance(value, bool):
+        short = length <= MAX_CATEGORY
+        return Reading(crc32(value.encode("utf-8", "replace"), 1) if short else 0, length, True)
+    if kind is int or kind is float:
+        amount = abs(value)
+        return Reading(hash(value) % _PRIME + 3, amount if amount < 1e300 else 1e300)
+    if kind is bool:
         return Reading(1 + value, 0.0)
-    if isinstance(value, int | float):
-        amount = float(abs(value)) if abs(value) < 1e300 else math.inf
-        return Reading(crc32(hash(value).to_bytes(8, signed=True)), amount)
-    if isinstance(value, list | dict):
-        return Reading(0, len(value), True)
-    return NOTHING
+    return Reading(0, len(value), True) if kind is list or kind is dict else NOTHING
 
 
 def parse(payload: str) -> dict[str, Any]:
@@ -71,7 +71,7 @@ def read_all(payload: str) -> dict[Path, Reading]:
             path = (*above, key)
             found[path] = read(value)
             most = MAX_KEYS if isinstance(value, dict) else MAX_ITEMS
-            if isinstance(value, dict | list) and len(value) <= most and len(path) < MAX_DEPTH:
+            if type(value) in (dict, list) and len(value) <= most and len(path) < MAX_DEPTH:
                 holders.append((path, value))
     return found
 

@@ -67,13 +67,14 @@ class Learner:
                 term.path != path for term in self.recipe.terms
             ):
                 del columns[path]
-        for path, (category, amount, is_length) in readings.items():
+        for path, reading in readings.items():
             if path in columns or len(columns) < 2 * MAX_PATHS:
                 column = columns.get(path) or columns.setdefault(path, Column())
-                column.categories[at], column.doublings[at] = category, doublings_of(amount)
+                column.categories[at] = reading.category
+                column.doublings[at] = doublings_of(reading.amount)
                 column.seen_at = self._count
-                if amount:
-                    column.is_length = is_length
+                if reading.amount:
+                    column.is_length = reading.is_length
 
     @property
     def due(self) -> bool:

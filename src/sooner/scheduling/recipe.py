@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -58,18 +58,25 @@ class Recipe(Struct, frozen=True, dict=True):
 
     def hinted(self, kind: Kind, read: Callable[[Path], Reading]) -> Kind:
         """The kind of a job whose arguments `read` so."""
-        parts, doublings = [], None
+        parts, doublings = [], 0.0
         for term in self.terms:
-            category, amount, _ = read(term.path)
+            reading = read(term.path)
             if term.use == "category":
-                parts.append(category)
+                parts.append(reading.category)
             elif term.use == "range":
-                parts.append(math.floor(doublings_of(amount) * RANGES) & 0xFFFF)
+                parts.append(math.floor(doublings_of(reading.amount) * RANGES) & 0xFFFF)
             else:
-                doublings = (doublings or 0.0) + doublings_of(amount)
-        size_bin = 0 if doublings is None else math.floor(doublings) - self.shift
-        label = bucket(self.salt, parts) if parts else 0
-        return self.kind(kind, label, max(0, min(size_bin, SIZE_BINS - 1)))
+                doublings += doublings_of(reading.amount)
+        return self._kind_of(kind, math.floor(doublings), *parts)
+
+    @cached_property
+    def _kind_of(self) -> Callable[..., Kind]:
+        @lru_cache(maxsize=4096)  # this runs at every enqueue
+        def kind_of(kind: Kind, doublings: int, *parts: int) -> Kind:
+            size_bin = max(0, min(doublings - self.shift, SIZE_BINS - 1))
+            return self.kind(kind, bucket(self.salt, parts) if parts else 0, size_bin)
+
+        return kind_of
 
     def kind(self, kind: Kind, label: int, size_bin: int) -> Kind:
         """`kind` with these hints. A label that the user gave stays."""
@@ -110,8 +117,8 @@ def size_of(kind: Kind) -> float | None:
 
 
 def doublings_of(amount: float) -> float:
-    """The base-2 logarithm, kept finite. Nothing at all is far below any amount."""
-    return min(math.log2(amount), 1000.0) if amount else -5000.0
+    """The base-2 logarithm. Nothing at all is far below any amount."""
+    return math.log2(amount) if amount else -5000.0
 
 
 def bucket(salt: int, parts: Iterable[Any]) -> Any:
