@@ -14,6 +14,8 @@ from sooner.store.queries.history import Timing
 from sooner.store.queries.job_detail import JobDetail
 from sooner.waits.ledger import Ledger, Worker
 
+MAX_LINES = 2000  # with more, counting what is ahead would take seconds, so it is left unsaid
+
 Counts = dict[Kind, float]  # jobs of each kind
 
 
@@ -51,10 +53,10 @@ def outlook(
 
     This takes the backlog as it is. Later arrivals that go first will add to the wait.
     """
+    if len(lines := kinds.heads(session, MAX_LINES)) == MAX_LINES:
+        return [], None
     rivals = [
-        kind
-        for kind in kinds.heads(session)
-        if kind.priority >= job.priority and _competes(kind, workers, ledger)
+        kind for kind in lines if kind.priority >= job.priority and _competes(kind, workers, ledger)
     ]
     learned = any(worker.policy == "learned" for worker in workers)
     counts = _going_first(session, job, rivals, predictions, learned=learned)
