@@ -56,6 +56,8 @@ def server_folder():
 
 
 class Postgres:
+    prefix = ()  # a command to start the server through
+
     def __init__(self):
         self._initdb, self._pg_ctl = program("initdb"), program("pg_ctl")
         self.port = free_port()
@@ -74,7 +76,7 @@ class Postgres:
     def start(self):
         options = f"-p {self.port} -h 127.0.0.1 -k '' -c max_connections=200"
         options += " -c max_prepared_transactions=2"
-        self._run(self._pg_ctl, "start", "-D", "data", "-l", "log", "-o", options)
+        self._run(*self.prefix, self._pg_ctl, "start", "-D", "data", "-l", "log", "-o", options)
 
     def stop(self, check=True):
         """Stop as in a crash: no checkpoint, and recovery at the next start."""

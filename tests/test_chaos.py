@@ -1,27 +1,27 @@
 """A short chaos run on each store, and proof that each of its checks can fail."""
 
-from contextlib import nullcontext
-
 import pytest
 from msgspec.structs import replace
 
 from benchmarks.chaos.audit import CHECKS, Evidence, audit
 from benchmarks.chaos.run import Plan, run
+from benchmarks.chaos.tasks import Call
 from tests.conftest import or_skip
-from tests.servers import Postgres
 
-SHORT = Plan(jobs=2000, kills=8, freezes=1, restarts=1, lease=1.0)
+ONCE = ["freezes", "locks", "clock_steps", "restores", "restarts", "silences", "failovers"]
+SHORT = Plan(jobs=1500, kills=4, lease=1.0, **dict.fromkeys(ONCE, 1))
 
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("engine", ["sqlite", "postgres"])
-def test_nothing_is_lost_or_wrong_after_kills_freezes_and_crashes(engine, tmp_path):
-    with or_skip(), Postgres() if engine == "postgres" else nullcontext() as server:
-        report = run(SHORT, tmp_path, server)
+def test_nothing_is_lost_or_wrong_after_each_sort_of_fault(engine, tmp_path):
+    with or_skip():
+        report = run(SHORT, tmp_path, engine)
     assert {name: culprits for name, culprits in report.faults.items() if culprits} == {}
     assert report.figures["jobs acknowledged"] >= SHORT.jobs
     assert report.figures["jobs folded into another"] > 0
     assert report.figures["freezes that cost a worker its jobs"] == SHORT.freezes
+    assert report.figures["of them undone by a restore or a failover"] > 0
 
     caught = set()
     for check, forged in forgeries(report.evidence):
@@ -41,15 +41,23 @@ def forgeries(evidence: Evidence):
         return with_jobs(replace(j, receipt=replace(r, **changes)) for j, r in evidence.runs(task))
 
     yield "did not succeed", replace(evidence, acknowledged=["never stored"])
-    yield "did not succeed", with_jobs([replace(evidence.jobs["a-0"], state="blocked")])
+    yield (
+        "did not succeed",
+        with_jobs([replace(evidence.jobs[evidence.acknowledged[0]], state="blocked")]),
+    )
     yield "changed", altered("tiny", nonce="of another run")
     yield "stale", altered("slow", attempt=0)
     yield "stale", altered("slow", worker=1)
     yield "before a parent", altered("joined", parents=[None])
     yield "before a parent", altered("delayed", started_at=evidence.began_at)
-    yield "older arguments", altered("folded", number=-1)
-    yield "overlapped", altered("folded", started_at=evidence.began_at)
+    yield "older arguments", altered("folded", call=Call("folded", -1))
+    yield "beyond a limit", altered("folded", started_at=evidence.began_at)
     yield "beyond a limit", altered("limited", started_at=evidence.began_at)
-    yield "beyond a limit", altered("rated", started_at=evidence.began_at)
+    yield "beyond a rate", altered("rated", started_at=evidence.began_at)
+    yield "another task", altered("tiny", call=Call("tiny", -1))
+    yield "another task", replace(evidence, effects=[replace(evidence.effects[0], task="other")])
+    held = [run for run in evidence.effects if run.task == "exclusive"]
+    yield "breached", replace(evidence, effects=held * 2)
+    yield "timed out", replace(evidence, timed_out=["a-0"])
     ticks = [job for job in evidence.jobs.values() if job.task == "tick"]
     yield "cron", with_jobs(replace(job, id=f"{job.id} {n}") for job in ticks for n in range(99))

@@ -3,33 +3,35 @@
 import shutil
 import sys
 import tempfile
-from contextlib import nullcontext
 from pathlib import Path
 
 import click
 
 from benchmarks.chaos.run import Plan, run
-from tests.servers import Postgres
+from benchmarks.chaos.stores import STORES
 
-STORES = ("sqlite", "postgres")
 FULL = Plan()
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--store", "stores", type=click.Choice(STORES), multiple=True, default=STORES)
+@click.option("--store", "stores", type=click.Choice(STORES), multiple=True, default=list(STORES))
 @click.option("--jobs", type=click.IntRange(1), default=FULL.jobs)
 @click.option("--kills", type=click.IntRange(0), default=FULL.kills)
 @click.option("--freezes", type=click.IntRange(0), default=FULL.freezes)
 @click.option("--restarts", type=click.IntRange(0), default=FULL.restarts)
+@click.option("--locks", type=click.IntRange(0), default=FULL.locks)
+@click.option("--clock-steps", type=click.IntRange(0), default=FULL.clock_steps)
+@click.option("--restores", type=click.IntRange(0), default=FULL.restores)
+@click.option("--silences", type=click.IntRange(0), default=FULL.silences)
+@click.option("--failovers", type=click.IntRange(0), default=FULL.failovers)
 @click.option("--seed", default=FULL.seed)
 def main(stores: tuple[str, ...], **options: int) -> None:
-    """Send jobs through four workers under kills, freezes and crashes of PostgreSQL."""
+    """Send jobs through four workers while they, their store and their clock are disrupted."""
     failed = False
     for store in stores:
         folder = Path(tempfile.mkdtemp(prefix="sooner-chaos-"))
         click.echo(f"\n{store}, with logs in {folder}, which stay if there is a fault")
-        with Postgres() if store == "postgres" else nullcontext() as server:
-            report = run(Plan(**options), folder, server)
+        report = run(Plan(**options), folder, store)
         for name, figure in report.figures.items():
             click.echo(f"{figure:>9,}  {name}")
         for name, culprits in report.faults.items():

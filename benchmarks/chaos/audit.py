@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec import Struct
 
-from benchmarks.chaos.tasks import CONCURRENCY, DELAY, RATE, Receipt
+from benchmarks.chaos.tasks import DELAY, RATE, Call, Receipt
 from sooner.store import Store
 
 _JOBS = """
     SELECT job.id, task, state, attempt, enqueued_at, fold_key, folded_into IS NOT NULL,
-        coalesce(worker.name, ''), payload, result, seq
+        coalesce(worker.name, ''), payload,
+        coalesce(result, (SELECT result FROM sooner.job AS run WHERE run.seq = job.folded_into)),
+        seq
     FROM sooner.job
     LEFT JOIN sooner.worker_session AS worker ON worker.id = job.worker
 """
@@ -26,7 +28,7 @@ class Job(Struct):
     key: str | None
     folded: bool
     worker: str  # host:pid of the last to claim it
-    number: int | None
+    call: Call | None
     receipt: Receipt | None
     parents: list[str]
 
@@ -34,11 +36,26 @@ class Job(Struct):
 Sighting = tuple[str, str, Receipt | None]  # a job's id, its final state and its result
 
 
+class Excuse(Struct):
+    """A span in which a worker was frozen or dead, or one that the store has forgotten."""
+
+    worker: int | None  # None for every worker
+    since: float
+    until: float
+
+    def covers(self, since: float, until: float, worker: int | None = None) -> bool:
+        return self.worker in (None, worker) and since <= self.until and until >= self.since
+
+
 class Evidence(Struct):
     began_at: float
-    acknowledged: list[str]
-    sightings: list[Sighting]  # made as the run went on
+    acknowledged: list[str]  # but not in a span that the store has forgotten
+    sightings: list[Sighting]  # made as the run went on, and likewise
     jobs: dict[str, Job]  # the store's last word
+    effects: list[Receipt]  # every run, whether or not the store accepted its result
+    excuses: list[Excuse]
+    timed_out: list[str]
+    clock_steps: int
 
     def runs(self, task: str | None = None) -> Iterator[tuple[Job, Receipt]]:
         """The runs whose results the store accepted."""
@@ -56,7 +73,8 @@ def read_jobs(store: Store) -> dict[str, Job]:
         edges = session.query("SELECT child, parent FROM sooner.dependency ORDER BY position")
     jobs = {}
     for *fields, payload, result, seq in rows:
-        fields += msgspec.json.decode(payload).get("number"), read_receipt(result or "null"), []
+        call = msgspec.json.decode(payload, type=dict[str, Call]).get("call")
+        fields += call, read_receipt(result or "null"), []
         jobs[seq] = Job(*fields)
     for child, parent in edges:
         jobs[child].parents.append(jobs[parent].id)
@@ -79,8 +97,8 @@ def changed(evidence: Evidence) -> Iterator[str]:
 def stale(evidence: Evidence) -> Iterator[str]:
     """A crash of PostgreSQL can undo a claim and so repeat an attempt's number, hence the pid."""
     for job, run in evidence.runs():
-        last_claim = (job.id, job.attempt, job.worker.rpartition(":")[2])
-        if (run.job, run.attempt, str(run.worker)) != last_claim:
+        pid = job.worker.rpartition(":")[2] or str(run.worker)  # a restore may forget a worker
+        if (run.job, run.attempt, str(run.worker)) != (job.id, job.attempt, pid):
             yield job.id
 
 
@@ -95,28 +113,48 @@ def early(evidence: Evidence) -> Iterator[str]:
 def outdated(evidence: Evidence) -> Iterator[str]:
     """A key belongs to one producer, whose numbers only rise."""
     for job in evidence.jobs.values():
-        if job.key and job.receipt and job.receipt.number < (job.number or 0):
+        if job.key and job.call and job.receipt and job.receipt.call.number < job.call.number:
             yield job.id
 
 
-def overlapping(evidence: Evidence) -> Iterator[str]:
-    keys = defaultdict(list)
-    for job, run in evidence.runs("folded"):
-        keys[job.key].append(run)
-    for runs in keys.values():
-        yield from _more_at_once_than(1, runs)
+def as_another_task(evidence: Evidence) -> Iterator[str]:
+    yield from (run.job for run in evidence.effects if run.task != run.call.task)
+    for job, run in evidence.runs():
+        if run.task != job.task or not (job.key or job.call in (None, run.call)):
+            yield job.id
 
 
 def over_a_limit(evidence: Evidence) -> Iterator[str]:
-    yield from _more_at_once_than(CONCURRENCY, [run for _, run in evidence.runs("limited")])
-    rated = list(evidence.runs("rated"))
-    since = min((job.enqueued_at for job, _ in rated), default=0.0)
-    yield from _faster_than(RATE, since, [(run.started_at, job.id) for job, run in rated])
+    return _over_their_limits(run for _, run in evidence.runs())
+
+
+def breached(evidence: Evidence) -> Iterator[str]:
+    """Here a run counts even if its result was refused, or it was stopped before it had one."""
+    return _over_their_limits(
+        run
+        for run in evidence.effects
+        if run.limits
+        and not any(e.covers(run.started_at, run.finished_at, run.worker) for e in evidence.excuses)
+    )
+
+
+def over_a_rate(evidence: Evidence) -> Iterator[str]:
+    starts = [(run.started_at, job.id) for job, run in evidence.runs("rated")]
+    return _faster_than(RATE, evidence, starts)
 
 
 def doubled_ticks(evidence: Evidence) -> Iterator[str]:
-    ticks = [(job.enqueued_at, job.id) for job in evidence.jobs.values() if job.task == "tick"]
-    return _faster_than(1.0, evidence.began_at, ticks)
+    starts = [(run.started_at, job.id) for job, run in evidence.runs("tick")]
+    return _faster_than(1.0, evidence, starts)
+
+
+def _over_their_limits(runs: Iterable[Receipt]) -> Iterator[str]:
+    sharers = defaultdict(list)
+    for run in runs:
+        for name_and_limit in run.limits.items():
+            sharers[name_and_limit].append(run)
+    for (_, limit), group in sharers.items():
+        yield from _more_at_once_than(limit, group)
 
 
 def _more_at_once_than(limit: int, runs: list[Receipt]) -> Iterator[str]:
@@ -127,10 +165,11 @@ def _more_at_once_than(limit: int, runs: list[Receipt]) -> Iterator[str]:
             yield run.job
 
 
-def _faster_than(rate: float, since: float, events: list[tuple[float, str]]) -> Iterator[str]:
+def _faster_than(rate: float, evidence: Evidence, events: list[tuple[float, str]]) -> Iterator[str]:
     """A frozen worker can make any event late, and so bunch them, but can make none early."""
+    spare = 1 + evidence.clock_steps  # a step may bring one event forward
     for before, (at, id) in enumerate(sorted(events)):
-        if before > (at - since) * rate + 1:
+        if before > (at - evidence.began_at) * rate + spare:
             yield id
 
 
@@ -140,8 +179,11 @@ CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
     "results accepted from a stale claim": stale,
     "jobs that ran before a parent or their time": early,
     "folded jobs answered with older arguments": outdated,
-    "accepted runs of one key that overlapped": overlapping,
-    "accepted runs beyond a limit": over_a_limit,
+    "jobs that ran as another task or call": as_another_task,
+    "accepted runs beyond a limit or a key": over_a_limit,
+    "limits and keys breached by a live worker": breached,
+    "accepted runs beyond a rate": over_a_rate,
+    "jobs timed out before their time": lambda evidence: evidence.timed_out,
     "cron jobs beyond one a tick": doubled_ticks,
 }
 

@@ -14,11 +14,14 @@ ROOT = Path(__file__).parents[2]
 
 
 class Member:
-    def __init__(self, folder: Path, url: str, name: str, *arguments: object) -> None:
+    def __init__(
+        self, folder: Path, environment: dict[str, str], name: str, *arguments: object
+    ) -> None:
         self.name = name
         self._log = folder / f"{name}.log"
         self._command = [sys.executable, "-m", *map(str, arguments)]
-        self._environment = {**os.environ, "SOONER_URL": url, "PYTHONPATH": str(ROOT)}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        self._environment = {**os.environ, **environment, "PYTHONPATH": path}
         self.start()
 
     def start(self) -> None:

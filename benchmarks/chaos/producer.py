@@ -4,73 +4,64 @@ python -m benchmarks.chaos.producer NAME SEED, in the run's folder.
 """
 
 import os
-import random
 import sys
 import time
-from itertools import count
 from pathlib import Path
-from typing import Any
+
+import msgspec
+from msgspec import Struct
 
 import sooner
 from benchmarks.chaos import tasks
+from benchmarks.chaos.clock import true_time
+from benchmarks.chaos.workloads import PARCEL, WORKLOADS, Parcel, folds
 
-PARCEL = 50  # jobs
+
+class Acknowledgement(Struct, array_like=True):
+    sent_at: float
+    returned_at: float
+    ids: list[str]
 
 
-def acknowledged(folder: Path, name: str) -> list[list[str]]:
-    """Return the ids in each parcel whose enqueue has returned."""
+def acknowledged(folder: Path, name: str) -> list[Acknowledgement]:
+    """Return each parcel whose enqueue has returned."""
     path = folder / f"{name}.acknowledged"
-    lines = path.read_text().split("\n")[:-1] if path.exists() else []
-    return [line.split() for line in lines]
+    lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
+    return [msgspec.json.decode(line, type=Acknowledgement) for line in lines]
 
 
-def send(name: str, seed: int, parcel: int) -> list[sooner.Job[Any]]:
-    rng = random.Random(f"{seed} {name} {parcel}")
-    numbers = count(parcel * PARCEL)
-    jobs: list[sooner.Job[Any]] = []
-
-    def add(task: sooner.Task[[int], Any], times: int = 1, **options: Any) -> None:
-        for _ in range(times):
-            number = next(numbers)
-            priority = rng.choice([-1, 0, 0, 0, 1])
-            jobs.append(
-                task.using(id=f"{name}-{number}", priority=priority, **options).enqueue(number)
-            )
-
+def send(parcel: Parcel) -> list[str]:
     with tasks.app.batch():
-        add(tasks.slow)
-        add(tasks.flaky)
-        add(tasks.waiting, 2)
-        add(tasks.delayed, delay=tasks.DELAY)
-        add(tasks.limited, 2)
-        add(tasks.rated, 20 if parcel == 0 else int(parcel % 10 == 0))
-        add(tasks.folded, 3, coalesce=f"{name} {rng.randrange(3)}")
-        add(tasks.tiny, 3)
-        # A parent in the last parcel may be ending just as its child is added.
-        earlier = [f"{name}-{(parcel - 1) * PARCEL + rng.randrange(10)}"] if parcel else []
-        add(tasks.joined, after=[*rng.sample(jobs, 3), *earlier])
-        add(tasks.joined, 2, after=jobs[-1:])
-    add(tasks.folded, coalesce=f"{name} {rng.randrange(3)}")
+        for workload in WORKLOADS:
+            workload(parcel)
+    folds(parcel, 1)
     # These have no id of ours, so a repeat of the parcel adds others.
-    return jobs + tasks.tiny.enqueue_many([(next(numbers),) for _ in range(PARCEL - len(jobs))])
+    numbers = range(parcel.index * PARCEL + len(parcel.jobs), (parcel.index + 1) * PARCEL)
+    rest = tasks.tiny.enqueue_many([(tasks.Call("tiny", number),) for number in numbers])
+    return [job.id for job in parcel.jobs + rest]
 
 
 def main(name: str, seed: int) -> None:
-    path, done = Path(f"{name}.acknowledged"), acknowledged(Path(), name)
-    with path.open("a", buffering=1) as log:
-        log.truncate(sum(len(" ".join(ids)) + 1 for ids in done))  # a kill can tear a line
-        parcel, parent = len(done), os.getppid()
+    with Path(f"{name}.acknowledged").open("a+b", buffering=0) as log:
+        log.seek(0)
+        log.truncate(log.read().rfind(b"\n") + 1)  # a kill can tear a line
+        index, parent, forgotten = len(acknowledged(Path(), name)), os.getppid(), -1
         while os.getppid() == parent:
-            if parcel >= int(Path("allowance").read_text()):
+            if index >= int(Path("allowance").read_text()):
                 time.sleep(0.02)
                 continue
+            parcel, sent_at = Parcel(name, seed, index), true_time()
+            earlier = f"{name}-{(index - 1) * PARCEL + parcel.rng.randrange(10)}"
+            parcel.earlier = [earlier] if index and forgotten != index else []
             try:
-                jobs = send(name, seed, parcel)
+                ids = send(parcel)
             except sooner.StoreUnavailable:
                 time.sleep(0.05)
+            except sooner.JobNotFound:  # the audit says whether a restore can explain that
+                forgotten = index
             else:
-                log.write(" ".join(job.id for job in jobs) + "\n")
-                parcel += 1
+                log.write(msgspec.json.encode(Acknowledgement(sent_at, true_time(), ids)) + b"\n")
+                index += 1
 
 
 if __name__ == "__main__":

@@ -6,24 +6,28 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from msgspec import Struct
 
-from benchmarks.chaos.audit import Evidence, Sighting, audit, read_jobs, read_receipt
+from benchmarks.chaos.audit import Evidence, Excuse, Sighting, audit, read_jobs, read_receipt
 from benchmarks.chaos.fleet import Member, send
-from benchmarks.chaos.producer import PARCEL, acknowledged
+from benchmarks.chaos.producer import acknowledged
+from benchmarks.chaos.stores import STORES, PostgresStore, Rewind
+from benchmarks.chaos.workloads import PARCEL
 from sooner import StoreUnavailable
 from sooner.store import open_store
 from sooner.store.records import FINAL_STATES, Selection, State
-from tests.servers import Postgres
 
 WORKERS = 4
 PRODUCERS = ("a", "b")
 STALL_SECONDS = 60.0  # without a job ending, after which the audit says what is left
 FREEZE_TRIES = 20
+CLOCK_STEP = 120
 KILLS = ("supervisor", "producer", "child", "whole worker")
 
 _HOLDERS = """
@@ -36,13 +40,19 @@ _LOST = """
     JOIN sooner.worker_session AS worker ON worker.id = attempt.worker
     WHERE ending = 'lost' AND name LIKE :name
 """
+_TIMED_OUT = "SELECT id FROM sooner.attempt JOIN sooner.job ON seq = job WHERE ending = 'timeout'"
 
 
 class Plan(Struct, frozen=True):
     jobs: int = 100_000
     kills: int = 100
     freezes: int = 10
-    restarts: int = 5  # of PostgreSQL
+    locks: int = 3
+    clock_steps: int = 3  # each back, and then forward again
+    restores: int = 3
+    restarts: int = 5  # this and the next two are for PostgreSQL only
+    silences: int = 6
+    failovers: int = 2
     lease: float = 2.0
     seed: int = 0
 
@@ -53,30 +63,32 @@ class Report(Struct):
     evidence: Evidence
 
 
-def run(plan: Plan, folder: Path, server: Postgres | None) -> Report:
-    """Use a SQLite file in `folder`, or else `server`, which will be crashed."""
+def run(plan: Plan, folder: Path, engine: str) -> Report:
     with ExitStack() as stack:
-        return _Run(plan, folder, server, stack).go()
+        return _Run(plan, folder, engine, stack).go()
 
 
 class _Run:
-    def __init__(self, plan: Plan, folder: Path, server: Postgres | None, stack: ExitStack) -> None:
-        self.plan, self.folder, self.server = plan, folder, server
+    def __init__(self, plan: Plan, folder: Path, engine: str, stack: ExitStack) -> None:
+        self.plan, self.folder, self.server = plan, folder, STORES[engine](folder, stack)
         self.rng = random.Random(plan.seed)
         self.began_at = time.time()
         self.figures: Counter[str] = Counter()
         self.mishaps: list[str] = []
-        self.sightings: set[tuple[str, str, bytes]] = set()
+        self.sightings: dict[
+            tuple[str, str, bytes], tuple[float, float]
+        ] = {}  # and when first made
+        self.excuses: list[Excuse] = []
         self.parcels = math.ceil(plan.jobs / PARCEL / len(PRODUCERS))
         self.allowed = 0
         (folder / "allowance").write_text("0")
         (folder / "effects").touch()
 
-        url = server.url if server else str(folder / "sooner.db")
-        self.store = stack.enter_context(closing(open_store(url)))
+        self.store = stack.enter_context(closing(open_store(self.server.url("audit"))))
 
-        def member(*arguments: object) -> Member:
-            stack.callback((member := Member(folder, url, *map(str, arguments))).destroy)
+        def member(name: str, *arguments: object) -> Member:
+            environment = {"SOONER_URL": self.server.url(name), **self.server.clock.environment}
+            stack.callback((member := Member(folder, environment, name, *arguments)).destroy)
             return member
 
         worker = ("sooner", "worker", "benchmarks.chaos.tasks:app", "--lease", plan.lease)
@@ -101,32 +113,76 @@ class _Run:
 
     def wreak_havoc(self) -> None:
         plan = self.plan
-        strikes = [KILLS[n % len(KILLS)] for n in range(plan.kills)] + ["freeze"] * plan.freezes
-        strikes += ["pause"] + ["restart"] * (plan.restarts if self.server else 0)
+        strikes = [partial(self.kill, KILLS[n % len(KILLS)]) for n in range(plan.kills)]
+        strikes += [self.pause] + [self.freeze] * plan.freezes + [self.lock] * plan.locks
+        strikes += [self.step_clock] * plan.clock_steps
+        strikes += [partial(self.rewind, self.server.back_up, "restores")] * plan.restores
+        if isinstance(self.server, PostgresStore):
+            strikes += [self.restart] * plan.restarts
+            strikes += [partial(self.silence, n % 2 == 0) for n in range(plan.silences)]
+            strikes += [partial(self.rewind, self.server.add_standby, "failovers")] * plan.failovers
         self.rng.shuffle(strikes)
         self.until(lambda: len(self.store.workers.live()) == WORKERS)
         for done, strike in enumerate(strikes, 1):
             self.allow(max(self.allowed + 1, math.ceil(self.parcels * done / len(strikes))))
             time.sleep(self.rng.uniform(0, 0.03))
-            self.strike(strike)
+            strike()
             self.until(self.all_sent)
             self.until(lambda: self.count("ready") < max(500, plan.jobs / 20))
 
-    def strike(self, strike: str) -> None:
-        if strike == "freeze":
-            if not any(self.freeze() for _ in range(FREEZE_TRIES)):
-                raise TimeoutError("nobody takes the jobs of a frozen worker")
-        elif strike == "restart":
-            assert self.server
-            self.server.stop()
-            self.server.start()
-            self.figures["immediate restarts of PostgreSQL"] += 1
-        elif strike == "pause":
-            self.store.control.pause("task", "tiny")
-            time.sleep(0.3)
-            self.store.control.resume("task", "tiny")
-        else:
-            self.kill(strike)
+    def pause(self) -> None:
+        self.store.control.pause("task", "tiny")
+        time.sleep(0.3)
+        self.store.control.resume("task", "tiny")
+
+    def restart(self) -> None:
+        with self.lingering():
+            self.server.restart()
+            time.sleep(self.plan.lease)
+        self.figures["immediate restarts of PostgreSQL"] += 1
+
+    def lock(self) -> None:
+        with self.lingering():
+            with self.server.locked():
+                time.sleep(2 * self.plan.lease)
+            time.sleep(self.plan.lease / 2)
+        self.figures["locks held past the lease"] += 1
+
+    def silence(self, cut_off: bool) -> None:
+        with (
+            self.lingering() as holder,
+            self.server.silent(holder.name, cut_off=cut_off),
+            self.server.silent(self.rng.choice(PRODUCERS), cut_off=False),
+        ):
+            time.sleep(3 * self.plan.lease)
+        self.figures["silences past the lease"] += 1
+
+    def step_clock(self) -> None:
+        self.server.clock.set(-CLOCK_STEP)
+        with self.lingering():  # so these jobs start by the earlier time
+            self.server.clock.set(0)
+            time.sleep(1.5 * self.plan.lease)
+        self.figures["steps of the clock"] += 2
+
+    def rewind(self, save: Callable[[], Rewind], figure: str) -> None:
+        """Have the store forget some parcels, with the producers at work on the next."""
+        since = time.time()
+        put_back = save()
+        self.allow(self.allowed + 1)
+        self.until(self.all_sent)
+        self.allow(self.allowed + 2)
+        put_back()
+        self.excuses.append(Excuse(None, since, time.time()))
+        self.allow(self.allowed + 1)
+        self.figures[figure] += 1
+
+    @contextmanager
+    def lingering(self) -> Iterator[Member]:
+        """Keep jobs that are under a limit running, and yield the worker of the exclusive one."""
+        (linger := self.folder / "linger").touch()
+        self.allow(self.allowed + 1)
+        yield self.until(lambda: self.holders("exclusive"))[0]
+        linger.unlink()
 
     def kill(self, whom: str) -> None:
         members = self.producers if whom == "producer" else self.holders() or self.workers
@@ -134,13 +190,19 @@ class _Run:
         if whom == "child":  # a worker whose first child dies as it starts gives up, and says so
             self.until(lambda: "is ready" in member.last_words() and member.family()[1:])
         family = member.family()
+        if whom != "child":
+            self.excuses.append(Excuse(member.process.pid, time.time(), math.inf))
         send({"child": family[1:2], "whole worker": family}.get(whom, family[:1]), signal.SIGKILL)
         if whom != "child":
             member.process.wait()
             member.start()
         self.figures[f"kill -9 of a {whom}"] += 1
 
-    def freeze(self) -> bool:
+    def freeze(self) -> None:
+        if not any(self.try_to_freeze() for _ in range(FREEZE_TRIES)):
+            raise TimeoutError("nobody takes the jobs of a frozen worker")
+
+    def try_to_freeze(self) -> bool:
         """Stop a busy worker until others have taken its jobs, and say if they did.
 
         They cannot if it holds SQLite's write lock, and need not if its jobs had just ended.
@@ -157,16 +219,19 @@ class _Run:
                 return int(session.value(_LOST, name=f"%:{member.process.pid}"))
 
         before, thaw_at = lost(), time.monotonic() + 3 * self.plan.lease
+        since = time.time()
         send(frozen, signal.SIGSTOP)
         while not (taken := lost() > before) and time.monotonic() < thaw_at:
             time.sleep(0.02)
         send(frozen, signal.SIGCONT)
+        self.excuses.append(Excuse(member.process.pid, since, time.time() + self.plan.lease))
         self.figures["freezes past the lease"] += 1
         self.figures["freezes that cost a worker its jobs"] += taken
         return taken
 
     def holders(self, task: str | None = None) -> list[Member]:
-        with self.store.db.session() as session:
+        rows = []
+        with suppress(StoreUnavailable), self.store.db.session() as session:
             rows = session.query(_HOLDERS)
         pids = {int(name.rpartition(":")[2]) for name, held in rows if task in (None, held)}
         return [member for member in self.workers if member.process.pid in pids]
@@ -185,13 +250,15 @@ class _Run:
     def all_sent(self) -> bool:
         return self.sent() >= self.allowed * len(PRODUCERS)
 
-    def count(self, *states: State, task: str | None = None) -> int:
-        return self.store.jobs.count(Selection(states=states, task=task))
+    def count(self, *states: State, task: str | None = None) -> float:
+        with suppress(StoreUnavailable):  # as the first call after a restore may find it
+            return self.store.jobs.count(Selection(states=states, task=task))
+        return math.inf
 
-    def until(self, condition: Callable[[], object]) -> None:
+    def until(self, condition: Callable[[], Any]) -> Any:
         """Keep the fleet whole while waiting. Give up only when nothing has ended for long."""
         seen, moved_at = len(self.sightings), time.monotonic()
-        while not condition():
+        while not (value := condition()):
             for member in self.workers + self.producers:
                 if member.process.poll() is not None:
                     self.replace(member)
@@ -200,6 +267,7 @@ class _Run:
             elif time.monotonic() - moved_at > STALL_SECONDS:
                 raise TimeoutError(f"no job ended for {STALL_SECONDS:g} s")
             time.sleep(0.02)
+        return value
 
     def replace(self, member: Member) -> None:
         """A worker may refuse to start while the store is away, and end for no other reason."""
@@ -213,23 +281,41 @@ class _Run:
         while not self.over.wait(0.05):
             with suppress(StoreUnavailable):
                 for state in FINAL_STATES:
-                    for job in self.store.jobs.find(Selection(states=(state,)), limit=300):
-                        if job.task != "tick":
-                            self.sightings.add((job.id, job.state, bytes(job.result)))
+                    asked_at = time.time()
+                    jobs = self.store.jobs.find(Selection(states=(state,)), limit=300)
+                    span = asked_at, time.time()
+                    for job in (job for job in jobs if job.task != "tick"):
+                        self.sightings.setdefault((job.id, job.state, bytes(job.result)), span)
 
     def stop_watching(self) -> None:
         self.over.set()
         self.watcher.join()
 
+    def forgotten(self, since: float, until: float) -> bool:
+        return any(excuse.covers(since, until) for excuse in self.excuses)
+
     def report(self) -> Report:
         parcels = [parcel for name in PRODUCERS for parcel in acknowledged(self.folder, name)]
-        sightings: list[Sighting] = [(*seen[:2], read_receipt(seen[2])) for seen in self.sightings]
-        ids = [id for parcel in parcels for id in parcel]
-        evidence = Evidence(self.began_at, ids, sightings, read_jobs(self.store))
-        effects = Counter((self.folder / "effects").read_text().split())
+        ids = [id for p in parcels if not self.forgotten(p.sent_at, p.returned_at) for id in p.ids]
+        sightings: list[Sighting] = [
+            (id, state, read_receipt(result))
+            for (id, state, result), span in self.sightings.items()
+            if not self.forgotten(*span)
+        ]
+        lines = (self.folder / "effects").read_bytes().splitlines()
+        runs = list({run.nonce: run for run in map(read_receipt, lines)}.values())
+        with self.store.db.session() as session:
+            timed_out = session.column(_TIMED_OUT)
+        jobs, steps = read_jobs(self.store), self.figures["steps of the clock"]
+        evidence = Evidence(
+            self.began_at, ids, sightings, jobs, runs, self.excuses, timed_out, steps
+        )
+        effects = Counter(run.job for run in runs)
+        sent = [id for parcel in parcels for id in parcel.ids]
         figures = {
             "seconds": round(time.time() - self.began_at),
-            "jobs acknowledged": len(ids),
+            "jobs acknowledged": len(sent),
+            "of them undone by a restore or a failover": len(set(sent) - set(ids) - jobs.keys()),
             "jobs stored, with cron's and unacknowledged ones": len(evidence.jobs),
             "jobs folded into another": sum(job.folded for job in evidence.jobs.values()),
             **dict(sorted(self.figures.items())),

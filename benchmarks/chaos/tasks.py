@@ -1,31 +1,43 @@
-"""The app under test. Each result says which run made it, so that the audit can tell runs apart."""
+"""The app under test. Each run leaves receipts in a file, and returns its last to the store."""
 
 import asyncio
 import os
 import secrets
 import time
 from functools import cache
+from pathlib import Path
 
+import msgspec
 from msgspec import Struct
 
 import sooner
+from benchmarks.chaos import clock
 
 CONCURRENCY = 3
 RATE = 20.0
 DELAY = 0.3
 
+clock.follow()
 app = sooner.App()
+
+
+class Call(Struct, array_like=True):
+    task: str  # the one that the producer meant
+    number: int
+    key: str = ""
 
 
 class Receipt(Struct, array_like=True):
     nonce: str
     job: str
-    number: int
+    task: str  # the one that ran
+    call: Call
     attempt: int
     worker: int  # the supervisor's process id
-    started_at: float
+    started_at: float  # by the true clock
     finished_at: float
     parents: list[str | None]  # their nonces, as this run saw them
+    limits: dict[str, int]  # what it took a share of, and how many may do so at once
 
 
 @cache
@@ -33,71 +45,87 @@ def _effects() -> int:
     return os.open("effects", os.O_WRONLY | os.O_APPEND)
 
 
-def _work(number: int, seconds: float = 0.0, parents: list[str | None] | None = None) -> Receipt:
-    job, worker, started_at = sooner.current_job(), os.getppid(), time.time()
-    if seconds:
-        time.sleep(seconds)
-    os.write(_effects(), f"{job.id}\n".encode())
-    nonce = secrets.token_hex(6)
-    return Receipt(
-        nonce, job.id, number, job.attempt, worker, started_at, time.time(), parents or []
+def _work(
+    task: str,
+    call: Call,
+    seconds: float = 0.0,
+    parents: list[str | None] | None = None,
+    limits: dict[str, int] | None = None,
+) -> Receipt:
+    """A run under `limits` goes on while the file `linger` exists, so that a fault can catch it."""
+    job, now, nonce = sooner.current_job(), clock.true_time(), secrets.token_hex(6)
+    run = Receipt(
+        nonce, job.id, task, call, job.attempt, os.getppid(), now, now, parents or [], limits or {}
     )
+    while True:
+        if seconds:
+            time.sleep(seconds)
+        run.finished_at = clock.true_time()
+        os.write(_effects(), msgspec.json.encode(run) + b"\n")
+        if not (limits and Path("linger").exists()):
+            return run
+        seconds = 0.1
 
 
 @app.task(name="tiny")
-def tiny(number: int) -> Receipt:
-    return _work(number)
+def tiny(call: Call) -> Receipt:
+    return _work("tiny", call)
 
 
 @app.task(name="slow")
-def slow(number: int) -> Receipt:
+def slow(call: Call) -> Receipt:
     """A second run is still going when a frozen worker wakes and reports on the first."""
-    return _work(number, 0.1 if sooner.current_job().attempt == 1 else 0.5)
+    return _work("slow", call, 0.1 if sooner.current_job().attempt == 1 else 0.5)
 
 
 @app.task(name="waiting", queue="gated", timeout=600)
-async def waiting(number: int) -> Receipt:
+async def waiting(call: Call) -> Receipt:
     await asyncio.sleep(0.005)
-    return _work(number)
+    return _work("waiting", call)
 
 
 @app.task(name="flaky", backoff=0.05)
-def flaky(number: int) -> Receipt:
+def flaky(call: Call) -> Receipt:
     if sooner.current_job().attempt == 1:
-        raise ValueError("the first attempt fails") if number % 2 else sooner.Defer(0.05)
-    return _work(number)
+        raise ValueError("the first attempt fails") if call.number % 2 else sooner.Defer(0.05)
+    return _work("flaky", call)
 
 
 @app.task(name="delayed")
-def delayed(number: int) -> Receipt:
-    return _work(number)
+def delayed(call: Call) -> Receipt:
+    return _work("delayed", call)
 
 
 @app.task(name="joined", retries=20, backoff=0.1)  # it reads the store, which may be away
-def joined(number: int) -> Receipt:
+def joined(call: Call) -> Receipt:
     parents = sooner.current_job().parents()
     seen = [parent.result().nonce if parent.state == "succeeded" else None for parent in parents]
-    return _work(number, parents=seen)
+    return _work("joined", call, parents=seen)
 
 
-@app.task(name="folded")
-def folded(number: int) -> Receipt:
-    return _work(number, 0.02)
+@app.task(name="folded", coalesce=lambda call: call.key)
+def folded(call: Call) -> Receipt:
+    return _work("folded", call, 0.02, limits={f"key {call.key}": 1})
 
 
 @app.task(name="limited", concurrency=CONCURRENCY)
-def limited(number: int) -> Receipt:
-    return _work(number, 0.01)
+def limited(call: Call) -> Receipt:
+    return _work("limited", call, 0.01, limits={"limited": CONCURRENCY})
+
+
+@app.task(name="exclusive", concurrency=1, timeout=100)  # less than a step of the clock
+def exclusive(call: Call) -> Receipt:
+    return _work("exclusive", call, limits={"exclusive": 1})
 
 
 @app.task(name="rated", rate=RATE)
-def rated(number: int) -> Receipt:
-    return _work(number)
+def rated(call: Call) -> Receipt:
+    return _work("rated", call)
 
 
 @app.cron("* * * * * *", name="tick")
 def tick() -> Receipt:
-    return _work(0)
+    return _work("tick", Call("tick", 0))
 
 
 @app.gate("gated")
