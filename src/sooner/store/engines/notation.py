@@ -3,6 +3,7 @@
 Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as one JSON text.
 
     {now}                       the store's clock
+    {postgres SQL}              statements of a migration that only PostgreSQL needs
     {rows a BIGINT, b TEXT}     a table made from the list of tuples in `:rows`
     {in :seqs BIGINT}           membership of a list parameter
     {in SELECT ...}             membership of a subquery that is run first, and once
@@ -14,6 +15,7 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
     {for delete}                lock rows to delete them, skipping those that are locked or kept
     {try lock sooner.job}       try a transaction-level advisory lock, and say if it was free
     {unsynced}                  true; a crash may undo the statement's transaction
+    {synced}                    true; takes that back, on a server that can crash alone
     {serial} {key}              column types
     {churning}                  vacuum options; only the first migration uses it
 """

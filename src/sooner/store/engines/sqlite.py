@@ -53,9 +53,11 @@ _MACROS: Macros = {
     "skip": lambda _: "",
     "try": lambda _: "TRUE",
     "unsynced": lambda _: "TRUE",
+    "synced": lambda _: "TRUE",
     "serial": lambda _: "INTEGER PRIMARY KEY",
     "key": lambda _: "TEXT",
     "churning": lambda _: "",
+    "postgres": lambda _: "",
 }
 
 
