@@ -1,6 +1,6 @@
 """What one process tells the others, so that nobody has to poll.
 
-News is only ever a hint. It can be lost, so whoever listens also looks from time to time.
+A notification is only a hint. It can be lost, so whoever listens also polls from time to time.
 """
 
 from abc import ABC, abstractmethod
@@ -59,7 +59,7 @@ _decoder = msgspec.json.Decoder(_Message)
 
 
 class Listener(ABC):
-    """A subscription to one topic. Its file descriptor turns readable when there is news."""
+    """A subscription to one topic. Its file descriptor turns readable when a message arrives."""
 
     poll_seconds = 1.0  # how often to look regardless
 
@@ -74,7 +74,7 @@ class Listener(ABC):
         """Return the messages that have arrived, one a line, without waiting for any."""
 
     def catch_up(self) -> None:  # noqa: B027
-        """Wait until all news that was sent before now can be read."""
+        """Wait until every message that was sent before now can be read."""
 
     def read(self) -> list[Notification]:
         try:

@@ -12,7 +12,7 @@ RETRY_SECONDS = 30.0
 
 
 class PollingListener(Listener):
-    """Hears nothing. Once `can_subscribe` holds, a read fails, so that its owner listens anew."""
+    """Receives nothing. Once `can_subscribe` holds, a read fails, so its owner resubscribes."""
 
     poll_seconds = POLL_SECONDS
 

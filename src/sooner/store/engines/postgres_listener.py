@@ -1,4 +1,4 @@
-"""Hearing PostgreSQL's notifications, on a connection that is checked for silence."""
+"""Receiving PostgreSQL's notifications, on a connection that is checked for silence."""
 
 import time
 from collections.abc import Callable
