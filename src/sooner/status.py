@@ -153,7 +153,7 @@ def _kinds(histories: dict[Kind, History], ready: list[Waiting], now: float) -> 
     estimator = Estimator()
     tenants: defaultdict[Kind, list[Kind]] = defaultdict(list)
     for kind, history in histories.items():
-        estimator.adopt(kind, history)
+        estimator.load(kind, history)
         tenants[Kind(*kind[:5])].append(kind)
     lines: defaultdict[Kind, list[Waiting]] = defaultdict(list)
     for line in ready:

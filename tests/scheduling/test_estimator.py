@@ -14,7 +14,7 @@ from tests.scheduling.workloads import kind
 A, B = kind("a"), kind("b")
 
 
-def taught(seconds):
+def trained(seconds):
     estimator = Estimator()
     for one in seconds:
         estimator.learn(A, [one])
@@ -22,15 +22,15 @@ def taught(seconds):
 
 
 def test_estimate_is_the_mean_of_recent_runs():
-    assert taught([1, 1, 1, 9] * 50).estimate(A, 0) == approx(3, rel=0.1)
-    assert taught([10] * 100 + [1] * 100).estimate(A, 0) == approx(1, rel=0.1)
+    assert trained([1, 1, 1, 9] * 50).estimate(A, 0) == approx(3, rel=0.1)
+    assert trained([10] * 100 + [1] * 100).estimate(A, 0) == approx(1, rel=0.1)
 
 
 def test_history_gives_count_mean_spread_and_error():
-    history = taught([1, 3] * 100).unshared()[A]
+    history = trained([1, 3] * 100).unshared()[A]
     assert history.runs == 200
     assert (history.mean, history.spread, history.error) == approx((2, 1, 0.5), rel=0.05)
-    first = taught([1]).unshared()[A]
+    first = trained([1]).unshared()[A]
     assert (History().mean, first.spread, first.error) == (None, None, None)
 
 
@@ -54,7 +54,7 @@ def test_history_shared_in_pieces_equals_history_learned_at_once(seed):
         if rng.random() < 0.3:
             stored = stored.followed_by(pieces.unshared()[A])
         if rng.random() < 0.3:
-            pieces.adopt(A, stored)
+            pieces.load(A, stored)
         assert pieces.estimate(A, 0) == approx(whole.estimate(A, 0))
     stored = stored.followed_by(pieces.unshared().get(A, History()))
     assert msgspec.to_builtins(stored) == approx(msgspec.to_builtins(whole.unshared()[A]))
@@ -62,7 +62,7 @@ def test_history_shared_in_pieces_equals_history_learned_at_once(seed):
 
 
 def test_running_jobs_raise_the_estimate_before_any_ends():
-    estimator = taught([1.0])
+    estimator = trained([1.0])
     runs = [Run(A, 0, 100), Run(A, 0, 104)]
     for run in runs:
         estimator.started(run)
@@ -76,13 +76,13 @@ def test_running_jobs_raise_the_estimate_before_any_ends():
 def restart(estimator):
     stored, estimator = estimator.unshared(), Estimator()
     for name, history in stored.items():
-        estimator.adopt(name, history)
+        estimator.load(name, history)
     return estimator
 
 
 @pytest.mark.parametrize("restarted", [False, True])
 def test_new_label_borrows_from_its_task_and_new_task_from_other_tasks_first_runs(restarted):
-    estimator = taught([100.0] * 50)
+    estimator = trained([100.0] * 50)
     estimator.learn(B, [2.0])
     if restarted:
         estimator = restart(estimator)
@@ -112,14 +112,14 @@ def test_every_fall_of_an_estimate_is_announced():
         announced.clear()
         seconds = rng.lognormvariate(0, 3)
         if rng.random() < 0.3:
-            estimator.adopt(rng.choice(kinds), History(runs=5, weight=1, seconds=seconds))
+            estimator.load(rng.choice(kinds), History(runs=5, weight=1, seconds=seconds))
         else:
             estimator.learn(rng.choice(kinds), [seconds])
         assert {k for k in kinds if estimator.estimate(k, 0) < before[k]} <= announced
 
 
 def test_a_run_cut_short_raises_the_estimate_or_leaves_it():
-    estimator = taught([5.0])
+    estimator = trained([5.0])
     estimator.learn_bound(A, 1)
     assert estimator.estimate(A, 0) == approx(5)
     estimator.learn_bound(A, 60)
@@ -130,7 +130,7 @@ def test_a_run_cut_short_raises_the_estimate_or_leaves_it():
 
 
 def test_runs_that_take_no_time_are_learned():
-    estimator = taught([0.0, 0.0])
+    estimator = trained([0.0, 0.0])
     estimator.learn(A, [0.0] * 300)
     history = estimator.unshared()[A]
     assert (estimator.estimate(A, 0), history.runs, history.spread) == (0, 302, 0)

@@ -124,10 +124,10 @@ def test_learned_splits_slots_filled_at_one_instant_between_shortest_and_oldest(
     assert picks == [(SHORT, math.inf), (LONG, 1)] * 2
 
 
-def test_learned_notices_an_adopted_history():
+def test_learned_notices_a_loaded_history():
     policy, estimator = trained("learned")
     assert policy.pick(5) == SHORT
-    estimator.adopt(MIDDLE, History(runs=9, weight=5, seconds=0.001))
+    estimator.load(MIDDLE, History(runs=9, weight=5, seconds=0.001))
     assert policy.pick(5) == MIDDLE
 
 

@@ -45,5 +45,5 @@ class Statistics:
 
     def load(self, now: float) -> None:
         for kind, history in self._estimates.load(self._loaded_at - OVERLAP).items():
-            self.estimator.adopt(kind, history)
+            self.estimator.load(kind, history)
         self._loaded_at = now

@@ -129,7 +129,7 @@ class Estimator:
         self._unshared.clear()
         return news
 
-    def adopt(self, kind: Kind, history: History) -> None:
+    def load(self, kind: Kind, history: History) -> None:
         """Take the store's history in place of the local one, keeping what is still unshared."""
         tally = self._tallies.get(kind) or self._add(kind)
         new_runs = history.runs - tally.shared.runs

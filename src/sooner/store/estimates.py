@@ -57,7 +57,7 @@ class Estimates:
         """Return an estimator that knows what a worker that started now would."""
         estimator = Estimator()
         for kind, history in self.load().items():
-            estimator.adopt(kind, history)
+            estimator.load(kind, history)
         return estimator
 
     def save(self, samples: Mapping[Kind, History]) -> None:

@@ -44,5 +44,5 @@ class Hinter:
             return False
         estimator.unshared()  # so that these replace what an old recipe left under the same labels
         for each, history in histories.items():
-            estimator.adopt(each, history)
+            estimator.load(each, history)
         return True

@@ -67,7 +67,7 @@ class EstimateCache:
             for kind, history in estimates.load(self._loaded_at - 0.5).items():
                 if kind.task.startswith(PREFIX):
                     with self._lock:
-                        self._estimator.adopt(kind, history)
+                        self._estimator.load(kind, history)
             self._loaded_at = now
         if self.wanted:
             self._cuts = traffic.load_cuts(store.db, TRUSTED_SECONDS)
