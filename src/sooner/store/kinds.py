@@ -16,15 +16,16 @@ TYPED_COLUMNS = """
 
 _FIRST = "SELECT seq FROM sooner.job WHERE state = 'ready' %s ORDER BY tenant, kind, ready_at, seq"
 # One index probe for each line, however long the lines are.
-_HEADS = f"""
-    WITH RECURSIVE head (seq) AS (
-        SELECT ({_FIRST % ""} LIMIT 1)
+_HEADS_WHILE = f"""
+    WITH RECURSIVE head (seq, number) AS (
+        SELECT ({_FIRST % ""} LIMIT 1), 1
         UNION ALL
-        SELECT ({_FIRST % "AND (tenant, kind) >= (last.tenant, last.kind + 1)"} LIMIT 1)
-        FROM head JOIN sooner.job AS last ON last.seq {{is head.seq}}
+        SELECT ({_FIRST % "AND (tenant, kind) >= (last.tenant, last.kind + 1)"} LIMIT 1), number + 1
+        FROM head JOIN sooner.job AS last ON last.seq {{is head.seq}} WHERE %s
     )
     SELECT {COLUMNS}, ready_at FROM sooner.job WHERE seq {{in SELECT seq FROM head}}
 """
+_HEADS = _HEADS_WHILE % "TRUE"
 
 
 @lru_cache(maxsize=4096)
@@ -35,6 +36,5 @@ def kind_id(kind: Kind) -> int:
 
 def heads(session: Session, limit: int | None = None) -> dict[Kind, float]:
     """Return the kinds that have ready jobs, and when the oldest job of each became ready."""
-    # Both engines end the recursion once it has given that many.
-    sql = _HEADS if limit is None else _HEADS.replace("FROM head}", "FROM head LIMIT :limit}")
+    sql = _HEADS if limit is None else _HEADS_WHILE % "number < :limit"
     return {Kind._make(row[:-1]): row[-1] for row in session.query(sql, limit=limit)}
