@@ -1,4 +1,4 @@
-"""The SQLite dialect."""
+"""The SQLite engine: sessions, and their errors."""
 
 import logging
 import random
@@ -6,7 +6,6 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,57 +14,14 @@ import apsw
 from sooner.errors import InvalidInput, StoreError, StoreLost, StoreUnavailable
 from sooner.store.engines import pipes, sqlite_files
 from sooner.store.engines.database import Database, Row, Session
-from sooner.store.engines.notation import Macros, bindable, columns, expand, number_parameters
+from sooner.store.engines.notation import bindable
 from sooner.store.engines.notifications import Listener, Topic
+from sooner.store.engines.sqlite_notation import render
 from sooner.store.engines.sqlite_space import free_reserve, make_room
 
 APPLICATION_ID = int.from_bytes(b"Soon")
 MAX_PAGES = 0xFFFFFFFE
 ROOM_SECONDS = 0.25  # between looks at a disk that has plenty
-
-
-def _rows(declaration: str) -> str:
-    fields = (f"value ->> {at} AS {name}" for at, (name, _) in enumerate(columns(declaration)))
-    return f"(SELECT {', '.join(fields)} FROM jsonb_each(:rows))"
-
-
-def _in(source: str) -> str:
-    if source.startswith(":"):
-        source = f"SELECT value FROM json_each({source.split()[0]})"
-    return f"IN ({source})"
-
-
-def _each(source: str) -> str:
-    declaration, select = source.split("|", 1)
-    for at, (name, _) in enumerate(columns(declaration)):
-        select = select.replace(f"each.{name}", f":each_{at}")
-    return select
-
-
-_MACROS: Macros = {
-    "now": lambda _: ":store_now",
-    "address": lambda _: "rowid",
-    "rows": _rows,
-    "in": _in,
-    "is": lambda other: f"= {other}",
-    "each": _each,
-    "for": lambda _: "",
-    "skip": lambda _: "",
-    "try": lambda _: "TRUE",
-    "unsynced": lambda _: "TRUE",
-    "synced": lambda _: "TRUE",
-    "serial": lambda _: "INTEGER PRIMARY KEY",
-    "key": lambda _: "TEXT",
-    "churning": lambda _: "",
-    "postgres": lambda _: "",
-}
-
-
-@lru_cache(maxsize=512)
-def _render(sql: str) -> tuple[str, list[str], bool]:
-    """Return the text, its parameters' names, and whether it writes."""
-    text, names = number_parameters(expand(sql, _MACROS).replace("sooner.", ""), "?")
-    return text, names, bool(re.search(r"\b(INSERT|UPDATE|DELETE)\b", text))
 
 
 class SQLite(Database):
@@ -186,7 +142,7 @@ class _Session(Session):
         return waited < self._database.patience
 
     def query(self, sql: str, /, **parameters: Any) -> list[Row]:
-        text, names, writes = _render(sql)
+        text, names, writes = render(sql)
         if locks := writes and not self._connection.in_transaction:
             self._lock()
         parameters["store_now"] = time.time()
