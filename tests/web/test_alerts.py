@@ -139,3 +139,6 @@ def test_a_tenant_that_fills_the_backlog_is_named(app, api):
     told = text(api, "/")
     assert "Tenant acme has 95% of the ready jobs" in told and " small 0 1 " in told
     assert "Cancel all 19" in text(api, "/jobs", state="ready", tenant="acme")
+    app.store.control.pause("tenant", "acme")
+    held = [(alert.cause, alert.jobs) for alert in status(app.store).alerts]
+    assert held[:2] == [("paused", 19), ("backlog", 1)]

@@ -47,7 +47,7 @@ class Facts(Struct):
 
     def is_held(self, kind: Kind) -> bool:
         """Whether a pause, a gate or a limit keeps these jobs from every worker."""
-        names = {(scope, getattr(kind, scope)) for scope in ("queue", "task")}
+        names = {(scope, getattr(kind, scope)) for scope in ("queue", "task", "tenant")}
         holds = [hold for hold in self.holds if (hold.scope, hold.name) in names]
         gated = {hold.worker for hold in holds if hold.reason == "gate"}
         return (

@@ -20,15 +20,19 @@ ABANDONED = """
         0
     ) < {now}
 """
+_PAUSED_TENANT = """
+    CASE WHEN tenant IN (SELECT name FROM sooner.hold WHERE scope = 'tenant' AND until IS NULL)
+    THEN tenant ELSE '' END
+"""
 # The inner query reads only the index. One row of each line then gives its names.
-_READY = """
-    SELECT queue, priority, task, label, size_bin, '', refused_by,
+_READY = f"""
+    SELECT queue, priority, task, label, size_bin, {_PAUSED_TENANT}, refused_by,
         sum(jobs), min(oldest), max(external), max(CASE WHEN refused_by <> '' THEN error END)
     FROM (
         SELECT count(*) AS jobs, min(ready_at) AS oldest, min(seq) AS one
         FROM sooner.job WHERE state = 'ready' GROUP BY tenant, kind
-    ) AS line JOIN sooner.job ON job.seq {is line.one}
-    GROUP BY queue, priority, task, label, size_bin, refused_by
+    ) AS line JOIN sooner.job ON job.seq {{is line.one}}
+    GROUP BY 1, 2, 3, 4, 5, 6, 7
 """
 _TENANTS = f"""
     SELECT tenant, count(*), min(ready_at) FROM sooner.job WHERE state = 'ready'
@@ -83,7 +87,7 @@ _FAILING = f"""
 
 
 class Waiting(Struct):
-    """Jobs that a worker should take now. Their kind has no tenant: all tenants count in it."""
+    """Jobs that a worker should take now. All tenants count as one, but for paused ones."""
 
     kind: Kind
     state: State  # ready, or else due to become so
