@@ -4,6 +4,7 @@ from sooner.client.app import App
 from sooner.client.context import CurrentJob, current_job
 from sooner.client.control_flow import Defer, GiveUp
 from sooner.client.job import Job
+from sooner.client.limits import Limit
 from sooner.client.task import Task
 from sooner.errors import (
     IdConflict,
@@ -35,6 +36,7 @@ __all__ = [
     "JobExpired",
     "JobFailed",
     "JobNotFound",
+    "Limit",
     "QueueFull",
     "SoonerError",
     "StoreError",

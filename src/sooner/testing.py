@@ -96,7 +96,7 @@ class _Drain:
         [batch] = batches
         [claim] = batch.claims
         self._running = claim.id
-        attempt = Attempt(self._app.tasks[batch.kind.task], claim, None, batch.offset)
+        attempt = Attempt(self._app.tasks[batch.kind.task], batch.kind, claim, None, batch.offset)
         if claim.attempt > MAX_ATTEMPTS:
             raise SoonerError(f"job {claim.id} ({batch.kind.task}) has run {MAX_ATTEMPTS} times")
         return attempt

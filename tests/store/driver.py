@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import LimitRule
 from sooner.store.claims import ClaimRequest
 from sooner.store.records import Failure, Line, NewJob, Outcome, Retention, Selection, WorkerSpec
 
@@ -17,13 +18,16 @@ _TIMES = {
     "estimate": "saved_at",
     "hold": "since until",
     "mark": "at",
+    "bucket": "paid_at full_at held_until",
 }
 
 
-def job(id, *, task="work", queue="default", priority=0, label="", payload=None, **options):
+def job(
+    id, *, task="work", queue="default", priority=0, label="", tenant="", payload=None, **options
+):
     """A new job, whose one argument is its own id unless it is given another."""
     options["after"] = tuple(options.get("after", ()))
-    kind = Kind(queue, priority, task, label)
+    kind = Kind(queue, priority, task, label, tenant=tenant)
     return NewJob(id, kind, json.dumps([payload or id]), **options)
 
 
@@ -88,9 +92,9 @@ class Driver:
         order = ClaimRequest(worker or self.worker, self.lines(count, **fields), lease=lease)
         return self.store.claims.claim(order).claims
 
-    def claim_within(self, limit, count=100, *, task="work"):
-        lines = self.lines(count, task=task)
-        return self.store.claims.claim(ClaimRequest(self.worker, limited={task: (limit, lines)}))
+    def claim_within(self, count=100, *, task="work", **limit):
+        limits, lines = {task: [LimitRule("shared", **limit)]}, self.lines(count, task=task)
+        return self.store.claims.claim(ClaimRequest(self.worker, limited=lines, limits=limits))
 
     def start(self, id, **options):
         """Add a job and claim it. No other may be ready."""

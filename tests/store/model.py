@@ -18,6 +18,7 @@ class Job:
     due: float
     expires: float | None
     lock: str | None
+    tenant: str
     behind: bool = True  # it does not hold its lock, if it has one
     doomed_by: "Job | None" = None
     phase: str = "waiting"  # or running, a final state, or gone
@@ -33,7 +34,7 @@ class Job:
 
     @property
     def group(self):
-        return self.key and (self.task, self.queue, self.key, self.lock)
+        return self.key and (self.task, self.queue, self.key, self.lock, self.tenant)
 
 
 class Model:
@@ -59,7 +60,7 @@ class Model:
         return late and job.attempt == 0 and not job.primary
 
     def claimable(self, job):
-        held = self.paused & {("queue", job.queue), ("task", job.task)}
+        held = self.paused & {("queue", job.queue), ("task", job.task), ("tenant", job.tenant)}
         return self.state(job) == "ready" and not held and not self.overdue(job)
 
     def argument(self, job):

@@ -1,13 +1,15 @@
 """Claims, their tokens and leases, and what time does to jobs."""
 
+import math
 from itertools import count
 
 import pytest
 
-from sooner.store.claims import UNTIL_FREED
+from sooner.scheduling.limits import EVERYONE
 from sooner.store.leases import MAX_LOST
-from sooner.store.records import Limit
 from tests.store.driver import BOOM, HOUR, at_once, ids, job
+
+SHARED = ("shared", EVERYONE)
 
 
 def test_a_kind_is_claimed_oldest_first_and_each_job_once(jobs, store):
@@ -175,23 +177,23 @@ def test_a_job_that_is_lost_again_and_again_fails(jobs):
 
 def test_a_concurrency_limit_spans_kinds_and_workers_and_holds_up_nothing_else(jobs, store):
     store.enqueue([job(f"j{n}", label=str(n % 3)) for n in range(9)] + [job("x", task="other")])
-    limit = Limit(concurrency=2)
-    results = at_once(*[lambda: jobs.claim_within(limit)] * 4)
+    limit = {"concurrency": 2}
+    results = at_once(*[lambda: jobs.claim_within(**limit)] * 4)
     first, _ = [claim for result in results for claim in result.claims]
-    assert all(result.limited == {"work": UNTIL_FREED} for result in results)
+    assert all(result.limited == {SHARED: math.inf} for result in results)
     assert ids(jobs.claim(task="other")) == ["x"]
 
     _, news = store.claims.settle([jobs.outcome(first)])
-    assert news.freed == {"work"}
-    assert len(jobs.claim_within(limit).claims) == 1
+    assert news.freed == {("work", "")}
+    assert len(jobs.claim_within(**limit).claims) == 1
 
 
 def test_a_rate_limit_spans_workers_and_banks_no_idle_time(jobs, store):
     store.enqueue([job(f"j{n}") for n in range(9)])
-    limit = Limit(rate=1 / HOUR)
-    results = at_once(*[lambda: jobs.claim_within(limit)] * 4)
+    limit = {"rate": 1 / HOUR}
+    results = at_once(*[lambda: jobs.claim_within(**limit)] * 4)
     assert sum(len(result.claims) for result in results) == 1
-    [until] = {result.limited["work"] for result in results}
+    until = max(result.limited[SHARED] for result in results)
     assert until == pytest.approx(jobs["j0"].started_at + HOUR, abs=60)
     jobs.wait(5 * HOUR)
-    assert ids(jobs.claim_within(limit).claims) == ["j1"]
+    assert ids(jobs.claim_within(**limit).claims) == ["j1"]

@@ -3,7 +3,7 @@
 import pytest
 
 from sooner.store import control, pruning
-from sooner.store.records import Limit, Selection
+from sooner.store.records import Selection
 from tests.store.driver import BOOM, HOUR, ids, job, these
 
 
@@ -142,7 +142,7 @@ def test_a_pause_stops_claims_of_its_queue_or_task_alone(jobs, store, target):
     assert [store.control.pause(*target) for _ in range(2)] == [True, False]
     assert store.control.paused() == {target}
     assert ids(jobs.drain()) == ["x"]
-    assert jobs.claim_within(Limit(concurrency=5), task="resize").claims == []
+    assert jobs.claim_within(concurrency=5, task="resize").claims == []
     jobs.wait(2 * HOUR)
     jobs.prune(seconds=HOUR)
     assert [store.control.resume(*target) for _ in range(2)] == [True, False]

@@ -14,10 +14,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from sooner.scheduling.limits import LimitRule
 from sooner.store import Store
 from sooner.store.claims import ClaimRequest
 from sooner.store.leases import MAX_LOST
-from sooner.store.records import FINAL_STATES, Limit, Selection
+from sooner.store.records import FINAL_STATES, Selection
 from tests.store.driver import HOUR, Driver, argument, these
 from tests.store.driver import job as new_job
 from tests.store.model import Job, Model
@@ -37,6 +38,7 @@ new_jobs = st.fixed_dictionaries(
         "expires": st.sampled_from([None, None, 0.25 * HOUR, 1.25 * HOUR]),
         "after": st.just([]) | picks,
         "strict": st.booleans(),
+        "tenant": st.sampled_from(["", "", "acme"]),
         "lock": st.sampled_from([None, None, None, "m"]),
     }
 )
@@ -59,7 +61,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, db, news):
         super().__init__()
         with db.transaction() as session:
-            for table in ("job", "attempt", "dependency", "hold", "worker_session"):
+            for table in ("job", "attempt", "dependency", "hold", "worker_session", "arrival"):
                 session.query(f"DELETE FROM sooner.{table}")
         self.store, self.notification = Store(db), news
         self.jobs, self.model = Driver(self.store), Model(self.blamed)
@@ -90,7 +92,18 @@ class Machine(RuleBasedStateMachine):
             due = self.model.now + (given["delay"] or 0)
             fields = [given[name] for name in ("task", "queue", "priority", "coalesce")]
             expires = given["expires"] and due + given["expires"]
-            self.model.add(Job(id, *fields, parents, given["strict"], due, expires, given["lock"]))
+            self.model.add(
+                Job(
+                    id,
+                    *fields,
+                    parents,
+                    given["strict"],
+                    due,
+                    expires,
+                    given["lock"],
+                    given["tenant"],
+                )
+            )
         self.store.enqueue(new)
         self.awaited |= self.store.jobs.announce_ends([each.id for each in new])
 
@@ -101,7 +114,7 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=st.integers(0, 7), most=st.integers(1, 3), lease=st.sampled_from([SHORT, LONG]))
     def claim(self, pick, most, lease):
         [sample] = newest(self.ready(), [pick])
-        kind = {name: getattr(sample, name) for name in ("task", "queue", "priority")}
+        kind = {name: getattr(sample, name) for name in ("task", "queue", "priority", "tenant")}
         line = [
             job.id
             for job in self.ready()
@@ -111,8 +124,10 @@ class Machine(RuleBasedStateMachine):
         lines = self.jobs.lines(most, **kind)
         order = ClaimRequest(self.jobs.worker, lines, lease=lease)
         if sample.task == "limited":
-            order.lines, order.limited = [], {"limited": (Limit(CONCURRENCY), lines)}
-            running = sum(job.task == "limited" for job in self.model.having("running"))
+            order.lines, order.limited = [], lines
+            order.limits = {"limited": [LimitRule("each", CONCURRENCY, per_tenant=True)]}
+            own = [job for job in self.model.having("running") if job.tenant == sample.tenant]
+            running = sum(job.task == "limited" for job in own)
             most = min(most, CONCURRENCY - running)
 
         claims = self.store.claims.claim(order).claims
@@ -190,7 +205,7 @@ class Machine(RuleBasedStateMachine):
             assert deleted == self.model.delete(chosen)
 
     @precondition(ready)
-    @rule(what=st.sampled_from([("queue", "b"), ("task", "limited")]))
+    @rule(what=st.sampled_from([("queue", "b"), ("task", "limited"), ("tenant", "acme")]))
     def pause_or_resume(self, what):
         control = self.store.control
         assert (control.resume if what in self.model.paused else control.pause)(*what)
@@ -225,6 +240,13 @@ class Machine(RuleBasedStateMachine):
                 assert any(news.due and news.due <= record.ready_at for news in self.notification)
             elif record.state in FINAL_STATES and id in self.awaited:
                 assert any(id in news.ended for news in self.notification)
+        # A worker finds a tenant's job only through an arrival.
+        arrived = set(self.jobs.query("DELETE FROM sooner.arrival RETURNING task, queue, priority"))
+        for id, record in records.items():
+            was = self.before.get(id)
+            moved = was is None or (was.state, was.priority) != (record.state, record.priority)
+            if moved and record.state == "ready" and model.jobs[id].tenant:
+                assert (record.task, record.queue, record.priority) in arrived
         self.before = records
         self.notification.clear()
 

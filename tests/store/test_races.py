@@ -18,7 +18,7 @@ from sooner.scheduling.kind import Kind
 from sooner.store import folding
 from sooner.store.claims import ClaimRequest, _claim
 from sooner.store.engines.postgres_connection import _SETTINGS
-from sooner.store.records import FINAL_STATES, Limit, Line
+from sooner.store.records import FINAL_STATES, Line
 from tests.servers import wait_for
 from tests.store.driver import HOUR, at_once, ids, job, these
 
@@ -192,6 +192,7 @@ class Crowd:
                     f"{name}{n}.{at}",
                     task=rng.choice(["work", "work", "limited"]),
                     priority=rng.choice([0, 1]),
+                    tenant=rng.choice(["", "", "acme"]),
                     coalesce=rng.choice([None, None, None, "k", "l"]),
                     lock=rng.choice([None, None, None, None, "m"]),
                     after=self.some(rng, 3) if rng.random() < 0.2 else (),
@@ -208,7 +209,7 @@ class Crowd:
     def work(self, rng):
         jobs = self.jobs
         claims = jobs.claim(6, task="work", lease=rng.choice([HOUR, HOUR, 0.001]))
-        claims += jobs.claim_within(Limit(concurrency=2), task="limited").claims
+        claims += jobs.claim_within(concurrency=2, task="limited").claims
         self.store.claims.extend([(claim.seq, claim.token) for claim in claims[::2]], HOUR)
         endings = [*[("succeeded",)] * 6, ("failed",), ("failed", 0.001), ("unstarted", 0)]
         outcomes = [jobs.outcome(claim, *rng.choice(endings)) for claim in claims]

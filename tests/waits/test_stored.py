@@ -12,6 +12,7 @@ from sooner.cli import main
 from sooner.errors import JobNotFound
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import LimitRule
 from sooner.store import open_store
 from sooner.store.claims import ClaimRequest
 from sooner.store.queries import history
@@ -247,7 +248,7 @@ def test_a_queued_job_gets_the_work_ahead_and_an_estimated_start(
 
 
 def test_an_estimated_start_heeds_reserved_slots_and_is_withheld_under_a_limit(queue):
-    queue.start_worker(slots=4, reserve=3, limited=("video",))
+    queue.start_worker(slots=4, reserve=3, limits={"video": (LimitRule("video", 1),)})
     for kind in (MAIL, SWEEP, VIDEO):
         queue.teach(kind, 60)
     queue.add_many(4, MAIL)

@@ -7,18 +7,20 @@ from collections.abc import Callable, Coroutine, Mapping
 from datetime import UTC, timedelta, timezone
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, overload
 
 from msgspec.structs import replace
 
 from sooner.client import checks
 from sooner.client.backend import Backend
 from sooner.client.job import Job
+from sooner.client.limits import Limit
 from sooner.client.options import TaskOptions
 from sooner.client.producer import Batch, Producer
 from sooner.client.task import AsyncTask, Task
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput, StoreError
+from sooner.scheduling.limits import LimitRule
 from sooner.store import Store, database_at
 from sooner.store.engines.database import Database
 from sooner.store.records import Retention, Scope
@@ -39,6 +41,12 @@ class TaskDecorator(Protocol):
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
+
+
+class PauseTarget(TypedDict, total=False):
+    queue: str | None
+    task: Task[..., Any] | str | None
+    tenant: checks.Tenant | None
 
 
 class App:
@@ -84,6 +92,7 @@ class App:
         self.backend = Backend(None if url is None else database_at(url), int(max_payload))
         self.producer = Producer(self.backend, caps)
         self.tasks: dict[str, Task[..., Any]] = {}
+        self.limits: dict[str, Limit] = {}
         self.gates: dict[str, list[Callable[[], object]]] = {}
         self.schedules: list[tuple[Schedule, Task[..., Any]]] = []
         self.startup_hooks: list[Callable[[], object]] = []
@@ -162,6 +171,25 @@ class App:
 
         return register
 
+    def limit(
+        self,
+        name: str,
+        *,
+        concurrency: int | None = None,
+        rate: float | str | None = None,
+        burst: float | None = None,
+        per_tenant: bool = False,
+    ) -> Limit:
+        """Make a limit that holds across all workers, for the tasks that are given it."""
+        limit = Limit.checked(self.backend, name, concurrency, rate, burst, per_tenant)
+        if self.limits.setdefault(name, limit).rule != limit.rule:
+            raise InvalidInput(f"two different limits are named {name!r}")
+        return limit
+
+    def task_limits(self) -> dict[str, tuple[LimitRule, ...]]:
+        rules = {name: task.config.rules(name) for name, task in self.tasks.items()}
+        return {name: own for name, own in rules.items() if own}
+
     def gate(self, queue: str) -> Callable[[Hook], Hook]:
         """Register a predicate. A worker claims from `queue` only while all of its gates hold."""
         gates = self.gates.setdefault(checks.name(queue, "a gate's queue"), [])
@@ -187,23 +215,26 @@ class App:
     async def ajob(self, id: str) -> Job[Any]:
         return await in_thread(partial(self.job, id))
 
-    def pause(self, *, queue: str | None = None, task: Task[..., Any] | str | None = None) -> bool:
-        """Start no more jobs of a queue or a task, on any worker. False if it was paused."""
-        return self.store.control.pause(*_target(queue, task))
+    def pause(self, **target: Unpack[PauseTarget]) -> bool:
+        """Start no more jobs of a queue, a task or a tenant. False if it was paused already."""
+        return self.store.control.pause(*_target(**target))
 
-    async def apause(
-        self, *, queue: str | None = None, task: Task[..., Any] | str | None = None
-    ) -> bool:
-        return await in_thread(partial(self.pause, queue=queue, task=task))
+    async def apause(self, **target: Unpack[PauseTarget]) -> bool:
+        return await in_thread(partial(self.pause, **target))
 
-    def resume(self, *, queue: str | None = None, task: Task[..., Any] | str | None = None) -> bool:
+    def resume(self, **target: Unpack[PauseTarget]) -> bool:
         """Undo a pause. False if there was none."""
-        return self.store.control.resume(*_target(queue, task))
+        return self.store.control.resume(*_target(**target))
 
-    async def aresume(
-        self, *, queue: str | None = None, task: Task[..., Any] | str | None = None
-    ) -> bool:
-        return await in_thread(partial(self.resume, queue=queue, task=task))
+    async def aresume(self, **target: Unpack[PauseTarget]) -> bool:
+        return await in_thread(partial(self.resume, **target))
+
+    def set_weight(self, tenant: checks.Tenant, weight: float) -> None:
+        """Give a tenant `weight` times the slot time of another, whenever both have work."""
+        self.store.shares.set_weight(checks.tenant(tenant), checks.weight(weight))
+
+    async def aset_weight(self, tenant: checks.Tenant, weight: float) -> None:
+        await in_thread(partial(self.set_weight, tenant, weight))
 
     def __repr__(self) -> str:
         return f"<App {self.database.location if self.database else 'with no store'}>"
@@ -246,9 +277,15 @@ def _added(hooks: list[Callable[[], object]], hook: Hook) -> Hook:
     return hook
 
 
-def _target(queue: str | None, task: Task[..., Any] | str | None) -> tuple[Scope, str]:
-    if (queue is None) == (task is None):
-        raise InvalidInput("give either queue= or task=")
+def _target(
+    queue: str | None = None,
+    task: Task[..., Any] | str | None = None,
+    tenant: checks.Tenant | None = None,
+) -> tuple[Scope, str]:
+    if sum(each is not None for each in (queue, task, tenant)) != 1:
+        raise InvalidInput("give either queue= or task= or tenant=")
+    if tenant is not None:
+        return "tenant", checks.tenant(tenant)
     if task is None:
         return "queue", checks.name(queue, "queue")
     return "task", checks.name(task.name if isinstance(task, Task) else task, "task")

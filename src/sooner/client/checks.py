@@ -3,14 +3,17 @@
 import hashlib
 import math
 import re
+import sys
 from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
+from uuid import UUID
 
 from sooner.client.values import encode
 from sooner.errors import InvalidInput
 
 Seconds = float | timedelta
+Tenant = str | int | UUID
 
 MAX_NAME = 255
 MAX_SECONDS = 100 * 366 * 86400
@@ -60,35 +63,55 @@ def name(value: object, option: str, *, empty: bool = False) -> str:
     return str.__str__(value)
 
 
-def size(value: object) -> float | None:
-    if value is None:
-        return None
+def tenant(value: object) -> str:
+    """An account's id may be a number or a UUID, which names the same tenant as its text."""
+    if isinstance(value, Integral | UUID) and not isinstance(value, bool):
+        return str(value)
+    return name(value, "tenant")
+
+
+def number(value: object, what: str, *, least: float, most: float = sys.float_info.max) -> float:
     try:
-        number = math.nan if isinstance(value, str | bytes) else float(value)  # type: ignore[arg-type]
+        real = math.nan if isinstance(value, str | bytes) else float(value)  # type: ignore[arg-type]
     except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not 0 <= number < math.inf:
-        raise InvalidInput(f"a size hint must be a number, 0 or more, got {value!r:.50}")
-    return number
+        real = math.nan
+    if not least <= real <= most:
+        bounds = f"{least:g} or more" if most == sys.float_info.max else f"{least:g} to {most:g}"
+        raise InvalidInput(f"{what} must be a number, {bounds}, got {value!r:.50}")
+    return real
+
+
+def weight(value: object) -> float:
+    return number(value, "a weight", least=0.001, most=1e6)
+
+
+def size(value: object) -> float | None:
+    return None if value is None else number(value, "a size hint", least=0)
 
 
 def rate(value: object) -> float:
     """Read `10` (a second), `"100/m"` or `"5/10s"` as starts a second."""
+    amount, period = rate_parts(value)
+    return amount / period
+
+
+def rate_parts(value: object) -> tuple[float, float]:
+    """Read a rate as an amount, and the seconds that it is allowed in."""
     text = value.lower().replace(" ", "") if isinstance(value, str) else f"{value}/s"
     match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]\d+)?)/([1-9]\d*)?([a-z]+)", text)
     if not match or match[3] not in _PERIODS or not 0 < float(match[1]) < math.inf:
         raise InvalidInput(
             f"rate must be starts a second, or like '10/s', '100/m' or '1/250ms', got {value!r}"
         )
-    return float(match[1]) / (int(match[2] or 1) * _PERIODS[match[3]])
+    return float(match[1]), int(match[2] or 1) * _PERIODS[match[3]]
 
 
 def key(value: object) -> str:
-    """Format a coalescing key: text as it is, and any other value as its JSON."""
+    """Format a coalescing key or a lock: text as it is, and any other value as its JSON."""
     try:
         text = value if isinstance(value, str) else encode(value).decode()
         size = len(text.encode())
     except (TypeError, ValueError) as error:
-        raise InvalidInput(f"a coalescing key must be text or a JSON value: {error}") from None
+        raise InvalidInput(f"a key must be text or a JSON value: {error}") from None
     # An index entry has a limited size, and a key such as a URL does not.
     return text if size <= MAX_NAME else hashlib.sha256(text.encode()).hexdigest()

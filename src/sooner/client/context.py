@@ -8,6 +8,7 @@ from sooner.client.backend import Backend
 from sooner.client.job import Job, running
 from sooner.client.threads import in_thread
 from sooner.errors import SoonerError
+from sooner.scheduling.kind import Kind
 
 
 class CurrentJob(Struct, eq=False, gc=False):
@@ -16,7 +17,12 @@ class CurrentJob(Struct, eq=False, gc=False):
     backend: Backend
     enqueued_at: float  # seconds since the epoch
     retries_left: int  # at 0, a failure of this attempt is final
+    kind: Kind
     cancelled: bool = False  # set when the job should stop; a long sync task should look
+
+    @property
+    def tenant(self) -> str | None:
+        return self.kind.tenant or None
 
     def parents(self) -> list[Job[Any]]:
         """Return the jobs that this one ran `after`, in order. Their results need no waiting."""

@@ -9,8 +9,9 @@ from msgspec.structs import replace
 from sooner.client import checks
 from sooner.client.checks import Seconds
 from sooner.client.job import Job
+from sooner.client.limits import OWN, Limit
 from sooner.errors import InvalidInput
-from sooner.store.records import Limit
+from sooner.scheduling.limits import LimitRule
 
 
 class TaskOptions(TypedDict, total=False):
@@ -25,6 +26,11 @@ class TaskOptions(TypedDict, total=False):
     coalesce: Callable[..., object] | None  # a key, from the task's arguments
     concurrency: int | None  # across all workers
     rate: float | str | None  # starts a second across all workers, or like "100/m"
+    limits: Iterable[Limit]  # from `app.limit()`
+    tenant: (
+        Callable[..., checks.Tenant | None] | None
+    )  # whose work it is, from the task's arguments
+    lock: Callable[..., object] | None  # a key, from the task's arguments
 
 
 class JobOptions(TypedDict, total=False):
@@ -37,6 +43,8 @@ class JobOptions(TypedDict, total=False):
     after: Job[Any] | str | Iterable[Job[Any] | str] | None
     even_if_failed: bool  # run however the jobs in `after` end
     coalesce: str | None
+    tenant: checks.Tenant | None  # tenants share slot time
+    lock: str | None  # the jobs of one key run one at a time, in order
     connection: object  # a session or a connection, whose transaction the enqueue joins
 
 
@@ -50,15 +58,20 @@ class TaskConfig(Struct, frozen=True):
     coalesce: Callable[..., object] | None = None
     concurrency: int | None = None
     rate: float | None = None
+    limits: tuple[Limit, ...] = ()
+    tenant: Callable[..., object] | None = None
+    lock: Callable[..., object] | None = None
 
     @classmethod
     def of(cls, options: TaskOptions) -> Self:
         given = _checked(options, dict.fromkeys(_NOT_CONFIG, str) | _CONFIG)
         return cls(**{key: value for key, value in given.items() if key in _CONFIG})
 
-    @property
-    def limit(self) -> Limit | None:
-        return Limit(self.concurrency, self.rate) if self.concurrency or self.rate else None
+    def rules(self, task: str) -> tuple[LimitRule, ...]:
+        """Return the task's limits. `concurrency=` and `rate=` make one of its own."""
+        own = LimitRule(OWN + task, self.concurrency, self.rate)
+        named = tuple(limit.rule for limit in self.limits)
+        return (own, *named) if self.concurrency or self.rate else named
 
 
 class Options(Struct, frozen=True):
@@ -73,6 +86,8 @@ class Options(Struct, frozen=True):
     after: tuple[str, ...] = ()
     even_if_failed: bool = False
     coalesce: str | None = None
+    tenant: str | None = None
+    lock: str | None = None
     connection: object = None
     size: float | None = None  # given over HTTP, in place of the task's hint
 
@@ -96,10 +111,20 @@ def _optional(check: _Check) -> _Check:
 def _function(value: object) -> object:
     if not callable(value):
         raise InvalidInput(
-            "size= and coalesce= take a function of the task's arguments, and size= also takes"
+            "on a task, size=, coalesce=, tenant= and lock= take a function of its arguments,"
+            " and size= also takes"
             f' "auto"; got {value!r}'
         )
     return value
+
+
+def _limits(value: object) -> tuple[Limit, ...]:
+    given = tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(isinstance(limit, Limit) for limit in given):
+        raise InvalidInput(f"limits= takes a list of what app.limit() returns, got {value!r}")
+    if len({limit.name for limit in given}) < len(given):
+        raise InvalidInput(f"limits= names a limit twice: {value!r}")
+    return given
 
 
 def _parents(after: object) -> tuple[str, ...]:
@@ -116,6 +141,9 @@ _CONFIG: dict[str, _Check] = {
     "coalesce": _optional(_function),
     "concurrency": _optional(lambda value: checks.whole(value, "concurrency", 1)),
     "rate": _optional(checks.rate),
+    "limits": _limits,
+    "tenant": _optional(_function),
+    "lock": _optional(_function),
 }
 _JOB_OPTIONS: Mapping[str, _Check] = {
     "queue": lambda value: checks.name(value, "queue"),
@@ -127,5 +155,7 @@ _JOB_OPTIONS: Mapping[str, _Check] = {
     "after": lambda value: () if value is None else _parents(value),
     "even_if_failed": bool,
     "coalesce": _optional(checks.key),
+    "tenant": _optional(checks.tenant),
+    "lock": _optional(checks.key),
     "connection": lambda value: value,
 }

@@ -12,7 +12,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sooner.client.backend import Backend
-from sooner.client.job import Job
+from sooner.client.job import Job, running
 from sooner.client.options import Options
 from sooner.client.threads import in_thread
 from sooner.client.transactions import ajoin, join
@@ -117,15 +117,20 @@ class Producer:
         `derive` fills in whatever follows from a job's arguments. For a task with `size="auto"`,
         `auto` holds the arguments of each call by name.
         """
-        backend = self.backend
+        backend, parent = self.backend, running.get(None)
+        tenant, inherited = options.tenant or "", parent and parent.tenant
+        kind = Kind(
+            options.queue, options.priority, task, options.label, size_bin(options.size), tenant
+        )
         template = NewJob(
             id="",
-            kind=Kind(options.queue, options.priority, task, options.label, size_bin(options.size)),
+            kind=kind,
             payload="",
             size=options.size,
             delay=options.delay,
             expires=options.expires,
             coalesce=options.coalesce,
+            lock=options.lock,
             after=options.after,
             strict=not options.even_if_failed,
             named=options.id is not None,
@@ -145,6 +150,8 @@ class Producer:
                 backend.hints.give(job, auto[len(jobs)] if auto else None)
             if derive:
                 derive(job)
+            if inherited and not job.kind.tenant:
+                job.kind = job.kind._replace(tenant=inherited)
             jobs.append(job)
         handles: list[Job[Any]] = [Job(backend, job.id, task, first_state(job)) for job in jobs]
         return InsertBatch(jobs, handles, options.connection)
@@ -235,7 +242,7 @@ class Producer:
                 # A repeat or a fold adds nothing, so it is taken even when the queue is full.
                 named = tuple(job.id for job in jobs if job.named)
                 adding -= store.jobs.count(Selection(ids=named, queue=queue)) if named else 0
-                adding -= store.enqueue.ready_twins(due)
+                adding -= store.enqueue.ready_primaries(due)
             if adding > 0 and length + adding > cap:
                 raise QueueFull(
                     f"cannot add {adding} to queue {queue!r}: {length} jobs are ready in it, and"

@@ -7,6 +7,8 @@ from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
 
+import msgspec
+
 from sooner.client import checks
 from sooner.client.codec import Codec
 from sooner.client.job import Job
@@ -18,6 +20,7 @@ from sooner.store.records import NewJob
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 _Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -80,9 +83,8 @@ class Enqueuer(Generic[P, R]):
         task = self._task
         encode = task.codec.encode
         payloads = [encode(args, kwargs) for args, kwargs in calls]
-        config = task.config
-        derive = task.derive if callable(config.size) or config.coalesce else None
-        auto = [task.codec.by_name(*call) for call in calls] if config.size == "auto" else ()
+        derive = task.derive if task.derives else None
+        auto = [task.codec.by_name(*call) for call in calls] if task.config.size == "auto" else ()
         return task.producer.build(task.name, self.options, payloads, derive, auto)
 
 
@@ -100,7 +102,10 @@ class Task(Enqueuer[P, R]):
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing")
         self.is_async = inspect.iscoroutinefunction(function)
-        self.config = TaskConfig.of(options)
+        self.config = config = TaskConfig.of(options)
+        self._costed = [limit for limit in config.limits if limit.cost]
+        functions = (config.size, config.coalesce, config.tenant, config.lock)
+        self.derives = bool(self._costed) or any(map(callable, functions))
         self.codec = Codec(function, self.name)
         self.codec.check_signature()
         defaults = JobOptions(
@@ -113,19 +118,35 @@ class Task(Enqueuer[P, R]):
         return result
 
     def derive(self, job: NewJob) -> None:
-        """Fill in what the task's `size` and `coalesce` functions make of a job's arguments."""
-        args, kwargs = self.codec.whole_call(job.payload)
-        try:
-            if callable(self.config.size) and job.size is None:
-                job.size = checks.size(self.config.size(*args, **kwargs))
-                job.kind = job.kind._replace(size_bin=size_bin(job.size))
-            if self.config.coalesce and job.coalesce is None:
-                key = self.config.coalesce(*args, **kwargs)
-                job.coalesce = None if key is None else checks.key(key)
-        except Exception as error:
-            raise InvalidArguments(
-                f"cannot enqueue {self.name}: its size= or coalesce= function failed: {error}"
-            ) from error
+        """Fill in the options that the task works out from a job's arguments."""
+        config, (args, kwargs) = self.config, self.codec.whole_call(job.payload)
+
+        def call(
+            option: str, function: Callable[..., Any] | None, check: Callable[[Any], T]
+        ) -> T | None:
+            try:
+                value = function(*args, **kwargs) if function else None
+                return None if value is None else check(value)
+            except Exception as error:
+                raise InvalidArguments(
+                    f"cannot enqueue {self.name}: its {option} function failed: {error}"
+                ) from error
+
+        if callable(config.size) and job.size is None:
+            job.size = call("size=", config.size, checks.size)
+            job.kind = job.kind._replace(size_bin=size_bin(job.size))
+        if not job.kind.tenant and (tenant := call("tenant=", config.tenant, checks.tenant)):
+            job.kind = job.kind._replace(tenant=tenant)
+        if job.coalesce is None:
+            job.coalesce = call("coalesce=", config.coalesce, checks.key)
+        if job.lock is None:
+            job.lock = call("lock=", config.lock, checks.key)
+        if self._costed:
+            costs = {
+                limit.name: limit.check_cost(self.name, call("cost", limit.cost, lambda cost: cost))
+                for limit in self._costed
+            }
+            job.costs = msgspec.json.encode(costs).decode()
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"

@@ -7,10 +7,8 @@ A caller goes round `report`, `tick`, `claim` and `settle`, and then waits for `
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
-
-from msgspec.structs import replace
 
 from sooner.dispatch.claimer import Claimer
 from sooner.dispatch.completer import Completer, Settled
@@ -21,16 +19,18 @@ from sooner.dispatch.maintenance import MaintenanceThread
 from sooner.dispatch.periodic import Periodic
 from sooner.dispatch.queue_cache import QueueCache
 from sooner.dispatch.statistics import Statistics
+from sooner.dispatch.tenant_window import TenantWindow
 from sooner.dispatch.throttles import Throttles
 from sooner.errors import StoreError
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import EVERYONE
 from sooner.scheduling.planner import TINY, Capacity, Planner
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.store import Store
 from sooner.store.claims import ClaimRequest
 from sooner.store.engines.notifications import Listener, Notification
 from sooner.store.leases import LEASE
-from sooner.store.records import Key, Limit, Outcome, Retention, WorkerSpec, unstarted
+from sooner.store.records import Key, Outcome, Retention, WorkerSpec, unstarted
 
 log = logging.getLogger("sooner")
 
@@ -45,18 +45,16 @@ class Dispatcher:
         spec: WorkerSpec,
         settings: Settings,
         *,
-        limits: Mapping[str, Limit] | None = None,
         no_prefetch: Collection[str] = (),
         lease: float = LEASE,
         retention: Retention | None = None,
         cron: CronScheduler | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Jobs of the tasks in `no_prefetch`, or under a limit, are claimed only for free slots."""
-        limits = limits or {}
+        """Jobs of the tasks in `no_prefetch` are claimed only for free slots."""
         self._store = store
-        self._spec = replace(spec, limited=tuple(sorted(limits)))
-        self._no_prefetch = {*no_prefetch, *limits}
+        self._spec = spec
+        self._no_prefetch = no_prefetch
         self._cron = cron
         self._clock = clock
         self._lease = Lease(store, self._spec, lease, clock)
@@ -64,11 +62,14 @@ class Dispatcher:
         self._statistics = Statistics(store)
         self._statistics.load(now())
         policy = make_policy(settings, self._statistics.estimator)
-        planner = Planner(policy, self._statistics.estimator, self._may_prefetch)
+        planner = Planner(policy, self._statistics.estimator, self._max_prefetch)
         self._throttles: Throttles = Throttles(spec, lambda *s: self._cache.on_throttle(*s))
         self._cache = QueueCache(store, planner, spec.queues, self._throttles.throttled, now)
+        self._tenants = TenantWindow(
+            store.shares, spec.queues or (), policy, self._cache, self._throttles, now
+        )
         self._claimer = Claimer(
-            store, self._cache, self._throttles, limits, settings.lane_share, now
+            store, spec, self._cache, self._tenants, self._throttles, settings.lane_share, now
         )
         self._in_flight = InFlight(policy, self._statistics)
         self._completer = Completer(store, self._on_settled)
@@ -164,8 +165,9 @@ class Dispatcher:
         now, spec = self._now(), self._spec
         self._throttles.set_gated(gated, now)
         self._throttles.lift(now)
-        for task in skip:
-            self._throttles.limit(task, now + SKIP_SECONDS, now)
+        self._throttles.set_skipped(skip)
+        if skip:
+            self._polling.at = min(self._polling.at, self._clock() + SKIP_SECONDS)
         has_room = capacity.slots or (capacity.prefetching and capacity.prefetch_jobs)
         self._has_room = bool(has_room) and self._lease.valid and not self._completer.full
         if not self._has_room:
@@ -175,13 +177,15 @@ class Dispatcher:
         if spec.reserve and spec.slots:
             background = spec.slots - spec.reserve - self._in_flight.background
         request = ClaimRequest(self._lease.worker, lease=lease, max_bytes=MAX_BYTES)
-        # A worker that serves every queue can choose fairly among them by itself.
-        won = self._claimer.claim(request, capacity, background, polite=bool(spec.queues))
+        won = self._claimer.claim(request, capacity, background, self._in_flight.runs)
         batches, claimed_at, offset = [], self._clock(), self._lease.offset
         for pick, claims in won:
             predicted = pick.predicted if self._statistics.estimator.known(pick.kind) else None
             linked = any(claim.linked for claim in claims)
-            batch = ClaimBatch(pick.kind, claims, predicted, pick.tiny, claimed_at, offset, linked)
+            mark = 0 if pick.tiny else pick.mark
+            batch = ClaimBatch(
+                pick.kind, claims, predicted, pick.tiny, claimed_at, offset, linked, mark
+            )
             self._in_flight.add(batch)
             batches.append(batch)
         if lease is None and not self._lease.valid:  # it ran out while the store kept us waiting
@@ -215,24 +219,31 @@ class Dispatcher:
         self.refresh()
         if running.intersection(self._spec.queues or running):
             return False
-        return all(map(self._throttles.closed, self._cache.waiting()))
+        return all(map(self._throttles.closed, [*self._cache.waiting(), *self._tenants.waiting()]))
 
     def close(self) -> None:
         self._unsubscribe()
         self._completer.close()
         with suppress(StoreError):
+            self._tenants.flush()
             self._statistics.save()
         with suppress(StoreError):
             self._lease.end()
         self._maintenance.close()
 
-    def _may_prefetch(self, kind: Kind) -> bool:
-        reserved_from = self._spec.reserve > 0 and kind.priority < 0
-        return kind.task not in self._no_prefetch and not reserved_from
+    def _max_prefetch(self, kind: Kind) -> float:
+        if kind.task in self._no_prefetch or (self._spec.reserve > 0 and kind.priority < 0):
+            return 0
+        limits = self._spec.limits.get(kind.task, ())
+        if any(limit.rate and limit.at_once < 2 and not limit.per_tenant for limit in limits):
+            return 0  # a late start would come too close to the next one
+        return min((limit.at_once for limit in limits), default=math.inf)
 
     def _register(self) -> None:
         """Take a new lease, once the jobs that the last one covered have stopped."""
         if not (self._in_flight.jobs and self._spec.slots):
+            if self._spec.limits and not self._store.workers.any_with_limits(self._spec):
+                self._store.shares.reopen_all()
             self._lease.register()
 
     def _renew(self) -> None:
@@ -243,6 +254,7 @@ class Dispatcher:
             self._register()
         if abs(lease.offset - offset) > lease.interval:
             self._throttles.lift_all(self._now())
+            self._store.shares.reopen_all()
         self._renew_at = self._clock() + lease.interval * (1 if lease.valid else 0.1)
         if self._maintenance.ident is None:
             self._maintenance.start()
@@ -258,7 +270,7 @@ class Dispatcher:
             self._on_notify(notification)
         seconds = min(self.listener.poll_seconds, self._lease.interval)
         self._polling.every = min(seconds, POLL_SECONDS if self._store.db.many_writers else seconds)
-        busy = self._in_flight.jobs or self._spec.limited
+        busy = self._in_flight.jobs or self._spec.limits
         self._reconciling.every = seconds if busy else self._lease.interval
 
     def _unsubscribe(self) -> None:
@@ -269,10 +281,12 @@ class Dispatcher:
 
     def _on_notify(self, notification: Notification) -> None:
         self._cache.on_notify(notification.ready)
+        self._tenants.on_notify(notification.ready)
+        self._tenants.outdated |= notification.reopened
         if notification.due is not None:
             self._next_due = min(self._next_due, notification.due)
         if notification.freed:
-            self._throttles.lift(self._now(), notification.freed)
+            self._throttles.lift_freed(notification.freed, self._now())
         if notification.look:
             self._polling.hasten()
             self._reconciling.hasten()
@@ -293,10 +307,11 @@ class Dispatcher:
 
     def _poll(self) -> None:
         """Find the jobs that no notification has told of."""
-        heads, due, unadmitted = self._store.claims.poll()
-        self._cache.on_poll(heads)
-        self._next_due = math.inf if due is None else due
-        if unadmitted:
+        poll = self._store.claims.poll()
+        self._cache.on_poll(poll.lines)
+        self._tenants.outdated |= poll.tenants
+        self._next_due = poll.due
+        if poll.unadmitted:
             self._maintenance.hasten()
 
     def _promote(self) -> None:
@@ -316,14 +331,17 @@ class Dispatcher:
         if strays := stored.keys() - ours - self._completer.keys():
             self._on_notify(self._store.claims.settle([unstarted(*key) for key in strays])[1])
         self._throttles.set_paused(self._store.control.paused())
-        self._throttles.lift(self._now(), freed=self._spec.limited)
-        for task in {kind.task for kind in self._cache.waiting()} - self._unknown:
+        self._throttles.lift_freed([(task, EVERYONE) for task in self._spec.limits], self._now())
+        for task in {
+            kind.task for kind in (*self._cache.waiting(), *self._tenants.groups)
+        } - self._unknown:
             # A consumer over HTTP, which has no slots, asks for some tasks on purpose.
             if self._spec.slots and task not in (self._spec.tasks or [task]):
                 self._unknown.add(task)
                 log.warning("jobs of %s are waiting for a worker that knows that task", task)
 
     def _share_statistics(self) -> None:
+        self._tenants.flush()
         self._statistics.save()
         self._statistics.load(self._now())
 

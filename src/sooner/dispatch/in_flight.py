@@ -24,6 +24,7 @@ class ClaimBatch(Struct, eq=False, gc=False):
     claimed_at: float  # on the monotonic clock
     offset: float  # from that clock to the store's
     linked: bool = False  # the end of one of them may let other jobs start
+    mark: int = 0
     left: int = 0
 
     def claim(self, seq: int) -> Claim:
@@ -43,6 +44,10 @@ class InFlight:
         self._tiny: deque[ClaimBatch] = deque()
         self.jobs: dict[Key, ClaimBatch] = {}
         self.background = 0  # running jobs of negative priority
+
+    @property
+    def runs(self) -> Iterable[Run]:
+        return self._runs.values()
 
     def add(self, batch: ClaimBatch) -> None:
         batch.left = len(batch.claims)
@@ -86,7 +91,7 @@ class InFlight:
     def _start(self, batch: ClaimBatch, now: float) -> None:
         for claim in batch.claims:
             if (key := (claim.seq, claim.token)) in self.jobs:
-                run = self._runs[key] = Run(batch.kind, claim.ready_at, now)
+                run = self._runs[key] = Run(batch.kind, claim.ready_at, now, batch.mark)
                 self.background += batch.kind.priority < 0
                 self._statistics.started(run)
                 self._policy.started(run)

@@ -1,10 +1,11 @@
-"""Sharing out the starts of a task that is at its limit, so that no lane or worker starves."""
+"""Sharing out the starts under a limit that is reached, so that no lane or worker starves."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
 from sooner.dispatch.throttles import Throttles
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import EVERYONE
 
 
 class LimitSharing:
@@ -16,29 +17,37 @@ class LimitSharing:
         self._waiting = waiting
         self._throttles = throttles
         self._share = share
-        self._owed: defaultdict[str, float] = defaultdict(float)  # starts, to a task's lower lanes
+        self._owed: defaultdict[str, float] = defaultdict(float)  # starts, to a limit's lower lanes
         self.won: set[str] = set()  # tasks whose last starts went to this worker
 
-    def claimed(self, task: str, started: list[Kind]) -> None:
-        """Note a claim that left the task at its limit, with the kind of each job that it won."""
-        (self.won.add if started else self.won.discard)(task)
-        if behind := self._behind(task, started):
+    def claimed(self, limit: str, started: list[Kind]) -> None:
+        """Note a claim that left a limit closed, with the kind of each job that it won."""
+        tasks = self._throttles.tasks_of[limit]
+        started = [kind for kind in started if kind.task in tasks]
+        (self.won.update if started else self.won.difference_update)(tasks)
+        if behind := self._behind(limit, started):
             highest = max(kind.priority for kind in behind)
             lower = sum(kind.priority <= highest for kind in started)
-            self._owed[task] = max(0.0, self._owed[task] + self._share * len(started) - lower)
+            self._owed[limit] = max(0.0, self._owed[limit] + self._share * len(started) - lower)
 
     def lanes_due(self) -> dict[str, int]:
-        """For each task that owes its lower lanes a start, name the one to get it now."""
-        lanes = {}
-        for task, owed in self._owed.items():
-            if owed >= 1 and not self._throttles.at_limit(task):
-                self._owed[task] = 0.0
-                if behind := self._behind(task, ()):
-                    lanes[task] = min(behind, key=lambda k: (behind[k], k.priority)).priority
+        """For each task whose limit owes its lower lanes a start, name the one to get it now."""
+        lanes: dict[str, int] = {}
+        for limit, owed in self._owed.items():
+            if owed >= 1 and (limit, EVERYONE) not in self._throttles.limited:
+                self._owed[limit] = 0.0
+                if behind := self._behind(limit, ()):
+                    lane = min(behind, key=lambda kind: (behind[kind], kind.priority)).priority
+                    lanes |= dict.fromkeys(self._throttles.tasks_of[limit], lane)
         return lanes
 
-    def _behind(self, task: str, started: Iterable[Kind]) -> dict[Kind, float]:
-        """The task's kinds that wait behind a higher lane of it, and since when."""
-        waiting = {k: at for k, at in self._waiting(task).items() if not self._throttles.closed(k)}
+    def _behind(self, limit: str, started: Iterable[Kind]) -> dict[Kind, float]:
+        """The limit's kinds that wait behind a higher lane of it, and since when."""
+        waiting = {
+            kind: since
+            for task in self._throttles.tasks_of[limit]
+            for kind, since in self._waiting(task).items()
+            if not self._throttles.closed(kind)
+        }
         top = max((kind.priority for kind in (*waiting, *started)), default=0)
-        return {kind: at for kind, at in waiting.items() if kind.priority < top}
+        return {kind: since for kind, since in waiting.items() if kind.priority < top}

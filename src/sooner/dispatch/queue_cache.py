@@ -1,14 +1,16 @@
 """A worker's view of the store's lines, kept up to date with as few reads as will do."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import Capacity, Pick, Planner
+from sooner.scheduling.policy import Run
 from sooner.store import Store
 from sooner.store.kinds import kind_id
+from sooner.store.lines import LineHead
 from sooner.store.records import Line, Scope
 
 FEW_KINDS = 16  # up to this many, reading all of them costs no more than reading one
@@ -51,6 +53,16 @@ class QueueCache:
     def stale(self) -> bool:
         return bool(self._planner.stale)
 
+    @property
+    def has_choice(self) -> bool:
+        return len(self._cursors) > 1
+
+    def serves(self, kind: Kind) -> bool:
+        return not self._queues or kind.queue in self._queues
+
+    def any_waiting(self, kinds: Iterable[Kind]) -> bool:
+        return any(kind in self._planner.heads or kind in self._planner.stale for kind in kinds)
+
     def waiting(self, task: str | None = None) -> dict[Kind, float]:
         """Return the kinds that have ready jobs, and when the oldest job of each became ready."""
         heads = self._planner.heads
@@ -61,35 +73,48 @@ class QueueCache:
         return self._cursors[kind].line(count)
 
     def on_notify(self, ready: Mapping[Kind, float]) -> None:
+        """Tenants' lines come and go with the tenant window, so they are not taken from here."""
         for kind, ready_at in ready.items():
-            if cursor := self._cursor(kind):
+            if not kind.tenant and (cursor := self._cursor(kind)):
                 cursor.floor = min(cursor.floor, (ready_at, 0))
                 self._planner.arrived(kind, ready_at)
 
-    def on_poll(self, heads: Mapping[Kind, float]) -> None:
-        """Take in every line's real head, which covers any job that came with no notification."""
-        planner, now = self._planner, self._clock()
-        for kind in self._cursors.keys() - heads.keys():
-            planner.see(kind, [], False, now)
-            planner.hide(kind, False)
-            self._groups["queue", kind.queue].discard(kind)
-            self._groups["task", kind.task].discard(kind)
-            del self._cursors[kind]
-        moved = []
-        for kind, ready_at in heads.items():
+    def on_poll(self, lines: Mapping[Kind, LineHead]) -> None:
+        """Take in all the lines with no tenant, which covers any job that sent no notification."""
+        self.drop(self._groups.get(("tenant", ""), set()) - lines.keys())
+        self.see(lines)
+
+    def see(self, lines: Mapping[Kind, LineHead]) -> None:
+        planner, now, moved = self._planner, self._clock(), []
+        for kind, (ready_at, more) in lines.items():
             if cursor := self._cursor(kind):
                 cursor.floor = (ready_at, 0)
-                if not (head := planner.heads.get(kind)) or head.ready[:1] != [ready_at]:
+                if more and (not (head := planner.heads.get(kind)) or head.ready[:1] != [ready_at]):
                     moved.append(kind)
-                planner.see(kind, [ready_at], True, now)
+                planner.see(kind, [ready_at], more, now)
         if len(moved) <= FEW_KINDS:  # of many, each is read only when a plan gets to it
             planner.invalidate(moved)
+
+    def drop(self, kinds: Iterable[Kind]) -> None:
+        for kind in kinds:
+            self._planner.forget(kind)
+            del self._cursors[kind]
+            for group in _groups_of(kind):
+                self._groups[group].remove(kind)
+                if not self._groups[group]:
+                    del self._groups[group]
 
     def on_throttle(self, scope: Scope, name: str) -> None:
         for kind in self._groups.get((scope, name), ()):
             self._planner.hide(kind, self._throttled(kind))
 
-    def plan(self, capacity: Capacity, background: float, lanes: Mapping[str, int]) -> list[Pick]:
+    def plan(
+        self,
+        capacity: Capacity,
+        background: float,
+        lanes: Mapping[str, int],
+        others: Collection[Run],
+    ) -> list[Pick]:
         """Choose what goes next. Of each task in `lanes`, only jobs of that priority may."""
         planner = self._planner
         for task, priority in lanes.items():
@@ -98,7 +123,9 @@ class QueueCache:
         try:
             for reads in range(1, MAX_READS + 1):
                 self._read_stale(capacity.slots)
-                picks = planner.plan(self._clock(), capacity, background, final=reads == MAX_READS)
+                picks = planner.plan(
+                    self._clock(), capacity, background, others, final=reads == MAX_READS
+                )
                 if picks or not planner.stale:
                     break
             return picks
@@ -117,10 +144,10 @@ class QueueCache:
     def _cursor(self, kind: Kind) -> Cursor | None:
         if cursor := self._cursors.get(kind):
             return cursor
-        if self._queues and kind.queue not in self._queues:
+        if not self.serves(kind):
             return None
-        self._groups["queue", kind.queue].add(kind)
-        self._groups["task", kind.task].add(kind)
+        for group in _groups_of(kind):
+            self._groups[group].add(kind)
         self._planner.hide(kind, self._throttled(kind))
         return self._cursors.setdefault(kind, Cursor(kind))
 
@@ -152,3 +179,7 @@ class QueueCache:
         for cursor, depth in depths.items():
             ready = found.get(cursor, [])
             self._planner.see(cursor.kind, ready, len(ready) == depth, now)
+
+
+def _groups_of(kind: Kind) -> tuple[tuple[Scope, str], ...]:
+    return ("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)

@@ -23,6 +23,7 @@ class Fair(Fifo):
         self._clocks: dict[Kind, float] = {}
         self._floor = 0.0  # where a key rejoins: it saves nothing up while it is away
         self._advances: dict[Kind, float] = {}  # charged for jobs that have not started yet
+        self._planned_at = -math.inf
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
         self.heads.put(kind, ready_at)
@@ -34,6 +35,11 @@ class Fair(Fifo):
         self._charge(key, 0.0)
 
     def pick(self, now: float) -> Kind | None:
+        if now != self._planned_at:  # what an earlier plan took and did not start was refused it
+            self._planned_at = now
+            while self._advances:
+                key, advance = self._advances.popitem()
+                self._charge(key, -advance)
         turns = self._turns.order
         return self._lines[turns[0][2]].order[0][2] if turns else None
 
@@ -42,20 +48,20 @@ class Fair(Fifo):
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         key = unsized(kind)
-        self._floor = max(self._floor, self._clocks[key])
         advance = count * self._estimate(kind, -math.inf)
         self._advances[key] = self._advances.get(key, 0.0) + advance
         self._clocks[key] += advance
         return super().take(kind, count, head, now)
 
     def started(self, run: Run) -> None:
-        run.note = self._advances.pop(unsized(run.kind), 0.0)
+        key = unsized(run.kind)
+        run.note = self._advances.pop(key, 0.0)
+        self._floor = max(self._floor, self._clocks.get(key, 0.0) - run.note)
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         self._charge(unsized(run.kind), seconds - run.note)
         if len(self._clocks) > len(self._lines) + MAX_HISTORIES:
             self._clocks = {key: self._clocks[key] for key in self._lines}
-            self._advances.clear()
 
     def _charge(self, key: Kind, seconds: float) -> None:
         clock = self._clocks.get(key, self._floor) + seconds

@@ -7,13 +7,14 @@ known to be tiny, only a few milliseconds' worth, and only to follow other tiny 
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from msgspec import Struct
 
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.lanes import Lanes
+from sooner.scheduling.policy import Run
 
 HORIZON = 0.005  # of predicted work in one plan; a process holds at most two plans
 RELEASE_AFTER = 0.025  # a prefetched job that has not started by then goes back in line
@@ -38,6 +39,7 @@ class Pick(Struct, gc=False):
     predicted: float
     tiny: bool
     ready_at: float  # of the last of its jobs, unless another worker has been there first
+    mark: int  # the policy's, for other workers to see
 
 
 class Head(Struct, gc=False):
@@ -53,11 +55,12 @@ class Planner:
     """Owns what is known of each line's head. `heads` and `stale` are for others only to read."""
 
     def __init__(
-        self, policy: Lanes, estimator: Estimator, may_prefetch: Callable[[Kind], bool]
+        self, policy: Lanes, estimator: Estimator, max_prefetch: Callable[[Kind], float]
     ) -> None:
+        """`max_prefetch` says how many of a kind's jobs one plan may prefetch, if they are tiny."""
         self._policy = policy
         self._estimator = estimator
-        self._may_prefetch = may_prefetch
+        self._max_prefetch = max_prefetch
         self._hidden: set[Kind] = set()
         self._contended_until = -math.inf
         self.heads: dict[Kind, Head] = {}  # of the kinds that have jobs waiting
@@ -81,6 +84,10 @@ class Planner:
         self.heads[kind] = Head(ready, more, now, ready[0])
         if kind not in self._hidden:
             self._policy.set_head(kind, ready[0])
+
+    def forget(self, kind: Kind) -> None:
+        self.see(kind, [], False, 0.0)
+        self._hidden.discard(kind)
 
     def arrived(self, kind: Kind, ready_at: float) -> None:
         head = self.heads.get(kind)
@@ -107,7 +114,13 @@ class Planner:
                 self._policy.set_head(kind, None if hidden else head.oldest)
 
     def plan(
-        self, now: float, capacity: Capacity, background: float = math.inf, *, final: bool = False
+        self,
+        now: float,
+        capacity: Capacity,
+        background: float = math.inf,
+        others: Collection[Run] = (),
+        *,
+        final: bool = False,
     ) -> list[Pick]:
         """Fill the capacity, or as much of it as can be filled without reading the lines again.
 
@@ -117,16 +130,19 @@ class Planner:
         policy, heads = self._policy, self.heads
         slots, seconds = capacity.slots, capacity.prefetch_seconds
         spare, prefetching = capacity.prefetch_jobs, capacity.prefetching
+        policy.set_others(others, now)
         picks: list[Pick] = []
-        costs: dict[Kind, tuple[float, bool]] = {}
+        costs: dict[Kind, tuple[float, float]] = {}  # and how many more may be prefetched
         run_out: list[Kind] = []
         while (slots or (prefetching and spare)) and (kind := policy.pick(now, background > 0)):
             head = heads[kind]
-            predicted, tiny = costs.get(kind) or costs.setdefault(kind, self._cost(kind, now))
-            if tiny:
+            predicted, most = costs.get(kind) or costs.setdefault(kind, self._cost(kind, now))
+            if tiny := most > 0:
                 cost = predicted + OVERHEAD
                 in_turn = max(1, bisect_right(head.ready, policy.reach(kind)))
                 count = min(in_turn, len(head.ready), slots + min(spare, int(seconds / cost)))
+                count = int(min(count, most))
+                costs[kind] = predicted, most - count
                 if not count and head.ready:
                     break
                 extra = max(0, count - slots)
@@ -142,29 +158,30 @@ class Planner:
                 slots -= count
             if kind.priority < 0:
                 background -= count
+            ready_at = head.ready[count - 1] if count else 0.0
+            mark = self._take(kind, head, count, now, last=count == most > 0)
             if count:
-                picks.append(Pick(kind, count, predicted, tiny, head.ready[count - 1]))
-            if self._take(kind, head, count, now):
+                picks.append(Pick(kind, count, predicted, tiny, ready_at, mark))
+            if kind in heads and (not head.ready or count == most > 0):
                 run_out.append(kind)
         for kind in run_out:
             policy.set_head(kind, heads[kind].oldest)
         self.stale.update(run_out)
         return picks
 
-    def _cost(self, kind: Kind, now: float) -> tuple[float, bool]:
+    def _cost(self, kind: Kind, now: float) -> tuple[float, float]:
         predicted = self._estimator.estimate(kind, now)
-        tiny = predicted <= TINY and self._estimator.known(kind) and self._may_prefetch(kind)
-        return predicted, tiny
+        tiny = predicted <= TINY and self._estimator.known(kind)
+        return predicted, self._max_prefetch(kind) if tiny else 0
 
-    def _take(self, kind: Kind, head: Head, count: int, now: float) -> bool:
-        """Return True if the line goes on out of sight."""
+    def _take(self, kind: Kind, head: Head, count: int, now: float, *, last: bool) -> int:
+        """With `last`, the policy sees no more of the line in this plan. Return its mark."""
         if count:
             head.oldest = head.ready[min(count, len(head.ready) - 1)]
             del head.ready[:count]
-        self._policy.take(kind, count, head.oldest if head.ready else None, now)
         if not head.ready and not head.more:
             del self.heads[kind]
-        return not head.ready and head.more
+        return self._policy.take(kind, count, head.oldest if head.ready and not last else None, now)
 
     def _invalidate_oldest(self, kind: Kind) -> None:
         """Another worker may have moved this head, and then the next oldest ones too."""

@@ -12,10 +12,12 @@ from sooner.store.engines.database import Database
 from sooner.store.enqueue import Inserter
 from sooner.store.estimates import Estimates
 from sooner.store.leases import Leases
+from sooner.store.limits import Limits
 from sooner.store.maintenance import Maintenance
 from sooner.store.migrate import migrate
 from sooner.store.queries.jobs import Jobs
 from sooner.store.recipes import Recipes
+from sooner.store.shares import Shares
 from sooner.store.workers import Workers
 
 
@@ -29,6 +31,8 @@ class Store:
         self.recipes = Recipes(db)
         self.enqueue = Inserter(db)
         self.claims = Claims(db)
+        self.limits = Limits(db)
+        self.shares = Shares(db)
         self.jobs = Jobs(db)
         self.control = Control(db)
         self.workers = Workers(db)
@@ -44,7 +48,7 @@ def open_store(url: str | os.PathLike[str], *, create: bool = True) -> Store:
 
 
 def create_temporary(url: str) -> None:
-    """Create a store that is to be thrown away, and so is no news for the log."""
+    """Create a store that is to be thrown away, and so is not worth a line in the log."""
     with closing(database_at(url)) as db:
         migrate(db, create=True, temporary=True)
 

@@ -4,21 +4,25 @@ import math
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, starmap
 
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
-from sooner.store import kinds
+from sooner.scheduling.limits import EVERYONE, LimitKey
+from sooner.scheduling.policy import Run
+from sooner.store import kinds, shares
 from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notifications import Notification
 from sooner.store.folding import NEWEST_PAYLOAD
 from sooner.store.kinds import kind_id
+from sooner.store.limits import TaskLimits, claim_within
+from sooner.store.lines import HEADS, LineHead, by_kind
+from sooner.store.locking import UNADMITTED
 from sooner.store.outcomes import settle
-from sooner.store.records import Claim, Key, Limit, Line, Outcome
+from sooner.store.records import Claim, Key, Line, Outcome
 
-UNTIL_FREED = math.inf
-RATE_SLACK = 0.01  # seconds' worth of starts that a rate limit lets a late worker catch up on
 GIVE_WAY = 0.005  # for another worker to take its turn under a limit
 
 _LINES = "tenant TEXT, kind BIGINT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT"
@@ -35,11 +39,15 @@ _CLAIM = f"""
     UPDATE sooner.job
     SET state = 'running', token = :token, worker = :worker, attempt = attempt + 1,
         started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
-        limited = :limited
+        limited = :limited, mark = CASE WHEN :marked THEN (
+            SELECT picked.mark FROM {{rows kind BIGINT, mark INTEGER}} AS picked
+            WHERE picked.kind = job.kind
+        ) END
     WHERE {{unsynced}} AND {{address}} {{in {{each {_LINES} |
         SELECT {{address}} {_FRONT} AND task = each.task AND external IS NULL AND NOT EXISTS (
             SELECT 1 FROM sooner.hold
-            WHERE until IS NULL AND hold.name = CASE scope WHEN 'queue' THEN queue ELSE task END
+            WHERE until IS NULL AND hold.name =
+                CASE scope WHEN 'queue' THEN queue WHEN 'task' THEN task ELSE tenant END
         )
         ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}}}
@@ -49,10 +57,19 @@ _CLAIM = f"""
 """
 _SIZES = f"SELECT seq, octet_length({NEWEST_PAYLOAD}) FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _POLL = f"""
-    SELECT due, unadmitted, heads.* FROM (
+    SELECT timers.*, heads.* FROM (
         SELECT (SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled') AS due,
-            EXISTS (SELECT 1 FROM sooner.job WHERE state = 'blocked' AND unmet = -1) AS unadmitted
-    ) AS timers LEFT JOIN ({kinds._HEADS} AND external IS NULL) AS heads ON TRUE
+            {shares.NEXT_OPENING} AS opening,
+            EXISTS (
+                SELECT 1 FROM sooner.job WHERE state = 'blocked' AND unmet = {UNADMITTED}
+            ) AS unadmitted,
+            {shares.HAS_ARRIVALS} OR {shares.HAS_OPEN} AS tenants
+    ) AS timers LEFT JOIN ({HEADS}) AS heads ON TRUE
+"""
+_ELSEWHERE = f"""
+    SELECT ready_at, started_at, mark, {kinds.COLUMNS} FROM sooner.job
+    WHERE state = 'running' AND mark IS NOT NULL AND worker <> :worker
+        AND (:everywhere OR queue {{in :queues TEXT}})
 """
 # For a job that is large or coalesced: a claim does not see a fold that commits as it runs.
 _PAYLOADS = f"SELECT seq, {NEWEST_PAYLOAD} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
@@ -65,17 +82,11 @@ _EXTEND = """
     }
     RETURNING seq, token, cancelling
 """
-_RUNNING = "SELECT count(*) FROM sooner.job WHERE state = 'running' AND task = :task"
-_RIVAL = """
-    SELECT 1 FROM sooner.hold
+_WANTED_ELSEWHERE = """
+    SELECT name, {now} FROM sooner.hold
     WHERE worker {in SELECT id FROM sooner.worker_session WHERE lease_until > {now}}
         AND worker <> :worker
-        AND reason = 'limit' AND scope = 'task' AND name = :task AND until > {now} - 2
-    LIMIT 1
-"""
-_MOVE_MARK = """
-    INSERT INTO sooner.mark (name, at) VALUES (:name, :at)
-    ON CONFLICT (name) DO UPDATE SET at = excluded.at
+        AND reason = 'limit' AND scope = 'task' AND name {in :tasks TEXT} AND until > {now} - 2
 """
 
 
@@ -84,7 +95,9 @@ class ClaimRequest(Struct):
 
     worker: int
     lines: list[Line] = []
-    limited: dict[str, tuple[Limit, list[Line]]] = {}  # by task
+    limited: list[Line] = []  # the picks that have limits, in order
+    limits: TaskLimits = {}
+    marks: dict[Kind, int] = {}  # the policy's, of jobs that are not tiny
     lease: float | None = None  # give each job a lease of its own, apart from the worker's
     polite: set[str] = set()  # limited tasks of which another worker that waits may go first
     max_bytes: int = 1 << 30  # of arguments, unless the first job alone has more
@@ -92,9 +105,18 @@ class ClaimRequest(Struct):
 
 class Claimed(Struct):
     claims: list[Claim]  # each kind's oldest first
-    limited: dict[str, float]  # tasks now at their limit, and until when: a time, or UNTIL_FREED
+    limited: dict[LimitKey, float]  # now closed, and until when; inf for until a job ends
     over_budget: list[Claim] = []  # claimed, but not read: the caller must release these
     bytes: int = 0  # of the arguments in `claims`
+
+
+class Poll(Struct):
+    """What no notification may have told of."""
+
+    lines: dict[Kind, LineHead]  # those with no tenant
+    due: float  # when a scheduled job is next due, or a tenant's limit opens
+    unadmitted: bool
+    tenants: bool  # some have ready jobs
 
 
 class _RollBack(Exception):
@@ -120,12 +142,20 @@ class Claims:
         with self._db.session() as session:
             return kinds.heads(session)
 
-    def poll(self) -> tuple[dict[Kind, float], float | None, bool]:
-        """Return the heads of our own lines, the next due time, and if any job awaits admission."""
+    def poll(self) -> Poll:
         with self._db.session() as session:
-            rows = session.query(_POLL)
-        heads = {Kind._make(row[2:-1]): row[-1] for row in rows if row[-1] is not None}
-        return heads, rows[0][0], bool(rows[0][1])
+            rows = session.query(_POLL, rows=[("",)])
+        *times, unadmitted, tenants = rows[0][:4]
+        heads = by_kind(row[4:] for row in rows if row[4] is not None)
+        return Poll(heads, min(at or math.inf for at in times), bool(unadmitted), bool(tenants))
+
+    def running_elsewhere(self, worker: int, queues: Sequence[str] | None) -> list[Run]:
+        """Return the jobs that other workers are running in these queues, but not tiny ones."""
+        with self._db.session() as session:
+            rows = session.query(
+                _ELSEWHERE, worker=worker, everywhere=not queues, queues=queues or ()
+            )
+        return [Run(Kind._make(row[3:]), *row[:3]) for row in rows]
 
     def peek(self, lines: Sequence[Line]) -> list[tuple[int, float, int]]:
         """Return `kind_id, ready_at, seq` for the jobs at the front of these lines."""
@@ -136,16 +166,14 @@ class Claims:
         with self._db.session() as session, session.group(durable=False):
             done = Claimed(_claim(session, request, request.lines, limited=False), {})
             if request.limited:
-                with session.transaction(*(f"limit {task}" for task in request.limited)):
-                    for task in request.limited:
-                        _claim_within_limit(session, request, task, done)
+                _claim_limited(session, request, done)
             _load_payloads(session, done, request.max_bytes)
             return done
 
     def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
         """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
-        # One locked job must not cost the others their leases, so
-        # it waits for a row only while it has no other.
+        # One locked job must not cost the others their leases, so this waits for a row only
+        # while it has no other.
         with self._db.session() as session, session.group(durable=False):
             rows = session.query(_EXTEND % "{skip locked}", rows=list(keys), lease=lease)
             for key in {*keys} - {row[:2] for row in rows}:
@@ -165,6 +193,8 @@ def _claim(
         worker=request.worker,
         lease=request.lease,
         limited=limited,
+        marked=bool(request.marks),
+        rows=[(kind_id(kind), mark) for kind, mark in request.marks.items()],
         share=request.max_bytes // max(1, sum(line.count for line in lines)),
     )
     rows.sort()
@@ -186,38 +216,19 @@ def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
     done.bytes = sum([len(claim.payload) for claim in done.claims])
 
 
-def _claim_within_limit(session: Session, request: ClaimRequest, task: str, done: Claimed) -> None:
-    limit, lines = request.limited[task]
-    now = session.now()
-    if task in request.polite and session.query(_RIVAL, worker=request.worker, task=task):
-        done.limited[task] = now + GIVE_WAY
-        return
-    slots = starts = math.inf
-    if limit.concurrency is not None:
-        slots = limit.concurrency - session.value(_RUNNING, task=task)
-    if limit.rate is not None:
-        mark = session.value("SELECT at FROM sooner.mark WHERE name = :name", name=f"rate {task}")
-        if mark and mark > now:  # the clock has stepped back
-            session.query(_MOVE_MARK, name=f"rate {task}", at=(mark := now))
-        next_start = max(mark + 1 / limit.rate, now - RATE_SLACK) if mark else now
-        starts = math.floor((now - next_start) * limit.rate) + 1
-
-    room, allowed = min(slots, starts), []
-    for line in lines:
-        if (count := int(min(line.count, room))) > 0:
-            allowed.append(Line(line.kind, count, line.ready_at, line.seq))
-            room -= count
-    claims = _claim(session, request, allowed, limited=True)
-    done.claims += claims
-
-    if limit.rate is not None:
-        next_start += len(claims) / limit.rate
-        if claims:
-            session.query(_MOVE_MARK, name=f"rate {task}", at=next_start - 1 / limit.rate)
-        if len(claims) >= starts:
-            done.limited[task] = next_start
-    if len(claims) >= slots:
-        done.limited[task] = UNTIL_FREED
+def _claim_limited(session: Session, request: ClaimRequest, done: Claimed) -> None:
+    limits, picks = request.limits, request.limited
+    if tasks := request.polite & {pick.kind.task for pick in picks}:
+        for task, now in session.query(_WANTED_ELSEWHERE, worker=request.worker, tasks=tasks):
+            shared = (limit.name for limit in limits[task] if not limit.per_tenant)
+            done.limited |= {(name, EVERYONE): now + GIVE_WAY for name in shared}
+            picks = [pick for pick in picks if pick.kind.task != task]
+    if picks:
+        counted = any(limit.concurrency for pick in picks for limit in limits[pick.kind.task])
+        claim = partial(_claim, session, request, limited=counted)
+        claims, closed = claim_within(session, limits, picks, claim)
+        done.claims += claims
+        done.limited |= closed
 
 
 def _tuples(lines: Sequence[Line]) -> list[Row]:

@@ -6,10 +6,12 @@ from contextlib import suppress
 from sooner.errors import Deadlock
 from sooner.store import dependencies, folding
 from sooner.store.engines.database import Database, Session
+from sooner.store.lines import lines_of
 from sooner.store.locking import BATCH, UNADMITTED, Keys, locked
 from sooner.store.pruning import delete_unneeded
 from sooner.store.queries.jobs import where
 from sooner.store.records import STATES, Failure, Scope, Selection, State
+from sooner.store.shares import announce
 
 DEADLOCK_TRIES = 5
 
@@ -78,8 +80,11 @@ class Control:
             return set(session.query("SELECT scope, name FROM sooner.hold WHERE until IS NULL"))
 
     def _switch(self, sql: str, scope: Scope, name: str) -> bool:
-        with self._db.session() as session:
+        with self._db.transaction() as session:
             session.notification.look = True
+            if scope == "tenant":  # workers have closed its shares, and must look at them again
+                lines = lines_of(session, [name]).items()
+                announce(session, (("ready", kind, head.ready_at) for kind, head in lines))
             return bool(session.query(sql, scope=scope, name=name))
 
     def _in_batches(

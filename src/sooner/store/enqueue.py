@@ -15,6 +15,7 @@ from sooner.store.engines.notation import chunks
 from sooner.store.kinds import kind_id
 from sooner.store.locking import IS_PRIMARY, UNADMITTED, Keys
 from sooner.store.records import NewJob, State
+from sooner.store.shares import announce
 
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
 # the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
@@ -27,16 +28,17 @@ SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloa
 # A job with parents or a key comes in blocked, and is then admitted.
 _INSERT = f"""
     INSERT INTO sooner.job (
-        id, kind, {kinds.COLUMNS}, payload, state, size, fold_key, lock_key, behind, unmet,
+        id, kind, {kinds.COLUMNS}, payload, state, size, costs, fold_key, lock_key, behind, unmet,
         enqueued_at, due_at, ready_at, expires_at
     )
     SELECT
-        id, kind, {kinds.COLUMNS}, payload, state, size, fold_key, lock_key, lock_key IS NOT NULL,
+        id, kind, {kinds.COLUMNS}, payload, state, size, costs,
+        fold_key, lock_key, lock_key IS NOT NULL,
         CASE state WHEN 'blocked' THEN {UNADMITTED} ELSE 0 END,
         {{now}} - head_start, {{now}} + delay, {{now}} + coalesce(delay, -head_start),
         {{now}} + coalesce(delay, 0) + expires
     FROM {{rows
-        id TEXT, payload TEXT, state TEXT, size FLOAT, fold_key TEXT, lock_key TEXT,
+        id TEXT, payload TEXT, state TEXT, size FLOAT, costs TEXT, fold_key TEXT, lock_key TEXT,
         delay FLOAT, expires FLOAT, head_start FLOAT, kind BIGINT, {kinds.TYPED_COLUMNS}
     }} AS new
 """
@@ -104,10 +106,11 @@ class Inserter:
         in_turn: bool = False,
     ) -> dict[str, State]:
         opened = self._db.session() if connection is None else self._db.borrow(connection)
-        tick = TICK if len({job.kind for job in jobs}) > 1 else 0
+        distinct = {job.kind for job in jobs}
+        tick = TICK if len(distinct) > 1 else 0
         special = [job for job in jobs if job.named or first_state(job) == "blocked"]
         parts = chunks([len(job.payload) for job in jobs])
-        atomic = special or only_if or len(parts) > 1
+        atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in distinct)
         # An insert with an id may wait for a caller's transaction, so it must hold no lock by then.
         unhindered = special and connection is None and not any(job.named for job in special)
         locks = _keys(special).names if unhindered else ()
@@ -123,10 +126,8 @@ class Inserter:
                 if new := session.query(insert, rows=rows):
                     inserted += new
                     first = min(new)[0]
-                    for kind, state, delay in {
-                        (j.kind, first_state(j), j.delay) for j in jobs[part]
-                    }:
-                        session.notification.add_waiting(state, kind, first + (delay or 0))
+                    waiting = dict.fromkeys((first_state(j), j.kind, j.delay) for j in jobs[part])
+                    announce(session, ((*job[:2], first + (job[2] or 0)) for job in waiting))
             if not special:
                 return {}
             added = {id_: seq for _, id_, seq in inserted}
@@ -147,7 +148,7 @@ class Inserter:
                 states |= session.mapping(_LOOK_UP, ids=[job.id for job in blocked])
         return states
 
-    def ready_twins(self, jobs: Sequence[NewJob]) -> int:
+    def ready_primaries(self, jobs: Sequence[NewJob]) -> int:
         """Count the ready jobs that these would fold into."""
         if not (keys := {_fold_key(job) for job in jobs if job.coalesce is not None}):
             return 0
@@ -181,6 +182,7 @@ def _rows(jobs: Sequence[NewJob], tick: float) -> list[Row]:
             job.payload,
             first_state(job),
             job.size,
+            job.costs,
             None if job.coalesce is None else _fold_key(job),
             job.lock,
             job.delay or None,

@@ -1,5 +1,6 @@
 """The run-time histories that all workers share, and each task's running totals."""
 
+import heapq
 from collections import Counter
 from collections.abc import Mapping
 
@@ -12,6 +13,7 @@ from sooner.store.engines.database import Database, Session
 from sooner.store.kinds import kind_id
 
 MAX_HISTORIES = 20_000  # past this, those that have gone longest without a run are dropped
+MAX_SAVED = 500  # kinds in one save; of more, those that took the most time
 
 # Creates the rows that are missing and locks the others, in the order given.
 _LOCK = f"""
@@ -62,7 +64,8 @@ class Estimates:
 
     def save(self, samples: Mapping[Kind, History]) -> None:
         """Append one worker's latest runs to the shared histories."""
-        by_id = {kind_id(kind): kind for kind in samples}
+        kept = heapq.nlargest(MAX_SAVED, samples, key=lambda kind: samples[kind].seconds)
+        by_id = {kind_id(kind): kind for kind in kept}
         totals: Counter[tuple[str, str]] = Counter()
         for kind, history in samples.items():
             totals[kind.task, "succeeded"] += history.runs

@@ -15,6 +15,7 @@ from sooner.scheduling.kind import Kind
 from sooner.store import kinds
 from sooner.store.engines.database import Row, Session
 from sooner.store.records import State
+from sooner.store.shares import announce
 
 BATCH = 1000  # jobs that one transaction changes
 UNADMITTED = -1  # a job's `unmet` until its parents have been counted
@@ -134,15 +135,11 @@ def locked(
             if first.behind and first.folded_into is None:
                 first.behind, first.linked = False, True
         yield jobs
-        changed = []
-        for job, old in zip(jobs.values(), before, strict=True):
-            if (new := _columns(job)) != old:
-                changed.append(new)
-                session.notification.add_waiting(job.state, job.kind, job.ready_at)
-                if job.awaited and job.finished_at is not None:
-                    session.notification.ended.add(job.id)
-        if changed:
-            session.query(_WRITE, rows=changed)
+        after = zip(jobs.values(), map(_columns, jobs.values()), before, strict=True)
+        if changed := {job: new for job, new, old in after if new != old}:
+            session.query(_WRITE, rows=list(changed.values()))
+            announce(session, ((job.state, job.kind, job.ready_at) for job in changed))
+            session.notification.ended.update(j.id for j in changed if j.awaited and j.finished_at)
 
 
 def _job(*row: object) -> LockedJob:

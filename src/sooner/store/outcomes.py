@@ -12,6 +12,7 @@ from sooner.store.engines.notation import chunks
 from sooner.store.folding import place
 from sooner.store.locking import Keys, locked
 from sooner.store.records import Failure, Key, Outcome
+from sooner.store.shares import announce
 
 PROMPT_BATCHES = 2  # of dependents, released before `settle` returns; maintenance does the rest
 
@@ -35,7 +36,8 @@ _FINISH = """
     WHERE job.seq {is outcome.seq} AND job.token = outcome.token AND job.finished_at IS NULL
         AND (NOT cancelling OR outcome.state = 'cancelled' AND outcome.error IS NOT NULL)
     RETURNING job.seq, job.token, linked,
-        CASE WHEN awaited THEN id END, CASE WHEN limited THEN task END
+        CASE WHEN awaited THEN id END, CASE WHEN limited THEN task END,
+        CASE WHEN limited THEN tenant END
 """
 _KEEP_ATTEMPT = """
     INSERT INTO sooner.attempt
@@ -103,7 +105,7 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> li
     ended = session.query(_FINISH, rows=rows)
     accepted.update([row[:2] for row in ended])
     session.notification.ended.update([row[3] for row in ended if row[3] is not None])
-    session.notification.freed.update([row[4] for row in ended if row[4] is not None])
+    session.notification.freed.update([row[4:] for row in ended if row[4] is not None])
     return [row[0] for row in ended if row[2]]
 
 
@@ -141,7 +143,7 @@ def _requeue(session: Session, outcomes: list[Outcome]) -> None:
         rows = [(o.seq, o.ending, o.started_at, o.finished_at, o.error) for o in attempts]
         session.query(_KEEP_ATTEMPT, rows=rows)
     if back := [(o.seq, o.ending, o.retry_in, o.error) for o in outcomes]:
-        for state, ready_at, limited, *names in session.query(_REQUEUE, rows=back):
-            session.notification.add_waiting(state, kind := Kind._make(names), ready_at)
-            if limited:
-                session.notification.freed.add(kind.task)
+        found = session.query(_REQUEUE, rows=back)
+        requeued = [(row[0], row[1], row[2], Kind._make(row[3:])) for row in found]
+        announce(session, ((state, kind, ready_at) for state, ready_at, _, kind in requeued))
+        session.notification.freed.update((k.task, k.tenant) for _, _, held, k in requeued if held)

@@ -5,8 +5,10 @@ from collections.abc import Collection, Iterator
 from sooner.store import failures
 from sooner.store.engines.database import Database, Session
 from sooner.store.estimates import drop_oldest
+from sooner.store.limits import drop_full_buckets
 from sooner.store.locking import BATCH
 from sooner.store.records import Retention, State
+from sooner.store.shares import drop_idle
 
 # A job is pinned if its child is in a caller's transaction, where `_NEEDED` cannot see it.
 _FINISHED = """
@@ -85,11 +87,12 @@ def prune(db: Database, retention: Retention, *, only: str | None = None) -> Ite
         session.query(_OLD_WORKERS, horizon=horizon, only=only)
         if not only:
             session.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
-    while True:
-        with db.session() as session:
-            if drop_oldest(session, BATCH) < BATCH:
-                break
-        yield
+    for drop in (drop_oldest, drop_idle, drop_full_buckets):
+        while True:
+            with db.session() as session:
+                if drop(session, BATCH) < BATCH:
+                    break
+            yield
     while failures.group_some(db):
         yield
 

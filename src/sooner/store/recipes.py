@@ -13,6 +13,7 @@ from sooner.store.engines.database import Database
 from sooner.store.estimates import Estimates
 from sooner.store.kinds import kind_id
 from sooner.store.queries.history import payloads
+from sooner.store.shares import announce
 
 # A lease that ends further off than any is given was given before the clock stepped back.
 _FREE = """(
@@ -142,5 +143,5 @@ class Recipes:
         rows = [(seq, kind_id(k), k.label, k.size_bin, size_of(k)) for seq, k in moves.items()]
         with self._db.session() as session, session.transaction():
             locked = session.column(_LOCK, seqs=list(moves), kind=kind_id(old))
-            for seq, ready_at in session.query(_MOVE, rows=rows, locked=locked):
-                session.notification.add_ready(moves[seq], ready_at)
+            moved = session.query(_MOVE, rows=rows, locked=locked)
+            announce(session, (("ready", moves[seq], ready_at) for seq, ready_at in moved))

@@ -8,6 +8,7 @@ import msgspec
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import LimitRule
 
 State = Literal[
     "scheduled", "blocked", "ready", "running", "succeeded", "failed", "cancelled", "expired"
@@ -85,6 +86,7 @@ class NewJob(Struct, gc=False):
     after: tuple[str, ...] = ()
     strict: bool = True  # run only if every job in `after` succeeds
     lock: str | None = None  # the jobs of one key run one at a time, in order
+    costs: str | None = None  # a JSON object: what it spends of each limit's rate, if not 1
     named: bool = False  # the caller chose the id, so the job may exist already
     existed: bool = False  # set by the enqueue that finds it so
 
@@ -100,13 +102,6 @@ class Line(Struct, array_like=True, gc=False):
     count: int
     ready_at: float = 0.0
     seq: int = 0
-
-
-class Limit(Struct, frozen=True):
-    """What a task may use across all workers."""
-
-    concurrency: int | None = None
-    rate: float | None = None  # starts a second
 
 
 class Claim(Struct, array_like=True, gc=False):
@@ -194,7 +189,7 @@ class WorkerSpec(Struct, frozen=True):
     slots: int | None = None
     reserve: int = 0
     policy: str = "learned"
-    limited: tuple[str, ...] = ()  # tasks with a concurrency or a rate
+    limits: dict[str, tuple[LimitRule, ...]] = {}  # of those of its tasks that have any
     code: str = ""  # a fingerprint, if it runs Python tasks
 
     def serves(self, kind: Kind) -> bool:
@@ -214,7 +209,7 @@ class WorkerRecord(Struct):
     stopping_at: float | None = None  # since when it has taken no new jobs
 
 
-Scope = Literal["queue", "task"]
+Scope = Literal["queue", "task", "tenant"]
 
 
 class Hold(Struct, array_like=True):

@@ -13,8 +13,9 @@ from msgspec import Struct
 from msgspec.structs import astuple
 
 from sooner.scheduling.kind import Kind
-from sooner.store import dependencies, kinds
+from sooner.store import dependencies, kinds, shares
 from sooner.store.engines.database import Database, Session
+from sooner.store.lines import lines_of
 from sooner.store.locking import BATCH, Keys, locked
 from sooner.store.records import Failure, Outcome, WorkerSpec
 from sooner.text import duration
@@ -91,7 +92,7 @@ def expire(
     with db.session() as session:
         lines: defaultdict[tuple[str, str], dict[Kind, float]] = defaultdict(dict)
         stranded = set()
-        for kind, oldest in kinds.heads(session).items():
+        for kind, oldest in _heads(session, workers).items():
             served = any(worker.serves(kind) for worker in workers)
             if kind.refused_by or not served:  # a deploy's new workers must not reset the clock
                 lines[kind.queue, kind.task][kind] = oldest
@@ -115,6 +116,14 @@ def expire(
         clock = clocks[kind.queue, kind.task]
         while clock.seconds >= limit and _end_some(db, kind, clock, limit):
             yield
+
+
+def _heads(session: Session, workers: Sequence[WorkerSpec]) -> dict[Kind, float]:
+    """Tenants may be very many, so their lines are read only if some are unserved."""
+    for group in shares.open_groups(session):
+        if group.refused_by or not any(worker.serves(group) for worker in workers):
+            return kinds.heads(session)
+    return {kind: head.ready_at for kind, head in lines_of(session, [""]).items()}
 
 
 def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> bool:

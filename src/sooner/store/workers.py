@@ -6,15 +6,16 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
+from sooner.scheduling.limits import LimitRule
 from sooner.store.engines.database import Database, Row
 from sooner.store.records import Hold, WorkerRecord, WorkerSpec
 
 _REGISTER = """
     INSERT INTO sooner.worker_session (
-        id, name, queues, tasks, slots, reserve, policy, limited, code,
+        id, name, queues, tasks, slots, reserve, policy, limited, limits, code,
         started_at, seen_at, lease_until
     ) VALUES (
-        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limited, :code,
+        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limited, :limits, :code,
         {now}, {now}, {now} + :lease
     )
 """
@@ -33,13 +34,14 @@ _NOTE_HOLDS = """
 _MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id = :id"
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
-    SELECT id, name, queues, tasks, limited, slots, reserve, policy, code, started_at, seen_at,
+    SELECT id, name, queues, tasks, limits, slots, reserve, policy, code, started_at, seen_at,
         stopping_at
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
 
 _names = msgspec.json.Decoder(tuple[str, ...] | None)
+_limits = msgspec.json.Decoder(dict[str, tuple[LimitRule, ...]] | None)
 
 
 class Held(Struct):
@@ -57,8 +59,15 @@ class Workers:
     def register(self, spec: WorkerSpec, lease: float) -> int:
         worker = new_worker_id()
         with self._db.session() as session:
-            session.query(_REGISTER, **msgspec.structs.asdict(spec), id=worker, lease=lease)
+            fields = msgspec.structs.asdict(spec) | {"limits": _limits_of(spec)}
+            session.query(_REGISTER, **fields, limited=sorted(spec.limits), id=worker, lease=lease)
         return worker
+
+    def any_with_limits(self, spec: WorkerSpec) -> bool:
+        """Whether a live worker enforces the very limits that this one does."""
+        sql = "SELECT 1 FROM sooner.worker_session WHERE lease_until > {now} AND limits = :limits"
+        with self._db.session() as session:
+            return bool(session.query(sql, limits=_limits_of(spec)))
 
     def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
         """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.
@@ -92,8 +101,14 @@ def new_worker_id() -> int:
     return 1 + secrets.randbits(52)
 
 
+def _limits_of(spec: WorkerSpec) -> str:
+    return msgspec.json.encode(spec.limits, order="sorted").decode()
+
+
 def _record(row: Row, running: int) -> WorkerRecord:
-    id_, name, *lists, slots, reserve, policy, code, started_at, seen_at, stopping_at = row
-    queues, tasks, limited = (_names.decode(text or "null") for text in lists)
-    spec = WorkerSpec(name, queues, tasks, slots, reserve, policy, limited or (), code)
+    id_, name, *lists, limits, slots, reserve, policy, code, started_at, seen_at, stopping_at = row
+    queues, tasks = (_names.decode(text or "null") for text in lists)
+    spec = WorkerSpec(
+        name, queues, tasks, slots, reserve, policy, _limits.decode(limits) or {}, code
+    )
     return WorkerRecord(id_, spec, started_at, seen_at, running, stopping_at)

@@ -18,6 +18,7 @@ from sooner.client.control_flow import Defer, GiveUp, NotUnderstood
 from sooner.client.job import running
 from sooner.client.options import TaskConfig
 from sooner.client.task import Task
+from sooner.scheduling.kind import Kind
 from sooner.store.records import Claim, Ending, Failure, Outcome
 
 MAX_BACKOFF = 3600.0
@@ -99,7 +100,7 @@ class Attempt:
     __slots__ = ("claim", "job", "offset", "pid", "predicted", "start", "stop", "task")
 
     def __init__(
-        self, task: Task[..., Any], claim: Claim, predicted: float | None, offset: float
+        self, task: Task[..., Any], kind: Kind, claim: Claim, predicted: float | None, offset: float
     ) -> None:
         self.task = task
         self.claim = claim
@@ -107,7 +108,7 @@ class Attempt:
         self.offset = offset  # from the monotonic clock to the store's
         left = max(0, task.config.retries - claim.failures)
         self.job = CurrentJob(
-            claim.id, claim.attempt, task.producer.backend, claim.enqueued_at, left
+            claim.id, claim.attempt, task.producer.backend, claim.enqueued_at, left, kind
         )
         self.stop: StopReason | None = None
         self.start = 0.0

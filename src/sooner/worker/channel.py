@@ -6,6 +6,7 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
+from sooner.scheduling.kind import Kind
 from sooner.store.records import Claim, Key, Outcome
 from sooner.worker.attempt import StopReason
 
@@ -24,7 +25,7 @@ class ChildSetup(_Message):
 
 
 class TaskJobs(Struct, array_like=True):
-    task: str
+    kind: Kind
     predicted: float | None
     claims: list[Claim]
 

@@ -40,7 +40,6 @@ class DispatchThread(threading.Thread):
             app.store,
             spec,
             config.settings,
-            limits={task.name: limit for task in tasks if (limit := task.config.limit)},
             no_prefetch={task.name for task in tasks if task.config.timeout},
             lease=config.lease,
             retention=app.retention,

@@ -68,7 +68,7 @@ class Executor:
     def add(self, work: Work) -> None:
         release_at = monotonic() + RELEASE_AFTER
         attempts = [
-            Attempt(self._app.tasks[jobs.task], claim, jobs.predicted, work.offset)
+            Attempt(self._app.tasks[jobs.kind.task], jobs.kind, claim, jobs.predicted, work.offset)
             for jobs in work.jobs
             for claim in jobs.claims
         ]

@@ -169,7 +169,7 @@ class ProcessPool:
         return SlotAllocator(children, self._config.slots, self._max_jobs, self._offered_at)
 
     def _send(self, child: Child, share: Share, slots: int) -> None:
-        jobs = [TaskJobs(batch.kind.task, batch.predicted, claims) for batch, claims in share]
+        jobs = [TaskJobs(batch.kind, batch.predicted, claims) for batch, claims in share]
         child.channel.send(Work(slots, share[0][0].offset, jobs, child.releases))
         for _, claims in share:
             for claim in claims:

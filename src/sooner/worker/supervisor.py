@@ -53,6 +53,7 @@ class Supervisor:
             slots=config.all_slots,
             reserve=config.reserve,
             policy=config.settings.policy,
+            limits=app.task_limits(),
             code=fingerprint(app.backend.codecs),
         )
         self._config = config

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import EVERYONE
 
 Topic = Literal["work", "ends"]
 
@@ -17,9 +18,10 @@ Topic = Literal["work", "ends"]
 class Notification(Struct):
     ready: dict[Kind, float] = {}  # kinds with new ready jobs, and the earliest ready_at of those
     due: float | None = None  # a job was scheduled for this time
-    freed: set[str] = set()  # tasks whose running jobs may have made room under a limit
+    freed: set[tuple[str, str]] = set()  # tasks and tenants whose ends made room under a limit
     ended: set[str] = set()  # ids of awaited jobs
     look: bool = False  # something else changed, or more than fits in a message
+    reopened: bool = False  # some tenants' limits have opened
 
     def add_ready(self, kind: Kind, ready_at: float) -> None:
         self.ready[kind] = min(ready_at, self.ready.get(kind, ready_at))
@@ -35,8 +37,9 @@ class Notification(Struct):
 
     def messages(self, most_bytes: int) -> list[tuple[Topic, bytes]]:
         parts: list[tuple[Topic, _Message]] = []
-        if self.ready or self.due is not None or self.freed or self.look:
-            work = _Message([*self.ready.items()], self.due, self.freed, look=self.look)
+        if self.ready or self.due is not None or self.freed or self.look or self.reopened:
+            freed = self.freed if len(self.freed) < 10 else {(t, EVERYONE) for t, _ in self.freed}
+            work = _Message([*self.ready.items()], self.due, freed, set(), self.look, self.reopened)
             parts.append(("work", work))
         if self.ended:
             parts.append(("ends", _Message(ended=self.ended)))
@@ -49,9 +52,10 @@ class _Message(Struct, omit_defaults=True):
 
     ready: list[tuple[Kind, float]] = []
     due: float | None = None
-    freed: set[str] = set()
+    freed: set[tuple[str, str]] = set()
     ended: set[str] = set()
     look: bool = False
+    reopened: bool = False
 
 
 LOOK = msgspec.json.encode(_Message(look=True))
@@ -81,4 +85,7 @@ class Listener(ABC):
             messages = _decoder.decode_lines(self._receive())
         except msgspec.DecodeError:
             return [Notification(look=True)]
-        return [Notification(dict(m.ready), m.due, m.freed, m.ended, m.look) for m in messages]
+        return [
+            Notification(dict(m.ready), m.due, m.freed, m.ended, m.look, m.reopened)
+            for m in messages
+        ]

@@ -115,3 +115,63 @@ CREATE TABLE sooner.recipe (
     learner     BIGINT NOT NULL,
     lease_until DOUBLE PRECISION NOT NULL
 );
+
+-- Tenants. `shares.py` explains arrivals and shares.
+CREATE TABLE sooner.tenant (
+    name   {key} PRIMARY KEY,
+    weight DOUBLE PRECISION NOT NULL  -- a tenant of weight 1 has no row
+);
+CREATE TABLE sooner.arrival (
+    id         {serial},
+    tenant     {key} NOT NULL,
+    group_id   BIGINT NOT NULL,  -- a hash of the next four
+    queue      TEXT NOT NULL,
+    priority   INTEGER NOT NULL,
+    task       TEXT NOT NULL,
+    refused_by TEXT NOT NULL,
+    since      DOUBLE PRECISION NOT NULL
+);
+CREATE TABLE sooner.share (
+    tenant     {key} NOT NULL,
+    group_id   BIGINT NOT NULL,
+    queue      TEXT NOT NULL,
+    priority   INTEGER NOT NULL,
+    task       TEXT NOT NULL,
+    refused_by TEXT NOT NULL,
+    since      DOUBLE PRECISION NOT NULL,      -- when it began to wait, which breaks ties
+    used       DOUBLE PRECISION NOT NULL,      -- the tenant's slot seconds, over its weight
+    version    BIGINT NOT NULL DEFAULT 0,
+    state      TEXT NOT NULL DEFAULT 'open',   -- open, limited, idle
+    until      DOUBLE PRECISION,               -- when a limited one opens, or an idle one may go
+    PRIMARY KEY (tenant, group_id)
+);
+CREATE INDEX share_open ON sooner.share (group_id, used, since) WHERE state = 'open';
+CREATE INDEX share_limited ON sooner.share (until) WHERE state = 'limited';
+CREATE INDEX share_idle ON sooner.share (until) WHERE state = 'idle';
+-- How far virtual time has got in a lane, for the workers that serve these queues.
+CREATE TABLE sooner.lane (
+    queues     TEXT NOT NULL,  -- empty for every queue
+    priority   INTEGER NOT NULL,
+    floor      DOUBLE PRECISION NOT NULL,
+    untenanted DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (queues, priority)
+);
+-- How the policy picked a running job, for other workers to see. NULL for a tiny one.
+ALTER TABLE sooner.job ADD COLUMN mark INTEGER;
+
+-- Limits. A bucket is one limit's rate and hold, for one tenant or, with a tab, for everyone.
+CREATE TABLE sooner.bucket (
+    tenant     {key} NOT NULL,
+    name       TEXT NOT NULL,
+    debt       DOUBLE PRECISION NOT NULL DEFAULT 0,  -- cost not yet paid off, as of paid_at
+    paid_at    DOUBLE PRECISION NOT NULL DEFAULT 0,
+    full_at    DOUBLE PRECISION NOT NULL DEFAULT 0,
+    held_until DOUBLE PRECISION NOT NULL DEFAULT 0,
+    PRIMARY KEY (tenant, name)
+);
+INSERT INTO sooner.bucket (tenant, name, debt, paid_at, full_at)
+SELECT '	', 'task ' || substr(name, 6), 1, at, at + 31 * 86400
+FROM sooner.mark WHERE substr(name, 1, 5) = 'rate ';
+DELETE FROM sooner.mark WHERE substr(name, 1, 5) = 'rate ';
+ALTER TABLE sooner.job ADD COLUMN costs TEXT;  -- a JSON object, by limit; each is 1 if not given
+ALTER TABLE sooner.worker_session ADD COLUMN limits TEXT NOT NULL DEFAULT 'null';  -- JSON, by task

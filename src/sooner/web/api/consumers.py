@@ -40,12 +40,10 @@ class Poll(Struct, eq=False):
 
 class ConsumerGroup:
     def __init__(self, app: App, wants: Wants, retention: Retention | None) -> None:
-        spec = WorkerSpec(f"HTTP consumers via {socket.gethostname()}:{os.getpid()}", *wants)
-        limits = {name: task.config.limit for name, task in app.tasks.items() if task.config.limit}
+        name = f"HTTP consumers via {socket.gethostname()}:{os.getpid()}"
+        spec = WorkerSpec(name, *wants, limits=app.task_limits())
         self._store = app.store
-        self._dispatcher = Dispatcher(
-            app.store, spec, Settings(), limits=limits, retention=retention
-        )
+        self._dispatcher = Dispatcher(app.store, spec, Settings(), retention=retention)
         self.delivered: dict[Key, ClaimBatch] = {}
         self.polls: deque[Poll] = deque()
         self.used_at = time.monotonic()

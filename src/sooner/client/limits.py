@@ -1,0 +1,87 @@
+"""Named limits, which any tasks can share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Self
+
+from msgspec.structs import replace
+
+from sooner.client import checks
+from sooner.client.backend import Backend
+from sooner.client.threads import in_thread
+from sooner.errors import InvalidInput
+from sooner.scheduling.limits import LimitRule
+
+OWN = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
+
+
+class Limit:
+    """What `app.limit()` returns. Give it to tasks with `@app.task(limits=[...])`."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        rule: LimitRule,
+        most: float,
+        cost: Callable[..., float] | None = None,
+    ) -> None:
+        self._backend = backend
+        self._most = most
+        self.name = rule.name
+        self.rule = rule
+        self.cost = cost
+
+    @classmethod
+    def checked(
+        cls,
+        backend: Backend,
+        name: str,
+        concurrency: int | None,
+        rate: float | str | None,
+        burst: float | None,
+        per_tenant: bool,
+    ) -> Self:
+        if checks.name(name, "a limit's name").startswith(OWN):
+            raise InvalidInput(f"a limit's name cannot start with {OWN!r}, got {name!r}")
+        if burst is not None and rate is None:
+            raise InvalidInput(f"limit {name!r} has a burst, so it needs a rate")
+        amount, seconds = (0.0, 1.0) if rate is None else checks.rate_parts(rate)
+        rule = LimitRule(
+            name,
+            None if concurrency is None else checks.whole(concurrency, "concurrency", 1),
+            amount / seconds or None,
+            None if burst is None else checks.number(burst, "burst", least=1),
+            bool(per_tenant),
+        )
+        return cls(backend, rule, rule.burst or max(1.0, amount))
+
+    def costing(self, cost: Callable[..., float]) -> "Limit":
+        """Return this limit, with each job spending `cost(*its arguments)` of the rate, not 1."""
+        if not callable(cost):
+            raise InvalidInput(f"costing() takes a function of the task's arguments, got {cost!r}")
+        if self.rule.rate is None:
+            raise InvalidInput(f"limit {self.name!r} has no rate for a cost to be paid from")
+        return Limit(self._backend, replace(self.rule, costed=True), self._most, cost)
+
+    def check_cost(self, task: str, cost: object) -> float:
+        refusal = f"cannot enqueue {task}"
+        amount = checks.number(cost, f"{refusal}: its cost under limit {self.name!r}", least=0)
+        if amount > self._most:
+            raise InvalidInput(
+                f"{refusal}: it costs {amount:,.15g}, and limit {self.name!r} never allows more"
+                f" than {self._most:,.15g} at once; split the job, or raise the limit's burst"
+            )
+        return amount
+
+    def hold(self, seconds: checks.Seconds, *, tenant: checks.Tenant | None = None) -> None:
+        """Start no job under this limit for a time, as after a 429: one tenant's, or anyone's."""
+        if tenant is not None and not self.rule.per_tenant:
+            raise InvalidInput(f"limit {self.name!r} is not per_tenant, so hold it with no tenant")
+        tenant = None if tenant is None else checks.tenant(tenant)
+        self._backend.store.limits.hold(self.name, checks.seconds(seconds, "a hold"), tenant)
+
+    async def ahold(self, seconds: checks.Seconds, *, tenant: checks.Tenant | None = None) -> None:
+        await in_thread(partial(self.hold, seconds, tenant=tenant))
+
+    def __repr__(self) -> str:
+        return f"<Limit {self.name}>"

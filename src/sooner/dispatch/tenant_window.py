@@ -1,0 +1,195 @@
+"""The few tenants that a worker chooses between: those that the fleet has served least."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from msgspec import Struct
+
+from sooner.dispatch.queue_cache import QueueCache
+from sooner.dispatch.throttles import Throttles
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.lanes import Lanes
+from sooner.scheduling.policy import Run
+from sooner.scheduling.tenants import IN_VIEW, TOP_UP
+from sooner.store.kinds import kind_id
+from sooner.store.shares import IDLE_SECONDS, Charge, Closing, Share, Shares, group_of
+
+MAX_WINDOW = 600  # tenants of one lane, beside those with running jobs
+ARRIVAL_BATCHES = 5  # taken in before one plan; maintenance takes the rest
+MAX_REMEMBERED = 20_000
+
+LaneTenant = tuple[int, str]
+_ShareKey = tuple[str, int]  # a tenant and a group's id
+
+
+class _Seen(Struct, gc=False):
+    """A share in the window, and the lines that it had at this version."""
+
+    version: int
+    group: Kind
+    kinds: list[Kind]
+
+
+class TenantWindow:
+    """Keeps the queue cache's lines and the policy's accounts in step with the store's shares."""
+
+    def __init__(
+        self,
+        shares: Shares,
+        queues: Collection[str],
+        policy: Lanes,
+        cache: QueueCache,
+        throttles: Throttles,
+        now: Callable[[], float],
+    ) -> None:
+        self._shares = shares
+        self._queues = queues
+        self._policy = policy
+        self._cache = cache
+        self._throttles = throttles
+        self._now = now
+        self._groups: dict[int, Kind] = {}  # that have open shares, by id
+        self._seen: dict[_ShareKey, _Seen] = {}
+        self._by_tenant: defaultdict[str, set[int]] = defaultdict(set)
+        self._limited: dict[_ShareKey, float] = {}  # to be closed until these times
+        self._terms: dict[LaneTenant, tuple[float, float]] = {}  # its weight, and least account
+        self._unwritten: Counter[LaneTenant] = Counter()
+        self._turnover = 0  # shares that the last plan served, or that were then closed
+        self.outdated = False  # there may be arrivals, or groups that have opened
+
+    @property
+    def groups(self) -> Collection[Kind]:
+        return self._groups.values()
+
+    @property
+    def active(self) -> bool:
+        return bool(self.outdated or self._groups or self._seen)
+
+    @property
+    def unfinished(self) -> bool:
+        """Whether another refresh may bring other tenants into view."""
+        return self.outdated or bool(self._closings())
+
+    def waiting(self) -> list[Kind]:
+        """Return the groups in which some tenant has ready jobs, if only behind a limit."""
+        groups = self._shares.open_groups(ARRIVAL_BATCHES) + self._shares.limited_groups()
+        return list(filter(self._cache.serves, groups))
+
+    def on_notify(self, ready: Iterable[Kind]) -> None:
+        self.outdated |= any(kind.tenant and self._cache.serves(kind) for kind in ready)
+
+    def served(self, kinds: Iterable[Kind]) -> None:
+        self._turnover = len({kind.tenant for kind in kinds}) if self._seen else 0
+
+    def limit(self, tenant: str, tasks: Collection[str], until: float) -> None:
+        """Put a tenant's shares of these tasks out of every worker's sight until then."""
+        for group in self._by_tenant.get(tenant, ()):
+            if self._seen[tenant, group].group.task in tasks:
+                self._limited[tenant, group] = max(until, self._limited.get((tenant, group), 0.0))
+
+    def refresh(self, slots: int, own: Iterable[Run], others: Iterable[Run]) -> None:
+        """Bring into view enough tenants for the next plan, given the fleet's running jobs."""
+        if self.outdated:
+            found = self._shares.open_groups(ARRIVAL_BATCHES)
+            self._groups = {kind_id(g): g for g in found if self._cache.serves(g)}
+            self.outdated = False
+        if not self.active:
+            return
+        self.flush()
+        groups = [
+            id_ for id_, g in self._groups.items() if not self._throttles.throttled_for_all(g)
+        ]
+        busy = Counter((run.kind.priority, run.kind.tenant) for run in (*own, *others))
+        occupied = max(len(busy), len(self._throttles.limited))
+        count = IN_VIEW + occupied + min(max(slots, 2 * self._turnover), MAX_WINDOW)
+        shares = self._shares.least_served(groups, count) if groups else []
+        for empty in {*groups} - {share.group_id for share in shares}:
+            del self._groups[empty]
+        shares = self._first(shares, count)
+        self._set_accounts(shares, busy)
+        self._set_lines(shares)
+
+    def flush(self) -> None:
+        """Write the slot time that has been used, and close the shares that have nothing to run."""
+        self._unwritten.update(self._policy.charges(self._now()))
+        if self._unwritten:
+            charges = []
+            for (lane, tenant), seconds in self._unwritten.items():
+                weight, least = self._terms.get((lane, tenant), (1.0, 0.0))
+                charges.append(Charge(tenant, lane, least, seconds / weight))
+            floors = {lane: self._policy.floor(lane) for lane, _ in self._unwritten}
+            self._shares.charge(self._queues, charges, floors)
+            self._unwritten.clear()
+        if closings := self._closings():
+            self._shares.close(closings)
+            self._turnover = max(self._turnover, len(closings))
+            for each in closings:
+                self._drop(each[:2])
+
+    def _closings(self) -> list[Closing]:
+        closings, idle_until = [], self._now() + IDLE_SECONDS
+        for key, seen in self._seen.items():
+            if self._throttles.paused(key[0]) or not self._cache.any_waiting(seen.kinds):
+                closings.append(Closing(*key, seen.version, "idle", idle_until))
+            elif key in self._limited:
+                closings.append(Closing(*key, seen.version, "limited", self._limited[key]))
+        return closings
+
+    def _first(self, shares: list[Share], count: int) -> list[Share]:
+        """Keep the shares of each lane's first `count` tenants."""
+        if len(shares) <= count:
+            return shares
+        lanes: defaultdict[int, set[str]] = defaultdict(set)
+        for share in shares:
+            if len(tenants := lanes[self._groups[share.group_id].priority]) < count:
+                tenants.add(share.tenant)
+        return [s for s in shares if s.tenant in lanes[self._groups[s.group_id].priority]]
+
+    def _set_accounts(self, shares: list[Share], busy: Mapping[LaneTenant, int]) -> None:
+        """A tenant that has been idle, paused or limited is raised to the floor: it banks nothing.
+
+        One with running jobs may lag the floor by the time that those have yet to be charged.
+        """
+        accounts = {
+            (self._groups[s.group_id].priority, s.tenant): (s.weight, s.used) for s in shares[::-1]
+        }
+        priorities = {lane for lane, _ in accounts}
+        lanes = self._shares.lanes(self._queues, priorities) if priorities else {}
+        accounts |= {(lane, ""): (1.0, lanes[lane].untenanted) for lane in priorities}
+        if len(self._terms) > MAX_REMEMBERED:
+            self._terms = dict(list(self._terms.items())[MAX_REMEMBERED // 2 :])
+        for key, (weight, used) in accounts.items():
+            least = lanes[key[0]].floor - 2 * TOP_UP * busy.get(key, 0) / weight
+            self._terms.pop(key, None)
+            self._terms[key] = weight, least
+            self._policy.set_account(*key, weight, max(used, least))
+
+    def _set_lines(self, shares: list[Share]) -> None:
+        current = {(share.tenant, share.group_id): share.version for share in shares}
+        for key in self._seen.keys() - current.keys():
+            self._drop(key)
+        changed = [
+            key
+            for key, version in current.items()
+            if key not in self._seen or self._seen[key].version != version
+        ]
+        if not changed:
+            return
+        lines = self._shares.lines({tenant for tenant, _ in changed})
+        found: dict[_ShareKey, list[Kind]] = {key: [] for key in changed}
+        for kind in lines:
+            if (kinds := found.get((kind.tenant, kind_id(group_of(kind))))) is not None:
+                kinds.append(kind)
+        for key, kinds in found.items():
+            if old := self._seen.get(key):
+                self._cache.drop({*old.kinds} - {*kinds})
+            self._seen[key] = _Seen(current[key], self._groups[key[1]], kinds)
+            self._by_tenant[key[0]].add(key[1])
+        self._cache.see({kind: lines[kind] for kinds in found.values() for kind in kinds})
+
+    def _drop(self, key: _ShareKey) -> None:
+        self._cache.drop(self._seen.pop(key).kinds)
+        self._limited.pop(key, None)
+        self._by_tenant[key[0]].discard(key[1])
+        if not self._by_tenant[key[0]]:
+            del self._by_tenant[key[0]]

@@ -1,0 +1,59 @@
+"""When a limit lets a job start: a count of running jobs, and a token bucket."""
+
+import math
+
+from msgspec import Struct
+
+EVERYONE = "\t"  # in place of a tenant, for a limit that all share; no tenant can be called so
+CATCH_UP = 0.01  # seconds' worth of starts that a late worker may make up for
+BRISK = 0.05  # but only if starts are closer together than this
+
+LimitKey = tuple[str, str]  # a limit's name, and a tenant or EVERYONE
+
+
+class LimitRule(Struct, frozen=True, omit_defaults=True):
+    """What the jobs of some tasks may use, across all workers."""
+
+    name: str
+    concurrency: int | None = None
+    rate: float | None = None  # cost a second
+    burst: float | None = None  # with none, starts are evenly spaced
+    per_tenant: bool = False
+    costed: bool = False  # this task's jobs carry costs; otherwise each costs 1
+
+    def key(self, tenant: str) -> LimitKey:
+        return self.name, tenant if self.per_tenant else EVERYONE
+
+    @property
+    def at_once(self) -> float:
+        """About how many jobs it could let start together."""
+        starts = int(self.burst or max(1, self.rate * CATCH_UP)) if self.rate else math.inf
+        return min(self.concurrency or math.inf, starts)
+
+
+class Allowance(Struct, gc=False):
+    """How one limit stands for one key, at `now`."""
+
+    limit: LimitRule
+    now: float
+    running: int = 0
+    debt: float = 0.0  # cost that the rate has yet to pay off
+    held_until: float = 0.0
+
+    def refill(self, debt: float, since: float) -> None:
+        rate = self.limit.rate or 0.0
+        least = 0.0 if self.limit.burst else -rate * CATCH_UP
+        self.debt = max(least, debt - rate * max(0.0, self.now - since))
+
+    def opens_at(self, cost: float) -> float:
+        """When a job of this cost could start: `now`, later, or at inf if a job must end first."""
+        limit, at = self.limit, max(self.now, self.held_until)
+        if limit.rate and (over := self.debt - max(0.0, (limit.burst or 0.0) - cost)) > 1e-9:
+            at = max(at, self.now + max(over / limit.rate, 1e-6))
+        full = limit.concurrency is not None and self.running >= limit.concurrency
+        return math.inf if full and at == self.now else at
+
+    def take(self, cost: float) -> None:
+        self.running += 1
+        if rate := self.limit.rate:
+            self.debt = (self.debt if cost < rate * BRISK else max(0.0, self.debt)) + cost
