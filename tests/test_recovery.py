@@ -37,6 +37,10 @@ SHOP = """
         note(name)
         until(name)
         return sooner.current_job().attempt
+
+    @app.task(concurrency=1)
+    def alone(name: str) -> int:
+        return slow(name)
 """
 
 
@@ -115,6 +119,23 @@ def test_each_job_runs_as_itself_after_a_failover_to_a_lagging_standby(tmp_path)
         with ExitStack() as stack, closing(Project(tmp_path, proxy.url)) as project:
             spanning = live_through(project, lambda: stack.enter_context(standby), fail_over)
             assert spanning.result(60) >= 1
+
+
+def test_a_crash_of_postgresql_undoes_no_claim_that_keeps_other_jobs_out(tmp_path):
+    with or_skip(), Postgres() as server, closing(Project(tmp_path, server.url)) as project:
+        with psycopg.connect(server.url, autocommit=True) as admin:
+            admin.execute("ALTER SYSTEM SET wal_writer_delay = '10s'")  # what is unsynced stays so
+            admin.execute("SELECT pg_reload_conf()")
+        shop = project.tasks(SHOP)
+        project.worker()
+        for name, task in {"key": shop.slow.using(coalesce="k"), "limit": shop.alone}.items():
+            job = task.enqueue(name)
+            wait_for(lambda name=name: project.notes(name))
+            project.workers[0].send_signal(signal.SIGSTOP)  # or it would claim the job again
+            server.stop()
+            server.start()
+            assert job.refresh().state == "running", name
+            project.workers[0].send_signal(signal.SIGCONT)
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)

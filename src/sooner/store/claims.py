@@ -35,15 +35,20 @@ _FRONT = """
 _PEEK = f"""
     {{each {_LINES} | SELECT kind, ready_at, seq {_FRONT} ORDER BY ready_at, seq LIMIT each.count}}
 """
+# A claim that keeps other jobs out is synced: if a crash undid it, they would start beside it.
 _CLAIM = f"""
     UPDATE sooner.job
-    SET state = 'running', token = :token, worker = :worker, attempt = attempt + 1,
+    SET state = 'running', worker = :worker, attempt = attempt + 1, token = CASE
+            WHEN fold_key IS NULL AND lock_key IS NULL THEN CAST(:token AS BIGINT)
+            WHEN {{synced}} THEN :token
+        END,
         started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
         limited = :limited, mark = CASE WHEN :marked THEN (
             SELECT picked.mark FROM {{rows kind BIGINT, mark INTEGER}} AS picked
             WHERE picked.kind = job.kind
         ) END
-    WHERE {{unsynced}} AND {{address}} {{in {{each {_LINES} |
+    WHERE CASE WHEN :limited THEN {{synced}} ELSE {{unsynced}} END
+    AND {{address}} {{in {{each {_LINES} |
         SELECT {{address}} {_FRONT} AND task = each.task AND external IS NULL AND NOT EXISTS (
             SELECT 1 FROM sooner.hold
             WHERE until IS NULL AND hold.name =
