@@ -72,12 +72,23 @@ DROP TABLE sooner.kind;
 
 -- One run of a worker, under a random id. A worker of version 1 that is still up finds its row
 -- gone, registers again in the table of the old name, and exits on the id that it is given.
+-- That id is a REGCLASS because PostgreSQL must compare it with a number, yet show it as a name.
 ALTER TABLE sooner.worker RENAME TO worker_session;
+CREATE VIEW sooner."a newer Sooner has upgraded this store: upgrade this worker" AS SELECT 1;
 CREATE TABLE sooner.worker (
-    id TEXT DEFAULT 'this store has been upgraded by a newer Sooner: upgrade this worker too',
+    id REGCLASS DEFAULT 'sooner."a newer Sooner has upgraded this store: upgrade this worker"',
     name TEXT, queues TEXT, tasks TEXT, slots INTEGER, reserve INTEGER, policy TEXT, limited TEXT,
     started_at DOUBLE PRECISION, seen_at DOUBLE PRECISION, lease_until DOUBLE PRECISION
 );
+-- A statement that it prepared for the old table would fail for ever, so make it connect anew.
+{postgres
+    CREATE FUNCTION sooner.reconnect() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        PERFORM pg_terminate_backend(pg_backend_pid()) FROM pg_prepared_statements
+        WHERE statement ~ 'INSERT INTO \S+worker\s';
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER reconnect BEFORE UPDATE ON sooner.worker EXECUTE FUNCTION sooner.reconnect();
+}
 ALTER TABLE sooner.worker_session ADD COLUMN stopping_at DOUBLE PRECISION;
 
 -- A hash that failed jobs with one cause share. NULL until they have been grouped.

@@ -1,0 +1,173 @@
+"""What the release stored opens whole, and its processes stop without doing harm."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import msgspec
+import pytest
+
+from sooner.scheduling.kind import Kind
+from sooner.store import open_store
+from sooner.store.records import STATES, Selection
+from sooner.web import Site
+from tests.servers import wait_for
+from tests.web.serving import TOKEN, Client, in_thread
+
+SHOP = """
+    @app.task
+    def echo(text: str) -> str:
+        note("ran", text)
+        return text
+
+    @app.task
+    def gather(text: str) -> list:
+        return [parent.result() for parent in sooner.current_job().parents()]
+
+    @app.task(rate=100)
+    def metered(text: str) -> str:
+        return text
+
+    @app.task
+    def paused(text: str) -> str:
+        return text
+
+    @app.task
+    def slow() -> int:
+        note("started", os.getpid())
+        until("end")
+        return sooner.current_job().attempt
+"""
+PRODUCER = """
+import shop
+for options in ({}, {}, {"id": "named"}, {"coalesce": "key"}, {"label": "new"}):
+    try:
+        shop.echo.using(**options).enqueue("old")
+        print("stored", flush=True)
+    except shop.sooner.StoreError:
+        print("refused", flush=True)
+    input()
+"""
+MESSAGE = "a newer Sooner has upgraded this store: upgrade this worker"
+
+
+def python(release, *arguments):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    return subprocess.Popen(
+        [sys.executable, *arguments], cwd=release.folder, env=release.env, **pipes
+    )
+
+
+def plain(value):
+    return json.loads(msgspec.json.encode(value))
+
+
+def rows(store, table, columns="*"):
+    with store.db.session() as session:
+        return sorted(session.query(f"SELECT {columns} FROM sooner.{table}"), key=repr)
+
+
+def test_a_store_of_the_release_opens_whole_and_its_jobs_run(project, release):
+    shop = project.tasks(SHOP)
+    history = {"runs": 3, "weight": 3.0, "seconds": 6.0, "squares": 12.0}
+    with python(release, "-c", Path(__file__).with_name("fill.py").read_text()) as filler:
+        before = json.loads(filler.communicate(json.dumps(history))[0])
+    assert {job["state"] for job in before["jobs"].values()} == set(STATES)
+    assert before["own_labels"] == ["no room for its label", "survivor"]
+
+    app, store = shop.app, shop.app.store
+    after = {job.id: plain(job) for job in store.jobs.find(Selection(), limit=100)}
+    assert after.keys() == before["jobs"].keys()
+    for id_, job in before["jobs"].items():
+        assert {field: after[id_][field] for field in job} == job
+        assert after[id_]["external"] == ("celery" if id_.startswith("celery:") else None)
+    for table, old in before["tables"].items():
+        assert old and [row[: len(old[0])] for row in plain(rows(store, table))] == old, table
+    assert store.estimates.load()[Kind("default", 0, "shop.echo", "learned")].mean == 2.0
+    assert store.estimates.totals("succeeded")["shop.echo"] == 3
+
+    with closing(Site(app, token=TOKEN)) as site, in_thread(site) as at, Client(at) as api:
+        assert api.call("ack", token=before["token"], result=5) == {"status": "accepted"}
+    shop.echo.using(id="new duplicate", coalesce="key").enqueue("newest")
+    assert shop.echo.using(id="succeeded").enqueue("succeeded").result() == "kept"
+
+    project.worker()
+    own = ["ready", "backing off", "abandoned", "rated", "cleanup", "no room for its label"]
+    results = {id_: id_ for id_ in own} | {"pulled": 5, "grandchild": [["kept", "parent"]]}
+    results |= dict.fromkeys(["survivor", "duplicate", "new duplicate"], "newest")
+    assert {id_: app.job(id_).result(60) for id_ in results} == results
+    assert project.notes("ran").count("newest") == 1
+    untouched = ["later", "paused task", "paused queue", "celery:waiting", "celery:running"]
+    for id_ in untouched:
+        assert store.jobs.get(id_).state == before["jobs"][id_]["state"], id_
+
+    assert app.resume(task="shop.paused") and app.resume(queue="closed")
+    for id_ in ("failed", "doomed", "expired", "cancelled"):
+        app.job(id_).retry()
+    for id_ in ("paused task", "paused queue", "failed", "doomed", "expired", "cancelled"):
+        assert app.job(id_).result(60) == id_
+
+
+@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
+def test_a_worker_of_the_release_exits_and_says_why(project, release, busy):
+    shop = project.tasks(SHOP)
+    old = release.worker("--lease", 2)
+    if busy:
+        with python(release, "-c", "import shop; shop.slow.using(id='held').enqueue()"):
+            wait_for(lambda: project.notes("started"))
+    children = old.children()
+
+    job = shop.echo.enqueue("new")
+    project.allow("end")
+    assert old.wait(30) != 0
+    assert MESSAGE in old.log.strip().splitlines()[-1]
+    wait_for(lambda: all(not c.is_running() or c.status() == "zombie" for c in children))
+    assert (job.refresh().state, job.attempts) == ("ready", 0)
+
+    project.worker()
+    assert job.result(60) == "new"
+    if busy:
+        assert shop.app.job("held").result(60) == 2
+
+
+def test_a_worker_of_the_release_that_wakes_late_leaves_new_workers_jobs_alone(project, release):
+    shop = project.tasks(SHOP)
+    old = release.worker("--lease", 2, "--queue", "default")
+    with python(release, "-c", "import shop; shop.echo.enqueue('old').result(60)"):
+        pass
+    wait_for(lambda: stopped_outside_a_transaction(old, project))
+    job = shop.slow.enqueue()
+    project.worker()
+    wait_for(lambda: project.notes("started"))
+    before = rows(shop.app.store, "job")
+
+    old.send_signal(signal.SIGCONT)
+    assert old.wait(30) != 0 and MESSAGE in old.log
+    assert rows(shop.app.store, "job") == before
+    project.allow("end")
+    assert job.result(60) == 1
+
+
+def stopped_outside_a_transaction(worker, project):
+    """Freeze the worker, unless it holds a lock that would keep the migration waiting."""
+    worker.send_signal(signal.SIGSTOP)
+    try:
+        project.sooner("status", timeout=15)
+    except (AssertionError, subprocess.TimeoutExpired):
+        worker.send_signal(signal.SIGCONT)
+        return False
+    return True
+
+
+def test_a_producer_of_the_release_is_refused_and_stores_nothing(project, release):
+    project.tasks(SHOP)
+    with python(release, "-c", PRODUCER) as producer:
+        assert producer.stdout.readline() == "stored\n"
+        with closing(open_store(project.url)) as store:
+            before = rows(store, "job")
+            assert producer.communicate("\n" * 5)[0].split() == ["refused"] * 4
+            assert rows(store, "job") == before
+    assert "upgrade Sooner" in release.sooner("status", check=False).stderr
