@@ -20,7 +20,6 @@ class Job:
     lock: str | None
     tenant: str
     behind: bool = True  # it does not hold its lock, if it has one
-    doomed_by: "Job | None" = None
     phase: str = "waiting"  # or running, a final state, or gone
     pending: list["Job"] = field(default_factory=list)  # parents whose end it has not yet seen
     primary: "Job | None" = None
@@ -95,7 +94,7 @@ class Model:
     def retry(self, job):
         job.phase, job.due, job.pending = "waiting", self.now, list(job.parents)
         job.expires, job.primary, job.cancelling = None, None, False
-        job.behind, job.doomed_by = True, None
+        job.behind = True
 
     def delete(self, jobs, *, pruning=False):
         """Return how many could go."""
@@ -111,8 +110,8 @@ class Model:
         """Delete what ended before now."""
 
         def resumable(job):
-            cause = job.doomed_by
-            if cause is None or cause.phase == "gone":
+            cause = self.blamed(job)
+            if cause is None:
                 return False
             return cause.phase not in ("succeeded", "cancelled") or cause.ended_at == self.now
 
@@ -128,7 +127,6 @@ class Model:
                 job.ended_at = job.primary.ended_at
             elif job.strict and any(p.over and p.phase != "succeeded" for p in job.pending):
                 self.end(job, "cancelled")
-                job.doomed_by = self.blamed(job)
             job.pending = [parent for parent in job.pending if not parent.over]
 
         groups = defaultdict(list)

@@ -74,7 +74,7 @@ class Machine(RuleBasedStateMachine):
     def blamed(self, job):
         cause = "SELECT doomed_by FROM sooner.job WHERE id = :id"
         sql = f"SELECT id FROM sooner.job WHERE seq = ({cause})"
-        return next((self.model.jobs[id] for (id,) in self.jobs.query(sql, id=job.id)), None)
+        return next((self.model.jobs.get(id) for (id,) in self.jobs.query(sql, id=job.id)), None)
 
     def pick(self, picks):
         return list(dict.fromkeys(newest(self.model.jobs.values(), picks)))
@@ -197,8 +197,8 @@ class Machine(RuleBasedStateMachine):
     @rule(picks=picks, prune=st.booleans())
     def delete_or_prune(self, picks, prune):
         if prune:
-            self.jobs.prune(seconds=SHORT)
             self.model.prune()
+            self.jobs.prune(seconds=SHORT)
         else:
             chosen = self.pick(picks)
             deleted = self.store.control.delete(these(*(job.id for job in chosen)))

@@ -59,7 +59,7 @@ def test_heads_are_read_again_while_another_worker_moves_them(store):
     enqueue(store, "c", "c1")
     enqueue(store, "b", "b2")
     for name in others:
-        enqueue(store, name, name)
+        enqueue(store, name, name, f"{name} again")
     with closing(start(store, "fifo")) as ours, closing(start(store, "fifo")) as theirs:
         ours.refresh()
         theirs.refresh()
