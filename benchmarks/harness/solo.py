@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 from typing import Any
 
 from benchmarks.harness import apps
@@ -29,16 +30,18 @@ class Bench:
 
 
 class Solo(Trial):
-    def __init__(self, bench: Bench, jobs: int, app: str = "full") -> None:
+    def __init__(
+        self, bench: Bench, jobs: int, app: str = "full", module: ModuleType = apps
+    ) -> None:
         super().__init__(bench.servers, bench.engine, jobs)
-        self._app_name = app
-        self.app = getattr(apps, app)
+        self._reference = f"{module.__name__}:{app}"
+        self.app = getattr(module, app)
         self.app.use(self.url)
         self.callback(self.app.close)
 
     @property
     def worker_command(self) -> str:
-        return f"-m sooner worker {apps.__name__}:{self._app_name}"
+        return f"-m sooner worker {self._reference}"
 
     def work(self, options: str = "", workers: int = 1) -> None:
         """Start workers, and return once they can run jobs."""
