@@ -18,7 +18,7 @@ from sooner.scheduling.judge import FURTHER_TERM, SHORTEST, Bar, Judge
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.recipe import RANGES, Recipe, Term, doublings_of, is_learned
 
-WINDOW = 4000  # the jobs that it learns from
+WINDOW = 6000  # the jobs that it learns from
 LATELY = 150  # the jobs in which it looks for a change
 FEWEST = 20  # jobs before its first search
 SEARCH_EVERY = 600  # jobs, once it has many
