@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.project import Project
+from tests.servers import wait_for
 
 ROOT = Path(__file__).parent.parent
 NEEDS_MORE = ("worker", "serve", "copy", "demo", "simulate")  # a terminal, a server or a file
@@ -52,6 +53,11 @@ def follow(page, project):
 )
 def test_page_can_be_followed(page, local):
     follow(page, local)
+
+
+def test_auto_page_can_be_followed_and_learns_what_it_says(local):
+    follow("docs/auto.md", local)
+    wait_for(lambda: "the length of pages" in local.sooner("status").stdout, every=0.5)
 
 
 def test_transactions_page_can_be_followed(tmp_path, postgres, postgres_url):

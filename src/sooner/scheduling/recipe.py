@@ -101,6 +101,8 @@ class Recipe(Struct, frozen=True, dict=True):
         size = " times ".join(str(term) for term in self.terms if term.use == "size")
         *first, last = dict.fromkeys(size if t.use == "size" else str(t) for t in self.terms)
         named = f"{', '.join(first)} and {last}" if first else last
+        if self.explains < 0.01:
+            return f"Hints come from {named}, but foretold little over {self.jobs:,} recent jobs."
         return (
             f"Run time follows {named}, which {'explain' if first else 'explains'} "
             f"{math.floor(self.explains * 100)}% of its variation over {self.jobs:,} recent jobs."

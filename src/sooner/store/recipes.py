@@ -52,7 +52,7 @@ _MOVE = """
     UPDATE sooner.job
     SET kind = new.kind, label = new.label, size_bin = new.size_bin, size = new.size
     FROM {rows seq BIGINT, kind BIGINT, label TEXT, size_bin INTEGER, size FLOAT} AS new
-    WHERE job.seq {is new.seq} AND job.seq {in :locked BIGINT}
+    WHERE job.seq {is new.seq}
     RETURNING job.seq, ready_at
 """
 # `state || ''` keeps the planner from walking the index of all ready jobs.
@@ -140,7 +140,7 @@ class Recipes:
 
     def move(self, old: Kind, moves: Mapping[int, Kind]) -> None:
         """Give other hints to the jobs that still wait in `old`. Each keeps its age."""
-        rows = [(seq, kind_id(k), k.label, k.size_bin, size_of(k)) for seq, k in moves.items()]
+        hints = {k: (kind_id(k), k.label, k.size_bin, size_of(k)) for k in set(moves.values())}
         with self._db.session() as session, session.transaction():
             locked = session.column(_LOCK, seqs=list(moves), kind=kind_id(old))
             moved = session.query(_MOVE, rows=rows, locked=locked)
