@@ -143,5 +143,5 @@ class Recipes:
         hints = {k: (kind_id(k), k.label, k.size_bin, size_of(k)) for k in set(moves.values())}
         with self._db.session() as session, session.transaction():
             locked = session.column(_LOCK, seqs=list(moves), kind=kind_id(old))
-            moved = session.query(_MOVE, rows=rows, locked=locked)
+            moved = session.query(_MOVE, rows=[(seq, *hints[moves[seq]]) for seq in locked])
             announce(session, (("ready", moves[seq], ready_at) for seq, ready_at in moved))
