@@ -2,7 +2,8 @@
 
 from sooner.client.app import App
 from sooner.client.context import CurrentJob, current_job
-from sooner.client.control_flow import Defer, GiveUp
+from sooner.client.control_flow import ControlFlow, Defer, GiveUp
+from sooner.client.hooks import FailedJob, OutgoingJob
 from sooner.client.job import Job
 from sooner.client.limits import Limit
 from sooner.client.task import Task
@@ -24,8 +25,10 @@ from sooner.errors import (
 
 __all__ = [
     "App",
+    "ControlFlow",
     "CurrentJob",
     "Defer",
+    "FailedJob",
     "GiveUp",
     "IdConflict",
     "InvalidArguments",
@@ -37,6 +40,7 @@ __all__ = [
     "JobFailed",
     "JobNotFound",
     "Limit",
+    "OutgoingJob",
     "QueueFull",
     "SoonerError",
     "StoreError",

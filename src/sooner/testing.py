@@ -1,20 +1,25 @@
 """Running an app's jobs inside a test: the real store, codec and scheduler, and no worker."""
 
 import asyncio
+import inspect
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import copy_context
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from sooner.client.app import App
+from sooner.client.control_flow import ControlFlow, unwrapped
 from sooner.client.job import Job
+from sooner.dispatch import failure_notifier
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.errors import SoonerError
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
+from sooner.store.notices import Notice
 from sooner.store.records import Failure, Outcome, WorkerSpec, unstarted
 from sooner.worker.attempt import Attempt
 
@@ -36,35 +41,47 @@ def temporary_store(app: App) -> Iterator[App]:
             app.use(before)
 
 
-def run_jobs(app: App, *, fast_forward: bool = False) -> list[Job[Any]]:
+def run_jobs(app: App, *, fast_forward: bool = False, raise_errors: bool = False) -> list[Job[Any]]:
     """Run the ready jobs, and those that they make ready, one at a time, and return them.
 
-    With `fast_forward`, delays, backoffs and deferrals are skipped. Pauses hold. Timeouts, limits,
-    gates, cron and hooks are a worker's business, and do not apply.
+    With `fast_forward`, delays, backoffs and deferrals are skipped. With `raise_errors`, the first
+    error that this call would not retry is raised, once it is recorded. Pauses hold. Timeouts,
+    limits, gates, cron and start-up hooks are a worker's business, and do not apply.
     """
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # leaves the thread's own alone
-    with closing(_Drain(app, fast_forward)) as drain, closing(runner) as loop:
-        while attempt := drain.next():
-            if attempt.task.is_async and _on_a_loop():
-                drain.settle(unstarted(attempt.claim.seq, attempt.claim.token))
+    with closing(_Drain(app, fast_forward, raise_errors)) as drain, closing(runner) as loop:
+        while work := drain.next():
+            if isinstance(work, Notice):
+                with drain.telling(work) as hook:
+                    if inspect.iscoroutine(call := hook()):
+                        loop.run(call)
+            elif work.task.is_async and _on_a_loop():
+                drain.settle(work, unstarted(work.claim.seq, work.claim.token))
                 raise SoonerError("run_jobs cannot run an async task here: await arun_jobs(app)")
-            if attempt.task.is_async:
-                drain.settle(loop.run(attempt.arun(), context=copy_context()))
+            elif work.task.is_async:
+                drain.settle(work, loop.run(work.arun(), context=copy_context()))
             else:
-                drain.settle(copy_context().run(attempt.run))
+                drain.settle(work, copy_context().run(work.run))
         return drain.jobs()
 
 
-async def arun_jobs(app: App, *, fast_forward: bool = False) -> list[Job[Any]]:
+async def arun_jobs(
+    app: App, *, fast_forward: bool = False, raise_errors: bool = False
+) -> list[Job[Any]]:
     """As `run_jobs`, with async tasks on the caller's loop and sync ones on a thread."""
     loop = asyncio.get_running_loop()
-    with closing(_Drain(app, fast_forward)) as drain:
-        while attempt := drain.next():
-            run = attempt.arun() if attempt.task.is_async else asyncio.to_thread(attempt.run, loop)
+    with closing(_Drain(app, fast_forward, raise_errors)) as drain:
+        while work := drain.next():
+            if isinstance(work, Notice):
+                with drain.telling(work) as hook:
+                    if inspect.isawaitable(call := await asyncio.to_thread(hook)):
+                        await call
+                continue
+            run = work.arun() if work.task.is_async else asyncio.to_thread(work.run, loop)
             # An attempt never raises, so awaiting it directly would swallow our own cancellation.
             async with asyncio.TaskGroup() as group:
                 outcome = group.create_task(run)
-            drain.settle(outcome.result())
+            drain.settle(work, outcome.result())
         return drain.jobs()
 
 
@@ -76,38 +93,75 @@ def _on_a_loop() -> bool:
     return True
 
 
+class _Attempt(Attempt):
+    """Keeps the live exception, of which an outcome has only the text."""
+
+    error: BaseException | None = None
+
+    def failed(self, error: BaseException) -> Outcome:
+        self.error = unwrapped(error)
+        return super().failed(error)
+
+
 class _Drain:
-    def __init__(self, app: App, fast_forward: bool) -> None:
+    def __init__(self, app: App, fast_forward: bool, raise_errors: bool) -> None:
         self._app = app
         self._fast_forward = fast_forward
+        self._raise_errors = raise_errors
+        self._error: BaseException | None = None  # to raise, once the hooks have heard of it
+        self._hooks = app.backend.hooks.on_failure
+        self._notices: list[Notice] = []
+        if self._hooks:
+            app.store.notices.listen()
         code = secrets.token_hex(5)  # a test may change its tasks between two calls
         spec = WorkerSpec("test", tasks=tuple(app.tasks), slots=1, policy="fifo", code=code)
         self._dispatcher = Dispatcher(app.store, spec, Settings("fifo"), lease=_LEASE)
         self._ids: dict[str, None] = {}
-        self._running = ""
 
-    def next(self) -> Attempt | None:
+    def next(self) -> _Attempt | Notice | None:
         while True:
             self._dispatcher.refresh()
+            if self._hooks and not self._notices:
+                room = dict.fromkeys(self._hooks, 1)
+                self._notices = self._app.store.notices.claim(room, (), _LEASE, patience=0.0)
+            if self._notices:
+                return self._notices.pop(0)
+            if self._error is not None:
+                raise self._error
             if batches := self._dispatcher.claim(Capacity(slots=1)):
                 break
             if not (self._fast_forward and self._app.store.maintenance.fast_forward()):
                 return None
         [batch] = batches
         [claim] = batch.claims
-        self._running = claim.id
-        attempt = Attempt(self._app.tasks[batch.kind.task], batch.kind, claim, None, batch.offset)
+        attempt = _Attempt(self._app.tasks[batch.kind.task], batch.kind, claim, None, batch.offset)
         if claim.attempt > MAX_ATTEMPTS:
             raise SoonerError(f"job {claim.id} ({batch.kind.task}) has run {MAX_ATTEMPTS} times")
         return attempt
 
-    def settle(self, outcome: Outcome) -> None:
+    @contextmanager
+    def telling(self, notice: Notice) -> Iterator[Callable[[], object]]:
+        """Yield a call of the notice's hook. One that raises is not repeated."""
+        try:
+            yield partial(self._hooks[notice.hook], failure_notifier.failed_job(notice))
+        except Exception:
+            if self._raise_errors:
+                raise
+            failure_notifier.log_error(notice)
+        finally:
+            self._app.store.notices.delete([notice])
+
+    def settle(self, attempt: _Attempt, outcome: Outcome) -> None:
         if outcome.ending != "unstarted":
-            self._ids[self._running] = None
+            self._ids[attempt.claim.id] = None
         self._dispatcher.report([outcome])
         self._dispatcher.settle()
         if (error := Failure.from_json(outcome.error)) and error.type == "KeyboardInterrupt":
             raise KeyboardInterrupt
+        if self._raise_errors and outcome.ending == "failed":
+            asked = isinstance(attempt.error, ControlFlow)
+            if outcome.retry_in is None or not (self._fast_forward or asked):
+                self._error = attempt.error
 
     def jobs(self) -> list[Job[Any]]:
         records = {record.id: record for record in self._app.store.jobs.get_many(self._ids)}

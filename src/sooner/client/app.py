@@ -13,6 +13,8 @@ from msgspec.structs import replace
 
 from sooner.client import checks
 from sooner.client.backend import Backend
+from sooner.client.context import CurrentJob
+from sooner.client.hooks import FailedJob, OutgoingJob
 from sooner.client.job import Job
 from sooner.client.limits import Limit
 from sooner.client.options import TaskOptions
@@ -34,6 +36,9 @@ if TYPE_CHECKING:
 P = ParamSpec("P")
 R = TypeVar("R")
 Hook = TypeVar("Hook", bound=Callable[[], object])
+OnEnqueue = TypeVar("OnEnqueue", bound=Callable[[OutgoingJob], object])
+Around = TypeVar("Around", bound=Callable[[CurrentJob], object])
+OnFailure = TypeVar("OnFailure", bound=Callable[[FailedJob], object])
 
 
 class TaskDecorator(Protocol):
@@ -202,6 +207,21 @@ class App:
     def on_shutdown(self, hook: Hook) -> Hook:
         """Call `hook`, sync or async, in each such process as it ends in good order."""
         return _added(self.shutdown_hooks, hook)
+
+    def on_enqueue(self, hook: OnEnqueue) -> OnEnqueue:
+        """Call `hook` with each job before it is stored. If it raises, so does the enqueue."""
+        self.backend.hooks.add_on_enqueue(hook)
+        return hook
+
+    def middleware(self, hook: Around) -> Around:
+        """Run a generator, sync or async, around each attempt. The task runs at its `yield`."""
+        self.backend.hooks.add_middleware(hook)
+        return hook
+
+    def on_failure(self, hook: OnFailure) -> OnFailure:
+        """Call `hook`, sync or async, at least once for each job that ends failed or expired."""
+        self.backend.hooks.add_on_failure(hook)
+        return hook
 
     def batch(self, *, connection: object = None) -> Batch:
         """Store every job enqueued in a `with` or `async with` block at its end, or none."""

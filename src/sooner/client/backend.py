@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from sooner.client.codec import Codec
 from sooner.client.hints import Hints
+from sooner.client.hooks import Hooks
 from sooner.errors import StoreError
 from sooner.store import Store, open_database
 from sooner.store.engines.database import Database
@@ -20,6 +21,7 @@ class Backend:
         self.database = database
         self.max_payload = max_payload
         self.codecs: dict[str, Codec] = {}  # by task
+        self.hooks = Hooks()
         self.hints = Hints()
         self._store: Store | None = None
         self._watcher: Watcher | None = None

@@ -1,6 +1,6 @@
 """What a task can know about the job that it is running."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -10,6 +10,8 @@ from sooner.client.threads import in_thread
 from sooner.errors import SoonerError
 from sooner.scheduling.kind import Kind
 
+Verdict = Literal["succeeded", "retry", "failed", "deferred", "timeout", "cancelled"]
+
 
 class CurrentJob(Struct, eq=False, gc=False):
     id: str
@@ -18,7 +20,17 @@ class CurrentJob(Struct, eq=False, gc=False):
     enqueued_at: float  # seconds since the epoch
     retries_left: int  # at 0, a failure of this attempt is final
     kind: Kind
+    meta: dict[str, Any]  # the jobs that this one enqueues inherit what it then holds
     cancelled: bool = False  # set when the job should stop; a long sync task should look
+    outcome: Verdict | None = None  # for middleware, after its `yield`
+
+    @property
+    def task(self) -> str:
+        return self.kind.task
+
+    @property
+    def queue(self) -> str:
+        return self.kind.queue
 
     @property
     def tenant(self) -> str | None:

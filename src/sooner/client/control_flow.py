@@ -3,11 +3,15 @@
 from sooner.client import checks
 
 
-class GiveUp(Exception):
+class ControlFlow(BaseException):
+    """Steers a job, and is no error in itself. Middleware cannot turn it into one."""
+
+
+class GiveUp(ControlFlow, Exception):
     """Fail the job at once, whatever retries it has left."""
 
 
-class Defer(Exception):
+class Defer(ControlFlow, Exception):
     """Run the job again after `delay`, without spending a retry."""
 
     def __init__(self, delay: checks.Seconds) -> None:
@@ -15,5 +19,12 @@ class Defer(Exception):
         self.seconds = checks.seconds(delay, "Defer's delay")
 
 
-class NotUnderstood(Exception):
+class NotUnderstood(ControlFlow, Exception):
     """Sooner's own: this code cannot take the call, so the job must wait for other code."""
+
+
+def unwrapped(error: BaseException) -> BaseException:
+    """A TaskGroup wraps what its tasks raise. Look inside, if all of it is control flow."""
+    if isinstance(error, BaseExceptionGroup) and error.split(ControlFlow)[1] is None:
+        return unwrapped((error.subgroup(GiveUp) or error).exceptions[0])
+    return error

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self, TypedDict
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.client import checks
+from sooner.client import checks, metadata
 from sooner.client.checks import Seconds
 from sooner.client.job import Job
 from sooner.client.limits import OWN, Limit
@@ -45,6 +45,7 @@ class JobOptions(TypedDict, total=False):
     coalesce: str | None
     tenant: checks.Tenant | None  # tenants share slot time
     lock: str | None  # the jobs of one key run one at a time, in order
+    meta: Mapping[str, Any] | None  # travels with the job, and on to those that it enqueues
     connection: object  # a session or a connection, whose transaction the enqueue joins
 
 
@@ -88,6 +89,7 @@ class Options(Struct, frozen=True):
     coalesce: str | None = None
     tenant: str | None = None
     lock: str | None = None
+    meta: str | None = None  # as JSON
     connection: object = None
     size: float | None = None  # given over HTTP, in place of the task's hint
 
@@ -157,5 +159,6 @@ _JOB_OPTIONS: Mapping[str, _Check] = {
     "coalesce": _optional(checks.key),
     "tenant": _optional(checks.tenant),
     "lock": _optional(checks.key),
+    "meta": _optional(metadata.encode),
     "connection": lambda value: value,
 }

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sooner.client import metadata
 from sooner.client.backend import Backend
 from sooner.client.job import Job, running
 from sooner.client.options import Options
@@ -122,6 +123,9 @@ class Producer:
         kind = Kind(
             options.queue, options.priority, task, options.label, size_bin(options.size), tenant
         )
+        meta = options.meta
+        if parent and parent.meta:
+            meta = metadata.encode(parent.meta | metadata.decode(meta))
         template = NewJob(
             id="",
             kind=kind,
@@ -133,6 +137,7 @@ class Producer:
             lock=options.lock,
             after=options.after,
             strict=not options.even_if_failed,
+            meta=meta,
             named=options.id is not None,
         )
         # A task that this app lacks may have size="auto" where it is defined.
@@ -152,6 +157,8 @@ class Producer:
                 derive(job)
             if inherited and not job.kind.tenant:
                 job.kind = job.kind._replace(tenant=inherited)
+            if backend.hooks.on_enqueue:
+                backend.hooks.stamp(job)
             jobs.append(job)
         handles: list[Job[Any]] = [Job(backend, job.id, task, first_state(job)) for job in jobs]
         return InsertBatch(jobs, handles, options.connection)

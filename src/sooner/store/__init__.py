@@ -15,6 +15,7 @@ from sooner.store.leases import Leases
 from sooner.store.limits import Limits
 from sooner.store.maintenance import Maintenance
 from sooner.store.migrate import migrate
+from sooner.store.notices import Notices
 from sooner.store.queries.jobs import Jobs
 from sooner.store.recipes import Recipes
 from sooner.store.shares import Shares
@@ -37,6 +38,7 @@ class Store:
         self.control = Control(db)
         self.workers = Workers(db)
         self.leases = Leases(db)
+        self.notices = Notices(db)
         self.maintenance = Maintenance(db)
 
     def close(self) -> None:

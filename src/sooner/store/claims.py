@@ -15,7 +15,7 @@ from sooner.scheduling.policy import Run
 from sooner.store import kinds, shares
 from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notifications import Notification
-from sooner.store.folding import NEWEST_PAYLOAD
+from sooner.store.folding import NEWEST_CALL, NEWEST_PAYLOAD
 from sooner.store.kinds import kind_id
 from sooner.store.limits import TaskLimits, claim_within
 from sooner.store.lines import HEADS, LineHead, by_kind
@@ -58,7 +58,7 @@ _CLAIM = f"""
     }}}}
     RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, losses, enqueued_at, size,
         CAST(linked OR limited AS INTEGER),
-        CASE WHEN fold_key IS NULL AND octet_length(payload) <= :share THEN payload END
+        CASE WHEN fold_key IS NULL AND octet_length(payload) <= :share THEN payload END, meta
 """
 _SIZES = f"SELECT seq, octet_length({NEWEST_PAYLOAD}) FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _POLL = f"""
@@ -77,7 +77,13 @@ _ELSEWHERE = f"""
         AND (:everywhere OR queue {{in :queues TEXT}})
 """
 # For a job that is large or coalesced: a claim does not see a fold that commits as it runs.
-_PAYLOADS = f"SELECT seq, {NEWEST_PAYLOAD} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
+_PAYLOADS = f"""
+    SELECT claimed.seq, payload, meta
+    FROM (
+        SELECT seq, {NEWEST_CALL} AS newest FROM sooner.job WHERE seq {{in :seqs BIGINT}}
+    ) AS claimed
+    JOIN sooner.job ON job.seq {{is claimed.newest}}
+"""
 _EXTEND = """
     UPDATE sooner.job SET lease_until = {now} + :lease
     WHERE {unsynced} AND seq {in
@@ -215,9 +221,10 @@ def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
         count = max(1, sum(total <= max_bytes for total in totals))
         done.claims, done.over_budget = done.claims[:count], done.claims[count:]
     if unread := [claim for claim in done.claims if not claim.payload] if missing else []:
-        payloads = session.mapping(_PAYLOADS, seqs=[claim.seq for claim in unread])
+        rows = session.query(_PAYLOADS, seqs=[claim.seq for claim in unread])
+        calls = {row[0]: row[1:] for row in rows}
         for claim in unread:
-            claim.payload = payloads[claim.seq]
+            claim.payload, claim.meta = calls[claim.seq]
     done.bytes = sum([len(claim.payload) for claim in done.claims])
 
 

@@ -18,7 +18,7 @@ _COLUMNS = """
 _LIVE_WORKERS = (
     "SELECT name FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at"
 )
-_SERIALS = {"job": "seq", "arrival": "id"}
+_SERIALS = {"job": "seq", "failure_notice": "id", "arrival": "id"}
 
 
 def copy_store(source_url: str, target_url: str) -> int:

@@ -28,17 +28,18 @@ SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloa
 # A job with parents or a key comes in blocked, and is then admitted.
 _INSERT = f"""
     INSERT INTO sooner.job (
-        id, kind, {kinds.COLUMNS}, payload, state, size, costs, fold_key, lock_key, behind, unmet,
-        enqueued_at, due_at, ready_at, expires_at
+        id, kind, {kinds.COLUMNS}, payload, meta, state, size, costs,
+        fold_key, lock_key, behind, unmet, enqueued_at, due_at, ready_at, expires_at
     )
     SELECT
-        id, kind, {kinds.COLUMNS}, payload, state, size, costs,
+        id, kind, {kinds.COLUMNS}, payload, meta, state, size, costs,
         fold_key, lock_key, lock_key IS NOT NULL,
         CASE state WHEN 'blocked' THEN {UNADMITTED} ELSE 0 END,
         {{now}} - head_start, {{now}} + delay, {{now}} + coalesce(delay, -head_start),
         {{now}} + coalesce(delay, 0) + expires
     FROM {{rows
-        id TEXT, payload TEXT, state TEXT, size FLOAT, costs TEXT, fold_key TEXT, lock_key TEXT,
+        id TEXT, payload TEXT, meta TEXT, state TEXT, size FLOAT,
+        costs TEXT, fold_key TEXT, lock_key TEXT,
         delay FLOAT, expires FLOAT, head_start FLOAT, kind BIGINT, {kinds.TYPED_COLUMNS}
     }} AS new
 """
@@ -109,7 +110,7 @@ class Inserter:
         distinct = {job.kind for job in jobs}
         tick = TICK if len(distinct) > 1 else 0
         special = [job for job in jobs if job.named or first_state(job) == "blocked"]
-        parts = chunks([len(job.payload) for job in jobs])
+        parts = chunks([len(job.payload) + len(job.meta or "") for job in jobs])
         atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in distinct)
         # An insert with an id may wait for a caller's transaction, so it must hold no lock by then.
         unhindered = special and connection is None and not any(job.named for job in special)
@@ -180,6 +181,7 @@ def _rows(jobs: Sequence[NewJob], tick: float) -> list[Row]:
         (
             job.id,
             job.payload,
+            job.meta,
             first_state(job),
             job.size,
             job.costs,

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
-from sooner.store import kinds
+from sooner.store import kinds, notices
 from sooner.store.engines.database import Row, Session
 from sooner.store.records import State
 from sooner.store.shares import announce
@@ -134,10 +134,13 @@ def locked(
         for first in filter(None, map(jobs.get, firsts)):
             if first.behind and first.folded_into is None:
                 first.behind, first.linked = False, True
+        unfinished = [job for job in jobs.values() if job.finished_at is None]
         yield jobs
         after = zip(jobs.values(), map(_columns, jobs.values()), before, strict=True)
         if changed := {job: new for job, new, old in after if new != old}:
             session.query(_WRITE, rows=list(changed.values()))
+            if failed := [job.seq for job in unfinished if job.state in ("failed", "expired")]:
+                notices.record(session, failed)
             announce(session, ((job.state, job.kind, job.ready_at) for job in changed))
             session.notification.ended.update(j.id for j in changed if j.awaited and j.finished_at)
 

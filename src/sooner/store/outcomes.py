@@ -1,11 +1,11 @@
 """Recording how attempts ended. Only the token of a job's present claim settles it, and once."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from sooner.errors import StoreUnavailable
 from sooner.scheduling.kind import Kind
-from sooner.store import kinds, unserved
+from sooner.store import kinds, notices, unserved
 from sooner.store.dependencies import ended_of, propagate
 from sooner.store.engines.database import Session
 from sooner.store.engines.notation import chunks
@@ -102,7 +102,11 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> li
         for o in outcomes
     ]
     rows.sort(key=lambda row: row[0])  # the order in which every transaction locks jobs
-    ended = session.query(_FINISH, rows=rows)
+    failing = {row[:2] for row in rows if row[2] == "failed"}
+    with session.transaction() if failing else nullcontext():
+        ended = session.query(_FINISH, rows=rows)
+        if failing:
+            notices.record(session, [row[0] for row in ended if row[:2] in failing])
     accepted.update([row[:2] for row in ended])
     session.notification.ended.update([row[3] for row in ended if row[3] is not None])
     session.notification.freed.update([row[4:] for row in ended if row[4] is not None])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator
 
-from sooner.store import failures
+from sooner.store import failures, notices
 from sooner.store.engines.database import Database, Session
 from sooner.store.estimates import drop_oldest
 from sooner.store.limits import drop_full_buckets
@@ -87,7 +87,7 @@ def prune(db: Database, retention: Retention, *, only: str | None = None) -> Ite
         session.query(_OLD_WORKERS, horizon=horizon, only=only)
         if not only:
             session.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
-    for drop in (drop_oldest, drop_idle, drop_full_buckets):
+    for drop in (notices.drop_old, drop_oldest, drop_idle, drop_full_buckets):
         while True:
             with db.session() as session:
                 if drop(session, BATCH) < BATCH:

@@ -87,6 +87,7 @@ class NewJob(Struct, gc=False):
     strict: bool = True  # run only if every job in `after` succeeds
     lock: str | None = None  # the jobs of one key run one at a time, in order
     costs: str | None = None  # a JSON object: what it spends of each limit's rate, if not 1
+    meta: str | None = None  # a JSON object
     named: bool = False  # the caller chose the id, so the job may exist already
     existed: bool = False  # set by the enqueue that finds it so
 
@@ -120,6 +121,7 @@ class Claim(Struct, array_like=True, gc=False):
     size: float | None
     linked: int  # 1 if its end may let other jobs start
     payload: str
+    meta: str | None = None
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -155,6 +157,7 @@ class JobRecord(Struct):
     predicted: float | None
     folded_into: str | None
     external: str | None  # the other queue that runs it, if it is only recorded here
+    meta: msgspec.Raw
     arguments: msgspec.Raw
     result: msgspec.Raw
     error: Failure | None

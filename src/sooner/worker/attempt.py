@@ -6,26 +6,29 @@ import random
 import sys
 import traceback as tracebacks
 from collections.abc import Coroutine
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from time import monotonic
 from types import CoroutineType
 from typing import Any, Literal, NoReturn
 
 from sooner.backoff import doubled
+from sooner.client import metadata
 from sooner.client.codec import unwrap
-from sooner.client.context import CurrentJob
-from sooner.client.control_flow import Defer, GiveUp, NotUnderstood
+from sooner.client.context import CurrentJob, Verdict
+from sooner.client.control_flow import ControlFlow, Defer, GiveUp, NotUnderstood, unwrapped
 from sooner.client.job import running
 from sooner.client.options import TaskConfig
 from sooner.client.task import Task
 from sooner.scheduling.kind import Kind
 from sooner.store.records import Claim, Ending, Failure, Outcome
+from sooner.worker import middleware
 
 MAX_BACKOFF = 3600.0
 
 StopReason = Literal["timeout", "cancelled"]
 
 _jitter = random.Random()  # the global generator is the user's
+_NO_MIDDLEWARE = nullcontext()
 
 
 def retry_delay(config: TaskConfig, failures: int) -> float | None:
@@ -43,7 +46,7 @@ def decide(
 
     Workers, HTTP consumers and Django's signals all go by this. A `delay` replaces the backoff.
     """
-    error = _unwrapped(error)
+    error = unwrapped(error)
     if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
         return "deferred", error.seconds
     retry_in = None if isinstance(error, GiveUp) else retry_delay(config, failures)
@@ -68,13 +71,6 @@ def stopped(
 
 def _await(work: Coroutine[Any, Any, object], loop: asyncio.AbstractEventLoop | None) -> object:
     return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
-
-
-def _unwrapped(error: BaseException) -> BaseException:
-    """A TaskGroup wraps what its tasks raise. Look inside, if all of it is control flow."""
-    if isinstance(error, BaseExceptionGroup) and error.split((Defer, GiveUp))[1] is None:
-        return _unwrapped((error.subgroup(GiveUp) or error).exceptions[0])
-    return error
 
 
 def _exit_fork(error: BaseException | None) -> NoReturn:
@@ -108,7 +104,13 @@ class Attempt:
         self.offset = offset  # from the monotonic clock to the store's
         left = max(0, task.config.retries - claim.failures)
         self.job = CurrentJob(
-            claim.id, claim.attempt, task.producer.backend, claim.enqueued_at, left, kind
+            claim.id,
+            claim.attempt,
+            task.producer.backend,
+            claim.enqueued_at,
+            left,
+            kind,
+            metadata.decode(claim.meta),
         )
         self.stop: StopReason | None = None
         self.start = 0.0
@@ -118,9 +120,11 @@ class Attempt:
         """`loop` is the one on which async tasks run, if that is on another thread."""
         try:
             args, kwargs = self._begin()
-            value = self.task.function(*args, **kwargs)
-            if type(value) is CoroutineType:  # an `async def` behind a sync decorator
-                value = _await(value, loop)
+            hooks = self.job.backend.hooks.middleware
+            with middleware.enter(hooks, self.job, self.judge, loop) if hooks else _NO_MIDDLEWARE:
+                value = self.task.function(*args, **kwargs)
+                if type(value) is CoroutineType:  # an `async def` behind a sync decorator
+                    value = _await(value, loop)
             return self._succeeded(value)
         except BaseException as error:
             return self.failed(error)
@@ -128,9 +132,26 @@ class Attempt:
     async def arun(self) -> Outcome:
         try:
             args, kwargs = self._begin()
-            return self._succeeded(await self.task.function(*args, **kwargs))
+            hooks = self.job.backend.hooks.middleware
+            stack = await middleware.aenter(hooks, self.job, self.judge) if hooks else None
+            async with stack or _NO_MIDDLEWARE:
+                value = await self.task.function(*args, **kwargs)
+            return self._succeeded(value)
         except BaseException as error:
             return self.failed(error)
+
+    def judge(self, error: BaseException | None) -> Verdict:
+        """Say what would become of the job, if the attempt ended with this error or with none."""
+        if error is None:
+            return "succeeded"
+        if self.stop:
+            return self.stop
+        error = unwrapped(error)
+        suspends = isinstance(error, ControlFlow) and not isinstance(error, Exception)
+        if suspends or isinstance(error, NotUnderstood):
+            return "deferred"
+        ending, retry_in = decide(error, self.task.config, self.claim.failures)
+        return "deferred" if ending == "deferred" else "failed" if retry_in is None else "retry"
 
     def failed(self, error: BaseException) -> Outcome:
         if os.getpid() != self.pid:
@@ -147,7 +168,7 @@ class Attempt:
         ending, retry_in = decide(error, config, claim.failures)
         if ending == "deferred":
             return self._outcome(ending, None, None, retry_in)
-        error = _unwrapped(error)
+        error = unwrapped(error)
         failure = Failure(*error.args) if isinstance(error, _Unusable) else Failure.of(error)
         return self._outcome(ending, None, failure.to_json(), retry_in)
 

@@ -10,6 +10,7 @@ from sooner.backoff import Backoff
 from sooner.client.app import App
 from sooner.dispatch.cron_scheduler import CronScheduler
 from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.failure_notifier import FailureNotifier
 from sooner.dispatch.learning import LearningThread
 from sooner.errors import StoreError, StoreLost, StoreUnavailable
 from sooner.store.records import WorkerSpec
@@ -46,6 +47,8 @@ class DispatchThread(threading.Thread):
             cron=CronScheduler(app),
         )
         self._learning = LearningThread(app)
+        hooks, lease = app.backend.hooks.on_failure, config.lease
+        self._notifier = FailureNotifier(app.store, hooks, app.tasks, lease) if hooks else None
         self._config = config
         self._pool = pool
         self._job_log = job_log
@@ -88,6 +91,8 @@ class DispatchThread(threading.Thread):
                 if not self._stopping or self.unsaved:
                     self._wait()
             self._dispatcher.close()
+            if self._notifier:
+                self._notifier.close(drain=self.drained)
             self._learning.close()
         except BaseException as error:
             self.error = error
@@ -118,6 +123,8 @@ class DispatchThread(threading.Thread):
         self._in_hand -= len(outcomes)
         batches = []
         try:
+            if self._notifier:
+                self._notifier.ensure_started()
             if cancelled := dispatcher.tick(stopping=self._stopping):
                 pool.cancel(cancelled)
             if not self._registered:

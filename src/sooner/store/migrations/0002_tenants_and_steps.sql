@@ -186,3 +186,23 @@ FROM sooner.mark WHERE substr(name, 1, 5) = 'rate ';
 DELETE FROM sooner.mark WHERE substr(name, 1, 5) = 'rate ';
 ALTER TABLE sooner.job ADD COLUMN costs TEXT;  -- a JSON object, by limit; each is 1 if not given
 ALTER TABLE sooner.worker_session ADD COLUMN limits TEXT NOT NULL DEFAULT 'null';  -- JSON, by task
+
+ALTER TABLE sooner.job ADD COLUMN meta TEXT;  -- a JSON object
+-- A copy of a failed or expired job, until an `on_failure` hook has heard of it.
+CREATE TABLE sooner.failure_notice (
+    id          {serial},
+    hook        TEXT NOT NULL,  -- empty until a worker has made a notice for each of its hooks
+    tries       INTEGER NOT NULL DEFAULT 0,
+    due_at      DOUBLE PRECISION NOT NULL,
+    failed_at   DOUBLE PRECISION NOT NULL,
+    job         TEXT NOT NULL,
+    task        TEXT NOT NULL,
+    queue       TEXT NOT NULL,
+    tenant      TEXT NOT NULL,
+    state       TEXT NOT NULL,
+    attempts    INTEGER NOT NULL,
+    folded_into TEXT,
+    error       TEXT,
+    meta        TEXT
+);
+CREATE INDEX failure_notice_due ON sooner.failure_notice (hook, due_at);

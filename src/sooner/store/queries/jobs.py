@@ -25,7 +25,7 @@ _RECORDS = f"""
         job.id, task, queue, priority, label, state, attempt,
         enqueued_at, ready_at, started_at, finished_at, predicted,
         (SELECT id FROM sooner.job AS ran WHERE ran.seq = job.folded_into),
-        external, payload,
+        external, meta, payload,
         coalesce(result, (SELECT result FROM {_SHARED})),
         coalesce((SELECT error FROM {_SHARED}), error)
     FROM sooner.job
@@ -176,6 +176,6 @@ def _storable(names: Collection[str]) -> list[str]:
 
 
 def _record(row: Row) -> JobRecord:
-    *fields, payload, result, error = row
-    fields += Raw(payload), Raw(result or "null"), Failure.from_json(error)
+    *fields, meta, payload, result, error = row
+    fields += Raw(meta or "{}"), Raw(payload), Raw(result or "null"), Failure.from_json(error)
     return JobRecord(*fields)

@@ -1,0 +1,152 @@
+"""Middleware of both sorts, around tasks of both sorts."""
+
+import asyncio
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import pytest
+
+import sooner
+from sooner.testing import arun_jobs, run_jobs
+
+user = ContextVar("user", default=None)
+
+
+class Rig:
+    def __init__(self, app, async_hook, async_task, on_loop):
+        self.app, self.async_hook, self.async_task = app, async_hook, async_task
+        self.on_loop = on_loop
+
+    def middleware(self, generator):
+        async def asynchronous(job):
+            await asyncio.sleep(0)
+            with contextmanager(generator)(job):
+                yield
+            await asyncio.sleep(0)
+
+        self.app.middleware(asynchronous if self.async_hook else generator)
+
+    def run(self, body, **options):
+        async def asynchronous():
+            return body()
+
+        job = self.app.task(name="t", **options)(
+            asynchronous if self.async_task else body
+        ).enqueue()
+        asyncio.run(arun_jobs(self.app)) if self.on_loop else run_jobs(self.app)
+        return job.refresh()
+
+
+@pytest.fixture(
+    params=[(0, 0, 0), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 0)],
+    ids=["sync-sync", "sync-async", "async-sync", "async-sync-on-a-loop", "async-async"],
+)
+def rig(app, request):
+    return Rig(app, *request.param)
+
+
+def raising(error):
+    def body():
+        raise error
+
+    return body
+
+
+def test_first_is_outermost_and_the_task_sees_its_context(rig):
+    steps = []
+    for name in "ab":
+
+        @rig.middleware
+        def layer(job, name=name):
+            token = user.set(name)
+            steps.append((name, job.task, job.outcome))
+            yield
+            steps.append((user.get(), job.outcome))
+            user.reset(token)
+
+    assert rig.run(lambda: user.get()).result() == "b"
+    assert steps == [("a", "t", None), ("b", "t", None), ("b", "succeeded"), ("a", "succeeded")]
+
+
+def test_it_sees_the_live_exception_and_cannot_swallow_it(rig):
+    seen, error = [], KeyError("k")
+
+    @rig.middleware
+    def swallow(job):
+        try:
+            yield
+        except KeyError as caught:
+            seen.append((caught, job.outcome))
+
+    job = rig.run(raising(error), retries=0)
+    assert seen == [(error, "failed")]
+    assert (job.state, job.error.type) == ("failed", "KeyError")
+    assert "in body" in job.error.traceback and "in swallow" not in job.error.traceback
+
+
+def test_it_can_turn_an_error_into_control_flow(rig):
+    @rig.middleware
+    def later(job):
+        try:
+            yield
+        except ConnectionError:
+            raise sooner.Defer(60) from None
+
+    job = rig.run(raising(ConnectionError()), retries=0)
+    assert (job.state, job.error) == ("scheduled", None)
+
+
+@pytest.mark.parametrize(
+    ("error", "outcome", "state"),
+    [
+        (sooner.Defer(60), "deferred", "scheduled"),
+        (ExceptionGroup("", [sooner.Defer(60)]), "deferred", "scheduled"),
+        (sooner.GiveUp("no"), "failed", "failed"),
+    ],
+)
+def test_it_cannot_turn_control_flow_into_an_error(rig, error, outcome, state):
+    seen = []
+
+    @rig.middleware
+    def wrap(job):
+        try:
+            yield
+        except sooner.ControlFlow as caught:
+            seen.append(job.outcome)
+            raise RuntimeError("wrapped") from caught
+
+    job = rig.run(raising(error))
+    assert (seen, job.state) == ([outcome], state)
+    assert "RuntimeError" not in str(job.error)
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_its_own_error_fails_the_attempt_and_the_outer_one_sees_that(rig, early):
+    ran, seen = [], []
+
+    @rig.middleware
+    def outer(job):
+        try:
+            yield
+        finally:
+            seen.append(job.outcome)
+
+    @rig.middleware
+    def broken(job):
+        if not early:
+            yield
+        raise OSError("commit failed")
+
+    job = rig.run(lambda: ran.append(1), backoff=60)
+    assert (job.state, job.error.type, seen) == ("scheduled", "OSError", ["retry"])
+    assert ran == ([] if early else [1])
+
+
+def test_one_that_skips_its_yield_does_not_pass_for_a_success(rig):
+    @rig.middleware
+    def skip(job):
+        return
+        yield
+
+    job = rig.run(lambda: 1, retries=0)
+    assert job.state == "failed" and "didn't yield" in job.error.message
