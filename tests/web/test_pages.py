@@ -8,6 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from sooner.integrations.celery.events import TaskDelivery, TaskEvent
 from sooner.integrations.celery.records import record
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.recipe import Recipe, Term
 from sooner.status import status
 from sooner.store.queries import browsing
 from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
@@ -224,3 +225,11 @@ def test_metrics_count_what_happened_under_bounded_labels(api, monkeypatch):
     assert ready == {"default": 0, "q0": 1, "q1": 1, "(other)": 7}
     assert samples["sooner_http_requests_total", "404", "get"] == 1
     assert samples["sooner_wait_mean_seconds", "no_worker"] > 0
+
+
+def test_the_tasks_page_says_what_a_tasks_run_time_follows(app, api):
+    api.submit(task="render")
+    recipe = Recipe((Term(("options", "steps"), "size"),), generation=1, explains=0.5, jobs=80)
+    app.store.recipes.lease(["render"], 1, 5.0)
+    app.store.recipes.save("render", 1, recipe)
+    assert "Run time follows options.steps, which explains 50% of its" in text(api, "/tasks")

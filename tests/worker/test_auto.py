@@ -4,9 +4,14 @@ import json
 import random
 from contextlib import closing
 
-from sooner.scheduling.recipe import is_learned
+import msgspec
+
+from sooner import App
+from sooner.scheduling.recipe import Recipe, is_learned
 from sooner.status import status
 from sooner.store import open_store
+from sooner.web.api.messages import Submission
+from sooner.web.api.submitting import pack
 from tests.servers import wait_for
 
 TASKS = """
@@ -18,15 +23,15 @@ TASKS = """
 SLOW, QUICK = "hunter2-slow", "hunter2-quick"
 
 
-def burst(shop, jobs, first=0):
+def burst(render, jobs, first=0):
     modes = random.Random(first).choices([SLOW, QUICK], k=jobs)
-    handles = shop.render.enqueue_many([(mode, first + n) for n, mode in enumerate(modes)])
+    handles = render.enqueue_many([(mode, first + n) for n, mode in enumerate(modes)])
     return modes, handles
 
 
 def taught(project):
     shop = project.tasks(TASKS.format(size='"auto"'))
-    burst(shop, 80, first=1000)
+    burst(shop.render, 80, first=1000)
     log = project.drain("--slots", 4)
     assert [str(term) for term in shop.app.store.recipes.load()["shop.render"].terms] == ["mode"]
     (project.folder / "order.notes").unlink()
@@ -65,23 +70,36 @@ def test_no_value_is_logged_shown_or_kept_after_its_job(project):
 
 def test_a_first_burst_gets_hints_as_it_waits_from_the_runs_of_many_workers(project):
     shop = project.tasks(TASKS.format(size='"auto"'))
-    burst(shop, 45, first=1000)
-    modes, _ = burst(type("Shop", (), {"render": shop.render.using(queue="later")}), 1200)
+    _, taught_by = burst(shop.render, 45, first=2000)
+    modes, _ = burst(shop.render.using(queue="later", tenant="acme"), 1200)
     assert set(labels(shop.app.store)) == {""}
     for _ in range(3):  # none of which need finish the 20 jobs that a first recipe takes
         project.worker("--slots", 1, "--queue", "default")
     wait_for(lambda: len(found := labels(shop.app.store)) == 1200 and all(found))
     by_mode = set(zip(modes, labels(shop.app.store), strict=True))
     assert len(by_mode) == len({label for _, label in by_mode}) == 2
+    for job in taught_by:
+        job.result(timeout=30)
+    (project.folder / "order.notes").unlink()
+    project.worker("--slots", 1, "--queue", "later")
+    wait_for(lambda: len(project.notes("order")) >= 30)
+    numbers = [int(number) for number in project.notes("order")[:30]]
+    assert numbers != list(range(30))
+
+
+def test_one_worker_learns_at_a_time_and_a_lapsed_one_cannot_overwrite_the_next(store):
+    recipes = store.recipes
+    assert recipes.lease(["a"], 1, 60.0) == {"a": Recipe()}
+    assert recipes.lease(["a", "b"], 2, 60.0) == {"b": Recipe()}
+    recipes.release(1)
+    assert "a" in recipes.lease(["a"], 2, 60.0)
+    recipes.save("a", 2, Recipe(jobs=2))
+    recipes.save("a", 1, Recipe(jobs=1))
+    assert recipes.load()["a"].jobs == 2
 
 
 def test_a_producer_that_lacks_the_task_gives_hints_too(project):
     taught(project)
-    import msgspec
-
-    from sooner import App
-    from sooner.web.api.messages import Submission
-    from sooner.web.api.submitting import pack
 
     project.tasks(TASKS.format(size='"auto"')).render.enqueue(SLOW)
     with closing(App(project.url)) as bare:
@@ -101,7 +119,7 @@ def test_a_task_that_drops_auto_loses_its_recipe(project):
 
 
 def test_simulate_says_what_auto_would_gain_on_a_task_with_no_hints(local):
-    burst(local.tasks(TASKS.format(size=None)), 160)
+    burst(local.tasks(TASKS.format(size=None)).render, 160)
     local.drain("--slots", 4)
     said = " ".join(local.sooner("simulate", "--slots", 1).stdout.split())
     assert 'Use size="auto" on shop.render' in said

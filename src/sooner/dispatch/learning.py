@@ -25,6 +25,7 @@ LEASE = 6.0
 ROUND_SECONDS = 0.25  # from one round to the next, at least
 CPU_SHARE = 0.05  # of one core, at most
 TIME_SHARE = 0.2  # at most, which bounds what is asked of the store
+SWEEP_SECONDS, SWEEP_SHARE = 1.0, 0.005  # likewise, for looks that find no outdated hints
 ROUND_JOBS = 1000  # to learn from, and as many to move
 ROUND_BYTES = 4 << 20  # of their arguments
 
@@ -46,7 +47,8 @@ class TaskLearning:
     def recipe(self) -> Recipe:
         return self._learner.recipe
 
-    def learn(self) -> None:
+    def learn(self) -> bool:
+        """Take in some of the jobs that have finished. Say if the recipe is a new one."""
         unread, learner = self._unread, self._learner
         samples, self._since = self._recipes.succeeded(self._task, self._since, self._window)
         unread += samples
@@ -58,12 +60,14 @@ class TaskLearning:
                 learner.add(sample.kind, read_all(payload), sample.seconds, sample.seq)
                 if not payloads:
                     break
-        if learner.due:
-            old = learner.recipe
-            if (histories := learner.review()) is not None:
-                self._recipes.seed(self._task, old, histories)
-                log.info("%s: %s", self._task, learner.recipe.sentence())
-            self._recipes.save(self._task, self._token, learner.recipe)
+        if not learner.due:
+            return False
+        old = learner.recipe
+        if (histories := learner.review()) is not None:
+            self._recipes.seed(self._task, old, histories)
+            log.info("%s: %s", self._task, learner.recipe.sentence())
+        self._recipes.save(self._task, self._token, learner.recipe)
+        return histories is not None
 
 
 class LearningThread(threading.Thread):
@@ -75,7 +79,7 @@ class LearningThread(threading.Thread):
         self._hints = app.backend.hints
         self._token = secrets.randbits(53)
         self._ours: dict[str, TaskLearning] = {}
-        self._renew_at = self._round_at = 0.0
+        self._renew_at = self._round_at = self._sweep_at = 0.0
         self._closed = threading.Event()
 
     def close(self) -> None:
@@ -115,9 +119,15 @@ class LearningThread(threading.Thread):
             self._round_at = start + max(ROUND_SECONDS, *rests)
 
     def _round(self) -> None:
-        """Learn from the jobs that have finished, and hint those that wait with outdated hints."""
-        for learning in self._ours.values():
-            learning.learn()
+        changed = [learning.learn() for learning in self._ours.values()]
+        if any(changed) or monotonic() >= self._sweep_at:
+            # Looking costs a probe for each line in the store, so after finding nothing, rest long.
+            start, found = monotonic(), self._sweep()
+            rest = max(SWEEP_SECONDS, (monotonic() - start) / SWEEP_SHARE)
+            self._sweep_at = 0.0 if found else start + rest
+
+    def _sweep(self) -> bool:
+        """Give new hints to some jobs that wait with outdated ones. Say if there were any."""
         recipes = {task: each.recipe for task, each in self._ours.items() if each.recipe.generation}
         jobs, size = ROUND_JOBS, ROUND_BYTES
         for kind in self._store.recipes.lines() if recipes else ():
@@ -126,6 +136,7 @@ class LearningThread(threading.Thread):
                 jobs, size = jobs - max(10, len(moved)), size - sum(moved)
                 if jobs <= 0 or size <= 0:
                     break
+        return jobs < ROUND_JOBS
 
     def _renew(self) -> None:
         self._renew_at = monotonic() + LEASE / 3
