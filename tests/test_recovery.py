@@ -91,7 +91,8 @@ def test_each_job_runs_as_itself_after_a_restore(project, url, tool):
             old.backup(new)
 
     def run(name, *options):
-        subprocess.run([program(name), "-d", server, *options], check=True)
+        """A restore may lose a deadlock with a worker, and is then repeated."""
+        wait_for(lambda: not subprocess.call([program(name), "-d", server, *options]))
 
     save, rewind = {
         "sooner": (

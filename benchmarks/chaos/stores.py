@@ -13,7 +13,7 @@ from benchmarks.chaos.clock import Clock
 from sooner.store import database_at
 from sooner.store.engines.backup import back_up, restore
 from tests.proxy import Proxy
-from tests.servers import Postgres, free_port, program, server_folder
+from tests.servers import Postgres, free_port, program, server_folder, wait_for
 from tests.standby import Standby
 
 Rewind = Callable[[], None]  # puts the store back as it was
@@ -80,11 +80,12 @@ class PostgresStore:
             yield
 
     def back_up(self) -> Rewind:
-        def run(name: str, *options: object) -> None:
-            subprocess.run([program(name), "-d", self._server.url, *options], check=True)
+        def run(name: str, *options: object) -> bool:
+            return not subprocess.call([program(name), "-d", self._server.url, *options])
 
-        run("pg_dump", "-Fc", "-n", "sooner", "-f", self._dump)
-        return lambda: run("pg_restore", "--clean", "--single-transaction", self._dump)
+        assert run("pg_dump", "-Fc", "-n", "sooner", "-f", self._dump)
+        command = ["pg_restore", "--clean", "--single-transaction", self._dump]
+        return lambda: wait_for(lambda: run(*command))  # it may lose a deadlock with a worker
 
     def add_standby(self) -> Rewind:
         standby = self._start(Standby(self._server))

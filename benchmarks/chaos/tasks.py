@@ -118,6 +118,16 @@ def exclusive(call: Call) -> Receipt:
     return _work("exclusive", call, limits={"exclusive": 1})
 
 
+@app.task(name="tenanted", limits=[app.limit("crm", concurrency=1, per_tenant=True)])
+def tenanted(call: Call) -> Receipt:
+    return _work("tenanted", call, 0.005, limits={f"crm {sooner.current_job().tenant}": 1})
+
+
+@app.task(name="locking", lock=lambda call: call.key)
+def locking(call: Call) -> Receipt:
+    return _work("locking", call, 0.005, limits={f"lock {call.key}": 1})
+
+
 @app.task(name="rated", rate=RATE)
 def rated(call: Call) -> Receipt:
     return _work("rated", call)

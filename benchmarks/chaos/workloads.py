@@ -43,6 +43,16 @@ def limits(parcel: Parcel) -> None:
     parcel.add(tasks.rated, 15 if parcel.index == 0 else int(parcel.index % 10 == 0))
 
 
+def tenants(parcel: Parcel) -> None:
+    tenant = f"tenant {parcel.rng.randrange(3)}"
+    parcel.add(tasks.tenanted, 2, tenant=tenant)
+    parcel.add(tasks.tiny, 2, tenant=tenant)
+
+
+def locks(parcel: Parcel) -> None:
+    parcel.add(tasks.locking, 2, key=str(parcel.rng.randrange(3)))
+
+
 def folds(parcel: Parcel, times: int = 3) -> None:
     parcel.add(tasks.folded, times, key=f"{parcel.producer} {parcel.rng.randrange(3)}")
 
@@ -53,4 +63,4 @@ def graphs(parcel: Parcel) -> None:
     parcel.add(tasks.joined, 2, after=parcel.jobs[-1:])
 
 
-WORKLOADS = [plain, limits, folds, graphs]
+WORKLOADS = [plain, limits, tenants, locks, folds, graphs]
