@@ -14,7 +14,9 @@ import psycopg
 import pytest
 
 from sooner import StoreError
+from sooner.store.kinds import kind_id
 from sooner.store.records import Retention, Selection
+from sooner.store.shares import Closing
 from tests.conftest import or_skip
 from tests.project import Project
 from tests.proxy import Proxy
@@ -148,6 +150,24 @@ def test_each_job_runs_as_itself_in_a_recreated_schema(project, url):
             return admin.execute(f"DROP SCHEMA {schema} CASCADE")
 
     live_through(project, lambda: None, lambda: wait_for(drop))
+
+
+def test_a_tenants_share_is_not_closed_on_what_was_seen_before_a_restore(local):
+    shop = local.tasks(SHOP)
+    shares, file = shop.app.store.shares, local.folder / "backup"
+
+    def add(user):
+        shop.welcome.using(tenant="acme").enqueue(user)
+        return shares.least_served([kind_id(group) for group in shares.open_groups(1)], 1)
+
+    add(1)
+    local.sooner("backup", file)
+    [seen] = add(2)
+    local.sooner("restore", file, "--yes")
+    add(3)
+    shares.close([Closing(seen.tenant, seen.group_id, seen.version, "idle", 1e12)])
+    local.drain()
+    assert sorted(local.notes("ran")) == ["welcome 1", "welcome 3"]
 
 
 def test_a_worker_that_wakes_after_it_was_pruned_takes_no_job_from_another(project):

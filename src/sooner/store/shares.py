@@ -4,10 +4,12 @@ A share is one tenant's waiting jobs of one group: a task, in one queue and lane
 open shares that have used least, by index, so no pick and no upkeep looks at every tenant.
 
 Whatever makes a tenant's job ready only inserts an arrival, which locks nothing. Workers turn
-arrivals into shares. Each one bumps its share's version, so that a worker which has found the
-share empty cannot close it over a job that it has not seen.
+arrivals into shares. Each gives its share a new version, so that a worker which has found the
+share empty cannot close it over a job that it has not seen. Versions are random: a count would
+come round again after a restore.
 """
 
+import secrets
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from itertools import starmap
@@ -37,13 +39,13 @@ _TAKE_ARRIVALS = f"""
     RETURNING tenant, group_id, {_GROUP}, since
 """
 _OPEN = f"""
-    INSERT INTO sooner.share (tenant, group_id, {_GROUP}, since, used)
-    SELECT new.*, coalesce((
+    INSERT INTO sooner.share (tenant, group_id, {_GROUP}, since, version, used)
+    SELECT new.*, CAST(:version AS BIGINT), coalesce((
         SELECT max(used) FROM sooner.share
         WHERE tenant = new.tenant AND queue = new.queue AND priority = new.priority
     ), 0)
     FROM {{rows {_TYPED}, since FLOAT}} AS new WHERE TRUE
-    ON CONFLICT (tenant, group_id) DO UPDATE SET version = share.version + 1,
+    ON CONFLICT (tenant, group_id) DO UPDATE SET version = excluded.version,
         since = CASE share.state WHEN 'idle' THEN excluded.since ELSE share.since END,
         state = CASE share.state WHEN 'idle' THEN 'open' ELSE share.state END
 """
@@ -165,7 +167,7 @@ def take_arrivals(session: Session) -> int:
     with session.group(durable=False), session.transaction():
         if arrivals := session.query(_TAKE_ARRIVALS, batch=BATCH):
             earliest = {row[:2]: row for row in sorted(arrivals, reverse=True)}
-            session.query(_OPEN, rows=sorted(earliest.values()))
+            session.query(_OPEN, rows=sorted(earliest.values()), version=secrets.randbits(52))
     return len(arrivals)
 
 
