@@ -273,7 +273,9 @@ class _Run:
         """A worker may refuse to start while the store is away, and end for no other reason."""
         words = member.last_words()
         if "is ready" in words or "is unavailable" not in words:
-            self.mishaps.append(f"{member.name}, status {member.process.returncode}: {words[-1000:]}")
+            self.mishaps.append(
+                f"{member.name}, status {member.process.returncode}: {words[-1000:]}"
+            )
         member.start()
 
     def watch(self) -> None:
