@@ -13,7 +13,7 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from sooner.scheduling.recipe import SIZE_BINS, Recipe, Term, bucket
+from sooner.scheduling.recipe import SIZE_BINS, Recipe, Term, bucket, doublings_of
 
 MAX_TERMS = 4
 SHORTEST = 0.001  # seconds; differences below this are not worth ordering
@@ -106,10 +106,13 @@ class Judge:
         return Judge(self._seconds, self._values | {term: shuffled}).trial(recipe)
 
     def _fitted(self, terms: tuple[Term, ...], salt: int) -> Trial:
-        """Try these terms, with size bins that reach a little past the largest usual size."""
-        rank = -1 - len(self._jobs) // 100
-        top = np.partition(self._doublings(terms), rank)[rank]
-        return self.trial(Recipe(terms, salt=salt, shift=math.floor(top) + 4 - SIZE_BINS))
+        """Try these terms. Size bins are those of any size hint, unless they must be shifted to
+        part sizes below 1, or to reach a little past the largest usual size."""
+        doublings, rank = self._doublings(terms), -1 - len(self._jobs) // 100
+        top = np.partition(doublings, rank)[rank]
+        least = doublings.min(initial=0.0, where=doublings > doublings_of(0) / 2)
+        shift = max(math.floor(least) - 1, math.floor(top) + 4 - SIZE_BINS)
+        return self.trial(Recipe(terms, salt=salt, shift=shift))
 
     def _doublings(self, terms: tuple[Term, ...]) -> Floats:
         zeros = np.zeros(len(self._jobs))

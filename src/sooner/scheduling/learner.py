@@ -133,8 +133,7 @@ class Learner:
             by_use = {"category": categories, "range": ranges, "size": doublings}
             terms = [term for term in self.recipe.terms if term.path == path]
             present = np.count_nonzero((categories != 0) | (doublings != _ABSENT))
-            # A rare key of a mapping may be a value, such as an account's name, and no field.
-            is_field = len(path) <= 1 or present >= len(jobs) / 4
+            is_field = _is_field(path, present / len(jobs))
             if is_field and (column.is_length or not _counts_up(doublings[by_enqueue])):
                 is_word = column.is_length and categories.any() and doublings.max() < 4
                 if doublings.min() < doublings.max() and not is_word:
@@ -158,6 +157,17 @@ class Learner:
                 history.seconds = history.seconds * DECAY + seconds
                 history.squares = history.squares * DECAY + seconds**2
         return dict(histories)
+
+
+def _is_field(path: Path, share: float) -> bool:
+    """Whether a path that this share of the jobs have belongs to the shape of the arguments.
+
+    A rare key may be a value, such as an account's name. An item that comes and goes only tells
+    of its list's length.
+    """
+    if any(isinstance(key, int) for key in path):
+        return share >= 0.9
+    return len(path) <= 1 or share >= 0.25
 
 
 def _counts_up(doublings: NDArray[np.float64]) -> bool:
