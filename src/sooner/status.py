@@ -31,6 +31,7 @@ class KindStatus(Struct):
 
 class QueueStatus(Struct):
     name: str
+    running: int  # claimed by a live worker
     ready: int
     oldest_wait: float | None
     work: float | None  # the predicted run time of its ready jobs, together
@@ -192,12 +193,16 @@ def _queues(kinds: list[KindStatus], facts: Facts) -> list[QueueStatus]:
     members: dict[str, list[KindStatus]] = {name: [] for name in names}
     for kind in kinds:
         members.setdefault(kind.queue, []).append(kind)
+    running = Counter[str]()
+    for run in facts.running:
+        running[run.queue] += 0 if run.abandoned else run.jobs
     staying = [
         worker.spec for worker in facts.workers if worker_state(worker, facts.now) == "working"
     ]
     return [
         QueueStatus(
             name=name,
+            running=running[name],
             ready=sum(kind.ready for kind in own),
             oldest_wait=max((k.oldest_wait for k in own if k.oldest_wait), default=None),
             work=sum(kind.ready * (kind.estimate or 0) for kind in own) or None,

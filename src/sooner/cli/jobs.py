@@ -120,6 +120,7 @@ def _facts(job: JobRecord) -> dict[str, str | None]:
         "priority": str(job.priority),
         "label": job.label,
         "arguments": _shortened(job.arguments),
+        "meta": _shortened(job.meta) if len(job.meta) > 2 else None,
         "enqueued": _moment(job.enqueued_at),
         "due": _moment(job.ready_at) if job.state == "scheduled" else None,
         "started": _moment(job.started_at),

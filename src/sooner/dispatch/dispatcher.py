@@ -302,6 +302,7 @@ class Dispatcher:
     def _learn(self, settled: Settled, notification: Notification) -> None:
         for batch, outcomes in settled.accepted.items():
             self._statistics.learn(batch.kind, outcomes)
+            self._statistics.count(batch.kind.task, outcomes, batch.waits(outcomes))
             self._maintenance.settled(len(outcomes))
         self._on_notify(notification)
 

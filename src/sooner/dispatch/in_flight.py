@@ -30,6 +30,12 @@ class ClaimBatch(Struct, eq=False, gc=False):
     def claim(self, seq: int) -> Claim:
         return next(claim for claim in self.claims if claim.seq == seq)
 
+    def waits(self, outcomes: list[Outcome]) -> list[float]:
+        """How long each was ready before it started. A consumer over HTTP reports no start."""
+        ready = {claim.seq: claim.ready_at for claim in self.claims}
+        claimed_at = self.claimed_at + self.offset
+        return [(outcome.started_at or claimed_at) - ready[outcome.seq] for outcome in outcomes]
+
 
 ByBatch = dict[ClaimBatch, list[Outcome]]
 

@@ -6,6 +6,7 @@ from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policy import Run
 from sooner.store import Store
+from sooner.store.counters import Tally
 from sooner.store.records import Outcome
 
 OVERLAP = 0.5  # between two loads, for a save that committed late
@@ -16,6 +17,7 @@ class Statistics:
 
     def __init__(self, store: Store) -> None:
         self._estimates = store.estimates
+        self._tally = Tally(store.db)
         self._loaded_at = 0.0
         self.estimator = Estimator()
 
@@ -38,10 +40,18 @@ class Statistics:
                 self.estimator.learn_bound(kind, outcome.finished_at - outcome.started_at)
         self.estimator.learn(kind, seconds)
 
+    def count(self, task: str, outcomes: list[Outcome], waits: list[float]) -> None:
+        """Add accepted attempts to the task's histograms. Both lists are in one order."""
+        ran = [at for at, outcome in enumerate(outcomes) if outcome.ending != "unstarted"]
+        runs = [outcomes[at].finished_at - outcomes[at].started_at for at in ran]
+        self._tally.observe(task, "wait", [waits[at] for at in ran])
+        self._tally.observe(task, "run", runs)
+
     def save(self) -> None:
         # If this fails the samples are dropped: to send them again might count them twice.
         if samples := self.estimator.unshared():
             self._estimates.save(samples)
+        self._tally.save()
 
     def load(self, now: float) -> None:
         for kind, history in self._estimates.load(self._loaded_at - OVERLAP).items():

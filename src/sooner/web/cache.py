@@ -15,7 +15,7 @@ from sooner import waits
 from sooner.client.app import App
 from sooner.errors import StoreError
 from sooner.status import Status, status
-from sooner.store import Store
+from sooner.store import Store, counters
 from sooner.store.queries import browsing
 
 T = TypeVar("T")
@@ -53,6 +53,9 @@ class StoreCache:
 
     async def status(self) -> Status:
         return await self._read(status)
+
+    async def counters(self) -> counters.Totals:
+        return await self._read(_counters)
 
     async def traffic(self, window: int) -> Traffic:
         return await self._read(_traffic, window)
@@ -95,6 +98,10 @@ class StoreCache:
             asyncio.get_running_loop().run_in_executor(None, refresh_ahead)
         value: T = entry.value
         return value
+
+
+def _counters(store: Store) -> counters.Totals:
+    return counters.read(store.db)
 
 
 def _now(store: Store) -> float:

@@ -1,15 +1,22 @@
 """Prometheus metrics. They describe the store, so every server of one store reports the same."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from prometheus_client import generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 from sooner.alerts import CAUSES
 from sooner.status import Status
+from sooner.store.counters import BOUNDS, Totals
 from sooner.waits import Report
 from sooner.waits.causes import Cause
 
@@ -28,11 +35,12 @@ class Metrics(Collector):
     def collect(self) -> Iterable[Metric]:
         return self._families
 
-    def text(self, status: Status, report: Report, drain: float | None) -> bytes:
+    def text(self, status: Status, report: Report, totals: Totals, drain: float | None) -> bytes:
         self._families = [
             *_totals(status, drain),
             *self._by_queue(status),
             *self._by_task(status),
+            *self._counted(status, totals),
             *_waits(report),
             _family(
                 "http_requests_total",
@@ -46,12 +54,14 @@ class Metrics(Collector):
     def _by_queue(self, status: Status) -> Iterator[Metric]:
         queues = [(_label(self._queues, queue.name), queue) for queue in status.queues]
         ready = [(name, queue.ready) for name, queue in queues]
+        running = [(name, queue.running) for name, queue in queues]
         work = [(name, queue.work or 0) for name, queue in queues]
         oldest = [(name, queue.oldest_wait or 0) for name, queue in queues]
         workers = [(name, queue.workers) for name, queue in queues]
         paused = [(name, queue.paused) for name, queue in queues]
         by = ["queue"]
         yield _family("queue_ready_jobs", "Jobs that could start now.", by, ready)
+        yield _family("queue_running_jobs", "Jobs that live workers hold.", by, running)
         yield _family("queue_work_seconds", "The predicted run time of those jobs.", by, work)
         yield _family("queue_oldest_wait_seconds", "The longest wait of those.", by, oldest, max)
         yield _family("queue_workers", "Live workers that serve the queue.", by, workers, min)
@@ -68,6 +78,19 @@ class Metrics(Collector):
         yield _family(
             "task_estimate_seconds", "The learned run time of its slowest kind.", by, estimates, max
         )
+
+    def _counted(self, status: Status, totals: Totals) -> Iterator[Metric]:
+        series: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        for task in {*totals, *status.tasks}:  # at zero before the first failure, for `increase`
+            series[_label(self._tasks, task)].update(totals.get(task))
+        failures = [(task, counts["failed"]) for task, counts in series.items()]
+        yield _family("task_failures_total", "Jobs that failed or expired.", ["task"], failures)
+        for name, text in (("wait", "From ready to start."), ("run", "From start to end.")):
+            family = HistogramMetricFamily(f"sooner_task_{name}_seconds", text, labels=["task"])
+            for task, counts in series.items():
+                buckets = [(floatToGoString(at), counts[f"{name} {at}"]) for at in BOUNDS]  # type: ignore[no-untyped-call]
+                family.add_metric([task], buckets, counts[f"{name} sum"])
+            yield family
 
 
 def _totals(status: Status, drain: float | None) -> Iterator[Metric]:

@@ -98,7 +98,8 @@ class Site:
     async def _scrape(self, request: Request) -> Response:
         cache = self._cache
         status, report = await asyncio.gather(cache.status(), cache.report(metrics.WINDOW))
-        text = self._metrics.text(status, report, drain_seconds(status, self._app))
+        totals = await cache.counters()
+        text = self._metrics.text(status, report, totals, drain_seconds(status, self._app))
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _describe(self, request: Request) -> Response:

@@ -15,7 +15,7 @@ from sooner.store.records import Claim, Failure, Outcome, WorkerSpec
 from sooner.text import duration
 from sooner.worker import logs
 
-log = logging.getLogger("sooner")
+log = logging.getLogger("sooner.jobs")
 
 LINES_A_SECOND = 20  # about single jobs, in text; the others are counted in one line
 
@@ -40,6 +40,7 @@ class AttemptEvent(Struct, tag="attempt", tag_field="event", gc=False):
     worker: str
     slots: int | None
     error: str | None
+    traceback: str | None
 
 
 class JobLog:
@@ -120,6 +121,7 @@ class JobLog:
             if (ending := outcome.ending) == "unstarted":
                 continue
             claim, final = claims[outcome.seq], outcome.retry_in is None
+            error = Failure.from_json(outcome.error)
             yield AttemptEvent(
                 ts=datetime.fromtimestamp(outcome.finished_at, UTC),
                 id=claim.id,
@@ -141,7 +143,8 @@ class JobLog:
                 predicted_seconds=batch.predicted,
                 worker=spec.name,
                 slots=spec.slots,
-                error=outcome.error and str(Failure.from_json(outcome.error)),
+                error=str(error) if error else None,
+                traceback=(error.traceback or None) if error else None,
             )
 
 

@@ -3,17 +3,20 @@
 import atexit
 import logging
 import os
+import reprlib
 import select
 import sys
 import threading
 import time
 from collections import deque
 from contextlib import suppress
+from copy import copy
 from datetime import UTC, datetime
 from functools import cache
 
 import msgspec
 
+from sooner.client.job import running
 from sooner.text import printable
 
 log = logging.getLogger("sooner")
@@ -22,29 +25,75 @@ STDOUT, STDERR = 1, 2
 MAX_BUFFERED = 8 << 20  # bytes, for each of the two; what comes on top of that is dropped
 EXIT_PATIENCE = 0.25  # at exit, how long a reader may take over one write before we give up
 CHUNK = 1 << 16
+_NOT_EXTRA = {*vars(logging.makeLogRecord({})), "message", "asctime", "sooner_job", "sooner_task"}
+
+
+def _name_job(record: logging.LogRecord) -> bool:
+    """A filter, so that the app's own formats can use `sooner_job` and `sooner_task` too."""
+    job = running.get(None)
+    vars(record).setdefault("sooner_job", job.id if job else "")
+    vars(record).setdefault("sooner_task", job.task if job else "")
+    return True
 
 
 class _Text(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         when = self.formatTime(record, "%Y-%m-%d %H:%M:%S")
-        source = "" if record.name == "sooner" else f"{record.name}: "
-        return f"{when} {record.levelname:7} {source}{record.message}"
+        source = "" if record.name in ("sooner", "sooner.jobs") else f"{record.name}: "
+        return f"{when} {record.levelname:7} {_tag(record)}{source}{record.message}"
 
     def format(self, record: logging.LogRecord) -> str:
         # Indenting keeps a line break in a job's error from passing for a line of the log.
         return printable(super().format(record), lines=True).replace("\n", "\n    ")
 
 
+class _Tagged(logging.Formatter):
+    """The app's own text format, with the job at the start of the message."""
+
+    def __init__(self, own: logging.Formatter) -> None:
+        self._own = own
+
+    def format(self, record: logging.LogRecord) -> str:
+        if tag := _tag(record):
+            record = copy(record)
+            record.msg, record.args = tag + record.getMessage(), None
+        return self._own.format(record)
+
+
 class _Json(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        event = {
+        event: dict[str, object] = {
             "ts": datetime.fromtimestamp(record.created, UTC),
             "event": "log",
             "level": record.levelname.lower(),
             "logger": record.name,
             "message": printable(super().format(record), lines=True),
         }
+        if job := _job_of(record):
+            event |= {"job_id": job, "task": vars(record)["sooner_task"]}
+        if record.exc_text:
+            event["traceback"] = printable(record.exc_text, lines=True)
+        for key, value in vars(record).items():
+            if key not in _NOT_EXTRA:
+                name = printable(str(key))
+                event[f"extra_{name}" if name in event else name] = _as_json(value)
         return msgspec.json.encode(event).decode()
+
+
+def _tag(record: logging.LogRecord) -> str:
+    return "[{sooner_task} {sooner_job}] ".format_map(vars(record)) if _job_of(record) else ""
+
+
+def _job_of(record: logging.LogRecord) -> str:
+    return getattr(record, "sooner_job", "")
+
+
+def _as_json(value: object) -> object:
+    """No value in `extra=` may cost the line."""
+    try:
+        return msgspec.Raw(msgspec.json.encode(value, enc_hook=repr))
+    except Exception:
+        return printable(reprlib.repr(value))
 
 
 class LogBuffer:
@@ -124,10 +173,15 @@ def configure(log_format: str, *, patience: float = 0.0) -> None:
     own.setFormatter(_Json() if as_json else _Text())
     logging.basicConfig(level=logging.INFO, handlers=[own], force=as_json)
     log.setLevel(log.level or logging.INFO)
-    log.disabled = False
+    log.disabled = logging.getLogger("sooner.jobs").disabled = False
     streams = {sys.__stdout__: STDOUT, sys.__stderr__: STDERR}
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
         for handler in getattr(logger, "handlers", ()):
+            handler.addFilter(_name_job)
+            given = handler.formatter or logging.Formatter()
+            plain = isinstance(handler, logging.StreamHandler) and type(given) is logging.Formatter
+            if plain and "sooner_job" not in (given._fmt or ""):
+                handler.setFormatter(_Tagged(given))
             stream = vars(handler).get("stream")
             if isinstance(handler, logging.StreamHandler) and stream and stream in streams:
                 buffer = buffer_for(streams[stream])

@@ -293,7 +293,8 @@ class ProcessPool:
         if not planned and not child.ready:
             self._could_not_start(f"it {how}")
         elif not planned:
-            log.error("process %d %s, with %d job(s) in hand", child.pid, how, len(child.jobs))
+            about = log.getChild("jobs") if child.jobs else log
+            about.error("process %d %s, with %d job(s) in hand", child.pid, how, len(child.jobs))
 
     def _cut_short(self, child: Child, key: Key, kill: Kill, how: str, now: float) -> Outcome:
         batch = child.jobs[key]

@@ -12,6 +12,7 @@ from typing import Any, Unpack
 
 from django.conf import settings
 from django.tasks import Task
+from django.utils.module_loading import import_string
 
 import sooner
 from sooner.client.annotations import signature_of
@@ -84,6 +85,12 @@ class Bridge:
         self._alias = alias
         self._links: dict[str, Link] = {}
         self._registering = threading.Lock()
+        if config.configure:
+            try:
+                configure = import_string(config.configure)
+            except ImportError as error:
+                raise sooner.InvalidInput(f"CONFIGURE names no function: {error}") from error
+            configure(self.app)
 
     @property
     def joins(self) -> bool:

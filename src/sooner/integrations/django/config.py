@@ -29,6 +29,7 @@ class BackendOptions(msgspec.Struct, frozen=True, rename="upper", forbid_unknown
     url: str | None = None
     database: str = DEFAULT_DB_ALIAS  # whose transactions an enqueue follows
     modules: tuple[str, ...] = ()  # with tasks that discovery would miss
+    configure: str | None = None  # the path of a function that is given the app, to add hooks
     retries: int = 0  # code written for django.tasks does not expect to run again once it raises
     timeout: float | timedelta | None = None
     keep_for: float | timedelta = timedelta(days=7)

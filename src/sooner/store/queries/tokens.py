@@ -10,7 +10,7 @@ from sooner.store.engines.database import Session
 from sooner.store.records import Key, State
 
 _CLAIMS = f"""
-    SELECT seq, token, state, failures, started_at, finished_at, {kinds.COLUMNS}
+    SELECT seq, token, state, failures, ready_at, started_at, finished_at, {kinds.COLUMNS}
     FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 
@@ -21,10 +21,11 @@ class StoredClaim(Struct, gc=False):
     kind: Kind
     state: State
     failures: int
+    ready_at: float
     started_at: float
     finished_at: float | None
 
 
 def read_claims(session: Session, keys: Collection[Key]) -> dict[Key, StoredClaim]:
     rows = session.query(_CLAIMS, seqs=[seq for seq, _ in keys]) if keys else []
-    return {row[:2]: StoredClaim(Kind(*row[6:]), *row[2:6]) for row in rows if row[:2] in keys}
+    return {row[:2]: StoredClaim(Kind(*row[7:]), *row[2:7]) for row in rows if row[:2] in keys}

@@ -117,9 +117,10 @@ class ConsumerGroup:
                 for claim in batch.claims:
                     token, arguments = spell_token(claim.seq, claim.token), Raw(claim.payload)
                     about = (kind.task, kind.queue, kind.priority, kind.label, claim.attempt)
-                    jobs.append(Delivery(claim.id, token, *about, batch.predicted, arguments))
+                    meta = Raw(claim.meta or "{}")
+                    jobs.append(Delivery(claim.id, token, *about, batch.predicted, arguments, meta))
                     self.delivered[claim.seq, claim.token] = batch
-                    size += len(claim.payload)
+                    size += len(claim.payload) + len(meta)
                     claim.payload = ""  # the claim is kept for as long as the job runs
         return jobs
 

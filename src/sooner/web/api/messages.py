@@ -1,6 +1,6 @@
 """What the HTTP API reads and writes. The docstrings and descriptions are its OpenAPI text."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
@@ -52,6 +52,9 @@ class Submission(_Request):
     ] = ()
     even_if_failed: Annotated[bool, Meta(description="Run however those jobs end.")] = False
     coalesce: Annotated[str | None, Meta(description="Waiting jobs with one key run once.")] = None
+    meta: Annotated[
+        dict[str, Any] | None, Meta(description="Travels with the job, such as a `traceparent`.")
+    ] = None
 
 
 class Submitted(Struct, gc=False, omit_defaults=True):
@@ -82,6 +85,7 @@ class Delivery(Struct, gc=False):
     attempt: Annotated[int, Meta(description="1 for the first.")]
     predicted: Annotated[float | None, Meta(description="Its expected run time, in seconds.")]
     arguments: Arguments
+    meta: Annotated[Raw, Meta(extra_json_schema={"type": "object"})]
 
 
 class Ack(_Request):

@@ -46,7 +46,9 @@ def settle(app: App, groups: Collection[ConsumerGroup], reports: Sequence[Report
         if timed:  # another server delivered these
             statistics = Statistics(app.store)
             for key, outcome in timed.items():
-                statistics.learn(claims[key].kind, [outcome])
+                claim = claims[key]
+                statistics.learn(claim.kind, [outcome])
+                statistics.count(claim.kind.task, [outcome], [claim.started_at - claim.ready_at])
             statistics.save()
 
     if len(accepted) == len(reports):

@@ -113,7 +113,8 @@ class Dashboard:
         self._guard.admit_reader(request)
         query = request.query_params
         job = await asyncio.to_thread(lambda: self._app.store.jobs.get(query.get("id", "")))
-        value = unwrap(job.result)[0] if query.get("part") == "result" else job.arguments
+        parts = {"result": unwrap(job.result)[0], "meta": job.meta}
+        value = parts.get(query.get("part", ""), job.arguments)
         return Response(bytes(value), media_type="text/plain")
 
     async def _sign_in(self, request: Request) -> Response:

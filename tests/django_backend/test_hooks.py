@@ -1,0 +1,27 @@
+"""A Django project's way to Sooner's hooks."""
+
+HOOKS = """
+def configure(app):
+    @app.on_enqueue
+    def stamp(job):
+        job.meta["via"] = "django"
+
+    @app.middleware
+    def around(job):
+        print("around", job.meta["via"])
+        yield
+
+    @app.on_failure
+    def alert(job):
+        print("heard of", job.task, job.error.type, flush=True)
+"""
+TASKS = "from django.tasks import task\n@task\ndef job(): raise KeyError\n"
+
+
+def test_configure_adds_hooks_in_the_site_and_in_its_workers(make_site):
+    site = make_site(options={"MODULES": ["listed"], "CONFIGURE": "hooks.configure"}, migrate=False)
+    site.write("hooks.py", HOOKS)
+    site.write("listed.py", TASKS)
+    site.run("import listed; listed.job.enqueue()")
+    output = site.manage("sooner", "worker", "--burst").stdout
+    assert "around django" in output and "heard of listed.job KeyError" in output
