@@ -25,11 +25,14 @@ running: ContextVar[Any] = ContextVar("sooner.current_job")  # see `current_job(
 class Job(Generic[R_co]):
     """One call of a task. Its attributes do no I/O: they are as of the last look at the store."""
 
-    __slots__ = ("_backend", "_record", "existed", "id", "state", "task")
+    __slots__ = ("_backend", "_record", "_tenant", "existed", "id", "state", "task")
 
-    def __init__(self, backend: Backend, id: str, task: str, state: State) -> None:
+    def __init__(
+        self, backend: Backend, id: str, task: str, state: State, tenant: str = ""
+    ) -> None:
         self._backend = backend
         self._record: JobRecord | None = None
+        self._tenant = tenant
         self.id = id
         self.task = task
         self.state = state
@@ -38,6 +41,10 @@ class Job(Generic[R_co]):
     @classmethod
     def of(cls, backend: Backend, record: JobRecord) -> Self:
         return cls(backend, record.id, record.task, record.state)._update(record)
+
+    @property
+    def tenant(self) -> str | None:
+        return self._tenant or None
 
     @property
     def attempts(self) -> int:
@@ -130,7 +137,7 @@ class Job(Generic[R_co]):
         return self._backend.store.jobs.get(self.id)
 
     def _update(self, record: JobRecord) -> Self:
-        self._record, self.state = record, record.state
+        self._record, self.state, self._tenant = record, record.state, record.tenant
         return self
 
     def _patience(self, timeout: checks.Seconds | None) -> float | None:

@@ -160,7 +160,9 @@ class Producer:
             if backend.hooks.on_enqueue:
                 backend.hooks.stamp(job)
             jobs.append(job)
-        handles: list[Job[Any]] = [Job(backend, job.id, task, first_state(job)) for job in jobs]
+        handles: list[Job[Any]] = [
+            Job(backend, job.id, task, first_state(job), job.kind.tenant) for job in jobs
+        ]
         return InsertBatch(jobs, handles, options.connection)
 
     def send(self, batch: InsertBatch) -> None:

@@ -148,6 +148,8 @@ class JobRecord(Struct):
     queue: str
     priority: int
     label: str
+    tenant: str
+    lock: str | None
     state: State
     attempt: int
     enqueued_at: float

@@ -128,6 +128,7 @@ CREATE TABLE sooner.recipe (
 );
 
 -- Tenants. `shares.py` explains arrivals and shares.
+CREATE INDEX job_tenant ON sooner.job (tenant, seq) WHERE tenant <> '';
 CREATE TABLE sooner.tenant (
     name   {key} PRIMARY KEY,
     weight DOUBLE PRECISION NOT NULL  -- a tenant of weight 1 has no row

@@ -22,7 +22,7 @@ from sooner.store.records import (
 _SHARED = "sooner.job AS ran WHERE ran.seq = job.folded_into AND ran.finished_at = job.finished_at"
 _RECORDS = f"""
     SELECT
-        job.id, task, queue, priority, label, state, attempt,
+        job.id, task, queue, priority, label, tenant, lock_key, state, attempt,
         enqueued_at, ready_at, started_at, finished_at, predicted,
         (SELECT id FROM sooner.job AS ran WHERE ran.seq = job.folded_into),
         external, meta, payload,
@@ -156,7 +156,13 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
         conditions.append(f"({states})")
         if set(selection.states) <= set(FINAL_STATES):
             conditions.append("finished_at IS NOT NULL")
-    for column in ("task", "queue", "label", "tenant"):
+    if (tenant := selection.tenant) is not None and _storable([tenant]):
+        # An equality, so that its index gives the order; and that index's own condition.
+        conditions.append("tenant = :tenant AND tenant <> ''" if tenant else "tenant = :tenant")
+        parameters["tenant"] = tenant
+    elif tenant:
+        conditions.append("FALSE")
+    for column in ("task", "queue", "label"):
         if (value := getattr(selection, column)) is not None:
             parameters[column] = _storable([value])
             conditions.append(f"{column} {{in :{column} TEXT}}")
