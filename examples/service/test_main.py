@@ -13,6 +13,7 @@ from sooner.testing import arun_jobs
 def client():
     with TestClient(api) as client:
         yield client
+    tracing.force_flush()
 
 
 def place_order(client, address):
