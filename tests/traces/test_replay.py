@@ -239,3 +239,15 @@ def test_size_auto_learns_from_the_traces_arguments_and_not_from_its_run_times()
     options = ["replay", "-", "--slots", "1", "--size", "auto", "--policy", "learned", "--json"]
     result = json.loads(CliRunner().invoke(main, options, input=trace).stdout)
     assert result["scenarios"][0]["policies"][0]["overall"]["jobs"] == 2
+
+
+def test_tenants_share_a_replays_slots_except_under_fifo(tmp_path):
+    rows = "0,work,20,big\n" * 12 + "1,work,20,small\n"
+    (tmp_path / "trace.csv").write_text("arrival_ms,key,duration_ms,tenant\n" + rows)
+    place = {}
+    for policy in "fifo", "learned":
+        options = f"replay trace.csv --slots 1 --policy {policy} --schedule starts.csv"
+        result = CliRunner().invoke(main, options.split())
+        assert result.exit_code == 0, result.output
+        place[policy] = start_order(tmp_path / "starts.csv").index(12)
+    assert place["learned"] < place["fifo"] == 12

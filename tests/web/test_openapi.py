@@ -17,7 +17,7 @@ def test_generated_requests_get_the_documented_answers(app, api, tmp_path, monke
     schema = schemathesis.openapi.from_dict(document)
     schema.validate()
     operations = [result.ok() for result in schema.get_all_operations()]
-    assert len(operations) == len(document["paths"]) > 10
+    assert len(operations) == sum(map(len, document["paths"].values())) > 10
     codes = set()
     for operation in operations:
 

@@ -1,10 +1,10 @@
-"""`sooner jobs`: list, show, retry, cancel and delete jobs; pause and resume queues and tasks."""
+"""`sooner jobs`: list, show, retry, cancel and delete jobs; pause and resume them."""
 
 import functools
 from collections.abc import Callable
 from contextlib import closing
 from datetime import datetime
-from typing import Any
+from typing import Any, cast
 
 import click
 import msgspec
@@ -53,11 +53,14 @@ def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
     @click.option("--task", help="Only jobs of this task.")
     @click.option("--queue", help="Only jobs in this queue.")
     @click.option("--label", help="Only jobs with this label.")
+    @click.option("--tenant", help="Only jobs of this tenant.")
     @functools.wraps(command)
     def run(store: Store, ids: tuple[str, ...], states: tuple[State, ...], **rest: Any) -> None:
         for missing in set(ids) - {record.id for record in store.jobs.get_many(ids)}:
             store.jobs.get(missing)  # raises: a mistyped id must not pass for a job left alone
-        names = {name: rest.pop(name) for name in ("task", "queue", "label")}
+        names = {name: rest.pop(name) for name in ("task", "queue", "label", "tenant")}
+        if names["tenant"] is not None:  # an unset variable must not select every other job
+            checks.name(names["tenant"], "--tenant")
         command(store, Selection(ids=ids or None, states=states, **names), **rest)
 
     return run
@@ -77,13 +80,17 @@ def list_(store: Store, selection: Selection, limit: int, as_json: bool) -> None
     if not records:
         click.echo("No jobs match." if selection != Selection() else "There are no jobs.")
         return
-    errors = any(job.error for job in records[:limit])
-    rows = [
-        (job.id, job.task, job.state, _moment(job.enqueued_at), f"{job.error or ''!s:.60}")
-        for job in records[:limit]
-    ]
-    headers = ("id", "task", "state", "enqueued", "error")[: 4 + errors]
-    print_table(headers, [row[: len(headers)] for row in rows], left=5, whole=1)
+    shown = records[:limit]
+    columns: dict[str, list[object]] = {
+        "id": [job.id for job in shown],
+        "task": [job.task for job in shown],
+        "tenant": [job.tenant for job in shown],
+        "state": [job.state for job in shown],
+        "enqueued": [_moment(job.enqueued_at) for job in shown],
+        "error": [f"{job.error or ''!s:.60}" for job in shown],
+    }
+    used = {header: cells for header, cells in columns.items() if any(cells)}
+    print_table(list(used), zip(*used.values(), strict=True), left=len(used), whole=1)
     if len(records) > limit:
         click.echo(f"These are the newest {limit:,}; --limit shows more.")
 
@@ -119,6 +126,8 @@ def _facts(job: JobRecord) -> dict[str, str | None]:
         "queue": job.queue,
         "priority": str(job.priority),
         "label": job.label,
+        "tenant": job.tenant,
+        "lock": job.lock,
         "arguments": _shortened(job.arguments),
         "meta": _shortened(job.meta) if len(job.meta) > 2 else None,
         "enqueued": _moment(job.enqueued_at),
@@ -202,12 +211,13 @@ def delete(store: Store, selection: Selection, everything: bool) -> None:
 def _with_target(command: Callable[[Store, Scope, str], None]) -> Callable[..., None]:
     @click.option("--queue", help="A queue's name.")
     @click.option("--task", help="A task's name.")
+    @click.option("--tenant", help="A tenant's name.")
     @functools.wraps(command)
-    def run(store: Store, queue: str | None, task: str | None) -> None:
-        if (queue is None) == (task is None):
-            raise click.UsageError("give either --queue or --task")
-        scope: Scope = "queue" if task is None else "task"
-        command(store, scope, checks.name(queue if task is None else task, f"--{scope}"))
+    def run(store: Store, **names: str | None) -> None:
+        if len(given := [scope for scope in names if names[scope] is not None]) != 1:
+            raise click.UsageError("give either --queue or --task or --tenant")
+        [scope] = given
+        command(store, cast(Scope, scope), checks.name(names[scope], f"--{scope}"))
 
     return run
 
@@ -216,10 +226,10 @@ def _with_target(command: Callable[[Store, Scope, str], None]) -> Callable[..., 
 @_with_store
 @_with_target
 def pause(store: Store, scope: Scope, name: str) -> None:
-    """Start no more jobs of a queue or a task."""
+    """Start no more jobs of a queue, a task or a tenant."""
     news = "Paused {}." if store.control.pause(scope, name) else "Already paused: {}."
     click.echo(news.format(f"{scope} {name}"))
-    its_jobs = Selection(queue=name) if scope == "queue" else Selection(task=name)
+    its_jobs = msgspec.structs.replace(Selection(), **{scope: name})
     if not store.jobs.find(its_jobs, limit=1):
         click.echo(f"No job has had that {scope} yet: check its name in `sooner status`.")
 

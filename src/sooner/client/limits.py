@@ -2,31 +2,32 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Self
+from typing import Protocol, Self
 
 from msgspec.structs import replace
 
 from sooner.client import checks
-from sooner.client.backend import Backend
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
 from sooner.scheduling.limits import LimitRule
+from sooner.store import Store
+from sooner.store.limits import TaskLimits
 
 OWN = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
+
+
+class HasStore(Protocol):
+    @property
+    def store(self) -> Store: ...
 
 
 class Limit:
     """What `app.limit()` returns. Give it to tasks with `@app.task(limits=[...])`."""
 
     def __init__(
-        self,
-        backend: Backend,
-        rule: LimitRule,
-        most: float,
-        cost: Callable[..., float] | None = None,
+        self, backend: HasStore, rule: LimitRule, cost: Callable[..., float] | None = None
     ) -> None:
         self._backend = backend
-        self._most = most
         self.name = rule.name
         self.rule = rule
         self.cost = cost
@@ -34,7 +35,7 @@ class Limit:
     @classmethod
     def checked(
         cls,
-        backend: Backend,
+        backend: HasStore,
         name: str,
         concurrency: int | None,
         rate: float | str | None,
@@ -53,7 +54,19 @@ class Limit:
             None if burst is None else checks.number(burst, "burst", least=1),
             bool(per_tenant),
         )
-        return cls(backend, rule, rule.burst or max(1.0, amount))
+        return cls(backend, replace(rule, most=rule.burst or max(1.0, amount)))
+
+    @classmethod
+    def named(cls, backend: HasStore, name: str, known: TaskLimits) -> Self:
+        """Find a limit by its name, for an operator who does not have the app's code."""
+        rules = {rule.name: rule for own in known.values() for rule in own}
+        if name not in rules:
+            others = f"choose from {', '.join(sorted(rules)[:20])}"
+            raise InvalidInput(
+                f"there is no limit {name!r:.300}: "
+                + (others if rules else "a limit is known once a worker with it has started")
+            )
+        return cls(backend, rules[name])
 
     def costing(self, cost: Callable[..., float]) -> "Limit":
         """Return this limit, with each job spending `cost(*its arguments)` of the rate, not 1."""
@@ -61,15 +74,15 @@ class Limit:
             raise InvalidInput(f"costing() takes a function of the task's arguments, got {cost!r}")
         if self.rule.rate is None:
             raise InvalidInput(f"limit {self.name!r} has no rate for a cost to be paid from")
-        return Limit(self._backend, replace(self.rule, costed=True), self._most, cost)
+        return Limit(self._backend, replace(self.rule, costed=True), cost)
 
     def check_cost(self, task: str, cost: object) -> float:
         refusal = f"cannot enqueue {task}"
         amount = checks.number(cost, f"{refusal}: its cost under limit {self.name!r}", least=0)
-        if amount > self._most:
+        if (most := self.rule.most) and amount > most:
             raise InvalidInput(
                 f"{refusal}: it costs {amount:,.15g}, and limit {self.name!r} never allows more"
-                f" than {self._most:,.15g} at once; split the job, or raise the limit's burst"
+                f" than {most:,.15g} at once; split the job, or raise the limit's burst"
             )
         return amount
 

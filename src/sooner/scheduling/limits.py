@@ -19,6 +19,7 @@ class LimitRule(Struct, frozen=True, omit_defaults=True):
     rate: float | None = None  # cost a second
     burst: float | None = None  # with none, starts are evenly spaced
     per_tenant: bool = False
+    most: float | None = None  # the greatest cost that one job may have
     costed: bool = False  # this task's jobs carry costs; otherwise each costs 1
 
     def key(self, tenant: str) -> LimitKey:

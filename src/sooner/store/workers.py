@@ -39,6 +39,11 @@ _LIVE = """
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
+# Of Python workers, the one whose code is in force coming last.
+_DECLARED_LIMITS = """
+    SELECT tasks, limits FROM sooner.worker_session WHERE code <> '' GROUP BY tasks, limits
+    ORDER BY max(lease_until) > {now}, max(started_at)
+"""
 
 _names = msgspec.json.Decoder(tuple[str, ...] | None)
 _limits = msgspec.json.Decoder(dict[str, tuple[LimitRule, ...]] | None)
@@ -62,6 +67,16 @@ class Workers:
             fields = msgspec.structs.asdict(spec) | {"limits": _limits_of(spec)}
             session.query(_REGISTER, **fields, limited=sorted(spec.limits), id=worker, lease=lease)
         return worker
+
+    def limits(self) -> dict[str, tuple[LimitRule, ...]]:
+        """Return each task's limits, as its newest live Python worker has them, or its last."""
+        with self._db.session() as session:
+            rows = session.query(_DECLARED_LIMITS)
+        known: dict[str, tuple[LimitRule, ...]] = {}
+        for tasks, limits in rows:
+            known |= dict.fromkeys(_names.decode(tasks or "null") or (), ())
+            known |= _limits.decode(limits) or {}
+        return {task: rules for task, rules in known.items() if rules}
 
     def any_with_limits(self, spec: WorkerSpec) -> bool:
         """Whether a live worker enforces the very limits that this one does."""

@@ -45,11 +45,13 @@ class FakeTasks(NamedTuple):
     tasks: Sequence[Task[..., None]]
     auto_tasks: Sequence[Task[..., None]]  # for jobs with arguments
 
-    def line(self, key_id: int, priority: int, auto: bool = False) -> Enqueuer[..., None]:
+    def line(
+        self, key_id: int, priority: int, auto: bool = False, tenant: str = ""
+    ) -> Enqueuer[..., None]:
         tasks = self.auto_tasks if auto else self.tasks
         if key_id < MOST_TASKS:
-            return tasks[key_id].using(priority=priority)
-        return tasks[MOST_TASKS].using(priority=priority, label=str(key_id))
+            return tasks[key_id].using(priority=priority, tenant=tenant or None)
+        return tasks[MOST_TASKS].using(priority=priority, tenant=tenant or None, label=str(key_id))
 
 
 def fake_call(seconds: float, size: float | None, args: str, cpu: bool) -> tuple[Any, ...]:

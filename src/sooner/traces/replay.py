@@ -98,7 +98,12 @@ def replay_at_once(
         ]
         pool, stop = stack.enter_context(ThreadPoolExecutor(len(queues))), threading.Event()
         stack.callback(stop.set)
-        producers = {pool.submit(_produce, trace, setup, queue, stop): queue for queue in queues}
+        # As in the simulator, the baseline ignores tenants.
+        traces = [trace.without_tenants() if each.policy == "fifo" else trace for each in policies]
+        producers = {
+            pool.submit(_produce, own, setup, queue, stop): queue
+            for own, queue in zip(traces, queues, strict=True)
+        }
         while True:
             began = time.monotonic()
             done = [_succeeded(queue, producer) for producer, queue in producers.items()]
@@ -144,13 +149,13 @@ def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) 
         zero, began = session.now(), time.monotonic()
     due = began + trace.arrivals / setup.speed
     columns = trace.key_ids.data, trace.priorities.data, trace.durations.data, trace.hints()
-    jobs, sent = zip(*columns, trace.args or repeat(""), strict=False), 0
+    jobs, sent = zip(*columns, trace.tenant_ids.data, trace.args or repeat(""), strict=False), 0
     while sent < len(trace) and not stop.wait(due[sent] - time.monotonic()):
         count = min(int(due.searchsorted(time.monotonic(), "right")) - sent, _BATCH)
         with app.batch():
-            for key_id, priority, seconds, size, args in islice(jobs, count):
+            for key_id, priority, seconds, size, tenant, args in islice(jobs, count):
                 call = fake_call(seconds / setup.speed, size, args, setup.cpu)
-                line(key_id, priority, bool(args)).enqueue(*call)
+                line(key_id, priority, bool(args), trace.tenants[tenant]).enqueue(*call)
         sent += count
     return zero
 

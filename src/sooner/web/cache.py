@@ -16,6 +16,7 @@ from sooner.client.app import App
 from sooner.errors import StoreError
 from sooner.status import Status, status
 from sooner.store import Store, counters
+from sooner.store.limits import TaskLimits
 from sooner.store.queries import browsing
 
 T = TypeVar("T")
@@ -64,6 +65,9 @@ class StoreCache:
         """Report on the window, or on as much of it as holds about this many jobs."""
         return await self._read(_report, window, jobs)
 
+    async def limits(self) -> TaskLimits:
+        return await self._read(_limits)
+
     async def ping(self) -> None:
         await self._read(_now)
 
@@ -107,6 +111,10 @@ def _counters(store: Store) -> counters.Totals:
 def _now(store: Store) -> float:
     with store.db.session() as session:
         return session.now()
+
+
+def _limits(store: Store) -> TaskLimits:
+    return store.workers.limits()
 
 
 def _report(store: Store, window: int, jobs: int) -> waits.Report:

@@ -13,10 +13,12 @@ from typing import Any, Unpack
 from django.conf import settings
 from django.tasks import Task
 from django.utils.module_loading import import_string
+from msgspec.structs import replace
 
 import sooner
 from sooner.client.annotations import signature_of
 from sooner.client.control_flow import NotUnderstood
+from sooner.client.limits import Limit
 from sooner.client.options import TaskConfig, TaskOptions
 from sooner.integrations.django import discovery
 from sooner.integrations.django.config import (
@@ -136,14 +138,22 @@ class Bridge:
         }
         if callable(size := options.get("size")):
             options["size"] = _of_call(task, size)
-        if coalesce := options.get("coalesce"):
-            options["coalesce"] = _of_call(task, coalesce)
+        for option in ("coalesce", "tenant", "lock"):
+            if callable(function := options.get(option)):
+                options[option] = _of_call(task, function)
+        options["limits"] = [self._limit(task, each) for each in TaskConfig.of(options).limits]
         with self._registering:
             # The task may have been met before: as a `using` variant, or by another thread.
             self.app.tasks.pop(task.module_path, None)
             sooner_task = self.app.task(**options)(self._function(task))
             link = self._links[task.module_path] = Link(task, sooner_task)
         return link
+
+    def _limit(self, task: Task[..., Any], limit: Limit) -> Limit:
+        plain = replace(limit.rule, costed=False)
+        if self.app.limits.setdefault(limit.name, Limit(self.app, plain)).rule != plain:
+            raise sooner.InvalidInput(f"two different limits are named {limit.name!r}")
+        return limit.costing(_of_call(task, limit.cost)) if limit.cost else limit
 
     def _function(self, task: Task[..., Any]) -> Callable[..., Any]:
         sender, alias = self._sender, self._alias

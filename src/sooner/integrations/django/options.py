@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast
 
 from django.tasks import Task
 
-from sooner.client.checks import Seconds
+from sooner.client.checks import Seconds, Tenant
+from sooner.client.limits import Limit
 from sooner.client.options import TaskConfig, TaskOptions
 
 T = TypeVar("T")
@@ -21,6 +22,9 @@ class ExtraOptions(TypedDict, total=False):
     coalesce: Callable[..., object] | None
     concurrency: int | None
     rate: float | str | None
+    limits: Sequence[Limit]
+    tenant: Callable[..., Tenant | None] | None
+    lock: Callable[..., object] | None
 
 
 def task_options(*, cron: str | None = None, **options: Unpack[ExtraOptions]) -> Callable[[T], T]:

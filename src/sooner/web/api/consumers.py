@@ -17,9 +17,11 @@ from sooner.scheduling.policies import Settings
 from sooner.store.engines.notifications import Listener, Notification
 from sooner.store.queries.tokens import read_claims
 from sooner.store.records import Key, Outcome, Retention, WorkerSpec
+from sooner.web.api.limits import known_limits
 from sooner.web.api.messages import Delivery, Pull, spell_token
 
 LINGER = 30.0  # seconds for which consumers count as a live worker after their last pull
+LIMITS_EVERY = 1.0  # seconds between looks at the limits that workers have registered
 BRIEF = 1.0  # a poll shorter than this may end between two polls of the store
 
 
@@ -40,10 +42,13 @@ class Poll(Struct, eq=False):
 
 class ConsumerGroup:
     def __init__(self, app: App, wants: Wants, retention: Retention | None) -> None:
-        name = f"HTTP consumers via {socket.gethostname()}:{os.getpid()}"
-        spec = WorkerSpec(name, *wants, limits=app.task_limits())
+        self._app = app
+        self._wants = wants
+        self._retention = retention
         self._store = app.store
-        self._dispatcher = Dispatcher(app.store, spec, Settings(), retention=retention)
+        self._limits = known_limits(app)
+        self._limits_read_at = time.monotonic()
+        self._dispatcher = self._new_dispatcher()
         self.delivered: dict[Key, ClaimBatch] = {}
         self.polls: deque[Poll] = deque()
         self.used_at = time.monotonic()
@@ -69,6 +74,7 @@ class ConsumerGroup:
 
     def serve(self) -> None:
         """Give jobs to the polls that have waited longest, and end those whose time is up."""
+        self._follow_limits()
         if doubtful := self._dispatcher.tick():
             self._forget_ended(doubtful)
         now = time.monotonic()
@@ -98,6 +104,22 @@ class ConsumerGroup:
             answer.set_exception(error) if error else answer.set_result([])
         self._dispatcher.close()
 
+    def _new_dispatcher(self) -> Dispatcher:
+        name = f"HTTP consumers via {socket.gethostname()}:{os.getpid()}"
+        spec = WorkerSpec(name, *self._wants, limits=self._limits)
+        return Dispatcher(self._store, spec, Settings(), retention=self._retention)
+
+    def _follow_limits(self) -> None:
+        """When a deploy has changed the limits, go on as a server that has restarted would."""
+        if time.monotonic() < self._limits_read_at + LIMITS_EVERY:
+            return
+        limits, self._limits_read_at = known_limits(self._app), time.monotonic()
+        if limits != self._limits:
+            self._limits = limits
+            old, self._dispatcher = self._dispatcher, self._new_dispatcher()
+            self.delivered.clear()
+            old.close()
+
     def _deal(self) -> None:
         while self.polls:
             poll = self.polls[0]
@@ -116,9 +138,13 @@ class ConsumerGroup:
                 kind = batch.kind
                 for claim in batch.claims:
                     token, arguments = spell_token(claim.seq, claim.token), Raw(claim.payload)
-                    about = (kind.task, kind.queue, kind.priority, kind.label, claim.attempt)
+                    about = (kind.task, kind.queue, kind.priority, kind.label, kind.tenant)
                     meta = Raw(claim.meta or "{}")
-                    jobs.append(Delivery(claim.id, token, *about, batch.predicted, arguments, meta))
+                    jobs.append(
+                        Delivery(
+                            claim.id, token, *about, claim.attempt, batch.predicted, arguments, meta
+                        )
+                    )
                     self.delivered[claim.seq, claim.token] = batch
                     size += len(claim.payload) + len(meta)
                     claim.payload = ""  # the claim is kept for as long as the job runs

@@ -13,6 +13,7 @@ MAX_WAIT = 60
 LEASE = 30.0
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
+Tenant = Annotated[Name | int, Meta(description='Whose work it is. 17 and "17" are one tenant.')]
 Names = Annotated[list[Name], Meta(min_length=1, max_length=1000)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT, description="Seconds to wait for, at most.")]
@@ -52,6 +53,14 @@ class Submission(_Request):
     ] = ()
     even_if_failed: Annotated[bool, Meta(description="Run however those jobs end.")] = False
     coalesce: Annotated[str | None, Meta(description="Waiting jobs with one key run once.")] = None
+    tenant: Tenant | None = None
+    lock: Annotated[
+        str | None, Meta(description="Jobs with one key run one at a time, in order.")
+    ] = None
+    costs: Annotated[
+        dict[str, Annotated[float, Meta(ge=0)]],
+        Meta(max_length=100, description="By limit, if the server's app lacks the task."),
+    ] = {}
     meta: Annotated[
         dict[str, Any] | None, Meta(description="Travels with the job, such as a `traceparent`.")
     ] = None
@@ -82,6 +91,7 @@ class Delivery(Struct, gc=False):
     queue: str
     priority: int
     label: str
+    tenant: Annotated[str, Meta(description="Empty if it has none.")]
     attempt: Annotated[int, Meta(description="1 for the first.")]
     predicted: Annotated[float | None, Meta(description="Its expected run time, in seconds.")]
     arguments: Arguments
@@ -144,6 +154,46 @@ class Changed(Struct):
 
     changed: bool
     state: State
+
+
+class JobFilter(_Request):
+    """The unfinished jobs that meet every condition given. One name must be given."""
+
+    tenant: Tenant | None = None
+    task: Name | None = None
+    queue: Name | None = None
+    state: State | None = None
+
+
+class Cancelled(Struct):
+    cancelled: Annotated[int, Meta(description="How many, not counting their dependents.")]
+
+
+class Target(_Request):
+    """What to pause or resume. Give exactly one."""
+
+    queue: Name | None = None
+    task: Name | None = None
+    tenant: Tenant | None = None
+
+
+class Switched(Struct):
+    changed: Annotated[bool, Meta(description="False if it was so already.")]
+
+
+class Weight(_Request):
+    """A tenant's slot time, relative to others that have work. The default is 1."""
+
+    tenant: Tenant
+    weight: Annotated[float, Meta(ge=0.001, le=1e6)]
+
+
+class Hold(_Request):
+    """A time for which no job starts under a limit: one tenant's, or anyone's."""
+
+    limit: Name
+    seconds: Seconds
+    tenant: Tenant | None = None
 
 
 def spell_token(seq: int, token: int) -> str:

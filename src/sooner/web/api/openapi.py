@@ -30,6 +30,7 @@ _REFUSALS = {
 
 def endpoint(operation: Operation) -> Endpoint:
     hints = _hints(operation)
+    in_query = _in_query(hints)
     decoder = msgspec.json.Decoder(hints["body"]) if "body" in hints else None
 
     async def call(request: Request) -> Response:
@@ -40,11 +41,12 @@ def endpoint(operation: Operation) -> Endpoint:
             arguments["id"] = request.path_params["id"]
         if "request" in hints:
             arguments["request"] = request
-        if "wait" in hints and (wait := request.query_params.get("wait")) is not None:
-            try:
-                arguments["wait"] = msgspec.convert(wait, hints["wait"], strict=False)
-            except msgspec.ValidationError as error:
-                raise InvalidInput(f"cannot accept `wait`: {error}") from None
+        for name in in_query:
+            if (text := request.query_params.get(name)) is not None:
+                try:
+                    arguments[name] = msgspec.convert(text, hints[name], strict=False)
+                except msgspec.ValidationError as error:
+                    raise InvalidInput(f"cannot accept `{name}`: {error}") from None
         return answer(await operation.handler(**arguments))
 
     return call
@@ -59,7 +61,8 @@ def document(operations: Sequence[Operation]) -> dict[str, Any]:
     schema_of = dict(zip(types, schemas, strict=True))
     paths: dict[str, Any] = {}
     for operation in operations:
-        paths[operation.path] = {operation.method.lower(): _describe(operation, schema_of)}
+        methods = paths.setdefault(operation.path, {})
+        methods[operation.method.lower()] = _describe(operation, schema_of)
     about = (
         "Submit and run jobs from any language. Times are seconds, and moments are seconds since"
         f" the epoch. A body may hold {MAX_BODY >> 20} MiB, and a value may nest {MAX_DEPTH} deep."
@@ -87,11 +90,11 @@ def _describe(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any]
         "description": inspect.getdoc(operation.handler),
         "parameters": [
             {"name": name, "in": place, "required": place == "path", "schema": schema_of[type_]}
-            for name, place in (("id", "path"), ("wait", "query"))
+            for name, place in ({"id": "path"} | dict.fromkeys(_in_query(hints), "query")).items()
             if (type_ := hints.get(name))
         ],
     }
-    if "wait" in hints:
+    if _in_query(hints):
         refusals.add(422)
     if "body" in hints:
         refusals |= {400, 413, 422}
@@ -100,6 +103,10 @@ def _describe(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any]
         str(code): {"description": _REFUSALS[code], **json(Problem)} for code in sorted(refusals)
     }
     return described
+
+
+def _in_query(hints: dict[str, Any]) -> list[str]:
+    return [name for name in hints if name not in ("body", "id", "request", "return")]
 
 
 def _hints(operation: Operation) -> dict[str, Any]:

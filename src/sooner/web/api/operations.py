@@ -9,29 +9,40 @@ from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta, Raw
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from starlette.requests import Request
 
 from sooner import waits
+from sooner.client import checks
 from sooner.client.app import App
 from sooner.client.codec import unwrap
+from sooner.client.limits import Limit
 from sooner.client.threads import in_thread
+from sooner.errors import InvalidInput
 from sooner.status import Status as StoreStatus
-from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection
+from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection, State
 from sooner.waits import Explanation
 from sooner.web.api.broker import Broker
+from sooner.web.api.limits import known_limits
 from sooner.web.api.messages import (
     MAX_BATCH,
     Ack,
+    Cancelled,
     Changed,
     Delivery,
+    Hold,
+    JobFilter,
     Nack,
+    Name,
     Pull,
     Receipt,
     Renewal,
     Submission,
     Submitted,
+    Switched,
+    Target,
     Wait,
+    Weight,
     read_token,
 )
 from sooner.web.api.submitting import pack
@@ -39,11 +50,13 @@ from sooner.web.cache import StoreCache
 from sooner.web.wire import StaleToken, checked_text
 
 _BATCH = Meta(max_length=MAX_BATCH)
+_Count = Annotated[int, Meta(ge=1, le=100)]  # each job may hold megabytes
+_Offset = Annotated[int, Meta(ge=0, le=1_000_000)]
 _FEW_JOBS, _FEW_BYTES = 100, 100_000  # checking more on the loop would hold up other requests
 
 
 class Operation(NamedTuple):
-    """A handler's `body` is the request's JSON, `id` is in the path, and `wait` in the query."""
+    """A handler's `body` is the request's JSON, `id` is in the path, the rest in the query."""
 
     method: str
     path: str
@@ -70,6 +83,12 @@ class Api:
             Operation("POST", "/v1/renew/batch", self.renew_many),
             Operation("POST", "/v1/jobs/{id}/cancel", self.cancel, (404,)),
             Operation("POST", "/v1/jobs/{id}/retry", self.retry, (404,)),
+            Operation("POST", "/v1/jobs/cancel", self.cancel_many),
+            Operation("POST", "/v1/pause", self.pause),
+            Operation("POST", "/v1/resume", self.resume),
+            Operation("POST", "/v1/weight", self.set_weight),
+            Operation("POST", "/v1/hold", self.hold),
+            Operation("GET", "/v1/jobs", self.find),
             Operation("GET", "/v1/jobs/{id}", self.get, (404,)),
             Operation("GET", "/v1/why/{id}", self.why, (404,)),
             Operation("GET", "/v1/status", self.status),
@@ -88,7 +107,8 @@ class Api:
 
     async def submit_many(self, body: Annotated[list[Submission], _BATCH]) -> list[Submitted]:
         """Store all of the jobs, or none."""
-        packing = partial(pack, self._app, body)
+        foreign = any(job.task not in self._app.tasks for job in body)
+        packing = partial(pack, self._app, body, await self._cache.limits() if foreign else {})
         few = len(body) <= _FEW_JOBS and sum(len(job.arguments) for job in body) <= _FEW_BYTES
         batch = packing() if few else await in_thread(packing)
         await self._app.producer.asend(batch)
@@ -133,7 +153,48 @@ class Api:
         record = await self._record(id)
         if wait and record.state not in FINAL_STATES:
             record = await self._wait(id, wait)
-        return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
+        return _shown(record)
+
+    async def find(
+        self,
+        tenant: Name | None = None,
+        task: Name | None = None,
+        queue: Name | None = None,
+        state: State | None = None,
+        limit: _Count = 20,
+        offset: _Offset = 0,
+    ) -> list[JobRecord]:
+        """List the newest jobs that meet every condition given."""
+        chosen = _selection(JobFilter(tenant, task, queue, state))
+        found = await in_thread(
+            lambda: self._app.store.jobs.find(chosen, limit=limit, offset=offset)
+        )
+        return [_shown(record) for record in found]
+
+    async def cancel_many(self, body: JobFilter) -> Cancelled:
+        """Cancel the jobs of a tenant, a task or a queue."""
+        if body.tenant is None and not (body.task or body.queue):
+            raise InvalidInput("name a `tenant`, a `task` or a `queue`, or every job would go")
+        return Cancelled(await in_thread(lambda: self._app.store.control.cancel(_selection(body))))
+
+    async def pause(self, body: Target) -> Switched:
+        """Start no more jobs of a queue, a task or a tenant."""
+        return Switched(await self._app.apause(**asdict(body)))
+
+    async def resume(self, body: Target) -> Switched:
+        """Undo a pause."""
+        return Switched(await self._app.aresume(**asdict(body)))
+
+    async def set_weight(self, body: Weight) -> Weight:
+        """Set a tenant's weight."""
+        await self._app.aset_weight(body.tenant, body.weight)
+        return body
+
+    async def hold(self, body: Hold) -> Hold:
+        """Close a limit for a time, as after a 429. A hold that lasts longer is left as it is."""
+        known = await in_thread(partial(known_limits, self._app))
+        await Limit.named(self._app, body.limit, known).ahold(body.seconds, tenant=body.tenant)
+        return body
 
     async def cancel(self, id: str) -> Changed:
         """Cancel a job. One that is running ends as cancelled once it has stopped."""
@@ -183,6 +244,19 @@ class Api:
             )
             for key in keys
         ]
+
+
+def _shown(record: JobRecord) -> JobRecord:
+    return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
+
+
+def _selection(given: JobFilter) -> Selection:
+    return Selection(
+        tenant=None if given.tenant is None else checks.tenant(given.tenant),
+        task=given.task,
+        queue=given.queue,
+        states=(given.state,) if given.state else (),
+    )
 
 
 def _one(receipts: list[Receipt]) -> Receipt:

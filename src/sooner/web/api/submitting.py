@@ -7,10 +7,14 @@ from msgspec.structs import replace
 
 from sooner.client import checks
 from sooner.client.app import App
+from sooner.client.limits import Limit
 from sooner.client.options import JobOptions, Options
 from sooner.client.producer import InsertBatch
 from sooner.client.task import Enqueuer
 from sooner.errors import InvalidArguments, InvalidInput
+from sooner.scheduling.limits import LimitRule
+from sooner.store.limits import TaskLimits
+from sooner.store.records import NewJob
 from sooner.web.api.messages import Submission
 from sooner.web.wire import checked_text
 
@@ -21,11 +25,12 @@ _OPTIONS = {
 }
 
 
-def pack(app: App, submissions: Sequence[Submission]) -> InsertBatch:
+def pack(app: App, submissions: Sequence[Submission], limits: TaskLimits) -> InsertBatch:
+    """`limits` are those that workers have registered, for the tasks that the app lacks."""
     batches = []
     for at, submission in enumerate(submissions):
         try:
-            batches.append(_build(app, submission))
+            batches.append(_build(app, submission, limits))
         except InvalidInput as error:
             if len(submissions) == 1:
                 raise
@@ -33,7 +38,7 @@ def pack(app: App, submissions: Sequence[Submission]) -> InsertBatch:
     return InsertBatch.joined(batches)
 
 
-def _build(app: App, submission: Submission) -> InsertBatch:
+def _build(app: App, submission: Submission, limits: TaskLimits) -> InsertBatch:
     name = checks.name(submission.task, "task")
     payload = checked_text(submission.arguments, "the arguments", app.max_payload)
     if not payload.startswith("{"):
@@ -46,9 +51,33 @@ def _build(app: App, submission: Submission) -> InsertBatch:
     task = app.tasks.get(name)
     options = replace((task.options if task else Options()).updated(given), size=submission.size)
     if task is None:
-        return app.producer.build(name, options, [payload.encode()])
+        costs = _costs(app, name, submission.costs, limits.get(name, ()))
+
+        def set_costs(job: NewJob) -> None:
+            job.costs = costs
+
+        return app.producer.build(name, options, [payload.encode()], set_costs)
+    if submission.costs:
+        raise InvalidInput(
+            f"cannot enqueue {name}: its costs follow from its arguments, so leave `costs` out"
+        )
     try:
         call = task.codec.decode(payload)
     except InvalidArguments as error:
         raise InvalidArguments(f"cannot enqueue {name}: {error}") from None
     return Enqueuer(task, options).pack([call])
+
+
+def _costs(app: App, task: str, given: dict[str, float], rules: Sequence[LimitRule]) -> str | None:
+    costed = {rule.name: Limit(app, rule) for rule in rules if rule.costed}
+    if missing := costed.keys() - given.keys():
+        raise InvalidInput(
+            f"cannot enqueue {task}: limit {min(missing)!r} counts costs, so give one in `costs`"
+        )
+    if unknown := given.keys() - costed.keys():
+        raise InvalidInput(
+            f"cannot enqueue {task}: no worker has a limit {min(unknown)!r:.300} that counts its"
+            " costs; check the name, and that a worker with this task has started"
+        )
+    costs = {name: limit.check_cost(task, given[name]) for name, limit in costed.items()}
+    return msgspec.json.encode(costs).decode() if costs else None

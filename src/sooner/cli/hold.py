@@ -1,0 +1,29 @@
+"""`sooner hold`: close a limit for a time."""
+
+from contextlib import closing
+from types import SimpleNamespace
+
+import click
+
+from sooner.cli.common import url_option
+from sooner.client.limits import Limit
+from sooner.store import open_store
+from sooner.text import duration
+
+
+@click.command()
+@click.argument("name", metavar="LIMIT")
+@click.argument("seconds", type=float)
+@click.option("--tenant", help="Hold only this tenant's jobs, under a per-tenant limit.")
+@url_option
+def hold(name: str, seconds: float, tenant: str | None, url: str) -> None:
+    """Start no job under a limit for a time.
+
+    A hold cannot be cut short. To stop jobs until you say so, use `sooner jobs pause`.
+    """
+    with closing(open_store(url, create=False)) as store:
+        live = {task: own for w in store.workers.live() for task, own in w.spec.limits.items()}
+        limit = Limit.named(SimpleNamespace(store=store), name, live | store.workers.limits())
+        limit.hold(seconds, tenant=tenant)
+    whose = "" if tenant is None else f" for tenant {tenant}"
+    click.echo(f"Limit {name} is held{whose} for at least {duration(seconds)}.")

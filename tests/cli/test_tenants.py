@@ -1,0 +1,54 @@
+"""Tenants and limits from the command line."""
+
+import pytest
+from click.testing import CliRunner
+
+from sooner.cli import main
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import LimitRule
+from sooner.store.records import WorkerSpec
+from tests.store.driver import Driver
+
+LIMITS = {"work": (LimitRule("crm", rate=5, per_tenant=True),)}
+
+
+@pytest.fixture
+def sooner(store, url):
+    def run(*words, code=0):
+        done = CliRunner().invoke(main, words, env={"SOONER_URL": url})
+        assert done.exit_code == code, done.output
+        return done.output
+
+    return run
+
+
+def test_jobs_are_chosen_by_tenant(store, sooner):
+    driver = Driver(store)
+    for id_, tenant in {"one": "acme", "two": "other", "three": ""}.items():
+        driver.add(id_, tenant=tenant, lock=id_)
+    listed = sooner("jobs", "--tenant", "acme")
+    assert "acme" in listed and "two" not in listed and "three" not in listed
+    assert "tenant      acme\nlock        one\n" in sooner("jobs", "show", "one")
+    assert "--tenant must be" in sooner("jobs", "cancel", "--tenant", "", code=1)
+    assert "Cancelled 1 " in sooner("jobs", "cancel", "--tenant", "acme")
+    assert "Retried 1 " in sooner("jobs", "retry", "--tenant", "acme", "--state", "cancelled")
+    sooner("jobs", "cancel", "--all")
+    assert "Deleted 1 " in sooner("jobs", "delete", "--tenant", "acme")
+    assert set(driver.states()) == {"two", "three"}
+
+
+def test_a_tenant_is_paused_weighted_and_held(store, sooner):
+    sooner("jobs", "pause", "--tenant", "acme")
+    assert store.control.paused() == {("tenant", "acme")}
+    assert "Resumed tenant acme" in sooner("jobs", "resume", "--tenant", "acme")
+
+    sooner("weight", "acme", "2.5")
+    assert "a weight must be" in sooner("weight", "acme", "nan", code=1)
+    assert sooner("weight", "acme") == "Tenant acme has weight 2.5.\n"
+
+    assert "once a worker with it has started" in sooner("hold", "crm", "60", code=1)
+    store.workers.register(WorkerSpec("box", limits=LIMITS), 60)
+    sooner("hold", "crm", "60", "--tenant", "acme")
+    kinds = [Kind("default", 0, "work", tenant=tenant) for tenant in ("acme", "other")]
+    found = store.limits.allowances(LIMITS, kinds)
+    assert [key for key, each in found.items() if each.opens_at(1) > each.now] == [("crm", "acme")]

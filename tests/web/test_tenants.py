@@ -1,0 +1,96 @@
+"""Tenants, locks and limits over HTTP."""
+
+from sooner.scheduling.limits import LimitRule
+from sooner.store.records import WorkerSpec
+from tests.servers import wait_for
+from tests.web.staging import sqlite_only
+
+CRM = LimitRule("crm", concurrency=1, per_tenant=True)
+LLM = LimitRule("llm", rate=0.001, burst=100, most=100, costed=True)
+
+
+def deploy(app, *rules):
+    """Register a Python worker that has these limits on the task `remote`, and let it go."""
+    limits = {"remote": rules} if rules else {}
+    app.store.workers.register(WorkerSpec("box", None, ("remote",), limits=limits, code="c"), 0)
+
+
+def pulled(api):
+    return sorted(job["id"] for job in api.pull(max=10))
+
+
+def test_a_tenant_and_a_lock_travel_to_the_delivery_and_the_record(api):
+    first, second = (api.submit(tenant=17, lock="order-1") for _ in range(2))
+    job = api.take(max=5)
+    assert (job["id"], job["tenant"]) == (first, "17")
+    record = api.job(second)
+    assert (record["tenant"], record["lock"], record["state"]) == ("17", "order-1", "blocked")
+    api.call("ack", token=job["token"])
+    assert api.take()["id"] == second
+
+
+def test_jobs_are_listed_and_cancelled_by_tenant(api):
+    ids = [api.submit(tenant=tenant) for tenant in ("17", "b", "17", None)]
+
+    def listed(**query):
+        return [job["id"] for job in api.get("/v1/jobs", params=query).raise_for_status().json()]
+
+    assert listed(tenant=17) == [ids[2], ids[0]]
+    assert listed(tenant=17, limit=1, offset=1) == [ids[0]]
+    assert listed(tenant="a\0") == []
+    assert api.get("/v1/jobs", params={"tenant": ""}).status_code == 422
+    api.call("jobs/cancel", {}, expect=422)
+    assert api.call("jobs/cancel", tenant=17) == {"cancelled": 2}
+    assert listed(state="ready") == [ids[3], ids[1]]
+
+
+def test_a_tenant_is_paused_resumed_and_weighted(app, api):
+    assert [api.call("pause", tenant="a")["changed"] for _ in range(2)] == [True, False]
+    held, free = api.submit(tenant="a"), api.submit(tenant="b")
+    assert api.take(max=5)["id"] == free
+    api.call("resume", tenant="a")
+    assert api.take()["id"] == held
+    api.call("weight", tenant="a", weight=3)
+    assert app.store.shares.weights(["a"]) == {"a": 3}
+
+
+def test_a_server_without_the_app_follows_the_limits_that_workers_registered(app, api):
+    deploy(app, CRM)
+    api.call("hold", limit="crm", seconds=3600, tenant="c")
+    for id_ in ("a1", "a2", "b1", "c1"):
+        api.submit(id=id_, tenant=id_[0])
+    assert pulled(api) == ["a1", "b1"]
+    assert pulled(api) == []
+    deploy(app)
+    wait_for(lambda: pulled(api))
+
+
+def test_a_submits_costs_are_spent_of_the_rate(app, api):
+    deploy(app, LLM)
+    for id_, cost in {"a": 60, "b": 30, "c": 30}.items():
+        api.submit(id=id_, costs={"llm": cost})
+    assert pulled(api) == ["a", "b"]
+
+
+@sqlite_only
+def test_bad_input_is_refused_and_nothing_is_stored(app, api):
+    deploy(app, LLM)
+    app.task(name="known")(lambda: None)
+    job = {"task": "remote", "costs": {"llm": 1}}
+    for path, body, cause in [
+        ("jobs", job | {"tenant": ""}, "tenant"),
+        ("jobs", job | {"tenant": "a\nb"}, "tenant must hold only printable"),
+        ("jobs", job | {"tenant": True}, "tenant"),
+        ("jobs", job | {"costs": {}}, "limit 'llm' counts costs"),
+        ("jobs", job | {"costs": {"llm": -1}}, "costs"),
+        ("jobs", job | {"costs": {"llm": 1, "lm": 1}}, "no worker has a limit 'lm'"),
+        ("jobs", job | {"task": "known"}, "follow from its arguments"),
+        ("jobs/batch", [job, job | {"costs": {"llm": 101}}], "never allows more than 100"),
+        ("weight", {"tenant": "a", "weight": 0}, "weight"),
+        ("pause", {"tenant": "a", "queue": "b"}, "give either"),
+        ("hold", {"limit": "lm", "seconds": 1}, "choose from llm"),
+        ("hold", {"limit": "llm", "seconds": 1, "tenant": "a"}, "not per_tenant"),
+    ]:
+        assert cause in api.call(path, body, expect=422)["message"]
+    assert not any(app.store.jobs.counts().values())
+    assert not app.store.control.paused()
