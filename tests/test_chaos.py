@@ -22,6 +22,8 @@ def test_nothing_is_lost_or_wrong_after_each_sort_of_fault(engine, tmp_path):
     assert report.figures["jobs folded into another"] > 0
     assert report.figures["freezes that cost a worker its jobs"] == SHORT.freezes
     assert report.figures["of them undone by a restore or a failover"] > 0
+    causes = {"ValueError", "Timeout", "Crashed", "WorkerLost", "Expired"}
+    assert causes <= set(report.evidence.heard.values())
 
     caught = set()
     for check, forged in forgeries(report.evidence):
@@ -45,6 +47,7 @@ def forgeries(evidence: Evidence):
         "did not succeed",
         with_jobs([replace(evidence.jobs[evidence.acknowledged[0]], state="blocked")]),
     )
+    yield "never heard", replace(evidence, heard={})
     yield "changed", altered("tiny", nonce="of another run")
     yield "stale", altered("slow", attempt=0)
     yield "stale", altered("slow", worker=1)

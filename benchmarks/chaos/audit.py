@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 import msgspec
 from msgspec import Struct
 
-from benchmarks.chaos.tasks import DELAY, RATE, Call, Receipt
+from benchmarks.chaos.tasks import DELAY, DOOMED, RATE, Call, Receipt
 from sooner.store import Store
 
+_FAILED = ("failed", "expired")
 _JOBS = """
     SELECT job.id, task, state, attempt, enqueued_at, fold_key, folded_into IS NOT NULL,
         coalesce(worker.name, ''), payload,
@@ -56,6 +57,7 @@ class Evidence(Struct):
     excuses: list[Excuse]
     timed_out: list[str]
     clock_steps: int
+    heard: dict[str, str]  # the type of each error that `on_failure` was told of, by job
 
     def runs(self, task: str | None = None) -> Iterator[tuple[Job, Receipt]]:
         """The runs whose results the store accepted."""
@@ -83,8 +85,15 @@ def read_jobs(store: Store) -> dict[str, Job]:
 
 def unsuccessful(evidence: Evidence) -> Iterator[str]:
     for id in evidence.acknowledged:
-        if id not in evidence.jobs or evidence.jobs[id].state != "succeeded":
+        job = evidence.jobs.get(id)
+        if not job or job.state not in (_FAILED if job.task in DOOMED else ("succeeded",)):
             yield id
+
+
+def unheard(evidence: Evidence) -> Iterator[str]:
+    for job in evidence.jobs.values():
+        if job.state in _FAILED and job.id not in evidence.heard:
+            yield job.id
 
 
 def changed(evidence: Evidence) -> Iterator[str]:
@@ -174,7 +183,8 @@ def _faster_than(rate: float, evidence: Evidence, events: list[tuple[float, str]
 
 
 CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
-    "acknowledged jobs that did not succeed": unsuccessful,
+    "acknowledged jobs that did not succeed, or fail if meant to": unsuccessful,
+    "failures that on_failure never heard of": unheard,
     "outcomes that changed after they were seen": changed,
     "results accepted from a stale claim": stale,
     "jobs that ran before a parent or their time": early,

@@ -20,8 +20,10 @@ from benchmarks.chaos.producer import acknowledged
 from benchmarks.chaos.stores import STORES, PostgresStore, Rewind
 from benchmarks.chaos.workloads import PARCEL
 from sooner import StoreUnavailable
+from sooner.scheduling.kind import Kind
 from sooner.store import open_store
-from sooner.store.records import FINAL_STATES, Selection, State
+from sooner.store.leases import MAX_LOST
+from sooner.store.records import FINAL_STATES, NewJob, Selection, State
 
 WORKERS = 4
 PRODUCERS = ("a", "b")
@@ -83,6 +85,7 @@ class _Run:
         self.allowed = 0
         (folder / "allowance").write_text("0")
         (folder / "effects").touch()
+        (folder / "failures").touch()
 
         self.store = stack.enter_context(closing(open_store(self.server.url("audit"))))
 
@@ -104,6 +107,7 @@ class _Run:
         try:
             self.wreak_havoc()
             self.until(lambda: not self.count("blocked", "scheduled", "ready", "running"))
+            self.until(self.all_heard)
         except TimeoutError as stall:
             self.mishaps.append(str(stall))
         self.stop_watching()
@@ -114,7 +118,9 @@ class _Run:
     def wreak_havoc(self) -> None:
         plan = self.plan
         strikes = [partial(self.kill, KILLS[n % len(KILLS)]) for n in range(plan.kills)]
-        strikes += [self.pause] + [self.freeze] * plan.freezes + [self.lock] * plan.locks
+        strikes += (
+            [self.pause, self.lose_a_job] + [self.freeze] * plan.freezes + [self.lock] * plan.locks
+        )
         strikes += [self.step_clock] * plan.clock_steps
         strikes += [partial(self.rewind, self.server.back_up, "restores")] * plan.restores
         if isinstance(self.server, PostgresStore):
@@ -134,6 +140,14 @@ class _Run:
         self.store.control.pause("task", "tiny")
         time.sleep(0.3)
         self.store.control.resume("task", "tiny")
+
+    def lose_a_job(self) -> None:
+        """Kill the worker of a job that has been lost with its worker as often as it may be."""
+        self.store.enqueue([NewJob("stuck", Kind("default", 0, "stuck"), "{}")])
+        with self.store.db.session() as session:
+            session.query("UPDATE sooner.job SET losses = :n WHERE id = 'stuck'", n=MAX_LOST - 1)
+        self.until(lambda: self.holders("stuck") or self.count("failed", task="stuck"))
+        self.kill("whole worker", "stuck")
 
     def restart(self) -> None:
         with self.lingering():
@@ -184,8 +198,8 @@ class _Run:
         yield self.until(lambda: self.holders("exclusive"))[0]
         linger.unlink()
 
-    def kill(self, whom: str) -> None:
-        members = self.producers if whom == "producer" else self.holders() or self.workers
+    def kill(self, whom: str, task: str | None = None) -> None:
+        members = self.producers if whom == "producer" else self.holders(task) or self.workers
         member = self.rng.choice(members)
         if whom == "child":  # a worker whose first child dies as it starts gives up, and says so
             self.until(lambda: "is ready" in member.last_words() and member.family()[1:])
@@ -250,6 +264,11 @@ class _Run:
     def all_sent(self) -> bool:
         return self.sent() >= self.allowed * len(PRODUCERS)
 
+    def all_heard(self) -> bool:
+        with suppress(StoreUnavailable), self.store.db.session() as session:
+            return not session.query("SELECT 1 FROM sooner.failure_notice LIMIT 1")
+        return False
+
     def count(self, *states: State, task: str | None = None) -> float:
         with suppress(StoreUnavailable):  # as the first call after a restore may find it
             return self.store.jobs.count(Selection(states=states, task=task))
@@ -309,8 +328,10 @@ class _Run:
         with self.store.db.session() as session:
             timed_out = session.column(_TIMED_OUT)
         jobs, steps = read_jobs(self.store), self.figures["steps of the clock"]
+        told = (self.folder / "failures").read_text().splitlines()
+        heard = dict(line.split() for line in told)
         evidence = Evidence(
-            self.began_at, ids, sightings, jobs, runs, self.excuses, timed_out, steps
+            self.began_at, ids, sightings, jobs, runs, self.excuses, timed_out, steps, heard
         )
         effects = Counter(run.job for run in runs)
         sent = [id for parcel in parcels for id in parcel.ids]
@@ -321,6 +342,8 @@ class _Run:
             "jobs stored, with cron's and unacknowledged ones": len(evidence.jobs),
             "jobs folded into another": sum(job.folded for job in evidence.jobs.values()),
             **dict(sorted(self.figures.items())),
+            **{f"failures heard of: {cause}": n for cause, n in Counter(heard.values()).items()},
+            "failures heard of again": len(told) - len(heard),
             "outcomes seen as the run went on": len(sightings),
             "outcomes refused as stale or repeated": sum(
                 w.refused_outcomes() for w in self.workers

@@ -16,6 +16,7 @@ from benchmarks.chaos import clock
 CONCURRENCY = 3
 RATE = 20.0
 DELAY = 0.3
+DOOMED = ("raising", "overrunning", "crashing", "stuck")  # tasks that never succeed
 
 clock.follow()
 app = sooner.App()
@@ -131,6 +132,33 @@ def locking(call: Call) -> Receipt:
 @app.task(name="rated", rate=RATE)
 def rated(call: Call) -> Receipt:
     return _work("rated", call)
+
+
+@app.task(name="raising", retries=1, backoff=0.05)
+def raising(call: Call) -> None:
+    raise ValueError("every attempt fails")
+
+
+@app.task(name="overrunning", retries=0, timeout=0.01)
+async def overrunning(call: Call) -> None:
+    await asyncio.sleep(600)
+
+
+@app.task(name="crashing", timeout=100)  # which gives it a process of its own
+def crashing(call: Call) -> None:
+    os._exit(1)
+
+
+@app.task(name="stuck")
+def stuck() -> None:
+    time.sleep(600)
+
+
+@app.on_failure
+def hear(job: sooner.FailedJob) -> None:
+    time.sleep(0.1)  # long enough for some kills to land here
+    with Path("failures").open("a") as file:
+        file.write(f"{job.id} {job.error.type}\n")
 
 
 @app.cron("* * * * * *", name="tick")

@@ -63,4 +63,12 @@ def graphs(parcel: Parcel) -> None:
     parcel.add(tasks.joined, 2, after=parcel.jobs[-1:])
 
 
-WORKLOADS = [plain, limits, tenants, locks, folds, graphs]
+def failures(parcel: Parcel) -> None:
+    """Four of the five ways to fail; a strike loses a worker. No job may depend on these."""
+    parcel.add(tasks.raising)
+    parcel.add(tasks.overrunning)
+    parcel.add(tasks.raising, after=parcel.jobs[0], expires=0.001)
+    parcel.add(tasks.crashing, int(parcel.index % 100 == 0))
+
+
+WORKLOADS = [plain, limits, tenants, locks, folds, graphs, failures]
