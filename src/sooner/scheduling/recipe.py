@@ -12,13 +12,13 @@ from sooner.scheduling.arguments import Path, Reading, spelled
 from sooner.scheduling.kind import NO_SIZE, Kind
 
 # A recipe makes at most LABELS * SIZE_BINS kinds, and a task's recipes take GENERATIONS sets of
-# labels in turn. A label is eight bits of a salted hash, so countless values share each.
-LABELS = 256
+# labels in turn. A label is ten bits of a salted hash, so countless values share each.
+LABELS = 1024
 SIZE_BINS = 16
 GENERATIONS = 8
 RANGES = 3  # to each doubling of an amount
 
-_LEARNED = re.compile(r"auto-[0-7]-[0-9a-f]{2}")
+_LEARNED = re.compile(r"auto-[0-7]-[0-9a-f]{3}")
 
 
 class Term(Struct, frozen=True, array_like=True):
@@ -85,7 +85,7 @@ class Recipe(Struct, frozen=True, dict=True):
         if not self.terms:
             return kind._replace(label="", size_bin=NO_SIZE)
         size_bin = size_bin if self._sized else NO_SIZE
-        return kind._replace(label=f"{self.prefix}{label:02x}", size_bin=size_bin)
+        return kind._replace(label=f"{self.prefix}{label:03x}", size_bin=size_bin)
 
     def outdates(self, kind: Kind) -> bool:
         """Whether jobs of this kind got their hints from another recipe, or got none."""

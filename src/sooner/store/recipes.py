@@ -31,7 +31,7 @@ _SAVE = "UPDATE sooner.recipe SET recipe = :recipe WHERE task = :task AND learne
 _DROP_HISTORIES = """
     DELETE FROM sooner.estimate WHERE kind {in
         SELECT kind FROM sooner.estimate
-        WHERE task = :task AND label LIKE 'auto-_-__' AND substr(label, 1, length(:kept)) <> :kept
+        WHERE task = :task AND label LIKE 'auto-_-___' AND substr(label, 1, length(:kept)) <> :kept
         {skip locked}
     }
 """
