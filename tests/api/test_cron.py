@@ -1,5 +1,6 @@
 """When schedules fire, and that each tick gives one job."""
 
+import time
 from contextlib import closing
 from datetime import datetime, tzinfo
 from zoneinfo import ZoneInfo
@@ -59,6 +60,25 @@ def test_each_tick_gives_one_job_across_workers_and_an_outage_gives_one(app):
     first = jobs_by(2, workers)
     assert (first, jobs_by(3, workers), jobs_by(3, [CronScheduler(app)])) == (1, 2, 2)
     assert jobs_by(600, [CronScheduler(app), *workers]) == 3
+
+
+@pytest.mark.parametrize(("step", "again"), [(90, [0, 1, 2]), (3600, [1, 2, 3])])
+def test_clock_that_steps_back_repeats_no_lone_tick_and_stops_no_schedule(
+    embedded, monkeypatch, step, again
+):
+    clock = [time.time() // 120 * 120 + 100]
+    monkeypatch.setattr(time, "time", lambda: clock[0])  # which is SQLite's clock
+    embedded.cron("*/2 * * * *", name="sweep")(lambda: None)
+    workers = [CronScheduler(embedded) for _ in range(2)]
+
+    def jobs_after(seconds):
+        clock[0] += seconds
+        for worker in workers:
+            worker.run(clock[0])
+        return embedded.store.jobs.counts()["ready"]
+
+    assert (jobs_after(0), jobs_after(30), jobs_after(-step)) == (0, 1, 1)
+    assert [jobs_after(120) - 1 for _ in range(3)] == again
 
 
 def test_going_back_to_a_schedule_does_not_repeat_a_tick_of_the_one_between(url):

@@ -171,3 +171,13 @@ def test_the_parts_of_every_wait_add_up_to_it(history):
     series = report.over_time
     plotted = sum(np.dot(means, series.jobs) for means in series.seconds.values())
     assert plotted == pytest.approx(sum(waits), abs=1e-3)
+
+
+@pytest.mark.parametrize(("gap", "rest"), [(0.25, "queued"), (1, "idle")])
+def test_gaps_between_short_jobs_that_go_first_are_idle_only_if_each_is_long(gap, rest):
+    starts = [n * (1 + gap) for n in range(20)]
+    entries = [entry(n + 1, URGENT, at, at, at + 1) for n, at in enumerate(starts)]
+    entries.append(entry(0, MINE, 0, starts[-1] + 1, 99))
+    expected = {"queued": 20, "pickup": 0.5}
+    expected[rest] = expected.get(rest, 0) + 19 * gap - 0.5
+    assert causes_of_job_0(entries, [Worker(1, 0, 100, 1)]) == pytest.approx(expected)

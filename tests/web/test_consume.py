@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import sooner
+from sooner.dispatch import claimer, dispatcher
 from sooner.store.records import Selection
 from sooner.web.api import broker, consumers
 from tests.servers import Postgres, wait_for
@@ -302,3 +303,16 @@ def test_an_outage_is_a_503_and_loses_no_ack(postgres, serve):
         api.call("ack", token=token)
         assert api.job(id_)["state"] == "succeeded" and api.submit() == api.take()["id"]
         api.site.close()
+
+
+def test_a_pull_is_cut_to_a_budget_in_bytes_and_the_rest_stay_ready(app, api, monkeypatch):
+    for module in (consumers, dispatcher, claimer):
+        monkeypatch.setattr(module, "MAX_BYTES", 100_000)
+    sent = [api.submit(arguments={"text": "x" * 10_000}) for _ in range(30)]
+    pulled = []
+    while len(pulled) < len(sent):
+        jobs = api.pull(max=300, wait=60)
+        assert 0 < len(jobs) <= 15
+        pulled += [job["id"] for job in jobs]
+        assert app.store.jobs.counts()["running"] == len(pulled)
+    assert pulled == sent

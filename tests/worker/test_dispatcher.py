@@ -2,11 +2,14 @@
 
 import time
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import pytest
 
+from sooner.dispatch import periodic
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES
+from sooner.dispatch.periodic import Periodic
 from sooner.errors import StoreError, StoreUnavailable
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import FRESH, RELEASE_AFTER, Capacity
@@ -170,3 +173,14 @@ def test_slow_pruning_holds_up_no_claim(local):
     local.worker()
     wait_for(lambda: local.notes("pruning"))
     assert shop.ping.enqueue().result(30) == "pong"
+
+
+def test_poll_slows_down_when_it_has_grown_slow_but_not_for_one_hiccup(monkeypatch):
+    clock, durations, rests = [0.0], [0.001, 0.5, 0.001, 0.2, 0.2], []
+    monkeypatch.setattr(periodic, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
+    poll = Periodic(lambda: clock.append(clock[-1] + durations.pop(0)), 0.1)
+    while durations:
+        clock.append(began := max(poll.at, clock[-1]))
+        poll.run_if_due()
+        rests.append(poll.at - began)
+    assert rests == pytest.approx([0.1, 0.1, 0.1, 0.1, 4.0])

@@ -15,6 +15,7 @@ class Periodic(Struct):
     every: float
     at: float = 0.0  # this and `not_before` are on the monotonic clock
     not_before: float = 0.0
+    last_took: float = 0.0
 
     def hasten(self) -> None:
         self.at = min(self.at, self.not_before)
@@ -27,7 +28,8 @@ class Periodic(Struct):
             except BaseException:
                 self.at = start
                 raise
-            took = time.monotonic() - start
+            seconds = time.monotonic() - start
+            took, self.last_took = min(seconds, self.last_took), seconds  # once may be a hiccup
             self.not_before = start + min(3 * took, MAX_REST)
             rest = max(self.every, min(THRIFT * took, MAX_REST))
             self.at = self.not_before if self.at < math.inf else start + rest

@@ -42,14 +42,25 @@ class Attribution:
             self._view_of[lines] = index
         self._causes: dict[int, StepFunction] = {}
         self.guessed = np.zeros(len(attempts.job))  # seconds that may or may not be deferral
+        handovers = np.zeros(len(attempts.job))
         for index, rows in rows_by(self._view_of[attempts.line]).items():
             ready, start = attempts.ready[rows], attempts.start[rows]
             self._causes[index] = self.slots.causes(self._views[index], Spans(ready, start))
             for cause, seconds in self._causes[index].seconds(ready, start).items():
                 parts[cause, rows] = seconds
+            handovers[rows] = self._handovers(self._causes[index], ready, start)
             if ledger.margins is not None:
                 self._note_guesses(self._causes[index], rows, ledger.margins)
-        self._settle_free_time()
+        self._settle_free_time(handovers)
+
+    def _handovers(self, causes: StepFunction, ready: Floats, start: Floats) -> Floats:
+        """Total, for each wait, the moments in which a slot was free but soon went to another."""
+        edges, floor = causes.edges, self.ledger.floor
+        free = causes.at(edges[:-1]) == Cause.PICKUP
+        stretch = np.cumsum(free != np.roll(free, 1))
+        seconds = np.bincount(stretch, np.diff(edges))[stretch]
+        brief = free & (seconds <= (floor if self.ledger.recorded else floor / 4))
+        return area(edges, brief.astype(float), ready, start)
 
     def _note_guesses(self, causes: StepFunction, rows: Ints, margins: Floats) -> None:
         """A deferral that may have been shorter matters only if no slot was free meanwhile."""
@@ -59,7 +70,7 @@ class Attribution:
         busy = causes.seconds(ready - np.maximum(margin, 0), ready).get(Cause.QUEUED, 0.0)
         self.guessed[rows] = np.where(margin > 0, busy, np.minimum(-margin, start - ready))
 
-    def _settle_free_time(self) -> None:
+    def _settle_free_time(self, handovers: Floats) -> None:
         """Time beside a free slot is pick-up only as far as the floor."""
         parts, attempts = self.parts, self.ledger.attempts
         allowance = self.ledger.floor * (1 + attempts.unlisted)
@@ -70,6 +81,7 @@ class Attribution:
 
         prompt = attempts.start - attempts.ready <= allowance
         move(Cause.UNSEEN, Cause.PICKUP, parts[Cause.UNSEEN] * prompt)
+        move(Cause.PICKUP, Cause.QUEUED, np.clip(parts[Cause.PICKUP] - allowance, 0, handovers))
         move(Cause.PICKUP, Cause.IDLE, np.maximum(parts[Cause.PICKUP] - allowance, 0))
         if (margins := self.ledger.margins) is not None:
             # Where a deferral's length is a guess, a job that left a slot free was likely not due.
