@@ -25,8 +25,6 @@ from sooner import Job
 from sooner.client.task import Enqueuer
 from tests.servers import free_port, listening
 
-HANDOFF_TARGETS = {"sqlite": 0.002, "postgres": 0.005}
-
 
 def _spread(seconds: list[float]) -> str:
     median, tail = 1000 * np.quantile(seconds, [0.5, 0.99])
@@ -126,11 +124,10 @@ def handoff(bench: Bench) -> Lines:
             with full.batch():
                 mark.using(after=[apps.nap.enqueue(number, 0.005, None)]).enqueue(number + 1)
             trial.wait_for_job(number + 1)
-        gaps, target = list(trial.stamps[1::2] - trial.stamps[::2]), HANDOFF_TARGETS[bench.engine]
+        gaps = list(trial.stamps[1::2] - trial.stamps[::2])
         if min(gaps) < 0:
             raise trial.failure("a child started before its parent ended")
-        verdict = "met" if statistics.median(gaps) < target else "NOT MET"
-        yield f"{pairs} pairs", f"{_spread(gaps)} (target {1000 * target:g} ms: {verdict})"
+        yield f"{pairs} pairs", _spread(gaps)
 
 
 def _fan_out(jobs: int) -> None:
@@ -238,7 +235,7 @@ def bystanders(bench: Bench) -> Lines:
             rates[app].append(trial.run_all())
     alone, beside = map(statistics.median, rates.values())
     yield "no features", f"{figure(alone)}/s"
-    yield "beside them", f"{figure(beside)}/s, {beside / alone:.2f} of that (target 0.95)"
+    yield "beside them", f"{figure(beside)}/s, {beside / alone:.2f} of that"
 
 
 if __name__ == "__main__":

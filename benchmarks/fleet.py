@@ -88,11 +88,25 @@ def burst(bench: Bench) -> Lines:
 
 def many(bench: Bench) -> Lines:
     """One no-op job for each of many tenants, each under its own concurrency and rate."""
+    # `python -m benchmarks.peers tenants` does the same beside DBOS.
     for tenants in (bench.sized(10_000), bench.sized(100_000)):
         with _fleet(bench, tenants) as trial:
             trial.fill(tenanted.limited)
             rate = trial.run_all()
             yield f"{tenants:,} tenants", f"{figure(rate)}/s, worker {trial.memory():.0f} MB"
+
+
+def gaps(bench: Bench) -> Lines:
+    """From one job's last line to the next one's first, on one slot with a backlog."""
+    jobs = bench.sized(120)
+    for limits, task in (("no limit", tenanted.span), ("under a limit", tenanted.limited_span)):
+        for tenants in (0, 3, jobs):
+            with _fleet(bench, 2 * jobs) as trial:
+                with app.batch():
+                    for n in range(jobs):
+                        (task.using(tenant=n % tenants) if tenants else task).enqueue(n)
+                trial.work("--slots 1")
+                yield f"{tenants} tenants, {limits}", f"{figure(trial.gap())} ms"
 
 
 def idle(bench: Bench) -> Lines:
@@ -109,4 +123,4 @@ def idle(bench: Bench) -> Lines:
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (newcomers, weights, burst, many, idle)})
+    main(__doc__, {each.__name__: each for each in (newcomers, weights, burst, many, gaps, idle)})

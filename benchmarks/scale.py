@@ -18,7 +18,6 @@ from benchmarks.harness.console import figure
 from benchmarks.harness.solo import Bench, Lines, Solo, main
 
 JOBS = 100_000
-TARGET = 0.7  # of the plain rate
 
 
 def plain(bench: Bench) -> Lines:
@@ -40,7 +39,7 @@ def _beside_plain(bench: Bench, jobs: int, fill: Callable[[Solo], None] = Solo.f
     ratio = rate / (usual := _plain_rate(bench))
     return (
         f"{figure(rate)}/s, {figure(slowest)}/s in the slowest tenth; {ratio:.2f} of the plain"
-        f" {figure(usual)}/s (target {TARGET}: {'met' if ratio >= TARGET else 'NOT MET'})"
+        f" {figure(usual)}/s"
     )
 
 

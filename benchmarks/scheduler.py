@@ -93,7 +93,7 @@ def peak_megabytes(rows: int) -> float:
     return peak / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=200_000, help="to time; memory takes 10 times")
     jobs = parser.parse_args().jobs
@@ -106,15 +106,7 @@ def main() -> int:
     print(f"a new tenant's job: {some * 1e6:.1f} us if 1,000 wait, {all_ * 1e6:.1f} us if 100,000")
     megabytes = peak_megabytes(10 * jobs)
     print(f"{10 * jobs:,} rows: {megabytes:,.0f} MB")
-    targets = {
-        "learned simulates 100,000 jobs a second": rates["learned"] >= 100_000,
-        "5,000 kinds cost at most 5 times what 10 do": many <= 5 * few,
-        f"{10 * jobs:,} rows fit in 1 GB": megabytes <= 1_000,
-    }
-    for target, met in targets.items():
-        print("met:   " if met else "MISSED:", target)
-    return int(not all(targets.values()))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -1,12 +1,13 @@
 """Times `sooner serve`: jobs through the HTTP API, and every page over a full store.
 
-    python benchmarks/web.py [api|pages] [--jobs N] [--stored N] [--url postgresql://...]
+    python -m benchmarks.web [single|api|pages] [--store sqlite] [--beside PYTHON] [--size 0.2]
 
-Without --url it uses SQLite files. With one, it makes schemas of its own there and drops them.
-The client runs on the same machine, and its time counts.
+The clients run on the same machine, and their time counts. So they write HTTP by hand, on one
+thread: with `http.client` they would use more CPU than the server does.
 """
 
-import argparse
+import asyncio
+import logging
 import os
 import random
 import secrets
@@ -15,17 +16,22 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from http.client import HTTPConnection
-from typing import Any
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import msgspec
 import psutil
+import uvloop
 
+from benchmarks.harness.console import describe_machine, figure, parser_for
 from benchmarks.harness.history import insert_jobs
+from benchmarks.harness.solo import ENGINES, Bench
+from benchmarks.harness.trial import Servers
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.store import Store, failures, open_store
@@ -39,45 +45,59 @@ PAGES = [
     *("/jobs?task=shop.task_3", "/jobs?task=absent", "/jobs?text=absent"),
     *("/job?id=FIRST", "/job?id=LAST", "/metrics"),
 ]
+MIXES = {  # ready jobs, failed jobs and tenants, as shares of all the jobs
+    "succeeded": (0.01, 0.01, 0),
+    "ready": (0.9, 0.01, 0),
+    "failed": (0.01, 0.9, 0),
+    "tenants": (0.9, 0.01, 0.1),
+}
 
 
 class Client:
     def __init__(self, port: int) -> None:
-        self._connection = HTTPConnection("127.0.0.1", port)
+        self._port = port
 
-    def request(self, method: str, path: str, body: bytes | None = None) -> bytes:
-        self._connection.request(method, path, body, {"Authorization": f"Bearer {TOKEN}"})
-        response = self._connection.getresponse()
-        content = response.read()
-        assert response.status in (200, 303), (path, response.status, content[-500:])
+    async def __aenter__(self) -> Self:
+        self._reader, self._writer = await asyncio.open_connection("127.0.0.1", self._port)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._writer.close()
+
+    async def request(self, method: str, path: str, body: bytes = b"") -> bytes:
+        head = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nAuthorization: Bearer {TOKEN}\r\n"
+        self._writer.write(f"{head}Content-Length: {len(body)}\r\n\r\n".encode() + body)
+        reply = await self._reader.readuntil(b"\r\n\r\n")
+        length = int(reply.partition(b"content-length:")[2].partition(b"\r")[0])
+        content = await self._reader.readexactly(length)
+        assert reply[9:12] in (b"200", b"303"), (path, reply, content[-500:])
         return content
 
-    def post(self, path: str, body: object) -> Any:
-        return msgspec.json.decode(self.request("POST", path, msgspec.json.encode(body)))
+    async def post(self, path: str, body: object) -> Any:
+        return msgspec.json.decode(await self.request("POST", path, msgspec.json.encode(body)))
+
+
+Work = Callable[[Client, int], Awaitable[None]]
 
 
 @contextmanager
-def empty_store(url: str | None) -> Iterator[tuple[str, Store]]:
-    schema = f"benchmark_{secrets.token_hex(4)}"
-    with tempfile.TemporaryDirectory() as folder:
-        own = f"{url}{'&' if '?' in url else '?'}schema={schema}" if url else f"{folder}/sooner.db"
-        with closing(open_store(own)) as store:
-            try:
-                yield own, store
-            finally:
-                if url:
-                    with store.db.session() as session:
-                        session.query(f"DROP SCHEMA {schema} CASCADE")
+def empty_store(bench: Bench) -> Iterator[str]:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        bench.servers.store(bench.engine, Path(folder)) as url,
+    ):
+        yield url
 
 
 @contextmanager
-def serving(url: str) -> Iterator[tuple[int, psutil.Process]]:
-    command = [sys.executable, "-m", "sooner", "serve", "--url", url, "--port", "0"]
+def serving(url: str, python: str = sys.executable) -> Iterator[tuple[int, psutil.Process]]:
+    isolated = [] if python == sys.executable else ["-I"]  # from this checkout
+    command = [python, *isolated, "-m", "sooner", "serve", "--url", url, "--port", "0"]
     env = {**os.environ, "SOONER_TOKEN": TOKEN}
-    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as server:
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, env=env, text=True, **output) as server:
         try:
             link = next(line.split()[1] for line in server.stdout if line.startswith("Open"))
-            Client(urlsplit(link).port).request("GET", "/health")
             yield urlsplit(link).port, psutil.Process(server.pid)
         finally:
             server.terminate()
@@ -87,42 +107,76 @@ def submission(number: int) -> dict[str, object]:
     return {"task": TASKS[number % 4], "arguments": {"order": number, "note": "x" * 40}}
 
 
-def in_batches(port: int, jobs: int, batch: int) -> None:
-    client, left = Client(port), jobs
+async def in_batches(batch: int, client: Client, jobs: int) -> None:
     for first in range(0, jobs, batch):
-        client.post("/v1/jobs/batch", [*map(submission, range(first, min(first + batch, jobs)))])
-    while left:
-        pulled = client.post("/v1/pull", {"queues": ["default"], "max": min(batch, left)})
+        numbers = range(first, min(first + batch, jobs))
+        await client.post("/v1/jobs/batch", [*map(submission, numbers)])
+    while jobs:
+        pulled = await client.post("/v1/pull", {"queues": ["default"], "max": min(batch, jobs)})
         acks = [{"token": job["token"], "result": 1, "seconds": 0.001} for job in pulled]
-        left -= len(client.post("/v1/ack/batch", acks))
+        receipts = await client.post("/v1/ack/batch", acks)
+        jobs -= receipts.count({"status": "accepted"})
 
 
-def one_by_one(port: int, jobs: int, _: int) -> None:
-    client = Client(port)
+async def one_by_one(client: Client, jobs: int) -> None:
     for number in range(jobs):
-        client.post("/v1/jobs", submission(number))
+        await client.post("/v1/jobs", submission(number))
     for _ in range(jobs):
-        [job] = client.post("/v1/pull", {"queues": ["default"]})
-        client.post("/v1/ack", {"token": job["token"], "result": 1, "seconds": 0.001})
+        [job] = await client.post("/v1/pull", {"queues": ["default"]})
+        await client.post("/v1/ack", {"token": job["token"], "result": 1, "seconds": 0.001})
 
 
-def measure_api(url: str | None, jobs: int) -> None:
-    print("Jobs submitted, pulled and acked")
-    for batch, clients in (100, 1), (100, 4), (1000, 1), (1, 1), (1, 16):
-        each = (jobs if batch > 1 else jobs // 25) // clients
-        work = in_batches if batch > 1 else one_by_one
-        with empty_store(url) as (own, store), serving(own) as (port, server):
-            began, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
-            with ThreadPoolExecutor(clients) as threads:
-                for done in [threads.submit(work, port, each, batch) for _ in range(clients)]:
-                    done.result()
-            seconds, cpu = time.perf_counter() - began, sum(server.cpu_times()[:2]) - cpu
-            total = store.jobs.counts()["succeeded"]
-        assert total == each * clients
-        print(
-            f"  {batch:4} a request, {clients:2} client(s): {total / seconds:7,.0f} a second"
-            f" ({cpu / total * 1e6:.0f} µs of the server's CPU each)"
-        )
+def _rate(bench: Bench, python: str, work: Work, clients: int, jobs: int) -> tuple[float, float]:
+    """Return jobs a second, and the server's microseconds of CPU for each."""
+
+    async def one(count: int) -> None:
+        async with Client(port) as client:
+            await work(client, count)
+
+    async def all_(count: int) -> None:
+        await asyncio.gather(*(one(count) for _ in range(clients)))
+
+    each = bench.sized(jobs // clients)
+    with empty_store(bench) as url, serving(url, python) as (port, server):
+        uvloop.run(all_(2))
+        began, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
+        uvloop.run(all_(each))
+        seconds, cpu = time.perf_counter() - began, sum(server.cpu_times()[:2]) - cpu
+        with closing(open_store(url)) if python == sys.executable else nullcontext() as store:
+            assert not store or store.jobs.counts()["succeeded"] == (each + 2) * clients
+    return each * clients / seconds, 1e6 * cpu / (each * clients)
+
+
+def _compare(bench: Bench, options: Any, name: str, work: Work, clients: int, jobs: int) -> None:
+    pythons = [sys.executable, *filter(None, [options.beside])]
+    runs = defaultdict(list)
+    for round_ in range(options.rounds):
+        for python in pythons[:: -1 if round_ % 2 else 1]:
+            runs[python].append(_rate(bench, python, work, clients, jobs))
+    for python in pythons:
+        rates, cpu = zip(*runs[python], strict=True)
+        title = name if python == sys.executable else "  the other version"
+        print(f"  {title:28}{_spread(rates)} a second, {statistics.median(cpu):.0f} µs of CPU each")
+    if options.beside:
+        ratios = [ours[0] / theirs[0] for ours, theirs in zip(*map(runs.get, pythons), strict=True)]
+        print(f"  {'  ratio':28}{_spread(ratios)}")
+
+
+def _spread(values: Sequence[float]) -> str:
+    return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})"
+
+
+def single(bench: Bench, options: Any) -> None:
+    """Jobs submitted, pulled and acked, one a request, by 16 clients."""
+    _compare(bench, options, "1 a request, 16 clients", one_by_one, 16, 3200)
+
+
+def api(bench: Bench, options: Any) -> None:
+    """The same by one client, and in batches."""
+    _compare(bench, options, "1 a request, 1 client", one_by_one, 1, 500)
+    for batch, clients in (100, 1), (100, 4), (1000, 1):
+        name = f"{batch:,} a request, {clients} client(s)"
+        _compare(bench, options, name, partial(in_batches, batch), clients, 12_000)
 
 
 def fill(store: Store, jobs: int, ready: int, failed: int, tenants: int) -> None:
@@ -162,45 +216,52 @@ def fill(store: Store, jobs: int, ready: int, failed: int, tenants: int) -> None
             )
 
 
-def measure_pages(url: str | None, jobs: int, ready: int, failed: int, tenants: int) -> None:
-    print(f"Pages with {jobs:,} jobs: {ready:,} ready, {failed:,} failed, {tenants:,} tenants")
-    with empty_store(url) as (own, store):
-        fill(store, jobs, ready, failed, tenants)
-        while failures.group_some(store.db):  # as a worker would have by now
-            pass
-        if url:  # as autovacuum would have by now
-            with store.db.session() as session:
-                session.query("VACUUM ANALYZE sooner.job")
-        time_pages(own, jobs)
+def pages(bench: Bench, options: Any) -> None:
+    """Every page, over 1,000,000 jobs of which most are in one state."""
+    jobs = bench.sized(1_000_000)
+    for mix in options.mix or MIXES:
+        ready, failed, tenants = (round(jobs * share) for share in MIXES[mix])
+        print(f"  {jobs:,} jobs: {ready:,} ready, {failed:,} failed, {tenants:,} tenants")
+        with empty_store(bench) as url, closing(open_store(url)) as store:
+            fill(store, jobs, ready, failed, tenants)
+            while failures.group_some(store.db):  # as a worker would have by now
+                pass
+            if bench.engine == "postgres":  # as autovacuum would have by now
+                with store.db.session() as session:
+                    session.query("VACUUM ANALYZE sooner.job")
+            with serving(url) as (port, _):
+                uvloop.run(_time_pages(port, jobs, options.rounds))
 
 
-def time_pages(url: str, jobs: int) -> None:
-    with serving(url) as (port, _):
-        client = Client(port)
+async def _time_pages(port: int, jobs: int, rounds: int) -> None:
+    async with Client(port) as client:
         for page in PAGES:
             path = page.replace("FIRST", f"{1:026x}").replace("LAST", f"{jobs - 1:026x}")
             times = []
-            for _ in range(5):
-                client.request("POST", "/act", b"action=resume&queue=default")  # empties the cache
+            for _ in range(rounds):
+                await client.request("POST", "/act", b"action=resume&queue=default")  # no cache
                 began = time.perf_counter()
-                client.request("GET", path)
+                await client.request("GET", path)
                 times.append((time.perf_counter() - began) * 1e3)
-            print(f"  {page:26} median {statistics.median(times):4.0f} ms, most {max(times):4.0f}")
+            print(f"    {page:26}{_spread(times)} ms")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", nargs="?", choices=["api", "pages"])
-    parser.add_argument("--jobs", type=int, default=100_000, help="to send through the API")
-    parser.add_argument("--stored", type=int, default=1_000_000, help="jobs behind the pages")
-    parser.add_argument("--url")
+    measures = {each.__name__: each for each in (single, api, pages)}
+    parser = parser_for(__doc__, measures)
+    parser.add_argument("--store", choices=ENGINES, help="default: both")
+    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
+    parser.add_argument("--beside", metavar="PYTHON", help="that has another version of Sooner")
+    parser.add_argument("--mix", choices=MIXES, action="append", help="of pages; default: all")
     options = parser.parse_args()
-    if options.part != "pages":
-        measure_api(options.url, options.jobs)
-    if options.part != "api":
-        few, most = options.stored // 100, options.stored * 9 // 10
-        for mix in (few, few, 0), (most, few, 0), (few, most, 0), (most, few, options.stored // 10):
-            measure_pages(options.url, options.stored, *mix)
+    engines = [options.store] if options.store else ENGINES
+    describe_machine(engines)
+    logging.getLogger("sooner").setLevel(logging.ERROR)  # not a line for each new store
+    with Servers(far=options.distant) as servers:
+        for name in options.measures:
+            for engine in engines:
+                print(f"\n{name} on {engine}: {measures[name].__doc__}")
+                measures[name](Bench(servers, engine, options.size), options)
 
 
 if __name__ == "__main__":

@@ -35,6 +35,9 @@ def parser_for(doc: str, measures: Mapping[str, Callable[..., object]]) -> argpa
         "measures", nargs="*", type=one_of(measures), default=list(measures), help="default: all"
     )
     parser.add_argument("--size", type=float, default=1.0, help="a factor on every count and span")
+    parser.add_argument(
+        "--distant", action="store_true", help="give PostgreSQL a 2 ms flush and a 1 ms round trip"
+    )
     signal.signal(signal.SIGTERM, _unwind)
     return parser
 

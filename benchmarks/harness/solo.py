@@ -86,7 +86,7 @@ def main(doc: str, measures: Mapping[str, Callable[[Bench], Lines]]) -> None:
     describe_machine(engines)
     logging.getLogger("sooner").setLevel(logging.ERROR)  # not a line for each new store
     failures = []
-    with Servers() as servers:
+    with Servers(far=options.distant) as servers:
         for name in options.measures:
             print(f"\n{name}: {measures[name].__doc__}")
             for engine in engines:

@@ -9,6 +9,8 @@ import os
 import time
 from pathlib import Path
 
+SPAN = 0.01
+
 if path := os.environ.get("BENCHMARK_STAMPS"):
     with Path(path).open("r+b") as file:
         times = memoryview(mmap.mmap(file.fileno(), 0)).cast("d")
@@ -20,6 +22,13 @@ def mark(number: int) -> None:
 
 async def amark(number: int) -> None:
     times[number] = time.monotonic()
+
+
+def span(number: int) -> None:
+    """Stamp both the first line and the last, of a job that is too long to be prefetched."""
+    times[2 * number] = time.monotonic()
+    time.sleep(SPAN)
+    times[2 * number + 1] = time.monotonic()
 
 
 def nap(number: int, seconds: float, size: float | None) -> None:

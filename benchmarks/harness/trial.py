@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 import psycopg
 
+from benchmarks.harness.distant import distant
 from tests.brokers import Redis
 from tests.servers import Postgres
 
@@ -31,9 +32,10 @@ class Failed(Exception):
 class Servers(ExitStack):
     """Hands out empty stores, and starts PostgreSQL when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, far: bool = False) -> None:
         super().__init__()
-        self._postgres: Postgres | None = None
+        self._far = far
+        self._postgres = ""  # its URL
         self._starting = threading.Lock()
 
     @contextmanager
@@ -45,13 +47,17 @@ class Servers(ExitStack):
                 yield redis.url
         else:
             with self._starting:
-                self._postgres = self._postgres or self.enter_context(Postgres())
-            name, url = f"trial_{secrets.token_hex(4)}", self._postgres.url
+                self._postgres = self._postgres or self._start_postgres()
+            name, url = f"trial_{secrets.token_hex(4)}", self._postgres
             with psycopg.connect(url, autocommit=True) as admin:
                 admin.execute(f"CREATE DATABASE {name}")
                 yield f"{url.rpartition('/')[0]}/{name}"
                 # This also makes a checkpoint, so that no trial pays for the last one's writes.
                 admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+
+    def _start_postgres(self) -> str:
+        server = self.enter_context(Postgres())
+        return self.enter_context(distant(server.url, server.port)) if self._far else server.url
 
 
 class Trial(ExitStack):
@@ -134,6 +140,14 @@ class Trial(ExitStack):
         self.wait(lambda: not unsettled(), every=0.002)
         ended, stamps = time.monotonic(), self.stamps[start:]
         return len(stamps) / (ended - float(stamps.min()))
+
+    def gap(self) -> float:
+        """The median milliseconds from one `span` job's last line to the next one's first."""
+        self.wait_for_all()
+        ordered = np.sort(self.stamps).reshape(-1, 2)
+        if not np.array_equal(ordered[:, 0], np.sort(self.stamps[::2])):
+            raise self.failure("two jobs ran at once")
+        return 1000 * float(np.median(ordered[1:, 0] - ordered[:-1, 1]))
 
     def failure(self, cause: str) -> Failed:
         log = (self.folder / "log").read_text(errors="replace")

@@ -1,7 +1,8 @@
-"""Measures Sooner beside its peers, and prints medians and ratios against its targets.
+"""Measures Sooner beside its peers, and prints medians and ratios to the best peer.
 
     python -m benchmarks.peers
     python -m benchmarks.peers drain bulk --only sooner-sqlite huey-sqlite --rounds 1
+    python -m benchmarks.peers drain pick-up gap shop --distant --only sooner-postgres pgqueuer
 
 Each peer is installed once, in an environment of its own under ~/.cache/sooner-benchmarks.
 Each trial has an empty store, on a server that this command starts. Contenders take turns
@@ -21,7 +22,7 @@ import psutil
 
 from benchmarks.harness.console import describe_machine, figure, one_of, parser_for, print_table
 from benchmarks.harness.trial import PATIENCE, Failed, Servers, kill_tree
-from benchmarks.peers import targets
+from benchmarks.peers import ratios
 from benchmarks.peers.contenders import CONTENDERS, Contender, Tuning
 from benchmarks.peers.measures import MEASURES, SIDE_BY_SIDE, TITLES, Heat
 
@@ -70,8 +71,7 @@ class Contest:
             if (each := self.samples.get((name, contender.name)))
         ]
         print_table(("Measure", "Contender", "Median", "Least", "Most"), rows)
-        medians = {key: statistics.median(each) for key, each in self.samples.items()}
-        print_table(targets.HEADER, targets.rows(medians))
+        print_table(ratios.HEADER, ratios.rows(self.samples))
 
 
 def describe(contenders: Sequence[Contender]) -> None:
@@ -91,7 +91,7 @@ def main() -> None:
     parser.add_argument(
         "--only", nargs="+", type=one_of(names), default=names, help=", ".join(names)
     )
-    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
+    parser.add_argument("--rounds", type=int, help="default: 3, and 1 of those run side by side")
     parser.add_argument("--slots", type=int, help="Sooner's slots in a drain, if not its default")
     options = parser.parse_args()
 
@@ -102,13 +102,14 @@ def main() -> None:
     for contender in contenders:
         contender.install()
     describe(contenders)
-    with Servers() as servers:
+    with Servers(far=options.distant) as servers:
         contest = Contest([Heat(contender, servers, options.size) for contender in contenders])
         for measure in options.measures:
             if measure in SIDE_BY_SIDE:
-                contest.side_by_side(measure)
+                for _ in range(options.rounds or 1):
+                    contest.side_by_side(measure)
             else:
-                contest.in_turns(measure, options.rounds)
+                contest.in_turns(measure, options.rounds or 3)
     contest.print_figures()
     if contest.failures:
         sys.exit(f"no figure for {', '.join(contest.failures)}")

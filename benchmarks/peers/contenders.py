@@ -34,11 +34,17 @@ class Contender:
     worker: str
     drain: Tuning = Tuning()
     pick_up: Tuning = Tuning()
-    shop: Tuning | None = None
+    gap: Tuning | None = None  # one job at a time
+    shop: Tuning | None = None  # four at a time
+    tenants: Tuning | None = None
+
+    @property
+    def fastest_way(self) -> str:
+        return "enqueue_many" if "enqueue_many" in self.ways else "enqueue"
 
     @property
     def module(self) -> str:
-        return f"benchmarks.peers.apps.{self.library}"
+        return f"benchmarks.peers.apps.{self.library.partition('-')[0]}"
 
     @property
     def python(self) -> Path:
@@ -77,7 +83,9 @@ _SOONER = Contender(
     ways=("enqueue", "aenqueue", "enqueue_many"),
     jobs=100_000,
     worker="-m sooner worker {module}:app",
+    gap=Tuning(options="--slots 1"),
     shop=Tuning(options="--slots 4"),
+    tenants=Tuning(),
 )
 _HUEY = Contender(
     name="huey-sqlite",
@@ -92,9 +100,25 @@ _HUEY = Contender(
     drain=Tuning(options="--workers 1"),
     pick_up=Tuning(options="--workers 1"),
 )
+_DBOS = Contender(
+    name="dbos-sqlite",
+    library="dbos",
+    requirements="dbos==3.9.*",
+    engine="sqlite",
+    synced=True,
+    after_kill="runs again when that worker restarts",
+    imports="from dbos import DBOS",
+    tasks=("mark", "amark"),
+    jobs=1_500,
+    worker="-m {module}",
+    drain=Tuning(options="polling_interval_sec=0.01"),
+    pick_up=Tuning(options="polling_interval_sec=0.005"),
+    tenants=Tuning(options="polling_interval_sec=0.01"),
+)
 CONTENDERS = (
     _SOONER,
     _HUEY,
+    _DBOS,
     Contender(
         name="taskito",
         library="taskito",
@@ -165,7 +189,38 @@ CONTENDERS = (
         ways=("enqueue", "aenqueue", "enqueue_many"),
         jobs=60_000,
         worker="-m {module}",
-        drain=Tuning(options="--batch-size=1000"),
-        pick_up=Tuning(options="--batch-size=100"),
+        drain=Tuning(options="batch_size=1000"),
+        pick_up=Tuning(options="batch_size=100"),
+        gap=Tuning(options="batch_size=1"),  # a larger batch would also hold outcomes back
+        shop=Tuning(options="batch_size=1 max_concurrent_tasks=4"),
+    ),
+    Contender(
+        name="awa",
+        library="awa-pg",
+        requirements="awa-pg==0.6.* uvloop",
+        engine="postgres",
+        synced=True,
+        after_kill="runs again",
+        imports="from awa import AsyncClient",
+        tasks=("amark",),
+        ways=("enqueue", "aenqueue", "enqueue_many"),
+        jobs=20_000,
+        worker="-m {module}",
+        drain=Tuning(options="max_workers=1024"),
+        pick_up=Tuning(options="max_workers=16"),
+    ),
+    replace(_DBOS, name="dbos-postgres", engine="postgres"),
+    Contender(
+        name="absurd",
+        library="absurd-sdk",
+        requirements="absurd-sdk==0.5.* absurdctl==0.5.* psycopg[binary]",
+        engine="postgres",
+        synced=True,
+        after_kill="runs again",
+        imports="from absurd_sdk import Absurd",
+        jobs=2_000,
+        worker="-m {module}",
+        drain=Tuning(options="batch_size=100"),
+        pick_up=Tuning(options="poll_interval=0.005"),
     ),
 )

@@ -1,6 +1,7 @@
 """What is measured. Each measure is the same code for every contender."""
 
 import json
+import math
 import random
 import statistics
 import subprocess
@@ -23,15 +24,18 @@ FILL_SECONDS = 3.0
 ENQUEUE_SECONDS = 0.7
 IDLE_SECONDS = 10.0
 SHOP_SECONDS = 120.0
+TENANTS = 2000  # as many as the slowest contender gets through in a few seconds
 
 TITLES = {
     "drain": "Drain, sync tasks, jobs/s",
     "drain-async": "Drain, async tasks, jobs/s",
+    "tenants": "Drain, a tenant and a limit for each job, jobs/s",
     "memory": "Worker's processes after a drain, MB",
     "enqueue": "Single enqueue, jobs/s",
     "aenqueue": "Concurrent enqueue, jobs/s",
     "bulk": "Bulk enqueue, jobs/s",
     "pick-up": "Pick-up p50, ms",
+    "gap": "From one job to the next on one slot, p50, ms",
     "idle": "Pick-up p50 after 10 s idle, ms",
     "idle-cpu": "Worker's CPU while idle, % of a core",
     "shop": "Mean latency on the shop workload, ms",
@@ -106,12 +110,23 @@ def _drain(heat: Heat, task: str, name: str) -> Figures:
     if task in heat.contender.tasks:
         jobs = heat.sized(heat.contender.jobs)
         with Run(heat, jobs) as run:
-            way = "enqueue_many" if "enqueue_many" in heat.contender.ways else "enqueue"
-            jobs, _ = run.ask("fill", way, task, jobs, FILL_SECONDS * heat.size)
+            jobs, _ = run.ask(
+                "fill", heat.contender.fastest_way, task, jobs, FILL_SECONDS * heat.size
+            )
             run.stamps = run.stamps[:jobs]
             run.work(heat.contender.drain)
             yield name, run.drain(lambda: run.ask("unsettled"))
             yield "memory", run.memory()
+
+
+def tenants(heat: Heat) -> Figures:
+    """One no-op job for each of 2,000 tenants, each under its own concurrency and rate."""
+    if heat.contender.tenants:
+        jobs = heat.sized(TENANTS)
+        with Run(heat, jobs, BENCHMARK_TENANTS="1") as run:
+            run.ask("fill", heat.contender.fastest_way, "limited", jobs, math.inf)
+            run.work(heat.contender.tenants)
+            yield "tenants", run.drain(lambda: run.ask("unsettled"))
 
 
 def enqueue(heat: Heat) -> Figures:
@@ -147,6 +162,16 @@ def pick_up(heat: Heat) -> Figures:
             time.sleep(random.uniform(0.005, 0.025))
             delays.append(run.pick_up(number))
     yield "pick-up", statistics.median(delays)
+
+
+def gap(heat: Heat) -> Figures:
+    """From one job's last line to the next one's first, on one slot with a backlog."""
+    if heat.contender.gap:
+        jobs = heat.sized(100)
+        with Run(heat, 2 * jobs) as run:
+            run.ask("fill", "enqueue", "span", jobs, math.inf)
+            run.work(heat.contender.gap)
+            yield "gap", run.gap()
 
 
 def idle(heat: Heat) -> Figures:
@@ -190,10 +215,12 @@ def import_time(heat: Heat) -> Figures:
 MEASURES: dict[str, Callable[[Heat], Figures]] = {
     "drain": drain,
     "drain-async": drain_async,
+    "tenants": tenants,
     "enqueue": enqueue,
     "aenqueue": aenqueue,
     "bulk": bulk,
     "pick-up": pick_up,
+    "gap": gap,
     "import": import_time,
     "idle": idle,
     "shop": shop,

@@ -1,13 +1,17 @@
 """Sooner, with its defaults."""
 
 import sooner
-from benchmarks.harness.stamps import amark, mark, nap
-from benchmarks.peers.apps import SHOP_TASKS, URL
+from benchmarks.harness.stamps import amark, mark, nap, span
+from benchmarks.peers.apps import SHOP_TASKS, TENANTS, URL
 from sooner.store.records import Selection
 
 app = sooner.App(URL)
 app.task(name="mark")(mark)
 app.task(name="amark")(amark)
+app.task(name="span")(span)
+if TENANTS:
+    each = app.limit("each", concurrency=2, rate="10/s", per_tenant=True)
+    app.task(name="limited", tenant=lambda number: number, limits=[each])(mark)
 for name in SHOP_TASKS:
     app.task(name=name, size=lambda number, seconds, size: size)(nap)
 
