@@ -6,7 +6,9 @@ from sooner.client.control_flow import ControlFlow, Defer, GiveUp
 from sooner.client.hooks import FailedJob, OutgoingJob
 from sooner.client.job import Job
 from sooner.client.limits import Limit
+from sooner.client.steps import step
 from sooner.client.task import Task
+from sooner.client.waiting import ajoin, areceive, asleep, join, receive, sleep
 from sooner.errors import (
     IdConflict,
     InvalidArguments,
@@ -47,5 +49,12 @@ __all__ = [
     "StoreLost",
     "StoreUnavailable",
     "Task",
+    "ajoin",
+    "areceive",
+    "asleep",
     "current_job",
+    "join",
+    "receive",
+    "sleep",
+    "step",
 ]

@@ -44,6 +44,8 @@ class Deadlock(StoreUnavailable):
 class JobError(SoonerError):
     """A job ended without a result."""
 
+    joined = False  # `join` raised it, so another attempt would find the same
+
 
 class JobFailed(JobError):
     """The job's last attempt raised `error_type`, with `traceback`, on its worker."""

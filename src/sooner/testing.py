@@ -44,7 +44,8 @@ def temporary_store(app: App) -> Iterator[App]:
 def run_jobs(app: App, *, fast_forward: bool = False, raise_errors: bool = False) -> list[Job[Any]]:
     """Run the ready jobs, and those that they make ready, one at a time, and return them.
 
-    With `fast_forward`, delays, backoffs and deferrals are skipped. With `raise_errors`, the first
+    With `fast_forward`, delays, backoffs, deferrals and sleeps are skipped, and a `receive` with
+    a timeout and no message times out. With `raise_errors`, the first
     error that this call would not retry is raised, once it is recorded. Pauses hold. Timeouts,
     limits, gates, cron and start-up hooks are a worker's business, and do not apply.
     """

@@ -1,9 +1,11 @@
 """What an app shares with its tasks and job handles: its store, and how to read what is in it."""
 
 import os
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from sooner.client.codec import Codec
+from msgspec import Raw
+
+from sooner.client.codec import Codec, decode_untyped
 from sooner.client.hints import Hints
 from sooner.client.hooks import Hooks
 from sooner.errors import StoreError
@@ -49,6 +51,10 @@ class Backend:
         if self._watcher is None or self._watcher.pid != os.getpid():
             self._watcher = Watcher(self.store)
         return self._watcher
+
+    def decode_result(self, task: str, result: bytes | Raw) -> Any:
+        codec = self.codecs.get(task)
+        return codec.decode_result(result) if codec else decode_untyped(result)
 
     def close(self) -> None:
         if self.database is not None:

@@ -125,6 +125,20 @@ def decode_untyped(result: bytes | Raw) -> Any:
     return msgspec.json.decode(plain)
 
 
+def encode_message(name: str, value: object, most: int) -> str:
+    """Encode a value for a `receive`, which may or may not name its type."""
+    try:
+        data, tag = flatten(value)
+        text = _wrap(encode(data), tag)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"cannot send {name!r}: {str(error) or 'it is too deep'}") from None
+    if len(text) > most:
+        raise InvalidInput(
+            f"cannot send {name!r}: it takes {len(text):,} bytes, and the limit is {most:,}"
+        )
+    return text.decode()
+
+
 class Codec:
     """A function's arguments and result.
 
@@ -227,22 +241,22 @@ class Codec:
         """
         with suppress(Exception):
             plain = encode(value)
-            if self._result.type is Any:
+            if self.result.type is Any:
                 if msgspec.json.decode(plain) == value:
                     return plain, None
-            elif self._result.restores(plain, value):
+            elif self.result.restores(plain, value):
                 return plain, None
         try:
-            data, tag = flatten(value, classes=self._result.type is not Any)
+            data, tag = flatten(value, classes=self.result.type is not Any)
         except (ValueError, RecursionError) as error:
             return encode(value), f" cannot be stored faithfully: {str(error) or 'it is too deep'}"
         text = _wrap(encode(data), tag)
-        if self._result.type is Any:
+        if self.result.type is Any:
             return text, None
         change = first_change(value, self.decode_result(text), typed=True)
         try:
             if change:
-                self._result.decode(text)
+                self.result.decode(text)
         except Unfit as error:
             change = str(error)
         return text, change
@@ -250,7 +264,7 @@ class Codec:
     def decode_result(self, result: bytes | Raw) -> Any:
         """Decode by the return annotation, or as if there were none if the value belies it."""
         try:
-            return self._result.join(*unwrap(result), whole=False)
+            return self.result.join(*unwrap(result), whole=False)
         except Unfit:
             return decode_untyped(result)
 
@@ -322,7 +336,7 @@ class Codec:
         return msgspec.json.Decoder(call, dec_hook=convert.from_plain)
 
     @cached_property
-    def _result(self) -> ValueCodec:
+    def result(self) -> ValueCodec:
         type_ = self._scope.resolve(signature_of(self._function).return_annotation)
         if typing.get_origin(type_) in (Coroutine, Awaitable):
             type_ = typing.get_args(type_)[-1]

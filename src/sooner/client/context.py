@@ -5,6 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from sooner.client.backend import Backend
+from sooner.client.flow import Host
 from sooner.client.job import Job, running
 from sooner.client.threads import in_thread
 from sooner.errors import SoonerError
@@ -21,6 +22,7 @@ class CurrentJob(Struct, eq=False, gc=False):
     retries_left: int  # at 0, a failure of this attempt is final
     kind: Kind
     meta: dict[str, Any]  # the jobs that this one enqueues inherit what it then holds
+    host: Host
     cancelled: bool = False  # set when the job should stop; a long sync task should look
     outcome: Verdict | None = None  # for middleware, after its `yield`
 
@@ -43,6 +45,15 @@ class CurrentJob(Struct, eq=False, gc=False):
 
     async def aparents(self) -> list[Job[Any]]:
         return await in_thread(self.parents)
+
+    def report(self, fraction: float, message: str = "") -> None:
+        """Say how far the job has got, from 0 to 1. This does no I/O, so call it at any rate."""
+        self.host.open_flow().reporter.report(fraction, message)
+
+    def regain_retries(self) -> None:
+        """Do as the store has: a job that finishes a new step starts its count afresh."""
+        claim = self.host.claim
+        self.retries_left, claim.failures, claim.crashes, claim.losses = self.host.retries, 0, 0, 0
 
     def __repr__(self) -> str:
         return f"<CurrentJob {self.id} attempt {self.attempt}>"

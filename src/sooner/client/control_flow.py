@@ -1,6 +1,7 @@
 """The exceptions that a task raises to steer its own job."""
 
 from sooner.client import checks
+from sooner.store.records import Ending, Failure
 
 
 class ControlFlow(BaseException):
@@ -28,3 +29,12 @@ def unwrapped(error: BaseException) -> BaseException:
     if isinstance(error, BaseExceptionGroup) and error.split(ControlFlow)[1] is None:
         return unwrapped((error.subgroup(GiveUp) or error).exceptions[0])
     return error
+
+
+class Suspended(ControlFlow):
+    """Sooner's own: it unwinds a task at a step or a wait. Catching it changes nothing."""
+
+    def __init__(self, ending: Ending, failure: Failure | None = None) -> None:
+        super().__init__(failure or ending)
+        self.ending = ending
+        self.failure = failure

@@ -57,6 +57,8 @@ def from_plain(type_: Any, data: Any) -> Any:
         return kind.model_validate_json(values.encode(data))
     if isinstance(data, kind):
         return data
+    if values.is_handle(kind) and isinstance(data, str):
+        return kind.from_reference(data)
     if hasattr(kind, "__get_pydantic_core_schema__"):
         return sys.modules["pydantic"].TypeAdapter(kind).validate_python(data)
     if values.is_numpy_scalar(kind) and not isinstance(data, list | dict | None):

@@ -1,16 +1,18 @@
 """A caller's handle on one job."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-from sooner.client import checks
+from sooner.client import checks, tags
 from sooner.client.backend import Backend
-from sooner.client.codec import decode_untyped
+from sooner.client.codec import encode_message
 from sooner.client.threads import in_thread, within
 from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
-from sooner.store.records import FINAL_STATES, Failure, JobRecord, Selection, State
+from sooner.store.records import FINAL_STATES, Failure, JobRecord, Progress, Selection, State
 
 if TYPE_CHECKING:
     from sooner.waits import Explanation
@@ -25,7 +27,7 @@ running: ContextVar[Any] = ContextVar("sooner.current_job")  # see `current_job(
 class Job(Generic[R_co]):
     """One call of a task. Its attributes do no I/O: they are as of the last look at the store."""
 
-    __slots__ = ("_backend", "_record", "_tenant", "existed", "id", "state", "task")
+    __slots__ = ("_backend", "_record", "_tenant", "existed", "id", "repeatable", "state", "task")
 
     def __init__(
         self, backend: Backend, id: str, task: str, state: State, tenant: str = ""
@@ -37,10 +39,34 @@ class Job(Generic[R_co]):
         self.task = task
         self.state = state
         self.existed = False  # the enqueue found its `id` taken by this job, and added nothing
+        self.repeatable = False  # a task that runs again gets this same job, and not a new one
 
     @classmethod
     def of(cls, backend: Backend, record: JobRecord) -> Self:
-        return cls(backend, record.id, record.task, record.state)._update(record)
+        job = cls(backend, record.id, record.task, record.state)
+        job.repeatable = True
+        return job._update(record)
+
+    @classmethod
+    def from_reference(cls, reference: str) -> Self:
+        id_, task = reference.split("\n")
+        job = cls(_backend_of_handles(), id_, task, "ready")
+        job.repeatable = True
+        return job
+
+    @property
+    def reference(self) -> str:
+        """The handle as text, as a step's result holds it."""
+        return f"{self.id}\n{self.task}"
+
+    def to_reference(self) -> str:
+        _backend_of_handles()
+        return self.reference
+
+    @property
+    def progress(self) -> Progress | None:
+        """What the job last reported, if anything."""
+        return self._record.progress if self._record else None
 
     @property
     def tenant(self) -> str | None:
@@ -79,7 +105,7 @@ class Job(Generic[R_co]):
                         self._update(within(LOOK_SECONDS, self._read))
         except TimeoutError:
             raise self._unanswered(seconds) from None
-        return self._outcome(seconds)
+        return self.outcome(seconds)
 
     async def aresult(self, timeout: checks.Seconds | None = None) -> R_co:
         from asyncio import wait_for, wrap_future
@@ -97,7 +123,7 @@ class Job(Generic[R_co]):
                         self._update(await wait_for(in_thread(self._read), LOOK_SECONDS))
         except TimeoutError:
             raise self._unanswered(seconds) from None
-        return self._outcome(seconds)
+        return self.outcome(seconds)
 
     def cancel(self) -> bool:
         """Cancel the job, and return False if it had ended already.
@@ -124,6 +150,16 @@ class Job(Generic[R_co]):
     async def aretry(self) -> bool:
         return await in_thread(self.retry)
 
+    def send(self, name: str, value: object = None) -> None:
+        """Store a message for the job's `receive(name)`. Raises JobError if the job has ended."""
+        text = encode_message(
+            checks.name(name, "a message's name"), value, self._backend.max_payload
+        )
+        self._backend.store.steps.send(self.id, name, text)
+
+    async def asend(self, name: str, value: object = None) -> None:
+        await in_thread(partial(self.send, name, value))
+
     def why(self) -> "Explanation":
         """Explain why the job is waiting, or where its time went. Print it, or read its fields."""
         from sooner.waits import why  # here, because it is slow to import
@@ -146,7 +182,8 @@ class Job(Generic[R_co]):
         if self.state not in FINAL_STATES and running.get(None) is not None:
             raise InvalidInput(
                 "a task cannot wait for a job without a timeout, since such tasks could take"
-                " every slot: enqueue the rest of its work with after=, or give timeout="
+                " every slot: use sooner.join, enqueue the rest of its work with after=,"
+                " or give timeout="
             )
         return None
 
@@ -154,16 +191,14 @@ class Job(Generic[R_co]):
         """Success is the one state that nothing changes: any other job can be retried."""
         return self._record is not None and self._record.state == "succeeded"
 
-    def _outcome(self, waited: float | None) -> R_co:
+    def outcome(self, waited: float | None) -> R_co:
         assert self._record is not None
         job, error = f"job {self.id} ({self.task})", self.error or Failure("", "")
         match self.state:
             case "succeeded" if self.error:
                 raise JobError(f"{job} succeeded, but {error.message}")
             case "succeeded":
-                codec = self._backend.codecs.get(self.task)
-                decode = codec.decode_result if codec else decode_untyped
-                return cast(R_co, decode(self._record.result))
+                return cast(R_co, self._backend.decode_result(self.task, self._record.result))
             case "failed":
                 remote = f"\n\n{error.traceback.rstrip()}" if error.traceback else ""
                 raise JobFailed(f"{job} failed: {error}{remote}", error.type, error.traceback)
@@ -190,3 +225,23 @@ class Job(Generic[R_co]):
 
 def _left(seconds: float | None, began: float, extra: float = 0.0) -> float | None:
     return None if seconds is None else max(0.0, began + seconds - monotonic()) + extra
+
+
+_handles: ContextVar[Backend | None] = ContextVar("sooner.handles", default=None)
+tags.PARSERS["Job"] = Job.from_reference
+
+
+@contextmanager
+def handles_of(backend: Backend) -> Iterator[None]:
+    """Let this app's handles be encoded and decoded, as they are in the result of a step."""
+    before = _handles.set(backend)
+    try:
+        yield
+    finally:
+        _handles.reset(before)
+
+
+def _backend_of_handles() -> Backend:
+    if (backend := _handles.get()) is None:
+        raise TypeError("only a step can return a Job: use its id")
+    return backend

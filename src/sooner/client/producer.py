@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -49,10 +50,11 @@ class _Block:
         self.held = InsertBatch([], [], connection)
         self.outer = outer
         self.open = True
+        self.of_step = False
 
     def add(self, batch: InsertBatch) -> bool:
         """Return False if the block has ended: an asyncio task started in it can outlive it."""
-        if not self.open:
+        if not self.open or (self.of_step and batch.connection is not None):
             return False
         if batch.connection is not None and batch.connection is not self.held.connection:
             raise InvalidInput("within a batch, give connection= to app.batch() itself")
@@ -163,15 +165,28 @@ class Producer:
         handles: list[Job[Any]] = [
             Job(backend, job.id, task, first_state(job), job.kind.tenant) for job in jobs
         ]
+        if template.named:
+            handles[0].repeatable = True
         return InsertBatch(jobs, handles, options.connection)
+
+    @contextmanager
+    def held(self) -> Iterator[InsertBatch]:
+        """Hold back a step's enqueues for its checkpoint, but not those of another transaction."""
+        block = _Block(None, None)
+        block.of_step, before = True, self.block.set(block)
+        try:
+            yield block.held
+        finally:
+            block.open = False
+            self.block.reset(before)
 
     def send(self, batch: InsertBatch) -> None:
         if self._batched(batch):
             return
         if batch.connection is None:
-            self._store(batch)
+            self.store(batch)
         else:
-            join(self.backend, batch.connection, partial(self._store, batch))
+            join(self.backend, batch.connection, partial(self.store, batch))
 
     async def asend(self, batch: InsertBatch) -> None:
         """Calls that overlap on one loop share a commit, and so its sync to disk."""
@@ -180,7 +195,7 @@ class Producer:
         if self._batched(batch):
             return
         if batch.connection is not None:
-            await ajoin(self.backend, batch.connection, partial(self._store, batch))
+            await ajoin(self.backend, batch.connection, partial(self.store, batch))
             return
         loop = asyncio.get_running_loop()
         stored = loop.create_future()
@@ -212,7 +227,7 @@ class Producer:
     def _store_each(self, batches: list[InsertBatch]) -> list[Exception | None]:
         """Store batches together. If one is refused, halve the list until it fails alone."""
         try:
-            self._store(InsertBatch.joined(batches))
+            self.store(InsertBatch.joined(batches))
         except Exception as error:
             if len(batches) == 1 or not isinstance(error, InvalidInput | JobNotFound | QueueFull):
                 return [error] * len(batches)
@@ -220,13 +235,13 @@ class Producer:
             return self._store_each(batches[:half]) + self._store_each(batches[half:])
         return [None] * len(batches)
 
-    def _store(self, batch: InsertBatch, connection: object = None) -> None:
+    def store(self, batch: InsertBatch, connection: object = None, **hooks: Any) -> None:
         if self.backend.hints.wanted:
             self.backend.hints.refresh(self.backend.store, batch.jobs)
         if self._caps:
             self._check_caps(batch.jobs)
         enqueue = self.backend.store.enqueue
-        if states := enqueue(batch.jobs, connection=connection, same=self._same):
+        if states := enqueue(batch.jobs, connection=connection, same=self._same, **hooks):
             for job, handle in zip(batch.jobs, batch.handles, strict=True):
                 handle.existed = job.existed
                 handle.state = states.get(handle.id, handle.state)

@@ -27,7 +27,7 @@ SCALARS = (datetime, *_BY_MSGSPEC, *_BY_STR)
 CONTAINERS = (tuple, set, frozenset, deque, OrderedDict, Counter)
 _FACTORIES = {kind: f"defaultdict({kind.__name__})" for kind in (int, float, str, list, dict, set)}
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
+PARSERS: dict[str, Callable[[Any], Any]] = {
     **{kind.__name__: partial(msgspec.convert, type=kind) for kind in _BY_MSGSPEC},
     **{kind.__name__: kind for kind in (*_BY_STR, *CONTAINERS, float)},
     **{name: partial(defaultdict, kind) for kind, name in _FACTORIES.items()},
@@ -73,6 +73,8 @@ def flatten(value: Any, *, classes: bool = True, depth: int = 0) -> tuple[Any, T
     if kind in SCALARS:
         plain = msgspec.to_builtins(value, enc_hook=str)
         return plain, "Path" if kind is PosixPath else kind.__name__
+    if values.is_handle(kind):
+        return value.to_reference(), "Job"
     if depth > values.MAX_DEPTH:
         raise RecursionError
     inner = partial(flatten, classes=classes, depth=depth + 1)
@@ -147,9 +149,9 @@ def revive(plain: Any, tag: Tag) -> Any:
     elif node.items:
         plain = [revive(part, node.items.get(str(at))) for at, part in enumerate(plain)]
     if node.type:
-        if node.type not in _PARSERS:
+        if node.type not in PARSERS:
             raise ValueError(f"it is of an unknown type, {node.type!r:.60}")
-        plain = _PARSERS[node.type](plain)
+        plain = PARSERS[node.type](plain)
     if node.dtype:
         import numpy
 

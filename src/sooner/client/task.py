@@ -98,7 +98,7 @@ class Task(Enqueuer[P, R]):
         self.producer = producer
         self.function = function
         name = options.get("name")
-        self.name = _name_of(function) if name is None else checks.name(name, "name")
+        self.name = name_of(function) if name is None else checks.name(name, "name")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing")
         self.is_async = inspect.iscoroutinefunction(function)
@@ -160,10 +160,10 @@ class AsyncTask(Task[P, R]):
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
 
 
-def _name_of(function: Callable[..., Any]) -> str:
+def name_of(function: Callable[..., Any], *, in_class: bool = False) -> str:
     """Name a task `module.function`, the same whether its module is imported or run."""
     if not getattr(function, "__name__", "").isidentifier():
-        raise InvalidInput(f"{function!r} has no name of its own: give the task one with name=")
+        raise InvalidInput(f"{function!r} has no name of its own: give it one with name=")
     name = function.__module__
     if name in ("__main__", "__mp_main__"):
         module = sys.modules[name]
@@ -174,4 +174,5 @@ def _name_of(function: Callable[..., Any]) -> str:
             name = path.stem
             while ((path := path.parent) / "__init__.py").exists():
                 name = f"{path.name}.{name}"
-    return f"{name}.{function.__name__}"
+    own = function.__qualname__.rpartition("<locals>.")[2] if in_class else function.__name__
+    return f"{name}.{own}"

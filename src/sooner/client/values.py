@@ -26,6 +26,11 @@ def is_model(type_: Any) -> bool:
     return hasattr(type_, "model_validate_json")
 
 
+def is_handle(type_: Any) -> bool:
+    """Whether it is `Job`, which cannot be imported from here."""
+    return getattr(type_, "__module__", None) == "sooner.client.job"
+
+
 def is_numpy_scalar(type_: Any) -> bool:
     numpy = sys.modules.get("numpy")
     return numpy is not None and issubclass(type_, (numpy.number, numpy.bool_, numpy.str_))
@@ -48,6 +53,8 @@ def to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
     kind = type(value)
     if is_model(kind):
         return value.model_dump(mode="json", by_alias=True, round_trip=True, exclude=exclude)
+    if is_handle(kind):
+        return value.to_reference()
     if isinstance(value, PurePath):
         return str(value)
     if is_numpy_scalar(kind) and type(item := value.item()) in (bool, int, float, str):

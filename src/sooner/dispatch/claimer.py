@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -76,6 +76,12 @@ class Claimer:
             self._backoff.failed()
             self.wake_at = self._backoff.until
         return dealt
+
+    def look(self, worker: int, own: Collection[Run]) -> list[Run]:
+        """Bring tenants into view as a claim would, and return what other workers run."""
+        others = self._running_elsewhere(worker)
+        self._tenants.refresh(1, own, others)
+        return others
 
     def _running_elsewhere(self, worker: int) -> list[Run]:
         """The policy counts other workers' jobs as its own, so the fleet picks as one would."""

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
+from sooner.dispatch import giving_way
 from sooner.dispatch.claimer import Claimer
 from sooner.dispatch.completer import Completer, Settled
 from sooner.dispatch.cron_scheduler import CronScheduler
@@ -61,7 +62,7 @@ class Dispatcher:
         self._now = now = self._lease.now
         self._statistics = Statistics(store)
         self._statistics.load(now())
-        policy = make_policy(settings, self._statistics.estimator)
+        self._policy = policy = make_policy(settings, self._statistics.estimator)
         planner = Planner(policy, self._statistics.estimator, self._max_prefetch)
         self._throttles: Throttles = Throttles(spec, lambda *s: self._cache.on_throttle(*s))
         self._cache = QueueCache(store, planner, spec.queues, self._throttles.throttled, now)
@@ -193,6 +194,14 @@ class Dispatcher:
             self.report(unstarted(c.seq, c.token) for batch in batches for c in batch.claims)
             return []
         return batches
+
+    def to_give_way(self, stepping: Collection[Key]) -> set[Key]:
+        """With no slot free, say which of these jobs should leave at their next step."""
+        now, runs = self._now(), self._in_flight.runs_by_key
+        self._in_flight.age(self._clock(), now)
+        self._policy.set_others(self._claimer.look(self._lease.worker, runs.values()), now)
+        estimator = self._statistics.estimator
+        return giving_way.choose(stepping, runs, self._cache, self._policy, estimator, now)
 
     def settle(self) -> Settled:
         """Record the outcomes that were reported, and return what the store made of them."""

@@ -1,7 +1,7 @@
 """The jobs that a worker holds, and the slot time that they use."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from msgspec import Struct
 
@@ -54,6 +54,10 @@ class InFlight:
     @property
     def runs(self) -> Iterable[Run]:
         return self._runs.values()
+
+    @property
+    def runs_by_key(self) -> Mapping[Key, Run]:
+        return self._runs
 
     def add(self, batch: ClaimBatch) -> None:
         batch.left = len(batch.claims)

@@ -122,7 +122,7 @@ class QueueCache:
                 planner.hide(kind, kind.priority != priority or self._throttled(kind))
         try:
             for reads in range(1, MAX_READS + 1):
-                self._read_stale(capacity.slots)
+                self.read_stale(capacity.slots)
                 picks = planner.plan(
                     self._clock(), capacity, background, others, final=reads == MAX_READS
                 )
@@ -151,7 +151,7 @@ class QueueCache:
         self._planner.hide(kind, self._throttled(kind))
         return self._cursors.setdefault(kind, Cursor(kind))
 
-    def _read_stale(self, slots: int) -> None:
+    def read_stale(self, slots: int) -> None:
         """Read the lines that the next plan may need."""
         planner, cursors = self._planner, self._cursors
         stale, contended = planner.stale, planner.contended(self._clock())

@@ -19,6 +19,7 @@ class Statistics:
         self._estimates = store.estimates
         self._tally = Tally(store.db)
         self._loaded_at = 0.0
+        self._unfinished: list[str] = []
         self.estimator = Estimator()
 
     def started(self, run: Run) -> None:
@@ -36,6 +37,9 @@ class Statistics:
         for outcome in outcomes:
             if outcome.ending == "succeeded":
                 seconds.append(outcome.finished_at - outcome.started_at)
+            elif outcome.ending in ("suspended", "yielded"):  # a flow's stretch on a slot
+                seconds.append(outcome.finished_at - outcome.started_at)
+                self._unfinished.append(kind.task)
             elif outcome.ending == "timeout":
                 self.estimator.learn_bound(kind, outcome.finished_at - outcome.started_at)
         self.estimator.learn(kind, seconds)
@@ -50,7 +54,8 @@ class Statistics:
     def save(self) -> None:
         # If this fails the samples are dropped: to send them again might count them twice.
         if samples := self.estimator.unshared():
-            self._estimates.save(samples)
+            unfinished, self._unfinished = self._unfinished, []
+            self._estimates.save(samples, unfinished)
         self._tally.save()
 
     def load(self, now: float) -> None:

@@ -19,6 +19,7 @@ from sooner.store.notices import Notices
 from sooner.store.queries.jobs import Jobs
 from sooner.store.recipes import Recipes
 from sooner.store.shares import Shares
+from sooner.store.steps import Steps
 from sooner.store.workers import Workers
 
 
@@ -36,6 +37,7 @@ class Store:
         self.shares = Shares(db)
         self.jobs = Jobs(db)
         self.control = Control(db)
+        self.steps = Steps(db)
         self.workers = Workers(db)
         self.leases = Leases(db)
         self.notices = Notices(db)

@@ -2,19 +2,24 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
 
 from sooner.errors import Deadlock
-from sooner.store import dependencies, folding
+from sooner.store import dependencies, folding, joins
 from sooner.store.engines.database import Database, Session
 from sooner.store.lines import lines_of
 from sooner.store.locking import BATCH, UNADMITTED, Keys, locked
 from sooner.store.pruning import delete_unneeded
 from sooner.store.queries.jobs import where
-from sooner.store.records import STATES, Failure, Scope, Selection, State
+from sooner.store.records import FINAL_STATES, STATES, Failure, Scope, Selection, State
 from sooner.store.shares import announce
 
 DEADLOCK_TRIES = 5
 
+_RETRYABLE: tuple[State, ...] = ("failed", "expired", "cancelled")
+_UNFINISHED_STATES = {*STATES} - {*FINAL_STATES}
 _CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited").to_json()
 
 _SELECT = "SELECT seq, id FROM sooner.job WHERE "
@@ -33,11 +38,11 @@ _REVIVE = f"""
         failures = 0, crashes = 0, losses = 0, behind = lock_key IS NOT NULL, doomed_by = NULL,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
         token = NULL, worker = NULL, lease_until = NULL, folded_into = NULL,
-        error = NULL, cause = NULL, refused_by = '',
+        suspended = FALSE, error = NULL, cause = NULL, refused_by = '',
         due_at = CASE WHEN due_at > {{now}} THEN {{now}} ELSE due_at END
     WHERE seq {{in :seqs BIGINT}}
 """
-_UNFINISHED = "SELECT 1 FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
+_UNFINISHED = "SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
 _PAUSE = """
     INSERT INTO sooner.hold (reason, scope, name, worker, since)
     VALUES ('paused', :scope, :name, 0, {now})
@@ -58,16 +63,28 @@ class Control:
         self._db = db
 
     def cancel(self, selection: Selection) -> int:
-        """Cancel unfinished jobs. One that is running ends as cancelled once it has stopped."""
-        return self._in_batches(selection, _cancel, only=_OURS, newest_first=True)
+        """Cancel unfinished jobs and the children that they join. One that runs must stop first."""
+        selected = self._select(selection, _OURS)
+        cancelled = self._in_batches(selected, selection.states, _cancel, newest_first=True)
+        while selected := self._children(selected, _UNFINISHED_STATES, awaited_only=True):
+            self._in_batches(selected, (), _cancel, newest_first=True)
+        return cancelled
 
     def retry(self, selection: Selection) -> int:
-        """Give failed, expired and cancelled jobs a fresh start, with all their retries."""
-        return self._in_batches(selection, _retry, only=_OURS, newest_first=False)
+        """Give failed, expired and cancelled jobs, and such children of theirs, a fresh start."""
+        states = tuple(s for s in selection.states or STATES if s in _RETRYABLE)
+        generations = [self._select(replace(selection, states=states), _OURS) if states else {}]
+        while children := self._children(generations[-1], _RETRYABLE):
+            generations.append(children)
+        revived: set[int] = set()
+        for generation in reversed(generations):  # a flow must not find its children still failed
+            self._in_batches(generation, (), partial(_retry, revived), newest_first=False)
+        return len(revived & generations[0].keys())
 
     def delete(self, selection: Selection) -> int:
         """Delete finished jobs, except those that a dependent still needs."""
-        return self._in_batches(selection, _delete, newest_first=True)
+        selected = self._select(selection)
+        return self._in_batches(selected, selection.states, _delete, newest_first=True)
 
     def pause(self, scope: Scope, name: str) -> bool:
         return self._switch(_PAUSE, scope, name)
@@ -87,23 +104,31 @@ class Control:
                 announce(session, (("ready", kind, head.ready_at) for kind, head in lines))
             return bool(session.query(sql, scope=scope, name=name))
 
-    def _in_batches(
-        self,
-        selection: Selection,
-        change: _Change,
-        *,
-        only: str = "",
-        newest_first: bool,
-    ) -> int:
-        """A parent is older than its children, and a primary job than its duplicates."""
+    def _select(self, selection: Selection, only: str = "") -> dict[int, str]:
         condition, parameters = where(selection)
         with self._db.session() as session:
-            selected = session.mapping(_SELECT + condition + only, **parameters)
+            return session.mapping(_SELECT + condition + only, **parameters)
+
+    def _children(
+        self, flows: Collection[int], states: Collection[State], *, awaited_only: bool = False
+    ) -> dict[int, str]:
+        with self._db.session() as session:
+            return joins.children(session, flows, states, awaited_only=awaited_only)
+
+    def _in_batches(
+        self,
+        selected: dict[int, str],
+        states: Collection[State],
+        change: _Change,
+        *,
+        newest_first: bool,
+    ) -> int:
+        """A job is older than those that run `after` it, and than its duplicates."""
         seqs = sorted(selected, reverse=newest_first)
         changed = 0
         for start in range(0, len(seqs), BATCH):
             batch = {seq: selected[seq] for seq in seqs[start : start + BATCH]}
-            changed += self._change(batch, selection.states or STATES, change)
+            changed += self._change(batch, states or STATES, change)
         return changed
 
     def _change(self, ids: dict[int, str], states: Collection[State], change: _Change) -> int:
@@ -143,18 +168,18 @@ def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int
     return len(chosen)
 
 
-def _retry(session: Session, seqs: list[int], states: Collection[State]) -> int:
-    retryable = {"failed", "expired", "cancelled"}.intersection(states)
+def _retry(revived: set[int], session: Session, seqs: list[int], _: Collection[State]) -> int:
     dependencies.propagate(session, dependencies.ended_of(session, seqs))  # their last ends first
     keys, edges = Keys.read(session, seqs), dependencies.parents_of(session, seqs)
     wanted = {*seqs, *(edge.parent for edge in edges)}
     with session.transaction(*keys.names), locked(session, wanted, Keys(keys.folds)) as jobs:
-        seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in retryable]
+        seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in _RETRYABLE]
         session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
         session.query(_REVIVE, seqs=seqs)
-        revived = dependencies.admit(session, seqs, edges, keys)
-    dependencies.propagate(session, dependencies.ended_among(revived))
-    return len(session.query(_UNFINISHED, seqs=seqs))  # a failed parent ends them again
+        admitted = dependencies.admit(session, seqs, edges, keys)
+    dependencies.propagate(session, dependencies.ended_among(admitted))
+    revived.update(session.column(_UNFINISHED, seqs=seqs))  # a failed parent ends them again
+    return len(seqs)
 
 
 def _delete(session: Session, seqs: list[int], states: Collection[State]) -> int:

@@ -18,7 +18,8 @@ from sooner.store.locking import BATCH, UNADMITTED, Keys, LockedJob, locked
 from sooner.store.records import Failure
 
 _PARENTS = """
-    SELECT child, position, parent, strict FROM sooner.dependency WHERE child {in :seqs BIGINT}
+    SELECT child, position, parent, strict FROM sooner.dependency
+    WHERE child {in :seqs BIGINT} AND position >= 0
 """
 _CHILDREN = """
     SELECT child, position, parent, strict,
@@ -167,7 +168,12 @@ def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edg
     for parent in parents:  # which grows
         for edge in by_parent.get(parent.seq, ()):
             closed.append((*edge[:2], False))
-            if (child := jobs.get(edge.child)) and child.waiting and child.unmet > 0:
+            child = jobs.get(edge.child)
+            if child and edge.position < 0:  # a flow that joins this job
+                child.joining -= 1
+                if child.suspended and child.waiting and not child.joining:
+                    child.resume()
+            elif child and child.waiting and child.unmet > 0:
                 child.unmet -= 1
                 if edge.strict and parent.state != "succeeded":
                     _doom(child, parent)

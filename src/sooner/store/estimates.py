@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -62,13 +62,14 @@ class Estimates:
             estimator.load(kind, history)
         return estimator
 
-    def save(self, samples: Mapping[Kind, History]) -> None:
-        """Append one worker's latest runs to the shared histories."""
+    def save(self, samples: Mapping[Kind, History], unfinished: Iterable[str] = ()) -> None:
+        """Append a worker's latest runs. `unfinished` has the task of each that is to resume."""
         kept = heapq.nlargest(MAX_SAVED, samples, key=lambda kind: samples[kind].seconds)
         by_id = {kind_id(kind): kind for kind in kept}
         totals: Counter[tuple[str, str]] = Counter()
         for kind, history in samples.items():
             totals[kind.task, "succeeded"] += history.runs
+        totals.subtract((task, "succeeded") for task in unfinished)
         with self._db.session() as session, session.transaction():
             rows = []
             for id_, old in session.query(_LOCK, rows=[(n, *by_id[n]) for n in sorted(by_id)]):

@@ -2,6 +2,7 @@
 
 For each key, at most one job runs and at most one waits: the primary. Its duplicates are
 `blocked` on it, and end as it does. A claim gives the primary the arguments of the newest of them.
+A flow counts as running from its first step to its end, since its steps go with its arguments.
 """
 
 from collections import defaultdict
@@ -25,7 +26,8 @@ NEWEST_CALL = """
     coalesce((
         SELECT seq FROM sooner.job AS folded
         WHERE folded.folded_into = job.seq
-            AND (folded.state <> 'cancelled' OR folded.finished_at > job.started_at)
+            AND (folded.state <> 'cancelled'
+                OR folded.finished_at > coalesce(job.flow_since, job.started_at))
         ORDER BY folded.seq DESC LIMIT 1
     ), job.seq)
 """
@@ -37,16 +39,22 @@ def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
     by_key: defaultdict[str, list[LockedJob]] = defaultdict(list)
     for job in jobs:
         if job.unmet == 0 and job.finished_at is None and job.folded_into is None:
-            if job.fold_key is None and job.state == "blocked" and not job.behind:
+            if job.fold_key is None and _is_held_up(job) and not job.behind:
                 _line_up(job, _age(job))
             elif job.fold_key and (job.fold_key in keys.folds or job.lock_key in keys.locks):
                 by_key[job.fold_key].append(job)
 
     merged = []
     for group in by_key.values():
-        if waiting := [job for job in group if job.waiting]:
+        retried = [job for job in group if job.flow and _is_held_up(job)]
+        waiting = [job for job in group if job.waiting and not job.flow]
+        has_run = len(retried) + len(waiting) < len(group)
+        if not has_run and (first := next((job for job in retried if not job.behind), None)):
+            _line_up(first, _age(first))
+            has_run = first.linked = True
+        if waiting:
             primary, *duplicates = waiting
-            _fold(primary, duplicates, behind_a_run=len(waiting) < len(group))
+            _fold(primary, duplicates, behind_a_run=has_run)
             merged += [(job.seq, primary.seq) for job in duplicates if job.linked]
     if merged:
         session.query(_MOVE_DUPLICATES, rows=merged)
@@ -78,6 +86,11 @@ def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool
         primary.state = "blocked"
     for job in duplicates:
         job.state, job.folded_into, job.behind = "blocked", primary.seq, job.lock_key is not None
+
+
+def _is_held_up(job: LockedJob) -> bool:
+    """Whether it is blocked, and not by a wait of its own."""
+    return job.state == "blocked" and not job.suspended
 
 
 def _age(job: LockedJob) -> float:

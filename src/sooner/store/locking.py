@@ -33,6 +33,7 @@ _LOCK = f"""
     SELECT
         seq, id, token, attempt, awaited, fold_key, lock_key, {kinds.COLUMNS},
         state, unmet, linked, behind, cancelling, folded_into, doomed_by, failures,
+        flow_since IS NOT NULL, suspended AND state IN ('blocked', 'scheduled'), joining,
         ready_at, expires_at, finished_at, {{now}}
     FROM sooner.job WHERE (:durable OR {{unsynced}}) AND seq {{in
         SELECT seq FROM sooner.job WHERE seq {{in :seqs BIGINT}}
@@ -47,13 +48,14 @@ _WRITE = """
         unmet = new.unmet, linked = new.linked, behind = new.behind, cancelling = new.cancelling,
         folded_into = new.folded_into, doomed_by = new.doomed_by, failures = new.failures,
         ready_at = new.ready_at, expires_at = new.expires_at, finished_at = new.finished_at,
-        error = coalesce(new.error, job.error),
+        suspended = new.suspended, joining = new.joining, error = coalesce(new.error, job.error),
         due_at = CASE WHEN due_at > new.ready_at THEN new.ready_at ELSE due_at END
     FROM {rows
         seq BIGINT, kind BIGINT, priority INTEGER, size_bin INTEGER, refused_by TEXT,
         state TEXT, unmet INTEGER,
         linked BOOLEAN, behind BOOLEAN, cancelling BOOLEAN, folded_into BIGINT, doomed_by BIGINT,
-        failures INTEGER, ready_at FLOAT, expires_at FLOAT, finished_at FLOAT, error TEXT
+        failures INTEGER, ready_at FLOAT, expires_at FLOAT, finished_at FLOAT, error TEXT,
+        suspended BOOLEAN, joining INTEGER
     } AS new
     WHERE job.seq {is new.seq}
 """
@@ -102,6 +104,9 @@ class LockedJob(Struct, eq=False, gc=False):
     folded_into: int | None
     doomed_by: int | None
     failures: int
+    flow: bool
+    suspended: bool
+    joining: int
     ready_at: float
     expires_at: float | None
     finished_at: float | None
@@ -115,6 +120,9 @@ class LockedJob(Struct, eq=False, gc=False):
 
     def end(self, state: State, error: str | None) -> None:
         self.state, self.error, self.finished_at = state, error, self.now
+
+    def resume(self) -> None:
+        self.state, self.ready_at, self.suspended = "ready", self.now, False
 
 
 @contextmanager
@@ -157,4 +165,5 @@ def _columns(job: LockedJob) -> Row:
         *(job.state, job.unmet),
         *(job.linked, job.behind, job.cancelling, job.folded_into, job.doomed_by, job.failures),
         *(job.ready_at, job.expires_at, job.finished_at, job.error),
+        *(job.suspended, job.joining),
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from sooner.scheduling.kind import Kind
-from sooner.store import dependencies, kinds, pruning, shares, unserved
+from sooner.store import dependencies, kinds, pruning, shares, suspension, unserved
 from sooner.store.control import Control
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
@@ -82,6 +82,7 @@ class Maintenance:
     def fast_forward(self) -> bool:
         """Make the next scheduled jobs due now, and say if there were any. For tests."""
         with self._db.transaction() as session:
+            suspension.skip_waits(session)
             return bool(session.query(_FAST_FORWARD))
 
     def expire(self) -> int:

@@ -13,6 +13,7 @@ from sooner.store.folding import place
 from sooner.store.locking import Keys, locked
 from sooner.store.records import Failure, Key, Outcome
 from sooner.store.shares import announce
+from sooner.store.suspension import suspend
 
 PROMPT_BATCHES = 2  # of dependents, released before `settle` returns; maintenance does the rest
 
@@ -50,7 +51,9 @@ _KEEP_ATTEMPT = """
 # A job that is released keeps its place. One that failed or deferred goes to the back.
 _REQUEUE = f"""
     UPDATE sooner.job
-    SET state = CASE WHEN back.delay > 0 THEN 'scheduled' ELSE 'ready' END,
+    SET state = CASE WHEN back.ending = 'suspended' THEN 'blocked'
+            WHEN back.delay > 0 THEN 'scheduled' ELSE 'ready' END,
+        suspended = FALSE,
         ready_at = CASE WHEN back.ending IN ('failed', 'timeout', 'crashed', 'deferred')
             THEN {{now}} + back.delay ELSE ready_at END,
         attempt = attempt - CASE WHEN back.ending = 'unstarted' THEN 1 ELSE 0 END,
@@ -151,3 +154,5 @@ def _requeue(session: Session, outcomes: list[Outcome]) -> None:
         requeued = [(row[0], row[1], row[2], Kind._make(row[3:])) for row in found]
         announce(session, ((state, kind, ready_at) for state, ready_at, _, kind in requeued))
         session.notification.freed.update((k.task, k.tenant) for _, _, held, k in requeued if held)
+    if suspended := [o.seq for o in outcomes if o.ending == "suspended"]:
+        suspend(session, suspended)

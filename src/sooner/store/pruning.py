@@ -1,5 +1,6 @@
 """Deleting history that has outlived its retention."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 
 from sooner.store import failures, notices
@@ -15,8 +16,8 @@ _FINISHED = """
     SELECT seq, state FROM sooner.job
     WHERE seq {in :seqs BIGINT} AND CASE WHEN finished_at > 0 THEN NOT linked END {for delete}
 """
-# A dependent needs its parents until it has succeeded, as a retry reads them again. A duplicate
-# needs the job that holds its result.
+# A dependent needs its parents until it has succeeded, as a retry reads them again, and so does
+# a flow its children. A duplicate needs the job that holds its result.
 _NEEDED = """
     SELECT parent, child, state FROM sooner.dependency JOIN sooner.job ON seq {is child}
     WHERE parent {in :seqs BIGINT} AND state <> 'succeeded'
@@ -44,7 +45,9 @@ _OLD_WORKERS = """
     DELETE FROM sooner.worker_session
     WHERE lease_until < :horizon AND (CAST(:only AS TEXT) IS NULL OR system = :only)
 """
-_PARTS = (("job", "seq"), ("attempt", "job"), ("dependency", "child"))
+_PARTS = {"job": "seq", "dependency": "child"} | dict.fromkeys(
+    ("attempt", "step", "message", "progress"), "job"
+)
 _SPAN = "SELECT (SELECT max(seq) FROM sooner.job) - (SELECT min(seq) FROM sooner.job)"
 
 
@@ -57,11 +60,16 @@ def delete_unneeded(
     """
     with session.transaction():
         deleted = {seq for seq, state in session.query(_FINISHED, seqs=seqs) if state in states}
-        # A child is newer than its parent, so its own fate is known by the time that it is asked.
-        for parent, child, state in sorted(session.query(_NEEDED, seqs=deleted), reverse=True):
-            if child not in deleted and (pruning or state != "cancelled"):
-                deleted.discard(parent)
-        for table, column in _PARTS:
+        needs: defaultdict[int, list[int]] = defaultdict(list)
+        for parent, child, state in session.query(_NEEDED, seqs=deleted):
+            if pruning or state != "cancelled":
+                needs[child].append(parent)
+        staying = [child for child in needs if child not in deleted]
+        for child in staying:  # which grows
+            kept = deleted.intersection(needs[child])
+            deleted -= kept
+            staying += kept
+        for table, column in _PARTS.items():
             sql = f"DELETE FROM sooner.{table} WHERE {column} {{in :seqs BIGINT}}"
             session.query(sql, seqs=deleted)
     return len(deleted)

@@ -25,6 +25,8 @@ Ending = Literal[
     "deferred",
     "cancelled",
     "interrupted",  # stopped by its worker, to run elsewhere
+    "suspended",  # it reached a sleep, a receive or a join
+    "yielded",  # it gave way between two steps
     "unstarted",  # claimed and handed back; not an attempt. With an error, it was refused
 ]
 
@@ -142,6 +144,13 @@ def unstarted(seq: int, token: int) -> Outcome:
     return Outcome(seq, token, "unstarted", retry_in=0.0)
 
 
+class Progress(Struct, frozen=True):
+    """What a job last reported."""
+
+    fraction: float
+    message: str
+
+
 class JobRecord(Struct):
     id: str
     task: str
@@ -163,6 +172,7 @@ class JobRecord(Struct):
     arguments: msgspec.Raw
     result: msgspec.Raw
     error: Failure | None
+    progress: Progress | None
 
 
 class AttemptRecord(Struct):

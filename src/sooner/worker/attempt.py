@@ -5,8 +5,9 @@ import os
 import random
 import sys
 import traceback as tracebacks
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import nullcontext, suppress
+from threading import get_ident
 from time import monotonic
 from types import CoroutineType
 from typing import Any, Literal, NoReturn
@@ -15,10 +16,12 @@ from sooner.backoff import doubled
 from sooner.client import metadata
 from sooner.client.codec import unwrap
 from sooner.client.context import CurrentJob, Verdict
-from sooner.client.control_flow import ControlFlow, Defer, GiveUp, NotUnderstood, unwrapped
+from sooner.client.control_flow import Defer, GiveUp, NotUnderstood, Suspended, unwrapped
+from sooner.client.flow import Host
 from sooner.client.job import running
 from sooner.client.options import TaskConfig
 from sooner.client.task import Task
+from sooner.errors import JobError
 from sooner.scheduling.kind import Kind
 from sooner.store.records import Claim, Ending, Failure, Outcome
 from sooner.worker import middleware
@@ -49,7 +52,8 @@ def decide(
     error = unwrapped(error)
     if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
         return "deferred", error.seconds
-    retry_in = None if isinstance(error, GiveUp) else retry_delay(config, failures)
+    final = isinstance(error, GiveUp) or (isinstance(error, JobError) and error.joined)
+    retry_in = None if final else retry_delay(config, failures)
     return "failed", retry_in if retry_in is None or delay is None else delay
 
 
@@ -96,7 +100,13 @@ class Attempt:
     __slots__ = ("claim", "job", "offset", "pid", "predicted", "start", "stop", "task")
 
     def __init__(
-        self, task: Task[..., Any], kind: Kind, claim: Claim, predicted: float | None, offset: float
+        self,
+        task: Task[..., Any],
+        kind: Kind,
+        claim: Claim,
+        predicted: float | None,
+        offset: float,
+        on_first_step: Callable[[Host], None] | None = None,
     ) -> None:
         self.task = task
         self.claim = claim
@@ -111,6 +121,7 @@ class Attempt:
             left,
             kind,
             metadata.decode(claim.meta),
+            Host(task.producer, claim, task.config.retries, offset, on_first_step),
         )
         self.stop: StopReason | None = None
         self.start = 0.0
@@ -119,36 +130,41 @@ class Attempt:
     def run(self, loop: asyncio.AbstractEventLoop | None = None) -> Outcome:
         """`loop` is the one on which async tasks run, if that is on another thread."""
         try:
-            args, kwargs = self._begin()
+            args, kwargs = self._begin(get_ident())
             hooks = self.job.backend.hooks.middleware
             with middleware.enter(hooks, self.job, self.judge, loop) if hooks else _NO_MIDDLEWARE:
                 value = self.task.function(*args, **kwargs)
                 if type(value) is CoroutineType:  # an `async def` behind a sync decorator
                     value = _await(value, loop)
-            return self._succeeded(value)
+            outcome = self._succeeded(value)
         except BaseException as error:
-            return self.failed(error)
+            outcome = self.failed(error)
+        flow = self.job.host.flow
+        return flow.conclude(outcome) if flow else outcome
 
     async def arun(self) -> Outcome:
         try:
-            args, kwargs = self._begin()
+            args, kwargs = self._begin(asyncio.current_task())
             hooks = self.job.backend.hooks.middleware
             stack = await middleware.aenter(hooks, self.job, self.judge) if hooks else None
             async with stack or _NO_MIDDLEWARE:
                 value = await self.task.function(*args, **kwargs)
-            return self._succeeded(value)
+            outcome = self._succeeded(value)
         except BaseException as error:
-            return self.failed(error)
+            outcome = self.failed(error)
+        flow = self.job.host.flow
+        return await flow.aconclude(outcome) if flow else outcome
 
     def judge(self, error: BaseException | None) -> Verdict:
         """Say what would become of the job, if the attempt ended with this error or with none."""
+        error = (self.job.host.flow and self.job.host.flow.halted) or error
         if error is None:
             return "succeeded"
         if self.stop:
             return self.stop
-        error = unwrapped(error)
-        suspends = isinstance(error, ControlFlow) and not isinstance(error, Exception)
-        if suspends or isinstance(error, NotUnderstood):
+        if isinstance(error, Suspended):
+            return "failed" if error.failure else "deferred"
+        if isinstance(unwrapped(error), NotUnderstood):
             return "deferred"
         ending, retry_in = decide(error, self.task.config, self.claim.failures)
         return "deferred" if ending == "deferred" else "failed" if retry_in is None else "retry"
@@ -162,6 +178,8 @@ class Attempt:
             error.with_traceback(error.__traceback__.tb_next)  # begin at the task's own frame
         if self.stop:
             return stopped(claim, config, self.stop, *self._times(), Failure.of(error).traceback)
+        if (flow := self.job.host.flow) and flow.halted:  # it knows how the run has ended
+            return self._outcome("interrupted", None, None, 0.0)
         if isinstance(error, NotUnderstood):
             refusal = Failure("NotUnderstood", Failure.of(error).message).to_json()
             return self._outcome("unstarted", None, refusal, 0.0)
@@ -172,8 +190,10 @@ class Attempt:
         failure = Failure(*error.args) if isinstance(error, _Unusable) else Failure.of(error)
         return self._outcome(ending, None, failure.to_json(), retry_in)
 
-    def _begin(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        self.start = monotonic()
+    def _begin(self, line: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        host = self.job.host
+        self.start = host.began = monotonic()
+        host.line = line
         running.set(self.job)
         try:
             return self.task.codec.decode(self.claim.payload)

@@ -42,6 +42,13 @@ class Stop(_Message):
     reason: StopReason
 
 
+class GiveWay(_Message):
+    """These jobs, and no others, should leave at their next step. If `stopping`, all should."""
+
+    keys: set[Key]
+    stopping: bool
+
+
 class Quit(_Message):
     pass
 
@@ -52,6 +59,12 @@ class Ready(_Message):
 
 class Started(_Message):
     """An async job with a timeout has had its first turn on the loop."""
+
+    key: Key
+
+
+class Stepping(_Message):
+    """This job has begun a step, so it can give way."""
 
     key: Key
 
@@ -69,8 +82,8 @@ class Released(_Message):
     first: Key
 
 
-ToChild = ChildSetup | Work | Stop | Quit
-FromChild = Ready | Started | Ended | Released
+ToChild = ChildSetup | Work | Stop | GiveWay | Quit
+FromChild = Ready | Started | Stepping | Ended | Released
 
 M = TypeVar("M")
 _encoder = msgspec.msgpack.Encoder()

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextvars import copy_context
 
 from sooner.worker import logs
-from sooner.worker.channel import Channel, ChildSetup, Quit, Ready, Stop, ToChild, Work
+from sooner.worker.channel import Channel, ChildSetup, GiveWay, Quit, Ready, Stop, ToChild, Work
 from sooner.worker.executor import Executor, exit_on_error
 from sooner.worker.loading import load_app
 
@@ -83,6 +83,8 @@ def _handle_messages(
                     executor.add(message)
                 case Stop():
                     executor.stop(message)
+                case GiveWay():
+                    executor.give_way(message)
                 case Quit():
                     return
         messages = _receive(channel, executor.tick())

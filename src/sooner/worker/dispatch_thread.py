@@ -11,6 +11,7 @@ from sooner.client.app import App
 from sooner.dispatch.cron_scheduler import CronScheduler
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.failure_notifier import FailureNotifier
+from sooner.dispatch.giving_way import LOOK_SECONDS
 from sooner.dispatch.learning import LearningThread
 from sooner.errors import StoreError, StoreLost, StoreUnavailable
 from sooner.store.records import WorkerSpec
@@ -59,6 +60,7 @@ class DispatchThread(threading.Thread):
         self._reconnect = Backoff(0.02, 1.0)
         self._last_error = ""
         self._burst_check_at = 0.0
+        self._look_at = math.inf  # for shorter work that jobs with steps should give way to
         self._registered = False
         self._stopping = False
         self._in_hand = 0  # jobs given to the pool, whose outcomes the dispatcher has not had
@@ -136,10 +138,21 @@ class DispatchThread(threading.Thread):
             if batches:
                 self._in_hand += sum(len(batch.claims) for batch in batches)
                 pool.assign(batches)
+            if not self._stopping:
+                self._ask_to_give_way(full=not capacity.slots, refilled=bool(batches))
         finally:
             self._job_log.record(dispatcher.settle())
         if self._config.burst and capacity.slots and not self._in_hand:
             self._check_burst()
+
+    def _ask_to_give_way(self, *, full: bool, refilled: bool) -> None:
+        now = time.monotonic()
+        if not (stepping := self._pool.stepping()) or not (full or refilled):
+            self._look_at = math.inf
+            self._pool.want_slots(set())
+        elif now >= self._look_at or self._look_at == math.inf or not full:
+            self._look_at = now + LOOK_SECONDS
+            self._pool.want_slots(self._dispatcher.to_give_way(stepping) if full else set())
 
     def _check_burst(self) -> None:
         if (now := time.monotonic()) >= self._burst_check_at:
@@ -154,7 +167,7 @@ class DispatchThread(threading.Thread):
         elif self._reconnect.failures:
             self._waker.wait(self._reconnect.until)
         elif not self._pool.has_outcomes:
-            until = self._dispatcher.wake_at
+            until = min(self._dispatcher.wake_at, math.inf if self._stopping else self._look_at)
             if self._config.burst and not self._in_hand:
                 until = min(until, time.monotonic() + BURST_POLL_SECONDS)
             self._waker.wait(until, self._dispatcher.listener)

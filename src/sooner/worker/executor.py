@@ -15,11 +15,12 @@ from queue import SimpleQueue
 from time import monotonic
 
 from sooner.client.app import App
+from sooner.client.flow import Host
 from sooner.client.job import running
 from sooner.scheduling.planner import RELEASE_AFTER
 from sooner.store.records import Outcome, unstarted
 from sooner.worker.attempt import Attempt
-from sooner.worker.channel import Ended, FromChild, Released, Started, Stop, Work
+from sooner.worker.channel import Ended, FromChild, GiveWay, Released, Started, Stepping, Stop, Work
 
 REPORT_EVERY = 0.002  # while there is more to start, outcomes gather for this long
 BLOCKED_SECONDS = 0.05  # a loop that has not answered for this long is inside a blocking call
@@ -52,6 +53,7 @@ class Executor:
         self._limit = 0
         self._waiting: deque[tuple[float, Attempt]] = deque()
         self._releases = 0
+        self._stopping = False
         self._running: dict[Attempt, asyncio.Task[Outcome] | None] = {}
         self._done: list[Outcome] = []
         self._report_at = 0.0
@@ -68,7 +70,14 @@ class Executor:
     def add(self, work: Work) -> None:
         release_at = monotonic() + RELEASE_AFTER
         attempts = [
-            Attempt(self._app.tasks[jobs.kind.task], jobs.kind, claim, jobs.predicted, work.offset)
+            Attempt(
+                self._app.tasks[jobs.kind.task],
+                jobs.kind,
+                claim,
+                jobs.predicted,
+                work.offset,
+                self._on_first_step,
+            )
             for jobs in work.jobs
             for claim in jobs.claims
         ]
@@ -85,6 +94,7 @@ class Executor:
                 if (attempt.claim.seq, attempt.claim.token) != message.key:
                     continue
                 attempt.stop, attempt.job.cancelled = message.reason, True
+                attempt.job.host.stopping = True
                 if attempt not in self._running:
                     self._waiting = deque(each for each in self._waiting if each[1] is not attempt)
                     self._done.append(unstarted(*message.key))
@@ -92,6 +102,19 @@ class Executor:
                 elif attempt.task.is_async:
                     self._to_cancel[attempt] = monotonic()
                     self._loop.call_soon_threadsafe(self._cancel, attempt)
+
+    def give_way(self, message: GiveWay) -> None:
+        with self._lock:
+            self._stopping = message.stopping
+            for attempt in self._running:
+                host = attempt.job.host
+                host.slot_wanted = (host.claim.seq, host.claim.token) in message.keys
+                host.stopping |= message.stopping
+
+    def _on_first_step(self, host: Host) -> None:
+        with self._lock:
+            host.stopping |= self._stopping
+            self._send(Stepping((host.claim.seq, host.claim.token)))
 
     def tick(self) -> float | None:
         """Release what has waited too long for a slot, and say how soon to call again."""

@@ -102,7 +102,9 @@ class JobLog:
         claim, error = batch.claim(outcome.seq), Failure.from_json(outcome.error)
         line = f"{batch.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
         line += f" after {duration(outcome.finished_at - outcome.started_at)}"
-        if succeeded and error:
+        if ending == "suspended":
+            log.info("%s", line)
+        elif succeeded and error:
             log.warning("%s, but %s", line, error.message)
         elif succeeded:
             log.info("%s, waited %s", line, duration(outcome.started_at - claim.ready_at))
@@ -149,8 +151,14 @@ class JobLog:
 
 
 _encoder = msgspec.json.Encoder()
-_VERBS = {"timeout": "timed out", "lost": "was lost", "interrupted": "was interrupted"}
-_EVENTS = {"lost": "interrupted"}
+_VERBS = {
+    "timeout": "timed out",
+    "lost": "was lost",
+    "interrupted": "was interrupted",
+    "suspended": "was suspended",
+    "yielded": "gave way",
+}
+_EVENTS = {"lost": "interrupted", "yielded": "interrupted", "suspended": "deferred"}
 
 
 def _next(outcome: Outcome) -> str:

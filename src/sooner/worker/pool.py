@@ -109,12 +109,23 @@ class ProcessPool:
                     self._stop(child, key, "cancelled")
         self._wake()
 
+    def stepping(self) -> set[Key]:
+        with self._lock:
+            return {key for child in self._children for key in child.stepping}
+
+    def want_slots(self, keys: set[Key]) -> None:
+        """Have these jobs, and no others, give way at their next step."""
+        with self._lock:
+            for child in self._children:
+                child.ask_to_give_way(keys)
+
     def shut_down(self, *, at_once: bool) -> None:
         """Let each child end once its jobs have, or kill it and release its jobs."""
         with self._lock:
             self._shutting_down = True
             for child in self._children:
                 child.retiring = True
+                child.ask_to_give_way(set(), stopping=True)
                 if at_once and (child.jobs or not child.ready):
                     child.kill(Kill(planned=True))
 
@@ -188,6 +199,7 @@ class ProcessPool:
 
     def _receive(self, child: Child, now: float) -> bool:
         was_ready, was_sending = child.ready, bool(child.channel.unsent)
+        was_stepping = bool(child.stepping)
         child.channel.flush()
         outcomes = child.receive(now, self._timeouts)
         self._outcomes += outcomes
@@ -197,7 +209,8 @@ class ProcessPool:
             self._start_timeouts(child)  # starting a process is not part of a job's time
         if child.channel.closed:
             child.kill(Kill(planned=child.quitting))
-        return bool(outcomes) or became_ready or (was_sending and not child.channel.unsent)
+        changed = bool(outcomes) or became_ready or bool(child.stepping) != was_stepping
+        return changed or (was_sending and not child.channel.unsent)
 
     def _stop(self, child: Child, key: Key, reason: StopReason) -> None:
         if key in child.stopping or child.killed:

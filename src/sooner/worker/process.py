@@ -21,10 +21,12 @@ from sooner.worker.channel import (
     ChildSetup,
     Ended,
     FromChild,
+    GiveWay,
     Quit,
     Ready,
     Released,
     Started,
+    Stepping,
 )
 
 QUIT_SECONDS = 10.0  # for shutdown hooks
@@ -76,6 +78,8 @@ class Child:
         self.jobs: dict[Key, ClaimBatch] = {}  # in the order in which they were sent
         self.deadlines: dict[Key, float] = {}  # of jobs with a timeout, and of stopped ones
         self.stopping: dict[Key, StopReason] = {}
+        self.stepping: set[Key] = set()
+        self._asked = GiveWay(set(), False)
         self.taken = 0
         self.releases = 0
         self.prefetched_seconds = 0.0  # predicted, of its tiny jobs
@@ -115,6 +119,8 @@ class Child:
                     self.ready = True
                 case Started(key=key) if key in self.jobs and key not in self.stopping:
                     self.deadlines[key] = now + timeouts[self.jobs[key].kind.task]
+                case Stepping(key=key):
+                    self.stepping.add(key)
                 case Ended():
                     outcomes += self._remove(message.outcomes)
                 case Released():
@@ -136,10 +142,17 @@ class Child:
             batch = self.jobs.pop(key := (outcome.seq, outcome.token), None)
             if batch and batch.tiny:
                 self.prefetched_seconds -= (batch.predicted or 0.0) + OVERHEAD
-            if self.deadlines or self.stopping:
+            if self.deadlines or self.stopping or self.stepping:
+                self.stepping.discard(key)
                 self.deadlines.pop(key, None)
                 self.stopping.pop(key, None)
         return outcomes
+
+    def ask_to_give_way(self, keys: set[Key], *, stopping: bool = False) -> None:
+        message = GiveWay(keys & self.stepping, stopping or self._asked.stopping)
+        if message != self._asked and not self.killed:
+            self._asked = message
+            self.channel.send(message)
 
     def quit(self, now: float) -> None:
         if not self.quitting:

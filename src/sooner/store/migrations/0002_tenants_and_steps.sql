@@ -207,3 +207,40 @@ CREATE TABLE sooner.failure_notice (
     meta        TEXT
 );
 CREATE INDEX failure_notice_due ON sooner.failure_notice (hook, due_at);
+
+-- A flow is a job that has stored a step or a wait. This is when the run that first did so began.
+ALTER TABLE sooner.job ADD COLUMN flow_since DOUBLE PRECISION;
+-- Its last run ended at a wait. It is `scheduled` if that has a deadline, and otherwise `blocked`.
+ALTER TABLE sooner.job ADD COLUMN suspended BOOLEAN NOT NULL DEFAULT FALSE;
+ALTER TABLE sooner.job ADD COLUMN joining INTEGER NOT NULL DEFAULT 0;
+-- A flow's edges have negative positions. This one is to a job that the flow itself enqueued.
+ALTER TABLE sooner.dependency ADD COLUMN own BOOLEAN NOT NULL DEFAULT FALSE;
+CREATE TABLE sooner.step (
+    job         BIGINT NOT NULL,
+    key         {key} NOT NULL,
+    name        TEXT NOT NULL,     -- of the function, or of the message
+    kind        TEXT NOT NULL,     -- step, sleep, receive, join
+    attempt     INTEGER,           -- that last wrote it; NULL for an exception that no retry undoes
+    started_at  DOUBLE PRECISION NOT NULL,
+    finished_at DOUBLE PRECISION,  -- NULL for a wait that is not over
+    until       DOUBLE PRECISION,  -- a wait's deadline
+    result      TEXT,
+    error       TEXT,              -- an exception that the job's code caught
+    PRIMARY KEY (job, key)
+);
+CREATE INDEX step_waiting ON sooner.step (job, attempt) WHERE finished_at IS NULL;
+-- Messages that their job has yet to receive.
+CREATE TABLE sooner.message (
+    job     BIGINT NOT NULL,
+    number  INTEGER NOT NULL,
+    total   INTEGER NOT NULL,  -- bytes, of this one and those before it
+    sent_at DOUBLE PRECISION NOT NULL,
+    name    TEXT NOT NULL,
+    value   TEXT NOT NULL,
+    PRIMARY KEY (job, number)
+);
+CREATE TABLE sooner.progress (
+    job      BIGINT PRIMARY KEY,
+    fraction DOUBLE PRECISION NOT NULL,
+    message  TEXT NOT NULL
+);

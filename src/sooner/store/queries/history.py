@@ -48,7 +48,7 @@ _FRONT = f"""
 """
 _ATTEMPTS = """
     SELECT job, number, ready_at, started_at, finished_at, worker,
-        CASE ending WHEN 'deferred' THEN 1 ELSE 0 END
+        CASE WHEN ending IN ('deferred', 'suspended') THEN 1 ELSE 0 END
     FROM sooner.attempt WHERE job {in :seqs BIGINT}
 """
 _INDEPENDENT = """

@@ -14,6 +14,7 @@ from sooner.store.records import (
     AttemptRecord,
     Failure,
     JobRecord,
+    Progress,
     Selection,
     State,
 )
@@ -27,8 +28,10 @@ _RECORDS = f"""
         (SELECT id FROM sooner.job AS ran WHERE ran.seq = job.folded_into),
         external, meta, payload,
         coalesce(result, (SELECT result FROM {_SHARED})),
-        coalesce((SELECT error FROM {_SHARED}), error)
+        coalesce((SELECT error FROM {_SHARED}), error),
+        progress.fraction, progress.message
     FROM sooner.job
+    LEFT JOIN sooner.progress ON progress.job {{is coalesce(job.folded_into, job.seq)}}
 """
 _ATTEMPTS = """
     SELECT number, ending, ready_at, started_at, finished_at, error FROM sooner.attempt
@@ -43,7 +46,8 @@ _WORKERS = """
 """
 _PARENTS = f"""
     SELECT (SELECT id FROM sooner.job WHERE seq = parent) FROM sooner.dependency
-    WHERE child = (SELECT {NEWEST_CALL} FROM sooner.job WHERE id = :id) ORDER BY position
+    WHERE child = (SELECT {NEWEST_CALL} FROM sooner.job WHERE id = :id) AND position >= 0
+    ORDER BY position
 """
 # Skipping what is locked keeps a waiter out of every worker's way. It asks again.
 _AWAIT = """
@@ -182,6 +186,7 @@ def _storable(names: Collection[str]) -> list[str]:
 
 
 def _record(row: Row) -> JobRecord:
-    *fields, meta, payload, result, error = row
+    *fields, meta, payload, result, error, fraction, message = row
     fields += Raw(meta or "{}"), Raw(payload), Raw(result or "null"), Failure.from_json(error)
+    fields.append(None if fraction is None else Progress(fraction, message))
     return JobRecord(*fields)

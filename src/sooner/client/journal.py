@@ -1,0 +1,145 @@
+"""A job's stored steps, as one run of it reads them and adds to them."""
+
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial, reduce
+from typing import Any, TypeVar
+
+import msgspec
+
+from sooner.backoff import doubled
+from sooner.client.codec import Unfit, ValueCodec
+from sooner.client.producer import InsertBatch, Producer
+from sooner.client.values import encode
+from sooner.errors import StoreUnavailable
+from sooner.store import joins, steps
+from sooner.store.records import Claim, Failure
+from sooner.store.steps import StepRecord
+
+T = TypeVar("T")
+
+_PLAIN = ValueCodec()
+
+
+class OverLimit(Exception):
+    """The job has stored all that one job may."""
+
+
+class Journal:
+    """Its calls block, and wait out an outage: the work that they store has been done."""
+
+    def __init__(self, producer: Producer, claim: Claim) -> None:
+        self._producer = producer
+        self._store = producer.backend.store.steps
+        self._claim = claim
+        stored = patiently(partial(self._store.load, claim)) if claim.attempt > 1 else []
+        self.records = {record.key: record for record in stored}
+        self._bytes = sum(map(_size, stored))
+        self._lock = threading.Lock()
+        self._unsaved: dict[str, StepRecord] = {}
+        self.advanced = False  # this run has finished something new
+
+    def make_room(self, name: str) -> None:
+        if len(self.records) >= steps.MAX_STEPS:
+            raise OverLimit(
+                f"{name} cannot start, as a job may have at most {steps.MAX_STEPS:,} steps and"
+                " waits: make each step do more, or enqueue the rest as another job"
+            )
+
+    def note(self, record: StepRecord) -> None:
+        """Store a step's exception with the next write. If none comes, the job has failed by it."""
+        self._add(record)
+        with self._lock:
+            self._unsaved[record.key] = record
+
+    def save(self, record: StepRecord, jobs: InsertBatch | None = None) -> None:
+        """Store a finished step together with the jobs that it enqueued."""
+        self._add(record)
+        records = [*self._take_unsaved(), record]
+        if jobs and jobs.jobs:
+            patiently(partial(self._save_with, records, jobs))
+        else:
+            patiently(partial(self._store.save, self._claim, records, first=not self.advanced))
+        self.advanced = True
+
+    def poll(self, wait: StepRecord) -> StepRecord:
+        wait = patiently(partial(self._store.poll, self._claim, [*self._take_unsaved(), wait]))
+        self._add(wait)
+        self.advanced |= wait.succeeded
+        return wait
+
+    def flush(self) -> None:
+        if records := self._take_unsaved():
+            patiently(partial(self._store.save, self._claim, records, first=True))
+
+    def _save_with(self, records: list[StepRecord], batch: InsertBatch) -> None:
+        self._producer.store(
+            batch,
+            only_if=partial(self._store.save_before_jobs, self._claim, records),
+        )
+        with self._producer.backend.store.db.transaction() as session:
+            joins.adopt(self._claim.seq, [job.id for job in batch.jobs if not job.existed], session)
+        for handle in batch.handles:
+            handle.repeatable = True
+
+    def _take_unsaved(self) -> list[StepRecord]:
+        with self._lock:
+            unsaved, self._unsaved = self._unsaved, {}
+        return list(unsaved.values())
+
+    def _add(self, record: StepRecord) -> None:
+        with self._lock:
+            self._bytes += _size(record) - _size(self.records.get(record.key))
+            self.records[record.key] = record
+        if self._bytes > steps.MAX_BYTES:
+            raise OverLimit(
+                f"{record.name} would take the job's stored steps past their limit of"
+                f" {steps.MAX_BYTES >> 20} MB: return a reference to the data instead"
+            )
+
+
+def patiently(call: Callable[[], T]) -> T:
+    """Repeat a call until the store answers. A worker whose lease runs out stops its jobs."""
+    failures = 0
+    while True:
+        with suppress(StoreUnavailable):
+            return call()
+        time.sleep(doubled(0.02, failures, 1.0))
+        failures += 1
+
+
+def encode_exception(error: Exception) -> str:
+    """Keep its class, and whatever of its arguments and attributes is plain data."""
+    kind = type(error)
+    args = list(error.args) if _is_plain(error.args) else [Failure.of(error).message]
+    state = {name: value for name, value in vars(error).items() if _is_plain(value)}
+    parts = _PLAIN.encode([args, state]).decode()
+    return encode({"module": kind.__module__, "type": kind.__qualname__, "parts": parts}).decode()
+
+
+def decode_exception(text: str) -> Exception | None:
+    """Return None if its class is gone. Nothing is imported, and no `__init__` is run."""
+    stored = msgspec.json.decode(text)
+    args, state = _PLAIN.decode(stored["parts"].encode())
+    with suppress(KeyError, AttributeError, TypeError):
+        kind: Any = reduce(getattr, stored["type"].split("."), sys.modules[stored["module"]])
+        if issubclass(kind, Exception):
+            error: Exception = kind.__new__(kind, *args)
+            error.args = tuple(args)
+            vars(error).update(state)
+            return error
+    return None
+
+
+def _is_plain(value: object) -> bool:
+    with suppress(Unfit):
+        return len(_PLAIN.encode(value)) < 50_000
+    return False
+
+
+def _size(record: StepRecord | None) -> int:
+    text = (record and (record.result or record.error)) or ""
+    return len(text) if text.isascii() else len(text.encode())

@@ -1,0 +1,242 @@
+"""Sleeps, messages and children, run in this process."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+from decimal import Decimal
+
+import pytest
+
+import sooner
+from sooner.client.flow import Flow
+from sooner.store.records import Retention, Selection
+from sooner.testing import run_jobs
+
+on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+
+
+@dataclass
+class Approval:
+    by: str
+    budget: Decimal
+
+
+def prune(app):
+    list(app.store.maintenance.prune(Retention(seconds=1e-6)))
+
+
+def test_a_suspension_cannot_be_swallowed_and_is_no_failure(app):
+    @app.task(retries=0)
+    def work() -> str:
+        with contextlib.suppress(BaseException):
+            sooner.sleep(3600)
+            return "slept"
+        return "swallowed"
+
+    job = work.enqueue()
+    run_jobs(app)
+    assert (job.refresh().state, job.error) == ("scheduled", None)
+    run_jobs(app, fast_forward=True)
+    assert job.result(0) == "slept"
+    assert [(a.ending, a.error) for a in app.store.jobs.attempts(job.id)] == [("suspended", None)]
+
+
+def test_messages_are_received_in_order_whenever_they_were_sent(app):
+    @app.task
+    async def work() -> list:
+        approval = await sooner.areceive("ok", type=Approval)
+        return [approval.budget, *[await sooner.areceive("n") for _ in range(3)]]
+
+    job = work.using(tenant="acme").enqueue()
+    job.send("n", (1, 2))
+    run_jobs(app)
+    assert job.refresh().state == "blocked"
+    job.send("n", None)
+    assert job.refresh().state == "blocked"
+    job.send("ok", Approval("ana", Decimal("1.50")))
+    run_jobs(app)
+    asyncio.run(job.asend("n", 3))
+    run_jobs(app)
+    assert job.result(0) == [Decimal("1.50"), (1, 2), None, 3]
+    with pytest.raises(sooner.JobError, match="has ended as succeeded"):
+        job.send("n")
+
+
+def test_a_message_that_races_the_suspension_wakes_the_job(app, monkeypatch):
+    @app.task
+    def work() -> int:
+        return sooner.receive("n")
+
+    job, conclude = work.enqueue(), Flow.conclude
+
+    def send_first(flow, outcome):
+        if flow.halted:
+            job.send("n", 7)
+        return conclude(flow, outcome)
+
+    monkeypatch.setattr(Flow, "conclude", send_first)
+    run_jobs(app)
+    assert job.result(0) == 7
+
+
+def test_a_timeout_stays_one_and_a_late_message_goes_to_the_next_receive(app):
+    @app.task
+    def work() -> list:
+        try:
+            first = sooner.receive("n", timeout=3600)
+        except TimeoutError:
+            first = "timed out"
+        return [first, sooner.receive("n")]
+
+    job = work.enqueue()
+    run_jobs(app, fast_forward=True)
+    job.send("n", "late")
+    run_jobs(app)
+    assert job.result(0) == ["timed out", "late"]
+
+
+@pytest.fixture
+def family(app):
+    """A flow over a flow over leaves, of which those in `broken` fail."""
+
+    class Family:
+        runs, broken = Counter(), set()
+
+    @app.task(retries=0)
+    def leaf(n: int) -> int:
+        Family.runs[n] += 1
+        if n in Family.broken:
+            raise ValueError(f"leaf {n}")
+        return sooner.receive("n") if n < 0 else n
+
+    @sooner.step
+    def split(numbers: list[int]) -> list[sooner.Job[int]]:
+        return leaf.enqueue_many([(n,) for n in numbers])
+
+    @app.task
+    async def branch(numbers: list[int]) -> list[int]:
+        return await sooner.ajoin(split(numbers))
+
+    @sooner.step
+    def grow(numbers):
+        return {"branch": branch.enqueue(numbers), "aside": leaf.using(delay=3600).enqueue(99)}
+
+    @app.task
+    def root(numbers: list[int], pause: bool = False) -> list[int]:
+        jobs = grow(numbers)
+        if pause:
+            sooner.receive("go")
+        return sooner.join([jobs["branch"]])[0]
+
+    Family.root = root
+    return Family
+
+
+def test_a_failure_reaches_the_root_and_a_retry_runs_only_what_failed(app, family):
+    family.broken.add(2)
+    job = family.root.enqueue([3, 2, 1])
+    run_jobs(app)
+    with pytest.raises(sooner.JobFailed, match="leaf 2"):
+        job.result(0)
+    prune(app)
+    family.broken.clear()
+    assert job.retry()
+    run_jobs(app)
+    assert job.result(0) == [3, 2, 1]
+    assert family.runs == {1: 1, 2: 2, 3: 1}
+
+
+def test_a_cancel_reaches_the_children_that_are_joined_and_a_retry_brings_them_back(app, family):
+    job = family.root.enqueue([1, -1])
+    run_jobs(app)
+    assert job.cancel()
+    states = Counter(record.state for record in app.store.jobs.find(Selection(), limit=9))
+    assert states == {"cancelled": 3, "succeeded": 1, "scheduled": 1}
+    job.retry()
+    run_jobs(app)
+    [last] = [r for r in app.store.jobs.find(Selection(), limit=9) if b"-1}" in bytes(r.arguments)]
+    app.job(last.id).send("n", 5)
+    run_jobs(app)
+    assert job.result(0) == [1, 5]
+
+
+def test_children_are_kept_until_their_flow_is_done_and_then_nothing_is(app, family):
+    job = family.root.enqueue([1, 2], pause=True)
+    job.send("never read")
+    run_jobs(app, fast_forward=True)
+    prune(app)
+    job.send("go")
+    run_jobs(app)
+    assert job.result(0) == [1, 2]
+    prune(app)
+    with app.store.db.session() as session:
+        for table in ("job", "step", "message", "dependency"):
+            assert session.value(f"SELECT count(*) FROM sooner.{table}") == 0
+
+
+def test_children_are_stored_with_their_step_or_not_at_all(app):
+    @app.task
+    def child(text: str) -> str:
+        return text
+
+    @sooner.step
+    async def spawn() -> list[sooner.Job[str]]:
+        jobs = await child.aenqueue_many([("x" * 100,)] * 1100)
+        if sooner.current_job().attempt == 1:
+            raise OSError
+        return jobs
+
+    @app.task(retries=1, backoff=0)
+    async def parent() -> None:
+        await spawn()
+
+    app.pause(task=child.name)
+    parent.enqueue()
+    run_jobs(app)
+    assert app.store.jobs.count(Selection(task=child.name)) == 1100
+
+
+@on_sqlite
+@pytest.mark.parametrize("mistake", ["outside any step", "has its lock", "half-way"])
+def test_a_join_that_could_never_end_fails_the_job(app, mistake):
+    @app.task
+    def child() -> None: ...
+
+    @sooner.step
+    def spawn() -> sooner.Job[None]:
+        job = child.using(lock="k").enqueue()
+        if mistake == "half-way":
+            sooner.join([job])
+        return job
+
+    @app.task
+    def parent() -> None:
+        sooner.join([child.enqueue() if mistake == "outside any step" else spawn()])
+
+    job = parent.using(lock="k").enqueue()
+    run_jobs(app)
+    with pytest.raises(sooner.JobFailed, match=mistake):
+        job.result(0)
+
+
+@pytest.mark.parametrize("option", ["coalesce", "lock"])
+def test_a_suspended_job_keeps_its_key_and_its_arguments(app, option):
+    @app.task(retries=0)
+    def work(n: int) -> int:
+        if sooner.receive("go") and sooner.current_job().attempt == 2:
+            raise OSError
+        return n
+
+    keyed = work.using(**{option: "k"})
+    first = keyed.enqueue(1)
+    run_jobs(app)
+    second = keyed.enqueue(2)
+    assert run_jobs(app) == []
+    first.send("go", True)
+    run_jobs(app)
+    first.retry()
+    assert run_jobs(app) == []
+    second.send("go", False)
+    run_jobs(app)
+    assert (first.result(0), second.result(0)) == (1, 2)
