@@ -10,7 +10,7 @@ from time import monotonic
 from sooner.backoff import doubled
 from sooner.client import metadata
 from sooner.client.hooks import FailedJob
-from sooner.errors import StoreError, StoreUnavailable
+from sooner.errors import StoreUnavailable
 from sooner.store import Store
 from sooner.store.notices import Notice
 from sooner.store.records import Failure
@@ -81,9 +81,9 @@ class FailureNotifier(threading.Thread):
                 self._settle(now)
                 if self._draining or not closing:
                     self._start_calls(now)
-            except StoreError as error:
+            except Exception as error:  # the store's, or no thread to be had
                 if not isinstance(error, StoreUnavailable) and str(error) != self._last_error:
-                    log.error("cannot read the failures for on_failure: %s", error)
+                    log.error("cannot call on_failure, and will try again: %s", error)
                 self._last_error = str(error)
             if closing and not self._awaited(now):
                 return

@@ -1,6 +1,6 @@
 """Each task's totals, which never fall. Its histograms of wait and run are among them."""
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import Counter, defaultdict
 
 from sooner.store.engines.database import Database
@@ -20,22 +20,32 @@ class Tally:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._seconds: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+        self._counts: Counter[tuple[str, str, int]] = Counter()  # by the index of their bound
+        self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
 
     def observe(self, task: str, name: str, seconds: list[float]) -> None:
-        self._seconds[task, name] += seconds
+        if not seconds:
+            return
+        self._sums[task, name] += max(0.0, sum(seconds))
+        first = bisect_left(BOUNDS, min(seconds))
+        if max(seconds) <= BOUNDS[first]:  # as for most batches of tiny jobs
+            self._counts[task, name, first] += len(seconds)
+        else:
+            self._counts.update((task, name, bisect_left(BOUNDS, each)) for each in seconds)
 
     def save(self) -> None:
-        # If this fails the counts are dropped: to send them again might count them twice.
-        observed, self._seconds = self._seconds, defaultdict(list)
-        rows = []
-        for (task, name), seconds in observed.items():
-            seconds.sort()
-            rows.append((task, f"{name} sum", sum(seconds[bisect_right(seconds, 0) :])))
-            rows += [(task, f"{name} {at}", bisect_right(seconds, at)) for at in BOUNDS]
-        if rows := sorted(row for row in rows if row[2]):  # the order in which all lock them
-            with self._db.session() as session:
-                session.query(_ADD, rows=rows)
+        totals: defaultdict[tuple[str, str], float] = defaultdict(float)
+        for (task, name), seconds in self._sums.items():
+            totals[task, f"{name} sum"] = seconds
+        for (task, name, first), count in self._counts.items():
+            for bound in BOUNDS[first:]:
+                totals[task, f"{name} {bound}"] += count
+        # If the write fails the counts are dropped: to send them again might count them twice.
+        self._counts.clear()
+        self._sums.clear()
+        if totals:
+            with self._db.session() as session:  # sorted, as every writer locks them
+                session.query(_ADD, rows=[(*key, totals[key]) for key in sorted(totals)])
 
 
 def read(db: Database) -> Totals:

@@ -20,7 +20,7 @@ _RECORD = f"""
     INSERT INTO sooner.failure_notice (hook, due_at, failed_at, {_DETAILS})
     SELECT '', {{now}}, {{now}}, id, task, queue, tenant, state, attempt,
         (SELECT id FROM sooner.job AS ran WHERE ran.seq = job.folded_into), error, meta
-    FROM sooner.job WHERE seq {{in :seqs BIGINT}} AND EXISTS (
+    FROM sooner.job WHERE seq {{in :seqs BIGINT}} AND external IS NULL AND EXISTS (
         SELECT 1 FROM sooner.mark WHERE name = 'on_failure' AND at > {{now}} - CAST(:keep AS FLOAT)
     )
 """
@@ -66,9 +66,10 @@ _POSTPONE = """
 # SQLite gives the id of a deleted row to another.
 _DELETE = """
     DELETE FROM sooner.failure_notice WHERE id {in
-        SELECT notice.id FROM {rows id BIGINT, hook TEXT, job TEXT} AS heard
+        SELECT notice.id FROM {rows id BIGINT, hook TEXT, job TEXT, attempts INTEGER} AS heard
         JOIN sooner.failure_notice AS notice ON notice.id {is heard.id}
         WHERE notice.hook = heard.hook AND notice.job = heard.job
+            AND notice.attempts = heard.attempts
     }
 """
 _DROP_OLD = """
@@ -128,7 +129,7 @@ class Notices:
 
     def delete(self, heard: Collection[Notice]) -> None:
         with self._db.session() as session:
-            session.query(_DELETE, rows=[(each.id, each.hook, each.job) for each in heard])
+            session.query(_DELETE, rows=[(n.id, n.hook, n.job, n.attempts) for n in heard])
 
 
 def record(session: Session, seqs: list[int]) -> None:
