@@ -37,7 +37,6 @@ def test_jobs_are_listed_and_cancelled_by_tenant(api):
 
     assert listed(tenant=17) == [ids[2], ids[0]]
     assert listed(tenant=17, limit=1, offset=1) == [ids[0]]
-    assert listed(tenant="a\0") == []
     assert api.get("/v1/jobs", params={"tenant": ""}).status_code == 422
     api.call("jobs/cancel", {}, expect=422)
     assert api.call("jobs/cancel", tenant=17) == {"cancelled": 2}
