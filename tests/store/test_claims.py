@@ -197,3 +197,14 @@ def test_a_rate_limit_spans_workers_and_banks_no_idle_time(jobs, store):
     assert until == pytest.approx(jobs["j0"].started_at + HOUR, abs=60)
     jobs.wait(5 * HOUR)
     assert ids(jobs.claim_within(**limit).claims) == ["j1"]
+
+
+def test_pruning_spares_the_lease_of_a_worker_that_holds_jobs(jobs):
+    claim = jobs.start("a")
+    jobs.wait(3 * HOUR)
+    jobs.prune(seconds=60)
+    assert jobs.store.workers.renew(jobs.worker, 1.0)
+    jobs.end(claim)
+    jobs.wait(HOUR)
+    jobs.prune(seconds=60)
+    assert jobs.store.workers.renew(jobs.worker, 1.0) is None

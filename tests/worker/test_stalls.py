@@ -1,17 +1,22 @@
 """A locked store, an unread log and a stepping clock stop nothing that must happen on time."""
 
 import os
+import shutil
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import psycopg
 import pytest
 
 import sooner
-from tests.servers import wait_for
+from benchmarks.chaos.clock import Clock
+from tests.conftest import or_skip
+from tests.project import Project
+from tests.proxy import Proxy
+from tests.servers import Postgres, server_folder, wait_for
 from tests.worker.test_leases import gone
 
 TASKS = """
@@ -61,6 +66,57 @@ def test_timeout_and_term_act_while_the_store_is_locked(project):
         worker.terminate()
         assert (worker.wait(30), gone(running)) == (0, True)
     assert "did not reach the store" in worker.log
+
+
+def test_cancel_that_was_heard_acts_though_the_store_is_locked_at_once(local):
+    shop = local.tasks(
+        TASKS.replace("timeout=1", "timeout=600")
+        + """
+    if "shop:app" in sys.argv:  # the lock comes just as the worker reads of the cancel
+        from sooner.store.workers import Workers
+
+        def held(self, worker, real=Workers.held):
+            if any(job.cancelling for job in real(self, worker)):
+                note("heard")
+                until("locked")
+            return real(self, worker)
+
+        Workers.held = held
+    """
+    )
+    job = shop.overrun.enqueue()
+    local.worker("--lease", 600)
+    [pid] = wait_for(lambda: local.notes("overrun"))
+    shop.ping.using(delay=1).enqueue()  # a write for the worker to wait with
+    job.cancel()
+    wait_for(lambda: local.notes("heard"))
+    with locked(shop.app.store):
+        time.sleep(1)
+        local.allow("locked")
+        wait_for(lambda: gone(pid))
+    wait_for(lambda: job.refresh().state == "cancelled")
+
+
+def test_worker_whose_connections_go_silent_keeps_its_jobs_and_reconnects(
+    tmp_path, postgres, postgres_url
+):
+    with Proxy(postgres.port) as proxy, closing(Project(tmp_path, postgres_url)) as project:
+        shop = project.tasks(TASKS)
+        job = shop.work.enqueue()
+        worker = project.worker("--url", postgres_url.replace(postgres.url, proxy.url))
+        wait_for(lambda: project.notes("runs"))
+        overrun = shop.overrun.enqueue()
+        [pid] = wait_for(lambda: project.notes("overrun"))
+        proxy.silence()
+        wait_for(lambda: gone(pid))
+        assert shop.ping.enqueue().result(60) == "pong"
+        assert "did not answer in time" in worker.log
+        project.allow("go")
+        assert job.result(30) == 1
+        assert overrun.refresh().error.type == "Timeout"
+        proxy.silence()
+        worker.terminate()
+        assert worker.wait(30) == 0
 
 
 def test_lease_outlasts_a_lock_that_holds_up_the_dispatcher(project):
@@ -145,12 +201,30 @@ def test_async_job_is_not_timed_while_a_neighbour_blocks_the_loop(local):
     assert job.result(30) == 1
 
 
+@pytest.fixture(params=["sqlite", "postgres"])
+def stepping(request, tmp_path):
+    """A project, and a function that steps its store's clock."""
+    folder = server_folder()
+    clock, server = Clock(folder / "clock"), None
+    with ExitStack() as stack:
+        stack.callback(shutil.rmtree, folder)
+        if request.param == "postgres":
+            with or_skip():
+                server = Postgres()
+                server.prefix = clock.command()
+            stack.enter_context(server)
+        project = Project(tmp_path, server.url if server else str(tmp_path / "sooner.db"))
+        project.env["CLOCK"] = "" if server else str(folder / "clock")
+        yield stack.enter_context(closing(project)), clock.set
+
+
 @pytest.mark.parametrize("step", [120, -120])
-def test_step_of_the_wall_clock_stops_no_job_lease_timeout_rate_or_cron(local, step):
-    shop = local.tasks(f"""
-        if "shop:app" in sys.argv:  # SQLite's clock is that of the process
-            stepped, real = (HERE / "step.allowed").exists, time.time
-            time.time = lambda: real() + {step} * stepped()
+def test_step_of_the_wall_clock_stops_no_job_lease_timeout_rate_or_cron(stepping, step):
+    project, set_clock = stepping
+    shop = project.tasks("""
+        if clock := os.environ.get("CLOCK"):  # SQLite's clock is that of the process
+            real = time.time
+            time.time = lambda: real() + int(pathlib.Path(clock).read_text())
 
         @app.task(timeout=60, retries=0)
         def patient() -> int:
@@ -171,17 +245,17 @@ def test_step_of_the_wall_clock_stops_no_job_lease_timeout_rate_or_cron(local, s
     """)
     patient = shop.patient.enqueue()
     for _ in range(2):
-        local.worker("--lease", 3)
+        project.worker("--lease", 3)
     shop.rated.enqueue_many([()] * 1000)
     overrun = shop.overrun.enqueue()
-    wait_for(lambda: all(map(local.notes, ("patient", "overrun", "rated", "ticks"))))
-    local.allow("step")
-    rated, ticks = len(local.notes("rated")), len(local.notes("ticks"))
-    wait_for(lambda: len(local.notes("rated")) > rated + 10)
-    wait_for(lambda: len(local.notes("ticks")) > ticks + 2)
+    wait_for(lambda: all(map(project.notes, ("patient", "overrun", "rated", "ticks"))))
+    set_clock(step)
+    rated, ticks = len(project.notes("rated")), len(project.notes("ticks"))
+    wait_for(lambda: len(project.notes("rated")) > rated + 10)
+    wait_for(lambda: len(project.notes("ticks")) > ticks + 2)
     with pytest.raises(sooner.JobFailed, match="Timeout"):
         overrun.result(30)
-    local.allow("go")
+    project.allow("go")
     assert patient.result(30) == 1
 
 

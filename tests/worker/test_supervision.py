@@ -45,7 +45,7 @@ def test_job_that_kills_its_process_fails_and_its_neighbours_do_not(project):
     with pytest.raises(sooner.JobFailed, match="killed by signal 9"):
         poison.result(60)
     project.allow("go")
-    assert poison.attempts == MAX_CRASHES + 1
+    assert poison.attempts == MAX_CRASHES
     assert [job.result(30) for job in neighbours] == [2, 2]
 
 

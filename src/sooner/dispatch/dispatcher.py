@@ -85,6 +85,7 @@ class Dispatcher:
         self._stopping = False
         self._settled = Settled({}, 0)  # for `settle` to return
         self._cancelled: set[Key] = set()  # for `tick` to return
+        self._told: set[Key] = set()  # the last that it did return
         self._unknown: set[str] = set()  # tasks that the log has named
         self.listener: Listener | None = None
 
@@ -137,15 +138,17 @@ class Dispatcher:
                 self._stopping = True
             self._listen()
             self._reconciling.run_if_due()
-            self._polling.run_if_due()
-            self._promote()
-            self._sharing.run_if_due()
-            if self._cron and not stopping:
-                self._cron.run(self._now())
+            if self._cancelled <= self._told:  # a new cancel must not wait for a write
+                self._polling.run_if_due()
+                self._promote()
+                self._sharing.run_if_due()
+                if self._cron and not stopping:
+                    self._cron.run(self._now())
         except StoreError:
             self._unsubscribe()
             raise
         cancelled, self._cancelled = self._cancelled, set()
+        self._told = cancelled or self._told
         return cancelled
 
     def claim(

@@ -41,9 +41,14 @@ _OLDEST_KEPT = """
     SELECT finished_at FROM sooner.job WHERE state = :state AND finished_at IS NOT NULL
     ORDER BY finished_at DESC LIMIT 1 OFFSET :keep - 1
 """
+# The row is the lease on a worker's jobs. A long lock or a step of the clock can make it look old.
 _OLD_WORKERS = """
     DELETE FROM sooner.worker_session
     WHERE lease_until < :horizon AND (CAST(:only AS TEXT) IS NULL OR system = :only)
+        AND NOT EXISTS (
+            SELECT 1 FROM sooner.job
+            WHERE state = 'running' AND worker = worker_session.id AND external IS NULL
+        )
 """
 _PARTS = {"job": "seq", "dependency": "child"} | dict.fromkeys(
     ("attempt", "step", "message", "progress"), "job"

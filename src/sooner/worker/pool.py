@@ -321,8 +321,7 @@ class ProcessPool:
             return Outcome(*key, "interrupted", start, end, retry_in=0.0)
         if kill.planned:
             return lost(key, start, end, f"its process {how}", claim.losses)
-        if not child.alone:  # the budget for lost workers does not apply
-            return lost(key, start, end, f"its process {how}", claim.crashes)
+        # Among other jobs it may not be to blame, so it fails only by a death on its own.
         error = Failure("Crashed", f"its process {how}").to_json()
-        retry_in = 0.0 if claim.crashes + 1 < MAX_CRASHES else None
+        retry_in = None if child.alone and claim.crashes + 1 >= MAX_CRASHES else 0.0
         return Outcome(*key, "crashed", start, end, None, error, retry_in)
