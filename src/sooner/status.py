@@ -11,6 +11,9 @@ from sooner.store import Store
 from sooner.store.queries import present
 from sooner.store.queries.present import PutOff, Running, Waiting
 from sooner.store.records import STATES, Selection, State, WorkerRecord
+from sooner.tenancy import LimitStatus, TenantStatus, tenancy
+
+TENANT_HISTORIES = 1000  # the newest that a kind's figures are made of
 
 
 class KindStatus(Struct):
@@ -39,13 +42,6 @@ class QueueStatus(Struct):
     paused: bool
 
 
-class TenantStatus(Struct):
-    name: str
-    running: int
-    ready: int
-    oldest_wait: float | None
-
-
 class WorkerStatus(Struct):
     name: str
     state: str  # working, stopping, or silent if it has missed several renewals
@@ -69,6 +65,8 @@ class Status(Struct):
     tasks: list[str]  # that have a history, a pause, or jobs that are due, running or failing
     kinds: list[KindStatus]
     tenants: list[TenantStatus]  # the busiest; none unless some job names a tenant
+    limits: list[LimitStatus]
+    sampled: bool  # so many tenants wait that queues', kinds' and limits' backlogs are estimates
     workers: list[WorkerStatus]
     paused_tasks: list[str]
     unserved: dict[str, int]  # by task: jobs that are due or abandoned, which no worker would take
@@ -83,20 +81,19 @@ def status(store: Store) -> Status:
         now = session.now()
         put_off = present.put_off(session, now)
         running, holds = present.running(session), present.holds(session)
-        waiting = present.waiting(session, now)
-        external = present.external_tasks(session, waiting)
-        busy = Counter[str]()
-        for run in running:
-            busy[run.tenant] += 0 if run.abandoned else run.jobs
-        backlogs = present.tenant_backlogs(
-            session, [name for name, _ in busy.most_common(present.TOP_TENANTS)]
-        )
+        overdue = present.overdue(session, now)
         ended, failures = (
             present.recently_ended(session, now),
             present.recent_failures(session, now),
         )
-    ready = [line for line in waiting if line.state == "ready"]
-    kinds = _kinds(store.estimates.load(), ready, now)
+    limits = {task: own for worker in workers for task, own in worker.spec.limits.items()}
+    limits |= store.workers.limits()
+    paused_tenants = {name for scope, name in paused if scope == "tenant"}
+    ready, tenants, by_limit, sampled = tenancy(store, running, paused_tenants, limits, now)
+    waiting = ready + overdue
+    with store.db.session() as session:
+        external = present.external_tasks(session, waiting)
+    kinds = _kinds(store.estimates.load_latest(TENANT_HISTORIES), ready, now)
     jobs = {s: 0 if s == "ready" else store.jobs.count(Selection(states=(s,))) for s in STATES}
     jobs["ready"] = sum(line.jobs for line in ready)
     slowest: dict[str, float] = {}
@@ -113,14 +110,11 @@ def status(store: Store) -> Status:
         holds=holds,
         slowest=slowest,
         failures=failures,
-        tenants={name: backlog[0] for name, backlog in backlogs.items()},
+        tenants={tenant.name: tenant.ready for tenant in tenants},
+        limits=limits,
         external=external,
         used=bool(kinds or any(jobs.values())),
     )
-    tenants = [
-        TenantStatus(name, busy[name], count, oldest and max(0.0, now - oldest))
-        for name, (count, oldest) in backlogs.items()
-    ]
     paused_tasks = sorted(name for scope, name in paused if scope == "task")
     active: list[Kind | KindStatus | Running | PutOff] = [*kinds, *running, *put_off]
     active += [line.kind for line in waiting]
@@ -134,7 +128,9 @@ def status(store: Store) -> Status:
         queues=_queues(kinds, facts),
         tasks=sorted({*failures, *paused_tasks, *(each.task for each in active)}),
         kinds=kinds,
-        tenants=sorted(tenants, key=lambda tenant: (-tenant.running, -tenant.ready)),
+        tenants=tenants,
+        limits=by_limit,
+        sampled=sampled,
         workers=[_worker(worker, now) for worker in workers],
         paused_tasks=paused_tasks,
         unserved=_unserved(facts),

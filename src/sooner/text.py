@@ -30,3 +30,8 @@ def duration(seconds: float | None) -> str:
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def limit_name(name: str) -> str:
+    """A task's own `concurrency=` and `rate=` make a limit named "task NAME"."""
+    return f"the limit of {name}" if name.startswith("task ") else f"limit {name!r}"

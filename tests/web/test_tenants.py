@@ -1,9 +1,15 @@
 """Tenants, locks and limits over HTTP."""
 
+import pytest
+
 from sooner.scheduling.limits import LimitRule
+from sooner.status import status
 from sooner.store.records import WorkerSpec
 from tests.servers import wait_for
-from tests.web.staging import sqlite_only
+from tests.store.driver import job
+from tests.web.staging import fleet, later, sqlite_only
+from tests.web.test_actions import form, send
+from tests.web.test_pages import scrape, text
 
 CRM = LimitRule("crm", concurrency=1, per_tenant=True)
 LLM = LimitRule("llm", rate=0.001, burst=100, most=100, costed=True)
@@ -93,3 +99,51 @@ def test_bad_input_is_refused_and_nothing_is_stored(app, api):
         assert cause in api.call(path, body, expect=422)["message"]
     assert not any(app.store.jobs.counts().values())
     assert not app.store.control.paused()
+
+
+def test_a_tenant_at_its_limit_is_not_blamed_on_the_slots(project, app, api):
+    driver = fleet(app.store, slots=1, limits={"work": (LimitRule("shared", 1, per_tenant=True),)})
+    for number in range(4):
+        driver.add(str(number), tenant="acme")
+    driver.claim_within(concurrency=1, per_tenant=True)
+    later(driver, 10)
+    now = status(app.store)
+    assert [(alert.cause, alert.jobs) for alert in now.alerts] == [("limit", 3)]
+    assert [(each.running, each.ready, each.held) for each in now.limits] == [(1, 3, 3)]
+    assert [(each.name, each.limit) for each in now.tenants] == [("acme", "shared")]
+    for told in (text(api, "/"), project.sooner("status").stdout):
+        assert "Limit shared is closed to some tenants" in told
+        assert "1 at once for each tenant" in told
+    assert not any("acme" in key for key in scrape(api))
+
+
+@sqlite_only
+def test_the_dashboard_pauses_and_weights_a_tenant(app, api):
+    api.submit(tenant="<acme>")
+    page = api.get("/jobs", params={"tenant": "<acme>"}).text
+    assert "<acme>" not in page
+    weigh = form(page, "Set weight")
+    assert api.post("/act", data=weigh | {"weight": "much"}).status_code == 422
+    assert 'value="2.5"' in send(api, weigh | {"weight": "2.5"})
+    assert app.store.shares.weights(["<acme>"]) == {"<acme>": 2.5}
+    send(api, form(page, "Pause"))
+    assert "Tenant <acme> is paused" in text(api, "/")
+    assert "The tenants that ran and waited most" in text(api, "/waits")
+
+
+def test_status_stays_short_and_its_named_figures_exact_among_many_tenants(store):
+    driver = fleet(store, slots=1)
+    jobs = [job(f"j{n}", tenant=f"t{n:04}", queue="ab"[n % 2]) for n in range(6000)]
+    jobs += [job(f"big{n}", tenant="t5000 big", queue="a") for n in range(500)]
+    store.enqueue([*jobs, job("rare", tenant="u", task="rare", queue="c"), job("none", queue="a")])
+    store.shares.open_groups(10)
+    for number in range(5000, 5030):
+        store.control.pause("tenant", f"t{number}")
+    later(driver, 1)
+    now = status(store)
+    assert now.sampled and now.jobs["ready"] == 6502
+    assert (now.tenants[0].name, now.tenants[0].ready) == ("t5000 big", 500)
+    assert len(now.tenants) <= 20 and {tenant.ready for tenant in now.tenants[1:]} == {1}
+    queues = {queue.name: queue.ready for queue in now.queues}
+    assert queues == pytest.approx({"a": 3501, "b": 3000, "c": 1}, rel=0.05)
+    assert [alert.jobs for alert in now.alerts if alert.cause == "paused"] == [1] * 10 + [20]

@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
+from sooner.store.limits import TaskLimits
 from sooner.store.queries.present import HoldInForce, PutOff, Running, Waiting
 from sooner.store.records import Scope, State, WorkerRecord
 from sooner.text import duration
@@ -36,6 +37,7 @@ class Facts(Struct):
     slowest: dict[str, float]  # by task: the learned run time of its slowest kind
     failures: dict[str, int]  # by task: attempts in the last minute
     tenants: dict[str, int]  # the ready jobs of the busiest
+    limits: TaskLimits
     external: dict[str, str]  # by task that is only recorded here: the other queue that runs it
     used: bool  # whether the store has ever had a job
 
@@ -45,9 +47,12 @@ class Facts(Struct):
     def within(self, scope: str, name: str) -> list[Waiting]:
         return [line for line in self.waiting if getattr(line.kind, scope, None) == name]
 
+    def is_paused(self, kind: Kind) -> bool:
+        return not self.paused.isdisjoint(_names(kind))
+
     def is_held(self, kind: Kind) -> bool:
         """Whether a pause, a gate or a limit keeps these jobs from every worker."""
-        names = {(scope, getattr(kind, scope)) for scope in ("queue", "task", "tenant")}
+        names = _names(kind)
         holds = [hold for hold in self.holds if (hold.scope, hold.name) in names]
         gated = {hold.worker for hold in holds if hold.reason == "gate"}
         return (
@@ -55,6 +60,10 @@ class Facts(Struct):
             or any(hold.reason != "gate" for hold in holds)
             or all(worker.id in gated for worker in self.takers(kind))
         )
+
+
+def _names(kind: Kind) -> set[tuple[str, str]]:
+    return {("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)}
 
 
 def worker_state(worker: WorkerRecord, now: float) -> str:

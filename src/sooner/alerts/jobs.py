@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from sooner.alerts.facts import Alert, Facts, Severity, how_long, main_state, total, worker_state
+from sooner.store.queries.backlog import by_tenant
 from sooner.store.queries.present import SAMPLE, Waiting
 from sooner.store.records import WorkerRecord
 from sooner.text import count, duration
@@ -13,11 +14,21 @@ NOTABLE_WAIT = 3.0  # seconds; a shorter line is ordinary queueing
 LONG_WAIT = 60.0
 OVERRUN = 10  # times its task's learned run time, and at least LONG_WAIT
 MANY = 5  # failures in a minute, jobs backing off, or deferrals of one job
+NAMED_TENANTS = 10  # paused ones that get an alert each
 DOMINANT = 0.8  # of the ready jobs
 
 
 def paused(facts: Facts) -> Iterator[Alert]:
-    for scope, name in sorted(facts.paused):
+    jobs = by_tenant(facts.waiting)
+    tenants = sorted(
+        (n for scope, n in facts.paused if scope == "tenant"), key=lambda n: (-jobs[n], n)
+    )
+    if unnamed := set(tenants[NAMED_TENANTS:]):
+        lines = [line for line in facts.waiting if line.kind.tenant in unnamed]
+        summary = f"{count(len(unnamed), 'more tenant')} paused: {how_long(facts, lines)}."
+        advice = "`sooner jobs resume --tenant NAME` resumes one."
+        yield Alert("paused", "info", summary, advice, total(lines))
+    for scope, name in sorted(facts.paused - {("tenant", name) for name in unnamed}):
         lines = facts.within(scope, name)
         summary = f"{scope.capitalize()} {name} is paused: {how_long(facts, lines)}."
         advice = f"Resume it with `sooner jobs resume --{scope} {shlex.quote(name)}`."
@@ -26,26 +37,41 @@ def paused(facts: Facts) -> Iterator[Alert]:
         )
 
 
-def _held(facts: Facts, reason: str) -> Iterator[tuple[str, str, list[Waiting]]]:
-    for scope, name in sorted({(h.scope, h.name) for h in facts.holds if h.reason == reason}):
+def gate(facts: Facts) -> Iterator[Alert]:
+    for scope, name in sorted({(h.scope, h.name) for h in facts.holds if h.reason == "gate"}):
         lines = [line for line in facts.within(scope, name) if facts.is_held(line.kind)]
         if lines and (scope, name) not in facts.paused:
-            yield scope, name, lines
-
-
-def gate(facts: Facts) -> Iterator[Alert]:
-    for scope, name, lines in _held(facts, "gate"):
-        summary = f"The gate on {scope} {name} is closed: {how_long(facts, lines)}."
-        advice = "Relieve what the gate watches, or loosen it. More slots will not help."
-        yield Alert("gate", "warning", summary, advice, total(lines), "ready", {scope: name})
+            summary = f"The gate on {scope} {name} is closed: {how_long(facts, lines)}."
+            advice = "Relieve what the gate watches, or loosen it. More slots will not help."
+            yield Alert("gate", "warning", summary, advice, total(lines), "ready", {scope: name})
 
 
 def limit(facts: Facts) -> Iterator[Alert]:
-    for scope, name, lines in _held(facts, "limit"):
-        summary = f"{scope.capitalize()} {name} is at its limit: {how_long(facts, lines)}."
+    # A busy limit is often caught open, so those that workers have just reported count too.
+    reported = {
+        hold.name: next(
+            (rule.name for rule in facts.limits.get(hold.name, ()) if not rule.per_tenant),
+            f"task {hold.name}",
+        )
+        for hold in facts.holds
+        if hold.reason == "limit"
+    }
+    held: defaultdict[str, list[Waiting]] = defaultdict(list)
+    for line in facts.waiting:
+        name = line.limit or reported.get(line.kind.task)
+        if name and not facts.is_paused(line.kind) and facts.takers(line.kind):
+            held[name].append(line)
+    per_tenant = {rule.name for own in facts.limits.values() for rule in own if rule.per_tenant}
+    for name, lines in sorted(held.items()):
+        task, *more = {line.kind.task for line in lines}
+        if name == f"task {task}":
+            state = f"Task {task} is at its limit"
+        else:
+            state = f"Limit {name} is closed{' to some tenants' * (name in per_tenant)}"
+        summary = f"{state}: {how_long(facts, lines)}."
         advice = "Raise the limit if what it protects can bear it. More slots will not help."
-        severity = _by_wait(facts, lines)
-        yield Alert("limit", severity, summary, advice, total(lines), "ready", {scope: name})
+        scope = {} if more else {"task": task}
+        yield Alert("limit", _by_wait(facts, lines), summary, advice, total(lines), "ready", scope)
 
 
 def _by_wait(facts: Facts, lines: list[Waiting]) -> Severity:
@@ -96,7 +122,7 @@ def backlog(facts: Facts) -> Iterator[Alert]:
     """Jobs that nothing holds, and that wait all the same."""
     queues: defaultdict[str, list[Waiting]] = defaultdict(list)
     for line in facts.waiting:
-        if line.state == "ready" and not facts.is_held(line.kind):
+        if line.state == "ready" and not line.limit and not facts.is_held(line.kind):
             queues[line.kind.queue].append(line)
     for queue, lines in queues.items():
         takers = {worker.id: worker for line in lines for worker in facts.takers(line.kind)}
@@ -133,11 +159,15 @@ def one_tenant(facts: Facts) -> Iterator[Alert]:
     if not ready or facts.now - min(line.oldest for line in ready) <= NOTABLE_WAIT:
         return
     for tenant, jobs in facts.tenants.items():
-        if tenant and jobs >= max(DOMINANT * total(ready), 10):
+        if (
+            tenant
+            and ("tenant", tenant) not in facts.paused
+            and jobs >= max(DOMINANT * total(ready), 10)
+        ):
             own = total(run for run in facts.running if run.tenant == tenant)
             summary = (
                 f"Tenant {tenant} has {min(1, jobs / total(ready)):.0%} of the ready jobs, "
                 f"and {own:,} of the {total(facts.running):,} that are running."
             )
-            advice = "If that work is not meant, cancel its jobs."
+            advice = "Other tenants still get their share. If that work is not meant, cancel it."
             yield Alert("one_tenant", "info", summary, advice, jobs, "ready", {"tenant": tenant})

@@ -34,11 +34,12 @@ def status(url: str, everything: bool, as_json: bool) -> None:
     _print_alerts(now, most)
     _print_queues(now, most)
     _print_tenants(now)
+    _print_limits(now, most)
     _print_workers(now, most)
     _print_kinds(now, most)
     for task, sentence in list(now.follows.items())[:most]:
         click.echo(printable(f"{task}: {sentence}"))
-    if most and max(len(now.queues), len(now.workers), len(now.kinds)) > most:
+    if most and max(len(now.queues), len(now.workers), len(now.kinds), len(now.limits)) > most:
         click.echo(f"Only the {most} busiest of each table are shown; --all shows the rest.")
     if now.kinds and all(kind.task in now.external for kind in now.kinds):
         click.echo(f"These are records of tasks that {min(now.external.values()).title()} runs.")
@@ -116,8 +117,27 @@ def _print_alerts(now: "Status", most: int | None) -> None:
 
 def _print_tenants(now: "Status") -> None:
     rows = [
-        (each.name or "(none)", f"{each.running:,}", f"{each.ready:,}", duration(each.oldest_wait))
+        (
+            each.name or "(none)",
+            "paused" if each.paused else each.limit or "",
+            f"{each.weight:g}",
+            f"{each.running:,}",
+            f"{each.ready:,}",
+            duration(each.oldest_wait),
+        )
         for each in now.tenants
     ]
     if rows:
-        print_table(("busiest tenants", "running", "ready", "oldest wait"), rows)
+        headers = ("busiest tenants", "held by", "weight", "running", "ready", "oldest wait")
+        print_table(headers, rows, left=2)
+    if now.sampled:
+        click.echo("So many tenants wait that the other tables' backlogs come from a sample.\n")
+
+
+def _print_limits(now: "Status", most: int | None) -> None:
+    rows = [
+        (each.name, each.allows(), f"{each.running:,}", f"{each.ready:,}", f"{each.held:,}")
+        for each in now.limits[:most]
+    ]
+    if rows:
+        print_table(("limit", "allows", "running", "ready", "held"), rows, left=2)

@@ -27,6 +27,13 @@ _SAVE = """
     FROM {rows kind BIGINT, history TEXT} AS saved WHERE estimate.kind {is saved.kind}
 """
 _LOAD = f"SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE saved_at >= :since"
+_LOAD_LATEST = f"""
+    SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE tenant = ''
+    UNION ALL SELECT * FROM (
+        SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE tenant <> ''
+        ORDER BY saved_at DESC LIMIT :tenants
+    ) AS newest
+"""
 _COUNT = """
     INSERT INTO sooner.counter SELECT * FROM {rows task TEXT, name TEXT, value FLOAT} AS new
     WHERE TRUE ON CONFLICT (task, name) DO UPDATE SET value = counter.value + excluded.value
@@ -53,6 +60,12 @@ class Estimates:
         """Return the histories that have been saved since this time."""
         with self._db.session() as session:
             rows = session.query(_LOAD, since=since)
+        return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
+
+    def load_latest(self, tenants: int) -> dict[Kind, History]:
+        """Return the histories that have no tenant, and so many of the newest that have one."""
+        with self._db.session() as session:
+            rows = session.query(_LOAD_LATEST, tenants=tenants)
         return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
 
     def estimator(self) -> Estimator:

@@ -46,7 +46,7 @@ _DECLARED_LIMITS = """
 """
 
 _names = msgspec.json.Decoder(tuple[str, ...] | None)
-_limits = msgspec.json.Decoder(dict[str, tuple[LimitRule, ...]] | None)
+decode_limits = msgspec.json.Decoder(dict[str, tuple[LimitRule, ...]] | None).decode
 
 
 class Held(Struct):
@@ -75,7 +75,7 @@ class Workers:
         known: dict[str, tuple[LimitRule, ...]] = {}
         for tasks, limits in rows:
             known |= dict.fromkeys(_names.decode(tasks or "null") or (), ())
-            known |= _limits.decode(limits) or {}
+            known |= decode_limits(limits) or {}
         return {task: rules for task, rules in known.items() if rules}
 
     def any_with_limits(self, spec: WorkerSpec) -> bool:
@@ -124,6 +124,6 @@ def _record(row: Row, running: int) -> WorkerRecord:
     id_, name, *lists, limits, slots, reserve, policy, code, started_at, seen_at, stopping_at = row
     queues, tasks = (_names.decode(text or "null") for text in lists)
     spec = WorkerSpec(
-        name, queues, tasks, slots, reserve, policy, _limits.decode(limits) or {}, code
+        name, queues, tasks, slots, reserve, policy, decode_limits(limits) or {}, code
     )
     return WorkerRecord(id_, spec, started_at, seen_at, running, stopping_at)

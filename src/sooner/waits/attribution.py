@@ -5,10 +5,11 @@ from collections import defaultdict
 import numpy as np
 from msgspec import Struct
 
-from sooner.waits.causes import Cause
+from sooner.waits.causes import HELD, Cause
 from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.slots import SlotTimeline
 from sooner.waits.spans import Floats, Ints, Spans, StepFunction, area, edges_of, rows_by
+from sooner.waits.tenant_limits import time_at_limit
 
 _BRIEFEST = 1e-5  # the length given to a run that is too short for the clock
 _PATIENCE = 10  # floors for which a slot must stand free before a waiting job is called held
@@ -90,6 +91,11 @@ class Attribution:
             self.guessed = np.maximum(self.guessed, late)
         if self.ledger.recorded:  # there was a worker and nothing held the job, so it was queued
             move(Cause.UNSEEN, Cause.QUEUED, parts[Cause.UNSEEN].copy())
+        # Under a per-tenant limit, that limit is what left a slot free.
+        under, at_limit = time_at_limit(self.ledger)
+        move(Cause.IDLE, Cause.LIMIT, parts[Cause.IDLE] * under)
+        unexplained = at_limit - parts[HELD].sum(axis=0) - parts[Cause.PICKUP]
+        move(Cause.QUEUED, Cause.LIMIT, np.clip(unexplained, 0, parts[Cause.QUEUED]))
 
     def present_cause(self, row: int) -> Cause:
         """Say why an attempt that is ready has not started yet."""

@@ -6,17 +6,18 @@ from enum import IntEnum
 class Cause(IntEnum):
     SCHEDULED = 0
     DEPENDENCY = 1
-    BACKOFF = 2
-    DEFER = 3
-    PAUSED = 4
-    GATE = 5
-    LIMIT = 6
-    RESERVED = 7
-    NO_WORKER = 8
-    IDLE = 9  # a slot stood free for longer than the floor, and no record says why
-    QUEUED = 10
-    PICKUP = 11
-    UNSEEN = 12  # the log does not cover this time
+    LOCK = 2
+    BACKOFF = 3
+    DEFER = 4
+    PAUSED = 5
+    GATE = 6
+    LIMIT = 7
+    RESERVED = 8
+    NO_WORKER = 9
+    IDLE = 10  # a slot stood free for longer than the floor, and no record says why
+    QUEUED = 11
+    PICKUP = 12
+    UNSEEN = 13  # the log does not cover this time
 
     @property
     def key(self) -> str:
@@ -36,11 +37,12 @@ FAMILIES = {
 LABELS = {
     "scheduled": "scheduled delay",
     "dependency": "dependency",
+    "lock": "behind a lock",
     "backoff": "retry backoff",
     "defer": "deferral",
     "paused": "paused",
     "gate": "gate closed",
-    "limit": "task limit",
+    "limit": "limit",
     "reserved": "reserved slots",
     "no_worker": "no worker",
     "idle": "slots stood free",

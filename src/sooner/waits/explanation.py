@@ -13,12 +13,13 @@ from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.records import AttemptRecord, Failure, State
 from sooner.store.unserved import refusal
-from sooner.text import count, duration, worker_command
+from sooner.text import count, duration, limit_name, worker_command
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import LABELS, Cause
 from sooner.waits.jobs import by_cause
 from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.outlook import Ahead, Predictions, outlook
+from sooner.waits.sharing import at_limit, tenants_share
 from sooner.waits.spans import Ints
 from sooner.waits.stored import read_around
 from sooner.waits.tables import moment
@@ -49,10 +50,13 @@ class Explanation(Struct, kw_only=True):
     task: str
     queue: str
     priority: int
+    tenant: str | None
+    lock: str | None
     state: State
     at: float  # when this was true, on the store's clock
     summary: str = ""
     cause: str | None = None  # why it is waiting now
+    limit: str | None = None  # the one that is closed to it now
     wait: float
     causes: dict[str, float]  # these add up to `wait`
     behind: list[Occupant]  # what ran while it was queued
@@ -61,7 +65,7 @@ class Explanation(Struct, kw_only=True):
     run: float | None  # of its last attempt, once that is over
     ahead: list[Ahead] = []
     estimated_start: float | None = None
-    waiting_for: dict[str, State] = {}  # the first few jobs that block it
+    waiting_for: dict[str, State] = {}  # the first few jobs that block it, or fill its limit
     folds: int  # how many other jobs this run stands for
     folded_into: str | None = None  # if set, the times are those of that job
 
@@ -95,6 +99,8 @@ def why(store: "Store", job_id: str) -> Explanation:
             task=job.task,
             queue=job.queue,
             priority=job.priority,
+            tenant=job.tenant or None,
+            lock=job.lock,
             state=job.state,
             at=ledger.until,
             wait=round(sum(step.wait for step in timeline), 6),
@@ -114,6 +120,16 @@ def why(store: "Store", job_id: str) -> Explanation:
         if job.state == "ready":
             cause = attribution.present_cause(int(rows[-1]))
             found.summary = _ready(cause, job, able, ledger)
+            stopped = cause in (Cause.PAUSED, Cause.NO_WORKER, Cause.GATE)
+            if not stopped and (limit := at_limit(store, job, ledger.limits)):
+                cause, (found.limit, found.summary, found.waiting_for) = Cause.LIMIT, limit
+            elif cause in (Cause.LIMIT, Cause.IDLE) and (rules := ledger.limits.get(job.task)):
+                # A busy limit is often caught open, between one start and the next.
+                names = " or ".join(limit_name(rule.name) for rule in rules)
+                if cause is Cause.LIMIT or any(rule.per_tenant for rule in rules):
+                    cause, found.summary = Cause.LIMIT, f"It is held: it is in line for {names}."
+            elif cause is Cause.QUEUED:
+                found.summary += tenants_share(store, job)
             if cause in (Cause.QUEUED, Cause.PICKUP):
                 found.ahead, left = outlook(session, job, predictions, able, ledger)
                 found.estimated_start = None if left is None else found.at + left
@@ -122,8 +138,9 @@ def why(store: "Store", job_id: str) -> Explanation:
             found.summary = _scheduled(cause, job.ready_at - found.at)
             found.estimated_start = max(job.ready_at, found.at)
         else:
-            cause, found.summary = Cause.DEPENDENCY, _blocked(job)
+            cause = Cause.LOCK if job.behind and not job.unmet else Cause.DEPENDENCY
             found.waiting_for = job_detail.blockers(session, job)
+            found.summary = _blocked(job, found.waiting_for)
     if job.state != "ready" and (obstacle := _obstacle(job, able, ledger)):
         found.summary += f" Besides, {obstacle}"
         found.estimated_start = None
@@ -168,11 +185,14 @@ def _scheduled(cause: Cause, left: float) -> str:
     return f"{reason}, and {when}."
 
 
-def _blocked(job: JobDetail) -> str:
+def _blocked(job: JobDetail, blockers: dict[str, State]) -> str:
     if job.unmet > 0:
         return f"It depends on {count(job.unmet, 'job')} still to finish."
     if job.unmet < 0:
         return "It was enqueued inside a transaction, and no worker has admitted it yet."
+    if job.behind:
+        holder = "".join(f", which job {id_} holds ({state})" for id_, state in blockers.items())
+        return f"It waits its turn for the lock {job.lock!r}{holder}."
     return "A job with the same coalescing key is running, and it goes after that."
 
 
@@ -196,7 +216,7 @@ def _ready(cause: Cause, job: JobDetail, able: list[Worker], ledger: Ledger) -> 
 
 def _obstacle(job: JobDetail, able: list[Worker], ledger: Ledger) -> str | None:
     """Name what will keep the job from starting until someone acts."""
-    for key in ledger.holds_now(job.queue, job.task):
+    for key in ledger.holds_now(job.queue, job.task, job.tenant):
         if key.cause is Cause.PAUSED:
             command = f"sooner jobs resume --{key.scope} {shlex.quote(key.name)}"
             return f"{key.scope} {key.name!r} is paused. Undo that with `{command}`."
@@ -228,6 +248,7 @@ def _live(ledger: Ledger) -> list[Worker]:
 
 def _text(found: Explanation) -> str:
     title = f"Job {found.id}: {found.task}, queue {found.queue}, lane {found.priority}"
+    title += f", tenant {found.tenant}" if found.tenant else ""
     told = {"Waited": f"{duration(found.wait)}: {_parts(found.causes)}" if found.causes else ""}
     told["Behind"] = name_occupants(found.behind, found.priority)
     told["Blocked by"] = ", ".join(f"{id_} ({state})" for id_, state in found.waiting_for.items())

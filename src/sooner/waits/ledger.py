@@ -1,11 +1,13 @@
 """The ledger: every attempt's wait and run, in columns, whether from a store or from logs."""
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import ArrayLike
 
+from sooner.scheduling.limits import LimitRule
 from sooner.waits.causes import Cause
 from sooner.waits.spans import Bools, Floats, Ints, Spans
 
@@ -54,7 +56,7 @@ class Worker(Struct, frozen=True):
 
 class HoldKey(NamedTuple):
     cause: Cause
-    scope: str  # "queue" or "task"
+    scope: str  # "queue", "task" or "tenant"
     name: str
     worker: int = 0  # a gate holds one worker; a pause or a limit holds all
 
@@ -146,6 +148,7 @@ class Ledger(Struct, kw_only=True):
     horizon: float = -np.inf  # runs that ended before this may be missing
     workers: list[Worker] = []  # those of which there is a record
     holds: dict[HoldKey, Spans] = {}
+    limits: Mapping[str, Sequence[LimitRule]] = {}  # by task
     recorded: bool = False  # holds and absent workers are on record, as in a store
     waiting: int = 0  # jobs whose wait is not over
     folds: int | None = None  # None if the source does not record them
@@ -153,11 +156,11 @@ class Ledger(Struct, kw_only=True):
     repeated: int = 0
     notes: list[str] = []
 
-    def holds_now(self, queue: str, task: str) -> list[HoldKey]:
+    def holds_now(self, queue: str, task: str, tenant: str = "") -> list[HoldKey]:
         """List the holds on such a job that are in force as the window ends."""
+        names = {"queue": queue, "task": task, "tenant": tenant}
         return [
             key
             for key, spans in self.holds.items()
-            if key.name == (queue if key.scope == "queue" else task)
-            and spans.ends[-1] >= self.until
+            if key.name == names[key.scope] and spans.ends[-1] >= self.until
         ]

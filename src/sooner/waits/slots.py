@@ -68,9 +68,9 @@ class SlotTimeline:
             return [worker for worker in self.workers if worker.serves(queue)]
 
         @cache
-        def view(queue: str, task: str, refused_by: str, background: bool) -> View:
+        def view(queue: str, task: str, tenant: str, refused_by: str, background: bool) -> View:
             workers = tuple(worker for worker in serving(queue) if worker.knows(task, refused_by))
-            keys = holds["queue", queue] + holds["task", task]
+            keys = holds["queue", queue] + holds["task", task] + holds["tenant", tenant]
             shared = tuple(key for key in keys if key.cause is not Cause.GATE)
             reserving = any(worker.reserve for worker in workers)
             gated = queue if len(shared) < len(keys) else None
@@ -78,7 +78,10 @@ class SlotTimeline:
 
         views: dict[View, list[int]] = defaultdict(list)
         for index, line in enumerate(self._ledger.lines):
-            views[view(line.queue, line.task, line.refused_by, line.priority < 0)].append(index)
+            tenant = line.tenant if ("tenant", line.tenant) in holds else ""
+            views[view(line.queue, line.task, tenant, line.refused_by, line.priority < 0)].append(
+                index
+            )
         return views
 
     def runs(self, *workers: Worker) -> Ints:

@@ -142,6 +142,8 @@ class _StoreReader:
         late = np.flatnonzero((attempts.gap == Cause.DEPENDENCY) & (attempts.ready > attempts.due))
         retried = history.independent(self._session, attempts.job[late].tolist())
         attempts.gap[late[np.isin(attempts.job[late], retried)]] = Cause.BACKOFF
+        locked = history.behind_lock(self._session, attempts.job[late].tolist())
+        attempts.gap[late[np.isin(attempts.job[late], locked)]] = Cause.LOCK
         by_id = {
             id_: LedgerLine(
                 kind.queue,
@@ -167,6 +169,7 @@ class _StoreReader:
             horizon=horizon,
             workers=workers,
             holds=_holds(history.holds(self._session, since - _RENEWAL, until), workers, now),
+            limits=history.limits(self._session, since, until),
             recorded=True,
             waiting=self._waiting,
             folds=self._folds,

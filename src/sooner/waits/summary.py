@@ -16,6 +16,7 @@ from sooner.waits.spans import Ints, rows_by
 from sooner.waits.verdicts import Verdict, judge
 
 BUCKETS = 60
+TOP_TENANTS = 10  # of those that ran most, and as many of those that waited most
 Key = TypeVar("Key", bound=Hashable)
 
 
@@ -44,6 +45,11 @@ class QueueRow(Row):
 
 class TaskRow(Row):
     task: str
+
+
+class TenantRow(Row):
+    tenant: str  # empty for the jobs that have none
+    slot_share: float  # of the time that all jobs ran in the window
 
 
 class LaneRow(Row):
@@ -87,6 +93,8 @@ class Summary(Struct, kw_only=True):
     by_queue: list[QueueRow] = []
     by_task: list[TaskRow] = []
     by_lane: list[LaneRow] = []
+    tenants: int = 0  # how many there are
+    by_tenant: list[TenantRow] = []  # the top ones, those that ran most first
     over_time: Series | None = None
 
 
@@ -118,6 +126,8 @@ def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Summar
     for task, chosen in _grouped(jobs, lambda line: line.task):
         report.by_task.append(TaskRow(task, **_row(jobs, chosen)))
     report.by_task.sort(key=lambda row: -sum(row.causes.values()))
+    if tenants := {line.tenant for line in ledger.lines} - {""}:
+        report.tenants, report.by_tenant = len(tenants), _top_tenants(jobs)
     for (rank, lane), chosen in _grouped(jobs, lambda line: (-line.priority, line.lane)):
         finding = asdict(judge(jobs, chosen, -rank, contended=contended))
         tasks, series = list(jobs.waits_by("task", chosen)), _series(jobs, chosen)
@@ -139,6 +149,25 @@ def _grouped(jobs: JobWaits, key: Callable[[LedgerLine], Key]) -> Iterator[tuple
     place = {each: index for index, each in enumerate(ordered)}
     for index, chosen in rows_by(np.array([place[each] for each in keys])[jobs.line]).items():
         yield ordered[index], chosen
+
+
+def _top_tenants(jobs: JobWaits) -> list[TenantRow]:
+    ledger, attempts = jobs.attribution.ledger, jobs.attribution.ledger.attempts
+    names = sorted({line.tenant for line in ledger.lines})
+    numbers = {name: number for number, name in enumerate(names)}
+    tenant_of = np.array([numbers[line.tenant] for line in ledger.lines])
+    seconds = np.maximum(attempts.end - np.maximum(attempts.start, ledger.since), 0)
+    ran = np.bincount(tenant_of[attempts.line], seconds, len(names))
+    waited = np.bincount(tenant_of[jobs.line], jobs.wait - jobs.put_off, len(names))
+    top = np.union1d(np.argsort(-ran)[:TOP_TENANTS], np.argsort(-waited)[:TOP_TENANTS])
+    return [
+        TenantRow(
+            names[each],
+            round(float(ran[each] / (ran.sum() or 1)), 6),
+            **_row(jobs, np.flatnonzero(tenant_of[jobs.line] == each)),
+        )
+        for each in sorted(top, key=lambda each: (-ran[each], -waited[each]))
+    ]
 
 
 def _row(jobs: JobWaits, chosen: Ints) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from sooner.waits.jobs import Percentiles
 from sooner.waits.summary import LaneRow, Row, Summary
 
 WAITS = ("p50", "p90", "p99", "max")
+NO_TENANT = "(none)"
 
 
 class WaitTable(NamedTuple):
@@ -20,10 +21,12 @@ class WaitTable(NamedTuple):
 
 def tables(report: Summary) -> list[WaitTable]:
     by_queue = [((row.queue, row.lane), row) for row in report.by_queue]
+    by_tenant = [((row.tenant or NO_TENANT,), row) for row in report.by_tenant]
     return [
         WaitTable("By queue and lane", ("queue", "lane"), by_queue),
         WaitTable("By task", ("task",), [((row.task,), row) for row in report.by_task]),
         WaitTable("By lane", ("lane",), [((row.lane,), row) for row in report.by_lane]),
+        *([WaitTable("Top tenants", ("tenant",), by_tenant)] if by_tenant else []),
     ]
 
 
@@ -57,6 +60,12 @@ def findings(lane: LaneRow) -> list[tuple[str, str]]:
     return [(name, text) for name, text in listed.items() if text]
 
 
+def _tenants(report: Summary) -> str:
+    most = [row for row in report.by_tenant[:5] if row.slot_share >= 0.005]
+    used = ", ".join(f"{row.tenant or NO_TENANT} {row.slot_share:.0%}" for row in most)
+    return f"{report.tenants:,}{used and f'; slot time went to {used}'}" if report.tenants else ""
+
+
 def facts(report: Summary) -> list[tuple[str, str]]:
     """List what the report says of the whole window, leaving out what does not apply."""
     samples = [count(report.samples, "job")]
@@ -83,6 +92,7 @@ def facts(report: Summary) -> list[tuple[str, str]]:
         "Window": window,
         "Samples": ", ".join(samples),
         "Load": load,
+        "Tenants": _tenants(report),
         "Floor": f"a wait of up to {duration(report.floor)} beside a free slot is only pick-up",
         "Deferrals": "; ".join(costs) or ("none over yet" if deferred else "none"),
         "Causes": shares(report.causes),

@@ -26,12 +26,14 @@ MEANINGS = {
 _ADVICE = {
     Cause.SCHEDULED: "The delay was asked for at enqueue. More workers will not shorten it.",
     Cause.DEPENDENCY: "Speed up the jobs that these depend on: look at those in the tables.",
+    Cause.LOCK: "Jobs of one lock= key run one at a time. Use finer keys, or make the jobs "
+    "faster. More workers will not help.",
     Cause.BACKOFF: "Fix what makes these jobs fail, or shorten their retry backoff.",
     Cause.DEFER: "Shorten the deferral, or make the job depend on what it is waiting for. "
     "More workers will not help.",
     Cause.PAUSED: "If the pause is no longer meant, undo it with `sooner jobs resume`.",
     Cause.GATE: "This is backpressure at work. Relieve what the gate watches, or loosen it.",
-    Cause.LIMIT: "Raise the task's concurrency or rate limit, if what it protects can bear it.",
+    Cause.LIMIT: "Raise the concurrency or rate limit, if what it protects can bear it.",
     Cause.RESERVED: "Lower --reserve, or add slots, if this lane should move faster.",
     Cause.NO_WORKER: "Keep a worker running that serves the queue and has the task's code.",
     Cause.IDLE: "Look for a closed gate, a pause, a limit, or a worker that was down or stuck. "

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import LimitRule
 from sooner.store import kinds
 from sooner.store.engines.database import Row, Session
 from sooner.store.records import FINAL_STATES
+from sooner.store.workers import decode_limits
 
 PAGE = 20_000
 
@@ -31,7 +33,7 @@ class Timing(NamedTuple):
 TIMING_COLUMNS = """
     seq, kind, enqueued_at, due_at,
     CASE WHEN state <> 'blocked' AND unmet = 0 AND folded_into IS NULL AND doomed_by IS NULL
-        THEN ready_at END,
+        AND NOT behind        THEN ready_at END,
     started_at, finished_at, size, worker, attempt, folded_into
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
@@ -53,8 +55,15 @@ _ATTEMPTS = """
 """
 _INDEPENDENT = """
     SELECT seq FROM sooner.job
-    WHERE seq {in :seqs BIGINT} AND fold_key IS NULL
+    WHERE seq {in :seqs BIGINT} AND fold_key IS NULL AND lock_key IS NULL
         AND (SELECT 1 FROM sooner.dependency WHERE child = job.seq AND position = 0) IS NULL
+"""
+# A job with parents too is counted here if they had ended within the first half of its wait.
+_BEHIND_LOCK = """
+    SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND lock_key IS NOT NULL AND coalesce((
+        SELECT max(coalesce(ended.finished_at, {now})) FROM sooner.dependency
+        JOIN sooner.job AS ended ON ended.seq {is dependency.parent} WHERE child = job.seq
+    ), 0) < (enqueued_at + CASE WHEN behind THEN coalesce(finished_at, {now}) ELSE ready_at END) / 2
 """
 _TRIED = f"""
     {_TIMINGS} WHERE seq {{in
@@ -68,6 +77,11 @@ _WORKERS = """
         limited, system, code
     FROM sooner.worker_session
     WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
+"""
+_LIMITS = """
+    SELECT limits FROM sooner.worker_session
+    WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
+    GROUP BY limits ORDER BY max(started_at)
 """
 _HOLDS = """
     SELECT reason, scope, name, worker, since, until FROM sooner.hold
@@ -136,9 +150,18 @@ def attempts(session: Session, seqs: list[int]) -> list[Row]:
 
 
 def independent(session: Session, seqs: list[int]) -> list[int]:
-    """Return those of these jobs that have no parent and no coalescing key."""
+    """Return those of these jobs that have no parent, no coalescing key and no lock."""
+    return _among(session, _INDEPENDENT, seqs)
+
+
+def behind_lock(session: Session, seqs: list[int]) -> list[int]:
+    """Return those of these blocked jobs that waited chiefly for their lock."""
+    return _among(session, _BEHIND_LOCK, seqs)
+
+
+def _among(session: Session, sql: str, seqs: list[int]) -> list[int]:
     parts = (seqs[at : at + PAGE] for at in range(0, len(seqs), PAGE))
-    return [seq for part in parts for seq in session.column(_INDEPENDENT, seqs=part)]
+    return [seq for part in parts for seq in session.column(sql, seqs=part)]
 
 
 def kinds_of(session: Session, seqs: list[int]) -> dict[int, Kind]:
@@ -166,6 +189,12 @@ def payloads(session: Session, seqs: list[int], budget: int) -> dict[int, str]:
 
 def workers(session: Session, since: float, until: float) -> list[Row]:
     return session.query(_WORKERS, since=since, until=until)
+
+
+def limits(session: Session, since: float, until: float) -> dict[str, tuple[LimitRule, ...]]:
+    """Return each task's limits, as the last worker of a window to start had them."""
+    texts = session.column(_LIMITS, since=since, until=until)
+    return {task: own for text in texts for task, own in (decode_limits(text) or {}).items()}
 
 
 def holds(session: Session, since: float, until: float) -> list[Row]:

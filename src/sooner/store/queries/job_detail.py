@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+import msgspec
+
 from sooner.errors import JobNotFound
 from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
 from sooner.store.kinds import kind_id
-from sooner.store.locking import IS_PRIMARY
+from sooner.store.locking import FIRST_FOR_LOCK, IS_PRIMARY
 from sooner.store.queries.history import TIMING_COLUMNS, Timing
 from sooner.store.records import AttemptRecord, Failure, State
 
@@ -14,7 +16,7 @@ MAX_NAMED = 5
 
 _JOB = f"""
     SELECT job.id, task, queue, priority, label, size_bin, tenant, refused_by,
-        state, unmet, predicted, ready_at, error, fold_key, external,
+        state, unmet, predicted, ready_at, error, fold_key, lock_key, behind, external,
         (SELECT id FROM sooner.job AS primary_job WHERE primary_job.seq = job.folded_into),
         (
             SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
@@ -31,6 +33,17 @@ _ATTEMPTS = """
 _PARENTS = f"""
     SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
     WHERE child = :seq AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
+"""
+_LOCK_HOLDER = f"SELECT id, state FROM sooner.job WHERE seq {{in {FIRST_FOR_LOCK}}} AND seq <> :seq"
+_RUNNING_UNDER = f"""
+    SELECT id, state FROM sooner.job
+    WHERE state = 'running' AND task {{in :tasks TEXT}} AND (:everyone OR tenant = :tenant || '')
+    ORDER BY started_at LIMIT {MAX_NAMED}
+"""
+_COSTS = "SELECT costs FROM sooner.job WHERE seq = :seq"
+_RUNNING_BY_TENANT = """
+    SELECT tenant, count(*) FROM sooner.job WHERE state = 'running' AND queue = :queue
+    GROUP BY tenant
 """
 _RUNNING_OF_KEY = f"""
     SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} AND state = 'running'
@@ -61,6 +74,8 @@ class JobDetail(NamedTuple):
     ready_at: float
     error: str | None
     fold_key: str | None
+    lock: str | None
+    behind: bool  # another job holds its lock
     external: str | None
     folded_into: str | None
     folds: int
@@ -79,6 +94,21 @@ def find(session: Session, job_id: str) -> JobDetail:
     return JobDetail._make((*rows[0][:own], Timing(*rows[0][own:])))
 
 
+def costs(session: Session, job: JobDetail) -> dict[str, float]:
+    text = session.value(_COSTS, seq=job.timing.seq)
+    return msgspec.json.decode(text or "{}", type=dict[str, float])
+
+
+def running_of(session: Session, tasks: list[str], tenant: str | None) -> dict[str, State]:
+    """Name the first few running jobs of these tasks: one tenant's, or anyone's."""
+    rows = session.query(_RUNNING_UNDER, tasks=tasks, everyone=tenant is None, tenant=tenant or "")
+    return dict(rows)
+
+
+def running_by_tenant(session: Session, queue: str) -> dict[str, int]:
+    return session.mapping(_RUNNING_BY_TENANT, queue=queue)
+
+
 def earlier_attempts(session: Session, job: JobDetail) -> list[AttemptRecord]:
     count = job.timing.attempt - (job.timing.started_at is not None)
     rows = session.query(_ATTEMPTS, seq=job.timing.seq, count=count)
@@ -92,6 +122,8 @@ def blockers(session: Session, job: JobDetail) -> dict[str, State]:
     """Name the first few jobs that a blocked job waits for."""
     if job.unmet:
         return dict(session.query(_PARENTS, seq=job.timing.seq))
+    if job.behind:
+        return dict(session.query(_LOCK_HOLDER, each=[(job.lock,)], seq=job.timing.seq))
     return dict(session.query(_RUNNING_OF_KEY, key=job.fold_key))
 
 

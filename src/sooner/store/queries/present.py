@@ -6,7 +6,6 @@ from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
 from sooner.store.records import State
 
-TOP_TENANTS = 20
 RECENT = 60.0  # seconds
 SAMPLE = 2000  # failures or delayed jobs that are read, to tell which tasks they are of
 _LAG = 0.25  # seconds from a worker's reading of its holds to the renewal that stores them
@@ -19,31 +18,6 @@ ABANDONED = """
         (SELECT lease_until FROM sooner.worker_session AS holder WHERE holder.id = job.worker),
         0
     ) < {now}
-"""
-_PAUSED_TENANT = """
-    CASE WHEN tenant IN (SELECT name FROM sooner.hold WHERE scope = 'tenant' AND until IS NULL)
-    THEN tenant ELSE '' END
-"""
-# The inner query reads only the index. One row of each line then gives its names.
-_READY = f"""
-    SELECT queue, priority, task, label, size_bin, {_PAUSED_TENANT}, refused_by,
-        sum(jobs), min(oldest), max(external), max(CASE WHEN refused_by <> '' THEN error END)
-    FROM (
-        SELECT count(*) AS jobs, min(ready_at) AS oldest, min(seq) AS one
-        FROM sooner.job WHERE state = 'ready' GROUP BY tenant, kind
-    ) AS line JOIN sooner.job ON job.seq {{is line.one}}
-    GROUP BY 1, 2, 3, 4, 5, 6, 7
-"""
-_TENANTS = f"""
-    SELECT tenant, count(*), min(ready_at) FROM sooner.job WHERE state = 'ready'
-    GROUP BY tenant ORDER BY count(*) DESC, tenant LIMIT {TOP_TENANTS}
-"""
-_ANY_TENANT = "SELECT max(tenant) FROM sooner.job WHERE state = 'ready'"
-_READY_OF = """
-    {each tenant TEXT |
-        SELECT CAST(each.tenant AS TEXT), count(*), min(ready_at) FROM sooner.job
-        WHERE state = 'ready' AND tenant = each.tenant
-    }
 """
 # Only a worker moves these on, so with no worker they never become ready.
 _DUE = """
@@ -87,7 +61,7 @@ _FAILING = f"""
 
 
 class Waiting(Struct):
-    """Jobs that a worker should take now. All tenants count as one, but for paused ones."""
+    """Jobs that a worker should take now."""
 
     kind: Kind
     state: State  # ready, or else due to become so
@@ -95,6 +69,8 @@ class Waiting(Struct):
     oldest: float
     external: str | None = None  # the other queue that runs them
     refusal: str | None = None  # a Failure, as JSON: why some worker did not understand one
+    costs: str | None = None  # of one of them, as JSON
+    limit: str | None = None  # the name of one that is closed to them
 
 
 class Running(Struct):
@@ -124,10 +100,8 @@ class HoldInForce(Struct):
     worker: int
 
 
-def waiting(session: Session, now: float) -> list[Waiting]:
-    found = [
-        Waiting(Kind(*row[:7]), "ready", int(row[7]), *row[8:]) for row in session.query(_READY)
-    ]
+def overdue(session: Session, now: float) -> list[Waiting]:
+    found = []
     for condition in ("state = 'scheduled'", "state = 'blocked' AND unmet < 0"):
         rows = session.query(_DUE % condition, now=now)
         found += [Waiting(Kind(*row[:3]), *row[3:]) for row in rows]
@@ -143,16 +117,6 @@ def external_tasks(session: Session, lines: list[Waiting]) -> dict[str, str]:
 
 def running(session: Session) -> list[Running]:
     return [Running(*row) for row in session.query(_RUNNING)]
-
-
-def tenant_backlogs(session: Session, also: list[str]) -> dict[str, tuple[int, float | None]]:
-    """The ready jobs and the oldest one's time, of `also` and of the tenants with the most."""
-    if not any(also) and not session.value(_ANY_TENANT):
-        return {}
-    rows = session.query(_TENANTS)
-    if others := [(name,) for name in also if name not in {row[0] for row in rows}]:
-        rows += session.query(_READY_OF, each=others)
-    return {name: (jobs, oldest) for name, jobs, oldest in rows}
 
 
 def holds(session: Session) -> list[HoldInForce]:

@@ -65,6 +65,13 @@ def act(app: App, form: QueryParams) -> str | None:
         scopes = {name: form[name] for name in ("queue", "task", "tenant") if form.get(name)}
         getattr(app, switch)(**scopes)
         return switch
+    if switch == "weigh":
+        try:
+            weight = float(form.get("weight", ""))
+        except ValueError:
+            raise InvalidInput("a weight must be a number, such as 2 or 0.5.") from None
+        app.set_weight(form.get("tenant", ""), weight)
+        return switch
     action, chosen = read(form)
     with app.store.db.session() as session:
         effect = effect_of(session, action, chosen)
@@ -110,7 +117,7 @@ def warnings(action: Action, effect: Effect) -> list[str]:
 def notice(did: str) -> Notice | None:
     """Built from fixed words, so that a link cannot put its own in the dashboard's mouth.
 
-    A pause has no notice, which would outlive it: the page shows the pause itself.
+    A pause or a weight has no notice, which would outlive it: the page shows the thing itself.
     """
     if not re.fullmatch(r"(retry|cancel|delete)(\.[0-9]{1,15}){4}", did):
         return None

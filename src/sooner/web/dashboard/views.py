@@ -19,7 +19,7 @@ from sooner import waits
 from sooner.client.app import App
 from sooner.errors import InvalidInput
 from sooner.status import Status
-from sooner.store import failures
+from sooner.store import Store, failures
 from sooner.store.queries import browsing, failed, job_detail
 from sooner.store.queries.effects import effect_of
 from sooner.store.records import STATES, Selection
@@ -134,7 +134,7 @@ class Views:
 
         status = await self._cache.status()
         # Counting by a name reads each job in the state, so past a point the next page does it.
-        named = chosen.task or chosen.queue or chosen.tenant or chosen.label
+        named = chosen.task or chosen.queue or chosen.label
         countable = not named or status.jobs.get(next(iter(chosen.states), "ready"), 0) < COUNTABLE
 
         def read() -> Context | str:
@@ -146,7 +146,8 @@ class Views:
                 found = browsing.search(session, chosen, text, limit=PAGE, before=before)
             bulk = found.jobs and chosen.states and not text and "succeeded" not in chosen.states
             total = store.jobs.count(replace(chosen, as_of=now)) if bulk and countable else 0
-            return {"found": found, "now": now, "bulk": bulk, "total": total}
+            tenant = _tenant(store, chosen.tenant) if chosen.tenant else None
+            return {"found": found, "now": now, "bulk": bulk, "total": total, "tenant": tenant}
 
         context = await asyncio.to_thread(read)
         if isinstance(context, str):
@@ -166,7 +167,7 @@ class Views:
         def read() -> Context:
             store, id_ = self._app.store, query.get("id", "")
             job, why = store.jobs.get(id_), waits.why(store, id_)
-            if job.state != why.state:  # it moved on between the two cache
+            if job.state != why.state:  # it moved on between the two reads
                 job, why = store.jobs.get(id_), waits.why(store, id_)
             runner = why.folded_into or id_
             with store.db.session() as session:
@@ -185,7 +186,6 @@ class Views:
                 "job": job,
                 "why": why,
                 "shown_state": listing[0].shown_state if listing else job.state,
-                "tenant": listing[0].tenant if listing else "",
                 "call": job if call == id_ else store.jobs.get(call),
                 "workers": store.jobs.workers(runner),
                 "relatives": relatives,
@@ -266,6 +266,13 @@ class Views:
             "age": self._cache.age_of(status),
             "status": status,
         }
+
+
+def _tenant(store: Store, name: str) -> Context | None:
+    if not name.isprintable():
+        return None
+    weight = store.shares.weights([name]).get(name, 1)
+    return {"weight": weight, "paused": ("tenant", name) in store.control.paused()}
 
 
 def _window(query: QueryParams) -> int:
