@@ -30,6 +30,22 @@ def test_metadata_is_inherited_and_a_childs_own_wins(stored_app):
     assert stranger.result() == {}
 
 
+def test_jobs_that_a_step_enqueues_inherit_it(app):
+    child = app.task(echo)
+
+    @sooner.step
+    def split() -> list[sooner.Job[dict]]:
+        return [child.enqueue()]
+
+    @app.task
+    def parent() -> list[dict]:
+        return sooner.join(split())
+
+    job = parent.using(meta={"a": 1}).enqueue()
+    run_jobs(app)
+    assert job.result(timeout=0) == [{"a": 1}]
+
+
 def test_metadata_is_no_part_of_a_calls_identity(stored_app):
     task = stored_app.task(echo)
     first = task.using(id="once", meta={"try": 1}).enqueue()

@@ -150,3 +150,26 @@ def test_one_that_skips_its_yield_does_not_pass_for_a_success(rig):
 
     job = rig.run(lambda: 1, retries=0)
     assert job.state == "failed" and "didn't yield" in job.error.message
+
+
+def test_it_cannot_stop_a_job_from_suspending(app):
+    seen = []
+
+    @app.middleware
+    async def wrap(job):
+        try:
+            yield
+        except BaseException as caught:
+            raise RuntimeError("wrapped") from caught
+        finally:
+            seen.append((job.outcome, job.meta))
+
+    @app.task(retries=0)
+    def nap() -> str:
+        sooner.sleep(60)
+        return "rested"
+
+    job = nap.using(meta={"a": 1}).enqueue()
+    run_jobs(app, fast_forward=True)
+    assert job.result() == "rested"
+    assert seen == [("deferred", {"a": 1}), ("succeeded", {"a": 1})]

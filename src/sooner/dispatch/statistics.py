@@ -46,9 +46,10 @@ class Statistics:
 
     def count(self, task: str, outcomes: list[Outcome], waits: list[float]) -> None:
         """Add accepted attempts to the task's histograms. Both lists are in one order."""
-        ran = [at for at, outcome in enumerate(outcomes) if outcome.ending != "unstarted"]
-        runs = [outcomes[at].finished_at - outcomes[at].started_at for at in ran]
-        self._tally.observe(task, "wait", [waits[at] for at in ran])
+        runs = [o.finished_at - o.started_at for o in outcomes if o.ending != "unstarted"]
+        if len(runs) < len(waits):
+            waits = [w for w, o in zip(waits, outcomes, strict=True) if o.ending != "unstarted"]
+        self._tally.observe(task, "wait", waits)
         self._tally.observe(task, "run", runs)
 
     def save(self) -> None:
