@@ -49,7 +49,15 @@ def follow(page, project):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/quickstart.md", "docs/tasks.md", "docs/control.md", "docs/hooks.md"]
+    "page",
+    [
+        "README.md",
+        "docs/quickstart.md",
+        "docs/tasks.md",
+        "docs/control.md",
+        "docs/tenants.md",
+        "docs/hooks.md",
+    ],
 )
 def test_page_can_be_followed(page, local):
     follow(page, local)
