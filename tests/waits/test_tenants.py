@@ -89,3 +89,10 @@ def test_a_spent_rate_and_a_hold_say_when_they_open(store):
     assert "for tenant 'a' has used up its rate, and opens in " in third.summary
     assert chief(third.causes) == "limit"
     assert "for tenant 'b' is on hold, and opens in " in held.summary
+
+
+def test_an_open_limit_is_not_blamed_for_a_worker_that_takes_nothing(store):
+    driver = under(store, concurrency=1, per_tenant=True)
+    driver.add("waiting", tenant="a")
+    later(driver, 60)
+    assert waits.why(store, "waiting").cause == "idle"

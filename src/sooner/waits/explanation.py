@@ -126,7 +126,8 @@ def why(store: "Store", job_id: str) -> Explanation:
             elif cause in (Cause.LIMIT, Cause.IDLE) and (rules := ledger.limits.get(job.task)):
                 # A busy limit is often caught open, between one start and the next.
                 names = " or ".join(limit_name(rule.name) for rule in rules)
-                if cause is Cause.LIMIT or any(rule.per_tenant for rule in rules):
+                own = any(rule.per_tenant for rule in rules) and _just_ran(ledger, job.tenant)
+                if cause is Cause.LIMIT or own:
                     cause, found.summary = Cause.LIMIT, f"It is held: it is in line for {names}."
             elif cause is Cause.QUEUED:
                 found.summary += tenants_share(store, job)
@@ -240,6 +241,12 @@ def _obstacle(job: JobDetail, able: list[Worker], ledger: Ledger) -> str | None:
         f"no live worker of queue {job.queue!r} knows the task {job.task}. "
         "Restart the workers with the code that defines it."
     )
+
+
+def _just_ran(ledger: Ledger, tenant: str) -> bool:
+    attempts = ledger.attempts
+    recent = attempts.line[attempts.started & (attempts.end > ledger.until - 1)]
+    return any(ledger.lines[line].tenant == tenant for line in np.unique(recent))
 
 
 def _live(ledger: Ledger) -> list[Worker]:

@@ -35,7 +35,7 @@ View = Callable[[QueryParams], Coroutine[Any, Any, Context | str]]  # text is a 
 
 WINDOWS = (60, 300, 3600, 86400, 7 * 86400)
 DEFAULT_WINDOW = 300
-REPORT_JOBS = 10_000
+REPORT_JOBS = 5000
 PAGE = 50  # rows
 RELATIVES = 30  # of each sort, on a job's own page
 COUNTABLE = 100_000  # jobs in one state
