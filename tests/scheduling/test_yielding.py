@@ -8,11 +8,11 @@ import pytest
 from sooner.errors import InvalidInput
 from sooner.scheduling.policies import Settings
 from sooner.traces.simulator import simulate
-from sooner.traces.steps import Steps
+from sooner.traces.steps import StepDurations
 from tests.scheduling.workloads import Job, fifo_starts, kind, misleading, proved_excess
 
 
-class CountedSteps(Steps):
+class CountedSteps(StepDurations):
     def __init__(self, durations, lengths):
         super().__init__(durations, lengths)
         self.yields = np.zeros(len(durations), int)
@@ -75,4 +75,4 @@ def test_promise_holds_with_four_more_runs_for_each_time_that_a_job_gives_way(wo
 
 def test_steps_too_fine_to_simulate_are_refused():
     with pytest.raises(InvalidInput, match="steps' unit"):
-        Steps([3600], [1e-6])
+        StepDurations([3600], [1e-6])

@@ -21,7 +21,7 @@ def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -
     return inspect.signature(function, follow_wrapped=follow_wrapped)
 
 
-class Scope:
+class Namespace:
     """The names that the annotations of a function or a class can use."""
 
     def __init__(self, module: dict[str, Any], local: Mapping[str, Any]) -> None:
@@ -29,7 +29,7 @@ class Scope:
         self._local = dict(local)
 
     @classmethod
-    def of_function(cls, function: Callable[..., Any]) -> "Scope":
+    def of_function(cls, function: Callable[..., Any]) -> "Namespace":
         """Call this as the function is declared, while the classes local to its caller exist."""
         function = inspect.unwrap(getattr(function, "func", function))  # inside a `partial`
         local: dict[str, Any] = {}
@@ -42,7 +42,7 @@ class Scope:
         return cls(getattr(function, "__globals__", {}), local)
 
     @classmethod
-    def of_class(cls, owner: type) -> "Scope":
+    def of_class(cls, owner: type) -> "Namespace":
         module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
         nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
         parameters = {each.__name__: each for each in getattr(owner, "__type_params__", ())}
@@ -91,7 +91,7 @@ def field_types(owner: type) -> dict[str, Any]:
             declared = get_annotations(base, format=Format.FORWARDREF)
         else:
             declared = inspect.get_annotations(base)
-        scope = Scope.of_class(base)
+        scope = Namespace.of_class(base)
         types |= {name: scope.resolve(annotation) for name, annotation in declared.items()}
     return types
 

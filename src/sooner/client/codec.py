@@ -17,8 +17,8 @@ from msgspec import UNSET, Raw, Struct
 from msgspec.structs import asdict
 
 from sooner.client import convert
-from sooner.client.annotations import Scope, signature_of
-from sooner.client.tags import Tag, flatten, revive
+from sooner.client.annotations import Namespace, signature_of
+from sooner.client.type_tags import Tag, flatten, revive
 from sooner.client.values import encode, encode_arguments, first_change, first_dropped
 from sooner.errors import InvalidArguments, InvalidInput
 
@@ -148,7 +148,7 @@ class Codec:
     def __init__(self, function: Callable[..., Any], task: str) -> None:
         self._function = function
         self._task = task
-        self._scope = Scope.of_function(function)
+        self._scope = Namespace.of_function(function)
         self._wrapped = hasattr(function, "__wrapped__")
         self.signature = signature_of(function)
         parameters = self._parameters = self.signature.parameters

@@ -19,7 +19,7 @@ import msgspec
 
 from sooner.client import values
 from sooner.client.annotations import field_types
-from sooner.client.tags import CONTAINERS, SCALARS, Instance
+from sooner.client.type_tags import CONTAINERS, SCALARS, Instance
 
 MISFITS = (TypeError, ValueError, msgspec.ValidationError)
 

@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-from sooner.client import checks, tags
+from sooner.client import checks, type_tags
 from sooner.client.backend import Backend
 from sooner.client.codec import encode_message
 from sooner.client.threads import in_thread, within
@@ -228,7 +228,7 @@ def _left(seconds: float | None, began: float, extra: float = 0.0) -> float | No
 
 
 _handles: ContextVar[Backend | None] = ContextVar("sooner.handles", default=None)
-tags.PARSERS["Job"] = Job.from_reference
+type_tags.PARSERS["Job"] = Job.from_reference
 
 
 @contextmanager

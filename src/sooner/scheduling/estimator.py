@@ -16,7 +16,7 @@ MAX_HISTORIES = 50_000  # past this, the half that was least recently updated is
 SCORED = 16  # how many runs of a batch its prediction is scored against
 
 
-class Tally(Struct, eq=False, gc=False):
+class KindEstimate(Struct, eq=False, gc=False):
     """All that is known of one kind."""
 
     task: SharedMean
@@ -36,7 +36,7 @@ class Estimator:
     """Learns each kind's mean run time. It is the mean, not the median, that delays others."""
 
     def __init__(self) -> None:
-        self._tallies: dict[Kind, Tally] = {}
+        self._tallies: dict[Kind, KindEstimate] = {}
         self._tasks: dict[str, SharedMean] = {}
         self._sizes: dict[Kind, Sizes] = {}
         self._peers: dict[Kind, SharedMean] = {}
@@ -44,7 +44,7 @@ class Estimator:
             SharedMean()
         )  # of each task's first run: new tasks are not like common ones
         self._updates = 0  # a clock for `updated_at`
-        self._unshared: dict[Kind, Tally] = {}
+        self._unshared: dict[Kind, KindEstimate] = {}
         self._subscribers: dict[int, list[Callable[[Kind], object]]] = {}
         self._observers: list[Callable[[Kind, Sequence[float]], object]] = []
 
@@ -141,7 +141,13 @@ class Estimator:
             self._lend(tally, min(new_runs, math.ceil(history.weight)), history.mean)
 
     def _record(
-        self, kind: Kind, tally: Tally, count: int, mean: float, square: float, miss: float | None
+        self,
+        kind: Kind,
+        tally: KindEstimate,
+        count: int,
+        mean: float,
+        square: float,
+        miss: float | None,
     ) -> None:
         # `History.followed_by`, in place: this runs once for every job.
         kept = DECAY**count
@@ -160,7 +166,7 @@ class Estimator:
             news.missed_seconds += weight * miss
         self._update(kind, tally, tally.weight * kept + weight, tally.seconds * kept + seconds)
 
-    def _update(self, kind: Kind, tally: Tally, weight: float, seconds: float) -> None:
+    def _update(self, kind: Kind, tally: KindEstimate, weight: float, seconds: float) -> None:
         if not tally.weight:
             self._stop_borrowing(kind, tally)
         tally.weight, tally.seconds = weight, seconds
@@ -171,7 +177,7 @@ class Estimator:
             for borrower in sizes.borrowers:
                 self._announce(borrower)
 
-    def _lend(self, tally: Tally, count: int, mean: float) -> None:
+    def _lend(self, tally: KindEstimate, count: int, mean: float) -> None:
         task = tally.task
         if not task.runs:
             self._newcomers.borrowers -= task.borrowers
@@ -189,11 +195,11 @@ class Estimator:
         for changed in self._subscribers.get(kind.priority, ()):
             changed(kind)
 
-    def _add(self, kind: Kind) -> Tally:
+    def _add(self, kind: Kind) -> KindEstimate:
         if len(self._tallies) >= MAX_HISTORIES:
             self._forget()
         task = self._tasks.get(kind.task) or self._tasks.setdefault(kind.task, SharedMean())
-        tally = self._tallies[kind] = Tally(task, updated_at=self._updates)
+        tally = self._tallies[kind] = KindEstimate(task, updated_at=self._updates)
         task.borrowers.add(kind)
         if not task.runs:
             self._newcomers.borrowers.add(kind)
@@ -206,7 +212,7 @@ class Estimator:
             tally.peers.borrowers.add(kind)
         return tally
 
-    def _stop_borrowing(self, kind: Kind, tally: Tally) -> None:
+    def _stop_borrowing(self, kind: Kind, tally: KindEstimate) -> None:
         for lender in tally.sizes, tally.peers, tally.task, self._newcomers:
             if lender is not None:
                 lender.borrowers.discard(kind)

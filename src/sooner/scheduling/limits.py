@@ -6,7 +6,7 @@ from msgspec import Struct
 
 EVERYONE = "\t"  # in place of a tenant, for a limit that all share; no tenant can be called so
 CATCH_UP = 0.01  # seconds' worth of starts that a late worker may make up for
-BRISK = 0.05  # but only if starts are closer together than this
+CATCH_UP_SPACING = 0.05  # but only if starts are closer together than this
 
 LimitKey = tuple[str, str]  # a limit's name, and a tenant or EVERYONE
 
@@ -57,4 +57,5 @@ class Allowance(Struct, gc=False):
     def take(self, cost: float) -> None:
         self.running += 1
         if rate := self.limit.rate:
-            self.debt = (self.debt if cost < rate * BRISK else max(0.0, self.debt)) + cost
+            catches_up = cost < rate * CATCH_UP_SPACING
+            self.debt = (self.debt if catches_up else max(0.0, self.debt)) + cost

@@ -14,7 +14,7 @@ from sooner.scheduling.recipe import Recipe
 from sooner.traces.gate import WINDOWS, Gate, apply_gate
 from sooner.traces.hinter import Hinter
 from sooner.traces.simulator import simulate
-from sooner.traces.steps import Steps
+from sooner.traces.steps import StepDurations
 from sooner.traces.trace import Floats, Integers, Trace
 
 MOST_KEYS = 20  # the commonest keys get a group each, and the rest share one
@@ -83,7 +83,7 @@ def simulated(
     arrivals, durations = trace.arrivals.tolist(), trace.durations.tolist()
     hinted = trace.args and settings.policy not in ("fifo", "oracle")
     hinter = Hinter(each, trace.args) if hinted else None
-    steps = Steps(durations, trace.steps.tolist()) if trace.steps.any() else None
+    steps = StepDurations(durations, trace.steps.tolist()) if trace.steps.any() else None
     run = partial(simulate, workers=workers, hinter=hinter, steps=steps)
     starts = np.array(run(arrivals, durations, each, slots, settings, progress))
     paused = np.array(steps.paused) if steps else 0.0

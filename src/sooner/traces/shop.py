@@ -14,7 +14,7 @@ _PHASES = (60, 90, 150, 210)  # steady, then from these times: ramp, sale, recov
 _TRAFFIC = 1.8
 
 
-class _Call(NamedTuple):
+class _Draw(NamedTuple):
     milliseconds: float
     size: float | None = None
 
@@ -23,36 +23,36 @@ class _Task(NamedTuple):
     name: str
     rate: float  # jobs a second, before `_TRAFFIC` and the surge
     surge: tuple[float, float, float]  # in the ramp, the sale and the recovery
-    job: Callable[[Random, bool], _Call]  # the flag: costs have shifted
+    job: Callable[[Random, bool], _Draw]  # the flag: costs have shifted
 
 
-def _around(median: float, spread: float) -> Callable[[Random, bool], _Call]:
-    return lambda random, shifted: _Call(median * random.lognormvariate(0, spread))
+def _around(median: float, spread: float) -> Callable[[Random, bool], _Draw]:
+    return lambda random, shifted: _Draw(median * random.lognormvariate(0, spread))
 
 
-def _invoice(random: Random, shifted: bool) -> _Call:
+def _invoice(random: Random, shifted: bool) -> _Draw:
     items = 1 + int(random.expovariate(1 / 10))
-    return _Call((4 + 0.2 * items) * random.lognormvariate(0, 0.25), items)
+    return _Draw((4 + 0.2 * items) * random.lognormvariate(0, 0.25), items)
 
 
-def _resize(random: Random, shifted: bool) -> _Call:
+def _resize(random: Random, shifted: bool) -> _Draw:
     large = random.random() < (0.55 if shifted else 0.08)
     milliseconds, pixels = (125, 12e6) if large else (20, 0.8e6)
     scale = random.lognormvariate(0, 0.2)
-    return _Call(milliseconds * scale * random.lognormvariate(0, 0.15), round(pixels * scale))
+    return _Draw(milliseconds * scale * random.lognormvariate(0, 0.15), round(pixels * scale))
 
 
-def _webhook(random: Random, shifted: bool) -> _Call:
+def _webhook(random: Random, shifted: bool) -> _Draw:
     luck = random.random()
     if luck < 0.02:
-        return _Call(1500)  # the other side timed out
+        return _Draw(1500)  # the other side timed out
     slow = luck < 0.02 + (0.35 if shifted else 0.12)
-    return _Call((300 if slow else 40) * random.lognormvariate(0, 0.35))
+    return _Draw((300 if slow else 40) * random.lognormvariate(0, 0.35))
 
 
-def _export(random: Random, shifted: bool) -> _Call:
+def _export(random: Random, shifted: bool) -> _Draw:
     rows = random.randrange(90_000, 260_000)
-    return _Call(rows / 100, rows)
+    return _Draw(rows / 100, rows)
 
 
 _ORDERS, _MESSAGES, _STEADY = (1.8, 3, 1.4), (1.5, 2.5, 1.3), (1, 1, 1)

@@ -13,7 +13,7 @@ from sooner.scheduling.yielding import gives_way
 from sooner.traces.fleet import Fleet
 from sooner.traces.hinter import Hinter
 from sooner.traces.lines import Lines
-from sooner.traces.steps import Steps
+from sooner.traces.steps import StepDurations
 
 PROGRESS_EVERY = 10_000
 MAX_FLEET_SLOTS = 2000  # a pick reads every job that the other workers run
@@ -30,7 +30,7 @@ def simulate(
     workers: int | Sequence[int] = 1,
     weights: Mapping[str, float] | None = None,
     hinter: Hinter | None = None,
-    steps: Steps | None = None,
+    steps: StepDurations | None = None,
 ) -> list[float]:
     """Return each job's start time. Times are seconds, and `arrivals` is sorted.
 

@@ -7,7 +7,7 @@ from sooner.errors import InvalidInput
 MAX_STEPS = 20_000_000  # over all jobs: each is an event to simulate
 
 
-class Steps:
+class StepDurations:
     def __init__(self, durations: Sequence[float], lengths: Sequence[float]) -> None:
         """A job has a checkpoint after each `lengths[row]` seconds of its run; 0 means none."""
         pairs = zip(durations, lengths, strict=True)

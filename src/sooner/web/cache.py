@@ -39,7 +39,7 @@ class Traffic(Struct):
     sampled: bool  # `ready` is an estimate
 
 
-class _Entry(Struct):
+class _Cached(Struct):
     lock: threading.Lock = field(default_factory=threading.Lock)
     value: Any = None
     read_at: float = 0.0  # all three on the monotonic clock
@@ -50,7 +50,7 @@ class _Entry(Struct):
 class StoreCache:
     def __init__(self, app: App) -> None:
         self._app = app
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entries: dict[Hashable, _Cached] = {}
 
     async def status(self) -> Status:
         return await self._read(status)
@@ -81,7 +81,7 @@ class StoreCache:
         self._entries = {}
 
     async def _read(self, read: Callable[..., T], *arguments: Hashable) -> T:
-        entry = self._entries.setdefault((read, arguments), _Entry())
+        entry = self._entries.setdefault((read, arguments), _Cached())
 
         def refresh() -> None:
             with entry.lock:

@@ -16,7 +16,7 @@ Rows = list[tuple[Any, ...]]
 Wait = Callable[[Callable[[], Awaitable[Any]]], Any]  # runs a call on the caller's event loop
 
 
-class Status(NamedTuple):
+class ConnectionInfo(NamedTuple):
     database: Hashable  # the same for connections that are sure to reach the same database
     transactional: bool  # a statement would not commit by itself
     pid: int | None = None  # the server's, unless a pooler has made it up
@@ -33,11 +33,11 @@ class Driver(ABC):
         self.is_async = is_async
 
     @cached_property
-    def status(self) -> Status:
+    def status(self) -> ConnectionInfo:
         return self._status()
 
     @abstractmethod
-    def _status(self) -> Status: ...
+    def _status(self) -> ConnectionInfo: ...
 
     @abstractmethod
     def _execute(self, text: str, values: dict[str, object]) -> Rows: ...
@@ -58,10 +58,10 @@ class Driver(ABC):
 
 
 class _Psycopg(Driver):
-    def _status(self) -> Status:
+    def _status(self) -> ConnectionInfo:
         server = self.connection.pgconn
         joins = not self.connection.autocommit or server.transaction_status != 0
-        return Status((server.host, server.port, server.db), joins, server.backend_pid)
+        return ConnectionInfo((server.host, server.port, server.db), joins, server.backend_pid)
 
     def _execute(self, text: str, values: dict[str, object]) -> Rows:
         import psycopg
@@ -82,10 +82,10 @@ class _Psycopg(Driver):
 
 
 class _Psycopg2(Driver):
-    def _status(self) -> Status:
+    def _status(self) -> ConnectionInfo:
         info = self.connection.info
         joins = not self.connection.autocommit or info.transaction_status != 0
-        return Status((info.host, info.port, info.dbname), joins)
+        return ConnectionInfo((info.host, info.port, info.dbname), joins)
 
     def _execute(self, text: str, values: dict[str, object]) -> Rows:
         from psycopg2.extensions import cursor as plain  # type: ignore[import-untyped]
@@ -98,8 +98,8 @@ class _Psycopg2(Driver):
 class _Asyncpg(Driver):
     placeholder = "${number}"
 
-    def _status(self) -> Status:
-        return Status(self.connection.get_settings(), self.connection.is_in_transaction())
+    def _status(self) -> ConnectionInfo:
+        return ConnectionInfo(self.connection.get_settings(), self.connection.is_in_transaction())
 
     def _execute(self, text: str, values: dict[str, object]) -> Rows:
         return [tuple(row) for row in self._call(self.connection.fetch, text, *values.values())]
@@ -134,11 +134,11 @@ class _SQLAlchemy(Driver):
 
         return self._call(self._proxy.run_sync, call) if self.is_async else call(self.connection)
 
-    def _status(self) -> Status:
+    def _status(self) -> ConnectionInfo:
         pool, autocommit = self._on_connection(
             lambda each: (each.engine.pool, each.connection.dbapi_connection.autocommit)
         )
-        return Status(pool, not autocommit)
+        return ConnectionInfo(pool, not autocommit)
 
     def _execute(self, text: str, values: dict[str, object]) -> Rows:
         import sqlalchemy

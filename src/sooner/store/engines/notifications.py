@@ -36,18 +36,20 @@ class Notification(Struct):
             self.add_due(ready_at)
 
     def messages(self, most_bytes: int) -> list[tuple[Topic, bytes]]:
-        parts: list[tuple[Topic, _Message]] = []
+        parts: list[tuple[Topic, _NotificationJson]] = []
         if self.ready or self.due is not None or self.freed or self.look or self.reopened:
             freed = self.freed if len(self.freed) < 10 else {(t, EVERYONE) for t, _ in self.freed}
-            work = _Message([*self.ready.items()], self.due, freed, set(), self.look, self.reopened)
+            work = _NotificationJson(
+                [*self.ready.items()], self.due, freed, set(), self.look, self.reopened
+            )
             parts.append(("work", work))
         if self.ended:
-            parts.append(("ends", _Message(ended=self.ended)))
+            parts.append(("ends", _NotificationJson(ended=self.ended)))
         encoded = [(topic, msgspec.json.encode(message)) for topic, message in parts]
         return [(topic, data if len(data) < most_bytes else LOOK) for topic, data in encoded]
 
 
-class _Message(Struct, omit_defaults=True):
+class _NotificationJson(Struct, omit_defaults=True):
     """A notification as JSON, which has no keys that could be kinds."""
 
     ready: list[tuple[Kind, float]] = []
@@ -58,8 +60,8 @@ class _Message(Struct, omit_defaults=True):
     reopened: bool = False
 
 
-LOOK = msgspec.json.encode(_Message(look=True))
-_decoder = msgspec.json.Decoder(_Message)
+LOOK = msgspec.json.encode(_NotificationJson(look=True))
+_decoder = msgspec.json.Decoder(_NotificationJson)
 
 
 class Listener(ABC):

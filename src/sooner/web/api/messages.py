@@ -188,7 +188,7 @@ class Weight(_Request):
     weight: Annotated[float, Meta(ge=0.001, le=1e6)]
 
 
-class Hold(_Request):
+class HoldRequest(_Request):
     """A time for which no job starts under a limit: one tenant's, or anyone's."""
 
     limit: Name

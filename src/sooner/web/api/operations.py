@@ -30,7 +30,7 @@ from sooner.web.api.messages import (
     Cancelled,
     Changed,
     Delivery,
-    Hold,
+    HoldRequest,
     JobFilter,
     Nack,
     Name,
@@ -190,7 +190,7 @@ class Api:
         await self._app.aset_weight(body.tenant, body.weight)
         return body
 
-    async def hold(self, body: Hold) -> Hold:
+    async def hold(self, body: HoldRequest) -> HoldRequest:
         """Close a limit for a time, as after a 429. A hold that lasts longer is left as it is."""
         known = await in_thread(partial(known_limits, self._app))
         await Limit.named(self._app, body.limit, known).ahold(body.seconds, tenant=body.tenant)

@@ -25,7 +25,7 @@ _OBSTACLES = {
 }
 
 
-class Notice(NamedTuple):
+class Flash(NamedTuple):
     text: str
     tone: str  # done, or partly
 
@@ -114,7 +114,7 @@ def warnings(action: Action, effect: Effect) -> list[str]:
     return [text for text, jobs in said.items() if jobs]
 
 
-def notice(did: str) -> Notice | None:
+def notice(did: str) -> Flash | None:
     """Built from fixed words, so that a link cannot put its own in the dashboard's mouth.
 
     A pause or a weight has no notice, which would outlive it: the page shows the thing itself.
@@ -124,7 +124,7 @@ def notice(did: str) -> Notice | None:
     action, *numbers = did.split(".")
     counted, changed, running, dependents = map(int, numbers)
     if not changed:
-        return Notice(f"Nothing was changed: the jobs {_OBSTACLES[action]}.", "partly")
+        return Flash(f"Nothing was changed: the jobs {_OBSTACLES[action]}.", "partly")
     told = [f"{_DONE[action]} {count(changed - running, 'job')}."] if changed > running else []
     if running:
         told.append(f"Asked {count(running, 'running job')} to stop.")
@@ -133,4 +133,4 @@ def notice(did: str) -> Notice | None:
         told.append(f"{verb} {count(dependents, 'dependent job')}.")
     if changed < counted:
         told.append(f"Left {counted - changed:,} alone: they {_OBSTACLES[action]}.")
-    return Notice(" ".join(told), "done" if changed >= counted else "partly")
+    return Flash(" ".join(told), "done" if changed >= counted else "partly")
