@@ -1,0 +1,57 @@
+"""The app of the steps benchmark."""
+
+import time
+
+import sooner
+
+STEP = 0.5
+BRIEF = 0.01
+
+app = sooner.App()
+
+
+@sooner.step
+def work(n: int, seconds: float = 0.0) -> int:
+    if seconds:
+        time.sleep(seconds)
+    return n
+
+
+@app.task
+def count(steps: int) -> float:
+    began = time.perf_counter()
+    for n in range(steps):
+        assert work(n) == n
+    return time.perf_counter() - began
+
+
+@app.task
+def long(steps: int) -> None:
+    for n in range(steps):
+        work(n, STEP)
+
+
+@app.task
+def listen(timeout: float | None = None) -> float:
+    sooner.receive("go", timeout)
+    return time.time()
+
+
+@app.task
+def short(n: int = 0) -> int:
+    return n
+
+
+@app.task
+def brief() -> None:
+    time.sleep(BRIEF)
+
+
+@sooner.step
+def split(children: int) -> list[sooner.Job[int]]:
+    return short.enqueue_many([(n,) for n in range(children)])
+
+
+@app.task
+def parent(children: int) -> int:
+    return sum(sooner.join(split(children)))
