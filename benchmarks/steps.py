@@ -1,7 +1,6 @@
 """Steps: their cost beside DBOS, flows at scale, and short jobs beside long stepped ones."""
 
 import json
-
 import random
 import signal
 import statistics

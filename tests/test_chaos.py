@@ -62,5 +62,9 @@ def forgeries(evidence: Evidence):
     held = [run for run in evidence.effects if run.task == "exclusive"]
     yield "breached", replace(evidence, effects=held * 2)
     yield "timed out", replace(evidence, timed_out=["a-0"])
+    steps = [run for run in evidence.effects if run.nonce.endswith("stored")]
+    yield "ran again", replace(evidence, effects=steps * 2, excuses=[])
+    children = [job for job in evidence.jobs.values() if job.task == "child"]
+    yield "child too many", with_jobs(replace(job, id=f"{job.id} twin") for job in children)
     ticks = [job for job in evidence.jobs.values() if job.task == "tick"]
     yield "cron", with_jobs(replace(job, id=f"{job.id} {n}") for job in ticks for n in range(99))

@@ -1,12 +1,12 @@
 """What must be true after any run. Each check names the jobs that break it."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
 import msgspec
 from msgspec import Struct
 
-from benchmarks.chaos.tasks import DELAY, DOOMED, RATE, Call, Receipt
+from benchmarks.chaos.tasks import CHILDREN, DELAY, DOOMED, RATE, Call, Receipt
 from sooner.store import Store
 
 _FAILED = ("failed", "expired")
@@ -157,6 +157,23 @@ def doubled_ticks(evidence: Evidence) -> Iterator[str]:
     return _faster_than(1.0, evidence, starts)
 
 
+def steps_repeated(evidence: Evidence) -> Iterator[str]:
+    """Only a restore or a failover may take a checkpoint back."""
+    stored = Counter(
+        (run.job, run.call.key)
+        for run in evidence.effects
+        if run.nonce.endswith("stored")
+        and not any(e.covers(run.started_at, run.finished_at) for e in evidence.excuses)
+    )
+    return (job for (job, _), count in stored.items() if count > 1)
+
+
+def children_miscounted(evidence: Evidence) -> Iterator[str]:
+    children = Counter(j.call.key for j in evidence.jobs.values() if j.task == "child" and j.call)
+    flows = [job.id for task in ("flow", "aflow") for job, _ in evidence.runs(task)]
+    return (id for id in flows if children[id] != CHILDREN)
+
+
 def _over_their_limits(runs: Iterable[Receipt]) -> Iterator[str]:
     sharers = defaultdict(list)
     for run in runs:
@@ -194,6 +211,8 @@ CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
     "limits and keys breached by a live worker": breached,
     "accepted runs beyond a rate": over_a_rate,
     "jobs timed out before their time": lambda evidence: evidence.timed_out,
+    "checkpointed steps that ran again": steps_repeated,
+    "flows with a child too many or too few": children_miscounted,
     "cron jobs beyond one a tick": doubled_ticks,
 }
 

@@ -333,13 +333,14 @@ class _Run:
         evidence = Evidence(
             self.began_at, ids, sightings, jobs, runs, self.excuses, timed_out, steps, heard
         )
-        effects = Counter(run.job for run in runs)
+        effects = Counter(run.job for run in runs if not run.task.endswith("flow"))
         sent = [id for parcel in parcels for id in parcel.ids]
         figures = {
             "seconds": round(time.time() - self.began_at),
             "jobs acknowledged": len(sent),
             "of them undone by a restore or a failover": len(set(sent) - set(ids) - jobs.keys()),
             "jobs stored, with cron's and unacknowledged ones": len(evidence.jobs),
+            "flows that succeeded": sum(1 for t in ("flow", "aflow") for _ in evidence.runs(t)),
             "jobs folded into another": sum(job.folded for job in evidence.jobs.values()),
             **dict(sorted(self.figures.items())),
             **{f"failures heard of: {cause}": n for cause, n in Counter(heard.values()).items()},

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 import sooner
 from benchmarks.chaos import clock
@@ -16,6 +17,7 @@ from benchmarks.chaos import clock
 CONCURRENCY = 3
 RATE = 20.0
 DELAY = 0.3
+CHILDREN = 2  # of each flow
 DOOMED = ("raising", "overrunning", "crashing", "stuck")  # tasks that never succeed
 
 clock.follow()
@@ -127,6 +129,59 @@ def tenanted(call: Call) -> Receipt:
 @app.task(name="locking", lock=lambda call: call.key)
 def locking(call: Call) -> Receipt:
     return _work("locking", call, 0.005, limits={f"lock {call.key}": 1})
+
+
+@sooner.step
+def part(call: Call, name: str) -> Receipt:
+    return _work(call.task, Call(call.task, call.number, name), 0.002)
+
+
+@sooner.step
+def split(call: Call) -> list[sooner.Job[Receipt]]:
+    flow = sooner.current_job().id
+    return child.enqueue_many([(Call("child", n, flow),) for n in range(CHILDREN)])
+
+
+def _checkpointed(run: Receipt) -> None:
+    """Note which run of a step its flow was given. Each resume must be given the same."""
+    noted = replace(run, nonce=f"{run.nonce} stored", finished_at=clock.true_time())
+    os.write(_effects(), msgspec.json.encode(noted) + b"\n")
+
+
+@app.task(name="child", retries=20, backoff=0.1)  # it writes to the store, which may be away
+def child(call: Call) -> Receipt:
+    if call.number == 0:
+        app.job(call.key).send("hello", call.key)
+    return _work("child", call)
+
+
+def _finish_flow(call: Call, greeting: str, children: list[Receipt]) -> Receipt:
+    if greeting != sooner.current_job().id:
+        raise sooner.GiveUp(f"it was sent the message of {greeting}")
+    return _work(call.task, call, parents=[each.nonce for each in reversed(children)])
+
+
+@app.task(name="flow", retries=0)
+def flow(call: Call) -> Receipt:
+    _checkpointed(part(call, "first"))
+    children = split(call)
+    greeting = sooner.receive("hello")
+    sooner.sleep(0.05)
+    _checkpointed(part(call, "second"))
+    return _finish_flow(call, greeting, sooner.join(children))
+
+
+@app.task(name="aflow", retries=0)
+async def aflow(call: Call) -> Receipt:
+    async def branch(name: str) -> None:
+        _checkpointed(await asyncio.to_thread(part, call, name))
+
+    children = await asyncio.to_thread(split, call)
+    greeting, results, *_ = await asyncio.gather(
+        sooner.areceive("hello"), sooner.ajoin(children), branch("first"), branch("second")
+    )
+    await sooner.asleep(0.05)
+    return _finish_flow(call, greeting, results)
 
 
 @app.task(name="rated", rate=RATE)

@@ -71,4 +71,9 @@ def failures(parcel: Parcel) -> None:
     parcel.add(tasks.crashing, int(parcel.index % 100 == 0))
 
 
-WORKLOADS = [plain, limits, tenants, locks, folds, graphs, failures]
+def flows(parcel: Parcel) -> None:
+    parcel.add(tasks.flow, 3)
+    parcel.add(tasks.aflow, 2, tenant=f"tenant {parcel.rng.randrange(3)}")
+
+
+WORKLOADS = [plain, limits, tenants, locks, folds, graphs, failures, flows]
