@@ -9,6 +9,7 @@ from decimal import Decimal
 import pytest
 
 import sooner
+from sooner.client import waiting
 from sooner.client.flow import Flow
 from sooner.store.records import Retention, Selection
 from sooner.testing import run_jobs
@@ -240,3 +241,47 @@ def test_a_suspended_job_keeps_its_key_and_its_arguments(app, option):
     second.send("go", False)
     run_jobs(app)
     assert (first.result(0), second.result(0)) == (1, 2)
+
+
+def test_many_branches_can_wait_at_once(app, monkeypatch):
+    monkeypatch.setattr(waiting, "POLL_SECONDS", 0.001)
+
+    @app.task
+    async def work() -> list[int]:
+        return await asyncio.gather(*(sooner.areceive(f"n{n}") for n in range(50)))
+
+    job = work.enqueue()
+    run_jobs(app)
+    for n in range(50):
+        job.send(f"n{n}", n)
+    run_jobs(app)
+    assert job.result(0) == list(range(50))
+
+
+@pytest.mark.parametrize(
+    "undone", ["UPDATE sooner.job SET attempt = 0", "DELETE FROM sooner.step"], ids=["claim", "step"]
+)
+def test_a_flow_goes_on_from_what_a_restore_has_left(app, undone):
+    restores = [undone]
+
+    @app.task
+    def child() -> int:
+        return 7
+
+    @sooner.step
+    def spawn() -> sooner.Job[int]:
+        return child.enqueue()
+
+    @app.task(retries=0)
+    def parent() -> list[int]:
+        job = spawn()
+        with app.store.db.session() as session:
+            if restores and not session.query(restores.pop()) and "step" in undone:
+                session.query("DELETE FROM sooner.dependency")
+                session.query("DELETE FROM sooner.job WHERE id = :id", id=job.id)
+        return sooner.join([job])
+
+    job = parent.enqueue()
+    run_jobs(app)
+    assert job.result(0) == [7]
+    assert app.store.jobs.count(Selection(task=child.name)) == 1

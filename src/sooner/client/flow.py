@@ -67,6 +67,7 @@ class Flow:
         self._lock = threading.Lock()
         self._busy: list[object] = []  # a line of control for each step that is running
         self._busy_at = 0.0
+        self._polls = 0  # how many of those are only waits that look at the store
         self._announced = False
 
     @cached_property
@@ -82,7 +83,7 @@ class Flow:
 
     async def aload(self) -> None:
         """Read the journal without blocking the loop."""
-        if self._journal is None and self.host.claim.attempt > 1:
+        if self._journal is None:
             with self.busy():
                 await in_thread(lambda: self.journal)
 
@@ -110,15 +111,19 @@ class Flow:
             host.on_first_step(host)
         if host.stopping or not host.slot_wanted or not self.journal.advanced:
             return host.stopping
-        replay = (self.replay_seconds or 0.0) if host.claim.attempt > 1 else 0.0
+        replay = (self.replay_seconds or 0.0) if self.journal.resumed else 0.0
         return monotonic() - host.began >= (1 + WORK_PER_REPLAY) * replay
 
     @contextmanager
-    def busy(self) -> Iterator[None]:
+    def busy(self, *, waiting: bool = False) -> Iterator[None]:
         self._busy.append(line := current_line())
+        if waiting:  # only ever on the loop
+            self._polls += 1
         try:
             yield
         finally:
+            if waiting:
+                self._polls -= 1
             self._busy.remove(line)
             self._busy_at = monotonic()
 
@@ -134,7 +139,7 @@ class Flow:
         until = monotonic() + patience
         margin = 0.0 if current_line() == self.host.line else QUIET_SECONDS
         while self._busy or monotonic() < self._busy_at + margin:
-            if monotonic() >= until:
+            if monotonic() >= until and len(self._busy) > self._polls:
                 return False
             margin = QUIET_SECONDS
             await asyncio.sleep(QUIET_SECONDS)

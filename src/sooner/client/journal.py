@@ -35,8 +35,9 @@ class Journal:
         self._producer = producer
         self._store = producer.backend.store.steps
         self._claim = claim
-        stored = patiently(partial(self._store.load, claim)) if claim.attempt > 1 else []
+        stored = patiently(partial(self._store.load, claim))
         self.records = {record.key: record for record in stored}
+        self.resumed = bool(stored)
         self._bytes = sum(map(_size, stored))
         self._lock = threading.Lock()
         self._unsaved: dict[str, StepRecord] = {}
@@ -70,6 +71,12 @@ class Journal:
         self._add(wait)
         self.advanced |= wait.succeeded
         return wait
+
+    def check_not_undone(self) -> None:
+        """A restore can take checkpoints back from under a run, which then has to replay."""
+        stored = {record.key for record in patiently(partial(self._store.load, self._claim))}
+        if any(r.succeeded and r.key not in stored for r in list(self.records.values())):
+            raise steps.ClaimLost
 
     def flush(self) -> None:
         if records := self._take_unsaved():

@@ -96,7 +96,7 @@ class _Wait(ABC):
         await flow.aload()
         over = self._recall()
         while not over:
-            with flow.busy(), flow.storing():
+            with flow.busy(waiting=True), flow.storing():
                 over = await in_thread(self._poll)
             if not over and await flow.quiet(POLL_SECONDS):
                 flow.halt(Suspended("suspended"))
@@ -129,7 +129,7 @@ class _Sleep(_Wait):
 
     def poll(self) -> None:
         left = (self.record.until or 0.0) - self.flow.now()
-        if self.job.attempt > 1 and 0 < left <= min(MAX_NAP, self.flow.replay_seconds or 0.0):
+        if self.flow.journal.resumed and 0 < left <= min(MAX_NAP, self.flow.replay_seconds or 0.0):
             time.sleep(left)
         super().poll()
 
@@ -211,6 +211,7 @@ class _Join(_Wait):
         records = {record.id: record for record in found}
         for id_ in self._ids:
             if id_ not in records:
+                self.flow.journal.check_not_undone()
                 raise JobNotFound(f"cannot join job {id_}: it never existed, or it was deleted")
             if records[id_].state != "succeeded" or records[id_].error:
                 Job.of(backend, records[id_]).outcome(0)

@@ -102,7 +102,9 @@ class Steps:
         """Checkpoint in the transaction of a step's enqueue, and say if that is still to do."""
         if _fence(session, claim)[0]:
             raise ClaimLost  # a cancelled job must not start children that nothing would cancel
-        if session.query(_FINISHED, seq=claim.seq, key=records[-1].key):
+        for row in session.query(_FINISHED, seq=claim.seq, key=records[-1].key):
+            if StepRecord(*row).result != records[-1].result:
+                raise ClaimLost  # a restore has brought back another run of it
             return False
         _checkpoint(session, claim, records)
         return True
