@@ -259,7 +259,9 @@ def test_many_branches_can_wait_at_once(app, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "undone", ["UPDATE sooner.job SET attempt = 0", "DELETE FROM sooner.step"], ids=["claim", "step"]
+    "undone",
+    ["UPDATE sooner.job SET attempt = 0", "DELETE FROM sooner.step"],
+    ids=["claim", "step"],
 )
 def test_a_flow_goes_on_from_what_a_restore_has_left(app, undone):
     restores = [undone]
