@@ -120,8 +120,10 @@ class TenantWindow:
             floors = {lane: self._policy.floor(lane) for lane, _ in self._unwritten}
             self._shares.charge(self._queues, charges, floors)
             self._unwritten.clear()
+        paused = self._throttles.paused
         if closings := self._closings():
-            self._shares.close(closings)
+            emptied = [c[:2] for c in closings if c.state == "idle" and not paused(c.tenant)]
+            self._shares.close(closings, emptied)
             self._turnover = max(self._turnover, len(closings))
             for each in closings:
                 self._drop(each[:2])

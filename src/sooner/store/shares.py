@@ -16,7 +16,7 @@ from itertools import starmap
 from typing import NamedTuple
 
 from sooner.scheduling.kind import Kind
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Database, Row, Session
 from sooner.store.kinds import kind_id
 from sooner.store.lines import LineHead, lines_of
 
@@ -105,7 +105,9 @@ _REOPEN = f"""
     UPDATE sooner.share SET state = 'open'
     WHERE {{unsynced}} AND {{address}} {{in {_DUE % "limited"}}} RETURNING 1
 """
-_DROP_IDLE = f"DELETE FROM sooner.share WHERE {{address}} {{in {_DUE % 'idle'}}} RETURNING 1"
+_DROP_IDLE = f"""
+    DELETE FROM sooner.share WHERE {{address}} {{in {_DUE % "idle"}}} RETURNING tenant, group_id
+"""
 _SET_WEIGHT = """
     INSERT INTO sooner.tenant VALUES (:name, :weight)
     ON CONFLICT (name) DO UPDATE SET weight = excluded.weight
@@ -181,7 +183,20 @@ def reopen(session: Session, until: float) -> int:
 
 
 def drop_idle(session: Session, batch: int) -> int:
-    return len(session.query(_DROP_IDLE, until=session.now(), batch=batch))
+    """Delete shares that have been idle for long. One that has jobs after all arrives anew."""
+    with session.transaction():
+        dropped = session.query(_DROP_IDLE, until=session.now(), batch=batch)
+        _announce_waiting(session, dropped)
+    return len(dropped)
+
+
+def _announce_waiting(session: Session, shares: Collection[Row]) -> None:
+    """Of these tenants and groups, announce those that have ready jobs."""
+    wanted, found = set(shares), {}
+    for kind, head in lines_of(session, {row[0] for row in wanted}).items() if wanted else ():
+        if (share := (kind.tenant, kind_id(group_of(kind)))) in wanted:
+            found[share] = ("ready", kind, head.ready_at)
+    announce(session, found.values())
 
 
 class Shares:
@@ -253,9 +268,11 @@ class Shares:
                 session.query(_CHARGE, rows=named, everywhere=not queues, queues=list(queues))
             session.query(_MOVE_LANES, queues=_pool_of(queues), rows=lanes)
 
-    def close(self, closings: Collection[Closing]) -> None:
+    def close(self, closings: Collection[Closing], unless_waiting: Collection[Row]) -> None:
+        """A worker's knowledge of which shares are empty is checked: a crash may undo claims."""
         with self._db.session() as session, session.group(durable=False):
             session.query(_CLOSE, rows=sorted(closings))
+            _announce_waiting(session, unless_waiting)
             if times := [each.until for each in closings if each.state == "limited"]:
                 session.notification.add_due(min(times))
 
