@@ -21,7 +21,7 @@ from sooner.client.transactions import ajoin, join
 from sooner.client.values import same_json
 from sooner.errors import InvalidArguments, InvalidInput, JobNotFound, QueueFull
 from sooner.scheduling.kind import Kind, size_bin
-from sooner.store.enqueue import first_state
+from sooner.store.inserts import first_state
 from sooner.store.records import NewJob, Selection
 
 if TYPE_CHECKING:

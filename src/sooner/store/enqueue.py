@@ -5,46 +5,19 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 
-import msgspec
-
 from sooner.errors import Deadlock, IdConflict, JobNotFound
-from sooner.store import dependencies, kinds
+from sooner.store import dependencies
 from sooner.store.dependencies import Edge
-from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notation import chunks
-from sooner.store.kinds import kind_id
-from sooner.store.locking import IS_PRIMARY, UNADMITTED, Keys
+from sooner.store.inserts import first_state, fold_key, insert
+from sooner.store.locking import IS_PRIMARY, Keys
 from sooner.store.records import NewJob, State
-from sooner.store.shares import announce
 
-# Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
-# the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
-TICK = 5e-7
 TURN_PATIENCE_SECONDS = 30.0  # PostgreSQL undoes about one deadlocked list a second
 TURN_POLL_SECONDS = 0.05
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
-
-# A job with parents or a key comes in blocked, and is then admitted.
-_INSERT = f"""
-    INSERT INTO sooner.job (
-        id, kind, {kinds.COLUMNS}, payload, meta, state, size, costs,
-        fold_key, lock_key, behind, unmet, enqueued_at, due_at, ready_at, expires_at
-    )
-    SELECT
-        id, kind, {kinds.COLUMNS}, payload, meta, state, size, costs,
-        fold_key, lock_key, lock_key IS NOT NULL,
-        CASE state WHEN 'blocked' THEN {UNADMITTED} ELSE 0 END,
-        {{now}} - head_start, {{now}} + delay, {{now}} + coalesce(delay, -head_start),
-        {{now}} + coalesce(delay, 0) + expires
-    FROM {{rows
-        id TEXT, payload TEXT, meta TEXT, state TEXT, size FLOAT,
-        costs TEXT, fold_key TEXT, lock_key TEXT,
-        delay FLOAT, expires FLOAT, head_start FLOAT, kind BIGINT, {kinds.TYPED_COLUMNS}
-    }} AS new
-"""
-_INSERT_PLAIN = _INSERT + "RETURNING enqueued_at"
-_INSERT_IF_NEW = _INSERT + "WHERE TRUE ON CONFLICT (id) DO NOTHING RETURNING enqueued_at, id, seq"
 
 _LOOK_UP = "SELECT id, state, task, payload FROM sooner.job WHERE id {in :ids TEXT}"
 # The lock keeps a parent from being pruned before its child commits, and holds up nothing else.
@@ -54,12 +27,6 @@ _LINK = """
     INSERT INTO sooner.dependency (child, position, parent, strict)
     SELECT * FROM {rows child BIGINT, position INTEGER, parent BIGINT, strict BOOLEAN} AS edge
 """
-
-
-def first_state(job: NewJob) -> State:
-    if job.after or job.coalesce is not None or job.lock is not None:
-        return "blocked"
-    return "scheduled" if job.delay else "ready"
 
 
 class _NotOurTurn(Exception):
@@ -108,7 +75,6 @@ class Inserter:
     ) -> dict[str, State]:
         opened = self._db.session() if connection is None else self._db.borrow(connection)
         distinct = {job.kind for job in jobs}
-        tick = TICK if len(distinct) > 1 else 0
         special = [job for job in jobs if job.named or first_state(job) == "blocked"]
         parts = chunks([len(job.payload) + len(job.meta or "") for job in jobs])
         atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in distinct)
@@ -120,18 +86,12 @@ class Inserter:
                 raise _NotOurTurn
             if only_if and not only_if(session):
                 return {}
-            insert = _INSERT_IF_NEW if special else _INSERT_PLAIN
-            inserted: list[Row] = []
+            added: dict[str, int] = {}
             for part in parts:
-                rows = _rows(jobs[part], tick)
-                if new := session.query(insert, rows=rows):
-                    inserted += new
-                    first = min(new)[0]
-                    waiting = dict.fromkeys((first_state(j), j.kind, j.delay) for j in jobs[part])
-                    announce(session, ((*job[:2], first + (job[2] or 0)) for job in waiting))
+                mixed = len(distinct) > 1
+                added.update(insert(session, jobs[part], mixed=mixed, if_new=bool(special)))
             if not special:
                 return {}
-            added = {id_: seq for _, id_, seq in inserted}
             repeats, blocked = _sort_out(special, added)
             states = self._look_up(session, repeats, same)
             for job in repeats:
@@ -151,7 +111,7 @@ class Inserter:
 
     def ready_primaries(self, jobs: Sequence[NewJob]) -> int:
         """Count the ready jobs that these would fold into."""
-        if not (keys := {_fold_key(job) for job in jobs if job.coalesce is not None}):
+        if not (keys := {fold_key(job) for job in jobs if job.coalesce is not None}):
             return 0
         with self._db.session() as session:
             return session.column(_PRIMARY_STATES, keys=keys).count("ready")
@@ -174,27 +134,6 @@ class Inserter:
                     f"cannot enqueue {job.kind.task}: id {job.id!r} belongs to a job with {what}"
                 )
         return {id_: row[1] for id_, row in stored.items()}
-
-
-def _rows(jobs: Sequence[NewJob], tick: float) -> list[Row]:
-    return [
-        (
-            job.id,
-            job.payload,
-            job.meta,
-            first_state(job),
-            job.size,
-            job.costs,
-            None if job.coalesce is None else _fold_key(job),
-            job.lock,
-            job.delay or None,
-            job.expires,
-            followers * tick,
-            kind_id(job.kind),
-            *job.kind,
-        )
-        for followers, job in zip(range(len(jobs) - 1, -1, -1), jobs, strict=True)
-    ]
 
 
 def _sort_out(jobs: list[NewJob], added: dict[str, int]) -> tuple[list[NewJob], list[NewJob]]:
@@ -226,11 +165,4 @@ def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> l
 
 
 def _keys(jobs: list[NewJob]) -> Keys:
-    return Keys.of((None if job.coalesce is None else _fold_key(job), job.lock) for job in jobs)
-
-
-def _fold_key(job: NewJob) -> str:
-    kind = job.kind
-    names = (kind.task, kind.queue, job.coalesce)
-    apart = (kind.tenant, job.lock) if kind.tenant or job.lock is not None else ()
-    return msgspec.json.encode((*names, *apart)).decode()
+    return Keys.of((fold_key(job), job.lock) for job in jobs)

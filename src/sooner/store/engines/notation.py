@@ -30,6 +30,7 @@ Macros = Mapping[str, Callable[[str], str]]
 CHUNK_ROWS = 10_000
 CHUNK_BYTES = 8 << 20
 
+_LISTS = (list, tuple, set)
 _INNERMOST = re.compile(r"\{(\w+)\s*([^{}]*)\}")
 PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 
@@ -54,7 +55,7 @@ def number_parameters(sql: str, mark: str) -> tuple[str, list[str]]:
 
 
 def bindable(value: object) -> object:
-    return msgspec.json.encode(value).decode() if isinstance(value, list | tuple | set) else value
+    return msgspec.json.encode(value).decode() if isinstance(value, _LISTS) else value
 
 
 def chunks(sizes: Iterable[int]) -> list[slice]:

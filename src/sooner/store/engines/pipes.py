@@ -54,7 +54,7 @@ class PipeListener(Listener):
         os.close(self._fd)
 
 
-def send(folder: Path, topic: Topic, message: bytes) -> OSError | None:
+def send(folder: str, topic: Topic, message: bytes) -> OSError | None:
     """Tell every listener that can be told, and return what kept the message from any other."""
     try:
         names = os.listdir(folder)  # noqa: PTH208  (pathlib would double an enqueue's cost)

@@ -223,15 +223,24 @@ class _Own(_Session):
         return "; ".join(self._connection.begin) + "; ", "COMMIT", "ROLLBACK"
 
     def publish(self) -> None:
-        try:
-            for topic, message in self.notification.messages(MAX_MESSAGE):
-                channel, text = f"{self._database.schema}.{topic}", message.decode()
-                self.query("SELECT pg_notify(:channel, :text)", channel=channel, text=text)
-        except StoreError as error:
-            self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
+        if messages := self.notification.messages(MAX_MESSAGE):
+            with self._only_a_hint():
+                schema = self._database.schema
+                self._connection.notify([(f"{schema}.{topic}", text) for topic, text in messages])
 
     def usable(self) -> bool:
-        return self._connection.usable()
+        with self._only_a_hint():
+            return self._connection.usable()
+        return False
+
+    @contextmanager
+    def _only_a_hint(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            if failure.sqlstate:  # or else the connection is gone, which the next call finds out
+                error = self._database.explain(failure)
+                self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
 
     def close(self) -> None:
         self._connection.close()

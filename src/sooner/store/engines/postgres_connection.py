@@ -78,6 +78,8 @@ class Connection:
         except psycopg.Error as error:
             raise Failure(str(error)) from None  # the chain would hold the password
         self._server = self._psycopg.pgconn
+        self._adapter = Transformer(self._psycopg)
+        self._unanswered = False
         self._selector = selectors.DefaultSelector()
         self.fd = self._server.socket
         self._selector.register(self.fd, selectors.EVENT_READ)
@@ -115,13 +117,13 @@ class Connection:
         """Run statements that have no parameters, and return the rows of the last."""
         try:
             self._server.send_query(self._tag + text)
-            return self._rows(_checked(self._results())[-1], Transformer(self._psycopg))
+            return self._rows(_checked(self._results())[-1], self._adapter)
         except psycopg.Error as error:
             raise Failure(str(error)) from error
 
     def execute(self, text: bytes, values: Sequence[object]) -> list[Row]:
         """Run one statement, in the open transaction or else in one of its own."""
-        server, adapter = self._server, Transformer(self._psycopg)
+        server, adapter = self._server, self._adapter
         try:
             dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
             types, formats = adapter.types, adapter.formats
@@ -140,6 +142,21 @@ class Connection:
         except psycopg.Error as error:
             sqlstate = None if isinstance(error, psycopg.OperationalError) else "22000"  # bad data
             raise Failure(str(error), sqlstate) from error
+
+    def notify(self, messages: Sequence[tuple[str, bytes]]) -> None:
+        """Send notifications and go on. `usable` reads the answer, so it costs no round trip."""
+        calls = (f"pg_notify(${2 * n + 1}, ${2 * n + 2})" for n in range(len(messages)))
+        text = f"SELECT {', '.join(calls)}".encode()
+        values = [part for channel, message in messages for part in (channel.encode(), message)]
+        try:
+            if self.direct and (name := self._prepare(text, None)):
+                self._server.send_query_prepared(name, values)
+            else:
+                self._server.send_query_params(self._tag + text, values)
+            self._server.flush()
+        except psycopg.Error as error:
+            raise Failure(str(error)) from error
+        self._unanswered = True
 
     def _prepare(self, text: bytes, types: Sequence[int] | None) -> bytes | None:
         name = self._prepared.get((text, types))
@@ -232,6 +249,13 @@ class Connection:
         return self._server.transaction_status == TransactionStatus.IDLE
 
     def usable(self) -> bool:
+        """Raises Failure if the last notifications were refused."""
+        if self._unanswered:
+            self._unanswered = False
+            try:
+                _checked(self._results())
+            except psycopg.Error as error:
+                raise Failure(str(error)) from error
         # A server says nothing to an idle connection, except goodbye. And a standby's connection
         # would still be the standby's once the address leads to the primary again.
         clean = self.idle and not self._server.pipeline_status

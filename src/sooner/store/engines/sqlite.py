@@ -93,6 +93,7 @@ class _Session(Session):
         self._database = database
         self._busy_since = self._room_at = 0.0
         self._most_pages = MAX_PAGES
+        self._pipes = str(database.pipes)
         self.files = sqlite_files.Files(database.location)
         try:
             self._open()
@@ -241,7 +242,7 @@ class _Session(Session):
 
     def publish(self) -> None:
         for topic, message in self.notification.messages(pipes.MAX_MESSAGE):
-            if refusal := pipes.send(self._database.pipes, topic, message):
+            if refusal := pipes.send(self._pipes, topic, message):
                 warning = "cannot wake a process, which will look within a second: %s"
                 self._database.say_once(logging.WARNING, warning, refusal)
 
