@@ -96,3 +96,16 @@ def test_an_open_limit_is_not_blamed_for_a_worker_that_takes_nothing(store):
     driver.add("waiting", tenant="a")
     later(driver, 60)
     assert waits.why(store, "waiting").cause == "idle"
+
+
+def test_a_tenant_that_has_spent_its_tokens_is_not_blamed_on_busy_slots(store):
+    limit = {"rate": 0.1, "burst": 100, "per_tenant": True, "costed": True}
+    driver = under(store, 1, **limit)
+    for id_ in ("first", "second"):
+        driver.add(id_, tenant="a", costs='{"shared": 90}')
+    driver.end(driver.claim_within(**limit).claims)
+    driver.add("busy", task="other")
+    driver.claim(task="other")
+    later(driver, 600)
+    found = waits.why(store, "second")
+    assert (found.cause, chief(found.causes)) == ("limit", "limit")

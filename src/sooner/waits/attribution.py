@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from msgspec import Struct
 
-from sooner.waits.causes import HELD, Cause
+from sooner.waits.causes import Cause
 from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.slots import SlotTimeline
 from sooner.waits.spans import Floats, Ints, Spans, StepFunction, area, edges_of, rows_by
@@ -94,7 +94,7 @@ class Attribution:
         # Under a per-tenant limit, that limit is what left a slot free.
         under, at_limit = time_at_limit(self.ledger)
         move(Cause.IDLE, Cause.LIMIT, parts[Cause.IDLE] * under)
-        unexplained = at_limit - parts[HELD].sum(axis=0) - parts[Cause.PICKUP]
+        unexplained = at_limit - parts[[Cause.LIMIT, Cause.PAUSED, Cause.PICKUP]].sum(axis=0)
         move(Cause.QUEUED, Cause.LIMIT, np.clip(unexplained, 0, parts[Cause.QUEUED]))
 
     def present_cause(self, row: int) -> Cause:

@@ -149,6 +149,7 @@ class Ledger(Struct, kw_only=True):
     workers: list[Worker] = []  # those of which there is a record
     holds: dict[HoldKey, Spans] = {}
     limits: Mapping[str, Sequence[LimitRule]] = {}  # by task
+    costs: dict[int, dict[str, float]] = {}  # by job and limit, under per-tenant limits
     recorded: bool = False  # holds and absent workers are on record, as in a store
     waiting: int = 0  # jobs whose wait is not over
     folds: int | None = None  # None if the source does not record them

@@ -161,6 +161,8 @@ class _StoreReader:
         first = float(attempts.since.min(initial=now))
         since, until = span or (first, now)
         workers = [_worker(row, now) for row in history.workers(self._session, since, until)]
+        limits = history.limits(self._session, since, until)
+        costed = any(rule.costed and rule.per_tenant for own in limits.values() for rule in own)
         return Ledger(
             lines=[by_id.get(kind, gone) for kind in used.tolist()],
             attempts=attempts,
@@ -169,7 +171,8 @@ class _StoreReader:
             horizon=horizon,
             workers=workers,
             holds=_holds(history.holds(self._session, since - _RENEWAL, until), workers, now),
-            limits=history.limits(self._session, since, until),
+            limits=limits,
+            costs=history.costs(self._session, attempts.job.tolist()) if costed else {},
             recorded=True,
             waiting=self._waiting,
             folds=self._folds,

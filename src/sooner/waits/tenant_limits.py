@@ -1,7 +1,7 @@
 """When tenants were at their own limits, worked out from their runs.
 
 Workers record only the limits that hold everyone, since tenants are too many. Runs do not tell of
-costs or holds, so what is found here is the least that a tenant was held.
+holds, so what is found here is the least that a tenant was held.
 """
 
 from collections import defaultdict
@@ -43,21 +43,26 @@ def _waited(ledger: Ledger, rule: LimitRule, rows: Ints, tenants: Ints) -> Float
     shift = tenants * length - first
     ready, start, end = (t[rows] + shift for t in (attempts.ready, attempts.start, attempts.end))
     running = Spans(start[ran], end[ran])
-    spent = _spent(rule, np.sort(start[ran]), length)
+    order = np.argsort(start[ran])
+    costs = [
+        ledger.costs.get(job, {}).get(rule.name, 1.0)
+        for job in attempts.job[rows][ran][order].tolist()
+    ]
+    spent = _spent(rule, start[ran][order], costs, length)
     edges = edges_of(running, spent)
     full = running.depth(edges[:-1]) >= (rule.concurrency or np.inf)
     return area(edges, full | spent.cover(edges[:-1]), ready, start)
 
 
-def _spent(rule: LimitRule, starts: Floats, length: float) -> Spans:
-    """Give the times after these starts in which the rate had none to spare."""
-    if not rule.rate or rule.costed:
+def _spent(rule: LimitRule, starts: Floats, costs: list[float], length: float) -> Spans:
+    """Give the times after these starts in which the rate had too little left for another such job."""
+    if not rule.rate:
         return Spans([], [])
     ends, paid_off, stretch = [], 0.0, -1.0
-    for start in starts.tolist():
+    for start, cost in zip(starts.tolist(), costs, strict=True):
         if stretch != (stretch := (start + 0.5) // length):
             paid_off = 0.0
-        paid_off = max(paid_off, start) + 1 / rule.rate
-        opens = paid_off - ((rule.burst or 1) - 1) / rule.rate
+        paid_off = max(paid_off, start) + cost / rule.rate
+        opens = paid_off - max(0.0, (rule.burst or 0.0) - cost) / rule.rate
         ends.append(max(start, min(opens, (stretch + 1) * length - 1)))
     return Spans(starts, ends)

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import msgspec
+
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import LimitRule
 from sooner.store import kinds
@@ -157,6 +159,13 @@ def independent(session: Session, seqs: list[int]) -> list[int]:
 def behind_lock(session: Session, seqs: list[int]) -> list[int]:
     """Return those of these blocked jobs that waited chiefly for their lock."""
     return _among(session, _BEHIND_LOCK, seqs)
+
+
+def costs(session: Session, seqs: list[int]) -> dict[int, dict[str, float]]:
+    """Return these jobs' costs, by limit."""
+    sql = "SELECT seq, costs FROM sooner.job WHERE seq {in :seqs BIGINT} AND costs IS NOT NULL"
+    parts = (session.query(sql, seqs=seqs[at : at + PAGE]) for at in range(0, len(seqs), PAGE))
+    return {seq: msgspec.json.decode(text) for rows in parts for seq, text in rows}
 
 
 def _among(session: Session, sql: str, seqs: list[int]) -> list[int]:
