@@ -33,6 +33,10 @@ class StoreUnavailable(StoreError):
     """The store is away, locked or full. The call may have taken effect; retry with an `id`."""
 
 
+class StoreFull(StoreUnavailable):
+    """The store's disk has no room for the call."""
+
+
 class StoreLost(StoreError):
     """The store was deleted, replaced or upgraded under this process, which has to start again."""
 

@@ -178,6 +178,15 @@ def test_a_worker_that_cannot_be_woken_runs_jobs(local):
     assert worker.log.count("cannot listen") == 1
 
 
+def small_disk(folder):
+    """What to put before a command, for it to find a disk of 8 MB in this folder."""
+    mount = f'mount -t tmpfs -o size=8m none {folder} && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("this user cannot mount a small disk")
+    return prefix
+
+
 FILL_AND_FREE = """
 from tests.store.driver import Driver
 store = open_store(url)
@@ -206,12 +215,42 @@ print(deleted >= added - 20 > 0)
 @on_linux
 @pytest.mark.parametrize(("most", "size"), [(1e9, 20_000), (1e9, 1000), (200, 5000)])
 def test_jobs_can_be_deleted_from_a_full_disk_whoever_filled_it(tmp_path, most, size):
-    mount = f'mount -t tmpfs -o size=8m none {tmp_path} && exec "$@"'
-    small_disk = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
-    if not shutil.which("unshare") or subprocess.run([*small_disk, "true"]).returncode:
-        pytest.skip("this user cannot mount a small disk")
     code = FILL_AND_FREE.format(most=most, size=size)
-    assert elsewhere(code, tmp_path / "sooner.db", *small_disk) == "True"
+    assert elsewhere(code, tmp_path / "sooner.db", *small_disk(tmp_path)) == "True"
+
+
+BACKLOG = """
+from sooner.worker.config import WorkerConfig
+from sooner.worker.supervisor import run_worker
+from shop import app, work
+try:
+    while True:
+        work.using(expires={expires}).enqueue_many([("x" * 100,)] * 200)
+except StoreUnavailable as error:
+    assert "the disk is full" in str(error), error
+filled = app.store.jobs.counts()["ready"]
+run_worker("shop:app", WorkerConfig(burst=True))
+list(app.store.maintenance.prune(app.retention))  # a burst may end before its pruning has
+work.enqueue("there is room again")
+print(filled > 1000, app.store.jobs.count(Selection(states=("ready",), task="shop.work")))
+"""
+
+
+@on_linux
+@pytest.mark.parametrize("expires", [None, 0.01])
+def test_a_worker_runs_and_prunes_a_backlog_that_has_filled_the_disk(local, expires):
+    (disk := local.folder / "disk").mkdir()
+    local.url = str(disk / "sooner.db")
+    source = """
+        @app.task
+        def work(text: str) -> str: return text[:50]
+
+        @app.cron("* * * * * *")
+        def tick(): pass
+    """
+    local.tasks(source, keep_jobs=50, keep_failed_for=0.01)
+    code = f"sys.path.append({str(local.folder)!r})" + BACKLOG.format(expires=expires)
+    assert elsewhere(code, local.url, "timeout", "-s9", "90", *small_disk(disk)) == "True 1"
 
 
 def test_jobs_can_be_deleted_at_a_limit_on_file_size(url):

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from sooner.store import dependencies, maintenance
+from sooner.errors import StoreUnavailable
+from sooner.store import dependencies, enqueue, maintenance
 from sooner.store.records import Failure, Outcome
 from tests.store.driver import HOUR, ids, job, these
 
@@ -124,3 +125,33 @@ def test_failed_and_expired_jobs_are_pruned_only_under_bounds_of_their_own(jobs,
     assert jobs.counts() == {"failed": 2, "expired": 2}
     jobs.prune(failed_seconds=HOUR)
     assert jobs.states() == {"expired2": "expired"}
+
+
+@pytest.mark.parametrize("outage", [False, True])
+def test_a_long_list_of_children_is_admitted_in_batches_that_any_worker_can_finish(
+    jobs, monkeypatch, outage
+):
+    parent, sizes, admit = jobs.start("parent"), [], dependencies.admit
+
+    def interrupted(session, seqs, edges, keys):
+        sizes.append(len(seqs))
+        if len(sizes) == 2:
+            assert jobs.end(parent) == 1  # on another connection, so nothing has it locked
+            if outage:
+                raise StoreUnavailable("away")
+        return admit(session, seqs, edges, keys)
+
+    monkeypatch.setattr(enqueue, "BATCH", BATCH)
+    monkeypatch.setattr(dependencies, "admit", interrupted)
+    children = [job(f"child{n}", after=["parent"], lock="key") for n in range(3 * BATCH)]
+    jobs.store.enqueue(children)
+    while jobs.store.maintenance.admit():
+        pass
+    assert max(sizes) == BATCH
+    assert ids(jobs.drain()) == [child.id for child in children]
+
+
+def test_a_long_list_of_duplicates_still_makes_one_run(jobs, monkeypatch):
+    monkeypatch.setattr(enqueue, "BATCH", BATCH)
+    jobs.store.enqueue([job(f"call{n}", coalesce="key") for n in range(3 * BATCH)])
+    assert [json.loads(claim.payload) for claim in jobs.drain()] == [[f"call{3 * BATCH - 1}"]]

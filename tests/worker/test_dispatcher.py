@@ -10,7 +10,7 @@ from sooner.dispatch import periodic
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES
 from sooner.dispatch.periodic import Periodic
-from sooner.errors import StoreError, StoreUnavailable
+from sooner.errors import StoreError, StoreFull, StoreUnavailable
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import FRESH, RELEASE_AFTER, Capacity
 from sooner.scheduling.policies import Settings
@@ -184,3 +184,20 @@ def test_poll_slows_down_when_it_has_grown_slow_but_not_for_one_hiccup(monkeypat
         poll.run_if_due()
         rests.append(poll.at - began)
     assert rests == pytest.approx([0.1, 0.1, 0.1, 0.1, 4.0])
+
+
+def test_result_that_finds_the_disk_full_waits_for_room(store, dispatcher, monkeypatch):
+    enqueue(store, "task", "large")
+    settle, tries = store.claims.settle, []
+
+    def full_at_first(outcomes):
+        tries.append(outcomes)
+        if outcomes[0].result and len(tries) < 7:  # a failure in its place would fit
+            raise StoreFull("the disk is full")
+        return settle(outcomes)
+
+    monkeypatch.setattr(store.claims, "settle", full_at_first)
+    with suppress(StoreFull):
+        run(dispatcher, result="1")
+    wait_for(lambda: dispatcher.settle() and not dispatcher.unsettled)
+    assert store.jobs.get("large").state == "succeeded"

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from sooner.backoff import Backoff
 from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch
-from sooner.errors import StoreError, StoreLost
+from sooner.errors import StoreError, StoreFull, StoreLost
 from sooner.store import Store
 from sooner.store.engines.notifications import Notification
 from sooner.store.records import Failure, Key, Outcome
@@ -95,7 +95,7 @@ class Completer:
                 self._backoff.failed()
                 if half := len(retry.entries) // 2:
                     self._retries += [_Retry(retry.entries[:half]), _Retry(retry.entries[half:])]
-                elif not self._give_up(retry, error):
+                elif isinstance(error, StoreFull) or not self._give_up(retry, error):
                     self._retries.append(retry)
             else:
                 self._backoff.reset()
@@ -107,7 +107,7 @@ class Completer:
     def _give_up(self, retry: _Retry, error: StoreError) -> bool:
         """Fail the job, if the store keeps refusing its outcome while it would take a failure.
 
-        That tells a refusal from an outage or a lock, which are no reason to fail anything.
+        That tells a refusal from an outage or a lock, which like a full disk fail nothing.
         """
         [(batch, outcome)] = retry.entries
         cause = f"the store kept refusing to record that it {outcome.ending}: {error}"

@@ -10,7 +10,7 @@ from msgspec import Struct
 from sooner.client.app import App
 from sooner.client.cron import Schedule
 from sooner.client.task import Task
-from sooner.errors import StoreError
+from sooner.errors import StoreError, StoreFull
 from sooner.store.maintenance import pass_mark
 
 _REWIND = "UPDATE sooner.mark SET at = {now} WHERE name = :name AND at = :last RETURNING at"
@@ -46,6 +46,8 @@ class CronScheduler:
                     first = partial(pass_mark, name=entry.mark, at=tick)
                     try:
                         store.enqueue(entry.task.pack([((), {})]).jobs, only_if=first)
+                    except StoreFull as error:  # only running jobs makes room, so go on to that
+                        logging.getLogger("sooner").error("skipped a tick: %s", error)
                     except StoreError:
                         raise
                     except Exception as error:  # the task's own functions, or an on_enqueue hook

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from time import monotonic
 
 from sooner.dispatch.rescuer import Rescuer
-from sooner.errors import StoreError, StoreUnavailable
+from sooner.errors import StoreError, StoreFull, StoreUnavailable
 from sooner.store import Store
 from sooner.store.locking import BATCH
 from sooner.store.records import Retention
@@ -64,10 +64,14 @@ class MaintenanceThread(threading.Thread):
             try:
                 more = self._step(start)
             except StoreError as error:
-                if not isinstance(error, StoreUnavailable) and str(error) != self._last_error:
+                # The dispatch thread reports an outage, but may have nothing to write.
+                outage = isinstance(error, StoreUnavailable) and not isinstance(error, StoreFull)
+                if not outage and str(error) != self._last_error:
                     log.error("maintenance failed, and will be tried again: %s", error)
                 self._last_error, more = str(error), False
                 self._rescue_at = monotonic() + self._interval
+                if isinstance(error, StoreFull):
+                    self._prune_at = 0.0
             except Exception as error:
                 self.error = error
                 return
@@ -77,6 +81,13 @@ class MaintenanceThread(threading.Thread):
 
     def _step(self, now: float) -> bool:
         """Return True if there is more to do."""
+        try:
+            self._rescue_and_sweep(now)
+        finally:  # on a full disk those may fail until this has made room
+            pruning = self._prune(now)
+        return pruning or self._sweep_due
+
+    def _rescue_and_sweep(self, now: float) -> None:
         if now >= self._rescue_at:
             self._sweep_due = True
             self._rescue_at = now if self._rescuer.run() >= BATCH else now + self._interval
@@ -84,6 +95,8 @@ class MaintenanceThread(threading.Thread):
             self._sweep_due = False
             if self.sweep():
                 self._sweep_due = True
+
+    def _prune(self, now: float) -> bool:
         if self._retention and self._pruning is None and now >= self._prune_at:
             self._prune_at = now + min(
                 PRUNE_SECONDS, self._retention.seconds / 2, self._retention.unserved / 4
@@ -91,4 +104,4 @@ class MaintenanceThread(threading.Thread):
             self._pruning = self._store.maintenance.prune(self._retention)
         if self._pruning and next(self._pruning, False) is False:
             self._pruning = None
-        return self._pruning is not None or self._sweep_due
+        return self._pruning is not None

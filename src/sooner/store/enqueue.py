@@ -4,18 +4,20 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
+from itertools import groupby
 
-from sooner.errors import Deadlock, IdConflict, JobNotFound
+from sooner.errors import Deadlock, IdConflict, JobNotFound, StoreUnavailable
 from sooner.store import dependencies
 from sooner.store.dependencies import Edge
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notation import chunks
 from sooner.store.inserts import first_state, fold_key, insert
-from sooner.store.locking import IS_PRIMARY, Keys
+from sooner.store.locking import BATCH, IS_PRIMARY, Keys, LockedJob
 from sooner.store.records import NewJob, State
 
 TURN_PATIENCE_SECONDS = 30.0  # PostgreSQL undoes about one deadlocked list a second
 TURN_POLL_SECONDS = 0.05
+ROW_BYTES = 250  # about what a job takes in the store, apart from its arguments
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
 
@@ -76,16 +78,19 @@ class Inserter:
         opened = self._db.session() if connection is None else self._db.borrow(connection)
         distinct = {job.kind for job in jobs}
         special = [job for job in jobs if job.named or first_state(job) == "blocked"]
-        parts = chunks([len(job.payload) + len(job.meta or "") for job in jobs])
+        named = any(job.named for job in special)
+        parts = chunks(sizes := [len(job.payload) + len(job.meta or "") for job in jobs])
         atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in distinct)
         # An insert with an id may wait for a caller's transaction, so it must hold no lock by then.
-        unhindered = special and connection is None and not any(job.named for job in special)
-        locks = _keys(special).names if unhindered else ()
+        # Nor may a long one, which would keep workers from those keys all the while.
+        prompt = connection is None and len(jobs) <= BATCH
+        locks = _keys(special).names if prompt and special and not named else ()
         with opened as session, session.transaction(*locks) if atomic else nullcontext():
             if in_turn and not session.value("SELECT {try lock sooner.job}"):
                 raise _NotOurTurn
             if only_if and not only_if(session):
                 return {}
+            session.check_room(sum(sizes) + ROW_BYTES * len(jobs))
             added: dict[str, int] = {}
             for part in parts:
                 mixed = len(distinct) > 1
@@ -96,17 +101,22 @@ class Inserter:
             states = self._look_up(session, repeats, same)
             for job in repeats:
                 job.existed = True
-            doomed: list[dependencies.Ended] = []
             edges = _add_edges(session, blocked, added)
-            if blocked and connection is None:  # a worker admits those of a caller's transaction
-                seqs = [added[job.id] for job in blocked]
-                admitted = dependencies.admit(session, seqs, edges, _keys(blocked))
+            if connection is not None or not blocked:  # a worker admits a caller's, once committed
+                return states
+            # A long list must not keep its parents locked. But its duplicates fold before any runs.
+            steps = _admissions(blocked, added, edges)
+            at_once = len(steps) if any(job.coalesce is not None for job in blocked) else 1
+            admitted = [job for step in steps[:at_once] for job in step(session)]
+        states |= {job.id: job.state for job in admitted}
+        if steps[at_once:] or dependencies.ended_among(admitted):
+            # The jobs are stored, and any worker can finish this.
+            with suppress(StoreUnavailable), self._db.session() as session:
+                admitted += [job for step in steps[at_once:] for job in step(session)]
                 states |= {job.id: job.state for job in admitted}
-                doomed = dependencies.ended_among(admitted)
-        if doomed:  # by a parent that had failed already
-            with self._db.session() as session:
-                dependencies.propagate(session, doomed)
-                states |= session.mapping(_LOOK_UP, ids=[job.id for job in blocked])
+                if doomed := dependencies.ended_among(admitted):  # by a parent that had failed
+                    dependencies.propagate(session, doomed)
+                    states |= session.mapping(_LOOK_UP, ids=[job.id for job in blocked])
         return states
 
     def ready_primaries(self, jobs: Sequence[NewJob]) -> int:
@@ -162,6 +172,20 @@ def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> l
             edges.append(Edge(added[job.id], position, seqs[parent], job.strict))
     session.query(_LINK, rows=edges)
     return edges
+
+
+def _admissions(
+    jobs: list[NewJob], added: dict[str, int], edges: list[Edge]
+) -> list[Callable[[Session], list[LockedJob]]]:
+    """Return calls that admit these jobs, a batch each."""
+    by_child = {child: [*own] for child, own in groupby(edges, lambda edge: edge.child)}
+    steps: list[Callable[[Session], list[LockedJob]]] = []
+    for start in range(0, len(jobs), BATCH):
+        some = jobs[start : start + BATCH]
+        seqs = [added[job.id] for job in some]
+        parents = [edge for seq in seqs for edge in by_child.get(seq, ())]
+        steps.append(partial(dependencies.admit, seqs=seqs, edges=parents, keys=_keys(some)))
+    return steps
 
 
 def _keys(jobs: list[NewJob]) -> Keys:

@@ -115,10 +115,10 @@ class Maintenance:
             return BATCH if unfinished else max(len(rows), len(ended), arrivals)
 
     def prune(self, retention: Retention) -> Iterator[None]:
+        yield from pruning.prune(self._db, retention)  # first, as it alone works on a full disk
         workers = [worker.spec for worker in Workers(self._db).live()]
         paused = Control(self._db).paused()
         yield from unserved.expire(self._db, workers, paused, retention.unserved)
-        yield from pruning.prune(self._db, retention)
 
     def mark(self, name: str) -> float:
         """Return how far a fleet-wide clock has got. A new one starts now."""

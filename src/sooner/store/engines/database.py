@@ -43,6 +43,9 @@ class Session(ABC):
         """Let independent statements share one commit, on an engine where that is cheaper."""
         return nullcontext()
 
+    def check_room(self, size: int) -> None:  # noqa: B027
+        """Raise StoreFull if new jobs of `size` bytes would leave too little room to run any."""
+
     def value(self, sql: str, /, **parameters: object) -> Any:
         """Return the first column of the first row, or None."""
         rows = self.query(sql, **parameters)

@@ -6,7 +6,14 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 
-from sooner.errors import Deadlock, InvalidInput, SoonerError, StoreError, StoreUnavailable
+from sooner.errors import (
+    Deadlock,
+    InvalidInput,
+    SoonerError,
+    StoreError,
+    StoreFull,
+    StoreUnavailable,
+)
 from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.notation import bindable
@@ -116,6 +123,8 @@ class PostgreSQL(Database):
             self.close()  # whatever ended one connection has probably silenced the others
         if sqlstate == "40P01":
             return Deadlock(f"{self.location} undid the call, so try it again: {cause}")
+        if sqlstate == "53100":
+            return StoreFull(f"{self.location} is full: {cause}")
         if sqlstate is None or sqlstate.startswith(_AWAY):
             return StoreUnavailable(f"{self.location} is unavailable: {cause}")
         if sqlstate in _NOT_OUR_SCHEMA:

@@ -11,17 +11,20 @@ from typing import Any
 
 import apsw
 
-from sooner.errors import InvalidInput, StoreError, StoreLost, StoreUnavailable
+from sooner.errors import InvalidInput, StoreError, StoreFull, StoreLost, StoreUnavailable
 from sooner.store.engines import pipes, sqlite_files
 from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notation import bindable
 from sooner.store.engines.notifications import Listener, Topic
 from sooner.store.engines.sqlite_notation import render
-from sooner.store.engines.sqlite_space import free_reserve, make_room
+from sooner.store.engines.sqlite_space import MARGIN, Room, free_reserve, make_room
 
 APPLICATION_ID = int.from_bytes(b"Soon")
 MAX_PAGES = 0xFFFFFFFE
+MAX_LOG = 64 << 20  # to which the log is cut back after a large transaction
 ROOM_SECONDS = 0.25  # between looks at a disk that has plenty
+
+_PAGES = "SELECT page_count, freelist_count FROM pragma_page_count, pragma_freelist_count"
 
 
 class SQLite(Database):
@@ -73,7 +76,10 @@ class SQLite(Database):
             case apsw.NotADBError():
                 return StoreError(f"{self.path} is not a Sooner store")
             case apsw.FullError():
-                return StoreUnavailable(f"cannot write to {self.path}: the disk is full")
+                return StoreFull(
+                    f"cannot write to {self.path}: the disk is full; free some of it, or make room"
+                    " with `sooner jobs delete`"
+                )
             case apsw.IOError():
                 return StoreUnavailable(f"cannot use {self.path}: {error}; is the disk full?")
             case apsw.BusyError():
@@ -93,6 +99,7 @@ class _Session(Session):
         self._database = database
         self._busy_since = self._room_at = 0.0
         self._most_pages = MAX_PAGES
+        self._room: Room | None = None
         self._pipes = str(database.pipes)
         self.files = sqlite_files.Files(database.location)
         try:
@@ -114,7 +121,6 @@ class _Session(Session):
             PRAGMA synchronous = FULL;
             PRAGMA fullfsync = ON;
             PRAGMA temp_store = MEMORY;
-            PRAGMA journal_size_limit = 67108864;
         """).fetchall()
         self._use_wal()
         self.version()  # a read opens the log
@@ -169,13 +175,24 @@ class _Session(Session):
             with suppress(apsw.Error, OSError):  # the write will say what is wrong
                 self._mind_the_disk()
 
+    def check_room(self, size: int) -> None:
+        if time.monotonic() >= self._room_at and not self._connection.in_transaction:
+            self._lock()  # which looks at the disk
+            self.files.unlock()
+        if (room := self._room) and not (room.plenty and size < MARGIN):
+            [(pages, free)] = self.query(_PAGES)
+            unused = (max(self._most_pages, pages) - pages + free) * self._page_size
+            if unused < 2 * size + room.headroom:  # it is in the log too, for a while
+                raise self._database.explain(apsw.FullError())
+
     def _mind_the_disk(self) -> None:
-        room = make_room(self._database.location)
+        room = self._room = make_room(self._database.location)
         self._room_at = time.monotonic() + ROOM_SECONDS * room.plenty
         pages = int(max(1, min(MAX_PAGES, room.most_bytes / self._page_size)))
         if pages != self._most_pages:
             self._connection.execute(f"PRAGMA max_page_count = {pages}", can_cache=False).fetchall()
             self._most_pages = pages
+        self._connection.pragma("journal_size_limit", 0 if room.tight else MAX_LOG)
         if room.tight:
             self._connection.wal_checkpoint()
 

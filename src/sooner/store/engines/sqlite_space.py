@@ -1,7 +1,8 @@
 """Leaving room on the disk to delete jobs, which SQLite cannot do without writing to its log.
 
-The store stops growing a little before the disk is full. In case something else fills it, a file
-beside the store holds some space, and is given up when that is needed.
+The store stops growing a little before the disk is full, and takes no new jobs a little before
+that, since running or cancelling a job makes its row longer. In case something else fills the disk,
+a file beside the store holds some space, and is given up when that is needed.
 """
 
 import math
@@ -18,15 +19,16 @@ MARGIN = 16 << 20  # enough for the log of a thousand deletions
 
 class Room(NamedTuple):
     most_bytes: float  # to which the database may grow
+    headroom: float  # bytes of that which new jobs must leave unused
     plenty: bool  # no need to look again at once
-    tight: bool  # the log must be folded in, so that it is reused and does not grow
+    tight: bool  # the log must be folded in and cut back, so that it takes little of what is left
 
 
 def make_room(path: str) -> Room:
     reserve = Path(f"{path}-reserve")
     disk = os.statvfs(path)
     if not disk.f_blocks:  # it does not say
-        return Room(math.inf, plenty=True, tight=False)
+        return Room(math.inf, 0, plenty=True, tight=False)
     free, margin = _free_and_margin(disk)
     store, log, held = _size(Path(path)), _size(Path(f"{path}-wal")), _size(reserve)
 
@@ -36,13 +38,13 @@ def make_room(path: str) -> Room:
         with suppress(OSError):
             _grow(reserve, min(margin, 4 * (store + log)) - held, Path(path).stat())
 
-    # What is added is on the disk twice, in the log and in the database, until the log is reused.
-    spare = max(0, free + held + log - 2 * margin) // 2
-    most, tight = float(store + spare), spare < margin
+    # The bound does not move as pages pass from the log to the database, so neither does headroom.
+    most = float(max(0, free + held + store + log - 2 * margin))
+    tight = most - store - log < 4 * margin and (log > margin / 4 or free < margin)
     if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
         most, tight = min(most, limit // 2), tight or log > limit // 4
-    plenty = most - store > 4 * MARGIN
-    return Room(most, plenty, tight)
+    plenty = most - store - log > 4 * MARGIN
+    return Room(most, min(margin / 2, most / 8), plenty, tight)
 
 
 def free_reserve(path: str) -> None:
