@@ -50,8 +50,8 @@ enqueue = {
 }
 
 
-def unsettled() -> int:
-    return len(DBOS.list_workflows(status="PENDING", limit=1, load_input=False))
+async def unsettled() -> int:
+    return len(await DBOS.list_workflows_async(status="PENDING", limit=1, load_input=False))
 
 
 if __name__ == "__main__":

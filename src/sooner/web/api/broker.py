@@ -81,6 +81,7 @@ class Broker:
 
     def _post(self, *items: Poll | _Settlement) -> None:
         with self._lock:
+            woken = bool(self._inbox)
             self._inbox += items
             if self._waker is None:
                 self._waker = Waker()
@@ -88,7 +89,8 @@ class Broker:
                     target=self._run, args=(self._waker,), name="sooner-broker", daemon=True
                 )
                 self._thread.start()
-            self._waker.wake()
+            if not woken:
+                self._waker.wake()
 
     def _run(self, waker: Waker) -> None:
         with closing(waker):

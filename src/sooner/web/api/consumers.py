@@ -18,7 +18,7 @@ from sooner.store.engines.notifications import Listener, Notification
 from sooner.store.queries.tokens import read_claims
 from sooner.store.records import Key, Outcome, Retention, WorkerSpec
 from sooner.web.api.limits import known_limits
-from sooner.web.api.messages import Delivery, Pull, spell_token
+from sooner.web.api.messages import MAX_BATCH, Delivery, Pull, spell_token
 
 LINGER = 30.0  # seconds for which consumers count as a live worker after their last pull
 LIMITS_EVERY = 1.0  # seconds between looks at the limits that workers have registered
@@ -49,6 +49,7 @@ class ConsumerGroup:
         self._limits = known_limits(app)
         self._limits_read_at = time.monotonic()
         self._dispatcher = self._new_dispatcher()
+        self._joined = False  # a poll has come since the last round
         self.delivered: dict[Key, ClaimBatch] = {}
         self.polls: deque[Poll] = deque()
         self.used_at = time.monotonic()
@@ -67,14 +68,15 @@ class ConsumerGroup:
         return time.monotonic() > self.used_at + LINGER
 
     def add(self, poll: Poll) -> None:
-        """A job that was submitted before this pull must have its chance to go first."""
-        if self.listener:
-            self.listener.catch_up()
         self.polls.append(poll)
+        self._joined = True
 
     def serve(self) -> None:
         """Give jobs to the polls that have waited longest, and end those whose time is up."""
         self._follow_limits()
+        if self._joined and self.listener:
+            self.listener.catch_up()  # a job that was submitted before a pull may have to go first
+        self._joined = False
         if doubtful := self._dispatcher.tick():
             self._forget_ended(doubtful)
         now = time.monotonic()
@@ -121,19 +123,30 @@ class ConsumerGroup:
             old.close()
 
     def _deal(self) -> None:
-        while self.polls:
-            poll = self.polls[0]
-            jobs = [] if poll.abandoned else self._claim(poll.pull)
-            if not jobs and not poll.abandoned:
+        """Polls that follow each other and want the same lease share one claim."""
+        polls = self.polls
+        while polls:
+            if polls[0].abandoned:
+                polls.popleft().answer.set_result([])
+                continue
+            lease, wanted = polls[0].pull.lease, 0
+            for poll in polls:
+                if poll.abandoned or poll.pull.lease != lease or wanted >= MAX_BATCH:
+                    break
+                wanted += poll.pull.max
+            if not (jobs := self._claim(wanted, lease)):
                 return
-            self.polls.popleft().answer.set_result(jobs)
+            while jobs:
+                poll = polls.popleft()
+                poll.answer.set_result(jobs[: poll.pull.max])
+                del jobs[: poll.pull.max]
 
-    def _claim(self, pull: Pull) -> list[Delivery]:
+    def _claim(self, count: int, lease: float) -> list[Delivery]:
         jobs: list[Delivery] = []
         size = 0
-        while size < MAX_BYTES / 2 and (
-            batches := self._dispatcher.claim(Capacity(pull.max - len(jobs)), lease=pull.lease)
-        ):
+        while len(jobs) < count and size < MAX_BYTES / 2:
+            if not (batches := self._dispatcher.claim(Capacity(count - len(jobs)), lease=lease)):
+                break
             for batch in batches:
                 kind = batch.kind
                 for claim in batch.claims:
