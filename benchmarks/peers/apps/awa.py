@@ -22,7 +22,7 @@ async def work() -> None:
     worker = AsyncClient(URL)
 
     @worker.task(Mark)
-    async def amark(job: Job[Mark]) -> None:
+    async def amark(job: Job) -> None:
         mark(job.args.number)
 
     await worker.start([{"name": "default", **settings()}], poll_interval_ms=50)

@@ -1,6 +1,7 @@
 """Serving a site on a port of its own."""
 
 import asyncio
+import gc
 import ipaddress
 import os
 import secrets
@@ -84,6 +85,7 @@ def run(app: App, address: Address, say: Callable[[str], object], *, prune: bool
         say(
             f"Open {link} and sign in with $SOONER_TOKEN" if given else f"Open {link}?token={token}"
         )
+        gc.freeze()  # or each full collection would go through all that was imported
         server.run([listener])
 
 

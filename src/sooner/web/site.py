@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route, Router
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sooner.client.app import App
 from sooner.errors import InvalidInput, SoonerError, StoreError
@@ -26,6 +26,16 @@ from sooner.web.drain import drain_seconds
 from sooner.web.wire import Problem, answer, refusal
 
 HEALTH_SECONDS = 5.0
+
+
+class _Bare:
+    """Starlette would wrap a function in handlers for exceptions that we never raise."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        return self._app(scope, receive, send)
 
 
 class Site:
@@ -74,7 +84,8 @@ class Site:
     def _route(
         self, method: str, path: str, name: str, call: Endpoint, admit: Callable[[Request], None]
     ) -> Route:
-        async def guarded(request: Request) -> Response:
+        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+            request = Request(scope, receive)
             try:
                 admit(request)
                 response = await call(request)
@@ -83,9 +94,9 @@ class Site:
             except ClientDisconnect:
                 response = Response(status_code=400)
             self._metrics.requests[name, response.status_code] += 1
-            return response
+            await response(scope, receive, send)
 
-        return Route(path, guarded, methods=[method])
+        return Route(path, _Bare(guarded), methods=[method])
 
     async def _health(self, request: Request) -> Response:
         """Anyone may ask, so this says nothing of the store but whether it answers."""

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from sooner.client.values import MAX_DEPTH
@@ -86,12 +86,14 @@ async def read_body(request: Request, most: int = MAX_BODY) -> bytes:
     """Refuse a long body by its header if it has one, and else as soon as it is too long."""
     size, chunks = 0, []
     if int(request.headers.get("content-length", 0)) <= most:
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > most:
-                break
-        else:
-            return b"".join(chunks)
+        while size <= most:
+            message = await request.receive()
+            if message["type"] == "http.disconnect":
+                raise ClientDisconnect
+            chunks.append(message.get("body", b""))
+            size += len(chunks[-1])
+            if size <= most and not message.get("more_body"):
+                return b"".join(chunks)
     raise TooLarge(f"the body is over the limit of {most:,} bytes: send less at a time")
 
 

@@ -9,7 +9,6 @@ import logging
 import threading
 import time
 from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, NamedTuple
 
@@ -20,6 +19,7 @@ from sooner.store.records import Retention
 from sooner.waker import Waker
 from sooner.web.api.consumers import ConsumerGroup, Poll, Wants
 from sooner.web.api.messages import Delivery, Nack, Pull, Status
+from sooner.web.api.reply import Reply
 from sooner.web.api.settling import Report, settle
 from sooner.web.wire import TooManyPools
 
@@ -30,7 +30,7 @@ MAX_GROUPS = 32  # each keeps a connection to the store
 
 class _Settlement(NamedTuple):
     reports: Sequence[Report]
-    answer: Future[list[Status]]
+    answer: Reply[list[Status]] | None
 
 
 class Broker:
@@ -48,25 +48,16 @@ class Broker:
         """Wait for jobs. If `gone` ends first, whatever is claimed goes straight back in line."""
         leaving = asyncio.create_task(gone)
         try:
-            poll = Poll(_wants(pull), pull, time.monotonic() + pull.wait, _promise())
-            answer = asyncio.wrap_future(poll.answer)
-            self._post(poll)
-            try:
-                await asyncio.wait((answer, leaving), return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                if leaving.done() or not answer.done():
-                    answer.cancel()
-                    poll.abandoned = True
-                    poll.answer.add_done_callback(self._release)
-            return [] if poll.abandoned else answer.result()
+            poll = Poll(_wants(pull), pull, time.monotonic() + pull.wait, Reply(self._release))
+            return await self._wait(poll, leaving)
         finally:
             leaving.cancel()
 
     async def settle(self, reports: Sequence[Report]) -> list[Status]:
         """Calls that overlap share a commit."""
-        settlement = _Settlement(reports, _promise())
-        self._post(settlement)
-        return await asyncio.wrap_future(settlement.answer)
+        answer: Reply[list[Status]] = Reply()
+        self._post(_Settlement(reports, answer))
+        return await answer.future
 
     def close(self) -> None:
         """End the polls that are waiting, save what was learned, and hand out no more jobs."""
@@ -75,9 +66,28 @@ class Broker:
         if self._thread:
             self._thread.join()
 
-    def _release(self, answer: Future[list[Delivery]]) -> None:
-        if not answer.exception() and (jobs := answer.result()):
-            self._post(_Settlement([Nack(job.token, "unstarted") for job in jobs], _promise()))
+    async def _wait(self, poll: Poll, leaving: asyncio.Task[object]) -> list[Delivery]:
+        answer, heard = poll.answer.future, False
+
+        def give_up(_: object) -> None:
+            if not answer.done():
+                answer.set_result([])
+
+        leaving.add_done_callback(give_up)
+        self._post(poll)
+        try:
+            jobs = await answer
+            heard = not leaving.done()
+        finally:
+            leaving.remove_done_callback(give_up)
+            poll.abandoned = not heard
+            if not (heard or answer.cancelled() or answer.exception()):
+                self._release(answer.result())
+        return jobs if heard else []
+
+    def _release(self, jobs: list[Delivery]) -> None:
+        if jobs:
+            self._post(_Settlement([Nack(job.token, "unstarted") for job in jobs], None))
 
     def _post(self, *items: Poll | _Settlement) -> None:
         with self._lock:
@@ -122,11 +132,14 @@ class Broker:
         try:
             statuses = iter(settle(self._app, self._groups.values(), reports))
         except Exception as error:
-            for settlement in settlements:
-                settlement.answer.set_exception(error)
+            for _, answer in settlements:
+                if answer:
+                    answer.set_exception(error)
         else:
-            for settlement in settlements:
-                settlement.answer.set_result([next(statuses) for _ in settlement.reports])
+            for own, answer in settlements:
+                result = [next(statuses) for _ in own]
+                if answer:
+                    answer.set_result(result)
 
     def _admit(self, poll: Poll) -> None:
         if self._closed:
@@ -175,10 +188,3 @@ def _wants(pull: Pull) -> Wants:
         return tuple(sorted({checks.name(name, what) for name in names})) if names else None
 
     return Wants(named(pull.queues, "a queue"), named(pull.tasks, "a task"))
-
-
-def _promise() -> Future[Any]:
-    """A future that its waiter cannot cancel, so that the thread can always resolve it."""
-    future: Future[Any] = Future()
-    future.set_running_or_notify_cancel()
-    return future

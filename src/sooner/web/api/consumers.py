@@ -4,7 +4,6 @@ import os
 import socket
 import time
 from collections import deque
-from concurrent.futures import Future
 from typing import NamedTuple
 
 from msgspec import Raw, Struct
@@ -19,6 +18,7 @@ from sooner.store.queries.tokens import read_claims
 from sooner.store.records import Key, Outcome, Retention, WorkerSpec
 from sooner.web.api.limits import known_limits
 from sooner.web.api.messages import MAX_BATCH, Delivery, Pull, spell_token
+from sooner.web.api.reply import Reply
 
 LINGER = 30.0  # seconds for which consumers count as a live worker after their last pull
 LIMITS_EVERY = 1.0  # seconds between looks at the limits that workers have registered
@@ -36,7 +36,7 @@ class Poll(Struct, eq=False):
     wants: Wants
     pull: Pull
     until: float  # on the monotonic clock
-    answer: Future[list[Delivery]]
+    answer: Reply[list[Delivery]]
     abandoned: bool = False
 
 
