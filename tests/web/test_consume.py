@@ -229,8 +229,8 @@ def test_a_poll_whose_client_has_gone_strands_nothing(app, api, monkeypatch, cla
     wait_for(lambda: waiting_polls(api))
     claim = consumers.ConsumerGroup._claim
 
-    def hang_up_as_it_is_claimed(self, pull):
-        if (jobs := claim(self, pull)) and consumer.fileno() >= 0:
+    def hang_up_as_it_is_claimed(self, *pull):
+        if (jobs := claim(self, *pull)) and consumer.fileno() >= 0:
             consumer.close()
             wait_for(lambda: self.polls[0].abandoned)
         return jobs
