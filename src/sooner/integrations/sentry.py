@@ -57,7 +57,9 @@ def _report_exception(job: sooner.CurrentJob) -> Iterator[None]:
             retry = job.outcome == "retry" and not isinstance(error, sooner.ControlFlow)
             if retry or job.outcome in ("failed", "timeout"):
                 span.status = "error"
-            if job.outcome == "failed":
+            # A suspension can end in a failure too, but its exception is not the cause.
+            suspended = isinstance(error, sooner.ControlFlow) and not isinstance(error, Exception)
+            if job.outcome == "failed" and not suspended:
                 event, hint = event_from_exception(error, mechanism=_MECHANISM)
                 event_id = sentry_sdk.capture_event(event, hint)
                 error.add_note(_reported(job) + (f", as event {event_id}" if event_id else ""))
