@@ -57,6 +57,9 @@ def forgeries(evidence: Evidence):
     yield "beyond a limit", altered("folded", started_at=evidence.began_at)
     yield "beyond a limit", altered("limited", started_at=evidence.began_at)
     yield "beyond a rate", altered("rated", started_at=evidence.began_at)
+    yield "tenant's costs", altered("costly", started_at=evidence.began_at)
+    yield "out of turn", replace(evidence, jobs=dict(reversed(evidence.jobs.items())))
+    yield "beyond a limit", altered("tenanted", started_at=evidence.began_at)
     yield "another task", altered("tiny", call=Call("tiny", -1))
     yield "another task", replace(evidence, effects=[replace(evidence.effects[0], task="other")])
     held = [run for run in evidence.effects if run.task == "exclusive"]

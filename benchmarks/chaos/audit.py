@@ -17,6 +17,7 @@ _JOBS = """
         seq
     FROM sooner.job
     LEFT JOIN sooner.worker_session AS worker ON worker.id = job.worker
+    ORDER BY seq
 """
 
 
@@ -152,6 +153,23 @@ def over_a_rate(evidence: Evidence) -> Iterator[str]:
     return _faster_than(RATE, evidence, starts)
 
 
+def over_a_tenants_rate(evidence: Evidence) -> Iterator[str]:
+    starts = defaultdict(list)
+    for job, run in evidence.runs("costly"):
+        starts[run.call.key].append((run.started_at, job.id))
+    for own in starts.values():
+        yield from _faster_than(RATE, evidence, sorted(own)[1:])  # its burst is two jobs
+
+
+def out_of_turn(evidence: Evidence) -> Iterator[str]:
+    """The jobs are in the order in which the store took them."""
+    latest: dict[str, float] = defaultdict(float)
+    for job, run in evidence.runs("locking"):
+        if run.started_at < latest[run.call.key]:
+            yield job.id
+        latest[run.call.key] = run.finished_at
+
+
 def doubled_ticks(evidence: Evidence) -> Iterator[str]:
     starts = [(run.started_at, job.id) for job, run in evidence.runs("tick")]
     return _faster_than(1.0, evidence, starts)
@@ -210,6 +228,8 @@ CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
     "accepted runs beyond a limit or a key": over_a_limit,
     "limits and keys breached by a live worker": breached,
     "accepted runs beyond a rate": over_a_rate,
+    "accepted runs beyond a tenant's costs": over_a_tenants_rate,
+    "jobs of a lock that ran out of turn": out_of_turn,
     "jobs timed out before their time": lambda evidence: evidence.timed_out,
     "checkpointed steps that ran again": steps_repeated,
     "flows with a child too many or too few": children_miscounted,

@@ -16,6 +16,7 @@ from benchmarks.chaos import clock
 
 CONCURRENCY = 3
 RATE = 20.0
+COST = 5
 DELAY = 0.3
 CHILDREN = 2  # of each flow
 DOOMED = ("raising", "overrunning", "crashing", "stuck")  # tasks that never succeed
@@ -182,6 +183,14 @@ async def aflow(call: Call) -> Receipt:
     )
     await sooner.asleep(0.05)
     return _finish_flow(call, greeting, results)
+
+
+tokens = app.limit("tokens", rate=RATE * COST, burst=2 * COST, per_tenant=True)
+
+
+@app.task(name="costly", limits=[tokens.costing(lambda call: COST)], tenant=lambda call: call.key)
+def costly(call: Call) -> Receipt:
+    return _work("costly", call)
 
 
 @app.task(name="rated", rate=RATE)

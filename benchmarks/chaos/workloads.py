@@ -47,6 +47,7 @@ def tenants(parcel: Parcel) -> None:
     tenant = f"tenant {parcel.rng.randrange(3)}"
     parcel.add(tasks.tenanted, 2, tenant=tenant)
     parcel.add(tasks.tiny, 2, tenant=tenant)
+    parcel.add(tasks.costly, 15 if parcel.index == 1 else int(parcel.index % 10 == 5), key=tenant)
 
 
 def locks(parcel: Parcel) -> None:
