@@ -66,10 +66,12 @@ def limit(facts: Facts) -> Iterator[Alert]:
         task, *more = {line.kind.task for line in lines}
         if name == f"task {task}":
             state = f"Task {task} is at its limit"
+            way_out = "Raise the limit"
         else:
             state = f"Limit {name} is closed{' to some tenants' * (name in per_tenant)}"
+            way_out = "Wait out a hold on it, or else raise the limit"
         summary = f"{state}: {how_long(facts, lines)}."
-        advice = "Raise the limit if what it protects can bear it. More slots will not help."
+        advice = f"{way_out} if what it protects can bear it. More slots will not help."
         scope = {} if more else {"task": task}
         yield Alert("limit", _by_wait(facts, lines), summary, advice, total(lines), "ready", scope)
 

@@ -55,7 +55,7 @@ def _waited(ledger: Ledger, rule: LimitRule, rows: Ints, tenants: Ints) -> Float
 
 
 def _spent(rule: LimitRule, starts: Floats, costs: list[float], length: float) -> Spans:
-    """Give the times after these starts in which the rate had too little left for another such job."""
+    """Give the times after these starts in which the rate had no room for another such job."""
     if not rule.rate:
         return Spans([], [])
     ends, paid_off, stretch = [], 0.0, -1.0
