@@ -28,7 +28,7 @@ def serve(reference: str | None, url: str | None, host: str, port: int, root_pat
     is printed as a link.
     """
     try:
-        from sooner.web.server import Address, run
+        from sooner.web.server import ListenAddress, run
     except ModuleNotFoundError as error:
         raise SoonerError(f"sooner serve needs Sooner's 'web' extra: {error}") from error
     from sooner.client.app import App
@@ -43,4 +43,4 @@ def serve(reference: str | None, url: str | None, host: str, port: int, root_pat
     if url:  # one that holds a password is never shown
         command += f" --url {'URL' if '://' in url else shlex.quote(url)}"
     os.environ.setdefault("SOONER_WORKER_COMMAND", command)
-    run(app, Address(host, port, root_path), click.echo, prune=reference is not None)
+    run(app, ListenAddress(host, port, root_path), click.echo, prune=reference is not None)

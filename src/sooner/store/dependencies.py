@@ -67,7 +67,7 @@ class Edge(NamedTuple):
     strict: bool
 
 
-class Ended(NamedTuple):
+class EndedJob(NamedTuple):
     """A linked job whose end has yet to be passed on."""
 
     seq: int
@@ -105,24 +105,24 @@ def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> l
     return admitted
 
 
-def ended_of(session: Session, seqs: list[int]) -> list[Ended]:
-    return list(map(Ended._make, session.query(_ENDED_OF, seqs=seqs)))
+def ended_of(session: Session, seqs: list[int]) -> list[EndedJob]:
+    return list(map(EndedJob._make, session.query(_ENDED_OF, seqs=seqs)))
 
 
-def ended_earlier(session: Session) -> list[Ended]:
+def ended_earlier(session: Session) -> list[EndedJob]:
     """Return some of the ends that nobody has finished passing on."""
-    return list(map(Ended._make, session.query(_ENDED_EARLIER, batch=BATCH)))
+    return list(map(EndedJob._make, session.query(_ENDED_EARLIER, batch=BATCH)))
 
 
-def ended_among(jobs: Iterable[LockedJob]) -> list[Ended]:
+def ended_among(jobs: Iterable[LockedJob]) -> list[EndedJob]:
     return [
-        Ended(job.seq, job.finished_at, job.fold_key, job.lock_key)
+        EndedJob(job.seq, job.finished_at, job.fold_key, job.lock_key)
         for job in jobs
         if job.linked and job.finished_at is not None
     ]
 
 
-def propagate(session: Session, ended: list[Ended], batches: float = math.inf) -> list[Ended]:
+def propagate(session: Session, ended: list[EndedJob], batches: float = math.inf) -> list[EndedJob]:
     """Pass these ends on, and the ends that they cause. Return those that are left."""
     while ended and batches > 0:
         changed = 0
@@ -133,7 +133,7 @@ def propagate(session: Session, ended: list[Ended], batches: float = math.inf) -
     return ended
 
 
-def _propagate(session: Session, ended: list[Ended]) -> list[LockedJob]:
+def _propagate(session: Session, ended: list[EndedJob]) -> list[LockedJob]:
     seqs, keyed = [job.seq for job in ended], [job.seq for job in ended if job.fold_key]
     children = session.query(_CHILDREN, seqs=seqs, batch=BATCH)
     duplicates = session.column(_DUPLICATES, seqs=keyed, batch=BATCH) if keyed else []

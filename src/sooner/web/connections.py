@@ -25,7 +25,7 @@ def raise_descriptor_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
-class Connection(HttpToolsProtocol):
+class TimedConnection(HttpToolsProtocol):
     """Uvicorn times a connection only between a response and the next byte."""
 
     waiting_since = deadline_for_client = 0.0
@@ -84,5 +84,7 @@ def drop_overdue(connections: Iterable[object]) -> None:
             connection.drop()
 
 
-def _waiting(connections: Iterable[object]) -> list[Connection]:
-    return [each for each in connections if isinstance(each, Connection) and each.waits_for_client]
+def _waiting(connections: Iterable[object]) -> list[TimedConnection]:
+    return [
+        each for each in connections if isinstance(each, TimedConnection) and each.waits_for_client
+    ]

@@ -23,7 +23,7 @@ MIN_EXPOSED_TOKEN = 16  # characters, since nothing limits how fast others may g
 GRACE = 5  # seconds for requests to end at shutdown
 
 
-class Address(NamedTuple):
+class ListenAddress(NamedTuple):
     host: str
     port: int
     root_path: str  # what a proxy strips from the front of each path
@@ -37,7 +37,7 @@ class _Server(uvicorn.Server):
             root_path=f"/{root_path.strip('/')}".rstrip("/"),
             interface="asgi3",
             lifespan="off",
-            http=connections.Connection,
+            http=connections.TimedConnection,
             ws="none",
             log_config=None,
             log_level="warning",
@@ -61,7 +61,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(app: App, address: Address, say: Callable[[str], object], *, prune: bool) -> None:
+def run(app: App, address: ListenAddress, say: Callable[[str], object], *, prune: bool) -> None:
     """Serve until a signal. A token is shown only if it was made here."""
     given = os.environ.get("SOONER_TOKEN", "").strip()
     token = given or secrets.token_hex(24)

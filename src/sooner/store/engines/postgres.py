@@ -19,7 +19,7 @@ from sooner.store.engines.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.notation import bindable
 from sooner.store.engines.notifications import Listener, Notification, Topic
 from sooner.store.engines.polling import PollingListener
-from sooner.store.engines.postgres_connection import Connection, Failure
+from sooner.store.engines.postgres_connection import Connection, StatementError
 from sooner.store.engines.postgres_listener import PostgresListener
 from sooner.store.engines.postgres_notation import render, translate
 from sooner.store.engines.postgres_url import Address
@@ -65,7 +65,7 @@ class PostgreSQL(Database):
     def _open(self) -> Connection:
         try:
             connection = Connection(self.address, self.patience, self.deadline)
-        except Failure as failure:
+        except StatementError as failure:
             raise self.explain(failure) from None  # the chain would hold the password
         if connection.standby and not self._allow_standby:
             connection.close()
@@ -117,7 +117,7 @@ class PostgreSQL(Database):
             with self.session() as session:
                 yield session
 
-    def explain(self, failure: Failure) -> StoreError:
+    def explain(self, failure: StatementError) -> StoreError:
         cause, sqlstate = self.address.redact(" ".join(str(failure).split())), failure.sqlstate
         if sqlstate is None:
             self.close()  # whatever ended one connection has probably silenced the others
@@ -137,7 +137,7 @@ class PostgreSQL(Database):
         return StoreError(f"cannot use {self.location}: {cause}")
 
 
-class _Session(Session):
+class _PostgresSession(Session):
     def __init__(self, database: PostgreSQL) -> None:
         self._database = database
         self._in_transaction = False
@@ -210,7 +210,7 @@ class _Session(Session):
                     self.run(grant)
 
 
-class _Own(_Session):
+class _Own(_PostgresSession):
     def __init__(self, database: PostgreSQL, connection: Connection) -> None:
         super().__init__(database)
         self._connection = connection
@@ -218,14 +218,14 @@ class _Own(_Session):
     def run(self, text: str) -> None:
         try:
             self._connection.script(text.encode())
-        except Failure as failure:
+        except StatementError as failure:
             raise self._database.explain(failure) from failure
 
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
         text, names = render(sql, self._database.schema)
         try:
             return self._connection.execute(text, [bindable(parameters[name]) for name in names])
-        except Failure as failure:
+        except StatementError as failure:
             raise self._database.explain(failure) from failure
 
     def _brackets(self) -> tuple[str, str, str]:
@@ -246,7 +246,7 @@ class _Own(_Session):
     def _only_a_hint(self) -> Iterator[None]:
         try:
             yield
-        except Failure as failure:
+        except StatementError as failure:
             if failure.sqlstate:  # or else the connection is gone, which the next call finds out
                 error = self._database.explain(failure)
                 self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
@@ -255,7 +255,7 @@ class _Own(_Session):
         self._connection.close()
 
 
-class _Borrowed(_Session):
+class _Borrowed(_PostgresSession):
     """A caller's connection. Its transaction and its settings are the caller's."""
 
     def __init__(self, database: PostgreSQL, driver: Driver) -> None:
@@ -270,7 +270,7 @@ class _Borrowed(_Session):
             raise
         except Exception as error:
             cause = str(getattr(error, "orig", error))  # SQLAlchemy's own would add the arguments
-            raise self._database.explain(Failure(cause, sqlstate_of(error))) from error
+            raise self._database.explain(StatementError(cause, sqlstate_of(error))) from error
 
     def run(self, text: str) -> None:
         for statement in filter(str.strip, text.split(";")):

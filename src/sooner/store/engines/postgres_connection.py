@@ -55,7 +55,7 @@ _IS_WORKING = b"""
 """
 
 
-class Failure(Exception):
+class StatementError(Exception):
     """A statement failed. Without an SQLSTATE, it was the connection that did."""
 
     def __init__(self, message: str, sqlstate: str | None = None) -> None:
@@ -76,7 +76,7 @@ class Connection:
         try:
             self._psycopg = _connect(parameters)
         except psycopg.Error as error:
-            raise Failure(str(error)) from None  # the chain would hold the password
+            raise StatementError(str(error)) from None  # the chain would hold the password
         self._server = self._psycopg.pgconn
         self._adapter = Transformer(self._psycopg)
         self._unanswered = False
@@ -119,7 +119,7 @@ class Connection:
             self._server.send_query(self._tag + text)
             return self._rows(_checked(self._results())[-1], self._adapter)
         except psycopg.Error as error:
-            raise Failure(str(error)) from error
+            raise StatementError(str(error)) from error
 
     def execute(self, text: bytes, values: Sequence[object]) -> list[Row]:
         """Run one statement, in the open transaction or else in one of its own."""
@@ -141,7 +141,7 @@ class Connection:
             return self._rows(_checked(self._results())[-1], adapter)
         except psycopg.Error as error:
             sqlstate = None if isinstance(error, psycopg.OperationalError) else "22000"  # bad data
-            raise Failure(str(error), sqlstate) from error
+            raise StatementError(str(error), sqlstate) from error
 
     def notify(self, messages: Sequence[tuple[str, bytes]]) -> None:
         """Send notifications and go on. `usable` reads the answer, so it costs no round trip."""
@@ -155,7 +155,7 @@ class Connection:
                 self._server.send_query_params(self._tag + text, values)
             self._server.flush()
         except psycopg.Error as error:
-            raise Failure(str(error)) from error
+            raise StatementError(str(error)) from error
         self._unanswered = True
 
     def _prepare(self, text: bytes, types: Sequence[int] | None) -> bytes | None:
@@ -211,7 +211,7 @@ class Connection:
             answered = bool(self._selector.select(until - time.monotonic()))
         if not answered:
             self.close()
-            raise Failure("it did not answer in time, so the connection was dropped")
+            raise StatementError("it did not answer in time, so the connection was dropped")
         self._server.consume_input()
 
     def _outwait_work(self) -> bool:
@@ -228,7 +228,10 @@ class Connection:
 
     def _is_working(self) -> bool | None:
         seconds = SILENCE_SECONDS
-        with suppress(Failure), closing(Connection(self._address, seconds, seconds)) as other:
+        with (
+            suppress(StatementError),
+            closing(Connection(self._address, seconds, seconds)) as other,
+        ):
             [(working, visible)] = other.execute(_IS_WORKING, [self._tag.decode()])
             return bool(working) if visible else None
         return None
@@ -255,7 +258,7 @@ class Connection:
             try:
                 _checked(self._results())
             except psycopg.Error as error:
-                raise Failure(str(error)) from error
+                raise StatementError(str(error)) from error
         # A server says nothing to an idle connection, except goodbye. And a standby's connection
         # would still be the standby's once the address leads to the primary again.
         clean = self.idle and not self._server.pipeline_status
@@ -282,5 +285,7 @@ def _checked(results: list[PGresult]) -> list[PGresult]:
         if result.status == ExecStatus.FATAL_ERROR:
             sqlstate = result.error_field(DiagnosticField.SQLSTATE)
             message = result.error_field(DiagnosticField.MESSAGE_PRIMARY) or result.error_message
-            raise Failure(message.decode(errors="replace"), sqlstate.decode() if sqlstate else None)
+            raise StatementError(
+                message.decode(errors="replace"), sqlstate.decode() if sqlstate else None
+            )
     return results

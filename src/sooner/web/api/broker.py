@@ -17,7 +17,7 @@ from sooner.client.app import App
 from sooner.errors import InvalidInput, SoonerError
 from sooner.store.records import Retention
 from sooner.waker import Waker
-from sooner.web.api.consumers import ConsumerGroup, Poll, Wants
+from sooner.web.api.consumers import ConsumerGroup, LongPoll, Wants
 from sooner.web.api.messages import Delivery, Nack, Pull, Status
 from sooner.web.api.reply import Reply
 from sooner.web.api.settling import Report, settle
@@ -39,7 +39,7 @@ class Broker:
         self._retention = retention
         self._groups: dict[Wants, ConsumerGroup] = {}
         self._lock = threading.Lock()
-        self._inbox: list[Poll | _Settlement] = []
+        self._inbox: list[LongPoll | _Settlement] = []
         self._waker: Waker | None = None  # set while the thread runs
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -48,7 +48,7 @@ class Broker:
         """Wait for jobs. If `gone` ends first, whatever is claimed goes straight back in line."""
         leaving = asyncio.create_task(gone)
         try:
-            poll = Poll(_wants(pull), pull, time.monotonic() + pull.wait, Reply(self._release))
+            poll = LongPoll(_wants(pull), pull, time.monotonic() + pull.wait, Reply(self._release))
             return await self._wait(poll, leaving)
         finally:
             leaving.cancel()
@@ -66,7 +66,7 @@ class Broker:
         if self._thread:
             self._thread.join()
 
-    async def _wait(self, poll: Poll, leaving: asyncio.Task[object]) -> list[Delivery]:
+    async def _wait(self, poll: LongPoll, leaving: asyncio.Task[object]) -> list[Delivery]:
         answer, heard = poll.answer.future, False
 
         def give_up(_: object) -> None:
@@ -89,7 +89,7 @@ class Broker:
         if jobs:
             self._post(_Settlement([Nack(job.token, "unstarted") for job in jobs], None))
 
-    def _post(self, *items: Poll | _Settlement) -> None:
+    def _post(self, *items: LongPoll | _Settlement) -> None:
         with self._lock:
             woken = bool(self._inbox)
             self._inbox += items
@@ -107,12 +107,12 @@ class Broker:
             while (inbox := self._collect(waker)) is not None:
                 self._settle([item for item in inbox if isinstance(item, _Settlement)])
                 for poll in inbox:
-                    if isinstance(poll, Poll):
+                    if isinstance(poll, LongPoll):
                         self._admit(poll)
                 for wants in list(self._groups):
                     self._serve(wants)
 
-    def _collect(self, waker: Waker) -> list[Poll | _Settlement] | None:
+    def _collect(self, waker: Waker) -> list[LongPoll | _Settlement] | None:
         """Wait until there is something to do. None means that the thread is to end."""
         if groups := self._groups.values():
             waker.wait(
@@ -141,7 +141,7 @@ class Broker:
                 if answer:
                     answer.set_result(result)
 
-    def _admit(self, poll: Poll) -> None:
+    def _admit(self, poll: LongPoll) -> None:
         if self._closed:
             return poll.answer.set_result([])
         try:

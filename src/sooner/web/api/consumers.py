@@ -17,7 +17,7 @@ from sooner.store.engines.notifications import Listener, Notification
 from sooner.store.queries.tokens import read_claims
 from sooner.store.records import Key, Outcome, Retention, WorkerSpec
 from sooner.web.api.limits import known_limits
-from sooner.web.api.messages import MAX_BATCH, Delivery, Pull, spell_token
+from sooner.web.api.messages import MAX_BATCH, Delivery, Pull, format_token
 from sooner.web.api.reply import Reply
 
 LINGER = 30.0  # seconds for which consumers count as a live worker after their last pull
@@ -30,7 +30,7 @@ class Wants(NamedTuple):
     tasks: tuple[str, ...] | None
 
 
-class Poll(Struct, eq=False):
+class LongPoll(Struct, eq=False):
     """A pull that is waiting for jobs."""
 
     wants: Wants
@@ -51,7 +51,7 @@ class ConsumerGroup:
         self._dispatcher = self._new_dispatcher()
         self._joined = False  # a poll has come since the last round
         self.delivered: dict[Key, ClaimBatch] = {}
-        self.polls: deque[Poll] = deque()
+        self.polls: deque[LongPoll] = deque()
         self.used_at = time.monotonic()
 
     @property
@@ -67,7 +67,7 @@ class ConsumerGroup:
     def idle(self) -> bool:
         return time.monotonic() > self.used_at + LINGER
 
-    def add(self, poll: Poll) -> None:
+    def add(self, poll: LongPoll) -> None:
         self.polls.append(poll)
         self._joined = True
 
@@ -150,7 +150,7 @@ class ConsumerGroup:
             for batch in batches:
                 kind = batch.kind
                 for claim in batch.claims:
-                    token, arguments = spell_token(claim.seq, claim.token), Raw(claim.payload)
+                    token, arguments = format_token(claim.seq, claim.token), Raw(claim.payload)
                     about = (kind.task, kind.queue, kind.priority, kind.label, kind.tenant)
                     meta = Raw(claim.meta or "{}")
                     jobs.append(

@@ -196,7 +196,7 @@ class HoldRequest(_Request):
     tenant: Tenant | None = None
 
 
-def spell_token(seq: int, token: int) -> str:
+def format_token(seq: int, token: int) -> str:
     """As text: JavaScript's numbers would round it."""
     return f"{seq:x}.{token:x}"
 
