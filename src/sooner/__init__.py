@@ -2,10 +2,12 @@
 
 from sooner.client.app import App
 from sooner.client.context import CurrentJob, current_job
-from sooner.client.control_flow import ControlFlow, Defer, GiveUp
+from sooner.client.control_flow import ControlFlow, Defer, GiveUp, Retry
 from sooner.client.hooks import FailedJob, OutgoingJob
 from sooner.client.job import Job
 from sooner.client.limits import Limit
+from sooner.client.remote import RemoteTask
+from sooner.client.schedules import Schedule
 from sooner.client.steps import step
 from sooner.client.task import Task
 from sooner.client.waiting import ajoin, areceive, asleep, join, receive, sleep
@@ -44,6 +46,9 @@ __all__ = [
     "Limit",
     "OutgoingJob",
     "QueueFull",
+    "RemoteTask",
+    "Retry",
+    "Schedule",
     "SoonerError",
     "StoreError",
     "StoreLost",

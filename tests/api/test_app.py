@@ -155,7 +155,7 @@ def test_notebook_cell_can_define_its_task_again(embedded):
         cell = f"@app.cron('@midnight')\ndef f():\n    return {run}"
         exec(compile(cell, f"/tmp/ipykernel_1/{run}.py", "exec"), names)
     assert embedded.tasks["notebook.f"]() == 2
-    assert [task for _, task in embedded.schedules] == [names["f"]]
+    assert [task for _, task in embedded.crons] == [names["f"]]
 
 
 def test_failed_jobs_are_pruned_only_if_the_app_bounds_them(sqlite_url):

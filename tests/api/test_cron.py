@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sooner
-from sooner.client.cron import Schedule
+from sooner.client.cron import Cron
 from sooner.dispatch.cron_scheduler import CronScheduler
 
 PARIS = ZoneInfo("Europe/Paris")
@@ -26,10 +26,10 @@ def ticks(schedule, after, until):
 @pytest.mark.parametrize(("month", "day", "hours"), [(3, 29, 23), (10, 25, 25)])
 def test_clock_change_gives_hourly_its_hours_and_daily_one_tick(month, day, hours):
     start, end = (datetime(2026, month, d, tzinfo=PARIS).timestamp() - 1 for d in (day, day + 1))
-    assert len(ticks(Schedule("0 * * * *", PARIS), start, end)) == hours
+    assert len(ticks(Cron("0 * * * *", PARIS), start, end)) == hours
     for hour in range(5):
-        assert len(ticks(Schedule(f"30 {hour} * * *", PARIS), start, end)) == 1
-        assert len(ticks(Schedule(f"10,20 30 {hour} * * *", PARIS), start, end)) == 2
+        assert len(ticks(Cron(f"30 {hour} * * *", PARIS), start, end)) == 1
+        assert len(ticks(Cron(f"10,20 30 {hour} * * *", PARIS), start, end)) == 2
 
 
 @given(
@@ -38,7 +38,7 @@ def test_clock_change_gives_hourly_its_hours_and_daily_one_tick(month, day, hour
     st.integers(0, 2 * 86400),
 )
 def test_latest_tick_is_the_last_of_those_missed(expression, offset, gap):
-    schedule = Schedule(expression, PARIS)
+    schedule = Cron(expression, PARIS)
     after = datetime(2026, 10, 23, tzinfo=PARIS).timestamp() + offset
     assert schedule.latest(after, after + gap) == max(
         ticks(schedule, after, after + gap), default=None
@@ -118,4 +118,4 @@ def test_cron_task_must_need_no_arguments(embedded):
     ("nickname", "expression"), [("@midnight", "0 0 * * *"), ("@ANNUALLY", "0 0 1 1 *")]
 )
 def test_every_nickname_of_crontab_is_known(nickname, expression):
-    assert Schedule(nickname).next_after(1e9) == Schedule(expression).next_after(1e9)
+    assert Cron(nickname).next_after(1e9) == Cron(expression).next_after(1e9)

@@ -7,7 +7,7 @@ import click
 from sooner.errors import SoonerError
 
 COMMANDS = (
-    *("demo", "worker", "status", "jobs", "weight", "hold", "why", "report"),
+    *("demo", "worker", "status", "jobs", "schedules", "weight", "hold", "why", "report"),
     *("simulate", "replay", "export", "copy", "backup", "restore", "serve"),
 )
 

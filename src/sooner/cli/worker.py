@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     "--grace",
     type=float,
     metavar="SECONDS",
-    help="How long running jobs get to finish after TERM or Ctrl-C. [default: 25]",
+    help="How long running jobs get to finish after TERM or Ctrl-C. [default: 25; 1 with --reload]",
 )
 @click.option(
     "--lease",
@@ -48,6 +48,18 @@ if TYPE_CHECKING:
     type=click.Choice(["text", "json"]),
     help="json writes one event for each attempt to stdout, for `sooner report`.",
 )
+@click.option(
+    "--health",
+    metavar="[HOST:]PORT",
+    help="Answer probes at /livez and /readyz. The host is 127.0.0.1 unless it is given.",
+)
+@click.option(
+    "--stuck-after",
+    type=float,
+    metavar="SECONDS",
+    help="How long the worker may be stuck before /livez fails. [default: 60]",
+)
+@click.option("--reload", is_flag=True, help="Restart when a Python file changes, for development.")
 @click.option("--url", help="Use this store in place of the app's own.")
 @policy_options
 def worker(
@@ -56,6 +68,7 @@ def worker(
     policy: str,
     tuning: "Settings",
     max_memory: int | None,
+    reload: bool,
     **options: Any,
 ) -> None:
     """Run jobs.
@@ -65,11 +78,14 @@ def worker(
     from msgspec.structs import replace
 
     from sooner.worker.config import WorkerConfig
+    from sooner.worker.reloading import run_reloading
     from sooner.worker.supervisor import run_worker
 
+    if reload and options["grace"] is None:
+        options["grace"] = 1.0
     config = WorkerConfig(
         settings=replace(tuning, policy=policy),
         max_memory=max_memory and max_memory << 20,
         **{name: value for name, value in options.items() if value is not None},
     )
-    run_worker(app, config, url)
+    (run_reloading if reload else run_worker)(app, config, url)

@@ -19,7 +19,9 @@ from sooner.client.job import Job
 from sooner.client.limits import Limit
 from sooner.client.options import TaskOptions
 from sooner.client.producer import Batch, Producer
-from sooner.client.task import AsyncTask, Task
+from sooner.client.remote import Directory, RemoteTask
+from sooner.client.schedules import Arguments, Schedule, row_for
+from sooner.client.task import AsyncTask, Enqueuer, Task
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput, StoreError
 from sooner.scheduling.limits import LimitRule
@@ -30,7 +32,7 @@ from sooner.store.records import Retention, Scope
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
-    from sooner.client.cron import Schedule
+    from sooner.client.cron import Cron
     from sooner.client.watcher import Watcher
 
 P = ParamSpec("P")
@@ -97,9 +99,10 @@ class App:
         self.backend = Backend(None if url is None else database_at(url), int(max_payload))
         self.producer = Producer(self.backend, caps)
         self.tasks: dict[str, Task[..., Any]] = {}
+        self.directory = Directory(self.producer, self.tasks)
         self.limits: dict[str, Limit] = {}
         self.gates: dict[str, list[Callable[[], object]]] = {}
-        self.schedules: list[tuple[Schedule, Task[..., Any]]] = []
+        self.crons: list[tuple[Cron, Task[..., Any]]] = []
         self.startup_hooks: list[Callable[[], object]] = []
         self.shutdown_hooks: list[Callable[[], object]] = []
 
@@ -147,7 +150,7 @@ class App:
         if other is not None and not _same_task(other.function, function):
             raise InvalidInput(f"two tasks are named {task.name}: give one another with name=")
         if other is not None and other.function != function:
-            self.schedules = [entry for entry in self.schedules if entry[1] is not other]
+            self.crons = [entry for entry in self.crons if entry[1] is not other]
         self.tasks[task.name], self.backend.codecs[task.name] = task, task.codec
         return task
 
@@ -159,9 +162,9 @@ class App:
         **options: Unpack[TaskOptions],
     ) -> TaskDecorator:
         """Register a task without arguments that workers enqueue at each tick of a schedule."""
-        from sooner.client.cron import Schedule
+        from sooner.client.cron import Cron
 
-        schedule = Schedule(expression, tz)
+        schedule = Cron(expression, tz)
 
         def register(function: Any) -> Any:
             if isinstance(function, Task) and options:
@@ -171,10 +174,63 @@ class App:
                 task.codec.signature.bind()
             except TypeError as error:
                 raise InvalidInput(f"cron calls {task.name} with no arguments: {error}") from None
-            self.schedules.append((schedule, task))
+            self.crons.append((schedule, task))
             return task
 
         return register
+
+    def remote(self, name: str) -> RemoteTask:
+        """Refer to a task by name. Its jobs get the options that its workers have registered."""
+        return RemoteTask(self.directory, checks.name(name, "a task's name"), {})
+
+    def schedule(
+        self,
+        name: str,
+        expression: str,
+        task: Enqueuer[..., Any] | RemoteTask,
+        *,
+        tz: "str | ZoneInfo | timezone" = UTC,
+        args: Arguments = (),
+    ) -> None:
+        """Store a schedule, in place of any of this name. `task` may be `task.using(...)`."""
+        from sooner.client.cron import Cron
+
+        cron = Cron(expression, tz)
+        self.store.schedules.save(row_for(name, cron, task, args), cron.next_after)
+
+    async def aschedule(
+        self,
+        name: str,
+        expression: str,
+        task: Enqueuer[..., Any] | RemoteTask,
+        *,
+        tz: "str | ZoneInfo | timezone" = UTC,
+        args: Arguments = (),
+    ) -> None:
+        await in_thread(partial(self.schedule, name, expression, task, tz=tz, args=args))
+
+    def unschedule(self, name: str) -> bool:
+        """Remove a schedule, but not the jobs that it has made. False if there was none."""
+        return self.store.schedules.remove(checks.name(name, "a schedule's name"))
+
+    async def aunschedule(self, name: str) -> bool:
+        return await in_thread(partial(self.unschedule, name))
+
+    def schedules(
+        self, prefix: str = "", *, after: str = "", limit: int | None = None
+    ) -> list[Schedule]:
+        """List stored schedules by name: those that start with `prefix`, and follow `after`."""
+        rows = self.store.schedules.page(
+            checks.name(prefix, "prefix", empty=True),
+            checks.name(after, "after", empty=True),
+            sys.maxsize if limit is None else checks.whole(limit, "limit", 1),
+        )
+        return list(map(Schedule.of, rows))
+
+    async def aschedules(
+        self, prefix: str = "", *, after: str = "", limit: int | None = None
+    ) -> list[Schedule]:
+        return await in_thread(partial(self.schedules, prefix, after=after, limit=limit))
 
     def limit(
         self,

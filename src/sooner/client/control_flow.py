@@ -1,6 +1,6 @@
 """The exceptions that a task raises to steer its own job."""
 
-from sooner.client import checks
+from sooner.client import checks, times
 from sooner.store.records import Ending, Failure
 
 
@@ -20,6 +20,20 @@ class Defer(ControlFlow, Exception):
         self.seconds = checks.seconds(delay, "Defer's delay")
 
 
+class Retry(ControlFlow, Exception):
+    """Run the job again after `delay`, and spend a retry. With none left, the job fails.
+
+    `delay` may be the text of a Retry-After header. With none, or one that cannot be read, the
+    task's backoff applies.
+    """
+
+    seconds: float | None = None
+
+    def __init__(self, delay: times.RetryAfter = None) -> None:
+        super().__init__(*[] if delay is None else [delay])
+        self.seconds = times.retry_after(delay)
+
+
 class NotUnderstood(ControlFlow, Exception):
     """Sooner's own: this code cannot take the call, so the job must wait for other code."""
 
@@ -27,7 +41,7 @@ class NotUnderstood(ControlFlow, Exception):
 def unwrapped(error: BaseException) -> BaseException:
     """A TaskGroup wraps what its tasks raise. Look inside, if all of it is control flow."""
     if isinstance(error, BaseExceptionGroup) and error.split(ControlFlow)[1] is None:
-        return unwrapped((error.subgroup(GiveUp) or error).exceptions[0])
+        return unwrapped((error.subgroup(GiveUp) or error.subgroup(Retry) or error).exceptions[0])
     return error
 
 

@@ -1,6 +1,7 @@
 """When a cron expression fires."""
 
-from datetime import UTC, datetime, timezone
+import re
+from datetime import UTC, datetime, timedelta, timezone
 from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
@@ -18,12 +19,14 @@ _NICKNAMES = {
 }
 
 
-class Schedule:
+class Cron:
     """Follows Debian's cron over a change of clocks: a job at a fixed time fires once."""
 
     def __init__(self, expression: str, tz: str | ZoneInfo | timezone = UTC) -> None:
         self.expression = _NICKNAMES.get(str(expression).strip().lower(), expression)
         try:  # by name, for all workers must name the zone alike
+            if isinstance(tz, str) and re.fullmatch(r"[+-]\d{4,6}", tz):
+                tz = timezone(datetime.strptime(tz, "%z").utcoffset() or timedelta())
             self.zone = tz if isinstance(tz, timezone) else ZoneInfo(str(getattr(tz, "key", tz)))
         except (KeyError, ValueError, OSError):
             raise InvalidInput(
@@ -37,6 +40,13 @@ class Schedule:
         except (CronSimError, StopIteration, AttributeError) as error:
             cause = str(error) or "it never fires"
             raise InvalidInput(f"bad cron expression {expression!r}: {cause}") from None
+
+    @property
+    def zone_name(self) -> str:
+        """Text that `Cron` reads as this zone."""
+        if isinstance(self.zone, ZoneInfo):
+            return self.zone.key
+        return "UTC" if self.zone == UTC else f"{datetime.now(self.zone):%z}"
 
     def next_after(self, at: float) -> float:
         minutes = CronSim(self._minutes, datetime.fromtimestamp(at - 60, self.zone))

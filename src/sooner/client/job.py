@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
-from sooner.client import checks, type_tags
+from sooner.client import checks, times, type_tags
 from sooner.client.backend import Backend
 from sooner.client.codec import encode_message
 from sooner.client.threads import in_thread, within
@@ -159,6 +159,20 @@ class Job(Generic[R_co]):
 
     async def asend(self, name: str, value: object = None) -> None:
         await in_thread(partial(self.send, name, value))
+
+    def reschedule(self, at: times.When = 0) -> bool:
+        """Make a waiting job due at another time: an aware datetime, or seconds from now.
+
+        This also ends a deferral or a backoff. Return False if the job is running, has ended, or
+        is in a wait of its own, such as `sooner.sleep`.
+        """
+        due = times.due(times.when(at, "reschedule"))
+        moved = self._backend.store.control.reschedule(self.id, due)
+        self.refresh()
+        return bool(moved)
+
+    async def areschedule(self, at: times.When = 0) -> bool:
+        return await in_thread(partial(self.reschedule, at))
 
     def why(self) -> "Explanation":
         """Explain why the job is waiting, or where its time went. Print it, or read its fields."""

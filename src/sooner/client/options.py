@@ -1,17 +1,23 @@
 """The options of tasks and of jobs: as users give them, and once checked."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime
 from typing import Any, Literal, Self, TypedDict
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.client import checks, metadata
+from sooner.client import checks, metadata, times
 from sooner.client.checks import Seconds
 from sooner.client.job import Job
 from sooner.client.limits import OWN, Limit
 from sooner.errors import InvalidInput
 from sooner.scheduling.limits import LimitRule
+
+RetryOn = type[BaseException] | Iterable[type[BaseException]] | Callable[[Any], object]
+
+_TIMES = ("delay", "at", "debounce")  # a job has one of these at most
 
 
 class TaskOptions(TypedDict, total=False):
@@ -20,7 +26,11 @@ class TaskOptions(TypedDict, total=False):
     priority: int  # -100 to 100, higher first
     retries: int  # attempts after the first
     backoff: Seconds  # before the first retry; it doubles each time
+    retry_on: RetryOn | None  # the exceptions worth a retry, or a test of one; by default, all
     timeout: Seconds | None
+    process: bool  # run it on the main thread of a process that runs nothing else meanwhile
+    debounce: Seconds | None
+    max_debounce: Seconds | None
     # A hint at the work, from the task's arguments; or "auto", to learn which of them tell.
     size: Callable[..., float | None] | Literal["auto"] | None
     coalesce: Callable[..., object] | None  # a key, from the task's arguments
@@ -38,6 +48,9 @@ class JobOptions(TypedDict, total=False):
     priority: int
     label: str  # keeps a duration history of its own
     delay: Seconds | None
+    at: times.When | None  # an aware datetime, or seconds from now
+    debounce: Seconds | None  # run this long after the last of the jobs with one `coalesce` key
+    max_debounce: Seconds | None  # but at most this long after the first
     expires: Seconds | None  # from when the job is first due
     id: str | None  # makes the enqueue safe to repeat
     after: Job[Any] | str | Iterable[Job[Any] | str] | None
@@ -54,7 +67,9 @@ class TaskConfig(Struct, frozen=True):
 
     retries: int = 3
     backoff: float = 1.0
+    retry_on: Callable[[BaseException], object] | None = None
     timeout: float | None = None
+    process: bool = False
     size: Callable[..., float | None] | Literal["auto"] | None = None
     coalesce: Callable[..., object] | None = None
     concurrency: int | None = None
@@ -82,6 +97,9 @@ class Options(Struct, frozen=True):
     priority: int = 0
     label: str = ""
     delay: float | None = None
+    at: datetime | float | None = None
+    debounce: float | None = None
+    max_debounce: float | None = None
     expires: float | None = None
     id: str | None = None
     after: tuple[str, ...] = ()
@@ -94,7 +112,23 @@ class Options(Struct, frozen=True):
     size: float | None = None  # given over HTTP, in place of the task's hint
 
     def updated(self, options: Mapping[str, object]) -> Self:
-        return replace(self, **_checked(options, _JOB_OPTIONS))
+        return replace(self, **_checked(merged({}, options), _JOB_OPTIONS))
+
+    def timing(self) -> tuple[float | None, float | None, float | None]:
+        """Return a new job's `delay`, `at` and `slack`."""
+        if self.debounce:
+            longest = self.max_debounce or max(60.0, 10 * self.debounce)
+            return min(self.debounce, longest), None, max(0.0, longest - self.debounce)
+        delay, at = (self.delay, None) if self.at is None else times.due(self.at)
+        return delay, at if delay else None, None
+
+
+def merged(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Add options to others. Any one way to give a job's time replaces the other ways."""
+    given = [option for option in _TIMES if later.get(option) is not None]
+    if len(given) > 1:
+        raise InvalidInput(f"give {given[0]}= or {given[1]}=, not both")
+    return {**earlier, **dict.fromkeys(_TIMES if given else ()), **later}
 
 
 _Check = Callable[[Any], Any]
@@ -120,6 +154,23 @@ def _function(value: object) -> object:
     return value
 
 
+def _retry_on(value: object) -> Callable[[BaseException], object]:
+    if callable(value) and not isinstance(value, type) and not inspect.iscoroutinefunction(value):
+        return value
+    classes: Any = tuple(value) if isinstance(value, Iterable) else (value,)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
+        raise InvalidInput(
+            f"retry_on= takes exception classes, or a plain function of an exception, got {value!r}"
+        )
+    return lambda error: isinstance(error, classes)
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidInput(f"process= takes True or False, got {value!r}")
+    return value
+
+
 def _limits(value: object) -> tuple[Limit, ...]:
     given = tuple(value) if isinstance(value, Iterable) else (value,)
     if not all(isinstance(limit, Limit) for limit in given):
@@ -134,10 +185,12 @@ def _parents(after: object) -> tuple[str, ...]:
     return tuple(job.id if isinstance(job, Job) else checks.name(job, "after") for job in jobs)
 
 
-_NOT_CONFIG = ("name", "queue", "priority")
+_NOT_CONFIG = ("name", "queue", "priority", "debounce", "max_debounce")
 _CONFIG: dict[str, _Check] = {
     "retries": lambda value: checks.whole(value, "retries", 0),
     "backoff": lambda value: checks.seconds(value, "backoff"),
+    "retry_on": _optional(_retry_on),
+    "process": _flag,
     "timeout": _optional(lambda value: checks.seconds(value, "timeout", positive=True)),
     "size": _optional(lambda value: value if value == "auto" else _function(value)),
     "coalesce": _optional(_function),
@@ -152,6 +205,9 @@ _JOB_OPTIONS: Mapping[str, _Check] = {
     "priority": checks.priority,
     "label": lambda value: checks.name(value, "label", empty=True),
     "delay": _optional(lambda value: checks.seconds(value, "delay")),
+    "at": _optional(lambda value: times.when(value, "at")),
+    "debounce": _optional(lambda value: checks.seconds(value, "debounce")),
+    "max_debounce": _optional(lambda value: checks.seconds(value, "max_debounce", positive=True)),
     "expires": _optional(lambda value: checks.seconds(value, "expires", positive=True)),
     "id": _optional(lambda value: checks.name(value, "id")),
     "after": lambda value: () if value is None else _parents(value),

@@ -9,10 +9,11 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.client import metadata
+from sooner.client import checks, metadata
 from sooner.client.backend import Backend
 from sooner.client.job import Job, running
 from sooner.client.options import Options
@@ -128,12 +129,15 @@ class Producer:
         meta = options.meta
         if parent and parent.meta:
             meta = metadata.encode(parent.meta | metadata.decode(meta))
+        delay, at, slack = options.timing()
         template = NewJob(
             id="",
             kind=kind,
             payload="",
             size=options.size,
-            delay=options.delay,
+            delay=delay,
+            at=at,
+            slack=slack,
             expires=options.expires,
             coalesce=options.coalesce,
             lock=options.lock,
@@ -157,6 +161,8 @@ class Producer:
                 backend.hints.give(job, auto[len(jobs)] if auto else None)
             if derive:
                 derive(job)
+            if slack is not None and job.coalesce is None:  # then only equal calls are one
+                job.coalesce = _call_key(payload)
             if inherited and not job.kind.tenant:
                 job.kind = job.kind._replace(tenant=inherited)
             if backend.hooks.on_enqueue:
@@ -273,6 +279,11 @@ class Producer:
                     f" its cap is {cap}; send fewer, try later, or add workers"
                 )
             self._lengths[queue] = (length + max(0, adding), trusted_until)
+
+
+def _call_key(payload: bytes) -> str:
+    arguments = msgspec.json.decode(payload, type=dict[str, msgspec.Raw])
+    return checks.key(msgspec.json.encode(arguments, order="sorted").decode())
 
 
 def _new_ids(count: int) -> list[str]:

@@ -29,39 +29,39 @@ class Enqueuer(Generic[P, R]):
     """A task together with the options that its jobs get."""
 
     def __init__(self, task: "Task[P, R]", options: Options) -> None:
-        self._task = task
+        self.task = task
         self.options = options
 
     def using(self, **options: Unpack[JobOptions]) -> "Enqueuer[P, R]":
         """Return the same task with other options. This one is unchanged."""
-        return Enqueuer(self._task, self.options.updated(options))
+        return Enqueuer(self.task, self.options.updated(options))
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job, durably, and return its handle."""
         batch = self.pack([(args, kwargs)])
-        self._task.producer.send(batch)
+        self.task.producer.send(batch)
         return batch.handles[0]
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         batch = self.pack([(args, kwargs)])
-        await self._task.producer.asend(batch)
+        await self.task.producer.asend(batch)
         return batch.handles[0]
 
     def enqueue_many(self, calls: Iterable[tuple[Any, ...] | dict[str, Any]]) -> list[Job[R]]:
         """Store a job for each tuple of arguments or dict of keywords: all of them, or none."""
         batch = self.pack(self._calls(calls))
-        self._task.producer.send(batch)
+        self.task.producer.send(batch)
         return batch.handles
 
     async def aenqueue_many(
         self, calls: Iterable[tuple[Any, ...] | dict[str, Any]]
     ) -> list[Job[R]]:
         batch = self.pack(self._calls(calls))
-        await self._task.producer.asend(batch)
+        await self.task.producer.asend(batch)
         return batch.handles
 
     def _calls(self, items: Iterable[object]) -> list[_Call]:
-        refusal = f"cannot enqueue {self._task.name}: enqueue_many"
+        refusal = f"cannot enqueue {self.task.name}: enqueue_many"
         if self.options.id is not None:
             raise InvalidInput(f"{refusal} cannot give one id to many jobs; use app.batch()")
         calls: list[_Call] = []
@@ -80,7 +80,7 @@ class Enqueuer(Generic[P, R]):
 
     def pack(self, calls: list[_Call]) -> InsertBatch:
         """Encode calls as jobs, which are not stored yet."""
-        task = self._task
+        task = self.task
         encode = task.codec.encode
         payloads = [encode(args, kwargs) for args, kwargs in calls]
         derive = task.derive if task.derives else None
@@ -109,7 +109,10 @@ class Task(Enqueuer[P, R]):
         self.codec = Codec(function, self.name)
         self.codec.check_signature()
         defaults = JobOptions(
-            queue=options.get("queue", "default"), priority=options.get("priority", 0)
+            queue=options.get("queue", "default"),
+            priority=options.get("priority", 0),
+            debounce=options.get("debounce"),
+            max_debounce=options.get("max_debounce"),
         )
         super().__init__(self, Options().updated(defaults))
 

@@ -1,15 +1,15 @@
 """Enqueueing cron jobs. Every worker tries at every tick, and the store lets one through."""
 
 import logging
-import math
 from functools import partial
 from typing import Any
 
 from msgspec import Struct
 
 from sooner.client.app import App
-from sooner.client.cron import Schedule
+from sooner.client.cron import Cron
 from sooner.client.task import Task
+from sooner.dispatch.stored_schedules import StoredSchedules
 from sooner.errors import StoreError, StoreFull
 from sooner.store.maintenance import pass_mark
 
@@ -17,7 +17,7 @@ _REWIND = "UPDATE sooner.mark SET at = {now} WHERE name = :name AND at = :last R
 
 
 class _Entry(Struct):
-    schedule: Schedule
+    schedule: Cron
     task: Task[..., Any]
     mark: str
     next_tick: float = 0.0
@@ -27,18 +27,21 @@ class CronScheduler:
     def __init__(self, app: App) -> None:
         self._app = app
         self._now = 0.0  # at the last run
+        self._stored = StoredSchedules(app)
         self._entries = [
             _Entry(schedule, task, f"cron {task.name} {schedule.expression} {schedule.zone}")
-            for schedule, task in app.schedules
+            for schedule, task in app.crons
         ]
 
     @property
     def next_tick(self) -> float:
-        return min((entry.next_tick for entry in self._entries), default=math.inf)
+        return min([self._stored.look_at, *(entry.next_tick for entry in self._entries)])
 
     def run(self, now: float) -> None:
         store = self._app.store
         stepped_back, self._now = now < self._now - 1.0, now
+        if now >= self._stored.look_at or stepped_back:
+            self._stored.run(now)
         for entry in self._entries:
             if now >= entry.next_tick or stepped_back:
                 after = max(self._last_tick(entry, now), self._replaced_until(entry))

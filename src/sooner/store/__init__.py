@@ -18,6 +18,8 @@ from sooner.store.migrate import migrate
 from sooner.store.notices import Notices
 from sooner.store.queries.jobs import Jobs
 from sooner.store.recipes import Recipes
+from sooner.store.registry import Registry
+from sooner.store.schedules import Schedules
 from sooner.store.shares import Shares
 from sooner.store.steps import Steps
 from sooner.store.workers import Workers
@@ -31,6 +33,8 @@ class Store:
         self.location = db.location
         self.estimates = Estimates(db)
         self.recipes = Recipes(db)
+        self.registry = Registry(db)
+        self.schedules = Schedules(db)
         self.enqueue = Inserter(db)
         self.claims = Claims(db)
         self.limits = Limits(db)

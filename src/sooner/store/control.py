@@ -1,4 +1,4 @@
-"""What an operator does: cancel, retry, delete, pause and resume."""
+"""What an operator does: cancel, retry, reschedule, delete, pause and resume."""
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -13,7 +13,7 @@ from sooner.store.lines import lines_of
 from sooner.store.locking import BATCH, UNADMITTED, Keys, locked
 from sooner.store.pruning import delete_unneeded
 from sooner.store.queries.jobs import where
-from sooner.store.records import FINAL_STATES, STATES, Failure, Scope, Selection, State
+from sooner.store.records import FINAL_STATES, STATES, Due, Failure, Scope, Selection, State
 from sooner.store.shares import announce
 
 DEADLOCK_TRIES = 5
@@ -80,6 +80,11 @@ class Control:
         for generation in reversed(generations):  # a flow must not find its children still failed
             self._in_batches(generation, (), partial(_retry, revived), newest_first=False)
         return len(revived & generations[0].keys())
+
+    def reschedule(self, id_: str, due: Due) -> int:
+        """Move a job that is waiting, or the job that it is folded into."""
+        selected = self._select(Selection(ids=(id_,)), _OURS)
+        return self._in_batches(selected, (), partial(_reschedule, due=due), newest_first=False)
 
     def delete(self, selection: Selection) -> int:
         """Delete finished jobs, except those that a dependent still needs."""
@@ -180,6 +185,15 @@ def _retry(revived: set[int], session: Session, seqs: list[int], _: Collection[S
     dependencies.propagate(session, dependencies.ended_among(admitted))
     revived.update(session.column(_UNFINISHED, seqs=seqs))  # a failed parent ends them again
     return len(seqs)
+
+
+def _reschedule(session: Session, seqs: list[int], states: Collection[State], due: Due) -> int:
+    with locked(session, seqs, Keys(Keys.read(session, seqs).folds)) as jobs:
+        runs = [jobs.get(jobs[seq].folded_into or seq) for seq in seqs if seq in jobs]
+        waiting = [job for job in runs if job and job.waiting and not job.suspended]
+        for job in waiting:
+            folding.reschedule(job, job.now + due.delay if due.at is None else due.at)
+    return len(waiting)
 
 
 def _delete(session: Session, seqs: list[int], states: Collection[State]) -> int:

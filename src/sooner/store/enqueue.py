@@ -88,7 +88,7 @@ class Inserter:
         with opened as session, session.transaction(*locks) if atomic else nullcontext():
             if in_turn and not session.value("SELECT {try lock sooner.job}"):
                 raise _NotOurTurn
-            if only_if and not only_if(session):
+            if (only_if and not only_if(session)) or not jobs:
                 return {}
             session.check_room(sum(sizes) + ROW_BYTES * len(jobs))
             added: dict[str, int] = {}

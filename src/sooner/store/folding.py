@@ -2,9 +2,11 @@
 
 For each key, at most one job runs and at most one waits: the primary. Its duplicates are
 `blocked` on it, and end as it does. A claim gives the primary the arguments of the newest of them.
+A debounced duplicate puts the primary off, but never past the `latest_at` of any of them.
 A flow counts as running from its first step to its end, since its steps go with its arguments.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -65,12 +67,32 @@ def unfold(session: Session, primaries: list[int]) -> None:
     session.query(_UNFOLD, seqs=primaries)
 
 
+def reschedule(job: LockedJob, due: float) -> None:
+    """Move a waiting job's time, and its expiry with it. One that is due keeps its place."""
+    if max(due, job.ready_at) > job.now:
+        due = max(due, job.now)
+        if job.expires_at is not None:
+            job.expires_at += due - job.ready_at
+        if job.state == "blocked":
+            job.ready_at = due
+        else:
+            _line_up(job, due)
+    job.latest_at = None
+
+
 def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool) -> None:
-    """The oldest job runs, with the earliest due time and the highest priority of them all."""
+    """The oldest job runs, with the highest priority of them all."""
     jobs = [primary, *duplicates]
     primary.behind = all(job.behind for job in jobs)
     blocked = behind_a_run or primary.behind
-    ready_at = min(job.ready_at if blocked else _age(job) for job in jobs)
+    ready_at, latest_at = math.inf, math.inf
+    for job in jobs:
+        due = job.ready_at if blocked else _age(job)
+        debounced = job.latest_at is not None and not job.attempt
+        latest_at = min(latest_at, max(due, job.latest_at or due) if debounced else due)
+        ready_at = min(due, latest_at if debounced else ready_at)
+    if primary.latest_at is not None:
+        primary.latest_at = latest_at
     urgent = max(jobs, key=lambda job: (job.kind.priority, job.seq))
     # A job that has started can no longer expire, and so neither can one that stands for it.
     expiries = [job.expires_at for job in jobs if job.expires_at is not None and not job.attempt]

@@ -20,7 +20,7 @@ from sooner.store.shares import announce
 # the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
 TICK = 5e-7
 
-# What `_values` gives, with each one's type and default. The last two only go into times.
+# What `_values` gives, with each one's type and default. The last four only go into times.
 _FIELDS: dict[str, tuple[str, object]] = {
     "kind": ("BIGINT", None),
     "queue": ("TEXT", ""),
@@ -39,11 +39,14 @@ _FIELDS: dict[str, tuple[str, object]] = {
     "lock_key": ("TEXT", None),
     "behind": ("BOOLEAN", False),
     "delay": ("FLOAT", None),
+    "at": ("FLOAT", None),
+    "slack": ("FLOAT", None),
     "expires": ("FLOAT", None),
 }
 _TYPES = {"id": "TEXT", "payload": "TEXT", "head_start": "FLOAT"}
 _TYPES |= {name: type_ for name, (type_, _) in _FIELDS.items()}
-_OPTIONS = ("kind", "size", "costs", "meta", "coalesce", "lock", "delay", "expires", "after")
+_OPTIONS: tuple[str, ...] = ("kind", "size", "costs", "meta", "coalesce", "lock", "after")
+_OPTIONS += ("delay", "at", "slack", "expires")
 _options = attrgetter(*_OPTIONS)
 
 
@@ -52,7 +55,7 @@ def _values(job: NewJob) -> Row:
     return (
         *(kind_id(job.kind), *job.kind, state, UNADMITTED if state == "blocked" else 0),
         *(job.size, job.costs, job.meta, fold_key(job), job.lock, job.lock is not None),
-        *(job.delay or None, job.expires),
+        *(0.0 if job.at else job.delay or None, job.at, job.slack, job.expires),
     )
 
 
@@ -101,7 +104,9 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
         )
     if inserted:
         oldest = min(inserted)[0]
-        waiting = [(first_state(j), j.kind, oldest + (j.delay or 0)) for j in samples.values()]
+        waiting = [
+            (first_state(j), j.kind, j.at or oldest + (j.delay or 0)) for j in samples.values()
+        ]
         announce(session, waiting)
     return [row[1:] for row in inserted] if if_new else []
 
@@ -132,11 +137,16 @@ def _statement(varying: tuple[str, ...], shared: tuple[str, ...], if_new: bool) 
     given |= {name: f"CAST(:{name} AS {_TYPES[name]})" for name in shared}
     head_start, delay = given.pop("head_start", "0"), given.pop("delay", None)
     given["enqueued_at"] = given["ready_at"] = f"{{now}} - {head_start}"
+    due = f"{{now}} + {delay}" if delay else "NULL"
+    if at := given.pop("at", None):
+        due = f"CASE WHEN {at} > {{now}} THEN {at} ELSE {due} END"
     if delay:
-        given["due_at"] = f"{{now}} + {delay}"
-        given["ready_at"] = f"{{now}} + coalesce({delay}, -{head_start})"
+        given["due_at"] = due
+        given["ready_at"] = f"coalesce({due}, {{now}} - {head_start})"
+    if slack := given.pop("slack", None):
+        given["latest_at"] = f"{due} + {slack}"
     if expires := given.pop("expires", None):
-        given["expires_at"] = f"{{now}} + coalesce({delay or 0}, 0) + {expires}"
+        given["expires_at"] = f"coalesce({due}, {{now}}) + {expires}"
     sql = f"INSERT INTO sooner.job ({', '.join(given)}) SELECT {', '.join(given.values())}"
     if varying:
         sql += f" FROM {{rows {', '.join(f'{name} {_TYPES[name]}' for name in varying)}}} AS new"

@@ -34,7 +34,7 @@ _LOCK = f"""
         seq, id, token, attempt, awaited, fold_key, lock_key, {kinds.COLUMNS},
         state, unmet, linked, behind, cancelling, folded_into, doomed_by, failures,
         flow_since IS NOT NULL, suspended AND state IN ('blocked', 'scheduled'), joining,
-        ready_at, expires_at, finished_at, {{now}}
+        ready_at, latest_at, expires_at, finished_at, {{now}}
     FROM sooner.job WHERE (:durable OR {{unsynced}}) AND seq {{in
         SELECT seq FROM sooner.job WHERE seq {{in :seqs BIGINT}}
         UNION ALL SELECT seq FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}
@@ -49,12 +49,15 @@ _WRITE = """
         folded_into = new.folded_into, doomed_by = new.doomed_by, failures = new.failures,
         ready_at = new.ready_at, expires_at = new.expires_at, finished_at = new.finished_at,
         suspended = new.suspended, joining = new.joining, error = coalesce(new.error, job.error),
-        due_at = CASE WHEN due_at > new.ready_at THEN new.ready_at ELSE due_at END
+        latest_at = new.latest_at,
+        due_at = CASE WHEN due_at > new.ready_at OR (attempt = 0 AND new.ready_at > {now})
+            THEN new.ready_at ELSE due_at END
     FROM {rows
         seq BIGINT, kind BIGINT, priority INTEGER, size_bin INTEGER, refused_by TEXT,
         state TEXT, unmet INTEGER,
         linked BOOLEAN, behind BOOLEAN, cancelling BOOLEAN, folded_into BIGINT, doomed_by BIGINT,
-        failures INTEGER, ready_at FLOAT, expires_at FLOAT, finished_at FLOAT, error TEXT,
+        failures INTEGER, ready_at FLOAT, latest_at FLOAT, expires_at FLOAT,
+        finished_at FLOAT, error TEXT,
         suspended BOOLEAN, joining INTEGER
     } AS new
     WHERE job.seq {is new.seq}
@@ -108,6 +111,7 @@ class LockedJob(Struct, eq=False, gc=False):
     suspended: bool
     joining: int
     ready_at: float
+    latest_at: float | None
     expires_at: float | None
     finished_at: float | None
     now: float  # when it was locked
@@ -164,6 +168,6 @@ def _columns(job: LockedJob) -> Row:
         *(job.seq, kinds.kind_id(kind), kind.priority, kind.size_bin, kind.refused_by),
         *(job.state, job.unmet),
         *(job.linked, job.behind, job.cancelling, job.folded_into, job.doomed_by, job.failures),
-        *(job.ready_at, job.expires_at, job.finished_at, job.error),
+        *(job.ready_at, job.latest_at, job.expires_at, job.finished_at, job.error),
         *(job.suspended, job.joining),
     )

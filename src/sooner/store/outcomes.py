@@ -29,10 +29,10 @@ _FINISH = """
     UPDATE sooner.job
     SET state = outcome.state, result = outcome.result, error = outcome.error,
         started_at = outcome.started_at, finished_at = outcome.finished_at,
-        predicted = outcome.predicted
+        predicted = outcome.predicted, hogged = outcome.hogged
     FROM {rows
         seq BIGINT, token BIGINT, state TEXT, started_at FLOAT, finished_at FLOAT,
-        result TEXT, error TEXT, predicted FLOAT
+        result TEXT, error TEXT, predicted FLOAT, hogged FLOAT
     } AS outcome
     WHERE job.seq {is outcome.seq} AND job.token = outcome.token AND job.finished_at IS NULL
         AND (NOT cancelling OR outcome.state = 'cancelled' AND outcome.error IS NOT NULL)
@@ -101,6 +101,7 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> li
             o.result,
             o.error,
             o.predicted,
+            o.hogged,
         )
         for o in outcomes
     ]

@@ -2,7 +2,7 @@
 
 import reprlib
 import traceback
-from typing import Literal, Self, get_args
+from typing import Literal, NamedTuple, Self, get_args
 
 import msgspec
 from msgspec import Struct
@@ -77,6 +77,13 @@ def _storable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+class Due(NamedTuple):
+    """When a job may start: in `delay` seconds, or at `at` on the store's clock if that is set."""
+
+    delay: float
+    at: float | None = None
+
+
 class NewJob(Struct, gc=False):
     id: str
     kind: Kind
@@ -90,6 +97,8 @@ class NewJob(Struct, gc=False):
     lock: str | None = None  # the jobs of one key run one at a time, in order
     costs: str | None = None  # a JSON object: what it spends of each limit's rate, if not 1
     meta: str | None = None  # a JSON object
+    at: float | None = None  # on the store's clock; `delay` is then the producer's reckoning of it
+    slack: float | None = None  # if it is debounced: by how long later triggers may put it off
     named: bool = False  # the caller chose the id, so the job may exist already
     existed: bool = False  # set by the enqueue that finds it so
 
@@ -138,6 +147,8 @@ class Outcome(Struct, array_like=True, gc=False):
     error: str | None = None
     retry_in: float | None = None
     predicted: float | None = None
+    cpu: float | None = None  # seconds; not measured for a tiny job
+    hogged: float | None = None  # seconds for which it held a shared process's GIL or event loop
 
 
 def unstarted(seq: int, token: int) -> Outcome:

@@ -156,6 +156,14 @@ class Ledger(Struct, kw_only=True):
     skipped: int = 0  # lines of a log that are not samples
     repeated: int = 0
     notes: list[str] = []
+    hogged: dict[str, float] = {}  # by task: seconds that it held a shared GIL or event loop
+
+    @property
+    def hogs(self) -> dict[str, float]:
+        """The tasks that hogged for long enough to matter, worst first."""
+        least = max(0.5, (self.until - self.since) / 100)
+        ranked = sorted(self.hogged.items(), key=lambda item: -item[1])
+        return {task: seconds for task, seconds in ranked if seconds >= least}
 
     def holds_now(self, queue: str, task: str, tenant: str = "") -> list[HoldKey]:
         """List the holds on such a job that are in force as the window ends."""

@@ -1,6 +1,7 @@
 """Reads a ledger from newline-delimited JSON logs: Sooner's own, and Shaken Fist's."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable
 from math import inf, nan
 from typing import Annotated, Any, Literal
@@ -41,6 +42,7 @@ class _AttemptEvent(msgspec.Struct, gc=False):
     label: str | None = None
     tenant: str | None = None
     size: Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)] | None = None
+    hogged_seconds: _Seconds | None = None
     attempt: _Count | None = None
     outcome: str | None = None
     worker: str | None = None
@@ -76,6 +78,7 @@ class _LogReader:
         self.skipped = self.too_early = 0
         self.shakenfist = ShakenFistEvents(self._number)
         self.notes: list[str] = []
+        self.hogged: defaultdict[str, dict[tuple[int, float], float]] = defaultdict(dict)
 
     def read(self, source: Source) -> None:
         name, count, damaged = name_of(source), 0, array("q")
@@ -123,6 +126,8 @@ class _LogReader:
         key = (event.queue, event.priority, event.task, event.label, event.tenant, event.worker)
         line, worker = self.known.get(key) or self.known.setdefault(key, self._describe(event))
         job = hash((event.id or start, enqueued)) % EXACT  # an id can come again once pruned
+        if event.hogged_seconds:  # by attempt, since pages of a log may overlap
+            self.hogged[event.task or "unknown"][job, start] = event.hogged_seconds
         unlisted = (event.attempt or 1) - 1  # counted only if the log lacks those attempts
         due, size = nan if unlisted else ready, nan if event.size is None else event.size
         deferred = event.outcome == "deferred"
@@ -163,6 +168,7 @@ class _LogReader:
             horizon=max(min(self.began, other.began), self.since),
             workers=shakenfist.workers(lines, self.workers, since, until),
             folds=other.folds,
+            hogged={task: sum(each.values()) for task, each in self.hogged.items()},
             skipped=self.skipped,
             repeated=other.repeated + len(entries) - len(attempts.job),
             notes=self.notes + shakenfist.notes(lines) + other.notes + self._caveats(attempts),

@@ -50,6 +50,7 @@ def read_store(store: "Store", *, since: float | None = None, limit: int | None 
             if more:
                 notes.append("Of the jobs still waiting, only the first of each kind are counted.")
         ledger = reader.ledger(max(start, history.pruned_before(session) or 0))
+        ledger.hogged = history.hogs(session, ledger.since)
     ledger.notes = notes
     if since is None and len(ledger.attempts.end):  # leave out idle time at the end
         ledger.until = float(ledger.attempts.end.max())

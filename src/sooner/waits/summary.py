@@ -1,12 +1,14 @@
 """The report: a ledger's waits in tables, over time, and judged lane by lane."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
+from itertools import starmap
 from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from sooner.text import duration
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import FAMILIES, Cause
 from sooner.waits.classes import classes
@@ -87,6 +89,7 @@ class Summary(Struct, kw_only=True):
     skipped: int
     repeated: int
     notes: list[str]
+    hogs: dict[str, float] = {}  # seconds for which each such task held a GIL or an event loop
     load: Load | None = None
     causes: dict[str, float] = {}
     deferral_costs: list[DeferralCost] = []
@@ -109,7 +112,8 @@ def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Summar
         folds=ledger.folds,
         skipped=ledger.skipped,
         repeated=ledger.repeated,
-        notes=ledger.notes,
+        notes=[*ledger.notes, *starmap(_hog_note, list(ledger.hogs.items())[:5])],
+        hogs=ledger.hogs,
     )
     if not report.samples:
         return report
@@ -141,6 +145,13 @@ def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Summar
             count = int(jobs.deferrals[put_off].sum())
             report.deferral_costs.append(DeferralCost(queue, count, each))
     return report
+
+
+def _hog_note(task: str, seconds: float) -> str:
+    return (
+        f"{task} held the GIL or blocked the event loop for {duration(seconds)}, which slows the "
+        "other jobs in its process. Give it process=True."
+    )
 
 
 def _grouped(jobs: JobWaits, key: Callable[[LedgerLine], Key]) -> Iterator[tuple[Key, Ints]]:

@@ -15,6 +15,7 @@ Verdict = Literal["none", "deferred", "saturated", "starved", "held"]
 
 ENOUGH = 20  # samples; with fewer, the p90 is one of the two longest waits
 _STARVING = 2 / 3  # of the slots' time: if higher lanes take less, a lane is slow but not starved
+_HOGGING = 0.25  # of the slots' time: the others' runs are long because of it
 
 MEANINGS = {
     "none": "nothing to fix",
@@ -161,7 +162,14 @@ def _kept_waiting(jobs: JobWaits, lane: Ints, priority: int) -> Finding:
             opening += f" {_held(shares)}"
         evidence = f"{opening} The slots were busy for {queued:.0%} of it"
         finding = _queued(jobs.attribution.occupants(jobs.rows(worst)), priority, evidence)
-        if finding.verdict == "starved" and _on_own_workers(jobs, worst):
+        hogs = [each for each in finding.behind if each.task in jobs.attribution.ledger.hogs]
+        if sum(each.share for each in hogs) >= _HOGGING:
+            finding.advice = (
+                f"Give {' and '.join(dict.fromkeys(each.task for each in hogs[:3]))} process=True, "
+                "on a machine with cores to spare. Jobs that hold the GIL or block the event loop "
+                "run one at a time in a process, whatever its --slots."
+            )
+        elif finding.verdict == "starved" and _on_own_workers(jobs, worst):
             finding.advice += " A worker's --lane-share sets the time that lower lanes get."
         attribution = jobs.attribution
         if not attribution.ledger.recorded and attribution.occupancy(jobs.rows(worst)) < 0.5:

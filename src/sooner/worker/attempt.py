@@ -1,6 +1,7 @@
 """One run of one job: calling its task, and deciding what its end means."""
 
 import asyncio
+import logging
 import os
 import random
 import sys
@@ -16,7 +17,7 @@ from sooner.backoff import doubled
 from sooner.client import metadata
 from sooner.client.codec import unwrap
 from sooner.client.context import CurrentJob, Verdict
-from sooner.client.control_flow import Defer, GiveUp, NotUnderstood, Suspended, unwrapped
+from sooner.client.control_flow import Defer, GiveUp, NotUnderstood, Retry, Suspended, unwrapped
 from sooner.client.flow import Host
 from sooner.client.job import running
 from sooner.client.options import TaskConfig
@@ -47,14 +48,30 @@ def decide(
 ) -> tuple[Ending, float | None]:
     """Say how an attempt that raised `error` ends, and in how long its job runs again, if ever.
 
-    Workers, HTTP consumers and Django's signals all go by this. A `delay` replaces the backoff.
+    Workers, HTTP consumers and Django's signals all go by this.
     """
-    error = unwrapped(error)
+    error = unwrapped(error) if delay is None else Retry(delay)
     if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
         return "deferred", error.seconds
     final = isinstance(error, GiveUp) or (isinstance(error, JobError) and error.joined)
-    retry_in = None if final else retry_delay(config, failures)
-    return "failed", retry_in if retry_in is None or delay is None else delay
+    if final or (backoff := retry_delay(config, failures)) is None:
+        return "failed", None
+    if isinstance(error, Retry):
+        return "failed", backoff if error.seconds is None else error.seconds
+    return "failed", backoff if _worth_a_retry(error, config) else None
+
+
+def _worth_a_retry(error: BaseException, config: TaskConfig) -> bool:
+    """A group of exceptions is worth one if each of them is."""
+    try:
+        if config.retry_on is None or isinstance(error, Retry) or config.retry_on(error):
+            return True
+    except BaseException:  # a bug in it must not fail the job for good
+        logging.getLogger("sooner").exception("retry_on= raised, so the job will be retried")
+        return True
+    return isinstance(error, BaseExceptionGroup) and all(
+        _worth_a_retry(each, config) for each in error.exceptions
+    )
 
 
 def stopped(

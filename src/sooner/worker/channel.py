@@ -53,6 +53,10 @@ class Quit(_Message):
     pass
 
 
+class Ping(_Message):
+    """Is the event loop running? It answers with the same message."""
+
+
 class Ready(_Message):
     pass
 
@@ -82,8 +86,8 @@ class Released(_Message):
     first: Key
 
 
-ToChild = ChildSetup | Work | Stop | GiveWay | Quit
-FromChild = Ready | Started | Stepping | Ended | Released
+ToChild = ChildSetup | Work | Stop | GiveWay | Ping | Quit
+FromChild = Ready | Started | Stepping | Ended | Released | Ping
 
 M = TypeVar("M")
 _encoder = msgspec.msgpack.Encoder()

@@ -15,7 +15,17 @@ from collections.abc import Callable
 from contextvars import copy_context
 
 from sooner.worker import logs
-from sooner.worker.channel import Channel, ChildSetup, GiveWay, Quit, Ready, Stop, ToChild, Work
+from sooner.worker.channel import (
+    Channel,
+    ChildSetup,
+    GiveWay,
+    Ping,
+    Quit,
+    Ready,
+    Stop,
+    ToChild,
+    Work,
+)
 from sooner.worker.executor import Executor, exit_on_error
 from sooner.worker.loading import load_app
 
@@ -39,18 +49,17 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     if missing := set(setup.tasks) - app.tasks.keys():
         sys.exit(f"{setup.app} no longer has the task {missing.pop()}: restart the worker")
 
-    async def serve() -> None:
+    async def start() -> Executor:
         executor = Executor(app, channel.send, isolated=setup.isolated)
         channel.send(Ready())
-        loop, quit_ = asyncio.get_running_loop(), asyncio.Event()
 
         def read_channel() -> None:
             with exit_on_error():
                 _handle_messages(channel, executor, early)
-            loop.call_soon_threadsafe(quit_.set)
+            executor.quit()
 
         threading.Thread(target=read_channel, name="sooner-channel", daemon=True).start()
-        await quit_.wait()
+        return executor
 
     # One loop and one context serve them all. Sync hooks run with the loop stopped, as at import.
     with asyncio.Runner() as runner:
@@ -62,10 +71,9 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
 
         for hook in app.startup_hooks:
             run(hook)
-        with (
-            exit_on_error()
-        ):  # if a job's subtask exits the loop, closing it would fail every other job
-            run(serve)
+        # If a job's subtask exits the loop, closing it would fail every other job.
+        with exit_on_error():
+            runner.run(start(), context=context).serve()
         for hook in reversed(app.shutdown_hooks):
             try:
                 run(hook)
@@ -85,6 +93,8 @@ def _handle_messages(
                     executor.stop(message)
                 case GiveWay():
                     executor.give_way(message)
+                case Ping():
+                    executor.ping()
                 case Quit():
                     return
         messages = _receive(channel, executor.tick())

@@ -21,11 +21,15 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     max_jobs: int | None = None
     max_memory: int | None = None  # bytes
     log_format: str = "text"
+    health: str | None = None  # where to answer probes
+    stuck_after: float = 60.0
 
     def __post_init__(self) -> None:
         checks.whole(self.slots, "--slots", 1, 10_000)
         checks.whole(self.processes, "--processes", 1, 256)
         checks.seconds(self.grace, "--grace")
+        if checks.seconds(self.stuck_after, "--stuck-after") < 2:
+            raise InvalidInput(f"--stuck-after must be at least 2 seconds, got {self.stuck_after}")
         make_policy(self.settings, Estimator())  # refuses bad settings before a store is created
         for queue in self.queues:
             checks.name(queue, "--queue")

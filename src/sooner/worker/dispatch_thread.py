@@ -5,9 +5,11 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 
 from sooner.backoff import Backoff
 from sooner.client.app import App
+from sooner.client.remote import spec_of
 from sooner.dispatch.cron_scheduler import CronScheduler
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.failure_notifier import FailureNotifier
@@ -42,11 +44,13 @@ class DispatchThread(threading.Thread):
             app.store,
             spec,
             config.settings,
-            no_prefetch={task.name for task in tasks if task.config.timeout},
+            no_prefetch={task.name for task in tasks if task.config.timeout or task.config.process},
             lease=config.lease,
             retention=app.retention,
             cron=CronScheduler(app),
         )
+        specs = {task.name: spec_of(task) for task in tasks}
+        self._register_tasks = partial(app.store.registry.save, specs)
         self._learning = LearningThread(app)
         hooks, lease = app.backend.hooks.on_failure, config.lease
         self._notifier = FailureNotifier(app.store, hooks, app.tasks, lease) if hooks else None
@@ -62,9 +66,11 @@ class DispatchThread(threading.Thread):
         self._burst_check_at = 0.0
         self._look_at = math.inf  # for shorter work that jobs with steps should give way to
         self._registered = False
-        self._stopping = False
+        self.stopping = False
         self._in_hand = 0  # jobs given to the pool, whose outcomes the dispatcher has not had
         self.drained = False  # a burst is over
+        self.looped_at = math.inf  # this and the next are on the monotonic clock
+        self.exchanged_at = -math.inf  # the last round in which the store did not fail
         self.finished = False
         self.error: BaseException | None = None  # that it finished with
 
@@ -82,15 +88,15 @@ class DispatchThread(threading.Thread):
 
     def stop(self) -> None:
         """Claim no more, and finish once every outcome is in the store."""
-        self._stopping = True
+        self.stopping = True
         self.wake()
 
     def run(self) -> None:
         try:
-            while not self._stopping or self.unsaved:
+            while not self.stopping or self.unsaved:
                 if self._pool.has_started and not self._reconnect.waiting:
                     self._try_exchange()
-                if not self._stopping or self.unsaved:
+                if not self.stopping or self.unsaved:
                     self._wait()
             self._dispatcher.close()
             if self._notifier:
@@ -99,10 +105,11 @@ class DispatchThread(threading.Thread):
         except BaseException as error:
             self.error = error
         finally:
-            self.finished = True
+            self.finished, self.looped_at = True, math.inf
             self._wake_supervisor()
 
     def _try_exchange(self) -> None:
+        self.looped_at = time.monotonic()
         try:
             self._exchange()
         except StoreLost:
@@ -113,10 +120,12 @@ class DispatchThread(threading.Thread):
                 log.error("%s; outcomes will be kept until it is back", error)
             self._last_error = cause
             self._reconnect.failed()
+            self.looped_at = time.monotonic()
         else:
             if self._reconnect.failures:
                 log.info("the store is back")
             self._reconnect.reset()
+            self.looped_at = self.exchanged_at = time.monotonic()
 
     def _exchange(self) -> None:
         dispatcher, pool = self._dispatcher, self._pool
@@ -127,18 +136,19 @@ class DispatchThread(threading.Thread):
         try:
             if self._notifier:
                 self._notifier.ensure_started()
-            if cancelled := dispatcher.tick(stopping=self._stopping):
+            if cancelled := dispatcher.tick(stopping=self.stopping):
                 pool.cancel(cancelled)
             if not self._registered:
+                self._register_tasks()
                 self._registered = True
                 self._learning.start()
                 self._job_log.started(self._config.processes)
-            if not self._stopping:
+            if not self.stopping:
                 batches = dispatcher.claim(capacity, gated=self._gates.closed(), skip=unplaceable)
             if batches:
                 self._in_hand += sum(len(batch.claims) for batch in batches)
                 pool.assign(batches)
-            if not self._stopping:
+            if not self.stopping:
                 self._ask_to_give_way(full=not capacity.slots, refilled=bool(batches))
         finally:
             self._job_log.record(dispatcher.settle())
@@ -158,7 +168,7 @@ class DispatchThread(threading.Thread):
         if (now := time.monotonic()) >= self._burst_check_at:
             self._burst_check_at = now + BURST_POLL_SECONDS
             if self._gates.answered and self._dispatcher.drained():
-                self._stopping = self.drained = True
+                self.stopping = self.drained = True
                 self._wake_supervisor()
 
     def _wait(self) -> None:
@@ -167,7 +177,7 @@ class DispatchThread(threading.Thread):
         elif self._reconnect.failures:
             self._waker.wait(self._reconnect.until)
         elif not self._pool.has_outcomes:
-            until = min(self._dispatcher.wake_at, math.inf if self._stopping else self._look_at)
+            until = min(self._dispatcher.wake_at, math.inf if self.stopping else self._look_at)
             if self._config.burst and not self._in_hand:
                 until = min(until, time.monotonic() + BURST_POLL_SECONDS)
             self._waker.wait(until, self._dispatcher.listener)

@@ -17,10 +17,21 @@ from time import monotonic
 from sooner.client.app import App
 from sooner.client.flow import Host
 from sooner.client.job import running
-from sooner.scheduling.planner import RELEASE_AFTER
+from sooner.scheduling.planner import RELEASE_AFTER, TINY
 from sooner.store.records import Outcome, unstarted
 from sooner.worker.attempt import Attempt
-from sooner.worker.channel import Ended, FromChild, GiveWay, Released, Started, Stepping, Stop, Work
+from sooner.worker.channel import (
+    Ended,
+    FromChild,
+    GiveWay,
+    Ping,
+    Released,
+    Started,
+    Stepping,
+    Stop,
+    Work,
+)
+from sooner.worker.cpu import CpuMeter
 
 REPORT_EVERY = 0.002  # while there is more to start, outcomes gather for this long
 BLOCKED_SECONDS = 0.05  # a loop that has not answered for this long is inside a blocking call
@@ -41,11 +52,14 @@ def exit_on_error() -> Iterator[None]:
 
 
 class Executor:
-    """Make this on the main thread, which must run the loop."""
+    """Make this on the main thread, inside the loop. Then leave the loop, and call `serve`."""
 
     def __init__(self, app: App, send: Callable[[FromChild], None], *, isolated: bool) -> None:
         self._app = app
         self._send = send
+        self._isolated = isolated
+        self._meter = CpuMeter()
+        self._for_main: asyncio.Queue[Attempt | None] = asyncio.Queue()
         self._gather = 0.0 if isolated else REPORT_EVERY
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()
@@ -67,6 +81,29 @@ class Executor:
         self._async_jobs = 0  # among the running
         signal.signal(INTERRUPT, self._interrupt)
 
+    def serve(self) -> None:
+        """Run the loop until `quit`. A sync job with `process=True` has this thread to itself."""
+        loop = self._loop
+        while attempt := loop.run_until_complete(self._for_main.get()):
+            # Async middleware, and what start-up hooks left running, still need the loop.
+            stand_in = threading.Thread(target=loop.run_forever, name="sooner-loop", daemon=True)
+            stand_in.start()
+            outcome = self._run(attempt)
+            loop.call_soon_threadsafe(loop.stop)
+            stand_in.join()
+            asyncio.set_event_loop(loop)  # the task may have called `asyncio.run`
+            with self._lock:
+                del self._running[attempt]
+                self._done.append(outcome)
+                self._advance(on_thread=False)
+            self._wake_loop()
+
+    def quit(self) -> None:
+        self._loop.call_soon_threadsafe(self._for_main.put_nowait, None)
+
+    def ping(self) -> None:
+        self._loop.call_soon_threadsafe(self._announce, Ping())
+
     def add(self, work: Work) -> None:
         release_at = monotonic() + RELEASE_AFTER
         attempts = [
@@ -83,6 +120,7 @@ class Executor:
         ]
         with self._lock:
             self._limit = work.slots
+            self._meter.shared = not self._isolated and (self._meter.shared or work.slots > 1)
             if work.releases == self._releases:
                 self._waiting += [(release_at, attempt) for attempt in attempts]
             self._advance(on_thread=False)
@@ -147,7 +185,8 @@ class Executor:
                 self._blockers.add(name)
                 logging.getLogger("sooner").warning(
                     "%s is blocking the event loop at %s, and other async jobs wait for it:"
-                    " await asyncio.to_thread there, or make the task a plain def",
+                    " await asyncio.to_thread there, or make the task a plain def; if it is"
+                    " computing, give it process=True",
                     name,
                     frame and f"{frame.f_code.co_filename}, line {frame.f_lineno}",
                 )
@@ -166,6 +205,8 @@ class Executor:
             if attempt.task.is_async:
                 self._for_loop.append(attempt)
                 self._async_jobs += 1
+            elif attempt.task.config.process:
+                self._loop.call_soon_threadsafe(self._for_main.put_nowait, attempt)
             elif on_thread and mine is None:
                 mine = attempt
             else:
@@ -203,12 +244,18 @@ class Executor:
                 attempt = self._advance(on_thread=True)
             self._wake_loop()
             while attempt is not None:
-                outcome = self._context.copy().run(attempt.run, self._loop)
+                outcome = self._run(attempt)
                 with self._lock:
                     del self._running[attempt]
                     self._done.append(outcome)
                     attempt = self._advance(on_thread=True)
                 self._wake_loop()
+
+    def _run(self, attempt: Attempt) -> Outcome:
+        context = self._context.copy()
+        if _is_tiny(attempt):
+            return context.run(attempt.run, self._loop)
+        return self._meter.run(attempt.task.name, partial(context.run, attempt.run, self._loop))
 
     def _wake_loop(self) -> None:
         if self._for_loop:
@@ -218,16 +265,23 @@ class Executor:
         while self._for_loop:
             attempt = self._for_loop.popleft()
             if attempt.task.config.timeout:  # this runs just before the task's first step
-                self._loop.call_soon(self._announce_start, attempt)
-            task = self._loop.create_task(attempt.arun(), context=self._context.copy())
+                self._loop.call_soon(
+                    self._announce, Started((attempt.claim.seq, attempt.claim.token))
+                )
+            work = (
+                attempt.arun()
+                if _is_tiny(attempt)
+                else self._meter.arun(attempt.task.name, attempt.arun)
+            )
+            task = self._loop.create_task(work, context=self._context.copy())
             task.add_done_callback(partial(self._finish, attempt), context=_NO_JOB)
             self._running[attempt] = task
             if attempt.stop:
                 task.cancel()
 
-    def _announce_start(self, attempt: Attempt) -> None:
+    def _announce(self, message: FromChild) -> None:
         with self._lock:
-            self._send(Started((attempt.claim.seq, attempt.claim.token)))
+            self._send(message)
 
     def _finish(self, attempt: Attempt, task: asyncio.Task[Outcome]) -> None:
         try:
@@ -256,6 +310,11 @@ class Executor:
                 if task is self._running.get(attempt):
                     del self._to_cancel[attempt]
                 raise asyncio.CancelledError
+
+
+def _is_tiny(attempt: Attempt) -> bool:
+    """To read the CPU's clock would be a fair part of such a job's cost."""
+    return attempt.predicted is not None and attempt.predicted < TINY
 
 
 _NO_JOB = Context()

@@ -36,6 +36,8 @@ class AttemptEvent(Struct, tag="attempt", tag_field="event", gc=False):
     ready_at: float
     started_at: float
     run_seconds: float
+    cpu_seconds: float | None
+    hogged_seconds: float | None
     predicted_seconds: float | None
     worker: str
     slots: int | None
@@ -142,6 +144,8 @@ class JobLog:
                 ready_at=claim.ready_at,
                 started_at=outcome.started_at,
                 run_seconds=outcome.finished_at - outcome.started_at,
+                cpu_seconds=outcome.cpu,
+                hogged_seconds=outcome.hogged,
                 predicted_seconds=batch.predicted,
                 worker=spec.name,
                 slots=spec.slots,

@@ -57,6 +57,7 @@ class ProcessPool:
         self._max_jobs = config.max_jobs or math.inf
         self._timeouts = {n: t.config.timeout for n, t in app.tasks.items() if t.config.timeout}
         self._killable = {name for name in self._timeouts if not app.tasks[name].is_async}
+        self._apart = self._killable | {n for n, t in app.tasks.items() if t.config.process}
         self._lock = threading.Lock()
         self._children: list[Child] = []
         self._outcomes: list[Outcome] = []
@@ -65,6 +66,7 @@ class ProcessPool:
         self._offered_at = self._check_at = self._tick_at = 0.0
         self._respawn = Backoff(0.1, 30.0)
         self._shutting_down = False
+        self._staffed_at = math.inf  # when a shared child was last seen ready
         self.has_started = False  # some child has been ready
 
     @property
@@ -75,6 +77,21 @@ class ProcessPool:
     @property
     def has_outcomes(self) -> bool:
         return bool(self._outcomes)
+
+    @property
+    def staffed(self) -> bool:
+        with self._lock:
+            return any(child.ready and not child.retiring for child in self._children)
+
+    def stuck_since(self, since: float) -> str | None:
+        """Say what has kept jobs from running for all the time since then, if anything has."""
+        with self._lock:
+            for child in self._children:
+                if child.pinged_at < since and not child.killed:
+                    tasks = ", ".join(sorted({batch.kind.task for batch in child.jobs.values()}))
+                    return f"the event loop of process {child.pid} ({tasks}) has been blocked"
+            failing = self._respawn.failures and not self._shutting_down
+            return "no process has started" if failing and self._staffed_at < since else None
 
     def offer(self) -> Offer:
         with self._lock:
@@ -94,7 +111,7 @@ class ProcessPool:
             allocator = self._allocator(
                 [c for c in self._children if self._offered.get(c, c.releases) == c.releases]
             )
-            shares = allocator.allocate(batches, self._killable, self._isolate, monotonic())
+            shares = allocator.allocate(batches, self._apart, self._isolate, monotonic())
             for child, share in shares.items():
                 if child:
                     self._send(child, share, allocator.slots.get(child, child.width))
@@ -217,7 +234,8 @@ class ProcessPool:
             return
         child.stopping[key] = reason
         task = self._tasks[child.jobs[key].kind.task]
-        if child.alone and task.config.timeout and (reason == "timeout" or not task.is_async):
+        killable = task.config.timeout or task.config.process
+        if child.alone and killable and (reason == "timeout" or not task.is_async):
             child.kill(Kill(planned=True))
             return
         child.channel.send(Stop(key, reason))
@@ -245,6 +263,10 @@ class ProcessPool:
             child.kill(Kill(planned=True))
 
     def _check(self, child: Child, now: float) -> None:
+        if child.ready and not child.isolated and not child.quitting:
+            self._staffed_at = now
+            if self._config.health:
+                child.ping(now)
         dead, frozen_seconds, memory = child.vitals(now)
         if dead:
             child.kill(Kill(child.quitting))

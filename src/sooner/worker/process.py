@@ -22,6 +22,7 @@ from sooner.worker.channel import (
     Ended,
     FromChild,
     GiveWay,
+    Ping,
     Quit,
     Ready,
     Released,
@@ -85,6 +86,7 @@ class Child:
         self.prefetched_seconds = 0.0  # predicted, of its tiny jobs
         self.prefetching_until = 0.0
         self.busy_at = 0.0  # when a job last came or went
+        self.pinged_at = math.inf  # until it answers
         self.retiring = False
         self.quitting = False
         self.kill_at = math.inf
@@ -121,6 +123,9 @@ class Child:
                     self.deadlines[key] = now + timeouts[self.jobs[key].kind.task]
                 case Stepping(key=key):
                     self.stepping.add(key)
+                case Ping():
+                    self.pinged_at = math.inf
+                    continue
                 case Ended():
                     outcomes += self._remove(message.outcomes)
                 case Released():
@@ -159,6 +164,11 @@ class Child:
             self.retiring = self.quitting = True
             self.kill_at = now + QUIT_SECONDS
             self.channel.send(Quit())
+
+    def ping(self, now: float) -> None:
+        if self.pinged_at == math.inf:
+            self.pinged_at = now
+            self.channel.send(Ping())
 
     def vitals(self, now: float) -> Vitals:
         try:

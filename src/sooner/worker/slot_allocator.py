@@ -1,8 +1,8 @@
 """Which child gets which job.
 
 A worker's slots are split into one group for each of `--processes`. A group has one shared child,
-which runs jobs side by side. A job that may have to be killed runs in an isolated child, and uses
-a slot of a group. So do the last jobs of a child that is retiring.
+which runs jobs side by side. A job that may have to be killed, or has `process=True`, runs in an
+isolated child, and uses a slot of a group. So do the last jobs of a child that is retiring.
 """
 
 import math
@@ -49,7 +49,7 @@ class SlotAllocator:
         return capacity
 
     def allocate(
-        self, batches: list[ClaimBatch], killable: Collection[str], isolate: Isolate, now: float
+        self, batches: list[ClaimBatch], apart: Collection[str], isolate: Isolate, now: float
     ) -> dict[Child | None, Share]:
         """Return each child's share of these jobs, and under None those that found no place."""
         shares: dict[Child | None, Share] = defaultdict(list)
@@ -64,7 +64,7 @@ class SlotAllocator:
         for batch in batches:
             if not batch.tiny:
                 deaths = batch.claims[0].crashes + batch.claims[0].losses
-                if batch.kind.task in killable:
+                if batch.kind.task in apart:
                     child = self._isolated(isolate)
                 else:
                     child = self._isolated(isolate, deaths) if deaths else self._emptiest()

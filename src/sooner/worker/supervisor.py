@@ -17,7 +17,7 @@ from sooner.client.fingerprint import fingerprint
 from sooner.errors import InvalidInput
 from sooner.store.records import WorkerSpec
 from sooner.waker import Waker
-from sooner.worker import logs
+from sooner.worker import health, logs
 from sooner.worker.channel import ChildSetup
 from sooner.worker.config import WorkerConfig
 from sooner.worker.dispatch_thread import DispatchThread
@@ -63,6 +63,9 @@ class Supervisor:
         self._dispatch = DispatchThread(
             app, spec, config, self._pool, self._job_log, self._waker.wake
         )
+        self._health = health.Health(self._pool, self._dispatch, config.stuck_after)
+        if config.health:
+            health.serve(config.health, self._health)
         self._job_log.starting(app.store.location)
         self._signals = 0
         self._stop_at = self._exit_at = self._reap_at = math.inf
@@ -92,7 +95,7 @@ class Supervisor:
         while True:
             if dispatch.error:
                 raise dispatch.error
-            now = monotonic()
+            now = self._health.supervised_at = monotonic()
             wake_at = min(self._enforce_lease(now), self._reap_orphans(now))
             if self._signals or dispatch.drained:
                 wake_at = min(wake_at, self._shut_down(now))

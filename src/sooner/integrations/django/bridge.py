@@ -161,9 +161,10 @@ class Bridge:
         way = DjangoAttempt.inline if self.inline else DjangoAttempt.on_thread
 
         def attempt(call: Call) -> DjangoAttempt:
-            if misfit := self._links[task.module_path].misfit(call):
+            link = self._links[task.module_path]
+            if misfit := link.misfit(call):
                 raise NotUnderstood(f"it does not fit the task's signature ({misfit})")
-            return DjangoAttempt(sender, task, alias, call)
+            return DjangoAttempt(sender, task, link.sooner_task.config, alias, call)
 
         def run(**call: Unpack[Call]) -> Any:
             return way(attempt(call))

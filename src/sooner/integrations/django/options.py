@@ -9,7 +9,7 @@ from django.tasks import Task
 
 from sooner.client.checks import Seconds, Tenant
 from sooner.client.limits import Limit
-from sooner.client.options import TaskConfig, TaskOptions
+from sooner.client.options import RetryOn, TaskConfig, TaskOptions
 
 T = TypeVar("T")
 
@@ -17,7 +17,9 @@ T = TypeVar("T")
 class ExtraOptions(TypedDict, total=False):
     retries: int
     backoff: Seconds
+    retry_on: RetryOn | None
     timeout: Seconds | None
+    process: bool
     size: Callable[..., float | None] | Literal["auto"] | None
     coalesce: Callable[..., object] | None
     concurrency: int | None

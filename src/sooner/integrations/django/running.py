@@ -32,10 +32,16 @@ class InvalidResult(GiveUp, TypeError):
 
 class DjangoAttempt:
     def __init__(
-        self, sender: type, declared: Task[..., Any], alias: str, call: results.Call
+        self,
+        sender: type,
+        declared: Task[..., Any],
+        config: TaskConfig,
+        alias: str,
+        call: results.Call,
     ) -> None:
         self._sender = sender
         self._declared = declared
+        self._config = config
         self._job = job = current_job()
         task = results.as_enqueued(declared, alias, call)
         self._result = results.new_result(task, job.id, call, job.enqueued_at)
@@ -127,7 +133,8 @@ class DjangoAttempt:
 
     def _fail(self, error: BaseException) -> None:
         """Call this while handling `error`: receivers look for it in `sys.exc_info()`."""
-        ending, retry_in = decide(error, TaskConfig(retries=self._job.retries_left), 0)
+        failures = self._config.retries - self._job.retries_left
+        ending, retry_in = decide(error, self._config, failures)
         if ending == "failed":
             self._result.errors.append(results.task_error(Failure.of(error)))
         self._finish(TaskResultStatus.FAILED if retry_in is None else TaskResultStatus.READY)

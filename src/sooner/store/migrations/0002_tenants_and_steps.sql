@@ -244,3 +244,26 @@ CREATE TABLE sooner.progress (
     fraction DOUBLE PRECISION NOT NULL,
     message  TEXT NOT NULL
 );
+
+-- For a debounced job: the time past which further triggers cannot put its run off.
+ALTER TABLE sooner.job ADD COLUMN latest_at DOUBLE PRECISION;
+-- Seconds for which its last attempt held the GIL or the event loop of a shared process.
+ALTER TABLE sooner.job ADD COLUMN hogged DOUBLE PRECISION;
+CREATE INDEX job_hogged ON sooner.job (finished_at) WHERE hogged IS NOT NULL;
+CREATE TABLE sooner.task (
+    name {key} PRIMARY KEY,
+    spec TEXT NOT NULL  -- a TaskSpec, as JSON
+);
+CREATE TABLE sooner.schedule (
+    name       {key} PRIMARY KEY,
+    expression TEXT NOT NULL,
+    zone       TEXT NOT NULL,
+    task       {key} NOT NULL,
+    next_at    DOUBLE PRECISION NOT NULL,
+    set_at     DOUBLE PRECISION NOT NULL,  -- when it was made, or last ticked
+    version    BIGINT NOT NULL,            -- changes with every write
+    options    TEXT NOT NULL,
+    payload    TEXT NOT NULL
+);
+CREATE INDEX schedule_due ON sooner.schedule (task, next_at);
+CREATE INDEX schedule_set ON sooner.schedule (set_at);

@@ -89,6 +89,10 @@ _HOLDS = """
     SELECT reason, scope, name, worker, since, until FROM sooner.hold
     WHERE (until IS NULL OR until >= :since) AND since <= :until
 """
+_HOGS = """
+    SELECT task, sum(hogged) FROM sooner.job
+    WHERE hogged IS NOT NULL AND finished_at >= :since GROUP BY task
+"""
 _FIRST_SEQS = 1000
 _PRUNED_BEFORE = f"""
     SELECT min(finished_at) FROM sooner.job
@@ -121,6 +125,10 @@ def ended(
         if len(rows) == limit:  # the other states need only look as far
             since, until = (rows[-1][6], until) if newest else (since, rows[-1][6])
     return rows
+
+
+def hogs(session: Session, since: float) -> dict[str, float]:
+    return session.mapping(_HOGS, since=since)
 
 
 def tried(session: Session, since: float, until: float, limit: int) -> list[Row]:

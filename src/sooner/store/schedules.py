@@ -1,0 +1,110 @@
+"""Schedules that are made at run time. Workers find the due ones by index, and read no others."""
+
+import secrets
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from sooner.store.engines.database import Database, Session
+
+REWIND_SECONDS = 300.0  # a schedule that was set this far ahead of now saw the clock step back
+
+
+class ScheduleRow(NamedTuple):
+    name: str
+    expression: str
+    zone: str
+    task: str
+    payload: str
+    options: str  # a JSON object
+    next_at: float = 0.0
+    version: int = 0
+
+
+class Overtaken(Exception):
+    """A schedule has been ticked, changed or removed since it was read."""
+
+
+_COLUMNS = ", ".join(ScheduleRow._fields)
+# With the same times, a tick that is due stays due: programs set their schedules at each start.
+_SAVE = f"""
+    INSERT INTO sooner.schedule ({_COLUMNS}, set_at)
+    VALUES (:name, :expression, :zone, :task, :payload, :options, :next_at, :version, {{now}})
+    ON CONFLICT (name) DO UPDATE SET
+        next_at = CASE WHEN schedule.expression = excluded.expression
+            AND schedule.zone = excluded.zone THEN schedule.next_at ELSE excluded.next_at END,
+        expression = excluded.expression, zone = excluded.zone, task = excluded.task,
+        payload = excluded.payload, options = excluded.options, version = excluded.version
+"""
+_REMOVE = "DELETE FROM sooner.schedule WHERE name = :name RETURNING 1"
+_PAGE = f"""
+    SELECT {_COLUMNS} FROM sooner.schedule WHERE name >= :prefix AND name > :after
+    ORDER BY name LIMIT :limit
+"""
+_CLOCKS = "SELECT {now}, (SELECT max(set_at) FROM sooner.schedule)"
+_NEXT = """
+    {each task TEXT |
+        SELECT next_at, task FROM sooner.schedule WHERE task = each.task ORDER BY next_at LIMIT 1
+    }
+"""
+_DUE = f"""
+    SELECT {_COLUMNS} FROM sooner.schedule WHERE task = :task AND next_at <= :until
+    ORDER BY next_at LIMIT :limit
+"""
+_AHEAD = f"SELECT {_COLUMNS} FROM sooner.schedule WHERE set_at > :after LIMIT :limit"
+_ADVANCE = """
+    UPDATE sooner.schedule SET next_at = new.next_at, version = new.version + 1, set_at = {now}
+    FROM {rows name TEXT, version BIGINT, next_at FLOAT} AS new
+    WHERE schedule.name {is new.name} AND schedule.version = new.version
+    RETURNING 1
+"""
+
+
+class DueSchedules(NamedTuple):
+    now: float
+    rows: list[ScheduleRow]  # those that are due, or whose next tick must be worked out again
+    next_at: float | None = None  # of the earliest, if there are no rows
+
+
+class Schedules:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def save(self, row: ScheduleRow, next_after: Callable[[float], float]) -> None:
+        with self._db.session() as session:
+            row = row._replace(next_at=next_after(session.now()), version=secrets.randbits(52))
+            session.query(_SAVE, **row._asdict())
+
+    def remove(self, name: str) -> bool:
+        with self._db.session() as session:
+            return bool(session.query(_REMOVE, name=name))
+
+    def page(self, prefix: str, after: str, limit: int) -> list[ScheduleRow]:
+        with self._db.session() as session:
+            rows = session.query(_PAGE, prefix=prefix, after=after, limit=limit)
+        return [ScheduleRow(*row) for row in rows if row[0].startswith(prefix)]
+
+    def poll(self, tasks: Collection[str], limit: int) -> DueSchedules:
+        """Look at the schedules of these tasks: one probe for each, and one in all with none."""
+        with self._db.session() as session:
+            [(now, set_at)] = session.query(_CLOCKS)
+            if set_at is None:
+                return DueSchedules(now, [])
+            if set_at > now + REWIND_SECONDS:
+                rows = session.query(_AHEAD, after=now + REWIND_SECONDS, limit=limit)
+                return DueSchedules(now, list(map(ScheduleRow._make, rows)))
+            firsts = sorted(session.query(_NEXT, each=[(task,) for task in tasks]))
+            rows = []
+            for next_at, task in firsts:
+                if next_at <= now and len(rows) < limit:
+                    rows += session.query(_DUE, task=task, until=now, limit=limit - len(rows))
+        return DueSchedules(
+            now, list(map(ScheduleRow._make, rows)), firsts[0][0] if firsts else None
+        )
+
+
+def advance(session: Session, ticks: Sequence[tuple[ScheduleRow, float]]) -> bool:
+    """Give each schedule its next tick. Of all who try with one reading of them, one succeeds."""
+    rows = sorted((row.name, row.version, next_at) for row, next_at in ticks)
+    if len(session.query(_ADVANCE, rows=rows)) < len(rows):
+        raise Overtaken
+    return True

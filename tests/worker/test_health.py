@@ -1,0 +1,92 @@
+"""A worker's probes, and reloading it."""
+
+import signal
+from contextlib import closing
+
+import httpx
+import pytest
+
+from tests.project import Project
+from tests.proxy import Proxy
+from tests.servers import free_port, wait_for
+
+
+def probed(project):
+    port = free_port()
+    worker = project.worker("--health", port, "--stuck-after", 2)
+
+    def probe(path):
+        return httpx.get(f"http://127.0.0.1:{port}/{path}", trust_env=False, timeout=30)
+
+    wait_for(lambda: probe("readyz").is_success, every=0.1)
+    return worker, probe
+
+
+def test_a_blocked_loop_fails_both_probes_and_a_long_job_neither(local):
+    shop = local.tasks("""
+        @app.task
+        def long():
+            until("end")
+
+        @app.task
+        async def blocks():
+            until("unblock")
+    """)
+    worker, probe = probed(local)
+    shop.long.enqueue()
+    shop.blocks.enqueue()
+    wait_for(lambda: probe("livez").status_code == 503, every=0.1)
+    assert "shop.blocks" in probe("readyz").text
+    local.allow("unblock")
+    wait_for(lambda: probe("livez").is_success and probe("readyz").is_success, every=0.1)
+    worker.terminate()
+    wait_for(lambda: "stopping" in probe("readyz").text, every=0.1)
+    assert (probe("livez").status_code, probe("other").status_code) == (200, 404)
+
+
+def test_a_hook_that_hangs_the_dispatch_thread_fails_liveness(local):
+    shop = local.tasks("""
+        app.on_enqueue(lambda job: until("never"))
+
+        @app.task
+        def tick(): ...
+    """)
+    _, probe = probed(local)
+    shop.app.schedule("tick", "* * * * * *", shop.tick)
+    wait_for(lambda: "dispatch thread" in probe("livez").text, every=0.1)
+
+
+def test_a_silent_store_fails_readiness_alone(tmp_path, postgres, postgres_url):
+    with Proxy(postgres.port) as proxy:
+        url = f"{proxy.url}?{postgres_url.partition('?')[2]}"
+        with closing(Project(tmp_path, url)) as project:
+            project.tasks("app.task(name='noop')(lambda: None)")
+            _, probe = probed(project)
+            proxy.silence()
+
+            def unready():
+                assert probe("livez").is_success
+                return "store" in probe("readyz").text
+
+            wait_for(unready, every=0.1)
+
+
+@pytest.mark.parametrize("address", ["http", "99999", "127.0.0.1:"])
+def test_bad_address_is_refused(local, address):
+    local.tasks("app.task(name='noop')(lambda: None)")
+    done = local.sooner("worker", "shop:app", "--health", address, check=False)
+    assert "--health takes PORT or HOST:PORT" in done.stderr
+
+
+def test_reload_runs_new_code_and_outlives_a_syntax_error(local):
+    source = "@app.task\ndef version():\n    return {}\n"
+    shop = local.tasks(source.format(1))
+    worker = local.worker("--reload")
+    assert shop.version.enqueue().result(30) == 1
+    (local.folder / "shop.py").write_text("def (")
+    wait_for(lambda: "Waiting for a file to change" in worker.log)
+    shop = local.tasks(source.format(2))
+    assert shop.version.enqueue().result(30) == 2
+    worker.send_signal(signal.SIGTERM)
+    assert worker.wait(30) == 0
+    assert not shop.app.store.workers.live()
