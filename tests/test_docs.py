@@ -54,7 +54,7 @@ def follow(page, project):
         "README.md",
         "docs/quickstart.md",
         "docs/tasks.md",
-        "docs/control.md",
+        "docs/control.md", "docs/time.md",
         "docs/tenants.md",
         "docs/hooks.md",
     ],
