@@ -43,14 +43,12 @@ def retry_delay(config: TaskConfig, failures: int) -> float | None:
     return _jitter.uniform(longest / 2, longest)
 
 
-def decide(
-    error: BaseException, config: TaskConfig, failures: int, delay: float | None = None
-) -> tuple[Ending, float | None]:
+def decide(error: BaseException, config: TaskConfig, failures: int) -> tuple[Ending, float | None]:
     """Say how an attempt that raised `error` ends, and in how long its job runs again, if ever.
 
     Workers, HTTP consumers and Django's signals all go by this.
     """
-    error = unwrapped(error) if delay is None else Retry(delay)
+    error = unwrapped(error)
     if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
         return "deferred", error.seconds
     final = isinstance(error, GiveUp) or (isinstance(error, JobError) and error.joined)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from msgspec.structs import replace
 
 from sooner.client.app import App
+from sooner.client.control_flow import Retry
 from sooner.client.options import TaskConfig
 from sooner.dispatch.statistics import Statistics
 from sooner.store.queries.tokens import StoredClaim, read_claims
@@ -75,7 +76,7 @@ def _outcome(app: App, key: Key, claim: StoredClaim, report: Report, now: float)
     config = task.config if (task := app.tasks.get(claim.kind.task)) else TaskConfig()
     if report.retries is not None:
         config = replace(config, retries=report.retries)
-    ending, retry_in = decide(Exception(), config, claim.failures, report.delay)
+    ending, retry_in = decide(Retry(report.delay), config, claim.failures)
     cause = report.error
     error = Failure(cause.type, cause.message[:MAX_ERROR_TEXT], cause.traceback[:MAX_ERROR_TEXT])
     return Outcome(*key, ending, start, end, None, error.to_json(), retry_in)
