@@ -1,6 +1,7 @@
 """Steps: their cost beside DBOS, flows at scale, and short jobs beside long stepped ones."""
 
 import json
+import logging
 import random
 import signal
 import statistics
@@ -59,6 +60,7 @@ def beside_dbos(engine: str, scale: float) -> Figures:
             time.sleep(random.uniform(0.02, 0.1))
             sent_at = time.time()
             job.send("go")
+            time.sleep(0.05)  # as DBOS's caller does, between its looks for the result
             delays.append(job.result() - sent_at)
     dbos = next(each for each in CONTENDERS if each.name == f"dbos-{engine}")
     dbos.install()
@@ -143,6 +145,7 @@ def main() -> None:
     parser.add_argument("--engine", type=one_of(ENGINES), action="append")
     options = parser.parse_args()
     engines = options.engine or ENGINES
+    logging.getLogger("sooner").setLevel(logging.ERROR)
     describe_machine(engines)
     for name in options.measures or MEASURES:
         results = [MEASURES[name](engine, options.size) for engine in engines]
