@@ -35,3 +35,8 @@ def count(number: int, noun: str) -> str:
 def limit_name(name: str) -> str:
     """A task's own `concurrency=` and `rate=` make a limit named "task NAME"."""
     return f"the limit of {name}" if name.startswith("task ") else f"limit {name!r}"
+
+
+def progress(fraction: float, message: str) -> str:
+    percent = f"{int(fraction * 100 + 1e-9)}%"  # never 100% before the end
+    return f"{percent}: {message}" if message else percent

@@ -14,6 +14,8 @@ from sooner.store.queries.job_detail import JobDetail
 from sooner.store.records import AttemptRecord, Failure, State
 from sooner.store.unserved import refusal
 from sooner.text import count, duration, limit_name, worker_command
+from sooner.waits import flows
+from sooner.waits.flows import FlowState
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import LABELS, Cause
 from sooner.waits.jobs import by_cause
@@ -66,6 +68,7 @@ class Explanation(Struct, kw_only=True):
     ahead: list[Ahead] = []
     estimated_start: float | None = None
     waiting_for: dict[str, State] = {}  # the first few jobs that block it, or fill its limit
+    flow: FlowState | None = None  # its steps, waits and progress, if it has any
     folds: int  # how many other jobs this run stands for
     folded_into: str | None = None  # if set, the times are those of that job
 
@@ -109,6 +112,7 @@ def why(store: "Store", job_id: str) -> Explanation:
             timeline=timeline,
             predicted=job.predicted if over else predictions.learned(job.kind),
             run=timeline[-1].run if over else None,
+            flow=flows.read(session, job.timing.seq),
             folds=job.folds,
         )
         if over or job.state == "running":
@@ -134,6 +138,11 @@ def why(store: "Store", job_id: str) -> Explanation:
             if cause in (Cause.QUEUED, Cause.PICKUP):
                 found.ahead, left = outlook(session, job, predictions, able, ledger)
                 found.estimated_start = None if left is None else found.at + left
+        elif found.flow and found.flow.suspended:
+            cause, found.summary = Cause.DEFER, flows.summary(found.flow, found.at)
+            found.waiting_for = job_detail.joined(session, job)
+            if all(wait.kind == "sleep" for wait in found.flow.waits):
+                found.estimated_start = max(job.ready_at, found.at)
         elif job.state == "scheduled":
             cause = Cause.SCHEDULED if attempts.first[rows[-1]] else Cause(attempts.gap[rows[-1]])
             found.summary = _scheduled(cause, job.ready_at - found.at)
@@ -174,6 +183,9 @@ def _outcome(found: Explanation) -> str:
     cause = f" ({last.error})" if last.error else ""
     if last.run is None:
         return f"It {fate} after a wait of {waited}{cause}."
+    if found.flow and found.flow.total:
+        ran = duration(sum(step.run or 0.0 for step in found.timeline))
+        return f"It {fate}{cause}. In all it waited {waited} and ran for {ran}."
     return f"It {fate}{cause}. It waited {waited} and ran for {duration(last.run)}."
 
 
@@ -257,6 +269,8 @@ def _text(found: Explanation) -> str:
     title = f"Job {found.id}: {found.task}, queue {found.queue}, lane {found.priority}"
     title += f", tenant {found.tenant}" if found.tenant else ""
     told = {"Waited": f"{duration(found.wait)}: {_parts(found.causes)}" if found.causes else ""}
+    if found.flow and found.flow.progress:
+        told["Progress"] = found.flow.progress_text
     told["Behind"] = name_occupants(found.behind, found.priority)
     told["Blocked by"] = ", ".join(f"{id_} ({state})" for id_, state in found.waiting_for.items())
     if found.ahead:
@@ -284,6 +298,7 @@ def _text(found: Explanation) -> str:
         [
             [labelled("", title, 0), labelled("", found.summary, 0)],
             [labelled(name, text) for name, text in told.items() if text],
+            list(flows.lines(found.flow, found.at)) if found.flow else [],
             list(_timeline_text(found.timeline)),
         ]
     )
@@ -318,6 +333,7 @@ def _timeline_text(steps: Sequence[Step]) -> Iterator[str]:
         ending = f"{step.ending} ({step.error})" if step.error and not retold else step.ending
         if step.started_at is not None:
             ran = f"ran {duration(step.run)}: {ending}" if ending else "is running"
-            yield event(step.started_at, f"attempt {number} {ran}")
+            resumed = number > 1 and steps[number - 2].ending in ("suspended", "yielded")
+            yield event(step.started_at, f"{'resumed and' if resumed else f'attempt {number}'} {ran}")
         elif ending:
             yield event(step.since + step.wait, ending)

@@ -35,8 +35,10 @@ _ERROR_TEXT = """
 """
 # Each is the seqs of a job's relatives, and their order.
 RELATIONS = {
-    "parents": ("parent FROM sooner.dependency WHERE child = :seq", "position"),
-    "children": ("child FROM sooner.dependency WHERE parent = :seq", "child"),
+    "parents": ("parent FROM sooner.dependency WHERE child = :seq AND position >= 0", "position"),
+    "children": ("child FROM sooner.dependency WHERE parent = :seq AND position >= 0", "child"),
+    "members": ("parent FROM sooner.dependency WHERE child = :seq AND position < 0", "parent"),
+    "flows": ("child FROM sooner.dependency WHERE parent = :seq AND position < 0", "child"),
     "folded": ("seq FROM sooner.job WHERE folded_into = :seq", "seq DESC"),
 }
 _CALL = f"""

@@ -30,6 +30,17 @@ _DEPENDENTS = """
     SELECT id FROM sooner.job
     WHERE seq {in SELECT seq FROM reached} AND NOT coalesce(%(chosen)s, FALSE)
 """
+_JOINED = """
+    WITH RECURSIVE reached (seq) AS (
+        SELECT seq FROM sooner.job WHERE joining > 0 AND %(chosen)s
+        UNION
+        SELECT parent FROM reached JOIN sooner.dependency ON child {is reached.seq}
+        WHERE position < 0 AND own AND open
+    )
+    SELECT id FROM sooner.job
+    WHERE seq {in SELECT seq FROM reached} AND finished_at IS NULL
+        AND NOT coalesce(%(chosen)s, FALSE)
+"""
 _CHILDREN = """
     SELECT count(DISTINCT %(counted)s) FROM sooner.dependency
     WHERE parent {in SELECT seq FROM sooner.job WHERE %(chosen)s} AND %(edge)s AND EXISTS (
@@ -75,7 +86,8 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
         sql = _DEPENDENTS % {"chosen": chosen, "reaches": _REACHES[action]}
         effect.dependent_ids += session.column(sql, **parameters)
         if action == "cancel":
-            effect.released = children(counted="child", edge="NOT strict", child=_REACHES[action])
+            effect.dependent_ids += session.column(_JOINED % {"chosen": chosen}, **parameters)
+            effect.released = children(counted="child", edge="NOT strict AND position >= 0", child=_REACHES[action])
         if action == "delete":
             needs = "state NOT IN ('succeeded', 'cancelled')"
             effect.needed = children(counted="parent", edge="TRUE", child=needs)

@@ -32,7 +32,7 @@ _ATTEMPTS = """
 """
 _PARENTS = f"""
     SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
-    WHERE child = :seq AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
+    WHERE child = :seq AND position >= 0 AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
 """
 _LOCK_HOLDER = f"SELECT id, state FROM sooner.job WHERE seq {{in {FIRST_FOR_LOCK}}} AND seq <> :seq"
 _RUNNING_UNDER = f"""
@@ -45,8 +45,13 @@ _RUNNING_BY_TENANT = """
     SELECT tenant, count(*) FROM sooner.job WHERE state = 'running' AND queue = :queue
     GROUP BY tenant
 """
+_JOINED = f"""
+    SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
+    WHERE child = :seq AND position < 0 AND open ORDER BY position DESC LIMIT {MAX_NAMED}
+"""
 _RUNNING_OF_KEY = f"""
-    SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} AND state = 'running'
+    SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} 
+        AND (state = 'running' OR flow_since IS NOT NULL AND (state <> 'blocked' OR suspended))
 """
 _COUNT = """
     {{each tenant TEXT, kind BIGINT, ready_at FLOAT, seq BIGINT |
@@ -125,6 +130,11 @@ def blockers(session: Session, job: JobDetail) -> dict[str, State]:
     if job.behind:
         return dict(session.query(_LOCK_HOLDER, each=[(job.lock,)], seq=job.timing.seq))
     return dict(session.query(_RUNNING_OF_KEY, key=job.fold_key))
+
+
+def joined(session: Session, job: JobDetail) -> dict[str, State]:
+    """Name the first few jobs that a suspended flow waits for."""
+    return dict(session.query(_JOINED, seq=job.timing.seq))
 
 
 def count_ready(

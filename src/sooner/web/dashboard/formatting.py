@@ -27,6 +27,8 @@ VERDICTS = {  # the worst first
 RELATIONS = {
     "parents": "Jobs that it comes after",
     "children": "Jobs that come after it",
+    "members": "Jobs that it enqueued or joined",
+    "flows": "Jobs that enqueued or joined it",
     "folded": "Jobs that were folded into it",
 }
 
