@@ -11,10 +11,10 @@ import msgspec
 
 from sooner.cli.common import json_option, print_json, print_table, url_option
 from sooner.client import checks
-from sooner.client.codec import unwrap
+from sooner.client.codec import untagged, unwrap
 from sooner.store import Store, open_store
 from sooner.store.records import STATES, JobRecord, Scope, Selection, State
-from sooner.text import duration, printable
+from sooner.text import duration, printable, progress
 
 MAX_ARGUMENTS = 2000  # characters that `show` prints of arguments or a result; --json has all
 
@@ -123,6 +123,7 @@ def _facts(job: JobRecord) -> dict[str, str | None]:
         "id": job.id,
         "task": job.task,
         "state": job.state,
+        "progress": progress(job.progress.fraction, job.progress.message) if job.progress else None,
         "queue": job.queue,
         "priority": str(job.priority),
         "label": job.label,
@@ -152,6 +153,21 @@ def _shortened(json: msgspec.Raw) -> str:
 
 def _moment(at: float | None) -> str | None:
     return None if at is None else f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}"
+
+
+@jobs.command(context_settings={"ignore_unknown_options": True})  # such as the value -1
+@click.argument("id_", metavar="ID")
+@click.argument("name")
+@click.argument("value", default="null")
+@_with_store
+def send(store: Store, id_: str, name: str, value: str) -> None:
+    """Send a job a message for its `receive(NAME)`. VALUE is JSON, such as true or '"text"'."""
+    try:
+        msgspec.json.decode(value)
+    except (ValueError, RecursionError) as error:
+        raise click.UsageError(f"VALUE must be JSON, with text in double quotes: {error}") from None
+    store.steps.send(id_, checks.name(name, "NAME"), untagged(value))
+    click.echo(f"Sent {name!r} to job {id_}.")
 
 
 _all_option = click.option("--all", "everything", is_flag=True, help="Every job that it can.")

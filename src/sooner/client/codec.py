@@ -54,6 +54,11 @@ def unwrap(text: bytes | Raw) -> tuple[bytes | Raw, Tag]:
     return wrapped.value, wrapped.tag
 
 
+def untagged(json: str) -> str:
+    """Keep JSON from outside from being taken for a tagged value."""
+    return f" {json}" if json.startswith(_WRAPPER.decode()) else json
+
+
 def _wrap(plain: bytes, tag: Tag) -> bytes:
     return plain if tag is None else b'%b%b,"value":%b}' % (_WRAPPER, encode(tag), plain)
 

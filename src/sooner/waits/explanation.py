@@ -15,9 +15,9 @@ from sooner.store.records import AttemptRecord, Failure, State
 from sooner.store.unserved import refusal
 from sooner.text import count, duration, limit_name, worker_command
 from sooner.waits import flows
-from sooner.waits.flows import FlowState
 from sooner.waits.attribution import Attribution, Occupant
 from sooner.waits.causes import LABELS, Cause
+from sooner.waits.flows import FlowState
 from sooner.waits.jobs import by_cause
 from sooner.waits.ledger import Ledger, Worker
 from sooner.waits.outlook import Ahead, Predictions, outlook
@@ -334,6 +334,8 @@ def _timeline_text(steps: Sequence[Step]) -> Iterator[str]:
         if step.started_at is not None:
             ran = f"ran {duration(step.run)}: {ending}" if ending else "is running"
             resumed = number > 1 and steps[number - 2].ending in ("suspended", "yielded")
-            yield event(step.started_at, f"{'resumed and' if resumed else f'attempt {number}'} {ran}")
+            yield event(
+                step.started_at, f"{'resumed and' if resumed else f'attempt {number}'} {ran}"
+            )
         elif ending:
             yield event(step.since + step.wait, ending)

@@ -12,6 +12,7 @@ from sooner.client.values import MAX_DEPTH
 from sooner.errors import (
     IdConflict,
     InvalidInput,
+    JobError,
     JobNotFound,
     QueueFull,
     SoonerError,
@@ -57,6 +58,7 @@ _STATUSES: Mapping[type, int] = {
     Forbidden: 403,
     JobNotFound: 404,
     IdConflict: 409,
+    JobError: 409,
     StaleToken: 409,
     TooLarge: 413,
     InvalidInput: 422,

@@ -87,7 +87,9 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
         effect.dependent_ids += session.column(sql, **parameters)
         if action == "cancel":
             effect.dependent_ids += session.column(_JOINED % {"chosen": chosen}, **parameters)
-            effect.released = children(counted="child", edge="NOT strict AND position >= 0", child=_REACHES[action])
+            effect.released = children(
+                counted="child", edge="NOT strict AND position >= 0", child=_REACHES[action]
+            )
         if action == "delete":
             needs = "state NOT IN ('succeeded', 'cancelled')"
             effect.needed = children(counted="parent", edge="TRUE", child=needs)

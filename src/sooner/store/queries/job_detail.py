@@ -50,7 +50,7 @@ _JOINED = f"""
     WHERE child = :seq AND position < 0 AND open ORDER BY position DESC LIMIT {MAX_NAMED}
 """
 _RUNNING_OF_KEY = f"""
-    SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} 
+    SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY}
         AND (state = 'running' OR flow_since IS NOT NULL AND (state <> 'blocked' OR suspended))
 """
 _COUNT = """

@@ -149,6 +149,13 @@ class Receipt(Struct, gc=False):
     status: Status
 
 
+class Message(_Request):
+    """A value for the job's `receive(name)`."""
+
+    name: Name
+    value: Raw = field(default_factory=lambda: Raw(b"null"))
+
+
 class Changed(Struct):
     """`changed` is false if the job's state did not allow it."""
 

@@ -15,7 +15,7 @@ from starlette.requests import Request
 from sooner import waits
 from sooner.client import checks
 from sooner.client.app import App
-from sooner.client.codec import unwrap
+from sooner.client.codec import untagged, unwrap
 from sooner.client.limits import Limit
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
@@ -32,6 +32,7 @@ from sooner.web.api.messages import (
     Delivery,
     HoldRequest,
     JobFilter,
+    Message,
     Nack,
     Name,
     Pull,
@@ -89,6 +90,7 @@ class Api:
             Operation("POST", "/v1/weight", self.set_weight),
             Operation("POST", "/v1/hold", self.hold),
             Operation("GET", "/v1/jobs", self.find),
+            Operation("POST", "/v1/jobs/{id}/send", self.send, (404, 409)),
             Operation("GET", "/v1/jobs/{id}", self.get, (404,)),
             Operation("GET", "/v1/why/{id}", self.why, (404,)),
             Operation("GET", "/v1/status", self.status),
@@ -208,6 +210,13 @@ class Api:
         """
         changed = await in_thread(lambda: self._app.store.control.retry(Selection(ids=(id,))))
         return Changed(bool(changed), (await self._record(id)).state)
+
+    async def send(self, id: str, body: Message) -> Changed:
+        """Store a message for a job that has not ended. It is kept until the job receives it."""
+        name = checks.name(body.name, "a message's name")
+        value = checked_text(body.value, f"the message {name!r}", self._app.max_payload)
+        await in_thread(partial(self._app.store.steps.send, id, name, untagged(value)))
+        return Changed(True, (await self._record(id)).state)
 
     async def why(self, id: str) -> Explanation:
         """Explain why a job is waiting, or where its time went."""

@@ -1,0 +1,55 @@
+"""A flow from outside: `why`, the command line, the HTTP API and the job's page."""
+
+import json
+
+from click.testing import CliRunner
+
+import sooner
+from sooner.cli.jobs import jobs
+from sooner.testing import run_jobs
+
+
+def test_a_flow_can_be_followed_and_answered(app, api, url):
+    @app.task
+    def child() -> int:
+        return sooner.receive("n")
+
+    @sooner.step
+    def split() -> list[sooner.Job[int]]:
+        return [child.enqueue()]
+
+    @app.task
+    def parent() -> list:
+        sooner.current_job().report(0.999, "<b>nearly</b>")
+        children = split()
+        return [sooner.receive("<i>ok</i>", timeout=3600), *sooner.join(children)]
+
+    job = parent.enqueue()
+    [_, waiting] = run_jobs(app)
+    told = str(job.why())
+    assert "waits for the message '<i>ok</i>', which times out in" in " ".join(told.split())
+    assert "split took" in told
+    assert "99%: <b>nearly</b>" in told
+    assert api.job(job.id)["progress"] == {"fraction": 0.999, "message": "<b>nearly</b>"}
+    page = api.get("/job", params={"id": job.id}).text
+    assert "99%: &lt;b&gt;nearly" in page
+    assert "receive &#39;&lt;i&gt;ok" in page
+    assert waiting.id in page
+
+    message = {"name": "<i>ok</i>", "value": {"$types": 1}}
+    assert api.post(f"/v1/jobs/{job.id}/send", json=message).json() == {
+        "changed": True,
+        "state": "ready",
+    }
+    run_jobs(app)
+    assert job.why().waiting_for == {waiting.id: "blocked"}
+
+    def send(value):
+        return CliRunner().invoke(jobs, ["send", waiting.id, "n", value, "--url", url])
+
+    assert "must be JSON" in send("five").output
+    assert send(json.dumps(-5)).exit_code == 0
+    run_jobs(app)
+    assert job.result(0) == [{"$types": 1}, -5]
+    assert api.post(f"/v1/jobs/{job.id}/send", json=message).status_code == 409
+    assert "resumed and ran" in str(job.why())
