@@ -21,7 +21,7 @@ from sooner.store.claims import Claimed, ClaimRequest
 from sooner.store.kinds import kind_id
 from sooner.store.records import Claim, WorkerSpec, unstarted
 
-ALONE_SECONDS = 0.05  # between reads of what other workers run, while they run nothing
+ALONE_SECONDS = 0.15  # between reads of what other workers run, while they run nothing
 THRIFT = 5  # otherwise, a read is trusted for this many times as long as it took
 
 
@@ -77,17 +77,24 @@ class Claimer:
             self.wake_at = self._backoff.until
         return dealt
 
+    def read_ahead(self, worker: int) -> None:
+        """While no slot is free, do the reads that would else come between two jobs."""
+        self._tenants.find_groups()
+        self._cache.read_ahead()
+        if not self._others:
+            self._running_elsewhere(worker, early=ALONE_SECONDS / 2)
+
     def look(self, worker: int, own: Collection[Run]) -> list[Run]:
         """Bring tenants into view as a claim would, and return what other workers run."""
         others = self._running_elsewhere(worker)
         self._tenants.refresh(1, own, others)
         return others
 
-    def _running_elsewhere(self, worker: int) -> list[Run]:
+    def _running_elsewhere(self, worker: int, early: float = 0.0) -> list[Run]:
         """The policy counts other workers' jobs as its own, so the fleet picks as one would."""
         if not (self._cache.has_choice or self._tenants.active):
             return []
-        if not self._others_read[0] <= (now := self._now()) < self._others_read[1]:
+        if not self._others_read[0] <= (now := self._now()) < self._others_read[1] - early:
             self._others = self._store.claims.running_elsewhere(worker, self._spec.queues)
             trusted = THRIFT * (self._now() - now) if self._others else ALONE_SECONDS
             self._others_read = now, now + trusted

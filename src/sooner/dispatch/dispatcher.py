@@ -96,8 +96,10 @@ class Dispatcher:
             return 0.0
         times = [self._renew_at, self._reconciling.at, self._sharing.at, self._completer.wake_at]
         dates = [self._next_due]
+        if not self._stopping:  # even with no room, so that no poll comes between two jobs
+            times.append(self._polling.at)
         if self._has_room:
-            times += [self._claimer.wake_at, self._polling.at]
+            times.append(self._claimer.wake_at)
             dates.append(self._throttles.next_lift)
         if self._cron and not self._stopping:
             dates.append(self._cron.next_tick)
@@ -123,7 +125,10 @@ class Dispatcher:
             return
         self._completer.add(ended)
         for batch, group in ended.items():
-            self._settle_first |= batch.linked or any(_surprising(batch, each) for each in group)
+            frees = batch.linked or (
+                self._throttles.limited and batch.kind.task in self._spec.limits
+            )
+            self._settle_first |= bool(frees) or any(_surprising(batch, each) for each in group)
 
     def tick(self, *, stopping: bool = False) -> set[Key]:
         """Do what is due. Return the jobs in flight that were cancelled, or are no longer ours."""
@@ -175,6 +180,8 @@ class Dispatcher:
         has_room = capacity.slots or (capacity.prefetching and capacity.prefetch_jobs)
         self._has_room = bool(has_room) and self._lease.valid and not self._completer.full
         if not self._has_room:
+            if self._lease.valid and self._in_flight.runs:
+                self._claimer.read_ahead(self._lease.worker)
             return []
         self._in_flight.age(self._clock(), now)
         background = math.inf

@@ -133,6 +133,11 @@ class QueueCache:
             for task in lanes:
                 self.on_throttle("task", task)
 
+    def read_ahead(self) -> None:
+        """Read what the next plan would have to, unless other workers may yet move it."""
+        if self._planner.stale and not self._planner.contended(self._clock()):
+            self.read_stale(1)
+
     def claimed(self, kind: Kind, count: int, *, as_planned: bool) -> None:
         cursor = self._cursors[kind]
         cursor.depth = min(MAX_DEPTH, max(2 * count + 1, cursor.depth * 3 // 4))

@@ -12,7 +12,16 @@ from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policy import Run
 from sooner.scheduling.tenants import IN_VIEW, TOP_UP
 from sooner.store.kinds import kind_id
-from sooner.store.shares import IDLE_SECONDS, Charge, Closing, Share, Shares, group_of
+from sooner.store.shares import (
+    IDLE_SECONDS,
+    Charge,
+    Closing,
+    LaneAccount,
+    Share,
+    Shares,
+    Usage,
+    group_of,
+)
 
 MAX_WINDOW = 600  # tenants of one lane, beside those with running jobs
 ARRIVAL_BATCHES = 5  # taken in before one plan; maintenance takes the rest
@@ -87,39 +96,53 @@ class TenantWindow:
             if self._seen[tenant, group].group.task in tasks:
                 self._limited[tenant, group] = max(until, self._limited.get((tenant, group), 0.0))
 
-    def refresh(self, slots: int, own: Iterable[Run], others: Iterable[Run]) -> None:
-        """Bring into view enough tenants for the next plan, given the fleet's running jobs."""
+    def find_groups(self) -> None:
         if self.outdated:
             found = self._shares.open_groups(ARRIVAL_BATCHES)
             self._groups = {kind_id(g): g for g in found if self._cache.serves(g)}
             self.outdated = False
+
+    def refresh(self, slots: int, own: Iterable[Run], others: Iterable[Run]) -> None:
+        """Bring into view enough tenants for the next plan, given the fleet's running jobs."""
+        self.find_groups()
         if not self.active:
             return
-        self.flush()
-        groups = [
-            id_ for id_, g in self._groups.items() if not self._throttles.throttled_for_all(g)
-        ]
+        usage = self._usage()
+        self._close()
+        throttled = self._throttles.throttled_for_all
+        groups = {id_: group for id_, group in self._groups.items() if not throttled(group)}
         busy = Counter((run.kind.priority, run.kind.tenant) for run in (*own, *others))
         occupied = max(len(busy), len(self._throttles.limited))
         count = IN_VIEW + occupied + min(max(slots, 2 * self._turnover), MAX_WINDOW)
-        shares = self._shares.least_served(groups, count) if groups else []
+        shares: list[Share] = []
+        lanes: Mapping[int, LaneAccount] = {}
+        if groups or usage:
+            shares, lanes = self._shares.window(groups.values(), count, self._queues, usage)
+            self._unwritten.clear()
         for empty in {*groups} - {share.group_id for share in shares}:
             del self._groups[empty]
         shares = self._first(shares, count)
-        self._set_accounts(shares, busy)
+        self._set_accounts(shares, lanes, busy)
         self._set_lines(shares)
 
     def flush(self) -> None:
         """Write the slot time that has been used, and close the shares that have nothing to run."""
-        self._unwritten.update(self._policy.charges(self._now()))
-        if self._unwritten:
-            charges = []
-            for (lane, tenant), seconds in self._unwritten.items():
-                weight, least = self._terms.get((lane, tenant), (1.0, 0.0))
-                charges.append(Charge(tenant, lane, least, seconds / weight))
-            floors = {lane: self._policy.floor(lane) for lane, _ in self._unwritten}
-            self._shares.charge(self._queues, charges, floors)
+        if usage := self._usage():
+            self._shares.charge(self._queues, usage)
             self._unwritten.clear()
+        self._close()
+
+    def _usage(self) -> Usage | None:
+        """Return the slot time that the store has yet to be told of."""
+        self._unwritten.update(self._policy.charges(self._now()))
+        charges = []
+        for (lane, tenant), seconds in self._unwritten.items():
+            weight, least = self._terms.get((lane, tenant), (1.0, 0.0))
+            charges.append(Charge(tenant, lane, least, seconds / weight))
+        floors = {lane: self._policy.floor(lane) for lane, _ in self._unwritten}
+        return Usage(charges, floors) if charges else None
+
+    def _close(self) -> None:
         paused = self._throttles.paused
         if closings := self._closings():
             emptied = [c[:2] for c in closings if c.state == "idle" and not paused(c.tenant)]
@@ -147,7 +170,9 @@ class TenantWindow:
                 tenants.add(share.tenant)
         return [s for s in shares if s.tenant in lanes[self._groups[s.group_id].priority]]
 
-    def _set_accounts(self, shares: list[Share], busy: Mapping[LaneTenant, int]) -> None:
+    def _set_accounts(
+        self, shares: list[Share], lanes: Mapping[int, LaneAccount], busy: Mapping[LaneTenant, int]
+    ) -> None:
         """A tenant that has been idle, paused or limited is raised to the floor: it banks nothing.
 
         One with running jobs may lag the floor by the time that those have yet to be charged.
@@ -156,7 +181,6 @@ class TenantWindow:
             (self._groups[s.group_id].priority, s.tenant): (s.weight, s.used) for s in shares[::-1]
         }
         priorities = {lane for lane, _ in accounts}
-        lanes = self._shares.lanes(self._queues, priorities) if priorities else {}
         accounts |= {(lane, ""): (1.0, lanes[lane].untenanted) for lane in priorities}
         if len(self._terms) > MAX_REMEMBERED:
             self._terms = dict(list(self._terms.items())[MAX_REMEMBERED // 2 :])

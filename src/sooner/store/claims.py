@@ -57,7 +57,7 @@ _CLAIM = f"""
         ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}}}
     RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, losses, enqueued_at, size,
-        CAST(linked OR limited AS INTEGER),
+        CAST(linked AS INTEGER),
         CASE WHEN fold_key IS NULL AND octet_length(payload) <= :share THEN payload END, meta
 """
 _SIZES = f"SELECT seq, octet_length({NEWEST_PAYLOAD}) FROM sooner.job WHERE seq {{in :seqs BIGINT}}"

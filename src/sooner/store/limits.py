@@ -3,12 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
+from itertools import chain
 
 import msgspec
 
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import EVERYONE, Allowance, LimitKey, LimitRule
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Database, Session, Statement
 from sooner.store.folding import NEWEST_CALL
 from sooner.store.kinds import kind_id
 from sooner.store.records import Claim, Line
@@ -120,16 +121,18 @@ def _read(
     session: Session, limits: TaskLimits, kinds: Iterable[Kind]
 ) -> tuple[dict[LimitKey, Allowance], set[LimitKey]]:
     """Also return the buckets that were last paid in the future, as the clock has stepped back."""
-    now, stepped = session.now(), set()
-    allowances = {
-        limit.key(kind.tenant): Allowance(limit, now)
-        for kind in kinds
-        for limit in limits.get(kind.task, ())
-    }
-    names = {name for name, _ in allowances}
+    rules = {limit.key(kind.tenant): limit for kind in kinds for limit in limits.get(kind.task, ())}
+    names = {name for name, _ in rules}
+    wanted = [*{*rules, *((name, EVERYONE) for name in names)}]
+    tasks = [t for t in limits if any(n.concurrency and n.name in names for n in limits[t])]
+    counting: list[Statement] = [(_RUNNING, {"tasks": tasks})] if tasks else []
+    [(now,)], buckets, *running = session.queries(
+        [("SELECT {now}", {}), (_BUCKETS, {"rows": wanted}), *counting]
+    )
+    allowances = {key: Allowance(limit, now) for key, limit in rules.items()}
     held: dict[str, float] = {}
-    wanted = [*{*allowances, *((name, EVERYONE) for name in names)}]
-    for name, tenant, debt, paid_at, held_until in session.query(_BUCKETS, rows=wanted):
+    stepped = set()
+    for name, tenant, debt, paid_at, held_until in buckets:
         if tenant == EVERYONE:
             held[name] = held_until
         if allowance := allowances.get((name, tenant)):
@@ -140,8 +143,7 @@ def _read(
     for (name, _), allowance in allowances.items() if held else ():
         allowance.held_until = max(allowance.held_until, held.get(name, 0.0))
 
-    tasks = [t for t in limits if any(n.concurrency and n.name in names for n in limits[t])]
-    for task, tenant, count in session.query(_RUNNING, tasks=tasks) if tasks else ():
+    for task, tenant, count in chain(*running):
         for limit in limits[task]:
             if allowance := allowances.get(limit.key(tenant)):
                 allowance.running += count

@@ -12,11 +12,12 @@ come round again after a restore.
 import secrets
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
 from itertools import starmap
 from typing import NamedTuple
 
 from sooner.scheduling.kind import Kind
-from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.database import Database, Row, Session, Statement
 from sooner.store.kinds import kind_id
 from sooner.store.lines import LineHead, lines_of
 
@@ -128,6 +129,11 @@ class Charge(NamedTuple):
     priority: int
     least: float  # its virtual time is first raised to this
     amount: float
+
+
+class Usage(NamedTuple):
+    charges: Collection[Charge]
+    floors: Mapping[int, float]  # that each lane has reached
 
 
 class Closing(NamedTuple):
@@ -245,28 +251,32 @@ class Shares:
             rows = session.query(_LEAST_SERVED, each=[(group, count) for group in groups])
         return list(starmap(Share, sorted(rows)))
 
-    def lanes(self, queues: Collection[str], priorities: Collection[int]) -> dict[int, LaneAccount]:
-        key = _pool_of(queues)
+    def window(
+        self,
+        groups: Collection[Kind],
+        count: int,
+        queues: Collection[str],
+        usage: Usage | None,
+    ) -> tuple[list[Share], dict[int, LaneAccount]]:
+        """Charge the usage. Then return what `least_served` would, and the lanes' accounts."""
+        key, each = _pool_of(queues), [(kind_id(group), count) for group in groups]
+        reads: list[Statement] = [(_LEAST_SERVED, {"each": each}), (_LANES, {"queues": key})]
         with self._db.session() as session:
-            found = {row[0]: LaneAccount(*row[1:]) for row in session.query(_LANES, queues=key)}
-            if new := sorted({*priorities} - found.keys()):
+            with session.group(durable=False) if usage else nullcontext():
+                *_, shares, lanes = session.queries(_charging(queues, usage) + reads)
+            found = {row[0]: LaneAccount(*row[1:]) for row in lanes}
+            if new := sorted({group.priority for group in groups} - found.keys()):
                 session.query(_ADD_LANES, queues=key, rows=[(lane, 0, 0) for lane in new])
-        return dict.fromkeys(new, LaneAccount()) | found
+        return list(starmap(Share, sorted(shares))), dict.fromkeys(new, LaneAccount()) | found
 
     def lines(self, tenants: Collection[str]) -> dict[Kind, LineHead]:
         with self._db.session() as session:
             return lines_of(session, tenants)
 
-    def charge(
-        self, queues: Collection[str], charges: Collection[Charge], floors: Mapping[int, float]
-    ) -> None:
+    def charge(self, queues: Collection[str], usage: Usage) -> None:
         """Add to tenants' virtual times in these queues, or in all, and raise the lanes' floors."""
-        own = {each.priority: each[2:] for each in charges if not each.tenant}
-        lanes = [(lane, floors[lane], *own.get(lane, (0, 0))) for lane in sorted(floors)]
         with self._db.session() as session, session.group(durable=False):
-            if named := sorted(each for each in charges if each.tenant):
-                session.query(_CHARGE, rows=named, everywhere=not queues, queues=list(queues))
-            session.query(_MOVE_LANES, queues=_pool_of(queues), rows=lanes)
+            session.queries(_charging(queues, usage))
 
     def close(self, closings: Collection[Closing], unless_waiting: Collection[Row]) -> None:
         """A worker's knowledge of which shares are empty is checked: a crash may undo claims."""
@@ -275,6 +285,19 @@ class Shares:
             _announce_waiting(session, unless_waiting)
             if times := [each.until for each in closings if each.state == "limited"]:
                 session.notification.add_due(min(times))
+
+
+def _charging(queues: Collection[str], usage: Usage | None) -> list[Statement]:
+    if usage is None:
+        return []
+    charges, floors = usage
+    own = {each.priority: each[2:] for each in charges if not each.tenant}
+    lanes = [(lane, floors[lane], *own.get(lane, (0, 0))) for lane in sorted(floors)]
+    named = sorted(each for each in charges if each.tenant)
+    return [
+        (_CHARGE, {"rows": named, "everywhere": not queues, "queues": list(queues)}),
+        (_MOVE_LANES, {"queues": _pool_of(queues), "rows": lanes}),
+    ]
 
 
 def _group(queue: str, priority: int, task: str, refused_by: str) -> Kind:

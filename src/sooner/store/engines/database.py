@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from typing import Any, Self
 
@@ -19,6 +19,7 @@ from sooner.store.engines.polling import PollingListener
 log = logging.getLogger("sooner")
 
 Row = tuple[Any, ...]
+Statement = tuple[str, Mapping[str, object]]  # its text, and its parameters
 MAX_CONNECTIONS = 8
 MISSING_SECONDS = 10.0  # how long a restore may leave the store without its tables
 
@@ -31,6 +32,13 @@ class Session(ABC):
     @abstractmethod
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
         """Run one statement, written in the notation of `notation.py`."""
+
+    def queries(self, statements: Sequence[Statement]) -> list[list[Row]]:
+        """Run statements in order, in one round trip if the engine can.
+
+        Outside a transaction each commits by itself, perhaps even after one that failed.
+        """
+        return [self.query(sql, **parameters) for sql, parameters in statements]
 
     @abstractmethod
     def transaction(self, *locks: str) -> AbstractContextManager[None]:

@@ -3,7 +3,7 @@
 import logging
 import zlib
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from sooner.errors import (
@@ -14,7 +14,7 @@ from sooner.errors import (
     StoreFull,
     StoreUnavailable,
 )
-from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.database import Database, Row, Session, Statement
 from sooner.store.engines.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.notation import bindable
 from sooner.store.engines.notifications import Listener, Notification, Topic
@@ -225,6 +225,16 @@ class _Own(_PostgresSession):
         text, names = render(sql, self._database.schema)
         try:
             return self._connection.execute(text, [bindable(parameters[name]) for name in names])
+        except StatementError as failure:
+            raise self._database.explain(failure) from failure
+
+    def queries(self, statements: Sequence[Statement]) -> list[list[Row]]:
+        bound = []
+        for sql, parameters in statements:
+            text, names = render(sql, self._database.schema)
+            bound.append((text, [bindable(parameters[name]) for name in names]))
+        try:
+            return self._connection.execute_all(bound)
         except StatementError as failure:
             raise self._database.explain(failure) from failure
 

@@ -137,11 +137,28 @@ class Connection:
                     server.send_query_params(self._tag + statement.encode(), None)
                 server.send_query_params(self._tag + text, dumped, types, formats, Format.BINARY)
                 server.send_query_params(self._tag + b"COMMIT", None)
-                return self._rows(self._end_pipeline()[len(self.begin)], adapter)
+                server.pipeline_sync()
+                return self._rows(self._end_pipeline(1)[len(self.begin)], adapter)
             return self._rows(_checked(self._results())[-1], adapter)
         except psycopg.Error as error:
-            sqlstate = None if isinstance(error, psycopg.OperationalError) else "22000"  # bad data
-            raise StatementError(str(error), sqlstate) from error
+            raise _failure(error) from error
+
+    def execute_all(self, statements: Sequence[tuple[bytes, Sequence[object]]]) -> list[list[Row]]:
+        """As `execute` for each, but without waiting for one answer before the next is sent."""
+        if not self.direct or len(self._prepared) + len(statements) > MAX_PREPARED:
+            return [self.execute(*each) for each in statements]
+        server, adapter, calls = self._server, self._adapter, []
+        try:
+            for text, values in statements:
+                dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
+                calls.append((self._prepare(text, adapter.types) or b"", dumped, adapter.formats))
+            server.enter_pipeline_mode()
+            for call in calls:
+                server.send_query_prepared(*call, Format.BINARY)
+                server.pipeline_sync()
+            return [self._rows(result, adapter) for result in self._end_pipeline(len(calls))]
+        except psycopg.Error as error:
+            raise _failure(error) from error
 
     def notify(self, messages: Sequence[tuple[str, bytes]]) -> None:
         """Send notifications and go on. `usable` reads the answer, so it costs no round trip."""
@@ -167,14 +184,16 @@ class Connection:
             self._prepared[text, types] = name
         return name
 
-    def _end_pipeline(self) -> list[PGresult]:
-        self._server.pipeline_sync()
+    def _end_pipeline(self, syncs: int) -> list[PGresult]:
         results: list[PGresult] = []
-        while more := self._results():
-            results += more
-            if more[-1].status == ExecStatus.PIPELINE_SYNC:
-                self._server.exit_pipeline_mode()
-                break
+        while syncs and (more := self._results()):
+            answers = [result for result in more if result.status != ExecStatus.PIPELINE_SYNC]
+            syncs -= len(more) - len(answers)
+            results += answers
+        if syncs:
+            _checked(results)
+            raise StatementError("it hung up before it had answered")
+        self._server.exit_pipeline_mode()
         if self._server.transaction_status == TransactionStatus.INERROR:
             self.script(b"ROLLBACK")
         return _checked(results)
@@ -278,6 +297,11 @@ def _connect(parameters: Mapping[str, Any]) -> psycopg.Connection[Any]:
         connection: psycopg.Connection[Any] = tpool.execute(psycopg.connect, **parameters)
         return connection
     return psycopg.connect(**parameters)
+
+
+def _failure(error: psycopg.Error) -> StatementError:
+    lost = isinstance(error, psycopg.OperationalError)
+    return StatementError(str(error), None if lost else "22000")  # bad data
 
 
 def _checked(results: list[PGresult]) -> list[PGresult]:

@@ -1,0 +1,73 @@
+"""What a distant database adds between two jobs is counted here, not timed."""
+
+import threading
+import time
+from contextlib import closing
+
+import pytest
+
+from sooner.dispatch import claimer
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.errors import StoreError
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import LimitRule
+from sooner.scheduling.planner import Capacity
+from sooner.scheduling.policies import Settings
+from sooner.store.engines.postgres_connection import Connection
+from sooner.store.records import NewJob, Outcome, WorkerSpec
+
+
+@pytest.fixture
+def trips(monkeypatch):
+    """This thread's calls that wait for the server."""
+    seen, own = [], threading.current_thread()
+
+    def count(method):
+        def counted(self, *arguments):
+            if threading.current_thread() is own:
+                seen.append(arguments[0])
+            return method(self, *arguments)
+
+        monkeypatch.setattr(Connection, method.__name__, counted)
+
+    for method in (Connection.execute, Connection.execute_all, Connection.script):
+        count(method)
+    return seen
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+@pytest.mark.parametrize(
+    ("tenants", "limited", "most"), [("", 0, 1), ("abc", 0, 2), ("", 1, 5), ("abc", 1, 6)]
+)
+def test_round_trips_between_two_jobs(store, trips, monkeypatch, tenants, limited, most):
+    monkeypatch.setattr(claimer, "ALONE_SECONDS", 3600)
+    kinds = [Kind("default", 0, "a", tenant=tenant) for tenant in tenants or [""]]
+    store.enqueue([NewJob(f"{k.tenant}-{n}", k, "{}") for n in range(20) for k in kinds])
+    limits = {"a": (LimitRule("wide", concurrency=8, rate=1e6, burst=1e6),)} if limited else {}
+    spec, counts = WorkerSpec("worker", slots=1, limits=limits), []
+    with closing(Dispatcher(store, spec, Settings(), lease=3600)) as dispatcher:
+        dispatcher.refresh()
+        for _ in range(9):
+            trips.clear()
+            [batch] = dispatcher.claim(Capacity(1))
+            counts.append(len(trips))
+            dispatcher.settle()
+            dispatcher.claim(Capacity(0))  # as the job runs
+            claim, now = batch.claims[0], time.time()
+            dispatcher.report([Outcome(claim.seq, claim.token, "succeeded", now - 1, now)])
+        dispatcher.settle()
+    assert max(counts[4:]) == most, counts  # the first ones are slower than was predicted
+
+
+def test_statements_sent_together_answer_in_order_and_survive_an_error(store):
+    def number(n):
+        return "SELECT CAST(:n AS INTEGER)", {"n": n}
+
+    twice = "INSERT INTO sooner.tenant (name, weight) VALUES ('a', 2), ('a', 2)", {}
+    with store.db.session() as session:
+        assert session.queries([number(1), number(2)]) == [[(1,)], [(2,)]]
+        with pytest.raises(StoreError):
+            session.queries([number(1), twice, number(2)])
+        with pytest.raises(StoreError), session.transaction():
+            session.queries([number(1), twice, number(2)])
+        assert session.queries([number(3)]) == [[(3,)]]
