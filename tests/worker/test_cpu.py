@@ -30,12 +30,14 @@ def test_process_task_has_the_main_thread_of_a_process_that_is_reused(local):
 
         @app.task(process=True, retries=0)
         def plain():
+            asyncio.get_event_loop().run_until_complete(asyncio.sleep(0))
             asyncio.run(asyncio.sleep(0))
             return where()
 
         @app.task(process=True, timeout=60, retries=0)
         def timed():
-            return where()
+            sooner.sleep(0.01)
+            return sooner.step(where)()
 
         @app.task(process=True, retries=0)
         async def awaited():

@@ -8,7 +8,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from contextvars import Context, copy_context
 from functools import partial
 from queue import SimpleQueue
@@ -88,10 +88,12 @@ class Executor:
             # Async middleware, and what start-up hooks left running, still need the loop.
             stand_in = threading.Thread(target=loop.run_forever, name="sooner-loop", daemon=True)
             stand_in.start()
-            outcome = self._run(attempt)
+            with closing(asyncio.new_event_loop()) as own:  # as a script's main thread would have
+                asyncio.set_event_loop(own)
+                outcome = self._run(attempt)
             loop.call_soon_threadsafe(loop.stop)
             stand_in.join()
-            asyncio.set_event_loop(loop)  # the task may have called `asyncio.run`
+            asyncio.set_event_loop(loop)
             with self._lock:
                 del self._running[attempt]
                 self._done.append(outcome)

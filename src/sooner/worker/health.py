@@ -6,8 +6,6 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
 from time import monotonic
 
 from sooner.errors import InvalidInput
@@ -54,6 +52,9 @@ def _waits_for_store(thread: threading.Thread) -> bool:
 
 def serve(address: str, health: Health) -> None:
     """Answer /livez and /readyz at `[HOST:]PORT`, until the process ends."""
+    from http.server import BaseHTTPRequestHandler
+    from socketserver import ThreadingTCPServer
+
     found = re.fullmatch(r"(?:\[?(.+?)\]?:)?(\d{1,5})", address)
     if not found or not 0 < int(found[2]) < 65536:
         raise InvalidInput(f"--health takes PORT or HOST:PORT, like 0.0.0.0:8081, got {address!r}")

@@ -1,6 +1,7 @@
 """Acks and nacks as outcomes. The store alone says whose token holds, so any server will do."""
 
 from collections.abc import Collection, Sequence
+from datetime import timedelta
 
 from msgspec.structs import replace
 
@@ -76,7 +77,8 @@ def _outcome(app: App, key: Key, claim: StoredClaim, report: Report, now: float)
     config = task.config if (task := app.tasks.get(claim.kind.task)) else TaskConfig()
     if report.retries is not None:
         config = replace(config, retries=report.retries)
-    ending, retry_in = decide(Retry(report.delay), config, claim.failures)
+    retry = Retry(None if report.delay is None else timedelta(seconds=report.delay))
+    ending, retry_in = decide(retry, config, claim.failures)
     cause = report.error
     error = Failure(cause.type, cause.message[:MAX_ERROR_TEXT], cause.traceback[:MAX_ERROR_TEXT])
     return Outcome(*key, ending, start, end, None, error.to_json(), retry_in)
