@@ -53,6 +53,12 @@ def run_jobs(app: App, *, fast_forward: bool = False, raise_errors: bool = False
     with closing(_Drain(app, fast_forward, raise_errors)) as drain, closing(runner) as loop:
         while work := drain.next():
             if isinstance(work, Notice):
+                is_async = inspect.iscoroutinefunction(app.backend.hooks.on_failure[work.hook])
+                if is_async and _on_a_loop():
+                    app.store.notices.postpone({work: 0.0})
+                    raise SoonerError(
+                        "run_jobs cannot run an async hook here: await arun_jobs(app)"
+                    )
                 with drain.telling(work) as hook:
                     if inspect.iscoroutine(call := hook()):
                         loop.run(call)

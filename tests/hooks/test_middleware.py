@@ -101,6 +101,7 @@ def test_it_can_turn_an_error_into_control_flow(rig):
     [
         (sooner.Defer(60), "deferred", "scheduled"),
         (ExceptionGroup("", [sooner.Defer(60)]), "deferred", "scheduled"),
+        (sooner.Retry(60), "retry", "scheduled"),
         (sooner.GiveUp("no"), "failed", "failed"),
     ],
 )
@@ -173,3 +174,49 @@ def test_it_cannot_stop_a_job_from_suspending(app):
     run_jobs(app, fast_forward=True)
     assert job.result() == "rested"
     assert seen == [("deferred", {"a": 1}), ("succeeded", {"a": 1})]
+
+
+def test_both_sorts_run_in_a_worker_around_each_sort_of_task(local):
+    shop = local.tasks("""
+        from contextvars import ContextVar
+        user = ContextVar("user")
+
+        @app.middleware
+        async def outer(job):
+            user.set(job.meta["user"])
+            try:
+                yield
+            finally:
+                note("outcomes", f"{job.task} {job.outcome}")
+
+        @app.middleware
+        def inner(job):
+            user.set(user.get().upper())
+            yield
+
+        @app.task
+        def threaded():
+            return user.get()
+
+        @app.task(process=True)
+        def pooled():
+            return user.get()
+
+        @app.task(retry_on=ConnectionError)
+        def picky():
+            raise KeyError
+
+        @app.task(retries=0, timeout=0.05)
+        async def overruns():
+            await asyncio.sleep(60)
+    """)
+    tasks = (shop.threaded, shop.pooled, shop.picky, shop.overruns)
+    jobs = [task.using(meta={"user": "al"}).enqueue() for task in tasks]
+    local.drain()
+    assert [job.result() for job in jobs[:2]] == ["AL", "AL"]
+    assert sorted(local.notes("outcomes")) == [
+        "shop.overruns timeout",
+        "shop.picky failed",
+        "shop.pooled succeeded",
+        "shop.threaded succeeded",
+    ]

@@ -68,6 +68,23 @@ def test_async_hook_may_enqueue_and_one_that_raises_stops_no_other(app, run, cap
     assert "ZeroDivisionError" in caplog.text
 
 
+def test_run_jobs_on_a_loop_leaves_an_async_hook_to_arun_jobs(app):
+    heard = []
+
+    @app.on_failure
+    async def alert(job):
+        heard.append(job.id)
+
+    async def main():
+        with pytest.raises(sooner.SoonerError, match="await arun_jobs"):
+            run_jobs(app)
+        await arun_jobs(app)
+
+    job = app.task(retries=0)(fail).enqueue()
+    asyncio.run(main())
+    assert heard == [job.id]
+
+
 def test_run_jobs_raises_the_first_error_that_it_would_not_retry(app):
     heard = []
     app.on_failure(heard.append)

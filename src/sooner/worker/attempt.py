@@ -6,8 +6,8 @@ import os
 import random
 import sys
 import traceback as tracebacks
-from collections.abc import Callable, Coroutine
-from contextlib import nullcontext, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from threading import get_ident
 from time import monotonic
 from types import CoroutineType
@@ -32,7 +32,6 @@ MAX_BACKOFF = 3600.0
 StopReason = Literal["timeout", "cancelled"]
 
 _jitter = random.Random()  # the global generator is the user's
-_NO_MIDDLEWARE = nullcontext()
 
 
 def retry_delay(config: TaskConfig, failures: int) -> float | None:
@@ -88,7 +87,10 @@ def stopped(
     return Outcome(claim.seq, claim.token, "timeout", start, end, None, error.to_json(), retry_in)
 
 
-def _await(work: Coroutine[Any, Any, object], loop: asyncio.AbstractEventLoop | None) -> object:
+def _awaited(work: object, loop: asyncio.AbstractEventLoop | None) -> object:
+    """A sync task returns a coroutine if it is an `async def` behind a sync decorator."""
+    if type(work) is not CoroutineType:
+        return work
     return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
 
 
@@ -146,11 +148,11 @@ class Attempt:
         """`loop` is the one on which async tasks run, if that is on another thread."""
         try:
             args, kwargs = self._begin(get_ident())
-            hooks = self.job.backend.hooks.middleware
-            with middleware.enter(hooks, self.job, self.judge, loop) if hooks else _NO_MIDDLEWARE:
-                value = self.task.function(*args, **kwargs)
-                if type(value) is CoroutineType:  # an `async def` behind a sync decorator
-                    value = _await(value, loop)
+            if hooks := self.job.backend.hooks.middleware:
+                with middleware.enter(hooks, self.job, self.judge, loop):
+                    value = _awaited(self.task.function(*args, **kwargs), loop)
+            else:
+                value = _awaited(self.task.function(*args, **kwargs), loop)
             outcome = self._succeeded(value)
         except BaseException as error:
             outcome = self.failed(error)
@@ -160,9 +162,10 @@ class Attempt:
     async def arun(self) -> Outcome:
         try:
             args, kwargs = self._begin(asyncio.current_task())
-            hooks = self.job.backend.hooks.middleware
-            stack = await middleware.aenter(hooks, self.job, self.judge) if hooks else None
-            async with stack or _NO_MIDDLEWARE:
+            if hooks := self.job.backend.hooks.middleware:
+                async with await middleware.aenter(hooks, self.job, self.judge):
+                    value = await self.task.function(*args, **kwargs)
+            else:
                 value = await self.task.function(*args, **kwargs)
             outcome = self._succeeded(value)
         except BaseException as error:
