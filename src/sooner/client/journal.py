@@ -86,9 +86,8 @@ class Journal:
         self._producer.store(
             batch,
             only_if=partial(self._store.save_before_jobs, self._claim, records),
+            then=partial(joins.adopt, self._claim.seq),
         )
-        with self._producer.backend.store.db.transaction() as session:
-            joins.adopt(self._claim.seq, [job.id for job in batch.jobs if not job.existed], session)
         for handle in batch.handles:
             handle.repeatable = True
 

@@ -46,14 +46,16 @@ class Inserter:
         connection: object = None,
         same: SameArguments = lambda task, one, other: one == other,
         only_if: Callable[[Session], bool] | None = None,
+        then: Callable[[list[str], Session], None] | None = None,
     ) -> dict[str, State]:
         """Store the jobs, and return the state of each whose state may not be `first_state`.
 
-        `only_if` runs first in the same transaction, and can call the enqueue off.
+        `only_if` runs first in the same transaction, and can call the enqueue off. `then` runs
+        after the insert, with the ids of the jobs that were added.
         """
         # Lists that give the same ids in another order can deadlock. Sorting them would prevent
         # it, but a list's order is its jobs' order. A caller's transaction is its own to repeat.
-        add = partial(self._add, jobs, connection, same, only_if)
+        add = partial(self._add, jobs, connection, same, only_if, then)
         if connection is None:
             with suppress(Deadlock):
                 return add()
@@ -72,6 +74,7 @@ class Inserter:
         connection: object,
         same: SameArguments,
         only_if: Callable[[Session], bool] | None,
+        then: Callable[[list[str], Session], None] | None,
         *,
         in_turn: bool = False,
     ) -> dict[str, State]:
@@ -95,6 +98,8 @@ class Inserter:
             for part in parts:
                 mixed = len(distinct) > 1
                 added.update(insert(session, jobs[part], mixed=mixed, if_new=bool(special)))
+            if then:
+                then(list(added) if special else [job.id for job in jobs], session)
             if not special:
                 return {}
             repeats, blocked = _sort_out(special, added)
