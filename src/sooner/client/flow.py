@@ -44,6 +44,11 @@ class Host(Struct):
     stopping: bool = False
     flow: "Flow | None" = None
 
+    @property
+    def halted(self) -> Suspended | None:
+        """Why the run is ending, whatever exception its task has made of that."""
+        return self.flow.halted if self.flow else None
+
     def open_flow(self) -> "Flow":
         if self.flow is None:
             with _opening:

@@ -48,6 +48,8 @@ def decide(error: BaseException, config: TaskConfig, failures: int) -> tuple[End
     Workers, HTTP consumers and Django's signals all go by this.
     """
     error = unwrapped(error)
+    if isinstance(error, Suspended):
+        return error.ending, None if error.failure else 0.0
     if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
         return "deferred", error.seconds
     final = isinstance(error, GiveUp) or (isinstance(error, JobError) and error.joined)
@@ -175,17 +177,15 @@ class Attempt:
 
     def judge(self, error: BaseException | None) -> Verdict:
         """Say what would become of the job, if the attempt ended with this error or with none."""
-        error = (self.job.host.flow and self.job.host.flow.halted) or error
+        error = self.job.host.halted or error
         if error is None:
             return "succeeded"
         if self.stop:
             return self.stop
-        if isinstance(error, Suspended):
-            return "failed" if error.failure else "deferred"
         if isinstance(unwrapped(error), NotUnderstood):
             return "deferred"
         ending, retry_in = decide(error, self.task.config, self.claim.failures)
-        return "deferred" if ending == "deferred" else "failed" if retry_in is None else "retry"
+        return "deferred" if ending != "failed" else "failed" if retry_in is None else "retry"
 
     def failed(self, error: BaseException) -> Outcome:
         if os.getpid() != self.pid:
@@ -196,7 +196,7 @@ class Attempt:
             error.with_traceback(error.__traceback__.tb_next)  # begin at the task's own frame
         if self.stop:
             return stopped(claim, config, self.stop, *self._times(), Failure.of(error).traceback)
-        if (flow := self.job.host.flow) and flow.halted:  # it knows how the run has ended
+        if self.job.host.halted:  # its flow knows how the run has ended
             return self._outcome("interrupted", None, None, 0.0)
         if isinstance(error, NotUnderstood):
             refusal = Failure("NotUnderstood", Failure.of(error).message).to_json()

@@ -134,7 +134,7 @@ class DjangoAttempt:
     def _fail(self, error: BaseException) -> None:
         """Call this while handling `error`: receivers look for it in `sys.exc_info()`."""
         failures = self._config.retries - self._job.retries_left
-        ending, retry_in = decide(error, self._config, failures)
+        ending, retry_in = decide(self._job.host.halted or error, self._config, failures)
         if ending == "failed":
             self._result.errors.append(results.task_error(Failure.of(error)))
         self._finish(TaskResultStatus.FAILED if retry_in is None else TaskResultStatus.READY)
