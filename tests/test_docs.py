@@ -52,6 +52,7 @@ def follow(page, project):
     "page",
     [
         "README.md",
+        "docs/steps.md",
         "docs/quickstart.md",
         "docs/tasks.md",
         "docs/control.md",
