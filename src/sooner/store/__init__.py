@@ -6,29 +6,31 @@ from contextlib import closing
 from pathlib import Path
 
 from sooner.errors import StoreError
-from sooner.store.claims import Claims
-from sooner.store.control import Control
 from sooner.store.engines.database import Database
-from sooner.store.enqueue import Inserter
-from sooner.store.estimates import Estimates
-from sooner.store.leases import Leases
-from sooner.store.limits import Limits
-from sooner.store.maintenance import Maintenance
 from sooner.store.migrate import migrate
-from sooner.store.notices import Notices
-from sooner.store.queries.jobs import Jobs
-from sooner.store.recipes import Recipes
-from sooner.store.registry import Registry
-from sooner.store.schedules import Schedules
-from sooner.store.shares import Shares
-from sooner.store.steps import Steps
-from sooner.store.workers import Workers
 
 
 class Store:
     """One store, in parts named for who uses them. Safe to share between threads."""
 
     def __init__(self, db: Database) -> None:
+        # Here, so that a program which never opens its store does not pay to import it.
+        from sooner.store.claims import Claims
+        from sooner.store.control import Control
+        from sooner.store.enqueue import Inserter
+        from sooner.store.estimates import Estimates
+        from sooner.store.leases import Leases
+        from sooner.store.limits import Limits
+        from sooner.store.maintenance import Maintenance
+        from sooner.store.notices import Notices
+        from sooner.store.queries.jobs import Jobs
+        from sooner.store.recipes import Recipes
+        from sooner.store.registry import Registry
+        from sooner.store.schedules import Schedules
+        from sooner.store.shares import Shares
+        from sooner.store.steps import Steps
+        from sooner.store.workers import Workers
+
         self.db = db
         self.location = db.location
         self.estimates = Estimates(db)

@@ -1,0 +1,27 @@
+"""Start-up is held to what it imports, since that cannot be timed on a busy machine."""
+
+import subprocess
+import sys
+
+import sooner
+
+
+def imported_by(code):
+    report = f"import sys; {code}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", report], text=True).split())
+
+
+def test_every_public_name_is_there():
+    assert all(getattr(sooner, name).__name__ == name for name in sooner.__all__)
+    assert set(sooner.__all__) <= set(dir(sooner))
+    assert not hasattr(sooner, "absent")
+
+
+def test_an_app_imports_nothing_heavy_before_it_opens_its_store():
+    heavy = {"asyncio", "numpy", "click", "psutil", "psycopg", "sooner.store.claims"}
+    assert not heavy & imported_by("from sooner import App")
+
+
+def test_commands_that_only_read_a_store_import_no_app():
+    modules = imported_by("import sooner.cli.status, sooner.cli.jobs")
+    assert not {"numpy", "sooner.client.app"} & modules
