@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import psycopg
 
 from benchmarks.harness.trial import Servers, Trial
 from benchmarks.peers.contenders import Contender, Tuning
@@ -79,7 +80,10 @@ class Run(Trial):
             raise self.failure("the producer ended")
         return json.loads(reply)
 
-    def work(self, tuning: Tuning) -> None:
+    def work(self, tuning: Tuning, *, analyze: bool = False) -> None:
+        if analyze and self.engine == "postgres":  # as autovacuum would have by now
+            with psycopg.connect(self.url, autocommit=True) as connection:
+                connection.execute("ANALYZE")
         self.env |= tuning.env
         command = self.contender.worker.format(module=self.contender.module)
         self.start_worker(f"{command} {tuning.options}")
@@ -114,7 +118,7 @@ def _drain(heat: Heat, task: str, name: str) -> Figures:
                 "fill", heat.contender.fastest_way, task, jobs, FILL_SECONDS * heat.size
             )
             run.stamps = run.stamps[:jobs]
-            run.work(heat.contender.drain)
+            run.work(heat.contender.drain, analyze=True)
             yield name, run.drain(lambda: run.ask("unsettled"))
             yield "memory", run.memory()
 
@@ -125,7 +129,7 @@ def tenants(heat: Heat) -> Figures:
         jobs = heat.sized(TENANTS)
         with Run(heat, jobs, BENCHMARK_TENANTS="1") as run:
             run.ask("fill", heat.contender.fastest_way, "limited", jobs, math.inf)
-            run.work(heat.contender.tenants)
+            run.work(heat.contender.tenants, analyze=True)
             yield "tenants", run.drain(lambda: run.ask("unsettled"))
 
 

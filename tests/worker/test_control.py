@@ -5,7 +5,7 @@ import time
 import pytest
 
 import sooner
-from sooner.store.claims import RATE_SLACK
+from sooner.scheduling.limits import CATCH_UP
 from tests.servers import wait_for
 
 PING = """
@@ -88,7 +88,7 @@ def test_rate_holds_across_workers(project):
     jobs = shop.call.enqueue_many([()] * 40)
     enqueued_at = shop.app.store.jobs.get(jobs[0].id).enqueued_at
     starts = sorted(job.result(30) - enqueued_at for job in jobs)
-    assert all(start > n / 50 - 2 * RATE_SLACK for n, start in enumerate(starts))
+    assert all(start > n / 50 - 2 * CATCH_UP for n, start in enumerate(starts))
 
 
 def test_low_lane_gets_starts_of_a_task_that_a_high_lane_keeps_at_its_limit(project):

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import click
 
 from sooner.cli.common import url_option
-from sooner.client.limits import Limit
 from sooner.store import open_store
 from sooner.text import duration
 
@@ -21,6 +20,8 @@ def hold(name: str, seconds: float, tenant: str | None, url: str) -> None:
 
     A hold cannot be cut short. To stop jobs until you say so, use `sooner jobs pause`.
     """
+    from sooner.client.limits import Limit
+
     with closing(open_store(url, create=False)) as store:
         live = {task: own for w in store.workers.live() for task, own in w.spec.limits.items()}
         limit = Limit.named(SimpleNamespace(store=store), name, live | store.workers.limits())

@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 import msgspec
 
 from sooner.cli.common import json_option, print_json, print_table, url_option
-from sooner.client.app import App
 from sooner.store import database_at, open_store
+
+if TYPE_CHECKING:
+    from sooner.client.app import App
 
 
 @contextmanager
-def _app(url: str) -> Iterator[App]:
+def _app(url: str) -> Iterator["App"]:
+    from sooner.client.app import App
+
     open_store(url, create=False).close()
     with closing(App()) as app:
         app.use(database_at(url, create=False))

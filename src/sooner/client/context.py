@@ -1,15 +1,17 @@
 """What a task can know about the job that it is running."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from msgspec import Struct
 
 from sooner.client.backend import Backend
-from sooner.client.flow import Host
 from sooner.client.job import Job, running
 from sooner.client.threads import in_thread
 from sooner.errors import SoonerError
 from sooner.scheduling.kind import Kind
+
+if TYPE_CHECKING:
+    from sooner.client.flow import Host
 
 Verdict = Literal["succeeded", "retry", "failed", "deferred", "timeout", "cancelled"]
 
@@ -22,7 +24,7 @@ class CurrentJob(Struct, eq=False, gc=False):
     retries_left: int  # at 0, a failure of this attempt is final
     kind: Kind
     meta: dict[str, Any]  # the jobs that this one enqueues inherit what it then holds
-    host: Host
+    host: "Host"
     cancelled: bool = False  # set when the job should stop; a long sync task should look
     outcome: Verdict | None = None  # for middleware, after its `yield`
 

@@ -1,6 +1,6 @@
 """Named limits, which any tasks can share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Protocol, Self
 
@@ -11,7 +11,6 @@ from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
 from sooner.scheduling.limits import LimitRule
 from sooner.store import Store
-from sooner.store.limits import TaskLimits
 
 OWN = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
 
@@ -57,7 +56,7 @@ class Limit:
         return cls(backend, replace(rule, most=rule.burst or max(1.0, amount)))
 
     @classmethod
-    def named(cls, backend: HasStore, name: str, known: TaskLimits) -> Self:
+    def named(cls, backend: HasStore, name: str, known: Mapping[str, Sequence[LimitRule]]) -> Self:
         """Find a limit by its name, for an operator who does not have the app's code."""
         rules = {rule.name: rule for own in known.values() for rule in own}
         if name not in rules:

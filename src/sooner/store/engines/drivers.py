@@ -3,7 +3,6 @@
 No library is imported until its object is seen.
 """
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from functools import cached_property, lru_cache
@@ -193,6 +192,8 @@ def _ascii(value: object) -> object:
     bound = bindable(value)
     if bound is value or not isinstance(bound, str) or bound.isascii():
         return bound
+    import json
+
     return json.dumps(json.loads(bound))
 
 
