@@ -1,0 +1,344 @@
+"""One possible future of a backlog: the live policy, run over it on a virtual clock.
+
+The first picks are of single jobs. Later ones are of batches that grow with the time that has
+passed, so the cost follows the logarithm of the backlog and the error stays a few percent.
+"""
+
+import math
+from collections import Counter, deque
+from collections.abc import Collection, Mapping
+from copy import copy
+from heapq import heappop, heappush
+from itertools import accumulate, count
+from random import Random
+from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from sooner.scheduling.backlog import Backlog, Stretch, WorkerPool
+from sooner.scheduling.kind import Kind
+from sooner.scheduling.limits import Allowance, LimitKey, LimitRule
+from sooner.scheduling.policies import Lanes, Settings, make_policy
+from sooner.scheduling.policy import Run
+from sooner.scheduling.run_times import RunTimes
+
+SINGLE_STEPS = 200
+MAX_STEPS = 20_000  # past this, the answer is unknown
+ABREAST = 16  # batches that run at once; in a larger fleet each takes several slots
+DETAIL = 80  # picks in the time that it takes the clock to grow e-fold
+
+
+class Place(NamedTuple):
+    """Where a job stands. One that is not `due` yet joins the end of its line then."""
+
+    kind: Kind
+    ahead: int = 0  # in its own line
+    due: float | None = None
+
+
+class Scenario(Struct, frozen=True):
+    seed: int = 0
+    rates: Mapping[Kind, float] = {}  # of jobs yet to arrive, a second
+    passing: Collection[str] = ()  # tenants whose part in those is played by ever new ones
+    stay: float = math.inf  # for how long each of these comes
+    unknown_seconds: float = math.inf  # for a job of a task that has never finished
+
+
+class _Pool(Struct, eq=False):
+    spec: WorkerPool
+    policy: Lanes
+    free: int
+    background: int  # how many more slots negative priorities may take
+
+
+class _Batch(Struct, eq=False):
+    run: Run
+    pool: _Pool | None
+    width: int  # slots
+    seconds: float  # in each of them
+    depth: int = 1  # jobs in each of them
+    end: float | None = None  # if it is not quite `seconds` after its start
+
+
+class Playout:
+    """Times are seconds from the backlog's `now`. Each playout answers one question."""
+
+    def __init__(self, backlog: Backlog, times: RunTimes, scenario: Scenario) -> None:
+        self._backlog, self._times, self._scenario = backlog, times, scenario
+        self._random = Random(scenario.seed)
+        self._now = 0.0
+        self._lines = {
+            kind: deque(Stretch(n, a - backlog.now, b - backlog.now) for n, a, b in line)
+            for kind, line in sorted(backlog.lines.items(), key=lambda item: item[1][0].first)
+            if backlog.can_start(kind)
+        }
+        self._left = Counter({kind: backlog.jobs(kind) for kind in self._lines})
+        self._waiting = self._left.total()
+        self._pools = [self._open(pool) for pool in backlog.pools]
+        self._slots = max(1, sum(pool.slots for pool in backlog.pools))
+        self._width = math.ceil(self._slots / ABREAST)
+        self._allowances: dict[LimitKey, Allowance] = {}
+        self._limited: dict[LimitKey, list[Kind]] = {}  # out of sight until that limit opens
+        self._events: list[tuple[float, int, _Batch | LimitKey | Place | None]] = []
+        self._serials = count()
+        self._arriving = list(scenario.rates)
+        self._cumulative = list(accumulate(scenario.rates.values()))
+        self._like: dict[Kind, Kind] = {}  # for a made-up tenant's kind, the real one
+        self._place: Place | None = None
+        self._last_end = 0.0
+        self.steps = len(self._lines) + len(backlog.running) // 4
+        self.started = Counter[Kind]()
+        self.guessed = False  # some job's run time was `unknown_seconds`
+        for kind in self._lines:
+            self._show(kind)
+        self._resume()
+
+    def start_of(self, place: Place) -> float:
+        """When the job starts; inf if that cannot be told."""
+        if place.due is None:
+            self._place = place
+        else:
+            self._at(place.due - self._backlog.now, place)
+        if self._arriving:
+            self._at(self._random.expovariate(self._cumulative[-1]), None)
+        while not (pool := self._fill()):
+            if not self._advance():
+                return math.inf
+        return self._now + self._unstarted(pool)
+
+    def drain(self) -> float:
+        """When the last job that can start has ended; inf if that cannot be told."""
+        self._fill()
+        while self._waiting:
+            if not self._advance():
+                return math.inf
+            self._fill()
+        return self._last_end
+
+    def _open(self, spec: WorkerPool) -> _Pool:
+        policy = make_policy(Settings(spec.policy), self._times.estimator)
+        for (lane, tenant), share in self._backlog.shares.items():
+            policy.set_account(lane, tenant, share.weight, share.lead)
+        return _Pool(spec, policy, spec.slots, spec.slots - spec.reserve)
+
+    def _resume(self) -> None:
+        """Put the running jobs in their slots. In a large fleet, neighbours end together."""
+        now, batches = self._backlog.now, []
+        for kind, ready_at, started_at, place in self._backlog.running:
+            left = self._times.remainder(kind, now - started_at, self._random.random())
+            pool = None if place is None else self._pools[place]
+            batches.append(_Batch(Run(kind, ready_at - now, 0.0), pool, 1, self._timed(kind, left)))
+        batches.sort(key=lambda batch: batch.seconds)
+        together = self._width if self._waiting > SINGLE_STEPS + self._slots else 1
+        for first in range(0, len(batches), together):
+            group = batches[first : first + together]
+            for batch in group:
+                batch.seconds = group[len(group) // 2].seconds
+                self._occupy(batch)
+
+    def _fill(self) -> _Pool | None:
+        """Fill the free slots. Stop at the job in question, and return the pool that takes it."""
+        for pool in self._pools:
+            while pool.free > 0 and (kind := pool.policy.pick(self._now, pool.background > 0)):
+                self.steps += 1
+                if self._at_limit(kind):
+                    continue
+                place = self._place
+                ahead = place.ahead - self.started[kind] if place and place.kind == kind else None
+                if ahead == 0:
+                    return pool
+                self._start(pool, kind, ahead)
+        return None
+
+    def _start(self, pool: _Pool, kind: Kind, ahead: int | None) -> None:
+        limits = self._limits(kind)
+        width, depth = self._shape(pool, kind, ahead)
+        jobs, share = width * depth, self._random.random()
+        each = self._timed(kind, self._times.quantile(kind, share, jobs))
+        batch = _Batch(
+            Run(kind, self._take(kind, jobs), self._now), pool, width, each * depth, depth
+        )
+        pool.policy.take(kind, 1, self._head(kind), self._now)
+        if len(self._pools) > 1:
+            self._show(kind)
+        if width < self._width and batch.seconds < math.inf and not self._in_detail():
+            self._align(batch)
+        self._occupy(batch)
+        self._last_end = max(self._last_end, self._now + batch.seconds)
+        for _, allowance, cost in limits:
+            allowance.take(cost * jobs)
+            allowance.running += width - 1
+
+    def _shape(self, pool: _Pool, kind: Kind, ahead: int | None) -> tuple[int, int]:
+        """How many slots the next batch takes, and how many jobs it runs in each."""
+        tenants = self._backlog.share(kind).stands_for
+        if tenants == 1 and self._in_detail():
+            return 1, 1
+        most = ahead or self._left[kind]
+        if (lines := len(self._lines)) < DETAIL:  # a line that moves slowly keeps small batches
+            most = min(most, max(tenants, self.started[kind] * max(lines, 5) // DETAIL))
+        room = pool.free if kind.priority >= 0 else min(pool.free, pool.background)
+        span = self._now * self._slots / self._width / DETAIL
+        for _, allowance, cost in self._limits(kind):
+            limit = allowance.limit
+            if limit.concurrency:
+                room = min(room, limit.concurrency - allowance.running)
+            if limit.rate and cost:
+                paced = int(self._now / DETAIL * limit.rate / cost)
+                most = min(most, max(tenants, min(paced, most // 2)))
+        width = min(self._width, room, most)
+        # Batches shrink towards the end, so that the slots finish together.
+        depth = min(span / self._times.mean(kind), (ahead or self._waiting) / self._slots)
+        return width, max(1, min(most // width, max(int(depth), tenants // width)))
+
+    def _in_detail(self) -> bool:
+        return self.steps < SINGLE_STEPS
+
+    def _take(self, kind: Kind, jobs: int) -> float:
+        """Remove jobs from the front of a line, and return when the first became ready."""
+        line = self._lines[kind]
+        ready_at = line[0].first
+        self._left[kind] -= jobs
+        self._waiting -= jobs
+        self.started[kind] += jobs
+        while line and line[0].jobs <= jobs:
+            jobs -= line.popleft().jobs
+        if jobs:
+            had, first, last = line[0]
+            line[0] = Stretch(had - jobs, first + (last - first) * jobs / (had - 1), last)
+        return ready_at
+
+    def _align(self, batch: _Batch) -> None:
+        """End a narrow batch at a round time, so that its slots join others in the next one."""
+        tick = 2.0 ** math.frexp(batch.seconds / 8)[1]
+        end = (self._now + batch.seconds) / tick + self._random.random()
+        batch.end = math.floor(end) * tick
+
+    def _occupy(self, batch: _Batch) -> None:
+        if pool := batch.pool:
+            pool.policy.started(batch.run)
+            pool.free -= batch.width
+            pool.background -= batch.width * (batch.run.kind.priority < 0)
+        self._at(batch.end or self._now + batch.seconds, batch)
+
+    def _release(self, batch: _Batch) -> None:
+        kind = batch.run.kind
+        if pool := batch.pool:
+            # A tenant that stands for many is charged one tenant's part of the time.
+            weight, _, tenants = self._backlog.share(kind)
+            if tenants > 1:
+                luck = self._times.quantile(kind, self._random.random()) / self._times.mean(kind)
+                pool.policy.set_account(kind.priority, kind.tenant, weight * tenants / luck)
+            pool.policy.stopped(batch.run, self._now, batch.seconds * batch.width)
+            if tenants > 1:
+                pool.policy.set_account(kind.priority, kind.tenant, weight)
+            pool.free += batch.width
+            pool.background += batch.width * (kind.priority < 0)
+        for key, allowance, _ in self._limits(kind):
+            allowance.running -= batch.width
+            self._lift(key)
+
+    def _advance(self) -> bool:
+        """Move on to the next instant at which something happens, if there is one."""
+        if not self._events or self._events[0][0] == math.inf or self.steps > MAX_STEPS:
+            return False
+        self._now = self._events[0][0]
+        while self._events and self._events[0][0] == self._now:
+            match heappop(self._events)[2]:
+                case _Batch() as batch:
+                    self._release(batch)
+                case Place(kind):
+                    self._place = Place(kind, self.started[kind] + self._left[kind])
+                    self._add(kind, 1)
+                case None:
+                    self._arrive()
+                case key:
+                    self._lift(key)
+        return True
+
+    def _arrive(self) -> None:
+        self.steps += 1
+        rate = self._cumulative[-1]
+        jobs = 1 if self._in_detail() else max(1, int(rate * self._now / DETAIL))
+        [kind] = self._random.choices(self._arriving, cum_weights=self._cumulative)
+        if kind.tenant in self._scenario.passing:
+            like, kind = (
+                kind,
+                kind._replace(tenant=f"{kind.tenant}\t{self._now // self._scenario.stay}"),
+            )
+            self._like[kind] = like
+        self._add(kind, jobs)
+        self._at(self._now + self._random.gammavariate(jobs, 1 / rate), None)
+
+    def _add(self, kind: Kind, jobs: int) -> None:
+        line = self._lines.setdefault(kind, deque())
+        line.append(Stretch(jobs, self._now, self._now))
+        self._left[kind] += jobs
+        self._waiting += jobs
+        if len(line) == 1:
+            self._show(kind)
+
+    def _unstarted(self, pool: _Pool) -> float:
+        """The delay from jobs that were picked as part of a batch, and have yet to start."""
+        work = sum(
+            max(0.0, end - self._now - batch.seconds / batch.depth) * batch.width
+            for end, _, batch in self._events
+            if isinstance(batch, _Batch) and batch.pool is pool and end < math.inf
+            if batch.run.kind.task not in self._backlog.limits and batch.run.kind.priority >= 0
+        )
+        return work / pool.spec.slots
+
+    def _at_limit(self, kind: Kind) -> bool:
+        """If a limit holds the kind, hide it from the policies until that opens."""
+        for key, allowance, cost in self._limits(kind):
+            if (opens := allowance.opens_at(cost)) > self._now:
+                if key not in self._limited and opens < math.inf:
+                    self._at(opens, key)
+                self._limited.setdefault(key, []).append(kind)
+                self._show(kind, hidden=True)
+                return True
+        return False
+
+    def _lift(self, key: LimitKey) -> None:
+        for kind in self._limited.pop(key, ()):
+            self._show(kind)
+
+    def _limits(self, kind: Kind) -> list[tuple[LimitKey, Allowance, float]]:
+        """Each limit of the kind as it stands now, and what one job costs of it."""
+        backlog, found = self._backlog, []
+        for limit in backlog.limits.get(kind.task, ()):
+            key = limit.key(kind.tenant)
+            if (allowance := self._allowances.get(key)) is None:
+                allowance = copy(backlog.allowances.get(key) or Allowance(limit, backlog.now))
+                if limit.per_tenant:
+                    allowance.limit = _times(limit, backlog.share(kind).stands_for)
+                allowance.now, allowance.held_until = 0.0, allowance.held_until - backlog.now
+                self._allowances[key] = allowance
+            since, allowance.now = allowance.now, self._now
+            allowance.refill(allowance.debt, since)
+            found.append((key, allowance, backlog.costs.get(kind, {}).get(limit.name, 1.0)))
+        return found
+
+    def _show(self, kind: Kind, *, hidden: bool = False) -> None:
+        for pool in self._pools:
+            if self._like.get(kind, kind) in pool.spec.kinds:
+                pool.policy.set_head(kind, None if hidden else self._head(kind))
+
+    def _head(self, kind: Kind) -> float | None:
+        return self._lines[kind][0].first if self._lines[kind] else None
+
+    def _timed(self, kind: Kind, seconds: float) -> float:
+        if self._times.known(kind):
+            return seconds
+        self.guessed = True
+        return self._scenario.unknown_seconds
+
+    def _at(self, time: float, event: _Batch | LimitKey | Place | None) -> None:
+        heappush(self._events, (time, next(self._serials), event))
+
+
+def _times(limit: LimitRule, tenants: int) -> LimitRule:
+    """The limits of so many tenants, as one."""
+    sizes = {name: getattr(limit, name) for name in ("concurrency", "rate", "burst")}
+    return replace(limit, **{name: size and size * tenants for name, size in sizes.items()})
