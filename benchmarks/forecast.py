@@ -162,14 +162,12 @@ def scaled(queue: Queue, wanted: Callable[[Queue], int], window: float) -> tuple
 def scaling(name: str, trace: Trace, jobs: int) -> Iterator[str]:
     """Set each target wait against the cheapest scaling on length that waits no longer."""
 
-    def by_length(per_slot: float, with_running: bool, least: int) -> Callable[[Queue], int]:
-        return lambda q: max(
-            least, math.ceil((len(q.waiting) + with_running * len(q.running)) / per_slot)
-        )
+    def by_length(per_slot: float, with_running: bool) -> Callable[[Queue], int]:
+        return lambda q: math.ceil((len(q.waiting) + with_running * len(q.running)) / per_slot)
 
     settings = product((0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 8, 16, 32), (False, True), WINDOWS)
     tuned = [
-        (*scaled(Queue(trace, jobs), by_length(per_slot, with_running, 0), window), with_running)
+        (*scaled(Queue(trace, jobs), by_length(per_slot, with_running), window), with_running)
         for per_slot, with_running, window in settings
     ]
     for wait in 60.0, 300.0:

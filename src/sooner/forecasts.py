@@ -14,10 +14,11 @@ from sooner.scheduling.kind import Kind
 from sooner.scheduling.playout import Place
 from sooner.store import Store
 from sooner.store.queries import job_detail, present
-from sooner.store.queries.snapshot import Snapshot, snapshot
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.queries.present import Waiting
 from sooner.store.queries.ready_jobs import Position
+from sooner.store.queries.snapshot import Snapshot, snapshot, suspends
+from sooner.tenancy import tenancy
 
 TARGET_WAITS = (10, 60, 600)  # seconds, for which `status` and the metrics give the slots needed
 USUAL_WAIT = 60
@@ -78,25 +79,30 @@ def outlook(store: Store, job: JobDetail) -> Outlook:
     predicted = times.estimator.estimate(kind, now) if times.known(kind) else None
     if job.timing.seq in seen.abandoned:
         return Outlook(Forecast("held", reason="its worker is gone"), [], predicted)
+    no_end = _UNLEARNED if predicted is None else ""
+    if suspends(store, job.timing.seq, job.task):
+        no_end = "its task sleeps or waits between steps"
     if job.state == "running":
-        if predicted is None:
-            return Outlook(Forecast("running", 0.0, None, 0.0, _UNLEARNED))
-        left = times.remainder(kind, now - (job.timing.started_at or now), 0.5)
-        return Outlook(Forecast("running", 0.0, left, 0.0), [], predicted)
+        elapsed = now - (job.timing.started_at or now)
+        left = None if no_end else times.remainder(kind, elapsed, 0.5)
+        return Outlook(Forecast("running", 0.0, left, 0.0, no_end), [], predicted)
     if reason := _hold(seen, kind):
         return Outlook(Forecast("held", reason=reason), [], predicted)
     if job.state == "blocked":
-        return Outlook(Forecast("unknown", reason="it is blocked"), [], predicted)
+        return Outlook(
+            Forecast("unknown", reason="it waits for another job, a lock or a message"),
+            [],
+            predicted,
+        )
 
     start = forecaster.start(Place(kind, seen.ahead, None if position else max(now, job.ready_at)))
     if start is None:
         reason = "it waits behind jobs whose run time has not been learned yet"
         return Outlook(Forecast("unknown", reason=reason), [], predicted)
-    end = None if predicted is None else start.likely + predicted
+    end = None if no_end else start.likely + times.mean(kind)
     latest = start.latest if start.latest < math.inf else None
-    reason = _UNLEARNED if end is None else ""
     ahead = _by_task(forecaster, start.ahead) if position else []
-    return Outlook(Forecast("waiting", start.likely, end, latest, reason), ahead, predicted)
+    return Outlook(Forecast("waiting", start.likely, end, latest, no_end), ahead, predicted)
 
 
 def drain(seen: Snapshot) -> Drain:
@@ -134,8 +140,10 @@ def slots_needed(
 
 
 def slots_needed_now(store: Store, wait: float) -> dict[str, int]:
+    paused = {name for scope, name in store.control.paused() if scope == "tenant"}
     with store.db.session() as session:
-        waiting = present.waiting(session, session.now())
+        waiting = present.overdue(session, now := session.now())
+    waiting += tenancy(store, [], paused, {}, now).ready
     return slots_needed(look(store, waiting), waiting, [wait])[wait]
 
 

@@ -17,7 +17,7 @@ from sooner.scheduling.forecaster import Forecaster
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import EVERYONE, Allowance, LimitRule
-from sooner.scheduling.playout import Place, Playout, Scenario
+from sooner.scheduling.playout import Assumptions, Place, Playout
 from sooner.scheduling.policies import Settings
 from sooner.traces.simulator import simulate
 
@@ -69,7 +69,7 @@ def test_a_thousand_times_the_jobs_take_few_more_steps(slots):
     steps = []
     for jobs in 10**5, 10**8:
         made = forecaster({MAIL: jobs}, slots)
-        playout = Playout(made._backlog, made.times, Scenario())
+        playout = Playout(made._backlog, made.times, Assumptions())
         assert playout.start_of(Place(MAIL, jobs - 1)) == about(jobs / slots)
         assert made.drain() == about(jobs / slots)
         steps.append(playout.steps)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sooner.scheduling.backlog import PARTS, Backlog, newcomers, steady_rates
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import LimitKey
-from sooner.scheduling.playout import Place, Playout, Scenario
+from sooner.scheduling.playout import Assumptions, Place, Playout
 from sooner.scheduling.run_times import RunTimes
 
 PLAYOUTS = 9
@@ -19,10 +19,11 @@ STEPS = 1000  # once the playouts of one question have taken this many, no more 
 TOLERANCE = 1.25  # how far jobs of unknown length may move a start that is still given
 INSTANT = 1e-6  # seconds
 LOOK_BACK = 5  # arrivals are averaged over this many times the wait
-MOST_LOAD = 0.9  # of the slots, that arrivals are taken to keep up: a rush does not last
-RUSH = 2.0  # how much faster jobs arrive, for the latest start
-MARGINS = 1.25, 1.75  # over the worst playout, without arrivals and with them
+MOST_LOAD = 0.9  # of the slots, that arrivals are taken to fill in the long run
+RUSH = 2.0  # how much faster light traffic comes, for the latest start
+MARGINS = 1.25, 1.5  # over the worst playout, without arrivals and with them
 PROBES = 8  # slots for the waiting jobs of a task that has never finished
+SPARE = 0.1  # a need of less than this part of a slot gets none
 SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # the quantiles that stand for a distribution
 
 
@@ -42,36 +43,33 @@ class Forecaster:
     def start(self, place: Place) -> Start | None:
         """None if it depends on jobs whose run time is unknown."""
         backlog, times = self._backlog, self.times
-        quiet = Playout(backlog, times, Scenario())
+        quiet = Playout(backlog, times, Assumptions())
         wait = quiet.start_of(place)
         if wait == math.inf:
             return None
         due = max(0.0, (place.due or 0.0) - backlog.now)
         if quiet.guessed and wait > due:
-            least = Playout(backlog, times, Scenario(unknown_seconds=INSTANT)).start_of(place)
+            least = Playout(backlog, times, Assumptions(unknown_seconds=INSTANT)).start_of(place)
             if wait > TOLERANCE * least:
                 return None
         if not wait:
             return Start(0.0, 0.0, quiet.started)
         window = LOOK_BACK * max(wait - due, *map(times.mean, self._busy(place)))
-        usual = self._traffic(window, 1.0)
-        starts = [wait]
+        usual, starts = self._usual(window), [wait]
+        if wait == due > window:  # today's traffic says little of the queue by then
+            return Start(due, math.inf if usual.rates else due, {})
         if usual.rates or quiet.steps < STEPS:
             starts = self._play(lambda playout: playout.start_of(place), usual)
         if (likely := median(starts)) == math.inf:
             return None
-        worst = max(starts)
-        rush = self._traffic(window, RUSH) if usual.rates else self._traffic(window / PARTS, RUSH)
-        if rush.rates:  # new tenants, who have used nothing, go before one that has
-            strangers = {kind.tenant for kind in rush.rates} - {""}
-            rush = replace(rush, passing=strangers, stay=times.mean(place.kind))
-            worst = max(worst, Playout(backlog, times, rush).start_of(place))
-        margin = MARGINS[bool(rush.rates)]
-        return Start(likely, due + (worst - due) * margin, quiet.started)
+        if (rush := self._rush(window, place)).rates:
+            starts.append(Playout(backlog, times, rush).start_of(place))
+        latest = due + (max(starts) - due) * MARGINS[bool(rush.rates)]
+        return Start(likely, latest, quiet.started)
 
     def drain(self) -> float | None:
         """Until the jobs that can start have ended, if no more arrive. None if it is unknown."""
-        seconds = median(self._play(Playout.drain, Scenario()))
+        seconds = median(self._play(Playout.drain, Assumptions()))
         return seconds if seconds < math.inf else None
 
     def slots_needed(self, wait: float, held: Collection[Kind] = ()) -> dict[str, int]:
@@ -102,8 +100,12 @@ class Forecaster:
                 wanted[kind] += more
         needed: defaultdict[str, float] = defaultdict(float)
         for kind, slots in self._within_limits(wanted).items():
-            needed[kind.queue] += max(slots, busy[kind])
-        return {queue: max(1, math.ceil(round(slots, 6))) for queue, slots in needed.items()}
+            needed[kind.queue] += max(slots, busy.get(kind, 0.0))
+        present = {
+            kind.queue for kind in (*busy, *backlog.lines) if kind in busy or kind not in held
+        }
+        counts = {q: max(q in present, math.ceil(slots - SPARE)) for q, slots in needed.items()}
+        return {queue: int(slots) for queue, slots in counts.items() if slots}
 
     def _within_limits(self, wanted: Mapping[Kind, float]) -> dict[Kind, float]:
         """Cut the slots of kinds to what their limits would let them use."""
@@ -122,23 +124,41 @@ class Forecaster:
                 allowed[kind] = min(allowed[kind], wanted[kind] / over)
         return allowed
 
-    def _play(self, ask: Callable[[Playout], float], scenario: Scenario) -> list[float]:
+    def _play(self, ask: Callable[[Playout], float], assumed: Assumptions) -> list[float]:
         answers: list[float] = []
         steps = 0
         while len(answers) < PLAYOUTS and steps < STEPS:
-            playout = Playout(self._backlog, self.times, replace(scenario, seed=len(answers)))
+            playout = Playout(self._backlog, self.times, replace(assumed, seed=len(answers)))
             answers.append(ask(playout))
             steps += playout.steps
         return answers
 
-    def _traffic(self, window: float, factor: float) -> Scenario:
-        """Jobs go on arriving as they have, times `factor`, up to a share of the slots."""
+    def _usual(self, window: float) -> Assumptions:
+        """Jobs go on arriving as they have, short of filling every slot."""
+        backlog = self._backlog
+        load, rates = self._traffic(window)
+        rates = {kind: rate * min(1.0, MOST_LOAD / load) for kind, rate in rates.items()}
+        passing = newcomers(backlog.arrivals, backlog.now, window)
+        return Assumptions(rates=rates, passing=passing, stay=window)
+
+    def _rush(self, window: float, place: Place) -> Assumptions:
+        """The heaviest recent traffic comes again, from new tenants, who go before all others."""
+        recent = (self._traffic(window / PARTS**n) for n in range(3))
+        load, rates = max(recent, key=lambda traffic: traffic[0])
+        rates = {k: rate * max(1.0, min(RUSH, MOST_LOAD / load)) for k, rate in rates.items()}
+        return Assumptions(
+            rates=rates,
+            until=window,
+            passing={kind.tenant for kind in rates} - {""},
+            stay=self.times.mean(place.kind),
+        )
+
+    def _traffic(self, window: float) -> tuple[float, dict[Kind, float]]:
+        """The share of the slots that recent arrivals would fill, and their rates."""
         backlog = self._backlog
         rates = {k: rate for k, rate in self._rates(window).items() if backlog.can_start(k)}
-        if work := sum(rate * self.times.mean(kind) for kind, rate in rates.items()):
-            factor = min(factor, MOST_LOAD * sum(pool.slots for pool in backlog.pools) / work)
-        rates = {kind: rate * factor for kind, rate in rates.items()}
-        return Scenario(0, rates, newcomers(backlog.arrivals, backlog.now, window), window)
+        work = sum(rate * self.times.mean(kind) for kind, rate in rates.items())
+        return work / sum(pool.slots for pool in backlog.pools), rates
 
     def _busy(self, place: Place) -> list[Kind]:
         return [place.kind, *(job.kind for job in self._backlog.running)]

@@ -24,7 +24,7 @@ from sooner.scheduling.policy import Run
 from sooner.scheduling.run_times import RunTimes
 
 SINGLE_STEPS = 200
-MAX_STEPS = 20_000  # past this, the answer is unknown
+MAX_STEPS = 6000  # past this, the answer is unknown
 ABREAST = 16  # batches that run at once; in a larger fleet each takes several slots
 DETAIL = 80  # picks in the time that it takes the clock to grow e-fold
 
@@ -37,9 +37,10 @@ class Place(NamedTuple):
     due: float | None = None
 
 
-class Scenario(Struct, frozen=True):
+class Assumptions(Struct, frozen=True):
     seed: int = 0
     rates: Mapping[Kind, float] = {}  # of jobs yet to arrive, a second
+    until: float = math.inf  # when those stop
     passing: Collection[str] = ()  # tenants whose part in those is played by ever new ones
     stay: float = math.inf  # for how long each of these comes
     unknown_seconds: float = math.inf  # for a job of a task that has never finished
@@ -64,9 +65,9 @@ class _Batch(Struct, eq=False):
 class Playout:
     """Times are seconds from the backlog's `now`. Each playout answers one question."""
 
-    def __init__(self, backlog: Backlog, times: RunTimes, scenario: Scenario) -> None:
-        self._backlog, self._times, self._scenario = backlog, times, scenario
-        self._random = Random(scenario.seed)
+    def __init__(self, backlog: Backlog, times: RunTimes, assumed: Assumptions) -> None:
+        self._backlog, self._times, self._assumed = backlog, times, assumed
+        self._random = Random(assumed.seed)
         self._now = 0.0
         self._lines = {
             kind: deque(Stretch(n, a - backlog.now, b - backlog.now) for n, a, b in line)
@@ -82,8 +83,8 @@ class Playout:
         self._limited: dict[LimitKey, list[Kind]] = {}  # out of sight until that limit opens
         self._events: list[tuple[float, int, _Batch | LimitKey | Place | None]] = []
         self._serials = count()
-        self._arriving = list(scenario.rates)
-        self._cumulative = list(accumulate(scenario.rates.values()))
+        self._arriving = list(assumed.rates)
+        self._cumulative = list(accumulate(assumed.rates.values()))
         self._like: dict[Kind, Kind] = {}  # for a made-up tenant's kind, the real one
         self._place: Place | None = None
         self._last_end = 0.0
@@ -262,14 +263,15 @@ class Playout:
         rate = self._cumulative[-1]
         jobs = 1 if self._in_detail() else max(1, int(rate * self._now / DETAIL))
         [kind] = self._random.choices(self._arriving, cum_weights=self._cumulative)
-        if kind.tenant in self._scenario.passing:
+        if kind.tenant in self._assumed.passing:
             like, kind = (
                 kind,
-                kind._replace(tenant=f"{kind.tenant}\t{self._now // self._scenario.stay}"),
+                kind._replace(tenant=f"{kind.tenant}\t{self._now // self._assumed.stay}"),
             )
             self._like[kind] = like
         self._add(kind, jobs)
-        self._at(self._now + self._random.gammavariate(jobs, 1 / rate), None)
+        if self._now < self._assumed.until:
+            self._at(self._now + self._random.gammavariate(jobs, 1 / rate), None)
 
     def _add(self, kind: Kind, jobs: int) -> None:
         line = self._lines.setdefault(kind, deque())
@@ -332,7 +334,7 @@ class Playout:
         if self._times.known(kind):
             return seconds
         self.guessed = True
-        return self._scenario.unknown_seconds
+        return self._assumed.unknown_seconds
 
     def _at(self, time: float, event: _Batch | LimitKey | Place | None) -> None:
         heappush(self._events, (time, next(self._serials), event))

@@ -9,7 +9,6 @@ from msgspec import json
 from sooner.scheduling.backlog import Backlog, RunningJob, TenantShare, WorkerPool
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import LimitRule
 from sooner.scheduling.policies import LIVE_POLICIES
 from sooner.store import Store, kinds
 from sooner.store.engines.database import Session
@@ -34,13 +33,20 @@ _USED = """
     GROUP BY priority, tenant
 """
 _LANES = "SELECT queues, priority, floor, untenanted FROM sooner.lane"
-_LAST_LIMITS = "SELECT limits FROM sooner.worker_session ORDER BY seen_at DESC LIMIT 1"
 _COSTS = f"""
     {{each tenant TEXT, kind BIGINT |
         SELECT kind, costs FROM sooner.job
         WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
         ORDER BY ready_at, seq LIMIT {COSTED}
     }}
+"""
+_SUSPENDS = """
+    SELECT 1 FROM sooner.step WHERE job = :seq AND kind <> 'step'
+    UNION ALL
+    SELECT 1 FROM (
+        SELECT job AS flow, kind AS sort FROM sooner.step ORDER BY job DESC LIMIT 500
+    ) AS latest JOIN sooner.job ON seq {is flow} WHERE sort <> 'step' AND task = :task
+    LIMIT 1
 """
 
 
@@ -67,6 +73,8 @@ def snapshot(store: Store, job: Position | None = None, also: Collection[Kind] =
     """The kinds in `also` are looked up even if none of their jobs is ready."""
     workers = [worker for worker in store.workers.live() if worker.stopping_at is None]
     paused = store.control.paused()
+    limits = {task: rules for worker in workers for task, rules in worker.spec.limits.items()}
+    limits |= store.workers.limits()
     with store.db.session() as session:
         ready = ready_jobs.read(session, job)
         rows = session.query(_RUNNING)
@@ -74,8 +82,6 @@ def snapshot(store: Store, job: Position | None = None, also: Collection[Kind] =
         gated = {(h.worker, h.name) for h in present.holds(session) if h.reason == "gate"}
         met = {*ready.lines, *also, *(each.kind for each in ready.arrivals)}
         met.update(kind for kind, *_ in running)
-        limits = {task: rules for w in workers for task, rules in w.spec.limits.items()}
-        limits = limits if workers else _last_limits(session)
         histories, costs = _histories(session, met), _costs(session, limits, ready.lines)
         leads, now = _leads(session, met), session.now()
     weights = store.shares.weights({tenant for _, tenant in leads}) if leads else {}
@@ -100,6 +106,12 @@ def snapshot(store: Store, job: Position | None = None, also: Collection[Kind] =
     )
     abandoned = {seq for *_, gone, seq in rows if gone}
     return Snapshot(backlog, ready.ahead, abandoned, workers, paused, gated)
+
+
+def suspends(store: Store, seq: int, task: str) -> bool:
+    """Whether this job, or a recent one of its task, has slept or waited off its slot."""
+    with store.db.session() as session:
+        return bool(session.query(_SUSPENDS, seq=seq, task=task))
 
 
 def _pause_of(kind: Kind, paused: set[tuple[Scope, str]]) -> tuple[Scope, str] | None:
@@ -161,12 +173,6 @@ def _leads(session: Session, met: set[Kind]) -> dict[tuple[int, str], float]:
             0.0, used.get((lane, tenant), 0.0 if tenant else untenanted) - floor
         )
     return leads
-
-
-def _last_limits(session: Session) -> dict[str, tuple[LimitRule, ...]]:
-    """With no worker, the next one is taken to be like the last."""
-    text = session.value(_LAST_LIMITS) or "null"
-    return json.decode(text, type=dict[str, tuple[LimitRule, ...]] | None) or {}
 
 
 def _costs(
