@@ -17,8 +17,9 @@ from sooner.store.queries import job_detail, present
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.queries.present import Waiting
 from sooner.store.queries.ready_jobs import Position
-from sooner.store.queries.snapshot import Snapshot, snapshot, suspends
+from sooner.store.queries.snapshot import Snapshot, awaits_event, snapshot, suspends
 from sooner.tenancy import tenancy
+from sooner.text import duration
 
 TARGET_WAITS = (10, 60, 600)  # seconds, for which `status` and the metrics give the slots needed
 USUAL_WAIT = 60
@@ -58,6 +59,19 @@ class Drain(Struct, frozen=True):
     seconds: float | None = None
     held: int = 0  # ready jobs that are left out, as no worker would start them now
 
+    @property
+    def figure(self) -> str:
+        return self.status if self.seconds is None else duration(self.seconds or None)
+
+    @property
+    def note(self) -> str:
+        moving = f"but for {self.held:,} held" if self.held else "if no more arrive"
+        return {
+            "empty": "nothing is ready",
+            "held": "no ready job can start",
+            "unknown": "run times are not learned yet",
+        }.get(self.status, moving)
+
 
 def forecast(store: Store, job_id: str) -> Forecast:
     """A job that was folded into another has that one's forecast."""
@@ -88,17 +102,18 @@ def outlook(store: Store, job: JobDetail) -> Outlook:
         return Outlook(Forecast("running", 0.0, left, 0.0, no_end), [], predicted)
     if reason := _hold(seen, kind):
         return Outlook(Forecast("held", reason=reason), [], predicted)
-    if job.state == "blocked":
+    if job.state == "blocked" or awaits_event(store, job.timing.seq):
         return Outlook(
             Forecast("unknown", reason="it waits for another job, a lock or a message"),
             [],
             predicted,
         )
 
-    start = forecaster.start(Place(kind, seen.ahead, None if position else max(now, job.ready_at)))
-    if start is None:
+    place = Place(kind, seen.ahead, None if position else max(now, job.ready_at))
+    if (start := forecaster.start(place)) is None:
         reason = "it waits behind jobs whose run time has not been learned yet"
-        return Outlook(Forecast("unknown", reason=reason), [], predicted)
+        ahead = _by_task(forecaster, forecaster.ahead(place)) if position else []
+        return Outlook(Forecast("unknown", reason=reason), ahead, predicted)
     end = None if no_end else start.likely + times.mean(kind)
     latest = start.latest if start.latest < math.inf else None
     ahead = _by_task(forecaster, start.ahead) if position else []

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 
 from msgspec import Struct
 
+from sooner import forecasts
 from sooner.alerts import Alert, Facts, alerts, worker_state
 from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.kind import NO_SIZE, Kind
@@ -40,6 +41,7 @@ class QueueStatus(Struct):
     work: float | None  # the predicted run time of its ready jobs, together
     workers: int  # that serve it and are neither stopping nor silent
     paused: bool
+    slots_needed: dict[int, int]  # by target wait, in seconds
 
 
 class WorkerStatus(Struct):
@@ -61,6 +63,7 @@ class Status(Struct):
     jobs: dict[State, int]
     running: int  # jobs in a live worker's slot; `jobs` also counts those that a dead one left
     last_minute: dict[State, int]  # the jobs that succeeded and failed in it
+    drain: forecasts.Drain
     queues: list[QueueStatus]
     tasks: list[str]  # that have a history, a pause, or jobs that are due, running or failing
     kinds: list[KindStatus]
@@ -118,6 +121,8 @@ def status(store: Store) -> Status:
     paused_tasks = sorted(name for scope, name in paused if scope == "task")
     active: list[Kind | KindStatus | Running | PutOff] = [*kinds, *running, *put_off]
     active += [line.kind for line in waiting]
+    seen = forecasts.look(store, waiting)
+    needed = forecasts.slots_needed(seen, waiting, forecasts.TARGET_WAITS)
     return Status(
         store=store.location,
         now=now,
@@ -125,7 +130,8 @@ def status(store: Store) -> Status:
         jobs=jobs,
         running=_in_slots(running, workers),
         last_minute=ended,
-        queues=_queues(kinds, facts),
+        drain=forecasts.drain(seen),
+        queues=_queues(kinds, facts, needed),
         tasks=sorted({*failures, *paused_tasks, *(each.task for each in active)}),
         kinds=kinds,
         tenants=tenants,
@@ -183,7 +189,9 @@ def _sizes(kind: Kind) -> tuple[int, int] | None:
     return None if kind.size_bin == NO_SIZE else (2**kind.size_bin // 2, 2**kind.size_bin)
 
 
-def _queues(kinds: list[KindStatus], facts: Facts) -> list[QueueStatus]:
+def _queues(
+    kinds: list[KindStatus], facts: Facts, needed: dict[float, dict[str, int]]
+) -> list[QueueStatus]:
     names = {name for scope, name in facts.paused if scope == "queue"}
     names |= {line.kind.queue for line in facts.waiting} | {run.queue for run in facts.running}
     members: dict[str, list[KindStatus]] = {name: [] for name in names}
@@ -204,6 +212,7 @@ def _queues(kinds: list[KindStatus], facts: Facts) -> list[QueueStatus]:
             work=sum(kind.ready * (kind.estimate or 0) for kind in own) or None,
             workers=sum(name in (spec.queues or [name]) for spec in staying),
             paused=("queue", name) in facts.paused,
+            slots_needed={int(wait): slots.get(name, 0) for wait, slots in needed.items()},
         )
         for name, own in sorted(members.items())
     ]

@@ -163,7 +163,7 @@ def test_slots_are_needed_with_no_worker_for_jobs_that_only_a_worker_would_make_
 
 
 def test_a_dead_workers_job_and_its_limits_still_count(queue):
-    queue.start_worker(limits={"video": (LimitRule("video", concurrency=3),)})
+    queue.start_worker(code="v1", limits={"video": (LimitRule("video", concurrency=3),)})
     queue.add("abandoned", VIDEO)
     queue.claim(VIDEO)
     queue.store.workers.renew(queue.worker, 0)

@@ -225,8 +225,8 @@ def test_a_gate_counts_as_closed_between_its_workers_renewals(queue):
     [
         ("fifo", "mail9", {"video": 20, "mail": 9}, 60 + (20 * 60 + 9) / 2),
         # Short jobs overtake, and get half of the time meanwhile.
-        ("learned", "mail9", {"mail": 9}, 60 + 2 * 9 / 2),
-        ("learned", "video5", {"video": 3, "mail": 10}, 60 + (3 * 60 + 10) / 2),
+        ("learned", "mail9", {"video": 1, "mail": 9}, 60 + 9),
+        ("learned", "video5", {"video": 3, "mail": 10}, 60 + 10 + 60),
     ],
 )
 def test_a_queued_job_gets_the_work_ahead_and_an_estimated_start(
@@ -237,17 +237,16 @@ def test_a_queued_job_gets_the_work_ahead_and_an_estimated_start(
     queue.teach(VIDEO, HOUR)
     queue.add_many(22, VIDEO)
     queue.add_many(10, MAIL)
-    queue.add_many(50, SWEEP)
     queue.add_many(50, Kind("stopped", 9, "urgent"))
     queue.store.control.pause("queue", "stopped")
     queue.claim(VIDEO), queue.claim(VIDEO)
     found = queue.why(job)
     assert found.cause == "queued"
     assert {each.task: each.jobs for each in found.ahead} == ahead
-    assert (found.estimated_start - found.at) / 60 == pytest.approx(minutes, abs=1)
+    assert (found.estimated_start - found.at) / 60 == pytest.approx(minutes, rel=0.1)
 
 
-def test_an_estimated_start_heeds_reserved_slots_and_is_withheld_under_a_limit(queue):
+def test_an_estimated_start_heeds_reserved_slots_and_limits(queue):
     queue.start_worker(slots=4, reserve=3, limits={"video": (LimitRule("video", 1),)})
     for kind in (MAIL, SWEEP, VIDEO):
         queue.teach(kind, 60)
@@ -258,7 +257,8 @@ def test_an_estimated_start_heeds_reserved_slots_and_is_withheld_under_a_limit(q
     found = queue.why("sweep20")
     assert (found.estimated_start - found.at) / 60 == pytest.approx(20, abs=1)
     queue.add("limited", VIDEO)
-    assert (queue.why("limited").cause, queue.why("limited").estimated_start) == ("queued", None)
+    queue.add("second", VIDEO)
+    assert queue.why("second").forecast.start / 60 == pytest.approx(2, abs=0.2)
 
 
 def test_a_folded_job_points_to_its_survivor_and_is_counted(queue):

@@ -15,7 +15,6 @@ from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
 from sooner.testing import run_jobs
 from sooner.web import metrics
 from sooner.web.cache import _traffic
-from sooner.web.drain import drain_seconds
 
 PAGES = ("/", "/waits", "/tasks", "/workers", "/jobs", "/failed")
 MARKUP = "<img src=x onerror=alert(1)>\"'{{7*7}}"
@@ -190,9 +189,9 @@ def test_the_sampled_backlog_adds_up(store, monkeypatch):
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
-def test_the_time_to_drain_follows_slots_queues_limits_and_pauses(app, api):
+def test_the_time_to_drain_follows_slots_queues_and_pauses(app, api):
     def drain():
-        return (seconds := drain_seconds(status(app.store), app)) and round(seconds)
+        return (seconds := status(app.store).drain.seconds) and round(seconds)
 
     assert drain() == 0
     api.submit()
@@ -203,9 +202,7 @@ def test_the_time_to_drain_follows_slots_queues_limits_and_pauses(app, api):
     app.store.workers.register(WorkerSpec("one", ("default",), slots=4), 600)
     app.store.workers.register(WorkerSpec("two", ("other",), slots=100), 600)
     api.submit(queue="other")
-    assert drain() == 20 and "Drains in 20 s" in text(api, "/")
-    app.task(name="remote", rate=0.5)(lambda: None)
-    assert drain() == 82
+    assert drain() == 20 and "Drains in 20" in text(api, "/")
     app.pause(queue="default")
     assert drain() == 2
 

@@ -48,6 +48,8 @@ def status(url: str, everything: bool, as_json: bool) -> None:
 
 
 def _print_queues(now: "Status", most: int | None) -> None:
+    from sooner.forecasts import USUAL_WAIT
+
     rows = [
         (
             queue.name + (" (paused)" if queue.paused else ""),
@@ -55,11 +57,15 @@ def _print_queues(now: "Status", most: int | None) -> None:
             duration(queue.oldest_wait),
             duration(queue.work),
             queue.workers,
+            f"{queue.slots_needed[USUAL_WAIT]:,}",
         )
         for queue in sorted(now.queues, key=lambda queue: -queue.ready)[:most]
     ]
     if rows:
-        print_table(("queue", "ready", "oldest wait", "predicted work", "workers"), rows)
+        needed = f"slots for a {USUAL_WAIT} s wait"
+        print_table(("queue", "ready", "oldest wait", "predicted work", "workers", needed), rows)
+    if now.drain.status != "empty":
+        click.echo(f"Drains in: {now.drain.figure} ({now.drain.note})\n")
 
 
 def _print_workers(now: "Status", most: int | None) -> None:

@@ -15,6 +15,7 @@ from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobF
 from sooner.store.records import FINAL_STATES, Failure, JobRecord, Progress, Selection, State
 
 if TYPE_CHECKING:
+    from sooner.forecasts import Forecast
     from sooner.waits import Explanation
 
 R_co = TypeVar("R_co", covariant=True)
@@ -182,6 +183,15 @@ class Job(Generic[R_co]):
 
     async def awhy(self) -> "Explanation":
         return await in_thread(self.why)
+
+    def forecast(self) -> "Forecast":
+        """Say when the job should start and end, in seconds from now, where that can be known."""
+        from sooner.forecasts import forecast
+
+        return forecast(self._backend.store, self.id)
+
+    async def aforecast(self) -> "Forecast":
+        return await in_thread(self.forecast)
 
     def _read(self) -> JobRecord:
         return self._backend.store.jobs.get(self.id)

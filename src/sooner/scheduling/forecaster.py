@@ -67,6 +67,13 @@ class Forecaster:
         latest = due + (max(starts) - due) * MARGINS[bool(rush.rates)]
         return Start(likely, latest, quiet.started)
 
+    def ahead(self, place: Place) -> Mapping[Kind, int]:
+        """The jobs that go first, were the unknown ones to take as long as this one."""
+        playout = Playout(
+            self._backlog, self.times, Assumptions(unknown_seconds=self.times.mean(place.kind))
+        )
+        return playout.started if playout.start_of(place) < math.inf else {}
+
     def drain(self) -> float | None:
         """Until the jobs that can start have ended, if no more arrive. None if it is unknown."""
         seconds = median(self._play(Playout.drain, Assumptions()))

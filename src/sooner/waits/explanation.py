@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.scheduling.estimator import Estimator
+from sooner.forecasts import Ahead, Forecast, outlook
 from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.records import AttemptRecord, Failure, State
@@ -20,7 +20,6 @@ from sooner.waits.causes import LABELS, Cause
 from sooner.waits.flows import FlowState
 from sooner.waits.jobs import by_cause
 from sooner.waits.ledger import Ledger, Worker
-from sooner.waits.outlook import Ahead, Predictions, outlook
 from sooner.waits.sharing import at_limit, tenants_share
 from sooner.waits.spans import Ints
 from sooner.waits.stored import read_around
@@ -66,7 +65,8 @@ class Explanation(Struct, kw_only=True):
     predicted: float | None
     run: float | None  # of its last attempt, once that is over
     ahead: list[Ahead] = []
-    estimated_start: float | None = None
+    forecast: Forecast
+    estimated_start: float | None = None  # the forecast's start, on the store's clock
     waiting_for: dict[str, State] = {}  # the first few jobs that block it, or fill its limit
     flow: FlowState | None = None  # its steps, waits and progress, if it has any
     folds: int  # how many other jobs this run stands for
@@ -91,7 +91,7 @@ def why(store: "Store", job_id: str) -> Explanation:
         return replace(primary, id=job.id, state=job.state, summary=summary, folded_into=primary.id)
 
     over = job.timing.finished_at is not None
-    predictions = Predictions(Estimator() if over else store.estimates.estimator())
+    coming = outlook(store, job)
     with store.db.session() as session:
         attribution = Attribution(read_around(session, job.timing))
         ledger, attempts = attribution.ledger, attribution.ledger.attempts
@@ -110,7 +110,9 @@ def why(store: "Store", job_id: str) -> Explanation:
             causes=by_cause(attribution.parts[:, rows].sum(axis=1)),
             behind=attribution.occupants(rows)[:10],
             timeline=timeline,
-            predicted=job.predicted if over else predictions.learned(job.kind),
+            predicted=job.predicted if over else coming.predicted,
+            ahead=coming.ahead,
+            forecast=coming.forecast,
             run=timeline[-1].run if over else None,
             flow=flows.read(session, job.timing.seq),
             folds=job.folds,
@@ -135,25 +137,20 @@ def why(store: "Store", job_id: str) -> Explanation:
                     cause, found.summary = Cause.LIMIT, f"It is held: it is in line for {names}."
             elif cause is Cause.QUEUED:
                 found.summary += tenants_share(store, job)
-            if cause in (Cause.QUEUED, Cause.PICKUP):
-                found.ahead, left = outlook(session, job, predictions, able, ledger)
-                found.estimated_start = None if left is None else found.at + left
         elif found.flow and found.flow.suspended:
             cause, found.summary = Cause.DEFER, flows.summary(found.flow, found.at)
             found.waiting_for = job_detail.joined(session, job)
-            if all(wait.kind == "sleep" for wait in found.flow.waits):
-                found.estimated_start = max(job.ready_at, found.at)
         elif job.state == "scheduled":
             cause = Cause.SCHEDULED if attempts.first[rows[-1]] else Cause(attempts.gap[rows[-1]])
             found.summary = _scheduled(cause, job.ready_at - found.at)
-            found.estimated_start = max(job.ready_at, found.at)
         else:
             cause = Cause.LOCK if job.behind and not job.unmet else Cause.DEPENDENCY
             found.waiting_for = job_detail.blockers(session, job)
             found.summary = _blocked(job, found.waiting_for)
     if job.state != "ready" and (obstacle := _obstacle(job, able, ledger)):
         found.summary += f" Besides, {obstacle}"
-        found.estimated_start = None
+    if (start := coming.forecast.start) is not None:
+        found.estimated_start = found.at + start
     return replace(found, cause=cause.key)
 
 
@@ -284,9 +281,11 @@ def _text(found: Explanation) -> str:
     if found.estimated_start is not None:
         left = found.estimated_start - found.at
         when = f"in about {duration(left)}, at {moment(found.estimated_start)} UTC"
+        if (latest := found.forecast.latest) and latest > left:
+            when += f"; very likely within {duration(latest)}"
         told["Start"] = when if left > 0 else "at any moment"
-    elif found.cause == "queued":
-        told["Start"] = "no estimate until some job has finished"
+    elif found.state == "ready" and found.forecast.status == "unknown":
+        told["Start"] = f"unknown: {found.forecast.reason}"
     predicted = f"predicted {duration(found.predicted)}" if found.predicted else "no prediction"
     if found.run is not None:
         told["Run"] = f"{duration(found.run)}; {predicted}"

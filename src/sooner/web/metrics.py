@@ -35,9 +35,9 @@ class Metrics(Collector):
     def collect(self) -> Iterable[Metric]:
         return self._families
 
-    def text(self, status: Status, report: Report, totals: Totals, drain: float | None) -> bytes:
+    def text(self, status: Status, report: Report, totals: Totals) -> bytes:
         self._families = [
-            *_totals(status, drain),
+            *_totals(status),
             *self._by_queue(status),
             *self._by_task(status),
             *self._counted(status, totals),
@@ -66,6 +66,9 @@ class Metrics(Collector):
         yield _family("queue_oldest_wait_seconds", "The longest wait of those.", by, oldest, max)
         yield _family("queue_workers", "Live workers that serve the queue.", by, workers, min)
         yield _family("queue_paused", "1 if the queue is paused.", by, paused, max)
+        needed = [(name, str(wait), n) for name, q in queues for wait, n in q.slots_needed.items()]
+        about = "The slots that would start its jobs within `wait` seconds."
+        yield _family("queue_slots_needed", about, [*by, "wait"], needed)
 
     def _by_task(self, status: Status) -> Iterator[Metric]:
         kinds = [(_label(self._tasks, kind.task), kind) for kind in status.kinds]
@@ -93,7 +96,7 @@ class Metrics(Collector):
             yield family
 
 
-def _totals(status: Status, drain: float | None) -> Iterator[Metric]:
+def _totals(status: Status) -> Iterator[Metric]:
     yield _family("jobs", "Jobs in the store.", ["state"], list(status.jobs.items()))
     none = [(cause, 0) for cause in CAUSES]
     alerts = [(alert.cause, 1) for alert in status.alerts]
@@ -104,7 +107,7 @@ def _totals(status: Status, drain: float | None) -> Iterator[Metric]:
         ("workers", "Live workers.", len(status.workers)),
         ("slots", "The slots of live workers.", sum(w.slots or 0 for w in status.workers)),
         ("unserved_jobs", "Due jobs that no worker would take.", sum(status.unserved.values())),
-        ("drain_seconds", "The predicted time to run the ready jobs.", drain),
+        ("drain_seconds", "The predicted time to run the ready jobs.", status.drain.seconds),
     ]
     for name, text, value in totals:
         yield _family(name, text, [], [] if value is None else [(value,)])

@@ -22,7 +22,6 @@ from sooner.web.api.operations import Api
 from sooner.web.auth import Guard, root
 from sooner.web.cache import StoreCache
 from sooner.web.dashboard.routes import Dashboard
-from sooner.web.drain import drain_seconds
 from sooner.web.wire import Problem, answer, refusal
 
 HEALTH_SECONDS = 5.0
@@ -110,7 +109,7 @@ class Site:
         cache = self._cache
         status, report = await asyncio.gather(cache.status(), cache.report(metrics.WINDOW))
         totals = await cache.counters()
-        text = self._metrics.text(status, report, totals, drain_seconds(status, self._app))
+        text = self._metrics.text(status, report, totals)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _describe(self, request: Request) -> Response:

@@ -1,4 +1,4 @@
-"""Reads one job in detail: its row, its relatives, and the jobs in line with it."""
+"""Reads one job in detail: its row and its relatives."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,6 @@ import msgspec
 from sooner.errors import JobNotFound
 from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
-from sooner.store.kinds import kind_id
 from sooner.store.locking import FIRST_FOR_LOCK, IS_PRIMARY
 from sooner.store.queries.history import TIMING_COLUMNS, Timing
 from sooner.store.records import AttemptRecord, Failure, State
@@ -52,13 +51,6 @@ _JOINED = f"""
 _RUNNING_OF_KEY = f"""
     SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY}
         AND (state = 'running' OR flow_since IS NOT NULL AND (state <> 'blocked' OR suspended))
-"""
-_COUNT = """
-    {{each tenant TEXT, kind BIGINT, ready_at FLOAT, seq BIGINT |
-        SELECT CAST(each.kind AS BIGINT), count(*) FROM sooner.job
-        WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
-            AND (ready_at, seq) {} (each.ready_at, each.seq)
-    }}
 """
 
 
@@ -135,12 +127,3 @@ def blockers(session: Session, job: JobDetail) -> dict[str, State]:
 def joined(session: Session, job: JobDetail) -> dict[str, State]:
     """Name the first few jobs that a suspended flow waits for."""
     return dict(session.query(_JOINED, seq=job.timing.seq))
-
-
-def count_ready(
-    session: Session, kinds: list[Kind], job: JobDetail, *, older: bool
-) -> dict[Kind, int]:
-    """Count each kind's jobs that became ready before this one, or else after it."""
-    each = [(kind.tenant, kind_id(kind), job.ready_at, job.timing.seq) for kind in kinds]
-    counts = session.mapping(_COUNT.format("<" if older else ">"), each=each) if each else {}
-    return {kind: counts[kind_id(kind)] for kind in kinds}

@@ -48,6 +48,10 @@ _SUSPENDS = """
     ) AS latest JOIN sooner.job ON seq {is flow} WHERE sort <> 'step' AND task = :task
     LIMIT 1
 """
+_AWAITS_EVENT = """
+    SELECT 1 FROM sooner.job JOIN sooner.step ON step.job = seq AND step.attempt = job.attempt
+    WHERE seq = :seq AND state = 'scheduled' AND step.finished_at IS NULL AND step.kind <> 'sleep'
+"""
 
 
 class Snapshot(NamedTuple):
@@ -112,6 +116,12 @@ def suspends(store: Store, seq: int, task: str) -> bool:
     """Whether this job, or a recent one of its task, has slept or waited off its slot."""
     with store.db.session() as session:
         return bool(session.query(_SUSPENDS, seq=seq, task=task))
+
+
+def awaits_event(store: Store, seq: int) -> bool:
+    """Whether a job is scheduled only for the timeout of its wait for a message or a child."""
+    with store.db.session() as session:
+        return bool(session.query(_AWAITS_EVENT, seq=seq))
 
 
 def _pause_of(kind: Kind, paused: set[tuple[Scope, str]]) -> tuple[Scope, str] | None:

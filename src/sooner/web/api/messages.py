@@ -17,6 +17,7 @@ Tenant = Annotated[Name | int, Meta(description='Whose work it is. 17 and "17" a
 Names = Annotated[list[Name], Meta(min_length=1, max_length=1000)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT, description="Seconds to wait for, at most.")]
+TargetWait = Annotated[float, Meta(ge=1, le=86400, description="Seconds that a job may wait.")]
 Lease = Annotated[
     float,
     Meta(ge=0.1, le=86400, description="Seconds from now after which the job may be taken back."),
@@ -154,6 +155,11 @@ class Message(_Request):
 
     name: Name
     value: Raw = field(default_factory=lambda: Raw(b"null"))
+
+
+class SlotsNeeded(Struct):
+    slots: int
+    queues: dict[str, int]
 
 
 class Changed(Struct):

@@ -12,13 +12,14 @@ from msgspec import Meta, Raw
 from msgspec.structs import asdict, replace
 from starlette.requests import Request
 
-from sooner import waits
+from sooner import forecasts, waits
 from sooner.client import checks
 from sooner.client.app import App
 from sooner.client.codec import untagged, unwrap
 from sooner.client.limits import Limit
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
+from sooner.forecasts import USUAL_WAIT, Forecast
 from sooner.status import Status as StoreStatus
 from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection, State
 from sooner.waits import Explanation
@@ -38,10 +39,12 @@ from sooner.web.api.messages import (
     Pull,
     Receipt,
     Renewal,
+    SlotsNeeded,
     Submission,
     Submitted,
     Switched,
     Target,
+    TargetWait,
     Wait,
     Weight,
     read_token,
@@ -93,7 +96,9 @@ class Api:
             Operation("POST", "/v1/jobs/{id}/send", self.send, (404, 409)),
             Operation("GET", "/v1/jobs/{id}", self.get, (404,)),
             Operation("GET", "/v1/why/{id}", self.why, (404,)),
+            Operation("GET", "/v1/forecast/{id}", self.forecast, (404,)),
             Operation("GET", "/v1/status", self.status),
+            Operation("GET", "/v1/slots", self.slots),
         ]
 
     def close(self) -> None:
@@ -221,6 +226,16 @@ class Api:
     async def why(self, id: str) -> Explanation:
         """Explain why a job is waiting, or where its time went."""
         return await in_thread(lambda: waits.why(self._app.store, id))
+
+    async def forecast(self, id: str) -> Forecast:
+        """Say when a job should start and end, and by when it very likely starts."""
+        return await in_thread(lambda: forecasts.forecast(self._app.store, id))
+
+    async def slots(self, wait: TargetWait = USUAL_WAIT, queue: str = "") -> SlotsNeeded:
+        """Count the slots that would start one queue's jobs, or all, within `wait` seconds."""
+        needed = await in_thread(lambda: forecasts.slots_needed_now(self._app.store, wait))
+        queues = {name: needed.get(name, 0) for name in ([queue] if queue else sorted(needed))}
+        return SlotsNeeded(sum(queues.values()), queues)
 
     async def status(self) -> StoreStatus:
         """Read counts, queues, workers and what has been learned, as of a moment ago."""

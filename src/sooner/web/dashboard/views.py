@@ -18,6 +18,7 @@ from starlette.datastructures import QueryParams
 from sooner import waits
 from sooner.client.app import App
 from sooner.errors import InvalidInput
+from sooner.forecasts import USUAL_WAIT
 from sooner.status import Status
 from sooner.store import Store, failures
 from sooner.store.queries import browsing, failed, job_detail
@@ -28,7 +29,6 @@ from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions, charts
 from sooner.web.dashboard.formatting import VERDICTS
 from sooner.web.dashboard.learning import by_task
-from sooner.web.drain import drain_seconds
 
 Context = dict[str, Any]
 View = Callable[[QueryParams], Coroutine[Any, Any, Context | str]]  # text is a page to go to
@@ -72,7 +72,7 @@ class Views:
             "report": report,
             "lanes": _trouble_first(report.by_lane),
             "traffic": traffic,
-            "drain": drain_seconds(status, self._app),
+            "usual_wait": USUAL_WAIT,
             "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
             "unpausable": external - ours,
             "tasks": sorted(busiest, key=lambda task: task.estimate or math.inf),
