@@ -1,4 +1,4 @@
-"""Shortest first, under the promise. docs/scheduler.md has the proof."""
+"""Shortest first, under the promise. docs/bounds.md has the proof."""
 
 import math
 from collections.abc import Collection
