@@ -135,3 +135,23 @@ def test_blocking_the_loop_is_named_but_waiting_and_a_process_task_are_not(local
         task.enqueue()
     assert "shop.blocks has blocked the event loop" in local.drain()
     assert list(json.loads(local.sooner("report", "--json").stdout)["hogs"]) == ["shop.blocks"]
+
+
+def test_c_code_is_named_only_if_it_keeps_the_gil(local):
+    shop = local.tasks("""
+        import hashlib, re
+
+        @app.task
+        def hashes():
+            hashlib.pbkdf2_hmac("sha256", b"", b"", 1_000_000)
+
+        @app.task
+        def matches():
+            end, length = time.thread_time() + 0.6, 22
+            while time.thread_time() < end:
+                re.match("(a+)+$", "a" * (length := length + 1) + "b")
+    """)
+    shop.hashes.enqueue_many([()] * 6)
+    assert "process=True" not in local.drain()
+    shop.matches.enqueue()
+    assert "shop.matches has held the GIL" in local.drain()

@@ -5,6 +5,7 @@ sees whether it has to wait for the GIL each time that it wakes.
 """
 
 import logging
+import resource
 import sys
 import threading
 import time
@@ -18,7 +19,8 @@ from sooner.store.records import Outcome
 from sooner.text import duration
 
 NAP_SECONDS = 0.03
-LATE_NAPS = 4  # in a row: a busy machine makes some naps late, and a hog makes them all
+LATE_NAPS = 4  # in a row: on a busy machine, any holder of the GIL may lose its core for a while
+LONG_WAIT_SECONDS = 0.4  # one such wait is enough: a C call that keeps the GIL
 BLOCKING_SECONDS = 0.1  # between two awaits; asyncio's own bound for a slow callback
 LEAST_SECONDS = 0.005  # an attempt that hogs for less than the GIL's switch interval harms nobody
 WARN_SECONDS = 0.5
@@ -30,6 +32,7 @@ class _GilWatch:
     def __init__(self) -> None:
         self._users: set[object] = set()
         self._wanted = threading.Event()
+        self._wanted_at = 0.0
         self._contended = False
         self._seconds = 0.0  # for which the GIL has been contended
         threading.Thread(target=self._run, name="sooner-gil", daemon=True).start()
@@ -37,6 +40,7 @@ class _GilWatch:
     def begin(self, user: object) -> float:
         self._users.add(user)
         if not self._wanted.is_set():
+            self._wanted_at = monotonic()
             self._wanted.set()
         return self._seconds
 
@@ -46,20 +50,35 @@ class _GilWatch:
         return cpu if self._contended else min(cpu, self._seconds - began)
 
     def _run(self) -> None:
-        late = 0.0
-        while self._wanted.wait():
-            self._wanted.clear()
-            start = monotonic()
-            time.sleep(NAP_SECONDS)
-            took = monotonic() - start
-            waited = took - NAP_SECONDS >= sys.getswitchinterval()
-            late = late + max(1, took // (2 * NAP_SECONDS)) if waited else 0
-            self._contended = late >= LATE_NAPS
-            self._seconds += took * self._contended
+        late = 0
+        while True:
+            before = _waits()
             if self._users:
-                self._wanted.set()
-            elif not self._wanted.is_set():
-                late, self._contended = 0, False
+                due = monotonic() + NAP_SECONDS
+                time.sleep(NAP_SECONDS)
+            else:
+                late, self._contended, self._wanted_at = 0, False, monotonic()
+                self._wanted.clear()
+                if not self._users:
+                    self._wanted.wait()
+                due = self._wanted_at
+            overrun = monotonic() - due
+            # A nap also overruns for want of a core. But a thread that wants the GIL goes back to
+            # waiting, once for each switch interval.
+            waited = before is None or (_waits() or 0) - before >= 2 + overrun // NAP_SECONDS
+            if waited and overrun >= sys.getswitchinterval():
+                late += LATE_NAPS if overrun >= LONG_WAIT_SECONDS else 1
+            else:
+                late = 0
+            self._contended = late >= LATE_NAPS
+            self._seconds += (NAP_SECONDS + overrun) * self._contended
+
+
+def _waits() -> int | None:
+    """How often this thread has blocked. Only Linux counts that."""
+    if sys.platform != "linux":
+        return None
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 class CpuMeter:
