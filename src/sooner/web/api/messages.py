@@ -1,5 +1,6 @@
 """What the HTTP API reads and writes. The docstrings and descriptions are its OpenAPI text."""
 
+from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct, field
@@ -29,6 +30,7 @@ RunTime = Annotated[
 Arguments = Annotated[
     Raw, Meta(description="The task's arguments, by name.", extra_json_schema={"type": "object"})
 ]
+Moment = Annotated[datetime, Meta(tz=True, description="With a zone. One in the past means now.")]
 
 
 class _Request(Struct, forbid_unknown_fields=True, gc=False):
@@ -48,6 +50,13 @@ class Submission(_Request):
     ] = ""
     size: Annotated[float, Meta(ge=0, description="A hint at the work, in any unit.")] | None = None
     delay: Seconds | None = None
+    at: Moment | None = None
+    debounce: Annotated[
+        Seconds | None, Meta(description="Run this long after the last submit with one `coalesce`.")
+    ] = None
+    max_debounce: Annotated[
+        Seconds | None, Meta(description="But at most this long after the first.")
+    ] = None
     expires: Annotated[Seconds | None, Meta(description="From when it is first due.")] = None
     after: Annotated[
         tuple[Name, ...], Meta(max_length=MAX_BATCH, description="Jobs that must succeed first.")
@@ -65,6 +74,13 @@ class Submission(_Request):
     meta: Annotated[
         dict[str, Any] | None, Meta(description="Travels with the job, such as a `traceparent`.")
     ] = None
+
+
+class NewTime(_Request):
+    """When a job is to be due: `at` a time, or after a `delay`. With neither, now."""
+
+    at: Moment | None = None
+    delay: Seconds | None = None
 
 
 class Submitted(Struct, gc=False, omit_defaults=True):

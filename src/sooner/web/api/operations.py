@@ -20,6 +20,7 @@ from sooner.client.limits import Limit
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
 from sooner.forecasts import USUAL_WAIT, Forecast
+from sooner.errors import InvalidInput
 from sooner.status import Status as StoreStatus
 from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection, State
 from sooner.waits import Explanation
@@ -35,6 +36,7 @@ from sooner.web.api.messages import (
     JobFilter,
     Message,
     Nack,
+    NewTime,
     Name,
     Pull,
     Receipt,
@@ -94,6 +96,7 @@ class Api:
             Operation("POST", "/v1/hold", self.hold),
             Operation("GET", "/v1/jobs", self.find),
             Operation("POST", "/v1/jobs/{id}/send", self.send, (404, 409)),
+            Operation("POST", "/v1/jobs/{id}/reschedule", self.reschedule, (404,)),
             Operation("GET", "/v1/jobs/{id}", self.get, (404,)),
             Operation("GET", "/v1/why/{id}", self.why, (404,)),
             Operation("GET", "/v1/forecast/{id}", self.forecast, (404,)),
@@ -117,7 +120,8 @@ class Api:
         foreign = any(job.task not in self._app.tasks for job in body)
         packing = partial(pack, self._app, body, await self._cache.limits() if foreign else {})
         few = len(body) <= _FEW_JOBS and sum(len(job.arguments) for job in body) <= _FEW_BYTES
-        batch = packing() if few else await in_thread(packing)
+        known = self._app.directory.knows({job.task for job in body})
+        batch = packing() if few and known else await in_thread(packing)
         await self._app.producer.asend(batch)
         return [Submitted(job.id, job.state, job.existed) for job in batch.handles]
 
@@ -222,6 +226,13 @@ class Api:
         value = checked_text(body.value, f"the message {name!r}", self._app.max_payload)
         await in_thread(partial(self._app.store.steps.send, id, name, untagged(value)))
         return Changed(True, (await self._record(id)).state)
+
+    async def reschedule(self, id: str, body: NewTime) -> Changed:
+        """Make a waiting job due at another time. This also ends a deferral or a backoff."""
+        if body.at is not None and body.delay is not None:
+            raise InvalidInput("give at or delay, not both")
+        job = await self._app.ajob(id)
+        return Changed(await job.areschedule(body.at or body.delay or 0), job.state)
 
     async def why(self, id: str) -> Explanation:
         """Explain why a job is waiting, or where its time went."""

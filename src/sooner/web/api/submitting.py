@@ -8,13 +8,15 @@ from msgspec.structs import replace
 from sooner.client import checks
 from sooner.client.app import App
 from sooner.client.limits import Limit
-from sooner.client.options import JobOptions, Options
+from sooner.client.options import JobOptions
 from sooner.client.producer import InsertBatch
+from sooner.client.remote import options_for
 from sooner.client.task import Enqueuer
 from sooner.errors import InvalidArguments, InvalidInput
 from sooner.scheduling.limits import LimitRule
 from sooner.store.limits import TaskLimits
 from sooner.store.records import NewJob
+from sooner.store.registry import TaskSpec
 from sooner.web.api.messages import Submission
 from sooner.web.wire import checked_text
 
@@ -27,10 +29,11 @@ _OPTIONS = {
 
 def pack(app: App, submissions: Sequence[Submission], limits: TaskLimits) -> InsertBatch:
     """`limits` are those that workers have registered, for the tasks that the app lacks."""
+    specs = app.directory.load({each.task for each in submissions if each.task.isprintable()})
     batches = []
     for at, submission in enumerate(submissions):
         try:
-            batches.append(_build(app, submission, limits))
+            batches.append(_build(app, submission, limits, specs.get(submission.task)))
         except InvalidInput as error:
             if len(submissions) == 1:
                 raise
@@ -38,7 +41,9 @@ def pack(app: App, submissions: Sequence[Submission], limits: TaskLimits) -> Ins
     return InsertBatch.joined(batches)
 
 
-def _build(app: App, submission: Submission, limits: TaskLimits) -> InsertBatch:
+def _build(
+    app: App, submission: Submission, limits: TaskLimits, spec: TaskSpec | None
+) -> InsertBatch:
     name = checks.name(submission.task, "task")
     payload = checked_text(submission.arguments, "the arguments", app.max_payload)
     if not payload.startswith("{"):
@@ -49,7 +54,8 @@ def _build(app: App, submission: Submission, limits: TaskLimits) -> InsertBatch:
         if (value := getattr(submission, option)) != default
     }
     task = app.tasks.get(name)
-    options = replace((task.options if task else Options()).updated(given), size=submission.size)
+    options = task.options.updated(given) if task else options_for(name, spec, given)
+    options = replace(options, size=submission.size)
     if task is None:
         costs = _costs(app, name, submission.costs, limits.get(name, ()))
 
