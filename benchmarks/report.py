@@ -1,11 +1,8 @@
 """Times reports and explanations over a long history and a long backlog.
 
-    python -m benchmarks.report [--jobs N] [--url postgresql://...]
-
-Without --url it measures a log and a SQLite file. A URL must name an empty store, which it fills.
+python -m benchmarks.report [logs|finished|waiting|tenants] [--store sqlite] [--size 0.1]
 """
 
-import argparse
 import heapq
 import json
 import os
@@ -16,18 +13,22 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
+from benchmarks.harness import solo
 from benchmarks.harness.history import insert_jobs
+from benchmarks.harness.solo import Bench, Lines, timed
+from benchmarks.harness.trial import Trial
 from sooner import App, waits
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
-from sooner.store import Store
-from sooner.store.records import NewJob, WorkerSpec
+from sooner.store import Store, open_store
+from sooner.store.records import WorkerSpec
 
-WORKERS, SLOTS = 4, 2
+JOBS, WORKERS, SLOTS = 1_000_000, 4, 2
 KINDS = [Kind("default", 10 * (n % 3 - 1), f"shop.task_{n}") for n in range(24)]
 app = App(keep_jobs=10**9)
 
@@ -66,7 +67,8 @@ def write_logs(jobs: int, own: Path, shakenfist: Path) -> None:
             print("node-a sf-queues[412]:", json.dumps(event), file=theirs)
 
 
-def fill(store: Store, jobs: int) -> None:
+def fill(store: Store, jobs: int) -> list[int]:
+    """Store a history, and return the workers that made it."""
     store.estimates.save({kind: History(20, 0, 20, 2 + n / 10) for n, kind in enumerate(KINDS)})
     workers = [store.workers.register(WorkerSpec("w", slots=SLOTS), 3600) for _ in range(WORKERS)]
     rows = (
@@ -77,9 +79,10 @@ def fill(store: Store, jobs: int) -> None:
         session.query("UPDATE sooner.worker_session SET started_at = 0")
         while page := list(islice(rows, 10_000)):
             insert_jobs(session, page)
+    return workers
 
 
-def command(name: str, *arguments: object, beside: Callable[[], object] | None = None) -> None:
+def command(*arguments: object, beside: Callable[[], object] | None = None) -> str:
     """Time `sooner report`, and the slowest call of `beside` that is made meanwhile."""
     line = [sys.executable, "-m", "sooner", "report", *map(str, arguments)]
     began, slowest = time.perf_counter(), 0.0
@@ -90,68 +93,69 @@ def command(name: str, *arguments: object, beside: Callable[[], object] | None =
         time.sleep(0.02)
     _, child.returncode, usage = ended
     assert child.returncode == 0
-    print(
-        f"{name}: {time.perf_counter() - began:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of "
+    return (
+        f"{time.perf_counter() - began:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of "
         f"CPU, {usage.ru_maxrss / (2**20 if sys.platform == 'darwin' else 2**10):.0f} MB"
         + (f"; slowest job meanwhile, enqueue to result, {slowest * 1e3:.0f} ms" if beside else "")
     )
 
 
-def timed(call: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    call()
-    return time.perf_counter() - began
+def median(call: Callable[[], object]) -> str:
+    return f"{statistics.median(timed(call) for _ in range(5)) * 1e3:.0f} ms"
 
 
-def median(name: str, call: Callable[[], object]) -> None:
-    print(f"{name}: {statistics.median(timed(call) for _ in range(5)) * 1e3:.0f} ms")
-
-
-def measure_store(url: str, jobs: int) -> None:
-    app.use(url)
-    store = app.store
-    if waits.report(store, limit=1).samples:
-        sys.exit("the store must be empty")
-    fill(store, jobs)
-    line = ["-m", "sooner", "worker", "benchmarks.report:app", "--queue", "pings", "--url", url]
-    with subprocess.Popen([sys.executable, *line], stderr=subprocess.DEVNULL) as worker:
-        try:
-            ping.enqueue().result(60)
-            command("store", "--url", url, beside=lambda: ping.enqueue().result(60))
-        finally:
-            worker.terminate()
-    median("newest 5,000", lambda: waits.report(store, limit=5000))
-    median("why, finished long ago", lambda: waits.why(store, f"{jobs // 2:032x}"))
-    for first in range(0, jobs, 10_000):
-        numbers = range(first, min(first + 10_000, jobs))
-        store.enqueue([NewJob(f"late-{n}", KINDS[n % len(KINDS)], "[]") for n in numbers])
-    with store.db.session() as session:  # fill every slot, so that the backlog is queued
-        session.query(
-            "UPDATE sooner.job SET state = 'running', attempt = 1, started_at = ready_at,"
-            " worker = 1 + seq % :workers WHERE id {in :ids TEXT}",
-            workers=WORKERS,
-            ids=[f"late-{n}" for n in range(WORKERS * SLOTS)],
-        )
-    last = f"late-{(jobs - 1) // 3 * 3}"  # in the lowest lane
-    assert waits.why(store, last).estimated_start
-    median("newest 5,000, with as long a backlog", lambda: waits.report(store, limit=5000))
-    median("why, last in that backlog", lambda: waits.why(store, last))
-    store.close()
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=1_000_000)
-    parser.add_argument("--url")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        if not options.url:
+def logs(bench: Bench) -> Lines:
+    """A report over a log of 1,000,000 jobs."""
+    if bench.engine == "sqlite":  # it reads no store, so once will do
+        with tempfile.TemporaryDirectory() as folder:
             own, shakenfist = Path(folder, "own.log"), Path(folder, "shakenfist.log")
-            write_logs(options.jobs, own, shakenfist)
-            command("Sooner's log", own)
-            command("Shaken Fist's log", shakenfist)
-        measure_store(options.url or f"{folder}/sooner.db", options.jobs)
+            write_logs(bench.sized(JOBS), own, shakenfist)
+            yield "Sooner's log", command(own)
+            yield "Shaken Fist's log", command(shakenfist)
+
+
+def finished(bench: Bench) -> Lines:
+    """A report over 1,000,000 finished jobs, beside a worker."""
+    jobs = bench.sized(JOBS)
+    with Trial(bench.servers, bench.engine, 1) as trial, closing(app):
+        app.use(trial.url)
+        fill(app.store, jobs)
+        trial.start_worker("-m sooner worker benchmarks.report:app --queue pings")
+        ping.enqueue().result(60)
+        yield "report", command("--url", trial.url, beside=lambda: ping.enqueue().result(60))
+        yield "newest 5,000", median(lambda: waits.report(app.store, limit=5000))
+        yield "why, finished long ago", median(lambda: waits.why(app.store, f"{jobs // 2:032x}"))
+
+
+def waiting(bench: Bench) -> Lines:
+    """A report with 1,000,000 jobs waiting behind full slots."""
+    return _backlog(bench, 0)
+
+
+def tenants(bench: Bench) -> Lines:
+    """The same, with ten jobs to a tenant."""
+    return _backlog(bench, bench.sized(JOBS // 10))
+
+
+def _backlog(bench: Bench, tenants: int) -> Lines:
+    jobs, now = bench.sized(JOBS), time.time()
+    kinds = [KINDS[n % len(KINDS)]._replace(tenant=f"t{n}") for n in range(tenants)] or KINDS
+
+    def row(n: int) -> tuple[object, ...]:
+        job, ready = (f"late-{n:07}", kinds[n % len(kinds)]), now - (jobs - n) / 1e4
+        if n < WORKERS * SLOTS:
+            return *job, "running", ready, ready, None, workers[n % WORKERS], 1, None, "[]"
+        return *job, "ready", ready, None, None, None, 0, None, "[]"
+
+    with Trial(bench.servers, bench.engine, 1) as trial, closing(open_store(trial.url)) as store:
+        workers = fill(store, jobs // 100)
+        with store.db.session() as session:
+            for first in range(0, jobs, 10_000):
+                insert_jobs(session, [*map(row, range(first, min(first + 10_000, jobs)))])
+        yield "report", command("--url", trial.url)
+        yield "newest 5,000", median(lambda: waits.report(store, limit=5000))
+        yield "why, last in the backlog", median(lambda: waits.why(store, f"late-{jobs - 1:07}"))
 
 
 if __name__ == "__main__":
-    main()
+    solo.main(__doc__, {each.__name__: each for each in (logs, finished, waiting, tenants)})
