@@ -92,13 +92,12 @@ def main() -> None:
         "--only", nargs="+", type=one_of(names), default=names, help=", ".join(names)
     )
     parser.add_argument("--rounds", type=int, help="default: 3, and 1 of those run side by side")
-    parser.add_argument("--slots", type=int, help="Sooner's slots in a drain, if not its default")
+    parser.add_argument("--tune", metavar="OPTIONS", help="for the worker in a drain; with --only")
     options = parser.parse_args()
 
     contenders = [contender for contender in CONTENDERS if contender.name in options.only]
-    if options.slots:
-        tuning = Tuning(options=f"--slots {options.slots}")
-        contenders = [replace(c, drain=tuning) if c.library == "sooner" else c for c in contenders]
+    if options.tune:
+        contenders = [replace(c, drain=Tuning(options=options.tune)) for c in contenders]
     for contender in contenders:
         contender.install()
     describe(contenders)

@@ -245,6 +245,21 @@ def test_a_poll_whose_client_has_gone_strands_nothing(app, api, monkeypatch, cla
     assert (job["id"], job["attempt"]) == (id_, 1)
 
 
+def test_polls_that_share_a_claim_each_get_their_own_count_and_lease(app, api):
+    asked = [(1, 100), (3, 100), (2, 900), (4, 100)]
+    with ThreadPoolExecutor(len(asked)) as threads:
+        pulls = []
+        for most, lease in asked:
+            pulls.append(threads.submit(api.pull, wait=60, max=most, lease=lease))
+            wait_for(lambda: waiting_polls(api) == len(pulls))
+        api.call("jobs/batch", [{"task": "a", "arguments": {}}] * 8)
+        got = [[job["id"] for job in pull.result()] for pull in pulls]
+    with app.store.db.session() as session:
+        leases = session.mapping("SELECT id, round(lease_until - started_at) FROM sooner.job")
+    assert [[leases[id_] for id_ in ids] for ids in got] == [[100], [100] * 3, [900] * 2, [100] * 2]
+    assert len({id_ for ids in got for id_ in ids}) == 8
+
+
 @sqlite_only
 def test_the_oldest_pool_outlasts_a_rotation_so_that_it_can_rescue_jobs(api, monkeypatch):
     monkeypatch.setattr(broker, "MAX_GROUPS", 2)

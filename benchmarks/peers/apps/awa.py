@@ -25,7 +25,7 @@ async def work() -> None:
     async def amark(job: Job) -> None:
         mark(job.args.number)
 
-    await worker.start([{"name": "default", **settings()}], poll_interval_ms=50)
+    await worker.start([{"name": "default", **settings()}], poll_interval_ms=10)
     await asyncio.Event().wait()
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 from math import inf, nan
 from typing import TYPE_CHECKING
 
@@ -89,7 +90,7 @@ class _StoreReader:
 
     def add(self, rows: list[Row]) -> None:
         now = self._session.now()
-        table = np.array(rows, float).reshape(-1, len(Timing._fields))
+        table = np.fromiter(chain.from_iterable(rows), float).reshape(-1, len(Timing._fields))
         job = dict(zip(Timing._fields, table.T, strict=True))
         folded, unstarted = ~np.isnan(job["folded_into"]), np.isnan(job["started_at"])
         waiting = unstarted & np.isnan(job["finished_at"])
