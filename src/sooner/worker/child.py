@@ -1,4 +1,4 @@
-"""The process that runs jobs. It never talks to the store, only to its supervisor."""
+"""The process that runs jobs. Its supervisor claims them, and stores how they end."""
 
 import asyncio
 import fcntl
