@@ -2,20 +2,25 @@
 
 python -m benchmarks.forecast starts [TRACE ...]      the shop, and any traces
 python -m benchmarks.forecast scaling TRACE ...
+python -m benchmarks.forecast cost [--url EMPTY_STORE] [--tenants 100000]
 """
 
 import argparse
 import math
+import time
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import product
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from sooner.forecasts import forecast
 from sooner.scheduling.backlog import Arrival, Backlog, RunningJob, Stretch, TenantShare, WorkerPool
 from sooner.scheduling.estimator import Estimator, History
 from sooner.scheduling.forecaster import Forecaster
@@ -23,7 +28,9 @@ from sooner.scheduling.kind import Kind
 from sooner.scheduling.playout import Place
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
+from sooner.store import open_store
 from sooner.store.queries.ready_jobs import Sampled, of_few_kinds, probes
+from sooner.store.records import NewJob, WorkerSpec
 from sooner.traces.files import read_trace
 from sooner.traces.layout import Layout
 from sooner.traces.lines import Lines
@@ -183,21 +190,47 @@ def scaling(name: str, trace: Trace, jobs: int) -> Iterator[str]:
         yield f"| {name} | {wait:g} s | {p95:.0f} s | {hours:.1f} | {' | '.join(cells)} |"
 
 
+def cost(url: str, jobs: int, tenants: int) -> str:
+    """Time forecasts of jobs from the front of a real backlog to its back."""
+    kinds = [Kind("default", 0, f"task{n}") for n in range(5)]
+    with closing(open_store(url)) as store:
+        store.estimates.save({k: History(20, 0, 1, n, 2 * n * n) for n, k in enumerate(kinds, 1)})
+        store.workers.register(WorkerSpec("worker", slots=16), 3600)
+        for first in range(0, jobs, 50_000):
+            rows = range(first, min(jobs, first + 50_000))
+            owners = (f"tenant{row // 5 % tenants}" if tenants else "" for row in rows)
+            own = (kinds[row % 5]._replace(tenant=t) for row, t in zip(rows, owners, strict=True))
+            store.enqueue([NewJob(f"{n:08}", k, "[]") for n, k in zip(rows, own, strict=True)])
+        seconds = []
+        for row in range(jobs // 10 - 1, jobs, jobs // 10):
+            began = time.perf_counter()
+            assert forecast(store, f"{row:08}").start
+            seconds.append(time.perf_counter() - began)
+    return f"median {np.median(seconds) * 1000:.0f} ms, slowest {max(seconds) * 1000:.0f} ms"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["starts", "scaling"])
+    parser.add_argument("what", choices=["starts", "scaling", "cost"])
     parser.add_argument("traces", nargs="*", type=Path)
     parser.add_argument("--label-column", help="read each trace as one task, with these labels")
-    parser.add_argument("--jobs", type=int, help="of each trace: 10,000 for starts, else 2,000")
+    parser.add_argument(
+        "--jobs", type=int, help="10,000 for starts, 1,000 for scaling, or a million"
+    )
     parser.add_argument("--slots", type=int, default=4, help="for starts")
     parser.add_argument("--load", type=float, default=0.8, help="for starts")
-    parser.add_argument("--asked", type=int, default=300, help="forecasts for each trace")
+    parser.add_argument("--asked", type=int, default=200, help="forecasts for each trace")
+    parser.add_argument("--url", help="for cost: an empty store; by default a temporary file")
+    parser.add_argument("--tenants", type=int, default=0, help="for cost")
     args = parser.parse_args()
     layout = Layout(key_column=(args.label_column,) if args.label_column else ())
     traces = {path.name.split(".")[0]: read_trace(path, layout) for path in args.traces}
     if args.label_column:
         traces = {name: replace(trace, notes=LABELLED) for name, trace in traces.items()}
-    if args.what == "starts":
+    if args.what == "cost":
+        with TemporaryDirectory() as folder:
+            print(cost(args.url or f"{folder}/jobs.db", args.jobs or 1_000_000, args.tenants))
+    elif args.what == "starts":
         print("| Trace | Jobs | Median wait | Error | Plain error | Ratio | Holds | Margin |")
         loaded = {name: trace.at_load(args.load, args.slots) for name, trace in traces.items()}
         for name, trace in {"shop": shop(), **loaded}.items():
@@ -205,7 +238,7 @@ def main() -> None:
     else:
         print("| Trace | Target | p95 wait | Slot-hours | Over waiting | Over waiting + running |")
         for name, trace in traces.items():
-            print(*scaling(name, trace, args.jobs or 2000), sep="\n", flush=True)
+            print(*scaling(name, trace, args.jobs or 1000), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

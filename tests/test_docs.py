@@ -58,6 +58,7 @@ def follow(page, project):
         "docs/control.md",
         "docs/time.md",
         "docs/tenants.md",
+        "docs/forecasts.md",
         "docs/hooks.md",
     ],
 )

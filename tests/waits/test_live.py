@@ -217,7 +217,7 @@ def test_a_queued_job_is_told_what_is_ahead_and_later_what_was(project):
     [ahead] = found.ahead
     assert (ahead.task, ahead.jobs, found.behind[0].task) == ("shop.nap", 9, "shop.block")
     assert ahead.seconds == pytest.approx(9 * taught.why().run, rel=0.1)
-    assert found.estimated_start > found.at + ahead.seconds
+    assert found.forecast.status == "unknown"  # no job of shop.block has ever ended
 
     project.allow("slot")
     last.result(60)

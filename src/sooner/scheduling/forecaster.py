@@ -23,6 +23,7 @@ MOST_LOAD = 0.9  # of the slots, that arrivals are taken to fill in the long run
 RUSH = 2.0  # how much faster light traffic comes, for the latest start
 MARGINS = 1.25, 1.5  # over the worst playout, without arrivals and with them
 PROBES = 8  # slots for the waiting jobs of a task that has never finished
+RECENT = 300.0  # seconds of arrivals, at most, that slots are kept for
 SPARE = 0.1  # a need of less than this part of a slot gets none
 SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # the quantiles that stand for a distribution
 
@@ -93,14 +94,15 @@ class Forecaster:
         busy: defaultdict[Kind, float] = defaultdict(float)
         for kind, _, started_at, _ in backlog.running:
             busy[kind] += claim(kind, backlog.now - started_at) if times.known(kind) else 1.0
-        rates = self._rates(LOOK_BACK * wait)
+        rates = self._rates(min(LOOK_BACK * wait, RECENT))
         wanted, probes = busy.copy(), Counter[str]()
         for kind in [kind for kind in {**backlog.lines, **rates} if kind not in held]:
             jobs = backlog.jobs(kind)
             if times.known(kind):
                 short = times.quantile(kind, SHARES[-1]) < wait
                 each = times.mean(kind) / wait if short else claim(kind)
-                wanted[kind] += (jobs + rates.get(kind, 0.0) * wait) * each
+                # A job yet to come has only the rest of the time to use.
+                wanted[kind] += (jobs + rates.get(kind, 0.0) * wait * (1 - each / 2)) * each
             else:
                 more = min(jobs, PROBES - probes[kind.task])
                 probes[kind.task] += more
