@@ -98,6 +98,8 @@ def test_retries_show_in_the_context_the_result_and_the_signals(live):
         assert backend.app.job(hopeless.id).retry()
         assert (finished(hopeless).attempts, len(hopeless.errors)) == (4, 3)
 
+        assert ends(finished(choosy.enqueue())) == ["READY ConnectionError", "FAILED KeyError"]
+
         deferred = finished(defers_once.enqueue())
         assert (deferred.attempts, deferred.errors) == (2, [])
         assert ends(deferred) == ["READY Defer", "SUCCESSFUL"]

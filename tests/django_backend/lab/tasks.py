@@ -130,3 +130,9 @@ def backend_pid():
 @task
 async def abackend_pid():
     return await sync_to_async(_backend_pid)()
+
+
+@task
+@task_options(retries=2, backoff=0, retry_on=ConnectionError, process=True)
+def choosy():
+    raise (ConnectionError if sooner.current_job().attempt == 1 else KeyError)()

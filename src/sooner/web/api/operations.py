@@ -20,7 +20,6 @@ from sooner.client.limits import Limit
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
 from sooner.forecasts import USUAL_WAIT, Forecast
-from sooner.errors import InvalidInput
 from sooner.status import Status as StoreStatus
 from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection, State
 from sooner.waits import Explanation
@@ -36,8 +35,8 @@ from sooner.web.api.messages import (
     JobFilter,
     Message,
     Nack,
-    NewTime,
     Name,
+    NewTime,
     Pull,
     Receipt,
     Renewal,
