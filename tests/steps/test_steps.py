@@ -108,6 +108,38 @@ def test_steps_can_be_added_removed_and_reordered_but_not_retyped(app):
         second.result(0)
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("ab", "ba", None),
+        ("ab", "acb", None),
+        ("ab", "b", None),
+        ("ab", "xyz", "ABZ"),  # as if they held the time
+        ("ab", "bbb", "ABB"),  # or the date
+    ],
+)
+def test_calls_that_change_places_fail_the_job(app, before, after, expected):
+    upper, letters = sooner.step(name="upper")(lambda letter: letter.upper()), [*before]
+
+    @app.task
+    def work() -> str:
+        text = "".join(map(upper, letters))
+        if letters == [*before]:
+            sooner.receive("go")
+        return text
+
+    job = work.enqueue()
+    run_jobs(app)
+    letters[:] = after
+    job.send("go")
+    run_jobs(app)
+    if expected:
+        assert job.result(0) == expected
+    else:
+        with pytest.raises(sooner.JobFailed, match="step upper came in another order"):
+            job.result(0)
+
+
 def test_branches_get_their_own_results_whatever_order_they_resume_in(app):
     calls = []
 

@@ -103,6 +103,8 @@ class Flow:
 
     def begin(self, name: str) -> None:
         """Note that the replay is over, and that something new starts."""
+        if problem := self.journal.order.problem():
+            self.fail("StepChanged", problem)
         if self.replay_seconds is None:
             self.replay_seconds = monotonic() - self.host.began
         with self.storing():
@@ -175,11 +177,14 @@ class Flow:
 
     def conclude(self, outcome: Outcome) -> Outcome:
         """Store what is left, and return how the run really ended, whatever its code caught."""
-        return self._conclude(self._close(), outcome)
+        return self._conclude(self._close(outcome), outcome)
 
-    def _close(self) -> Suspended | None:
+    def _close(self, outcome: Outcome) -> Suspended | None:
         """Keep branches that outlive the task from starting steps."""
         why, self.halted = self.halted, self.halted or Suspended("interrupted")
+        replayed = self._journal if outcome.ending == "succeeded" and not why else None
+        if problem := replayed and replayed.order.problem():
+            return Suspended("failed", Failure("StepChanged", problem))
         return why
 
     def _conclude(self, why: Suspended | None, outcome: Outcome) -> Outcome:
@@ -203,7 +208,7 @@ class Flow:
         """A step that raises under `gather` leaves its siblings running. Let them be stored."""
         import asyncio
 
-        why = self._close()
+        why = self._close(outcome)
         with suppress(asyncio.CancelledError):
             if self._busy and outcome.ending not in ("succeeded", "timeout", "cancelled"):
                 await self.quiet(SIBLING_SECONDS)

@@ -13,6 +13,7 @@ import msgspec
 from sooner.backoff import doubled
 from sooner.client.codec import Unfit, ValueCodec
 from sooner.client.producer import InsertBatch, Producer
+from sooner.client.step_keys import CallOrder
 from sooner.client.values import encode
 from sooner.errors import StoreUnavailable
 from sooner.store import joins, steps
@@ -37,6 +38,7 @@ class Journal:
         self._claim = claim
         stored = patiently(partial(self._store.load, claim))
         self.records = {record.key: record for record in stored}
+        self.order = CallOrder(stored)
         self.resumed = bool(stored)
         self._bytes = sum(map(_size, stored))
         self._lock = threading.Lock()

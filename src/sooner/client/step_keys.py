@@ -9,17 +9,21 @@ import hashlib
 import sys
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from itertools import count
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 import msgspec
 
 from sooner.client.values import to_plain
+from sooner.store.steps import StepRecord
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 NO_ARGUMENTS: Arguments = ((), {})
+MAX_HASHED = 1000  # items; a longer argument counts only by its length in a `signature`
 
 
 class Scope(NamedTuple):
@@ -31,6 +35,11 @@ class Scope(NamedTuple):
 
 scope: ContextVar[Scope | None] = ContextVar("sooner.step", default=None)
 _previous: ContextVar[str] = ContextVar("sooner.previous_step", default="")
+_SIZED = (str, bytes, list, tuple, dict, set, frozenset)
+_SIGNER = msgspec.msgpack.Encoder(
+    enc_hook=lambda value: str(value) if isinstance(value, PurePath) else None,
+    order="deterministic",
+)
 
 
 def current_line() -> object:
@@ -57,6 +66,51 @@ class StepKeys:
         if branched:
             _previous.set(key)
         return key
+
+
+class CallOrder:
+    """Notices that calls of a step have changed places, so that one got another's result.
+
+    Other arguments prove nothing, as they may hold the time. The arguments of another stored call,
+    which has not come in its own place, do.
+    """
+
+    def __init__(self, stored: Iterable[StepRecord]) -> None:
+        self._awaited = {record.arguments for record in stored}
+        self._early: dict[str, str] = {}  # signatures that came out of place, and their steps
+        self._mismatched: set[str] = set()  # steps of which a call got a result for other arguments
+
+    def note(self, name: str, signature: str, record: StepRecord | None) -> None:
+        if record and record.arguments == signature:
+            self._awaited.discard(signature)
+            self._early.pop(signature, None)
+            return
+        if record:
+            self._mismatched.add(name)
+        if signature in self._awaited:
+            self._early[signature] = name
+
+    def problem(self) -> str | None:
+        for name in self._mismatched.intersection([*self._early.values()]):
+            return (
+                f"the calls of the step {name} came in another order than before, so one would get"
+                " another's result. Keep their order fixed, as by sorting a set, and enqueue the"
+                " job again"
+            )
+        return None
+
+
+def signature_of(name: str, arguments: Arguments) -> str:
+    """Hash a call cheaply, however large its arguments, and without running any of their code."""
+    args, kwargs = arguments
+    values = [
+        len(value) if type(value) in _SIZED and len(value) > MAX_HASHED else value
+        for value in (*args, *(kwargs[key] for key in sorted(kwargs)))
+    ]
+    try:
+        return _hash(_SIGNER.encode((name, values)))
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return _hash(name.encode())
 
 
 def digest(arguments: Arguments, otherwise: str = "") -> str:

@@ -17,7 +17,7 @@ from sooner.client.flow import Flow
 from sooner.client.job import handles_of, running
 from sooner.client.journal import decode_exception, encode_exception
 from sooner.client.producer import InsertBatch
-from sooner.client.step_keys import Arguments, Scope, current_line, digest, scope
+from sooner.client.step_keys import Arguments, Scope, current_line, digest, scope, signature_of
 from sooner.client.task import name_of
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
@@ -68,6 +68,7 @@ class _Call:
         self._codec = codec
         self._arguments = arguments
         self._key = self._flow.keys.next(name, arguments)
+        self._signature = signature_of(name, arguments)
         self._outermost = scope.get() is None
         self._started_at = 0.0
 
@@ -102,6 +103,7 @@ class _Call:
     def _replay(self) -> Any:
         flow = self._flow
         record = flow.stored(self._key)
+        flow.journal.order.note(self._name, self._signature, record)
         if record and record.result is not None:
             try:
                 with handles_of(flow.backend):
@@ -153,6 +155,5 @@ class _Call:
         return self._record(result=result.decode())
 
     def _record(self, result: str | None = None, error: str | None = None) -> StepRecord:
-        times = self._started_at, self._flow.now()
-        attempt = self._job.attempt
-        return StepRecord(self._key, self._name, "step", attempt, *times, None, result, error)
+        run = self._job.attempt, self._started_at, self._flow.now()
+        return StepRecord(self._key, self._name, "step", *run, None, result, error, self._signature)

@@ -16,7 +16,7 @@ MAX_BYTES = 64 << 20  # of results, for each job
 
 StepKind = Literal["step", "sleep", "receive", "join"]
 
-_COLUMNS = "key, name, kind, attempt, started_at, finished_at, until, result, error"
+_COLUMNS = "key, name, kind, attempt, started_at, finished_at, until, result, error, arguments"
 _CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
 _FENCE = f"SELECT cancelling, {{now}} {_CLAIMED} {{for update}}"
 _BEGIN = "UPDATE sooner.job SET flow_since = started_at WHERE seq = :seq AND flow_since IS NULL"
@@ -28,11 +28,12 @@ _SAVE = f"""
     INSERT INTO sooner.step (job, {_COLUMNS})
     SELECT claimed.seq, new.* FROM (SELECT seq {_CLAIMED} {{for update}}) AS claimed, {{rows
         key TEXT, name TEXT, kind TEXT, attempt INTEGER, started_at FLOAT, finished_at FLOAT,
-        until FLOAT, result TEXT, error TEXT
+        until FLOAT, result TEXT, error TEXT, arguments TEXT
     }} AS new WHERE TRUE
     ON CONFLICT (job, key) DO UPDATE
     SET attempt = excluded.attempt, started_at = excluded.started_at, until = excluded.until,
-        finished_at = excluded.finished_at, result = excluded.result, error = excluded.error
+        finished_at = excluded.finished_at, result = excluded.result, error = excluded.error,
+        arguments = excluded.arguments
     RETURNING 1
 """
 # A step's exception is raised again on a resume, but a retry runs that step again.
@@ -66,6 +67,7 @@ class StepRecord(Struct, gc=False):
     until: float | None = None
     result: str | None = None
     error: str | None = None
+    arguments: str | None = None
 
     @property
     def succeeded(self) -> bool:
@@ -119,8 +121,10 @@ class Steps:
             wait = replace(wait, attempt=claim.attempt)
             if wait.kind == "receive":
                 wait.result = messages.take(session, claim.seq, wait.name, wait.until)
-            if wait.result is not None or (wait.until is not None and wait.until <= now):
+            if wait.result is not None:
                 wait.finished_at = max(now, wait.started_at)
+            elif wait.until is not None and wait.until <= now:
+                wait.finished_at = max(wait.until, wait.started_at)
             _checkpoint(session, claim, [*others, wait])
         return wait
 

@@ -226,6 +226,7 @@ CREATE TABLE sooner.step (
     until       DOUBLE PRECISION,  -- a wait's deadline
     result      TEXT,
     error       TEXT,              -- an exception that the job's code caught
+    arguments   TEXT,              -- a hash of a step's, which shows if calls change their order
     PRIMARY KEY (job, key)
 );
 CREATE INDEX step_waiting ON sooner.step (job, attempt) WHERE finished_at IS NULL;
