@@ -156,10 +156,10 @@ def _compare(bench: Bench, options: Any, name: str, work: Work, clients: int, jo
     for python in pythons:
         rates, cpu = zip(*runs[python], strict=True)
         title = name if python == sys.executable else "  the other version"
-        print(f"  {title:28}{_spread(rates)} a second, {statistics.median(cpu):.0f} µs of CPU each")
+        print(f"  {title:30}{_spread(rates)} a second, {statistics.median(cpu):.0f} µs of CPU each")
     if options.beside:
         ratios = [ours[0] / theirs[0] for ours, theirs in zip(*map(runs.get, pythons), strict=True)]
-        print(f"  {'  ratio':28}{_spread(ratios)}")
+        print(f"  {'  ratio':30}{_spread(ratios)}")
 
 
 def _spread(values: Sequence[float]) -> str:

@@ -44,12 +44,22 @@ class Producer:
         return began
 
     async def play(self, arrivals: list[tuple[float, str, float, float | None]]) -> list[float]:
-        """Enqueue each job at its time. Return when the clock started, and the mean lateness."""
+        """Enqueue each job at its time. Return when the clock started, and the mean lateness.
+
+        Calls overlap if they can, or a store that is slow to commit would slow the arrivals.
+        """
         began, late = time.monotonic(), 0.0
-        for number, (at, task, seconds, size) in enumerate(arrivals):
-            time.sleep(max(0.0, began + at - time.monotonic()))
-            await call(self._app.enqueue[task], number, seconds, size)
+        ways = self._app.enqueue | getattr(self._app, "aenqueue", {})
+
+        async def send(at: float, task: str, *arguments: object) -> None:
+            nonlocal late
+            await call(ways[task], *arguments)
             late += time.monotonic() - began - at
+
+        async with asyncio.TaskGroup() as calls:
+            for number, (at, task, seconds, size) in enumerate(arrivals):
+                await asyncio.sleep(began + at - time.monotonic())
+                calls.create_task(send(at, task, number, seconds, size))
         return [began, late / len(arrivals)]
 
     async def unsettled(self) -> int:

@@ -21,7 +21,7 @@ def rows(samples: Samples) -> Iterator[tuple[str, ...]]:
     for sooner in (each for each in CONTENDERS if each.library == "sooner"):
         alike = [peer for peer in peers if peer.engine == sooner.engine and peer.synced]
         for name, title in TITLES.items():
-            if not (ours := samples.get((name, sooner.name))):
+            if name == "shop-late" or not (ours := samples.get((name, sooner.name))):
                 continue
             bests = _best(samples, name, alike), _best(samples, name, peers)
             for best in filter(None, dict.fromkeys(bests)):

@@ -51,7 +51,7 @@ async def _one(task: str, number: int) -> None:
 
 
 async def _nap(task: str, number: int, seconds: float, size: float | None) -> None:
-    await single.enqueue(task, json.dumps([number, seconds]).encode())
+    await pooled.enqueue(task, json.dumps([number, seconds]).encode())
 
 
 async def _concurrent(number: int) -> None:
@@ -63,8 +63,8 @@ async def _many(calls: list[tuple[int]]) -> None:
 
 
 enqueue = {task: partial(_one, task) for task in ("amark", "span")}
-enqueue |= {task: partial(_nap, task) for task in SHOP_TASKS}
-aenqueue, enqueue_many = {"amark": _concurrent}, {"amark": _many}
+aenqueue = {"amark": _concurrent} | {task: partial(_nap, task) for task in SHOP_TASKS}
+enqueue_many = {"amark": _many}
 
 
 async def unsettled() -> int:
