@@ -1,5 +1,7 @@
 """The manual's examples run as they are written, beside a real worker."""
 
+import inspect
+import json
 import re
 import shlex
 import subprocess
@@ -7,18 +9,39 @@ import sys
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
+from urllib.parse import urlsplit
 
+import click
 import pytest
 
+import sooner
+from sooner.cli import main
+from sooner.client.options import JobOptions, TaskOptions
+from tests.conftest import or_skip
 from tests.project import Project
-from tests.servers import wait_for
+from tests.servers import program, wait_for
+from tests.web import serving
 
 ROOT = Path(__file__).parent.parent
-NEEDS_MORE = ("worker", "serve", "copy", "demo", "simulate")  # a terminal, a server or a file
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+NEEDS_MORE = ("worker", "serve", "copy", "demo")  # a terminal or a server
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.M | re.S)
+
+
+def commands(page):
+    """Yield the arguments of each `sooner` command in the page's shell blocks."""
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(line, comments=True)
+        if words[:1] == ["sooner"]:
+            yield words[1:]
+
+
+def is_plain_how_to(page):
+    has_tasks = any(block.startswith("# tasks.py") for block in blocks(page, "python"))
+    return has_tasks and page not in ("docs/auto.md", "docs/transactions.md")
 
 
 def python(project, *arguments):
@@ -42,26 +65,12 @@ def follow(page, project):
     python(project, "script.py")
     if "test_tasks.py" in files:
         python(project, "-m", "pytest", "--disable-plugin-autoload", "test_tasks.py")
-    for line in "".join(blocks(page, "sh")).splitlines():
-        words = shlex.split(line, comments=True)
-        if words[:1] == ["sooner"] and words[1] not in NEEDS_MORE:
-            project.sooner(*words[1:])
+    for words in commands(page):
+        if words[0] not in NEEDS_MORE:
+            project.sooner(*words)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/steps.md",
-        "docs/quickstart.md",
-        "docs/tasks.md",
-        "docs/control.md",
-        "docs/time.md",
-        "docs/tenants.md",
-        "docs/forecasts.md",
-        "docs/hooks.md",
-    ],
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if is_plain_how_to(page)])
 def test_page_can_be_followed(page, local):
     follow(page, local)
 
@@ -83,7 +92,71 @@ def test_example_runs(local):
     assert "['small-poster.jpg', 'small-cat.jpg'," in python(local, "thumbnails.py")
 
 
+def test_http_page_takes_a_job_from_submit_to_result(local):
+    with or_skip():
+        program("curl")
+    [script] = blocks("docs/http.md", "bash")
+    _, link = serving.command(local)
+    script = script.replace("127.0.0.1:8710", urlsplit(link).netloc)
+    env = {**local.env, "SOONER_TOKEN": serving.TOKEN, "no_proxy": "127.0.0.1"}
+    answers = subprocess.check_output(["bash", "-e", "-c", script], env=env, text=True)
+    assert json.loads(answers.splitlines()[-1])["result"] == "a.small.jpg"
+
+
+def test_dashboard_page_mounts_the_site(local, monkeypatch):
+    monkeypatch.setenv("SOONER_TOKEN", serving.TOKEN)
+    local.tasks("")
+    [code], names = blocks("docs/dashboard.md", "python"), {}
+    exec(code, names)
+    with serving.in_thread(names["api"]) as address, serving.Client(address) as client:
+        assert client.get("/queue/v1/status").status_code == 200
+
+
+def command_named(words):
+    """Return the command that the first words name, and the rest of them."""
+    command = main
+    while isinstance(command, click.Group) and words:
+        command, words = command.get_command(click.Context(command), words[0]), words[1:]
+    return command, words
+
+
+def test_every_command_in_the_manual_exists_and_takes_its_options():
+    for page in PAGES:
+        for words in commands(page):
+            command, rest = command_named(words)
+            assert command, f"{page}: {words}"
+            command.make_parser(click.Context(command)).parse_args(rest)
+
+
+def test_reference_names_every_public_name_option_and_command():
+    code = " ".join(re.findall(r"`([^`]+)`", (ROOT / "docs/reference.md").read_text()))
+    names = {
+        *sooner.__all__,
+        *inspect.signature(sooner.App).parameters,
+        *TaskOptions.__annotations__,
+        *JobOptions.__annotations__,
+        *(option.opts[0] for option in command_named(["worker"])[0].params),
+    }
+    for group in (main, command_named(["jobs"])[0], command_named(["schedules"])[0]):
+        names.update(group.list_commands(click.Context(group)))
+    assert names - set(re.findall(r"[\w-]+", code)) == set()
+
+
+def anchors(path):
+    prose = re.sub(r"^```.*?^```", "", path.read_text(), flags=re.M | re.S)
+    headings = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+    pages = [ROOT / page for page in [*PAGES, "CHANGELOG.md"]]
+    for page in [*pages, *ROOT.glob("examples/*/*.md")]:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to {file}#{anchor}"
+
+
+def test_readme_links_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in PAGES[1:] if f"({page})" not in readme] == []

@@ -1,7 +1,7 @@
 from django.tasks import task
 
 from shop.models import Order
-from sooner.integrations.django import task_options
+from sooner.integrations.django import limit, task_options
 
 
 @task
@@ -17,3 +17,11 @@ def write_invoice(order_id):
 def write_missing_invoices():
     for order in Order.objects.filter(invoice=""):
         write_invoice.enqueue(order.pk)
+
+
+crm = limit("crm", concurrency=2, per_tenant=True)
+
+
+@task
+@task_options(tenant=lambda account_id: account_id, limits=[crm])
+def sync_account(account_id): ...
