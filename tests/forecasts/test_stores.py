@@ -153,6 +153,14 @@ def test_a_few_tenants_stand_for_many(queue, sampling, tenants, each):
     assert queue.forecast(f"{tenants // 2}-{each // 2}").start == about(turns / 8)
 
 
+def test_among_many_tenants_a_short_job_waits_for_those_that_came_first(queue, sampling):
+    queue.start_worker(slots=4)
+    jobs = [(t, kind._replace(tenant=f"t{t}")) for t in range(1500) for kind in (MAIL, VIDEO)]
+    queue.store.enqueue([NewJob(f"{kind.task}{t}", kind, "[]") for t, kind in jobs])
+    assert queue.forecast("mail1000").start == about(1000 * 0.5 / 4)
+    assert queue.drain().seconds == about(1500 * 40.5 / 4)
+
+
 def test_slots_are_needed_with_no_worker_for_jobs_that_only_a_worker_would_make_ready(queue):
     assert queue.needed() == {}
     queue.add("later", VIDEO, delay=100)

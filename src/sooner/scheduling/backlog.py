@@ -1,11 +1,13 @@
 """What a forecast starts from: the waiting and running jobs, the workers and the recent past."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from statistics import median
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
@@ -74,6 +76,50 @@ class Backlog(Struct, kw_only=True):
             kind in pool.kinds and (kind.priority >= 0 or pool.slots > pool.reserve)
             for pool in self.pools
         )
+
+    def out_of_view(self, kinds: Collection[Kind]) -> dict[str, list[Kind]]:
+        """Of very many tenants, workers see only the least served. Give the order of their turns.
+
+        `kinds` are oldest first. Only tenants with all their jobs in the top lane are held back.
+        """
+        unseen: dict[str, list[Kind]] = {}
+        if kinds and any(each.stands_for > 1 for each in self.shares.values()):
+            top = max(kind.priority for kind in kinds)
+            shown = {kind.tenant for kind in kinds if kind.priority < top} | {""}
+            for kind in sorted(kinds, key=lambda kind: self.share(kind).lead):
+                if kind.tenant not in shown:
+                    unseen.setdefault(kind.tenant, []).append(kind)
+        return unseen
+
+
+class Allowances:
+    """A copy of a backlog's limits, to be spent on a clock that starts at 0."""
+
+    def __init__(self, backlog: Backlog) -> None:
+        self._backlog = backlog
+        self._copies: dict[LimitKey, Allowance] = {}
+
+    def of(self, kind: Kind, now: float) -> list[tuple[LimitKey, Allowance, float]]:
+        """Each limit of the kind as it stands now, and what one job costs of it."""
+        backlog, found = self._backlog, []
+        for limit in backlog.limits.get(kind.task, ()):
+            key = limit.key(kind.tenant)
+            if (allowance := self._copies.get(key)) is None:
+                allowance = copy(backlog.allowances.get(key) or Allowance(limit, backlog.now))
+                if limit.per_tenant:
+                    allowance.limit = _together(limit, backlog.share(kind).stands_for)
+                allowance.now, allowance.held_until = 0.0, allowance.held_until - backlog.now
+                self._copies[key] = allowance
+            since, allowance.now = allowance.now, now
+            allowance.refill(allowance.debt, since)
+            found.append((key, allowance, backlog.costs.get(kind, {}).get(limit.name, 1.0)))
+        return found
+
+
+def _together(limit: LimitRule, tenants: int) -> LimitRule:
+    """The limits of so many tenants, as one."""
+    sizes = {name: getattr(limit, name) for name in ("concurrency", "rate", "burst")}
+    return replace(limit, **{name: size and size * tenants for name, size in sizes.items()})
 
 
 def steady_rates(arrivals: Sequence[Arrival], now: float, window: float) -> dict[Kind, float]:

@@ -7,18 +7,16 @@ passed, so the cost follows the logarithm of the backlog and the error stays a f
 import math
 from collections import Counter, deque
 from collections.abc import Collection, Mapping
-from copy import copy
 from heapq import heappop, heappush
 from itertools import accumulate, count
 from random import Random
 from typing import NamedTuple
 
 from msgspec import Struct
-from msgspec.structs import replace
 
-from sooner.scheduling.backlog import Backlog, Stretch, WorkerPool
+from sooner.scheduling.backlog import Allowances, Backlog, Stretch, WorkerPool
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import Allowance, LimitKey, LimitRule
+from sooner.scheduling.limits import LimitKey
 from sooner.scheduling.policies import Lanes, Settings, make_policy
 from sooner.scheduling.policy import Run
 from sooner.scheduling.run_times import RunTimes
@@ -79,7 +77,7 @@ class Playout:
         self._pools = [self._open(pool) for pool in backlog.pools]
         self._slots = max(1, sum(pool.slots for pool in backlog.pools))
         self._width = math.ceil(self._slots / ABREAST)
-        self._allowances: dict[LimitKey, Allowance] = {}
+        self._allowances = Allowances(backlog)
         self._limited: dict[LimitKey, list[Kind]] = {}  # out of sight until that limit opens
         self._events: list[tuple[float, int, _Batch | LimitKey | Place | None]] = []
         self._serials = count()
@@ -91,8 +89,11 @@ class Playout:
         self.steps = len(self._lines) + len(backlog.running) // 4
         self.started = Counter[Kind]()
         self.guessed = False  # some job's run time was `unknown_seconds`
+        self._unseen = backlog.out_of_view(self._lines)
+        self._newest: str | None = None  # the last tenant to come into view
         for kind in self._lines:
             self._show(kind)
+        self._reveal()
         self._resume()
 
     def start_of(self, place: Place) -> float:
@@ -123,6 +124,16 @@ class Playout:
             policy.set_account(lane, tenant, share.weight, share.lead)
         return _Pool(spec, policy, spec.slots, spec.slots - spec.reserve)
 
+    def _reveal(self) -> None:
+        self._newest = next(iter(self._unseen), None)
+        for kind in self._unseen.pop(self._newest) if self._newest else ():
+            self._show(kind)
+
+    def _pick(self, pool: _Pool) -> Kind | None:
+        while not (kind := pool.policy.pick(self._now, pool.background > 0)) and self._unseen:
+            self._reveal()
+        return kind
+
     def _resume(self) -> None:
         """Put the running jobs in their slots. In a large fleet, neighbours end together."""
         now, batches = self._backlog.now, []
@@ -141,19 +152,22 @@ class Playout:
     def _fill(self) -> _Pool | None:
         """Fill the free slots. Stop at the job in question, and return the pool that takes it."""
         for pool in self._pools:
-            while pool.free > 0 and (kind := pool.policy.pick(self._now, pool.background > 0)):
+            while pool.free > 0 and (kind := self._pick(pool)):
                 self.steps += 1
                 if self._at_limit(kind):
+                    self._reveal()
                     continue
                 place = self._place
                 ahead = place.ahead - self.started[kind] if place and place.kind == kind else None
                 if ahead == 0:
                     return pool
                 self._start(pool, kind, ahead)
+                if kind.tenant == self._newest:
+                    self._reveal()
         return None
 
     def _start(self, pool: _Pool, kind: Kind, ahead: int | None) -> None:
-        limits = self._limits(kind)
+        limits = self._allowances.of(kind, self._now)
         width, depth = self._shape(pool, kind, ahead)
         jobs, share = width * depth, self._random.random()
         each = self._timed(kind, self._times.quantile(kind, share, jobs))
@@ -181,7 +195,7 @@ class Playout:
             most = min(most, max(tenants, self.started[kind] * max(lines, 5) // DETAIL))
         room = pool.free if kind.priority >= 0 else min(pool.free, pool.background)
         span = self._now * self._slots / self._width / DETAIL
-        for _, allowance, cost in self._limits(kind):
+        for _, allowance, cost in self._allowances.of(kind, self._now):
             limit = allowance.limit
             if limit.concurrency:
                 room = min(room, limit.concurrency - allowance.running)
@@ -236,7 +250,7 @@ class Playout:
                 pool.policy.set_account(kind.priority, kind.tenant, weight)
             pool.free += batch.width
             pool.background += batch.width * (kind.priority < 0)
-        for key, allowance, _ in self._limits(kind):
+        for key, allowance, _ in self._allowances.of(kind, self._now):
             allowance.running -= batch.width
             self._lift(key)
 
@@ -278,7 +292,9 @@ class Playout:
         line.append(Stretch(jobs, self._now, self._now))
         self._left[kind] += jobs
         self._waiting += jobs
-        if len(line) == 1:
+        if kind.tenant in self._unseen:
+            self._unseen[kind.tenant].append(kind)
+        elif len(line) == 1:
             self._show(kind)
 
     def _unstarted(self, pool: _Pool) -> float:
@@ -293,7 +309,7 @@ class Playout:
 
     def _at_limit(self, kind: Kind) -> bool:
         """If a limit holds the kind, hide it from the policies until that opens."""
-        for key, allowance, cost in self._limits(kind):
+        for key, allowance, cost in self._allowances.of(kind, self._now):
             if (opens := allowance.opens_at(cost)) > self._now:
                 if key not in self._limited and opens < math.inf:
                     self._at(opens, key)
@@ -306,23 +322,8 @@ class Playout:
         for kind in self._limited.pop(key, ()):
             self._show(kind)
 
-    def _limits(self, kind: Kind) -> list[tuple[LimitKey, Allowance, float]]:
-        """Each limit of the kind as it stands now, and what one job costs of it."""
-        backlog, found = self._backlog, []
-        for limit in backlog.limits.get(kind.task, ()):
-            key = limit.key(kind.tenant)
-            if (allowance := self._allowances.get(key)) is None:
-                allowance = copy(backlog.allowances.get(key) or Allowance(limit, backlog.now))
-                if limit.per_tenant:
-                    allowance.limit = _times(limit, backlog.share(kind).stands_for)
-                allowance.now, allowance.held_until = 0.0, allowance.held_until - backlog.now
-                self._allowances[key] = allowance
-            since, allowance.now = allowance.now, self._now
-            allowance.refill(allowance.debt, since)
-            found.append((key, allowance, backlog.costs.get(kind, {}).get(limit.name, 1.0)))
-        return found
-
     def _show(self, kind: Kind, *, hidden: bool = False) -> None:
+        hidden = hidden or kind.tenant in self._unseen
         for pool in self._pools:
             if self._like.get(kind, kind) in pool.spec.kinds:
                 pool.policy.set_head(kind, None if hidden else self._head(kind))
@@ -338,9 +339,3 @@ class Playout:
 
     def _at(self, time: float, event: _Batch | LimitKey | Place | None) -> None:
         heappush(self._events, (time, next(self._serials), event))
-
-
-def _times(limit: LimitRule, tenants: int) -> LimitRule:
-    """The limits of so many tenants, as one."""
-    sizes = {name: getattr(limit, name) for name in ("concurrency", "rate", "burst")}
-    return replace(limit, **{name: size and size * tenants for name, size in sizes.items()})

@@ -21,6 +21,7 @@ COUNTED = 40_000  # index entries, for the lines together, and again for each of
 MAX_LINES = 150  # of more, KEPT_LINES stand for all
 KEPT_LINES = 64
 KEPT_KINDS = 200  # of arrivals
+TENANT_LINES = 6  # a sampled tenant with no more than these is read whole
 STRETCHES = 16  # of one line
 THINNING = 0.005  # the gap between sampled jobs, as a part of the jobs that have come since
 
@@ -53,12 +54,16 @@ _AHEAD = """
 """
 _OF_TENANT = """
     {each tenant TEXT, most INTEGER |
-        SELECT CAST(each.tenant AS TEXT), count(*), min(ready_at) FROM (
-            SELECT ready_at FROM sooner.job WHERE state = 'ready' AND tenant = each.tenant
+        SELECT CAST(each.tenant AS TEXT), kind, min(seq), count(*), min(ready_at), max(ready_at)
+        FROM (
+            SELECT kind, seq, ready_at FROM sooner.job
+            WHERE state = 'ready' AND tenant = each.tenant
             ORDER BY kind, ready_at, seq LIMIT each.most
-        ) AS own
+        ) AS own GROUP BY kind
     }
 """
+
+Lines = dict[Kind, list[Stretch]]
 
 
 class Sampled(NamedTuple):
@@ -77,7 +82,7 @@ class Position(NamedTuple):
 
 
 class ReadyJobs(NamedTuple):
-    lines: dict[Kind, list[Stretch]]
+    lines: Lines
     stands_for: dict[str, int]  # by tenant whose lines hold the jobs of several
     arrivals: list[Arrival]
     ahead: int  # of the job that was asked about, in its own line
@@ -109,13 +114,12 @@ def read(session: Session, job: Position | None = None) -> ReadyJobs:
     names = _names(session, [*recent, *(found[id_][0] for id_ in kept)])
     others = {names[id_]: line for id_, line in kept.items() if id_ in names}
     seen = {names[id_]: _total(found[id_]) for id_ in kept if id_ in names}
-    stand_ins = _stand_ins(session, others, seen) if not whole or len(kept) < len(found) else {}
-    for kind, line in others.items():
-        if kind.tenant in stand_ins:  # among equals, the tenant that has waited longest goes first
-            line[0] = line[0]._replace(first=min(line[0].first, stand_ins[kind.tenant][1]))
+    stands_for: dict[str, int] = {}
+    if not whole or len(kept) < len(found):
+        others, stands_for = _stand_ins(session, others, seen)
     return ReadyJobs(
         {kind: line for kind, line in (lines | others).items() if line},
-        {tenant: tenants for tenant, (tenants, _) in stand_ins.items()},
+        stands_for,
         [Arrival(at, names[id_], jobs) for at, _, id_, jobs in recent if id_ in names],
         ahead,
     )
@@ -141,7 +145,7 @@ def probes(least: int, most: int) -> Iterator[tuple[int, int]]:
         seq -= gap
 
 
-def _counted(session: Session, lines: Mapping[Kind, list[Stretch]]) -> dict[Kind, list[Stretch]]:
+def _counted(session: Session, lines: Lines) -> Lines:
     """Count the lines, and return those of which that tells more than the sample did."""
     by_id, most = {kind_id(kind): kind for kind in lines}, COUNTED // max(1, len(lines))
     each = [(kind.tenant, id_, most) for id_, kind in by_id.items()]
@@ -177,21 +181,33 @@ def _thinned(found: Mapping[int, list[Sampled]]) -> dict[int, list[Stretch]]:
 
 
 def _stand_ins(
-    session: Session, lines: Mapping[Kind, list[Stretch]], seen: Mapping[Kind, int]
-) -> dict[str, tuple[int, float]]:
-    """For each tenant that was given others' jobs: for how many it stands, and since when."""
+    session: Session, lines: Lines, seen: Mapping[Kind, int]
+) -> tuple[Lines, dict[str, int]]:
+    """Find for how many tenants each one stands, and give it so many times its real lines."""
     given, sampled = Counter[str](), Counter[str]()
     for kind, line in lines.items():
         given[kind.tenant] += _total(line)
         sampled[kind.tenant] += seen[kind]
     most = COUNTED // max(1, len(given))
     each = [(tenant, most) for tenant in given if tenant]
-    found = {}
-    for tenant, jobs, oldest in session.query(_OF_TENANT, each=each) if each else ():
-        own = jobs if jobs < most else max(jobs, sampled[tenant])
-        if own and (tenants := round(given[tenant] / own)) > 1:
-            found[tenant] = tenants, oldest
-    return found
+    own: defaultdict[str, dict[Sampled, Stretch]] = defaultdict(dict)
+    for tenant, id_, seq, jobs, first, last in session.query(_OF_TENANT, each=each) if each else ():
+        own[tenant][Sampled(0.0, seq, id_, 1)] = Stretch(jobs, first, last)
+    stands_for: dict[str, int] = {}
+    real: dict[Sampled, Stretch] = {}
+    for tenant, found in own.items():
+        jobs = _total(found.values())
+        tenants = round(given[tenant] / (jobs if jobs < most else max(jobs, sampled[tenant])))
+        if tenants > 1:
+            stands_for[tenant] = tenants
+            if jobs < most and len(found) <= TENANT_LINES:
+                real |= {
+                    one: line._replace(jobs=line.jobs * tenants) for one, line in found.items()
+                }
+    names = _names(session, real)
+    added = {names[one.kind_id]: [line] for one, line in real.items() if one.kind_id in names}
+    replaced = {kind.tenant for kind in added}
+    return {k: line for k, line in lines.items() if k.tenant not in replaced} | added, stands_for
 
 
 def of_few_kinds(sample: list[Sampled]) -> list[Sampled]:
