@@ -3,10 +3,13 @@
 import json
 
 from click.testing import CliRunner
+from starlette.datastructures import QueryParams
 
 import sooner
 from sooner.cli.jobs import jobs
+from sooner.store.queries.effects import effect_of
 from sooner.testing import run_jobs
+from sooner.web.dashboard import actions
 
 
 def test_a_flow_can_be_followed_and_answered(app, api, url):
@@ -35,6 +38,9 @@ def test_a_flow_can_be_followed_and_answered(app, api, url):
     assert "99%: &lt;b&gt;nearly" in page
     assert "receive &#39;&lt;i&gt;ok" in page
     assert waiting.id in page
+    listed = api.get("/jobs", params={"task": job.task}).text
+    assert ">suspended<" in listed
+    assert "99% done" in listed
 
     message = {"name": "<i>ok</i>", "value": {"$types": 1}}
     assert api.post(f"/v1/jobs/{job.id}/send", json=message).json() == {
@@ -53,3 +59,27 @@ def test_a_flow_can_be_followed_and_answered(app, api, url):
     assert job.result(0) == [{"$types": 1}, -5]
     assert api.post(f"/v1/jobs/{job.id}/send", json=message).status_code == 409
     assert "resumed and ran" in str(job.why())
+
+
+def test_a_retry_of_a_flow_counts_the_children_that_it_would_run_again(app):
+    @app.task(retries=0)
+    def child(n: int) -> float:
+        return 1 / n
+
+    @sooner.step
+    def split() -> list[sooner.Job[float]]:
+        return child.enqueue_many([(0,), (0,), (1,)])
+
+    @app.task
+    def parent() -> list[float]:
+        return sooner.join(split())
+
+    job = parent.enqueue()
+    run_jobs(app)
+    form = QueryParams({"action": "retry", "id": job.id})
+    assert actions.act(app, form) is None  # it asks first
+    with app.store.db.session() as session:
+        effect = effect_of(session, *actions.read(form))
+    assert actions.warnings("retry", effect) == [
+        "This also retries 2 unsuccessful jobs that steps enqueued."
+    ]

@@ -135,6 +135,23 @@ def test_a_search_finds_text_that_json_escapes_and_labels(api):
         assert re.findall(r"job\?id=(\w+)", page) == ["wanted"], words
 
 
+def test_schedules_are_listed_with_their_next_tick_and_say_when_it_was_missed(app, api):
+    @app.task
+    def digest() -> None: ...
+
+    for number in range(51):
+        app.schedule(f"<digest-{number:02}>", "0 9 * * *", digest, tz="Europe/Paris")
+    with app.store.db.session() as session:
+        session.query("UPDATE sooner.schedule SET next_at = {now} - 90 WHERE name = '<digest-50>'")
+    overview = api.get("/").text
+    assert "&lt;digest-00&gt;" in overview
+    assert "Europe/Paris" in overview
+    assert "All schedules" in overview
+    first = api.get("/schedules").text
+    assert "overdue" not in first
+    assert "overdue" in api.get(re.search(r'href="([^"]*after=[^"]*)"', first)[1]).text
+
+
 def test_odd_queries_get_a_page(api):
     api.submit()
     for name in ("state", "task", "queue", "label", "text", "before", "id", "window", "count"):

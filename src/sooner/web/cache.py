@@ -18,6 +18,7 @@ from sooner.status import Status, status
 from sooner.store import Store, counters
 from sooner.store.limits import TaskLimits
 from sooner.store.queries import browsing
+from sooner.store.schedules import ScheduleRow
 
 T = TypeVar("T")
 
@@ -68,6 +69,9 @@ class StoreCache:
     async def limits(self) -> TaskLimits:
         return await self._read(_limits)
 
+    async def schedules(self, most: int) -> list[ScheduleRow]:
+        return await self._read(_schedules, most)
+
     async def ping(self) -> None:
         await self._read(_now)
 
@@ -102,6 +106,10 @@ class StoreCache:
             asyncio.get_running_loop().run_in_executor(None, refresh_ahead)
         value: T = entry.value
         return value
+
+
+def _schedules(store: Store, most: int) -> list[ScheduleRow]:
+    return store.schedules.page("", "", most)
 
 
 def _counters(store: Store) -> counters.Totals:

@@ -23,9 +23,11 @@ CONTEXT = 40  # characters shown on each side of a match
 _LISTINGS = f"""
     SELECT
         seq, external, id, task, queue, tenant, label, state,
-        CASE WHEN state <> 'running' THEN state WHEN {ABANDONED} THEN 'abandoned'
+        CASE WHEN suspended AND state IN ('blocked', 'scheduled') THEN 'suspended'
+            WHEN state <> 'running' THEN state WHEN {ABANDONED} THEN 'abandoned'
             WHEN cancelling THEN 'cancelling' ELSE state END,
-        attempt, enqueued_at, ready_at, started_at, finished_at, substr(payload, 1, 200), error
+        attempt, enqueued_at, ready_at, started_at, finished_at, substr(payload, 1, 200),
+        (SELECT fraction FROM sooner.progress WHERE progress.job = seq), error
     FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 _PAYLOADS = "SELECT seq, payload FROM sooner.job WHERE seq {in :seqs BIGINT}"
@@ -78,13 +80,14 @@ class Listing(Struct):
     tenant: str
     label: str
     state: State
-    shown_state: str  # a running job may also be `cancelling`, or `abandoned` by a dead worker
+    shown_state: str  # may also be `suspended`, `cancelling`, or `abandoned` by a dead worker
     attempt: int
     enqueued_at: float
     ready_at: float
     started_at: float | None
     finished_at: float | None
     arguments: str  # their beginning
+    progress: float | None
     error: Failure | None
     match: Match | None = None
 

@@ -41,6 +41,17 @@ _JOINED = """
     WHERE seq {in SELECT seq FROM reached} AND finished_at IS NULL
         AND NOT coalesce(%(chosen)s, FALSE)
 """
+_UNSUCCESSFUL_MEMBERS = """
+    WITH RECURSIVE reached (seq) AS (
+        SELECT seq FROM sooner.job WHERE flow_since IS NOT NULL AND %(chosen)s
+        UNION
+        SELECT parent FROM reached JOIN sooner.dependency ON child {is reached.seq}
+        WHERE position < 0 AND own
+            AND EXISTS (SELECT 1 FROM sooner.job WHERE seq = parent AND %(retryable)s)
+    )
+    SELECT count(*) FROM sooner.job
+    WHERE seq {in SELECT seq FROM reached} AND NOT coalesce(%(chosen)s, FALSE)
+"""
 _CHILDREN = """
     SELECT count(DISTINCT %(counted)s) FROM sooner.dependency
     WHERE parent {in SELECT seq FROM sooner.job WHERE %(chosen)s} AND %(edge)s AND EXISTS (
@@ -60,6 +71,7 @@ class Effect(Struct):
     dependent_ids: list[str]  # others: cancelled with them, or else cancelled because of them
     running: int = 0  # of a cancel's jobs: these end only once they have stopped
     released: int = 0  # by a cancel: dependents that run however their parents end
+    members: int = 0  # of the flows among a retry's jobs: their children, which it retries too
     needed: int = 0  # of a delete's jobs: these stay, since a dependent still needs them
 
     @property
@@ -90,6 +102,9 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
             effect.released = children(
                 counted="child", edge="NOT strict AND position >= 0", child=_REACHES[action]
             )
+        if action == "retry":
+            sql = _UNSUCCESSFUL_MEMBERS % {"chosen": chosen, "retryable": _APPLIES_TO["retry"]}
+            effect.members = session.value(sql, **parameters)
         if action == "delete":
             needs = "state NOT IN ('succeeded', 'cancelled')"
             effect.needed = children(counted="parent", edge="TRUE", child=needs)

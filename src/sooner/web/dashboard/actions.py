@@ -80,7 +80,8 @@ def act(app: App, form: QueryParams) -> str | None:
         surprising = effect.dependents > number(form, "confirmed")
     else:
         bulk = not chosen.ids and not chosen.cause
-        surprising = bulk or action == "delete" or bool(effect.dependents or effect.released)
+        others = effect.dependents or effect.released or effect.members
+        surprising = bulk or action == "delete" or bool(others)
     if effect.jobs > counted or (effect.jobs and surprising):
         return None
     changed = getattr(app.store.control, action)(chosen) if effect.jobs else 0
@@ -101,6 +102,9 @@ def warnings(action: Action, effect: Effect) -> list[str]:
     }
     said = {
         on_dependents[action]: effect.dependents,
+        f"This also retries {count(effect.members, 'unsuccessful job')} that steps enqueued.": (
+            effect.members
+        ),
         f"This lets go of {count(effect.released, 'job')} set to run however these end.": (
             effect.released
         ),

@@ -24,6 +24,7 @@ from sooner.store import Store, failures
 from sooner.store.queries import browsing, failed, job_detail
 from sooner.store.queries.effects import effect_of
 from sooner.store.records import STATES, Selection
+from sooner.store.schedules import ScheduleRow
 from sooner.waits.summary import LaneRow
 from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions, charts
@@ -50,6 +51,7 @@ class Views:
             self.waits,
             self.tasks,
             self.workers,
+            self.schedules,
             self.jobs,
             self.job,
             self.related,
@@ -60,8 +62,8 @@ class Views:
 
     async def overview(self, query: QueryParams) -> Context:
         cache, window = self._cache, _window(query)
-        status, traffic, report = await asyncio.gather(
-            cache.status(), cache.traffic(window), cache.report(window)
+        status, traffic, report, stored = await asyncio.gather(
+            cache.status(), cache.traffic(window), cache.report(window), cache.schedules(6)
         )
         busiest = sorted(by_task(status), key=lambda task: (-task.ready, -task.runs))[:8]
         external = {kind.queue for kind in status.kinds if kind.task in status.external}
@@ -72,6 +74,7 @@ class Views:
             "report": report,
             "lanes": _trouble_first(report.by_lane),
             "traffic": traffic,
+            "schedules": self._crons(status.now) + stored,
             "usual_wait": USUAL_WAIT,
             "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
             "unpausable": external - ours,
@@ -122,6 +125,21 @@ class Views:
             "workers": status.workers,
             "running": running,
         }
+
+    async def schedules(self, query: QueryParams) -> Context:
+        after = "".join(filter(str.isprintable, query.get("after", "")))
+
+        def read() -> Context:
+            with self._app.store.db.session() as session:
+                now = session.now()
+            stored = self._app.store.schedules.page("", after, PAGE + 1)
+            return {
+                "now": now,
+                "schedules": ([] if after else self._crons(now)) + stored[:PAGE],
+                "last": stored[PAGE - 1].name if stored[PAGE:] else None,
+            }
+
+        return await asyncio.to_thread(read)
 
     async def jobs(self, query: QueryParams) -> Context | str:
         # The page's buttons act on `filters`, so nothing else may narrow what it lists.
@@ -258,6 +276,15 @@ class Views:
             }
 
         return await asyncio.to_thread(read)
+
+    def _crons(self, now: float) -> list[ScheduleRow]:
+        """The schedules that the app declares, which are not in the store."""
+        return [
+            ScheduleRow(
+                t.name, cron.expression, cron.zone_name, t.name, "", "", cron.next_after(now)
+            )
+            for cron, t in self._app.crons
+        ]
 
     def _live(self, status: Status) -> Context:
         return {
