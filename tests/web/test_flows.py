@@ -32,6 +32,8 @@ def test_a_flow_can_be_followed_and_answered(app, api, url):
     told = str(job.why())
     assert "waits for the message '<i>ok</i>', which times out in" in " ".join(told.split())
     assert "split took" in told
+    assert job.why().cause == "suspended"
+    assert set(job.why().timeline[-1].causes) == {"suspended"}
     assert "99%: <b>nearly</b>" in told
     assert api.job(job.id)["progress"] == {"fraction": 0.999, "message": "<b>nearly</b>"}
     page = api.get("/job", params={"id": job.id}).text
@@ -76,6 +78,7 @@ def test_a_retry_of_a_flow_counts_the_children_that_it_would_run_again(app):
 
     job = parent.enqueue()
     run_jobs(app)
+    assert "Traceback" not in job.why().summary
     form = QueryParams({"action": "retry", "id": job.id})
     assert actions.act(app, form) is None  # it asks first
     with app.store.db.session() as session:

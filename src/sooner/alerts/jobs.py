@@ -69,7 +69,7 @@ def limit(facts: Facts) -> Iterator[Alert]:
             way_out = "Raise the limit"
         else:
             state = f"Limit {name} is closed{' to some tenants' * (name in per_tenant)}"
-            way_out = "Wait out a hold on it, or else raise the limit"
+            way_out = "Unless it is on hold, raise the limit"
         summary = f"{state}: {how_long(facts, lines)}."
         advice = f"{way_out} if what it protects can bear it. More slots will not help."
         scope = {} if more else {"task": task}

@@ -9,15 +9,16 @@ class Cause(IntEnum):
     LOCK = 2
     BACKOFF = 3
     DEFER = 4
-    PAUSED = 5
-    GATE = 6
-    LIMIT = 7
-    RESERVED = 8
-    NO_WORKER = 9
-    IDLE = 10  # a slot stood free for longer than the floor, and no record says why
-    QUEUED = 11
-    PICKUP = 12
-    UNSEEN = 13  # the log does not cover this time
+    SUSPENDED = 5
+    PAUSED = 6
+    GATE = 7
+    LIMIT = 8
+    RESERVED = 9
+    NO_WORKER = 10
+    IDLE = 11  # a slot stood free for longer than the floor, and no record says why
+    QUEUED = 12
+    PICKUP = 13
+    UNSEEN = 14  # the log does not cover this time
 
     @property
     def key(self) -> str:
@@ -40,6 +41,7 @@ LABELS = {
     "lock": "behind a lock",
     "backoff": "retry backoff",
     "defer": "deferral",
+    "suspended": "suspension",
     "paused": "paused",
     "gate": "gate closed",
     "limit": "limit",

@@ -138,7 +138,7 @@ def why(store: "Store", job_id: str) -> Explanation:
             elif cause is Cause.QUEUED:
                 found.summary += tenants_share(store, job)
         elif found.flow and found.flow.suspended:
-            cause, found.summary = Cause.DEFER, flows.summary(found.flow, found.at)
+            cause, found.summary = Cause.SUSPENDED, flows.summary(found.flow, found.at)
             found.waiting_for = job_detail.joined(session, job)
         elif job.state == "scheduled":
             cause = Cause.SCHEDULED if attempts.first[rows[-1]] else Cause(attempts.gap[rows[-1]])
@@ -177,7 +177,7 @@ def _outcome(found: Explanation) -> str:
     if found.state == "running":
         return f"It has been running for {duration(last.run)}, after a wait of {waited}."
     fate = "was cancelled" if found.state == "cancelled" else found.state
-    cause = f" ({last.error})" if last.error else ""
+    cause = f" ({last.error.splitlines()[0]})" if last.error else ""
     if last.run is None:
         return f"It {fate} after a wait of {waited}{cause}."
     if found.flow and found.flow.total:

@@ -36,7 +36,7 @@ class StoredStep(Struct):
     started_at: float
     finished_at: float | None
     until: float | None  # the end of a sleep, or the timeout of a receive
-    outcome: str  # done, waiting, timed out, left, or the exception that the job caught
+    outcome: str  # done, waiting, timed out, unfinished, or the exception that the job caught
 
     @property
     def title(self) -> str:
@@ -75,7 +75,7 @@ def read(session: Session, seq: int) -> FlowState | None:
             if error:
                 outcome = f"raised {msgspec.json.decode(error).get('type')}"
             elif finished_at is None:
-                outcome = "waiting" if alive and written_by == attempt else "left"
+                outcome = "waiting" if alive and written_by == attempt else "unfinished"
             steps.append(StoredStep(name, kind, started_at, finished_at, until, outcome))
         if steps or progress:
             steps.sort(key=lambda step: step.started_at)
@@ -101,6 +101,6 @@ def lines(flow: FlowState, now: float) -> Iterator[str]:
         yield "Steps" + (f", the last {len(steps)} of {flow.total:,}" * (flow.total > len(steps)))
     for step in steps:
         took = f" {duration(step.seconds(now))}"
-        how = {"done": f"took{took}", "waiting": f"has waited{took}", "left": "was left"}
+        how = {"done": f"took{took}", "waiting": f"has waited{took}", "unfinished": "did not end"}
         told = f"{step.title} {how.get(step.outcome, f'{step.outcome} after{took}')}"
         yield labelled(moment(step.started_at, "%H:%M:%S"), told, 14)

@@ -74,7 +74,7 @@ class Entry(NamedTuple):
     run: float  # NaN unless the run is over
     size: float
     worker: float
-    deferred: float  # 1 if it ended by raising Defer
+    deferred: float  # 1 if it ended by raising Defer, and 2 if in a sleep, a receive or a join
     unlisted: float  # deferrals in this wait that have no entry of their own
 
 
@@ -115,14 +115,15 @@ class Attempts(Struct):
         since = np.minimum(np.where(first, column("enqueued"), np.roll(end, 1)), start)
         ready = np.clip(column("ready"), since, start)
         due = np.where(first, np.minimum(np.fmax(column("due"), since), ready), since)
-        deferred = np.where(first, unlisted, np.roll(column("deferred"), 1)) > 0
+        deferred = np.where(first, unlisted > 0, np.roll(column("deferred"), 1))
+        gaps = {Cause.SUSPENDED: deferred == 2, Cause.DEFER: deferred == 1, Cause.DEPENDENCY: first}
         return cls(
             job=job.astype(int),
             line=column("line").astype(int),
             first=first,
             since=since,
             due=due,
-            gap=np.select([deferred, first], [Cause.DEFER, Cause.DEPENDENCY], Cause.BACKOFF),
+            gap=np.select([*gaps.values()], [*gaps], Cause.BACKOFF),
             ready=ready,
             start=start,
             started=started,

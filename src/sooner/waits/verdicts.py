@@ -32,6 +32,8 @@ _ADVICE = {
     Cause.BACKOFF: "Fix what makes these jobs fail, or shorten their retry backoff.",
     Cause.DEFER: "Shorten the deferral, or make the job depend on what it is waiting for. "
     "More workers will not help.",
+    Cause.SUSPENDED: "These flows slept, or waited for a message or for their children, and held "
+    "no slot meanwhile.",
     Cause.PAUSED: "If the pause is no longer meant, undo it with `sooner jobs resume`.",
     Cause.GATE: "This is backpressure at work. Relieve what the gate watches, or loosen it.",
     Cause.LIMIT: "Raise the concurrency or rate limit, if what it protects can bear it.",

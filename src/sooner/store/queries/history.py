@@ -52,7 +52,7 @@ _FRONT = f"""
 """
 _ATTEMPTS = """
     SELECT job, number, ready_at, started_at, finished_at, worker,
-        CASE WHEN ending IN ('deferred', 'suspended') THEN 1 ELSE 0 END
+        CASE ending WHEN 'deferred' THEN 1 WHEN 'suspended' THEN 2 ELSE 0 END
     FROM sooner.attempt WHERE job {in :seqs BIGINT}
 """
 _INDEPENDENT = """
@@ -155,7 +155,7 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
 
 
 def attempts(session: Session, seqs: list[int]) -> list[Row]:
-    """Return job, number, ready_at, started_at, finished_at, worker, and 1 for a deferral."""
+    """Return job, number, ready_at, started_at, finished_at, worker, and `Entry.deferred`."""
     return session.query(_ATTEMPTS, seqs=seqs) if seqs else []
 
 
