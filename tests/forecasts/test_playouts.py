@@ -142,6 +142,8 @@ def test_slots_needed_follow_work_and_not_the_number_of_jobs():
     assert needed({MAIL: 995}) == 100 and needed({MAIL: 995}, wait=1000) == 1
     assert needed({VIDEO: 7}, 4, [(VIDEO, 0), (VIDEO, 0)]) == 9
     assert needed({}, arrivals=[Arrival(NOW - n / 5.8, MAIL) for n in range(2000)]) == 6
+    surge = [Arrival(NOW - n / 20, MAIL) for n in range(1200)]  # of one minute, after silence
+    assert needed({}, wait=60, arrivals=surge) == 20
     assert needed({MAIL: 995}, limits={"mail": [LimitRule("api", concurrency=3)]}) == 3
     assert needed({MAIL: 995}, limits={"mail": [LimitRule("api", rate=4.9)]}) == 5
     assert needed({NEW: 10**6}) == 8

@@ -94,7 +94,7 @@ class Forecaster:
         busy: defaultdict[Kind, float] = defaultdict(float)
         for kind, _, started_at, _ in backlog.running:
             busy[kind] += claim(kind, backlog.now - started_at) if times.known(kind) else 1.0
-        rates = self._rates(min(LOOK_BACK * wait, RECENT))
+        rates = self._expected(min(LOOK_BACK * wait, RECENT))
         wanted, probes = busy.copy(), Counter[str]()
         for kind in [kind for kind in {**backlog.lines, **rates} if kind not in held]:
             jobs = backlog.jobs(kind)
@@ -168,6 +168,15 @@ class Forecaster:
         rates = {k: rate for k, rate in self._rates(window).items() if backlog.can_start(k)}
         work = sum(rate * self.times.mean(kind) for kind, rate in rates.items())
         return work / sum(pool.slots for pool in backlog.pools), rates
+
+    def _expected(self, window: float) -> dict[Kind, float]:
+        """Each queue's rates over the window, or over its last part if that brought a surge."""
+        usual, lately = self._rates(window), self._rates(window / PARTS)
+        growth: defaultdict[str, float] = defaultdict(float)
+        for kind in {**usual, **lately}:
+            growth[kind.queue] += (lately.get(kind, 0) - usual.get(kind, 0)) * self.times.mean(kind)
+        calm = {kind: rate for kind, rate in usual.items() if growth[kind.queue] <= 0}
+        return calm | {kind: rate for kind, rate in lately.items() if growth[kind.queue] > 0}
 
     def _busy(self, place: Place) -> list[Kind]:
         return [place.kind, *(job.kind for job in self._backlog.running)]
