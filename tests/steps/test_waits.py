@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -219,6 +220,34 @@ def test_a_join_that_could_never_end_fails_the_job(app, mistake):
     run_jobs(app)
     with pytest.raises(sooner.JobFailed, match=mistake):
         job.result(0)
+
+
+@on_sqlite
+@pytest.mark.parametrize("returned", [True, False])
+def test_a_job_can_be_joined_only_if_its_step_returns_it(app, returned):
+    @app.task
+    def child() -> int:
+        return 7
+
+    @sooner.step
+    def spawn(kept: list) -> list[sooner.Job[int]]:
+        if returned:  # from a thread, so not with the step's result
+            with ThreadPoolExecutor() as pool:
+                return [pool.submit(child.enqueue).result()]
+        kept.append(child.enqueue())  # a resume would join an empty list
+        return []
+
+    @app.task
+    def parent() -> list[int]:
+        return sooner.join(spawn(kept := []) + kept)
+
+    job = parent.enqueue()
+    run_jobs(app)
+    if returned:
+        assert job.result(0) == [7]
+    else:
+        with pytest.raises(sooner.JobFailed, match="InvalidJoin"):
+            job.result(0)
 
 
 @pytest.mark.parametrize("option", ["coalesce", "lock"])

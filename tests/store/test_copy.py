@@ -5,12 +5,14 @@ from contextlib import closing
 import pytest
 from click.testing import CliRunner
 
+import sooner
 from sooner.cli import main
 from sooner.scheduling.estimator import History
 from sooner.scheduling.kind import Kind
 from sooner.store import copy, open_store
 from sooner.store.engines import notation
 from sooner.store.records import Hold
+from sooner.testing import run_jobs
 from tests.servers import free_port
 from tests.store.driver import HOUR, Driver, argument, job
 
@@ -62,6 +64,32 @@ def run(sqlite_url, postgres_url):
 def dump(store, tables):
     with store.db.session() as session:
         return {table: sorted(session.query(f"SELECT * FROM sooner.{table}")) for table in tables}
+
+
+def test_a_suspended_flow_goes_on_in_the_copy(sqlite_url, postgres_url, run):
+    app, calls = sooner.App(sqlite_url), []
+
+    @app.task(name="child")
+    def child() -> int:
+        return sooner.receive("n")
+
+    @sooner.step
+    def split() -> list[sooner.Job[int]]:
+        calls.append("split")
+        return [child.using(id="child").enqueue()]
+
+    @app.task(name="parent")
+    def parent() -> list[int]:
+        return [*sooner.join(split()), sooner.receive("m")]
+
+    with closing(app):
+        parent.using(id="parent").enqueue().send("m", 2)
+        run_jobs(app)
+        run()
+        app.use(postgres_url)
+        app.job("child").send("n", 1)
+        run_jobs(app)
+        assert (app.job("parent").result(0), calls) == ([1, 2], ["split"])
 
 
 def test_every_row_of_every_table_arrives_and_the_source_stays(

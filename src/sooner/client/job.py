@@ -61,7 +61,9 @@ class Job(Generic[R_co]):
         return f"{self.id}\n{self.task}"
 
     def to_reference(self) -> str:
+        """Encode the handle in a step's result, from which every resume will get it back."""
         _backend_of_handles()
+        self.repeatable = True
         return self.reference
 
     @property

@@ -90,8 +90,6 @@ class Journal:
             only_if=partial(self._store.save_before_jobs, self._claim, records),
             then=partial(joins.adopt, self._claim.seq),
         )
-        for handle in batch.handles:
-            handle.repeatable = True
 
     def _take_unsaved(self) -> list[StepRecord]:
         with self._lock:

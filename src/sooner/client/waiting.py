@@ -169,8 +169,8 @@ class _Join(_Wait):
         if loose := [job for job in self._jobs if not job.repeatable]:
             self.flow.fail(
                 "InvalidJoin",
-                f"a job of {loose[0].task} was enqueued outside any step, so each resume would"
-                " enqueue another: enqueue it in a @sooner.step that returns its handle",
+                f"a job of {loose[0].task} comes from outside any step's result, so a resume"
+                " would not find it again: enqueue it in a @sooner.step that returns its handle",
             )
 
     def _recall(self) -> bool:
