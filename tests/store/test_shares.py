@@ -5,19 +5,19 @@ from sooner.store.shares import Closing
 from tests.store.driver import HOUR
 
 
-def close_all(store, until, *, checked):
+def close_all(store, until):
     groups = [kind_id(group) for group in store.shares.open_groups(1)]
     shares = store.shares.least_served(groups, 10)
     closings = [Closing(s.tenant, s.group_id, s.version, "idle", until) for s in shares]
-    store.shares.close(closings, [each[:2] for each in closings] if checked else [])
+    store.shares.close(closings)
 
 
 def test_a_share_that_is_taken_for_empty_opens_again_if_it_has_jobs(jobs, store):
     jobs.add("a", tenant="acme")
-    close_all(store, jobs.now() + HOUR, checked=True)
+    close_all(store, jobs.now() + HOUR)
     assert store.shares.open_groups(1)
     jobs.drain()
-    close_all(store, jobs.now() + HOUR, checked=True)
+    close_all(store, jobs.now() + HOUR)
     assert not store.shares.open_groups(1)
 
 
@@ -25,7 +25,8 @@ def test_pruning_opens_an_idle_share_that_has_jobs_and_drops_the_rest(jobs, stor
     jobs.add("done", tenant="gone")
     jobs.drain()
     jobs.add("a", tenant="acme")
-    close_all(store, 0.0, checked=False)
+    close_all(store, 0.0)
+    jobs.query("DELETE FROM sooner.arrival")
     assert not store.shares.open_groups(1)
     jobs.prune()
     assert store.shares.open_groups(1)

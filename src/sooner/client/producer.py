@@ -22,7 +22,7 @@ from sooner.client.transactions import ajoin, join
 from sooner.client.values import same_json
 from sooner.errors import InvalidArguments, InvalidInput, JobNotFound, QueueFull
 from sooner.scheduling.kind import Kind, size_bin
-from sooner.store.inserts import first_state
+from sooner.store.inserts import first_state, fold_key
 from sooner.store.records import NewJob, Selection
 
 if TYPE_CHECKING:
@@ -262,7 +262,7 @@ class Producer:
             if (cap := self._caps.get(queue)) is None:
                 continue
             due = [job for job in jobs if job.kind.queue == queue and not (job.delay or job.after)]
-            runs = {j.id if j.coalesce is None else (j.kind.task, j.coalesce) for j in due}
+            runs = {fold_key(job) or job.id for job in due}
             adding = len(runs) or 1  # jobs that are not ready yet need only that it is not full
             length, trusted_until = self._lengths.get(queue, (0, -math.inf))
             store, now = self.backend.store, time.monotonic()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
@@ -23,6 +23,7 @@ from sooner.store.records import Claim, WorkerSpec, unstarted
 
 ALONE_SECONDS = 0.15  # between reads of what other workers run, while they run nothing
 THRIFT = 5  # otherwise, a read is trusted for this many times as long as it took
+MAX_PLANS = 16  # in one claim, while each finds only tenants that have nothing to start
 
 
 class Claimer:
@@ -50,26 +51,26 @@ class Claimer:
         self.wake_at = math.inf  # when another claim may find more, on the monotonic clock
 
     def claim(
-        self, request: ClaimRequest, capacity: Capacity, background: float, own: Iterable[Run]
+        self, request: ClaimRequest, capacity: Capacity, background: float, own: Collection[Run]
     ) -> list[tuple[Pick, list[Claim]]]:
         """Return what was won, in the order of the plan. Tiny jobs of one kind stay together."""
         if capacity.slots + capacity.prefetch_jobs > (most := self._max_jobs):
             slots = min(capacity.slots, most)
             capacity = replace(capacity, slots=slots, prefetch_jobs=most - slots)
         others = self._running_elsewhere(request.worker) if capacity.slots else []
-        self._tenants.refresh(capacity.slots, own, others)
-        lanes = self._sharing.lanes_due()
-        picks = self._cache.plan(capacity, background, lanes, others)
-        won = self._take(request, picks) if picks else {}
-        dealt = []
-        for pick in picks:
-            line = won[pick.kind]
-            if claims := line[: len(line) if pick.tiny else 1]:
-                del line[: len(claims)]
-                dealt.append((pick, claims))
-        self._tenants.served(pick.kind for pick in picks)
+        for _ in range(MAX_PLANS):
+            self._tenants.refresh(capacity.slots, own, others)
+            lanes, limited = self._sharing.lanes_due(), len(self._throttles.limited)
+            picks = self._cache.plan(capacity, background, lanes, others)
+            dealt = _deal(picks, self._take(request, picks)) if picks else []
+            self._tenants.served(pick.kind for pick in picks)
+            more_tenants = self._tenants.unfinished or (
+                self._tenants.active and len(self._throttles.limited) > limited
+            )
+            if dealt or not more_tenants:
+                break
         self.wake_at = math.inf
-        if dealt or self._tenants.unfinished:
+        if dealt or more_tenants:
             self._backoff.reset()
             self.wake_at = self._backoff.until
         elif self._cache.stale or lanes:
@@ -103,6 +104,7 @@ class Claimer:
     def _take(self, request: ClaimRequest, picks: list[Pick]) -> Mapping[Kind, list[Claim]]:
         wanted: Counter[Kind] = Counter()
         limits = request.limits = self._spec.limits
+        request.limited, request.marks = [], {}
         for pick in picks:
             wanted[pick.kind] += pick.count
             if pick.kind.task in limits:
@@ -148,3 +150,13 @@ class Claimer:
             self._tenants.on_notify(ready)
         if claimed.claims:
             self._max_jobs = max(1, MAX_BYTES * len(claimed.claims) // max(1, claimed.bytes))
+
+
+def _deal(picks: list[Pick], won: Mapping[Kind, list[Claim]]) -> list[tuple[Pick, list[Claim]]]:
+    dealt = []
+    for pick in picks:
+        line = won[pick.kind]
+        if claims := line[: len(line) if pick.tiny else 1]:
+            del line[: len(claims)]
+            dealt.append((pick, claims))
+    return dealt

@@ -248,6 +248,7 @@ class Dispatcher:
             self._statistics.save()
         with suppress(StoreError):
             self._lease.end()
+            self._fleet_changed()
         self._maintenance.close()
 
     def _max_prefetch(self, kind: Kind) -> float:
@@ -261,9 +262,14 @@ class Dispatcher:
     def _register(self) -> None:
         """Take a new lease, once the jobs that the last one covered have stopped."""
         if not (self._in_flight.jobs and self._spec.slots):
-            if self._spec.limits and not self._store.workers.any_with_limits(self._spec):
-                self._store.shares.reopen_all()
+            self._fleet_changed()
             self._lease.register()
+
+    def _fleet_changed(self) -> None:
+        """We are joining or have left, so a deploy may have changed limits or queues."""
+        if not self._store.workers.any_like(self._spec):
+            self._store.shares.reopen_all(self._spec.tasks)
+            self._store.shares.level(self._spec.queues or ())
 
     def _renew(self) -> None:
         lease, offset = self._lease, self._lease.offset
@@ -273,7 +279,7 @@ class Dispatcher:
             self._register()
         if abs(lease.offset - offset) > lease.interval:
             self._throttles.lift_all(self._now())
-            self._store.shares.reopen_all()
+            self._store.shares.reopen_all(None)
         self._renew_at = self._clock() + lease.interval * (1 if lease.valid else 0.1)
         if self._maintenance.ident is None:
             self._maintenance.start()

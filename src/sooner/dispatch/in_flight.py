@@ -1,7 +1,7 @@
 """The jobs that a worker holds, and the slot time that they use."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
 
@@ -52,7 +52,7 @@ class InFlight:
         self.background = 0  # running jobs of negative priority
 
     @property
-    def runs(self) -> Iterable[Run]:
+    def runs(self) -> Collection[Run]:
         return self._runs.values()
 
     @property

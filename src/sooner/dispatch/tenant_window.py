@@ -61,7 +61,7 @@ class TenantWindow:
         self._seen: dict[_ShareKey, _Seen] = {}
         self._by_tenant: defaultdict[str, set[int]] = defaultdict(set)
         self._limited: dict[_ShareKey, float] = {}  # to be closed until these times
-        self._terms: dict[LaneTenant, tuple[float, float]] = {}  # its weight, and least account
+        self._least: dict[LaneTenant, float] = {}  # what a charge first raises an account to
         self._unwritten: Counter[LaneTenant] = Counter()
         self._turnover = 0  # shares that the last plan served, or that were then closed
         self.outdated = False  # there may be arrivals, or groups that have opened
@@ -135,18 +135,16 @@ class TenantWindow:
     def _usage(self) -> Usage | None:
         """Return the slot time that the store has yet to be told of."""
         self._unwritten.update(self._policy.charges(self._now()))
-        charges = []
-        for (lane, tenant), seconds in self._unwritten.items():
-            weight, least = self._terms.get((lane, tenant), (1.0, 0.0))
-            charges.append(Charge(tenant, lane, least, seconds / weight))
+        charges = [
+            Charge(tenant, lane, self._least.get((lane, tenant), 0.0), seconds)
+            for (lane, tenant), seconds in self._unwritten.items()
+        ]
         floors = {lane: self._policy.floor(lane) for lane, _ in self._unwritten}
         return Usage(charges, floors) if charges else None
 
     def _close(self) -> None:
-        paused = self._throttles.paused
         if closings := self._closings():
-            emptied = [c[:2] for c in closings if c.state == "idle" and not paused(c.tenant)]
-            self._shares.close(closings, emptied)
+            self._shares.close(closings)
             self._turnover = max(self._turnover, len(closings))
             for each in closings:
                 self._drop(each[:2])
@@ -182,12 +180,12 @@ class TenantWindow:
         }
         priorities = {lane for lane, _ in accounts}
         accounts |= {(lane, ""): (1.0, lanes[lane].untenanted) for lane in priorities}
-        if len(self._terms) > MAX_REMEMBERED:
-            self._terms = dict(list(self._terms.items())[MAX_REMEMBERED // 2 :])
+        if len(self._least) > MAX_REMEMBERED:
+            self._least = dict(list(self._least.items())[MAX_REMEMBERED // 2 :])
         for key, (weight, used) in accounts.items():
             least = lanes[key[0]].floor - 2 * TOP_UP * busy.get(key, 0) / weight
-            self._terms.pop(key, None)
-            self._terms[key] = weight, least
+            self._least.pop(key, None)
+            self._least[key] = least
             self._policy.set_account(*key, weight, max(used, least))
 
     def _set_lines(self, shares: list[Share]) -> None:

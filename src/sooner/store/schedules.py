@@ -1,6 +1,7 @@
 """Schedules that are made at run time. Workers find the due ones by index, and read no others."""
 
 import secrets
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -37,7 +38,8 @@ _SAVE = f"""
 """
 _REMOVE = "DELETE FROM sooner.schedule WHERE name = :name RETURNING 1"
 _PAGE = f"""
-    SELECT {_COLUMNS} FROM sooner.schedule WHERE name >= :prefix AND name > :after
+    SELECT {_COLUMNS} FROM sooner.schedule
+    WHERE name >= :prefix AND name < :beyond AND name > :after
     ORDER BY name LIMIT :limit
 """
 _CLOCKS = "SELECT {now}, (SELECT max(set_at) FROM sooner.schedule)"
@@ -80,8 +82,9 @@ class Schedules:
 
     def page(self, prefix: str, after: str, limit: int) -> list[ScheduleRow]:
         with self._db.session() as session:
-            rows = session.query(_PAGE, prefix=prefix, after=after, limit=limit)
-        return [ScheduleRow(*row) for row in rows if row[0].startswith(prefix)]
+            beyond = prefix + chr(sys.maxunicode)
+            rows = session.query(_PAGE, prefix=prefix, beyond=beyond, after=after, limit=limit)
+        return list(map(ScheduleRow._make, rows))
 
     def poll(self, tasks: Collection[str], limit: int) -> DueSchedules:
         """Look at the schedules of these tasks: one probe for each, and one in all with none."""

@@ -74,8 +74,9 @@ _LEAST_SERVED = """
 """
 _CHARGE = """
     UPDATE sooner.share
-    SET used = CASE WHEN used > charge.raised THEN used ELSE charge.raised END + charge.amount
-    FROM {rows tenant TEXT, priority INTEGER, raised FLOAT, amount FLOAT} AS charge
+    SET used = CASE WHEN used > charge.raised THEN used ELSE charge.raised END
+        + charge.seconds / coalesce((SELECT weight FROM sooner.tenant WHERE name = share.tenant), 1)
+    FROM {rows tenant TEXT, priority INTEGER, raised FLOAT, seconds FLOAT} AS charge
     WHERE share.tenant {is charge.tenant} AND share.priority = charge.priority
         AND (:everywhere OR queue {in :queues TEXT}) AND {unsynced}
 """
@@ -92,6 +93,7 @@ _MOVE_LANES = """
     WHERE queues = :queues AND lane.priority = moved.priority AND {unsynced}
 """
 _LANES = "SELECT priority, floor, untenanted FROM sooner.lane WHERE queues = :queues"
+_FLOORS = "SELECT queues, priority, floor FROM sooner.lane"
 _CLOSE = """
     UPDATE sooner.share SET state = closed.state, until = closed.until
     FROM {rows tenant TEXT, group_id BIGINT, version BIGINT, state TEXT, until FLOAT} AS closed
@@ -99,15 +101,35 @@ _CLOSE = """
         AND (share.version = closed.version OR closed.state = 'limited') AND {unsynced}
 """
 _DUE = """
-    SELECT {address} FROM sooner.share WHERE state = '%s' AND until <= :until
+    SELECT {address} FROM sooner.share WHERE %s AND until <= :until
     ORDER BY until LIMIT :batch {skip locked}
 """
+_LIMITED = "state = 'limited' AND (:every_task OR task {in :tasks TEXT})"
 _REOPEN = f"""
     UPDATE sooner.share SET state = 'open'
-    WHERE {{unsynced}} AND {{address}} {{in {_DUE % "limited"}}} RETURNING 1
+    WHERE {{unsynced}} AND {{address}} {{in {_DUE % _LIMITED}}} RETURNING 1
 """
 _DROP_IDLE = f"""
-    DELETE FROM sooner.share WHERE {{address}} {{in {_DUE % "idle"}}} RETURNING tenant, group_id
+    DELETE FROM sooner.share WHERE {{address}} {{in {_DUE % "state = 'idle'"}}}
+    RETURNING tenant, group_id
+"""
+_PAUSED = "SELECT name FROM sooner.hold WHERE scope = 'tenant' AND until IS NULL"
+_LIMITED_GROUPS = f"""
+    SELECT {_GROUP}
+    FROM (SELECT DISTINCT group_id, {_GROUP} FROM sooner.share WHERE state = 'limited') AS found
+    WHERE EXISTS (
+        SELECT 1 FROM sooner.share
+        WHERE state = 'limited' AND group_id = found.group_id AND tenant NOT IN ({_PAUSED})
+            AND (
+                SELECT seq FROM sooner.job WHERE state = 'ready' AND tenant = share.tenant
+                    AND task = share.task AND queue = share.queue LIMIT 1
+            ) IS NOT NULL
+    )
+"""
+# A lead that was run up at a small weight would keep the tenant waiting long after a rise.
+_FORGIVE = """
+    UPDATE sooner.share SET used = 0 WHERE tenant = :name
+        AND :weight > coalesce((SELECT weight FROM sooner.tenant WHERE name = :name), 1)
 """
 _SET_WEIGHT = """
     INSERT INTO sooner.tenant VALUES (:name, :weight)
@@ -128,7 +150,7 @@ class Charge(NamedTuple):
     tenant: str
     priority: int
     least: float  # its virtual time is first raised to this
-    amount: float
+    seconds: float
 
 
 class Usage(NamedTuple):
@@ -183,9 +205,10 @@ def open_groups(session: Session) -> list[Kind]:
     return list(starmap(_group, session.query(_GROUPS)))
 
 
-def reopen(session: Session, until: float) -> int:
+def reopen(session: Session, until: float, tasks: Collection[str] | None = None) -> int:
     """Open a batch of the shares whose limits were to open by then, and count them."""
-    return len(session.query(_REOPEN, until=until, batch=BATCH))
+    which = {"every_task": tasks is None, "tasks": list(tasks or ())}
+    return len(session.query(_REOPEN, until=until, batch=BATCH, **which))
 
 
 def drop_idle(session: Session, batch: int) -> int:
@@ -197,12 +220,15 @@ def drop_idle(session: Session, batch: int) -> int:
 
 
 def _announce_waiting(session: Session, shares: Collection[Row]) -> None:
-    """Of these tenants and groups, announce those that have ready jobs."""
+    """Of these tenants and groups, announce those that have ready jobs and are not paused."""
     wanted, found = set(shares), {}
     for kind, head in lines_of(session, {row[0] for row in wanted}).items() if wanted else ():
         if (share := (kind.tenant, kind_id(group_of(kind)))) in wanted:
             found[share] = ("ready", kind, head.ready_at)
-    announce(session, found.values())
+    if found:
+        sql = _PAUSED + " AND name {in :names TEXT}"
+        paused = set(session.column(sql, names=[tenant for tenant, _ in found]))
+        announce(session, (each for (tenant, _), each in found.items() if tenant not in paused))
 
 
 class Shares:
@@ -213,6 +239,7 @@ class Shares:
 
     def set_weight(self, tenant: str, weight: float) -> None:
         with self._db.session() as session:
+            session.query(_FORGIVE, name=tenant, weight=float(weight))
             if weight == 1:
                 session.query("DELETE FROM sooner.tenant WHERE name = :name", name=tenant)
             else:
@@ -233,16 +260,30 @@ class Shares:
             return open_groups(session)
 
     def limited_groups(self) -> list[Kind]:
+        """Return the groups in which some tenant's job waits only for its limit to open."""
         with self._db.session() as session:
-            rows = session.query(
-                f"SELECT DISTINCT {_GROUP} FROM sooner.share WHERE state = 'limited'"
-            )
-        return list(starmap(_group, rows))
+            return list(starmap(_group, session.query(_LIMITED_GROUPS)))
 
-    def reopen_all(self) -> None:
+    def level(self, queues: Collection[str]) -> None:
+        """Bring the floors of all workers that share a queue with these up to the highest.
+
+        They charge the same shares, and under a lower floor those would wait for every newcomer.
+        """
+        with self._db.session() as session:
+            pools, floors = {_pool_of(queues)}, dict[int, float]()
+            for pool, lane, floor in session.query(_FLOORS):
+                if not (pool and queues) or not {*pool.split("\t")}.isdisjoint(queues):
+                    pools.add(pool)
+                    floors[lane] = max(floor, floors.get(lane, 0.0))
+            rows = [(lane, floors[lane], 0, 0) for lane in sorted(floors)]
+            for pool in pools if rows else ():
+                session.query(_ADD_LANES, queues=pool, rows=[row[:3] for row in rows])
+                session.query(_MOVE_LANES, queues=pool, rows=rows)
+
+    def reopen_all(self, tasks: Collection[str] | None) -> None:
         """Forget when limits were to open, as they or the clock have changed."""
         with self._db.session() as session:
-            while reopen(session, sys.float_info.max) == BATCH:
+            while reopen(session, sys.float_info.max, tasks) == BATCH:
                 pass
 
     def least_served(self, groups: Collection[int], count: int) -> list[Share]:
@@ -278,11 +319,11 @@ class Shares:
         with self._db.session() as session, session.group(durable=False):
             session.queries(_charging(queues, usage))
 
-    def close(self, closings: Collection[Closing], unless_waiting: Collection[Row]) -> None:
-        """A worker's knowledge of which shares are empty is checked: a crash may undo claims."""
+    def close(self, closings: Collection[Closing]) -> None:
+        """The idle ones are checked: a crash may undo claims, and a pause may just have ended."""
         with self._db.session() as session, session.group(durable=False):
             session.query(_CLOSE, rows=sorted(closings))
-            _announce_waiting(session, unless_waiting)
+            _announce_waiting(session, [each[:2] for each in closings if each.state == "idle"])
             if times := [each.until for each in closings if each.state == "limited"]:
                 session.notification.add_due(min(times))
 

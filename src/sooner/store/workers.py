@@ -38,6 +38,10 @@ _LIVE = """
         stopping_at
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
+_WITH_LIMITS = """
+    SELECT DISTINCT queues, tasks FROM sooner.worker_session
+    WHERE lease_until > {now} AND limits = :limits
+"""
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
 # Of Python workers, the one whose code is in force coming last.
 _DECLARED_LIMITS = """
@@ -78,11 +82,12 @@ class Workers:
             known |= decode_limits(limits) or {}
         return {task: rules for task, rules in known.items() if rules}
 
-    def any_with_limits(self, spec: WorkerSpec) -> bool:
-        """Whether a live worker enforces the very limits that this one does."""
-        sql = "SELECT 1 FROM sooner.worker_session WHERE lease_until > {now} AND limits = :limits"
+    def any_like(self, spec: WorkerSpec) -> bool:
+        """Whether a live worker has the very limits, queues and tasks that this one has."""
         with self._db.session() as session:
-            return bool(session.query(sql, limits=_limits_of(spec)))
+            rows = session.query(_WITH_LIMITS, limits=_limits_of(spec))
+        found = {tuple(_names.decode(text or "null") for text in row) for row in rows}
+        return (spec.queues, spec.tasks) in found
 
     def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
         """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.

@@ -1,0 +1,130 @@
+"""No tenant's job is overlooked, whatever other tenants, an operator or a deploy have done."""
+
+from contextlib import ExitStack, closing
+
+import pytest
+
+from sooner import App, QueueFull
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.scheduling.limits import LimitRule
+from sooner.scheduling.planner import Capacity
+from sooner.scheduling.policies import Settings
+from sooner.store.records import Outcome, WorkerSpec
+from tests.store.driver import HOUR, Driver, job, these
+
+DAILY = {"work": (LimitRule("daily", rate=1 / 86400, per_tenant=True),)}
+ONE_EACH = {"work": (LimitRule("crm", concurrency=1, per_tenant=True),)}
+
+
+@pytest.fixture
+def jobs(url):
+    with closing(App(url)) as app:
+        yield Driver(app.store)
+
+
+@pytest.fixture
+def worker(jobs):
+    with ExitStack() as stack:
+
+        def start(queues=None, limits=None):
+            spec = WorkerSpec("test", queues, ("work",), limits=limits or {})
+            dispatcher = Dispatcher(jobs.store, spec, Settings(), lease=HOUR)
+            stack.callback(dispatcher.close)
+            dispatcher.refresh()
+            return dispatcher
+
+        yield start
+
+
+def run_one(dispatcher, seconds=0.0):
+    """Claim a job, have it take that long, and return its id."""
+    dispatcher.refresh()
+    for batch in dispatcher.claim(Capacity(slots=1)):
+        [claim], now = batch.claims, batch.claimed_at + batch.offset
+        dispatcher.report([Outcome(claim.seq, claim.token, "succeeded", now, now + seconds)])
+        dispatcher.settle()
+        return claim.id
+    return None
+
+
+def backlog(jobs, tenant, count):
+    jobs.store.enqueue([job(f"{tenant}{n}", tenant=tenant) for n in range(count)])
+
+
+@pytest.mark.parametrize("why", ["paused", "cancelled"])
+def test_one_claim_looks_past_many_tenants_with_nothing_to_start(jobs, worker, why):
+    names = [f"t{n}" for n in range(60)]
+    jobs.store.enqueue([job(name, tenant=name) for name in names])
+    if why == "cancelled":
+        jobs.store.control.cancel(these(*names))
+    for name in names if why == "paused" else ():
+        jobs.store.control.pause("tenant", name)
+    jobs.add("free", tenant="free")
+    assert run_one(worker()) == "free"
+
+
+def test_tenants_whose_limit_is_taken_in_another_queue_hold_up_no_other(jobs, worker):
+    names = [f"t{n}" for n in range(12)]
+    jobs.store.enqueue([job(f"{name} there", tenant=name, queue="other") for name in names])
+    assert len(jobs.claim()) == len(names)
+    jobs.store.enqueue([job(name, tenant=name) for name in names])
+    jobs.add("free", tenant="free")
+    assert run_one(worker(("default",), ONE_EACH)) == "free"
+
+
+def test_a_worker_that_has_yet_to_hear_of_a_resume_does_not_strand_the_tenant(jobs, worker):
+    jobs.add("a", tenant="acme")
+    jobs.store.control.pause("tenant", "acme")
+    late = worker()
+    jobs.store.control.resume("tenant", "acme")
+    assert not late.claim(Capacity(slots=1)) + late.claim(Capacity(slots=1))
+    assert run_one(late) == "a"
+
+
+@pytest.mark.parametrize("rolling", [False, True])
+def test_a_deploy_that_removes_a_limit_frees_the_tenants_that_it_held(jobs, worker, rolling):
+    backlog(jobs, "a", 2)
+    new = worker() if rolling else None
+    old = worker(limits=DAILY)
+    assert [run_one(old), run_one(old)] == ["a0", None]
+    if rolling:
+        old.close()
+    assert run_one(new or worker()) == "a1"
+
+
+@pytest.mark.parametrize("why", ["paused", "cancelled"])
+def test_a_burst_does_not_wait_for_the_limit_of_a_tenant_with_nothing_to_start(jobs, worker, why):
+    backlog(jobs, "a", 2)
+    burst = worker(limits=DAILY)
+    assert [run_one(burst), run_one(burst)] == ["a0", None]
+    assert not burst.drained()
+    jobs.cancel("a1") if why == "cancelled" else jobs.store.control.pause("tenant", "a")
+    assert burst.drained()
+
+
+def test_a_tenant_whose_weight_is_raised_does_not_wait_out_its_old_lead(jobs, worker):
+    jobs.store.shares.set_weight("a", 0.001)
+    backlog(jobs, "a", 10)
+    backlog(jobs, "b", 20)
+    one = worker()
+    assert sorted(run_one(one, 10)[0] for _ in range(5)) == [*"abbbb"]
+    jobs.store.shares.set_weight("a", 1)
+    assert "a" in [run_one(one, 10)[0] for _ in range(3)]
+
+
+def test_tenants_keep_their_turn_when_a_deploy_changes_the_workers_queues(jobs, worker):
+    backlog(jobs, "a", 10)
+    old = worker()
+    assert all(run_one(old, 1000) for _ in range(5))
+    old.close()
+    backlog(jobs, "b", 2000)
+    new = worker(("default",))
+    assert "a" in [run_one(new, 1000)[0] for _ in range(4)]
+
+
+def test_a_cap_counts_each_tenants_job_of_one_coalescing_key(sqlite_url):
+    with closing(App(sqlite_url, max_ready={"default": 3})) as app:
+        work = app.task(name="work")(lambda: None)
+        with pytest.raises(QueueFull), app.batch():
+            for tenant in range(4):
+                work.using(tenant=tenant, coalesce="key").enqueue()
