@@ -250,6 +250,24 @@ def test_a_job_can_be_joined_only_if_its_step_returns_it(app, returned):
             job.result(0)
 
 
+def test_a_cancelled_flow_is_retried_with_the_arguments_that_its_steps_had(app):
+    echo = sooner.step(name="echo")(lambda text: text)
+
+    @app.task
+    def work(text: str) -> list[str]:
+        return [echo(text), text, sooner.receive("go")]
+
+    first, second = (work.using(coalesce="k").enqueue(text) for text in ("old", "new"))
+    run_jobs(app)
+    first.cancel()
+    shared = second.refresh().state
+    first.retry()
+    first.send("go", "!")
+    run_jobs(app)
+    assert first.result(0) == ["new", "new", "!"]
+    assert shared == "cancelled"  # as when a running job is cancelled
+
+
 @pytest.mark.parametrize("option", ["coalesce", "lock"])
 def test_a_suspended_job_keeps_its_key_and_its_arguments(app, option):
     @app.task(retries=0)

@@ -164,7 +164,7 @@ def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int
                 job.cancelling = job.state == "running"
                 session.notification.look |= job.cancelling
             folding.place(session, jobs.values(), Keys())
-            if primaries := [job.seq for job in withdrawn if job.fold_key and job.linked]:
+            if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked and not j.flow]:
                 folding.unfold(session, primaries)  # other callers still want their run
         if keys.folds:
             with locked(session, (), keys) as jobs:

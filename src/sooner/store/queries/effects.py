@@ -61,7 +61,8 @@ _CHILDREN = """
 """
 _FOLDED = """
     SELECT id FROM sooner.job WHERE finished_at IS NULL AND folded_into {in
-        SELECT seq FROM sooner.job WHERE state = 'running' AND %(chosen)s
+        SELECT seq FROM sooner.job
+        WHERE (state = 'running' OR flow_since IS NOT NULL) AND %(chosen)s
     }
 """
 
