@@ -8,6 +8,7 @@ from functools import partial
 from itertools import accumulate, starmap
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import EVERYONE, LimitKey
@@ -25,7 +26,9 @@ from sooner.store.records import Claim, Key, Line, Outcome
 
 GIVE_WAY = 0.005  # for another worker to take its turn under a limit
 
-_LINES = "tenant TEXT, kind BIGINT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT"
+_LINES = """
+    tenant TEXT, kind BIGINT, queue TEXT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT
+"""
 _FRONT = """
     FROM sooner.job
     WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
@@ -51,8 +54,9 @@ _CLAIM = f"""
     AND {{address}} {{in {{each {_LINES} |
         SELECT {{address}} {_FRONT} AND task = each.task AND external IS NULL AND NOT EXISTS (
             SELECT 1 FROM sooner.hold
-            WHERE until IS NULL AND hold.name =
-                CASE scope WHEN 'queue' THEN queue WHEN 'task' THEN task ELSE tenant END
+            WHERE until IS NULL AND hold.name = CASE scope
+                WHEN 'queue' THEN each.queue WHEN 'task' THEN each.task ELSE each.tenant
+            END
         )
         ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}}}
@@ -245,6 +249,6 @@ def _claim_limited(session: Session, request: ClaimRequest, done: Claimed) -> No
 
 def _tuples(lines: Sequence[Line]) -> list[Row]:
     return [
-        (line.kind.tenant, kind_id(line.kind), line.kind.task, line.count, line.ready_at, line.seq)
-        for line in lines
+        (kind.tenant, kind_id(kind), kind.queue, kind.task, count, ready_at, seq)
+        for kind, count, ready_at, seq in map(astuple, lines)
     ]

@@ -109,6 +109,17 @@ def _exit_fork(error: BaseException | None) -> NoReturn:
     os._exit(status & 0xFF if isinstance(status, int) else int(status is not None))
 
 
+_forks = 0  # that this process descends from; cheaper to compare for each job than its pid
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
+
+
 class _Unusable(GiveUp):
     """A result that another attempt would not make any better."""
 
@@ -116,7 +127,7 @@ class _Unusable(GiveUp):
 class Attempt:
     """Call `run` or `arun` in a context of its own. Neither raises, whatever the task does."""
 
-    __slots__ = ("claim", "job", "offset", "pid", "predicted", "start", "stop", "task")
+    __slots__ = ("claim", "forks", "job", "offset", "predicted", "start", "stop", "task")
 
     def __init__(
         self,
@@ -144,7 +155,7 @@ class Attempt:
         )
         self.stop: StopReason | None = None
         self.start = 0.0
-        self.pid = os.getpid()
+        self.forks = _forks
 
     def run(self, loop: asyncio.AbstractEventLoop | None = None) -> Outcome:
         """`loop` is the one on which async tasks run, if that is on another thread."""
@@ -188,7 +199,7 @@ class Attempt:
         return "deferred" if ending != "failed" else "failed" if retry_in is None else "retry"
 
     def failed(self, error: BaseException) -> Outcome:
-        if os.getpid() != self.pid:
+        if self.forks != _forks:
             _exit_fork(error)
         config, claim = self.task.config, self.claim
         self.start = self.start or monotonic()
@@ -219,7 +230,7 @@ class Attempt:
             raise NotUnderstood(error) from None
 
     def _succeeded(self, value: object) -> Outcome:
-        if os.getpid() != self.pid:
+        if self.forks != _forks:
             _exit_fork(None)
         if value is None:
             return self._outcome("succeeded", None, None, None)
