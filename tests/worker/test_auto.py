@@ -104,7 +104,7 @@ def test_a_producer_that_lacks_the_task_gives_hints_too(project):
     project.tasks(TASKS.format(size='"auto"')).render.enqueue(SLOW)
     with closing(App(project.url)) as bare:
         body = json.dumps({"task": "shop.render", "arguments": {"mode": SLOW}})
-        bare.producer.send(pack(bare, [msgspec.json.decode(body, type=Submission)]))
+        bare.producer.send(pack(bare, [msgspec.json.decode(body, type=Submission)], {}))
         ours, theirs = labels(bare.store)
     assert is_learned(ours)
     assert theirs == ours

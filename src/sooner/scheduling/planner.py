@@ -19,7 +19,7 @@ from sooner.scheduling.policy import Run
 HORIZON = 0.005  # of predicted work in one plan; a process holds at most two plans
 RELEASE_AFTER = 0.025  # a prefetched job that has not started by then goes back in line
 TINY = 0.002  # the longest job that may be prefetched
-OVERHEAD = 10e-6  # what a job costs a slot, besides its own run
+OVERHEAD = 5e-6  # what a job costs a slot, besides its own run
 FRESH = 0.005  # for how long a head can be trusted, while other workers claim from its line too
 CONTENTION_SECONDS = 10.0  # for how long we assume that they do, after a claim that shows it
 
