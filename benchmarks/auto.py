@@ -1,11 +1,8 @@
-"""What `size="auto"` adds to an enqueue.
+"""What `size="auto"` adds to an enqueue."""
 
-python -m benchmarks.auto [URL]
-"""
-
+import argparse
 import random
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -69,5 +66,7 @@ def main(url: str) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--url", help="an empty store; default: a new SQLite file")
     with tempfile.TemporaryDirectory() as folder:
-        main(sys.argv[1] if sys.argv[1:] else str(Path(folder, "auto.db")))
+        main(parser.parse_args().url or str(Path(folder, "auto.db")))
