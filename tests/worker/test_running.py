@@ -234,3 +234,36 @@ def test_a_subtask_that_exits_fails_no_other_job(project):
     wait_for(lambda: project.notes("started"))
     shop.culprit.enqueue()
     assert job.result(60) is None
+
+
+def test_a_process_keeps_nothing_of_the_jobs_that_it_has_run(local):
+    shop = local.tasks("""
+        import gc
+
+        def finish(how):
+            if how == "raise":
+                raise ValueError(sooner.current_job())
+
+        @app.task(retries=0)
+        def plain(how: str):
+            if how == "step":
+                sooner.step(finish)(how)
+            finish(how)
+
+        @app.task(retries=0)
+        async def awaited(how: str):
+            if how == "step":
+                await sooner.step(asyncio.sleep)(0)
+            finish(how)
+
+        @app.task
+        def kept():
+            gc.collect()
+            return sum(type(each).__name__ == "Host" for each in gc.get_objects())
+    """)
+    local.worker("--slots", 2)
+    calls = [("return",), ("step",), ("raise",)] * 20
+    jobs = shop.plain.enqueue_many(calls) + shop.awaited.enqueue_many(calls)
+    wait_for(lambda: all(job.refresh().state in ("succeeded", "failed") for job in jobs))
+    assert [job.state for job in jobs] == ["succeeded", "succeeded", "failed"] * 40
+    assert 1 <= shop.kept.enqueue().result(30) < 10

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Verdict = Literal["succeeded", "retry", "failed", "deferred", "timeout", "cancelled"]
 
 
-class CurrentJob(Struct, eq=False, gc=False):
+class CurrentJob(Struct, eq=False):
     id: str
     attempt: int  # from 1; every run counts, a deferred or an interrupted one too
     backend: Backend
