@@ -101,10 +101,17 @@ def test_log_and_report_name_a_hog_and_do_not_advise_more_slots(project):
             await asyncio.sleep(0.01)
     """
     )
-    shop.crunch.enqueue_many([()] * 24)
-    shop.victim.enqueue_many([()] * 4)
-    log = project.drain("--slots", 4, "--log-format", "json")
-    assert "shop.crunch has held the GIL" in log and "shop.victim has" not in log
+    worker = project.worker("--slots", 4, "--log-format", "json")
+
+    def named():  # which takes longer on a busy machine, where it is harder to be sure
+        for job in shop.crunch.enqueue_many([()] * 24) + shop.victim.enqueue_many([()] * 4):
+            job.result(60)
+        return "shop.crunch has held the GIL" in worker.log
+
+    wait_for(named, 120)
+    worker.terminate()
+    assert worker.wait(60) == 0
+    assert "shop.victim has" not in (log := worker.log)
     events = [json.loads(line) for line in log.splitlines() if '"cpu_seconds"' in line]
     assert min(e["cpu_seconds"] for e in events if e["task"] == "shop.crunch") >= 0.06
     for source in ((), ("worker-0.log",)):

@@ -247,7 +247,7 @@ class Dispatcher:
             self._tenants.flush()
             self._statistics.save()
         with suppress(StoreError):
-            self._lease.end()
+            self._lease.end(self._throttles.spans(self._now()))
             self._fleet_changed()
         self._maintenance.close()
 

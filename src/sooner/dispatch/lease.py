@@ -57,13 +57,13 @@ class Lease:
     def keep_alive(self) -> None:
         self._thread.start()
 
-    def end(self) -> None:
+    def end(self, holds: Sequence[Hold]) -> None:
         """End it now, so that other workers need not wait it out."""
         self._ended.set()
         if self._thread.is_alive():
             self._thread.join()
         if self.worker:
-            self._store.workers.renew(self.worker, 0.0)
+            self._store.workers.renew(self.worker, 0.0, holds)
 
     def _extend(self, worker: int, since: float) -> None:
         if self.valid and worker == self.worker:

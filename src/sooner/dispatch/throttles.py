@@ -28,7 +28,7 @@ class Throttles:
                 self.tasks_of[limit.name].append(task)
         self._spans: dict[_Cause, Hold] = {}  # the latest of each cause; open while `until` is inf
         self._past: list[Hold] = []
-        self.unrecorded = False  # a span has begun that `sooner why` cannot know of yet
+        self.unrecorded = False  # there is a change that `sooner why` cannot know of yet
 
     def paused(self, tenant: str) -> bool:
         return ("tenant", tenant) in self._paused
@@ -60,6 +60,7 @@ class Throttles:
         changed, self._gated = {*queues} ^ {*self._gated}, queues
         for queue in changed:
             self._record(("gate", "queue", queue), queue in queues, now)
+            self.unrecorded = True
             self._on_change("queue", queue)
 
     def set_skipped(self, tasks: Collection[str]) -> None:
