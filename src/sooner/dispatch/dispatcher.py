@@ -81,6 +81,7 @@ class Dispatcher:
         self._renew_at = 0.0
         self._next_due = math.inf  # of a scheduled job
         self._has_room = False
+        self._heard = False  # a notification, in the last tick
         self._settle_first = False
         self._stopping = False
         self._settled = Settled({}, 0)  # for `settle` to return
@@ -109,6 +110,11 @@ class Dispatcher:
     def lease_until(self) -> float:
         """When, on the monotonic clock, the jobs in flight must stop. Any thread may ask."""
         return self._lease.until if self._in_flight.jobs else math.inf
+
+    @property
+    def news_can_wait(self) -> bool:
+        """Whether notifications are coming that it has no room to act on."""
+        return self._heard and not self._has_room and self._store.db.many_writers
 
     @property
     def unsettled(self) -> bool:
@@ -291,7 +297,9 @@ class Dispatcher:
             self.listener = self._store.db.listen("work")
             self._polling.at = self._reconciling.at = 0.0
             self._completer.retry(at_once=True)
+        self._heard = False
         for notification in self.listener.read():
+            self._heard = True
             self._on_notify(notification)
         seconds = min(self.listener.poll_seconds, self._lease.interval)
         self._polling.every = min(seconds, POLL_SECONDS if self._store.db.many_writers else seconds)

@@ -26,6 +26,7 @@ from sooner.worker.pool import ProcessPool
 log = logging.getLogger("sooner")
 
 BURST_POLL_SECONDS = 0.1
+BUSY_LISTEN_SECONDS = 0.1  # or each enqueue would wake every worker of a busy fleet
 
 
 class DispatchThread(threading.Thread):
@@ -180,4 +181,7 @@ class DispatchThread(threading.Thread):
             until = min(self._dispatcher.wake_at, math.inf if self.stopping else self._look_at)
             if self._config.burst and not self._in_hand:
                 until = min(until, time.monotonic() + BURST_POLL_SECONDS)
-            self._waker.wait(until, self._dispatcher.listener)
+            if self._dispatcher.news_can_wait:
+                self._waker.wait(min(until, time.monotonic() + BUSY_LISTEN_SECONDS))
+            else:
+                self._waker.wait(until, self._dispatcher.listener)
