@@ -66,8 +66,18 @@ def weights(bench: Bench) -> Lines:
 
 def burst(bench: Bench) -> Lines:
     """Mean latency of a burst at three times capacity: one worker of 30 slots, and 30 of one."""
-    rng, rate = random.Random(1), 3 * 30 / (0.9 * 0.05 + 0.1 * 2)
-    lengths = [2.0 if rng.random() < 0.1 else 0.05 for _ in range(bench.sized(int(4 * rate)))]
+    yield from _burst(bench, 0.05, 2.0)
+
+
+def slow_burst(bench: Bench) -> Lines:
+    """The same at a third of the pace, for a machine whose CPU cannot keep up with 30 workers."""
+    yield from _burst(bench, 0.15, 6.0)
+
+
+def _burst(bench: Bench, short: float, long: float) -> Lines:
+    rng, rate = random.Random(1), 3 * 30 / (0.9 * short + 0.1 * long)
+    jobs = bench.sized(int(2 * long * rate))
+    lengths = [long if rng.random() < 0.1 else short for _ in range(jobs)]
     means = []
     for workers in (1, 30):
         with _fleet(bench, len(lengths)) as trial:
@@ -123,4 +133,7 @@ def idle(bench: Bench) -> Lines:
 
 
 if __name__ == "__main__":
-    main(__doc__, {each.__name__: each for each in (newcomers, weights, burst, many, gaps, idle)})
+    main(
+        __doc__,
+        {each.__name__: each for each in (newcomers, weights, burst, slow_burst, many, gaps, idle)},
+    )
