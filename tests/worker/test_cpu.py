@@ -111,7 +111,8 @@ def test_log_and_report_name_a_hog_and_do_not_advise_more_slots(project):
     wait_for(named, 120)
     worker.terminate()
     assert worker.wait(60) == 0
-    assert "shop.victim has" not in (log := worker.log)
+    log = worker.log
+    assert "shop.victim has" not in log
     events = [json.loads(line) for line in log.splitlines() if '"cpu_seconds"' in line]
     assert min(e["cpu_seconds"] for e in events if e["task"] == "shop.crunch") >= 0.06
     for source in ((), ("worker-0.log",)):
