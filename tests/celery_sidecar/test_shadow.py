@@ -228,6 +228,27 @@ def test_a_producer_alone_prunes_what_has_outlived_its_retention(shop):
     assert shop.count() == shop.count("ready") == 1
 
 
+def test_a_fork_while_the_store_is_being_opened_loses_nothing(shop):
+    shop.tasks(TASKS)
+    shop.run("""
+        import multiprocessing
+
+        def in_a_fork(work, *arguments):
+            child = multiprocessing.get_context("fork").Process(target=work, args=arguments)
+            child.start()
+            child.join()
+
+        def publish_and_fork(pause):
+            nap.delay()
+            time.sleep(pause)
+            in_a_fork(nap.delay)
+
+        for milliseconds in range(0, 16, 2):
+            in_a_fork(publish_and_fork, milliseconds / 1000)
+    """)
+    assert shop.count("ready") == 16
+
+
 def test_forked_producers_and_recycled_children_lose_nothing(shop):
     shop.tasks(TASKS)
     shop.run("""

@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from sooner.errors import StoreError
-from sooner.store.engines.database import Database
+from sooner.store.engines.database import Database, fork_lock
 from sooner.store.migrate import migrate
 
 
@@ -65,7 +65,8 @@ def create_temporary(url: str) -> None:
 
 def open_database(db: Database, *, create: bool = True) -> Store:
     migrate(db, create=create)
-    return Store(db)
+    with fork_lock:  # a child must not inherit a module that this thread has half imported
+        return Store(db)
 
 
 def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database:

@@ -233,11 +233,11 @@ def _close_all(sessions: list[Session]) -> None:
 # connections, and first waits for those in use if it must.
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
 _quieted: list[Database] = []
-_fork_lock = threading.Lock()
+fork_lock = threading.Lock()
 
 
 def _before_fork() -> None:
-    _fork_lock.acquire()
+    fork_lock.acquire()
     _quieted.extend(_databases)
     for database in _quieted:
         with database._changed:
@@ -256,7 +256,7 @@ def _after_fork(*, child: bool) -> None:
         with database._changed:
             database._forking = False
             database._changed.notify_all()
-    _fork_lock.release()
+    fork_lock.release()
 
 
 os.register_at_fork(
