@@ -59,7 +59,7 @@ def celery_app(broker: str, folder: Path, routing: bool, keys: list[str]) -> Cel
     if routing:
         app.conf.worker_prefetch_multiplier = 1
         if broker.startswith("amqp"):
-            app.conf.task_queue_max_priority = 1
+            app.conf.task_queue_max_priority = 9
         sizes = dict.fromkeys(keys, lambda row, seconds, size: size)
         install(app, folder / "sooner.db", mode="routing", sizes=sizes)
     return app
