@@ -22,10 +22,11 @@ import numpy as np
 
 from sooner.forecasts import forecast
 from sooner.scheduling.backlog import Arrival, Backlog, RunningJob, Stretch, TenantShare, WorkerPool
-from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.forecaster import Forecaster
+from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.playout import Place
+from sooner.scheduling.playout import Target
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
 from sooner.store import open_store
@@ -132,7 +133,7 @@ def starts(name: str, trace: Trace, slots: int, jobs: int, asked: int) -> str:
         queue.run_until(queue.arrivals[row])
         if row in queue.waiting:
             kind, older = queue.kinds[row], [each for each in queue.waiting if each < row]
-            place = Place(kind, sum(queue.kinds[each] == kind for each in older))
+            place = Target(kind, sum(queue.kinds[each] == kind for each in older))
             plain = len(older) * float(np.mean(queue.durations)) / slots
             told.append((row, plain, Forecaster(queue.backlog()).start(place)))
     queue.run_until(max(real) + sum(queue.durations))

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sooner.scheduling.backlog import Stretch
 from sooner.scheduling.forecaster import Forecaster
 from sooner.scheduling.kind import Kind
-from sooner.scheduling.playout import Place
+from sooner.scheduling.playout import Target
 from sooner.store import Store
 from sooner.store.queries import job_detail, present
 from sooner.store.queries.job_detail import JobDetail
@@ -24,7 +24,7 @@ from sooner.text import duration
 TARGET_WAITS = (10, 60, 600)  # seconds, for which `status` and the metrics give the slots needed
 USUAL_WAIT = 60
 
-_UNLEARNED = "no job of its task has finished yet"
+_TOO_COMPLEX = "the backlog is too complex to forecast"
 
 
 class Forecast(Struct, frozen=True):
@@ -58,6 +58,7 @@ class Drain(Struct, frozen=True):
     status: Literal["empty", "draining", "held", "unknown"]
     seconds: float | None = None
     held: int = 0  # ready jobs that are left out, as no worker would start them now
+    reason: str = ""  # why `seconds` is None
 
     @property
     def figure(self) -> str:
@@ -65,12 +66,9 @@ class Drain(Struct, frozen=True):
 
     @property
     def note(self) -> str:
-        moving = f"but for {self.held:,} held" if self.held else "if no more arrive"
-        return {
-            "empty": "nothing is ready",
-            "held": "no ready job can start",
-            "unknown": "run times are not learned yet",
-        }.get(self.status, moving)
+        if self.status == "empty":
+            return "nothing is ready"
+        return self.reason or (f"but for {self.held:,} held" if self.held else "if no more arrive")
 
 
 def forecast(store: Store, job_id: str) -> Forecast:
@@ -93,26 +91,25 @@ def outlook(store: Store, job: JobDetail) -> Outlook:
     predicted = times.estimator.estimate(kind, now) if times.known(kind) else None
     if job.timing.seq in seen.abandoned:
         return Outlook(Forecast("held", reason="its worker is gone"), [], predicted)
-    no_end = _UNLEARNED if predicted is None else ""
+    no_end = "no job of its task has finished yet" if predicted is None else ""
     if suspends(store, job.timing.seq, job.task):
         no_end = "its task sleeps or waits between steps"
     if job.state == "running":
         elapsed = now - (job.timing.started_at or now)
         left = None if no_end else times.remainder(kind, elapsed, 0.5)
         return Outlook(Forecast("running", 0.0, left, 0.0, no_end), [], predicted)
-    if reason := _hold(seen, kind):
+    if reason := _why_held(seen, kind):
         return Outlook(Forecast("held", reason=reason), [], predicted)
     if job.state == "blocked" or awaits_event(store, job.timing.seq):
-        return Outlook(
-            Forecast("unknown", reason="it waits for another job, a lock or a message"),
-            [],
-            predicted,
-        )
+        reason = "it waits for another job, a lock or a message"
+        return Outlook(Forecast("unknown", reason=reason), [], predicted)
 
-    place = Place(kind, seen.ahead, None if position else max(now, job.ready_at))
-    if (start := forecaster.start(place)) is None:
+    target = Target(kind, seen.ahead, None if position else max(now, job.ready_at))
+    if (start := forecaster.start(target)) is None:
+        if forecaster.gave_up:
+            return Outlook(Forecast("unknown", reason=_TOO_COMPLEX), [], predicted)
         reason = "it waits behind jobs whose run time has not been learned yet"
-        ahead = _by_task(forecaster, forecaster.ahead(place)) if position else []
+        ahead = _by_task(forecaster, forecaster.ahead(target)) if position else []
         return Outlook(Forecast("unknown", reason=reason), ahead, predicted)
     end = None if no_end else start.likely + times.mean(kind)
     latest = start.latest if start.latest < math.inf else None
@@ -127,9 +124,12 @@ def drain(seen: Snapshot) -> Drain:
     stuck = [kind for kind in backlog.lines if not backlog.can_start(kind)]
     held = sum(map(backlog.jobs, stuck))
     if len(stuck) == len(backlog.lines):
-        return Drain("held", None, held)
-    seconds = Forecaster(backlog).drain()
-    return Drain("unknown" if seconds is None else "draining", seconds, held)
+        return Drain("held", None, held, "no ready job can start")
+    forecaster = Forecaster(backlog)
+    if (seconds := forecaster.drain()) is not None:
+        return Drain("draining", seconds, held)
+    reason = _TOO_COMPLEX if forecaster.gave_up else "run times are not learned yet"
+    return Drain("unknown", None, held, reason)
 
 
 def slots_needed(
@@ -163,10 +163,11 @@ def slots_needed_now(store: Store, wait: float) -> dict[str, int]:
 
 
 def look(store: Store, waiting: Collection[Waiting]) -> Snapshot:
+    """Take a snapshot that also covers the kinds that are due, but not ready yet."""
     return snapshot(store, also=[line.kind for line in waiting if line.state != "ready"])
 
 
-def _hold(seen: Snapshot, kind: Kind) -> str | None:
+def _why_held(seen: Snapshot, kind: Kind) -> str | None:
     if pause := seen.pause_of(kind):
         return f"its {pause[0]} is paused"
     if not seen.takers(kind):

@@ -17,7 +17,7 @@ from sooner.scheduling.forecaster import Forecaster
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import EVERYONE, Allowance, LimitRule
-from sooner.scheduling.playout import Assumptions, Place, Playout
+from sooner.scheduling.playout import Assumptions, Playout, Target
 from sooner.scheduling.policies import Settings
 from sooner.traces.simulator import simulate
 
@@ -60,7 +60,7 @@ def test_a_start_is_close_to_the_simulators(seed):
     # With about one slot for each tenant, the lower lane's order turns on ties: mail is left out.
     for kind in random.sample([k for k in kinds if k.priority or k.task == "video"], 2):
         real = max(start for start, each in zip(starts, order, strict=True) if each == kind) - 1e4
-        start = forecaster(lines, slots).start(Place(kind, lines[kind] - 1))
+        start = forecaster(lines, slots).start(Target(kind, lines[kind] - 1))
         assert start.likely == pytest.approx(real, rel=0.2, abs=40) and real < start.latest + 40
 
 
@@ -70,7 +70,7 @@ def test_a_thousand_times_the_jobs_take_few_more_steps(slots):
     for jobs in 10**5, 10**8:
         made = forecaster({MAIL: jobs}, slots)
         playout = Playout(made._backlog, made.times, Assumptions())
-        assert playout.start_of(Place(MAIL, jobs - 1)) == about(jobs / slots)
+        assert playout.start_of(Target(MAIL, jobs - 1)) == about(jobs / slots)
         assert made.drain() == about(jobs / slots)
         steps.append(playout.steps)
     assert steps[1] < steps[0] + 1500 < 4000
@@ -78,23 +78,23 @@ def test_a_thousand_times_the_jobs_take_few_more_steps(slots):
 
 def test_running_jobs_count_for_what_is_left_of_them():
     def start(age):
-        return forecaster({MAIL: 1}, 1, [(VIDEO, age)]).start(Place(MAIL)).likely
+        return forecaster({MAIL: 1}, 1, [(VIDEO, age)]).start(Target(MAIL)).likely
 
     assert (start(0), start(30)) == (about(40), about(10))
     assert start(1000) > 300
 
 
 def test_an_unlearned_job_makes_a_start_unknown_only_if_it_matters():
-    assert forecaster({MAIL: 9}, 1, [(NEW, 5)]).start(Place(MAIL, 8)) is None
-    assert forecaster({MAIL: 900}, 30, [(NEW, 5)]).start(Place(MAIL, 899)).likely == about(30)
-    assert forecaster({NEW: 1}).start(Place(NEW)).likely == 0
+    assert forecaster({MAIL: 9}, 1, [(NEW, 5)]).start(Target(MAIL, 8)) is None
+    assert forecaster({MAIL: 900}, 30, [(NEW, 5)]).start(Target(MAIL, 899)).likely == about(30)
+    assert forecaster({NEW: 1}).start(Target(NEW)).likely == 0
 
 
 def test_tenants_share_by_weight_and_one_that_leads_waits():
     a, b = (MAIL._replace(tenant=name) for name in "ab")
 
     def start(share):
-        return forecaster({a: 9000, b: 401}, shares={(0, "b"): share}).start(Place(b, 400)).likely
+        return forecaster({a: 9000, b: 401}, shares={(0, "b"): share}).start(Target(b, 400)).likely
 
     assert start(TenantShare()) == about(200)
     assert start(TenantShare(weight=4)) == about(125)
@@ -109,7 +109,7 @@ def test_tenants_share_by_weight_and_one_that_leads_waits():
 def test_a_limit_sets_the_pace(jobs, limit, cost, each):
     limits, costs = {"mail": [LimitRule("api", **limit)]}, {MAIL: {"api": cost}}
     made = forecaster({MAIL: jobs}, 40, limits=limits, costs=costs)
-    assert made.start(Place(MAIL, jobs - 1)).likely == about(jobs * each)
+    assert made.start(Target(MAIL, jobs - 1)).likely == about(jobs * each)
     assert made.drain() == about(jobs * each)
 
 
@@ -117,7 +117,7 @@ def test_a_hold_on_a_limit_is_waited_out_and_delays_no_other_job():
     limit = LimitRule("api", concurrency=9)
     held = {("api", EVERYONE): Allowance(limit, NOW, held_until=NOW + 500)}
     made = forecaster({VIDEO: 9, MAIL: 1}, limits={"video": [limit]}, allowances=held)
-    assert (made.start(Place(VIDEO)).likely, made.start(Place(MAIL)).likely) == (500, 0)
+    assert (made.start(Target(VIDEO)).likely, made.start(Target(MAIL)).likely) == (500, 0)
 
 
 def test_each_pool_takes_only_what_it_serves():
@@ -128,7 +128,7 @@ def test_each_pool_takes_only_what_it_serves():
 def test_steady_arrivals_that_overtake_delay_a_start_and_a_bulk_enqueue_does_not():
     def start(times):
         arrivals = [Arrival(NOW - ago, MAIL) for ago in times]
-        return forecaster({VIDEO: 41}, arrivals=arrivals).start(Place(VIDEO, 40)).likely
+        return forecaster({VIDEO: 41}, arrivals=arrivals).start(Target(VIDEO, 40)).likely
 
     assert start([1] * 5000) == about(400)
     assert start(range(5000)) == about(400 / 0.75)

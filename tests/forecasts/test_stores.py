@@ -4,6 +4,7 @@ import pytest
 
 from sooner import forecasts
 from sooner.forecasts import Drain, Forecast
+from sooner.scheduling import playout
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import LimitRule
 from sooner.store.queries import ready_jobs
@@ -64,9 +65,18 @@ def test_short_jobs_wait_for_the_long_ones_that_hold_every_slot(queue):
 def test_a_new_task_is_unknown_however_short_the_others_are(queue):
     queue.start_worker(slots=4)
     queue.add_many(24, Kind("default", 0, "new"))
-    assert queue.drain() == Drain("unknown")
+    assert queue.drain() == Drain("unknown", reason="run times are not learned yet")
     assert (queue.forecast("new23").status, queue.forecast("new23").start) == ("unknown", None)
     assert (queue.forecast("new0").start, queue.forecast("new0").end) == (0, None)
+
+
+def test_a_playout_that_is_cut_off_does_not_blame_unlearned_run_times(queue, monkeypatch):
+    monkeypatch.setattr(playout, "MAX_STEPS", 20)
+    queue.start_worker(slots=1)
+    queue.add_many(40, MAIL)
+    reason = "the backlog is too complex to forecast"
+    assert queue.forecast("mail39") == Forecast("unknown", reason=reason)
+    assert (queue.drain().figure, queue.drain().note) == ("unknown", reason)
 
 
 def test_a_closed_gate_a_pause_and_no_worker_are_held(queue):
@@ -76,7 +86,8 @@ def test_a_closed_gate_a_pause_and_no_worker_are_held(queue):
     assert queue.forecast("job").start == 0
     queue.close_gate()
     assert queue.forecast("job") == Forecast("held", reason="the gate on its queue is closed")
-    assert queue.drain() == Drain("held", None, 1) and queue.needed() == {"default": 1}
+    assert queue.drain() == Drain("held", None, 1, "no ready job can start")
+    assert queue.needed() == {"default": 1}
     queue.store.control.pause("tenant", "acme")
     assert queue.forecast("job").reason == "its tenant is paused" and queue.needed() == {}
 

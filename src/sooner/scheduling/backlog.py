@@ -29,13 +29,13 @@ class RunningJob(NamedTuple):
     kind: Kind
     ready_at: float
     started_at: float
-    pool: int | None  # a place in `pools`; None if its worker will take no other job
+    pool: int | None  # an index into `pools`; None if its worker will take no other job
 
 
 class Arrival(NamedTuple):
     at: float
     kind: Kind
-    jobs: int = 1  # that it stands for, in a sample
+    jobs: int = 1  # how many it stands for, in a sample
 
 
 class WorkerPool(Struct, frozen=True):
@@ -71,6 +71,9 @@ class Backlog(Struct, kw_only=True):
     def share(self, kind: Kind) -> TenantShare:
         return self.shares.get((kind.priority, kind.tenant)) or TenantShare()
 
+    def cost(self, kind: Kind, limit: LimitRule) -> float:
+        return self.costs.get(kind, {}).get(limit.name, 1.0)
+
     def can_start(self, kind: Kind) -> bool:
         return any(
             kind in pool.kinds and (kind.priority >= 0 or pool.slots > pool.reserve)
@@ -78,9 +81,10 @@ class Backlog(Struct, kw_only=True):
         )
 
     def out_of_view(self, kinds: Collection[Kind]) -> dict[str, list[Kind]]:
-        """Of very many tenants, workers see only the least served. Give the order of their turns.
+        """Return the tenants that workers cannot see yet, in the order in which they will.
 
-        `kinds` are oldest first. Only tenants with all their jobs in the top lane are held back.
+        Of very many tenants, workers read only the least served. `kinds` are oldest first. Only
+        tenants with all their jobs in the top lane are held back.
         """
         unseen: dict[str, list[Kind]] = {}
         if kinds and any(each.stands_for > 1 for each in self.shares.values()):
@@ -112,7 +116,7 @@ class Allowances:
                 self._copies[key] = allowance
             since, allowance.now = allowance.now, now
             allowance.refill(allowance.debt, since)
-            found.append((key, allowance, backlog.costs.get(kind, {}).get(limit.name, 1.0)))
+            found.append((key, allowance, backlog.cost(kind, limit)))
         return found
 
 

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sooner.scheduling.backlog import PARTS, Backlog, newcomers, steady_rates
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import LimitKey
-from sooner.scheduling.playout import Assumptions, Place, Playout
+from sooner.scheduling.playout import Assumptions, Playout, Target
 from sooner.scheduling.run_times import RunTimes
 
 PLAYOUTS = 9
@@ -25,7 +25,7 @@ MARGINS = 1.25, 1.5  # over the worst playout, without arrivals and with them
 PROBES = 8  # slots for the waiting jobs of a task that has never finished
 RECENT = 300.0  # seconds of arrivals, at most, that slots are kept for
 SPARE = 0.1  # a need of less than this part of a slot gets none
-SHARES = (0.1, 0.3, 0.5, 0.7, 0.9)  # the quantiles that stand for a distribution
+QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)  # these stand for a distribution
 
 
 class Start(NamedTuple):
@@ -40,40 +40,42 @@ class Forecaster:
     def __init__(self, backlog: Backlog) -> None:
         self._backlog = backlog
         self.times = RunTimes(backlog.histories)
+        self.gave_up = False  # some playout was cut off for taking too many steps
 
-    def start(self, place: Place) -> Start | None:
-        """None if it depends on jobs whose run time is unknown."""
+    def start(self, target: Target) -> Start | None:
+        """None if it depends on jobs whose run time is unknown, or if the forecaster gave up."""
         backlog, times = self._backlog, self.times
         quiet = Playout(backlog, times, Assumptions())
-        wait = quiet.start_of(place)
+        wait = quiet.start_of(target)
+        self.gave_up |= quiet.cut_off
         if wait == math.inf:
             return None
-        due = max(0.0, (place.due or 0.0) - backlog.now)
+        due = max(0.0, (target.due or 0.0) - backlog.now)
         if quiet.guessed and wait > due:
-            least = Playout(backlog, times, Assumptions(unknown_seconds=INSTANT)).start_of(place)
+            least = Playout(backlog, times, Assumptions(unknown_seconds=INSTANT)).start_of(target)
             if wait > TOLERANCE * least:
                 return None
         if not wait:
             return Start(0.0, 0.0, quiet.started)
-        window = LOOK_BACK * max(wait - due, *map(times.mean, self._busy(place)))
+        busy = [target.kind, *(job.kind for job in backlog.running)]
+        window = LOOK_BACK * max(wait - due, *map(times.mean, busy))
         usual, starts = self._usual(window), [wait]
         if wait == due > window:  # today's traffic says little of the queue by then
             return Start(due, math.inf if usual.rates else due, {})
         if usual.rates or quiet.steps < STEPS:
-            starts = self._play(lambda playout: playout.start_of(place), usual)
+            starts = self._play(lambda playout: playout.start_of(target), usual)
         if (likely := median(starts)) == math.inf:
             return None
-        if (rush := self._rush(window, place)).rates:
-            starts.append(Playout(backlog, times, rush).start_of(place))
+        if (rush := self._rush(window, target)).rates:
+            starts.append(Playout(backlog, times, rush).start_of(target))
         latest = due + (max(starts) - due) * MARGINS[bool(rush.rates)]
         return Start(likely, latest, quiet.started)
 
-    def ahead(self, place: Place) -> Mapping[Kind, int]:
+    def ahead(self, target: Target) -> Mapping[Kind, int]:
         """The jobs that go first, were the unknown ones to take as long as this one."""
-        playout = Playout(
-            self._backlog, self.times, Assumptions(unknown_seconds=self.times.mean(place.kind))
-        )
-        return playout.started if playout.start_of(place) < math.inf else {}
+        assumed = Assumptions(unknown_seconds=self.times.mean(target.kind))
+        playout = Playout(self._backlog, self.times, assumed)
+        return playout.started if playout.start_of(target) < math.inf else {}
 
     def drain(self) -> float | None:
         """Until the jobs that can start have ended, if no more arrive. None if it is unknown."""
@@ -89,7 +91,7 @@ class Forecaster:
         backlog, times = self._backlog, self.times
 
         def claim(kind: Kind, elapsed: float = 0.0) -> float:
-            return fmean(min(1.0, times.remainder(kind, elapsed, q) / wait) for q in SHARES)
+            return fmean(min(1.0, times.remainder(kind, elapsed, q) / wait) for q in QUANTILES)
 
         busy: defaultdict[Kind, float] = defaultdict(float)
         for kind, _, started_at, _ in backlog.running:
@@ -99,7 +101,7 @@ class Forecaster:
         for kind in [kind for kind in {**backlog.lines, **rates} if kind not in held]:
             jobs = backlog.jobs(kind)
             if times.known(kind):
-                short = times.quantile(kind, SHARES[-1]) < wait
+                short = times.quantile(kind, QUANTILES[-1]) < wait
                 each = times.mean(kind) / wait if short else claim(kind)
                 # A job yet to come has only the rest of the time to use.
                 wanted[kind] += (jobs + rates.get(kind, 0.0) * wait * (1 - each / 2)) * each
@@ -110,9 +112,7 @@ class Forecaster:
         needed: defaultdict[str, float] = defaultdict(float)
         for kind, slots in self._within_limits(wanted).items():
             needed[kind.queue] += max(slots, busy.get(kind, 0.0))
-        present = {
-            kind.queue for kind in (*busy, *backlog.lines) if kind in busy or kind not in held
-        }
+        present = {kind.queue for kind in (*busy, *backlog.lines.keys() - set(held))}
         counts = {q: max(q in present, math.ceil(slots - SPARE)) for q, slots in needed.items()}
         return {queue: int(slots) for queue, slots in counts.items() if slots}
 
@@ -123,7 +123,7 @@ class Forecaster:
         for kind, slots in wanted.items():
             for limit in backlog.limits.get(kind.task, ()):
                 each = slots / (backlog.share(kind).stands_for if limit.per_tenant else 1)
-                cost = backlog.costs.get(kind, {}).get(limit.name, 1.0)
+                cost = backlog.cost(kind, limit)
                 rate = each / self.times.mean(kind) * cost if self.times.known(kind) else 0.0
                 load = each / (limit.concurrency or math.inf), rate / (limit.rate or math.inf)
                 loads[limit.key(kind.tenant)][kind] = load
@@ -140,6 +140,7 @@ class Forecaster:
             playout = Playout(self._backlog, self.times, replace(assumed, seed=len(answers)))
             answers.append(ask(playout))
             steps += playout.steps
+            self.gave_up |= playout.cut_off
         return answers
 
     def _usual(self, window: float) -> Assumptions:
@@ -150,7 +151,7 @@ class Forecaster:
         passing = newcomers(backlog.arrivals, backlog.now, window)
         return Assumptions(rates=rates, passing=passing, stay=window)
 
-    def _rush(self, window: float, place: Place) -> Assumptions:
+    def _rush(self, window: float, target: Target) -> Assumptions:
         """The heaviest recent traffic comes again, from new tenants, who go before all others."""
         recent = (self._traffic(window / PARTS**n) for n in range(3))
         load, rates = max(recent, key=lambda traffic: traffic[0])
@@ -159,7 +160,7 @@ class Forecaster:
             rates=rates,
             until=window,
             passing={kind.tenant for kind in rates} - {""},
-            stay=self.times.mean(place.kind),
+            stay=self.times.mean(target.kind),
         )
 
     def _traffic(self, window: float) -> tuple[float, dict[Kind, float]]:
@@ -177,9 +178,6 @@ class Forecaster:
             growth[kind.queue] += (lately.get(kind, 0) - usual.get(kind, 0)) * self.times.mean(kind)
         calm = {kind: rate for kind, rate in usual.items() if growth[kind.queue] <= 0}
         return calm | {kind: rate for kind, rate in lately.items() if growth[kind.queue] > 0}
-
-    def _busy(self, place: Place) -> list[Kind]:
-        return [place.kind, *(job.kind for job in self._backlog.running)]
 
     def _rates(self, window: float) -> dict[Kind, float]:
         rates = steady_rates(self._backlog.arrivals, self._backlog.now, window)

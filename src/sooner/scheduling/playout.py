@@ -16,19 +16,20 @@ from msgspec import Struct
 
 from sooner.scheduling.backlog import Allowances, Backlog, Stretch, WorkerPool
 from sooner.scheduling.kind import Kind
+from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.limits import LimitKey
-from sooner.scheduling.policies import Lanes, Settings, make_policy
+from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
 from sooner.scheduling.run_times import RunTimes
 
 SINGLE_STEPS = 200
 MAX_STEPS = 6000  # past this, the answer is unknown
 ABREAST = 16  # batches that run at once; in a larger fleet each takes several slots
-DETAIL = 80  # picks in the time that it takes the clock to grow e-fold
+DETAIL = 80  # a batch is about 1/DETAIL of what has been played so far
 
 
-class Place(NamedTuple):
-    """Where a job stands. One that is not `due` yet joins the end of its line then."""
+class Target(NamedTuple):
+    """The job whose start is asked for. If it is not ready, it joins its line when it is `due`."""
 
     kind: Kind
     ahead: int = 0  # in its own line
@@ -39,8 +40,8 @@ class Assumptions(Struct, frozen=True):
     seed: int = 0
     rates: Mapping[Kind, float] = {}  # of jobs yet to arrive, a second
     until: float = math.inf  # when those stop
-    passing: Collection[str] = ()  # tenants whose part in those is played by ever new ones
-    stay: float = math.inf  # for how long each of these comes
+    passing: Collection[str] = ()  # tenants whose arrivals come from made-up, new tenants
+    stay: float = math.inf  # for how long each made-up tenant sends jobs
     unknown_seconds: float = math.inf  # for a job of a task that has never finished
 
 
@@ -52,12 +53,17 @@ class _Pool(Struct, eq=False):
 
 
 class _Batch(Struct, eq=False):
+    """Jobs of one kind that are played as one run."""
+
     run: Run
     pool: _Pool | None
     width: int  # slots
     seconds: float  # in each of them
     depth: int = 1  # jobs in each of them
     end: float | None = None  # if it is not quite `seconds` after its start
+
+
+_Event = _Batch | LimitKey | Target | None  # an end, an opening, the job falling due, an arrival
 
 
 class Playout:
@@ -79,12 +85,12 @@ class Playout:
         self._width = math.ceil(self._slots / ABREAST)
         self._allowances = Allowances(backlog)
         self._limited: dict[LimitKey, list[Kind]] = {}  # out of sight until that limit opens
-        self._events: list[tuple[float, int, _Batch | LimitKey | Place | None]] = []
+        self._events: list[tuple[float, int, _Event]] = []
         self._serials = count()
         self._arriving = list(assumed.rates)
         self._cumulative = list(accumulate(assumed.rates.values()))
         self._like: dict[Kind, Kind] = {}  # for a made-up tenant's kind, the real one
-        self._place: Place | None = None
+        self._target: Target | None = None
         self._last_end = 0.0
         self.steps = len(self._lines) + len(backlog.running) // 4
         self.started = Counter[Kind]()
@@ -96,12 +102,16 @@ class Playout:
         self._reveal()
         self._resume()
 
-    def start_of(self, place: Place) -> float:
+    @property
+    def cut_off(self) -> bool:
+        return self.steps > MAX_STEPS
+
+    def start_of(self, target: Target) -> float:
         """When the job starts; inf if that cannot be told."""
-        if place.due is None:
-            self._place = place
+        if target.due is None:
+            self._target = target
         else:
-            self._at(place.due - self._backlog.now, place)
+            self._at(target.due - self._backlog.now, target)
         if self._arriving:
             self._at(self._random.expovariate(self._cumulative[-1]), None)
         while not (pool := self._fill()):
@@ -125,6 +135,7 @@ class Playout:
         return _Pool(spec, policy, spec.slots, spec.slots - spec.reserve)
 
     def _reveal(self) -> None:
+        """Bring the next tenant into view."""
         self._newest = next(iter(self._unseen), None)
         for kind in self._unseen.pop(self._newest) if self._newest else ():
             self._show(kind)
@@ -137,9 +148,9 @@ class Playout:
     def _resume(self) -> None:
         """Put the running jobs in their slots. In a large fleet, neighbours end together."""
         now, batches = self._backlog.now, []
-        for kind, ready_at, started_at, place in self._backlog.running:
+        for kind, ready_at, started_at, index in self._backlog.running:
             left = self._times.remainder(kind, now - started_at, self._random.random())
-            pool = None if place is None else self._pools[place]
+            pool = None if index is None else self._pools[index]
             batches.append(_Batch(Run(kind, ready_at - now, 0.0), pool, 1, self._timed(kind, left)))
         batches.sort(key=lambda batch: batch.seconds)
         together = self._width if self._waiting > SINGLE_STEPS + self._slots else 1
@@ -150,15 +161,17 @@ class Playout:
                 self._occupy(batch)
 
     def _fill(self) -> _Pool | None:
-        """Fill the free slots. Stop at the job in question, and return the pool that takes it."""
+        """Fill the free slots. Stop at the target, and return the pool that takes it."""
         for pool in self._pools:
             while pool.free > 0 and (kind := self._pick(pool)):
                 self.steps += 1
                 if self._at_limit(kind):
                     self._reveal()
                     continue
-                place = self._place
-                ahead = place.ahead - self.started[kind] if place and place.kind == kind else None
+                target = self._target
+                ahead = (
+                    target.ahead - self.started[kind] if target and target.kind == kind else None
+                )
                 if ahead == 0:
                     return pool
                 self._start(pool, kind, ahead)
@@ -171,9 +184,8 @@ class Playout:
         width, depth = self._shape(pool, kind, ahead)
         jobs, share = width * depth, self._random.random()
         each = self._timed(kind, self._times.quantile(kind, share, jobs))
-        batch = _Batch(
-            Run(kind, self._take(kind, jobs), self._now), pool, width, each * depth, depth
-        )
+        run = Run(kind, self._take(kind, jobs), self._now)
+        batch = _Batch(run, pool, width, each * depth, depth)
         pool.policy.take(kind, 1, self._head(kind), self._now)
         if len(self._pools) > 1:
             self._show(kind)
@@ -256,15 +268,15 @@ class Playout:
 
     def _advance(self) -> bool:
         """Move on to the next instant at which something happens, if there is one."""
-        if not self._events or self._events[0][0] == math.inf or self.steps > MAX_STEPS:
+        if not self._events or self._events[0][0] == math.inf or self.cut_off:
             return False
         self._now = self._events[0][0]
         while self._events and self._events[0][0] == self._now:
             match heappop(self._events)[2]:
                 case _Batch() as batch:
                     self._release(batch)
-                case Place(kind):
-                    self._place = Place(kind, self.started[kind] + self._left[kind])
+                case Target(kind):
+                    self._target = Target(kind, self.started[kind] + self._left[kind])
                     self._add(kind, 1)
                 case None:
                     self._arrive()
@@ -278,10 +290,8 @@ class Playout:
         jobs = 1 if self._in_detail() else max(1, int(rate * self._now / DETAIL))
         [kind] = self._random.choices(self._arriving, cum_weights=self._cumulative)
         if kind.tenant in self._assumed.passing:
-            like, kind = (
-                kind,
-                kind._replace(tenant=f"{kind.tenant}\t{self._now // self._assumed.stay}"),
-            )
+            like = kind
+            kind = like._replace(tenant=f"{like.tenant}\t{self._now // self._assumed.stay}")
             self._like[kind] = like
         self._add(kind, jobs)
         if self._now < self._assumed.until:
@@ -337,5 +347,5 @@ class Playout:
         self.guessed = True
         return self._assumed.unknown_seconds
 
-    def _at(self, time: float, event: _Batch | LimitKey | Place | None) -> None:
+    def _at(self, time: float, event: _Event) -> None:
         heappush(self._events, (time, next(self._serials), event))
