@@ -64,12 +64,16 @@ def test_one_claim_looks_past_many_tenants_with_nothing_to_start(jobs, worker, w
 
 
 def test_tenants_whose_limit_is_taken_in_another_queue_hold_up_no_other(jobs, worker):
-    names = [f"t{n}" for n in range(12)]
+    names = [f"t{n}" for n in range(700)]
     jobs.store.enqueue([job(f"{name} there", tenant=name, queue="other") for name in names])
-    assert len(jobs.claim()) == len(names)
+    there = {claim.id: claim for claim in jobs.claim()}
+    assert len(there) == len(names)
     jobs.store.enqueue([job(name, tenant=name) for name in names])
-    jobs.add("free", tenant="free")
-    assert run_one(worker(("default",), ONE_EACH)) == "free"
+    backlog(jobs, "free", 2)
+    one = worker(("default",), ONE_EACH)
+    assert [run_one(one) for _ in range(3)] == ["free0", "free1", None]
+    jobs.end(there["t600 there"])
+    assert run_one(one) == "t600"
 
 
 def test_a_worker_that_has_yet_to_hear_of_a_resume_does_not_strand_the_tenant(jobs, worker):

@@ -1,9 +1,11 @@
 """Holding claims to their limits. Each limit has a lock for each key, which only claims take."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
 from itertools import chain
+from typing import NamedTuple
 
 import msgspec
 
@@ -60,6 +62,12 @@ _DROP_FULL = """
 _decode_costs = msgspec.json.Decoder(dict[str, float]).decode
 
 
+class _Standing(NamedTuple):
+    allowances: dict[LimitKey, Allowance]  # of the kinds that were asked about
+    stepped: set[LimitKey]  # buckets last paid in the future, as the clock has stepped back
+    full: list[LimitKey]  # the same limits, for other tenants that are at their concurrency
+
+
 class Limits:
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -73,7 +81,7 @@ class Limits:
     def allowances(self, limits: TaskLimits, kinds: Collection[Kind]) -> dict[LimitKey, Allowance]:
         """Say how the limits of these kinds stand."""
         with self._db.session() as session:
-            return _read(session, limits, kinds)[0]
+            return _read(session, limits, kinds).allowances
 
 
 def claim_within(
@@ -91,7 +99,7 @@ def claim_within(
         for kind in dict.fromkeys(pick.kind for pick in picks)
     }
     with session.transaction(*(_lock(key) for each in keys.values() for key in each)):
-        allowances, stepped = _read(session, limits, keys)
+        allowances, stepped, full = _read(session, limits, keys)
         lines, costs = _candidates(session, limits, picks)
         granted, refused = _grant(picks, keys, costs, {k: copy(a) for k, a in allowances.items()})
         claims = claim([_shortened(lines[kind], count) for kind, count in granted.items()])
@@ -105,7 +113,9 @@ def claim_within(
                 paid.add(key)
         _pay(session, ((key, allowances[key]) for key in sorted(paid)))
     opening = ((key, a.opens_at(refused.get(key, 1.0)), a.now) for key, a in allowances.items())
-    return claims, {key: at for key, at, now in opening if at > now}
+    # Full tenants may be hundreds. A worker that tried them in turn would never reach a free one.
+    closed = dict.fromkeys(full if refused else (), math.inf)
+    return claims, closed | {key: at for key, at, now in opening if at > now}
 
 
 def drop_full_buckets(session: Session, batch: int) -> int:
@@ -117,10 +127,7 @@ def _lock(key: LimitKey) -> str:
     return f"limit {key}"
 
 
-def _read(
-    session: Session, limits: TaskLimits, kinds: Iterable[Kind]
-) -> tuple[dict[LimitKey, Allowance], set[LimitKey]]:
-    """Also return the buckets that were last paid in the future, as the clock has stepped back."""
+def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Standing:
     rules = {limit.key(kind.tenant): limit for kind in kinds for limit in limits.get(kind.task, ())}
     names = {name for name, _ in rules}
     wanted = [*{*rules, *((name, EVERYONE) for name in names)}]
@@ -143,11 +150,14 @@ def _read(
     for (name, _), allowance in allowances.items() if held else ():
         allowance.held_until = max(allowance.held_until, held.get(name, 0.0))
 
+    room: dict[LimitKey, int] = {}
     for task, tenant, count in chain(*running):
         for limit in limits[task]:
-            if allowance := allowances.get(limit.key(tenant)):
+            if allowance := allowances.get(key := limit.key(tenant)):
                 allowance.running += count
-    return allowances, stepped
+            elif limit.concurrency and limit.name in names:
+                room[key] = room.get(key, limit.concurrency) - count
+    return _Standing(allowances, stepped, [key for key in room if room[key] <= 0])
 
 
 def _candidates(
