@@ -55,6 +55,25 @@ def run(dispatcher, seconds=1e-5, **fields):
     return ids(batches)
 
 
+@pytest.mark.parametrize("then", ["tick", "close"])
+def test_a_gates_opening_is_recorded_however_soon_the_worker_stops(store, then):
+    def closed_for():
+        with store.db.session() as session:
+            return session.column("SELECT until - since FROM sooner.hold WHERE reason = 'gate'")
+
+    with closing(start(store)) as worker:
+        worker.tick()
+        worker.claim(ROOMY, gated={"default"})
+        worker.tick()
+        time.sleep(0.1)  # not long enough for a renewal of the lease
+        worker.claim(ROOMY)
+        if then == "tick":  # all that a worker which is then killed has done
+            assert worker.wake_at == 0
+            worker.tick()
+            assert closed_for()[0] > 0.09
+    assert closed_for()[0] > 0.09
+
+
 def test_heads_are_read_again_while_another_worker_moves_them(store):
     enqueue(store, "a", "a1", "a2")
     others = [f"other{n}" for n in range(20)]  # more kinds than are all read for every plan
