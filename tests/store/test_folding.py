@@ -1,7 +1,10 @@
 """Jobs of one coalescing key."""
 
+import random
+
 import pytest
 
+from sooner.store import folding, messages
 from sooner.store.queries import job_detail
 from sooner.store.records import Selection
 from tests.store.driver import BOOM, HOUR, argument, ids, job
@@ -151,6 +154,61 @@ def test_a_job_keeps_its_expiry_when_its_survivor_is_cancelled(jobs, store):
     assert jobs.claim() == []
     store.maintenance.expire()
     assert jobs.states() == {"a": "cancelled", "b": "expired"}
+
+
+def test_a_message_outlives_the_cancel_of_the_job_that_its_recipient_was_folded_into(jobs, store):
+    parent = jobs.start("parent")
+    store.enqueue([*twins("a"), *twins("b", after=["parent"]), *twins("c")])
+    store.steps.send("b", "go", "1")
+    jobs.end(parent)
+    store.steps.send("b", "go", "2")
+    store.steps.send("c", "go", "3")
+    jobs.cancel("a")
+    store.steps.send("c", "go", "4")
+    [claim] = jobs.claim()
+    with store.db.session() as session:
+        received = [messages.take(session, claim.seq, "go", None) for _ in range(5)]
+    assert received == [*"1234", None]
+
+
+@pytest.mark.parametrize("debounced", [False, True])
+def test_a_cancelled_primarys_duplicates_fold_as_if_it_had_never_come(jobs, store, debounced):
+    rng = random.Random(1)
+    for key in range(6):
+        calls = [
+            {
+                "priority": rng.randrange(20),
+                "at": jobs.now() + rng.uniform(1, 9) * HOUR,
+                "delay": HOUR,
+                "expires": None if key == 0 and n == 20 else rng.uniform(1, 9) * HOUR,
+                "slack": rng.uniform(1, 3) * HOUR if debounced and (key or n % 9) else None,
+            }
+            for n in range(40)
+        ]
+        first = job(f"first{key}", coalesce=f"x{key}", priority=99)
+        for side, before in (("x", [first]), ("y", [])):
+            named = ((f"{side}{key}", n, options) for n, options in enumerate(calls))
+            store.enqueue(before + [job(f"{k}.{n}", coalesce=k, **o) for k, n, o in named])
+    assert jobs.cancel(*(f"first{key}" for key in range(6))) == 6
+    primary = "SELECT priority, ready_at, latest_at, expires_at FROM sooner.job WHERE id = :id"
+    for key in range(6):
+        assert jobs.query(primary, id=f"x{key}.0") == jobs.query(primary, id=f"y{key}.0")
+        assert {jobs[f"x{key}.{n}"].folded_into for n in range(1, 40)} == {f"x{key}.0"}
+
+
+def test_cancelling_a_primary_refolds_only_a_few_of_its_duplicates(jobs, store, monkeypatch):
+    store.enqueue(twins(f"j{n}" for n in range(100)))
+    sizes, fold = [], folding._fold
+
+    def counted(primary, duplicates, **options):
+        sizes.append(len(duplicates))
+        fold(primary, duplicates, **options)
+
+    monkeypatch.setattr(folding, "_fold", counted)
+    jobs.cancel("j0", "j1", "j99")
+    assert max(sizes) < 10
+    assert [(claim.id, argument(claim)) for claim in jobs.drain()] == [("j2", "j98")]
+    assert jobs.counts() == {"cancelled": 3, "succeeded": 97}
 
 
 def test_a_run_reads_the_parents_of_the_arguments_that_it_started_with(jobs, store):

@@ -92,15 +92,15 @@ def test_a_cancel_that_meets_a_claim_and_then_its_outcomes_is_no_deadlock(jobs, 
 def test_a_cancel_that_meets_a_renewal_is_no_deadlock(jobs, store, monkeypatch):
     claims = [jobs.start("keyed", coalesce="key"), jobs.start("plain")]
     jobs.add("twin", coalesce="key")
-    unfold, renewals = folding.unfold, []
+    hand_over, renewals = folding.hand_over, []
 
     def renew_meanwhile(session, seqs):
         """The cancel has locked `plain`, and has yet to lock `keyed`, which is the older."""
         renewals.append(pool.submit(store.claims.extend, [(c.seq, c.token) for c in claims], 60))
         wait_for(lambda: session.query(_KEEPS_ONE_WAITING))
-        unfold(session, seqs)
+        hand_over(session, seqs)
 
-    monkeypatch.setattr(folding, "unfold", renew_meanwhile)
+    monkeypatch.setattr(folding, "hand_over", renew_meanwhile)
     with ThreadPoolExecutor() as pool:
         assert jobs.cancel("plain", "twin") == 2
     assert sorted(renewals[0].result().values()) == [False, True]

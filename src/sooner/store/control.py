@@ -164,8 +164,8 @@ def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int
                 job.cancelling = job.state == "running"
                 session.notification.look |= job.cancelling
             folding.place(session, jobs.values(), Keys())
-            if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked and not j.flow]:
-                folding.unfold(session, primaries)  # other callers still want their run
+        if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked and not j.flow]:
+            folding.hand_over(session, primaries)  # other callers still want their run
         if keys.folds:
             with locked(session, (), keys) as jobs:
                 folding.place(session, jobs.values(), keys)

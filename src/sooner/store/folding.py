@@ -10,6 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
+from sooner.store import messages
 from sooner.store.engines.database import Session
 from sooner.store.locking import Keys, LockedJob
 
@@ -18,10 +19,27 @@ _MOVE_DUPLICATES = """
     FROM {rows source BIGINT, target BIGINT} AS merged
     WHERE job.folded_into {is merged.source} AND job.finished_at IS NULL
 """
-_UNFOLD = """
-    UPDATE sooner.job SET folded_into = NULL
-    WHERE folded_into {in :seqs BIGINT} AND finished_at IS NULL
+# `_fold` takes the least or the greatest of each thing, so the first duplicate in each of these
+# orders gives the same result as all of them would.
+_IS_DEBOUNCED = "(latest_at IS NOT NULL AND attempt = 0)"
+_ORDERS = (
+    "seq",
+    "seq DESC",
+    "priority DESC, seq DESC",
+    "failures",
+    "(expires_at IS NOT NULL AND attempt = 0), expires_at DESC",
+    f"{_IS_DEBOUNCED}, ready_at",
+    f"{_IS_DEBOUNCED} DESC, latest_at",
+    f"{_IS_DEBOUNCED} DESC, seq DESC",
+)
+_FIRST_BY = """(
+    SELECT seq FROM sooner.job WHERE folded_into = each.seq AND finished_at IS NULL
+    ORDER BY %s LIMIT 1
+)"""
+_DECISIVE = f"""
+    {{each seq BIGINT | SELECT each.seq, {", ".join(_FIRST_BY % order for order in _ORDERS)}}}
 """
+_UNFOLD = "UPDATE sooner.job SET folded_into = NULL, linked = TRUE WHERE seq {in :seqs BIGINT}"
 # The job whose arguments, and so whose parents, a run of `job` is given. A cancel that
 # comes once it has started changes neither.
 NEWEST_CALL = """
@@ -62,9 +80,16 @@ def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
         session.query(_MOVE_DUPLICATES, rows=merged)
 
 
-def unfold(session: Session, primaries: list[int]) -> None:
-    """Let go of the duplicates of jobs that will not run after all. `place` must follow."""
-    session.query(_UNFOLD, seqs=primaries)
+def hand_over(session: Session, primaries: list[int]) -> None:
+    """Pass each withdrawn primary's run to its oldest duplicate. `place` must follow.
+
+    Only the duplicates that decide the new fold are left for `place`. The rest move as they are.
+    """
+    rows = session.query(_DECISIVE, each=[(seq,) for seq in primaries])
+    if heirs := [row[:2] for row in rows if row[1]]:
+        session.query(_UNFOLD, seqs={seq for row in rows if row[1] for seq in row[1:]})
+        session.query(_MOVE_DUPLICATES, rows=heirs)
+        messages.forward(session, heirs)
 
 
 def reschedule(job: LockedJob, due: float) -> None:

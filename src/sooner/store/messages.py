@@ -1,7 +1,7 @@
 """Messages to jobs. They are sent, taken and looked for only under their job's row lock."""
 
 from sooner.errors import InvalidInput, JobError, JobNotFound
-from sooner.store.engines.database import Session
+from sooner.store.engines.database import Row, Session
 from sooner.store.locking import locked
 
 MAX_MESSAGES = 100_000  # kept for one job
@@ -38,6 +38,18 @@ _OLDEST = f"""
     ORDER BY job, number LIMIT 1
 """
 _TAKE = "DELETE FROM sooner.message WHERE job = :job AND number = :number RETURNING value"
+_FORWARD = """
+    UPDATE sooner.message
+    SET job = heir.target, number = number + heir.last_number, total = total + heir.last_total
+    FROM (
+        SELECT source, target,
+            coalesce(max(own.number), 0) AS last_number, coalesce(max(own.total), 0) AS last_total
+        FROM {rows source BIGINT, target BIGINT} AS pair
+        LEFT JOIN sooner.message AS own ON own.job {is pair.target}
+        GROUP BY source, target
+    ) AS heir
+    WHERE message.job {is heir.source}
+"""
 
 
 def send(session: Session, job_id: str, name: str, value: str) -> None:
@@ -66,3 +78,8 @@ def take(session: Session, seq: int, name: str, until: float | None) -> str | No
     for job, number in session.query(_OLDEST, seq=seq, name=name, until=until):
         return str(session.value(_TAKE, job=job, number=number))
     return None
+
+
+def forward(session: Session, heirs: list[Row]) -> None:
+    """In each pair of seqs, put the first job's messages behind the second's own."""
+    session.query(_FORWARD, rows=heirs)
