@@ -3,6 +3,7 @@
 import asyncio
 import math
 from datetime import timedelta
+from uuid import UUID
 
 import numpy as np
 import psycopg
@@ -265,3 +266,20 @@ def test_repeated_id_says_that_nothing_was_added(app):
         (False, "ready"),
         (True, "ready"),
     ]
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ({"shop": 1, "order": 2}, {"order": 2, "shop": 1}),
+        ({0, 8}, {8, 0}),  # as sets of text differ from one process to the next
+        (UUID(int=7), str(UUID(int=7))),
+        (17, "17"),
+    ],
+)
+def test_equal_keys_are_one_lock(app, one, other):
+    @app.task(lock=lambda first: one if first else other)
+    def work(first: bool) -> None: ...
+
+    jobs = work.enqueue(True), work.enqueue(False)
+    assert [job.refresh().state for job in jobs] == ["ready", "blocked"]

@@ -9,7 +9,9 @@ from numbers import Integral, Real
 from typing import Any
 from uuid import UUID
 
-from sooner.client.values import encode
+import msgspec
+
+from sooner.client.values import to_plain
 from sooner.errors import InvalidInput
 
 Seconds = float | timedelta
@@ -107,9 +109,10 @@ def rate_parts(value: object) -> tuple[float, float]:
 
 
 def key(value: object) -> str:
-    """Format a coalescing key or a lock: text as it is, and any other value as its JSON."""
+    """Format a coalescing key or a lock as text, alike for equal values in every process."""
     try:
-        text = value if isinstance(value, str) else encode(value).decode()
+        plain = msgspec.to_builtins(value, enc_hook=to_plain, order="deterministic")
+        text = plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"a key must be text or a JSON value: {error}") from None
