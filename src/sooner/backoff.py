@@ -1,25 +1,21 @@
 """Pauses that double while something keeps failing."""
 
 import time
-from collections.abc import Callable
 
 
 class Backoff:
-    def __init__(
-        self, first: float, longest: float, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, first: float, longest: float) -> None:
         self._first = first
         self._longest = longest
-        self._clock = clock
         self.failures = 0  # in a row
         self.until = 0.0  # when to try again
 
     @property
     def waiting(self) -> bool:
-        return self._clock() < self.until
+        return time.monotonic() < self.until
 
     def failed(self) -> None:
-        self.until = self._clock() + doubled(self._first, self.failures, self._longest)
+        self.until = time.monotonic() + doubled(self._first, self.failures, self._longest)
         self.failures += 1
 
     def reset(self) -> None:

@@ -355,3 +355,26 @@ def test_the_last_progress_is_kept(app):
     run_jobs(app)
     job.result(0)
     assert (job.progress.fraction, job.progress.message) == (0.5, "row 10000 ")
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+@pytest.mark.parametrize("key", [1, (1, 2)])
+def test_branches_keep_their_results_when_their_arguments_have_keys_that_are_not_text(app, key):
+    @sooner.step
+    async def total(counts: dict) -> int:
+        return sum(counts.values())
+
+    async def branch(number: int) -> int:
+        for _ in range(number if sooner.current_job().attempt == 1 else 3 - number):
+            await asyncio.sleep(0)
+        return await total({key: number})
+
+    @app.task
+    async def work() -> list[int]:
+        totals = await asyncio.gather(*map(branch, range(3)))
+        await sooner.asleep(3600)
+        return totals
+
+    job = work.enqueue()
+    run_jobs(app, fast_forward=True)
+    assert job.result(0) == [0, 1, 2]

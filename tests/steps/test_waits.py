@@ -222,6 +222,73 @@ def test_a_join_that_could_never_end_fails_the_job(app, mistake):
         job.result(0)
 
 
+@pytest.mark.parametrize("option", ["lock", "coalesce"])
+@pytest.mark.parametrize("root_joins_last", [False, True])
+def test_a_descendant_that_needs_its_flows_key_fails_the_flow(app, option, root_joins_last):
+    @sooner.step
+    def spawn(depth: int) -> sooner.Job[None]:
+        return work.using(**{option: None if depth else "k"}).enqueue(depth)
+
+    @app.task
+    def work(depth: int) -> None:
+        if depth:
+            child = spawn(depth - 1)
+            if root_joins_last and depth == 3:
+                sooner.sleep(3600)
+            sooner.join([child])
+
+    job = work.using(**{option: "k"}).enqueue(3)
+    run_jobs(app, fast_forward=True)
+    with pytest.raises(sooner.JobFailed, match="InvalidJoin"):
+        job.result(0)
+    assert app.store.jobs.count(Selection(states=("blocked",))) == 0
+
+
+@pytest.mark.parametrize("other_needs", ["a", "c"])
+def test_flows_that_wait_for_each_others_locks_do_not_both_wait(app, other_needs):
+    @app.task
+    def child() -> None: ...
+
+    @sooner.step
+    def spawn(lock: str) -> sooner.Job[None]:
+        return child.using(lock=lock).enqueue()
+
+    @app.task
+    def work(lock: str) -> None:
+        sooner.join([spawn(lock)])
+
+    jobs = work.using(lock="a").enqueue("b"), work.using(lock="b").enqueue(other_needs)
+    run_jobs(app)
+    states = [job.refresh().state for job in jobs]
+    assert states == ["succeeded", "failed" if other_needs == "a" else "succeeded"]
+
+
+@pytest.mark.parametrize("size", [1, waiting.MAX_COPIED])
+@pytest.mark.parametrize("delay", [0, 60])
+def test_a_joined_job_is_kept_even_if_it_is_no_child(app, size, delay):
+    @app.task
+    def text() -> str:
+        return "x" * size
+
+    others = [text.enqueue().id, text.using(delay=delay).enqueue().id]
+
+    @sooner.step
+    def find() -> list[sooner.Job[str]]:
+        return list(map(app.job, others))
+
+    @app.task(retries=0)
+    def work() -> int:
+        total = sum(map(len, sooner.join(find())))
+        sooner.sleep(3600)
+        return total
+
+    job = work.enqueue()
+    run_jobs(app)
+    prune(app)
+    run_jobs(app, fast_forward=True)
+    assert job.result(0) == 2 * size
+
+
 @on_sqlite
 @pytest.mark.parametrize("returned", [True, False])
 def test_a_job_can_be_joined_only_if_its_step_returns_it(app, returned):

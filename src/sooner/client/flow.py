@@ -5,7 +5,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, NoReturn, cast
 
@@ -13,10 +13,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sooner.client.control_flow import Suspended
-from sooner.client.journal import Journal, OverLimit, patiently
+from sooner.client.journal import Journal, OverLimit, retrying
 from sooner.client.producer import Producer
 from sooner.client.progress import Reporter
-from sooner.client.step_keys import StepKeys, current_line
+from sooner.client.step_keys import StepKeys, current_branch
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
 from sooner.store.records import Claim, Failure, Outcome, Selection
@@ -60,24 +60,24 @@ _opening = threading.Lock()
 
 
 class Flow:
+    """Made at a run's first step, wait or report, so that other jobs pay nothing for it."""
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self.backend = host.producer.backend
         self.keys = StepKeys(host.line)
+        self.reporter = Reporter(partial(self.backend.store.steps.report, host.claim))
         self.halted: Suspended | None = None  # once set, nothing new starts
         self.joining: dict[str, list[str]] = {}  # the unfinished jobs of each join under way
+        # By step: the calls that raised, each as the digest of its arguments and its record.
         self.raised: defaultdict[str, list[tuple[str, StepRecord]]] = defaultdict(list)
         self.replay_seconds: float | None = None  # until the first thing that was not stored
         self._journal: Journal | None = None
         self._lock = threading.Lock()
-        self._busy: list[object] = []  # a line of control for each step that is running
+        self._busy: list[object] = []  # the branch of each step that is running
         self._busy_at = 0.0
         self._polls = 0  # how many of those are only waits that look at the store
         self._announced = False
-
-    @cached_property
-    def reporter(self) -> Reporter:
-        return Reporter(partial(self.backend.store.steps.report, self.host.claim))
 
     @property
     def journal(self) -> Journal:
@@ -108,7 +108,7 @@ class Flow:
         if self.replay_seconds is None:
             self.replay_seconds = monotonic() - self.host.began
         with self.storing():
-            self.journal.make_room(name)
+            self.journal.check_step_limit(name)
 
     def should_give_way(self) -> bool:
         """Ask before a new step. Each run outweighs its replay, so a job's time stays linear."""
@@ -123,7 +123,7 @@ class Flow:
 
     @contextmanager
     def busy(self, *, waiting: bool = False) -> Iterator[None]:
-        self._busy.append(line := current_line())
+        self._busy.append(branch := current_branch())
         if waiting:  # only ever on the loop
             self._polls += 1
         try:
@@ -131,20 +131,20 @@ class Flow:
         finally:
             if waiting:
                 self._polls -= 1
-            self._busy.remove(line)
+            self._busy.remove(branch)
             self._busy_at = monotonic()
 
     @property
     def may_leave_at_once(self) -> bool:
         """Steps on other threads run to their ends, but those on this loop would be cancelled."""
-        return not self._busy or isinstance(current_line(), int)
+        return not self._busy or isinstance(current_branch(), int)
 
     async def quiet(self, patience: float) -> bool:
         """Wait until no step is running or about to, so that leaving would cut none off."""
         import asyncio
 
         until = monotonic() + patience
-        margin = 0.0 if current_line() == self.host.line else QUIET_SECONDS
+        margin = 0.0 if current_branch() == self.host.line else QUIET_SECONDS
         while self._busy or monotonic() < self._busy_at + margin:
             if monotonic() >= until and len(self._busy) > self._polls:
                 return False
@@ -168,10 +168,10 @@ class Flow:
     def halt(self, why: Suspended) -> NoReturn:
         """Leave the task. From a branch, cancel it: `gather` might make a value of an exception."""
         first, self.halted = self.halted is None, self.halted or why
-        asyncio, line, top = sys.modules.get("asyncio"), current_line(), self.host.line
-        if asyncio and asyncio.isfuture(line) and asyncio.isfuture(top) and line is not top:
+        asyncio, branch, main = sys.modules.get("asyncio"), current_branch(), self.host.line
+        if asyncio and asyncio.isfuture(branch) and asyncio.isfuture(main) and branch is not main:
             if first:
-                cast("Future[object]", top).cancel()
+                cast("Future[object]", main).cancel()
             raise asyncio.CancelledError from None
         raise self.halted from None
 
@@ -188,8 +188,7 @@ class Flow:
         return why
 
     def _conclude(self, why: Suspended | None, outcome: Outcome) -> Outcome:
-        if "reporter" in vars(self):
-            self.reporter.close()
+        self.reporter.close()
         if why is None or outcome.ending in ("timeout", "cancelled"):
             return outcome
         try:
@@ -212,9 +211,9 @@ class Flow:
         with suppress(asyncio.CancelledError):
             if self._busy and outcome.ending not in ("succeeded", "timeout", "cancelled"):
                 await self.quiet(SIBLING_SECONDS)
-        for line in filter(asyncio.isfuture, self._busy):
-            line.cancel()
-        if why is None and "reporter" not in vars(self):
+        for branch in filter(asyncio.isfuture, self._busy):
+            branch.cancel()
+        if why is None and not self.reporter.started:
             return outcome
         concluding = asyncio.ensure_future(in_thread(partial(self._conclude, why, outcome)))
         while not concluding.done():
@@ -225,5 +224,6 @@ class Flow:
     def _watch(self) -> None:
         store, claim = self.backend.store, self.host.claim
         ids = {id_ for each in self.joining.values() for id_ in each}
-        if patiently(partial(store.steps.watch, claim, ids)):  # that cancel missed these children
-            patiently(partial(store.control.cancel, Selection(ids=(claim.id,))))
+        if retrying(partial(store.steps.watch, claim, ids)):
+            # It was cancelled as it ran. Cancel it again, to reach the children that it now joins.
+            retrying(partial(store.control.cancel, Selection(ids=(claim.id,))))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 R_co = TypeVar("R_co", covariant=True)
 
-LOOK_SECONDS = 0.5  # how far a read of the store may run past a timeout, even one of 0
+READ_SECONDS = 0.5  # how far a read of the store may run past a timeout, even one of 0
 
 running: ContextVar[Any] = ContextVar("sooner.current_job")  # see `current_job()`
 
@@ -96,16 +96,16 @@ class Job(Generic[R_co]):
         Raises JobFailed, JobCancelled or JobExpired if it ended so, and TimeoutError if it has
         not ended in time. The timeout holds even if the store does not answer.
         """
-        seconds, began = self._patience(timeout), monotonic()
+        seconds, began = self._checked_timeout(timeout), monotonic()
         try:
             if not self._has_succeeded():
-                self._update(within(_left(seconds, began, LOOK_SECONDS), self._read))
+                self._update(within(_left(seconds, began, READ_SECONDS), self._read))
             if self.state not in FINAL_STATES and seconds != 0:
                 with self._backend.watcher.watch(self.id) as end:
                     try:
                         self._update(end.result(_left(seconds, began)))
                     except TimeoutError:
-                        self._update(within(LOOK_SECONDS, self._read))
+                        self._update(within(READ_SECONDS, self._read))
         except TimeoutError:
             raise self._unanswered(seconds) from None
         return self.outcome(seconds)
@@ -113,17 +113,17 @@ class Job(Generic[R_co]):
     async def aresult(self, timeout: checks.Seconds | None = None) -> R_co:
         from asyncio import wait_for, wrap_future
 
-        seconds, began = self._patience(timeout), monotonic()
+        seconds, began = self._checked_timeout(timeout), monotonic()
         try:
             if not self._has_succeeded():
-                left = _left(seconds, began, LOOK_SECONDS)
+                left = _left(seconds, began, READ_SECONDS)
                 self._update(await wait_for(in_thread(self._read), left))
             if self.state not in FINAL_STATES and seconds != 0:
                 with self._backend.watcher.watch(self.id) as end:
                     try:
                         self._update(await wait_for(wrap_future(end), _left(seconds, began)))
                     except TimeoutError:
-                        self._update(await wait_for(in_thread(self._read), LOOK_SECONDS))
+                        self._update(await wait_for(in_thread(self._read), READ_SECONDS))
         except TimeoutError:
             raise self._unanswered(seconds) from None
         return self.outcome(seconds)
@@ -202,7 +202,7 @@ class Job(Generic[R_co]):
         self._record, self.state, self._tenant = record, record.state, record.tenant
         return self
 
-    def _patience(self, timeout: checks.Seconds | None) -> float | None:
+    def _checked_timeout(self, timeout: checks.Seconds | None) -> float | None:
         if timeout is not None:
             return checks.seconds(timeout, "timeout")
         if self.state not in FINAL_STATES and running.get(None) is not None:

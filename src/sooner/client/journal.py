@@ -36,7 +36,7 @@ class Journal:
         self._producer = producer
         self._store = producer.backend.store.steps
         self._claim = claim
-        stored = patiently(partial(self._store.load, claim))
+        stored = retrying(partial(self._store.load, claim))
         self.records = {record.key: record for record in stored}
         self.order = CallOrder(stored)
         self.resumed = bool(stored)
@@ -45,14 +45,14 @@ class Journal:
         self._unsaved: dict[str, StepRecord] = {}
         self.advanced = False  # this run has finished something new
 
-    def make_room(self, name: str) -> None:
+    def check_step_limit(self, name: str) -> None:
         if len(self.records) >= steps.MAX_STEPS:
             raise OverLimit(
                 f"{name} cannot start, as a job may have at most {steps.MAX_STEPS:,} steps and"
                 " waits: make each step do more, or enqueue the rest as another job"
             )
 
-    def note(self, record: StepRecord) -> None:
+    def save_later(self, record: StepRecord) -> None:
         """Store a step's exception with the next write. If none comes, the job has failed by it."""
         self._add(record)
         with self._lock:
@@ -63,26 +63,26 @@ class Journal:
         self._add(record)
         records = [*self._take_unsaved(), record]
         if jobs and jobs.jobs:
-            patiently(partial(self._save_with, records, jobs))
+            retrying(partial(self._save_with, records, jobs))
         else:
-            patiently(partial(self._store.save, self._claim, records, first=not self.advanced))
+            retrying(partial(self._store.save, self._claim, records, first=not self.advanced))
         self.advanced = True
 
     def poll(self, wait: StepRecord) -> StepRecord:
-        wait = patiently(partial(self._store.poll, self._claim, [*self._take_unsaved(), wait]))
+        wait = retrying(partial(self._store.poll, self._claim, [*self._take_unsaved(), wait]))
         self._add(wait)
         self.advanced |= wait.succeeded
         return wait
 
     def check_not_undone(self) -> None:
         """A restore can take checkpoints back from under a run, which then has to replay."""
-        stored = {record.key for record in patiently(partial(self._store.load, self._claim))}
+        stored = {record.key for record in retrying(partial(self._store.load, self._claim))}
         if any(r.succeeded and r.key not in stored for r in list(self.records.values())):
             raise steps.ClaimLost
 
     def flush(self) -> None:
         if records := self._take_unsaved():
-            patiently(partial(self._store.save, self._claim, records, first=True))
+            retrying(partial(self._store.save, self._claim, records, first=True))
 
     def _save_with(self, records: list[StepRecord], batch: InsertBatch) -> None:
         self._producer.store(
@@ -107,7 +107,7 @@ class Journal:
             )
 
 
-def patiently(call: Callable[[], T]) -> T:
+def retrying(call: Callable[[], T]) -> T:
     """Repeat a call until the store answers. A worker whose lease runs out stops its jobs."""
     failures = 0
     while True:

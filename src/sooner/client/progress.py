@@ -18,22 +18,28 @@ class Reporter:
         self._latest: tuple[float, str] | None = None
         self._saved: tuple[float, str] | None = None
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="sooner-progress", daemon=True)
+        self._thread: threading.Thread | None = None
         self._starting = threading.Lock()
+
+    @property
+    def started(self) -> bool:
+        return self._thread is not None
 
     def report(self, fraction: float, message: str) -> None:
         if not ((type(fraction) is float or isinstance(fraction, Real)) and 0 <= fraction <= 1):
             raise InvalidInput(f"progress must be a fraction from 0 to 1, got {fraction!r:.60}")
         if not isinstance(message, str):
             raise InvalidInput(f"a progress message must be a str, got {type(message).__name__}")
-        first, self._latest = self._latest is None, (fraction, message)
-        if first and self._starting.acquire(blocking=False):
-            self._thread.start()
+        self._latest = fraction, message
+        if self._thread is None and self._starting.acquire(blocking=False):
+            thread = threading.Thread(target=self._run, name="sooner-progress", daemon=True)
+            thread.start()
+            self._thread = thread
 
     def close(self) -> None:
         """Return once the last report is stored."""
         self._closed.set()
-        if self._thread.ident:
+        if self._thread:
             self._thread.join()
 
     def _run(self) -> None:

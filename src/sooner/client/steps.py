@@ -13,11 +13,10 @@ from sooner.client import checks
 from sooner.client.codec import Codec, Unfit
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Defer, GiveUp, Suspended
-from sooner.client.flow import Flow
 from sooner.client.job import handles_of, running
 from sooner.client.journal import decode_exception, encode_exception
 from sooner.client.producer import InsertBatch
-from sooner.client.step_keys import Arguments, Scope, current_line, digest, scope, signature_of
+from sooner.client.step_keys import Arguments, Scope, current_branch, digest, quick_digest, scope
 from sooner.client.task import name_of
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
@@ -63,12 +62,12 @@ def step(function: Callable[..., Any] | None = None, /, *, name: str | None = No
 class _Call:
     def __init__(self, job: CurrentJob, name: str, codec: Codec, arguments: Arguments) -> None:
         self._job = job
-        self._flow: Flow = job.host.open_flow()
+        self._flow = job.host.open_flow()
         self._name = name
         self._codec = codec
         self._arguments = arguments
         self._key = self._flow.keys.next(name, arguments)
-        self._signature = signature_of(name, arguments)
+        self._digest = quick_digest(name, arguments)
         self._outermost = scope.get() is None
         self._started_at = 0.0
 
@@ -103,7 +102,7 @@ class _Call:
     def _replay(self) -> Any:
         flow = self._flow
         record = flow.stored(self._key)
-        flow.journal.order.note(self._name, self._signature, record)
+        flow.journal.order.note(self._name, self._digest, record)
         if record and record.result is not None:
             try:
                 with handles_of(flow.backend):
@@ -124,7 +123,7 @@ class _Call:
     def _running(self) -> Iterator[InsertBatch]:
         flow = self._flow
         self._started_at = flow.now()
-        outer = scope.set(Scope(self._key, current_line()))
+        outer = scope.set(Scope(self._key, current_branch()))
         try:
             with flow.host.producer.held() as jobs:
                 yield jobs
@@ -133,7 +132,7 @@ class _Call:
         except Exception as error:
             record = self._record(error=encode_exception(error))
             flow.raised[self._name].append((digest(self._arguments), record))
-            flow.journal.note(record)
+            flow.journal.save_later(record)
             raise
         finally:
             scope.reset(outer)
@@ -151,9 +150,9 @@ class _Call:
             # The job's code tried this call until it worked. A retry must not try it once more.
             same = digest(self._arguments)
             while earlier and earlier[-1][0] == same:
-                flow.journal.note(replace(earlier.pop()[1], attempt=None))
+                flow.journal.save_later(replace(earlier.pop()[1], attempt=None))
         return self._record(result=result.decode())
 
     def _record(self, result: str | None = None, error: str | None = None) -> StepRecord:
         run = self._job.attempt, self._started_at, self._flow.now()
-        return StepRecord(self._key, self._name, "step", *run, None, result, error, self._signature)
+        return StepRecord(self._key, self._name, "step", *run, None, result, error, self._digest)

@@ -14,7 +14,7 @@ from sooner.client.codec import Unfit, ValueCodec, decode_untyped
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
 from sooner.client.job import Job, running
-from sooner.client.journal import decode_exception, encode_exception, patiently
+from sooner.client.journal import decode_exception, encode_exception, retrying
 from sooner.client.step_keys import NO_ARGUMENTS, digest, scope
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput, JobError, JobNotFound, SoonerError
@@ -23,7 +23,7 @@ from sooner.store.steps import StepKind, StepRecord
 R = TypeVar("R")
 
 POLL_SECONDS = 0.25  # of a wait whose job stays on its slot, as other branches are running steps
-MAX_NAP = 0.25  # a sleep up to this long keeps its slot, if a resume would take longer
+SHORT_SLEEP = 0.25  # a sleep up to this long keeps its slot, if a resume would take longer
 MAX_COPIED = 64 << 10  # bytes of children's results; more are read from them on each resume
 
 
@@ -85,7 +85,7 @@ class _Wait(ABC):
         self.record = StepRecord(key, name, kind, job.attempt, now, None, until)
 
     def wait(self) -> Any:
-        if not self._recall():
+        if not self._replay():
             with self.flow.storing():
                 if not self._poll():
                     self.flow.halt(Suspended("suspended"))
@@ -94,7 +94,7 @@ class _Wait(ABC):
     async def await_(self) -> Any:
         flow = self.flow
         await flow.aload()
-        over = self._recall()
+        over = self._replay()
         while not over:
             with flow.busy(waiting=True), flow.storing():
                 over = await in_thread(self._poll)
@@ -102,7 +102,7 @@ class _Wait(ABC):
                 flow.halt(Suspended("suspended"))
         return self.value()
 
-    def _recall(self) -> bool:
+    def _replay(self) -> bool:
         """Take up the wait as an earlier run left it, and say whether it is over."""
         self.record = self.flow.stored(self.record.key) or self.record
         if self.record.finished_at is None:
@@ -129,7 +129,9 @@ class _Sleep(_Wait):
 
     def poll(self) -> None:
         left = (self.record.until or 0.0) - self.flow.now()
-        if self.flow.journal.resumed and 0 < left <= min(MAX_NAP, self.flow.replay_seconds or 0.0):
+        if self.flow.journal.resumed and 0 < left <= min(
+            SHORT_SLEEP, self.flow.replay_seconds or 0.0
+        ):
             time.sleep(left)
         super().poll()
 
@@ -156,31 +158,33 @@ class _Receive(_Wait):
 
 
 class _Join(_Wait):
-    """It is known by its jobs, so no change to the code can give it the results of others."""
+    """A join's key is made of its jobs' ids, so changed code cannot get other jobs' results."""
 
     def __init__(self, jobs: Iterable[Job[Any]]) -> None:
-        self._jobs = list(jobs) if isinstance(jobs, Iterable) else None
-        if self._jobs is None or not all(isinstance(job, Job) for job in self._jobs):
+        handles = list(jobs) if isinstance(jobs, Iterable) else None
+        if handles is None or not all(isinstance(job, Job) for job in handles):
             raise InvalidInput("join() takes a list of the handles that enqueue returns")
-        self._ids = [job.id for job in self._jobs]
-        self._tasks = [job.task for job in self._jobs]
+        self._ids = [job.id for job in handles]
+        self._tasks = [job.task for job in handles]
         self._results: list[str] = []
         super().__init__("join", "", None, key=f"join {digest(((self._ids,), {}))}")
-        if loose := [job for job in self._jobs if not job.repeatable]:
+        if loose := [job for job in handles if not job.repeatable]:
             self.flow.fail(
                 "InvalidJoin",
                 f"a job of {loose[0].task} comes from outside any step's result, so a resume"
                 " would not find it again: enqueue it in a @sooner.step that returns its handle",
             )
 
-    def _recall(self) -> bool:
-        if super()._recall() and self.record.result:
+    def _replay(self) -> bool:
+        if super()._replay() and self.record.result:
             self._results = msgspec.json.decode(self.record.result)
         return bool(self.record.result or self.record.error)
 
     def poll(self) -> None:
-        flow, jobs = self.flow, self.flow.backend.store.jobs
-        if pending := patiently(partial(jobs.unfinished, self._ids)):
+        flow, store = self.flow, self.flow.backend.store
+        if self.record.key not in flow.journal.records:
+            retrying(partial(store.steps.keep, flow.host.claim, self._ids))
+        if pending := retrying(partial(store.jobs.unfinished, self._ids)):
             flow.joining[self.record.key] = list(pending)
             super().poll()
         else:
@@ -195,7 +199,7 @@ class _Join(_Wait):
         except JobError as error:
             error.joined = True
             self.record = replace(finished, error=encode_exception(error))
-            flow.journal.note(self.record)
+            flow.journal.save_later(self.record)
         except TimeoutError:  # one has been retried just now
             self.poll()
         else:
@@ -207,7 +211,7 @@ class _Join(_Wait):
 
     def _read(self) -> list[str]:
         backend = self.flow.backend
-        found = patiently(partial(backend.store.jobs.get_many, set(self._ids)))
+        found = retrying(partial(backend.store.jobs.get_many, set(self._ids)))
         records = {record.id: record for record in found}
         for id_ in self._ids:
             if id_ not in records:

@@ -8,8 +8,10 @@ from collections.abc import Collection, Sequence
 
 from sooner.errors import InvalidInput
 from sooner.store.engines.database import Session
-from sooner.store.locking import BATCH, locked
+from sooner.store.locking import BATCH, FIRST_FOR_LOCK, IS_PRIMARY, locked
 from sooner.store.records import Claim, State
+
+MAX_DEPTH = 100  # jobs that wait in turn, through which a deadlock is looked for
 
 _ADD = """
     INSERT INTO sooner.dependency (child, position, parent, strict, own)
@@ -19,6 +21,12 @@ _ADD = """
     FROM {rows number INTEGER, parent BIGINT} AS new
 """
 _SEQS = "SELECT seq FROM sooner.job WHERE id {in :ids TEXT}"
+_UNKEPT = f"""
+    {_SEQS} AND NOT EXISTS (
+        SELECT 1 FROM sooner.dependency
+        WHERE parent {{is job.seq}} AND child + 0 = :flow AND position + 0 < 0
+    )
+"""
 _OPEN = "SELECT parent FROM sooner.dependency WHERE child = :flow AND position < 0 AND open"
 # The sums keep an engine from reading all of the flow's edges for each batch.
 _OURS = "parent {in :seqs BIGINT} AND child + 0 = :flow AND position + 0 < 0"
@@ -28,11 +36,35 @@ _CHILDREN = """
     SELECT seq, id, state, open FROM sooner.dependency JOIN sooner.job ON seq {is parent}
     WHERE child {in :seqs BIGINT} AND position < 0 AND own
 """
+_WAITERS = """
+    SELECT seq, folded_into, fold_key, CASE WHEN behind THEN lock_key END FROM sooner.job
+    WHERE seq {in :seqs BIGINT} AND CASE WHEN finished_at IS NULL THEN TRUE END
+"""
+_AWAITED = """
+    SELECT parent FROM sooner.dependency
+    WHERE child {in :seqs BIGINT} AND CASE WHEN open THEN TRUE END
+"""
+_KEY_HOLDERS = f"""
+    SELECT fold_key, seq FROM sooner.job
+    WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}
+        AND flow_since IS NOT NULL AND (state <> 'blocked' OR suspended)
+"""
 
 
 def adopt(flow: int, ids: Collection[str], session: Session) -> None:
     """Record the jobs that a step has just enqueued as its flow's own children."""
     _add(session, flow, sorted(session.column(_SEQS, ids=list(ids))), own=True)
+
+
+def keep(session: Session, claim: Claim, ids: Collection[str]) -> None:
+    """Keep jobs that the flow is about to join from being pruned, as its own children are."""
+    seqs = sorted(session.column(_UNKEPT, flow=claim.seq, ids=list(ids)))
+    for start in range(0, len(seqs), BATCH):
+        with locked(session, [claim.seq, *(batch := seqs[start : start + BATCH])]) as jobs:
+            if claim.seq in jobs:
+                edges = session.mapping(_EDGES, flow=claim.seq, seqs=batch)
+                new = [seq for seq in batch if seq in jobs and seq not in edges]
+                _add(session, claim.seq, new, own=False)
 
 
 def watch(session: Session, claim: Claim, ids: Collection[str]) -> None:
@@ -41,6 +73,12 @@ def watch(session: Session, claim: Claim, ids: Collection[str]) -> None:
     seqs = sorted(wanted ^ set(session.column(_OPEN, flow=claim.seq)))
     for start in range(0, len(seqs), BATCH):
         _watch(session, claim, seqs[start : start + BATCH], wanted)
+    # After the commits above, so that of two flows that close a circle at once, one sees it.
+    if _waits_for_itself(session, claim.seq):
+        raise InvalidInput(
+            "cannot join a job that cannot end before this one has: it, or a job that it waits"
+            " for, joins this job, or has its lock or its coalescing key"
+        )
 
 
 def children(
@@ -57,12 +95,6 @@ def _watch(session: Session, claim: Claim, seqs: list[int], wanted: set[int]) ->
             return
         pending = [jobs[s] for s in seqs if s in wanted and s in jobs and not jobs[s].finished_at]
         for job in pending:
-            keys = {job.lock_key, job.fold_key} & {flow.lock_key, flow.fold_key} - {None}
-            if job is flow or (keys and job.folded_into in (None, flow.seq)):
-                raise InvalidInput(
-                    f"cannot join job {job.id}, which cannot end before this job has:"
-                    " it is this job, or has its lock or its coalescing key"
-                )
             job.linked = True
         edges = session.mapping(_EDGES, flow=flow.seq, seqs=seqs)
         _add(session, flow.seq, [job.seq for job in pending if job.seq not in edges], own=False)
@@ -72,6 +104,31 @@ def _watch(session: Session, claim: Claim, seqs: list[int], wanted: set[int]) ->
             if changed:
                 session.query(_SET, flow=flow.seq, seqs=changed, open=is_open)
         flow.joining += len(opened) - len(closed)
+
+
+def _waits_for_itself(session: Session, flow: int) -> bool:
+    if not session.value("SELECT linked FROM sooner.job WHERE seq = :flow", flow=flow):
+        return False  # nothing waits for it
+    seqs, seen = {flow}, set[int]()
+    for _ in range(MAX_DEPTH):
+        seen |= seqs
+        awaited = _awaited_by(session, seqs)
+        if flow in awaited or not (seqs := awaited - seen):
+            break
+    return flow in awaited
+
+
+def _awaited_by(session: Session, seqs: Collection[int]) -> set[int]:
+    """Return the jobs that these wait for: by an edge, as duplicates, or for a key or a lock."""
+    waiters = session.query(_WAITERS, seqs=list(seqs))
+    awaited = {*session.column(_AWAITED, seqs=[row[0] for row in waiters])}
+    awaited |= {row[1] for row in waiters if row[1]}
+    if keys := {row[2] for row in waiters} - {None}:
+        holders = session.mapping(_KEY_HOLDERS, keys=list(keys))
+        awaited |= {holders[key] for seq, _, key, _ in waiters if holders.get(key, seq) != seq}
+    if locks := {row[3] for row in waiters} - {None}:
+        awaited.update(session.column(FIRST_FOR_LOCK, each=[(name,) for name in locks]))
+    return awaited
 
 
 def _add(session: Session, flow: int, seqs: Sequence[int], *, own: bool) -> None:

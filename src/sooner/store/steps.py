@@ -128,6 +128,10 @@ class Steps:
             _checkpoint(session, claim, [*others, wait])
         return wait
 
+    def keep(self, claim: Claim, ids: Collection[str]) -> None:
+        with self._db.session() as session:
+            joins.keep(session, claim, ids)
+
     def watch(self, claim: Claim, ids: Collection[str]) -> bool:
         """Have the job woken once these have ended, and say whether it has been cancelled."""
         with self._db.session() as session:
