@@ -35,7 +35,7 @@ class KindStatus(Struct):
 
 class QueueStatus(Struct):
     name: str
-    running: int  # claimed by a live worker
+    running: int  # in a live worker's slot
     ready: int
     oldest_wait: float | None
     work: float | None  # the predicted run time of its ready jobs, together
@@ -61,7 +61,7 @@ class Status(Struct):
     now: float
     alerts: list[Alert]  # what holds jobs at this moment, worst first
     jobs: dict[State, int]
-    running: int  # jobs in a live worker's slot; `jobs` also counts those that a dead one left
+    running: int  # in a live worker's slot; `jobs` counts every claim, even a dead worker's
     last_minute: dict[State, int]  # the jobs that succeeded and failed in it
     drain: forecasts.Drain
     queues: list[QueueStatus]
@@ -85,10 +85,8 @@ def status(store: Store) -> Status:
         put_off = present.put_off(session, now)
         running, holds = present.running(session), present.holds(session)
         overdue = present.overdue(session, now)
-        ended, failures = (
-            present.recently_ended(session, now),
-            present.recent_failures(session, now),
-        )
+        ended = present.recently_ended(session, now)
+        failures = present.recent_failures(session, now)
     limits = {task: own for worker in workers for task, own in worker.spec.limits.items()}
     limits |= store.workers.limits()
     paused_tenants = {name for scope, name in paused if scope == "tenant"}
@@ -128,7 +126,7 @@ def status(store: Store) -> Status:
         now=now,
         alerts=alerts(facts),
         jobs=jobs,
-        running=_in_slots(running, workers),
+        running=present.in_slots(running, "queue").total(),
         last_minute=ended,
         drain=forecasts.drain(seen),
         queues=_queues(kinds, facts, needed),
@@ -197,9 +195,7 @@ def _queues(
     members: dict[str, list[KindStatus]] = {name: [] for name in names}
     for kind in kinds:
         members.setdefault(kind.queue, []).append(kind)
-    running = Counter[str]()
-    for run in facts.running:
-        running[run.queue] += 0 if run.abandoned else run.jobs
+    running = present.in_slots(facts.running, "queue")
     staying = [
         worker.spec for worker in facts.workers if worker_state(worker, facts.now) == "working"
     ]
@@ -226,15 +222,6 @@ def _unserved(facts: Facts) -> dict[str, int]:
         if not facts.takers(kind):
             unserved[kind.task] += jobs
     return dict(unserved)
-
-
-def _in_slots(running: list[Running], workers: list[WorkerRecord]) -> int:
-    """A worker's claims may outnumber its slots: it refills one before it records the last end."""
-    held = Counter[int | None]()
-    for run in running:
-        held[run.worker] += 0 if run.abandoned else run.jobs
-    slots: dict[int | None, int | None] = {worker.id: worker.spec.slots for worker in workers}
-    return sum(min(jobs, slots.get(worker) or jobs) for worker, jobs in held.items())
 
 
 def _worker(worker: WorkerRecord, now: float) -> WorkerStatus:

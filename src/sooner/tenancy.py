@@ -12,9 +12,9 @@ from sooner.scheduling.limits import EVERYONE
 from sooner.store import Store
 from sooner.store.kinds import kind_id
 from sooner.store.limits import TaskLimits
-from sooner.store.queries import backlog
-from sooner.store.queries.backlog import TOP_TENANTS
-from sooner.store.queries.present import Running, Waiting
+from sooner.store.queries import ready_counts
+from sooner.store.queries.present import Running, Waiting, in_slots
+from sooner.store.queries.ready_counts import TOP_TENANTS
 from sooner.text import duration
 
 MAX_PAUSED = 200  # tenants whose jobs are counted exactly even in a sample
@@ -63,18 +63,20 @@ class Tenancy(NamedTuple):
 def tenancy(
     store: Store, running: list[Running], paused: set[str], limits: TaskLimits, now: float
 ) -> Tenancy:
-    busy = Counter[str]()
-    for run in running:
-        busy[run.tenant] += 0 if run.abandoned else run.jobs
+    busy = in_slots(running, "tenant")
     busiest = [name for name, _ in busy.most_common(TOP_TENANTS)]
     # One tenant of each task keeps a sample from missing a rare task.
     groups = [kind_id(group) for group in store.shares.open_groups(0)]
     others = [share.tenant for share in store.shares.least_served(groups, 1)] if groups else []
     with store.db.session() as session:
-        lines, exact = backlog.ready(session, [*busiest, *sorted(paused)[:MAX_PAUSED], *others])
+        lines, exact = ready_counts.ready(
+            session, [*busiest, *sorted(paused)[:MAX_PAUSED], *others]
+        )
     holds = _mark_limited(store, lines, limits)
 
-    waiting = backlog.by_tenant([ln for ln in lines if exact is None or ln.kind.tenant in exact])
+    waiting = ready_counts.by_tenant(
+        [ln for ln in lines if exact is None or ln.kind.tenant in exact]
+    )
     top = {*busiest, *(name for name, _ in waiting.most_common(TOP_TENANTS))}
     tenants = _tenants(store, top, busy, lines, paused, now) if any(top) else []
     statuses = _limits(limits, running, lines, holds)
@@ -137,9 +139,9 @@ def _limits(
         for own in limits.values()
         for r in own
     }
-    for run in running:
-        for rule in limits.get(run.task, ()):
-            found[rule.name].running += run.jobs
+    for task, jobs in in_slots(running, "task").items():
+        for rule in limits.get(task, ()):
+            found[rule.name].running += jobs
     for line in lines:
         for rule in limits.get(line.kind.task, ()):
             found[rule.name].ready += line.jobs

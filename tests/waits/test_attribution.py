@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sooner.waits.attribution import Attribution
 from sooner.waits.causes import Cause
 from sooner.waits.jobs import JobWaits, by_cause
-from sooner.waits.ledger import Attempts, Entry, HoldKey, Ledger, LedgerLine, Worker
+from sooner.waits.ledger import Attempts, HoldKey, Ledger, LedgerEntry, LedgerLine, Worker
 from sooner.waits.spans import Spans
 from sooner.waits.summary import summarize
 
@@ -24,7 +24,7 @@ def entry(
     job, line, enqueued, start, end, *, worker=1, due=nan, ready=None, deferred=0, unlisted=0
 ):
     ready = enqueued if ready is None else ready
-    return Entry(
+    return LedgerEntry(
         job, line, enqueued, due, ready, start, end, end - start, nan, worker, deferred, unlisted
     )
 

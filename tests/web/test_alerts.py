@@ -3,6 +3,7 @@
 from sooner.scheduling.history import History
 from sooner.status import status
 from sooner.store.records import Hold, NewJob, WorkerSpec
+from sooner.waits import why
 from tests.store.driver import job
 from tests.web.staging import fleet, later
 from tests.web.test_pages import scrape, text
@@ -142,3 +143,19 @@ def test_a_tenant_that_fills_the_backlog_is_named(app, api):
     app.store.control.pause("tenant", "acme")
     held = [(alert.cause, alert.jobs) for alert in status(app.store).alerts]
     assert held[:2] == [("paused", 19), ("backlog", 1)]
+
+
+def test_a_flow_that_sleeps_again_and_again_is_no_trouble(store):
+    driver = fleet(store, slots=1)
+    driver.add("poller", delay=60)
+    driver.query("UPDATE sooner.job SET attempt = 9, suspended = TRUE")
+    assert causes(store) == []
+
+
+def test_why_does_not_call_an_abandoned_job_running(store):
+    driver = fleet(store, slots=1)
+    driver.start("left")
+    assert "It has been running" in why(store, "left").summary
+    driver.wait(7200)
+    assert "Its worker is gone" in why(store, "left").summary
+    assert "is running" not in str(why(store, "left"))

@@ -4,7 +4,9 @@ import pytest
 
 from sooner.scheduling.limits import LimitRule
 from sooner.status import status
+from sooner.store.queries import ready_counts
 from sooner.store.records import WorkerSpec
+from sooner.waits import why
 from tests.servers import wait_for
 from tests.store.driver import job
 from tests.web.staging import fleet, later, sqlite_only
@@ -147,3 +149,28 @@ def test_status_stays_short_and_its_named_figures_exact_among_many_tenants(store
     queues = {queue.name: queue.ready for queue in now.queues}
     assert queues == pytest.approx({"a": 3501, "b": 3000, "c": 1}, rel=0.05)
     assert [alert.jobs for alert in now.alerts if alert.cause == "paused"] == [1] * 10 + [20]
+
+
+@pytest.mark.parametrize("finished", [0, 3000])
+def test_a_flood_stays_exact_when_the_sample_holds_nothing_else(store, monkeypatch, finished):
+    monkeypatch.setattr(ready_counts, "MAX_LINES", 10)
+    monkeypatch.setattr(ready_counts, "SAMPLE", 20)
+    driver = fleet(store, slots=1)
+    store.enqueue([job(f"j{n}", tenant=f"t{n:02}") for n in range(12)])
+    store.enqueue([job(f"big{n}", tenant="zeta") for n in range(2000)])
+    driver.query("UPDATE sooner.job SET seq = seq + :gap WHERE tenant = 'zeta'", gap=finished * 99)
+    now = status(store)
+    assert now.sampled and now.jobs["ready"] == 2012
+    assert (now.tenants[0].name, now.tenants[0].ready) == ("zeta", 2000)
+
+
+def test_no_more_jobs_are_shown_running_than_there_are_slots(store):
+    driver = fleet(store, slots=4, limits={"work": (LimitRule("shared", rate=1e6),)})
+    store.enqueue([job(f"j{n}", tenant="acme") for n in range(30)])
+    assert len(driver.claim(5)) == 5  # a slot is refilled before its last job's end is stored
+    later(driver, 10)
+    now = status(store)
+    shown = [now, *now.tenants, *now.queues, *now.limits, *now.workers]
+    assert [each.running for each in shown] == [4] * 5
+    assert "4 of the 4 that are running" in now.alerts[-1].summary
+    assert "4 of the 4 running jobs" in why(store, "j29").summary

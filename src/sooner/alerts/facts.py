@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from sooner.scheduling.kind import Kind
 from sooner.store.limits import TaskLimits
-from sooner.store.queries.present import HoldInForce, PutOff, Running, Waiting
+from sooner.store.queries.present import HoldInForce, PutOff, Running, Waiting, scopes
 from sooner.store.records import Scope, State, WorkerRecord
 from sooner.text import duration
 
@@ -45,25 +45,20 @@ class Facts(Struct):
         return [w for w in self.workers if w.spec.serves(kind) and w.stopping_at is None]
 
     def within(self, scope: str, name: str) -> list[Waiting]:
-        return [line for line in self.waiting if getattr(line.kind, scope, None) == name]
+        return [line for line in self.waiting if (scope, name) in scopes(line.kind)]
 
     def is_paused(self, kind: Kind) -> bool:
-        return not self.paused.isdisjoint(_names(kind))
+        return not self.paused.isdisjoint(scopes(kind))
 
     def is_held(self, kind: Kind) -> bool:
         """Whether a pause, a gate or a limit keeps these jobs from every worker."""
-        names = _names(kind)
-        holds = [hold for hold in self.holds if (hold.scope, hold.name) in names]
+        holds = [hold for hold in self.holds if (hold.scope, hold.name) in scopes(kind)]
         gated = {hold.worker for hold in holds if hold.reason == "gate"}
         return (
-            not names.isdisjoint(self.paused)
+            self.is_paused(kind)
             or any(hold.reason != "gate" for hold in holds)
             or all(worker.id in gated for worker in self.takers(kind))
         )
-
-
-def _names(kind: Kind) -> set[tuple[str, str]]:
-    return {("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)}
 
 
 def worker_state(worker: WorkerRecord, now: float) -> str:

@@ -1,12 +1,12 @@
 """Alerts on jobs that are held, failing, stuck or in a long line."""
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 
 from sooner.alerts.facts import Alert, Facts, Severity, how_long, main_state, total, worker_state
-from sooner.store.queries.backlog import by_tenant
-from sooner.store.queries.present import SAMPLE, Waiting
+from sooner.store.queries.present import SAMPLE, Waiting, in_slots
+from sooner.store.queries.ready_counts import by_tenant
 from sooner.store.records import WorkerRecord
 from sooner.text import count, duration
 
@@ -149,9 +149,8 @@ def _on_slots(facts: Facts, workers: list[WorkerRecord], lines: list[Waiting]) -
         )
     if busy < 0.75 * slots:  # a busy worker is often caught between two jobs
         return f"Only {busy} of {count(slots, 'slot')} are busy. A job's page says what holds it."
-    tasks, ids = Counter[str](), {worker.id for worker in workers}
-    for run in facts.running:
-        tasks[run.task] += run.jobs * (run.worker in ids)
+    ids = {worker.id for worker in workers}
+    tasks = in_slots((run for run in facts.running if run.worker in ids), "task")
     most = "".join(f", above all with {task}" for task, _ in tasks.most_common(1))
     return f"Too few slots: {busy} of {slots} busy{most}. Add slots or workers."
 
@@ -166,10 +165,10 @@ def one_tenant(facts: Facts) -> Iterator[Alert]:
             and ("tenant", tenant) not in facts.paused
             and jobs >= max(DOMINANT * total(ready), 10)
         ):
-            own = total(run for run in facts.running if run.tenant == tenant)
+            running = in_slots(facts.running, "tenant")
             summary = (
                 f"Tenant {tenant} has {min(1, jobs / total(ready)):.0%} of the ready jobs, "
-                f"and {own:,} of the {total(facts.running):,} that are running."
+                f"and {running[tenant]:,} of the {running.total():,} that are running."
             )
             advice = "Other tenants still get their share. If that work is not meant, cancel it."
             yield Alert("one_tenant", "info", summary, advice, jobs, "ready", {"tenant": tenant})

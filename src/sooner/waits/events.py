@@ -65,7 +65,7 @@ def number(value: Any, limit: float = MAX_SECONDS) -> float:
     return value if plausible else nan
 
 
-def moment(value: Any) -> float:
+def timestamp(value: Any) -> float:
     """Read an ISO 8601 time, in UTC unless it says otherwise, or an epoch time; else give NaN."""
     if type(value) is not str or value.replace(".", "", 1).isdigit():
         epoch = number(value, MAX_SECONDS * 1e9)
@@ -83,5 +83,5 @@ def moment(value: Any) -> float:
 def collected_at(line: str, record: dict[str, Any] | None) -> float:
     """Read the time that a collector put before a line, or in its record of it; else give NaN."""
     if record:
-        return moment(next((record[key] for key in _RECORD_TIMES if key in record), None))
-    return moment(found[0]) if (found := _ZONED_TIME.match(line)) else nan
+        return timestamp(next((record[key] for key in _RECORD_TIMES if key in record), None))
+    return timestamp(found[0]) if (found := _ZONED_TIME.match(line)) else nan

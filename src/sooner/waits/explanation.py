@@ -30,18 +30,19 @@ from sooner.waits.verdicts import name_occupants
 if TYPE_CHECKING:
     from sooner.store import Store
 
-MAX_STEPS = 20  # of a timeline that are printed
+MAX_ENTRIES = 20  # of a timeline that are printed
 _SILENT = 3.0  # seconds: a worker renews its lease more often than this
+_ABANDONED = "Its worker is gone. It goes back in line when another worker notices."
 
 
-class Step(Struct):
+class TimelineEntry(Struct):
     """A wait, and the attempt that ended it if one has."""
 
     since: float
     wait: float
     causes: dict[str, float]
     started_at: float | None
-    run: float | None  # so far, if it is running
+    run: float | None  # so far, if it is running; None if its worker is gone
     ending: str | None
     error: str | None
 
@@ -61,7 +62,7 @@ class Explanation(Struct, kw_only=True):
     wait: float
     causes: dict[str, float]  # these add up to `wait`
     behind: list[Occupant]  # what ran while it was queued
-    timeline: list[Step]
+    timeline: list[TimelineEntry]
     predicted: float | None
     run: float | None  # of its last attempt, once that is over
     ahead: list[Ahead] = []
@@ -91,12 +92,12 @@ def why(store: "Store", job_id: str) -> Explanation:
         return replace(primary, id=job.id, state=job.state, summary=summary, folded_into=primary.id)
 
     over = job.timing.finished_at is not None
-    coming = outlook(store, job)
+    coming, earlier = outlook(store, job), store.jobs.attempts(job.id)
     with store.db.session() as session:
         attribution = Attribution(read_around(session, job.timing))
         ledger, attempts = attribution.ledger, attribution.ledger.attempts
         rows = np.flatnonzero(attempts.job == job.timing.seq)
-        timeline = _timeline(attribution, rows, job, job_detail.earlier_attempts(session, job))
+        timeline = _timeline(attribution, rows, job, earlier)
         found = Explanation(
             id=job.id,
             task=job.task,
@@ -106,7 +107,7 @@ def why(store: "Store", job_id: str) -> Explanation:
             lock=job.lock,
             state=job.state,
             at=ledger.until,
-            wait=round(sum(step.wait for step in timeline), 6),
+            wait=round(sum(entry.wait for entry in timeline), 6),
             causes=by_cause(attribution.parts[:, rows].sum(axis=1)),
             behind=attribution.occupants(rows)[:10],
             timeline=timeline,
@@ -117,6 +118,9 @@ def why(store: "Store", job_id: str) -> Explanation:
             flow=flows.read(session, job.timing.seq),
             folds=job.folds,
         )
+        if job.state == "running" and coming.forecast.status == "held":
+            timeline[-1].run = None
+            return replace(found, summary=_ABANDONED)
         if over or job.state == "running":
             return replace(found, summary=_outcome(found))
 
@@ -156,20 +160,24 @@ def why(store: "Store", job_id: str) -> Explanation:
 
 def _timeline(
     attribution: Attribution, rows: Ints, job: JobDetail, earlier: list[AttemptRecord]
-) -> list[Step]:
+) -> list[TimelineEntry]:
     attempts = attribution.ledger.attempts
-    endings: list[tuple[str | None, Failure | None]] = [(a.ending, a.error) for a in earlier]
+    settled = job.timing.attempt - (job.timing.started_at is not None)  # when its row was read
+    endings: list[tuple[str | None, Failure | None]]
+    endings = [(a.ending, a.error) for a in earlier if a.number <= settled]
     over = job.timing.finished_at is not None
     failure = Failure.from_json(job.error) if over and job.state != "succeeded" else None
     endings.append((job.state if over else None, failure))
-    steps = []
+    entries = []
     for row, (ending, error) in zip(rows, endings, strict=False):
         since, start, end = (float(t[row]) for t in (attempts.since, attempts.start, attempts.end))
         began, run = (start, round(end - start, 6)) if attempts.started[row] else (None, None)
         causes = by_cause(attribution.parts[:, row])
         told = str(error) if error else None
-        steps.append(Step(since, round(start - since, 6), causes, began, run, ending, told))
-    return steps
+        entries.append(
+            TimelineEntry(since, round(start - since, 6), causes, began, run, ending, told)
+        )
+    return entries
 
 
 def _outcome(found: Explanation) -> str:
@@ -181,7 +189,7 @@ def _outcome(found: Explanation) -> str:
     if last.run is None:
         return f"It {fate} after a wait of {waited}{cause}."
     if found.flow and found.flow.total:
-        ran = duration(sum(step.run or 0.0 for step in found.timeline))
+        ran = duration(sum(entry.run or 0.0 for entry in found.timeline))
         return f"It {fate}{cause}. In all it waited {waited} and ran for {ran}."
     return f"It {fate}{cause}. It waited {waited} and ran for {duration(last.run)}."
 
@@ -314,27 +322,28 @@ def _parts(causes: dict[str, float]) -> str:
     )
 
 
-def _timeline_text(steps: Sequence[Step]) -> Iterator[str]:
+def _timeline_text(entries: Sequence[TimelineEntry]) -> Iterator[str]:
     def event(at: float, text: str) -> str:
         return labelled(f"{moment(at, '%H:%M:%S')}.{int(at % 1 * 1000):03}", text, 14)
 
-    yield f"Timeline, from {moment(steps[0].since, '%Y-%m-%d')} (UTC)"
-    for number, step in enumerate(steps, 1):
-        if 1 < number <= len(steps) - MAX_STEPS:
+    yield f"Timeline, from {moment(entries[0].since, '%Y-%m-%d')} (UTC)"
+    for number, entry in enumerate(entries, 1):
+        if 1 < number <= len(entries) - MAX_ENTRIES:
             if number == 2:
-                yield labelled("...", count(len(steps) - MAX_STEPS - 1, "more attempt"), 14)
+                yield labelled("...", count(len(entries) - MAX_ENTRIES - 1, "more attempt"), 14)
             continue
         opening = "enqueued; " if number == 1 else ""
-        verb = "has waited" if step.started_at is None and not step.ending else "waited"
-        causes = f": {_parts(step.causes)}" if step.causes and len(steps) > 1 else ""
-        yield event(step.since, f"{opening}{verb} {duration(step.wait)}{causes}")
-        retold = number == len(steps)  # the summary has the last error
-        ending = f"{step.ending} ({step.error})" if step.error and not retold else step.ending
-        if step.started_at is not None:
-            ran = f"ran {duration(step.run)}: {ending}" if ending else "is running"
-            resumed = number > 1 and steps[number - 2].ending in ("suspended", "yielded")
+        verb = "has waited" if entry.started_at is None and not entry.ending else "waited"
+        causes = f": {_parts(entry.causes)}" if entry.causes and len(entries) > 1 else ""
+        yield event(entry.since, f"{opening}{verb} {duration(entry.wait)}{causes}")
+        retold = number == len(entries)  # the summary has the last error
+        ending = f"{entry.ending} ({entry.error})" if entry.error and not retold else entry.ending
+        if entry.started_at is not None:
+            going = "lost its worker" if entry.run is None else "is running"
+            ran = f"ran {duration(entry.run)}: {ending}" if ending else going
+            resumed = number > 1 and entries[number - 2].ending in ("suspended", "yielded")
             yield event(
-                step.started_at, f"{'resumed and' if resumed else f'attempt {number}'} {ran}"
+                entry.started_at, f"{'resumed and' if resumed else f'attempt {number}'} {ran}"
             )
         elif ending:
-            yield event(step.since + step.wait, ending)
+            yield event(entry.since + entry.wait, ending)

@@ -40,9 +40,7 @@ class Worker(Struct, frozen=True):
     queues: frozenset[str] | None = None  # None for all
     tasks: frozenset[str] | None = None
     shares: tuple[int, ...] = ()  # a virtual worker, made of these workers' slots
-    policy: str = ""
     external: str | None = None  # the other queue whose worker it is
-    limited: frozenset[str] = frozenset()  # tasks with a concurrency or a rate
     seen: float | None = None  # when it last renewed its lease, if that still runs
     code: str = ""  # its fingerprint
 
@@ -61,7 +59,7 @@ class HoldKey(NamedTuple):
     worker: int = 0  # a gate holds one worker; a pause or a limit holds all
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     """One attempt as its source records it. Times are epoch seconds, and NaN stands for none."""
 
     job: float
@@ -98,9 +96,9 @@ class Attempts(Struct):
 
     @classmethod
     def of(cls, entries: ArrayLike) -> Self:
-        """Put rows of `Entry` in order. Clocks differ and ages are inherited, so times clamp."""
-        table = np.asarray(entries, float).reshape(-1, len(Entry._fields))
-        raw = dict(zip(Entry._fields, table.T, strict=True))
+        """Sort rows of `LedgerEntry`, and clamp times: clocks differ, and ages are inherited."""
+        table = np.asarray(entries, float).reshape(-1, len(LedgerEntry._fields))
+        raw = dict(zip(LedgerEntry._fields, table.T, strict=True))
         order = np.lexsort((raw["start"], raw["job"], raw["enqueued"]))  # NaN sorts last
 
         def column(name: str) -> Floats:
@@ -142,9 +140,7 @@ class Ledger(Struct, kw_only=True):
     until: float
     floor: float = FLOOR  # the longest that a free slot may take to pick a job up
     tick: float = TICK  # by how much its times may be out
-    incomplete: float = (
-        0.0  # the share of samples that lack their run time or their count of deferrals
-    )
+    incomplete: float = 0.0  # the share of samples that lack a run time or a count of deferrals
     margins: Floats | None = None  # for each attempt whose deferrals are untimed: see `Deferrals`
     horizon: float = -np.inf  # runs that ended before this may be missing
     workers: list[Worker] = []  # those of which there is a record
@@ -166,7 +162,7 @@ class Ledger(Struct, kw_only=True):
         ranked = sorted(self.hogged.items(), key=lambda item: -item[1])
         return {task: seconds for task, seconds in ranked if seconds >= least}
 
-    def holds_now(self, queue: str, task: str, tenant: str = "") -> list[HoldKey]:
+    def holds_now(self, queue: str, task: str, tenant: str) -> list[HoldKey]:
         """List the holds on such a job that are in force as the window ends."""
         names = {"queue": queue, "task": task, "tenant": tenant}
         return [

@@ -13,12 +13,10 @@ from msgspec.structs import replace
 from sooner.reading import Source, name_of
 from sooner.waits import shakenfist
 from sooner.waits.events import EXACT, MAX_SECONDS, collected_at, find, read_lines
-from sooner.waits.ledger import FLOOR, NOWHERE, TICK, Attempts, Entry, Ledger, LedgerLine
+from sooner.waits.ledger import FLOOR, NOWHERE, TICK, Attempts, Ledger, LedgerEntry, LedgerLine
 from sooner.waits.shakenfist_events import ShakenFistEvents
 from sooner.waits.slots import inferred_worker
 from sooner.waits.spans import Floats, rows_by
-
-__all__ = ["Source", "read_logs"]
 
 LOKI_PAGE = 5000  # lines: Loki's default cap on one query
 _WRAPPERS = ("line", "log", "MESSAGE")  # where Loki, Docker and journald keep a line in their JSON
@@ -69,7 +67,7 @@ def read_logs(
 class _LogReader:
     def __init__(self, since: float) -> None:
         self.since = since
-        self.entries = array("d")  # rows of Entry, in which a job is a hash
+        self.entries = array("d")  # rows of LedgerEntry, in which a job is a hash
         self.lines: dict[LedgerLine, int] = {}
         self.workers: dict[str, int] = {}
         self.slots: dict[int, int] = {}  # of Sooner's workers
@@ -148,7 +146,7 @@ class _LogReader:
         lines = list(self.lines)
         if floor is None:
             floor = shakenfist.FLOOR if any(line.group for line in lines) else FLOOR
-        own = np.frombuffer(self.entries).reshape(-1, len(Entry._fields))
+        own = np.frombuffer(self.entries).reshape(-1, len(LedgerEntry._fields))
         other = self.shakenfist.samples(lines, self.since, floor)
         entries = np.concatenate([other.entries, own]) if len(other.entries) else own
         attempts = Attempts.of(_without_repeats(entries))
@@ -196,7 +194,7 @@ class _LogReader:
 
 def _without_repeats(entries: Floats) -> Floats:
     """Drop what overlapping pages repeat, and number the jobs in the order that they came."""
-    job, start = (entries[:, Entry._fields.index(name)] for name in ("job", "start"))
+    job, start = (entries[:, LedgerEntry._fields.index(name)] for name in ("job", "start"))
     _, firsts, which, counts = np.unique(
         job, return_index=True, return_inverse=True, return_counts=True
     )

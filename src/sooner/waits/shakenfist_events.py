@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from sooner.waits import deferrals, shakenfist
-from sooner.waits.events import EXACT, moment, number
+from sooner.waits.events import EXACT, number, timestamp
 from sooner.waits.ledger import NOWHERE, TICK, LedgerLine
 from sooner.waits.spans import Floats
 
@@ -36,7 +36,7 @@ class _Execution(NamedTuple):
 
 
 class Samples(NamedTuple):
-    entries: Floats  # rows of `Entry`
+    entries: Floats  # rows of `LedgerEntry`
     margins: Floats
     began: float  # the first event of any sort
     tick: float
@@ -56,7 +56,7 @@ class ShakenFistEvents:
 
     def take(self, event: dict[str, Any], collected: float) -> bool:
         """Take the event if it is about an operation's wait."""
-        if (end := moment(event.get("ts"))) < self._first:
+        if (end := timestamp(event.get("ts"))) < self._first:
             self._first = end
         message, extra = event.get("message"), event.get("extra")
         if type(message) is not str or type(extra) is not dict:
@@ -86,11 +86,8 @@ class ShakenFistEvents:
     def _take_deferral(self, message: str, event: dict[str, Any], extra: dict[str, Any]) -> bool:
         if not (found := _DEFERRED.match(message)):
             return False
-        uuid, count, delay = (
-            _operation(event)[1],
-            number(extra.get("defer_count")),
-            number(found[1]),
-        )
+        _, uuid = _operation(event)
+        count, delay = number(extra.get("defer_count")), number(found[1])
         if usable := bool(uuid and count > 0 and delay >= 0):
             self._delays[hash(uuid) % EXACT][count] = delay
         return usable

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from sooner.scheduling.limits import Allowance
 from sooner.store.limits import TaskLimits
-from sooner.store.queries import job_detail
+from sooner.store.queries import history, job_detail, present
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.records import State
 from sooner.text import count, duration, limit_name
@@ -24,7 +24,7 @@ def at_limit(store: "Store", job: JobDetail, limits: TaskLimits) -> AtLimit | No
     if not limits.get(job.task):
         return None
     with store.db.session() as session:
-        costs = job_detail.costs(session, job)
+        costs = history.costs(session, [job.timing.seq]).get(job.timing.seq, {})
     opens_at, allowance = max(
         (
             (each.opens_at(costs.get(name, 1.0)), each)
@@ -57,7 +57,8 @@ def _state(allowance: Allowance, opens_at: float) -> str:
 def tenants_share(store: "Store", job: JobDetail) -> str:
     """Say how the slots stand between a queued job's tenant and the others, if there are any."""
     with store.db.session() as session:
-        running = job_detail.running_by_tenant(session, job.queue)
+        runs = [run for run in present.running(session) if run.queue == job.queue]
+    running = present.in_slots(runs, "tenant")
     if not job.tenant and not any(running):
         return ""
     weight = store.shares.weights([job.tenant]).get(job.tenant, 1)

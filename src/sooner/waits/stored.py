@@ -14,8 +14,9 @@ from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Row, Session
 from sooner.store.queries import history
 from sooner.store.queries.history import Timing
+from sooner.store.queries.present import HOLD_LAG
 from sooner.waits.causes import Cause
-from sooner.waits.ledger import Attempts, Entry, HoldKey, Ledger, LedgerLine, Worker
+from sooner.waits.ledger import Attempts, HoldKey, Ledger, LedgerEntry, LedgerLine, Worker
 from sooner.waits.spans import Floats, Spans
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 AROUND = 2000  # how many runs on each side of a job's start are read to explain its wait
 _RENEWAL = 5.0  # seconds by which the record of a gate or a limit in force may be out of date
-_LAG = 0.25  # seconds from a worker's reading of its holds to the renewal that stores them
 _HOLDS = {"paused": Cause.PAUSED, "gate": Cause.GATE, "limit": Cause.LIMIT}
 
 
@@ -84,7 +84,7 @@ class _StoreReader:
     def __init__(self, session: Session, keep: int = 0) -> None:
         self._session = session
         self._keep = keep  # a job to read even if it is not yet due
-        self._blocks = [np.empty((0, len(Entry._fields)))]
+        self._blocks = [np.empty((0, len(LedgerEntry._fields)))]
         self._kinds: dict[int, Kind] = {}
         self._waiting = self._folds = 0
 
@@ -100,7 +100,7 @@ class _StoreReader:
         self._waiting += int((waiting & kept).sum())
         self._name_kinds(job)
 
-        latest = np.zeros((len(table), len(Entry._fields)))
+        latest = np.zeros((len(table), len(LedgerEntry._fields)))
         latest[:, :-2] = np.column_stack(
             (
                 job["seq"],
@@ -128,7 +128,7 @@ class _StoreReader:
         entries = latest[owner]
         told = {"ready": ready, "start": start, "end": end, "run": end - start}
         for name, values in {**told, "worker": worker, "deferred": deferred}.items():
-            entries[:, Entry._fields.index(name)] = values
+            entries[:, LedgerEntry._fields.index(name)] = values
         return np.asarray(entries[number <= counts[owner]])  # not one that ended since we looked
 
     def _name_kinds(self, job: dict[str, Floats]) -> None:
@@ -185,7 +185,7 @@ def _worker(row: Row, now: float) -> Worker:
     def names(text: str | None) -> frozenset[str] | None:
         return None if text is None else msgspec.json.decode(text, type=frozenset[str])
 
-    id_, started, seen, alive, slots, reserve, queues, tasks, policy, limited, external, code = row
+    id_, started, seen, alive, slots, reserve, queues, tasks, external, code = row
     return Worker(
         id=id_,
         since=started,
@@ -194,10 +194,8 @@ def _worker(row: Row, now: float) -> Worker:
         reserve=reserve,
         queues=names(queues),
         tasks=names(tasks),
-        policy=policy,
         code=code,
         external=external,
-        limited=names(limited) or frozenset(),
         seen=seen if alive else None,
     )
 
@@ -207,7 +205,7 @@ def _holds(rows: list[Row], workers: list[Worker], now: float) -> dict[HoldKey, 
     spans: dict[HoldKey, list[tuple[float, float]]] = defaultdict(list)
     for reason, scope, name, worker, since, until in rows:
         # A hold that lasted until its worker's last renewal is taken to be still in force.
-        if until is None or until >= live.get(worker, nan) - _LAG:
+        if until is None or until >= live.get(worker, nan) - HOLD_LAG:
             until = now
         key = HoldKey(_HOLDS[reason], scope, name, worker if reason == "gate" else 0)
         spans[key].append((since, max(since, until)))

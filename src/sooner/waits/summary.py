@@ -31,7 +31,7 @@ class Series(Struct):
     seconds: dict[str, list[float]]
 
 
-class Row(Struct, kw_only=True):
+class WaitRow(Struct, kw_only=True):
     n: int
     wait: Percentiles
     deferred: int  # how many were ever put off
@@ -40,21 +40,21 @@ class Row(Struct, kw_only=True):
     causes: dict[str, float]  # seconds, of all n together
 
 
-class QueueRow(Row):
+class QueueRow(WaitRow):
     queue: str  # the class
     lane: str
 
 
-class TaskRow(Row):
+class TaskRow(WaitRow):
     task: str
 
 
-class TenantRow(Row):
+class TenantRow(WaitRow):
     tenant: str  # empty for the jobs that have none
     slot_share: float  # of the time that all jobs ran in the window
 
 
-class LaneRow(Row):
+class LaneRow(WaitRow):
     lane: str
     priority: int
     tasks: list[str]  # those that waited most come first
@@ -183,7 +183,7 @@ def _top_tenants(jobs: JobWaits) -> list[TenantRow]:
 
 def _row(jobs: JobWaits, chosen: Ints) -> dict[str, Any]:
     waits, never = jobs.wait[chosen], jobs.deferrals[chosen] == 0
-    row = Row(
+    row = WaitRow(
         n=len(chosen),
         wait=percentiles(waits),
         deferred=int(np.count_nonzero(~never)),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from sooner.text import count, duration
 from sooner.waits.causes import LABELS
 from sooner.waits.jobs import Percentiles
-from sooner.waits.summary import LaneRow, Row, Summary
+from sooner.waits.summary import LaneRow, Summary, WaitRow
 
 WAITS = ("p50", "p90", "p99", "max")
 NO_TENANT = "(none)"
@@ -16,7 +16,7 @@ NO_TENANT = "(none)"
 class WaitTable(NamedTuple):
     title: str
     keys: tuple[str, ...]
-    rows: Sequence[tuple[tuple[str, ...], Row]]
+    rows: Sequence[tuple[tuple[str, ...], WaitRow]]
 
 
 def tables(report: Summary) -> list[WaitTable]:

@@ -23,15 +23,15 @@ from sooner.store.schedules import ScheduleRow
 T = TypeVar("T")
 
 FRESH = 1.0  # seconds for which a value is reused
-THRIFT = 10  # or this many times as long as it took to read, up to MAX_AGE
+COST_FACTOR = 10  # or this many times as long as it took to read, up to MAX_AGE
 MAX_AGE = 3.0
 SLOW = 0.05  # a value that took longer to read is served for GRACE more, as the next is read
 GRACE = 3.0
-STEPS = 60
+BUCKETS = 60
 
 
 class Traffic(Struct):
-    """A window in STEPS steps: what ended in each, and how many jobs were ready at each edge."""
+    """A window in BUCKETS parts: what ended in each, and how many jobs were ready at each edge."""
 
     edges: list[int]
     succeeded: list[int]
@@ -92,7 +92,7 @@ class StoreCache:
                 if (start := time.monotonic()) >= entry.fresh_until:
                     entry.value, entry.read_at = read(self._app.store, *arguments), start
                     took = time.monotonic() - start
-                    entry.fresh_until = start + took + min(max(FRESH, THRIFT * took), MAX_AGE)
+                    entry.fresh_until = start + took + min(max(FRESH, COST_FACTOR * took), MAX_AGE)
                     entry.usable_until = entry.fresh_until + GRACE * (took > SLOW)
 
         def refresh_ahead() -> None:
@@ -130,7 +130,7 @@ def _report(store: Store, window: int, jobs: int) -> waits.Report:
 
 
 def _traffic(store: Store, window: int) -> Traffic:
-    step = window // STEPS
+    step = window // BUCKETS
     with store.db.session() as session:
         end = int(session.now())
         edges = list(range(end - window, end + 1, step))

@@ -61,9 +61,9 @@ class Metrics(Collector):
         paused = [(name, queue.paused) for name, queue in queues]
         by = ["queue"]
         yield _family("queue_ready_jobs", "Jobs that could start now.", by, ready)
-        yield _family("queue_running_jobs", "Jobs that live workers hold.", by, running)
-        yield _family("queue_work_seconds", "The predicted run time of those jobs.", by, work)
-        yield _family("queue_oldest_wait_seconds", "The longest wait of those.", by, oldest, max)
+        yield _family("queue_running_jobs", "Jobs in live workers' slots.", by, running)
+        yield _family("queue_work_seconds", "The predicted run time of ready jobs.", by, work)
+        yield _family("queue_oldest_wait_seconds", "The longest wait so far.", by, oldest, max)
         yield _family("queue_workers", "Live workers that serve the queue.", by, workers, min)
         yield _family("queue_paused", "1 if the queue is paused.", by, paused, max)
         needed = [(name, str(wait), n) for name, q in queues for wait, n in q.slots_needed.items()]

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from sooner.store.engines.database import Session
 from sooner.store.folding import NEWEST_CALL
+from sooner.store.queries import history
 from sooner.store.queries.jobs import where
 from sooner.store.queries.present import ABANDONED
 from sooner.store.records import Failure, Selection, State
@@ -58,7 +59,6 @@ _READY_SPANS = """
     WHERE seq {in :seqs BIGINT} AND state NOT IN ('scheduled', 'blocked') AND folded_into IS NULL
         AND coalesce(started_at, finished_at, :since) >= :since
 """
-_SEQS = "SELECT (SELECT min(seq) FROM sooner.job), (SELECT max(seq) FROM sooner.job)"
 
 
 class Match(Struct):
@@ -117,8 +117,8 @@ def search(
         parameters |= patterns
     seqs: list[int] = []
     until, rest = time.monotonic() + SEARCH_SECONDS, None
-    for stretch, bounds, rest in _stretches(session, selection, before):
-        sql = f"SELECT seq FROM sooner.job WHERE {stretch} AND {condition}"
+    for within, bounds, rest in _ranges(session, selection, before):
+        sql = f"SELECT seq FROM sooner.job WHERE {within} AND {condition}"
         wanted = limit + 1 - len(seqs)
         seqs += session.column(
             f"{sql} ORDER BY seq DESC LIMIT :n", n=wanted, **parameters, **bounds
@@ -161,7 +161,7 @@ def _mark_matches(session: Session, jobs: list[Listing], text: str) -> None:
     payloads = session.mapping(_PAYLOADS, seqs=[job.seq for job in jobs])
     for job in jobs:
         error = f"{job.error} {job.error.traceback}" if job.error else ""
-        if found := pattern.search(f"{payloads.get(job.seq, '')}") or pattern.search(
+        if found := pattern.search(payloads.get(job.seq, "")) or pattern.search(
             f"{error} {job.id}"
         ):
             start, end = found.span()
@@ -170,14 +170,12 @@ def _mark_matches(session: Session, jobs: list[Listing], text: str) -> None:
             job.match = Match(before, found[0], after)
 
 
-def _stretches(
+def _ranges(
     session: Session, selection: Selection, before: int | None
 ) -> Iterator[tuple[str, dict[str, Any], int | None]]:
     """Yield conditions that cover the jobs in order, each with the seq below which more lie."""
-    [(first, last)] = session.query(_SEQS)
-    if last is None:
-        return
-    before = min(before or last + 1, last + 1)
+    stored = history.seq_range(session)
+    first, before = stored.start, min(before or stored.stop, stored.stop)
     if selection.ids is not None:
         yield "seq < :high", {"high": before}, None
         return
@@ -231,10 +229,10 @@ def ready_spans(session: Session, since: float) -> list[tuple[float, float | Non
 
     The newest jobs are all read, and older ones at ever longer strides.
     """
-    [(first, last)] = session.query(_SEQS)
+    stored = history.seq_range(session)
+    first, last, stride = stored.start, stored.stop - 1, 1
     weights: dict[int, int] = {}
-    stride = 1
-    while last is not None and last >= first:
+    while last >= first:
         end = max(first - 1, last - stride * STRATUM)
         weights |= {seq: min(stride, seq - end) for seq in range(last, end, -stride)}
         # Odd strides, so that a pattern of alternating tasks is sampled evenly.

@@ -35,7 +35,8 @@ class Timing(NamedTuple):
 TIMING_COLUMNS = """
     seq, kind, enqueued_at, due_at,
     CASE WHEN state <> 'blocked' AND unmet = 0 AND folded_into IS NULL AND doomed_by IS NULL
-        AND NOT behind        THEN ready_at END,
+        AND NOT behind
+    THEN ready_at END,
     started_at, finished_at, size, worker, attempt, folded_into
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
@@ -74,9 +75,7 @@ _TRIED = f"""
     }}
 """
 _WORKERS = """
-    SELECT
-        id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, policy,
-        limited, system, code
+    SELECT id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, system, code
     FROM sooner.worker_session
     WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
 """
@@ -93,19 +92,26 @@ _HOGS = """
     SELECT task, sum(hogged) FROM sooner.job
     WHERE hogged IS NOT NULL AND finished_at >= :since GROUP BY task
 """
+_SEQS = "SELECT (SELECT min(seq) FROM sooner.job), (SELECT max(seq) FROM sooner.job)"
 _FIRST_SEQS = 1000
 _PRUNED_BEFORE = f"""
-    SELECT min(finished_at) FROM sooner.job
-    WHERE state = 'succeeded' AND finished_at IS NOT NULL AND (
-        SELECT count(*) < {_FIRST_SEQS} AND count(*) < (SELECT max(seq) FROM sooner.job)
-        FROM sooner.job WHERE seq <= {_FIRST_SEQS}
-    )
+    SELECT CASE WHEN count(*) < {_FIRST_SEQS} AND count(*) < (SELECT max(seq) FROM sooner.job)
+    THEN (
+        SELECT min(finished_at) FROM sooner.job
+        WHERE state = 'succeeded' AND finished_at IS NOT NULL
+    ) END FROM sooner.job WHERE seq <= {_FIRST_SEQS}
 """
+
+
+def seq_range(session: Session) -> range:
+    """From the oldest job's seq to the newest's."""
+    [(first, last)] = session.query(_SEQS)
+    return range(first, last + 1) if last else range(0)
 
 
 def pages(session: Session, since: float) -> Iterator[list[Row]]:
     """Yield the timings of the jobs that had not finished before `since`."""
-    after, last = 0, session.value("SELECT max(seq) FROM sooner.job") or 0
+    after, last = 0, seq_range(session).stop - 1
     while rows := session.query(_PAGE, after=after, last=last, since=since):
         after = rows[-1][0]
         yield rows
@@ -155,36 +161,35 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
 
 
 def attempts(session: Session, seqs: list[int]) -> list[Row]:
-    """Return job, number, ready_at, started_at, finished_at, worker, and `Entry.deferred`."""
-    return session.query(_ATTEMPTS, seqs=seqs) if seqs else []
+    """Return job, number, ready_at, started_at, finished_at, worker, and `LedgerEntry.deferred`."""
+    return _among(session, _ATTEMPTS, seqs)
 
 
 def independent(session: Session, seqs: list[int]) -> list[int]:
     """Return those of these jobs that have no parent, no coalescing key and no lock."""
-    return _among(session, _INDEPENDENT, seqs)
+    return [seq for (seq,) in _among(session, _INDEPENDENT, seqs)]
 
 
 def behind_lock(session: Session, seqs: list[int]) -> list[int]:
     """Return those of these blocked jobs that waited chiefly for their lock."""
-    return _among(session, _BEHIND_LOCK, seqs)
+    return [seq for (seq,) in _among(session, _BEHIND_LOCK, seqs)]
 
 
 def costs(session: Session, seqs: list[int]) -> dict[int, dict[str, float]]:
     """Return these jobs' costs, by limit."""
     sql = "SELECT seq, costs FROM sooner.job WHERE seq {in :seqs BIGINT} AND costs IS NOT NULL"
-    parts = (session.query(sql, seqs=seqs[at : at + PAGE]) for at in range(0, len(seqs), PAGE))
-    return {seq: msgspec.json.decode(text) for rows in parts for seq, text in rows}
+    return {seq: msgspec.json.decode(text) for seq, text in _among(session, sql, seqs)}
 
 
-def _among(session: Session, sql: str, seqs: list[int]) -> list[int]:
+def _among(session: Session, sql: str, seqs: list[int]) -> list[Row]:
     parts = (seqs[at : at + PAGE] for at in range(0, len(seqs), PAGE))
-    return [seq for part in parts for seq in session.column(sql, seqs=part)]
+    return [row for part in parts for row in session.query(sql, seqs=part)]
 
 
 def kinds_of(session: Session, seqs: list[int]) -> dict[int, Kind]:
     """Name the kinds of these jobs, by id."""
     sql = f"SELECT kind, {kinds.COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
-    return {row[0]: Kind._make(row[1:]) for row in session.query(sql, seqs=seqs)} if seqs else {}
+    return {row[0]: Kind._make(row[1:]) for row in _among(session, sql, seqs)}
 
 
 def payloads(session: Session, seqs: list[int], budget: int) -> dict[int, str]:

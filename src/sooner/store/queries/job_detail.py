@@ -1,15 +1,13 @@
-"""Reads one job in detail: its row and its relatives."""
+"""Reading one job in detail: its row, and the jobs that it waits for."""
 
 from typing import NamedTuple
-
-import msgspec
 
 from sooner.errors import JobNotFound
 from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
 from sooner.store.locking import FIRST_FOR_LOCK, IS_PRIMARY
 from sooner.store.queries.history import TIMING_COLUMNS, Timing
-from sooner.store.records import AttemptRecord, Failure, State
+from sooner.store.records import State
 
 MAX_NAMED = 5
 
@@ -25,10 +23,6 @@ _JOB = f"""
     FROM sooner.job
     WHERE job.id = :id
 """
-_ATTEMPTS = """
-    SELECT number, ending, ready_at, started_at, finished_at, error
-    FROM sooner.attempt WHERE job = :seq AND number <= :count ORDER BY number
-"""
 _PARENTS = f"""
     SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
     WHERE child = :seq AND position >= 0 AND finished_at IS NULL ORDER BY position LIMIT {MAX_NAMED}
@@ -38,11 +32,6 @@ _RUNNING_UNDER = f"""
     SELECT id, state FROM sooner.job
     WHERE state = 'running' AND task {{in :tasks TEXT}} AND (:everyone OR tenant = :tenant || '')
     ORDER BY started_at LIMIT {MAX_NAMED}
-"""
-_COSTS = "SELECT costs FROM sooner.job WHERE seq = :seq"
-_RUNNING_BY_TENANT = """
-    SELECT tenant, count(*) FROM sooner.job WHERE state = 'running' AND queue = :queue
-    GROUP BY tenant
 """
 _JOINED = f"""
     SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
@@ -91,28 +80,10 @@ def find(session: Session, job_id: str) -> JobDetail:
     return JobDetail._make((*rows[0][:own], Timing(*rows[0][own:])))
 
 
-def costs(session: Session, job: JobDetail) -> dict[str, float]:
-    text = session.value(_COSTS, seq=job.timing.seq)
-    return msgspec.json.decode(text or "{}", type=dict[str, float])
-
-
 def running_of(session: Session, tasks: list[str], tenant: str | None) -> dict[str, State]:
     """Name the first few running jobs of these tasks: one tenant's, or anyone's."""
     rows = session.query(_RUNNING_UNDER, tasks=tasks, everyone=tenant is None, tenant=tenant or "")
     return dict(rows)
-
-
-def running_by_tenant(session: Session, queue: str) -> dict[str, int]:
-    return session.mapping(_RUNNING_BY_TENANT, queue=queue)
-
-
-def earlier_attempts(session: Session, job: JobDetail) -> list[AttemptRecord]:
-    count = job.timing.attempt - (job.timing.started_at is not None)
-    rows = session.query(_ATTEMPTS, seq=job.timing.seq, count=count)
-    return [
-        AttemptRecord(number, ending, ready, start, end, Failure.from_json(error))
-        for number, ending, ready, start, end, error in rows
-    ]
 
 
 def blockers(session: Session, job: JobDetail) -> dict[str, State]:

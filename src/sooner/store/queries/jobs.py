@@ -1,4 +1,4 @@
-"""Looking at jobs."""
+"""Reading jobs by id or by a selection, for handles, the CLI and the API."""
 
 from collections.abc import Collection
 from typing import Any
@@ -135,7 +135,7 @@ class Jobs:
         return [records[id_] for id_ in ids if id_ in records]
 
     def announce_ends(self, ids: Collection[str]) -> set[str]:
-        """Ask for news when these jobs end, and return those for which it is sure to come."""
+        """Ask to be notified when these jobs end, and return those for which that is assured."""
         with self._db.session() as session, session.group(durable=False):
             return set(session.column(_AWAIT, ids=list(ids)))
 

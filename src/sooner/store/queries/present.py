@@ -1,14 +1,18 @@
 """Reading how the store stands at this moment, summed up so that few rows come back."""
 
+from collections import Counter
+from collections.abc import Iterable
+from typing import Literal
+
 from msgspec import Struct, json
 
 from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
-from sooner.store.records import State
+from sooner.store.records import Scope, State
 
 RECENT = 60.0  # seconds
 SAMPLE = 2000  # failures or delayed jobs that are read, to tell which tasks they are of
-_LAG = 0.25  # seconds from a worker's reading of its holds to the renewal that stores them
+HOLD_LAG = 0.25  # seconds from a worker's reading of its holds to the renewal that stores them
 _RETRIED = 3.0  # seconds for which a busy worker may not try a limit again, and so not report it
 
 # Of a running job: neither its own lease nor its worker's is in force.
@@ -24,23 +28,30 @@ _DUE = """
     SELECT queue, priority, task, state, count(*), min(ready_at), max(external) FROM sooner.job
     WHERE %s AND ready_at <= :now GROUP BY queue, priority, task, state
 """
+# A worker may hold more claims than slots: it prefetches tiny jobs, which have no mark, and it
+# refills a slot before it records the last end. Those past its slots are left out.
 _RUNNING = f"""
-    SELECT queue, task, tenant, worker, {ABANDONED}, count(*), min(started_at)
-    FROM sooner.job WHERE state = 'running' GROUP BY 1, 2, 3, 4, 5
+    SELECT queue, task, tenant, worker, abandoned, count(*), min(started_at) FROM (
+        SELECT queue, task, tenant, worker, started_at, {ABANDONED} AS abandoned,
+            row_number() OVER (PARTITION BY worker ORDER BY mark IS NULL, started_at, seq) AS place,
+            (SELECT slots FROM sooner.worker_session AS w WHERE w.id = job.worker) AS slots
+        FROM sooner.job WHERE state = 'running'
+    ) AS claim
+    WHERE abandoned OR place <= coalesce(slots, place) GROUP BY 1, 2, 3, 4, 5
 """
 _HOLDS = f"""
     SELECT DISTINCT reason, scope, hold.name, holder.id
     FROM sooner.worker_session AS holder JOIN sooner.hold ON hold.worker {{is holder.id}}
     WHERE holder.lease_until > {{now}}
-        AND until >= seen_at - CASE reason WHEN 'gate' THEN {_LAG} ELSE {_RETRIED} END
+        AND until >= seen_at - CASE reason WHEN 'gate' THEN {HOLD_LAG} ELSE {_RETRIED} END
 """
 _EXTERNAL = "SELECT DISTINCT tasks, system FROM sooner.worker_session WHERE system IS NOT NULL"
 _PUT_OFF = f"""
     SELECT task, failures > 0, count(*), max(attempt), min(ready_at) FROM (
-        SELECT task, failures, attempt, ready_at FROM sooner.job
+        SELECT task, failures, attempt, ready_at, suspended FROM sooner.job
         WHERE state = 'scheduled' AND ready_at > :now ORDER BY ready_at LIMIT {SAMPLE}
     ) AS soonest
-    GROUP BY 1, 2, attempt > 0 HAVING max(attempt) > 0
+    WHERE attempt > 0 AND NOT suspended GROUP BY 1, 2
 """
 _ENDED = "SELECT count(*) FROM sooner.job WHERE state = :state AND finished_at >= :since"
 _FAILING = f"""
@@ -74,6 +85,8 @@ class Waiting(Struct):
 
 
 class Running(Struct):
+    """Jobs in the slots of one worker, or left behind by it."""
+
     queue: str
     task: str
     tenant: str
@@ -117,6 +130,19 @@ def external_tasks(session: Session, lines: list[Waiting]) -> dict[str, str]:
 
 def running(session: Session) -> list[Running]:
     return [Running(*row) for row in session.query(_RUNNING)]
+
+
+def in_slots(running: Iterable[Running], by: Literal["queue", "task", "tenant"]) -> Counter[str]:
+    jobs = Counter[str]()
+    for run in running:
+        if not run.abandoned:
+            jobs[getattr(run, by)] += run.jobs
+    return jobs
+
+
+def scopes(kind: Kind) -> list[tuple[Scope, str]]:
+    """The names under which a kind's jobs may be paused or held."""
+    return [("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)]
 
 
 def holds(session: Session) -> list[HoldInForce]:

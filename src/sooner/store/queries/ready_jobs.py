@@ -1,4 +1,4 @@
-"""Reading the lines of ready jobs and the recent arrivals, at a cost that no backlog raises.
+"""Reading ready jobs and recent arrivals for a forecast, at a cost that no backlog raises.
 
 A short backlog is read whole. Of a long one, the short lines are counted and the rest is sampled
 by `seq`, densely among the newest jobs and ever more thinly among the older ones.
@@ -15,6 +15,7 @@ from sooner.store import kinds
 from sooner.store.engines.database import Session
 from sooner.store.kinds import kind_id
 from sooner.store.lines import lines_of
+from sooner.store.queries import history
 
 WHOLE = 3000  # ready jobs
 COUNTED = 40_000  # index entries, for the lines together, and again for each of two other counts
@@ -29,12 +30,10 @@ _FIRST = """
     SELECT ready_at, seq, kind FROM sooner.job WHERE state = 'ready'
     ORDER BY tenant, kind, ready_at, seq LIMIT :most
 """
-_SEQS = "SELECT (SELECT min(seq) FROM sooner.job), (SELECT max(seq) FROM sooner.job)"
 _SAMPLE = """
     SELECT ready_at, seq, kind, enqueued_at, state = 'ready' FROM sooner.job
     WHERE seq {in :seqs BIGINT} AND folded_into IS NULL
 """
-_NAMES = f"SELECT kind, {kinds.COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _LINE = """
     {each tenant TEXT, kind BIGINT, most INTEGER |
         SELECT CAST(each.kind AS BIGINT), count(*), min(ready_at), max(ready_at) FROM (
@@ -116,7 +115,7 @@ def read(session: Session, job: Position | None = None) -> ReadyJobs:
     seen = {names[id_]: _total(found[id_]) for id_ in kept if id_ in names}
     stands_for: dict[str, int] = {}
     if not whole or len(kept) < len(found):
-        others, stands_for = _stand_ins(session, others, seen)
+        others, stands_for = _representatives(session, others, seen)
     return ReadyJobs(
         {kind: line for kind, line in (lines | others).items() if line},
         stands_for,
@@ -127,8 +126,8 @@ def read(session: Session, job: Position | None = None) -> ReadyJobs:
 
 def _sample(session: Session) -> tuple[list[Sampled], list[Sampled]]:
     """Return a sample of all jobs, by when they were enqueued, and those of it that are ready."""
-    least, most = session.query(_SEQS)[0]
-    gaps = dict(probes(least, most)) if most else {}
+    seqs = history.seq_range(session)
+    gaps = dict(probes(seqs.start, seqs.stop - 1))
     rows = session.query(_SAMPLE, seqs=list(gaps))
     return (
         [Sampled(enqueued_at, seq, id_, gaps[seq]) for _, seq, id_, enqueued_at, _ in rows],
@@ -137,7 +136,7 @@ def _sample(session: Session) -> tuple[list[Sampled], list[Sampled]]:
 
 
 def probes(least: int, most: int) -> Iterator[tuple[int, int]]:
-    """One seq from each gap, and the gap. It is drawn, as producers may take turns."""
+    """One seq from each gap, and the gap. It is random, as producers may take turns."""
     random, seq = Random(0), most
     while seq >= least:
         gap = min(1 + int((most - seq) * THINNING), seq - least + 1)
@@ -180,7 +179,7 @@ def _thinned(found: Mapping[int, list[Sampled]]) -> dict[int, list[Stretch]]:
     return kept
 
 
-def _stand_ins(
+def _representatives(
     session: Session, lines: Lines, seen: Mapping[Kind, int]
 ) -> tuple[Lines, dict[str, int]]:
     """Find for how many tenants each one stands, and give it so many times its real lines."""
@@ -222,8 +221,7 @@ def of_few_kinds(sample: list[Sampled]) -> list[Sampled]:
 
 
 def _names(session: Session, sample: Iterable[Sampled]) -> dict[int, Kind]:
-    seqs = {each.kind_id: each.seq for each in sample}
-    return {row[0]: Kind._make(row[1:]) for row in session.query(_NAMES, seqs=list(seqs.values()))}
+    return history.kinds_of(session, list({each.kind_id: each.seq for each in sample}.values()))
 
 
 def _stretches(jobs: list[Sampled]) -> list[Stretch]:

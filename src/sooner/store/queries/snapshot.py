@@ -125,9 +125,7 @@ def awaits_event(store: Store, seq: int) -> bool:
 
 
 def _pause_of(kind: Kind, paused: set[tuple[Scope, str]]) -> tuple[Scope, str] | None:
-    names: list[tuple[Scope, str]]
-    names = [("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)]
-    return next((name for name in names if name in paused), None)
+    return next((name for name in present.scopes(kind) if name in paused), None)
 
 
 def _pools(

@@ -18,9 +18,9 @@ from sooner.errors import InvalidInput, SoonerError
 from sooner.store.records import Retention
 from sooner.waker import Waker
 from sooner.web.api.consumers import ConsumerGroup, LongPoll, Wants
-from sooner.web.api.messages import Delivery, Nack, Pull, Status
+from sooner.web.api.messages import Delivery, Nack, Pull, ReceiptStatus
 from sooner.web.api.reply import Reply
-from sooner.web.api.settling import Report, settle
+from sooner.web.api.settling import AckOrNack, settle
 from sooner.web.wire import TooManyPools
 
 log = logging.getLogger("sooner")
@@ -29,8 +29,8 @@ MAX_GROUPS = 32  # each keeps a connection to the store
 
 
 class _Settlement(NamedTuple):
-    reports: Sequence[Report]
-    answer: Reply[list[Status]] | None
+    reports: Sequence[AckOrNack]
+    answer: Reply[list[ReceiptStatus]] | None
 
 
 class Broker:
@@ -53,9 +53,9 @@ class Broker:
         finally:
             leaving.cancel()
 
-    async def settle(self, reports: Sequence[Report]) -> list[Status]:
+    async def settle(self, reports: Sequence[AckOrNack]) -> list[ReceiptStatus]:
         """Calls that overlap share a commit."""
-        answer: Reply[list[Status]] = Reply()
+        answer: Reply[list[ReceiptStatus]] = Reply()
         self._post(_Settlement(reports, answer))
         return await answer.future
 

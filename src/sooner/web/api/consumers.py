@@ -11,12 +11,12 @@ from msgspec import Raw, Struct
 from sooner.client.app import App
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
+from sooner.scheduling.limits import LimitRule
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store.engines.notifications import Listener, Notification
 from sooner.store.queries.tokens import read_claims
 from sooner.store.records import Key, Outcome, Retention, WorkerSpec
-from sooner.web.api.limits import known_limits
 from sooner.web.api.messages import MAX_BATCH, Delivery, Pull, format_token
 from sooner.web.api.reply import Reply
 
@@ -38,6 +38,13 @@ class LongPoll(Struct, eq=False):
     until: float  # on the monotonic clock
     answer: Reply[list[Delivery]]
     abandoned: bool = False
+
+
+def known_limits(app: App) -> dict[str, tuple[LimitRule, ...]]:
+    """The limits that a server applies: its app's, and for other tasks those of the workers."""
+    registered = app.store.workers.limits()
+    others = {task: rules for task, rules in registered.items() if task not in app.tasks}
+    return others | app.task_limits()
 
 
 class ConsumerGroup:
@@ -82,10 +89,10 @@ class ConsumerGroup:
         now = time.monotonic()
         if self.polls or self.delivered:
             self.used_at = now
-        self._deal()
+        self._deliver()
         if any(poll.until <= now and poll.pull.wait < BRIEF for poll in self.polls):
             self._dispatcher.refresh()
-            self._deal()
+            self._deliver()
         polls, self.polls = self.polls, deque()
         for poll in polls:
             if poll.abandoned or poll.until <= now:
@@ -122,7 +129,7 @@ class ConsumerGroup:
             self.delivered.clear()
             old.close()
 
-    def _deal(self) -> None:
+    def _deliver(self) -> None:
         """Polls that follow each other and want the same lease share one claim."""
         polls = self.polls
         while polls:

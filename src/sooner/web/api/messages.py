@@ -154,7 +154,7 @@ class Renewal(_Request):
     lease: Lease = LEASE
 
 
-Status = Literal["accepted", "repeated", "cancelled", "stale"]
+ReceiptStatus = Literal["accepted", "repeated", "cancelled", "stale"]
 
 
 class Receipt(Struct, gc=False):
@@ -163,7 +163,7 @@ class Receipt(Struct, gc=False):
     `stale`: the attempt is no longer the token's, and nothing was changed.
     """
 
-    status: Status
+    status: ReceiptStatus
 
 
 class Message(_Request):

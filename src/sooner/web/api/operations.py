@@ -20,11 +20,11 @@ from sooner.client.limits import Limit
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
 from sooner.forecasts import USUAL_WAIT, Forecast
-from sooner.status import Status as StoreStatus
+from sooner.status import Status
 from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection, State
 from sooner.waits import Explanation
 from sooner.web.api.broker import Broker
-from sooner.web.api.limits import known_limits
+from sooner.web.api.consumers import known_limits
 from sooner.web.api.messages import (
     MAX_BATCH,
     Ack,
@@ -74,7 +74,7 @@ class Api:
         self._app = app
         self._broker = broker
         self._cache = cache
-        self._waits: set[Future[JobRecord]] = set()
+        self._watches: set[Future[JobRecord]] = set()
         self._closed = False
         self.operations = [
             Operation("POST", "/v1/pull", self.pull, (429,)),
@@ -106,7 +106,7 @@ class Api:
     def close(self) -> None:
         """End the waits for jobs, as if their time were up. Any thread may call this."""
         self._closed = True
-        for end in list(self._waits):
+        for end in list(self._watches):
             with suppress(InvalidStateError):
                 end.set_exception(TimeoutError())
 
@@ -139,7 +139,7 @@ class Api:
         return [Receipt(status) for status in await self._broker.settle(body)]
 
     async def nack(self, body: Nack) -> Receipt:
-        """Record a failure or a deferral, or hand a job back."""
+        """Record a failure or a deferral, or release a job."""
         return _one(await self.nack_many([body]))
 
     async def nack_many(self, body: Annotated[list[Nack], _BATCH]) -> list[Receipt]:
@@ -247,7 +247,7 @@ class Api:
         queues = {name: needed.get(name, 0) for name in ([queue] if queue else sorted(needed))}
         return SlotsNeeded(sum(queues.values()), queues)
 
-    async def status(self) -> StoreStatus:
+    async def status(self) -> Status:
         """Read counts, queues, workers and what has been learned, as of a moment ago."""
         return await self._cache.status()
 
@@ -256,12 +256,12 @@ class Api:
 
     async def _wait(self, id: str, seconds: float) -> JobRecord:
         with self._app.watcher.watch(id) as end, suppress(TimeoutError):
-            self._waits.add(end)
+            self._watches.add(end)
             try:
                 if not self._closed:
                     return await asyncio.wait_for(asyncio.wrap_future(end), seconds)
             finally:
-                self._waits.remove(end)
+                self._watches.remove(end)
         return await self._record(id)
 
     def _renew(self, renewals: Sequence[Renewal]) -> list[Receipt]:

@@ -12,19 +12,21 @@ from sooner.dispatch.statistics import Statistics
 from sooner.store.queries.tokens import StoredClaim, read_claims
 from sooner.store.records import MAX_ERROR_TEXT, Failure, Key, Outcome
 from sooner.web.api.consumers import ConsumerGroup
-from sooner.web.api.messages import Ack, Nack, Status, read_token
+from sooner.web.api.messages import Ack, Nack, ReceiptStatus, read_token
 from sooner.worker.attempt import decide
 
-Report = Ack | Nack
+AckOrNack = Ack | Nack
 
 
-def settle(app: App, groups: Collection[ConsumerGroup], reports: Sequence[Report]) -> list[Status]:
+def settle(
+    app: App, groups: Collection[ConsumerGroup], reports: Sequence[AckOrNack]
+) -> list[ReceiptStatus]:
     """Record the reports in one commit, and learn from those that the store had not seen."""
     keys = [read_token(report.token) for report in reports]
     with app.store.db.session() as session:
         claims, now = read_claims(session, set(keys)), session.now()
     outcomes: dict[Key, Outcome] = {}
-    firsts: dict[Key, Report] = {}
+    firsts: dict[Key, AckOrNack] = {}
     for key, report in zip(keys, reports, strict=True):
         if key in claims and firsts.setdefault(key, report) is report:
             outcomes[key] = _outcome(app, key, claims[key], report, now)
@@ -65,7 +67,7 @@ def settle(app: App, groups: Collection[ConsumerGroup], reports: Sequence[Report
     ]
 
 
-def _outcome(app: App, key: Key, claim: StoredClaim, report: Report, now: float) -> Outcome:
+def _outcome(app: App, key: Key, claim: StoredClaim, report: AckOrNack, now: float) -> Outcome:
     """Whatever run time is reported, the record keeps within the time that the job was held."""
     end = max(now, claim.started_at)
     start = max(claim.started_at, end - _seconds(report, claim, now))
@@ -84,10 +86,10 @@ def _outcome(app: App, key: Key, claim: StoredClaim, report: Report, now: float)
     return Outcome(*key, ending, start, end, None, error.to_json(), retry_in)
 
 
-def _seconds(report: Report, claim: StoredClaim, now: float) -> float:
+def _seconds(report: AckOrNack, claim: StoredClaim, now: float) -> float:
     return max(0.0, now - claim.started_at) if report.seconds is None else report.seconds
 
 
-def _refusal(report: Report, claim: StoredClaim | None) -> Status:
+def _refusal(report: AckOrNack, claim: StoredClaim | None) -> ReceiptStatus:
     ended_by_it = claim is not None and claim.state in ("succeeded", "cancelled")
     return "repeated" if ended_by_it and isinstance(report, Ack) else "stale"

@@ -60,7 +60,7 @@ def read(form: QueryParams) -> tuple[Action, Selection]:
 
 
 def act(app: App, form: QueryParams) -> str | None:
-    """Do what the form asks, and return what `notice` reads; or None, to ask first."""
+    """Do what the form asks, and return what `flash` reads; or None, to ask first."""
     if (switch := form.get("action")) in ("pause", "resume"):
         scopes = {name: form[name] for name in ("queue", "task", "tenant") if form.get(name)}
         getattr(app, switch)(**scopes)
@@ -118,10 +118,10 @@ def warnings(action: Action, effect: Effect) -> list[str]:
     return [text for text, jobs in said.items() if jobs]
 
 
-def notice(did: str) -> Flash | None:
-    """Built from fixed words, so that a link cannot put its own in the dashboard's mouth.
+def flash(did: str) -> Flash | None:
+    """Built from fixed words, so that a crafted link cannot make the page show its own text.
 
-    A pause or a weight has no notice, which would outlive it: the page shows the thing itself.
+    A pause or a weight has no flash, which would outlive it: the page shows the thing itself.
     """
     if not re.fullmatch(r"(retry|cancel|delete)(\.[0-9]{1,15}){4}", did):
         return None

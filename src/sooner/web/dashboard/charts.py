@@ -10,7 +10,7 @@ from sooner.pages import plots, render
 from sooner.pages.axes import SECONDS, Axis, Unit
 from sooner.text import duration
 from sooner.waits.causes import FAMILIES, LABELS
-from sooner.waits.explanation import Step
+from sooner.waits.explanation import TimelineEntry
 from sooner.waits.summary import Series, TaskRow
 from sooner.web.cache import Traffic
 from sooner.web.dashboard import formatting
@@ -30,10 +30,10 @@ def throughput(traffic: Traffic) -> Markup:
     step = traffic.edges[1] - traffic.edges[0]
     unit, seconds = ("second", 1) if max(traffic.succeeded) >= step else ("minute", 60)
     layers = {
-        name: _in_steps([count * seconds / step for count in counts])
+        name: _twice([count * seconds / step for count in counts])
         for name, counts in (("succeeded", traffic.succeeded), ("failed", traffic.failed))
     }
-    xs = _in_steps([edge - traffic.edges[-1] for edge in traffic.edges])[1:-1]
+    xs = _twice([edge - traffic.edges[-1] for edge in traffic.edges])[1:-1]
     return plots.areas(f"Jobs finished per {unit}", xs, layers, x=_AGO, y=_COUNT)
 
 
@@ -44,9 +44,9 @@ def backlog(traffic: Traffic) -> Markup:
 
 
 def waits_over_time(series: Series) -> Markup:
-    steps = len(series.jobs)
-    xs = _in_steps([(at - steps) * series.step for at in range(steps + 1)])[1:-1]
-    layers = {_name(family): _in_steps(series.seconds[family]) for family in _shown(series.seconds)}
+    buckets = len(series.jobs)
+    xs = _twice([(at - buckets) * series.step for at in range(buckets + 1)])[1:-1]
+    layers = {_name(family): _twice(series.seconds[family]) for family in _shown(series.seconds)}
     when = "when enqueued; the first step holds all earlier jobs"
     return plots.areas("Mean wait, by cause", xs, layers, x=_AGO, x_title=when)
 
@@ -61,16 +61,16 @@ def waits_by_task(rows: Sequence[TaskRow]) -> Markup:
     return plots.bars("Mean wait, by task", [row.task for row in rows], layers, stacked=True)
 
 
-def timeline(steps: Sequence[Step]) -> Markup:
+def timeline(entries: Sequence[TimelineEntry]) -> Markup:
     """One bar: each wait by its causes, and then its run. The least part still shows."""
     names = [*FAMILIES, "running"]
     spans = []
-    for step in steps:
+    for entry in entries:
         for family, causes in FAMILIES.items():
-            keys = [cause.key for cause in causes if cause.key in step.causes]
-            spans += [(names.index(family), LABELS[key], step.causes[key]) for key in keys]
-        if step.run is not None:
-            spans.append((names.index("running"), "running", step.run))
+            keys = [cause.key for cause in causes if cause.key in entry.causes]
+            spans += [(names.index(family), LABELS[key], entry.causes[key]) for key in keys]
+        if entry.run is not None:
+            spans.append((names.index("running"), "running", entry.run))
     least = sum(seconds for _, _, seconds in spans) / 250 or 1
     lengths = [max(seconds, least) for _, _, seconds in spans]
     axis = Axis(0, sum(lengths), SECONDS)
@@ -92,5 +92,6 @@ def _name(family: str) -> str:
     return "not seen" if family == "unseen" else LABELS.get(family, family)
 
 
-def _in_steps(values: Sequence[float]) -> list[float]:
+def _twice(values: Sequence[float]) -> list[float]:
+    """Give each value for both edges of its bucket, which plots it as a flat top."""
     return [value for value in values for _ in range(2)]

@@ -23,7 +23,7 @@ from sooner.text import worker_command
 from sooner.web.api.openapi import Endpoint
 from sooner.web.auth import Guard, root
 from sooner.web.cache import StoreCache
-from sooner.web.dashboard import actions, formatting
+from sooner.web.dashboard import actions, charts, formatting
 from sooner.web.dashboard.views import Views
 from sooner.web.wire import Unauthorized, read_body, status_of
 
@@ -104,7 +104,7 @@ class Dashboard:
             raise StoreUnavailable(f"it gave no answer within {PAGE_SECONDS:g} s.") from None
         if isinstance(context, str):
             return _redirect(request, context)
-        context |= {"here": here, "notice": actions.notice(query.get("did", ""))}
+        context |= {"here": here, "flash": actions.flash(query.get("did", ""))}
         context["store"] = self._app.store.location
         return await asyncio.to_thread(self._page, request, view.__name__, context)
 
@@ -182,7 +182,7 @@ class Dashboard:
     ) -> Response:
         reference = _reference(self._app)
         common = {
-            **dict.fromkeys(("here", "notice", "now", "live", "acted")),
+            **dict.fromkeys(("here", "flash", "now", "live", "acted")),
             "age": 0,
             "page": name,
             "style": _STYLE,
@@ -195,6 +195,7 @@ class Dashboard:
         html = render(
             f"web/dashboard/templates/{name}.html",
             fmt=formatting,
+            charts=charts,
             link=link,
             **{**common, **context},
         )

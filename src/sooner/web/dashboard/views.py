@@ -27,7 +27,7 @@ from sooner.store.records import STATES, Selection
 from sooner.store.schedules import ScheduleRow
 from sooner.waits.summary import LaneRow
 from sooner.web.cache import StoreCache
-from sooner.web.dashboard import actions, charts
+from sooner.web.dashboard import actions
 from sooner.web.dashboard.formatting import VERDICTS
 from sooner.web.dashboard.learning import by_task
 
@@ -81,7 +81,6 @@ class Views:
             "tasks": sorted(busiest, key=lambda task: task.estimate or math.inf),
             "task_names": list(self._app.tasks),
             "waits": {row.task: row.wait for row in report.by_task},
-            "charts": charts,
         }
 
     async def waits(self, query: QueryParams) -> Context:
@@ -95,7 +94,6 @@ class Views:
             "windows": WINDOWS,
             "report": report,
             "lanes": _trouble_first(report.by_lane),
-            "charts": charts,
         }
 
     async def tasks(self, query: QueryParams) -> Context:
@@ -190,10 +188,8 @@ class Views:
             runner = why.folded_into or id_
             with store.db.session() as session:
                 now, seq = session.now(), job_detail.find(session, id_).timing.seq
-                listing, call = (
-                    browsing.listings(session, [seq]),
-                    browsing.newest_call(session, runner),
-                )
+                listing = browsing.listings(session, [seq])
+                call = browsing.newest_call(session, runner)
                 relatives = {
                     relation: browsing.relatives(session, seq, relation, start=0, limit=RELATIVES)
                     for relation in browsing.RELATIONS
@@ -207,7 +203,6 @@ class Views:
                 "call": job if call == id_ else store.jobs.get(call),
                 "workers": store.jobs.workers(runner),
                 "relatives": relatives,
-                "charts": charts,
             }
 
         return await asyncio.to_thread(read)
@@ -240,12 +235,7 @@ class Views:
                 chosen = Selection(states=("failed",), as_of=now)
                 found = failed.by_cause(session, chosen, start=paging["start"], limit=PAGE)
             expired = store.jobs.count(Selection(states=("expired",)))
-            return {
-                "now": now,
-                "failures": found,
-                "live": behind,
-                "expired": expired,
-            }
+            return {"now": now, "failures": found, "live": behind, "expired": expired}
 
         return await asyncio.to_thread(read) | paging
 
