@@ -1,4 +1,7 @@
-"""The manual's examples run as they are written, beside a real worker."""
+"""The manual's examples run as they are written, beside a real worker.
+
+Blocks that need a framework or a server are tested beside it: `TESTED_ELSEWHERE` says where.
+"""
 
 import inspect
 import json
@@ -7,24 +10,36 @@ import shlex
 import subprocess
 import sys
 from collections import defaultdict
-from contextlib import closing
+from contextlib import chdir, closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import click
+import httpx
 import pytest
+import yaml
+from click.testing import CliRunner
 
 import sooner
 from sooner.cli import main
 from sooner.client.options import JobOptions, TaskOptions
+from sooner.web import Site
 from tests.conftest import or_skip
 from tests.project import Project
-from tests.servers import program, wait_for
+from tests.servers import free_port, program, wait_for
 from tests.web import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-NEEDS_MORE = ("worker", "serve", "copy", "demo")  # a terminal or a server
+OWN_TEST = ("docs/quickstart.md", "docs/auto.md", "docs/transactions.md", "docs/forecasts.md")
+TESTED_ELSEWHERE = {
+    "docs/celery.md": "tests/celery_sidecar/test_shadow.py",
+    "docs/dashboard.md": "tests/web/test_docs.py",
+    "docs/django.md": "tests/django_backend/test_project.py",
+    "docs/fastapi.md": "tests/test_fastapi_example.py",
+    "docs/simulate.md": "tests/traces/test_history.py",
+    "docs/waits.md": "tests/waits/test_stored.py",
+}
 
 
 def blocks(page, language):
@@ -39,9 +54,16 @@ def commands(page):
             yield words[1:]
 
 
-def is_plain_how_to(page):
-    has_tasks = any(block.startswith("# tasks.py") for block in blocks(page, "python"))
-    return has_tasks and page not in ("docs/auto.md", "docs/transactions.md")
+def has_tasks(page):
+    return any(block.startswith("# tasks.py") for block in blocks(page, "python"))
+
+
+def run(project, words):
+    """Run a command in this process, which saves starting an interpreter for each."""
+    with chdir(project.folder):
+        result = CliRunner(env={"SOONER_URL": project.url, "COLUMNS": "200"}).invoke(main, words)
+    assert result.exit_code == 0, (words, result.output, result.exception)
+    return result.output
 
 
 def python(project, *arguments):
@@ -61,23 +83,88 @@ def follow(page, project):
         files[name[1] if name else "script.py"] += block + "\n"
     for name, text in files.items():
         (project.folder / name).write_text(text)
-    project.worker(app="tasks:app")
+    workers = [words[2:] for words in commands(page) if words[0] == "worker"]
+    project.worker(*(workers[0] if workers else ()), app="tasks:app")
+    for options in workers[1:]:
+        project.worker(*options, app="tasks:app")
+    assert all(worker.poll() is None for worker in project.workers)
     python(project, "script.py")
     if "test_tasks.py" in files:
         python(project, "-m", "pytest", "--disable-plugin-autoload", "test_tasks.py")
     for words in commands(page):
-        if words[0] not in NEEDS_MORE:
-            project.sooner(*words)
+        if words[0] != "worker":
+            run(project, words)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if is_plain_how_to(page)])
+@pytest.mark.parametrize("page", [p for p in PAGES if has_tasks(p) and p not in OWN_TEST])
 def test_page_can_be_followed(page, local):
     follow(page, local)
 
 
+def test_no_page_has_python_that_no_test_reads():
+    unfollowed = {page for page in PAGES if blocks(page, "python") and not has_tasks(page)}
+    assert unfollowed == set(TESTED_ELSEWHERE)
+    for page, test in TESTED_ELSEWHERE.items():
+        assert Path(page).name in (ROOT / test).read_text()
+
+
+def test_quickstart_can_be_followed_and_its_waits_diagnosed(local):
+    follow("docs/quickstart.md", local)
+    wait_for(lambda: "3 succeeded" in run(local, ["status"]), every=0.1)
+    rows = (f"{second},0.5,shop,/cart\n" for second in range(20))
+    (local.folder / "tasks.csv").write_text("created,took,service,endpoint\n" + "".join(rows))
+    for words in commands("docs/diagnose.md"):
+        run(local, words)
+
+
+def test_forecasts_page_can_be_followed_and_its_scalers_find_their_figures(local):
+    follow("docs/forecasts.md", local)
+    local.workers[0].destroy()
+    manifests, trigger = blocks("docs/forecasts.md", "yaml")
+    _, scaled = yaml.safe_load_all(manifests)
+    by_http = scaled["spec"]["triggers"][0]["metadata"]
+    series = re.search(r"max\((.*)\)", yaml.safe_load(trigger)[0]["metadata"]["query"])[1]
+    with (
+        closing(sooner.App(local.url)) as app,
+        closing(Site(app, token=serving.TOKEN)) as site,
+        serving.in_thread(site) as address,
+        serving.Client(address) as client,
+    ):
+        app.remote("tasks.render").using(queue="render").enqueue_many([(1,)] * 1500)
+        answer = client.get(httpx.URL(by_http["url"]).raw_path.decode()).json()
+        assert answer[by_http["valueLocation"]] >= 1
+        assert series.replace(" ", "") in client.get("/metrics").text
+
+
+def test_deployment_pages_worker_starts_and_answers_its_probes(local):
+    [unit], [pod] = blocks("docs/deployment.md", "ini"), blocks("docs/deployment.md", "yaml")
+    [container] = yaml.safe_load(pod)["spec"]["containers"]
+    _, _, app, *options = shlex.split(re.search(r"ExecStart=(.*)", unit)[1])
+    *_, health, address = container["command"]
+    probes = [value["httpGet"] for key, value in container.items() if key.endswith("Probe")]
+    assert {probe["port"] for probe in probes} == {int(address.split(":")[1])}
+    (local.folder / "tasks.py").write_text(blocks("README.md", "python")[0])
+    local.worker(*options, health, port := free_port(), app=app)
+    with serving.Client(f"http://127.0.0.1:{port}") as client:
+        wait_for(lambda: all(client.get(probe["path"]).is_success for probe in probes))
+
+
+def test_deployment_pages_store_is_backed_up_restored_and_copied(local, postgres_url):
+    page = (ROOT / "docs/deployment.md").read_text()
+    backup, restore = map(shlex.split, re.findall(r"`sooner ((?:backup|restore) .+?)`", page))
+    [(copy, source, _)] = commands("docs/deployment.md")
+    local.url = str(local.folder / source)
+    with closing(sooner.App(local.url)) as app:
+        job = app.remote("ship").enqueue(order=17)
+    for words in (backup, [*restore, "--yes"], [copy, source, postgres_url]):
+        run(local, words)
+    with closing(sooner.App(postgres_url)) as app:
+        assert app.job(job.id).state == "ready"
+
+
 def test_auto_page_can_be_followed_and_learns_what_it_says(local):
     follow("docs/auto.md", local)
-    wait_for(lambda: "the length of pages" in local.sooner("status").stdout, every=0.5)
+    wait_for(lambda: "the length of pages" in run(local, ["status"]), every=0.1)
 
 
 def test_transactions_page_can_be_followed(tmp_path, postgres, postgres_url):
@@ -101,15 +188,6 @@ def test_http_page_takes_a_job_from_submit_to_result(local):
     env = {**local.env, "SOONER_TOKEN": serving.TOKEN, "no_proxy": "127.0.0.1"}
     answers = subprocess.check_output(["bash", "-e", "-c", script], env=env, text=True)
     assert json.loads(answers.splitlines()[-1])["result"] == "a.small.jpg"
-
-
-def test_dashboard_page_mounts_the_site(local, monkeypatch):
-    monkeypatch.setenv("SOONER_TOKEN", serving.TOKEN)
-    local.tasks("")
-    [code], names = blocks("docs/dashboard.md", "python"), {}
-    exec(code, names)
-    with serving.in_thread(names["api"]) as address, serving.Client(address) as client:
-        assert client.get("/queue/v1/status").status_code == 200
 
 
 def command_named(words):
