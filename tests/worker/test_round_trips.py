@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from sooner.dispatch import claimer
+from sooner.dispatch import claimer, completer
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.errors import StoreError
 from sooner.scheduling.kind import Kind
@@ -15,6 +15,7 @@ from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store.engines.postgres_connection import Connection
 from sooner.store.records import NewJob, Outcome, WorkerSpec
+from tests.servers import wait_for
 
 
 @pytest.fixture
@@ -57,6 +58,58 @@ def test_round_trips_between_two_jobs(store, trips, monkeypatch, tenants, limite
             dispatcher.report([Outcome(claim.seq, claim.token, "succeeded", now - 1, now)])
         dispatcher.settle()
     assert max(counts[4:]) == most, counts  # the first ones are slower than was predicted
+
+
+@pytest.fixture
+def slow_disk(store, monkeypatch):
+    """A worker with four jobs to run, whose outcomes are stored only as the disk is released."""
+    disk, woken, settle = threading.Semaphore(0), threading.Event(), store.claims.settle
+
+    def slowly(outcomes):
+        assert disk.acquire(timeout=30)
+        return settle(outcomes)
+
+    monkeypatch.setattr(store.claims, "settle", slowly)
+    monkeypatch.setattr("sooner.dispatch.dispatcher._surprising", lambda *_: False)
+    store.enqueue([NewJob(id_, Kind("default", 0, "a"), "{}") for id_ in "abcd"])
+    spec = WorkerSpec("worker", slots=1)
+    with closing(Dispatcher(store, spec, Settings(), lease=3600, wake=woken.set)) as dispatcher:
+        dispatcher.refresh()
+        yield dispatcher, disk, woken
+
+
+def run_one(dispatcher):
+    [claim] = dispatcher.claim(Capacity(1))[0].claims
+    dispatcher.report([Outcome(claim.seq, claim.token, "succeeded", 1.0, 2.0)])
+    return dispatcher.settle()
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_jobs_start_while_outcomes_wait_for_the_disk(store, slow_disk, monkeypatch):
+    monkeypatch.setattr(completer, "MAX_LAG", 3600)
+    dispatcher, disk, woken = slow_disk
+    assert [run_one(dispatcher).accepted for _ in "abc"] == [{}, {}, {}]
+    dispatcher.refresh()  # which must not take the three for lost claims, and release them
+    assert [store.jobs.get(id_).state for id_ in "abc"] == ["running"] * 3
+    for count in (1, 2):  # those that ended during the first write share the second
+        assert dispatcher.unsettled
+        disk.release()
+        assert woken.wait(30)
+        woken.clear()
+        assert sum(map(len, dispatcher.settle().accepted.values())) == count
+    assert not dispatcher.unsettled
+    assert [store.jobs.get(id_).state for id_ in "abc"] == ["succeeded"] * 3
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_worker_waits_for_a_write_that_lags(store, slow_disk, monkeypatch):
+    monkeypatch.setattr(completer, "MAX_LAG", 0)
+    dispatcher, disk, _ = slow_disk
+    run_one(dispatcher)
+    threading.Timer(0.2, disk.release, [2]).start()
+    assert run_one(dispatcher).accepted
+    assert store.jobs.get("a").state == "succeeded"
+    wait_for(lambda: dispatcher.settle() and not dispatcher.unsettled)
 
 
 def test_statements_sent_together_answer_in_order_and_survive_an_error(store):

@@ -1,6 +1,7 @@
 """Getting outcomes into the store, through outages and past one that it will not take."""
 
 import math
+import time
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,7 @@ from sooner.store import Store
 from sooner.store.engines.notifications import Notification
 from sooner.store.records import Failure, Key, Outcome
 
+MAX_LAG = 0.05  # a write that takes longer is waited for, so few ended jobs are ever unrecorded
 MAX_REFUSALS = 3
 MAX_KEPT = 10_000  # with this many outcomes to retry, or this many bytes, nothing more is claimed
 MAX_KEPT_BYTES = 8 * MAX_BYTES
@@ -25,6 +27,12 @@ class Settled(NamedTuple):
     stale: int  # outcomes that were already recorded, or whose claim no longer held
 
 
+class _Write(NamedTuple):
+    ended: ByBatch
+    reply: Future[tuple[set[Key], Notification]]
+    began_at: float
+
+
 class _Retry(Struct):
     entries: list[tuple[ClaimBatch, Outcome]]
     refusals: int = 0
@@ -33,18 +41,25 @@ class _Retry(Struct):
 class Completer:
     """A write that fails is retried in halves, until any outcome that is to blame stands alone."""
 
-    def __init__(self, store: Store, on_settled: Callable[[Settled, Notification], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        on_settled: Callable[[Settled, Notification], None],
+        wake: Callable[[], None] | None,
+    ) -> None:
+        """With `wake`, writes run in the background where they can, and call it as they end."""
         self._store = store
         self._on_settled = on_settled
+        self._wake = wake if store.db.many_writers else None
         self._new: ByBatch = {}
         self._thread = ThreadPoolExecutor(1, "sooner-settle")
-        self._begun: Future[tuple[set[Key], Notification]] | None = None
+        self._writing: _Write | None = None
         self._retries: deque[_Retry] = deque()
         self._backoff = Backoff(0.02, 2.0)
 
     @property
     def unsettled(self) -> bool:
-        return bool(self._new or self._retries)
+        return bool(self._new or self._writing or self._retries)
 
     @property
     def full(self) -> bool:
@@ -58,29 +73,33 @@ class Completer:
 
     def keys(self) -> set[Key]:
         kept = [outcome for retry in self._retries for _, outcome in retry.entries]
+        kept += _outcomes(self._writing.ended) if self._writing else []
         return {(outcome.seq, outcome.token) for outcome in kept + _outcomes(self._new)}
 
     def add(self, ended: ByBatch) -> None:
-        assert self._begun is None
         for batch, outcomes in ended.items():
             self._new.setdefault(batch, []).extend(outcomes)
 
-    def begin(self) -> None:
-        """Write while the caller claims, if the store can do both at once. `flush` must follow."""
-        if self._new and self._store.db.many_writers and self._begun is None:
-            self._begun = self._thread.submit(self._store.claims.settle, _outcomes(self._new))
+    def write(self) -> None:
+        """Store the new outcomes, or in the background, begin to once the last write has ended."""
+        if (wake := self._wake) is None:
+            self.flush()
+            return
+        last = self._writing
+        if last and (last.reply.done() or time.monotonic() > last.began_at + MAX_LAG):
+            self._collect()
+        if self._new and not self._writing:
+            ended, self._new = self._new, {}
+            reply = self._thread.submit(self._store.claims.settle, _outcomes(ended))
+            self._writing = _Write(ended, reply, time.monotonic())
+            reply.add_done_callback(lambda _: wake())
 
     def flush(self) -> None:
-        begun, self._begun = self._begun, None
-        if new := self._new:
-            try:
-                reply = begun.result() if begun else self._store.claims.settle(_outcomes(new))
-            except StoreError:
-                self._retries.append(_Retry([(b, o) for b in new for o in new[b]]))
-                self._new = {}
-                raise
+        """Return once every new outcome is in the store."""
+        self._collect()
+        if ended := self._new:
             self._new = {}
-            self._deliver(new, *reply)
+            self._conclude(ended, lambda: self._store.claims.settle(_outcomes(ended)))
 
     def retry(self, *, at_once: bool = False) -> None:
         if at_once:
@@ -103,6 +122,21 @@ class Completer:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+
+    def _collect(self) -> None:
+        if write := self._writing:
+            self._writing = None
+            self._conclude(write.ended, write.reply.result)
+
+    def _conclude(
+        self, ended: ByBatch, get_reply: Callable[[], tuple[set[Key], Notification]]
+    ) -> None:
+        try:
+            reply = get_reply()
+        except StoreError:
+            self._retries.append(_Retry([(b, o) for b in ended for o in ended[b]]))
+            raise
+        self._deliver(ended, *reply)
 
     def _give_up(self, retry: _Retry, error: StoreError) -> bool:
         """Fail the job, if the store keeps refusing its outcome while it would take a failure.

@@ -50,9 +50,13 @@ class Dispatcher:
         lease: float = LEASE,
         retention: Retention | None = None,
         cron: CronScheduler | None = None,
+        wake: Callable[[], None] | None = None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Jobs of the tasks in `no_prefetch` are claimed only for free slots."""
+        """Jobs of the tasks in `no_prefetch` are claimed only for free slots.
+
+        With `wake`, `settle` need not wait for the store: `wake` is called when it has more to say.
+        """
         self._store = store
         self._spec = spec
         self._no_prefetch = no_prefetch
@@ -73,7 +77,7 @@ class Dispatcher:
             store, spec, self._cache, self._tenants, self._throttles, settings.lane_share, now
         )
         self._in_flight = InFlight(policy, self._statistics)
-        self._completer = Completer(store, self._on_settled)
+        self._completer = Completer(store, self._on_settled, wake)
         self._maintenance = MaintenanceThread(store, retention, self._lease.interval)
         self._polling = Periodic(self._poll, math.inf)
         self._reconciling = Periodic(self._reconcile, self._lease.interval)
@@ -81,12 +85,12 @@ class Dispatcher:
         self._renew_at = 0.0
         self._next_due = math.inf  # of a scheduled job
         self._has_room = False
-        self._heard = False  # a notification, in the last tick
+        self._notified = False  # in the last tick
         self._settle_first = False
         self._stopping = False
         self._settled = Settled({}, 0)  # for `settle` to return
         self._cancelled: set[Key] = set()  # for `tick` to return
-        self._told: set[Key] = set()  # the last that it did return
+        self._last_cancelled: set[Key] = set()  # that it did return
         self._unknown: set[str] = set()  # tasks that the log has named
         self.listener: Listener | None = None
 
@@ -112,9 +116,9 @@ class Dispatcher:
         return self._lease.until if self._in_flight.jobs else math.inf
 
     @property
-    def news_can_wait(self) -> bool:
+    def notifications_can_wait(self) -> bool:
         """Whether notifications are coming that it has no room to act on."""
-        return self._heard and not self._has_room and self._store.db.many_writers
+        return self._notified and not self._has_room and self._store.db.many_writers
 
     @property
     def unsettled(self) -> bool:
@@ -149,7 +153,7 @@ class Dispatcher:
                 self._stopping = True
             self._listen()
             self._reconciling.run_if_due()
-            if self._cancelled <= self._told:  # a new cancel must not wait for a write
+            if self._cancelled <= self._last_cancelled:  # a new cancel must not wait for a write
                 self._polling.run_if_due()
                 self._promote()
                 self._sharing.run_if_due()
@@ -159,7 +163,7 @@ class Dispatcher:
             self._unsubscribe()
             raise
         cancelled, self._cancelled = self._cancelled, set()
-        self._told = cancelled or self._told
+        self._last_cancelled = cancelled or self._last_cancelled
         return cancelled
 
     def claim(
@@ -176,7 +180,8 @@ class Dispatcher:
         """
         # Settling waits for the disk, so a freed slot is best filled first. But not if the
         # outcomes may change what goes next.
-        self._completer.flush() if self._settle_first else self._completer.begin()
+        if self._settle_first:
+            self._completer.flush()
         now, spec = self._now(), self._spec
         self._throttles.set_gated(gated, now)
         self._throttles.lift(now)
@@ -206,7 +211,6 @@ class Dispatcher:
             self._in_flight.add(batch)
             batches.append(batch)
         if lease is None and not self._lease.valid:  # it ran out while the store kept us waiting
-            self._completer.flush()
             self.report(unstarted(c.seq, c.token) for batch in batches for c in batch.claims)
             return []
         return batches
@@ -222,7 +226,7 @@ class Dispatcher:
     def settle(self) -> Settled:
         """Record the outcomes that were reported, and return what the store made of them."""
         self._settle_first = False
-        self._completer.flush()
+        self._completer.write()
         self._completer.retry()
         settled, self._settled = self._settled, Settled({}, 0)
         return settled
@@ -297,9 +301,9 @@ class Dispatcher:
             self.listener = self._store.db.listen("work")
             self._polling.at = self._reconciling.at = 0.0
             self._completer.retry(at_once=True)
-        self._heard = False
+        self._notified = False
         for notification in self.listener.read():
-            self._heard = True
+            self._notified = True
             self._on_notify(notification)
         seconds = min(self.listener.poll_seconds, self._lease.interval)
         self._polling.every = min(seconds, POLL_SECONDS if self._store.db.many_writers else seconds)

@@ -49,6 +49,7 @@ class DispatchThread(threading.Thread):
             lease=config.lease,
             retention=app.retention,
             cron=CronScheduler(app),
+            wake=self.wake,
         )
         specs = {task.name: spec_of(task) for task in tasks}
         self._register_tasks = partial(app.store.registry.save, specs)
@@ -153,7 +154,7 @@ class DispatchThread(threading.Thread):
                 self._ask_to_give_way(full=not capacity.slots, refilled=bool(batches))
         finally:
             self._job_log.record(dispatcher.settle())
-        if self._config.burst and capacity.slots and not self._in_hand:
+        if self._config.burst and capacity.slots and not self.unsaved:
             self._check_burst()
 
     def _ask_to_give_way(self, *, full: bool, refilled: bool) -> None:
@@ -181,7 +182,7 @@ class DispatchThread(threading.Thread):
             until = min(self._dispatcher.wake_at, math.inf if self.stopping else self._look_at)
             if self._config.burst and not self._in_hand:
                 until = min(until, time.monotonic() + BURST_POLL_SECONDS)
-            if self._dispatcher.news_can_wait:
+            if self._dispatcher.notifications_can_wait:
                 self._waker.wait(min(until, time.monotonic() + BUSY_LISTEN_SECONDS))
             else:
                 self._waker.wait(until, self._dispatcher.listener)
