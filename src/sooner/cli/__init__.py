@@ -1,5 +1,7 @@
 """The `sooner` command. Each subcommand is a module here, imported only when it is called."""
 
+import atexit
+import gc
 from importlib import import_module
 
 import click
@@ -37,3 +39,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="sooner")
 def main() -> None:
     """A job queue that runs short jobs first, under a bound on every wait."""
+    atexit.register(gc.freeze)  # or the exit would spend 20 ms on collecting what was imported

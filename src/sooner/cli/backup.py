@@ -5,6 +5,8 @@ from pathlib import Path
 import click
 
 from sooner.cli.common import url_option
+from sooner.store import database_at
+from sooner.store.engines.backup import back_up
 from sooner.text import count, printable
 
 
@@ -16,8 +18,5 @@ def backup(file: Path, url: str) -> None:
 
     Workers and producers can stay up. FILE holds the whole store as it was at one instant.
     """
-    from sooner.store import database_at
-    from sooner.store.engines.backup import back_up
-
     jobs = back_up(database_at(url, create=False), file)
     click.echo(printable(f"Backed up {count(jobs, 'job')} to {file}."))

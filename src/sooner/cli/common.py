@@ -1,10 +1,14 @@
 """Options and output that the commands share."""
 
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
+from typing import Any
 
 import click
 import msgspec
 
+from sooner.store import open_store
 from sooner.text import printable
 
 url_option = click.option(
@@ -14,6 +18,18 @@ url_option = click.option(
     help="The store: a SQLite file or a postgresql:// URL. [default: $SOONER_URL, else sooner.db]",
 )
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def with_store(command: Callable[..., None]) -> Callable[..., None]:
+    """Add --url, and pass the open store as the first argument. It never creates one."""
+
+    @url_option
+    @functools.wraps(command)
+    def run(url: str, **options: Any) -> None:
+        with closing(open_store(url, create=False)) as store:
+            command(store, **options)
+
+    return run
 
 
 def print_json(value: object) -> None:

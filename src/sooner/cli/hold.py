@@ -1,12 +1,11 @@
 """`sooner hold`: close a limit for a time."""
 
-from contextlib import closing
 from types import SimpleNamespace
 
 import click
 
-from sooner.cli.common import url_option
-from sooner.store import open_store
+from sooner.cli.common import with_store
+from sooner.store import Store
 from sooner.text import duration
 
 
@@ -14,17 +13,16 @@ from sooner.text import duration
 @click.argument("name", metavar="LIMIT")
 @click.argument("seconds", type=float)
 @click.option("--tenant", help="Hold only this tenant's jobs, under a per-tenant limit.")
-@url_option
-def hold(name: str, seconds: float, tenant: str | None, url: str) -> None:
+@with_store
+def hold(store: Store, name: str, seconds: float, tenant: str | None) -> None:
     """Start no job under a limit for a time.
 
     A hold cannot be cut short. To stop jobs until you say so, use `sooner jobs pause`.
     """
     from sooner.client.limits import Limit
 
-    with closing(open_store(url, create=False)) as store:
-        live = {task: own for w in store.workers.live() for task, own in w.spec.limits.items()}
-        limit = Limit.named(SimpleNamespace(store=store), name, live | store.workers.limits())
-        limit.hold(seconds, tenant=tenant)
+    live = {task: own for w in store.workers.live() for task, own in w.spec.limits.items()}
+    limit = Limit.named(SimpleNamespace(store=store), name, live | store.workers.limits())
+    limit.hold(seconds, tenant=tenant)
     whose = "" if tenant is None else f" for tenant {tenant}"
     click.echo(f"Limit {name} is held{whose} for at least {duration(seconds)}.")

@@ -2,17 +2,17 @@
 
 import functools
 from collections.abc import Callable
-from contextlib import closing
 from datetime import datetime
 from typing import Any, cast
 
 import click
 import msgspec
+from msgspec.structs import asdict, replace
 
-from sooner.cli.common import json_option, print_json, print_table, url_option
+from sooner.cli.common import json_option, print_json, print_table, with_store
 from sooner.client import checks
 from sooner.client.codec import untagged, unwrap
-from sooner.store import Store, open_store
+from sooner.store import Store
 from sooner.store.records import STATES, JobRecord, Scope, Selection, State
 from sooner.text import duration, printable, progress
 
@@ -29,16 +29,6 @@ class _ListByDefault(click.Group):
 @click.group(cls=_ListByDefault)
 def jobs() -> None:
     """List, retry, cancel and pause jobs. Alone, it lists the newest."""
-
-
-def _with_store(command: Callable[..., None]) -> Callable[..., None]:
-    @url_option
-    @functools.wraps(command)
-    def run(url: str, **options: Any) -> None:
-        with closing(open_store(url, create=False)) as store:
-            command(store, **options)
-
-    return run
 
 
 def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
@@ -67,7 +57,7 @@ def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @jobs.command("list")
-@_with_store
+@with_store
 @_with_selection
 @click.option("--limit", default=20, type=click.IntRange(1, 1_000_000), show_default=True)
 @json_option
@@ -97,13 +87,13 @@ def list_(store: Store, selection: Selection, limit: int, as_json: bool) -> None
 
 @jobs.command()
 @click.argument("id_", metavar="ID")
-@_with_store
+@with_store
 @json_option
 def show(store: Store, id_: str, as_json: bool) -> None:
     """Show one job with its arguments, attempts and outcome."""
     job, earlier = store.jobs.get(id_), store.jobs.attempts(id_)
     if as_json:
-        print_json(msgspec.structs.asdict(job) | {"earlier_attempts": earlier})
+        print_json(asdict(job) | {"earlier_attempts": earlier})
         return
     lines = _facts(job)
     for attempt in earlier:
@@ -159,7 +149,7 @@ def _moment(at: float | None) -> str | None:
 @click.argument("id_", metavar="ID")
 @click.argument("name")
 @click.argument("value", default="null")
-@_with_store
+@with_store
 def send(store: Store, id_: str, name: str, value: str) -> None:
     """Send a job a message for its `receive(NAME)`. VALUE is JSON, such as true or '"text"'."""
     try:
@@ -185,12 +175,12 @@ def _change(
         raise click.UsageError("name the jobs by id or with a filter, or give --all")
     count = change(selection)
     click.echo(f"{done} {count:,} job(s).")
-    if left := len(set(selection.ids or ())) - count if selection.ids else 0:
+    if left := len(set(selection.ids)) - count if selection.ids else 0:
         raise click.ClickException(f"{left} job(s) were left as they were: {rule}")
 
 
 @jobs.command()
-@_with_store
+@with_store
 @_with_selection
 @_all_option
 def retry(store: Store, selection: Selection, everything: bool) -> None:
@@ -199,13 +189,13 @@ def retry(store: Store, selection: Selection, everything: bool) -> None:
     Cancelled and expired jobs run again only if you name them, by id or with --state.
     """
     if selection.ids is None and not selection.states and (everything or _narrows(selection)):
-        selection = msgspec.structs.replace(selection, states=("failed",))
+        selection = replace(selection, states=("failed",))
     rule = "a job must be failed, expired or cancelled, and its parents must not be"
     _change(store.control.retry, selection, everything, "Retried", rule)
 
 
 @jobs.command()
-@_with_store
+@with_store
 @_with_selection
 @_all_option
 def cancel(store: Store, selection: Selection, everything: bool) -> None:
@@ -215,7 +205,7 @@ def cancel(store: Store, selection: Selection, everything: bool) -> None:
 
 
 @jobs.command()
-@_with_store
+@with_store
 @_with_selection
 @_all_option
 def delete(store: Store, selection: Selection, everything: bool) -> None:
@@ -239,21 +229,21 @@ def _with_target(command: Callable[[Store, Scope, str], None]) -> Callable[..., 
 
 
 @jobs.command()
-@_with_store
+@with_store
 @_with_target
 def pause(store: Store, scope: Scope, name: str) -> None:
     """Start no more jobs of a queue, a task or a tenant."""
-    news = "Paused {}." if store.control.pause(scope, name) else "Already paused: {}."
-    click.echo(news.format(f"{scope} {name}"))
-    its_jobs = msgspec.structs.replace(Selection(), **{scope: name})
+    message = "Paused {}." if store.control.pause(scope, name) else "Already paused: {}."
+    click.echo(message.format(f"{scope} {name}"))
+    its_jobs = replace(Selection(), **{scope: name})
     if not store.jobs.find(its_jobs, limit=1):
         click.echo(f"No job has had that {scope} yet: check its name in `sooner status`.")
 
 
 @jobs.command()
-@_with_store
+@with_store
 @_with_target
 def resume(store: Store, scope: Scope, name: str) -> None:
     """Undo a pause."""
-    news = "Resumed {}." if store.control.resume(scope, name) else "Not paused: {}."
-    click.echo(news.format(f"{scope} {name}"))
+    message = "Resumed {}." if store.control.resume(scope, name) else "Not paused: {}."
+    click.echo(message.format(f"{scope} {name}"))

@@ -5,6 +5,8 @@ from pathlib import Path
 import click
 
 from sooner.cli.common import url_option
+from sooner.store import database_at
+from sooner.store.engines import backup
 from sooner.text import count, printable
 
 
@@ -18,9 +20,6 @@ def restore(file: Path, url: str, yes: bool) -> None:
     Workers and producers can stay up. Jobs enqueued since the backup are lost, and jobs that were
     unfinished then run again.
     """
-    from sooner.store import database_at
-    from sooner.store.engines import backup
-
     database = database_at(url)
     if not yes and Path(database.location).exists():
         click.confirm(printable(f"Replace all that {database.location} holds?"), abort=True)

@@ -1,11 +1,11 @@
 """`sooner status`: jobs, queues, workers and what has been learned."""
 
-from contextlib import closing
 from typing import TYPE_CHECKING
 
 import click
 
-from sooner.cli.common import json_option, print_json, print_table, url_option
+from sooner.cli.common import json_option, print_json, print_table, with_store
+from sooner.store import Store
 from sooner.text import count, duration, printable
 
 if TYPE_CHECKING:
@@ -15,16 +15,14 @@ MAX_ROWS = 40
 
 
 @click.command()
-@url_option
+@with_store
 @click.option("--all", "everything", is_flag=True, help=f"Show more than {MAX_ROWS} rows a table.")
 @json_option
-def status(url: str, everything: bool, as_json: bool) -> None:
+def status(store: Store, everything: bool, as_json: bool) -> None:
     """Show what holds jobs now, and the queues, workers and learned run times."""
     import sooner.status
-    from sooner.store import open_store
 
-    with closing(open_store(url, create=False)) as store:
-        now = sooner.status.status(store)
+    now = sooner.status.status(store)
     if as_json:
         print_json(now)
         return

@@ -1,26 +1,23 @@
 """`sooner weight`: read or set a tenant's share of slot time."""
 
-from contextlib import closing
-
 import click
 
-from sooner.cli.common import url_option
+from sooner.cli.common import with_store
 from sooner.client import checks
-from sooner.store import open_store
+from sooner.store import Store
 
 
 @click.command()
 @click.argument("tenant")
 @click.argument("value", metavar="[WEIGHT]", type=float, required=False)
-@url_option
-def weight(tenant: str, value: float | None, url: str) -> None:
+@with_store
+def weight(store: Store, tenant: str, value: float | None) -> None:
     """Show or set a tenant's weight.
 
     While both have work, a tenant of weight 3 gets three times the slot time of one of weight 1,
     which is the default.
     """
     checks.tenant(tenant)
-    with closing(open_store(url, create=False)) as store:
-        if value is not None:
-            store.shares.set_weight(tenant, checks.weight(value))
-        click.echo(f"Tenant {tenant} has weight {store.shares.weights([tenant]).get(tenant, 1):g}.")
+    if value is not None:
+        store.shares.set_weight(tenant, checks.weight(value))
+    click.echo(f"Tenant {tenant} has weight {store.shares.weights([tenant]).get(tenant, 1):g}.")

@@ -1,6 +1,5 @@
 """Checking the options that users give, with errors that name the option."""
 
-import hashlib
 import math
 import re
 import sys
@@ -116,5 +115,8 @@ def key(value: object) -> str:
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"a key must be text or a JSON value: {error}") from None
-    # An index entry has a limited size, and a key such as a URL does not.
-    return text if size <= MAX_NAME else hashlib.sha256(text.encode()).hexdigest()
+    if size <= MAX_NAME:  # an index entry has a limited size, and a key such as a URL does not
+        return text
+    from hashlib import sha256  # here, because it is slow to import
+
+    return sha256(text.encode()).hexdigest()

@@ -22,8 +22,7 @@ from sooner.client.transactions import ajoin, join
 from sooner.client.values import same_json
 from sooner.errors import InvalidArguments, InvalidInput, JobNotFound, QueueFull
 from sooner.scheduling.kind import Kind, size_bin
-from sooner.store.inserts import first_state, fold_key
-from sooner.store.records import NewJob, Selection
+from sooner.store.records import NewJob, Selection, first_state, fold_key
 
 if TYPE_CHECKING:
     import asyncio

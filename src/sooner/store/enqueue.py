@@ -11,9 +11,9 @@ from sooner.store import dependencies
 from sooner.store.dependencies import Edge
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notation import chunks
-from sooner.store.inserts import first_state, fold_key, insert
+from sooner.store.inserts import insert
 from sooner.store.locking import BATCH, IS_PRIMARY, Keys, LockedJob
-from sooner.store.records import NewJob, State
+from sooner.store.records import NewJob, State, first_state, fold_key
 
 TURN_PATIENCE_SECONDS = 30.0  # PostgreSQL undoes about one deadlocked list a second
 TURN_POLL_SECONDS = 0.05

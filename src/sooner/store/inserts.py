@@ -8,12 +8,10 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any
 
-import msgspec
-
 from sooner.store.engines.database import Row, Session
 from sooner.store.kinds import kind_id
 from sooner.store.locking import UNADMITTED
-from sooner.store.records import NewJob, State
+from sooner.store.records import NewJob, first_state, fold_key
 from sooner.store.shares import announce
 
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
@@ -57,21 +55,6 @@ def _values(job: NewJob) -> Row:
         *(job.size, job.costs, job.meta, fold_key(job), job.lock, job.lock is not None),
         *(0.0 if job.at else job.delay or None, job.at, job.slack, job.expires),
     )
-
-
-def first_state(job: NewJob) -> State:
-    """A job with parents or a key comes in blocked, and is then admitted."""
-    if job.after or job.coalesce is not None or job.lock is not None:
-        return "blocked"
-    return "scheduled" if job.delay else "ready"
-
-
-def fold_key(job: NewJob) -> str | None:
-    if job.coalesce is None:
-        return None
-    kind = job.kind
-    apart = (kind.tenant, job.lock) if kind.tenant or job.lock is not None else ()
-    return msgspec.json.encode((kind.task, kind.queue, job.coalesce, *apart)).decode()
 
 
 def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: bool) -> list[Row]:

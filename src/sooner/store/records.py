@@ -103,6 +103,21 @@ class NewJob(Struct, gc=False):
     existed: bool = False  # set by the enqueue that finds it so
 
 
+def first_state(job: NewJob) -> State:
+    """A job with parents or a key comes in blocked, and is then admitted."""
+    if job.after or job.coalesce is not None or job.lock is not None:
+        return "blocked"
+    return "scheduled" if job.delay else "ready"
+
+
+def fold_key(job: NewJob) -> str | None:
+    if job.coalesce is None:
+        return None
+    kind = job.kind
+    apart = (kind.tenant, job.lock) if kind.tenant or job.lock is not None else ()
+    return msgspec.json.encode((kind.task, kind.queue, job.coalesce, *apart)).decode()
+
+
 class Line(Struct, array_like=True, gc=False):
     """The `count` oldest ready jobs of a kind.
 
