@@ -7,6 +7,7 @@ import inspect
 import json
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 from collections import defaultdict
@@ -19,6 +20,7 @@ import httpx
 import pytest
 import yaml
 from click.testing import CliRunner
+from fastapi import FastAPI, Response
 
 import sooner
 from sooner.cli import main
@@ -31,7 +33,13 @@ from tests.web import serving
 
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
-OWN_TEST = ("docs/quickstart.md", "docs/auto.md", "docs/transactions.md", "docs/forecasts.md")
+OWN_TEST = (
+    "docs/tasks.md",
+    "docs/quickstart.md",
+    "docs/auto.md",
+    "docs/transactions.md",
+    "docs/forecasts.md",
+)
 TESTED_ELSEWHERE = {
     "docs/celery.md": "tests/celery_sidecar/test_shadow.py",
     "docs/dashboard.md": "tests/web/test_docs.py",
@@ -106,6 +114,29 @@ def test_no_page_has_python_that_no_test_reads():
     assert unfollowed == set(TESTED_ELSEWHERE)
     for page, test in TESTED_ELSEWHERE.items():
         assert Path(page).name in (ROOT / test).read_text()
+
+
+def test_tasks_page_can_be_followed_and_retries_only_what_may_pass(local):
+    local.env["no_proxy"] = "127.0.0.1"
+    follow("docs/tasks.md", local)
+    site = FastAPI()
+    site.get("/{code}")(lambda code: Response(status_code=int(code), headers={"Retry-After": "60"}))
+    with serving.in_thread(site) as address, closing(sooner.App(local.url)) as app:
+        urls = [f"{address}/200", f"{address}/404", f"{address}/429"]
+        jobs = app.remote("tasks.fetch").enqueue_many([(url,) for url in urls])
+        expected = ["succeeded", "failed", "scheduled"]
+        wait_for(lambda: [job.refresh().state for job in jobs] == expected)
+        unreachable = app.remote("tasks.fetch").enqueue(f"http://127.0.0.1:{free_port()}")
+        wait_for(lambda: unreachable.refresh().state == "scheduled")
+
+
+def test_django_pages_commands_run_in_its_example(local):
+    pytest.importorskip("django.tasks", reason="Django 6 is not installed; it needs Python 3.12")
+    leftovers = shutil.ignore_patterns("*.sqlite3", "sooner.db*")
+    shutil.copytree(ROOT / "examples/django", local.folder, dirs_exist_ok=True, ignore=leftovers)
+    for line in blocks("docs/django.md", "sh")[-1].splitlines():
+        _, *words = shlex.split(line, comments=True)
+        python(local, *words, *["--burst"] * ("worker" in words))
 
 
 def test_quickstart_can_be_followed_and_its_waits_diagnosed(local):
