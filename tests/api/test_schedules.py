@@ -9,8 +9,13 @@ import pytest
 
 import sooner
 from sooner.dispatch import stored_schedules
+from sooner.dispatch.cron_scheduler import CronScheduler
+from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.stored_schedules import StoredSchedules
-from sooner.store.records import Selection
+from sooner.scheduling.planner import Capacity
+from sooner.scheduling.policies import Settings
+from sooner.store.engines import sqlite, sqlite_space
+from sooner.store.records import Selection, WorkerSpec
 from sooner.testing import run_jobs
 from tests.servers import wait_for
 
@@ -87,6 +92,22 @@ def test_a_hook_that_raises_skips_only_its_own_tick(app, digest, caplog):
     pass_time(app, 400)
     assert (tick(app), tick(app)) == (1, 1)
     assert caplog.text.count("skipped a tick of 1 schedule(s), such as 'bad'") == 1
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_a_tick_that_finds_the_disk_full_holds_up_no_job_and_stays_due(app, digest, monkeypatch):
+    waiting = digest.enqueue("acme")
+    app.schedule("acme", "@yearly", digest, args=("acme",))
+    pass_time(app, 400)
+    spec, cron = WorkerSpec("worker", slots=1), CronScheduler(app)
+    with monkeypatch.context() as patch:
+        nearly_full = sqlite_space.Room(1 << 30, headroom=1 << 30, plenty=False, tight=False)
+        patch.setattr(sqlite, "make_room", lambda path: nearly_full)
+        app.store.close()
+        with closing(Dispatcher(app.store, spec, Settings(), cron=cron)) as worker:
+            worker.tick()
+            assert worker.claim(Capacity(1))[0].claims[0].id == waiting.id
+    assert (app.store.jobs.count(Selection()), tick(app)) == (1, 2)
 
 
 def test_schedule_waits_for_a_worker_with_its_task_and_a_misfit_is_kept(app, digest, url):

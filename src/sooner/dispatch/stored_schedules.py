@@ -7,12 +7,15 @@ from functools import cache, partial
 from sooner.client.app import App
 from sooner.client.cron import Cron
 from sooner.client.schedules import tick
-from sooner.errors import StoreError
+from sooner.errors import StoreError, StoreFull
 from sooner.store.records import NewJob
 from sooner.store.schedules import DueSchedules, Overtaken, advance
 
+log = logging.getLogger("sooner")
+
 BATCH = 200  # between two rounds of claims
 POLL_SECONDS = 1.0  # for schedules that are new or changed
+FULL_SECONDS = 10.0  # until another try on a disk that is full
 UNREADABLE_SECONDS = 60.0  # until another try at a schedule whose zone this machine lacks
 
 
@@ -32,6 +35,9 @@ class StoredSchedules:
             self._enqueue(poll)
         except Overtaken:  # most likely by another worker, which is best left to do the rest
             self.look_at = now + POLL_SECONDS / 2
+        except StoreFull as error:  # only running jobs makes room, so go on to that
+            self.look_at = now + FULL_SECONDS
+            log.error("put off the ticks of stored schedules: %s", error)
 
     def _enqueue(self, poll: DueSchedules) -> None:
         @cache  # many schedules share their times
@@ -55,4 +61,4 @@ class StoredSchedules:
         if skipped:
             name, cause = skipped[0]
             message = "skipped a tick of %d schedule(s), such as %r: %s"
-            logging.getLogger("sooner").error(message, len(skipped), name, cause, exc_info=cause)
+            log.error(message, len(skipped), name, cause, exc_info=cause)
