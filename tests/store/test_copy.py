@@ -41,7 +41,7 @@ def source(sqlite_url):
         store.control.pause("queue", "paused")
         store.workers.renew(jobs.worker, 0, [Hold("gate", "queue", "default", 1.0, 2.0)])
         store.estimates.save({Kind("default", 0, "work"): History(runs=3, weight=1.0, seconds=0.1)})
-        store.maintenance.mark("cron")
+        store.schedules.watermark("cron", 0.0, lambda now: now + 60)
         yield jobs
 
 

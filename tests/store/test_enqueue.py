@@ -2,6 +2,7 @@
 
 import select
 from contextlib import closing
+from functools import partial
 
 import psycopg
 import pytest
@@ -11,8 +12,8 @@ from sooner.scheduling.estimator import History
 from sooner.scheduling.kind import Kind
 from sooner.store import estimates
 from sooner.store.engines import notation
-from sooner.store.maintenance import pass_mark
 from sooner.store.records import Selection
+from sooner.store.schedules import advance_watermark
 from tests.store.driver import HOUR, argument, at_once, ids, job, these
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
@@ -72,14 +73,15 @@ def test_a_list_of_several_statements_is_stored_in_order_or_not_at_all(jobs, sto
 
 
 def test_of_all_who_enqueue_for_one_tick_one_does(jobs, store):
-    tick = store.maintenance.mark("cron") + 60
+    tick = store.schedules.watermark("cron", 0.0, lambda now: now + 60) + 60
 
     def fire(n):
-        return lambda: store.enqueue([job(f"j{n}")], only_if=lambda s: pass_mark(s, "cron", tick))
+        first = partial(advance_watermark, name="cron", at=tick)
+        return lambda: store.enqueue([job(f"j{n}")], only_if=first)
 
     at_once(*map(fire, range(6)))
     assert jobs.counts() == {"ready": 1}
-    assert store.maintenance.mark("cron") == tick
+    assert store.schedules.watermarks() == {"cron": tick}
 
 
 def test_a_listener_hears_of_a_new_job(jobs, store):

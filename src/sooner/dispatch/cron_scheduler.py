@@ -11,15 +11,15 @@ from sooner.client.cron import Cron
 from sooner.client.task import Task
 from sooner.dispatch.stored_schedules import StoredSchedules
 from sooner.errors import StoreError, StoreFull
-from sooner.store.maintenance import pass_mark
+from sooner.store.schedules import advance_watermark
 
-_REWIND = "UPDATE sooner.mark SET at = {now} WHERE name = :name AND at = :last RETURNING at"
+log = logging.getLogger("sooner")
 
 
 class _Entry(Struct):
     schedule: Cron
     task: Task[..., Any]
-    mark: str
+    name: str  # of its watermark in the store
     next_tick: float = 0.0
 
 
@@ -38,38 +38,32 @@ class CronScheduler:
         return min([self._stored.look_at, *(entry.next_tick for entry in self._entries)])
 
     def run(self, now: float) -> None:
-        store = self._app.store
         stepped_back, self._now = now < self._now - 1.0, now
         if now >= self._stored.look_at or stepped_back:
             self._stored.run(now)
         for entry in self._entries:
             if now >= entry.next_tick or stepped_back:
-                after = max(self._last_tick(entry, now), self._replaced_until(entry))
-                if tick := entry.schedule.latest(after, now):
-                    first = partial(pass_mark, name=entry.mark, at=tick)
-                    try:
-                        store.enqueue(entry.task.pack([((), {})]).jobs, only_if=first)
-                    except StoreFull as error:  # only running jobs makes room, so go on to that
-                        logging.getLogger("sooner").error("skipped a tick: %s", error)
-                    except StoreError:
-                        raise
-                    except Exception as error:  # the task's own functions, or an on_enqueue hook
-                        logging.getLogger("sooner").exception("skipped a tick: %s", error)
+                self._tick(entry, now)
                 entry.next_tick = entry.schedule.next_after(now)
 
-    def _last_tick(self, entry: _Entry, now: float) -> float:
-        """If the clock has stepped back by more than one tick, go on from the new time."""
-        last = self._app.store.maintenance.mark(entry.mark)
-        if entry.schedule.next_after(now) < last:
-            with self._app.store.db.session() as session:
-                if entry.schedule.next_after(session.now()) < last:
-                    return float(session.value(_REWIND, name=entry.mark, last=last) or last)
-        return last
+    def _tick(self, entry: _Entry, now: float) -> None:
+        store = self._app.store
+        last = store.schedules.watermark(entry.name, now, entry.schedule.next_after)
+        if tick := entry.schedule.latest(max(last, self._replaced_until(entry)), now):
+            first = partial(advance_watermark, name=entry.name, at=tick)
+            try:
+                store.enqueue(entry.task.pack([((), {})]).jobs, only_if=first)
+            except StoreFull as error:  # only running jobs makes room, so go on to that
+                log.error("skipped a tick: %s", error)
+            except StoreError:
+                raise
+            except Exception as error:  # the task's own functions, or an on_enqueue hook
+                log.exception("skipped a tick: %s", error)
 
     def _replaced_until(self, entry: _Entry) -> float:
         """After a rollback, the time that the task spent on another schedule was no outage."""
         if entry.next_tick:
             return 0.0
-        ours, prefix = {each.mark for each in self._entries}, f"cron {entry.task.name} "
-        marks = self._app.store.maintenance.marks().items()
-        return max((at for m, at in marks if m.startswith(prefix) and m not in ours), default=0.0)
+        ours, prefix = {each.name for each in self._entries}, f"cron {entry.task.name} "
+        ticks = self._app.store.schedules.watermarks().items()
+        return max((at for n, at in ticks if n.startswith(prefix) and n not in ours), default=0.0)

@@ -99,8 +99,8 @@ class FailureNotifier(threading.Thread):
 
     def _settle(self, now: float) -> None:
         returned = self._returned.copy()
-        if heard := [notice for notice, well in returned.items() if well]:
-            self._notices.delete(heard)
+        if handled := [notice for notice, ok in returned.items() if ok]:
+            self._notices.delete(handled)
         delays = {n: doubled(1.0, n.tries - 1, MAX_BACKOFF) for n in returned if not returned[n]}
         if now >= self._renew_at:
             self._renew_at = now + self._lease / 4

@@ -109,7 +109,7 @@ class LearningThread(threading.Thread):
         if monotonic() >= self._renew_at:
             self._renew()
         if closing and self._ours:
-            for learning in self._ours.values():  # or a short-lived worker would teach nothing
+            for learning in self._ours.values():  # or a short-lived worker's jobs would be missed
                 learning.learn()
             self._store.recipes.release(self._token)
         elif (start := monotonic()) >= self._round_at:
@@ -130,7 +130,8 @@ class LearningThread(threading.Thread):
         """Give new hints to some jobs that wait with outdated ones. Say if there were any."""
         recipes = {task: each.recipe for task, each in self._ours.items() if each.recipe.generation}
         jobs, size = ROUND_JOBS, ROUND_BYTES
-        for kind in self._store.recipes.lines() if recipes else ():
+        heads = self._store.claims.heads() if recipes else {}
+        for kind in sorted(heads, key=heads.__getitem__):
             if (recipe := recipes.get(kind.task)) and recipe.outdates(kind):
                 moved = self._hint_again(kind, recipe, jobs, size)
                 jobs, size = jobs - max(10, len(moved)), size - sum(moved)

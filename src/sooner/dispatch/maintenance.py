@@ -1,7 +1,7 @@
 """Admitting, expiring, rescuing and pruning jobs, on a thread where they hold up no claim.
 
 There is no leader: every worker does all of it, in small batches. The thread shares nothing with
-its dispatcher, which hears of the results as it would of another worker's.
+its dispatcher, which is notified of the results as it would be of another worker's.
 """
 
 import logging

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
-THRIFT = 20  # work that has grown slow rests for this many times as long as it took
+REST_FACTOR = 20  # slow work rests for this many times as long as it took
 MAX_REST = 10.0
 
 
@@ -31,5 +31,5 @@ class Periodic(Struct):
             seconds = time.monotonic() - start
             took, self.last_took = min(seconds, self.last_took), seconds  # once may be a hiccup
             self.not_before = start + min(3 * took, MAX_REST)
-            rest = max(self.every, min(THRIFT * took, MAX_REST))
+            rest = max(self.every, min(REST_FACTOR * took, MAX_REST))
             self.at = self.not_before if self.at < math.inf else start + rest

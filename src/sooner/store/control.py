@@ -10,7 +10,7 @@ from sooner.errors import Deadlock
 from sooner.store import dependencies, folding, joins
 from sooner.store.engines.database import Database, Session
 from sooner.store.lines import lines_of
-from sooner.store.locking import BATCH, UNADMITTED, Keys, locked
+from sooner.store.locking import BATCH, UNADMITTED, Keys, locked, locked_with_primaries
 from sooner.store.pruning import delete_unneeded
 from sooner.store.queries.jobs import where
 from sooner.store.records import FINAL_STATES, STATES, Due, Failure, Scope, Selection, State
@@ -65,9 +65,9 @@ class Control:
     def cancel(self, selection: Selection) -> int:
         """Cancel unfinished jobs and the children that they join. One that runs must stop first."""
         selected = self._select(selection, _OURS)
-        cancelled = self._in_batches(selected, selection.states, _cancel, newest_first=True)
+        cancelled = self._in_batches(selected, _cancel, selection.states, newest_first=True)
         while selected := self._children(selected, _UNFINISHED_STATES, awaited_only=True):
-            self._in_batches(selected, (), _cancel, newest_first=True)
+            self._in_batches(selected, _cancel, newest_first=True)
         return cancelled
 
     def retry(self, selection: Selection) -> int:
@@ -78,18 +78,18 @@ class Control:
             generations.append(children)
         revived: set[int] = set()
         for generation in reversed(generations):  # a flow must not find its children still failed
-            self._in_batches(generation, (), partial(_retry, revived), newest_first=False)
+            self._in_batches(generation, partial(_retry, revived))
         return len(revived & generations[0].keys())
 
     def reschedule(self, id_: str, due: Due) -> int:
         """Move a job that is waiting, or the job that it is folded into."""
         selected = self._select(Selection(ids=(id_,)), _OURS)
-        return self._in_batches(selected, (), partial(_reschedule, due=due), newest_first=False)
+        return self._in_batches(selected, partial(_reschedule, due=due))
 
     def delete(self, selection: Selection) -> int:
         """Delete finished jobs, except those that a dependent still needs."""
         selected = self._select(selection)
-        return self._in_batches(selected, selection.states, _delete, newest_first=True)
+        return self._in_batches(selected, _delete, selection.states, newest_first=True)
 
     def pause(self, scope: Scope, name: str) -> bool:
         return self._switch(_PAUSE, scope, name)
@@ -123,12 +123,12 @@ class Control:
     def _in_batches(
         self,
         selected: dict[int, str],
-        states: Collection[State],
         change: _Change,
+        states: Collection[State] = (),
         *,
-        newest_first: bool,
+        newest_first: bool = False,
     ) -> int:
-        """A job is older than those that run `after` it, and than its duplicates."""
+        """Newest first, a job's dependents and duplicates are changed before it is."""
         seqs = sorted(selected, reverse=newest_first)
         changed = 0
         for start in range(0, len(seqs), BATCH):
@@ -187,8 +187,8 @@ def _retry(revived: set[int], session: Session, seqs: list[int], _: Collection[S
     return len(seqs)
 
 
-def _reschedule(session: Session, seqs: list[int], states: Collection[State], due: Due) -> int:
-    with locked(session, seqs, Keys(Keys.read(session, seqs).folds)) as jobs:
+def _reschedule(session: Session, seqs: list[int], _: Collection[State], due: Due) -> int:
+    with locked_with_primaries(session, seqs) as jobs:
         runs = [jobs.get(jobs[seq].folded_into or seq) for seq in seqs if seq in jobs]
         waiting = [job for job in runs if job and job.waiting and not job.suspended]
         for job in waiting:

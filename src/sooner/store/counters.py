@@ -2,8 +2,9 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 
-from sooner.store.engines.database import Database
+from sooner.store.engines.database import Database, Session
 
 BOUNDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, float("inf"))
 
@@ -44,8 +45,13 @@ class Tally:
         self._counts.clear()
         self._sums.clear()
         if totals:
-            with self._db.session() as session:  # sorted, as every writer locks them
-                session.query(_ADD, rows=[(*key, totals[key]) for key in sorted(totals)])
+            with self._db.session() as session:
+                add(session, totals)
+
+
+def add(session: Session, amounts: Mapping[tuple[str, str], float]) -> None:
+    """Add to counters, by task and name. Every writer locks them in the same order."""
+    session.query(_ADD, rows=[(*key, amounts[key]) for key in sorted(amounts)])
 
 
 def read(db: Database) -> Totals:

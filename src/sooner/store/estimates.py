@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping
 
 import msgspec
 
-from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
-from sooner.store import kinds
+from sooner.store import counters, kinds
 from sooner.store.engines.database import Database, Session
 from sooner.store.kinds import kind_id
 
@@ -33,10 +33,6 @@ _LOAD_LATEST = f"""
         SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE tenant <> ''
         ORDER BY saved_at DESC LIMIT :tenants
     ) AS newest
-"""
-_COUNT = """
-    INSERT INTO sooner.counter SELECT * FROM {rows task TEXT, name TEXT, value FLOAT} AS new
-    WHERE TRUE ON CONFLICT (task, name) DO UPDATE SET value = counter.value + excluded.value
 """
 _DROP_OLDEST = """
     DELETE FROM sooner.estimate WHERE kind {in
@@ -68,15 +64,11 @@ class Estimates:
             rows = session.query(_LOAD_LATEST, tenants=tenants)
         return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
 
-    def estimator(self) -> Estimator:
-        """Return an estimator that knows what a worker that started now would."""
-        estimator = Estimator()
-        for kind, history in self.load().items():
-            estimator.load(kind, history)
-        return estimator
-
     def save(self, samples: Mapping[Kind, History], unfinished: Iterable[str] = ()) -> None:
-        """Append a worker's latest runs. `unfinished` has the task of each that is to resume."""
+        """Append a worker's latest runs, and count them as successes.
+
+        `unfinished` has the task of each run that was no success, as its job is to resume.
+        """
         kept = heapq.nlargest(MAX_SAVED, samples, key=lambda kind: samples[kind].seconds)
         by_id = {kind_id(kind): kind for kind in kept}
         totals: Counter[tuple[str, str]] = Counter()
@@ -90,7 +82,7 @@ class Estimates:
                 whole = _history.decode(old).followed_by(new) if old else new
                 rows.append((id_, msgspec.json.encode(whole).decode()))
             session.query(_SAVE, rows=rows)
-            session.query(_COUNT, rows=[(*key, totals[key]) for key in sorted(totals)])
+            counters.add(session, totals)
 
     def totals(self, name: str) -> dict[str, float]:
         """Return one counter, such as `succeeded`, for each task."""

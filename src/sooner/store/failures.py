@@ -7,9 +7,8 @@ import hashlib
 import re
 
 from sooner.store.engines.database import Database
+from sooner.store.locking import BATCH
 from sooner.store.records import Failure
-
-BATCH = 1000
 
 _UNGROUPED = """
     SELECT seq, attempt, task, error FROM sooner.job WHERE state = 'failed' AND cause IS NULL

@@ -1,6 +1,7 @@
 """How a kind is written in the store: its names on every job, and a hash of them for indexes."""
 
 import hashlib
+import sys
 from functools import lru_cache
 
 import msgspec
@@ -16,16 +17,15 @@ TYPED_COLUMNS = """
 
 _FIRST = "SELECT seq FROM sooner.job WHERE state = 'ready' %s ORDER BY tenant, kind, ready_at, seq"
 # One index probe for each line, however long the lines are.
-_HEADS_WHILE = f"""
+_HEADS = f"""
     WITH RECURSIVE head (seq, number) AS (
         SELECT ({_FIRST % ""} LIMIT 1), 1
         UNION ALL
         SELECT ({_FIRST % "AND (tenant, kind) >= (last.tenant, last.kind + 1)"} LIMIT 1), number + 1
-        FROM head JOIN sooner.job AS last ON last.seq {{is head.seq}} WHERE %s
+        FROM head JOIN sooner.job AS last ON last.seq {{is head.seq}} WHERE number < :limit
     )
     SELECT {COLUMNS}, ready_at FROM sooner.job WHERE seq {{in SELECT seq FROM head}}
 """
-_HEADS = _HEADS_WHILE % "TRUE"
 
 
 @lru_cache(maxsize=4096)
@@ -34,7 +34,6 @@ def kind_id(kind: Kind) -> int:
     return int.from_bytes(hashlib.blake2b(msgspec.json.encode(kind), digest_size=7).digest()) >> 3
 
 
-def heads(session: Session, limit: int | None = None) -> dict[Kind, float]:
+def heads(session: Session, limit: int = sys.maxsize) -> dict[Kind, float]:
     """Return the kinds that have ready jobs, and when the oldest job of each became ready."""
-    sql = _HEADS if limit is None else _HEADS_WHILE % "number < :limit"
-    return {Kind._make(row[:-1]): row[-1] for row in session.query(sql, limit=limit)}
+    return {Kind._make(row[:-1]): row[-1] for row in session.query(_HEADS, limit=limit)}

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from sooner.errors import StoreUnavailable
 from sooner.store.engines.database import Database
+from sooner.store.locking import BATCH
 from sooner.store.outcomes import settle
 from sooner.store.records import Failure, Key, Outcome
 from sooner.store.workers import Workers
 
 LEASE = 10.0
-RESCUE_BATCH = 1000
 # A job that is lost with its worker is seldom to blame, so this is generous. It is there for the
 # job that takes down a whole machine; one that merely kills its process is caught much sooner.
 MAX_LOST = 10
@@ -77,7 +77,7 @@ class Leases:
     def rescue(self, dead: Collection[int], now: float) -> int:
         """Take back jobs of these workers, and those whose own leases had run out by `now`."""
         with self._db.session() as session:
-            rows = session.query(_ABANDONED, dead=list(dead), now=now, batch=RESCUE_BATCH)
+            rows = session.query(_ABANDONED, dead=list(dead), now=now, batch=BATCH)
             cause = "its worker stopped renewing its lease"
             outcomes = [
                 lost((seq, token), started_at, max(started_at, seen_at), cause, losses)

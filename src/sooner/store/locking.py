@@ -5,7 +5,7 @@ in one pass, oldest first. So two of them wait for each other only where they sh
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import starmap
 from typing import NamedTuple, Self
 
@@ -155,6 +155,13 @@ def locked(
                 notices.record(session, failed)
             announce(session, ((job.state, job.kind, job.ready_at) for job in changed))
             session.notification.ended.update(j.id for j in changed if j.awaited and j.finished_at)
+
+
+def locked_with_primaries(
+    session: Session, seqs: Collection[int]
+) -> AbstractContextManager[dict[int, LockedJob]]:
+    """As `locked`, with the jobs' coalescing keys but not their `lock=` keys."""
+    return locked(session, seqs, Keys(Keys.read(session, seqs).folds))
 
 
 def _job(*row: object) -> LockedJob:

@@ -1,4 +1,4 @@
-"""What time does to jobs. Any worker may do any of it, at any moment, in small batches."""
+"""Promoting, expiring, admitting and pruning jobs. Any worker may do it, in small batches."""
 
 import math
 from collections.abc import Iterator
@@ -6,41 +6,36 @@ from collections.abc import Iterator
 from msgspec.structs import replace
 
 from sooner.scheduling.kind import Kind
-from sooner.store import dependencies, kinds, pruning, shares, suspension, unserved
+from sooner.store import dependencies, kinds, pruning, shares, unserved
 from sooner.store.control import Control
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Database
 from sooner.store.engines.notifications import Notification
-from sooner.store.locking import BATCH as BATCH
-from sooner.store.locking import UNADMITTED, Keys, LockedJob, locked
+from sooner.store.locking import BATCH, UNADMITTED, Keys, LockedJob, locked_with_primaries
 from sooner.store.outcomes import PROMPT_BATCHES
 from sooner.store.records import Failure, Retention
 from sooner.store.workers import Workers
 
 _EXPIRED = Failure("Expired", "it did not start in time").to_json()
 
-_NEXT_DUE = f"""
-    SELECT (SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled'),
-        {shares.NEXT_OPENING}, {{now}}
-"""
-_PROMOTE = (
-    """
+_FIRST_DUE = "(SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')"
+_NEXT_DUE = f"SELECT {_FIRST_DUE}, {shares.NEXT_OPENING}, {{now}}"
+_PROMOTE = f"""
     UPDATE sooner.job SET state = 'ready'
-    WHERE {unsynced} AND seq {in
-        SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {now}
-        ORDER BY ready_at, seq LIMIT :batch {skip locked}
-    }
-    RETURNING external, ready_at,
+    WHERE {{unsynced}} AND seq {{in
+        SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {{now}}
+        ORDER BY ready_at, seq LIMIT :batch {{skip locked}}
+    }}
+    RETURNING external, ready_at, {kinds.COLUMNS}
 """
-    + kinds.COLUMNS
-)
-_FAST_FORWARD = """
-    UPDATE sooner.job SET ready_at = {now}
-    WHERE state = 'scheduled'
-        AND ready_at = (SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')
+_END_WAITS = f"""
+    UPDATE sooner.step SET until = {{now}} WHERE finished_at IS NULL AND until = {_FIRST_DUE}
+"""
+_FAST_FORWARD = f"""
+    UPDATE sooner.job SET ready_at = {{now}} WHERE state = 'scheduled' AND ready_at = {_FIRST_DUE}
     RETURNING 1
 """
 _OVERDUE = """
-    SELECT seq, expires_at, fold_key, lock_key FROM sooner.job
+    SELECT seq, expires_at FROM sooner.job
     WHERE expires_at >= :after AND expires_at <= {now}
         AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
     ORDER BY expires_at LIMIT :batch
@@ -49,17 +44,12 @@ _UNADMITTED = f"""
     SELECT seq, fold_key, lock_key FROM sooner.job
     WHERE state = 'blocked' AND unmet = {UNADMITTED} ORDER BY seq LIMIT :batch
 """
-_START_MARK = """
-    INSERT INTO sooner.mark (name, at) VALUES (:name, {now})
-    ON CONFLICT (name) DO UPDATE SET at = mark.at RETURNING at
-"""
-_PASS_MARK = "UPDATE sooner.mark SET at = :at WHERE name = :name AND at < :at RETURNING 1"
 
 
 class Maintenance:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._expired_until = 0.0  # PostgreSQL would walk over all that a long run has expired
+        self._expired_until = 0.0  # spares PostgreSQL the dead index entries of earlier batches
 
     def promote(self) -> Notification:
         """Make due jobs ready, and open tenants' limits. Also say when more will be due."""
@@ -74,15 +64,15 @@ class Maintenance:
             if opening is not None and opening <= now:
                 with session.group(durable=False):
                     shares.reopen(session, now)
-            notification.reopened = bool(opening and opening <= now)
+                notification.reopened = True
             if min(due or math.inf, opening or math.inf) <= now:
                 [(due, opening, now)] = session.query(_NEXT_DUE)
             return replace(notification, due=min(filter(None, (due, opening)), default=None))
 
     def fast_forward(self) -> bool:
-        """Make the next scheduled jobs due now, and say if there were any. For tests."""
+        """Make the next scheduled jobs due now, and say if there were any. For `sooner.testing`."""
         with self._db.transaction() as session:
-            suspension.skip_waits(session)
+            session.query(_END_WAITS)  # the sleeps and timeouts that those jobs are suspended at
             return bool(session.query(_FAST_FORWARD))
 
     def expire(self) -> int:
@@ -92,8 +82,8 @@ class Maintenance:
             self._expired_until = rows[-1][1] if len(rows) == BATCH else 0.0
             if not rows:
                 return 0
-            seqs, keys = {row[0] for row in rows}, Keys(Keys.of(row[2:] for row in rows).folds)
-            with locked(session, seqs, keys) as jobs:
+            seqs = {seq for seq, _ in rows}
+            with locked_with_primaries(session, seqs) as jobs:
                 overdue = [job for job in jobs.values() if job.seq in seqs and _is_overdue(job)]
                 for job in overdue:
                     job.end("expired", _EXPIRED)
@@ -120,21 +110,7 @@ class Maintenance:
         paused = Control(self._db).paused()
         yield from unserved.expire(self._db, workers, paused, retention.unserved)
 
-    def mark(self, name: str) -> float:
-        """Return how far a fleet-wide clock has got. A new one starts now."""
-        with self._db.session() as session:
-            return float(session.value(_START_MARK, name=name))
-
-    def marks(self) -> dict[str, float]:
-        with self._db.session() as session:
-            return session.mapping("SELECT name, at FROM sooner.mark")
-
 
 def _is_overdue(job: LockedJob) -> bool:
     late = job.expires_at is not None and job.expires_at <= job.now
     return late and job.waiting and not job.attempt and job.folded_into is None
-
-
-def pass_mark(session: Session, name: str, at: float) -> bool:
-    """Move a clock on to `at`. Of all who try, one gets True."""
-    return bool(session.query(_PASS_MARK, name=name, at=at))

@@ -11,7 +11,6 @@ from sooner.store.migrations.renumbering import renumber_kinds
 log = logging.getLogger("sooner")
 
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
-_BEFORE = {"0002": renumber_kinds}
 
 
 def migrate(database: Database, *, create: bool, temporary: bool = False) -> None:
@@ -23,8 +22,8 @@ def migrate(database: Database, *, create: bool, temporary: bool = False) -> Non
             with session.transaction("schema"):
                 version = session.version()  # another process may have got the lock first
                 for migration in MIGRATIONS[version:]:
-                    if prepare := _BEFORE.get(migration.name[:4]):
-                        prepare(session)
+                    if migration.name.startswith("0002"):
+                        renumber_kinds(session)
                     session.script(migration.read_text(encoding="utf-8"))
     if version == 0 and not temporary:  # it may be a mistake: a wrong path, or no $SOONER_URL
         log.warning("created a Sooner store at %s", database.location)

@@ -11,7 +11,7 @@ from sooner.store.locking import BATCH
 from sooner.store.records import Retention, State
 from sooner.store.shares import drop_idle
 
-# A job is pinned if its child is in a caller's transaction, where `_NEEDED` cannot see it.
+# The lock skips a job whose child is still in a caller's transaction, out of `_NEEDED`'s sight.
 _FINISHED = """
     SELECT seq, state FROM sooner.job
     WHERE seq {in :seqs BIGINT} AND CASE WHEN finished_at > 0 THEN NOT linked END {for delete}
@@ -50,9 +50,9 @@ _OLD_WORKERS = """
             WHERE state = 'running' AND worker = worker_session.id AND external IS NULL
         )
 """
-_PARTS = {"job": "seq", "dependency": "child"} | dict.fromkeys(
-    ("attempt", "step", "message", "progress"), "job"
-)
+# The tables that hold a job's rows, each with the column that has its seq.
+_PARTS = {"job": "seq", "dependency": "child"}
+_PARTS |= dict.fromkeys(("attempt", "step", "message", "progress"), "job")
 _SPAN = "SELECT (SELECT max(seq) FROM sooner.job) - (SELECT min(seq) FROM sooner.job)"
 
 
@@ -70,7 +70,7 @@ def delete_unneeded(
             if pruning or state != "cancelled":
                 needs[child].append(parent)
         staying = [child for child in needs if child not in deleted]
-        for child in staying:  # which grows
+        for child in staying:  # the loop also visits what it appends
             kept = deleted.intersection(needs[child])
             deleted -= kept
             staying += kept

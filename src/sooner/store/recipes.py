@@ -1,6 +1,6 @@
 """What has been learned from tasks' arguments, and the jobs that it is learned from and used on."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -127,12 +127,6 @@ class Recipes:
     def payloads(self, seqs: list[int], budget: int) -> dict[int, str]:
         with self._db.session() as session:
             return payloads(session, seqs, budget)
-
-    def lines(self) -> Sequence[Kind]:
-        """Return the kinds that have ready jobs, the one with the oldest job first."""
-        with self._db.session() as session:
-            heads = kinds.heads(session)
-        return sorted(heads, key=heads.__getitem__)
 
     def first(self, kind: Kind, limit: int) -> list[int]:
         with self._db.session() as session:

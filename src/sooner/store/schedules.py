@@ -1,4 +1,4 @@
-"""Schedules that are made at run time. Workers find the due ones by index, and read no others."""
+"""Schedules that are made at run time, and the last tick of each that is declared in code."""
 
 import secrets
 import sys
@@ -59,6 +59,14 @@ _ADVANCE = """
     WHERE schedule.name {is new.name} AND schedule.version = new.version
     RETURNING 1
 """
+_START_WATERMARK = """
+    INSERT INTO sooner.mark (name, at) VALUES (:name, {now})
+    ON CONFLICT (name) DO UPDATE SET at = mark.at RETURNING at
+"""
+_ADVANCE_WATERMARK = "UPDATE sooner.mark SET at = :at WHERE name = :name AND at < :at RETURNING 1"
+_REWIND_WATERMARK = """
+    UPDATE sooner.mark SET at = {now} WHERE name = :name AND at = :last RETURNING at
+"""
 
 
 class DueSchedules(NamedTuple):
@@ -87,7 +95,7 @@ class Schedules:
         return list(map(ScheduleRow._make, rows))
 
     def poll(self, tasks: Collection[str], limit: int) -> DueSchedules:
-        """Look at the schedules of these tasks: one probe for each, and one in all with none."""
+        """Find these tasks' due schedules: an index probe a task, or just one if none is stored."""
         with self._db.session() as session:
             [(now, set_at)] = session.query(_CLOCKS)
             if set_at is None:
@@ -100,9 +108,28 @@ class Schedules:
             for next_at, task in firsts:
                 if next_at <= now and len(rows) < limit:
                     rows += session.query(_DUE, task=task, until=now, limit=limit - len(rows))
-        return DueSchedules(
-            now, list(map(ScheduleRow._make, rows)), firsts[0][0] if firsts else None
-        )
+        next_at = firsts[0][0] if firsts else None
+        return DueSchedules(now, list(map(ScheduleRow._make, rows)), next_at)
+
+    def watermark(self, name: str, now: float, next_after: Callable[[float], float]) -> float:
+        """Return a declared schedule's last tick. A new one starts from now.
+
+        So does one whose last tick is more than a tick ahead, as the clock has stepped back.
+        """
+        with self._db.session() as session:
+            last: float = session.value(_START_WATERMARK, name=name)
+            if next_after(max(now, session.now())) < last:
+                return session.value(_REWIND_WATERMARK, name=name, last=last) or last
+        return last
+
+    def watermarks(self) -> dict[str, float]:
+        with self._db.session() as session:
+            return session.mapping("SELECT name, at FROM sooner.mark")
+
+
+def advance_watermark(session: Session, name: str, at: float) -> bool:
+    """Record a declared schedule's tick. Of all who try, one gets True."""
+    return bool(session.query(_ADVANCE_WATERMARK, name=name, at=at))
 
 
 def advance(session: Session, ticks: Sequence[tuple[ScheduleRow, float]]) -> bool:

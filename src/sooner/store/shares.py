@@ -22,7 +22,7 @@ from sooner.store.kinds import kind_id
 from sooner.store.lines import LineHead, lines_of
 
 BATCH = 2000
-IDLE_SECONDS = 60.0  # for which an empty share is kept, so that its tenant's lead is not forgotten
+IDLE_SECONDS = 60.0  # for which an empty share is kept, so that its tenant's usage is not forgotten
 
 _GROUP = "queue, priority, task, refused_by"
 _TYPED = "tenant TEXT, group_id BIGINT, queue TEXT, priority INTEGER, task TEXT, refused_by TEXT"
@@ -126,8 +126,8 @@ _LIMITED_GROUPS = f"""
             ) IS NOT NULL
     )
 """
-# A lead that was run up at a small weight would keep the tenant waiting long after a rise.
-_FORGIVE = """
+# Virtual time that was run up at a small weight would keep the tenant waiting long after a rise.
+_RESET_USED = """
     UPDATE sooner.share SET used = 0 WHERE tenant = :name
         AND :weight > coalesce((SELECT weight FROM sooner.tenant WHERE name = :name), 1)
 """
@@ -239,7 +239,7 @@ class Shares:
 
     def set_weight(self, tenant: str, weight: float) -> None:
         with self._db.session() as session:
-            session.query(_FORGIVE, name=tenant, weight=float(weight))
+            session.query(_RESET_USED, name=tenant, weight=float(weight))
             if weight == 1:
                 session.query("DELETE FROM sooner.tenant WHERE name = :name", name=tenant)
             else:

@@ -15,11 +15,6 @@ _WAITS = f"""
         FROM sooner.step WHERE job = each.seq AND finished_at IS NULL AND attempt = each.attempt
     }}
 """
-_SKIP = """
-    UPDATE sooner.step SET until = {now}
-    WHERE finished_at IS NULL
-        AND until = (SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')
-"""
 
 
 def suspend(session: Session, seqs: Sequence[int]) -> None:
@@ -41,8 +36,3 @@ def suspend(session: Session, seqs: Sequence[int]) -> None:
                 job.resume()
             elif due is not None:
                 job.state, job.ready_at = "scheduled", due
-
-
-def skip_waits(session: Session) -> None:
-    """End now the sleeps and timeouts that are due before any other job. For tests."""
-    session.query(_SKIP)

@@ -7,7 +7,6 @@ moves to a line that workers with that code do not serve, so it is neither tried
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -16,7 +15,7 @@ from sooner.scheduling.kind import Kind
 from sooner.store import dependencies, kinds, shares
 from sooner.store.engines.database import Database, Session
 from sooner.store.lines import lines_of
-from sooner.store.locking import BATCH, Keys, locked
+from sooner.store.locking import BATCH, locked_with_primaries
 from sooner.store.records import Failure, Outcome, WorkerSpec
 from sooner.text import duration
 
@@ -37,11 +36,13 @@ _SAVE_CLOCKS = """
     SELECT * FROM {rows queue TEXT, task TEXT, oldest FLOAT, seconds FLOAT, seen_at FLOAT} AS clock
 """
 _OVERDUE = """
-    SELECT seq, error, fold_key, lock_key FROM sooner.job
+    SELECT seq, error FROM sooner.job
     WHERE state = 'ready' AND tenant = :tenant AND kind = :kind AND ready_at <= :cutoff
         AND external IS NULL
     ORDER BY ready_at, seq LIMIT :batch
 """
+
+_warned: set[tuple[str, str]] = set()  # the codes and tasks whose refusals the log has named
 
 
 class Clock(Struct, frozen=True):
@@ -66,8 +67,8 @@ def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
         kind = Kind._make(names)
         kind = kind._replace(refused_by=" ".join(sorted({*kind.refused_by.split(), code})))
         moved.append((seq, kinds.kind_id(kind), kind.refused_by))
-        if not (logged := _logged(code, kind.task)):
-            logged.append(True)
+        if (code, kind.task) not in _warned:
+            _warned.add((code, kind.task))
             logging.getLogger("sooner").warning(
                 "a job of %s waits for a worker with other code, as will any like it: %s",
                 kind.task,
@@ -75,11 +76,6 @@ def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
             )
     if moved:
         session.query(_MOVE, rows=moved)
-
-
-@lru_cache(maxsize=1024)
-def _logged(code: str, task: str) -> list[bool]:
-    return []
 
 
 def expire(
@@ -130,10 +126,9 @@ def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> bool:
     cutoff = clock.oldest + clock.seconds - limit
     with db.session() as session:
         line = {"tenant": kind.tenant, "kind": kinds.kind_id(kind)}
-        if not (rows := session.query(_OVERDUE, **line, cutoff=cutoff, batch=BATCH)):
+        if not (errors := session.mapping(_OVERDUE, **line, cutoff=cutoff, batch=BATCH)):
             return False
-        errors, keys = {row[0]: row[1] for row in rows}, Keys.of(row[2:] for row in rows)
-        with locked(session, errors, Keys(keys.folds)) as jobs:
+        with locked_with_primaries(session, errors) as jobs:
             ended = [j for j in jobs.values() if j.seq in errors and j.state == "ready"]
             for job in ended:
                 cause = f"no worker of queue {kind.queue!r} knew the task {kind.task}"

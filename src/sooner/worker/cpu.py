@@ -1,6 +1,6 @@
 """Measuring each attempt's CPU time, and how much of it kept its neighbours from running.
 
-CPU time alone does not show a hog, since much C code lets go of the GIL. So a thread naps, and
+CPU time alone does not show a hog, since much C code lets go of the GIL. So a thread sleeps, and
 sees whether it has to wait for the GIL each time that it wakes.
 """
 
@@ -18,8 +18,8 @@ from typing import Any
 from sooner.store.records import Outcome
 from sooner.text import duration
 
-NAP_SECONDS = 0.03
-LATE_NAPS = 4  # in a row: on a busy machine, any holder of the GIL may lose its core for a while
+SAMPLE_SECONDS = 0.03
+LATE_SAMPLES = 4  # in a row: on a busy machine, any holder of the GIL may lose its core for a while
 LONG_WAIT_SECONDS = 0.4  # one such wait is enough: a C call that keeps the GIL
 BLOCKING_SECONDS = 0.1  # between two awaits; asyncio's own bound for a slow callback
 LEAST_SECONDS = 0.005  # an attempt that hogs for less than the GIL's switch interval harms nobody
@@ -54,8 +54,8 @@ class _GilWatch:
         while True:
             before = _waits()
             if self._users:
-                due = monotonic() + NAP_SECONDS
-                time.sleep(NAP_SECONDS)
+                due = monotonic() + SAMPLE_SECONDS
+                time.sleep(SAMPLE_SECONDS)
             else:
                 late, self._contended, self._wanted_at = 0, False, monotonic()
                 self._wanted.clear()
@@ -63,15 +63,15 @@ class _GilWatch:
                     self._wanted.wait()
                 due = self._wanted_at
             overrun = monotonic() - due
-            # A nap also overruns for want of a core. But a thread that wants the GIL goes back to
+            # A sleep also overruns for want of a core. But a thread that wants the GIL goes back to
             # waiting, once for each switch interval.
-            waited = before is None or (_waits() or 0) - before >= 2 + overrun // NAP_SECONDS
+            waited = before is None or (_waits() or 0) - before >= 2 + overrun // SAMPLE_SECONDS
             if waited and overrun >= sys.getswitchinterval():
-                late += LATE_NAPS if overrun >= LONG_WAIT_SECONDS else 1
+                late += LATE_SAMPLES if overrun >= LONG_WAIT_SECONDS else 1
             else:
                 late = 0
-            self._contended = late >= LATE_NAPS
-            self._seconds += (NAP_SECONDS + overrun) * self._contended
+            self._contended = late >= LATE_SAMPLES
+            self._seconds += (SAMPLE_SECONDS + overrun) * self._contended
 
 
 def _waits() -> int | None:

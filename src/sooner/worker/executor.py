@@ -38,6 +38,8 @@ BLOCKED_SECONDS = 0.05  # a loop that has not answered for this long is inside a
 STALL_SECONDS = 1.0  # a loop that has not answered for this long is worth a warning
 INTERRUPT = signal.SIGURG  # nothing else has a use for it, and by default it is ignored
 
+_NO_JOB = Context()
+
 
 @contextmanager
 def exit_on_error() -> Iterator[None]:
@@ -60,7 +62,7 @@ class Executor:
         self._isolated = isolated
         self._meter = CpuMeter()
         self._for_main: asyncio.Queue[Attempt | None] = asyncio.Queue()
-        self._gather = 0.0 if isolated else REPORT_EVERY
+        self._report_every = 0.0 if isolated else REPORT_EVERY
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()
         self._lock = threading.Lock()
@@ -86,19 +88,15 @@ class Executor:
         loop = self._loop
         while attempt := loop.run_until_complete(self._for_main.get()):
             # Async middleware, and what start-up hooks left running, still need the loop.
-            stand_in = threading.Thread(target=loop.run_forever, name="sooner-loop", daemon=True)
-            stand_in.start()
+            thread = threading.Thread(target=loop.run_forever, name="sooner-loop", daemon=True)
+            thread.start()
             with closing(asyncio.new_event_loop()) as own:  # as a script's main thread would have
                 asyncio.set_event_loop(own)
                 outcome = self._run(attempt)
             loop.call_soon_threadsafe(loop.stop)
-            stand_in.join()
+            thread.join()
             asyncio.set_event_loop(loop)
-            with self._lock:
-                del self._running[attempt]
-                self._done.append(outcome)
-                self._advance(on_thread=False)
-            self._wake_loop()
+            self._end(attempt, outcome, on_thread=False)
 
     def quit(self) -> None:
         self._loop.call_soon_threadsafe(self._for_main.put_nowait, None)
@@ -223,7 +221,7 @@ class Executor:
 
     def _flush(self) -> None:
         done, self._done = self._done, []
-        self._report_at = monotonic() + self._gather
+        self._report_at = monotonic() + self._report_every
         if done:
             self._send(Ended(done))
 
@@ -234,11 +232,11 @@ class Executor:
             if self._idle_threads:
                 self._idle_threads -= 1
             else:
-                threading.Thread(target=self._serve, name="sooner-slot", daemon=True).start()
+                threading.Thread(target=self._run_slot, name="sooner-slot", daemon=True).start()
             self._wakeups.put(None)
 
     @exit_on_error()
-    def _serve(self) -> None:
+    def _run_slot(self) -> None:
         while True:
             self._wakeups.get()
             with self._lock:
@@ -246,12 +244,16 @@ class Executor:
                 attempt = self._advance(on_thread=True)
             self._wake_loop()
             while attempt is not None:
-                outcome = self._run(attempt)
-                with self._lock:
-                    del self._running[attempt]
-                    self._done.append(outcome)
-                    attempt = self._advance(on_thread=True)
-                self._wake_loop()
+                attempt = self._end(attempt, self._run(attempt), on_thread=True)
+
+    def _end(self, attempt: Attempt, outcome: Outcome, *, on_thread: bool) -> Attempt | None:
+        """Free a sync job's slot, and return the calling thread's next job."""
+        with self._lock:
+            del self._running[attempt]
+            self._done.append(outcome)
+            following = self._advance(on_thread=on_thread)
+        self._wake_loop()
+        return following
 
     def _run(self, attempt: Attempt) -> Outcome:
         context = self._context.copy()
@@ -318,6 +320,3 @@ class Executor:
 def _is_tiny(attempt: Attempt) -> bool:
     """To read the CPU's clock would be a fair part of such a job's cost."""
     return attempt.predicted is not None and attempt.predicted < TINY
-
-
-_NO_JOB = Context()

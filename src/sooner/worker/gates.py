@@ -1,5 +1,6 @@
 """Checking gates, each on a thread of its own, so that one that hangs holds only its own queue."""
 
+import asyncio
 import inspect
 import logging
 import threading
@@ -8,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 log = logging.getLogger("sooner")
 
-EVERY = 0.1
-PATIENCE = 2.0  # a gate that has not answered for this long counts as closed
+CHECK_SECONDS = 0.1
+TIMEOUT_SECONDS = 2.0  # a gate that has not answered for this long counts as closed
 
 
 class _Gate:
@@ -25,8 +26,8 @@ class _Gate:
         threading.Thread(target=self._watch, name=f"sooner-gate-{queue}", daemon=True).start()
 
     def is_open(self) -> bool:
-        if time.monotonic() - self._asked_at > PATIENCE + EVERY:
-            self._log_once(f"has not answered for {PATIENCE:g} s")
+        if time.monotonic() - self._asked_at > TIMEOUT_SECONDS + CHECK_SECONDS:
+            self._log_once(f"has not answered for {TIMEOUT_SECONDS:g} s")
             self.answer = False
         return bool(self.answer)
 
@@ -37,14 +38,12 @@ class _Gate:
             if answer != self.answer:
                 self.answer = answer
                 self._on_change()
-            time.sleep(EVERY)
+            time.sleep(CHECK_SECONDS)
 
     def _ask(self) -> bool:
         try:
             answer = self._predicate()
             if inspect.iscoroutine(answer):
-                import asyncio
-
                 answer = asyncio.run(answer)
             is_open = bool(answer)
         except BaseException as error:

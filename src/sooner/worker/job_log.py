@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from sooner.dispatch.completer import Settled
 from sooner.dispatch.in_flight import ClaimBatch
-from sooner.store.records import Claim, Failure, Outcome, WorkerSpec
+from sooner.store.records import Failure, Outcome, WorkerSpec
 from sooner.text import duration
 from sooner.worker import logs
 
@@ -76,13 +76,12 @@ class JobLog:
         accepted, stale = settled
         if stale:
             log.warning("%d outcome(s) were already recorded, or came after the lease", stale)
-        if self._as_json and accepted:
-            events = [e for batch in accepted for e in self._events(batch, accepted[batch])]
-            logs.buffer_for(logs.STDOUT).put(_encoder.encode_lines(events))
-        elif not self._as_json:
+        if not self._as_json:
             for batch, outcomes in accepted.items():
                 for outcome in outcomes:
                     self._log_line(batch, outcome)
+        elif events := [e for batch in accepted for e in self._events(batch, accepted[batch])]:
+            logs.buffer_for(logs.STDOUT).put(_encoder.encode_lines(events))
         self._count_omitted()
 
     def _count_omitted(self) -> None:
@@ -120,11 +119,12 @@ class JobLog:
 
     def _events(self, batch: ClaimBatch, outcomes: list[Outcome]) -> Iterator[AttemptEvent]:
         kind, spec = batch.kind, self._spec
-        claims: dict[int, Claim] = {claim.seq: claim for claim in batch.claims}
+        claims = {claim.seq: claim for claim in batch.claims}
         for outcome in outcomes:
             if (ending := outcome.ending) == "unstarted":
                 continue
             claim, final = claims[outcome.seq], outcome.retry_in is None
+            event = "retry" if ending == "failed" and not final else _EVENTS.get(ending, ending)
             error = Failure.from_json(outcome.error)
             yield AttemptEvent(
                 ts=datetime.fromtimestamp(outcome.finished_at, UTC),
@@ -136,9 +136,7 @@ class JobLog:
                 tenant=kind.tenant,
                 size=claim.size,
                 attempt=claim.attempt,
-                outcome="retry"
-                if ending == "failed" and not final
-                else _EVENTS.get(ending, ending),
+                outcome=event,
                 final=final,
                 enqueued_at=claim.enqueued_at,
                 ready_at=claim.ready_at,

@@ -25,7 +25,7 @@ from sooner.worker.attempt import StopReason, stopped
 from sooner.worker.channel import ChildSetup, Stop, TaskJobs, Work
 from sooner.worker.config import WorkerConfig
 from sooner.worker.process import Child, Kill
-from sooner.worker.slot_allocator import Share, SlotAllocator
+from sooner.worker.slot_allocator import Assignment, SlotAllocator
 
 log = logging.getLogger("sooner")
 
@@ -111,13 +111,15 @@ class ProcessPool:
             allocator = self._allocator(
                 [c for c in self._children if self._offered.get(c, c.releases) == c.releases]
             )
-            shares = allocator.allocate(batches, self._apart, self._isolate, monotonic())
-            for child, share in shares.items():
+            assignments = allocator.allocate(batches, self._apart, self._isolate, monotonic())
+            for child, assignment in assignments.items():
                 if child:
-                    self._send(child, share, allocator.slots.get(child, child.width))
+                    self._send(child, assignment, allocator.slots.get(child, child.width))
                     continue
-                self._outcomes += [unstarted(c.seq, c.token) for _, claims in share for c in claims]
-                self._unplaceable |= {batch.kind.task for batch, _ in share}
+                self._outcomes += [
+                    unstarted(c.seq, c.token) for _, claims in assignment for c in claims
+                ]
+                self._unplaceable |= {batch.kind.task for batch, _ in assignment}
 
     def cancel(self, keys: Collection[Key]) -> None:
         with self._lock:
@@ -196,10 +198,10 @@ class ProcessPool:
     def _allocator(self, children: list[Child]) -> SlotAllocator:
         return SlotAllocator(children, self._config.slots, self._max_jobs, self._offered_at)
 
-    def _send(self, child: Child, share: Share, slots: int) -> None:
-        jobs = [TaskJobs(batch.kind, batch.predicted, claims) for batch, claims in share]
-        child.channel.send(Work(slots, share[0][0].offset, jobs, child.releases))
-        for _, claims in share:
+    def _send(self, child: Child, assignment: Assignment, slots: int) -> None:
+        jobs = [TaskJobs(batch.kind, batch.predicted, claims) for batch, claims in assignment]
+        child.channel.send(Work(slots, assignment[0][0].offset, jobs, child.releases))
+        for _, claims in assignment:
             for claim in claims:
                 claim.payload = ""  # the claim is kept for as long as the job runs
         if child.ready and child.isolated:

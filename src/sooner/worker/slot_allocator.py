@@ -16,7 +16,7 @@ from sooner.worker.process import Child
 
 MAX_PREFETCH = 1000  # jobs in one plan, however many children there are
 
-Share = list[tuple[ClaimBatch, list[Claim]]]
+Assignment = list[tuple[ClaimBatch, list[Claim]]]
 Isolate = Callable[[int, int], Child | None]  # for a group, and a job with so many deaths
 
 
@@ -50,15 +50,15 @@ class SlotAllocator:
 
     def allocate(
         self, batches: list[ClaimBatch], apart: Collection[str], isolate: Isolate, now: float
-    ) -> dict[Child | None, Share]:
-        """Return each child's share of these jobs, and under None those that found no place."""
-        shares: dict[Child | None, Share] = defaultdict(list)
+    ) -> dict[Child | None, Assignment]:
+        """Return the jobs that each child gets, and under None those that found no place."""
+        assignments: dict[Child | None, Assignment] = defaultdict(list)
         quarantine: Child | None = None
 
         def give(child: Child | None, batch: ClaimBatch, claims: list[Claim]) -> None:
             if child:
                 child.add(batch, claims, now)
-            shares[child].append((batch, claims))
+            assignments[child].append((batch, claims))
 
         # A job that was there when a process died is quarantined, so it can take no others down.
         for batch in batches:
@@ -85,7 +85,7 @@ class SlotAllocator:
                     claims = claims[count:]
             if claims:
                 give(None, batch, claims)
-        return shares
+        return assignments
 
     def _free(self, child: Child) -> int:
         return int(min(self.slots[child] - len(child.jobs), self._max_jobs - child.taken))
