@@ -5,7 +5,6 @@ import resource
 import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -26,35 +25,6 @@ def raise_descriptor_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
-class _JoinedWrites:
-    """A transport that sends a response's head and body together, which uvicorn writes apart.
-
-    That saves a system call and a packet, and wakes the client once.
-    """
-
-    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
-        self._transport = transport
-        self._loop = loop
-        self._pending: list[bytes] = []
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if not self._pending:
-            self._loop.call_soon(self._flush)
-        self._pending.append(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        data, self._pending = b"".join(self._pending), []
-        if not self._transport.is_closing():
-            self._transport.write(data)
-
-
 class TimedConnection(HttpToolsProtocol):
     """Uvicorn times a connection only between a response and the next byte."""
 
@@ -68,7 +38,6 @@ class TimedConnection(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        self.transport = cast(asyncio.Transport, _JoinedWrites(transport, self.loop))
         self._allow(REQUEST_SECONDS)
         # A quarter of the descriptors is left for the store, and for a burst of accepts.
         capacity = resource.getrlimit(resource.RLIMIT_NOFILE)[0] * 3 // 4

@@ -98,6 +98,6 @@ def _listen(host: str, port: int) -> socket.socket:
         raise InvalidInput(
             f"cannot listen on {host}, port {port}: {cause}; choose with --host and --port"
         ) from None
-    # Or the end of a long response would wait for the ACK of what went before.
+    # A response is two writes, and the second must not wait for the first one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
