@@ -127,9 +127,7 @@ def test_a_renewed_lease_keeps_a_job_for_as_long_as_it_runs(jobs, store):
         jobs.wait(0.9 * HOUR)
         assert jobs.rescue() == 0
         store.workers.renew(jobs.worker, HOUR)
-    assert [(held.seq, held.token) for held in store.workers.held(jobs.worker)] == [
-        (claim.seq, claim.token)
-    ]
+    assert store.workers.held(jobs.worker) == {(claim.seq, claim.token): False}
     assert jobs.end(claim) == 1
 
 

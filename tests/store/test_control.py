@@ -21,7 +21,7 @@ def test_a_running_job_that_was_cancelled_ends_so_however_its_attempt_ends(jobs,
     claim = jobs.start("a")
     assert jobs.cancel("a") == 1
     assert jobs["a"].state == "running"
-    assert [held.cancelling for held in store.workers.held(jobs.worker)] == [True]
+    assert [*store.workers.held(jobs.worker).values()] == [True]
     if outcome:
         jobs.end(claim, *outcome)
     else:

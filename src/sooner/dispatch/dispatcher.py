@@ -199,7 +199,7 @@ class Dispatcher:
         if spec.reserve and spec.slots:
             background = spec.slots - spec.reserve - self._in_flight.background
         request = ClaimRequest(self._lease.worker, lease=lease, max_bytes=MAX_BYTES)
-        won = self._claimer.claim(request, capacity, background, self._in_flight.runs)
+        won = self._claimer.claim(request, capacity, background, self._in_flight.runs.values())
         batches, claimed_at, offset = [], self._clock(), self._lease.offset
         for pick, claims in won:
             predicted = pick.predicted if self._statistics.estimator.known(pick.kind) else None
@@ -217,7 +217,7 @@ class Dispatcher:
 
     def to_give_way(self, stepping: Collection[Key]) -> set[Key]:
         """With no slot free, say which of these jobs should leave at their next step."""
-        now, runs = self._now(), self._in_flight.runs_by_key
+        now, runs = self._now(), self._in_flight.runs
         self._in_flight.age(self._clock(), now)
         self._policy.set_others(self._claimer.look(self._lease.worker, runs.values()), now)
         estimator = self._statistics.estimator
@@ -338,8 +338,7 @@ class Dispatcher:
 
     def _learn(self, settled: Settled, notification: Notification) -> None:
         for batch, outcomes in settled.accepted.items():
-            self._statistics.learn(batch.kind, outcomes)
-            self._statistics.count(batch.kind.task, outcomes, batch.waits(outcomes))
+            self._statistics.record(batch.kind, outcomes, batch.waits(outcomes))
             self._maintenance.settled(len(outcomes))
         self._on_notify(notification)
 
@@ -360,9 +359,7 @@ class Dispatcher:
 
     def _reconcile(self) -> None:
         """Bring cancels, pauses and limits in line with the store."""
-        stored = {
-            (j.seq, j.token): j.cancelling for j in self._store.workers.held(self._lease.worker)
-        }
+        stored = self._store.workers.held(self._lease.worker)
         ours = self._in_flight.jobs.keys()
         self._cancelled = {key for key in ours if stored.get(key, True)}
         # A claim whose reply never reached us would be kept alive by our renewals for ever.

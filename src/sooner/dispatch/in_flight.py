@@ -1,7 +1,7 @@
 """The jobs that a worker holds, and the slot time that they use."""
 
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 
 from msgspec import Struct
 
@@ -46,18 +46,10 @@ class InFlight:
     def __init__(self, policy: Policy, statistics: Statistics) -> None:
         self._policy = policy
         self._statistics = statistics
-        self._runs: dict[Key, Run] = {}
         self._tiny: deque[ClaimBatch] = deque()
         self.jobs: dict[Key, ClaimBatch] = {}
+        self.runs: dict[Key, Run] = {}  # those of them that are not tiny
         self.background = 0  # running jobs of negative priority
-
-    @property
-    def runs(self) -> Collection[Run]:
-        return self._runs.values()
-
-    @property
-    def runs_by_key(self) -> Mapping[Key, Run]:
-        return self._runs
 
     def add(self, batch: ClaimBatch) -> None:
         batch.left = len(batch.claims)
@@ -86,7 +78,7 @@ class InFlight:
             in_bulk = 0.0
             for outcome in group:
                 seconds = outcome.finished_at - outcome.started_at + OVERHEAD
-                if self._runs and (run := self._runs.pop((outcome.seq, outcome.token), None)):
+                if self.runs and (run := self.runs.pop((outcome.seq, outcome.token), None)):
                     self.background -= run.kind.priority < 0
                     self._statistics.stopped(run)
                     self._policy.stopped(run, now, seconds)
@@ -101,7 +93,7 @@ class InFlight:
     def _start(self, batch: ClaimBatch, now: float) -> None:
         for claim in batch.claims:
             if (key := (claim.seq, claim.token)) in self.jobs:
-                run = self._runs[key] = Run(batch.kind, claim.ready_at, now, batch.mark)
+                run = self.runs[key] = Run(batch.kind, claim.ready_at, now, batch.mark)
                 self.background += batch.kind.priority < 0
                 self._statistics.started(run)
                 self._policy.started(run)

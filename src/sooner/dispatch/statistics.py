@@ -1,7 +1,5 @@
 """What a worker learns about run times, and shares with the others through the store."""
 
-from collections.abc import Iterable
-
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policy import Run
@@ -28,29 +26,27 @@ class Statistics:
     def stopped(self, run: Run) -> None:
         self.estimator.stopped(run)
 
-    def learn(self, kind: Kind, outcomes: Iterable[Outcome]) -> None:
-        """Learn from outcomes that the store has accepted, which it does only once.
+    def record(self, kind: Kind, outcomes: list[Outcome], waits: list[float]) -> None:
+        """Learn from outcomes that the store has accepted, and count them with their waits.
 
-        A run that ended with its process says nothing: a kill can come at any time.
+        Nothing is learned from a run that ended with its process: a kill can come at any time.
         """
-        seconds = []
+        learned = []
         for outcome in outcomes:
             if outcome.ending == "succeeded":
-                seconds.append(outcome.finished_at - outcome.started_at)
+                learned.append(outcome.finished_at - outcome.started_at)
             elif outcome.ending in ("suspended", "yielded"):  # a flow's stretch on a slot
-                seconds.append(outcome.finished_at - outcome.started_at)
+                learned.append(outcome.finished_at - outcome.started_at)
                 self._unfinished.append(kind.task)
             elif outcome.ending == "timeout":
                 self.estimator.learn_bound(kind, outcome.finished_at - outcome.started_at)
-        self.estimator.learn(kind, seconds)
-
-    def count(self, task: str, outcomes: list[Outcome], waits: list[float]) -> None:
-        """Add accepted attempts to the task's histograms. Both lists are in one order."""
-        runs = [o.finished_at - o.started_at for o in outcomes if o.ending != "unstarted"]
-        if len(runs) < len(waits):
+        self.estimator.learn(kind, learned)
+        runs = learned
+        if len(runs) < len(outcomes):
+            runs = [o.finished_at - o.started_at for o in outcomes if o.ending != "unstarted"]
             waits = [w for w, o in zip(waits, outcomes, strict=True) if o.ending != "unstarted"]
-        self._tally.observe(task, "wait", waits)
-        self._tally.observe(task, "run", runs)
+        self._tally.observe(kind.task, "wait", waits)
+        self._tally.observe(kind.task, "run", runs)
 
     def save(self) -> None:
         # If this fails the samples are dropped: to send them again might count them twice.

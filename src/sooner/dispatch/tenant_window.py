@@ -59,8 +59,7 @@ class TenantWindow:
         self._now = now
         self._groups: dict[int, Kind] = {}  # that have open shares, by id
         self._seen: dict[_ShareKey, _Seen] = {}
-        self._by_tenant: defaultdict[str, set[int]] = defaultdict(set)
-        self._limited: dict[_ShareKey, float] = {}  # to be closed until these times
+        self._limited: dict[tuple[str, str], float] = {}  # by tenant and task: until when to close
         self._least: dict[LaneTenant, float] = {}  # what a charge first raises an account to
         self._unwritten: Counter[LaneTenant] = Counter()
         self._turnover = 0  # shares that the last plan served, or that were then closed
@@ -92,9 +91,8 @@ class TenantWindow:
 
     def limit(self, tenant: str, tasks: Collection[str], until: float) -> None:
         """Put a tenant's shares of these tasks out of every worker's sight until then."""
-        for group in self._by_tenant.get(tenant, ()):
-            if self._seen[tenant, group].group.task in tasks:
-                self._limited[tenant, group] = max(until, self._limited.get((tenant, group), 0.0))
+        for task in tasks:
+            self._limited[tenant, task] = max(until, self._limited.get((tenant, task), 0.0))
 
     def find_groups(self) -> None:
         if self.outdated:
@@ -147,15 +145,16 @@ class TenantWindow:
             self._shares.close(closings)
             self._turnover = max(self._turnover, len(closings))
             for each in closings:
-                self._drop(each[:2])
+                self._cache.drop(self._seen.pop(each[:2]).kinds)
+        self._limited.clear()
 
     def _closings(self) -> list[Closing]:
         closings, idle_until = [], self._now() + IDLE_SECONDS
         for key, seen in self._seen.items():
             if self._throttles.paused(key[0]) or not self._cache.any_waiting(seen.kinds):
                 closings.append(Closing(*key, seen.version, "idle", idle_until))
-            elif key in self._limited:
-                closings.append(Closing(*key, seen.version, "limited", self._limited[key]))
+            elif until := self._limited.get((key[0], seen.group.task)):
+                closings.append(Closing(*key, seen.version, "limited", until))
         return closings
 
     def _first(self, shares: list[Share], count: int) -> list[Share]:
@@ -191,7 +190,7 @@ class TenantWindow:
     def _set_lines(self, shares: list[Share]) -> None:
         current = {(share.tenant, share.group_id): share.version for share in shares}
         for key in self._seen.keys() - current.keys():
-            self._drop(key)
+            self._cache.drop(self._seen.pop(key).kinds)
         changed = [
             key
             for key, version in current.items()
@@ -208,12 +207,4 @@ class TenantWindow:
             if old := self._seen.get(key):
                 self._cache.drop({*old.kinds} - {*kinds})
             self._seen[key] = _Seen(current[key], self._groups[key[1]], kinds)
-            self._by_tenant[key[0]].add(key[1])
         self._cache.see({kind: lines[kind] for kinds in found.values() for kind in kinds})
-
-    def _drop(self, key: _ShareKey) -> None:
-        self._cache.drop(self._seen.pop(key).kinds)
-        self._limited.pop(key, None)
-        self._by_tenant[key[0]].discard(key[1])
-        if not self._by_tenant[key[0]]:
-            del self._by_tenant[key[0]]

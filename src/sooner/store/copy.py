@@ -9,15 +9,13 @@ from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notation import CHUNK_ROWS, chunks
 from sooner.store.engines.sqlite import SQLite
 from sooner.store.migrate import migrate
+from sooner.store.workers import Workers
 
 _TABLES = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
 _COLUMNS = """
     SELECT attname::text, format_type(atttypid, NULL) FROM pg_attribute
     WHERE attrelid = 'sooner.{}'::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
 """
-_LIVE_WORKERS = (
-    "SELECT name FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at"
-)
 _SERIALS = {"job": "seq", "failure_notice": "id", "arrival": "id"}
 
 
@@ -34,7 +32,7 @@ def copy_store(source_url: str, target_url: str) -> int:
         migrate(source, create=False)
         with source.session() as reader:
             version = reader.value("PRAGMA data_version")
-            _refuse_workers(reader, source)
+            _refuse_workers(source)
             migrate(target, create=True)
             with target.transaction() as writer:
                 tables = reader.column(_TABLES)
@@ -49,10 +47,10 @@ def copy_store(source_url: str, target_url: str) -> int:
                 return int(reader.value("SELECT count(*) FROM sooner.job"))
 
 
-def _refuse_workers(session: Session, database: Database) -> None:
-    if names := session.column(_LIVE_WORKERS):
+def _refuse_workers(database: Database) -> None:
+    if live := Workers(database).live():
         raise StoreError(
-            f"{database.location} has {len(names)} live worker(s), such as {names[0]}:"
+            f"{database.location} has {len(live)} live worker(s), such as {live[0].spec.name}:"
             " stop them first; one that was killed counts until its lease runs out"
         )
 
@@ -74,7 +72,7 @@ def _refuse_use(writer: Session, target: Database) -> None:
             f"{target.location} already holds jobs: copy to another database, or to a new"
             " schema with ?schema=NAME"
         )
-    _refuse_workers(writer, target)
+    _refuse_workers(target)
 
 
 def _copy(reader: Session, writer: Session, tables: list[str]) -> None:

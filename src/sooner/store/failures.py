@@ -39,7 +39,7 @@ _PARTICULAR = re.compile(
 )
 
 
-def place(error: Failure) -> str:
+def origin(error: Failure) -> str:
     """Where the error was raised, or nothing if its traceback does not say."""
     if error.type == "Timeout":  # its traceback is wherever the job happened to be
         return ""
@@ -55,7 +55,7 @@ def gist(message: str) -> str:
 
 
 def cause_of(task: str, error: Failure | None) -> int:
-    parts = (task, error.type, place(error), gist(error.message)) if error else (task,)
+    parts = (task, error.type, origin(error), gist(error.message)) if error else (task,)
     return int.from_bytes(hashlib.blake2b(ascii(parts).encode(), digest_size=6).digest()) + 1
 
 

@@ -8,6 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import EVERYONE, Allowance, LimitKey, LimitRule
@@ -102,7 +103,7 @@ def claim_within(
         allowances, stepped, full = _read(session, limits, keys)
         lines, costs = _candidates(session, limits, picks)
         granted, refused = _grant(picks, keys, costs, {k: copy(a) for k, a in allowances.items()})
-        claims = claim([_shortened(lines[kind], count) for kind, count in granted.items()])
+        claims = claim([replace(lines[kind], count=count) for kind, count in granted.items()])
 
         paid, by_id = stepped, {kind_id(kind): kind for kind in granted}
         for each in claims:
@@ -167,7 +168,7 @@ def _candidates(
     lines: dict[Kind, Line] = {}
     for pick in picks:
         earlier = lines.get(pick.kind)
-        lines[pick.kind] = _shortened(pick, pick.count + earlier.count) if earlier else pick
+        lines[pick.kind] = replace(pick, count=pick.count + earlier.count) if earlier else pick
     costed = {kind_id(k): k for k in lines if any(limit.costed for limit in limits[k.task])}
     each = [
         (kind.tenant, id_, lines[kind].count, lines[kind].ready_at, lines[kind].seq)
@@ -220,7 +221,3 @@ def _pay(session: Session, allowances: Iterable[tuple[LimitKey, Allowance]]) -> 
     ]
     if rows:
         session.query(_PAY, rows=rows)
-
-
-def _shortened(line: Line, count: int) -> Line:
-    return Line(line.kind, count, line.ready_at, line.seq)

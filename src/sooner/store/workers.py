@@ -1,14 +1,13 @@
-"""Workers and their leases."""
+"""The register of workers: what each serves, its limits, and its row's lease."""
 
 import secrets
 from collections.abc import Sequence
 
 import msgspec
-from msgspec import Struct
 
 from sooner.scheduling.limits import LimitRule
 from sooner.store.engines.database import Database, Row
-from sooner.store.records import Hold, WorkerRecord, WorkerSpec
+from sooner.store.records import Hold, Key, WorkerRecord, WorkerSpec
 
 _REGISTER = """
     INSERT INTO sooner.worker_session (
@@ -53,20 +52,12 @@ _names = msgspec.json.Decoder(tuple[str, ...] | None)
 decode_limits = msgspec.json.Decoder(dict[str, tuple[LimitRule, ...]] | None).decode
 
 
-class Held(Struct):
-    """A job that the store believes a worker to hold."""
-
-    seq: int
-    token: int
-    cancelling: bool
-
-
 class Workers:
     def __init__(self, db: Database) -> None:
         self._db = db
 
     def register(self, spec: WorkerSpec, lease: float) -> int:
-        worker = new_worker_id()
+        worker = 1 + secrets.randbits(52)  # a serial could come again after pruning or a restore
         with self._db.session() as session:
             fields = msgspec.structs.asdict(spec) | {"limits": _limits_of(spec)}
             session.query(_REGISTER, **fields, limited=sorted(spec.limits), id=worker, lease=lease)
@@ -105,20 +96,16 @@ class Workers:
         with self._db.session() as session:
             session.query(_MARK_STOPPING, id=worker)
 
-    def held(self, worker: int) -> list[Held]:
+    def held(self, worker: int) -> dict[Key, bool]:
+        """Return a worker's running jobs, and for each whether it has been cancelled."""
         with self._db.session() as session:
             rows = session.query(_HELD, id=worker)
-        return [Held(seq, token, bool(cancelling)) for seq, token, cancelling in rows]
+        return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
 
     def live(self) -> list[WorkerRecord]:
         with self._db.session() as session:
             rows, running = session.query(_LIVE), session.mapping(_RUNNING)
         return [_record(row, running.get(row[0], 0)) for row in rows]
-
-
-def new_worker_id() -> int:
-    """Random, as a serial number could be given out again after pruning or a restore."""
-    return 1 + secrets.randbits(52)
 
 
 def _limits_of(spec: WorkerSpec) -> str:

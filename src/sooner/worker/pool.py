@@ -116,10 +116,9 @@ class ProcessPool:
                 if child:
                     self._send(child, assignment, allocator.slots.get(child, child.width))
                     continue
-                self._outcomes += [
-                    unstarted(c.seq, c.token) for _, claims in assignment for c in claims
-                ]
-                self._unplaceable |= {batch.kind.task for batch, _ in assignment}
+                for batch, claims in assignment:
+                    self._outcomes += [unstarted(claim.seq, claim.token) for claim in claims]
+                    self._unplaceable.add(batch.kind.task)
 
     def cancel(self, keys: Collection[Key]) -> None:
         with self._lock:

@@ -23,15 +23,12 @@ class Notification(Struct):
     look: bool = False  # something else changed, or more than fits in a message
     reopened: bool = False  # some tenants' limits have opened
 
-    def add_ready(self, kind: Kind, ready_at: float) -> None:
-        self.ready[kind] = min(ready_at, self.ready.get(kind, ready_at))
-
     def add_due(self, at: float) -> None:
         self.due = at if self.due is None else min(at, self.due)
 
     def add_waiting(self, state: str, kind: Kind, ready_at: float) -> None:
         if state == "ready":
-            self.add_ready(kind, ready_at)
+            self.ready[kind] = min(ready_at, self.ready.get(kind, ready_at))
         elif state == "scheduled":
             self.add_due(ready_at)
 
@@ -46,7 +43,7 @@ class Notification(Struct):
         if self.ended:
             parts.append(("ends", _NotificationJson(ended=self.ended)))
         encoded = [(topic, msgspec.json.encode(message)) for topic, message in parts]
-        return [(topic, data if len(data) < most_bytes else LOOK) for topic, data in encoded]
+        return [(topic, data if len(data) < most_bytes else _LOOK) for topic, data in encoded]
 
 
 class _NotificationJson(Struct, omit_defaults=True):
@@ -60,7 +57,7 @@ class _NotificationJson(Struct, omit_defaults=True):
     reopened: bool = False
 
 
-LOOK = msgspec.json.encode(_NotificationJson(look=True))
+_LOOK = msgspec.json.encode(_NotificationJson(look=True))
 _decoder = msgspec.json.Decoder(_NotificationJson)
 
 

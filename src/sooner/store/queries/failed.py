@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from sooner.store.engines.database import Session
-from sooner.store.failures import place
+from sooner.store.failures import origin
 from sooner.store.queries.browsing import Listing, listings
 from sooner.store.queries.jobs import where
 from sooner.store.records import Selection
@@ -54,7 +54,7 @@ def by_cause(session: Session, selection: Selection, *, start: int, limit: int) 
             latest[causes[job.seq]].append(job)
     groups = [
         Group(
-            cause, counts[cause], first[cause], jobs, place(jobs[0].error) if jobs[0].error else ""
+            cause, counts[cause], first[cause], jobs, origin(jobs[0].error) if jobs[0].error else ""
         )
         for cause, jobs in latest.items()
         if jobs and cause in first

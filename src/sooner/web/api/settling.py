@@ -51,8 +51,7 @@ def settle(
             statistics = Statistics(app.store)
             for key, outcome in timed.items():
                 claim = claims[key]
-                statistics.learn(claim.kind, [outcome])
-                statistics.count(claim.kind.task, [outcome], [claim.started_at - claim.ready_at])
+                statistics.record(claim.kind, [outcome], [claim.started_at - claim.ready_at])
             statistics.save()
 
     if len(accepted) == len(reports):
