@@ -183,9 +183,13 @@ class Codec:
                     )
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        sent = dict(zip(self._positional, args, strict=False), **kwargs)
-        plain = self._by_keyword and len(sent) == len(args) + len(kwargs)
-        return sent if plain else self._bind(args, kwargs)
+        names = self._positional
+        if self._by_keyword and len(args) <= len(names):
+            sent = {names[at]: value for at, value in enumerate(args)}
+            sent |= kwargs
+            if len(sent) == len(args) + len(kwargs):
+                return sent
+        return self._bind(args, kwargs)
 
     def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
         sent = self.by_name(args, kwargs)

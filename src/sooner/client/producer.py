@@ -286,7 +286,7 @@ def _call_key(payload: bytes) -> str:
 
 
 def _new_ids(count: int) -> list[str]:
-    """Ids start with the time, so that new ones land together in the store's index."""
+    """Ids start with the time, and a list's are in order, so they land at the index's end."""
     millisecond = f"{time.time_ns() // 1_000_000:011x}"
     noise = os.urandom(8 * count).hex()
-    return [millisecond + noise[at : at + 15] for at in range(0, 16 * count, 16)]
+    return sorted([millisecond + noise[at : at + 15] for at in range(0, 16 * count, 16)])

@@ -22,7 +22,7 @@ from sooner.store.kinds import kind_id
 from sooner.store.records import Claim, WorkerSpec, unstarted
 
 ALONE_SECONDS = 0.15  # between reads of what other workers run, while they run nothing
-THRIFT = 5  # otherwise, a read is trusted for this many times as long as it took
+TRUST_FACTOR = 5  # otherwise, a read is trusted for this many times as long as it took
 MAX_PLANS = 16  # in one claim, while each finds only tenants that have nothing to start
 
 
@@ -97,7 +97,7 @@ class Claimer:
             return []
         if not self._others_read[0] <= (now := self._now()) < self._others_read[1] - early:
             self._others = self._store.claims.running_elsewhere(worker, self._spec.queues)
-            trusted = THRIFT * (self._now() - now) if self._others else ALONE_SECONDS
+            trusted = TRUST_FACTOR * (self._now() - now) if self._others else ALONE_SECONDS
             self._others_read = now, now + trusted
         return self._others
 

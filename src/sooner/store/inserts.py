@@ -86,7 +86,7 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
             _statement(tuple(columns), tuple(shared), if_new), rows=rows, **shared
         )
     if inserted:
-        oldest = min(inserted)[0]
+        oldest = inserted[0][0] - (TICK * len(jobs) if mixed else 0.0)  # or a little earlier
         waiting = [
             (first_state(j), j.kind, j.at or oldest + (j.delay or 0)) for j in samples.values()
         ]
@@ -134,5 +134,5 @@ def _statement(varying: tuple[str, ...], shared: tuple[str, ...], if_new: bool) 
     if varying:
         sql += f" FROM {{rows {', '.join(f'{name} {_TYPES[name]}' for name in varying)}}} AS new"
     if if_new:
-        return f"{sql} WHERE TRUE ON CONFLICT (id) DO NOTHING RETURNING enqueued_at, id, seq"
-    return f"{sql} RETURNING enqueued_at"
+        return f"{sql} WHERE TRUE ON CONFLICT (id) DO NOTHING RETURNING {{now}}, id, seq"
+    return f"{{stamped {sql}}}" if varying else f"{sql} RETURNING {{now}}"

@@ -9,6 +9,7 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
     {in SELECT ...}             membership of a subquery that is run first, and once
     {is other.column}           equality that must be met by an index lookup on the left side
     {each a BIGINT | SELECT ... each.a ...}     the SELECT, once for each tuple in `:each`
+    {stamped INSERT ...}        the INSERT, returning {now}, and if the engine can, only once
     {address}                   the quickest way to find a row again, within one statement
     {for update} {skip locked}  row locks, where the engine has them
     {for key share}             keep rows from being deleted, and from nothing else
@@ -21,7 +22,9 @@ Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as
 """
 
 import re
+from bisect import bisect
 from collections.abc import Callable, Iterable, Mapping
+from itertools import accumulate
 
 import msgspec
 
@@ -60,10 +63,10 @@ def bindable(value: object) -> object:
 
 def chunks(sizes: Iterable[int]) -> list[slice]:
     """Cut a list of rows of these sizes into statements that an engine will take."""
-    slices, start, total = [], 0, 0
-    for at, size in enumerate(sizes):
-        if at - start == CHUNK_ROWS or total > CHUNK_BYTES:
-            slices.append(slice(start, at))
-            start, total = at, 0
-        total += size
-    return [*slices, slice(start, None)]
+    offsets = [0, *accumulate(sizes)]
+    slices, start, count = [], 0, len(offsets) - 1
+    while start < count:
+        stop = min(count, start + CHUNK_ROWS, bisect(offsets, offsets[start] + CHUNK_BYTES))
+        slices.append(slice(start, stop))
+        start = stop
+    return slices

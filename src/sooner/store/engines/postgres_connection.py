@@ -271,7 +271,7 @@ class Connection:
         return self._server.transaction_status == TransactionStatus.IDLE
 
     def usable(self) -> bool:
-        """Raises Failure if the last notifications were refused."""
+        """Raises StatementError if the last notifications were refused."""
         if self._unanswered:
             self._unanswered = False
             try:

@@ -40,6 +40,7 @@ _ROW_LOCKS = {
 }
 _MACROS: Macros = {
     "now": lambda _: f"(SELECT {_CLOCK})",  # once, not for each row
+    "stamped": lambda insert: f"WITH inserted AS ({insert}) SELECT {_CLOCK}",
     "address": lambda _: "ctid",
     "rows": lambda declaration: _table(declaration, ":rows"),
     "in": _in,

@@ -26,6 +26,7 @@ def _each(source: str) -> str:
 
 _MACROS: Macros = {
     "now": lambda _: ":store_now",
+    "stamped": lambda insert: f"{insert} RETURNING :store_now",
     "address": lambda _: "rowid",
     "rows": _rows,
     "in": _in,
