@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 from hypothesis import settings
 
+import sooner
 from sooner.store import open_store
 from tests.project import Project
 from tests.servers import NotInstalled, Postgres
@@ -55,6 +56,19 @@ def url(request):
 def store(url):
     with closing(open_store(url)) as store:
         yield store
+
+
+@pytest.fixture
+def app(url):
+    with closing(sooner.App(url)) as app:
+        yield app
+
+
+@pytest.fixture
+def embedded(sqlite_url):
+    """An app on SQLite alone, for behaviour that the store has no part in."""
+    with closing(sooner.App(sqlite_url)) as app:
+        yield app
 
 
 @pytest.fixture

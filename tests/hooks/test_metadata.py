@@ -15,52 +15,52 @@ def echo(n: int = 0) -> dict:
     return sooner.current_job().meta
 
 
-def test_metadata_is_inherited_and_a_childs_own_wins(stored_app):
-    child = stored_app.task(echo)
+def test_metadata_is_inherited_and_a_childs_own_wins(app):
+    child = app.task(echo)
 
-    @stored_app.task
+    @app.task
     def parent() -> None:
         sooner.current_job().meta["added"] = [1, None]
         child.using(meta={"user": "bo"}).enqueue()
 
     parent.using(meta={"request": "r\0é", "user": "al"}).enqueue()
     stranger = child.enqueue()
-    *_, last = run_jobs(stored_app)
+    *_, last = run_jobs(app)
     assert last.result() == {"request": "r\0é", "user": "bo", "added": [1, None]}
     assert stranger.result() == {}
 
 
-def test_jobs_that_a_step_enqueues_inherit_it(app):
-    child = app.task(echo)
+def test_jobs_that_a_step_enqueues_inherit_it(embedded):
+    child = embedded.task(echo)
 
     @sooner.step
     def split() -> list[sooner.Job[dict]]:
         return [child.enqueue()]
 
-    @app.task
+    @embedded.task
     def parent() -> list[dict]:
         return sooner.join(split())
 
     job = parent.using(meta={"a": 1}).enqueue()
-    run_jobs(app)
+    run_jobs(embedded)
     assert job.result(timeout=0) == [{"a": 1}]
 
 
-def test_metadata_is_no_part_of_a_calls_identity(stored_app):
-    task = stored_app.task(echo)
+def test_metadata_is_no_part_of_a_calls_identity(app):
+    task = app.task(echo)
     first = task.using(id="once", meta={"try": 1}).enqueue()
     assert task.using(id="once", meta={"try": 2}).enqueue().existed
-    run_jobs(stored_app)
+    run_jobs(app)
     assert first.result() == {"try": 1}
 
 
 @pytest.mark.parametrize("newest", [{"n": 2}, {}])
-def test_coalesced_run_gets_the_metadata_of_its_arguments(stored_app, newest):
-    task = stored_app.task(echo).using(coalesce="k")
+def test_coalesced_run_gets_the_metadata_of_its_arguments(app, newest):
+    task = app.task(echo).using(coalesce="k")
     first = task.using(meta={"n": 1}).enqueue(1)
     task.using(meta=newest).enqueue(2)
     task.using(meta={"n": 3}).enqueue(3).cancel()
-    run_jobs(stored_app)
+    run_jobs(app)
     assert first.result() == newest
 
 
@@ -81,30 +81,30 @@ def nested(depth):
         (nested(17), "nested more than 16"),
     ],
 )
-def test_metadata_that_would_not_travel_is_refused(app, meta, cause):
+def test_metadata_that_would_not_travel_is_refused(embedded, meta, cause):
     with pytest.raises(sooner.InvalidInput, match=cause):
-        app.task(echo).using(meta=meta)
+        embedded.task(echo).using(meta=meta)
 
 
-def test_each_way_to_enqueue_passes_the_hooks_with_a_copy_of_its_own(app):
-    task = app.task(echo).using(meta={"seen": []}, tenant="acme")
+def test_each_way_to_enqueue_passes_the_hooks_with_a_copy_of_its_own(embedded):
+    task = embedded.task(echo).using(meta={"seen": []}, tenant="acme")
 
-    @app.on_enqueue
+    @embedded.on_enqueue
     def stamp(job):
         job.meta["seen"].append([job.id, job.task, job.queue, job.tenant])
 
     jobs = [task.enqueue(), asyncio.run(task.aenqueue()), *task.enqueue_many([(1,), (2,)])]
-    with app.batch():
+    with embedded.batch():
         jobs.append(task.enqueue())
-    run_jobs(app)
+    run_jobs(embedded)
     for job in jobs:
         assert job.result() == {"seen": [[job.id, job.task, "default", "acme"]]}
 
 
-def test_enqueue_hook_that_raises_or_overfills_stores_nothing(app):
-    task, calls = app.task(echo), []
+def test_enqueue_hook_that_raises_or_overfills_stores_nothing(embedded):
+    task, calls = embedded.task(echo), []
 
-    @app.on_enqueue
+    @embedded.on_enqueue
     def refuse_the_second(job):
         calls.append(job.id)
         if len(calls) == 2:
@@ -115,21 +115,21 @@ def test_enqueue_hook_that_raises_or_overfills_stores_nothing(app):
         task.enqueue_many([(1,), (2,)])
     with pytest.raises(sooner.InvalidInput, match="the limit is"):
         task.enqueue()
-    assert app.store.jobs.count(Selection()) == 0
+    assert embedded.store.jobs.count(Selection()) == 0
 
 
-def test_hook_of_the_wrong_shape_is_refused(app):
+def test_hook_of_the_wrong_shape_is_refused(embedded):
     async def coroutine(job): ...
 
     def generator(job):
         yield
 
     for register, hook, cause in [
-        (app.on_enqueue, coroutine, "cannot be async"),
-        (app.on_enqueue, generator, "cannot yield"),
-        (app.on_failure, generator, "cannot yield"),
-        (app.middleware, coroutine, "must yield once"),
-        (app.on_failure, "alert", "takes a function"),
+        (embedded.on_enqueue, coroutine, "cannot be async"),
+        (embedded.on_enqueue, generator, "cannot yield"),
+        (embedded.on_failure, generator, "cannot yield"),
+        (embedded.middleware, coroutine, "must yield once"),
+        (embedded.on_failure, "alert", "takes a function"),
     ]:
         with pytest.raises(sooner.InvalidInput, match=cause):
             register(hook)

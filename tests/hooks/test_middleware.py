@@ -41,8 +41,8 @@ class Rig:
     params=[(0, 0, 0), (0, 1, 0), (1, 0, 0), (1, 0, 1), (1, 1, 0)],
     ids=["sync-sync", "sync-async", "async-sync", "async-sync-on-a-loop", "async-async"],
 )
-def rig(app, request):
-    return Rig(app, *request.param)
+def rig(embedded, request):
+    return Rig(embedded, *request.param)
 
 
 def raising(error):
@@ -153,10 +153,10 @@ def test_one_that_skips_its_yield_does_not_pass_for_a_success(rig):
     assert job.state == "failed" and "didn't yield" in job.error.message
 
 
-def test_it_cannot_stop_a_job_from_suspending(app):
+def test_it_cannot_stop_a_job_from_suspending(embedded):
     seen = []
 
-    @app.middleware
+    @embedded.middleware
     async def wrap(job):
         try:
             yield
@@ -165,13 +165,13 @@ def test_it_cannot_stop_a_job_from_suspending(app):
         finally:
             seen.append((job.outcome, job.meta))
 
-    @app.task(retries=0)
+    @embedded.task(retries=0)
     def nap() -> str:
         sooner.sleep(60)
         return "rested"
 
     job = nap.using(meta={"a": 1}).enqueue()
-    run_jobs(app, fast_forward=True)
+    run_jobs(embedded, fast_forward=True)
     assert job.result() == "rested"
     assert seen == [("deferred", {"a": 1}), ("succeeded", {"a": 1})]
 

@@ -53,28 +53,28 @@ def test_text_log_names_the_job(local, own_format, line):
 
 
 @pytest.fixture
-def traced(app):
+def traced(embedded):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     for _ in range(2):
-        opentelemetry.install(app, tracer_provider=provider)
+        opentelemetry.install(embedded, tracer_provider=provider)
     return provider.get_tracer("test"), exporter.get_finished_spans
 
 
-def test_spans_form_one_chain_from_the_caller_to_a_jobs_child(app, traced):
+def test_spans_form_one_chain_from_the_caller_to_a_jobs_child(embedded, traced):
     tracer, spans = traced
 
-    @app.task(queue="mail")
+    @embedded.task(queue="mail")
     async def child():
         tracer.start_span("smtp").end()
 
-    @app.task
+    @embedded.task
     def parent():
         child.enqueue()
 
     with tracer.start_as_current_span("request"):
         job = parent.enqueue()
-    run_jobs(app)
+    run_jobs(embedded)
     chain = sorted(spans(), key=lambda span: span.start_time)
     assert [(span.name, span.kind) for span in chain[1:-1]] == [
         ("send default", SpanKind.PRODUCER),
@@ -87,13 +87,13 @@ def test_spans_form_one_chain_from_the_caller_to_a_jobs_child(app, traced):
     assert chain[2].attributes["messaging.message.id"] == job.id
 
 
-def test_given_traceparent_is_continued_and_only_errors_mark_a_span(app, traced):
-    @app.task(retries=1)
+def test_given_traceparent_is_continued_and_only_errors_mark_a_span(embedded, traced):
+    @embedded.task(retries=1)
     def task():
         raise sooner.Defer(1) if sooner.current_job().attempt == 1 else KeyError()
 
     task.using(meta={"traceparent": f"00-{'a' * 32}-{'b' * 16}-01", "baggage": 7}).enqueue()
-    run_jobs(app, fast_forward=True)
+    run_jobs(embedded, fast_forward=True)
     _, *attempts = traced[1]()
     assert {span.context.trace_id for span in attempts} == {int("a" * 32, 16)}
     assert [(s.attributes["sooner.outcome"], s.status.status_code) for s in attempts] == [

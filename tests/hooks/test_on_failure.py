@@ -15,8 +15,8 @@ def fail(n: int = 0):
     raise ValueError(f"no {n}")
 
 
-def test_hook_hears_of_final_failures_and_expiries_and_not_of_history(stored_app):
-    app, heard = stored_app, []
+def test_hook_hears_of_final_failures_and_expiries_and_not_of_history(app):
+    heard = []
     task = app.task(retries=1)(fail)
     task.enqueue()
     run_jobs(app, fast_forward=True)
@@ -38,69 +38,69 @@ def test_hook_hears_of_final_failures_and_expiries_and_not_of_history(stored_app
     assert (jobs[expired.id].state, jobs[duplicate.id].folded_into) == ("expired", primary.id)
 
 
-def test_failure_under_code_without_the_hook_is_heard_even_once_deleted(stored_app, url):
+def test_failure_under_code_without_the_hook_is_heard_even_once_deleted(app, url):
     heard = []
-    stored_app.on_failure(heard.append)
-    run_jobs(stored_app)
+    app.on_failure(heard.append)
+    run_jobs(app)
     old = sooner.App(url)
     job = old.task(retries=0)(fail).enqueue()
     run_jobs(old)
     assert old.store.control.delete(Selection(ids=(job.id,))) == 1
     old.close()
-    run_jobs(stored_app)
+    run_jobs(app)
     assert [each.id for each in heard] == [job.id]
 
 
 @pytest.mark.parametrize("run", [run_jobs, lambda app: asyncio.run(arun_jobs(app))])
-def test_async_hook_may_enqueue_and_one_that_raises_stops_no_other(app, run, caplog):
-    @app.task
+def test_async_hook_may_enqueue_and_one_that_raises_stops_no_other(embedded, run, caplog):
+    @embedded.task
     def page(id: str) -> str:
         return id
 
-    app.on_failure(lambda job: 1 / 0)
+    embedded.on_failure(lambda job: 1 / 0)
 
-    @app.on_failure
+    @embedded.on_failure
     async def alert(job):
         await page.aenqueue(job.id)
 
-    job = app.task(retries=0)(fail).enqueue()
-    assert run(app)[-1].result() == job.id
+    job = embedded.task(retries=0)(fail).enqueue()
+    assert run(embedded)[-1].result() == job.id
     assert "ZeroDivisionError" in caplog.text
 
 
-def test_run_jobs_on_a_loop_leaves_an_async_hook_to_arun_jobs(app):
+def test_run_jobs_on_a_loop_leaves_an_async_hook_to_arun_jobs(embedded):
     heard = []
 
-    @app.on_failure
+    @embedded.on_failure
     async def alert(job):
         heard.append(job.id)
 
     async def main():
         with pytest.raises(sooner.SoonerError, match="await arun_jobs"):
-            run_jobs(app)
-        await arun_jobs(app)
+            run_jobs(embedded)
+        await arun_jobs(embedded)
 
-    job = app.task(retries=0)(fail).enqueue()
+    job = embedded.task(retries=0)(fail).enqueue()
     asyncio.run(main())
     assert heard == [job.id]
 
 
-def test_run_jobs_raises_the_first_error_that_it_would_not_retry(app):
+def test_run_jobs_raises_the_first_error_that_it_would_not_retry(embedded):
     heard = []
-    app.on_failure(heard.append)
+    embedded.on_failure(heard.append)
 
-    @app.task(retries=2)
+    @embedded.task(retries=2)
     def flaky(failures: int) -> None:
         if sooner.current_job().attempt <= failures:
             fail(sooner.current_job().attempt)
 
     job = flaky.enqueue(2)
     with pytest.raises(ValueError, match="no 1"):
-        run_jobs(app, raise_errors=True)
-    assert run_jobs(app, raise_errors=True, fast_forward=True)[0].state == "succeeded"
+        run_jobs(embedded, raise_errors=True)
+    assert run_jobs(embedded, raise_errors=True, fast_forward=True)[0].state == "succeeded"
     job = flaky.enqueue(3)
     with pytest.raises(ValueError, match="no 3"):
-        asyncio.run(arun_jobs(app, raise_errors=True, fast_forward=True))
+        asyncio.run(arun_jobs(embedded, raise_errors=True, fast_forward=True))
     assert job.refresh().state == "failed" and [each.id for each in heard] == [job.id]
 
 

@@ -1,16 +1,9 @@
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 
-import sooner
 from sooner.web import Site
 from tests.web.serving import TOKEN, Client, in_thread
-
-
-@pytest.fixture
-def app(url):
-    with closing(sooner.App(url)) as app:
-        yield app
 
 
 @pytest.fixture
