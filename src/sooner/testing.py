@@ -59,7 +59,7 @@ def run_jobs(app: App, *, fast_forward: bool = False, raise_errors: bool = False
                     raise SoonerError(
                         "run_jobs cannot run an async hook here: await arun_jobs(app)"
                     )
-                with drain.telling(work) as hook:
+                with drain.calling_hook(work) as hook:
                     if inspect.iscoroutine(call := hook()):
                         loop.run(call)
             elif work.task.is_async and _on_a_loop():
@@ -80,7 +80,7 @@ async def arun_jobs(
     with closing(_Drain(app, fast_forward, raise_errors)) as drain:
         while work := drain.next():
             if isinstance(work, Notice):
-                with drain.telling(work) as hook:
+                with drain.calling_hook(work) as hook:
                     if inspect.isawaitable(call := await asyncio.to_thread(hook)):
                         await call
                 continue
@@ -115,7 +115,7 @@ class _Drain:
         self._app = app
         self._fast_forward = fast_forward
         self._raise_errors = raise_errors
-        self._error: BaseException | None = None  # to raise, once the hooks have heard of it
+        self._error: BaseException | None = None  # to raise, once the failure hooks have run
         self._hooks = app.backend.hooks.on_failure
         self._notices: list[Notice] = []
         if self._hooks:
@@ -147,7 +147,7 @@ class _Drain:
         return attempt
 
     @contextmanager
-    def telling(self, notice: Notice) -> Iterator[Callable[[], object]]:
+    def calling_hook(self, notice: Notice) -> Iterator[Callable[[], object]]:
         """Yield a call of the notice's hook. One that raises is not repeated."""
         try:
             yield partial(self._hooks[notice.hook], failure_notifier.failed_job(notice))

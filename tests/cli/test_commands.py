@@ -146,3 +146,10 @@ def test_a_worker_given_a_path_names_tasks_as_an_import_does(local, reference):
     (package / "tasks.py").write_text("import sooner\napp = sooner.App()\n@app.task\ndef ping(): 0")
     local.env["PYTHONPATH"] = str(package.parent)  # as an editable install does
     assert "tasks: shop.tasks.ping" in local.sooner("worker", reference, "--burst").stderr
+
+
+def test_json_holds_a_result_without_its_type_tags(app, run):
+    job = app.task(name="pair")(lambda: (1, 2)).enqueue()
+    run_jobs(app)
+    assert run("jobs", "show", job.id, "--json")["result"] == [1, 2]
+    assert run("jobs", "--json")[0]["result"] == [1, 2]

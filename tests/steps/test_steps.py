@@ -378,3 +378,29 @@ def test_branches_keep_their_results_when_their_arguments_have_keys_that_are_not
     job = work.enqueue()
     run_jobs(app, fast_forward=True)
     assert job.result(0) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("error", "attribute"),
+    [
+        (FileNotFoundError(2, "No such file", "a.txt"), "filename"),
+        (UnicodeDecodeError("utf-8", b"\xff", 0, 1, "invalid start byte"), "reason"),
+        (ImportError("it is missing", name="numpy"), "name"),
+    ],
+)
+def test_a_built_in_exception_is_the_same_on_a_resume(embedded, error, attribute):
+    @sooner.step
+    def fail() -> None:
+        raise error
+
+    @embedded.task
+    def work():
+        try:
+            fail()
+        except type(error) as caught:
+            sooner.sleep(3600)
+            return [str(caught), getattr(caught, attribute)]
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    assert job.result(0) == [str(error), getattr(error, attribute)]

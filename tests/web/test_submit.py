@@ -123,7 +123,7 @@ def test_bodies_past_a_limit_are_refused_and_store_nothing(app, api):
         return b'{"a":' + b"[" * depth + b"]" * depth + b"}"
 
     assert status(nested(101)) == status(nested(1_000_000)) == 422
-    assert status(json.dumps({"a": "x" * app.max_payload}).encode()) == 413
+    assert status(json.dumps({"a": "x" * app.backend.max_payload}).encode()) == 413
     assert status(b'{"a":1e999}') == 422
     assert status(b'{"a":"\xff"}') == status(b'{"a":"\\ud800"}') == status(b"{") == 400
     assert api.post("/v1/jobs", content=b" " * (MAX_BODY + 1)).status_code == 413

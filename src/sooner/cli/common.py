@@ -1,7 +1,7 @@
 """Options and output that the commands share."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from typing import Any
 
@@ -38,16 +38,18 @@ def print_json(value: object) -> None:
 
 def print_table(
     headers: Sequence[str],
-    rows: Iterable[Sequence[object]],
+    rows: Sequence[Sequence[object]],
     *,
     title: str = "",
     left: int = 1,
     whole: int = 0,
 ) -> None:
-    """Print a table whose first `left` columns are text and whose others are figures.
+    """Print a table, if it has rows. Its first `left` columns are text, and the others figures.
 
     The first `whole` columns are never wrapped, so that they can be copied.
     """
+    if not rows:
+        return
     from rich import box
     from rich.console import Console
     from rich.table import Table

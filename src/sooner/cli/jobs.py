@@ -11,7 +11,8 @@ from msgspec.structs import asdict, replace
 
 from sooner.cli.common import json_option, print_json, print_table, with_store
 from sooner.client import checks
-from sooner.client.codec import untagged, unwrap
+from sooner.client.codec import untagged
+from sooner.client.job import with_plain_result
 from sooner.store import Store
 from sooner.store.records import STATES, JobRecord, Scope, Selection, State
 from sooner.text import duration, printable, progress
@@ -65,7 +66,7 @@ def list_(store: Store, selection: Selection, limit: int, as_json: bool) -> None
     """List jobs, newest first."""
     records = store.jobs.find(selection, limit=limit + 1)
     if as_json:
-        print_json(records[:limit])
+        print_json(list(map(with_plain_result, records[:limit])))
         return
     if not records:
         click.echo("No jobs match." if selection != Selection() else "There are no jobs.")
@@ -80,7 +81,7 @@ def list_(store: Store, selection: Selection, limit: int, as_json: bool) -> None
         "error": [f"{job.error or ''!s:.60}" for job in shown],
     }
     used = {header: cells for header, cells in columns.items() if any(cells)}
-    print_table(list(used), zip(*used.values(), strict=True), left=len(used), whole=1)
+    print_table(list(used), [*zip(*used.values(), strict=True)], left=len(used), whole=1)
     if len(records) > limit:
         click.echo(f"These are the newest {limit:,}; --limit shows more.")
 
@@ -91,7 +92,7 @@ def list_(store: Store, selection: Selection, limit: int, as_json: bool) -> None
 @json_option
 def show(store: Store, id_: str, as_json: bool) -> None:
     """Show one job with its arguments, attempts and outcome."""
-    job, earlier = store.jobs.get(id_), store.jobs.attempts(id_)
+    job, earlier = with_plain_result(store.jobs.get(id_)), store.jobs.attempts(id_)
     if as_json:
         print_json(asdict(job) | {"earlier_attempts": earlier})
         return
@@ -129,9 +130,7 @@ def _facts(job: JobRecord) -> dict[str, str | None]:
         "predicted": None if job.predicted is None else duration(job.predicted),
         "folded into": job.folded_into,
         "attempts": str(job.attempt),
-        "result": _shortened(msgspec.Raw(unwrap(job.result)[0]))
-        if job.state == "succeeded" and not job.error
-        else None,
+        "result": _shortened(job.result) if job.state == "succeeded" and not job.error else None,
         "error": str(job.error or ""),
     }
 

@@ -10,6 +10,7 @@ import click
 
 from sooner.cli.common import json_option, print_json, url_option
 from sooner.cli.outputs import html_option
+from sooner.store import open_store
 
 _SECONDS = {"ms": 1e-3, "s": 1, "": 1, "m": 60, "min": 60, "h": 3600, "d": 86400, "w": 604800}
 
@@ -93,7 +94,6 @@ def report(
     Fist, plain or gzipped, or - for standard input.
     """
     from sooner import waits
-    from sooner.store import open_store
 
     if files:
         found = waits.report_logs(files, since=since, floor=floor, groups=groups)

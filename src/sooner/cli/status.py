@@ -59,9 +59,8 @@ def _print_queues(now: "Status", most: int | None) -> None:
         )
         for queue in sorted(now.queues, key=lambda queue: -queue.ready)[:most]
     ]
-    if rows:
-        needed = f"slots for a {USUAL_WAIT} s wait"
-        print_table(("queue", "ready", "oldest wait", "predicted work", "workers", needed), rows)
+    needed = f"slots for a {USUAL_WAIT} s wait"
+    print_table(("queue", "ready", "oldest wait", "predicted work", "workers", needed), rows)
     if now.drain.status != "empty":
         click.echo(f"Drains in: {now.drain.figure} ({now.drain.note})\n")
 
@@ -78,8 +77,7 @@ def _print_workers(now: "Status", most: int | None) -> None:
         )
         for worker in sorted(now.workers, key=lambda worker: -worker.running)[:most]
     ]
-    if rows:
-        print_table(("worker", "queues", "policy", "slots", "running", "up"), rows, left=3)
+    print_table(("worker", "queues", "policy", "slots", "running", "up"), rows, left=3)
 
 
 def _print_kinds(now: "Status", most: int | None) -> None:
@@ -96,8 +94,7 @@ def _print_kinds(now: "Status", most: int | None) -> None:
         for kind in now.kinds
         if id(kind) in busiest
     ]
-    if rows:
-        print_table(("kind", "ready", "runs", "estimate", "spread", "error"), rows)
+    print_table(("kind", "ready", "runs", "estimate", "spread", "error"), rows)
 
 
 def _name(kind: "KindStatus", *, several_queues: bool) -> str:
@@ -131,9 +128,8 @@ def _print_tenants(now: "Status") -> None:
         )
         for each in now.tenants
     ]
-    if rows:
-        headers = ("busiest tenants", "held by", "weight", "running", "ready", "oldest wait")
-        print_table(headers, rows, left=2)
+    headers = ("busiest tenants", "held by", "weight", "running", "ready", "oldest wait")
+    print_table(headers, rows, left=2)
     if now.sampled:
         click.echo("So many tenants wait that the other tables' backlogs come from a sample.\n")
 
@@ -143,5 +139,4 @@ def _print_limits(now: "Status", most: int | None) -> None:
         (each.name, each.allows(), f"{each.running:,}", f"{each.ready:,}", f"{each.held:,}")
         for each in now.limits[:most]
     ]
-    if rows:
-        print_table(("limit", "allows", "running", "ready", "held"), rows, left=2)
+    print_table(("limit", "allows", "running", "ready", "held"), rows, left=2)

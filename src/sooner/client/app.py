@@ -20,7 +20,6 @@ from sooner.client.limits import Limit
 from sooner.client.options import TaskOptions
 from sooner.client.producer import Batch, Producer
 from sooner.client.remote import Directory, RemoteTask
-from sooner.client.schedules import Arguments, Schedule, row_for
 from sooner.client.task import AsyncTask, Enqueuer, Task
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput, StoreError
@@ -33,7 +32,7 @@ if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
     from sooner.client.cron import Cron
-    from sooner.client.watcher import Watcher
+    from sooner.client.schedules import Arguments, Schedule
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -118,14 +117,6 @@ class App:
     def database(self) -> Database | None:
         return self.backend.database
 
-    @property
-    def max_payload(self) -> int:
-        return self.backend.max_payload
-
-    @property
-    def watcher(self) -> "Watcher":
-        return self.backend.watcher
-
     def close(self) -> None:
         """Close idle connections. The app opens others if it is used again."""
         self.backend.close()
@@ -190,10 +181,11 @@ class App:
         task: Enqueuer[..., Any] | RemoteTask,
         *,
         tz: "str | ZoneInfo | timezone" = UTC,
-        args: Arguments = (),
+        args: "Arguments" = (),
     ) -> None:
         """Store a schedule, in place of any of this name. `task` may be `task.using(...)`."""
         from sooner.client.cron import Cron
+        from sooner.client.schedules import row_for
 
         cron = Cron(expression, tz)
         self.store.schedules.save(row_for(name, cron, task, args), cron.next_after)
@@ -205,7 +197,7 @@ class App:
         task: Enqueuer[..., Any] | RemoteTask,
         *,
         tz: "str | ZoneInfo | timezone" = UTC,
-        args: Arguments = (),
+        args: "Arguments" = (),
     ) -> None:
         await in_thread(partial(self.schedule, name, expression, task, tz=tz, args=args))
 
@@ -218,8 +210,10 @@ class App:
 
     def schedules(
         self, prefix: str = "", *, after: str = "", limit: int | None = None
-    ) -> list[Schedule]:
+    ) -> "list[Schedule]":
         """List stored schedules by name: those that start with `prefix`, and follow `after`."""
+        from sooner.client.schedules import Schedule
+
         rows = self.store.schedules.page(
             checks.name(prefix, "prefix", empty=True),
             checks.name(after, "after", empty=True),
@@ -229,7 +223,7 @@ class App:
 
     async def aschedules(
         self, prefix: str = "", *, after: str = "", limit: int | None = None
-    ) -> list[Schedule]:
+    ) -> "list[Schedule]":
         return await in_thread(partial(self.schedules, prefix, after=after, limit=limit))
 
     def limit(

@@ -24,19 +24,8 @@ from sooner.client.type_tags import CONTAINERS, SCALARS, Instance
 MISFITS = (TypeError, ValueError, msgspec.ValidationError)
 
 _ARRAYS = (list, *(kind for kind in CONTAINERS if not issubclass(kind, dict)))
-_SENDABLE: tuple[type, ...] = (
-    str,
-    int,
-    float,
-    NoneType,
-    list,
-    dict,
-    Enum,
-    PurePath,
-    *SCALARS,
-    *CONTAINERS,
-)
-_SENDABLE += (memoryview, msgspec.Raw)
+_JSON = (str, int, float, NoneType, list, dict)
+_SENDABLE = (*_JSON, *SCALARS, *CONTAINERS, Enum, PurePath, memoryview, msgspec.Raw)
 _QUALIFIERS = (Annotated, typing.Final, typing.Required, typing.NotRequired)
 
 _field_types = lru_cache(maxsize=1024)(field_types)
@@ -72,7 +61,7 @@ def from_plain(type_: Any, data: Any) -> Any:
 
 
 def convert(data: Any, type_: Any) -> Any:
-    """Make `data`, as `tags.revive` returns it, a `type_`. Raises if it does not fit, whole."""
+    """Make `data`, as `type_tags.revive` returns it, a `type_`. Raises unless all of it fits."""
     if get_origin(type_) is Annotated:
         value = convert(data, get_args(type_)[0])
         if limits := [each for each in get_args(type_) if isinstance(each, msgspec.Meta)]:
@@ -167,9 +156,9 @@ def _to_instance(data: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
     if issubclass(kind, Enum):
         return kind(content)
     if values.is_model(kind):
-        return _to_model(content, kind) if tagged else _whole(from_plain(kind, data), data)
+        return _to_model(content, kind) if tagged else _none_dropped(from_plain(kind, data), data)
     if not tagged and issubclass(kind, msgspec.Struct) and decoder_for(kind):  # it may rename
-        return _whole(msgspec.convert(data, kind, dec_hook=from_plain), data)
+        return _none_dropped(msgspec.convert(data, kind, dec_hook=from_plain), data)
     bound = dict(zip(getattr(kind, "__parameters__", ()), arguments, strict=False))
     types = {name: _substitute(each, bound) for name, each in _field_types(kind).items()}
     if issubclass(kind, tuple) and isinstance(content, list):
@@ -221,7 +210,7 @@ def _check_known(content: Mapping[str, Any], fields: Collection[str]) -> None:
             raise ValueError(f"it has an unknown field, {name!r}")
 
 
-def _whole(value: Any, data: Any) -> Any:
+def _none_dropped(value: Any, data: Any) -> Any:
     if field := values.first_dropped(value, data):
         raise ValueError(f"it has an unknown field, {field}")
     return value
@@ -302,7 +291,7 @@ def shape(type_: Any, within: tuple[Any, ...] = ()) -> Any:
 
 def holds_records(type_: Any) -> bool:
     """Whether decoding as this type could ignore a field."""
-    return "{" in str(shape(type_))
+    return "{" in str(shape(type_))  # only a record's shape has a dict
 
 
 def name_of(type_: Any) -> str:

@@ -7,9 +7,12 @@ from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
+from msgspec import Raw
+from msgspec.structs import replace
+
 from sooner.client import checks, times, type_tags
 from sooner.client.backend import Backend
-from sooner.client.codec import encode_message
+from sooner.client.codec import encode_message, unwrap
 from sooner.client.threads import in_thread, within
 from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
 from sooner.store.records import FINAL_STATES, Failure, JobRecord, Progress, Selection, State
@@ -26,7 +29,7 @@ running: ContextVar[Any] = ContextVar("sooner.current_job")  # see `current_job(
 
 
 class Job(Generic[R_co]):
-    """One call of a task. Its attributes do no I/O: they are as of the last look at the store."""
+    """One call of a task. Its attributes do no I/O: they are as of the last read of the store."""
 
     __slots__ = ("_backend", "_record", "_tenant", "existed", "id", "repeatable", "state", "task")
 
@@ -218,6 +221,7 @@ class Job(Generic[R_co]):
         return self._record is not None and self._record.state == "succeeded"
 
     def outcome(self, waited: float | None) -> R_co:
+        """Return the result as last read, or raise why there is none."""
         assert self._record is not None
         job, error = f"job {self.id} ({self.task})", self.error or Failure("", "")
         match self.state:
@@ -247,6 +251,11 @@ class Job(Generic[R_co]):
 
     def __repr__(self) -> str:
         return f"<Job {self.id} {self.task} {self.state}>"
+
+
+def with_plain_result(record: JobRecord) -> JobRecord:
+    """A record for readers of JSON: its result has no type tags, and is null if it is invalid."""
+    return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
 
 
 def _left(seconds: float | None, began: float, extra: float = 0.0) -> float | None:

@@ -1,5 +1,6 @@
 """A job's stored steps, as one run of it reads them and adds to them."""
 
+import inspect
 import sys
 import threading
 import time
@@ -121,7 +122,10 @@ def encode_exception(error: Exception) -> str:
     """Keep its class, and whatever of its arguments and attributes is plain data."""
     kind = type(error)
     args = list(error.args) if _is_plain(error.args) else [Failure.of(error).message]
-    state = {name: value for name, value in vars(error).items() if _is_plain(value)}
+    # Slots, and such as an OSError's `filename`, are not in `vars`.
+    slots = [name for name, _ in inspect.getmembers_static(kind, inspect.ismemberdescriptor)]
+    held = {name: value for name in slots if (value := getattr(error, name, None)) is not None}
+    state = {name: value for name, value in (held | vars(error)).items() if _is_plain(value)}
     parts = _PLAIN.encode([args, state]).decode()
     return encode({"module": kind.__module__, "type": kind.__qualname__, "parts": parts}).decode()
 
@@ -135,7 +139,9 @@ def decode_exception(text: str) -> Exception | None:
         if issubclass(kind, Exception):
             error: Exception = kind.__new__(kind, *args)
             error.args = tuple(args)
-            vars(error).update(state)
+            for name, value in state.items():
+                with suppress(AttributeError):  # it is read-only
+                    object.__setattr__(error, name, value)
             return error
     return None
 

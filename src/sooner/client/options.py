@@ -31,15 +31,13 @@ class TaskOptions(TypedDict, total=False):
     process: bool  # run it on the main thread of a process that runs nothing else meanwhile
     debounce: Seconds | None
     max_debounce: Seconds | None
-    # A hint at the work, from the task's arguments; or "auto", to learn which of them tell.
+    # A hint at the work, from the task's arguments; or "auto", to learn a hint from them.
     size: Callable[..., float | None] | Literal["auto"] | None
     coalesce: Callable[..., object] | None  # a key, from the task's arguments
     concurrency: int | None  # across all workers
     rate: float | str | None  # starts a second across all workers, or like "100/m"
     limits: Iterable[Limit]  # from `app.limit()`
-    tenant: (
-        Callable[..., checks.Tenant | None] | None
-    )  # whose work it is, from the task's arguments
+    tenant: Callable[..., checks.Tenant | None] | None  # whose work it is, from the arguments
     lock: Callable[..., object] | None  # a key, from the task's arguments
 
 
@@ -148,8 +146,7 @@ def _function(value: object) -> object:
     if not callable(value):
         raise InvalidInput(
             "on a task, size=, coalesce=, tenant= and lock= take a function of its arguments,"
-            " and size= also takes"
-            f' "auto"; got {value!r}'
+            f' and size= also takes "auto"; got {value!r}'
         )
     return value
 

@@ -76,9 +76,11 @@ class Directory:
         return Enqueuer(self._task_for(name, spec), options_for(name, spec, given))
 
     def task(self, name: str) -> Task[..., Any]:
-        if name not in self._tasks and self.load([name])[name] is None:
+        if name in self._tasks:
+            return self._tasks[name]
+        if (spec := self.load([name])[name]) is None:
             _warn_once(f"no worker has registered {name}: its schedules wait for one that has it")
-        return self._tasks.get(name) or self._task_for(name, self.load([name])[name])
+        return self._task_for(name, spec)
 
     def _fresh(self) -> dict[str, TaskSpec | None]:
         database, until, _ = self._read
@@ -131,7 +133,7 @@ def _stub(parameters: Iterable[tuple[str, int, bool]]) -> Callable[[], None]:
 
 
 def options_for(name: str, spec: TaskSpec | None, given: Mapping[str, Any]) -> Options:
-    """The task's functions cannot be called here. Without two of them a job would be unsafe."""
+    """The task's functions cannot be called here, and a job must not lose its tenant or lock."""
     for option in spec.computed if spec else ():
         if option in given or option == "cost":
             continue

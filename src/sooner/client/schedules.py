@@ -2,21 +2,19 @@
 
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
 from sooner.client import checks
+from sooner.client.cron import Cron
 from sooner.client.producer import InsertBatch
 from sooner.client.remote import RemoteTask
 from sooner.client.task import Enqueuer, Task
 from sooner.errors import InvalidArguments, InvalidInput
 from sooner.store.schedules import ScheduleRow
-
-if TYPE_CHECKING:
-    from sooner.client.cron import Cron
 
 Arguments = Mapping[str, Any] | tuple[Any, ...] | list[Any]
 
@@ -41,7 +39,7 @@ class Schedule(Struct, frozen=True):
 
 
 def row_for(
-    name: str, cron: "Cron", enqueuer: Enqueuer[..., Any] | RemoteTask, args: Arguments
+    name: str, cron: Cron, enqueuer: Enqueuer[..., Any] | RemoteTask, args: Arguments
 ) -> ScheduleRow:
     """Check the call, so that a mistake shows now and not at the first tick."""
     checks.name(name, "a schedule's name")

@@ -147,9 +147,9 @@ def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False
         return first_change(sent.tolist(), arrived.tolist(), depth)
     keyed = kind is dict or (kind is not list and isinstance(sent, _KEYED))
     if keyed and not ATOMS.issuperset(map(type, sent)):
-        twins = {key: key for key in arrived}
+        arrived_keys = {key: key for key in arrived}
         for key in sent:  # equal keys can still differ, as one moment does in two zones
-            if change := first_change(key, twins.get(key, key), depth + 1, typed=typed):
+            if change := first_change(key, arrived_keys.get(key, key), depth + 1, typed=typed):
                 return change
     parts = None if kind in ATOMS else parts_of(sent)
     if parts is None:

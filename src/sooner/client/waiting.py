@@ -66,6 +66,8 @@ async def ajoin(jobs: Iterable[Job[R]]) -> list[R]:
 
 
 class _Wait(ABC):
+    """A wait is a stored record. Each run polls it, and suspends the job unless it is over."""
+
     def __init__(
         self, kind: StepKind, name: str, seconds: float | None, key: str | None = None
     ) -> None:

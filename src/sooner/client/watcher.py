@@ -12,7 +12,7 @@ from sooner.store import Store
 from sooner.store.records import FINAL_STATES, JobRecord
 from sooner.waker import Waker
 
-LINGER_SECONDS = 30.0
+LINGER_SECONDS = 30.0  # that the thread stays, once nobody waits
 RETRY_SECONDS = 0.005  # for a job that was locked when we asked to be told of its end
 RECONNECT_SECONDS = 0.5
 
@@ -60,28 +60,28 @@ class Watcher:
                 except Exception as error:
                     for job_id in list(self._waiters):
                         self._resolve(job_id, error)
-                if self._retire():
+                if self._stop_if_idle():
                     return None
 
     def _listen(self, waker: Waker) -> None:
         with closing(self._store.db.listen("ends")) as listener:
-            unsure = set(self._waiters)
-            look_at = busy_at = time.monotonic()
-            while time.monotonic() < busy_at + LINGER_SECONDS or not self._retire():
-                pause = RETRY_SECONDS if unsure else listener.poll_seconds
+            unwatched = set(self._waiters)  # jobs whose end the store may not announce yet
+            poll_at = busy_at = time.monotonic()
+            while time.monotonic() < busy_at + LINGER_SECONDS or not self._stop_if_idle():
+                pause = RETRY_SECONDS if unwatched else listener.poll_seconds
                 waker.wait(time.monotonic() + pause, listener)
-                heard, now = listener.read(), time.monotonic()
+                notifications, now = listener.read(), time.monotonic()
                 with self._lock:
-                    unsure, self._new = unsure | self._new, set()
-                    notified = {id_ for item in heard for id_ in item.ended}
-                    if now >= look_at or any(item.look for item in heard):
-                        notified, look_at = set(self._waiters), now + listener.poll_seconds
+                    unwatched, self._new = unwatched | self._new, set()
+                    notified = {id_ for item in notifications for id_ in item.ended}
+                    if now >= poll_at or any(item.look for item in notifications):
+                        notified, poll_at = set(self._waiters), now + listener.poll_seconds
                     notified = {id_ for id_ in notified if id_ in self._waiters}
-                    unsure = {id_ for id_ in unsure if id_ in self._waiters}
+                    unwatched = {id_ for id_ in unwatched if id_ in self._waiters}
                     busy_at = now if self._waiters else busy_at
-                if unsure:
-                    unsure -= self._store.jobs.announce_ends(unsure)
-                unsure -= self._deliver(notified | unsure)
+                if unwatched:
+                    unwatched -= self._store.jobs.announce_ends(unwatched)
+                unwatched -= self._deliver(notified | unwatched)
 
     def _deliver(self, ids: set[str]) -> set[str]:
         """Resolve the waiters of those jobs that have ended, and return the jobs."""
@@ -107,7 +107,7 @@ class Watcher:
                 else:
                     end.set_result(outcome)
 
-    def _retire(self) -> bool:
+    def _stop_if_idle(self) -> bool:
         with self._lock:
             if not self._waiters:
                 self._waker = None

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from sooner.errors import StoreError, StoreLost
 from sooner.store.engines.database import Database
-from sooner.store.migrations.renumbering import renumber_kinds
 
 log = logging.getLogger("sooner")
 
@@ -23,6 +22,8 @@ def migrate(database: Database, *, create: bool, temporary: bool = False) -> Non
                 version = session.version()  # another process may have got the lock first
                 for migration in MIGRATIONS[version:]:
                     if migration.name.startswith("0002"):
+                        from sooner.store.migrations.renumbering import renumber_kinds
+
                         renumber_kinds(session)
                     session.script(migration.read_text(encoding="utf-8"))
     if version == 0 and not temporary:  # it may be a mistake: a wrong path, or no $SOONER_URL

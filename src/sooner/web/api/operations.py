@@ -8,14 +8,15 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
-from msgspec import Meta, Raw
-from msgspec.structs import asdict, replace
+from msgspec import Meta
+from msgspec.structs import asdict
 from starlette.requests import Request
 
 from sooner import forecasts, waits
 from sooner.client import checks
 from sooner.client.app import App
-from sooner.client.codec import untagged, unwrap
+from sooner.client.codec import untagged
+from sooner.client.job import with_plain_result
 from sooner.client.limits import Limit
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
@@ -135,7 +136,9 @@ class Api:
     async def ack_many(self, body: Annotated[list[Ack], _BATCH]) -> list[Receipt]:
         """Record successes, with a receipt for each."""
         for ack in body:
-            checked_text(ack.result, f"the result for token {ack.token}", self._app.max_payload)
+            checked_text(
+                ack.result, f"the result for token {ack.token}", self._app.backend.max_payload
+            )
         return [Receipt(status) for status in await self._broker.settle(body)]
 
     async def nack(self, body: Nack) -> Receipt:
@@ -163,7 +166,7 @@ class Api:
         record = await self._record(id)
         if wait and record.state not in FINAL_STATES:
             record = await self._wait(id, wait)
-        return _shown(record)
+        return with_plain_result(record)
 
     async def find(
         self,
@@ -179,7 +182,7 @@ class Api:
         found = await in_thread(
             lambda: self._app.store.jobs.find(chosen, limit=limit, offset=offset)
         )
-        return [_shown(record) for record in found]
+        return [with_plain_result(record) for record in found]
 
     async def cancel_many(self, body: JobFilter) -> Cancelled:
         """Cancel the jobs of a tenant, a task or a queue."""
@@ -222,7 +225,7 @@ class Api:
     async def send(self, id: str, body: Message) -> Changed:
         """Store a message for a job that has not ended. It is kept until the job receives it."""
         name = checks.name(body.name, "a message's name")
-        value = checked_text(body.value, f"the message {name!r}", self._app.max_payload)
+        value = checked_text(body.value, f"the message {name!r}", self._app.backend.max_payload)
         await in_thread(partial(self._app.store.steps.send, id, name, untagged(value)))
         return Changed(True, (await self._record(id)).state)
 
@@ -255,7 +258,7 @@ class Api:
         return await in_thread(lambda: self._app.store.jobs.get(id))
 
     async def _wait(self, id: str, seconds: float) -> JobRecord:
-        with self._app.watcher.watch(id) as end, suppress(TimeoutError):
+        with self._app.backend.watcher.watch(id) as end, suppress(TimeoutError):
             self._watches.add(end)
             try:
                 if not self._closed:
@@ -278,10 +281,6 @@ class Api:
             )
             for key in keys
         ]
-
-
-def _shown(record: JobRecord) -> JobRecord:
-    return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
 
 
 def _selection(given: JobFilter) -> Selection:

@@ -45,7 +45,7 @@ def _build(
     app: App, submission: Submission, limits: TaskLimits, spec: TaskSpec | None
 ) -> InsertBatch:
     name = checks.name(submission.task, "task")
-    payload = checked_text(submission.arguments, "the arguments", app.max_payload)
+    payload = checked_text(submission.arguments, "the arguments", app.backend.max_payload)
     if not payload.startswith("{"):
         raise InvalidArguments(f"cannot enqueue {name}: give its arguments by name, as an object")
     given = {
