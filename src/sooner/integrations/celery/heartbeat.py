@@ -28,7 +28,7 @@ class Heartbeat:
         self._session = session
         self._renewed_at = -LEASE
         self._sweep_at = 0.0
-        self._slots = consumer.pool.num_processes
+        self._slots = _size(consumer.pool)
         conf, connection = consumer.app.conf, consumer.connection
         self._routing, where = settings.routing, settings.database.location
         log.info("Sooner: recording tasks in %s", where)
@@ -81,7 +81,7 @@ class Heartbeat:
         """Queues can be added, and a pool can grow, while a worker runs."""
         consumer, app = self._consumer, self._consumer.app
         with suppress(AttributeError):  # a pool that has stopped has no size
-            self._slots = consumer.pool.num_processes
+            self._slots = _size(consumer.pool)
         return WorkerSpec(
             self._session.name,
             queues=tuple(map(storable, list(app.amqp.queues.consume_from))),
@@ -89,3 +89,8 @@ class Heartbeat:
             slots=getattr(consumer.controller, "max_concurrency", 0) or self._slots,
             policy=ROUTING if self._routing else SHADOW,
         )
+
+
+def _size(pool: Any) -> int:
+    """In Celery 5.5, a gevent pool's `num_processes` counts only the greenlets that are busy."""
+    return int(pool.limit if pool.is_green else pool.num_processes)
