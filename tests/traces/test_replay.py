@@ -187,6 +187,7 @@ def test_a_worker_that_dies_ends_the_replay_with_its_log(long_replay, which):
     ("options", "code", "message"),
     [
         ("--slots 1 --workers 2", 1, "cannot split 1 slots over 2 workers"),
+        ("--slots 2002 --workers 2 --speed 0.00001", 1, "up to 2,000 slots"),
         ("--slots 1 --speed 0.00001", 1, "raise --speed"),
         ("--slots 1 --speed 0", 2, "give a number"),
         ("--slots 1 --policy oracle", 2, "'oracle' is not one of"),
@@ -242,7 +243,7 @@ def test_size_auto_learns_from_the_traces_arguments_and_not_from_its_run_times()
 
 
 def test_tenants_share_a_replays_slots_except_under_fifo(tmp_path):
-    rows = "0,work,20,big\n" * 12 + "1,work,20,small\n"
+    rows = "0,work,20,big\n" * 12 + "1,work,20,a name\tthat no store takes\n"
     (tmp_path / "trace.csv").write_text("arrival_ms,key,duration_ms,tenant\n" + rows)
     place = {}
     for policy in "fifo", "learned":

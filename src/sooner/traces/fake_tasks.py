@@ -46,12 +46,11 @@ class FakeTasks(NamedTuple):
     auto_tasks: Sequence[Task[..., None]]  # for jobs with arguments
 
     def line(
-        self, key_id: int, priority: int, auto: bool = False, tenant: str = ""
+        self, key_id: int, priority: int, auto: bool, tenant: str | None = None
     ) -> Enqueuer[..., None]:
-        tasks = self.auto_tasks if auto else self.tasks
-        if key_id < MOST_TASKS:
-            return tasks[key_id].using(priority=priority, tenant=tenant or None)
-        return tasks[MOST_TASKS].using(priority=priority, tenant=tenant or None, label=str(key_id))
+        task = (self.auto_tasks if auto else self.tasks)[min(key_id, MOST_TASKS)]
+        line = task.using(priority=priority, tenant=tenant)
+        return line if key_id < MOST_TASKS else line.using(label=str(key_id))
 
 
 def fake_call(seconds: float, size: float | None, args: str, cpu: bool) -> tuple[Any, ...]:

@@ -4,13 +4,25 @@ import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
 
+from sooner.errors import InvalidInput
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policy import Policy, Run
 from sooner.scheduling.ranking import Ranking
 from sooner.scheduling.tenants import IN_VIEW, TOP_UP
 
+MAX_SLOTS = 2000  # a pick reads every job that the other workers run
+
 LaneTenant = tuple[int, str]
+
+
+def split_slots(slots: int, workers: int) -> list[int]:
+    """Return each worker's slots."""
+    if workers > slots:
+        raise InvalidInput(f"cannot split {slots} slots over {workers} workers: each needs a slot")
+    if workers > 1 and slots > MAX_SLOTS:
+        raise InvalidInput(f"several workers can share up to {MAX_SLOTS:,} slots, not {slots:,}")
+    return [len(range(worker, slots, workers)) for worker in range(workers)]
 
 
 class Fleet(Policy):

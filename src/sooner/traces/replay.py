@@ -19,6 +19,7 @@ from sooner.store.records import Selection
 from sooner.text import duration
 from sooner.traces.comparison import Comparison, Fidelity, compare
 from sooner.traces.fake_tasks import fake_call
+from sooner.traces.fleet import split_slots
 from sooner.traces.replay_harness import Harness, harness
 from sooner.traces.scores import Timetable, simulated
 from sooner.traces.trace import Floats, Trace
@@ -50,8 +51,7 @@ class Setup(NamedTuple):
         return f"Replayed on {store} with {workers} and jobs that {jobs}{clock}."
 
     def check(self, trace: Trace) -> None:
-        if self.workers > self.slots:
-            raise InvalidInput(f"cannot split {self.slots} slots over {self.workers} workers")
+        split_slots(self.slots, self.workers)
         if self.seconds(trace) > MAX_SECONDS:
             raise InvalidInput(
                 f"this replay would take {duration(self.seconds(trace))} a policy, and the limit "
@@ -82,7 +82,7 @@ def replay_at_once(
 ) -> list[Replayed]:
     """Replay under several policies side by side, each with a store and workers of its own."""
     setup.check(trace)
-    shares = [len(range(at, setup.slots, setup.workers)) for at in range(setup.workers)]
+    shares = split_slots(setup.slots, setup.workers)
     with ExitStack() as stack:
         queues = [
             stack.enter_context(
@@ -150,12 +150,14 @@ def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) 
     due = began + trace.arrivals / setup.speed
     columns = trace.key_ids.data, trace.priorities.data, trace.durations.data, trace.hints()
     jobs, sent = zip(*columns, trace.tenant_ids.data, trace.args or repeat(""), strict=False), 0
+    # Tenants are numbered, like keys, since a trace's names may not be valid in a store.
+    tenants = [str(number) if name else None for number, name in enumerate(trace.tenants)]
     while sent < len(trace) and not stop.wait(due[sent] - time.monotonic()):
         count = min(int(due.searchsorted(time.monotonic(), "right")) - sent, _BATCH)
         with app.batch():
-            for key_id, priority, seconds, size, tenant, args in islice(jobs, count):
+            for key_id, priority, seconds, size, tenant_id, args in islice(jobs, count):
                 call = fake_call(seconds / setup.speed, size, args, setup.cpu)
-                line(key_id, priority, bool(args), trace.tenants[tenant]).enqueue(*call)
+                line(key_id, priority, bool(args), tenants[tenant_id]).enqueue(*call)
         sent += count
     return zero
 

@@ -4,19 +4,17 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from heapq import heappop, heappush, heapreplace
 
-from sooner.errors import InvalidInput
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Policy, Run
 from sooner.scheduling.yielding import gives_way
-from sooner.traces.fleet import Fleet
+from sooner.traces.fleet import Fleet, split_slots
 from sooner.traces.hinter import Hinter
 from sooner.traces.lines import Lines
 from sooner.traces.steps import StepDurations
 
 PROGRESS_EVERY = 10_000
-MAX_FLEET_SLOTS = 2000  # a pick reads every job that the other workers run
 
 
 def simulate(
@@ -39,12 +37,11 @@ def simulate(
     each job its kind as it arrives, and again if its task gets a new recipe while it waits. With
     `steps`, jobs give way at checkpoints, and it is left holding how long each was paused.
     """
-    if slots < 1:
-        raise InvalidInput(f"slots must be at least 1, got {slots}")
+    shares = split_slots(slots, workers) if isinstance(workers, int) else workers
     if settings.policy == "oracle":
         return _oracle(arrivals, durations, kinds, slots, progress)
     estimator = Estimator()
-    policy = _policy(settings, estimator, _split(slots, workers), weights or {}, kinds)
+    policy = _policy(settings, estimator, shares, weights or {}, kinds)
     total = len(arrivals)
     lines = Lines(policy, arrivals)
     waiting = lines.rows
@@ -103,16 +100,6 @@ def simulate(
     if progress:
         progress(total)
     return starts
-
-
-def _split(slots: int, workers: int | Sequence[int]) -> Sequence[int]:
-    if not isinstance(workers, int):
-        return workers
-    if not 1 <= workers <= slots:
-        raise InvalidInput(f"cannot split {slots} slots over {workers} workers: each needs a slot")
-    if workers > 1 and slots > MAX_FLEET_SLOTS:
-        raise InvalidInput(f"several workers can be simulated on up to {MAX_FLEET_SLOTS:,} slots")
-    return [len(range(worker, slots, workers)) for worker in range(workers)]
 
 
 def _policy(
