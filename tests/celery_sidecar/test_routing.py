@@ -230,11 +230,11 @@ def test_a_worker_names_the_settings_that_defeat_routing(shop):
 def test_each_obstacle_is_named(broker, conf, reason):
     app = Celery(broker=broker, set_as_current=False)  # which never connects
     app.conf.update(conf)
-    queues = [app.amqp.queues["a"], app.amqp.queues["b"]]
-    found = brokers.obstacles(app.connection_for_read(), queues, app.conf)
-    assert reason in found["a"] if reason else not found
+    queue = app.amqp.queues["a"]
+    found = brokers.obstacle(app.connection_for_read(), queue, app.conf)
+    assert reason in found if reason else found is None
     if reason == "strategy":  # a producer must then leave the order of queues alone
-        assert brokers.levels(app.connection_for_write(), queues[0]) is None
+        assert brokers.levels(app.connection_for_write(), queue) is None
 
 
 def test_redis_levels_are_the_first_two_of_kombus_steps(redis):

@@ -1,7 +1,7 @@
 """Self-contained HTML pages: one layout, one stylesheet and inline plots.
 
 A template lies beside the code that fills it and is named by its path in the package, such as
-`traces/comparison.html`. It extends `pages/base.html`, which has the blocks `title`, `head` and
+`traces/page.html`. It extends `pages/base.html`, which has the blocks `title`, `head` and
 `main`, and may import the macros of `pages/parts.html`. Every value is escaped.
 """
 

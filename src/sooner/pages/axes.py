@@ -18,7 +18,6 @@ class Unit(NamedTuple):
 
 
 NUMBER = Unit(lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
-PERCENT = Unit(lambda value: f"{value:.0%}")
 SECONDS = Unit(duration, is_time=True)
 
 

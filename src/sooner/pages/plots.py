@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from sooner.pages import render
 from sooner.pages.axes import NUMBER, SECONDS, Axis, Unit
+from sooner.text import duration
 
 Series = Mapping[str, Sequence[float | None]]
 
@@ -28,12 +29,10 @@ class _Bar(NamedTuple):
     note: str
 
 
-def bars(
-    title: str, groups: Sequence[str], series: Series, unit: Unit = SECONDS, stacked: bool = False
-) -> Markup:
-    """Horizontal bars: for each group one bar a series, side by side or end to end."""
+def bars(title: str, groups: Sequence[str], series: Series, stacked: bool = False) -> Markup:
+    """Horizontal bars of seconds: for each group one bar a series, side by side or end to end."""
     ends = _stack(series, len(groups))[1:] if stacked else list(series.values())
-    axis = Axis.from_zero((end for layer in ends for end in layer), unit)
+    axis = Axis.from_zero((end for layer in ends for end in layer), SECONDS)
     labels, drawn, y = [], [], 0
     for group, name in enumerate(groups):
         y += _LABEL_HEIGHT
@@ -42,24 +41,19 @@ def bars(
             value, end = values[group], ends[index][group]
             ends_line = not stacked or index == len(series) - 1
             start, length = axis.place((end or 0) - (value or 0)), axis.place(value or 0)
-            note = unit.format(end) if ends_line and end is not None else ""
-            drawn.append(_Bar(index, y, start, length, unit.format(value or 0), note))
+            note = duration(end) if ends_line and end is not None else ""
+            drawn.append(_Bar(index, y, start, length, duration(value or 0), note))
             y += _BAR_HEIGHT * ends_line
     parts = {"labels": labels, "bars": drawn, "x_ticks": axis.ticks(), "height": y + 6}
     return _figure("bars", title, series, empty=not drawn, **parts)
 
 
 def lines(
-    title: str,
-    xs: Sequence[float],
-    series: Series,
-    x: Unit = NUMBER,
-    y: Unit = SECONDS,
-    x_title: str = "",
+    title: str, xs: Sequence[float], series: Series, x: Unit = NUMBER, x_title: str = ""
 ) -> Markup:
-    """One line a series over ascending `xs`. A value of None leaves a gap."""
+    """One line of seconds for each series, over ascending `xs`. A value of None leaves a gap."""
     across = _across(xs, x)
-    up = Axis.from_zero((value for values in series.values() for value in values), y)
+    up = Axis.from_zero((value for values in series.values() for value in values), SECONDS)
     paths = [_path(xs, values, across, up) for values in series.values()]
     return _curves("lines", title, series, paths, across, up, x_title)
 

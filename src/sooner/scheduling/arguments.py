@@ -79,8 +79,3 @@ def read_all(payload: str) -> dict[Path, Reading]:
 def reader(payload: str) -> Callable[[Path], Reading]:
     readings = read_all(payload)
     return lambda path: readings.get(path, NOTHING)
-
-
-def spelled(path: Path) -> str:
-    """`options.steps` or `box[0]`."""
-    return "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in path).lstrip(".")

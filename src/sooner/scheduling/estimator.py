@@ -1,7 +1,7 @@
 """How long the next job of a kind will take."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec import Struct, field
 
@@ -22,8 +22,8 @@ class KindEstimate(Struct, eq=False, gc=False):
     task: SharedMean
     sizes: Sizes | None = None  # None if it has no size hint
     peers: SharedMean | None = None  # the same kind, over all tenants; None if it has no tenant
-    shared: History = field(default_factory=History)
-    unshared: History = field(default_factory=History)
+    shared: History = field(default_factory=History)  # as the store has it
+    unshared: History = field(default_factory=History)  # learned here since
     weight: float = 0.0  # this and `seconds` are of the shared history followed by the unshared
     seconds: float = 0.0
     updated_at: int = 0
@@ -36,24 +36,23 @@ class Estimator:
     """Learns each kind's mean run time. It is the mean, not the median, that delays others."""
 
     def __init__(self) -> None:
-        self._tallies: dict[Kind, KindEstimate] = {}
+        self._entries: dict[Kind, KindEstimate] = {}
         self._tasks: dict[str, SharedMean] = {}
         self._sizes: dict[Kind, Sizes] = {}
         self._peers: dict[Kind, SharedMean] = {}
-        self._newcomers = (
-            SharedMean()
-        )  # of each task's first run: new tasks are not like common ones
+        # The mean of each task's first run, for tasks with none: new tasks are unlike common ones.
+        self._newcomers = SharedMean()
         self._updates = 0  # a clock for `updated_at`
         self._unshared: dict[Kind, KindEstimate] = {}
         self._subscribers: dict[int, list[Callable[[Kind], object]]] = {}
         self._observers: list[Callable[[Kind, Sequence[float]], object]] = []
 
     def subscribe(self, priority: int, changed: Callable[[Kind], object]) -> None:
-        """Hear of each kind in a lane whose estimate has changed, other than by growing."""
+        """Call `changed` with each kind of a lane whose estimate changes, except by growing."""
         self._subscribers.setdefault(priority, []).append(changed)
 
     def observe(self, learned: Callable[[Kind, Sequence[float]], object]) -> None:
-        """Hear the run times of successful jobs."""
+        """Call `learned` with the run times of successful jobs."""
         self._observers.append(learned)
 
     def estimate(self, kind: Kind, now: float) -> float:
@@ -61,19 +60,19 @@ class Estimator:
 
         Running jobs add the time they have used, so a kind that turns slow shows before any ends.
         """
-        tally = self._tallies.get(kind) or self._add(kind)
-        used = tally.used
-        if tally.running and now > tally.used_at:
-            used += tally.running * (now - tally.used_at)
+        entry = self._entries.get(kind) or self._add(kind)
+        used = entry.used
+        if entry.running and now > entry.used_at:
+            used += entry.running * (now - entry.used_at)
         if used < 0:  # the clock stepped back
             used = 0.0
-        if tally.weight:
-            return (tally.seconds + used) / tally.weight
-        if tally.peers is not None and tally.peers.runs:
-            return tally.peers.lent + used
-        if tally.sizes is not None and tally.sizes.means:
-            return tally.sizes.lend(kind.size_bin) + used
-        return (tally.task if tally.task.runs else self._newcomers).lent + used
+        if entry.weight:
+            return (entry.seconds + used) / entry.weight
+        if entry.peers is not None and entry.peers.runs:
+            return entry.peers.lent + used
+        if entry.sizes is not None and entry.sizes.means:
+            return entry.sizes.lend(kind.size_bin) + used
+        return (entry.task if entry.task.runs else self._newcomers).lent + used
 
     def known(self, kind: Kind) -> bool:
         """Whether the kind or its task has had a successful run."""
@@ -81,15 +80,15 @@ class Estimator:
         return task is not None and task.runs > 0
 
     def started(self, run: Run) -> None:
-        tally = self._tallies.get(run.kind) or self._add(run.kind)
-        tally.used += tally.running * (run.started_at - tally.used_at)
-        tally.used_at = run.started_at
-        tally.running += 1
+        entry = self._entries.get(run.kind) or self._add(run.kind)
+        entry.used += entry.running * (run.started_at - entry.used_at)
+        entry.used_at = run.started_at
+        entry.running += 1
 
     def stopped(self, run: Run) -> None:
-        tally = self._tallies[run.kind]
-        tally.running -= 1
-        tally.used = tally.used - (tally.used_at - run.started_at) if tally.running else 0.0
+        entry = self._entries[run.kind]
+        entry.running -= 1
+        entry.used = entry.used - (entry.used_at - run.started_at) if entry.running else 0.0
         self._announce(run.kind)
 
     def learn(self, kind: Kind, seconds: Sequence[float]) -> None:
@@ -97,8 +96,8 @@ class Estimator:
         count = len(seconds)
         if not count:
             return
-        tally = self._tallies.get(kind) or self._add(kind)
-        predicted = tally.seconds / tally.weight if tally.weight else None
+        entry = self._entries.get(kind) or self._add(kind)
+        predicted = entry.seconds / entry.weight if entry.weight else None
         if count == 1:
             mean = seconds[0]
             square = mean * mean
@@ -107,43 +106,43 @@ class Estimator:
             mean = sum(seconds) / count
             square = math.hypot(*seconds) ** 2 / count
             miss = None if predicted is None else _typical_miss(seconds, mean, predicted)
-        tally.unshared.runs += count
-        self._record(kind, tally, count, mean, square, miss)
-        self._lend(tally, count, mean)
+        entry.unshared.runs += count
+        self._record(kind, entry, count, mean, square, miss)
+        self._lend(entry, count, mean)
         for learned in self._observers:
             learned(kind, seconds)
 
     def learn_bound(self, kind: Kind, seconds: float) -> None:
         """Learn from a run that was cut short: it counts only if it outlasted the estimate."""
         if seconds > self.estimate(kind, -math.inf):
-            tally = self._tallies[kind]
-            tally.unshared.bounds += 1
-            self._record(kind, tally, 1, seconds, seconds * seconds, None)
+            entry = self._entries[kind]
+            entry.unshared.bounds += 1
+            self._record(kind, entry, 1, seconds, seconds * seconds, None)
 
     def unshared(self) -> dict[Kind, History]:
         """Hand over what was learned since the last call."""
-        news = {}
-        for kind, tally in self._unshared.items():
-            news[kind] = tally.unshared
-            tally.shared, tally.unshared = tally.shared.followed_by(tally.unshared), History()
+        samples = {}
+        for kind, entry in self._unshared.items():
+            samples[kind] = entry.unshared
+            entry.shared, entry.unshared = entry.shared.followed_by(entry.unshared), History()
         self._unshared.clear()
-        return news
+        return samples
 
     def load(self, kind: Kind, history: History) -> None:
         """Take the store's history in place of the local one, keeping what is still unshared."""
-        tally = self._tallies.get(kind) or self._add(kind)
-        new_runs = history.runs - tally.shared.runs
-        tally.shared = history
-        whole = history.followed_by(tally.unshared)
+        entry = self._entries.get(kind) or self._add(kind)
+        new_runs = history.runs - entry.shared.runs
+        entry.shared = history
+        whole = history.followed_by(entry.unshared)
         if whole.weight:
-            self._update(kind, tally, whole.weight, whole.seconds)
+            self._update(kind, entry, whole.weight, whole.seconds)
         if new_runs > 0 and history.mean is not None:
-            self._lend(tally, min(new_runs, math.ceil(history.weight)), history.mean)
+            self._lend(entry, min(new_runs, math.ceil(history.weight)), history.mean)
 
     def _record(
         self,
         kind: Kind,
-        tally: KindEstimate,
+        entry: KindEstimate,
         count: int,
         mean: float,
         square: float,
@@ -153,80 +152,80 @@ class Estimator:
         kept = DECAY**count
         weight = (1 - kept) / (1 - DECAY)
         seconds = weight * mean
-        news = tally.unshared
-        if not news.weight:
-            self._unshared[kind] = tally
-        news.weight = news.weight * kept + weight
-        news.seconds = news.seconds * kept + seconds
-        news.squares = news.squares * kept + weight * square
-        news.predicted_seconds *= kept
-        news.missed_seconds *= kept
+        unshared = entry.unshared
+        if not unshared.weight:
+            self._unshared[kind] = entry
+        unshared.weight = unshared.weight * kept + weight
+        unshared.seconds = unshared.seconds * kept + seconds
+        unshared.squares = unshared.squares * kept + weight * square
+        unshared.predicted_seconds *= kept
+        unshared.missed_seconds *= kept
         if miss is not None:
-            news.predicted_seconds += seconds
-            news.missed_seconds += weight * miss
-        self._update(kind, tally, tally.weight * kept + weight, tally.seconds * kept + seconds)
+            unshared.predicted_seconds += seconds
+            unshared.missed_seconds += weight * miss
+        self._update(kind, entry, entry.weight * kept + weight, entry.seconds * kept + seconds)
 
-    def _update(self, kind: Kind, tally: KindEstimate, weight: float, seconds: float) -> None:
-        if not tally.weight:
-            self._stop_borrowing(kind, tally)
-        tally.weight, tally.seconds = weight, seconds
-        tally.updated_at = self._updates = self._updates + 1
+    def _update(self, kind: Kind, entry: KindEstimate, weight: float, seconds: float) -> None:
+        if not entry.weight:
+            self._stop_borrowing(kind, entry)
+        entry.weight, entry.seconds = weight, seconds
+        entry.updated_at = self._updates = self._updates + 1
         self._announce(kind)
-        if (sizes := tally.sizes) is not None:
+        if (sizes := entry.sizes) is not None:
             sizes.means[kind.size_bin] = seconds / weight
-            for borrower in sizes.borrowers:
-                self._announce(borrower)
+            self._announce_all(sizes.borrowers)
 
-    def _lend(self, tally: KindEstimate, count: int, mean: float) -> None:
-        task = tally.task
+    def _lend(self, entry: KindEstimate, count: int, mean: float) -> None:
+        task = entry.task
         if not task.runs:
             self._newcomers.borrowers -= task.borrowers
             if self._newcomers.add(1, mean):
-                for borrower in self._newcomers.borrowers:
-                    self._announce(borrower)
+                self._announce_all(self._newcomers.borrowers)
         if task.add(count, mean):
-            for borrower in task.borrowers:
-                self._announce(borrower)
-        if tally.peers is not None and tally.peers.add(count, mean):
-            for borrower in tally.peers.borrowers:
-                self._announce(borrower)
+            self._announce_all(task.borrowers)
+        if entry.peers is not None and entry.peers.add(count, mean):
+            self._announce_all(entry.peers.borrowers)
 
     def _announce(self, kind: Kind) -> None:
         for changed in self._subscribers.get(kind.priority, ()):
             changed(kind)
 
+    def _announce_all(self, kinds: Iterable[Kind]) -> None:
+        for kind in kinds:
+            self._announce(kind)
+
     def _add(self, kind: Kind) -> KindEstimate:
-        if len(self._tallies) >= MAX_HISTORIES:
+        if len(self._entries) >= MAX_HISTORIES:
             self._forget()
         task = self._tasks.get(kind.task) or self._tasks.setdefault(kind.task, SharedMean())
-        tally = self._tallies[kind] = KindEstimate(task, updated_at=self._updates)
+        entry = self._entries[kind] = KindEstimate(task, updated_at=self._updates)
         task.borrowers.add(kind)
         if not task.runs:
             self._newcomers.borrowers.add(kind)
         if kind.size_bin != NO_SIZE:
-            tally.sizes = self._sizes.setdefault(unsized(kind), Sizes())
-            tally.sizes.borrowers.add(kind)
+            entry.sizes = self._sizes.setdefault(unsized(kind), Sizes())
+            entry.sizes.borrowers.add(kind)
         if kind.tenant:
             key = untenanted(kind)
-            tally.peers = self._peers.get(key) or self._peers.setdefault(key, SharedMean())
-            tally.peers.borrowers.add(kind)
-        return tally
+            entry.peers = self._peers.get(key) or self._peers.setdefault(key, SharedMean())
+            entry.peers.borrowers.add(kind)
+        return entry
 
-    def _stop_borrowing(self, kind: Kind, tally: KindEstimate) -> None:
-        for lender in tally.sizes, tally.peers, tally.task, self._newcomers:
+    def _stop_borrowing(self, kind: Kind, entry: KindEstimate) -> None:
+        for lender in entry.sizes, entry.peers, entry.task, self._newcomers:
             if lender is not None:
                 lender.borrowers.discard(kind)
 
     def _forget(self) -> None:
-        tallies = self._tallies
-        idle = [kind for kind, tally in tallies.items() if not tally.running]
-        idle.sort(key=lambda kind: tallies[kind].updated_at)
+        entries = self._entries
+        idle = [kind for kind, entry in entries.items() if not entry.running]
+        idle.sort(key=lambda kind: entries[kind].updated_at)
         for kind in idle[: MAX_HISTORIES // 2]:
-            self._stop_borrowing(kind, tallies.pop(kind))
+            self._stop_borrowing(kind, entries.pop(kind))
             self._unshared.pop(kind, None)
-        self._tasks = {kind.task: tally.task for kind, tally in tallies.items()}
-        self._sizes = {unsized(kind): tally.sizes for kind, tally in tallies.items() if tally.sizes}
-        self._peers = {untenanted(kind): each.peers for kind, each in tallies.items() if each.peers}
+        self._tasks = {kind.task: entry.task for kind, entry in entries.items()}
+        self._sizes = {unsized(kind): entry.sizes for kind, entry in entries.items() if entry.sizes}
+        self._peers = {untenanted(kind): each.peers for kind, each in entries.items() if each.peers}
 
 
 def _typical_miss(seconds: Sequence[float], mean: float, predicted: float) -> float:

@@ -53,7 +53,7 @@ class Judge:
         self._truth = np.log(seconds + SHORTEST)
         self._truth -= self._truth.mean()
         self._jobs = np.arange(len(seconds))
-        self._warm = len(seconds) // 4  # the jobs before this one teach, and are not scored
+        self._warm = len(seconds) // 4  # the jobs before this one only train, and are not scored
         self.unhinted = self.trial(Recipe())
 
     def best(self, salts: Sequence[int]) -> Trial:
@@ -100,7 +100,7 @@ class Judge:
         return labels.astype(np.uint16), np.clip(bins, 0, SIZE_BINS - 1).astype(np.uint16)
 
     def _placebo(self, recipe: Recipe) -> Trial:
-        """Try it with its last term shuffled: while run times drift, any split can gain."""
+        """Try a recipe with its last term shuffled: while run times drift, any split can gain."""
         term = recipe.terms[-1]
         shuffled = np.random.default_rng(0).permutation(self._values[term])
         return Judge(self._seconds, self._values | {term: shuffled}).trial(recipe)

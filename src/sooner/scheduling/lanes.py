@@ -16,7 +16,7 @@ from sooner.scheduling.tenants import Tenants
 class Lane(Struct, eq=False):
     priority: int
     policy: LanePolicy
-    tenants: Tenants | None = None  # `policy` again, from the lane's first tenant on
+    tenants: Tenants | None = None  # the same object as `policy`, once the lane has a tenant
     waiting: bool = False
     runs: set[Run] = field(default_factory=set)
     remote: int = 0  # how many of its jobs other workers run
@@ -47,8 +47,9 @@ class Lanes(Policy):
         self._share = share
         self._lanes: dict[int, Lane] = {}
         self._waiting: list[Lane] = []  # highest first
-        # The lanes that wait behind another, or have yet to pay for it. Mostly there are none.
-        self._accounts: set[Lane] = set()
+        # The lanes whose `owed` changes: those that wait behind another, or still have an
+        # overdraft. Mostly there are none.
+        self._balances: set[Lane] = set()
         self._running = 0
         self._remote = 0
         self._now = math.inf  # until the first pick
@@ -59,7 +60,7 @@ class Lanes(Policy):
             self._tenants(kind.priority)
         lane.policy.set_head(kind, ready_at)
         if lane.waiting != lane.policy.waiting():
-            self._flip(lane)
+            self._toggle_waiting(lane)
 
     def set_account(
         self, priority: int, tenant: str, weight: float, virtual_time: float | None = None
@@ -96,7 +97,7 @@ class Lanes(Policy):
     def pick(self, now: float, background: bool = True) -> Kind | None:
         """With `background` false, negative priorities are left out."""
         waiting = self._waiting
-        if self._accounts:
+        if self._balances:
             self._advance(now)
         self._now = now
         if not background:
@@ -111,17 +112,17 @@ class Lanes(Policy):
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         lane = self._lanes[kind.priority]
-        if self._accounts and self._behind(lane):
+        if self._balances and self._behind(lane):
             known = self._estimator.known(kind)
             lane.taken += count * self._estimator.estimate(kind, now) if known else math.inf
         mark = lane.policy.take(kind, count, head, now)
         if head is None and not lane.policy.waiting():
-            self._flip(lane)
+            self._toggle_waiting(lane)
         return mark
 
     def rival(self, run: Run, now: float) -> Kind | None:
         lane = self._lanes[run.kind.priority]
-        if self._accounts:
+        if self._balances:
             self._advance(now)
         self._now = now
         if self._behind(lane) and not (run in lane.granted and lane.owed > 0):
@@ -130,23 +131,23 @@ class Lanes(Policy):
 
     def started(self, run: Run) -> None:
         lane = self._lanes.get(run.kind.priority) or self._open(run.kind.priority)
-        if self._accounts:
+        if self._balances:
             self._advance(run.started_at)
         self._now = run.started_at
         if self._behind(lane):
             lane.granted.add(run)
-            self._accounts.add(lane)
+            self._balances.add(lane)
         lane.runs.add(run)
         self._running += 1
         lane.policy.started(run)
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         lane = self._lanes[run.kind.priority]
-        if self._accounts:
+        if self._balances:
             self._advance(now)
             if unseen := seconds - (now - run.started_at):
                 self._earn(unseen)
-                if lane in self._accounts:
+                if lane in self._balances:
                     lane.spend(*((unseen, 0.0) if run in lane.granted else (0.0, unseen)))
                 self._lapse()
             lane.granted.discard(run)
@@ -170,7 +171,7 @@ class Lanes(Policy):
         if now != self._now:
             passed = now - self._now if self._now < math.inf else 0.0
             self._earn(passed * self._running)
-            for lane in self._accounts:
+            for lane in self._balances:
                 lane.taken = 0.0
                 if lane.runs:
                     granted = len(lane.granted)
@@ -179,25 +180,25 @@ class Lanes(Policy):
 
     def _earn(self, seconds: float) -> None:
         earned = seconds * self._share_among(len(self._waiting) - 1)
-        for lane in self._accounts:
+        for lane in self._balances:
             lane.owed += earned
 
     def _lapse(self) -> None:
-        for lane in self._accounts.difference(self._waiting[1:]):
+        for lane in self._balances.difference(self._waiting[1:]):
             if lane.owed >= 0:
                 lane.owed = 0.0
                 if not lane.granted and not lane.taken:
-                    self._accounts.remove(lane)
+                    self._balances.remove(lane)
 
     def _behind(self, lane: Lane) -> bool:
         return bool(self._waiting) and self._waiting[0].priority > lane.priority
 
-    def _flip(self, lane: Lane) -> None:
+    def _toggle_waiting(self, lane: Lane) -> None:
         """The lane has begun to wait, or has run dry."""
         lane.waiting = not lane.waiting
         if lane.waiting:
             insort(self._waiting, lane, key=lambda lane: -lane.priority)
-            self._accounts.update(self._waiting[1:])
+            self._balances.update(self._waiting[1:])
         else:
             self._waiting.remove(lane)
 

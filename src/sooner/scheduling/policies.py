@@ -14,8 +14,6 @@ from sooner.scheduling.learned import Learned
 from sooner.scheduling.predictor import Predictor
 from sooner.scheduling.tiers import Tiers, Weighted
 
-__all__ = ["LIVE_POLICIES", "POLICIES", "Lanes", "Settings", "make_policy"]
-
 LIVE_POLICIES = ("learned", "fifo", "tiers", "weighted", "static", "fair")
 POLICIES = (*LIVE_POLICIES, "oracle")
 TIER_AGING = 5.0
@@ -25,9 +23,7 @@ class Settings(Struct, frozen=True):
     policy: str = "learned"
     lane_share: float = 0.1  # of slot time, for a lane that waits behind higher ones; 0 is strict
     weights: tuple[float, float, float] = (8.0, 3.0, 1.0)  # `weighted`: short, middle, long tier
-    # Seconds of waiting that move a job up one level; 0 for never. By default 5 under `tiers` and
-    # `weighted`, and never under `static`.
-    aging: float | None = None
+    aging: float | None = None  # seconds of waiting that move a job up one level; 0 for never
 
     def __post_init__(self) -> None:
         if self.policy not in POLICIES:
@@ -39,16 +35,22 @@ class Settings(Struct, frozen=True):
         if self.aging is not None and not 0 <= self.aging < math.inf:
             raise InvalidInput(f"aging must be a number of seconds, or 0 for off, got {self.aging}")
 
+    @property
+    def aging_seconds(self) -> float:
+        """`aging`, or the policy's default."""
+        default = TIER_AGING if self.policy in ("tiers", "weighted") else 0.0
+        return default if self.aging is None else self.aging
+
 
 def make_policy(settings: Settings, estimator: Estimator) -> Lanes:
     """The named policy, in every lane."""
     if settings.policy == "static":
-        return StaticLanes(estimator, settings.aging or 0.0)
+        return StaticLanes(estimator, settings.aging_seconds)
     return Lanes(_within_lane(settings, estimator), estimator, settings.lane_share)
 
 
 def _within_lane(settings: Settings, estimator: Estimator) -> Callable[[], Fifo]:
-    aging = TIER_AGING if settings.aging is None else settings.aging or math.inf
+    aging = settings.aging_seconds or math.inf
     match settings.policy:
         case "learned":
             return lambda: Learned(estimator)

@@ -1,4 +1,4 @@
-"""What a policy is told, and what it answers. The worker and the simulator both speak this."""
+"""What a policy is told, and what it answers. Workers, simulations and forecasts all use this."""
 
 import math
 from abc import ABC, abstractmethod
@@ -42,7 +42,8 @@ class Policy(ABC):
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
         """Commit to `count` jobs of the kind just picked, which leaves `head` as its head.
 
-        Return their mark: -1, 0 or 1.
+        Return their mark, which tells other workers how they started: 1 if they overtook an older
+        job, -1 if they went in turn, and 0 if only this worker counts them.
         """
         self.set_head(kind, head)
         return 0
@@ -57,7 +58,7 @@ class Policy(ABC):
     def stopped(self, run: Run, now: float, seconds: float) -> None:  # noqa: B027
         """Note that the slot is free again, and that it was really used for `seconds`.
 
-        That is `now - run.started_at` in a simulation. A worker hears of starts and ends late,
+        That is `now - run.started_at` in a simulation. A worker learns of starts and ends late,
         and reports a string of tiny jobs after the fact, as a run that starts and stops at once.
         """
 

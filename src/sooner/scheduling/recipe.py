@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from sooner.scheduling.arguments import Path, Reading, spelled
+from sooner.scheduling.arguments import Path, Reading
 from sooner.scheduling.kind import NO_SIZE, Kind
 
 # A recipe makes at most LABELS * SIZE_BINS kinds, and a task's recipes take GENERATIONS sets of
@@ -31,7 +31,9 @@ class Term(Struct, frozen=True, array_like=True):
     def __str__(self) -> str:
         if not self.path:
             return "the size of the arguments"
-        return f"the length of {spelled(self.path)}" if self.is_length else spelled(self.path)
+        keys = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
+        name = "".join(keys).lstrip(".")  # `options.steps` or `box[0]`
+        return f"the length of {name}" if self.is_length else name
 
 
 class Recipe(Struct, frozen=True, dict=True):
@@ -57,7 +59,7 @@ class Recipe(Struct, frozen=True, dict=True):
         return any(term.use == "size" for term in self.terms)
 
     def hinted(self, kind: Kind, read: Callable[[Path], Reading]) -> Kind:
-        """The kind of a job whose arguments `read` so."""
+        """Return `kind` with the hints of a job, whose arguments `read` looks up."""
         parts, doublings = [], 0.0
         for term in self.terms:
             reading = read(term.path)
@@ -80,12 +82,11 @@ class Recipe(Struct, frozen=True, dict=True):
 
     def kind(self, kind: Kind, label: int, size_bin: int) -> Kind:
         """`kind` with these hints. A label that the user gave stays."""
-        if kind.label and not is_learned(kind.label):
-            return kind._replace(size_bin=size_bin if self._sized else NO_SIZE)
-        if not self.terms:
-            return kind._replace(label="", size_bin=NO_SIZE)
         size_bin = size_bin if self._sized else NO_SIZE
-        return kind._replace(label=f"{self.prefix}{label:03x}", size_bin=size_bin)
+        if kind.label and not is_learned(kind.label):
+            return kind._replace(size_bin=size_bin)
+        name = f"{self.prefix}{label:03x}" if self.terms else ""
+        return kind._replace(label=name, size_bin=size_bin)
 
     def outdates(self, kind: Kind) -> bool:
         """Whether jobs of this kind got their hints from another recipe, or got none."""
@@ -119,7 +120,7 @@ def size_of(kind: Kind) -> float | None:
 
 
 def doublings_of(amount: float) -> float:
-    """The base-2 logarithm. Nothing at all is far below any amount."""
+    """The base-2 logarithm. That of 0 is taken to be far below any other."""
     return math.log2(amount) if amount else -5000.0
 
 

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from statistics import NormalDist
 
-from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind, untenanted
 from sooner.scheduling.planner import OVERHEAD
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from sooner.scheduling.policies import LIVE_POLICIES
 from sooner.scheduling.recipe import Recipe
-from sooner.text import duration
+from sooner.text import count, duration
 from sooner.traces.comparison import Comparison, Scenario
 from sooner.traces.gate import LEAST_GAIN
 from sooner.traces.predictability import Predictability
@@ -61,7 +61,7 @@ def on_recipes(recipes: Mapping[str, Recipe]) -> list[str]:
     return [f"{key}: {recipe.sentence()}" for key, recipe in recipes.items()][:_MOST_RECIPES]
 
 
-def on_auto(recipes: Mapping[str, Recipe], count: int, before: float, after: float) -> list[str]:
+def on_auto(recipes: Mapping[str, Recipe], slots: int, before: float, after: float) -> list[str]:
     """Say what `size="auto"` would do to the mean latency, on the tasks that have no hints."""
     telling = {key: recipe for key, recipe in recipes.items() if recipe.terms}
     if not telling:
@@ -70,8 +70,9 @@ def on_auto(recipes: Mapping[str, Recipe], count: int, before: float, after: flo
     change = after / before - 1 if before else 0.0
     verdict = "Use" if change <= -LEAST_GAIN else "There is little to gain from"
     return [
-        f'{verdict} size="auto" on {_listed([*telling])}: under learned with {slots(count)}, it '
-        f"takes the mean latency from {duration(before)} to {duration(after)} ({change:+z.0%}).",
+        f'{verdict} size="auto" on {_listed([*telling])}: under learned with '
+        f"{count(slots, 'slot')}, it takes the mean latency from {duration(before)} to "
+        f"{duration(after)} ({change:+z.0%}).",
         *on_recipes(telling),
     ]
 
@@ -92,15 +93,11 @@ def describe(keys: Predictability) -> str:
     )
 
 
-def slots(count: int) -> str:
-    return f"{count:,} slot{'s' * (count != 1)}"
-
-
 def _on_tenants(scenario: Scenario) -> Iterator[str]:
     fifo, learned = scenario.score("fifo"), scenario.score("learned")
     if fifo and learned and fifo.tenant_wait:
         yield (
-            f"With each tenant counted once, the mean wait on {slots(scenario.slots)} is "
+            f"With each tenant counted once, the mean wait on {count(scenario.slots, 'slot')} is "
             f"{duration(fifo.tenant_wait)} in plain order of arrival, and "
             f"{duration(learned.tenant_wait)} under learned. The gate does not weigh that: "
             "sharing is meant to make the busiest tenants wait longer."
@@ -114,8 +111,8 @@ def _on_overload(most: Scenario, jobs: int) -> Iterator[str]:
         yield "The jobs arrive almost at once, as a batch, so their load says little."
     else:
         yield (
-            f"More work arrives than {slots(most.slots)} can do, so the backlog grows under any "
-            f"policy. It takes {slots(enough)} to bring the load to {_EASY_LOAD}."
+            f"More work arrives than {count(most.slots, 'slot')} can do, so the backlog grows "
+            f"under any policy. It takes {count(enough, 'slot')} to bring the load to {_EASY_LOAD}."
         )
     if most.load >= _ABSURD_LOAD:
         yield "If that is far from the truth, check the units of the trace's times."
@@ -204,16 +201,18 @@ def _on_slots(scenarios: list[Scenario]) -> Iterator[str]:
     for policy in (score.policy for score in scenarios[0].policies):
         scores = {each.slots: score for each in scenarios if (score := each.score(policy))}
         most = max(scores)
-        enough = next((count for count, score in scores.items() if _hardly_waits(score)), None)
+        enough = next((slots for slots, score in scores.items() if _hardly_waits(score)), None)
         if enough is None:
-            yield f"Under {policy}, jobs still queue with {slots(most)}."
-        elif (best := _short_mean(scores[most])) < (short := _short_mean(scores[enough])) / 2:
+            yield f"Under {policy}, jobs still queue with {count(most, 'slot')}."
+            continue
+        verdict = f"Under {policy}, jobs hardly wait with {count(enough, 'slot')}"
+        if (best := _short_mean(scores[most])) < (short := _short_mean(scores[enough])) / 2:
             yield (
-                f"Under {policy}, jobs hardly wait with {slots(enough)} on average, but short ones "
-                f"do: their mean latency is {duration(short)}, and {duration(best)} with {most:,}."
+                f"{verdict} on average, but short ones do: their mean latency is "
+                f"{duration(short)}, and {duration(best)} with {most:,}."
             )
         else:
-            yield f"Under {policy}, jobs hardly wait with {slots(enough)}; more would gain little."
+            yield f"{verdict}; more would gain little."
     matches = [
         (more.slots - fewer.slots, fewer.slots, more.slots)
         for fewer in scenarios
@@ -227,8 +226,8 @@ def _on_slots(scenarios: list[Scenario]) -> Iterator[str]:
     saved, fewer_slots, more_slots = max(matches, default=(0, 0, 0))
     if saved > 0:
         yield (
-            f"learned with {slots(fewer_slots)} has a mean latency no worse than fifo's with "
-            f"{more_slots}. Compare their longest waits before you give up slots."
+            f"learned with {count(fewer_slots, 'slot')} has a mean latency no worse than fifo's "
+            f"with {more_slots}. Compare their longest waits before you give up slots."
         )
 
 

@@ -27,7 +27,7 @@ class Fidelity(Struct):
     """How far a replay strayed from its trace, and from the simulator."""
 
     simulated_mean: float  # the mean latency that the simulator gives
-    producer_lag: float  # the mean, which counts as waiting
+    producer_lag: float  # how late the producer was, on average; it counts as waiting
     pick_up: float  # how long a slot stood free while a job waited, for each job
     overrun: float  # the time that the jobs really ran, over the time that the trace gives them
 
@@ -63,9 +63,8 @@ def compare(
     for slots in sorted(slot_counts):
         scenario = Scenario(slots, trace.load(slots), [])
         for policy in sorted(policies, key=lambda name: name != "fifo"):
-            scenario.policies.append(
-                scorer.score(policy, run(slots, policy), scenario.score("fifo"))
-            )
+            score = scorer.score(policy, run(slots, policy), scenario.score("fifo"))
+            scenario.policies.append(score)
         scenarios.append(scenario)
     notes, lanes = list(trace.notes), len(np.unique(trace.priorities))
     if lanes > 1:

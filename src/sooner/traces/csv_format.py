@@ -121,6 +121,7 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
     if moment is number and at.time_unit_is_shared:
         first, last = trace.origin / time_scale, (trace.origin + trace.span) / time_scale
         _check_epoch(first, last, at.time_unit, names[at.time])
+    # `line`, `row` and `seconds` are now those of the last row, where a spreadsheet has its totals.
     others = trace.durations.sum() - seconds
     once = np.bincount(trace.key_ids)[trace.key_ids[trace.rows.argmax()]] == 1
     if (

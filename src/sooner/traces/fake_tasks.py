@@ -57,7 +57,7 @@ def fake_call(seconds: float, size: float | None, args: str, cpu: bool) -> tuple
     return (parse(args), {_SECONDS: f"{seconds:.9e}"}, cpu) if args else (seconds, size, cpu)
 
 
-def fake_tasks(url: str, keys: int, auto: bool = False) -> FakeTasks:
+def fake_tasks(url: str, keys: int, auto: bool) -> FakeTasks:
     """Tasks are named by number, since a trace's key may not be a valid name."""
     app = App(url, keep_jobs=2**31 - 1)  # results are read from the history
     tasks = [

@@ -71,10 +71,9 @@ def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Tra
     jobs = Recorder()
     columns = (attempts.ready, attempts.line, attempts.run, attempts.size, attempts.job)
     for ready, line, seconds, size, job in zip(*(each[ran].data for each in columns), strict=True):
-        key = lines[line].task if job in args else keys[line]
-        jobs.add(
-            ready, key, seconds, size, lines[line].priority, lines[line].tenant, args.get(job, "")
-        )
+        own = lines[line]
+        key = own.task if job in args else keys[line]
+        jobs.add(ready, key, seconds, size, own.priority, own.tenant, args.get(job, ""))
     if sum(map(len, args.values())) >= MOST_ARGUMENTS:
         jobs.notes.append(f"Only the arguments of the first {len(args):,} jobs were read.")
     used = {lines[line].queue for line in np.unique(attempts.line[ran])}

@@ -14,7 +14,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from sooner.errors import InvalidInput
-from sooner.scheduling.policies import TIER_AGING, Settings
+from sooner.scheduling.policies import Settings
 from sooner.store.records import Selection
 from sooner.text import duration
 from sooner.traces.comparison import Comparison, Fidelity, compare
@@ -27,8 +27,8 @@ from sooner.waits.stored import read_store
 
 MAX_SECONDS = 86400.0
 _BATCH = 1000  # jobs in one enqueue, when the producer is behind
-_LOOK_EVERY = 0.2  # seconds
-_LOOK_SHARE = 0.02  # of the time, at most: counting a large store's jobs must not slow it
+_POLL_SECONDS = 0.2
+_POLL_SHARE = 0.02  # of the time, at most: counting a large store's jobs must not slow it
 
 
 class Setup(NamedTuple):
@@ -60,12 +60,12 @@ class Setup(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    """Times are on the trace's clock."""
+    """Times are on the trace's clock. `Fidelity` says what the figures mean."""
 
     schedule: Timetable
-    lag: float  # how late the producer was, on average; it counts as waiting
-    pick_up: float  # how long a slot stood free while a job waited, for each job
-    overrun: float  # the time that the jobs really ran, over the time that the trace gives them
+    lag: float
+    pick_up: float
+    overrun: float
 
 
 def replay(
@@ -84,18 +84,11 @@ def replay_at_once(
     setup.check(trace)
     shares = split_slots(setup.slots, setup.workers)
     with ExitStack() as stack:
-        queues = [
-            stack.enter_context(
-                harness(
-                    shares,
-                    len(trace.keys),
-                    _at_speed(settings, setup.speed),
-                    setup.server,
-                    bool(trace.args),
-                )
-            )
-            for settings in policies
-        ]
+        queues = []
+        for settings in policies:
+            scaled = replace(settings, aging=settings.aging_seconds / setup.speed)
+            opened = harness(shares, len(trace.keys), scaled, setup.server, bool(trace.args))
+            queues.append(stack.enter_context(opened))
         pool, stop = stack.enter_context(ThreadPoolExecutor(len(queues))), threading.Event()
         stack.callback(stop.set)
         # As in the simulator, the baseline ignores tenants.
@@ -107,12 +100,12 @@ def replay_at_once(
         while True:
             began = time.monotonic()
             done = [_succeeded(queue, producer) for producer, queue in producers.items()]
-            pause = max(_LOOK_EVERY, (time.monotonic() - began) / _LOOK_SHARE)
+            pause = max(_POLL_SECONDS, (time.monotonic() - began) / _POLL_SHARE)
             for tell, count in zip(progress, done, strict=False):
                 tell(count)
             if min(done) == len(trace):
                 break
-            time.sleep(min(pause, 10 * _LOOK_EVERY))
+            time.sleep(min(pause, 10 * _POLL_SECONDS))
         return [_read(trace, setup, queue, zero.result()) for zero, queue in producers.items()]
 
 
@@ -125,18 +118,12 @@ def compare_replays(
     if trace.steps.any():
         comparison.notes.append("Replayed jobs have no checkpoints, so none gave way.")
     for policy, run in runs.items():
-        virtual = simulated(whole, setup.slots, replace(tuning, policy=policy), None, setup.workers)
+        settings = replace(tuning, policy=policy)
+        virtual = simulated(whole, setup.slots, settings, workers=setup.workers)
         mean = float((virtual.ends - trace.arrivals).mean())
         comparison.replay[policy] = Fidelity(mean, run.lag, run.pick_up, run.overrun)
     comparison.notes.append(setup.describe())
     return comparison
-
-
-def _at_speed(settings: Settings, speed: float) -> Settings:
-    aging = settings.aging
-    if aging is None and settings.policy in ("tiers", "weighted"):
-        aging = TIER_AGING
-    return replace(settings, aging=aging and aging / speed)
 
 
 def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) -> float:

@@ -42,7 +42,7 @@ class Harness(NamedTuple):
 
 @contextmanager
 def harness(
-    slots: list[int], keys: int, settings: Settings, server: str | None, auto: bool = False
+    slots: list[int], keys: int, settings: Settings, server: str | None, auto: bool
 ) -> Iterator[Harness]:
     """Start a worker for each of `slots`, on a SQLite file or else on a PostgreSQL `server`."""
     with ExitStack() as stack:
@@ -93,10 +93,10 @@ def _worker(
         "policy": settings.policy,
         "lane-share": settings.lane_share,
         "weights": ":".join(map(str, settings.weights)),
-        "aging": settings.aging,
+        "aging": settings.aging_seconds,
     }
     command = [sys.executable, "-m", "sooner", "worker", "sooner.traces.replay_app:app"]
-    command += [f"--{name}={value}" for name, value in options.items() if value is not None]
+    command += [f"--{name}={value}" for name, value in options.items()]
     with (folder / "workers.log").open("ab") as log:
         worker = subprocess.Popen(
             command,

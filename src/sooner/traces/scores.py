@@ -77,7 +77,7 @@ def simulated(
     progress: Callable[[int], None] | None = None,
     workers: int = 1,
 ) -> Timetable:
-    """`fifo` is what the others are measured against, so it ignores tenants."""
+    """Simulate a trace. `fifo` is what the others are measured against, so it ignores tenants."""
     kinds, ids = (trace.without_tenants() if settings.policy == "fifo" else trace).kinds
     each = [kinds[place] for place in ids.data]
     arrivals, durations = trace.arrivals.tolist(), trace.durations.tolist()

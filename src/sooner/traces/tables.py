@@ -6,8 +6,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 from msgspec.structs import astuple
 
-from sooner.text import duration
-from sooner.traces.advice import slots
+from sooner.text import count, duration
 from sooner.traces.comparison import Comparison, Scenario
 from sooner.traces.gate import LEAST_GAIN, MOST_COST, Gate
 from sooner.traces.scores import GroupScore
@@ -79,7 +78,7 @@ def by_group(comparison: Comparison, by_key: bool) -> Table:
             f" Short jobs run up to {duration(comparison.short_up_to)}, and long ones over "
             f"{duration(comparison.medium_up_to)}."
         )
-    title = f"Latency on {slots(scenario.slots)}, at load {_load(scenario)}"
+    title = f"Latency on {count(scenario.slots, 'slot')}, at load {_load(scenario)}"
     return Table(title, ["jobs", "policy", *_FIGURES], rows, 2, legend)
 
 
@@ -114,11 +113,10 @@ def _against_simulator(comparison: Comparison) -> Table:
     rows, fifo = [], comparison.replay.get("fifo")
     for score in scenario.policies:
         replay = comparison.replay[score.policy]
-        simulated: object = duration(replay.simulated_mean)
+        mean = replay.simulated_mean
+        simulated: object = duration(mean)
         if scenario.compared and fifo and fifo.simulated_mean:
-            simulated = Compared(
-                str(simulated), _ratio(replay.simulated_mean / fifo.simulated_mean)
-            )
+            simulated = Compared(duration(mean), _ratio(mean / fifo.simulated_mean))
         real = _cells(score.overall, scenario)[0]
         delays = map(duration, (replay.producer_lag, replay.pick_up))
         rows.append([score.policy, real, simulated, *delays, _ratio(replay.overrun)])

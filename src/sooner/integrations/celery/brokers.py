@@ -53,12 +53,6 @@ def ceiling_warning(
     )
 
 
-def obstacles(connection: Connection, queues: list[Queue], conf: Any) -> dict[str, str]:
-    """For each of a worker's queues that must not be routed, say why."""
-    found = {queue.name: _obstacle(connection, queue, conf) for queue in queues}
-    return {name: reason for name, reason in found.items() if reason}
-
-
 def prefetch_warning(connection: Connection, multiplier: int, conf: Any) -> str | None:
     disabled = connection.transport.driver_type == "redis" and conf.get("worker_disable_prefetch")
     if multiplier == 1 or disabled:
@@ -69,7 +63,8 @@ def prefetch_warning(connection: Connection, multiplier: int, conf: Any) -> str 
     )
 
 
-def _obstacle(connection: Connection, queue: Queue, conf: Any) -> str | None:
+def obstacle(connection: Connection, queue: Queue, conf: Any) -> str | None:
+    """Say why a worker's queue must not be routed, if it must not."""
     driver = connection.transport.driver_type
     if driver not in ("amqp", "redis"):
         return f"routing needs RabbitMQ or Redis, and the broker is {driver}"

@@ -9,7 +9,8 @@ from collections.abc import Iterable
 from sooner.integrations.celery import traffic
 from sooner.integrations.celery.events import PREFIX, TaskEvent
 from sooner.integrations.celery.routing import Budget, Cut, cuts
-from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.store import Store
 

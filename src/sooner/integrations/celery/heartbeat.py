@@ -38,14 +38,15 @@ class Heartbeat:
             self._redis = consumer.app.connection_for_read()
         if settings.routing:
             queues = list(consumer.app.amqp.queues.consume_from.values())
-            for queue, reason in brokers.obstacles(connection, queues, conf).items():
-                log.warning("Sooner: queue %r is recorded but not routed: %s", queue, reason)
-                self._barred.append(storable(queue))
+            for queue in queues:
+                if why := brokers.obstacle(connection, queue, conf):
+                    log.warning("Sooner: queue %r is recorded but not routed: %s", queue.name, why)
+                    self._barred.append(storable(queue.name))
             if warning := brokers.prefetch_warning(connection, consumer.prefetch_multiplier, conf):
                 log.warning("Sooner: routing will gain less than it could: %s", warning)
             self._routing = len(self._barred) < len(queues)
 
-    def __call__(self, store: Store, estimates: EstimateCache, *, last: bool) -> None:
+    def beat(self, store: Store, estimates: EstimateCache, *, last: bool) -> None:
         now = time.monotonic()
         if last or now - self._renewed_at >= RENEW_SECONDS:
             records.renew(store.db, self._session, self._spec(), 0.0 if last else LEASE)

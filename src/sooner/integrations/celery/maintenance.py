@@ -69,10 +69,10 @@ _EXPIRE = f"""
 """
 
 
-def take_turn(db: Database, duty: str, every: float) -> bool:
+def take_turn(db: Database, name: str, every: float) -> bool:
     """Of all the processes that ask, return True to one each `every` seconds."""
     with db.session() as session, session.group(durable=False):
-        return bool(session.query(_TAKE_TURN, name=PREFIX + duty, every=every))
+        return bool(session.query(_TAKE_TURN, name=PREFIX + name, every=every))
 
 
 def expire(db: Database) -> bool:

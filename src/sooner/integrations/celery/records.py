@@ -70,7 +70,7 @@ _RENEW = f"""
 """
 
 
-class _History(Struct):
+class _Job(Struct):
     """All that is known of one job."""
 
     sent: tuple[float, float | None]  # when its first message was sent, and due
@@ -78,13 +78,13 @@ class _History(Struct):
     message: Sequence[object]  # the columns of `_MESSAGE`, from its latest message
 
     @classmethod
-    def of(cls, event: TaskEvent) -> "_History":
+    def of(cls, event: TaskEvent) -> "_Job":
         sent_at, ready_at = event.sent_at, event.delivery.ready_at
         kind = (kinds.kind_id(event.kind), *event.kind)
         message = (*kind, event.size, event.predicted, event.expires_at, event.payload)
         return cls((sent_at, ready_at if ready_at > sent_at else None), [], message)
 
-    def with_events(self, events: Iterable[TaskEvent]) -> "_History":
+    def with_events(self, events: Iterable[TaskEvent]) -> "_Job":
         for event in events:
             other = self.of(event)
             self.deliveries = merged(self.deliveries, event.delivery)
@@ -119,7 +119,7 @@ def record(db: Database, events: Iterable[TaskEvent]) -> None:
     with db.session() as session, session.group():
         existing = set(session.column(_EXISTING, ids=list(by_job)))
         new = {
-            id_: _History.of(own[0]).with_events(own)
+            id_: _Job.of(own[0]).with_events(own)
             for id_, own in by_job.items()
             if id_ not in existing
         }
@@ -141,13 +141,11 @@ def renew(db: Database, worker: WorkerSession, spec: WorkerSpec, lease: float) -
         session.query(_RENEW, **asdict(spec), id=worker.id, since=since, lease=lease)
 
 
-def _lock(session: Session, ids: set[str]) -> dict[str, _History]:
+def _lock(session: Session, ids: set[str]) -> dict[str, _Job]:
     """Lock and read these jobs. Their earlier attempts are deleted, to be written again."""
     jobs, by_seq = {}, {}
     for id_, seq, enqueued_at, due_at, *rest in session.query(_LOCK, ids=ids):
-        jobs[id_] = by_seq[seq] = _History(
-            (enqueued_at, due_at), [TaskDelivery(*rest[:6])], rest[6:]
-        )
+        jobs[id_] = by_seq[seq] = _Job((enqueued_at, due_at), [TaskDelivery(*rest[:6])], rest[6:])
     if attempts := session.query(_ATTEMPTS, seqs=list(by_seq)):
         for seq, *delivery in attempts:
             by_seq[seq].deliveries.insert(-1, TaskDelivery(*delivery))
@@ -155,14 +153,14 @@ def _lock(session: Session, ids: set[str]) -> dict[str, _History]:
     return jobs
 
 
-def _write(session: Session, statement: str, jobs: Mapping[str, _History]) -> set[str]:
+def _write(session: Session, statement: str, jobs: Mapping[str, _Job]) -> set[str]:
     if not jobs:
         return set()
     now = session.now()
     return set(session.column(statement, rows=[(id_, *job.row(now)) for id_, job in jobs.items()]))
 
 
-def _write_attempts(session: Session, jobs: Mapping[str, _History]) -> None:
+def _write_attempts(session: Session, jobs: Mapping[str, _Job]) -> None:
     rows = [
         (id_, number, *astuple(delivery))
         for id_, job in jobs.items()

@@ -6,7 +6,7 @@ into the broker, and a producer lowers a message's priority only if its list is 
 """
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 
 import msgspec
 from kombu import Connection
@@ -24,7 +24,7 @@ def suffix(connection: Connection, step: int) -> str:
 
 def announce(connection: Connection, queues: Iterable[str], barred: Iterable[str]) -> None:
     suffixes = msgspec.json.encode([suffix(connection, step) for step in brokers.steps(connection)])
-    lists: Mapping[str, bytes] = dict.fromkeys(queues, suffixes) | dict.fromkeys(barred, b"[]")
+    lists = dict.fromkeys(queues, suffixes) | dict.fromkeys(barred, b"[]")
     with connection.default_channel.conn_or_acquire() as client:
         for queue, value in lists.items():
             client.hset(KEY, queue, value)

@@ -7,12 +7,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Protocol
 
 from sooner.errors import StoreError, StoreUnavailable
 from sooner.integrations.celery import maintenance, records
 from sooner.integrations.celery.estimate_cache import EstimateCache
 from sooner.integrations.celery.events import TaskEvent
+from sooner.integrations.celery.heartbeat import Heartbeat
 from sooner.integrations.celery.options import InstallOptions
 from sooner.store import Store, open_database
 
@@ -28,10 +28,6 @@ LOCK_PATIENCE = 0.1  # a fork waits for a statement on SQLite, so none may wait 
 QUIET_SECONDS = 3.0  # an outage shorter than this is not logged
 EXIT_PATIENCE = 2.0  # how long an exit waits for each batch to be written
 PRUNE_SECONDS = 60.0
-
-
-class Duty(Protocol):
-    def __call__(self, store: Store, estimates: EstimateCache, *, last: bool) -> None: ...
 
 
 class Sidecar:
@@ -51,7 +47,7 @@ class Sidecar:
         away = since is not None and time.monotonic() - since > QUIET_SECONDS
         self._patience = PAUSE if away else EXIT_PATIENCE
         self.estimates = EstimateCache()
-        self.duty: Duty | None = None  # extra work for each turn, in a worker's main process
+        self.heartbeat: Heartbeat | None = None  # only in a worker's main process
         self._waiting: deque[TaskEvent] = deque()
         self._batch: list[TaskEvent] = []
         self._written = self._dropped = 0
@@ -149,8 +145,8 @@ class Sidecar:
         while last and self._waiting:
             self._write(store)
         self.estimates.sync(store)
-        if self.duty:
-            self.duty(store, self.estimates, last=last)
+        if self.heartbeat:
+            self.heartbeat.beat(store, self.estimates, last=last)
         if not last:
             self._clean(store)
 

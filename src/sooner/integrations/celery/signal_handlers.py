@@ -47,7 +47,7 @@ class SignalHandlers:
             (signals.task_received, self._receive),
             (signals.task_prerun, self._start),
             (signals.task_postrun, self._finish),
-            (signals.task_failure, self._kill),
+            (signals.task_failure, self._killed),
             (signals.task_revoked, self._revoke),
             (signals.task_unknown, self._discard),
         ):
@@ -59,14 +59,13 @@ class SignalHandlers:
         return app == self._app or (app.main == self._app.main and app not in installed)
 
     def _session_of(self, consumer: Any) -> WorkerSession:
-        self._session = self._session or WorkerSession(
-            storable(consumer.hostname), int(time.time())
-        )
+        if self._session is None:
+            self._session = WorkerSession(storable(consumer.hostname), int(time.time()))
         return self._session
 
     def _worker_ready(self, sender: Any, **_: object) -> None:
         if sender.app is self._app:
-            self._sidecar.duty = Heartbeat(sender, self._session_of(sender), self._settings)
+            self._sidecar.heartbeat = Heartbeat(sender, self._session_of(sender), self._settings)
             self._sidecar.start()
 
     def _child_ready(self, **_: object) -> None:
@@ -100,15 +99,14 @@ class SignalHandlers:
 
     def _finish(self, task: Any, state: str | None, retval: object, **_: object) -> None:
         owner, stamp, started_at, began = task.request.get("sooner_run", (None,) * 4)
-        if owner == id(self) and state:  # with no state it is being killed: see `_kill`
+        if owner == id(self) and state:  # with no state it is being killed: see `_killed`
             finished_at = started_at + time.monotonic() - began
-            ending, error = _ending(state, retval)
-            run = TaskDelivery(
-                stamp.ready_at, started_at, finished_at, None, ending, self._failure(error)
-            )
+            ending, cause = _ending(state, retval)
+            error = self._failure(cause)
+            run = TaskDelivery(stamp.ready_at, started_at, finished_at, None, ending, error)
             self._note(stamp, task.name, vars(task.request), run)
 
-    def _kill(self, task_id: str, exception: BaseException, **_: object) -> None:
+    def _killed(self, task_id: str, exception: BaseException, **_: object) -> None:
         """Record a run whose child was killed, which only the main process can report."""
         request = self._received.get(task_id)
         if request and isinstance(exception, TimeLimitExceeded | WorkerLostError):
@@ -139,12 +137,8 @@ class SignalHandlers:
             began = request.time_start if request and same else None
             started_at = began and max(began, ready_at)
             finished_at = max(time.time(), started_at or stamp.sent_at)
-            self._note(
-                stamp,
-                task,
-                headers,
-                TaskDelivery(ready_at, started_at, finished_at, None, ending, error),
-            )
+            run = TaskDelivery(ready_at, started_at, finished_at, None, ending, error)
+            self._note(stamp, task, headers, run)
 
     def _note(self, stamp: Stamp, task: str, headers: Mapping[str, Any], run: TaskDelivery) -> None:
         event = stamp.event(task, headers, self._settings.keep_arguments)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 from celery.utils.time import maybe_iso8601, maybe_make_aware
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from sooner.client.checks import MAX_NAME
 from sooner.integrations.celery.events import PREFIX, TaskDelivery, TaskEvent, WorkerSession
@@ -17,7 +17,7 @@ HEADER = "sooner"
 
 
 class Stamp(Struct, omit_defaults=True, gc=False):
-    """Sent as JSON text, which every transport carries unchanged. A field is never renamed."""
+    """Sent as JSON text, which every transport carries unchanged. Never rename a sent field."""
 
     sent_at: float
     ready_at: float
@@ -28,7 +28,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     asked: int | None = None  # the priority that the user set
     given: int = 0  # the priority that the message was sent with
     predicted: float | None = None  # set if it was favoured
-    session: WorkerSession | None = field(default=None, name="shift")  # of the receiving worker
+    session: WorkerSession | None = None  # added by the worker that receives it
 
     @classmethod
     def new(cls, headers: Mapping[str, Any], queue: str) -> Self:
@@ -51,10 +51,8 @@ class Stamp(Struct, omit_defaults=True, gc=False):
 
     def event(self, task: str, headers: Mapping[str, Any], arguments: bool) -> TaskEvent:
         """Make the event of the message being sent."""
-        event = TaskEvent(
-            job_id(headers), self.kind(task), self.sent_at, TaskDelivery(self.ready_at)
-        )
-        event.size, event.predicted = self.size, self.predicted
+        id_, kind, delivery = job_id(headers), self.kind(task), TaskDelivery(self.ready_at)
+        event = TaskEvent(id_, kind, self.sent_at, delivery, self.size, self.predicted)
         event.expires_at = _timestamp(headers.get("expires"))
         if arguments:  # as Celery logs them, so a user's own `argsrepr` hides a secret here too
             shown = {key: printable(str(headers.get(f"{key}repr"))) for key in ("args", "kwargs")}

@@ -70,19 +70,14 @@ class Bridge:
             keep_unserved=config.keep_unserved,
             keep_jobs=config.keep_jobs,
         )
-        assert self.app.database is not None
-        refuse_django_file(self.app.database)
-        self._joinable = (
-            self.app.database if is_within(self.app.database, config.database) else None
-        )
+        database = self.app.database
+        assert database is not None
+        refuse_django_file(database)
+        self.location = database.location
+        self._joinable = database if is_within(database, config.database) else None
         self._defaults = TaskOptions(retries=config.retries, timeout=config.timeout)
-        self.location = self.app.database.location
         # What a worker applies to every job in the store.
-        self.worker_options = (
-            TaskConfig.of(self._defaults),
-            self.app.retention,
-            config.max_payload,
-        )
+        self.worker_options = TaskConfig.of(self._defaults), self.app.retention, config.max_payload
         self._sender = sender
         self._alias = alias
         self._links: dict[str, Link] = {}
@@ -131,14 +126,9 @@ class Bridge:
 
     def _register(self, task: Task[..., Any]) -> Link:
         options: TaskOptions = {**self._defaults, **options_of(task)}
-        options |= {
-            "name": task.module_path,
-            "queue": task.queue_name,
-            "priority": int(task.priority),
-        }
-        if callable(size := options.get("size")):
-            options["size"] = _of_call(task, size)
-        for option in ("coalesce", "tenant", "lock"):
+        options |= TaskOptions(name=task.module_path, queue=task.queue_name)
+        options["priority"] = int(task.priority)
+        for option in ("size", "coalesce", "tenant", "lock"):
             if callable(function := options.get(option)):
                 options[option] = _of_call(task, function)
         options["limits"] = [self._limit(task, each) for each in TaskConfig.of(options).limits]
@@ -158,7 +148,7 @@ class Bridge:
     def _function(self, task: Task[..., Any]) -> Callable[..., Any]:
         sender, alias = self._sender, self._alias
         on_loop = inspect.iscoroutinefunction(task.func) and not self.inline
-        way = DjangoAttempt.inline if self.inline else DjangoAttempt.on_thread
+        runner = DjangoAttempt.inline if self.inline else DjangoAttempt.on_thread
 
         def attempt(call: Call) -> DjangoAttempt:
             link = self._links[task.module_path]
@@ -167,7 +157,7 @@ class Bridge:
             return DjangoAttempt(sender, task, link.sooner_task.config, alias, call)
 
         def run(**call: Unpack[Call]) -> Any:
-            return way(attempt(call))
+            return runner(attempt(call))
 
         async def arun(**call: Unpack[Call]) -> Any:
             return await attempt(call).on_loop()

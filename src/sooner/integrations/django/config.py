@@ -111,8 +111,6 @@ def _identity(parameters: Mapping[str, Any]) -> list[object]:
 def _project_folder() -> Path:
     if folder := getattr(settings, "BASE_DIR", None):
         return Path(folder)
-    if file := getattr(
-        sys.modules.get(os.environ.get("DJANGO_SETTINGS_MODULE", "")), "__file__", ""
-    ):
-        return Path(file).resolve().parent
-    return Path.cwd()
+    module = sys.modules.get(os.environ.get("DJANGO_SETTINGS_MODULE", ""))
+    file = getattr(module, "__file__", None)
+    return Path(file).resolve().parent if file else Path.cwd()

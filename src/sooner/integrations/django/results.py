@@ -31,7 +31,7 @@ _STATUSES: dict[State, TaskResultStatus] = {
     "expired": TaskResultStatus.FAILED,
 }
 # Django wants a class that it can import, also where no exception was raised.
-_STAND_INS = {
+_EXCEPTION_CLASSES = {
     "Timeout": "builtins.TimeoutError",
     "Cancelled": "sooner.errors.JobCancelled",
     "Expired": "sooner.errors.JobExpired",
@@ -104,7 +104,7 @@ def stored_result(
 ) -> TaskResult[..., Any]:
     call: Call = msgspec.json.decode(job.arguments)
     result = new_result(as_enqueued(declared, backend, call), job.id, call, job.enqueued_at)
-    # Attempts that ended after the record was read belong to the next look.
+    # Attempts that ended after the record was read are left for the next read.
     settled = job.attempt - (job.started_at is not None)
     earlier = [a for a in store.jobs.attempts(job.id) if a.number <= settled] if settled > 0 else []
     workers = store.jobs.workers(job.id) if job.attempt else {}
@@ -132,5 +132,5 @@ def task_error(failure: Failure) -> TaskError:
     elif hasattr(builtins, failure.type):
         path = f"builtins.{failure.type}"
     else:
-        path = _STAND_INS.get(failure.type, "sooner.errors.JobFailed")
+        path = _EXCEPTION_CLASSES.get(failure.type, "sooner.errors.JobFailed")
     return TaskError(exception_class_path=path, traceback=failure.traceback or str(failure))

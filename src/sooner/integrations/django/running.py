@@ -90,7 +90,7 @@ class DjangoAttempt:
     def _start(self) -> None:
         job, now = self._job, results.moment(time.time())
         if job.attempt > 1:
-            self._recall()
+            self._load_earlier_attempts()
         result = self._result
         results.update(
             result,
@@ -103,14 +103,12 @@ class DjangoAttempt:
             self._args = [TaskContext(task_result=result), *self._args]
         task_started.send_robust(self._sender, task_result=result)
 
-    def _recall(self) -> None:
+    def _load_earlier_attempts(self) -> None:
         """Only the store knows the errors and the workers of earlier attempts."""
         try:
-            store = self._job.backend.store
+            store, alias = self._job.backend.store, self._result.backend
             record = store.jobs.get(self._job.id)
-            self._result = results.stored_result(
-                store, record, self._declared, self._result.backend
-            )
+            self._result = results.stored_result(store, record, self._declared, alias)
         except StoreUnavailable:
             raise Defer(STORE_AWAY_SECONDS) from None
 
