@@ -194,10 +194,10 @@ def test_closing_the_site_ends_a_wait_for_a_job(api):
     id_ = api.submit()
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(api.job, id_, wait=60)
-        wait_for(lambda: api.site._api._waits)
+        wait_for(lambda: api.site._api._watches)
         api.site.close()
         assert waiting.result(45)["state"] == "ready"
-    assert not api.site._api._waits
+    assert not api.site._api._watches
 
 
 def test_consumers_at_once_get_each_job_once(app, api):
@@ -331,3 +331,12 @@ def test_a_pull_is_cut_to_a_budget_in_bytes_and_the_rest_stay_ready(app, api, mo
         pulled += [job["id"] for job in jobs]
         assert app.store.jobs.counts()["running"] == len(pulled)
     assert pulled == sent
+
+
+def test_json_that_looks_like_a_tagged_value_comes_back_as_it_was_sent(api):
+    value = r'{"\u0024types":1}'
+    id_ = api.post("/v1/jobs", content=f'{{"task": "remote", "arguments": {value}}}').json()["id"]
+    body = f'{{"token": "{api.take()["token"]}", "result": {value}}}'
+    assert api.post("/v1/ack", content=body).status_code == 200
+    assert api.job(id_)["result"] == {"$types": 1}
+    assert api.get("/job", params={"id": id_}).status_code == 200

@@ -4,25 +4,22 @@ Times are seconds, and moments are seconds since the epoch.
 """
 
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from msgspec.structs import asdict
 
 from sooner.reading import Source
+from sooner.store import Store
 from sooner.waits.explanation import Explanation, why
 from sooner.waits.logs import read_logs
 from sooner.waits.stored import read_store
 from sooner.waits.summary import summarize
 from sooner.waits.terminal import Report
 
-if TYPE_CHECKING:
-    from sooner.store import Store
-
 __all__ = ["Explanation", "Report", "read_logs", "read_store", "report", "report_logs", "why"]
 
 
 def report(
-    store: "Store",
+    store: Store,
     *,
     since: float | None = None,
     limit: int | None = None,

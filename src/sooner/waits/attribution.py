@@ -12,7 +12,7 @@ from sooner.waits.spans import Floats, Ints, Spans, StepFunction, area, edges_of
 from sooner.waits.tenant_limits import time_at_limit
 
 _BRIEFEST = 1e-5  # the length given to a run that is too short for the clock
-_PATIENCE = 10  # floors for which a slot must stand free before a waiting job is called held
+_IDLE_AFTER = 10  # floors for which a slot must stand free before a waiting job is called held
 _BUSY = (Cause.QUEUED, Cause.UNSEEN)
 
 
@@ -36,23 +36,23 @@ class Attribution:
         parts[Cause.SCHEDULED] = attempts.due - attempts.since
         parts[attempts.gap, np.arange(len(attempts.job))] = attempts.ready - attempts.due
 
-        views = self.slots.views()
-        self._views = list(views)
-        self._view_of = np.zeros(len(ledger.lines), int)
-        for index, lines in enumerate(views.values()):
-            self._view_of[lines] = index
+        groups = self.slots.groups()
+        self._constraints = list(groups)
+        self._group_of = np.zeros(len(ledger.lines), int)
+        for index, lines in enumerate(groups.values()):
+            self._group_of[lines] = index
         self._causes: dict[int, StepFunction] = {}
         self.guessed = np.zeros(len(attempts.job))  # seconds that may or may not be deferral
         handovers = np.zeros(len(attempts.job))
-        for index, rows in rows_by(self._view_of[attempts.line]).items():
+        for index, rows in rows_by(self._group_of[attempts.line]).items():
             ready, start = attempts.ready[rows], attempts.start[rows]
-            self._causes[index] = self.slots.causes(self._views[index], Spans(ready, start))
+            self._causes[index] = self.slots.causes(self._constraints[index], Spans(ready, start))
             for cause, seconds in self._causes[index].seconds(ready, start).items():
                 parts[cause, rows] = seconds
             handovers[rows] = self._handovers(self._causes[index], ready, start)
             if ledger.margins is not None:
                 self._note_guesses(self._causes[index], rows, ledger.margins)
-        self._settle_free_time(handovers)
+        self._split_free_time(handovers)
 
     def _handovers(self, causes: StepFunction, ready: Floats, start: Floats) -> Floats:
         """Total, for each wait, the moments in which a slot was free but soon went to another."""
@@ -71,7 +71,7 @@ class Attribution:
         busy = causes.seconds(ready - np.maximum(margin, 0), ready).get(Cause.QUEUED, 0.0)
         self.guessed[rows] = np.where(margin > 0, busy, np.minimum(-margin, start - ready))
 
-    def _settle_free_time(self, handovers: Floats) -> None:
+    def _split_free_time(self, handovers: Floats) -> None:
         """Time beside a free slot is pick-up only as far as the floor."""
         parts, attempts = self.parts, self.ledger.attempts
         allowance = self.ledger.floor * (1 + attempts.unlisted)
@@ -101,15 +101,15 @@ class Attribution:
         """Say why an attempt that is ready has not started yet."""
         attempts, floor = self.ledger.attempts, self.ledger.floor
         ready, now = attempts.ready[row], attempts.start[row]
-        causes = self._causes[self._view_of[attempts.line[row]]]
+        causes = self._causes[self._group_of[attempts.line[row]]]
         cause = Cause(causes.at(np.array([max(ready, now - _BRIEFEST)]))[0])
         if cause not in (Cause.PICKUP, Cause.UNSEEN):
             return cause
         # A busy worker is often caught between two jobs, so look a little further back.
-        recent = causes.seconds(np.array(max(ready, now - _PATIENCE * floor)), np.array(now))
+        recent = causes.seconds(np.array(max(ready, now - _IDLE_AFTER * floor)), np.array(now))
         if sum(recent.get(busy, 0) for busy in _BUSY) > floor:
             return Cause.QUEUED
-        return Cause.IDLE if recent[cause] > 0.99 * _PATIENCE * floor else Cause.PICKUP
+        return Cause.IDLE if recent[cause] > 0.99 * _IDLE_AFTER * floor else Cause.PICKUP
 
     def occupants(self, rows: Ints) -> list[Occupant]:
         """Say what ran while these attempts were queued, the greatest share first."""
@@ -139,17 +139,17 @@ class Attribution:
         return {worker for workers in self._by_workers(rows) for worker in workers}
 
     def _by_workers(self, rows: Ints) -> dict[tuple[Worker, ...], dict[int, Ints]]:
-        """Group the attempts that were queued by the workers that could take them, and by view."""
+        """Sort the queued attempts by the workers that could take them, and then by group."""
         rows = rows[self.parts[Cause.QUEUED, rows] > 0]
-        groups: dict[tuple[Worker, ...], dict[int, Ints]] = defaultdict(dict)
-        for view, chosen in rows_by(self._view_of[self.ledger.attempts.line[rows]]).items():
-            groups[self._views[view].pool.workers][view] = rows[chosen]
-        return groups
+        found: dict[tuple[Worker, ...], dict[int, Ints]] = defaultdict(dict)
+        for group, chosen in rows_by(self._group_of[self.ledger.attempts.line[rows]]).items():
+            found[self._constraints[group].pool.workers][group] = rows[chosen]
+        return found
 
     def _slot_time(self, workers: tuple[Worker, ...], waits: dict[int, Ints]) -> Floats:
         """Total each line's running time, counted once for each wait that was queued meanwhile."""
         attempts = self.ledger.attempts
-        times, changes = np.hstack([self._queueing(view, rows) for view, rows in waits.items()])
+        times, changes = np.hstack([self._queueing(group, rows) for group, rows in waits.items()])
         order = np.argsort(times)
         runs = np.sort(self.slots.runs(*workers))  # roughly by time, which makes look-ups quick
         began = attempts.start[runs]
@@ -157,10 +157,10 @@ class Attribution:
         overlap = area(times[order], np.cumsum(changes[order])[:-1], began, ended)
         return np.bincount(attempts.line[runs], overlap, len(self.ledger.lines)).astype(float)
 
-    def _queueing(self, view: int, rows: Ints) -> Floats:
+    def _queueing(self, group: int, rows: Ints) -> Floats:
         """Give the times at which the number of these attempts in the queue changed, and how."""
         waits = Spans(self.ledger.attempts.ready[rows], self.ledger.attempts.start[rows])
-        causes = self._causes[view]
+        causes = self._causes[group]
         edges = np.union1d(edges_of(waits), causes.edges[waits.cover(causes.edges)])
         queued = waits.depth(edges) * np.isin(causes.at(edges), _BUSY)
         return np.array([edges, np.diff(queued, prepend=0)])

@@ -2,13 +2,13 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sooner.forecasts import Ahead, Forecast, outlook
+from sooner.store import Store
 from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.records import AttemptRecord, Failure, State
@@ -26,9 +26,6 @@ from sooner.waits.stored import read_around
 from sooner.waits.tables import moment
 from sooner.waits.terminal import joined, labelled
 from sooner.waits.verdicts import name_occupants
-
-if TYPE_CHECKING:
-    from sooner.store import Store
 
 MAX_ENTRIES = 20  # of a timeline that are printed
 _SILENT = 3.0  # seconds: a worker renews its lease more often than this
@@ -77,7 +74,7 @@ class Explanation(Struct, kw_only=True):
         return _text(self)
 
 
-def why(store: "Store", job_id: str) -> Explanation:
+def why(store: Store, job_id: str) -> Explanation:
     """Explain a job's wait: its causes so far and, if it still waits, when it should start."""
     with store.db.session() as session:
         job = job_detail.find(session, job_id)

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sooner.waits import deferrals, shakenfist
+from sooner.waits import shakenfist
 from sooner.waits.events import EXACT, number, timestamp
 from sooner.waits.ledger import NOWHERE, TICK, LedgerLine
+from sooner.waits.shakenfist_deferrals import Deferrals, infer
 from sooner.waits.spans import Floats
 
 _DEFERRED = re.compile(r"Execution deferred for (\S+) seconds")
@@ -136,20 +137,20 @@ class ShakenFistEvents:
 
     def _time_deferrals(
         self, event: dict[str, Floats], counts: Floats, lines: list[LedgerLine], floor: float
-    ) -> deferrals.Deferrals:
+    ) -> Deferrals:
         """Add up the delays that the log states, and infer the others class by class."""
         seconds, margins = np.zeros(len(counts)), np.zeros(len(counts))
         rows = np.flatnonzero(counts)
         groups = np.array([line.group for line in lines])[event["line"][rows].astype(int)]
         for group in np.unique(groups):
             chosen, network = rows[groups == group], group in shakenfist.NETWORK_CLASSES
-            seconds[chosen], margins[chosen] = deferrals.infer(
+            seconds[chosen], margins[chosen] = infer(
                 event["wait"][chosen], counts[chosen], event["end"][chosen], floor, network=network
             )
         for row in rows.tolist() if self._delays else ():
             if len(delays := self._delays.get(event["operation"][row], {})) == counts[row]:
                 seconds[row], margins[row] = sum(delays.values()), 0.0
-        return deferrals.Deferrals(seconds, margins)
+        return Deferrals(seconds, margins)
 
 
 def _operation(event: dict[str, Any]) -> tuple[str, str]:

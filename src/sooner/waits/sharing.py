@@ -1,16 +1,14 @@
 """What a waiting job shares with others: a limit, or the slots, with other tenants."""
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from sooner.scheduling.limits import Allowance
+from sooner.store import Store
 from sooner.store.limits import TaskLimits
 from sooner.store.queries import history, job_detail, present
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.records import State
 from sooner.text import count, duration, limit_name
-
-if TYPE_CHECKING:
-    from sooner.store import Store
 
 
 class AtLimit(NamedTuple):
@@ -19,7 +17,7 @@ class AtLimit(NamedTuple):
     filled_by: dict[str, State]  # the first few, if a job must end for it to open
 
 
-def at_limit(store: "Store", job: JobDetail, limits: TaskLimits) -> AtLimit | None:
+def at_limit(store: Store, job: JobDetail, limits: TaskLimits) -> AtLimit | None:
     """Name the limit that is closed to a ready job now; of several, the last to open."""
     if not limits.get(job.task):
         return None
@@ -54,7 +52,7 @@ def _state(allowance: Allowance, opens_at: float) -> str:
     return f"{state}, and opens in {duration(opens_at - allowance.now)}."
 
 
-def tenants_share(store: "Store", job: JobDetail) -> str:
+def tenants_share(store: Store, job: JobDetail) -> str:
     """Say how the slots stand between a queued job's tenant and the others, if there are any."""
     with store.db.session() as session:
         runs = [run for run in present.running(session) if run.queue == job.queue]

@@ -23,8 +23,8 @@ class EligibleWorkers(NamedTuple):
     gated: str | None  # its queue, if a gate on that was ever closed
 
 
-class View(NamedTuple):
-    """The workers and holds that apply to a line. Lines with the same view are timed once."""
+class Constraints(NamedTuple):
+    """The workers and holds that apply to a line. Lines that share them are timed once."""
 
     pool: EligibleWorkers
     holds: tuple[HoldKey, ...]  # its pauses and limits
@@ -57,8 +57,8 @@ class SlotTimeline:
         self.inferred = any(worker.slots is None for worker in workers)
         self.workers = [replace(w, slots=w.slots or self._infer_slots(w)) for w in workers]
 
-    def views(self) -> dict[View, list[int]]:
-        """Group the ledger's lines by view."""
+    def groups(self) -> dict[Constraints, list[int]]:
+        """Group the ledger's lines by their constraints."""
         holds: dict[tuple[str, str], list[HoldKey]] = defaultdict(list)
         for key in self._ledger.holds:
             holds[key.scope, key.name].append(key)
@@ -68,21 +68,20 @@ class SlotTimeline:
             return [worker for worker in self.workers if worker.serves(queue)]
 
         @cache
-        def view(queue: str, task: str, tenant: str, refused_by: str, background: bool) -> View:
+        def of(queue: str, task: str, tenant: str, refused_by: str, low: bool) -> Constraints:
             workers = tuple(worker for worker in serving(queue) if worker.knows(task, refused_by))
             keys = holds["queue", queue] + holds["task", task] + holds["tenant", tenant]
             shared = tuple(key for key in keys if key.cause is not Cause.GATE)
             reserving = any(worker.reserve for worker in workers)
             gated = queue if len(shared) < len(keys) else None
-            return View(EligibleWorkers(workers, background and reserving, gated), shared)
+            return Constraints(EligibleWorkers(workers, low and reserving, gated), shared)
 
-        views: dict[View, list[int]] = defaultdict(list)
+        groups: dict[Constraints, list[int]] = defaultdict(list)
         for index, line in enumerate(self._ledger.lines):
             tenant = line.tenant if ("tenant", line.tenant) in holds else ""
-            views[view(line.queue, line.task, tenant, line.refused_by, line.priority < 0)].append(
-                index
-            )
-        return views
+            constraints = of(line.queue, line.task, tenant, line.refused_by, line.priority < 0)
+            groups[constraints].append(index)
+        return groups
 
     def runs(self, *workers: Worker) -> Ints:
         """Give the attempts that used these workers' slots."""
@@ -90,16 +89,16 @@ class SlotTimeline:
         found = [self._runs[each] for each in ids if each in self._runs]
         return np.concatenate([np.empty(0, int), *found])
 
-    def causes(self, view: View, waits: Spans) -> StepFunction:
+    def causes(self, constraints: Constraints, waits: Spans) -> StepFunction:
         """Give the Cause that kept a ready job from starting, which is PICKUP if it could.
 
-        The result is valid only during `waits`, which keeps it small when there are many views.
+        The result is valid only during `waits`, which keeps it small when there are many groups.
         """
-        pool = self._pool_causes(view.pool)
-        if not view.holds:
+        pool = self._pool_causes(constraints.pool)
+        if not constraints.holds:
             return pool
         paused, limit = (
-            Spans.join(self._ledger.holds[key] for key in view.holds if key.cause is cause)
+            Spans.join(self._ledger.holds[key] for key in constraints.holds if key.cause is cause)
             for cause in (Cause.PAUSED, Cause.LIMIT)
         )
         turns = np.concatenate([pool.edges[waits.cover(pool.edges)], pool.edges[[0, -1]]])

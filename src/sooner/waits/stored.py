@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain
 from math import inf, nan
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 
 from sooner.errors import InvalidInput
 from sooner.scheduling.kind import Kind
+from sooner.store import Store
 from sooner.store.engines.database import Row, Session
 from sooner.store.queries import history
 from sooner.store.queries.history import Timing
@@ -19,15 +19,12 @@ from sooner.waits.causes import Cause
 from sooner.waits.ledger import Attempts, HoldKey, Ledger, LedgerEntry, LedgerLine, Worker
 from sooner.waits.spans import Floats, Spans
 
-if TYPE_CHECKING:
-    from sooner.store import Store
-
 AROUND = 2000  # how many runs on each side of a job's start are read to explain its wait
 _RENEWAL = 5.0  # seconds by which the record of a gate or a limit in force may be out of date
 _HOLDS = {"paused": Cause.PAUSED, "gate": Cause.GATE, "limit": Cause.LIMIT}
 
 
-def read_store(store: "Store", *, since: float | None = None, limit: int | None = None) -> Ledger:
+def read_store(store: Store, *, since: float | None = None, limit: int | None = None) -> Ledger:
     """Read the jobs that had not finished before `since`, which is in epoch seconds.
 
     With `limit`, the time taken does not grow with the store: the window shrinks to hold that

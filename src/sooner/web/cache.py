@@ -54,26 +54,31 @@ class StoreCache:
         self._entries: dict[Hashable, _Cached] = {}
 
     async def status(self) -> Status:
-        return await self._read(status)
+        return await self._read("status", status)
 
     async def counters(self) -> counters.Totals:
-        return await self._read(_counters)
+        return await self._read("counters", lambda store: counters.read(store.db))
 
     async def traffic(self, window: int) -> Traffic:
-        return await self._read(_traffic, window)
+        return await self._read(("traffic", window), lambda store: _traffic(store, window))
 
     async def report(self, window: int, jobs: int = 3000) -> waits.Report:
         """Report on the window, or on as much of it as holds about this many jobs."""
-        return await self._read(_report, window, jobs)
+        return await self._read(
+            ("report", window, jobs),
+            lambda store: waits.report(store, since=_now(store) - window, limit=jobs),
+        )
 
     async def limits(self) -> TaskLimits:
-        return await self._read(_limits)
+        return await self._read("limits", lambda store: store.workers.limits())
 
     async def schedules(self, most: int) -> list[ScheduleRow]:
-        return await self._read(_schedules, most)
+        return await self._read(
+            ("schedules", most), lambda store: store.schedules.page("", "", most)
+        )
 
     async def ping(self) -> None:
-        await self._read(_now)
+        await self._read("ping", _now)
 
     def age_of(self, value: object) -> float:
         """Seconds since a value that has just been returned was read."""
@@ -84,13 +89,13 @@ class StoreCache:
         """Whoever has just changed something should see the change."""
         self._entries = {}
 
-    async def _read(self, read: Callable[..., T], *arguments: Hashable) -> T:
-        entry = self._entries.setdefault((read, arguments), _Cached())
+    async def _read(self, key: Hashable, read: Callable[[Store], T]) -> T:
+        entry = self._entries.setdefault(key, _Cached())
 
         def refresh() -> None:
             with entry.lock:
                 if (start := time.monotonic()) >= entry.fresh_until:
-                    entry.value, entry.read_at = read(self._app.store, *arguments), start
+                    entry.value, entry.read_at = read(self._app.store), start
                     took = time.monotonic() - start
                     entry.fresh_until = start + took + min(max(FRESH, COST_FACTOR * took), MAX_AGE)
                     entry.usable_until = entry.fresh_until + GRACE * (took > SLOW)
@@ -108,25 +113,9 @@ class StoreCache:
         return value
 
 
-def _schedules(store: Store, most: int) -> list[ScheduleRow]:
-    return store.schedules.page("", "", most)
-
-
-def _counters(store: Store) -> counters.Totals:
-    return counters.read(store.db)
-
-
 def _now(store: Store) -> float:
     with store.db.session() as session:
         return session.now()
-
-
-def _limits(store: Store) -> TaskLimits:
-    return store.workers.limits()
-
-
-def _report(store: Store, window: int, jobs: int) -> waits.Report:
-    return waits.report(store, since=_now(store) - window, limit=jobs)
 
 
 def _traffic(store: Store, window: int) -> Traffic:

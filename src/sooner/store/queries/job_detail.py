@@ -73,8 +73,7 @@ class JobDetail(NamedTuple):
 
 
 def find(session: Session, job_id: str) -> JobDetail:
-    storable = "\0" not in job_id and job_id.encode(errors="ignore").decode() == job_id
-    if not (rows := storable and session.query(_JOB, id=job_id)):
+    if not (rows := job_id.isprintable() and session.query(_JOB, id=job_id)):
         raise JobNotFound(f"there is no job {job_id!r}: it never existed here, or it was pruned")
     own = len(JobDetail._fields) - 1
     return JobDetail._make((*rows[0][:own], Timing(*rows[0][own:])))

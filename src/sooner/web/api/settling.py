@@ -6,6 +6,7 @@ from datetime import timedelta
 from msgspec.structs import replace
 
 from sooner.client.app import App
+from sooner.client.codec import untagged
 from sooner.client.control_flow import Retry
 from sooner.client.options import TaskConfig
 from sooner.dispatch.statistics import Statistics
@@ -71,7 +72,7 @@ def _outcome(app: App, key: Key, claim: StoredClaim, report: AckOrNack, now: flo
     end = max(now, claim.started_at)
     start = max(claim.started_at, end - _seconds(report, claim, now))
     if isinstance(report, Ack):
-        return Outcome(*key, "succeeded", start, end, str(report.result, "utf-8"))
+        return Outcome(*key, "succeeded", start, end, untagged(str(report.result, "utf-8")))
     if report.ending != "failed":
         delay = report.delay if report.ending == "deferred" else None
         return Outcome(*key, report.ending, start, end, retry_in=delay or 0.0)

@@ -7,7 +7,6 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from sooner.client.codec import unwrap
 from sooner.store.records import Failure
 from sooner.text import count, duration, printable
 from sooner.waits.causes import LABELS
@@ -68,8 +67,7 @@ def span(seconds: float) -> str:
     return {60.0: "1 min", 3600.0: "1 h", 86400.0: "1 d"}.get(seconds) or duration(seconds)
 
 
-def json(stored: msgspec.Raw) -> str:
-    value, _ = unwrap(stored)
+def json(value: bytes | msgspec.Raw) -> str:
     if len(value) <= MAX_SHOWN:
         return printable(msgspec.json.format(bytes(value)).decode(), lines=True)
     start = bytes(value)[:MAX_SHOWN].decode(errors="ignore")

@@ -17,6 +17,7 @@ from starlette.datastructures import QueryParams
 
 from sooner import waits
 from sooner.client.app import App
+from sooner.client.codec import unwrap
 from sooner.errors import InvalidInput
 from sooner.forecasts import USUAL_WAIT
 from sooner.status import Status
@@ -198,6 +199,7 @@ class Views:
                 "live": True,
                 "now": now,
                 "job": job,
+                "result": unwrap(job.result)[0],
                 "why": why,
                 "shown_state": listing[0].shown_state if listing else job.state,
                 "call": job if call == id_ else store.jobs.get(call),
