@@ -7,6 +7,7 @@ from importlib import import_module
 import click
 
 from sooner.errors import SoonerError
+from sooner.text import printable
 
 COMMANDS = (
     *("demo", "worker", "status", "jobs", "schedules", "weight", "hold", "why", "report"),
@@ -30,8 +31,6 @@ class _Commands(click.Group):
         except BrokenPipeError:
             raise  # click ends quietly when the reader of a pipe has had enough
         except (SoonerError, OSError) as error:
-            from sooner.text import printable
-
             raise click.ClickException(printable(str(error), lines=True)) from error
 
 

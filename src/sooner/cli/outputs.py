@@ -1,5 +1,6 @@
 """Options that name a file to write. They fail before a long run, and spare other files."""
 
+import gzip
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Literal
@@ -37,8 +38,6 @@ class Output(click.Path):
 
 def open_output(path: Path | None, mode: Literal["rt", "wt"] = "wt") -> IO[str]:
     """Gzipped if its name says so. None and `-` are standard output."""
-    import gzip
-
     if path and path.suffix == ".gz":
         return gzip.open(path, mode, encoding="utf-8")
     return click.open_file(path or "-", mode, encoding="utf-8")

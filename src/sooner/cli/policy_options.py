@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from sooner.scheduling.policies import Settings
+
 
 def _weights(context: click.Context, option: click.Parameter, text: str | None) -> object:
     if text is None:
@@ -44,8 +46,6 @@ def policy_options(command: Callable[..., None]) -> Callable[..., None]:
     )
     @wraps(command)
     def with_tuning(**options: Any) -> None:
-        from sooner.scheduling.policies import Settings
-
         given = {name: options.pop(name) for name in ("lane_share", "weights", "aging")}
         tuning = Settings(**{name: value for name, value in given.items() if value is not None})
         command(tuning=tuning, **options)

@@ -1,27 +1,19 @@
 """`sooner schedules`: list, set and remove the schedules that are kept in the store."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 import msgspec
 
-from sooner.cli.common import json_option, print_json, print_table, url_option
-from sooner.store import database_at, open_store
-
-if TYPE_CHECKING:
-    from sooner.client.app import App
+from sooner.cli.common import json_option, print_json, print_table, with_store
+from sooner.client.app import App
+from sooner.store import Store
 
 
-@contextmanager
-def _app(url: str) -> Iterator["App"]:
-    from sooner.client.app import App
-
-    open_store(url, create=False).close()
-    with closing(App()) as app:
-        app.use(database_at(url, create=False))
-        yield app
+def _app(store: Store) -> App:
+    app = App()
+    app.use(store.db)
+    return app
 
 
 @click.group()
@@ -32,12 +24,11 @@ def schedules() -> None:
 @schedules.command("list")
 @click.argument("prefix", default="")
 @click.option("--limit", type=click.IntRange(1), default=100, show_default=True)
-@url_option
+@with_store
 @json_option
-def list_(prefix: str, limit: int, url: str, as_json: bool) -> None:
+def list_(store: Store, prefix: str, limit: int, as_json: bool) -> None:
     """Show the schedules whose names start with PREFIX."""
-    with _app(url) as app:
-        found = app.schedules(prefix, limit=limit + 1)
+    found = _app(store).schedules(prefix, limit=limit + 1)
     if as_json:
         print_json(found[:limit])
     elif found:
@@ -60,26 +51,27 @@ def list_(prefix: str, limit: int, url: str, as_json: bool) -> None:
 @click.option("--args", default="{}", help="The task's arguments, as a JSON object.")
 @click.option("--queue", help="[default: the task's]")
 @click.option("--tenant", help="Whose work the jobs are.")
-@url_option
-def set_(name: str, expression: str, task: str, tz: str, args: str, url: str, **given: Any) -> None:
+@with_store
+def set_(
+    store: Store, name: str, expression: str, task: str, tz: str, args: str, **given: Any
+) -> None:
     """Make or change a schedule: NAME enqueues TASK at each tick of a cron EXPRESSION."""
     try:
         arguments = msgspec.json.decode(args, type=dict[str, Any])
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise click.BadParameter(f"give a JSON object: {error}", param_hint="--args") from None
     options = {option: value for option, value in given.items() if value is not None}
-    with _app(url) as app:
-        app.schedule(name, expression, app.remote(task).using(**options), tz=tz, args=arguments)
-        [saved] = app.schedules(name, limit=1)
+    app = _app(store)
+    app.schedule(name, expression, app.remote(task).using(**options), tz=tz, args=arguments)
+    [saved] = app.schedules(name, limit=1)
     click.echo(f"Its next tick is at {saved.next_at:%Y-%m-%d %H:%M:%S} UTC.")
 
 
 @schedules.command()
 @click.argument("name")
-@url_option
-def remove(name: str, url: str) -> None:
+@with_store
+def remove(store: Store, name: str) -> None:
     """Remove a schedule. The jobs that it has made stay."""
-    with _app(url) as app:
-        if not app.unschedule(name):
-            raise click.ClickException(f"there is no schedule {name!r}")
+    if not _app(store).unschedule(name):
+        raise click.ClickException(f"there is no schedule {name!r}")
     click.echo("Removed.")

@@ -1,13 +1,12 @@
 """`sooner worker`: run an app's jobs."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
+from msgspec.structs import replace
 
 from sooner.cli.policy_options import policy_options
-
-if TYPE_CHECKING:
-    from sooner.scheduling.policies import Settings
+from sooner.scheduling.policies import Settings
 
 
 @click.command()
@@ -66,7 +65,7 @@ def worker(
     app: str,
     url: str | None,
     policy: str,
-    tuning: "Settings",
+    tuning: Settings,
     max_memory: int | None,
     reload: bool,
     **options: Any,
@@ -75,8 +74,6 @@ def worker(
 
     MODULE:APP names a sooner.App, like shop.tasks:app. MODULE may be in the current folder.
     """
-    from msgspec.structs import replace
-
     from sooner.worker.config import WorkerConfig
     from sooner.worker.reloading import run_reloading
     from sooner.worker.supervisor import run_worker

@@ -6,19 +6,18 @@ import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from types import FrameType, SimpleNamespace
 from typing import Any
 
+if sys.version_info >= (3, 14):  # an annotation may name what is not defined yet
+    from annotationlib import Format, get_annotations
 
-def signature_of(function: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """As `inspect.signature`, but an annotation may name what is not defined yet."""
-    if sys.version_info >= (3, 14):
-        from annotationlib import Format
-
-        return inspect.signature(
-            function, follow_wrapped=follow_wrapped, annotation_format=Format.FORWARDREF
-        )
-    return inspect.signature(function, follow_wrapped=follow_wrapped)
+    signature_of = partial(inspect.signature, annotation_format=Format.FORWARDREF)
+    _annotations_of = partial(get_annotations, format=Format.FORWARDREF)
+else:
+    signature_of = inspect.signature
+    _annotations_of = inspect.get_annotations
 
 
 class Namespace:
@@ -85,13 +84,7 @@ def field_types(owner: type) -> dict[str, Any]:
     """Resolve a class's annotations, each in the module of the base that declares it."""
     types: dict[str, Any] = {}
     for base in reversed(owner.__mro__):
-        if sys.version_info >= (3, 14):
-            from annotationlib import Format, get_annotations
-
-            declared = get_annotations(base, format=Format.FORWARDREF)
-        else:
-            declared = inspect.get_annotations(base)
-        scope = Namespace.of_class(base)
+        scope, declared = Namespace.of_class(base), _annotations_of(base)
         types |= {name: scope.resolve(annotation) for name, annotation in declared.items()}
     return types
 

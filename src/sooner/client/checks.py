@@ -49,10 +49,6 @@ def whole(value: object, option: str, least: int, most: int = 2**31 - 1) -> int:
     return int(value)
 
 
-def priority(value: object) -> int:
-    return whole(value, "priority", -100, 100)
-
-
 def name(value: object, option: str, *, empty: bool = False) -> str:
     """Check a queue, a label or the like: short text with no control characters."""
     if not isinstance(value, str):

@@ -38,7 +38,7 @@ class Host(Struct):
     retries: int  # the task's
     offset: float  # from the monotonic clock to the store's
     on_first_step: "Callable[[Host], None] | None" = None
-    line: object = None  # the thread or the asyncio task that calls the job's function
+    main_branch: object = None  # the thread or the asyncio task that calls the job's function
     began: float = 0.0
     slot_wanted: bool = False  # by much shorter work
     stopping: bool = False
@@ -65,7 +65,7 @@ class Flow:
     def __init__(self, host: Host) -> None:
         self.host = host
         self.backend = host.producer.backend
-        self.keys = StepKeys(host.line)
+        self.keys = StepKeys(host.main_branch)
         self.reporter = Reporter(partial(self.backend.store.steps.report, host.claim))
         self.halted: Suspended | None = None  # once set, nothing new starts
         self.joining: dict[str, list[str]] = {}  # the unfinished jobs of each join under way
@@ -144,7 +144,7 @@ class Flow:
         import asyncio
 
         until = monotonic() + patience
-        margin = 0.0 if current_branch() == self.host.line else QUIET_SECONDS
+        margin = 0.0 if current_branch() == self.host.main_branch else QUIET_SECONDS
         while self._busy or monotonic() < self._busy_at + margin:
             if monotonic() >= until and len(self._busy) > self._polls:
                 return False
@@ -168,7 +168,7 @@ class Flow:
     def halt(self, why: Suspended) -> NoReturn:
         """Leave the task. From a branch, cancel it: `gather` might make a value of an exception."""
         first, self.halted = self.halted is None, self.halted or why
-        asyncio, branch, main = sys.modules.get("asyncio"), current_branch(), self.host.line
+        asyncio, branch, main = sys.modules.get("asyncio"), current_branch(), self.host.main_branch
         if asyncio and asyncio.isfuture(branch) and asyncio.isfuture(main) and branch is not main:
             if first:
                 cast("Future[object]", main).cancel()

@@ -199,7 +199,7 @@ _CONFIG: dict[str, _Check] = {
 }
 _JOB_OPTIONS: Mapping[str, _Check] = {
     "queue": lambda value: checks.name(value, "queue"),
-    "priority": checks.priority,
+    "priority": lambda value: checks.whole(value, "priority", -100, 100),
     "label": lambda value: checks.name(value, "label", empty=True),
     "delay": _optional(lambda value: checks.seconds(value, "delay")),
     "at": _optional(lambda value: times.when(value, "at")),

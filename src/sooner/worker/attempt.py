@@ -219,10 +219,10 @@ class Attempt:
         failure = Failure(*error.args) if isinstance(error, _Unusable) else Failure.of(error)
         return self._outcome(ending, None, failure.to_json(), retry_in)
 
-    def _begin(self, line: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _begin(self, branch: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
         host = self.job.host
         self.start = host.began = monotonic()
-        host.line = line
+        host.main_branch = branch
         running.set(self.job)
         try:
             return self.task.codec.decode(self.claim.payload)

@@ -295,7 +295,7 @@ class Executor:
         except BaseException:
             with exit_on_error():
                 raise
-        attempt.job.host.line = None  # a cycle through the task's context, which would await the GC
+        attempt.job.host.main_branch = None  # or a cycle through its context would await the GC
         with self._lock:
             del self._running[attempt]
             self._async_jobs -= 1
