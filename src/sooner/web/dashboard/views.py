@@ -8,7 +8,7 @@ import asyncio
 import math
 import re
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 from urllib.parse import urlencode
 
@@ -149,35 +149,39 @@ class Views:
         trail = [int(seq) for seq in re.findall(r"[0-9]{1,15}", query.get("before", "")[:1000])]
         before = actions.number(query, "resume") or (trail[-1] if trail else None)
 
-        status = await self._cache.status()
-        # Counting by a name reads each job in the state, so past a point the next page does it.
-        named = chosen.task or chosen.queue or chosen.label
-        countable = not named or status.jobs.get(next(iter(chosen.states), "ready"), 0) < COUNTABLE
-
-        def read() -> Context | str:
-            store = self._app.store
-            if text and store.jobs.count(Selection(ids=(text,))):
-                return f"job?{urlencode({'id': text})}"
+        def read() -> tuple[float, browsing.Found, Context | None]:
             with store.db.session() as session:
                 now = session.now()
                 found = browsing.search(session, chosen, text, limit=PAGE, before=before)
-            bulk = found.jobs and chosen.states and not text and "succeeded" not in chosen.states
-            total = store.jobs.count(replace(chosen, as_of=now)) if bulk and countable else 0
-            tenant = _tenant(store, chosen.tenant) if chosen.tenant else None
-            return {"found": found, "now": now, "bulk": bulk, "total": total, "tenant": tenant}
+            return now, found, _tenant(store, chosen.tenant) if chosen.tenant else None
 
-        context = await asyncio.to_thread(read)
-        if isinstance(context, str):
-            return context
-        return context | {
+        def count(selection: Selection) -> Awaitable[int]:
+            return asyncio.to_thread(store.jobs.count, selection)
+
+        store = await asyncio.to_thread(lambda: self._app.store)  # the first use opens it
+        if text and await count(Selection(ids=(text,))):
+            return f"job?{urlencode({'id': text})}"
+        status, (now, found, tenant) = await asyncio.gather(
+            self._cache.status(), asyncio.to_thread(read)
+        )
+        bulk = found.jobs and chosen.states and not text and "succeeded" not in chosen.states
+        # Counting by a name reads each job in the state, so past a point the next page does it.
+        named = chosen.task or chosen.queue or chosen.label
+        countable = bulk and not (named and status.jobs[chosen.states[0]] >= COUNTABLE)
+        return {
+            "now": now,
             "age": self._cache.age_of(status),
             "status": status,
+            "found": found,
+            "bulk": bulk,
+            "total": await count(replace(chosen, as_of=now)) if countable else 0,
+            "tenant": tenant,
             "states": STATES,
             "filters": filters | {"text": text},
             "trail": trail,
             "task_names": status.tasks[:1000],
-            "full": len(context["found"].jobs) == PAGE,
-            "actionable": any(not job.external for job in context["found"].jobs),
+            "full": len(found.jobs) == PAGE,
+            "actionable": any(not job.external for job in found.jobs),
         }
 
     async def job(self, query: QueryParams) -> Context:
