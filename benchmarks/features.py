@@ -172,7 +172,8 @@ def coalescing(bench: Bench) -> Lines:
         for keys in (1, jobs // 10 + 1, jobs):
             with Solo(bench, keys) as trial:
                 stored = _in_one_batch(trial, partial(_on_keys, jobs, keys))
-                ended = keys / trial.run_all()
+                # Duplicates end just after their primary, a batch at a time.
+                ended = keys / trial.run_all(unfinished=("running", "blocked"))
                 if (succeeded := trial.count("succeeded")) != jobs:
                     raise trial.failure(f"{succeeded:,} of {jobs:,} jobs succeeded")
                 yield (

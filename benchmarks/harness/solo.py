@@ -58,12 +58,14 @@ class Solo(Trial):
     def count(self, *states: State) -> int:
         return sum(self.app.store.jobs.count(Selection(states=(state,))) for state in states)
 
-    def run_all(self, options: str = "", workers: int = 1) -> float:
+    def run_all(
+        self, options: str = "", workers: int = 1, unfinished: tuple[State, ...] = ("running",)
+    ) -> float:
         """Drain the default queue, with every process up before the first job starts."""
         self.app.pause(queue="default")
         self.work(options, workers)
         self.app.resume(queue="default")
-        return self.drain(lambda: self.count("running"))
+        return self.drain(lambda: self.count(*unfinished))
 
     def finish(self, job: Job[Any]) -> Any:
         try:
@@ -92,7 +94,7 @@ def main(doc: str, measures: Mapping[str, Callable[[Bench], Lines]]) -> None:
             for engine in engines:
                 try:
                     for what, figures in measures[name](Bench(servers, engine, options.size)):
-                        print(f"  {engine:10}{what:38}{figures}", flush=True)
+                        print(f"  {engine:10}{what:42}{figures}", flush=True)
                 except Failed as error:
                     failures.append(f"{name} on {engine}")
                     print(f"  {engine:10}FAILED: {error}", flush=True)
