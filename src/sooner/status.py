@@ -6,7 +6,8 @@ from msgspec import Struct
 
 from sooner import forecasts
 from sooner.alerts import Alert, Facts, alerts, worker_state
-from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.history import History
 from sooner.scheduling.kind import NO_SIZE, Kind
 from sooner.store import Store
 from sooner.store.queries import present

@@ -7,7 +7,8 @@ import pytest
 from pytest import approx
 
 from sooner.scheduling import estimator as module
-from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.history import History
 from sooner.scheduling.policy import Run
 from tests.scheduling.workloads import kind
 

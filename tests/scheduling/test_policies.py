@@ -7,7 +7,8 @@ import pytest
 from pytest import approx
 
 from sooner.errors import InvalidInput
-from sooner.scheduling.estimator import Estimator, History
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.history import History
 from sooner.scheduling.policies import LIVE_POLICIES, POLICIES, Settings, make_policy
 from sooner.scheduling.policy import Run
 from tests.scheduling.workloads import Job, fifo_starts, kind, misleading, run

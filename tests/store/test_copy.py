@@ -7,7 +7,7 @@ from click.testing import CliRunner
 
 import sooner
 from sooner.cli import main
-from sooner.scheduling.estimator import History
+from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.store import copy, open_store
 from sooner.store.engines import notation

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 
 from sooner.errors import IdConflict, InvalidInput, JobNotFound
-from sooner.scheduling.estimator import History
+from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.store import estimates
 from sooner.store.engines import notation

@@ -10,8 +10,6 @@ from sooner.scheduling.history import DECAY, History
 from sooner.scheduling.kind import NO_SIZE, Kind, unsized, untenanted
 from sooner.scheduling.policy import Run
 
-__all__ = ["Estimator", "History"]
-
 MAX_HISTORIES = 50_000  # past this, the half that was least recently updated is forgotten
 SCORED = 16  # how many runs of a batch its prediction is scored against
 
