@@ -187,7 +187,6 @@ def test_a_worker_that_dies_ends_the_replay_with_its_log(long_replay, which):
     ("options", "code", "message"),
     [
         ("--slots 1 --workers 2", 1, "cannot split 1 slots over 2 workers"),
-        ("--slots 2002 --workers 2 --speed 0.00001", 1, "up to 2,000 slots"),
         ("--slots 1 --speed 0.00001", 1, "raise --speed"),
         ("--slots 1 --speed 0", 2, "give a number"),
         ("--slots 1 --policy oracle", 2, "'oracle' is not one of"),
@@ -213,6 +212,15 @@ def test_a_replay_that_strayed_from_its_trace_says_so(tmp_path, pick_up, warned)
     runs = {"fifo": Replayed(simulated(trace, 1, Settings("fifo")), 0, pick_up, 1)}
     advice = on_fidelity(compare_replays("trace", trace, Setup(1), Settings(), runs))
     assert ("from 0.50 to 0.75" in "".join(advice)) == bool(advice) == warned
+
+
+def test_a_fleet_too_large_to_simulate_still_gets_its_results(tmp_path):
+    (tmp_path / "trace.csv").write_text(HEADER + "0,a,500\n")
+    trace = read_trace("trace.csv")
+    runs = {"fifo": Replayed(simulated(trace, 1, Settings("fifo")), 0, 0, 1)}
+    result = compare_replays("trace", trace, Setup(3000, workers=2), Settings(), runs)
+    assert result.replay["fifo"].simulated_mean == 0.5
+    assert "as one worker" in " ".join(result.notes)
 
 
 def test_the_demo_shows_each_task_under_both_policies_in_80_columns(monkeypatch, tmp_path):

@@ -11,7 +11,7 @@ from sooner.scheduling.policy import Policy, Run
 from sooner.scheduling.ranking import Ranking
 from sooner.scheduling.tenants import IN_VIEW, TOP_UP
 
-MAX_SLOTS = 2000  # a pick reads every job that the other workers run
+MAX_FLEET_SLOTS = 2000  # a pick reads every job that the other workers run
 
 LaneTenant = tuple[int, str]
 
@@ -20,8 +20,6 @@ def split_slots(slots: int, workers: int) -> list[int]:
     """Return each worker's slots."""
     if workers > slots:
         raise InvalidInput(f"cannot split {slots} slots over {workers} workers: each needs a slot")
-    if workers > 1 and slots > MAX_SLOTS:
-        raise InvalidInput(f"several workers can share up to {MAX_SLOTS:,} slots, not {slots:,}")
     return [len(range(worker, slots, workers)) for worker in range(workers)]
 
 
@@ -31,6 +29,10 @@ class Fleet(Policy):
     def __init__(
         self, workers: Sequence[Lanes], slots: Sequence[int], weights: Mapping[str, float]
     ) -> None:
+        if sum(slots) > MAX_FLEET_SLOTS:
+            raise InvalidInput(
+                f"several workers can be simulated on up to {MAX_FLEET_SLOTS:,} slots"
+            )
         self._weights = weights
         self._free = deque(
             worker

@@ -19,7 +19,7 @@ from sooner.store.records import Selection
 from sooner.text import duration
 from sooner.traces.comparison import Comparison, Fidelity, compare
 from sooner.traces.fake_tasks import fake_call
-from sooner.traces.fleet import split_slots
+from sooner.traces.fleet import MAX_FLEET_SLOTS, split_slots
 from sooner.traces.replay_harness import Harness, harness
 from sooner.traces.scores import Timetable, simulated
 from sooner.traces.trace import Floats, Trace
@@ -117,9 +117,12 @@ def compare_replays(
     whole = dataclasses.replace(trace, steps=np.zeros(len(trace)))
     if trace.steps.any():
         comparison.notes.append("Replayed jobs have no checkpoints, so none gave way.")
+    workers = setup.workers if setup.slots <= MAX_FLEET_SLOTS else 1
+    if workers < setup.workers:
+        comparison.notes.append("With so many slots, the simulator ran them as one worker.")
     for policy, run in runs.items():
         settings = replace(tuning, policy=policy)
-        virtual = simulated(whole, setup.slots, settings, workers=setup.workers)
+        virtual = simulated(whole, setup.slots, settings, workers=workers)
         mean = float((virtual.ends - trace.arrivals).mean())
         comparison.replay[policy] = Fidelity(mean, run.lag, run.pick_up, run.overrun)
     comparison.notes.append(setup.describe())
