@@ -3,6 +3,10 @@
 import csv
 import io
 import json
+import os
+import subprocess
+import sys
+from random import Random
 
 import pytest
 from click.testing import CliRunner
@@ -53,6 +57,20 @@ def test_export_keeps_tenants_and_guards_those_that_a_spreadsheet_would_run():
     tenants = [row["tenant"] for row in csv.DictReader(io.StringIO(exported))]
     assert tenants == ["'=1+1"] * 100 + ["x", ""]
     assert "=1+1" in scores(exported)[0]["by_tenant"]
+
+
+def test_ties_between_tenants_do_not_depend_on_the_hash_seed():
+    random = Random(0)
+    rows = (f"{n / 10},a,{random.expovariate(1)},t{random.randrange(200)}\n" for n in range(400))
+    trace = "arrival_s,key,duration_s,tenant\n" + "".join(rows)
+    command = [sys.executable, "-m", "sooner", "simulate", "-", "--slots=2", "--json"]
+    first, second = (
+        subprocess.check_output(
+            command, input=trace, text=True, env={**os.environ, "PYTHONHASHSEED": seed}
+        )
+        for seed in "12"
+    )
+    assert first == second
 
 
 def test_more_workers_than_slots_are_refused():

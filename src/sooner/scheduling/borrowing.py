@@ -10,6 +10,9 @@ DRIFT = 1.25  # how far the mean may move before what is lent follows it
 # fixed cost could pass for a tiny one.
 DOUBLINGS = 3
 
+# Not a set: its order breaks ties between tenants, and must not vary with the hash seed.
+OrderedKinds = dict[Kind, None]
+
 
 class SharedMean(Struct, eq=False):
     """The mean of the recent runs of several kinds.
@@ -21,7 +24,7 @@ class SharedMean(Struct, eq=False):
     mean: float = 0.0
     lent: float = 0.0
     lent_at: int = 0  # `runs`, when `lent` last moved
-    borrowers: set[Kind] = field(default_factory=set)
+    borrowers: OrderedKinds = field(default_factory=dict)
 
     def add(self, count: int, mean: float) -> bool:
         """Take in `count` runs. Return True if that changes what is lent."""
@@ -40,7 +43,7 @@ class Sizes(Struct, eq=False):
     """Kinds that differ only in their size bin."""
 
     means: dict[int, float] = field(default_factory=dict)  # of the bins that have a history
-    borrowers: set[Kind] = field(default_factory=set)
+    borrowers: OrderedKinds = field(default_factory=dict)
 
     def lend(self, size_bin: int) -> float:
         """The mean of the nearest bin, scaled by size."""

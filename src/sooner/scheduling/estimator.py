@@ -176,7 +176,8 @@ class Estimator:
     def _lend(self, entry: KindEstimate, count: int, mean: float) -> None:
         task = entry.task
         if not task.runs:
-            self._newcomers.borrowers -= task.borrowers
+            for kind in task.borrowers:
+                self._newcomers.borrowers.pop(kind, None)
             if self._newcomers.add(1, mean):
                 self._announce_all(self._newcomers.borrowers)
         if task.add(count, mean):
@@ -197,22 +198,22 @@ class Estimator:
             self._forget()
         task = self._tasks.get(kind.task) or self._tasks.setdefault(kind.task, SharedMean())
         entry = self._entries[kind] = KindEstimate(task, updated_at=self._updates)
-        task.borrowers.add(kind)
+        task.borrowers[kind] = None
         if not task.runs:
-            self._newcomers.borrowers.add(kind)
+            self._newcomers.borrowers[kind] = None
         if kind.size_bin != NO_SIZE:
             entry.sizes = self._sizes.setdefault(unsized(kind), Sizes())
-            entry.sizes.borrowers.add(kind)
+            entry.sizes.borrowers[kind] = None
         if kind.tenant:
             key = untenanted(kind)
             entry.peers = self._peers.get(key) or self._peers.setdefault(key, SharedMean())
-            entry.peers.borrowers.add(kind)
+            entry.peers.borrowers[kind] = None
         return entry
 
     def _stop_borrowing(self, kind: Kind, entry: KindEstimate) -> None:
         for lender in entry.sizes, entry.peers, entry.task, self._newcomers:
             if lender is not None:
-                lender.borrowers.discard(kind)
+                lender.borrowers.pop(kind, None)
 
     def _forget(self) -> None:
         entries = self._entries

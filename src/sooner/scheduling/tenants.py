@@ -47,7 +47,7 @@ class Tenants(LanePolicy):
         self._least = self._accounts[""]  # the least served, at the last pick
         self._latest = self._least  # the last to be given a job
         self._pending: list[Account] = []
-        self._elsewhere = {self._least}  # those that may have jobs on other workers
+        self._elsewhere = [self._least]  # those that may have jobs on other workers
         self._running: set[Account] = set()
         self._unreported: defaultdict[str, float] = defaultdict(float)
         for run in runs:
@@ -141,7 +141,7 @@ class Tenants(LanePolicy):
             self._raise_cap(now - run.started_at)
             if (account := self._accounts.get(run.kind.tenant)) and account.waiting:
                 theirs.setdefault(account, []).append(run)
-        self._elsewhere = {account for account, runs in theirs.items() if runs}
+        self._elsewhere = [account for account, runs in theirs.items() if runs]
         for account, runs in theirs.items():
             account.policy.set_others(runs, account.runs, now)
             account.remote_jobs = len(runs)
