@@ -20,17 +20,14 @@ RetryOn = type[BaseException] | Iterable[type[BaseException]] | Callable[[Any], 
 _TIMES = ("delay", "at", "debounce")  # a job has one of these at most
 
 
-class TaskOptions(TypedDict, total=False):
-    name: str  # by default `module.function`
-    queue: str
-    priority: int  # -100 to 100, higher first
+class RunOptions(TypedDict, total=False):
+    """The options that a Django task takes too."""
+
     retries: int  # attempts after the first
     backoff: Seconds  # before the first retry; it doubles each time
     retry_on: RetryOn | None  # the exceptions worth a retry, or a test of one; by default, all
     timeout: Seconds | None
     process: bool  # run it on the main thread of a process that runs nothing else meanwhile
-    debounce: Seconds | None
-    max_debounce: Seconds | None
     # A hint at the work, from the task's arguments; or "auto", to learn a hint from them.
     size: Callable[..., float | None] | Literal["auto"] | None
     coalesce: Callable[..., object] | None  # a key, from the task's arguments
@@ -39,6 +36,14 @@ class TaskOptions(TypedDict, total=False):
     limits: Iterable[Limit]  # from `app.limit()`
     tenant: Callable[..., checks.Tenant | None] | None  # whose work it is, from the arguments
     lock: Callable[..., object] | None  # a key, from the task's arguments
+
+
+class TaskOptions(RunOptions, total=False):
+    name: str  # by default `module.function`
+    queue: str
+    priority: int  # -100 to 100, higher first
+    debounce: Seconds | None
+    max_debounce: Seconds | None
 
 
 class JobOptions(TypedDict, total=False):

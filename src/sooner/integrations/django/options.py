@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, cast
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack, cast
 
 from django.tasks import Task
 
-from sooner.client.checks import Seconds, Tenant
-from sooner.client.limits import Limit
-from sooner.client.options import RetryOn, TaskConfig, TaskOptions
+from sooner.client.options import RunOptions, TaskConfig, TaskOptions
 
 T = TypeVar("T")
 
 
-class ExtraOptions(TypedDict, total=False):
-    retries: int
-    backoff: Seconds
-    retry_on: RetryOn | None
-    timeout: Seconds | None
-    process: bool
-    size: Callable[..., float | None] | Literal["auto"] | None
-    coalesce: Callable[..., object] | None
-    concurrency: int | None
-    rate: float | str | None
-    limits: Sequence[Limit]
-    tenant: Callable[..., Tenant | None] | None
-    lock: Callable[..., object] | None
-
-
-def task_options(*, cron: str | None = None, **options: Unpack[ExtraOptions]) -> Callable[[T], T]:
+def task_options(*, cron: str | None = None, **options: Unpack[RunOptions]) -> Callable[[T], T]:
     """Put this above or below `@task`. Other backends ignore it, so the task stays portable."""
     if django_own := options.keys() & {"name", "queue", "queue_name", "priority"}:
         raise TypeError(
@@ -46,8 +29,8 @@ def task_options(*, cron: str | None = None, **options: Unpack[ExtraOptions]) ->
     return mark
 
 
-def options_of(task: Task[..., Any]) -> ExtraOptions:
-    return cast(ExtraOptions, getattr(task.func, "sooner_options", {}))
+def options_of(task: Task[..., Any]) -> RunOptions:
+    return cast(RunOptions, getattr(task.func, "sooner_options", {}))
 
 
 def cron_of(task: Task[..., Any]) -> str | None:
