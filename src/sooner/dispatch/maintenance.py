@@ -82,19 +82,16 @@ class MaintenanceThread(threading.Thread):
     def _step(self, now: float) -> bool:
         """Return True if there is more to do."""
         try:
-            self._rescue_and_sweep(now)
+            if now >= self._rescue_at:
+                self._sweep_due = True
+                self._rescue_at = now if self._rescuer.run() >= BATCH else now + self._interval
+            if self._sweep_due:
+                self._sweep_due = False
+                if self.sweep():
+                    self._sweep_due = True
         finally:  # on a full disk those may fail until this has made room
             pruning = self._prune(now)
         return pruning or self._sweep_due
-
-    def _rescue_and_sweep(self, now: float) -> None:
-        if now >= self._rescue_at:
-            self._sweep_due = True
-            self._rescue_at = now if self._rescuer.run() >= BATCH else now + self._interval
-        if self._sweep_due:
-            self._sweep_due = False
-            if self.sweep():
-                self._sweep_due = True
 
     def _prune(self, now: float) -> bool:
         if self._retention and self._pruning is None and now >= self._prune_at:

@@ -165,7 +165,7 @@ def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edg
     for edge in sorted(edges):
         by_parent[edge.parent].append(edge)
     parents, closed = [job for job in jobs.values() if job.finished_at is not None], []
-    for parent in parents:  # which grows
+    for parent in parents:  # the loop also visits what it appends
         for edge in by_parent.get(parent.seq, ()):
             closed.append((*edge[:2], False))
             child = jobs.get(edge.child)
