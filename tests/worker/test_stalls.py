@@ -289,3 +289,16 @@ def test_jobs_that_send_no_notification_are_found_by_polling(project, postgres):
         with psycopg.connect(postgres.url) as connection:
             job = shop.ping.using(connection=connection, **options).enqueue()
         assert job.result(30) == "pong"
+
+
+def test_a_stopping_worker_waits_for_a_slow_write_of_its_last_outcome(project):
+    shop = project.tasks("@app.task\ndef work(): note('began'); until('go')")
+    job, worker = shop.work.enqueue(), project.worker()
+    wait_for(lambda: project.notes("began"))
+    worker.terminate()
+    wait_for(lambda: all(each.stopping_at for each in shop.app.store.workers.live()))
+    with shop.app.store.db.transaction() as session:
+        session.query("SELECT seq FROM sooner.job {for update}")
+        project.allow("go")
+        time.sleep(1.5)
+    assert worker.wait(30) == 0 and job.refresh().state == "succeeded"

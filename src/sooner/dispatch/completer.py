@@ -59,6 +59,7 @@ class Completer:
 
     @property
     def unsettled(self) -> bool:
+        """Any thread may ask, so an outcome enters its next list before it leaves its last."""
         return bool(self._new or self._writing or self._retries)
 
     @property
@@ -89,17 +90,19 @@ class Completer:
         if last and (last.reply.done() or time.monotonic() > last.began_at + MAX_LAG):
             self._collect()
         if self._new and not self._writing:
-            ended, self._new = self._new, {}
-            reply = self._thread.submit(self._store.claims.settle, _outcomes(ended))
-            self._writing = _Write(ended, reply, time.monotonic())
+            reply = self._thread.submit(self._store.claims.settle, _outcomes(self._new))
+            self._writing = _Write(self._new, reply, time.monotonic())
+            self._new = {}
             reply.add_done_callback(lambda _: wake())
 
     def flush(self) -> None:
         """Return once every new outcome is in the store."""
         self._collect()
         if ended := self._new:
-            self._new = {}
-            self._conclude(ended, lambda: self._store.claims.settle(_outcomes(ended)))
+            try:
+                self._conclude(ended, lambda: self._store.claims.settle(_outcomes(ended)))
+            finally:
+                self._new = {}
 
     def retry(self, *, at_once: bool = False) -> None:
         if at_once:
@@ -125,8 +128,10 @@ class Completer:
 
     def _collect(self) -> None:
         if write := self._writing:
-            self._writing = None
-            self._conclude(write.ended, write.reply.result)
+            try:
+                self._conclude(write.ended, write.reply.result)
+            finally:
+                self._writing = None
 
     def _conclude(
         self, ended: ByBatch, get_reply: Callable[[], tuple[set[Key], Notification]]
