@@ -7,6 +7,7 @@ import pytest
 
 import sooner
 from sooner.status import status
+from sooner.waits import read_logs, read_store
 from tests.servers import wait_for
 
 
@@ -174,6 +175,25 @@ def test_json_log_has_one_event_for_each_attempt(local):
     attempts = [(e["id"], e["outcome"]) for e in events if e["event"] == "attempt"]
     assert attempts == [(job.id, "retry"), (job.id, "succeeded")]
     assert sum(event.get("message") == "two\nlines" for event in events) == 2
+
+
+def test_json_log_tells_a_suspension_from_a_deferral(local, tmp_path):
+    shop = local.tasks("""
+        @app.task
+        def flow():
+            if sooner.current_job().attempt == 1:
+                raise sooner.Defer(0)
+            sooner.receive("go")
+    """)
+    job = shop.flow.enqueue()
+    log = local.drain("--log-format", "json")
+    job.send("go")
+    log += local.drain("--log-format", "json")
+    outcomes = [e["outcome"] for e in map(json.loads, log.splitlines()) if e["event"] == "attempt"]
+    assert outcomes == ["deferred", "suspended", "succeeded"]
+    (tmp_path / "log").write_text(log)
+    logged, stored = read_logs([tmp_path / "log"]), read_store(shop.app.store)
+    assert logged.attempts.gap.tolist() == stored.attempts.gap.tolist()
 
 
 def test_large_payloads_and_results_pass_whole(project):

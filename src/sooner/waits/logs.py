@@ -20,6 +20,7 @@ from sooner.waits.spans import Floats, rows_by
 
 LOKI_PAGE = 5000  # lines: Loki's default cap on one query
 _WRAPPERS = ("line", "log", "MESSAGE")  # where Loki, Docker and journald keep a line in their JSON
+_DEFERRALS: dict[str | None, int] = {"deferred": 1, "suspended": 2}  # as `LedgerEntry` has them
 
 _Seconds = Annotated[float, msgspec.Meta(gt=-MAX_SECONDS, lt=MAX_SECONDS)]
 _Count = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
@@ -128,7 +129,7 @@ class _LogReader:
             self.hogged[event.task or "unknown"][job, start] = event.hogged_seconds
         unlisted = (event.attempt or 1) - 1  # counted only if the log lacks those attempts
         due, size = nan if unlisted else ready, nan if event.size is None else event.size
-        deferred = event.outcome == "deferred"
+        deferred = _DEFERRALS.get(event.outcome, 0)
         self.entries.fromlist(
             [job, line, enqueued, due, ready, start, end, run, size, worker, deferred, unlisted]
         )

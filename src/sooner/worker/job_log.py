@@ -160,7 +160,7 @@ _VERBS = {
     "suspended": "was suspended",
     "yielded": "gave way",
 }
-_EVENTS = {"lost": "interrupted", "yielded": "interrupted", "suspended": "deferred"}
+_EVENTS = {"lost": "interrupted"}
 
 
 def _next(outcome: Outcome) -> str:
