@@ -176,7 +176,7 @@ def test_a_csv_option_is_not_ignored_for_another_format(read, content):
         ('{\n"event": "attempt"\n}\n', "one event on each line"),
         ("arrival_ms,key,duration_ms\n1.73833E+12,a,5\n", "a spreadsheet has rounded arrival_ms"),
         ('{"level": "info"}\n', "1 of its lines are no job events"),
-        ("arrival_s,key,duration_s,priority\n0,a,1,101\n", "line 2: a priority is"),
+        ("arrival_s,key,duration_s,priority\n0,a,1,256\n", "line 2: a priority is"),
         ("arrival,key,duration\n0,a,1\n", "what unit 'arrival' is in: give --unit"),
         ("Title\nwhen,key,duration_s\n", "--arrival-column. Line 2 has 'when,key,duration_s'"),
         ("arrival_s,key,duration_s,duration_ms\n", "2 columns could be the duration"),

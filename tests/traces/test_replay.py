@@ -80,7 +80,7 @@ def test_learned_lets_short_jobs_pass_where_fifo_keeps_their_order(tmp_path):
 
 
 def test_the_schedule_is_on_the_traces_clock_at_any_speed_and_follows_priorities(tmp_path):
-    rows = "70000,late,1000,,\n50000,low,5000,3,-1\n50000,high,5000,4e9,9\n"
+    rows = "70000,late,1000,,-1\n50000,low,5000,3,200\n50000,high,5000,4e9,255\n"
     options = "--slots 1 --speed 100 --policy learned --lane-share 0 --schedule starts.csv --json"
     result = replay(rows, options)
     late, low, high = np.loadtxt(tmp_path / "starts.csv", delimiter=",", skiprows=1)[:, 1]

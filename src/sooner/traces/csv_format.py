@@ -101,8 +101,8 @@ def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
                 size = number(row[at.size], names[at.size])
             if at.priority is not None and row[at.priority].strip().lower() not in _ABSENT:
                 priority = number(row[at.priority], names[at.priority])
-                if priority % 1 or abs(priority) > 100:
-                    raise InvalidInput(f"a priority is a whole number, -100 to 100: {priority:g}")
+                if priority % 1 or not -100 <= priority <= 255:  # Celery's go as high as RabbitMQ's
+                    raise InvalidInput(f"a priority is a whole number, -100 to 255: {priority:g}")
             if at.step is not None and row[at.step].strip().lower() not in _ABSENT:
                 step = step_time(row[at.step], names[at.step]) * step_scale
                 if step < 0:

@@ -142,12 +142,15 @@ def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) 
     jobs, sent = zip(*columns, trace.tenant_ids.data, trace.args or repeat(""), strict=False), 0
     # Tenants are numbered, like keys, since a trace's names may not be valid in a store.
     tenants = [str(number) if name else None for number, name in enumerate(trace.tenants)]
+    # A trace of Celery may have priorities over a store's 100. Those are lowered, in order.
+    highest_first = enumerate(np.unique(trace.priorities)[::-1].tolist())
+    lanes = {priority: min(priority, max(100 - rank, 1)) for rank, priority in highest_first}
     while sent < len(trace) and not stop.wait(due[sent] - time.monotonic()):
         count = min(int(due.searchsorted(time.monotonic(), "right")) - sent, _BATCH)
         with app.batch():
             for key_id, priority, seconds, size, tenant_id, args in islice(jobs, count):
                 call = fake_call(seconds / setup.speed, size, args, setup.cpu)
-                line(key_id, priority, bool(args), tenants[tenant_id]).enqueue(*call)
+                line(key_id, lanes[priority], bool(args), tenants[tenant_id]).enqueue(*call)
         sent += count
     return zero
 
