@@ -112,6 +112,22 @@ def test_worker_waits_for_a_write_that_lags(store, slow_disk, monkeypatch):
     wait_for(lambda: dispatcher.settle() and not dispatcher.unsettled)
 
 
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_limit_that_a_write_frees_is_used_without_a_notification(store, monkeypatch):
+    monkeypatch.setattr("sooner.dispatch.dispatcher._surprising", lambda *_: False)
+    store.enqueue([NewJob(id_, Kind("default", 0, "a"), "{}") for id_ in "ab"])
+    spec = WorkerSpec("worker", slots=1, limits={"a": (LimitRule("one", concurrency=1),)})
+    woken = threading.Event()
+    with closing(Dispatcher(store, spec, Settings(), lease=3600, wake=woken.set)) as dispatcher:
+        dispatcher.refresh()
+        [claim] = dispatcher.claim(Capacity(1))[0].claims
+        dispatcher.report([Outcome(claim.seq, claim.token, "succeeded", 1.0, 2.0)])
+        assert not dispatcher.claim(Capacity(1))
+        dispatcher.settle()
+        assert woken.wait(30)
+        assert dispatcher.claim(Capacity(1))
+
+
 def test_statements_sent_together_answer_in_order_and_survive_an_error(store):
     def number(n):
         return "SELECT CAST(:n AS INTEGER)", {"n": n}

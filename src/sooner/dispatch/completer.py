@@ -81,14 +81,18 @@ class Completer:
         for batch, outcomes in ended.items():
             self._new.setdefault(batch, []).extend(outcomes)
 
+    def poll(self) -> None:
+        """Take the reply of the write in the background, if it has come or is overdue."""
+        last = self._writing
+        if last and (last.reply.done() or time.monotonic() > last.began_at + MAX_LAG):
+            self._collect()
+
     def write(self) -> None:
         """Store the new outcomes, or in the background, begin to once the last write has ended."""
         if (wake := self._wake) is None:
             self.flush()
             return
-        last = self._writing
-        if last and (last.reply.done() or time.monotonic() > last.began_at + MAX_LAG):
-            self._collect()
+        self.poll()
         if self._new and not self._writing:
             reply = self._thread.submit(self._store.claims.settle, _outcomes(self._new))
             self._writing = _Write(self._new, reply, time.monotonic())

@@ -182,6 +182,7 @@ class Dispatcher:
         # outcomes may change what goes next.
         if self._settle_first:
             self._completer.flush()
+        self._completer.poll()  # a write that woke us may have freed a limit or a dependent
         now, spec = self._now(), self._spec
         self._throttles.set_gated(gated, now)
         self._throttles.lift(now)
