@@ -113,19 +113,16 @@ def test_worker_waits_for_a_write_that_lags(store, slow_disk, monkeypatch):
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
-def test_a_limit_that_a_write_frees_is_used_without_a_notification(store, monkeypatch):
-    monkeypatch.setattr("sooner.dispatch.dispatcher._surprising", lambda *_: False)
-    store.enqueue([NewJob(id_, Kind("default", 0, "a"), "{}") for id_ in "ab"])
-    spec = WorkerSpec("worker", slots=1, limits={"a": (LimitRule("one", concurrency=1),)})
-    woken = threading.Event()
-    with closing(Dispatcher(store, spec, Settings(), lease=3600, wake=woken.set)) as dispatcher:
-        dispatcher.refresh()
-        [claim] = dispatcher.claim(Capacity(1))[0].claims
-        dispatcher.report([Outcome(claim.seq, claim.token, "succeeded", 1.0, 2.0)])
-        assert not dispatcher.claim(Capacity(1))
-        dispatcher.settle()
-        assert woken.wait(30)
-        assert dispatcher.claim(Capacity(1))
+def test_a_job_that_a_write_releases_is_claimed_without_a_notification(store, slow_disk):
+    dispatcher, disk, woken = slow_disk
+    parent, *_ = (claim for batch in dispatcher.claim(Capacity(4)) for claim in batch.claims)
+    store.enqueue([NewJob("child", Kind("default", 0, "a"), "{}", after=(parent.id,))])
+    dispatcher.report([Outcome(parent.seq, parent.token, "succeeded", 1.0, 2.0)])
+    assert not dispatcher.claim(Capacity(1))
+    dispatcher.settle()
+    disk.release()
+    assert woken.wait(30)
+    assert [batch.claims[0].id for batch in dispatcher.claim(Capacity(1))] == ["child"]
 
 
 def test_statements_sent_together_answer_in_order_and_survive_an_error(store):
