@@ -10,6 +10,7 @@ from sooner.scheduling.limits import LimitRule
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store.records import Outcome, WorkerSpec
+from tests.servers import wait_for
 from tests.store.driver import HOUR, Driver, job, these
 
 DAILY = {"work": (LimitRule("daily", rate=1 / 86400, per_tenant=True),)}
@@ -94,6 +95,17 @@ def test_a_deploy_that_removes_a_limit_frees_the_tenants_that_it_held(jobs, work
     if rolling:
         old.close()
     assert run_one(new or worker()) == "a1"
+
+
+def test_tenants_are_freed_from_an_old_limit_when_its_last_worker_is_killed(jobs, worker):
+    backlog(jobs, "a", 2)
+    new, old = worker(), worker(limits=DAILY)
+    assert [run_one(old), run_one(old)] == ["a0", None]
+    jobs.store.maintenance.reset_after_deaths()
+    assert run_one(new) is None
+    died = "lease_until = {now}, seen_at = {now} - 10"
+    jobs.query(f"UPDATE sooner.worker_session SET {died} WHERE limits LIKE :daily", daily="%daily%")
+    assert wait_for(lambda: new.tick() or run_one(new)) == "a1"
 
 
 @pytest.mark.parametrize("why", ["paused", "cancelled"])

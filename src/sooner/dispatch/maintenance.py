@@ -85,6 +85,7 @@ class MaintenanceThread(threading.Thread):
             if now >= self._rescue_at:
                 self._sweep_due = True
                 self._rescue_at = now if self._rescuer.run() >= BATCH else now + self._interval
+                self._store.maintenance.reset_after_deaths()
             if self._sweep_due:
                 self._sweep_due = False
                 if self.sweep():

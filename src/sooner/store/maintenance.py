@@ -10,6 +10,7 @@ from sooner.store import dependencies, kinds, pruning, shares, unserved
 from sooner.store.control import Control
 from sooner.store.engines.database import Database
 from sooner.store.engines.notifications import Notification
+from sooner.store.leases import LEASE
 from sooner.store.locking import BATCH, UNADMITTED, Keys, LockedJob, locked_with_primaries
 from sooner.store.outcomes import PROMPT_BATCHES
 from sooner.store.records import Failure, Retention
@@ -50,6 +51,7 @@ class Maintenance:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._expired_until = 0.0  # spares PostgreSQL the dead index entries of earlier batches
+        self._deaths_until = 0.0
 
     def promote(self) -> Notification:
         """Make due jobs ready, and open tenants' limits. Also say when more will be due."""
@@ -103,6 +105,15 @@ class Maintenance:
             unfinished = dependencies.propagate(session, ended, PROMPT_BATCHES)
             arrivals = shares.take_arrivals(session)
             return BATCH if unfinished else max(len(rows), len(ended), arrivals)
+
+    def reset_after_deaths(self) -> None:
+        """Do for the killed last worker of a deploy what its clean stop would have done."""
+        with self._db.session() as session:
+            now = session.now()
+        for queues, tasks in Workers(self._db).died(self._deaths_until or now - 2 * LEASE, now):
+            shares.Shares(self._db).reopen_all(tasks)
+            shares.Shares(self._db).level(queues or ())
+        self._deaths_until = now
 
     def prune(self, retention: Retention) -> Iterator[None]:
         yield from pruning.prune(self._db, retention)  # first, as it alone works on a full disk

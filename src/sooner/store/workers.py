@@ -41,6 +41,12 @@ _WITH_LIMITS = """
     SELECT DISTINCT queues, tasks FROM sooner.worker_session
     WHERE lease_until > {now} AND limits = :limits
 """
+# A clean stop ends the lease at `seen_at`, give or take a reading of the clock.
+_DIED = """
+    SELECT queues, tasks FROM sooner.worker_session WHERE lease_until > :since AND system IS NULL
+    GROUP BY queues, tasks, limits
+    HAVING max(lease_until) <= :now AND max(lease_until - seen_at) > 0.01
+"""
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
 # Of Python workers, the one whose code is in force coming last.
 _DECLARED_LIMITS = """
@@ -79,6 +85,12 @@ class Workers:
             rows = session.query(_WITH_LIMITS, limits=_limits_of(spec))
         found = {tuple(_names.decode(text or "null") for text in row) for row in rows}
         return (spec.queues, spec.tasks) in found
+
+    def died(self, since: float, now: float) -> list[tuple[tuple[str, ...] | None, ...]]:
+        """Return the queues and tasks of workers that have died since, and left none like them."""
+        with self._db.session() as session:
+            rows = session.query(_DIED, since=since, now=now)
+        return [tuple(_names.decode(text or "null") for text in row) for row in rows]
 
     def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
         """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.
