@@ -401,3 +401,37 @@ def test_a_flow_goes_on_from_what_a_restore_has_left(app, undone):
     run_jobs(app)
     assert job.result(0) == [7]
     assert app.store.jobs.count(Selection(task=child.name)) == 1
+
+
+@pytest.mark.parametrize("lock", [None, "k"])
+def test_waits_that_a_task_group_cancels_hold_nothing_and_take_no_message(app, lock):
+    @app.task
+    def child() -> int:
+        return 7
+
+    @sooner.step
+    def spawn(delay: float, lock: str | None) -> sooner.Job[int]:
+        return child.using(delay=delay, lock=lock).enqueue()
+
+    @sooner.step
+    async def fail() -> None:
+        await asyncio.sleep(0.05)
+        raise OSError
+
+    @app.task
+    async def work() -> list:
+        late = spawn(3600, lock)
+        with contextlib.suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(sooner.ajoin([late]))
+                group.create_task(sooner.areceive("go"))
+                group.create_task(fail())
+        joined = await sooner.ajoin([spawn(0, None)])
+        return [*joined, await sooner.areceive("go"), await sooner.areceive("go")]
+
+    job = work.using(lock=lock).enqueue()
+    run_jobs(app)
+    job.send("go", 1)
+    job.send("go", 2)
+    run_jobs(app)
+    assert (job.result(0), job.attempts) == ([7, 1, 2], 3)

@@ -13,6 +13,7 @@ from sooner.client import checks
 from sooner.client.codec import Unfit, ValueCodec, decode_untyped
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
+from sooner.client.flow import QUIET_SECONDS
 from sooner.client.job import Job, running
 from sooner.client.journal import decode_exception, encode_exception, retrying
 from sooner.client.step_keys import NO_ARGUMENTS, digest, scope
@@ -94,15 +95,32 @@ class _Wait(ABC):
         return self.value()
 
     async def await_(self) -> Any:
-        flow = self.flow
+        import asyncio
+
+        flow, polling = self.flow, None
         await flow.aload()
         over = self._replay()
-        while not over:
-            with flow.busy(waiting=True), flow.storing():
-                over = await in_thread(self._poll)
-            if not over and await flow.quiet(POLL_SECONDS):
-                flow.halt(Suspended("suspended"))
+        if not over and self.record.attempt is None:  # let the code cancel it again, as it did
+            with flow.busy(waiting=True):
+                await asyncio.sleep(QUIET_SECONDS)
+        try:
+            while not over:
+                with flow.busy(waiting=True), flow.storing():
+                    polling = asyncio.ensure_future(in_thread(self._poll))
+                    over = await asyncio.shield(polling)
+                if not over and await flow.quiet(POLL_SECONDS):
+                    flow.halt(Suspended("suspended"))
+        except asyncio.CancelledError:
+            if polling and not flow.halted:
+                await asyncio.wait([polling])
+                self.abandon()
+            raise
         return self.value()
+
+    def abandon(self) -> None:
+        """Keep a wait that the task has cancelled from holding the job or taking its messages."""
+        if self.record.finished_at is None:
+            self.flow.journal.save_later(replace(self.record, attempt=None))
 
     def _replay(self) -> bool:
         """Take up the wait as an earlier run left it, and say whether it is over."""
@@ -192,6 +210,10 @@ class _Join(_Wait):
         else:
             flow.joining.pop(self.record.key, None)
             self._finish()
+
+    def abandon(self) -> None:
+        super().abandon()
+        self.flow.joining[self.record.key] = []
 
     def _finish(self) -> None:
         flow = self.flow

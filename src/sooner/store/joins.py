@@ -123,6 +123,7 @@ def _awaited_by(session: Session, seqs: Collection[int]) -> set[int]:
     waiters = session.query(_WAITERS, seqs=list(seqs))
     awaited = {*session.column(_AWAITED, seqs=[row[0] for row in waiters])}
     awaited |= {row[1] for row in waiters if row[1]}
+    waiters = [row for row in waiters if not row[1]]  # a duplicate waits only for its primary
     if keys := {row[2] for row in waiters} - {None}:
         holders = session.mapping(_KEY_HOLDERS, keys=list(keys))
         awaited |= {holders[key] for seq, _, key, _ in waiters if holders.get(key, seq) != seq}
