@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import date
 
+import pydantic
 import pytest
 
 import sooner
@@ -19,6 +20,17 @@ on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 class Draft:
     text: str
     due: date
+
+
+class Model(pydantic.BaseModel):
+    name: str
+
+
+class Row:
+    """As an ORM's: not data, but with an id."""
+
+    def __init__(self, name):
+        self.id = name
 
 
 def test_outside_a_job_a_step_is_a_plain_function_and_a_wait_is_an_error():
@@ -138,6 +150,78 @@ def test_calls_that_change_places_fail_the_job(app, before, after, expected):
     else:
         with pytest.raises(sooner.JobFailed, match="step upper came in another order"):
             job.result(0)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda name: Model(name=name), Row, lambda name: name * 50_000, lambda n: [n] * 5000]
+)
+def test_a_change_of_places_is_seen_whatever_the_arguments_are(embedded, make):
+    use, names = sooner.step(name="use")(lambda value: None), [*"ab"]
+
+    @embedded.task
+    def work() -> None:
+        for name in names:
+            use(make(name))
+        sooner.receive("go")
+
+    job = work.enqueue()
+    run_jobs(embedded)
+    names.reverse()
+    job.send("go")
+    run_jobs(embedded)
+    with pytest.raises(sooner.JobFailed, match="step use came in another order"):
+        job.result(0)
+
+
+@pytest.mark.parametrize(
+    ("orders", "expected"),
+    [("ab ba ab ab", None), ("ab ba ba ab", None), ("ab cd ef gh", "AD")],
+)
+def test_a_flow_that_has_used_another_calls_result_never_succeeds(app, orders, expected):
+    upper = sooner.step(name="upper")(lambda letter: letter.upper())
+    keep = sooner.step(name="keep")(lambda value: value)
+
+    @app.task
+    def work() -> str:
+        text = ""
+        for letter in order:
+            value = upper(letter)
+            sooner.receive("go")
+            text += keep(value)
+        return text
+
+    job = work.enqueue()
+    for order in orders.split():  # noqa: B007
+        job.retry()
+        run_jobs(app)
+        if job.refresh().state == "blocked":
+            job.send("go")
+    if expected:
+        assert job.result(0) == expected
+    else:
+        with pytest.raises(sooner.JobFailed, match="step upper came in another order"):
+            job.result(0)
+
+
+def test_branches_keep_their_results_when_their_arguments_are_rows(embedded):
+    @sooner.step
+    async def load(row) -> int:
+        return row.id
+
+    async def branch(number: int) -> int:
+        for _ in range(number if sooner.current_job().attempt == 1 else 3 - number):
+            await asyncio.sleep(0)
+        return await load(Row(number))
+
+    @embedded.task
+    async def work() -> list[int]:
+        ids = await asyncio.gather(*map(branch, range(3)))
+        await sooner.asleep(3600)
+        return ids
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    assert job.result(0) == [0, 1, 2]
 
 
 def test_branches_get_their_own_results_whatever_order_they_resume_in(app):

@@ -54,7 +54,7 @@ class Journal:
             )
 
     def save_later(self, record: StepRecord) -> None:
-        """Store a step's exception with the next write. If none comes, the job has failed by it."""
+        """Store a record, such as of an exception, with the next write, if the run makes one."""
         self._add(record)
         with self._lock:
             self._unsaved[record.key] = record

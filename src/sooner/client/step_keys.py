@@ -9,21 +9,24 @@ import hashlib
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from itertools import count
-from pathlib import PurePath
 from typing import Any, NamedTuple
+from uuid import UUID
 
 import msgspec
+from msgspec.structs import replace
 
-from sooner.client.values import to_plain
+from sooner.client.values import is_handle, is_model, to_plain
 from sooner.store.steps import StepRecord
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 NO_ARGUMENTS: Arguments = ((), {})
-MAX_HASHED = 1000  # items; a longer argument counts only by its length in a `quick_digest`
+# By type, about how many of an argument's items a `quick_digest` reads.
+MAX_HASHED: dict[type, int] = {str: 20_000, bytes: 20_000}
+MAX_HASHED |= dict.fromkeys((list, tuple, dict, set, frozenset), 1000)
 
 
 class Scope(NamedTuple):
@@ -35,7 +38,6 @@ class Scope(NamedTuple):
 
 scope: ContextVar[Scope | None] = ContextVar("sooner.step", default=None)
 _previous: ContextVar[str] = ContextVar("sooner.previous_step", default="")
-_SIZED = (str, bytes, list, tuple, dict, set, frozenset)
 _UNPACKABLE = (TypeError, ValueError, OverflowError, RecursionError)
 
 
@@ -69,23 +71,29 @@ class CallOrder:
     """Notices that calls of a step have changed places, so that one got another's result.
 
     Changed arguments alone prove nothing, as they may hold the time. A swap is certain when they
-    are those of another stored call, which has not come in its own place.
+    are those of another stored call, which has not come in its own place. That may show only in a
+    later run, so a record also keeps the first other arguments that got its result.
     """
 
     def __init__(self, stored: Iterable[StepRecord]) -> None:
-        self._awaited = {record.arguments for record in stored}
+        self._awaited = {each for record in stored for each in _digests(record)}
         self._early: dict[str, str] = {}  # digests that came out of place, and their steps
         self._mismatched: set[str] = set()  # steps of which a call got a result for other arguments
 
-    def note(self, name: str, arguments: str, record: StepRecord | None) -> None:
-        if record and record.arguments == arguments:
+    def note(self, name: str, arguments: str, record: StepRecord | None) -> StepRecord | None:
+        """Return the record as it must be stored from now on, if this call changes it."""
+        known = _digests(record)
+        if record and known != [arguments]:
+            self._mismatched.add(name)
+        if arguments in known:
             self._awaited.discard(arguments)
             self._early.pop(arguments, None)
-            return
-        if record:
-            self._mismatched.add(name)
+            return None
         if arguments in self._awaited:
             self._early[arguments] = name
+        if record and len(known) == 1:
+            return replace(record, arguments=f"{record.arguments} {arguments}")
+        return None
 
     def problem(self) -> str | None:
         for name in self._mismatched.intersection([*self._early.values()]):
@@ -98,14 +106,19 @@ class CallOrder:
 
 
 def quick_digest(name: str, arguments: Arguments) -> str:
-    """Hash a call cheaply, however large its arguments, and without running any of their code."""
+    """Hash a call cheaply, however large its arguments."""
+
+    def simplify(value: object) -> object:
+        if is_model(type(value)):
+            return vars(value)
+        with suppress(TypeError):  # a mapping may read its items from anywhere
+            return None if isinstance(value, Mapping) else _plain(value)
+        return _row_id(value)
+
     args, kwargs = arguments
-    values = [
-        len(value) if type(value) in _SIZED and len(value) > MAX_HASHED else value
-        for value in (*args, *(kwargs[key] for key in sorted(kwargs)))
-    ]
+    values = [*map(_sample, (*args, *(kwargs[key] for key in sorted(kwargs))))]
     try:
-        return _hash(_pack((name, values), lambda v: str(v) if isinstance(v, PurePath) else None))
+        return _hash(_pack((name, values), simplify))
     except _UNPACKABLE:
         return _hash(name.encode())
 
@@ -116,15 +129,40 @@ def digest(arguments: Arguments, otherwise: str = "") -> str:
 
     def simplify(value: object) -> object:
         with suppress(TypeError):
-            return getattr(value, "reference", None) or to_plain(value)
+            return _plain(value)
         opaque.append(otherwise)
-        return type(value).__name__
+        return [type(value).__name__, _row_id(value)]
 
     try:
         data = _pack(arguments, simplify)
     except _UNPACKABLE:
         data, opaque = b"", [otherwise]
     return _hash(data + "".join(opaque[:1]).encode())
+
+
+def _digests(record: StepRecord | None) -> list[str]:
+    return record.arguments.split() if record and record.arguments else []
+
+
+def _sample(value: Any) -> object:
+    """Stand in for a long argument by its length and, if it has an order, by a spread of it."""
+    most = MAX_HASHED.get(type(value))
+    if most is None or len(value) <= most:
+        return value
+    return [len(value), value[:: len(value) // most] if isinstance(value, Sequence) else None]
+
+
+def _plain(value: Any) -> object:
+    return value.reference if is_handle(type(value)) else to_plain(value)
+
+
+def _row_id(value: Any) -> object:
+    """Tell apart objects that are not data, such as an ORM's rows, by their `pk` or `id`."""
+    for name in ("pk", "id"):
+        with suppress(Exception):  # it may be a property
+            if isinstance(found := getattr(value, name), int | str | UUID):
+                return found
+    return None
 
 
 def _pack(value: object, simplify: Callable[[object], object]) -> bytes:

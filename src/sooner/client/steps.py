@@ -102,7 +102,8 @@ class _Call:
     def _replay(self) -> Any:
         flow = self._flow
         record = flow.stored(self._key)
-        flow.journal.order.note(self._name, self._digest, record)
+        if noted := flow.journal.order.note(self._name, self._digest, record):
+            flow.journal.save_later(record := noted)
         if record and record.result is not None:
             try:
                 with handles_of(flow.backend):
