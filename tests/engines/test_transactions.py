@@ -247,6 +247,17 @@ def test_a_job_refused_after_the_commit_costs_no_other(sqlite_url, elsewhere):
     assert elsewhere.scalar(sqlalchemy.text("SELECT 1")) == 1
 
 
+@pytest.mark.parametrize("opened", [Session, sqlalchemy.Engine.connect])
+def test_in_autocommit_on_another_database_a_job_is_stored_at_once(sqlite_url, opened):
+    app, create = sooner.App(sqlite_url), sqlalchemy.create_engine
+    task, auto = app.task(echo), {"isolation_level": "AUTOCOMMIT"}
+    for engine in create("sqlite://", **auto), create("sqlite://").execution_options(**auto):
+        with opened(engine) as connection:
+            task.using(connection=connection).enqueue("a")
+        engine.dispose()
+        assert [each.result() for each in run_jobs(app)] == ["a"]
+
+
 direct = pytest.mark.parametrize("server", ["direct"], indirect=True)
 
 

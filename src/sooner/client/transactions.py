@@ -26,8 +26,12 @@ def join(backend: Backend, connection: object, insert: Insert) -> None:
     later = partial(insert, None)
     if driver.is_async:
         later = partial(_from_async_commit, later)
-    if backend.store.db.reaches(driver) or not driver.after_commit(later):
+    if backend.store.db.reaches(driver):
         insert(driver)
+    elif driver.autocommit:
+        insert(None)
+    elif not driver.after_commit(later):
+        insert(driver)  # which refuses it, and says why
 
 
 def _from_async_commit(call: Callable[[], None]) -> None:

@@ -25,6 +25,7 @@ class Driver(ABC):
     postgres = True
     placeholder = "%({name})s"
     direct = False  # known not to be behind a pooler
+    autocommit = False  # known to send no commit that `after_commit` could wait for
     wait: Wait | None = None  # set, for an async connection, by whoever has its loop
 
     def __init__(self, connection: Any, *, is_async: bool = False) -> None:
@@ -126,6 +127,9 @@ class _SQLAlchemy(Driver):
                 " should follow, such as session.connection(bind_arguments={'mapper': Order})"
             ) from None
         self.postgres = bind.dialect.name == "postgresql"
+        engines_own = bind.dialect._on_connect_isolation_level  # it has no public name
+        isolation = bind.get_execution_options().get("isolation_level", engines_own)
+        self.autocommit = isolation == "AUTOCOMMIT"
 
     def _on_connection(self, function: Callable[[Any], Any]) -> Any:
         def call(inner: Any) -> Any:
