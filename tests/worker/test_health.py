@@ -78,6 +78,14 @@ def test_bad_address_is_refused(local, address):
     assert "--health takes PORT or HOST:PORT" in done.stderr
 
 
+def test_a_reloading_worker_stops_when_its_watcher_is_killed(local):
+    workers = local.tasks("@app.task\ndef ping(): pass").app.store.workers
+    watcher = local.worker("--reload")
+    wait_for(workers.live)
+    watcher.kill()
+    wait_for(lambda: not workers.live())
+
+
 def test_reload_runs_new_code_and_outlives_a_syntax_error(local):
     source = "@app.task\ndef version():\n    return {}\n"
     shop = local.tasks(source.format(1))

@@ -1,6 +1,10 @@
 """Restarting a worker when its code changes, for development."""
 
+import multiprocessing
+import os
+import signal
 import sys
+import threading
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
@@ -41,11 +45,19 @@ def _folders(reference: str) -> set[Path]:
 
 
 def _run(reference: str, config: WorkerConfig, url: str | None) -> None:
+    threading.Thread(target=_stop_with_watcher, daemon=True).start()
     try:
         with suppress(KeyboardInterrupt):  # a change came as it was starting
             run_worker(reference, config, url)
     except SoonerError as error:
         _say(f"Error: {error}\nWaiting for a file to change.")
+
+
+def _stop_with_watcher() -> None:
+    """An editor's stop button kills it, and a worker left behind would go on running old code."""
+    if watcher := multiprocessing.parent_process():
+        watcher.join()
+        os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _say(text: str) -> None:
