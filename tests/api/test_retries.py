@@ -47,6 +47,17 @@ def test_retry_on_that_names_no_exception_is_refused(embedded, retry_on):
         embedded.task(name="call", retry_on=retry_on)(lambda: None)
 
 
+@pytest.mark.parametrize("name", ["GiveUp", "Retry"])
+def test_a_job_names_control_flow_as_users_import_it(embedded, name):
+    @embedded.task(retries=0)
+    def call():
+        raise getattr(sooner, name)
+
+    job = call.enqueue()
+    run_jobs(embedded)
+    assert job.refresh().error.type == f"sooner.{name}"
+
+
 def test_retry_waits_its_own_delay_and_spends_a_retry(app):
     @app.task(name="call", retries=1)
     def call():

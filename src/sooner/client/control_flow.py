@@ -11,6 +11,8 @@ class ControlFlow(BaseException):
 class GiveUp(ControlFlow, Exception):
     """Fail the job at once, whatever retries it has left."""
 
+    __module__ = "sooner"  # as a job's `error.type` names it
+
 
 class Defer(ControlFlow, Exception):
     """Run the job again after `delay`, without spending a retry."""
@@ -27,6 +29,7 @@ class Retry(ControlFlow, Exception):
     task's backoff applies.
     """
 
+    __module__ = "sooner"
     seconds: float | None = None
 
     def __init__(self, delay: times.RetryAfter = None) -> None:
