@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing, suppress
 import psycopg
 import pytest
 
-from sooner import StoreError
+from sooner import App, StoreError
 from sooner.store.kinds import kind_id
 from sooner.store.records import Retention, Selection
 from sooner.store.shares import Closing
@@ -231,3 +231,23 @@ def test_forgotten_kinds_leave_nothing_to_scan_and_lower_no_total(project, monke
     assert len(store.estimates.load()) == 5
     assert not store.claims.heads()
     assert store.estimates.totals("succeeded") == {"shop.welcome": 20}
+
+
+def test_a_worker_registers_its_tasks_and_hooks_again_after_a_restore(local):
+    shop = local.tasks("""
+        @app.task(name="bill", queue="money", retries=0)
+        def bill(): raise OSError
+
+        @app.on_failure
+        def alert(job): note("alerts", job.queue)
+    """)
+    store, file = shop.app.store, local.folder / "backup"
+    assert not store.workers.live()
+    local.sooner("backup", file)
+    local.worker("--lease", 2)
+    wait_for(store.workers.live)
+    local.sooner("restore", file, "--yes")
+    wait_for(store.workers.live)
+    with closing(App(local.url)) as producer:
+        producer.remote("bill").enqueue()
+    assert wait_for(lambda: local.notes("alerts")) == ["money"]

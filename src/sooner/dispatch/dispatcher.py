@@ -51,16 +51,19 @@ class Dispatcher:
         retention: Retention | None = None,
         cron: CronScheduler | None = None,
         wake: Callable[[], None] | None = None,
+        introduce: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         """Jobs of the tasks in `no_prefetch` are claimed only for free slots.
 
         With `wake`, `settle` need not wait for the store: `wake` is called when it has more to say.
+        `introduce` is called when the store has no record of us: at the start, and after a restore.
         """
         self._store = store
         self._spec = spec
         self._no_prefetch = no_prefetch
         self._cron = cron
+        self._introduce = introduce
         self._clock = clock
         self._lease = Lease(store, self._spec, lease, clock)
         self._now = now = self._lease.now
@@ -273,6 +276,8 @@ class Dispatcher:
     def _register(self) -> None:
         """Take a new lease, once the jobs that the last one covered have stopped."""
         if not (self._in_flight.jobs and self._spec.slots):
+            if not self._store.workers.exists(self._lease.worker):
+                self._introduce()
             self._fleet_changed()
             self._lease.register()
 

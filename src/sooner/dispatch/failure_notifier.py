@@ -58,13 +58,6 @@ class FailureNotifier(threading.Thread):
         self._last_error = ""
         self._loop = asyncio.new_event_loop()  # one for all calls, so they can share connections
 
-    def ensure_started(self) -> None:
-        """Call this before the worker can fail or expire any job."""
-        if self.ident is None:
-            self._listen(monotonic())
-            threading.Thread(target=self._loop.run_forever, daemon=True).start()
-            self.start()
-
     def close(self, *, drain: bool) -> None:
         """Wait for the calls under way, and with `drain` for all that are due."""
         self._draining, self._closing = drain, True
@@ -73,6 +66,7 @@ class FailureNotifier(threading.Thread):
             self.join()
 
     def run(self) -> None:
+        threading.Thread(target=self._loop.run_forever, daemon=True).start()
         while True:
             self._woken.clear()
             closing, now = self._closing, monotonic()

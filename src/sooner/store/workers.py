@@ -30,6 +30,7 @@ _NOTE_HOLDS = """
     WHERE {unsynced}
     ON CONFLICT (worker, reason, scope, name, since) DO UPDATE SET until = excluded.until
 """
+_EXISTS = "SELECT 1 FROM sooner.worker_session WHERE id = :id"
 _MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id = :id"
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
@@ -102,6 +103,10 @@ class Workers:
                 session.query(_NOTE_HOLDS, id=worker, rows=list(holds))
             now: float | None = session.value(_RENEW, id=worker, lease=lease)
             return now
+
+    def exists(self, worker: int) -> bool:
+        with self._db.session() as session:
+            return bool(session.query(_EXISTS, id=worker))
 
     def mark_stopping(self, worker: int) -> None:
         """Let operators see that a worker takes no more jobs."""

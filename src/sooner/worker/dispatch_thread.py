@@ -5,7 +5,6 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from functools import partial
 
 from sooner.backoff import Backoff
 from sooner.client.app import App
@@ -50,9 +49,10 @@ class DispatchThread(threading.Thread):
             retention=app.retention,
             cron=CronScheduler(app),
             wake=self.wake,
+            introduce=self._introduce,
         )
-        specs = {task.name: spec_of(task) for task in tasks}
-        self._register_tasks = partial(app.store.registry.save, specs)
+        self._store = app.store
+        self._specs = {task.name: spec_of(task) for task in tasks}
         self._learning = LearningThread(app)
         hooks, lease = app.backend.hooks.on_failure, config.lease
         self._notifier = FailureNotifier(app.store, hooks, app.tasks, lease) if hooks else None
@@ -110,6 +110,12 @@ class DispatchThread(threading.Thread):
             self.finished, self.looped_at = True, math.inf
             self._wake_supervisor()
 
+    def _introduce(self) -> None:
+        """Tell the store of our tasks and hooks, before we can fail or expire any job."""
+        self._store.registry.save(self._specs)
+        if self._notifier:
+            self._store.notices.listen()
+
     def _try_exchange(self) -> None:
         self.looped_at = time.monotonic()
         try:
@@ -136,13 +142,12 @@ class DispatchThread(threading.Thread):
         self._in_hand -= len(outcomes)
         batches = []
         try:
-            if self._notifier:
-                self._notifier.ensure_started()
             if cancelled := dispatcher.tick(stopping=self.stopping):
                 pool.cancel(cancelled)
             if not self._registered:
-                self._register_tasks()
                 self._registered = True
+                if self._notifier:
+                    self._notifier.start()
                 self._learning.start()
                 self._job_log.started(self._config.processes)
             if not self.stopping:
