@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
@@ -313,6 +314,68 @@ def test_a_caught_exception_is_raised_again_on_a_resume_but_not_on_a_retry(app):
     run_jobs(app, fast_forward=True)
     assert seen == [(5, "small"), (5, "small"), "big"]
     assert calls == ["big", "small", "big"]
+
+
+@pytest.mark.parametrize("failing", ["step", "child"])
+def test_a_retry_that_needs_no_fallback_gives_no_call_the_fallbacks_result(app, failing):
+    calls, down = [], {"big", "last"}
+
+    @sooner.step
+    def ask(question: str) -> str:
+        calls.append(question)
+        if question in down:
+            raise ConnectionError
+        return question
+
+    @app.task(retries=0)
+    def child() -> str:
+        return ask("big")
+
+    @sooner.step
+    def spawn() -> sooner.Job[str]:
+        return child.enqueue()
+
+    @app.task(retries=0)
+    def work() -> list[str]:
+        try:
+            first = ask("big") if failing == "step" else sooner.join([spawn()])[0]
+        except (ConnectionError, sooner.JobFailed):
+            first = ask("small")
+        answers = [first, ask("next"), ask("next"), ask("last")]
+        sooner.sleep(60)
+        return [*answers, ask("next")]
+
+    job = work.enqueue()
+    run_jobs(app)
+    down.clear()
+    job.retry()
+    run_jobs(app, fast_forward=True)
+    assert job.result(0) == ["big", "next", "next", "last", "next"]
+    assert calls == ["big", "small", "next", "next", "last", "big", "last", "next"]
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_a_retry_repeats_only_the_failed_call_even_if_arguments_hold_the_time(embedded, failing):
+    sent = []
+
+    @sooner.step
+    def send(user: int, now: int) -> None:
+        if (user, now) == (failing, 1):
+            raise ConnectionError
+        sent.append(user)
+
+    @embedded.task
+    def work() -> None:
+        for user in range(4):
+            with suppress(ConnectionError):
+                send(user, sooner.current_job().attempt)
+        assert len(sent) >= 4
+        sooner.sleep(60)
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    job.result(0)
+    assert sorted(sent) == [0, 1, 2, 3]
 
 
 def test_a_call_that_was_tried_until_it_worked_is_not_tried_again(app):

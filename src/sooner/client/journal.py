@@ -14,6 +14,7 @@ import msgspec
 from sooner.backoff import doubled
 from sooner.client.codec import Unfit, ValueCodec
 from sooner.client.producer import InsertBatch, Producer
+from sooner.client.step_finder import StepFinder
 from sooner.client.step_keys import CallOrder
 from sooner.client.values import encode
 from sooner.errors import StoreUnavailable
@@ -40,6 +41,7 @@ class Journal:
         stored = retrying(partial(self._store.load, claim))
         self.records = {record.key: record for record in stored}
         self.order = CallOrder(stored)
+        self.finder = StepFinder(stored)
         self.resumed = bool(stored)
         self._bytes = sum(map(_size, stored))
         self._lock = threading.Lock()
@@ -77,7 +79,7 @@ class Journal:
 
     def check_not_undone(self) -> None:
         """A restore can take checkpoints back from under a run, which then has to replay."""
-        stored = {record.key for record in retrying(partial(self._store.load, self._claim))}
+        stored = {r.key for r in retrying(partial(self._store.load, self._claim)) if r.succeeded}
         if any(r.succeeded and r.key not in stored for r in list(self.records.values())):
             raise steps.ClaimLost
 

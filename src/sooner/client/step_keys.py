@@ -9,8 +9,8 @@ import hashlib
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, NamedTuple
@@ -34,6 +34,15 @@ class Scope(NamedTuple):
 
     key: str
     branch: object
+    path: int = 0  # of the step's own call
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        outer = scope.set(self)
+        try:
+            yield
+        finally:
+            scope.reset(outer)
 
 
 scope: ContextVar[Scope | None] = ContextVar("sooner.step", default=None)
@@ -52,9 +61,20 @@ class StepKeys:
     def __init__(self, branch: object) -> None:
         self._top = Scope("", branch)
         self._counts: defaultdict[str, count[int]] = defaultdict(count)
+        self._raised: defaultdict[str, int] = defaultdict(int)  # by scope
+
+    def path(self) -> int:
+        """Stand for the calls that have raised before the next one, in whatever order."""
+        outer = scope.get() or self._top
+        return (
+            outer.path ^ self._raised.get(outer.key, 0) if current_branch() == outer.branch else 0
+        )
+
+    def note_raised(self, key: str) -> None:
+        self._raised[(scope.get() or self._top).key] ^= int(_hash(key.encode())[:15], 16)
 
     def next(self, name: str, arguments: Arguments) -> str:
-        outer, branch = scope.get() or self._top
+        outer, branch, _ = scope.get() or self._top
         branched = current_branch() != branch
         if branched:
             name = f"{name}({digest(arguments, _previous.get())})"
@@ -76,13 +96,13 @@ class CallOrder:
     """
 
     def __init__(self, stored: Iterable[StepRecord]) -> None:
-        self._awaited = {each for record in stored for each in _digests(record)}
+        self._awaited = {each for r in stored if not r.retried for each in digests_of(r)}
         self._early: dict[str, str] = {}  # digests that came out of place, and their steps
         self._mismatched: set[str] = set()  # steps of which a call got a result for other arguments
 
     def note(self, name: str, arguments: str, record: StepRecord | None) -> StepRecord | None:
         """Return the record as it must be stored from now on, if this call changes it."""
-        known = _digests(record)
+        known = digests_of(record)
         if record and known != [arguments]:
             self._mismatched.add(name)
         if arguments in known:
@@ -95,6 +115,9 @@ class CallOrder:
             return replace(record, arguments=f"{record.arguments} {arguments}")
         return None
 
+    def varies(self, name: str) -> bool:
+        return name in self._mismatched
+
     def problem(self) -> str | None:
         for name in self._mismatched.intersection([*self._early.values()]):
             return (
@@ -103,6 +126,10 @@ class CallOrder:
                 " job again"
             )
         return None
+
+
+def digests_of(record: StepRecord | None) -> list[str]:
+    return record.arguments.split() if record and record.arguments else []
 
 
 def quick_digest(name: str, arguments: Arguments) -> str:
@@ -138,10 +165,6 @@ def digest(arguments: Arguments, otherwise: str = "") -> str:
     except _UNPACKABLE:
         data, opaque = b"", [otherwise]
     return _hash(data + "".join(opaque[:1]).encode())
-
-
-def _digests(record: StepRecord | None) -> list[str]:
-    return record.arguments.split() if record and record.arguments else []
 
 
 def _sample(value: Any) -> object:

@@ -67,6 +67,7 @@ class _Call:
         self._codec = codec
         self._arguments = arguments
         self._key = self._flow.keys.next(name, arguments)
+        self._path = self._flow.keys.path()
         self._digest = quick_digest(name, arguments)
         self._outermost = scope.get() is None
         self._started_at = 0.0
@@ -100,10 +101,15 @@ class _Call:
         return value
 
     def _replay(self) -> Any:
-        flow = self._flow
+        flow, journal = self._flow, self._flow.journal
+        varies = journal.order.varies(self._name)
+        self._key = journal.finder.key_of(self._key, self._path, self._digest, varies=varies)
         record = flow.stored(self._key)
-        if noted := flow.journal.order.note(self._name, self._digest, record):
-            flow.journal.save_later(record := noted)
+        if record and record.retried and record.path != self._path:
+            record = None  # it may have been another call that raised here
+        if noted := journal.order.note(self._name, self._digest, record):
+            journal.save_later(record := noted)
+            self._digest = noted.arguments or ""
         if record and record.result is not None:
             try:
                 with handles_of(flow.backend):
@@ -115,7 +121,7 @@ class _Call:
                     " or rename the step to have it run again, and retry the job",
                 )
         if record and record.error and (raised := decode_exception(record.error)):
-            flow.raised[self._name].append((digest(self._arguments), record))
+            self._note_raised(record)
             raise raised
         flow.begin(self._name)
         return _NOT_STORED
@@ -124,19 +130,21 @@ class _Call:
     def _running(self) -> Iterator[InsertBatch]:
         flow = self._flow
         self._started_at = flow.now()
-        outer = scope.set(Scope(self._key, current_branch()))
+        inner = Scope(self._key, current_branch(), self._path)
         try:
-            with flow.host.producer.held() as jobs:
+            with inner.entered(), flow.host.producer.held() as jobs:
                 yield jobs
         except (Defer, GiveUp):
             raise
         except Exception as error:
             record = self._record(error=encode_exception(error))
-            flow.raised[self._name].append((digest(self._arguments), record))
+            self._note_raised(record)
             flow.journal.save_later(record)
             raise
-        finally:
-            scope.reset(outer)
+
+    def _note_raised(self, record: StepRecord) -> None:
+        self._flow.raised[self._name].append((digest(self._arguments), record))
+        self._flow.keys.note_raised(self._key)
 
     def _finished(self, value: object) -> StepRecord:
         flow, most = self._flow, self._flow.backend.max_payload
@@ -156,4 +164,5 @@ class _Call:
 
     def _record(self, result: str | None = None, error: str | None = None) -> StepRecord:
         run = self._job.attempt, self._started_at, self._flow.now()
-        return StepRecord(self._key, self._name, "step", *run, None, result, error, self._digest)
+        call = self._digest, self._path
+        return StepRecord(self._key, self._name, "step", *run, None, result, error, *call)

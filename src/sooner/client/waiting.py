@@ -145,7 +145,13 @@ class _Wait(ABC):
 
 class _Sleep(_Wait):
     def __init__(self, seconds: checks.Seconds) -> None:
-        super().__init__("sleep", "", checks.seconds(seconds, "a sleep"))
+        super().__init__("sleep", "", length := checks.seconds(seconds, "a sleep"))
+        self.record.arguments, self.record.path = str(length), self.flow.keys.path()
+
+    def _replay(self) -> bool:
+        own = self.record
+        own.key = self.flow.journal.finder.key_of(own.key, own.path, own.arguments or "")
+        return super()._replay()
 
     def poll(self) -> None:
         left = (self.record.until or 0.0) - self.flow.now()
@@ -247,6 +253,7 @@ class _Join(_Wait):
 
     def value(self) -> list[Any]:
         if self.record.error and (error := decode_exception(self.record.error)):
+            self.flow.keys.note_raised(self.record.key)
             raise error
         decode = self.flow.backend.decode_result
         return list(map(decode, self._tasks, map(str.encode, self._results)))

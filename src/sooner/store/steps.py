@@ -1,7 +1,6 @@
 """What a running job stores as it goes: steps, waits and progress, each fenced by its claim."""
 
 from collections.abc import Collection, Sequence
-from itertools import starmap
 from typing import Literal
 
 from msgspec import Struct
@@ -16,7 +15,9 @@ MAX_BYTES = 64 << 20  # of results, for each job
 
 StepKind = Literal["step", "sleep", "receive", "join"]
 
-_COLUMNS = "key, name, kind, attempt, started_at, finished_at, until, result, error, arguments"
+_COLUMNS = """
+    key, name, kind, attempt, started_at, finished_at, until, result, error, arguments, path
+"""
 _CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
 _FENCE = f"SELECT cancelling, {{now}} {_CLAIMED} {{for update}}"
 _BEGIN = "UPDATE sooner.job SET flow_since = started_at WHERE seq = :seq AND flow_since IS NULL"
@@ -28,21 +29,20 @@ _SAVE = f"""
     INSERT INTO sooner.step (job, {_COLUMNS})
     SELECT claimed.seq, new.* FROM (SELECT seq {_CLAIMED} {{for update}}) AS claimed, {{rows
         key TEXT, name TEXT, kind TEXT, attempt INTEGER, started_at FLOAT, finished_at FLOAT,
-        until FLOAT, result TEXT, error TEXT, arguments TEXT
+        until FLOAT, result TEXT, error TEXT, arguments TEXT, path BIGINT
     }} AS new WHERE TRUE
     ON CONFLICT (job, key) DO UPDATE
     SET attempt = excluded.attempt, started_at = excluded.started_at, until = excluded.until,
         finished_at = excluded.finished_at, result = excluded.result, error = excluded.error,
-        arguments = excluded.arguments
+        arguments = excluded.arguments, path = excluded.path
     RETURNING 1
 """
-# A step's exception is raised again on a resume, but a retry runs that step again.
 _LOAD = f"""
-    SELECT {_COLUMNS} FROM sooner.step
-    WHERE job = :seq AND (error IS NULL OR attempt IS NULL OR attempt > (
+    SELECT error IS NOT NULL AND attempt <= (
         SELECT coalesce(max(number), 0) FROM sooner.attempt
         WHERE job = :seq AND ending IN ('failed', 'timeout', 'cancelled', 'deferred')
-    ))
+    ), {_COLUMNS}
+    FROM sooner.step WHERE job = :seq
 """
 _FINISHED = f"""
     SELECT {_COLUMNS} FROM sooner.step
@@ -68,10 +68,16 @@ class StepRecord(Struct, gc=False):
     result: str | None = None
     error: str | None = None
     arguments: str | None = None
+    path: int = 0
 
     @property
     def succeeded(self) -> bool:
         return self.finished_at is not None and self.error is None
+
+    @property
+    def retried(self) -> bool:
+        """Whether it is a step that raised before a retry, and so is to run again."""
+        return self.kind == "step" and self.finished_at is None
 
 
 class ClaimLost(Exception):
@@ -85,8 +91,13 @@ class Steps:
         self._db = db
 
     def load(self, claim: Claim) -> list[StepRecord]:
+        """A step's exception is raised again on a resume, but a retry finds the step unfinished."""
         with self._db.session() as session:
-            return list(starmap(StepRecord, session.query(_LOAD, seq=claim.seq)))
+            rows = session.query(_LOAD, seq=claim.seq)
+        records = ((retried, StepRecord(*row)) for retried, *row in rows)
+        return [
+            replace(r, finished_at=None, error=None) if retried else r for retried, r in records
+        ]
 
     def save(self, claim: Claim, records: Sequence[StepRecord], *, first: bool) -> None:
         """After the `first` checkpoint of a run, each is one statement."""

@@ -227,6 +227,7 @@ CREATE TABLE sooner.step (
     result      TEXT,
     error       TEXT,              -- an exception that the job's code caught
     arguments   TEXT,              -- a hash of a step's, which shows if calls change their order
+    path        BIGINT NOT NULL,   -- a hash of the calls that had raised before it
     PRIMARY KEY (job, key)
 );
 CREATE INDEX step_waiting ON sooner.step (job, attempt) WHERE finished_at IS NULL;
