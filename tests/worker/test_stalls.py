@@ -76,7 +76,7 @@ def test_cancel_that_was_heard_acts_though_the_store_is_locked_at_once(local):
         from sooner.store.workers import Workers
 
         def held(self, worker, real=Workers.held):
-            if any(job.cancelling for job in real(self, worker)):
+            if any(real(self, worker).values()):
                 note("heard")
                 until("locked")
             return real(self, worker)
