@@ -101,7 +101,7 @@ def test_a_tick_that_finds_the_disk_full_holds_up_no_job_and_stays_due(app, dige
     pass_time(app, 400)
     spec, cron = WorkerSpec("worker", slots=1), CronScheduler(app)
     with monkeypatch.context() as patch:
-        nearly_full = sqlite_space.Room(1 << 30, headroom=1 << 30, plenty=False, tight=False)
+        nearly_full = sqlite_space.DiskSpace(1 << 30, headroom=1 << 30, plenty=False, tight=False)
         patch.setattr(sqlite, "make_room", lambda path: nearly_full)
         app.store.close()
         with closing(Dispatcher(app.store, spec, Settings(), cron=cron)) as worker:

@@ -43,7 +43,7 @@ def test_a_wide_fan_out_goes_on_in_batches_that_any_worker_can_finish(
     store.enqueue([job(f"child{n}", after=["parent"]) for n in range(10 * BATCH)])
     _, notification = store.claims.settle([jobs.outcome(parent, ending)])
     assert jobs.counts() == {ending: 1, state: 2 * BATCH, "blocked": 8 * BATCH}
-    assert notification.look
+    assert notification.resync
     catch_up(store)
     assert jobs.counts() == {ending: 1, state: 10 * BATCH}
     assert max(changed) == BATCH + 1

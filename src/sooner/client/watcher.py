@@ -74,7 +74,7 @@ class Watcher:
                 with self._lock:
                     unwatched, self._new = unwatched | self._new, set()
                     notified = {id_ for item in notifications for id_ in item.ended}
-                    if now >= poll_at or any(item.look for item in notifications):
+                    if now >= poll_at or any(item.resync for item in notifications):
                         notified, poll_at = set(self._waiters), now + listener.poll_seconds
                     notified = {id_ for id_ in notified if id_ in self._waiters}
                     unwatched = {id_ for id_ in unwatched if id_ in self._waiters}

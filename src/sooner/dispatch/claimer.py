@@ -85,7 +85,7 @@ class Claimer:
         if not self._others:
             self._running_elsewhere(worker, early=ALONE_SECONDS / 2)
 
-    def look(self, worker: int, own: Collection[Run]) -> list[Run]:
+    def survey(self, worker: int, own: Collection[Run]) -> list[Run]:
         """Bring tenants into view as a claim would, and return what other workers run."""
         others = self._running_elsewhere(worker)
         self._tenants.refresh(1, own, others)

@@ -223,7 +223,7 @@ class Dispatcher:
         """With no slot free, say which of these jobs should leave at their next step."""
         now, runs = self._now(), self._in_flight.runs
         self._in_flight.age(self._clock(), now)
-        self._policy.set_others(self._claimer.look(self._lease.worker, runs.values()), now)
+        self._policy.set_others(self._claimer.survey(self._lease.worker, runs.values()), now)
         estimator = self._statistics.estimator
         return giving_way.choose(stepping, runs, self._cache, self._policy, estimator, now)
 
@@ -330,7 +330,7 @@ class Dispatcher:
             self._next_due = min(self._next_due, notification.due)
         if notification.freed:
             self._throttles.lift_freed(notification.freed, self._now())
-        if notification.look:
+        if notification.resync:
             self._polling.hasten()
             self._reconciling.hasten()
             self._maintenance.hasten()

@@ -103,7 +103,7 @@ class Control:
 
     def _switch(self, sql: str, scope: Scope, name: str) -> bool:
         with self._db.transaction() as session:
-            session.notification.look = True
+            session.notification.resync = True
             if scope == "tenant":  # workers have closed its shares, and must look at them again
                 lines = lines_of(session, [name]).items()
                 announce(session, (("ready", kind, head.ready_at) for kind, head in lines))
@@ -162,7 +162,7 @@ def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int
                 job.end("cancelled", _CANCELLED)
             for job in chosen:
                 job.cancelling = job.state == "running"
-                session.notification.look |= job.cancelling
+                session.notification.resync |= job.cancelling
             folding.place(session, jobs.values(), Keys())
         if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked and not j.flow]:
             folding.hand_over(session, primaries)  # other callers still want their run

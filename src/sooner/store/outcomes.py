@@ -83,7 +83,7 @@ def settle(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
     if linked:
         with suppress(StoreUnavailable):  # the outcomes are stored, and maintenance can go on
             if propagate(session, ended_of(session, linked), PROMPT_BATCHES):
-                session.notification.look = True
+                session.notification.resync = True
     return accepted
 
 

@@ -11,10 +11,10 @@ from sooner.store.records import Hold, Key, WorkerRecord, WorkerSpec
 
 _REGISTER = """
     INSERT INTO sooner.worker_session (
-        id, name, queues, tasks, slots, reserve, policy, limited, limits, code,
+        id, name, queues, tasks, slots, reserve, policy, limits, code,
         started_at, seen_at, lease_until
     ) VALUES (
-        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limited, :limits, :code,
+        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limits, :code,
         {now}, {now}, {now} + :lease
     )
 """
@@ -67,7 +67,7 @@ class Workers:
         worker = 1 + secrets.randbits(52)  # a serial could come again after pruning or a restore
         with self._db.session() as session:
             fields = msgspec.structs.asdict(spec) | {"limits": _limits_of(spec)}
-            session.query(_REGISTER, **fields, limited=sorted(spec.limits), id=worker, lease=lease)
+            session.query(_REGISTER, **fields, id=worker, lease=lease)
         return worker
 
     def limits(self) -> dict[str, tuple[LimitRule, ...]]:

@@ -69,7 +69,7 @@ class DispatchThread(threading.Thread):
         self._look_at = math.inf  # for shorter work that jobs with steps should give way to
         self._registered = False
         self.stopping = False
-        self._in_hand = 0  # jobs given to the pool, whose outcomes the dispatcher has not had
+        self._assigned = 0  # jobs given to the pool, whose outcomes the dispatcher has not had
         self.drained = False  # a burst is over
         self.looped_at = math.inf  # this and the next are on the monotonic clock
         self.exchanged_at = -math.inf  # the last round in which the store did not fail
@@ -83,7 +83,7 @@ class DispatchThread(threading.Thread):
     @property
     def unsaved(self) -> bool:
         """Whether a job's outcome has yet to reach the store."""
-        return bool(self._in_hand or self._dispatcher.unsettled)
+        return bool(self._assigned or self._dispatcher.unsettled)
 
     def wake(self) -> None:
         self._waker.wake()
@@ -139,7 +139,7 @@ class DispatchThread(threading.Thread):
         dispatcher, pool = self._dispatcher, self._pool
         outcomes, capacity, unplaceable = pool.offer()
         dispatcher.report(outcomes)
-        self._in_hand -= len(outcomes)
+        self._assigned -= len(outcomes)
         batches = []
         try:
             if cancelled := dispatcher.tick(stopping=self.stopping):
@@ -153,7 +153,7 @@ class DispatchThread(threading.Thread):
             if not self.stopping:
                 batches = dispatcher.claim(capacity, gated=self._gates.closed(), skip=unplaceable)
             if batches:
-                self._in_hand += sum(len(batch.claims) for batch in batches)
+                self._assigned += sum(len(batch.claims) for batch in batches)
                 pool.assign(batches)
             if not self.stopping:
                 self._ask_to_give_way(full=not capacity.slots, refilled=bool(batches))
@@ -185,7 +185,7 @@ class DispatchThread(threading.Thread):
             self._waker.wait(self._reconnect.until)
         elif not self._pool.has_outcomes:
             until = min(self._dispatcher.wake_at, math.inf if self.stopping else self._look_at)
-            if self._config.burst and not self._in_hand:
+            if self._config.burst and not self._assigned:
                 until = min(until, time.monotonic() + BURST_POLL_SECONDS)
             if self._dispatcher.notifications_can_wait:
                 self._waker.wait(min(until, time.monotonic() + BUSY_LISTEN_SECONDS))

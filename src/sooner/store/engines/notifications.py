@@ -20,7 +20,7 @@ class Notification(Struct):
     due: float | None = None  # a job was scheduled for this time
     freed: set[tuple[str, str]] = set()  # tasks and tenants whose ends made room under a limit
     ended: set[str] = set()  # ids of awaited jobs
-    look: bool = False  # something else changed, or more than fits in a message
+    resync: bool = False  # something else changed, or more than fits in a message
     reopened: bool = False  # some tenants' limits have opened
 
     def add_due(self, at: float) -> None:
@@ -34,16 +34,16 @@ class Notification(Struct):
 
     def messages(self, most_bytes: int) -> list[tuple[Topic, bytes]]:
         parts: list[tuple[Topic, _NotificationJson]] = []
-        if self.ready or self.due is not None or self.freed or self.look or self.reopened:
+        if self.ready or self.due is not None or self.freed or self.resync or self.reopened:
             freed = self.freed if len(self.freed) < 10 else {(t, EVERYONE) for t, _ in self.freed}
             work = _NotificationJson(
-                [*self.ready.items()], self.due, freed, set(), self.look, self.reopened
+                [*self.ready.items()], self.due, freed, set(), self.resync, self.reopened
             )
             parts.append(("work", work))
         if self.ended:
             parts.append(("ends", _NotificationJson(ended=self.ended)))
         encoded = [(topic, msgspec.json.encode(message)) for topic, message in parts]
-        return [(topic, data if len(data) < most_bytes else _LOOK) for topic, data in encoded]
+        return [(topic, data if len(data) < most_bytes else _RESYNC) for topic, data in encoded]
 
 
 class _NotificationJson(Struct, omit_defaults=True):
@@ -53,11 +53,11 @@ class _NotificationJson(Struct, omit_defaults=True):
     due: float | None = None
     freed: set[tuple[str, str]] = set()
     ended: set[str] = set()
-    look: bool = False
+    resync: bool = False
     reopened: bool = False
 
 
-_LOOK = msgspec.json.encode(_NotificationJson(look=True))
+_RESYNC = msgspec.json.encode(_NotificationJson(resync=True))
 _decoder = msgspec.json.Decoder(_NotificationJson)
 
 
@@ -83,8 +83,8 @@ class Listener(ABC):
         try:
             messages = _decoder.decode_lines(self._receive())
         except msgspec.DecodeError:
-            return [Notification(look=True)]
+            return [Notification(resync=True)]
         return [
-            Notification(dict(m.ready), m.due, m.freed, m.ended, m.look, m.reopened)
+            Notification(dict(m.ready), m.due, m.freed, m.ended, m.resync, m.reopened)
             for m in messages
         ]

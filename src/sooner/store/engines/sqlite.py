@@ -17,7 +17,7 @@ from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notation import bindable
 from sooner.store.engines.notifications import Listener, Topic
 from sooner.store.engines.sqlite_notation import render
-from sooner.store.engines.sqlite_space import MARGIN, Room, free_reserve, make_room
+from sooner.store.engines.sqlite_space import MARGIN, DiskSpace, free_reserve, make_room
 
 APPLICATION_ID = int.from_bytes(b"Soon")
 MAX_PAGES = 0xFFFFFFFE
@@ -99,7 +99,7 @@ class _Session(Session):
         self._database = database
         self._busy_since = self._room_at = 0.0
         self._most_pages = MAX_PAGES
-        self._room: Room | None = None
+        self._room: DiskSpace | None = None
         self._pipes = str(database.pipes)
         self.files = sqlite_files.Files(database.location)
         try:

@@ -17,18 +17,18 @@ from sooner.store.engines.sqlite_files import share
 MARGIN = 16 << 20  # enough for the log of a thousand deletions
 
 
-class Room(NamedTuple):
+class DiskSpace(NamedTuple):
     most_bytes: float  # to which the database may grow
     headroom: float  # bytes of that which new jobs must leave unused
     plenty: bool  # no need to look again at once
     tight: bool  # the log must be folded in and cut back, so that it takes little of what is left
 
 
-def make_room(path: str) -> Room:
+def make_room(path: str) -> DiskSpace:
     reserve = Path(f"{path}-reserve")
     disk = os.statvfs(path)
     if not disk.f_blocks:  # it does not say
-        return Room(math.inf, 0, plenty=True, tight=False)
+        return DiskSpace(math.inf, 0, plenty=True, tight=False)
     free, margin = _free_and_margin(disk)
     store, log, held = _size(Path(path)), _size(Path(f"{path}-wal")), _size(reserve)
 
@@ -44,7 +44,7 @@ def make_room(path: str) -> Room:
     if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
         most, tight = min(most, limit // 2), tight or log > limit // 4
     plenty = most - store - log > 4 * MARGIN
-    return Room(most, min(margin / 2, most / 8), plenty, tight)
+    return DiskSpace(most, min(margin / 2, most / 8), plenty, tight)
 
 
 def free_reserve(path: str) -> None:
