@@ -95,6 +95,8 @@ def outlook(store: Store, job: JobDetail) -> Outlook:
     if suspends(store, job.timing.seq, job.task):
         no_end = "its task sleeps or waits between steps"
     if job.state == "running":
+        if job.timing.worker in seen.silent:
+            no_end = "its worker is not answering"
         elapsed = now - (job.timing.started_at or now)
         left = None if no_end else times.remainder(kind, elapsed, 0.5)
         return Outlook(Forecast("running", 0.0, left, 0.0, no_end), [], predicted)
@@ -111,9 +113,11 @@ def outlook(store: Store, job: JobDetail) -> Outlook:
         reason = "it waits behind jobs whose run time has not been learned yet"
         ahead = _by_task(forecaster, forecaster.ahead(target)) if position else []
         return Outlook(Forecast("unknown", reason=reason), ahead, predicted)
+    ahead = _by_task(forecaster, start.ahead) if position else []
+    if job.expires_at and not job.timing.attempt and job.expires_at < now + start.likely:
+        return Outlook(Forecast("unknown", reason="it will likely expire first"), ahead, predicted)
     end = None if no_end else start.likely + times.mean(kind)
     latest = start.latest if start.latest < math.inf else None
-    ahead = _by_task(forecaster, start.ahead) if position else []
     return Outlook(Forecast("waiting", start.likely, end, latest, no_end), ahead, predicted)
 
 

@@ -5,15 +5,16 @@ from collections import Counter, defaultdict
 from msgspec import Struct
 
 from sooner import forecasts
-from sooner.alerts import Alert, Facts, alerts, worker_state
+from sooner.alerts import Alert, Facts, alerts
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import NO_SIZE, Kind
 from sooner.store import Store
 from sooner.store.queries import present
-from sooner.store.queries.present import PutOff, Running, Waiting
+from sooner.store.queries.present import PutOff, Running, Waiting, worker_state
 from sooner.store.records import STATES, Selection, State, WorkerRecord
 from sooner.tenancy import LimitStatus, TenantStatus, tenancy
+from sooner.text import duration
 
 TENANT_HISTORIES = 1000  # the newest that a kind's figures are made of
 
@@ -29,7 +30,7 @@ class KindStatus(Struct):
     ready: int
     oldest_wait: float | None
     runs: int
-    estimate: float | None  # None until some job has succeeded
+    estimate: float | None  # None until a job of its task has succeeded
     spread: float | None
     error: float | None  # of recent predictions, as a fraction of the time really taken
 
@@ -39,10 +40,14 @@ class QueueStatus(Struct):
     running: int  # in a live worker's slot
     ready: int
     oldest_wait: float | None
-    work: float | None  # the predicted run time of its ready jobs, together
+    work: float | None  # of its ready jobs together; None if there are none, or one is not learned
     workers: int  # that serve it and are neither stopping nor silent
     paused: bool
     slots_needed: dict[int, int]  # by target wait, in seconds
+
+    @property
+    def work_figure(self) -> str:
+        return "unknown" if self.ready and self.work is None else duration(self.work)
 
 
 class WorkerStatus(Struct):
@@ -164,6 +169,8 @@ def _kinds(histories: dict[Kind, History], ready: list[Waiting], now: float) -> 
     for kind in sorted({*tenants, *lines}, key=lambda kind: (kind.task, kind)):
         own = [(each, histories[each]) for each in tenants[kind]]
         estimate = mean_by_runs([(estimator.estimate(each, now), h.runs) for each, h in own])
+        if estimate is None and estimator.known(kind):
+            estimate = estimator.estimate(kind, now)
         kinds.append(
             KindStatus(
                 task=kind.task,
@@ -176,7 +183,7 @@ def _kinds(histories: dict[Kind, History], ready: list[Waiting], now: float) -> 
                     (max(0.0, now - line.oldest) for line in lines[kind]), default=None
                 ),
                 runs=sum(history.runs for _, history in own),
-                estimate=estimate or estimator.estimate(kind, now) or None,
+                estimate=estimate,
                 spread=mean_by_runs([(history.spread, history.runs) for _, history in own]),
                 error=mean_by_runs([(history.error, history.runs) for _, history in own]),
             )
@@ -206,13 +213,18 @@ def _queues(
             running=running[name],
             ready=sum(kind.ready for kind in own),
             oldest_wait=max((k.oldest_wait for k in own if k.oldest_wait), default=None),
-            work=sum(kind.ready * (kind.estimate or 0) for kind in own) or None,
+            work=_work([kind for kind in own if kind.ready]),
             workers=sum(name in (spec.queues or [name]) for spec in staying),
             paused=("queue", name) in facts.paused,
             slots_needed={int(wait): slots.get(name, 0) for wait, slots in needed.items()},
         )
         for name, own in sorted(members.items())
     ]
+
+
+def _work(kinds: list[KindStatus]) -> float | None:
+    known = [kind.ready * kind.estimate for kind in kinds if kind.estimate is not None]
+    return sum(known) if kinds and len(known) == len(kinds) else None
 
 
 def _unserved(facts: Facts) -> dict[str, int]:

@@ -14,6 +14,11 @@ from tests.waits.test_stored import MAIL, SWEEP, VIDEO, Queue
 
 
 class Watched(Queue):
+    def wait(self, seconds):
+        super().wait(seconds)
+        for worker in self.store.workers.live():
+            self.store.workers.renew(worker.id, 1e6)
+
     def forecast(self, id):
         return forecasts.forecast(self.store, id)
 
@@ -112,6 +117,29 @@ def test_a_stopping_workers_slots_do_not_count(queue):
     queue.start_worker(slots=1)
     queue.add_many(10, VIDEO)
     assert queue.drain().seconds == about(400)
+
+
+def test_a_silent_workers_slots_do_not_count_and_its_jobs_have_no_end(queue):
+    queue.start_worker(slots=50)
+    queue.add_many(11, VIDEO)
+    queue.claim(VIDEO)
+    Queue.wait(queue, 6)
+    assert queue.drain() == Drain("held", None, 10, "no ready job can start")
+    assert queue.forecast("video10").status == "held"
+    assert queue.forecast("video0") == Forecast(
+        "running", 0, None, 0, "its worker is not answering"
+    )
+    queue.start_worker(slots=1)
+    assert queue.drain().seconds == about(400)
+
+
+def test_a_job_that_will_expire_in_line_has_no_start(queue):
+    queue.start_worker(slots=1)
+    queue.add_many(5, VIDEO)
+    queue.add("hasty", VIDEO, expires=60)
+    queue.add("patient", VIDEO, expires=600)
+    assert queue.forecast("hasty") == Forecast("unknown", reason="it will likely expire first")
+    assert queue.forecast("patient").start == about(220)
 
 
 def test_weights_limits_and_costs_are_read_from_the_store(queue):

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import get_args
 
 from sooner.alerts import jobs, workers
-from sooner.alerts.facts import Alert, Facts, Severity, worker_state
+from sooner.alerts.facts import Alert, Facts, Severity
 
-__all__ = ["CAUSES", "Alert", "Facts", "alerts", "worker_state"]
+__all__ = ["CAUSES", "Alert", "Facts", "alerts"]
 
 # Among alerts of one severity, the earlier cause is the worse.
 CAUSES: dict[str, Callable[[Facts], Iterator[Alert]]] = {

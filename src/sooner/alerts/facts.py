@@ -13,8 +13,6 @@ from sooner.text import duration
 
 Severity = Literal["critical", "warning", "info"]
 
-SILENT = 5.0  # seconds; a worker renews its lease every second
-
 
 class Alert(Struct):
     cause: str  # a key of CAUSES
@@ -59,12 +57,6 @@ class Facts(Struct):
             or any(hold.reason != "gate" for hold in holds)
             or all(worker.id in gated for worker in self.takers(kind))
         )
-
-
-def worker_state(worker: WorkerRecord, now: float) -> str:
-    if now - worker.seen_at > SILENT:
-        return "silent"
-    return "working" if worker.stopping_at is None else "stopping"
 
 
 def total(lines: Iterable[Waiting | Running]) -> int:

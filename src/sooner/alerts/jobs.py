@@ -4,8 +4,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sooner.alerts.facts import Alert, Facts, Severity, how_long, main_state, total, worker_state
-from sooner.store.queries.present import SAMPLE, Waiting, in_slots
+from sooner.alerts.facts import Alert, Facts, Severity, how_long, main_state, total
+from sooner.store.queries.present import SAMPLE, Waiting, in_slots, worker_state
 from sooner.store.queries.ready_counts import by_tenant
 from sooner.store.records import WorkerRecord
 from sooner.text import count, duration

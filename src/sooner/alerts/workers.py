@@ -4,8 +4,8 @@ import shlex
 from collections import defaultdict
 from collections.abc import Iterator
 
-from sooner.alerts.facts import Alert, Facts, Severity, how_long, main_state, total, worker_state
-from sooner.store.queries.present import Waiting
+from sooner.alerts.facts import Alert, Facts, Severity, how_long, main_state, total
+from sooner.store.queries.present import Waiting, worker_state
 from sooner.store.unserved import refusal
 from sooner.text import count, duration, worker_command
 

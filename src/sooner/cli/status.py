@@ -53,7 +53,7 @@ def _print_queues(now: "Status", most: int | None) -> None:
             queue.name + (" (paused)" if queue.paused else ""),
             f"{queue.ready:,}",
             duration(queue.oldest_wait),
-            duration(queue.work),
+            queue.work_figure,
             queue.workers,
             f"{queue.slots_needed[USUAL_WAIT]:,}",
         )

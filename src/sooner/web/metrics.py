@@ -55,7 +55,8 @@ class Metrics(Collector):
         queues = [(_label(self._queues, queue.name), queue) for queue in status.queues]
         ready = [(name, queue.ready) for name, queue in queues]
         running = [(name, queue.running) for name, queue in queues]
-        work = [(name, queue.work or 0) for name, queue in queues]
+        unknown = {name for name, queue in queues if queue.ready and queue.work is None}
+        work = [(name, queue.work or 0) for name, queue in queues if name not in unknown]
         oldest = [(name, queue.oldest_wait or 0) for name, queue in queues]
         workers = [(name, queue.workers) for name, queue in queues]
         paused = [(name, queue.paused) for name, queue in queues]

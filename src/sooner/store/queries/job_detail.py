@@ -13,7 +13,7 @@ MAX_NAMED = 5
 
 _JOB = f"""
     SELECT job.id, task, queue, priority, label, size_bin, tenant, refused_by,
-        state, unmet, predicted, ready_at, error, fold_key, lock_key, behind, external,
+        state, unmet, predicted, ready_at, expires_at, error, fold_key, lock_key, behind, external,
         (SELECT id FROM sooner.job AS primary_job WHERE primary_job.seq = job.folded_into),
         (
             SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
@@ -58,6 +58,7 @@ class JobDetail(NamedTuple):
     unmet: int
     predicted: float | None
     ready_at: float
+    expires_at: float | None  # if it has not started by then
     error: str | None
     fold_key: str | None
     lock: str | None

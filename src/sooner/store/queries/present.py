@@ -8,9 +8,10 @@ from msgspec import Struct, json
 
 from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
-from sooner.store.records import Scope, State
+from sooner.store.records import Scope, State, WorkerRecord
 
 RECENT = 60.0  # seconds
+SILENT = 5.0  # seconds; a worker renews its lease every second
 SAMPLE = 2000  # failures or delayed jobs that are read, to tell which tasks they are of
 HOLD_LAG = 0.25  # seconds from a worker's reading of its holds to the renewal that stores them
 _RETRIED = 3.0  # seconds for which a busy worker may not try a limit again, and so not report it
@@ -130,6 +131,12 @@ def external_tasks(session: Session, lines: list[Waiting]) -> dict[str, str]:
 
 def running(session: Session) -> list[Running]:
     return [Running(*row) for row in session.query(_RUNNING)]
+
+
+def worker_state(worker: WorkerRecord, now: float) -> str:
+    if now - worker.seen_at > SILENT:
+        return "silent"
+    return "working" if worker.stopping_at is None else "stopping"
 
 
 def in_slots(running: Iterable[Running], by: Literal["queue", "task", "tenant"]) -> Counter[str]:

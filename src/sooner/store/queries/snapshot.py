@@ -58,7 +58,8 @@ class Snapshot(NamedTuple):
     backlog: Backlog
     ahead: int  # of the job that was asked about, in its own line
     abandoned: set[int]  # the seqs of running jobs whose worker is gone
-    workers: list[WorkerRecord]  # that are not stopping
+    silent: set[int]  # the ids of workers that have missed several renewals
+    workers: list[WorkerRecord]  # that are neither stopping nor silent
     paused: set[tuple[Scope, str]]
     gated: set[tuple[int, str]]  # a worker, and a queue whose gate it finds closed
 
@@ -75,11 +76,11 @@ class Snapshot(NamedTuple):
 
 def snapshot(store: Store, job: Position | None = None, also: Collection[Kind] = ()) -> Snapshot:
     """The kinds in `also` are looked up even if none of their jobs is ready."""
-    workers = [worker for worker in store.workers.live() if worker.stopping_at is None]
-    paused = store.control.paused()
-    limits = {task: rules for worker in workers for task, rules in worker.spec.limits.items()}
+    live, paused = store.workers.live(), store.control.paused()
+    limits = {task: rules for worker in live for task, rules in worker.spec.limits.items()}
     limits |= store.workers.limits()
     with store.db.session() as session:
+        read_at = session.now()
         ready = ready_jobs.read(session, job)
         rows = session.query(_RUNNING)
         running = [(Kind._make(row[:-5]), row[-5], row[-4], row[-3]) for row in rows]
@@ -88,6 +89,8 @@ def snapshot(store: Store, job: Position | None = None, also: Collection[Kind] =
         met.update(kind for kind, *_ in running)
         histories, costs = _histories(session, met), _costs(session, limits, ready.lines)
         leads, now = _leads(session, met), session.now()
+    states = {worker.id: present.worker_state(worker, read_at) for worker in live}
+    workers = [worker for worker in live if states[worker.id] == "working"]
     weights = store.shares.weights({tenant for _, tenant in leads}) if leads else {}
     pools, places = _pools(workers, [kind for kind in met if not _pause_of(kind, paused)], gated)
     backlog = Backlog(
@@ -109,7 +112,8 @@ def snapshot(store: Store, job: Position | None = None, also: Collection[Kind] =
         costs=costs,
     )
     abandoned = {seq for *_, gone, seq in rows if gone}
-    return Snapshot(backlog, ready.ahead, abandoned, workers, paused, gated)
+    silent = {id_ for id_, state in states.items() if state == "silent"}
+    return Snapshot(backlog, ready.ahead, abandoned, silent, workers, paused, gated)
 
 
 def suspends(store: Store, seq: int, task: str) -> bool:

@@ -41,12 +41,14 @@ def endpoint(operation: Operation) -> Endpoint:
             arguments["id"] = request.path_params["id"]
         if "request" in hints:
             arguments["request"] = request
-        for name in in_query:
-            if (text := request.query_params.get(name)) is not None:
-                try:
-                    arguments[name] = msgspec.convert(text, hints[name], strict=False)
-                except msgspec.ValidationError as error:
-                    raise InvalidInput(f"cannot accept `{name}`: {error}") from None
+        for name, text in request.query_params.multi_items() if in_query else ():
+            if name not in in_query or name in arguments:  # a lost filter would widen the answer
+                takes = f"the query takes {', '.join(in_query)}, each at most once"
+                raise InvalidInput(f"cannot accept {name!r}: {takes}")
+            try:
+                arguments[name] = msgspec.convert(text, hints[name], strict=False)
+            except msgspec.ValidationError as error:
+                raise InvalidInput(f"cannot accept `{name}`: {error}") from None
         return answer(await operation.handler(**arguments))
 
     return call
