@@ -13,7 +13,7 @@ from sooner.status import status
 from sooner.store.queries import browsing
 from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
 from sooner.testing import run_jobs
-from sooner.web import metrics
+from sooner.web import cache, metrics
 from sooner.web.cache import _traffic
 
 PAGES = ("/", "/waits", "/tasks", "/workers", "/jobs", "/failed")
@@ -247,3 +247,13 @@ def test_the_tasks_page_says_what_a_tasks_run_time_follows(app, api):
     app.store.recipes.lease(["render"], 1, 5.0)
     app.store.recipes.save("render", 1, recipe)
     assert "Run time follows options.steps, which explains 50% of its" in text(api, "/tasks")
+
+
+def test_running_jobs_are_timed_to_the_moment_and_not_to_the_cached_status(api, monkeypatch):
+    monkeypatch.setattr(cache, "FRESH", 600.0)
+    monkeypatch.setattr(cache, "MAX_AGE", 600.0)
+    api.get("/workers")
+    api.submit()
+    api.take()
+    run = re.findall(r'<td class="figure">(.*?)</td>', api.get("/workers").text)[-1]
+    assert run.endswith("s")

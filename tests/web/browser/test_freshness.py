@@ -28,6 +28,8 @@ def test_a_page_with_text_selected_says_how_old_it_is(api, page, visit):
     page.mouse.wheel(0, 2000)
     expect(page.locator("#stale")).to_contain_text("s old. It does not update while text is")
     expect(page.locator("#stale")).to_be_in_viewport()
+    page.evaluate("scrollTo(0, 0)")
+    main.locator("h1").hover(position={"x": 5, "y": 2}, timeout=5000)  # nothing covers it
     page.evaluate("getSelection().empty()")
     update(page)
     expect(main).to_contain_text("2 jobs have waited")

@@ -113,16 +113,17 @@ class Views:
         }
 
     async def workers(self, query: QueryParams) -> Context:
-        def read() -> browsing.Found:
+        def read() -> Context:
             with self._app.store.db.session() as session:
-                return browsing.search(session, Selection(states=("running",)), "", limit=PAGE)
+                found = browsing.search(session, Selection(states=("running",)), "", limit=PAGE)
+                return {"running": found, "running_at": session.now()}
 
         status, running = await asyncio.gather(self._cache.status(), asyncio.to_thread(read))
         causes = ("no_worker", "unserved", "abandoned", "silent_worker", "stopping_worker")
         return self._live(status) | {
             "alerts": [alert for alert in status.alerts if alert.cause in causes],
             "workers": status.workers,
-            "running": running,
+            **running,
         }
 
     async def schedules(self, query: QueryParams) -> Context:
