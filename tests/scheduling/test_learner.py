@@ -195,3 +195,10 @@ def test_the_promise_holds_when_what_was_learned_turns_false(slots):
     assert auto != fifo
     for arrival, ours, theirs in zip(arrivals, auto, fifo, strict=True):
         assert ours - arrival <= 2 * (theirs - arrival) + 2 * max(durations)
+
+
+def test_a_key_that_is_an_id_or_a_token_is_no_field():
+    names = ["sha256", "address_line_2", "content-type"]
+    values = ["a0eebc99-9c0b-4ef8-bb6d-6bb9bd380a11", "key_4eC39HqLyjWD", "user_482113", "a@b.c"]
+    paths = read_all(json.dumps({"by": dict.fromkeys(names + values, 1)}))
+    assert [path[1] for path in paths if path[1:]] == names

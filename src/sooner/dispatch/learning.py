@@ -65,7 +65,8 @@ class TaskLearning:
         old = learner.recipe
         if (histories := learner.review()) is not None:
             self._recipes.seed(self._task, old, histories)
-            log.info("%s: %s", self._task, learner.recipe.sentence())
+            # Not the recipe's sentence: a mapping's key in it may be a user's data.
+            log.info("%s has new hints, which `sooner status` explains", self._task)
         self._recipes.save(self._task, self._token, learner.recipe)
         return histories is not None
 

@@ -17,7 +17,8 @@ MAX_ITEMS = 8  # a longer list is not a tuple: it has a length and no fields
 MAX_CATEGORY = 200  # characters; longer text only has a length
 
 _PRIME = 2**32 - 5
-_NAME = re.compile(r"[^\W\d][\w-]{0,39}")
+# A field's name has at most one short number in it. Ids and tokens have more.
+_NAME = re.compile(r"(?!.*\d(\D+\d|\d{4}))[^\W\d][\w-]{0,39}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
