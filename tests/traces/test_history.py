@@ -11,6 +11,7 @@ from click.testing import CliRunner
 from msgspec.structs import replace
 
 from sooner.cli import main
+from sooner.errors import InvalidInput
 from sooner.traces.files import read_trace
 from sooner.traces.history import Part, read_history
 from tests.servers import wait_for
@@ -138,3 +139,13 @@ def test_the_manuals_python_runs(capsys):
     exec(code, {})
     virtual, real = map(float, capsys.readouterr().out.split())
     assert min(virtual, real) > 0
+
+
+def test_a_trace_says_what_its_log_may_lack(tmp_path):
+    events = [captures.event(10, 3, 2), captures.event(20, 1, 1)]
+    path = captures.write(tmp_path / "queues.log", events)
+    with Path(path).open("a") as file:
+        file.write('\n{"message": "execution duration", "extra": {"wait_seconds": 3.')
+    assert "1 looked like samples, first line" in " ".join(read_trace(path).notes)
+    with pytest.raises(InvalidInput, match=r"local time.*kept 0 of 2"):
+        read_trace(path, part=Part(since=captures.EPOCH + 3600))

@@ -266,6 +266,13 @@ def test_size_auto_learns_from_the_args_column(workers):
     assert auto["advice"][-1].startswith("render: Run time follows pages, which explains 9")
 
 
+def test_size_auto_is_not_advised_to_whoever_has_just_tried_it():
+    trace = with_arguments().replace('""pages"": 57', '""pages"": 1')
+    options = "--slots", 2, "--load", 1.5, "--policy", "learned"
+    plain, auto = (compared(trace, *options, *more)["advice"] for more in ((), ("--size", "auto")))
+    assert 'size="auto" would' in " ".join(plain) and 'size="auto" would' not in " ".join(auto)
+
+
 @pytest.mark.parametrize(
     ("trace", "cause"),
     [

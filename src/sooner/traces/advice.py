@@ -154,7 +154,7 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
         )
         # With several lanes a policy can beat the oracle, which gives lower lanes no share.
         oracle = scenario.score("oracle") if comparison.lanes == 1 else None
-        yield from _on_hints(comparison.predictability, oracle)
+        yield from _on_hints(comparison, oracle)
     for other, its in rivals[1:]:
         if its.passed and 1 + its.change < 0.9 * (1 + gate.change):
             yield (
@@ -185,12 +185,12 @@ def _on_short_jobs(fifo: Score, learned: Score | None) -> str | None:
     )
 
 
-def _on_hints(keys: Predictability, oracle: Score | None) -> Iterator[str]:
-    if keys.explained is None:
+def _on_hints(comparison: Comparison, oracle: Score | None) -> Iterator[str]:
+    if (explained := comparison.predictability.explained) is None:
         return
     if oracle and oracle.gate and oracle.gate.change > -LEAST_GAIN:
         yield "Even knowing every run time would gain little: only more slots will cut these waits."
-    elif keys.explained < _TELLING:
+    elif explained < _TELLING and not comparison.auto:
         yield (
             "The keys say little about run time. A size hint, labels that part slow calls from "
             'quick ones, or size="auto" would give the scheduler something to learn.'

@@ -46,6 +46,7 @@ class Comparison(Struct):
     medium_up_to: float
     predictability: Predictability
     scenarios: list[Scenario]
+    auto: bool  # whether hints were learned from the arguments
     notes: list[str]
     advice: list[str] = []
     replay: dict[str, Fidelity] = {}  # by policy
@@ -71,7 +72,7 @@ def compare(
         notes.append("The jobs have priorities, which fifo follows too.")
     tenants = len(trace.tenants) if any(trace.tenants) else 0
     if tenants > 1:
-        notes.append(f"They are of {tenants:,} tenants, which fifo and oracle ignore here.")
+        notes.append(f"The jobs have {tenants:,} tenants, which fifo and oracle ignore here.")
     return Comparison(
         source=source,
         jobs=len(trace),
@@ -84,5 +85,6 @@ def compare(
         medium_up_to=scorer.medium_up_to,
         predictability=predictability(trace.without_tenants()),
         scenarios=scenarios,
+        auto=bool(trace.args),
         notes=notes,
     )

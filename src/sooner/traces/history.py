@@ -65,7 +65,8 @@ def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Tra
         where = f" on {', '.join(queues)}" if queues else ""
         when = " that arrived in that time" if part.since else ""
         why = f": {ledger.skipped:,} of its lines are no job events of Sooner or Shaken Fist"
-        raise InvalidInput(f"it tells of no finished run{where}{when}{why * bool(ledger.skipped)}")
+        refusal = f"it tells of no finished run{where}{when}{why * bool(ledger.skipped)}"
+        raise InvalidInput(" ".join([f"{refusal}.", *ledger.source_notes]))
     ran = ran[np.argsort(attempts.ready[ran], kind="stable")]
     keys = [f"{line.task}[{line.label}]" if line.label else line.task for line in lines]
     jobs = Recorder()
@@ -88,4 +89,5 @@ def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Tra
         jobs.notes.append(f"Runs left out, as unfinished or with unknown times: {untimed:,}.")
     if ledger.skipped:
         jobs.notes.append(f"Lines skipped, as they tell of no job: {ledger.skipped:,}.")
+    jobs.notes += ledger.source_notes
     return jobs.trace()

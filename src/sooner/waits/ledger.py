@@ -152,6 +152,7 @@ class Ledger(Struct, kw_only=True):
     folds: int | None = None  # None if the source does not record them
     skipped: int = 0  # lines of a log that are not samples
     repeated: int = 0
+    source_notes: list[str] = []  # on what a log may lack, which holds for its trace too
     notes: list[str] = []
     hogged: dict[str, float] = {}  # by task: seconds that it held a shared GIL or event loop
 

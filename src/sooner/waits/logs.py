@@ -170,7 +170,8 @@ class _LogReader:
             hogged={task: sum(each.values()) for task, each in self.hogged.items()},
             skipped=self.skipped,
             repeated=other.repeated + len(entries) - len(attempts.job),
-            notes=self.notes + shakenfist.notes(lines) + other.notes + self._caveats(attempts),
+            source_notes=self.notes + other.zone_notes,
+            notes=shakenfist.notes(lines) + other.notes + self._caveats(attempts),
         )
         for worker, rows in rows_by(attempts.worker).items():
             if worker in self.slots:

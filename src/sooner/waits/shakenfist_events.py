@@ -45,6 +45,7 @@ class Samples(NamedTuple):
     repeated: int
     incomplete: int
     notes: list[str]
+    zone_notes: list[str]
 
 
 class ShakenFistEvents:
@@ -131,8 +132,8 @@ class ShakenFistEvents:
             folds=_total(event["folds"][kept]),
             repeated=len(table) - len(firsts),
             incomplete=incomplete,
-            notes=[note for note, applies in notes.items() if applies]
-            + _zone_notes(end[~untimed], offsets[~untimed], since),
+            notes=[note for note, applies in notes.items() if applies],
+            zone_notes=_zone_notes(end[~untimed], offsets[~untimed], since),
         )
 
     def _time_deferrals(

@@ -103,6 +103,7 @@ class Summary(Struct, kw_only=True):
 
 def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Summary:
     """Report on a ledger. `groups` maps shell patterns of queue names to names of classes."""
+    hog_notes = starmap(_hog_note, list(ledger.hogs.items())[:5])
     report = Summary(
         samples=int(ledger.attempts.first.sum()),
         since=ledger.since,
@@ -112,7 +113,7 @@ def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Summar
         folds=ledger.folds,
         skipped=ledger.skipped,
         repeated=ledger.repeated,
-        notes=[*ledger.notes, *starmap(_hog_note, list(ledger.hogs.items())[:5])],
+        notes=[*ledger.source_notes, *ledger.notes, *hog_notes],
         hogs=ledger.hogs,
     )
     if not report.samples:
