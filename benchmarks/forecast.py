@@ -196,7 +196,7 @@ def cost(url: str, jobs: int, tenants: int) -> str:
     kinds = [Kind("default", 0, f"task{n}") for n in range(5)]
     with closing(open_store(url)) as store:
         store.estimates.save({k: History(20, 0, 1, n, 2 * n * n) for n, k in enumerate(kinds, 1)})
-        store.workers.register(WorkerSpec("worker", slots=16), 3600)
+        worker = store.workers.register(WorkerSpec("worker", slots=16), 3600)
         for first in range(0, jobs, 50_000):
             rows = range(first, min(jobs, first + 50_000))
             owners = (f"tenant{row // 5 % tenants}" if tenants else "" for row in rows)
@@ -204,6 +204,7 @@ def cost(url: str, jobs: int, tenants: int) -> str:
             store.enqueue([NewJob(f"{n:08}", k, "[]") for n, k in zip(rows, own, strict=True)])
         seconds = []
         for row in range(jobs // 10 - 1, jobs, jobs // 10):
+            store.workers.renew(worker, 3600)  # a silent worker's slots would not count
             began = time.perf_counter()
             assert forecast(store, f"{row:08}").start
             seconds.append(time.perf_counter() - began)

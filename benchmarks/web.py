@@ -230,15 +230,17 @@ def pages(bench: Bench, options: Any) -> None:
                 with store.db.session() as session:
                     session.query("VACUUM ANALYZE sooner.job")
             with serving(url) as (port, _):
-                uvloop.run(_time_pages(port, jobs, options.rounds))
+                uvloop.run(_time_pages(store, port, jobs, options.rounds))
 
 
-async def _time_pages(port: int, jobs: int, rounds: int) -> None:
+async def _time_pages(store: Store, port: int, jobs: int, rounds: int) -> None:
     async with Client(port) as client:
         for page in PAGES:
             path = page.replace("FIRST", f"{1:026x}").replace("LAST", f"{jobs - 1:026x}")
             times = []
             for _ in range(rounds):
+                for worker in store.workers.live():  # with a silent one, nothing is forecast
+                    store.workers.renew(worker.id, 3600)
                 await client.request("POST", "/act", b"action=resume&queue=default")  # no cache
                 began = time.perf_counter()
                 await client.request("GET", path)
