@@ -4,6 +4,7 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import date, timedelta, timezone
+from uuid import UUID
 
 import pytest
 
@@ -157,3 +158,15 @@ def test_running_workers_follow_the_command_line(local):
     assert (listed["name"], listed["args"]) == ("a", {"account": "a"})
     project.sooner("schedules", "remove", "a")
     assert not project.module.app.schedules()
+
+
+def test_a_listed_schedules_arguments_can_be_used_again(embedded):
+    @embedded.task
+    def report(account: UUID, days): ...
+
+    args = {"account": UUID(int=7), "days": (1, 2)}
+    embedded.schedule("report", "@daily", report, args=args)
+    assert embedded.schedules()[0].args == args
+    other = sooner.App()
+    other.use(embedded.store.db)
+    assert other.schedules()[0].args == {"account": str(UUID(int=7)), "days": [1, 2]}

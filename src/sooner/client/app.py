@@ -219,7 +219,7 @@ class App:
             checks.name(after, "after", empty=True),
             sys.maxsize if limit is None else checks.whole(limit, "limit", 1),
         )
-        return list(map(Schedule.of, rows))
+        return [Schedule.of(row, self.tasks.get(row.task)) for row in rows]
 
     async def aschedules(
         self, prefix: str = "", *, after: str = "", limit: int | None = None

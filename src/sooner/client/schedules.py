@@ -1,6 +1,7 @@
 """Schedules that are made at run time: storing a call, and making a job of it at each tick."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Self
 
@@ -9,6 +10,7 @@ from msgspec import Struct
 from msgspec.structs import asdict
 
 from sooner.client import checks
+from sooner.client.codec import TYPES
 from sooner.client.cron import Cron
 from sooner.client.producer import InsertBatch
 from sooner.client.remote import RemoteTask
@@ -22,7 +24,7 @@ _FOR_ONE_JOB = ("id", "after", "at", "connection")
 
 
 class Schedule(Struct, frozen=True):
-    """A stored schedule. `args` are by name, as JSON values."""
+    """A stored schedule. `args` are by name, and are JSON values unless the app has the task."""
 
     name: str
     expression: str
@@ -33,8 +35,12 @@ class Schedule(Struct, frozen=True):
     next_at: datetime
 
     @classmethod
-    def of(cls, row: ScheduleRow) -> Self:
+    def of(cls, row: ScheduleRow, task: Task[..., Any] | None) -> Self:
         args, options = map(msgspec.json.decode, (row.payload, row.options))
+        args.pop(TYPES, None)
+        if task:
+            with suppress(InvalidArguments):  # other code stored it
+                args = task.codec.by_name(*task.codec.decode(row.payload))
         return cls(*row[:4], args, options, datetime.fromtimestamp(row.next_at, UTC))
 
 
