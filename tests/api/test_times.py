@@ -145,6 +145,15 @@ def test_without_a_key_only_equal_calls_are_debounced_together(app, ship):
     assert ship.ran == [1, 2]
 
 
+def test_equal_dicts_are_debounced_together_in_any_order(embedded):
+    echo = embedded.task(name="echo", debounce=600)(lambda value: value)
+    values = [{"a": 0.5, "b": 2**70}, {"b": 2**70, "a": 0.5}, {"b": 2**70 + 1, "a": 0.5}]
+    jobs = echo.enqueue_many([(value,) for value in values])
+    run_jobs(embedded, fast_forward=True)
+    assert [job.result(0) for job in jobs] == values
+    assert sum(job.attempts for job in jobs) == 2
+
+
 def test_trigger_during_a_run_gives_one_more_run(app):
     @app.task(name="index", coalesce=lambda n: "all", debounce=600)
     def index(n: int) -> int:

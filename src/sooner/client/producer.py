@@ -281,7 +281,8 @@ class Producer:
 
 
 def _call_key(payload: bytes) -> str:
-    arguments = msgspec.json.decode(payload, type=dict[str, msgspec.Raw])
+    """Alike whatever the order of the keys, at any depth. Numbers keep all their digits."""
+    arguments = msgspec.json.Decoder(float_hook=msgspec.Raw).decode(payload)
     return checks.key(msgspec.json.encode(arguments, order="sorted").decode())
 
 
