@@ -82,9 +82,8 @@ class Completer:
             self._new.setdefault(batch, []).extend(outcomes)
 
     def poll(self) -> None:
-        """Take the reply of the write in the background, if it has come or is overdue."""
-        last = self._writing
-        if last and (last.reply.done() or time.monotonic() > last.began_at + MAX_LAG):
+        """Take the reply of the write in the background, if it has come."""
+        if self._writing and self._writing.reply.done():
             self._collect()
 
     def write(self) -> None:
@@ -92,7 +91,9 @@ class Completer:
         if (wake := self._wake) is None:
             self.flush()
             return
-        self.poll()
+        last = self._writing
+        if last and (last.reply.done() or time.monotonic() > last.began_at + MAX_LAG):
+            self._collect()
         if self._new and not self._writing:
             reply = self._thread.submit(self._store.claims.settle, _outcomes(self._new))
             self._writing = _Write(self._new, reply, time.monotonic())
