@@ -435,3 +435,23 @@ def test_waits_that_a_task_group_cancels_hold_nothing_and_take_no_message(app, l
     job.send("go", 2)
     run_jobs(app)
     assert (job.result(0), job.attempts) == ([7, 1, 2], 3)
+
+
+@pytest.mark.parametrize("lock", ["k", "with a \0"])
+def test_a_join_fails_if_its_child_is_in_line_behind_a_dependent_of_the_flow(app, lock):
+    plain = app.task(name="plain")(lambda: None).using(lock=lock)
+
+    @sooner.step
+    def spawn() -> sooner.Job:
+        return plain.enqueue()
+
+    @app.task
+    def work() -> None:
+        sooner.join([spawn()])
+
+    plain.using(delay=60).enqueue()
+    job = work.enqueue()
+    plain.using(after=job).enqueue()
+    run_jobs(app, fast_forward=True)
+    with pytest.raises(sooner.JobFailed, match="InvalidJoin"):
+        job.result(0)

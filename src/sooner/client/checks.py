@@ -111,7 +111,8 @@ def key(value: object) -> str:
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"a key must be text or a JSON value: {error}") from None
-    if size <= MAX_NAME:  # an index entry has a limited size, and a key such as a URL does not
+    # An index entry has a limited size, and a key such as a URL does not. PostgreSQL has no NUL.
+    if size <= MAX_NAME and "\0" not in text:
         return text
     from hashlib import sha256  # here, because it is slow to import
 

@@ -49,6 +49,13 @@ _KEY_HOLDERS = f"""
     WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}
         AND flow_since IS NOT NULL AND (state <> 'blocked' OR suspended)
 """
+_DEPENDENTS_AHEAD = """
+    {each name TEXT, seq BIGINT |
+        SELECT seq FROM sooner.job
+        WHERE lock_key = each.name AND folded_into IS NULL AND finished_at IS NULL
+            AND seq < each.seq AND unmet > 0
+    }
+"""
 
 
 def adopt(flow: int, ids: Collection[str], session: Session) -> None:
@@ -127,8 +134,9 @@ def _awaited_by(session: Session, seqs: Collection[int]) -> set[int]:
     if keys := {row[2] for row in waiters} - {None}:
         holders = session.mapping(_KEY_HOLDERS, keys=list(keys))
         awaited |= {holders[key] for seq, _, key, _ in waiters if holders.get(key, seq) != seq}
-    if locks := {row[3] for row in waiters} - {None}:
-        awaited.update(session.column(FIRST_FOR_LOCK, each=[(name,) for name in locks]))
+    if last := {lock: seq for seq, _, _, lock in sorted(waiters) if lock is not None}:
+        awaited.update(session.column(FIRST_FOR_LOCK, each=[(name,) for name in last]))
+        awaited.update(session.column(_DEPENDENTS_AHEAD, each=list(last.items())))
     return awaited
 
 
