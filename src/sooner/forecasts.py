@@ -93,7 +93,7 @@ def outlook(store: Store, job: JobDetail) -> Outlook:
         return Outlook(Forecast("held", reason="its worker is gone"), [], predicted)
     no_end = "no job of its task has finished yet" if predicted is None else ""
     if suspends(store, job.timing.seq, job.task):
-        no_end = "its task sleeps or waits between steps"
+        no_end, predicted = "its task sleeps or waits between steps", None
     if job.state == "running":
         if job.timing.worker in seen.silent:
             no_end = "its worker is not answering"

@@ -1,15 +1,21 @@
 """A flow from outside: `why`, the command line, the HTTP API and the job's page."""
 
 import json
+import time
 
+import pytest
 from click.testing import CliRunner
 from starlette.datastructures import QueryParams
 
 import sooner
 from sooner.cli.jobs import jobs
+from sooner.scheduling.history import History
+from sooner.scheduling.kind import Kind
 from sooner.store.queries.effects import effect_of
 from sooner.testing import run_jobs
+from sooner.text import duration
 from sooner.web.dashboard import actions
+from tests.web.test_pages import text
 
 
 def test_a_flow_can_be_followed_and_answered(app, api, url):
@@ -86,3 +92,24 @@ def test_a_retry_of_a_flow_counts_the_children_that_it_would_run_again(app):
     assert actions.warnings("retry", effect) == [
         "This also retries 2 unsuccessful jobs that steps enqueued."
     ]
+
+
+def test_a_flows_run_is_all_of_its_attempts_with_no_prediction_for_one(app, api):
+    @sooner.step
+    def work() -> None:
+        time.sleep(0.05)
+
+    @app.task
+    def flow() -> None:
+        work()
+        sooner.receive("go")
+
+    job = flow.enqueue()
+    app.store.estimates.save({Kind("default", 0, job.task): History(20, 0, 1, 7)})
+    run_jobs(app)
+    assert job.why().predicted is None
+    job.send("go", None)
+    run_jobs(app)
+    why = job.why()
+    assert why.run == pytest.approx(sum(entry.run for entry in why.timeline)) and why.run >= 0.05
+    assert f"Run {duration(why.run)} Predicted -" in text(api, "/job", id=job.id)

@@ -257,3 +257,15 @@ def test_running_jobs_are_timed_to_the_moment_and_not_to_the_cached_status(api, 
     api.take()
     run = re.findall(r'<td class="figure">(.*?)</td>', api.get("/workers").text)[-1]
     assert run.endswith("s")
+
+
+def test_a_job_that_ends_while_its_page_is_read_is_shown_in_one_state(api, monkeypatch):
+    api.submit(id="job")
+    token, listings = api.take()["token"], browsing.listings
+
+    def after_the_ack(*arguments):
+        api.call("ack", token=token)
+        return listings(*arguments)
+
+    monkeypatch.setattr(browsing, "listings", after_the_ack)
+    assert "remote running Cancel job It has been running" in text(api, "/job", id="job")

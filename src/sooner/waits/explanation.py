@@ -29,6 +29,7 @@ from sooner.waits.verdicts import name_occupants
 
 MAX_ENTRIES = 20  # of a timeline that are printed
 _SILENT = 3.0  # seconds: a worker renews its lease more often than this
+_RESUMED = ("suspended", "yielded")  # endings after which a flow goes on
 _ABANDONED = "Its worker is gone. It goes back in line when another worker notices."
 
 
@@ -61,7 +62,7 @@ class Explanation(Struct, kw_only=True):
     behind: list[Occupant]  # what ran while it was queued
     timeline: list[TimelineEntry]
     predicted: float | None
-    run: float | None  # of its last attempt, once that is over
+    run: float | None  # `run_so_far`, once the job is over
     ahead: list[Ahead] = []
     forecast: Forecast
     estimated_start: float | None = None  # the forecast's start, on the store's clock
@@ -69,6 +70,17 @@ class Explanation(Struct, kw_only=True):
     flow: FlowState | None = None  # its steps, waits and progress, if it has any
     folds: int  # how many other jobs this run stands for
     folded_into: str | None = None  # if set, the times are those of that job
+
+    @property
+    def runs(self) -> list[TimelineEntry]:
+        """The last attempt, if it has started; for a flow, all that have, as each goes on."""
+        entries = self.timeline if self.flow and self.flow.total else self.timeline[-1:]
+        return [entry for entry in entries if entry.started_at is not None]
+
+    @property
+    def run_so_far(self) -> float | None:
+        timed = [entry.run for entry in self.runs if entry.run is not None]
+        return round(sum(timed), 6) if timed else None
 
     def __str__(self) -> str:
         return _text(self)
@@ -111,10 +123,14 @@ def why(store: Store, job_id: str) -> Explanation:
             predicted=job.predicted if over else coming.predicted,
             ahead=coming.ahead,
             forecast=coming.forecast,
-            run=timeline[-1].run if over else None,
+            run=None,
             flow=flows.read(session, job.timing.seq),
             folds=job.folds,
         )
+        if over:
+            found.run = found.run_so_far
+        if any(entry.ending in _RESUMED for entry in timeline):
+            found.predicted = None  # it is of one attempt, which is only a part of this run
         if job.state == "running" and coming.forecast.status == "held":
             timeline[-1].run = None
             return replace(found, summary=_ABANDONED)
@@ -180,15 +196,13 @@ def _timeline(
 def _outcome(found: Explanation) -> str:
     last, waited = found.timeline[-1], duration(found.wait)
     if found.state == "running":
-        return f"It has been running for {duration(last.run)}, after a wait of {waited}."
+        return f"It has been running for {duration(found.run_so_far)}, after a wait of {waited}."
     fate = "was cancelled" if found.state == "cancelled" else found.state
     cause = f" ({last.error.splitlines()[0]})" if last.error else ""
-    if last.run is None:
+    if found.run is None:
         return f"It {fate} after a wait of {waited}{cause}."
-    if found.flow and found.flow.total:
-        ran = duration(sum(entry.run or 0.0 for entry in found.timeline))
-        return f"It {fate}{cause}. In all it waited {waited} and ran for {ran}."
-    return f"It {fate}{cause}. It waited {waited} and ran for {duration(last.run)}."
+    it = "In all it" if found.flow and found.flow.total else "It"
+    return f"It {fate}{cause}. {it} waited {waited} and ran for {duration(found.run)}."
 
 
 def _scheduled(cause: Cause, left: float) -> str:
@@ -338,7 +352,7 @@ def _timeline_text(entries: Sequence[TimelineEntry]) -> Iterator[str]:
         if entry.started_at is not None:
             going = "lost its worker" if entry.run is None else "is running"
             ran = f"ran {duration(entry.run)}: {ending}" if ending else going
-            resumed = number > 1 and entries[number - 2].ending in ("suspended", "yielded")
+            resumed = number > 1 and entries[number - 2].ending in _RESUMED
             yield event(
                 entry.started_at, f"{'resumed and' if resumed else f'attempt {number}'} {ran}"
             )

@@ -200,13 +200,14 @@ class Views:
                     relation: browsing.relatives(session, seq, relation, start=0, limit=RELATIVES)
                     for relation in browsing.RELATIONS
                 }
+            shown = [row.shown_state for row in listing if row.state == job.state]  # or it moved on
             return {
                 "live": True,
                 "now": now,
                 "job": job,
                 "result": unwrap(job.result)[0],
                 "why": why,
-                "shown_state": listing[0].shown_state if listing else job.state,
+                "shown_state": shown[0] if shown else job.state,
                 "call": job if call == id_ else store.jobs.get(call),
                 "workers": store.jobs.workers(runner),
                 "relatives": relatives,
