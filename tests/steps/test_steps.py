@@ -378,6 +378,82 @@ def test_a_retry_repeats_only_the_failed_call_even_if_arguments_hold_the_time(em
     assert sorted(sent) == [0, 1, 2, 3]
 
 
+def test_a_resume_runs_no_step_again_whenever_a_siblings_exception_comes(embedded):
+    paid = []
+
+    @sooner.step
+    async def fail(after_payment: bool) -> None:
+        while after_payment and not paid:
+            await asyncio.sleep(0.001)
+        raise OSError
+
+    @sooner.step
+    async def pay(now: int) -> None:
+        paid.append(now)
+
+    @embedded.task
+    async def work() -> None:
+        await sooner.asleep(0)
+        with suppress(OSError):
+            await asyncio.gather(fail(False), fail(True))
+        await pay(sooner.current_job().attempt)
+        await sooner.asleep(60)
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    assert (job.result(0), len(paid)) == (None, 1)
+
+
+def test_an_exception_that_cannot_be_raised_again_gives_no_call_anothers_result(embedded):
+    class Unnamed(Exception):  # like botocore's, no module holds it
+        pass
+
+    @sooner.step
+    def ask(question: str) -> str:
+        if (question, sooner.current_job().attempt) == ("big", 1):
+            raise Unnamed
+        return question
+
+    @embedded.task
+    def work() -> list[str]:
+        try:
+            first = ask("big")
+        except Unnamed:
+            first = ask("small")
+        sooner.sleep(60)
+        last = ask("last")
+        sooner.sleep(60)
+        return [first, last]
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    assert job.result(0) == ["big", "last"]
+
+
+def test_a_call_that_worked_after_such_an_exception_is_not_made_again(embedded):
+    calls = []
+
+    @sooner.step
+    def pay(order: int) -> int:
+        calls.append(order)
+        if len(calls) < 3:
+            raise type("Unnamed", (ConnectionError,), {})
+        return len(calls)
+
+    @embedded.task
+    def work() -> int:
+        receipt = None
+        while not receipt:
+            with suppress(ConnectionError):
+                receipt = pay(7)
+        sooner.sleep(60)
+        return receipt
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    assert (job.result(0), calls) == (3, [7, 7, 7])
+
+
 def test_a_call_that_was_tried_until_it_worked_is_not_tried_again(app):
     calls = []
 

@@ -41,7 +41,11 @@ class Journal:
         stored = retrying(partial(self._store.load, claim))
         self.records = {record.key: record for record in stored}
         self.order = CallOrder(stored)
-        self.finder = StepFinder(stored)
+        lost = {r.key for r in stored if r.error and decode_exception(r.error) is None}
+        self._diverged = bool(lost) or any(record.diverged for record in stored)
+        # A call that was tried until it worked is left out, so that it finds the try that did.
+        findable = (r for r in stored if r.key not in lost or r.attempt is not None)
+        self.finder = StepFinder(findable if self._diverged else ())
         self.resumed = bool(stored)
         self._bytes = sum(map(_size, stored))
         self._lock = threading.Lock()
@@ -100,6 +104,7 @@ class Journal:
         return list(unsaved.values())
 
     def _add(self, record: StepRecord) -> None:
+        record.diverged = self._diverged
         with self._lock:
             self._bytes += _size(record) - _size(self.records.get(record.key))
             self.records[record.key] = record

@@ -1,8 +1,9 @@
 """Finding a call's stored step once a retry has taken the task down another path.
 
-A retry runs a step again whose exception the task had caught. If it now works, the task may skip a
-fallback or make more calls, so later calls' counts no longer say which is which. A call's path
-stands for the exceptions that came before it, and a step of another path is known by its arguments.
+A retry runs a step again whose exception the task had caught, and so does a resume that cannot find
+the exception's class. If it now works, the task may skip a fallback or make more calls, so later
+calls' counts no longer say which is which. A call's path stands for the exceptions that came before
+it, and a step of another path is known by its arguments.
 """
 
 import threading

@@ -1,6 +1,7 @@
 """What a running job stores as it goes: steps, waits and progress, each fenced by its claim."""
 
 from collections.abc import Collection, Sequence
+from itertools import compress
 from typing import Literal
 
 from msgspec import Struct
@@ -16,7 +17,8 @@ MAX_BYTES = 64 << 20  # of results, for each job
 StepKind = Literal["step", "sleep", "receive", "join"]
 
 _COLUMNS = """
-    key, name, kind, attempt, started_at, finished_at, until, result, error, arguments, path
+    key, name, kind, attempt, started_at, finished_at, until, result, error, arguments, path,
+    diverged
 """
 _CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
 _FENCE = f"SELECT cancelling, {{now}} {_CLAIMED} {{for update}}"
@@ -29,12 +31,12 @@ _SAVE = f"""
     INSERT INTO sooner.step (job, {_COLUMNS})
     SELECT claimed.seq, new.* FROM (SELECT seq {_CLAIMED} {{for update}}) AS claimed, {{rows
         key TEXT, name TEXT, kind TEXT, attempt INTEGER, started_at FLOAT, finished_at FLOAT,
-        until FLOAT, result TEXT, error TEXT, arguments TEXT, path BIGINT
+        until FLOAT, result TEXT, error TEXT, arguments TEXT, path BIGINT, diverged BOOLEAN
     }} AS new WHERE TRUE
     ON CONFLICT (job, key) DO UPDATE
     SET attempt = excluded.attempt, started_at = excluded.started_at, until = excluded.until,
         finished_at = excluded.finished_at, result = excluded.result, error = excluded.error,
-        arguments = excluded.arguments, path = excluded.path
+        arguments = excluded.arguments, path = excluded.path, diverged = excluded.diverged
     RETURNING 1
 """
 _LOAD = f"""
@@ -69,6 +71,7 @@ class StepRecord(Struct, gc=False):
     error: str | None = None
     arguments: str | None = None
     path: int = 0
+    diverged: bool = False
 
     @property
     def succeeded(self) -> bool:
@@ -94,10 +97,10 @@ class Steps:
         """A step's exception is raised again on a resume, but a retry finds the step unfinished."""
         with self._db.session() as session:
             rows = session.query(_LOAD, seq=claim.seq)
-        records = ((retried, StepRecord(*row)) for retried, *row in rows)
-        return [
-            replace(r, finished_at=None, error=None) if retried else r for retried, r in records
-        ]
+        records = [StepRecord(*row[1:]) for row in rows]
+        for record in compress(records, (row[0] for row in rows)):
+            record.finished_at, record.error, record.diverged = None, None, True
+        return records
 
     def save(self, claim: Claim, records: Sequence[StepRecord], *, first: bool) -> None:
         """After the `first` checkpoint of a run, each is one statement."""

@@ -228,6 +228,7 @@ CREATE TABLE sooner.step (
     error       TEXT,              -- an exception that the job's code caught
     arguments   TEXT,              -- a hash of a step's, which shows if calls change their order
     path        BIGINT NOT NULL,   -- a hash of the calls that had raised before it
+    diverged    BOOLEAN NOT NULL,  -- by then, a call that had raised was to run again
     PRIMARY KEY (job, key)
 );
 CREATE INDEX step_waiting ON sooner.step (job, attempt) WHERE finished_at IS NULL;
