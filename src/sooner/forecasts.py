@@ -161,7 +161,7 @@ def slots_needed(
 def slots_needed_now(store: Store, wait: float) -> dict[str, int]:
     paused = {name for scope, name in store.control.paused() if scope == "tenant"}
     with store.db.session() as session:
-        waiting = present.overdue(session, now := session.now())
+        waiting = present.overdue(session, paused, now := session.now())
     waiting += tenancy(store, [], paused, {}, now).ready
     return slots_needed(look(store, waiting), waiting, [wait])[wait]
 

@@ -86,16 +86,16 @@ class Status(Struct):
 
 def status(store: Store) -> Status:
     workers, paused = store.workers.live(), store.control.paused()
+    paused_tenants = {name for scope, name in paused if scope == "tenant"}
     with store.db.session() as session:
         now = session.now()
         put_off = present.put_off(session, now)
         running, holds = present.running(session), present.holds(session)
-        overdue = present.overdue(session, now)
+        overdue = present.overdue(session, paused_tenants, now)
         ended = present.recently_ended(session, now)
         failures = present.recent_failures(session, now)
     limits = {task: own for worker in workers for task, own in worker.spec.limits.items()}
     limits |= store.workers.limits()
-    paused_tenants = {name for scope, name in paused if scope == "tenant"}
     ready, tenants, by_limit, sampled = tenancy(store, running, paused_tenants, limits, now)
     waiting = ready + overdue
     with store.db.session() as session:

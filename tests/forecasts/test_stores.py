@@ -7,6 +7,7 @@ from sooner.forecasts import Drain, Forecast
 from sooner.scheduling import playout
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import LimitRule
+from sooner.status import status
 from sooner.store.queries import ready_jobs
 from sooner.store.queries.snapshot import snapshot
 from sooner.store.records import Hold, NewJob
@@ -218,3 +219,11 @@ def test_a_dead_workers_job_and_its_limits_still_count(queue):
     assert queue.forecast("abandoned").status == "held"
     queue.add_many(50, VIDEO)
     assert queue.needed() == {"default": 3}
+
+
+def test_a_paused_tenants_jobs_that_fall_due_with_no_worker_are_its_own_and_need_no_slot(queue):
+    queue.add("later", VIDEO._replace(tenant="acme"), delay=100)
+    queue.store.control.pause("tenant", "acme")
+    queue.wait(101)
+    assert queue.needed() == {}
+    assert [alert.jobs for alert in status(queue.store).alerts if alert.cause == "paused"] == [1]

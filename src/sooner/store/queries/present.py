@@ -24,10 +24,12 @@ ABANDONED = """
         0
     ) < {now}
 """
-# Only a worker moves these on, so with no worker they never become ready.
+# Only a worker moves these on, so with no worker they never become ready. Of tenants, only the
+# paused are told apart.
 _DUE = """
-    SELECT queue, priority, task, state, count(*), min(ready_at), max(external) FROM sooner.job
-    WHERE %s AND ready_at <= :now GROUP BY queue, priority, task, state
+    SELECT queue, priority, task, CASE WHEN tenant {in :paused TEXT} THEN tenant ELSE '' END,
+        state, count(*), min(ready_at), max(external)
+    FROM sooner.job WHERE %s AND ready_at <= :now GROUP BY 1, 2, 3, 4, 5
 """
 # A worker may hold more claims than slots: it prefetches tiny jobs, which have no mark, and it
 # refills a slot before it records the last end. Those past its slots are left out.
@@ -114,11 +116,11 @@ class HoldInForce(Struct):
     worker: int
 
 
-def overdue(session: Session, now: float) -> list[Waiting]:
+def overdue(session: Session, paused_tenants: set[str], now: float) -> list[Waiting]:
     found = []
     for condition in ("state = 'scheduled'", "state = 'blocked' AND unmet < 0"):
-        rows = session.query(_DUE % condition, now=now)
-        found += [Waiting(Kind(*row[:3]), *row[3:]) for row in rows]
+        rows = session.query(_DUE % condition, paused=list(paused_tenants), now=now)
+        found += [Waiting(Kind(*row[:3])._replace(tenant=row[3]), *row[4:]) for row in rows]
     return found
 
 
