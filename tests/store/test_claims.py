@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from sooner.scheduling.limits import EVERYONE
+from sooner.store import claims as claiming
 from sooner.store.leases import MAX_LOST
 from tests.store.driver import BOOM, HOUR, at_once, ids, job
 
@@ -206,3 +207,22 @@ def test_pruning_spares_the_lease_of_a_worker_that_holds_jobs(jobs):
     jobs.wait(HOUR)
     jobs.prune(seconds=60)
     assert jobs.store.workers.renew(jobs.worker, 1.0) is None
+
+
+@pytest.mark.parametrize(
+    "restore",
+    [
+        "DELETE FROM sooner.job WHERE id = 'b'",
+        "UPDATE sooner.job SET id = 'other', token = NULL, payload = '[]' WHERE id = 'b'",
+    ],
+)
+def test_claim_whose_row_a_restore_replaces_before_its_arguments_are_read_is_dropped(
+    jobs, store, monkeypatch, restore
+):
+    def load_after_restore(session, *arguments, load=claiming._load_payloads):
+        session.query(restore)
+        load(session, *arguments)
+
+    store.enqueue([job(name, coalesce=name) for name in "abc"])
+    monkeypatch.setattr(claiming, "_load_payloads", load_after_restore)
+    assert ids(jobs.claim()) == ["a", "c"]

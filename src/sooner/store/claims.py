@@ -82,9 +82,9 @@ _ELSEWHERE = f"""
 """
 # For a job that is large or coalesced: a claim does not see a fold that commits as it runs.
 _PAYLOADS = f"""
-    SELECT claimed.seq, payload, meta
+    SELECT claimed.seq, claimed.token, payload, meta
     FROM (
-        SELECT seq, {NEWEST_CALL} AS newest FROM sooner.job WHERE seq {{in :seqs BIGINT}}
+        SELECT seq, token, {NEWEST_CALL} AS newest FROM sooner.job WHERE seq {{in :seqs BIGINT}}
     ) AS claimed
     JOIN sooner.job ON job.seq {{is claimed.newest}}
 """
@@ -217,18 +217,22 @@ def _claim(
 
 
 def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
-    """Read the arguments that the claim left out, as far as the budget goes."""
+    """Read the arguments that the claim left out, as far as the budget goes.
+
+    A claim that no longer holds is dropped: after a restore, its row may be gone or another job's.
+    """
     missing = [claim.seq for claim in done.claims if not claim.payload]
     if missing and len(done.claims) > 1:
         sizes = session.mapping(_SIZES, seqs=missing)
-        totals = accumulate(sizes.get(claim.seq) or len(claim.payload) for claim in done.claims)
+        totals = accumulate(sizes.get(c.seq) or len(c.payload or "") for c in done.claims)
         count = max(1, sum(total <= max_bytes for total in totals))
         done.claims, done.over_budget = done.claims[:count], done.claims[count:]
     if unread := [claim for claim in done.claims if not claim.payload] if missing else []:
         rows = session.query(_PAYLOADS, seqs=[claim.seq for claim in unread])
-        calls = {row[0]: row[1:] for row in rows}
+        calls = {row[:2]: row[2:] for row in rows}
         for claim in unread:
-            claim.payload, claim.meta = calls[claim.seq]
+            claim.payload, claim.meta = calls.get((claim.seq, claim.token), ("", None))
+        done.claims = [claim for claim in done.claims if claim.payload]
     done.bytes = sum([len(claim.payload) for claim in done.claims])
 
 
