@@ -206,7 +206,7 @@ CONTENDERS = (
         ways=("enqueue", "aenqueue", "enqueue_many"),
         jobs=20_000,
         worker="-m {module}",
-        drain=Tuning(options="max_workers=1024 deadline_duration_ms=0"),
+        drain=Tuning(options="max_workers=4096 deadline_duration_ms=0"),
         pick_up=Tuning(options="max_workers=16"),
     ),
     replace(_DBOS, name="dbos-postgres", engine="postgres"),
