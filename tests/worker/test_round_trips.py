@@ -3,6 +3,7 @@
 import threading
 import time
 from contextlib import closing
+from functools import partial
 
 import pytest
 
@@ -123,6 +124,29 @@ def test_a_job_that_a_write_releases_is_claimed_without_a_notification(store, sl
     disk.release()
     assert woken.wait(30)
     assert [batch.claims[0].id for batch in dispatcher.claim(Capacity(1))] == ["child"]
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+@pytest.mark.parametrize("channel", ["heard", ""])  # the server refuses an empty name
+def test_statement_follows_a_notification_before_that_is_answered(store, monkeypatch, channel):
+    divide = "SELECT 6 / CAST(:n AS INTEGER)"
+    with store.db.session() as session:
+        notify = partial(session._connection.notify, [(channel, b"hint")])
+        session.query(divide, n=1)  # which prepares it
+        notify()
+        with monkeypatch.context() as patch:
+            patch.delattr(Connection, "_finish_notifying")  # the only way to wait for the answer
+            assert session.value(divide, n=2) == 3
+        notify()
+        with pytest.raises(StoreError, match="division by zero"):
+            session.query(divide, n=0)
+        notify()
+        assert session.value("SELECT 'not prepared'") == "not prepared"
+        notify()
+        assert session.queries([(divide, {"n": 3})]) == [[(2,)]]
+        notify()
+        with session.transaction():
+            assert session.value(divide, n=6) == 1
 
 
 def test_statements_sent_together_answer_in_order_and_survive_an_error(store):

@@ -79,7 +79,7 @@ class Connection:
             raise StatementError(str(error)) from None  # the chain would hold the password
         self._server = self._psycopg.pgconn
         self._adapter = Transformer(self._psycopg)
-        self._unanswered = False
+        self._notifying = False  # the last notifications have yet to be answered
         self._selector = selectors.DefaultSelector()
         self.fd = self._server.socket
         self._selector.register(self.fd, selectors.EVENT_READ)
@@ -116,6 +116,7 @@ class Connection:
     def script(self, text: bytes) -> list[Row]:
         """Run statements that have no parameters, and return the rows of the last."""
         try:
+            self._finish_notifying()
             self._server.send_query(self._tag + text)
             return self._rows(_checked(self._results())[-1], self._adapter)
         except psycopg.Error as error:
@@ -127,6 +128,12 @@ class Connection:
         try:
             dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
             types, formats = adapter.types, adapter.formats
+            if self._notifying and (name := self._prepared.get((text, types))):
+                self._notifying = False
+                server.send_query_prepared(name, dumped, formats, Format.BINARY)
+                server.pipeline_sync()
+                return self._rows(_checked(self._end_pipeline(2)[1:])[0], adapter)
+            self._finish_notifying()
             if self.direct and (name := self._prepare(text, types)):
                 server.send_query_prepared(name, dumped, formats, Format.BINARY)
             elif self.direct or not self.idle:
@@ -138,7 +145,7 @@ class Connection:
                 server.send_query_params(self._tag + text, dumped, types, formats, Format.BINARY)
                 server.send_query_params(self._tag + b"COMMIT", None)
                 server.pipeline_sync()
-                return self._rows(self._end_pipeline(1)[len(self.begin)], adapter)
+                return self._rows(_checked(self._end_pipeline(1))[len(self.begin)], adapter)
             return self._rows(_checked(self._results())[-1], adapter)
         except psycopg.Error as error:
             raise _failure(error) from error
@@ -149,6 +156,7 @@ class Connection:
             return [self.execute(*each) for each in statements]
         server, adapter, calls = self._server, self._adapter, []
         try:
+            self._finish_notifying()
             for text, values in statements:
                 dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
                 calls.append((self._prepare(text, adapter.types) or b"", dumped, adapter.formats))
@@ -156,24 +164,31 @@ class Connection:
             for call in calls:
                 server.send_query_prepared(*call, Format.BINARY)
                 server.pipeline_sync()
-            return [self._rows(result, adapter) for result in self._end_pipeline(len(calls))]
+            return [self._rows(each, adapter) for each in _checked(self._end_pipeline(len(calls)))]
         except psycopg.Error as error:
             raise _failure(error) from error
 
     def notify(self, messages: Sequence[tuple[str, bytes]]) -> None:
-        """Send notifications and go on. `usable` reads the answer, so it costs no round trip."""
+        """Send notifications and go on. The next statement can follow before they are answered."""
         calls = (f"pg_notify(${2 * n + 1}, ${2 * n + 2})" for n in range(len(messages)))
         text = f"SELECT {', '.join(calls)}".encode()
         values = [part for channel, message in messages for part in (channel.encode(), message)]
         try:
-            if self.direct and (name := self._prepare(text, None)):
+            self._finish_notifying()
+            name = self.direct and self._prepare(text, None)
+            self._server.enter_pipeline_mode()
+            if name:
                 self._server.send_query_prepared(name, values)
             else:
                 self._server.send_query_params(self._tag + text, values)
-            self._server.flush()
+            self._server.pipeline_sync()
         except psycopg.Error as error:
             raise StatementError(str(error)) from error
-        self._unanswered = True
+        self._notifying = True
+
+    def _finish_notifying(self) -> list[PGresult]:
+        notifying, self._notifying = self._notifying, False
+        return self._end_pipeline(1) if notifying else []
 
     def _prepare(self, text: bytes, types: Sequence[int] | None) -> bytes | None:
         name = self._prepared.get((text, types))
@@ -196,7 +211,7 @@ class Connection:
         self._server.exit_pipeline_mode()
         if self._server.transaction_status == TransactionStatus.INERROR:
             self.script(b"ROLLBACK")
-        return _checked(results)
+        return results
 
     def _rows(self, result: PGresult, adapter: abc.Transformer) -> list[Row]:
         if not result.ntuples:
@@ -272,12 +287,12 @@ class Connection:
 
     def usable(self) -> bool:
         """Raises StatementError if the last notifications were refused."""
-        if self._unanswered:
-            self._unanswered = False
-            try:
-                _checked(self._results())
-            except psycopg.Error as error:
-                raise StatementError(str(error)) from error
+        if self._notifying and not self._selector.select(0):
+            return not self.standby
+        try:
+            _checked(self._finish_notifying())
+        except psycopg.Error as error:
+            raise StatementError(str(error)) from error
         # A server says nothing to an idle connection, except goodbye. And a standby's connection
         # would still be the standby's once the address leads to the primary again.
         clean = self.idle and not self._server.pipeline_status
