@@ -9,7 +9,7 @@ from sooner.dispatch.dispatcher import Dispatcher
 from sooner.scheduling.limits import LimitRule
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.records import Outcome, WorkerSpec
+from sooner.store.records import Outcome, WorkerSpec, unstarted
 from tests.servers import wait_for
 from tests.store.driver import HOUR, Driver, job, these
 
@@ -144,3 +144,24 @@ def test_a_cap_counts_each_tenants_job_of_one_coalescing_key(sqlite_url):
         with pytest.raises(QueueFull), app.batch():
             for tenant in range(4):
                 work.using(tenant=tenant, coalesce="key").enqueue()
+
+
+@pytest.mark.parametrize("tenant", ["", "a"])
+@pytest.mark.parametrize("per_tenant", [False, True])
+def test_job_that_is_released_unstarted_gives_its_start_back(jobs, worker, tenant, per_tenant):
+    backlog(jobs, tenant, 2)
+    dispatcher = worker(limits={"work": (LimitRule("day", rate=1e-5, per_tenant=per_tenant),)})
+    [claim] = dispatcher.claim(Capacity(slots=1))[0].claims
+    dispatcher.report([unstarted(claim.seq, claim.token)])
+    dispatcher.settle()
+    assert wait_for(lambda: run_one(dispatcher)) == claim.id
+    assert run_one(dispatcher) is None
+
+
+@pytest.mark.parametrize(("rate", "claimed"), [(1 / 86400, 1), (3.0, 3)])
+def test_plan_prefetches_no_more_than_a_second_of_a_rate(jobs, worker, rate, claimed):
+    backlog(jobs, "a", 50)
+    dispatcher = worker(limits={"work": (LimitRule("api", rate=rate, burst=40, per_tenant=True),)})
+    assert run_one(dispatcher, 1e-5) == "a0"  # so the task is known to be tiny
+    batches = dispatcher.claim(Capacity(1, prefetch_seconds=1.0, prefetch_jobs=1000))
+    assert sum(len(batch.claims) for batch in batches) == claimed

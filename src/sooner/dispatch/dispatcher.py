@@ -14,7 +14,7 @@ from sooner.dispatch import giving_way
 from sooner.dispatch.claimer import Claimer
 from sooner.dispatch.completer import Completer, Settled
 from sooner.dispatch.cron_scheduler import CronScheduler
-from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch, InFlight
+from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch, InFlight
 from sooner.dispatch.lease import Lease
 from sooner.dispatch.maintenance import MaintenanceThread
 from sooner.dispatch.periodic import Periodic
@@ -31,6 +31,7 @@ from sooner.store import Store
 from sooner.store.claims import ClaimRequest
 from sooner.store.engines.notifications import Listener, Notification
 from sooner.store.leases import LEASE
+from sooner.store.limits import Released
 from sooner.store.records import Key, Outcome, Retention, WorkerSpec, unstarted
 
 log = logging.getLogger("sooner")
@@ -233,6 +234,8 @@ class Dispatcher:
         self._completer.write()
         self._completer.retry()
         settled, self._settled = self._settled, Settled({}, 0)
+        if self._spec.limits:
+            self._refund(settled.accepted)
         return settled
 
     def refresh(self) -> None:
@@ -269,9 +272,22 @@ class Dispatcher:
         if kind.task in self._no_prefetch or (self._spec.reserve > 0 and kind.priority < 0):
             return 0
         limits = self._spec.limits.get(kind.task, ())
-        if any(limit.rate and limit.at_once < 2 and not limit.per_tenant for limit in limits):
-            return 0  # a late start would come too close to the next one
-        return min((limit.at_once for limit in limits), default=math.inf)
+        return min((limit.max_prefetch for limit in limits), default=math.inf)
+
+    def _refund(self, ended: ByBatch) -> None:
+        """A job that was released unstarted must not use up a rate, such as one start a day."""
+        limits, now = self._spec.limits, self._clock()
+        released = [
+            Released(batch.kind, outcome.seq, now - batch.claimed_at)
+            for batch, outcomes in ended.items()
+            if any(limit.slow for limit in limits.get(batch.kind.task, ()))
+            for outcome in outcomes
+            if outcome.ending == "unstarted"
+        ]
+        if released:
+            with suppress(StoreError):  # to try again might give it back twice
+                self._tenants.flush()  # or it would close the shares that this opens
+                self._on_notify(self._store.limits.refund(limits, released))
 
     def _register(self) -> None:
         """Take a new lease, once the jobs that the last one covered have stopped."""
@@ -331,6 +347,7 @@ class Dispatcher:
         if notification.freed:
             self._throttles.lift_freed(notification.freed, self._now())
         if notification.resync:
+            self._throttles.lift_all(self._now())
             self._polling.hasten()
             self._reconciling.hasten()
             self._maintenance.hasten()

@@ -31,6 +31,20 @@ class LimitRule(Struct, frozen=True, omit_defaults=True):
         starts = int(self.burst or max(1, self.rate * CATCH_UP)) if self.rate else math.inf
         return min(self.concurrency or math.inf, starts)
 
+    @property
+    def slow(self) -> bool:
+        """Whether one start may take over a second to pay off."""
+        return self.rate is not None and (self.costed or self.rate < 1)
+
+    @property
+    def max_prefetch(self) -> float:
+        """A prefetched job may be released unstarted, so a plan risks only a second of the rate."""
+        if not self.rate:
+            return self.at_once
+        if self.slow or (self.at_once < 2 and not self.per_tenant):
+            return 0  # in the second case, a late start would come too close to the next one
+        return min(self.at_once, int(self.rate))
+
 
 class Allowance(Struct, gc=False):
     """How one limit stands for one key, at `now`."""

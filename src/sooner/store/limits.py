@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.limits import EVERYONE, Allowance, LimitKey, LimitRule
 from sooner.store.engines.database import Database, Session, Statement
+from sooner.store.engines.notifications import Notification
 from sooner.store.folding import NEWEST_CALL
 from sooner.store.kinds import kind_id
 from sooner.store.records import Claim, Line
@@ -52,6 +53,18 @@ _HOLD = """
     ON CONFLICT (tenant, name) DO UPDATE SET held_until = excluded.held_until
     WHERE excluded.held_until > bucket.held_until
 """
+_COSTS_OF = f"""
+    SELECT seq, (SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
+    FROM sooner.job WHERE seq {{in :seqs BIGINT}}
+"""
+_REFUND = """
+    UPDATE sooner.bucket SET debt = debt - back.amount
+    FROM {rows name TEXT, tenant TEXT, amount FLOAT} AS back
+    WHERE bucket.tenant {is back.tenant} AND bucket.name = back.name
+"""
+_REOPEN = """
+    UPDATE sooner.share SET state = 'open' WHERE tenant {in :tenants TEXT} AND state = 'limited'
+"""
 _DROP_FULL = """
     DELETE FROM sooner.bucket WHERE {address} {in
         SELECT {address} FROM sooner.bucket WHERE full_at < {now} AND held_until < {now}
@@ -69,6 +82,14 @@ class _Standing(NamedTuple):
     full: list[LimitKey]  # the same limits, for other tenants that are at their concurrency
 
 
+class Released(NamedTuple):
+    """A job that was claimed, and went back in line without having started."""
+
+    kind: Kind
+    seq: int
+    seconds: float  # since it was claimed
+
+
 class Limits:
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -78,6 +99,22 @@ class Limits:
         key = name, EVERYONE if tenant is None else tenant
         with self._db.transaction(_lock(key)) as session:
             session.query(_HOLD, name=name, tenant=key[1], seconds=float(seconds))
+
+    def refund(self, limits: TaskLimits, jobs: Sequence[Released]) -> Notification:
+        """Give back what these jobs took of slow rates, less what has been paid off since."""
+        slow = [(job, limit) for job in jobs for limit in limits[job.kind.task] if limit.slow]
+        amounts: defaultdict[LimitKey, float] = defaultdict(float)
+        locks = (_lock(limit.key(job.kind.tenant)) for job, limit in slow)
+        with self._db.transaction(*locks) as session:
+            costs = session.mapping(_COSTS_OF, seqs=[job.seq for job in jobs])
+            for job, limit in slow:
+                cost = _decode_costs(costs.get(job.seq) or "{}").get(limit.name, 1.0)
+                paid_off = job.seconds * (limit.rate or 0.0)
+                amounts[limit.key(job.kind.tenant)] += max(0.0, cost - paid_off)
+            session.query(_REFUND, rows=[(*key, amount) for key, amount in amounts.items()])
+            session.query(_REOPEN, tenants={job.kind.tenant for job in jobs})
+            session.notification.reopened = session.notification.resync = True
+            return session.notification
 
     def allowances(self, limits: TaskLimits, kinds: Collection[Kind]) -> dict[LimitKey, Allowance]:
         """Say how the limits of these kinds stand."""
