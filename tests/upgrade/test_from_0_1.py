@@ -151,6 +151,29 @@ def test_a_worker_of_the_release_that_wakes_late_leaves_new_workers_jobs_alone(p
     assert job.result(60) == 1
 
 
+RESCUER = """
+import shop, sooner, time
+for _ in range(2):
+    try:
+        print(len(shop.app.store.upkeep.rescue(time.time())), flush=True)
+    except sooner.StoreError:
+        print("refused", flush=True)
+    input()
+"""
+
+
+def test_the_release_cannot_take_back_a_new_workers_job(project, release):
+    shop = project.tasks(SHOP)
+    with python(release, "-c", RESCUER) as old:
+        assert old.stdout.readline() == "0\n"
+        job = shop.slow.enqueue()
+        project.worker()
+        wait_for(lambda: project.notes("started"))
+        assert old.communicate("\n\n")[0] == "refused\n"
+    project.allow("end")
+    assert job.result(60) == 1
+
+
 def stopped_outside_a_transaction(worker, project):
     """Freeze the worker, unless it holds a lock that would keep the migration waiting."""
     worker.send_signal(signal.SIGSTOP)

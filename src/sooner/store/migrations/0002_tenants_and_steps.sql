@@ -78,7 +78,9 @@ CREATE VIEW sooner."a newer Sooner has upgraded this store: upgrade this worker"
 CREATE TABLE sooner.worker (
     id REGCLASS DEFAULT 'sooner."a newer Sooner has upgraded this store: upgrade this worker"',
     name TEXT, queues TEXT, tasks TEXT, slots INTEGER, reserve INTEGER, policy TEXT, limited TEXT,
-    started_at DOUBLE PRECISION, seen_at DOUBLE PRECISION, lease_until DOUBLE PRECISION
+    started_at DOUBLE PRECISION, seen_at DOUBLE PRECISION, lease_until DOUBLE PRECISION,
+    -- Makes its search for abandoned jobs ambiguous, or that would find every running job.
+    token BIGINT
 );
 -- A statement that it prepared for the old table would fail for ever, so make it connect anew.
 {postgres
