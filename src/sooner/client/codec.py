@@ -8,7 +8,6 @@ import re
 import typing
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from functools import cached_property
 from inspect import BoundArguments, Parameter
 from typing import Any
 
@@ -16,6 +15,7 @@ import msgspec
 from msgspec import UNSET, Raw, Struct
 from msgspec.structs import asdict
 
+from sooner.caching import cached_property
 from sooner.client import convert
 from sooner.client.annotations import Namespace, signature_of
 from sooner.client.type_tags import Tag, flatten, revive

@@ -3,11 +3,12 @@
 import math
 import re
 from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from sooner.caching import cached_property
 from sooner.scheduling.arguments import Path, Reading
 from sooner.scheduling.kind import NO_SIZE, Kind
 

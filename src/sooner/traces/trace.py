@@ -5,11 +5,11 @@ import unicodedata
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from sooner.caching import cached_property
 from sooner.errors import InvalidInput
 from sooner.scheduling.kind import Kind, size_bin
 

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable
-from functools import cached_property
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -12,6 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from sooner.caching import cached_property
 from sooner.client.app import App
 from sooner.errors import InvalidInput, SoonerError, StoreError
 from sooner.web import metrics

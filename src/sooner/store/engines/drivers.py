@@ -5,9 +5,10 @@ No library is imported until its object is seen.
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
+from sooner.caching import cached_property
 from sooner.errors import InvalidInput
 from sooner.store.engines.notation import PARAMETER, bindable
 
