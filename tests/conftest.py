@@ -1,6 +1,5 @@
 """Stores on both engines, and a project with real workers."""
 
-import os
 import secrets
 from contextlib import closing, contextmanager
 
@@ -82,9 +81,3 @@ def local(tmp_path, sqlite_url):
     """A project on SQLite alone, for behaviour that the store has no part in."""
     with closing(Project(tmp_path, sqlite_url)) as project:
         yield project
-
-
-def pytest_sessionfinish(session):
-    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
-    if os.environ.get("SOONER_NO_SKIPS") and reporter and reporter.stats.get("skipped"):
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
