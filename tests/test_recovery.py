@@ -89,7 +89,10 @@ def test_each_job_runs_as_itself_after_a_restore(project, url, tool):
     file, (server, _, schema) = project.folder / "backup", url.partition("?schema=")
 
     def copy(source, target):
-        with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target, 60)) as new:
+        with (
+            closing(sqlite3.connect(source)) as old,
+            closing(sqlite3.connect(target, timeout=60)) as new,
+        ):
             old.backup(new)
 
     def run(name, *options):
