@@ -46,7 +46,7 @@ _CLAIM = f"""
             WHEN {{synced}} THEN :token
         END,
         started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
-        limited = :limited, mark = CASE WHEN :marked THEN (
+        limited = :limited, overtook = CASE WHEN :marked THEN (
             SELECT picked.mark FROM {{rows kind BIGINT, mark INTEGER}} AS picked
             WHERE picked.kind = job.kind
         ) END
@@ -62,7 +62,8 @@ _CLAIM = f"""
     }}}}
     RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, losses, enqueued_at, size,
         CAST(linked AS INTEGER),
-        CASE WHEN fold_key IS NULL AND octet_length(payload) <= :share THEN payload END, meta
+        CASE WHEN fold_key IS NULL AND octet_length(payload) <= :share THEN payload END, meta,
+        CASE WHEN flow_since IS NULL THEN 0 WHEN cancelling THEN 2 ELSE 1 END
 """
 _SIZES = f"SELECT seq, octet_length({NEWEST_PAYLOAD}) FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _POLL = f"""
@@ -76,15 +77,16 @@ _POLL = f"""
     ) AS timers LEFT JOIN ({HEADS}) AS heads ON TRUE
 """
 _ELSEWHERE = f"""
-    SELECT ready_at, started_at, mark, {kinds.COLUMNS} FROM sooner.job
-    WHERE state = 'running' AND mark IS NOT NULL AND worker <> :worker
+    SELECT ready_at, started_at, overtook, {kinds.COLUMNS} FROM sooner.job
+    WHERE state = 'running' AND overtook IS NOT NULL AND worker <> :worker
         AND (:everywhere OR queue {{in :queues TEXT}})
 """
 # For a job that is large or coalesced: a claim does not see a fold that commits as it runs.
 _PAYLOADS = f"""
-    SELECT claimed.seq, claimed.token, payload, meta
+    SELECT claimed.seq, claimed.token, coalesce(claimed.flow_payload, payload), meta
     FROM (
-        SELECT seq, token, {NEWEST_CALL} AS newest FROM sooner.job WHERE seq {{in :seqs BIGINT}}
+        SELECT seq, token, flow_payload, {NEWEST_CALL} AS newest
+        FROM sooner.job WHERE seq {{in :seqs BIGINT}}
     ) AS claimed
     JOIN sooner.job ON job.seq {{is claimed.newest}}
 """

@@ -10,8 +10,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from sooner.store import messages
 from sooner.store.engines.database import Session
+from sooner.store.flows import messages
 from sooner.store.locking import Keys, LockedJob
 
 _MOVE_DUPLICATES = """
@@ -51,7 +51,12 @@ NEWEST_CALL = """
         ORDER BY folded.seq DESC LIMIT 1
     ), job.seq)
 """
-NEWEST_PAYLOAD = f"(SELECT payload FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})"
+NEWEST_PAYLOAD = f"""
+    coalesce(
+        job.flow_payload,
+        (SELECT payload FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
+    )
+"""
 
 
 def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:

@@ -26,7 +26,7 @@ Ending = Literal[
     "cancelled",
     "interrupted",  # stopped by its worker, to run elsewhere
     "suspended",  # it reached a sleep, a receive or a join
-    "yielded",  # it gave way between two steps
+    "yielded",  # it left a stopping worker between two steps
     "unstarted",  # claimed and handed back; not an attempt. With an error, it was refused
 ]
 
@@ -148,6 +148,16 @@ class Claim(Struct, array_like=True, gc=False):
     linked: int  # 1 if its end may let other jobs start
     payload: str
     meta: str | None = None
+    flow: int = 0  # 1 if it has a journal, and 2 if it has also been cancelled
+
+    @property
+    def is_flow(self) -> bool:
+        return self.flow > 0
+
+    @property
+    def cleans_up(self) -> bool:
+        """Whether it is a cancelled flow, which runs only for its clean-up steps."""
+        return self.flow == 2
 
 
 class Outcome(Struct, array_like=True, gc=False):
@@ -164,6 +174,7 @@ class Outcome(Struct, array_like=True, gc=False):
     predicted: float | None = None
     cpu: float | None = None  # seconds; not measured for a tiny job
     hogged: float | None = None  # seconds for which it held a shared process's GIL or event loop
+    paused: float | None = None  # seconds, between its start and its end, in which it lent its slot
 
 
 def unstarted(seq: int, token: int) -> Outcome:

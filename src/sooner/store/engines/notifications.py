@@ -20,6 +20,7 @@ class Notification(Struct):
     due: float | None = None  # a job was scheduled for this time
     freed: set[tuple[str, str]] = set()  # tasks and tenants whose ends made room under a limit
     ended: set[str] = set()  # ids of awaited jobs
+    emitted: set[str] = set()  # ids of jobs with new events
     resync: bool = False  # something else changed, or more than fits in a message
     reopened: bool = False  # some tenants' limits have opened
 
@@ -85,6 +86,6 @@ class Listener(ABC):
         except msgspec.DecodeError:
             return [Notification(resync=True)]
         return [
-            Notification(dict(m.ready), m.due, m.freed, m.ended, m.resync, m.reopened)
+            Notification(dict(m.ready), m.due, m.freed, m.ended, set(), m.resync, m.reopened)
             for m in messages
         ]

@@ -36,7 +36,8 @@ _DUE = """
 _RUNNING = f"""
     SELECT queue, task, tenant, worker, abandoned, count(*), min(started_at) FROM (
         SELECT queue, task, tenant, worker, started_at, {ABANDONED} AS abandoned,
-            row_number() OVER (PARTITION BY worker ORDER BY mark IS NULL, started_at, seq) AS place,
+            row_number() OVER (PARTITION BY worker ORDER BY overtook IS NULL, started_at, seq)
+                AS place,
             (SELECT slots FROM sooner.worker_session AS w WHERE w.id = job.worker) AS slots
         FROM sooner.job WHERE state = 'running'
     ) AS claim

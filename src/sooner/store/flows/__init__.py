@@ -1,0 +1,1 @@
+"""What the store keeps for flows: journals, messages, children and events."""

@@ -1,0 +1,64 @@
+"""Storing what a job emits."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from sooner.store.engines.database import Session
+from sooner.store.records import Claim
+
+_LAST = "SELECT number, total FROM sooner.event WHERE job = :seq ORDER BY number DESC LIMIT 1"
+_OF_SOURCES = """
+    SELECT source, number, replaces, value FROM sooner.event
+    WHERE job = :seq AND source {in :sources TEXT} ORDER BY number + 0
+"""
+_ADD = """
+    INSERT INTO sooner.event
+        (job, number, total, attempt, emitted_at, source, step, call, replaces, value)
+    SELECT CAST(:seq AS BIGINT), new.* FROM {rows
+        number INTEGER, total INTEGER, attempt INTEGER, emitted_at FLOAT,
+        source TEXT, step TEXT, call INTEGER, replaces INTEGER, value TEXT
+    } AS new WHERE TRUE
+    ON CONFLICT DO NOTHING
+"""
+
+
+class EventRow(NamedTuple):
+    """The columns are described in the migration."""
+
+    number: int
+    total: int
+    attempt: int
+    emitted_at: float
+    source: str
+    step: str | None
+    call: int | None
+    replaces: int | None
+    value: str
+
+
+class Emitted(NamedTuple):
+    """What a job has emitted so far."""
+
+    last: int  # the newest event's number
+    total: int  # bytes
+    standing: dict[str, list[tuple[int, str]]]  # by source: numbers and values, unless replaced
+
+
+def emitted(session: Session, seq: int, sources: Collection[str]) -> Emitted:
+    [(last, total)] = session.query(_LAST, seq=seq) or [(0, 0)]
+    standing: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
+    for source, number, replaces, value in session.query(_OF_SOURCES, seq=seq, sources=[*sources]):
+        while replaces and standing[source] and standing[source][-1][0] >= replaces:
+            standing[source].pop()
+        standing[source].append((number, value))
+    return Emitted(last, total, dict(standing))
+
+
+def add(session: Session, claim: Claim, events: Sequence[EventRow]) -> bool:
+    """Return False, and add nothing, if a restore has undone the events that these follow."""
+    if (session.value(_LAST, seq=claim.seq) or 0) not in (events[0].number - 1, events[-1].number):
+        return False
+    session.query(_ADD, seq=claim.seq, rows=list(events))
+    session.notification.emitted.add(claim.id)
+    return True

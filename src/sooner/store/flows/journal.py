@@ -1,0 +1,161 @@
+"""What a running job reads and stores as it goes. Each write is fenced by its claim."""
+
+from collections.abc import Collection, Mapping
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+from sooner.store.engines.database import Database, Session
+from sooner.store.flows import entries, events, joins, messages
+from sooner.store.flows.entries import COLUMNS, COMMITTED, TYPED_COLUMNS, Entry
+from sooner.store.flows.events import EventRow
+from sooner.store.flows.messages import Message
+from sooner.store.folding import NEWEST_PAYLOAD
+from sooner.store.records import Claim, Progress
+
+_CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
+_FENCE = f"SELECT cancelling {_CLAIMED} {{for update}}"
+_BEGIN = f"""
+    UPDATE sooner.job
+    SET flow_since = started_at,
+        flow_payload = CASE WHEN fold_key IS NOT NULL THEN {NEWEST_PAYLOAD} END
+    WHERE seq = :seq AND flow_since IS NULL
+"""
+_RESET_RETRIES = """
+    UPDATE sooner.job SET failures = 0, crashes = 0, losses = 0
+    WHERE seq = :seq AND failures + crashes + losses > 0
+"""
+_INSERT = f"""
+    INSERT INTO sooner.journal (job, {COLUMNS})
+    SELECT claimed.seq, new.*
+    FROM (SELECT seq {_CLAIMED} %s) AS claimed, {{rows {TYPED_COLUMNS}}} AS new
+"""
+# A restore can undo a run's earlier writes and leave it its claim, or bring back another run's
+# results. The two conditions refuse a write that would follow a gap, or would change a result.
+_SAVE = f"""
+    {_INSERT % "{for update}"}
+    WHERE CAST(:follows AS TEXT) IS NULL OR EXISTS (
+        SELECT 1 FROM sooner.journal WHERE job = :seq AND key = :follows AND finished_at > 0
+    )
+    ON CONFLICT (job, key) DO UPDATE
+    SET ({COLUMNS}) = ({", ".join(f"excluded.{name}" for name in Entry.__struct_fields__)})
+    WHERE journal.result IS NULL OR journal.error IS NOT NULL OR journal.result = excluded.result
+    RETURNING 1
+"""
+# It takes no lock on the job, which the user's transaction would keep. If two attempts both get
+# this far, the second finds the first one's row, and is rolled back.
+_SAVE_ONCE = f"{_INSERT % ''} WHERE TRUE ON CONFLICT DO NOTHING RETURNING 1"
+_RESULT = "SELECT result FROM sooner.journal WHERE job = :seq AND key = :key"
+_REPORT = f"""
+    INSERT INTO sooner.progress (job, fraction, message)
+    SELECT seq, CAST(:fraction AS FLOAT), CAST(:message AS TEXT) {_CLAIMED} AND {{unsynced}}
+    ON CONFLICT (job) DO UPDATE SET fraction = excluded.fraction, message = excluded.message
+"""
+
+
+class Checkpoint(Struct):
+    """What one write stores, all or nothing."""
+
+    entries: list[Entry]
+    received: list[Message] = []  # which leave the mailbox
+    events: list[EventRow] = []
+    follows: str | None = None  # the key of an ending that this run has stored before
+    begins: bool = False  # the job is a flow from now on
+    resets_retries: bool = False
+
+
+class ClaimLost(Exception):
+    """The job is no longer this run's, so nothing was stored."""
+
+
+class Journals:
+    """Every write but `save_once` can be repeated, in case its reply was lost."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def load(self, claim: Claim) -> list[Entry]:
+        with self._db.session() as session:
+            return entries.load(session, claim.seq)
+
+    def save(self, claim: Claim, checkpoint: Checkpoint) -> None:
+        """Most checkpoints hold only entries, and take one statement."""
+        with self._db.session() as session:
+            others = checkpoint.received or checkpoint.events
+            if others or checkpoint.begins or checkpoint.resets_retries:
+                with session.transaction():
+                    _fence(session, claim)
+                    _write(session, claim, checkpoint)
+            else:
+                _write(session, claim, checkpoint)
+
+    def save_with_children(
+        self, claim: Claim, checkpoint: Checkpoint, session: Session, *, cleaning_up: bool
+    ) -> bool:
+        """Write in the transaction of a step's enqueue, and say if its jobs are still to add.
+
+        The step's own entry is the checkpoint's last.
+        """
+        if _fence(session, claim) and not cleaning_up:
+            raise ClaimLost  # the cancel has passed, and would not reach these children
+        repeated = session.value(_RESULT, seq=claim.seq, key=checkpoint.entries[-1].key)
+        _write(session, claim, checkpoint)
+        return repeated is None
+
+    def save_once(self, claim: Claim, entry: Entry, session: Session) -> bool:
+        """Write a step's ending in the transaction that holds the step's own writes."""
+        rows = [astuple(replace(entry, key=entry.key + COMMITTED))]
+        if not session.query(_SAVE_ONCE, seq=claim.seq, token=claim.token, rows=rows):
+            raise ClaimLost
+        return True
+
+    def messages(self, claim: Claim, wanted: Mapping[str, int]) -> list[Message]:
+        """Return so many of the oldest messages of each name, and leave them in the mailbox."""
+        with self._db.session() as session:
+            return messages.oldest(session, claim.seq, wanted)
+
+    def emitted(self, claim: Claim, sources: Collection[str]) -> events.Emitted:
+        with self._db.session() as session:
+            return events.emitted(session, claim.seq, sources)
+
+    def keep(self, claim: Claim, ids: Collection[str]) -> None:
+        with self._db.session() as session:
+            joins.keep(session, claim, ids)
+
+    def watch(self, claim: Claim, groups: Collection[Collection[str]]) -> None:
+        """Have the job woken once all the jobs of any one group may have ended."""
+        with self._db.session() as session:
+            joins.watch(session, claim, groups)
+
+    def report(self, claim: Claim, progress: Progress) -> None:
+        fraction, message = astuple(progress)
+        with self._db.session() as session, session.group(durable=False):
+            session.query(
+                _REPORT, seq=claim.seq, token=claim.token, fraction=fraction, message=message
+            )
+
+    def send(self, job_id: str, name: str, value: str) -> None:
+        with self._db.session() as session:
+            messages.send(session, job_id, name, value)
+
+
+def _fence(session: Session, claim: Claim) -> bool:
+    """Lock the job, and return whether it has been cancelled."""
+    if not (rows := session.query(_FENCE, seq=claim.seq, token=claim.token)):
+        raise ClaimLost
+    return bool(rows[0][0])
+
+
+def _write(session: Session, claim: Claim, checkpoint: Checkpoint) -> None:
+    if checkpoint.begins:
+        session.query(_BEGIN, seq=claim.seq)
+    if checkpoint.resets_retries:
+        session.query(_RESET_RETRIES, seq=claim.seq)
+    if rows := [astuple(entry) for entry in checkpoint.entries]:
+        fence = {"seq": claim.seq, "token": claim.token, "follows": checkpoint.follows}
+        if len(session.query(_SAVE, **fence, rows=rows)) < len(rows):
+            raise ClaimLost
+    if checkpoint.received:
+        messages.remove(session, checkpoint.received)
+    if checkpoint.events and not events.add(session, claim, checkpoint.events):
+        raise ClaimLost
