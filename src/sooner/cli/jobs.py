@@ -155,7 +155,7 @@ def send(store: Store, id_: str, name: str, value: str) -> None:
         msgspec.json.decode(value)
     except (ValueError, RecursionError) as error:
         raise click.UsageError(f"VALUE must be JSON, with text in double quotes: {error}") from None
-    store.steps.send(id_, checks.name(name, "NAME"), untagged(value))
+    store.journals.send(id_, checks.name(name, "NAME"), untagged(value))
     click.echo(f"Sent {name!r} to job {id_}.")
 
 

@@ -144,24 +144,25 @@ class Job(Generic[R_co]):
     async def acancel(self) -> bool:
         return await in_thread(self.cancel)
 
-    def retry(self) -> bool:
+    def retry(self, *, restart: bool = False) -> bool:
         """Run a failed, expired or cancelled job again.
 
+        A flow goes on from its stored steps, unless `restart` makes it forget them.
         Return False if it is none of those, or if a parent that it needs is one of them.
         """
-        revived = self._backend.store.control.retry(Selection(ids=(self.id,)))
+        revived = self._backend.store.control.retry(Selection(ids=(self.id,)), restart=restart)
         self.refresh()
         return bool(revived)
 
-    async def aretry(self) -> bool:
-        return await in_thread(self.retry)
+    async def aretry(self, *, restart: bool = False) -> bool:
+        return await in_thread(partial(self.retry, restart=restart))
 
     def send(self, name: str, value: object = None) -> None:
         """Store a message for the job's `receive(name)`. Raises JobError if the job has ended."""
         text = encode_message(
             checks.name(name, "a message's name"), value, self._backend.max_payload
         )
-        self._backend.store.steps.send(self.id, name, text)
+        self._backend.store.journals.send(self.id, name, text)
 
     async def asend(self, name: str, value: object = None) -> None:
         await in_thread(partial(self.send, name, value))

@@ -8,7 +8,7 @@ from msgspec import Struct
 from sooner import text
 from sooner.store.engines.database import Session
 from sooner.store.records import Progress
-from sooner.store.steps import StepKind
+from sooner.store.flows.entries import EntryKind
 from sooner.text import count, duration
 from sooner.waits.tables import moment
 from sooner.waits.terminal import labelled
@@ -18,12 +18,12 @@ MAX_PRINTED = 20
 
 _JOB = """
     SELECT suspended AND state IN ('blocked', 'scheduled'), attempt, finished_at IS NULL, joining,
-        (SELECT count(*) FROM sooner.step WHERE job = :seq), fraction, message
+        (SELECT count(*) FROM sooner.journal WHERE job = :seq), fraction, message
     FROM sooner.job LEFT JOIN sooner.progress ON progress.job = :seq WHERE seq = :seq
 """
 _LATEST = """
     SELECT name, kind, started_at, finished_at, until, error, attempt, result IS NULL
-    FROM sooner.step WHERE job = :seq
+    FROM sooner.journal WHERE job = :seq
     ORDER BY finished_at IS NULL AND attempt = :attempt DESC, started_at DESC LIMIT :limit
 """
 
@@ -32,7 +32,7 @@ class StoredStep(Struct):
     """A finished step, or a wait."""
 
     name: str  # of the function, or of the message that it waits for
-    kind: StepKind
+    kind: EntryKind
     started_at: float
     finished_at: float | None
     until: float | None  # the end of a sleep, or the timeout of a receive

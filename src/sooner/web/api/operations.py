@@ -226,7 +226,7 @@ class Api:
         """Store a message for a job that has not ended. It is kept until the job receives it."""
         name = checks.name(body.name, "a message's name")
         value = checked_text(body.value, f"the message {name!r}", self._app.backend.max_payload)
-        await in_thread(partial(self._app.store.steps.send, id, name, untagged(value)))
+        await in_thread(partial(self._app.store.journals.send, id, name, untagged(value)))
         return Changed(True, (await self._record(id)).state)
 
     async def reschedule(self, id: str, body: NewTime) -> Changed:
