@@ -20,18 +20,18 @@ from sooner.errors import (
 )
 
 # A name's module is imported when the name is first used: most commands need none of them.
-_IN_CLIENT = {
-    "app": "App",
-    "context": "CurrentJob current_job",
-    "control_flow": "ControlFlow Defer GiveUp Retry",
-    "hooks": "FailedJob OutgoingJob",
-    "job": "Job",
-    "limits": "Limit",
-    "remote": "RemoteTask",
-    "schedules": "Schedule",
-    "steps": "step",
-    "task": "Task",
-    "waiting": "ajoin areceive asleep join receive sleep",
+_MODULES = {
+    "client.app": "App",
+    "client.context": "CurrentJob current_job",
+    "client.control_flow": "ControlFlow Defer GiveUp Retry",
+    "client.hooks": "FailedJob OutgoingJob",
+    "client.job": "Job",
+    "client.limits": "Limit",
+    "client.remote": "RemoteTask",
+    "client.schedules": "Schedule",
+    "client.task": "Task",
+    "flows.step": "Cancelled step",
+    "flows.waits": "ajoin areceive areceive_any asleep join receive receive_any sleep",
 }
 
 if TYPE_CHECKING:
@@ -43,15 +43,24 @@ if TYPE_CHECKING:
     from sooner.client.limits import Limit
     from sooner.client.remote import RemoteTask
     from sooner.client.schedules import Schedule
-    from sooner.client.steps import step
     from sooner.client.task import Task
-    from sooner.client.waiting import ajoin, areceive, asleep, join, receive, sleep
+    from sooner.flows.step import Cancelled, step
+    from sooner.flows.waits import (
+        ajoin,
+        areceive,
+        areceive_any,
+        asleep,
+        join,
+        receive,
+        receive_any,
+        sleep,
+    )
 else:
 
     def __getattr__(name: str) -> object:
-        for module, names in _IN_CLIENT.items():
+        for module, names in _MODULES.items():
             if name in names.split():
-                globals()[name] = getattr(import_module(f"sooner.client.{module}"), name)
+                globals()[name] = getattr(import_module(f"sooner.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'sooner' has no attribute {name!r}")
 
@@ -61,6 +70,7 @@ else:
 
 __all__ = [
     "App",
+    "Cancelled",
     "ControlFlow",
     "CurrentJob",
     "Defer",
@@ -88,10 +98,12 @@ __all__ = [
     "Task",
     "ajoin",
     "areceive",
+    "areceive_any",
     "asleep",
     "current_job",
     "join",
     "receive",
+    "receive_any",
     "sleep",
     "step",
 ]

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import copy_context
@@ -16,7 +17,8 @@ from sooner.client.control_flow import ControlFlow, unwrapped
 from sooner.client.job import Job
 from sooner.dispatch import failure_notifier
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.errors import SoonerError
+from sooner.errors import JobFailed, SoonerError
+from sooner.flows.step import refuse_strays
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store.notices import Notice
@@ -41,16 +43,26 @@ def temporary_store(app: App) -> Iterator[App]:
             app.use(before)
 
 
-def run_jobs(app: App, *, fast_forward: bool = False, raise_errors: bool = False) -> list[Job[Any]]:
+def run_jobs(
+    app: App,
+    *,
+    fast_forward: bool = False,
+    raise_errors: bool = False,
+    resume_every_step: bool = False,
+) -> list[Job[Any]]:
     """Run the ready jobs, and those that they make ready, one at a time, and return them.
 
     With `fast_forward`, delays, backoffs, deferrals and sleeps are skipped, and a `receive` with
-    a timeout and no message times out. With `raise_errors`, the first
-    error that this call would not retry is raised, once it is recorded. Pauses hold. Timeouts,
-    limits, gates, cron and start-up hooks are a worker's business, and do not apply.
+    a timeout and no message times out. With `raise_errors`, the first error that this call would
+    not retry is raised, once it is recorded. With `resume_every_step`, a flow starts again from its
+    top after each step, as it would after a crash there.
+
+    Pauses hold. Timeouts, limits, gates, cron and start-up hooks are a worker's business, and do
+    not apply.
     """
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # leaves the thread's own alone
-    with closing(_Drain(app, fast_forward, raise_errors)) as drain, closing(runner) as loop:
+    drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
+    with closing(drain), closing(runner) as loop, refuse_strays():
         while work := drain.next():
             if isinstance(work, Notice):
                 is_async = inspect.iscoroutinefunction(app.backend.hooks.on_failure[work.hook])
@@ -73,11 +85,16 @@ def run_jobs(app: App, *, fast_forward: bool = False, raise_errors: bool = False
 
 
 async def arun_jobs(
-    app: App, *, fast_forward: bool = False, raise_errors: bool = False
+    app: App,
+    *,
+    fast_forward: bool = False,
+    raise_errors: bool = False,
+    resume_every_step: bool = False,
 ) -> list[Job[Any]]:
     """As `run_jobs`, with async tasks on the caller's loop and sync ones on a thread."""
     loop = asyncio.get_running_loop()
-    with closing(_Drain(app, fast_forward, raise_errors)) as drain:
+    drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
+    with closing(drain), refuse_strays():
         while work := drain.next():
             if isinstance(work, Notice):
                 with drain.calling_hook(work) as hook:
@@ -111,7 +128,9 @@ class _Attempt(Attempt):
 
 
 class _Drain:
-    def __init__(self, app: App, fast_forward: bool, raise_errors: bool) -> None:
+    def __init__(self, app: App, fast_forward: bool, raise_errors: bool, resumes: bool) -> None:
+        self._resumes = resumes
+        self._attempts: Counter[str] = Counter()
         self._app = app
         self._fast_forward = fast_forward
         self._raise_errors = raise_errors
@@ -142,7 +161,9 @@ class _Drain:
         [batch] = batches
         [claim] = batch.claims
         attempt = _Attempt(self._app.tasks[batch.kind.task], batch.kind, claim, None, batch.offset)
-        if claim.attempt > MAX_ATTEMPTS:
+        attempt.job.host.resume_every_step = self._resumes
+        attempt.job.host.fast_forward = self._fast_forward
+        if self._attempts[claim.id] >= MAX_ATTEMPTS:
             raise SoonerError(f"job {claim.id} ({batch.kind.task}) has run {MAX_ATTEMPTS} times")
         return attempt
 
@@ -161,6 +182,7 @@ class _Drain:
     def settle(self, attempt: _Attempt, outcome: Outcome) -> None:
         if outcome.ending != "unstarted":
             self._ids[attempt.claim.id] = None
+        self._attempts[attempt.claim.id] += outcome.ending != "yielded"
         self._dispatcher.report([outcome])
         self._dispatcher.settle()
         if (error := Failure.from_json(outcome.error)) and error.type == "KeyboardInterrupt":
@@ -168,7 +190,11 @@ class _Drain:
         if self._raise_errors and outcome.ending == "failed":
             asked = isinstance(attempt.error, ControlFlow)
             if outcome.retry_in is None or not (self._fast_forward or asked):
+                # A flow that Sooner has stopped raised only what unwinds it.
+                halted = error and not isinstance(attempt.error, Exception) and attempt.job.host.flow
                 self._error = attempt.error
+                if error and halted:
+                    self._error = JobFailed(f"job {attempt.claim.id} failed: {error}", error.type)
 
     def jobs(self) -> list[Job[Any]]:
         records = {record.id: record for record in self._app.store.jobs.get_many(self._ids)}

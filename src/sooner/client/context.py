@@ -1,6 +1,6 @@
 """What a task can know about the job that it is running."""
 
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal, Protocol
 
 from msgspec import Struct
 
@@ -10,10 +10,15 @@ from sooner.client.threads import in_thread
 from sooner.errors import SoonerError
 from sooner.scheduling.kind import Kind
 
-if TYPE_CHECKING:
-    from sooner.client.flow import Host
-
 Verdict = Literal["succeeded", "retry", "failed", "deferred", "timeout", "cancelled"]
+
+
+class FlowHost(Protocol):
+    """The way from here to `sooner.flows`, which is built on this package."""
+
+    def report(self, job: "CurrentJob", fraction: float, message: str) -> None: ...
+    def emit(self, job: "CurrentJob", value: object) -> None: ...
+    def call(self, child: Any, args: Any, kwargs: Any, *, is_async: bool) -> Any: ...
 
 
 class CurrentJob(Struct, eq=False):
@@ -24,7 +29,7 @@ class CurrentJob(Struct, eq=False):
     retries_left: int  # at 0, a failure of this attempt is final
     kind: Kind
     meta: dict[str, Any]  # the jobs that this one enqueues inherit what it then holds
-    host: "Host"
+    host: Any  # a FlowHost
     cancelled: bool = False  # set when the job should stop; a long sync task should look
     outcome: Verdict | None = None  # for middleware, after its `yield`
 
@@ -35,6 +40,10 @@ class CurrentJob(Struct, eq=False):
     @property
     def queue(self) -> str:
         return self.kind.queue
+
+    @property
+    def priority(self) -> int:
+        return self.kind.priority
 
     @property
     def tenant(self) -> str | None:
@@ -50,12 +59,11 @@ class CurrentJob(Struct, eq=False):
 
     def report(self, fraction: float, message: str = "") -> None:
         """Say how far the job has got, from 0 to 1. This does no I/O, so call it at any rate."""
-        self.host.open_flow().reporter.report(fraction, message)
+        self.host.report(self, fraction, message)
 
-    def regain_retries(self) -> None:
-        """Do as the store has: a job that finishes a new step starts its count afresh."""
-        claim = self.host.claim
-        self.retries_left, claim.failures, claim.crashes, claim.losses = self.host.retries, 0, 0, 0
+    def emit(self, value: object) -> None:
+        """Add a value to the job's `stream()`. This does no I/O, and a resume repeats none."""
+        self.host.emit(self, value)
 
     def __repr__(self) -> str:
         return f"<CurrentJob {self.id} attempt {self.attempt}>"
@@ -68,3 +76,13 @@ def current_job() -> CurrentJob:
     except LookupError:
         raise SoonerError("there is no current job: the task was not called by a worker") from None
     return job
+
+
+def flow_host(call: str) -> FlowHost:
+    if (job := running.get(None)) is None:
+        raise SoonerError(
+            f"{call}() suspends a job, and there is none here: enqueue the task,"
+            " and in a test run it with sooner.testing.run_jobs"
+        )
+    host: FlowHost = job.host
+    return host

@@ -97,7 +97,7 @@ class Options(Struct, frozen=True):
     """The checked options of a job."""
 
     queue: str = "default"
-    priority: int = 0
+    priority: int | None = None  # a flow's children then have its own, and other jobs 0
     label: str = ""
     delay: float | None = None
     at: datetime | float | None = None

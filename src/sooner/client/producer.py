@@ -122,9 +122,9 @@ class Producer:
         """
         backend, parent = self.backend, running.get(None)
         tenant, inherited = options.tenant or "", parent and parent.tenant
-        kind = Kind(
-            options.queue, options.priority, task, options.label, size_bin(options.size), tenant
-        )
+        if (priority := options.priority) is None:
+            priority = parent.priority if parent and self._in_step() else 0
+        kind = Kind(options.queue, priority, task, options.label, size_bin(options.size), tenant)
         meta = options.meta
         if parent and parent.meta:
             meta = metadata.encode(parent.meta | metadata.decode(meta))
@@ -213,6 +213,12 @@ class Producer:
             flush.add_done_callback(self._flushes.discard)
         self._outboxes[key].append((batch, stored))
         await stored
+
+    def _in_step(self) -> bool:
+        block = self.block.get()
+        while block and not block.of_step:
+            block = block.outer
+        return block is not None
 
     def _batched(self, batch: InsertBatch) -> bool:
         block = self.block.get()

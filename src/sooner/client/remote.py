@@ -32,7 +32,7 @@ def spec_of(task: Task[..., Any]) -> TaskSpec:
         (each.name, int(each.kind), each.default is not each.empty)
         for each in task.codec.signature.parameters.values()
     )
-    defaults = (options.queue, options.priority, options.debounce, options.max_debounce)
+    defaults = (options.queue, options.priority or 0, options.debounce, options.max_debounce)
     return TaskSpec(*defaults, parameters, tuple(computed))
 
 
@@ -154,7 +154,7 @@ def _defaults(spec: TaskSpec | None) -> Options:
     if spec is None:
         return Options()
     return Options(
-        spec.queue, spec.priority, debounce=spec.debounce, max_debounce=spec.max_debounce
+        spec.queue, spec.priority or None, debounce=spec.debounce, max_debounce=spec.max_debounce
     )
 
 
@@ -196,6 +196,12 @@ class RemoteTask:
 
     async def aenqueue_many(self, calls: _Calls) -> list[Job[Any]]:
         return await (await self.aresolve()).aenqueue_many(calls)
+
+    def call(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.resolve().call(*args, **kwargs)
+
+    async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
+        return await (await self.aresolve()).acall(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<RemoteTask {self.name}>"

@@ -11,6 +11,7 @@ import msgspec
 
 from sooner.client import checks
 from sooner.client.codec import Codec
+from sooner.client.context import flow_host
 from sooner.client.job import Job
 from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions
 from sooner.client.producer import InsertBatch, Producer
@@ -59,6 +60,15 @@ class Enqueuer(Generic[P, R]):
         batch = self.pack(self._calls(calls))
         await self.task.producer.asend(batch)
         return batch.handles
+
+    def call(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """In a flow, enqueue one child, wait for it without a slot, and return its result."""
+        result: R = flow_host("call").call(self, args, kwargs, is_async=False)
+        return result
+
+    async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = await flow_host("acall").call(self, args, kwargs, is_async=True)
+        return result
 
     def _calls(self, items: Iterable[object]) -> list[_Call]:
         refusal = f"cannot enqueue {self.task.name}: enqueue_many"
@@ -110,10 +120,11 @@ class Task(Enqueuer[P, R]):
         self.codec.check_signature()
         defaults = JobOptions(
             queue=options.get("queue", "default"),
-            priority=options.get("priority", 0),
             debounce=options.get("debounce"),
             max_debounce=options.get("max_debounce"),
         )
+        if "priority" in options:
+            defaults["priority"] = options["priority"]
         super().__init__(self, Options().updated(defaults))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:

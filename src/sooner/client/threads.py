@@ -32,6 +32,10 @@ async def in_thread(call: Callable[[], T]) -> T:
     return await asyncio.get_running_loop().run_in_executor(_executor(), call)
 
 
+def in_background(call: Callable[[], None]) -> None:
+    _executor().submit(call)
+
+
 def in_own_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
     """Start a call that may wait for other such calls, so that none may queue for a thread."""
     import asyncio

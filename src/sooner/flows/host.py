@@ -1,12 +1,14 @@
 """What passes between one run of a job and whoever runs it: a worker, or a test."""
 
 import math
+import os
 import threading
 from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any, Protocol
 
-from msgspec import Struct
+from msgspec import Struct, field
 
+from sooner.client.codec import encode_message
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
 from sooner.client.producer import Producer
@@ -20,6 +22,17 @@ if TYPE_CHECKING:
     from sooner.flows.flow import Flow
 
 CLEANUP_SECONDS = 60.0  # for which a cancelled flow may go on running steps
+PATIENCE_SECONDS = 30.0  # for which a flow's other branches wait for one that is outside its steps
+
+_forks = 0  # that this process descends from; cheaper to compare for each job than its pid
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(after_in_child=_count_fork)
 
 
 class Runner(Protocol):
@@ -51,6 +64,12 @@ class Host(Struct):
     resume_every_step: bool = False  # for tests, as is the next
     fast_forward: bool = False
     flow: "Flow | None" = None
+    forks: int = field(default_factory=lambda: _forks)
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a copy, in a process that the job has forked."""
+        return self.forks != _forks
 
     @property
     def is_flow(self) -> bool:
@@ -60,6 +79,16 @@ class Host(Struct):
     def halted(self) -> Suspended | None:
         """Why the run is ending, whatever exception its task has made of that."""
         return self.flow.halted if self.flow else None
+
+    def verdict(self, error: BaseException | None) -> BaseException | None:
+        """Return what to judge the run by, if its task ends with this error or with none."""
+        return (self.flow and self.flow.verdict(error)) or error
+
+    def report(self, job: CurrentJob, fraction: float, message: str) -> None:
+        self.open(job).reporter.report(fraction, message)
+
+    def emit(self, job: CurrentJob, value: object) -> None:
+        self.open(job).emit(encode_message("an event", value, job.backend.max_payload))
 
     def cancel(self, job: CurrentJob) -> None:
         """Raise a cancel in the flow, which may then clean up. Any thread may call this."""

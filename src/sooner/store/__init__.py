@@ -19,6 +19,7 @@ class Store:
         from sooner.store.control import Control
         from sooner.store.enqueue import Inserter
         from sooner.store.estimates import Estimates
+        from sooner.store.flows.journal import Journals
         from sooner.store.leases import Leases
         from sooner.store.limits import Limits
         from sooner.store.maintenance import Maintenance
@@ -28,7 +29,6 @@ class Store:
         from sooner.store.registry import Registry
         from sooner.store.schedules import Schedules
         from sooner.store.shares import Shares
-        from sooner.store.steps import Steps
         from sooner.store.workers import Workers
 
         self.db = db
@@ -43,7 +43,7 @@ class Store:
         self.shares = Shares(db)
         self.jobs = Jobs(db)
         self.control = Control(db)
-        self.steps = Steps(db)
+        self.journals = Journals(db)
         self.workers = Workers(db)
         self.leases = Leases(db)
         self.notices = Notices(db)

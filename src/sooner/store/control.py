@@ -7,8 +7,9 @@ from functools import partial
 from msgspec.structs import replace
 
 from sooner.errors import Deadlock
-from sooner.store import dependencies, folding, joins
+from sooner.store import dependencies, folding
 from sooner.store.engines.database import Database, Session
+from sooner.store.flows import joins, restarts
 from sooner.store.lines import lines_of
 from sooner.store.locking import BATCH, UNADMITTED, Keys, locked, locked_with_primaries
 from sooner.store.pruning import delete_unneeded
@@ -28,8 +29,8 @@ _OURS = " AND external IS NULL"
 _RECHECK = "SELECT seq, id, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
 _KEEP_LAST_ATTEMPT = """
     INSERT INTO sooner.attempt
-        (job, number, ready_at, started_at, finished_at, worker, ending, error)
-    SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error
+        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused)
+    SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error, paused
     FROM sooner.job WHERE seq {in :seqs BIGINT} AND started_at IS NOT NULL
 """
 _REVIVE = f"""
@@ -37,7 +38,8 @@ _REVIVE = f"""
     SET state = 'blocked', unmet = {UNADMITTED}, ready_at = {{now}},
         failures = 0, crashes = 0, losses = 0, behind = lock_key IS NOT NULL, doomed_by = NULL,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
-        token = NULL, worker = NULL, lease_until = NULL, folded_into = NULL,
+        token = NULL, worker = NULL, lease_until = NULL, paused = NULL,
+        folded_into = CASE WHEN seq {{in :folded BIGINT}} THEN folded_into END,
         suspended = FALSE, error = NULL, cause = NULL, refused_by = '',
         due_at = CASE WHEN due_at > {{now}} THEN {{now}} ELSE due_at END
     WHERE seq {{in :seqs BIGINT}}
@@ -63,22 +65,29 @@ class Control:
         self._db = db
 
     def cancel(self, selection: Selection) -> int:
-        """Cancel unfinished jobs and the children that they join. One that runs must stop first."""
+        """Cancel unfinished jobs and all their children.
+
+        One that runs must stop first, and a flow that has begun must run its clean-up steps.
+        """
         selected = self._select(selection, _OURS)
         cancelled = self._in_batches(selected, _cancel, selection.states, newest_first=True)
-        while selected := self._children(selected, _UNFINISHED_STATES, awaited_only=True):
-            self._in_batches(selected, _cancel, newest_first=True)
+        self._cancel_children(selected)
         return cancelled
 
-    def retry(self, selection: Selection) -> int:
-        """Give failed, expired and cancelled jobs, and such children of theirs, a fresh start."""
+    def retry(self, selection: Selection, restart: bool = False) -> int:
+        """Run failed, expired and cancelled jobs again, and such children of theirs.
+
+        With `restart`, a flow forgets its journal and its children, and begins afresh.
+        """
         states = tuple(s for s in selection.states or STATES if s in _RETRYABLE)
         generations = [self._select(replace(selection, states=states), _OURS) if states else {}]
-        while children := self._children(generations[-1], _RETRYABLE):
+        if restart:
+            self._cancel_children(generations[0])
+        while not restart and (children := self._children(generations[-1], _RETRYABLE)):
             generations.append(children)
         revived: set[int] = set()
         for generation in reversed(generations):  # a flow must not find its children still failed
-            self._in_batches(generation, partial(_retry, revived))
+            self._in_batches(generation, partial(_retry, revived, restart))
         return len(revived & generations[0].keys())
 
     def reschedule(self, id_: str, due: Due) -> int:
@@ -114,11 +123,15 @@ class Control:
         with self._db.session() as session:
             return session.mapping(_SELECT + condition + only, **parameters)
 
-    def _children(
-        self, flows: Collection[int], states: Collection[State], *, awaited_only: bool = False
-    ) -> dict[int, str]:
+    def _children(self, flows: Collection[int], states: Collection[State]) -> dict[int, str]:
         with self._db.session() as session:
-            return joins.children(session, flows, states, awaited_only=awaited_only)
+            return joins.children(session, flows, states)
+
+    def _cancel_children(self, flows: Collection[int]) -> None:
+        """A child that has ended is passed through, as children of its own may still run."""
+        while children := self._children(flows, STATES):
+            self._in_batches(children, _cancel, _UNFINISHED_STATES, newest_first=True)
+            flows = children
 
     def _in_batches(
         self,
@@ -157,14 +170,16 @@ def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int
         with locked(session, seqs, keys) as jobs:
             chosen = [jobs[seq] for seq in seqs if seq in jobs and jobs[seq].state in states]
             chosen = [job for job in chosen if job.finished_at is None]
-            withdrawn = [job for job in chosen if job.waiting]
+            withdrawn = [job for job in chosen if job.waiting and not job.flow]
             for job in withdrawn:
                 job.end("cancelled", _CANCELLED)
             for job in chosen:
-                job.cancelling = job.state == "running"
-                session.notification.resync |= job.cancelling
+                job.cancelling = job.finished_at is None
+                session.notification.resync |= job.state == "running"
+                if job.cancelling and (job.suspended or job.state == "scheduled"):
+                    job.resume()
             folding.place(session, jobs.values(), Keys())
-        if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked and not j.flow]:
+        if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked]:
             folding.hand_over(session, primaries)  # other callers still want their run
         if keys.folds:
             with locked(session, (), keys) as jobs:
@@ -173,14 +188,21 @@ def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int
     return len(chosen)
 
 
-def _retry(revived: set[int], session: Session, seqs: list[int], _: Collection[State]) -> int:
+def _retry(
+    revived: set[int], restart: bool, session: Session, seqs: list[int], _: Collection[State]
+) -> int:
     dependencies.propagate(session, dependencies.ended_of(session, seqs))  # their last ends first
     keys, edges = Keys.read(session, seqs), dependencies.parents_of(session, seqs)
     wanted = {*seqs, *(edge.parent for edge in edges)}
     with session.transaction(*keys.names), locked(session, wanted, Keys(keys.folds)) as jobs:
         seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in _RETRYABLE]
         session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
-        session.query(_REVIVE, seqs=seqs)
+        # A flow goes on with the arguments that it had, so it still stands for its duplicates.
+        ends = {(seq, jobs[seq].finished_at) for seq in seqs if jobs[seq].flow}
+        folded = [seq for seq in seqs if (jobs[seq].folded_into, jobs[seq].finished_at) in ends]
+        session.query(_REVIVE, seqs=seqs, folded=folded)
+        if restart:
+            restarts.forget(session, seqs)
         admitted = dependencies.admit(session, seqs, edges, keys)
     dependencies.propagate(session, dependencies.ended_among(admitted))
     revived.update(session.column(_UNFINISHED, seqs=seqs))  # a failed parent ends them again

@@ -171,7 +171,7 @@ def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edg
             child = jobs.get(edge.child)
             if child and edge.position < 0:  # a flow that joins this job
                 child.joining -= 1
-                if child.suspended and child.waiting and not child.joining:
+                if child.suspended and child.waiting and child.has_joined:
                     child.resume()
             elif child and child.waiting and child.unmet > 0:
                 child.unmet -= 1

@@ -34,7 +34,7 @@ _LOCK = f"""
         seq, id, token, attempt, awaited, fold_key, lock_key, {kinds.COLUMNS},
         state, unmet, linked, behind, cancelling, folded_into, doomed_by, failures,
         flow_since IS NOT NULL, suspended AND state IN ('blocked', 'scheduled'), joining,
-        ready_at, latest_at, expires_at, finished_at, {{now}}
+        resume_at_joining, ready_at, latest_at, expires_at, finished_at, {{now}}
     FROM sooner.job WHERE (:durable OR {{unsynced}}) AND seq {{in
         SELECT seq FROM sooner.job WHERE seq {{in :seqs BIGINT}}
         UNION ALL SELECT seq FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}
@@ -110,6 +110,7 @@ class LockedJob(Struct, eq=False, gc=False):
     flow: bool
     suspended: bool
     joining: int
+    resume_at_joining: int
     ready_at: float
     latest_at: float | None
     expires_at: float | None
@@ -121,6 +122,11 @@ class LockedJob(Struct, eq=False, gc=False):
     @property
     def waiting(self) -> bool:
         return self.finished_at is None and self.state != "running"
+
+    @property
+    def has_joined(self) -> bool:
+        """Whether one of the joins that a flow is waiting in may be over."""
+        return self.joining <= self.resume_at_joining
 
     def end(self, state: State, error: str | None) -> None:
         self.state, self.error, self.finished_at = state, error, self.now

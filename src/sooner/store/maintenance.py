@@ -28,8 +28,12 @@ _PROMOTE = f"""
     }}
     RETURNING external, ready_at, {kinds.COLUMNS}
 """
-_END_WAITS = f"""
-    UPDATE sooner.step SET until = {{now}} WHERE finished_at IS NULL AND until = {_FIRST_DUE}
+_AGE_WAITS = f"""
+    UPDATE sooner.journal
+    SET started_at = started_at - ({_FIRST_DUE} - {{now}}), until = until - ({_FIRST_DUE} - {{now}})
+    WHERE finished_at IS NULL AND until IS NOT NULL AND job {{in
+        SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at = {_FIRST_DUE}
+    }}
 """
 _FAST_FORWARD = f"""
     UPDATE sooner.job SET ready_at = {{now}} WHERE state = 'scheduled' AND ready_at = {_FIRST_DUE}
@@ -74,7 +78,7 @@ class Maintenance:
     def fast_forward(self) -> bool:
         """Make the next scheduled jobs due now, and say if there were any. For `sooner.testing`."""
         with self._db.transaction() as session:
-            session.query(_END_WAITS)  # the sleeps and timeouts that those jobs are suspended at
+            session.query(_AGE_WAITS)  # the sleeps and timeouts that those jobs are suspended at
             return bool(session.query(_FAST_FORWARD))
 
     def expire(self) -> int:

@@ -3,17 +3,19 @@
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 
+from msgspec.structs import replace
+
 from sooner.errors import StoreUnavailable
 from sooner.scheduling.kind import Kind
 from sooner.store import kinds, notices, unserved
 from sooner.store.dependencies import ended_of, propagate
 from sooner.store.engines.database import Session
 from sooner.store.engines.notation import chunks
+from sooner.store.flows.suspension import suspend
 from sooner.store.folding import place
 from sooner.store.locking import Keys, locked
 from sooner.store.records import Failure, Key, Outcome
 from sooner.store.shares import announce
-from sooner.store.suspension import suspend
 
 PROMPT_BATCHES = 2  # of dependents, released before `settle` returns; maintenance does the rest
 
@@ -29,10 +31,10 @@ _FINISH = """
     UPDATE sooner.job
     SET state = outcome.state, result = outcome.result, error = outcome.error,
         started_at = outcome.started_at, finished_at = outcome.finished_at,
-        predicted = outcome.predicted, hogged = outcome.hogged
+        predicted = outcome.predicted, hogged = outcome.hogged, paused = outcome.paused
     FROM {rows
         seq BIGINT, token BIGINT, state TEXT, started_at FLOAT, finished_at FLOAT,
-        result TEXT, error TEXT, predicted FLOAT, hogged FLOAT
+        result TEXT, error TEXT, predicted FLOAT, hogged FLOAT, paused FLOAT
     } AS outcome
     WHERE job.seq {is outcome.seq} AND job.token = outcome.token AND job.finished_at IS NULL
         AND (NOT cancelling OR outcome.state = 'cancelled' AND outcome.error IS NOT NULL)
@@ -42,10 +44,12 @@ _FINISH = """
 """
 _KEEP_ATTEMPT = """
     INSERT INTO sooner.attempt
-        (job, number, ready_at, started_at, finished_at, worker, ending, error)
-    SELECT
-        job.seq, attempt, ready_at, ended.started_at, ended.finished_at, worker, ending, ended.error
-    FROM {rows seq BIGINT, ending TEXT, started_at FLOAT, finished_at FLOAT, error TEXT} AS ended
+        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused)
+    SELECT job.seq, attempt, ready_at, ended.started_at, ended.finished_at, worker, ending,
+        ended.error, ended.paused
+    FROM {rows
+        seq BIGINT, ending TEXT, started_at FLOAT, finished_at FLOAT, error TEXT, paused FLOAT
+    } AS ended
     JOIN sooner.job ON job.seq {is ended.seq}
 """
 # A job that is released keeps its place. One that failed or deferred goes to the back.
@@ -102,6 +106,7 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> li
             o.error,
             o.predicted,
             o.hogged,
+            o.paused,
         )
         for o in outcomes
     ]
@@ -118,7 +123,10 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> li
 
 
 def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> list[int]:
-    """Put jobs back in line, but end those that were cancelled as they ran, however they ended."""
+    """Put jobs back in line, but end those that were cancelled as they ran, however they ended.
+
+    A cancelled flow that would have run again does so at once, for its clean-up steps.
+    """
     by_claim = {(o.seq, o.token): o for o in reversed(outcomes)}
     seqs = [seq for seq, _ in by_claim]
     keys = Keys(Keys.read(session, seqs).folds)
@@ -126,7 +134,9 @@ def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: set[
         cancelled, again = [], []
         for job in jobs.values():
             if job.finished_at is None and (outcome := by_claim.get((job.seq, job.token or 0))):
-                if job.cancelling:
+                if job.cancelling and job.flow and outcome.retry_in is not None:
+                    again.append(replace(outcome, retry_in=0.0))
+                elif job.cancelling:
                     cancelled.append(_cancelled(outcome, job.now))
                 elif outcome.retry_in is not None:
                     again.append(outcome)
@@ -141,14 +151,15 @@ def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: set[
 def _cancelled(outcome: Outcome, now: float) -> Outcome:
     times = (outcome.started_at or now, outcome.finished_at or now)
     error = Failure("Cancelled", _CANCELLED.get(outcome.ending, "a caller stopped it as it ran"))
-    return Outcome(outcome.seq, outcome.token, "cancelled", *times, error=error.to_json())
+    key = outcome.seq, outcome.token
+    return Outcome(*key, "cancelled", *times, error=error.to_json(), paused=outcome.paused)
 
 
 def _requeue(session: Session, outcomes: list[Outcome]) -> None:
     if refusals := [o for o in outcomes if o.ending == "unstarted" and o.error]:
         unserved.set_aside(session, refusals)
     if attempts := [o for o in outcomes if o.ending != "unstarted"]:
-        rows = [(o.seq, o.ending, o.started_at, o.finished_at, o.error) for o in attempts]
+        rows = [(o.seq, o.ending, o.started_at, o.finished_at, o.error, o.paused) for o in attempts]
         session.query(_KEEP_ATTEMPT, rows=rows)
     if back := [(o.seq, o.ending, o.retry_in, o.error) for o in outcomes]:
         found = session.query(_REQUEUE, rows=back)

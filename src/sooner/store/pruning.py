@@ -52,7 +52,7 @@ _OLD_WORKERS = """
 """
 # The tables that hold a job's rows, each with the column that has its seq.
 _PARTS = {"job": "seq", "dependency": "child"}
-_PARTS |= dict.fromkeys(("attempt", "step", "message", "progress"), "job")
+_PARTS |= dict.fromkeys(("attempt", "journal", "message", "progress", "event"), "job")
 _SPAN = "SELECT (SELECT max(seq) FROM sooner.job) - (SELECT min(seq) FROM sooner.job)"
 
 

@@ -1,76 +1,30 @@
 """One run of one job: calling its task, and deciding what its end means."""
 
 import asyncio
-import logging
 import os
-import random
 import sys
 import traceback as tracebacks
-from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
 from time import monotonic
 from types import CoroutineType
 from typing import Any, Literal, NoReturn
 
-from sooner.backoff import doubled
 from sooner.client import metadata
 from sooner.client.codec import unwrap
 from sooner.client.context import CurrentJob, Verdict
-from sooner.client.control_flow import Defer, GiveUp, NotUnderstood, Retry, Suspended, unwrapped
-from sooner.client.flow import Host
+from sooner.client.control_flow import GiveUp, NotUnderstood, unwrapped
 from sooner.client.job import running
 from sooner.client.options import TaskConfig
+from sooner.client.retries import decide, retry_delay
 from sooner.client.task import Task
-from sooner.errors import JobError
+from sooner.client.threads import in_thread
+from sooner.flows.host import Host, Runner
 from sooner.scheduling.kind import Kind
 from sooner.store.records import Claim, Ending, Failure, Outcome
 from sooner.worker import middleware
 
-MAX_BACKOFF = 3600.0
-
 StopReason = Literal["timeout", "cancelled"]
-
-_jitter = random.Random()  # the global generator is the user's
-
-
-def retry_delay(config: TaskConfig, failures: int) -> float | None:
-    """After `failures` earlier failures and this one: how long to wait, or None to give up."""
-    if failures >= config.retries:
-        return None
-    longest = doubled(config.backoff, failures, max(MAX_BACKOFF, config.backoff))
-    return _jitter.uniform(longest / 2, longest)
-
-
-def decide(error: BaseException, config: TaskConfig, failures: int) -> tuple[Ending, float | None]:
-    """Say how an attempt that raised `error` ends, and in how long its job runs again, if ever.
-
-    Workers, HTTP consumers and Django's signals all go by this.
-    """
-    error = unwrapped(error)
-    if isinstance(error, Suspended):
-        return error.ending, None if error.failure else 0.0
-    if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
-        return "deferred", error.seconds
-    final = isinstance(error, GiveUp) or (isinstance(error, JobError) and error.joined)
-    if final or (backoff := retry_delay(config, failures)) is None:
-        return "failed", None
-    if isinstance(error, Retry):
-        return "failed", backoff if error.seconds is None else error.seconds
-    return "failed", backoff if _worth_a_retry(error, config) else None
-
-
-def _worth_a_retry(error: BaseException, config: TaskConfig) -> bool:
-    """A group of exceptions is worth one if each of them is."""
-    try:
-        if config.retry_on is None or isinstance(error, Retry) or config.retry_on(error):
-            return True
-    except BaseException:  # a bug in it must not fail the job for good
-        logging.getLogger("sooner").exception("retry_on= raised, so the job will be retried")
-        return True
-    return isinstance(error, BaseExceptionGroup) and all(
-        _worth_a_retry(each, config) for each in error.exceptions
-    )
 
 
 def stopped(
@@ -89,10 +43,11 @@ def stopped(
     return Outcome(claim.seq, claim.token, "timeout", start, end, None, error.to_json(), retry_in)
 
 
-def _awaited(work: object, loop: asyncio.AbstractEventLoop | None) -> object:
+def _awaited(work: object, host: Host, loop: asyncio.AbstractEventLoop | None) -> object:
     """A sync task returns a coroutine if it is an `async def` behind a sync decorator."""
     if type(work) is not CoroutineType:
         return work
+    host.coroutine = work
     return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
 
 
@@ -109,17 +64,6 @@ def _exit_fork(error: BaseException | None) -> NoReturn:
     os._exit(status & 0xFF if isinstance(status, int) else int(status is not None))
 
 
-_forks = 0  # that this process descends from; cheaper to compare for each job than its pid
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-os.register_at_fork(after_in_child=_count_fork)
-
-
 class _Unusable(GiveUp):
     """A result that another attempt would not make any better."""
 
@@ -127,7 +71,7 @@ class _Unusable(GiveUp):
 class Attempt:
     """Call `run` or `arun` in a context of its own. Neither raises, whatever the task does."""
 
-    __slots__ = ("claim", "forks", "job", "offset", "predicted", "start", "stop", "task")
+    __slots__ = ("claim", "job", "offset", "predicted", "start", "stop", "task")
 
     def __init__(
         self,
@@ -136,7 +80,7 @@ class Attempt:
         claim: Claim,
         predicted: float | None,
         offset: float,
-        on_first_step: Callable[[Host], None] | None = None,
+        runner: Runner | None = None,
     ) -> None:
         self.task = task
         self.claim = claim
@@ -151,44 +95,51 @@ class Attempt:
             left,
             kind,
             metadata.decode(claim.meta),
-            Host(task.producer, claim, task.config.retries, offset, on_first_step),
+            Host(task.producer, claim, task.config.retries, offset, runner),
         )
         self.stop: StopReason | None = None
         self.start = 0.0
-        self.forks = _forks
 
     def run(self, loop: asyncio.AbstractEventLoop | None = None) -> Outcome:
         """`loop` is the one on which async tasks run, if that is on another thread."""
+        job, host = self.job, self.job.host
         try:
             args, kwargs = self._begin(get_ident())
-            if hooks := self.job.backend.hooks.middleware:
-                with middleware.enter(hooks, self.job, self.judge, loop):
-                    value = _awaited(self.task.function(*args, **kwargs), loop)
+            if self.claim.flow:
+                host.open(job).load()
+            if hooks := job.backend.hooks.middleware:
+                with middleware.enter(hooks, job, self.judge, loop):
+                    value = _awaited(self.task.function(*args, **kwargs), host, loop)
             else:
-                value = _awaited(self.task.function(*args, **kwargs), loop)
+                value = _awaited(self.task.function(*args, **kwargs), host, loop)
             outcome = self._succeeded(value)
         except BaseException as error:
             outcome = self.failed(error)
-        flow = self.job.host.flow
-        return flow.conclude(outcome) if flow else outcome
+            return host.flow.conclude(outcome, error) if host.flow else outcome
+        return host.flow.conclude(outcome, None) if host.flow else outcome
 
     async def arun(self) -> Outcome:
+        job, host = self.job, self.job.host
         try:
             args, kwargs = self._begin(asyncio.current_task())
-            if hooks := self.job.backend.hooks.middleware:
-                async with await middleware.aenter(hooks, self.job, self.judge):
-                    value = await self.task.function(*args, **kwargs)
+            if self.claim.flow:
+                await in_thread(host.open(job).load)
+            if hooks := job.backend.hooks.middleware:
+                async with await middleware.aenter(hooks, job, self.judge):
+                    host.coroutine = self.task.function(*args, **kwargs)
+                    value = await host.coroutine
             else:
-                value = await self.task.function(*args, **kwargs)
+                host.coroutine = self.task.function(*args, **kwargs)
+                value = await host.coroutine
             outcome = self._succeeded(value)
         except BaseException as error:
             outcome = self.failed(error)
-        flow = self.job.host.flow
-        return await flow.aconclude(outcome) if flow else outcome
+            return await host.flow.aconclude(outcome, error) if host.flow else outcome
+        return await host.flow.aconclude(outcome, None) if host.flow else outcome
 
     def judge(self, error: BaseException | None) -> Verdict:
         """Say what would become of the job, if the attempt ended with this error or with none."""
-        error = self.job.host.halted or error
+        error = self.job.host.verdict(error)
         if error is None:
             return "succeeded"
         if self.stop:
@@ -196,10 +147,12 @@ class Attempt:
         if isinstance(unwrapped(error), NotUnderstood):
             return "deferred"
         ending, retry_in = decide(error, self.task.config, self.claim.failures)
+        if ending == "cancelled":
+            return ending
         return "deferred" if ending != "failed" else "failed" if retry_in is None else "retry"
 
     def failed(self, error: BaseException) -> Outcome:
-        if self.forks != _forks:
+        if self.job.host.forked:
             _exit_fork(error)
         config, claim = self.task.config, self.claim
         self.start = self.start or monotonic()
@@ -219,10 +172,10 @@ class Attempt:
         failure = Failure(*error.args) if isinstance(error, _Unusable) else Failure.of(error)
         return self._outcome(ending, None, failure.to_json(), retry_in)
 
-    def _begin(self, branch: object) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _begin(self, main: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         host = self.job.host
         self.start = host.began = monotonic()
-        host.main_branch = branch
+        host.main = main
         running.set(self.job)
         try:
             return self.task.codec.decode(self.claim.payload)
@@ -230,7 +183,7 @@ class Attempt:
             raise NotUnderstood(error) from None
 
     def _succeeded(self, value: object) -> Outcome:
-        if self.forks != _forks:
+        if self.job.host.forked:
             _exit_fork(None)
         if value is None:
             return self._outcome("succeeded", None, None, None)

@@ -6,6 +6,8 @@ may need them. An edge is open while the flow waits for it, and `job.joining` co
 
 from collections.abc import Collection, Sequence
 
+import msgspec
+
 from sooner.errors import InvalidInput
 from sooner.store.engines.database import Session
 from sooner.store.locking import BATCH, FIRST_FOR_LOCK, IS_PRIMARY, locked
@@ -33,8 +35,16 @@ _OURS = "parent {in :seqs BIGINT} AND child + 0 = :flow AND position + 0 < 0"
 _EDGES = f"SELECT parent, open FROM sooner.dependency WHERE {_OURS}"
 _SET = f"UPDATE sooner.dependency SET open = :open WHERE {_OURS}"
 _CHILDREN = """
-    SELECT seq, id, state, open FROM sooner.dependency JOIN sooner.job ON seq {is parent}
+    SELECT seq, id, state FROM sooner.dependency JOIN sooner.job ON seq {is parent}
     WHERE child {in :seqs BIGINT} AND position < 0 AND own
+"""
+_CAUGHT = """
+    SELECT result FROM sooner.journal
+    WHERE job {in :seqs BIGINT} AND kind = 'join' AND error IS NOT NULL AND result IS NOT NULL
+"""
+_RESUME_AT = """
+    UPDATE sooner.job SET resume_at_joining = :left
+    WHERE seq = :seq AND token = :token AND resume_at_joining <> :left
 """
 _WAITERS = """
     SELECT seq, folded_into, fold_key, CASE WHEN behind THEN lock_key END FROM sooner.job
@@ -74,9 +84,14 @@ def keep(session: Session, claim: Claim, ids: Collection[str]) -> None:
                 _add(session, claim.seq, new, own=False)
 
 
-def watch(session: Session, claim: Claim, ids: Collection[str]) -> None:
-    """Open the flow's edges to those of these jobs that have not ended, and close its others."""
-    wanted = set(session.column(_SEQS, ids=list(ids)))
+def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -> None:
+    """Open the flow's edges to the unfinished jobs of each of its joins, and close its others.
+
+    No join can be over until as many have ended as the smallest group holds.
+    """
+    wanted = set(session.column(_SEQS, ids=[id_ for group in groups for id_ in group]))
+    left = max(0, len(wanted) - min(map(len, groups), default=0))
+    session.query(_RESUME_AT, seq=claim.seq, token=claim.token, left=left)
     seqs = sorted(wanted ^ set(session.column(_OPEN, flow=claim.seq)))
     for start in range(0, len(seqs), BATCH):
         _watch(session, claim, seqs[start : start + BATCH], wanted)
@@ -88,12 +103,16 @@ def watch(session: Session, claim: Claim, ids: Collection[str]) -> None:
         )
 
 
-def children(
-    session: Session, flows: Collection[int], states: Collection[State], *, awaited_only: bool
-) -> dict[int, str]:
-    """Return the ids of these flows' own children in these states, by seq."""
+def children(session: Session, flows: Collection[int], states: Collection[State]) -> dict[int, str]:
+    """Return the ids of these flows' own children in these states, by seq.
+
+    A child whose failure its flow has caught is left out: the flow has gone on without it.
+    """
     rows = session.query(_CHILDREN, seqs=list(flows))
-    return {r[0]: r[1] for r in rows if r[2] in states and (r[3] or not awaited_only)}
+    found = {seq: id_ for seq, id_, state in rows if state in states}
+    lists = session.column(_CAUGHT, seqs=list(flows)) if found else []
+    caught = {id_ for ids in lists for id_ in msgspec.json.decode(ids)}
+    return {seq: id_ for seq, id_ in found.items() if id_ not in caught}
 
 
 def _watch(session: Session, claim: Claim, seqs: list[int], wanted: set[int]) -> None:

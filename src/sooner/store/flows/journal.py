@@ -14,7 +14,8 @@ from sooner.store.folding import NEWEST_PAYLOAD
 from sooner.store.records import Claim, Progress
 
 _CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
-_FENCE = f"SELECT cancelling {_CLAIMED} {{for update}}"
+_FENCE = f"SELECT 1 {_CLAIMED} {{for update}}"
+_CANCELLED = f"SELECT cancelling {_CLAIMED}"
 _BEGIN = f"""
     UPDATE sooner.job
     SET flow_since = started_at,
@@ -89,15 +90,12 @@ class Journals:
             else:
                 _write(session, claim, checkpoint)
 
-    def save_with_children(
-        self, claim: Claim, checkpoint: Checkpoint, session: Session, *, cleaning_up: bool
-    ) -> bool:
+    def save_with_children(self, claim: Claim, checkpoint: Checkpoint, session: Session) -> bool:
         """Write in the transaction of a step's enqueue, and say if its jobs are still to add.
 
         The step's own entry is the checkpoint's last.
         """
-        if _fence(session, claim) and not cleaning_up:
-            raise ClaimLost  # the cancel has passed, and would not reach these children
+        _fence(session, claim)
         repeated = session.value(_RESULT, seq=claim.seq, key=checkpoint.entries[-1].key)
         _write(session, claim, checkpoint)
         return repeated is None
@@ -108,6 +106,10 @@ class Journals:
         if not session.query(_SAVE_ONCE, seq=claim.seq, token=claim.token, rows=rows):
             raise ClaimLost
         return True
+
+    def cancelled(self, claim: Claim) -> bool:
+        with self._db.session() as session:
+            return bool(session.value(_CANCELLED, seq=claim.seq, token=claim.token))
 
     def messages(self, claim: Claim, wanted: Mapping[str, int]) -> list[Message]:
         """Return so many of the oldest messages of each name, and leave them in the mailbox."""
@@ -139,11 +141,9 @@ class Journals:
             messages.send(session, job_id, name, value)
 
 
-def _fence(session: Session, claim: Claim) -> bool:
-    """Lock the job, and return whether it has been cancelled."""
-    if not (rows := session.query(_FENCE, seq=claim.seq, token=claim.token)):
+def _fence(session: Session, claim: Claim) -> None:
+    if not session.query(_FENCE, seq=claim.seq, token=claim.token):
         raise ClaimLost
-    return bool(rows[0][0])
 
 
 def _write(session: Session, claim: Claim, checkpoint: Checkpoint) -> None:

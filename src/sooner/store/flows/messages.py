@@ -1,4 +1,7 @@
-"""Messages to jobs. They are sent, taken and looked for only under their job's row lock."""
+"""Messages to jobs. One stays in its job's mailbox until the journal has it."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from sooner.errors import InvalidInput, JobError, JobNotFound
 from sooner.store.engines.database import Row, Session
@@ -16,16 +19,9 @@ _RECIPIENT = """
     SELECT CASE WHEN finished_at IS NULL THEN coalesce(folded_into, seq) ELSE seq END
     FROM sooner.job WHERE id = :id AND external IS NULL
 """
-# Handing a message straight to a suspended `receive` saves the resumed job a commit.
-_DELIVER = """
-    UPDATE sooner.step SET result = :value, finished_at = {now}
-    WHERE job = :seq AND key = (
-        SELECT key FROM sooner.step
-        WHERE job = :seq AND finished_at IS NULL AND attempt = :attempt
-            AND kind = 'receive' AND name = :name AND (until IS NULL OR until > {now})
-        ORDER BY started_at, key LIMIT 1
-    )
-    RETURNING 1
+_AWAITED = """
+    SELECT name FROM sooner.journal
+    WHERE job = :seq AND finished_at IS NULL AND attempt = :attempt AND kind = 'receive'
 """
 _LAST = "SELECT number, total FROM sooner.message WHERE job = :seq ORDER BY number DESC LIMIT 1"
 _KEEP = """
@@ -33,11 +29,12 @@ _KEEP = """
     VALUES (:seq, :number, :total, {now}, :name, :value)
 """
 _OLDEST = f"""
-    SELECT job, number FROM sooner.message
-    WHERE {MAILBOX.format(":seq")} AND name = :name AND sent_at <= coalesce(:until, sent_at)
-    ORDER BY job, number LIMIT 1
+    {{each name TEXT, count INTEGER |
+        SELECT sent_at, job, number, name, value FROM sooner.message
+        WHERE {MAILBOX.format(":seq")} AND name = each.name ORDER BY job, number LIMIT each.count
+    }}
 """
-_TAKE = "DELETE FROM sooner.message WHERE job = :job AND number = :number RETURNING value"
+_REMOVE = "DELETE FROM sooner.message WHERE job = :job AND number = :number"
 _FORWARD = """
     UPDATE sooner.message
     SET job = heir.target, number = number + heir.last_number, total = total + heir.last_total
@@ -52,6 +49,14 @@ _FORWARD = """
 """
 
 
+class Message(NamedTuple):
+    sent_at: float
+    job: int
+    number: int
+    name: str
+    value: str
+
+
 def send(session: Session, job_id: str, name: str, value: str) -> None:
     seq = job_id.isprintable() and session.value(_RECIPIENT, id=job_id)
     with locked(session, [seq] if seq else []) as jobs:
@@ -59,10 +64,6 @@ def send(session: Session, job_id: str, name: str, value: str) -> None:
             raise JobNotFound(f"there is no job {job_id!r}: it never existed, or it was pruned")
         if job.finished_at is not None:
             raise JobError(f"cannot send {name!r} to job {job_id}: it has ended as {job.state}")
-        message = {"seq": seq, "name": name, "value": value}
-        if job.suspended and session.query(_DELIVER, **message, attempt=job.attempt):
-            job.resume()
-            return
         [(number, total)] = session.query(_LAST, seq=seq) or [(0, 0)]
         number, total = number + 1, total + len(value.encode())
         if number > MAX_MESSAGES or total > MAX_BYTES:
@@ -70,14 +71,18 @@ def send(session: Session, job_id: str, name: str, value: str) -> None:
                 f"cannot send {name!r} to job {job_id}: a job takes at most {MAX_MESSAGES:,}"
                 f" messages, of {MAX_BYTES >> 20} MB in all"
             )
-        session.query(_KEEP, **message, number=number, total=total)
+        session.query(_KEEP, seq=seq, name=name, value=value, number=number, total=total)
+        awaited = session.column(_AWAITED, seq=seq, attempt=job.attempt) if job.suspended else []
+        if any(name in names.split("\n") for names in awaited):
+            job.resume()
 
 
-def take(session: Session, seq: int, name: str, until: float | None) -> str | None:
-    """Remove and return the oldest message of this name, if one was sent in time."""
-    for job, number in session.query(_OLDEST, seq=seq, name=name, until=until):
-        return str(session.value(_TAKE, job=job, number=number))
-    return None
+def oldest(session: Session, seq: int, wanted: Mapping[str, int]) -> list[Message]:
+    return list(map(Message._make, session.query(_OLDEST, seq=seq, each=list(wanted.items()))))
+
+
+def remove(session: Session, received: Sequence[Message]) -> None:
+    session.queries([(_REMOVE, {"job": each.job, "number": each.number}) for each in received])
 
 
 def forward(session: Session, heirs: list[Row]) -> None:

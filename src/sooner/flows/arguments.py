@@ -1,0 +1,160 @@
+"""Digests of a call's arguments, which are the same in every process.
+
+Data counts by its content. Anything else, such as a client or an ORM's row, counts by its type
+and by its `pk` or `id`.
+"""
+
+import hashlib
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Set
+from contextlib import suppress
+from functools import partial
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from sooner.client import type_tags, values
+
+LONG_LIST = 8
+LONG_TEXT = 4096
+
+_UNPACKABLE = (TypeError, ValueError, OverflowError, RecursionError)
+
+
+class UsedUp(Exception):
+    """An argument is an iterator, which the step would change by reading it."""
+
+
+class Digests:
+    """One run's digests. A flow often passes a growing history, so only what is new is hashed."""
+
+    def __init__(self) -> None:
+        self._hashed: dict[tuple[str, str], tuple[Any, Any]] = {}  # a copy, and the hash of it
+
+    def of(self, step: str, arguments: Mapping[str, object]) -> str:
+        """Return `name=digest` for each argument, in the order of their names."""
+        names = sorted(arguments)
+        return " ".join([f"{name}={self._one((step, name), arguments[name])}" for name in names])
+
+    def _one(self, parameter: tuple[str, str], value: Any) -> str:
+        kind = type(value)
+        if kind is not list and kind is not str:
+            tag = "" if kind.__module__ == "builtins" else kind.__name__
+            return short_hash(tag.encode() + _pack(value))
+        long = len(value) >= (LONG_LIST if kind is list else LONG_TEXT)
+        known, state = self._hashed.pop(parameter, (None, None)) if long else (None, None)
+        if type(known) is not kind or not _starts_with(value, known):
+            known, state = kind(), hashlib.sha256(kind.__name__.encode())
+        rest = value[len(known) :]
+        state.update(_pack_items(rest) if kind is list else rest.encode(errors="surrogatepass"))
+        digest: str = state.hexdigest()[:20]
+        if long and kind is str:
+            self._hashed[parameter] = value, state
+        elif long and (copy := _plain_copy(rest)) is not None:
+            known += copy
+            self._hashed[parameter] = known, state
+        return digest
+
+
+def by_name(digests: str) -> dict[str, str]:
+    return {name: digest for name, _, digest in (p.rpartition("=") for p in digests.split())}
+
+
+def differing(one: str, other: str) -> list[str]:
+    """Name the arguments in which two calls differ."""
+    return sorted({name for name, _ in by_name(one).items() ^ by_name(other).items()})
+
+
+def captured_by(function: Callable[..., Any]) -> dict[str, object]:
+    """Return what a function brings along: a closure's values, a partial's, or a method's self."""
+    found: dict[str, object] = {}
+    function = inspect.unwrap(function, stop=inspect.ismethod)
+    if isinstance(function, partial):
+        return {"args": function.args, **function.keywords, **captured_by(function.func)}
+    if inspect.ismethod(function):
+        found["self"] = function.__self__
+    for index, cell in enumerate(getattr(function, "__closure__", None) or ()):
+        with suppress(ValueError):  # the variable has no value yet
+            found[function.__code__.co_freevars[index]] = cell.cell_contents
+    return found
+
+
+def short_hash(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:20]
+
+
+def row_id(value: Any) -> object:
+    for name in ("pk", "id"):
+        with suppress(Exception):  # it may be a property
+            if isinstance(found := getattr(value, name), int | str | UUID):
+                return found
+    return None
+
+
+def _starts_with(value: Any, start: Any) -> bool:
+    with suppress(Exception):  # comparing runs the user's code
+        return bool(value.startswith(start) if type(value) is str else value[: len(start)] == start)
+    return False
+
+
+def _plain_copy(items: list[object]) -> list[object] | None:
+    """Return a deep copy, if the items are plain enough for `==` to show any change in them."""
+    with suppress(*_UNPACKABLE):
+        copy: list[object] = msgspec.to_builtins(items)
+        if copy == items:
+            return copy
+    return None
+
+
+def _pack_items(items: list[object]) -> bytes:
+    """Return the items' bytes end to end, so that the parts of a list add up to the whole."""
+    with suppress(*_UNPACKABLE):
+        header = 1 if len(items) < 16 else 3 if len(items) < 1 << 16 else 5
+        return _encode(items)[header:]
+    return b"".join(map(_pack, items))
+
+
+def _pack(value: Any, within: tuple[int, ...] = ()) -> bytes:
+    """Take apart only what the encoder refuses: keys that are not text, huge numbers, cycles."""
+    if id(value) in within or hasattr(type(value), "_sa_class_manager"):
+        return _encode(_not_data(value))  # SQLAlchemy's rows may be dataclasses, and load lazily
+    with suppress(*_UNPACKABLE):
+        return _encode(value)
+    within = (*within, id(value))
+    if isinstance(value, Set):
+        parts: Iterable[bytes] = sorted(_pack(each, within) for each in value)
+    elif (items := values.parts_of(value)) is not None and len(within) <= values.MAX_DEPTH:
+        parts = sorted(_pack(key) + _pack(part, within) for key, part in items.items())
+    else:
+        parts = [(hex(value) if isinstance(value, int) else ascii(value)).encode()]
+    return _encode(list(parts))
+
+
+def _simplify(value: Any) -> object:
+    kind = type(value)
+    if values.is_handle(kind):
+        return value.reference
+    if values.is_model(kind):
+        return dict(iter(value))
+    if values.is_array(kind):
+        return [value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()]
+    if isinstance(value, (*type_tags.SCALARS, range)):
+        return str(value)
+    if isinstance(value, MappingView):
+        return list(value)  # type: ignore[call-overload]
+    if kind.__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
+        raise UsedUp
+    # A mapping of another class may read its items from anywhere.
+    if not isinstance(value, Mapping) or kind.__module__ in ("builtins", "collections"):
+        with suppress(TypeError):
+            return values.to_plain(value)
+    return _not_data(value)
+
+
+def _not_data(value: Any) -> object:
+    named = inspect.isroutine(value) or inspect.isclass(value)
+    return [type(value).__name__, value.__qualname__ if named else row_id(value)]
+
+
+_encode = msgspec.msgpack.Encoder(enc_hook=_simplify, order="deterministic").encode

@@ -1,0 +1,67 @@
+"""Which of a flow's exceptions a retry may undo: those after which the flow began no other call."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from sooner.client.control_flow import ControlFlow
+from sooner.flows.journal import Journal
+from sooner.store.flows.entries import Entry
+
+_RAISED_BY = "_sooner_call"  # on an exception: the key of the entry that raised it in the flow
+
+
+class Reactions:
+    """A step's body is followed as the flow's is, under the step's key as its scope."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._unanswered: defaultdict[str, list[Entry]] = defaultdict(list)  # by scope
+        self._unseen: set[Entry] = set()
+
+    def began(self, scope: str) -> None:
+        """Note a call, which may be the flow's answer to anything that it has seen."""
+        self._unanswered.pop(scope, None)
+
+    def stored(self, entry: Entry) -> None:
+        """Note an exception that has yet to reach the flow."""
+        self._unseen.add(entry)
+
+    def saw(self, entry: Entry, error: BaseException | None = None) -> None:
+        """Note that an exception, a timer or a cancel has reached the flow."""
+        self._unseen.discard(entry)
+        self._unanswered[entry.scope].append(entry)
+        if error is not None:
+            vars(error)[_RAISED_BY] = entry.key
+
+    def answered(self, error: BaseException) -> Entry | None:
+        """Return the call whose exception ends the run as `error`, if the flow has reacted to it."""
+        causes = self._causes(error, while_handling=isinstance(error, ControlFlow))
+        return next((entry for entry in causes if self._is_answered(entry)), None)
+
+    def to_undo(self, error: BaseException | None, scope: str = "") -> list[Entry]:
+        """Return the endings to forget when `error` ends a scope. None stands for a cancel."""
+        causes = [] if error is None else list(self._causes(error, while_handling=True))
+        undone = [entry for entry in self._unseen if entry.scope == scope]
+        if error is None or not all(map(self._is_answered, causes)):
+            undone += self._unanswered[scope]
+        self._unanswered.pop(scope, None)
+        return undone
+
+    def _is_answered(self, entry: Entry) -> bool:
+        if entry not in self._unanswered[entry.scope]:
+            return True
+        return bool(entry.error) and not entry.scope and self._journal.began_after(entry)
+
+    def _causes(self, error: BaseException | None, *, while_handling: bool) -> Iterator[Entry]:
+        """Yield the nearest calls whose exceptions this one is, holds, or was raised from."""
+        errors, visited = [error], set()
+        for each in errors:  # the loop also visits what it appends
+            if each is None or id(each) in visited:
+                continue
+            visited.add(id(each))
+            if entry := self._journal.entries.get(vars(each).get(_RAISED_BY, "")):
+                yield entry
+            elif isinstance(each, BaseExceptionGroup):
+                errors += each.exceptions
+            else:
+                errors.append(each.__cause__ or (each.__context__ if while_handling else None))

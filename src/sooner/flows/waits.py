@@ -1,0 +1,257 @@
+"""`sleep`, `receive` and `join`: waits that hold no slot, and end the same way on every resume."""
+
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, TypeVar, overload
+
+import msgspec
+
+from sooner.client import checks
+from sooner.client.codec import Unfit, ValueCodec, decode_untyped
+from sooner.client.context import current_job, flow_host
+from sooner.client.job import Job
+from sooner.client.threads import in_thread
+from sooner.errors import InvalidInput, JobError, JobNotFound
+from sooner.flows import exceptions, version_2
+from sooner.flows.arguments import short_hash
+from sooner.flows.branches import current_step, origin
+from sooner.flows.flow import Flow
+from sooner.flows.pending import Pending, Wait
+from sooner.flows.writer import retrying
+from sooner.store.flows.entries import Entry
+from sooner.store.records import FINAL_STATES
+
+R = TypeVar("R")
+
+MAX_COPIED = 64 << 10  # bytes of children's results; more are read from them on each resume
+
+Timeout = checks.Seconds | None
+
+
+def sleep(seconds: checks.Seconds) -> None:
+    """Free the job's slot, and resume it after this long."""
+    for each in _sleeps(seconds):
+        each.block()
+
+
+async def asleep(seconds: checks.Seconds) -> None:
+    for each in _sleeps(seconds):
+        await each.await_()
+
+
+@overload
+def receive(name: str, timeout: Timeout = None) -> Any: ...
+@overload
+def receive(name: str, timeout: Timeout = None, *, type: type[R]) -> R: ...
+def receive(name: str, timeout: Timeout = None, *, type: Any = Any) -> Any:
+    """Return the next value given to `job.send(name, value)`, or raise TimeoutError."""
+    return _Receive([name], timeout).block().value(type)
+
+
+@overload
+async def areceive(name: str, timeout: Timeout = None) -> Any: ...
+@overload
+async def areceive(name: str, timeout: Timeout = None, *, type: type[R]) -> R: ...
+async def areceive(name: str, timeout: Timeout = None, *, type: Any = Any) -> Any:
+    return (await _Receive([name], timeout).await_()).value(type)
+
+
+def receive_any(names: Iterable[str], timeout: Timeout = None) -> tuple[str, Any]:
+    """Return the name and the value of the next message that has one of these names."""
+    wait = _Receive(names, timeout).block()
+    return wait.entry.name, wait.value(Any)
+
+
+async def areceive_any(names: Iterable[str], timeout: Timeout = None) -> tuple[str, Any]:
+    wait = await _Receive(names, timeout).await_()
+    return wait.entry.name, wait.value(Any)
+
+
+def join(jobs: Iterable[Job[R]]) -> list[R]:
+    """Wait until all of these have ended, and return their results in order.
+
+    If any did not succeed, raise what `result()` does for the first of those.
+    """
+    wait = _Join(jobs)
+    if wait.must_read_again:
+        wait.read_jobs()
+    return wait.block().values()
+
+
+async def ajoin(jobs: Iterable[Job[R]]) -> list[R]:
+    wait = _Join(jobs)
+    if wait.must_read_again:
+        await wait.flow.unordered(in_thread(wait.read_jobs))
+    return (await wait.await_()).values()
+
+
+def open_flow(call: str) -> Flow:
+    flow_host(call)
+    job = current_job()
+    flow: Flow = job.host.open(job)
+    if current_step.get():
+        flow.fail("InvalidWait", f"{call}() cannot suspend a step half-way: call it from the task")
+    return flow
+
+
+W = TypeVar("W", bound="_Call")
+
+
+class _Call(Wait):
+    def __init__(self, flow: Flow, entry: Entry, seconds: float | None) -> None:
+        super().__init__(entry)
+        self.flow = flow
+        self.error: BaseException | None = None  # as it was made, in this run
+        if not entry.finished:
+            flow.set_deadline(entry, seconds)
+
+    def block(self: W) -> W:
+        flow = self.flow
+        if not self.entry.finished:
+            flow.raise_if_cancelled(self.entry)
+            with flow.storing():
+                self._wait()
+        flow.take_turn(self.entry)
+        return self._checked()
+
+    async def await_(self: W) -> W:
+        sequencer = self.flow.sequencer_here(f"{self.entry.kind}()")
+        if not self.entry.finished and self.flow.is_cleaning_up:
+            self.flow.raise_if_cancelled(self.entry)
+        with sequencer.calling():
+            await sequencer.turn(self.entry, self)
+        return self._checked()
+
+    def _wait(self) -> None:
+        flow, pending = self.flow, Pending(self.flow)
+        pending.add(self)
+        flow.start_waiting(self.entry)
+        while True:
+            polled_at = pending.poll([self])
+            pending.end_poll([self], polled_at)
+            if self.due_at <= polled_at:
+                return flow.finish(self.entry, self, int(flow.is_on_side_thread))
+            if not pending.ends_soon:
+                flow.suspend([self])
+            time.sleep(max(0.0, self.due_at - flow.now()))
+
+    def _checked(self: W) -> W:
+        if self.entry.error:
+            error, self.error = self.error, None
+            raise self.flow.raising(self.entry, error)
+        return self
+
+
+def _sleeps(seconds: checks.Seconds) -> Iterable[_Call]:
+    """Yield a sleep. If a stored one was shorter than the code now asks, yield the rest too."""
+    length, flow = checks.seconds(seconds, "a sleep"), open_flow("sleep")
+    first = flow.begin("sleep", "", None)
+    yield _Call(flow, first, length)
+    last = first
+    while (rest := first.started_at + length - flow.now()) > 0:
+        if (last.until or 0.0) >= first.started_at + length - 0.01:
+            break
+        last = flow.begin("sleep", "", f"more of {last.key}")
+        yield _Call(flow, last, rest if last.until is None else last.until - last.started_at)
+        if last.until is not None and last.until - last.started_at >= rest - 0.01:
+            break
+    origin.set(first.key)
+
+
+class _Receive(_Call):
+    def __init__(self, names: Iterable[str], timeout: Timeout) -> None:
+        seconds = None if timeout is None else checks.seconds(timeout, "timeout")
+        given = [] if isinstance(names, str) or not isinstance(names, Iterable) else names
+        self.names = tuple(sorted({checks.name(name, "a message's name") for name in given}))
+        if not self.names:
+            raise InvalidInput(f"receive_any() takes a list of names, got {names!r:.60}")
+        flow, text = open_flow("receive"), "\n".join(self.names)
+        super().__init__(flow, entry := flow.begin("receive", text, text), seconds)
+        if entry.finished and entry.result is None and entry.error is None:
+            self._time_out()  # as 0.2 stored it
+
+    def finish(self) -> None:
+        if self.message:
+            self.entry.name, self.entry.result = self.message.name, self.message.value
+        else:
+            self._time_out()
+
+    def _time_out(self) -> None:
+        names = " or ".join(map(repr, self.names))
+        self.error = TimeoutError(f"no message {names} was sent to job {self.flow.job.id} in time")
+        self.entry.error = exceptions.encode(self.error)
+
+    def value(self, type_: Any) -> Any:
+        text = (self.entry.result or "").encode()
+        if type_ is Any:
+            return decode_untyped(text)
+        try:
+            return ValueCodec(type_).decode(text)
+        except Unfit as error:
+            raise InvalidInput(f"the message {self.entry.name!r}{error}") from None
+
+
+class _Join(_Call):
+    """A join is known by its jobs' ids, so changed code cannot get other jobs' results."""
+
+    def __init__(self, jobs: Iterable[Job[Any]]) -> None:
+        handles = list(jobs) if isinstance(jobs, Iterable) else None
+        if handles is None or not all(isinstance(job, Job) for job in handles):
+            raise InvalidInput("join() takes a list of the handles that enqueue returns")
+        flow = open_flow("join")
+        if loose := [job for job in handles if not job.repeatable]:
+            flow.fail(
+                "InvalidJoin",
+                f"a job of {loose[0].task} comes from outside any step's result, so a resume"
+                " would not find it again: enqueue it in a @sooner.step that returns its handle",
+            )
+        self.ids = tuple(job.id for job in handles)
+        self._tasks = [job.task for job in handles]
+        self._results: list[str] | None = None
+        self._unsuccessful: list[str] = []
+        old_digest = partial(version_2.join_digest, list(self.ids))
+        entry = flow.begin("join", "", short_hash("\n".join(self.ids).encode()), None, old_digest)
+        super().__init__(flow, entry, None)
+        if not self.ids:
+            self._results, self.came_at = [], entry.started_at
+        elif entry.result and entry.result.startswith("[") and not entry.error:
+            self._results = msgspec.json.decode(entry.result)
+
+    @property
+    def must_read_again(self) -> bool:
+        return self.entry.finished and not self.entry.error and self._results is None
+
+    def read_jobs(self) -> None:
+        flow = self.flow
+        records = {r.id: r for r in retrying(partial(flow.store.jobs.get_many, set(self.ids)))}
+        self.unfinished = [r.id for r in records.values() if r.state not in FINAL_STATES]
+        if self.unfinished:  # one has been retried just now
+            return
+        self._unsuccessful = [r.id for r in records.values() if r.state != "succeeded"]
+        try:
+            for id_ in self.ids:
+                if id_ not in records:
+                    flow.writer.check_not_undone()
+                    raise JobNotFound(f"cannot join job {id_}: it never existed, or it was deleted")
+                if records[id_].state != "succeeded" or records[id_].error:
+                    Job.of(flow.backend, records[id_]).outcome(0)
+            self._results = [bytes(records[id_].result).decode() for id_ in self.ids]
+        except (JobError, JobNotFound) as error:
+            if self.entry.finished:
+                raise
+            self.error = error.with_traceback(None)
+            vars(error)["joined"] = True
+        self.came_at = max([self.entry.started_at, *(r.finished_at or 0 for r in records.values())])
+
+    def finish(self) -> None:
+        stored: object = self._results
+        if isinstance(self.error, Exception):
+            self.entry.error, stored = exceptions.encode(self.error), self._unsuccessful
+        elif sum(len(each) + 3 for each in self._results or ()) > MAX_COPIED:
+            stored = {"ids": self.ids}
+        self.entry.result = msgspec.json.encode(stored).decode()
+
+    def values(self) -> list[Any]:
+        decode = self.flow.backend.decode_result
+        return list(map(decode, self._tasks, map(str.encode, self._results or ())))

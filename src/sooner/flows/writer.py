@@ -1,0 +1,173 @@
+"""Getting a run's entries and events into the store.
+
+A step's ending is stored before the flow sees it. Everything else is only noted, and goes with the
+next write. That is soon enough, as long as it is stored before any later step begins.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from copy import copy
+from functools import partial
+from typing import TypeVar
+
+from sooner.backoff import doubled
+from sooner.client.producer import InsertBatch
+from sooner.errors import StoreUnavailable
+from sooner.flows.host import Host
+from sooner.flows.journal import Journal
+from sooner.store.engines.drivers import Driver
+from sooner.store.flows import joins
+from sooner.store.flows.entries import Entry
+from sooner.store.flows.events import EventRow
+from sooner.store.flows.journal import Checkpoint
+from sooner.store.flows.messages import Message
+from sooner.store.records import Selection
+
+T = TypeVar("T")
+
+MAX_ENTRIES = 100_000  # for each job
+MAX_BYTES = 64 << 20  # of results and exceptions, for each job
+
+
+class OverLimit(Exception):
+    """The job has stored all that one job may."""
+
+
+class Writer:
+    """Its writes block, and wait out an outage: the work that they store has been done."""
+
+    def __init__(self, host: Host, journal: Journal, events: Callable[[], list[EventRow]]) -> None:
+        self._producer, self._claim = host.producer, host.claim
+        self._store = host.producer.backend.store.journals
+        self._adopt = partial(joins.adopt, host.claim.seq)
+        self._journal = journal
+        self._take_events = events
+        self._writing = threading.Lock()
+        self._noted: dict[Entry, None] = {}
+        self._received: list[Message] = []
+        self._uncommitted: set[Entry] = set()  # their endings are in the user's transactions
+        self._last: Entry | None = None  # the latest ending that this run has stored
+        self._is_flow = host.claim.is_flow
+        self._bytes = sum(map(_size, journal.entries.values()))
+        self.behind = False  # an ending has reached the flow, and is not stored yet
+        self.resets_retries = False  # with the next write
+
+    def note(self, entry: Entry, received: Message | None = None) -> None:
+        """Have an entry stored with the next write, as it then is."""
+        with self._journal.lock:
+            if entry.key not in self._journal.entries:
+                if len(self._journal.entries) >= MAX_ENTRIES:
+                    raise OverLimit(
+                        f"a job may have at most {MAX_ENTRIES:,} steps, waits and timers:"
+                        " make each step do more, or enqueue the rest as another job"
+                    )
+                self._journal.add(entry)
+            if entry not in self._uncommitted:
+                self._noted[entry] = None
+                self.behind |= entry.finished
+            if received:
+                self._received.append(received)
+
+    def count(self, entry: Entry) -> None:
+        """Count a new ending toward the limit."""
+        self._bytes += _size(entry)
+        if self._bytes > MAX_BYTES:
+            raise OverLimit(
+                f"{entry.name or entry.kind} would take the job's stored steps past their limit of"
+                f" {MAX_BYTES >> 20} MB: return a reference to the data instead"
+            )
+
+    def flush(self, *, entries: bool = True) -> None:
+        with self._writing:
+            checkpoint = self._take() if entries else Checkpoint([], events=self._take_events())
+            if checkpoint.entries or checkpoint.events:
+                retrying(partial(self._store.save, self._claim, checkpoint))
+                self._stored(checkpoint)
+
+    def check_not_undone(self) -> None:
+        """Raise ClaimLost if a restore has taken back what this run stored."""
+        if self._last:
+            self.note(self._last)
+            self.flush()
+
+    def save(self, entry: Entry, ended: Entry, jobs: InsertBatch, *, advances: bool) -> None:
+        """Store a step's ending with the jobs that it enqueued, and only then give it to `entry`."""
+        if jobs.jobs:
+            self.flush()  # by themselves, as the enqueue may be refused
+        with self._writing:
+            with self._journal.lock:
+                self._noted.pop(entry, None)
+                ended.position = None if ended.scope else self._journal.next_position()
+            checkpoint = Checkpoint([]) if jobs.jobs else self._take()
+            checkpoint.entries.append(ended)
+            checkpoint.follows, checkpoint.begins = self._follows(), not self._is_flow
+            checkpoint.resets_retries |= advances and self._has_failed()
+            if jobs.jobs:
+                before = partial(self._store.save_with_children, self._claim, checkpoint)
+                retrying(partial(self._producer.store, jobs, only_if=before, then=self._adopt))
+            else:
+                retrying(partial(self._store.save, self._claim, checkpoint))
+            self._stored(checkpoint)
+            self._end(entry, ended)
+
+    def save_within(self, entry: Entry, ended: Entry, jobs: InsertBatch, driver: Driver | None) -> None:
+        """As `save`, in the user's transaction. The call stays begun if that is rolled back."""
+        self.flush()
+        with self._journal.lock:
+            self._uncommitted.add(entry)
+            ended.position = None if ended.scope else self._journal.next_position()
+        before = partial(self._store.save_once, self._claim, ended)
+        self._producer.store(jobs, driver, only_if=before, then=self._adopt)
+        self._end(entry, ended)
+
+    def cancel_if_cancelled(self, jobs: InsertBatch) -> None:
+        """A cancel that came as a step ran has not reached the children that it then stored."""
+        if jobs.jobs and retrying(partial(self._store.cancelled, self._claim)):
+            children = Selection(ids=tuple(job.id for job in jobs.jobs if not job.existed))
+            retrying(partial(self._producer.backend.store.control.cancel, children))
+
+    def _has_failed(self) -> bool:
+        return self._claim.failures + self._claim.crashes + self._claim.losses > 0
+
+    def _follows(self) -> str | None:
+        return self._last.key if self._last else None
+
+    def _take(self) -> Checkpoint:
+        events = self._take_events()
+        with self._journal.lock:
+            noted, received = [copy(entry) for entry in self._noted], self._received
+            resets, self.resets_retries = self.resets_retries, False
+            self._noted, self._received = {}, []
+        begins = bool(noted) and not self._is_flow
+        return Checkpoint(noted, received, events, self._follows(), begins, resets)
+
+    def _stored(self, checkpoint: Checkpoint) -> None:
+        with self._journal.lock:
+            self._is_flow |= checkpoint.begins
+            self.behind = any(entry.finished for entry in self._noted)
+            for entry in checkpoint.entries:
+                if entry.result is not None and entry.error is None:  # which is never undone
+                    self._last = self._journal.entries[entry.key]
+
+    def _end(self, entry: Entry, ended: Entry) -> None:
+        with self._journal.lock:
+            entry.result, entry.error, entry.position = ended.result, ended.error, ended.position
+            entry.interrupted, entry.outside = ended.interrupted, ended.outside
+            entry.finished_at = ended.finished_at
+
+
+def retrying(call: Callable[[], T]) -> T:
+    """Repeat a call until the store answers. A worker whose lease runs out stops its jobs."""
+    failures = 0
+    while True:
+        with suppress(StoreUnavailable):
+            return call()
+        time.sleep(doubled(0.02, failures, 1.0))
+        failures += 1
+
+
+def _size(entry: Entry) -> int:
+    text = entry.error or entry.result or ""
+    return len(text) if text.isascii() else len(text.encode())

@@ -1,0 +1,22 @@
+"""Making a flow forget what it has done, so that it begins afresh."""
+
+from sooner.store.engines.database import Session
+
+_OF_JOBS = "{in :seqs BIGINT}"
+# Its events stay, so that their numbers go on for readers. They no longer stop any emit.
+_FORGET = (
+    f"DELETE FROM sooner.journal WHERE job {_OF_JOBS}",
+    f"DELETE FROM sooner.message WHERE job {_OF_JOBS}",
+    f"DELETE FROM sooner.progress WHERE job {_OF_JOBS}",
+    f"DELETE FROM sooner.dependency WHERE child {_OF_JOBS} AND position < 0",
+    f"UPDATE sooner.event SET source = '' WHERE job {_OF_JOBS}",
+    f"""
+        UPDATE sooner.job SET flow_since = NULL, flow_payload = NULL, joining = 0
+        WHERE seq {_OF_JOBS} AND flow_since IS NOT NULL
+    """,
+)
+
+
+def forget(session: Session, seqs: list[int]) -> None:
+    for statement in _FORGET:
+        session.query(statement, seqs=seqs)
