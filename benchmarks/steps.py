@@ -92,11 +92,12 @@ def linear(engine: str, scale: float) -> Figures:
     figures = {}
     with worker(engine, 1):
         for count in (int(2500 * scale), int(10_000 * scale)):
-            began, job = time.monotonic(), flows.count.enqueue(count)
+            began, job, shorts = time.monotonic(), flows.count.enqueue(count), 0
             while job.refresh().state != "succeeded":
                 flows.short.enqueue().result()
+                shorts += 1
             figures[f"seconds for {count:,} steps"] = time.monotonic() - began
-            figures[f"times that {count:,} steps gave way"] = job.attempts - 1
+            figures[f"short jobs run beside {count:,} steps"] = shorts
     return figures
 
 
@@ -137,7 +138,18 @@ def giving_way(engine: str, scale: float) -> Figures:
     }
 
 
-MEASURES = {each.__name__: each for each in (beside_dbos, join, linear, idle, giving_way)}
+def events(engine: str, scale: float) -> Figures:
+    """The time from an emit to a reader in another process, at 1,000 events a second."""
+    with worker(engine, 1):
+        job = flows.talk.enqueue(int(10_000 * scale), 1000)
+        delays = [1000 * (time.time() - event.value) for event in job.stream()]
+    return {
+        "emit to reader, median ms": statistics.median(delays),
+        "emit to reader, p99 ms": statistics.quantiles(delays, n=100, method="inclusive")[-1],
+    }
+
+
+MEASURES = {each.__name__: each for each in (beside_dbos, join, linear, idle, giving_way, events)}
 
 
 def main() -> None:

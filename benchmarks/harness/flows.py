@@ -38,6 +38,14 @@ def listen(timeout: float | None = None) -> float:
 
 
 @app.task
+def talk(events: int, rate: int) -> None:
+    began = time.monotonic()
+    for n in range(events):
+        time.sleep(max(0.0, began + n / rate - time.monotonic()))
+        sooner.current_job().emit(time.time())
+
+
+@app.task
 def short(n: int = 0) -> int:
     return n
 

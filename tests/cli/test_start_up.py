@@ -12,7 +12,8 @@ def imported_by(code):
 
 
 def test_every_public_name_is_there():
-    assert all(getattr(sooner, name).__name__ == name for name in sooner.__all__)
+    aliases = {name for name in sooner.__all__ if getattr(sooner, name).__name__ != name}
+    assert aliases == {"Cancelled"}  # it is asyncio's CancelledError
     assert set(sooner.__all__) <= set(dir(sooner))
     assert not hasattr(sooner, "absent")
 

@@ -132,6 +132,22 @@ def test_a_finished_job_tells_its_timeline(queue):
     assert (row.n, row.deferred, hours(row.causes)) == (1, 1, expected)
 
 
+def test_time_in_which_a_flow_gave_way_is_neither_its_run_nor_a_busy_slot(queue):
+    queue.add("job")
+    queue.start_worker()
+    queue.run(3 * HOUR, ending="deferred", retry_in=0.0, paused=2.0 * HOUR)
+    queue.run(5 * HOUR, paused=4.0 * HOUR)
+
+    found = queue.why("job")
+    times = [(round(each.run), round(each.gave_way)) for each in found.timeline]
+    assert times == [(HOUR, 2 * HOUR), (HOUR, 4 * HOUR)]
+    assert "It gave way to other jobs for 4" in found.summary
+    report = waits.report(queue.store)
+    assert round(report.by_task[0].run.max) == HOUR
+    assert report.load.busy_slots == pytest.approx(0.25, abs=0.01)
+    assert stored.read_store(queue.store).attempts.run.round().tolist() == [HOUR, HOUR]
+
+
 def test_a_job_can_wait_behind_an_attempt_that_was_not_its_jobs_last(queue):
     queue.start_worker()
     queue.add("flaky", VIDEO)

@@ -12,6 +12,7 @@ from sooner.cli.jobs import jobs
 from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.store.queries.effects import effect_of
+from sooner.store.records import Selection
 from sooner.testing import run_jobs
 from sooner.text import duration
 from sooner.web.dashboard import actions
@@ -92,6 +93,37 @@ def test_a_retry_of_a_flow_counts_the_children_that_it_would_run_again(app):
     assert actions.warnings("retry", effect) == [
         "This also retries 2 unsuccessful jobs that steps enqueued."
     ]
+
+
+def test_a_cancel_counts_children_at_any_depth_and_a_retry_not_those_that_were_caught(app, api):
+    @app.task(retries=0)
+    def child(depth: int) -> None:
+        if depth < 0:
+            raise ValueError
+        spawn(depth - 1) if depth else sooner.receive("never")
+
+    @sooner.step
+    def spawn(depth: int) -> sooner.Job[None]:
+        return child.enqueue(depth)
+
+    @app.task
+    def parent() -> None:
+        with pytest.raises(sooner.JobFailed):
+            sooner.join([spawn(-1)])
+        spawn(1)
+        sooner.receive("never")
+
+    def effect(action):
+        with app.store.db.session() as session:
+            return effect_of(session, action, Selection(ids=(job.id,)))
+
+    job = parent.enqueue()
+    run_jobs(app)
+    assert (effect("cancel").running, effect("cancel").dependents) == (1, 1)
+    job.cancel()
+    assert "Cancel requested" in text(api, "/job", id=job.id)
+    run_jobs(app)
+    assert (effect("retry").jobs, effect("retry").members) == (1, 0)
 
 
 def test_a_flows_run_is_all_of_its_attempts_with_no_prediction_for_one(app, api):

@@ -3,6 +3,8 @@ import pytest
 import schemathesis
 from schemathesis.specs.openapi import checks
 
+from sooner.store.records import Selection
+
 CHECKS = [
     schemathesis.checks.not_a_server_error,
     checks.status_code_conformance,
@@ -28,6 +30,8 @@ def test_generated_requests_get_the_documented_answers(app, api, tmp_path, monke
                 case.body = {**case.body, "wait": 0}
             if "wait" in case.query:  # its id may be that of a job that will never end
                 case.query["wait"] = min(case.query["wait"], 0.01)
+            if case.path.endswith("/events"):
+                app.store.control.cancel(Selection())
             response = case.call(base_url=str(api.base_url), headers=dict(api.headers))
             case.validate_response(response, checks=CHECKS)
             codes.add(response.status_code)
@@ -43,5 +47,5 @@ def test_answers_about_real_jobs_fit_the_document(api):
     pulled = api.post("/v1/pull", json={"tasks": ["remote"]})
     schema["/v1/pull"]["POST"].validate_response(pulled)
     api.call("nack", token=pulled.json()[0]["token"])
-    for path in ("/v1/jobs/{id}", "/v1/why/{id}", "/v1/status"):
+    for path in ("/v1/jobs/{id}", "/v1/jobs/{id}/steps", "/v1/why/{id}", "/v1/status"):
         schema[path]["GET"].validate_response(api.get(path.format(id=id_)))

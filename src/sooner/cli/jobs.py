@@ -12,8 +12,9 @@ from msgspec.structs import asdict, replace
 from sooner.cli.common import json_option, print_json, print_table, with_store
 from sooner.client import checks
 from sooner.client.codec import untagged
-from sooner.client.job import with_plain_result
+from sooner.client.job import plain, with_plain_result
 from sooner.store import Store
+from sooner.store.queries import flows, job_detail
 from sooner.store.records import STATES, JobRecord, Scope, Selection, State
 from sooner.text import duration, printable, progress
 
@@ -93,10 +94,13 @@ def list_(store: Store, selection: Selection, limit: int, as_json: bool) -> None
 def show(store: Store, id_: str, as_json: bool) -> None:
     """Show one job with its arguments, attempts and outcome."""
     job, earlier = with_plain_result(store.jobs.get(id_)), store.jobs.attempts(id_)
+    with store.db.session() as session:
+        paused = job_detail.find(session, id_).timing.paused
+        messages, unread = flows.first_unread(session, flows.head(session, id_).run_seq, 50)
     if as_json:
-        print_json(asdict(job) | {"earlier_attempts": earlier})
+        print_json(asdict(job) | {"earlier_attempts": earlier, "messages": messages})
         return
-    lines = _facts(job)
+    lines = _facts(job, paused or 0.0) | {"messages": flows.unread_text(messages, unread)}
     for attempt in earlier:
         ran = duration(attempt.finished_at - attempt.started_at)
         cause = f": {attempt.error}" if attempt.error else ""
@@ -108,7 +112,7 @@ def show(store: Store, id_: str, as_json: bool) -> None:
         click.echo("\n" + printable(job.error.traceback.rstrip(), lines=True))
 
 
-def _facts(job: JobRecord) -> dict[str, str | None]:
+def _facts(job: JobRecord, paused: float) -> dict[str, str | None]:
     ran = job.finished_at - job.started_at if job.finished_at and job.started_at else None
     return {
         "id": job.id,
@@ -126,7 +130,8 @@ def _facts(job: JobRecord) -> dict[str, str | None]:
         "due": _moment(job.ready_at) if job.state == "scheduled" else None,
         "started": _moment(job.started_at),
         "finished": _moment(job.finished_at),
-        "ran": None if ran is None else duration(ran),
+        "ran": None if ran is None else duration(max(0.0, ran - paused)),
+        "gave way": duration(paused) if ran and paused else None,
         "predicted": None if job.predicted is None else duration(job.predicted),
         "folded into": job.folded_into,
         "attempts": str(job.attempt),
@@ -142,6 +147,41 @@ def _shortened(json: msgspec.Raw) -> str:
 
 def _moment(at: float | None) -> str | None:
     return None if at is None else f"{datetime.fromtimestamp(at):%Y-%m-%d %H:%M:%S}"
+
+
+@jobs.command()
+@click.argument("id_", metavar="ID")
+@with_store
+@json_option
+def steps(store: Store, id_: str, as_json: bool) -> None:
+    """List a flow's steps and waits, and the messages that it has not received."""
+    with store.db.session() as session:
+        found, now = flows.steps(session, id_, plain), session.now()
+    if as_json:
+        print_json(found)
+        return
+    if not found:
+        click.echo(f"Job {id_} has no steps.")
+    rows = []
+    for step in found:
+        value = "" if step.value is None else msgspec.json.encode(step.value).decode()
+        told = f"{step.error.message if step.error else value:.60}"
+        when = _moment(step.started_at), duration(step.seconds(now))
+        rows.append((step.number or "", step.title, step.outcome, told, *when))
+    print_table(("number", "step", "state", "value", "started", "time"), rows, left=5)
+
+
+@jobs.command()
+@click.argument("id_", metavar="ID")
+@click.option("--after", default=0, type=click.IntRange(0), help="The last event already read.")
+@with_store
+def stream(store: Store, id_: str, after: int) -> None:
+    """Print a job's events as they come, each as a line of JSON, until the job has ended."""
+    from sooner.client.stream import EventReader
+    from sooner.client.watcher import Watcher
+
+    for event in EventReader(Watcher(store), id_, after, plain, None).events():
+        click.echo(msgspec.json.encode(event))
 
 
 @jobs.command(context_settings={"ignore_unknown_options": True})  # such as the value -1
@@ -182,7 +222,8 @@ def _change(
 @with_store
 @_with_selection
 @_all_option
-def retry(store: Store, selection: Selection, everything: bool) -> None:
+@click.option("--restart", is_flag=True, help="Forget flows' stored steps, and run them all again.")
+def retry(store: Store, selection: Selection, everything: bool, restart: bool) -> None:
     """Run failed jobs again, with all their retries.
 
     Cancelled and expired jobs run again only if you name them, by id or with --state.
@@ -190,7 +231,8 @@ def retry(store: Store, selection: Selection, everything: bool) -> None:
     if selection.ids is None and not selection.states and (everything or _narrows(selection)):
         selection = replace(selection, states=("failed",))
     rule = "a job must be failed, expired or cancelled, and its parents must not be"
-    _change(store.control.retry, selection, everything, "Retried", rule)
+    retrying = functools.partial(store.control.retry, restart=restart)
+    _change(retrying, selection, everything, "Retried", rule)
 
 
 @jobs.command()

@@ -1,6 +1,6 @@
 """A caller's handle on one job."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial
@@ -12,13 +12,15 @@ from msgspec.structs import replace
 
 from sooner.client import checks, times, type_tags
 from sooner.client.backend import Backend
-from sooner.client.codec import encode_message, unwrap
+from sooner.client.codec import decode_untyped, encode_message, unwrap
 from sooner.client.threads import in_thread, within
 from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
 from sooner.store.records import FINAL_STATES, Failure, JobRecord, Progress, Selection, State
 
 if TYPE_CHECKING:
+    from sooner.client.stream import EventReader
     from sooner.forecasts import Forecast
+    from sooner.store.queries.flows import Event, Step
     from sooner.waits import Explanation
 
 R_co = TypeVar("R_co", covariant=True)
@@ -134,7 +136,7 @@ class Job(Generic[R_co]):
     def cancel(self) -> bool:
         """Cancel the job, and return False if it had ended already.
 
-        A running job stays `running` until it has stopped, and then ends as `cancelled`.
+        A running job ends as `cancelled` once it has stopped, and a flow once it has cleaned up.
         """
         cancelled = self._backend.store.control.cancel(Selection(ids=(self.id,)))
         with suppress(JobNotFound):
@@ -181,6 +183,36 @@ class Job(Generic[R_co]):
     async def areschedule(self, at: times.When = 0) -> bool:
         return await in_thread(partial(self.reschedule, at))
 
+    def steps(self) -> "list[Step]":
+        """List a flow's calls as they began, and then the messages that it has not received."""
+        from sooner.store.queries import flows
+
+        with handles_of(self._backend), self._backend.store.db.session() as session:
+            steps = flows.steps(session, self.id, decode_untyped)
+            rows = flows.children(session, self.id)
+        children: list[Job[Any]] = [Job(self._backend, *row) for row in rows]
+        handles = {child.reference: child for child in children}
+        for step in steps if handles else ():
+            step.value = _with_handles(step.value, handles) if step.kind == "step" else step.value
+        return steps
+
+    async def asteps(self) -> "list[Step]":
+        return await in_thread(self.steps)
+
+    def stream(
+        self, after: int = 0, *, timeout: checks.Seconds | None = None
+    ) -> "Generator[Event, None, None]":
+        """Yield the events that follow the number `after`, until the job has ended, however it did.
+
+        Raises TimeoutError if it has not ended in time, once the events so far have been yielded.
+        """
+        return self._reader(after, timeout).events()
+
+    def astream(
+        self, after: int = 0, *, timeout: checks.Seconds | None = None
+    ) -> "AsyncGenerator[Event, None]":
+        return self._reader(after, timeout).aevents()
+
     def why(self) -> "Explanation":
         """Explain why the job is waiting, or where its time went. Print it, or read its fields."""
         from sooner.waits import why  # here, because it is slow to import
@@ -198,6 +230,12 @@ class Job(Generic[R_co]):
 
     async def aforecast(self) -> "Forecast":
         return await in_thread(self.forecast)
+
+    def _reader(self, after: int, timeout: checks.Seconds | None) -> "EventReader":
+        from sooner.client.stream import EventReader
+
+        after, seconds = checks.whole(after, "after", 0), self._checked_timeout(timeout)
+        return EventReader(self._backend.watcher, self.id, after, decode_untyped, seconds)
 
     def _read(self) -> JobRecord:
         return self._backend.store.jobs.get(self.id)
@@ -257,6 +295,20 @@ class Job(Generic[R_co]):
 def with_plain_result(record: JobRecord) -> JobRecord:
     """A record for readers of JSON: its result has no type tags, and is null if it is invalid."""
     return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
+
+
+def plain(stored: bytes) -> Raw:
+    """A stored value for readers of JSON, without its type tags."""
+    return Raw(unwrap(stored)[0])
+
+
+def _with_handles(value: Any, handles: dict[str, Job[Any]]) -> Any:
+    """Where a step's annotation names `Job`, its result holds only the handle's text."""
+    if type(value) in (list, tuple):
+        return type(value)(_with_handles(each, handles) for each in value)
+    if type(value) is dict:
+        return {key: _with_handles(each, handles) for key, each in value.items()}
+    return handles.get(value, value) if isinstance(value, str) else value
 
 
 def _left(seconds: float | None, began: float, extra: float = 0.0) -> float | None:

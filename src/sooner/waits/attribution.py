@@ -155,6 +155,7 @@ class Attribution:
         began = attempts.start[runs]
         ended = np.maximum(attempts.end[runs], began + _BRIEFEST)
         overlap = area(times[order], np.cumsum(changes[order])[:-1], began, ended)
+        overlap *= attempts.held(runs)
         return np.bincount(attempts.line[runs], overlap, len(self.ledger.lines)).astype(float)
 
     def _queueing(self, group: int, rows: Ints) -> Floats:

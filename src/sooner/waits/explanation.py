@@ -31,6 +31,7 @@ MAX_ENTRIES = 20  # of a timeline that are printed
 _SILENT = 3.0  # seconds: a worker renews its lease more often than this
 _RESUMED = ("suspended", "yielded")  # endings after which a flow goes on
 _ABANDONED = "Its worker is gone. It goes back in line when another worker notices."
+_CANCELLING = " It was asked to stop, and ends as cancelled once it has cleaned up."
 
 
 class TimelineEntry(Struct):
@@ -43,6 +44,7 @@ class TimelineEntry(Struct):
     run: float | None  # so far, if it is running; None if its worker is gone
     ending: str | None
     error: str | None
+    gave_way: float = 0.0  # seconds in which it lent its slot: neither wait nor run
 
 
 class Explanation(Struct, kw_only=True):
@@ -53,6 +55,7 @@ class Explanation(Struct, kw_only=True):
     tenant: str | None
     lock: str | None
     state: State
+    cancelling: bool = False  # it was cancelled, and has yet to stop or to clean up
     at: float  # when this was true, on the store's clock
     summary: str = ""
     cause: str | None = None  # why it is waiting now
@@ -81,6 +84,10 @@ class Explanation(Struct, kw_only=True):
     def run_so_far(self) -> float | None:
         timed = [entry.run for entry in self.runs if entry.run is not None]
         return round(sum(timed), 6) if timed else None
+
+    @property
+    def gave_way(self) -> float:
+        return sum(entry.gave_way for entry in self.runs)
 
     def __str__(self) -> str:
         return _text(self)
@@ -115,6 +122,7 @@ def why(store: Store, job_id: str) -> Explanation:
             tenant=job.tenant or None,
             lock=job.lock,
             state=job.state,
+            cancelling=bool(job.cancelling) and not over,
             at=ledger.until,
             wait=round(sum(entry.wait for entry in timeline), 6),
             causes=by_cause(attribution.parts[:, rows].sum(axis=1)),
@@ -164,6 +172,7 @@ def why(store: Store, job_id: str) -> Explanation:
             cause = Cause.LOCK if job.behind and not job.unmet else Cause.DEPENDENCY
             found.waiting_for = job_detail.blockers(session, job)
             found.summary = _blocked(job, found.waiting_for)
+    found.summary += _CANCELLING * found.cancelling
     if job.state != "ready" and (obstacle := _obstacle(job, able, ledger)):
         found.summary += f" Besides, {obstacle}"
     if (start := coming.forecast.start) is not None:
@@ -182,27 +191,32 @@ def _timeline(
     failure = Failure.from_json(job.error) if over and job.state != "succeeded" else None
     endings.append((job.state if over else None, failure))
     entries = []
-    for row, (ending, error) in zip(rows, endings, strict=False):
+    pauses = attempts.paused(rows).round(6).tolist()
+    for row, lent, (ending, error) in zip(rows, pauses, endings, strict=False):
         since, start, end = (float(t[row]) for t in (attempts.since, attempts.start, attempts.end))
-        began, run = (start, round(end - start, 6)) if attempts.started[row] else (None, None)
+        began, run = (
+            (start, round(end - start - lent, 6)) if attempts.started[row] else (None, None)
+        )
         causes = by_cause(attribution.parts[:, row])
         told = str(error) if error else None
         entries.append(
-            TimelineEntry(since, round(start - since, 6), causes, began, run, ending, told)
+            TimelineEntry(since, round(start - since, 6), causes, began, run, ending, told, lent)
         )
     return entries
 
 
 def _outcome(found: Explanation) -> str:
     last, waited = found.timeline[-1], duration(found.wait)
+    lent = f" It gave way to other jobs for {duration(found.gave_way)}." if found.gave_way else ""
     if found.state == "running":
-        return f"It has been running for {duration(found.run_so_far)}, after a wait of {waited}."
+        ran = f"It has been running for {duration(found.run_so_far)}, after a wait of {waited}."
+        return ran + lent + _CANCELLING * found.cancelling
     fate = "was cancelled" if found.state == "cancelled" else found.state
     cause = f" ({last.error.splitlines()[0]})" if last.error else ""
     if found.run is None:
         return f"It {fate} after a wait of {waited}{cause}."
     it = "In all it" if found.flow and found.flow.total else "It"
-    return f"It {fate}{cause}. {it} waited {waited} and ran for {duration(found.run)}."
+    return f"It {fate}{cause}. {it} waited {waited} and ran for {duration(found.run)}.{lent}"
 
 
 def _scheduled(cause: Cause, left: float) -> str:
@@ -287,6 +301,7 @@ def _text(found: Explanation) -> str:
     told = {"Waited": f"{duration(found.wait)}: {_parts(found.causes)}" if found.causes else ""}
     if found.flow and found.flow.progress:
         told["Progress"] = found.flow.progress_text
+    told["Messages"] = found.flow.unread_text if found.flow else ""
     told["Behind"] = name_occupants(found.behind, found.priority)
     told["Blocked by"] = ", ".join(f"{id_} ({state})" for id_, state in found.waiting_for.items())
     if found.ahead:
@@ -351,7 +366,8 @@ def _timeline_text(entries: Sequence[TimelineEntry]) -> Iterator[str]:
         ending = f"{entry.ending} ({entry.error})" if entry.error and not retold else entry.ending
         if entry.started_at is not None:
             going = "lost its worker" if entry.run is None else "is running"
-            ran = f"ran {duration(entry.run)}: {ending}" if ending else going
+            lent = f", and gave way for {duration(entry.gave_way)}" if entry.gave_way else ""
+            ran = f"ran {duration(entry.run)}{lent}: {ending}" if ending else going
             resumed = number > 1 and entries[number - 2].ending in _RESUMED
             yield event(
                 entry.started_at, f"{'resumed and' if resumed else f'attempt {number}'} {ran}"

@@ -2,105 +2,87 @@
 
 from collections.abc import Iterator
 
-import msgspec
 from msgspec import Struct
 
 from sooner import text
 from sooner.store.engines.database import Session
+from sooner.store.queries import flows
+from sooner.store.queries.flows import Step
 from sooner.store.records import Progress
-from sooner.store.flows.entries import EntryKind
 from sooner.text import count, duration
 from sooner.waits.tables import moment
 from sooner.waits.terminal import labelled
 
-MAX_SHOWN = 50  # of the latest steps
+MAX_SHOWN = 50  # of the latest steps, and of the first unread messages
 MAX_PRINTED = 20
 
 _JOB = """
-    SELECT suspended AND state IN ('blocked', 'scheduled'), attempt, finished_at IS NULL, joining,
-        (SELECT count(*) FROM sooner.journal WHERE job = :seq), fraction, message
+    SELECT suspended AND state IN ('blocked', 'scheduled'), joining, (
+        SELECT min(until) FROM sooner.journal WHERE journal.job = :seq AND kind = 'timer'
+            AND journal.finished_at IS NULL AND journal.attempt = job.attempt
+    ), fraction, message
     FROM sooner.job LEFT JOIN sooner.progress ON progress.job = :seq WHERE seq = :seq
 """
-_LATEST = """
-    SELECT name, kind, started_at, finished_at, until, error, attempt, result IS NULL
-    FROM sooner.journal WHERE job = :seq
-    ORDER BY finished_at IS NULL AND attempt = :attempt DESC, started_at DESC LIMIT :limit
-"""
-
-
-class StoredStep(Struct):
-    """A finished step, or a wait."""
-
-    name: str  # of the function, or of the message that it waits for
-    kind: EntryKind
-    started_at: float
-    finished_at: float | None
-    until: float | None  # the end of a sleep, or the timeout of a receive
-    outcome: str  # done, waiting, timed out, unfinished, or the exception that the job caught
-
-    @property
-    def title(self) -> str:
-        named = {"step": self.name, "receive": f"receive {self.name!r}"}
-        return named.get(self.kind, self.kind)
-
-    def seconds(self, now: float) -> float | None:
-        end = now if self.outcome == "waiting" else self.finished_at
-        return None if end is None else max(0.0, end - self.started_at)
 
 
 class FlowState(Struct):
-    steps: list[StoredStep] = []  # the latest, oldest first
+    steps: list[Step] = []  # the latest, oldest first, without their values
     total: int = 0  # of its steps and waits
+    messages: list[Step] = []  # the first that it has not received, without their values
+    unread: int = 0  # of all such messages
     progress: Progress | None = None
     suspended: bool = False
     joining: int = 0  # unfinished jobs that it waits for
+    deadline: float | None = None  # while suspended: when a timer such as asyncio.timeout is due
 
     @property
     def progress_text(self) -> str:
         return text.progress(self.progress.fraction, self.progress.message) if self.progress else ""
 
     @property
-    def waits(self) -> list[StoredStep]:
-        return [step for step in self.steps if step.outcome == "waiting"]
+    def unread_text(self) -> str:
+        return flows.unread_text(self.messages, self.unread)
 
 
 def read(session: Session, seq: int) -> FlowState | None:
-    """Return None for a job that has neither stored a step nor reported progress."""
-    for suspended, attempt, alive, joining, total, *reported in session.query(_JOB, seq=seq):
+    """Return None for a job that has no step, no unread message and no progress."""
+    for suspended, joining, due, *reported in session.query(_JOB, seq=seq):
         progress = None if reported[0] is None else Progress(*reported)
-        rows = session.query(_LATEST, seq=seq, attempt=attempt, limit=MAX_SHOWN) if total else []
-        steps = []
-        for name, kind, started_at, finished_at, until, error, written_by, empty in rows:
-            outcome = "timed out" if kind == "receive" and empty else "done"
-            if error:
-                outcome = f"raised {msgspec.json.decode(error).get('type')}"
-            elif finished_at is None:
-                outcome = "waiting" if alive and written_by == attempt else "unfinished"
-            steps.append(StoredStep(name, kind, started_at, finished_at, until, outcome))
-        if steps or progress:
-            steps.sort(key=lambda step: step.started_at)
-            return FlowState(steps, total, progress, bool(suspended), joining)
+        messages, unread = flows.first_unread(session, seq, MAX_SHOWN)
+        steps, total = flows.latest_calls(session, seq, MAX_SHOWN)
+        if steps or messages or progress:
+            due = due if suspended else None
+            return FlowState(
+                steps, total, messages, unread, progress, bool(suspended), joining, due
+            )
     return None
 
 
 def summary(flow: FlowState, now: float) -> str:
-    def told(wait: StoredStep) -> str:
+    def told(wait: Step) -> str:
         left = None if wait.until is None else duration(max(0.0, wait.until - now))
         if wait.kind == "sleep":
             return f"a sleep that ends in {left}"
         if wait.kind == "join":
             return f"{count(flow.joining, 'job')} still to finish"
-        return f"the message {wait.name!r}" + (f", which times out in {left}" if left else "")
+        return f"the message {wait.names}" + (f", which times out in {left}" if left else "")
 
-    waits = " and ".join(list(dict.fromkeys(map(told, flow.waits)))[:3])
-    return f"It is suspended, and holds no slot. It waits for {waits}."
+    waits = dict.fromkeys(told(step) for step in flow.steps if step.state == "waiting")
+    said = "It is suspended, and holds no slot."
+    if waits:
+        said += f" It waits for {' and '.join(list(waits)[:3])}."
+    if flow.deadline is not None:
+        said += f" Its own code has set a deadline in {duration(max(0.0, flow.deadline - now))}."
+    return said
 
 
 def lines(flow: FlowState, now: float) -> Iterator[str]:
     if steps := flow.steps[-MAX_PRINTED:]:
         yield "Steps" + (f", the last {len(steps)} of {flow.total:,}" * (flow.total > len(steps)))
     for step in steps:
-        took = f" {duration(step.seconds(now))}"
-        how = {"done": f"took{took}", "waiting": f"has waited{took}", "unfinished": "did not end"}
-        told = f"{step.title} {how.get(step.outcome, f'{step.outcome} after{took}')}"
+        seconds = step.seconds(now)
+        usual = {"succeeded": "took", "waiting": "has waited", "running": "has run for"}
+        how = f"{usual.get(step.state, f'{step.outcome} after')} {duration(seconds)}"
+        told = step.title if step.kind == "cancel" else f"{step.title} {how}"
+        told = f"{step.title}: {step.outcome}" if seconds is None else told
         yield labelled(moment(step.started_at, "%H:%M:%S"), told, 14)

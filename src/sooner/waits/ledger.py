@@ -14,6 +14,7 @@ from sooner.waits.spans import Bools, Floats, Ints, Spans
 FLOOR = 0.1  # seconds: Sooner's workers are woken, and take far less unless the machine is busy
 TICK = 0.002  # logs round times to a millisecond, so one run can seem to overlap the next
 NOWHERE = -1  # the worker of an attempt that never started, or whose time is not known
+_ROUNDING = 1e-5  # seconds by which differences of epoch times may disagree
 
 
 class LedgerLine(NamedTuple):
@@ -69,7 +70,7 @@ class LedgerEntry(NamedTuple):
     ready: float
     start: float  # NaN if it has not started
     end: float  # of the run, or else of the wait; the present if that is not over
-    run: float  # NaN unless the run is over
+    run: float  # NaN unless the run is over; less than `end - start` if it gave way meanwhile
     size: float
     worker: float
     deferred: float  # 1 if it ended by raising Defer, and 2 if in a sleep, a receive or a join
@@ -93,6 +94,15 @@ class Attempts(Struct):
     size: Floats
     worker: Ints
     unlisted: Ints
+
+    def paused(self, rows: Ints | slice = slice(None)) -> Floats:
+        """Give the seconds for which attempts lent their slots. When they did is not on record."""
+        lent = np.nan_to_num(self.end[rows] - self.start[rows] - self.run[rows])
+        return np.where(lent > _ROUNDING, lent, 0.0)
+
+    def held(self, rows: Ints | slice = slice(None)) -> Floats:
+        """Give the share of the time from start to end in which attempts held their slots."""
+        return 1 - self.paused(rows) / np.maximum(self.end[rows] - self.start[rows], _ROUNDING)
 
     @classmethod
     def of(cls, entries: ArrayLike) -> Self:

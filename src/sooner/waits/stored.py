@@ -107,7 +107,7 @@ class _StoreReader:
                 np.nan_to_num(job["ready_at"], nan=inf),
                 job["started_at"],
                 np.nan_to_num(job["finished_at"], nan=now),
-                job["finished_at"] - job["started_at"],
+                job["finished_at"] - job["started_at"] - np.nan_to_num(job["paused"]),
                 job["size"],
                 job["worker"],
             )
@@ -120,10 +120,11 @@ class _StoreReader:
         """Make an entry of each earlier attempt, from its job's latest one."""
         order = np.argsort(latest[:, 0])
         found = history.attempts(self._session, latest[order, 0].astype(int).tolist())
-        seq, number, ready, start, end, worker, deferred = np.array(found, float).reshape(-1, 7).T
+        columns = np.array(found, float).reshape(-1, 8).T
+        seq, number, ready, start, end, worker, paused, deferred = columns
         owner = order[latest[order, 0].searchsorted(seq)]
         entries = latest[owner]
-        told = {"ready": ready, "start": start, "end": end, "run": end - start}
+        told = {"ready": ready, "start": start, "end": end, "run": end - start - paused}
         for name, values in {**told, "worker": worker, "deferred": deferred}.items():
             entries[:, LedgerEntry._fields.index(name)] = values
         return np.asarray(entries[number <= counts[owner]])  # not one that ended since we looked

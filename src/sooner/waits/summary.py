@@ -169,6 +169,7 @@ def _top_tenants(jobs: JobWaits) -> list[TenantRow]:
     numbers = {name: number for number, name in enumerate(names)}
     tenant_of = np.array([numbers[line.tenant] for line in ledger.lines])
     seconds = np.maximum(attempts.end - np.maximum(attempts.start, ledger.since), 0)
+    seconds *= attempts.held()
     ran = np.bincount(tenant_of[attempts.line], seconds, len(names))
     waited = np.bincount(tenant_of[jobs.line], jobs.wait - jobs.put_off, len(names))
     top = np.union1d(np.argsort(-ran)[:TOP_TENANTS], np.argsort(-waited)[:TOP_TENANTS])
@@ -219,7 +220,7 @@ def _load(jobs: JobWaits) -> Load:
     workers = [worker for worker in slots.workers if not worker.shares]
     return Load(
         jobs_per_second=float(np.count_nonzero(~np.isnan(jobs.run)) / length),
-        busy_slots=float(share(attempts.start, attempts.end).sum()),
+        busy_slots=float((share(attempts.start, attempts.end) * attempts.held()).sum()),
         slots=float(sum(share(w.since, w.until) * w.slots for w in workers)),
         inferred=slots.inferred,
     )

@@ -8,7 +8,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route, Router
+from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sooner.caching import cached_property
@@ -35,6 +35,14 @@ class _Bare:
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         return self._app(scope, receive, send)
+
+
+class _PartRoute(Route):
+    """Leaves `/v1/jobs/a%2Fsteps` to the job `a/steps`. Starlette matches the decoded path."""
+
+    def matches(self, scope: Scope) -> tuple[Match, Scope]:
+        last = (scope.get("raw_path") or b"").partition(b"?")[0].rpartition(b"/")[2]
+        return (Match.NONE, {}) if b"%2f" in last.lower() else super().matches(scope)
 
 
 class Site:
@@ -76,7 +84,7 @@ class Site:
         await self._router(scope, receive, send)
 
     def close(self) -> None:
-        """End long polls and save what was last learned. Call it at shutdown, or never."""
+        """End long polls and streams, and save what was learned. Call it at shutdown, or never."""
         self._api.close()
         self._broker.close()
 
@@ -95,7 +103,8 @@ class Site:
             self._metrics.requests[name, response.status_code] += 1
             await response(scope, receive, send)
 
-        return Route(path, _Bare(guarded), methods=[method])
+        route = _PartRoute if method == "GET" and "{id:path}/" in path else Route
+        return route(path, _Bare(guarded), methods=[method])
 
     async def _health(self, request: Request) -> Response:
         """Anyone may ask, so this says nothing of the store but whether it answers."""

@@ -140,7 +140,7 @@ def test_a_job_that_ignores_its_cancel_and_a_worker_that_is_stopping_are_shown(l
 
     page.goto(f"{link}job?id={job.id}")
     press(page, "Cancel")
-    expect(page.get_by_role("status")).to_have_text("Asked 1 running job to stop.")
+    expect(page.get_by_role("status")).to_have_text("Asked 1 started job to stop.")
     expect(page.locator("#summary")).to_contain_text("Cancel requested.")
     local.allow("finish")
     wait_for(lambda: shop.app.store.jobs.get(job.id).state == "cancelled")

@@ -41,8 +41,8 @@ class Notification(Struct):
                 [*self.ready.items()], self.due, freed, set(), self.resync, self.reopened
             )
             parts.append(("work", work))
-        if self.ended:
-            parts.append(("ends", _NotificationJson(ended=self.ended)))
+        if self.ended or self.emitted:
+            parts.append(("ends", _NotificationJson(ended=self.ended, emitted=self.emitted)))
         encoded = [(topic, msgspec.json.encode(message)) for topic, message in parts]
         return [(topic, data if len(data) < most_bytes else _RESYNC) for topic, data in encoded]
 
@@ -56,6 +56,7 @@ class _NotificationJson(Struct, omit_defaults=True):
     ended: set[str] = set()
     resync: bool = False
     reopened: bool = False
+    emitted: set[str] = set()
 
 
 _RESYNC = msgspec.json.encode(_NotificationJson(resync=True))
@@ -86,6 +87,6 @@ class Listener(ABC):
         except msgspec.DecodeError:
             return [Notification(resync=True)]
         return [
-            Notification(dict(m.ready), m.due, m.freed, m.ended, set(), m.resync, m.reopened)
+            Notification(dict(m.ready), m.due, m.freed, m.ended, m.emitted, m.resync, m.reopened)
             for m in messages
         ]

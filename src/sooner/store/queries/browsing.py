@@ -24,10 +24,10 @@ CONTEXT = 40  # characters shown on each side of a match
 _LISTINGS = f"""
     SELECT
         seq, external, id, task, queue, tenant, label, state,
-        CASE WHEN suspended AND state IN ('blocked', 'scheduled') THEN 'suspended'
-            WHEN state <> 'running' THEN state WHEN {ABANDONED} THEN 'abandoned'
-            WHEN cancelling THEN 'cancelling' ELSE state END,
-        attempt, enqueued_at, ready_at, started_at, finished_at, substr(payload, 1, 200),
+        CASE WHEN state = 'running' AND {ABANDONED} THEN 'abandoned'
+            WHEN cancelling AND finished_at IS NULL THEN 'cancelling'
+            WHEN suspended AND state IN ('blocked', 'scheduled') THEN 'suspended' ELSE state END,
+        attempt, enqueued_at, ready_at, started_at, finished_at, paused, substr(payload, 1, 200),
         (SELECT fraction FROM sooner.progress WHERE progress.job = seq), error
     FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
@@ -86,6 +86,7 @@ class Listing(Struct):
     ready_at: float
     started_at: float | None
     finished_at: float | None
+    paused: float | None
     arguments: str  # their beginning
     progress: float | None
     error: Failure | None

@@ -1,12 +1,14 @@
 """Reading what a cancel, a retry or a delete would do, before it is done."""
 
+from collections.abc import Collection
 from typing import Literal
 
 from msgspec import Struct
 
 from sooner.store.engines.database import Session
+from sooner.store.flows import joins
 from sooner.store.queries.jobs import where
-from sooner.store.records import Selection
+from sooner.store.records import STATES, Selection, State
 
 Action = Literal["cancel", "retry", "delete"]
 
@@ -30,27 +32,10 @@ _DEPENDENTS = """
     SELECT id FROM sooner.job
     WHERE seq {in SELECT seq FROM reached} AND NOT coalesce(%(chosen)s, FALSE)
 """
-_JOINED = """
-    WITH RECURSIVE reached (seq) AS (
-        SELECT seq FROM sooner.job WHERE joining > 0 AND %(chosen)s
-        UNION
-        SELECT parent FROM reached JOIN sooner.dependency ON child {is reached.seq}
-        WHERE position < 0 AND own AND open
-    )
+_FLOWS = "SELECT seq FROM sooner.job WHERE flow_since IS NOT NULL AND %(chosen)s"
+_OTHERS = """
     SELECT id FROM sooner.job
-    WHERE seq {in SELECT seq FROM reached} AND finished_at IS NULL
-        AND NOT coalesce(%(chosen)s, FALSE)
-"""
-_UNSUCCESSFUL_MEMBERS = """
-    WITH RECURSIVE reached (seq) AS (
-        SELECT seq FROM sooner.job WHERE flow_since IS NOT NULL AND %(chosen)s
-        UNION
-        SELECT parent FROM reached JOIN sooner.dependency ON child {is reached.seq}
-        WHERE position < 0 AND own
-            AND EXISTS (SELECT 1 FROM sooner.job WHERE seq = parent AND %(retryable)s)
-    )
-    SELECT count(*) FROM sooner.job
-    WHERE seq {in SELECT seq FROM reached} AND NOT coalesce(%(chosen)s, FALSE)
+    WHERE seq {in :seqs BIGINT} AND %(applies)s AND NOT coalesce(%(chosen)s, FALSE)
 """
 _CHILDREN = """
     SELECT count(DISTINCT %(counted)s) FROM sooner.dependency
@@ -70,7 +55,7 @@ _FOLDED = """
 class Effect(Struct):
     jobs: int  # the selected jobs to which the action applies
     dependent_ids: list[str]  # others: cancelled with them, or else cancelled because of them
-    running: int = 0  # of a cancel's jobs: these end only once they have stopped
+    running: int = 0  # of a cancel's jobs: these end only once they have stopped, or cleaned up
     released: int = 0  # by a cancel: dependents that run however their parents end
     members: int = 0  # of the flows among a retry's jobs: their children, which it retries too
     needed: int = 0  # of a delete's jobs: these stay, since a dependent still needs them
@@ -91,22 +76,30 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
     def children(**parts: str) -> int:
         return int(session.value(_CHILDREN % {"chosen": chosen, **parts}, **parameters))
 
+    def descendants(through: Collection[State]) -> list[str]:
+        """Walk down from the flows as `Control` does, and name those that the action changes."""
+        parts, seqs = {"chosen": chosen, "applies": _APPLIES_TO[action]}, list[int]()
+        flows = session.column(_FLOWS % parts, **parameters)
+        while flows := list(joins.children(session, flows, through)):
+            seqs += flows
+        return session.column(_OTHERS % parts, **parameters, seqs=seqs)
+
     effect = Effect(count("TRUE"), [])
     if action == "cancel":
-        effect.running = count("state = 'running'")
+        effect.running = count("(state = 'running' OR flow_since IS NOT NULL)")
         effect.dependent_ids += session.column(_FOLDED % {"chosen": chosen}, **parameters)
     if session.value("SELECT 1 FROM sooner.dependency LIMIT 1"):
         sql = _DEPENDENTS % {"chosen": chosen, "reaches": _REACHES[action]}
         effect.dependent_ids += session.column(sql, **parameters)
         if action == "cancel":
-            effect.dependent_ids += session.column(_JOINED % {"chosen": chosen}, **parameters)
+            effect.dependent_ids += descendants(STATES)
             effect.released = children(
                 counted="child", edge="NOT strict AND position >= 0", child=_REACHES[action]
             )
         if action == "retry":
-            sql = _UNSUCCESSFUL_MEMBERS % {"chosen": chosen, "retryable": _APPLIES_TO["retry"]}
-            effect.members = session.value(sql, **parameters)
+            effect.members = len(descendants(("failed", "expired", "cancelled")))
         if action == "delete":
             needs = "state NOT IN ('succeeded', 'cancelled')"
             effect.needed = children(counted="parent", edge="TRUE", child=needs)
+    effect.dependent_ids = list(dict.fromkeys(effect.dependent_ids))  # a child may be a dependent
     return effect

@@ -30,6 +30,7 @@ class Timing(NamedTuple):
     worker: int | None
     attempt: int
     folded_into: int | None
+    paused: float | None  # seconds for which its attempt lent its slot, once that has ended
 
 
 TIMING_COLUMNS = """
@@ -37,7 +38,7 @@ TIMING_COLUMNS = """
     CASE WHEN state <> 'blocked' AND unmet = 0 AND folded_into IS NULL AND doomed_by IS NULL
         AND NOT behind
     THEN ready_at END,
-    started_at, finished_at, size, worker, attempt, folded_into
+    started_at, finished_at, size, worker, attempt, folded_into, paused
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
 _PAGE = f"""
@@ -52,7 +53,7 @@ _FRONT = f"""
     }}
 """
 _ATTEMPTS = """
-    SELECT job, number, ready_at, started_at, finished_at, worker,
+    SELECT job, number, ready_at, started_at, finished_at, worker, coalesce(paused, 0),
         CASE ending WHEN 'deferred' THEN 1 WHEN 'suspended' THEN 2 ELSE 0 END
     FROM sooner.attempt WHERE job {in :seqs BIGINT}
 """
@@ -161,7 +162,7 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
 
 
 def attempts(session: Session, seqs: list[int]) -> list[Row]:
-    """Return job, number, ready_at, started_at, finished_at, worker, and `LedgerEntry.deferred`."""
+    """Return job, number, the three times, worker, paused, and `LedgerEntry.deferred`."""
     return _among(session, _ATTEMPTS, seqs)
 
 

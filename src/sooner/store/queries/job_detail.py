@@ -14,6 +14,7 @@ MAX_NAMED = 5
 _JOB = f"""
     SELECT job.id, task, queue, priority, label, size_bin, tenant, refused_by,
         state, unmet, predicted, ready_at, expires_at, error, fold_key, lock_key, behind, external,
+        cancelling,
         (SELECT id FROM sooner.job AS primary_job WHERE primary_job.seq = job.folded_into),
         (
             SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
@@ -64,6 +65,7 @@ class JobDetail(NamedTuple):
     lock: str | None
     behind: bool  # another job holds its lock
     external: str | None
+    cancelling: bool
     folded_into: str | None
     folds: int
     timing: Timing

@@ -41,16 +41,19 @@ _COSTS = f"""
     }}
 """
 _SUSPENDS = """
-    SELECT 1 FROM sooner.journal WHERE job = :seq AND kind <> 'step'
+    SELECT 1 FROM sooner.journal WHERE job = :seq AND kind IN ('sleep', 'receive', 'join')
     UNION ALL
     SELECT 1 FROM (
         SELECT job AS flow, kind AS sort FROM sooner.journal ORDER BY job DESC LIMIT 500
-    ) AS latest JOIN sooner.job ON seq {is flow} WHERE sort <> 'step' AND task = :task
+    ) AS latest JOIN sooner.job ON seq {is flow}
+    WHERE sort IN ('sleep', 'receive', 'join') AND task = :task
     LIMIT 1
 """
 _AWAITS_EVENT = """
-    SELECT 1 FROM sooner.job JOIN sooner.journal ON journal.job = seq AND journal.attempt = job.attempt
-    WHERE seq = :seq AND state = 'scheduled' AND step.finished_at IS NULL AND step.kind <> 'sleep'
+    SELECT 1 FROM sooner.job
+    JOIN sooner.journal ON journal.job = seq AND journal.attempt = job.attempt
+    WHERE seq = :seq AND state = 'scheduled' AND journal.finished_at IS NULL
+        AND journal.kind IN ('receive', 'join')
 """
 
 

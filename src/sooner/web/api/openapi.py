@@ -11,6 +11,7 @@ from starlette.responses import Response
 
 from sooner.client.values import MAX_DEPTH
 from sooner.errors import InvalidInput
+from sooner.web.api.events import EventStream
 from sooner.web.api.operations import Operation
 from sooner.web.wire import MAX_BODY, Problem, answer, decode, read_body
 
@@ -25,6 +26,10 @@ _REFUSALS = {
     422: "A value is of the wrong type, out of range or nested too deeply.",
     429: "The queue is full, or the server has too many different pulls waiting.",
     503: "The store is unavailable. The call may have taken effect.",
+}
+_STREAMED: dict[str, Any] = {
+    "200": {"description": "Server-sent events.", "content": {EventStream.media_type: {}}},
+    "204": {"description": "The job has ended, and has no more events."},
 }
 
 
@@ -49,14 +54,17 @@ def endpoint(operation: Operation) -> Endpoint:
                 arguments[name] = msgspec.convert(text, hints[name], strict=False)
             except msgspec.ValidationError as error:
                 raise InvalidInput(f"cannot accept `{name}`: {error}") from None
-        return answer(await operation.handler(**arguments))
+        result = await operation.handler(**arguments)
+        return result if isinstance(result, EventStream) else answer(result)
 
     return call
 
 
 def document(operations: Sequence[Operation]) -> dict[str, Any]:
-    hints = [hint for each in operations for hint in _hints(each).values() if hint is not Request]
-    types = [*dict.fromkeys(hints), Problem]
+    hints = [hint for each in operations for hint in _hints(each).values()]
+    types = [
+        hint for hint in dict.fromkeys([*hints, Problem]) if hint not in (Request, EventStream)
+    ]
     schemas, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -101,7 +109,13 @@ def _describe(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any]
     if "body" in hints:
         refusals |= {400, 413, 422}
         described["requestBody"] = {"required": True, **json(hints["body"])}
-    described["responses"] = {"200": {"description": "Done.", **json(hints["return"])}} | {
+    if hints["return"] is EventStream:
+        resumed = {"name": "Last-Event-ID", "in": "header", "schema": schema_of[hints["after"]]}
+        described["parameters"].append(resumed)
+        answers = _STREAMED
+    else:
+        answers = {"200": {"description": "Done.", **json(hints["return"])}}
+    described["responses"] = answers | {
         str(code): {"description": _REFUSALS[code], **json(Problem)} for code in sorted(refusals)
     }
     return described

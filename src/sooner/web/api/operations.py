@@ -1,6 +1,7 @@
 """The HTTP API's operations. Each one's signature and docstring are its OpenAPI description."""
 
 import asyncio
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
@@ -16,16 +17,20 @@ from sooner import forecasts, waits
 from sooner.client import checks
 from sooner.client.app import App
 from sooner.client.codec import untagged
-from sooner.client.job import with_plain_result
+from sooner.client.job import plain, with_plain_result
 from sooner.client.limits import Limit
+from sooner.client.stream import EventReader
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput
 from sooner.forecasts import USUAL_WAIT, Forecast
 from sooner.status import Status
+from sooner.store.queries import flows
+from sooner.store.queries.flows import Step
 from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection, State
 from sooner.waits import Explanation
 from sooner.web.api.broker import Broker
 from sooner.web.api.consumers import known_limits
+from sooner.web.api.events import EventStream
 from sooner.web.api.messages import (
     MAX_BATCH,
     Ack,
@@ -58,6 +63,7 @@ from sooner.web.wire import StaleToken, checked_text
 _BATCH = Meta(max_length=MAX_BATCH)
 _Count = Annotated[int, Meta(ge=1, le=100)]  # each job may hold megabytes
 _Offset = Annotated[int, Meta(ge=0, le=1_000_000)]
+_EventNumber = Annotated[int, Meta(ge=0, le=999_999_999)]
 _FEW_JOBS, _FEW_BYTES = 100, 100_000  # checking more on the loop would hold up other requests
 
 
@@ -75,7 +81,7 @@ class Api:
         self._app = app
         self._broker = broker
         self._cache = cache
-        self._watches: set[Future[JobRecord]] = set()
+        self._watches: set[Future[Any]] = set()
         self._closed = False
         self.operations = [
             Operation("POST", "/v1/pull", self.pull, (429,)),
@@ -97,6 +103,8 @@ class Api:
             Operation("GET", "/v1/jobs", self.find),
             Operation("POST", "/v1/jobs/{id}/send", self.send, (404, 409)),
             Operation("POST", "/v1/jobs/{id}/reschedule", self.reschedule, (404,)),
+            Operation("GET", "/v1/jobs/{id}/steps", self.steps, (404,)),
+            Operation("GET", "/v1/jobs/{id}/events", self.events, (404,)),
             Operation("GET", "/v1/jobs/{id}", self.get, (404,)),
             Operation("GET", "/v1/why/{id}", self.why, (404,)),
             Operation("GET", "/v1/forecast/{id}", self.forecast, (404,)),
@@ -105,7 +113,7 @@ class Api:
         ]
 
     def close(self) -> None:
-        """End the waits for jobs, as if their time were up. Any thread may call this."""
+        """End the streams, and the waits for jobs as if their time were up. Any thread may."""
         self._closed = True
         for end in list(self._watches):
             with suppress(InvalidStateError):
@@ -168,6 +176,27 @@ class Api:
             record = await self._wait(id, wait)
         return with_plain_result(record)
 
+    async def steps(self, id: str) -> list[Step]:
+        """List a flow's calls as they began, and then the messages that it has not received."""
+
+        def read() -> list[Step]:
+            with self._app.store.db.session() as session:
+                return flows.steps(session, id, plain)
+
+        return await in_thread(read)
+
+    async def events(self, id: str, request: Request, after: _EventNumber = 0) -> EventStream:
+        """Follow what a job emits, from the number in `Last-Event-ID`, or else in `after`.
+
+        Each event's data is JSON with `number`, `value`, `step`, `call`, `attempt`, `replaces`
+        and `emitted_at`. The last is of the type `end`, and has the job's `state`.
+        """
+        if not re.fullmatch("[0-9]{0,9}", last := request.headers.get("last-event-id", "")):
+            raise InvalidInput("cannot accept Last-Event-ID: it must be an event's number")
+        watcher = await in_thread(lambda: self._app.backend.watcher)  # it may open the store
+        reader = EventReader(watcher, id, int(last or after), plain, None)
+        return EventStream(reader, await in_thread(reader.read), partial(self._outlast, request))
+
     async def find(
         self,
         tenant: Name | None = None,
@@ -210,16 +239,18 @@ class Api:
         return body
 
     async def cancel(self, id: str) -> Changed:
-        """Cancel a job. One that is running ends as cancelled once it has stopped."""
+        """Cancel a job. One that has started ends as cancelled once it stops or cleans up."""
         changed = await in_thread(lambda: self._app.store.control.cancel(Selection(ids=(id,))))
         return Changed(bool(changed), (await self._record(id)).state)
 
-    async def retry(self, id: str) -> Changed:
+    async def retry(self, id: str, restart: bool = False) -> Changed:
         """Run a failed, expired or cancelled job again, with all its retries.
 
         Nothing changes while a job that it needs, in `after`, is still one of those.
+        A flow goes on from its stored steps, unless `restart` makes it forget them.
         """
-        changed = await in_thread(lambda: self._app.store.control.retry(Selection(ids=(id,))))
+        chosen = Selection(ids=(id,))
+        changed = await in_thread(lambda: self._app.store.control.retry(chosen, restart=restart))
         return Changed(bool(changed), (await self._record(id)).state)
 
     async def send(self, id: str, body: Message) -> Changed:
@@ -266,6 +297,19 @@ class Api:
             finally:
                 self._watches.remove(end)
         return await self._record(id)
+
+    async def _outlast(self, request: Request) -> None:
+        """Return once the client has hung up, or the site has closed."""
+        self._watches.add(closed := Future[None]())
+        waits = [asyncio.wrap_future(closed), asyncio.ensure_future(_hangs_up(request))]
+        try:
+            if not self._closed:
+                with suppress(TimeoutError):
+                    await next(asyncio.as_completed(waits))
+        finally:
+            self._watches.remove(closed)
+            for each in waits:
+                each.cancel()
 
     def _renew(self, renewals: Sequence[Renewal]) -> list[Receipt]:
         keys = [read_token(renewal.token) for renewal in renewals]

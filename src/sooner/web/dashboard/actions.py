@@ -108,7 +108,7 @@ def warnings(action: Action, effect: Effect) -> list[str]:
         f"This lets go of {count(effect.released, 'job')} set to run however these end.": (
             effect.released
         ),
-        f"{count(effect.running, 'running job')} will be asked to stop, and may still finish.": (
+        f"{count(effect.running, 'started job')} will be asked to stop, and may still finish.": (
             effect.running
         ),
         f"{count(effect.needed, 'job')} will stay, since other jobs still depend on that work.": (
@@ -131,7 +131,7 @@ def flash(did: str) -> Flash | None:
         return Flash(f"Nothing was changed: the jobs {_OBSTACLES[action]}.", "partly")
     told = [f"{_DONE[action]} {count(changed - running, 'job')}."] if changed > running else []
     if running:
-        told.append(f"Asked {count(running, 'running job')} to stop.")
+        told.append(f"Asked {count(running, 'started job')} to stop.")
     if dependents:
         verb = "Retried" if action == "retry" else "This also cancels"
         told.append(f"{verb} {count(dependents, 'dependent job')}.")

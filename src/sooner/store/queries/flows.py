@@ -1,0 +1,258 @@
+"""Reading a job's steps, its unread messages and its events, for those outside the job."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct, json
+
+from sooner.errors import JobNotFound
+from sooner.store.engines.database import Row, Session
+from sooner.store.flows import entries
+from sooner.store.flows.entries import COLUMNS, COMMITTED, Entry
+from sooner.store.flows.messages import MAILBOX
+from sooner.store.queries.present import ABANDONED
+from sooner.store.records import FINAL_STATES, Failure, State
+
+PAGE_EVENTS = 1000
+PAGE_BYTES = 1 << 20  # besides the page's first event
+
+StepKind = Literal["step", "sleep", "receive", "join", "cancel", "message"]
+StepState = Literal[
+    "running",
+    "waiting",
+    "succeeded",
+    "raised",
+    "timed out",
+    "cancelled",
+    "cut off",  # by a crash, a timeout or the loss of its worker
+    "unfinished",  # no ending is stored, and the store cannot say more
+    "unread",
+    "never received",
+]
+Decode = Callable[[bytes], Any]
+
+_HIDDEN = ("timer", "thread")
+# A duplicate reads the job that runs for it, unless it was withdrawn from that run.
+_HEADS = """
+    SELECT asked.id, asked.state, coalesce(ran.id, asked.id), coalesce(ran.seq, asked.seq),
+        (SELECT coalesce(max(number), 0) FROM sooner.event WHERE job = coalesce(ran.seq, asked.seq))
+    FROM sooner.job AS asked LEFT JOIN sooner.job AS ran ON ran.seq {is asked.folded_into}
+        AND (asked.state <> 'cancelled' OR ran.finished_at = asked.finished_at)
+    WHERE asked.id {in :ids TEXT}
+"""
+_EVENTS = """
+    SELECT number, value, step, call, attempt, replaces, emitted_at FROM sooner.event
+    WHERE job = :seq AND number > :after AND number <= :last
+        AND total - (SELECT total FROM sooner.event WHERE job = :seq AND number = :after + 1)
+            <= :bytes
+    ORDER BY number
+"""
+_RUN = f"""
+    SELECT attempt, state, suspended OR state = 'ready', state = 'running' AND {ABANDONED}
+    FROM sooner.job WHERE seq = :seq
+"""
+_PRUNED = (0, "cancelled", False, False)  # stands for a job that went between two statements
+_STOPPED = """
+    SELECT number FROM sooner.attempt
+    WHERE job = :seq AND ending IN ('timeout', 'crashed', 'lost', 'interrupted')
+"""
+_SHOWN = f"FROM sooner.journal WHERE job = :seq AND kind NOT IN {_HIDDEN}"
+# Waits that are not over come first, however long ago they began.
+_LATEST = f"""
+    SELECT {COLUMNS.replace("result", "substr(result, 1, 0)")} FROM sooner.journal
+    WHERE job = :seq AND key {{in
+        SELECT key {_SHOWN}
+        ORDER BY (finished_at IS NULL AND kind <> 'step' AND coalesce(attempt, 0) = :attempt) DESC,
+            number DESC, started_at DESC
+        LIMIT :limit
+    }}
+    ORDER BY number, started_at, key
+"""
+# A call may have two rows, with one number. Sooner 0.2 numbered none.
+_COUNT = f"SELECT count(DISTINCT nullif(number, 0)) + count(*) FILTER (WHERE number = 0) {_SHOWN}"
+_CHILDREN = """
+    SELECT id, task, state FROM sooner.dependency JOIN sooner.job ON seq {is parent}
+    WHERE child = :seq AND position < 0
+"""
+_MAILBOX = f"FROM sooner.message WHERE {MAILBOX.format(':seq')}"
+_MESSAGES = f"SELECT name, sent_at, %s {_MAILBOX} ORDER BY sent_at, job, number"
+
+
+class Step(Struct):
+    """A call that a flow has begun, or a message that it has not received."""
+
+    number: int | None  # as an event's `call`; None for a message, and if Sooner 0.2 stored it
+    kind: StepKind
+    name: str  # the step's or the message's; while several are awaited, each on a line
+    state: StepState
+    started_at: float  # or when a message was sent
+    finished_at: float | None = None
+    until: float | None = None  # the end of a sleep, or the timeout of a receive
+    value: Any = None  # the result, or the message
+    error: Failure | None = None
+    jobs: list[str] = []  # of a join with no `value`: those that failed it, or else all
+
+    @property
+    def names(self) -> str:
+        return " or ".join(map(repr, self.name.split("\n")))
+
+    @property
+    def title(self) -> str:
+        if self.kind in ("receive", "message"):
+            return f"{self.kind} {self.names}"
+        return {"step": self.name, "cancel": "told of the cancel"}.get(self.kind, self.kind)
+
+    @property
+    def outcome(self) -> str:
+        return f"raised {self.error.type}" if self.error and self.state == "raised" else self.state
+
+    def seconds(self, now: float) -> float | None:
+        end = now if self.state in ("running", "waiting") else self.finished_at
+        return None if end is None else max(0.0, end - self.started_at)
+
+
+class Event(Struct):
+    """A value that a job has emitted."""
+
+    number: int  # from 1, with no gaps
+    value: Any
+    step: str | None  # the name of the step that emitted it
+    call: int | None  # and that call's `number` among the job's steps
+    attempt: int
+    replaces: int | None  # that code began again, so its events from this number on are void
+    emitted_at: float
+
+
+class Head(NamedTuple):
+    """How far a job has come. All of an ended job's events are stored."""
+
+    state: State
+    run_id: str  # of the job that runs for it, which is usually itself
+    run_seq: int
+    last_event: int
+
+    @property
+    def ended(self) -> bool:
+        return self.state in FINAL_STATES
+
+
+class _Run(NamedTuple):
+    attempt: int
+    ended: bool
+    running: bool
+    resumes: bool  # from its waits, and not after a backoff
+    stopped: set[int]  # attempts that were ended from outside
+
+
+def heads(session: Session, ids: Collection[str]) -> dict[str, Head]:
+    rows = session.query(_HEADS, ids=[id_ for id_ in ids if id_.isprintable()])
+    return {row[0]: Head(*row[1:]) for row in rows}
+
+
+def head(session: Session, job_id: str) -> Head:
+    if found := heads(session, [job_id]).get(job_id):
+        return found
+    raise JobNotFound(f"there is no job {job_id!r}: it never existed, or it was pruned")
+
+
+def events(session: Session, head: Head, after: int, decode: Decode) -> list[Event]:
+    """Return a page of the events that follow the number `after`."""
+    if (last := min(head.last_event, after + PAGE_EVENTS)) <= after:
+        return []
+    rows = session.query(_EVENTS, seq=head.run_seq, after=after, last=last, bytes=PAGE_BYTES)
+    return [Event(number, decode(value.encode()), *rest) for number, value, *rest in rows]
+
+
+def steps(session: Session, job_id: str, decode: Decode) -> list[Step]:
+    """Return a job's calls in the order in which they began, and then its unread messages."""
+    seq = head(session, job_id).run_seq
+    run = _run(session, seq)
+    # Messages first, so that one which is being received shows twice rather than not at all.
+    unread = [
+        Step(None, "message", name, _unread(run), sent_at, value=decode(value.encode()))
+        for name, sent_at, value in session.query(_MESSAGES % "value", seq=seq)
+    ]
+    calls = entries.load(session, seq)
+    return [_step(entry, run, decode) for entry in calls if entry.kind not in _HIDDEN] + unread
+
+
+def children(session: Session, job_id: str) -> list[Row]:
+    """Return the id, task and state of the jobs that a flow has enqueued or joined."""
+    return session.query(_CHILDREN, seq=head(session, job_id).run_seq)
+
+
+def latest_calls(session: Session, seq: int, limit: int) -> tuple[list[Step], int]:
+    """Return the last few calls, without their values, and the number of all."""
+    if not (total := session.value(_COUNT, seq=seq)):
+        return [], 0
+    run, calls = _run(session, seq), dict[str, Entry]()
+    for row in session.query(_LATEST, seq=seq, attempt=run.attempt, limit=limit):
+        entry = Entry(*row)
+        if (key := entry.key.removesuffix(COMMITTED)) not in calls or not calls[key].finished:
+            calls[key] = entry
+    return [_step(entry, run, None) for entry in calls.values()], total
+
+
+def first_unread(session: Session, seq: int, limit: int) -> tuple[list[Step], int]:
+    """Return the first few unread messages, without their values, and the number of all."""
+    if not (total := session.value(f"SELECT count(*) {_MAILBOX}", seq=seq)):
+        return [], 0
+    state = _unread(_run(session, seq))
+    rows = session.query(_MESSAGES % "NULL" + " LIMIT :limit", seq=seq, limit=limit)
+    return [Step(None, "message", name, state, sent_at) for name, sent_at, _ in rows], total
+
+
+def unread_text(first: list[Step], total: int) -> str:
+    names = list(dict.fromkeys(step.names for step in first))
+    more = ", ..." if len(names) > 5 or total > len(first) else ""
+    return f"{total:,} {first[0].state}: {', '.join(names[:5])}{more}" if first else ""
+
+
+def _run(session: Session, seq: int) -> _Run:
+    [(attempt, state, resumes, abandoned)] = session.query(_RUN, seq=seq) or [_PRUNED]
+    stopped = {*session.column(_STOPPED, seq=seq), *([attempt] if abandoned else [])}
+    running = state == "running" and not abandoned
+    return _Run(attempt, state in FINAL_STATES, running, resumes, stopped)
+
+
+def _unread(run: _Run) -> StepState:
+    return "never received" if run.ended else "unread"
+
+
+def _state(entry: Entry, run: _Run) -> StepState:
+    if entry.finished:
+        if entry.result is not None and not entry.error:
+            return "succeeded"
+        if entry.kind == "receive":
+            return "timed out"
+        return "raised" if entry.error else "cancelled" if entry.interrupted else "succeeded"
+    if entry.attempt == run.attempt and not run.ended:
+        if entry.kind == "step" and run.running:
+            return "running"
+        if entry.kind != "step" and (run.running or run.resumes):
+            return "waiting"
+    # Only where the attempt is known to have been stopped: the journal also forgets an exception
+    # that ends an attempt, so that a retry makes that call again.
+    return "cut off" if entry.kind == "step" and entry.attempt in run.stopped else "unfinished"
+
+
+def _step(entry: Entry, run: _Run, decode: Decode | None) -> Step:
+    kind: Any = entry.kind
+    times = entry.started_at, entry.finished_at, entry.until
+    step = Step(entry.number or None, kind, entry.name, _state(entry, run), *times)
+    if entry.error:
+        error = json.decode(entry.error)
+        module = error.get("module", "builtins")
+        name = error["type"] if module == "builtins" else f"{module}.{error['type']}"
+        step.error = Failure(name, error.get("message", ""))
+    if decode is None or not entry.result:
+        return step
+    if kind != "join":
+        step.value = decode(entry.result.encode())
+    elif isinstance(listed := json.decode(entry.result), dict):
+        step.jobs = listed["ids"]
+    elif entry.error:
+        step.jobs = listed
+    else:
+        step.value = [decode(text.encode()) for text in listed]
+    return step
