@@ -29,7 +29,7 @@ import sqlalchemy
 
 import sooner
 from sooner.client.codec import ValueCodec
-from sooner.flows.exceptions import MAX_BYTES, NotStored, decode, encode
+from sooner.flows.journal.exceptions import MAX_BYTES, NotStored, decode, encode
 
 SECRET = "hunter2"
 CREDENTIALS = {"Authorization": f"Bearer {SECRET}", "X-Own": SECRET, "Cookie": f"id={SECRET}"}
@@ -219,7 +219,7 @@ def test_botocore_error_matches_the_class_of_every_session(site):
 
 
 def in_new_process(code, live):
-    start = "import sys\nfrom sooner.flows.exceptions import *\ntext = sys.stdin.read()\n"
+    start = "import sys\nfrom sooner.flows.journal.exceptions import *\ntext = sys.stdin.read()\n"
     command = [sys.executable, "-c", start + code]
     done = subprocess.run(command, input=encode(live), text=True, capture_output=True)
     assert done.returncode == 0, done.stderr

@@ -130,16 +130,16 @@ def decode_untyped(result: bytes | Raw) -> Any:
     return msgspec.json.decode(plain)
 
 
-def encode_message(name: str, value: object, most: int) -> str:
-    """Encode a value for a `receive`, which may or may not name its type."""
+def encode_message(action: str, value: object, most: int) -> str:
+    """Encode a value for a `receive` or a stream, which may or may not name its type."""
     try:
         data, tag = flatten(value)
         text = _wrap(encode(data), tag)
     except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"cannot send {name!r}: {str(error) or 'it is too deep'}") from None
+        raise InvalidInput(f"cannot {action}: {str(error) or 'it is too deep'}") from None
     if len(text) > most:
         raise InvalidInput(
-            f"cannot send {name!r}: it takes {len(text):,} bytes, and the limit is {most:,}"
+            f"cannot {action}: it takes {len(text):,} bytes, and the limit is {most:,}"
         )
     return text.decode()
 

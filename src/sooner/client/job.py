@@ -161,9 +161,8 @@ class Job(Generic[R_co]):
 
     def send(self, name: str, value: object = None) -> None:
         """Store a message for the job's `receive(name)`. Raises JobError if the job has ended."""
-        text = encode_message(
-            checks.name(name, "a message's name"), value, self._backend.max_payload
-        )
+        checks.name(name, "a message's name")
+        text = encode_message(f"send {name!r}", value, self._backend.max_payload)
         self._backend.store.journals.send(self.id, name, text)
 
     async def asend(self, name: str, value: object = None) -> None:

@@ -4,12 +4,13 @@ from typing import Any
 
 from sooner.client.job import Job
 from sooner.client.task import Enqueuer
-from sooner.flows.step import Step, make_call
+from sooner.flows.definition import Step
+from sooner.flows.step_call import StepCall
 from sooner.flows.waits import ajoin, join, open_flow
 
 
 def call(child: Enqueuer[..., Any], args: Any, kwargs: Any, *, is_async: bool) -> Any:
-    open_flow("call")
+    job = open_flow("call").calls.job
 
     def enqueue(*args: Any, **kwargs: Any) -> Job[Any]:
         return child.enqueue(*args, **kwargs)
@@ -18,7 +19,7 @@ def call(child: Enqueuer[..., Any], args: Any, kwargs: Any, *, is_async: bool) -
         return await child.aenqueue(*args, **kwargs)
 
     async def awaited() -> Any:
-        return (await ajoin([await make_call(step, args, kwargs)]))[0]
+        return (await ajoin([await StepCall(step, job, args, kwargs).make()]))[0]
 
     step = Step.of_task(child.task, aenqueue if is_async else enqueue)
-    return awaited() if is_async else join([make_call(step, args, kwargs)])[0]
+    return awaited() if is_async else join([StepCall(step, job, args, kwargs).make()])[0]

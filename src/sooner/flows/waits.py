@@ -13,12 +13,12 @@ from sooner.client.context import current_job, flow_host
 from sooner.client.job import Job
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput, JobError, JobNotFound
-from sooner.flows import exceptions, version_2
-from sooner.flows.arguments import short_hash
-from sooner.flows.branches import current_step, origin
 from sooner.flows.flow import Flow
-from sooner.flows.pending import Pending, Wait
-from sooner.flows.writer import retrying
+from sooner.flows.journal import exceptions, version_2
+from sooner.flows.journal.arguments import short_hash
+from sooner.flows.journal.writer import retrying
+from sooner.flows.order.branches import current_step, origin, unordered
+from sooner.flows.order.pending import Wait
 from sooner.store.flows.entries import Entry
 from sooner.store.records import FINAL_STATES
 
@@ -82,7 +82,8 @@ def join(jobs: Iterable[Job[R]]) -> list[R]:
 async def ajoin(jobs: Iterable[Job[R]]) -> list[R]:
     wait = _Join(jobs)
     if wait.must_read_again:
-        await wait.flow.unordered(in_thread(wait.read_jobs))
+        with unordered():
+            await in_thread(wait.read_jobs)
     return (await wait.await_()).values()
 
 
@@ -91,7 +92,8 @@ def open_flow(call: str) -> Flow:
     job = current_job()
     flow: Flow = job.host.open(job)
     if current_step.get():
-        flow.fail("InvalidWait", f"{call}() cannot suspend a step half-way: call it from the task")
+        cause = f"{call}() cannot suspend a step half-way: call it from the task itself"
+        flow.halt.fail("InvalidWait", cause)
     return flow
 
 
@@ -104,58 +106,54 @@ class _Call(Wait):
         self.flow = flow
         self.error: BaseException | None = None  # as it was made, in this run
         if not entry.finished:
-            flow.set_deadline(entry, seconds)
+            flow.calls.set_deadline(entry, seconds)
 
     def block(self: W) -> W:
         flow = self.flow
         if not self.entry.finished:
             flow.raise_if_cancelled(self.entry)
-            with flow.storing():
+            with flow.halt.storing():
                 self._wait()
         flow.take_turn(self.entry)
         return self._checked()
 
     async def await_(self: W) -> W:
-        sequencer = self.flow.sequencer_here(f"{self.entry.kind}()")
-        if not self.entry.finished and self.flow.is_cleaning_up:
+        sequencer = self.flow.sequencer_here(self.entry)
+        if not self.entry.finished and self.flow.calls.cancel.raised:
             self.flow.raise_if_cancelled(self.entry)
         with sequencer.calling():
             await sequencer.turn(self.entry, self)
         return self._checked()
 
     def _wait(self) -> None:
-        flow, pending = self.flow, Pending(self.flow)
+        flow, pending = self.flow, self.flow.calls.new_pending()
         pending.add(self)
-        flow.start_waiting(self.entry)
+        flow.calls.start_waiting(self.entry)
         while True:
             polled_at = pending.poll([self])
             pending.end_poll([self], polled_at)
             if self.due_at <= polled_at:
-                return flow.finish(self.entry, self, int(flow.is_on_side_thread))
-            if not pending.ends_soon:
-                flow.suspend([self])
-            time.sleep(max(0.0, self.due_at - flow.now()))
+                return flow.calls.finish(self.entry, self, int(flow.turns.on_side_thread))
+            if not pending.ends_soon(flow.calls.replay_seconds):
+                flow.calls.suspend([self])
+            time.sleep(max(0.0, self.due_at - flow.run.now()))
 
     def _checked(self: W) -> W:
         if self.entry.error:
             error, self.error = self.error, None
-            raise self.flow.raising(self.entry, error)
+            raise self.flow.calls.raising(self.entry, error)
         return self
 
 
 def _sleeps(seconds: checks.Seconds) -> Iterable[_Call]:
     """Yield a sleep. If a stored one was shorter than the code now asks, yield the rest too."""
     length, flow = checks.seconds(seconds, "a sleep"), open_flow("sleep")
-    first = flow.begin("sleep", "", None)
+    first = last = flow.begin("sleep", "", None)
     yield _Call(flow, first, length)
-    last = first
-    while (rest := first.started_at + length - flow.now()) > 0:
-        if (last.until or 0.0) >= first.started_at + length - 0.01:
-            break
-        last = flow.begin("sleep", "", f"more of {last.key}")
-        yield _Call(flow, last, rest if last.until is None else last.until - last.started_at)
-        if last.until is not None and last.until - last.started_at >= rest - 0.01:
-            break
+    end = first.started_at + length
+    while max(last.until or end, flow.run.now()) < end - 0.01 and not flow.run.fast_forward:
+        last = flow.begin("sleep", "", f"the rest of {last.key}")
+        yield _Call(flow, last, end - last.started_at)
     origin.set(first.key)
 
 
@@ -179,7 +177,8 @@ class _Receive(_Call):
 
     def _time_out(self) -> None:
         names = " or ".join(map(repr, self.names))
-        self.error = TimeoutError(f"no message {names} was sent to job {self.flow.job.id} in time")
+        job = self.flow.run.claim.id
+        self.error = TimeoutError(f"no message {names} was sent to job {job} in time")
         self.entry.error = exceptions.encode(self.error)
 
     def value(self, type_: Any) -> Any:
@@ -201,7 +200,7 @@ class _Join(_Call):
             raise InvalidInput("join() takes a list of the handles that enqueue returns")
         flow = open_flow("join")
         if loose := [job for job in handles if not job.repeatable]:
-            flow.fail(
+            flow.halt.fail(
                 "InvalidJoin",
                 f"a job of {loose[0].task} comes from outside any step's result, so a resume"
                 " would not find it again: enqueue it in a @sooner.step that returns its handle",
@@ -223,8 +222,8 @@ class _Join(_Call):
         return self.entry.finished and not self.entry.error and self._results is None
 
     def read_jobs(self) -> None:
-        flow = self.flow
-        records = {r.id: r for r in retrying(partial(flow.store.jobs.get_many, set(self.ids)))}
+        flow, jobs = self.flow, self.flow.backend.store.jobs
+        records = {record.id: record for record in retrying(partial(jobs.get_many, set(self.ids)))}
         self.unfinished = [r.id for r in records.values() if r.state not in FINAL_STATES]
         if self.unfinished:  # one has been retried just now
             return

@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from sooner.store.engines.database import Session
-from sooner.store.flows import messages
 from sooner.store.locking import Keys, LockedJob
 
 _MOVE_DUPLICATES = """
@@ -38,6 +37,19 @@ _FIRST_BY = """(
 )"""
 _DECISIVE = f"""
     {{each seq BIGINT | SELECT each.seq, {", ".join(_FIRST_BY % order for order in _ORDERS)}}}
+"""
+# In each pair of seqs, put the first job's messages behind the second's own.
+_FORWARD_MESSAGES = """
+    UPDATE sooner.message
+    SET job = heir.target, number = number + heir.last_number, total = total + heir.last_total
+    FROM (
+        SELECT source, target,
+            coalesce(max(own.number), 0) AS last_number, coalesce(max(own.total), 0) AS last_total
+        FROM {rows source BIGINT, target BIGINT} AS pair
+        LEFT JOIN sooner.message AS own ON own.job {is pair.target}
+        GROUP BY source, target
+    ) AS heir
+    WHERE message.job {is heir.source}
 """
 _UNFOLD = "UPDATE sooner.job SET folded_into = NULL, linked = TRUE WHERE seq {in :seqs BIGINT}"
 # The job whose arguments, and so whose parents, a run of `job` is given. A cancel that
@@ -94,7 +106,7 @@ def hand_over(session: Session, primaries: list[int]) -> None:
     if heirs := [row[:2] for row in rows if row[1]]:
         session.query(_UNFOLD, seqs={seq for row in rows if row[1] for seq in row[1:]})
         session.query(_MOVE_DUPLICATES, rows=heirs)
-        messages.forward(session, heirs)
+        session.query(_FORWARD_MESSAGES, rows=heirs)
 
 
 def reschedule(job: LockedJob, due: float) -> None:

@@ -19,7 +19,8 @@ from sooner.client.options import TaskConfig
 from sooner.client.retries import decide, retry_delay
 from sooner.client.task import Task
 from sooner.client.threads import in_thread
-from sooner.flows.host import Host, Runner
+from sooner.flows.host import Host
+from sooner.flows.run import Runner
 from sooner.scheduling.kind import Kind
 from sooner.store.records import Claim, Ending, Failure, Outcome
 from sooner.worker import middleware

@@ -41,6 +41,10 @@ class Entry(Struct, eq=False, gc=False):
         return self.finished_at is not None
 
 
+class Committed(Entry):
+    """A loaded step whose ending was written in the user's transaction."""
+
+
 COLUMNS = ", ".join(Entry.__struct_fields__)
 TYPED_COLUMNS = """
     key TEXT, kind TEXT, name TEXT, number INTEGER, attempt INTEGER, started_at FLOAT,
@@ -54,7 +58,7 @@ def load(session: Session, seq: int) -> list[Entry]:
     """Return a job's entries in the order in which they began."""
     entries: dict[str, Entry] = {}
     for row in session.query(_LOAD, seq=seq):
-        entry = Entry(*row)
+        entry = Committed(*row) if row[0].endswith(COMMITTED) else Entry(*row)
         entry.key = entry.key.removesuffix(COMMITTED)
         if entry.key not in entries or not entries[entry.key].finished:
             entries[entry.key] = entry

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from sooner.errors import InvalidInput, JobError, JobNotFound
-from sooner.store.engines.database import Row, Session
+from sooner.store.engines.database import Session
 from sooner.store.locking import locked
 
 MAX_MESSAGES = 100_000  # kept for one job
@@ -35,18 +35,6 @@ _OLDEST = f"""
     }}
 """
 _REMOVE = "DELETE FROM sooner.message WHERE job = :job AND number = :number"
-_FORWARD = """
-    UPDATE sooner.message
-    SET job = heir.target, number = number + heir.last_number, total = total + heir.last_total
-    FROM (
-        SELECT source, target,
-            coalesce(max(own.number), 0) AS last_number, coalesce(max(own.total), 0) AS last_total
-        FROM {rows source BIGINT, target BIGINT} AS pair
-        LEFT JOIN sooner.message AS own ON own.job {is pair.target}
-        GROUP BY source, target
-    ) AS heir
-    WHERE message.job {is heir.source}
-"""
 
 
 class Message(NamedTuple):
@@ -83,8 +71,3 @@ def oldest(session: Session, seq: int, wanted: Mapping[str, int]) -> list[Messag
 
 def remove(session: Session, received: Sequence[Message]) -> None:
     session.queries([(_REMOVE, {"job": each.job, "number": each.number}) for each in received])
-
-
-def forward(session: Session, heirs: list[Row]) -> None:
-    """In each pair of seqs, put the first job's messages behind the second's own."""
-    session.query(_FORWARD, rows=heirs)

@@ -16,8 +16,15 @@ from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorTyp
 from typing import Any
 
 from sooner.client.codec import ValueCodec
-from sooner.flows import stand_ins
-from sooner.flows.stand_ins import Headers, NotStored, StandIn, find_class, find_classes, refuse
+from sooner.flows.journal import stand_ins
+from sooner.flows.journal.stand_ins import (
+    Headers,
+    NotStored,
+    StandIn,
+    find_class,
+    find_classes,
+    refuse,
+)
 
 __all__ = ["NotStored", "decode", "encode"]
 

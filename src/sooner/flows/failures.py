@@ -4,10 +4,13 @@ from asyncio import CancelledError
 
 from msgspec.structs import replace
 
-from sooner.flows.arguments import differing
-from sooner.flows.host import CLEANUP_SECONDS, PATIENCE_SECONDS
+from sooner.flows.journal.arguments import differing
+from sooner.flows.journal.exceptions import NotStored
+from sooner.flows.run import CLEANUP_SECONDS, PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
 from sooner.store.records import Failure
+
+CHANGED = "StepChanged"
 
 _RESTART = "start the job afresh with retry(restart=True)"
 
@@ -20,6 +23,11 @@ AMBIGUOUS = (
     "was called with equal arguments in several branches under Sooner 0.2, which did not store"
     " whose result is whose"
 )
+REPEATED = (
+    "was rolled back, and an equal call after it was committed, so running it again could repeat"
+    " its writes. Leave a failed transaction to the job's retries, not to a loop in the flow"
+)
+NOT_CANCELLED = "was cancelled or timed out before, and now is not. Restore that, and retry the job"
 UNREACHED = (
     f"has not been made again, and for {PATIENCE_SECONDS:g} s the flow has waited for something"
     " outside its steps. Move that work into a step, or bring the call back, and retry the job"
@@ -44,7 +52,8 @@ def other_arguments(entry: Entry, rivals: list[Entry]) -> str:
             "has other arguments than a call that Sooner 0.2 stored, which this run has not made."
             " Pass the same arguments, and retry the job"
         )
-    names = ", ".join(map(repr, min(differences, key=len)))
+    fewest = min(differences, key=len)
+    names = ", ".join(map(repr, fewest))
     return (
         f"has another value for {names} than a stored call that this run has not made. Pass the"
         " same value, as by getting it from a step, or name the parameters that tell calls apart"
@@ -66,6 +75,13 @@ def reacted(error: BaseException, entry: Entry) -> Failure:
         f" run that call again. Give the step retries= of its own, or {_RESTART}"
     )
     return replace(failure, message=f"{failure.message.rstrip('.')}. {why}".removeprefix(". "))
+
+
+def not_stored(error: BaseException | None) -> Failure | None:
+    lost = error.subgroup(NotStored) if isinstance(error, BaseExceptionGroup) else error
+    while isinstance(lost, BaseExceptionGroup):
+        lost = lost.exceptions[0]
+    return replace(Failure.of(lost), type=CHANGED) if isinstance(lost, NotStored) else None
 
 
 def cancelled(error: BaseException | None) -> Failure:

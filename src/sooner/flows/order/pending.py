@@ -5,14 +5,11 @@ import math
 from collections import Counter, defaultdict, deque
 from functools import partial
 from itertools import count
-from typing import TYPE_CHECKING
 
-from sooner.flows.writer import retrying
+from sooner.flows.journal.writer import Writer, retrying
+from sooner.flows.run import Run
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.messages import Message
-
-if TYPE_CHECKING:
-    from sooner.flows.flow import Flow
 
 SHORT_SECONDS = 0.25  # a deadline this near keeps the job on its slot, if a resume takes longer
 CLOCK_SECONDS = 0.005  # by which a worker may think it earlier than the store that woke its job
@@ -49,8 +46,8 @@ class Wait:
 class Pending:
     """Waits end in the order in which things happened, even if the flow was away at the time."""
 
-    def __init__(self, flow: "Flow") -> None:
-        self._flow = flow
+    def __init__(self, run: Run, writer: Writer) -> None:
+        self._run, self._writer = run, writer
         self._heap: list[tuple[float, int, Wait]] = []
         self._numbers = count()
         self._tidy_at = 64  # waits
@@ -93,14 +90,13 @@ class Pending:
     @property
     def needs_poll(self) -> bool:
         """No wait may end until the store has been asked what happened before then."""
-        due = self._polled_at < self.next_at <= self._flow.now()
+        due = self._polled_at < self.next_at <= self._run.now()
         return bool(self.in_store) and (self.changed or due)
 
-    @property
-    def ends_soon(self) -> bool:
-        replay = self._flow.replay_seconds
-        left = self.next_at - self._flow.now()
-        return left <= 0 or (replay > 0 and left <= min(SHORT_SECONDS, replay + CLOCK_SECONDS))
+    def ends_soon(self, replay_seconds: float | None) -> bool:
+        """Whether it is cheaper to wait on the slot than to leave it and be resumed."""
+        worth = min(SHORT_SECONDS, replay_seconds + CLOCK_SECONDS) if replay_seconds else 0.0
+        return self.next_at - self._run.now() <= worth
 
     def begin_poll(self) -> list[Wait]:
         self.changed = False
@@ -108,17 +104,17 @@ class Pending:
 
     def poll(self, waits: list[Wait]) -> float:
         """Ask the store about these waits, and return when it was asked. This blocks."""
-        flow, now = self._flow, self._flow.now()
+        store, claim, now = self._run.producer.backend.store, self._run.claim, self._run.now()
         if wanted := Counter(name for wait in waits for name in wait.names):
-            if flow.writer.behind:  # or the mailbox would still hold what has been received
-                flow.writer.flush()
-            found = retrying(partial(flow.store.journals.messages, flow.host.claim, wanted))
+            if self._writer.behind:  # or the mailbox would still hold what has been received
+                self._writer.flush()
+            found = retrying(partial(store.journals.messages, claim, wanted))
             _deal(found, [wait for wait in waits if wait.names], now)
         if joins := [wait for wait in waits if wait.ids and wait.came_at is None]:
             if new := [id_ for wait in joins if not wait.unfinished for id_ in wait.ids]:
-                retrying(partial(flow.store.journals.keep, flow.host.claim, new))
+                retrying(partial(store.journals.keep, claim, new))
             ids = {id_ for wait in joins for id_ in wait.unfinished or wait.ids}
-            unfinished = retrying(partial(flow.store.jobs.unfinished, ids))
+            unfinished = retrying(partial(store.jobs.unfinished, ids))
             for wait in joins:
                 wait.unfinished = [id_ for id_ in wait.ids if id_ in unfinished]
                 if not wait.unfinished:
@@ -144,6 +140,6 @@ def _deal(messages: list[Message], waits: list[Wait], now: float) -> None:
         by_name[message.name].append(message)
     for wait in waits:
         wait.message = wait.came_at = None
-        message = min((by_name[name][0] for name in wait.names if by_name[name]), default=None)
-        if message and message.sent_at <= wait.due_at:
-            wait.message, wait.came_at = by_name[message.name].popleft(), min(message.sent_at, now)
+        first = min((by_name[name][0] for name in wait.names if by_name[name]), default=None)
+        if first and first.sent_at <= wait.due_at:
+            wait.message, wait.came_at = by_name[first.name].popleft(), min(first.sent_at, now)

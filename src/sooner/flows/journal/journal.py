@@ -1,13 +1,14 @@
 """A flow's journal, as one run reads it and adds to it: which entry a call has, and their order."""
 
+import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 
-from sooner.flows.arguments import by_name, short_hash
-from sooner.flows.version_2 import OldEntries
-from sooner.store.flows.entries import Entry
+from sooner.flows.journal.arguments import by_name, short_hash
+from sooner.flows.journal.version_2 import OldEntries
+from sooner.store.flows.entries import Committed, Entry
 
 MAX_COMPARED = 1000  # equal calls, among which one of the same branch is looked for
 
@@ -17,31 +18,37 @@ _Series = tuple[str, str, str, str]  # a scope, a kind, a name, and what tells i
 class Journal:
     """It does no I/O. Hold `lock` to change an entry, since another thread may be storing it."""
 
-    def __init__(self, stored: list[Entry]) -> None:
+    def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.entries = {entry.key: entry for entry in stored}
-        self.unasked = len(stored)
-        old = [entry for entry in stored if not entry.number]
-        self._old = OldEntries(old) if old else None
-        self._series: defaultdict[_Series, deque[Entry]] = defaultdict(deque)
+        self.entries: dict[str, Entry] = {}
+        self.unasked = 0  # stored entries whose calls this run has not made
         self.keyed: dict[str, Collection[str]] = {}  # the steps that have a key=
+        self.head: Entry | None = None  # the stored ending whose turn is next
+        self._old: OldEntries | None = None
+        self._series: defaultdict[_Series, deque[Entry]] = defaultdict(deque)
+        self._counts: defaultdict[_Series, int] = defaultdict(int)
         self._left_over: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # by step
         self._asked: set[Entry] = set()
         self._within: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # those, by scope
-        self._counts: defaultdict[_Series, int] = defaultdict(int)
+        self._replay: deque[Entry] = deque()
+        self._to_replay: set[Entry] = set()
+        self._skipped: dict[Entry, Entry] = {}  # each with the ending that went ahead of it
+        self._number = self._last_position = 0
+        self._cursor = -math.inf  # the position of the last ending to reach the flow
+
+    def load(self, stored: list[Entry]) -> None:
+        self.entries, self.unasked = {entry.key: entry for entry in stored}, len(stored)
+        if old := [entry for entry in stored if not entry.number]:
+            self._old = OldEntries(old)
+        for entry in stored[len(old) :]:
+            self._series[_series_of(entry)].append(entry)
         for entry in stored:
-            if entry.number:
-                self._series[_series_of(entry)].append(entry)
             if entry.kind == "step" and entry.finished_at and not entry.scope:
                 self._left_over[entry.name][entry] = None
+        if ended := sorted([e for e in stored if e.position is not None], key=position_of):
+            self._replay, self._to_replay, self.head = deque(ended), set(ended), ended[0]
+            self._last_position = max(0, position_of(ended[-1]))
         self._number = stored[-1].number if stored else 0
-        ended = sorted([entry for entry in stored if entry.position is not None], key=position_of)
-        self._replay = deque(ended)
-        self._to_replay = set(ended)
-        self._skipped: dict[Entry, Entry] = {}  # each with the ending that went ahead of it
-        self._last_position = max(0, position_of(ended[-1])) if ended else 0
-        self._cursor = position_of(ended[0]) - 1 if ended else 0  # of the last to reach the flow
-        self.head = ended[0] if ended else None  # the stored ending whose turn is next
 
     def find(
         self,
@@ -59,7 +66,9 @@ class Journal:
                 self._index_by(call.name, keys)
                 series = (call.scope, f"step {keys}", call.name, call.arguments or "")
             found = self._take(stored, call) if (stored := self._series.get(series)) else None
-            if found := found or (self._old and self._old.take(call, old_digest)):
+            if found is None and self._old:
+                found = self._old.take(call, old_digest)
+            if found:
                 self.unasked -= 1
                 self._ask(found)
                 self._left_over[found.name].pop(found, None)
@@ -78,6 +87,17 @@ class Journal:
         """Return the finished calls of a step that this run has not made."""
         with self.lock:
             return list(islice(self._left_over[step], MAX_COMPARED))
+
+    def committed_later(self, entry: Entry) -> bool:
+        """Whether an equal call that this run has not made was committed with its writes."""
+        keys = self.keyed.get(entry.name)
+
+        def identity(call: Entry) -> str | None:
+            given = call.arguments
+            return given if keys is None else _only(by_name(given or "").items(), keys)
+
+        committed = (e for e in self.left_over(entry.name) if isinstance(e, Committed))
+        return identity(entry) in map(identity, committed)
 
     def has_left_over(self, step: str) -> bool:
         return bool(self._left_over[step])
@@ -106,6 +126,10 @@ class Journal:
     def replays(self, entry: Entry) -> bool:
         """Whether it is a stored ending whose turn has yet to come."""
         return entry in self._to_replay
+
+    def to_replay(self) -> list[Entry]:
+        with self.lock:
+            return [entry for entry in self._replay if entry in self._to_replay]
 
     def next_position(self) -> int:
         self._last_position += 1

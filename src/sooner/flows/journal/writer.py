@@ -15,9 +15,10 @@ from typing import TypeVar
 from sooner.backoff import doubled
 from sooner.client.producer import InsertBatch
 from sooner.errors import StoreUnavailable
-from sooner.flows.host import Host
-from sooner.flows.journal import Journal
+from sooner.flows.journal.journal import Journal
+from sooner.flows.run import Run
 from sooner.store.engines.drivers import Driver
+from sooner.store.engines.open_transactions import OnCommit
 from sooner.store.flows import joins
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.events import EventRow
@@ -38,10 +39,10 @@ class OverLimit(Exception):
 class Writer:
     """Its writes block, and wait out an outage: the work that they store has been done."""
 
-    def __init__(self, host: Host, journal: Journal, events: Callable[[], list[EventRow]]) -> None:
-        self._producer, self._claim = host.producer, host.claim
-        self._store = host.producer.backend.store.journals
-        self._adopt = partial(joins.adopt, host.claim.seq)
+    def __init__(self, run: Run, journal: Journal, events: Callable[[], list[EventRow]]) -> None:
+        self._producer, self._claim = run.producer, run.claim
+        self._store = run.producer.backend.store.journals
+        self._adopt = partial(joins.adopt, run.claim.seq)
         self._journal = journal
         self._take_events = events
         self._writing = threading.Lock()
@@ -49,8 +50,8 @@ class Writer:
         self._received: list[Message] = []
         self._uncommitted: set[Entry] = set()  # their endings are in the user's transactions
         self._last: Entry | None = None  # the latest ending that this run has stored
-        self._is_flow = host.claim.is_flow
-        self._bytes = sum(map(_size, journal.entries.values()))
+        self._is_flow = run.claim.is_flow
+        self._bytes: int | None = None
         self.behind = False  # an ending has reached the flow, and is not stored yet
         self.resets_retries = False  # with the next write
 
@@ -72,7 +73,11 @@ class Writer:
 
     def count(self, entry: Entry) -> None:
         """Count a new ending toward the limit."""
-        self._bytes += _size(entry)
+        with self._journal.lock:
+            if self._bytes is None:
+                others = (each for each in self._journal.entries.values() if each is not entry)
+                self._bytes = sum(map(_size, others))
+            self._bytes += _size(entry)
         if self._bytes > MAX_BYTES:
             raise OverLimit(
                 f"{entry.name or entry.kind} would take the job's stored steps past their limit of"
@@ -93,7 +98,7 @@ class Writer:
             self.flush()
 
     def save(self, entry: Entry, ended: Entry, jobs: InsertBatch, *, advances: bool) -> None:
-        """Store a step's ending with the jobs that it enqueued, and only then give it to `entry`."""
+        """Store a step's ending with the jobs that it enqueued. Only then does `entry` get it."""
         if jobs.jobs:
             self.flush()  # by themselves, as the enqueue may be refused
         with self._writing:
@@ -112,19 +117,23 @@ class Writer:
             self._stored(checkpoint)
             self._end(entry, ended)
 
-    def save_within(self, entry: Entry, ended: Entry, jobs: InsertBatch, driver: Driver | None) -> None:
+    def save_within(
+        self, entry: Entry, ended: Entry, jobs: InsertBatch, driver: Driver | OnCommit
+    ) -> None:
         """As `save`, in the user's transaction. The call stays begun if that is rolled back."""
         self.flush()
         with self._journal.lock:
             self._uncommitted.add(entry)
             ended.position = None if ended.scope else self._journal.next_position()
         before = partial(self._store.save_once, self._claim, ended)
-        self._producer.store(jobs, driver, only_if=before, then=self._adopt)
+        store = partial(self._producer.store, jobs, only_if=before, then=self._adopt)
+        store(driver) if isinstance(driver, Driver) else driver(store)
         self._end(entry, ended)
 
     def cancel_if_cancelled(self, jobs: InsertBatch) -> None:
         """A cancel that came as a step ran has not reached the children that it then stored."""
-        if jobs.jobs and retrying(partial(self._store.cancelled, self._claim)):
+        cancelled = partial(self._store.cancelled, self._claim)
+        if jobs.jobs and bool(retrying(cancelled)):
             children = Selection(ids=tuple(job.id for job in jobs.jobs if not job.existed))
             retrying(partial(self._producer.backend.store.control.cancel, children))
 
@@ -149,7 +158,7 @@ class Writer:
             self.behind = any(entry.finished for entry in self._noted)
             for entry in checkpoint.entries:
                 if entry.result is not None and entry.error is None:  # which is never undone
-                    self._last = self._journal.entries[entry.key]
+                    self._last = self._journal.entries.get(entry.key)
 
     def _end(self, entry: Entry, ended: Entry) -> None:
         with self._journal.lock:

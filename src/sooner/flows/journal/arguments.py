@@ -43,16 +43,18 @@ class Digests:
             tag = "" if kind.__module__ == "builtins" else kind.__name__
             return short_hash(tag.encode() + _pack(value))
         long = len(value) >= (LONG_LIST if kind is list else LONG_TEXT)
+        known: Any
+        state: Any
         known, state = self._hashed.pop(parameter, (None, None)) if long else (None, None)
         if type(known) is not kind or not _starts_with(value, known):
-            known, state = kind(), hashlib.sha256(kind.__name__.encode())
+            known, state = value[:0], hashlib.sha256(kind.__name__.encode())
         rest = value[len(known) :]
         state.update(_pack_items(rest) if kind is list else rest.encode(errors="surrogatepass"))
         digest: str = state.hexdigest()[:20]
         if long and kind is str:
             self._hashed[parameter] = value, state
         elif long and (copy := _plain_copy(rest)) is not None:
-            known += copy
+            known.extend(copy)
             self._hashed[parameter] = known, state
         return digest
 

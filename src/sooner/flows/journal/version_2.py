@@ -13,7 +13,7 @@ from typing import Any
 import msgspec
 
 from sooner.client.values import is_handle, is_model, to_plain
-from sooner.flows.arguments import row_id
+from sooner.flows.journal.arguments import row_id
 from sooner.store.flows.entries import Entry
 
 _NESTED = "0.2"  # as a scope: within a step that did not finish

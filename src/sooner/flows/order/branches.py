@@ -4,7 +4,7 @@ import ast
 import inspect
 import linecache
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from functools import lru_cache
 from types import FrameType
@@ -15,6 +15,21 @@ from sooner.store.flows.entries import Entry
 # Each asyncio task and each thread of a flow is a branch, with its own value of these.
 current_step: ContextVar[Entry | None] = ContextVar("sooner.step", default=None)
 origin: ContextVar[str] = ContextVar("sooner.origin", default="")  # stands for its last call
+
+
+@contextmanager
+def within(step: Entry) -> Iterator[None]:
+    outer, before = current_step.set(step), origin.set(step.key)
+    try:
+        yield
+    finally:
+        origin.reset(before)
+        current_step.reset(outer)
+
+
+def unordered() -> AbstractContextManager[None]:
+    """For Sooner's own I/O, whose end takes no place among the flow's endings."""
+    return within(Entry("", "step", "", 0, None, 0.0))
 
 
 def frames_of(coroutine: Any) -> list[FrameType]:
@@ -53,6 +68,7 @@ def _clean_up_lines(file: str) -> set[int]:
     with suppress(SyntaxError):
         for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
             if isinstance(node, ast.Try | ast.TryStar):
-                for block in (*node.handlers, *node.finalbody):
+                blocks: list[ast.stmt | ast.ExceptHandler] = [*node.handlers, *node.finalbody]
+                for block in blocks:
                     lines.update(range(block.lineno, (block.end_lineno or 0) + 1))
     return lines

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from sooner.client.control_flow import ControlFlow
-from sooner.flows.journal import Journal
+from sooner.flows.journal.journal import Journal
 from sooner.store.flows.entries import Entry
 
 _RAISED_BY = "_sooner_call"  # on an exception: the key of the entry that raised it in the flow
@@ -34,7 +34,7 @@ class Reactions:
             vars(error)[_RAISED_BY] = entry.key
 
     def answered(self, error: BaseException) -> Entry | None:
-        """Return the call whose exception ends the run as `error`, if the flow has reacted to it."""
+        """Return the call that `error` comes from, if the flow has reacted to its exception."""
         causes = self._causes(error, while_handling=isinstance(error, ControlFlow))
         return next((entry for entry in causes if self._is_answered(entry)), None)
 

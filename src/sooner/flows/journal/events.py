@@ -10,8 +10,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from sooner.flows.host import Host
-from sooner.flows.writer import OverLimit, retrying
+from sooner.flows.journal.writer import OverLimit, retrying
+from sooner.flows.run import Run
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.events import EventRow
 
@@ -30,9 +30,9 @@ class _Noted(NamedTuple):
 
 
 class Emitter:
-    def __init__(self, host: Host, flush: Callable[[], None]) -> None:
+    def __init__(self, run: Run, flush: Callable[[], None]) -> None:
         """`flush` must store what `take` returns."""
-        self._host = host
+        self._run = run
         self._flush = flush
         self._noted: deque[_Noted] = deque()
         self._places: Counter[str] = Counter()
@@ -52,11 +52,12 @@ class Emitter:
         with self._lock:
             self._count, self._bytes = self._count + 1, self._bytes + len(value)
             _check_limits(self._count, self._bytes)
-            at = time.monotonic() + self._host.offset
-            self._noted.append(_Noted(source, self._places[source], step, replaying, at, value))
+            place = self._places[source]
+            self._noted.append(_Noted(source, place, step, replaying, self._run.now(), value))
             self._places[source] += 1
             if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="sooner-events", daemon=True)
+                target = self._store_now_and_then
+                self._thread = threading.Thread(target=target, name="sooner-events", daemon=True)
                 self._thread.start()
         self._wanted.set()
 
@@ -86,27 +87,27 @@ class Emitter:
             _check_limits(number, total)
             standing.append((number, hash(value)))
             name, call = (step.name, step.number) if step else (None, None)
-            attempt = self._host.claim.attempt
+            attempt = self._run.claim.attempt
             rows.append(EventRow(number, total, attempt, at, source, name, call, replaces, value))
         self._last = number, total
         return rows
 
     def _read(self, sources: set[str]) -> tuple[int, int]:
-        claim, unread = self._host.claim, sources - self._standing.keys()
+        claim, unread = self._run.claim, sources - self._standing.keys()
         if self._last and (claim.attempt == 1 or not unread):
             return self._last
-        journals = self._host.producer.backend.store.journals
+        journals = self._run.producer.backend.store.journals
         stored = retrying(partial(journals.emitted, claim, unread))
         for source, events in stored.standing.items():
             self._standing[source] = [(number, hash(value)) for number, value in events]
         return self._last or (stored.last, stored.total)
 
-    def _run(self) -> None:
+    def _store_now_and_then(self) -> None:
         while self._wanted.wait() and not self._closed:
             self._wanted.clear()
             self._flush()
             time.sleep(GATHER_SECONDS)
-            if self._closed:
+            if self._closed:  # which may have been said before the flag was cleared
                 return
 
 

@@ -9,24 +9,22 @@ import asyncio
 import concurrent.futures
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from contextvars import Context
 from functools import partial
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sooner.client.control_flow import Suspended
 from sooner.client.threads import in_background
-from sooner.flows.branches import is_cleaning_up
-from sooner.flows.host import PATIENCE_SECONDS
-from sooner.flows.journal import position_of
-from sooner.flows.loop import Future, Task, ThreadEnd, Timer, Watch
-from sooner.flows.pending import Pending, Wait
+from sooner.flows import failures
+from sooner.flows.journal.journal import position_of
+from sooner.flows.order.calls import Calls
+from sooner.flows.order.loop import Future, Task, ThreadEnd, Timer, Watch
+from sooner.flows.order.pending import Wait
+from sooner.flows.run import PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
-
-if TYPE_CHECKING:
-    from sooner.flows.flow import Flow
 
 POLL_SECONDS = 0.25  # for messages and children, while other branches keep the job on its slot
 MAX_TURNS = 1000  # of the loop between two endings, for a flow that spins on `sleep(0)`
@@ -46,15 +44,13 @@ class _TimerWait(Wait):
 
 
 class Sequencer:
-    """Only `poke`, `close_soon` and `admit_from_thread` may be called off the loop."""
-
-    def __init__(self, flow: "Flow", loop: asyncio.AbstractEventLoop) -> None:
-        self.loop = loop
-        self.closed = False
-        self._flow, self._journal = flow, flow.journal
+    def __init__(self, calls: Calls, loop: asyncio.AbstractEventLoop) -> None:
+        """This, `admit_from_thread`, `poke` and `unwind` may be called off the loop."""
+        self._loop = loop
+        self._calls, self._journal, self._halt = calls, calls.journal, calls.halt
         self._context = Context()  # for our own callbacks, which are no part of the flow
-        self._watch = Watch(loop, flow.job, self)
-        self._pending = Pending(flow)
+        self._watch = Watch(loop, calls.job, self)
+        self._pending = calls.new_pending()
         self._turns: dict[Entry, tuple[Future, Task | None]] = {}  # calls that await their endings
         self._held: dict[Entry, Timer | ThreadEnd] = {}  # stored timers, and threads that are done
         self._arrived: deque[Entry] = deque()  # new endings, but for those of waits
@@ -65,46 +61,54 @@ class Sequencer:
         self._alarm: asyncio.TimerHandle | None = None
         self._pumping = False
         self._spins = 0
-
-    def start(self) -> None:
-        if not self.closed:
-            self._watch.start()
-            if (main := self._watch.main) and main is not self._flow.host.main:
-                main.add_done_callback(lambda _: self.close(), context=self._context)
-
-    @contextmanager
-    def calling(self) -> Iterator[None]:
-        self._watch.in_call.add(task := asyncio.current_task())  # type: ignore[arg-type]
-        try:
-            yield
-        finally:
-            self._watch.in_call.discard(task)  # type: ignore[arg-type]
+        self.closed = False
+        self.calling = self._watch.calling
+        self._on_loop(self._start)
 
     @property
-    def lets_steps_start(self) -> bool:
-        """Whether a step need not pass a gate."""
-        flow = self._flow
-        held = self._journal.head or self._gates or self._busy or flow.writer.behind
-        return not (held or flow.is_wanted or self._pending.next_at <= flow.now())
+    def is_here(self) -> bool:
+        return asyncio._get_running_loop() is self._loop
+
+    def _start(self) -> None:
+        if not self.closed:
+            self._watch.start()
+            if (main := self._watch.main) and main is not self._calls.run.main:
+                main.add_done_callback(lambda _: self.close(), context=self._context)
 
     async def admit(self, entry: Entry) -> None:
-        """Return once a step may start."""
-        if self.lets_steps_start:
-            return self._flow.start_step(entry)
-        self._add_gate(entry, gate := self.loop.create_future(), asyncio.current_task())
+        """Start a step, once it may."""
+        calls = self._calls
+        held = self._journal.head or self._gates or self._busy or calls.writer.behind
+        overdue = self._pending.next_at <= calls.run.now()
+        if not (held or overdue or calls.slot.is_wanted or calls.cancel.is_due):
+            calls.start_step(entry)
+            return
+        self._add_gate(entry, gate := self._loop.create_future(), asyncio.current_task())
         try:
             await gate
         except BaseException:
             self._gates.pop(entry, None)
-            self._flow.end_step(entry)
+            self._calls.end_step(entry)
             raise
 
-    def admit_from_thread(self, entry: Entry) -> None:
-        gate: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self.loop.call_soon_threadsafe(self._add_gate, entry, gate, None, context=self._context)
-        gate.result()
+    def admit_from_thread(self, entry: Entry) -> bool:
+        """Start a step on a thread that has to wait its turn. Return False if it need not wait.
 
-    def save(self, entry: Entry, save: Callable[[], None]) -> None:
+        One that was cut off goes on at once, as the replay may need the thread that it holds.
+        """
+        calls = self._calls
+        replaying = self._journal.head and entry.attempt is None
+        if not (replaying or calls.slot.is_wanted or calls.cancel.is_due):
+            return False
+        gate: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._on_loop(partial(self._add_gate, entry, gate, None))
+        try:
+            gate.result()
+        finally:
+            self._halt.check()
+        return True
+
+    def save(self, entry: Entry, ended: Entry, save: Callable[[Entry], None]) -> None:
         """Store a step's ending on a thread, and then put it in line."""
 
         def saved(_: object) -> None:
@@ -112,10 +116,11 @@ class Sequencer:
             self.arrive(entry)
 
         self._saving += 1
-        self._in_background(save, saved)
+        ended.outside = len(self._watch.outside)
+        self._in_background(partial(save, ended), saved)
 
     def arrive(self, entry: Entry) -> None:
-        self._flow.end_step(entry)
+        self._calls.end_step(entry)
         if entry.finished:
             self._arrived.append(entry)
         self.on_move()
@@ -129,16 +134,18 @@ class Sequencer:
         journal, watch = self._journal, self._watch
         alone = len(watch.tasks) == 1 and not (self._held or entry.interrupted)
         if entry is journal.head and alone and position_of(entry) % REPLAY_BATCH:
-            return self._flow.reach(entry)
+            self._calls.reach(entry)
+            return
         if wait and not entry.finished:
             self._pending.add(wait)
         elif entry.finished and not ran and not journal.replays(entry):
-            self._flow.check_order(entry)
+            if other := journal.overtaken_by(entry):
+                self._halt.changed(entry, failures.overtaken(other))
             self._arrived.append(entry)
         interrupted, cancelled = entry.interrupted, ran
         while True:
-            self._flow.check_halted()
-            self._turns[entry] = (future := self.loop.create_future()), asyncio.current_task()
+            self._halt.check()
+            self._turns[entry] = (future := self._loop.create_future()), asyncio.current_task()
             self.on_move()
             try:
                 await future
@@ -149,19 +156,17 @@ class Sequencer:
                     self._abandon(entry, wait, error)
                     raise
         if interrupted and not cancelled:
-            self._flow.changed(entry, "was cancelled or timed out before, and now is not")
+            self._halt.changed(entry, failures.NOT_CANCELLED)
 
     def poke(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self.loop.call_soon_threadsafe(self.on_move, context=self._context)
+        self._on_loop(self.on_move)
 
-    def close_soon(self) -> None:
-        with suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(self.abort, context=self._context)
+    def unwind(self) -> None:
+        self._on_loop(self._unwind)
 
-    def abort(self) -> None:
-        """Unwind a flow that has halted. `gather` might make a value of an exception in a branch."""
-        if self.closed or not (why := self._flow.halted):
+    def _unwind(self) -> None:
+        """Only the main task gets the exception, as `gather` might make a value of a branch's."""
+        if self.closed or not (why := self._halt.why):
             return
         main, waiting = self._watch.main, [*self._turns.values(), *self._gates.values()]
         for future, task in waiting:
@@ -186,7 +191,7 @@ class Sequencer:
             if isinstance(each, ThreadEnd):
                 each.fire()
             elif not each.cancelled():
-                self.loop.call_at(each.when, each.fire, context=self._context)
+                self._loop.call_at(each.when, each.fire, context=self._context)
         self._turns, self._gates, self._held, self._pending.waits = {}, {}, {}, {}
 
     def cancel_steps(self) -> None:
@@ -198,20 +203,20 @@ class Sequencer:
     def on_move(self) -> None:
         if not (self._pumping or self.closed):
             self._pumping = True
-            self.loop.call_soon(self._pump, context=self._context)
+            self._loop.call_soon(self._pump, context=self._context)
 
     def on_timer(self, timer: Timer) -> None:
-        seconds = max(0.0, timer.when - self.loop.time())
-        entry = self._flow.find("timer", timer.name, timer.identity)
+        seconds = max(0.0, timer.when - self._loop.time())
+        entry = self._calls.find("timer", timer.name, timer.identity)
         if self._journal.replays(entry):
             self._held[entry] = timer
         else:
-            self._flow.set_deadline(entry, 0.0 if entry.finished else seconds)
+            self._calls.set_deadline(entry, 0.0 if entry.finished else seconds)
             self._pending.add(_TimerWait(entry, timer))
         self.on_move()
 
     def on_thread(self, end: ThreadEnd) -> None:
-        self._held[entry := self._flow.find("thread", "", end.identity)] = end
+        self._held[entry := self._calls.find("thread", "", end.identity)] = end
         if not self._journal.replays(entry):
             self._arrived.append(entry)
         self.on_move()
@@ -221,41 +226,40 @@ class Sequencer:
         moved, watch.moved = watch.moved, False
         self._spins = self._spins + 1 if moved else 0
         if 0 < self._spins < MAX_TURNS:
-            return self.on_move()
-        if self.closed or self._busy:
-            return None
-        self._spins = 0
-        watch.settle()
-        with suppress(Suspended), self._flow.storing():  # it has halted, and will be unwound
-            if self._drop_cancelled() or self._advance():
-                self._stuck_at = math.inf
-                self.on_move()
-            else:
-                self._set_alarm()
+            self.on_move()
+        elif not (self.closed or self._busy):
+            self._spins, began = 0, monotonic()
+            watch.settle()
+            with self._halt.on_error():
+                if self._drop_cancelled() or self._advance():
+                    self._stuck_at = math.inf
+                    self.on_move()
+                else:
+                    self._set_alarm(began)
 
     def _advance(self) -> bool:
         """Do one thing that lets the flow go on, and return whether there was any."""
         if (head := self._journal.head) and (done := self._replay(head)) is not None:
             return done
-        flow, pending = self._flow, self._pending
-        if flow.cancel_is_due and not self._is_cleaning_up():
-            return self._hand(flow.cancel_entry())
+        calls, pending = self._calls, self._pending
+        if calls.cancel.is_due and self._may_cancel():
+            return self._hand(calls.find("cancel"))
         if self._arrived:
             return self._hand(self._arrived.popleft())
         if pending.needs_poll or (pending.in_store and monotonic() >= self._poll_at):
             return self._poll()
-        if (first := pending.first()) and first.due_at <= flow.now():
+        if (first := pending.first()) and first.due_at <= calls.run.now():
             return not self._saving and self._hand(first.entry)  # a step that has ended goes first
         if self._gates:
             return self._open_gates(list(self._gates))
-        idle = pending.calls and not flow.running and not pending.ends_soon
+        idle = pending.calls and not calls.running and not pending.ends_soon(calls.replay_seconds)
         if idle and (not self._watch.outside or self._is_out_of_patience()):
             self._busy = True
-            self._in_background(partial(flow.suspend, list(pending.waits.values())), id)
+            self._in_background(partial(calls.suspend, list(pending.waits.values())), self._done)
         return False
 
     def _replay(self, head: Entry) -> bool | None:
-        """As `_advance`, for the stored endings. Return None if they can take the flow no further."""
+        """As `_advance`, for the stored endings. None means that they take the flow no further."""
         journal, watch = self._journal, self._watch
         new_threads = sum(entry.kind == "thread" for entry in self._arrived)
         if head in self._turns or head in self._held or head.kind == "cancel":
@@ -270,19 +274,19 @@ class Sequencer:
         threads = sum(entry.kind == "thread" for entry in self._held)
         threads += sum(task is None for _, task in self._gates.values())
         if len(watch.outside) > threads and len(watch.tasks) > 1:
-            if not (self._turns or self._gates or self._held) or self._flow.running:
+            if not (self._turns or self._gates or self._held) or self._calls.running:
                 return False
             if not self._is_out_of_patience():
                 return False
             if head.kind not in ("timer", "thread"):
-                self._flow.fail_unreached(head)
+                self._halt.changed(head, failures.UNREACHED)
             watch.ignore_outside()
             return True
         if self._arrived:
             return self._hand(self._arrived.popleft())
-        if added := [e for e in self._gates if e.attempt is None and not self._flow.rivals(e)]:
+        if added := [e for e in self._gates if e.attempt is None and not self._calls.rivals(e)]:
             return self._open_gates(added)
-        if self._flow.running and stored:
+        if self._calls.running and stored:
             return False
         if len(watch.outside) > threads or not stored:
             return None
@@ -290,7 +294,7 @@ class Sequencer:
         return True
 
     def _hand(self, entry: Entry) -> bool:
-        flow, watch = self._flow, self._watch
+        calls, watch = self._calls, self._watch
         wait, held = self._pending.waits.get(entry), self._held.pop(entry, None)
         future, _ = self._turns.pop(entry, (None, None))
         if entry.kind == "thread" and not entry.finished and self._is_alone():
@@ -298,16 +302,16 @@ class Sequencer:
             held.fire()  # nothing could have come before it, so there is no order to keep
             return True
         if not self._journal.replays(entry):
-            flow.finish(entry, wait, len(watch.outside))
+            calls.finish(entry, wait, len(watch.outside))
         if wait:
             self._pending.remove(wait)
             held = wait.timer if isinstance(wait, _TimerWait) else None
-        flow.reach(entry)
+        calls.reach(entry)
         if entry.kind == "cancel" and watch.main:
-            flow.note_cancelled(entry)
+            calls.note_cancelled(entry)
             watch.main.cancel()
         elif entry.kind == "timer":
-            flow.reactions.saw(entry)
+            calls.reactions.saw(entry)
         if held:
             held.fire()
         elif future and not future.done():
@@ -319,19 +323,16 @@ class Sequencer:
 
     def _abandon(self, entry: Entry, wait: Wait | None, error: BaseException) -> None:
         """The flow has cancelled a call that was not running, which then takes no turn."""
-        if not self._flow.halted:
+        if not self._halt.why:
             self._journal.pass_over(entry)
-            self._flow.reactions.saw(entry, error)
+            self._calls.reactions.saw(entry, error)
             if wait:
                 self._pending.remove(wait)
-                self._flow.stop_waiting(entry)
+                self._calls.stop_waiting(entry)
 
     def _drop_cancelled(self) -> bool:
-        dropped = [
-            entry
-            for entry, held in self._held.items()
-            if (held.cancelled() if isinstance(held, Timer) else held.cancelled)
-        ]
+        """Wake the tasks that were cancelled as they waited for a thread's turn."""
+        dropped = [e for e, end in self._held.items() if e.kind == "thread" and end.cancelled()]
         for entry in dropped:
             self._journal.pass_over(entry)
             self._held.pop(entry).fire()
@@ -346,33 +347,33 @@ class Sequencer:
         self.on_move()
 
     def _open_gates(self, entries: list[Entry]) -> bool:
-        flow = self._flow
-        if flow.should_leave or flow.host.slot_wanted:
-            if not flow.running:
+        calls = self._calls
+        if calls.slot.is_wanted:
+            if not calls.running:
                 return self._give_way()
             if not self._is_out_of_patience():  # a running step may be waiting for one of these
                 return False
-        if flow.writer.behind:
+        if calls.writer.behind:
             self._busy = True
-            self._in_background(flow.writer.flush, self._done)
+            self._in_background(calls.writer.flush, self._done)
             return False
         for entry in entries:
-            flow.start_step(entry)
+            calls.start_step(entry)
             if not (gate := self._gates.pop(entry)[0]).done():
                 gate.set_result(None)
         return True
 
     def _give_way(self) -> bool:
         def go_on() -> None:
-            seconds = self._flow.end_pause(began)
+            seconds = self._calls.slot.end_pause()
             for wait in self._pending.waits.values():
                 if isinstance(wait, _TimerWait) and wait.entry.until is not None:
                     wait.entry.until += seconds
                     self._pending.reschedule(wait)
             self._done(None)
 
-        began, resumed, self._busy = monotonic(), self._flow.give_way(), True
-        resumed.add_done_callback(lambda _: self._from_thread(go_on))
+        resumed, self._busy = self._calls.slot.give_way(), True
+        resumed.add_done_callback(lambda _: self._on_loop(go_on))
         return False
 
     def _poll(self) -> bool:
@@ -383,7 +384,7 @@ class Sequencer:
 
         waits, self._busy = self._pending.begin_poll(), True
         for wait in waits:
-            self._flow.start_waiting(wait.entry)
+            self._calls.start_waiting(wait.entry)
         self._in_background(partial(self._pending.poll, waits), polled)
         return False
 
@@ -396,32 +397,40 @@ class Sequencer:
 
         def run() -> None:
             result = None
-            with suppress(Suspended), self._flow.storing():
+            with self._halt.on_error():
                 result = work()
-            self._from_thread(partial(then, result))
+            self._on_loop(partial(then, result))
 
         in_background(run)
 
-    def _from_thread(self, call: Callable[[], object]) -> None:
-        with suppress(RuntimeError):
-            self.loop.call_soon_threadsafe(call, context=self._context)
+    def _on_loop(self, call: Callable[[], object]) -> None:
+        if self.is_here:
+            call()
+            return
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(call, context=self._context)
 
-    def _is_cleaning_up(self) -> bool:
-        frames = (frame for task in self._watch.tasks for frame in self._watch.frames(task))
-        return bool(self._flow.running or self._gates) and self._flow.spares(is_cleaning_up(frames))
+    def _may_cancel(self) -> bool:
+        """A resumed flow must first get back to where it was, perhaps through I/O of its own."""
+        calls, watch = self._calls, self._watch
+        if calls.replay_seconds is None and self._journal.unasked and watch.outside:
+            return self._is_out_of_patience()
+        frames = (frame for task in watch.tasks for frame in watch.frames(task))
+        return not ((calls.running or self._gates) and calls.cancel.spares(frames))
 
     def _is_out_of_patience(self) -> bool:
         self._stuck_at = min(self._stuck_at, monotonic())
         return monotonic() >= self._stuck_at + PATIENCE_SECONDS
 
-    def _set_alarm(self) -> None:
-        """Look again at the next deadline. One that has passed is waiting for something else."""
-        now, pending = monotonic(), self._pending
-        times = [pending.next_at - self._flow.host.offset, self._stuck_at + PATIENCE_SECONDS]
-        times += [self._poll_at if pending.in_store else math.inf]
-        times += [now + POLL_SECONDS] * (self._flow.cancel_is_due or bool(self._gates))
-        at = min((at if at > now else now + 0.001 for at in times), default=math.inf)
+    def _set_alarm(self, since: float) -> None:
+        """Look again at the next deadline. One that had passed is waiting for something else."""
+        times = [self._pending.next_at - self._calls.run.offset, self._stuck_at + PATIENCE_SECONDS]
+        if self._pending.in_store:
+            times.append(self._poll_at)
+        if self._gates or self._calls.cancel.is_due:  # nothing says when a slot is no longer wanted
+            times.append(since + POLL_SECONDS)
         if self._alarm:
             self._alarm.cancel()
-        if at < math.inf:
-            self._alarm = self.loop.call_later(at - now, self.on_move, context=self._context)
+        if (at := min((at for at in times if at > since - 0.001), default=math.inf)) < math.inf:
+            seconds = max(0.001, at - monotonic())
+            self._alarm = self._loop.call_later(seconds, self.on_move, context=self._context)

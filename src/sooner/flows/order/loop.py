@@ -9,14 +9,14 @@ import heapq
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from typing import Any, Protocol
 
 from sooner.client.context import CurrentJob
 from sooner.client.job import running
-from sooner.flows.arguments import short_hash
-from sooner.flows.branches import current_step, frames_of, origin
+from sooner.flows.journal.arguments import short_hash
+from sooner.flows.order.branches import current_step, frames_of, origin
 
 Task = asyncio.Task[Any]
 Future = asyncio.Future[Any]
@@ -60,7 +60,6 @@ class ThreadEnd:
         self.identity = identity
         self.handles: list[Any] = []
 
-    @property
     def cancelled(self) -> bool:
         """Whether the task that waits for it has been cancelled since."""
         tasks = (getattr(handle._callback, "__self__", None) for handle in self.handles)
@@ -72,7 +71,7 @@ class ThreadEnd:
 
 
 class Watch:
-    """A job is not known to be a flow until its first call, so this takes over what it has begun."""
+    """A job is not known to be a flow until its first call, so this takes over what has begun."""
 
     def __init__(self, loop: Any, job: CurrentJob, listener: Listener) -> None:
         self._loop = loop
@@ -118,6 +117,19 @@ class Watch:
     def frames(self, task: Task) -> list[Any]:
         host = self._job.host
         return frames_of(host.coroutine if task is host.main else task.get_coro())
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """Keep the current task from counting as outside, whatever its step waits for."""
+        task = asyncio.current_task()
+        assert task
+        self.in_call.add(task)
+        self.outside.discard(task)
+        try:
+            yield
+        finally:
+            self.in_call.discard(task)
+            self._moving.add(task)
 
     def settle(self) -> None:
         """Once nothing is about to run, see what the tasks that have moved are waiting for."""

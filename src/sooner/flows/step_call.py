@@ -1,0 +1,292 @@
+"""One call of a step: replayed from the journal, or else run, checked and stored."""
+
+import asyncio
+import functools
+import inspect
+import time
+from collections.abc import Awaitable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from msgspec.structs import replace
+
+from sooner.client.codec import Unfit
+from sooner.client.context import CurrentJob
+from sooner.client.job import handles_of
+from sooner.client.producer import InsertBatch
+from sooner.client.retries import decide
+from sooner.client.threads import in_thread
+from sooner.errors import SoonerError
+from sooner.flows import transactions
+from sooner.flows.definition import Step
+from sooner.flows.flow import Flow
+from sooner.flows.journal import exceptions, version_2
+from sooner.flows.journal.arguments import UsedUp, captured_by, differing
+from sooner.flows.order.branches import within
+from sooner.store.flows.entries import Entry
+
+
+class StepCall:
+    def __init__(
+        self, step: Step, job: CurrentJob, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self._step, self._args, self._kwargs = step, args, kwargs
+        self._flow: Flow = job.host.open(job)
+        self._given = step.arguments(args, kwargs)
+        self._error: BaseException | None = None  # as it was raised, in this run
+        self._failures = 0
+        self._jobs = InsertBatch([], [])
+        old_digest = functools.partial(version_2.step_digest, step.name, args, kwargs)
+        self._digests = self._digest(step.keys)
+        self._entry: Entry = self._flow.begin(
+            "step", step.name, self._digests, step.keys, old_digest
+        )
+
+    def make(self) -> Any:
+        """Whether it is async is known from what the function returns, or once returned."""
+        flow, entry, step = self._flow, self._entry, self._step
+        awaited_by_0_2 = not entry.number and inspect.iscoroutinefunction(
+            inspect.unwrap(step.function)
+        )
+        if step.is_async or entry.awaitable or awaited_by_0_2:
+            return self._await(None)
+        if not entry.finished:
+            with flow.halt.storing():
+                if (work := self._run()) is not None:
+                    entry.awaitable = True
+                    return self._await(work)
+        if not entry.scope:
+            flow.take_turn(entry)
+        return self._outcome()
+
+    def _run(self) -> Awaitable[Any] | None:
+        flow, entry = self._flow, self._entry
+        self._refuse_twin()
+        self._start() if entry.scope else flow.admit(entry)
+        try:
+            if flow.writer.behind:
+                flow.writer.flush()
+            self._note_arguments()
+            while True:
+                value = None
+                with self._trying():
+                    value = self._step.function(*self._args, **self._kwargs)
+                if inspect.isawaitable(value):
+                    return value
+                if (pause := self._pause_before_retry()) is None:
+                    break
+                time.sleep(pause)
+            ended = self._ended(value)
+            ended.outside = int(flow.turns.on_side_thread)
+            with self._refusing():
+                connections, save = self._connections(), self._within(ended)
+                if not (connections and transactions.save_within(flow.backend, connections, save)):
+                    self._save(ended)
+        finally:
+            flow.calls.end_step(entry)
+            flow.turns.wake()
+        return None
+
+    async def _await(self, work: Awaitable[Any] | None) -> Any:
+        flow, entry = self._flow, self._entry
+        if entry.scope:  # its outer step is all that the flow sees
+            if not entry.finished:
+                self._start()
+                if ended := await self._arun(work):
+                    await in_thread(functools.partial(self._save, ended))
+            return self._outcome()
+        sequencer = flow.sequencer_here(entry)
+        with sequencer.calling():
+            if not entry.finished:
+                try:
+                    await sequencer.admit(entry)
+                    ended = await self._arun(work)
+                except BaseException as error:
+                    if inspect.iscoroutine(work):
+                        work.close()
+                    if entry not in flow.calls.running and not flow.halt.why:  # it never started
+                        flow.calls.reactions.saw(entry, error)
+                    sequencer.arrive(entry)
+                    raise
+                if ended:
+                    sequencer.save(entry, ended, self._save)
+                else:
+                    sequencer.arrive(entry)
+                await sequencer.turn(entry, ran=True)
+            else:
+                await sequencer.turn(entry)
+        return self._outcome()
+
+    async def _arun(self, work: Awaitable[Any] | None) -> Entry | None:
+        """Run the step, and return its ending if that has yet to be stored."""
+        flow, entry, task = self._flow, self._entry, asyncio.current_task()
+        assert task
+        if work is None:
+            self._note_arguments()
+        cancels, entry.interrupted = task.cancelling(), False
+        try:
+            while True:
+                value = None
+                with self._trying(again=work is None):
+                    value = await (work or self._step.function(*self._args, **self._kwargs))
+                work, pause = None, self._pause_before_retry()
+                if pause is None or task.cancelling() > cancels:
+                    break
+                with within(self._entry):
+                    await asyncio.sleep(pause)
+            entry.interrupted = task.cancelling() > cancels and not entry.scope
+            ended = self._ended(value)
+            with within(self._entry), self._refusing(), flow.halt.storing():
+                connections, save = self._connections(), self._within(ended)
+                if connections and await transactions.asave_within(flow.backend, connections, save):
+                    return None
+        except asyncio.CancelledError as error:
+            if flow.halt.why or entry.scope or task.cancelling() <= cancels:
+                raise
+            self._error, entry.interrupted = error, True
+            flow.calls.undo(error, entry.key)
+            flow.calls.finish(entry)
+            return None
+        return ended
+
+    def _start(self) -> None:
+        """Start a step within a step, which is neither ordered nor held to the stored calls."""
+        run = self._flow.run
+        self._entry.attempt, self._entry.started_at = run.claim.attempt, run.now()
+
+    def _refuse_twin(self) -> None:
+        entry = self._entry
+        alike = entry.name, entry.arguments, entry.origin
+        if any((e.name, e.arguments, e.origin) == alike for e in list(self._flow.calls.running)):
+            self._refuse(
+                "is running on two threads with equal arguments, so a resume could not tell whose"
+                " result is whose: give each call an argument of its own"
+            )
+
+    def _digest(self, names: Iterable[str] | None) -> str:
+        step, given = self._step, self._given
+        if step.constants:
+            given = step.constants | given
+        if names is not None:
+            given = {name: given[name] for name in names if name in given}
+        try:
+            return self._flow.digests.of(step.name, given)
+        except UsedUp:
+            self._refuse("was given an iterator, which a resume would not use up: pass a list")
+            raise
+
+    def _note_arguments(self) -> None:
+        if self._step.keys is not None:
+            self._digests = self._digest(None)
+        if self._entry.number:
+            self._entry.arguments = self._digests
+
+    @contextmanager
+    def _trying(self, *, again: bool = True) -> Iterator[None]:
+        """Run the function once, holding back the jobs that it enqueues and its exception."""
+        flow, earlier = self._flow, self._jobs
+        if again:
+            flow.emitter.begin_again(self._entry)
+        self._error = None
+        try:
+            with within(self._entry), flow.run.producer.held() as self._jobs:
+                if not again:  # a wrapper has run, and what it returned is now awaited
+                    self._jobs.jobs += earlier.jobs
+                    self._jobs.handles += earlier.handles
+                yield
+        except Exception as error:
+            self._error, self._jobs = error, InsertBatch([], [])
+            flow.calls.undo(error, self._entry.key)
+
+    def _pause_before_retry(self) -> float | None:
+        flow = self._flow
+        if self._error is None or flow.halt.why or flow.calls.cancel.is_due:
+            return None
+        ending, seconds = decide(self._error, self._step.config, self._failures)
+        self._failures += 1
+        if ending != "failed" or seconds is None:
+            return None
+        flow.journal.rewind(self._entry.key)
+        return 0.0 if flow.run.fast_forward else seconds
+
+    def _ended(self, value: object) -> Entry:
+        flow, ended = self._flow, replace(self._entry)
+        if changed := differing(self._digests, self._digest(None)):
+            self._refuse(
+                f"changed its argument {changed[0]!r}, which a resume would leave as it was:"
+                " change a copy, and return that"
+            )
+        ended.finished_at = flow.run.now()
+        if isinstance(self._error, Exception):
+            ended.error = exceptions.encode(self._error)
+        else:
+            most, codec = flow.backend.max_payload, self._step.codec.result
+            try:
+                with handles_of(flow.backend):
+                    if len(result := codec.encode(value)) > most:
+                        raise Unfit(f" takes {len(result):,} bytes, and the limit is {most:,}")
+            except Unfit as error:
+                flow.halt.fail("InvalidResult", f"the result of the step {ended.name}{error}")
+            ended.result = result.decode()
+        with flow.halt.storing():
+            flow.writer.count(ended)
+        return ended
+
+    def _connections(self) -> list[Any]:
+        if self._error:
+            return []
+        captured = captured_by(self._step.function).values()
+        return transactions.connections_of([*self._args, *self._kwargs.values(), *captured])
+
+    def _within(self, ended: Entry) -> transactions.Save:
+        return functools.partial(self._flow.writer.save_within, self._entry, ended, self._jobs)
+
+    def _save(self, ended: Entry) -> None:
+        flow = self._flow
+        if ended.error and flow.halt.why:  # the flow will never see it
+            return
+        # A step that gets a new key in each attempt must not win its job retries for ever.
+        advances = not (ended.error or ended.scope or flow.journal.has_left_over(ended.name))
+        try:
+            flow.writer.save(self._entry, ended, self._jobs, advances=advances)
+        except SoonerError as refusal:
+            if not self._jobs.jobs:
+                raise
+            self._error, self._jobs = refusal, InsertBatch([], [])
+            self._save(self._ended(None))
+            return
+        if ended.error:
+            flow.calls.reactions.stored(self._entry)
+        flow.calls.slot.has_stored |= not ended.scope
+        if advances:
+            flow.calls.advance()
+        if not flow.calls.cancel.raised:
+            flow.writer.cancel_if_cancelled(self._jobs)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except transactions.Uncommitted as error:
+            self._refuse(str(error))
+
+    def _refuse(self, why: str) -> None:
+        self._flow.halt.fail("InvalidStep", f"the step {self._step.name} {why}")
+
+    def _outcome(self) -> Any:
+        """Even on the first run a result is decoded, so that it is exactly what a resume gets."""
+        flow, entry = self._flow, self._entry
+        if entry.result is None:
+            error, self._error = self._error, None
+            raise flow.calls.raising(entry, error)
+        if entry.interrupted:
+            flow.calls.reactions.saw(entry)
+        try:
+            with handles_of(flow.backend):
+                return self._step.codec.result.decode(entry.result.encode())
+        except Unfit as error:
+            flow.halt.changed(
+                entry,
+                f"has a stored result that{error}. Restore its return type, or rename the step to"
+                " have it run again, and retry the job",
+            )
