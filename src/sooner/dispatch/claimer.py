@@ -53,7 +53,10 @@ class Claimer:
     def claim(
         self, request: ClaimRequest, capacity: Capacity, background: float, own: Collection[Run]
     ) -> list[tuple[Pick, list[Claim]]]:
-        """Return what was won, in the order of the plan. Tiny jobs of one kind stay together."""
+        """Return what was won, in the order of the plan. Tiny jobs of one kind stay together.
+
+        A pick that resumes a paused job comes with no claims.
+        """
         if capacity.slots + capacity.prefetch_jobs > (most := self._max_jobs):
             slots = min(capacity.slots, most)
             capacity = replace(capacity, slots=slots, prefetch_jobs=most - slots)
@@ -62,7 +65,8 @@ class Claimer:
             self._tenants.refresh(capacity.slots, own, others)
             lanes, limited = self._sharing.lanes_due(), len(self._throttles.limited)
             picks = self._cache.plan(capacity, background, lanes, others)
-            dealt = _deal(picks, self._take(request, picks)) if picks else []
+            new = [pick for pick in picks if not pick.resumes]
+            dealt = _deal(picks, self._take(request, new) if new else {})
             self._tenants.served(pick.kind for pick in picks)
             more_tenants = self._tenants.unfinished or (
                 self._tenants.active and len(self._throttles.limited) > limited
@@ -153,8 +157,11 @@ class Claimer:
 
 
 def _deal(picks: list[Pick], won: Mapping[Kind, list[Claim]]) -> list[tuple[Pick, list[Claim]]]:
-    dealt = []
+    dealt: list[tuple[Pick, list[Claim]]] = []
     for pick in picks:
+        if pick.resumes:
+            dealt.append((pick, []))
+            continue
         line = won[pick.kind]
         if claims := line[: len(line) if pick.tiny else 1]:
             del line[: len(claims)]

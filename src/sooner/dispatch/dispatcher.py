@@ -19,7 +19,7 @@ from sooner.dispatch.lease import Lease
 from sooner.dispatch.maintenance import MaintenanceThread
 from sooner.dispatch.periodic import Periodic
 from sooner.dispatch.queue_cache import QueueCache
-from sooner.dispatch.statistics import Statistics
+from sooner.dispatch.statistics import Statistics, run_seconds
 from sooner.dispatch.tenant_window import TenantWindow
 from sooner.dispatch.throttles import Throttles
 from sooner.errors import StoreError
@@ -30,6 +30,7 @@ from sooner.scheduling.policies import Settings, make_policy
 from sooner.store import Store
 from sooner.store.claims import ClaimRequest
 from sooner.store.engines.notifications import Listener, Notification
+from sooner.store.flows.pauses import set_marks
 from sooner.store.leases import LEASE
 from sooner.store.limits import Released
 from sooner.store.records import Key, Outcome, Retention, WorkerSpec, unstarted
@@ -96,6 +97,7 @@ class Dispatcher:
         self._cancelled: set[Key] = set()  # for `tick` to return
         self._last_cancelled: set[Key] = set()  # that it did return
         self._unknown: set[str] = set()  # tasks that the log has named
+        self.disowned: set[Key] = set()  # those that `tick` returns because they are not ours
         self.listener: Listener | None = None
 
     @property
@@ -127,6 +129,16 @@ class Dispatcher:
     @property
     def unsettled(self) -> bool:
         return self._completer.unsettled
+
+    @property
+    def paused(self) -> Collection[Key]:
+        """A job that `claim` takes out of these has a slot again."""
+        return self._in_flight.paused
+
+    def set_paused(self, keys: Collection[Key]) -> None:
+        """Say which jobs have lent their slots. Each waits at the head of its line."""
+        self._in_flight.set_paused(keys, self._now())
+        self._cache.set_paused(self._in_flight.paused.values())
 
     def report(self, outcomes: Iterable[Outcome], stored: Notification | None = None) -> None:
         """Free the slots of jobs that have ended. `settle` then records how.
@@ -207,6 +219,10 @@ class Dispatcher:
         won = self._claimer.claim(request, capacity, background, self._in_flight.runs.values())
         batches, claimed_at, offset = [], self._clock(), self._lease.offset
         for pick, claims in won:
+            if pick.resumes:
+                key = next(k for k, run in self._in_flight.paused.items() if run is pick.resumes)
+                self._in_flight.resume(key, claimed_at + offset, pick.mark)
+                continue
             predicted = pick.predicted if self._statistics.estimator.known(pick.kind) else None
             linked = any(claim.linked for claim in claims)
             mark = 0 if pick.tiny else pick.mark
@@ -221,8 +237,12 @@ class Dispatcher:
         return batches
 
     def to_give_way(self, stepping: Collection[Key]) -> set[Key]:
-        """With no slot free, say which of these jobs should leave at their next step."""
+        """With no slot free, say which of these jobs should pause before their next step."""
         now, runs = self._now(), self._in_flight.runs
+        if len(runs) + len(self.paused) >= giving_way.MAX_JOBS_PER_SLOT * (self._spec.slots or 0):
+            return set()
+        # A job whose lock the others are waiting for would otherwise take one step for each pause.
+        stepping = {*stepping} - self._in_flight.overdue
         self._in_flight.age(self._clock(), now)
         self._policy.set_others(self._claimer.survey(self._lease.worker, runs.values()), now)
         estimator = self._statistics.estimator
@@ -236,6 +256,8 @@ class Dispatcher:
         settled, self._settled = self._settled, Settled({}, 0)
         if self._spec.limits:
             self._refund(settled.accepted)
+        if self._in_flight.marks:
+            self._write_marks()
         return settled
 
     def refresh(self) -> None:
@@ -288,6 +310,13 @@ class Dispatcher:
             with suppress(StoreError):  # to try again might give it back twice
                 self._tenants.flush()  # or it would close the shares that this opens
                 self._on_notify(self._store.limits.refund(limits, released))
+
+    def _write_marks(self) -> None:
+        """Or other workers would count a paused job's slot twice, and overtake too often."""
+        marks = self._in_flight.marks
+        with suppress(StoreError):  # the next round tries again
+            for key in set_marks(self._store.db, marks) | (marks.keys() - self._in_flight.jobs):
+                del marks[key]
 
     def _register(self) -> None:
         """Take a new lease, once the jobs that the last one covered have stopped."""
@@ -385,6 +414,7 @@ class Dispatcher:
         stored = self._store.workers.held(self._lease.worker)
         ours = self._in_flight.jobs.keys()
         self._cancelled = {key for key in ours if stored.get(key, True)}
+        self.disowned = self._cancelled - stored.keys()
         # A claim whose reply never reached us would be kept alive by our renewals for ever.
         if strays := stored.keys() - ours - self._completer.keys():
             self._on_notify(self._store.claims.settle([unstarted(*key) for key in strays])[1])
@@ -406,5 +436,5 @@ class Dispatcher:
 
 def _surprising(batch: ClaimBatch, outcome: Outcome) -> bool:
     """Whether the job goes back in line, or took so long that the next pick should know."""
-    seconds = outcome.finished_at - outcome.started_at
+    seconds = run_seconds(outcome)
     return outcome.retry_in is not None or seconds > 4 * (batch.predicted or 0.0) + TINY

@@ -1,4 +1,4 @@
-"""Choosing the running jobs that should leave their slots to much shorter work."""
+"""Choosing the running jobs that should lend their slots to much shorter work."""
 
 from collections.abc import Collection, Mapping
 
@@ -9,6 +9,7 @@ from sooner.scheduling.yielding import gives_way
 from sooner.store.records import Key
 
 LOOK_SECONDS = 0.05  # between two looks, while every slot is taken and some job has steps
+MAX_JOBS_PER_SLOT = 4  # running or paused, since a paused job keeps its thread or its process
 
 
 def choose(
@@ -19,7 +20,7 @@ def choose(
     estimator: Estimator,
     now: float,
 ) -> set[Key]:
-    """All that qualify are asked. Once the first has left, the others are no longer."""
+    """Ask every job that could give way. Once one has, the other requests are withdrawn."""
 
     def chosen() -> set[Key]:
         return {k for k in stepping if k in runs and gives_way(policy, estimator, runs[k], now)}

@@ -1,11 +1,11 @@
 """The jobs that a worker holds, and the slot time that they use."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
-from sooner.dispatch.statistics import Statistics
+from sooner.dispatch.statistics import Statistics, run_seconds
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
 from sooner.scheduling.policy import Policy, Run
@@ -48,7 +48,10 @@ class InFlight:
         self._statistics = statistics
         self._tiny: deque[ClaimBatch] = deque()
         self.jobs: dict[Key, ClaimBatch] = {}
-        self.runs: dict[Key, Run] = {}  # those of them that are not tiny
+        self.runs: dict[Key, Run] = {}  # those of them that are neither tiny nor paused
+        self.paused: dict[Key, Run] = {}  # each with the run that it is waiting to begin
+        self.overdue: set[Key] = set()  # that went on without a slot; until another job leaves one
+        self.marks: dict[Key, int | None] = {}  # changed by pauses, and not yet in the store
         self.background = 0  # running jobs of negative priority
 
     def add(self, batch: ClaimBatch) -> None:
@@ -77,23 +80,54 @@ class InFlight:
             batch.left -= len(group)
             in_bulk = 0.0
             for outcome in group:
-                seconds = outcome.finished_at - outcome.started_at + OVERHEAD
+                seconds = run_seconds(outcome) + OVERHEAD
+                if self.paused and (outcome.seq, outcome.token) in self.paused:
+                    self.resume((outcome.seq, outcome.token), now)
                 if self.runs and (run := self.runs.pop((outcome.seq, outcome.token), None)):
-                    self.background -= run.kind.priority < 0
-                    self._statistics.stopped(run)
-                    self._policy.stopped(run, now, seconds)
+                    self._stopped(run, now, max(0.0, seconds - run.earlier))
                 else:
                     in_bulk += seconds
             if in_bulk:
+                self.overdue.clear()
                 run = Run(batch.kind, batch.claims[-1].ready_at, now)
                 self._policy.started(run)
                 self._policy.stopped(run, now, in_bulk)
         return ended
 
+    def set_paused(self, keys: Collection[Key], now: float) -> None:
+        for key in keys:
+            if key in self.jobs and key not in self.paused:
+                if key not in self.runs:  # it was taken for a tiny job
+                    batch = self.jobs[key]
+                    self._started(key, Run(batch.kind, batch.claim(key[0]).ready_at, now))
+                run = self.runs.pop(key)
+                self._stopped(run, now, now - run.started_at)
+                self.paused[key], self.marks[key] = run.rest(now), None
+                self._statistics.paused(self.paused[key])
+        for key in self.paused.keys() - keys:
+            self.resume(key, now)
+            self.overdue.add(key)
+
+    def resume(self, key: Key, now: float, mark: int = 0) -> None:
+        run = self.paused.pop(key)
+        run.started_at, run.mark = now, mark
+        self.marks[key] = mark
+        self._started(key, run)
+
     def _start(self, batch: ClaimBatch, now: float) -> None:
         for claim in batch.claims:
-            if (key := (claim.seq, claim.token)) in self.jobs:
-                run = self.runs[key] = Run(batch.kind, claim.ready_at, now, batch.mark)
-                self.background += batch.kind.priority < 0
-                self._statistics.started(run)
-                self._policy.started(run)
+            key = claim.seq, claim.token
+            if key in self.jobs and key not in self.runs and key not in self.paused:
+                self._started(key, Run(batch.kind, claim.ready_at, now, batch.mark))
+
+    def _started(self, key: Key, run: Run) -> None:
+        self.runs[key] = run
+        self.background += run.kind.priority < 0
+        self._statistics.started(run)
+        self._policy.started(run)
+
+    def _stopped(self, run: Run, now: float, seconds: float) -> None:
+        self.overdue.clear()
+        self.background -= run.kind.priority < 0
+        self._statistics.stopped(run)
+        self._policy.stopped(run, now, seconds)

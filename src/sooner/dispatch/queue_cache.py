@@ -55,7 +55,7 @@ class QueueCache:
 
     @property
     def has_choice(self) -> bool:
-        return len(self._cursors) > 1
+        return len(self._cursors) > 1 or bool(self._planner.paused)
 
     def serves(self, kind: Kind) -> bool:
         return not self._queues or kind.queue in self._queues
@@ -103,6 +103,9 @@ class QueueCache:
                 self._groups[group].remove(kind)
                 if not self._groups[group]:
                     del self._groups[group]
+
+    def set_paused(self, runs: Collection[Run]) -> None:
+        self._planner.set_paused(runs)
 
     def on_throttle(self, scope: Scope, name: str) -> None:
         for kind in self._groups.get((scope, name), ()):

@@ -10,6 +10,12 @@ from sooner.store.records import Outcome
 OVERLAP = 0.5  # between two loads, for a save that committed late
 
 
+def run_seconds(outcome: Outcome) -> float:
+    """For how long the attempt held a slot."""
+    seconds = outcome.finished_at - outcome.started_at
+    return max(0.0, seconds - outcome.paused) if outcome.paused else seconds
+
+
 class Statistics:
     """The only one to change its estimator. Policies and the planner read it."""
 
@@ -26,6 +32,9 @@ class Statistics:
     def stopped(self, run: Run) -> None:
         self.estimator.stopped(run)
 
+    def paused(self, run: Run) -> None:
+        self.estimator.paused(run)
+
     def record(self, kind: Kind, outcomes: list[Outcome], waits: list[float]) -> None:
         """Learn from outcomes that the store has accepted, and count them with their waits.
 
@@ -34,16 +43,16 @@ class Statistics:
         learned = []
         for outcome in outcomes:
             if outcome.ending == "succeeded":
-                learned.append(outcome.finished_at - outcome.started_at)
+                learned.append(run_seconds(outcome))
             elif outcome.ending in ("suspended", "yielded"):  # a flow's stretch on a slot
-                learned.append(outcome.finished_at - outcome.started_at)
+                learned.append(run_seconds(outcome))
                 self._unfinished.append(kind.task)
             elif outcome.ending == "timeout":
-                self.estimator.learn_bound(kind, outcome.finished_at - outcome.started_at)
+                self.estimator.learn_bound(kind, run_seconds(outcome))
         self.estimator.learn(kind, learned)
         runs = learned
         if len(runs) < len(outcomes):
-            runs = [o.finished_at - o.started_at for o in outcomes if o.ending != "unstarted"]
+            runs = [run_seconds(o) for o in outcomes if o.ending != "unstarted"]
             waits = [w for w, o in zip(waits, outcomes, strict=True) if o.ending != "unstarted"]
         self._tally.observe(kind.task, "wait", waits)
         self._tally.observe(kind.task, "run", runs)

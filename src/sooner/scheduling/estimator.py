@@ -28,6 +28,7 @@ class KindEstimate(Struct, eq=False, gc=False):
     running: int = 0
     used: float = 0.0  # by the running jobs, up to `used_at`
     used_at: float = 0.0
+    earlier: float = 0.0  # used by unfinished jobs before their last pauses
 
 
 class Estimator:
@@ -59,7 +60,7 @@ class Estimator:
         Running jobs add the time they have used, so a kind that turns slow shows before any ends.
         """
         entry = self._entries.get(kind) or self._add(kind)
-        used = entry.used
+        used = entry.used + entry.earlier
         if entry.running and now > entry.used_at:
             used += entry.running * (now - entry.used_at)
         if used < 0:  # the clock stepped back
@@ -87,7 +88,13 @@ class Estimator:
         entry = self._entries[run.kind]
         entry.running -= 1
         entry.used = entry.used - (entry.used_at - run.started_at) if entry.running else 0.0
+        if run.earlier:
+            entry.earlier = max(0.0, entry.earlier - run.earlier)
         self._announce(run.kind)
+
+    def paused(self, rest: Run) -> None:
+        """Keep counting a paused job's time, or a kind that has never ended would look short."""
+        self._entries[rest.kind].earlier += rest.earlier
 
     def learn(self, kind: Kind, seconds: Sequence[float]) -> None:
         """Learn from successful runs. Those of one batch weigh the same."""

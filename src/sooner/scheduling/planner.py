@@ -40,6 +40,7 @@ class Pick(Struct, gc=False):
     tiny: bool
     ready_at: float  # of the last of its jobs, unless another worker has been there first
     mark: int  # the policy's, for other workers to see
+    resumes: Run | None = None  # a paused job, in place of one from the store
 
 
 class Head(Struct, gc=False):
@@ -52,7 +53,7 @@ class Head(Struct, gc=False):
 
 
 class Planner:
-    """Owns what is known of each line's head. `heads` and `stale` are for others only to read."""
+    """Owns what is known of each line's head. Its public fields are for others only to read."""
 
     def __init__(
         self, policy: Lanes, estimator: Estimator, max_prefetch: Callable[[Kind], float]
@@ -65,6 +66,7 @@ class Planner:
         self._contended_until = -math.inf
         self.heads: dict[Kind, Head] = {}  # of the kinds that have jobs waiting
         self.stale: set[Kind] = set()  # kinds to read again before the next plan
+        self.paused: dict[Kind, list[Run]] = {}  # this worker's paused jobs, oldest first
 
     def contended(self, now: float) -> bool:
         return now < self._contended_until
@@ -76,14 +78,14 @@ class Planner:
         if not ready:
             if old is not None:
                 del self.heads[kind]
-                self._policy.set_head(kind, None)
+                self._show(kind)
             return
         if more and old is not None and old.ready[: len(ready)] == ready:
             old.more, old.seen_at = True, now  # a short read confirms a longer one
             return
         self.heads[kind] = Head(ready, more, now, ready[0])
         if kind not in self._hidden:
-            self._policy.set_head(kind, ready[0])
+            self._show(kind)
 
     def forget(self, kind: Kind) -> None:
         self.see(kind, [], False, 0.0)
@@ -110,8 +112,17 @@ class Planner:
         """Keep a kind that cannot run out of the policy's sight, so that it holds up nothing."""
         if hidden != (kind in self._hidden):
             (self._hidden.add if hidden else self._hidden.discard)(kind)
-            if head := self.heads.get(kind):
-                self._policy.set_head(kind, None if hidden else head.oldest)
+            if kind in self.heads:
+                self._show(kind)
+
+    def set_paused(self, runs: Collection[Run]) -> None:
+        """Put these jobs ahead of their lines. They have been claimed, so nothing hides them."""
+        if runs or self.paused:
+            old, self.paused = self.paused, {}
+            for run in sorted(runs, key=lambda run: run.ready_at):
+                self.paused.setdefault(run.kind, []).append(run)
+            for kind in old | self.paused:
+                self._show(kind)
 
     def plan(
         self,
@@ -135,6 +146,12 @@ class Planner:
         costs: dict[Kind, tuple[float, float]] = {}  # and how many more may be prefetched
         run_out: list[Kind] = []
         while (slots or (prefetching and spare)) and (kind := policy.pick(now, background > 0)):
+            if kind in self.paused:
+                if not slots or run_out:
+                    break
+                slots, background = slots - 1, background - (kind.priority < 0)
+                picks.append(self._resume(kind, now))
+                continue
             head = heads[kind]
             predicted, most = costs.get(kind) or costs.setdefault(kind, self._cost(kind, now))
             if tiny := most > 0:
@@ -168,6 +185,23 @@ class Planner:
             policy.set_head(kind, heads[kind].oldest)
         self.stale.update(run_out)
         return picks
+
+    def _first(self, kind: Kind) -> float | None:
+        """When the job that would go next became ready, if the kind has one that can."""
+        if paused := self.paused.get(kind):
+            return paused[0].ready_at
+        head = self.heads.get(kind)
+        return head.oldest if head and kind not in self._hidden else None
+
+    def _show(self, kind: Kind) -> None:
+        self._policy.set_head(kind, self._first(kind))
+
+    def _resume(self, kind: Kind, now: float) -> Pick:
+        run = self.paused[kind].pop(0)
+        if not self.paused[kind]:
+            del self.paused[kind]
+        mark = self._policy.take(kind, 1, self._first(kind), now)
+        return Pick(kind, 1, 0.0, False, run.ready_at, mark, run)
 
     def _cost(self, kind: Kind, now: float) -> tuple[float, float]:
         predicted = self._estimator.estimate(kind, now)

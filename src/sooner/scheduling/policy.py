@@ -18,6 +18,11 @@ class Run(Struct, eq=False, gc=False):
     started_at: float
     mark: int = 0  # what `take` returned, for other workers to see; always 0 for tiny jobs
     note: Any = None  # the policy's own, from `started` to `stopped`
+    earlier: float = 0.0  # seconds for which the job ran before its last pause
+
+    def rest(self, now: float) -> "Run":
+        """The run with which the job will go on, if it pauses now."""
+        return Run(self.kind, self.ready_at, now, earlier=self.earlier + now - self.started_at)
 
 
 class Policy(ABC):
@@ -49,7 +54,7 @@ class Policy(ABC):
         return 0
 
     def rival(self, run: Run, now: float) -> Kind | None:
-        """Name the kind that would overtake a running job, were it to go back in line now."""
+        """Name the kind that would overtake a running job, were it to pause now."""
         return None
 
     def started(self, run: Run) -> None:  # noqa: B027

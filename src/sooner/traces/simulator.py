@@ -49,17 +49,18 @@ def simulate(
     starts = [0.0] * total
     running: list[tuple[float, int, Run]] = []  # by when each ends, or reaches a checkpoint
     checkpoints: list[tuple[int, Run]] = []  # those reached at this instant
+    paused: dict[int, Run] = {}
     arrived = started = 0
     now = -math.inf
 
     def stop(row: int, run: Run, at: float) -> None:
         policy.stopped(run, at, at - run.started_at)
         estimator.stopped(run)
-        seconds = at - run.started_at if steps else durations[row]
+        seconds = durations[row]
         estimator.learn(run.kind, (seconds,))
         if hinter and hinter.learn(row, seconds, estimator):
             for each in lines.remove(run.kind.task):
-                lines.add(kind_of(each), each)
+                lines.add(paused[each].kind if each in paused else kind_of(each), each)
 
     while waiting or arrived < total:
         if len(running) == slots:
@@ -81,16 +82,20 @@ def simulate(
             full = len(running) + len(checkpoints) == slots
             row, run = checkpoints.pop()
             if full and waiting and gives_way(policy, estimator, run, now):
-                stop(row, run, now)
-                steps.yielded_at[row] = now
-                lines.add(kind_of(row), row)
+                policy.stopped(run, now, now - run.started_at)
+                estimator.stopped(run)
+                paused[row], steps.yielded_at[row] = run.rest(now), now
+                estimator.paused(paused[row])
+                lines.add(run.kind, row)
             else:
                 heappush(running, (steps.begin(row, now), row, run))
         if waiting and len(running) < slots:
             row, run = lines.take(now)
             estimator.started(run)
             policy.started(run)
-            if not steps or row not in steps.yielded_at:
+            if row in paused:
+                run.earlier = paused.pop(row).earlier
+            else:
                 starts[row] = now
                 started += 1
                 if progress and not started % PROGRESS_EVERY:

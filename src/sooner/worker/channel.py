@@ -40,13 +40,23 @@ class Work(_Message):
 class Stop(_Message):
     key: Key
     reason: StopReason
+    may_clean_up: bool  # if it is a flow, cancel it in order and answer with `CleaningUp`
 
 
 class GiveWay(_Message):
-    """These jobs, and no others, should leave at their next step. If `stopping`, all should."""
+    """These jobs, and no others, should pause before their next step."""
 
     keys: set[Key]
-    stopping: bool
+
+
+class Resume(_Message):
+    """Nothing else ends a pause, so the supervisor always knows which slots are taken."""
+
+    key: Key
+
+
+class Leave(_Message):
+    by: float  # when the stopping worker's grace ends, on the monotonic clock
 
 
 class Quit(_Message):
@@ -73,6 +83,22 @@ class Stepping(_Message):
     key: Key
 
 
+class Advanced(_Message):
+    """This job has stored a new step, so its earlier failures no longer count."""
+
+    key: Key
+
+
+class Paused(_Message):
+    key: Key
+
+
+class CleaningUp(_Message):
+    """This flow has been cancelled, and its time for clean-up steps starts now."""
+
+    key: Key
+
+
 class Ended(_Message):
     outcomes: list[Outcome]
 
@@ -86,8 +112,8 @@ class Released(_Message):
     first: Key
 
 
-ToChild = ChildSetup | Work | Stop | GiveWay | Ping | Quit
-FromChild = Ready | Started | Stepping | Ended | Released | Ping
+ToChild = ChildSetup | Work | Stop | GiveWay | Resume | Leave | Ping | Quit
+FromChild = Ready | Started | Stepping | Advanced | Paused | CleaningUp | Ended | Released | Ping
 
 M = TypeVar("M")
 _encoder = msgspec.msgpack.Encoder()

@@ -14,14 +14,17 @@ import threading
 from collections.abc import Callable
 from contextvars import copy_context
 
+from sooner.flows.step import refuse_strays
 from sooner.worker import logs
 from sooner.worker.channel import (
     Channel,
     ChildSetup,
     GiveWay,
+    Leave,
     Ping,
     Quit,
     Ready,
+    Resume,
     Stop,
     ToChild,
     Work,
@@ -61,8 +64,12 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         threading.Thread(target=read_channel, name="sooner-channel", daemon=True).start()
         return executor
 
+    if sys.version_info < (3, 14):  # asyncio's loop cannot start subprocesses under uvloop's policy
+        asyncio.set_event_loop_policy(None)
     # One loop and one context serve them all. Sync hooks run with the loop stopped, as at import.
-    with asyncio.Runner() as runner:
+    # The loop is asyncio's own, whatever the app has installed, because flows watch its timers.
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        asyncio.set_event_loop(runner.get_loop())
         context = copy_context()
 
         def run(step: Callable[[], object]) -> None:
@@ -72,7 +79,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         for hook in app.startup_hooks:
             run(hook)
         # If a job's subtask exits the loop, closing it would fail every other job.
-        with exit_on_error():
+        with exit_on_error(), refuse_strays():
             runner.run(start(), context=context).serve()
         for hook in reversed(app.shutdown_hooks):
             try:
@@ -93,6 +100,10 @@ def _handle_messages(
                     executor.stop(message)
                 case GiveWay():
                     executor.give_way(message)
+                case Resume():
+                    executor.resume(message.key)
+                case Leave():
+                    executor.leave(message.by)
                 case Ping():
                     executor.ping()
                 case Quit():

@@ -137,13 +137,14 @@ class DispatchThread(threading.Thread):
 
     def _exchange(self) -> None:
         dispatcher, pool = self._dispatcher, self._pool
-        outcomes, capacity, unplaceable = pool.offer()
+        outcomes, capacity, unplaceable, paused = pool.offer()
         dispatcher.report(outcomes)
+        dispatcher.set_paused(paused)
         self._assigned -= len(outcomes)
         batches = []
         try:
             if cancelled := dispatcher.tick(stopping=self.stopping):
-                pool.cancel(cancelled)
+                pool.cancel(cancelled, dispatcher.disowned)
             if not self._registered:
                 self._registered = True
                 if self._notifier:
@@ -152,11 +153,13 @@ class DispatchThread(threading.Thread):
                 self._job_log.started(self._config.processes)
             if not self.stopping:
                 batches = dispatcher.claim(capacity, gated=self._gates.closed(), skip=unplaceable)
+            if resumed := paused.difference(dispatcher.paused):
+                pool.resume(resumed)
             if batches:
                 self._assigned += sum(len(batch.claims) for batch in batches)
                 pool.assign(batches)
             if not self.stopping:
-                self._ask_to_give_way(full=not capacity.slots, refilled=bool(batches))
+                self._ask_to_give_way(full=not capacity.slots, refilled=bool(batches or resumed))
         finally:
             self._job_log.record(dispatcher.settle())
         if self._config.burst and capacity.slots and not self.unsaved:

@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import math
 import os
 import signal
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import closing, contextmanager
 from contextvars import Context, copy_context
 from functools import partial
@@ -15,15 +17,18 @@ from queue import SimpleQueue
 from time import monotonic
 
 from sooner.client.app import App
-from sooner.client.flow import Host
 from sooner.client.job import running
+from sooner.flows.host import Host
 from sooner.scheduling.planner import RELEASE_AFTER, TINY
-from sooner.store.records import Outcome, unstarted
+from sooner.store.records import Claim, Key, Outcome, unstarted
 from sooner.worker.attempt import Attempt
 from sooner.worker.channel import (
+    Advanced,
+    CleaningUp,
     Ended,
     FromChild,
     GiveWay,
+    Paused,
     Ping,
     Released,
     Started,
@@ -69,7 +74,8 @@ class Executor:
         self._limit = 0
         self._waiting: deque[tuple[float, Attempt]] = deque()
         self._releases = 0
-        self._stopping = False
+        self._leave_by = math.inf
+        self._paused: dict[Key, Future[None]] = {}  # among the running
         self._running: dict[Attempt, asyncio.Task[Outcome] | None] = {}
         self._done: list[Outcome] = []
         self._report_at = 0.0
@@ -113,11 +119,14 @@ class Executor:
                 claim,
                 jobs.predicted,
                 work.offset,
-                self._on_first_step,
+                self,
             )
             for jobs in work.jobs
             for claim in jobs.claims
         ]
+        if self._leave_by < math.inf:
+            for attempt in attempts:
+                attempt.job.host.leave_by = self._leave_by
         with self._lock:
             self._limit = work.slots
             self._meter.shared = not self._isolated and (self._meter.shared or work.slots > 1)
@@ -128,31 +137,64 @@ class Executor:
 
     def stop(self, message: Stop) -> None:
         with self._lock:
-            for attempt in [*self._running, *(waiting for _, waiting in self._waiting)]:
-                if (attempt.claim.seq, attempt.claim.token) != message.key:
-                    continue
-                attempt.stop, attempt.job.cancelled = message.reason, True
-                attempt.job.host.stopping = True
-                if attempt not in self._running:
-                    self._waiting = deque(each for each in self._waiting if each[1] is not attempt)
-                    self._done.append(unstarted(*message.key))
-                    self._flush()
-                elif attempt.task.is_async:
-                    self._to_cancel[attempt] = monotonic()
-                    self._loop.call_soon_threadsafe(self._cancel, attempt)
+            attempt = next((a for a in self._attempts() if _key(a.claim) == message.key), None)
+            if attempt is None:
+                return
+            if attempt not in self._running:
+                self._waiting = deque(each for each in self._waiting if each[1] is not attempt)
+                self._done.append(unstarted(*message.key))
+                self._flush()
+                return
+        # A flow has a lock of its own, and may call us while it holds that.
+        job, host = attempt.job, attempt.job.host
+        if message.may_clean_up and host.is_flow:
+            self._announce(CleaningUp(message.key))
+            job.cancelled = True
+            host.cancel(job)
+            return
+        attempt.stop, job.cancelled = message.reason, True
+        if host.is_flow:
+            host.stop(job)
+        if attempt.task.is_async:
+            with self._lock:
+                self._to_cancel[attempt] = monotonic()
+            self._loop.call_soon_threadsafe(self._cancel, attempt)
 
     def give_way(self, message: GiveWay) -> None:
         with self._lock:
-            self._stopping = message.stopping
             for attempt in self._running:
-                host = attempt.job.host
-                host.slot_wanted = (host.claim.seq, host.claim.token) in message.keys
-                host.stopping |= message.stopping
+                attempt.job.host.slot_wanted = _key(attempt.claim) in message.keys
 
-    def _on_first_step(self, host: Host) -> None:
+    def resume(self, key: Key) -> None:
         with self._lock:
-            host.stopping |= self._stopping
-            self._send(Stepping((host.claim.seq, host.claim.token)))
+            pause = self._paused.pop(key, None)
+            for attempt in self._running:
+                if _key(attempt.claim) == key:
+                    attempt.job.host.slot_wanted = False
+        if pause:
+            pause.set_result(None)
+
+    def leave(self, by: float) -> None:
+        with self._lock:
+            self._leave_by = by
+            for attempt in self._attempts():
+                attempt.job.host.leave_by = by
+
+    def stepping(self, host: Host) -> None:
+        self._announce(Stepping(_key(host.claim)))
+
+    def advanced(self, host: Host) -> None:
+        self._announce(Advanced(_key(host.claim)))
+
+    def pause(self, host: Host) -> Future[None]:
+        with self._lock:
+            if (pause := self._paused.get(key := _key(host.claim))) is None:
+                pause = self._paused[key] = Future()
+                pause.set_running_or_notify_cancel()  # so that no waiter can cancel it
+                self._send(Paused(key))
+                self._advance(on_thread=False)
+        self._wake_loop()
+        return pause
 
     def tick(self) -> float | None:
         """Release what has waited too long for a slot, and say how soon to call again."""
@@ -191,16 +233,24 @@ class Executor:
                     frame and f"{frame.f_code.co_filename}, line {frame.f_lineno}",
                 )
 
+    def _attempts(self) -> list[Attempt]:
+        return [*self._running, *(attempt for _, attempt in self._waiting)]
+
+    def _lent(self) -> int:
+        """An isolated child's slot is lent to other processes, so a crash still has one cause."""
+        return 0 if self._isolated else len(self._paused)
+
     def _release_waiting(self) -> None:
-        free = max(0, self._limit - len(self._running))
+        free = max(0, self._limit + self._lent() - len(self._running))
         if back := [self._waiting.pop()[1].claim for _ in range(len(self._waiting) - free)]:
             self._releases += 1
-            self._send(Released((back[-1].seq, back[-1].token)))
+            self._send(Released(_key(back[-1])))
 
     def _advance(self, *, on_thread: bool) -> Attempt | None:
         """Fill free slots from the line, in order, and return a job for the calling thread."""
         waiting, mine = self._waiting, None
-        while waiting and len(self._running) < self._limit:
+        limit = self._limit + self._lent() if self._paused else self._limit
+        while waiting and len(self._running) < limit:
             attempt = waiting[0][1]
             if attempt.task.is_async:
                 self._for_loop.append(attempt)
@@ -213,6 +263,8 @@ class Executor:
                 self._wake_thread()
                 break
             self._running[waiting.popleft()[1]] = None
+            if attempt.claim.flow and attempt.claim.cleans_up:
+                self._send(CleaningUp(_key(attempt.claim)))
         if self._done and (not waiting or monotonic() >= self._report_at):
             self._flush()
         if on_thread and mine is None:
@@ -248,6 +300,8 @@ class Executor:
 
     def _end(self, attempt: Attempt, outcome: Outcome, *, on_thread: bool) -> Attempt | None:
         """Free a sync job's slot, and return the calling thread's next job."""
+        if self._paused:
+            self.resume(_key(attempt.claim))
         with self._lock:
             del self._running[attempt]
             self._done.append(outcome)
@@ -269,9 +323,7 @@ class Executor:
         while self._for_loop:
             attempt = self._for_loop.popleft()
             if attempt.task.config.timeout:  # this runs just before the task's first step
-                self._loop.call_soon(
-                    self._announce, Started((attempt.claim.seq, attempt.claim.token))
-                )
+                self._loop.call_soon(self._announce, Started(_key(attempt.claim)))
             work = (
                 attempt.arun()
                 if _is_tiny(attempt)
@@ -295,7 +347,10 @@ class Executor:
         except BaseException:
             with exit_on_error():
                 raise
-        attempt.job.host.main_branch = None  # or a cycle through its context would await the GC
+        host = attempt.job.host
+        host.main = host.coroutine = None  # or a cycle through its context would await the GC
+        if self._paused:  # one branch of a flow can end it while another is paused
+            self.resume(_key(attempt.claim))
         with self._lock:
             del self._running[attempt]
             self._async_jobs -= 1
@@ -315,6 +370,10 @@ class Executor:
                 if task is self._running.get(attempt):
                     del self._to_cancel[attempt]
                 raise asyncio.CancelledError
+
+
+def _key(claim: Claim) -> Key:
+    return claim.seq, claim.token
 
 
 def _is_tiny(attempt: Attempt) -> bool:

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from sooner.dispatch.completer import Settled
 from sooner.dispatch.in_flight import ClaimBatch
+from sooner.dispatch.statistics import run_seconds
 from sooner.store.records import Failure, Outcome, WorkerSpec
 from sooner.text import duration
 from sooner.worker import logs
@@ -102,7 +103,7 @@ class JobLog:
         self._lines[succeeded] += 1
         claim, error = batch.claim(outcome.seq), Failure.from_json(outcome.error)
         line = f"{batch.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
-        line += f" after {duration(outcome.finished_at - outcome.started_at)}"
+        line += f" after {duration(run_seconds(outcome))}"
         if ending == "suspended":
             log.info("%s", line)
         elif succeeded and error:
@@ -141,7 +142,7 @@ class JobLog:
                 enqueued_at=claim.enqueued_at,
                 ready_at=claim.ready_at,
                 started_at=outcome.started_at,
-                run_seconds=outcome.finished_at - outcome.started_at,
+                run_seconds=run_seconds(outcome),
                 cpu_seconds=outcome.cpu,
                 hogged_seconds=outcome.hogged,
                 predicted_seconds=batch.predicted,
@@ -158,7 +159,7 @@ _VERBS = {
     "lost": "was lost",
     "interrupted": "was interrupted",
     "suspended": "was suspended",
-    "yielded": "gave way",
+    "yielded": "left between two steps",
 }
 _EVENTS = {"lost": "interrupted"}
 

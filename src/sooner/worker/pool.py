@@ -22,7 +22,7 @@ from sooner.scheduling.planner import Capacity
 from sooner.store.leases import lost
 from sooner.store.records import Failure, Key, Outcome, unstarted
 from sooner.worker.attempt import StopReason, stopped
-from sooner.worker.channel import ChildSetup, Stop, TaskJobs, Work
+from sooner.worker.channel import ChildSetup, Leave, Stop, TaskJobs, Work
 from sooner.worker.config import WorkerConfig
 from sooner.worker.process import Child, Kill
 from sooner.worker.slot_allocator import Assignment, SlotAllocator
@@ -33,6 +33,7 @@ MAX_CRASHES = 4
 QUARANTINE_PROCESSES = 4
 START_SECONDS = 600.0  # for importing the app and running its start-up hooks
 STOP_SECONDS = 5.0  # for an async job to obey its cancellation, before its process is retired
+MAX_PAUSE = 30.0  # then a job goes on without a slot, since the borrower may want its lock
 ISOLATED_IDLE_SECONDS = 60.0
 CHECK_SECONDS = 0.5
 
@@ -43,6 +44,7 @@ class Offer(NamedTuple):
     outcomes: list[Outcome]
     capacity: Capacity
     unplaceable: set[str]  # tasks that need a new process, while none can be started
+    paused: set[Key]
 
 
 class ProcessPool:
@@ -102,7 +104,8 @@ class ProcessPool:
                 self._unplaceable = set()
             congested = sum(len(child.channel.unsent) for child in self._children) > MAX_BYTES
             capacity = Capacity(0) if congested else self._allocator(self._children).capacity()
-            return Offer(outcomes, capacity, set(self._unplaceable))
+            paused = {key for child in self._children for key in child.paused}
+            return Offer(outcomes, capacity, set(self._unplaceable), paused)
 
     def assign(self, batches: list[ClaimBatch]) -> None:
         """Start jobs that were claimed for the last offer. Any that no longer fit are released."""
@@ -120,16 +123,21 @@ class ProcessPool:
                     self._outcomes += [unstarted(claim.seq, claim.token) for claim in claims]
                     self._unplaceable.add(batch.kind.task)
 
-    def cancel(self, keys: Collection[Key]) -> None:
+    def cancel(self, keys: Collection[Key], disowned: Collection[Key]) -> None:
+        """A flow may clean up, unless it is `disowned`: another worker may be running it."""
         with self._lock:
             for child in self._children:
                 for key in child.jobs.keys() & keys:
-                    self._stop(child, key, "cancelled")
+                    if key in disowned:
+                        self._stop(child, key, "cancelled")
+                    elif key not in child.cleaning and not child.claim(key).cleans_up:
+                        self._stop(child, key, "cancelled", may_clean_up=True)
         self._wake()
 
     def stepping(self) -> set[Key]:
+        """The jobs that can be asked to give way."""
         with self._lock:
-            return {key for child in self._children for key in child.stepping}
+            return {k for c in self._children for k in c.stepping if self._may_pause(c, k)}
 
     def want_slots(self, keys: set[Key]) -> None:
         """Have these jobs, and no others, give way at their next step."""
@@ -137,13 +145,22 @@ class ProcessPool:
             for child in self._children:
                 child.ask_to_give_way(keys)
 
-    def shut_down(self, *, at_once: bool) -> None:
+    def resume(self, keys: set[Key]) -> None:
+        with self._lock:
+            for child in self._children:
+                for key in keys:
+                    child.resume(key, monotonic())
+        self._wake()  # their timeouts run again
+
+    def shut_down(self, leave_by: float, *, at_once: bool) -> None:
         """Let each child end once its jobs have, or kill it and release its jobs."""
         with self._lock:
-            self._shutting_down = True
+            told, self._shutting_down = self._shutting_down, True
             for child in self._children:
                 child.retiring = True
-                child.ask_to_give_way(set(), stopping=True)
+                child.ask_to_give_way(set())
+                if not told:
+                    child.channel.send(Leave(leave_by))
                 if at_once and (child.jobs or not child.ready):
                     child.kill(Kill(planned=True))
 
@@ -181,6 +198,8 @@ class ProcessPool:
                     changed |= self._receive(child, now)
                 if checking and not child.killed:
                     self._check(child, now)
+                if child.paused:
+                    changed |= self._end_pauses(child, now)
                 if not child.killed:
                     self._enforce(child, now)
                 if ending := child.reap():
@@ -212,12 +231,13 @@ class ProcessPool:
     def _start_timeouts(self, child: Child) -> None:
         """For sync jobs. An async job's timeout starts when the child says that the job has."""
         for key, batch in child.jobs.items():
-            if batch.kind.task in self._killable and key not in child.stopping:
+            timed = batch.kind.task in self._killable and not child.claim(key).cleans_up
+            if timed and key not in child.stopping:
                 child.deadlines.setdefault(key, monotonic() + self._timeouts[batch.kind.task])
 
     def _receive(self, child: Child, now: float) -> bool:
         was_ready, was_sending = child.ready, bool(child.channel.unsent)
-        was_stepping = bool(child.stepping)
+        flows = bool(child.stepping), len(child.paused)
         child.channel.flush()
         outcomes = child.receive(now, self._timeouts)
         self._outcomes += outcomes
@@ -227,10 +247,27 @@ class ProcessPool:
             self._start_timeouts(child)  # starting a process is not part of a job's time
         if child.channel.closed:
             child.kill(Kill(planned=child.quitting))
-        changed = bool(outcomes) or became_ready or bool(child.stepping) != was_stepping
-        return changed or (was_sending and not child.channel.unsent)
+        changed = bool(outcomes) or flows != (bool(child.stepping), len(child.paused))
+        return changed or became_ready or (was_sending and not child.channel.unsent)
 
-    def _stop(self, child: Child, key: Key, reason: StopReason) -> None:
+    def _may_pause(self, child: Child, key: Key) -> bool:
+        ending = key in child.stopping or key in child.cleaning
+        return not (ending or child.killed or self._shutting_down)
+
+    def _end_pauses(self, child: Child, now: float) -> bool:
+        """Wake the jobs that cannot wait for a slot any longer, and say if there were any."""
+        over = [
+            key
+            for key, pause in child.paused.items()
+            if now >= pause.since + MAX_PAUSE or not self._may_pause(child, key)
+        ]
+        for key in over:
+            child.resume(key, now)
+        return bool(over)
+
+    def _stop(
+        self, child: Child, key: Key, reason: StopReason, *, may_clean_up: bool = False
+    ) -> None:
         if key in child.stopping or child.killed:
             return
         child.stopping[key] = reason
@@ -239,7 +276,9 @@ class ProcessPool:
         if child.alone and killable and (reason == "timeout" or not task.is_async):
             child.kill(Kill(planned=True))
             return
-        child.channel.send(Stop(key, reason))
+        # The job learns of the stop before it wakes, or it would begin another step.
+        child.channel.send(Stop(key, reason, may_clean_up))
+        child.resume(key, monotonic())
         if task.is_async:
             child.deadlines[key] = monotonic() + STOP_SECONDS
 
@@ -247,7 +286,7 @@ class ProcessPool:
         for key in [key for key, deadline in child.deadlines.items() if deadline <= now]:
             child.deadlines.pop(key, None)
             if key not in child.stopping:
-                self._stop(child, key, "timeout")
+                self._stop(child, key, "cancelled" if key in child.cleaning else "timeout")
                 continue
             log.warning(
                 "an async job will not stop; replacing process %d when its others end", child.pid
@@ -323,9 +362,12 @@ class ProcessPool:
         self._children.remove(child)
         for index, key in enumerate(child.jobs):
             waiting = not child.ready or (child.isolated and index >= child.width)
-            self._outcomes.append(
+            child.resume(key, now)
+            outcome = (
                 unstarted(*key) if waiting else self._cut_short(child, key, child.killed, how, now)
             )
+            outcome.paused = child.paused_seconds.get(key)
+            self._outcomes.append(outcome)
         if not planned and not child.ready:
             self._could_not_start(f"it {how}")
         elif not planned:
@@ -338,7 +380,10 @@ class ProcessPool:
         # Of a tiny job among many, we cannot know whether it had even started.
         began = child.busy_at if child.alone else now if batch.tiny else batch.claimed_at
         start, end = min(began, now) + batch.offset, now + batch.offset
-        if reason := child.stopping.get(key):
+        reason, is_flow = child.stopping.get(key), claim.is_flow or key in child.stepping
+        if reason == "cancelled" and is_flow and key not in child.cleaning:
+            return Outcome(*key, "interrupted", start, end, retry_in=0.0)  # to clean up next
+        if reason:
             return stopped(claim, self._tasks[batch.kind.task].config, reason, start, end)
         if kill.planned and not kill.cause:
             return Outcome(*key, "interrupted", start, end, retry_in=0.0)

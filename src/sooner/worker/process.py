@@ -13,19 +13,24 @@ from typing import NamedTuple
 import psutil
 
 from sooner.dispatch.in_flight import ClaimBatch
+from sooner.flows.run import CLEANUP_SECONDS
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
 from sooner.store.records import Claim, Key, Outcome, unstarted
 from sooner.worker.attempt import StopReason
 from sooner.worker.channel import (
+    Advanced,
     Channel,
     ChildSetup,
+    CleaningUp,
     Ended,
     FromChild,
     GiveWay,
+    Paused,
     Ping,
     Quit,
     Ready,
     Released,
+    Resume,
     Started,
     Stepping,
 )
@@ -44,6 +49,11 @@ class Kill(NamedTuple):
 
     planned: bool  # the worker chose to end it, so its jobs are not to blame
     cause: str = ""  # if not its exit status
+
+
+class Pause(NamedTuple):
+    since: float
+    deadline: float | None  # the job's, which is put off by the length of the pause
 
 
 class Child:
@@ -77,10 +87,13 @@ class Child:
         self.born_at = now
         self.ready = False
         self.jobs: dict[Key, ClaimBatch] = {}  # in the order in which they were sent
-        self.deadlines: dict[Key, float] = {}  # of jobs with a timeout, and of stopped ones
+        self.deadlines: dict[Key, float] = {}  # of timeouts, of clean-ups, and of stopped jobs
         self.stopping: dict[Key, StopReason] = {}
         self.stepping: set[Key] = set()
-        self._asked = GiveWay(set(), False)
+        self.cleaning: set[Key] = set()  # cancelled flows
+        self.paused: dict[Key, Pause] = {}
+        self.paused_seconds: dict[Key, float] = {}  # of the pauses that have ended
+        self._asked: set[Key] = set()  # to give way
         self.taken = 0
         self.releases = 0
         self.prefetched_seconds = 0.0  # predicted, of its tiny jobs
@@ -96,12 +109,16 @@ class Child:
 
     @property
     def slots_used(self) -> int:
-        return min(self.width, len(self.jobs)) if self.isolated else len(self.jobs)
+        started = min(self.width, len(self.jobs)) if self.isolated else len(self.jobs)
+        return started - len(self.paused)
 
     @property
     def alone(self) -> bool:
         """Whether it is running one job, and we know which."""
-        return self.isolated and self.slots_used == 1
+        return self.isolated and min(self.width, len(self.jobs)) == 1
+
+    def claim(self, key: Key) -> Claim:
+        return self.jobs[key].claim(key[0])
 
     def add(self, batch: ClaimBatch, claims: list[Claim], now: float) -> None:
         for claim in claims:
@@ -119,10 +136,27 @@ class Child:
             match message:
                 case Ready():
                     self.ready = True
-                case Started(key=key) if key in self.jobs and key not in self.stopping:
-                    self.deadlines[key] = now + timeouts[self.jobs[key].kind.task]
-                case Stepping(key=key):
+                case Started(key=key) if key in self.jobs:
+                    if key not in self.stopping and key not in self.cleaning:
+                        self.deadlines[key] = now + timeouts[self.jobs[key].kind.task]
+                case Stepping(key=key) if key in self.jobs:
                     self.stepping.add(key)
+                    continue
+                case Advanced(key=key) if key in self.jobs:
+                    self.stepping.add(key)  # a wait that has ended makes it a flow too
+                    claim = self.claim(key)
+                    claim.failures = claim.crashes = claim.losses = 0
+                    continue
+                case Paused(key=key) if key in self.jobs:
+                    self.paused[key] = Pause(now, self.deadlines.pop(key, None))
+                    self._asked.discard(key)
+                    continue
+                case CleaningUp(key=key) if key in self.jobs:
+                    self.resume(key, now)
+                    self.stopping.pop(key, None)
+                    self.cleaning.add(key)
+                    self.deadlines[key] = now + CLEANUP_SECONDS
+                    continue
                 case Ping():
                     self.pinged_at = math.inf
                     continue
@@ -147,17 +181,28 @@ class Child:
             batch = self.jobs.pop(key := (outcome.seq, outcome.token), None)
             if batch and batch.tiny:
                 self.prefetched_seconds -= (batch.predicted or 0.0) + OVERHEAD
-            if self.deadlines or self.stopping or self.stepping:
+            if self.deadlines or self.stopping or self.stepping or self.cleaning or self.paused:
                 self.stepping.discard(key)
-                self.deadlines.pop(key, None)
-                self.stopping.pop(key, None)
+                self.cleaning.discard(key)
+                for by_job in self.deadlines, self.stopping, self.paused, self.paused_seconds:
+                    by_job.pop(key, None)
         return outcomes
 
-    def ask_to_give_way(self, keys: set[Key], *, stopping: bool = False) -> None:
-        message = GiveWay(keys & self.stepping, stopping or self._asked.stopping)
-        if message != self._asked and not self.killed:
-            self._asked = message
-            self.channel.send(message)
+    def ask_to_give_way(self, keys: set[Key]) -> None:
+        keys = {key for key in keys & self.stepping if key not in self.paused}
+        if keys != self._asked and not self.killed:
+            self._asked = keys
+            self.channel.send(GiveWay(keys))
+
+    def resume(self, key: Key, now: float) -> None:
+        """End the job's pause, if it is in one."""
+        if pause := self.paused.pop(key, None):
+            seconds = now - pause.since
+            self.paused_seconds[key] = self.paused_seconds.get(key, 0.0) + seconds
+            if not self.killed:
+                self.channel.send(Resume(key))
+                if pause.deadline is not None:
+                    self.deadlines[key] = pause.deadline + seconds
 
     def quit(self, now: float) -> None:
         if not self.quitting:

@@ -37,7 +37,8 @@ class SlotAllocator:
         capacity = Capacity(0)
         for child in self._shared:
             free, prefetching = max(0, self._free(child)), child.prefetching_until > self._now
-            capacity.slots += free
+            # A job resumes in its own process, and if that is full it takes another's slot.
+            capacity.slots += free if child.prefetched_seconds else self._free(child)
             if free or prefetching:
                 seconds = min(HORIZON, 2 * HORIZON - child.prefetched_seconds)
                 capacity.prefetching |= prefetching
@@ -45,6 +46,7 @@ class SlotAllocator:
                 capacity.prefetch_jobs += int(
                     min(MAX_PREFETCH, self._max_jobs - child.taken - free)
                 )
+        capacity.slots = max(0, capacity.slots)
         capacity.prefetch_jobs = min(MAX_PREFETCH, capacity.prefetch_jobs)
         return capacity
 
@@ -88,7 +90,7 @@ class SlotAllocator:
         return assignments
 
     def _free(self, child: Child) -> int:
-        return int(min(self.slots[child] - len(child.jobs), self._max_jobs - child.taken))
+        return int(min(self.slots[child] - child.slots_used, self._max_jobs - child.taken))
 
     def _emptiest(self) -> Child | None:
         """Spreading jobs over the children spreads them over the cores."""
