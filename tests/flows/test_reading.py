@@ -132,7 +132,7 @@ def test_a_timer_is_no_step_but_why_tells_of_its_deadline(app):
     assert "has set a deadline in" in told(job)
 
 
-def test_a_step_whose_exception_failed_the_job_is_not_called_cut_off(embedded):
+def test_a_step_whose_exception_failed_the_job_shows_it(embedded):
     @sooner.step
     def refuse() -> None:
         raise ValueError
@@ -143,7 +143,7 @@ def test_a_step_whose_exception_failed_the_job_is_not_called_cut_off(embedded):
 
     job = flow.enqueue()
     run_jobs(embedded)
-    assert states(job) == [("step", "unfinished")]
+    assert states(job) == [("step", "raised")]
 
 
 def test_a_message_that_no_receive_took_shows_even_without_steps(app, url, counter):

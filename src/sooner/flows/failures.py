@@ -16,7 +16,7 @@ _RESTART = "start the job afresh with retry(restart=True)"
 
 CANCELLED = "a caller stopped it as it ran"
 OUT_OF_TIME = f"a caller stopped it, and its clean-up steps took over {CLEANUP_SECONDS:g} s"
-CLEANED_UP = f"it has been cancelled and has run its clean-up steps, so it cannot go on: {_RESTART}"
+CLEANED_UP = f"it has run clean-up steps after a cancel or an error, so it cannot go on: {_RESTART}"
 FOREIGN_LOOP = "a flow needs asyncio's own event loop, and this is another, such as uvloop's"
 SECOND_LOOP = "was awaited on a second event loop: await all of a flow's calls on one"
 AMBIGUOUS = (
@@ -68,11 +68,14 @@ def overtaken(other: Entry) -> str:
     )
 
 
-def reacted(error: BaseException, entry: Entry) -> Failure:
+def reacted(error: BaseException, entry: Entry | None) -> Failure:
     failure = Failure.of(error)
     why = (
         f"This came from {title(entry)}, and the flow has made other calls since, so no retry can"
         f" run that call again. Give the step retries= of its own, or {_RESTART}"
+        if entry
+        else "The flow made calls while handling this, so a retry could go on as if it had not."
+        f" Raise it in a step that has retries=, or {_RESTART}"
     )
     return replace(failure, message=f"{failure.message.rstrip('.')}. {why}".removeprefix(". "))
 
@@ -87,5 +90,8 @@ def not_stored(error: BaseException | None) -> Failure | None:
 def cancelled(error: BaseException | None) -> Failure:
     if error is None or isinstance(error, CancelledError):
         return Failure("Cancelled", CANCELLED)
-    raised = Failure.of(error)
+    return cancelled_then(Failure.of(error))
+
+
+def cancelled_then(raised: Failure) -> Failure:
     return Failure("Cancelled", f"{CANCELLED}, and it then raised {raised}", raised.traceback)

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -17,7 +18,7 @@ from sooner.flows.journal.arguments import Digests
 from sooner.flows.journal.events import Emitter
 from sooner.flows.journal.journal import Journal
 from sooner.flows.journal.progress import Reporter
-from sooner.flows.journal.writer import Writer, retrying
+from sooner.flows.journal.writer import OverLimit, Writer, retrying
 from sooner.flows.order.branches import callers, current_step, origin
 from sooner.flows.order.calls import Calls
 from sooner.flows.order.halt import Halt
@@ -51,8 +52,8 @@ class Flow:
         self.journal.load(entries)
         if self.run.claim.cleans_up:
             self.calls.cancel.ask()
-        elif any(entry.kind == "cancel" and entry.finished for entry in entries):
-            self.halt.fail("Cancelled", failures.CLEANED_UP)
+        elif any(entry.kind in ("cancel", "clean-up") and entry.finished for entry in entries):
+            self.halt.fail("CleanedUp", failures.CLEANED_UP)
 
     def begin(
         self,
@@ -142,14 +143,19 @@ class Flow:
 
     def verdict(self, error: BaseException | None) -> Suspended | None:
         """Say how the run ends, if that is not as its task's return or exception would have it."""
-        if self.halt.why:
-            return self.halt.why
+        is_cancelled = self.calls.cancel.raised or self.run.claim.cleans_up
+        if why := self.halt.why:
+            if why.ending == "failed" and why.failure and is_cancelled:
+                return Suspended("cancelled", failures.cancelled_then(why.failure))
+            return why
         if failure := failures.not_stored(error):
             return Suspended("failed", failure)
-        if self.calls.cancel.raised or self.run.claim.cleans_up:
+        if is_cancelled:
             return Suspended("cancelled", failures.cancelled(error))
         if error and (entry := self.calls.reactions.answered(error)):
             return Suspended("failed", failures.reacted(error, entry))
+        if error and self.calls.reactions.cleaned_up_after(error):
+            return Suspended("failed", failures.reacted(error, None))
         return Suspended("yielded") if self.calls.slot.owes_resume and error is None else None
 
     def conclude(self, outcome: Outcome, error: BaseException | None) -> Outcome:
@@ -177,6 +183,9 @@ class Flow:
     def _close(self, error: BaseException | None) -> Suspended | None:
         """Keep branches that outlive the task from starting steps."""
         why = self.verdict(error)
+        if error and not self.halt.why and self.calls.reactions.cleaned_up_after(error):
+            with suppress(OverLimit):
+                self.calls.finish(self.calls.find("clean-up"))
         self.halt.stop()
         self.turns.wake()
         return why
@@ -200,6 +209,8 @@ class Flow:
             why = last.why or why
         self.digests, self._sequencer = Digests(), None
         self.journal.clear()
+        if error and why and why.ending != "failed":  # or its locals would await a collection
+            traceback.clear_frames(error.__traceback__)
         outcome.paused = self.calls.slot.paused or None
         if why is None or outcome.ending in ("timeout", "cancelled"):
             return outcome

@@ -105,7 +105,7 @@ class StepCall:
                     if inspect.iscoroutine(work):
                         work.close()
                     if entry not in flow.calls.running and not flow.halt.why:  # it never started
-                        flow.calls.reactions.saw(entry, error)
+                        flow.calls.abandoned(entry, error)
                     sequencer.arrive(entry)
                     raise
                 if ended:

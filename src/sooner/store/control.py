@@ -14,12 +14,11 @@ from sooner.store.lines import lines_of
 from sooner.store.locking import BATCH, UNADMITTED, Keys, locked, locked_with_primaries
 from sooner.store.pruning import delete_unneeded
 from sooner.store.queries.jobs import where
-from sooner.store.records import FINAL_STATES, STATES, Due, Failure, Scope, Selection, State
+from sooner.store.records import FINAL_STATES, RETRYABLE, STATES, Due, Failure, Scope, Selection, State
 from sooner.store.shares import announce
 
 DEADLOCK_TRIES = 5
 
-_RETRYABLE: tuple[State, ...] = ("failed", "expired", "cancelled")
 _UNFINISHED_STATES = {*STATES} - {*FINAL_STATES}
 _CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited").to_json()
 
@@ -79,11 +78,11 @@ class Control:
 
         With `restart`, a flow forgets its journal and its children, and begins afresh.
         """
-        states = tuple(s for s in selection.states or STATES if s in _RETRYABLE)
+        states = tuple(s for s in selection.states or STATES if s in RETRYABLE)
         generations = [self._select(replace(selection, states=states), _OURS) if states else {}]
         if restart:
             self._cancel_children(generations[0])
-        while not restart and (children := self._children(generations[-1], _RETRYABLE)):
+        while not restart and (children := self._children_to_retry(generations[-1])):
             generations.append(children)
         revived: set[int] = set()
         for generation in reversed(generations):  # a flow must not find its children still failed
@@ -123,13 +122,17 @@ class Control:
         with self._db.session() as session:
             return session.mapping(_SELECT + condition + only, **parameters)
 
-    def _children(self, flows: Collection[int], states: Collection[State]) -> dict[int, str]:
+    def _children(self, flows: Collection[int]) -> dict[int, str]:
         with self._db.session() as session:
-            return joins.children(session, flows, states)
+            return joins.children(session, flows, STATES)
+
+    def _children_to_retry(self, flows: Collection[int]) -> dict[int, str]:
+        with self._db.session() as session:
+            return joins.children_to_retry(session, flows)
 
     def _cancel_children(self, flows: Collection[int]) -> None:
         """A child that has ended is passed through, as children of its own may still run."""
-        while children := self._children(flows, STATES):
+        while children := self._children(flows):
             self._in_batches(children, _cancel, _UNFINISHED_STATES, newest_first=True)
             flows = children
 
@@ -195,7 +198,7 @@ def _retry(
     keys, edges = Keys.read(session, seqs), dependencies.parents_of(session, seqs)
     wanted = {*seqs, *(edge.parent for edge in edges)}
     with session.transaction(*keys.names), locked(session, wanted, Keys(keys.folds)) as jobs:
-        seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in _RETRYABLE]
+        seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in RETRYABLE]
         session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
         # A flow goes on with the arguments that it had, so it still stands for its duplicates.
         ends = {(seq, jobs[seq].finished_at) for seq in seqs if jobs[seq].flow}

@@ -15,6 +15,7 @@ State = Literal[
 ]
 STATES: tuple[State, ...] = get_args(State)
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled", "expired")
+RETRYABLE: tuple[State, ...] = ("failed", "cancelled", "expired")
 
 Ending = Literal[
     "succeeded",

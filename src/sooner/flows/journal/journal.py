@@ -28,6 +28,7 @@ class Journal:
         self._series: defaultdict[_Series, deque[Entry]] = defaultdict(deque)
         self._counts: defaultdict[_Series, int] = defaultdict(int)
         self._left_over: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # by step
+        self._by_origin: defaultdict[str, list[Entry]] = defaultdict(list)  # the stored calls
         self._asked: set[Entry] = set()
         self._within: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # those, by scope
         self._replay: deque[Entry] = deque()
@@ -43,6 +44,8 @@ class Journal:
         for entry in stored[len(old) :]:
             self._series[_series_of(entry)].append(entry)
         for entry in stored:
+            if entry.origin:
+                self._by_origin[entry.origin].append(entry)
             if entry.kind == "step" and entry.finished_at and not entry.scope:
                 self._left_over[entry.name][entry] = None
         if ended := sorted([e for e in stored if e.position is not None], key=position_of):
@@ -99,6 +102,13 @@ class Journal:
         committed = (e for e in self.left_over(entry.name) if isinstance(e, Committed))
         return identity(entry) in map(identity, committed)
 
+    def unmade_before(self, ending: Entry, origins: Iterable[str]) -> bool:
+        """Whether a call that followed one of these, and began before this ending, is unmade."""
+        with self.lock:
+            calls = (call for origin in origins for call in self._by_origin.get(origin, ()))
+            ended_at = ending.finished_at or 0.0
+            return any(call not in self._asked and call.started_at < ended_at for call in calls)
+
     def has_left_over(self, step: str) -> bool:
         return bool(self._left_over[step])
 
@@ -116,6 +126,7 @@ class Journal:
         with self.lock:
             self.entries, self._asked = {}, set()
             self._series.clear()
+            self._by_origin.clear()
 
     def began_after(self, entry: Entry) -> bool:
         """Whether a finished step that this run has not called began after this one had ended."""

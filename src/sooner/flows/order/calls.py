@@ -1,6 +1,7 @@
 """What happens to each of a run's calls, from its beginning until its ending reaches the flow."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from time import monotonic
@@ -56,8 +57,10 @@ class Calls:
             entry.started_at = self.run.now()
             with self.halt.storing():
                 self.writer.note(entry)
-        self._joined |= kind == "join" and not entry.finished
-        self.reactions.began(scope)
+        if not entry.finished:
+            entry.error = None
+            self._joined |= kind == "join"
+        self.reactions.began(scope, sys.exception())
         origin.set(entry.key)
         return entry
 
@@ -172,8 +175,16 @@ class Calls:
         except exceptions.NotStored as lost:
             self.halt.changed(entry, f"raised what cannot be raised again: {lost}")
         self.reactions.saw(entry, error)
-        origin.set(f"{entry.key} raised")
+        origin.set(entry.origin if entry.interrupted else f"{entry.key} raised")
         return error
+
+    def abandoned(self, entry: Entry, error: BaseException) -> None:
+        """Note a call that the flow has cancelled. What follows it is known by the call before.
+
+        After I/O outside steps, one run may get as far as the call and another may not.
+        """
+        self.reactions.saw(entry, error)
+        origin.set(entry.origin)
 
     def note_cancelled(self, entry: Entry, error: BaseException | None = None) -> None:
         self.cancel.note_raised()
@@ -191,8 +202,7 @@ class Calls:
                 ]
             for entry in entries:
                 if entry.result is None or entry.error:
-                    entry.finished_at = entry.position = entry.until = None
-                    entry.error = entry.result = None
+                    entry.finished_at = entry.position = entry.until = entry.result = None
                     entry.attempt = entry.attempt if entry.kind == "step" else None
                 entry.interrupted = False
                 if entry.key in self.journal.entries:

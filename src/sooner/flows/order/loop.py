@@ -1,16 +1,17 @@
 """Watching one flow's tasks on an event loop that it shares with other jobs.
 
 asyncio has no public way to ask which callbacks, timers and tasks belong to whom. So this module,
-and no other, wraps two methods of the loop while it runs a flow, and reads private attributes.
+and no other, wraps three methods of the loop while it runs a flow, and reads private attributes.
 """
 
 import asyncio
 import heapq
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
+from functools import partial
 from typing import Any, Protocol
 
 from sooner.client.context import CurrentJob
@@ -23,6 +24,7 @@ Future = asyncio.Future[Any]
 
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues")
 _WAITING_FOR_TASKS = ("sleep", "_wait", "_cancel_and_wait", "__aexit__", "_aexit")
+_AS_COMPLETED = ("as_completed", "_AsCompletedIterator.__init__")
 _watches: dict[asyncio.AbstractEventLoop, dict[CurrentJob, "Watch"]] = {}
 
 
@@ -38,21 +40,22 @@ class Listener(Protocol):
 
 
 class Timer:
-    def __init__(self, handle: Any, name: str, identity: str) -> None:
-        self._handle = handle
+    def __init__(self, handle: Any, name: str, identity: str, watch: "Watch") -> None:
+        self._handle, self._watch = handle, watch
         self.name, self.identity = name, identity
-        self.when: float = handle.when()
+        self.due_at: float = handle.when() - watch.clock_lead()  # by the loop's true clock
         self.cancelled: Callable[[], bool] = handle.cancelled
 
     def fire(self) -> None:
-        """On a replay it fires early. anyio's then reads the clock, which must agree."""
-        loop = self._handle._loop
-        loop.time = lambda: max(self.when, type(loop).time(loop))
+        """On a replay it fires early, so the flow's clock is put forward: anyio checks it."""
+        watch = self._watch
+        watch.ahead = max(watch.ahead, self._handle.when() - watch.true_time())
+        watch.firing = True
         try:
             if not self.cancelled():
                 self._handle._run()
         finally:
-            del loop.time
+            watch.firing = False
 
 
 class ThreadEnd:
@@ -85,6 +88,10 @@ class Watch:
         self.tasks: set[Task] = set()
         self.in_call: set[Task] = set()  # those that are in a step or a wait
         self.outside: set[Task] = set()  # those that wait for something other than the flow
+        self.in_io: set[Task] = set()  # those of them whose wait, unlike a thread's, takes no turn
+        self.true_time: Callable[[], float] = partial(type(loop).time, loop)
+        self.ahead = 0.0  # of the true clock, as the flow's own code reads it
+        self.firing = False
         self.moved = True  # since this was last set to False
 
     def start(self) -> None:
@@ -112,7 +119,11 @@ class Watch:
     def stop(self) -> None:
         watches = _watches.get(self._loop, {})
         if watches.pop(self._job, None) and not watches:
-            del _watches[self._loop], self._loop.call_soon, self._loop.call_at
+            del _watches[self._loop], self._loop.call_soon, self._loop.call_at, self._loop.time
+
+    def clock_lead(self) -> float:
+        own = self.ahead and (self.firing or asyncio.current_task(self._loop))
+        return self.ahead if own and current_step.get() is None else 0.0
 
     def frames(self, task: Task) -> list[Any]:
         host = self._job.host
@@ -125,6 +136,7 @@ class Watch:
         assert task
         self.in_call.add(task)
         self.outside.discard(task)
+        self.in_io.discard(task)
         try:
             yield
         finally:
@@ -136,19 +148,34 @@ class Watch:
         while self._moving:
             task = self._moving.pop()
             self.outside.discard(task)
+            self.in_io.discard(task)
             if task.done():
                 self.tasks.discard(task)
-            elif not (task in self.in_call or task in self._ignored) and self._waits_outside(task):
-                self.outside.add(task)
+            elif not (task in self.in_call or task in self._ignored):
+                for future in self._awaited_outside(task):
+                    self.outside.add(task)
+                    if not _is_a_threads(future):
+                        self.in_io.add(task)
+
+    def origins_in_io(self) -> set[str]:
+        """Return what stands for the last call of each task that waits for I/O."""
+        waiters: list[Any] = [task._fut_waiter for task in self.in_io]  # type: ignore[attr-defined]
+        return {
+            context.get(origin, "")
+            for waiter in waiters
+            for callback, context in waiter._callbacks or ()
+            if getattr(callback, "__self__", None) in self.in_io
+        }
 
     def ignore_outside(self) -> None:
         """Take the tasks that wait outside for background work, which will not end."""
         self._ignored |= self.outside
         self.outside.clear()
+        self.in_io.clear()
 
     def take_timer(self, handle: Any) -> None:
         name = getattr(handle._callback, "__qualname__", "")
-        self._listener.on_timer(Timer(handle, name, self._next(handle._context, name)))
+        self._listener.on_timer(Timer(handle, name, self._next(handle._context, name), self))
 
     def take_thread_end(self, handle: Any) -> None:
         """A future's callbacks are scheduled one after another, and are held back together."""
@@ -156,6 +183,7 @@ class Watch:
             self._last_thread = handle._args[0], ThreadEnd(self._next(handle._context, "thread"))
             self._listener.on_thread(self._last_thread[1])
         self._last_thread[1].handles.append(handle)
+        self._moving |= self.outside - self.in_io  # one of them now waits only for its turn
 
     def scheduled(self, callback: object, context: Context) -> None:
         if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
@@ -167,7 +195,8 @@ class Watch:
         self._moving.add(task)
         if task not in self.tasks:
             self.tasks.add(task)
-            branch = self._next(context, getattr(task.get_coro(), "__qualname__", ""))
+            name = getattr(coroutine := task.get_coro(), "__qualname__", "")
+            branch = self._next(context, name + _place_in_as_completed(coroutine))
             if task is asyncio.current_task(self._loop):
                 origin.set(branch)
             else:
@@ -194,39 +223,60 @@ class Watch:
         if (task := asyncio.current_task(self._loop)) and running.get(None) is self._job:
             yield task, copy_context()
 
-    def _waits_outside(self, task: Any) -> bool:
+    def _awaited_outside(self, task: Any) -> list[Future]:
         if not (frames := self.frames(task)) or task._fut_waiter is None:
-            return False
+            return []
+        if task._fut_waiter.done():  # a thread's, whose end is held back
+            return True
         inner, awaited = frames[-1], [task._fut_waiter]
         if (module := inner.f_globals.get("__name__", "")) in _PRIMITIVES:
             # A lock or a queue in a local variable is the flow's own. Any other may be shared.
             primitive = inner.f_locals["self"]
-            return not any(
+            is_own = any(
                 frame.f_code.co_name == "_wait_for_one"  # of `as_completed`
                 or any(value is primitive for value in frame.f_locals.values())
                 for frame in frames
                 if frame.f_globals.get("__name__") not in _PRIMITIVES
             )
+            return [] if is_own else awaited
         if module.startswith("asyncio.") and inner.f_code.co_name in _WAITING_FOR_TASKS:
             awaited = inner.f_locals.get("fs", ())
         elif module == "asyncio.tasks" and inner.f_code.co_name == "wait_for":
             awaited = [inner.f_locals["fut"]]
-        return any(map(self._is_foreign, awaited))
+        return list(self._foreign(awaited))
 
-    def _is_foreign(self, future: Future) -> bool:
-        if future.done() or future in self.tasks:
-            return False
-        gathered = getattr(future, "_children", None)
-        return gathered is None or any(map(self._is_foreign, gathered))
+    def _foreign(self, futures: Iterable[Future]) -> Iterator[Future]:
+        for future in futures:
+            if not (future.done() or future in self.tasks):
+                gathered = getattr(future, "_children", None)
+                yield from [future] if gathered is None else self._foreign(gathered)
+
+
+def _is_a_threads(future: Any) -> bool:
+    names = (getattr(callback, "__name__", "") for callback, _ in future._callbacks or ())
+    return "_call_check_cancel" in names  # which `wrap_future` adds
+
+
+def _place_in_as_completed(coroutine: object) -> str:
+    """`as_completed` makes its tasks in the order of a set, which differs from run to run."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith(("asyncio.", __name__)):
+        if frame.f_code.co_qualname in _AS_COMPLETED:
+            given = frame.f_locals.get("fs") or frame.f_locals.get("aws")
+            if isinstance(given, list | tuple) and coroutine in given:
+                return f" {given.index(coroutine)}"
+        frame = frame.f_back
+    return ""
 
 
 def _wrap(loop: Any, watches: dict[CurrentJob, Watch]) -> None:
-    plain_call_soon, plain_call_at = loop.call_soon, loop.call_at
+    plain_call_soon, plain_call_at, plain_time = loop.call_soon, loop.call_at, loop.time
 
     def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
         context = copy_context() if context is None else context
         if (watch := watches.get(context.get(running))) and context.get(current_step) is None:  # type: ignore[arg-type]
-            if sys._getframe(1).f_code.co_name == "_copy_future_state":  # from a thread's future
+            from_thread = sys._getframe(1).f_code.co_name == "_copy_future_state"
+            if from_thread and getattr(callback, "__name__", "") != "_call_check_cancel":
                 watch.take_thread_end(handle := asyncio.Handle(callback, args, loop, context))
                 return handle
             watch.scheduled(callback, context)
@@ -239,4 +289,8 @@ def _wrap(loop: Any, watches: dict[CurrentJob, Watch]) -> None:
             return handle
         return plain_call_at(when, callback, *args, context=context)
 
-    loop.call_soon, loop.call_at = call_soon, call_at
+    def time() -> float:
+        watch = watches.get(running.get(None))  # type: ignore[arg-type]
+        return float(plain_time() + (watch.clock_lead() if watch else 0.0))
+
+    loop.call_soon, loop.call_at, loop.time = call_soon, call_at, time

@@ -8,6 +8,7 @@ from sooner.flows.journal.journal import Journal
 from sooner.store.flows.entries import Entry
 
 _RAISED_BY = "_sooner_call"  # on an exception: the key of the entry that raised it in the flow
+_HANDLED = "_sooner_handled"  # on an exception: the flow began a call while handling it
 
 
 class Reactions:
@@ -18,9 +19,11 @@ class Reactions:
         self._unanswered: defaultdict[str, list[Entry]] = defaultdict(list)  # by scope
         self._unseen: set[Entry] = set()
 
-    def began(self, scope: str) -> None:
+    def began(self, scope: str, handling: BaseException | None) -> None:
         """Note a call, which may be the flow's answer to anything that it has seen."""
         self._unanswered.pop(scope, None)
+        if handling is not None and not scope:
+            vars(handling)[_HANDLED] = True
 
     def stored(self, entry: Entry) -> None:
         """Note an exception that has yet to reach the flow."""
@@ -38,14 +41,21 @@ class Reactions:
         causes = self._causes(error, while_handling=isinstance(error, ControlFlow))
         return next((entry for entry in causes if self._is_answered(entry)), None)
 
+    def cleaned_up_after(self, error: BaseException) -> bool:
+        """Whether an error of the flow's own code ends the run, and calls were made on its way out.
+
+        A retry might not raise it again, and would then go on as if they had never been made.
+        """
+        errors = (error, error.__cause__, error.__context__)
+        handled = any(_HANDLED in vars(each) for each in errors if each is not None)
+        return handled and not any(self._causes(error, while_handling=True))
+
     def to_undo(self, error: BaseException | None, scope: str = "") -> list[Entry]:
         """Return the endings to forget when `error` ends a scope. None stands for a cancel."""
         causes = [] if error is None else list(self._causes(error, while_handling=True))
         undone = [entry for entry in self._unseen if entry.scope == scope]
-        if error is None or not all(map(self._is_answered, causes)):
-            undone += self._unanswered[scope]
-        self._unanswered.pop(scope, None)
-        return undone
+        everything = error is None or not all(map(self._is_answered, causes))
+        return undone + [e for e in self._unanswered.pop(scope, ()) if everything or e.interrupted]
 
     def _is_answered(self, entry: Entry) -> bool:
         if entry not in self._unanswered[entry.scope]:

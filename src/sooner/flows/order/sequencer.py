@@ -55,6 +55,7 @@ class Sequencer:
         self._held: dict[Entry, Timer | ThreadEnd] = {}  # stored timers, and threads that are done
         self._arrived: deque[Entry] = deque()  # new endings, but for those of waits
         self._gates: dict[Entry, tuple[Gate, Task | None]] = {}  # steps that have yet to start
+        self._unrecorded: Entry | None = None  # the latest ending, if a thread's with no position
         self._saving = 0
         self._busy = False  # with a poll, a write or a pause
         self._poll_at = self._stuck_at = math.inf
@@ -116,7 +117,7 @@ class Sequencer:
             self.arrive(entry)
 
         self._saving += 1
-        ended.outside = len(self._watch.outside)
+        ended.outside = len(self._watch.in_io)
         self._in_background(partial(save, ended), saved)
 
     def arrive(self, entry: Entry) -> None:
@@ -135,6 +136,7 @@ class Sequencer:
         alone = len(watch.tasks) == 1 and not (self._held or entry.interrupted)
         if entry is journal.head and alone and position_of(entry) % REPLAY_BATCH:
             self._calls.reach(entry)
+            self._unrecorded = None
             return
         if wait and not entry.finished:
             self._pending.add(wait)
@@ -191,7 +193,7 @@ class Sequencer:
             if isinstance(each, ThreadEnd):
                 each.fire()
             elif not each.cancelled():
-                self._loop.call_at(each.when, each.fire, context=self._context)
+                self._loop.call_at(each.due_at, each.fire, context=self._context)
         self._turns, self._gates, self._held, self._pending.waits = {}, {}, {}, {}
 
     def cancel_steps(self) -> None:
@@ -206,7 +208,7 @@ class Sequencer:
             self._loop.call_soon(self._pump, context=self._context)
 
     def on_timer(self, timer: Timer) -> None:
-        seconds = max(0.0, timer.when - self._loop.time())
+        seconds = max(0.0, timer.due_at - self._watch.true_time())
         entry = self._calls.find("timer", timer.name, timer.identity)
         if self._journal.replays(entry):
             self._held[entry] = timer
@@ -261,18 +263,17 @@ class Sequencer:
     def _replay(self, head: Entry) -> bool | None:
         """As `_advance`, for the stored endings. None means that they take the flow no further."""
         journal, watch = self._journal, self._watch
-        new_threads = sum(entry.kind == "thread" for entry in self._arrived)
         if head in self._turns or head in self._held or head.kind == "cancel":
             # I/O outside steps that came before this ending must do so again.
-            if len(watch.outside) - new_threads > head.outside:
+            late = watch.in_io and journal.unmade_before(head, watch.origins_in_io())
+            if late or len(watch.in_io) > head.outside:
                 if not self._is_out_of_patience():
                     return False
                 watch.ignore_outside()
             return self._hand(head)
         # Its call has not been made. Either a branch is on its way there, or the code has changed.
         stored = [entry for entry in (*self._turns, *self._held) if journal.replays(entry)]
-        threads = sum(entry.kind == "thread" for entry in self._held)
-        threads += sum(task is None for _, task in self._gates.values())
+        threads = sum(task is None for _, task in self._gates.values())
         if len(watch.outside) > threads and len(watch.tasks) > 1:
             if not (self._turns or self._gates or self._held) or self._calls.running:
                 return False
@@ -300,9 +301,14 @@ class Sequencer:
         if entry.kind == "thread" and not entry.finished and self._is_alone():
             assert held
             held.fire()  # nothing could have come before it, so there is no order to keep
+            self._unrecorded = entry
             return True
+        unrecorded, self._unrecorded = self._unrecorded, None
+        if unrecorded and entry.kind == "cancel" and not entry.finished:
+            calls.finish(unrecorded)  # or a replay would raise the cancel before that thread's end
+            calls.reach(unrecorded)
         if not self._journal.replays(entry):
-            calls.finish(entry, wait, len(watch.outside))
+            calls.finish(entry, wait, len(watch.in_io))
         if wait:
             self._pending.remove(wait)
             held = wait.timer if isinstance(wait, _TimerWait) else None
@@ -325,7 +331,7 @@ class Sequencer:
         """The flow has cancelled a call that was not running, which then takes no turn."""
         if not self._halt.why:
             self._journal.pass_over(entry)
-            self._calls.reactions.saw(entry, error)
+            self._calls.abandoned(entry, error)
             if wait:
                 self._pending.remove(wait)
                 self._calls.stop_waiting(entry)
@@ -413,7 +419,7 @@ class Sequencer:
     def _may_cancel(self) -> bool:
         """A resumed flow must first get back to where it was, perhaps through I/O of its own."""
         calls, watch = self._calls, self._watch
-        if calls.replay_seconds is None and self._journal.unasked and watch.outside:
+        if calls.replay_seconds is None and self._journal.unasked and (watch.outside or self._held):
             return self._is_out_of_patience()
         frames = (frame for task in watch.tasks for frame in watch.frames(task))
         return not ((calls.running or self._gates) and calls.cancel.spares(frames))

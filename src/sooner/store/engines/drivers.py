@@ -111,7 +111,7 @@ class _SQLAlchemy(Driver):
 
     placeholder = ":{name}"
 
-    def __init__(self, given: Any) -> None:
+    def __init__(self, given: Any, bind: Any = None) -> None:
         from sqlalchemy.exc import UnboundExecutionError
 
         inner = getattr(given, "sync_session", None) or getattr(given, "sync_connection", given)
@@ -120,8 +120,9 @@ class _SQLAlchemy(Driver):
         super().__init__(inner, is_async=inner is not given)
         self._proxy = given
         self._is_session = hasattr(inner, "get_bind")
+        self._bind_arguments = {"bind": bind} if bind else {}
         try:
-            bind = inner.get_bind() if self._is_session else inner
+            bind = bind or (inner.get_bind() if self._is_session else inner)
         except UnboundExecutionError:
             raise InvalidInput(
                 "connection= is a session with no default bind: give the connection that the job"
@@ -134,7 +135,9 @@ class _SQLAlchemy(Driver):
 
     def _on_connection(self, function: Callable[[Any], Any]) -> Any:
         def call(inner: Any) -> Any:
-            return function(inner.connection() if self._is_session else inner)
+            if self._is_session:
+                inner = inner.connection(bind_arguments={**self._bind_arguments})
+            return function(inner)
 
         return self._call(self._proxy.run_sync, call) if self.is_async else call(self.connection)
 
@@ -181,6 +184,11 @@ def adapt(given: object) -> Driver:
         "connection= must be a SQLAlchemy session or connection, or a connection of psycopg,"
         f" psycopg2 or asyncpg, got {type(given).__name__}"
     )
+
+
+def adapt_bind(given: object, bind: object) -> Driver:
+    """Like `adapt`, for one of the engines or connections that a SQLAlchemy session may have."""
+    return _SQLAlchemy(given, bind)
 
 
 def sqlstate_of(error: BaseException) -> str:

@@ -6,9 +6,10 @@ from msgspec import Struct
 
 from sooner.store.engines.database import Session
 
-# The last three are not calls of Sooner's: a timer of the event loop, the end of work that was
-# handed to a thread, and the moment at which the flow was told of a cancel.
-EntryKind = Literal["step", "sleep", "receive", "join", "timer", "thread", "cancel"]
+# The last four are not calls: a timer of the event loop, the end of work that was handed to a
+# thread, the moment at which the flow was told of a cancel, and its having cleaned up after an
+# error of its own code.
+EntryKind = Literal["step", "sleep", "receive", "join", "timer", "thread", "cancel", "clean-up"]
 
 # An ending that is written in the user's transaction has a row of its own, under the call's key
 # with this added. So Sooner's own writes never wait for that transaction.
@@ -30,7 +31,7 @@ class Entry(Struct, eq=False, gc=False):
     until: float | None = None  # a wait's deadline
     finished_at: float | None = None
     result: str | None = None  # of a join that raised: the ids of the jobs that did not succeed
-    error: str | None = None  # an exception; JSON with at least its `type`
+    error: str | None = None  # JSON with at least a `type`; if unfinished, that of its last try
     position: int | None = None  # in the order in which endings reached the flow
     awaitable: bool = False  # the call returned something to await
     interrupted: bool = False  # the flow cancelled the step as it ran

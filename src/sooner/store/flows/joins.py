@@ -11,7 +11,7 @@ import msgspec
 from sooner.errors import InvalidInput
 from sooner.store.engines.database import Session
 from sooner.store.locking import BATCH, FIRST_FOR_LOCK, IS_PRIMARY, locked
-from sooner.store.records import Claim, State
+from sooner.store.records import RETRYABLE, Claim, State
 
 MAX_DEPTH = 100  # jobs that wait in turn, through which a deadlock is looked for
 
@@ -104,12 +104,14 @@ def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -
 
 
 def children(session: Session, flows: Collection[int], states: Collection[State]) -> dict[int, str]:
-    """Return the ids of these flows' own children in these states, by seq.
-
-    A child whose failure its flow has caught is left out: the flow has gone on without it.
-    """
+    """Return the ids of these flows' own children in these states, by seq."""
     rows = session.query(_CHILDREN, seqs=list(flows))
-    found = {seq: id_ for seq, id_, state in rows if state in states}
+    return {seq: id_ for seq, id_, state in rows if state in states}
+
+
+def children_to_retry(session: Session, flows: Collection[int]) -> dict[int, str]:
+    """A child whose failure its flow has caught is left out: the flow has gone on without it."""
+    found = children(session, flows, RETRYABLE)
     lists = session.column(_CAUGHT, seqs=list(flows)) if found else []
     caught = {id_ for ids in lists for id_ in msgspec.json.decode(ids)}
     return {seq: id_ for seq, id_ in found.items() if id_ not in caught}

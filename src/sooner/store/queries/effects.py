@@ -1,6 +1,7 @@
 """Reading what a cancel, a retry or a delete would do, before it is done."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -8,7 +9,7 @@ from msgspec import Struct
 from sooner.store.engines.database import Session
 from sooner.store.flows import joins
 from sooner.store.queries.jobs import where
-from sooner.store.records import STATES, Selection, State
+from sooner.store.records import STATES, Selection
 
 Action = Literal["cancel", "retry", "delete"]
 
@@ -76,11 +77,11 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
     def children(**parts: str) -> int:
         return int(session.value(_CHILDREN % {"chosen": chosen, **parts}, **parameters))
 
-    def descendants(through: Collection[State]) -> list[str]:
+    def descendants(children_of: Callable[[Session, list[int]], Collection[int]]) -> list[str]:
         """Walk down from the flows as `Control` does, and name those that the action changes."""
         parts, seqs = {"chosen": chosen, "applies": _APPLIES_TO[action]}, list[int]()
         flows = session.column(_FLOWS % parts, **parameters)
-        while flows := list(joins.children(session, flows, through)):
+        while flows := list(children_of(session, flows)):
             seqs += flows
         return session.column(_OTHERS % parts, **parameters, seqs=seqs)
 
@@ -92,12 +93,12 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
         sql = _DEPENDENTS % {"chosen": chosen, "reaches": _REACHES[action]}
         effect.dependent_ids += session.column(sql, **parameters)
         if action == "cancel":
-            effect.dependent_ids += descendants(STATES)
+            effect.dependent_ids += descendants(partial(joins.children, states=STATES))
             effect.released = children(
                 counted="child", edge="NOT strict AND position >= 0", child=_REACHES[action]
             )
         if action == "retry":
-            effect.members = len(descendants(("failed", "expired", "cancelled")))
+            effect.members = len(descendants(joins.children_to_retry))
         if action == "delete":
             needs = "state NOT IN ('succeeded', 'cancelled')"
             effect.needed = children(counted="parent", edge="TRUE", child=needs)

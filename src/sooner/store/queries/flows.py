@@ -31,7 +31,7 @@ StepState = Literal[
 ]
 Decode = Callable[[bytes], Any]
 
-_HIDDEN = ("timer", "thread")
+_HIDDEN = ("timer", "thread", "clean-up")
 # A duplicate reads the job that runs for it, unless it was withdrawn from that run.
 _HEADS = """
     SELECT asked.id, asked.state, coalesce(ran.id, asked.id), coalesce(ran.seq, asked.seq),
@@ -231,8 +231,8 @@ def _state(entry: Entry, run: _Run) -> StepState:
             return "running"
         if entry.kind != "step" and (run.running or run.resumes):
             return "waiting"
-    # Only where the attempt is known to have been stopped: the journal also forgets an exception
-    # that ends an attempt, so that a retry makes that call again.
+    if entry.error:  # it ended an attempt, and a retry makes the call again
+        return "timed out" if entry.kind == "receive" else "raised"
     return "cut off" if entry.kind == "step" and entry.attempt in run.stopped else "unfinished"
 
 

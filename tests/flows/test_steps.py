@@ -6,11 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 
-import pydantic
 import pytest
 
 import sooner
-from sooner.store import steps
+from sooner.flows.journal import writer
 from sooner.store.records import Selection
 from sooner.testing import run_jobs
 
@@ -21,10 +20,6 @@ on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 class Draft:
     text: str
     due: date
-
-
-class Model(pydantic.BaseModel):
-    name: str
 
 
 class Row:
@@ -95,7 +90,7 @@ def test_steps_can_be_added_removed_and_reordered_but_not_retyped(app):
             return value
 
         function.__annotations__["return"] = type_
-        return sooner.step(name=name)(function)
+        return sooner.step(name=name, key=[])(function)
 
     code = [named("a", "old a"), named("b", "old b"), named("c", "old c")]
 
@@ -117,91 +112,10 @@ def test_steps_can_be_added_removed_and_reordered_but_not_retyped(app):
     code[:] = [named("a", 1, int)]
     second.send("go")
     run_jobs(app)
-    with pytest.raises(sooner.JobFailed, match="stored result of the step a must be int, got str"):
+    with pytest.raises(
+        sooner.JobFailed, match="step a has a stored result that must be int, got str"
+    ):
         second.result(0)
-
-
-@pytest.mark.parametrize(
-    ("before", "after", "expected"),
-    [
-        ("ab", "ba", None),
-        ("ab", "acb", None),
-        ("ab", "b", None),
-        ("ab", "xyz", "ABZ"),  # as if they held the time
-        ("ab", "bbb", "ABB"),  # or the date
-    ],
-)
-def test_calls_that_change_places_fail_the_job(app, before, after, expected):
-    upper, letters = sooner.step(name="upper")(lambda letter: letter.upper()), [*before]
-
-    @app.task
-    def work() -> str:
-        text = "".join(map(upper, letters))
-        if letters == [*before]:
-            sooner.receive("go")
-        return text
-
-    job = work.enqueue()
-    run_jobs(app)
-    letters[:] = after
-    job.send("go")
-    run_jobs(app)
-    if expected:
-        assert job.result(0) == expected
-    else:
-        with pytest.raises(sooner.JobFailed, match="step upper came in another order"):
-            job.result(0)
-
-
-@pytest.mark.parametrize(
-    "make", [lambda name: Model(name=name), Row, lambda name: name * 50_000, lambda n: [n] * 5000]
-)
-def test_a_change_of_places_is_seen_whatever_the_arguments_are(embedded, make):
-    use, names = sooner.step(name="use")(lambda value: None), [*"ab"]
-
-    @embedded.task
-    def work() -> None:
-        for name in names:
-            use(make(name))
-        sooner.receive("go")
-
-    job = work.enqueue()
-    run_jobs(embedded)
-    names.reverse()
-    job.send("go")
-    run_jobs(embedded)
-    with pytest.raises(sooner.JobFailed, match="step use came in another order"):
-        job.result(0)
-
-
-@pytest.mark.parametrize(
-    ("orders", "expected"),
-    [("ab ba ab ab", None), ("ab ba ba ab", None), ("ab cd ef gh", "AD")],
-)
-def test_a_flow_that_has_used_another_calls_result_never_succeeds(app, orders, expected):
-    upper = sooner.step(name="upper")(lambda letter: letter.upper())
-    keep = sooner.step(name="keep")(lambda value: value)
-
-    @app.task
-    def work() -> str:
-        text = ""
-        for letter in order:
-            value = upper(letter)
-            sooner.receive("go")
-            text += keep(value)
-        return text
-
-    job = work.enqueue()
-    for order in orders.split():  # noqa: B007
-        job.retry()
-        run_jobs(app)
-        if job.refresh().state == "blocked":
-            job.send("go")
-    if expected:
-        assert job.result(0) == expected
-    else:
-        with pytest.raises(sooner.JobFailed, match="step upper came in another order"):
-            job.result(0)
 
 
 def test_branches_keep_their_results_when_their_arguments_are_rows(embedded):
@@ -287,147 +201,6 @@ def test_a_running_step_is_stored_when_its_sibling_ends_the_run(app, other):
     run_jobs(app, fast_forward=True)
     assert job.result(0) == [None, "paid"]
     assert calls == ["pay", [None, "paid"]]
-
-
-@on_sqlite
-def test_a_caught_exception_is_raised_again_on_a_resume_but_not_on_a_retry(app):
-    calls, seen = [], []
-
-    @sooner.step
-    def ask(model: str) -> str:
-        calls.append(model)
-        if calls == ["big"]:
-            raise ConnectionError(5, "busy")
-        return model
-
-    @app.task(retries=1)
-    def work() -> None:
-        try:
-            seen.append(ask("big"))
-        except ConnectionError as error:
-            seen.append((error.errno, ask("small")))
-        sooner.sleep(60)
-        if sooner.current_job().attempt == 2:
-            raise OSError
-
-    work.enqueue()
-    run_jobs(app, fast_forward=True)
-    assert seen == [(5, "small"), (5, "small"), "big"]
-    assert calls == ["big", "small", "big"]
-
-
-@pytest.mark.parametrize("failing", ["step", "child"])
-def test_a_retry_that_needs_no_fallback_gives_no_call_the_fallbacks_result(app, failing):
-    calls, down = [], {"big", "last"}
-
-    @sooner.step
-    def ask(question: str) -> str:
-        calls.append(question)
-        if question in down:
-            raise ConnectionError
-        return question
-
-    @app.task(retries=0)
-    def child() -> str:
-        return ask("big")
-
-    @sooner.step
-    def spawn() -> sooner.Job[str]:
-        return child.enqueue()
-
-    @app.task(retries=0)
-    def work() -> list[str]:
-        try:
-            first = ask("big") if failing == "step" else sooner.join([spawn()])[0]
-        except (ConnectionError, sooner.JobFailed):
-            first = ask("small")
-        answers = [first, ask("next"), ask("next"), ask("last")]
-        sooner.sleep(60)
-        return [*answers, ask("next")]
-
-    job = work.enqueue()
-    run_jobs(app)
-    down.clear()
-    job.retry()
-    run_jobs(app, fast_forward=True)
-    assert job.result(0) == ["big", "next", "next", "last", "next"]
-    assert calls == ["big", "small", "next", "next", "last", "big", "last", "next"]
-
-
-@pytest.mark.parametrize("failing", [0, 1])
-def test_a_retry_repeats_only_the_failed_call_even_if_arguments_hold_the_time(embedded, failing):
-    sent = []
-
-    @sooner.step
-    def send(user: int, now: int) -> None:
-        if (user, now) == (failing, 1):
-            raise ConnectionError
-        sent.append(user)
-
-    @embedded.task
-    def work() -> None:
-        for user in range(4):
-            with suppress(ConnectionError):
-                send(user, sooner.current_job().attempt)
-        assert len(sent) >= 4
-        sooner.sleep(60)
-
-    job = work.enqueue()
-    run_jobs(embedded, fast_forward=True)
-    job.result(0)
-    assert sorted(sent) == [0, 1, 2, 3]
-
-
-def test_a_resume_runs_no_step_again_whenever_a_siblings_exception_comes(embedded):
-    paid = []
-
-    @sooner.step
-    async def fail(after_payment: bool) -> None:
-        while after_payment and not paid:
-            await asyncio.sleep(0.001)
-        raise OSError
-
-    @sooner.step
-    async def pay(now: int) -> None:
-        paid.append(now)
-
-    @embedded.task
-    async def work() -> None:
-        await sooner.asleep(0)
-        with suppress(OSError):
-            await asyncio.gather(fail(False), fail(True))
-        await pay(sooner.current_job().attempt)
-        await sooner.asleep(60)
-
-    job = work.enqueue()
-    run_jobs(embedded, fast_forward=True)
-    assert (job.result(0), len(paid)) == (None, 1)
-
-
-def test_an_exception_that_cannot_be_raised_again_gives_no_call_anothers_result(embedded):
-    class Unnamed(Exception):  # like botocore's, no module holds it
-        pass
-
-    @sooner.step
-    def ask(question: str) -> str:
-        if (question, sooner.current_job().attempt) == ("big", 1):
-            raise Unnamed
-        return question
-
-    @embedded.task
-    def work() -> list[str]:
-        try:
-            first = ask("big")
-        except Unnamed:
-            first = ask("small")
-        sooner.sleep(60)
-        last = ask("last")
-        sooner.sleep(60)
-        return [first, last]
-
-    job = work.enqueue()
-    run_jobs(embedded, fast_forward=True)
-    assert job.result(0) == ["big", "last"]
 
 
 def test_a_call_that_worked_after_such_an_exception_is_not_made_again(embedded):
@@ -537,7 +310,7 @@ def test_a_run_that_has_lost_its_claim_stores_nothing_and_goes_no_further(app):
 @pytest.mark.parametrize(
     ("limit", "value", "message"),
     [
-        ("MAX_STEPS", "x", "at most 3 steps"),
+        ("MAX_ENTRIES", "x", "at most 3 steps"),
         ("MAX_BYTES", "xx", "past their limit"),
         (None, object(), "cannot be encoded"),
         (None, "x" * (2 << 20), "the limit is"),
@@ -546,7 +319,7 @@ def test_a_run_that_has_lost_its_claim_stores_nothing_and_goes_no_further(app):
 )
 def test_what_cannot_be_stored_fails_the_job_at_once(app, monkeypatch, limit, value, message):
     if limit:
-        monkeypatch.setattr(steps, limit, 3)
+        monkeypatch.setattr(writer, limit, 3)
     app.backend.max_payload = 1 << 20
 
     @sooner.step

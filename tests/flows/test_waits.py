@@ -10,8 +10,9 @@ from decimal import Decimal
 import pytest
 
 import sooner
-from sooner.client import waiting
-from sooner.client.flow import Flow
+from sooner.flows import waits
+from sooner.flows.flow import Flow
+from sooner.flows.order import sequencer
 from sooner.store.records import Retention, Selection
 from sooner.testing import run_jobs
 
@@ -72,10 +73,10 @@ def test_a_message_that_races_the_suspension_wakes_the_job(app, monkeypatch):
 
     job, conclude = work.enqueue(), Flow.conclude
 
-    def send_first(flow, outcome):
-        if flow.halted:
+    def send_first(flow, outcome, error):
+        if error:
             job.send("n", 7)
-        return conclude(flow, outcome)
+        return conclude(flow, outcome, error)
 
     monkeypatch.setattr(Flow, "conclude", send_first)
     run_jobs(app)
@@ -149,12 +150,13 @@ def test_a_failure_reaches_the_root_and_a_retry_runs_only_what_failed(app, famil
     assert family.runs == {1: 1, 2: 2, 3: 1}
 
 
-def test_a_cancel_reaches_the_children_that_are_joined_and_a_retry_brings_them_back(app, family):
+def test_a_cancel_reaches_every_child_and_a_retry_brings_them_back(app, family):
     job = family.root.enqueue([1, -1])
     run_jobs(app)
     assert job.cancel()
+    run_jobs(app)
     states = Counter(record.state for record in app.store.jobs.find(Selection(), limit=9))
-    assert states == {"cancelled": 3, "succeeded": 1, "scheduled": 1}
+    assert states == {"cancelled": 4, "succeeded": 1}
     job.retry()
     run_jobs(app)
     [last] = [r for r in app.store.jobs.find(Selection(), limit=9) if b"-1}" in bytes(r.arguments)]
@@ -173,7 +175,7 @@ def test_children_are_kept_until_their_flow_is_done_and_then_nothing_is(app, fam
     assert job.result(0) == [1, 2]
     prune(app)
     with app.store.db.session() as session:
-        for table in ("job", "step", "message", "dependency"):
+        for table in ("job", "journal", "message", "dependency"):
             assert session.value(f"SELECT count(*) FROM sooner.{table}") == 0
 
 
@@ -263,7 +265,7 @@ def test_flows_that_wait_for_each_others_locks_do_not_both_wait(app, other_needs
     assert states == ["succeeded", "failed" if other_needs == "a" else "succeeded"]
 
 
-@pytest.mark.parametrize("size", [1, waiting.MAX_COPIED])
+@pytest.mark.parametrize("size", [1, waits.MAX_COPIED])
 @pytest.mark.parametrize("delay", [0, 60])
 def test_a_joined_job_is_kept_even_if_it_is_no_child(app, size, delay):
     @app.task
@@ -296,8 +298,10 @@ def test_a_job_can_be_joined_only_if_its_step_returns_it(app, returned):
     def child() -> int:
         return 7
 
+    kept = []
+
     @sooner.step
-    def spawn(kept: list) -> list[sooner.Job[int]]:
+    def spawn() -> list[sooner.Job[int]]:
         if returned:  # from a thread, so not with the step's result
             with ThreadPoolExecutor() as pool:
                 return [pool.submit(child.enqueue).result()]
@@ -306,7 +310,7 @@ def test_a_job_can_be_joined_only_if_its_step_returns_it(app, returned):
 
     @app.task
     def parent() -> list[int]:
-        return sooner.join(spawn(kept := []) + kept)
+        return sooner.join(spawn() + kept)
 
     job = parent.enqueue()
     run_jobs(app)
@@ -327,6 +331,7 @@ def test_a_cancelled_flow_is_retried_with_the_arguments_that_its_steps_had(app):
     first, second = (work.using(coalesce="k").enqueue(text) for text in ("old", "new"))
     run_jobs(app)
     first.cancel()
+    run_jobs(app)
     shared = second.refresh().state
     first.retry()
     first.send("go", "!")
@@ -358,7 +363,7 @@ def test_a_suspended_job_keeps_its_key_and_its_arguments(app, option):
 
 
 def test_many_branches_can_wait_at_once(app, monkeypatch):
-    monkeypatch.setattr(waiting, "POLL_SECONDS", 0.001)
+    monkeypatch.setattr(sequencer, "POLL_SECONDS", 0.001)
 
     @app.task
     async def work() -> list[int]:
@@ -374,7 +379,7 @@ def test_many_branches_can_wait_at_once(app, monkeypatch):
 
 @pytest.mark.parametrize(
     "undone",
-    ["UPDATE sooner.job SET attempt = 0", "DELETE FROM sooner.step"],
+    ["UPDATE sooner.job SET attempt = 0", "DELETE FROM sooner.journal"],
     ids=["claim", "step"],
 )
 def test_a_flow_goes_on_from_what_a_restore_has_left(app, undone):
@@ -392,7 +397,7 @@ def test_a_flow_goes_on_from_what_a_restore_has_left(app, undone):
     def parent() -> list[int]:
         job = spawn()
         with app.store.db.session() as session:
-            if restores and not session.query(restores.pop()) and "step" in undone:
+            if restores and not session.query(restores.pop()) and "journal" in undone:
                 session.query("DELETE FROM sooner.dependency")
                 session.query("DELETE FROM sooner.job WHERE id = :id", id=job.id)
         return sooner.join([job])
