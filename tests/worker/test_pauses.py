@@ -94,6 +94,17 @@ def test_a_paused_job_resumes_though_its_queue_is_gated(worker):
     assert not worker.dispatcher.paused
 
 
+def test_a_job_can_give_way_to_a_paused_one_whose_line_is_empty(worker):
+    worker.enqueue(SHORT._replace(priority=1), "urgent")
+    assert worker.fill() == ["urgent"]
+    worker.enqueue(LONG, "long")
+    worker.slots = 2
+    assert worker.fill() == ["long"]
+    worker.pause("urgent")
+    worker.skipped += 10
+    assert worker.asked("long") == ["long"]
+
+
 def test_endless_short_jobs_do_not_starve_a_paused_job(worker):
     lend(worker)
     worker.enqueue(SHORT, *map(str, range(15)))

@@ -147,7 +147,8 @@ class QueueCache:
         self._planner.claimed(kind, count, self._clock(), as_planned=as_planned)
 
     def invalidate(self, kinds: Iterable[Kind]) -> None:
-        self._planner.invalidate(kinds)
+        # A kind whose only waiting job is paused has no line to read.
+        self._planner.invalidate(kind for kind in kinds if kind in self._cursors)
 
     def _cursor(self, kind: Kind) -> Cursor | None:
         if cursor := self._cursors.get(kind):

@@ -18,7 +18,7 @@ from time import monotonic
 
 from sooner.client.app import App
 from sooner.client.job import running
-from sooner.flows.host import Host
+from sooner.flows.run import Run
 from sooner.scheduling.planner import RELEASE_AFTER, TINY
 from sooner.store.records import Claim, Key, Outcome, unstarted
 from sooner.worker.attempt import Attempt
@@ -180,15 +180,15 @@ class Executor:
             for attempt in self._attempts():
                 attempt.job.host.leave_by = by
 
-    def stepping(self, host: Host) -> None:
-        self._announce(Stepping(_key(host.claim)))
+    def stepping(self, run: Run) -> None:
+        self._announce(Stepping(_key(run.claim)))
 
-    def advanced(self, host: Host) -> None:
-        self._announce(Advanced(_key(host.claim)))
+    def advanced(self, run: Run) -> None:
+        self._announce(Advanced(_key(run.claim)))
 
-    def pause(self, host: Host) -> Future[None]:
+    def pause(self, run: Run) -> Future[None]:
         with self._lock:
-            if (pause := self._paused.get(key := _key(host.claim))) is None:
+            if (pause := self._paused.get(key := _key(run.claim))) is None:
                 pause = self._paused[key] = Future()
                 pause.set_running_or_notify_cancel()  # so that no waiter can cancel it
                 self._send(Paused(key))
