@@ -1,4 +1,4 @@
-"""Sooner 0.1 itself, out of the repository's history, to run beside today's code."""
+"""Sooner's releases themselves, out of the repository's history, to run beside today's code."""
 
 import subprocess
 from contextlib import closing
@@ -6,26 +6,25 @@ from pathlib import Path
 
 import pytest
 
-from tests.project import Project
+from tests.upgrade.releases import run_by
 
-RELEASE = "4cf50ea"
+COMMITS = {"0.1": "4cf50ea", "0.2": "736ba5b"}
 
 
-@pytest.fixture(scope="session")
-def release_source(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
+@pytest.fixture(scope="module")
+def release_source(request, tmp_path_factory):
+    """The source of the release that the test's module names as `RELEASE`."""
+    folder, commit = tmp_path_factory.mktemp("release"), COMMITS[request.module.RELEASE]
     try:
-        command = ["git", "archive", "--output", folder / "src.tar", RELEASE, "src"]
+        command = ["git", "archive", "--output", folder / "src.tar", commit, "src"]
         subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
     except (FileNotFoundError, subprocess.CalledProcessError):
-        pytest.skip(f"git has no commit {RELEASE} here: this needs a clone with its history")
+        pytest.skip(f"git has no commit {commit} here: this needs a clone with its history")
     subprocess.run(["tar", "-xf", "src.tar"], cwd=folder, check=True)
     return folder / "src"
 
 
 @pytest.fixture
 def release(project, release_source):
-    """The same project and store, with its commands and workers run by the release."""
-    with closing(Project(project.folder, project.url)) as release:
-        release.env["PYTHONPATH"] = str(release_source)
+    with closing(run_by(release_source, project)) as release:
         yield release

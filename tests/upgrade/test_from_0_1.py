@@ -3,7 +3,6 @@
 import json
 import signal
 import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -15,8 +14,10 @@ from sooner.store import open_store
 from sooner.store.records import STATES, Selection
 from sooner.web import Site
 from tests.servers import wait_for
+from tests.upgrade.releases import python, rows
 from tests.web.serving import TOKEN, Client, in_thread
 
+RELEASE = "0.1"
 SHOP = """
     @app.task
     def echo(text: str) -> str:
@@ -54,20 +55,8 @@ for options in ({}, {}, {"id": "named"}, {"coalesce": "key"}, {"label": "new"}):
 MESSAGE = "a newer Sooner has upgraded this store: upgrade this worker"
 
 
-def python(release, *arguments):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    return subprocess.Popen(
-        [sys.executable, *arguments], cwd=release.folder, env=release.env, **pipes
-    )
-
-
 def plain(value):
     return json.loads(msgspec.json.encode(value))
-
-
-def rows(store, table, columns="*"):
-    with store.db.session() as session:
-        return sorted(session.query(f"SELECT {columns} FROM sooner.{table}"), key=repr)
 
 
 def test_a_store_of_the_release_opens_whole_and_its_jobs_run(project, release):

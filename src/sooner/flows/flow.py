@@ -200,8 +200,11 @@ class Flow:
         self.reporter.close()
         self.emitter.close()
         if self._has_more_to_store(why, error):
+            is_old = error and self.calls.reactions.raised_under_0_2(error, self.calls.job.attempt)
             if why.ending == "cancelled" if why else error:
                 self.calls.undo(None if why else error)
+            if is_old and not why:  # that failure has cost a retry already
+                why = Suspended("yielded")
             # After a mismatch the journal stays as it was, for a retry with the code mended.
             changed = why and why.failure and why.failure.type == failures.CHANGED
             with (last := Halt(self.run, lambda: None)).on_error():

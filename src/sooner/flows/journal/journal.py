@@ -68,9 +68,10 @@ class Journal:
             if keys is not None:
                 self._index_by(call.name, keys)
                 series = (call.scope, f"step {keys}", call.name, call.arguments or "")
-            found = self._take(stored, call) if (stored := self._series.get(series)) else None
-            if found is None and self._old:
-                found = self._old.take(call, old_digest)
+            # Of equal calls, those that 0.2 stored were made first.
+            found = self._old.take(call, old_digest) if self._old else None
+            if found is None and (stored := self._series.get(series)):
+                found = self._take(stored, call)
             if found:
                 self.unasked -= 1
                 self._ask(found)
@@ -117,7 +118,10 @@ class Journal:
         with self.lock:
             for entry in [each for each in self._within[scope] if each in self._asked]:
                 self._asked.discard(entry)
-                self._series[_series_of(entry)].append(entry)
+                if self._old and not entry.number:
+                    self._old.put_back(entry)
+                else:
+                    self._series[_series_of(entry)].append(entry)
                 self.keyed.pop(entry.name, None)
                 self.rewind(entry.key)
 

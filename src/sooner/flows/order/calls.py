@@ -57,6 +57,8 @@ class Calls:
             entry.started_at = self.run.now()
             with self.halt.storing():
                 self.writer.note(entry)
+        elif scope and not entry.number:  # store whose it is, or a later step could get it too
+            self.writer.note(entry)
         if not entry.finished:
             entry.error = None
             self._joined |= kind == "join"

@@ -227,7 +227,7 @@ class Watch:
         if not (frames := self.frames(task)) or task._fut_waiter is None:
             return []
         if task._fut_waiter.done():  # a thread's, whose end is held back
-            return True
+            return []
         inner, awaited = frames[-1], [task._fut_waiter]
         if (module := inner.f_globals.get("__name__", "")) in _PRIMITIVES:
             # A lock or a queue in a local variable is the flow's own. Any other may be shared.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from sooner.client.control_flow import ControlFlow
 from sooner.flows.journal.journal import Journal
+from sooner.flows.journal.version_2 import raised_before
 from sooner.store.flows.entries import Entry
 
 _RAISED_BY = "_sooner_call"  # on an exception: the key of the entry that raised it in the flow
@@ -49,6 +50,10 @@ class Reactions:
         errors = (error, error.__cause__, error.__context__)
         handled = any(_HANDLED in vars(each) for each in errors if each is not None)
         return handled and not any(self._causes(error, while_handling=True))
+
+    def raised_under_0_2(self, error: BaseException, attempt: int) -> bool:
+        causes = self._causes(error, while_handling=True)
+        return any(raised_before(e, attempt) and not self._is_answered(e) for e in causes)
 
     def to_undo(self, error: BaseException | None, scope: str = "") -> list[Entry]:
         """Return the endings to forget when `error` ends a scope. None stands for a cancel."""

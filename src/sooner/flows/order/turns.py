@@ -6,6 +6,7 @@ from time import monotonic
 
 from sooner.flows import failures
 from sooner.flows.journal.journal import position_of
+from sooner.flows.journal.version_2 import is_from_a_branch
 from sooner.flows.order.calls import Calls
 from sooner.flows.run import PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
@@ -65,7 +66,8 @@ class Turns:
 
     def _first(self) -> Entry | None:
         if self._replay is None:
-            self._replay = deque(each for each in self._journal.to_replay() if each.outside)
+            stored = self._journal.to_replay()
+            self._replay = deque(each for each in stored if each.outside or is_from_a_branch(each))
         while self._replay and not self._journal.replays(self._replay[0]):
             self._replay.popleft()
         return self._replay[0] if self._replay else None
