@@ -137,4 +137,6 @@ def _timed(work: Coroutine[Any, Any, Outcome]) -> Generator[Any, Any, tuple[Outc
         try:
             step, value = work.send, (yield awaited)
         except BaseException as error:
-            step, value = work.throw, error
+            # Leave this frame out: a flow clears the frames of its error, which would end this one.
+            inner = error.__traceback__.tb_next if error.__traceback__ else None
+            step, value = work.throw, error.with_traceback(inner)
