@@ -7,13 +7,14 @@ development and in tests, they are stored once it has committed.
 from collections.abc import Awaitable, Callable
 from functools import partial
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from sooner.client.backend import Backend
 from sooner.client.threads import in_own_thread, in_thread
 from sooner.errors import InvalidInput, StoreError
-from sooner.store.engines.drivers import Driver, adapt
+from sooner.store.engines.drivers import Driver, Wait, adapt
 
+T = TypeVar("T")
 Insert = Callable[[Driver | None], None]  # stores the jobs, through the driver if it is given one
 
 
@@ -41,10 +42,20 @@ def _from_async_commit(call: Callable[[], None]) -> None:
 
 
 async def ajoin(backend: Backend, connection: object, insert: Insert) -> None:
-    """Run `join` on a thread, which hands each statement back to this task to await."""
+    driver = adapt(connection)
+
+    def work(wait: Wait) -> None:
+        driver.wait = wait if driver.is_async else None
+        join(backend, driver, insert)
+
+    await on_own_thread(work)
+
+
+async def on_own_thread(function: Callable[[Wait], T]) -> T:
+    """Run blocking code on a thread, which hands each statement back to this task to await."""
     import asyncio
 
-    loop, driver = asyncio.get_running_loop(), adapt(connection)
+    loop = asyncio.get_running_loop()
     requests: asyncio.Queue[Callable[[], Awaitable[Any]] | None] = asyncio.Queue()
     replies: SimpleQueue[tuple[Any, Exception | None]] = SimpleQueue()
 
@@ -55,8 +66,7 @@ async def ajoin(backend: Backend, connection: object, insert: Insert) -> None:
             raise error
         return value
 
-    driver.wait = wait if driver.is_async else None
-    work = in_own_thread(partial(join, backend, driver, insert))
+    work = in_own_thread(partial(function, wait))
     work.add_done_callback(lambda _: requests.put_nowait(None))
     # A cancel waits for the thread, which must undo a half-made enqueue and then let go of the
     # connection before the caller can use it again.
@@ -75,4 +85,4 @@ async def ajoin(backend: Backend, connection: object, insert: Insert) -> None:
     if cancel:
         work.exception()  # retrieved, so not logged
         raise cancel
-    work.result()
+    return work.result()

@@ -16,8 +16,10 @@ from django.dispatch import receiver
 from django.tasks import Task, TaskResult, task_backends
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import InvalidTask, InvalidTaskBackend, TaskResultDoesNotExist
+from msgspec.structs import replace
 
 import sooner
+from sooner.client.task import Enqueuer
 from sooner.integrations.django import results
 from sooner.integrations.django.bridge import Bridge, ScratchBridge
 from sooner.integrations.django.config import read_config, under_test
@@ -72,9 +74,14 @@ class SoonerBackend(BaseTaskBackend):
         bridge, call = self.bridge, _call(task, args, kwargs)
         link = bridge.link(task)
         link.check(call)
-        enqueuer = link.sooner_task.using(queue=call["queue"], priority=call["priority"])
+        # Django's default, 0, counts as none, so that a step's job takes its flow's priority.
+        options = link.sooner_task.using(queue=call["queue"]).options
+        enqueuer = Enqueuer(link.sooner_task, replace(options, priority=call["priority"] or None))
         batch = enqueuer.pack([((), dict(call))])
-        result = results.new_result(task, batch.jobs[0].id, call, time.time())
+        [job] = batch.jobs
+        if job.kind.priority != task.priority:
+            task = results.as_enqueued(task, task.backend, call, job.kind.priority)
+        result = results.new_result(task, job.id, call, time.time())
         PendingJob(type(self), bridge, batch, result).submit()
         return result
 

@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import threading
 from collections.abc import Callable
+from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any, Unpack
 
@@ -26,7 +27,9 @@ from sooner.integrations.django.config import (
     is_within,
     refuse_django_file,
     store_url,
+    would_be_within,
 )
+from sooner.integrations.django.inline import as_in_production
 from sooner.integrations.django.options import cron_of, options_of
 from sooner.integrations.django.results import Call
 from sooner.integrations.django.running import DjangoAttempt
@@ -127,7 +130,8 @@ class Bridge:
     def _register(self, task: Task[..., Any]) -> Link:
         options: TaskOptions = {**self._defaults, **options_of(task)}
         options |= TaskOptions(name=task.module_path, queue=task.queue_name)
-        options["priority"] = int(task.priority)
+        if task.priority:
+            options["priority"] = int(task.priority)
         for option in ("size", "coalesce", "tenant", "lock"):
             if callable(function := options.get(option)):
                 options[option] = _of_call(task, function)
@@ -148,7 +152,6 @@ class Bridge:
     def _function(self, task: Task[..., Any]) -> Callable[..., Any]:
         sender, alias = self._sender, self._alias
         on_loop = inspect.iscoroutinefunction(task.func) and not self.inline
-        runner = DjangoAttempt.inline if self.inline else DjangoAttempt.on_thread
 
         def attempt(call: Call) -> DjangoAttempt:
             link = self._links[task.module_path]
@@ -157,7 +160,10 @@ class Bridge:
             return DjangoAttempt(sender, task, link.sooner_task.config, alias, call)
 
         def run(**call: Unpack[Call]) -> Any:
-            return runner(attempt(call))
+            if not self.inline:
+                return attempt(call).on_thread()
+            with as_in_production(partial(would_be_within, self.config)):
+                return attempt(call).inline()
 
         async def arun(**call: Unpack[Call]) -> Any:
             return await attempt(call).on_loop()

@@ -1,6 +1,7 @@
 """What a project's settings say: which store, and whether it is in Django's own database."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from datetime import timedelta
@@ -82,6 +83,22 @@ def is_within(store: Database, alias: str) -> bool:
     )
 
 
+def would_be_within(config: BackendOptions, alias: str) -> bool:
+    """Say, in a test, whether the real store is in this database, which the test has renamed."""
+    url = store_url(config)
+    if connections[alias].vendor != "postgresql" or not url.startswith("postgres"):
+        return False
+    from sooner.store.engines.postgres_url import Address
+
+    store, django = Address.parse(url).parameters, _libpq_parameters(alias)
+    if _server(store) != _server(django):
+        return False
+    if connections[alias].settings_dict["TEST"]["NAME"]:  # its real name is lost
+        return alias == config.database
+    name = re.escape(store.get("dbname", ""))
+    return bool(re.fullmatch(rf"(test_)?{name}(_\w+)?", django.get("dbname", "")))
+
+
 def under_test() -> bool:
     """True under Django's test runner and pytest-django, which both set this up.
 
@@ -104,7 +121,11 @@ def _libpq_parameters(alias: str) -> dict[str, str]:
 
 
 def _identity(parameters: Mapping[str, Any]) -> list[object]:
-    keys = ("service", "host", "hostaddr", "dbname", "user", "options")
+    return [*_server(parameters), *map(parameters.get, ("dbname", "user", "options"))]
+
+
+def _server(parameters: Mapping[str, Any]) -> list[object]:
+    keys = ("service", "host", "hostaddr")
     return [*map(parameters.get, keys), parameters.get("port", os.environ.get("PGPORT", "5432"))]
 
 

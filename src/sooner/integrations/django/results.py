@@ -66,12 +66,12 @@ def update(frozen: Task[..., Any] | TaskResult[..., Any], **fields: object) -> N
         object.__setattr__(frozen, name, value)
 
 
-def as_enqueued(declared: Task[..., Any], backend: str, call: Call) -> Task[..., Any]:
+def as_enqueued(declared: Task[P, R], backend: str, call: Call, priority: int) -> Task[P, R]:
     """Like `using`, but unchecked: a job outlives the removal of its queue from the settings."""
     run_after = call.get("run_after")
     changes = {
         "backend": backend,
-        "priority": call.get("priority", declared.priority),
+        "priority": priority,
         "queue_name": call.get("queue", declared.queue_name),
         "run_after": datetime.fromisoformat(run_after) if run_after else None,
     }
@@ -103,7 +103,8 @@ def stored_result(
     store: Store, job: JobRecord, declared: Task[..., Any], backend: str
 ) -> TaskResult[..., Any]:
     call: Call = msgspec.json.decode(job.arguments)
-    result = new_result(as_enqueued(declared, backend, call), job.id, call, job.enqueued_at)
+    task = as_enqueued(declared, backend, call, job.priority)
+    result = new_result(task, job.id, call, job.enqueued_at)
     # Attempts that ended after the record was read are left for the next read.
     settled = job.attempt - (job.started_at is not None)
     earlier = [a for a in store.jobs.attempts(job.id) if a.number <= settled] if settled > 0 else []

@@ -17,11 +17,11 @@ from django.tasks.signals import log_task_finished, log_task_started, task_finis
 from sooner.client.context import current_job
 from sooner.client.control_flow import Defer, GiveUp
 from sooner.client.options import TaskConfig
+from sooner.client.retries import decide
 from sooner.client.values import encode
 from sooner.errors import StoreUnavailable
 from sooner.integrations.django import results
 from sooner.store.records import Failure
-from sooner.worker.attempt import decide
 
 STORE_AWAY_SECONDS = 1.0
 
@@ -43,7 +43,7 @@ class DjangoAttempt:
         self._declared = declared
         self._config = config
         self._job = job = current_job()
-        task = results.as_enqueued(declared, alias, call)
+        task = results.as_enqueued(declared, alias, call, job.priority)
         self._result = results.new_result(task, job.id, call, job.enqueued_at)
         self._kwargs = call.get("kwargs", {})
         self._args = call.get("args", [])
@@ -132,7 +132,7 @@ class DjangoAttempt:
     def _fail(self, error: BaseException) -> None:
         """Call this while handling `error`: receivers look for it in `sys.exc_info()`."""
         failures = self._config.retries - self._job.retries_left
-        ending, retry_in = decide(self._job.host.halted or error, self._config, failures)
+        ending, retry_in = decide(self._job.host.verdict(error), self._config, failures)
         if ending == "failed":
             self._result.errors.append(results.task_error(Failure.of(error)))
         self._finish(TaskResultStatus.FAILED if retry_in is None else TaskResultStatus.READY)

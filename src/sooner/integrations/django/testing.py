@@ -37,11 +37,14 @@ class InlineWorker:
         test_bridges[self._key] = self._before
         self._bridge.close()
 
-    def run(self, *, fast_forward: bool = False) -> list[TaskResult[..., Any]]:
+    def run(
+        self, *, fast_forward: bool = False, resume_every_step: bool = False
+    ) -> list[TaskResult[..., Any]]:
         """Run the jobs that are due and those that they enqueue, and return their results.
 
         They run on this thread, so they see the test's transaction. With `fast_forward`,
-        `run_after` and the waits between retries are skipped.
+        `run_after` and the waits between retries are skipped. With `resume_every_step`, a flow is
+        resumed from its top after every step.
         """
         if self._backend.bridge is not self._bridge:
             raise SoonerError("enter InlineWorker after overriding TASKS, and run it in its block")
@@ -49,6 +52,9 @@ class InlineWorker:
         while True:
             for pending in awaiting_commit(self._bridge):  # a TestCase never commits
                 pending()
-            if not (jobs := run_jobs(self._bridge.app, fast_forward=fast_forward)):
+            jobs = run_jobs(
+                self._bridge.app, fast_forward=fast_forward, resume_every_step=resume_every_step
+            )
+            if not jobs:
                 return [self._backend.get_result(id_) for id_ in ids]
             ids |= dict.fromkeys(job.id for job in jobs)

@@ -22,6 +22,7 @@ from django.tasks.signals import task_enqueued
 from sooner.client.producer import InsertBatch
 from sooner.integrations.django.bridge import Bridge
 from sooner.integrations.django.config import under_test
+from sooner.integrations.django.inline import StoreOnCommit, following
 
 log = logging.getLogger("sooner.django")
 
@@ -51,7 +52,8 @@ class PendingJob:
             _refuse_unseen_commit(connection)
             _store_on_commit(connection, self)
         if connection.in_atomic_block:
-            _add_hook(connection, len(connection.run_on_commit), self)
+            hook = StoreOnCommit(self) if following(connection) else self
+            _add_hook(connection, len(connection.run_on_commit), hook)
         else:  # with autocommit off, Django does not see the commit, so the signal cannot wait
             self()
 
@@ -82,7 +84,8 @@ class PendingJob:
 
 def awaiting_commit(bridge: Bridge) -> list[PendingJob]:
     """Return the enqueues of this thread's open transaction that no rollback has dropped."""
-    hooks = (hook for _, hook, *_ in connections[bridge.config.database].run_on_commit)
+    added = (hook for _, hook, *_ in connections[bridge.config.database].run_on_commit)
+    hooks = (hook.call if isinstance(hook, StoreOnCommit) else hook for hook in added)
     return [hook for hook in hooks if isinstance(hook, PendingJob) and hook.bridge is bridge]
 
 
@@ -138,6 +141,8 @@ def _store_on_commit(connection: BaseDatabaseWrapper, job: PendingJob) -> None:
     # A TestCase never commits, and its captureOnCommitCallbacks() needs hooks to keep their places.
     if not connection.atomic_blocks or connection.atomic_blocks[0]._from_testcase:  # type: ignore[attr-defined]
         return
+    if following(connection):  # which counts on the places too, and stores the job itself
+        return
     first = connection.run_on_commit[0][1] if connection.run_on_commit else None
     if isinstance(first, _AddToOutbox):
         outbox = first.outbox
@@ -162,6 +167,8 @@ def _refuse_unseen_commit(connection: BaseDatabaseWrapper) -> None:
 
 def _in_transaction(connection: BaseDatabaseWrapper) -> bool:
     """Unlike `get_autocommit`, this opens no connection."""
+    if (follower := following(connection)) and follower.is_tests_own:
+        return False
     opened = connection.connection is not None
     autocommit = connection.autocommit if opened else connection.settings_dict["AUTOCOMMIT"]
     return connection.in_atomic_block or not autocommit
