@@ -5,8 +5,9 @@ from msgspec.structs import replace
 
 from benchmarks.chaos.audit import CHECKS, Evidence, audit
 from benchmarks.chaos.run import Plan, run
-from benchmarks.chaos.tasks import Call
+from benchmarks.chaos.tasks import FLOWS, Call, Noted
 from tests.conftest import or_skip
+from tests.flows.programs import Note
 
 ONCE = ["freezes", "locks", "clock_steps", "restores", "restarts", "silences", "failovers"]
 SHORT = Plan(jobs=1500, kills=4, lease=1.0, **dict.fromkeys(ONCE, 1))
@@ -22,6 +23,8 @@ def test_nothing_is_lost_or_wrong_after_each_sort_of_fault(engine, tmp_path):
     assert report.figures["jobs folded into another"] > 0
     assert report.figures["freezes that cost a worker its jobs"] == SHORT.freezes
     assert report.figures["of them undone by a restore or a failover"] > 0
+    assert report.figures["flows that were cancelled"] > 0
+    assert report.figures["flows that named an error"] <= 5
     causes = {"ValueError", "Timeout", "Crashed", "WorkerLost", "Expired"}
     assert causes <= set(report.evidence.heard.values())
 
@@ -65,8 +68,20 @@ def forgeries(evidence: Evidence):
     held = [run for run in evidence.effects if run.task == "exclusive"]
     yield "breached", replace(evidence, effects=held * 2)
     yield "timed out", replace(evidence, timed_out=["a-0"])
-    steps = [run for run in evidence.effects if run.nonce.endswith("stored")]
-    yield "ran again", replace(evidence, effects=steps * 2, excuses=[])
+
+    def noted(*notes):
+        flow = next(job.id for job in evidence.jobs.values() if job.task == "flow")
+        notes = [Noted(flow, 0.0, Note(f"run {n}", n, *rest)) for n, *rest in notes]
+        return replace(evidence, notes=notes)
+
+    first = (1, "began"), (1, "got", ".0", "a"), (2, "began")
+    yield "something else", noted(*first, (2, "got", ".0", "b"))
+    yield "ran again", noted(*first, (2, "ran", ".0", "b"))
+    yield "received twice", noted((1, "received", ".0", "a"), (1, "received", ".1", "a"))
+    flows = [job for job in evidence.jobs.values() if job.task in FLOWS]
+    yield "emitted twice", with_jobs(replace(job, events=job.events * 2) for job in flows)
+    yield "events lost", with_jobs(replace(job, events=[]) for job in flows)
+    yield "clean up", with_jobs(replace(job, state="cancelled") for job in flows)
     children = [job for job in evidence.jobs.values() if job.task == "child"]
     yield "child too many", with_jobs(replace(job, id=f"{job.id} twin") for job in children)
     ticks = [job for job in evidence.jobs.values() if job.task == "tick"]

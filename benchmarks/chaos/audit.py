@@ -2,19 +2,22 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 
 import msgspec
 from msgspec import Struct
 
-from benchmarks.chaos.tasks import CHILDREN, DELAY, DOOMED, RATE, Call, Receipt
+from benchmarks.chaos.tasks import DELAY, DOOMED, FLOWS, RATE, Call, Noted, Receipt
 from sooner.store import Store
+from sooner.store.records import Failure
+from tests.flows.programs import History, generate, named_error
 
 _FAILED = ("failed", "expired")
 _JOBS = """
     SELECT job.id, task, state, attempt, enqueued_at, fold_key, folded_into IS NOT NULL,
         coalesce(worker.name, ''), payload,
         coalesce(result, (SELECT result FROM sooner.job AS run WHERE run.seq = job.folded_into)),
-        seq
+        error, seq
     FROM sooner.job
     LEFT JOIN sooner.worker_session AS worker ON worker.id = job.worker
     ORDER BY seq
@@ -33,6 +36,9 @@ class Job(Struct):
     call: Call | None
     receipt: Receipt | None
     parents: list[str]
+    error: Failure | None
+    events: list[str]
+    place: str | None  # of a flow's child: the flow, and where in its program it was enqueued
 
 
 Sighting = tuple[str, str, Receipt | None]  # a job's id, its final state and its result
@@ -59,12 +65,29 @@ class Evidence(Struct):
     timed_out: list[str]
     clock_steps: int
     heard: dict[str, str]  # the type of each error that `on_failure` was told of, by job
+    notes: list[Noted]  # what the runs of flows saw
 
     def runs(self, task: str | None = None) -> Iterator[tuple[Job, Receipt]]:
         """The runs whose results the store accepted."""
         for job in self.jobs.values():
             if job.receipt and not job.folded and task in (None, job.task):
                 yield job, job.receipt
+
+    def histories(self) -> Iterator[tuple[Job, History]]:
+        """Only a restore or a failover may take back what a run has stored."""
+        by_job = defaultdict(list)
+        for noted in self.notes:
+            by_job[noted.job].append(noted)
+        for id in by_job.keys() & self.jobs.keys():
+            spans: dict[str, tuple[float, float]] = {}
+            for each in by_job[id]:
+                spans[each.note.run] = spans.get(each.note.run, (each.at,))[0], each.at
+            undone = [
+                run
+                for run, (since, until) in spans.items()
+                if any(excuse.covers(since, until) for excuse in self.excuses)
+            ]
+            yield self.jobs[id], History([each.note for each in by_job[id]], undone)
 
 
 read_receipt = msgspec.json.Decoder(Receipt | None).decode
@@ -73,22 +96,29 @@ read_receipt = msgspec.json.Decoder(Receipt | None).decode
 def read_jobs(store: Store) -> dict[str, Job]:
     with store.db.session() as session:
         rows = session.query(_JOBS)
-        edges = session.query("SELECT child, parent FROM sooner.dependency ORDER BY position")
+        edges = session.query(
+            "SELECT child, parent FROM sooner.dependency WHERE position >= 0 ORDER BY position"
+        )
+        events = session.query("SELECT job, value FROM sooner.event")
     jobs = {}
-    for *fields, payload, result, seq in rows:
-        call = msgspec.json.decode(payload, type=dict[str, Call]).get("call")
-        fields += call, read_receipt(result or "null"), []
+    for *fields, payload, result, error, seq in rows:
+        given = msgspec.json.decode(payload)
+        call = msgspec.convert(given.get("call"), Call | None)
+        place = f"{given['flow']} {given['path']}" if "flow" in given else None
+        fields += call, read_receipt(result or "null"), [], Failure.from_json(error), [], place
         jobs[seq] = Job(*fields)
     for child, parent in edges:
         jobs[child].parents.append(jobs[parent].id)
+    for seq, value in events:
+        jobs[seq].events.append(msgspec.json.decode(value))
     return {job.id: job for job in jobs.values()}
 
 
 def unsuccessful(evidence: Evidence) -> Iterator[str]:
     for id in evidence.acknowledged:
         job = evidence.jobs.get(id)
-        if not job or job.state not in (_FAILED if job.task in DOOMED else ("succeeded",)):
-            yield id
+        if not job or job.state not in _ends(job):
+            yield f"{id}: {job.error}" if job and job.error else id
 
 
 def unheard(evidence: Evidence) -> Iterator[str]:
@@ -175,21 +205,54 @@ def doubled_ticks(evidence: Evidence) -> Iterator[str]:
     return _faster_than(1.0, evidence, starts)
 
 
+def flows_misled(evidence: Evidence) -> Iterator[str]:
+    return _faults_of_flows(evidence, History.disagreements)
+
+
 def steps_repeated(evidence: Evidence) -> Iterator[str]:
-    """Only a restore or a failover may take a checkpoint back."""
-    stored = Counter(
-        (run.job, run.call.key)
-        for run in evidence.effects
-        if run.nonce.endswith("stored")
-        and not any(e.covers(run.started_at, run.finished_at) for e in evidence.excuses)
-    )
-    return (job for (job, _), count in stored.items() if count > 1)
+    return _faults_of_flows(evidence, History.repeated_steps)
 
 
-def children_miscounted(evidence: Evidence) -> Iterator[str]:
-    children = Counter(j.call.key for j in evidence.jobs.values() if j.task == "child" and j.call)
-    flows = [job.id for task in ("flow", "aflow") for job, _ in evidence.runs(task)]
-    return (id for id in flows if children[id] != CHILDREN)
+def messages_repeated(evidence: Evidence) -> Iterator[str]:
+    return _faults_of_flows(evidence, History.repeated_messages)
+
+
+def events_miscounted(evidence: Evidence) -> Iterator[str]:
+    for job, history in evidence.histories():
+        stored = Counter(job.events)
+        emitted = {note.path for note in history.last if note.what == "emitted"}
+        lost = job.state == "succeeded" and not history.undone and emitted - stored.keys()
+        if lost or stored.total() > len(stored):
+            yield job.id
+
+
+def children_doubled(evidence: Evidence) -> Iterator[str]:
+    children = Counter(job.place for job in evidence.jobs.values() if job.place)
+    return (place for place, count in children.items() if count > 1)
+
+
+def clean_ups_missed(evidence: Evidence) -> Iterator[str]:
+    for job, history in evidence.histories():
+        has_cleaned = any(note.path == "cleaned" for note in history.notes)
+        if job.state == "cancelled" and not (has_cleaned or named_error(job.error)):
+            yield f"{job.id}: {job.error}"
+
+
+def _faults_of_flows(
+    evidence: Evidence, check: Callable[[History], Iterable[str]]
+) -> Iterator[str]:
+    for job, history in evidence.histories():
+        yield from (f"{job.id}: {fault}" for fault in islice(check(history), 1))
+
+
+def _ends(job: Job) -> tuple[str, ...]:
+    """Return the states in which a job may end."""
+    if job.task in FLOWS and job.call:
+        program = generate(job.call.key, job.task == "aflow")
+        if program.has_io and named_error(job.error):
+            return "failed", "cancelled"
+        return ("cancelled",) if program.is_cancelled else ("succeeded",)
+    return _FAILED if job.task in DOOMED else ("succeeded",)
 
 
 def _over_their_limits(runs: Iterable[Receipt]) -> Iterator[str]:
@@ -231,8 +294,12 @@ CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
     "accepted runs beyond a tenant's costs": over_a_tenants_rate,
     "jobs of a lock that ran out of turn": out_of_turn,
     "jobs timed out before their time": lambda evidence: evidence.timed_out,
+    "flows that saw something else on a resume": flows_misled,
     "checkpointed steps that ran again": steps_repeated,
-    "flows with a child too many or too few": children_miscounted,
+    "messages received twice": messages_repeated,
+    "events lost or emitted twice": events_miscounted,
+    "flows with a child too many": children_doubled,
+    "cancelled flows that did not clean up": clean_ups_missed,
     "cron jobs beyond one a tick": doubled_ticks,
 }
 

@@ -12,18 +12,21 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 
 from benchmarks.chaos.audit import Evidence, Excuse, Sighting, audit, read_jobs, read_receipt
 from benchmarks.chaos.fleet import Member, send
 from benchmarks.chaos.producer import acknowledged
 from benchmarks.chaos.stores import STORES, PostgresStore, Rewind
+from benchmarks.chaos.tasks import FLOWS, Noted
 from benchmarks.chaos.workloads import PARCEL
 from sooner import StoreUnavailable
 from sooner.scheduling.kind import Kind
 from sooner.store import open_store
 from sooner.store.leases import MAX_LOST
 from sooner.store.records import FINAL_STATES, NewJob, Selection, State
+from tests.flows.programs import named_error
 
 WORKERS = 4
 PRODUCERS = ("a", "b")
@@ -86,6 +89,7 @@ class _Run:
         (folder / "allowance").write_text("0")
         (folder / "effects").touch()
         (folder / "failures").touch()
+        (folder / "notes").touch()
 
         self.store = stack.enter_context(closing(open_store(self.server.url("audit"))))
 
@@ -330,17 +334,22 @@ class _Run:
         jobs, steps = read_jobs(self.store), self.figures["steps of the clock"]
         told = (self.folder / "failures").read_text().splitlines()
         heard = dict(line.split() for line in told)
+        notes = msgspec.json.Decoder(Noted).decode_lines((self.folder / "notes").read_bytes())
         evidence = Evidence(
-            self.began_at, ids, sightings, jobs, runs, self.excuses, timed_out, steps, heard
+            self.began_at, ids, sightings, jobs, runs, self.excuses, timed_out, steps, heard, notes
         )
         effects = Counter(run.job for run in runs if not run.task.endswith("flow"))
+        flows = [job for job in jobs.values() if job.task in FLOWS]
         sent = [id for parcel in parcels for id in parcel.ids]
         figures = {
             "seconds": round(time.time() - self.began_at),
             "jobs acknowledged": len(sent),
             "of them undone by a restore or a failover": len(set(sent) - set(ids) - jobs.keys()),
             "jobs stored, with cron's and unacknowledged ones": len(evidence.jobs),
-            "flows that succeeded": sum(1 for t in ("flow", "aflow") for _ in evidence.runs(t)),
+            "flows that succeeded": sum(job.state == "succeeded" for job in flows),
+            "flows that were cancelled": sum(job.state == "cancelled" for job in flows),
+            "flows that named an error": sum(bool(named_error(job.error)) for job in flows),
+            "runs of flows": sum(each.note.what == "began" for each in notes),
             "jobs folded into another": sum(job.folded for job in evidence.jobs.values()),
             **dict(sorted(self.figures.items())),
             **{f"failures heard of: {cause}": n for cause, n in Counter(heard.values()).items()},

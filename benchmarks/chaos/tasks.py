@@ -9,16 +9,16 @@ from pathlib import Path
 
 import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 import sooner
 from benchmarks.chaos import clock
+from tests.flows.programs import Note, Run, generate
 
 CONCURRENCY = 3
 RATE = 20.0
 COST = 5
 DELAY = 0.3
-CHILDREN = 2  # of each flow
+FLOWS = ("flow", "aflow")
 DOOMED = ("raising", "overrunning", "crashing", "stuck")  # tasks that never succeed
 
 clock.follow()
@@ -44,9 +44,15 @@ class Receipt(Struct, array_like=True):
     limits: dict[str, int]  # what it took a share of, and how many may do so at once
 
 
+class Noted(Struct, array_like=True):
+    job: str
+    at: float  # by the true clock
+    note: Note
+
+
 @cache
-def _effects() -> int:
-    return os.open("effects", os.O_WRONLY | os.O_APPEND)
+def _appending(file: str) -> int:
+    return os.open(file, os.O_WRONLY | os.O_APPEND)
 
 
 def _work(
@@ -65,7 +71,7 @@ def _work(
         if seconds:
             time.sleep(seconds)
         run.finished_at = clock.true_time()
-        os.write(_effects(), msgspec.json.encode(run) + b"\n")
+        os.write(_appending("effects"), msgspec.json.encode(run) + b"\n")
         if not (limits and Path("linger").exists()):
             return run
         seconds = 0.1
@@ -132,57 +138,32 @@ def locking(call: Call) -> Receipt:
     return _work("locking", call, 0.005, limits={f"lock {call.key}": 1})
 
 
-@sooner.step
-def part(call: Call, name: str) -> Receipt:
-    return _work(call.task, Call(call.task, call.number, name), 0.002)
+@app.task(name="child")
+def child(flow: str, path: str) -> Receipt:
+    return _work("child", Call("child", 0, f"{flow} {path}"))
 
 
-@sooner.step
-def split(call: Call) -> list[sooner.Job[Receipt]]:
-    flow = sooner.current_job().id
-    return child.enqueue_many([(Call("child", n, flow),) for n in range(CHILDREN)])
+def _run(call: Call, is_async: bool) -> Run:
+    """A flow's program is made from its call's key, so the audit can make it again."""
+    job = sooner.current_job().id
 
+    def write(note: Note) -> None:
+        line = msgspec.json.encode(Noted(job, clock.true_time(), note))
+        os.write(_appending("notes"), line + b"\n")
 
-def _checkpointed(run: Receipt) -> None:
-    """Note which run of a step its flow was given. Each resume must be given the same."""
-    noted = replace(run, nonce=f"{run.nonce} stored", finished_at=clock.true_time())
-    os.write(_effects(), msgspec.json.encode(noted) + b"\n")
-
-
-@app.task(name="child", retries=20, backoff=0.1)  # it writes to the store, which may be away
-def child(call: Call) -> Receipt:
-    if call.number == 0:
-        app.job(call.key).send("hello", call.key)
-    return _work("child", call)
-
-
-def _finish_flow(call: Call, greeting: str, children: list[Receipt]) -> Receipt:
-    if greeting != sooner.current_job().id:
-        raise sooner.GiveUp(f"it was sent the message of {greeting}")
-    return _work(call.task, call, parents=[each.nonce for each in reversed(children)])
+    return Run(app, generate(call.key, is_async), child, write)
 
 
 @app.task(name="flow", retries=0)
 def flow(call: Call) -> Receipt:
-    _checkpointed(part(call, "first"))
-    children = split(call)
-    greeting = sooner.receive("hello")
-    sooner.sleep(0.05)
-    _checkpointed(part(call, "second"))
-    return _finish_flow(call, greeting, sooner.join(children))
+    _run(call, False).main()
+    return _work("flow", call)
 
 
 @app.task(name="aflow", retries=0)
 async def aflow(call: Call) -> Receipt:
-    async def branch(name: str) -> None:
-        _checkpointed(await asyncio.to_thread(part, call, name))
-
-    children = await asyncio.to_thread(split, call)
-    greeting, results, *_ = await asyncio.gather(
-        sooner.areceive("hello"), sooner.ajoin(children), branch("first"), branch("second")
-    )
-    await sooner.asleep(0.05)
-    return _finish_flow(call, greeting, results)
+    await _run(call, True).amain()
+    return _work("aflow", call)
 
 
 tokens = app.limit("tokens", rate=RATE * COST, burst=2 * COST, per_tenant=True)

@@ -73,8 +73,11 @@ def failures(parcel: Parcel) -> None:
 
 
 def flows(parcel: Parcel) -> None:
-    parcel.add(tasks.flow, 3)
-    parcel.add(tasks.aflow, 2, tenant=f"tenant {parcel.rng.randrange(3)}")
+    """Each key is the seed of a random program."""
+    rng = parcel.rng
+    parcel.add(tasks.flow, key=str(rng.getrandbits(32)))
+    for _ in range(2):
+        parcel.add(tasks.aflow, key=str(rng.getrandbits(32)), tenant=f"tenant {rng.randrange(3)}")
 
 
 WORKLOADS = [plain, limits, tenants, locks, folds, graphs, failures, flows]

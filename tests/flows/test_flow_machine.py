@@ -17,10 +17,11 @@ from hypothesis.stateful import (
 )
 
 from sooner.errors import JobError
-from sooner.store import joins
+from sooner.store.flows import joins
+from sooner.store.flows.entries import Entry
+from sooner.store.flows.journal import Checkpoint, ClaimLost
 from sooner.store.records import FINAL_STATES
-from sooner.store.steps import ClaimLost, StepRecord
-from tests.store.driver import HOUR, Driver, job
+from tests.store.driver import HOUR, Driver, job, these
 
 picks = st.integers(0, 99)
 RETRYABLE = ("failed", "cancelled")
@@ -32,6 +33,7 @@ class Flow:
     state: str = "ready"  # or running, suspended, or a final state
     claim: object = None
     cancelling: bool = False
+    has_begun: bool = False  # it has stored something
     steps: dict = field(default_factory=dict)  # the results of those that have finished
     mailbox: list = field(default_factory=list)
     children: list = field(default_factory=list)
@@ -50,7 +52,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self, store):
         super().__init__()
         with store.db.transaction() as session:
-            for table in ("job", "attempt", "dependency", "step", "message"):
+            for table in ("job", "attempt", "dependency", "journal", "message"):
                 session.query(f"DELETE FROM sooner.{table}")
         self.store, self.jobs = store, Driver(store)
         self.numbers, self.flows, self.stale = count(), [], []
@@ -65,9 +67,31 @@ class Machine(RuleBasedStateMachine):
         flows = having(*states)(self) if states else self.flows
         return flows[pick % len(flows)]
 
-    def record(self, flow, kind, **fields):
+    def entry(self, flow, kind, **fields):
         key = flow.waits.get(kind) or f"{kind} {next(self.numbers)}"
-        return StepRecord(key, "n", kind, flow.claim.attempt, 1.0, **fields)
+        return Entry(key, kind, "n", 1, flow.claim.attempt, 1.0, **fields)
+
+    def save(self, flow, entry, received=()):
+        """Each write is made twice, as if the reply to the first had been lost."""
+        for _ in range(2):
+            checkpoint = Checkpoint([entry], list(received), begins=not flow.has_begun)
+            self.store.journals.save(flow.claim, checkpoint)
+        flow.has_begun = True
+
+    def family(self, flows):
+        for flow in flows:
+            yield flow
+            yield from self.family(flow.children)
+
+    def cancel_each(self, flows):
+        for flow in flows:
+            if flow.state in FINAL_STATES:
+                continue
+            if flow.state == "running" or flow.has_begun:
+                flow.cancelling = True
+                flow.state = "running" if flow.state == "running" else "ready"
+            else:
+                self.end(flow, "cancelled")
 
     def end(self, flow, state):
         flow.state = state
@@ -84,91 +108,95 @@ class Machine(RuleBasedStateMachine):
         assert claims.keys() == {flow.id for flow in having("ready")(self)}
         for flow in having("ready")(self):
             flow.state, flow.claim, flow.waits = "running", claims[flow.id], {}
-            stored = self.store.steps.load(flow.claim)
-            assert {each.key: each.result for each in stored if each.finished_at} == flow.steps
+            assert flow.claim.is_flow == flow.has_begun
+            assert flow.claim.cleans_up == flow.cancelling
+            stored = self.store.journals.load(flow.claim)
+            assert {each.key: each.result for each in stored if each.finished} == flow.steps
 
     @precondition(running)
     @rule(pick=picks, children=st.integers(0, 2))
     def finish_a_step_twice(self, pick, children):
         flow = self.pick(pick, "running")
-        records = [self.record(flow, "step", finished_at=2.0, result=str(pick))]
-        flow.steps[records[0].key] = str(pick)
-        if flow.cancelling or not children or len(self.flows) > 8:
-            self.store.steps.save(flow.claim, records, first=True)
-            self.store.steps.save(flow.claim, records, first=False)
+        entry = self.entry(flow, "step", finished_at=2.0, result=str(pick))
+        flow.steps[entry.key] = str(pick)
+        if not children or len(self.flows) > 8:
+            self.save(flow, entry)
             return
         new = [self.new() for _ in range(children)]
         flow.children += new
+        checkpoint, flow.has_begun = Checkpoint([entry], begins=not flow.has_begun), True
         for ids in ([each.id for each in new], ["twice"]):
             self.store.enqueue(
                 [job(id) for id in ids],
-                only_if=partial(self.store.steps.save_before_jobs, flow.claim, records),
+                only_if=partial(self.store.journals.save_with_children, flow.claim, checkpoint),
                 then=partial(joins.adopt, flow.claim.seq),
             )
 
     @precondition(lambda self: self.stale)
-    @rule(pick=picks)
-    def write_with_a_lost_claim(self, pick):
-        claim, records = self.stale[pick % len(self.stale)], [StepRecord("x", "n", "step", 1, 1, 2)]
+    @rule(pick=picks, begins=st.booleans())
+    def write_with_a_lost_claim(self, pick, begins):
+        claim = self.stale[pick % len(self.stale)]
+        entry = Entry("x", "step", "n", 1, 1, 1.0, finished_at=2.0, result="1")
+        messages = self.store.journals.messages(claim, {"n": pick % 2})
         with pytest.raises(ClaimLost):
-            self.store.steps.save(claim, records, first=bool(pick % 2))
-        with pytest.raises(ClaimLost):
-            self.store.steps.poll(claim, records)
+            self.store.journals.save(claim, Checkpoint([entry], messages, begins=begins))
 
     @precondition(running)
     @rule(pick=picks, kind=st.sampled_from(["receive", "receive", "sleep", "join", "join"]))
     def wait(self, pick, kind):
         flow = self.pick(pick, "running")
-        until = self.jobs.now() + HOUR if kind == "sleep" else None
-        wait = self.store.steps.poll(flow.claim, [self.record(flow, kind, until=until)])
-        flow.waits[kind] = wait.key
-        if kind == "receive" and flow.mailbox:
-            flow.steps[flow.waits.pop(kind)] = flow.mailbox.pop(0)
-        assert wait.result == flow.steps.get(wait.key)
+        entry = self.entry(flow, kind, until=self.jobs.now() + HOUR if kind == "sleep" else None)
+        self.save(flow, entry)
+        flow.waits[kind] = entry.key
         if kind == "join":
             wanted = flow.children[pick % 2 :]
             flow.joined = [each for each in wanted if each.state not in FINAL_STATES]
-            assert self.store.steps.watch(flow.claim, [c.id for c in wanted]) == flow.cancelling
+            self.store.journals.watch(flow.claim, [[each.id for each in flow.joined]])
+
+    @precondition(running)
+    @rule(pick=picks, stores=st.booleans())
+    def read_a_message(self, pick, stores):
+        flow = self.pick(pick, "running")
+        messages = self.store.journals.messages(flow.claim, {"n": 2})
+        assert [message.value for message in messages] == flow.mailbox[:2]
+        if messages and stores:
+            entry = self.entry(flow, "receive", finished_at=2.0, result=flow.mailbox.pop(0))
+            self.save(flow, entry, messages[:1])
+            flow.steps[entry.key] = entry.result
+            flow.waits.pop("receive", None)
 
     @rule(pick=picks)
     def send(self, pick):
         flow, value = self.pick(pick), str(next(self.numbers))
         if flow.state in FINAL_STATES:
             with pytest.raises(JobError):
-                self.store.steps.send(flow.id, "n", value)
+                self.store.journals.send(flow.id, "n", value)
             return
-        self.store.steps.send(flow.id, "n", value)
+        self.store.journals.send(flow.id, "n", value)
+        flow.mailbox.append(value)
         if flow.state == "suspended" and "receive" in flow.waits:
-            flow.state, flow.steps[flow.waits.pop("receive")] = "ready", value
-        else:
-            flow.mailbox.append(value)
+            flow.state = "ready"
 
     @precondition(running)
     @rule(pick=picks, ending=st.sampled_from(["succeeded", "failed", "yielded", "lost"]))
     def stop(self, pick, ending):
         flow = self.pick(pick, "running")
-        ending = "suspended" if flow.waits and ending != "lost" else ending
+        ending = "suspended" if flow.waits and ending in ("succeeded", "yielded") else ending
         final = ending in FINAL_STATES
         assert self.jobs.end(flow.claim, ending, None if final else 0) == 1
         self.stale.append(flow.claim)
-        if flow.cancelling or final:
+        if final or (flow.cancelling and not flow.has_begun):
             self.end(flow, "cancelled" if flow.cancelling else ending)
         else:
-            over = ("receive" in flow.waits and flow.mailbox) or (
-                "join" in flow.waits and not flow.joined
-            )
+            has_mail = "receive" in flow.waits and flow.mailbox
+            over = flow.cancelling or has_mail or ("join" in flow.waits and not flow.joined)
             flow.state = "suspended" if ending == "suspended" and not over else "ready"
 
     @rule(pick=picks)
     def cancel(self, pick):
-        flows = [self.pick(pick)]
-        assert self.jobs.cancel(flows[0].id) == (flows[0].state not in FINAL_STATES)
-        for flow in flows:
-            flows += flow.joined
-            if flow.state == "running":
-                flow.cancelling = True
-            elif flow.state not in FINAL_STATES:
-                self.end(flow, "cancelled")
+        flow = self.pick(pick)
+        assert self.jobs.cancel(flow.id) == (flow.state not in FINAL_STATES)
+        self.cancel_each(self.family([flow]))
 
     @precondition(having(*RETRYABLE))
     @rule(pick=picks)
@@ -178,6 +206,14 @@ class Machine(RuleBasedStateMachine):
         for flow in flows:
             flow.state, flow.cancelling = "ready", False
             flows += [child for child in flow.children if child.state in RETRYABLE]
+
+    @precondition(having(*RETRYABLE))
+    @rule(pick=picks)
+    def restart(self, pick):
+        flow = self.pick(pick, *RETRYABLE)
+        assert self.store.control.retry(these(flow.id), restart=True) == 1
+        self.cancel_each(self.family(flow.children))
+        vars(flow).update(vars(Flow(flow.id)))
 
     @invariant()
     def the_store_agrees(self):

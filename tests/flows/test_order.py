@@ -1,0 +1,393 @@
+"""Cases that random flows have found, in which a resume saw something new or stalled."""
+
+import asyncio
+import secrets
+import socket
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+
+import pytest
+
+import sooner
+from sooner.flows.order import sequencer
+from sooner.testing import run_jobs
+
+
+@sooner.step
+async def fresh(text: str = "") -> str:
+    return secrets.token_hex(5)
+
+
+@sooner.step
+def fresh_on_a_thread() -> str:
+    return secrets.token_hex(5)
+
+
+def is_first_run():
+    return sooner.current_job().attempt == 1
+
+
+async def read_a_socket(seconds):
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        ours.setblocking(False)
+        (answer := threading.Timer(seconds, theirs.send, [b"."])).start()
+        try:
+            await asyncio.get_running_loop().sock_recv(ours, 1)
+        finally:
+            answer.cancel()
+            answer.join()
+
+
+def seen_by_each_run(app, part):
+    """Run a flow that does `part` and then sleeps, and return what `part` gave in each run."""
+    seen = []
+
+    @app.task(retries=0)
+    async def work() -> None:
+        await fresh("first")
+        seen.append(await part())
+        await sooner.asleep(3600)
+
+    job = work.enqueue()
+    run_jobs(app, fast_forward=True)
+    job.result(0)
+    return seen
+
+
+def test_threads_that_ended_before_a_resume_do_not_hold_it_up(embedded, monkeypatch):
+    async def part():
+        async def branch():
+            return [await asyncio.to_thread(secrets.randbelow, 1) for _ in range(2)]
+
+        return await asyncio.gather(branch(), branch(), branch())
+
+    def refuse(self):
+        raise AssertionError("the replay waited for a thread that had ended")
+
+    monkeypatch.setattr(sequencer.Watch, "ignore_outside", refuse)
+    first, second = seen_by_each_run(embedded, part)
+    assert first == second
+
+
+def test_as_completed_gives_each_coroutine_its_own_results(embedded):
+    async def part():
+        async def branch(number):
+            return number, await fresh()
+
+        branches = [branch(number) for number in range(20)]
+        calls = branches if is_first_run() else [branch(n) for n in reversed(range(20))][::-1]
+        for unused in set(branches) - set(calls):
+            unused.close()
+        return [await each for each in asyncio.as_completed(calls)]
+
+    first, second = seen_by_each_run(embedded, part)
+    assert first == second
+
+
+def test_a_timeout_that_io_once_beat_does_not_run_out_on_a_resume(embedded):
+    async def part():
+        with suppress(TimeoutError):
+            async with asyncio.timeout(3600) as timeout:
+                if not is_first_run():
+                    timeout.reschedule(asyncio.get_running_loop().time() + 0.01)
+                await read_a_socket(0 if is_first_run() else 0.1)
+                return await fresh()
+        return "late"
+
+    first, second = seen_by_each_run(embedded, part)
+    assert first == second
+
+
+def test_a_branch_whose_io_is_now_faster_does_not_take_an_equal_calls_result(embedded):
+    async def part():
+        async def branch(seconds):
+            await read_a_socket(seconds)
+            return await fresh()
+
+        waits = (3600, 0) if is_first_run() else (0.01, 0.1)
+        tasks = [asyncio.create_task(branch(seconds)) for seconds in waits]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return [None if task.cancel() else task.result() for task in tasks]
+
+    first, second = seen_by_each_run(embedded, part)
+    assert first == second
+
+
+def test_a_sleep_after_a_timeout_is_replayed_however_far_the_io_gets(embedded):
+    async def part():
+        async def timed():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.5):
+                    await read_a_socket(3600 if is_first_run() else 0)
+                    await sooner.areceive("never")
+            await sooner.asleep(60)
+
+        async def other():
+            await read_a_socket(0 if is_first_run() else 0.1)
+            await fresh("other")
+
+        await asyncio.gather(timed(), other())
+        return sooner.current_job().id
+
+    [id_, *_] = seen_by_each_run(embedded, part)
+    assert [step.kind for step in embedded.job(id_).steps()].count("sleep") == 2
+
+
+@pytest.mark.parametrize("resume_every_step", [False, True])
+def test_clean_up_sees_what_a_thread_returned_before_the_cancel(embedded, resume_every_step):
+    released = []
+
+    @embedded.task
+    async def work() -> None:
+        await fresh()
+        machine = None
+        try:
+            machine = await asyncio.to_thread(fresh_on_a_thread)
+            await sooner.areceive("never")
+        except sooner.Cancelled:
+            await fresh("one")
+            await fresh("two")
+            released.append(machine)
+            raise
+
+    job = work.enqueue()
+    run_jobs(embedded)
+    job.cancel()
+    run_jobs(embedded, resume_every_step=resume_every_step)
+    assert job.refresh().state == "cancelled"
+    assert released
+    assert all(released)
+
+
+def test_a_clean_up_that_cannot_be_replayed_says_why(embedded):
+    @embedded.task
+    async def work() -> None:
+        if is_first_run():
+            await fresh("dropped by a deploy")
+        try:
+            await sooner.areceive("never")
+        finally:
+            await fresh("release")
+
+    job = work.enqueue()
+    run_jobs(embedded)
+    job.cancel()
+    run_jobs(embedded)
+    assert job.refresh().state == "cancelled"
+    assert "StepChanged" in job.error.message
+
+
+def test_asyncio_run_may_return_while_a_step_is_running(embedded):
+    @sooner.step
+    async def endless() -> None:
+        await asyncio.Event().wait()
+
+    async def race():
+        tasks = [asyncio.ensure_future(call) for call in (endless(), fresh())]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return tasks[1].result()
+
+    @embedded.task(retries=0)
+    def work() -> None:
+        seen.append(asyncio.run(race()))
+        sooner.sleep(3600)
+
+    seen, job = [], work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    job.result(0)
+    assert seen == [seen[0]] * 2
+
+
+def test_a_step_that_is_being_stored_reaches_the_flow_before_a_cancel(embedded, monkeypatch):
+    seen, jobs, save = [], [], embedded.store.journals.save
+
+    def cancel_and_save(claim, checkpoint):
+        if jobs:
+            (job := jobs.pop()).host.cancel(job)
+            time.sleep(0.05)
+        save(claim, checkpoint)
+
+    @embedded.task
+    async def work() -> None:
+        await fresh("first")
+        jobs.append(sooner.current_job())
+        seen.append(await fresh("second"))
+        await sooner.areceive("never")
+
+    monkeypatch.setattr(embedded.store.journals, "save", cancel_and_save)
+    job = work.enqueue()
+    run_jobs(embedded)
+    assert (job.refresh().state, len(seen)) == ("cancelled", 1)
+
+
+def on_threads(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        futures = [pool.submit(copy_context().run, call) for call in calls]
+    return [future.result() for future in futures]
+
+
+def test_two_threads_do_not_receive_one_message(embedded, monkeypatch):
+    read = embedded.store.journals.messages
+
+    def read_slowly(*args):
+        messages = read(*args)
+        time.sleep(0.05)
+        return messages
+
+    @embedded.task
+    def work() -> list[int]:
+        return sorted(on_threads(*[lambda: sooner.receive("n")] * 2))
+
+    monkeypatch.setattr(embedded.store.journals, "messages", read_slowly)
+    job = work.enqueue()
+    job.send("n", 1)
+    job.send("n", 2)
+    run_jobs(embedded)
+    assert job.result(0) == [1, 2]
+
+
+def test_a_cancel_is_raised_again_on_the_thread_that_first_had_it(embedded):
+    cancelled = []
+
+    @sooner.step
+    def part(name: str) -> None: ...
+
+    def branch(number):
+        is_late = number != sooner.current_job().attempt % 2
+        time.sleep(0.05 * is_late)
+        try:
+            part(f"work {number}")
+        except sooner.Cancelled:
+            cancelled.append(number)
+            part(f"release {number}")
+            raise
+
+    @embedded.task
+    def work() -> None:
+        if is_first_run():
+            sooner.receive("never")
+        on_threads(lambda: branch(0), lambda: branch(1))
+
+    job = work.enqueue()
+    run_jobs(embedded)
+    job.cancel()
+    run_jobs(embedded, resume_every_step=True)
+    assert job.refresh().state == "cancelled"
+    assert len(set(cancelled)) == 1
+
+
+def test_a_step_on_a_thread_that_lost_a_race_is_not_left_over(embedded):
+    has_run, may_end = threading.Event(), threading.Event()
+
+    @sooner.step
+    def part(name: str) -> None: ...
+
+    @sooner.step
+    async def winner() -> None:
+        await asyncio.to_thread(has_run.wait)
+
+    def lose():
+        time.sleep(0 if is_first_run() else 0.1)
+        part("loser")
+        has_run.set()
+        may_end.wait()
+
+    async def race():
+        loser = asyncio.create_task(asyncio.to_thread(lose))
+        await winner()
+        loser.cancel()
+        may_end.set()
+        if not is_first_run():
+            part("new")
+
+    assert len(seen_by_each_run(embedded, race)) > 1
+
+
+def test_a_cancel_between_a_steps_retries_is_raised_in_place_of_its_error(embedded):
+    seen = []
+
+    @sooner.step(retries=5, backoff=0.001)
+    def flaky() -> None:
+        (job := sooner.current_job()).host.cancel(job)
+        raise ConnectionError
+
+    @embedded.task(retries=0)
+    def work() -> None:
+        try:
+            flaky()
+        except BaseException as error:
+            seen.append(type(error))
+            raise
+
+    work.enqueue()
+    run_jobs(embedded)
+    assert seen == [sooner.Cancelled]
+
+
+@pytest.mark.parametrize("call", [lambda: asyncio.sleep(0.05), fresh], ids=["timer", "step"])
+def test_a_branch_that_now_gets_past_its_io_leaves_the_call_after_its_timeout(embedded, call):
+    async def part():
+        async def timed():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.3):
+                    await read_a_socket(3600 if is_first_run() else 0)
+                    await call()
+            order.append(await call())
+            has_ended.set()
+
+        async def other():
+            await read_a_socket(0 if is_first_run() else 0.1)
+            await fresh("other")
+            await has_ended.wait()
+
+        order, has_ended = [], asyncio.Event()
+        await asyncio.gather(timed(), other())
+        return order, sooner.current_job().id
+
+    seen = seen_by_each_run(embedded, part)
+    assert seen == [seen[0]] * 2
+
+
+def test_the_first_step_of_a_process_waits_for_its_store_to_open(embedded, monkeypatch):
+    opened, outages = type(embedded.backend).store, []
+
+    def open_store(backend):
+        if outages:
+            raise outages.pop()
+        return opened.__get__(backend)
+
+    @embedded.task(retries=0)
+    def work() -> str:
+        outages.append(sooner.StoreUnavailable("it is restarting"))
+        return fresh_on_a_thread()
+
+    monkeypatch.setattr(type(embedded.backend), "store", property(open_store))
+    job = work.enqueue()
+    run_jobs(embedded)
+    assert job.result(0)
+
+
+def test_a_flow_that_has_cleaned_up_keeps_the_exception_that_it_saw_last(embedded):
+    @sooner.step
+    def release() -> None:
+        raise LookupError
+
+    @embedded.task
+    def work() -> None:
+        try:
+            sooner.receive("never")
+        except sooner.Cancelled:
+            with suppress(LookupError):
+                release()
+            raise
+
+    job = work.enqueue()
+    run_jobs(embedded)
+    job.cancel()
+    run_jobs(embedded)
+    with embedded.store.db.session() as session:
+        assert session.value("SELECT finished_at FROM sooner.journal WHERE kind = 'step'")
