@@ -49,6 +49,11 @@ def worker(engine: str, slots: int) -> Iterator[psutil.Process]:
                 process.send_signal(signal.SIGTERM)
 
 
+def cpu_seconds(supervisor: psutil.Process) -> float:
+    processes = [supervisor, *supervisor.children(recursive=True)]
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
+
+
 def beside_dbos(engine: str, scale: float) -> Figures:
     """Steps a second in one flow, and the time from a message to the flow's next line."""
     steps, messages = int(2000 * scale), int((10 if engine == "sqlite" else 40) * scale)
@@ -109,10 +114,9 @@ def idle(engine: str, scale: float) -> Figures:
         busy = Selection(states=("ready", "running"))
         wait_for(lambda: not flows.app.store.jobs.find(busy, limit=1), 3600, every=1)
         time.sleep(3)
-        processes = [supervisor, *supervisor.children(recursive=True)]
-        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        before = cpu_seconds(supervisor)
         time.sleep(seconds)
-        used = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+        used = cpu_seconds(supervisor) - before
     return {f"% of a core with {count:,} flows waiting": 100 * used / seconds}
 
 
@@ -149,7 +153,28 @@ def events(engine: str, scale: float) -> Figures:
     }
 
 
-MEASURES = {each.__name__: each for each in (beside_dbos, join, linear, idle, giving_way, events)}
+def conversation(engine: str, scale: float) -> Figures:
+    """A worker's CPU for a chat with replies of 1 kB, where each step gets the whole history."""
+    figures = {}
+    for turns in (int(60 * scale), int(600 * scale)):
+        for pace in ("answered at once", "resumed for each"):
+            with worker(engine, 1) as supervisor:
+                before, job = cpu_seconds(supervisor), flows.chat.enqueue(turns)
+                answers = job.stream()
+                for _ in range(turns):
+                    while pace == "resumed for each" and job.refresh().state != "blocked":
+                        time.sleep(0.002)
+                    job.send("say", "hello")
+                    next(answers)
+                job.result()
+                figures[f"CPU s, {turns} turns {pace}"] = cpu_seconds(supervisor) - before
+    return figures
+
+
+MEASURES = {
+    each.__name__: each
+    for each in (beside_dbos, join, linear, idle, giving_way, events, conversation)
+}
 
 
 def main() -> None:

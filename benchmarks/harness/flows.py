@@ -63,3 +63,17 @@ def split(children: int) -> list[sooner.Job[int]]:
 @app.task
 def parent(children: int) -> int:
     return sum(sooner.join(split(children)))
+
+
+@sooner.step
+def reply(history: list[dict[str, str]]) -> str:
+    sooner.current_job().emit("answered")
+    return f"{len(history):08}" * 128
+
+
+@app.task
+def chat(turns: int) -> None:
+    history = []
+    for _ in range(turns):
+        history.append({"role": "user", "content": sooner.receive("say")})
+        history.append({"role": "assistant", "content": reply(history)})

@@ -191,7 +191,9 @@ class _Drain:
             asked = isinstance(attempt.error, ControlFlow)
             if outcome.retry_in is None or not (self._fast_forward or asked):
                 # A flow that Sooner has stopped raised only what unwinds it.
-                halted = error and not isinstance(attempt.error, Exception) and attempt.job.host.flow
+                halted = (
+                    error and not isinstance(attempt.error, Exception) and attempt.job.host.flow
+                )
                 self._error = attempt.error
                 if error and halted:
                     self._error = JobFailed(f"job {attempt.claim.id} failed: {error}", error.type)

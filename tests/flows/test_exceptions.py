@@ -239,14 +239,14 @@ except client.exceptions.NoSuchKey as error:
     assert in_new_process(code, live) == "NoSuchKey"
 
 
-def test_class_that_is_not_loaded_is_named_and_not_imported():
-    code = """
-try:
-    decode(text)
-except NotStored as error:
-    print("httpx" in sys.modules, error)
-"""
-    assert in_new_process(code, httpx.ReadError("x")).startswith("False cannot raise a step's Read")
+def test_class_whose_module_only_the_step_imports_is_rebuilt_and_not_imported():
+    code = 'print(repr(decode(text)), "httpx" in sys.modules)'
+    assert in_new_process(code, httpx.ReadError("x")) == "ReadError('x') False"
+
+
+def test_class_that_its_module_no_longer_has_is_named():
+    with pytest.raises(NotStored, match="cannot raise a step's Renamed again"):
+        decode(encode(httpx.ReadError("x")).replace("ReadError", "Renamed"))
 
 
 def test_cause_whose_class_is_not_loaded_does_not_stop_a_resume():

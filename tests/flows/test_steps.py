@@ -203,14 +203,17 @@ def test_a_running_step_is_stored_when_its_sibling_ends_the_run(app, other):
     assert calls == ["pay", [None, "paid"]]
 
 
-def test_a_call_that_worked_after_such_an_exception_is_not_made_again(embedded):
+def test_a_call_that_worked_after_an_exception_of_its_own_class_is_not_made_again(embedded):
     calls = []
 
     @sooner.step
     def pay(order: int) -> int:
         calls.append(order)
         if len(calls) < 3:
-            raise type("Unnamed", (ConnectionError,), {})
+
+            class Local(ConnectionError): ...
+
+            raise Local
         return len(calls)
 
     @embedded.task

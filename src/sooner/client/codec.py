@@ -125,8 +125,9 @@ _UNTYPED = ValueCodec()
 def decode_untyped(result: bytes | Raw) -> Any:
     """Decode a result without its annotation. Objects of the user's classes are plain JSON."""
     plain, tag = unwrap(result)
-    with suppress(Unfit):
-        return _UNTYPED.join(plain, tag)
+    if tag is not None:
+        with suppress(Unfit):
+            return _UNTYPED.join(plain, tag)
     return msgspec.json.decode(plain)
 
 

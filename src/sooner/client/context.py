@@ -1,6 +1,6 @@
 """What a task can know about the job that it is running."""
 
-from typing import Any, Literal, Protocol
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -13,14 +13,6 @@ from sooner.scheduling.kind import Kind
 Verdict = Literal["succeeded", "retry", "failed", "deferred", "timeout", "cancelled"]
 
 
-class FlowHost(Protocol):
-    """The way from here to `sooner.flows`, which is built on this package."""
-
-    def report(self, job: "CurrentJob", fraction: float, message: str) -> None: ...
-    def emit(self, job: "CurrentJob", value: object) -> None: ...
-    def call(self, child: Any, args: Any, kwargs: Any, *, is_async: bool) -> Any: ...
-
-
 class CurrentJob(Struct, eq=False):
     id: str
     attempt: int  # from 1; every run counts, a deferred or an interrupted one too
@@ -29,7 +21,7 @@ class CurrentJob(Struct, eq=False):
     retries_left: int  # at 0, a failure of this attempt is final
     kind: Kind
     meta: dict[str, Any]  # the jobs that this one enqueues inherit what it then holds
-    host: Any  # a FlowHost
+    host: Any  # the `Host` of `sooner.flows`, which is built on this package
     cancelled: bool = False  # set when the job should stop; a long sync task should look
     outcome: Verdict | None = None  # for middleware, after its `yield`
 
@@ -78,11 +70,12 @@ def current_job() -> CurrentJob:
     return job
 
 
-def flow_host(call: str) -> FlowHost:
-    if (job := running.get(None)) is None:
+def job_for(call: str) -> CurrentJob:
+    """Return the current job, for a call that would suspend it."""
+    job: CurrentJob | None = running.get(None)
+    if job is None:
         raise SoonerError(
             f"{call}() suspends a job, and there is none here: enqueue the task,"
             " and in a test run it with sooner.testing.run_jobs"
         )
-    host: FlowHost = job.host
-    return host
+    return job

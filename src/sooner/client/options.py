@@ -86,6 +86,11 @@ class TaskConfig(Struct, frozen=True):
         given = _checked(options, dict.fromkeys(_NOT_CONFIG, str) | _CONFIG)
         return cls(**{key: value for key, value in given.items() if key in _CONFIG})
 
+    @property
+    def killable(self) -> bool:
+        """Whether a sync job has a process to itself, which is killed to stop it."""
+        return bool(self.timeout or self.process)
+
     def rules(self, task: str) -> tuple[LimitRule, ...]:
         """Return the task's limits. `concurrency=` and `rate=` make one of its own."""
         own = LimitRule(OWN + task, self.concurrency, self.rate)

@@ -11,7 +11,7 @@ import msgspec
 
 from sooner.client import checks
 from sooner.client.codec import Codec
-from sooner.client.context import flow_host
+from sooner.client.context import job_for
 from sooner.client.job import Job
 from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions
 from sooner.client.producer import InsertBatch, Producer
@@ -63,11 +63,11 @@ class Enqueuer(Generic[P, R]):
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """In a flow, enqueue one child, wait for it without a slot, and return its result."""
-        result: R = flow_host("call").call(self, args, kwargs, is_async=False)
+        result: R = job_for("call").host.call(self, args, kwargs, is_async=False)
         return result
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = await flow_host("acall").call(self, args, kwargs, is_async=True)
+        result: R = await job_for("acall").host.call(self, args, kwargs, is_async=True)
         return result
 
     def _calls(self, items: Iterable[object]) -> list[_Call]:

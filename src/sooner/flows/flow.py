@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import traceback
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
@@ -25,7 +24,7 @@ from sooner.flows.order.halt import Halt
 from sooner.flows.order.sequencer import Sequencer
 from sooner.flows.order.turns import Turns
 from sooner.flows.run import Run
-from sooner.store.flows.entries import Entry, EntryKind
+from sooner.store.flows.entries import Committed, Entry, EntryKind
 from sooner.store.records import Outcome
 
 SIBLING_SECONDS = 10.0  # that an async job which has failed waits for its running steps
@@ -50,8 +49,12 @@ class Flow:
         """Read the journal, before the job's function is called."""
         entries = retrying(partial(self.backend.store.journals.load, self.run.claim))
         self.journal.load(entries)
+        # Only now is it known that the last attempt committed these, and so got further.
+        if any(type(e) is Committed and e.attempt == self.run.claim.attempt - 1 for e in entries):
+            self.calls.advance()
         if self.run.claim.cleans_up:
             self.calls.cancel.ask()
+            self.calls.cancel.call = next((e.origin for e in entries if e.kind == "cancel"), "")
         elif any(entry.kind in ("cancel", "clean-up") and entry.finished for entry in entries):
             self.halt.fail("CleanedUp", failures.CLEANED_UP)
 
@@ -64,13 +67,17 @@ class Flow:
         old_digest: Callable[[], str] | None = None,
     ) -> Entry:
         """Every step and wait begins here, so none goes on in a run that has halted."""
-        if self.calls.job.cancelled and not (self.has_calls or self.run.claim.is_flow):
+        was_flow, self.has_calls = self.has_calls or self.run.claim.is_flow, True
+        if not was_flow and self.calls.job.cancelled and not self.calls.cancel.is_due:
             self.halt.stop()  # it was stopped as a plain job
         self.halt.check()
-        self.has_calls = True
         if current_step.get() is None:
             self._attach()
-        return self.calls.begin(kind, name, arguments, keys, old_digest)
+        early = bool((sequencer := self.sequencer) and sequencer.may_be_early)
+        entry = self.calls.begin(kind, name, arguments, keys, old_digest, early=early)
+        if sequencer and not sequencer.is_here:
+            sequencer.poke()  # its replay may be waiting for this call
+        return entry
 
     @property
     def sequencer(self) -> Sequencer | None:
@@ -100,6 +107,8 @@ class Flow:
     def admit(self, entry: Entry) -> None:
         """Start a sync step, once it may."""
         calls, sequencer = self.calls, self.sequencer
+        if entry.key == calls.cancel.call:  # the stored calls that follow are its clean-up
+            self.raise_if_cancelled(entry)
         if sequencer is None:
             self.turns.admit(entry)
         elif sequencer.is_here:  # nothing may wait on the loop
@@ -129,8 +138,12 @@ class Flow:
             raise asyncio.CancelledError
         if not cancel.is_due or (self.sequencer and not self.sequencer.is_here):
             return
-        if not (is_step and cancel.spares(callers())):
-            calls.finish(told := calls.find("cancel"))
+        if self.turns.on_side_thread and cancel.call not in ("", entry.key):
+            if not is_step:  # the cancel is another thread's, and has been raised before
+                raise asyncio.CancelledError
+        elif not (is_step and cancel.spares(callers())):
+            (told := calls.find("cancel")).origin = entry.key
+            calls.finish(told)
             calls.note_cancelled(told, error := asyncio.CancelledError())
             raise error
 
@@ -213,7 +226,7 @@ class Flow:
         self.digests, self._sequencer = Digests(), None
         self.journal.clear()
         if error and why and why.ending != "failed":  # or its locals would await a collection
-            traceback.clear_frames(error.__traceback__)
+            error.__traceback__ = error.__context__ = None
         outcome.paused = self.calls.slot.paused or None
         if why is None or outcome.ending in ("timeout", "cancelled"):
             return outcome

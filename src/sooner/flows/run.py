@@ -46,6 +46,7 @@ class Run(Struct):
     retries: int  # the task's
     offset: float  # from the monotonic clock to the store's
     runner: Runner | None = None
+    killable: bool = False  # a cancel ends its process, so only the store can tell it is a flow
     began: float = 0.0
     main: Task[Any] | int | None = None  # the task, or the thread, that calls the job's function
     coroutine: Coroutine[Any, Any, Any] | None = None  # of an async job's function

@@ -64,7 +64,7 @@ class StepCall:
         self._refuse_twin()
         self._start() if entry.scope else flow.admit(entry)
         try:
-            if flow.writer.behind:
+            if flow.writer.behind or (flow.run.killable and not flow.writer.is_flow):
                 flow.writer.flush()
             self._note_arguments()
             while True:
@@ -76,6 +76,8 @@ class StepCall:
                 if (pause := self._pause_before_retry()) is None:
                     break
                 time.sleep(pause)
+                if not entry.scope:  # the flow gets the cancel, and not an error with retries left
+                    flow.raise_if_cancelled(entry)
             ended = self._ended(value)
             ended.outside = int(flow.turns.on_side_thread)
             with self._refusing():
@@ -200,7 +202,7 @@ class StepCall:
 
     def _pause_before_retry(self) -> float | None:
         flow = self._flow
-        if self._error is None or flow.halt.why or flow.calls.cancel.is_due:
+        if self._error is None or flow.halt.why:
             return None
         ending, seconds = decide(self._error, self._step.config, self._failures)
         self._failures += 1

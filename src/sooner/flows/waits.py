@@ -9,7 +9,7 @@ import msgspec
 
 from sooner.client import checks
 from sooner.client.codec import Unfit, ValueCodec, decode_untyped
-from sooner.client.context import current_job, flow_host
+from sooner.client.context import job_for
 from sooner.client.job import Job
 from sooner.client.threads import in_thread
 from sooner.errors import InvalidInput, JobError, JobNotFound
@@ -88,9 +88,8 @@ async def ajoin(jobs: Iterable[Job[R]]) -> list[R]:
 
 
 def open_flow(call: str) -> Flow:
-    flow_host(call)
-    job = current_job()
-    flow: Flow = job.host.open(job)
+    job = job_for(call)
+    flow: Flow = job.host.flow or job.host.open(job)
     if current_step.get():
         cause = f"{call}() cannot suspend a step half-way: call it from the task itself"
         flow.halt.fail("InvalidWait", cause)
@@ -130,13 +129,14 @@ class _Call(Wait):
         pending.add(self)
         flow.calls.start_waiting(self.entry)
         while True:
-            polled_at = pending.poll([self])
-            pending.end_poll([self], polled_at)
-            if self.due_at <= polled_at:
-                return flow.calls.finish(self.entry, self, int(flow.turns.on_side_thread))
-            if not pending.ends_soon(flow.calls.replay_seconds):
+            with flow.turns.polling:
+                polled_at = pending.poll([self])
+                pending.end_poll([self], polled_at)
+                if self.due_at <= polled_at:
+                    return flow.calls.finish(self.entry, self, int(flow.turns.on_side_thread))
+            if (seconds := pending.stay(flow.calls.replay_seconds)) is None:
                 flow.calls.suspend([self])
-            time.sleep(max(0.0, self.due_at - flow.run.now()))
+            time.sleep(seconds)
 
     def _checked(self: W) -> W:
         if self.entry.error:
@@ -160,10 +160,11 @@ def _sleeps(seconds: checks.Seconds) -> Iterable[_Call]:
 class _Receive(_Call):
     def __init__(self, names: Iterable[str], timeout: Timeout) -> None:
         seconds = None if timeout is None else checks.seconds(timeout, "timeout")
-        given = [] if isinstance(names, str) or not isinstance(names, Iterable) else names
-        self.names = tuple(sorted({checks.name(name, "a message's name") for name in given}))
-        if not self.names:
+        if isinstance(names, str) or not isinstance(names, Iterable):
             raise InvalidInput(f"receive_any() takes a list of names, got {names!r:.60}")
+        self.names = tuple(sorted({checks.name(name, "a message's name") for name in names}))
+        if not self.names:
+            raise InvalidInput("receive_any() needs at least one name")
         flow, text = open_flow("receive"), "\n".join(self.names)
         super().__init__(flow, entry := flow.begin("receive", text, text), seconds)
         if entry.finished and entry.result is None and entry.error is None:

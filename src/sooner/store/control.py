@@ -14,7 +14,16 @@ from sooner.store.lines import lines_of
 from sooner.store.locking import BATCH, UNADMITTED, Keys, locked, locked_with_primaries
 from sooner.store.pruning import delete_unneeded
 from sooner.store.queries.jobs import where
-from sooner.store.records import FINAL_STATES, RETRYABLE, STATES, Due, Failure, Scope, Selection, State
+from sooner.store.records import (
+    FINAL_STATES,
+    RETRYABLE,
+    STATES,
+    Due,
+    Failure,
+    Scope,
+    Selection,
+    State,
+)
 from sooner.store.shares import announce
 
 DEADLOCK_TRIES = 5

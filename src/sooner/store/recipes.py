@@ -36,7 +36,7 @@ _DROP_HISTORIES = """
     }
 """
 _SUCCEEDED = f"""
-    SELECT seq, finished_at - started_at, {kinds.COLUMNS} FROM sooner.job
+    SELECT seq, finished_at - started_at - coalesce(paused, 0), {kinds.COLUMNS} FROM sooner.job
     WHERE state = 'succeeded' AND finished_at > :since AND finished_at <= :until AND task = :task
         AND folded_into IS NULL AND finished_at >= started_at
     ORDER BY finished_at DESC LIMIT :limit

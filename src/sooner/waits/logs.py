@@ -41,6 +41,7 @@ class _AttemptEvent(msgspec.Struct, gc=False):
     label: str | None = None
     tenant: str | None = None
     size: Annotated[float, msgspec.Meta(gt=-1e300, lt=1e300)] | None = None
+    paused_seconds: _Seconds | None = None
     hogged_seconds: _Seconds | None = None
     attempt: _Count | None = None
     outcome: str | None = None
@@ -117,7 +118,7 @@ class _LogReader:
     def _sooner(self, event: _AttemptEvent) -> None:
         enqueued, ready, start = event.enqueued_at, event.ready_at, event.started_at
         run = event.run_seconds
-        if (end := start + run) < self.began:
+        if (end := start + run + (event.paused_seconds or 0.0)) < self.began:
             self.began = end
         if end < self.since:
             self.too_early += 1

@@ -96,7 +96,7 @@ class Attempt:
             left,
             kind,
             metadata.decode(claim.meta),
-            Host(task.producer, claim, task.config.retries, offset, runner),
+            Host(task.producer, claim, task.config.retries, offset, runner, task.config.killable),
         )
         self.stop: StopReason | None = None
         self.start = 0.0

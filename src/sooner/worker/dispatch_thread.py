@@ -44,7 +44,7 @@ class DispatchThread(threading.Thread):
             app.store,
             spec,
             config.settings,
-            no_prefetch={task.name for task in tasks if task.config.timeout or task.config.process},
+            no_prefetch={task.name for task in tasks if task.config.killable},
             lease=config.lease,
             retention=app.retention,
             cron=CronScheduler(app),

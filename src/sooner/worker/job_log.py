@@ -37,6 +37,7 @@ class AttemptEvent(Struct, tag="attempt", tag_field="event", gc=False):
     ready_at: float
     started_at: float
     run_seconds: float
+    paused_seconds: float | None
     cpu_seconds: float | None
     hogged_seconds: float | None
     predicted_seconds: float | None
@@ -143,6 +144,7 @@ class JobLog:
                 ready_at=claim.ready_at,
                 started_at=outcome.started_at,
                 run_seconds=run_seconds(outcome),
+                paused_seconds=outcome.paused,
                 cpu_seconds=outcome.cpu,
                 hogged_seconds=outcome.hogged,
                 predicted_seconds=batch.predicted,

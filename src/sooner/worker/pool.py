@@ -272,7 +272,7 @@ class ProcessPool:
             return
         child.stopping[key] = reason
         task = self._tasks[child.jobs[key].kind.task]
-        killable = task.config.timeout or task.config.process
+        killable = task.config.killable
         if child.alone and killable and (reason == "timeout" or not task.is_async):
             child.kill(Kill(planned=True))
             return

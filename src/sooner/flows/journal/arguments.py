@@ -95,9 +95,10 @@ def row_id(value: Any) -> object:
 
 
 def _starts_with(value: Any, start: Any) -> bool:
-    with suppress(Exception):  # comparing runs the user's code
+    try:
         return bool(value.startswith(start) if type(value) is str else value[: len(start)] == start)
-    return False
+    except Exception:  # comparing runs the user's code
+        return False
 
 
 def _plain_copy(items: list[object]) -> list[object] | None:

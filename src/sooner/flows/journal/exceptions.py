@@ -9,6 +9,7 @@ import dis
 import inspect
 import json
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from enum import Enum
@@ -184,22 +185,22 @@ class _Reader:
         self._table = table
         self._read: dict[int, Any] = {}
 
-    def read(self, written: Any, path: str, *, is_cause: bool = False) -> Any:
+    def read(self, written: Any, path: str) -> Any:
         if type(written) is not list:
             return written
         if not written:
             return StandIn(path)
         if (index := written[0]) not in self._read:
-            self._read[index] = self._build(self._table[index], path, is_cause)
+            self._read[index] = self._build(self._table[index], path)
         return self._read[index]
 
-    def _part(self, written: Any, path: str, *, is_cause: bool = False) -> Any:
+    def _part(self, written: Any, path: str) -> Any:
         """A part whose class is gone is a loss only to a flow that reads it."""
         with suppress(Exception, NotStored):
-            return self.read(written, path, is_cause=is_cause)
+            return self.read(written, path)
         return StandIn(path)
 
-    def _build(self, entry: Any, path: str, is_cause: bool) -> Any:
+    def _build(self, entry: Any, path: str) -> Any:
         match entry:
             case ["plain", text]:
                 return _PLAIN.decode(text.encode())
@@ -215,9 +216,10 @@ class _Reader:
             case ["error", classes, message, names, fields, chain, suppressed]:
                 held = {name: self._part(v, f"{path}.{name}") for name, v in fields.items()}
                 message, names = self.read(message, path), self.read(names, path).split()
-                error = _restore(classes, str(message), names, held, is_cause)
+                unloaded = classes[0][0] not in sys.modules
+                error = _restore(classes, str(message), names, held, unloaded)
                 for name, link in zip(("__cause__", "__context__"), chain, strict=True):
-                    other = self._part(link, f"{path}.{name}", is_cause=True)
+                    other = self._part(link, f"{path}.{name}")
                     lost = NotStored(f"{path}.{name} was not stored")
                     object.__setattr__(error, name, lost if type(other) is StandIn else other)
                 object.__setattr__(error, "__suppress_context__", suppressed)
@@ -272,8 +274,8 @@ def _bases(classes: list[list[str]], lax: bool) -> list[type]:
     module, name = classes[0]
     if found := find_class(module, name):
         return [found]
-    # A class that only the step's own code makes need not exist on a resume. Nor need a cause's,
-    # whose module the step may have imported. The flow can have named only their bases.
+    # A class that only the step's own code makes need not exist on a resume. Nor need one
+    # whose module only the step imports. The flow can have named only their bases.
     if not (
         lax or "<locals>" in name or module == stand_ins.BOTOCORE or find_classes(module, name)
     ):

@@ -24,11 +24,13 @@ class Journal:
         self.unasked = 0  # stored entries whose calls this run has not made
         self.keyed: dict[str, Collection[str]] = {}  # the steps that have a key=
         self.head: Entry | None = None  # the stored ending whose turn is next
+        self.has_outside = False  # an earlier run had branches that waited outside steps
         self._old: OldEntries | None = None
         self._series: defaultdict[_Series, deque[Entry]] = defaultdict(deque)
         self._counts: defaultdict[_Series, int] = defaultdict(int)
         self._left_over: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # by step
         self._by_origin: defaultdict[str, list[Entry]] = defaultdict(list)  # the stored calls
+        self._passed: set[str] = set()  # the origins from which this run has made calls
         self._asked: set[Entry] = set()
         self._within: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # those, by scope
         self._replay: deque[Entry] = deque()
@@ -39,6 +41,7 @@ class Journal:
 
     def load(self, stored: list[Entry]) -> None:
         self.entries, self.unasked = {entry.key: entry for entry in stored}, len(stored)
+        self.has_outside = any(entry.outside or entry.kind == "thread" for entry in stored)
         if old := [entry for entry in stored if not entry.number]:
             self._old = OldEntries(old)
         for entry in stored[len(old) :]:
@@ -58,10 +61,13 @@ class Journal:
         call: Entry,
         keys: Collection[str] | None = None,
         old_digest: Callable[[], str] | None = None,
+        *,
+        early: bool = False,
     ) -> Entry:
         """Return a call's stored entry, or else the call itself, with a key of its own.
 
         Equal calls get their entries in turn, but one that followed the same call goes first.
+        One that may be `early` leaves alone the entries that other branches may yet come to.
         """
         with self.lock:
             series = _series_of(call)
@@ -71,10 +77,13 @@ class Journal:
             # Of equal calls, those that 0.2 stored were made first.
             found = self._old.take(call, old_digest) if self._old else None
             if found is None and (stored := self._series.get(series)):
-                found = self._take(stored, call)
+                found = self._take(stored, call, early)
+            self._passed.add(call.origin)
             if found:
                 self.unasked -= 1
                 self._ask(found)
+                if not found.finished:  # it is this branch's from now on
+                    found.origin = call.origin
                 self._left_over[found.name].pop(found, None)
                 return found
             while not call.key or call.key in self.entries:
@@ -112,6 +121,14 @@ class Journal:
 
     def has_left_over(self, step: str) -> bool:
         return bool(self._left_over[step])
+
+    def give_back(self, entry: Entry) -> None:
+        """Leave a stored entry for a later, equal call."""
+        with self.lock:
+            self.unasked += 1
+            self._asked.discard(entry)
+            self._series[_series_of(entry)].appendleft(entry)
+            self.keyed.pop(entry.name, None)
 
     def rewind(self, scope: str) -> None:
         """Let a step that is tried again find the steps within it that it has already called."""
@@ -184,12 +201,14 @@ class Journal:
         if entry.scope:
             self._within[entry.scope][entry] = None
 
-    def _take(self, stored: deque[Entry], call: Entry) -> Entry | None:
+    def _take(self, stored: deque[Entry], call: Entry, early: bool) -> Entry | None:
         while stored:
             found = stored[0]
             if found.origin != call.origin:
                 same = (each for each in islice(stored, MAX_COMPARED) if each.origin == call.origin)
                 found = next(same, found)
+                if early and found.origin != call.origin and found.origin not in self._passed:
+                    return None
             stored.remove(found)
             if found not in self._asked:
                 return found

@@ -41,7 +41,8 @@ class Writer:
 
     def __init__(self, run: Run, journal: Journal, events: Callable[[], list[EventRow]]) -> None:
         self._producer, self._claim = run.producer, run.claim
-        self._store = run.producer.backend.store.journals
+        # A process opens its store when it first needs it, which may be during an outage.
+        self._store = retrying(lambda: run.producer.backend.store).journals
         self._adopt = partial(joins.adopt, run.claim.seq)
         self._journal = journal
         self._take_events = events
@@ -50,7 +51,7 @@ class Writer:
         self._received: list[Message] = []
         self._uncommitted: set[Entry] = set()  # their endings are in the user's transactions
         self._last: Entry | None = None  # the latest ending that this run has stored
-        self._is_flow = run.claim.is_flow
+        self.is_flow = run.claim.is_flow
         self._bytes: int | None = None
         self.behind = False  # an ending has reached the flow, and is not stored yet
         self.resets_retries = False  # with the next write
@@ -107,7 +108,7 @@ class Writer:
                 ended.position = None if ended.scope else self._journal.next_position()
             checkpoint = Checkpoint([]) if jobs.jobs else self._take()
             checkpoint.entries.append(ended)
-            checkpoint.follows, checkpoint.begins = self._follows(), not self._is_flow
+            checkpoint.follows, checkpoint.begins = self._follows(), not self.is_flow
             checkpoint.resets_retries |= advances and self._has_failed()
             if jobs.jobs:
                 before = partial(self._store.save_with_children, self._claim, checkpoint)
@@ -149,12 +150,12 @@ class Writer:
             noted, received = [copy(entry) for entry in self._noted], self._received
             resets, self.resets_retries = self.resets_retries, False
             self._noted, self._received = {}, []
-        begins = bool(noted) and not self._is_flow
+        begins = bool(noted) and not self.is_flow
         return Checkpoint(noted, received, events, self._follows(), begins, resets)
 
     def _stored(self, checkpoint: Checkpoint) -> None:
         with self._journal.lock:
-            self._is_flow |= checkpoint.begins
+            self.is_flow |= checkpoint.begins
             self.behind = any(entry.finished for entry in self._noted)
             for entry in checkpoint.entries:
                 if entry.result is not None and entry.error is None:  # which is never undone

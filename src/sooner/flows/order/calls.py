@@ -44,13 +44,15 @@ class Calls:
         arguments: str | None,
         keys: Collection[str] | None,
         old_digest: Callable[[], str] | None,
+        *,
+        early: bool,
     ) -> Entry:
         """Return a call's entry. With no `arguments`, it is known by the call before it."""
         step, before = current_step.get(), origin.get()
         identity, scope = before if arguments is None else arguments, step.key if step else ""
         call = Entry("", kind, name, 0, None, 0.0, identity, scope, before)
         try:
-            entry = self.journal.find(call, keys, old_digest)
+            entry = self.journal.find(call, keys, old_digest, early=early and keys is None)
         except Ambiguous:
             self.halt.changed(call, failures.AMBIGUOUS)
         if entry is call:
@@ -196,6 +198,8 @@ class Calls:
     def undo(self, error: BaseException | None, scope: str = "") -> None:
         """Have the calls whose exceptions end a scope run again, if nothing has reacted to them."""
         entries = self.reactions.to_undo(error, scope)
+        if not scope and self.cancel.raised and all(each.kind != "cancel" for each in entries):
+            return  # it has cleaned up, so it has no retry; and a crash here must replay the same
         with self.journal.lock:
             if not scope:  # or the retry would begin with its timeouts spent
                 everything = self.journal.entries.values()

@@ -12,6 +12,7 @@ class Cancel:
     def __init__(self) -> None:
         self._since: float | None = None  # when it was asked for, and later when it was raised
         self.raised = False
+        self.call = ""  # the key of the sync call at which an earlier run raised it
 
     def ask(self) -> None:
         self._since = self._since or monotonic()

@@ -10,7 +10,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import Context, copy_context
+from contextvars import Context, ContextVar, copy_context
 from functools import partial
 from typing import Any, Protocol
 
@@ -25,6 +25,7 @@ Future = asyncio.Future[Any]
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues")
 _WAITING_FOR_TASKS = ("sleep", "_wait", "_cancel_and_wait", "__aexit__", "_aexit")
 _AS_COMPLETED = ("as_completed", "_AsCompletedIterator.__init__")
+_timeout: ContextVar[str] = ContextVar("sooner.timeout")  # the last that ran out in a branch
 _watches: dict[asyncio.AbstractEventLoop, dict[CurrentJob, "Watch"]] = {}
 
 
@@ -53,6 +54,9 @@ class Timer:
         watch.firing = True
         try:
             if not self.cancelled():
+                owner: Any = getattr(self._handle._callback, "__self__", None)
+                if isinstance(owner, asyncio.Timeout):
+                    watch.timed_out(vars(owner)["_task"], self.identity)
                 self._handle._run()
         finally:
             watch.firing = False
@@ -62,6 +66,9 @@ class ThreadEnd:
     def __init__(self, identity: str) -> None:
         self.identity = identity
         self.handles: list[Any] = []
+
+    def origins(self) -> set[str]:
+        return {handle._context.get(origin, "") for handle in self.handles}
 
     def cancelled(self) -> bool:
         """Whether the task that waits for it has been cancelled since."""
@@ -83,6 +90,7 @@ class Watch:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._moving: set[Task] = set()
         self._ignored: set[Task] = set()
+        self._contexts: dict[Task, Context] = {}
         self._last_thread: tuple[object, ThreadEnd] | None = None
         self.main: Task | None = None
         self.tasks: set[Task] = set()
@@ -92,6 +100,7 @@ class Watch:
         self.true_time: Callable[[], float] = partial(type(loop).time, loop)
         self.ahead = 0.0  # of the true clock, as the flow's own code reads it
         self.firing = False
+        self.has_waited_outside = False
         self.moved = True  # since this was last set to False
 
     def start(self) -> None:
@@ -151,20 +160,22 @@ class Watch:
             self.in_io.discard(task)
             if task.done():
                 self.tasks.discard(task)
+                self._contexts.pop(task, None)
             elif not (task in self.in_call or task in self._ignored):
                 for future in self._awaited_outside(task):
                     self.outside.add(task)
+                    self.has_waited_outside = True
                     if not _is_a_threads(future):
                         self.in_io.add(task)
 
-    def origins_in_io(self) -> set[str]:
-        """Return what stands for the last call of each task that waits for I/O."""
-        waiters: list[Any] = [task._fut_waiter for task in self.in_io]  # type: ignore[attr-defined]
+    def origins_outside(self) -> set[str]:
+        """Return what stands for the last call of each task that waits outside."""
+        waiters: list[Any] = [task._fut_waiter for task in self.outside]  # type: ignore[attr-defined]
         return {
             context.get(origin, "")
             for waiter in waiters
             for callback, context in waiter._callbacks or ()
-            if getattr(callback, "__self__", None) in self.in_io
+            if getattr(callback, "__self__", None) in self.outside
         }
 
     def ignore_outside(self) -> None:
@@ -172,6 +183,14 @@ class Watch:
         self._ignored |= self.outside
         self.outside.clear()
         self.in_io.clear()
+
+    def timed_out(self, task: Task, identity: str) -> None:
+        """Count a task's timers afresh: with I/O, it may get further in one run than in another."""
+        # For the task that made the first call, `start` had only a copy of its context.
+        waiting = getattr(task._fut_waiter, "_callbacks", None) or ()  # type: ignore[attr-defined]
+        own = (each for callback, each in waiting if getattr(callback, "__self__", None) is task)
+        if (context := next(own, self._contexts.get(task))) is not None:
+            context.run(_timeout.set, identity)
 
     def take_timer(self, handle: Any) -> None:
         name = getattr(handle._callback, "__qualname__", "")
@@ -193,6 +212,7 @@ class Watch:
 
     def _saw(self, task: Task, context: Context) -> None:
         self._moving.add(task)
+        self._contexts[task] = context
         if task not in self.tasks:
             self.tasks.add(task)
             name = getattr(coroutine := task.get_coro(), "__qualname__", "")
@@ -205,7 +225,7 @@ class Watch:
 
     def _next(self, context: Context, name: str) -> str:
         """Identify something by the call before it in its branch, and by its count since then."""
-        self._counts[series := (context.get(origin, ""), name)] += 1
+        self._counts[series := (context.get(origin, "") + context.get(_timeout, ""), name)] += 1
         return short_hash(repr((series, self._counts[series])).encode())
 
     def _owns(self, context: Context) -> bool:
@@ -290,7 +310,7 @@ def _wrap(loop: Any, watches: dict[CurrentJob, Watch]) -> None:
         return plain_call_at(when, callback, *args, context=context)
 
     def time() -> float:
-        watch = watches.get(running.get(None))  # type: ignore[arg-type]
+        watch = watches.get(running.get(None))
         return float(plain_time() + (watch.clock_lead() if watch else 0.0))
 
     loop.call_soon, loop.call_at, loop.time = call_soon, call_at, time

@@ -11,8 +11,10 @@ from sooner.flows.run import Run
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.messages import Message
 
-SHORT_SECONDS = 0.25  # a deadline this near keeps the job on its slot, if a resume takes longer
+MAX_STAY_SECONDS = 0.25
+STAY_PER_REPLAY = 4
 CLOCK_SECONDS = 0.005  # by which a worker may think it earlier than the store that woke its job
+LOOK_SECONDS = 0.002  # the least between two looks for a message, while a flow stays for it
 
 
 class Wait:
@@ -51,7 +53,7 @@ class Pending:
         self._heap: list[tuple[float, int, Wait]] = []
         self._numbers = count()
         self._tidy_at = 64  # waits
-        self._polled_at = -math.inf
+        self._polled_at = self._added_at = -math.inf
         self.waits: dict[Entry, Wait] = {}
         self.in_store: dict[Wait, None] = {}  # those that wait for a message or for jobs
         self.calls = 0  # how many are not timers
@@ -65,7 +67,7 @@ class Pending:
         self.waits[wait.entry] = wait
         self.calls += wait.entry.kind != "timer"
         if wait.names or wait.ids:
-            self.in_store[wait], self.changed = None, True
+            self.in_store[wait], self.changed, self._added_at = None, True, self._run.now()
         self.reschedule(wait)
 
     def remove(self, wait: Wait) -> None:
@@ -93,10 +95,21 @@ class Pending:
         due = self._polled_at < self.next_at <= self._run.now()
         return bool(self.in_store) and (self.changed or due)
 
-    def ends_soon(self, replay_seconds: float | None) -> bool:
-        """Whether it is cheaper to wait on the slot than to leave it and be resumed."""
-        worth = min(SHORT_SECONDS, replay_seconds + CLOCK_SECONDS) if replay_seconds else 0.0
-        return self.next_at - self._run.now() <= worth
+    def stay(self, replay_seconds: float | None) -> float | None:
+        """Return how soon to look again, or None if the flow should leave its slot now.
+
+        The longer its journal, the more a resume costs. So a flow stays for a deadline that comes
+        sooner than a resume would end, and on a worker it stays a little for a message.
+        """
+        now, replay = self._run.now(), replay_seconds or 0.0
+        left, idle = self.next_at - now, now - self._added_at
+        if left <= (min(MAX_STAY_SECONDS, replay + CLOCK_SECONDS) if replay else 0.0):
+            return max(0.0, left)
+        listening = self._run.runner and any(wait.names for wait in self.in_store)
+        worth = min(MAX_STAY_SECONDS, STAY_PER_REPLAY * (replay - LOOK_SECONDS))
+        if listening and idle < worth and not self._run.slot_wanted:
+            return max(LOOK_SECONDS, idle / 2)
+        return None
 
     def begin_poll(self) -> list[Wait]:
         self.changed = False

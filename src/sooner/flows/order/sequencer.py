@@ -8,6 +8,7 @@ timeouts come out the same, with no rules of their own.
 import asyncio
 import concurrent.futures
 import math
+import threading
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -56,7 +57,9 @@ class Sequencer:
         self._arrived: deque[Entry] = deque()  # new endings, but for those of waits
         self._gates: dict[Entry, tuple[Gate, Task | None]] = {}  # steps that have yet to start
         self._unrecorded: Entry | None = None  # the latest ending, if a thread's with no position
+        self._ended_at = math.inf  # of the latest ending to reach the flow
         self._saving = 0
+        self._in_order = threading.Lock()  # so that steps arrive in the order of their positions
         self._busy = False  # with a poll, a write or a pause
         self._poll_at = self._stuck_at = math.inf
         self._alarm: asyncio.TimerHandle | None = None
@@ -69,6 +72,12 @@ class Sequencer:
     @property
     def is_here(self) -> bool:
         return asyncio._get_running_loop() is self._loop
+
+    @property
+    def may_be_early(self) -> bool:
+        """Whether a call may be ahead of other branches' calls that it once came after."""
+        has_outside = self._watch.has_waited_outside or self._journal.has_outside
+        return len(self._watch.tasks) > 1 and (has_outside or not self.is_here)
 
     def _start(self) -> None:
         if not self.closed:
@@ -112,13 +121,19 @@ class Sequencer:
     def save(self, entry: Entry, ended: Entry, save: Callable[[Entry], None]) -> None:
         """Store a step's ending on a thread, and then put it in line."""
 
-        def saved(_: object) -> None:
+        def write() -> None:
+            with self._in_order:
+                with self._halt.on_error():
+                    save(ended)
+                self._on_loop(saved)
+
+        def saved() -> None:
             self._saving -= 1
             self.arrive(entry)
 
         self._saving += 1
         ended.outside = len(self._watch.in_io)
-        self._in_background(partial(save, ended), saved)
+        in_background(write)
 
     def arrive(self, entry: Entry) -> None:
         self._calls.end_step(entry)
@@ -147,6 +162,8 @@ class Sequencer:
         interrupted, cancelled = entry.interrupted, ran
         while True:
             self._halt.check()
+            if self.closed:  # `asyncio.run` is cancelling the tasks that its coroutine left behind
+                raise asyncio.CancelledError
             self._turns[entry] = (future := self._loop.create_future()), asyncio.current_task()
             self.on_move()
             try:
@@ -245,17 +262,20 @@ class Sequencer:
             return done
         calls, pending = self._calls, self._pending
         if calls.cancel.is_due and self._may_cancel():
-            return self._hand(calls.find("cancel"))
+            return self._hand_next(calls.find("cancel"))
         if self._arrived:
-            return self._hand(self._arrived.popleft())
+            return self._hand_next(self._arrived[0])
         if pending.needs_poll or (pending.in_store and monotonic() >= self._poll_at):
             return self._poll()
         if (first := pending.first()) and first.due_at <= calls.run.now():
             return not self._saving and self._hand(first.entry)  # a step that has ended goes first
         if self._gates:
             return self._open_gates(list(self._gates))
-        idle = pending.calls and not calls.running and not pending.ends_soon(calls.replay_seconds)
-        if idle and (not self._watch.outside or self._is_out_of_patience()):
+        if not pending.calls or calls.running:
+            return False
+        if (seconds := pending.stay(calls.replay_seconds)) is not None:
+            self._poll_at = min(self._poll_at, monotonic() + seconds)
+        elif not self._watch.outside or self._is_out_of_patience():
             self._busy = True
             self._in_background(partial(calls.suspend, list(pending.waits.values())), self._done)
         return False
@@ -264,8 +284,15 @@ class Sequencer:
         """As `_advance`, for the stored endings. None means that they take the flow no further."""
         journal, watch = self._journal, self._watch
         if head in self._turns or head in self._held or head.kind == "cancel":
+            # Newer Pythons do not wait for a thread that is done at once, so no end was stored.
+            for entry in self._arrived if head.kind == "cancel" else ():
+                end = self._held.get(entry)
+                if isinstance(end, ThreadEnd) and journal.unmade_before(head, end.origins()):
+                    self._arrived.remove(entry)
+                    self._held.pop(entry).fire()
+                    return True
             # I/O outside steps that came before this ending must do so again.
-            late = watch.in_io and journal.unmade_before(head, watch.origins_in_io())
+            late = watch.outside and journal.unmade_before(head, watch.origins_outside())
             if late or len(watch.in_io) > head.outside:
                 if not self._is_out_of_patience():
                     return False
@@ -284,7 +311,10 @@ class Sequencer:
             watch.ignore_outside()
             return True
         if self._arrived:
-            return self._hand(self._arrived.popleft())
+            return self._hand_next(self._arrived[0])
+        on_its_way = len(watch.outside) > threads and self._calls.replay_seconds is None
+        if on_its_way and not self._is_out_of_patience():
+            return False  # or a timeout that it once beat might now run out
         if added := [e for e in self._gates if e.attempt is None and not self._calls.rivals(e)]:
             return self._open_gates(added)
         if self._calls.running and stored:
@@ -293,6 +323,15 @@ class Sequencer:
             return None
         journal.skip_to(min(stored, key=position_of))
         return True
+
+    def _hand_next(self, entry: Entry) -> bool:
+        """Hand over a new ending, unless a step has been stored with a position before it."""
+        entry = next((each for each in self._arrived if each.position is not None), entry)
+        if entry.position is None and self._saving:
+            return False
+        if entry.kind != "cancel":
+            self._arrived.remove(entry)
+        return self._hand(entry)
 
     def _hand(self, entry: Entry) -> bool:
         calls, watch = self._calls, self._watch
@@ -313,6 +352,7 @@ class Sequencer:
             self._pending.remove(wait)
             held = wait.timer if isinstance(wait, _TimerWait) else None
         calls.reach(entry)
+        self._ended_at = entry.finished_at or math.inf
         if entry.kind == "cancel" and watch.main:
             calls.note_cancelled(entry)
             watch.main.cancel()
@@ -330,7 +370,12 @@ class Sequencer:
     def _abandon(self, entry: Entry, wait: Wait | None, error: BaseException) -> None:
         """The flow has cancelled a call that was not running, which then takes no turn."""
         if not self._halt.why:
-            self._journal.pass_over(entry)
+            journal = self._journal
+            # I/O that is faster than it was may bring a branch to a call that it never made before.
+            if journal.has_outside and journal.replays(entry) and entry.started_at > self._ended_at:
+                journal.give_back(entry)
+            else:
+                journal.pass_over(entry)
             self._calls.abandoned(entry, error)
             if wait:
                 self._pending.remove(wait)
@@ -421,6 +466,10 @@ class Sequencer:
         calls, watch = self._calls, self._watch
         if calls.replay_seconds is None and self._journal.unasked and (watch.outside or self._held):
             return self._is_out_of_patience()
+        gated = sum(task is None for _, task in self._gates.values())
+        on_threads = len(watch.outside - watch.in_io) > gated or self._arrived
+        if calls.replay_seconds is None and calls.run.claim.cleans_up and on_threads:
+            return self._is_out_of_patience()  # a thread may be bringing back a stored result
         frames = (frame for task in watch.tasks for frame in watch.frames(task))
         return not ((calls.running or self._gates) and calls.cancel.spares(frames))
 

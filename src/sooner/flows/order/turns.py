@@ -23,6 +23,7 @@ class Turns:
         self._calls, self._journal = calls, calls.journal
         self._replay: deque[Entry] | None = None  # of other threads' endings
         self._changed = threading.Condition()
+        self.polling = threading.Lock()  # or two threads might receive one message
         self._turn = (0, 0.0)  # a thread, and when its turn ends
 
     @property

@@ -1,5 +1,6 @@
 """The rows of a flow's journal."""
 
+from operator import attrgetter
 from typing import Literal
 
 from msgspec import Struct
@@ -52,15 +53,15 @@ TYPED_COLUMNS = """
     arguments TEXT, scope TEXT, origin TEXT, until FLOAT, finished_at FLOAT, result TEXT,
     error TEXT, position INTEGER, awaitable BOOLEAN, interrupted BOOLEAN, outside INTEGER
 """
-_LOAD = f"SELECT {COLUMNS} FROM sooner.journal WHERE job = :seq ORDER BY number, started_at, key"
+_LOAD = f"SELECT {COLUMNS} FROM sooner.journal WHERE job = :seq"
 
 
 def load(session: Session, seq: int) -> list[Entry]:
     """Return a job's entries in the order in which they began."""
-    entries: dict[str, Entry] = {}
-    for row in session.query(_LOAD, seq=seq):
-        entry = Committed(*row) if row[0].endswith(COMMITTED) else Entry(*row)
-        entry.key = entry.key.removesuffix(COMMITTED)
-        if entry.key not in entries or not entries[entry.key].finished:
-            entries[entry.key] = entry
-    return list(entries.values())
+    rows = session.query(_LOAD, seq=seq)
+    entries = {row[0]: Entry(*row) for row in rows if not row[0].endswith(COMMITTED)}
+    for row in rows if len(entries) < len(rows) else ():
+        key = row[0].removesuffix(COMMITTED)
+        if key not in entries or not entries[key].finished:
+            entries[key] = Committed(key, *row[1:])
+    return sorted(entries.values(), key=attrgetter("number", "started_at", "key"))
