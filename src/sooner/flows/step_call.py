@@ -16,6 +16,7 @@ from sooner.client.job import handles_of
 from sooner.client.producer import InsertBatch
 from sooner.client.retries import decide
 from sooner.client.threads import in_thread
+from sooner.client.values import ATOMS
 from sooner.errors import SoonerError
 from sooner.flows import transactions
 from sooner.flows.definition import Step
@@ -80,10 +81,11 @@ class StepCall:
                     flow.raise_if_cancelled(entry)
             ended = self._ended(value)
             ended.outside = int(flow.turns.on_side_thread)
-            with self._refusing():
-                connections, save = self._connections(), self._within(ended)
-                if not (connections and transactions.save_within(flow.backend, connections, save)):
-                    self._save(ended)
+            if connections := self._connections():
+                with self._refusing():
+                    if transactions.save_within(flow.backend, connections, self._within(ended)):
+                        return None
+            self._save(ended)
         finally:
             flow.calls.end_step(entry)
             flow.turns.wake()
@@ -213,7 +215,8 @@ class StepCall:
 
     def _ended(self, value: object) -> Entry:
         flow, ended = self._flow, replace(self._entry)
-        if changed := differing(self._digests, self._digest(None)):
+        may_change = not ATOMS.issuperset(map(type, self._given.values()))
+        if may_change and (changed := differing(self._digests, self._digest(None))):
             self._refuse(
                 f"changed its argument {changed[0]!r}, which a resume would leave as it was:"
                 " change a copy, and return that"

@@ -71,7 +71,8 @@ def differing(one: str, other: str) -> list[str]:
 def captured_by(function: Callable[..., Any]) -> dict[str, object]:
     """Return what a function brings along: a closure's values, a partial's, or a method's self."""
     found: dict[str, object] = {}
-    function = inspect.unwrap(function, stop=inspect.ismethod)
+    if hasattr(function, "__wrapped__"):
+        function = inspect.unwrap(function, stop=inspect.ismethod)
     if isinstance(function, partial):
         return {"args": function.args, **function.keywords, **captured_by(function.func)}
     if inspect.ismethod(function):

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from sooner.client.control_flow import Suspended
 from sooner.flows import failures
@@ -45,13 +45,16 @@ class Halt:
     def changed(self, entry: Entry, how: str) -> NoReturn:
         self.fail(failures.CHANGED, failures.changed(entry, how))
 
-    @contextmanager
-    def storing(self) -> Iterator[None]:
-        try:
-            yield
-        except ClaimLost:
+    def storing(self) -> Self:
+        """Use as a `with` block, in which a lost claim or a limit halts the flow."""
+        return self
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if isinstance(error, ClaimLost):
             self.now("interrupted")
-        except OverLimit as error:
+        if isinstance(error, OverLimit):
             self.fail("StepLimit", str(error))
 
     @contextmanager

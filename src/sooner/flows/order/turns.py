@@ -43,6 +43,8 @@ class Turns:
     def admit(self, entry: Entry) -> None:
         """Return once nothing has to happen before a step starts."""
         calls, slot = self._calls, self._calls.slot
+        if not (self.on_side_thread or slot.is_wanted):
+            return
         with self._changed:
             if self.on_side_thread and calls.rivals(entry):  # another thread may yet make those
                 self._wait_for_replay(entry)

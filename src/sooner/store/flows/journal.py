@@ -31,6 +31,7 @@ _INSERT = f"""
     SELECT claimed.seq, new.*
     FROM (SELECT seq {_CLAIMED} %s) AS claimed, {{rows {TYPED_COLUMNS}}} AS new
 """
+_CHANGING = [n for n in Entry.__struct_fields__ if n not in ("key", "kind", "number", "scope")]
 # A restore can undo a run's earlier writes and leave it its claim, or bring back another run's
 # results. The two conditions refuse a write that would follow a gap, or would change a result.
 _SAVE = f"""
@@ -39,7 +40,7 @@ _SAVE = f"""
         SELECT 1 FROM sooner.journal WHERE job = :seq AND key = :follows AND finished_at > 0
     )
     ON CONFLICT (job, key) DO UPDATE
-    SET ({COLUMNS}) = ({", ".join(f"excluded.{name}" for name in Entry.__struct_fields__)})
+    SET {", ".join(f"{name} = excluded.{name}" for name in _CHANGING)}
     WHERE journal.result IS NULL OR journal.error IS NOT NULL OR journal.result = excluded.result
     RETURNING 1
 """
