@@ -18,7 +18,7 @@ from sooner.client.job import Job
 from sooner.dispatch import failure_notifier
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.errors import JobFailed, SoonerError
-from sooner.flows.step import refuse_strays
+from sooner.flows.step import running_jobs
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store.notices import Notice
@@ -62,7 +62,7 @@ def run_jobs(
     """
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # leaves the thread's own alone
     drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
-    with closing(drain), closing(runner) as loop, refuse_strays():
+    with closing(drain), closing(runner) as loop, running_jobs():
         while work := drain.next():
             if isinstance(work, Notice):
                 is_async = inspect.iscoroutinefunction(app.backend.hooks.on_failure[work.hook])
@@ -94,7 +94,7 @@ async def arun_jobs(
     """As `run_jobs`, with async tasks on the caller's loop and sync ones on a thread."""
     loop = asyncio.get_running_loop()
     drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
-    with closing(drain), refuse_strays():
+    with closing(drain), running_jobs():
         while work := drain.next():
             if isinstance(work, Notice):
                 with drain.calling_hook(work) as hook:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 
+import anyio
 import pytest
 
 import sooner
@@ -42,13 +43,14 @@ async def read_a_socket(seconds):
             answer.join()
 
 
-def seen_by_each_run(app, part):
+def seen_by_each_run(app, part, *, after_a_step=True):
     """Run a flow that does `part` and then sleeps, and return what `part` gave in each run."""
     seen = []
 
     @app.task(retries=0)
     async def work() -> None:
-        await fresh("first")
+        if after_a_step:
+            await fresh("first")
         seen.append(await part())
         await sooner.asleep(3600)
 
@@ -73,19 +75,74 @@ def test_threads_that_ended_before_a_resume_do_not_hold_it_up(embedded, monkeypa
     assert first == second
 
 
-def test_as_completed_gives_each_coroutine_its_own_results(embedded):
+@pytest.mark.parametrize("given_as", [list, iter])
+@pytest.mark.parametrize("at_once", [2, 20])
+@pytest.mark.parametrize("after_a_step", [True, False])
+def test_as_completed_gives_each_coroutine_its_own_results(
+    embedded, given_as, at_once, after_a_step
+):
+    kept = []  # so that the next run's coroutines have other addresses
+
     async def part():
+        pool = asyncio.Semaphore(at_once)
+
         async def branch(number):
-            return number, await fresh()
+            async with pool:
+                return number, await fresh()
 
-        branches = [branch(number) for number in range(20)]
-        calls = branches if is_first_run() else [branch(n) for n in reversed(range(20))][::-1]
-        for unused in set(branches) - set(calls):
-            unused.close()
-        return [await each for each in asyncio.as_completed(calls)]
+        kept.append(calls := [branch(number) for number in range(20)])
+        return [await each for each in asyncio.as_completed(given_as(calls))]
 
-    first, second = seen_by_each_run(embedded, part)
+    first, second = seen_by_each_run(embedded, part, after_a_step=after_a_step)
     assert first == second
+
+
+def test_the_tasks_that_wait_returns_keep_their_order(embedded):
+    async def part():
+        tasks = [asyncio.create_task(fresh()) for _ in range(20)]
+        done, _ = await asyncio.wait(set(tasks))
+        assert list(done) == tasks
+        assert [done.pop() for _ in tasks] == tasks
+        with pytest.raises(KeyError):
+            done.pop()
+
+    seen_by_each_run(embedded, part)
+
+
+def test_tasks_of_one_name_that_began_before_the_first_step_are_told_apart(embedded, monkeypatch):
+    async def part():
+        results, pool = {}, anyio.CapacityLimiter(2)
+
+        async def branch(number):
+            async with pool:
+                results[number] = await fresh()
+
+        async with anyio.create_task_group() as group:
+            for number in range(20):
+                group.start_soon(branch, number)
+        return results
+
+    monkeypatch.setattr(sequencer, "PATIENCE_SECONDS", 1)
+    first, second = seen_by_each_run(embedded, part, after_a_step=False)
+    assert first == second
+
+
+def test_a_flow_that_joins_its_own_queue_is_suspended_at_once(embedded, monkeypatch):
+    async def part():
+        async def consume():
+            await sooner.asleep(await queue.get())
+            queue.task_done()
+
+        (queue := asyncio.Queue()).put_nowait(3600)
+        consumer = asyncio.create_task(consume())
+        await queue.join()
+        await consumer
+
+    def refuse(self):
+        raise AssertionError("the flow kept its slot for its own queue")
+
+    monkeypatch.setattr(sequencer.Sequencer, "_is_out_of_patience", refuse)
+    seen_by_each_run(embedded, part)
 
 
 def test_a_timeout_that_io_once_beat_does_not_run_out_on_a_resume(embedded):

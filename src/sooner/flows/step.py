@@ -12,6 +12,7 @@ from sooner.client.control_flow import GiveUp
 from sooner.client.job import running
 from sooner.errors import InvalidInput, SoonerError
 from sooner.flows.definition import Step, StepOptions
+from sooner.flows.order.sets import order_asyncios_sets
 from sooner.flows.step_call import StepCall
 
 P = ParamSpec("P")
@@ -61,8 +62,9 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
 
 
 @contextmanager
-def refuse_strays() -> Iterator[None]:
+def running_jobs() -> Iterator[None]:
     """While jobs run, a step that is called with no current job has strayed from one of them."""
+    order_asyncios_sets()
     outermost, os.environ[_RUNS_JOBS] = _RUNS_JOBS not in os.environ, "1"
     try:
         yield

@@ -14,7 +14,7 @@ import threading
 from collections.abc import Callable
 from contextvars import copy_context
 
-from sooner.flows.step import refuse_strays
+from sooner.flows.step import running_jobs
 from sooner.worker import logs
 from sooner.worker.channel import (
     Channel,
@@ -79,7 +79,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         for hook in app.startup_hooks:
             run(hook)
         # If a job's subtask exits the loop, closing it would fail every other job.
-        with exit_on_error(), refuse_strays():
+        with exit_on_error(), running_jobs():
             runner.run(start(), context=context).serve()
         for hook in reversed(app.shutdown_hooks):
             try:

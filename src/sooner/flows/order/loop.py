@@ -6,6 +6,7 @@ and no other, wraps three methods of the loop while it runs a flow, and reads pr
 
 import asyncio
 import heapq
+import inspect
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -16,15 +17,15 @@ from typing import Any, Protocol
 
 from sooner.client.context import CurrentJob
 from sooner.client.job import running
-from sooner.flows.journal.arguments import short_hash
+from sooner.flows.journal.arguments import Digests, UsedUp, short_hash
 from sooner.flows.order.branches import current_step, frames_of, origin
+from sooner.flows.order.sets import age
 
 Task = asyncio.Task[Any]
 Future = asyncio.Future[Any]
 
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues")
 _WAITING_FOR_TASKS = ("sleep", "_wait", "_cancel_and_wait", "__aexit__", "_aexit")
-_AS_COMPLETED = ("as_completed", "_AsCompletedIterator.__init__")
 _timeout: ContextVar[str] = ContextVar("sooner.timeout")  # the last that ran out in a branch
 _watches: dict[asyncio.AbstractEventLoop, dict[CurrentJob, "Watch"]] = {}
 
@@ -106,7 +107,7 @@ class Watch:
     def start(self) -> None:
         loop, host = self._loop, self._job.host
         contexts = dict(self._tasks_so_far())
-        tasks = sorted(contexts, key=lambda task: (len(name := task.get_name()), name))
+        tasks = sorted(contexts, key=lambda task: (age(task), _arguments_if_named(task)))
         mains = (task for task in tasks if task is host.main or task.get_coro() is host.coroutine)
         self.main = next(mains, tasks[0] if tasks else None)
         if self.main:
@@ -215,8 +216,7 @@ class Watch:
         self._contexts[task] = context
         if task not in self.tasks:
             self.tasks.add(task)
-            name = getattr(coroutine := task.get_coro(), "__qualname__", "")
-            branch = self._next(context, name + _place_in_as_completed(coroutine))
+            branch = self._next(context, getattr(task.get_coro(), "__qualname__", ""))
             if task is asyncio.current_task(self._loop):
                 origin.set(branch)
             else:
@@ -251,7 +251,8 @@ class Watch:
         inner, awaited = frames[-1], [task._fut_waiter]
         if (module := inner.f_globals.get("__name__", "")) in _PRIMITIVES:
             # A lock or a queue in a local variable is the flow's own. Any other may be shared.
-            primitive = inner.f_locals["self"]
+            outermost = next(f for f in frames if f.f_globals.get("__name__") in _PRIMITIVES)
+            primitive = outermost.f_locals["self"]  # a queue's `join` waits for an event within it
             is_own = any(
                 frame.f_code.co_name == "_wait_for_one"  # of `as_completed`
                 or any(value is primitive for value in frame.f_locals.values())
@@ -277,16 +278,15 @@ def _is_a_threads(future: Any) -> bool:
     return "_call_check_cancel" in names  # which `wrap_future` adds
 
 
-def _place_in_as_completed(coroutine: object) -> str:
-    """`as_completed` makes its tasks in the order of a set, which differs from run to run."""
-    frame: Any = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(("asyncio.", __name__)):
-        if frame.f_code.co_qualname in _AS_COMPLETED:
-            given = frame.f_locals.get("fs") or frame.f_locals.get("aws")
-            if isinstance(given, list | tuple) and coroutine in given:
-                return f" {given.index(coroutine)}"
-        frame = frame.f_back
-    return ""
+def _arguments_if_named(task: Task) -> list[str]:
+    """A name hides a task's age, and anyio gives one name to all the tasks of a function."""
+    digests = []
+    for frame in () if task.get_name().startswith("Task-") else frames_of(task.get_coro()):
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in ("asyncio", "anyio"):
+            names, _, _, values = inspect.getargvalues(frame)
+            with suppress(UsedUp):
+                digests.append(Digests().of("", {name: values.get(name) for name in names}))
+    return digests
 
 
 def _wrap(loop: Any, watches: dict[CurrentJob, Watch]) -> None:
