@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import date
+from pathlib import Path
 
 import numpy
 import pydantic
@@ -300,6 +301,7 @@ def test_a_dataclass_result_needs_its_annotation(embedded):
     run_jobs(embedded)
     assert job.refresh().error.type == "InvalidResult"
     assert "annotate" in job.error.message
+    assert "needs a return annotation" in (Path(__file__).parents[2] / "docs/values.md").read_text()
 
 
 def test_a_step_is_async_if_what_it_returns_is(app):
