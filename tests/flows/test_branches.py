@@ -246,3 +246,24 @@ def test_a_step_can_be_added_to_or_removed_from_each_branch(app, change):
     run_jobs(app, fast_forward=True)
     assert job.result(0) == [0, 1, 2]
     assert sorted(calls) == [(name, n) for name in ("audit", "fetch") for n in range(3)]
+
+
+def test_branches_that_sleep_before_the_first_call_may_wake_in_any_order(embedded):
+    ended = []
+
+    @sooner.step
+    async def fetch(n: int) -> int:
+        await asyncio.sleep(0.03)
+        return n
+
+    async def branch(n, order):
+        await asyncio.sleep(0.005 * (1 + order.index(n)))
+        ended.append(await fetch(n))
+
+    async def code():
+        ended.clear()
+        order = [3, 1, 0, 2] if sooner.current_job().attempt == 1 else [0, 2, 1, 3]
+        await asyncio.gather(*(branch(n, order) for n in range(4)))
+        return list(ended)
+
+    assert sorted(resumed(embedded, code)) == [0, 1, 2, 3]

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import io
 import multiprocessing
 import threading
 import time
@@ -384,6 +385,7 @@ def twice_at_once():
     ("code", "message"),
     [
         (lambda: extend([]), "changed its argument 'rows'"),
+        (lambda: sooner.step(name="write")(lambda out: out.write("x"))(io.StringIO()), "changed"),
         (through_a_closure, "changed its argument 'rows'"),
         (lambda: total(iter([1])), "was given an iterator"),
         (on_a_bare_thread, "has no job's journal"),

@@ -266,3 +266,43 @@ def test_reading_what_was_not_stored_of_an_exception_says_so(embedded):
     job = work.enqueue()
     run_jobs(embedded, fast_forward=True)
     assert (job.refresh().error.type, "lock" in job.error.message) == ("StepChanged", True)
+
+
+@pytest.mark.parametrize("reacts", [None, "in its branch", "in the task"])
+def test_the_next_call_in_a_pool_is_no_reaction_to_a_failure(embedded, reacts):
+    calls = Counter()
+    release = sooner.step(name="release")(lambda: None)
+
+    @sooner.step
+    async def send(n: int) -> int:
+        calls[n] += 1
+        assert (n, calls[n]) != (3, 1)
+        return n
+
+    @embedded.task(retries=1)
+    async def work() -> list[int]:
+        room = asyncio.Semaphore(2)
+
+        async def pooled(n):
+            async with room:
+                try:
+                    return await send(n)
+                except AssertionError as error:
+                    failure = error
+                if reacts == "in its branch":
+                    release()
+                raise failure
+
+        values = await asyncio.gather(*map(pooled, range(8)), return_exceptions=bool(reacts))
+        if reacts == "in the task":
+            release()
+        if reacts:
+            raise values[3]
+        return values
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    if reacts:
+        assert (job.refresh().state, job.attempts) == ("failed", 1)
+    else:
+        assert (job.result(0), calls) == (list(range(8)), dict.fromkeys(range(8), 1) | {3: 2})

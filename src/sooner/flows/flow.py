@@ -1,6 +1,8 @@
 """One run of a flow: where each of its calls waits for its turn, and how the run ends."""
 
 import asyncio
+import math
+import sys
 import threading
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -74,6 +76,10 @@ class Flow:
         if current_step.get() is None:
             self._attach()
         early = bool((sequencer := self.sequencer) and sequencer.may_be_early)
+        step, leaf_since = current_step.get(), math.inf
+        if sequencer and sequencer.is_here and step is None:
+            leaf_since = sequencer.leaf_since()
+        self.calls.reactions.began(step.key if step else "", sys.exception(), leaf_since)
         entry = self.calls.begin(kind, name, arguments, keys, old_digest, early=early)
         if sequencer and not sequencer.is_here:
             sequencer.poke()  # its replay may be waiting for this call

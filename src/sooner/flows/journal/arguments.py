@@ -6,6 +6,7 @@ and by its `pk` or `id`.
 
 import hashlib
 import inspect
+import io
 from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Set
 from contextlib import suppress
 from functools import partial
@@ -145,6 +146,8 @@ def _simplify(value: Any) -> object:
         return [value.shape, value.tolist() if value.dtype.hasobject else value.tobytes()]
     if isinstance(value, (*type_tags.SCALARS, range)):
         return str(value)
+    if isinstance(value, io.StringIO | io.BytesIO) and not value.closed:
+        return value.getvalue()
     if isinstance(value, MappingView):
         return list(value)  # type: ignore[call-overload]
     if kind.__module__ in ("builtins", "itertools") and isinstance(value, Iterator):

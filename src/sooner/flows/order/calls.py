@@ -1,7 +1,6 @@
 """What happens to each of a run's calls, from its beginning until its ending reaches the flow."""
 
 import asyncio
-import sys
 from collections.abc import Callable, Collection
 from functools import partial
 from time import monotonic
@@ -64,7 +63,6 @@ class Calls:
         if not entry.finished:
             entry.error = None
             self._joined |= kind == "join"
-        self.reactions.began(scope, sys.exception())
         origin.set(entry.key)
         return entry
 

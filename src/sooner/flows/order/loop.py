@@ -7,12 +7,14 @@ and no other, wraps three methods of the loop while it runs a flow, and reads pr
 import asyncio
 import heapq
 import inspect
+import math
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import partial
+from time import monotonic
 from typing import Any, Protocol
 
 from sooner.client.context import CurrentJob
@@ -34,8 +36,11 @@ class Listener(Protocol):
     def on_move(self) -> None:
         """Some of the flow's code is about to run."""
 
-    def on_timer(self, timer: "Timer") -> None:
-        """The flow has started a timer, which fires only when it is told to."""
+    def on_timer(self, timer: "Timer", asleep: str | None) -> None:
+        """The flow has started a timer, which fires only when it is told to.
+
+        `asleep` is the origin of a branch that began this sleep before the flow's first call.
+        """
 
     def on_thread(self, end: "ThreadEnd") -> None:
         """A thread has done the flow's work, and the flow hears of it only when it is told to."""
@@ -98,6 +103,7 @@ class Watch:
         self.in_call: set[Task] = set()  # those that are in a step or a wait
         self.outside: set[Task] = set()  # those that wait for something other than the flow
         self.in_io: set[Task] = set()  # those of them whose wait, unlike a thread's, takes no turn
+        self._leaves: dict[Task, float] = {}  # those that have started no task, and since when
         self.true_time: Callable[[], float] = partial(type(loop).time, loop)
         self.ahead = 0.0  # of the true clock, as the flow's own code reads it
         self.firing = False
@@ -114,6 +120,8 @@ class Watch:
             self.tasks.add(self.main)
             for task in tasks[0 if self.main is host.main else tasks.index(self.main) :]:
                 self._saw(task, contexts[task])
+            # Of these, only one that has yet to start, or is queueing, is known to be a leaf.
+            self._leaves = {task: 0.0 for task in self._leaves if self._is_queueing(task)}
         timers = [h for h in loop._scheduled if self._owns(h._context) and not h.cancelled()]
         for handle in timers:
             handle._scheduled = False
@@ -121,7 +129,11 @@ class Watch:
             loop._scheduled[:] = [handle for handle in loop._scheduled if handle._scheduled]
             heapq.heapify(loop._scheduled)
         for handle in sorted(timers):
-            self.take_timer(handle)
+            # A sleep belongs to the branch that it wakes, which has only now got its origin.
+            is_sleep = getattr(handle._callback, "__name__", "") == "_set_result_unless_cancelled"
+            woken = handle._args[0]._callbacks if is_sleep else None
+            context = woken[0][1] if woken else handle._context
+            self.take_timer(handle, context, early_sleep=bool(woken))
         if loop not in _watches:
             _wrap(loop, _watches.setdefault(loop, {}))
         _watches[loop][self._job] = self
@@ -134,6 +146,16 @@ class Watch:
     def clock_lead(self) -> float:
         own = self.ahead and (self.firing or asyncio.current_task(self._loop))
         return self.ahead if own and current_step.get() is None else 0.0
+
+    def leaf_since(self) -> float:
+        """Return since when the current task has been one that can hear of no other's exception."""
+        return self._leaves.get(asyncio.current_task(self._loop), math.inf)  # type: ignore[arg-type]
+
+    def _is_queueing(self, task: Task) -> bool:
+        work = task.get_coro()
+        if inspect.iscoroutine(work) and inspect.getcoroutinestate(work) == inspect.CORO_CREATED:
+            return True
+        return any(each.f_globals.get("__name__") in _PRIMITIVES for each in self.frames(task))
 
     def frames(self, task: Task) -> list[Any]:
         host = self._job.host
@@ -162,6 +184,7 @@ class Watch:
             if task.done():
                 self.tasks.discard(task)
                 self._contexts.pop(task, None)
+                self._leaves.pop(task, None)
             elif not (task in self.in_call or task in self._ignored):
                 for future in self._awaited_outside(task):
                     self.outside.add(task)
@@ -193,9 +216,10 @@ class Watch:
         if (context := next(own, self._contexts.get(task))) is not None:
             context.run(_timeout.set, identity)
 
-    def take_timer(self, handle: Any) -> None:
+    def take_timer(self, handle: Any, context: Context, *, early_sleep: bool = False) -> None:
         name = getattr(handle._callback, "__qualname__", "")
-        self._listener.on_timer(Timer(handle, name, self._next(handle._context, name), self))
+        timer = Timer(handle, name, self._next(context, name), self)
+        self._listener.on_timer(timer, context.get(origin, "") if early_sleep else None)
 
     def take_thread_end(self, handle: Any) -> None:
         """A future's callbacks are scheduled one after another, and are held back together."""
@@ -216,6 +240,8 @@ class Watch:
         self._contexts[task] = context
         if task not in self.tasks:
             self.tasks.add(task)
+            self._leaves[task] = monotonic()
+            self._leaves.pop(asyncio.current_task(self._loop), None)  # type: ignore[arg-type]
             branch = self._next(context, getattr(task.get_coro(), "__qualname__", ""))
             if task is asyncio.current_task(self._loop):
                 origin.set(branch)
@@ -305,7 +331,8 @@ def _wrap(loop: Any, watches: dict[CurrentJob, Watch]) -> None:
     def call_at(when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
         context = copy_context() if context is None else context
         if (watch := watches.get(context.get(running))) and context.get(current_step) is None:  # type: ignore[arg-type]
-            watch.take_timer(handle := asyncio.TimerHandle(when, callback, args, loop, context))
+            handle = asyncio.TimerHandle(when, callback, args, loop, context)
+            watch.take_timer(handle, context)
             return handle
         return plain_call_at(when, callback, *args, context=context)
 

@@ -66,7 +66,7 @@ class Sequencer:
         self._pumping = False
         self._spins = 0
         self.closed = False
-        self.calling = self._watch.calling
+        self.calling, self.leaf_since = self._watch.calling, self._watch.leaf_since
         self._on_loop(self._start)
 
     @property
@@ -224,11 +224,13 @@ class Sequencer:
             self._pumping = True
             self._loop.call_soon(self._pump, context=self._context)
 
-    def on_timer(self, timer: Timer) -> None:
+    def on_timer(self, timer: Timer, asleep: str | None) -> None:
         seconds = max(0.0, timer.due_at - self._watch.true_time())
-        entry = self._calls.find("timer", timer.name, timer.identity)
+        entry, head = self._calls.find("timer", timer.name, timer.identity), self._journal.head
         if self._journal.replays(entry):
             self._held[entry] = timer
+        elif asleep and head and self._journal.unmade_before(head, [asleep]):
+            timer.fire()  # in the first run it had woken by now, and so it has no entry
         else:
             self._calls.set_deadline(entry, 0.0 if entry.finished else seconds)
             self._pending.add(_TimerWait(entry, timer))
@@ -321,7 +323,10 @@ class Sequencer:
             return False
         if len(watch.outside) > threads or not stored:
             return None
-        journal.skip_to(min(stored, key=position_of))
+        if head.kind == "timer":  # one that has woken its branch before the first call
+            journal.pass_over(head)
+        else:
+            journal.skip_to(min(stored, key=position_of))
         return True
 
     def _hand_next(self, entry: Entry) -> bool:
