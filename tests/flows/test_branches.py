@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
@@ -267,3 +268,30 @@ def test_branches_that_sleep_before_the_first_call_may_wake_in_any_order(embedde
         return list(ended)
 
     assert sorted(resumed(embedded, code)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+@pytest.mark.parametrize("slow_attempt", [1, 2])
+def test_a_timeout_that_is_due_before_the_first_call_comes_out_the_same(
+    embedded, depth, slow_attempt
+):
+    calls = []
+
+    @sooner.step
+    async def pay(provider: str) -> str:
+        calls.append(provider)
+        return provider
+
+    async def nested(depth):
+        return (await asyncio.gather(nested(depth - 1)))[0] if depth else await pay("primary")
+
+    async def code():
+        try:
+            async with asyncio.timeout(0.2):
+                time.sleep(0.21 * (sooner.current_job().attempt == slow_attempt))  # a busy loop
+                return await nested(depth)
+        except TimeoutError:
+            return await pay("backup")
+
+    assert calls.count(resumed(embedded, code)) == 1
+    assert calls.count("primary") <= 1

@@ -12,6 +12,7 @@ from sooner.client.control_flow import GiveUp
 from sooner.client.job import running
 from sooner.errors import InvalidInput, SoonerError
 from sooner.flows.definition import Step, StepOptions
+from sooner.flows.order.loop import hold_early_timeouts
 from sooner.flows.order.sets import order_asyncios_sets
 from sooner.flows.step_call import StepCall
 
@@ -65,6 +66,7 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
 def running_jobs() -> Iterator[None]:
     """While jobs run, a step that is called with no current job has strayed from one of them."""
     order_asyncios_sets()
+    hold_early_timeouts()
     outermost, os.environ[_RUNS_JOBS] = _RUNS_JOBS not in os.environ, "1"
     try:
         yield

@@ -1,7 +1,7 @@
 """Watching one flow's tasks on an event loop that it shares with other jobs.
 
-asyncio has no public way to ask which callbacks, timers and tasks belong to whom. So this module,
-and no other, wraps three methods of the loop while it runs a flow, and reads private attributes.
+asyncio has no public way to ask which callbacks, timers and tasks belong to whom. So this module
+wraps three methods of the loop while it runs a flow, and reads private attributes.
 """
 
 import asyncio
@@ -12,8 +12,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import Context, ContextVar, copy_context
-from functools import partial
+from contextvars import Context, copy_context
+from functools import cache, partial, wraps
 from time import monotonic
 from typing import Any, Protocol
 
@@ -26,9 +26,10 @@ from sooner.flows.order.sets import age
 Task = asyncio.Task[Any]
 Future = asyncio.Future[Any]
 
+MAX_EARLY_TURNS = 20  # of the loop, by which a job that is always ready can put off its timeout
+
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues")
 _WAITING_FOR_TASKS = ("sleep", "_wait", "_cancel_and_wait", "__aexit__", "_aexit")
-_timeout: ContextVar[str] = ContextVar("sooner.timeout")  # the last that ran out in a branch
 _watches: dict[asyncio.AbstractEventLoop, dict[CurrentJob, "Watch"]] = {}
 
 
@@ -62,7 +63,7 @@ class Timer:
             if not self.cancelled():
                 owner: Any = getattr(self._handle._callback, "__self__", None)
                 if isinstance(owner, asyncio.Timeout):
-                    watch.timed_out(vars(owner)["_task"], self.identity)
+                    watch.timed_out[vars(owner)["_task"]] = self.identity
                 self._handle._run()
         finally:
             watch.firing = False
@@ -96,7 +97,7 @@ class Watch:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._moving: set[Task] = set()
         self._ignored: set[Task] = set()
-        self._contexts: dict[Task, Context] = {}
+        self.timed_out: dict[object, str] = {}  # by task: the last timeout that ran out in it
         self._last_thread: tuple[object, ThreadEnd] | None = None
         self.main: Task | None = None
         self.tasks: set[Task] = set()
@@ -128,6 +129,11 @@ class Watch:
         if timers:
             loop._scheduled[:] = [handle for handle in loop._scheduled if handle._scheduled]
             heapq.heapify(loop._scheduled)
+        for at, handle in enumerate(list(loop._ready)):  # those that were about to fire
+            is_timer = isinstance(handle, asyncio.TimerHandle) and not handle.cancelled()
+            if is_timer and self._owns(handle._context):
+                loop._ready[at] = asyncio.Handle(int, (), loop, Context())
+                timers.append(handle)
         for handle in sorted(timers):
             # A sleep belongs to the branch that it wakes, which has only now got its origin.
             is_sleep = getattr(handle._callback, "__name__", "") == "_set_result_unless_cancelled"
@@ -183,7 +189,7 @@ class Watch:
             self.in_io.discard(task)
             if task.done():
                 self.tasks.discard(task)
-                self._contexts.pop(task, None)
+                self.timed_out.pop(task, None)
                 self._leaves.pop(task, None)
             elif not (task in self.in_call or task in self._ignored):
                 for future in self._awaited_outside(task):
@@ -208,14 +214,6 @@ class Watch:
         self.outside.clear()
         self.in_io.clear()
 
-    def timed_out(self, task: Task, identity: str) -> None:
-        """Count a task's timers afresh: with I/O, it may get further in one run than in another."""
-        # For the task that made the first call, `start` had only a copy of its context.
-        waiting = getattr(task._fut_waiter, "_callbacks", None) or ()  # type: ignore[attr-defined]
-        own = (each for callback, each in waiting if getattr(callback, "__self__", None) is task)
-        if (context := next(own, self._contexts.get(task))) is not None:
-            context.run(_timeout.set, identity)
-
     def take_timer(self, handle: Any, context: Context, *, early_sleep: bool = False) -> None:
         name = getattr(handle._callback, "__qualname__", "")
         timer = Timer(handle, name, self._next(context, name), self)
@@ -224,7 +222,10 @@ class Watch:
     def take_thread_end(self, handle: Any) -> None:
         """A future's callbacks are scheduled one after another, and are held back together."""
         if not self._last_thread or self._last_thread[0] is not handle._args[0]:
-            self._last_thread = handle._args[0], ThreadEnd(self._next(handle._context, "thread"))
+            identity = self._next(
+                handle._context, "thread", getattr(handle._callback, "__self__", 0)
+            )
+            self._last_thread = handle._args[0], ThreadEnd(identity)
             self._listener.on_thread(self._last_thread[1])
         self._last_thread[1].handles.append(handle)
         self._moving |= self.outside - self.in_io  # one of them now waits only for its turn
@@ -237,7 +238,6 @@ class Watch:
 
     def _saw(self, task: Task, context: Context) -> None:
         self._moving.add(task)
-        self._contexts[task] = context
         if task not in self.tasks:
             self.tasks.add(task)
             self._leaves[task] = monotonic()
@@ -249,9 +249,13 @@ class Watch:
                 with suppress(RuntimeError):  # it shares its context with the task that made it
                     context.run(origin.set, branch)
 
-    def _next(self, context: Context, name: str) -> str:
-        """Identify something by the call before it in its branch, and by its count since then."""
-        self._counts[series := (context.get(origin, "") + context.get(_timeout, ""), name)] += 1
+    def _next(self, context: Context, name: str, task: object = None) -> str:
+        """Identify something by the call before it in its branch, and by its count since then.
+
+        The count starts afresh after a timeout, before which I/O may get further in one run.
+        """
+        since = self.timed_out.get(task or asyncio.current_task(self._loop), "")
+        self._counts[series := (context.get(origin, "") + since, name)] += 1
         return short_hash(repr((series, self._counts[series])).encode())
 
     def _owns(self, context: Context) -> bool:
@@ -313,6 +317,32 @@ def _arguments_if_named(task: Task) -> list[str]:
             with suppress(UsedUp):
                 digests.append(Digests().of("", {name: values.get(name) for name in names}))
     return digests
+
+
+@cache
+def hold_early_timeouts() -> None:
+    """Let a job's timeout run out only once the job has nothing ready to run, as a flow's does.
+
+    On a busy loop, one could else fire before the flow's first call, in one run and not another.
+    """
+    plain = vars(asyncio.Timeout)["_on_timeout"]
+
+    @wraps(plain)
+    def on_timeout(timeout: Any) -> None:
+        loop: Any = asyncio.get_running_loop()
+        job, turns = running.get(None), vars(timeout).get("_sooner_turns", 0)
+        early = job and job not in _watches.get(loop, ()) and turns < MAX_EARLY_TURNS
+        if early and any(_is_work_of(job, each) for each in list(getattr(loop, "_ready", ()))):
+            timeout._sooner_turns = turns + 1
+            timeout._timeout_handler = loop.call_at(timeout.when(), timeout._on_timeout)
+        else:
+            plain(timeout)
+
+    asyncio.Timeout._on_timeout = on_timeout  # type: ignore[attr-defined]
+
+
+def _is_work_of(job: CurrentJob | None, handle: Any) -> bool:
+    return handle._context.get(running) is job and not isinstance(handle, asyncio.TimerHandle)
 
 
 def _wrap(loop: Any, watches: dict[CurrentJob, Watch]) -> None:
