@@ -166,3 +166,22 @@ def test_failed_jobs_are_pruned_only_if_the_app_bounds_them(sqlite_url):
                 run_jobs(app)
             list(app.store.maintenance.prune(app.retention))
             assert app.store.jobs.counts()["failed"] == left
+
+
+def test_task_has_the_apps_defaults_but_for_the_options_that_it_gives(sqlite_url):
+    defaults = {"retries": 5, "queue": "mail", "timeout": 9, "retry_on": iter([OSError])}
+    app = sooner.App(sqlite_url, defaults=defaults)
+    app.defaults["limits"] = [limit := app.limit("api", concurrency=1)]
+    plain = app.task(name="plain")(lambda: None)
+    own = app.cron("@daily", name="own", retries=0, timeout=None)(lambda: None)
+    assert (plain.config.retries, plain.config.timeout, plain.config.limits) == (5, 9, (limit,))
+    assert (own.config.retries, own.config.timeout, own.options.queue) == (0, None, "mail")
+    assert plain.config.retry_on(OSError()) and own.config.retry_on(OSError())
+
+
+@pytest.mark.parametrize(
+    "defaults", [{"name": "a"}, {"retrys": 1}, {"retries": -1}, {"priority": 101}, ["retries"]]
+)
+def test_bad_defaults_are_refused_when_the_app_is_made(sqlite_url, defaults):
+    with pytest.raises(sooner.InvalidInput, match=next(iter(defaults))):
+        sooner.App(sqlite_url, defaults=defaults)

@@ -6,6 +6,7 @@ from email.utils import format_datetime
 import pytest
 
 import sooner
+from sooner.client.retries import retry_delay
 from sooner.testing import run_jobs
 
 
@@ -81,3 +82,17 @@ def test_retry_after_is_read_in_each_of_its_forms():
         assert sooner.Retry(past).seconds == 0
     for unreadable in (None, "", "soon", "nan", "inf", "9" * 400, b"\xff"):
         assert sooner.Retry(unreadable).seconds is None
+
+
+@pytest.mark.parametrize(
+    ("options", "failures", "longest"),
+    [
+        ({"max_backoff": 600}, 30, 600),
+        ({"max_backoff": timedelta(days=1)}, 30, 86400),
+        ({"backoff": 60, "max_backoff": 10}, 0, 10),
+        ({"backoff": 7200}, 30, 7200),
+    ],
+)
+def test_backoff_stops_doubling_at_its_cap(embedded, options, failures, longest):
+    task = embedded.task(name="call", retries=99, **options)(lambda: None)
+    assert longest / 2 <= retry_delay(task.config, failures) <= longest

@@ -17,7 +17,7 @@ from sooner.client.context import CurrentJob
 from sooner.client.hooks import FailedJob, OutgoingJob
 from sooner.client.job import Job
 from sooner.client.limits import Limit
-from sooner.client.options import TaskOptions
+from sooner.client.options import TaskOptions, checked_defaults
 from sooner.client.producer import Batch, Producer
 from sooner.client.remote import Directory, RemoteTask
 from sooner.client.task import AsyncTask, Enqueuer, Task
@@ -61,13 +61,15 @@ class App:
     Nothing is opened or created until first use. Succeeded and cancelled jobs are kept for
     `keep_for`, and up to `keep_jobs` of each. `max_ready` caps the ready jobs of named queues.
     Failed and expired jobs stay, unless `keep_failed_for` or `keep_failed_jobs` is given. A job
-    that no worker's code can take expires after `keep_unserved`.
+    that no worker's code can take expires after `keep_unserved`. A task has the options in
+    `defaults`, but for those that it gives itself.
     """
 
     def __init__(
         self,
         url: str | os.PathLike[str] | None = None,
         *,
+        defaults: TaskOptions | None = None,
         max_payload: int = 1 << 20,
         max_ready: Mapping[str, int] | None = None,
         keep_for: checks.Seconds = timedelta(days=7),
@@ -76,6 +78,7 @@ class App:
         keep_failed_jobs: int | None = None,
         keep_unserved: checks.Seconds = timedelta(days=3),
     ) -> None:
+        self.defaults = checked_defaults({} if defaults is None else defaults)
         checks.whole(max_payload, "max_payload", 1, 64 << 20)
         if keep_failed_for is not None:
             keep_failed_for = checks.seconds(keep_failed_for, "keep_failed_for", positive=True)
@@ -136,7 +139,7 @@ class App:
         if not callable(function):
             raise InvalidInput(f"app.task takes a function and keywords, got {function!r}")
         make = AsyncTask if inspect.iscoroutinefunction(function) else Task
-        task: Task[..., Any] = make(self.producer, function, options)
+        task: Task[..., Any] = make(self.producer, function, self.defaults | options)
         other = self.tasks.get(task.name)
         if other is not None and not _same_task(other.function, function):
             raise InvalidInput(f"two tasks are named {task.name}: give one another with name=")

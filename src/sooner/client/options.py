@@ -1,9 +1,9 @@
 """The options of tasks and of jobs: as users give them, and once checked."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import datetime
-from typing import Any, Literal, Self, TypedDict
+from typing import Any, Literal, Self, TypedDict, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -25,6 +25,7 @@ class RunOptions(TypedDict, total=False):
 
     retries: int  # attempts after the first
     backoff: Seconds  # before the first retry; it doubles each time
+    max_backoff: Seconds | None  # by default an hour, or `backoff` if that is longer
     retry_on: RetryOn | None  # the exceptions worth a retry, or a test of one; by default, all
     timeout: Seconds | None
     process: bool  # run it on the main thread of a process that runs nothing else meanwhile
@@ -70,6 +71,7 @@ class TaskConfig(Struct, frozen=True):
 
     retries: int = 3
     backoff: float = 1.0
+    max_backoff: float | None = None
     retry_on: Callable[[BaseException], object] | None = None
     timeout: float | None = None
     process: bool = False
@@ -83,7 +85,7 @@ class TaskConfig(Struct, frozen=True):
 
     @classmethod
     def of(cls, options: TaskOptions) -> Self:
-        given = _checked(options, dict.fromkeys(_NOT_CONFIG, str) | _CONFIG)
+        given = _checked(options, dict.fromkeys(("name", *_FOR_JOBS), str) | _CONFIG)
         return cls(**{key: value for key, value in given.items() if key in _CONFIG})
 
     @property
@@ -119,6 +121,11 @@ class Options(Struct, frozen=True):
     connection: object = None
     size: float | None = None  # given over HTTP, in place of the task's hint
 
+    @classmethod
+    def of(cls, options: TaskOptions) -> Self:
+        """Return what a task's options say of its jobs."""
+        return cls().updated({key: value for key, value in options.items() if key in _FOR_JOBS})
+
     def updated(self, options: Mapping[str, object]) -> Self:
         return replace(self, **_checked(merged({}, options), _JOB_OPTIONS))
 
@@ -129,6 +136,17 @@ class Options(Struct, frozen=True):
             return min(self.debounce, longest), None, max(0.0, longest - self.debounce)
         delay, at = (self.delay, None) if self.at is None else times.due(self.at)
         return delay, at if delay else None, None
+
+
+def checked_defaults(given: TaskOptions) -> TaskOptions:
+    if not isinstance(given, Mapping) or "name" in given:
+        raise InvalidInput(f"defaults= takes a dict of any task options but name, got {given!r}")
+    # Every task reads them, and the first would use an iterator up.
+    copy = {key: tuple(each) if isinstance(each, Iterator) else each for key, each in given.items()}
+    defaults = cast(TaskOptions, copy)
+    TaskConfig.of(defaults)
+    Options.of(defaults)
+    return defaults
 
 
 def merged(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
@@ -192,10 +210,11 @@ def _parents(after: object) -> tuple[str, ...]:
     return tuple(job.id if isinstance(job, Job) else checks.name(job, "after") for job in jobs)
 
 
-_NOT_CONFIG = ("name", "queue", "priority", "debounce", "max_debounce")
+_FOR_JOBS = ("queue", "priority", "debounce", "max_debounce")
 _CONFIG: dict[str, _Check] = {
     "retries": lambda value: checks.whole(value, "retries", 0),
     "backoff": lambda value: checks.seconds(value, "backoff"),
+    "max_backoff": _optional(lambda value: checks.seconds(value, "max_backoff")),
     "retry_on": _optional(_retry_on),
     "process": _flag,
     "timeout": _optional(lambda value: checks.seconds(value, "timeout", positive=True)),

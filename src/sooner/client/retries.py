@@ -18,7 +18,8 @@ def retry_delay(config: TaskConfig, failures: int) -> float | None:
     """After `failures` earlier failures and this one: how long to wait, or None to give up."""
     if failures >= config.retries:
         return None
-    longest = doubled(config.backoff, failures, max(MAX_BACKOFF, config.backoff))
+    cap = max(MAX_BACKOFF, config.backoff) if config.max_backoff is None else config.max_backoff
+    longest = doubled(config.backoff, failures, cap)
     return _jitter.uniform(longest / 2, longest)
 
 

@@ -118,14 +118,7 @@ class Task(Enqueuer[P, R]):
         self.derives = bool(self._costed) or any(map(callable, functions))
         self.codec = Codec(function, self.name)
         self.codec.check_signature()
-        defaults = JobOptions(
-            queue=options.get("queue", "default"),
-            debounce=options.get("debounce"),
-            max_debounce=options.get("max_debounce"),
-        )
-        if "priority" in options:
-            defaults["priority"] = options["priority"]
-        super().__init__(self, Options().updated(defaults))
+        super().__init__(self, Options.of(options))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self.function(*args, **kwargs)

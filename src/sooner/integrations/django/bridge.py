@@ -68,6 +68,7 @@ class Bridge:
         self.url = self._url()
         self.app = sooner.App(
             self.url,
+            defaults={"retries": config.retries, "timeout": config.timeout},
             max_payload=config.max_payload,
             keep_for=config.keep_for,
             keep_unserved=config.keep_unserved,
@@ -78,9 +79,9 @@ class Bridge:
         refuse_django_file(database)
         self.location = database.location
         self._joinable = database if is_within(database, config.database) else None
-        self._defaults = TaskOptions(retries=config.retries, timeout=config.timeout)
         # What a worker applies to every job in the store.
-        self.worker_options = TaskConfig.of(self._defaults), self.app.retention, config.max_payload
+        defaults = TaskConfig.of(self.app.defaults)
+        self.worker_options = defaults, self.app.retention, config.max_payload
         self._sender = sender
         self._alias = alias
         self._links: dict[str, Link] = {}
@@ -128,7 +129,7 @@ class Bridge:
         return store_url(self.config)
 
     def _register(self, task: Task[..., Any]) -> Link:
-        options: TaskOptions = {**self._defaults, **options_of(task)}
+        options: TaskOptions = {**self.app.defaults, **options_of(task)}
         options |= TaskOptions(name=task.module_path, queue=task.queue_name)
         if task.priority:
             options["priority"] = int(task.priority)
