@@ -8,20 +8,26 @@ def configure(app):
 
     @app.middleware
     def around(job):
-        print("around", job.meta["via"])
+        print("around", job.meta["via"], job.arguments)
         yield
 
     @app.on_failure
     def alert(job):
         print("heard of", job.task, job.error.type, flush=True)
 """
-TASKS = "from django.tasks import task\n@task\ndef job(): raise KeyError\n"
+TASKS = """
+from django.tasks import task
+
+@task(takes_context=True)
+def job(context, order, rush=False): raise KeyError
+"""
 
 
 def test_configure_adds_hooks_in_the_site_and_in_its_workers(make_site):
     site = make_site(options={"MODULES": ["listed"], "CONFIGURE": "hooks.configure"}, migrate=False)
     site.write("hooks.py", HOOKS)
     site.write("listed.py", TASKS)
-    site.run("import listed; listed.job.enqueue()")
+    site.run("import listed; listed.job.enqueue(17)")
     output = site.manage("sooner", "worker", "--burst").stdout
-    assert "around django" in output and "heard of listed.job KeyError" in output
+    assert "around django {'order': 17, 'rush': False}" in output
+    assert "heard of listed.job KeyError" in output

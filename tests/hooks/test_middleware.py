@@ -220,3 +220,35 @@ def test_both_sorts_run_in_a_worker_around_each_sort_of_task(local):
         "shop.pooled succeeded",
         "shop.threaded succeeded",
     ]
+
+
+def test_middleware_reads_the_result_after_its_yield(rig):
+    seen = []
+
+    @rig.middleware
+    def audit(job):
+        seen.append(job.result)
+        yield
+        seen.append(job.result)
+
+    rig.run(lambda: {"sent": 2})
+    assert seen == [None, {"sent": 2}]
+
+
+def test_middleware_reads_a_copy_of_the_arguments_by_name_with_their_types(embedded):
+    seen = []
+
+    @embedded.middleware
+    def audit(job):
+        job.arguments["days"].clear()
+        seen.append(job.arguments)
+        yield
+
+    @embedded.task
+    def report(days: set[int], /, *rest, unit="h", **more):
+        return len(days)
+
+    job = report.enqueue({1, 2}, 3, to="ada")
+    run_jobs(embedded, raise_errors=True)
+    assert seen == [{"days": {1, 2}, "rest": (3,), "unit": "h", "more": {"to": "ada"}}]
+    assert job.result(0) == 2

@@ -1,5 +1,6 @@
 """What a task can know about the job that it is running."""
 
+from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -22,8 +23,15 @@ class CurrentJob(Struct, eq=False):
     kind: Kind
     meta: dict[str, Any]  # the jobs that this one enqueues inherit what it then holds
     host: Any  # the `Host` of `sooner.flows`, which is built on this package
+    read_arguments: Callable[[str], dict[str, Any]]  # from a payload
     cancelled: bool = False  # set when the job should stop; a long sync task should look
     outcome: Verdict | None = None  # for middleware, after its `yield`
+    result: Any = None  # likewise: what the task returned
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The task's arguments by name, with its defaults. Each read decodes a new copy."""
+        return self.read_arguments(self.host.claim.payload)
 
     @property
     def task(self) -> str:

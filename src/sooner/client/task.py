@@ -118,11 +118,16 @@ class Task(Enqueuer[P, R]):
         self.derives = bool(self._costed) or any(map(callable, functions))
         self.codec = Codec(function, self.name)
         self.codec.check_signature()
+        self.read_arguments: Callable[[str], dict[str, Any]] = self._arguments
         super().__init__(self, Options.of(options))
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self.function(*args, **kwargs)
         return result
+
+    def _arguments(self, payload: str) -> dict[str, Any]:
+        args, kwargs = self.codec.whole_call(payload)
+        return arguments_of(self.codec.signature, args, kwargs)
 
     def derive(self, job: NewJob) -> None:
         """Fill in the options that the task works out from a job's arguments."""
@@ -165,6 +170,14 @@ class AsyncTask(Task[P, R]):
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
+
+
+def arguments_of(
+    signature: inspect.Signature, args: Iterable[Any], kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    bound = signature.bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
 
 
 def name_of(function: Callable[..., Any], *, in_class: bool = False) -> str:

@@ -97,6 +97,7 @@ class Attempt:
             kind,
             metadata.decode(claim.meta),
             Host(task.producer, claim, task.config.retries, offset, runner, task.config.killable),
+            task.read_arguments,
         )
         self.stop: StopReason | None = None
         self.start = 0.0
@@ -110,7 +111,7 @@ class Attempt:
                 host.open(job).load()
             if hooks := job.backend.hooks.middleware:
                 with middleware.enter(hooks, job, self.judge, loop):
-                    value = _awaited(self.task.function(*args, **kwargs), host, loop)
+                    value = job.result = _awaited(self.task.function(*args, **kwargs), host, loop)
             else:
                 value = _awaited(self.task.function(*args, **kwargs), host, loop)
             outcome = self._succeeded(value)
@@ -128,7 +129,7 @@ class Attempt:
             if hooks := job.backend.hooks.middleware:
                 async with await middleware.aenter(hooks, job, self.judge):
                     host.coroutine = self.task.function(*args, **kwargs)
-                    value = await host.coroutine
+                    value = job.result = await host.coroutine
             else:
                 host.coroutine = self.task.function(*args, **kwargs)
                 value = await host.coroutine

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from django.conf import settings
 from django.tasks import Task
@@ -21,6 +21,7 @@ from sooner.client.annotations import signature_of
 from sooner.client.control_flow import NotUnderstood
 from sooner.client.limits import Limit
 from sooner.client.options import TaskConfig, TaskOptions
+from sooner.client.task import arguments_of
 from sooner.integrations.django import discovery
 from sooner.integrations.django.config import (
     BackendOptions,
@@ -45,6 +46,16 @@ class Link:
         # A decorator may supply arguments of its own, so only the outermost signature binds.
         self._signature = signature_of(declared.func, follow_wrapped=False)
         self._context = [None] if declared.takes_context else []
+        sooner_task.read_arguments = self._arguments
+
+    def _arguments(self, payload: str) -> dict[str, Any]:
+        """Name them as the Django task does, and not as the `Call` that holds them."""
+        _, call = self.sooner_task.codec.decode(payload)
+        if misfit := self.misfit(cast(Call, call)):
+            raise NotUnderstood(f"it does not fit the task's signature ({misfit})")
+        args = *self._context, *call.get("args", ())
+        named = arguments_of(self._signature, args, call.get("kwargs", {}))
+        return dict(list(named.items())[len(self._context) :])
 
     def check(self, call: Call) -> None:
         if misfit := self.misfit(call):
