@@ -13,7 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from sooner.client.app import App
-from sooner.client.control_flow import ControlFlow, unwrapped
+from sooner.client.control_flow import ControlFlow, cause_of, unwrapped
 from sooner.client.job import Job
 from sooner.dispatch import failure_notifier
 from sooner.dispatch.dispatcher import Dispatcher
@@ -194,7 +194,7 @@ class _Drain:
                 halted = (
                     error and not isinstance(attempt.error, Exception) and attempt.job.host.flow
                 )
-                self._error = attempt.error
+                self._error = attempt.error and cause_of(attempt.error)
                 if error and halted:
                     self._error = JobFailed(f"job {attempt.claim.id} failed: {error}", error.type)
 

@@ -96,3 +96,24 @@ def test_retry_after_is_read_in_each_of_its_forms():
 def test_backoff_stops_doubling_at_its_cap(embedded, options, failures, longest):
     task = embedded.task(name="call", retries=99, **options)(lambda: None)
     assert longest / 2 <= retry_delay(task.config, failures) <= longest
+
+
+@pytest.mark.parametrize(
+    ("how", "kind"), [("from", KeyError), ("within", KeyError), ("from None", sooner.Retry)]
+)
+def test_job_that_runs_out_of_retries_fails_with_the_error_behind_its_retry(embedded, how, kind):
+    @embedded.task(retries=1)
+    def call():
+        try:
+            raise KeyError("card")
+        except KeyError as error:
+            if how == "within":
+                raise sooner.Retry(30)  # noqa: B904
+            raise sooner.Retry(30) from (error if how == "from" else None)
+
+    job = call.enqueue()
+    with pytest.raises(kind):
+        run_jobs(embedded, fast_forward=True, raise_errors=True)
+    assert job.refresh().attempts == 2
+    assert str(job.error) == ("KeyError: 'card'" if kind is KeyError else "sooner.Retry: 30")
+    assert "raise sooner.Retry(30)" in job.error.traceback

@@ -1,5 +1,7 @@
 """The exceptions that a task raises to steer its own job."""
 
+from msgspec.structs import replace
+
 from sooner.client import checks, times
 from sooner.store.records import Ending, Failure
 
@@ -26,7 +28,7 @@ class Retry(ControlFlow, Exception):
     """Run the job again after `delay`, and spend a retry. With none left, the job fails.
 
     `delay` may be the text of a Retry-After header. With none, or one that cannot be read, the
-    task's backoff applies.
+    task's backoff applies. The job's error is the one that this was raised from, if any.
     """
 
     __module__ = "sooner"
@@ -46,6 +48,20 @@ def unwrapped(error: BaseException) -> BaseException:
     if isinstance(error, BaseExceptionGroup) and error.split(ControlFlow)[1] is None:
         return unwrapped((error.subgroup(GiveUp) or error.subgroup(Retry) or error).exceptions[0])
     return error
+
+
+def cause_of(error: BaseException) -> BaseException:
+    """A `Retry` only says when to go on. What went wrong is the error that it was raised for."""
+    if not isinstance(error, Retry):
+        return error
+    cause = error.__cause__ if error.__suppress_context__ else error.__context__
+    return cause if isinstance(cause, Exception) else error
+
+
+def failure_of(error: BaseException) -> Failure:
+    """Name the cause, but keep the whole traceback, which shows both."""
+    failure, cause = Failure.of(error), cause_of(error)
+    return failure if cause is error else replace(Failure.of(cause), traceback=failure.traceback)
 
 
 class Suspended(ControlFlow):

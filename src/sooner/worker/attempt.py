@@ -13,7 +13,7 @@ from typing import Any, Literal, NoReturn
 from sooner.client import metadata
 from sooner.client.codec import unwrap
 from sooner.client.context import CurrentJob, Verdict
-from sooner.client.control_flow import GiveUp, NotUnderstood, unwrapped
+from sooner.client.control_flow import GiveUp, NotUnderstood, failure_of, unwrapped
 from sooner.client.job import running
 from sooner.client.options import TaskConfig
 from sooner.client.retries import decide, retry_delay
@@ -171,7 +171,7 @@ class Attempt:
         if ending == "deferred":
             return self._outcome(ending, None, None, retry_in)
         error = unwrapped(error)
-        failure = Failure(*error.args) if isinstance(error, _Unusable) else Failure.of(error)
+        failure = Failure(*error.args) if isinstance(error, _Unusable) else failure_of(error)
         return self._outcome(ending, None, failure.to_json(), retry_in)
 
     def _begin(self, main: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -15,13 +15,12 @@ from django.tasks import Task, TaskContext, TaskResultStatus
 from django.tasks.signals import log_task_finished, log_task_started, task_finished, task_started
 
 from sooner.client.context import current_job
-from sooner.client.control_flow import Defer, GiveUp
+from sooner.client.control_flow import Defer, GiveUp, failure_of
 from sooner.client.options import TaskConfig
 from sooner.client.retries import decide
 from sooner.client.values import encode
 from sooner.errors import StoreUnavailable
 from sooner.integrations.django import results
-from sooner.store.records import Failure
 
 STORE_AWAY_SECONDS = 1.0
 
@@ -134,7 +133,7 @@ class DjangoAttempt:
         failures = self._config.retries - self._job.retries_left
         ending, retry_in = decide(self._job.host.verdict(error), self._config, failures)
         if ending == "failed":
-            self._result.errors.append(results.task_error(Failure.of(error)))
+            self._result.errors.append(results.task_error(failure_of(error)))
         self._finish(TaskResultStatus.FAILED if retry_in is None else TaskResultStatus.READY)
 
     def _finish(self, status: TaskResultStatus) -> None:
