@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import math
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,9 +13,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from sooner.client import checks
 from sooner.client.app import App
 from sooner.client.control_flow import ControlFlow, cause_of, unwrapped
-from sooner.client.job import Job
+from sooner.client.hooks import OutgoingJob
+from sooner.client.job import Job, running
 from sooner.dispatch import failure_notifier
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.errors import JobFailed, SoonerError
@@ -27,41 +30,49 @@ from sooner.worker.attempt import Attempt
 
 __all__ = ["arun_jobs", "run_jobs", "temporary_store"]
 
-MAX_ATTEMPTS = 1000  # of one job, so that a task that always defers fails its test
+MAX_ATTEMPTS = 1000  # of a job and those that led to it, so that an endless loop fails its test
+PATIENCE_SECONDS = 3.0  # of a wait with no timeout; another thread may be running the jobs
 _LEASE = 86400.0  # a test may sit in a debugger
 
 
 @contextmanager
 def temporary_store(app: App) -> Iterator[App]:
     """Give the app an empty store for the length of a `with` block."""
-    before = app.database
+    before, patience = app.database, app.backend.patience
     with TemporaryDirectory(prefix="sooner-") as folder:
         app.use(Path(folder) / "sooner.db")
+        app.backend.patience = PATIENCE_SECONDS
         try:
             yield app
         finally:
+            app.backend.patience = patience
             app.use(before)
 
 
 def run_jobs(
     app: App,
     *,
-    fast_forward: bool = False,
+    fast_forward: bool | checks.Seconds = False,
     raise_errors: bool = False,
     resume_every_step: bool = False,
 ) -> list[Job[Any]]:
     """Run the ready jobs, and those that they make ready, one at a time, and return them.
 
     With `fast_forward`, delays, backoffs, deferrals and sleeps are skipped, and a `receive` with
-    a timeout and no message times out. With `raise_errors`, the first error that this call would
-    not retry is raised, once it is recorded. With `resume_every_step`, a flow starts again from its
-    top after each step, as it would after a crash there.
+    a timeout and no message times out. Give it seconds to skip that much time, and no more.
+
+    With `raise_errors`, the first error that this call would not retry is raised, once it is
+    recorded. With `resume_every_step`, a flow starts again from its top after each step, as it
+    would after a crash there.
 
     Pauses hold. Timeouts, limits, gates, cron and start-up hooks are a worker's business, and do
     not apply.
     """
+    return run_all(app, Drain(app, fast_forward, raise_errors, resume_every_step))
+
+
+def run_all(app: App, drain: "Drain") -> list[Job[Any]]:
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # leaves the thread's own alone
-    drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
     with closing(drain), closing(runner) as loop, running_jobs():
         while work := drain.next():
             if isinstance(work, Notice):
@@ -87,13 +98,13 @@ def run_jobs(
 async def arun_jobs(
     app: App,
     *,
-    fast_forward: bool = False,
+    fast_forward: bool | checks.Seconds = False,
     raise_errors: bool = False,
     resume_every_step: bool = False,
 ) -> list[Job[Any]]:
     """As `run_jobs`, with async tasks on the caller's loop and sync ones on a thread."""
     loop = asyncio.get_running_loop()
-    drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
+    drain = Drain(app, fast_forward, raise_errors, resume_every_step)
     with closing(drain), running_jobs():
         while work := drain.next():
             if isinstance(work, Notice):
@@ -127,12 +138,24 @@ class _Attempt(Attempt):
         return super().failed(error)
 
 
-class _Drain:
-    def __init__(self, app: App, fast_forward: bool, raise_errors: bool, resumes: bool) -> None:
+class Drain:
+    def __init__(
+        self,
+        app: App,
+        fast_forward: bool | checks.Seconds,
+        raise_errors: bool,
+        resumes: bool,
+        commit: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`commit` stores the jobs that a framework holds back, before each look for work."""
+        self._commit = commit
         self._resumes = resumes
         self._attempts: Counter[str] = Counter()
         self._app = app
-        self._fast_forward = fast_forward
+        self._to_skip = math.inf  # the seconds that may still be skipped
+        if fast_forward is not True:
+            self._to_skip = checks.seconds(fast_forward or 0, "fast_forward")
+        self._fast_forward = bool(fast_forward)
         self._raise_errors = raise_errors
         self._error: BaseException | None = None  # to raise, once the failure hooks have run
         self._hooks = app.backend.hooks.on_failure
@@ -143,9 +166,15 @@ class _Drain:
         spec = WorkerSpec("test", tasks=tuple(app.tasks), slots=1, policy="fifo", code=code)
         self._dispatcher = Dispatcher(app.store, spec, Settings("fifo"), lease=_LEASE)
         self._ids: dict[str, None] = {}
+        app.backend.hooks.on_enqueue.append(self._pass_count_on)
+
+    def _pass_count_on(self, job: OutgoingJob) -> None:
+        if parent := running.get(None):
+            self._attempts[job.id] = self._attempts[parent.id] + 1
 
     def next(self) -> _Attempt | Notice | None:
         while True:
+            self._commit()
             self._dispatcher.refresh()
             if self._hooks and not self._notices:
                 room = dict.fromkeys(self._hooks, 1)
@@ -156,15 +185,20 @@ class _Drain:
                 raise self._error
             if batches := self._dispatcher.claim(Capacity(slots=1)):
                 break
-            if not (self._fast_forward and self._app.store.maintenance.fast_forward()):
+            maintenance = self._app.store.maintenance
+            if not self._to_skip or (skipped := maintenance.fast_forward(self._to_skip)) is None:
                 return None
+            self._to_skip -= skipped
         [batch] = batches
         [claim] = batch.claims
         attempt = _Attempt(self._app.tasks[batch.kind.task], batch.kind, claim, None, batch.offset)
         attempt.job.host.resume_every_step = self._resumes
         attempt.job.host.fast_forward = self._fast_forward
         if self._attempts[claim.id] >= MAX_ATTEMPTS:
-            raise SoonerError(f"job {claim.id} ({batch.kind.task}) has run {MAX_ATTEMPTS} times")
+            raise SoonerError(
+                f"job {claim.id} ({batch.kind.task}) and the jobs that led to it have run"
+                f" {MAX_ATTEMPTS} times: if that is meant to go on, give fast_forward= in seconds"
+            )
         return attempt
 
     @contextmanager
@@ -189,7 +223,8 @@ class _Drain:
             raise KeyboardInterrupt
         if self._raise_errors and outcome.ending == "failed":
             asked = isinstance(attempt.error, ControlFlow)
-            if outcome.retry_in is None or not (self._fast_forward or asked):
+            skips = self._fast_forward and (outcome.retry_in or 0.0) <= self._to_skip
+            if outcome.retry_in is None or not (skips or asked):
                 # A flow that Sooner has stopped raised only what unwinds it.
                 halted = (
                     error and not isinstance(attempt.error, Exception) and attempt.job.host.flow
@@ -203,4 +238,5 @@ class _Drain:
         return [Job.of(self._app.backend, records[id_]) for id_ in self._ids if id_ in records]
 
     def close(self) -> None:
+        self._app.backend.hooks.on_enqueue.remove(self._pass_count_on)
         self._dispatcher.close()

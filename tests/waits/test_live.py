@@ -88,7 +88,7 @@ def put_off(project, shop):
     jobs = [shop.stumble.enqueue(name) for name in "abc"]
     wait_for(lambda: all((job.refresh().attempts, job.state) == (2, "scheduled") for job in jobs))
     moment = now(shop)
-    while shop.app.store.maintenance.fast_forward():
+    while shop.app.store.maintenance.fast_forward() is not None:
         shop.app.store.maintenance.promote()
     return jobs, moment
 

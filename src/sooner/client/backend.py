@@ -24,6 +24,7 @@ class Backend:
         self.max_payload = max_payload
         self.codecs: dict[str, Codec] = {}  # by task
         self.hooks = Hooks()
+        self.patience: float | None = None  # a test's store has no worker, so no wait is endless
         self.hints = Hints()
         self._store: Store | None = None
         self._watcher: Watcher | None = None

@@ -252,7 +252,7 @@ class Job(Generic[R_co]):
                 " every slot: use sooner.join, enqueue the rest of its work with after=,"
                 " or give timeout="
             )
-        return None
+        return self._backend.patience
 
     def _has_succeeded(self) -> bool:
         """Success is the one state that nothing changes: any other job can be retried."""
@@ -274,7 +274,10 @@ class Job(Generic[R_co]):
                 raise JobCancelled(f"{job} was cancelled: {error.message}")
             case "expired":
                 raise JobExpired(f"{job} expired: {error.message}")
-        raise TimeoutError(f"{job} is still {self.state} after {waited:g} s: see `sooner why`")
+        hint = (
+            "in a test, call run_jobs(app) first" if self._backend.patience else "see `sooner why`"
+        )
+        raise TimeoutError(f"{job} is still {self.state} after {waited:g} s: {hint}")
 
     def _unanswered(self, waited: float | None) -> TimeoutError:
         return TimeoutError(

@@ -1,6 +1,7 @@
 """Promoting, expiring, admitting and pruning jobs. Any worker may do it, in small batches."""
 
 import math
+import sys
 from collections.abc import Iterator
 
 from msgspec.structs import replace
@@ -28,17 +29,13 @@ _PROMOTE = f"""
     }}
     RETURNING external, ready_at, {kinds.COLUMNS}
 """
+_SKIPPED = "state = 'scheduled' AND ready_at <= :last"
 _AGE_WAITS = f"""
-    UPDATE sooner.journal
-    SET started_at = started_at - ({_FIRST_DUE} - {{now}}), until = until - ({_FIRST_DUE} - {{now}})
-    WHERE finished_at IS NULL AND until IS NOT NULL AND job {{in
-        SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at = {_FIRST_DUE}
-    }}
+    UPDATE sooner.journal SET started_at = started_at - :seconds, until = until - :seconds
+    WHERE finished_at IS NULL AND until IS NOT NULL
+        AND job {{in SELECT seq FROM sooner.job WHERE {_SKIPPED}}}
 """
-_FAST_FORWARD = f"""
-    UPDATE sooner.job SET ready_at = {{now}} WHERE state = 'scheduled' AND ready_at = {_FIRST_DUE}
-    RETURNING 1
-"""
+_FAST_FORWARD = f"UPDATE sooner.job SET ready_at = ready_at - :seconds WHERE {_SKIPPED}"
 _OVERDUE = """
     SELECT seq, expires_at FROM sooner.job
     WHERE expires_at >= :after AND expires_at <= {now}
@@ -75,11 +72,20 @@ class Maintenance:
                 [(due, opening, now)] = session.query(_NEXT_DUE)
             return replace(notification, due=min(filter(None, (due, opening)), default=None))
 
-    def fast_forward(self) -> bool:
-        """Make the next scheduled jobs due now, and say if there were any. For `sooner.testing`."""
+    def fast_forward(self, most: float = math.inf) -> float | None:
+        """Skip to the next scheduled jobs, and return the seconds skipped, or None if none wait.
+
+        With a limit, those seconds pass for all scheduled jobs. With none, the later ones stay.
+        """
         with self._db.transaction() as session:
-            session.query(_AGE_WAITS)  # the sleeps and timeouts that those jobs are suspended at
-            return bool(session.query(_FAST_FORWARD))
+            [(due, _, now)] = session.query(_NEXT_DUE)
+            if due is None:
+                return None
+            seconds: float = min(most, max(0.0, due - now))
+            last = due if most == math.inf else sys.float_info.max
+            for statement in (_AGE_WAITS, _FAST_FORWARD):  # a flow's waits have their own times
+                session.query(statement, seconds=seconds, last=last)
+            return seconds
 
     def expire(self) -> int:
         """End a batch of the jobs that did not start in time, and count them."""

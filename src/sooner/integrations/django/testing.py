@@ -7,12 +7,13 @@ from typing import Any, Self
 
 from django.tasks import TaskResult
 
+from sooner.client.checks import Seconds
 from sooner.errors import SoonerError
 from sooner.integrations.django.backend import backend_named, test_bridges
 from sooner.integrations.django.bridge import ScratchBridge
 from sooner.integrations.django.config import under_test
 from sooner.integrations.django.transactions import awaiting_commit
-from sooner.testing import run_jobs
+from sooner.testing import Drain, run_all
 
 __all__ = ["InlineWorker"]
 
@@ -38,23 +39,20 @@ class InlineWorker:
         self._bridge.close()
 
     def run(
-        self, *, fast_forward: bool = False, resume_every_step: bool = False
+        self, *, fast_forward: bool | Seconds = False, resume_every_step: bool = False
     ) -> list[TaskResult[..., Any]]:
         """Run the jobs that are due and those that they enqueue, and return their results.
 
         They run on this thread, so they see the test's transaction. With `fast_forward`,
-        `run_after` and the waits between retries are skipped. With `resume_every_step`, a flow is
-        resumed from its top after every step.
+        `run_after` and the waits between retries are skipped: all, or so many seconds of them.
+        With `resume_every_step`, a flow is resumed from its top after every step.
         """
         if self._backend.bridge is not self._bridge:
             raise SoonerError("enter InlineWorker after overriding TASKS, and run it in its block")
-        ids: dict[str, None] = {}
-        while True:
-            for pending in awaiting_commit(self._bridge):  # a TestCase never commits
-                pending()
-            jobs = run_jobs(
-                self._bridge.app, fast_forward=fast_forward, resume_every_step=resume_every_step
-            )
-            if not jobs:
-                return [self._backend.get_result(id_) for id_ in ids]
-            ids |= dict.fromkeys(job.id for job in jobs)
+        app = self._bridge.app
+        drain = Drain(app, fast_forward, False, resume_every_step, self._commit)
+        return [self._backend.get_result(job.id) for job in run_all(app, drain)]
+
+    def _commit(self) -> None:
+        for pending in awaiting_commit(self._bridge):  # a TestCase never commits
+            pending()
