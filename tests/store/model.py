@@ -26,14 +26,20 @@ class Job:
     attempt: int = 0
     cancelling: bool = False
     ended_at: float | None = None
+    series: object = None  # under a lock, only jobs of one series fold
+    retries: int = 0  # by hand
 
     @property
     def over(self):
         return self.phase in (*FINAL_STATES, "gone")
 
     @property
-    def group(self):
+    def call(self):
         return self.key and (self.task, self.queue, self.key, self.lock, self.tenant)
+
+    @property
+    def group(self):
+        return self.call and (self.call, self.series)
 
 
 class Model:
@@ -66,7 +72,17 @@ class Model:
         folded = [j for j in self.jobs.values() if j.primary is job and j.phase != "cancelled"]
         return [job, *folded][-1].id
 
-    def add(self, job):
+    def add(self, job, listed=()):
+        """`listed` are the jobs that come before it in the same enqueue."""
+        if job.lock and job.key:
+            line = [j for j in self.jobs.values() if j.lock == job.lock and not j.over]
+            line = sorted((j for j in line if not j.primary), key=lambda j: j.behind)
+            if job.parents:
+                job.series = object()
+            elif line and (last := line[-1]).call == job.call:
+                job.series = last.series
+            elif line:
+                job.series = object() if last.id in listed else (last, last.retries)
         self.jobs[job.id] = job
         job.pending = list(job.parents)
 
@@ -94,7 +110,7 @@ class Model:
     def retry(self, job):
         job.phase, job.due, job.pending = "waiting", self.now, list(job.parents)
         job.expires, job.primary, job.cancelling = None, None, False
-        job.behind = True
+        job.behind, job.retries = True, job.retries + 1
 
     def delete(self, jobs, *, pruning=False):
         """Return how many could go."""

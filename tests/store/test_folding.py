@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from sooner.store import folding, messages
+from sooner.store import folding
+from sooner.store.flows import messages
 from sooner.store.queries import job_detail
 from sooner.store.records import Selection
 from tests.store.driver import BOOM, HOUR, argument, ids, job
@@ -159,16 +160,16 @@ def test_a_job_keeps_its_expiry_when_its_survivor_is_cancelled(jobs, store):
 def test_a_message_outlives_the_cancel_of_the_job_that_its_recipient_was_folded_into(jobs, store):
     parent = jobs.start("parent")
     store.enqueue([*twins("a"), *twins("b", after=["parent"]), *twins("c")])
-    store.steps.send("b", "go", "1")
+    store.journals.send("b", "go", "1")
     jobs.end(parent)
-    store.steps.send("b", "go", "2")
-    store.steps.send("c", "go", "3")
+    store.journals.send("b", "go", "2")
+    store.journals.send("c", "go", "3")
     jobs.cancel("a")
-    store.steps.send("c", "go", "4")
+    store.journals.send("c", "go", "4")
     [claim] = jobs.claim()
     with store.db.session() as session:
-        received = [messages.take(session, claim.seq, "go", None) for _ in range(5)]
-    assert received == [*"1234", None]
+        received = messages.oldest(session, claim.seq, {"go": 5})
+    assert [message.value for message in received] == [*"1234"]
 
 
 @pytest.mark.parametrize("debounced", [False, True])

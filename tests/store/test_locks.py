@@ -80,3 +80,49 @@ def test_a_job_that_commits_late_does_not_take_the_lock_from_its_holder(jobs, st
     assert not jobs.claim()
     jobs.end(holder)
     assert ids(jobs.drain()) == ["late"]
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize("between", [{}, {"coalesce": "other"}, {"coalesce": "doc", "task": "rm"}])
+def test_a_job_never_folds_past_another_of_its_lock(jobs, store, together, between):
+    calls = [
+        job(id, lock="doc", **({"coalesce": "doc"} if id.startswith("v") else between))
+        for id in ("v1", "v2", "delete", "v3", "v4", "delete again", "v5")
+    ]
+    for some in [calls] if together else [[call] for call in calls]:
+        store.enqueue(some)
+    assert [argument(claim) for claim in jobs.drain()] == [
+        "v2",
+        "delete",
+        "v4",
+        "delete again",
+        "v5",
+    ]
+
+
+@pytest.mark.parametrize("retry_in", [0, HOUR])
+def test_a_job_that_comes_back_takes_no_arguments_from_further_down_its_lock(jobs, store, retry_in):
+    first = jobs.start("v1", lock="doc", coalesce="doc")
+    store.enqueue([job("delete", lock="doc"), job("v2", lock="doc", coalesce="doc")])
+    jobs.end(first, "failed", retry_in)
+    jobs.wait(2 * HOUR)
+    store.maintenance.promote()
+    assert [argument(claim) for claim in jobs.drain()] == ["v1", "delete", "v2"]
+
+
+def test_a_job_does_not_fold_past_a_twin_that_waits_for_its_parent(jobs, store):
+    parent = jobs.start("parent")
+    for id, after in (("v1", []), ("v2", ["parent"]), ("v3", [])):
+        jobs.add(id, lock="doc", coalesce="doc", after=after)
+    ran = jobs.drain()
+    jobs.end(parent)
+    assert [argument(claim) for claim in ran + jobs.drain()] == ["v1", "v3"]
+
+
+def test_a_job_does_not_fold_past_one_that_was_retried_by_hand(jobs):
+    delete = jobs.start("delete", lock="doc")
+    jobs.add("v1", lock="doc", coalesce="doc")
+    jobs.end(delete, "failed")
+    jobs.retry("delete")
+    jobs.add("v2", lock="doc", coalesce="doc")
+    assert [argument(claim) for claim in jobs.drain()] == ["v1", "delete", "v2"]

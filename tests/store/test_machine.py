@@ -102,7 +102,8 @@ class Machine(RuleBasedStateMachine):
                     expires,
                     given["lock"],
                     given["tenant"],
-                )
+                ),
+                listed=[each.id for each in new],
             )
         self.store.enqueue(new)
         self.awaited |= self.store.jobs.announce_ends([each.id for each in new])

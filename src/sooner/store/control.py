@@ -44,7 +44,8 @@ _KEEP_LAST_ATTEMPT = """
 _REVIVE = f"""
     UPDATE sooner.job
     SET state = 'blocked', unmet = {UNADMITTED}, ready_at = {{now}},
-        failures = 0, crashes = 0, losses = 0, behind = lock_key IS NOT NULL, doomed_by = NULL,
+        retried_at = {{now}}, failures = 0, crashes = 0, losses = 0,
+        behind = lock_key IS NOT NULL, doomed_by = NULL,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
         token = NULL, worker = NULL, lease_until = NULL, paused = NULL,
         folded_into = CASE WHEN seq {{in :folded BIGINT}} THEN folded_into END,

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from itertools import groupby
 
@@ -11,6 +11,7 @@ from sooner.store import dependencies
 from sooner.store.dependencies import Edge
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notation import chunks
+from sooner.store.folding import assign_series
 from sooner.store.inserts import insert
 from sooner.store.locking import BATCH, IS_PRIMARY, Keys, LockedJob
 from sooner.store.records import NewJob, State, first_state, fold_key
@@ -87,8 +88,8 @@ class Inserter:
         # An insert with an id may wait for a caller's transaction, so it must hold no lock by then.
         # Nor may a long one, which would keep workers from those keys all the while.
         prompt = connection is None and len(jobs) <= BATCH
-        locks = _keys(special).names if prompt and special and not named else ()
-        with opened as session, session.transaction(*locks) if atomic else nullcontext():
+        lock = prompt and not named
+        with opened as session, _begin(session, special, lock=lock) if atomic else nullcontext():
             if in_turn and not session.value("SELECT {try lock sooner.job}"):
                 raise _NotOurTurn
             if (only_if and not only_if(session)) or not jobs:
@@ -149,6 +150,13 @@ class Inserter:
                     f"cannot enqueue {job.kind.task}: id {job.id!r} belongs to a job with {what}"
                 )
         return {id_: row[1] for id_, row in stored.items()}
+
+
+def _begin(
+    session: Session, special: list[NewJob], *, lock: bool
+) -> AbstractContextManager[object]:
+    assign_series(session, special)  # first, as the keys to lock depend on it
+    return session.transaction(*(_keys(special).names if lock and special else ()))
 
 
 def _sort_out(jobs: list[NewJob], added: dict[str, int]) -> tuple[list[NewJob], list[NewJob]]:

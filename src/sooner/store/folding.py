@@ -7,11 +7,13 @@ A flow counts as running from its first step to its end, since its steps go with
 """
 
 import math
+import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from sooner.store.engines.database import Session
 from sooner.store.locking import Keys, LockedJob
+from sooner.store.records import NewJob, fold_key
 
 _MOVE_DUPLICATES = """
     UPDATE sooner.job SET folded_into = merged.target
@@ -52,6 +54,17 @@ _FORWARD_MESSAGES = """
     WHERE message.job {is heir.source}
 """
 _UNFOLD = "UPDATE sooner.job SET folded_into = NULL, linked = TRUE WHERE seq {in :seqs BIGINT}"
+# The series for a job that joins a lock's line: that of the last in line, if it has the same key,
+# or else a new one. That is named after the last in line, so that racing producers agree on it.
+_SERIES = """
+    {each position INTEGER, name TEXT, prefix TEXT |
+        SELECT each.position, CASE WHEN substr(fold_key, 1, length(each.prefix)) = each.prefix
+            THEN substr(fold_key, length(each.prefix) + 1)
+            ELSE seq || '/' || coalesce(retried_at, 0) END
+        FROM sooner.job WHERE lock_key = each.name AND folded_into IS NULL AND finished_at IS NULL
+        ORDER BY behind DESC, seq DESC LIMIT 1
+    }
+"""
 # The job whose arguments, and so whose parents, a run of `job` is given. A cancel that
 # comes once it has started changes neither.
 NEWEST_CALL = """
@@ -69,6 +82,35 @@ NEWEST_PAYLOAD = f"""
         (SELECT payload FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
     )
 """
+
+
+def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:
+    """Give jobs of one coalescing key the same series only if they are neighbours under a lock.
+
+    Jobs of two series never fold, so none passes another job of its lock. One that cannot fold
+    yet begins a series, or a later job would fold past it into an earlier one.
+    """
+    last: dict[str, NewJob] = {}
+    firsts, followers = [], []
+    for position, job in enumerate(jobs):
+        if job.lock is None:
+            continue
+        before, last[job.lock] = last.get(job.lock), job
+        if job.coalesce is None:
+            continue
+        job.series = ""
+        if job.after:
+            job.series = os.urandom(8).hex()
+        elif before is None:
+            firsts.append((position, job.lock, fold_key(job)))
+        elif (fold_key(before) or "").startswith(fold_key(job) or ""):
+            followers.append((job, before))
+        else:
+            job.series = os.urandom(8).hex()
+    for position, series in session.query(_SERIES, each=firsts) if firsts else ():
+        jobs[position].series = series
+    for job, before in followers:
+        job.series = before.series
 
 
 def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:

@@ -44,7 +44,7 @@ _FIELDS: dict[str, tuple[str, object]] = {
 _TYPES = {"id": "TEXT", "payload": "TEXT", "head_start": "FLOAT"}
 _TYPES |= {name: type_ for name, (type_, _) in _FIELDS.items()}
 _OPTIONS: tuple[str, ...] = ("kind", "size", "costs", "meta", "coalesce", "lock", "after")
-_OPTIONS += ("delay", "at", "slack", "expires")
+_OPTIONS += ("delay", "at", "slack", "expires", "series")
 _options = attrgetter(*_OPTIONS)
 
 

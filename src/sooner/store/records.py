@@ -100,6 +100,7 @@ class NewJob(Struct, gc=False):
     meta: str | None = None  # a JSON object
     at: float | None = None  # on the store's clock; `delay` is then the producer's reckoning of it
     slack: float | None = None  # if it is debounced: by how long later triggers may put it off
+    series: str = ""  # under a lock, ends its `fold_key`; set by `folding.assign_series`
     named: bool = False  # the caller chose the id, so the job may exist already
     existed: bool = False  # set by the enqueue that finds it so
 
@@ -116,7 +117,7 @@ def fold_key(job: NewJob) -> str | None:
         return None
     kind = job.kind
     apart = (kind.tenant, job.lock) if kind.tenant or job.lock is not None else ()
-    return msgspec.json.encode((kind.task, kind.queue, job.coalesce, *apart)).decode()
+    return msgspec.json.encode((kind.task, kind.queue, job.coalesce, *apart)).decode() + job.series
 
 
 class Line(Struct, array_like=True, gc=False):

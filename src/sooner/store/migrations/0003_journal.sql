@@ -39,3 +39,7 @@ CREATE TABLE sooner.event (
     PRIMARY KEY (job, number)
 );
 CREATE INDEX event_source ON sooner.event (job, source);
+
+-- When the job was last retried by hand. Each attempt keeps the value that it began with.
+ALTER TABLE sooner.job ADD COLUMN retried_at DOUBLE PRECISION;
+ALTER TABLE sooner.attempt ADD COLUMN retried_at DOUBLE PRECISION;
