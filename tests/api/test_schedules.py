@@ -170,3 +170,19 @@ def test_a_listed_schedules_arguments_can_be_used_again(embedded):
     other = sooner.App()
     other.use(embedded.store.db)
     assert other.schedules()[0].args == {"account": str(UUID(int=7)), "days": [1, 2]}
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_schedule_keeps_the_options_it_was_given_whatever_its_task_comes_to_have(app, by_name):
+    task = app.remote("ship") if by_name else app.task(name="ship")(lambda: None)
+    given = task.using(queue="default", id=None).using(priority=0, delay=0)
+    app.schedule("given", "@yearly", given)
+    app.schedule("plain", "@yearly", task)
+    app.tasks.clear()
+    app.task(name="ship", queue="mail", priority=5, debounce=600)(lambda: None)
+    pass_time(app, 400)
+    assert tick(app) == 2
+    [job] = run_jobs(app)
+    record = app.store.jobs.get(job.id)
+    assert (record.queue, record.priority) == ("default", 0)
+    assert app.store.jobs.count(Selection(queue="mail")) == 1

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from sooner.client import checks
 from sooner.client.codec import TYPES
 from sooner.client.cron import Cron
+from sooner.client.options import merged
 from sooner.client.producer import InsertBatch
 from sooner.client.remote import RemoteTask
 from sooner.client.task import Enqueuer, Task
@@ -31,7 +32,7 @@ class Schedule(Struct, frozen=True):
     tz: str
     task: str
     args: dict[str, Any]
-    options: dict[str, Any]  # those that are not the task's own
+    options: dict[str, Any]  # those that `using` gave
     next_at: datetime
 
     @classmethod
@@ -56,7 +57,12 @@ def row_for(
     if not isinstance(args, Mapping | tuple | list):
         raise InvalidInput(f"args= takes a dict of keywords or a tuple, got {type(args).__name__}")
     task, own = enqueuer.task, asdict(enqueuer.task.options)
-    given = {key: value for key, value in asdict(enqueuer.options).items() if value != own[key]}
+    # One that equals the task's own is kept too: the task may change, or not be known here.
+    given = {
+        key: value
+        for key, value in asdict(enqueuer.options).items()
+        if value != own[key] or (key in enqueuer.given and key not in _FOR_ONE_JOB)
+    }
     if refused := [option for option in _FOR_ONE_JOB if option in given]:
         raise InvalidInput(f"schedule {name!r} makes many jobs, so it takes no {refused[0]}=")
     call = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
@@ -72,7 +78,7 @@ def row_for(
 
 def tick(task: Task[..., Any], row: ScheduleRow) -> InsertBatch:
     """Make a tick's job, with the options that the task has now."""
-    options = msgspec.structs.replace(task.options, **msgspec.json.decode(row.options))
+    options = msgspec.structs.replace(task.options, **merged({}, msgspec.json.decode(row.options)))
     try:
         call = task.codec.decode(row.payload)
     except InvalidArguments:  # like any such job, it waits for code that understands it

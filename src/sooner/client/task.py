@@ -29,13 +29,14 @@ _Call = tuple[tuple[Any, ...], dict[str, Any]]
 class Enqueuer(Generic[P, R]):
     """A task together with the options that its jobs get."""
 
-    def __init__(self, task: "Task[P, R]", options: Options) -> None:
+    def __init__(self, task: "Task[P, R]", options: Options, given: tuple[str, ...] = ()) -> None:
         self.task = task
         self.options = options
+        self.given = given  # the names of those that `using` has set
 
     def using(self, **options: Unpack[JobOptions]) -> "Enqueuer[P, R]":
         """Return the same task with other options. This one is unchanged."""
-        return Enqueuer(self.task, self.options.updated(options))
+        return Enqueuer(self.task, self.options.updated(options), (*self.given, *options))
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job, durably, and return its handle."""
