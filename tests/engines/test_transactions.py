@@ -258,6 +258,114 @@ def test_in_autocommit_on_another_database_a_job_is_stored_at_once(sqlite_url, o
         assert [each.result() for each in run_jobs(app)] == ["a"]
 
 
+JOIN_MODES = ["conditional_savepoint", "rollback_only", "create_savepoint"]
+
+
+@pytest.mark.parametrize("mode", JOIN_MODES)
+@pytest.mark.parametrize("inner", ["commit", "rollback", "close"])
+@pytest.mark.parametrize("outer", ["commit", "rollback"])
+def test_a_session_inside_a_connections_transaction_has_a_job_only_with_its_row(
+    embedded, mode, inner, outer
+):
+    engine = sqlalchemy.create_engine("sqlite://")
+    with engine.connect() as connection:
+        connection.exec_driver_sql("CREATE TABLE t (id)")
+        connection.exec_driver_sql("BEGIN")  # which sqlite3 would not send before a savepoint
+        with Session(connection, join_transaction_mode=mode) as session:
+            embedded.task(echo).using(connection=session).enqueue("a")
+            session.execute(sqlalchemy.text("INSERT INTO t VALUES (1)"))
+            getattr(session, inner)()
+        assert run_jobs(embedded) == []
+        getattr(connection, outer)()
+        assert (
+            len(run_jobs(embedded)) == connection.exec_driver_sql("SELECT count(*) FROM t").scalar()
+        )
+    engine.dispose()
+
+
+def test_an_async_session_inside_a_connections_transaction_follows_that(embedded):
+    async def main():
+        engine = create_async_engine("sqlite+aiosqlite://")
+        async with engine.begin() as connection, AsyncSession(connection) as session:
+            await embedded.task(echo).using(connection=session).aenqueue("a")
+        await engine.dispose()
+
+    asyncio.run(main())
+    assert [each.result() for each in run_jobs(embedded)] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "driver"), [each for each in ON_POSTGRES if each[0] != "bare" and "pg8000" not in each]
+)
+def test_a_commit_that_postgres_turns_into_a_rollback_stores_no_job(
+    embedded, postgres, kind, driver
+):
+    task = embedded.task(echo)
+
+    async def fail(caller):
+        with pytest.raises(sqlalchemy.exc.DBAPIError):
+            await done(caller.connection.execute(sqlalchemy.text("SELECT 1 / 0")))
+
+    async def main():
+        async with on_postgres(kind, driver, postgres.url) as caller:
+            await caller.enqueue(task, "aborted")
+            await fail(caller)
+            await caller.end("commit")
+            await caller.enqueue(task, "recovered")
+            await caller.savepoint()
+            await fail(caller)
+            await caller.end_savepoint("rollback")
+            await caller.end("commit")
+
+    asyncio.run(main())
+    assert [each.result() for each in run_jobs(embedded)] == ["recovered"]
+
+
+@pytest.mark.parametrize(
+    "writes",
+    [lambda session, _: session._flushing, lambda _, clause: isinstance(clause, sqlalchemy.Update)],
+    ids=["by flush", "by statement"],
+)
+def test_a_session_that_reads_from_a_follower_enqueues_on_its_leader(
+    postgres_url, postgres, writes
+):
+    leader, follower = map(sqlalchemy.create_engine, (postgres.url, "sqlite://"))
+
+    class Routing(Session):
+        def get_bind(self, mapper=None, clause=None):
+            return leader if writes(self, clause) else follower
+
+    with closing(sooner.App(postgres_url)) as app, Routing() as session:
+        app.task(echo).using(connection=session).enqueue("a")
+        session.connection(bind_arguments={"bind": leader}).commit()
+        assert [each.result() for each in run_jobs(app)] == ["a"]
+    leader.dispose()
+    follower.dispose()
+
+
+def test_two_phases_on_another_database_are_followed_only_through_a_session(embedded, postgres):
+    task, engine = embedded.task(echo), sqlalchemy.create_engine(postgres.url)
+    with engine.connect() as connection, connection.begin_twophase():
+        enqueuer = task.using(connection=connection)
+        with pytest.raises(sooner.InvalidInput, match="two-phase"):
+            enqueuer.enqueue("refused")
+    with Session(engine, twophase=True) as session:
+        for how in "rollback", "commit":
+            task.using(connection=session).enqueue(how)
+            getattr(session, how)()
+    engine.dispose()
+    assert [each.result() for each in run_jobs(embedded)] == ["commit"]
+
+
+def test_a_session_put_in_autocommit_on_another_database_stores_a_job_at_once(embedded):
+    engine = sqlalchemy.create_engine("sqlite://")
+    with Session(engine) as session:
+        session.connection(execution_options={"isolation_level": "AUTOCOMMIT"})
+        embedded.task(echo).using(connection=session).enqueue("a")
+    engine.dispose()
+    assert len(run_jobs(embedded)) == 1
+
+
 direct = pytest.mark.parametrize("server", ["direct"], indirect=True)
 
 

@@ -29,7 +29,7 @@ def join(backend: Backend, connection: object, insert: Insert) -> None:
         later = partial(_from_async_commit, later)
     if backend.store.db.reaches(driver):
         insert(driver)
-    elif driver.autocommit:
+    elif driver.autocommits():
         insert(None)
     elif not driver.after_commit(later):
         insert(driver)  # which refuses it, and says why

@@ -1,15 +1,24 @@
-"""Following a SQLAlchemy transaction that is not on the store's database, savepoints and all."""
+"""Following a SQLAlchemy transaction that is not on the store's database, savepoints and all.
+
+A call shares the fate of a row written on the same connection. A session's own commit or rollback
+says too little: the session may be inside a transaction that it did not begin.
+"""
 
 from collections.abc import Callable
 from typing import Any
-from weakref import WeakKeyDictionary
 
-from sqlalchemy import event
+from sqlalchemy import TwoPhaseTransaction, event
 from sqlalchemy.exc import DBAPIError
+
+from sooner.errors import InvalidInput
+from sooner.store.engines.drivers import ABORTED, sqlstate_of
+
+# Calls are kept on the object that they wait for, so that they are collected with it.
+_PENDING = "_sooner_pending"
 
 
 class Pending:
-    """The calls that wait for one session's or connection's commit."""
+    """The calls that wait for one connection's commit."""
 
     def __init__(self) -> None:
         self._calls: list[Callable[[], None]] = []
@@ -32,25 +41,42 @@ class Pending:
         return calls
 
 
-_pending: WeakKeyDictionary[Any, Pending] = WeakKeyDictionary()
+def pending_of(connection: Any, session: Any) -> Pending:
+    """`session` is the one that opened the connection, and so ends its transaction, or None."""
+    if session is None and isinstance(connection.get_transaction(), TwoPhaseTransaction):
+        raise InvalidInput(
+            "connection= is in a two-phase transaction on another database than the store's, and"
+            " Sooner cannot see that commit: use Session(twophase=True), or enqueue afterwards"
+        )
+    if not connection.in_transaction():
+        connection.begin()  # as its first statement would; or a rollback would be no event
+    if _PENDING not in vars(connection):
+        setattr(connection, _PENDING, _follow_connection(connection, session))
+    pending: Pending = getattr(connection, _PENDING)
+    return pending
 
 
-def pending_of(target: Any, *, is_session: bool) -> Pending:
-    if not target.in_transaction():
-        target.begin()  # as its first statement would; or a rollback would be no event
-    if target not in _pending:
-        _pending[target] = Pending()
-        (_follow_session if is_session else _follow_connection)(target, _pending[target])
-    return _pending[target]
+def _follow_connection(connection: Any, session: Any) -> Pending:
+    pending = Pending()
+    event.listen(connection, "savepoint", lambda *_: pending.begin_savepoint())
+    event.listen(connection, "release_savepoint", lambda *_: pending.end_savepoint(kept=True))
+    event.listen(connection, "rollback_savepoint", lambda *_: pending.end_savepoint(kept=False))
+    event.listen(connection, "rollback", lambda _: pending.take())
+    if session is None:
+        event.listen(connection, "commit", lambda each: _commit(each, _kept(each, pending)))
+        return pending
+    if _PENDING not in vars(session):
+        setattr(session, _PENDING, _follow_session(session))
+    calls = getattr(session, _PENDING)
+    event.listen(connection, "commit", lambda each: calls.extend(_kept(each, pending)))
+    event.listen(connection, "commit_twophase", lambda *_: calls.extend(pending.take()))
+    return pending
 
 
-def _follow_session(session: Any, pending: Pending) -> None:
+def _follow_session(session: Any) -> list[Callable[[], None]]:
+    """Return a list for the calls to make if the commit that is under way succeeds."""
+    calls: list[Callable[[], None]] = []
     committed = False
-
-    @event.listens_for(session, "after_transaction_create")
-    def began(_: Any, transaction: Any) -> None:
-        if transaction.nested:
-            pending.begin_savepoint()
 
     @event.listens_for(session, "after_commit", insert=True)  # first, as another hook may raise
     def note_commit(_: Any) -> None:
@@ -59,33 +85,37 @@ def _follow_session(session: Any, pending: Pending) -> None:
 
     # An error raised any earlier would leave the session unusable.
     @event.listens_for(session, "after_transaction_end", insert=True)
-    def ended(_: Any, transaction: Any) -> None:
+    def ended(*_: Any) -> None:
         nonlocal committed
-        kept, committed = committed, False
-        if transaction.nested:
-            pending.end_savepoint(kept=kept)
-        elif transaction.parent is None:
-            calls = pending.take()
-            _call_all(calls if kept else [])
+        kept, committed = calls.copy() if committed else [], False
+        calls.clear()
+        _call_all(kept)
+
+    return calls
 
 
-def _follow_connection(connection: Any, pending: Pending) -> None:
-    event.listen(connection, "savepoint", lambda *_: pending.begin_savepoint())
-    event.listen(connection, "release_savepoint", lambda *_: pending.end_savepoint(kept=True))
-    event.listen(connection, "rollback_savepoint", lambda *_: pending.end_savepoint(kept=False))
-    event.listen(connection, "rollback", lambda _: pending.take())
+def _kept(connection: Any, pending: Pending) -> list[Callable[[], None]]:
+    """After a failed statement, PostgreSQL takes a commit for a rollback, and raises nothing."""
+    if (calls := pending.take()) and connection.dialect.name == "postgresql":
+        try:
+            connection.exec_driver_sql("SELECT 1").close()
+        except DBAPIError as error:
+            if sqlstate_of(error) != ABORTED:
+                raise
+            return []
+    return calls
 
-    # A connection has no event after its commit, so this one commits, and leaves it nothing to do.
-    @event.listens_for(connection, "commit")
-    def commit(connection: Any) -> None:
-        if calls := pending.take():
-            dialect = connection.dialect
-            base = dialect.loaded_dbapi.Error
-            try:
-                dialect.do_commit(connection.connection)
-            except base as error:
-                raise DBAPIError.instance(None, None, error, base, dialect=dialect) from error
-            _call_all(calls)
+
+def _commit(connection: Any, calls: list[Callable[[], None]]) -> None:
+    """A connection has no event after its commit, so commit here, and leave it nothing to do."""
+    if calls:
+        dialect = connection.dialect
+        base = dialect.loaded_dbapi.Error
+        try:
+            dialect.do_commit(connection.connection)
+        except base as error:
+            raise DBAPIError.instance(None, None, error, base, dialect=dialect) from error
+        _call_all(calls)
 
 
 def _call_all(calls: list[Callable[[], None]]) -> None:

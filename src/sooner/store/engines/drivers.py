@@ -5,7 +5,7 @@ No library is imported until its object is seen.
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from sooner.caching import cached_property
@@ -14,6 +14,8 @@ from sooner.store.engines.notation import PARAMETER, bindable
 
 Rows = list[tuple[Any, ...]]
 Wait = Callable[[Callable[[], Awaitable[Any]]], Any]  # runs a call on the caller's event loop
+
+ABORTED = "25P02"  # the SQLSTATE of any statement after one that failed in its transaction
 
 
 class ConnectionInfo(NamedTuple):
@@ -26,7 +28,6 @@ class Driver(ABC):
     postgres = True
     placeholder = "%({name})s"
     direct = False  # known not to be behind a pooler
-    autocommit = False  # known to send no commit that `after_commit` could wait for
     wait: Wait | None = None  # set, for an async connection, by whoever has its loop
 
     def __init__(self, connection: Any, *, is_async: bool = False) -> None:
@@ -49,6 +50,10 @@ class Driver(ABC):
         types = tuple((name, _sql_type(value)) for name, value in values.items())
         text, names = _bind(sql, self.placeholder, types)
         return self._execute(text, {name: values[name] for name in names})
+
+    def autocommits(self) -> bool:
+        """Whether it is known to send no commit that `after_commit` could wait for."""
+        return False
 
     def after_commit(self, call: Callable[[], None]) -> bool:
         """Arrange a call for when the transaction commits. False if the library cannot tell."""
@@ -112,31 +117,19 @@ class _SQLAlchemy(Driver):
     placeholder = ":{name}"
 
     def __init__(self, given: Any, bind: Any = None) -> None:
-        from sqlalchemy.exc import UnboundExecutionError
-
         inner = getattr(given, "sync_session", None) or getattr(given, "sync_connection", given)
         if inner is None:
             raise InvalidInput("connection= has not been opened: use `async with engine.connect()`")
         super().__init__(inner, is_async=inner is not given)
         self._proxy = given
         self._is_session = hasattr(inner, "get_bind")
-        self._bind_arguments = {"bind": bind} if bind else {}
-        try:
-            bind = bind or (inner.get_bind() if self._is_session else inner)
-        except UnboundExecutionError:
-            raise InvalidInput(
-                "connection= is a session with no default bind: give the connection that the job"
-                " should follow, such as session.connection(bind_arguments={'mapper': Order})"
-            ) from None
-        self.postgres = bind.dialect.name == "postgresql"
-        engines_own = bind.dialect._on_connect_isolation_level  # it has no public name
-        isolation = bind.get_execution_options().get("isolation_level", engines_own)
-        self.autocommit = isolation == "AUTOCOMMIT"
+        self._bind = bind or (_bind_for_writes(inner) if self._is_session else inner)
+        self.postgres = self._bind.dialect.name == "postgresql"
 
     def _on_connection(self, function: Callable[[Any], Any]) -> Any:
         def call(inner: Any) -> Any:
             if self._is_session:
-                inner = inner.connection(bind_arguments={**self._bind_arguments})
+                inner = inner.connection(bind_arguments={"bind": self._bind})
             return function(inner)
 
         return self._call(self._proxy.run_sync, call) if self.is_async else call(self.connection)
@@ -156,11 +149,40 @@ class _SQLAlchemy(Driver):
 
         return list(self._on_connection(execute))
 
+    def autocommits(self) -> bool:
+        engines_own = self._bind.dialect._on_connect_isolation_level  # it has no public name
+        options = self._on_connection(lambda each: each.get_execution_options())
+        return bool(options.get("isolation_level", engines_own) == "AUTOCOMMIT")
+
     def after_commit(self, call: Callable[[], None]) -> bool:
         from sooner.store.engines.after_commit import pending_of
 
-        pending_of(self.connection, is_session=self._is_session).add(call)
+        session = self.connection if self._bind is self._bind.engine else None
+        self._on_connection(lambda each: pending_of(each, session).add(call))
         return True
+
+
+def _bind_for_writes(session: Any) -> Any:
+    """A session that sends reads to a follower knows a write by its statement, or by a flush."""
+    from sqlalchemy.exc import UnboundExecutionError
+
+    flushing, session._flushing = session._flushing, True
+    try:
+        return session.get_bind(clause=_a_write())
+    except (UnboundExecutionError, TypeError) as error:  # a sharded session wants a mapper
+        raise InvalidInput(
+            "connection= is a session with no default bind: give the connection that the job"
+            " should follow, such as session.connection(bind_arguments={'mapper': Order})"
+        ) from error
+    finally:
+        session._flushing = flushing
+
+
+@cache
+def _a_write() -> object:
+    from sqlalchemy import MetaData, Table
+
+    return Table("sooner_job", MetaData()).update()
 
 
 def adapt(given: object) -> Driver:

@@ -9,7 +9,7 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
-from sooner.store.engines.drivers import Driver, Wait, adapt, adapt_bind, sqlstate_of
+from sooner.store.engines.drivers import ABORTED, Driver, Wait, adapt, adapt_bind, sqlstate_of
 
 # In a test, stands in for a transaction on the store: it makes a call once that has committed.
 OnCommit = Callable[[Callable[[], None]], None]
@@ -17,7 +17,6 @@ OnCommit = Callable[[Callable[[], None]], None]
 BUSY_SECONDS = 5.0
 
 _IDLE, _ACTIVE, _IN_TRANSACTION = 0, 1, 2  # libpq's states. In the others nothing will commit.
-_ABORTED = "25P02"
 _SQLITE_BUSY, _SQLITE_LOCKED, _SQLITE_TXN_WRITE = 5, 6, 2
 # PostgreSQL gives a transaction an id when it first writes or locks a row.
 _HAS_ID = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL"
@@ -58,7 +57,7 @@ class _OnPostgres(OpenTransaction):
         try:
             return bool(self.driver.execute(_HAS_ID, {})[0][0])
         except Exception as error:
-            if sqlstate_of(error) == _ABORTED:
+            if sqlstate_of(error) == ABORTED:
                 return False
             raise
 
