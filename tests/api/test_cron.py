@@ -2,7 +2,7 @@
 
 import time
 from contextlib import closing
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -33,7 +33,7 @@ def test_clock_change_gives_hourly_its_hours_and_daily_one_tick(month, day, hour
 
 
 @given(
-    st.sampled_from(["*/20 * * * *", "30 2 * * *", "0 9 * * MON-FRI"]),
+    st.sampled_from(["*/20 * * * *", "30 2 * * *", "0 9 * * MON-FRI", "@every 7m"]),
     st.integers(0, 3 * 86400),
     st.integers(0, 2 * 86400),
 )
@@ -98,6 +98,12 @@ def test_going_back_to_a_schedule_does_not_repeat_a_tick_of_the_one_between(url)
     ("expression", "tz", "message"),
     [
         ("61 * * * *", "UTC", "Bad minute"),
+        ("*/90 * * * * *", "UTC", "a step of 90 .* app.every"),
+        ("5,10-50/90 * * * *", "UTC", "a step of 90"),
+        ("0 */36 * * *", "UTC", "a step of 36"),
+        ("0 0 */45 * *", "UTC", "a step of 45"),
+        ("@every 0s", "UTC", "bad cron expression"),
+        ("@every 99999999d", "UTC", "100 years"),
         ("* * *", "UTC", "bad cron expression"),
         ("0 0 31 2 *", "UTC", "bad cron expression"),
         ("* * * * *", tzinfo(), "unknown time zone"),
@@ -119,3 +125,27 @@ def test_cron_task_must_need_no_arguments(embedded):
 )
 def test_every_nickname_of_crontab_is_known(nickname, expression):
     assert Cron(nickname).next_after(1e9) == Cron(expression).next_after(1e9)
+
+
+def test_interval_ticks_evenly_and_gives_one_job_a_tick_across_workers(app):
+    app.every(timedelta(seconds=90), name="sweep", queue="chores")(lambda: None)
+    [(schedule, task)] = app.crons
+    assert (ticks(schedule, 9000, 9300), task.options.queue) == ([9090, 9180, 9270], "chores")
+    workers, start = [CronScheduler(app) for _ in range(2)], schedule.next_after(time.time() + 900)
+
+    def jobs_by(seconds):
+        for worker in workers:
+            worker.run(start + seconds)
+        return app.store.jobs.counts()["ready"]
+
+    assert [jobs_by(seconds) for seconds in (0, 89, 90, 179, 180, 9000)] == [1, 1, 2, 2, 3, 4]
+
+
+@pytest.mark.parametrize("seconds", [0, 1.5, "90", lambda: None])
+def test_interval_must_be_whole_seconds(embedded, seconds):
+    with pytest.raises(sooner.InvalidInput, match="every"):
+        embedded.every(seconds)
+
+
+def test_step_as_long_as_its_field_is_taken():
+    assert Cron("*/60 */24 * * *").next_after(1e9) == Cron("@daily").next_after(1e9)

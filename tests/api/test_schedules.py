@@ -186,3 +186,12 @@ def test_schedule_keeps_the_options_it_was_given_whatever_its_task_comes_to_have
     record = app.store.jobs.get(job.id)
     assert (record.queue, record.priority) == ("default", 0)
     assert app.store.jobs.count(Selection(queue="mail")) == 1
+
+
+def test_interval_can_be_stored_and_a_step_that_is_now_refused_still_ticks(app, digest):
+    for name in ("interval", "old"):
+        app.schedule(name, "@every 365d", digest, args=(name,))
+    with app.store.db.session() as session:
+        session.query("UPDATE sooner.schedule SET expression = '0 0 1 */18 *' WHERE name = 'old'")
+    pass_time(app, 400)
+    assert tick(app) == 2

@@ -167,11 +167,18 @@ class App:
             try:
                 task.codec.signature.bind()
             except TypeError as error:
-                raise InvalidInput(f"cron calls {task.name} with no arguments: {error}") from None
+                raise InvalidInput(f"a tick gives {task.name} no arguments: {error}") from None
             self.crons.append((schedule, task))
             return task
 
         return register
+
+    def every(self, seconds: checks.Seconds, **options: Unpack[TaskOptions]) -> TaskDecorator:
+        """As `cron`, with a tick every so many seconds."""
+        interval = checks.seconds(seconds, "every's interval", positive=True)
+        if not interval.is_integer():
+            raise InvalidInput(f"every's interval must be whole seconds, got {interval}")
+        return self.cron(f"@every {interval:.0f}s", **options)
 
     def remote(self, name: str) -> RemoteTask:
         """Refer to a task by name. Its jobs get the options that its workers have registered."""

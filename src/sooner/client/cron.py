@@ -1,4 +1,4 @@
-"""When a cron expression fires."""
+"""When a cron expression, or an interval such as `@every 90s`, fires."""
 
 import re
 from datetime import UTC, datetime, timedelta, timezone
@@ -6,6 +6,7 @@ from zoneinfo import ZoneInfo
 
 from cronsim import CronSim, CronSimError
 
+from sooner.client import checks
 from sooner.errors import InvalidInput
 
 _NICKNAMES = {
@@ -17,13 +18,19 @@ _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
 }
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_FIELD_SIZES = (7, 12, 31, 24, 60, 60)  # from the last field to the first
 
 
 class Cron:
     """Follows Debian's cron over a change of clocks: a job at a fixed time fires once."""
 
-    def __init__(self, expression: str, tz: str | ZoneInfo | timezone = UTC) -> None:
-        self.expression = _NICKNAMES.get(str(expression).strip().lower(), expression)
+    def __init__(
+        self, expression: str, tz: str | ZoneInfo | timezone = UTC, *, stored: bool = False
+    ) -> None:
+        """A `stored` expression may have too long a step, which earlier versions accepted."""
+        text = str(expression).strip().lower()
+        self.expression = _NICKNAMES.get(text, expression)
         try:  # by name, for all workers must name the zone alike
             if isinstance(tz, str) and re.fullmatch(r"[+-]\d{4,6}", tz):
                 tz = timezone(datetime.strptime(tz, "%z").utcoffset() or timedelta())
@@ -32,6 +39,10 @@ class Cron:
             raise InvalidInput(
                 f"unknown time zone {tz!r}: give a name like 'Europe/Paris', or a ZoneInfo"
             ) from None
+        self._interval = 0.0
+        if every := re.fullmatch(r"@every +([1-9]\d*)([smhd])", text):
+            self._interval = checks.seconds(float(every[1]) * _UNITS[every[2]], "an interval")
+            return
         try:
             # CronSim follows Debian only without seconds, so it is given the minutes alone.
             self._seconds = sorted(CronSim(self.expression, datetime.now(UTC)).seconds)
@@ -40,6 +51,14 @@ class Cron:
         except (CronSimError, StopIteration, AttributeError) as error:
             cause = str(error) or "it never fires"
             raise InvalidInput(f"bad cron expression {expression!r}: {cause}") from None
+        for field, size in zip(reversed(text.split()), _FIELD_SIZES, strict=False):
+            if (
+                step := max(map(int, re.findall(r"/(\d+)", field)), default=0)
+            ) > size and not stored:
+                raise InvalidInput(
+                    f"bad cron expression {expression!r}: a step of {step} is too long for a field"
+                    f" that starts again after {size}; use app.every(seconds), or like '@every 90s'"
+                )
 
     @property
     def zone_name(self) -> str:
@@ -49,6 +68,8 @@ class Cron:
         return "UTC" if self.zone == UTC else f"{datetime.now(self.zone):%z}"
 
     def next_after(self, at: float) -> float:
+        if self._interval:  # counted from the epoch, so that all workers agree
+            return (at // self._interval + 1) * self._interval
         minutes = CronSim(self._minutes, datetime.fromtimestamp(at - 60, self.zone))
         ticks = (minute.timestamp() + second for minute in minutes for second in self._seconds)
         return float(next(tick for tick in ticks if tick > at))

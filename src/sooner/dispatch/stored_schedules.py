@@ -42,7 +42,7 @@ class StoredSchedules:
     def _enqueue(self, poll: DueSchedules) -> None:
         @cache  # many schedules share their times
         def next_tick(expression: str, zone: str) -> float:
-            return Cron(expression, zone).next_after(poll.now)
+            return Cron(expression, zone, stored=True).next_after(poll.now)
 
         jobs: list[NewJob] = []
         ticks, skipped = [], []
