@@ -28,6 +28,7 @@ class Job:
     ended_at: float | None = None
     series: object = None  # under a lock, only jobs of one series fold
     retries: int = 0  # by hand
+    for_later: bool = False  # coalesced, and set aside until it is due
 
     @property
     def over(self):
@@ -55,6 +56,8 @@ class Model:
     def state(self, job):
         if job.phase != "waiting":
             return job.phase
+        if job.for_later:
+            return "scheduled"
         behind_a_run = job.group and any(run.group == job.group for run in self.having("running"))
         if job.pending or job.primary or behind_a_run or (job.lock and job.behind):
             return "blocked"
@@ -77,7 +80,7 @@ class Model:
         if job.lock and job.key:
             line = [j for j in self.jobs.values() if j.lock == job.lock and not j.over]
             line = sorted((j for j in line if not j.primary), key=lambda j: j.behind)
-            if job.parents:
+            if job.parents or job.due > self.now:
                 job.series = object()
             elif line and (last := line[-1]).call == job.call:
                 job.series = last.series
@@ -86,8 +89,14 @@ class Model:
         self.jobs[job.id] = job
         job.pending = list(job.parents)
 
+    def promote(self):
+        for job in self.having("waiting"):
+            if job.for_later and job.due <= self.now:
+                job.for_later, job.pending = False, list(job.parents)
+        self.follow_up()
+
     def end(self, job, state):
-        job.phase, job.ended_at = state, self.now
+        job.phase, job.ended_at, job.for_later = state, self.now, False
 
     def stop(self, job, ending, retry_in):
         if job.cancelling:
@@ -148,7 +157,9 @@ class Model:
         groups = defaultdict(list)
         for job in self.having("waiting"):
             if job.group and not job.pending and not job.primary:
-                groups[job.group].append(job)
+                job.for_later = job.due > self.now and not job.attempt
+                if not job.for_later:
+                    groups[job.group].append(job)
         for duplicates in groups.values():
             self._fold(duplicates)
 

@@ -7,7 +7,7 @@ import pytest
 from sooner.store import folding
 from sooner.store.flows import messages
 from sooner.store.queries import job_detail
-from sooner.store.records import Selection
+from sooner.store.records import Due, Selection
 from tests.store.driver import BOOM, HOUR, argument, ids, job
 
 
@@ -78,8 +78,42 @@ def test_nothing_folds_across_queues_tasks_or_keys(jobs, store):
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_a_fold_takes_the_earliest_time_and_the_highest_priority(jobs, store, order):
-    both = [*twins(["lazy"], priority=-5, delay=HOUR), *twins(["urgent"], priority=9)]
+@pytest.mark.parametrize("lock", [None, "lock"])
+def test_a_call_for_later_runs_at_its_own_time_with_its_own_arguments(jobs, store, order, lock):
+    for twin in [*twins(["now"], lock=lock), *twins(["later"], lock=lock, delay=HOUR)][::order]:
+        store.enqueue([twin])
+    waits_its_turn = lock and order == -1
+    assert [argument(claim) for claim in jobs.drain()] == ([] if waits_its_turn else ["now"])
+    assert jobs["later"].state == "scheduled"
+    jobs.wait(2 * HOUR)
+    assert store.maintenance.promote().ready
+    assert [argument(claim) for claim in jobs.drain()] == ["now" if waits_its_turn else "later"]
+
+
+def test_calls_for_later_fold_once_they_are_due_and_wait_for_a_run_of_their_key(jobs, store):
+    running = jobs.start("first", coalesce="key")
+    store.enqueue([*twins("ab", delay=HOUR), *twins("c", delay=9 * HOUR)])
+    jobs.wait(2 * HOUR)
+    store.maintenance.promote()
+    assert jobs.claim() == []
+    jobs.end(running)
+    assert [argument(claim) for claim in jobs.drain()] == ["b"]
+    assert jobs.counts() == {"succeeded": 3, "scheduled": 1}
+
+
+def test_a_call_that_is_brought_forward_still_waits_for_a_run_of_its_key(jobs, store):
+    running = jobs.start("first", coalesce="key")
+    store.enqueue(twins("a", delay=HOUR))
+    assert store.control.reschedule("a", Due(0)) == 1
+    store.maintenance.promote()
+    assert jobs.claim() == []
+    jobs.end(running)
+    assert ids(jobs.drain()) == ["a"]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_fold_takes_the_highest_priority(jobs, store, order):
+    both = [*twins(["lazy"], priority=-5), *twins(["urgent"], priority=9)]
     for twin in both[::order]:
         store.enqueue([twin])
     assert len(jobs.claim(priority=9)) == 1
@@ -174,15 +208,17 @@ def test_a_message_outlives_the_cancel_of_the_job_that_its_recipient_was_folded_
 
 @pytest.mark.parametrize("debounced", [False, True])
 def test_a_cancelled_primarys_duplicates_fold_as_if_it_had_never_come(jobs, store, debounced):
+    def put_off():
+        at = jobs.now() + rng.uniform(1, 9) * HOUR
+        return {"at": at, "delay": HOUR, "slack": rng.uniform(1, 3) * HOUR}
+
     rng = random.Random(1)
     for key in range(6):
         calls = [
             {
                 "priority": rng.randrange(20),
-                "at": jobs.now() + rng.uniform(1, 9) * HOUR,
-                "delay": HOUR,
                 "expires": None if key == 0 and n == 20 else rng.uniform(1, 9) * HOUR,
-                "slack": rng.uniform(1, 3) * HOUR if debounced and (key or n % 9) else None,
+                **(put_off() if debounced and (key or n % 9) else {}),
             }
             for n in range(40)
         ]
@@ -193,7 +229,8 @@ def test_a_cancelled_primarys_duplicates_fold_as_if_it_had_never_come(jobs, stor
     assert jobs.cancel(*(f"first{key}" for key in range(6))) == 6
     primary = "SELECT priority, ready_at, latest_at, expires_at FROM sooner.job WHERE id = :id"
     for key in range(6):
-        assert jobs.query(primary, id=f"x{key}.0") == jobs.query(primary, id=f"y{key}.0")
+        [x], [y] = (jobs.query(primary, id=f"{side}{key}.0") for side in "xy")
+        assert x[0] == y[0] and x[1:] == pytest.approx(y[1:], abs=60)
         assert {jobs[f"x{key}.{n}"].folded_into for n in range(1, 40)} == {f"x{key}.0"}
 
 

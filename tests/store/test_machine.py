@@ -157,6 +157,7 @@ class Machine(RuleBasedStateMachine):
         self.jobs.wait(HOUR)
         self.model.now += HOUR
         self.store.maintenance.promote()
+        self.model.promote()
         if rescue:
             lost = [claim for claim, until in self.held.values() if until < self.model.now]
             assert self.jobs.rescue() == len(lost)

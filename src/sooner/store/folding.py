@@ -2,6 +2,7 @@
 
 For each key, at most one job runs and at most one waits: the primary. Its duplicates are
 `blocked` on it, and end as it does. A claim gives the primary the arguments of the newest of them.
+A call that is not yet due stays out of all this, and is admitted again when it is.
 A debounced duplicate puts the primary off, but never past the `latest_at` of any of them.
 A flow counts as running from its first step to its end, since its steps go with its arguments.
 """
@@ -12,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from sooner.store.engines.database import Session
-from sooner.store.locking import Keys, LockedJob
+from sooner.store.locking import UNADMITTED, Keys, LockedJob
 from sooner.store.records import NewJob, fold_key
 
 _MOVE_DUPLICATES = """
@@ -99,7 +100,7 @@ def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:
         if job.coalesce is None:
             continue
         job.series = ""
-        if job.after:
+        if job.after or (job.delay and job.slack is None):
             job.series = os.urandom(8).hex()
         elif before is None:
             firsts.append((position, job.lock, fold_key(job)))
@@ -121,7 +122,10 @@ def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
             if job.fold_key is None and _is_held_up(job) and not job.behind:
                 _line_up(job, _age(job))
             elif job.fold_key and (job.fold_key in keys.folds or job.lock_key in keys.locks):
-                by_key[job.fold_key].append(job)
+                if _is_for_later(job):
+                    job.state, job.unmet = "scheduled", UNADMITTED
+                else:
+                    by_key[job.fold_key].append(job)
 
     merged = []
     for group in by_key.values():
@@ -157,7 +161,7 @@ def reschedule(job: LockedJob, due: float) -> None:
         due = max(due, job.now)
         if job.expires_at is not None:
             job.expires_at += due - job.ready_at
-        if job.state == "blocked":
+        if job.state == "blocked" or job.unmet:
             job.ready_at = due
         else:
             _line_up(job, due)
@@ -192,6 +196,11 @@ def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool
         primary.state = "blocked"
     for job in duplicates:
         job.state, job.folded_into, job.behind = "blocked", primary.seq, job.lock_key is not None
+
+
+def _is_for_later(job: LockedJob) -> bool:
+    """Whether its caller gave it a time that has not come. A debounce or a backoff is not one."""
+    return job.ready_at > job.now and job.latest_at is None and not job.attempt
 
 
 def _is_held_up(job: LockedJob) -> bool:

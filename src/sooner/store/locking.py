@@ -18,7 +18,7 @@ from sooner.store.records import State
 from sooner.store.shares import announce
 
 BATCH = 1000  # jobs that one transaction changes
-UNADMITTED = -1  # a job's `unmet` until its parents have been counted
+UNADMITTED = -1  # a job's `unmet` until its parents are counted, and a coalesced one's until due
 
 # The job of a coalescing key that runs, and the one that waits. This is their index's condition.
 IS_PRIMARY = "fold_key IS NOT NULL AND folded_into IS NULL AND unmet = 0 AND finished_at IS NULL"

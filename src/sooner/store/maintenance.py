@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from sooner.scheduling.kind import Kind
 from sooner.store import dependencies, kinds, pruning, shares, unserved
 from sooner.store.control import Control
-from sooner.store.engines.database import Database
+from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
 from sooner.store.leases import LEASE
 from sooner.store.locking import BATCH, UNADMITTED, Keys, LockedJob, locked_with_primaries
@@ -22,12 +22,12 @@ _EXPIRED = Failure("Expired", "it did not start in time").to_json()
 _FIRST_DUE = "(SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')"
 _NEXT_DUE = f"SELECT {_FIRST_DUE}, {shares.NEXT_OPENING}, {{now}}"
 _PROMOTE = f"""
-    UPDATE sooner.job SET state = 'ready'
+    UPDATE sooner.job SET state = CASE WHEN unmet = 0 THEN 'ready' ELSE 'blocked' END
     WHERE {{unsynced}} AND seq {{in
         SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {{now}}
         ORDER BY ready_at, seq LIMIT :batch {{skip locked}}
     }}
-    RETURNING external, ready_at, {kinds.COLUMNS}
+    RETURNING external, state, ready_at, {kinds.COLUMNS}
 """
 _SKIPPED = "state = 'scheduled' AND ready_at <= :last"
 _AGE_WAITS = f"""
@@ -63,7 +63,9 @@ class Maintenance:
                 with session.group(durable=False), session.transaction():
                     rows = session.query(_PROMOTE, batch=BATCH)
                     ours = (row for row in rows if not row[0])
-                    shares.announce(session, (("ready", Kind._make(r[2:]), r[1]) for r in ours))
+                    shares.announce(session, ((r[1], Kind._make(r[3:]), r[2]) for r in ours))
+                if any(row[1] == "blocked" for row in rows):  # coalesced, and now free to fold
+                    _admit(session)
             if opening is not None and opening <= now:
                 with session.group(durable=False):
                     shares.reopen(session, now)
@@ -108,13 +110,11 @@ class Maintenance:
         Return BATCH or more if there may be more to do.
         """
         with self._db.session() as session:
-            if rows := session.query(_UNADMITTED, batch=BATCH):
-                seqs, keys = [row[0] for row in rows], Keys.of(row[1:] for row in rows)
-                dependencies.admit(session, seqs, dependencies.parents_of(session, seqs), keys)
+            admitted = _admit(session)
             ended = dependencies.ended_earlier(session)
             unfinished = dependencies.propagate(session, ended, PROMPT_BATCHES)
             arrivals = shares.take_arrivals(session)
-            return BATCH if unfinished else max(len(rows), len(ended), arrivals)
+            return BATCH if unfinished else max(admitted, len(ended), arrivals)
 
     def reset_after_deaths(self) -> None:
         """Do for the killed last worker of a deploy what its clean stop would have done."""
@@ -130,6 +130,13 @@ class Maintenance:
         workers = [worker.spec for worker in Workers(self._db).live()]
         paused = Control(self._db).paused()
         yield from unserved.expire(self._db, workers, paused, retention.unserved)
+
+
+def _admit(session: Session) -> int:
+    if rows := session.query(_UNADMITTED, batch=BATCH):
+        seqs, keys = [row[0] for row in rows], Keys.of(row[1:] for row in rows)
+        dependencies.admit(session, seqs, dependencies.parents_of(session, seqs), keys)
+    return len(rows)
 
 
 def _is_overdue(job: LockedJob) -> bool:
