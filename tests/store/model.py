@@ -117,7 +117,7 @@ class Model:
                     other.primary = None
 
     def retry(self, job):
-        job.phase, job.due, job.pending = "waiting", self.now, list(job.parents)
+        job.phase, job.due, job.pending = "waiting", max(job.due, self.now), list(job.parents)
         job.expires, job.primary, job.cancelling = None, None, False
         job.behind, job.retries = True, job.retries + 1
 

@@ -110,16 +110,33 @@ def test_retry_gives_a_fresh_start_and_keeps_the_history(jobs, store):
     ]
 
 
-def test_retry_runs_expired_and_cancelled_jobs_at_once_and_no_success_again(jobs, store):
+def test_retry_runs_expired_and_cancelled_jobs_and_no_success_again(jobs, store):
     jobs.end(jobs.start("done"))
     jobs.start("stopped")
-    store.enqueue([job("expired", expires=HOUR), job("withdrawn", delay=9 * HOUR)])
+    store.enqueue([job("expired", expires=HOUR), job("withdrawn", delay=HOUR)])
     jobs.cancel("stopped", "withdrawn")
     jobs.wait(2 * HOUR)
     assert (store.maintenance.expire(), jobs.rescue()) == (1, 1)
     assert store.control.retry(Selection()) == 3
     assert ids(jobs.drain()) == ["stopped", "expired", "withdrawn"]
     assert jobs.counts() == {"succeeded": 4}
+
+
+@pytest.mark.parametrize("options", [{}, {"coalesce": "key"}, {"lock": "key"}])
+@pytest.mark.parametrize("deferred", [False, True])
+def test_a_job_that_is_cancelled_and_retried_keeps_its_time(jobs, store, options, deferred):
+    if deferred:
+        jobs.end(jobs.start("a", **options), "deferred", 2 * HOUR)
+    else:
+        jobs.add("a", delay=2 * HOUR, **options)
+    jobs.add("child", after="a")
+    due = jobs["a"].ready_at
+    jobs.cancel("a")
+    assert jobs.retry("a", "child") == 2
+    assert (jobs.states(), jobs["a"].ready_at) == ({"a": "scheduled", "child": "blocked"}, due)
+    jobs.wait(3 * HOUR)
+    store.maintenance.promote()
+    assert ids(jobs.drain()) == ["a", "child"]
 
 
 def test_delete_takes_finished_jobs_with_all_that_is_theirs(jobs, store):

@@ -70,8 +70,8 @@ class Queue:
 
     def wait(self, seconds):
         times = {
-            "job": "enqueued_at due_at ready_at started_at finished_at expires_at",
-            "attempt": "ready_at started_at finished_at",
+            "job": "enqueued_at due_at ready_at started_at finished_at expires_at retried_at",
+            "attempt": "ready_at started_at finished_at retried_at",
             "worker_session": "started_at seen_at lease_until",
             "hold": "since until",
         }
@@ -203,7 +203,22 @@ def test_a_job_retried_by_hand_keeps_its_first_attempt(queue):
     queue.run(HOUR)
     found = queue.why("job")
     assert [step.ending for step in found.timeline] == ["failed", "succeeded"]
-    assert hours(found.causes) == {"backoff": 2}
+    assert hours(found.causes) == {}
+
+
+def test_only_the_time_after_each_retry_by_hand_is_a_wait(queue):
+    queue.add("job")
+    queue.start_worker()
+    for _ in range(2):
+        queue.run(1, ending="failed", retry_in=HOUR)
+        queue.wait(HOUR)
+        queue.run(1, ending="failed")
+        queue.wait(9 * HOUR)
+        queue.store.control.retry(Selection())
+    queue.store.control.pause("task", "mail")
+    queue.wait(3 * HOUR)
+    [row] = waits.report(queue.store).by_task
+    assert hours(queue.why("job").causes) == hours(row.causes) == {"backoff": 2, "paused": 3}
 
 
 @pytest.mark.parametrize(
@@ -312,12 +327,23 @@ def test_a_folded_job_keeps_its_failure_when_its_survivor_is_retried_alone(queue
     assert "succeeded" not in queue.why("b").summary
 
 
-def test_a_job_that_was_cancelled_and_retried_waited_for_no_dependency(queue):
+def test_the_time_for_which_a_job_lay_cancelled_is_no_wait(queue):
     queue.add("job")
     queue.store.control.cancel(Selection())
     queue.wait(HOUR)
     queue.store.control.retry(Selection())
-    assert hours(queue.why("job").causes) == {"backoff": 1}
+    assert hours(queue.why("job").causes) == {}
+
+
+def test_a_dependent_that_is_retried_by_hand_waits_for_its_parent_from_then(queue):
+    queue.start_worker()
+    queue.add("parent", VIDEO)
+    queue.add("job", after=("parent",))
+    queue.run(1, VIDEO, ending="failed")
+    queue.wait(9 * HOUR)
+    queue.store.control.retry(Selection())
+    queue.run(2 * HOUR, VIDEO)
+    assert hours(queue.why("job").causes) == {"dependency": 2}
 
 
 def test_a_job_that_never_ran_tells_how_it_ended(queue):

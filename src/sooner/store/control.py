@@ -37,20 +37,20 @@ _OURS = " AND external IS NULL"
 _RECHECK = "SELECT seq, id, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
 _KEEP_LAST_ATTEMPT = """
     INSERT INTO sooner.attempt
-        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused)
-    SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error, paused
+        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused, retried_at)
+    SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error, paused, retried_at
     FROM sooner.job WHERE seq {in :seqs BIGINT} AND started_at IS NOT NULL
 """
 _REVIVE = f"""
     UPDATE sooner.job
-    SET state = 'blocked', unmet = {UNADMITTED}, ready_at = {{now}},
+    SET state = 'blocked', unmet = {UNADMITTED},
+        ready_at = CASE WHEN ready_at > {{now}} THEN ready_at ELSE {{now}} END,
         retried_at = {{now}}, failures = 0, crashes = 0, losses = 0,
         behind = lock_key IS NOT NULL, doomed_by = NULL,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
         token = NULL, worker = NULL, lease_until = NULL, paused = NULL,
         folded_into = CASE WHEN seq {{in :folded BIGINT}} THEN folded_into END,
-        suspended = FALSE, error = NULL, cause = NULL, refused_by = '',
-        due_at = CASE WHEN due_at > {{now}} THEN {{now}} ELSE due_at END
+        suspended = FALSE, error = NULL, cause = NULL, refused_by = ''
     WHERE seq {{in :seqs BIGINT}}
 """
 _UNFINISHED = "SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
@@ -86,6 +86,7 @@ class Control:
     def retry(self, selection: Selection, restart: bool = False) -> int:
         """Run failed, expired and cancelled jobs again, and such children of theirs.
 
+        A job that was not yet due keeps its time.
         With `restart`, a flow forgets its journal and its children, and begins afresh.
         """
         states = tuple(s for s in selection.states or STATES if s in RETRYABLE)

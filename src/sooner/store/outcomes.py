@@ -44,9 +44,9 @@ _FINISH = """
 """
 _KEEP_ATTEMPT = """
     INSERT INTO sooner.attempt
-        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused)
+        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused, retried_at)
     SELECT job.seq, attempt, ready_at, ended.started_at, ended.finished_at, worker, ending,
-        ended.error, ended.paused
+        ended.error, ended.paused, retried_at
     FROM {rows
         seq BIGINT, ending TEXT, started_at FLOAT, finished_at FLOAT, error TEXT, paused FLOAT
     } AS ended

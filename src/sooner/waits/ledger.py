@@ -83,7 +83,7 @@ class Attempts(Struct):
     job: Ints
     line: Ints
     first: Bools  # the job's first attempt
-    since: Floats  # the enqueue, or the end of the attempt before
+    since: Floats  # the enqueue, the end of the attempt before, or a retry by hand
     due: Floats
     gap: Ints  # the Cause of the time from `due` to `ready`
     ready: Floats
@@ -105,8 +105,11 @@ class Attempts(Struct):
         return 1 - self.paused(rows) / np.maximum(self.end[rows] - self.start[rows], _ROUNDING)
 
     @classmethod
-    def of(cls, entries: ArrayLike) -> Self:
-        """Sort rows of `LedgerEntry`, and clamp times: clocks differ, and ages are inherited."""
+    def of(cls, entries: ArrayLike, retried: Floats | None = None) -> Self:
+        """Sort rows of `LedgerEntry`, and clamp times: clocks differ, and ages are inherited.
+
+        `retried` has, for each, when its job had last been retried by hand. That begins a new wait.
+        """
         table = np.asarray(entries, float).reshape(-1, len(LedgerEntry._fields))
         raw = dict(zip(LedgerEntry._fields, table.T, strict=True))
         order = np.lexsort((raw["start"], raw["job"], raw["enqueued"]))  # NaN sorts last
@@ -120,11 +123,13 @@ class Attempts(Struct):
         first = np.diff(job, prepend=-1) != 0
         started = ~np.isnan(start)
         start = np.where(started, start, end)
-        since = np.minimum(np.where(first, column("enqueued"), np.roll(end, 1)), start)
+        before = np.where(first, column("enqueued"), np.roll(end, 1))
+        since = before if retried is None else np.fmax(before, retried[order])
+        fresh, since = first | (since > before), np.minimum(since, start)
         ready = np.clip(column("ready"), since, start)
         due = np.where(first, np.minimum(np.fmax(column("due"), since), ready), since)
         deferred = np.where(first, unlisted > 0, np.roll(column("deferred"), 1))
-        gaps = {Cause.SUSPENDED: deferred == 2, Cause.DEFER: deferred == 1, Cause.DEPENDENCY: first}
+        gaps = {Cause.SUSPENDED: deferred == 2, Cause.DEFER: deferred == 1, Cause.DEPENDENCY: fresh}
         return cls(
             job=job.astype(int),
             line=column("line").astype(int),

@@ -20,6 +20,7 @@ from sooner.waits.ledger import Attempts, HoldKey, Ledger, LedgerEntry, LedgerLi
 from sooner.waits.spans import Floats, Spans
 
 AROUND = 2000  # how many runs on each side of a job's start are read to explain its wait
+_COLUMNS = (*LedgerEntry._fields, "retried")
 _RENEWAL = 5.0  # seconds by which the record of a gate or a limit in force may be out of date
 _HOLDS = {"paused": Cause.PAUSED, "gate": Cause.GATE, "limit": Cause.LIMIT}
 
@@ -81,7 +82,7 @@ class _StoreReader:
     def __init__(self, session: Session, keep: int = 0) -> None:
         self._session = session
         self._keep = keep  # a job to read even if it is not yet due
-        self._blocks = [np.empty((0, len(LedgerEntry._fields)))]
+        self._blocks = [np.empty((0, len(_COLUMNS)))]
         self._kinds: dict[int, Kind] = {}
         self._waiting = self._folds = 0
 
@@ -97,8 +98,9 @@ class _StoreReader:
         self._waiting += int((waiting & kept).sum())
         self._name_kinds(job)
 
-        latest = np.zeros((len(table), len(LedgerEntry._fields)))
-        latest[:, :-2] = np.column_stack(
+        latest = np.zeros((len(table), len(_COLUMNS)))
+        latest[:, -1] = job["retried_at"]
+        latest[:, :-3] = np.column_stack(
             (
                 job["seq"],
                 job["kind"],
@@ -120,13 +122,14 @@ class _StoreReader:
         """Make an entry of each earlier attempt, from its job's latest one."""
         order = np.argsort(latest[:, 0])
         found = history.attempts(self._session, latest[order, 0].astype(int).tolist())
-        columns = np.array(found, float).reshape(-1, 8).T
-        seq, number, ready, start, end, worker, paused, deferred = columns
+        columns = np.array(found, float).reshape(-1, 9).T
+        seq, number, ready, start, end, worker, paused, deferred, retried = columns
         owner = order[latest[order, 0].searchsorted(seq)]
         entries = latest[owner]
         told = {"ready": ready, "start": start, "end": end, "run": end - start - paused}
-        for name, values in {**told, "worker": worker, "deferred": deferred}.items():
-            entries[:, LedgerEntry._fields.index(name)] = values
+        told |= {"worker": worker, "deferred": deferred, "retried": retried}
+        for name, values in told.items():
+            entries[:, _COLUMNS.index(name)] = values
         return np.asarray(entries[number <= counts[owner]])  # not one that ended since we looked
 
     def _name_kinds(self, job: dict[str, Floats]) -> None:
@@ -137,8 +140,8 @@ class _StoreReader:
     def ledger(self, horizon: float, span: tuple[float, float] | None = None) -> Ledger:
         """`span` is the time for which workers and holds are wanted, if not for every wait."""
         entries, self._blocks = np.concatenate(self._blocks), []
-        attempts, now = Attempts.of(entries), self._session.now()
-        # With nothing to block it, a job that got ready late was retried before it ever started.
+        attempts, now = Attempts.of(entries[:, :-1], entries[:, -1]), self._session.now()
+        # With nothing to block it, a job that got ready late kept its backoff through a retry.
         late = np.flatnonzero((attempts.gap == Cause.DEPENDENCY) & (attempts.ready > attempts.due))
         retried = history.independent(self._session, attempts.job[late].tolist())
         attempts.gap[late[np.isin(attempts.job[late], retried)]] = Cause.BACKOFF

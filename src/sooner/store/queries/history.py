@@ -31,6 +31,7 @@ class Timing(NamedTuple):
     attempt: int
     folded_into: int | None
     paused: float | None  # seconds for which its attempt lent its slot, once that has ended
+    retried_at: float | None  # by hand
 
 
 TIMING_COLUMNS = """
@@ -38,7 +39,7 @@ TIMING_COLUMNS = """
     CASE WHEN state <> 'blocked' AND unmet = 0 AND folded_into IS NULL AND doomed_by IS NULL
         AND NOT behind
     THEN ready_at END,
-    started_at, finished_at, size, worker, attempt, folded_into, paused
+    started_at, finished_at, size, worker, attempt, folded_into, paused, retried_at
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
 _PAGE = f"""
@@ -54,7 +55,7 @@ _FRONT = f"""
 """
 _ATTEMPTS = """
     SELECT job, number, ready_at, started_at, finished_at, worker, coalesce(paused, 0),
-        CASE ending WHEN 'deferred' THEN 1 WHEN 'suspended' THEN 2 ELSE 0 END
+        CASE ending WHEN 'deferred' THEN 1 WHEN 'suspended' THEN 2 ELSE 0 END, retried_at
     FROM sooner.attempt WHERE job {in :seqs BIGINT}
 """
 _INDEPENDENT = """
@@ -162,7 +163,7 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
 
 
 def attempts(session: Session, seqs: list[int]) -> list[Row]:
-    """Return job, number, the three times, worker, paused, and `LedgerEntry.deferred`."""
+    """Return job, number, the three times, worker, paused, `LedgerEntry.deferred`, retried."""
     return _among(session, _ATTEMPTS, seqs)
 
 
