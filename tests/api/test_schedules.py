@@ -100,12 +100,13 @@ def test_a_tick_that_finds_the_disk_full_holds_up_no_job_and_stays_due(app, dige
     waiting = digest.enqueue("acme")
     app.schedule("acme", "@yearly", digest, args=("acme",))
     pass_time(app, 400)
-    spec, cron = WorkerSpec("worker", slots=1), CronScheduler(app)
+    spec = WorkerSpec("worker", slots=1)
     with monkeypatch.context() as patch:
         nearly_full = sqlite_space.DiskSpace(1 << 30, headroom=1 << 30, plenty=False, tight=False)
         patch.setattr(sqlite, "make_room", lambda path: nearly_full)
         app.store.close()
-        with closing(Dispatcher(app.store, spec, Settings(), cron=cron)) as worker:
+        CronScheduler(app).run(0.0)
+        with closing(Dispatcher(app.store, spec, Settings())) as worker:
             worker.tick()
             assert worker.claim(Capacity(1))[0].claims[0].id == waiting.id
     assert (app.store.jobs.count(Selection()), tick(app)) == (1, 2)

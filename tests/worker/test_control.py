@@ -247,3 +247,41 @@ def test_cron_gives_one_job_a_tick_across_workers(project):
     before = store.jobs.count(everything)
     wait_for(lambda: len(project.notes("ticks")) >= before + 2)
     assert store.jobs.count(everything) - before <= time.time() - last_tick
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_hook_that_hangs_at_a_tick_holds_up_no_other_job_and_no_stop(local, stored):
+    shop = local.tasks(f"""
+        @app.on_enqueue
+        def hang(job):
+            if job.task == "shop.tick":
+                note("hanging")
+                until("never")
+
+        @{"app.task" if stored else "app.every(1)"}
+        def tick(): ...
+
+        @app.task
+        def one(): return 1
+    """)
+    if stored:
+        shop.app.schedule("tick", "@every 1s", shop.tick)
+    worker = local.worker()
+    wait_for(lambda: local.notes("hanging"))
+    assert shop.one.enqueue().result(30) == 1
+    worker.terminate()
+    assert worker.wait(30) == 0
+
+
+def test_burst_runs_the_ticks_that_were_due_at_its_start(project):
+    shop = project.tasks("""
+        app.on_enqueue(lambda job: time.sleep(0.3))
+
+        @app.task
+        def tick(): note("ticks")
+    """)
+    shop.app.schedule("tick", "@yearly", shop.tick)
+    with shop.app.store.db.session() as session:
+        session.query("UPDATE sooner.schedule SET next_at = 1")
+    project.drain()
+    assert len(project.notes("ticks")) == 1

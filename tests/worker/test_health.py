@@ -44,7 +44,7 @@ def test_a_blocked_loop_fails_both_probes_and_a_long_job_neither(local):
     assert (probe("livez").status_code, probe("other").status_code) == (200, 404)
 
 
-def test_a_hook_that_hangs_the_dispatch_thread_fails_liveness(local):
+def test_a_hook_that_hangs_a_tick_fails_liveness(local):
     shop = local.tasks("""
         app.on_enqueue(lambda job: until("never"))
 
@@ -53,7 +53,7 @@ def test_a_hook_that_hangs_the_dispatch_thread_fails_liveness(local):
     """)
     _, probe = probed(local)
     shop.app.schedule("tick", "* * * * * *", shop.tick)
-    wait_for(lambda: "dispatch thread" in probe("livez").text, every=0.1)
+    wait_for(lambda: "ticks schedules" in probe("livez").text, every=0.1)
 
 
 def test_a_silent_store_fails_readiness_alone(tmp_path, postgres, postgres_url):

@@ -13,7 +13,6 @@ from contextlib import suppress
 from sooner.dispatch import giving_way
 from sooner.dispatch.claimer import Claimer
 from sooner.dispatch.completer import Completer, Settled
-from sooner.dispatch.cron_scheduler import CronScheduler
 from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch, InFlight
 from sooner.dispatch.lease import Lease
 from sooner.dispatch.maintenance import MaintenanceThread
@@ -51,7 +50,6 @@ class Dispatcher:
         no_prefetch: Collection[str] = (),
         lease: float = LEASE,
         retention: Retention | None = None,
-        cron: CronScheduler | None = None,
         wake: Callable[[], None] | None = None,
         introduce: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
@@ -64,7 +62,6 @@ class Dispatcher:
         self._store = store
         self._spec = spec
         self._no_prefetch = no_prefetch
-        self._cron = cron
         self._introduce = introduce
         self._clock = clock
         self._lease = Lease(store, self._spec, lease, clock)
@@ -100,6 +97,10 @@ class Dispatcher:
         self.disowned: set[Key] = set()  # those that `tick` returns because they are not ours
         self.listener: Listener | None = None
 
+    def now(self) -> float:
+        """On the store's clock. Any thread may ask."""
+        return self._now()
+
     @property
     def wake_at(self) -> float:
         """On the monotonic clock."""
@@ -112,8 +113,6 @@ class Dispatcher:
         if self._has_room:
             times.append(self._claimer.wake_at)
             dates.append(self._throttles.next_lift)
-        if self._cron and not self._stopping:
-            dates.append(self._cron.next_tick)
         return min(*times, min(dates) - self._lease.offset)
 
     @property
@@ -173,8 +172,6 @@ class Dispatcher:
                 self._polling.run_if_due()
                 self._promote()
                 self._sharing.run_if_due()
-                if self._cron and not stopping:
-                    self._cron.run(self._now())
         except StoreError:
             self._unsubscribe()
             raise

@@ -13,7 +13,7 @@ from sooner.store.schedules import DueSchedules, Overtaken, advance
 
 log = logging.getLogger("sooner")
 
-BATCH = 200  # between two rounds of claims
+BATCH = 200  # in one transaction, which claims may have to wait for
 POLL_SECONDS = 1.0  # for schedules that are new or changed
 FULL_SECONDS = 10.0  # until another try on a disk that is full
 UNREADABLE_SECONDS = 60.0  # until another try at a schedule whose zone this machine lacks
@@ -26,18 +26,21 @@ class StoredSchedules:
         self._app = app
         self.look_at = 0.0  # on the store's clock
 
-    def run(self, now: float) -> None:
+    def run(self, now: float) -> bool:
+        """Return True if more may be due already."""
         poll = self._app.store.schedules.poll(self._app.tasks, BATCH)
         if not poll.rows:
             self.look_at = now + min(POLL_SECONDS, (poll.next_at or math.inf) - poll.now)
-            return
+            return False
         try:
             self._enqueue(poll)
+            return len(poll.rows) == BATCH
         except Overtaken:  # most likely by another worker, which is best left to do the rest
             self.look_at = now + POLL_SECONDS / 2
         except StoreFull as error:  # only running jobs makes room, so go on to that
             self.look_at = now + FULL_SECONDS
             log.error("put off the ticks of stored schedules: %s", error)
+        return False
 
     def _enqueue(self, poll: DueSchedules) -> None:
         @cache  # many schedules share their times
@@ -54,7 +57,7 @@ class StoredSchedules:
                     jobs += tick(self._app.tasks[row.task], row).jobs
             except StoreError:
                 raise
-            except Exception as error:  # the task's own functions, or an on_enqueue hook
+            except BaseException as error:  # the task's own functions, or an on_enqueue hook
                 skipped.append((row.name, error))
             ticks.append((row, next_at))
         self._app.store.enqueue(jobs, only_if=partial(advance, ticks=ticks))

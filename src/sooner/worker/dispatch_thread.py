@@ -9,7 +9,7 @@ from collections.abc import Callable
 from sooner.backoff import Backoff
 from sooner.client.app import App
 from sooner.client.remote import spec_of
-from sooner.dispatch.cron_scheduler import CronScheduler
+from sooner.dispatch.cron_scheduler import CronThread
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.failure_notifier import FailureNotifier
 from sooner.dispatch.giving_way import LOOK_SECONDS
@@ -47,10 +47,10 @@ class DispatchThread(threading.Thread):
             no_prefetch={task.name for task in tasks if task.config.killable},
             lease=config.lease,
             retention=app.retention,
-            cron=CronScheduler(app),
             wake=self.wake,
             introduce=self._introduce,
         )
+        self.cron = CronThread(app, self._dispatcher.now)
         self._store = app.store
         self._specs = {task.name: spec_of(task) for task in tasks}
         self._learning = LearningThread(app)
@@ -91,6 +91,7 @@ class DispatchThread(threading.Thread):
     def stop(self) -> None:
         """Claim no more, and finish once every outcome is in the store."""
         self.stopping = True
+        self.cron.closed.set()
         self.wake()
 
     def run(self) -> None:
@@ -100,6 +101,7 @@ class DispatchThread(threading.Thread):
                     self._try_exchange()
                 if not self.stopping or self.unsaved:
                     self._wait()
+            self.cron.close()
             self._dispatcher.close()
             if self._notifier:
                 self._notifier.close(drain=self.drained)
@@ -150,6 +152,7 @@ class DispatchThread(threading.Thread):
                 if self._notifier:
                     self._notifier.start()
                 self._learning.start()
+                self.cron.start()
                 self._job_log.started(self._config.processes)
             if not self.stopping:
                 batches = dispatcher.claim(capacity, gated=self._gates.closed(), skip=unplaceable)
@@ -177,7 +180,7 @@ class DispatchThread(threading.Thread):
     def _check_burst(self) -> None:
         if (now := time.monotonic()) >= self._burst_check_at:
             self._burst_check_at = now + BURST_POLL_SECONDS
-            if self._gates.answered and self._dispatcher.drained():
+            if self._gates.answered and self.cron.caught_up and self._dispatcher.drained():
                 self.stopping = self.drained = True
                 self._wake_supervisor()
 

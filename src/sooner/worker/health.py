@@ -32,6 +32,8 @@ class Health:
             cause = "the supervisor's loop has not come round"
         elif self._dispatch.looped_at < since and not _waits_for_store(self._dispatch):
             cause = "the dispatch thread has not come round"
+        elif (cron := self._dispatch.cron).looped_at < since and not _waits_for_store(cron):
+            cause = "the thread that ticks schedules has not come round"
         return cause and f"{cause} for {self._stuck_after:g} s"
 
     def unready(self) -> str | None:
