@@ -2,7 +2,7 @@
 
 import time
 from contextlib import closing
-from datetime import datetime, timedelta, tzinfo
+from datetime import UTC, datetime, timedelta, tzinfo
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -149,3 +149,10 @@ def test_interval_must_be_whole_seconds(embedded, seconds):
 
 def test_step_as_long_as_its_field_is_taken():
     assert Cron("*/60 */24 * * *").next_after(1e9) == Cron("@daily").next_after(1e9)
+
+
+def test_celerys_first_week_and_monday_is_the_first_monday():
+    found = ticks(Cron("0 9 * * MON#1"), 1e9, 1e9 + 365 * 86400)
+    days = [datetime.fromtimestamp(tick, UTC) for tick in found]
+    assert len(days) == 12
+    assert all(day.weekday() == 0 and day.day <= 7 for day in days)
