@@ -143,13 +143,16 @@ class Machine(RuleBasedStateMachine):
     @rule(picks=picks, endings=st.tuples(endings, endings, endings), stale=picks)
     def settle(self, picks, endings, stale):
         outcomes = [self.jobs.outcome(claim) for claim in newest(self.stale, stale)]
-        expected = set()
+        expected = {}
         for id, ending in zip(dict.fromkeys(newest(self.held, picks)), endings, strict=False):
             claim, _ = self.held[id]
             outcomes.append(self.jobs.outcome(claim, *ending))
-            expected.add((claim.seq, claim.token))
+            cancelled = ("unstarted" if ending[0] == "unstarted" else "cancelled", None)
+            cancelling = self.model.jobs[id].cancelling
+            expected[claim.seq, claim.token] = cancelled if cancelling else ending
             self.stop(id, *ending)
-        assert self.store.claims.settle(outcomes)[0] == expected
+        stored = self.store.claims.settle(outcomes)[0]
+        assert {key: (each.ending, each.retry_in) for key, each in stored.items()} == expected
 
     @precondition(lambda self: self.model.jobs)
     @rule(rescue=st.booleans(), expire=st.booleans())

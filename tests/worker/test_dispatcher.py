@@ -14,7 +14,8 @@ from sooner.errors import StoreError, StoreFull, StoreUnavailable
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import FRESH, RELEASE_AFTER, Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.records import NewJob, Outcome, WorkerSpec
+from sooner.store.records import NewJob, Outcome, Selection, WorkerSpec
+from sooner.worker.job_log import JobLog
 from tests.servers import wait_for
 
 ROOMY = Capacity(8, prefetch_seconds=1.0, prefetch_jobs=1000)
@@ -220,3 +221,28 @@ def test_result_that_finds_the_disk_full_waits_for_room(store, dispatcher, monke
         run(dispatcher, result="1")
     wait_for(lambda: dispatcher.settle() and not dispatcher.unsettled)
     assert store.jobs.get("large").state == "succeeded"
+
+
+@pytest.mark.parametrize(("ending", "retry_in"), [("succeeded", None), ("failed", 5.0)])
+def test_a_cancelled_job_is_logged_and_counted_as_cancelled_however_its_task_ended(
+    store, caplog, ending, retry_in
+):
+    enqueue(store, "work", "a")
+    with closing(start(store)) as worker:
+        worker.refresh()
+        batches = worker.claim(ROOMY)
+        store.control.cancel(Selection())
+        worker.report(end(batches, ending=ending, retry_in=retry_in))
+        with caplog.at_level("INFO", "sooner.jobs"):
+            JobLog(WorkerSpec("worker"), as_json=False).record(worker.settle())
+    [line] = (record for record in caplog.records if record.name == "sooner.jobs")
+    assert line.levelname == "INFO" and line.message.startswith("work a cancelled after")
+    assert store.estimates.load() == store.estimates.totals("succeeded") == {}
+
+
+@pytest.mark.parametrize("ending", ["succeeded", "failed"])
+def test_calls_that_fold_into_one_run_count_once_however_it_ends(store, ending):
+    enqueue(store, "work", *"abc", coalesce="key")
+    with closing(start(store)) as worker:
+        run(worker, ending=ending)
+    assert store.estimates.totals(ending) == {"work": 1}

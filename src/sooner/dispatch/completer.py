@@ -14,7 +14,7 @@ from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch
 from sooner.errors import StoreError, StoreFull, StoreLost
 from sooner.store import Store
 from sooner.store.engines.notifications import Notification
-from sooner.store.records import Failure, Key, Outcome
+from sooner.store.records import Failure, Key, Outcome, Stored
 
 MAX_LAG = 0.05  # a write that takes longer is waited for, so few ended jobs are ever unrecorded
 MAX_REFUSALS = 3
@@ -23,13 +23,13 @@ MAX_KEPT_BYTES = 8 * MAX_BYTES
 
 
 class Settled(NamedTuple):
-    accepted: ByBatch
+    accepted: ByBatch  # as the store recorded them, which is what logs and statistics go by
     stale: int  # outcomes that were already recorded, or whose claim no longer held
 
 
 class _Write(NamedTuple):
     ended: ByBatch
-    reply: Future[tuple[set[Key], Notification]]
+    reply: Future[tuple[Stored, Notification]]
     began_at: float
 
 
@@ -139,7 +139,7 @@ class Completer:
                 self._writing = None
 
     def _conclude(
-        self, ended: ByBatch, get_reply: Callable[[], tuple[set[Key], Notification]]
+        self, ended: ByBatch, get_reply: Callable[[], tuple[Stored, Notification]]
     ) -> None:
         try:
             reply = get_reply()
@@ -174,9 +174,9 @@ class Completer:
             ended.setdefault(batch, []).append(outcome)
         self._deliver(ended, *self._store.claims.settle(_outcomes(ended)))
 
-    def _deliver(self, ended: ByBatch, accepted: set[Key], notification: Notification) -> None:
-        if stale := sum(map(len, ended.values())) - len(accepted):
-            ended = {b: [o for o in ended[b] if (o.seq, o.token) in accepted] for b in ended}
+    def _deliver(self, ended: ByBatch, stored: Stored, notification: Notification) -> None:
+        stale = sum(map(len, ended.values())) - len(stored)
+        ended = {b: [s for o in ended[b] if (s := stored.get((o.seq, o.token)))] for b in ended}
         self._on_settled(Settled(ended, stale), notification)
 
 

@@ -22,7 +22,7 @@ from sooner.store.limits import TaskLimits, claim_within
 from sooner.store.lines import HEADS, LineHead, by_kind
 from sooner.store.locking import UNADMITTED
 from sooner.store.outcomes import settle
-from sooner.store.records import Claim, Key, Line, Outcome
+from sooner.store.records import Claim, Key, Line, Outcome, Stored
 
 GIVE_WAY = 0.005  # for another worker to take its turn under a limit
 
@@ -144,8 +144,8 @@ class Claims:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def settle(self, outcomes: Sequence[Outcome]) -> tuple[set[Key], Notification]:
-        """Return the claims whose outcomes were accepted, and what those set in motion."""
+    def settle(self, outcomes: Sequence[Outcome]) -> tuple[Stored, Notification]:
+        """Return the accepted outcomes as they were stored, and what those set in motion."""
         with self._db.session() as session:
             return settle(session, outcomes), session.notification
 

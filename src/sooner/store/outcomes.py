@@ -14,11 +14,13 @@ from sooner.store.engines.notation import chunks
 from sooner.store.flows.suspension import suspend
 from sooner.store.folding import place
 from sooner.store.locking import Keys, locked
-from sooner.store.records import Failure, Key, Outcome
+from sooner.store.records import Failure, Outcome, Stored
 from sooner.store.shares import announce
 
 PROMPT_BATCHES = 2  # of dependents, released before `settle` returns; maintenance does the rest
 
+# A job that ends unstarted was cancelled after its claim.
+_STATES = {"succeeded": "succeeded", "cancelled": "cancelled", "unstarted": "cancelled"}
 _CANCELLED = {  # by how the attempt ended
     "succeeded": "a cancel was requested as it ran, but the task returned:"
     " unless it checks for cancels, it ran to its end",
@@ -72,9 +74,9 @@ _REQUEUE = f"""
 """
 
 
-def settle(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
-    """Apply the outcomes, and return the claims whose outcome was accepted."""
-    accepted: set[Key] = set()
+def settle(session: Session, outcomes: Sequence[Outcome]) -> Stored:
+    """Apply the outcomes, and return the accepted ones as stored, which a cancel changes."""
+    accepted: Stored = {}
     linked: list[int] = []
     with session.group():
         for part in chunks([len(o.result or o.error or "") for o in outcomes]):
@@ -91,15 +93,15 @@ def settle(session: Session, outcomes: Sequence[Outcome]) -> set[Key]:
     return accepted
 
 
-def _finish(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> list[int]:
-    """End jobs for good, add their claims to `accepted`, and return those that are linked."""
+def _finish(session: Session, outcomes: list[Outcome], accepted: Stored) -> list[int]:
+    """End jobs for good, add their outcomes to `accepted`, and return those that are linked."""
     if not outcomes:
         return []
     rows = [
         (
             o.seq,
             o.token,
-            o.ending if o.ending in ("succeeded", "cancelled") else "failed",
+            _STATES.get(o.ending, "failed"),
             o.started_at,
             o.finished_at,
             o.result,
@@ -116,13 +118,14 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> li
         ended = session.query(_FINISH, rows=rows)
         if failing:
             notices.record(session, [row[0] for row in ended if row[:2] in failing])
-    accepted.update([row[:2] for row in ended])
+    given = {(o.seq, o.token): o for o in outcomes}
+    accepted |= given if len(ended) == len(given) else {row[:2]: given[row[:2]] for row in ended}
     session.notification.ended.update([row[3] for row in ended if row[3] is not None])
     session.notification.freed.update([row[4:] for row in ended if row[4] is not None])
     return [row[0] for row in ended if row[2]]
 
 
-def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: set[Key]) -> list[int]:
+def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: Stored) -> list[int]:
     """Put jobs back in line, but end those that were cancelled as they ran, however they ended.
 
     A cancelled flow that would have run again does so at once, for its clean-up steps.
@@ -141,7 +144,7 @@ def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: set[
                 elif outcome.retry_in is not None:
                     again.append(outcome)
         _requeue(session, again)
-        accepted.update((outcome.seq, outcome.token) for outcome in again)
+        accepted |= {(outcome.seq, outcome.token): outcome for outcome in again}
         if again and keys.folds:  # each merges with the job that has waited behind it
             with locked(session, (), keys) as primaries:
                 place(session, primaries.values(), keys)
@@ -151,8 +154,9 @@ def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: set[
 def _cancelled(outcome: Outcome, now: float) -> Outcome:
     times = (outcome.started_at or now, outcome.finished_at or now)
     error = Failure("Cancelled", _CANCELLED.get(outcome.ending, "a caller stopped it as it ran"))
-    key = outcome.seq, outcome.token
-    return Outcome(*key, "cancelled", *times, error=error.to_json(), paused=outcome.paused)
+    key, ran = (outcome.seq, outcome.token), outcome.ending != "unstarted"
+    ended = Outcome(*key, "cancelled" if ran else "unstarted", *times, error=error.to_json())
+    return replace(ended, cpu=outcome.cpu, hogged=outcome.hogged, paused=outcome.paused)
 
 
 def _requeue(session: Session, outcomes: list[Outcome]) -> None:

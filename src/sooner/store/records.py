@@ -179,6 +179,9 @@ class Outcome(Struct, array_like=True, gc=False):
     paused: float | None = None  # seconds, between its start and its end, in which it lent its slot
 
 
+Stored = dict[Key, Outcome]  # by claim: its outcome as the store recorded it
+
+
 def unstarted(seq: int, token: int) -> Outcome:
     return Outcome(seq, token, "unstarted", retry_in=0.0)
 

@@ -111,6 +111,8 @@ class JobLog:
             log.warning("%s, but %s", line, error.message)
         elif succeeded:
             log.info("%s, waited %s", line, duration(outcome.started_at - claim.ready_at))
+        elif ending == "cancelled" and error:
+            log.info("%s: %s", line, error.message)
         elif error is None:
             log.info("%s%s", line, _next(outcome) if outcome.retry_in is not None else "")
         elif outcome.retry_in is not None:

@@ -35,13 +35,13 @@ def settle(
         for key in outcomes.keys() & group.delivered.keys():
             outcomes[key].predicted = group.delivered[key].predicted
 
-    accepted: set[Key] = set()
+    accepted: dict[Key, Outcome] = {}
     if outcomes:
         accepted, notification = app.store.claims.settle(list(outcomes.values()))
         # Statistics go by the run time that the consumer reported.
         timed = {
             key: replace(
-                outcomes[key], started_at=0.0, finished_at=_seconds(firsts[key], claims[key], now)
+                accepted[key], started_at=0.0, finished_at=_seconds(firsts[key], claims[key], now)
             )
             for key in accepted
         }
