@@ -7,6 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sooner.integrations.celery.events import TaskDelivery, TaskEvent
 from sooner.integrations.celery.records import record
+from sooner.scheduling.history import History
 from sooner.scheduling.kind import Kind
 from sooner.scheduling.recipe import Recipe, Term
 from sooner.status import status
@@ -239,6 +240,31 @@ def test_metrics_count_what_happened_under_bounded_labels(api, monkeypatch):
     assert ready == {"default": 0, "q0": 1, "q1": 1, "(other)": 7}
     assert samples["sooner_http_requests_total", "404", "get"] == 1
     assert samples["sooner_wait_mean_seconds", "no_worker"] > 0
+
+
+def test_an_ack_of_a_cancelled_job_is_no_success(app, api):
+    api.submit("work")
+    token = api.take()["token"]
+    app.store.control.cancel(Selection())
+    api.call("ack", token=token, seconds=2)
+    api.site.close()
+    assert app.store.estimates.load() == app.store.estimates.totals("succeeded") == {}
+
+
+def test_a_restarted_server_counts_each_task_under_the_same_name(app, api, monkeypatch):
+    monkeypatch.setattr(metrics, "MAX_VALUES", 3)
+
+    def successes():
+        found = scrape(api).items()
+        return {key[1]: n for key, n in found if key[0] == "sooner_task_successes_total" and n}
+
+    for task in "zyxbaz":
+        api.submit(task)
+        successes()
+        app.store.estimates.save({Kind("default", 0, task): History(1, 0, 1, 1.0)})
+    before = successes()
+    api.site._metrics = metrics.Metrics()
+    assert successes() == before == {"z": 2, "y": 1, "x": 1, "(other)": 2}
 
 
 def test_the_tasks_page_says_what_a_tasks_run_time_follows(app, api):

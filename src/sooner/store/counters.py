@@ -11,9 +11,11 @@ BOUNDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 900, 3600, f
 Totals = dict[str, Counter[str]]  # by task, and then by name
 
 _ADD = """
-    INSERT INTO sooner.counter SELECT * FROM {rows task TEXT, name TEXT, value FLOAT} AS new
+    INSERT INTO sooner.counter
+    SELECT new.*, {now} FROM {rows task TEXT, name TEXT, value FLOAT} AS new
     WHERE TRUE ON CONFLICT (task, name) DO UPDATE SET value = counter.value + excluded.value
 """
+_READ = "SELECT task, name, value FROM sooner.counter ORDER BY since, task"
 
 
 class Tally:
@@ -55,8 +57,9 @@ def add(session: Session, amounts: Mapping[tuple[str, str], float]) -> None:
 
 
 def read(db: Database) -> Totals:
+    """Tasks come in the order in which they were first counted."""
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     with db.session() as session:
-        for task, name, value in session.query("SELECT task, name, value FROM sooner.counter"):
+        for task, name, value in session.query(_READ):
             totals[task][name] = value
     return totals

@@ -24,9 +24,11 @@ _RECORD = f"""
         SELECT 1 FROM sooner.mark WHERE name = 'on_failure' AND at > {{now}} - CAST(:keep AS FLOAT)
     )
 """
+# Jobs that were folded into one count once, as they do when it succeeds.
 _COUNT = """
     INSERT INTO sooner.counter
-    SELECT task, 'failed', count(*) FROM sooner.job WHERE seq {in :seqs BIGINT}
+    SELECT task, 'failed', count(*), {now} FROM sooner.job
+    WHERE seq {in :seqs BIGINT} AND CASE WHEN folded_into IS NULL THEN TRUE END
     GROUP BY task ORDER BY task
     ON CONFLICT (task, name) DO UPDATE SET value = counter.value + excluded.value
 """

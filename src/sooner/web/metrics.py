@@ -27,8 +27,6 @@ OTHER = "(other)"
 
 class Metrics(Collector):
     def __init__(self) -> None:
-        self._queues: set[str] = set()
-        self._tasks: set[str] = set()
         self._families: list[Metric] = []
         self.requests: Counter[tuple[str, int]] = Counter()  # by operation and status code
 
@@ -36,11 +34,13 @@ class Metrics(Collector):
         return self._families
 
     def text(self, status: Status, report: Report, totals: Totals) -> bytes:
+        # Counted tasks go first and in the store's order, so no count moves between two series.
+        task = _labeller([*totals, *status.tasks])
         self._families = [
             *_totals(status),
-            *self._by_queue(status),
-            *self._by_task(status),
-            *self._counted(status, totals),
+            *_by_queue(status),
+            *_by_task(status, task),
+            *_counted(status, totals, task),
             *_waits(report),
             _family(
                 "http_requests_total",
@@ -51,50 +51,54 @@ class Metrics(Collector):
         ]
         return generate_latest(self)
 
-    def _by_queue(self, status: Status) -> Iterator[Metric]:
-        queues = [(_label(self._queues, queue.name), queue) for queue in status.queues]
-        ready = [(name, queue.ready) for name, queue in queues]
-        running = [(name, queue.running) for name, queue in queues]
-        unknown = {name for name, queue in queues if queue.ready and queue.work is None}
-        work = [(name, queue.work or 0) for name, queue in queues if name not in unknown]
-        oldest = [(name, queue.oldest_wait or 0) for name, queue in queues]
-        workers = [(name, queue.workers) for name, queue in queues]
-        paused = [(name, queue.paused) for name, queue in queues]
-        by = ["queue"]
-        yield _family("queue_ready_jobs", "Jobs that could start now.", by, ready)
-        yield _family("queue_running_jobs", "Jobs in live workers' slots.", by, running)
-        yield _family("queue_work_seconds", "The predicted run time of ready jobs.", by, work)
-        yield _family("queue_oldest_wait_seconds", "The longest wait so far.", by, oldest, max)
-        yield _family("queue_workers", "Live workers that serve the queue.", by, workers, min)
-        yield _family("queue_paused", "1 if the queue is paused.", by, paused, max)
-        needed = [(name, str(wait), n) for name, q in queues for wait, n in q.slots_needed.items()]
-        about = "The slots that would start its jobs within `wait` seconds."
-        yield _family("queue_slots_needed", about, [*by, "wait"], needed)
 
-    def _by_task(self, status: Status) -> Iterator[Metric]:
-        kinds = [(_label(self._tasks, kind.task), kind) for kind in status.kinds]
-        runs = [(_label(self._tasks, task), total) for task, total in status.successes.items()]
-        ready = [(name, kind.ready) for name, kind in kinds]
-        estimates = [(name, kind.estimate) for name, kind in kinds if kind.runs]
-        by = ["task"]
-        yield _family("task_successes_total", "Successful runs.", by, runs)
-        yield _family("task_ready_jobs", "Jobs that could start now.", by, ready)
-        yield _family(
-            "task_estimate_seconds", "The learned run time of its slowest kind.", by, estimates, max
-        )
+def _by_queue(status: Status) -> Iterator[Metric]:
+    label = _labeller(queue.name for queue in status.queues)
+    queues = [(label(queue.name), queue) for queue in status.queues]
+    ready = [(name, queue.ready) for name, queue in queues]
+    running = [(name, queue.running) for name, queue in queues]
+    unknown = {name for name, queue in queues if queue.ready and queue.work is None}
+    work = [(name, queue.work or 0) for name, queue in queues if name not in unknown]
+    oldest = [(name, queue.oldest_wait or 0) for name, queue in queues]
+    workers = [(name, queue.workers) for name, queue in queues]
+    paused = [(name, queue.paused) for name, queue in queues]
+    by = ["queue"]
+    yield _family("queue_ready_jobs", "Jobs that could start now.", by, ready)
+    yield _family("queue_running_jobs", "Jobs in live workers' slots.", by, running)
+    yield _family("queue_work_seconds", "The predicted run time of ready jobs.", by, work)
+    yield _family("queue_oldest_wait_seconds", "The longest wait so far.", by, oldest, max)
+    yield _family("queue_workers", "Live workers that serve the queue.", by, workers, min)
+    yield _family("queue_paused", "1 if the queue is paused.", by, paused, max)
+    needed = [(name, str(wait), n) for name, q in queues for wait, n in q.slots_needed.items()]
+    about = "The slots that would start its jobs within `wait` seconds."
+    yield _family("queue_slots_needed", about, [*by, "wait"], needed)
 
-    def _counted(self, status: Status, totals: Totals) -> Iterator[Metric]:
-        series: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for task in {*totals, *status.tasks}:  # at zero before the first failure, for `increase`
-            series[_label(self._tasks, task)].update(totals.get(task))
-        failures = [(task, counts["failed"]) for task, counts in series.items()]
-        yield _family("task_failures_total", "Jobs that failed or expired.", ["task"], failures)
-        for name, text in (("wait", "From ready to start."), ("run", "From start to end.")):
-            family = HistogramMetricFamily(f"sooner_task_{name}_seconds", text, labels=["task"])
-            for task, counts in series.items():
-                buckets = [(floatToGoString(at), counts[f"{name} {at}"]) for at in BOUNDS]  # type: ignore[no-untyped-call]
-                family.add_metric([task], buckets, counts[f"{name} sum"])
-            yield family
+
+def _by_task(status: Status, label: Callable[[str], str]) -> Iterator[Metric]:
+    kinds = [(label(kind.task), kind) for kind in status.kinds]
+    ready = [(name, kind.ready) for name, kind in kinds]
+    estimates = [(name, kind.estimate) for name, kind in kinds if kind.runs]
+    by = ["task"]
+    yield _family("task_ready_jobs", "Jobs that could start now.", by, ready)
+    yield _family(
+        "task_estimate_seconds", "The learned run time of its slowest kind.", by, estimates, max
+    )
+
+
+def _counted(status: Status, totals: Totals, label: Callable[[str], str]) -> Iterator[Metric]:
+    series: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for task in {*totals, *status.tasks}:  # at zero before the first failure, for `increase`
+        series[label(task)].update(totals.get(task))
+    successes = [(task, counts["succeeded"]) for task, counts in series.items()]
+    yield _family("task_successes_total", "Jobs that succeeded.", ["task"], successes)
+    failures = [(task, counts["failed"]) for task, counts in series.items()]
+    yield _family("task_failures_total", "Jobs that failed or expired.", ["task"], failures)
+    for name, text in (("wait", "From ready to start."), ("run", "From start to end.")):
+        family = HistogramMetricFamily(f"sooner_task_{name}_seconds", text, labels=["task"])
+        for task, counts in series.items():
+            buckets = [(floatToGoString(at), counts[f"{name} {at}"]) for at in BOUNDS]  # type: ignore[no-untyped-call]
+            family.add_metric([task], buckets, counts[f"{name} sum"])
+        yield family
 
 
 def _totals(status: Status) -> Iterator[Metric]:
@@ -123,11 +127,10 @@ def _waits(report: Report) -> Iterator[Metric]:
     yield _family("wait_mean_seconds", "Recent jobs' mean wait, by cause.", ["cause"], causes)
 
 
-def _label(named: set[str], name: str) -> str:
-    """The first names seen keep their series, so that no counter moves between two."""
-    if len(named) < MAX_VALUES:
-        named.add(name)
-    return name if name in named else OTHER
+def _labeller(names: Iterable[str]) -> Callable[[str], str]:
+    """The first of these names have series of their own, and the rest share one."""
+    named = set(list(dict.fromkeys(names))[:MAX_VALUES])
+    return lambda name: name if name in named else OTHER
 
 
 def _family(

@@ -43,3 +43,6 @@ CREATE INDEX event_source ON sooner.event (job, source);
 -- When the job was last retried by hand. Each attempt keeps the value that it began with.
 ALTER TABLE sooner.job ADD COLUMN retried_at DOUBLE PRECISION;
 ALTER TABLE sooner.attempt ADD COLUMN retried_at DOUBLE PRECISION;
+
+-- When a counter was first written. The tasks that were counted first keep their names in metrics.
+ALTER TABLE sooner.counter ADD COLUMN since DOUBLE PRECISION NOT NULL DEFAULT 0;
