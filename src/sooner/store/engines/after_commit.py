@@ -11,7 +11,7 @@ from sqlalchemy import TwoPhaseTransaction, event
 from sqlalchemy.exc import DBAPIError
 
 from sooner.errors import InvalidInput
-from sooner.store.engines.drivers import ABORTED, sqlstate_of
+from sooner.store.engines.sqlstates import ABORTED, sqlstate_of
 
 # Calls are kept on the object that they wait for, so that they are collected with it.
 _PENDING = "_sooner_pending"

@@ -15,8 +15,6 @@ from sooner.store.engines.notation import PARAMETER, bindable
 Rows = list[tuple[Any, ...]]
 Wait = Callable[[Callable[[], Awaitable[Any]]], Any]  # runs a call on the caller's event loop
 
-ABORTED = "25P02"  # the SQLSTATE of any statement after one that failed in its transaction
-
 
 class ConnectionInfo(NamedTuple):
     database: Hashable  # the same for connections that are sure to reach the same database
@@ -211,15 +209,6 @@ def adapt(given: object) -> Driver:
 def adapt_bind(given: object, bind: object) -> Driver:
     """Like `adapt`, for one of the engines or connections that a SQLAlchemy session may have."""
     return _SQLAlchemy(given, bind)
-
-
-def sqlstate_of(error: BaseException) -> str:
-    """Each library has its own place for it, and none for an error on the client's side."""
-    error = getattr(error, "orig", None) or error
-    fields = error.args[0] if error.args and isinstance(error.args[0], dict) else {}  # pg8000
-    found = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or fields.get("C")
-    disconnected = isinstance(error, OSError) or type(error).__name__ == "OperationalError"
-    return found or ("08006" if disconnected else "XX000")
 
 
 def _ascii(value: object) -> object:

@@ -9,7 +9,8 @@ from contextlib import closing
 from functools import lru_cache
 from typing import Any
 
-from sooner.store.engines.drivers import ABORTED, Driver, Wait, adapt, adapt_bind, sqlstate_of
+from sooner.store.engines.drivers import Driver, Wait, adapt, adapt_bind
+from sooner.store.engines.sqlstates import ABORTED, sqlstate_of
 
 # In a test, stands in for a transaction on the store: it makes a call once that has committed.
 OnCommit = Callable[[Callable[[], None]], None]

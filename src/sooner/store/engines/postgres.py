@@ -15,7 +15,7 @@ from sooner.errors import (
     StoreUnavailable,
 )
 from sooner.store.engines.database import Database, Row, Session, Statement
-from sooner.store.engines.drivers import Driver, adapt, sqlstate_of
+from sooner.store.engines.drivers import Driver, adapt
 from sooner.store.engines.notation import bindable
 from sooner.store.engines.notifications import Listener, Notification, Topic
 from sooner.store.engines.polling import PollingListener
@@ -23,6 +23,7 @@ from sooner.store.engines.postgres_connection import Connection, StatementError
 from sooner.store.engines.postgres_listener import PostgresListener
 from sooner.store.engines.postgres_notation import render, translate
 from sooner.store.engines.postgres_url import Address
+from sooner.store.engines.sqlstates import sqlstate_of
 
 MAX_MESSAGE = 8000
 LOCK_STRIPES = 256  # names share this many locks, as the server has room for only a few thousand
