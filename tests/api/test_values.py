@@ -21,6 +21,7 @@ import msgspec
 import numpy as np
 import pydantic
 import pytest
+import typing_extensions
 
 import sooner
 from sooner.client.codec import Codec, Unfit, ValueCodec
@@ -83,6 +84,19 @@ class Row(TypedDict):
     path: str | Path
 
 
+class Fixed(typing_extensions.TypedDict):
+    id: typing_extensions.ReadOnly[int]
+    at: typing_extensions.NotRequired[typing_extensions.ReadOnly[datetime]]
+
+
+class Booking(pydantic.BaseModel):
+    at: datetime = pydantic.Field(alias="startsAt")
+
+    @classmethod
+    def model_validate(cls, obj):  # with no `by_name`, as before pydantic 2.11
+        return super().model_validate(obj)
+
+
 class Colour(enum.Enum):
     RED = "red"
 
@@ -135,6 +149,9 @@ ANNOTATED = [
     (Stamp, Stamp(NOON)),
     (Point, Point(1, NOON)),
     (Row, Row(path=Path("a"))),
+    (Fixed, Fixed(id=1)),
+    (list[Fixed], [Fixed(id=1, at=NOON)]),
+    (Booking, Booking(startsAt=NOON)),
     (datetime, NOON),
     (dict[datetime, float | None], {NOON: math.nan}),
     (Mapping[str, Any], {"id": ID}),
@@ -230,6 +247,10 @@ class Local(tzinfo):
         (Mail | Text, Cat(name="a")),
         (str | Path, 1),
         (int, np.float64(1.5)),
+        (Any, np.timedelta64(5, "ns")),
+        (int, np.timedelta64(5, "ns")),
+        (Any, np.datetime64(5, "ns")),
+        (Any, np.array([5], "timedelta64[ns]")),
         (Any, np.array([ID])),
         (Any, np.empty((0, 3))),
         (list[int], np.arange(3)),

@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 import msgspec
 
 from sooner.client import values
-from sooner.client.annotations import field_types
+from sooner.client.annotations import field_types, signature_of
 from sooner.client.type_tags import CONTAINERS, SCALARS, Instance
 
 MISFITS = (TypeError, ValueError, msgspec.ValidationError)
@@ -29,6 +29,7 @@ _SENDABLE = (*_JSON, *SCALARS, *CONTAINERS, Enum, PurePath, memoryview, msgspec.
 _QUALIFIERS = (Annotated, typing.Final, typing.Required, typing.NotRequired)
 
 _field_types = lru_cache(maxsize=1024)(field_types)
+_signature = lru_cache(maxsize=1024)(signature_of)
 
 
 def decoder_for(type_: Any) -> msgspec.json.Decoder[Any] | None:
@@ -191,9 +192,13 @@ def _to_model(content: Any, model: Any) -> Any:
         return model.model_validate(field("root", content))
     if model.model_config.get("extra") != "allow":
         _check_known(content, model.model_fields)
-    aliased = any(each.validation_alias for each in model.model_fields.values())
-    by_name = {"by_alias": False, "by_name": True} if aliased else {}
-    return model.model_validate({name: field(name, content[name]) for name in content}, **by_name)
+    fields = {name: field(name, content[name]) for name in content}
+    aliases = {k: f.validation_alias for k, f in model.model_fields.items() if f.validation_alias}
+    if aliases and "by_name" in _signature(model.model_validate).parameters:
+        return model.model_validate(fields, by_alias=False, by_name=True)
+    if not all(isinstance(alias, str) for alias in aliases.values()):
+        raise TypeError(f"{model.__name__} has an AliasPath or AliasChoices: needs pydantic 2.11")
+    return model.model_validate({aliases.get(name, name): fields[name] for name in fields})
 
 
 def _holds_instance(data: Any) -> bool:
@@ -226,7 +231,8 @@ def _substitute(type_: Any, bound: Mapping[Any, Any]) -> Any:
 def _unpack(type_: Any) -> tuple[Any, tuple[Any, ...]]:
     """Return an annotation's class and its arguments, seeing through aliases and qualifiers."""
     kind, arguments = get_origin(type_) or type_, get_args(type_)
-    if kind in _QUALIFIERS and arguments:
+    # `ReadOnly` goes by its name, as before Python 3.13 it comes from typing_extensions.
+    if arguments and (kind in _QUALIFIERS or getattr(kind, "_name", None) == "ReadOnly"):
         return _unpack(arguments[0])
     if isinstance(kind, typing.NewType):
         return _unpack(kind.__supertype__)

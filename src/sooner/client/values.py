@@ -33,7 +33,9 @@ def is_handle(type_: Any) -> bool:
 
 def is_numpy_scalar(type_: Any) -> bool:
     numpy = sys.modules.get("numpy")
-    return numpy is not None and issubclass(type_, (numpy.number, numpy.bool_, numpy.str_))
+    if numpy is None or issubclass(type_, numpy.timedelta64):  # an integer, but with a unit
+        return False
+    return issubclass(type_, (numpy.number, numpy.bool_, numpy.str_))
 
 
 def is_array(type_: Any) -> bool:

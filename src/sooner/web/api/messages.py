@@ -15,6 +15,7 @@ LEASE = 30.0
 
 Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
 Tenant = Annotated[Name | int, Meta(description='Whose work it is. 17 and "17" are one tenant.')]
+JobKey = Annotated[str, Meta(max_length=10_000)]  # longer than a name, as it may be a URL
 Names = Annotated[list[Name], Meta(min_length=1, max_length=1000)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT, description="Seconds to wait for, at most.")]
@@ -62,13 +63,15 @@ class Submission(_Request):
         tuple[Name, ...], Meta(max_length=MAX_BATCH, description="Jobs that must succeed first.")
     ] = ()
     even_if_failed: Annotated[bool, Meta(description="Run however those jobs end.")] = False
-    coalesce: Annotated[str | None, Meta(description="Waiting jobs with one key run once.")] = None
+    coalesce: Annotated[JobKey | None, Meta(description="Waiting jobs with one key run once.")] = (
+        None
+    )
     tenant: Tenant | None = None
     lock: Annotated[
-        str | None, Meta(description="Jobs with one key run one at a time, in order.")
+        JobKey | None, Meta(description="Jobs with one key run one at a time, in order.")
     ] = None
     costs: Annotated[
-        dict[str, Annotated[float, Meta(ge=0)]],
+        dict[Name, Annotated[float, Meta(ge=0)]],
         Meta(max_length=100, description="By limit, if the server's app lacks the task."),
     ] = {}
     meta: Annotated[
