@@ -142,3 +142,95 @@ def test_cancel_reaches_each_sort_of_running_job(project):
         with pytest.raises(sooner.JobCancelled):
             job.result(30)
     assert (len(project.notes("started")), len(project.notes("cleaned"))) == (3, 2)
+
+
+OUTLASTS = """
+    if "shop:app" in sys.argv:  # only a job that will not stop should run out of time
+        from sooner.worker import pool, supervisor
+        pool.UNWIND_SECONDS, supervisor.SAVE_SECONDS = {seconds}, 600
+
+    @app.on_shutdown
+    def close():
+        note("ends", "hook")
+
+    @app.task(retries=0, process={process})
+    async def outlasts():
+        try:
+            note("started")
+            {block}
+        except asyncio.CancelledError:
+            await asyncio.sleep(0)
+            return "only part of the work"
+        finally:
+            note("ends", f"finally, cancelled={{sooner.current_job().cancelled}}")
+
+    @app.task(retries=0)
+    def threaded():
+        note("started")
+        until("never")
+
+    @sooner.step
+    async def work():
+        try:
+            note("started")
+            await asyncio.sleep(600)
+        finally:
+            note("ends", "step")
+
+    @sooner.step
+    async def refund():
+        note("ends", "refund")
+
+    @app.task(retries=0)
+    async def flow():
+        try:
+            await work()
+        finally:
+            await refund()
+
+    @app.task(retries=0)
+    async def stubborn():
+        note("started")
+        while True:
+            try:
+                await asyncio.sleep(600)
+            except asyncio.CancelledError:
+                pass
+"""
+FINALLY = "finally, cancelled=False"
+
+
+@pytest.mark.parametrize(
+    ("tasks", "block", "process", "ends"),
+    [
+        (["outlasts"], "await asyncio.sleep(600)", False, [FINALLY, "hook"]),
+        (["outlasts"], "time.sleep(600)", False, [FINALLY, "hook"]),
+        (["outlasts"], "while True: pass", True, [FINALLY, "hook", "hook"]),
+        (["outlasts", "threaded"], "await asyncio.sleep(600)", False, [FINALLY]),
+        (["flow"], "pass", False, ["hook", "step"]),
+        (["stubborn"], "pass", False, []),
+    ],
+)
+def test_async_job_that_outlasts_the_grace_unwinds_and_goes_back_in_line(
+    local, tasks, block, process, ends
+):
+    shop = local.tasks(OUTLASTS.format(block=block, process=process, seconds=600 if ends else 0.2))
+    jobs = [getattr(shop, name).enqueue() for name in tasks]
+    worker = local.worker("--grace", 0, "--processes", 1)
+    wait_for(lambda: len(local.notes("started")) == len(jobs))
+    worker.terminate()
+    assert worker.wait(30) == 0
+    assert sorted(local.notes("ends")) == ends
+    assert {job.refresh().state for job in jobs} == {"ready"}
+    assert "Traceback" not in worker.log and "ERROR" not in worker.log
+
+
+def test_sync_job_with_a_timeout_may_set_a_signal_handler(local):
+    shop = local.tasks("""
+        @app.task(timeout=60, retries=0)
+        def alarmed():
+            signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    """)
+    job = shop.alarmed.enqueue()
+    local.drain()
+    assert job.result(0) is None

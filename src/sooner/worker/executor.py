@@ -14,13 +14,14 @@ from contextlib import closing, contextmanager
 from contextvars import Context, copy_context
 from functools import partial
 from queue import SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
 
 from sooner.client.app import App
 from sooner.client.job import running
 from sooner.flows.run import Run
 from sooner.scheduling.planner import RELEASE_AFTER, TINY
 from sooner.store.records import Claim, Key, Outcome, unstarted
+from sooner.worker import logs
 from sooner.worker.attempt import Attempt
 from sooner.worker.channel import (
     Advanced,
@@ -90,7 +91,7 @@ class Executor:
         signal.signal(INTERRUPT, self._interrupt)
 
     def serve(self) -> None:
-        """Run the loop until `quit`. A sync job with `process=True` has this thread to itself."""
+        """Run the loop until `quit`. A sync job that can be killed has this thread to itself."""
         loop = self._loop
         while attempt := loop.run_until_complete(self._for_main.get()):
             # Async middleware, and what start-up hooks left running, still need the loop.
@@ -105,6 +106,22 @@ class Executor:
             self._end(attempt, outcome, on_thread=False)
 
     def quit(self) -> None:
+        """Unwind any async jobs, and end `serve`. The supervisor kills us if that takes long."""
+        with self._lock:
+            self._flush()
+            # Unfinished jobs go back in line only when the process, with their threads, is gone.
+            self._send = lambda _: None
+            self._waiting.clear()
+            unwinding = [each for each in self._running if each.task.is_async and not each.stop]
+        for attempt in unwinding:
+            attempt.job.host.stop(attempt.job)  # the job is not cancelled, so no step cleans up
+            self._cancel_soon(attempt)
+        while self._async_jobs:
+            self.tick()
+            sleep(BLOCKED_SECONDS / 5)
+        if self._running:  # shutdown hooks would close what these sync jobs are using
+            logs.drain()
+            os._exit(0)
         self._loop.call_soon_threadsafe(self._for_main.put_nowait, None)
 
     def ping(self) -> None:
@@ -156,9 +173,7 @@ class Executor:
         if host.is_flow:
             host.stop(job)
         if attempt.task.is_async:
-            with self._lock:
-                self._to_cancel[attempt] = monotonic()
-            self._loop.call_soon_threadsafe(self._cancel, attempt)
+            self._cancel_soon(attempt)
 
     def give_way(self, message: GiveWay) -> None:
         with self._lock:
@@ -255,7 +270,7 @@ class Executor:
             if attempt.task.is_async:
                 self._for_loop.append(attempt)
                 self._async_jobs += 1
-            elif attempt.task.config.process:
+            elif attempt.task.config.killable:
                 self._loop.call_soon_threadsafe(self._for_main.put_nowait, attempt)
             elif on_thread and mine is None:
                 mine = attempt
@@ -357,6 +372,11 @@ class Executor:
             self._done.append(outcome)
             self._advance(on_thread=False)
         self._launch()
+
+    def _cancel_soon(self, attempt: Attempt) -> None:
+        with self._lock:
+            self._to_cancel[attempt] = monotonic()
+        self._loop.call_soon_threadsafe(self._cancel, attempt)
 
     def _cancel(self, attempt: Attempt) -> None:
         if self._to_cancel.pop(attempt, None) and (task := self._running.get(attempt)):

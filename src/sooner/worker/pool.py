@@ -24,7 +24,7 @@ from sooner.store.records import Failure, Key, Outcome, unstarted
 from sooner.worker.attempt import StopReason, stopped
 from sooner.worker.channel import ChildSetup, Leave, Stop, TaskJobs, Work
 from sooner.worker.config import WorkerConfig
-from sooner.worker.process import Child, Kill
+from sooner.worker.process import QUIT_SECONDS, Child, Kill
 from sooner.worker.slot_allocator import Assignment, SlotAllocator
 
 log = logging.getLogger("sooner")
@@ -33,6 +33,7 @@ MAX_CRASHES = 4
 QUARANTINE_PROCESSES = 4
 START_SECONDS = 600.0  # for importing the app and running its start-up hooks
 STOP_SECONDS = 5.0  # for an async job to obey its cancellation, before its process is retired
+UNWIND_SECONDS = 2.0  # after the grace, for async jobs' `finally` blocks and then shutdown hooks
 MAX_PAUSE = 30.0  # then a job goes on without a slot, since the borrower may want its lock
 ISOLATED_IDLE_SECONDS = 60.0
 CHECK_SECONDS = 0.5
@@ -153,7 +154,7 @@ class ProcessPool:
         self._wake()  # their timeouts run again
 
     def shut_down(self, leave_by: float, *, at_once: bool) -> None:
-        """Let each child end once its jobs have, or kill it and release its jobs."""
+        """Let each child end once its jobs have, or end it now, which releases its jobs."""
         with self._lock:
             told, self._shutting_down = self._shutting_down, True
             for child in self._children:
@@ -161,7 +162,12 @@ class ProcessPool:
                 child.ask_to_give_way(set())
                 if not told:
                     child.channel.send(Leave(leave_by))
-                if at_once and (child.jobs or not child.ready):
+                if not at_once or (child.ready and (child.quitting or not child.jobs)):
+                    continue
+                tasks = (self._tasks[batch.kind.task] for batch in child.jobs.values())
+                if child.ready and any(task.is_async for task in tasks):
+                    child.quit(monotonic() + UNWIND_SECONDS)
+                else:
                     child.kill(Kill(planned=True))
 
     def abandon_jobs(self, cause: str) -> int:
@@ -295,7 +301,7 @@ class ProcessPool:
             child.kill_at = min(child.kill_at, now + self._config.grace)
         child.retiring |= child.taken >= self._max_jobs
         if child.retiring and not child.jobs:
-            child.quit(now)
+            child.quit(now + QUIT_SECONDS)
         if not child.stopping and not child.quitting:
             child.kill_at = math.inf  # the job that would not stop has, after all
         stuck = child.kill_at < math.inf and child.jobs.keys() <= child.stopping.keys()

@@ -204,10 +204,11 @@ class Child:
                 if pause.deadline is not None:
                     self.deadlines[key] = pause.deadline + seconds
 
-    def quit(self, now: float) -> None:
+    def quit(self, by: float) -> None:
         if not self.quitting:
             self.retiring = self.quitting = True
-            self.kill_at = now + QUIT_SECONDS
+            self.kill_at = by
+            self.deadlines.clear()
             self.channel.send(Quit())
 
     def ping(self, now: float) -> None:
