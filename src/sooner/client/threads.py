@@ -1,11 +1,11 @@
 """Calling the store on another thread, so that it blocks neither a loop nor a deadline."""
 
 import os
+import queue
 import sys
 import threading
 from collections.abc import Callable
 from functools import cache
-from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ def within(seconds: float | None, call: Callable[[], T]) -> T:
     """Raise TimeoutError if `call` takes longer. It then runs on, but cannot delay an exit."""
     if seconds is None:
         return call()
-    answers: SimpleQueue[T | Exception] = SimpleQueue()
+    # Looked up now, as gevent may have patched the module since it was imported.
+    answers: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
 
     def run() -> None:
         try:
@@ -58,7 +59,7 @@ def within(seconds: float | None, call: Callable[[], T]) -> T:
     threading.Thread(target=run, name="sooner-store", daemon=True).start()
     try:
         answer = answers.get(timeout=seconds)
-    except Empty:
+    except queue.Empty:
         raise TimeoutError from None
     if isinstance(answer, Exception):
         raise answer

@@ -30,7 +30,7 @@ from sooner.worker.channel import (
     Work,
 )
 from sooner.worker.executor import Executor, exit_on_error
-from sooner.worker.loading import load_app
+from sooner.worker.loading import load_app, refuse_green_threads
 
 LOG_PATIENCE = 0.05  # a job waits this long for its line to be written, in case it crashes next
 
@@ -78,6 +78,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
 
         for hook in app.startup_hooks:
             run(hook)
+        refuse_green_threads()
         # If a job's subtask exits the loop, closing it would fail every other job.
         with exit_on_error(), running_jobs():
             runner.run(start(), context=context).serve()

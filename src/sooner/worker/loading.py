@@ -35,6 +35,21 @@ def load_app(reference: str, url: str | None = None) -> App:
     return app
 
 
+def refuse_green_threads() -> None:
+    """A worker's threads block in calls that would never yield to a green one."""
+    gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
+    if gevent and gevent.is_module_patched("threading"):
+        library = "gevent"
+    elif eventlet and any(map(eventlet.is_monkey_patched, ("thread", "select"))):
+        library = "eventlet"
+    else:
+        return
+    raise InvalidInput(
+        f"{library} has patched the standard library, and a worker needs real threads: patch in"
+        " your web server's entry point, not in what the tasks import, and raise --slots instead"
+    )
+
+
 def _import_name(file: Path) -> str | None:
     """Tasks are named after their module, so src/shop/tasks.py must be what producers import."""
     roots = {Path(entry).absolute() for entry in sys.path}

@@ -22,13 +22,13 @@ from sooner.worker.channel import ChildSetup
 from sooner.worker.config import WorkerConfig
 from sooner.worker.dispatch_thread import DispatchThread
 from sooner.worker.job_log import JobLog
-from sooner.worker.loading import load_app
+from sooner.worker.loading import load_app, refuse_green_threads
 from sooner.worker.pool import ProcessPool
 from sooner.worker.process import reap_orphans
 
 log = logging.getLogger("sooner")
 
-SAVE_SECONDS = 3.0  # after the grace, for the store to take the last outcomes
+SAVE_SECONDS = 4.0  # after the grace, for jobs to unwind and the store to take the last outcomes
 SIGN_OFF_SECONDS = 0.6  # after a signal, with every outcome saved, to end the lease
 LAPSED_CHECK_SECONDS = 0.02  # without a lease, for jobs that were on their way to the pool
 ORPHAN_SECONDS = 0.5
@@ -37,6 +37,7 @@ ORPHAN_SECONDS = 0.5
 def run_worker(reference: str, config: WorkerConfig, url: str | None = None) -> None:
     """Run the app that `MODULE:APP` names until a signal, or until a burst is done."""
     app = load_app(reference, url)
+    refuse_green_threads()
     logs.configure(config.log_format)
     if not app.tasks:
         raise InvalidInput(f"{reference} has no tasks: import the modules that define them in it")
