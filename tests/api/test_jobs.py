@@ -144,7 +144,7 @@ def test_helper_stops_a_job_that_defers_for_ever(embedded, monkeypatch):
         raise sooner.Defer(1)
 
     never.enqueue()
-    with pytest.raises(sooner.SoonerError, match="has run 5 times"):
+    with pytest.raises(sooner.SoonerError, match="have run 5 times"):
         run_jobs(embedded, fast_forward=True)
 
 
