@@ -162,11 +162,15 @@ class Drain:
         self._notices: list[Notice] = []
         if self._hooks:
             app.store.notices.listen()
-        code = secrets.token_hex(5)  # a test may change its tasks between two calls
-        spec = WorkerSpec("test", tasks=tuple(app.tasks), slots=1, policy="fifo", code=code)
-        self._dispatcher = Dispatcher(app.store, spec, Settings("fifo"), lease=_LEASE)
+        self._dispatcher = self._new_dispatcher()
         self._ids: dict[str, None] = {}
         app.backend.hooks.on_enqueue.append(self._pass_count_on)
+
+    def _new_dispatcher(self) -> Dispatcher:
+        self._tasks = tuple(self._app.tasks)
+        code = secrets.token_hex(5)  # a test may change its tasks between two calls
+        spec = WorkerSpec("test", tasks=self._tasks, slots=1, policy="fifo", code=code)
+        return Dispatcher(self._app.store, spec, Settings("fifo"), lease=_LEASE)
 
     def _pass_count_on(self, job: OutgoingJob) -> None:
         if parent := running.get(None):
@@ -175,6 +179,9 @@ class Drain:
     def next(self) -> _Attempt | Notice | None:
         while True:
             self._commit()
+            if tuple(self._app.tasks) != self._tasks:  # Django registers each at its first enqueue
+                self._dispatcher.close()
+                self._dispatcher = self._new_dispatcher()
             self._dispatcher.refresh()
             if self._hooks and not self._notices:
                 room = dict.fromkeys(self._hooks, 1)
