@@ -20,6 +20,7 @@ class StepOptions(TypedDict, total=False):
     key: Iterable[str] | None  # the parameters that tell its calls apart; by default, all
     retries: int  # before the flow sees its exception
     backoff: checks.Seconds
+    max_backoff: checks.Seconds
     retry_on: RetryOn | None
 
 
