@@ -3,9 +3,10 @@
 from collections.abc import Collection, Mapping
 
 from msgspec import Struct
-from msgspec.structs import astuple, replace
+from msgspec.structs import asdict, astuple, replace
 
 from sooner.store.engines.database import Database, Session
+from sooner.store.engines.notation import columns
 from sooner.store.flows import entries, events, joins, messages
 from sooner.store.flows.entries import COLUMNS, COMMITTED, TYPED_COLUMNS, Entry
 from sooner.store.flows.events import EventRow
@@ -34,15 +35,25 @@ _INSERT = f"""
 _CHANGING = [n for n in Entry.__struct_fields__ if n not in ("key", "kind", "number", "scope")]
 # A restore can undo a run's earlier writes and leave it its claim, or bring back another run's
 # results. The two conditions refuse a write that would follow a gap, or would change a result.
-_SAVE = f"""
-    {_INSERT % "{for update}"}
-    WHERE CAST(:follows AS TEXT) IS NULL OR EXISTS (
+_FOLLOWS = """(
+    CAST(:follows AS TEXT) IS NULL OR EXISTS (
         SELECT 1 FROM sooner.journal WHERE job = :seq AND key = :follows AND finished_at > 0
     )
+)"""
+_SAVE = f"""
+    {_INSERT % "{for update}"}
+    WHERE {_FOLLOWS}
     ON CONFLICT (job, key) DO UPDATE
     SET {", ".join(f"{name} = excluded.{name}" for name in _CHANGING)}
     WHERE journal.result IS NULL OR journal.error IS NOT NULL OR journal.result = excluded.result
     RETURNING 1
+"""
+# Most checkpoints are one new entry, and a list would cost the server more to read than to store.
+_ADD_ONE = f"""
+    INSERT INTO sooner.journal (job, {COLUMNS})
+    SELECT seq, {", ".join(f"CAST(:{name} AS {type_})" for name, type_ in columns(TYPED_COLUMNS))}
+    FROM (SELECT seq {_CLAIMED} {{for update}}) AS claimed WHERE {_FOLLOWS}
+    ON CONFLICT DO NOTHING RETURNING 1
 """
 # It takes no lock on the job, which the user's transaction would keep. If two attempts both get
 # this far, the second finds the first one's row, and is rolled back.
@@ -152,8 +163,10 @@ def _write(session: Session, claim: Claim, checkpoint: Checkpoint) -> None:
         session.query(_BEGIN, seq=claim.seq)
     if checkpoint.resets_retries:
         session.query(_RESET_RETRIES, seq=claim.seq)
-    if rows := [astuple(entry) for entry in checkpoint.entries]:
-        fence = {"seq": claim.seq, "token": claim.token, "follows": checkpoint.follows}
+    saved = checkpoint.entries
+    fence = {"seq": claim.seq, "token": claim.token, "follows": checkpoint.follows}
+    if saved and not (len(saved) == 1 and session.query(_ADD_ONE, **fence, **asdict(saved[0]))):
+        rows = [astuple(entry) for entry in saved]
         if len(session.query(_SAVE, **fence, rows=rows)) < len(rows):
             raise ClaimLost
     if checkpoint.received:
