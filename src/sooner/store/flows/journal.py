@@ -32,7 +32,7 @@ _INSERT = f"""
     SELECT claimed.seq, new.*
     FROM (SELECT seq {_CLAIMED} %s) AS claimed, {{rows {TYPED_COLUMNS}}} AS new
 """
-_CHANGING = [n for n in Entry.__struct_fields__ if n not in ("key", "kind", "number", "scope")]
+_CHANGING = [n for n in Entry.__struct_fields__ if n not in ("key", "kind", "number")]
 # A restore can undo a run's earlier writes and leave it its claim, or bring back another run's
 # results. The two conditions refuse a write that would follow a gap, or would change a result.
 _FOLLOWS = """(
