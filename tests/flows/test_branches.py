@@ -295,3 +295,35 @@ def test_a_timeout_that_is_due_before_the_first_call_comes_out_the_same(
 
     assert calls.count(resumed(embedded, code)) == 1
     assert calls.count("primary") <= 1
+
+
+def test_a_thread_that_is_done_at_once_on_a_resume_still_waits_its_turn(embedded):
+    class AtOnce(ThreadPoolExecutor):
+        def submit(self, *call):
+            future = super().submit(*call)
+            if sooner.current_job().attempt > 1:
+                future.exception()
+            return future
+
+    ended, fast_has_ended = [], Event()
+    slow = sooner.step(name="slow")(lambda: fast_has_ended.wait(30))
+
+    @sooner.step
+    async def fast() -> None: ...
+
+    async def on_a_thread(pool):
+        await asyncio.get_running_loop().run_in_executor(pool, copy_context().run, slow)
+        ended.append("slow")
+
+    async def on_the_loop():
+        await fast()
+        ended.append("fast")
+        fast_has_ended.set()
+
+    async def code():
+        ended.clear()
+        with AtOnce() as pool:
+            await asyncio.gather(on_the_loop(), on_a_thread(pool))
+        return list(ended)
+
+    assert resumed(embedded, code) == ["fast", "slow"]

@@ -12,7 +12,7 @@ from sooner.client.control_flow import GiveUp
 from sooner.client.job import running
 from sooner.errors import InvalidInput, SoonerError
 from sooner.flows.definition import Step, StepOptions
-from sooner.flows.order.loop import hold_early_timeouts
+from sooner.flows.order.loop import always_wait_for_threads, hold_early_timeouts
 from sooner.flows.order.sets import order_asyncios_sets
 from sooner.flows.step_call import StepCall
 
@@ -67,6 +67,7 @@ def running_jobs() -> Iterator[None]:
     """While jobs run, a step that is called with no current job has strayed from one of them."""
     order_asyncios_sets()
     hold_early_timeouts()
+    always_wait_for_threads()
     outermost, os.environ[_RUNS_JOBS] = _RUNS_JOBS not in os.environ, "1"
     try:
         yield

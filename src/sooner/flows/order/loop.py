@@ -5,6 +5,7 @@ wraps three methods of the loop while it runs a flow, and reads private attribut
 """
 
 import asyncio
+import concurrent.futures
 import heapq
 import inspect
 import math
@@ -73,9 +74,6 @@ class ThreadEnd:
     def __init__(self, identity: str) -> None:
         self.identity = identity
         self.handles: list[Any] = []
-
-    def origins(self) -> set[str]:
-        return {handle._context.get(origin, "") for handle in self.handles}
 
     def cancelled(self) -> bool:
         """Whether the task that waits for it has been cancelled since."""
@@ -339,6 +337,28 @@ def hold_early_timeouts() -> None:
             plain(timeout)
 
     asyncio.Timeout._on_timeout = on_timeout  # type: ignore[attr-defined]
+
+
+@cache
+def always_wait_for_threads() -> None:
+    """Have a job wait even for a thread that is done at once, as it must before Python 3.14.
+
+    On a resume a thread's steps are stored, so it would else come back before its turn.
+    """
+    futures: Any = asyncio.futures
+    plain = futures.wrap_future
+
+    @wraps(plain)
+    def wrap_future(source: Any, *, loop: Any = None) -> Any:
+        future = plain(source, loop=loop)
+        if future is source or not future.done() or running.get(None) is None:
+            return future
+        relay: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        finish = futures._set_concurrent_future_state
+        future.get_loop().call_soon(finish, relay, future, context=Context())
+        return plain(relay, loop=loop)
+
+    futures.wrap_future = wrap_future
 
 
 def _is_work_of(job: CurrentJob | None, handle: Any) -> bool:

@@ -286,13 +286,6 @@ class Sequencer:
         """As `_advance`, for the stored endings. None means that they take the flow no further."""
         journal, watch = self._journal, self._watch
         if head in self._turns or head in self._held or head.kind == "cancel":
-            # Newer Pythons do not wait for a thread that is done at once, so no end was stored.
-            for entry in self._arrived if head.kind == "cancel" else ():
-                end = self._held.get(entry)
-                if isinstance(end, ThreadEnd) and journal.unmade_before(head, end.origins()):
-                    self._arrived.remove(entry)
-                    self._held.pop(entry).fire()
-                    return True
             # I/O outside steps that came before this ending must do so again.
             late = watch.outside and journal.unmade_before(head, watch.origins_outside())
             if late or len(watch.in_io) > head.outside:
