@@ -148,10 +148,14 @@ class Flow:
             if not is_step:  # the cancel is another thread's, and has been raised before
                 raise asyncio.CancelledError
         elif not (is_step and cancel.spares(callers())):
-            (told := calls.find("cancel")).origin = entry.key
-            calls.finish(told)
-            calls.note_cancelled(told, error := asyncio.CancelledError())
-            raise error
+            error = asyncio.CancelledError()
+            with self.journal.lock:
+                if is_first := cancel.is_due:  # another thread may have raised it just now
+                    (told := calls.find("cancel")).origin = entry.key
+                    calls.finish(told)
+                    calls.note_cancelled(told, error)
+            if is_first or not is_step:
+                raise error
 
     def emit(self, text: str) -> None:
         self.halt.check()
