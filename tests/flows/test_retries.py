@@ -276,6 +276,7 @@ def test_the_next_call_in_a_pool_is_no_reaction_to_a_failure(embedded, reacts):
     @sooner.step
     async def send(n: int) -> int:
         calls[n] += 1
+        await asyncio.sleep(0.05 * (n == 2))  # so that it ends after the call that follows 3
         assert (n, calls[n]) != (3, 1)
         return n
 

@@ -24,6 +24,7 @@ class Journal:
         self.unasked = 0  # stored entries whose calls this run has not made
         self.keyed: dict[str, Collection[str]] = {}  # the steps that have a key=
         self.head: Entry | None = None  # the stored ending whose turn is next
+        self.retried: set[Entry] = set()  # calls whose exceptions ended the last attempt
         self.has_outside = False  # an earlier run had branches that waited outside steps
         self._old: OldEntries | None = None
         self._series: defaultdict[_Series, deque[Entry]] = defaultdict(deque)
@@ -41,6 +42,7 @@ class Journal:
 
     def load(self, stored: list[Entry]) -> None:
         self.entries, self.unasked = {entry.key: entry for entry in stored}, len(stored)
+        self.retried = {entry for entry in stored if entry.error and not entry.finished}
         self.has_outside = any(entry.outside or entry.kind == "thread" for entry in stored)
         if old := [entry for entry in stored if not entry.number]:
             self._old = OldEntries(old)

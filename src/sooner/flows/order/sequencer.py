@@ -310,8 +310,10 @@ class Sequencer:
         on_its_way = len(watch.outside) > threads and self._calls.replay_seconds is None
         if on_its_way and not self._is_out_of_patience():
             return False  # or a timeout that it once beat might now run out
-        if added := [e for e in self._gates if e.attempt is None and not self._calls.rivals(e)]:
-            return self._open_gates(added)
+        # A step that is new, or is being retried, may be what that call waits for.
+        new = [entry for entry in self._gates if entry.attempt is None or entry in journal.retried]
+        if new := [entry for entry in new if not self._calls.rivals(entry)]:
+            return self._open_gates(new)
         if self._calls.running and stored:
             return False
         if len(watch.outside) > threads or not stored:
