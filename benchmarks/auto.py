@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import sooner
-from sooner.scheduling.recipe import Recipe, Term
+from sooner.scheduling.auto.recipe import Recipe, Term
 
 RECIPE = Recipe(
     (

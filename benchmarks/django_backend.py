@@ -26,7 +26,7 @@ from django.tasks import default_task_backend
 from psycopg.conninfo import conninfo_to_dict
 
 from sooner import App
-from sooner.store.records import Selection
+from sooner.core.records import Selection
 
 SETTINGS = """
 INSTALLED_APPS = ["sooner.integrations.django"]

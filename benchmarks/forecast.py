@@ -20,23 +20,23 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from sooner.forecasts import forecast
+from sooner.core.kinds import Kind
+from sooner.core.records import NewJob, WorkerSpec
+from sooner.insight.forecast.forecaster import Forecaster
+from sooner.insight.forecast.forecasts import forecast
+from sooner.insight.forecast.playout import Target
 from sooner.scheduling.backlog import Arrival, Backlog, RunningJob, Stretch, TenantShare, WorkerPool
 from sooner.scheduling.estimator import Estimator
-from sooner.scheduling.forecaster import Forecaster
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.playout import Target
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
 from sooner.store import open_store
 from sooner.store.queries.ready_jobs import Sampled, of_few_kinds, probes
-from sooner.store.records import NewJob, WorkerSpec
 from sooner.traces.files import read_trace
-from sooner.traces.layout import Layout
-from sooner.traces.lines import Lines
+from sooner.traces.formats.layout import Layout
 from sooner.traces.shop import shop
-from sooner.traces.simulator import simulate
+from sooner.traces.simulation.lines import Lines
+from sooner.traces.simulation.simulator import simulate
 from sooner.traces.trace import Trace
 
 LABELLED = ("its keys are the labels of one task",)

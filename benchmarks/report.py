@@ -23,10 +23,10 @@ from benchmarks.harness.history import insert_jobs
 from benchmarks.harness.solo import Bench, Lines, timed
 from benchmarks.harness.trial import Trial
 from sooner import App, waits
+from sooner.core.kinds import Kind
+from sooner.core.records import WorkerSpec
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
 from sooner.store import Store, open_store
-from sooner.store.records import WorkerSpec
 
 JOBS, WORKERS, SLOTS = 1_000_000, 4, 2
 KINDS = [Kind("default", 10 * (n % 3 - 1), f"shop.task_{n}") for n in range(24)]

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
+from sooner.core.kinds import Kind
 from sooner.scheduling.estimator import Estimator
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import POLICIES, Settings, make_policy
 from sooner.scheduling.policy import Run
-from sooner.traces.simulator import simulate
+from sooner.traces.simulation.simulator import simulate
 
 SLOTS = 64
 

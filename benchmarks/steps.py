@@ -18,7 +18,7 @@ import psutil
 from benchmarks.harness import flows
 from benchmarks.harness.console import describe_machine, figure, one_of, parser_for, print_table
 from benchmarks.peers.contenders import CONTENDERS
-from sooner.store.records import Selection
+from sooner.core.records import Selection
 from tests.servers import Postgres, wait_for
 
 ENGINES = ("sqlite", "postgres")

@@ -13,7 +13,7 @@ import numpy as np
 
 from sooner.scheduling.policies import Settings
 from sooner.traces.files import read_trace
-from sooner.traces.layout import Layout
+from sooner.traces.formats.layout import Layout
 from sooner.traces.scores import simulated
 from sooner.traces.trace import Floats, Trace
 

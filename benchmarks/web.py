@@ -32,10 +32,11 @@ from benchmarks.harness.console import describe_machine, figure, parser_for
 from benchmarks.harness.history import insert_jobs
 from benchmarks.harness.solo import ENGINES, Bench
 from benchmarks.harness.trial import Servers
+from sooner.core.kinds import Kind
+from sooner.core.records import Failure, WorkerSpec
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
-from sooner.store import Store, failures, open_store
-from sooner.store.records import Failure, WorkerSpec
+from sooner.store import Store, open_store
+from sooner.store.jobs import failures
 
 TOKEN = secrets.token_hex(16)
 TASKS = [f"shop.task_{n}" for n in range(24)]

@@ -41,12 +41,12 @@ OWN_TEST = (
     "docs/forecasts.md",
 )
 TESTED_ELSEWHERE = {
-    "docs/celery.md": "tests/celery_sidecar/test_shadow.py",
+    "docs/celery.md": "tests/integrations/celery/test_shadow.py",
     "docs/dashboard.md": "tests/web/test_docs.py",
-    "docs/django.md": "tests/django_backend/test_project.py",
+    "docs/django.md": "tests/integrations/django/test_project.py",
     "docs/fastapi.md": "tests/test_fastapi_example.py",
     "docs/simulate.md": "tests/traces/test_history.py",
-    "docs/waits.md": "tests/waits/test_stored.py",
+    "docs/waits.md": "tests/insight/report/test_stored.py",
 }
 
 

@@ -14,9 +14,9 @@ import psycopg
 import pytest
 
 from sooner import App, StoreError
-from sooner.store.kinds import kind_id
-from sooner.store.records import Retention, Selection
-from sooner.store.shares import Closing
+from sooner.core.records import Retention, Selection
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.sharing.shares import Closing
 from tests.conftest import or_skip
 from tests.project import Project
 from tests.proxy import Proxy
@@ -229,7 +229,7 @@ def test_forgotten_kinds_leave_nothing_to_scan_and_lower_no_total(project, monke
             shop.welcome.using(label=str(n)).enqueue(n)
         project.drain()
     assert len(store.estimates.load()) == 20
-    monkeypatch.setattr("sooner.store.estimates.MAX_HISTORIES", 5)
+    monkeypatch.setattr("sooner.store.fleet.estimates.MAX_HISTORIES", 5)
     list(store.maintenance.prune(Retention(jobs=0)))
     assert len(store.estimates.load()) == 5
     assert not store.claims.heads()

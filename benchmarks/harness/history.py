@@ -1,8 +1,8 @@
 """Writing made-up history straight into a store, for the measures that need a large one."""
 
-from sooner.scheduling.kind import Kind
-from sooner.store import kinds
+from sooner.core.kinds import Kind
 from sooner.store.engines.database import Row, Session
+from sooner.store.jobs import kinds
 
 _INSERT = f"""
     INSERT INTO sooner.job (

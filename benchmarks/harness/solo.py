@@ -13,7 +13,7 @@ from benchmarks.harness.console import describe_machine, parser_for
 from benchmarks.harness.trial import Failed, Servers, Trial
 from sooner import Job, SoonerError
 from sooner.client.task import Enqueuer
-from sooner.store.records import Selection, State
+from sooner.core.records import Selection, State
 
 Lines = Iterator[tuple[str, str]]  # what was measured, and its figures
 ENGINES = ("sqlite", "postgres")

@@ -13,20 +13,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from sooner.client import checks
 from sooner.client.app import App
 from sooner.client.control_flow import ControlFlow, cause_of, unwrapped
 from sooner.client.hooks import OutgoingJob
 from sooner.client.job import Job, running
-from sooner.dispatch import failure_notifier
+from sooner.core import checks
+from sooner.core.records import Failure, Outcome, WorkerSpec, unstarted
 from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.services import failure_notifier
 from sooner.errors import JobFailed, SoonerError
 from sooner.flows.step import running_jobs
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.notices import Notice
-from sooner.store.records import Failure, Outcome, WorkerSpec, unstarted
-from sooner.worker.attempt import Attempt
+from sooner.store.jobs.notices import Notice
+from sooner.worker.child.attempt import Attempt
 
 __all__ = ["arun_jobs", "run_jobs", "temporary_store"]
 

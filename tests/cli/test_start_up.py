@@ -19,7 +19,15 @@ def test_every_public_name_is_there():
 
 
 def test_an_app_imports_nothing_heavy_before_it_opens_its_store():
-    heavy = {"asyncio", "numpy", "click", "psutil", "psycopg", "hashlib", "sooner.store.shares"}
+    heavy = {
+        "asyncio",
+        "numpy",
+        "click",
+        "psutil",
+        "psycopg",
+        "hashlib",
+        "sooner.store.sharing.shares",
+    }
     assert not heavy & imported_by("from sooner import App")
 
 

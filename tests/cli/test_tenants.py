@@ -4,9 +4,9 @@ import pytest
 from click.testing import CliRunner
 
 from sooner.cli import main
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import LimitRule
-from sooner.store.records import WorkerSpec
+from sooner.core.kinds import Kind
+from sooner.core.limits import LimitRule
+from sooner.core.records import WorkerSpec
 from tests.store.driver import Driver
 
 LIMITS = {"work": (LimitRule("crm", rate=5, per_tenant=True),)}

@@ -28,7 +28,7 @@ import requests
 import sqlalchemy
 
 import sooner
-from sooner.client.codec import ValueCodec
+from sooner.codec.codecs import ValueCodec
 from sooner.flows.journal.exceptions import MAX_BYTES, NotStored, decode, encode
 
 SECRET = "hunter2"

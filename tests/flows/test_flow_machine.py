@@ -16,11 +16,11 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from sooner.core.records import FINAL_STATES
 from sooner.errors import JobError
 from sooner.store.flows import joins
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.journal import Checkpoint, ClaimLost
-from sooner.store.records import FINAL_STATES
 from tests.store.driver import HOUR, Driver, job, these
 
 picks = st.integers(0, 99)

@@ -14,7 +14,7 @@ from unittest.mock import patch
 import pytest
 from msgspec.structs import replace
 
-from sooner.store.records import FINAL_STATES, Selection
+from sooner.core.records import FINAL_STATES, Selection
 from sooner.testing import run_jobs
 from tests.flows.programs import NAMES, History, Program, Run, generate, named_error, received
 

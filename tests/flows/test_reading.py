@@ -13,11 +13,11 @@ from click.testing import CliRunner
 import sooner
 from sooner.cli.jobs import jobs
 from sooner.client import stream
+from sooner.core.records import Selection
+from sooner.insight.why.flows import MAX_SHOWN
 from sooner.store.engines.notifications import Listener
 from sooner.store.queries import flows
-from sooner.store.records import Selection
 from sooner.testing import run_jobs
-from sooner.waits.flows import MAX_SHOWN
 from tests.conftest import or_skip
 from tests.servers import PgBouncer, wait_for
 

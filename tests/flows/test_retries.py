@@ -181,7 +181,7 @@ def test_a_step_that_is_run_again_does_not_undo_what_it_reacted_to(embedded, sho
 
 @pytest.mark.parametrize("retried", ["all", "newest first"])
 def test_a_retried_flow_keeps_the_arguments_that_it_was_coalesced_with(app, retried):
-    from sooner.store.records import Selection
+    from sooner.core.records import Selection
 
     published, down = [], [True]
     build = sooner.step(name="build")(lambda version: f"image {version}")

@@ -9,8 +9,8 @@ from datetime import date
 import pytest
 
 import sooner
+from sooner.core.records import Selection
 from sooner.flows.journal import writer
-from sooner.store.records import Selection
 from sooner.testing import run_jobs
 
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)

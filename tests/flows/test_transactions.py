@@ -20,7 +20,7 @@ from sqlalchemy import orm
 
 import sooner
 from sooner.flows.transactions import Uncommitted, asave_within, connections_of, save_within
-from sooner.store.engines import open_transactions
+from sooner.store.engines.callers import open_transactions
 from tests.project import Project
 from tests.servers import wait_for
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 import sooner
-from sooner.store.records import Selection
+from sooner.core.records import Selection
 from sooner.testing import run_jobs
 
 

@@ -10,10 +10,10 @@ from decimal import Decimal
 import pytest
 
 import sooner
+from sooner.core.records import Retention, Selection
 from sooner.flows import waits
 from sooner.flows.flow import Flow
 from sooner.flows.order import sequencer
-from sooner.store.records import Retention, Selection
 from sooner.testing import run_jobs
 
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)

@@ -5,13 +5,13 @@ import uuid
 import msgspec
 import pytest
 
-from sooner.scheduling.arguments import NOTHING, read_all
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.learner import Learner
+from sooner.core.kinds import Kind
+from sooner.scheduling.auto.arguments import NOTHING, read_all
+from sooner.scheduling.auto.learner import Learner
+from sooner.scheduling.auto.recipe import LABELS, SIZE_BINS, Recipe
 from sooner.scheduling.policies import Settings
-from sooner.scheduling.recipe import LABELS, SIZE_BINS, Recipe
-from sooner.traces.hinter import Hinter
-from sooner.traces.simulator import simulate
+from sooner.traces.simulation.hinter import Hinter
+from sooner.traces.simulation.simulator import simulate
 
 TASK = Kind("default", 0, "render")
 COSTS = {"draft": 0.1, "normal": 1.0, "poster": 10.0}

@@ -7,8 +7,8 @@ import pytest
 
 from sooner.errors import InvalidInput
 from sooner.scheduling.policies import Settings
-from sooner.traces.simulator import simulate
-from sooner.traces.steps import StepDurations
+from sooner.traces.simulation.simulator import simulate
+from sooner.traces.simulation.steps import StepDurations
 from tests.scheduling.workloads import Job, fifo_starts, kind, misleading, proved_excess
 
 

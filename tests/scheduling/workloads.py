@@ -4,9 +4,9 @@ import heapq
 import random
 from typing import NamedTuple
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
 from sooner.scheduling.policies import Settings
-from sooner.traces.simulator import simulate
+from sooner.traces.simulation.simulator import simulate
 
 
 class Job(NamedTuple):

@@ -4,10 +4,10 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import LimitRule
-from sooner.store.claims import ClaimRequest
-from sooner.store.records import Failure, Line, NewJob, Outcome, Retention, Selection, WorkerSpec
+from sooner.core.kinds import Kind
+from sooner.core.limits import LimitRule
+from sooner.core.records import Failure, Line, NewJob, Outcome, Retention, Selection, WorkerSpec
+from sooner.store.jobs.claims import ClaimRequest
 
 HOUR = 3600.0
 BOOM = Failure("ValueError", "boom")

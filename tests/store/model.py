@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from sooner.store.records import FINAL_STATES
+from sooner.core.records import FINAL_STATES
 
 
 @dataclass(eq=False)

@@ -5,9 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from sooner.core.records import Failure, Outcome
 from sooner.errors import StoreUnavailable
-from sooner.store import dependencies, enqueue, maintenance
-from sooner.store.records import Failure, Outcome
+from sooner.store.jobs import dependencies, enqueue
+from sooner.store.maintenance import upkeep as maintenance
 from tests.store.driver import HOUR, ids, job, these
 
 BATCH = 20

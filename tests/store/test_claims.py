@@ -5,9 +5,9 @@ from itertools import count
 
 import pytest
 
-from sooner.scheduling.limits import EVERYONE
-from sooner.store import claims as claiming
-from sooner.store.leases import MAX_LOST
+from sooner.core.limits import EVERYONE
+from sooner.store.fleet.leases import MAX_LOST
+from sooner.store.jobs import claims as claiming
 from tests.store.driver import BOOM, HOUR, at_once, ids, job
 
 SHARED = ("shared", EVERYONE)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from sooner.store import control, pruning
-from sooner.store.records import Selection
+from sooner.core.records import Selection
+from sooner.store.jobs import control
+from sooner.store.maintenance import pruning
 from tests.store.driver import BOOM, HOUR, ids, job, these
 
 

@@ -7,11 +7,12 @@ from click.testing import CliRunner
 
 import sooner
 from sooner.cli import main
+from sooner.core.kinds import Kind
+from sooner.core.records import Hold
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
-from sooner.store import copy, open_store
+from sooner.store import open_store
 from sooner.store.engines import notation
-from sooner.store.records import Hold
+from sooner.store.maintenance import copy
 from sooner.testing import run_jobs
 from tests.servers import free_port
 from tests.store.driver import HOUR, Driver, argument, job

@@ -3,7 +3,7 @@
 import pytest
 
 from sooner.errors import JobNotFound
-from sooner.store.leases import MAX_LOST
+from sooner.store.fleet.leases import MAX_LOST
 from tests.store.driver import HOUR, ids, job, these
 
 

@@ -7,13 +7,13 @@ from functools import partial
 import psycopg
 import pytest
 
+from sooner.core.kinds import Kind
+from sooner.core.records import Selection
 from sooner.errors import IdConflict, InvalidInput, JobNotFound
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
-from sooner.store import estimates
 from sooner.store.engines import notation
-from sooner.store.records import Selection
-from sooner.store.schedules import advance_watermark
+from sooner.store.fleet import estimates
+from sooner.store.fleet.schedules import advance_watermark
 from tests.store.driver import HOUR, argument, at_once, ids, job, these
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from sooner.store import failures
+from sooner.core.records import Failure, Selection
+from sooner.store.jobs import failures
 from sooner.store.queries import failed
-from sooner.store.records import Failure, Selection
 from tests.store.driver import Driver
 
 

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from sooner.store import folding
+from sooner.core.records import Due, Selection
 from sooner.store.flows import messages
+from sooner.store.jobs import folding
 from sooner.store.queries import job_detail
-from sooner.store.records import Due, Selection
 from tests.store.driver import BOOM, HOUR, argument, ids, job
 
 

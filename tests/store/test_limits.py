@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 import pytest
 from msgspec.structs import replace
 
-from sooner.scheduling.limits import CATCH_UP, LimitRule
-from sooner.store.claims import ClaimRequest
+from sooner.core.limits import CATCH_UP, LimitRule
+from sooner.store.jobs.claims import ClaimRequest
 from tests.store.driver import Driver, at_once, job
 
 TENANTS = ["", "a", "b"]

@@ -13,12 +13,12 @@ from unittest.mock import Mock
 import psycopg
 import pytest
 
+from sooner.core.kinds import Kind
+from sooner.core.records import FINAL_STATES, Line
 from sooner.errors import Deadlock, JobNotFound
-from sooner.scheduling.kind import Kind
-from sooner.store import folding
-from sooner.store.claims import ClaimRequest, _claim
-from sooner.store.engines.postgres_connection import _SETTINGS
-from sooner.store.records import FINAL_STATES, Line
+from sooner.store.engines.postgres.connection import _SETTINGS
+from sooner.store.jobs import folding
+from sooner.store.jobs.claims import ClaimRequest, _claim
 from tests.servers import wait_for
 from tests.store.driver import HOUR, at_once, ids, job, these
 
@@ -125,7 +125,7 @@ def test_a_repeat_waits_for_its_turn_but_not_for_ever(jobs, store, monkeypatch):
 
     pauses = []
     clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
-    monkeypatch.setattr("sooner.store.enqueue.time", clock)
+    monkeypatch.setattr("sooner.store.jobs.enqueue.time", clock)
     with ThreadPoolExecutor() as pool, psycopg.connect(**store.db.address.parameters) as caller:
         store.enqueue([job("held", named=True)], connection=caller)
         stuck = pool.submit(enqueue, "held")

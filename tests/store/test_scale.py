@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import psycopg
 import pytest
 
-from sooner.store.records import Selection
+from sooner.core.records import Selection
 from tests.conftest import or_skip
 from tests.servers import Postgres
 from tests.store.driver import HOUR, job

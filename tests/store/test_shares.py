@@ -1,7 +1,7 @@
 """A tenant's ready job is always found, whatever a worker believed when it closed the share."""
 
-from sooner.store.kinds import kind_id
-from sooner.store.shares import Closing
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.sharing.shares import Closing
 from tests.store.driver import HOUR
 
 

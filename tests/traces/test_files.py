@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from sooner.errors import InvalidInput
 from sooner.traces import trace as trace_module
-from sooner.traces.csv_format import write_csv
 from sooner.traces.files import read_trace
-from sooner.traces.layout import Layout
+from sooner.traces.formats.csv import write_csv
+from sooner.traces.formats.layout import Layout
 from sooner.traces.trace import Recorder
 
 CLEAN = "arrival_ms,key,duration_ms,size\n1000,a,1500.5,12\n2000.25,b,20,\n3000,a,0,4096\n"

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 from sooner.cli import main
 from sooner.errors import InvalidInput
 from sooner.traces.files import read_trace
-from sooner.traces.history import Part, read_history
+from sooner.traces.formats.history import Part, read_history
+from tests.insight.report import captures
 from tests.servers import wait_for
 from tests.store.driver import HOUR, Driver, job
-from tests.waits import captures
 
 TASKS = """
 @app.task(size=lambda secret, pixels: pixels)

@@ -18,11 +18,11 @@ import pytest
 from click.testing import CliRunner
 
 from sooner.cli import demo, main
-from sooner.scheduling.arguments import read_all
+from sooner.scheduling.auto.arguments import read_all
 from sooner.scheduling.policies import Settings
-from sooner.traces import fake_tasks
 from sooner.traces.advice import on_fidelity
 from sooner.traces.files import read_trace
+from sooner.traces.harness import fake_tasks
 from sooner.traces.replay import Replayed, Setup, compare_replays, idle_while_waiting
 from sooner.traces.scores import simulated
 from tests.servers import free_port, wait_for

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 from sooner.cli import main
 from sooner.scheduling.policies import POLICIES
-from sooner.traces.csv_format import write_csv
+from sooner.traces.formats.csv import write_csv
 from sooner.traces.gate import WINDOWS, apply_gate
 from sooner.traces.shop import shop
 

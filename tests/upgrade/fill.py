@@ -5,15 +5,15 @@ import time
 
 import msgspec
 from shop import app, echo, gather, metered, paused
+from sooner.scheduling.kind import Kind
 from sooner.store.exchange import Order
 from sooner.store.recorded import Recorded
+from sooner.store.records import Failure, Limit, Line, Outcome, Selection, WorkerSpec
 from sooner.store.sightings import Run, Shift, Sighting
 from starlette.testclient import TestClient
 
 from sooner.scheduling.estimator import History
-from sooner.scheduling.kind import Kind
 from sooner.store import kinds
-from sooner.store.records import Failure, Limit, Line, Outcome, Selection, WorkerSpec
 from sooner.web import Site
 
 store, now = app.store, time.time()

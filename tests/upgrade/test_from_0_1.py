@@ -9,9 +9,9 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
+from sooner.core.records import STATES, Selection
 from sooner.store import open_store
-from sooner.store.records import STATES, Selection
 from sooner.web import Site
 from tests.servers import wait_for
 from tests.upgrade.releases import python, rows

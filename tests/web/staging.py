@@ -2,7 +2,7 @@
 
 import pytest
 
-from sooner.store.records import WorkerSpec
+from sooner.core.records import WorkerSpec
 from tests.store.driver import Driver
 
 PAGES = ("", "waits", "tasks", "workers", "jobs", "failed")

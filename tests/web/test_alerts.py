@@ -1,8 +1,8 @@
 """What holds jobs at this moment."""
 
+from sooner.core.records import Hold, NewJob, WorkerSpec
+from sooner.insight.status import status
 from sooner.scheduling.history import History
-from sooner.status import status
-from sooner.store.records import Hold, NewJob, WorkerSpec
 from sooner.waits import why
 from tests.store.driver import job
 from tests.web.staging import fleet, later

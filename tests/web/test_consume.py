@@ -8,8 +8,8 @@ import psutil
 import pytest
 
 import sooner
+from sooner.core.records import Selection
 from sooner.dispatch import claimer, dispatcher
-from sooner.store.records import Selection
 from sooner.web.api import broker, consumers
 from tests.servers import Postgres, wait_for
 from tests.web.serving import TOKEN, Client

@@ -9,12 +9,12 @@ from starlette.datastructures import QueryParams
 
 import sooner
 from sooner.cli.jobs import jobs
+from sooner.core.kinds import Kind
+from sooner.core.records import Selection
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
 from sooner.store.queries.effects import effect_of
-from sooner.store.records import Selection
+from sooner.support.text import duration
 from sooner.testing import run_jobs
-from sooner.text import duration
 from sooner.web.dashboard import actions
 from tests.web.test_pages import text
 

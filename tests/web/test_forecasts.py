@@ -5,9 +5,9 @@ import re
 
 import pytest
 
+from sooner.core.kinds import Kind
+from sooner.core.records import WorkerSpec
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
-from sooner.store.records import WorkerSpec
 from tests.web.test_pages import scrape, text
 
 

@@ -5,7 +5,7 @@ import time
 from prometheus_client.parser import text_string_to_metric_families
 
 import sooner
-from sooner.store.records import Selection
+from sooner.core.records import Selection
 from sooner.testing import run_jobs
 
 

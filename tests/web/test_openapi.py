@@ -3,7 +3,7 @@ import pytest
 import schemathesis
 from schemathesis.specs.openapi import checks
 
-from sooner.store.records import Selection
+from sooner.core.records import Selection
 
 CHECKS = [
     schemathesis.checks.not_a_server_error,

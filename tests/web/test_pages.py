@@ -5,14 +5,14 @@ import re
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from sooner.core.kinds import Kind
+from sooner.core.records import STATES, NewJob, Selection, WorkerSpec
+from sooner.insight.status import status
 from sooner.integrations.celery.events import TaskDelivery, TaskEvent
 from sooner.integrations.celery.records import record
+from sooner.scheduling.auto.recipe import Recipe, Term
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.recipe import Recipe, Term
-from sooner.status import status
 from sooner.store.queries import browsing
-from sooner.store.records import STATES, NewJob, Selection, WorkerSpec
 from sooner.testing import run_jobs
 from sooner.web import cache, metrics
 from sooner.web.cache import _traffic

@@ -7,7 +7,7 @@ from urllib.parse import quote
 import pytest
 
 import sooner
-from sooner.store.records import Selection
+from sooner.core.records import Selection
 from sooner.testing import run_jobs
 from sooner.web.wire import MAX_BODY
 

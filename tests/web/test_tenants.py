@@ -2,10 +2,10 @@
 
 import pytest
 
-from sooner.scheduling.limits import LimitRule
-from sooner.status import status
+from sooner.core.limits import LimitRule
+from sooner.core.records import WorkerSpec
+from sooner.insight.status import status
 from sooner.store.queries import ready_counts
-from sooner.store.records import WorkerSpec
 from sooner.waits import why
 from tests.servers import wait_for
 from tests.store.driver import job

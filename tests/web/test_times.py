@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from sooner.store.registry import TaskSpec
+from sooner.store.fleet.registry import TaskSpec
 
 LATER = datetime(2100, 1, 1, tzinfo=UTC)
 

@@ -7,8 +7,8 @@ from contextlib import closing
 import msgspec
 
 from sooner import App
-from sooner.scheduling.recipe import Recipe, is_learned
-from sooner.status import status
+from sooner.insight.status import status
+from sooner.scheduling.auto.recipe import Recipe, is_learned
 from sooner.store import open_store
 from sooner.web.api.messages import Submission
 from sooner.web.api.submitting import pack

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import sooner
-from sooner.scheduling.limits import CATCH_UP
+from sooner.core.limits import CATCH_UP
 from tests.servers import wait_for
 
 PING = """
@@ -241,7 +241,7 @@ def test_cron_gives_one_job_a_tick_across_workers(project):
     for _ in range(3):
         project.worker()
     wait_for(lambda: project.notes("ticks"))
-    store, everything = shop.app.store, sooner.store.records.Selection()
+    store, everything = shop.app.store, sooner.core.records.Selection()
     # Late jobs can bunch, so count from the last tick that was served, not from its job's time.
     [last_tick] = store.schedules.watermarks().values()
     before = store.jobs.count(everything)

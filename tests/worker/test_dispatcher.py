@@ -6,15 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from sooner.dispatch import periodic
+from sooner.core.kinds import Kind
+from sooner.core.records import NewJob, Outcome, Selection, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES
-from sooner.dispatch.periodic import Periodic
+from sooner.dispatch.services import periodic
+from sooner.dispatch.services.periodic import Periodic
 from sooner.errors import StoreError, StoreFull, StoreUnavailable
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import FRESH, RELEASE_AFTER, Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.records import NewJob, Outcome, Selection, WorkerSpec
 from sooner.worker.job_log import JobLog
 from tests.servers import wait_for
 
@@ -171,7 +171,7 @@ def test_outage_fails_no_outcome_and_stops_claims_once_many_are_kept(
         raise StoreUnavailable("away")
 
     with monkeypatch.context() as patch:
-        patch.setattr("sooner.store.claims.settle", away)
+        patch.setattr("sooner.store.jobs.claims.settle", away)
         while len(tries) < 10:
             with suppress(StoreUnavailable):
                 dispatcher.settle()
@@ -184,7 +184,7 @@ def test_outage_fails_no_outcome_and_stops_claims_once_many_are_kept(
 def test_slow_pruning_holds_up_no_claim(local):
     shop = local.tasks("""
         if "shop:app" in sys.argv:
-            from sooner.store.maintenance import Maintenance
+            from sooner.store.maintenance.upkeep import Maintenance
             Maintenance.prune = lambda *_: note("pruning") or until("never")
 
         @app.task

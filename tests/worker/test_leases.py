@@ -8,13 +8,13 @@ from unittest.mock import Mock
 import psutil
 import pytest
 
+from sooner.core.kinds import Kind
+from sooner.core.records import NewJob, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.rescuer import Rescuer
+from sooner.dispatch.services.rescuer import Rescuer
 from sooner.errors import StoreUnavailable
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.records import NewJob, WorkerSpec
 from tests.servers import wait_for
 
 TASKS = """
@@ -73,7 +73,7 @@ def test_lease_is_renewed_while_the_dispatcher_is_held_up(store):
 
 def test_lease_counts_as_expired_only_once_it_has_been_watched_to(store, monkeypatch):
     clock = Mock(return_value=0.0)
-    monkeypatch.setattr("sooner.dispatch.rescuer.monotonic", clock)
+    monkeypatch.setattr("sooner.dispatch.services.rescuer.monotonic", clock)
     store.enqueue([NewJob("job", Kind("default", 0, "task"), "{}")])
     owner = Dispatcher(store, WorkerSpec("worker", slots=1), Settings(), lease=10)
     owner.refresh()

@@ -124,7 +124,7 @@ def test_short_jobs_go_first_by_what_an_earlier_worker_learned(project):
         @app.on_startup
         def time_jobs_by_their_naps_alone():
             app.clock = time.monotonic()
-            sooner.worker.attempt.monotonic = lambda: app.clock
+            sooner.worker.child.attempt.monotonic = lambda: app.clock
 
         @app.task(size=lambda ms: ms)
         def nap(ms: int):

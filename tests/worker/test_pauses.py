@@ -5,13 +5,13 @@ from contextlib import closing
 
 import pytest
 
+from sooner.core.kinds import Kind
+from sooner.core.records import NewJob, Outcome, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.kinds import kind_id
-from sooner.store.records import NewJob, Outcome, WorkerSpec
-from sooner.store.shares import group_of
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.sharing.shares import group_of
 
 LONG, SHORT = Kind("default", 0, "long"), Kind("default", 0, "short")
 

@@ -11,14 +11,14 @@ from unittest.mock import Mock
 
 import pytest
 
+from sooner.core.kinds import Kind
+from sooner.core.records import NewJob, Outcome, WorkerSpec, unstarted
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import HORIZON, RELEASE_AFTER
 from sooner.scheduling.policies import Settings
 from sooner.store import open_store
 from sooner.store.engines.notifications import Notification
-from sooner.store.records import NewJob, Outcome, WorkerSpec, unstarted
-from sooner.worker.channel import ChildSetup, Ended
+from sooner.worker.child.channel import ChildSetup, Ended
 from sooner.worker.process import Child
 from sooner.worker.slot_allocator import SlotAllocator
 
@@ -117,7 +117,7 @@ class VirtualWorker:
 @pytest.mark.parametrize("seed", range(12))
 def test_no_job_waits_past_the_bound_however_the_dispatcher_batches(seed, sqlite_url, monkeypatch):
     clock = SimpleNamespace(now=EPOCH, time=lambda: clock.now, monotonic=time.monotonic)
-    monkeypatch.setattr("sooner.store.engines.sqlite.time", clock)
+    monkeypatch.setattr("sooner.store.engines.sqlite.engine.time", clock)
     monkeypatch.setattr("sooner.worker.process.subprocess", Mock())
     rng = random.Random(seed)
     slots = rng.choice([1, 2, 4])

@@ -7,15 +7,15 @@ from functools import partial
 
 import pytest
 
+from sooner.core.kinds import Kind
+from sooner.core.limits import LimitRule
+from sooner.core.records import NewJob, Outcome, WorkerSpec
 from sooner.dispatch import claimer, completer
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.errors import StoreError
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import LimitRule
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.engines.postgres_connection import Connection
-from sooner.store.records import NewJob, Outcome, WorkerSpec
+from sooner.store.engines.postgres.connection import Connection
 from tests.servers import wait_for
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 import sooner
-from sooner.status import status
+from sooner.insight.status import status
 from sooner.waits import read_logs, read_store
 from tests.servers import wait_for
 

@@ -12,7 +12,7 @@ import psycopg
 import pytest
 
 import sooner
-from benchmarks.chaos.clock import Clock
+from tests.chaos.clock import Clock
 from tests.conftest import or_skip
 from tests.project import Project
 from tests.proxy import Proxy
@@ -73,7 +73,7 @@ def test_cancel_that_was_heard_acts_though_the_store_is_locked_at_once(local):
         TASKS.replace("timeout=1", "timeout=600")
         + """
     if "shop:app" in sys.argv:  # the lock comes just as the worker reads of the cancel
-        from sooner.store.workers import Workers
+        from sooner.store.fleet.workers import Workers
 
         def held(self, worker, real=Workers.held):
             if any(real(self, worker).values()):
@@ -276,7 +276,8 @@ def test_jobs_that_send_no_notification_are_found_by_polling(project, postgres):
         TASKS
         + """
     if "shop:app" in sys.argv:  # so that nothing but the poll comes round in time
-        from sooner.dispatch import dispatcher, maintenance
+        from sooner.dispatch.services import maintenance
+        from sooner.dispatch import dispatcher
         dispatcher.MaintenanceThread = lambda store, retention, _: maintenance.MaintenanceThread(
             store, retention, 3600
         )

@@ -8,10 +8,10 @@ import psutil
 import pytest
 
 import sooner
+from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.records import WorkerSpec
 from sooner.worker.pool import MAX_CRASHES, QUARANTINE_PROCESSES
 from tests.servers import wait_for
 from tests.worker.test_leases import gone

@@ -5,11 +5,11 @@ from contextlib import ExitStack, closing
 import pytest
 
 from sooner import App, QueueFull
+from sooner.core.limits import LimitRule
+from sooner.core.records import Outcome, WorkerSpec, unstarted
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.scheduling.limits import LimitRule
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.records import Outcome, WorkerSpec, unstarted
 from tests.servers import wait_for
 from tests.store.driver import HOUR, Driver, job, these
 

@@ -3,7 +3,7 @@
 import sooner
 from benchmarks.harness.stamps import amark, mark, nap, span
 from benchmarks.peers.apps import SHOP_TASKS, TENANTS, URL
-from sooner.store.records import Selection
+from sooner.core.records import Selection
 
 app = sooner.App(URL)
 app.task(name="mark")(mark)

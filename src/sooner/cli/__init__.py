@@ -7,7 +7,7 @@ from importlib import import_module
 import click
 
 from sooner.errors import SoonerError
-from sooner.text import printable
+from sooner.support.text import printable
 
 COMMANDS = (
     *("demo", "worker", "status", "jobs", "schedules", "weight", "hold", "why", "report"),

@@ -6,8 +6,8 @@ import click
 
 from sooner.cli.common import url_option
 from sooner.store import database_at
-from sooner.store.engines.backup import back_up
-from sooner.text import count, printable
+from sooner.store.engines.sqlite.backup import back_up
+from sooner.support.text import count, printable
 
 
 @click.command()

@@ -9,7 +9,7 @@ import click
 import msgspec
 
 from sooner.store import open_store
-from sooner.text import printable
+from sooner.support.text import printable
 
 url_option = click.option(
     "--url",

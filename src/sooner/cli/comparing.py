@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from sooner.cli.common import print_json, print_table
-from sooner.text import duration, printable
+from sooner.support.text import duration, printable
 
 if TYPE_CHECKING:
     from sooner.traces.comparison import Comparison

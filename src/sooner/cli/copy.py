@@ -3,7 +3,7 @@
 import click
 
 from sooner.store import database_at
-from sooner.text import printable
+from sooner.support.text import printable
 
 
 @click.command()
@@ -16,7 +16,7 @@ def copy(source: str, target: str) -> None:
     every state are copied, with their history, what was learned, pauses and cron's last ticks:
     all of it or nothing. Stop SOURCE's workers and producers first. It is left as it is.
     """
-    from sooner.store.copy import copy_store
+    from sooner.store.maintenance.copy import copy_store
 
     jobs = copy_store(source, target)
     click.echo(

@@ -6,7 +6,7 @@ import click
 
 from sooner.cli.outputs import open_output, trace_output_option
 from sooner.cli.trace_options import Source, trace_options
-from sooner.text import printable
+from sooner.support.text import printable
 
 
 @click.command()
@@ -18,7 +18,7 @@ def export(source: Source, output: Path | None) -> None:
     It holds times, task names, labels, sizes, priorities and tenants, but no arguments or results.
     With TRACE, it converts that file or log instead.
     """
-    from sooner.traces.csv_format import write_csv
+    from sooner.traces.formats.csv import write_csv
 
     source.spare(output)
     trace = source.read()

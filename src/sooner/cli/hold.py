@@ -6,7 +6,7 @@ import click
 
 from sooner.cli.common import with_store
 from sooner.store import Store
-from sooner.text import duration
+from sooner.support.text import duration
 
 
 @click.command()

@@ -10,13 +10,13 @@ import msgspec
 from msgspec.structs import asdict, replace
 
 from sooner.cli.common import json_option, print_json, print_table, with_store
-from sooner.client import checks
-from sooner.client.codec import untagged
 from sooner.client.job import plain, with_plain_result
+from sooner.codec.codecs import untagged
+from sooner.core import checks
+from sooner.core.records import STATES, JobRecord, Scope, Selection, State
 from sooner.store import Store
 from sooner.store.queries import flows, job_detail
-from sooner.store.records import STATES, JobRecord, Scope, Selection, State
-from sooner.text import duration, printable, progress
+from sooner.support.text import duration, printable, progress
 
 MAX_ARGUMENTS = 2000  # characters that `show` prints of arguments or a result; --json has all
 

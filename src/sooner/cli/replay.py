@@ -17,7 +17,7 @@ from sooner.cli.policy_options import policy_options
 from sooner.cli.progress import progress
 from sooner.cli.trace_options import Source, trace_options
 from sooner.scheduling.policies import LIVE_POLICIES, Settings
-from sooner.text import duration
+from sooner.support.text import duration
 
 if TYPE_CHECKING:
     from sooner.traces.replay import Replayed, Setup
@@ -85,9 +85,9 @@ def replay(
     without it, the store's own history is replayed. None of your tasks runs.
     """
     from sooner.traces.advice import advise
-    from sooner.traces.csv_format import write_schedule
+    from sooner.traces.formats.csv import write_schedule
+    from sooner.traces.harness.workers import is_server
     from sooner.traces.replay import Setup, compare_replays
-    from sooner.traces.replay_harness import is_server
 
     scheduled = comparing.scheduled_policy(named, schedule)
     # $SOONER_URL may well be production, so only a URL that was typed is given the load.

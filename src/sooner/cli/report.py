@@ -101,7 +101,7 @@ def report(
         with closing(open_store(url, create=False)) as store:
             found = waits.report(store, since=since, floor=floor, groups=groups)
     if html:
-        from sooner.waits.page import page
+        from sooner.insight.report.page import page
 
         html.write_text(
             page(found, ", ".join(files) if files else store.location), encoding="utf-8"

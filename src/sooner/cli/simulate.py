@@ -12,8 +12,8 @@ from sooner.cli.outputs import html_option, open_output, schedule_option
 from sooner.cli.policy_options import policy_options
 from sooner.cli.progress import progress
 from sooner.cli.trace_options import Source, trace_options
+from sooner.scheduling.auto.recipe import Recipe
 from sooner.scheduling.policies import POLICIES, Settings
-from sooner.scheduling.recipe import Recipe
 
 
 def _slot_counts(
@@ -75,7 +75,7 @@ def simulate(
     """
     from sooner.traces.advice import advise, on_auto, on_recipes
     from sooner.traces.comparison import compare
-    from sooner.traces.csv_format import write_schedule
+    from sooner.traces.formats.csv import write_schedule
     from sooner.traces.scores import Timetable, simulated
 
     scheduled = comparing.scheduled_policy(named, schedule)

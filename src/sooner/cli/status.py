@@ -6,10 +6,10 @@ import click
 
 from sooner.cli.common import json_option, print_json, print_table, with_store
 from sooner.store import Store
-from sooner.text import count, duration, printable
+from sooner.support.text import count, duration, printable
 
 if TYPE_CHECKING:
-    from sooner.status import KindStatus, Status
+    from sooner.insight.status import KindStatus, Status
 
 MAX_ROWS = 40
 
@@ -20,9 +20,9 @@ MAX_ROWS = 40
 @json_option
 def status(store: Store, everything: bool, as_json: bool) -> None:
     """Show what holds jobs now, and the queues, workers and learned run times."""
-    import sooner.status
+    import sooner.insight.status
 
-    now = sooner.status.status(store)
+    now = sooner.insight.status.status(store)
     if as_json:
         print_json(now)
         return
@@ -46,7 +46,7 @@ def status(store: Store, everything: bool, as_json: bool) -> None:
 
 
 def _print_queues(now: "Status", most: int | None) -> None:
-    from sooner.forecasts import USUAL_WAIT
+    from sooner.insight.forecast.forecasts import USUAL_WAIT
 
     rows = [
         (

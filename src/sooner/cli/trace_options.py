@@ -10,10 +10,10 @@ import click
 from sooner.cli.common import url_option
 from sooner.cli.report import parse_since
 from sooner.errors import StoreError
-from sooner.traces.layout import UNITS, Layout
+from sooner.traces.formats.layout import UNITS, Layout
 
 if TYPE_CHECKING:
-    from sooner.traces.history import Auto
+    from sooner.traces.formats.history import Auto
     from sooner.traces.trace import Trace
 
 Command = Callable[..., None]
@@ -35,7 +35,7 @@ class Source(NamedTuple):
     def read(self, auto: "Auto | None" = None) -> "Trace":
         """`auto` says which jobs to read with their arguments. A file gives all or none."""
         from sooner.traces.files import read_trace
-        from sooner.traces.history import Part, read_history
+        from sooner.traces.formats.history import Part, read_history
 
         part = Part(self.since, self.queues)
         if self.file is None:

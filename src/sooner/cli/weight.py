@@ -3,7 +3,7 @@
 import click
 
 from sooner.cli.common import with_store
-from sooner.client import checks
+from sooner.core import checks
 from sooner.store import Store
 
 

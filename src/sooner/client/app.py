@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypedDict, TypeVar, 
 
 from msgspec.structs import replace
 
-from sooner.client import checks
 from sooner.client.backend import Backend
 from sooner.client.context import CurrentJob
 from sooner.client.hooks import FailedJob, OutgoingJob
@@ -21,18 +20,19 @@ from sooner.client.options import TaskOptions, checked_defaults
 from sooner.client.producer import Batch, Producer
 from sooner.client.remote import Directory, RemoteTask
 from sooner.client.task import AsyncTask, Enqueuer, Task
-from sooner.client.threads import in_thread
+from sooner.core import checks
+from sooner.core.limits import LimitRule
+from sooner.core.records import Retention, Scope
 from sooner.errors import InvalidInput, StoreError
-from sooner.scheduling.limits import LimitRule
 from sooner.store import Store, database_at
 from sooner.store.engines.database import Database
-from sooner.store.records import Retention, Scope
+from sooner.support.threads import in_thread
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
 
-    from sooner.client.cron import Cron
     from sooner.client.schedules import Arguments, Schedule
+    from sooner.core.cron import Cron
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -156,7 +156,7 @@ class App:
         **options: Unpack[TaskOptions],
     ) -> TaskDecorator:
         """Register a task without arguments that workers enqueue at each tick of a schedule."""
-        from sooner.client.cron import Cron
+        from sooner.core.cron import Cron
 
         schedule = Cron(expression, tz)
 
@@ -194,8 +194,8 @@ class App:
         args: "Arguments" = (),
     ) -> None:
         """Store a schedule, in place of any of this name. `task` may be `task.using(...)`."""
-        from sooner.client.cron import Cron
         from sooner.client.schedules import row_for
+        from sooner.core.cron import Cron
 
         cron = Cron(expression, tz)
         self.store.schedules.save(row_for(name, cron, task, args), cron.next_after)

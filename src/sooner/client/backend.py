@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from sooner.client.codec import Codec, decode_untyped
 from sooner.client.hints import Hints
 from sooner.client.hooks import Hooks
+from sooner.codec.codecs import Codec, decode_untyped
 from sooner.errors import StoreError
 from sooner.store import Store, open_database
 from sooner.store.engines.database import Database

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from sooner.client.backend import Backend
 from sooner.client.job import Job, running
-from sooner.client.threads import in_thread
+from sooner.core.kinds import Kind
 from sooner.errors import SoonerError
-from sooner.scheduling.kind import Kind
+from sooner.support.threads import in_thread
 
 Verdict = Literal["succeeded", "retry", "failed", "deferred", "timeout", "cancelled"]
 

@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from sooner.client import checks, times
-from sooner.store.records import Ending, Failure
+from sooner.core import checks, times
+from sooner.core.records import Ending, Failure
 
 
 class ControlFlow(BaseException):

@@ -10,13 +10,20 @@ from typing import Any
 import msgspec
 from msgspec.structs import astuple
 
-from sooner.client.values import encode_arguments, is_model, parts_of, unset_fields
+from sooner.codec.values import encode_arguments, is_model, parts_of, unset_fields
+from sooner.core.records import NewJob
 from sooner.errors import StoreError
-from sooner.scheduling import arguments
-from sooner.scheduling.arguments import MAX_CATEGORY, MAX_ITEMS, MAX_KEYS, NOTHING, Path, Reading
-from sooner.scheduling.recipe import Recipe, size_of
+from sooner.scheduling.auto import arguments
+from sooner.scheduling.auto.arguments import (
+    MAX_CATEGORY,
+    MAX_ITEMS,
+    MAX_KEYS,
+    NOTHING,
+    Path,
+    Reading,
+)
+from sooner.scheduling.auto.recipe import Recipe, size_of
 from sooner.store import Store
-from sooner.store.records import NewJob
 
 REFRESH_SECONDS = 2.0
 

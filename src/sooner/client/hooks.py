@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from sooner.client import metadata
+from sooner.core import metadata
+from sooner.core.records import Failure, NewJob, State
 from sooner.errors import InvalidInput
-from sooner.store.records import Failure, NewJob, State
 
 
 class OutgoingJob(Struct, frozen=True):

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 from msgspec import Raw
 from msgspec.structs import replace
 
-from sooner.client import checks, times, type_tags
 from sooner.client.backend import Backend
-from sooner.client.codec import decode_untyped, encode_message, unwrap
-from sooner.client.threads import in_thread, within
+from sooner.codec import type_tags
+from sooner.codec.codecs import decode_untyped, encode_message, unwrap
+from sooner.core import checks, times
+from sooner.core.records import FINAL_STATES, Failure, JobRecord, Progress, Selection, State
 from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
-from sooner.store.records import FINAL_STATES, Failure, JobRecord, Progress, Selection, State
+from sooner.support.threads import in_thread, within
 
 if TYPE_CHECKING:
     from sooner.client.stream import EventReader
-    from sooner.forecasts import Forecast
+    from sooner.insight.forecast.forecasts import Forecast
     from sooner.store.queries.flows import Event, Step
     from sooner.waits import Explanation
 
@@ -223,7 +224,7 @@ class Job(Generic[R_co]):
 
     def forecast(self) -> "Forecast":
         """Say when the job should start and end, in seconds from now, where that can be known."""
-        from sooner.forecasts import forecast
+        from sooner.insight.forecast.forecasts import forecast
 
         return forecast(self._backend.store, self.id)
 

@@ -6,11 +6,11 @@ from typing import Protocol, Self
 
 from msgspec.structs import replace
 
-from sooner.client import checks
-from sooner.client.threads import in_thread
+from sooner.core import checks
+from sooner.core.limits import LimitRule
 from sooner.errors import InvalidInput
-from sooner.scheduling.limits import LimitRule
 from sooner.store import Store
+from sooner.support.threads import in_thread
 
 OWN = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
 

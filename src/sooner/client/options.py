@@ -8,12 +8,12 @@ from typing import Any, Literal, Self, TypedDict, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.client import checks, metadata, times
-from sooner.client.checks import Seconds
 from sooner.client.job import Job
 from sooner.client.limits import OWN, Limit
+from sooner.core import checks, metadata, times
+from sooner.core.checks import Seconds
+from sooner.core.limits import LimitRule
 from sooner.errors import InvalidInput
-from sooner.scheduling.limits import LimitRule
 
 RetryOn = type[BaseException] | Iterable[type[BaseException]] | Callable[[Any], object]
 

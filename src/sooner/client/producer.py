@@ -13,16 +13,16 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.client import checks, metadata
 from sooner.client.backend import Backend
 from sooner.client.job import Job, running
 from sooner.client.options import Options
-from sooner.client.threads import in_thread
 from sooner.client.transactions import ajoin, join
-from sooner.client.values import same_json
+from sooner.codec.values import same_json
+from sooner.core import checks, metadata
+from sooner.core.kinds import Kind, size_bin
+from sooner.core.records import NewJob, Selection, first_state, fold_key
 from sooner.errors import InvalidArguments, InvalidInput, JobNotFound, QueueFull
-from sooner.scheduling.kind import Kind, size_bin
-from sooner.store.records import NewJob, Selection, first_state, fold_key
+from sooner.support.threads import in_thread
 
 if TYPE_CHECKING:
     import asyncio

@@ -7,14 +7,14 @@ from inspect import Parameter, Signature
 from time import monotonic
 from typing import Any, Unpack
 
-from sooner.client.codec import Codec
 from sooner.client.job import Job
 from sooner.client.options import JobOptions, Options, merged
 from sooner.client.producer import Producer
 from sooner.client.task import Enqueuer, Task
-from sooner.client.threads import in_thread
+from sooner.codec.codecs import Codec
 from sooner.errors import InvalidArguments, InvalidInput
-from sooner.store.registry import TaskSpec
+from sooner.store.fleet.registry import TaskSpec
+from sooner.support.threads import in_thread
 
 log = logging.getLogger("sooner")
 

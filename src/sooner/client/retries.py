@@ -3,11 +3,11 @@
 import logging
 import random
 
-from sooner.backoff import doubled
 from sooner.client.control_flow import Defer, GiveUp, Retry, Suspended, unwrapped
 from sooner.client.options import TaskConfig
+from sooner.core.records import Ending
 from sooner.errors import JobError
-from sooner.store.records import Ending
+from sooner.support.backoff import doubled
 
 MAX_BACKOFF = 3600.0
 

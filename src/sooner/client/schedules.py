@@ -9,15 +9,15 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from sooner.client import checks
-from sooner.client.codec import TYPES
-from sooner.client.cron import Cron
 from sooner.client.options import merged
 from sooner.client.producer import InsertBatch
 from sooner.client.remote import RemoteTask
 from sooner.client.task import Enqueuer, Task
+from sooner.codec.codecs import TYPES
+from sooner.core import checks
+from sooner.core.cron import Cron
 from sooner.errors import InvalidArguments, InvalidInput
-from sooner.store.schedules import ScheduleRow
+from sooner.store.fleet.schedules import ScheduleRow
 
 Arguments = Mapping[str, Any] | tuple[Any, ...] | list[Any]
 

@@ -6,11 +6,11 @@ from contextlib import aclosing, suppress
 from math import inf
 from time import monotonic
 
-from sooner.client.threads import in_thread, within
 from sooner.client.watcher import RECONNECT_SECONDS, Watcher
 from sooner.errors import StoreUnavailable
 from sooner.store.queries import flows
 from sooner.store.queries.flows import Decode, Event, Head
+from sooner.support.threads import in_thread, within
 
 READ_SECONDS = 2.0  # how far the read of a page may run past a timeout
 IDLE_SECONDS = 15.0  # after which a reader looks anyway, and a server shows that it is alive

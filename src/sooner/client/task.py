@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
 
 import msgspec
 
-from sooner.client import checks
-from sooner.client.codec import Codec
 from sooner.client.context import job_for
 from sooner.client.job import Job
 from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions
 from sooner.client.producer import InsertBatch, Producer
+from sooner.codec.codecs import Codec
+from sooner.core import checks
+from sooner.core.kinds import size_bin
+from sooner.core.records import NewJob
 from sooner.errors import InvalidArguments, InvalidInput
-from sooner.scheduling.kind import size_bin
-from sooner.store.records import NewJob
 
 P = ParamSpec("P")
 R = TypeVar("R")

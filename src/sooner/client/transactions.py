@@ -10,9 +10,9 @@ from queue import SimpleQueue
 from typing import Any, TypeVar
 
 from sooner.client.backend import Backend
-from sooner.client.threads import in_own_thread, in_thread
 from sooner.errors import InvalidInput, StoreError
-from sooner.store.engines.drivers import Driver, Wait, adapt
+from sooner.store.engines.callers.drivers import Driver, Wait, adapt
+from sooner.support.threads import in_own_thread, in_thread
 
 T = TypeVar("T")
 Insert = Callable[[Driver | None], None]  # stores the jobs, through the driver if it is given one

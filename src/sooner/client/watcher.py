@@ -9,11 +9,11 @@ from contextlib import closing, contextmanager, suppress
 
 from msgspec import Struct
 
+from sooner.core.records import FINAL_STATES, JobRecord
 from sooner.errors import JobNotFound, StoreError, StoreUnavailable
 from sooner.store import Store
 from sooner.store.queries import flows
-from sooner.store.records import FINAL_STATES, JobRecord
-from sooner.waker import Waker
+from sooner.support.waker import Waker
 
 LINGER_SECONDS = 30.0  # that the thread stays, once nobody waits
 RETRY_SECONDS = 0.005  # for a job that was locked when we asked to be told of its end

@@ -6,20 +6,20 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
-from sooner.backoff import Backoff
+from sooner.core.kinds import Kind
+from sooner.core.limits import EVERYONE, LimitKey
+from sooner.core.records import Claim, WorkerSpec, unstarted
 from sooner.dispatch.in_flight import MAX_BYTES
 from sooner.dispatch.limit_sharing import LimitSharing
 from sooner.dispatch.queue_cache import QueueCache
 from sooner.dispatch.tenant_window import TenantWindow
 from sooner.dispatch.throttles import Throttles
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import EVERYONE, LimitKey
 from sooner.scheduling.planner import Capacity, Pick
 from sooner.scheduling.policy import Run
 from sooner.store import Store
-from sooner.store.claims import Claimed, ClaimRequest
-from sooner.store.kinds import kind_id
-from sooner.store.records import Claim, WorkerSpec, unstarted
+from sooner.store.jobs.claims import Claimed, ClaimRequest
+from sooner.store.jobs.kinds import kind_id
+from sooner.support.backoff import Backoff
 
 ALONE_SECONDS = 0.15  # between reads of what other workers run, while they run nothing
 TRUST_FACTOR = 5  # otherwise, a read is trusted for this many times as long as it took

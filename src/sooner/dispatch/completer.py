@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from sooner.backoff import Backoff
+from sooner.core.records import Failure, Key, Outcome, Stored
 from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch
 from sooner.errors import StoreError, StoreFull, StoreLost
 from sooner.store import Store
 from sooner.store.engines.notifications import Notification
-from sooner.store.records import Failure, Key, Outcome, Stored
+from sooner.support.backoff import Backoff
 
 MAX_LAG = 0.05  # a write that takes longer is waited for, so few ended jobs are ever unrecorded
 MAX_REFUSALS = 3

@@ -10,29 +10,29 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
+from sooner.core.kinds import Kind
+from sooner.core.limits import EVERYONE
+from sooner.core.records import Key, Outcome, Retention, WorkerSpec, unstarted
 from sooner.dispatch import giving_way
 from sooner.dispatch.claimer import Claimer
 from sooner.dispatch.completer import Completer, Settled
 from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch, InFlight
 from sooner.dispatch.lease import Lease
-from sooner.dispatch.maintenance import MaintenanceThread
-from sooner.dispatch.periodic import Periodic
 from sooner.dispatch.queue_cache import QueueCache
+from sooner.dispatch.services.maintenance import MaintenanceThread
+from sooner.dispatch.services.periodic import Periodic
 from sooner.dispatch.statistics import Statistics, run_seconds
 from sooner.dispatch.tenant_window import TenantWindow
 from sooner.dispatch.throttles import Throttles
 from sooner.errors import StoreError
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import EVERYONE
 from sooner.scheduling.planner import TINY, Capacity, Planner
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.store import Store
-from sooner.store.claims import ClaimRequest
 from sooner.store.engines.notifications import Listener, Notification
+from sooner.store.fleet.leases import LEASE
 from sooner.store.flows.pauses import set_marks
-from sooner.store.leases import LEASE
-from sooner.store.limits import Released
-from sooner.store.records import Key, Outcome, Retention, WorkerSpec, unstarted
+from sooner.store.jobs.claims import ClaimRequest
+from sooner.store.sharing.limits import Released
 
 log = logging.getLogger("sooner")
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 
+from sooner.core.records import Key
 from sooner.dispatch.queue_cache import QueueCache
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policy import Policy, Run
 from sooner.scheduling.yielding import gives_way
-from sooner.store.records import Key
 
 LOOK_SECONDS = 0.05  # between two looks, while every slot is taken and some job has steps
 MAX_JOBS_PER_SLOT = 4  # running or paused, since a paused job keeps its thread or its process

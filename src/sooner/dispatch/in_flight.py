@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
+from sooner.core.kinds import Kind
+from sooner.core.records import Claim, Key, Outcome
 from sooner.dispatch.statistics import Statistics, run_seconds
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
 from sooner.scheduling.policy import Policy, Run
-from sooner.store.records import Claim, Key, Outcome
 
 MAX_BYTES = 8 << 20  # of arguments in one claim, unless its first job alone has more
 

@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 
+from sooner.core.records import Hold, WorkerSpec
 from sooner.errors import StoreError
 from sooner.store import Store
-from sooner.store.leases import Leases
-from sooner.store.records import Hold, WorkerSpec
+from sooner.store.fleet.leases import Leases
 
 
 class Lease:

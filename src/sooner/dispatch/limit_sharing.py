@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 
+from sooner.core.kinds import Kind
+from sooner.core.limits import EVERYONE
 from sooner.dispatch.throttles import Throttles
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import EVERYONE
 
 
 class LimitSharing:

@@ -5,13 +5,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec import Struct
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
+from sooner.core.records import Line, Scope
 from sooner.scheduling.planner import Capacity, Pick, Planner
 from sooner.scheduling.policy import Run
 from sooner.store import Store
-from sooner.store.kinds import kind_id
-from sooner.store.lines import LineHead
-from sooner.store.records import Line, Scope
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.jobs.lines import LineHead
 
 FEW_KINDS = 16  # up to this many, reading all of them costs no more than reading one
 DEPTH_ALONE = 32  # the least to read of a line that no other worker is moving

@@ -1,11 +1,11 @@
 """What a worker learns about run times, and shares with the others through the store."""
 
+from sooner.core.kinds import Kind
+from sooner.core.records import Outcome
 from sooner.scheduling.estimator import Estimator
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.policy import Run
 from sooner.store import Store
-from sooner.store.counters import Tally
-from sooner.store.records import Outcome
+from sooner.store.fleet.counters import Tally
 
 OVERLAP = 0.5  # between two loads, for a save that committed late
 

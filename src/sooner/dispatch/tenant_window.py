@@ -5,14 +5,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec import Struct
 
+from sooner.core.kinds import Kind
 from sooner.dispatch.queue_cache import QueueCache
 from sooner.dispatch.throttles import Throttles
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policy import Run
 from sooner.scheduling.tenants import IN_VIEW, TOP_UP
-from sooner.store.kinds import kind_id
-from sooner.store.shares import (
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.sharing.shares import (
     IDLE_SECONDS,
     Charge,
     Closing,

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection
 from typing import Literal
 
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import EVERYONE, LimitKey
-from sooner.store.records import Hold, Scope, WorkerSpec
+from sooner.core.kinds import Kind
+from sooner.core.limits import EVERYONE, LimitKey
+from sooner.core.records import Hold, Scope, WorkerSpec
 
 SAME_SPAN = 0.05  # a limit that lets one job through and closes again has not really opened
 

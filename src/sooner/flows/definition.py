@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable
 from copy import copy
 from typing import Any, TypedDict
 
-from sooner.client import checks
-from sooner.client.codec import Codec
 from sooner.client.job import running
 from sooner.client.options import RetryOn, TaskConfig
 from sooner.client.task import Task, name_of
+from sooner.codec.codecs import Codec
+from sooner.core import checks
 from sooner.errors import InvalidArguments, InvalidInput
 from sooner.flows.journal.arguments import Digests, UsedUp, captured_by
 

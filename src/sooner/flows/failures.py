@@ -4,11 +4,11 @@ from asyncio import CancelledError
 
 from msgspec.structs import replace
 
+from sooner.core.records import Failure
 from sooner.flows.journal.arguments import differing
 from sooner.flows.journal.exceptions import NotStored
 from sooner.flows.run import CLEANUP_SECONDS, PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
-from sooner.store.records import Failure
 
 CHANGED = "StepChanged"
 

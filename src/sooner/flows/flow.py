@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
-from sooner.client.threads import in_thread
+from sooner.core.records import Outcome
 from sooner.flows import failures
 from sooner.flows.journal.arguments import Digests
 from sooner.flows.journal.events import Emitter
@@ -27,7 +27,7 @@ from sooner.flows.order.sequencer import Sequencer
 from sooner.flows.order.turns import Turns
 from sooner.flows.run import Run
 from sooner.store.flows.entries import Committed, Entry, EntryKind
-from sooner.store.records import Outcome
+from sooner.support.threads import in_thread
 
 SIBLING_SECONDS = 10.0  # that an async job which has failed waits for its running steps
 

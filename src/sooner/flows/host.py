@@ -3,10 +3,10 @@
 import threading
 from typing import Any
 
-from sooner.client.codec import encode_message
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
 from sooner.client.task import Enqueuer
+from sooner.codec.codecs import encode_message
 from sooner.flows import children
 from sooner.flows.flow import Flow
 from sooner.flows.run import Run

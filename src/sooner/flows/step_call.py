@@ -10,13 +10,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from sooner.client.codec import Unfit
 from sooner.client.context import CurrentJob
 from sooner.client.job import handles_of
 from sooner.client.producer import InsertBatch
 from sooner.client.retries import decide
-from sooner.client.threads import in_thread
-from sooner.client.values import ATOMS
+from sooner.codec.codecs import Unfit
+from sooner.codec.values import ATOMS
 from sooner.errors import SoonerError
 from sooner.flows import transactions
 from sooner.flows.definition import Step
@@ -25,6 +24,7 @@ from sooner.flows.journal import exceptions, version_2
 from sooner.flows.journal.arguments import UsedUp, captured_by, differing
 from sooner.flows.order.branches import within
 from sooner.store.flows.entries import Entry
+from sooner.support.threads import in_thread
 
 
 class StepCall:

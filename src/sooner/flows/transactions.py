@@ -13,8 +13,8 @@ from typing import Any
 
 from sooner.client.backend import Backend
 from sooner.client.transactions import on_own_thread
-from sooner.store.engines.drivers import Driver, Wait
-from sooner.store.engines.open_transactions import (
+from sooner.store.engines.callers.drivers import Driver, Wait
+from sooner.store.engines.callers.open_transactions import (
     Busy,
     Finder,
     OnCommit,

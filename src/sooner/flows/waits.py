@@ -7,11 +7,11 @@ from typing import Any, TypeVar, overload
 
 import msgspec
 
-from sooner.client import checks
-from sooner.client.codec import Unfit, ValueCodec, decode_untyped
 from sooner.client.context import job_for
 from sooner.client.job import Job
-from sooner.client.threads import in_thread
+from sooner.codec.codecs import Unfit, ValueCodec, decode_untyped
+from sooner.core import checks
+from sooner.core.records import FINAL_STATES
 from sooner.errors import InvalidInput, JobError, JobNotFound
 from sooner.flows.flow import Flow
 from sooner.flows.journal import exceptions, version_2
@@ -20,7 +20,7 @@ from sooner.flows.journal.writer import retrying
 from sooner.flows.order.branches import current_step, origin, unordered
 from sooner.flows.order.pending import Wait
 from sooner.store.flows.entries import Entry
-from sooner.store.records import FINAL_STATES
+from sooner.support.threads import in_thread
 
 R = TypeVar("R")
 

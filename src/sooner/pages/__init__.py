@@ -8,7 +8,7 @@ A template lies beside the code that fills it and is named by its path in the pa
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from sooner.text import duration, printable
+from sooner.support.text import duration, printable
 
 
 def prose(text: str) -> Markup:

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from sooner.pages import render
 from sooner.pages.axes import NUMBER, SECONDS, Axis, Unit
-from sooner.text import duration
+from sooner.support.text import duration
 
 Series = Mapping[str, Sequence[float | None]]
 

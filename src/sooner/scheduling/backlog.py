@@ -9,9 +9,9 @@ from typing import NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sooner.core.kinds import Kind
+from sooner.core.limits import Allowance, LimitKey, LimitRule
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import Allowance, LimitKey, LimitRule
 
 PARTS = 5  # of a window of arrivals
 BURST = 2.0  # a part counts for at most this many times the median part

@@ -2,7 +2,7 @@
 
 import math
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
 from sooner.scheduling.policy import LanePolicy
 from sooner.scheduling.ranking import Ranking
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 
 from msgspec import Struct, field
 
+from sooner.core.kinds import Kind
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.fifo import Fifo
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.policy import LanePolicy, Policy, Run
 from sooner.scheduling.tenants import Tenants
 

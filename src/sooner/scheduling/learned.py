@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
+from sooner.core.kinds import Kind
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.fifo import Fifo
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.policy import Run
 from sooner.scheduling.ranking import Ranking
 

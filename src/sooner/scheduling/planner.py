@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterable
 
 from msgspec import Struct
 
+from sooner.core.kinds import Kind
 from sooner.scheduling.estimator import Estimator
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policy import Run
 

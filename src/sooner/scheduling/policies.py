@@ -6,13 +6,12 @@ from collections.abc import Callable
 from msgspec import Struct
 
 from sooner.errors import InvalidInput
+from sooner.scheduling.baselines.fair import Fair
+from sooner.scheduling.baselines.tiers import Predictor, Tiers, Weighted
 from sooner.scheduling.estimator import Estimator
-from sooner.scheduling.fair import Fair
 from sooner.scheduling.fifo import Fifo
 from sooner.scheduling.lanes import Lanes, StaticLanes
 from sooner.scheduling.learned import Learned
-from sooner.scheduling.predictor import Predictor
-from sooner.scheduling.tiers import Tiers, Weighted
 
 LIVE_POLICIES = ("learned", "fifo", "tiers", "weighted", "static", "fair")
 POLICIES = (*LIVE_POLICIES, "oracle")

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
 
 
 class Run(Struct, eq=False, gc=False):

@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 from typing import Generic, TypeVar
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
 
 Item = TypeVar("Item", Kind, str)
 

@@ -4,10 +4,10 @@ import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection
 
+from sooner.core.kinds import Kind
 from sooner.scheduling.accounts import Account, AccountHeap, Key, Unbilled
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.fifo import Fifo
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.policy import LanePolicy, Run
 
 IN_VIEW = 16  # how many tenants a worker reads from the store, beside those with running jobs

@@ -15,21 +15,21 @@ class Store:
 
     def __init__(self, db: Database) -> None:
         # Here, so that a program which never opens its store does not pay to import it.
-        from sooner.store.claims import Claims
-        from sooner.store.control import Control
-        from sooner.store.enqueue import Inserter
-        from sooner.store.estimates import Estimates
+        from sooner.store.fleet.estimates import Estimates
+        from sooner.store.fleet.leases import Leases
+        from sooner.store.fleet.recipes import Recipes
+        from sooner.store.fleet.registry import Registry
+        from sooner.store.fleet.schedules import Schedules
+        from sooner.store.fleet.workers import Workers
         from sooner.store.flows.journal import Journals
-        from sooner.store.leases import Leases
-        from sooner.store.limits import Limits
-        from sooner.store.maintenance import Maintenance
-        from sooner.store.notices import Notices
+        from sooner.store.jobs.claims import Claims
+        from sooner.store.jobs.control import Control
+        from sooner.store.jobs.enqueue import Inserter
+        from sooner.store.jobs.notices import Notices
+        from sooner.store.maintenance.upkeep import Maintenance
         from sooner.store.queries.jobs import Jobs
-        from sooner.store.recipes import Recipes
-        from sooner.store.registry import Registry
-        from sooner.store.schedules import Schedules
-        from sooner.store.shares import Shares
-        from sooner.store.workers import Workers
+        from sooner.store.sharing.limits import Limits
+        from sooner.store.sharing.shares import Shares
 
         self.db = db
         self.location = db.location
@@ -77,7 +77,7 @@ def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database
     url = os.fspath(url)
     if re.match(r"postgres(ql)?(\+\w+)?://", url):
         try:
-            from sooner.store.engines.postgres import PostgreSQL
+            from sooner.store.engines.postgres.engine import PostgreSQL
         except ImportError as error:
             raise StoreError(f"PostgreSQL needs Sooner's 'postgres' extra: {error}") from error
         return PostgreSQL(url, allow_standby=not create)  # a command that only looks may read one
@@ -93,6 +93,6 @@ def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database
             "a store is a SQLite file's path, which workers share,"
             " or postgresql://user:password@host/database"
         )
-    from sooner.store.engines.sqlite import SQLite
+    from sooner.store.engines.sqlite.engine import SQLite
 
     return SQLite(Path(path), create=create)

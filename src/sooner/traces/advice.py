@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Mapping
 
+from sooner.scheduling.auto.recipe import Recipe
 from sooner.scheduling.policies import LIVE_POLICIES
-from sooner.scheduling.recipe import Recipe
-from sooner.text import count, duration
+from sooner.support.text import count, duration
 from sooner.traces.comparison import Comparison, Scenario
 from sooner.traces.gate import LEAST_GAIN
 from sooner.traces.predictability import Predictability

@@ -7,13 +7,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from sooner.errors import InvalidInput
-from sooner.reading import blaming, lines, open_bytes, open_text
-from sooner.traces.csv_format import find_header, read_csv
-from sooner.traces.history import Part, from_ledger
-from sooner.traces.layout import Layout
-from sooner.traces.swf_format import is_swf, read_swf
+from sooner.insight.logs.reader import read_logs
+from sooner.support.reading import blaming, lines, open_bytes, open_text
+from sooner.traces.formats.csv import find_header, read_csv
+from sooner.traces.formats.history import Part, from_ledger
+from sooner.traces.formats.layout import Layout
+from sooner.traces.formats.swf import is_swf, read_swf
 from sooner.traces.trace import Trace
-from sooner.waits.logs import read_logs
 
 _HEAD_LINES = 200  # a header or an SWF record must be among these
 _NOISE_LINES = 100_000  # and a log's first event among these

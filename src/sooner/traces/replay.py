@@ -13,17 +13,17 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from sooner.core.records import Selection
 from sooner.errors import InvalidInput
+from sooner.insight.report.stored import read_store
 from sooner.scheduling.policies import Settings
-from sooner.store.records import Selection
-from sooner.text import duration
+from sooner.support.text import duration
 from sooner.traces.comparison import Comparison, Fidelity, compare
-from sooner.traces.fake_tasks import fake_call
-from sooner.traces.fleet import MAX_FLEET_SLOTS, split_slots
-from sooner.traces.replay_harness import Harness, harness
+from sooner.traces.harness.fake_tasks import fake_call
+from sooner.traces.harness.workers import Harness, harness
 from sooner.traces.scores import Timetable, simulated
+from sooner.traces.simulation.fleet import MAX_FLEET_SLOTS, split_slots
 from sooner.traces.trace import Floats, Trace
-from sooner.waits.stored import read_store
 
 MAX_SECONDS = 86400.0
 _BATCH = 1000  # jobs in one enqueue, when the producer is behind

@@ -9,12 +9,12 @@ from msgspec import Struct
 from msgspec.structs import astuple
 from numpy.typing import NDArray
 
+from sooner.scheduling.auto.recipe import Recipe
 from sooner.scheduling.policies import Settings
-from sooner.scheduling.recipe import Recipe
 from sooner.traces.gate import WINDOWS, Gate, apply_gate
-from sooner.traces.hinter import Hinter
-from sooner.traces.simulator import simulate
-from sooner.traces.steps import StepDurations
+from sooner.traces.simulation.hinter import Hinter
+from sooner.traces.simulation.simulator import simulate
+from sooner.traces.simulation.steps import StepDurations
 from sooner.traces.trace import Floats, Integers, Trace
 
 MOST_KEYS = 20  # the commonest keys get a group each, and the rest share one

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from markupsafe import Markup
 from msgspec.structs import astuple
 
-from sooner.text import count, duration
+from sooner.support.text import count, duration
 from sooner.traces.comparison import Comparison, Scenario
 from sooner.traces.gate import LEAST_GAIN, MOST_COST, Gate
 from sooner.traces.scores import GroupScore

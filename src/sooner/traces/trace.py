@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from sooner.caching import cached_property
+from sooner.core.kinds import Kind, size_bin
 from sooner.errors import InvalidInput
-from sooner.scheduling.kind import Kind, size_bin
+from sooner.support.caching import cached_property
 
 Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]

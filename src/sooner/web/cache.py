@@ -14,11 +14,12 @@ from msgspec import Struct, field
 from sooner import waits
 from sooner.client.app import App
 from sooner.errors import StoreError
-from sooner.status import Status, status
-from sooner.store import Store, counters
-from sooner.store.limits import TaskLimits
+from sooner.insight.status import Status, status
+from sooner.store import Store
+from sooner.store.fleet import counters
+from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.queries import browsing
-from sooner.store.schedules import ScheduleRow
+from sooner.store.sharing.limits import TaskLimits
 
 T = TypeVar("T")
 

@@ -14,11 +14,11 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from sooner.alerts import CAUSES
-from sooner.status import Status
-from sooner.store.counters import BOUNDS, Totals
+from sooner.insight.alerts import CAUSES
+from sooner.insight.report.causes import Cause
+from sooner.insight.status import Status
+from sooner.store.fleet.counters import BOUNDS, Totals
 from sooner.waits import Report
-from sooner.waits.causes import Cause
 
 WINDOW = 300  # seconds of jobs that the figures on waits cover
 MAX_VALUES = 100  # of the labels `queue` and `task`; users choose those names

@@ -11,9 +11,9 @@ from starlette.responses import Response
 from starlette.routing import Match, Route, Router
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from sooner.caching import cached_property
 from sooner.client.app import App
 from sooner.errors import InvalidInput, SoonerError, StoreError
+from sooner.support.caching import cached_property
 from sooner.web import metrics
 from sooner.web.api import openapi
 from sooner.web.api.broker import Broker

@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
-from sooner.client.values import MAX_DEPTH
+from sooner.codec.values import MAX_DEPTH
 from sooner.errors import (
     IdConflict,
     InvalidInput,
@@ -18,7 +18,7 @@ from sooner.errors import (
     SoonerError,
     StoreError,
 )
-from sooner.text import printable
+from sooner.support.text import printable
 
 MAX_BODY = 16 << 20
 

@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
-from sooner.client import checks
+from sooner.core import checks
 from sooner.errors import InvalidInput
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policies import Settings, make_policy
-from sooner.store.leases import LEASE
+from sooner.store.fleet.leases import LEASE
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):

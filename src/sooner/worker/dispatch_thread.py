@@ -6,17 +6,17 @@ import threading
 import time
 from collections.abc import Callable
 
-from sooner.backoff import Backoff
 from sooner.client.app import App
 from sooner.client.remote import spec_of
-from sooner.dispatch.cron_scheduler import CronThread
+from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.failure_notifier import FailureNotifier
 from sooner.dispatch.giving_way import LOOK_SECONDS
-from sooner.dispatch.learning import LearningThread
+from sooner.dispatch.services.cron_scheduler import CronThread
+from sooner.dispatch.services.failure_notifier import FailureNotifier
+from sooner.dispatch.services.learning import LearningThread
 from sooner.errors import StoreError, StoreLost, StoreUnavailable
-from sooner.store.records import WorkerSpec
-from sooner.waker import Waker
+from sooner.support.backoff import Backoff
+from sooner.support.waker import Waker
 from sooner.worker.config import WorkerConfig
 from sooner.worker.gates import Gates
 from sooner.worker.job_log import JobLog

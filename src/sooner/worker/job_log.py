@@ -9,11 +9,11 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec import Struct
 
+from sooner.core.records import Failure, Outcome, WorkerSpec
 from sooner.dispatch.completer import Settled
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.dispatch.statistics import run_seconds
-from sooner.store.records import Failure, Outcome, WorkerSpec
-from sooner.text import duration
+from sooner.support.text import duration
 from sooner.worker import logs
 
 log = logging.getLogger("sooner.jobs")

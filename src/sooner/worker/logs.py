@@ -17,7 +17,7 @@ from functools import cache
 import msgspec
 
 from sooner.client.job import running
-from sooner.text import printable
+from sooner.support.text import printable
 
 log = logging.getLogger("sooner")
 

@@ -14,15 +14,15 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from sooner.backoff import Backoff
 from sooner.client.app import App
+from sooner.core.records import Failure, Key, Outcome, unstarted
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.errors import SoonerError
 from sooner.scheduling.planner import Capacity
-from sooner.store.leases import lost
-from sooner.store.records import Failure, Key, Outcome, unstarted
-from sooner.worker.attempt import StopReason, stopped
-from sooner.worker.channel import ChildSetup, Leave, Stop, TaskJobs, Work
+from sooner.store.fleet.leases import lost
+from sooner.support.backoff import Backoff
+from sooner.worker.child.attempt import StopReason, stopped
+from sooner.worker.child.channel import ChildSetup, Leave, Stop, TaskJobs, Work
 from sooner.worker.config import WorkerConfig
 from sooner.worker.process import QUIT_SECONDS, Child, Kill
 from sooner.worker.slot_allocator import Assignment, SlotAllocator

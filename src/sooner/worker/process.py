@@ -12,12 +12,12 @@ from typing import NamedTuple
 
 import psutil
 
+from sooner.core.records import Claim, Key, Outcome, unstarted
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.flows.run import CLEANUP_SECONDS
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
-from sooner.store.records import Claim, Key, Outcome, unstarted
-from sooner.worker.attempt import StopReason
-from sooner.worker.channel import (
+from sooner.worker.child.attempt import StopReason
+from sooner.worker.child.channel import (
     Advanced,
     Channel,
     ChildSetup,

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from sooner.errors import InvalidInput, SoonerError
-from sooner.text import printable
+from sooner.support.text import printable
 from sooner.worker.config import WorkerConfig
 from sooner.worker.process import QUIT_SECONDS
 from sooner.worker.supervisor import run_worker

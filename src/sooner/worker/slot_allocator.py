@@ -9,9 +9,9 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
+from sooner.core.records import Claim
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.scheduling.planner import HORIZON, Capacity
-from sooner.store.records import Claim
 from sooner.worker.process import Child
 
 MAX_PREFETCH = 1000  # jobs in one plan, however many children there are

@@ -13,14 +13,14 @@ import sys
 from time import monotonic
 
 from sooner.client.app import App
-from sooner.client.fingerprint import fingerprint
+from sooner.core.records import WorkerSpec
 from sooner.errors import InvalidInput
-from sooner.store.records import WorkerSpec
-from sooner.waker import Waker
+from sooner.support.waker import Waker
 from sooner.worker import health, logs
-from sooner.worker.channel import ChildSetup
+from sooner.worker.child.channel import ChildSetup
 from sooner.worker.config import WorkerConfig
 from sooner.worker.dispatch_thread import DispatchThread
+from sooner.worker.fingerprint import fingerprint
 from sooner.worker.job_log import JobLog
 from sooner.worker.loading import load_app, refuse_green_threads
 from sooner.worker.pool import ProcessPool

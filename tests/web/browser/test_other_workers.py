@@ -5,8 +5,8 @@ from contextlib import closing
 from playwright.sync_api import expect
 
 from tests.brokers import Redis
-from tests.celery_sidecar.conftest import CeleryProject
 from tests.conftest import or_skip
+from tests.integrations.celery.conftest import CeleryProject
 from tests.web.staging import PAGES, fail, postgres_only, sqlite_only
 
 

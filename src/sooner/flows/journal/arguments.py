@@ -15,7 +15,7 @@ from uuid import UUID
 
 import msgspec
 
-from sooner.client import type_tags, values
+from sooner.codec import type_tags, values
 
 LONG_LIST = 8
 LONG_TEXT = 4096

@@ -16,7 +16,7 @@ from enum import Enum
 from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any
 
-from sooner.client.codec import ValueCodec
+from sooner.codec.codecs import ValueCodec
 from sooner.flows.journal import stand_ins
 from sooner.flows.journal.stand_ins import (
     Headers,

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
 
+from sooner.core.records import Progress
 from sooner.errors import InvalidInput, StoreError
-from sooner.store.records import Progress
 
 SAVE_SECONDS = 0.25
 MAX_MESSAGE = 1000  # characters; the rest is cut off

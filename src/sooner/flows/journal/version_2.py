@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from sooner.client.values import is_handle, is_model, to_plain
+from sooner.codec.values import is_handle, is_model, to_plain
 from sooner.flows.journal.arguments import row_id
 from sooner.store.flows.entries import Entry
 

@@ -12,19 +12,19 @@ from copy import copy
 from functools import partial
 from typing import TypeVar
 
-from sooner.backoff import doubled
 from sooner.client.producer import InsertBatch
+from sooner.core.records import Selection
 from sooner.errors import StoreUnavailable
 from sooner.flows.journal.journal import Journal
 from sooner.flows.run import Run
-from sooner.store.engines.drivers import Driver
-from sooner.store.engines.open_transactions import OnCommit
+from sooner.store.engines.callers.drivers import Driver
+from sooner.store.engines.callers.open_transactions import OnCommit
 from sooner.store.flows import joins
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.events import EventRow
 from sooner.store.flows.journal import Checkpoint
 from sooner.store.flows.messages import Message
-from sooner.store.records import Selection
+from sooner.support.backoff import doubled
 
 T = TypeVar("T")
 

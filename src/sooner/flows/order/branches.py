@@ -44,7 +44,7 @@ def frames_of(coroutine: Any) -> list[FrameType]:
 def callers() -> Iterator[FrameType]:
     """Yield the frames of this thread's stack, as far out as the job's own function."""
     frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__") != "sooner.worker.attempt":
+    while frame and frame.f_globals.get("__name__") != "sooner.worker.child.attempt":
         yield frame
         frame = frame.f_back
 

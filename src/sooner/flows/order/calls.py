@@ -7,6 +7,7 @@ from time import monotonic
 from typing import NoReturn
 
 from sooner.client.context import CurrentJob
+from sooner.core.records import Failure
 from sooner.errors import InvalidInput
 from sooner.flows import failures
 from sooner.flows.journal import exceptions
@@ -21,7 +22,6 @@ from sooner.flows.order.reactions import Reactions
 from sooner.flows.order.slot import Slot
 from sooner.flows.run import Run
 from sooner.store.flows.entries import Entry, EntryKind
-from sooner.store.records import Failure
 
 
 class Calls:

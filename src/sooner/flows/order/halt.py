@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn, Self
 
 from sooner.client.control_flow import Suspended
+from sooner.core.records import Ending, Failure
 from sooner.flows import failures
 from sooner.flows.journal.writer import OverLimit
 from sooner.flows.run import Run
 from sooner.store.flows.entries import Entry
 from sooner.store.flows.journal import ClaimLost
-from sooner.store.records import Ending, Failure
 
 
 class Halt:

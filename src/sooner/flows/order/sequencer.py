@@ -18,7 +18,6 @@ from time import monotonic
 from typing import Any
 
 from sooner.client.control_flow import Suspended
-from sooner.client.threads import in_background
 from sooner.flows import failures
 from sooner.flows.journal.journal import position_of
 from sooner.flows.order.calls import Calls
@@ -26,6 +25,7 @@ from sooner.flows.order.loop import Future, Task, ThreadEnd, Timer, Watch
 from sooner.flows.order.pending import Wait
 from sooner.flows.run import PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
+from sooner.support.threads import in_background
 
 POLL_SECONDS = 0.25  # for messages and children, while other branches keep the job on its slot
 MAX_TURNS = 1000  # of the loop between two endings, for a flow that spins on `sleep(0)`

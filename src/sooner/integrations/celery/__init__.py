@@ -8,8 +8,8 @@ from typing import Literal
 
 from celery import Celery
 
-from sooner.client import checks
 from sooner.client.app import default_url, retention
+from sooner.core import checks
 from sooner.errors import InvalidInput, StoreError
 from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.publishing import Publisher

@@ -6,12 +6,12 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
+from sooner.core.kinds import Kind
 from sooner.integrations.celery import traffic
 from sooner.integrations.celery.events import PREFIX, TaskEvent
 from sooner.integrations.celery.routing import Budget, Cut, cuts
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
 from sooner.store import Store
 
 TRUSTED_SECONDS = 10.0  # cuts older than this favour nothing

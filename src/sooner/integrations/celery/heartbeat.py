@@ -7,13 +7,13 @@ from typing import Any
 
 from celery.worker import state
 
+from sooner.core.records import WorkerSpec
 from sooner.integrations.celery import brokers, maintenance, records, redis_lists
 from sooner.integrations.celery.estimate_cache import ROUTING, SHADOW, EstimateCache
 from sooner.integrations.celery.events import WorkerSession
 from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.stamp import job_id, prefixed, storable
 from sooner.store import Store
-from sooner.store.records import WorkerSpec
 
 log = logging.getLogger("sooner.celery")
 

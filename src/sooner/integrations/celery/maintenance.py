@@ -7,11 +7,12 @@ from collections.abc import Collection, Iterator
 
 from msgspec.structs import replace
 
+from sooner.core.records import Retention
 from sooner.integrations.celery.events import CELERY, EXPIRED, PREFIX, UNSEEN, WorkerSession
 from sooner.integrations.celery.traffic import heads, recent_runs
-from sooner.store import kinds, pruning
 from sooner.store.engines.database import Database
-from sooner.store.records import Retention
+from sooner.store.jobs import kinds
+from sooner.store.maintenance import pruning
 
 BATCH = 1000
 GRACE = 60.0  # how late an event may come before its absence means something

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 
 from msgspec import Struct
 
+from sooner.core.records import Retention
 from sooner.store.engines.database import Database
-from sooner.store.records import Retention
 
 
 class InstallOptions(Struct, frozen=True):

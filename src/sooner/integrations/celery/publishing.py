@@ -13,7 +13,7 @@ from celery.utils.imports import symbol_by_name
 from kombu import Connection, Queue
 from kombu.transport.virtual.exchange import TopicExchange
 
-from sooner.client import checks
+from sooner.core import checks
 from sooner.integrations.celery import brokers, redis_lists
 from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.sidecar import Sidecar

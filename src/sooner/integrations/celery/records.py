@@ -9,10 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
 
+from sooner.core.records import FINAL_STATES, WorkerSpec
 from sooner.integrations.celery.events import CELERY, TaskDelivery, TaskEvent, WorkerSession, merged
-from sooner.store import kinds
 from sooner.store.engines.database import Database, Session
-from sooner.store.records import FINAL_STATES, WorkerSpec
+from sooner.store.jobs import kinds
 
 _MESSAGE = f"""
     kind BIGINT, {kinds.TYPED_COLUMNS}, size FLOAT, predicted FLOAT, expires_at FLOAT, payload TEXT

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
 
 SHARE = 0.4  # of a queue's work, and of its slots' time, that may be favoured
 MOST_OVERTAKEN = 0.5  # of the slot time that passes while a job waits: that doubles its wait

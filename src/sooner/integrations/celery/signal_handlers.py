@@ -9,6 +9,7 @@ from celery import Celery, current_app, signals, states
 from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerLostError
 from msgspec.structs import replace
 
+from sooner.core.records import Ending, Failure
 from sooner.integrations.celery import brokers
 from sooner.integrations.celery.events import TaskDelivery, WorkerSession
 from sooner.integrations.celery.heartbeat import Heartbeat
@@ -16,7 +17,6 @@ from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.publishing import Publisher, find_queue
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.stamp import HEADER, Stamp, storable
-from sooner.store.records import Ending, Failure
 
 installed: WeakSet[Celery] = WeakSet()
 

@@ -8,10 +8,10 @@ import msgspec
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from msgspec import Meta, Struct
 
-from sooner.client.checks import MAX_NAME
+from sooner.core.checks import MAX_NAME
+from sooner.core.kinds import Kind, size_bin
 from sooner.integrations.celery.events import PREFIX, TaskDelivery, TaskEvent, WorkerSession
-from sooner.scheduling.kind import Kind, size_bin
-from sooner.text import printable
+from sooner.support.text import printable
 
 HEADER = "sooner"
 

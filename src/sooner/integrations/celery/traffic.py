@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import msgspec
 
+from sooner.core.kinds import Kind
 from sooner.integrations.celery.events import CELERY, PREFIX
 from sooner.integrations.celery.routing import Cut, RecentRun, RecentTraffic
-from sooner.scheduling.kind import Kind
-from sooner.store import kinds
 from sooner.store.engines.database import Database, Session
+from sooner.store.jobs import kinds
 
 SAMPLE = 2000  # how many arrivals, and how many runs, represent the present traffic
 

@@ -17,11 +17,11 @@ from django.utils.module_loading import import_string
 from msgspec.structs import replace
 
 import sooner
-from sooner.client.annotations import signature_of
 from sooner.client.control_flow import NotUnderstood
 from sooner.client.limits import Limit
 from sooner.client.options import TaskConfig, TaskOptions
 from sooner.client.task import arguments_of
+from sooner.codec.annotations import signature_of
 from sooner.integrations.django import discovery
 from sooner.integrations.django.config import (
     BackendOptions,

@@ -76,7 +76,7 @@ def is_within(store: Database, alias: str) -> bool:
     """Say whether Django's connection is sure to reach the store's tables, as their owner."""
     if connections[alias].vendor != "postgresql":
         return False
-    from sooner.store.engines.postgres import PostgreSQL
+    from sooner.store.engines.postgres.engine import PostgreSQL
 
     return isinstance(store, PostgreSQL) and (
         _identity(store.address.parameters) == _identity(_libpq_parameters(alias))
@@ -88,7 +88,7 @@ def would_be_within(config: BackendOptions, alias: str) -> bool:
     url = store_url(config)
     if connections[alias].vendor != "postgresql" or not url.startswith("postgres"):
         return False
-    from sooner.store.engines.postgres_url import Address
+    from sooner.store.engines.postgres.url import Address
 
     store, django = Address.parse(url).parameters, _libpq_parameters(alias)
     if _server(store) != _server(django):

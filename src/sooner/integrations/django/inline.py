@@ -14,7 +14,7 @@ from typing import Any
 from django.db import connections
 
 from sooner.integrations.django.writes import may_write, watch_if_immediate
-from sooner.store.engines.open_transactions import OpenTransaction, of_django
+from sooner.store.engines.callers.open_transactions import OpenTransaction, of_django
 
 
 @dataclass

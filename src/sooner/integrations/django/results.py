@@ -14,8 +14,8 @@ from django.tasks import Task, TaskResult, TaskResultStatus
 from django.tasks.base import TaskError
 from django.utils.json import normalize_json
 
+from sooner.core.records import Failure, JobRecord, State
 from sooner.store import Store
-from sooner.store.records import Failure, JobRecord, State
 
 P = ParamSpec("P")
 R = TypeVar("R")

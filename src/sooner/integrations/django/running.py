@@ -18,7 +18,7 @@ from sooner.client.context import current_job
 from sooner.client.control_flow import Defer, GiveUp, failure_of
 from sooner.client.options import TaskConfig
 from sooner.client.retries import decide
-from sooner.client.values import encode
+from sooner.codec.values import encode
 from sooner.errors import StoreUnavailable
 from sooner.integrations.django import results
 

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from django.tasks import TaskResult
 
-from sooner.client.checks import Seconds
+from sooner.core.checks import Seconds
 from sooner.errors import SoonerError
 from sooner.integrations.django.backend import backend_named, test_bridges
 from sooner.integrations.django.bridge import ScratchBridge

@@ -12,9 +12,8 @@ from contextlib import AbstractContextManager, closing, contextmanager, nullcont
 from typing import Any, Self
 
 from sooner.errors import StoreError, StoreLost, StoreUnavailable
-from sooner.store.engines.drivers import Driver
-from sooner.store.engines.notifications import Listener, Notification, Topic
-from sooner.store.engines.polling import PollingListener
+from sooner.store.engines.callers.drivers import Driver
+from sooner.store.engines.notifications import Listener, Notification, PollingListener, Topic
 
 log = logging.getLogger("sooner")
 

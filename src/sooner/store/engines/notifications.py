@@ -3,14 +3,18 @@
 A notification is only a hint. It can be lost, so whoever listens also polls from time to time.
 """
 
+import os
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
 from msgspec import Struct
 
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import EVERYONE
+from sooner.core.kinds import Kind
+from sooner.core.limits import EVERYONE
+from sooner.errors import StoreUnavailable
 
 Topic = Literal["work", "ends"]
 
@@ -90,3 +94,32 @@ class Listener(ABC):
             Notification(dict(m.ready), m.due, m.freed, m.ended, m.emitted, m.resync, m.reopened)
             for m in messages
         ]
+
+
+POLL_SECONDS = 0.1
+RETRY_SECONDS = 30.0
+
+
+class PollingListener(Listener):
+    """Receives nothing. Once `can_subscribe` holds, a read fails, so its owner resubscribes."""
+
+    poll_seconds = POLL_SECONDS
+
+    def __init__(self, can_subscribe: Callable[[], bool] = lambda: False) -> None:
+        self._can_subscribe = can_subscribe
+        self._retry_at = time.monotonic() + RETRY_SECONDS
+        self._pipe = os.pipe()
+
+    def fileno(self) -> int:
+        return self._pipe[0]
+
+    def _receive(self) -> bytes:
+        if time.monotonic() > self._retry_at:
+            self._retry_at = time.monotonic() + RETRY_SECONDS
+            if self._can_subscribe():
+                raise StoreUnavailable("reconnecting to the store, whose notifications work again")
+        return b""
+
+    def close(self) -> None:
+        for fd in self._pipe:
+            os.close(fd)

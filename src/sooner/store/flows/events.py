@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from sooner.core.records import Claim
 from sooner.store.engines.database import Session
-from sooner.store.records import Claim
 
 _LAST = "SELECT number, total FROM sooner.event WHERE job = :seq ORDER BY number DESC LIMIT 1"
 _OF_SOURCES = """

@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
+from sooner.core.records import RETRYABLE, Claim, State
 from sooner.errors import InvalidInput
 from sooner.store.engines.database import Session
-from sooner.store.locking import BATCH, FIRST_FOR_LOCK, IS_PRIMARY, locked
-from sooner.store.records import RETRYABLE, Claim, State
+from sooner.store.jobs.locking import BATCH, FIRST_FOR_LOCK, IS_PRIMARY, locked
 
 MAX_DEPTH = 100  # jobs that wait in turn, through which a deadlock is looked for
 

@@ -5,14 +5,14 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
+from sooner.core.records import Claim, Progress
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notation import columns
 from sooner.store.flows import entries, events, joins, messages
 from sooner.store.flows.entries import COLUMNS, COMMITTED, TYPED_COLUMNS, Entry
 from sooner.store.flows.events import EventRow
 from sooner.store.flows.messages import Message
-from sooner.store.folding import NEWEST_PAYLOAD
-from sooner.store.records import Claim, Progress
+from sooner.store.jobs.folding import NEWEST_PAYLOAD
 
 _CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
 _FENCE = f"SELECT 1 {_CLAIMED} {{for update}}"

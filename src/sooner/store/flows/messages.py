@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from sooner.errors import InvalidInput, JobError, JobNotFound
 from sooner.store.engines.database import Session
-from sooner.store.locking import locked
+from sooner.store.jobs.locking import locked
 
 MAX_MESSAGES = 100_000  # kept for one job
 MAX_BYTES = 64 << 20

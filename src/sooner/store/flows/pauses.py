@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
+from sooner.core.records import Key
 from sooner.store.engines.database import Database
-from sooner.store.records import Key
 
 # Other workers count a running job as holding a slot only while it has a mark.
 _MARK = """

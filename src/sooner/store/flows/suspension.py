@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sooner.store.engines.database import Session
 from sooner.store.flows import messages
-from sooner.store.locking import locked
+from sooner.store.jobs.locking import locked
 
 _WAITS = """
     {each seq BIGINT, attempt INTEGER |

@@ -2,10 +2,10 @@
 
 import msgspec
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
 from sooner.store.engines.database import Session
 from sooner.store.engines.notation import chunks
-from sooner.store.kinds import kind_id
+from sooner.store.jobs.kinds import kind_id
 
 _CREATE = """
     CREATE TABLE sooner.renumbered (old BIGINT, own TEXT, id BIGINT, label TEXT, runs BIGINT)

@@ -9,12 +9,12 @@ from typing import Any
 
 from msgspec import Struct
 
+from sooner.core.records import Failure, Selection, State
 from sooner.store.engines.database import Session
-from sooner.store.folding import NEWEST_CALL
+from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.queries import history
 from sooner.store.queries.jobs import where
 from sooner.store.queries.present import ABANDONED
-from sooner.store.records import Failure, Selection, State
 
 SEARCH_SECONDS = 0.08  # after which a search returns what it has, and where to go on from
 FEW = 5000  # jobs of one state, up to which its index is a shorter way than the table

@@ -6,10 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
+from sooner.core.records import STATES, Selection
 from sooner.store.engines.database import Session
 from sooner.store.flows import joins
 from sooner.store.queries.jobs import where
-from sooner.store.records import STATES, Selection
 
 Action = Literal["cancel", "retry", "delete"]
 

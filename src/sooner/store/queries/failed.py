@@ -2,11 +2,11 @@
 
 from msgspec import Struct
 
+from sooner.core.records import Selection
 from sooner.store.engines.database import Session
-from sooner.store.failures import origin
+from sooner.store.jobs.failures import origin
 from sooner.store.queries.browsing import Listing, listings
 from sooner.store.queries.jobs import where
-from sooner.store.records import Selection
 
 EXAMPLES = 3
 

@@ -5,13 +5,13 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, json
 
+from sooner.core.records import FINAL_STATES, Failure, State
 from sooner.errors import JobNotFound
 from sooner.store.engines.database import Row, Session
 from sooner.store.flows import entries
 from sooner.store.flows.entries import COLUMNS, COMMITTED, Entry
 from sooner.store.flows.messages import MAILBOX
 from sooner.store.queries.present import ABANDONED
-from sooner.store.records import FINAL_STATES, Failure, State
 
 PAGE_EVENTS = 1000
 PAGE_BYTES = 1 << 20  # besides the page's first event

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import msgspec
 
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import LimitRule
-from sooner.store import kinds
+from sooner.core.kinds import Kind
+from sooner.core.limits import LimitRule
+from sooner.core.records import FINAL_STATES
 from sooner.store.engines.database import Row, Session
-from sooner.store.records import FINAL_STATES
-from sooner.store.workers import decode_limits
+from sooner.store.fleet.workers import decode_limits
+from sooner.store.jobs import kinds
 
 PAGE = 20_000
 

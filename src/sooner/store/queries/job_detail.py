@@ -2,12 +2,12 @@
 
 from typing import NamedTuple
 
+from sooner.core.kinds import Kind
+from sooner.core.records import State
 from sooner.errors import JobNotFound
-from sooner.scheduling.kind import Kind
 from sooner.store.engines.database import Session
-from sooner.store.locking import FIRST_FOR_LOCK, IS_PRIMARY
+from sooner.store.jobs.locking import FIRST_FOR_LOCK, IS_PRIMARY
 from sooner.store.queries.history import TIMING_COLUMNS, Timing
-from sooner.store.records import State
 
 MAX_NAMED = 5
 

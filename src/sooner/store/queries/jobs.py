@@ -5,10 +5,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from sooner.errors import InvalidInput, JobNotFound
-from sooner.store.engines.database import Database, Row
-from sooner.store.folding import NEWEST_CALL
-from sooner.store.records import (
+from sooner.core.records import (
     FINAL_STATES,
     STATES,
     AttemptRecord,
@@ -18,6 +15,9 @@ from sooner.store.records import (
     Selection,
     State,
 )
+from sooner.errors import InvalidInput, JobNotFound
+from sooner.store.engines.database import Database, Row
+from sooner.store.jobs.folding import NEWEST_CALL
 
 # A duplicate's outcome is kept once, on the job that ran for it.
 _SHARED = "sooner.job AS ran WHERE ran.seq = job.folded_into AND ran.finished_at = job.finished_at"

@@ -6,9 +6,9 @@ from typing import Literal
 
 from msgspec import Struct, json
 
-from sooner.scheduling.kind import Kind
+from sooner.core.kinds import Kind
+from sooner.core.records import Scope, State, WorkerRecord
 from sooner.store.engines.database import Session
-from sooner.store.records import Scope, State, WorkerRecord
 
 RECENT = 60.0  # seconds
 SILENT = 5.0  # seconds; a worker renews its lease every second

@@ -10,10 +10,10 @@ from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
 
-from sooner.scheduling.kind import Kind
-from sooner.scheduling.limits import EVERYONE
-from sooner.store import kinds
+from sooner.core.kinds import Kind
+from sooner.core.limits import EVERYONE
 from sooner.store.engines.database import Session
+from sooner.store.jobs import kinds
 from sooner.store.queries import history
 from sooner.store.queries.present import Waiting
 

@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Mapping
 from random import Random
 from typing import NamedTuple
 
+from sooner.core.kinds import Kind
 from sooner.scheduling.backlog import Arrival, Stretch
-from sooner.scheduling.kind import Kind
-from sooner.store import kinds
 from sooner.store.engines.database import Session
-from sooner.store.kinds import kind_id
-from sooner.store.lines import lines_of
+from sooner.store.jobs import kinds
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.jobs.lines import lines_of
 from sooner.store.queries import history
 
 WHOLE = 3000  # ready jobs

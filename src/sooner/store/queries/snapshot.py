@@ -6,17 +6,18 @@ from typing import NamedTuple
 
 from msgspec import json
 
+from sooner.core.kinds import Kind
+from sooner.core.records import Scope, WorkerRecord
 from sooner.scheduling.backlog import Backlog, RunningJob, TenantShare, WorkerPool
 from sooner.scheduling.history import History
-from sooner.scheduling.kind import Kind
 from sooner.scheduling.policies import LIVE_POLICIES
-from sooner.store import Store, kinds
+from sooner.store import Store
 from sooner.store.engines.database import Session
-from sooner.store.kinds import kind_id
-from sooner.store.limits import TaskLimits
+from sooner.store.jobs import kinds
+from sooner.store.jobs.kinds import kind_id
 from sooner.store.queries import present, ready_jobs
 from sooner.store.queries.ready_jobs import Position
-from sooner.store.records import Scope, WorkerRecord
+from sooner.store.sharing.limits import TaskLimits
 
 RELATIVES = 200  # histories that are read for the kinds that have none
 COSTED = 20  # jobs of a line whose costs are read

@@ -4,10 +4,10 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
-from sooner.scheduling.kind import Kind
-from sooner.store import kinds
+from sooner.core.kinds import Kind
+from sooner.core.records import Key, State
 from sooner.store.engines.database import Session
-from sooner.store.records import Key, State
+from sooner.store.jobs import kinds
 
 _CLAIMS = f"""
     SELECT seq, token, state, failures, ready_at, started_at, finished_at, {kinds.COLUMNS}

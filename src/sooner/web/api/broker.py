@@ -12,11 +12,11 @@ from collections.abc import Coroutine, Sequence
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from sooner.client import checks
 from sooner.client.app import App
+from sooner.core import checks
+from sooner.core.records import Retention
 from sooner.errors import InvalidInput, SoonerError
-from sooner.store.records import Retention
-from sooner.waker import Waker
+from sooner.support.waker import Waker
 from sooner.web.api.consumers import ConsumerGroup, LongPoll, Wants
 from sooner.web.api.messages import Delivery, Nack, Pull, ReceiptStatus
 from sooner.web.api.reply import Reply

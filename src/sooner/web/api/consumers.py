@@ -9,14 +9,14 @@ from typing import NamedTuple
 from msgspec import Raw, Struct
 
 from sooner.client.app import App
+from sooner.core.limits import LimitRule
+from sooner.core.records import Key, Outcome, Retention, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
-from sooner.scheduling.limits import LimitRule
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store.engines.notifications import Listener, Notification
 from sooner.store.queries.tokens import read_claims
-from sooner.store.records import Key, Outcome, Retention, WorkerSpec
 from sooner.web.api.messages import MAX_BATCH, Delivery, Pull, format_token
 from sooner.web.api.reply import Reply
 

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
-from sooner.client.checks import MAX_NAME, MAX_SECONDS
-from sooner.store.records import Key, State
+from sooner.core.checks import MAX_NAME, MAX_SECONDS
+from sooner.core.records import Key, State
 
 MAX_BATCH = 10_000
 MAX_PULL = 1000

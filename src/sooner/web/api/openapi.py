@@ -9,7 +9,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sooner.client.values import MAX_DEPTH
+from sooner.codec.values import MAX_DEPTH
 from sooner.errors import InvalidInput
 from sooner.web.api.events import EventStream
 from sooner.web.api.operations import Operation

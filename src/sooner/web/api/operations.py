@@ -13,20 +13,21 @@ from msgspec import Meta
 from msgspec.structs import asdict
 from starlette.requests import Request
 
-from sooner import forecasts, waits
-from sooner.client import checks
+from sooner import waits
 from sooner.client.app import App
-from sooner.client.codec import untagged
 from sooner.client.job import plain, with_plain_result
 from sooner.client.limits import Limit
 from sooner.client.stream import EventReader
-from sooner.client.threads import in_thread
+from sooner.codec.codecs import untagged
+from sooner.core import checks
+from sooner.core.records import FINAL_STATES, JobRecord, Key, Selection, State
 from sooner.errors import InvalidInput
-from sooner.forecasts import USUAL_WAIT, Forecast
-from sooner.status import Status
+from sooner.insight.forecast import forecasts
+from sooner.insight.forecast.forecasts import USUAL_WAIT, Forecast
+from sooner.insight.status import Status
 from sooner.store.queries import flows
 from sooner.store.queries.flows import Step
-from sooner.store.records import FINAL_STATES, JobRecord, Key, Selection, State
+from sooner.support.threads import in_thread
 from sooner.waits import Explanation
 from sooner.web.api.broker import Broker
 from sooner.web.api.consumers import known_limits

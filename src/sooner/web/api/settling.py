@@ -6,13 +6,13 @@ from datetime import timedelta
 from msgspec.structs import replace
 
 from sooner.client.app import App
-from sooner.client.codec import untagged
 from sooner.client.control_flow import Retry
 from sooner.client.options import TaskConfig
 from sooner.client.retries import decide
+from sooner.codec.codecs import untagged
+from sooner.core.records import MAX_ERROR_TEXT, Failure, Key, Outcome
 from sooner.dispatch.statistics import Statistics
 from sooner.store.queries.tokens import StoredClaim, read_claims
-from sooner.store.records import MAX_ERROR_TEXT, Failure, Key, Outcome
 from sooner.web.api.consumers import ConsumerGroup
 from sooner.web.api.messages import Ack, Nack, ReceiptStatus, read_token
 

@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import msgspec
 from msgspec.structs import replace
 
-from sooner.client import checks
 from sooner.client.app import App
 from sooner.client.limits import Limit
 from sooner.client.options import JobOptions
 from sooner.client.producer import InsertBatch
 from sooner.client.remote import options_for
 from sooner.client.task import Enqueuer
+from sooner.core import checks
+from sooner.core.limits import LimitRule
+from sooner.core.records import NewJob
 from sooner.errors import InvalidArguments, InvalidInput
-from sooner.scheduling.limits import LimitRule
-from sooner.store.limits import TaskLimits
-from sooner.store.records import NewJob
-from sooner.store.registry import TaskSpec
+from sooner.store.fleet.registry import TaskSpec
+from sooner.store.sharing.limits import TaskLimits
 from sooner.web.api.messages import Submission
 from sooner.web.wire import checked_text
 

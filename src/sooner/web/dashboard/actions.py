@@ -10,10 +10,10 @@ from typing import NamedTuple, cast, get_args
 from starlette.datastructures import QueryParams
 
 from sooner.client.app import App
+from sooner.core.records import Selection, State
 from sooner.errors import InvalidInput
 from sooner.store.queries.effects import Action, Effect, effect_of
-from sooner.store.records import Selection, State
-from sooner.text import count
+from sooner.support.text import count
 
 FIELDS = ("id", "state", "task", "queue", "tenant", "label", "cause", "as_of")
 

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
+from sooner.insight.report.causes import FAMILIES, LABELS
+from sooner.insight.report.summary import Series, TaskRow
+from sooner.insight.why.explanation import TimelineEntry
 from sooner.pages import plots, render
 from sooner.pages.axes import SECONDS, Axis, Unit
-from sooner.text import duration
-from sooner.waits.causes import FAMILIES, LABELS
-from sooner.waits.explanation import TimelineEntry
-from sooner.waits.summary import Series, TaskRow
+from sooner.support.text import duration
 from sooner.web.cache import Traffic
 from sooner.web.dashboard import formatting
 

@@ -7,11 +7,11 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from sooner.store.records import Failure
-from sooner.text import count, duration, printable
-from sooner.waits.causes import LABELS
-from sooner.waits.page import TONES
-from sooner.waits.tables import moment, shares
+from sooner.core.records import Failure
+from sooner.insight.report.causes import LABELS
+from sooner.insight.report.page import TONES
+from sooner.insight.report.tables import moment, shares
+from sooner.support.text import count, duration, printable
 
 __all__ = ["LABELS", "TONES", "count", "moment", "shares"]
 

@@ -4,7 +4,7 @@ from itertools import groupby
 
 from msgspec import Struct
 
-from sooner.status import KindStatus, Status, mean_by_runs
+from sooner.insight.status import KindStatus, Status, mean_by_runs
 from sooner.web.dashboard.formatting import compact
 
 

@@ -16,10 +16,10 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from sooner.client.app import App
-from sooner.client.codec import unwrap
+from sooner.codec.codecs import unwrap
 from sooner.errors import SoonerError, StoreUnavailable
 from sooner.pages import environment, prose, render
-from sooner.text import worker_command
+from sooner.support.text import worker_command
 from sooner.web.api.openapi import Endpoint
 from sooner.web.auth import Guard, root
 from sooner.web.cache import StoreCache

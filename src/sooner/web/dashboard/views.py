@@ -17,16 +17,17 @@ from starlette.datastructures import QueryParams
 
 from sooner import waits
 from sooner.client.app import App
-from sooner.client.codec import unwrap
+from sooner.codec.codecs import unwrap
+from sooner.core.records import STATES, Selection
 from sooner.errors import InvalidInput
-from sooner.forecasts import USUAL_WAIT
-from sooner.status import Status
-from sooner.store import Store, failures
+from sooner.insight.forecast.forecasts import USUAL_WAIT
+from sooner.insight.report.summary import LaneRow
+from sooner.insight.status import Status
+from sooner.store import Store
+from sooner.store.fleet.schedules import ScheduleRow
+from sooner.store.jobs import failures
 from sooner.store.queries import browsing, failed, job_detail
 from sooner.store.queries.effects import effect_of
-from sooner.store.records import STATES, Selection
-from sooner.store.schedules import ScheduleRow
-from sooner.waits.summary import LaneRow
 from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions
 from sooner.web.dashboard.formatting import VERDICTS

@@ -11,7 +11,7 @@ from django.core.management import BaseCommand, CommandError, CommandParser
 from sooner import cli
 from sooner.errors import SoonerError
 from sooner.integrations.django.backend import APP, SoonerBackend, backend_named
-from sooner.text import printable
+from sooner.support.text import printable
 
 NAME = "manage.py sooner"
 

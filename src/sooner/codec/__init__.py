@@ -1,0 +1,1 @@
+"""Arguments and results as JSON, typed by their annotations."""

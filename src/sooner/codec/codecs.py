@@ -1,0 +1,371 @@
+"""Values and calls as JSON, typed by their annotations.
+
+Whatever is encoded is decoded again, and refused unless it comes back as it was sent. It is plain
+JSON wherever that is enough, and otherwise has type tags beside it.
+"""
+
+import re
+import typing
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from inspect import BoundArguments, Parameter
+from typing import Any
+
+import msgspec
+from msgspec import UNSET, Raw, Struct
+from msgspec.structs import asdict
+
+from sooner.codec import convert
+from sooner.codec.annotations import Namespace, signature_of
+from sooner.codec.type_tags import Tag, flatten, revive
+from sooner.codec.values import encode, encode_arguments, first_change, first_dropped
+from sooner.errors import InvalidArguments, InvalidInput
+from sooner.support.caching import cached_property
+
+TYPES = "$types"  # the key of a call's tags, which cannot be the name of a parameter
+
+# A tagged value on its own is wrapped. No JSON encoder escapes a dollar sign, so no value of a
+# user's, whenever it was stored, starts with these bytes.
+_WRAPPER = b'{"\\u0024types":'
+
+_PLAIN = frozenset({int, float, str, bool, type(None)})
+_POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+class Unfit(InvalidInput):
+    """A value does not fit its type. The message is to follow the value's name."""
+
+
+class _Never:
+    """A type that no JSON fits."""
+
+
+class _Wrapped(Struct):
+    value: Raw
+    tag: Tag = msgspec.field(name=TYPES)
+
+
+def unwrap(text: bytes | Raw) -> tuple[bytes | Raw, Tag]:
+    """Split what `ValueCodec.encode` wrote into plain JSON and its tag."""
+    if memoryview(text)[: len(_WRAPPER)] != _WRAPPER:
+        return text, None
+    wrapped = msgspec.json.decode(text, type=_Wrapped)
+    return wrapped.value, wrapped.tag
+
+
+def untagged(json: str) -> str:
+    """Keep JSON from outside from being taken for a tagged value."""
+    return f" {json}" if json.startswith(_WRAPPER.decode()) else json
+
+
+def _wrap(plain: bytes, tag: Tag) -> bytes:
+    return plain if tag is None else b'%b%b,"value":%b}' % (_WRAPPER, encode(tag), plain)
+
+
+class ValueCodec:
+    """Values of one type. `decode(encode(value))` equals `value`, or `encode` raises `Unfit`."""
+
+    def __init__(self, type_: Any = Any) -> None:
+        self.type = Any if type_ is object else type_
+        self.holds_records = convert.holds_records(self.type)
+        self._decoder = convert.decoder_for(self.type)
+        self.needs_tags = self._decoder is None  # JSON alone may not say which member of a union
+
+    def encode(self, value: object) -> bytes:
+        return _wrap(*self.split(value))
+
+    def decode(self, text: bytes | Raw) -> Any:
+        return self.join(*unwrap(text))
+
+    def split(self, value: object) -> tuple[bytes, Tag]:
+        """Return a value's plain JSON, and its tag if it needs one."""
+        with suppress(Exception):  # decoding runs the user's code, such as a `__post_init__`
+            if self.restores(plain := encode_arguments(value), value):
+                return plain, None
+        try:
+            data, tag = flatten(value)
+            plain = encode(data)
+        except RecursionError:
+            raise Unfit(" is nested too deeply, or holds itself") from None
+        except Exception as error:
+            raise Unfit(f" cannot be encoded: {error}") from None
+        if change := first_change(value, self.join(plain, tag), typed=self.type is not Any):
+            raise Unfit(change)
+        return plain, tag
+
+    def restores(self, plain: bytes, value: object) -> bool:
+        """Whether `plain` needs no tag to come back as `value`."""
+        return self._decoder is not None and not first_change(
+            value, self._decoder.decode(plain), typed=self.type is not Any
+        )
+
+    def join(self, plain: bytes | Raw, tag: Tag, *, whole: bool = True) -> Any:
+        """Undo `split`. Unless `whole` is off, a field that the type lacks is an error."""
+        try:
+            if tag is not None or self._decoder is None:
+                return convert.convert(revive(msgspec.json.decode(plain), tag), self.type)
+            value = self._decoder.decode(plain)
+        except Exception as error:
+            found = re.fullmatch(r"Expected `[^`]*`, got `([^`]*)`", str(error))
+            if found and tag is None and self._decoder:
+                got = {"array": "list", "object": "dict", "null": "None"}.get(found[1], found[1])
+                raise Unfit(f" must be {convert.name_of(self.type)}, got {got}") from None
+            cause = error if isinstance(error, convert.MISFITS) else repr(error)
+            raise Unfit(f" does not fit its type: {cause}") from None
+        checked = whole and self.holds_records
+        if checked and (field := first_dropped(value, msgspec.json.decode(plain))):
+            raise Unfit(f" has an unknown field, {field}")
+        return value
+
+
+_UNTYPED = ValueCodec()
+
+
+def decode_untyped(result: bytes | Raw) -> Any:
+    """Decode a result without its annotation. Objects of the user's classes are plain JSON."""
+    plain, tag = unwrap(result)
+    if tag is not None:
+        with suppress(Unfit):
+            return _UNTYPED.join(plain, tag)
+    return msgspec.json.decode(plain)
+
+
+def encode_message(action: str, value: object, most: int) -> str:
+    """Encode a value for a `receive` or a stream, which may or may not name its type."""
+    try:
+        data, tag = flatten(value)
+        text = _wrap(encode(data), tag)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidInput(f"cannot {action}: {str(error) or 'it is too deep'}") from None
+    if len(text) > most:
+        raise InvalidInput(
+            f"cannot {action}: it takes {len(text):,} bytes, and the limit is {most:,}"
+        )
+    return text.decode()
+
+
+class Codec:
+    """A function's arguments and result.
+
+    Arguments are stored by name, so a stored job survives a reordered or a new optional parameter.
+    """
+
+    def __init__(self, function: Callable[..., Any], task: str) -> None:
+        self._function = function
+        self._task = task
+        self._scope = Namespace.of_function(function)
+        self._wrapped = hasattr(function, "__wrapped__")
+        self.signature = signature_of(function)
+        parameters = self._parameters = self.signature.parameters
+        self._positional = [p.name for p in parameters.values() if p.kind in _POSITIONAL]
+        self._defaults = {
+            p.name: p.default for p in parameters.values() if p.default is not p.empty
+        }
+        self._required = [
+            p.name for p in parameters.values() if p.default is p.empty and p.kind not in _VARIADIC
+        ]
+        # Nearly every task can be called with keywords alone, which needs no binding.
+        self._by_keyword = all(
+            p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()
+        )
+
+    def check_signature(self) -> None:
+        """Refuse a function that no call could reach, or whose result could never be stored."""
+        needed = {
+            f"parameter {name!r}": self._parameters[name].annotation for name in self._required
+        }
+        for what, annotation in (needed | {"result": self.signature.return_annotation}).items():
+            with suppress(NameError):  # a `type` alias of a class that is defined further down
+                if name := convert.unsendable(self._scope.resolve(annotation, importing=False)):
+                    raise InvalidInput(
+                        f"the {what} of {self._task} can never be sent, as a {name} cannot be"
+                        " stored as JSON: use an id, plain data, a dataclass or a model"
+                    )
+
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        names = self._positional
+        if self._by_keyword and len(args) <= len(names):
+            sent = {names[at]: value for at, value in enumerate(args)}
+            sent |= kwargs
+            if len(sent) == len(args) + len(kwargs):
+                return sent
+        return self._bind(args, kwargs)
+
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+        sent = self.by_name(args, kwargs)
+        try:
+            payload = encode_arguments(sent)
+            arrived = self._plain_fields(payload)
+            if _PLAIN.issuperset(map(type, sent.values())) and sent == arrived:
+                return payload
+            if not first_change(sent, arrived, -1):
+                return payload
+        except Exception:
+            self._bind(args, kwargs)
+        return self._encode_each(sent)
+
+    def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Return the call, or raise `InvalidArguments` if any part of it is not understood.
+
+        Decorators see the usual call: required arguments by position, and no defaults.
+        """
+        fields = self._fields(payload)
+        if self._by_keyword and not self._wrapped:
+            return (), fields
+        parameters = self._parameters.values()
+        variadic = {p.kind: fields.pop(p.name, ()) for p in parameters if p.kind in _VARIADIC}
+        rest = variadic.get(Parameter.VAR_POSITIONAL, ())
+        args = [
+            fields.pop(p.name, p.default)
+            for p in parameters
+            if p.kind in _POSITIONAL
+            and (rest or p.kind is p.POSITIONAL_ONLY or p.default is p.empty)
+        ]
+        return (*args, *rest), fields | dict(variadic.get(Parameter.VAR_KEYWORD, ()))
+
+    def whole_call(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Decode with the defaults filled in, and by position wherever that is allowed."""
+        bound = BoundArguments(self.signature, self._fields(payload))
+        bound.apply_defaults()
+        return bound.args, bound.kwargs
+
+    def same(self, one: str, other: str) -> bool:
+        """Say whether two payloads make the same call."""
+        try:
+            first, second = (self._defaults | self._fields(each) for each in (one, other))
+        except InvalidArguments:
+            return False
+        return one == other or not first_change(first, second)
+
+    def shape(self) -> object:
+        """Describe the calls that this decodes, alike in every process."""
+        with suppress(Exception):  # resolving an annotation runs the user's code
+            return self._required, {k: convert.shape(v.type) for k, v in self._arguments.items()}
+        return list(self._parameters)
+
+    def encode_result(self, value: object) -> tuple[bytes, str | None]:
+        """Return the text to store, and how the caller's value would differ, if it would.
+
+        Raises if the value cannot be encoded at all.
+        """
+        with suppress(Exception):
+            plain = encode(value)
+            if self.result.type is Any:
+                if msgspec.json.decode(plain) == value:
+                    return plain, None
+            elif self.result.restores(plain, value):
+                return plain, None
+        try:
+            data, tag = flatten(value, classes=self.result.type is not Any)
+        except (ValueError, RecursionError) as error:
+            return encode(value), f" cannot be stored faithfully: {str(error) or 'it is too deep'}"
+        text = _wrap(encode(data), tag)
+        if self.result.type is Any:
+            return text, None
+        change = first_change(value, self.decode_result(text), typed=True)
+        try:
+            if change:
+                self.result.decode(text)
+        except Unfit as error:
+            change = str(error)
+        return text, change
+
+    def decode_result(self, result: bytes | Raw) -> Any:
+        """Decode by the return annotation, or as if there were none if the value belies it."""
+        try:
+            return self.result.join(*unwrap(result), whole=False)
+        except Unfit:
+            return decode_untyped(result)
+
+    def _fields(self, payload: str) -> dict[str, Any]:
+        try:
+            fields = self._plain_fields(payload)
+            # If the fields encode to the same text again, then none was ignored.
+            if not self._holds_records or encode(fields) == payload.encode():
+                return fields
+        except Exception:
+            pass  # it has tags, or else the cause is found below
+        return self._decode_each(payload)
+
+    def _plain_fields(self, payload: bytes | str) -> dict[str, Any]:
+        fields = asdict(self._decoder.decode(payload))
+        if self._by_keyword and not self._defaults:
+            return fields
+        return {name: value for name, value in fields.items() if value is not UNSET}
+
+    def _encode_each(self, sent: dict[str, Any]) -> bytes:
+        plain, tags = {}, {}
+        for name, value in sent.items():
+            try:
+                text, tag = self._arguments[name].split(value)
+            except Unfit as error:
+                raise self._refusal(f"argument {name!r}{error}") from None
+            plain[name] = Raw(text)
+            if tag is not None:
+                tags[name] = tag
+        return encode(plain | {TYPES: tags} if tags else plain)
+
+    def _decode_each(self, payload: str) -> dict[str, Any]:
+        try:
+            stored = msgspec.json.decode(payload, type=dict[str, Raw])
+            tags = msgspec.json.decode(stored.pop(TYPES, b"{}"), type=dict[str, Tag])
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise InvalidArguments(f"its arguments cannot be read: {error}") from None
+        if unknown := [name for name in stored if name not in self._parameters]:
+            raise InvalidArguments(f"it has an unknown argument, {unknown[0]!r:.100}")
+        if missing := [name for name in self._required if name not in stored]:
+            raise InvalidArguments(f"it lacks the required argument {missing[0]!r}")
+        fields = {}
+        for name in filter(stored.__contains__, self._parameters):
+            try:
+                fields[name] = self._arguments[name].join(stored[name], tags.get(name))
+            except Unfit as error:
+                raise InvalidArguments(f"argument {name!r}{error}") from None
+        return fields
+
+    # These are built at first use: an annotation may name a class that is defined below its task.
+
+    @cached_property
+    def _arguments(self) -> dict[str, ValueCodec]:
+        parameters = signature_of(self._function).parameters
+        return {name: ValueCodec(self._type(parameter)) for name, parameter in parameters.items()}
+
+    @cached_property
+    def _holds_records(self) -> bool:
+        return any(codec.holds_records for codec in self._arguments.values())
+
+    @cached_property
+    def _decoder(self) -> msgspec.json.Decoder[Any]:
+        """Decodes a whole call in one pass. It rejects one with an argument that may need tags."""
+        fields: list[Any] = []
+        for name, codec in self._arguments.items():
+            type_ = _Never if codec.needs_tags else codec.type
+            fields.append((name, type_) if name in self._required else (name, type_, UNSET))
+        call = msgspec.defstruct("Arguments", fields, kw_only=True, forbid_unknown_fields=True)
+        return msgspec.json.Decoder(call, dec_hook=convert.from_plain)
+
+    @cached_property
+    def result(self) -> ValueCodec:
+        type_ = self._scope.resolve(signature_of(self._function).return_annotation)
+        if typing.get_origin(type_) in (Coroutine, Awaitable):
+            type_ = typing.get_args(type_)[-1]
+        return ValueCodec(type_)
+
+    def _type(self, parameter: Parameter) -> Any:
+        type_ = self._scope.resolve(parameter.annotation)
+        if parameter.kind is Parameter.VAR_POSITIONAL:
+            return tuple[type_, ...]  # type: ignore[valid-type]
+        if parameter.kind is Parameter.VAR_KEYWORD:
+            unpacked = typing.get_origin(type_) is typing.Unpack
+            return typing.get_args(type_)[0] if unpacked else dict[str, type_]  # type: ignore[valid-type]
+        return type_ | None if parameter.default is None and type_ not in (Any, object) else type_
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return dict(self.signature.bind(*args, **kwargs).arguments)
+        except TypeError as error:
+            raise self._refusal(str(error)) from None
+
+    def _refusal(self, cause: str) -> InvalidArguments:
+        return InvalidArguments(f"cannot enqueue {self._task}: {cause}")

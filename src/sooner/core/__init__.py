@@ -1,0 +1,1 @@
+"""The records and rules that every layer shares. No I/O."""

@@ -1,0 +1,119 @@
+"""Checking the options that users give, with errors that name the option."""
+
+import math
+import re
+import sys
+from datetime import timedelta
+from numbers import Integral, Real
+from typing import Any
+from uuid import UUID
+
+import msgspec
+
+from sooner.codec.values import to_plain
+from sooner.errors import InvalidInput
+
+Seconds = float | timedelta
+Tenant = str | int | UUID
+
+MAX_NAME = 255
+MAX_SECONDS = 100 * 366 * 86400
+_UNITS = {
+    0.001: "ms msec msecs millisecond milliseconds",
+    1: "s sec secs second seconds",
+    60: "m min mins minute minutes",
+    3600: "h hr hrs hour hours",
+    86400: "d day days",
+}
+_PERIODS = {unit: length for length, units in _UNITS.items() for unit in units.split()}
+
+
+def seconds(value: Any, option: str, *, positive: bool = False) -> float:
+    if isinstance(value, timedelta):
+        value = value.total_seconds()
+    if isinstance(value, bool) or not issubclass(type(value), Real):
+        raise InvalidInput(f"{option} must be seconds or a timedelta, got {type(value).__name__}")
+    if not 0 <= value <= MAX_SECONDS or (positive and not value):
+        least = "more than 0" if positive else "from 0"
+        raise InvalidInput(f"{option} must be {least} seconds up to 100 years, got {value}")
+    return float(value)
+
+
+def whole(value: object, option: str, least: int, most: int = 2**31 - 1) -> int:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Integral)
+        or not least <= int(value) <= most
+    ):
+        raise InvalidInput(f"{option} must be a whole number from {least} to {most}, got {value!r}")
+    return int(value)
+
+
+def name(value: object, option: str, *, empty: bool = False) -> str:
+    """Check a queue, a label or the like: short text with no control characters."""
+    if not isinstance(value, str):
+        raise InvalidInput(f"{option} must be str, got {type(value).__name__}")
+    if len(value) > MAX_NAME or not (value or empty):
+        raise InvalidInput(f"{option} must be 1 to {MAX_NAME} characters long, got {len(value)}")
+    if not value.isprintable():
+        raise InvalidInput(f"{option} must hold only printable characters, got {value!r}")
+    return str.__str__(value)
+
+
+def tenant(value: object) -> str:
+    """An account's id may be a number or a UUID, which names the same tenant as its text."""
+    if isinstance(value, Integral | UUID) and not isinstance(value, bool):
+        return str(value)
+    return name(value, "tenant")
+
+
+def number(value: object, what: str, *, least: float, most: float = sys.float_info.max) -> float:
+    try:
+        real = math.nan if isinstance(value, str | bytes) else float(value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, OverflowError):
+        real = math.nan
+    if not least <= real <= most:
+        bounds = f"{least:g} or more" if most == sys.float_info.max else f"{least:g} to {most:g}"
+        raise InvalidInput(f"{what} must be a number, {bounds}, got {value!r:.50}")
+    return real
+
+
+def weight(value: object) -> float:
+    return number(value, "a weight", least=0.001, most=1e6)
+
+
+def size(value: object) -> float | None:
+    return None if value is None else number(value, "a size hint", least=0)
+
+
+def rate(value: object) -> float:
+    """Read `10` (a second), `"100/m"` or `"5/10s"` as starts a second."""
+    amount, period = rate_parts(value)
+    return amount / period
+
+
+def rate_parts(value: object) -> tuple[float, float]:
+    """Read a rate as an amount, and the seconds that it is allowed in."""
+    text = value.lower().replace(" ", "") if isinstance(value, str) else f"{value}/s"
+    match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]\d+)?)/([1-9]\d*)?([a-z]+)", text)
+    if not match or match[3] not in _PERIODS or not 0 < float(match[1]) < math.inf:
+        raise InvalidInput(
+            f"rate must be starts a second, or like '10/s', '100/m' or '1/250ms', got {value!r}"
+        )
+    return float(match[1]), int(match[2] or 1) * _PERIODS[match[3]]
+
+
+def key(value: object) -> str:
+    """Format a coalescing key or a lock as text, alike for equal values in every process."""
+    try:
+        plain = msgspec.to_builtins(value, enc_hook=to_plain, order="deterministic")
+        text = plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
+        size = len(text.encode())
+    except (TypeError, ValueError) as error:
+        raise InvalidInput(f"a key must be text or a JSON value: {error}") from None
+    # An index entry has a limited size, and a key such as a URL does not. PostgreSQL has no NUL.
+    if size <= MAX_NAME and "\0" not in text:
+        return text
+    from hashlib import sha256  # here, because it is slow to import
+
+    return sha256(text.encode()).hexdigest()

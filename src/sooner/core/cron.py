@@ -1,0 +1,87 @@
+"""When a cron expression, or an interval such as `@every 90s`, fires."""
+
+import re
+from datetime import UTC, datetime, timedelta, timezone
+from zoneinfo import ZoneInfo
+
+from cronsim import CronSim, CronSimError
+
+from sooner.core import checks
+from sooner.errors import InvalidInput
+
+_NICKNAMES = {
+    "@hourly": "0 * * * *",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@weekly": "0 0 * * 0",
+    "@monthly": "0 0 1 * *",
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+}
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_FIELD_SIZES = (7, 12, 31, 24, 60, 60)  # from the last field to the first
+
+
+class Cron:
+    """Follows Debian's cron over a change of clocks: a job at a fixed time fires once."""
+
+    def __init__(
+        self, expression: str, tz: str | ZoneInfo | timezone = UTC, *, stored: bool = False
+    ) -> None:
+        """A `stored` expression may have too long a step, which earlier versions accepted."""
+        text = str(expression).strip().lower()
+        self.expression = _NICKNAMES.get(text, expression)
+        try:  # by name, for all workers must name the zone alike
+            if isinstance(tz, str) and re.fullmatch(r"[+-]\d{4,6}", tz):
+                tz = timezone(datetime.strptime(tz, "%z").utcoffset() or timedelta())
+            self.zone = tz if isinstance(tz, timezone) else ZoneInfo(str(getattr(tz, "key", tz)))
+        except (KeyError, ValueError, OSError):
+            raise InvalidInput(
+                f"unknown time zone {tz!r}: give a name like 'Europe/Paris', or a ZoneInfo"
+            ) from None
+        self._interval = 0.0
+        if every := re.fullmatch(r"@every +([1-9]\d*)([smhd])", text):
+            self._interval = checks.seconds(float(every[1]) * _UNITS[every[2]], "an interval")
+            return
+        try:
+            # CronSim follows Debian only without seconds, so it is given the minutes alone.
+            self._seconds = sorted(CronSim(self.expression, datetime.now(UTC)).seconds)
+            self._minutes = " ".join(self.expression.split()[-5:])
+            self.next_after(datetime.now(UTC).timestamp())
+        except (CronSimError, StopIteration, AttributeError) as error:
+            cause = str(error) or "it never fires"
+            raise InvalidInput(f"bad cron expression {expression!r}: {cause}") from None
+        for field, size in zip(reversed(text.split()), _FIELD_SIZES, strict=False):
+            if (
+                step := max(map(int, re.findall(r"/(\d+)", field)), default=0)
+            ) > size and not stored:
+                raise InvalidInput(
+                    f"bad cron expression {expression!r}: a step of {step} is too long for a field"
+                    f" that starts again after {size}; use app.every(seconds), or like '@every 90s'"
+                )
+
+    @property
+    def zone_name(self) -> str:
+        """Text that `Cron` reads as this zone."""
+        if isinstance(self.zone, ZoneInfo):
+            return self.zone.key
+        return "UTC" if self.zone == UTC else f"{datetime.now(self.zone):%z}"
+
+    def next_after(self, at: float) -> float:
+        if self._interval:  # counted from the epoch, so that all workers agree
+            return (at // self._interval + 1) * self._interval
+        minutes = CronSim(self._minutes, datetime.fromtimestamp(at - 60, self.zone))
+        ticks = (minute.timestamp() + second for minute in minutes for second in self._seconds)
+        return float(next(tick for tick in ticks if tick > at))
+
+    def latest(self, after: float, now: float) -> float | None:
+        """Return the last tick in (after, now], if any. Missed ticks are made up by one job."""
+        tick, back = None, 60.0
+        while tick is None:  # look ever further back, so that a long outage costs no long walk
+            start = max(after, now - back)
+            while (start := self.next_after(start)) <= now:
+                tick = start
+            if now - back <= after:
+                break
+            back *= 8
+        return tick

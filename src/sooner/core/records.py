@@ -1,0 +1,294 @@
+"""What goes into the store and what comes out of it."""
+
+import reprlib
+import traceback
+from typing import Literal, NamedTuple, Self, get_args
+
+import msgspec
+from msgspec import Struct
+
+from sooner.core.kinds import Kind
+from sooner.core.limits import LimitRule
+
+State = Literal[
+    "scheduled", "blocked", "ready", "running", "succeeded", "failed", "cancelled", "expired"
+]
+STATES: tuple[State, ...] = get_args(State)
+FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled", "expired")
+RETRYABLE: tuple[State, ...] = ("failed", "cancelled", "expired")
+
+Ending = Literal[
+    "succeeded",
+    "failed",  # the task raised
+    "timeout",
+    "crashed",  # the job had a process to itself, and that process died
+    "lost",  # its worker died or its lease ran out, for all we know through no fault of the job
+    "deferred",
+    "cancelled",
+    "interrupted",  # stopped by its worker, to run elsewhere
+    "suspended",  # it reached a sleep, a receive or a join
+    "yielded",  # it left a stopping worker between two steps
+    "unstarted",  # claimed and handed back; not an attempt. With an error, it was refused
+]
+
+Key = tuple[int, int]  # a job's seq and a token: one claim on one job
+
+MAX_ERROR_TEXT = 20_000
+
+
+class Failure(Struct, frozen=True):
+    """Why an attempt or a job did not succeed."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+    @classmethod
+    def of(cls, error: BaseException) -> Self:
+        try:
+            report = traceback.TracebackException.from_exception(error)
+            message, lines = str(report), list(report.format())
+        except Exception:  # formatting runs the user's code, such as a `__getattr__`
+            message, lines = reprlib.repr(error.args), traceback.format_tb(error.__traceback__)
+        module, name = type(error).__module__, type(error).__qualname__
+        return cls(
+            name if module == "builtins" else f"{module}.{name}",
+            _storable(message),
+            _storable("".join(lines)),
+        )
+
+    @classmethod
+    def from_json(cls, text: str | None) -> Self | None:
+        return None if text is None else msgspec.json.decode(text, type=cls)
+
+    def to_json(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+    def brief(self) -> str:
+        """As JSON, cut to a size that can be copied to thousands of jobs."""
+        return Failure(self.type, self.message[:500], self.traceback[-1000:]).to_json()
+
+    def __str__(self) -> str:
+        return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def _storable(text: str) -> str:
+    if len(text) > MAX_ERROR_TEXT:
+        text = f"{text[: MAX_ERROR_TEXT // 2]}\n[...]\n{text[-MAX_ERROR_TEXT // 2 :]}"
+    return text.encode(errors="backslashreplace").decode()
+
+
+class Due(NamedTuple):
+    """When a job may start: in `delay` seconds, or at `at` on the store's clock if that is set."""
+
+    delay: float
+    at: float | None = None
+
+
+class NewJob(Struct, gc=False):
+    id: str
+    kind: Kind
+    payload: str
+    size: float | None = None
+    delay: float | None = None
+    expires: float | None = None
+    coalesce: str | None = None
+    after: tuple[str, ...] = ()
+    strict: bool = True  # run only if every job in `after` succeeds
+    lock: str | None = None  # the jobs of one key run one at a time, in order
+    costs: str | None = None  # a JSON object: what it spends of each limit's rate, if not 1
+    meta: str | None = None  # a JSON object
+    at: float | None = None  # on the store's clock; `delay` is then the producer's reckoning of it
+    slack: float | None = None  # if it is debounced: by how long later triggers may put it off
+    series: str = ""  # under a lock, ends its `fold_key`; set by `folding.assign_series`
+    named: bool = False  # the caller chose the id, so the job may exist already
+    existed: bool = False  # set by the enqueue that finds it so
+
+
+def first_state(job: NewJob) -> State:
+    """A job with parents or a key comes in blocked, and is then admitted."""
+    if job.after or job.coalesce is not None or job.lock is not None:
+        return "blocked"
+    return "scheduled" if job.delay else "ready"
+
+
+def fold_key(job: NewJob) -> str | None:
+    if job.coalesce is None:
+        return None
+    kind = job.kind
+    apart = (kind.tenant, job.lock) if kind.tenant or job.lock is not None else ()
+    return msgspec.json.encode((kind.task, kind.queue, job.coalesce, *apart)).decode() + job.series
+
+
+class Line(Struct, array_like=True, gc=False):
+    """The `count` oldest ready jobs of a kind.
+
+    The search starts at (`ready_at`, `seq`). That skips the index entries of jobs long gone,
+    which PostgreSQL keeps until a vacuum, and for as long as any old snapshot is open.
+    """
+
+    kind: Kind
+    count: int
+    ready_at: float = 0.0
+    seq: int = 0
+
+
+class Claim(Struct, array_like=True, gc=False):
+    """A job that a worker holds, with the token that proves it."""
+
+    ready_at: float
+    seq: int
+    token: int
+    kind_id: int
+    id: str
+    attempt: int
+    failures: int
+    crashes: int
+    losses: int
+    enqueued_at: float
+    size: float | None
+    linked: int  # 1 if its end may let other jobs start
+    payload: str
+    meta: str | None = None
+    flow: int = 0  # 1 if it has a journal, and 2 if it has also been cancelled
+
+    @property
+    def is_flow(self) -> bool:
+        return self.flow > 0
+
+    @property
+    def cleans_up(self) -> bool:
+        """Whether it is a cancelled flow, which runs only for its clean-up steps."""
+        return self.flow == 2
+
+
+class Outcome(Struct, array_like=True, gc=False):
+    """How an attempt ended. The job runs again in `retry_in` seconds, or never if that is None."""
+
+    seq: int
+    token: int
+    ending: Ending
+    started_at: float = 0.0
+    finished_at: float = 0.0
+    result: str | None = None
+    error: str | None = None
+    retry_in: float | None = None
+    predicted: float | None = None
+    cpu: float | None = None  # seconds; not measured for a tiny job
+    hogged: float | None = None  # seconds for which it held a shared process's GIL or event loop
+    paused: float | None = None  # seconds, between its start and its end, in which it lent its slot
+
+
+Stored = dict[Key, Outcome]  # by claim: its outcome as the store recorded it
+
+
+def unstarted(seq: int, token: int) -> Outcome:
+    return Outcome(seq, token, "unstarted", retry_in=0.0)
+
+
+class Progress(Struct, frozen=True):
+    """What a job last reported."""
+
+    fraction: float
+    message: str
+
+
+class JobRecord(Struct):
+    id: str
+    task: str
+    queue: str
+    priority: int
+    label: str
+    tenant: str
+    lock: str | None
+    state: State
+    attempt: int
+    enqueued_at: float
+    ready_at: float
+    started_at: float | None
+    finished_at: float | None
+    predicted: float | None
+    folded_into: str | None
+    external: str | None  # the other queue that runs it, if it is only recorded here
+    meta: msgspec.Raw
+    arguments: msgspec.Raw
+    result: msgspec.Raw
+    error: Failure | None
+    progress: Progress | None
+
+
+class AttemptRecord(Struct):
+    number: int
+    ending: Ending
+    ready_at: float
+    started_at: float
+    finished_at: float
+    error: Failure | None
+
+
+class Selection(Struct, frozen=True, kw_only=True):
+    """The jobs that meet every condition given."""
+
+    ids: tuple[str, ...] | None = None
+    states: tuple[State, ...] = ()
+    task: str | None = None
+    queue: str | None = None
+    label: str | None = None
+    tenant: str | None = None
+    cause: int | None = None  # of a failure; see `failures.py`
+    as_of: float | None = None  # leave out the jobs that came, or changed state, after this
+
+
+class WorkerSpec(Struct, frozen=True):
+    name: str
+    queues: tuple[str, ...] | None = None  # None serves every queue
+    tasks: tuple[str, ...] | None = None
+    slots: int | None = None
+    reserve: int = 0
+    policy: str = "learned"
+    limits: dict[str, tuple[LimitRule, ...]] = {}  # of those of its tasks that have any
+    code: str = ""  # a fingerprint, if it runs Python tasks
+
+    def serves(self, kind: Kind) -> bool:
+        return (
+            (self.queues is None or kind.queue in self.queues)
+            and (self.tasks is None or kind.task in self.tasks)
+            and not (self.code and self.code in kind.refused_by)
+        )
+
+
+class WorkerRecord(Struct):
+    id: int
+    spec: WorkerSpec
+    started_at: float
+    seen_at: float
+    running: int
+    stopping_at: float | None = None  # since when it has taken no new jobs
+
+
+Scope = Literal["queue", "task", "tenant"]
+
+
+class Hold(Struct, array_like=True):
+    """A span in which a worker could not start the jobs of a queue or a task."""
+
+    reason: Literal["gate", "limit"]
+    scope: Scope
+    name: str
+    since: float
+    until: float
+
+
+class Retention(Struct, frozen=True):
+    """Finished jobs are pruned past either bound. By default, failed and expired ones stay."""
+
+    seconds: float = 7 * 86400.0
+    jobs: int = 1_000_000
+    unserved: float = 3 * 86400.0  # a job that no worker's code can take expires after this
+    failed_seconds: float | None = None
+    failed_jobs: int | None = None
+
+    def bounds(self, state: State) -> tuple[float | None, int | None]:
+        if state in ("failed", "expired"):
+            return self.failed_seconds, self.failed_jobs
+        return self.seconds, self.jobs

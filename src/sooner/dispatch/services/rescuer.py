@@ -1,0 +1,58 @@
+"""Taking back the jobs of workers that have stopped renewing their leases.
+
+A wall clock can step, so a lease is not judged by its date but by how long this process has watched
+it go unrenewed. That is never longer than its worker has counted, so the worker stops first.
+"""
+
+import logging
+import math
+from time import monotonic
+
+from msgspec import Struct
+
+from sooner.store import Store
+from sooner.store.fleet.leases import LeaseRecord
+
+log = logging.getLogger("sooner")
+
+MARGIN = 1.1  # times a lease, for its worker to kill its jobs
+MAX_HOLD_OFF = 300.0
+
+
+class _Watch(Struct):
+    lease: LeaseRecord
+    silent: float  # seconds
+
+
+class Rescuer:
+    def __init__(self, store: Store, interval: float) -> None:
+        self._leases = store.leases
+        self._interval = interval
+        self._watches: dict[int, _Watch] = {}
+        self._checked_at = -math.inf
+        self._offset = math.inf  # the store's clock less the monotonic one, at the last check
+        self._hold_off_until = 0.0  # for jobs with leases of their own, which go by their dates
+
+    def run(self) -> int:
+        """Call this every `interval`. Return how many jobs were taken back."""
+        before = monotonic()
+        leases, now = self._leases.in_use()
+        after = monotonic()
+        # What kept us from watching, such as an outage, may have kept others from renewing.
+        gap, self._checked_at = before - self._checked_at, after
+        watched = min(gap, 2 * self._interval)
+        stepped, self._offset = now - after - self._offset, now - before
+        if gap > 5 * self._interval or stepped > self._interval:
+            hold_off = min(max(stepped, 2.5 * self._interval), MAX_HOLD_OFF)
+            self._hold_off_until = max(self._hold_off_until, after + hold_off)
+        self._watches = {each.worker: self._watch(each, watched, now) for each in leases}
+        dead = [id_ for id_, w in self._watches.items() if w.silent >= MARGIN * w.lease.seconds]
+        if count := self._leases.rescue(dead, now if after >= self._hold_off_until else 0.0):
+            log.warning("took back %d job(s) whose lease had run out", count)
+        return count
+
+    def _watch(self, lease: LeaseRecord, watched: float, now: float) -> _Watch:
+        if (old := self._watches.get(lease.worker)) is None:
+            # The date counts for half a lease at most. A live worker renews within the rest.
+            return _Watch(lease, min(max(0.0, now - max(lease.renewals)), lease.seconds / 2))
+        return _Watch(lease, old.silent + watched if old.lease.renewals == lease.renewals else 0.0)

@@ -1,0 +1,1 @@
+"""When jobs will start, found by playing the policy over the backlog."""

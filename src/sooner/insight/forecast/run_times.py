@@ -1,0 +1,63 @@
+"""Run times as distributions: log-normal, with each kind's learned mean and spread."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from statistics import NormalDist
+
+from sooner.core.kinds import Kind, untenanted
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.history import History
+from sooner.scheduling.planner import OVERHEAD
+
+FEW_RUNS = 3  # with no more than these, a kind's spread is taken from its relatives
+LEAST_SPREAD = 0.02  # of the mean
+OVERDUE = 0.98  # a job that has outlasted this share of its kind is not like the rest
+
+_NORMAL = NormalDist()
+
+
+class RunTimes:
+    def __init__(self, histories: Mapping[Kind, History]) -> None:
+        self.estimator = Estimator()
+        self._histories = histories
+        self._pooled: defaultdict[Kind | str, History] = defaultdict(History)
+        self._fitted: dict[Kind, tuple[float, float]] = {}
+        for kind, history in histories.items():
+            self.estimator.load(kind, history)
+            for pooled in self._pooled[untenanted(kind)], self._pooled[kind.task]:
+                pooled.runs += history.runs
+                pooled.weight += history.weight
+                pooled.seconds += history.seconds
+                pooled.squares += history.squares
+
+    def known(self, kind: Kind) -> bool:
+        return self.estimator.known(kind)
+
+    def mean(self, kind: Kind) -> float:
+        return self._fit(kind)[0]
+
+    def quantile(self, kind: Kind, share: float, jobs: int = 1) -> float:
+        """The time that this share of runs stay under, or that the mean of so many `jobs` does."""
+        mean, variation = self._fit(kind)
+        sigma = math.sqrt(math.log1p(variation**2 / jobs))
+        return mean * math.exp(sigma * _NORMAL.inv_cdf(max(share, 1e-9)) - sigma**2 / 2)
+
+    def remainder(self, kind: Kind, elapsed: float, share: float) -> float:
+        """The same for what is left of a run. An overdue one may well overrun as much again."""
+        mean, variation = self._fit(kind)
+        sigma = math.sqrt(math.log1p(variation**2))
+        past = _NORMAL.cdf(math.log(max(elapsed, 1e-9) / mean) / sigma + sigma / 2)
+        if past > OVERDUE:
+            return abs(elapsed - mean) * share / (1 - share)
+        return max(0.0, self.quantile(kind, past + share * (1 - past)) - elapsed)
+
+    def _fit(self, kind: Kind) -> tuple[float, float]:
+        """The mean, and the standard deviation over it."""
+        if kind not in self._fitted:
+            relatives = self._histories.get(kind), self._pooled.get(untenanted(kind))
+            ample = (each for each in relatives if each and each.runs > FEW_RUNS)
+            history = next(ample, self._pooled[kind.task])
+            variation = max(LEAST_SPREAD, (history.spread or 0.0) / (history.mean or 1.0))
+            self._fitted[kind] = self.estimator.estimate(kind, 0.0) + OVERHEAD, variation
+        return self._fitted[kind]

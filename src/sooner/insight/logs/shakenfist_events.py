@@ -1,0 +1,204 @@
+"""Turns Shaken Fist's log events into a ledger's entries: one for each operation that ran."""
+
+import re
+import time
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from math import inf, isnan, nan
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from sooner.insight.logs import shakenfist
+from sooner.insight.logs.events import EXACT, number, timestamp
+from sooner.insight.logs.shakenfist_deferrals import Deferrals, infer
+from sooner.insight.report.ledger import NOWHERE, TICK, LedgerLine
+from sooner.insight.report.spans import Floats
+
+_DEFERRED = re.compile(r"Execution deferred for (\S+) seconds")
+_ZONE_STEP = 900  # every time zone is a whole number of quarter hours from UTC
+_SHIPPING = 60  # seconds that a line may take to reach its collector
+
+
+class _Execution(NamedTuple):
+    """An `execution duration` event. NaN stands for a field that it lacks."""
+
+    key: float  # a hash, the same for a repeat of the event
+    operation: float  # a hash of its id
+    line: float
+    worker: float
+    end: float  # its `ts`, as written
+    collected: float
+    wait: float
+    run: float
+    deferrals: float
+    folds: float
+
+
+class Samples(NamedTuple):
+    entries: Floats  # rows of `LedgerEntry`
+    margins: Floats
+    began: float  # the first event of any sort
+    tick: float
+    folds: int | None
+    repeated: int
+    incomplete: int
+    notes: list[str]
+    zone_notes: list[str]
+
+
+class ShakenFistEvents:
+    def __init__(self, number_of: Callable[[LedgerLine, str], tuple[int, int]]) -> None:
+        self._number_of = number_of  # numbers a line and a worker
+        self._known: dict[tuple[str, str], tuple[int, int]] = {}
+        self._executions = array("d")
+        self._delays: dict[float, dict[float, float]] = defaultdict(dict)  # by operation and count
+        self._first = inf  # the earliest `ts` of any event
+
+    def take(self, event: dict[str, Any], collected: float) -> bool:
+        """Take the event if it is about an operation's wait."""
+        if (end := timestamp(event.get("ts"))) < self._first:
+            self._first = end
+        message, extra = event.get("message"), event.get("extra")
+        if type(message) is not str or type(extra) is not dict:
+            return False
+        if message != "execution duration":
+            return self._take_deferral(message, event, extra)
+        waited, ran = extra.get("wait_seconds"), extra.get("seconds")
+        # A shipper that writes numbers as text does so for all of them.
+        if (type(waited) is str and type(ran) is not str) or isnan(wait := number(waited)):
+            return False
+        task, uuid = _operation(event)
+        if type(queue := extra.get("queue_name")) is not str or not queue:
+            queue = "unknown"
+        if (queue, task) not in self._known:
+            dispatcher = shakenfist.parse(queue).dispatcher
+            self._known[queue, task] = self._number_of(shakenfist.line(queue, task), dispatcher)
+        line, worker = self._known[queue, task]
+        run, count = number(ran), number(extra.get("defer_count"))
+        when = (uuid or len(self._executions)) if isnan(end) else end
+        key = hash((uuid, line, when, wait, run > 0 and run, count > 0 and count)) % EXACT
+        folds = number(extra.get("coalesce_folded", 0 if "coalesce_outcome" in extra else None))
+        self._executions.fromlist(
+            [key, hash(uuid) % EXACT, line, worker, end, collected, wait, run, count, folds]
+        )
+        return True
+
+    def _take_deferral(self, message: str, event: dict[str, Any], extra: dict[str, Any]) -> bool:
+        if not (found := _DEFERRED.match(message)):
+            return False
+        _, uuid = _operation(event)
+        count, delay = number(extra.get("defer_count")), number(found[1])
+        if usable := bool(uuid and count > 0 and delay >= 0):
+            self._delays[hash(uuid) % EXACT][count] = delay
+        return usable
+
+    def samples(self, lines: list[LedgerLine], since: float, floor: float) -> Samples:
+        table = np.frombuffer(self._executions).reshape(-1, len(_Execution._fields))
+        firsts = np.sort(np.unique(table[:, 0], return_index=True)[1])
+        event = dict(zip(_Execution._fields, table[firsts].T, strict=True))
+        offsets = _zone_offsets(event["end"], event["collected"])
+        untimed = np.isnan(event["end"])  # these go before every horizon, and take no slot
+        event["end"] = end = np.where(untimed, 0.0, event["end"] - np.nan_to_num(offsets))
+        run, counts = event["run"], np.floor(np.fmax(event["deferrals"], 0))
+        start = end - np.fmax(run, 0)
+        enqueued = start - event["wait"]
+        put_off, margins = self._time_deferrals(event, counts, lines, floor)
+        none, worker = np.full(len(end), nan), np.where(untimed, NOWHERE, event["worker"])
+        times = (enqueued, none, enqueued + put_off, start, end)
+        entries = np.column_stack(
+            (event["key"], event["line"], *times, run, none, worker, np.zeros(len(end)), counts)
+        )
+
+        shift = float(np.nan_to_num(offsets).min(initial=inf)) if len(end) else 0.0
+        kept = untimed | (end >= since)
+        incomplete = int(np.isnan(run + event["deferrals"])[kept].sum())
+        guessed = np.count_nonzero(margins[kept] < 0)
+        notes = {
+            f"{untimed.sum():,} samples have no readable `ts`. They count in the tables, but what "
+            "ran while they waited is not known.": untimed.any(),
+            f"{incomplete:,} samples lack a numeric `seconds` or `defer_count`, so their "
+            "runs or deferrals are not known.": incomplete,
+            f"The log does not time the deferrals of {guessed:,} samples, nor do "
+            "their waits fit a known schedule. Each was taken as 0.1 s, doubling to 15 s, and as "
+            "longer while slots stood free.": guessed,
+        }
+        return Samples(
+            entries=entries[kept],
+            margins=margins[kept],
+            began=min(self._first - shift, float(end[~untimed].min(initial=inf))),
+            tick=next((tick for tick in (60.0, 1.0) if not (end % tick).any()), TICK),
+            folds=_total(event["folds"][kept]),
+            repeated=len(table) - len(firsts),
+            incomplete=incomplete,
+            notes=[note for note, applies in notes.items() if applies],
+            zone_notes=_zone_notes(end[~untimed], offsets[~untimed], since),
+        )
+
+    def _time_deferrals(
+        self, event: dict[str, Floats], counts: Floats, lines: list[LedgerLine], floor: float
+    ) -> Deferrals:
+        """Add up the delays that the log states, and infer the others class by class."""
+        seconds, margins = np.zeros(len(counts)), np.zeros(len(counts))
+        rows = np.flatnonzero(counts)
+        groups = np.array([line.group for line in lines])[event["line"][rows].astype(int)]
+        for group in np.unique(groups):
+            chosen, network = rows[groups == group], group in shakenfist.NETWORK_CLASSES
+            seconds[chosen], margins[chosen] = infer(
+                event["wait"][chosen], counts[chosen], event["end"][chosen], floor, network=network
+            )
+        for row in rows.tolist() if self._delays else ():
+            if len(delays := self._delays.get(event["operation"][row], {})) == counts[row]:
+                seconds[row], margins[row] = sum(delays.values()), 0.0
+        return Deferrals(seconds, margins)
+
+
+def _operation(event: dict[str, Any]) -> tuple[str, str]:
+    """Give the type and the id of an event's operation."""
+    for key in event:
+        if key.endswith("_op"):
+            return key, uuid if type(uuid := event[key]) is str else ""
+    return "unknown", ""
+
+
+def _total(counts: Floats) -> int | None:
+    return None if np.isnan(counts).all() else int(np.fmax(counts, 0).sum())
+
+
+def _zone_offsets(written: Floats, collected: Floats) -> Floats:
+    """Say how far each `ts` is ahead of UTC, or give NaNs if no collector's time shows it.
+
+    Shaken Fist writes local time and marks it as UTC. Nodes may differ, and so may seasons.
+    """
+    ahead = written - collected
+    offsets = np.round(ahead / _ZONE_STEP) * _ZONE_STEP
+    plausible = (abs(ahead - offsets) <= _SHIPPING) & (abs(offsets) <= 14 * 3600)
+    zones, counts = np.unique(offsets[plausible], return_counts=True)
+    if 2 * counts.sum() <= np.count_nonzero(~np.isnan(ahead)):
+        return np.full(len(written), nan)
+    # An offset that few lines have is that of lines which were shipped late.
+    common = plausible & np.isin(offsets, zones[counts >= counts.max() / 20])
+    return np.where(common, offsets, zones[counts.argmax()])
+
+
+def _zone_notes(ends: Floats, offsets: Floats, since: float) -> list[str]:
+    if not len(ends):
+        return []
+    notes = []
+    if zones := [zone for zone in np.unique(offsets).tolist() if abs(zone) > 0]:
+        named = " and ".join(f"UTC{zone / 3600:+g}" for zone in zones)
+        notes.append(f"The collector's times show that `ts` is in {named}, so it was converted.")
+    elif np.isnan(offsets[0]) and (since > -inf or ends.max() > time.time() + _SHIPPING):
+        notes.append(
+            "Shaken Fist writes `ts` in local time, though with a Z, and nothing in this log "
+            "shows the time zone. Times are taken as written, so an age such as --since 1h is "
+            "out by the zone's offset: give --since a time on the log's clock."
+        )
+    if since > -inf and (notes or since > ends.max()):
+        first, last = (time.strftime("%FT%T", time.gmtime(at)) for at in (ends.min(), ends.max()))
+        kept = np.count_nonzero(ends >= since)
+        notes.append(
+            f"--since kept {kept:,} of {len(ends):,} samples, which run {first} to {last}."
+        )
+    return notes

@@ -1,0 +1,1 @@
+"""Why one job waits, or waited."""

@@ -1,0 +1,88 @@
+"""A job's steps, and what it is suspended for, as `why` tells them."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from sooner.core.records import Progress
+from sooner.insight.report.tables import moment
+from sooner.insight.report.terminal import labelled
+from sooner.store.engines.database import Session
+from sooner.store.queries import flows
+from sooner.store.queries.flows import Step
+from sooner.support import text
+from sooner.support.text import count, duration
+
+MAX_SHOWN = 50  # of the latest steps, and of the first unread messages
+MAX_PRINTED = 20
+
+_JOB = """
+    SELECT suspended AND state IN ('blocked', 'scheduled'), joining, (
+        SELECT min(until) FROM sooner.journal WHERE journal.job = :seq AND kind = 'timer'
+            AND journal.finished_at IS NULL AND journal.attempt = job.attempt
+    ), fraction, message
+    FROM sooner.job LEFT JOIN sooner.progress ON progress.job = :seq WHERE seq = :seq
+"""
+
+
+class FlowState(Struct):
+    steps: list[Step] = []  # the latest, oldest first, without their values
+    total: int = 0  # of its steps and waits
+    messages: list[Step] = []  # the first that it has not received, without their values
+    unread: int = 0  # of all such messages
+    progress: Progress | None = None
+    suspended: bool = False
+    joining: int = 0  # unfinished jobs that it waits for
+    deadline: float | None = None  # while suspended: when a timer such as asyncio.timeout is due
+
+    @property
+    def progress_text(self) -> str:
+        return text.progress(self.progress.fraction, self.progress.message) if self.progress else ""
+
+    @property
+    def unread_text(self) -> str:
+        return flows.unread_text(self.messages, self.unread)
+
+
+def read(session: Session, seq: int) -> FlowState | None:
+    """Return None for a job that has no step, no unread message and no progress."""
+    for suspended, joining, due, *reported in session.query(_JOB, seq=seq):
+        progress = None if reported[0] is None else Progress(*reported)
+        messages, unread = flows.first_unread(session, seq, MAX_SHOWN)
+        steps, total = flows.latest_calls(session, seq, MAX_SHOWN)
+        if steps or messages or progress:
+            due = due if suspended else None
+            return FlowState(
+                steps, total, messages, unread, progress, bool(suspended), joining, due
+            )
+    return None
+
+
+def summary(flow: FlowState, now: float) -> str:
+    def told(wait: Step) -> str:
+        left = None if wait.until is None else duration(max(0.0, wait.until - now))
+        if wait.kind == "sleep":
+            return f"a sleep that ends in {left}"
+        if wait.kind == "join":
+            return f"{count(flow.joining, 'job')} still to finish"
+        return f"the message {wait.names}" + (f", which times out in {left}" if left else "")
+
+    waits = dict.fromkeys(told(step) for step in flow.steps if step.state == "waiting")
+    said = "It is suspended, and holds no slot."
+    if waits:
+        said += f" It waits for {' and '.join(list(waits)[:3])}."
+    if flow.deadline is not None:
+        said += f" Its own code has set a deadline in {duration(max(0.0, flow.deadline - now))}."
+    return said
+
+
+def lines(flow: FlowState, now: float) -> Iterator[str]:
+    if steps := flow.steps[-MAX_PRINTED:]:
+        yield "Steps" + (f", the last {len(steps)} of {flow.total:,}" * (flow.total > len(steps)))
+    for step in steps:
+        seconds = step.seconds(now)
+        usual = {"succeeded": "took", "waiting": "has waited", "running": "has run for"}
+        how = f"{usual.get(step.state, f'{step.outcome} after')} {duration(seconds)}"
+        told = step.title if step.kind == "cancel" else f"{step.title} {how}"
+        told = f"{step.title}: {step.outcome}" if seconds is None else told
+        yield labelled(moment(step.started_at, "%H:%M:%S"), told, 14)

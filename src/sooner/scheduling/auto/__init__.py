@@ -1,0 +1,1 @@
+"""`size="auto"`: learning which arguments foretell a job's run time."""

@@ -1,0 +1,178 @@
+"""Learns, from one task's latest jobs, which of its arguments foretell run time.
+
+It picks the hints that a user would: a label and a size. The estimator does the rest, so a job
+is ranked by what is known when a slot comes free, and not by a guess made at its enqueue.
+"""
+
+from collections import defaultdict
+from random import Random
+from typing import Any
+
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from sooner.core.kinds import Kind
+from sooner.scheduling.auto.arguments import MAX_PATHS, Path, Reading
+from sooner.scheduling.auto.judge import FURTHER_TERM, SHORTEST, Bar, Judge
+from sooner.scheduling.auto.recipe import RANGES, Recipe, Term, doublings_of, is_learned
+from sooner.scheduling.history import DECAY, History
+
+WINDOW = 6000  # the jobs that it learns from
+LATELY = 150  # the jobs in which it looks for a change
+FEWEST = 20  # jobs before its first search
+SEARCH_EVERY = 600  # jobs, once it has many
+SALTS = 6  # are tried, so that a few values that matter do not share a label
+OTHER_TERMS = Bar(0.05, 2.0)
+CHANGE = Bar(0.65, 3.0)
+
+_ABSENT = doublings_of(0)
+
+
+class Column:
+    """One argument's readings over the window, which is a ring."""
+
+    def __init__(self) -> None:
+        self.categories = np.zeros(WINDOW, np.uint64)
+        self.doublings = np.full(WINDOW, _ABSENT)
+        self.is_length = False
+        self.seen_at = 0  # the count of jobs when one last had it
+
+
+class Learner:
+    def __init__(self, recipe: Recipe, seed: int) -> None:
+        """Go on from `recipe`. Salts come from `seed`."""
+        self.recipe = recipe
+        self._random = Random(seed)
+        self._columns: dict[Path, Column] = {}
+        self._kinds: dict[int, Kind] = {}
+        self._seconds = np.zeros(WINDOW)
+        self._enqueued = np.zeros(WINDOW)
+        self._count = 0
+        self._changed_at = 0  # the jobs before this one followed another rule
+        # A few jobs must not overturn what was learned from many.
+        trusted = min(recipe.jobs // 2, SEARCH_EVERY) if recipe.terms else 0
+        self._review_at = self._search_at = max(FEWEST, trusted)
+
+    def add(self, kind: Kind, readings: dict[Path, Reading], seconds: float, order: float) -> None:
+        """Take in a job that succeeded. `order` is its place in the order of enqueue."""
+        at = self._count % WINDOW
+        self._count += 1
+        self._kinds[at], self._seconds[at], self._enqueued[at] = kind, seconds, order
+        columns = self._columns
+        for path in columns.keys() - readings.keys():
+            column = columns[path]
+            column.categories[at], column.doublings[at] = 0, _ABSENT
+            if self._count - column.seen_at > (LATELY if len(path) > 1 else WINDOW) and all(
+                term.path != path for term in self.recipe.terms
+            ):
+                del columns[path]
+        for path, reading in readings.items():
+            if path in columns or len(columns) < 2 * MAX_PATHS:
+                column = columns.get(path) or columns.setdefault(path, Column())
+                column.categories[at] = reading.category
+                column.doublings[at] = doublings_of(reading.amount)
+                column.seen_at = self._count
+                if reading.amount:
+                    column.is_length = reading.is_length
+
+    @property
+    def due(self) -> bool:
+        """Whether enough jobs have finished since the last review."""
+        return self._count >= self._review_at
+
+    def review(self) -> dict[Kind, History] | None:
+        """Measure the recipe afresh, and replace it if another is clearly better.
+
+        If so, return the history that each of the new recipe's kinds would have had.
+        """
+        count, old = self._count, self.recipe
+        if count - self._changed_at > 2 * LATELY and self._has_changed():
+            self._changed_at, self._search_at = count - LATELY, count
+        jobs = self._latest(count - self._changed_at)
+        judge = self._judge(jobs)
+        if count >= self._search_at:
+            self._search_at = count + min(len(jobs) // 4, SEARCH_EVERY)
+            best = judge.best(self._salts())
+            ours, theirs = set(old.terms), set(best.recipe.terms)
+            bar = FURTHER_TERM if ours < theirs or theirs < ours else OTHER_TERMS
+            kept = judge.trial(old)
+            if best.beats(kept, bar) or (ours and kept.error >= judge.unhinted.error):
+                self.recipe = replace(best.recipe, generation=old.generation + 1)
+        self._review_at = min(self._search_at, count + LATELY)
+        self.recipe = judge.measured(self.recipe)
+        return None if self.recipe.generation == old.generation else self._histories(judge, jobs)
+
+    def _has_changed(self) -> bool:
+        """Whether the recipe has lately stopped working."""
+        judge = self._judge(self._latest(LATELY))
+        kept = judge.trial(self.recipe)
+        variance = np.log(self._seconds[: self._count] + SHORTEST).var()
+        if kept.error < max(0.8 * judge.unhinted.error, 0.4 * variance):
+            return False
+        # A burst of jobs of one kind says nothing against the recipe.
+        _, counts = np.unique(judge.hints(self.recipe), axis=1, return_counts=True)
+        if self.recipe.terms and counts.max() > 0.7 * LATELY:
+            return False
+        best = judge.best(self._salts())
+        return bool(best.recipe.terms) and best.beats(kept, CHANGE)
+
+    def _salts(self) -> list[int]:
+        return [self._random.getrandbits(63) for _ in range(SALTS)]
+
+    def _latest(self, count: int) -> NDArray[np.intp]:
+        return np.arange(self._count - min(count, WINDOW), self._count) % WINDOW
+
+    def _judge(self, jobs: NDArray[np.intp]) -> Judge:
+        """Give a judge the terms that could be of use, and those that are in use."""
+        values: dict[Term, NDArray[Any]] = {}
+        by_enqueue = np.argsort(self._enqueued[jobs], kind="stable")
+        for path, column in self._columns.items():
+            categories, doublings = column.categories[jobs], column.doublings[jobs]
+            ranges = (np.floor(doublings * RANGES).astype(np.int64) & 0xFFFF).astype(np.uint64)
+            by_use = {"category": categories, "range": ranges, "size": doublings}
+            terms = [term for term in self.recipe.terms if term.path == path]
+            present = np.count_nonzero((categories != 0) | (doublings != _ABSENT))
+            is_field = _is_field(path, present / len(jobs))
+            if is_field and (column.is_length or not _counts_up(doublings[by_enqueue])):
+                is_word = column.is_length and categories.any() and doublings.max() < 4
+                if doublings.min() < doublings.max() and not is_word:
+                    terms += [Term(path, use, column.is_length) for use in ("size", "range")]
+                if 1 < len(np.unique(categories)) < 0.8 * len(jobs):
+                    terms.append(Term(path, "category"))
+            elif is_field:
+                continue
+            values |= {term: by_use[term.use] for term in terms}
+        return Judge(self._seconds[jobs], values)
+
+    def _histories(self, judge: Judge, jobs: NDArray[np.intp]) -> dict[Kind, History]:
+        """They count no runs: those were counted under the kinds that the jobs really had."""
+        histories: dict[Kind, History] = defaultdict(History)
+        columns = (jobs, self._seconds[jobs], *judge.hints(self.recipe))
+        for at, seconds, label, size_bin in zip(*(c.tolist() for c in columns), strict=True):
+            kind = self.recipe.kind(self._kinds[at], label, size_bin)
+            if is_learned(kind.label):
+                history = histories[kind]
+                history.weight = history.weight * DECAY + 1
+                history.seconds = history.seconds * DECAY + seconds
+                history.squares = history.squares * DECAY + seconds**2
+        return dict(histories)
+
+
+def _is_field(path: Path, share: float) -> bool:
+    """Whether a path that this share of the jobs have belongs to the shape of the arguments.
+
+    A rare key may be a value, such as an account's name. An item that comes and goes only tells
+    of its list's length.
+    """
+    if any(isinstance(key, int) for key in path):
+        return share >= 0.9
+    return len(path) <= 1 or share >= 0.25
+
+
+def _counts_up(doublings: NDArray[np.float64]) -> bool:
+    """Whether a number rises from job to job, as ids and timestamps do."""
+    lag = min(8, len(doublings) // 4)  # the ids and clocks of several producers interleave a little
+    if np.mean(doublings[lag:] < doublings[:-lag]) >= 0.02:
+        return False
+    return bool(doublings[0] > 30 or len(np.unique(doublings)) >= 8)  # 2**30: Unix time, in 2004

@@ -1,0 +1,134 @@
+"""How a task's arguments become its jobs' hints. The learner writes it; producers follow it."""
+
+import math
+import re
+from collections.abc import Callable, Iterable
+from functools import lru_cache
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from sooner.core.kinds import NO_SIZE, Kind
+from sooner.scheduling.auto.arguments import Path, Reading
+from sooner.support.caching import cached_property
+
+# A recipe makes at most LABELS * SIZE_BINS kinds, and a task's recipes take GENERATIONS sets of
+# labels in turn. A label is ten bits of a salted hash, so countless values share each.
+LABELS = 1024
+SIZE_BINS = 16
+GENERATIONS = 8
+RANGES = 3  # to each doubling of an amount
+
+_LEARNED = re.compile(r"auto-[0-7]-[0-9a-f]{3}")
+
+
+class Term(Struct, frozen=True, array_like=True):
+    """One use of one argument: in the label, by its value or its range, or as a factor of size."""
+
+    path: Path
+    use: Literal["category", "range", "size"]
+    is_length: bool = False
+
+    def __str__(self) -> str:
+        if not self.path:
+            return "the size of the arguments"
+        keys = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
+        name = "".join(keys).lstrip(".")  # `options.steps` or `box[0]`
+        return f"the length of {name}" if self.is_length else name
+
+
+class Recipe(Struct, frozen=True, dict=True):
+    """Stored as JSON: a field may be added, with a default, but never renamed.
+
+    It holds the names of arguments, and none of their values.
+    """
+
+    terms: tuple[Term, ...] = ()  # the most telling first; with none, jobs get no hints
+    generation: int = 0  # grows whenever the same arguments may give other hints
+    salt: int = 0
+    shift: int = 0  # doublings below the first size bin
+    explains: float = 0.0  # the share of the variance of log run time that the terms foretold
+    jobs: int = 0  # how many finished jobs that was measured on
+
+    @cached_property
+    def prefix(self) -> str:
+        """What its labels start with."""
+        return f"auto-{self.generation % GENERATIONS}-"
+
+    @cached_property
+    def _sized(self) -> bool:
+        return any(term.use == "size" for term in self.terms)
+
+    def hinted(self, kind: Kind, read: Callable[[Path], Reading]) -> Kind:
+        """Return `kind` with the hints of a job, whose arguments `read` looks up."""
+        parts, doublings = [], 0.0
+        for term in self.terms:
+            reading = read(term.path)
+            if term.use == "category":
+                parts.append(reading.category)
+            elif term.use == "range":
+                parts.append(math.floor(doublings_of(reading.amount) * RANGES) & 0xFFFF)
+            else:
+                doublings += doublings_of(reading.amount)
+        return self._kind_of(kind, math.floor(doublings), *parts)
+
+    @cached_property
+    def _kind_of(self) -> Callable[..., Kind]:
+        @lru_cache(maxsize=4096)  # this runs at every enqueue
+        def kind_of(kind: Kind, doublings: int, *parts: int) -> Kind:
+            size_bin = max(0, min(doublings - self.shift, SIZE_BINS - 1))
+            return self.kind(kind, bucket(self.salt, parts) if parts else 0, size_bin)
+
+        return kind_of
+
+    def kind(self, kind: Kind, label: int, size_bin: int) -> Kind:
+        """`kind` with these hints. A label that the user gave stays."""
+        size_bin = size_bin if self._sized else NO_SIZE
+        if kind.label and not is_learned(kind.label):
+            return kind._replace(size_bin=size_bin)
+        name = f"{self.prefix}{label:03x}" if self.terms else ""
+        return kind._replace(label=name, size_bin=size_bin)
+
+    def outdates(self, kind: Kind) -> bool:
+        """Whether jobs of this kind got their hints from another recipe, or got none."""
+        if is_learned(kind.label):
+            return not kind.label.startswith(self.prefix)
+        return kind.size_bin == NO_SIZE and (self._sized if kind.label else bool(self.terms))
+
+    def sentence(self) -> str:
+        if not self.jobs:
+            return "Too few jobs have finished to tell what run time follows."
+        if not self.terms:
+            return f"Run time follows none of the arguments, judging by {self.jobs:,} recent jobs."
+        size = " times ".join(str(term) for term in self.terms if term.use == "size")
+        *first, last = dict.fromkeys(size if t.use == "size" else str(t) for t in self.terms)
+        named = f"{', '.join(first)} and {last}" if first else last
+        if self.explains < 0.01:
+            return f"Hints come from {named}, but foretold little over {self.jobs:,} recent jobs."
+        return (
+            f"Run time follows {named}, which {'explain' if first else 'explains'} "
+            f"{math.floor(self.explains * 100)}% of its variation over {self.jobs:,} recent jobs."
+        )
+
+
+def is_learned(label: str) -> bool:
+    return _LEARNED.fullmatch(label) is not None
+
+
+def size_of(kind: Kind) -> float | None:
+    """A size to store with a job of this kind. The real one would tell of its arguments."""
+    return None if kind.size_bin == NO_SIZE else 2.0 ** (kind.size_bin - 1)
+
+
+def doublings_of(amount: float) -> float:
+    """The base-2 logarithm. That of 0 is taken to be far below any other."""
+    return math.log2(amount) if amount else -5000.0
+
+
+def bucket(salt: int, parts: Iterable[Any]) -> Any:
+    """Hash whole numbers, or NumPy arrays of them, to one of LABELS."""
+    mixed: Any = salt
+    for part in parts:
+        mixed = (mixed ^ part) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF
+        mixed ^= mixed >> 32
+    return (mixed >> 24) % LABELS

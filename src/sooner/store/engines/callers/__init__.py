@@ -1,0 +1,1 @@
+"""Working in a caller's own connection or session, of any library."""

@@ -1,0 +1,293 @@
+"""The SQLite engine: sessions, and their errors."""
+
+import logging
+import random
+import re
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import apsw
+
+from sooner.errors import InvalidInput, StoreError, StoreFull, StoreLost, StoreUnavailable
+from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.notation import bindable
+from sooner.store.engines.notifications import Listener, Topic
+from sooner.store.engines.sqlite import files as sqlite_files
+from sooner.store.engines.sqlite import pipes
+from sooner.store.engines.sqlite.notation import render
+from sooner.store.engines.sqlite.space import MARGIN, DiskSpace, free_reserve, make_room
+
+APPLICATION_ID = int.from_bytes(b"Soon")
+MAX_PAGES = 0xFFFFFFFE
+MAX_LOG = 64 << 20  # to which the log is cut back after a large transaction
+ROOM_SECONDS = 0.25  # between looks at a disk that has plenty
+
+_PAGES = "SELECT page_count, freelist_count FROM pragma_page_count, pragma_freelist_count"
+
+
+class SQLite(Database):
+    def __init__(self, path: Path, *, create: bool) -> None:
+        super().__init__()
+        self.path = path.expanduser().resolve()
+        self.location = str(self.path)
+        self.pipes = Path(f"{self.path}-wake")
+        self._create = create
+        self._inode: int | None = None
+        self.lost: list[str] = []  # the files that were taken away; shared with dedicated pools
+
+    def _connect(self) -> Session:
+        if self._inode and not self.lost and self._inode != sqlite_files.inode_of(self.location):
+            self.lost.append(self.location)
+        if self.lost:
+            self.close()
+            raise StoreLost(f"{self.lost[0]} was deleted or replaced: restart this process")
+        if self.path.is_dir():
+            raise StoreError(f"{self.path} is a folder, not a Sooner store")
+        if not self._create and not self.path.exists():
+            raise StoreError(f"there is no store at {self.path}: give --url or set $SOONER_URL")
+        if not self.path.parent.is_dir():
+            raise StoreError(f"cannot create {self.path}: its folder does not exist")
+        try:
+            sqlite_files.create(self.path)
+            session = _Session(self)
+        except apsw.Error as error:
+            raise self.explain(error) from error
+        except OSError as error:
+            raise StoreError(f"cannot use {self.path}: {error.strerror}") from error
+        self._inode = session.files.inodes[""]
+        return session
+
+    def _subscribe(self, topic: Topic) -> Listener:
+        try:
+            return pipes.PipeListener(self.pipes, topic, self.path.stat())
+        except OSError as error:
+            raise StoreUnavailable(f"cannot listen in {self.pipes}: {error.strerror}") from error
+
+    def borrow(self, connection: object) -> AbstractContextManager[Session]:
+        raise InvalidInput(
+            "connection= needs PostgreSQL, unless it is SQLAlchemy's;"
+            " on SQLite, enqueue after your commit"
+        )
+
+    def explain(self, error: apsw.Error) -> StoreError:
+        match error:
+            case apsw.NotADBError():
+                return StoreError(f"{self.path} is not a Sooner store")
+            case apsw.FullError():
+                return StoreFull(
+                    f"cannot write to {self.path}: the disk is full; free some of it, or make room"
+                    " with `sooner jobs delete`"
+                )
+            case apsw.IOError():
+                return StoreUnavailable(f"cannot use {self.path}: {error}; is the disk full?")
+            case apsw.BusyError():
+                return StoreUnavailable(f"another process has kept {self.path} locked too long")
+            case apsw.ReadOnlyError() | apsw.CantOpenError():
+                return StoreError(
+                    f"cannot use {self.path}: {error}; this user needs to read and write it,"
+                    " the files beside it and their folder"
+                )
+            case apsw.SQLError() if re.search("no such (table|column)|has no column", str(error)):
+                return self.doubt_schema(str(error))
+        return StoreError(f"cannot use {self.path}: {error}")
+
+
+class _Session(Session):
+    def __init__(self, database: SQLite) -> None:
+        self._database = database
+        self._busy_since = self._room_at = 0.0
+        self._most_pages = MAX_PAGES
+        self._room: DiskSpace | None = None
+        self._pipes = str(database.pipes)
+        self.files = sqlite_files.Files(database.location)
+        try:
+            self._open()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self) -> None:
+        self._connection = connection = apsw.Connection(
+            self._database.location, statementcachesize=256
+        )
+        connection.set_busy_handler(self._wait_for_lock)
+        # Without this, a statement is planned again whenever a parameter might change its plan.
+        connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
+        free_reserve(self._database.location)
+        self.version()  # refuse a foreign file before changing anything in it
+        connection.execute("""
+            PRAGMA synchronous = FULL;
+            PRAGMA fullfsync = ON;
+            PRAGMA temp_store = MEMORY;
+        """).fetchall()
+        self._use_wal()
+        self.version()  # a read opens the log
+        self.files.hold()
+        self._page_size: int = connection.pragma("page_size")
+
+    def _use_wal(self) -> None:
+        tries = 0
+        while True:
+            try:
+                self._connection.pragma("journal_mode", "wal")
+                return
+            except apsw.BusyError:  # a change of mode does not wait for its lock
+                if not self._wait_for_lock(tries):
+                    raise
+                tries += 1
+
+    def _wait_for_lock(self, tries: int) -> bool:
+        """Try again soon: SQLite's own handler backs off to 100 ms, and starves under load."""
+        if tries == 0:
+            self._busy_since = time.monotonic()
+        waited = time.monotonic() - self._busy_since
+        time.sleep(
+            _jitter.uniform(0, 0.0001 if waited < 0.001 else 0.0003 if waited < 0.05 else 0.003)
+        )
+        return waited < self._database.patience
+
+    def query(self, sql: str, /, **parameters: Any) -> list[Row]:
+        text, names, writes = render(sql)
+        if locks := writes and not self._connection.in_transaction:
+            self._lock()
+        parameters["store_now"] = time.time()
+        try:
+            if "each" not in parameters:
+                values: list[Any] = [bindable(parameters[name]) for name in names]
+                return self._connection.execute(text, values).fetchall()
+            return self._for_each(text, names, parameters)
+        except apsw.Error as error:
+            self._room_at = 0.0
+            raise self._database.explain(error) from error
+        finally:
+            if locks:
+                self.files.unlock()
+
+    def _lock(self) -> None:
+        tries = 0
+        while not self.files.try_lock():
+            if not self._wait_for_lock(tries):
+                raise self._database.explain(apsw.BusyError())
+            tries += 1
+        if time.monotonic() >= self._room_at:
+            with suppress(apsw.Error, OSError):  # the write will say what is wrong
+                self._mind_the_disk()
+
+    def check_room(self, size: int) -> None:
+        if time.monotonic() >= self._room_at and not self._connection.in_transaction:
+            self._lock()  # which looks at the disk
+            self.files.unlock()
+        if (room := self._room) and not (room.plenty and size < MARGIN):
+            [(pages, free)] = self.query(_PAGES)
+            unused = (max(self._most_pages, pages) - pages + free) * self._page_size
+            if unused < 2 * size + room.headroom:  # it is in the log too, for a while
+                raise self._database.explain(apsw.FullError())
+
+    def _mind_the_disk(self) -> None:
+        room = self._room = make_room(self._database.location)
+        self._room_at = time.monotonic() + ROOM_SECONDS * room.plenty
+        pages = int(max(1, min(MAX_PAGES, room.most_bytes / self._page_size)))
+        if pages != self._most_pages:
+            self._connection.execute(f"PRAGMA max_page_count = {pages}", can_cache=False).fetchall()
+            self._most_pages = pages
+        self._connection.pragma("journal_size_limit", 0 if room.tight else MAX_LOG)
+        if room.tight:
+            self._connection.wal_checkpoint()
+
+    def _for_each(self, text: str, names: list[str], parameters: dict[str, Any]) -> list[Row]:
+        """SQLite has no LATERAL join, but then a statement costs it no round trip."""
+        rows = parameters["each"]
+        by_name: list[Any] = [
+            [row[int(name[5:])] for row in rows]
+            if name.startswith("each_")
+            else [bindable(parameters[name])] * len(rows)
+            for name in names
+        ]
+        # One snapshot for them all, or a look could see only the later half of a batch.
+        with nullcontext() if self._connection.in_transaction else self._connection:
+            return self._connection.executemany(text, zip(*by_name, strict=True)).fetchall()
+
+    @contextmanager
+    def transaction(self, *locks: str) -> Iterator[None]:
+        if self._connection.in_transaction:
+            yield
+            return
+        self._lock()
+        try:
+            self.query("BEGIN IMMEDIATE")
+            yield
+            self.query("COMMIT")
+        finally:
+            try:
+                if self._connection.in_transaction:
+                    self.query("ROLLBACK")
+            finally:
+                self.files.unlock()
+
+    @contextmanager
+    def group(self, *, durable: bool = True) -> Iterator[None]:
+        if not durable:
+            self.query("PRAGMA synchronous = NORMAL")
+        try:
+            with self.transaction():
+                yield
+        finally:
+            if not durable:
+                self.query("PRAGMA synchronous = FULL")
+
+    def now(self) -> float:
+        return time.time()
+
+    def version(self) -> int:
+        [(owner, version, tables)] = self.query("""
+            SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+            FROM pragma_application_id, pragma_user_version
+        """)
+        if owner != APPLICATION_ID and (owner or version or tables):
+            raise StoreError(
+                f"{self._database.path} is another program's database, not a Sooner store:"
+                " give Sooner a file of its own"
+            )
+        return int(version)
+
+    def script(self, sql: str) -> None:
+        self.query(sql)
+        self.query(f"PRAGMA application_id = {APPLICATION_ID}")
+        self.query(f"PRAGMA user_version = {self.version() + 1}")
+
+    def publish(self) -> None:
+        for topic, message in self.notification.messages(pipes.MAX_MESSAGE):
+            if refusal := pipes.send(self._pipes, topic, message):
+                warning = "cannot wake a process, which will look within a second: %s"
+                self._database.say_once(logging.WARNING, warning, refusal)
+
+    def usable(self) -> bool:
+        lost = self._database.lost
+        if not lost and (gone := self.files.gone()):
+            lost += [self._database.location + suffix for suffix in gone]
+        return not lost and not self._connection.in_transaction
+
+    def _save_log(self, gone: list[str]) -> None:
+        """Fold in a log that has lost its name, or would be taken for a new database's."""
+        log = Path(f"{self._database.location}-wal")
+        self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # it deletes by name
+        with suppress(apsw.Error, OSError):
+            # If another process has begun a new log, ours is out of date.
+            nameless = "-wal" in gone and not (log.exists() and log.stat().st_size)
+            if nameless or gone == [""]:
+                self._connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
+
+    def close(self) -> None:
+        if gone := self.files.gone():
+            self._save_log(gone)
+        self.files.release(self._disconnect)
+
+    def _disconnect(self) -> None:
+        if hasattr(self, "_connection"):  # it may have failed to open
+            self._connection.close(force=True)
+
+
+_jitter = random.Random()  # the global generator is the user's

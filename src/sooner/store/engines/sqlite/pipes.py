@@ -1,0 +1,83 @@
+"""Waking other processes on one machine: each listener keeps a named pipe in a shared folder.
+
+Pipes, unlike Unix sockets, have no limit on the length of their path, and unlike loopback ports
+they reach a container that shares only the folder.
+"""
+
+import errno
+import os
+import select
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sooner.errors import StoreUnavailable
+from sooner.store.engines.notifications import Listener, Topic
+from sooner.store.engines.sqlite.files import share
+
+MAX_MESSAGE = select.PIPE_BUF  # the most that is written to a pipe in one piece
+CHECK_SECONDS = 0.05  # between checks that a pipe still has its name
+
+
+class PipeListener(Listener):
+    def __init__(self, folder: Path, topic: Topic, store: os.stat_result) -> None:
+        """The folder and the pipe get the owner and mode of `store`, so its users can wake us."""
+        folder.mkdir(exist_ok=True)
+        fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        share(fd, store)
+        os.close(fd)
+        self._path = folder / f"{topic}-{os.urandom(8).hex()}"
+        # Senders remove a pipe that nobody reads, so it gets its name only once it is open.
+        unnamed = self._path.with_name(f".{self._path.name}")
+        os.mkfifo(unnamed)
+        self._fd = os.open(unnamed, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
+        share(self._fd, store)
+        unnamed.rename(self._path)
+        self._check_at = 0.0
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def _receive(self) -> bytes:
+        if time.monotonic() > self._check_at:
+            self._check_at = time.monotonic() + CHECK_SECONDS
+            if not os.access(self._path, os.F_OK):
+                raise StoreUnavailable(f"{self._path.parent} was deleted, and will be made again")
+        try:
+            return os.read(self._fd, 1 << 17)
+        except BlockingIOError:
+            return b""
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._path.unlink()
+        os.close(self._fd)
+
+
+def send(folder: str, topic: Topic, message: bytes) -> OSError | None:
+    """Tell every listener that can be told, and return what kept the message from any other."""
+    try:
+        names = os.listdir(folder)  # noqa: PTH208  (pathlib would double an enqueue's cost)
+    except OSError as error:
+        return error if isinstance(error, PermissionError) else None  # else nobody listens
+    refusal = None
+    for name in names:
+        if name.startswith(topic):
+            refusal = _write(f"{folder}/{name}", message + b"\n") or refusal
+    return refusal
+
+
+def _write(path: str, data: bytes) -> OSError | None:
+    try:
+        fd = os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+        try:
+            os.write(fd, data)
+        finally:
+            os.close(fd)
+    except PermissionError as error:
+        return error
+    except OSError as error:  # a full pipe is no loss: its reader is about to wake anyway
+        if error.errno == errno.ENXIO:
+            with suppress(OSError):
+                Path(path).unlink()
+    return None

@@ -1,0 +1,76 @@
+"""Leaving room on the disk to delete jobs, which SQLite cannot do without writing to its log.
+
+The store stops growing a little before the disk is full, and takes no new jobs a little before
+that, since running or cancelling a job makes its row longer. In case something else fills the disk,
+a file beside the store holds some space, and is given up when that is needed.
+"""
+
+import math
+import os
+import resource
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sooner.store.engines.sqlite.files import share
+
+MARGIN = 16 << 20  # enough for the log of a thousand deletions
+
+
+class DiskSpace(NamedTuple):
+    most_bytes: float  # to which the database may grow
+    headroom: float  # bytes of that which new jobs must leave unused
+    plenty: bool  # no need to look again at once
+    tight: bool  # the log must be folded in and cut back, so that it takes little of what is left
+
+
+def make_room(path: str) -> DiskSpace:
+    reserve = Path(f"{path}-reserve")
+    disk = os.statvfs(path)
+    if not disk.f_blocks:  # it does not say
+        return DiskSpace(math.inf, 0, plenty=True, tight=False)
+    free, margin = _free_and_margin(disk)
+    store, log, held = _size(Path(path)), _size(Path(f"{path}-wal")), _size(reserve)
+
+    if free < margin:
+        free_reserve(path)
+    elif held < min(margin, 2 * (store + log)) and free > 2 * margin:
+        with suppress(OSError):
+            _grow(reserve, min(margin, 4 * (store + log)) - held, Path(path).stat())
+
+    # The bound does not move as pages pass from the log to the database, so neither does headroom.
+    most = float(max(0, free + held + store + log - 2 * margin))
+    tight = most - store - log < 4 * margin and (log > margin / 4 or free < margin)
+    if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
+        most, tight = min(most, limit // 2), tight or log > limit // 4
+    plenty = most - store - log > 4 * MARGIN
+    return DiskSpace(most, min(margin / 2, most / 8), plenty, tight)
+
+
+def free_reserve(path: str) -> None:
+    """Give up the reserve if the disk is all but full. Even to read, SQLite needs a little room."""
+    with suppress(OSError):
+        free, margin = _free_and_margin(os.statvfs(path))
+        if free < margin // 2:
+            Path(f"{path}-reserve").unlink()
+
+
+def _free_and_margin(disk: os.statvfs_result) -> tuple[int, int]:
+    free = disk.f_bavail if os.geteuid() else disk.f_bfree
+    return disk.f_frsize * free, min(MARGIN, disk.f_frsize * disk.f_blocks // 8)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def _grow(reserve: Path, more: int, store: os.stat_result) -> None:
+    fd = os.open(reserve, os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW, 0o600)
+    try:
+        share(fd, store)
+        os.write(fd, bytes(more))
+    finally:
+        os.close(fd)

@@ -1,0 +1,1 @@
+"""What workers keep in the store: leases, tasks, schedules and estimates."""

@@ -1,0 +1,95 @@
+"""The run-time histories that all workers share, and each task's running totals."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import msgspec
+
+from sooner.core.kinds import Kind
+from sooner.scheduling.history import History
+from sooner.store.engines.database import Database, Session
+from sooner.store.fleet import counters
+from sooner.store.jobs import kinds
+from sooner.store.jobs.kinds import kind_id
+
+MAX_HISTORIES = 20_000  # past this, those that have gone longest without a run are dropped
+MAX_SAVED = 500  # kinds in one save; of more, those that took the most time
+
+# Creates the rows that are missing and locks the others, in the order given.
+_LOCK = f"""
+    INSERT INTO sooner.estimate
+    SELECT new.*, '', {{now}} FROM {{rows kind BIGINT, {kinds.TYPED_COLUMNS}}} AS new WHERE TRUE
+    ON CONFLICT (kind) DO UPDATE SET saved_at = excluded.saved_at
+    RETURNING kind, history
+"""
+_SAVE = """
+    UPDATE sooner.estimate SET history = saved.history
+    FROM {rows kind BIGINT, history TEXT} AS saved WHERE estimate.kind {is saved.kind}
+"""
+_LOAD = f"SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE saved_at >= :since"
+_LOAD_LATEST = f"""
+    SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE tenant = ''
+    UNION ALL SELECT * FROM (
+        SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE tenant <> ''
+        ORDER BY saved_at DESC LIMIT :tenants
+    ) AS newest
+"""
+_DROP_OLDEST = """
+    DELETE FROM sooner.estimate WHERE kind {in
+        SELECT kind FROM sooner.estimate
+        WHERE saved_at < (
+            SELECT saved_at FROM sooner.estimate ORDER BY saved_at DESC LIMIT 1 OFFSET :keep - 1
+        )
+        LIMIT :batch {skip locked}
+    }
+    RETURNING 1
+"""
+
+_history = msgspec.json.Decoder(History)
+
+
+class Estimates:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def load(self, since: float = 0.0) -> dict[Kind, History]:
+        """Return the histories that have been saved since this time."""
+        with self._db.session() as session:
+            rows = session.query(_LOAD, since=since)
+        return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
+
+    def load_latest(self, tenants: int) -> dict[Kind, History]:
+        """Return the histories that have no tenant, and so many of the newest that have one."""
+        with self._db.session() as session:
+            rows = session.query(_LOAD_LATEST, tenants=tenants)
+        return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
+
+    def save(self, samples: Mapping[Kind, History], unfinished: Iterable[str] = ()) -> None:
+        """Append a worker's latest runs, and count them as successes.
+
+        `unfinished` has the task of each run that was no success, as its job is to resume.
+        """
+        kept = heapq.nlargest(MAX_SAVED, samples, key=lambda kind: samples[kind].seconds)
+        by_id = {kind_id(kind): kind for kind in kept}
+        totals: Counter[tuple[str, str]] = Counter()
+        for kind, history in samples.items():
+            totals[kind.task, "succeeded"] += history.runs
+        totals.subtract((task, "succeeded") for task in unfinished)
+        with self._db.session() as session, session.transaction():
+            rows = []
+            for id_, old in session.query(_LOCK, rows=[(n, *by_id[n]) for n in sorted(by_id)]):
+                new = samples[by_id[id_]]
+                whole = _history.decode(old).followed_by(new) if old else new
+                rows.append((id_, msgspec.json.encode(whole).decode()))
+            session.query(_SAVE, rows=rows)
+            counters.add(session, totals)
+
+    def totals(self, name: str) -> dict[str, float]:
+        """Return one counter, such as `succeeded`, for each task."""
+        with self._db.session() as session:
+            return session.mapping("SELECT task, value FROM sooner.counter WHERE name = :n", n=name)
+
+
+def drop_oldest(session: Session, batch: int) -> int:
+    return len(session.query(_DROP_OLDEST, keep=MAX_HISTORIES, batch=batch))

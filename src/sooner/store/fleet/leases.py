@@ -1,0 +1,108 @@
+"""Renewing a lease without waiting for anything, reading leases, and taking jobs back.
+
+On SQLite every write waits for the one writer, so there a worker that is kept from its row touches
+a file beside the store, and a lease counts as renewed when either has changed.
+"""
+
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from sooner.core.records import Failure, Key, Outcome
+from sooner.errors import StoreUnavailable
+from sooner.store.engines.database import Database
+from sooner.store.fleet.workers import Workers
+from sooner.store.jobs.locking import BATCH
+from sooner.store.jobs.outcomes import settle
+
+LEASE = 10.0
+# A job that is lost with its worker is seldom to blame, so this is generous. It is there for the
+# job that takes down a whole machine; one that merely kills its process is caught much sooner.
+MAX_LOST = 10
+
+_IN_USE = """
+    SELECT holder.worker, coalesce(seen_at, 0), lease_until - seen_at
+    FROM (
+        SELECT DISTINCT worker FROM sooner.job
+        WHERE state = 'running' AND lease_until IS NULL AND external IS NULL
+    ) AS holder
+    LEFT JOIN sooner.worker_session ON worker_session.id {is holder.worker}
+"""
+# A job with a lease of its own was last known to run when it started: its worker outlives it.
+_ABANDONED = """
+    SELECT job.seq, token, losses, job.started_at,
+        CASE WHEN job.lease_until IS NULL THEN coalesce(seen_at, 0) ELSE 0 END
+    FROM sooner.job LEFT JOIN sooner.worker_session ON worker_session.id {is job.worker}
+    WHERE state = 'running' AND external IS NULL
+        AND coalesce(job.lease_until < :now, coalesce(job.worker, 0) {in :dead BIGINT})
+    LIMIT :batch
+"""
+
+
+class LeaseRecord(NamedTuple):
+    worker: int
+    seconds: float
+    renewals: tuple[float, float]  # when the row was last renewed, and when the file was
+
+
+class Leases:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def renew(self, worker: int, seconds: float) -> bool:
+        """On PostgreSQL, call this on a connection that nothing else uses."""
+        if (file := self._file(worker)) is None:
+            return Workers(self._db).renew(worker, seconds) is not None
+        try:
+            file.touch()
+        except OSError as error:
+            raise StoreUnavailable(f"cannot renew the lease in {file}: {error}") from error
+        return True
+
+    def remove_file(self, worker: int) -> None:
+        if file := self._file(worker):
+            with suppress(OSError):
+                file.unlink()
+
+    def in_use(self) -> tuple[list[LeaseRecord], float]:
+        """Return the leases that cover running jobs, and the store's time."""
+        with self._db.session() as session:
+            rows, now = session.query(_IN_USE), session.now()
+        return [
+            LeaseRecord(id_ or 0, LEASE if seconds is None else seconds, (seen, self._touched(id_)))
+            for id_, seen, seconds in rows
+        ], now
+
+    def rescue(self, dead: Collection[int], now: float) -> int:
+        """Take back jobs of these workers, and those whose own leases had run out by `now`."""
+        with self._db.session() as session:
+            rows = session.query(_ABANDONED, dead=list(dead), now=now, batch=BATCH)
+            cause = "its worker stopped renewing its lease"
+            outcomes = [
+                lost((seq, token), started_at, max(started_at, seen_at), cause, losses)
+                for seq, token, losses, started_at, seen_at in rows
+            ]
+            count = len(settle(session, outcomes)) if outcomes else 0
+        for worker in dead:
+            self.remove_file(worker)
+        return count
+
+    def _file(self, worker: int) -> Path | None:
+        return None if self._db.many_writers else Path(f"{self._db.location}-lease-{worker}")
+
+    def _touched(self, worker: int) -> float:
+        with suppress(OSError):
+            if file := self._file(worker):
+                return file.stat().st_mtime
+        return 0.0
+
+
+def lost(key: Key, start: float, end: float, cause: str, times: int) -> Outcome:
+    """The outcome of a job that was lost with its worker or its process, as `times` before."""
+    again = times + 1 < MAX_LOST
+    error = Failure(
+        "WorkerLost", cause if again else f"{cause}; that makes {MAX_LOST} attempts lost"
+    )
+    retry_in = 0.0 if again else None
+    return Outcome(*key, "lost", start, end, None, error.to_json(), retry_in)

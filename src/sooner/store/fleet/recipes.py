@@ -1,0 +1,141 @@
+"""What has been learned from tasks' arguments, and the jobs that it is learned from and used on."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import msgspec
+
+from sooner.core.kinds import Kind
+from sooner.scheduling.auto.recipe import Recipe, size_of
+from sooner.scheduling.history import History
+from sooner.store.engines.database import Database
+from sooner.store.fleet.estimates import Estimates
+from sooner.store.jobs import kinds
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.queries.history import payloads
+from sooner.store.sharing.shares import announce
+
+# A lease that ends further off than any is given was given before the clock stepped back.
+_FREE = """(
+    recipe.learner = :learner OR recipe.lease_until NOT BETWEEN {now} AND {now} + 2 * :seconds
+)"""
+_TAKEN = f"SELECT task FROM sooner.recipe WHERE NOT {_FREE}"
+_LEASE = f"""
+    INSERT INTO sooner.recipe
+    SELECT task, '{{}}', :learner, {{now}} + :seconds FROM {{rows task TEXT}} AS new WHERE TRUE
+    ON CONFLICT (task) DO UPDATE SET learner = excluded.learner, lease_until = excluded.lease_until
+    WHERE {_FREE}
+    RETURNING task, recipe
+"""
+_SAVE = "UPDATE sooner.recipe SET recipe = :recipe WHERE task = :task AND learner = :learner"
+_DROP_HISTORIES = """
+    DELETE FROM sooner.estimate WHERE kind {in
+        SELECT kind FROM sooner.estimate
+        WHERE task = :task AND label LIKE 'auto-_-___' AND substr(label, 1, length(:kept)) <> :kept
+        {skip locked}
+    }
+"""
+_SUCCEEDED = f"""
+    SELECT seq, finished_at - started_at - coalesce(paused, 0), {kinds.COLUMNS} FROM sooner.job
+    WHERE state = 'succeeded' AND finished_at > :since AND finished_at <= :until AND task = :task
+        AND folded_into IS NULL AND finished_at >= started_at
+    ORDER BY finished_at DESC LIMIT :limit
+"""
+_LATEST = (
+    "SELECT max(finished_at) FROM sooner.job WHERE state = 'succeeded' AND finished_at IS NOT NULL"
+)
+_FIRST = """
+    SELECT seq FROM sooner.job WHERE state = 'ready' AND tenant = :tenant AND kind = :kind
+    ORDER BY ready_at, seq LIMIT :limit
+"""
+_MOVE = """
+    UPDATE sooner.job
+    SET kind = new.kind, label = new.label, size_bin = new.size_bin, size = new.size
+    FROM {rows seq BIGINT, kind BIGINT, label TEXT, size_bin INTEGER, size FLOAT} AS new
+    WHERE job.seq {is new.seq}
+    RETURNING job.seq, ready_at
+"""
+# `state || ''` keeps the planner from walking the index of all ready jobs.
+_LOCK = """
+    SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND state || '' = 'ready'
+        AND kind = :kind
+    {skip locked}
+"""
+
+_recipe = msgspec.json.Decoder(Recipe)
+
+
+class Sample(NamedTuple):
+    """A job that succeeded."""
+
+    seq: int
+    seconds: float
+    kind: Kind
+
+
+class Recipes:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def load(self) -> dict[str, Recipe]:
+        """Return the recipe of each task with `size="auto"`, once a worker has started with it."""
+        with self._db.session() as session:
+            rows = session.query("SELECT task, recipe FROM sooner.recipe")
+        return {task: _recipe.decode(recipe) for task, recipe in rows}
+
+    def forget(self, tasks: Collection[str]) -> None:
+        """Drop the recipes of tasks that no longer have `size="auto"`."""
+        if gone := list(self.load().keys() & tasks):
+            with self._db.session() as session:
+                session.query("DELETE FROM sooner.recipe WHERE task {in :gone TEXT}", gone=gone)
+
+    def lease(self, tasks: Collection[str], learner: int, seconds: float) -> dict[str, Recipe]:
+        """Become, or stay, the learner of those tasks that have no other. Return their recipes."""
+        with self._db.session() as session:
+            taken = session.column(_TAKEN, learner=learner, seconds=seconds)
+            if not (free := [(task,) for task in sorted(tasks) if task not in taken]):
+                return {}
+            with session.group(durable=False):
+                rows = session.query(_LEASE, rows=free, learner=learner, seconds=seconds)
+        return {task: _recipe.decode(recipe) for task, recipe in rows}
+
+    def release(self, learner: int) -> None:
+        with self._db.session() as session:
+            sql = "UPDATE sooner.recipe SET lease_until = 0 WHERE learner = :learner"
+            session.query(sql, learner=learner)
+
+    def save(self, task: str, learner: int, recipe: Recipe) -> None:
+        """Store a recipe, unless another learner has taken the task over."""
+        with self._db.session() as session:
+            text = msgspec.json.encode(recipe).decode()
+            session.query(_SAVE, task=task, learner=learner, recipe=text)
+
+    def seed(self, task: str, old: Recipe, histories: Mapping[Kind, History]) -> None:
+        """Store the histories of a new recipe's kinds, in place of those of any before `old`."""
+        with self._db.session() as session:
+            session.query(_DROP_HISTORIES, task=task, kept=old.prefix)
+        if histories:
+            Estimates(self._db).save(histories)
+
+    def succeeded(self, task: str, since: float, limit: int) -> tuple[list[Sample], float]:
+        """Return the last jobs that succeeded after `since`, in order, and the next `since`."""
+        with self._db.session() as session:
+            until = min(session.value(_LATEST) or 0.0, session.now() + 1)  # a clock may step back
+            rows = session.query(_SUCCEEDED, task=task, since=since, until=until, limit=limit)
+        return [Sample(row[0], row[1], Kind._make(row[2:])) for row in reversed(rows)], until
+
+    def payloads(self, seqs: list[int], budget: int) -> dict[int, str]:
+        with self._db.session() as session:
+            return payloads(session, seqs, budget)
+
+    def first(self, kind: Kind, limit: int) -> list[int]:
+        with self._db.session() as session:
+            return session.column(_FIRST, tenant=kind.tenant, kind=kind_id(kind), limit=limit)
+
+    def move(self, old: Kind, moves: Mapping[int, Kind]) -> None:
+        """Give other hints to the jobs that still wait in `old`. Each keeps its age."""
+        hints = {k: (kind_id(k), k.label, k.size_bin, size_of(k)) for k in set(moves.values())}
+        with self._db.session() as session, session.transaction():
+            locked = session.column(_LOCK, seqs=list(moves), kind=kind_id(old))
+            moved = session.query(_MOVE, rows=[(seq, *hints[moves[seq]]) for seq in locked])
+            announce(session, (("ready", moves[seq], ready_at) for seq, ready_at in moved))

@@ -1,0 +1,138 @@
+"""The register of workers: what each serves, its limits, and its row's lease."""
+
+import secrets
+from collections.abc import Sequence
+
+import msgspec
+
+from sooner.core.limits import LimitRule
+from sooner.core.records import Hold, Key, WorkerRecord, WorkerSpec
+from sooner.store.engines.database import Database, Row
+
+_REGISTER = """
+    INSERT INTO sooner.worker_session (
+        id, name, queues, tasks, slots, reserve, policy, limits, code,
+        started_at, seen_at, lease_until
+    ) VALUES (
+        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limits, :code,
+        {now}, {now}, {now} + :lease
+    )
+"""
+_RENEW = """
+    UPDATE sooner.worker_session SET seen_at = {now}, lease_until = {now} + :lease
+    WHERE id = :id AND {unsynced}
+    RETURNING seen_at
+"""
+_NOTE_HOLDS = """
+    INSERT INTO sooner.hold (reason, scope, name, since, until, worker)
+    SELECT span.*, :id
+    FROM {rows reason TEXT, scope TEXT, name TEXT, since FLOAT, until FLOAT} AS span
+    WHERE {unsynced}
+    ON CONFLICT (worker, reason, scope, name, since) DO UPDATE SET until = excluded.until
+"""
+_EXISTS = "SELECT 1 FROM sooner.worker_session WHERE id = :id"
+_MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id = :id"
+_HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
+_LIVE = """
+    SELECT id, name, queues, tasks, limits, slots, reserve, policy, code, started_at, seen_at,
+        stopping_at
+    FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
+"""
+_WITH_LIMITS = """
+    SELECT DISTINCT queues, tasks FROM sooner.worker_session
+    WHERE lease_until > {now} AND limits = :limits
+"""
+# A clean stop ends the lease at `seen_at`, give or take a reading of the clock.
+_DIED = """
+    SELECT queues, tasks FROM sooner.worker_session WHERE lease_until > :since AND system IS NULL
+    GROUP BY queues, tasks, limits
+    HAVING max(lease_until) <= :now AND max(lease_until - seen_at) > 0.01
+"""
+_RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
+# Of Python workers, the one whose code is in force coming last.
+_DECLARED_LIMITS = """
+    SELECT tasks, limits FROM sooner.worker_session WHERE code <> '' GROUP BY tasks, limits
+    ORDER BY max(lease_until) > {now}, max(started_at)
+"""
+
+_names = msgspec.json.Decoder(tuple[str, ...] | None)
+decode_limits = msgspec.json.Decoder(dict[str, tuple[LimitRule, ...]] | None).decode
+
+
+class Workers:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def register(self, spec: WorkerSpec, lease: float) -> int:
+        worker = 1 + secrets.randbits(52)  # a serial could come again after pruning or a restore
+        with self._db.session() as session:
+            fields = msgspec.structs.asdict(spec) | {"limits": _limits_of(spec)}
+            session.query(_REGISTER, **fields, id=worker, lease=lease)
+        return worker
+
+    def limits(self) -> dict[str, tuple[LimitRule, ...]]:
+        """Return each task's limits, as its newest live Python worker has them, or its last."""
+        with self._db.session() as session:
+            rows = session.query(_DECLARED_LIMITS)
+        known: dict[str, tuple[LimitRule, ...]] = {}
+        for tasks, limits in rows:
+            known |= dict.fromkeys(_names.decode(tasks or "null") or (), ())
+            known |= decode_limits(limits) or {}
+        return {task: rules for task, rules in known.items() if rules}
+
+    def any_like(self, spec: WorkerSpec) -> bool:
+        """Whether a live worker has the very limits, queues and tasks that this one has."""
+        with self._db.session() as session:
+            rows = session.query(_WITH_LIMITS, limits=_limits_of(spec))
+        found = {tuple(_names.decode(text or "null") for text in row) for row in rows}
+        return (spec.queues, spec.tasks) in found
+
+    def died(self, since: float, now: float) -> list[tuple[tuple[str, ...] | None, ...]]:
+        """Return the queues and tasks of workers that have died since, and left none like them."""
+        with self._db.session() as session:
+            rows = session.query(_DIED, since=since, now=now)
+        return [tuple(_names.decode(text or "null") for text in row) for row in rows]
+
+    def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
+        """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.
+
+        Return the store's time, or None if the worker was away for so long that it was pruned.
+        """
+        with self._db.session() as session, session.group(durable=False):
+            if holds:
+                session.query(_NOTE_HOLDS, id=worker, rows=list(holds))
+            now: float | None = session.value(_RENEW, id=worker, lease=lease)
+            return now
+
+    def exists(self, worker: int) -> bool:
+        with self._db.session() as session:
+            return bool(session.query(_EXISTS, id=worker))
+
+    def mark_stopping(self, worker: int) -> None:
+        """Let operators see that a worker takes no more jobs."""
+        with self._db.session() as session:
+            session.query(_MARK_STOPPING, id=worker)
+
+    def held(self, worker: int) -> dict[Key, bool]:
+        """Return a worker's running jobs, and for each whether it has been cancelled."""
+        with self._db.session() as session:
+            rows = session.query(_HELD, id=worker)
+        return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
+
+    def live(self) -> list[WorkerRecord]:
+        with self._db.session() as session:
+            rows, running = session.query(_LIVE), session.mapping(_RUNNING)
+        return [_record(row, running.get(row[0], 0)) for row in rows]
+
+
+def _limits_of(spec: WorkerSpec) -> str:
+    return msgspec.json.encode(spec.limits, order="sorted").decode()
+
+
+def _record(row: Row, running: int) -> WorkerRecord:
+    id_, name, *lists, limits, slots, reserve, policy, code, started_at, seen_at, stopping_at = row
+    queues, tasks = (_names.decode(text or "null") for text in lists)
+    spec = WorkerSpec(
+        name, queues, tasks, slots, reserve, policy, decode_limits(limits) or {}, code
+    )
+    return WorkerRecord(id_, spec, started_at, seen_at, running, stopping_at)

@@ -1,0 +1,1 @@
+"""A job's state transitions, from its enqueue to its end."""

@@ -1,0 +1,261 @@
+"""The hot path: settle what has ended, look at what is next, and claim what the plan names."""
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import accumulate, starmap
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from sooner.core.kinds import Kind
+from sooner.core.limits import EVERYONE, LimitKey
+from sooner.core.records import Claim, Key, Line, Outcome, Stored
+from sooner.scheduling.policy import Run
+from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.notifications import Notification
+from sooner.store.jobs import kinds
+from sooner.store.jobs.folding import NEWEST_CALL, NEWEST_PAYLOAD
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.jobs.lines import HEADS, LineHead, by_kind
+from sooner.store.jobs.locking import UNADMITTED
+from sooner.store.jobs.outcomes import settle
+from sooner.store.sharing import shares
+from sooner.store.sharing.limits import TaskLimits, claim_within
+
+GIVE_WAY = 0.005  # for another worker to take its turn under a limit
+
+_LINES = """
+    tenant TEXT, kind BIGINT, queue TEXT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT
+"""
+_FRONT = """
+    FROM sooner.job
+    WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
+        AND (ready_at, seq) >= (each.ready_at, each.seq)
+        AND (expires_at IS NULL OR attempt > 0 OR expires_at > {now})
+"""
+_PEEK = f"""
+    {{each {_LINES} | SELECT kind, ready_at, seq {_FRONT} ORDER BY ready_at, seq LIMIT each.count}}
+"""
+# A claim that keeps other jobs out is synced: if a crash undid it, they would start beside it.
+_CLAIM = f"""
+    UPDATE sooner.job
+    SET state = 'running', worker = :worker, attempt = attempt + 1, token = CASE
+            WHEN fold_key IS NULL AND lock_key IS NULL THEN CAST(:token AS BIGINT)
+            WHEN {{synced}} THEN :token
+        END,
+        started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
+        limited = :limited, overtook = CASE WHEN :marked THEN (
+            SELECT picked.mark FROM {{rows kind BIGINT, mark INTEGER}} AS picked
+            WHERE picked.kind = job.kind
+        ) END
+    WHERE CASE WHEN :limited THEN {{synced}} ELSE {{unsynced}} END
+    AND {{address}} {{in {{each {_LINES} |
+        SELECT {{address}} {_FRONT} AND task = each.task AND external IS NULL AND NOT EXISTS (
+            SELECT 1 FROM sooner.hold
+            WHERE until IS NULL AND hold.name = CASE scope
+                WHEN 'queue' THEN each.queue WHEN 'task' THEN each.task ELSE each.tenant
+            END
+        )
+        ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
+    }}}}
+    RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, losses, enqueued_at, size,
+        CAST(linked AS INTEGER),
+        CASE WHEN fold_key IS NULL AND octet_length(payload) <= :share THEN payload END, meta,
+        CASE WHEN flow_since IS NULL THEN 0 WHEN cancelling THEN 2 ELSE 1 END
+"""
+_SIZES = f"SELECT seq, octet_length({NEWEST_PAYLOAD}) FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
+_POLL = f"""
+    SELECT timers.*, heads.* FROM (
+        SELECT (SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled') AS due,
+            {shares.NEXT_OPENING} AS opening,
+            EXISTS (
+                SELECT 1 FROM sooner.job WHERE state = 'blocked' AND unmet = {UNADMITTED}
+            ) AS unadmitted,
+            {shares.HAS_ARRIVALS} OR {shares.HAS_OPEN} AS tenants
+    ) AS timers LEFT JOIN ({HEADS}) AS heads ON TRUE
+"""
+_ELSEWHERE = f"""
+    SELECT ready_at, started_at, overtook, {kinds.COLUMNS} FROM sooner.job
+    WHERE state = 'running' AND overtook IS NOT NULL AND worker <> :worker
+        AND (:everywhere OR queue {{in :queues TEXT}})
+"""
+# For a job that is large or coalesced: a claim does not see a fold that commits as it runs.
+_PAYLOADS = f"""
+    SELECT claimed.seq, claimed.token, coalesce(claimed.flow_payload, payload), meta
+    FROM (
+        SELECT seq, token, flow_payload, {NEWEST_CALL} AS newest
+        FROM sooner.job WHERE seq {{in :seqs BIGINT}}
+    ) AS claimed
+    JOIN sooner.job ON job.seq {{is claimed.newest}}
+"""
+_EXTEND = """
+    UPDATE sooner.job SET lease_until = {now} + :lease
+    WHERE {unsynced} AND seq {in
+        SELECT job.seq FROM {rows seq BIGINT, token BIGINT} AS claim
+        JOIN sooner.job ON job.seq {is claim.seq}
+        WHERE job.token = claim.token AND finished_at IS NULL %s
+    }
+    RETURNING seq, token, cancelling
+"""
+_WANTED_ELSEWHERE = """
+    SELECT name, {now} FROM sooner.hold
+    WHERE worker {in SELECT id FROM sooner.worker_session WHERE lease_until > {now}}
+        AND worker <> :worker
+        AND reason = 'limit' AND scope = 'task' AND name {in :tasks TEXT} AND until > {now} - 2
+"""
+
+
+class ClaimRequest(Struct):
+    """What a worker wants to claim."""
+
+    worker: int
+    lines: list[Line] = []
+    limited: list[Line] = []  # the picks that have limits, in order
+    limits: TaskLimits = {}
+    marks: dict[Kind, int] = {}  # the policy's, of jobs that are not tiny
+    lease: float | None = None  # give each job a lease of its own, apart from the worker's
+    polite: set[str] = set()  # limited tasks of which another worker that waits may go first
+    max_bytes: int = 1 << 30  # of arguments, unless the first job alone has more
+
+
+class Claimed(Struct):
+    claims: list[Claim]  # each kind's oldest first
+    limited: dict[LimitKey, float]  # now closed, and until when; inf for until a job ends
+    over_budget: list[Claim] = []  # claimed, but not read: the caller must release these
+    bytes: int = 0  # of the arguments in `claims`
+
+
+class Poll(Struct):
+    """What no notification may have told of."""
+
+    lines: dict[Kind, LineHead]  # those with no tenant
+    due: float  # when a scheduled job is next due, or a tenant's limit opens
+    unadmitted: bool
+    tenants: bool  # some have ready jobs
+
+
+class _RollBack(Exception):
+    pass
+
+
+class Claims:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def settle(self, outcomes: Sequence[Outcome]) -> tuple[Stored, Notification]:
+        """Return the accepted outcomes as they were stored, and what those set in motion."""
+        with self._db.session() as session:
+            return settle(session, outcomes), session.notification
+
+    def rehearse(self, outcome: Outcome) -> None:
+        """Raise whatever settling this outcome would, and change nothing."""
+        with suppress(_RollBack), self._db.transaction() as session:
+            settle(session, [outcome])
+            raise _RollBack
+
+    def heads(self) -> dict[Kind, float]:
+        with self._db.session() as session:
+            return kinds.heads(session)
+
+    def poll(self) -> Poll:
+        with self._db.session() as session:
+            rows = session.query(_POLL, rows=[("",)])
+        *times, unadmitted, tenants = rows[0][:4]
+        heads = by_kind(row[4:] for row in rows if row[4] is not None)
+        return Poll(heads, min(at or math.inf for at in times), bool(unadmitted), bool(tenants))
+
+    def running_elsewhere(self, worker: int, queues: Sequence[str] | None) -> list[Run]:
+        """Return the jobs that other workers are running in these queues, but not tiny ones."""
+        with self._db.session() as session:
+            rows = session.query(
+                _ELSEWHERE, worker=worker, everywhere=not queues, queues=queues or ()
+            )
+        return [Run(Kind._make(row[3:]), *row[:3]) for row in rows]
+
+    def peek(self, lines: Sequence[Line]) -> list[tuple[int, float, int]]:
+        """Return `kind_id, ready_at, seq` for the jobs at the front of these lines."""
+        with self._db.session() as session:
+            return session.query(_PEEK, each=_tuples(lines))
+
+    def claim(self, request: ClaimRequest) -> Claimed:
+        with self._db.session() as session, session.group(durable=False):
+            done = Claimed(_claim(session, request, request.lines, limited=False), {})
+            if request.limited:
+                _claim_limited(session, request, done)
+            _load_payloads(session, done, request.max_bytes)
+            return done
+
+    def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
+        """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
+        # One locked job must not cost the others their leases, so this waits for a row only
+        # while it has no other.
+        with self._db.session() as session, session.group(durable=False):
+            rows = session.query(_EXTEND % "{skip locked}", rows=list(keys), lease=lease)
+            for key in {*keys} - {row[:2] for row in rows}:
+                rows += session.query(_EXTEND % "{for update}", rows=[key], lease=lease)
+        return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
+
+
+def _claim(
+    session: Session, request: ClaimRequest, lines: list[Line], *, limited: bool
+) -> list[Claim]:
+    if not lines:
+        return []
+    rows = session.query(
+        _CLAIM,
+        each=_tuples(lines),
+        token=int.from_bytes(os.urandom(8)) >> 1,
+        worker=request.worker,
+        lease=request.lease,
+        limited=limited,
+        marked=bool(request.marks),
+        rows=[(kind_id(kind), mark) for kind, mark in request.marks.items()],
+        share=request.max_bytes // max(1, sum(line.count for line in lines)),
+    )
+    rows.sort()
+    return list(starmap(Claim, rows))
+
+
+def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
+    """Read the arguments that the claim left out, as far as the budget goes.
+
+    A claim that no longer holds is dropped: after a restore, its row may be gone or another job's.
+    """
+    missing = [claim.seq for claim in done.claims if not claim.payload]
+    if missing and len(done.claims) > 1:
+        sizes = session.mapping(_SIZES, seqs=missing)
+        totals = accumulate(sizes.get(c.seq) or len(c.payload or "") for c in done.claims)
+        count = max(1, sum(total <= max_bytes for total in totals))
+        done.claims, done.over_budget = done.claims[:count], done.claims[count:]
+    if unread := [claim for claim in done.claims if not claim.payload] if missing else []:
+        rows = session.query(_PAYLOADS, seqs=[claim.seq for claim in unread])
+        calls = {row[:2]: row[2:] for row in rows}
+        for claim in unread:
+            claim.payload, claim.meta = calls.get((claim.seq, claim.token), ("", None))
+        done.claims = [claim for claim in done.claims if claim.payload]
+    done.bytes = sum([len(claim.payload) for claim in done.claims])
+
+
+def _claim_limited(session: Session, request: ClaimRequest, done: Claimed) -> None:
+    limits, picks = request.limits, request.limited
+    if tasks := request.polite & {pick.kind.task for pick in picks}:
+        for task, now in session.query(_WANTED_ELSEWHERE, worker=request.worker, tasks=tasks):
+            shared = (limit.name for limit in limits[task] if not limit.per_tenant)
+            done.limited |= {(name, EVERYONE): now + GIVE_WAY for name in shared}
+            picks = [pick for pick in picks if pick.kind.task != task]
+    if picks:
+        counted = any(limit.concurrency for pick in picks for limit in limits[pick.kind.task])
+        claim = partial(_claim, session, request, limited=counted)
+        claims, closed = claim_within(session, limits, picks, claim)
+        done.claims += claims
+        done.limited |= closed
+
+
+def _tuples(lines: Sequence[Line]) -> list[Row]:
+    return [
+        (kind.tenant, kind_id(kind), kind.queue, kind.task, count, ready_at, seq)
+        for kind, count, ready_at, seq in map(astuple, lines)
+    ]

@@ -1,0 +1,237 @@
+"""What an operator does: cancel, retry, reschedule, delete, pause and resume."""
+
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from functools import partial
+
+from msgspec.structs import replace
+
+from sooner.core.records import (
+    FINAL_STATES,
+    RETRYABLE,
+    STATES,
+    Due,
+    Failure,
+    Scope,
+    Selection,
+    State,
+)
+from sooner.errors import Deadlock
+from sooner.store.engines.database import Database, Session
+from sooner.store.flows import joins, restarts
+from sooner.store.jobs import dependencies, folding
+from sooner.store.jobs.lines import lines_of
+from sooner.store.jobs.locking import BATCH, UNADMITTED, Keys, locked, locked_with_primaries
+from sooner.store.maintenance.pruning import delete_unneeded
+from sooner.store.queries.jobs import where
+from sooner.store.sharing.shares import announce
+
+DEADLOCK_TRIES = 5
+
+_UNFINISHED_STATES = {*STATES} - {*FINAL_STATES}
+_CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited").to_json()
+
+_SELECT = "SELECT seq, id FROM sooner.job WHERE "
+# Another queue would not obey a cancel or a retry of the jobs that it only records here.
+_OURS = " AND external IS NULL"
+_RECHECK = "SELECT seq, id, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
+_KEEP_LAST_ATTEMPT = """
+    INSERT INTO sooner.attempt
+        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused, retried_at)
+    SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error, paused, retried_at
+    FROM sooner.job WHERE seq {in :seqs BIGINT} AND started_at IS NOT NULL
+"""
+_REVIVE = f"""
+    UPDATE sooner.job
+    SET state = 'blocked', unmet = {UNADMITTED},
+        ready_at = CASE WHEN ready_at > {{now}} THEN ready_at ELSE {{now}} END,
+        retried_at = {{now}}, failures = 0, crashes = 0, losses = 0,
+        behind = lock_key IS NOT NULL, doomed_by = NULL,
+        cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
+        token = NULL, worker = NULL, lease_until = NULL, paused = NULL,
+        folded_into = CASE WHEN seq {{in :folded BIGINT}} THEN folded_into END,
+        suspended = FALSE, error = NULL, cause = NULL, refused_by = ''
+    WHERE seq {{in :seqs BIGINT}}
+"""
+_UNFINISHED = "SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
+_PAUSE = """
+    INSERT INTO sooner.hold (reason, scope, name, worker, since)
+    VALUES ('paused', :scope, :name, 0, {now})
+    ON CONFLICT DO NOTHING RETURNING 1
+"""
+_RESUME = """
+    UPDATE sooner.hold SET until = {now} WHERE scope = :scope AND name = :name AND until IS NULL
+    RETURNING 1
+"""
+
+_Change = Callable[[Session, list[int], Collection[State]], int]
+
+
+class Control:
+    """Each method returns how many jobs it changed, or whether it changed anything."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def cancel(self, selection: Selection) -> int:
+        """Cancel unfinished jobs and all their children.
+
+        One that runs must stop first, and a flow that has begun must run its clean-up steps.
+        """
+        selected = self._select(selection, _OURS)
+        cancelled = self._in_batches(selected, _cancel, selection.states, newest_first=True)
+        self._cancel_children(selected)
+        return cancelled
+
+    def retry(self, selection: Selection, restart: bool = False) -> int:
+        """Run failed, expired and cancelled jobs again, and such children of theirs.
+
+        A job that was not yet due keeps its time.
+        With `restart`, a flow forgets its journal and its children, and begins afresh.
+        """
+        states = tuple(s for s in selection.states or STATES if s in RETRYABLE)
+        generations = [self._select(replace(selection, states=states), _OURS) if states else {}]
+        if restart:
+            self._cancel_children(generations[0])
+        while not restart and (children := self._children_to_retry(generations[-1])):
+            generations.append(children)
+        revived: set[int] = set()
+        for generation in reversed(generations):  # a flow must not find its children still failed
+            self._in_batches(generation, partial(_retry, revived, restart))
+        return len(revived & generations[0].keys())
+
+    def reschedule(self, id_: str, due: Due) -> int:
+        """Move a job that is waiting, or the job that it is folded into."""
+        selected = self._select(Selection(ids=(id_,)), _OURS)
+        return self._in_batches(selected, partial(_reschedule, due=due))
+
+    def delete(self, selection: Selection) -> int:
+        """Delete finished jobs, except those that a dependent still needs."""
+        selected = self._select(selection)
+        return self._in_batches(selected, _delete, selection.states, newest_first=True)
+
+    def pause(self, scope: Scope, name: str) -> bool:
+        return self._switch(_PAUSE, scope, name)
+
+    def resume(self, scope: Scope, name: str) -> bool:
+        return self._switch(_RESUME, scope, name)
+
+    def paused(self) -> set[tuple[Scope, str]]:
+        with self._db.session() as session:
+            return set(session.query("SELECT scope, name FROM sooner.hold WHERE until IS NULL"))
+
+    def _switch(self, sql: str, scope: Scope, name: str) -> bool:
+        with self._db.transaction() as session:
+            session.notification.resync = True
+            if scope == "tenant":  # workers have closed its shares, and must look at them again
+                lines = lines_of(session, [name]).items()
+                announce(session, (("ready", kind, head.ready_at) for kind, head in lines))
+            return bool(session.query(sql, scope=scope, name=name))
+
+    def _select(self, selection: Selection, only: str = "") -> dict[int, str]:
+        condition, parameters = where(selection)
+        with self._db.session() as session:
+            return session.mapping(_SELECT + condition + only, **parameters)
+
+    def _children(self, flows: Collection[int]) -> dict[int, str]:
+        with self._db.session() as session:
+            return joins.children(session, flows, STATES)
+
+    def _children_to_retry(self, flows: Collection[int]) -> dict[int, str]:
+        with self._db.session() as session:
+            return joins.children_to_retry(session, flows)
+
+    def _cancel_children(self, flows: Collection[int]) -> None:
+        """A child that has ended is passed through, as children of its own may still run."""
+        while children := self._children(flows):
+            self._in_batches(children, _cancel, _UNFINISHED_STATES, newest_first=True)
+            flows = children
+
+    def _in_batches(
+        self,
+        selected: dict[int, str],
+        change: _Change,
+        states: Collection[State] = (),
+        *,
+        newest_first: bool = False,
+    ) -> int:
+        """Newest first, a job's dependents and duplicates are changed before it is."""
+        seqs = sorted(selected, reverse=newest_first)
+        changed = 0
+        for start in range(0, len(seqs), BATCH):
+            batch = {seq: selected[seq] for seq in seqs[start : start + BATCH]}
+            changed += self._change(batch, states or STATES, change)
+        return changed
+
+    def _change(self, ids: dict[int, str], states: Collection[State], change: _Change) -> int:
+        def attempt() -> int:
+            with self._db.session() as session:
+                # By now a job may have moved on, and SQLite may have given a pruned one's seq away.
+                found = session.query(_RECHECK, seqs=list(ids))
+                seqs = [seq for seq, id_, state in found if id_ == ids[seq] and state in states]
+                return change(session, seqs, states)
+
+        for _ in range(DEADLOCK_TRIES):
+            with suppress(Deadlock):
+                return attempt()
+        return attempt()
+
+
+def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int:
+    keys = Keys.read(session, seqs)
+    with session.transaction(*keys.names):
+        # With their keys' primary jobs, so that a run starts either before a cancel or after it.
+        with locked(session, seqs, keys) as jobs:
+            chosen = [jobs[seq] for seq in seqs if seq in jobs and jobs[seq].state in states]
+            chosen = [job for job in chosen if job.finished_at is None]
+            withdrawn = [job for job in chosen if job.waiting and not job.flow]
+            for job in withdrawn:
+                job.end("cancelled", _CANCELLED)
+            for job in chosen:
+                job.cancelling = job.finished_at is None
+                session.notification.resync |= job.state == "running"
+                if job.cancelling and (job.suspended or job.state == "scheduled"):
+                    job.resume()
+            folding.place(session, jobs.values(), Keys())
+        if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked]:
+            folding.hand_over(session, primaries)  # other callers still want their run
+        if keys.folds:
+            with locked(session, (), keys) as jobs:
+                folding.place(session, jobs.values(), keys)
+    dependencies.propagate(session, dependencies.ended_among(withdrawn))
+    return len(chosen)
+
+
+def _retry(
+    revived: set[int], restart: bool, session: Session, seqs: list[int], _: Collection[State]
+) -> int:
+    dependencies.propagate(session, dependencies.ended_of(session, seqs))  # their last ends first
+    keys, edges = Keys.read(session, seqs), dependencies.parents_of(session, seqs)
+    wanted = {*seqs, *(edge.parent for edge in edges)}
+    with session.transaction(*keys.names), locked(session, wanted, Keys(keys.folds)) as jobs:
+        seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in RETRYABLE]
+        session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
+        # A flow goes on with the arguments that it had, so it still stands for its duplicates.
+        ends = {(seq, jobs[seq].finished_at) for seq in seqs if jobs[seq].flow}
+        folded = [seq for seq in seqs if (jobs[seq].folded_into, jobs[seq].finished_at) in ends]
+        session.query(_REVIVE, seqs=seqs, folded=folded)
+        if restart:
+            restarts.forget(session, seqs)
+        admitted = dependencies.admit(session, seqs, edges, keys)
+    dependencies.propagate(session, dependencies.ended_among(admitted))
+    revived.update(session.column(_UNFINISHED, seqs=seqs))  # a failed parent ends them again
+    return len(seqs)
+
+
+def _reschedule(session: Session, seqs: list[int], _: Collection[State], due: Due) -> int:
+    with locked_with_primaries(session, seqs) as jobs:
+        runs = [jobs.get(jobs[seq].folded_into or seq) for seq in seqs if seq in jobs]
+        waiting = [job for job in runs if job and job.waiting and not job.suspended]
+        for job in waiting:
+            folding.reschedule(job, job.now + due.delay if due.at is None else due.at)
+    return len(waiting)
+
+
+def _delete(session: Session, seqs: list[int], states: Collection[State]) -> int:
+    dependencies.propagate(session, dependencies.ended_of(session, seqs))
+    return delete_unneeded(session, seqs, states)

@@ -1,0 +1,203 @@
+"""Jobs that wait for other jobs: counting a new job's parents, and passing on a job's end.
+
+A job that others wait for is `linked`, and stays so after its end until all of them have been
+told. That takes one short transaction for each batch, and any process can finish the work.
+An edge is opened and closed only under the row locks of both of its jobs.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+from sooner.core.records import Failure
+from sooner.errors import Deadlock
+from sooner.store.engines.database import Row, Session
+from sooner.store.jobs.folding import place
+from sooner.store.jobs.locking import BATCH, UNADMITTED, Keys, LockedJob, locked
+
+_PARENTS = """
+    SELECT child, position, parent, strict FROM sooner.dependency
+    WHERE child {in :seqs BIGINT} AND position >= 0
+"""
+_CHILDREN = """
+    SELECT child, position, parent, strict,
+        (SELECT fold_key FROM sooner.job WHERE seq = child),
+        (SELECT lock_key FROM sooner.job WHERE seq = child),
+        (SELECT state FROM sooner.job WHERE seq = parent)
+    FROM sooner.dependency WHERE parent {in :seqs BIGINT} AND open LIMIT :batch
+"""
+# The CASE hides `open` from PostgreSQL. If it last saw the table empty, it would read the whole
+# index of open edges for each generation.
+_DESCENDANTS = """
+    WITH RECURSIVE doomed (child, position, parent, strict) AS (
+        SELECT child, position, parent, strict FROM sooner.dependency
+        WHERE parent {in :seqs BIGINT} AND CASE WHEN strict THEN open END
+        UNION
+        SELECT edge.child, edge.position, edge.parent, edge.strict
+        FROM doomed JOIN sooner.dependency AS edge ON edge.parent {is doomed.child}
+        WHERE CASE WHEN edge.strict THEN edge.open END
+    )
+    SELECT * FROM doomed LIMIT :batch
+"""
+_SET_OPEN = """
+    UPDATE sooner.dependency SET open = edge.open
+    FROM {rows child BIGINT, position INTEGER, open BOOLEAN} AS edge
+    WHERE dependency.child {is edge.child} AND dependency.position = edge.position
+        AND dependency.open <> edge.open
+    RETURNING 1
+"""
+_DUPLICATES = """
+    SELECT seq FROM sooner.job
+    WHERE folded_into {in :seqs BIGINT} AND finished_at IS NULL LIMIT :batch
+"""
+_ERRORS = "SELECT seq, error FROM sooner.job WHERE seq {in :seqs BIGINT}"
+_ENDED = "SELECT seq, finished_at, fold_key, lock_key FROM sooner.job"
+_ENDED_OF = f"{_ENDED} WHERE seq {{in :seqs BIGINT}} AND CASE WHEN linked THEN finished_at > 0 END"
+_ENDED_EARLIER = f"{_ENDED} WHERE linked AND finished_at IS NOT NULL ORDER BY seq LIMIT :batch"
+
+_FATES = {"failed": "failed", "cancelled": "was cancelled", "expired": "expired"}
+
+
+class Edge(NamedTuple):
+    child: int
+    position: int
+    parent: int
+    strict: bool
+
+
+class EndedJob(NamedTuple):
+    """A linked job whose end has yet to be passed on."""
+
+    seq: int
+    finished_at: float | None
+    fold_key: str | None
+    lock_key: str | None
+
+
+class _Overtaken(Exception):
+    """Another process has passed on some of the same ends."""
+
+
+def parents_of(session: Session, seqs: list[int]) -> list[Edge]:
+    return list(map(Edge._make, session.query(_PARENTS, seqs=seqs)))
+
+
+def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> list[LockedJob]:
+    """Count the parents of jobs that came in blocked, and put in line those that have none left."""
+    with locked(session, {*seqs, *(edge.parent for edge in edges)}, keys) as jobs:
+        admitted = [job for job in map(jobs.get, seqs) if job and job.unmet == UNADMITTED]
+        for job in admitted:
+            job.unmet, job.admitted = 0, True
+        opened = []
+        for edge in sorted(edges):
+            if (child := jobs.get(edge.child)) and child.admitted:
+                parent = jobs.get(edge.parent)
+                if parent and parent.finished_at is None:
+                    parent.linked, child.unmet = True, child.unmet + 1
+                elif edge.strict and child.waiting and (not parent or parent.state != "succeeded"):
+                    _doom(child, parent)
+                opened.append((*edge[:2], bool(parent and parent.finished_at is None)))
+        if opened:
+            session.query(_SET_OPEN, rows=opened)
+        place(session, jobs.values(), keys)
+    return admitted
+
+
+def ended_of(session: Session, seqs: list[int]) -> list[EndedJob]:
+    return list(map(EndedJob._make, session.query(_ENDED_OF, seqs=seqs)))
+
+
+def ended_earlier(session: Session) -> list[EndedJob]:
+    """Return some of the ends that nobody has finished passing on."""
+    return list(map(EndedJob._make, session.query(_ENDED_EARLIER, batch=BATCH)))
+
+
+def ended_among(jobs: Iterable[LockedJob]) -> list[EndedJob]:
+    return [
+        EndedJob(job.seq, job.finished_at, job.fold_key, job.lock_key)
+        for job in jobs
+        if job.linked and job.finished_at is not None
+    ]
+
+
+def propagate(session: Session, ended: list[EndedJob], batches: float = math.inf) -> list[EndedJob]:
+    """Pass these ends on, and the ends that they cause. Return those that are left."""
+    while ended and batches > 0:
+        changed = 0
+        with suppress(_Overtaken, Deadlock), session.group(durable=False):
+            jobs = _propagate(session, ended[:BATCH])
+            ended, changed = ended_among(jobs) + ended[BATCH:], len(jobs)
+        batches -= max(changed / BATCH, 0.1)
+    return ended
+
+
+def _propagate(session: Session, ended: list[EndedJob]) -> list[LockedJob]:
+    seqs, keyed = [job.seq for job in ended], [job.seq for job in ended if job.fold_key]
+    children = session.query(_CHILDREN, seqs=seqs, batch=BATCH)
+    duplicates = session.column(_DUPLICATES, seqs=keyed, batch=BATCH) if keyed else []
+    keys = Keys.of([*(job[2:] for job in ended), *(row[4:6] for row in children)])
+    edges = {Edge._make(row[:4]) for row in children} | _doomed_further(session, children)
+
+    wanted = {*seqs, *duplicates, *(edge.child for edge in edges)}
+    with locked(session, wanted, keys, durable=False) as jobs:
+        _release(session, jobs, edges)
+        _share_outcomes(session, jobs, duplicates)
+        place(session, jobs.values(), keys)
+        if len(children) < BATCH and len(duplicates) < BATCH:
+            for seq, finished_at, *_ in ended:
+                if seq in jobs and jobs[seq].finished_at == finished_at:  # and not retried since
+                    jobs[seq].linked = False
+    return [job for job in jobs.values() if job.seq in wanted]
+
+
+def _doomed_further(session: Session, children: list[Row]) -> set[Edge]:
+    """Read many generations at once, or a long chain would take a transaction for each job."""
+    doomed = [row[0] for row in children if row[3] and row[6] != "succeeded"]
+    rows = session.query(_DESCENDANTS, seqs=doomed, batch=BATCH) if doomed else []
+    return set(map(Edge._make, rows))
+
+
+def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edge]) -> None:
+    """Take ended parents off their children's counts, or end the children too."""
+    by_parent: defaultdict[int, list[Edge]] = defaultdict(list)
+    for edge in sorted(edges):
+        by_parent[edge.parent].append(edge)
+    parents, closed = [job for job in jobs.values() if job.finished_at is not None], []
+    for parent in parents:  # the loop also visits what it appends
+        for edge in by_parent.get(parent.seq, ()):
+            closed.append((*edge[:2], False))
+            child = jobs.get(edge.child)
+            if child and edge.position < 0:  # a flow that joins this job
+                child.joining -= 1
+                if child.suspended and child.waiting and child.has_joined:
+                    child.resume()
+            elif child and child.waiting and child.unmet > 0:
+                child.unmet -= 1
+                if edge.strict and parent.state != "succeeded":
+                    _doom(child, parent)
+                    parents.append(child)
+    if closed and len(session.query(_SET_OPEN, rows=closed)) < len(closed):
+        raise _Overtaken
+
+
+def _doom(child: LockedJob, parent: LockedJob | None) -> None:
+    cause = f"job {parent.id}, which {_FATES[parent.state]}" if parent else "a job that is gone"
+    child.end("cancelled", Failure("DependencyFailed", f"it depends on {cause}").to_json())
+    child.doomed_by = (parent.doomed_by or parent.seq) if parent else None
+
+
+def _share_outcomes(session: Session, jobs: dict[int, LockedJob], duplicates: list[int]) -> None:
+    """End duplicates as their primaries did. They read its result and its whole error from it."""
+    pairs = [
+        (job, primary)
+        for job in map(jobs.get, duplicates)
+        if job and job.waiting
+        if (primary := jobs.get(job.folded_into or 0)) and primary.finished_at is not None
+    ]
+    errors = session.mapping(_ERRORS, seqs={primary.seq for _, primary in pairs}) if pairs else {}
+    briefs = {seq: whole.brief() for seq, e in errors.items() if (whole := Failure.from_json(e))}
+    for job, primary in pairs:
+        job.end(primary.state, briefs.get(primary.seq))
+        job.finished_at = primary.finished_at

@@ -1,0 +1,217 @@
+"""Putting unblocked jobs in line, with those of one coalescing key folded into one.
+
+For each key, at most one job runs and at most one waits: the primary. Its duplicates are
+`blocked` on it, and end as it does. A claim gives the primary the arguments of the newest of them.
+A call that is not yet due stays out of all this, and is admitted again when it is.
+A debounced duplicate puts the primary off, but never past the `latest_at` of any of them.
+A flow counts as running from its first step to its end, since its steps go with its arguments.
+"""
+
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from sooner.core.records import NewJob, fold_key
+from sooner.store.engines.database import Session
+from sooner.store.jobs.locking import UNADMITTED, Keys, LockedJob
+
+_MOVE_DUPLICATES = """
+    UPDATE sooner.job SET folded_into = merged.target
+    FROM {rows source BIGINT, target BIGINT} AS merged
+    WHERE job.folded_into {is merged.source} AND job.finished_at IS NULL
+"""
+# `_fold` takes the least or the greatest of each thing, so the first duplicate in each of these
+# orders gives the same result as all of them would.
+_IS_DEBOUNCED = "(latest_at IS NOT NULL AND attempt = 0)"
+_ORDERS = (
+    "seq",
+    "seq DESC",
+    "priority DESC, seq DESC",
+    "failures",
+    "(expires_at IS NOT NULL AND attempt = 0), expires_at DESC",
+    f"{_IS_DEBOUNCED}, ready_at",
+    f"{_IS_DEBOUNCED} DESC, latest_at",
+    f"{_IS_DEBOUNCED} DESC, seq DESC",
+)
+_FIRST_BY = """(
+    SELECT seq FROM sooner.job WHERE folded_into = each.seq AND finished_at IS NULL
+    ORDER BY %s LIMIT 1
+)"""
+_DECISIVE = f"""
+    {{each seq BIGINT | SELECT each.seq, {", ".join(_FIRST_BY % order for order in _ORDERS)}}}
+"""
+# In each pair of seqs, put the first job's messages behind the second's own.
+_FORWARD_MESSAGES = """
+    UPDATE sooner.message
+    SET job = heir.target, number = number + heir.last_number, total = total + heir.last_total
+    FROM (
+        SELECT source, target,
+            coalesce(max(own.number), 0) AS last_number, coalesce(max(own.total), 0) AS last_total
+        FROM {rows source BIGINT, target BIGINT} AS pair
+        LEFT JOIN sooner.message AS own ON own.job {is pair.target}
+        GROUP BY source, target
+    ) AS heir
+    WHERE message.job {is heir.source}
+"""
+_UNFOLD = "UPDATE sooner.job SET folded_into = NULL, linked = TRUE WHERE seq {in :seqs BIGINT}"
+# The series for a job that joins a lock's line: that of the last in line, if it has the same key,
+# or else a new one. That is named after the last in line, so that racing producers agree on it.
+_SERIES = """
+    {each position INTEGER, name TEXT, prefix TEXT |
+        SELECT each.position, CASE WHEN substr(fold_key, 1, length(each.prefix)) = each.prefix
+            THEN substr(fold_key, length(each.prefix) + 1)
+            ELSE seq || '/' || coalesce(retried_at, 0) END
+        FROM sooner.job WHERE lock_key = each.name AND folded_into IS NULL AND finished_at IS NULL
+        ORDER BY behind DESC, seq DESC LIMIT 1
+    }
+"""
+# The job whose arguments, and so whose parents, a run of `job` is given. A cancel that
+# comes once it has started changes neither.
+NEWEST_CALL = """
+    coalesce((
+        SELECT seq FROM sooner.job AS folded
+        WHERE folded.folded_into = job.seq
+            AND (folded.state <> 'cancelled'
+                OR folded.finished_at > coalesce(job.flow_since, job.started_at))
+        ORDER BY folded.seq DESC LIMIT 1
+    ), job.seq)
+"""
+NEWEST_PAYLOAD = f"""
+    coalesce(
+        job.flow_payload,
+        (SELECT payload FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
+    )
+"""
+
+
+def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:
+    """Give jobs of one coalescing key the same series only if they are neighbours under a lock.
+
+    Jobs of two series never fold, so none passes another job of its lock. One that cannot fold
+    yet begins a series, or a later job would fold past it into an earlier one.
+    """
+    last: dict[str, NewJob] = {}
+    firsts, followers = [], []
+    for position, job in enumerate(jobs):
+        if job.lock is None:
+            continue
+        before, last[job.lock] = last.get(job.lock), job
+        if job.coalesce is None:
+            continue
+        job.series = ""
+        if job.after or (job.delay and job.slack is None):
+            job.series = os.urandom(8).hex()
+        elif before is None:
+            firsts.append((position, job.lock, fold_key(job)))
+        elif (fold_key(before) or "").startswith(fold_key(job) or ""):
+            followers.append((job, before))
+        else:
+            job.series = os.urandom(8).hex()
+    for position, series in session.query(_SERIES, each=firsts) if firsts else ():
+        jobs[position].series = series
+    for job, before in followers:
+        job.series = before.series
+
+
+def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
+    """Put in line those of these jobs that nothing holds back any more. Safe to repeat."""
+    by_key: defaultdict[str, list[LockedJob]] = defaultdict(list)
+    for job in jobs:
+        if job.unmet == 0 and job.finished_at is None and job.folded_into is None:
+            if job.fold_key is None and _is_held_up(job) and not job.behind:
+                _line_up(job, _age(job))
+            elif job.fold_key and (job.fold_key in keys.folds or job.lock_key in keys.locks):
+                if _is_for_later(job):
+                    job.state, job.unmet = "scheduled", UNADMITTED
+                else:
+                    by_key[job.fold_key].append(job)
+
+    merged = []
+    for group in by_key.values():
+        retried = [job for job in group if job.flow and _is_held_up(job)]
+        waiting = [job for job in group if job.waiting and not job.flow]
+        has_run = len(retried) + len(waiting) < len(group)
+        if not has_run and (first := next((job for job in retried if not job.behind), None)):
+            _line_up(first, _age(first))
+            has_run = first.linked = True
+        if waiting:
+            primary, *duplicates = waiting
+            _fold(primary, duplicates, behind_a_run=has_run)
+            merged += [(job.seq, primary.seq) for job in duplicates if job.linked]
+    if merged:
+        session.query(_MOVE_DUPLICATES, rows=merged)
+
+
+def hand_over(session: Session, primaries: list[int]) -> None:
+    """Pass each withdrawn primary's run to its oldest duplicate. `place` must follow.
+
+    Only the duplicates that decide the new fold are left for `place`. The rest move as they are.
+    """
+    rows = session.query(_DECISIVE, each=[(seq,) for seq in primaries])
+    if heirs := [row[:2] for row in rows if row[1]]:
+        session.query(_UNFOLD, seqs={seq for row in rows if row[1] for seq in row[1:]})
+        session.query(_MOVE_DUPLICATES, rows=heirs)
+        session.query(_FORWARD_MESSAGES, rows=heirs)
+
+
+def reschedule(job: LockedJob, due: float) -> None:
+    """Move a waiting job's time, and its expiry with it. One that is due keeps its place."""
+    if max(due, job.ready_at) > job.now:
+        due = max(due, job.now)
+        if job.expires_at is not None:
+            job.expires_at += due - job.ready_at
+        if job.state == "blocked" or job.unmet:
+            job.ready_at = due
+        else:
+            _line_up(job, due)
+    job.latest_at = None
+
+
+def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool) -> None:
+    """The oldest job runs, with the highest priority of them all."""
+    jobs = [primary, *duplicates]
+    primary.behind = all(job.behind for job in jobs)
+    blocked = behind_a_run or primary.behind
+    ready_at, latest_at = math.inf, math.inf
+    for job in jobs:
+        due = job.ready_at if blocked else _age(job)
+        debounced = job.latest_at is not None and not job.attempt
+        latest_at = min(latest_at, max(due, job.latest_at or due) if debounced else due)
+        ready_at = min(due, latest_at if debounced else ready_at)
+    if primary.latest_at is not None:
+        primary.latest_at = latest_at
+    urgent = max(jobs, key=lambda job: (job.kind.priority, job.seq))
+    # A job that has started can no longer expire, and so neither can one that stands for it.
+    expiries = [job.expires_at for job in jobs if job.expires_at is not None and not job.attempt]
+    primary.expires_at = max(expiries) if len(expiries) == len(jobs) else None
+    # It runs with the newest arguments, so only a refusal of those still holds.
+    primary.kind = urgent.kind._replace(
+        label=primary.kind.label, refused_by=jobs[-1].kind.refused_by
+    )
+    primary.failures = min(job.failures for job in jobs)  # new arguments get retries of their own
+    primary.linked = True
+    _line_up(primary, ready_at)
+    if blocked:
+        primary.state = "blocked"
+    for job in duplicates:
+        job.state, job.folded_into, job.behind = "blocked", primary.seq, job.lock_key is not None
+
+
+def _is_for_later(job: LockedJob) -> bool:
+    """Whether its caller gave it a time that has not come. A debounce or a backoff is not one."""
+    return job.ready_at > job.now and job.latest_at is None and not job.attempt
+
+
+def _is_held_up(job: LockedJob) -> bool:
+    """Whether it is blocked, and not by a wait of its own."""
+    return job.state == "blocked" and not job.suspended
+
+
+def _age(job: LockedJob) -> float:
+    """A job's wait in line counts from when nothing blocked it any more."""
+    return job.ready_at if job.state != "blocked" or job.admitted else max(job.ready_at, job.now)
+
+
+def _line_up(job: LockedJob, ready_at: float) -> None:
+    job.state, job.ready_at = "scheduled" if ready_at > job.now else "ready", ready_at

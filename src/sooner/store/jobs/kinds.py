@@ -1,0 +1,39 @@
+"""How a kind is written in the store: its names on every job, and a hash of them for indexes."""
+
+import hashlib
+import sys
+from functools import lru_cache
+
+import msgspec
+
+from sooner.core.kinds import Kind
+from sooner.store.engines.database import Session
+
+COLUMNS = "queue, priority, task, label, size_bin, tenant, refused_by"  # as Kind's fields
+TYPED_COLUMNS = """
+    queue TEXT, priority INTEGER, task TEXT, label TEXT, size_bin INTEGER, tenant TEXT,
+    refused_by TEXT
+"""
+
+_FIRST = "SELECT seq FROM sooner.job WHERE state = 'ready' %s ORDER BY tenant, kind, ready_at, seq"
+# One index probe for each line, however long the lines are.
+_HEADS = f"""
+    WITH RECURSIVE head (seq, number) AS (
+        SELECT ({_FIRST % ""} LIMIT 1), 1
+        UNION ALL
+        SELECT ({_FIRST % "AND (tenant, kind) >= (last.tenant, last.kind + 1)"} LIMIT 1), number + 1
+        FROM head JOIN sooner.job AS last ON last.seq {{is head.seq}} WHERE number < :limit
+    )
+    SELECT {COLUMNS}, ready_at FROM sooner.job WHERE seq {{in SELECT seq FROM head}}
+"""
+
+
+@lru_cache(maxsize=4096)
+def kind_id(kind: Kind) -> int:
+    """The same in every process and every store. It has 53 bits, so that a float can hold it."""
+    return int.from_bytes(hashlib.blake2b(msgspec.json.encode(kind), digest_size=7).digest()) >> 3
+
+
+def heads(session: Session, limit: int = sys.maxsize) -> dict[Kind, float]:
+    """Return the kinds that have ready jobs, and when the oldest job of each became ready."""
+    return {Kind._make(row[:-1]): row[-1] for row in session.query(_HEADS, limit=limit)}

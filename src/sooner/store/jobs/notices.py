@@ -1,0 +1,144 @@
+"""The outbox of `on_failure`: a notice of each job that has ended failed or expired.
+
+A notice is written in the transaction that ends its job, and is a copy, so that retrying or
+deleting the job loses nothing. A worker turns it into one for each of its hooks, and deletes each
+of those once its hook has returned.
+"""
+
+from collections.abc import Collection
+
+from msgspec import Struct
+
+from sooner.core.records import State
+from sooner.store.engines.database import Database, Session
+
+KEEP_SECONDS = 7 * 86400.0  # for a notice to be heard, and for a worker with hooks to come back
+ADDRESSED = 200  # new notices in one transaction; each may hold 40 KB of error
+
+_DETAILS = "job, task, queue, tenant, state, attempts, folded_into, error, meta"
+_RECORD = f"""
+    INSERT INTO sooner.failure_notice (hook, due_at, failed_at, {_DETAILS})
+    SELECT '', {{now}}, {{now}}, id, task, queue, tenant, state, attempt,
+        (SELECT id FROM sooner.job AS ran WHERE ran.seq = job.folded_into), error, meta
+    FROM sooner.job WHERE seq {{in :seqs BIGINT}} AND external IS NULL AND EXISTS (
+        SELECT 1 FROM sooner.mark WHERE name = 'on_failure' AND at > {{now}} - CAST(:keep AS FLOAT)
+    )
+"""
+# Jobs that were folded into one count once, as they do when it succeeds.
+_COUNT = """
+    INSERT INTO sooner.counter
+    SELECT task, 'failed', count(*), {now} FROM sooner.job
+    WHERE seq {in :seqs BIGINT} AND CASE WHEN folded_into IS NULL THEN TRUE END
+    GROUP BY task ORDER BY task
+    ON CONFLICT (task, name) DO UPDATE SET value = counter.value + excluded.value
+"""
+_LISTEN = """
+    INSERT INTO sooner.mark (name, at) VALUES ('on_failure', {now})
+    ON CONFLICT (name) DO UPDATE SET at = excluded.at
+"""
+_DUE = """
+    SELECT id FROM sooner.failure_notice
+    WHERE hook = :hook AND due_at <= {now}
+        AND (task {in :tasks TEXT} OR due_at <= {now} - CAST(:patience AS FLOAT))
+    ORDER BY due_at LIMIT :limit
+"""
+_TAKE_NEW = f"""
+    DELETE FROM sooner.failure_notice WHERE id {{in {_DUE} {{skip locked}}}}
+    RETURNING failed_at, {_DETAILS}
+"""
+_ADDRESS = f"""
+    INSERT INTO sooner.failure_notice (hook, due_at, failed_at, {_DETAILS})
+    SELECT hook, failed_at, failed_at, {_DETAILS} FROM {{rows
+        hook TEXT, failed_at FLOAT, job TEXT, task TEXT, queue TEXT, tenant TEXT, state TEXT,
+        attempts INTEGER, folded_into TEXT, error TEXT, meta TEXT
+    }} AS notice
+"""
+# The lease grows with each try, or a hook that kills its worker would keep all of them down.
+_CLAIM = f"""
+    UPDATE sooner.failure_notice
+    SET tries = tries + 1, due_at = {{now}} + CAST(:lease AS FLOAT) + tries * tries
+    WHERE id {{in {_DUE} {{skip locked}}}}
+    RETURNING id, tries, hook, {_DETAILS}
+"""
+_POSTPONE = """
+    UPDATE sooner.failure_notice SET due_at = {now} + later.seconds
+    FROM {rows id BIGINT, tries INTEGER, seconds FLOAT} AS later
+    WHERE failure_notice.id {is later.id} AND failure_notice.tries = later.tries
+"""
+# SQLite gives the id of a deleted row to another.
+_DELETE = """
+    DELETE FROM sooner.failure_notice WHERE id {in
+        SELECT notice.id FROM {rows id BIGINT, hook TEXT, job TEXT, attempts INTEGER} AS heard
+        JOIN sooner.failure_notice AS notice ON notice.id {is heard.id}
+        WHERE notice.hook = heard.hook AND notice.job = heard.job
+            AND notice.attempts = heard.attempts
+    }
+"""
+_DROP_OLD = """
+    DELETE FROM sooner.failure_notice WHERE id {in
+        SELECT id FROM sooner.failure_notice WHERE failed_at < {now} - CAST(:keep AS FLOAT)
+        LIMIT :batch {skip locked}
+    }
+    RETURNING 1
+"""
+
+
+class Notice(Struct, frozen=True):
+    id: int
+    tries: int
+    hook: str
+    job: str
+    task: str
+    queue: str
+    tenant: str
+    state: State
+    attempts: int
+    folded_into: str | None
+    error: str | None
+    meta: str | None
+
+
+class Notices:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def listen(self) -> None:
+        """Have failures recorded from now on. Those from before any hook existed never are."""
+        with self._db.session() as session:
+            session.query(_LISTEN)
+
+    def claim(
+        self, room: dict[str, int], tasks: Collection[str], lease: float, patience: float
+    ) -> list[Notice]:
+        """Take up to so many notices for each hook. Those of other tasks wait for `patience`."""
+        due = {"tasks": list(tasks), "patience": patience}
+        with self._db.session() as session:
+            # Reading first keeps an idle worker from taking SQLite's write lock.
+            if session.query(_DUE, hook="", limit=1, **due):
+                with session.transaction():
+                    new = session.query(_TAKE_NEW, hook="", limit=ADDRESSED, **due)
+                    session.query(_ADDRESS, rows=[(hook, *row) for row in new for hook in room])
+            return [
+                Notice(*row)
+                for hook, limit in room.items()
+                if limit > 0 and session.query(_DUE, hook=hook, limit=1, **due)
+                for row in session.query(_CLAIM, hook=hook, limit=limit, lease=lease, **due)
+            ]
+
+    def postpone(self, delays: dict[Notice, float]) -> None:
+        with self._db.session() as session:
+            session.query(_POSTPONE, rows=[(n.id, n.tries, delay) for n, delay in delays.items()])
+
+    def delete(self, heard: Collection[Notice]) -> None:
+        with self._db.session() as session:
+            session.query(_DELETE, rows=[(n.id, n.hook, n.job, n.attempts) for n in heard])
+
+
+def record(session: Session, seqs: list[int]) -> None:
+    """Count these jobs' failures, and leave notices if any hook listens. Needs a transaction."""
+    session.query(_RECORD, seqs=seqs, keep=KEEP_SECONDS)
+    session.query(_COUNT, seqs=seqs)
+
+
+def drop_old(session: Session, batch: int) -> int:
+    return len(session.query(_DROP_OLD, keep=KEEP_SECONDS, batch=batch))

@@ -1,0 +1,149 @@
+"""Jobs that the running code cannot take: they wait for code that can, but not for ever.
+
+A worker that does not understand a call refuses it. The job keeps its state and its age, and
+moves to a line that workers with that code do not serve, so it is neither tried again nor polled.
+"""
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from msgspec import Struct
+from msgspec.structs import astuple
+
+from sooner.core.kinds import Kind
+from sooner.core.records import Failure, Outcome, WorkerSpec
+from sooner.store.engines.database import Database, Session
+from sooner.store.jobs import dependencies, kinds
+from sooner.store.jobs.lines import lines_of
+from sooner.store.jobs.locking import BATCH, locked_with_primaries
+from sooner.store.sharing import shares
+from sooner.support.text import duration
+
+MAX_GAP = 600.0  # seconds between two looks; a longer one means that no worker was there to look
+
+_REFUSED = f"""
+    SELECT seq, code, {kinds.COLUMNS}
+    FROM (SELECT id AS holder, code FROM sooner.worker_session) AS version
+    JOIN sooner.job ON worker = holder WHERE seq {{in :seqs BIGINT}} AND code <> ''
+"""
+_MOVE = """
+    UPDATE sooner.job SET kind = new.kind, refused_by = new.refused_by
+    FROM {rows seq BIGINT, kind BIGINT, refused_by TEXT} AS new WHERE job.seq {is new.seq}
+"""
+_TAKE_CLOCKS = "DELETE FROM sooner.unserved RETURNING queue, task, oldest, seconds, seen_at"
+_SAVE_CLOCKS = """
+    INSERT INTO sooner.unserved (queue, task, oldest, seconds, seen_at)
+    SELECT * FROM {rows queue TEXT, task TEXT, oldest FLOAT, seconds FLOAT, seen_at FLOAT} AS clock
+"""
+_OVERDUE = """
+    SELECT seq, error FROM sooner.job
+    WHERE state = 'ready' AND tenant = :tenant AND kind = :kind AND ready_at <= :cutoff
+        AND external IS NULL
+    ORDER BY ready_at, seq LIMIT :batch
+"""
+
+_warned: set[tuple[str, str]] = set()  # the codes and tasks whose refusals the log has named
+
+
+class Clock(Struct, frozen=True):
+    """For how long the oldest job of a task in a queue has been seen with no code to take it."""
+
+    oldest: float  # when that job became ready
+    seconds: float
+    seen_at: float
+
+    def advanced(self, oldest: float, now: float, *, running: bool) -> "Clock":
+        """A job that became ready later has been unserved for at least that much less."""
+        gap = now - self.seen_at
+        seconds = self.seconds + (gap if running and 0 < gap <= MAX_GAP else 0)
+        seconds = max(0.0, seconds - (oldest - self.oldest)) if oldest >= self.oldest else 0.0
+        return Clock(oldest, seconds, now)
+
+
+def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
+    """Move running jobs, about to be released, out of sight of their worker's code."""
+    errors, moved = {outcome.seq: outcome.error for outcome in refusals}, []
+    for seq, code, *names in session.query(_REFUSED, seqs=list(errors)):
+        kind = Kind._make(names)
+        kind = kind._replace(refused_by=" ".join(sorted({*kind.refused_by.split(), code})))
+        moved.append((seq, kinds.kind_id(kind), kind.refused_by))
+        if (code, kind.task) not in _warned:
+            _warned.add((code, kind.task))
+            logging.getLogger("sooner").warning(
+                "a job of %s waits for a worker with other code, as will any like it: %s",
+                kind.task,
+                refusal(errors[seq]),
+            )
+    if moved:
+        session.query(_MOVE, rows=moved)
+
+
+def expire(
+    db: Database, workers: Sequence[WorkerSpec], paused: Collection[tuple[str, str]], limit: float
+) -> Iterator[None]:
+    """End the jobs that have been unserved for `limit` seconds, yielding between batches.
+
+    Time counts only while a Python worker serves their queue unpaused, so an outage ends no job.
+    """
+    with db.session() as session:
+        lines: defaultdict[tuple[str, str], dict[Kind, float]] = defaultdict(dict)
+        stranded = set()
+        for kind, oldest in _heads(session, workers).items():
+            served = any(worker.serves(kind) for worker in workers)
+            if kind.refused_by or not served:  # a deploy's new workers must not reset the clock
+                lines[kind.queue, kind.task][kind] = oldest
+            staffed = any(w.code and kind.queue in (w.queues or [kind.queue]) for w in workers)
+            names = {("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)}
+            if staffed and not served and names.isdisjoint(paused):
+                stranded.add(kind)
+        if not lines and not session.query("SELECT 1 FROM sooner.unserved LIMIT 1"):
+            return
+        with session.transaction("unserved"):
+            now = session.now()
+            before = {row[:2]: Clock(*row[2:]) for row in session.query(_TAKE_CLOCKS)}
+            clocks = {}
+            for key, heads in lines.items():
+                oldest = min(heads.values())
+                clock = before.get(key) or Clock(oldest, 0.0, now)
+                clocks[key] = clock.advanced(oldest, now, running=not stranded.isdisjoint(heads))
+            if clocks:
+                session.query(_SAVE_CLOCKS, rows=[key + astuple(clocks[key]) for key in clocks])
+    for kind in stranded:
+        clock = clocks[kind.queue, kind.task]
+        while clock.seconds >= limit and _end_some(db, kind, clock, limit):
+            yield
+
+
+def _heads(session: Session, workers: Sequence[WorkerSpec]) -> dict[Kind, float]:
+    """Tenants may be very many, so their lines are read only if some are unserved."""
+    for group in shares.open_groups(session):
+        if group.refused_by or not any(worker.serves(group) for worker in workers):
+            return kinds.heads(session)
+    return {kind: head.ready_at for kind, head in lines_of(session, [""]).items()}
+
+
+def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> bool:
+    cutoff = clock.oldest + clock.seconds - limit
+    with db.session() as session:
+        line = {"tenant": kind.tenant, "kind": kinds.kind_id(kind)}
+        if not (errors := session.mapping(_OVERDUE, **line, cutoff=cutoff, batch=BATCH)):
+            return False
+        with locked_with_primaries(session, errors) as jobs:
+            ended = [j for j in jobs.values() if j.seq in errors and j.state == "ready"]
+            for job in ended:
+                cause = f"no worker of queue {kind.queue!r} knew the task {kind.task}"
+                if kind.refused_by:
+                    why = refusal(errors[job.seq])
+                    cause = "no worker understood the call" + (f" ({why})" if why else "")
+                advice = "Deploy code that takes it, and retry the job."
+                message = f"for {duration(limit)}, {cause}. {advice}"
+                job.end("expired", Failure("Unserved", message).to_json())
+        dependencies.propagate(session, dependencies.ended_among(ended), 1)
+    return bool(ended)
+
+
+def refusal(error: str | None) -> str | None:
+    """Say why a job was refused, unless a later attempt has replaced that error."""
+    failure = Failure.from_json(error)
+    return failure.message if failure and failure.type == "NotUnderstood" else None

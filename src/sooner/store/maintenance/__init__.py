@@ -1,0 +1,1 @@
+"""Keeping a store in order: periodic upkeep, pruning and copying."""

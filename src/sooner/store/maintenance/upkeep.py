@@ -1,0 +1,146 @@
+"""Promoting, expiring, admitting and pruning jobs. Any worker may do it, in small batches."""
+
+import math
+import sys
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from sooner.core.kinds import Kind
+from sooner.core.records import Failure, Retention
+from sooner.store.engines.database import Database, Session
+from sooner.store.engines.notifications import Notification
+from sooner.store.fleet.leases import LEASE
+from sooner.store.fleet.workers import Workers
+from sooner.store.jobs import dependencies, kinds, unserved
+from sooner.store.jobs.control import Control
+from sooner.store.jobs.locking import BATCH, UNADMITTED, Keys, LockedJob, locked_with_primaries
+from sooner.store.jobs.outcomes import PROMPT_BATCHES
+from sooner.store.maintenance import pruning
+from sooner.store.sharing import shares
+
+_EXPIRED = Failure("Expired", "it did not start in time").to_json()
+
+_FIRST_DUE = "(SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')"
+_NEXT_DUE = f"SELECT {_FIRST_DUE}, {shares.NEXT_OPENING}, {{now}}"
+_PROMOTE = f"""
+    UPDATE sooner.job SET state = CASE WHEN unmet = 0 THEN 'ready' ELSE 'blocked' END
+    WHERE {{unsynced}} AND seq {{in
+        SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {{now}}
+        ORDER BY ready_at, seq LIMIT :batch {{skip locked}}
+    }}
+    RETURNING external, state, ready_at, {kinds.COLUMNS}
+"""
+_SKIPPED = "state = 'scheduled' AND ready_at <= :last"
+_AGE_WAITS = f"""
+    UPDATE sooner.journal SET started_at = started_at - :seconds, until = until - :seconds
+    WHERE finished_at IS NULL AND until IS NOT NULL
+        AND job {{in SELECT seq FROM sooner.job WHERE {_SKIPPED}}}
+"""
+_FAST_FORWARD = f"UPDATE sooner.job SET ready_at = ready_at - :seconds WHERE {_SKIPPED}"
+_OVERDUE = """
+    SELECT seq, expires_at FROM sooner.job
+    WHERE expires_at >= :after AND expires_at <= {now}
+        AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
+    ORDER BY expires_at LIMIT :batch
+"""
+_UNADMITTED = f"""
+    SELECT seq, fold_key, lock_key FROM sooner.job
+    WHERE state = 'blocked' AND unmet = {UNADMITTED} ORDER BY seq LIMIT :batch
+"""
+
+
+class Maintenance:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+        self._expired_until = 0.0  # spares PostgreSQL the dead index entries of earlier batches
+        self._deaths_until = 0.0
+
+    def promote(self) -> Notification:
+        """Make due jobs ready, and open tenants' limits. Also say when more will be due."""
+        with self._db.session() as session:
+            notification = session.notification
+            [(due, opening, now)] = session.query(_NEXT_DUE)
+            if due is not None and due <= now:
+                with session.group(durable=False), session.transaction():
+                    rows = session.query(_PROMOTE, batch=BATCH)
+                    ours = (row for row in rows if not row[0])
+                    shares.announce(session, ((r[1], Kind._make(r[3:]), r[2]) for r in ours))
+                if any(row[1] == "blocked" for row in rows):  # coalesced, and now free to fold
+                    _admit(session)
+            if opening is not None and opening <= now:
+                with session.group(durable=False):
+                    shares.reopen(session, now)
+                notification.reopened = True
+            if min(due or math.inf, opening or math.inf) <= now:
+                [(due, opening, now)] = session.query(_NEXT_DUE)
+            return replace(notification, due=min(filter(None, (due, opening)), default=None))
+
+    def fast_forward(self, most: float = math.inf) -> float | None:
+        """Skip to the next scheduled jobs, and return the seconds skipped, or None if none wait.
+
+        With a limit, those seconds pass for all scheduled jobs. With none, the later ones stay.
+        """
+        with self._db.transaction() as session:
+            [(due, _, now)] = session.query(_NEXT_DUE)
+            if due is None:
+                return None
+            seconds: float = min(most, max(0.0, due - now))
+            last = due if most == math.inf else sys.float_info.max
+            for statement in (_AGE_WAITS, _FAST_FORWARD):  # a flow's waits have their own times
+                session.query(statement, seconds=seconds, last=last)
+            return seconds
+
+    def expire(self) -> int:
+        """End a batch of the jobs that did not start in time, and count them."""
+        with self._db.session() as session:
+            rows = session.query(_OVERDUE, after=self._expired_until, batch=BATCH)
+            self._expired_until = rows[-1][1] if len(rows) == BATCH else 0.0
+            if not rows:
+                return 0
+            seqs = {seq for seq, _ in rows}
+            with locked_with_primaries(session, seqs) as jobs:
+                overdue = [job for job in jobs.values() if job.seq in seqs and _is_overdue(job)]
+                for job in overdue:
+                    job.end("expired", _EXPIRED)
+            dependencies.propagate(session, dependencies.ended_among(overdue), PROMPT_BATCHES)
+            return len(overdue)
+
+    def admit(self) -> int:
+        """Take in jobs from callers' own transactions, and go on passing on other jobs' ends.
+
+        Return BATCH or more if there may be more to do.
+        """
+        with self._db.session() as session:
+            admitted = _admit(session)
+            ended = dependencies.ended_earlier(session)
+            unfinished = dependencies.propagate(session, ended, PROMPT_BATCHES)
+            arrivals = shares.take_arrivals(session)
+            return BATCH if unfinished else max(admitted, len(ended), arrivals)
+
+    def reset_after_deaths(self) -> None:
+        """Do for the killed last worker of a deploy what its clean stop would have done."""
+        with self._db.session() as session:
+            now = session.now()
+        for queues, tasks in Workers(self._db).died(self._deaths_until or now - 2 * LEASE, now):
+            shares.Shares(self._db).reopen_all(tasks)
+            shares.Shares(self._db).level(queues or ())
+        self._deaths_until = now
+
+    def prune(self, retention: Retention) -> Iterator[None]:
+        yield from pruning.prune(self._db, retention)  # first, as it alone works on a full disk
+        workers = [worker.spec for worker in Workers(self._db).live()]
+        paused = Control(self._db).paused()
+        yield from unserved.expire(self._db, workers, paused, retention.unserved)
+
+
+def _admit(session: Session) -> int:
+    if rows := session.query(_UNADMITTED, batch=BATCH):
+        seqs, keys = [row[0] for row in rows], Keys.of(row[1:] for row in rows)
+        dependencies.admit(session, seqs, dependencies.parents_of(session, seqs), keys)
+    return len(rows)
+
+
+def _is_overdue(job: LockedJob) -> bool:
+    late = job.expires_at is not None and job.expires_at <= job.now
+    return late and job.waiting and not job.attempt and job.folded_into is None

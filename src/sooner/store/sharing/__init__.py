@@ -1,0 +1,1 @@
+"""What jobs share: limits, and slot time between tenants."""

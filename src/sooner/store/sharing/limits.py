@@ -1,0 +1,260 @@
+"""Holding claims to their limits. Each limit has a lock for each key, which only claims take."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from copy import copy
+from itertools import chain
+from typing import NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from sooner.core.kinds import Kind
+from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule
+from sooner.core.records import Claim, Line
+from sooner.store.engines.database import Database, Session, Statement
+from sooner.store.engines.notifications import Notification
+from sooner.store.jobs.folding import NEWEST_CALL
+from sooner.store.jobs.kinds import kind_id
+
+TaskLimits = Mapping[str, Sequence[LimitRule]]  # by task
+Costs = Mapping[str, float]  # of one job, by limit
+
+_BUCKETS = """
+    SELECT bucket.name, bucket.tenant, debt, paid_at, held_until
+    FROM {rows name TEXT, tenant TEXT} AS wanted
+    JOIN sooner.bucket ON bucket.tenant {is wanted.tenant} AND bucket.name = wanted.name
+"""
+_RUNNING = """
+    SELECT task, tenant, count(*) FROM sooner.job
+    WHERE state = 'running' AND task {in :tasks TEXT} GROUP BY task, tenant
+"""
+# The row locks keep a newer call, with another cost, from being folded in before the claim.
+_COSTS = f"""
+    {{each tenant TEXT, kind BIGINT, count INTEGER, ready_at FLOAT, seq BIGINT |
+        SELECT kind, ready_at, seq,
+            (SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
+        FROM sooner.job
+        WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
+            AND (ready_at, seq) >= (each.ready_at, each.seq)
+            AND (expires_at IS NULL OR attempt > 0 OR expires_at > {{now}})
+        ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
+    }}
+"""
+_PAY = """
+    INSERT INTO sooner.bucket (name, tenant, debt, paid_at, full_at)
+    SELECT * FROM {rows name TEXT, tenant TEXT, debt FLOAT, paid_at FLOAT, full_at FLOAT} AS paid
+    WHERE TRUE ON CONFLICT (tenant, name)
+    DO UPDATE SET debt = excluded.debt, paid_at = excluded.paid_at, full_at = excluded.full_at
+"""
+_HOLD = """
+    INSERT INTO sooner.bucket (name, tenant, held_until) VALUES (:name, :tenant, {now} + :seconds)
+    ON CONFLICT (tenant, name) DO UPDATE SET held_until = excluded.held_until
+    WHERE excluded.held_until > bucket.held_until
+"""
+_COSTS_OF = f"""
+    SELECT seq, (SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
+    FROM sooner.job WHERE seq {{in :seqs BIGINT}}
+"""
+_REFUND = """
+    UPDATE sooner.bucket SET debt = debt - back.amount
+    FROM {rows name TEXT, tenant TEXT, amount FLOAT} AS back
+    WHERE bucket.tenant {is back.tenant} AND bucket.name = back.name
+"""
+_REOPEN = """
+    UPDATE sooner.share SET state = 'open' WHERE tenant {in :tenants TEXT} AND state = 'limited'
+"""
+_DROP_FULL = """
+    DELETE FROM sooner.bucket WHERE {address} {in
+        SELECT {address} FROM sooner.bucket WHERE full_at < {now} AND held_until < {now}
+        LIMIT :batch {skip locked}
+    }
+    RETURNING 1
+"""
+
+_decode_costs = msgspec.json.Decoder(dict[str, float]).decode
+
+
+class _Standing(NamedTuple):
+    allowances: dict[LimitKey, Allowance]  # of the kinds that were asked about
+    stepped: set[LimitKey]  # buckets last paid in the future, as the clock has stepped back
+    full: list[LimitKey]  # the same limits, for other tenants that are at their concurrency
+
+
+class Released(NamedTuple):
+    """A job that was claimed, and went back in line without having started."""
+
+    kind: Kind
+    seq: int
+    seconds: float  # since it was claimed
+
+
+class Limits:
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def hold(self, name: str, seconds: float, tenant: str | None = None) -> None:
+        """Start no job under a limit for a time. A hold that lasts longer is left as it is."""
+        key = name, EVERYONE if tenant is None else tenant
+        with self._db.transaction(_lock(key)) as session:
+            session.query(_HOLD, name=name, tenant=key[1], seconds=float(seconds))
+
+    def refund(self, limits: TaskLimits, jobs: Sequence[Released]) -> Notification:
+        """Give back what these jobs took of slow rates, less what has been paid off since."""
+        slow = [(job, limit) for job in jobs for limit in limits[job.kind.task] if limit.slow]
+        amounts: defaultdict[LimitKey, float] = defaultdict(float)
+        locks = (_lock(limit.key(job.kind.tenant)) for job, limit in slow)
+        with self._db.transaction(*locks) as session:
+            costs = session.mapping(_COSTS_OF, seqs=[job.seq for job in jobs])
+            for job, limit in slow:
+                cost = _decode_costs(costs.get(job.seq) or "{}").get(limit.name, 1.0)
+                paid_off = job.seconds * (limit.rate or 0.0)
+                amounts[limit.key(job.kind.tenant)] += max(0.0, cost - paid_off)
+            session.query(_REFUND, rows=[(*key, amount) for key, amount in amounts.items()])
+            session.query(_REOPEN, tenants={job.kind.tenant for job in jobs})
+            session.notification.reopened = session.notification.resync = True
+            return session.notification
+
+    def allowances(self, limits: TaskLimits, kinds: Collection[Kind]) -> dict[LimitKey, Allowance]:
+        """Say how the limits of these kinds stand."""
+        with self._db.session() as session:
+            return _read(session, limits, kinds).allowances
+
+
+def claim_within(
+    session: Session,
+    limits: TaskLimits,
+    picks: Sequence[Line],
+    claim: Callable[[list[Line]], list[Claim]],
+) -> tuple[list[Claim], dict[LimitKey, float]]:
+    """Claim as many of the picks, in order, as their limits allow.
+
+    Also return the limits that this leaves closed, and when each will open.
+    """
+    keys = {
+        kind: [limit.key(kind.tenant) for limit in limits[kind.task]]
+        for kind in dict.fromkeys(pick.kind for pick in picks)
+    }
+    with session.transaction(*(_lock(key) for each in keys.values() for key in each)):
+        allowances, stepped, full = _read(session, limits, keys)
+        lines, costs = _candidates(session, limits, picks)
+        granted, refused = _grant(picks, keys, costs, {k: copy(a) for k, a in allowances.items()})
+        claims = claim([replace(lines[kind], count=count) for kind, count in granted.items()])
+
+        paid, by_id = stepped, {kind_id(kind): kind for kind in granted}
+        for each in claims:
+            kind = by_id[each.kind_id]
+            cost = costs[kind].get(each.seq, {}) if kind in costs else {}
+            for key in keys[kind]:
+                allowances[key].take(cost.get(key[0], 1.0))
+                paid.add(key)
+        _pay(session, ((key, allowances[key]) for key in sorted(paid)))
+    opening = ((key, a.opens_at(refused.get(key, 1.0)), a.now) for key, a in allowances.items())
+    # Full tenants may be hundreds. A worker that tried them in turn would never reach a free one.
+    closed = dict.fromkeys(full if refused else (), math.inf)
+    return claims, closed | {key: at for key, at, now in opening if at > now}
+
+
+def drop_full_buckets(session: Session, batch: int) -> int:
+    """A bucket that has filled up again is as good as none."""
+    return len(session.query(_DROP_FULL, batch=batch))
+
+
+def _lock(key: LimitKey) -> str:
+    return f"limit {key}"
+
+
+def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Standing:
+    rules = {limit.key(kind.tenant): limit for kind in kinds for limit in limits.get(kind.task, ())}
+    names = {name for name, _ in rules}
+    wanted = [*{*rules, *((name, EVERYONE) for name in names)}]
+    tasks = [t for t in limits if any(n.concurrency and n.name in names for n in limits[t])]
+    counting: list[Statement] = [(_RUNNING, {"tasks": tasks})] if tasks else []
+    [(now,)], buckets, *running = session.queries(
+        [("SELECT {now}", {}), (_BUCKETS, {"rows": wanted}), *counting]
+    )
+    allowances = {key: Allowance(limit, now) for key, limit in rules.items()}
+    held: dict[str, float] = {}
+    stepped = set()
+    for name, tenant, debt, paid_at, held_until in buckets:
+        if tenant == EVERYONE:
+            held[name] = held_until
+        if allowance := allowances.get((name, tenant)):
+            allowance.refill(debt, paid_at)
+            allowance.held_until = held_until
+            if paid_at > now:
+                stepped.add((name, tenant))
+    for (name, _), allowance in allowances.items() if held else ():
+        allowance.held_until = max(allowance.held_until, held.get(name, 0.0))
+
+    room: dict[LimitKey, int] = {}
+    for task, tenant, count in chain(*running):
+        for limit in limits[task]:
+            if allowance := allowances.get(key := limit.key(tenant)):
+                allowance.running += count
+            elif limit.concurrency and limit.name in names:
+                room[key] = room.get(key, limit.concurrency) - count
+    return _Standing(allowances, stepped, [key for key in room if room[key] <= 0])
+
+
+def _candidates(
+    session: Session, limits: TaskLimits, picks: Sequence[Line]
+) -> tuple[dict[Kind, Line], dict[Kind, dict[int, Costs]]]:
+    """Return one line for each kind and, where jobs have costs, those of its first jobs by seq."""
+    lines: dict[Kind, Line] = {}
+    for pick in picks:
+        earlier = lines.get(pick.kind)
+        lines[pick.kind] = replace(pick, count=pick.count + earlier.count) if earlier else pick
+    costed = {kind_id(k): k for k in lines if any(limit.costed for limit in limits[k.task])}
+    each = [
+        (kind.tenant, id_, lines[kind].count, lines[kind].ready_at, lines[kind].seq)
+        for id_, kind in costed.items()
+    ]
+    costs: dict[Kind, dict[int, Costs]] = {kind: {} for kind in costed.values()}
+    for id_, ready_at, seq, text in sorted(session.query(_COSTS, each=each)) if each else ():
+        if not costs[kind := costed[id_]]:
+            lines[kind] = Line(kind, lines[kind].count, ready_at, seq)
+        costs[kind][seq] = _decode_costs(text) if text else {}
+    return lines, costs
+
+
+def _grant(
+    picks: Sequence[Line],
+    keys: Mapping[Kind, list[LimitKey]],
+    costs: Mapping[Kind, Mapping[int, Costs]],
+    allowances: Mapping[LimitKey, Allowance],
+) -> tuple[Counter[Kind], dict[LimitKey, float]]:
+    """Count the jobs of each kind that may start, and give the cost that each limit refused.
+
+    A limit that has refused one job refuses the rest, or cheap jobs would starve costly ones.
+    """
+    granted: Counter[Kind] = Counter()
+    refused: dict[LimitKey, float] = {}
+    ahead = defaultdict(list, {kind: list(by_seq.values()) for kind, by_seq in costs.items()})
+    for pick in picks:
+        kind, own = pick.kind, keys[pick.kind]
+        for _ in range(pick.count):
+            if kind in costs and granted[kind] == len(ahead[kind]):
+                break
+            cost = ahead[kind][granted[kind]] if kind in costs else {}
+            for key in own:
+                allowance = allowances[key]
+                if allowance.opens_at(cost.get(key[0], 1.0)) > allowance.now:
+                    refused.setdefault(key, cost.get(key[0], 1.0))
+            if not refused.keys().isdisjoint(own):
+                break
+            for key in own:
+                allowances[key].take(cost.get(key[0], 1.0))
+            granted[kind] += 1
+    return granted, refused
+
+
+def _pay(session: Session, allowances: Iterable[tuple[LimitKey, Allowance]]) -> None:
+    rows = [
+        (*key, each.debt, each.now, each.now + each.debt / each.limit.rate + 1)
+        for key, each in allowances
+        if each.limit.rate
+    ]
+    if rows:
+        session.query(_PAY, rows=rows)

@@ -1,0 +1,349 @@
+"""Which tenants have jobs waiting, and how much slot time each has had.
+
+A share is one tenant's waiting jobs of one group: a task, in one queue and lane. Workers read the
+open shares that have used least, by index, so no pick and no upkeep looks at every tenant.
+
+Whatever makes a tenant's job ready only inserts an arrival, which locks nothing. Workers turn
+arrivals into shares. Each gives its share a new version, so that a worker which has found the
+share empty cannot close it over a job that it has not seen. Versions are random: a count would
+come round again after a restore.
+"""
+
+import secrets
+import sys
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import nullcontext
+from itertools import starmap
+from typing import NamedTuple
+
+from sooner.core.kinds import Kind
+from sooner.store.engines.database import Database, Row, Session, Statement
+from sooner.store.jobs.kinds import kind_id
+from sooner.store.jobs.lines import LineHead, lines_of
+
+BATCH = 2000
+IDLE_SECONDS = 60.0  # for which an empty share is kept, so that its tenant's usage is not forgotten
+
+_GROUP = "queue, priority, task, refused_by"
+_TYPED = "tenant TEXT, group_id BIGINT, queue TEXT, priority INTEGER, task TEXT, refused_by TEXT"
+_ARRIVE = f"""
+    INSERT INTO sooner.arrival (tenant, group_id, {_GROUP}, since)
+    SELECT * FROM {{rows {_TYPED}, since FLOAT}} AS new
+"""
+HAS_ARRIVALS = "(SELECT min(id) FROM sooner.arrival) IS NOT NULL"
+HAS_OPEN = "(SELECT min(group_id) FROM sooner.share WHERE state = 'open') IS NOT NULL"
+NEXT_OPENING = "(SELECT min(until) FROM sooner.share WHERE state = 'limited')"
+_TAKE_ARRIVALS = f"""
+    DELETE FROM sooner.arrival
+    WHERE id {{in SELECT id FROM sooner.arrival ORDER BY id LIMIT :batch {{for update}}}}
+        AND {{unsynced}}
+    RETURNING tenant, group_id, {_GROUP}, since
+"""
+_OPEN = f"""
+    INSERT INTO sooner.share (tenant, group_id, {_GROUP}, since, version, used)
+    SELECT new.*, CAST(:version AS BIGINT), coalesce((
+        SELECT max(used) FROM sooner.share
+        WHERE tenant = new.tenant AND queue = new.queue AND priority = new.priority
+    ), 0)
+    FROM {{rows {_TYPED}, since FLOAT}} AS new WHERE TRUE
+    ON CONFLICT (tenant, group_id) DO UPDATE SET version = excluded.version,
+        since = CASE share.state WHEN 'idle' THEN excluded.since ELSE share.since END,
+        state = CASE share.state WHEN 'idle' THEN 'open' ELSE share.state END
+"""
+_GROUPS = f"""
+    WITH RECURSIVE found (id) AS (
+        SELECT (SELECT min(group_id) FROM sooner.share WHERE state = 'open')
+        UNION ALL
+        SELECT (SELECT min(group_id) FROM sooner.share WHERE state = 'open' AND group_id > id)
+        FROM found WHERE id IS NOT NULL
+    )
+    SELECT {_GROUP} FROM sooner.share WHERE {{address}} {{in
+        SELECT (
+            SELECT {{address}} FROM sooner.share WHERE state = 'open' AND group_id = id
+            ORDER BY used, since LIMIT 1
+        ) FROM found
+    }}
+"""
+_LEAST_SERVED = """
+    {each group_id BIGINT, count INTEGER |
+        SELECT used, since, tenant, group_id, version,
+            coalesce((SELECT weight FROM sooner.tenant WHERE name = share.tenant), 1)
+        FROM sooner.share WHERE state = 'open' AND group_id = each.group_id
+        ORDER BY used, since LIMIT each.count
+    }
+"""
+_CHARGE = """
+    UPDATE sooner.share
+    SET used = CASE WHEN used > charge.raised THEN used ELSE charge.raised END
+        + charge.seconds / coalesce((SELECT weight FROM sooner.tenant WHERE name = share.tenant), 1)
+    FROM {rows tenant TEXT, priority INTEGER, raised FLOAT, seconds FLOAT} AS charge
+    WHERE share.tenant {is charge.tenant} AND share.priority = charge.priority
+        AND (:everywhere OR queue {in :queues TEXT}) AND {unsynced}
+"""
+_ADD_LANES = """
+    INSERT INTO sooner.lane (queues, priority, floor, untenanted)
+    SELECT :queues, new.* FROM {rows priority INTEGER, floor FLOAT, untenanted FLOAT} AS new
+    WHERE {unsynced} ON CONFLICT (queues, priority) DO NOTHING
+"""
+_MOVE_LANES = """
+    UPDATE sooner.lane
+    SET floor = CASE WHEN floor > moved.reached THEN floor ELSE moved.reached END,
+        untenanted = CASE WHEN untenanted > raised THEN untenanted ELSE raised END + amount
+    FROM {rows priority INTEGER, reached FLOAT, raised FLOAT, amount FLOAT} AS moved
+    WHERE queues = :queues AND lane.priority = moved.priority AND {unsynced}
+"""
+_LANES = "SELECT priority, floor, untenanted FROM sooner.lane WHERE queues = :queues"
+_FLOORS = "SELECT queues, priority, floor FROM sooner.lane"
+_CLOSE = """
+    UPDATE sooner.share SET state = closed.state, until = closed.until
+    FROM {rows tenant TEXT, group_id BIGINT, version BIGINT, state TEXT, until FLOAT} AS closed
+    WHERE share.tenant {is closed.tenant} AND share.group_id = closed.group_id
+        AND (share.version = closed.version OR closed.state = 'limited') AND {unsynced}
+"""
+_DUE = """
+    SELECT {address} FROM sooner.share WHERE %s AND until <= :until
+    ORDER BY until LIMIT :batch {skip locked}
+"""
+_LIMITED = "state = 'limited' AND (:every_task OR task {in :tasks TEXT})"
+_REOPEN = f"""
+    UPDATE sooner.share SET state = 'open'
+    WHERE {{unsynced}} AND {{address}} {{in {_DUE % _LIMITED}}} RETURNING 1
+"""
+_DROP_IDLE = f"""
+    DELETE FROM sooner.share WHERE {{address}} {{in {_DUE % "state = 'idle'"}}}
+    RETURNING tenant, group_id
+"""
+_PAUSED = "SELECT name FROM sooner.hold WHERE scope = 'tenant' AND until IS NULL"
+_LIMITED_GROUPS = f"""
+    SELECT {_GROUP}
+    FROM (SELECT DISTINCT group_id, {_GROUP} FROM sooner.share WHERE state = 'limited') AS found
+    WHERE EXISTS (
+        SELECT 1 FROM sooner.share
+        WHERE state = 'limited' AND group_id = found.group_id AND tenant NOT IN ({_PAUSED})
+            AND (
+                SELECT seq FROM sooner.job WHERE state = 'ready' AND tenant = share.tenant
+                    AND task = share.task AND queue = share.queue LIMIT 1
+            ) IS NOT NULL
+    )
+"""
+# Virtual time that was run up at a small weight would keep the tenant waiting long after a rise.
+_RESET_USED = """
+    UPDATE sooner.share SET used = 0 WHERE tenant = :name
+        AND :weight > coalesce((SELECT weight FROM sooner.tenant WHERE name = :name), 1)
+"""
+_SET_WEIGHT = """
+    INSERT INTO sooner.tenant VALUES (:name, :weight)
+    ON CONFLICT (name) DO UPDATE SET weight = excluded.weight
+"""
+
+
+class Share(NamedTuple):
+    used: float  # the tenant's virtual time: slot seconds over its weight
+    since: float
+    tenant: str
+    group_id: int
+    version: int
+    weight: float
+
+
+class Charge(NamedTuple):
+    tenant: str
+    priority: int
+    least: float  # its virtual time is first raised to this
+    seconds: float
+
+
+class Usage(NamedTuple):
+    charges: Collection[Charge]
+    floors: Mapping[int, float]  # that each lane has reached
+
+
+class Closing(NamedTuple):
+    tenant: str
+    group_id: int
+    version: int
+    state: str  # 'idle' if it has nothing that may run, or 'limited'
+    until: float
+
+
+class LaneAccount(NamedTuple):
+    floor: float = 0.0  # the virtual time that a tenant is raised to when it begins to wait
+    untenanted: float = 0.0  # the virtual time of the jobs that name no tenant
+
+
+def group_of(kind: Kind) -> Kind:
+    return _group(kind.queue, kind.priority, kind.task, kind.refused_by)
+
+
+def announce(session: Session, waiting: Iterable[tuple[str, Kind, float]]) -> None:
+    """Tell workers of jobs, by state, kind and time. Call it in the transaction that moves them."""
+    arrivals: dict[tuple[str, Kind], float] = {}
+    for state, kind, ready_at in waiting:
+        session.notification.add_waiting(state, kind, ready_at)
+        if kind.tenant and state == "ready":
+            arrivals.setdefault((kind.tenant, group_of(kind)), ready_at)
+    if arrivals:
+        rows = [
+            (tenant, kind_id(group), *group[:3], group.refused_by, since)
+            for (tenant, group), since in arrivals.items()
+        ]
+        session.query(_ARRIVE, rows=rows)
+
+
+def take_arrivals(session: Session) -> int:
+    """Open the shares of a batch of arrivals, and count those."""
+    if not session.value(f"SELECT {HAS_ARRIVALS}"):
+        return 0
+    with session.group(durable=False), session.transaction():
+        if arrivals := session.query(_TAKE_ARRIVALS, batch=BATCH):
+            earliest = {row[:2]: row for row in sorted(arrivals, reverse=True)}
+            session.query(_OPEN, rows=sorted(earliest.values()), version=secrets.randbits(52))
+    return len(arrivals)
+
+
+def open_groups(session: Session) -> list[Kind]:
+    return list(starmap(_group, session.query(_GROUPS)))
+
+
+def reopen(session: Session, until: float, tasks: Collection[str] | None = None) -> int:
+    """Open a batch of the shares whose limits were to open by then, and count them."""
+    which = {"every_task": tasks is None, "tasks": list(tasks or ())}
+    return len(session.query(_REOPEN, until=until, batch=BATCH, **which))
+
+
+def drop_idle(session: Session, batch: int) -> int:
+    """Delete shares that have been idle for long. One that has jobs after all arrives anew."""
+    with session.transaction():
+        dropped = session.query(_DROP_IDLE, until=session.now(), batch=batch)
+        _announce_waiting(session, dropped)
+    return len(dropped)
+
+
+def _announce_waiting(session: Session, shares: Collection[Row]) -> None:
+    """Of these tenants and groups, announce those that have ready jobs and are not paused."""
+    wanted, found = set(shares), {}
+    for kind, head in lines_of(session, {row[0] for row in wanted}).items() if wanted else ():
+        if (share := (kind.tenant, kind_id(group_of(kind)))) in wanted:
+            found[share] = ("ready", kind, head.ready_at)
+    if found:
+        sql = _PAUSED + " AND name {in :names TEXT}"
+        paused = set(session.column(sql, names=[tenant for tenant, _ in found]))
+        announce(session, (each for (tenant, _), each in found.items() if tenant not in paused))
+
+
+class Shares:
+    """Workers that serve the same queues keep one account of each lane."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
+
+    def set_weight(self, tenant: str, weight: float) -> None:
+        with self._db.session() as session:
+            session.query(_RESET_USED, name=tenant, weight=float(weight))
+            if weight == 1:
+                session.query("DELETE FROM sooner.tenant WHERE name = :name", name=tenant)
+            else:
+                session.query(_SET_WEIGHT, name=tenant, weight=float(weight))
+
+    def weights(self, tenants: Collection[str]) -> dict[str, float]:
+        """Return the weights of those tenants whose weight is not 1."""
+        sql = "SELECT name, weight FROM sooner.tenant WHERE name {in :names TEXT}"
+        with self._db.session() as session:
+            return session.mapping(sql, names=list(tenants))
+
+    def open_groups(self, batches: int) -> list[Kind]:
+        """Take in some batches of arrivals, and return the groups that have open shares."""
+        with self._db.session() as session:
+            for _ in range(batches):
+                if take_arrivals(session) < BATCH:
+                    break
+            return open_groups(session)
+
+    def limited_groups(self) -> list[Kind]:
+        """Return the groups in which some tenant's job waits only for its limit to open."""
+        with self._db.session() as session:
+            return list(starmap(_group, session.query(_LIMITED_GROUPS)))
+
+    def level(self, queues: Collection[str]) -> None:
+        """Bring the floors of all workers that share a queue with these up to the highest.
+
+        They charge the same shares, and under a lower floor those would wait for every newcomer.
+        """
+        with self._db.session() as session:
+            pools, floors = {_pool_of(queues)}, dict[int, float]()
+            for pool, lane, floor in session.query(_FLOORS):
+                if not (pool and queues) or not {*pool.split("\t")}.isdisjoint(queues):
+                    pools.add(pool)
+                    floors[lane] = max(floor, floors.get(lane, 0.0))
+            rows = [(lane, floors[lane], 0, 0) for lane in sorted(floors)]
+            for pool in pools if rows else ():
+                session.query(_ADD_LANES, queues=pool, rows=[row[:3] for row in rows])
+                session.query(_MOVE_LANES, queues=pool, rows=rows)
+
+    def reopen_all(self, tasks: Collection[str] | None) -> None:
+        """Forget when limits were to open, as they or the clock have changed."""
+        with self._db.session() as session:
+            while reopen(session, sys.float_info.max, tasks) == BATCH:
+                pass
+
+    def least_served(self, groups: Collection[int], count: int) -> list[Share]:
+        """Return the first `count` open shares of each group, all in order."""
+        with self._db.session() as session:
+            rows = session.query(_LEAST_SERVED, each=[(group, count) for group in groups])
+        return list(starmap(Share, sorted(rows)))
+
+    def window(
+        self,
+        groups: Collection[Kind],
+        count: int,
+        queues: Collection[str],
+        usage: Usage | None,
+    ) -> tuple[list[Share], dict[int, LaneAccount]]:
+        """Charge the usage. Then return what `least_served` would, and the lanes' accounts."""
+        key, each = _pool_of(queues), [(kind_id(group), count) for group in groups]
+        reads: list[Statement] = [(_LEAST_SERVED, {"each": each}), (_LANES, {"queues": key})]
+        with self._db.session() as session:
+            with session.group(durable=False) if usage else nullcontext():
+                *_, shares, lanes = session.queries(_charging(queues, usage) + reads)
+            found = {row[0]: LaneAccount(*row[1:]) for row in lanes}
+            if new := sorted({group.priority for group in groups} - found.keys()):
+                session.query(_ADD_LANES, queues=key, rows=[(lane, 0, 0) for lane in new])
+        return list(starmap(Share, sorted(shares))), dict.fromkeys(new, LaneAccount()) | found
+
+    def lines(self, tenants: Collection[str]) -> dict[Kind, LineHead]:
+        with self._db.session() as session:
+            return lines_of(session, tenants)
+
+    def charge(self, queues: Collection[str], usage: Usage) -> None:
+        """Add to tenants' virtual times in these queues, or in all, and raise the lanes' floors."""
+        with self._db.session() as session, session.group(durable=False):
+            session.queries(_charging(queues, usage))
+
+    def close(self, closings: Collection[Closing]) -> None:
+        """The idle ones are checked: a crash may undo claims, and a pause may just have ended."""
+        with self._db.session() as session, session.group(durable=False):
+            session.query(_CLOSE, rows=sorted(closings))
+            _announce_waiting(session, [each[:2] for each in closings if each.state == "idle"])
+            if times := [each.until for each in closings if each.state == "limited"]:
+                session.notification.add_due(min(times))
+
+
+def _charging(queues: Collection[str], usage: Usage | None) -> list[Statement]:
+    if usage is None:
+        return []
+    charges, floors = usage
+    own = {each.priority: each[2:] for each in charges if not each.tenant}
+    lanes = [(lane, floors[lane], *own.get(lane, (0, 0))) for lane in sorted(floors)]
+    named = sorted(each for each in charges if each.tenant)
+    return [
+        (_CHARGE, {"rows": named, "everywhere": not queues, "queues": list(queues)}),
+        (_MOVE_LANES, {"queues": _pool_of(queues), "rows": lanes}),
+    ]
+
+
+def _group(queue: str, priority: int, task: str, refused_by: str) -> Kind:
+    return Kind(queue, priority, task, refused_by=refused_by)
+
+
+def _pool_of(queues: Collection[str]) -> str:
+    return "\t".join(sorted(queues))

@@ -1,0 +1,170 @@
+"""Numbers, spans and dates as people and spreadsheets write them. What is ambiguous is refused."""
+
+import math
+import re
+from array import array
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import numpy as np
+
+from sooner.errors import InvalidInput
+from sooner.traces.formats.layout import UNIT_WORDS, UNITS
+from sooner.traces.trace import Floats
+
+_GROUPING = {".": ",", ",": "."}
+_NUMBERS = {
+    mark: re.compile(rf"[-+]?([1-9]\d?\d?([{group}\s']\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?")
+    for mark, group in _GROUPING.items()
+}
+
+_WITH_UNIT = re.compile(r"([^a-z]*\d)\s?([^\W\d]+)", re.IGNORECASE)
+_INTERVAL = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
+
+_MOMENT = re.compile(
+    r"(?P<day>.{6,30}?),?(?:[T\s]\s?(?P<hour>[01]?\d|2[0-3]):(?P<minute>[0-5]\d)"
+    r"(?::(?P<second>[0-6]\d(?:[.,]\d+)?))?\s?(?P<half>[AP]M)?\s?"
+    r"(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<zone_hours>\d\d):?(?P<zone_minutes>\d\d)?(?: [A-Z]+)?)?)?",
+    re.IGNORECASE,
+)
+_DAY_PATTERNS = (
+    *("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y"),
+    *("%d %b %y", "%a %d %b %Y"),
+)
+_YEAR_FIRST = "%y %m %d"  # rare, and most dates with a short year would fit it
+_ORDERED_DAY_PATTERNS = {
+    "dmy": ("%d %m %Y", "%d %m %y"),
+    "mdy": ("%m %d %Y", "%m %d %y"),
+    "ymd": (_YEAR_FIRST,),
+}
+
+
+class Numbers:
+    """Reads a file's numbers, all with one decimal mark: the given one, or that of a sample."""
+
+    def __init__(self, sample: Iterable[str], mark: str | None, doubt_points: bool = False) -> None:
+        """With `doubt_points`, 1.250 is as ambiguous as 1,250 until something settles the mark."""
+        self._mark = mark or _decimal_mark([split_unit(cell)[0] for cell in sample])
+        self._doubted = "" if self._mark else ",." if doubt_points else ","
+        self._plain = self._mark != "," and "." not in self._doubted
+
+    def __call__(self, cell: str, name: str) -> float:
+        try:
+            value = float(cell) if self._plain else self._normalized(cell, name)
+        except ValueError:
+            value = self._normalized(cell, name)
+        if not math.isfinite(value):
+            raise InvalidInput(f"{name} must be a finite number, got {excerpt(cell)}")
+        return value
+
+    def _normalized(self, cell: str, name: str) -> float:
+        mark, text = self._mark or ".", cell.strip().replace("\N{MINUS SIGN}", "-")
+        if any(doubted in text for doubted in self._doubted) and is_number(text):
+            raise InvalidInput(
+                f"the mark in {name} {excerpt(cell)} may be for decimals or for thousands: "
+                "give --decimal , or --decimal ."
+            )
+        if _NUMBERS[mark].fullmatch(text):
+            with suppress(ValueError):
+                return float(re.sub(rf"[{_GROUPING[mark]}\s']", "", text).replace(mark, "."))
+        hint = f" where other numbers have {mark!r} for decimals" if is_number(text) else ""
+        raise InvalidInput(f"{name} must be a plain number, got {excerpt(cell)}{hint}")
+
+
+def _decimal_mark(sample: list[str]) -> str | None:
+    """The mark of the first number that reads in only one way."""
+    for cell in sample:
+        fitting = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
+        if len(fitting) == 1:
+            return fitting[0]
+    return None
+
+
+def is_number(cell: str) -> bool:
+    return any(map(str.isdigit, cell)) and any(p.fullmatch(cell) for p in _NUMBERS.values())
+
+
+def split_unit(cell: str) -> tuple[str, str | None]:
+    match = _WITH_UNIT.fullmatch(cell.strip())
+    unit = UNIT_WORDS.get(match[2].casefold()) if match else None
+    return match[1] if match and unit else cell.strip(), unit
+
+
+def is_span(cell: str) -> bool:
+    return bool(split_unit(cell)[1] or _INTERVAL.fullmatch(cell.strip()))
+
+
+def span(number: Numbers, cell: str, name: str) -> float:
+    """The seconds in a cell that has its own unit: `35 ms`, or SQL's and Python's `0:01:02.5`."""
+    if match := _INTERVAL.fullmatch(cell.strip()):
+        days, hours, minutes, seconds = (float(n.replace(",", ".")) for n in match.groups("0"))
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    amount, unit = split_unit(cell)
+    if unit is None:
+        raise InvalidInput(f"{name} must be a time such as 35 ms or 0:01:02, got {excerpt(cell)}")
+    return number(amount, name) * UNITS[unit]
+
+
+class Dates:
+    """Reads a column of dates. Only the whole column can tell whether 03/04 is in March, so a
+    cell gives its time of day at once, and `days` gives the rest at the end. No zone means UTC.
+    """
+
+    def __init__(self, order: str | None) -> None:
+        self._patterns = list(_DAY_PATTERNS)
+        for name in [order] if order else ["dmy", "mdy"]:
+            self._patterns += _ORDERED_DAY_PATTERNS[name]
+        self._order = order
+        self._days: dict[str, int] = {}
+        self._day_ids = array("q")
+
+    def __call__(self, cell: str, name: str) -> float:
+        match = _MOMENT.fullmatch(cell.strip())
+        if not match or not (match["day"] in self._days or self._admit(match["day"])):
+            like = "a date like those above" if self._days else "a number or a date"
+            raise InvalidInput(
+                f"{name} must be {like}, such as 2025-01-31 14:30:05, got {excerpt(cell)}"
+            )
+        day, hour, minute, second, half, sign, zone_hours, zone_minutes = match.groups("0")
+        self._day_ids.append(self._days[day])
+        hours = int(hour) if half == "0" else int(hour) % 12 + 12 * (half[0] in "Pp")
+        zone = (int(zone_hours) * 60 + int(zone_minutes)) * (-1 if sign == "-" else 1)
+        return (hours * 60 + int(minute) - zone) * 60 + float(second.replace(",", "."))
+
+    def days(self) -> Floats:
+        """The start of each cell's day, in seconds since the epoch."""
+        for day in self._days:
+            if len({_midnight(day, pattern) for pattern in self._patterns}) > 1:
+                raise InvalidInput(
+                    f"the date {day!r} may have its day or its month first: "
+                    "give --date-order dmy, mdy or ymd"
+                )
+        starts, year_first = (
+            np.array([_midnight(day, pattern) for day in self._days], np.float64)
+            for pattern in (self._patterns[0], _YEAR_FIRST)
+        )
+        if not self._order and np.ptp(year_first) < np.ptp(starts) / 2:
+            raise InvalidInput(
+                f"the date {next(iter(self._days))!r} may have its year first: "
+                "give --date-order ymd, dmy or mdy"
+            )
+        return np.take(starts, self._day_ids)
+
+    def _admit(self, day: str) -> bool:
+        self._patterns = [p for p in self._patterns if _midnight(day, p) is not None]
+        if self._patterns:
+            self._days[day] = len(self._days)
+        return bool(self._patterns)
+
+
+def _midnight(day: str, pattern: str) -> float | None:
+    words = " ".join(re.findall(r"\w+", day))
+    try:
+        return datetime.strptime(words, pattern).replace(tzinfo=UTC).timestamp()
+    except ValueError:
+        return None
+
+
+def excerpt(text: str, length: int = 60) -> str:
+    return repr(text[:length]) + "..." * (len(text) > length) if text.strip() else "nothing"

@@ -1,0 +1,1 @@
+"""The temporary store, workers and tasks that a replay runs on."""

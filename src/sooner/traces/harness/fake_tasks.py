@@ -1,0 +1,71 @@
+"""Fake tasks for a replay: each sleeps, or burns CPU, for the time in its arguments."""
+
+import hashlib
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sooner.client.app import App
+from sooner.client.task import Enqueuer, Task
+from sooner.scheduling.auto.arguments import parse
+
+MOST_TASKS = 1000  # one for each key; any further keys become labels of one last task
+# The learner must not see the run time: it skips a key that is no name, and the width is fixed.
+_SECONDS = "#seconds"
+_BLOCK = bytes(32 << 10)
+_MOST_OWED = 0.001  # seconds of oversleep that later sleeps make up for; more must show
+_thread = threading.local()
+
+
+def fake_task(seconds: float, size: float | None, cpu: bool) -> None:
+    (_burn if cpu else _sleep)(seconds)
+
+
+def fake_auto_task(args: dict[str, Any], hidden: dict[str, str], cpu: bool) -> None:
+    fake_task(float(hidden[_SECONDS]), None, cpu)
+
+
+def _sleep(seconds: float) -> None:
+    """A timer always fires a little late, so each sleep makes up for the one before."""
+    due = time.monotonic() + seconds - getattr(_thread, "owed", 0.0)
+    time.sleep(max(0.0, due - time.monotonic()))
+    _thread.owed = min(time.monotonic() - due, _MOST_OWED)
+
+
+def _burn(seconds: float) -> None:
+    """Use so much CPU time. Hashing lets go of the GIL, so threads compete for the cores."""
+    due = time.thread_time() + seconds
+    while time.thread_time() < due:
+        hashlib.sha256(_BLOCK)
+
+
+class FakeTasks(NamedTuple):
+    app: App
+    tasks: Sequence[Task[..., None]]
+    auto_tasks: Sequence[Task[..., None]]  # for jobs with arguments
+
+    def line(
+        self, key_id: int, priority: int, auto: bool, tenant: str | None = None
+    ) -> Enqueuer[..., None]:
+        task = (self.auto_tasks if auto else self.tasks)[min(key_id, MOST_TASKS)]
+        line = task.using(priority=priority, tenant=tenant)
+        return line if key_id < MOST_TASKS else line.using(label=str(key_id))
+
+
+def fake_call(seconds: float, size: float | None, args: str, cpu: bool) -> tuple[Any, ...]:
+    return (parse(args), {_SECONDS: f"{seconds:.9e}"}, cpu) if args else (seconds, size, cpu)
+
+
+def fake_tasks(url: str, keys: int, auto: bool) -> FakeTasks:
+    """Tasks are named by number, since a trace's key may not be a valid name."""
+    app = App(url, keep_jobs=2**31 - 1)  # results are read from the history
+    tasks = [
+        app.task(name=f"key{number}", retries=0, size=lambda seconds, size, cpu: size)(fake_task)
+        for number in range(min(keys, MOST_TASKS + 1))
+    ]
+    auto_tasks = [
+        app.task(name=f"auto{number}", retries=0, size="auto")(fake_auto_task)
+        for number in range(len(tasks) if auto else 0)
+    ]
+    return FakeTasks(app, tasks, auto_tasks)

@@ -1,0 +1,123 @@
+"""What a replay runs on: a temporary store and real workers, all removed afterwards."""
+
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import psutil
+
+from sooner.errors import InvalidInput, SoonerError
+from sooner.scheduling.policies import Settings
+from sooner.store import create_temporary, database_at
+from sooner.traces.harness.fake_tasks import FakeTasks, fake_tasks
+
+_START_SECONDS = 120.0
+
+
+class Harness(NamedTuple):
+    tasks: FakeTasks
+    folder: Path
+    workers: list[subprocess.Popen[bytes]]
+
+    def started(self) -> int:
+        """How many processes have become ready to run jobs: one for each worker, if none dies."""
+        return len(list(self.folder.glob("ready-*")))
+
+    def check(self) -> None:
+        replaced = self.started() > len(self.workers)
+        if replaced or any(worker.poll() is not None for worker in self.workers):
+            raise self.failure("a worker of the replay stopped")
+
+    def failure(self, what: str) -> SoonerError:
+        log = (self.folder / "workers.log").read_text("utf-8", "replace").splitlines()
+        return SoonerError("\n".join([f"{what}. The workers' log ends:", *log[-10:]]))
+
+
+@contextmanager
+def harness(
+    slots: list[int], keys: int, settings: Settings, server: str | None, auto: bool
+) -> Iterator[Harness]:
+    """Start a worker for each of `slots`, on a SQLite file or else on a PostgreSQL `server`."""
+    with ExitStack() as stack:
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="sooner-replay-")))
+        url = stack.enter_context(_schema(server)) if server else str(folder / "replay.db")
+        tasks = fake_tasks(url, keys, auto)
+        stack.callback(tasks.app.close)
+        create_temporary(url)
+        # Unlike argv, the environment is not in `ps`.
+        env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": f"{keys} {auto:d}"}
+        workers = [stack.enter_context(_worker(env, count, settings, folder)) for count in slots]
+        ready, deadline = Harness(tasks, folder, workers), time.monotonic() + _START_SECONDS
+        while ready.started() < len(workers):
+            ready.check()
+            if time.monotonic() > deadline:
+                raise ready.failure(f"the replay's workers did not start in {_START_SECONDS:g} s")
+            time.sleep(0.02)
+        yield ready
+
+
+def is_server(url: str) -> bool:
+    return url.startswith("postgres") and "://" in url
+
+
+@contextmanager
+def _schema(server: str) -> Iterator[str]:
+    """A URL for a new schema on the server. It overrides any schema that `server` names."""
+    if not is_server(server):
+        raise InvalidInput("a replay runs on a temporary SQLite file, or on a postgresql:// URL")
+    schema = f"sooner_replay_{secrets.token_hex(8)}"
+    url = f"{server}{'&' if '?' in server else '?'}schema={schema}"
+    with closing(database_at(url)) as database:
+        with database.session() as session:
+            session.query(f"CREATE SCHEMA {schema}")
+        try:
+            yield url
+        finally:
+            with database.session() as session:
+                session.query(f"DROP SCHEMA {schema} CASCADE")
+
+
+@contextmanager
+def _worker(
+    env: dict[str, str], slots: int, settings: Settings, folder: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    options = {
+        "slots": slots,
+        "policy": settings.policy,
+        "lane-share": settings.lane_share,
+        "weights": ":".join(map(str, settings.weights)),
+        "aging": settings.aging_seconds,
+    }
+    command = [sys.executable, "-m", "sooner", "worker", "sooner.traces.harness.app:app"]
+    command += [f"--{name}={value}" for name, value in options.items()]
+    with (folder / "workers.log").open("ab") as log:
+        worker = subprocess.Popen(
+            command,
+            cwd=folder,
+            env={**os.environ, **env},
+            stdin=subprocess.PIPE,  # the worker exits when this pipe closes
+            stdout=log,
+            stderr=log,
+        )
+    with worker:
+        try:
+            yield worker
+        finally:
+            _kill(worker)
+
+
+def _kill(worker: subprocess.Popen[bytes]) -> None:
+    """Kill without draining, since the store is about to be deleted."""
+    children = psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else []
+    worker.kill()
+    worker.wait()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()

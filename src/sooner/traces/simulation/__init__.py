@@ -1,0 +1,1 @@
+"""Running the live policy code over a trace, on a virtual clock."""

@@ -1,0 +1,48 @@
+"""`size="auto"` in a simulation: what producers and the learning worker do, without a store."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from sooner.core.kinds import Kind
+from sooner.scheduling.auto.arguments import read_all, reader
+from sooner.scheduling.auto.learner import FEWEST, Learner
+from sooner.scheduling.auto.recipe import Recipe
+from sooner.scheduling.estimator import Estimator
+
+MOST_LEARNERS = 200  # each takes a megabyte or so; further tasks get no hints
+
+
+class Hinter:
+    def __init__(self, kinds: Sequence[Kind], args: Sequence[str]) -> None:
+        """`args` holds each job's arguments as a JSON object, or "" to leave its kind alone."""
+        self._kinds, self._args = kinds, args
+        tasks = Counter(kind.task for kind, text in zip(kinds, args, strict=True) if text)
+        self._learners = {
+            task: Learner(Recipe(), seed=0)
+            for task, jobs in tasks.most_common(MOST_LEARNERS)
+            if jobs >= FEWEST
+        }
+
+    @property
+    def recipes(self) -> dict[str, Recipe]:
+        return {task: learner.recipe for task, learner in self._learners.items()}
+
+    def kind(self, row: int) -> Kind:
+        """A job's kind, by its task's present recipe."""
+        kind = self._kinds[row]
+        if not self._args[row] or (learner := self._learners.get(kind.task)) is None:
+            return kind
+        return learner.recipe.hinted(kind, reader(self._args[row]))
+
+    def learn(self, row: int, seconds: float, estimator: Estimator) -> bool:
+        """Take in a finished job. Return True if its task has a new recipe."""
+        kind = self._kinds[row]
+        if not self._args[row] or (learner := self._learners.get(kind.task)) is None:
+            return False
+        learner.add(kind, read_all(self._args[row]), seconds, row)
+        if not learner.due or (histories := learner.review()) is None:
+            return False
+        estimator.unshared()  # so that these replace what an old recipe left under the same labels
+        for each, history in histories.items():
+            estimator.load(each, history)
+        return True

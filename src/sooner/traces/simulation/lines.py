@@ -1,0 +1,55 @@
+"""A simulation's waiting jobs, in a line for each kind."""
+
+import math
+from array import array
+from collections.abc import Sequence
+from heapq import heappop, heappush
+
+from sooner.core.kinds import Kind
+from sooner.scheduling.policy import Policy, Run
+
+
+class Lines:
+    """Holds jobs by their row, which is their order of arrival, and shows a policy the heads."""
+
+    def __init__(self, policy: Policy, arrivals: Sequence[float]) -> None:
+        self._policy = policy
+        self._ready = _strictly_increasing(arrivals)
+        self.rows: dict[Kind, list[int]] = {}  # heaps, since a job that gave way keeps its age
+
+    def add(self, kind: Kind, row: int) -> None:
+        line = self.rows.setdefault(kind, [])
+        heappush(line, row)
+        if line[0] == row:
+            self._policy.set_head(kind, self._ready[row])
+
+    def take(self, now: float) -> tuple[int, Run]:
+        """Remove the job that the policy picks."""
+        kind = self._policy.pick(now)
+        assert kind is not None
+        line = self.rows[kind]
+        row = heappop(line)
+        if not line:
+            del self.rows[kind]
+        mark = self._policy.take(kind, 1, self._ready[line[0]] if line else None, now)
+        return row, Run(kind, self._ready[row], now, mark)
+
+    def remove(self, task: str) -> list[int]:
+        """Remove all jobs of a task, and return them in order."""
+        rows = []
+        for kind in [kind for kind in self.rows if kind.task == task]:
+            rows += self.rows.pop(kind)
+            self._policy.set_head(kind, None)
+        return sorted(rows)
+
+
+def _strictly_increasing(arrivals: Sequence[float]) -> Sequence[float]:
+    """Part equal arrivals by the least step, so that a policy sees them in row order."""
+    ready = array("d", arrivals)
+    previous = -math.inf
+    for row, arrival in enumerate(ready):
+        if arrival > previous:
+            previous = arrival
+        else:
+            previous = ready[row] = math.nextafter(previous, math.inf)
+    return ready

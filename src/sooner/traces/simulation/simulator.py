@@ -1,0 +1,152 @@
+"""Run the live policy objects over a trace, on a virtual clock."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from heapq import heappop, heappush, heapreplace
+
+from sooner.core.kinds import Kind
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.policies import Settings, make_policy
+from sooner.scheduling.policy import Policy, Run
+from sooner.scheduling.yielding import gives_way
+from sooner.traces.simulation.fleet import Fleet, split_slots
+from sooner.traces.simulation.hinter import Hinter
+from sooner.traces.simulation.lines import Lines
+from sooner.traces.simulation.steps import StepDurations
+
+PROGRESS_EVERY = 10_000
+
+
+def simulate(
+    arrivals: Sequence[float],
+    durations: Sequence[float],
+    kinds: Sequence[Kind],
+    slots: int,
+    settings: Settings,
+    progress: Callable[[int], None] | None = None,
+    *,
+    workers: int | Sequence[int] = 1,
+    weights: Mapping[str, float] | None = None,
+    hinter: Hinter | None = None,
+    steps: StepDurations | None = None,
+) -> list[float]:
+    """Return each job's start time. Times are seconds, and `arrivals` is sorted.
+
+    `progress` is called now and then with the number of jobs started so far. `workers` is how
+    many split the slots, or the slots of each. `weights` are those of tenants. A `hinter` gives
+    each job its kind as it arrives, and again if its task gets a new recipe while it waits. With
+    `steps`, jobs give way at checkpoints, and it is left holding how long each was paused.
+    """
+    shares = split_slots(slots, workers) if isinstance(workers, int) else workers
+    if settings.policy == "oracle":
+        return _oracle(arrivals, durations, kinds, slots, progress)
+    estimator = Estimator()
+    policy = _policy(settings, estimator, shares, weights or {}, kinds)
+    total = len(arrivals)
+    lines = Lines(policy, arrivals)
+    waiting = lines.rows
+    kind_of = hinter.kind if hinter else kinds.__getitem__
+    starts = [0.0] * total
+    running: list[tuple[float, int, Run]] = []  # by when each ends, or reaches a checkpoint
+    checkpoints: list[tuple[int, Run]] = []  # those reached at this instant
+    paused: dict[int, Run] = {}
+    arrived = started = 0
+    now = -math.inf
+
+    def stop(row: int, run: Run, at: float) -> None:
+        policy.stopped(run, at, at - run.started_at)
+        estimator.stopped(run)
+        seconds = durations[row]
+        estimator.learn(run.kind, (seconds,))
+        if hinter and hinter.learn(row, seconds, estimator):
+            for each in lines.remove(run.kind.task):
+                lines.add(paused[each].kind if each in paused else kind_of(each), each)
+
+    while waiting or arrived < total:
+        if len(running) == slots:
+            now = running[0][0]
+        elif not waiting and arrivals[arrived] > now:
+            now = arrivals[arrived]
+        while running and running[0][0] <= now:
+            at, row, run = heappop(running)
+            if not steps or not steps.left[row]:
+                stop(row, run, at)
+            elif at < now:
+                heappush(running, (steps.begin(row, at), row, run))
+            else:
+                checkpoints.append((row, run))
+        while arrived < total and arrivals[arrived] <= now:
+            lines.add(kind_of(arrived), arrived)
+            arrived += 1
+        while steps and checkpoints:
+            full = len(running) + len(checkpoints) == slots
+            row, run = checkpoints.pop()
+            if full and waiting and gives_way(policy, estimator, run, now):
+                policy.stopped(run, now, now - run.started_at)
+                estimator.stopped(run)
+                paused[row], steps.yielded_at[row] = run.rest(now), now
+                estimator.paused(paused[row])
+                lines.add(run.kind, row)
+            else:
+                heappush(running, (steps.begin(row, now), row, run))
+        if waiting and len(running) < slots:
+            row, run = lines.take(now)
+            estimator.started(run)
+            policy.started(run)
+            if row in paused:
+                run.earlier = paused.pop(row).earlier
+            else:
+                starts[row] = now
+                started += 1
+                if progress and not started % PROGRESS_EVERY:
+                    progress(started)
+            heappush(running, (steps.begin(row, now) if steps else now + durations[row], row, run))
+
+    if progress:
+        progress(total)
+    return starts
+
+
+def _policy(
+    settings: Settings,
+    estimator: Estimator,
+    slots: Sequence[int],
+    weights: Mapping[str, float],
+    kinds: Sequence[Kind],
+) -> Policy:
+    if len(slots) > 1:
+        return Fleet([make_policy(settings, estimator) for _ in slots], slots, weights)
+    policy = make_policy(settings, estimator)
+    for priority in {kind.priority for kind in kinds} if weights else ():
+        for tenant, weight in weights.items():
+            policy.set_account(priority, tenant, weight)
+    return policy
+
+
+def _oracle(
+    arrivals: Sequence[float],
+    durations: Sequence[float],
+    kinds: Sequence[Kind],
+    slots: int,
+    progress: Callable[[int], None] | None,
+) -> list[float]:
+    """Shortest job first in the highest lane. It picks jobs, not kinds, so it is no `Policy`."""
+    total = len(arrivals)
+    starts = [0.0] * total
+    free_at = [-math.inf] * min(slots, total)
+    waiting: list[tuple[int, float, int]] = []
+    arrived = 0
+    now = -math.inf
+    for started in range(total):
+        if progress and not started % PROGRESS_EVERY:
+            progress(started)
+        now = max(now, free_at[0], now if waiting else arrivals[arrived])
+        while arrived < total and arrivals[arrived] <= now:
+            heappush(waiting, (-kinds[arrived].priority, durations[arrived], arrived))
+            arrived += 1
+        _, duration, row = heappop(waiting)
+        starts[row] = now
+        heapreplace(free_at, now + duration)
+    if progress:
+        progress(total)
+    return starts

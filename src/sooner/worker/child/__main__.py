@@ -1,0 +1,146 @@
+"""The process that runs jobs. Its supervisor claims them, and stores how they end."""
+
+import asyncio
+import fcntl
+import inspect
+import io
+import logging
+import os
+import select
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextvars import copy_context
+
+from sooner.flows.step import running_jobs
+from sooner.worker import logs
+from sooner.worker.child.channel import (
+    Channel,
+    ChildSetup,
+    GiveWay,
+    Leave,
+    Ping,
+    Quit,
+    Ready,
+    Resume,
+    Stop,
+    ToChild,
+    Work,
+)
+from sooner.worker.child.executor import Executor, exit_on_error
+from sooner.worker.loading import load_app, refuse_green_threads
+
+LOG_PATIENCE = 0.05  # a job waits this long for its line to be written, in case it crashes next
+
+
+def main(channel_fd: int, lifeline_fd: int) -> None:
+    for fd in (channel_fd, lifeline_fd):
+        os.set_inheritable(fd, False)
+    _die_with_supervisor(lifeline_fd)
+    _leave_signals_to_supervisor()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # or a kill would lose what tasks have printed
+    # The original stays open, so that the supervisor sees the end only when we have a status.
+    channel: Channel[ToChild] = Channel(socket.socket(fileno=os.dup(channel_fd)), ToChild)
+    setup, *early = _receive(channel, None)
+    assert isinstance(setup, ChildSetup)
+    sys.path[:] = setup.path
+    app = load_app(setup.app, setup.url)
+    logs.configure(setup.log_format, patience=LOG_PATIENCE)
+    if missing := set(setup.tasks) - app.tasks.keys():
+        sys.exit(f"{setup.app} no longer has the task {missing.pop()}: restart the worker")
+
+    async def start() -> Executor:
+        executor = Executor(app, channel.send, isolated=setup.isolated)
+        channel.send(Ready())
+
+        def read_channel() -> None:
+            with exit_on_error():
+                _handle_messages(channel, executor, early)
+            executor.quit()
+
+        threading.Thread(target=read_channel, name="sooner-channel", daemon=True).start()
+        return executor
+
+    if sys.version_info < (3, 14):  # asyncio's loop cannot start subprocesses under uvloop's policy
+        asyncio.set_event_loop_policy(None)
+    # One loop and one context serve them all. Sync hooks run with the loop stopped, as at import.
+    # The loop is asyncio's own, whatever the app has installed, because flows watch its timers.
+    with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
+        asyncio.set_event_loop(runner.get_loop())
+        context = copy_context()
+
+        def run(step: Callable[[], object]) -> None:
+            if inspect.iscoroutine(result := context.run(step)):
+                runner.run(result, context=context)
+
+        for hook in app.startup_hooks:
+            run(hook)
+        refuse_green_threads()
+        # If a job's subtask exits the loop, closing it would fail every other job.
+        with exit_on_error(), running_jobs():
+            runner.run(start(), context=context).serve()
+        for hook in reversed(app.shutdown_hooks):
+            try:
+                run(hook)
+            except Exception:
+                logging.getLogger("sooner").exception("a shutdown hook failed")
+
+
+def _handle_messages(
+    channel: Channel[ToChild], executor: Executor, messages: list[ToChild]
+) -> None:
+    while True:
+        for message in messages:
+            match message:
+                case Work():
+                    executor.add(message)
+                case Stop():
+                    executor.stop(message)
+                case GiveWay():
+                    executor.give_way(message)
+                case Resume():
+                    executor.resume(message.key)
+                case Leave():
+                    executor.leave(message.by)
+                case Ping():
+                    executor.ping()
+                case Quit():
+                    return
+        messages = _receive(channel, executor.tick())
+
+
+def _receive(channel: Channel[ToChild], timeout: float | None) -> list[ToChild]:
+    poll = select.poll()
+    poll.register(channel.socket, select.POLLIN)
+    while poll.poll(None if timeout is None else timeout * 1000):
+        if messages := channel.receive():
+            return messages
+        if channel.closed:  # no supervisor, so no lease: our jobs will be run elsewhere
+            os.killpg(0, signal.SIGKILL)
+    return []
+
+
+def _die_with_supervisor(lifeline_fd: int) -> None:
+    """Have the kernel kill our process group when the pipe closes, even if a job holds the GIL.
+
+    Where it cannot, `_receive` does the same as soon as it gets to run.
+    """
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpgrp())
+        fcntl.fcntl(lifeline_fd, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline_fd, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _leave_signals_to_supervisor() -> None:
+    """A service manager signals every process of a unit. What a job starts must still obey."""
+    stops = (signal.SIGTERM, signal.SIGINT)
+    for number in stops:
+        signal.signal(number, lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: [signal.signal(n, signal.SIG_DFL) for n in stops])
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,199 @@
+"""Schedules that are made, changed and removed at run time."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from datetime import date, timedelta, timezone
+from uuid import UUID
+
+import pytest
+
+import sooner
+from sooner.core.records import Selection, WorkerSpec
+from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.services import stored_schedules
+from sooner.dispatch.services.cron_scheduler import CronScheduler
+from sooner.dispatch.services.stored_schedules import StoredSchedules
+from sooner.scheduling.planner import Capacity
+from sooner.scheduling.policies import Settings
+from sooner.store.engines.sqlite import engine as sqlite
+from sooner.store.engines.sqlite import space as sqlite_space
+from sooner.testing import run_jobs
+from tests.servers import wait_for
+
+
+@pytest.fixture
+def digest(app):
+    @app.task(name="digest", queue="mail", tenant=lambda account, day=None: account)
+    def digest(account: str, day: date | None = None):
+        job = sooner.current_job()
+        return [job.tenant, job.queue, job.meta, repr(day)]
+
+    return digest
+
+
+def pass_time(app, days):
+    with app.store.db.session() as session:
+        sql = "UPDATE sooner.schedule SET next_at = next_at - :s, set_at = set_at - :s"
+        session.query(sql, s=days * 86400.0)
+
+
+def tick(app):
+    StoredSchedules(app).run(0.0)
+    return app.store.jobs.count(Selection())
+
+
+def test_tick_builds_its_job_as_any_enqueue_does(app, digest):
+    app.on_enqueue(lambda job: job.meta.update(hook=True))
+    args = {"account": "acme", "day": date(2024, 2, 29)}
+    app.schedule("acme", "@yearly", digest.using(meta={"a": 1}), tz="Europe/Paris", args=args)
+    assert tick(app) == 0
+    pass_time(app, 4000)
+    assert (tick(app), tick(app)) == (1, 1)
+    [job] = run_jobs(app)
+    assert job.result(0) == ["acme", "mail", {"a": 1, "hook": True}, "datetime.date(2024, 2, 29)"]
+
+
+def test_each_tick_gives_one_job_across_workers(app, digest, monkeypatch):
+    monkeypatch.setattr(stored_schedules, "BATCH", 7)
+    for n in range(40):
+        app.schedule(f"s{n}", "@yearly", digest, args=(f"t{n}",))
+    pass_time(app, 400)
+    with ThreadPoolExecutor(4) as workers:
+        list(workers.map(tick, [app] * 40))
+    assert tick(app) == 40
+    assert len({job.result(0)[0] for job in run_jobs(app)}) == 40
+
+
+def test_setting_it_again_keeps_a_due_tick_and_new_times_start_from_now(app, digest):
+    for name in ("same", "changed", "removed"):
+        app.schedule(name, "@yearly", digest, args=("old",))
+    pass_time(app, 400)
+    app.schedule("same", "@yearly", digest, args=("new",))
+    app.schedule("changed", "@yearly", digest, tz=timezone(timedelta(hours=-3)), args=("x",))
+    assert (app.unschedule("removed"), app.unschedule("removed")) == (True, False)
+    assert tick(app) == 1
+    assert run_jobs(app)[0].result(0)[0] == "new"
+    changed, same = app.schedules()
+    assert (changed.tz, changed.next_at.hour, same.args) == ("-0300", 3, {"account": "new"})
+    assert app.schedules("s") == app.schedules(after="changed") == [same]
+    assert app.schedules(limit=1) == [changed]
+
+
+def test_schedule_that_is_removed_as_its_job_is_built_gives_no_job(app, digest):
+    app.schedule("acme", "@yearly", digest, args=("acme",))
+    app.on_enqueue(lambda job: app.unschedule("acme"))
+    pass_time(app, 400)
+    assert tick(app) == 0
+
+
+def test_a_hook_that_raises_skips_only_its_own_tick(app, digest, caplog):
+    app.on_enqueue(lambda job: 1 / (job.tenant != "bad"))
+    for name in ("bad", "good"):
+        app.schedule(name, "@yearly", digest, args=(name,))
+    pass_time(app, 400)
+    assert (tick(app), tick(app)) == (1, 1)
+    assert caplog.text.count("skipped a tick of 1 schedule(s), such as 'bad'") == 1
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_a_tick_that_finds_the_disk_full_holds_up_no_job_and_stays_due(app, digest, monkeypatch):
+    waiting = digest.enqueue("acme")
+    app.schedule("acme", "@yearly", digest, args=("acme",))
+    pass_time(app, 400)
+    spec = WorkerSpec("worker", slots=1)
+    with monkeypatch.context() as patch:
+        nearly_full = sqlite_space.DiskSpace(1 << 30, headroom=1 << 30, plenty=False, tight=False)
+        patch.setattr(sqlite, "make_room", lambda path: nearly_full)
+        app.store.close()
+        CronScheduler(app).run(0.0)
+        with closing(Dispatcher(app.store, spec, Settings())) as worker:
+            worker.tick()
+            assert worker.claim(Capacity(1))[0].claims[0].id == waiting.id
+    assert (app.store.jobs.count(Selection()), tick(app)) == (1, 2)
+
+
+def test_schedule_waits_for_a_worker_with_its_task_and_a_misfit_is_kept(app, digest, url):
+    with closing(sooner.App(url)) as other:
+        other.task(name="other")(lambda: None)
+        other.schedule("acme", "@yearly", other.remote("digest"), args={"typo": 1})
+        pass_time(app, 400)
+        assert tick(other) == 0
+    assert tick(app) == 1
+
+
+def test_schedule_goes_on_from_now_after_the_clock_steps_back(app, digest):
+    app.schedule("acme", "@yearly", digest, args=("acme",))
+    before = app.schedules()
+    pass_time(app, -4000)
+    assert (tick(app), app.schedules()) == (0, before)
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_bad_schedule_is_refused_when_it_is_made(app, digest):
+    for cause, arguments, args in [
+        ("bad cron", ("s", "nope", digest), ("a",)),
+        ("account", ("s", "@daily", digest), ()),
+        ("takes a dict", ("s", "@daily", digest), "acme"),
+        ("no id=", ("s", "@daily", digest.using(id="one")), ("a",)),
+        ("takes a task", ("s", "@daily", "digest"), ("a",)),
+        ("name", ("", "@daily", digest), ("a",)),
+    ]:
+        with pytest.raises(sooner.InvalidInput, match=cause):
+            app.schedule(*arguments, args=args)
+    assert not app.schedules()
+
+
+def test_running_workers_follow_the_command_line(local):
+    project = local
+    project.tasks("""
+        @app.task(queue="mail")
+        def digest(account: str):
+            note("ran", account)
+    """)
+    project.worker()
+    project.sooner(
+        "schedules", "set", "a", "* * * * * *", "shop.digest", "--args", '{"account":"a"}'
+    )
+    wait_for(lambda: len(project.notes("ran")) >= 2)
+    [listed] = json.loads(project.sooner("schedules", "list", "--json").stdout)
+    assert (listed["name"], listed["args"]) == ("a", {"account": "a"})
+    project.sooner("schedules", "remove", "a")
+    assert not project.module.app.schedules()
+
+
+def test_a_listed_schedules_arguments_can_be_used_again(embedded):
+    @embedded.task
+    def report(account: UUID, days): ...
+
+    args = {"account": UUID(int=7), "days": (1, 2)}
+    embedded.schedule("report", "@daily", report, args=args)
+    assert embedded.schedules()[0].args == args
+    other = sooner.App()
+    other.use(embedded.store.db)
+    assert other.schedules()[0].args == {"account": str(UUID(int=7)), "days": [1, 2]}
+
+
+@pytest.mark.parametrize("by_name", [True, False])
+def test_schedule_keeps_the_options_it_was_given_whatever_its_task_comes_to_have(app, by_name):
+    task = app.remote("ship") if by_name else app.task(name="ship")(lambda: None)
+    given = task.using(queue="default", id=None).using(priority=0, delay=0)
+    app.schedule("given", "@yearly", given)
+    app.schedule("plain", "@yearly", task)
+    app.tasks.clear()
+    app.task(name="ship", queue="mail", priority=5, debounce=600)(lambda: None)
+    pass_time(app, 400)
+    assert tick(app) == 2
+    [job] = run_jobs(app)
+    record = app.store.jobs.get(job.id)
+    assert (record.queue, record.priority) == ("default", 0)
+    assert app.store.jobs.count(Selection(queue="mail")) == 1
+
+
+def test_interval_can_be_stored_and_a_step_that_is_now_refused_still_ticks(app, digest):
+    for name in ("interval", "old"):
+        app.schedule(name, "@every 365d", digest, args=(name,))
+    with app.store.db.session() as session:
+        session.query("UPDATE sooner.schedule SET expression = '0 0 1 */18 *' WHERE name = 'old'")
+    pass_time(app, 400)
+    assert tick(app) == 2

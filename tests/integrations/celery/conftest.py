@@ -1,0 +1,114 @@
+"""A user's Celery project, with real workers and producers on real brokers."""
+
+import secrets
+import subprocess
+import sys
+import textwrap
+from contextlib import closing
+
+import pytest
+
+from sooner.core.records import Selection
+from sooner.store import open_store
+from tests.brokers import RabbitMQ, Redis
+from tests.conftest import or_skip
+from tests.project import Project, Worker
+from tests.servers import wait_for
+
+PRELUDE = """\
+import os, pathlib, signal, sys, time
+from celery import Celery
+from sooner.integrations.celery import install, sidecar
+
+sidecar.EXIT_PATIENCE = {exit_patience}
+app = Celery("shop", broker={broker!r})
+HERE = pathlib.Path(__file__).parent
+install(app, {options})
+app.conf.update(task_default_queue={queue!r}, **{conf!r})
+
+
+def note(name, text=""):
+    with (HERE / f"{{name}}.notes").open("a") as file:
+        file.write(f"{{text}}\\n")
+
+
+def until(name):
+    while not (HERE / f"{{name}}.allowed").exists():
+        time.sleep(0.005)
+
+"""
+
+
+class CeleryProject(Project):
+    def __init__(self, folder, url, broker):
+        super().__init__(folder, url)
+        self.broker = broker
+        self.queue = f"q{secrets.token_hex(4)}"
+        self.env["C_FORCE_ROOT"] = "1"
+        self.store = open_store(url)
+
+    def tasks(self, source, options="", exit_patience=60, **conf):
+        # Workers of other tests share the broker.
+        conf["control_exchange"] = self.queue
+        prelude = PRELUDE.format(
+            **vars(self), options=options, exit_patience=exit_patience, conf=conf
+        )
+        (self.folder / "shop.py").write_text(prelude + textwrap.dedent(source))
+
+    def worker(self, *options, app="shop"):
+        command = [sys.executable, "-m", "celery", "-A", app, "worker", "-l", "info"]
+        command += ["--without-mingle", "--without-gossip", *map(str, options)]
+        log = self.folder / f"worker-{len(self.workers)}.log"
+        worker = Worker(command, log, cwd=self.folder, env=self.env)
+        self.workers.append(worker)
+        wait_for(lambda: " ready." in worker.log or worker.poll() is not None, 90)
+        assert worker.poll() is None, worker.log
+        return worker
+
+    def run(self, source):
+        """Run a producer to its end, and return what it logged."""
+        return self.python("-c", "from shop import *\n" + textwrap.dedent(source))
+
+    def python(self, *arguments):
+        command = [sys.executable, *arguments]
+        done = subprocess.run(
+            command, cwd=self.folder, env=self.env, capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stderr
+
+    def job(self, name, state):
+        """Wait for the task with this Celery id to be on record in a state."""
+        selection = Selection(ids=(f"celery:{name}",), states=(state,))
+        return wait_for(lambda: self.store.jobs.find(selection, limit=1), 60, every=0.05)[0]
+
+    def endings(self, name):
+        return [attempt.ending for attempt in self.store.jobs.attempts(f"celery:{name}")]
+
+    def count(self, *states):
+        return self.store.jobs.count(Selection(states=states))
+
+    def close(self):
+        super().close()
+        self.store.close()
+
+
+@pytest.fixture(scope="session")
+def redis():
+    with or_skip(), Redis() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def rabbitmq():
+    with or_skip(), RabbitMQ() as server:
+        yield server
+
+
+@pytest.fixture
+def shop(request, tmp_path):
+    """On Redis and SQLite, or on what is asked: `parametrize("shop", ["rabbitmq postgres"])`."""
+    broker, engine = getattr(request, "param", "redis sqlite").split()
+    url = request.getfixturevalue(f"{engine}_url")
+    with closing(CeleryProject(tmp_path, url, request.getfixturevalue(broker).url)) as project:
+        yield project
