@@ -32,8 +32,9 @@ from benchmarks.harness.console import describe_machine, figure, parser_for
 from benchmarks.harness.history import insert_jobs
 from benchmarks.harness.solo import ENGINES, Bench
 from benchmarks.harness.trial import Servers
+from sooner.core.attempts import Failure
 from sooner.core.kinds import Kind
-from sooner.core.records import Failure, WorkerSpec
+from sooner.core.records import WorkerSpec
 from sooner.scheduling.history import History
 from sooner.store import Store, open_store
 from sooner.store.jobs import failures

@@ -18,7 +18,8 @@ from sooner.client.control_flow import ControlFlow, cause_of, unwrapped
 from sooner.client.hooks import OutgoingJob
 from sooner.client.job import Job, running
 from sooner.core import checks
-from sooner.core.records import Failure, Outcome, WorkerSpec, unstarted
+from sooner.core.attempts import Failure, Outcome, unstarted
+from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.services import failure_notifier
 from sooner.errors import JobFailed, SoonerError

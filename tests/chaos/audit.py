@@ -7,7 +7,7 @@ from itertools import islice
 import msgspec
 from msgspec import Struct
 
-from sooner.core.records import Failure
+from sooner.core.attempts import Failure
 from sooner.store import Store
 from tests.chaos.tasks import DELAY, DOOMED, FLOWS, RATE, Call, Noted, Receipt
 from tests.flows.programs import History, generate, named_error

@@ -4,9 +4,10 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+from sooner.core.attempts import Failure, Outcome
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitRule
-from sooner.core.records import Failure, Line, NewJob, Outcome, Retention, Selection, WorkerSpec
+from sooner.core.records import Line, NewJob, Retention, Selection, WorkerSpec
 from sooner.store.jobs.claims import ClaimRequest
 
 HOUR = 3600.0

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from sooner.core.records import Failure, Outcome
+from sooner.core.attempts import Failure, Outcome
 from sooner.errors import StoreUnavailable
 from sooner.store.jobs import dependencies, enqueue
 from sooner.store.maintenance import upkeep as maintenance

@@ -2,7 +2,8 @@
 
 import pytest
 
-from sooner.core.records import Failure, Selection
+from sooner.core.attempts import Failure
+from sooner.core.records import Selection
 from sooner.store.jobs import failures
 from sooner.store.queries import failed
 from tests.store.driver import Driver

@@ -6,8 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from sooner.core.attempts import Outcome
 from sooner.core.kinds import Kind
-from sooner.core.records import NewJob, Outcome, Selection, WorkerSpec
+from sooner.core.records import NewJob, Selection, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES
 from sooner.dispatch.services import periodic

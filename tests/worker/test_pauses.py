@@ -5,8 +5,9 @@ from contextlib import closing
 
 import pytest
 
+from sooner.core.attempts import Outcome
 from sooner.core.kinds import Kind
-from sooner.core.records import NewJob, Outcome, WorkerSpec
+from sooner.core.records import NewJob, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings

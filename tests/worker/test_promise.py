@@ -11,8 +11,9 @@ from unittest.mock import Mock
 
 import pytest
 
+from sooner.core.attempts import Outcome, unstarted
 from sooner.core.kinds import Kind
-from sooner.core.records import NewJob, Outcome, WorkerSpec, unstarted
+from sooner.core.records import NewJob, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.scheduling.planner import HORIZON, RELEASE_AFTER
 from sooner.scheduling.policies import Settings

@@ -7,9 +7,10 @@ from functools import partial
 
 import pytest
 
+from sooner.core.attempts import Outcome
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitRule
-from sooner.core.records import NewJob, Outcome, WorkerSpec
+from sooner.core.records import NewJob, WorkerSpec
 from sooner.dispatch import claimer, completer
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.errors import StoreError

@@ -5,8 +5,9 @@ from contextlib import ExitStack, closing
 import pytest
 
 from sooner import App, QueueFull
+from sooner.core.attempts import Outcome, unstarted
 from sooner.core.limits import LimitRule
-from sooner.core.records import Outcome, WorkerSpec, unstarted
+from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from sooner.core import checks, times
-from sooner.core.records import Ending, Failure
+from sooner.core.attempts import Ending, Failure
 
 
 class ControlFlow(BaseException):

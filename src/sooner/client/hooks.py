@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from sooner.core import metadata
-from sooner.core.records import Failure, NewJob, State
+from sooner.core.attempts import Failure
+from sooner.core.records import NewJob, State
 from sooner.errors import InvalidInput
 
 

@@ -14,7 +14,8 @@ from sooner.client.backend import Backend
 from sooner.codec import type_tags
 from sooner.codec.codecs import decode_untyped, encode_message, unwrap
 from sooner.core import checks, times
-from sooner.core.records import FINAL_STATES, Failure, JobRecord, Progress, Selection, State
+from sooner.core.attempts import Failure
+from sooner.core.records import FINAL_STATES, JobRecord, Progress, Selection, State
 from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
 from sooner.support.threads import in_thread, within
 

@@ -5,7 +5,7 @@ import random
 
 from sooner.client.control_flow import Defer, GiveUp, Retry, Suspended, unwrapped
 from sooner.client.options import TaskConfig
-from sooner.core.records import Ending
+from sooner.core.attempts import Ending
 from sooner.errors import JobError
 from sooner.support.backoff import doubled
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 
 from msgspec.structs import replace
 
+from sooner.core.attempts import Claim, unstarted
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, LimitKey
-from sooner.core.records import Claim, WorkerSpec, unstarted
+from sooner.core.records import WorkerSpec
 from sooner.dispatch.in_flight import MAX_BYTES
 from sooner.dispatch.limit_sharing import LimitSharing
 from sooner.dispatch.queue_cache import QueueCache

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from sooner.core.records import Failure, Key, Outcome, Stored
+from sooner.core.attempts import Failure, Key, Outcome, Stored
 from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch
 from sooner.errors import StoreError, StoreFull, StoreLost
 from sooner.store import Store

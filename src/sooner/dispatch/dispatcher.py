@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
+from sooner.core.attempts import Key, Outcome, unstarted
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE
-from sooner.core.records import Key, Outcome, Retention, WorkerSpec, unstarted
+from sooner.core.records import Retention, WorkerSpec
 from sooner.dispatch import giving_way
 from sooner.dispatch.claimer import Claimer
 from sooner.dispatch.completer import Completer, Settled

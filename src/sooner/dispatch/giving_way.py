@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 
-from sooner.core.records import Key
+from sooner.core.attempts import Key
 from sooner.dispatch.queue_cache import QueueCache
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policy import Policy, Run

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable
 
 from msgspec import Struct
 
+from sooner.core.attempts import Claim, Key, Outcome
 from sooner.core.kinds import Kind
-from sooner.core.records import Claim, Key, Outcome
 from sooner.dispatch.statistics import Statistics, run_seconds
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
 from sooner.scheduling.policy import Policy, Run

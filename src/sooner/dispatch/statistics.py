@@ -1,7 +1,7 @@
 """What a worker learns about run times, and shares with the others through the store."""
 
+from sooner.core.attempts import Outcome
 from sooner.core.kinds import Kind
-from sooner.core.records import Outcome
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policy import Run
 from sooner.store import Store

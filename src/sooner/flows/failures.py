@@ -4,7 +4,7 @@ from asyncio import CancelledError
 
 from msgspec.structs import replace
 
-from sooner.core.records import Failure
+from sooner.core.attempts import Failure
 from sooner.flows.journal.arguments import differing
 from sooner.flows.journal.exceptions import NotStored
 from sooner.flows.run import CLEANUP_SECONDS, PATIENCE_SECONDS

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
-from sooner.core.records import Outcome
+from sooner.core.attempts import Outcome
 from sooner.flows import failures
 from sooner.flows.journal.arguments import Digests
 from sooner.flows.journal.events import Emitter

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from msgspec import Struct, field
 
 from sooner.client.producer import Producer
-from sooner.core.records import Claim
+from sooner.core.attempts import Claim
 
 CLEANUP_SECONDS = 60.0  # for which a cancelled flow may go on running steps
 PATIENCE_SECONDS = 30.0  # for which a flow's other branches wait for one that is outside its steps

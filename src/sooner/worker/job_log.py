@@ -9,7 +9,8 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec import Struct
 
-from sooner.core.records import Failure, Outcome, WorkerSpec
+from sooner.core.attempts import Failure, Outcome
+from sooner.core.records import WorkerSpec
 from sooner.dispatch.completer import Settled
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.dispatch.statistics import run_seconds

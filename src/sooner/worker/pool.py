@@ -15,7 +15,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sooner.client.app import App
-from sooner.core.records import Failure, Key, Outcome, unstarted
+from sooner.core.attempts import Failure, Key, Outcome, unstarted
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.errors import SoonerError
 from sooner.scheduling.planner import Capacity

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-from sooner.core.records import Claim, Key, Outcome, unstarted
+from sooner.core.attempts import Claim, Key, Outcome, unstarted
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.flows.run import CLEANUP_SECONDS
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER

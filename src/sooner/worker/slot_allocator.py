@@ -9,7 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 
-from sooner.core.records import Claim
+from sooner.core.attempts import Claim
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.scheduling.planner import HORIZON, Capacity
 from sooner.worker.process import Child

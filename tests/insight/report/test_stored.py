@@ -9,17 +9,10 @@ from click.testing import CliRunner
 
 from sooner import App, waits
 from sooner.cli import main
+from sooner.core.attempts import Failure, Outcome
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitRule
-from sooner.core.records import (
-    Failure,
-    Line,
-    NewJob,
-    Outcome,
-    Retention,
-    Selection,
-    WorkerSpec,
-)
+from sooner.core.records import Line, NewJob, Retention, Selection, WorkerSpec
 from sooner.errors import JobNotFound
 from sooner.insight.report import stored
 from sooner.scheduling.history import History

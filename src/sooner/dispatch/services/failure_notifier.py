@@ -9,7 +9,7 @@ from time import monotonic
 
 from sooner.client.hooks import FailedJob
 from sooner.core import metadata
-from sooner.core.records import Failure
+from sooner.core.attempts import Failure
 from sooner.errors import StoreUnavailable
 from sooner.store import Store
 from sooner.store.jobs.notices import Notice

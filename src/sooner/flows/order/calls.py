@@ -7,7 +7,7 @@ from time import monotonic
 from typing import NoReturn
 
 from sooner.client.context import CurrentJob
-from sooner.core.records import Failure
+from sooner.core.attempts import Failure
 from sooner.errors import InvalidInput
 from sooner.flows import failures
 from sooner.flows.journal import exceptions

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn, Self
 
 from sooner.client.control_flow import Suspended
-from sooner.core.records import Ending, Failure
+from sooner.core.attempts import Ending, Failure
 from sooner.flows import failures
 from sooner.flows.journal.writer import OverLimit
 from sooner.flows.run import Run

@@ -7,7 +7,8 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.core.records import AttemptRecord, Failure, State
+from sooner.core.attempts import Failure
+from sooner.core.records import AttemptRecord, State
 from sooner.insight.forecast.forecasts import Ahead, Forecast, outlook
 from sooner.insight.report.attribution import Attribution, Occupant
 from sooner.insight.report.causes import LABELS, Cause

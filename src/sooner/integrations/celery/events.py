@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sooner.core.attempts import Ending, Failure
 from sooner.core.kinds import Kind
-from sooner.core.records import Ending, Failure
 
 CELERY = "celery"  # the `external` of its jobs and workers
 PREFIX = f"{CELERY}:"  # keeps its ids, task names and policies apart from Sooner's own

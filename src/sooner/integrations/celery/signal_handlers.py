@@ -9,7 +9,7 @@ from celery import Celery, current_app, signals, states
 from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerLostError
 from msgspec.structs import replace
 
-from sooner.core.records import Ending, Failure
+from sooner.core.attempts import Ending, Failure
 from sooner.integrations.celery import brokers
 from sooner.integrations.celery.events import TaskDelivery, WorkerSession
 from sooner.integrations.celery.heartbeat import Heartbeat

@@ -14,7 +14,8 @@ from django.tasks import Task, TaskResult, TaskResultStatus
 from django.tasks.base import TaskError
 from django.utils.json import normalize_json
 
-from sooner.core.records import Failure, JobRecord, State
+from sooner.core.attempts import Failure
+from sooner.core.records import JobRecord, State
 from sooner.store import Store
 
 P = ParamSpec("P")

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sooner.core.records import Failure, Key, Outcome
+from sooner.core.attempts import Failure, Key, Outcome
 from sooner.errors import StoreUnavailable
 from sooner.store.engines.database import Database
 from sooner.store.fleet.workers import Workers

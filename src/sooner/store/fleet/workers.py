@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+from sooner.core.attempts import Key
 from sooner.core.limits import LimitRule
-from sooner.core.records import Hold, Key, WorkerRecord, WorkerSpec
+from sooner.core.records import Hold, WorkerRecord, WorkerSpec
 from sooner.store.engines.database import Database, Row
 
 _REGISTER = """

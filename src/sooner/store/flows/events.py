@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from sooner.core.records import Claim
+from sooner.core.attempts import Claim
 from sooner.store.engines.database import Session
 
 _LAST = "SELECT number, total FROM sooner.event WHERE job = :seq ORDER BY number DESC LIMIT 1"

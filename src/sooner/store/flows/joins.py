@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 
 import msgspec
 
-from sooner.core.records import RETRYABLE, Claim, State
+from sooner.core.attempts import Claim
+from sooner.core.records import RETRYABLE, State
 from sooner.errors import InvalidInput
 from sooner.store.engines.database import Session
 from sooner.store.jobs.locking import BATCH, FIRST_FOR_LOCK, IS_PRIMARY, locked

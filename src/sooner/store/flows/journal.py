@@ -5,7 +5,8 @@ from collections.abc import Collection, Mapping
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
-from sooner.core.records import Claim, Progress
+from sooner.core.attempts import Claim
+from sooner.core.records import Progress
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notation import columns
 from sooner.store.flows import entries, events, joins, messages

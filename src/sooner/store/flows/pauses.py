@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from sooner.core.records import Key
+from sooner.core.attempts import Key
 from sooner.store.engines.database import Database
 
 # Other workers count a running job as holding a slot only while it has a mark.

@@ -10,9 +10,10 @@ from itertools import accumulate, starmap
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from sooner.core.attempts import Claim, Key, Outcome, Stored
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, LimitKey
-from sooner.core.records import Claim, Key, Line, Outcome, Stored
+from sooner.core.records import Line
 from sooner.scheduling.policy import Run
 from sooner.store.engines.database import Database, Row, Session
 from sooner.store.engines.notifications import Notification

@@ -6,16 +6,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from sooner.core.records import (
-    FINAL_STATES,
-    RETRYABLE,
-    STATES,
-    Due,
-    Failure,
-    Scope,
-    Selection,
-    State,
-)
+from sooner.core.attempts import Failure
+from sooner.core.records import FINAL_STATES, RETRYABLE, STATES, Due, Scope, Selection, State
 from sooner.errors import Deadlock
 from sooner.store.engines.database import Database, Session
 from sooner.store.flows import joins, restarts

@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
-from sooner.core.records import Failure
+from sooner.core.attempts import Failure
 from sooner.errors import Deadlock
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs.folding import place

@@ -6,7 +6,7 @@ A job's `cause` is filled in after it has failed, so that recording an outcome c
 import hashlib
 import re
 
-from sooner.core.records import Failure
+from sooner.core.attempts import Failure
 from sooner.store.engines.database import Database
 from sooner.store.jobs.locking import BATCH
 

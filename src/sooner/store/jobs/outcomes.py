@@ -5,8 +5,8 @@ from contextlib import nullcontext, suppress
 
 from msgspec.structs import replace
 
+from sooner.core.attempts import Failure, Outcome, Stored
 from sooner.core.kinds import Kind
-from sooner.core.records import Failure, Outcome, Stored
 from sooner.errors import StoreUnavailable
 from sooner.store.engines.database import Session
 from sooner.store.engines.notation import chunks

@@ -11,8 +11,9 @@ from collections.abc import Collection, Iterator, Sequence
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from sooner.core.attempts import Failure, Outcome
 from sooner.core.kinds import Kind
-from sooner.core.records import Failure, Outcome, WorkerSpec
+from sooner.core.records import WorkerSpec
 from sooner.store.engines.database import Database, Session
 from sooner.store.jobs import dependencies, kinds
 from sooner.store.jobs.lines import lines_of

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from sooner.core.attempts import Failure
 from sooner.core.kinds import Kind
-from sooner.core.records import Failure, Retention
+from sooner.core.records import Retention
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
 from sooner.store.fleet.leases import LEASE

@@ -9,7 +9,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from sooner.core.records import Failure, Selection, State
+from sooner.core.attempts import Failure
+from sooner.core.records import Selection, State
 from sooner.store.engines.database import Session
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.queries import history

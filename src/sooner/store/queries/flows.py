@@ -5,7 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct, json
 
-from sooner.core.records import FINAL_STATES, Failure, State
+from sooner.core.attempts import Failure
+from sooner.core.records import FINAL_STATES, State
 from sooner.errors import JobNotFound
 from sooner.store.engines.database import Row, Session
 from sooner.store.flows import entries

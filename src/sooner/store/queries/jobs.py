@@ -5,11 +5,11 @@ from typing import Any
 
 from msgspec import Raw
 
+from sooner.core.attempts import Failure
 from sooner.core.records import (
     FINAL_STATES,
     STATES,
     AttemptRecord,
-    Failure,
     JobRecord,
     Progress,
     Selection,

@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 from msgspec import Struct
 
+from sooner.core.attempts import Key
 from sooner.core.kinds import Kind
-from sooner.core.records import Key, State
+from sooner.core.records import State
 from sooner.store.engines.database import Session
 from sooner.store.jobs import kinds
 

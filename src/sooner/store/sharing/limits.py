@@ -10,9 +10,10 @@ from typing import NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from sooner.core.attempts import Claim
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule
-from sooner.core.records import Claim, Line
+from sooner.core.records import Line
 from sooner.store.engines.database import Database, Session, Statement
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs.folding import NEWEST_CALL

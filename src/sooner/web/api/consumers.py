@@ -9,8 +9,9 @@ from typing import NamedTuple
 from msgspec import Raw, Struct
 
 from sooner.client.app import App
+from sooner.core.attempts import Key, Outcome
 from sooner.core.limits import LimitRule
-from sooner.core.records import Key, Outcome, Retention, WorkerSpec
+from sooner.core.records import Retention, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.scheduling.planner import Capacity

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Raw, Struct, field
 
+from sooner.core.attempts import Key
 from sooner.core.checks import MAX_NAME, MAX_SECONDS
-from sooner.core.records import Key, State
+from sooner.core.records import State
 
 MAX_BATCH = 10_000
 MAX_PULL = 1000

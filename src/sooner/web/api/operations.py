@@ -20,7 +20,8 @@ from sooner.client.limits import Limit
 from sooner.client.stream import EventReader
 from sooner.codec.codecs import untagged
 from sooner.core import checks
-from sooner.core.records import FINAL_STATES, JobRecord, Key, Selection, State
+from sooner.core.attempts import Key
+from sooner.core.records import FINAL_STATES, JobRecord, Selection, State
 from sooner.errors import InvalidInput
 from sooner.insight.forecast import forecasts
 from sooner.insight.forecast.forecasts import USUAL_WAIT, Forecast

@@ -10,7 +10,7 @@ from sooner.client.control_flow import Retry
 from sooner.client.options import TaskConfig
 from sooner.client.retries import decide
 from sooner.codec.codecs import untagged
-from sooner.core.records import MAX_ERROR_TEXT, Failure, Key, Outcome
+from sooner.core.attempts import MAX_ERROR_TEXT, Failure, Key, Outcome
 from sooner.dispatch.statistics import Statistics
 from sooner.store.queries.tokens import StoredClaim, read_claims
 from sooner.web.api.consumers import ConsumerGroup

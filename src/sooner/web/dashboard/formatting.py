@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 import msgspec
 
-from sooner.core.records import Failure
+from sooner.core.attempts import Failure
 from sooner.insight.report.causes import LABELS
 from sooner.insight.report.page import TONES
 from sooner.insight.report.tables import moment, shares

@@ -18,8 +18,8 @@ from sooner.client.retries import decide, retry_delay
 from sooner.client.task import Task
 from sooner.codec.codecs import unwrap
 from sooner.core import metadata
+from sooner.core.attempts import Claim, Ending, Failure, Outcome
 from sooner.core.kinds import Kind
-from sooner.core.records import Claim, Ending, Failure, Outcome
 from sooner.flows.host import Host
 from sooner.flows.run import Runner
 from sooner.support.threads import in_thread

@@ -6,8 +6,8 @@ from typing import Generic, TypeVar
 import msgspec
 from msgspec import Struct
 
+from sooner.core.attempts import Claim, Key, Outcome
 from sooner.core.kinds import Kind
-from sooner.core.records import Claim, Key, Outcome
 from sooner.worker.child.attempt import StopReason
 
 

@@ -15,7 +15,7 @@ from time import monotonic, process_time, thread_time
 from types import coroutine
 from typing import Any
 
-from sooner.core.records import Outcome
+from sooner.core.attempts import Outcome
 from sooner.support.text import duration
 
 SAMPLE_SECONDS = 0.03

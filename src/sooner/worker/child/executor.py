@@ -18,7 +18,7 @@ from time import monotonic, sleep
 
 from sooner.client.app import App
 from sooner.client.job import running
-from sooner.core.records import Claim, Key, Outcome, unstarted
+from sooner.core.attempts import Claim, Key, Outcome, unstarted
 from sooner.flows.run import Run
 from sooner.scheduling.planner import RELEASE_AFTER, TINY
 from sooner.worker import logs
