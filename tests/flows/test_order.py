@@ -448,3 +448,38 @@ def test_a_flow_that_has_cleaned_up_keeps_the_exception_that_it_saw_last(embedde
     run_jobs(embedded)
     with embedded.store.db.session() as session:
         assert session.value("SELECT finished_at FROM sooner.journal WHERE kind = 'step'")
+
+
+@pytest.mark.parametrize("library", ["asyncio", "anyio"])
+@pytest.mark.parametrize("stalled_attempt", [1, 2])
+def test_a_timeout_that_is_already_due_when_it_is_set_takes_its_turn(
+    embedded, library, stalled_attempt
+):
+    """Both libraries skip the timer if the process has stalled past the deadline."""
+
+    async def part():
+        is_stalled = sooner.current_job().attempt == stalled_attempt
+        deadline = asyncio.get_running_loop().time() + (-1 if is_stalled else 3600)
+        with suppress(TimeoutError):
+            if library == "asyncio":
+                async with asyncio.timeout_at(deadline):
+                    return await fresh()
+            with anyio.CancelScope(deadline=deadline):
+                return await fresh()
+        return await fresh("late")
+
+    seen = seen_by_each_run(embedded, part)
+    assert seen == [seen[0]] * 2
+
+
+@pytest.mark.parametrize("stalled_attempt", [1, 2])
+def test_a_timeout_that_is_already_due_at_the_first_call_takes_its_turn(embedded, stalled_attempt):
+    async def part():
+        is_stalled = sooner.current_job().attempt == stalled_attempt
+        with suppress(TimeoutError):
+            async with asyncio.timeout(-1 if is_stalled else 3600):
+                return await fresh()
+        return await fresh("late")
+
+    seen = seen_by_each_run(embedded, part, after_a_step=False)
+    assert seen == [seen[0]] * 2

@@ -31,7 +31,9 @@ MAX_EARLY_TURNS = 20  # of the loop, by which a job that is always ready can put
 
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues")
 _WAITING_FOR_TASKS = ("sleep", "_wait", "_cancel_and_wait", "__aexit__", "_aexit")
-_watches: dict[asyncio.AbstractEventLoop, dict[CurrentJob, "Watch"]] = {}
+# These expire a timeout without any timer if they find that its deadline has passed.
+_DEADLINE_CHECKS = ("Timeout.reschedule", "Timeout._reschedule", "CancelScope._timeout")
+_watches: dict[asyncio.AbstractEventLoop, dict[CurrentJob | None, "Watch"]] = {}
 
 
 class Listener(Protocol):
@@ -329,8 +331,12 @@ def hold_early_timeouts() -> None:
     def on_timeout(timeout: Any) -> None:
         loop: Any = asyncio.get_running_loop()
         job, turns = running.get(None), vars(timeout).get("_sooner_turns", 0)
-        early = job and job not in _watches.get(loop, ()) and turns < MAX_EARLY_TURNS
-        if early and any(_is_work_of(job, each) for each in list(getattr(loop, "_ready", ()))):
+        if watch := _watches.get(loop, {}).get(job):  # it was already due at the flow's first call
+            is_early = not watch.firing and current_step.get() is None
+        else:
+            ready = list(getattr(loop, "_ready", ())) if job and turns < MAX_EARLY_TURNS else []
+            is_early = any(_is_work_of(job, each) for each in ready)
+        if is_early:
             timeout._sooner_turns = turns + 1
             timeout._timeout_handler = loop.call_at(timeout.when(), timeout._on_timeout)
         else:
@@ -365,12 +371,12 @@ def _is_work_of(job: CurrentJob | None, handle: Any) -> bool:
     return handle._context.get(running) is job and not isinstance(handle, asyncio.TimerHandle)
 
 
-def _wrap(loop: Any, watches: dict[CurrentJob, Watch]) -> None:
+def _wrap(loop: Any, watches: dict[CurrentJob | None, Watch]) -> None:
     plain_call_soon, plain_call_at, plain_time = loop.call_soon, loop.call_at, loop.time
 
     def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
         context = copy_context() if context is None else context
-        if (watch := watches.get(context.get(running))) and context.get(current_step) is None:  # type: ignore[arg-type]
+        if (watch := watches.get(context.get(running))) and context.get(current_step) is None:
             from_thread = sys._getframe(1).f_code.co_name == "_copy_future_state"
             if from_thread and getattr(callback, "__name__", "") != "_call_check_cancel":
                 watch.take_thread_end(handle := asyncio.Handle(callback, args, loop, context))
@@ -380,14 +386,19 @@ def _wrap(loop: Any, watches: dict[CurrentJob, Watch]) -> None:
 
     def call_at(when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
         context = copy_context() if context is None else context
-        if (watch := watches.get(context.get(running))) and context.get(current_step) is None:  # type: ignore[arg-type]
+        if (watch := watches.get(context.get(running))) and context.get(current_step) is None:
             handle = asyncio.TimerHandle(when, callback, args, loop, context)
             watch.take_timer(handle, context)
             return handle
         return plain_call_at(when, callback, *args, context=context)
 
     def time() -> float:
-        watch = watches.get(running.get(None))
-        return float(plain_time() + (watch.clock_lead() if watch else 0.0))
+        if (watch := watches.get(running.get(None))) is None or current_step.get():
+            return float(plain_time())
+        # A stalled process may find a deadline passed in one run and not in another. Answer that
+        # it has not, so that the timeout always starts a timer and expires in its turn.
+        if not watch.firing and sys._getframe(1).f_code.co_qualname in _DEADLINE_CHECKS:
+            return -math.inf
+        return float(plain_time() + watch.clock_lead())
 
     loop.call_soon, loop.call_at, loop.time = call_soon, call_at, time
