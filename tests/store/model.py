@@ -58,10 +58,21 @@ class Model:
             return job.phase
         if job.for_later:
             return "scheduled"
-        behind_a_run = job.group and any(run.group == job.group for run in self.having("running"))
-        if job.pending or job.primary or behind_a_run or (job.lock and job.behind):
+        if self.blocker(job):
             return "blocked"
         return "scheduled" if job.due > self.now else "ready"
+
+    def blocker(self, job):
+        """Name what a waiting job waits for, apart from its own time."""
+        runs = [run.group for run in self.having("running")]
+        applies = {
+            "admission": job.for_later,
+            "fold": job.primary,
+            "parents": job.pending,
+            "lock": job.lock and job.behind,
+            "key": job.group and job.group in runs,
+        }
+        return next((name for name, truth in applies.items() if truth), "")
 
     def overdue(self, job):
         late = job.expires is not None and job.expires <= self.now

@@ -233,6 +233,13 @@ class Machine(RuleBasedStateMachine):
             for id, job in model.jobs.items()
         }
 
+        blockers = dict(self.jobs.query("SELECT id, blocked_by FROM sooner.job"))
+        for id, job in model.jobs.items():
+            if model.state(job) in ("blocked", "scheduled"):
+                assert blockers[id] == model.blocker(job)
+            elif id in self.before and self.before[id].state == "blocked":
+                assert blockers[id], "a job that is released remembers what it waited for"
+
         for id, record in records.items():
             assert (record.finished_at is not None) == (record.state in FINAL_STATES)
             if id in self.before and self.before[id].state == record.state:

@@ -16,6 +16,19 @@ STATES: tuple[State, ...] = get_args(State)
 FINAL_STATES: tuple[State, ...] = ("succeeded", "failed", "cancelled", "expired")
 RETRYABLE: tuple[State, ...] = ("failed", "cancelled", "expired")
 
+# What a blocked job waits for. Its row keeps the value once the job is ready, or has ended, so
+# history knows what it waited for last. The value is empty if that was only the job's own time.
+Blocker = Literal[
+    "",
+    "confirmation",  # word that its caller's transaction, on another database, has committed
+    "admission",  # a worker has yet to count its parents and look at its keys
+    "parents",  # the jobs that it was enqueued `after`
+    "lock",  # an earlier job with the same `lock`
+    "key",  # a run with the same coalescing key
+    "fold",  # the job that it was folded into, which runs in its place
+    "suspension",  # it is a flow, and waits for a message, other jobs or the end of a sleep
+]
+
 
 class Due(NamedTuple):
     """When a job may start: in `delay` seconds, or at `at` on the store's clock if that is set."""

@@ -30,7 +30,7 @@ def suspend(session: Session, seqs: Sequence[int]) -> None:
             waits[seq].append(jobs[seq].now if over else until)
         for job in jobs.values():
             due = min(filter(None, waits[job.seq]), default=None if waits[job.seq] else job.now)
-            job.suspended = True
+            job.suspended, job.blocked_by = True, "suspension"
             if job.cancelling or (due is not None and due <= job.now):
                 job.resume()
             elif due is not None:

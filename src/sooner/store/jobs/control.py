@@ -28,14 +28,17 @@ _SELECT = "SELECT seq, id FROM sooner.job WHERE "
 _OURS = " AND external IS NULL"
 _RECHECK = "SELECT seq, id, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
 _KEEP_LAST_ATTEMPT = """
-    INSERT INTO sooner.attempt
-        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused, retried_at)
-    SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error, paused, retried_at
+    INSERT INTO sooner.attempt (
+        job, number, ready_at, started_at, finished_at, worker, ending, error, paused, retried_at,
+        blocked_by
+    )
+    SELECT seq, attempt, ready_at, started_at, finished_at, worker, state, error, paused,
+        retried_at, blocked_by
     FROM sooner.job WHERE seq {in :seqs BIGINT} AND started_at IS NOT NULL
 """
 _REVIVE = f"""
     UPDATE sooner.job
-    SET state = 'blocked', unmet = {UNADMITTED},
+    SET state = 'blocked', blocked_by = 'admission', unmet = {UNADMITTED},
         ready_at = CASE WHEN ready_at > {{now}} THEN ready_at ELSE {{now}} END,
         retried_at = {{now}}, failures = 0, crashes = 0, losses = 0,
         behind = lock_key IS NOT NULL, doomed_by = NULL,

@@ -89,7 +89,7 @@ def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> l
     with locked(session, {*seqs, *(edge.parent for edge in edges)}, keys) as jobs:
         admitted = [job for job in map(jobs.get, seqs) if job and job.unmet == UNADMITTED]
         for job in admitted:
-            job.unmet, job.admitted = 0, True
+            job.unmet, job.blocked_by, job.admitted = 0, "", True
         opened = []
         for edge in sorted(edges):
             if (child := jobs.get(edge.child)) and child.admitted:
@@ -185,6 +185,7 @@ def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edg
 def _doom(child: LockedJob, parent: LockedJob | None) -> None:
     cause = f"job {parent.id}, which {_FATES[parent.state]}" if parent else "a job that is gone"
     child.end("cancelled", Failure("DependencyFailed", f"it depends on {cause}").to_json())
+    child.blocked_by = "parents"
     child.doomed_by = (parent.doomed_by or parent.seq) if parent else None
 
 

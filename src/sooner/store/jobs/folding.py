@@ -54,7 +54,11 @@ _FORWARD_MESSAGES = """
     ) AS heir
     WHERE message.job {is heir.source}
 """
-_UNFOLD = "UPDATE sooner.job SET folded_into = NULL, linked = TRUE WHERE seq {in :seqs BIGINT}"
+_UNFOLD = """
+    UPDATE sooner.job
+    SET folded_into = NULL, linked = TRUE, blocked_by = CASE WHEN behind THEN 'lock' ELSE 'key' END
+    WHERE seq {in :seqs BIGINT}
+"""
 # The series for a job that joins a lock's line: that of the last in line, if it has the same key,
 # or else a new one. That is named after the last in line, so that racing producers agree on it.
 _SERIES = """

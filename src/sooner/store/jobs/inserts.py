@@ -29,6 +29,7 @@ _FIELDS: dict[str, tuple[str, object]] = {
     "tenant": ("TEXT", ""),
     "refused_by": ("TEXT", ""),
     "state": ("TEXT", None),
+    "blocked_by": ("TEXT", ""),
     "unmet": ("INTEGER", 0),
     "size": ("FLOAT", None),
     "costs": ("TEXT", None),
@@ -51,7 +52,8 @@ _options = attrgetter(*_OPTIONS)
 def _values(job: NewJob) -> Row:
     state = first_state(job)
     return (
-        *(kind_id(job.kind), *job.kind, state, UNADMITTED if state == "blocked" else 0),
+        *(kind_id(job.kind), *job.kind, state),
+        *(("admission", UNADMITTED) if state == "blocked" else ("", 0)),
         *(job.size, job.costs, job.meta, fold_key(job), job.lock, job.lock is not None),
         *(0.0 if job.at else job.delay or None, job.at, job.slack, job.expires),
     )

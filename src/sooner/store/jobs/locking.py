@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 from msgspec import Struct
 
 from sooner.core.kinds import Kind
-from sooner.core.records import State
+from sooner.core.records import Blocker, State
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs import kinds, notices
 from sooner.store.sharing.shares import announce
@@ -32,7 +32,7 @@ FIRST_FOR_LOCK = """
 _LOCK = f"""
     SELECT
         seq, id, token, attempt, awaited, fold_key, lock_key, {kinds.COLUMNS},
-        state, unmet, linked, behind, cancelling, folded_into, doomed_by, failures,
+        state, blocked_by, unmet, linked, behind, cancelling, folded_into, doomed_by, failures,
         flow_since IS NOT NULL, suspended AND state IN ('blocked', 'scheduled'), joining,
         resume_at_joining, ready_at, latest_at, expires_at, finished_at, {{now}}
     FROM sooner.job WHERE (:durable OR {{unsynced}}) AND seq {{in
@@ -44,7 +44,7 @@ _LOCK = f"""
 _WRITE = """
     UPDATE sooner.job
     SET kind = new.kind, priority = new.priority, size_bin = new.size_bin,
-        refused_by = new.refused_by, state = new.state,
+        refused_by = new.refused_by, state = new.state, blocked_by = new.blocked_by,
         unmet = new.unmet, linked = new.linked, behind = new.behind, cancelling = new.cancelling,
         folded_into = new.folded_into, doomed_by = new.doomed_by, failures = new.failures,
         ready_at = new.ready_at, expires_at = new.expires_at, finished_at = new.finished_at,
@@ -54,7 +54,7 @@ _WRITE = """
             THEN new.ready_at ELSE due_at END
     FROM {rows
         seq BIGINT, kind BIGINT, priority INTEGER, size_bin INTEGER, refused_by TEXT,
-        state TEXT, unmet INTEGER,
+        state TEXT, blocked_by TEXT, unmet INTEGER,
         linked BOOLEAN, behind BOOLEAN, cancelling BOOLEAN, folded_into BIGINT, doomed_by BIGINT,
         failures INTEGER, ready_at FLOAT, latest_at FLOAT, expires_at FLOAT,
         finished_at FLOAT, error TEXT,
@@ -100,6 +100,7 @@ class LockedJob(Struct, eq=False, gc=False):
     lock_key: str | None
     kind: Kind
     state: State
+    blocked_by: Blocker
     unmet: int
     linked: bool
     behind: bool
@@ -128,7 +129,23 @@ class LockedJob(Struct, eq=False, gc=False):
         """Whether one of the joins that a flow is waiting in may be over."""
         return self.joining <= self.resume_at_joining
 
+    def blocker(self) -> Blocker:
+        """Return what blocks the job now, or if nothing does, what it waited for last."""
+        if self.state not in ("blocked", "scheduled"):
+            return self.blocked_by
+        if self.suspended:
+            return "suspension"
+        if self.unmet == UNADMITTED:
+            return "admission"
+        if self.state == "scheduled":
+            return ""
+        if self.folded_into is not None:
+            return "fold"
+        return "parents" if self.unmet else "lock" if self.behind else "key"
+
     def end(self, state: State, error: str | None) -> None:
+        if self.state == "blocked" and self.folded_into is None:  # it was blocked all its life
+            self.blocked_by, self.ready_at = self.blocker(), max(self.ready_at, self.now)
         self.state, self.error, self.finished_at = state, error, self.now
 
     def resume(self) -> None:
@@ -154,9 +171,11 @@ def locked(
                 first.behind, first.linked = False, True
         unfinished = [job for job in jobs.values() if job.finished_at is None]
         yield jobs
-        after = zip(jobs.values(), map(_columns, jobs.values()), before, strict=True)
-        if changed := {job: new for job, new, old in after if new != old}:
-            session.query(_WRITE, rows=list(changed.values()))
+        changed = [j for j, old in zip(jobs.values(), before, strict=True) if _columns(j) != old]
+        if changed:
+            for job in changed:
+                job.blocked_by = job.blocker()
+            session.query(_WRITE, rows=list(map(_columns, changed)))
             if failed := [job.seq for job in unfinished if job.state in ("failed", "expired")]:
                 notices.record(session, failed)
             announce(session, ((job.state, job.kind, job.ready_at) for job in changed))
@@ -179,7 +198,7 @@ def _columns(job: LockedJob) -> Row:
     kind = job.kind
     return (
         *(job.seq, kinds.kind_id(kind), kind.priority, kind.size_bin, kind.refused_by),
-        *(job.state, job.unmet),
+        *(job.state, job.blocked_by, job.unmet),
         *(job.linked, job.behind, job.cancelling, job.folded_into, job.doomed_by, job.failures),
         *(job.ready_at, job.latest_at, job.expires_at, job.finished_at, job.error),
         *(job.suspended, job.joining),

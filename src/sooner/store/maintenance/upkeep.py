@@ -15,7 +15,7 @@ from sooner.store.fleet.leases import LEASE
 from sooner.store.fleet.workers import Workers
 from sooner.store.jobs import dependencies, kinds, unserved
 from sooner.store.jobs.control import Control
-from sooner.store.jobs.locking import BATCH, UNADMITTED, Keys, LockedJob, locked_with_primaries
+from sooner.store.jobs.locking import BATCH, Keys, LockedJob, locked_with_primaries
 from sooner.store.jobs.outcomes import PROMPT_BATCHES
 from sooner.store.maintenance import pruning
 from sooner.store.sharing import shares
@@ -45,9 +45,9 @@ _OVERDUE = """
         AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
     ORDER BY expires_at LIMIT :batch
 """
-_UNADMITTED = f"""
+_UNADMITTED = """
     SELECT seq, fold_key, lock_key FROM sooner.job
-    WHERE state = 'blocked' AND unmet = {UNADMITTED} ORDER BY seq LIMIT :batch
+    WHERE state = 'blocked' AND blocked_by = 'admission' ORDER BY seq LIMIT :batch
 """
 
 

@@ -46,3 +46,44 @@ ALTER TABLE sooner.attempt ADD COLUMN retried_at DOUBLE PRECISION;
 
 -- When a counter was first written. The tasks that were counted first keep their names in metrics.
 ALTER TABLE sooner.counter ADD COLUMN since DOUBLE PRECISION NOT NULL DEFAULT 0;
+
+-- What blocks a job, or what blocked it last. The values are described at `Blocker`.
+ALTER TABLE sooner.job ADD COLUMN blocked_by TEXT NOT NULL DEFAULT '';
+ALTER TABLE sooner.attempt ADD COLUMN blocked_by TEXT NOT NULL DEFAULT '';
+-- Version 2 did not record this for a wait that is over. Its reports blamed a first wait on the
+-- lock if the job's parents had ended within the first half of that wait, and so does this.
+UPDATE sooner.job SET blocked_by = CASE
+        WHEN lock_key IS NOT NULL AND coalesce((
+            SELECT max(coalesce(ended.finished_at, job.ready_at)) FROM sooner.dependency
+            JOIN sooner.job AS ended ON ended.seq {is dependency.parent}
+            WHERE child = job.seq AND position >= 0
+        ), 0) < (enqueued_at + ready_at) / 2 THEN 'lock'
+        WHEN EXISTS (SELECT 1 FROM sooner.dependency WHERE child = job.seq AND position = 0)
+            THEN 'parents'
+        ELSE 'key'
+    END
+WHERE ready_at > coalesce(due_at, enqueued_at) AND (
+    lock_key IS NOT NULL OR fold_key IS NOT NULL
+    OR EXISTS (SELECT 1 FROM sooner.dependency WHERE child = job.seq AND position = 0)
+);
+UPDATE sooner.attempt SET blocked_by = job.blocked_by FROM sooner.job
+WHERE job.blocked_by <> '' AND attempt.job {is job.seq} AND number = 1;
+UPDATE sooner.job SET blocked_by = ''
+WHERE blocked_by <> ''
+    AND (state = 'scheduled' OR attempt > CASE WHEN started_at IS NULL THEN 0 ELSE 1 END);
+-- These jobs are blocked now, or were blocked when they ended.
+UPDATE sooner.job
+SET blocked_by = CASE
+        WHEN suspended AND state IN ('blocked', 'scheduled') THEN 'suspension'
+        WHEN unmet < 0 THEN 'admission'
+        WHEN folded_into IS NOT NULL THEN 'fold'
+        WHEN unmet > 0 OR doomed_by IS NOT NULL THEN 'parents'
+        WHEN behind THEN 'lock'
+        ELSE 'key'
+    END,
+    ready_at = CASE WHEN folded_into IS NULL AND finished_at > ready_at
+        THEN finished_at ELSE ready_at END
+WHERE state = 'blocked' OR (suspended AND state = 'scheduled') OR unmet <> 0 OR behind
+    OR folded_into IS NOT NULL OR doomed_by IS NOT NULL;
+DROP INDEX sooner.job_blocked;
+CREATE INDEX job_blocked ON sooner.job (blocked_by, seq) WHERE state = 'blocked';
