@@ -289,4 +289,4 @@ def test_any_value_comes_back_identical(value):
         assert "two of its keys" in str(error)
         return
     assert repr(codec.decode(payload.decode())) == repr(((), {"value": value}))
-    assert repr(codec.decode_result(codec.encode_result(value)[0])) == repr(value)
+    assert repr(codec.result.decode(codec.result.encode(value, strict=False))) == repr(value)

@@ -217,9 +217,9 @@ def test_call_that_needs_no_tags_is_plain_json():
 
 def test_stored_dict_that_looks_like_a_tagged_value_stays_a_dict():
     codec = Codec(lambda value: None, "t")
-    for lookalike in codec.encode((ID,), {}), codec.encode_result(ID)[0]:
+    for lookalike in codec.encode((ID,), {}), codec.result.encode(ID, strict=False):
         stored = json.loads(lookalike)
-        assert codec.decode_result(msgspec.json.encode(stored)) == stored
+        assert codec.result.decode(msgspec.json.encode(stored), strict=False) == stored
         assert codec.decode(json.dumps({"value": stored})) == ((), {"value": stored})
 
 

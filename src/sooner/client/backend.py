@@ -55,7 +55,7 @@ class Backend:
 
     def decode_result(self, task: str, result: bytes | Raw) -> Any:
         codec = self.codecs.get(task)
-        return codec.decode_result(result) if codec else decode_untyped(result)
+        return codec.result.decode(result, strict=False) if codec else decode_untyped(result)
 
     def close(self) -> None:
         if self.database is not None:

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from sooner.client.backend import Backend
 from sooner.codec import type_tags
-from sooner.codec.codecs import decode_untyped, encode_message, unwrap
+from sooner.codec.codecs import MESSAGES, decode_untyped, unwrap
+from sooner.codec.values import Handle
 from sooner.core import checks, times
 from sooner.core.attempts import Failure
 from sooner.core.records import FINAL_STATES, JobRecord, Progress, Selection, State
@@ -32,7 +33,7 @@ READ_SECONDS = 0.5  # how far a read of the store may run past a timeout, even o
 running: ContextVar[Any] = ContextVar("sooner.current_job")  # see `current_job()`
 
 
-class Job(Generic[R_co]):
+class Job(Handle, Generic[R_co]):
     """One call of a task. Its attributes do no I/O: they are as of the last read of the store."""
 
     __slots__ = ("_backend", "_record", "_tenant", "existed", "id", "repeatable", "state", "task")
@@ -164,8 +165,8 @@ class Job(Generic[R_co]):
     def send(self, name: str, value: object = None) -> None:
         """Store a message for the job's `receive(name)`. Raises JobError if the job has ended."""
         checks.name(name, "a message's name")
-        text = encode_message(f"send {name!r}", value, self._backend.max_payload)
-        self._backend.store.journals.send(self.id, name, text)
+        text = MESSAGES.encode(value, f"the message {name!r}", self._backend.max_payload)
+        self._backend.store.journals.send(self.id, name, text.decode())
 
     async def asend(self, name: str, value: object = None) -> None:
         await in_thread(partial(self.send, name, value))

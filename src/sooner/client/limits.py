@@ -8,11 +8,10 @@ from msgspec.structs import replace
 
 from sooner.core import checks
 from sooner.core.limits import LimitRule
+from sooner.core.options import OWN_LIMIT
 from sooner.errors import InvalidInput
 from sooner.store import Store
 from sooner.support.threads import in_thread
-
-OWN = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
 
 
 class HasStore(Protocol):
@@ -41,8 +40,8 @@ class Limit:
         burst: float | None,
         per_tenant: bool,
     ) -> Self:
-        if checks.name(name, "a limit's name").startswith(OWN):
-            raise InvalidInput(f"a limit's name cannot start with {OWN!r}, got {name!r}")
+        if checks.name(name, "a limit's name").startswith(OWN_LIMIT):
+            raise InvalidInput(f"a limit's name cannot start with {OWN_LIMIT!r}, got {name!r}")
         if burst is not None and rate is None:
             raise InvalidInput(f"limit {name!r} has a burst, so it needs a rate")
         amount, seconds = (0.0, 1.0) if rate is None else checks.rate_parts(rate)

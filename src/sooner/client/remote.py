@@ -185,6 +185,9 @@ class RemoteTask:
         """A schedule's jobs are built by workers, which can call the task's own functions."""
         return self._directory.task(self.name).using(**self._given)
 
+    def stored_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str, str]:
+        return self.for_schedule().stored_call(args, kwargs)
+
     def enqueue(self, /, *args: Any, **kwargs: Any) -> Job[Any]:
         return self.resolve().enqueue(*args, **kwargs)
 

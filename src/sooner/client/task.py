@@ -5,13 +5,13 @@ import inspect
 import sys
 from collections.abc import Callable, Coroutine, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
 
 import msgspec
 
 from sooner.client.context import job_for
 from sooner.client.job import Job
-from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions
+from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions, merged
 from sooner.client.producer import InsertBatch, Producer
 from sooner.codec.codecs import Codec
 from sooner.core import checks
@@ -71,6 +71,23 @@ class Enqueuer(Generic[P, R]):
         result: R = await job_for("acall").host.call(self, args, kwargs, is_async=True)
         return result
 
+    def stored_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str, str]:
+        """Check a call for a schedule. Return its task's name, its payload and its options."""
+        task, own = self.task, msgspec.structs.asdict(self.task.options)
+        once = ("id", "after", "at", "connection")
+        given = {
+            key: value
+            for key, value in msgspec.structs.asdict(self.options).items()
+            if value != own[key] or (key in self.given and key not in once)
+        }
+        if refused := [option for option in once if option in given]:
+            raise InvalidInput(f"a schedule makes many jobs, so it takes no {refused[0]}=")
+        payload = task.codec.encode(args, kwargs)
+        task.producer.build(
+            task.name, Options(), [payload] * (len(payload) > task.producer.backend.max_payload)
+        )
+        return task.name, payload.decode(), msgspec.json.encode(given).decode()
+
     def _calls(self, items: Iterable[object]) -> list[_Call]:
         refusal = f"cannot enqueue {self.task.name}: enqueue_many"
         if self.options.id is not None:
@@ -114,7 +131,7 @@ class Task(Enqueuer[P, R]):
             raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing")
         self.is_async = inspect.iscoroutinefunction(function)
         self.config = config = TaskConfig.of(options)
-        self._costed = [limit for limit in config.limits if limit.cost]
+        self._costed = [cast(Any, limit) for limit in config.limits if limit.cost]
         functions = (config.size, config.coalesce, config.tenant, config.lock)
         self.derives = bool(self._costed) or any(map(callable, functions))
         self.codec = Codec(function, self.name)
@@ -125,6 +142,15 @@ class Task(Enqueuer[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self.function(*args, **kwargs)
         return result
+
+    def pack_stored(self, payload: str, options: str) -> InsertBatch:
+        """Make a job of what `stored_call` returned, over the options that the task has now."""
+        merge = msgspec.structs.replace(self.options, **merged({}, msgspec.json.decode(options)))
+        try:
+            call = self.codec.decode(payload)
+        except InvalidArguments:  # like any such job, it waits for code that understands it
+            return self.producer.build(self.name, merge, [payload.encode()])
+        return Enqueuer(self, merge).pack([call])
 
     def _arguments(self, payload: str) -> dict[str, Any]:
         args, kwargs = self.codec.whole_call(payload)

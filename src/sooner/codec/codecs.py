@@ -34,7 +34,16 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Unfit(InvalidInput):
-    """A value does not fit its type. The message is to follow the value's name."""
+    """A value cannot be stored or read as its type. Where no name is known, the message has none.
+
+    It then starts with what would follow the name, such as " must be int, got str".
+    """
+
+
+class Altered(Unfit):
+    """A value can be stored as `text`, but it would not be read back as it was given."""
+
+    text: bytes
 
 
 class _Never:
@@ -59,49 +68,78 @@ def untagged(json: str) -> str:
     return f" {json}" if json.startswith(_WRAPPER.decode()) else json
 
 
-def _wrap(plain: bytes, tag: Tag) -> bytes:
-    return plain if tag is None else b'%b%b,"value":%b}' % (_WRAPPER, encode(tag), plain)
+def check_size(text: bytes, what: str, most: int | None) -> None:
+    if most is not None and len(text) > most:
+        raise Unfit(f"{what} takes {len(text):,} bytes, and the limit is {most:,}")
 
 
 class ValueCodec:
-    """Values of one type. `decode(encode(value))` equals `value`, or `encode` raises `Unfit`."""
+    """Values of one type. `decode(encode(value))` equals `value`, or `encode` raises `Unfit`.
+
+    Arguments, results, steps' results, messages and events are all encoded here. A task's result
+    alone is not `strict`, because its work is done and cannot be refused: with no annotation, an
+    object of a user's class is then stored as plain JSON, and a value that belies its annotation
+    is read as if it had none.
+    """
 
     def __init__(self, type_: Any = Any) -> None:
         self.type = Any if type_ is object else type_
         self.holds_records = convert.holds_records(self.type)
+        self._typed = self.type is not Any
         self._decoder = convert.decoder_for(self.type)
         self.needs_tags = self._decoder is None  # JSON alone may not say which member of a union
 
-    def encode(self, value: object) -> bytes:
-        return _wrap(*self.split(value))
+    def encode(
+        self, value: object, what: str = "", most: int | None = None, *, strict: bool = True
+    ) -> bytes:
+        """Return the text to store, of at most `most` bytes. Errors call the value `what`.
 
-    def decode(self, text: bytes | Raw) -> Any:
-        return self.join(*unwrap(text))
+        Without `strict`, tags do not count towards `most`, and a value that would be read back
+        changed raises `Altered`, whose text the caller may store with a note.
+        """
+        plain, tag, change = self.split(value, what, strict=strict)
+        text = plain if tag is None else b'%b%b,"value":%b}' % (_WRAPPER, encode(tag), plain)
+        check_size(text if strict else plain, what, most)
+        if change:
+            error = Altered(what + change)
+            error.text = text
+            raise error
+        return text
 
-    def split(self, value: object) -> tuple[bytes, Tag]:
-        """Return a value's plain JSON, and its tag if it needs one."""
-        with suppress(Exception):  # decoding runs the user's code, such as a `__post_init__`
-            if self.restores(plain := encode_arguments(value), value):
-                return plain, None
+    def decode(self, text: bytes | Raw, *, strict: bool = True) -> Any:
         try:
-            data, tag = flatten(value)
+            return self.join(*unwrap(text), strict=strict)
+        except Unfit:
+            if strict:
+                raise
+            return decode_untyped(text)
+
+    def split(self, value: object, what: str, *, strict: bool) -> tuple[bytes, Tag, str | None]:
+        """Return a value's plain JSON, its tag if it needs one, and how it would change."""
+        checked = strict or self._typed
+        with suppress(Exception):  # decoding runs the user's code, such as a `__post_init__`
+            plain = encode_arguments(value) if strict else encode(value)
+            if self._decoder is not None:
+                back = self._decoder.decode(plain)
+                if not first_change(value, back, typed=self._typed) if checked else back == value:
+                    return plain, None, None
+        try:
+            data, tag = flatten(value, classes=checked)
             plain = encode(data)
-        except RecursionError:
-            raise Unfit(" is nested too deeply, or holds itself") from None
         except Exception as error:
-            raise Unfit(f" cannot be encoded: {error}") from None
-        if change := first_change(value, self.join(plain, tag), typed=self.type is not Any):
-            raise Unfit(change)
-        return plain, tag
+            deep = isinstance(error, RecursionError)
+            cause = "it is nested too deeply, or holds itself" if deep else error
+            if not strict and isinstance(error, ValueError | RecursionError):
+                with suppress(Exception):
+                    return encode(value), None, f" cannot be stored faithfully: {cause}"
+            raise Unfit(f"{what} cannot be encoded: {cause}") from None
+        change = self._change(value, plain, tag, strict=strict) if checked else None
+        if change and strict:
+            raise Unfit(what + change)
+        return plain, tag, change
 
-    def restores(self, plain: bytes, value: object) -> bool:
-        """Whether `plain` needs no tag to come back as `value`."""
-        return self._decoder is not None and not first_change(
-            value, self._decoder.decode(plain), typed=self.type is not Any
-        )
-
-    def join(self, plain: bytes | Raw, tag: Tag, *, whole: bool = True) -> Any:
-        """Undo `split`. Unless `whole` is off, a field that the type lacks is an error."""
+    def join(self, plain: bytes | Raw, tag: Tag, *, strict: bool = True) -> Any:
+        """Undo `split`. With `strict`, a field that the type lacks is an error."""
         try:
             if tag is not None or self._decoder is None:
                 return convert.convert(revive(msgspec.json.decode(plain), tag), self.type)
@@ -113,36 +151,43 @@ class ValueCodec:
                 raise Unfit(f" must be {convert.name_of(self.type)}, got {got}") from None
             cause = error if isinstance(error, convert.MISFITS) else repr(error)
             raise Unfit(f" does not fit its type: {cause}") from None
-        checked = whole and self.holds_records
+        checked = strict and self.holds_records
         if checked and (field := first_dropped(value, msgspec.json.decode(plain))):
             raise Unfit(f" has an unknown field, {field}")
         return value
 
+    def _change(self, value: object, plain: bytes, tag: Tag, *, strict: bool) -> str | None:
+        try:
+            return first_change(value, self.join(plain, tag, strict=strict), typed=self._typed)
+        except Unfit as error:
+            belies = strict or first_change(value, _join_untyped(plain, tag), typed=True)
+            return str(error) if belies else None
 
-_UNTYPED = ValueCodec()
+
+class _MessageCodec(ValueCodec):
+    """Only the reader of a message or an event names its type, so the writer cannot check it."""
+
+    def _change(self, value: object, plain: bytes, tag: Tag, *, strict: bool) -> None:
+        return None
 
 
-def decode_untyped(result: bytes | Raw) -> Any:
-    """Decode a result without its annotation. Objects of the user's classes are plain JSON."""
-    plain, tag = unwrap(result)
+UNTYPED, MESSAGES = ValueCodec(), _MessageCodec()
+
+
+def decode_untyped(text: bytes | Raw) -> Any:
+    """Decode a value without its annotation. Objects of the user's classes are plain JSON."""
+    return _join_untyped(*unwrap(text))
+
+
+def _join_untyped(plain: bytes | Raw, tag: Tag) -> Any:
     if tag is not None:
         with suppress(Unfit):
-            return _UNTYPED.join(plain, tag)
+            return UNTYPED.join(plain, tag)
     return msgspec.json.decode(plain)
 
 
 def encode_message(action: str, value: object, most: int) -> str:
-    """Encode a value for a `receive` or a stream, which may or may not name its type."""
-    try:
-        data, tag = flatten(value)
-        text = _wrap(encode(data), tag)
-    except (TypeError, ValueError, RecursionError) as error:
-        raise InvalidInput(f"cannot {action}: {str(error) or 'it is too deep'}") from None
-    if len(text) > most:
-        raise InvalidInput(
-            f"cannot {action}: it takes {len(text):,} bytes, and the limit is {most:,}"
-        )
-    return text.decode()
+    return MESSAGES.encode(value, f"cannot {action}: it", most).decode()
 
 
 class Codec:
@@ -245,38 +290,10 @@ class Codec:
         return list(self._parameters)
 
     def encode_result(self, value: object) -> tuple[bytes, str | None]:
-        """Return the text to store, and how the caller's value would differ, if it would.
-
-        Raises if the value cannot be encoded at all.
-        """
-        with suppress(Exception):
-            plain = encode(value)
-            if self.result.type is Any:
-                if msgspec.json.decode(plain) == value:
-                    return plain, None
-            elif self.result.restores(plain, value):
-                return plain, None
         try:
-            data, tag = flatten(value, classes=self.result.type is not Any)
-        except (ValueError, RecursionError) as error:
-            return encode(value), f" cannot be stored faithfully: {str(error) or 'it is too deep'}"
-        text = _wrap(encode(data), tag)
-        if self.result.type is Any:
-            return text, None
-        change = first_change(value, self.decode_result(text), typed=True)
-        try:
-            if change:
-                self.result.decode(text)
-        except Unfit as error:
-            change = str(error)
-        return text, change
-
-    def decode_result(self, result: bytes | Raw) -> Any:
-        """Decode by the return annotation, or as if there were none if the value belies it."""
-        try:
-            return self.result.join(*unwrap(result), whole=False)
-        except Unfit:
-            return decode_untyped(result)
+            return self.result.encode(value, strict=False), None
+        except Altered as error:
+            return error.text, str(error)
 
     def _fields(self, payload: str) -> dict[str, Any]:
         try:
@@ -298,9 +315,9 @@ class Codec:
         plain, tags = {}, {}
         for name, value in sent.items():
             try:
-                text, tag = self._arguments[name].split(value)
+                text, tag, _ = self._arguments[name].split(value, f"argument {name!r}", strict=True)
             except Unfit as error:
-                raise self._refusal(f"argument {name!r}{error}") from None
+                raise self._refusal(str(error)) from None
             plain[name] = Raw(text)
             if tag is not None:
                 tags[name] = tag

@@ -21,14 +21,20 @@ _SEQUENCES = (list, tuple, deque)
 _REMEDY = "annotate it with its exact type, or convert it"
 
 
+class Handle:
+    """The base of `Job`, which is stored as its `to_reference()` and read by `from_reference()`."""
+
+    __slots__ = ()
+    id: str
+
+
 def is_model(type_: Any) -> bool:
     """Whether it is a class of pydantic's, which need not be installed."""
     return hasattr(type_, "model_validate_json")
 
 
 def is_handle(type_: Any) -> bool:
-    """Whether it is `Job`, which cannot be imported from here."""
-    return getattr(type_, "__module__", None) == "sooner.client.job"
+    return isinstance(type_, type) and issubclass(type_, Handle)
 
 
 def is_numpy_scalar(type_: Any) -> bool:

@@ -60,11 +60,11 @@ def name(value: object, option: str, *, empty: bool = False) -> str:
     return str.__str__(value)
 
 
-def tenant(value: object) -> str:
+def tenant(value: object, option: str = "tenant") -> str:
     """An account's id may be a number or a UUID, which names the same tenant as its text."""
     if isinstance(value, Integral | UUID) and not isinstance(value, bool):
         return str(value)
-    return name(value, "tenant")
+    return name(value, option)
 
 
 def number(value: object, what: str, *, least: float, most: float = sys.float_info.max) -> float:
@@ -86,31 +86,31 @@ def size(value: object) -> float | None:
     return None if value is None else number(value, "a size hint", least=0)
 
 
-def rate(value: object) -> float:
+def rate(value: object, option: str = "rate") -> float:
     """Read `10` (a second), `"100/m"` or `"5/10s"` as starts a second."""
-    amount, period = rate_parts(value)
+    amount, period = rate_parts(value, option)
     return amount / period
 
 
-def rate_parts(value: object) -> tuple[float, float]:
+def rate_parts(value: object, option: str = "rate") -> tuple[float, float]:
     """Read a rate as an amount, and the seconds that it is allowed in."""
     text = value.lower().replace(" ", "") if isinstance(value, str) else f"{value}/s"
     match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]\d+)?)/([1-9]\d*)?([a-z]+)", text)
     if not match or match[3] not in _PERIODS or not 0 < float(match[1]) < math.inf:
         raise InvalidInput(
-            f"rate must be starts a second, or like '10/s', '100/m' or '1/250ms', got {value!r}"
+            f"{option} must be starts a second, or like '10/s', '100/m' or '1/250ms', got {value!r}"
         )
     return float(match[1]), int(match[2] or 1) * _PERIODS[match[3]]
 
 
-def key(value: object) -> str:
+def key(value: object, option: str = "a key") -> str:
     """Format a coalescing key or a lock as text, alike for equal values in every process."""
     try:
         plain = msgspec.to_builtins(value, enc_hook=to_plain, order="deterministic")
         text = plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
         size = len(text.encode())
     except (TypeError, ValueError) as error:
-        raise InvalidInput(f"a key must be text or a JSON value: {error}") from None
+        raise InvalidInput(f"{option} must be text or a JSON value: {error}") from None
     # An index entry has a limited size, and a key such as a URL does not. PostgreSQL has no NUL.
     if size <= MAX_NAME and "\0" not in text:
         return text

@@ -6,28 +6,25 @@ from typing import Any
 
 import msgspec
 
+from sooner.codec.codecs import check_size
 from sooner.errors import InvalidInput
 
 MAX_BYTES = 16 << 10  # twice what W3C baggage may take
 MAX_DEPTH = 16
 
 
-def encode(meta: object) -> str | None:
+def encode(meta: object, option: str = "meta") -> str | None:
     """Return None if it is empty. What would come back as something else is refused."""
     if not isinstance(meta, Mapping):
-        raise InvalidInput(f"meta must be a dict, got {type(meta).__name__}")
+        raise InvalidInput(f"{option} must be a dict, got {type(meta).__name__}")
     if not meta:
         return None
     try:
         data = msgspec.json.encode(meta := dict(meta))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
-        raise InvalidInput(f"meta must hold only JSON values: {error}") from None
-    if len(data) > MAX_BYTES:
-        raise InvalidInput(
-            f"meta takes {len(data):,} bytes, and the limit is {MAX_BYTES:,}:"
-            " pass large values as arguments"
-        )
-    _check(meta, "meta", MAX_DEPTH)
+        raise InvalidInput(f"{option} must hold only JSON values: {error}") from None
+    check_size(data, option, MAX_BYTES)
+    _check(meta, option, MAX_DEPTH)
     return data.decode()
 
 

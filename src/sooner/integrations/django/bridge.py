@@ -155,7 +155,7 @@ class Bridge:
             link = self._links[task.module_path] = Link(task, sooner_task)
         return link
 
-    def _limit(self, task: Task[..., Any], limit: Limit) -> Limit:
+    def _limit(self, task: Task[..., Any], limit: Any) -> Any:
         plain = replace(limit.rule, costed=False)
         if self.app.limits.setdefault(limit.name, Limit(self.app, plain)).rule != plain:
             raise sooner.InvalidInput(f"two different limits are named {limit.name!r}")

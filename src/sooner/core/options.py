@@ -1,0 +1,270 @@
+"""The options of tasks and of jobs, each declared once.
+
+The TypedDicts here are the table. A row gives an option's type for users, and an `Option` with
+its check and its HTTP field. `using()`, `App(defaults=)`, Django's `task_options()`, the HTTP API,
+stored schedules and the registry of tasks all read it. A job option's checked value goes into the
+field of `NewJob` that has the same name.
+"""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import datetime
+from functools import partial
+from types import NoneType
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypedDict, cast, get_args
+
+from msgspec import Meta, Struct
+
+from sooner.codec.values import Handle
+from sooner.core import checks, metadata, times
+from sooner.core.checks import MAX_NAME, MAX_SECONDS, Seconds
+from sooner.core.limits import LimitRule
+from sooner.errors import InvalidInput
+
+MAX_BATCH = 10_000  # jobs in one HTTP request
+OWN_LIMIT = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
+TIMES = ("delay", "at", "debounce")  # a job has one of these at most
+
+Options = Mapping[str, Any]  # checked values, by name; an option that was not given is absent
+RetryOn = type[BaseException] | Iterable[type[BaseException]] | Callable[[Any], object]
+FromArguments = Callable[..., object]
+
+# The types of options as JSON, with the bounds that the OpenAPI document shows.
+JsonName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
+JsonSeconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+JsonMoment = Annotated[datetime, Meta(tz=True)]
+_JsonKey = Annotated[str, Meta(max_length=10_000)]  # longer than a name, as it may be a URL
+
+
+class Option(NamedTuple):
+    check: Callable[[Any, str], Any]  # takes a value and the option's name; returns what to keep
+    json: Any = None  # its type in an HTTP submission; with none, HTTP does not offer it
+    about: str = ""  # its description in the OpenAPI document
+    one_job: bool = False  # it makes sense for one job only, so a schedule refuses it
+
+
+class SharedLimit(Protocol):
+    """A `sooner.Limit`, which is defined in a layer above this one."""
+
+    rule: LimitRule
+    cost: Callable[..., float] | None
+
+
+def _function(value: object, option: str) -> object:
+    if not callable(value) and (option, value) != ("size", "auto"):
+        raise InvalidInput(
+            "on a task, size=, coalesce=, tenant= and lock= take a function of its arguments,"
+            f' and size= also takes "auto"; got {value!r}'
+        )
+    return value
+
+
+def _retry_on(value: object, option: str) -> Callable[[BaseException], object]:
+    if callable(value) and not isinstance(value, type) and not inspect.iscoroutinefunction(value):
+        return value
+    classes = _several(value)
+    if not all(isinstance(each, type) and issubclass(each, BaseException) for each in classes):
+        raise InvalidInput(
+            f"{option}= takes exception classes, or a plain function of an exception, got {value!r}"
+        )
+    return lambda error: isinstance(error, classes)
+
+
+def _flag(value: object, option: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidInput(f"{option}= takes True or False, got {value!r}")
+    return value
+
+
+def _limits(value: object, option: str) -> tuple[SharedLimit, ...]:
+    limits = _several(value)
+    if not all(isinstance(getattr(limit, "rule", None), LimitRule) for limit in limits):
+        raise InvalidInput(f"{option}= takes a list of what app.limit() returns, got {value!r}")
+    if len({limit.rule.name for limit in limits}) < len(limits):
+        raise InvalidInput(f"{option}= names a limit twice: {value!r}")
+    return limits
+
+
+def _parents(value: object, option: str) -> tuple[str, ...]:
+    return tuple(
+        job.id if isinstance(job, Handle) else checks.name(job, option) for job in _several(value)
+    )
+
+
+def _several(value: object) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+
+
+_positive = partial(checks.seconds, positive=True)
+
+
+class RunOptions(TypedDict, total=False):
+    """How a task's jobs are run. These are the options that a Django task takes too."""
+
+    retries: Annotated[int, Option(partial(checks.whole, least=0))]
+    backoff: Annotated[Seconds, Option(checks.seconds)]
+    max_backoff: Annotated[Seconds | None, Option(checks.seconds)]
+    retry_on: Annotated[RetryOn | None, Option(_retry_on)]
+    timeout: Annotated[Seconds | None, Option(_positive)]
+    process: Annotated[bool, Option(_flag)]
+    concurrency: Annotated[int | None, Option(partial(checks.whole, least=1))]
+    rate: Annotated[float | str | None, Option(checks.rate)]
+    limits: Annotated[Iterable[SharedLimit], Option(_limits)]
+    size: Annotated[Callable[..., float | None] | Literal["auto"] | None, Option(_function)]
+    coalesce: Annotated[FromArguments | None, Option(_function)]
+    tenant: Annotated[Callable[..., checks.Tenant | None] | None, Option(_function)]
+    lock: Annotated[FromArguments | None, Option(_function)]
+
+
+class DefaultOptions(TypedDict, total=False):
+    """The options of a job for which its task can give a default."""
+
+    queue: Annotated[str, Option(checks.name, JsonName, "Which workers may take it.")]
+    priority: Annotated[
+        int,
+        Option(
+            partial(checks.whole, least=-100, most=100),
+            Annotated[int, Meta(ge=-100, le=100)],
+            "Higher goes first.",
+        ),
+    ]
+    debounce: Annotated[
+        Seconds | None,
+        Option(checks.seconds, JsonSeconds, "Run this long after the last job of one `coalesce`."),
+    ]
+    max_debounce: Annotated[
+        Seconds | None, Option(_positive, JsonSeconds, "But at most this long after the first.")
+    ]
+
+
+class TaskOptions(RunOptions, DefaultOptions, total=False):
+    name: Annotated[str | None, Option(checks.name)]  # by default `module.function`
+
+
+class JobOptions(DefaultOptions, total=False):
+    label: Annotated[
+        str,
+        Option(
+            partial(checks.name, empty=True),
+            Annotated[str, Meta(max_length=MAX_NAME)],
+            "Keeps a duration history of its own.",
+        ),
+    ]
+    delay: Annotated[Seconds | None, Option(checks.seconds, JsonSeconds, "Until it is due.")]
+    at: Annotated[
+        times.When | None,
+        Option(times.when, JsonMoment, "With a zone. One in the past means now.", one_job=True),
+    ]
+    expires: Annotated[Seconds | None, Option(_positive, JsonSeconds, "From when it is first due.")]
+    id: Annotated[
+        str | None, Option(checks.name, JsonName, "Makes the submit safe to repeat.", one_job=True)
+    ]
+    after: Annotated[
+        Handle | str | Iterable[Handle | str] | None,
+        Option(
+            _parents,
+            Annotated[tuple[JsonName, ...], Meta(max_length=MAX_BATCH)],
+            "Jobs that must succeed first.",
+            one_job=True,
+        ),
+    ]
+    even_if_failed: Annotated[
+        bool, Option(lambda value, _: bool(value), bool, "Run however those jobs end.")
+    ]
+    coalesce: Annotated[
+        str | None, Option(checks.key, _JsonKey, "Waiting jobs with one key run once.")
+    ]
+    tenant: Annotated[
+        checks.Tenant | None,
+        Option(checks.tenant, JsonName | int, 'Whose work it is. 17 and "17" are one tenant.'),
+    ]
+    lock: Annotated[
+        str | None, Option(checks.key, _JsonKey, "Jobs with one key run one at a time, in order.")
+    ]
+    meta: Annotated[
+        Mapping[str, Any] | None,
+        Option(metadata.encode, dict[str, Any], "Travels with the job, such as a `traceparent`."),
+    ]
+    connection: Annotated[object, Option(lambda value, _: value, one_job=True)]
+
+
+class Table(dict[str, Option]):
+    """The rows of one of the TypedDicts above, by name."""
+
+    def __init__(self, declared: type) -> None:
+        rows = {name: get_args(row) for name, row in declared.__annotations__.items()}
+        super().__init__({name: option for name, (_, option) in rows.items()})
+        self._optional = {name for name, (type_, _) in rows.items() if NoneType in get_args(type_)}
+
+    def check(self, given: Mapping[str, object]) -> dict[str, Any]:
+        """Return the checked values. An option whose type allows None keeps a None unchecked."""
+        checked = {}
+        for name, value in given.items():
+            if name not in self:
+                raise InvalidInput(f"there is no option {name!r}: choose from {', '.join(self)}")
+            unset = value is None and name in self._optional
+            checked[name] = None if unset else self[name].check(value, name)
+        return checked
+
+
+TASK_OPTIONS, JOB_OPTIONS = Table(TaskOptions), Table(JobOptions)
+
+
+class TaskConfig(Struct, frozen=True):
+    """A task's `RunOptions`, checked and with their defaults."""
+
+    retries: int = 3  # attempts after the first
+    backoff: float = 1.0  # seconds before the first retry; it doubles each time
+    max_backoff: float | None = None  # None means an hour, or `backoff` if that is longer
+    retry_on: Callable[[BaseException], object] | None = None  # None retries every error
+    timeout: float | None = None
+    process: bool = False  # run it on the main thread of a process that runs nothing else meanwhile
+    concurrency: int | None = None  # across all workers
+    rate: float | None = None  # starts a second, across all workers
+    limits: tuple[SharedLimit, ...] = ()
+    size: FromArguments | Literal["auto"] | None = None
+    coalesce: FromArguments | None = None
+    tenant: FromArguments | None = None
+    lock: FromArguments | None = None
+
+    @classmethod
+    def of(cls, options: TaskOptions) -> Self:
+        checked = TASK_OPTIONS.check(options)
+        return cls(**{name: checked[name] for name in cls.__struct_fields__ if name in checked})
+
+    @property
+    def killable(self) -> bool:
+        """Whether a sync job has a process to itself, which is killed to stop it."""
+        return bool(self.timeout or self.process)
+
+    def rules(self, task: str) -> tuple[LimitRule, ...]:
+        """Return the task's limits. `concurrency=` and `rate=` make one of its own."""
+        own = LimitRule(OWN_LIMIT + task, self.concurrency, self.rate)
+        named = tuple(limit.rule for limit in self.limits)
+        return (own, *named) if self.concurrency or self.rate else named
+
+
+def job_defaults(options: Mapping[str, object]) -> Options:
+    """Return what a task's options say of its jobs."""
+    inherited = DefaultOptions.__annotations__
+    return JOB_OPTIONS.check({name: options[name] for name in options if name in inherited})
+
+
+def app_defaults(given: TaskOptions) -> TaskOptions:
+    """Check `App(defaults=)` at once, but return it as given, for each task to add to."""
+    if not isinstance(given, Mapping) or "name" in given:
+        raise InvalidInput(f"defaults= takes a dict of any task options but name, got {given!r}")
+    # Every task reads the defaults, and the first would use an iterator up.
+    copy = {key: tuple(each) if isinstance(each, Iterator) else each for key, each in given.items()}
+    TASK_OPTIONS.check(copy)
+    return cast(TaskOptions, copy)
+
+
+def merged(earlier: Options, later: Options) -> dict[str, Any]:
+    """Add options to others. Any one way to give a job's time replaces the other ways."""
+    timed = [name for name in TIMES if name in later and later[name] is not None]
+    if len(timed) > 1:
+        raise InvalidInput(f"give {timed[0]}= or {timed[1]}=, not both")
+    if timed:
+        earlier = {name: value for name, value in earlier.items() if name not in TIMES}
+    return {**earlier, **later}
