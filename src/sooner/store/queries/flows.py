@@ -49,7 +49,9 @@ _EVENTS = """
     ORDER BY number
 """
 _RUN = f"""
-    SELECT attempt, state, suspended OR state = 'ready', state = 'running' AND {ABANDONED}
+    SELECT attempt, state,
+        state = 'ready' OR blocked_by = 'suspension' AND state IN ('blocked', 'scheduled'),
+        state = 'running' AND {ABANDONED}
     FROM sooner.job WHERE seq = :seq
 """
 _PRUNED = (0, "cancelled", False, False)  # stands for a job that went between two statements
