@@ -8,10 +8,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from sooner.core.kinds import Kind
 from sooner.core.records import STATES, NewJob, Selection, WorkerSpec
 from sooner.insight.status import status
-from sooner.integrations.celery.events import TaskDelivery, TaskEvent
-from sooner.integrations.celery.records import record
 from sooner.scheduling.auto.recipe import Recipe, Term
 from sooner.scheduling.history import History
+from sooner.store.celery.events import TaskDelivery, TaskEvent
+from sooner.store.celery.records import record
 from sooner.store.queries import browsing
 from sooner.testing import run_jobs
 from sooner.web import cache, metrics

@@ -9,9 +9,9 @@ from sooner.integrations.celery.routing import (
     SHARE,
     Budget,
     Cut,
-    RecentTraffic,
     cuts,
 )
+from sooner.store.celery.traffic import RecentTraffic
 
 NOW = 1000.0
 

@@ -13,22 +13,16 @@ from sooner.core.kinds import Kind
 from sooner.core.records import NewJob, Retention, Selection, WorkerSpec
 from sooner.insight.report.stored import read_store
 from sooner.insight.status import status
-from sooner.integrations.celery import maintenance, records, traffic
-from sooner.integrations.celery.events import (
-    MAX_ATTEMPTS,
-    TaskDelivery,
-    TaskEvent,
-    WorkerSession,
-    merged,
-)
-from sooner.integrations.celery.routing import Cut
 from sooner.store import database_at, open_store
+from sooner.store.celery import records, traffic, upkeep
+from sooner.store.celery.events import MAX_ATTEMPTS, TaskDelivery, TaskEvent, merged
+from sooner.store.fleet.workers import ExternalWorker
 from sooner.store.migrate import MIGRATIONS
 from sooner.waits import report, why
 
 KIND = Kind("q", 0, "celery:shop.work")
-WORKER = WorkerSession("celery@host", 1000)
-SPEC = WorkerSpec(WORKER.name, ("q",), (KIND.task,), 2, policy="celery:shadow")
+WORKER = ExternalWorker("celery", 1, 1000.0)
+SPEC = WorkerSpec("celery@host", ("q",), (KIND.task,), 2, policy="celery:shadow")
 
 
 def reported(name, ready, start=None, end=None, ending=None, worker=WORKER):
@@ -80,7 +74,7 @@ def test_events_that_come_late_and_twice_are_merged_in_the_store(store):
     for event in told + told:
         records.record(store.db, [event])
     records.record(store.db, [reported("b", t)])
-    records.renew(store.db, WORKER, SPEC, 60)
+    store.workers.register(SPEC, 60, WORKER)
     job = store.jobs.get("celery:a")
     assert (job.state, job.attempt) == ("succeeded", 2)
     assert job.enqueued_at == pytest.approx(t, abs=1e-4)
@@ -121,7 +115,7 @@ def test_pruning_takes_old_recorded_jobs_in_any_state_and_none_of_sooners_own(st
     )
 
     def kept(retention):
-        list(maintenance.clean(store.db, retention))
+        list(upkeep.clean(store.db, retention))
         return {job.id: job.state for job in store.jobs.find(Selection(), limit=10)}
 
     own = {"own": "cancelled", "celery:taken": "ready"}
@@ -138,16 +132,14 @@ def test_pruning_keeps_the_store_near_its_count(store):
     records.record(
         store.db, [reported(n, t + n, t + n, t + n + 0.5, "succeeded") for n in range(2500)]
     )
-    list(maintenance.clean(store.db, Retention(jobs=100)))
+    list(upkeep.clean(store.db, Retention(jobs=100)))
     assert store.jobs.counts()["succeeded"] == 100
 
 
 def test_an_end_that_is_never_told_is_presumed_until_it_is(store):
-    t, dead = time.time() - 10_000, WorkerSession("celery@gone", 1000)
-    records.renew(store.db, WORKER, SPEC, 60)
-    records.renew(
-        store.db, other := WorkerSession("celery@other", 1000), replace(SPEC, name=other.name), 60
-    )
+    t, dead = time.time() - 10_000, WORKER._replace(id=2)
+    store.workers.register(SPEC, 60, WORKER)
+    store.workers.register(SPEC, 60, other := WORKER._replace(id=3))
     records.record(
         store.db,
         [
@@ -160,8 +152,8 @@ def test_an_end_that_is_never_told_is_presumed_until_it_is(store):
             reported("later", t + 9000, t + 9000, t + 9001, "succeeded"),
         ],
     )
-    maintenance.end_unseen_runs(store.db, WORKER, ["celery:active"])
-    maintenance.end_unseen_waits(store.db, longest=1e6)
+    upkeep.end_unseen_runs(store.db, WORKER.id, ["celery:active"])
+    upkeep.end_unseen_waits(store.db, longest=1e6)
 
     def states(*names):
         return [store.jobs.get(f"celery:{name}").state for name in names]
@@ -175,11 +167,11 @@ def test_an_end_that_is_never_told_is_presumed_until_it_is(store):
 
 
 def test_one_process_gets_a_turn_and_its_cuts_go_stale(store):
-    assert [maintenance.take_turn(store.db, "cut", 600) for _ in range(3)] == [True, False, False]
-    traffic.save_cuts(store.db, {"a": Cut(1.0, 2)})
-    traffic.save_cuts(store.db, {"b": Cut(3.0, 4)})
-    assert traffic.load_cuts(store.db, max_age=600) == {"b": Cut(3.0, 4)}
-    assert traffic.load_cuts(store.db, max_age=-1) == {}
+    assert [traffic.take_turn(store.db, "cut", 600) for _ in range(3)] == [True, False, False]
+    traffic.save(store.db, "cuts", "old")
+    traffic.save(store.db, "cuts", "new")
+    assert traffic.load(store.db, "cuts", max_age=600) == "new"
+    assert traffic.load(store.db, "cuts", max_age=-1) is None
 
 
 def test_a_task_past_its_expiry_is_presumed_expired_until_a_start_is_reported(store):
@@ -188,7 +180,7 @@ def test_a_task_past_its_expiry_is_presumed_expired_until_a_start_is_reported(st
     events = [reported("dropped", t), reported("started", t), reported("running", t, t), *retry]
     records.record(store.db, [replace(event, expires_at=t + 5) for event in events])
     records.record(store.db, [replace(reported("timely", t), expires_at=t + 5000)])
-    assert [maintenance.expire(store.db) for _ in range(2)] == [True, False]
+    assert [upkeep.expire(store.db) for _ in range(2)] == [True, False]
     records.record(store.db, [reported("started", t, t + 4)])
     jobs = store.jobs.find(Selection(), limit=9)
     assert {job.id.removeprefix("celery:"): job.state for job in jobs} == {
@@ -234,7 +226,9 @@ def test_advice_on_recorded_jobs_names_nothing_of_sooners_own_worker(store):
     records.record(store.db, [reported("waiting", t)])
     assert "no Celery worker" in why(store, "celery:waiting").summary
 
-    records.renew(store.db, WORKER, replace(SPEC, slots=1), 60)
+    store.workers.register(SPEC, 60, WORKER)
+    store.workers.register(replace(SPEC, slots=1), 60, WORKER)
+    assert [worker.spec.slots for worker in store.workers.live()] == [1]
     urgent = replace(reported("urgent", t, t, t + 50, "succeeded"), kind=KIND._replace(priority=5))
     records.record(store.db, [urgent, reported("waiting", t, t + 50, t + 51, "succeeded")])
     [starved] = [row for row in report(store).by_lane if row.verdict == "starved"]
@@ -263,5 +257,5 @@ def test_records_of_version_1_open_whole_and_go_on_being_updated(url):
         job = store.jobs.get("celery:a")
         assert (job.state, job.attempt, job.enqueued_at) == ("succeeded", 2, t)
         assert store.jobs.workers(job.id)[1] == "old"
-        list(maintenance.clean(store.db, Retention(seconds=1)))
+        list(upkeep.clean(store.db, Retention(seconds=1)))
         assert not store.jobs.count(Selection()) and not status(store).external

@@ -11,9 +11,9 @@ import pytest
 import sooner
 from sooner.core.kinds import Kind
 from sooner.core.records import Selection
-from sooner.integrations.celery.events import TaskDelivery, TaskEvent, WorkerSession
-from sooner.integrations.celery.records import record
 from sooner.integrations.celery.sidecar import EXIT_PATIENCE
+from sooner.store.celery.events import TaskDelivery, TaskEvent
+from sooner.store.celery.records import record
 from sooner.web import Site
 from tests.servers import wait_for
 from tests.web.serving import TOKEN, Client, in_thread
@@ -199,16 +199,14 @@ def test_a_task_that_waits_in_rabbitmqs_delay_queues_is_recorded_in_its_own(shop
 
 def test_a_worker_ends_the_runs_that_it_does_not_have_and_no_others(shop):
     hurry = """
-    from sooner.integrations.celery import maintenance
-    maintenance.GRACE = 0
+    from sooner.store.celery import upkeep
+    upkeep.GRACE = 0
     """
     shop.tasks(TASKS + hurry)
     shop.run("hold.apply_async(('held',), task_id='held')")
     shop.worker("--pool", "threads")
     held, [worker] = shop.job("held", "running"), wait_for(shop.store.workers.live)
-    session = WorkerSession(worker.spec.name, int(worker.started_at))
-    assert session.id == worker.id
-    run = TaskDelivery(held.ready_at, held.started_at, worker=session.id)
+    run = TaskDelivery(held.ready_at, held.started_at, worker=worker.id)
     kind = Kind(shop.queue, 0, held.task)
     record(shop.store.db, [TaskEvent("celery:untold", kind, held.ready_at, run)])
     assert shop.job("untold", "failed").error.type == "Unseen"

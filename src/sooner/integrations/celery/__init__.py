@@ -11,8 +11,7 @@ from celery import Celery
 from sooner.client.app import default_url, retention
 from sooner.core import checks
 from sooner.errors import InvalidInput, StoreError
-from sooner.integrations.celery.options import InstallOptions
-from sooner.integrations.celery.publishing import Publisher
+from sooner.integrations.celery.publishing import InstallOptions, Publisher
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.signal_handlers import SignalHandlers, installed
 from sooner.store import database_at
@@ -53,18 +52,16 @@ def install(
             "this app is inside site-packages, which is no place for its data:"
             " pass a URL to install(), or set $SOONER_URL"
         )
-    settings = InstallOptions(
-        database=database_at(url),
+    options = InstallOptions(
         routing=mode == "routing",
         sizes=_by_task(sizes, "sizes"),
         labels=_by_task(labels, "labels"),
         keep_arguments=bool(keep_arguments),
-        retention=retention(keep_for, keep_jobs),
     )
-    sidecar = Sidecar(settings)
-    publisher = Publisher(settings, sidecar)
+    sidecar = Sidecar(database_at(url), retention(keep_for, keep_jobs))
+    publisher = Publisher(options, sidecar)
     publisher.attach(app)
-    SignalHandlers(app, settings, sidecar, publisher).connect()
+    SignalHandlers(app, options, sidecar, publisher).connect()
 
 
 def _by_task(functions: object, option: str) -> dict[str, Callable[..., object]]:

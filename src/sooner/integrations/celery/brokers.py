@@ -9,22 +9,19 @@ REDIS_STEPS = (0, 3, 6, 9)
 
 
 class Levels(NamedTuple):
-    """The two priorities that routing uses: that of a message with none, and its neighbour."""
+    """The two priorities that routing chooses between. One of them is the broker's default."""
 
     favoured: int
     ordinary: int
 
 
 def levels(connection: Connection, queue: Queue | None) -> Levels | None:
-    """None if the queue does not order its messages by priority, or must not."""
-    match connection.transport.driver_type:
-        case "redis" if _orders_queues(connection):
-            return None
-        case "amqp" if _max_priority(queue):
-            return Levels(favoured=1, ordinary=0)
-        case "redis" if (found := steps(connection))[0] == 0 and len(found) > 1 and found[1] <= 9:
-            return Levels(favoured=0, ordinary=found[1])  # no priority counts as 0, the highest
-    return None
+    """Return None if the queue does not order its messages by priority, or must not."""
+    if _why_unordered(connection, queue):
+        return None
+    if connection.transport.driver_type == "amqp":
+        return Levels(favoured=1, ordinary=0)
+    return Levels(favoured=0, ordinary=steps(connection)[1])  # On Redis, 0 is the highest.
 
 
 def lane(connection: Connection, queue: Queue | None, priority: int | None) -> int:
@@ -65,33 +62,37 @@ def prefetch_warning(connection: Connection, multiplier: int, conf: Any) -> str 
 
 def obstacle(connection: Connection, queue: Queue, conf: Any) -> str | None:
     """Say why a worker's queue must not be routed, if it must not."""
-    driver = connection.transport.driver_type
-    if driver not in ("amqp", "redis"):
-        return f"routing needs RabbitMQ or Redis, and the broker is {driver}"
     if conf.task_protocol != 2:
         return "routing needs task_protocol = 2"
     if conf.task_default_priority is not None:
         return "task_default_priority gives every task a priority, which is left alone: unset it"
-    if driver == "redis" and _orders_queues(connection):
-        return (
-            "priorities would override queue_order_strategy:"
-            " unset it, and give a queue that must go first a worker of its own"
-        )
-    if levels(connection, queue):
-        return None
-    if driver == "redis":
-        return "priority_steps must start with 0 and another step up to 9"
-    if _is_quorum(queue):
-        return "routing needs a classic queue, and this is a quorum queue"
-    return (
-        "it has no x-max-priority, and RabbitMQ cannot add one to a queue that exists:"
-        " set task_queue_max_priority = 9, and give the queue a new name"
-    )
+    return _why_unordered(connection, queue)
 
 
-def _orders_queues(connection: Connection) -> bool:
-    """A producer cannot tell whether any worker has the several queues that this would order."""
-    return connection.transport_options.get("queue_order_strategy") not in (None, "round_robin")
+def _why_unordered(connection: Connection, queue: Queue | None) -> str | None:
+    """Say why the broker cannot be asked to order this queue by priority, if it cannot."""
+    match connection.transport.driver_type:
+        case "redis":
+            strategy = connection.transport_options.get("queue_order_strategy")
+            if strategy not in (None, "round_robin"):
+                return (
+                    "priorities would override queue_order_strategy:"
+                    " unset it, and give a queue that must go first a worker of its own"
+                )
+            first, *others = steps(connection)
+            if first != 0 or not others or others[0] > 9:
+                return "priority_steps must start with 0 and another step up to 9"
+        case "amqp":
+            if queue is not None and _is_quorum(queue):
+                return "routing needs a classic queue, and this is a quorum queue"
+            if not _max_priority(queue):
+                return (
+                    "it has no x-max-priority, and RabbitMQ cannot add one to a queue that exists:"
+                    " set task_queue_max_priority = 9, and give the queue a new name"
+                )
+        case driver:
+            return f"routing needs RabbitMQ or Redis, and the broker is {driver}"
+    return None
 
 
 def steps(connection: Connection) -> list[int]:

@@ -6,34 +6,39 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 
+import msgspec
+
 from sooner.core.kinds import Kind
-from sooner.integrations.celery import traffic
-from sooner.integrations.celery.events import PREFIX, TaskEvent
 from sooner.integrations.celery.routing import Budget, Cut, cuts
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
 from sooner.store import Store
+from sooner.store.celery import traffic
+from sooner.store.celery.events import PREFIX, TaskEvent
 
-TRUSTED_SECONDS = 10.0  # cuts older than this favour nothing
-SHADOW, ROUTING = f"{PREFIX}shadow", f"{PREFIX}routing"  # a worker's policy
+TRUSTED_SECONDS = 10.0  # Once the cuts are older than this, nothing is favoured.
+SHADOW, ROUTING = (
+    f"{PREFIX}shadow",
+    f"{PREFIX}routing",
+)  # A Celery worker registers one as its policy.
 
 
 class EstimateCache:
-    """Any thread may call `favour`; only the sidecar's calls the rest."""
+    """Any thread may call `favour`; only the sidecar's thread calls the other methods."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()  # never held across I/O
+        self._lock = threading.RLock()  # It is never held during I/O.
         self._estimator = Estimator()
         self._budgets: defaultdict[str, Budget] = defaultdict(Budget)
         self._cuts: dict[str, Cut] = {}
         self._cuts_at = -math.inf
-        self._unsaved: dict[Kind, History] = {}  # kept while the store is busy
+        self._unsaved: dict[Kind, History] = {}  # Samples wait here while the store is busy.
         self._loaded_at = 0.0
-        self.wanted = False  # whether this process routes, and so needs the cuts
+        self.routing = False  # Only a process that routes loads the cuts.
 
     def favour(self, kind: Kind) -> float | None:
-        """Decide on one message. If it is favoured, return its estimate."""
-        self.wanted = True
+        """Return a message's estimated run time if it is to be favoured, and otherwise None."""
+        self.routing = True
         cut, now = self._cuts.get(kind.queue), time.monotonic()
         if cut is None or now - self._cuts_at > TRUSTED_SECONDS:
             return None
@@ -62,7 +67,7 @@ class EstimateCache:
         if samples:
             estimates.save(samples)
             self._unsaved = {}
-        if samples or self.wanted:
+        if samples or self.routing:
             with store.db.session() as session:
                 now = session.now()
             for kind, history in estimates.load(self._loaded_at - 0.5).items():
@@ -70,25 +75,26 @@ class EstimateCache:
                     with self._lock:
                         self._estimator.load(kind, history)
             self._loaded_at = now
-        if self.wanted:
-            self._cuts = traffic.load_cuts(store.db, TRUSTED_SECONDS)
+        if self.routing:
+            saved = traffic.load(store.db, "cuts", TRUSTED_SECONDS) or "{}"
+            self._cuts = msgspec.json.decode(saved, type=dict[str, Cut])
             self._cuts_at = time.monotonic()
 
-    def save_cuts(self, store: Store, barred: Iterable[str]) -> None:
-        """Cut the queues whose workers all route, for every producer to read."""
+    def save_cuts(self, store: Store, unrouted: Iterable[str]) -> None:
+        """Work out and store a cut for each queue whose workers all route."""
         slots: defaultdict[str, int] = defaultdict(int)
-        barred = set(barred)
+        unrouted = set(unrouted)
         for spec in (worker.spec for worker in store.workers.live()):
             for queue in spec.queues or ():
                 if spec.policy == ROUTING:
                     slots[queue] += spec.slots or 0
                 elif spec.policy == SHADOW:
-                    barred.add(queue)
-        routed = {queue: count for queue, count in slots.items() if queue not in barred}
+                    unrouted.add(queue)
+        routed = {queue: count for queue, count in slots.items() if queue not in unrouted}
         found = cuts(traffic.read_traffic(store.db), routed, self._estimate)
-        traffic.save_cuts(store.db, found)
+        traffic.save(store.db, "cuts", msgspec.json.encode(found).decode())
 
     def _estimate(self, kind: Kind) -> float | None:
-        """None for a task that has never succeeded: a guess is not worth a priority."""
+        """Return None for a task that has never succeeded, since a guess earns no priority."""
         with self._lock:
             return self._estimator.estimate(kind, 0.0) if self._estimator.known(kind) else None

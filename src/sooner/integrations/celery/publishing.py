@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
 from celery import Celery
@@ -15,7 +15,6 @@ from kombu.transport.virtual.exchange import TopicExchange
 
 from sooner.core import checks
 from sooner.integrations.celery import brokers, redis_lists
-from sooner.integrations.celery.options import InstallOptions
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.stamp import HEADER, Stamp, storable
 
@@ -26,6 +25,13 @@ Options = dict[str, Any]
 _TOPICS = TopicExchange(channel=None)
 # For quorum queues, Celery delays a message in the broker, and puts the delay's bits in its key.
 _DELAY_BITS = re.compile(r"^(?:(?:[01]\.){28})+")
+
+
+class InstallOptions(NamedTuple):
+    routing: bool
+    sizes: Mapping[str, Callable[..., object]]
+    labels: Mapping[str, Callable[..., object]]
+    keep_arguments: bool
 
 
 class _AMQPFactory:
@@ -41,7 +47,7 @@ class _AMQPFactory:
         return amqp
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned child gets a copy of the app, and attaches to that itself."""
+        """Pickle as the original class: a spawned child wraps its own copy of the app."""
         return symbol_by_name, (self._original,)
 
 
@@ -58,7 +64,7 @@ class Publisher:
         self._attached.add(app)
         if "amqp" in vars(app):
             self._wrap(app.amqp)
-        else:  # made now, it would fix the app's queues as soon as `task_routes` is set
+        else:  # If `app.amqp` were made now, it would miss queues that are configured later.
             app.amqp_cls = _AMQPFactory(app.amqp_cls, self._wrap)
 
     def _wrap(self, amqp: AMQP) -> None:
@@ -80,7 +86,7 @@ class Publisher:
     def _safely(self, what: str, call: Callable[..., T], *arguments: object) -> T | None:
         try:
             return call(*arguments)
-        except SoftTimeLimitExceeded:  # meant for the task that is publishing
+        except SoftTimeLimitExceeded:  # It is meant for the task that is publishing.
             raise
         except Exception:
             self._sidecar.warn_once(what, f"cannot {what}; its task is sent anyway", trace=True)
@@ -92,14 +98,14 @@ class Publisher:
     def _stamp(
         self, app: Celery, producer: Any, name: str, message: Any, options: Options
     ) -> Stamp | None:
-        if "id" not in message.headers:  # protocol 1, whose workers do not read headers
+        if "id" not in message.headers:  # This is protocol 1, whose workers read no headers.
             return None
         given = options.get("headers") or {}
-        before = Stamp.of(given)  # a retry is sent with the headers of the attempt before
+        before = Stamp.of(given)  # A retry is sent with the headers of the attempt before it.
         queue = find_queue(app, options)
         key = _DELAY_BITS.sub("", str(options.get("routing_key")))
         stamp = Stamp.new(message.headers, queue.name if queue else key)
-        if before:  # the store orders attempts by these times, and clocks differ
+        if before:  # The store orders attempts by these times, so they must rise on any clock.
             stamp.sent_at = max(stamp.sent_at, before.ready_at + 0.001)
             stamp.ready_at = max(stamp.ready_at, stamp.sent_at)
         self._add_hints(stamp, name, *message.body[:2])
@@ -152,7 +158,7 @@ def find_queue(app: Celery, address: Mapping[str, Any]) -> Queue | None:
     exchange, key, named = (address.get(part) for part in ("exchange", "routing_key", "queue"))
     queues = app.amqp.queues
     delayed = bool(key and _DELAY_BITS.match(key))
-    if delayed:  # its exchange is the delay's, so only its key says where it will go
+    if delayed:  # The exchange is that of the delay, so only the key tells the final queue.
         key = _DELAY_BITS.sub("", str(key))
     if named and not (exchange and key):
         return queues[named] if isinstance(named, str) else named
@@ -175,7 +181,7 @@ def _binds(binding: Any, exchange: str | None, key: str | None) -> bool:
 
 
 def _parent(app: Celery) -> Stamp | None:
-    """The stamp of the running task, if what it sends inherits its priority."""
+    """Return the running task's stamp, if the tasks that it sends inherit its priority."""
     parent = app.current_worker_task
     if parent is None or not app.conf.task_inherit_parent_priority:
         return None
@@ -183,7 +189,7 @@ def _parent(app: Celery) -> Stamp | None:
 
 
 def _asked(priority: int | None, source: Stamp | None) -> int | None:
-    """A retry copies the priority that its message came with, and that may have been ours."""
+    """Return the priority that the user set, and not one that was copied from a routed message."""
     if priority is None:
         return None
     return source.asked if source and int(priority) == source.given else int(priority)

@@ -13,7 +13,7 @@ from kombu import Connection
 
 from sooner.integrations.celery import brokers
 
-KEY = "sooner.lists"  # a hash, from each queue to a JSON array of suffixes
+KEY = "sooner.lists"  # This Redis hash maps each queue to a JSON array of its lists' suffixes.
 RECHECK_SECONDS = 1.0
 
 
@@ -22,9 +22,9 @@ def suffix(connection: Connection, step: int) -> str:
     return f"{separator}{step}"
 
 
-def announce(connection: Connection, queues: Iterable[str], barred: Iterable[str]) -> None:
+def announce(connection: Connection, queues: Iterable[str], unrouted: Iterable[str]) -> None:
     suffixes = msgspec.json.encode([suffix(connection, step) for step in brokers.steps(connection)])
-    lists = dict.fromkeys(queues, suffixes) | dict.fromkeys(barred, b"[]")
+    lists = dict.fromkeys(queues, suffixes) | dict.fromkeys(unrouted, b"[]")
     with connection.default_channel.conn_or_acquire() as client:
         for queue, value in lists.items():
             client.hset(KEY, queue, value)
@@ -39,7 +39,7 @@ class AnnouncedLists:
     def of(self, connection: Connection, queue: str) -> list[str]:
         read_at, suffixes = self._known.get(queue, (-RECHECK_SECONDS, []))
         if (now := time.monotonic()) - read_at >= RECHECK_SECONDS:
-            self._known[queue] = (now, suffixes)  # kept if the read fails
+            self._known[queue] = (now, suffixes)  # A read that fails is not retried at once.
             with connection.default_channel.conn_or_acquire() as client:
                 suffixes = msgspec.json.decode(client.hget(KEY, queue) or "[]", type=list[str])
             self._known[queue] = (now, suffixes)

@@ -1,7 +1,8 @@
-"""Which messages to favour. Pure: time is passed in.
+"""Chooses which messages to send at the higher priority. It does no I/O, and is given the time.
 
-A broker's priorities never age, so nothing can be promoted once it is sent. What protects the
-other tasks is that little is favoured, and that favouring stops when they have paid their share.
+A broker's priorities never age, so a message cannot be promoted once it is sent. Ordinary tasks are
+protected in two ways: only a part of the work is favoured, and favouring stops once a waiting task
+has been overtaken too much.
 """
 
 import math
@@ -9,31 +10,12 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from sooner.core.kinds import Kind
+from sooner.store.celery.traffic import RecentTraffic
 
-SHARE = 0.4  # of a queue's work, and of its slots' time, that may be favoured
-MOST_OVERTAKEN = 0.5  # of the slot time that passes while a job waits: that doubles its wait
-GAIN = 2.0  # a kind is worth favouring if the jobs that it passes are this many times as long
-BURST = 20  # how many favoured runs for each slot may come at once
-
-
-class RecentRun(NamedTuple):
-    kind: Kind
-    ready_at: float
-    started_at: float
-    ended_at: float  # the present, if it is still running
-    favoured: bool
-    external: bool = True  # false for a job of Sooner's own in the same store
-
-
-class RecentTraffic(NamedTuple):
-    """What has lately arrived and run, and what waits."""
-
-    now: float
-    arrivals: dict[Kind, int]
-    arrivals_since: float
-    runs: list[RecentRun]
-    runs_since: float
-    oldest: dict[Kind, float]  # when the head of each waiting kind became ready
+SHARE = 0.4  # At most this much of a queue's work, and of its slots' time, is favoured.
+MOST_OVERTAKEN = 0.5  # Favoured tasks may use this share of the slots while a job waits.
+GAIN = 2.0  # A kind is worth favouring if the jobs that it passes are this many times as long.
+BURST = 20  # A producer may favour this many runs for each slot at once.
 
 
 class Cut(NamedTuple):
@@ -50,7 +32,7 @@ class Cut(NamedTuple):
 def cuts(
     traffic: RecentTraffic, slots: Mapping[str, int], estimate: Callable[[Kind], float | None]
 ) -> dict[str, Cut]:
-    """Cut each queue in `slots` that has something to favour now."""
+    """Return a `Cut` for each queue in `slots` that has kinds to favour now."""
     found = {}
     for queue, count in slots.items():
         cut = Cut(_shortest(traffic, queue, count, estimate), count)
@@ -74,17 +56,17 @@ def _shortest(
     for seconds, count in kinds:
         room, work, jobs = room - seconds * count, work - seconds * count, jobs - count
         if room < 0 or GAIN * seconds * jobs > work:
-            # Midway between two kinds, so that neither crosses as its estimate drifts.
+            # The cut lies midway between two kinds, so that neither drifts across it.
             return min(math.sqrt(last * seconds), GAIN * last)
         last = seconds
     return 0.0
 
 
 def _overdue(traffic: RecentTraffic, queue: str, cut: Cut) -> bool:
-    """Whether the oldest waiting job has lost its allowance to favoured ones that came later.
+    """Whether later, favoured tasks have had too much slot time while the oldest job waited.
 
-    This counts real running time, so it holds where estimates are wrong. It is a share and not
-    an age, so a purged message, which seems to wait for ever, does not end routing.
+    This counts real running time, so it works even where estimates are wrong. It limits a share and
+    not an age, so that a purged message, which seems to wait for ever, does not end routing.
     """
     heads = (at for kind, at in traffic.oldest.items() if kind.queue == queue and not kind.priority)
     oldest = min(heads, default=math.inf)
@@ -101,7 +83,7 @@ class Budget:
     """Keeps one producer's flood of short tasks from being favoured before a cut can react."""
 
     def __init__(self) -> None:
-        self._paid_at = -math.inf  # when the slots' share will have covered all that was favoured
+        self._paid_at = -math.inf  # When the favoured work will be done, at its share of the slots.
 
     def admits(self, seconds: float, cut: Cut, now: float) -> bool:
         rate = MOST_OVERTAKEN * cut.slots

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from sooner.core.attempts import Ending, Failure
 from sooner.integrations.celery import brokers
-from sooner.integrations.celery.events import TaskDelivery, WorkerSession
 from sooner.integrations.celery.heartbeat import Heartbeat
-from sooner.integrations.celery.options import InstallOptions
-from sooner.integrations.celery.publishing import Publisher, find_queue
-from sooner.integrations.celery.sidecar import Sidecar
-from sooner.integrations.celery.stamp import HEADER, Stamp, storable
+from sooner.integrations.celery.publishing import InstallOptions, Publisher, find_queue
+from sooner.integrations.celery.sidecar import Sidecar, log
+from sooner.integrations.celery.stamp import HEADER, Stamp
+from sooner.store.celery.events import TaskDelivery
+from sooner.store.fleet.workers import new_id
 
 installed: WeakSet[Celery] = WeakSet()
 
@@ -36,7 +36,7 @@ class SignalHandlers:
         self._settings = settings
         self._sidecar = sidecar
         self._publisher = publisher
-        self._session: WorkerSession | None = None
+        self._worker: int | None = None  # It is set in the main process of a worker of this app.
         self._received: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
     def connect(self) -> None:
@@ -55,17 +55,17 @@ class SignalHandlers:
         installed.add(self._app)
 
     def _owns(self, app: Celery) -> bool:
-        """A child that is spawned, not forked, runs on a copy of the app."""
+        """Whether `app` is this app, or the copy of it that a spawned child runs on."""
         return app == self._app or (app.main == self._app.main and app not in installed)
 
-    def _session_of(self, consumer: Any) -> WorkerSession:
-        if self._session is None:
-            self._session = WorkerSession(storable(consumer.hostname), int(time.time()))
-        return self._session
+    def _worker_id(self) -> int:
+        self._worker = self._worker or new_id()
+        return self._worker
 
     def _worker_ready(self, sender: Any, **_: object) -> None:
         if sender.app is self._app:
-            self._sidecar.heartbeat = Heartbeat(sender, self._session_of(sender), self._settings)
+            log.info("Sooner: recording tasks in %s", self._sidecar.database.location)
+            self._sidecar.heartbeat = Heartbeat(sender, self._worker_id(), self._settings.routing)
             self._sidecar.start()
 
     def _child_ready(self, **_: object) -> None:
@@ -73,7 +73,7 @@ class SignalHandlers:
             self._publisher.attach(app)
 
     def _receive(self, sender: Any, request: Any, **_: object) -> None:
-        """Runs in the main process. Headers set here reach the child that runs the task."""
+        """Add the worker's id to a message's stamp, for the child that will run the task."""
         if sender.app is not self._app:
             return
         headers = request.request_dict
@@ -85,21 +85,21 @@ class SignalHandlers:
             stamp.asked = stamp.given or None
             stamp.lane = brokers.lane(sender.connection, queue, stamp.asked)
             self._note(stamp, request.name, headers, TaskDelivery(stamp.ready_at))
-        stamp.session = self._session_of(sender)
+        stamp.worker = self._worker_id()
         headers[HEADER] = stamp.text()
         self._received[request.id] = request
 
     def _start(self, task: Any, **_: object) -> None:
         request = task.request
         stamp = Stamp.of(vars(request))
-        if stamp and stamp.session and not request.is_eager and self._owns(task.app):
+        if stamp and stamp.worker and not request.is_eager and self._owns(task.app):
             run = TaskDelivery(stamp.ready_at, max(time.time(), stamp.ready_at))
             request.sooner_run = (id(self), stamp, run.started_at, time.monotonic())
             self._note(stamp, task.name, vars(request), run)
 
     def _finish(self, task: Any, state: str | None, retval: object, **_: object) -> None:
         owner, stamp, started_at, began = task.request.get("sooner_run", (None,) * 4)
-        if owner == id(self) and state:  # with no state it is being killed: see `_killed`
+        if owner == id(self) and state:  # A task that is being killed has no state: see `_killed`.
             finished_at = started_at + time.monotonic() - began
             ending, cause = _ending(state, retval)
             error = self._failure(cause)
@@ -114,7 +114,7 @@ class SignalHandlers:
             self._end(request.name, request.request_dict, ending, self._failure(exception))
 
     def _revoke(self, sender: Any, request: Any, expired: bool, **_: object) -> None:
-        if self._session and self._owns(sender.app):
+        if self._worker and self._owns(sender.app):
             cause = "it did not start in time" if expired else "a caller revoked it"
             error = Failure("Revoked", cause).to_json()
             self._end(sender.name, vars(request), "expired" if expired else "cancelled", error)
@@ -142,8 +142,7 @@ class SignalHandlers:
 
     def _note(self, stamp: Stamp, task: str, headers: Mapping[str, Any], run: TaskDelivery) -> None:
         event = stamp.event(task, headers, self._settings.keep_arguments)
-        worker = stamp.session.id if stamp.session and run.started_at else None
-        event.delivery = replace(run, worker=worker)
+        event.delivery = replace(run, worker=stamp.worker if run.started_at else None)
         self._sidecar.note(event)
 
     def _failure(self, error: object) -> str | None:

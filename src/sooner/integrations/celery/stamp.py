@@ -10,14 +10,14 @@ from msgspec import Meta, Struct
 
 from sooner.core.checks import MAX_NAME
 from sooner.core.kinds import Kind, size_bin
-from sooner.integrations.celery.events import PREFIX, TaskDelivery, TaskEvent, WorkerSession
+from sooner.store.celery.events import PREFIX, TaskDelivery, TaskEvent
 from sooner.support.text import printable
 
 HEADER = "sooner"
 
 
 class Stamp(Struct, omit_defaults=True, gc=False):
-    """Sent as JSON text, which every transport carries unchanged. Never rename a sent field."""
+    """A stamp is sent as JSON text, which every transport carries. Never rename a sent field."""
 
     sent_at: float
     ready_at: float
@@ -25,10 +25,10 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     lane: Annotated[int, Meta(ge=-255, le=255)] = 0
     label: str = ""
     size: float | None = None
-    asked: int | None = None  # the priority that the user set
-    given: int = 0  # the priority that the message was sent with
-    predicted: float | None = None  # set if it was favoured
-    session: WorkerSession | None = None  # added by the worker that receives it
+    asked: int | None = None  # The priority that the user set, if any.
+    given: int = 0  # The priority that the message was sent with.
+    predicted: float | None = None  # If the message was favoured, its estimated run time.
+    worker: int | None = None  # The worker that receives the message adds its own id.
 
     @classmethod
     def new(cls, headers: Mapping[str, Any], queue: str) -> Self:
@@ -54,7 +54,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
         id_, kind, delivery = job_id(headers), self.kind(task), TaskDelivery(self.ready_at)
         event = TaskEvent(id_, kind, self.sent_at, delivery, self.size, self.predicted)
         event.expires_at = _timestamp(headers.get("expires"))
-        if arguments:  # as Celery logs them, so a user's own `argsrepr` hides a secret here too
+        if arguments:  # They are kept as Celery logs them, so `argsrepr` hides a secret here too.
             shown = {key: printable(str(headers.get(f"{key}repr"))) for key in ("args", "kwargs")}
             event.payload = msgspec.json.encode(shown).decode()
         return event
@@ -75,5 +75,5 @@ def prefixed(name: object) -> str:
 
 
 def storable(name: str) -> str:
-    """Celery takes any text for a name, and the store does not."""
+    """Escape and shorten a name, since Celery allows any text and the store does not."""
     return (name if name.isprintable() else printable(name))[:MAX_NAME]

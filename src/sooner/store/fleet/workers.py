@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,12 +13,15 @@ from sooner.store.engines.database import Database, Row
 
 _REGISTER = """
     INSERT INTO sooner.worker_session (
-        id, name, queues, tasks, slots, reserve, policy, limits, code,
+        id, system, name, queues, tasks, slots, reserve, policy, limits, code,
         started_at, seen_at, lease_until
     ) VALUES (
-        :id, :name, :queues, :tasks, :slots, :reserve, :policy, :limits, :code,
-        {now}, {now}, {now} + :lease
+        :id, :system, :name, :queues, :tasks, :slots, :reserve, :policy, :limits, :code,
+        coalesce(:started_at, {now}), {now}, {now} + :lease
     )
+    ON CONFLICT (id) DO UPDATE
+    SET queues = excluded.queues, tasks = excluded.tasks, slots = excluded.slots,
+        seen_at = excluded.seen_at, lease_until = excluded.lease_until
 """
 _RENEW = """
     UPDATE sooner.worker_session SET seen_at = {now}, lease_until = {now} + :lease
@@ -43,14 +47,14 @@ _WITH_LIMITS = """
     SELECT DISTINCT queues, tasks FROM sooner.worker_session
     WHERE lease_until > {now} AND limits = :limits
 """
-# A clean stop ends the lease at `seen_at`, give or take a reading of the clock.
+# A worker that stops cleanly ends its lease at `seen_at`, so a lease that ran on shows a death.
 _DIED = """
     SELECT queues, tasks FROM sooner.worker_session WHERE lease_until > :since AND system IS NULL
     GROUP BY queues, tasks, limits
     HAVING max(lease_until) <= :now AND max(lease_until - seen_at) > 0.01
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
-# Of Python workers, the one whose code is in force coming last.
+# The limits that Python workers have declared. The newest live worker's come last, and so win.
 _DECLARED_LIMITS = """
     SELECT tasks, limits FROM sooner.worker_session WHERE code <> '' GROUP BY tasks, limits
     ORDER BY max(lease_until) > {now}, max(started_at)
@@ -60,15 +64,31 @@ _names = msgspec.json.Decoder(tuple[str, ...] | None)
 decode_limits = msgspec.json.Decoder(dict[str, tuple[LimitRule, ...]] | None).decode
 
 
+class ExternalWorker(NamedTuple):
+    """A worker of another queue, such as Celery. It runs jobs before it can reach the store."""
+
+    system: str
+    id: int
+    started_at: float
+
+
+def new_id() -> int:
+    """Return a random id for a worker. A serial one could come again after pruning or a restore."""
+    return 1 + secrets.randbits(52)
+
+
 class Workers:
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def register(self, spec: WorkerSpec, lease: float) -> int:
-        worker = 1 + secrets.randbits(52)  # a serial could come again after pruning or a restore
+    def register(
+        self, spec: WorkerSpec, lease: float, external: ExternalWorker | None = None
+    ) -> int:
+        """Add a worker and return its id. An external one that registers again is updated."""
+        system, worker, started_at = external or (None, new_id(), None)
+        fields = msgspec.structs.asdict(spec) | {"limits": _limits_of(spec), "lease": lease}
         with self._db.session() as session:
-            fields = msgspec.structs.asdict(spec) | {"limits": _limits_of(spec)}
-            session.query(_REGISTER, **fields, id=worker, lease=lease)
+            session.query(_REGISTER, **fields, id=worker, system=system, started_at=started_at)
         return worker
 
     def limits(self) -> dict[str, tuple[LimitRule, ...]]:

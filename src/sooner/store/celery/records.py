@@ -1,4 +1,4 @@
-"""Writes Celery's tasks and workers to the store, as ordinary rows that every report can read.
+"""Writes Celery's tasks to the store, as ordinary rows that every report can read.
 
 Their `external` column keeps Sooner's own workers and commands away from them.
 """
@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
-from msgspec.structs import asdict, astuple
+from msgspec.structs import astuple
 
-from sooner.core.records import FINAL_STATES, WorkerSpec
-from sooner.integrations.celery.events import CELERY, TaskDelivery, TaskEvent, WorkerSession, merged
+from sooner.core.records import FINAL_STATES
+from sooner.store.celery.events import CELERY, TaskDelivery, TaskEvent, merged
 from sooner.store.engines.database import Database, Session
 from sooner.store.jobs import kinds
 
@@ -57,25 +57,14 @@ _INSERT_ATTEMPTS = f"""
     FROM {{rows id TEXT, number INTEGER, {_DELIVERY}}} AS new
     JOIN sooner.job ON job.id {{is new.id}}
 """
-_RENEW = f"""
-    INSERT INTO sooner.worker_session (
-        id, system, name, queues, tasks, slots, reserve, policy, started_at, seen_at, lease_until
-    )
-    SELECT :id, '{CELERY}', :name, :queues, :tasks, :slots, 0, :policy,
-        :since, {{now}}, {{now}} + :lease
-    WHERE {{unsynced}}
-    ON CONFLICT (id) DO UPDATE
-    SET queues = excluded.queues, tasks = excluded.tasks, slots = excluded.slots,
-        policy = excluded.policy, seen_at = excluded.seen_at, lease_until = excluded.lease_until
-"""
 
 
 class _Job(Struct):
     """All that is known of one job."""
 
-    sent: tuple[float, float | None]  # when its first message was sent, and due
+    sent: tuple[float, float | None]  # When the job's first message was sent, and when it was due.
     deliveries: list[TaskDelivery]
-    message: Sequence[object]  # the columns of `_MESSAGE`, from its latest message
+    message: Sequence[object]  # The columns of `_MESSAGE`, as the job's latest message has them.
 
     @classmethod
     def of(cls, event: TaskEvent) -> "_Job":
@@ -132,13 +121,6 @@ def record(db: Database, events: Iterable[TaskEvent]) -> None:
                 jobs = {id_: job.with_events(by_job[id_]) for id_, job in jobs.items()}
                 _write(session, _UPDATE, jobs)
                 _write_attempts(session, jobs)
-
-
-def renew(db: Database, worker: WorkerSession, spec: WorkerSpec, lease: float) -> None:
-    """Record what a worker is like now, and that it is alive for `lease` more seconds."""
-    with db.session() as session, session.group(durable=False):
-        since = float(worker.since)
-        session.query(_RENEW, **asdict(spec), id=worker.id, since=since, lease=lease)
 
 
 def _lock(session: Session, ids: set[str]) -> dict[str, _Job]:

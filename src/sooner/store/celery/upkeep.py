@@ -1,30 +1,24 @@
 """Ends the recorded jobs whose ends no Celery process will report, and prunes old ones.
 
-An end that is reported after all replaces the presumed one.
+These ends are only presumed. If a process reports the real end after all, it replaces them.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 from msgspec.structs import replace
 
 from sooner.core.records import Retention
-from sooner.integrations.celery.events import CELERY, EXPIRED, PREFIX, UNSEEN, WorkerSession
-from sooner.integrations.celery.traffic import heads, recent_runs
+from sooner.store.celery.events import CELERY, EXPIRED, UNSEEN
+from sooner.store.celery.traffic import heads, recent_runs
 from sooner.store.engines.database import Database
 from sooner.store.jobs import kinds
 from sooner.store.maintenance import pruning
 
 BATCH = 1000
-GRACE = 60.0  # how late an event may come before its absence means something
-EXPIRY_GRACE = 2.0  # the same, for a task that may have started just before it expired
-PASSED_OVER = 3600.0  # a message is gone if one of its kind sent this much later has run
+GRACE = 60.0  # An event that is this many seconds late is presumed never to come.
+EXPIRY_GRACE = 2.0  # A task may have started just before it expired, so its start gets this long.
+PASSED_OVER = 3600.0  # A message is presumed purged once one of its kind, this much newer, has run.
 
-_TAKE_TURN = """
-    INSERT INTO sooner.shared_value (name, value, saved_at) SELECT :name, '', {now} WHERE {unsynced}
-    ON CONFLICT (name) DO UPDATE SET saved_at = excluded.saved_at
-    WHERE abs(excluded.saved_at - shared_value.saved_at) >= :every
-    RETURNING 1
-"""
 _END_UNSEEN_RUNS = f"""
     UPDATE sooner.job SET state = 'failed', error = :error, finished_at = started_at
     WHERE seq {{in
@@ -70,12 +64,6 @@ _EXPIRE = f"""
 """
 
 
-def take_turn(db: Database, name: str, every: float) -> bool:
-    """Of all the processes that ask, return True to one each `every` seconds."""
-    with db.session() as session, session.group(durable=False):
-        return bool(session.query(_TAKE_TURN, name=PREFIX + name, every=every))
-
-
 def expire(db: Database) -> bool:
     """End a batch of tasks that are past their `expires`, and say if there were any.
 
@@ -89,12 +77,10 @@ def expire(db: Database) -> bool:
         return bool(seqs and session.query(_EXPIRE, seqs=seqs, cutoff=cutoff, error=EXPIRED))
 
 
-def end_unseen_runs(db: Database, worker: WorkerSession, active: Collection[str]) -> None:
-    """Fail the runs of dead workers, and those of this one that are not among its `active`."""
+def end_unseen_runs(db: Database, worker: int, active: list[str]) -> None:
+    """Fail the running jobs of dead workers, and those of `worker` that are not in `active`."""
     with db.session() as session:
-        session.query(
-            _END_UNSEEN_RUNS, error=UNSEEN, grace=GRACE, worker=worker.id, active=list(active)
-        )
+        session.query(_END_UNSEEN_RUNS, error=UNSEEN, grace=GRACE, worker=worker, active=active)
 
 
 def end_unseen_waits(db: Database, longest: float) -> bool:
@@ -112,7 +98,7 @@ def end_unseen_waits(db: Database, longest: float) -> bool:
 
 
 def clean(db: Database, retention: Retention) -> Iterator[None]:
-    """End and prune recorded jobs in small steps, so that the caller can work between them."""
+    """End and prune recorded jobs in batches, yielding after each so that the caller can work."""
     while expire(db) or end_unseen_waits(db, retention.seconds):
         yield
     # Nobody will retry a failed task from here, so it is kept no longer than the rest.

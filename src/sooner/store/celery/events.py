@@ -3,10 +3,9 @@
 Each process sees a part of a task's life. Its events reach the store late and in any order.
 """
 
-import hashlib
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -14,25 +13,12 @@ from msgspec.structs import replace
 from sooner.core.attempts import Ending, Failure
 from sooner.core.kinds import Kind
 
-CELERY = "celery"  # the `external` of its jobs and workers
-PREFIX = f"{CELERY}:"  # keeps its ids, task names and policies apart from Sooner's own
-MAX_ATTEMPTS = 100  # kept for each job, since a task that polls by retrying has no limit
+CELERY = "celery"  # The value of `job.external` and `worker_session.system` for Celery's rows.
+PREFIX = f"{CELERY}:"  # It keeps Celery's ids, task names and policies apart from Sooner's own.
+MAX_ATTEMPTS = 100  # No more are kept for a job, since a task may poll by retrying for ever.
 UNSEEN = Failure("Unseen", "no end was recorded: it was purged, or its process died").to_json()
 EXPIRED = Failure("Expired", "it did not start in time").to_json()
-_SAME_TIME = 1e-5  # an engine may round the last digit
-
-
-class WorkerSession(NamedTuple):
-    """One run of a Celery worker, from its start to its exit."""
-
-    name: str
-    since: int  # seconds since the epoch
-
-    @property
-    def id(self) -> int:
-        """A hash, so that the worker's children know its row's id without reading the store."""
-        digest = hashlib.blake2b(f"{self.since} {self.name}".encode(), digest_size=6).digest()
-        return 1 + int.from_bytes(digest)
+_SAME_TIME = 1e-5  # Times this close are equal, since a database may round the last digit.
 
 
 class TaskDelivery(Struct, frozen=True, gc=False):
@@ -46,7 +32,10 @@ class TaskDelivery(Struct, frozen=True, gc=False):
     error: str | None = None
 
     def is_same(self, other: "TaskDelivery") -> bool:
-        """A worker and its child differ a little on when a run started, but their times overlap."""
+        """Whether two reports are of one delivery.
+
+        A worker and its child differ a little on when a run started, but their times overlap.
+        """
         if abs(self.ready_at - other.ready_at) > _SAME_TIME:
             return False
         if self.started_at is None or other.started_at is None:
@@ -57,7 +46,7 @@ class TaskDelivery(Struct, frozen=True, gc=False):
 
     @property
     def progress(self) -> tuple[bool, bool, bool]:
-        """Of two reports of a delivery, the greater is kept. A presumed end yields to a start."""
+        """A key that ranks reports: a reported end, then a start, then an end that is presumed."""
         ended = self.ending is not None
         presumed = self.error == UNSEEN or self.ending == "expired"
         return ended and not presumed, self.started_at is not None, ended
@@ -71,7 +60,7 @@ class TaskEvent(Struct, gc=False):
     sent_at: float
     delivery: TaskDelivery
     size: float | None = None
-    predicted: float | None = None  # set if the message was favoured, on this estimate
+    predicted: float | None = None  # If the message was favoured, the estimate that earned it that.
     expires_at: float | None = None
     payload: str = "{}"
 
@@ -86,7 +75,7 @@ def merged(deliveries: Sequence[TaskDelivery], new: TaskDelivery) -> list[TaskDe
     else:
         known.append(new)
     known.sort(key=lambda each: (round(each.ready_at, 4), each.started_at or math.inf))
-    if known[-1].ending == "interrupted":  # its message went back to the broker
+    if known[-1].ending == "interrupted":  # The message went back to the broker, to wait again.
         known.append(TaskDelivery(known[-1].ready_at))
     earlier = [
         run if run.ending else replace(run, finished_at=run.started_at, ending="lost", error=UNSEEN)

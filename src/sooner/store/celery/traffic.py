@@ -1,16 +1,13 @@
-"""The store's side of routing: reading recent traffic, and sharing the cuts made from it."""
+"""What routing reads from the store, and the values that Celery's processes pass to each other."""
 
-from collections.abc import Mapping
-
-import msgspec
+from typing import NamedTuple
 
 from sooner.core.kinds import Kind
-from sooner.integrations.celery.events import CELERY, PREFIX
-from sooner.integrations.celery.routing import Cut, RecentRun, RecentTraffic
+from sooner.store.celery.events import CELERY, PREFIX
 from sooner.store.engines.database import Database, Session
 from sooner.store.jobs import kinds
 
-SAMPLE = 2000  # how many arrivals, and how many runs, represent the present traffic
+SAMPLE = 2000  # The latest so many arrivals, and so many runs, stand for the present traffic.
 
 _RUN = f"ready_at, started_at, coalesce(finished_at, {{now}}), predicted, external, {kinds.COLUMNS}"
 _RUNNING = f"SELECT {_RUN} FROM sooner.job WHERE state = 'running'"
@@ -25,15 +22,36 @@ _ARRIVALS = f"""
     ) AS latest
     WHERE external = '{CELERY}' GROUP BY {kinds.COLUMNS}
 """
-_SAVE_CUTS = f"""
+_SAVE = """
     INSERT INTO sooner.shared_value (name, value, saved_at)
-    SELECT '{PREFIX}cuts', :cuts, {{now}} WHERE {{unsynced}}
+    SELECT :name, :value, {now} WHERE {unsynced}
     ON CONFLICT (name) DO UPDATE SET value = excluded.value, saved_at = excluded.saved_at
+    WHERE abs(excluded.saved_at - shared_value.saved_at) >= :min_age
+    RETURNING 1
 """
-_LOAD_CUTS = f"""
-    SELECT value FROM sooner.shared_value
-    WHERE name = '{PREFIX}cuts' AND abs({{now}} - saved_at) <= :max_age
+_LOAD = """
+    SELECT value FROM sooner.shared_value WHERE name = :name AND abs({now} - saved_at) <= :max_age
 """
+
+
+class RecentRun(NamedTuple):
+    kind: Kind
+    ready_at: float
+    started_at: float
+    ended_at: float  # For a job that is still running, this is the present.
+    favoured: bool
+    external: bool = True  # A job of Sooner's own, in the same store, has False.
+
+
+class RecentTraffic(NamedTuple):
+    """What has lately arrived and run, and what waits."""
+
+    now: float
+    arrivals: dict[Kind, int]
+    arrivals_since: float
+    runs: list[RecentRun]
+    runs_since: float
+    oldest: dict[Kind, float]  # When the oldest waiting task of each kind became ready.
 
 
 def recent_runs(session: Session, state: str, since: float = 0.0) -> list[RecentRun]:
@@ -67,12 +85,18 @@ def read_traffic(db: Database) -> RecentTraffic:
         )
 
 
-def save_cuts(db: Database, cuts: Mapping[str, Cut]) -> None:
+def save(db: Database, name: str, value: str, min_age: float = 0.0) -> bool:
+    """Store a value, unless the last one is younger than `min_age`. Say if it was stored."""
     with db.session() as session, session.group(durable=False):
-        session.query(_SAVE_CUTS, cuts=msgspec.json.encode(cuts).decode())
+        return bool(session.query(_SAVE, name=PREFIX + name, value=value, min_age=min_age))
 
 
-def load_cuts(db: Database, max_age: float) -> dict[str, Cut]:
+def load(db: Database, name: str, max_age: float) -> str | None:
     with db.session() as session:
-        text = session.value(_LOAD_CUTS, max_age=max_age)
-    return msgspec.json.decode(text or "{}", type=dict[str, Cut])
+        value: str | None = session.value(_LOAD, name=PREFIX + name, max_age=max_age)
+    return value
+
+
+def take_turn(db: Database, name: str, every: float) -> bool:
+    """Of all the processes that ask, return True to one each `every` seconds."""
+    return save(db, name, "", min_age=every)
