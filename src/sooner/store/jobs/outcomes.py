@@ -45,10 +45,12 @@ _FINISH = """
         CASE WHEN limited THEN tenant END
 """
 _KEEP_ATTEMPT = """
-    INSERT INTO sooner.attempt
-        (job, number, ready_at, started_at, finished_at, worker, ending, error, paused, retried_at)
+    INSERT INTO sooner.attempt (
+        job, number, ready_at, started_at, finished_at, worker, ending, error, paused, retried_at,
+        blocked_by
+    )
     SELECT job.seq, attempt, ready_at, ended.started_at, ended.finished_at, worker, ending,
-        ended.error, ended.paused, retried_at
+        ended.error, ended.paused, retried_at, blocked_by
     FROM {rows
         seq BIGINT, ending TEXT, started_at FLOAT, finished_at FLOAT, error TEXT, paused FLOAT
     } AS ended
@@ -60,6 +62,8 @@ _REQUEUE = f"""
     SET state = CASE WHEN back.ending = 'suspended' THEN 'blocked'
             WHEN back.delay > 0 THEN 'scheduled' ELSE 'ready' END,
         suspended = FALSE,
+        blocked_by = CASE WHEN back.ending = 'suspended' THEN 'suspension'
+            WHEN back.ending = 'unstarted' AND back.delay = 0 THEN blocked_by ELSE '' END,
         ready_at = CASE WHEN back.ending IN ('failed', 'timeout', 'crashed', 'deferred')
             THEN {{now}} + back.delay ELSE ready_at END,
         attempt = attempt - CASE WHEN back.ending = 'unstarted' THEN 1 ELSE 0 END,
