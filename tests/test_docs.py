@@ -24,7 +24,7 @@ from fastapi import FastAPI, Response
 
 import sooner
 from sooner.cli import main
-from sooner.client.options import JobOptions, TaskOptions
+from sooner.core.options import JobOptions, TaskOptions
 from sooner.web import Site
 from tests.conftest import or_skip
 from tests.project import Project

@@ -3,22 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from sooner.errors import (
-    IdConflict,
-    InvalidArguments,
-    InvalidInput,
-    JobCancelled,
-    JobError,
-    JobExpired,
-    JobFailed,
-    JobNotFound,
-    QueueFull,
-    SoonerError,
-    StoreError,
-    StoreLost,
-    StoreUnavailable,
-)
-
 # A name's module is imported when the name is first used: most commands need none of them.
 _MODULES = {
     "client.app": "App",
@@ -30,32 +14,52 @@ _MODULES = {
     "client.remote": "RemoteTask",
     "client.schedules": "Schedule",
     "client.task": "Task",
+    "errors": "IdConflict InvalidArguments InvalidInput JobCancelled JobError JobExpired JobFailed"
+    " JobNotFound QueueFull SoonerError StoreError StoreLost StoreUnavailable",
     "flows.step": "Cancelled step",
     "flows.waits": "ajoin areceive areceive_any asleep join receive receive_any sleep",
 }
 
 if TYPE_CHECKING:
-    from sooner.client.app import App
-    from sooner.client.context import CurrentJob, current_job
-    from sooner.client.control_flow import ControlFlow, Defer, GiveUp, Retry
-    from sooner.client.hooks import FailedJob, OutgoingJob
-    from sooner.client.job import Job
-    from sooner.client.limits import Limit
-    from sooner.client.remote import RemoteTask
-    from sooner.client.schedules import Schedule
-    from sooner.client.task import Task
-    from sooner.flows.step import Cancelled, step
-    from sooner.flows.waits import (
-        ajoin,
-        areceive,
-        areceive_any,
-        asleep,
-        join,
-        receive,
-        receive_any,
-        sleep,
-    )
+    from sooner.client.app import App as App
+    from sooner.client.context import CurrentJob as CurrentJob
+    from sooner.client.context import current_job as current_job
+    from sooner.client.control_flow import ControlFlow as ControlFlow
+    from sooner.client.control_flow import Defer as Defer
+    from sooner.client.control_flow import GiveUp as GiveUp
+    from sooner.client.control_flow import Retry as Retry
+    from sooner.client.hooks import FailedJob as FailedJob
+    from sooner.client.hooks import OutgoingJob as OutgoingJob
+    from sooner.client.job import Job as Job
+    from sooner.client.limits import Limit as Limit
+    from sooner.client.remote import RemoteTask as RemoteTask
+    from sooner.client.schedules import Schedule as Schedule
+    from sooner.client.task import Task as Task
+    from sooner.errors import IdConflict as IdConflict
+    from sooner.errors import InvalidArguments as InvalidArguments
+    from sooner.errors import InvalidInput as InvalidInput
+    from sooner.errors import JobCancelled as JobCancelled
+    from sooner.errors import JobError as JobError
+    from sooner.errors import JobExpired as JobExpired
+    from sooner.errors import JobFailed as JobFailed
+    from sooner.errors import JobNotFound as JobNotFound
+    from sooner.errors import QueueFull as QueueFull
+    from sooner.errors import SoonerError as SoonerError
+    from sooner.errors import StoreError as StoreError
+    from sooner.errors import StoreLost as StoreLost
+    from sooner.errors import StoreUnavailable as StoreUnavailable
+    from sooner.flows.step import Cancelled as Cancelled
+    from sooner.flows.step import step as step
+    from sooner.flows.waits import ajoin as ajoin
+    from sooner.flows.waits import areceive as areceive
+    from sooner.flows.waits import areceive_any as areceive_any
+    from sooner.flows.waits import asleep as asleep
+    from sooner.flows.waits import join as join
+    from sooner.flows.waits import receive as receive
+    from sooner.flows.waits import receive_any as receive_any
+    from sooner.flows.waits import sleep as sleep
 else:
+    __all__ = sorted(" ".join(_MODULES.values()).split())
 
     def __getattr__(name: str) -> object:
         for module, names in _MODULES.items():
@@ -66,44 +70,3 @@ else:
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
-
-
-__all__ = [
-    "App",
-    "Cancelled",
-    "ControlFlow",
-    "CurrentJob",
-    "Defer",
-    "FailedJob",
-    "GiveUp",
-    "IdConflict",
-    "InvalidArguments",
-    "InvalidInput",
-    "Job",
-    "JobCancelled",
-    "JobError",
-    "JobExpired",
-    "JobFailed",
-    "JobNotFound",
-    "Limit",
-    "OutgoingJob",
-    "QueueFull",
-    "RemoteTask",
-    "Retry",
-    "Schedule",
-    "SoonerError",
-    "StoreError",
-    "StoreLost",
-    "StoreUnavailable",
-    "Task",
-    "ajoin",
-    "areceive",
-    "areceive_any",
-    "asleep",
-    "current_job",
-    "join",
-    "receive",
-    "receive_any",
-    "sleep",
-    "step",
-]

@@ -175,7 +175,7 @@ def test_task_has_the_apps_defaults_but_for_the_options_that_it_gives(sqlite_url
     plain = app.task(name="plain")(lambda: None)
     own = app.cron("@daily", name="own", retries=0, timeout=None)(lambda: None)
     assert (plain.config.retries, plain.config.timeout, plain.config.limits) == (5, 9, (limit,))
-    assert (own.config.retries, own.config.timeout, own.options.queue) == (0, None, "mail")
+    assert (own.config.retries, own.config.timeout, own.options["queue"]) == (0, None, "mail")
     assert plain.config.retry_on(OSError()) and own.config.retry_on(OSError())
 
 

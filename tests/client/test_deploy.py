@@ -181,7 +181,7 @@ def test_nested_field_is_neither_dropped_nor_made_up(record, value):
     for sent, read in versions, versions[::-1]:
         sender, reader = record(sent), record(read)
         call = ({"k": [sender(**dict.fromkeys(sent, value))]},)
-        payload = codec_of(dict[str, list[sender]]).encode(call, {}).decode()
+        payload = codec_of(dict[str, list[sender]]).encode(call, {})
         assert codec_of(dict[str, list[record(sent)]]).decode(payload)
         with pytest.raises(sooner.InvalidArguments):
             codec_of(dict[str, list[reader]]).decode(payload)
@@ -196,6 +196,6 @@ def test_model_that_reads_an_old_field_understands_old_calls():
 
 def test_new_member_of_a_union_is_not_taken_for_an_old_one():
     mail, text = (dataclasses.make_dataclass(name, ["to"]) for name in ("Mail", "Text"))
-    payload = codec_of(mail | text).encode((text("a"),), {}).decode()
+    payload = codec_of(mail | text).encode((text("a"),), {})
     with pytest.raises(sooner.InvalidArguments, match="as Mail, not Text"):
         codec_of(mail).decode(payload)

@@ -9,9 +9,9 @@ import msgspec
 import pydantic
 import pytest
 
-from sooner.client.hints import read
+from sooner.client.backend import read_path
 from sooner.codec.values import encode_arguments
-from sooner.scheduling.auto.arguments import NOTHING, read_all
+from sooner.scheduling.auto.arguments import NOTHING, parse, read_all
 
 
 class Mode(enum.Enum):
@@ -53,10 +53,9 @@ class Options(pydantic.BaseModel):
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_a_producer_reads_from_objects_what_the_learner_reads_from_the_payload(value):
-    sent = {"value": value}
-    payload = encode_arguments(sent).decode()
+def test_a_producer_reads_what_the_learner_reads_from_the_payload(value):
+    payload = encode_arguments({"value": value}).decode()
     learned = read_all(payload)
     absent = [("other",), ("value", "seed"), ("value", "dpi"), ("value", 5), ("value", "a", 0)]
     for path in [*learned, *absent]:
-        assert read(sent, len(payload), path) == learned.get(path, NOTHING), path
+        assert read_path(parse(payload), len(payload), path) == learned.get(path, NOTHING), path

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 import sooner
-from sooner.client.options import TaskConfig
+from sooner.core.options import TaskConfig
 from sooner.testing import arun_jobs, run_jobs, temporary_store
 from sooner.worker.child.attempt import retry_delay
 from tests.proxy import Proxy

@@ -158,7 +158,7 @@ def test_decorator_can_supply_an_optional_argument(embedded):
 
 
 def test_stored_keywords_reach_a_parameter_that_was_added_for_them():
-    payload = Codec(lambda to, **options: None, "old").encode(("a",), {"cc": "b"}).decode()
+    payload = Codec(lambda to, **options: None, "old").encode(("a",), {"cc": "b"})
     assert Codec(lambda to, cc=None, **options: None, "new").decode(payload) == (
         ("a",),
         {"cc": "b"},
@@ -288,5 +288,5 @@ def test_any_value_comes_back_identical(value):
     except sooner.InvalidArguments as error:
         assert "two of its keys" in str(error)
         return
-    assert repr(codec.decode(payload.decode())) == repr(((), {"value": value}))
+    assert repr(codec.decode(payload)) == repr(((), {"value": value}))
     assert repr(codec.result.decode(codec.result.encode(value, strict=False))) == repr(value)

@@ -2,8 +2,6 @@
 
 from datetime import UTC, datetime
 
-from sooner.store.fleet.registry import TaskSpec
-
 LATER = datetime(2100, 1, 1, tzinfo=UTC)
 
 
@@ -25,6 +23,11 @@ def test_debounced_submits_are_one_run(api):
 
 
 def test_server_without_the_app_uses_what_workers_registered(app, api):
-    app.store.registry.save({"ship": TaskSpec("post", 7, None, None, (), ())})
+    as_of_0_2 = (
+        '{"queue":"post","priority":7,"debounce":null,"max_debounce":null,'
+        '"parameters":[],"computed":[]}'
+    )
+    with app.store.db.session() as session:
+        session.query("INSERT INTO sooner.task VALUES ('ship', :spec)", spec=as_of_0_2)
     job = api.job(api.submit("ship"))
     assert (job["queue"], job["priority"]) == ("post", 7)

@@ -1,7 +1,5 @@
 """`sooner hold`: close a limit for a time."""
 
-from types import SimpleNamespace
-
 import click
 
 from sooner.cli.common import with_store
@@ -22,7 +20,7 @@ def hold(store: Store, name: str, seconds: float, tenant: str | None) -> None:
     from sooner.client.limits import Limit
 
     live = {task: own for w in store.workers.live() for task, own in w.spec.limits.items()}
-    limit = Limit.named(SimpleNamespace(store=store), name, live | store.workers.limits())
+    limit = Limit.named(store, name, live | store.workers.limits())
     limit.hold(seconds, tenant=tenant)
     whose = "" if tenant is None else f" for tenant {tenant}"
     click.echo(f"Limit {name} is held{whose} for at least {duration(seconds)}.")

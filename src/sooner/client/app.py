@@ -4,6 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Coroutine, Mapping
+from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, timedelta, timezone
 from functools import partial
 from pathlib import Path
@@ -13,20 +14,20 @@ from msgspec.structs import replace
 
 from sooner.client.backend import Backend
 from sooner.client.context import CurrentJob
-from sooner.client.hooks import FailedJob, OutgoingJob
+from sooner.client.hooks import FailedJob, Middleware, OutgoingJob, checked, name_of
 from sooner.client.job import Job
 from sooner.client.limits import Limit
-from sooner.client.options import TaskOptions, checked_defaults
 from sooner.client.producer import Batch, Producer
 from sooner.client.remote import Directory, RemoteTask
 from sooner.client.task import AsyncTask, Enqueuer, Task
 from sooner.core import checks
 from sooner.core.limits import LimitRule
+from sooner.core.options import TaskOptions, app_defaults
 from sooner.core.records import Retention, Scope
 from sooner.errors import InvalidInput, StoreError
 from sooner.store import Store, database_at
 from sooner.store.engines.database import Database
-from sooner.support.threads import in_thread
+from sooner.support.threads import threaded
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
@@ -78,7 +79,7 @@ class App:
         keep_failed_jobs: int | None = None,
         keep_unserved: checks.Seconds = timedelta(days=3),
     ) -> None:
-        self.defaults = checked_defaults({} if defaults is None else defaults)
+        self.defaults = app_defaults({} if defaults is None else defaults)
         checks.whole(max_payload, "max_payload", 1, 64 << 20)
         if keep_failed_for is not None:
             keep_failed_for = checks.seconds(keep_failed_for, "keep_failed_for", positive=True)
@@ -102,7 +103,7 @@ class App:
         self.producer = Producer(self.backend, caps)
         self.tasks: dict[str, Task[..., Any]] = {}
         self.directory = Directory(self.producer, self.tasks)
-        self.limits: dict[str, Limit] = {}
+        self.limits: dict[str, LimitRule] = {}
         self.gates: dict[str, list[Callable[[], object]]] = {}
         self.crons: list[tuple[Cron, Task[..., Any]]] = []
         self.startup_hooks: list[Callable[[], object]] = []
@@ -145,7 +146,13 @@ class App:
             raise InvalidInput(f"two tasks are named {task.name}: give one another with name=")
         if other is not None and other.function != function:
             self.crons = [entry for entry in self.crons if entry[1] is not other]
-        self.tasks[task.name], self.backend.codecs[task.name] = task, task.codec
+        return self.add(task)
+
+    def add(self, task: Task[P, R]) -> Task[P, R]:
+        """Register a task in place of any of its name. This is internal, for integrations."""
+        for limit in task.config.limits:
+            self._declare(limit.rule)
+        self.backend.codecs[task.name], self.tasks[task.name] = task.codec, task
         return task
 
     def cron(
@@ -188,7 +195,7 @@ class App:
         self,
         name: str,
         expression: str,
-        task: Enqueuer[..., Any] | RemoteTask,
+        task: Enqueuer[..., Any],
         *,
         tz: "str | ZoneInfo | timezone" = UTC,
         args: "Arguments" = (),
@@ -200,23 +207,9 @@ class App:
         cron = Cron(expression, tz)
         self.store.schedules.save(row_for(name, cron, task, args), cron.next_after)
 
-    async def aschedule(
-        self,
-        name: str,
-        expression: str,
-        task: Enqueuer[..., Any] | RemoteTask,
-        *,
-        tz: "str | ZoneInfo | timezone" = UTC,
-        args: "Arguments" = (),
-    ) -> None:
-        await in_thread(partial(self.schedule, name, expression, task, tz=tz, args=args))
-
     def unschedule(self, name: str) -> bool:
         """Remove a schedule, but not the jobs that it has made. False if there was none."""
         return self.store.schedules.remove(checks.name(name, "a schedule's name"))
-
-    async def aunschedule(self, name: str) -> bool:
-        return await in_thread(partial(self.unschedule, name))
 
     def schedules(
         self, prefix: str = "", *, after: str = "", limit: int | None = None
@@ -231,11 +224,6 @@ class App:
         )
         return [Schedule.of(row, self.tasks.get(row.task)) for row in rows]
 
-    async def aschedules(
-        self, prefix: str = "", *, after: str = "", limit: int | None = None
-    ) -> "list[Schedule]":
-        return await in_thread(partial(self.schedules, prefix, after=after, limit=limit))
-
     def limit(
         self,
         name: str,
@@ -246,41 +234,60 @@ class App:
         per_tenant: bool = False,
     ) -> Limit:
         """Make a limit that holds across all workers, for the tasks that are given it."""
-        limit = Limit.checked(self.backend, name, concurrency, rate, burst, per_tenant)
-        if self.limits.setdefault(name, limit).rule != limit.rule:
-            raise InvalidInput(f"two different limits are named {name!r}")
+        limit = Limit.checked(lambda: self.store, name, concurrency, rate, burst, per_tenant)
+        self._declare(limit.rule)
         return limit
+
+    def _declare(self, rule: LimitRule) -> None:
+        rule = replace(rule, costed=False)  # tasks that share a limit may differ in this
+        if self.limits.setdefault(rule.name, rule) != rule:
+            raise InvalidInput(f"two different limits are named {rule.name!r}")
 
     def task_limits(self) -> dict[str, tuple[LimitRule, ...]]:
         rules = {name: task.config.rules(name) for name, task in self.tasks.items()}
         return {name: own for name, own in rules.items() if own}
 
     def gate(self, queue: str) -> Callable[[Hook], Hook]:
-        """Register a predicate. A worker claims from `queue` only while all of its gates hold."""
+        """Register a predicate. A worker claims from `queue` only while all of its gates pass."""
         gates = self.gates.setdefault(checks.name(queue, "a gate's queue"), [])
-        return lambda predicate: _added(gates, predicate)
+
+        def register(predicate: Hook) -> Hook:
+            gates.append(checked(predicate, "gate"))
+            return predicate
+
+        return register
 
     def on_startup(self, hook: Hook) -> Hook:
         """Call `hook`, sync or async, in each process that runs jobs, before its first."""
-        return _added(self.startup_hooks, hook)
+        self.startup_hooks.append(checked(hook, "on_startup"))
+        return hook
 
     def on_shutdown(self, hook: Hook) -> Hook:
         """Call `hook`, sync or async, in each such process as it ends in good order."""
-        return _added(self.shutdown_hooks, hook)
+        self.shutdown_hooks.append(checked(hook, "on_shutdown"))
+        return hook
 
     def on_enqueue(self, hook: OnEnqueue) -> OnEnqueue:
         """Call `hook` with each job before it is stored. If it raises, so does the enqueue."""
-        self.backend.hooks.add_on_enqueue(hook)
+        if inspect.iscoroutinefunction(checked(hook, "on_enqueue")):
+            raise InvalidInput(f"{name_of(hook)} cannot be async: a sync enqueue calls it too")
+        self.backend.hooks.on_enqueue.append(hook)
         return hook
 
     def middleware(self, hook: Around) -> Around:
         """Run a generator, sync or async, around each attempt. The task runs at its `yield`."""
-        self.backend.hooks.add_middleware(hook)
+        generator: Any = checked(hook, "middleware", yields=True)
+        is_async = inspect.isasyncgenfunction(inspect.unwrap(hook))
+        manager = asynccontextmanager(generator) if is_async else contextmanager(generator)
+        self.backend.hooks.middleware.append(Middleware(hook, manager, is_async))
         return hook
 
     def on_failure(self, hook: OnFailure) -> OnFailure:
         """Call `hook`, sync or async, at least once for each job that ends failed or expired."""
-        self.backend.hooks.add_on_failure(hook)
+        hooks, name = self.backend.hooks.on_failure, name_of(checked(hook, "on_failure"))
+        while name in hooks:  # closures of one `def` have the same name
+            name += "'"
+        hooks[name] = hook
         return hook
 
     def batch(self, *, connection: object = None) -> Batch:
@@ -292,29 +299,25 @@ class App:
             raise InvalidInput(f"a job's id is a str, got {type(id).__name__}")
         return Job.of(self.backend, self.store.jobs.get(id))
 
-    async def ajob(self, id: str) -> Job[Any]:
-        return await in_thread(partial(self.job, id))
-
     def pause(self, **target: Unpack[PauseTarget]) -> bool:
         """Start no more jobs of a queue, a task or a tenant. False if it was paused already."""
         return self.store.control.pause(*_target(**target))
-
-    async def apause(self, **target: Unpack[PauseTarget]) -> bool:
-        return await in_thread(partial(self.pause, **target))
 
     def resume(self, **target: Unpack[PauseTarget]) -> bool:
         """Undo a pause. False if there was none."""
         return self.store.control.resume(*_target(**target))
 
-    async def aresume(self, **target: Unpack[PauseTarget]) -> bool:
-        return await in_thread(partial(self.resume, **target))
-
     def set_weight(self, tenant: checks.Tenant, weight: float) -> None:
         """Give a tenant `weight` times the slot time of another, whenever both have work."""
         self.store.shares.set_weight(checks.tenant(tenant), checks.weight(weight))
 
-    async def aset_weight(self, tenant: checks.Tenant, weight: float) -> None:
-        await in_thread(partial(self.set_weight, tenant, weight))
+    aschedule = threaded(schedule)
+    aunschedule = threaded(unschedule)
+    aschedules = threaded(schedules)
+    ajob = threaded(job)
+    apause = threaded(pause)
+    aresume = threaded(resume)
+    aset_weight = threaded(set_weight)
 
     def __repr__(self) -> str:
         return f"<App {self.database.location if self.database else 'with no store'}>"
@@ -327,7 +330,7 @@ def retention(keep_for: checks.Seconds, keep_jobs: int) -> Retention:
 
 
 def default_url(module: Mapping[str, Any]) -> str | Path | None:
-    """Producers and workers agree on this store, whichever folder they start in."""
+    """Return the store of an app that names none. It depends on no process's working folder."""
     if url := os.environ.get("SOONER_URL"):
         return url
     file = module.get("__file__")
@@ -336,25 +339,20 @@ def default_url(module: Mapping[str, Any]) -> str | Path | None:
 
 
 def _same_task(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
-    """True too if a module or a notebook's cell runs again, but not for closures of one `def`."""
+    """Say whether `new` redefines `old`, as when a module or a notebook's cell runs again.
+
+    Two closures of one `def` are different tasks.
+    """
     first, second = inspect.unwrap(old), inspect.unwrap(new)
     one, other = (getattr(each, "__code__", None) for each in (first, second))
     if one is None or other is None or one is other:
         return old == new
     same_file = Path(one.co_filename).resolve() == Path(other.co_filename).resolve()
-    # Each cell has a file name of its own, and none is that of the module.
+    # A notebook's cells share their globals, but each is compiled under a file name of its own.
     cell = first.__globals__ is second.__globals__ and (
         second.__globals__.get("__file__") != other.co_filename
     )
     return (same_file or cell) and one.co_qualname == other.co_qualname != "<lambda>"
-
-
-def _added(hooks: list[Callable[[], object]], hook: Hook) -> Hook:
-    plain = inspect.unwrap(hook)
-    if inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain):
-        raise InvalidInput("a hook cannot yield: split it into on_startup and on_shutdown")
-    hooks.append(hook)
-    return hook
 
 
 def _target(

@@ -1,30 +1,40 @@
 """What an app shares with its tasks and job handles: its store, and how to read what is in it."""
 
+import math
 import os
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
 
-from sooner.client.hints import Hints
 from sooner.client.hooks import Hooks
 from sooner.codec.codecs import Codec, decode_untyped
+from sooner.core.records import NewJob
 from sooner.errors import StoreError
+from sooner.scheduling.auto import arguments
+from sooner.scheduling.auto.recipe import Recipe, size_of
 from sooner.store import Store, open_database
 from sooner.store.engines.database import Database
 
 if TYPE_CHECKING:
     from sooner.client.watcher import Watcher
 
+HINT_SECONDS = 2.0  # how long a producer trusts its copy of what workers have learned
+
 
 class Backend:
-    """Nothing is opened until first use."""
+    """The store is opened at its first use, and so is the thread that waits for results."""
 
     def __init__(self, database: Database | None, max_payload: int) -> None:
         self.database = database
         self.max_payload = max_payload
         self.codecs: dict[str, Codec] = {}  # by task
         self.hooks = Hooks()
-        self.patience: float | None = None  # a test's store has no worker, so no wait is endless
+        # The timeout of a wait that gives none. A test sets it, since no worker serves its store.
+        self.patience: float | None = None
         self.hints = Hints()
         self._store: Store | None = None
         self._watcher: Watcher | None = None
@@ -60,3 +70,46 @@ class Backend:
     def close(self) -> None:
         if self.database is not None:
             self.database.close()
+
+
+class Hints:
+    """A producer's copy of the recipes by which workers size the jobs of `size="auto"` tasks."""
+
+    def __init__(self) -> None:
+        self._recipes: Mapping[str, Recipe] = {}
+        self._fresh_until = -math.inf
+        self.wanted = False  # whether this process has enqueued a job that may need a recipe
+
+    def give(self, job: NewJob) -> None:
+        """Give a job the label and the size that its task's recipe works out. This does no I/O."""
+        self.wanted = True
+        if recipe := self._recipes.get(job.kind.task):
+            sent = arguments.parse(job.payload) if recipe.terms else {}
+            job.kind = recipe.hinted(job.kind, partial(read_path, sent, len(job.payload)))
+            job.size = size_of(job.kind)
+
+    def refresh(self, store: Store, jobs: Iterable[NewJob] = ()) -> None:
+        """Read the recipes if the copy is old, and correct the hints of `jobs` by the new ones."""
+        if (now := time.monotonic()) < self._fresh_until:
+            return
+        self._fresh_until = now + HINT_SECONDS
+        with suppress(StoreError):  # a job is better stored with no hints than not at all
+            loaded, old = store.recipes.load(), self._recipes
+            # An unchanged recipe is kept, because it caches the kinds that it has made.
+            self._recipes = {t: old[t] if old.get(t) == new else new for t, new in loaded.items()}
+        for job in jobs:
+            recipe = self._recipes.get(job.kind.task)
+            if recipe and recipe.outdates(job.kind):
+                self.give(job)
+
+
+def read_path(value: Any, size: int, path: arguments.Path) -> arguments.Reading:
+    """Read one path of parsed arguments as the learner does. The empty path reads their size."""
+    for depth, key in enumerate(path):
+        if type(value) is dict and (not depth or len(value) <= arguments.MAX_KEYS):
+            value = value.get(key)
+        elif type(value) is list and type(key) is int and key < len(value) <= arguments.MAX_ITEMS:
+            value = value[key]
+        else:
+            return arguments.NOTHING
+    return arguments.read(value) if path else arguments.Reading(0, size, True)

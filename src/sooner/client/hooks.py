@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import asynccontextmanager, contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 
@@ -11,6 +10,8 @@ from sooner.core import metadata
 from sooner.core.attempts import Failure
 from sooner.core.records import NewJob, State
 from sooner.errors import InvalidInput
+
+H = TypeVar("H", bound=Callable[..., Any])
 
 
 class OutgoingJob(Struct, frozen=True):
@@ -33,7 +34,7 @@ class FailedJob(Struct, frozen=True):
     tenant: str | None
     state: State
     attempts: int
-    folded_into: str | None  # the job whose run failed for this one too
+    folded_into: str | None  # if this job was coalesced, the job that ran in its place
     error: Failure
     meta: dict[str, Any]
 
@@ -44,30 +45,11 @@ class Middleware(NamedTuple):
     is_async: bool
 
 
-class Hooks:
-    def __init__(self) -> None:
-        self.on_enqueue: list[Callable[[OutgoingJob], object]] = []
-        self.middleware: list[Middleware] = []
-        self.on_failure: dict[str, Callable[[FailedJob], object]] = {}  # as the store names them
-
-    def add_on_enqueue(self, hook: Callable[[OutgoingJob], object]) -> None:
-        _check(hook, "on_enqueue", yields=False)
-        if inspect.iscoroutinefunction(hook):
-            raise InvalidInput(f"{name_of(hook)} cannot be async: a sync enqueue calls it too")
-        self.on_enqueue.append(hook)
-
-    def add_middleware(self, hook: Callable[..., Any]) -> None:
-        _check(hook, "middleware", yields=True)
-        is_async = inspect.isasyncgenfunction(inspect.unwrap(hook))
-        manager = asynccontextmanager(hook) if is_async else contextmanager(hook)
-        self.middleware.append(Middleware(hook, manager, is_async))
-
-    def add_on_failure(self, hook: Callable[[FailedJob], object]) -> None:
-        _check(hook, "on_failure", yields=False)
-        name = name_of(hook)
-        while name in self.on_failure:  # closures of one `def`
-            name += "'"
-        self.on_failure[name] = hook
+class Hooks(Struct):
+    on_enqueue: list[Callable[[OutgoingJob], object]] = []
+    middleware: list[Middleware] = []
+    on_failure: dict[str, Callable[[FailedJob], object]] = {}  # by the name that the store keeps
+    on_killed: list[Callable[[Any], object]] = []  # the supervisor gives each a `KilledAttempt`
 
     def stamp(self, job: NewJob) -> None:
         """Pass a job through the `on_enqueue` hooks, and keep the metadata that they leave."""
@@ -83,10 +65,14 @@ def name_of(hook: object) -> str:
     return f"{named.__module__}.{getattr(named, '__qualname__', '')}"
 
 
-def _check(hook: Callable[..., Any], decorator: str, *, yields: bool) -> None:
+def checked(hook: H, decorator: str, *, yields: bool = False) -> H:
+    """Return a hook that was given to `app.<decorator>`, if it is the right sort of function."""
     if not callable(hook):
-        raise InvalidInput(f"app.{decorator} takes a function of one job, got {hook!r}")
+        raise InvalidInput(f"app.{decorator} takes a function, got {hook!r}")
     plain = inspect.unwrap(hook)
     if yields != (inspect.isgeneratorfunction(plain) or inspect.isasyncgenfunction(plain)):
         rule = "must yield once, where the task runs" if yields else "cannot yield"
+        if decorator in ("on_startup", "on_shutdown"):
+            rule += ": split it into on_startup and on_shutdown"
         raise InvalidInput(f"{name_of(hook)} is given to app.{decorator}, so it {rule}")
+    return hook

@@ -3,7 +3,6 @@
 from collections.abc import AsyncGenerator, Generator, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, cast
 
@@ -18,7 +17,7 @@ from sooner.core import checks, times
 from sooner.core.attempts import Failure
 from sooner.core.records import FINAL_STATES, JobRecord, Progress, Selection, State
 from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
-from sooner.support.threads import in_thread, within
+from sooner.support.threads import in_thread, threaded, within
 
 if TYPE_CHECKING:
     from sooner.client.stream import EventReader
@@ -39,7 +38,13 @@ class Job(Handle, Generic[R_co]):
     __slots__ = ("_backend", "_record", "_tenant", "existed", "id", "repeatable", "state", "task")
 
     def __init__(
-        self, backend: Backend, id: str, task: str, state: State, tenant: str = ""
+        self,
+        backend: Backend,
+        id: str,
+        task: str,
+        state: State,
+        tenant: str = "",
+        repeatable: bool = False,
     ) -> None:
         self._backend = backend
         self._record: JobRecord | None = None
@@ -48,24 +53,21 @@ class Job(Handle, Generic[R_co]):
         self.task = task
         self.state = state
         self.existed = False  # the enqueue found its `id` taken by this job, and added nothing
-        self.repeatable = False  # a task that runs again gets this same job, and not a new one
+        # Whether a flow that runs again would get this same job. Only such a job can be joined.
+        self.repeatable = repeatable
 
     @classmethod
     def of(cls, backend: Backend, record: JobRecord) -> Self:
-        job = cls(backend, record.id, record.task, record.state)
-        job.repeatable = True
-        return job._update(record)
+        return cls(backend, record.id, record.task, record.state, repeatable=True)._update(record)
 
     @classmethod
     def from_reference(cls, reference: str) -> Self:
         id_, task = reference.split("\n")
-        job = cls(_backend_of_handles(), id_, task, "ready")
-        job.repeatable = True
-        return job
+        return cls(_backend_of_handles(), id_, task, "ready", repeatable=True)
 
     @property
     def reference(self) -> str:
-        """The handle as text, as a step's result holds it."""
+        """The text by which a step's result stores this handle."""
         return f"{self.id}\n{self.task}"
 
     def to_reference(self) -> str:
@@ -94,9 +96,6 @@ class Job(Handle, Generic[R_co]):
 
     def refresh(self) -> Self:
         return self._update(self._read())
-
-    async def arefresh(self) -> Self:
-        return await in_thread(self.refresh)
 
     def result(self, timeout: checks.Seconds | None = None) -> R_co:
         """Wait for the job to end, and return what its task returned.
@@ -146,9 +145,6 @@ class Job(Handle, Generic[R_co]):
             self.refresh()
         return bool(cancelled)
 
-    async def acancel(self) -> bool:
-        return await in_thread(self.cancel)
-
     def retry(self, *, restart: bool = False) -> bool:
         """Run a failed, expired or cancelled job again.
 
@@ -159,17 +155,11 @@ class Job(Handle, Generic[R_co]):
         self.refresh()
         return bool(revived)
 
-    async def aretry(self, *, restart: bool = False) -> bool:
-        return await in_thread(partial(self.retry, restart=restart))
-
     def send(self, name: str, value: object = None) -> None:
         """Store a message for the job's `receive(name)`. Raises JobError if the job has ended."""
         checks.name(name, "a message's name")
         text = MESSAGES.encode(value, f"the message {name!r}", self._backend.max_payload)
         self._backend.store.journals.send(self.id, name, text.decode())
-
-    async def asend(self, name: str, value: object = None) -> None:
-        await in_thread(partial(self.send, name, value))
 
     def reschedule(self, at: times.When = 0) -> bool:
         """Make a waiting job due at another time: an aware datetime, or seconds from now.
@@ -181,9 +171,6 @@ class Job(Handle, Generic[R_co]):
         moved = self._backend.store.control.reschedule(self.id, due)
         self.refresh()
         return bool(moved)
-
-    async def areschedule(self, at: times.When = 0) -> bool:
-        return await in_thread(partial(self.reschedule, at))
 
     def steps(self) -> "list[Step]":
         """List a flow's calls as they began, and then the messages that it has not received."""
@@ -197,9 +184,6 @@ class Job(Handle, Generic[R_co]):
         for step in steps if handles else ():
             step.value = _with_handles(step.value, handles) if step.kind == "step" else step.value
         return steps
-
-    async def asteps(self) -> "list[Step]":
-        return await in_thread(self.steps)
 
     def stream(
         self, after: int = 0, *, timeout: checks.Seconds | None = None
@@ -221,17 +205,20 @@ class Job(Handle, Generic[R_co]):
 
         return why(self._backend.store, self.id)
 
-    async def awhy(self) -> "Explanation":
-        return await in_thread(self.why)
-
     def forecast(self) -> "Forecast":
         """Say when the job should start and end, in seconds from now, where that can be known."""
         from sooner.insight.forecast.forecasts import forecast
 
         return forecast(self._backend.store, self.id)
 
-    async def aforecast(self) -> "Forecast":
-        return await in_thread(self.forecast)
+    arefresh = threaded(refresh)
+    acancel = threaded(cancel)
+    aretry = threaded(retry)
+    asend = threaded(send)
+    areschedule = threaded(reschedule)
+    asteps = threaded(steps)
+    awhy = threaded(why)
+    aforecast = threaded(forecast)
 
     def _reader(self, after: int, timeout: checks.Seconds | None) -> "EventReader":
         from sooner.client.stream import EventReader
@@ -258,7 +245,7 @@ class Job(Handle, Generic[R_co]):
         return self._backend.patience
 
     def _has_succeeded(self) -> bool:
-        """Success is the one state that nothing changes: any other job can be retried."""
+        """Say whether the last read found success. Any other ending can be undone by a retry."""
         return self._record is not None and self._record.state == "succeeded"
 
     def outcome(self, waited: float | None) -> R_co:
@@ -298,17 +285,17 @@ class Job(Handle, Generic[R_co]):
 
 
 def with_plain_result(record: JobRecord) -> JobRecord:
-    """A record for readers of JSON: its result has no type tags, and is null if it is invalid."""
+    """Return a record to show as JSON: its result has no type tags, or is null if invalid."""
     return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
 
 
 def plain(stored: bytes) -> Raw:
-    """A stored value for readers of JSON, without its type tags."""
+    """Return a stored value to show as JSON, without its type tags."""
     return Raw(unwrap(stored)[0])
 
 
 def _with_handles(value: Any, handles: dict[str, Job[Any]]) -> Any:
-    """Where a step's annotation names `Job`, its result holds only the handle's text."""
+    """Replace the text of each known handle with the handle. A result typed `Job` has no tag."""
     if type(value) in (list, tuple):
         return type(value)(_with_handles(each, handles) for each in value)
     if type(value) is dict:

@@ -1,9 +1,9 @@
 """Named limits, which any tasks can share."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Protocol, Self
+from typing import Self
 
+import msgspec
 from msgspec.structs import replace
 
 from sooner.core import checks
@@ -11,21 +11,16 @@ from sooner.core.limits import LimitRule
 from sooner.core.options import OWN_LIMIT
 from sooner.errors import InvalidInput
 from sooner.store import Store
-from sooner.support.threads import in_thread
-
-
-class HasStore(Protocol):
-    @property
-    def store(self) -> Store: ...
+from sooner.support.threads import threaded
 
 
 class Limit:
     """What `app.limit()` returns. Give it to tasks with `@app.task(limits=[...])`."""
 
     def __init__(
-        self, backend: HasStore, rule: LimitRule, cost: Callable[..., float] | None = None
+        self, store: Callable[[], Store], rule: LimitRule, cost: Callable[..., float] | None = None
     ) -> None:
-        self._backend = backend
+        self._store = store  # a function, because the store is opened only for a hold
         self.name = rule.name
         self.rule = rule
         self.cost = cost
@@ -33,7 +28,7 @@ class Limit:
     @classmethod
     def checked(
         cls,
-        backend: HasStore,
+        store: Callable[[], Store],
         name: str,
         concurrency: int | None,
         rate: float | str | None,
@@ -52,10 +47,10 @@ class Limit:
             None if burst is None else checks.number(burst, "burst", least=1),
             bool(per_tenant),
         )
-        return cls(backend, replace(rule, most=rule.burst or max(1.0, amount)))
+        return cls(store, replace(rule, most=rule.burst or max(1.0, amount)))
 
     @classmethod
-    def named(cls, backend: HasStore, name: str, known: Mapping[str, Sequence[LimitRule]]) -> Self:
+    def named(cls, store: Store, name: str, known: Mapping[str, Sequence[LimitRule]]) -> Self:
         """Find a limit by its name, for an operator who does not have the app's code."""
         rules = {rule.name: rule for own in known.values() for rule in own}
         if name not in rules:
@@ -64,7 +59,7 @@ class Limit:
                 f"there is no limit {name!r:.300}: "
                 + (others if rules else "a limit is known once a worker with it has started")
             )
-        return cls(backend, rules[name])
+        return cls(lambda: store, rules[name])
 
     def costing(self, cost: Callable[..., float]) -> "Limit":
         """Return this limit, with each job spending `cost(*its arguments)` of the rate, not 1."""
@@ -72,27 +67,31 @@ class Limit:
             raise InvalidInput(f"costing() takes a function of the task's arguments, got {cost!r}")
         if self.rule.rate is None:
             raise InvalidInput(f"limit {self.name!r} has no rate for a cost to be paid from")
-        return Limit(self._backend, replace(self.rule, costed=True), cost)
-
-    def check_cost(self, task: str, cost: object) -> float:
-        refusal = f"cannot enqueue {task}"
-        amount = checks.number(cost, f"{refusal}: its cost under limit {self.name!r}", least=0)
-        if (most := self.rule.most) and amount > most:
-            raise InvalidInput(
-                f"{refusal}: it costs {amount:,.15g}, and limit {self.name!r} never allows more"
-                f" than {most:,.15g} at once; split the job, or raise the limit's burst"
-            )
-        return amount
+        return Limit(self._store, replace(self.rule, costed=True), cost)
 
     def hold(self, seconds: checks.Seconds, *, tenant: checks.Tenant | None = None) -> None:
         """Start no job under this limit for a time, as after a 429: one tenant's, or anyone's."""
         if tenant is not None and not self.rule.per_tenant:
             raise InvalidInput(f"limit {self.name!r} is not per_tenant, so hold it with no tenant")
         tenant = None if tenant is None else checks.tenant(tenant)
-        self._backend.store.limits.hold(self.name, checks.seconds(seconds, "a hold"), tenant)
+        self._store().limits.hold(self.name, checks.seconds(seconds, "a hold"), tenant)
 
-    async def ahold(self, seconds: checks.Seconds, *, tenant: checks.Tenant | None = None) -> None:
-        await in_thread(partial(self.hold, seconds, tenant=tenant))
+    ahold = threaded(hold)
 
     def __repr__(self) -> str:
         return f"<Limit {self.name}>"
+
+
+def checked_costs(task: str, costs: Mapping[LimitRule, object]) -> str:
+    """Return, as JSON, what a job spends of the rate of each limit that counts costs."""
+    amounts = {}
+    for rule, cost in costs.items():
+        what = f"cannot enqueue {task}: its cost under limit {rule.name!r}"
+        amounts[rule.name] = amount = checks.number(cost, what, least=0)
+        if rule.most and amount > rule.most:
+            raise InvalidInput(
+                f"cannot enqueue {task}: it costs {amount:,.15g}, and limit {rule.name!r} never"
+                f" allows more than {rule.most:,.15g} at once; split the job, or raise the limit's"
+                " burst"
+            )
+    return msgspec.json.encode(amounts).decode()

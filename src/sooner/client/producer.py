@@ -1,27 +1,21 @@
-"""Building jobs and storing them: in batches, in shared commits, and under queues' caps."""
+"""Storing jobs: in batches, in shared commits, and under queues' caps."""
 
 import math
-import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-import msgspec
 from msgspec import Struct
-from msgspec.structs import replace
 
 from sooner.client.backend import Backend
-from sooner.client.job import Job, running
-from sooner.client.options import Options
+from sooner.client.job import Job
 from sooner.client.transactions import ajoin, join
 from sooner.codec.values import same_json
-from sooner.core import checks, metadata
-from sooner.core.kinds import Kind, size_bin
-from sooner.core.records import NewJob, Selection, first_state, fold_key
-from sooner.errors import InvalidArguments, InvalidInput, JobNotFound, QueueFull
+from sooner.core.records import NewJob, Selection, fold_key
+from sooner.errors import InvalidInput, JobNotFound, QueueFull
 from sooner.support.threads import in_thread
 
 if TYPE_CHECKING:
@@ -53,7 +47,10 @@ class _Block:
         self.of_step = False
 
     def add(self, batch: InsertBatch) -> bool:
-        """Return False if the block has ended: an asyncio task started in it can outlive it."""
+        """Take a batch's jobs, or return False if the caller must store them itself.
+
+        That is so once the block has ended, since an asyncio task started in it can outlive it.
+        """
         if not self.open or (self.of_step and batch.connection is not None):
             return False
         if batch.connection is not None and batch.connection is not self.held.connection:
@@ -64,7 +61,7 @@ class _Block:
 
 
 class Batch:
-    """Holds back the app's enqueues within a `with` block, and stores them together at its end.
+    """Collects the app's enqueues within a `with` block, and stores them together at its end.
 
     It keeps no jobs itself, so it can be entered again, and by several threads at once.
     """
@@ -102,81 +99,14 @@ class Producer:
     def __init__(self, backend: Backend, caps: Mapping[str, int]) -> None:
         self.backend = backend
         self._caps = caps
-        self._lengths: dict[str, tuple[int, float]] = {}  # a queue's length, and until when
+        self._lengths: dict[str, tuple[int, float]] = {}  # each queue's length, and its expiry
         self._outboxes: dict[object, list[tuple[InsertBatch, asyncio.Future[None]]]] = {}
         self._flushes: set[asyncio.Task[None]] = set()
         self.block: ContextVar[_Block | None] = ContextVar("sooner.batch", default=None)
 
-    def build(
-        self,
-        task: str,
-        options: Options,
-        payloads: Sequence[bytes],
-        derive: Callable[[NewJob], None] | None = None,
-        auto: Sequence[Mapping[str, Any]] = (),
-    ) -> InsertBatch:
-        """Make a job and a handle of each encoded call. Every job is made here.
-
-        `derive` fills in whatever follows from a job's arguments. For a task with `size="auto"`,
-        `auto` holds the arguments of each call by name.
-        """
-        backend, parent = self.backend, running.get(None)
-        tenant, inherited = options.tenant or "", parent and parent.tenant
-        if (priority := options.priority) is None:
-            priority = parent.priority if parent and self._in_step() else 0
-        kind = Kind(options.queue, priority, task, options.label, size_bin(options.size), tenant)
-        meta = options.meta
-        if parent and parent.meta:
-            meta = metadata.encode(parent.meta | metadata.decode(meta))
-        delay, at, slack = options.timing()
-        template = NewJob(
-            id="",
-            kind=kind,
-            payload="",
-            size=options.size,
-            delay=delay,
-            at=at,
-            slack=slack,
-            expires=options.expires,
-            coalesce=options.coalesce,
-            lock=options.lock,
-            after=options.after,
-            strict=not options.even_if_failed,
-            meta=meta,
-            named=options.id is not None,
-        )
-        # A task that this app lacks may have size="auto" where it is defined.
-        hinted = options.size is None and (auto or task not in backend.codecs)
-        jobs: list[NewJob] = []
-        for id_, payload in zip(_new_ids(len(payloads)), payloads, strict=True):
-            if len(payload) > backend.max_payload:
-                raise InvalidArguments(
-                    f"cannot enqueue {task}: its arguments take {len(payload):,} bytes, and the"
-                    f" limit is {backend.max_payload:,}; pass a reference, or raise"
-                    " App(max_payload=...)"
-                )
-            job = replace(template, id=options.id or id_, payload=payload.decode())
-            if hinted:
-                backend.hints.give(job, auto[len(jobs)] if auto else None)
-            if derive:
-                derive(job)
-            if slack is not None and job.coalesce is None:  # then only equal calls are one
-                job.coalesce = _call_key(payload)
-            if inherited and not job.kind.tenant:
-                job.kind = job.kind._replace(tenant=inherited)
-            if backend.hooks.on_enqueue:
-                backend.hooks.stamp(job)
-            jobs.append(job)
-        handles: list[Job[Any]] = [
-            Job(backend, job.id, task, first_state(job), job.kind.tenant) for job in jobs
-        ]
-        if template.named:
-            handles[0].repeatable = True
-        return InsertBatch(jobs, handles, options.connection)
-
     @contextmanager
     def held(self) -> Iterator[InsertBatch]:
-        """Hold back a step's enqueues for its checkpoint, but not those of another transaction."""
+        """Collect a step's enqueues, to be stored with its result. `connection=` opts out."""
         block = _Block(None, None)
         block.of_step, before = True, self.block.set(block)
         try:
@@ -185,26 +115,41 @@ class Producer:
             block.open = False
             self.block.reset(before)
 
-    def send(self, batch: InsertBatch) -> None:
-        if self._batched(batch):
-            return
-        if batch.connection is None:
+    def in_step(self) -> bool:
+        block = self.block.get()
+        while block and not block.of_step:
+            block = block.outer
+        return block is not None
+
+    def send(self, batch: InsertBatch) -> list[Job[Any]]:
+        """Store a batch, or leave it with the open block or transaction. Return its handles."""
+        block = self.block.get()
+        if not batch.jobs or (block and block.add(batch)):
+            pass
+        elif batch.connection is None:
             self.store(batch)
         else:
             join(self.backend, batch.connection, partial(self.store, batch))
+        return batch.handles
 
-    async def asend(self, batch: InsertBatch) -> None:
-        """Calls that overlap on one loop share a commit, and so its sync to disk."""
+    async def asend(self, batch: InsertBatch) -> list[Job[Any]]:
+        block = self.block.get()
+        if not batch.jobs or (block and block.add(batch)):
+            pass
+        elif batch.connection is None:
+            await self._store_soon(batch)
+        else:
+            await ajoin(self.backend, batch.connection, partial(self.store, batch))
+        return batch.handles
+
+    def _store_soon(self, batch: InsertBatch) -> "asyncio.Future[None]":
+        """Put a batch in its loop's outbox. Batches that wait there together share one commit."""
         import asyncio
 
-        if self._batched(batch):
-            return
-        if batch.connection is not None:
-            await ajoin(self.backend, batch.connection, partial(self.store, batch))
-            return
         loop = asyncio.get_running_loop()
         stored = loop.create_future()
-        # A job that names an id may have to wait for another transaction. Plain ones must not.
+        # A job that names an id may have to wait for another transaction, so such jobs have an
+        # outbox of their own, where they hold up no plain job.
         key = (loop, any(job.named or job.after for job in batch.jobs))
         if key not in self._outboxes:
             self._outboxes[key] = []
@@ -212,17 +157,7 @@ class Producer:
             self._flushes.add(flush)
             flush.add_done_callback(self._flushes.discard)
         self._outboxes[key].append((batch, stored))
-        await stored
-
-    def _in_step(self) -> bool:
-        block = self.block.get()
-        while block and not block.of_step:
-            block = block.outer
-        return block is not None
-
-    def _batched(self, batch: InsertBatch) -> bool:
-        block = self.block.get()
-        return not batch.jobs or (block is not None and block.add(batch))
+        return stored
 
     async def _flush(self, key: object) -> None:
         try:
@@ -268,7 +203,7 @@ class Producer:
                 continue
             due = [job for job in jobs if job.kind.queue == queue and not (job.delay or job.after)]
             runs = {fold_key(job) or job.id for job in due}
-            adding = len(runs) or 1  # jobs that are not ready yet need only that it is not full
+            adding = len(runs) or 1  # a job that is not ready yet needs only a queue with room
             length, trusted_until = self._lengths.get(queue, (0, -math.inf))
             store, now = self.backend.store, time.monotonic()
             if now > trusted_until or length + adding > cap:
@@ -284,16 +219,3 @@ class Producer:
                     f" its cap is {cap}; send fewer, try later, or add workers"
                 )
             self._lengths[queue] = (length + max(0, adding), trusted_until)
-
-
-def _call_key(payload: bytes) -> str:
-    """Alike whatever the order of the keys, at any depth. Numbers keep all their digits."""
-    arguments = msgspec.json.Decoder(float_hook=msgspec.Raw).decode(payload)
-    return checks.key(msgspec.json.encode(arguments, order="sorted").decode())
-
-
-def _new_ids(count: int) -> list[str]:
-    """Ids start with the time, and a list's are in order, so they land at the index's end."""
-    millisecond = f"{time.time_ns() // 1_000_000:011x}"
-    noise = os.urandom(8 * count).hex()
-    return sorted([millisecond + noise[at : at + 15] for at in range(0, 16 * count, 16)])

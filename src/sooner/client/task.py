@@ -2,97 +2,155 @@
 
 import functools
 import inspect
+import os
 import sys
-from collections.abc import Callable, Coroutine, Iterable
+import time
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar, Unpack
 
 import msgspec
+from msgspec.structs import replace
 
 from sooner.client.context import job_for
-from sooner.client.job import Job
-from sooner.client.options import JobOptions, Options, TaskConfig, TaskOptions, merged
+from sooner.client.job import Job, running
+from sooner.client.limits import checked_costs
 from sooner.client.producer import InsertBatch, Producer
 from sooner.codec.codecs import Codec
-from sooner.core import checks
-from sooner.core.kinds import size_bin
-from sooner.core.records import NewJob
+from sooner.core import checks, metadata, times
+from sooner.core.kinds import Kind, size_bin
+from sooner.core.options import (
+    JOB_OPTIONS,
+    JobOptions,
+    Options,
+    TaskConfig,
+    TaskOptions,
+    job_defaults,
+    merged,
+)
+from sooner.core.records import NewJob, first_state
 from sooner.errors import InvalidArguments, InvalidInput
 
 P = ParamSpec("P")
 R = TypeVar("R")
-T = TypeVar("T")
 
-_Call = tuple[tuple[Any, ...], dict[str, Any]]
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+Calls = Iterable[tuple[Any, ...] | dict[str, Any]]
+
+_JOB_FIELDS = frozenset(NewJob.__struct_fields__) - {"at"}  # which is reckoned at each enqueue
 
 
 class Enqueuer(Generic[P, R]):
-    """A task together with the options that its jobs get."""
+    """A task together with the checked options that were `given` for its jobs, over its own."""
 
-    def __init__(self, task: "Task[P, R]", options: Options, given: tuple[str, ...] = ()) -> None:
-        self.task = task
-        self.options = options
-        self.given = given  # the names of those that `using` has set
+    name: str
+    producer: Producer
+
+    def __init__(self, task: "Task[P, R]", given: Options, defaults: Options | None = None) -> None:
+        self.task, self.name, self.producer, self.given = task, task.name, task.producer, given
+        self.options = merged(defaults or task.defaults, given)
+        self._template = _template(task.name, self.options)
 
     def using(self, **options: Unpack[JobOptions]) -> "Enqueuer[P, R]":
         """Return the same task with other options. This one is unchanged."""
-        return Enqueuer(self.task, self.options.updated(options), (*self.given, *options))
+        return Enqueuer(self.task, merged(self.given, JOB_OPTIONS.check(options)))
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
         """Store a job, durably, and return its handle."""
-        batch = self.pack([(args, kwargs)])
-        self.task.producer.send(batch)
-        return batch.handles[0]
+        calls = [(args, kwargs)]
+        return self.producer.send(self._resolve(calls).pack(calls))[0]
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Job[R]:
-        batch = self.pack([(args, kwargs)])
-        await self.task.producer.asend(batch)
-        return batch.handles[0]
+        calls = [(args, kwargs)]
+        return (await self.producer.asend((await self._aresolve(calls)).pack(calls)))[0]
 
-    def enqueue_many(self, calls: Iterable[tuple[Any, ...] | dict[str, Any]]) -> list[Job[R]]:
+    def enqueue_many(self, calls: Calls) -> list[Job[R]]:
         """Store a job for each tuple of arguments or dict of keywords: all of them, or none."""
-        batch = self.pack(self._calls(calls))
-        self.task.producer.send(batch)
-        return batch.handles
+        listed = self._listed(calls)
+        return self.producer.send(self._resolve(listed).pack(listed))
 
-    async def aenqueue_many(
-        self, calls: Iterable[tuple[Any, ...] | dict[str, Any]]
-    ) -> list[Job[R]]:
-        batch = self.pack(self._calls(calls))
-        await self.task.producer.asend(batch)
-        return batch.handles
+    async def aenqueue_many(self, calls: Calls) -> list[Job[R]]:
+        listed = self._listed(calls)
+        return await self.producer.asend((await self._aresolve(listed)).pack(listed))
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """In a flow, enqueue one child, wait for it without a slot, and return its result."""
-        result: R = job_for("call").host.call(self, args, kwargs, is_async=False)
+        child = self._resolve([(args, kwargs)])
+        result: R = job_for("call").host.call(child, args, kwargs, is_async=False)
         return result
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        result: R = await job_for("acall").host.call(self, args, kwargs, is_async=True)
+        child = await self._aresolve([(args, kwargs)])
+        result: R = await job_for("acall").host.call(child, args, kwargs, is_async=True)
         return result
 
     def stored_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str, str]:
-        """Check a call for a schedule. Return its task's name, its payload and its options."""
-        task, own = self.task, msgspec.structs.asdict(self.task.options)
-        once = ("id", "after", "at", "connection")
-        given = {
-            key: value
-            for key, value in msgspec.structs.asdict(self.options).items()
-            if value != own[key] or (key in self.given and key not in once)
-        }
-        if refused := [option for option in once if option in given]:
-            raise InvalidInput(f"a schedule makes many jobs, so it takes no {refused[0]}=")
-        payload = task.codec.encode(args, kwargs)
-        task.producer.build(
-            task.name, Options(), [payload] * (len(payload) > task.producer.backend.max_payload)
-        )
-        return task.name, payload.decode(), msgspec.json.encode(given).decode()
+        """Check a call for a schedule, and return its task's name, its payload and its options.
 
-    def _calls(self, items: Iterable[object]) -> list[_Call]:
-        refusal = f"cannot enqueue {self.task.name}: enqueue_many"
-        if self.options.id is not None:
+        An option that equals the task's own is kept too, because the task may change.
+        """
+        given = dict(self.given)
+        for name, option in JOB_OPTIONS.items():
+            if option.one_job and given.pop(name, None) not in (None, ()):
+                raise InvalidInput(f"a schedule makes many jobs, so it takes no {name}=")
+        payload = self.task.codec.encode(args, kwargs, self.producer.backend.max_payload)
+        return self.name, payload, msgspec.json.encode(given).decode()
+
+    def pack(self, calls: Sequence[Call]) -> InsertBatch:
+        """Encode calls as jobs, which are not stored yet."""
+        encode, most = self.task.codec.encode, self.producer.backend.max_payload
+        return self.pack_encoded([encode(*call, most) for call in calls], derive=self.task.derives)
+
+    def pack_encoded(self, payloads: Sequence[str], *, derive: bool = False) -> InsertBatch:
+        """Make a job and a handle of each payload. Every job is made here."""
+        template, backend, parent = self._template, self.producer.backend, running.get(None)
+        if parent or "at" in self.options:
+            template = self._template_now(parent)
+        hinted = self.task.config.size == "auto" and template.size is None
+        ids = [template.id] if template.named else _new_ids(len(payloads))
+        pairs = zip(ids, payloads, strict=True)
+        jobs = [replace(template, id=id_, payload=payload) for id_, payload in pairs]
+        for job in jobs:
+            if hinted:
+                backend.hints.give(job)
+            if derive:
+                self.task.derive(job)
+            if job.slack is not None and job.coalesce is None:  # debounce then folds equal calls
+                job.coalesce = _call_key(job.payload)
+            if parent and parent.tenant and not job.kind.tenant:
+                job.kind = job.kind._replace(tenant=parent.tenant)
+            if backend.hooks.on_enqueue:
+                backend.hooks.stamp(job)
+        handles: list[Job[Any]] = [
+            Job(backend, job.id, self.name, first_state(job), job.kind.tenant, job.named)
+            for job in jobs
+        ]
+        return InsertBatch(jobs, handles, self.options.get("connection"))
+
+    def _template_now(self, parent: Any) -> NewJob:
+        """Add to the template what depends on the clock, and on the job that is enqueueing."""
+        job = replace(self._template)
+        if (at := self.options.get("at")) is not None:
+            due = times.due(at)
+            job.delay, job.at = due.delay, due.at if due.delay else None
+        if parent and parent.meta:
+            job.meta = metadata.encode(parent.meta | metadata.decode(job.meta))
+        if parent and self.options.get("priority") is None and self.producer.in_step():
+            job.kind = job.kind._replace(priority=parent.priority)
+        return job
+
+    def _resolve(self, calls: Sequence[Call]) -> "Enqueuer[P, R]":
+        """Return the enqueuer that packs these calls. A `RemoteTask` has to look its task up."""
+        return self
+
+    async def _aresolve(self, calls: Sequence[Call]) -> "Enqueuer[P, R]":
+        return self
+
+    def _listed(self, items: Iterable[object]) -> list[Call]:
+        refusal = f"cannot enqueue {self.name}: enqueue_many"
+        if self.given.get("id") is not None:
             raise InvalidInput(f"{refusal} cannot give one id to many jobs; use app.batch()")
-        calls: list[_Call] = []
+        calls: list[Call] = []
         none: dict[str, Any] = {}
         for item in items:
             if isinstance(item, tuple):
@@ -106,21 +164,18 @@ class Enqueuer(Generic[P, R]):
                 )
         return calls
 
-    def pack(self, calls: list[_Call]) -> InsertBatch:
-        """Encode calls as jobs, which are not stored yet."""
-        task = self.task
-        encode = task.codec.encode
-        payloads = [encode(args, kwargs) for args, kwargs in calls]
-        derive = task.derive if task.derives else None
-        auto = [task.codec.by_name(*call) for call in calls] if task.config.size == "auto" else ()
-        return task.producer.build(task.name, self.options, payloads, derive, auto)
-
 
 class Task(Enqueuer[P, R]):
     """A function that workers can run. Calling it still just calls the function."""
 
+    defaults: Options  # the options that it gives its jobs
+
     def __init__(
-        self, producer: Producer, function: Callable[P, Any], options: TaskOptions
+        self,
+        producer: Producer,
+        function: Callable[P, Any],
+        options: TaskOptions,
+        codec: Codec | None = None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self.producer = producer
@@ -130,14 +185,12 @@ class Task(Enqueuer[P, R]):
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidInput(f"{self.name} is a generator, so calling it would run nothing")
         self.is_async = inspect.iscoroutinefunction(function)
-        self.config = config = TaskConfig.of(options)
-        self._costed = [cast(Any, limit) for limit in config.limits if limit.cost]
-        functions = (config.size, config.coalesce, config.tenant, config.lock)
-        self.derives = bool(self._costed) or any(map(callable, functions))
-        self.codec = Codec(function, self.name)
+        self.config, self.defaults = TaskConfig.of(options), job_defaults(options)
+        self.derives = bool(self.config.computed)
+        self.codec = codec or Codec(function, self.name)
         self.codec.check_signature()
-        self.read_arguments: Callable[[str], dict[str, Any]] = self._arguments
-        super().__init__(self, Options.of(options))
+        self.read_arguments = self.codec.arguments
+        super().__init__(self, {})
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         result: R = self.function(*args, **kwargs)
@@ -145,26 +198,20 @@ class Task(Enqueuer[P, R]):
 
     def pack_stored(self, payload: str, options: str) -> InsertBatch:
         """Make a job of what `stored_call` returned, over the options that the task has now."""
-        merge = msgspec.structs.replace(self.options, **merged({}, msgspec.json.decode(options)))
+        enqueuer = Enqueuer(self, msgspec.json.decode(options))
         try:
             call = self.codec.decode(payload)
-        except InvalidArguments:  # like any such job, it waits for code that understands it
-            return self.producer.build(self.name, merge, [payload.encode()])
-        return Enqueuer(self, merge).pack([call])
-
-    def _arguments(self, payload: str) -> dict[str, Any]:
-        args, kwargs = self.codec.whole_call(payload)
-        return arguments_of(self.codec.signature, args, kwargs)
+        except InvalidArguments:  # the job will wait for a worker whose code understands the call
+            return enqueuer.pack_encoded([payload])
+        return enqueuer.pack([call])
 
     def derive(self, job: NewJob) -> None:
         """Fill in the options that the task works out from a job's arguments."""
         config, (args, kwargs) = self.config, self.codec.whole_call(job.payload)
 
-        def call(
-            option: str, function: Callable[..., Any] | None, check: Callable[[Any], T]
-        ) -> T | None:
+        def call(option: str, function: Callable[..., Any], check: Callable[[Any], Any]) -> Any:
             try:
-                value = function(*args, **kwargs) if function else None
+                value = function(*args, **kwargs)
                 return None if value is None else check(value)
             except Exception as error:
                 raise InvalidArguments(
@@ -174,18 +221,18 @@ class Task(Enqueuer[P, R]):
         if callable(config.size) and job.size is None:
             job.size = call("size=", config.size, checks.size)
             job.kind = job.kind._replace(size_bin=size_bin(job.size))
-        if not job.kind.tenant and (tenant := call("tenant=", config.tenant, checks.tenant)):
-            job.kind = job.kind._replace(tenant=tenant)
-        if job.coalesce is None:
+        if config.tenant and not job.kind.tenant:
+            job.kind = job.kind._replace(tenant=call("tenant=", config.tenant, checks.tenant) or "")
+        if config.coalesce and job.coalesce is None:
             job.coalesce = call("coalesce=", config.coalesce, checks.key)
-        if job.lock is None:
+        if config.lock and job.lock is None:
             job.lock = call("lock=", config.lock, checks.key)
-        if self._costed:
-            costs = {
-                limit.name: limit.check_cost(self.name, call("cost", limit.cost, lambda cost: cost))
-                for limit in self._costed
-            }
-            job.costs = msgspec.json.encode(costs).decode()
+        if costs := {
+            limit.rule: call("cost", limit.cost, lambda cost: cost)
+            for limit in config.limits
+            if limit.cost
+        }:
+            job.costs = checked_costs(self.name, costs)
 
     def __repr__(self) -> str:
         return f"<Task {self.name}>"
@@ -199,12 +246,37 @@ class AsyncTask(Task[P, R]):
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
 
 
-def arguments_of(
-    signature: inspect.Signature, args: Iterable[Any], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    return bound.arguments
+def _template(task: str, options: Options) -> NewJob:
+    """Prepare a job with all that does not depend on the call, which each enqueue then copies."""
+    given = {name: value for name, value in options.items() if value is not None}
+    kind = Kind(
+        given.get("queue", "default"),
+        given.get("priority", 0),
+        task,
+        given.get("label", ""),
+        size_bin(given.get("size")),
+        given.get("tenant", ""),
+    )
+    job = NewJob("", kind, "", named="id" in given, strict=not given.get("even_if_failed"))
+    for name in given.keys() & _JOB_FIELDS:
+        setattr(job, name, given[name])
+    if debounce := options.get("debounce"):
+        longest = options.get("max_debounce") or max(60.0, 10 * debounce)
+        job.delay, job.slack = min(debounce, longest), max(0.0, longest - debounce)
+    return job
+
+
+def _call_key(payload: str) -> str:
+    """Return one key for equal calls, whatever the order of their keys. No number is rounded."""
+    arguments = msgspec.json.Decoder(float_hook=msgspec.Raw).decode(payload)
+    return checks.key(msgspec.json.encode(arguments, order="sorted").decode())
+
+
+def _new_ids(count: int) -> list[str]:
+    """Return ids that start with the time and are sorted, so that they land at the index's end."""
+    millisecond = f"{time.time_ns() // 1_000_000:011x}"
+    noise = os.urandom(8 * count).hex()
+    return sorted([millisecond + noise[at : at + 15] for at in range(0, 16 * count, 16)])
 
 
 def name_of(function: Callable[..., Any], *, in_class: bool = False) -> str:

@@ -5,6 +5,7 @@ JSON wherever that is enough, and otherwise has type tags beside it.
 """
 
 import re
+import sys
 import typing
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
@@ -229,26 +230,31 @@ class Codec:
                     )
 
     def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        names = self._positional
-        if self._by_keyword and len(args) <= len(names):
-            sent = {names[at]: value for at, value in enumerate(args)}
-            sent |= kwargs
-            if len(sent) == len(args) + len(kwargs):
-                return sent
+        sent = dict(zip(self._positional, args, strict=False), **kwargs)
+        # The count falls short if an argument has no parameter, or if one was given twice.
+        if self._by_keyword and len(sent) == len(args) + len(kwargs):
+            return sent
         return self._bind(args, kwargs)
 
-    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any], most: int = sys.maxsize) -> str:
+        """Return a call's payload, of at most `most` bytes, or raise `InvalidArguments`."""
         sent = self.by_name(args, kwargs)
-        try:
+        try:  # nearly every call is plain JSON, which is encoded and checked in one pass
             payload = encode_arguments(sent)
             arrived = self._plain_fields(payload)
-            if _PLAIN.issuperset(map(type, sent.values())) and sent == arrived:
-                return payload
-            if not first_change(sent, arrived, -1):
-                return payload
+            same = _PLAIN.issuperset(map(type, sent.values())) and sent == arrived
+            same = same or not first_change(sent, arrived, -1)
         except Exception:
             self._bind(args, kwargs)
-        return self._encode_each(sent)
+            same = False
+        if not same:
+            payload = self._encode_each(sent)
+        if len(payload) > most:
+            raise self._refusal(
+                f"its arguments take {len(payload):,} bytes, and the limit is {most:,}; pass a"
+                " reference, or raise App(max_payload=...)"
+            )
+        return payload.decode()
 
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the call, or raise `InvalidArguments` if any part of it is not understood.
@@ -271,9 +277,12 @@ class Codec:
 
     def whole_call(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Decode with the defaults filled in, and by position wherever that is allowed."""
-        bound = BoundArguments(self.signature, self._fields(payload))
-        bound.apply_defaults()
+        bound = self._whole(payload)
         return bound.args, bound.kwargs
+
+    def arguments(self, payload: str) -> dict[str, Any]:
+        """Decode a call as its arguments by name, with the defaults filled in."""
+        return self._whole(payload).arguments
 
     def same(self, one: str, other: str) -> bool:
         """Say whether two payloads make the same call."""
@@ -294,6 +303,11 @@ class Codec:
             return self.result.encode(value, strict=False), None
         except Altered as error:
             return error.text, str(error)
+
+    def _whole(self, payload: str) -> BoundArguments:
+        bound = BoundArguments(self.signature, self._fields(payload))
+        bound.apply_defaults()
+        return bound
 
     def _fields(self, payload: str) -> dict[str, Any]:
         try:

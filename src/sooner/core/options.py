@@ -237,6 +237,12 @@ class TaskConfig(Struct, frozen=True):
         """Whether a sync job has a process to itself, which is killed to stop it."""
         return bool(self.timeout or self.process)
 
+    @property
+    def computed(self) -> tuple[str, ...]:
+        """Name what the task works out from each job's arguments, with functions of its own."""
+        names = [n for n in ("tenant", "lock", "coalesce", "size") if callable(getattr(self, n))]
+        return (*names, "cost") if any(limit.cost for limit in self.limits) else tuple(names)
+
     def rules(self, task: str) -> tuple[LimitRule, ...]:
         """Return the task's limits. `concurrency=` and `rate=` make one of its own."""
         own = LimitRule(OWN_LIMIT + task, self.concurrency, self.rate)

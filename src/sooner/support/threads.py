@@ -4,14 +4,16 @@ import os
 import queue
 import sys
 import threading
-from collections.abc import Callable
-from functools import cache
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable, Coroutine
+from functools import cache, partial, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
     import asyncio
     from concurrent.futures import Executor
 
+P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 
@@ -30,6 +32,19 @@ async def in_thread(call: Callable[[], T]) -> T:
     import asyncio  # here, because a sync program should not pay to import it
 
     return await asyncio.get_running_loop().run_in_executor(_executor(), call)
+
+
+def threaded(
+    method: Callable[Concatenate[S, P], T],
+) -> Callable[Concatenate[S, P], Coroutine[Any, Any, T]]:
+    """Make the async twin of a blocking method, which calls it on another thread."""
+
+    @wraps(method)
+    async def twin(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await in_thread(partial(method, self, *args, **kwargs))
+
+    twin.__name__ = f"a{method.__name__}"
+    return twin
 
 
 def in_background(call: Callable[[], None]) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -27,22 +27,20 @@ from sooner.web.wire import Problem, answer, refusal
 HEALTH_SECONDS = 5.0
 
 
-class _Bare:
-    """Starlette would wrap a function in handlers for exceptions that we never raise."""
+class _Route(Route):
+    """A route to a bare ASGI function, without the exception handlers that Starlette would add."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        return self._app(scope, receive, send)
-
-
-class _PartRoute(Route):
-    """Leaves `/v1/jobs/a%2Fsteps` to the job `a/steps`. Starlette matches the decoded path."""
+    def __init__(self, method: str, path: str, app: ASGIApp) -> None:
+        super().__init__(path, app, methods=[method])
+        self.app = app
+        self._under_id = method == "GET" and "{id:path}/" in path
 
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        last = (scope.get("raw_path") or b"").partition(b"?")[0].rpartition(b"/")[2]
-        return (Match.NONE, {}) if b"%2f" in last.lower() else super().matches(scope)
+        # Starlette matches the decoded path, but `/v1/jobs/a%2Fsteps` names the job `a/steps`.
+        path = (scope.get("raw_path") or b"") if self._under_id else b""
+        if path and b"%2f" in path.partition(b"?")[0].rpartition(b"/")[2].lower():
+            return Match.NONE, {}
+        return super().matches(scope)
 
 
 class Site:
@@ -84,8 +82,8 @@ class Site:
         await self._router(scope, receive, send)
 
     def close(self) -> None:
-        """End long polls and streams, and save what was learned. Call it at shutdown, or never."""
-        self._api.close()
+        """End long polls and streams, and save what was learned. Calling this is optional."""
+        self._api.waits.close()
         self._broker.close()
 
     def _route(
@@ -103,8 +101,7 @@ class Site:
             self._metrics.requests[name, response.status_code] += 1
             await response(scope, receive, send)
 
-        route = _PartRoute if method == "GET" and "{id:path}/" in path else Route
-        return route(path, _Bare(guarded), methods=[method])
+        return _Route(method, path, guarded)
 
     async def _health(self, request: Request) -> Response:
         """Anyone may ask, so this says nothing of the store but whether it answers."""

@@ -1,11 +1,11 @@
-"""Bodies in and out, within the stated limits."""
+"""Reading requests' bodies within the limits, and writing answers and errors as JSON."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 
 from sooner.codec.values import MAX_DEPTH
@@ -85,17 +85,15 @@ def refusal(error: SoonerError) -> Response:
 
 
 async def read_body(request: Request, most: int = MAX_BODY) -> bytes:
-    """Refuse a long body by its header if it has one, and else as soon as it is too long."""
+    """Read a body of at most `most` bytes. A longer one is refused without reading it all."""
     size, chunks = 0, []
     if int(request.headers.get("content-length", 0)) <= most:
-        while size <= most:
-            message = await request.receive()
-            if message["type"] == "http.disconnect":
-                raise ClientDisconnect
-            chunks.append(message.get("body", b""))
-            size += len(chunks[-1])
-            if size <= most and not message.get("more_body"):
-                return b"".join(chunks)
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (size := size + len(chunk)) > most:
+                break
+        else:
+            return b"".join(chunks)
     raise TooLarge(f"the body is over the limit of {most:,} bytes: send less at a time")
 
 
@@ -114,7 +112,7 @@ _any = msgspec.json.Decoder()
 
 
 def checked_text(value: msgspec.Raw, what: str, most: int) -> str:
-    """Return a user's JSON as it was written, once it is sure to be readable wherever it goes."""
+    """Return a user's JSON as it was written, if its size and depth are within the limits."""
     if len(value) > most:
         raise TooLarge(
             f"cannot accept {what}: {len(value):,} bytes is over the limit of {most:,};"
@@ -122,6 +120,7 @@ def checked_text(value: msgspec.Raw, what: str, most: int) -> str:
         )
     level = [decode(value, _any, what)]
     text = str(value, "utf-8")
+    # Only a text with that many brackets can be too deep, so most need no walk.
     if text[0] != '"' and text.count("[") + text.count("{") > MAX_DEPTH:
         for _ in range(MAX_DEPTH + 1):
             inner = (item.values() if isinstance(item, dict) else item for item in level)

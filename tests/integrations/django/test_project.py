@@ -259,7 +259,7 @@ def test_task_can_be_met_first_as_a_variant_and_by_many_threads_at_once(make_sit
         with ThreadPoolExecutor(8) as pool:
             for _ in range(20):
                 fresh = backend.build(type(backend.bridge))
-                list(pool.map(fresh.link, [echo] * 8))
+                list(pool.map(fresh.task_for, [echo] * 8))
     """)
 
 

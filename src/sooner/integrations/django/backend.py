@@ -16,10 +16,10 @@ from django.dispatch import receiver
 from django.tasks import Task, TaskResult, task_backends
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import InvalidTask, InvalidTaskBackend, TaskResultDoesNotExist
-from msgspec.structs import replace
 
 import sooner
 from sooner.client.task import Enqueuer
+from sooner.core import checks as sooner_checks
 from sooner.integrations.django import results
 from sooner.integrations.django.bridge import Bridge, ScratchBridge
 from sooner.integrations.django.config import read_config, under_test
@@ -32,7 +32,7 @@ R = TypeVar("R")
 B = TypeVar("B", bound=Bridge)
 
 _bridges: dict[str, Bridge] = {}
-test_bridges: dict[tuple[str, int], ScratchBridge] = {}  # by process too, for parallel runs
+test_bridges: dict[tuple[str, int], ScratchBridge] = {}  # by alias and process id
 
 
 class SoonerBackend(BaseTaskBackend):
@@ -43,7 +43,7 @@ class SoonerBackend(BaseTaskBackend):
 
     @property
     def app(self) -> sooner.App:
-        """The way to what Django's API lacks: `app.job(result.id).cancel()`, `app.pause(...)`."""
+        """The Sooner app, for what Django's API lacks, such as `app.job(result.id).cancel()`."""
         return self.bridge.app
 
     @property
@@ -72,12 +72,12 @@ class SoonerBackend(BaseTaskBackend):
     ) -> TaskResult[P, R]:
         self.validate_task(task)
         bridge, call = self.bridge, _call(task, args, kwargs)
-        link = bridge.link(task)
-        link.check(call)
-        # Django's default, 0, counts as none, so that a step's job takes its flow's priority.
-        options = link.sooner_task.using(queue=call["queue"]).options
-        enqueuer = Enqueuer(link.sooner_task, replace(options, priority=call["priority"] or None))
-        batch = enqueuer.pack([((), dict(call))])
+        # Django's default priority, 0, counts as none, so that a step's job takes its flow's.
+        given = {
+            "queue": sooner_checks.name(call["queue"], "queue"),
+            "priority": call["priority"] or None,
+        }
+        batch = Enqueuer(bridge.task_for(task), given).pack([((), dict(call))])
         [job] = batch.jobs
         if job.kind.priority != task.priority:
             task = results.as_enqueued(task, task.backend, call, job.kind.priority)
@@ -117,6 +117,21 @@ def backend_named(alias: str | None) -> SoonerBackend:
             return backend
     which = f"TASKS[{alias!r}] does not have" if alias else "no entry of TASKS has"
     raise InvalidTaskBackend(f"{which} the BACKEND '{APP}.SoonerBackend'")
+
+
+def limit(
+    name: str,
+    *,
+    concurrency: int | None = None,
+    rate: float | str | None = None,
+    burst: float | None = None,
+    per_tenant: bool = False,
+    backend: str | None = None,
+) -> sooner.Limit:
+    """Make a limit for `task_options(limits=[...])`. Its holds go to the store of `backend`."""
+    return sooner.Limit.checked(
+        lambda: backend_named(backend).app.store, name, concurrency, rate, burst, per_tenant
+    )
 
 
 def _call(task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> results.Call:

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import inspect
 import shutil
+import sys
 import tempfile
-import threading
 from collections.abc import Callable
 from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, Unpack, cast
+from typing import Any, Unpack
 
 from django.conf import settings
 from django.tasks import Task
 from django.utils.module_loading import import_string
-from msgspec.structs import replace
 
 import sooner
-from sooner.client.control_flow import NotUnderstood
-from sooner.client.limits import Limit
-from sooner.client.options import TaskConfig, TaskOptions
-from sooner.client.task import arguments_of
 from sooner.codec.annotations import signature_of
+from sooner.codec.codecs import Codec
+from sooner.core.options import TaskConfig, TaskOptions
 from sooner.integrations.django import discovery
 from sooner.integrations.django.config import (
     BackendOptions,
@@ -37,40 +34,51 @@ from sooner.integrations.django.running import DjangoAttempt
 from sooner.store import create_temporary
 
 
-class Link:
-    """A Django task, and the Sooner task whose jobs run it."""
+class CallCodec(Codec):
+    """Stores a Django task's call as a `Call`, and shows it as the task's own arguments."""
 
-    def __init__(self, declared: Task[..., Any], sooner_task: sooner.Task[..., Any]) -> None:
+    def __init__(self, declared: Task[..., Any]) -> None:
+        def call(*, args=None, kwargs=None, priority=None, queue=None, run_after=None): ...  # type: ignore[no-untyped-def]
+
+        super().__init__(call, declared.module_path)
         self.declared = declared
-        self.sooner_task = sooner_task
-        # A decorator may supply arguments of its own, so only the outermost signature binds.
-        self._signature = signature_of(declared.func, follow_wrapped=False)
+        # A decorator may supply arguments of its own, so a call must fit the outermost signature.
+        self._outer = signature_of(declared.func, follow_wrapped=False)
+        self._inner = signature_of(declared.func)
         self._context = [None] if declared.takes_context else []
-        sooner_task.read_arguments = self._arguments
 
-    def _arguments(self, payload: str) -> dict[str, Any]:
-        """Name them as the Django task does, and not as the `Call` that holds them."""
-        _, call = self.sooner_task.codec.decode(payload)
-        if misfit := self.misfit(cast(Call, call)):
-            raise NotUnderstood(f"it does not fit the task's signature ({misfit})")
-        args = *self._context, *call.get("args", ())
-        named = arguments_of(self._signature, args, call.get("kwargs", {}))
+    def encode(self, args: tuple[Any, ...], kwargs: dict[str, Any], most: int = sys.maxsize) -> str:
+        self._bound(self._outer.bind, kwargs, f"cannot enqueue {self._task}")
+        return super().encode(args, kwargs, most)
+
+    def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        self._bound(self._outer.bind, call := self._fields(payload))
+        return (), call
+
+    def arguments(self, payload: str) -> dict[str, Any]:
+        named = self._bound(self._outer.bind, self._fields(payload)).arguments
         return dict(list(named.items())[len(self._context) :])
 
-    def check(self, call: Call) -> None:
-        if misfit := self.misfit(call):
-            raise sooner.InvalidArguments(f"cannot enqueue {self.sooner_task.name}: {misfit}")
+    def whole_call(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        bound = self._bound(self._inner.bind_partial, self._fields(payload))
+        return bound.args[len(self._context) :], bound.kwargs
 
-    def misfit(self, call: Call) -> str | None:
+    def _bound(
+        self,
+        bind: Callable[..., inspect.BoundArguments],
+        call: dict[str, Any],
+        refusal: str = "it does not fit the task's signature",
+    ) -> inspect.BoundArguments:
         try:
-            self._signature.bind(*self._context, *call.get("args", ()), **call.get("kwargs", {}))
+            bound = bind(*self._context, *call.get("args") or (), **call.get("kwargs") or {})
         except TypeError as error:
-            return str(error)
-        return None
+            raise sooner.InvalidArguments(f"{refusal}: {error}") from None
+        bound.apply_defaults()
+        return bound
 
 
 class Bridge:
-    """Django makes a backend for each thread, request and job. They all share one of these."""
+    """The app of one entry of TASKS, shared by the backends that Django makes for each thread."""
 
     inline = False  # run jobs on the caller's thread, as a test does
 
@@ -90,13 +98,11 @@ class Bridge:
         refuse_django_file(database)
         self.location = database.location
         self._joinable = database if is_within(database, config.database) else None
-        # What a worker applies to every job in the store.
+        # A worker applies these to every job in the store, whichever backend enqueued it.
         defaults = TaskConfig.of(self.app.defaults)
         self.worker_options = defaults, self.app.retention, config.max_payload
         self._sender = sender
         self._alias = alias
-        self._links: dict[str, Link] = {}
-        self._registering = threading.Lock()
         if config.configure:
             try:
                 configure = import_string(config.configure)
@@ -109,67 +115,48 @@ class Bridge:
         """Whether an enqueue can be part of Django's own transaction."""
         return self.app.database is self._joinable
 
-    def link(self, task: Task[..., Any]) -> Link:
-        link = self._links.get(task.module_path)
-        if link is None or link.declared.func is not task.func:
-            link = self._register(task)
-        return link
+    def task_for(self, task: Task[..., Any]) -> sooner.Task[..., Any]:
+        """Return the Sooner task whose jobs run a Django task, or a `using` variant of it."""
+        known = self._declared(task.module_path)
+        if known is None or known.func is not task.func:
+            return self._register(task)
+        return self.app.tasks[task.module_path]
 
     def find(self, name: str) -> Task[..., Any] | None:
-        if name not in self._links:
+        if name not in self.app.tasks:
             self.discover()
-        return link.declared if (link := self._links.get(name)) else None
+        return self._declared(name)
 
     def discover(self) -> list[Task[..., Any]]:
         discovery.import_task_modules(self.config.modules)
         tasks = discovery.loaded_tasks()
         for task in tasks:
-            link = self._links.get(task.module_path)
-            if link is None or link.declared is not task:
+            if self._declared(task.module_path) is not task:
                 self._register(task)
         return tasks
 
     def prepare_worker(self) -> None:
         for task in self.discover():
             if task.backend == self._alias and (expression := cron_of(task)):
-                link = self.link(task)
-                link.check({})
-                self.app.cron(expression, tz=settings.TIME_ZONE)(link.sooner_task)
+                sooner_task = self.task_for(task)
+                sooner_task.codec.encode((), {})  # this refuses a task that needs arguments
+                self.app.cron(expression, tz=settings.TIME_ZONE)(sooner_task)
+
+    def _declared(self, name: str) -> Task[..., Any] | None:
+        codec = self.app.backend.codecs.get(name) if name in self.app.tasks else None
+        return codec.declared if isinstance(codec, CallCodec) else None
 
     def _url(self) -> str:
         return store_url(self.config)
 
-    def _register(self, task: Task[..., Any]) -> Link:
+    def _register(self, task: Task[..., Any]) -> sooner.Task[..., Any]:
         options: TaskOptions = {**self.app.defaults, **options_of(task)}
         options |= TaskOptions(name=task.module_path, queue=task.queue_name)
         if task.priority:
             options["priority"] = int(task.priority)
-        for option in ("size", "coalesce", "tenant", "lock"):
-            if callable(function := options.get(option)):
-                options[option] = _of_call(task, function)
-        options["limits"] = [self._limit(task, each) for each in TaskConfig.of(options).limits]
-        with self._registering:
-            # The task may have been met before: as a `using` variant, or by another thread.
-            self.app.tasks.pop(task.module_path, None)
-            sooner_task = self.app.task(**options)(self._function(task))
-            link = self._links[task.module_path] = Link(task, sooner_task)
-        return link
-
-    def _limit(self, task: Task[..., Any], limit: Any) -> Any:
-        plain = replace(limit.rule, costed=False)
-        if self.app.limits.setdefault(limit.name, Limit(self.app, plain)).rule != plain:
-            raise sooner.InvalidInput(f"two different limits are named {limit.name!r}")
-        return limit.costing(_of_call(task, limit.cost)) if limit.cost else limit
-
-    def _function(self, task: Task[..., Any]) -> Callable[..., Any]:
-        sender, alias = self._sender, self._alias
-        on_loop = inspect.iscoroutinefunction(task.func) and not self.inline
 
         def attempt(call: Call) -> DjangoAttempt:
-            link = self._links[task.module_path]
-            if misfit := link.misfit(call):
-                raise NotUnderstood(f"it does not fit the task's signature ({misfit})")
-            return DjangoAttempt(sender, task, link.sooner_task.config, alias, call)
+            return DjangoAttempt(self._sender, task, made.config, self._alias, call)
 
         def run(**call: Unpack[Call]) -> Any:
             if not self.inline:
@@ -180,13 +167,14 @@ class Bridge:
         async def arun(**call: Unpack[Call]) -> Any:
             return await attempt(call).on_loop()
 
-        function = arun if on_loop else run
-        vars(function)["__signature__"] = _CALL
-        return function
+        function = arun if inspect.iscoroutinefunction(task.func) and not self.inline else run
+        made: sooner.Task[..., Any]
+        made = sooner.Task(self.app.producer, function, options, CallCodec(task))
+        return self.app.add(made)
 
 
 class ScratchBridge(Bridge):
-    """For tests: an empty SQLite store that lasts as long as this object."""
+    """A bridge for tests, with an empty SQLite store that lasts as long as this object."""
 
     inline = True
 
@@ -203,24 +191,3 @@ class ScratchBridge(Bridge):
 
     def _url(self) -> str:
         return f"{self._folder}/sooner.db"
-
-
-# The codec stores arguments by name, so this makes a job's payload a `Call`.
-_CALL = inspect.Signature(
-    [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None)
-        for name in Call.__annotations__
-    ]
-)
-
-
-def _of_call(task: Task[..., Any], function: Callable[..., Any]) -> Callable[..., Any]:
-    """Give `function` the task's own arguments, with defaults filled in and without the context."""
-    signature, skip = signature_of(task.func), int(task.takes_context)
-
-    def derive(args: list[Any] | None, kwargs: dict[str, Any] | None, **_: object) -> Any:
-        bound = signature.bind_partial(*[None] * skip, *args or (), **kwargs or {})
-        bound.apply_defaults()
-        return function(*bound.args[skip:], **bound.kwargs)
-
-    return derive

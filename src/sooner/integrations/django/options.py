@@ -7,7 +7,7 @@ from typing import Any, TypeVar, Unpack, cast
 
 from django.tasks import Task
 
-from sooner.client.options import RunOptions, TaskConfig, TaskOptions
+from sooner.core.options import RunOptions, TaskConfig, TaskOptions
 
 T = TypeVar("T")
 
@@ -21,12 +21,12 @@ def task_options(*, cron: str | None = None, **options: Unpack[RunOptions]) -> C
         )
     TaskConfig.of(cast(TaskOptions, options))
 
-    def mark(target: T) -> T:
+    def attach(target: T) -> T:
         function: Any = target.func if isinstance(target, Task) else target
         function.sooner_options, function.sooner_cron = options, cron
         return target
 
-    return mark
+    return attach
 
 
 def options_of(task: Task[..., Any]) -> RunOptions:

@@ -1,6 +1,7 @@
 """What workers say of their tasks, for producers that cannot import them."""
 
 from collections.abc import Collection, Mapping
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -15,26 +16,36 @@ _LOAD = "SELECT name, spec FROM sooner.task WHERE name {in :names TEXT}"
 
 
 class TaskSpec(Struct, frozen=True):
-    queue: str
-    priority: int
-    debounce: float | None
-    max_debounce: float | None
+    """What a producer needs to know of a task. It is stored as one flat JSON object."""
+
+    options: Mapping[str, Any]  # the defaults that the task gives its jobs
     parameters: tuple[tuple[str, int, bool], ...]  # name, `Parameter.kind`, whether it is optional
-    computed: tuple[str, ...]  # the options that it works out from a job's arguments
+    computed: tuple[str, ...]  # the options that the task works out from a job's arguments
 
 
 class Registry:
-    """The worker that started last has the last word."""
+    """Each task has one entry, which the worker that started last has written."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
 
     def save(self, specs: Mapping[str, TaskSpec]) -> None:
-        rows = [(name, msgspec.json.encode(specs[name]).decode()) for name in sorted(specs)]
         with self._db.session() as session:
-            session.query(_SAVE, rows=rows)
+            session.query(_SAVE, rows=[(name, _encode(specs[name])) for name in sorted(specs)])
 
     def load(self, names: Collection[str]) -> dict[str, TaskSpec]:
         with self._db.session() as session:
-            rows = session.query(_LOAD, names=list(names))
-        return {name: msgspec.json.decode(spec, type=TaskSpec) for name, spec in rows}
+            return {name: _decode(spec) for name, spec in session.query(_LOAD, names=list(names))}
+
+
+def _encode(spec: TaskSpec) -> str:
+    fields = {**spec.options, "parameters": spec.parameters, "computed": spec.computed}
+    return msgspec.json.encode(fields).decode()
+
+
+def _decode(text: str) -> TaskSpec:
+    options = msgspec.json.decode(text)
+    parameters, computed = options.pop("parameters"), options.pop("computed")
+    # Version 0.2 stored 0 for a task with no priority, whose job takes that of its flow.
+    options["priority"] = options.get("priority") or None
+    return TaskSpec(options, tuple(map(tuple, parameters)), tuple(computed))

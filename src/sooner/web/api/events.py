@@ -1,8 +1,10 @@
-"""A job's events as server-sent events."""
+"""Answers that last: waits that end when the site closes, and server-sent events."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
+from concurrent.futures import Future, InvalidStateError
 from contextlib import aclosing, suppress
+from typing import Any
 
 from msgspec import json
 from starlette.responses import Response
@@ -13,15 +15,46 @@ from sooner.errors import SoonerError
 from sooner.store.queries.flows import Event
 
 
+class Waits:
+    """The requests that are waiting, which a site ends when it closes."""
+
+    def __init__(self) -> None:
+        self.open: set[Future[None]] = set()
+        self._closed = False
+
+    def close(self) -> None:
+        """End every wait, as if its time were up. Any thread may call this."""
+        self._closed = True
+        for closed in list(self.open):
+            with suppress(InvalidStateError):
+                closed.set_result(None)
+
+    async def first(self, *waits: Awaitable[Any], seconds: float | None = None) -> Any:
+        """Return the first result of `waits`, or None once the time is up or the site closes."""
+        self.open.add(closed := Future[None]())
+        futures = [asyncio.wrap_future(closed), *map(asyncio.ensure_future, waits)]
+        try:
+            timeout = 0 if self._closed else seconds
+            done, _ = await asyncio.wait(futures, timeout=timeout, return_when="FIRST_COMPLETED")
+            return done.pop().result() if done else None
+        finally:
+            self.open.remove(closed)
+            for future in futures:
+                future.cancel()
+
+
+async def hangs_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class EventStream(Response):
-    """It lasts until the job's events end, or until `interrupted` returns."""
+    """A response that lasts until the job's events end, the client leaves or the site closes."""
 
     media_type = "text/event-stream"
 
-    def __init__(
-        self, reader: EventReader, first: list[Event], interrupted: Callable[[], Awaitable[None]]
-    ) -> None:
-        self._reader, self._first, self._interrupted = reader, first, interrupted
+    def __init__(self, reader: EventReader, first: list[Event], waits: Waits) -> None:
+        self._reader, self._first, self._waits = reader, first, waits
         self.status_code = 204 if reader.done and not first else 200
         self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})  # for nginx
 
@@ -29,15 +62,10 @@ class EventStream(Response):
         start = {"status": self.status_code, "headers": self.raw_headers}
         await send({"type": "http.response.start", **start})
         if self.status_code == 200 and scope["method"] == "GET":
-            tasks = [asyncio.ensure_future(c) for c in (self._write(send), self._interrupted())]
-            try:
-                done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                for task in tasks:
-                    task.cancel()
-            # With no `end`, the client comes back, and that answer's status says what is wrong.
+            # After an error the client gets no `end` event, so it connects again, and the status
+            # of that answer tells it what is wrong.
             with suppress(SoonerError, OSError):
-                done.pop().result()
+                await self._waits.first(self._write(send), hangs_up(receive))
         await send({"type": "http.response.body"})
 
     async def _write(self, send: Send) -> None:
@@ -54,6 +82,6 @@ class EventStream(Response):
 
 
 def _frames(page: list[Event]) -> bytes:
-    """JSON escapes the line breaks in strings, so any others are white space, and can go."""
+    """Put each event on one line. JSON escapes line breaks in strings, so no value changes."""
     lines = ((event.number, json.encode(event).translate(None, b"\r\n")) for event in page)
     return b"".join(b"id: %d\ndata: %b\n\n" % line for line in lines) or b": keep-alive\n\n"

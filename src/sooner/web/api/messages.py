@@ -1,24 +1,20 @@
 """What the HTTP API reads and writes. The docstrings and descriptions are its OpenAPI text."""
 
-from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from msgspec import Meta, Raw, Struct, field
+from msgspec import Meta, Raw, Struct, defstruct, field
 
 from sooner.core.attempts import Key
-from sooner.core.checks import MAX_NAME, MAX_SECONDS
+from sooner.core.options import JOB_OPTIONS, JsonMoment, JsonName, JsonSeconds
+from sooner.core.options import MAX_BATCH as MAX_BATCH
 from sooner.core.records import State
 
-MAX_BATCH = 10_000
 MAX_PULL = 1000
 MAX_WAIT = 60
 LEASE = 30.0
 
-Name = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
-Tenant = Annotated[Name | int, Meta(description='Whose work it is. 17 and "17" are one tenant.')]
-JobKey = Annotated[str, Meta(max_length=10_000)]  # longer than a name, as it may be a URL
-Names = Annotated[list[Name], Meta(min_length=1, max_length=1000)]
-Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+Tenant = Annotated[JsonName | int, Meta(description=JOB_OPTIONS["tenant"].about)]
+Names = Annotated[list[JsonName], Meta(min_length=1, max_length=1000)]
 Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT, description="Seconds to wait for, at most.")]
 TargetWait = Annotated[float, Meta(ge=1, le=86400, description="Seconds that a job may wait.")]
 Lease = Annotated[
@@ -27,64 +23,45 @@ Lease = Annotated[
 ]
 Token = Annotated[str, Meta(max_length=100, description="The attempt's token, from a pull.")]
 RunTime = Annotated[
-    Seconds | None, Meta(description="How long it ran. By default, the time since the pull.")
+    JsonSeconds | None, Meta(description="How long it ran. By default, the time since the pull.")
 ]
 Arguments = Annotated[
     Raw, Meta(description="The task's arguments, by name.", extra_json_schema={"type": "object"})
 ]
-Moment = Annotated[datetime, Meta(tz=True, description="With a zone. One in the past means now.")]
 
 
 class _Request(Struct, forbid_unknown_fields=True, gc=False):
     pass
 
 
-class Submission(_Request):
-    """A job to store. Its queue and priority are by default those of its task."""
-
-    task: Name
+class _Call(_Request):
+    task: JsonName
     arguments: Arguments = field(default_factory=lambda: Raw(b"{}"))
-    id: Annotated[Name | None, Meta(description="Makes the submit safe to repeat.")] = None
-    queue: Name | None = None
-    priority: Annotated[int, Meta(ge=-100, le=100, description="Higher goes first.")] | None = None
-    label: Annotated[
-        str, Meta(max_length=MAX_NAME, description="Keeps a duration history of its own.")
-    ] = ""
     size: Annotated[float, Meta(ge=0, description="A hint at the work, in any unit.")] | None = None
-    delay: Seconds | None = None
-    at: Moment | None = None
-    debounce: Annotated[
-        Seconds | None, Meta(description="Run this long after the last submit with one `coalesce`.")
-    ] = None
-    max_debounce: Annotated[
-        Seconds | None, Meta(description="But at most this long after the first.")
-    ] = None
-    expires: Annotated[Seconds | None, Meta(description="From when it is first due.")] = None
-    after: Annotated[
-        tuple[Name, ...], Meta(max_length=MAX_BATCH, description="Jobs that must succeed first.")
-    ] = ()
-    even_if_failed: Annotated[bool, Meta(description="Run however those jobs end.")] = False
-    coalesce: Annotated[JobKey | None, Meta(description="Waiting jobs with one key run once.")] = (
-        None
-    )
-    tenant: Tenant | None = None
-    lock: Annotated[
-        JobKey | None, Meta(description="Jobs with one key run one at a time, in order.")
-    ] = None
     costs: Annotated[
-        dict[Name, Annotated[float, Meta(ge=0)]],
+        dict[JsonName, Annotated[float, Meta(ge=0)]],
         Meta(max_length=100, description="By limit, if the server's app lacks the task."),
     ] = {}
-    meta: Annotated[
-        dict[str, Any] | None, Meta(description="Travels with the job, such as a `traceparent`.")
-    ] = None
+
+
+# A submission has a field for each job option that the table of options gives a JSON type.
+OPTION_FIELDS = [
+    (name, Annotated[option.json | None, Meta(description=option.about)], None)
+    for name, option in JOB_OPTIONS.items()
+    if option.json
+]
+if TYPE_CHECKING:
+    Submission = _Call
+else:
+    Submission = defstruct("Submission", OPTION_FIELDS, bases=(_Call,), module=__name__)
+    Submission.__doc__ = "A job to store. Its queue and priority are by default those of its task."
 
 
 class NewTime(_Request):
     """When a job is to be due: `at` a time, or after a `delay`. With neither, now."""
 
-    at: Moment | None = None
-    delay: Seconds | None = None
+    at: JsonMoment | None = None
+    delay: JsonSeconds | None = None
 
 
 class Submitted(Struct, gc=False, omit_defaults=True):
@@ -130,7 +107,7 @@ class Ack(_Request):
 class ReportedError(_Request):
     """What went wrong. Very long text is cut."""
 
-    type: Name = "Error"
+    type: JsonName = "Error"
     message: str = ""
     traceback: str = ""
 
@@ -143,7 +120,8 @@ class Nack(_Request):
     error: ReportedError = field(default_factory=ReportedError)
     seconds: RunTime = None
     delay: Annotated[
-        Seconds | None, Meta(description="Until the next attempt. A failure's default is backoff.")
+        JsonSeconds | None,
+        Meta(description="Until the next attempt. A failure's default is backoff."),
     ] = None
     retries: Annotated[
         Annotated[int, Meta(ge=0, le=2**31 - 1)] | None,
@@ -173,7 +151,7 @@ class Receipt(Struct, gc=False):
 class Message(_Request):
     """A value for the job's `receive(name)`."""
 
-    name: Name
+    name: JsonName
     value: Raw = field(default_factory=lambda: Raw(b"null"))
 
 
@@ -193,8 +171,8 @@ class JobFilter(_Request):
     """The unfinished jobs that meet every condition given. One name must be given."""
 
     tenant: Tenant | None = None
-    task: Name | None = None
-    queue: Name | None = None
+    task: JsonName | None = None
+    queue: JsonName | None = None
     state: State | None = None
 
 
@@ -205,8 +183,8 @@ class Cancelled(Struct):
 class Target(_Request):
     """What to pause or resume. Give exactly one."""
 
-    queue: Name | None = None
-    task: Name | None = None
+    queue: JsonName | None = None
+    task: JsonName | None = None
     tenant: Tenant | None = None
 
 
@@ -224,18 +202,18 @@ class Weight(_Request):
 class HoldRequest(_Request):
     """A time for which no job starts under a limit: one tenant's, or anyone's."""
 
-    limit: Name
-    seconds: Seconds
+    limit: JsonName
+    seconds: JsonSeconds
     tenant: Tenant | None = None
 
 
 def format_token(seq: int, token: int) -> str:
-    """As text: JavaScript's numbers would round it."""
+    """Write a claim's key as text, because JavaScript would round it as a number."""
     return f"{seq:x}.{token:x}"
 
 
 def read_token(token: str) -> Key:
-    """Text that was never a token becomes a key that no claim has."""
+    """Undo `format_token`. Any other text gives a key that no claim has, so it is stale."""
     seq, _, secret = token.partition(".")
     try:
         key = int(seq, 16), int(secret, 16)

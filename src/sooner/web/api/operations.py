@@ -4,8 +4,6 @@ import asyncio
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -21,6 +19,7 @@ from sooner.client.stream import EventReader
 from sooner.codec.codecs import untagged
 from sooner.core import checks
 from sooner.core.attempts import Key
+from sooner.core.options import MAX_BATCH, JsonName
 from sooner.core.records import FINAL_STATES, JobRecord, Selection, State
 from sooner.errors import InvalidInput
 from sooner.insight.forecast import forecasts
@@ -32,9 +31,8 @@ from sooner.support.threads import in_thread
 from sooner.waits import Explanation
 from sooner.web.api.broker import Broker
 from sooner.web.api.consumers import known_limits
-from sooner.web.api.events import EventStream
+from sooner.web.api.events import EventStream, Waits, hangs_up
 from sooner.web.api.messages import (
-    MAX_BATCH,
     Ack,
     Cancelled,
     Changed,
@@ -43,7 +41,6 @@ from sooner.web.api.messages import (
     JobFilter,
     Message,
     Nack,
-    Name,
     NewTime,
     Pull,
     Receipt,
@@ -63,10 +60,10 @@ from sooner.web.cache import StoreCache
 from sooner.web.wire import StaleToken, checked_text
 
 _BATCH = Meta(max_length=MAX_BATCH)
-_Count = Annotated[int, Meta(ge=1, le=100)]  # each job may hold megabytes
+_Count = Annotated[int, Meta(ge=1, le=100)]  # it is low because one job may take megabytes
 _Offset = Annotated[int, Meta(ge=0, le=1_000_000)]
 _EventNumber = Annotated[int, Meta(ge=0, le=999_999_999)]
-_FEW_JOBS, _FEW_BYTES = 100, 100_000  # checking more on the loop would hold up other requests
+_FEW_JOBS, _FEW_BYTES = 100, 100_000  # a larger submit is checked off the event loop
 
 
 class Operation(NamedTuple):
@@ -83,8 +80,8 @@ class Api:
         self._app = app
         self._broker = broker
         self._cache = cache
-        self._watches: set[Future[Any]] = set()
-        self._closed = False
+        self.waits = Waits()
+        # The first path that matches is taken, so the busiest come first, and `{id}` comes last.
         self.operations = [
             Operation("POST", "/v1/pull", self.pull, (429,)),
             Operation("POST", "/v1/ack", self.ack, (409,)),
@@ -114,13 +111,6 @@ class Api:
             Operation("GET", "/v1/slots", self.slots),
         ]
 
-    def close(self) -> None:
-        """End the streams, and the waits for jobs as if their time were up. Any thread may."""
-        self._closed = True
-        for end in list(self._watches):
-            with suppress(InvalidStateError):
-                end.set_exception(TimeoutError())
-
     async def submit(self, body: Submission) -> Submitted:
         """Store a job, durably. With an `id`, the same submit again returns the same job."""
         return (await self.submit_many([body]))[0]
@@ -137,7 +127,7 @@ class Api:
 
     async def pull(self, body: Pull, request: Request) -> list[Delivery]:
         """Take jobs, in the scheduler's order. Returns as soon as there is one, or none in time."""
-        return await self._broker.pull(body, _hangs_up(request))
+        return await self._broker.pull(body, hangs_up(request.receive))
 
     async def ack(self, body: Ack) -> Receipt:
         """Record a success. It is safe to repeat."""
@@ -175,7 +165,9 @@ class Api:
         """
         record = await self._record(id)
         if wait and record.state not in FINAL_STATES:
-            record = await self._wait(id, wait)
+            with self._app.backend.watcher.watch(id) as end:
+                ended = await self.waits.first(asyncio.wrap_future(end), seconds=wait)
+            record = ended or await self._record(id)
         return with_plain_result(record)
 
     async def steps(self, id: str) -> list[Step]:
@@ -197,13 +189,13 @@ class Api:
             raise InvalidInput("cannot accept Last-Event-ID: it must be an event's number")
         watcher = await in_thread(lambda: self._app.backend.watcher)  # it may open the store
         reader = EventReader(watcher, id, int(last or after), plain, None)
-        return EventStream(reader, await in_thread(reader.read), partial(self._outlast, request))
+        return EventStream(reader, await in_thread(reader.read), self.waits)
 
     async def find(
         self,
-        tenant: Name | None = None,
-        task: Name | None = None,
-        queue: Name | None = None,
+        tenant: JsonName | None = None,
+        task: JsonName | None = None,
+        queue: JsonName | None = None,
         state: State | None = None,
         limit: _Count = 20,
         offset: _Offset = 0,
@@ -237,7 +229,9 @@ class Api:
     async def hold(self, body: HoldRequest) -> HoldRequest:
         """Close a limit for a time, as after a 429. A hold that lasts longer is left as it is."""
         known = await in_thread(partial(known_limits, self._app))
-        await Limit.named(self._app, body.limit, known).ahold(body.seconds, tenant=body.tenant)
+        await Limit.named(self._app.store, body.limit, known).ahold(
+            body.seconds, tenant=body.tenant
+        )
         return body
 
     async def cancel(self, id: str) -> Changed:
@@ -290,29 +284,6 @@ class Api:
     async def _record(self, id: str) -> JobRecord:
         return await in_thread(lambda: self._app.store.jobs.get(id))
 
-    async def _wait(self, id: str, seconds: float) -> JobRecord:
-        with self._app.backend.watcher.watch(id) as end, suppress(TimeoutError):
-            self._watches.add(end)
-            try:
-                if not self._closed:
-                    return await asyncio.wait_for(asyncio.wrap_future(end), seconds)
-            finally:
-                self._watches.remove(end)
-        return await self._record(id)
-
-    async def _outlast(self, request: Request) -> None:
-        """Return once the client has hung up, or the site has closed."""
-        self._watches.add(closed := Future[None]())
-        waits = [asyncio.wrap_future(closed), asyncio.ensure_future(_hangs_up(request))]
-        try:
-            if not self._closed:
-                with suppress(TimeoutError):
-                    await next(asyncio.as_completed(waits))
-        finally:
-            self._watches.remove(closed)
-            for each in waits:
-                each.cancel()
-
     def _renew(self, renewals: Sequence[Renewal]) -> list[Receipt]:
         keys = [read_token(renewal.token) for renewal in renewals]
         by_lease: defaultdict[float, list[Key]] = defaultdict(list)
@@ -345,8 +316,3 @@ def _one(receipts: list[Receipt]) -> Receipt:
             " was taken back. Nothing was changed."
         )
     return receipts[0]
-
-
-async def _hangs_up(request: Request) -> None:
-    while (await request.receive())["type"] != "http.disconnect":
-        pass
