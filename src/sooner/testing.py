@@ -31,9 +31,9 @@ from sooner.worker.child.attempt import Attempt
 
 __all__ = ["arun_jobs", "run_jobs", "temporary_store"]
 
-MAX_ATTEMPTS = 1000  # of a job and those that led to it, so that an endless loop fails its test
-PATIENCE_SECONDS = 3.0  # of a wait with no timeout; another thread may be running the jobs
-_LEASE = 86400.0  # a test may sit in a debugger
+MAX_ATTEMPTS = 1000  # A job and those that led to it may run this often, so endless loops fail.
+PATIENCE_SECONDS = 3.0  # A wait with no timeout lasts this long, in case a thread runs the jobs.
+_LEASE = 86400.0  # It is long because a test may sit in a debugger.
 
 
 @contextmanager
@@ -73,7 +73,8 @@ def run_jobs(
 
 
 def run_all(app: App, drain: "Drain") -> list[Job[Any]]:
-    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)  # leaves the thread's own alone
+    # Given a factory, the runner does not replace the thread's own event loop.
+    runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     with closing(drain), closing(runner) as loop, running_jobs():
         while work := drain.next():
             if isinstance(work, Notice):
@@ -140,6 +141,8 @@ class _Attempt(Attempt):
 
 
 class Drain:
+    """One call of `run_jobs`: it claims each job in turn, and stores how that ended."""
+
     def __init__(
         self,
         app: App,
@@ -153,12 +156,12 @@ class Drain:
         self._resumes = resumes
         self._attempts: Counter[str] = Counter()
         self._app = app
-        self._to_skip = math.inf  # the seconds that may still be skipped
+        self._to_skip = math.inf  # How many seconds may still be skipped.
         if fast_forward is not True:
             self._to_skip = checks.seconds(fast_forward or 0, "fast_forward")
         self._fast_forward = bool(fast_forward)
         self._raise_errors = raise_errors
-        self._error: BaseException | None = None  # to raise, once the failure hooks have run
+        self._error: BaseException | None = None  # It is raised once the failure hooks have run.
         self._hooks = app.backend.hooks.on_failure
         self._notices: list[Notice] = []
         if self._hooks:
@@ -169,7 +172,7 @@ class Drain:
 
     def _new_dispatcher(self) -> Dispatcher:
         self._tasks = tuple(self._app.tasks)
-        code = secrets.token_hex(5)  # a test may change its tasks between two calls
+        code = secrets.token_hex(5)  # It is new each time, as a test may change its tasks.
         spec = WorkerSpec("test", tasks=self._tasks, slots=1, policy="fifo", code=code)
         return Dispatcher(self._app.store, spec, Settings("fifo"), lease=_LEASE)
 
@@ -180,7 +183,7 @@ class Drain:
     def next(self) -> _Attempt | Notice | None:
         while True:
             self._commit()
-            if tuple(self._app.tasks) != self._tasks:  # Django registers each at its first enqueue
+            if tuple(self._app.tasks) != self._tasks:  # Django adds a task at its first enqueue.
                 self._dispatcher.close()
                 self._dispatcher = self._new_dispatcher()
             self._dispatcher.refresh()
@@ -226,14 +229,15 @@ class Drain:
             self._ids[attempt.claim.id] = None
         self._attempts[attempt.claim.id] += outcome.ending != "yielded"
         self._dispatcher.report([outcome])
-        self._dispatcher.settle()
+        for stored in self._dispatcher.settle().accepted.values():
+            [outcome] = stored or [outcome]  # The store has decided whether the job runs again.
         if (error := Failure.from_json(outcome.error)) and error.type == "KeyboardInterrupt":
             raise KeyboardInterrupt
         if self._raise_errors and outcome.ending == "failed":
             asked = isinstance(attempt.error, ControlFlow)
             skips = self._fast_forward and (outcome.retry_in or 0.0) <= self._to_skip
             if outcome.retry_in is None or not (skips or asked):
-                # A flow that Sooner has stopped raised only what unwinds it.
+                # If Sooner stopped a flow, the live exception only unwound it and names no cause.
                 halted = (
                     error and not isinstance(attempt.error, Exception) and attempt.job.host.flow
                 )

@@ -20,6 +20,7 @@ from sooner.scheduling.policies import Settings
 from sooner.store import open_store
 from sooner.store.engines.notifications import Notification
 from sooner.worker.child.channel import ChildSetup, Ended
+from sooner.worker.config import WorkerConfig
 from sooner.worker.process import Child
 from sooner.worker.slot_allocator import SlotAllocator
 
@@ -60,8 +61,8 @@ class VirtualWorker:
             store, WorkerSpec("w", slots=slots), Settings(), lease=1e6, clock=clock.time
         )
         self.dispatcher.refresh()
-        self.child = Child(ChildSetup("", None, [], [], "text"), group=0, now=EPOCH)
-        self.child.ready = True
+        self.child = Child(ChildSetup("", None, [], [], "text"), {}, WorkerConfig(), 0, EPOCH)
+        self.child.state = "serving"
         self.held, self.running, self.starts, self.most_held = deque(), [], {}, 0
 
     def run(self):
@@ -95,7 +96,7 @@ class VirtualWorker:
             outcomes += [unstarted(claim.seq, claim.token) for _, claim in self.held]
             self.held.clear()
         self.child.channel.receive = lambda: [Ended(outcomes)]
-        self.dispatcher.report(self.child.receive(now, {}))
+        self.dispatcher.report(self.child.receive(now))
         self.dispatcher.settle()
 
     def claim(self, now):
@@ -119,13 +120,13 @@ class VirtualWorker:
 def test_no_job_waits_past_the_bound_however_the_dispatcher_batches(seed, sqlite_url, monkeypatch):
     clock = SimpleNamespace(now=EPOCH, time=lambda: clock.now, monotonic=time.monotonic)
     monkeypatch.setattr("sooner.store.engines.sqlite.engine.time", clock)
-    monkeypatch.setattr("sooner.worker.process.subprocess", Mock())
+    monkeypatch.setattr("sooner.worker.os_process.subprocess", Mock())
     rng = random.Random(seed)
     slots = rng.choice([1, 2, 4])
     jobs = workload(rng, slots)
     with closing(open_store(sqlite_url)) as store:
         worker = VirtualWorker(store, jobs, slots, clock)
-        with closing(worker.child):
+        with closing(worker.child.process):
             waits = worker.run()
     slack = 2 * max(run for _, _, run in jobs) + DISPATCH
     assert (

@@ -34,10 +34,10 @@ ONCE_BEGUN = """
         begun = (HERE / "stop.allowed").touch
 
         if "shop:app" in sys.argv:
-            from sooner.worker import pool
-            stop = pool.ProcessPool._stop
-            pool.ProcessPool._stop = lambda *call: until("stop") or stop(*call)
-            pool.STOP_SECONDS = 0.2
+            from sooner.worker import process
+            stop = process.Child._stop
+            process.Child._stop = lambda *call: until("stop") or stop(*call)
+            process.STOP_SECONDS = 0.2
 """
 
 

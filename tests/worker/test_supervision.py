@@ -8,11 +8,12 @@ import psutil
 import pytest
 
 import sooner
+from sooner.core.attempts import MAX_CRASHES
 from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.worker.pool import MAX_CRASHES, QUARANTINE_PROCESSES
+from sooner.worker.pool import QUARANTINE_PROCESSES
 from tests.servers import wait_for
 from tests.worker.test_leases import gone
 

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from sooner.client.backend import Backend
+from sooner.client.control_flow import ControlFlow
 from sooner.client.job import Job, running
 from sooner.core.kinds import Kind
 from sooner.errors import SoonerError
@@ -16,17 +17,17 @@ Verdict = Literal["succeeded", "retry", "failed", "deferred", "timeout", "cancel
 
 class CurrentJob(Struct, eq=False):
     id: str
-    attempt: int  # from 1; every run counts, a deferred or an interrupted one too
+    attempt: int  # It starts at 1, and counts every run, even a deferred or an interrupted one.
     backend: Backend
-    enqueued_at: float  # seconds since the epoch
-    retries_left: int  # at 0, a failure of this attempt is final
+    enqueued_at: float  # It is in seconds since the epoch.
+    retries_left: int  # If this is 0, a failure of this attempt is final.
     kind: Kind
-    meta: dict[str, Any]  # the jobs that this one enqueues inherit what it then holds
-    host: Any  # the `Host` of `sooner.flows`, which is built on this package
-    read_arguments: Callable[[str], dict[str, Any]]  # from a payload
-    cancelled: bool = False  # set when the job should stop; a long sync task should look
-    outcome: Verdict | None = None  # for middleware, after its `yield`
-    result: Any = None  # likewise: what the task returned
+    meta: dict[str, Any]  # Each job that this one enqueues inherits a copy.
+    host: Any  # A `sooner.flows.host.Host`, which this lower layer cannot import.
+    read_arguments: Callable[[str], dict[str, Any]]  # It decodes a payload.
+    cancelled: bool = False  # It is set when the job should stop. A long sync task should check.
+    outcome: Verdict | None = None  # Middleware reads this after its `yield`.
+    result: Any = None  # What the task returned, also for middleware after its `yield`.
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -76,6 +77,12 @@ def current_job() -> CurrentJob:
     except LookupError:
         raise SoonerError("there is no current job: the task was not called by a worker") from None
     return job
+
+
+def is_error(job: CurrentJob, error: BaseException) -> bool:
+    """Say whether a trace should show an error for an attempt that raised this."""
+    unasked_retry = job.outcome == "retry" and not isinstance(error, ControlFlow)
+    return unasked_retry or job.outcome in ("failed", "timeout")
 
 
 def job_for(call: str) -> CurrentJob:

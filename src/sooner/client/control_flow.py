@@ -13,7 +13,7 @@ class ControlFlow(BaseException):
 class GiveUp(ControlFlow, Exception):
     """Fail the job at once, whatever retries it has left."""
 
-    __module__ = "sooner"  # as a job's `error.type` names it
+    __module__ = "sooner"  # A job's `error.type` then reads "sooner.GiveUp".
 
 
 class Defer(ControlFlow, Exception):
@@ -40,11 +40,11 @@ class Retry(ControlFlow, Exception):
 
 
 class NotUnderstood(ControlFlow, Exception):
-    """Sooner's own: this code cannot take the call, so the job must wait for other code."""
+    """Sooner raises this if a task cannot take its arguments. The job then waits for other code."""
 
 
 def unwrapped(error: BaseException) -> BaseException:
-    """A TaskGroup wraps what its tasks raise. Look inside, if all of it is control flow."""
+    """If this is a group that holds only control flow, as from a TaskGroup, return the gravest."""
     if isinstance(error, BaseExceptionGroup) and error.split(ControlFlow)[1] is None:
         return unwrapped((error.subgroup(GiveUp) or error.subgroup(Retry) or error).exceptions[0])
     return error
@@ -59,13 +59,13 @@ def cause_of(error: BaseException) -> BaseException:
 
 
 def failure_of(error: BaseException) -> Failure:
-    """Name the cause, but keep the whole traceback, which shows both."""
+    """Describe an error. A `Retry` is named for its cause, with a traceback that shows both."""
     failure, cause = Failure.of(error), cause_of(error)
     return failure if cause is error else replace(Failure.of(cause), traceback=failure.traceback)
 
 
 class Suspended(ControlFlow):
-    """Sooner's own: it unwinds a task at a step or a wait. Catching it changes nothing."""
+    """Sooner raises this to unwind a task at a step or a wait. Catching it changes nothing."""
 
     def __init__(self, ending: Ending, failure: Failure | None = None) -> None:
         super().__init__(failure or ending)

@@ -1,52 +1,56 @@
-"""Whether an exception is worth another attempt, and after how long."""
+"""What an exception means for its job: how the attempt ends, and what retry it asks for."""
 
 import logging
-import random
 
-from sooner.client.control_flow import Defer, GiveUp, Retry, Suspended, unwrapped
-from sooner.client.options import TaskConfig
-from sooner.core.attempts import Ending
+from sooner.client.control_flow import Defer, GiveUp, NotUnderstood, Retry, Suspended, unwrapped
+from sooner.core.attempts import Ending, RetryPolicy
+from sooner.core.options import TaskConfig
 from sooner.errors import JobError
-from sooner.support.backoff import doubled
 
 MAX_BACKOFF = 3600.0
 
-_jitter = random.Random()  # the global generator is the user's
+
+def retry_policy(config: TaskConfig, delay: float | None = None) -> RetryPolicy:
+    cap = max(MAX_BACKOFF, config.backoff) if config.max_backoff is None else config.max_backoff
+    return RetryPolicy(config.retries, config.backoff, cap, delay)
 
 
 def retry_delay(config: TaskConfig, failures: int) -> float | None:
-    """After `failures` earlier failures and this one: how long to wait, or None to give up."""
-    if failures >= config.retries:
-        return None
-    cap = max(MAX_BACKOFF, config.backoff) if config.max_backoff is None else config.max_backoff
-    longest = doubled(config.backoff, failures, cap)
-    return _jitter.uniform(longest / 2, longest)
+    return retry_policy(config).retry_in(failures)
+
+
+def classify(
+    error: BaseException, config: TaskConfig
+) -> tuple[Ending, float | None, RetryPolicy | None]:
+    """Return the `ending`, `retry_in` and `policy` of the outcome of an attempt that raised."""
+    error = unwrapped(error)
+    if isinstance(error, Suspended):
+        return error.ending, None if error.failure else 0.0, None
+    if isinstance(error, NotUnderstood):
+        return "unstarted", 0.0, None
+    if isinstance(error, Defer) and hasattr(error, "seconds"):  # A subclass may not set it.
+        return "deferred", error.seconds, None
+    final = isinstance(error, GiveUp) or (isinstance(error, JobError) and error.joined)
+    if final or not _worth_a_retry(error, config):
+        return "failed", None, None
+    return "failed", 0.0, retry_policy(config, error.seconds if isinstance(error, Retry) else None)
 
 
 def decide(error: BaseException, config: TaskConfig, failures: int) -> tuple[Ending, float | None]:
-    """Say how an attempt that raised `error` ends, and in how long its job runs again, if ever.
+    """Say how an attempt ends, and when the next one starts, if ever, after so many `failures`.
 
-    Workers, steps, HTTP consumers and Django's signals all go by this.
+    Middleware and Django's signals use this to foresee the store's answer. Steps retry by it.
     """
-    error = unwrapped(error)
-    if isinstance(error, Suspended):
-        return error.ending, None if error.failure else 0.0
-    if isinstance(error, Defer) and hasattr(error, "seconds"):  # a subclass may not set it
-        return "deferred", error.seconds
-    final = isinstance(error, GiveUp) or (isinstance(error, JobError) and error.joined)
-    if final or (backoff := retry_delay(config, failures)) is None:
-        return "failed", None
-    if isinstance(error, Retry):
-        return "failed", backoff if error.seconds is None else error.seconds
-    return "failed", backoff if _worth_a_retry(error, config) else None
+    ending, retry_in, policy = classify(error, config)
+    return ending, policy.retry_in(failures) if policy else retry_in
 
 
 def _worth_a_retry(error: BaseException, config: TaskConfig) -> bool:
-    """A group of exceptions is worth one if each of them is."""
+    """Ask the task's `retry_on`. A group of exceptions is retried if each of them would be."""
     try:
         if config.retry_on is None or isinstance(error, Retry) or config.retry_on(error):
             return True
-    except BaseException:  # a bug in it must not fail the job for good
+    except BaseException:  # A bug in `retry_on` must not fail the job for good.
         logging.getLogger("sooner").exception("retry_on= raised, so the job will be retried")
         return True
     return isinstance(error, BaseExceptionGroup) and all(

@@ -1,29 +1,41 @@
 """One attempt at a job: the claim that begins it, and the outcome that ends it."""
 
+import random
 import reprlib
 import traceback
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
+
+from sooner.core.kinds import Kind
+from sooner.support.backoff import doubled
 
 Ending = Literal[
     "succeeded",
-    "failed",  # the task raised
+    "failed",  # The task raised.
     "timeout",
-    "crashed",  # the job had a process to itself, and that process died
-    "lost",  # its worker died or its lease ran out, for all we know through no fault of the job
+    "crashed",  # The process that was running the job died.
+    "lost",  # The job's worker died, or its lease ran out.
     "deferred",
     "cancelled",
-    "interrupted",  # stopped by its worker, to run elsewhere
-    "suspended",  # it reached a sleep, a receive or a join
-    "yielded",  # it left a stopping worker between two steps
-    "unstarted",  # claimed and handed back; not an attempt. With an error, it was refused
+    "interrupted",  # The job's worker stopped it, so that it can run elsewhere.
+    "suspended",  # A flow reached a sleep, a receive or a join.
+    "yielded",  # A flow left a stopping worker between two steps.
+    "unstarted",  # The job was handed back unrun. An error says why the worker refused it.
 ]
+StopReason = Literal["timeout", "cancelled"]
 
-Key = tuple[int, int]  # a job's seq and a token: one claim on one job
+Key = tuple[int, int]  # A job's seq and a token, which together name one claim.
 
 MAX_ERROR_TEXT = 20_000
+MAX_CRASHES = 4
+# A job that is lost with its worker is seldom to blame, so this is generous. It is there for the
+# job that takes down a whole machine; one that merely kills its process is caught much sooner.
+MAX_LOST = 10
+
+_jitter = random.Random()  # The global generator belongs to the user, who may have seeded it.
 
 
 class Failure(Struct, frozen=True):
@@ -40,12 +52,7 @@ class Failure(Struct, frozen=True):
             message, lines = str(report), list(report.format())
         except Exception:  # formatting runs the user's code, such as a `__getattr__`
             message, lines = reprlib.repr(error.args), traceback.format_tb(error.__traceback__)
-        module, name = type(error).__module__, type(error).__qualname__
-        return cls(
-            name if module == "builtins" else f"{module}.{name}",
-            _storable(message),
-            _storable("".join(lines)),
-        )
+        return cls(type_name(error), _storable(message), _storable("".join(lines)))
 
     @classmethod
     def from_json(cls, text: str | None) -> Self | None:
@@ -55,11 +62,16 @@ class Failure(Struct, frozen=True):
         return msgspec.json.encode(self).decode()
 
     def brief(self) -> str:
-        """As JSON, cut to a size that can be copied to thousands of jobs."""
+        """Return it as JSON, cut to a size that can be copied to thousands of jobs."""
         return Failure(self.type, self.message[:500], self.traceback[-1000:]).to_json()
 
     def __str__(self) -> str:
         return f"{self.type}: {self.message}" if self.message else self.type
+
+
+def type_name(error: BaseException) -> str:
+    module, name = type(error).__module__, type(error).__qualname__
+    return name if module == "builtins" else f"{module}.{name}"
 
 
 def _storable(text: str) -> str:
@@ -88,6 +100,10 @@ class Claim(Struct, array_like=True, gc=False):
     flow: int = 0  # 1 if it has a journal, and 2 if it has also been cancelled
 
     @property
+    def key(self) -> Key:
+        return self.seq, self.token
+
+    @property
     def is_flow(self) -> bool:
         return self.flow > 0
 
@@ -97,8 +113,28 @@ class Claim(Struct, array_like=True, gc=False):
         return self.flow == 2
 
 
+class RetryPolicy(Struct, frozen=True, array_like=True):
+    """How many times a job or a step may be run again, and how long it waits each time."""
+
+    retries: int
+    backoff: float = 0.0
+    max_backoff: float = 0.0
+    delay: float | None = None  # An exact wait, which replaces the backoff.
+
+    def retry_in(self, spent: int) -> float | None:
+        """Return the wait before the next attempt, or None if `spent` retries leave no other."""
+        if spent >= self.retries:
+            return None
+        longest = doubled(self.backoff, spent, self.max_backoff)
+        return _jitter.uniform(longest / 2, longest) if self.delay is None else self.delay
+
+
 class Outcome(Struct, array_like=True, gc=False):
-    """How an attempt ended. The job runs again in `retry_in` seconds, or never if that is None."""
+    """How an attempt ended. The job runs again in `retry_in` seconds, or never if that is None.
+
+    An outcome with a `policy` only asks for a retry. The store grants or refuses that by the
+    counts in the job's row, and returns the outcome with the `retry_in` that it stored.
+    """
 
     seq: int
     token: int
@@ -108,14 +144,48 @@ class Outcome(Struct, array_like=True, gc=False):
     result: str | None = None
     error: str | None = None
     retry_in: float | None = None
+    policy: RetryPolicy | None = None
     predicted: float | None = None
-    cpu: float | None = None  # seconds; not measured for a tiny job
-    hogged: float | None = None  # seconds for which it held a shared process's GIL or event loop
-    paused: float | None = None  # seconds, between its start and its end, in which it lent its slot
+    cpu: float | None = None  # Seconds of CPU time, which is not measured for a tiny job.
+    blocking: float | None = None  # Seconds for which it kept a shared GIL or event loop to itself.
+    paused: float | None = None  # Seconds of the run in which it had lent its slot.
 
 
-Stored = dict[Key, Outcome]  # by claim: its outcome as the store recorded it
+Stored = dict[Key, Outcome]  # The outcomes that the store accepted, as it recorded them.
+
+
+class KilledAttempt(NamedTuple):
+    """An attempt whose process ended under it, so that its middleware could not report it."""
+
+    kind: Kind
+    claim: Claim
+    outcome: Outcome
+
+
+def apply_counts(outcome: Outcome, failures: int, crashes: int, losses: int) -> Outcome:
+    """Grant or refuse the retry that an outcome asks for, given how its job has ended before."""
+    counts = {"failed": failures, "timeout": failures, "crashed": crashes, "lost": losses}
+    if outcome.policy is None or outcome.retry_in is None or outcome.ending not in counts:
+        return outcome
+    decided = replace(outcome, retry_in=outcome.policy.retry_in(counts[outcome.ending]))
+    error = Failure.from_json(outcome.error)
+    if error and outcome.ending == "lost" and decided.retry_in is None:
+        message = f"{error.message}; that makes {losses + 1} attempts lost"
+        decided.error = replace(error, message=message).to_json()
+    return decided
 
 
 def unstarted(seq: int, token: int) -> Outcome:
     return Outcome(seq, token, "unstarted", retry_in=0.0)
+
+
+def lost(key: Key, start: float, end: float, cause: str) -> Outcome:
+    error = Failure("WorkerLost", cause).to_json()
+    return Outcome(*key, "lost", start, end, None, error, 0.0, RetryPolicy(MAX_LOST - 1))
+
+
+def crashed(key: Key, start: float, end: float, cause: str, *, alone: bool) -> Outcome:
+    """A job that shared its process may not have caused the crash, so it always runs again."""
+    policy = RetryPolicy(MAX_CRASHES - 1) if alone else None
+    error = Failure("Crashed", cause).to_json()
+    return Outcome(*key, "crashed", start, end, None, error, 0.0, policy)

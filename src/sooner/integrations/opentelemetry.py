@@ -1,10 +1,15 @@
 """OpenTelemetry spans for an app's jobs, named by the conventions for messaging."""
 
+import time
 from collections.abc import Iterator
 from typing import Any
 from weakref import WeakSet
 
 import sooner
+from sooner.client.context import is_error
+from sooner.core import metadata
+from sooner.core.attempts import Failure, KilledAttempt, type_name
+from sooner.core.kinds import Kind
 
 try:
     from opentelemetry import context, propagate, trace
@@ -27,9 +32,10 @@ def install(app: sooner.App, *, tracer_provider: trace.TracerProvider | None = N
     def send(job: sooner.OutgoingJob) -> None:
         traced = trace.get_current_span().get_span_context().is_valid
         parent = context.get_current() if traced else _extract(job.meta, context.get_current())
-        attributes = _attributes(job, "send")
+        attributes = _attributes(job, job.id, "send")
         span = tracer.start_span(f"send {job.queue}", parent, trace.SpanKind.PRODUCER, attributes)
-        for field in propagate.get_global_textmap().fields:  # inherited, and so out of date
+        # A job inherits these fields from the job that enqueues it, so they are out of date.
+        for field in propagate.get_global_textmap().fields:
             job.meta.pop(field, None)
         propagate.inject(job.meta, trace.set_span_in_context(span, parent))
         span.end()
@@ -37,37 +43,56 @@ def install(app: sooner.App, *, tracer_provider: trace.TracerProvider | None = N
     @app.middleware
     def process(job: sooner.CurrentJob) -> Iterator[None]:
         parent = _extract(job.meta, context.Context())
-        attributes = _attributes(job, "process") | {"sooner.attempt": job.attempt}
-        name = f"process {job.queue}"
-        span = tracer.start_span(name, parent, trace.SpanKind.CONSUMER, attributes)
+        span = start(job.kind, job.id, job.attempt, parent)
         token = context.attach(trace.set_span_in_context(span, parent))
         try:
             yield
         except BaseException as error:
-            retry = job.outcome == "retry" and not isinstance(error, sooner.ControlFlow)
-            if retry or job.outcome in ("failed", "timeout"):
-                cause = "Timeout" if job.outcome == "timeout" else type(error).__qualname__
+            if is_error(job, error):
                 span.record_exception(error)
-                span.set_attribute("error.type", cause)
-                span.set_status(trace.StatusCode.ERROR, cause)
+                _fail(span, "Timeout" if job.outcome == "timeout" else type_name(error))
             raise
         finally:
             context.detach(token)
             span.set_attribute("sooner.outcome", job.outcome or "")
             span.end()
 
+    def killed(attempt: KilledAttempt) -> None:
+        kind, claim, outcome = attempt
+        parent = _extract(metadata.decode(claim.meta), context.Context())
+        start_time = time.time_ns() - int((outcome.finished_at - outcome.started_at) * 1e9)
+        span = start(kind, claim.id, claim.attempt, parent, start_time)
+        if error := Failure.from_json(outcome.error):
+            _fail(span, error.type)
+        span.set_attribute("sooner.outcome", outcome.ending)
+        span.end()
+
+    def start(
+        kind: Kind, id_: str, attempt: int, parent: context.Context, at: int | None = None
+    ) -> trace.Span:
+        attributes = _attributes(kind, id_, "process") | {"sooner.attempt": attempt}
+        name = f"process {kind.queue}"
+        return tracer.start_span(name, parent, trace.SpanKind.CONSUMER, attributes, start_time=at)
+
+    app.backend.hooks.on_killed.append(killed)
+
+
+def _fail(span: trace.Span, error_type: str) -> None:
+    span.set_attribute("error.type", error_type)
+    span.set_status(trace.StatusCode.ERROR, error_type)
+
 
 def _extract(meta: dict[str, Any], base: context.Context) -> context.Context:
     return propagate.extract({k: v for k, v in meta.items() if isinstance(v, str)}, base)
 
 
-def _attributes(job: sooner.OutgoingJob | sooner.CurrentJob, operation: str) -> dict[str, Any]:
+def _attributes(job: sooner.OutgoingJob | Kind, id_: str, operation: str) -> dict[str, Any]:
     return {
         "messaging.system": "sooner",
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": job.queue,
-        "messaging.message.id": job.id,
+        "messaging.message.id": id_,
         "sooner.task": job.task,
         **({"sooner.tenant": job.tenant} if job.tenant else {}),
     }

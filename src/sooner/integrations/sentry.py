@@ -1,15 +1,21 @@
 """Sentry for an app's jobs: one event for each job that fails, and a span for each attempt."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
 import sooner
+from sooner.client.context import is_error
+from sooner.core import metadata
+from sooner.core.attempts import Claim, KilledAttempt
+from sooner.core.kinds import Kind
 
 try:
     import sentry_sdk
     from sentry_sdk.integrations.logging import ignore_logger_for_events
+    from sentry_sdk.traces import Span
     from sentry_sdk.utils import event_from_exception
 except ImportError as error:
     raise ImportError(f"this needs Sooner's 'sentry' extra: {error}") from error
@@ -25,37 +31,33 @@ def install(app: sooner.App) -> None:
     if app in _installed:
         return
     _installed.add(app)
-    ignore_logger_for_events("sooner.jobs")  # or each failure's line would be a second event
-    app.on_enqueue(_pass_trace)
-    app.middleware(_report_exception)
+    ignore_logger_for_events("sooner.jobs")  # Each failure's log line would be a second event.
+    app.on_enqueue(_publish)
+    app.middleware(_process)
+    app.backend.hooks.on_killed.append(_process_killed)
     app.on_failure(_report_other_failure)
     app.on_shutdown(sentry_sdk.flush)
 
 
-def _pass_trace(job: sooner.OutgoingJob) -> None:
-    # Not at the top level, where OpenTelemetry has a `baggage` of its own. Outside any span, a
-    # process has one trace for its whole life, which its jobs should not all join.
+def _publish(job: sooner.OutgoingJob) -> None:
+    # Outside any span, a process has one trace for its whole life, which its jobs should not join.
     if sentry_sdk.get_current_span() is not None:
-        job.meta["sentry"] = dict(sentry_sdk.get_current_scope().iter_trace_propagation_headers())
+        attributes = _attributes("queue.publish", job.id, job.queue)
+        with sentry_sdk.start_span(name=job.task, attributes=attributes):
+            # The headers get a key of their own, since OpenTelemetry also has a `baggage`.
+            headers = sentry_sdk.get_current_scope().iter_trace_propagation_headers()
+            job.meta["sentry"] = dict(headers)
 
 
-def _report_exception(job: sooner.CurrentJob) -> Iterator[None]:
-    attributes: dict[str, Any] = {
-        "sentry.op": "queue.process",
-        "messaging.system": "sooner",
-        "messaging.message.id": job.id,
-        "messaging.destination.name": job.queue,
-        "messaging.message.retry.count": job.attempt - 1,
-    }
+def _process(job: sooner.CurrentJob) -> Iterator[None]:
     with (
-        _scope(job, job.attempt),
-        sentry_sdk.start_span(name=job.task, attributes=attributes, parent_span=None) as span,
+        _scope(job.kind, job.id, job.attempt, job.meta),
+        _attempt_span(job.kind, job.host.claim, job.host.now()) as span,
     ):
         try:
             yield
-        except BaseException as error:  # it goes on all the same, without marking the span
-            retry = job.outcome == "retry" and not isinstance(error, sooner.ControlFlow)
-            if retry or job.outcome in ("failed", "timeout"):
+        except BaseException as error:  # Middleware cannot swallow it, so it need not be re-raised.
+            if is_error(job, error):
                 span.status = "error"
             # A suspension can end in a failure too, but its exception is not the cause.
             suspended = isinstance(error, sooner.ControlFlow) and not isinstance(error, Exception)
@@ -65,12 +67,43 @@ def _report_exception(job: sooner.CurrentJob) -> Iterator[None]:
                 error.add_note(_reported(job) + (f", as event {event_id}" if event_id else ""))
 
 
+def _process_killed(attempt: KilledAttempt) -> None:
+    kind, claim, outcome = attempt
+    seconds = outcome.finished_at - outcome.started_at
+    with (
+        _scope(kind, claim.id, claim.attempt, metadata.decode(claim.meta)),
+        _attempt_span(kind, claim, outcome.started_at, time.time() - seconds) as span,
+    ):
+        if outcome.error:
+            span.status = "error"
+
+
+def _attempt_span(kind: Kind, claim: Claim, started_at: float, at: float | None = None) -> Span:
+    """`started_at` is on the store's clock. `at` is on this machine's, and by default is now."""
+    attributes = _attributes("queue.process", claim.id, kind.queue) | {
+        "messaging.message.retry.count": claim.attempt - 1,
+        "messaging.message.receive.latency": 1000 * max(0.0, started_at - claim.ready_at),
+    }
+    return sentry_sdk.start_span(
+        name=kind.task, attributes=attributes, parent_span=None, start_timestamp=at
+    )
+
+
+def _attributes(operation: str, id_: str, queue: str) -> dict[str, Any]:
+    return {
+        "sentry.op": operation,
+        "messaging.system": "sooner",
+        "messaging.message.id": id_,
+        "messaging.destination.name": queue,
+    }
+
+
 def _report_other_failure(job: sooner.FailedJob) -> None:
     """Report what ended with no exception to catch, such as a crash, a timeout or an expiry."""
     if job.folded_into or _reported(job) in job.error.traceback:
         return
     exception = {"type": job.error.type, "value": job.error.message, "mechanism": _MECHANISM}
-    with _scope(job, job.attempts):
+    with _scope(job, job.id, job.attempts, job.meta):
         sentry_sdk.capture_event(
             {
                 "level": "error",
@@ -79,19 +112,21 @@ def _report_other_failure(job: sooner.FailedJob) -> None:
                 "extra": {"traceback": job.error.traceback},
             }
         )
-    sentry_sdk.flush()  # once this returns, the store forgets the failure
+    sentry_sdk.flush()  # The store forgets the failure as soon as this hook returns.
 
 
 def _reported(job: sooner.CurrentJob | sooner.FailedJob) -> str:
-    """A note on the exception, which is stored with its traceback."""
+    """Return the note that shows, in a stored traceback, that Sentry has the exception."""
     return f"Job {job.id!r} was passed to Sentry"
 
 
 @contextmanager
-def _scope(job: sooner.CurrentJob | sooner.FailedJob, attempt: int) -> Iterator[None]:
+def _scope(
+    job: Kind | sooner.FailedJob, id_: str, attempt: int, meta: dict[str, Any]
+) -> Iterator[None]:
     with sentry_sdk.isolation_scope() as scope:
         scope.clear_breadcrumbs()
-        headers = job.meta.get("sentry")
+        headers = meta.get("sentry")
         if isinstance(headers, dict) and all(isinstance(text, str) for text in headers.values()):
             sentry_sdk.continue_trace(headers)
         else:
@@ -100,5 +135,5 @@ def _scope(job: sooner.CurrentJob | sooner.FailedJob, attempt: int) -> Iterator[
         scope.set_tags({"sooner.task": job.task, "sooner.queue": job.queue})
         if job.tenant:
             scope.set_tag("sooner.tenant", job.tenant)
-        scope.set_context("job", {"id": job.id, "attempt": attempt})
+        scope.set_context("job", {"id": id_, "attempt": attempt})
         yield

@@ -10,18 +10,18 @@ from sooner.store.fleet.leases import LEASE
 
 
 class WorkerConfig(Struct, frozen=True, kw_only=True):
-    slots: int = 8  # in each process
+    slots: int = 8  # Each process has this many.
     processes: int = 1
-    queues: tuple[str, ...] = ()  # none means all
-    reserve: int = 0  # slots that negative priorities may not use
+    queues: tuple[str, ...] = ()  # If this is empty, the worker serves every queue.
+    reserve: int = 0  # Jobs of negative priority may not use this many slots.
     settings: Settings = Settings()
     burst: bool = False
     lease: float = LEASE
-    grace: float = 25.0  # within the 30 s that Kubernetes and Heroku allow
+    grace: float = 25.0  # This fits in the 30 s that Kubernetes and Heroku allow.
     max_jobs: int | None = None
-    max_memory: int | None = None  # bytes
+    max_memory: int | None = None  # It is in bytes.
     log_format: str = "text"
-    health: str | None = None  # where to answer probes
+    health: str | None = None  # The address at which to answer probes.
     stuck_after: float = 60.0
 
     def __post_init__(self) -> None:
@@ -30,7 +30,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
         checks.seconds(self.grace, "--grace")
         if checks.seconds(self.stuck_after, "--stuck-after") < 2:
             raise InvalidInput(f"--stuck-after must be at least 2 seconds, got {self.stuck_after}")
-        make_policy(self.settings, Estimator())  # refuses bad settings before a store is created
+        make_policy(self.settings, Estimator())  # Refuse bad settings before a store is created.
         for queue in self.queues:
             checks.name(queue, "--queue")
         if checks.seconds(self.lease, "--lease") < 0.1:

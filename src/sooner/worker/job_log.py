@@ -149,7 +149,7 @@ class JobLog:
                 run_seconds=run_seconds(outcome),
                 paused_seconds=outcome.paused,
                 cpu_seconds=outcome.cpu,
-                hogged_seconds=outcome.hogged,
+                hogged_seconds=outcome.blocking,
                 predicted_seconds=batch.predicted,
                 worker=spec.name,
                 slots=spec.slots,

@@ -9,7 +9,8 @@ import sys
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
 from datetime import UTC, datetime
 from functools import cache
@@ -22,14 +23,14 @@ from sooner.support.text import printable
 log = logging.getLogger("sooner")
 
 STDOUT, STDERR = 1, 2
-MAX_BUFFERED = 8 << 20  # bytes, for each of the two; what comes on top of that is dropped
-EXIT_PATIENCE = 0.25  # at exit, how long a reader may take over one write before we give up
+MAX_BUFFERED = 8 << 20  # Each stream buffers this many bytes, and then drops lines.
+EXIT_PATIENCE = 0.25  # At exit, we give up on a reader that takes this long over one write.
 CHUNK = 1 << 16
 _NOT_EXTRA = {*vars(logging.makeLogRecord({})), "message", "asctime", "sooner_job", "sooner_task"}
 
 
 def _name_job(record: logging.LogRecord) -> bool:
-    """A filter, so that the app's own formats can use `sooner_job` and `sooner_task` too."""
+    """Add `sooner_job` and `sooner_task` to a record, so that any format can use them."""
     job = running.get(None)
     vars(record).setdefault("sooner_job", job.id if job else "")
     vars(record).setdefault("sooner_task", job.task if job else "")
@@ -89,7 +90,7 @@ def _job_of(record: logging.LogRecord) -> str:
 
 
 def _as_json(value: object) -> object:
-    """No value in `extra=` may cost the line."""
+    """Fall back on a repr, so that no value in `extra=` can make the line be lost."""
     try:
         return msgspec.Raw(msgspec.json.encode(value, enc_hook=repr))
     except Exception:
@@ -97,17 +98,17 @@ def _as_json(value: object) -> object:
 
 
 class LogBuffer:
-    """A stream whose writes a thread passes on, so that a reader who stops holds up nothing."""
+    """A stream that a thread writes out, so that a reader who stops reading blocks no writer."""
 
     def __init__(self, fd: int) -> None:
-        self.patience = 0.0  # how long a writer waits for the reader, unless that has stalled
+        self.patience = 0.0  # A writer waits this long for its line to go out, unless writes stall.
         self._fd = fd
         self._pid = os.getpid()
         self._changed = threading.Condition()
         self._pending: deque[bytes] = deque()
         self._size = 0
-        self._dropped = 0  # lines
-        self._moved_at = 0.0  # when the present write began
+        self._dropped = 0  # How many lines were dropped since the last warning.
+        self._moved_at = 0.0  # When the present write began.
         threading.Thread(target=self._run, name="sooner-log", daemon=True).start()
         atexit.register(self.drain, EXIT_PATIENCE)
 
@@ -115,7 +116,7 @@ class LogBuffer:
         self.put(text.encode(errors="backslashreplace"))
 
     def put(self, data: bytes) -> None:
-        if os.getpid() != self._pid:  # a task's fork has no thread
+        if os.getpid() != self._pid:  # A process that a task forked does not have the thread.
             return self._send(data)
         with self._changed:
             if self._size > MAX_BUFFERED:
@@ -151,7 +152,7 @@ class LogBuffer:
 
     def _send(self, data: bytes) -> None:
         rest = memoryview(data)
-        with suppress(OSError):  # the reader has gone
+        with suppress(OSError):  # The reader may have closed its end.
             while rest:
                 try:
                     rest = rest[os.write(self._fd, rest[:CHUNK]) :]
@@ -193,3 +194,15 @@ def drain() -> None:
     """Write out what is buffered, before an exit that skips `atexit`."""
     for fd in (STDOUT, STDERR):
         buffer_for(fd).drain(EXIT_PATIENCE)
+
+
+@contextmanager
+def exit_on_error() -> Iterator[None]:
+    """Log and end the process if the block raises, so that its jobs are not held for ever."""
+    try:
+        yield
+    except BaseException:
+        try:
+            log.exception("a worker process cannot go on")
+        finally:
+            os._exit(1)

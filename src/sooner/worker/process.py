@@ -1,111 +1,98 @@
-"""A child process, as its supervisor sees it. All times are on the monotonic clock."""
+"""A child process as its supervisor sees it: its state, its jobs and their deadlines.
 
+All times are on the monotonic clock.
+"""
+
+import logging
 import math
-import os
-import signal
-import socket
-import subprocess
-import sys
 from collections.abc import Mapping
-from contextlib import suppress
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import psutil
-
-from sooner.core.attempts import Claim, Key, Outcome, unstarted
+from sooner.client.task import Task
+from sooner.core import attempts
+from sooner.core.attempts import Claim, Key, KilledAttempt, Outcome, StopReason, unstarted
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.flows.run import CLEANUP_SECONDS
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
-from sooner.worker.child.attempt import StopReason
-from sooner.worker.child.channel import (
-    Advanced,
-    Channel,
-    ChildSetup,
-    CleaningUp,
-    Ended,
-    FromChild,
-    GiveWay,
-    Paused,
-    Ping,
-    Quit,
-    Ready,
-    Released,
-    Resume,
-    Started,
-    Stepping,
-)
+from sooner.worker.child import channel
+from sooner.worker.child.attempt import stopped
+from sooner.worker.config import WorkerConfig
+from sooner.worker.os_process import OsProcess
 
-QUIT_SECONDS = 10.0  # for shutdown hooks
+log = logging.getLogger("sooner")
 
+START_SECONDS = 600.0  # A child has this long to import the app and run its start-up hooks.
+QUIT_SECONDS = 10.0  # A child has this long to run its shutdown hooks.
+STOP_SECONDS = 5.0  # If an async job ignores its cancellation for this long, its child is retired.
+MAX_PAUSE = 30.0  # A paused job then goes on without a slot, as the borrower may want its lock.
+ISOLATED_IDLE_SECONDS = 60.0
 
-class Vitals(NamedTuple):
-    dead: bool
-    frozen_seconds: float = 0.0
-    memory: int = 0  # resident, in bytes
+State = Literal[  # A child only moves down this list.
+    "starting",
+    "serving",
+    "retiring",  # It takes no more jobs, and finishes those that it has.
+    "quitting",  # It has been told to exit.
+    "killed",  # It has been sent SIGKILL, and has yet to be reaped.
+]
+Assignment = list[tuple[ClaimBatch, list[Claim]]]
 
 
-class Kill(NamedTuple):
-    """Why a process has been sent SIGKILL."""
+class Death(NamedTuple):
+    """How the jobs of a killed child end, unless they were being stopped anyway."""
 
-    planned: bool  # the worker chose to end it, so its jobs are not to blame
-    cause: str = ""  # if not its exit status
+    ending: Literal["interrupted", "lost", "crashed"]
+    cause: str = ""  # If this is empty, the exit status gives the cause.
 
 
-class Pause(NamedTuple):
+class _Pause(NamedTuple):
     since: float
-    deadline: float | None  # the job's, which is put off by the length of the pause
+    deadline: float  # The job's own deadline, which is put off by the length of the pause.
 
 
 class Child:
-    def __init__(self, setup: ChildSetup, group: int, now: float) -> None:
-        ours, theirs = socket.socketpair()
-        lifeline, self._lifeline = os.pipe()
-        fds = (theirs.fileno(), lifeline)
-        try:
-            # In a session of its own it misses the terminal's Ctrl-C, and it can be killed
-            # together with whatever its jobs have started.
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "sooner.worker.child", *map(str, fds)],
-                stdin=subprocess.DEVNULL,
-                pass_fds=fds,
-                start_new_session=True,
-            )
-        except OSError:
-            os.close(self._lifeline)
-            raise
-        finally:
-            theirs.close()
-            os.close(lifeline)
-        ours.setblocking(False)
-        self.channel: Channel[FromChild] = Channel(ours, FromChild)
+    """Only its own methods change it, and the pool calls them under its lock."""
+
+    def __init__(
+        self,
+        setup: channel.ChildSetup,
+        tasks: Mapping[str, Task[..., Any]],
+        config: WorkerConfig,
+        group: int,
+        now: float,
+    ) -> None:
+        self._tasks = tasks
+        self._config = config
+        self.process = OsProcess()
+        self.channel = channel.Channel[channel.FromChild](self.process.socket, channel.FromChild)
         self.channel.send(setup)
-        self.pid = self._process.pid
+        self.state: State = "starting"
+        self.death = Death("interrupted")
         self.isolated = setup.isolated
-        self.group = group  # whose slots its jobs count against
-        self.width = 1  # how many jobs an isolated child runs at once; more only in quarantine
-        self.deaths = 0  # of processes, that each of its quarantined jobs has been through
-        self.born_at = now
-        self.ready = False
-        self.jobs: dict[Key, ClaimBatch] = {}  # in the order in which they were sent
-        self.deadlines: dict[Key, float] = {}  # of timeouts, of clean-ups, and of stopped jobs
-        self.stopping: dict[Key, StopReason] = {}
-        self.stepping: set[Key] = set()
-        self.cleaning: set[Key] = set()  # cancelled flows
-        self.paused: dict[Key, Pause] = {}
-        self.paused_seconds: dict[Key, float] = {}  # of the pauses that have ended
-        self._asked: set[Key] = set()  # to give way
-        self.taken = 0
+        self.group = group  # Its jobs count against this group's slots.
+        self.width = 1  # How many jobs an isolated child runs at once. Only quarantine raises it.
+        self.deaths = 0  # How many processes have died under each of its quarantined jobs.
+        self.jobs: dict[Key, ClaimBatch] = {}  # They are in the order in which they were sent.
+        self.stepping: set[Key] = set()  # The jobs that have shown themselves to be flows.
+        self.paused: dict[Key, _Pause] = {}
+        self._paused_seconds: dict[Key, float] = {}
+        self._asked: set[Key] = set()  # The jobs that have been asked to give way.
+        self._stopping: dict[Key, StopReason] = {}
+        self._cleaning: set[Key] = set()  # The cancelled flows that are running clean-up steps.
+        self._deadlines: dict[Key, float] = {}  # For a job's timeout, pause, clean-up or stop.
+        self._leaving = False  # The worker is stopping, so no job may pause.
+        self.taken = 0  # How many jobs it has taken in all, for --max-jobs.
         self.releases = 0
-        self.prefetched_seconds = 0.0  # predicted, of its tiny jobs
+        self.prefetched_seconds = 0.0  # The predicted run time of its tiny jobs.
         self.prefetching_until = 0.0
-        self.busy_at = 0.0  # when a job last came or went
-        self.pinged_at = math.inf  # until it answers
-        self.retiring = False
-        self.quitting = False
-        self.kill_at = math.inf
-        self.killed: Kill | None = None
-        self._frozen_since = math.inf
-        self._switches = 0  # how often it had left the CPU at the last check
+        self._born_at = now
+        self.ready_at = math.inf  # When it had loaded the app.
+        self.busy_at = 0.0  # When a job last came or went.
+        self.pinged_at = math.inf  # When the ping that it has not yet answered was sent.
+        self._kill_at = math.inf
+
+    @property
+    def takes_jobs(self) -> bool:
+        return self.state in ("starting", "serving")
 
     @property
     def slots_used(self) -> int:
@@ -113,12 +100,18 @@ class Child:
         return started - len(self.paused)
 
     @property
-    def alone(self) -> bool:
-        """Whether it is running one job, and we know which."""
+    def wake_at(self) -> float:
+        times = [] if self.state == "killed" else [self._kill_at, *self._deadlines.values()]
+        return min(times, default=math.inf)
+
+    @property
+    def _alone(self) -> bool:
+        """Whether it is running exactly one job, and we know which."""
         return self.isolated and min(self.width, len(self.jobs)) == 1
 
-    def claim(self, key: Key) -> Claim:
-        return self.jobs[key].claim(key[0])
+    def dedicate(self, group: int, deaths: int, width: int) -> None:
+        """Set whose slots an isolated child uses, and how many quarantined jobs it runs at once."""
+        self.group, self.deaths, self.width = group, deaths, width
 
     def add(self, batch: ClaimBatch, claims: list[Claim], now: float) -> None:
         for claim in claims:
@@ -129,140 +122,225 @@ class Child:
             self.prefetched_seconds += len(claims) * ((batch.predicted or 0.0) + OVERHEAD)
             self.prefetching_until = now + RELEASE_AFTER
 
-    def receive(self, now: float, timeouts: Mapping[str, float]) -> list[Outcome]:
-        """Read what the child has sent."""
+    def send(self, assignment: Assignment, slots: int) -> None:
+        """Send the jobs that `add` has counted."""
+        jobs = [channel.TaskJobs(batch.kind, batch.predicted, some) for batch, some in assignment]
+        self.channel.send(channel.Work(slots, assignment[0][0].offset, jobs, self.releases))
+        for _, claims in assignment:
+            for claim in claims:
+                claim.payload = ""  # We keep the claim while the job runs, but not its arguments.
+
+    def receive(self, now: float) -> list[Outcome]:
+        """Act on what the child has sent, and return the outcomes of the jobs that have left it."""
+        self.channel.flush()
         outcomes = []
         for message in self.channel.receive():
             match message:
-                case Ready():
-                    self.ready = True
-                case Started(key=key) if key in self.jobs:
-                    if key not in self.stopping and key not in self.cleaning:
-                        self.deadlines[key] = now + timeouts[self.jobs[key].kind.task]
-                case Stepping(key=key) if key in self.jobs:
-                    self.stepping.add(key)
-                    continue
-                case Advanced(key=key) if key in self.jobs:
-                    self.stepping.add(key)  # a wait that has ended makes it a flow too
-                    claim = self.claim(key)
-                    claim.failures = claim.crashes = claim.losses = 0
-                    continue
-                case Paused(key=key) if key in self.jobs:
-                    self.paused[key] = Pause(now, self.deadlines.pop(key, None))
-                    self._asked.discard(key)
-                    continue
-                case CleaningUp(key=key) if key in self.jobs:
-                    self.resume(key, now)
-                    self.stopping.pop(key, None)
-                    self.cleaning.add(key)
-                    self.deadlines[key] = now + CLEANUP_SECONDS
-                    continue
-                case Ping():
+                case channel.Ended():
+                    outcomes += self._remove(message.outcomes, now)
+                case channel.Released():
+                    keys = list(self.jobs)
+                    del keys[: keys.index(message.first)]
+                    self.releases += 1
+                    self.taken -= len(keys)
+                    outcomes += self._remove([unstarted(*key) for key in keys], now)
+                case channel.JobEvent() if message.key in self.jobs:
+                    self._on_event(message, now)
+                case channel.Ready():
+                    self.ready_at = self.busy_at = now
+                    self.state = "serving" if self.state == "starting" else self.state
+                case channel.Ping():
                     self.pinged_at = math.inf
-                    continue
-                case Ended():
-                    outcomes += self._remove(message.outcomes)
-                case Released():
-                    outcomes += self._remove(self._released_from(message.first))
-            self.busy_at = now
-        if self.prefetched_seconds < OVERHEAD / 2:
-            self.prefetched_seconds = self.prefetching_until = 0.0
+        if self.channel.closed:
+            self._died()
         return outcomes
 
-    def _released_from(self, first: Key) -> list[Outcome]:
-        keys = list(self.jobs)
-        del keys[: keys.index(first)]
-        self.releases += 1
-        self.taken -= len(keys)
-        return [unstarted(*key) for key in keys]
-
-    def _remove(self, outcomes: list[Outcome]) -> list[Outcome]:
-        for outcome in outcomes:
-            batch = self.jobs.pop(key := (outcome.seq, outcome.token), None)
-            if batch and batch.tiny:
-                self.prefetched_seconds -= (batch.predicted or 0.0) + OVERHEAD
-            if self.deadlines or self.stopping or self.stepping or self.cleaning or self.paused:
-                self.stepping.discard(key)
-                self.cleaning.discard(key)
-                for by_job in self.deadlines, self.stopping, self.paused, self.paused_seconds:
-                    by_job.pop(key, None)
-        return outcomes
+    def may_pause(self, key: Key) -> bool:
+        ending = key in self._stopping or key in self._cleaning
+        return not (ending or self._leaving or self.state == "killed")
 
     def ask_to_give_way(self, keys: set[Key]) -> None:
         keys = {key for key in keys & self.stepping if key not in self.paused}
-        if keys != self._asked and not self.killed:
+        if keys != self._asked and self.state != "killed":
             self._asked = keys
-            self.channel.send(GiveWay(keys))
+            self.channel.send(channel.GiveWay(keys))
 
     def resume(self, key: Key, now: float) -> None:
         """End the job's pause, if it is in one."""
         if pause := self.paused.pop(key, None):
             seconds = now - pause.since
-            self.paused_seconds[key] = self.paused_seconds.get(key, 0.0) + seconds
-            if not self.killed:
-                self.channel.send(Resume(key))
-                if pause.deadline is not None:
-                    self.deadlines[key] = pause.deadline + seconds
+            self._paused_seconds[key] = self._paused_seconds.get(key, 0.0) + seconds
+            self._deadlines[key] = pause.deadline + seconds
+            self.channel.send(channel.Resume(key))
 
-    def quit(self, by: float) -> None:
-        if not self.quitting:
-            self.retiring = self.quitting = True
-            self.kill_at = by
-            self.deadlines.clear()
-            self.channel.send(Quit())
+    def cancel(self, key: Key, now: float, *, disowned: bool) -> None:
+        """A flow may clean up, unless it is `disowned`: another worker may be running it."""
+        if disowned or not (key in self._cleaning or self._claim(key).cleans_up):
+            self._stop(key, "cancelled", now, may_clean_up=not disowned)
 
-    def ping(self, now: float) -> None:
-        if self.pinged_at == math.inf:
+    def leave(self, by: float, now: float) -> None:
+        """Tell the jobs when the stopping worker's grace ends, and let them all use it."""
+        self._leaving = True
+        self.ask_to_give_way(set())
+        self.channel.send(channel.Leave(by))
+        for key in list(self.paused):
+            self.resume(key, now)
+
+    def interrupt(self, unwind_by: float) -> None:
+        """End its jobs now, to run elsewhere. Async jobs may unwind until `unwind_by`."""
+        if self.ready_at == math.inf:
+            self.kill(Death("interrupted"))
+        elif any(self._tasks[batch.kind.task].is_async for batch in self.jobs.values()):
+            self._quit(unwind_by)
+        elif self.jobs and self.state != "quitting":
+            self.kill(Death("interrupted"))
+
+    def enforce(self, now: float) -> None:
+        """Act on the deadlines that have passed, and move on to the next state if that is due."""
+        if self.state == "killed":
+            return
+        for key in [key for key, deadline in self._deadlines.items() if deadline <= now]:
+            self._deadlines.pop(key, None)
+            self._on_deadline(key, now)
+        spent = self._leaving or self.taken >= (self._config.max_jobs or math.inf)
+        if spent:
+            self._retire()
+        if (spent or self.state == "retiring") and not self.jobs:
+            self._quit(now + QUIT_SECONDS)
+        if not self._stopping and self.state != "quitting":
+            self._kill_at = math.inf  # Any job that would not stop has done so after all.
+        only_stuck_jobs = self.jobs and self.jobs.keys() <= self._stopping.keys()
+        if now >= self._kill_at or (self._kill_at < math.inf and only_stuck_jobs):
+            self.kill(Death("interrupted"))
+
+    def check(self, now: float) -> None:
+        """Look at the process from outside, for what it cannot or will not report."""
+        config, (dead, frozen_seconds, memory) = self._config, self.process.vitals(now)
+        shared = self.state in ("serving", "retiring") and not self.isolated
+        if config.health and shared and self.pinged_at == math.inf:
             self.pinged_at = now
-            self.channel.send(Ping())
+            self.channel.send(channel.Ping())
+        if dead:
+            self._died()
+        elif frozen_seconds > config.lease:  # Our renewals would otherwise keep its jobs for ever.
+            self._died("was frozen for longer than the lease")
+        elif self.state == "starting" and now - self._born_at > START_SECONDS:
+            self._died(f"was not ready after {START_SECONDS:g} s")
+        elif self.isolated and not self.jobs and now - self.busy_at > ISOLATED_IDLE_SECONDS:
+            self._retire()
+        elif self.taken and self.state == "serving" and memory > (config.max_memory or math.inf):
+            log.info(
+                "replacing process %d, which has grown to %d MB", self.process.pid, memory >> 20
+            )
+            self._retire()
 
-    def vitals(self, now: float) -> Vitals:
-        try:
-            process = psutil.Process(self.pid)
-            status, switches = process.status(), sum(process.num_ctx_switches())
-            memory = process.memory_info().rss
-        except psutil.NoSuchProcess:
-            return Vitals(dead=True)
-        if status != psutil.STATUS_STOPPED:
-            self._frozen_since = math.inf
-        elif switches != self._switches or now < self._frozen_since:
-            self._frozen_since = now  # a throttled process runs between checks that find it stopped
-        self._switches = switches
-        return Vitals(status == psutil.STATUS_ZOMBIE, max(0.0, now - self._frozen_since), memory)
+    def kill(self, death: Death) -> None:
+        if self.state != "killed":
+            self.state, self.death = "killed", death
+            self.process.kill()
 
-    def kill(self, why: Kill) -> None:
-        """Send SIGKILL to it and to all that it started. Dying can take long, so do not wait."""
-        if not self.killed:
-            self.killed, self.retiring, self.kill_at = why, True, math.inf
-            self.deadlines.clear()
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+    def cut_short(self, cause: str, now: float) -> list[KilledAttempt]:
+        """Return how each job ends that the child still had when it died of `cause`."""
+        killed = []
+        for index, (key, batch) in enumerate(self.jobs.items()):
+            self.resume(key, now)
+            waiting = self.ready_at == math.inf or (self.isolated and index >= self.width)
+            outcome = unstarted(*key) if waiting else self._outcome(key, cause, now)
+            outcome.paused = self._paused_seconds.get(key)
+            killed.append(KilledAttempt(batch.kind, self._claim(key), outcome))
+        return killed
 
-    def reap(self) -> str | None:
-        """If it has been killed and is gone, say how it ended."""
-        if not self.killed or (code := self._process.poll()) is None:
-            return None
-        if code >= 0:
-            return f"exited with status {code}"
-        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    def _outcome(self, key: Key, cause: str, now: float) -> Outcome:
+        batch = self.jobs[key]
+        # We cannot know whether a tiny job among many had even started, so it counts no time.
+        began = self.busy_at if self._alone else now if batch.tiny else batch.claimed_at
+        start, end = min(began, now) + batch.offset, now + batch.offset
+        reason, is_flow = self._stopping.get(key), self._claim(key).is_flow or key in self.stepping
+        # A cancelled flow that has not begun its clean-up steps has to run again for them.
+        must_clean_up = reason == "cancelled" and is_flow and key not in self._cleaning
+        if reason and not must_clean_up:
+            return stopped(key, self._tasks[batch.kind.task].config, reason, start, end)
+        if must_clean_up or self.death.ending == "interrupted":
+            return Outcome(*key, "interrupted", start, end, retry_in=0.0)
+        if self.death.ending == "lost":
+            return attempts.lost(key, start, end, f"its process {cause}")
+        return attempts.crashed(key, start, end, f"its process {cause}", alone=self._alone)
 
-    def close(self) -> None:
-        self.channel.socket.close()
-        os.close(self._lifeline)
+    def _claim(self, key: Key) -> Claim:
+        return self.jobs[key].claim(key[0])
 
+    def _on_event(self, message: channel.JobEvent, now: float) -> None:
+        key = message.key
+        if message.event == "started" and key not in self._stopping and key not in self._cleaning:
+            timeout = self._tasks[self.jobs[key].kind.task].config.timeout
+            self._deadlines[key], self.busy_at = now + (timeout or math.inf), now
+        elif message.event == "stepping":
+            self.stepping.add(key)
+        elif message.event == "paused":
+            self._asked.discard(key)
+            self.paused[key] = _Pause(now, self._deadlines.get(key, math.inf))
+            self._deadlines[key] = now + MAX_PAUSE
+            if not self.may_pause(key):
+                self.resume(key, now)
+        elif message.event == "cleaning_up":
+            self.resume(key, now)
+            self._stopping.pop(key, None)
+            self._cleaning.add(key)
+            self._deadlines[key] = now + CLEANUP_SECONDS
 
-def reap_orphans(children: set[int], seen: set[int]) -> set[int]:
-    """Do init's duty for what jobs leave behind. Return the zombies to pass as `seen` next time.
+    def _remove(self, outcomes: list[Outcome], now: float) -> list[Outcome]:
+        watched = self._deadlines or self._stopping or self.stepping or self._cleaning
+        for outcome in outcomes:
+            batch = self.jobs.pop(key := (outcome.seq, outcome.token), None)
+            if batch and batch.tiny:
+                self.prefetched_seconds -= (batch.predicted or 0.0) + OVERHEAD
+            if watched:
+                self.stepping.discard(key)
+                self._cleaning.discard(key)
+                for by_job in self._deadlines, self._stopping, self.paused, self._paused_seconds:
+                    by_job.pop(key, None)
+        if self.prefetched_seconds < OVERHEAD / 2:  # What is left is only a rounding error.
+            self.prefetched_seconds = self.prefetching_until = 0.0
+        self.busy_at = now
+        return outcomes
 
-    Only one that has lain since the last call is reaped: a gate may be about to wait for it.
-    """
-    zombies = set()
-    for process in psutil.Process().children():
-        with suppress(psutil.Error, OSError):
-            adopted = os.getpid() == 1 or os.getsid(process.pid) != os.getsid(0)
-            if adopted and process.pid not in children and process.status() == psutil.STATUS_ZOMBIE:
-                if process.pid in seen:
-                    os.waitpid(process.pid, os.WNOHANG)
-                else:
-                    zombies.add(process.pid)
-    return zombies
+    def _on_deadline(self, key: Key, now: float) -> None:
+        if key in self.paused:
+            self.resume(key, now)
+        elif key not in self._stopping:
+            self._stop(key, "cancelled" if key in self._cleaning else "timeout", now)
+        else:
+            pid = self.process.pid
+            log.warning("an async job will not stop; replacing process %d when its others end", pid)
+            self._retire()
+            self._kill_at = min(self._kill_at, now + self._config.grace)
+
+    def _stop(
+        self, key: Key, reason: StopReason, now: float, *, may_clean_up: bool = False
+    ) -> None:
+        if key in self._stopping or self.state == "killed":
+            return
+        self._stopping[key] = reason
+        task = self._tasks[self.jobs[key].kind.task]
+        if self._alone and task.config.killable and (reason == "timeout" or not task.is_async):
+            self.kill(Death("interrupted"))
+            return
+        # A paused job must learn of the stop before it wakes, or it would begin another step.
+        self.channel.send(channel.Stop(key, reason, may_clean_up))
+        self.resume(key, now)
+        if task.is_async:
+            self._deadlines[key] = now + STOP_SECONDS
+
+    def _retire(self) -> None:
+        if self.state == "serving":
+            self.state = "retiring"
+
+    def _quit(self, by: float) -> None:
+        if self.state not in ("quitting", "killed"):
+            self.state, self._kill_at = "quitting", by
+            self._deadlines.clear()
+            self.channel.send(channel.Quit())
+
+    def _died(self, cause: str = "") -> None:
+        """Kill what is left of it. That is a crash, unless it had been told to exit."""
+        self.kill(Death("interrupted" if self.state == "quitting" else "crashed", cause))

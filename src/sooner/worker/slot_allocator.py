@@ -12,12 +12,12 @@ from collections.abc import Callable, Collection, Sequence
 from sooner.core.attempts import Claim
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.scheduling.planner import HORIZON, Capacity
-from sooner.worker.process import Child
+from sooner.worker.process import Assignment, Child
 
-MAX_PREFETCH = 1000  # jobs in one plan, however many children there are
+MAX_PREFETCH = 1000  # The most jobs in one plan, however many children there are.
 
-Assignment = list[tuple[ClaimBatch, list[Claim]]]
-Isolate = Callable[[int, int], Child | None]  # for a group, and a job with so many deaths
+# It finds an isolated child, given a group and how many processes have died under the job.
+Isolate = Callable[[int, int], Child | None]
 
 
 class SlotAllocator:
@@ -26,8 +26,8 @@ class SlotAllocator:
     def __init__(self, children: Sequence[Child], slots: int, max_jobs: float, now: float) -> None:
         self._now = now
         self._max_jobs = max_jobs
-        self._shared = [c for c in children if c.ready and not c.isolated and not c.retiring]
-        self.slots = dict.fromkeys(self._shared, slots)  # what each may use itself
+        self._shared = [c for c in children if c.state == "serving" and not c.isolated]
+        self.slots = dict.fromkeys(self._shared, slots)  # These are left for each shared child.
         by_group = {child.group: child for child in self._shared}
         for child in children:
             if (shared := by_group.get(child.group, child)) is not child:
@@ -37,7 +37,8 @@ class SlotAllocator:
         capacity = Capacity(0)
         for child in self._shared:
             free, prefetching = max(0, self._free(child)), child.prefetching_until > self._now
-            # A job resumes in its own process, and if that is full it takes another's slot.
+            # A paused job resumes in its own child even if that is full. `_free` is then negative,
+            # which takes the slot from another child.
             capacity.slots += free if child.prefetched_seconds else self._free(child)
             if free or prefetching:
                 seconds = min(HORIZON, 2 * HORIZON - child.prefetched_seconds)

@@ -23,14 +23,16 @@ from sooner.worker.dispatch_thread import DispatchThread
 from sooner.worker.fingerprint import fingerprint
 from sooner.worker.job_log import JobLog
 from sooner.worker.loading import load_app, refuse_green_threads
+from sooner.worker.os_process import reap_orphans
 from sooner.worker.pool import ProcessPool
-from sooner.worker.process import reap_orphans
 
 log = logging.getLogger("sooner")
 
-SAVE_SECONDS = 4.0  # after the grace, for jobs to unwind and the store to take the last outcomes
-SIGN_OFF_SECONDS = 0.6  # after a signal, with every outcome saved, to end the lease
-LAPSED_CHECK_SECONDS = 0.02  # without a lease, for jobs that were on their way to the pool
+SAVE_SECONDS = 4.0  # After the grace, jobs get this long to unwind and have their outcomes stored.
+SIGN_OFF_SECONDS = (
+    0.6  # Once every outcome is stored, a signalled worker has this long to sign off.
+)
+LAPSED_CHECK_SECONDS = 0.02  # With no lease, look this often for newly assigned jobs.
 ORPHAN_SECONDS = 0.5
 
 
@@ -77,7 +79,7 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._on_stop_signal)
         signal.signal(signal.SIGCHLD, self._on_child_exit)
-        gc.freeze()  # or each collection would walk through all that the app has imported
+        gc.freeze()  # Otherwise each collection would walk through all that the app has imported.
         self._dispatch.start()
         try:
             self._loop()
@@ -88,7 +90,7 @@ class Supervisor:
             self._job_log.stopped()
             logs.drain()
         if not self._dispatch.finished:
-            os._exit(0)  # an orderly exit would wait for the threads that the store is holding
+            os._exit(0)  # An orderly exit would wait for threads that are stuck in the store.
 
     def _loop(self) -> None:
         pool, dispatch = self._pool, self._dispatch
@@ -110,16 +112,17 @@ class Supervisor:
             ready = self._waker.poll(min(wake_at, tick_at), pool.events())
 
     def _enforce_lease(self, now: float) -> float:
-        """Other workers are about to take the jobs of a lease that has run out."""
+        """Kill the jobs if the lease has run out, as others will take them. Say when to look."""
         if now < (until := self._dispatch.lease_until):
-            return min(until, now + self._config.lease / 2)  # in time for any job yet to come
+            # An idle worker has no deadline, but a job that it is about to claim will have one.
+            return min(until, now + self._config.lease / 2)
         cause = f"was stopped, as its worker could not renew its lease of {self._config.lease:g} s"
         if count := self._pool.abandon_jobs(cause):
             log.error("the lease has run out: stopped %d job(s), which will run again", count)
         return now + LAPSED_CHECK_SECONDS
 
     def _shut_down(self, now: float) -> float:
-        """Take shutting down a step further, and return when the next step is due."""
+        """Do whatever is due in shutting down, and return when more will be."""
         if self._stop_at == math.inf:
             self._stop_at = now + self._config.grace
             self._dispatch.stop()

@@ -103,6 +103,81 @@ def test_given_traceparent_is_continued_and_only_errors_mark_a_span(embedded, tr
     ]
 
 
+def test_error_type_has_its_module(embedded, traced):
+    embedded.task(name="parse", retries=0)(lambda: json.loads("")).enqueue()
+    run_jobs(embedded)
+    assert traced[1]()[-1].attributes["error.type"] == "json.decoder.JSONDecodeError"
+
+
+KILLED = """
+import json
+import sentry_sdk
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+from sooner.integrations import opentelemetry, sentry
+
+class Notes(sentry_sdk.Transport):
+    def capture_envelope(self, envelope):
+        for item in envelope.items:
+            if item.type == "span":
+                for span in item.payload.json["items"]:
+                    note("sentry", json.dumps(span))
+
+class Exporter(ConsoleSpanExporter):
+    def export(self, spans):
+        for span in spans:
+            note("otel", span.to_json(indent=None))
+
+sentry_sdk.init(transport=Notes(), traces_sample_rate=1.0, auto_enabling_integrations=False)
+sentry.install(app)
+provider = TracerProvider()
+provider.add_span_processor(BatchSpanProcessor(Exporter()))
+opentelemetry.install(app, tracer_provider=provider)
+
+@app.task(timeout=0.5, retries=1, backoff=0)
+def unlucky():
+    if sooner.current_job().attempt == 1:
+        time.sleep(60)
+    if sooner.current_job().attempt == 2:
+        os._exit(9)
+
+if __name__ == "__main__":
+    with sentry_sdk.start_span(name="request"):
+        unlucky.enqueue()
+"""
+
+
+def run_script(local, source):
+    """Sentry's SDK patches the process that sets it up, so that must not be the test's own."""
+    local.env.pop("SENTRY_DSN", None)
+    local.tasks("")
+    path = local.folder / "shop.py"
+    path.write_text(path.read_text() + source)
+    return subprocess.check_output([sys.executable, path], env=local.env, text=True).strip()
+
+
+def test_attempts_that_end_with_their_process_each_get_one_span(local):
+    run_script(local, KILLED)
+    local.drain()
+
+    send, *spans = sorted(map(json.loads, local.notes("otel")), key=lambda s: s["start_time"])
+    assert {span["parent_id"] for span in spans} == {send["context"]["span_id"]}
+    assert [
+        (each["sooner.attempt"], each["sooner.outcome"], each.get("error.type"))
+        for each in (span["attributes"] for span in spans)
+    ] == [(1, "timeout", "Timeout"), (2, "crashed", "Crashed"), (3, "succeeded", None)]
+
+    _, publish, *spans = sorted(
+        map(json.loads, local.notes("sentry")), key=lambda span: span["start_timestamp"]
+    )
+    assert publish["attributes"]["sentry.op"]["value"] == "queue.publish"
+    assert {span["parent_span_id"] for span in spans} == {publish["span_id"]}
+    assert [span["status"] for span in spans] == ["error", "error", "ok"]
+    for retries, span in enumerate(spans):
+        assert span["attributes"]["messaging.message.retry.count"]["value"] == retries
+        assert span["attributes"]["messaging.message.receive.latency"]["value"] > 0
+
+
 SENTRY = """
 import json, logging
 import sentry_sdk
@@ -156,11 +231,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
 def test_each_failure_reaches_sentry_once(local, log_format):
-    local.env.pop("SENTRY_DSN", None)
-    local.tasks("")  # the SDK patches the process that sets it up, so that is not this one
-    path = local.folder / "shop.py"
-    path.write_text(path.read_text() + SENTRY)
-    trace = subprocess.check_output([sys.executable, path], env=local.env, text=True).strip()
+    trace = run_script(local, SENTRY)
     local.drain("--log-format", log_format)
 
     events = [json.loads(line) for line in local.notes("events")]

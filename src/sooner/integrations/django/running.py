@@ -16,9 +16,9 @@ from django.tasks.signals import log_task_finished, log_task_started, task_finis
 
 from sooner.client.context import current_job
 from sooner.client.control_flow import Defer, GiveUp, failure_of
-from sooner.client.options import TaskConfig
 from sooner.client.retries import decide
 from sooner.codec.values import encode
+from sooner.core.options import TaskConfig
 from sooner.errors import StoreUnavailable
 from sooner.integrations.django import results
 

@@ -1,7 +1,7 @@
 """Renewing a lease without waiting for anything, reading leases, and taking jobs back.
 
-On SQLite every write waits for the one writer, so there a worker that is kept from its row touches
-a file beside the store, and a lease counts as renewed when either has changed.
+On SQLite a long write by another process can keep a worker from updating its row. The worker then
+touches a file beside the store, and a lease counts as renewed when the row or the file has changed.
 """
 
 from collections.abc import Collection
@@ -9,7 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sooner.core.attempts import Failure, Key, Outcome
+from sooner.core.attempts import MAX_LOST as MAX_LOST
+from sooner.core.attempts import lost
 from sooner.errors import StoreUnavailable
 from sooner.store.engines.database import Database
 from sooner.store.fleet.workers import Workers
@@ -17,9 +18,6 @@ from sooner.store.jobs.locking import BATCH
 from sooner.store.jobs.outcomes import settle
 
 LEASE = 10.0
-# A job that is lost with its worker is seldom to blame, so this is generous. It is there for the
-# job that takes down a whole machine; one that merely kills its process is caught much sooner.
-MAX_LOST = 10
 
 _IN_USE = """
     SELECT holder.worker, coalesce(seen_at, 0), lease_until - seen_at
@@ -29,9 +27,10 @@ _IN_USE = """
     ) AS holder
     LEFT JOIN sooner.worker_session ON worker_session.id {is holder.worker}
 """
-# A job with a lease of its own was last known to run when it started: its worker outlives it.
+# The last column is when the job's worker was last seen. That says nothing about a job with a lease
+# of its own, whose worker is an HTTP server that outlives the consumer, so there it is 0.
 _ABANDONED = """
-    SELECT job.seq, token, losses, job.started_at,
+    SELECT job.seq, token, job.started_at,
         CASE WHEN job.lease_until IS NULL THEN coalesce(seen_at, 0) ELSE 0 END
     FROM sooner.job LEFT JOIN sooner.worker_session ON worker_session.id {is job.worker}
     WHERE state = 'running' AND external IS NULL
@@ -51,7 +50,7 @@ class Leases:
         self._db = db
 
     def renew(self, worker: int, seconds: float) -> bool:
-        """On PostgreSQL, call this on a connection that nothing else uses."""
+        """Say if the lease was renewed. On PostgreSQL, use a connection that nothing else does."""
         if (file := self._file(worker)) is None:
             return Workers(self._db).renew(worker, seconds) is not None
         try:
@@ -80,8 +79,8 @@ class Leases:
             rows = session.query(_ABANDONED, dead=list(dead), now=now, batch=BATCH)
             cause = "its worker stopped renewing its lease"
             outcomes = [
-                lost((seq, token), started_at, max(started_at, seen_at), cause, losses)
-                for seq, token, losses, started_at, seen_at in rows
+                lost((seq, token), started_at, max(started_at, seen_at), cause)
+                for seq, token, started_at, seen_at in rows
             ]
             count = len(settle(session, outcomes)) if outcomes else 0
         for worker in dead:
@@ -96,13 +95,3 @@ class Leases:
             if file := self._file(worker):
                 return file.stat().st_mtime
         return 0.0
-
-
-def lost(key: Key, start: float, end: float, cause: str, times: int) -> Outcome:
-    """The outcome of a job that was lost with its worker or its process, as `times` before."""
-    again = times + 1 < MAX_LOST
-    error = Failure(
-        "WorkerLost", cause if again else f"{cause}; that makes {MAX_LOST} attempts lost"
-    )
-    retry_in = 0.0 if again else None
-    return Outcome(*key, "lost", start, end, None, error.to_json(), retry_in)

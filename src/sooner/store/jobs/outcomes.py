@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 
 from msgspec.structs import replace
 
-from sooner.core.attempts import Failure, Outcome, Stored
+from sooner.core.attempts import Failure, Outcome, Stored, apply_counts
 from sooner.core.kinds import Kind
 from sooner.errors import StoreUnavailable
 from sooner.store.engines.database import Session
@@ -17,16 +17,18 @@ from sooner.store.jobs.folding import place
 from sooner.store.jobs.locking import Keys, locked
 from sooner.store.sharing.shares import announce
 
-PROMPT_BATCHES = 2  # of dependents, released before `settle` returns; maintenance does the rest
+# `settle` releases this many batches of dependents itself, and leaves the rest to maintenance.
+PROMPT_BATCHES = 2
 
 # A job that ends unstarted was cancelled after its claim.
 _STATES = {"succeeded": "succeeded", "cancelled": "cancelled", "unstarted": "cancelled"}
-_CANCELLED = {  # by how the attempt ended
+_CANCELLED = {  # The message that a cancelled job gets, by how its attempt ended.
     "succeeded": "a cancel was requested as it ran, but the task returned:"
     " unless it checks for cancels, it ran to its end",
     "unstarted": "a caller withdrew it as it waited",
 }
 
+_COUNTS = "SELECT seq, failures, crashes, losses FROM sooner.job WHERE seq {in :seqs BIGINT}"
 # A job keeps its token when it ends, and loses it when it goes back in line. Neither statement
 # names the state, which would tempt PostgreSQL to search the index of running jobs.
 _FINISH = """
@@ -79,26 +81,37 @@ _REQUEUE = f"""
 
 
 def settle(session: Session, outcomes: Sequence[Outcome]) -> Stored:
-    """Apply the outcomes, and return the accepted ones as stored, which a cancel changes."""
+    """Store the outcomes, and return those whose claims still held, as they were stored.
+
+    This is where a retry is granted or refused, and where a cancel overrides how a job ended.
+    """
     accepted: Stored = {}
     linked: list[int] = []
     with session.group():
         for part in chunks([len(o.result or o.error or "") for o in outcomes]):
-            some = outcomes[part]
+            some = _decide_retries(session, outcomes[part])
             before = len(accepted)
             linked += _finish(session, [o for o in some if o.retry_in is None], accepted)
             if len(accepted) - before < len(some):
                 rest = [o for o in some if (o.seq, o.token) not in accepted]
                 linked += _requeue_or_cancel(session, rest, accepted)
     if linked:
-        with suppress(StoreUnavailable):  # the outcomes are stored, and maintenance can go on
+        with suppress(StoreUnavailable):  # If this fails, maintenance releases the dependents.
             if propagate(session, ended_of(session, linked), PROMPT_BATCHES):
                 session.notification.resync = True
     return accepted
 
 
+def _decide_retries(session: Session, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
+    """The counts are read without a lock, as only the claim's own attempt can change them."""
+    if not (asking := [outcome.seq for outcome in outcomes if outcome.policy]):
+        return outcomes
+    counts = {row[0]: row[1:] for row in session.query(_COUNTS, seqs=asking)}
+    return [apply_counts(o, *counts[o.seq]) if o.seq in counts else o for o in outcomes]
+
+
 def _finish(session: Session, outcomes: list[Outcome], accepted: Stored) -> list[int]:
-    """End jobs for good, add their outcomes to `accepted`, and return those that are linked."""
+    """End jobs for good, add their outcomes to `accepted`, and return those that others wait on."""
     if not outcomes:
         return []
     rows = [
@@ -111,12 +124,12 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: Stored) -> list
             o.result,
             o.error,
             o.predicted,
-            o.hogged,
+            o.blocking,
             o.paused,
         )
         for o in outcomes
     ]
-    rows.sort(key=lambda row: row[0])  # the order in which every transaction locks jobs
+    rows.sort(key=lambda row: row[0])  # Every transaction locks jobs in this order.
     failing = {row[:2] for row in rows if row[2] == "failed"}
     with session.transaction() if failing else nullcontext():
         ended = session.query(_FINISH, rows=rows)
@@ -149,7 +162,7 @@ def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: Stor
                     again.append(outcome)
         _requeue(session, again)
         accepted |= {(outcome.seq, outcome.token): outcome for outcome in again}
-        if again and keys.folds:  # each merges with the job that has waited behind it
+        if again and keys.folds:  # A coalesced job merges with any that came while it ran.
             with locked(session, (), keys) as primaries:
                 place(session, primaries.values(), keys)
         return _finish(session, cancelled, accepted)
@@ -160,7 +173,7 @@ def _cancelled(outcome: Outcome, now: float) -> Outcome:
     error = Failure("Cancelled", _CANCELLED.get(outcome.ending, "a caller stopped it as it ran"))
     key, ran = (outcome.seq, outcome.token), outcome.ending != "unstarted"
     ended = Outcome(*key, "cancelled" if ran else "unstarted", *times, error=error.to_json())
-    return replace(ended, cpu=outcome.cpu, hogged=outcome.hogged, paused=outcome.paused)
+    return replace(ended, cpu=outcome.cpu, blocking=outcome.blocking, paused=outcome.paused)
 
 
 def _requeue(session: Session, outcomes: list[Outcome]) -> None:

@@ -11,7 +11,7 @@ from sooner.store.engines.database import Session
 from sooner.store.jobs import kinds
 
 _CLAIMS = f"""
-    SELECT seq, token, state, failures, ready_at, started_at, finished_at, {kinds.COLUMNS}
+    SELECT seq, token, state, ready_at, started_at, finished_at, {kinds.COLUMNS}
     FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 
@@ -21,7 +21,6 @@ class StoredClaim(Struct, gc=False):
 
     kind: Kind
     state: State
-    failures: int
     ready_at: float
     started_at: float
     finished_at: float | None
@@ -29,4 +28,4 @@ class StoredClaim(Struct, gc=False):
 
 def read_claims(session: Session, keys: Collection[Key]) -> dict[Key, StoredClaim]:
     rows = session.query(_CLAIMS, seqs=[seq for seq, _ in keys]) if keys else []
-    return {row[:2]: StoredClaim(Kind(*row[7:]), *row[2:7]) for row in rows if row[:2] in keys}
+    return {row[:2]: StoredClaim(Kind(*row[6:]), *row[2:6]) for row in rows if row[:2] in keys}

@@ -1,16 +1,14 @@
-"""Acks and nacks as outcomes. The store alone says whose token holds, so any server will do."""
+"""Turning acks and nacks into outcomes. The store checks each token, so any server can take one."""
 
 from collections.abc import Collection, Sequence
-from datetime import timedelta
 
 from msgspec.structs import replace
 
 from sooner.client.app import App
-from sooner.client.control_flow import Retry
-from sooner.client.options import TaskConfig
-from sooner.client.retries import decide
+from sooner.client.retries import retry_policy
 from sooner.codec.codecs import untagged
 from sooner.core.attempts import MAX_ERROR_TEXT, Failure, Key, Outcome
+from sooner.core.options import TaskConfig
 from sooner.dispatch.statistics import Statistics
 from sooner.store.queries.tokens import StoredClaim, read_claims
 from sooner.web.api.consumers import ConsumerGroup
@@ -48,7 +46,7 @@ def settle(
         for group in groups:
             own = timed.keys() & group.delivered.keys()
             group.ended([timed.pop(key) for key in own], notification)
-        if timed:  # another server delivered these
+        if timed:  # Another server delivered these jobs, so no group here has learned from them.
             statistics = Statistics(app.store)
             for key, outcome in timed.items():
                 claim = claims[key]
@@ -57,7 +55,8 @@ def settle(
 
     if len(accepted) == len(reports):
         return ["accepted"] * len(reports)
-    with app.store.db.session() as session:  # again: another server may have had the same ack
+    # The claims are read again, because another server may just have stored the same ack.
+    with app.store.db.session() as session:
         claims = read_claims(session, outcomes.keys())
     return [
         "accepted"
@@ -68,7 +67,7 @@ def settle(
 
 
 def _outcome(app: App, key: Key, claim: StoredClaim, report: AckOrNack, now: float) -> Outcome:
-    """Whatever run time is reported, the record keeps within the time that the job was held."""
+    """The stored start is never before the claim, however long a run the consumer reports."""
     end = max(now, claim.started_at)
     start = max(claim.started_at, end - _seconds(report, claim, now))
     if isinstance(report, Ack):
@@ -79,11 +78,10 @@ def _outcome(app: App, key: Key, claim: StoredClaim, report: AckOrNack, now: flo
     config = task.config if (task := app.tasks.get(claim.kind.task)) else TaskConfig()
     if report.retries is not None:
         config = replace(config, retries=report.retries)
-    retry = Retry(None if report.delay is None else timedelta(seconds=report.delay))
-    ending, retry_in = decide(retry, config, claim.failures)
     cause = report.error
     error = Failure(cause.type, cause.message[:MAX_ERROR_TEXT], cause.traceback[:MAX_ERROR_TEXT])
-    return Outcome(*key, ending, start, end, None, error.to_json(), retry_in)
+    policy = retry_policy(config, report.delay)
+    return Outcome(*key, "failed", start, end, None, error.to_json(), 0.0, policy)
 
 
 def _seconds(report: AckOrNack, claim: StoredClaim, now: float) -> float:

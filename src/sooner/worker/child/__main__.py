@@ -16,23 +16,11 @@ from contextvars import copy_context
 
 from sooner.flows.step import running_jobs
 from sooner.worker import logs
-from sooner.worker.child.channel import (
-    Channel,
-    ChildSetup,
-    GiveWay,
-    Leave,
-    Ping,
-    Quit,
-    Ready,
-    Resume,
-    Stop,
-    ToChild,
-    Work,
-)
-from sooner.worker.child.executor import Executor, exit_on_error
+from sooner.worker.child.channel import Channel, ChildSetup, Quit, Ready, ToChild
+from sooner.worker.child.executor import Executor
 from sooner.worker.loading import load_app, refuse_green_threads
 
-LOG_PATIENCE = 0.05  # a job waits this long for its line to be written, in case it crashes next
+LOG_PATIENCE = 0.05  # A job waits this long for a log line to go out, in case it crashes next.
 
 
 def main(channel_fd: int, lifeline_fd: int) -> None:
@@ -41,8 +29,9 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     _die_with_supervisor(lifeline_fd)
     _leave_signals_to_supervisor()
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # or a kill would lose what tasks have printed
-    # The original stays open, so that the supervisor sees the end only when we have a status.
+        sys.stdout.reconfigure(line_buffering=True)  # A kill must not lose what tasks printed.
+    # The socket gets a copy of the descriptor. The original stays open until the process exits, so
+    # the supervisor cannot see the channel close, and kill us, before we have an exit status.
     channel: Channel[ToChild] = Channel(socket.socket(fileno=os.dup(channel_fd)), ToChild)
     setup, *early = _receive(channel, None)
     assert isinstance(setup, ChildSetup)
@@ -53,20 +42,18 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         sys.exit(f"{setup.app} no longer has the task {missing.pop()}: restart the worker")
 
     async def start() -> Executor:
-        executor = Executor(app, channel.send, isolated=setup.isolated)
+        executor = Executor(app, channel.send, setup)
         channel.send(Ready())
-
-        def read_channel() -> None:
-            with exit_on_error():
-                _handle_messages(channel, executor, early)
-            executor.quit()
-
-        threading.Thread(target=read_channel, name="sooner-channel", daemon=True).start()
+        args = (channel, executor, early)
+        threading.Thread(
+            target=_read_channel, args=args, name="sooner-channel", daemon=True
+        ).start()
         return executor
 
-    if sys.version_info < (3, 14):  # asyncio's loop cannot start subprocesses under uvloop's policy
+    if sys.version_info < (3, 14):
+        # Under uvloop's policy, asyncio's own loop could not start subprocesses.
         asyncio.set_event_loop_policy(None)
-    # One loop and one context serve them all. Sync hooks run with the loop stopped, as at import.
+    # Hooks and jobs share one loop and one context. Sync hooks run with the loop stopped.
     # The loop is asyncio's own, whatever the app has installed, because flows watch its timers.
     with asyncio.Runner(loop_factory=asyncio.SelectorEventLoop) as runner:
         asyncio.set_event_loop(runner.get_loop())
@@ -80,8 +67,8 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
             run(hook)
         refuse_green_threads()
         # If a job's subtask exits the loop, closing it would fail every other job.
-        with exit_on_error(), running_jobs():
-            runner.run(start(), context=context).serve()
+        with logs.exit_on_error(), running_jobs():
+            runner.run(start(), context=context).loop.serve()
         for hook in reversed(app.shutdown_hooks):
             try:
                 run(hook)
@@ -89,27 +76,14 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
                 logging.getLogger("sooner").exception("a shutdown hook failed")
 
 
-def _handle_messages(
-    channel: Channel[ToChild], executor: Executor, messages: list[ToChild]
-) -> None:
-    while True:
-        for message in messages:
-            match message:
-                case Work():
-                    executor.add(message)
-                case Stop():
-                    executor.stop(message)
-                case GiveWay():
-                    executor.give_way(message)
-                case Resume():
-                    executor.resume(message.key)
-                case Leave():
-                    executor.leave(message.by)
-                case Ping():
-                    executor.ping()
-                case Quit():
-                    return
-        messages = _receive(channel, executor.tick())
+def _read_channel(channel: Channel[ToChild], executor: Executor, messages: list[ToChild]) -> None:
+    with logs.exit_on_error():
+        while True:
+            for message in messages:
+                if isinstance(message, Quit):
+                    return executor.quit()
+                executor.handle(message)
+            messages = _receive(channel, executor.tick())
 
 
 def _receive(channel: Channel[ToChild], timeout: float | None) -> list[ToChild]:
@@ -118,7 +92,7 @@ def _receive(channel: Channel[ToChild], timeout: float | None) -> list[ToChild]:
     while poll.poll(None if timeout is None else timeout * 1000):
         if messages := channel.receive():
             return messages
-        if channel.closed:  # no supervisor, so no lease: our jobs will be run elsewhere
+        if channel.closed:  # The supervisor is gone, so other workers will take over our jobs.
             os.killpg(0, signal.SIGKILL)
     return []
 
@@ -135,7 +109,10 @@ def _die_with_supervisor(lifeline_fd: int) -> None:
 
 
 def _leave_signals_to_supervisor() -> None:
-    """A service manager signals every process of a unit. What a job starts must still obey."""
+    """Ignore TERM and INT, which a service manager sends to every process of a unit.
+
+    A handler is used in place of SIG_IGN, which the processes that a job starts would inherit.
+    """
     stops = (signal.SIGTERM, signal.SIGINT)
     for number in stops:
         signal.signal(number, lambda *_: None)

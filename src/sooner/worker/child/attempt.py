@@ -1,4 +1,4 @@
-"""One run of one job: calling its task, and deciding what its end means."""
+"""One run of one job: calling its task, and describing how that ended."""
 
 import asyncio
 import os
@@ -8,71 +8,44 @@ from contextlib import suppress
 from threading import get_ident
 from time import monotonic
 from types import CoroutineType
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 from sooner.client.context import CurrentJob, Verdict
 from sooner.client.control_flow import GiveUp, NotUnderstood, failure_of, unwrapped
 from sooner.client.job import running
-from sooner.client.options import TaskConfig
-from sooner.client.retries import decide, retry_delay
+from sooner.client.retries import classify, decide, retry_policy
+from sooner.client.retries import retry_delay as retry_delay
 from sooner.client.task import Task
-from sooner.codec.codecs import unwrap
+from sooner.codec.codecs import Altered
 from sooner.core import metadata
-from sooner.core.attempts import Claim, Ending, Failure, Outcome
+from sooner.core.attempts import Claim, Failure, Key, Outcome, StopReason
 from sooner.core.kinds import Kind
+from sooner.core.options import TaskConfig
 from sooner.flows.host import Host
 from sooner.flows.run import Runner
+from sooner.scheduling.planner import TINY
 from sooner.support.threads import in_thread
 from sooner.worker.child import middleware
 
-StopReason = Literal["timeout", "cancelled"]
-
 
 def stopped(
-    claim: Claim,
-    config: TaskConfig,
-    reason: StopReason,
-    start: float,
-    end: float,
-    traceback: str = "",
+    key: Key, config: TaskConfig, reason: StopReason, start: float, end: float, traceback: str = ""
 ) -> Outcome:
-    """The outcome of a run that its worker has stopped."""
+    """Return the outcome of a run that its worker has stopped."""
     if reason == "cancelled":
-        return Outcome(claim.seq, claim.token, "cancelled", start, end)
+        return Outcome(*key, "cancelled", start, end)
     error = Failure("Timeout", f"stopped after its timeout of {config.timeout:g} s", traceback)
-    retry_in = retry_delay(config, claim.failures)
-    return Outcome(claim.seq, claim.token, "timeout", start, end, None, error.to_json(), retry_in)
+    return Outcome(*key, "timeout", start, end, None, error.to_json(), 0.0, retry_policy(config))
 
 
-def _awaited(work: object, host: Host, loop: asyncio.AbstractEventLoop | None) -> object:
-    """A sync task returns a coroutine if it is an `async def` behind a sync decorator."""
-    if type(work) is not CoroutineType:
-        return work
-    host.coroutine = work
-    return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
-
-
-def _exit_fork(error: BaseException | None) -> NoReturn:
-    """End a forked copy that has left its task, as a script would. Only the original reports."""
-    status = error.code if isinstance(error, SystemExit) else error
-    with suppress(Exception):
-        if isinstance(status, BaseException):
-            tracebacks.print_exception(status)
-        elif not isinstance(status, int | None):
-            print(status, file=sys.stderr)
-        sys.stdout.flush()
-        sys.stderr.flush()
-    os._exit(status & 0xFF if isinstance(status, int) else int(status is not None))
-
-
-class _Unusable(GiveUp):
-    """A result that another attempt would not make any better."""
+class _InvalidResult(GiveUp):
+    """The task returned what cannot be stored, and another attempt would do no better."""
 
 
 class Attempt:
     """Call `run` or `arun` in a context of its own. Neither raises, whatever the task does."""
 
-    __slots__ = ("claim", "job", "offset", "predicted", "start", "stop", "task")
+    __slots__ = ("_start", "claim", "is_tiny", "job", "predicted", "stop_reason", "task")
 
     def __init__(
         self,
@@ -83,24 +56,25 @@ class Attempt:
         offset: float,
         runner: Runner | None = None,
     ) -> None:
+        """`offset` turns a time on the monotonic clock into one on the store's."""
         self.task = task
         self.claim = claim
         self.predicted = predicted
-        self.offset = offset  # from the monotonic clock to the store's
-        left = max(0, task.config.retries - claim.failures)
+        # A tiny job's CPU time is not measured, as reading that clock would add much to its cost.
+        self.is_tiny = predicted is not None and predicted < TINY
         self.job = CurrentJob(
             claim.id,
             claim.attempt,
             task.producer.backend,
             claim.enqueued_at,
-            left,
+            max(0, task.config.retries - claim.failures),
             kind,
             metadata.decode(claim.meta),
             Host(task.producer, claim, task.config.retries, offset, runner, task.config.killable),
             task.read_arguments,
         )
-        self.stop: StopReason | None = None
-        self.start = 0.0
+        self.stop_reason: StopReason | None = None
+        self._start = 0.0
 
     def run(self, loop: asyncio.AbstractEventLoop | None = None) -> Outcome:
         """`loop` is the one on which async tasks run, if that is on another thread."""
@@ -110,7 +84,7 @@ class Attempt:
             if self.claim.flow:
                 host.open(job).load()
             if hooks := job.backend.hooks.middleware:
-                with middleware.enter(hooks, job, self.judge, loop):
+                with middleware.enter(hooks, job, self._announce, loop):
                     value = job.result = _awaited(self.task.function(*args, **kwargs), host, loop)
             else:
                 value = _awaited(self.task.function(*args, **kwargs), host, loop)
@@ -127,7 +101,7 @@ class Attempt:
             if self.claim.flow:
                 await in_thread(host.open(job).load)
             if hooks := job.backend.hooks.middleware:
-                async with await middleware.aenter(hooks, job, self.judge):
+                async with await middleware.aenter(hooks, job, self._announce):
                     host.coroutine = self.task.function(*args, **kwargs)
                     value = job.result = await host.coroutine
             else:
@@ -139,44 +113,60 @@ class Attempt:
             return await host.flow.aconclude(outcome, error) if host.flow else outcome
         return await host.flow.aconclude(outcome, None) if host.flow else outcome
 
-    def judge(self, error: BaseException | None) -> Verdict:
-        """Say what would become of the job, if the attempt ended with this error or with none."""
-        error = self.job.host.verdict(error)
-        if error is None:
-            return "succeeded"
-        if self.stop:
-            return self.stop
-        if isinstance(unwrapped(error), NotUnderstood):
-            return "deferred"
-        ending, retry_in = decide(error, self.task.config, self.claim.failures)
-        if ending == "cancelled":
-            return ending
-        return "deferred" if ending != "failed" else "failed" if retry_in is None else "retry"
+    def stop(self, reason: StopReason) -> None:
+        """Tell the task to stop, and let it begin no more steps. Any thread may call this."""
+        self.stop_reason, self.job.cancelled = reason, True
+        if self.job.host.is_flow:
+            self.job.host.stop(self.job)
+
+    def cancel_flow(self) -> None:
+        """Raise a cancel in a flow, which may then clean up. Any thread may call this."""
+        self.job.cancelled = True
+        self.job.host.cancel(self.job)
+
+    def want_slot(self, wanted: bool) -> None:
+        """Say whether a flow should lend its slot before its next step."""
+        self.job.host.slot_wanted = wanted
+
+    def leave_by(self, deadline: float) -> None:
+        """Tell a flow when its stopping worker's grace ends."""
+        self.job.host.leave_by = deadline
+
+    def forget_task(self) -> None:
+        """Break the cycle through an ended asyncio task's context, which would await the GC."""
+        self.job.host.main = self.job.host.coroutine = None
 
     def failed(self, error: BaseException) -> Outcome:
         if self.job.host.forked:
             _exit_fork(error)
-        config, claim = self.task.config, self.claim
-        self.start = self.start or monotonic()
-        if error.__traceback__ and not isinstance(error, _Unusable):
-            error.with_traceback(error.__traceback__.tb_next)  # begin at the task's own frame
-        if self.stop:
-            return stopped(claim, config, self.stop, *self._times(), Failure.of(error).traceback)
-        if self.job.host.halted:  # its flow knows how the run has ended
-            return self._outcome("interrupted", None, None, 0.0)
-        if isinstance(error, NotUnderstood):
-            refusal = Failure("NotUnderstood", Failure.of(error).message).to_json()
-            return self._outcome("unstarted", None, refusal, 0.0)
-        ending, retry_in = decide(error, config, claim.failures)
-        if ending == "deferred":
-            return self._outcome(ending, None, None, retry_in)
-        error = unwrapped(error)
-        failure = Failure(*error.args) if isinstance(error, _Unusable) else failure_of(error)
-        return self._outcome(ending, None, failure.to_json(), retry_in)
+        config, key = self.task.config, self.claim.key
+        self._start = self._start or monotonic()
+        times = self._times()
+        if error.__traceback__:
+            error.with_traceback(error.__traceback__.tb_next)  # Begin at the task's own frame.
+        if self.stop_reason:
+            return stopped(key, config, self.stop_reason, *times, Failure.of(error).traceback)
+        if self.job.host.halted:  # The flow stopped the run, and `conclude` fills in the reason.
+            return Outcome(*key, "interrupted", *times, retry_in=0.0, predicted=self.predicted)
+        ending, retry_in, policy = classify(error, config)
+        text = None if ending == "deferred" else _describe(unwrapped(error)).to_json()
+        return Outcome(*key, ending, *times, None, text, retry_in, policy, self.predicted)
+
+    def _announce(self, error: BaseException | None) -> None:
+        """Set `job.outcome` for middleware, as if the attempt ended with this error or none."""
+        verdict: Verdict = "succeeded"
+        if (error := self.job.host.verdict(error)) is not None:
+            ending, retry_in = decide(error, self.task.config, self.claim.failures)
+            if ending == "failed":
+                verdict = "failed" if retry_in is None else "retry"
+            else:
+                verdict = "cancelled" if ending == "cancelled" else "deferred"
+            verdict = self.stop_reason or verdict
+        self.job.outcome = verdict
 
     def _begin(self, main: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         host = self.job.host
-        self.start = host.began = monotonic()
+        self._start = host.began = monotonic()
         host.main = main
         running.set(self.job)
         try:
@@ -187,30 +177,54 @@ class Attempt:
     def _succeeded(self, value: object) -> Outcome:
         if self.job.host.forked:
             _exit_fork(None)
-        if value is None:
-            return self._outcome("succeeded", None, None, None)
-        try:
-            result, change = self.task.codec.encode_result(value)
-            text = result.decode()
-        except Exception as error:
-            raise _Unusable("InvalidResult", f"its result cannot be encoded: {error}") from None
-        most = self.job.backend.max_payload
-        if len(result) > most and (size := len(unwrap(result)[0])) > most:
-            cause = f"its result takes {size:,} bytes, and the limit is {most:,}"
-            raise _Unusable("InvalidResult", cause)
-        # The work is done, so the job has succeeded. But nobody may be given a wrong value.
-        note = change and Failure("InvalidResult", f"its result{change}").to_json()
-        return self._outcome("succeeded", text, note, None)
-
-    def _outcome(
-        self, ending: Ending, result: str | None, error: str | None, retry_in: float | None
-    ) -> Outcome:
-        claim = self.claim
-        start, end = self._times()
+        text, note = (None, None) if value is None else self._encode(value)
+        claim, (start, end) = self.claim, self._times()
         return Outcome(
-            claim.seq, claim.token, ending, start, end, result, error, retry_in, self.predicted
+            claim.seq, claim.token, "succeeded", start, end, text, note, None, None, self.predicted
         )
 
+    def _encode(self, value: object) -> tuple[str, str | None]:
+        """Return the result as JSON, and an error to store with it if decoding would change it.
+
+        Such a job has done its work, so it succeeds. But `result()` must not return a wrong value.
+        """
+        codec, most = self.task.codec.result, self.job.backend.max_payload
+        try:
+            return codec.encode(value, "its result", most, strict=False).decode(), None
+        except Altered as error:
+            return error.text.decode(), Failure("InvalidResult", str(error)).to_json()
+        except Exception as error:
+            raise _InvalidResult(str(error)) from None
+
     def _times(self) -> tuple[float, float]:
-        start = max(self.start + self.offset, self.claim.ready_at)
-        return start, start + (monotonic() - self.start)
+        start = max(self._start + self.job.host.offset, self.claim.ready_at)
+        return start, start + (monotonic() - self._start)
+
+
+def _describe(error: BaseException) -> Failure:
+    """Sooner's own exceptions are stored with a plain name and no traceback."""
+    if isinstance(error, NotUnderstood | _InvalidResult):
+        name = "NotUnderstood" if isinstance(error, NotUnderstood) else "InvalidResult"
+        return Failure(name, Failure.of(error).message)
+    return failure_of(error)
+
+
+def _awaited(work: object, host: Host, loop: asyncio.AbstractEventLoop | None) -> object:
+    """A sync task returns a coroutine if it is an `async def` behind a sync decorator."""
+    if type(work) is not CoroutineType:
+        return work
+    host.coroutine = work
+    return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
+
+
+def _exit_fork(error: BaseException | None) -> NoReturn:
+    """Exit a process that the task forked, as a script would. Only the original reports the job."""
+    status = error.code if isinstance(error, SystemExit) else error
+    with suppress(Exception):
+        if isinstance(status, BaseException):
+            tracebacks.print_exception(status)
+        elif not isinstance(status, int | None):
+            print(status, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(status & 0xFF if isinstance(status, int) else int(status is not None))

@@ -1,14 +1,13 @@
 """What a supervisor and a child say to each other, over a socket."""
 
 import socket
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import Struct
 
-from sooner.core.attempts import Claim, Key, Outcome
+from sooner.core.attempts import Claim, Key, Outcome, StopReason
 from sooner.core.kinds import Kind
-from sooner.worker.child.attempt import StopReason
 
 
 class _Message(Struct, array_like=True, tag=True):
@@ -16,12 +15,13 @@ class _Message(Struct, array_like=True, tag=True):
 
 
 class ChildSetup(_Message):
-    app: str  # MODULE:APP
-    url: str | None  # here and not in the command line, where others could read its password
+    app: str  # It has the form MODULE:APP.
+    url: str | None  # It is not on the command line, where other users could read its password.
     path: list[str]
     tasks: list[str]
     log_format: str
-    isolated: bool = False  # report each job before starting the next, so a crash has one cause
+    isolated: bool = False  # Report each job before starting the next, so a crash has one cause.
+    slots: int = 1
 
 
 class TaskJobs(Struct, array_like=True):
@@ -32,15 +32,15 @@ class TaskJobs(Struct, array_like=True):
 
 class Work(_Message):
     slots: int
-    offset: float  # from the monotonic clock to the store's
+    offset: float  # Add this to the monotonic clock to get the store's.
     jobs: list[TaskJobs]
-    releases: int  # how many `Released` messages the supervisor had read
+    releases: int  # How many `Released` messages the supervisor had read.
 
 
 class Stop(_Message):
     key: Key
     reason: StopReason
-    may_clean_up: bool  # if it is a flow, cancel it in order and answer with `CleaningUp`
+    may_clean_up: bool  # If the job is a flow, let it run its clean-up steps.
 
 
 class GiveWay(_Message):
@@ -56,7 +56,7 @@ class Resume(_Message):
 
 
 class Leave(_Message):
-    by: float  # when the stopping worker's grace ends, on the monotonic clock
+    by: float  # When the stopping worker's grace ends, on the monotonic clock.
 
 
 class Quit(_Message):
@@ -64,39 +64,21 @@ class Quit(_Message):
 
 
 class Ping(_Message):
-    """Is the event loop running? It answers with the same message."""
+    """The child sends this back from its event loop, to show that the loop is running."""
 
 
 class Ready(_Message):
     pass
 
 
-class Started(_Message):
-    """An async job with a timeout has had its first turn on the loop."""
-
+class JobEvent(_Message):
     key: Key
-
-
-class Stepping(_Message):
-    """This job has begun a step, so it can give way."""
-
-    key: Key
-
-
-class Advanced(_Message):
-    """This job has stored a new step, so its earlier failures no longer count."""
-
-    key: Key
-
-
-class Paused(_Message):
-    key: Key
-
-
-class CleaningUp(_Message):
-    """This flow has been cancelled, and its time for clean-up steps starts now."""
-
-    key: Key
+    event: Literal[
+        "started",  # The job's timeout starts now. A job without one does not send this.
+        "stepping",  # The job has begun a step, so it can be asked to give way.
+        "paused",  # The job has lent its slot, and waits for `Resume`.
+        "cleaning_up",  # The job is a cancelled flow, and its time for clean-up steps starts now.
+    ]
 
 
 class Ended(_Message):
@@ -104,16 +86,16 @@ class Ended(_Message):
 
 
 class Released(_Message):
-    """This job will not be started, nor any sent after it, until the supervisor has read this.
+    """The child hands back this job, and every job that was sent after it.
 
-    A job that was already on its way would otherwise pass older ones as they go back in line.
+    That includes jobs that are still on their way, which would otherwise pass the older ones.
     """
 
     first: Key
 
 
 ToChild = ChildSetup | Work | Stop | GiveWay | Resume | Leave | Ping | Quit
-FromChild = Ready | Started | Stepping | Advanced | Paused | CleaningUp | Ended | Released | Ping
+FromChild = Ready | JobEvent | Ended | Released | Ping
 
 M = TypeVar("M")
 _encoder = msgspec.msgpack.Encoder()
@@ -141,7 +123,7 @@ class Channel(Generic[M]):
                 del self.unsent[: self.socket.send(self.unsent)]
         except BlockingIOError:
             pass
-        except ConnectionError:  # the next read finds the end
+        except ConnectionError:  # The next read will find that the socket has closed.
             self.unsent.clear()
 
     def receive(self) -> list[M]:

@@ -1,6 +1,6 @@
 """Measuring each attempt's CPU time, and how much of it kept its neighbours from running.
 
-CPU time alone does not show a hog, since much C code lets go of the GIL. So a thread sleeps, and
+CPU time alone does not show that, since much C code lets go of the GIL. So a thread sleeps, and
 sees whether it has to wait for the GIL each time that it wakes.
 """
 
@@ -19,22 +19,24 @@ from sooner.core.attempts import Outcome
 from sooner.support.text import duration
 
 SAMPLE_SECONDS = 0.03
-LATE_SAMPLES = 4  # in a row: on a busy machine, any holder of the GIL may lose its core for a while
-LONG_WAIT_SECONDS = 0.4  # one such wait is enough: a C call that keeps the GIL
-BLOCKING_SECONDS = 0.1  # between two awaits; asyncio's own bound for a slow callback
-LEAST_SECONDS = 0.005  # an attempt that hogs for less than the GIL's switch interval harms nobody
+# The GIL counts as contended after this many late wakes in a row. Fewer prove nothing, because on
+# a busy machine any holder of the GIL may lose its core for a while.
+LATE_SAMPLES = 4
+LONG_WAIT_SECONDS = 0.4  # One wait as long as this is enough, as when a C call keeps the GIL.
+BLOCKING_SECONDS = 0.1  # A job blocks the loop if it goes this long between two awaits.
+LEAST_SECONDS = 0.005  # To block others for less than the GIL's switch interval does no harm.
 WARN_SECONDS = 0.5
 
 
 class _GilWatch:
-    """Its thread runs only while some attempt is being measured."""
+    """Times how long the GIL is contended, while any attempt is being measured."""
 
     def __init__(self) -> None:
         self._users: set[object] = set()
         self._wanted = threading.Event()
         self._wanted_at = 0.0
         self._contended = False
-        self._seconds = 0.0  # for which the GIL has been contended
+        self._seconds = 0.0  # How long the GIL has been contended in all.
         threading.Thread(target=self._run, name="sooner-gil", daemon=True).start()
 
     def begin(self, user: object) -> float:
@@ -57,14 +59,14 @@ class _GilWatch:
                 due = monotonic() + SAMPLE_SECONDS
                 time.sleep(SAMPLE_SECONDS)
             else:
-                late, self._contended, self._wanted_at = 0, False, monotonic()
+                late, self._contended, idle_at = 0, False, monotonic()
                 self._wanted.clear()
                 if not self._users:
                     self._wanted.wait()
-                due = self._wanted_at
+                due = max(idle_at, self._wanted_at)
             overrun = monotonic() - due
-            # A sleep also overruns for want of a core. But a thread that wants the GIL goes back to
-            # waiting, once for each switch interval.
+            # A sleep also overruns when no core is free. What tells the two apart is that a thread
+            # which wants the GIL blocks again and again, once for each switch interval.
             waited = before is None or (_waits() or 0) - before >= 2 + overrun // SAMPLE_SECONDS
             if waited and overrun >= sys.getswitchinterval():
                 late += LATE_SAMPLES if overrun >= LONG_WAIT_SECONDS else 1
@@ -75,19 +77,20 @@ class _GilWatch:
 
 
 def _waits() -> int | None:
-    """How often this thread has blocked. Only Linux counts that."""
+    """Return how often this thread has blocked. Only Linux counts that."""
     if sys.platform != "linux":
         return None
     return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
 
 
 class CpuMeter:
-    """Sets `cpu` on outcomes, and `hogged` too in a process that jobs share."""
+    """Sets `cpu` on outcomes, and also `blocking` if several jobs share the process."""
 
-    def __init__(self) -> None:
-        self.shared = False
+    def __init__(self, *, shared: bool) -> None:
+        self._shared = shared
         self._watch = _GilWatch()
-        self._hogged: defaultdict[str, float] = defaultdict(float)  # by task
+        self._lock = threading.Lock()
+        self._totals: defaultdict[str, float] = defaultdict(float)  # Each task's `blocking`.
 
     def run(self, task: str, work: Callable[[], Outcome]) -> Outcome:
         began, before = self._watch.begin(work), thread_time()
@@ -99,25 +102,26 @@ class CpuMeter:
     async def arun(self, task: str, work: Callable[[], Coroutine[Any, Any, Outcome]]) -> Outcome:
         began = self._watch.begin(work)
         outcome, cpu, blocked = await _timed(work())
-        outcome.cpu, hogged = cpu, max(blocked, self._watch.end(work, began, cpu))
-        self._note(task, outcome, hogged, "blocked the event loop")
+        outcome.cpu, blocking = cpu, max(blocked, self._watch.end(work, began, cpu))
+        self._note(task, outcome, blocking, "blocked the event loop")
         return outcome
 
-    def _note(self, task: str, outcome: Outcome, hogged: float, how: str) -> None:
-        if hogged < LEAST_SECONDS or not self.shared:
+    def _note(self, task: str, outcome: Outcome, blocking: float, how: str) -> None:
+        if blocking < LEAST_SECONDS or not self._shared:
             return
-        outcome.hogged, before = hogged, self._hogged[task]
-        self._hogged[task] += hogged
-        if before < WARN_SECONDS <= before + hogged:
+        with self._lock:
+            outcome.blocking, before = blocking, self._totals[task]
+            self._totals[task] += blocking
+        if before < WARN_SECONDS <= before + blocking:
             logging.getLogger("sooner").warning(
                 "%s has %s for %s, which slows the other jobs in its process: give it process=True",
-                *(task, how, duration(before + hogged)),
+                *(task, how, duration(before + blocking)),
             )
 
 
 @coroutine
 def _timed(work: Coroutine[Any, Any, Outcome]) -> Generator[Any, Any, tuple[Outcome, float, float]]:
-    """Await `work`. Add up its CPU time, and its long turns on the loop."""
+    """Await `work`, and return its outcome, its CPU time, and the sum of its long turns."""
     cpu = blocked = 0.0
     step: Callable[[Any], Any] = work.send
     value: object = None
@@ -128,7 +132,7 @@ def _timed(work: Coroutine[Any, Any, Outcome]) -> Generator[Any, Any, tuple[Outc
         except StopIteration as end:
             outcome = end.value
         cpu += (own := thread_time() - own)
-        # A turn is also long if another thread hogs the GIL, which is not this job's doing.
+        # A turn is also long if another thread keeps the GIL, which is not this job's doing.
         if (turn := monotonic() - start) >= BLOCKING_SECONDS:
             others = process_time() - everyones - own
             blocked += turn if others < turn / 20 else own
@@ -137,6 +141,7 @@ def _timed(work: Coroutine[Any, Any, Outcome]) -> Generator[Any, Any, tuple[Outc
         try:
             step, value = work.send, (yield awaited)
         except BaseException as error:
-            # Leave this frame out: a flow clears the frames of its error, which would end this one.
+            # A flow clears the frames in its error's traceback, which would close this generator.
+            # So this frame is left out of it.
             inner = error.__traceback__.tb_next if error.__traceback__ else None
             step, value = work.throw, error.with_traceback(inner)

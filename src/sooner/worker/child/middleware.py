@@ -1,4 +1,4 @@
-"""Running an app's middleware around one attempt, whichever of the two are sync or async."""
+"""Running an app's middleware around one attempt. Either of the two may be sync or async."""
 
 import asyncio
 import logging
@@ -11,33 +11,35 @@ from contextvars import Context, copy_context
 from types import TracebackType
 from typing import Any
 
-from sooner.client.context import CurrentJob, Verdict
+from sooner.client.context import CurrentJob
 from sooner.client.control_flow import ControlFlow, unwrapped
 from sooner.client.hooks import Middleware, name_of
 
 log = logging.getLogger("sooner")
 
-Judge = Callable[[BaseException | None], Verdict]
+Announce = Callable[[BaseException | None], None]  # It sets `job.outcome` for this error.
 
 
 def enter(
     middleware: Sequence[Middleware],
     job: CurrentJob,
-    judge: Judge,
+    announce: Announce,
     loop: asyncio.AbstractEventLoop | None,
 ) -> ExitStack:
-    """Run each up to its `yield`, for a sync task. Leaving the stack runs the rest."""
+    """Run each middleware up to its `yield`, for a sync task. Leaving the stack runs the rest."""
     with ExitStack() as stack:
         for each in middleware:
             manager = _OnLoop(each.manager(job), loop) if each.is_async else each.manager(job)
-            stack.enter_context(_Layer(each, manager, job, judge))
+            stack.enter_context(_Layer(each, manager, announce))
         return stack.pop_all()
 
 
-async def aenter(middleware: Sequence[Middleware], job: CurrentJob, judge: Judge) -> AsyncExitStack:
+async def aenter(
+    middleware: Sequence[Middleware], job: CurrentJob, announce: Announce
+) -> AsyncExitStack:
     async with AsyncExitStack() as stack:
         for each in middleware:
-            layer = _Layer(each, each.manager(job), job, judge)
+            layer = _Layer(each, each.manager(job), announce)
             await stack.enter_async_context(layer) if each.is_async else stack.enter_context(layer)
         return stack.pop_all()
 
@@ -45,11 +47,10 @@ async def aenter(middleware: Sequence[Middleware], job: CurrentJob, judge: Judge
 class _Layer:
     """One middleware, which can neither swallow an exception nor turn control flow into one."""
 
-    def __init__(self, middleware: Middleware, manager: Any, job: CurrentJob, judge: Judge) -> None:
+    def __init__(self, middleware: Middleware, manager: Any, announce: Announce) -> None:
         self._middleware = middleware
         self._manager = manager
-        self._job = job
-        self._judge = judge
+        self._announce = announce
         self._pid = os.getpid()
 
     def __enter__(self) -> None:
@@ -59,48 +60,49 @@ class _Layer:
         await self._manager.__aenter__()
 
     def __exit__(self, _: object, error: BaseException | None, tb: TracebackType | None) -> None:
-        if os.getpid() != self._pid:  # a task's fork, which must not commit or report for it
+        if os.getpid() != self._pid:  # A process that the task forked must not run the rest.
             return
         try:
-            self._manager.__exit__(*self._announce(error))
+            self._manager.__exit__(*self._exc_info(error))
         except BaseException as raised:
             if self._overrides(raised, error):
                 raise
         if error is not None:
-            error.__traceback__ = tb  # without the frames that it has been thrown through
+            error.__traceback__ = tb  # This drops the middleware's frames from the traceback.
 
     async def __aexit__(
         self, _: object, error: BaseException | None, tb: TracebackType | None
     ) -> None:
         try:
-            await self._manager.__aexit__(*self._announce(error))
+            await self._manager.__aexit__(*self._exc_info(error))
         except BaseException as raised:
             if self._overrides(raised, error):
                 raise
         if error is not None:
             error.__traceback__ = tb
 
-    def _announce(self, error: BaseException | None) -> tuple[Any, Any, Any]:
-        self._job.outcome = self._judge(error)
+    def _exc_info(self, error: BaseException | None) -> tuple[Any, Any, Any]:
+        self._announce(error)
         if error is None:
             return None, None, None
         error = unwrapped(error)
         return type(error), error, error.__traceback__
 
     def _overrides(self, raised: BaseException, error: BaseException | None) -> bool:
+        """Say whether what the middleware raised takes the place of what the task did."""
         if error is None or not isinstance(error := unwrapped(error), ControlFlow):
             return True
         if isinstance(raised, ControlFlow) and isinstance(error, Exception):
-            return True  # a change of plan, such as GiveUp for Defer
+            return True  # One control flow may replace another, as GiveUp may replace Defer.
         names = name_of(self._middleware.hook), type(error).__name__
         log.warning("%s raised while handling %s, which stands", *names, exc_info=raised)
         return False
 
 
 class _OnLoop:
-    """Holds an async context manager open in one asyncio task, for a thread that runs the job.
+    """Keeps async middleware open in one asyncio task, while a thread runs the job.
 
-    The context variables that it sets are set for that thread too.
+    The context variables that the middleware sets are copied to that thread.
     """
 
     def __init__(
@@ -114,9 +116,9 @@ class _OnLoop:
 
     def __enter__(self) -> None:
         if self._loop:
-            asyncio.run_coroutine_threadsafe(self._hold(), self._loop)
+            asyncio.run_coroutine_threadsafe(self._keep_open(), self._loop)
         else:
-            run = (asyncio.run, self._hold())
+            run = (asyncio.run, self._keep_open())
             threading.Thread(target=copy_context().run, args=run, daemon=True).start()
         self._tokens = [name.set(value) for name, value in self._entered.result().items()]
 
@@ -126,11 +128,11 @@ class _OnLoop:
         self._ended.set_result(exc_info)
         self._left.result()
 
-    async def _hold(self) -> None:
+    async def _keep_open(self) -> None:
         try:
             await self._manager.__aenter__()
             self._entered.set_result(copy_context())
             await self._manager.__aexit__(*await asyncio.wrap_future(self._ended))
             self._left.set_result(None)
-        except BaseException as error:  # even SystemExit, which would stop the loop
+        except BaseException as error:  # If SystemExit escaped, it would stop the loop.
             (self._left if self._entered.done() else self._entered).set_exception(error)

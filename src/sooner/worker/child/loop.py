@@ -1,0 +1,171 @@
+"""A child's main thread, where its event loop runs the async jobs."""
+
+import asyncio
+import logging
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import closing
+from contextvars import Context, copy_context
+from functools import partial
+from time import monotonic
+
+from sooner.client.job import running
+from sooner.core.attempts import Outcome
+from sooner.worker.child.attempt import Attempt
+from sooner.worker.child.channel import FromChild, JobEvent
+from sooner.worker.child.cpu import CpuMeter
+from sooner.worker.logs import exit_on_error
+
+BLOCKED_SECONDS = 0.05  # A loop that takes this long to cancel a job is inside a blocking call.
+STALL_SECONDS = 1.0  # The log warns of a loop that has not answered for this long.
+INTERRUPT = signal.SIGURG  # Nothing else has a use for this signal, and by default it is ignored.
+
+_NO_JOB = Context()
+
+
+class JobLoop:
+    """Make this on the main thread, inside the loop. Then leave the loop, and call `serve`.
+
+    Other threads hand it work through queues. Only the thread that reads the channel calls `watch`.
+    """
+
+    def __init__(
+        self,
+        meter: CpuMeter,
+        send: Callable[[FromChild], None],
+        on_end: Callable[[Attempt, Outcome], object],
+    ) -> None:
+        self._meter = meter
+        self._send = send
+        self._on_end = on_end
+        self._loop = asyncio.get_running_loop()
+        self._context = copy_context()
+        self._thread = threading.get_ident()
+        self._for_main: asyncio.Queue[Attempt | None] = asyncio.Queue()
+        self._to_launch: deque[Attempt] = deque()
+        self._tasks: dict[Attempt, asyncio.Task[Outcome]] = {}
+        self._cancels_lock = threading.RLock()  # It is reentrant, as a signal handler takes it too.
+        self._cancels: dict[Attempt, float] = {}  # When each undelivered cancel was asked for.
+        self._answered = threading.Event()
+        self._answered.set()
+        self._asked_at = 0.0
+        self._warned: set[str] = set()
+        signal.signal(INTERRUPT, self._interrupt)
+
+    def serve(self) -> None:
+        """Run the loop until `close`. A sync job that can be killed gets this thread to itself."""
+        loop = self._loop
+        while attempt := loop.run_until_complete(self._for_main.get()):
+            # Async middleware, and what start-up hooks left running, still need the loop.
+            thread = threading.Thread(target=loop.run_forever, name="sooner-loop", daemon=True)
+            thread.start()
+            with closing(asyncio.new_event_loop()) as own:  # A script's main thread has one too.
+                asyncio.set_event_loop(own)
+                if attempt.task.config.timeout:
+                    self._send(JobEvent(attempt.claim.key, "started"))
+                outcome = self.run_sync(attempt)
+            loop.call_soon_threadsafe(loop.stop)
+            thread.join()
+            asyncio.set_event_loop(loop)
+            self._on_end(attempt, outcome)
+            self.wake()
+
+    def run_sync(self, attempt: Attempt) -> Outcome:
+        """Run a sync job on the calling thread, with this loop for whatever it has to await."""
+        context = self._context.copy()
+        if attempt.is_tiny:
+            return context.run(attempt.run, self._loop)
+        return self._meter.run(attempt.task.name, partial(context.run, attempt.run, self._loop))
+
+    def put(self, attempt: Attempt) -> None:
+        """Take a job. An async one starts after `wake`, so that one wake serves a whole batch."""
+        if attempt.task.is_async:
+            self._to_launch.append(attempt)
+        else:
+            self._loop.call_soon_threadsafe(self._for_main.put_nowait, attempt)
+
+    def wake(self) -> None:
+        if self._to_launch:
+            self._loop.call_soon_threadsafe(self._launch, context=self._context)
+
+    def echo(self, message: FromChild) -> None:
+        """Send the message from the loop, which shows that it is not blocked."""
+        self._loop.call_soon_threadsafe(self._send, message)
+
+    def close(self) -> None:
+        self._loop.call_soon_threadsafe(self._for_main.put_nowait, None)
+
+    def cancel(self, attempt: Attempt) -> None:
+        with self._cancels_lock:
+            self._cancels[attempt] = monotonic()
+        self._loop.call_soon_threadsafe(self._deliver_cancel, attempt)
+
+    def watch(self, now: float) -> float:
+        """Act on a loop that is blocked, and return how soon to call again."""
+        if self._answered.is_set():
+            self._answered.clear()
+            self._asked_at = now
+            self._loop.call_soon_threadsafe(self._answered.set)
+        elif now - self._asked_at >= STALL_SECONDS:
+            self._warn_of_stall()
+        with self._cancels_lock:
+            if min(self._cancels.values(), default=now) <= now - BLOCKED_SECONDS:
+                signal.pthread_kill(self._thread, INTERRUPT)
+            return BLOCKED_SECONDS if self._cancels else STALL_SECONDS / 2
+
+    def _launch(self) -> None:
+        while self._to_launch:
+            attempt = self._to_launch.popleft()
+            if attempt.task.config.timeout:  # The loop sends this just before the job's first turn.
+                self._loop.call_soon(self._send, JobEvent(attempt.claim.key, "started"))
+            name = attempt.task.name
+            work = attempt.arun() if attempt.is_tiny else self._meter.arun(name, attempt.arun)
+            task = self._tasks[attempt] = self._loop.create_task(work, context=self._context.copy())
+            task.add_done_callback(partial(self._finish, attempt), context=_NO_JOB)
+            if attempt.stop_reason:
+                task.cancel()
+
+    def _finish(self, attempt: Attempt, task: asyncio.Task[Outcome]) -> None:
+        try:
+            outcome = task.result()
+        except asyncio.CancelledError as error:  # The task was cancelled before its first turn.
+            outcome = attempt.failed(error)
+        except BaseException:
+            with exit_on_error():
+                raise
+        del self._tasks[attempt]
+        attempt.forget_task()
+        self._on_end(attempt, outcome)
+        self._launch()
+
+    def _deliver_cancel(self, attempt: Attempt) -> None:
+        with self._cancels_lock:
+            pending = self._cancels.pop(attempt, None)
+        if pending and (task := self._tasks.get(attempt)):
+            task.cancel()
+
+    def _interrupt(self, *_: object) -> None:
+        """If the job that is blocking the loop is to be cancelled, raise that inside its call."""
+        job = running.get(None)
+        with self._cancels_lock:
+            for attempt in list(self._cancels):
+                if attempt.job is job and (task := asyncio.current_task(self._loop)):
+                    if task is self._tasks.get(attempt):
+                        del self._cancels[attempt]
+                    raise asyncio.CancelledError
+
+    def _warn_of_stall(self) -> None:
+        frame, current = sys._current_frames().get(self._thread), asyncio.current_task(self._loop)
+        names = (each.task.name for each, task in self._tasks.copy().items() if task is current)
+        if (name := next(names, "something that a job started")) not in self._warned:
+            self._warned.add(name)
+            logging.getLogger("sooner").warning(
+                "%s is blocking the event loop at %s, and other async jobs wait for it:"
+                " await asyncio.to_thread there, or make the task a plain def; if it is"
+                " computing, give it process=True",
+                name,
+                frame and f"{frame.f_code.co_filename}, line {frame.f_lineno}",
+            )
