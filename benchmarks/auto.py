@@ -1,14 +1,14 @@
 """What `size="auto"` adds to an enqueue."""
 
-import argparse
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from pathlib import Path
+from contextlib import closing
 
 import sooner
+from benchmarks.harness.bench import Bench, Figures
+from benchmarks.harness.trial import Trial
 from sooner.scheduling.auto.recipe import Recipe, Term
 
 RECIPE = Recipe(
@@ -36,37 +36,36 @@ def usual_times(rounds: int, *calls: Callable[[int], object]) -> list[float]:
             start = time.perf_counter()
             calls[at](number)
             times[at].append(time.perf_counter() - start)
-    return [statistics.fmean(sorted(each)[: rounds * 4 // 10]) for each in times]
+    return [statistics.fmean(sorted(each)[: max(1, rounds * 4 // 10)]) for each in times]
 
 
-def main(url: str) -> None:
-    app = sooner.App(url, max_payload=2 << 20)
-    plain = app.task(name="plain")(render)
-    auto = app.task(name="auto", size="auto")(render)
-    app.store.recipes.lease(["auto"], 1, 0.0)
-    app.store.recipes.save("auto", 1, RECIPE)
+def enqueue(bench: Bench) -> Figures:
+    """What `size="auto"` adds to an enqueue."""
+    with (
+        Trial(bench.servers, bench.engine, 1) as trial,
+        closing(sooner.App(trial.url, max_payload=2 << 20)) as app,
+    ):
+        plain = app.task(name="plain")(render)
+        auto = app.task(name="auto", size="auto")(render)
+        app.store.recipes.lease(["auto"], 1, 0.0)
+        app.store.recipes.save("auto", 1, RECIPE)
 
-    def report(name: str, rounds: int, jobs: int, prompt: str) -> None:
-        def calls(number: int) -> list[tuple[object, ...]]:
-            numbers = range(number, number + jobs)
-            return [(f"model{n % 7}", {"steps": 10 << n % 3}, prompt) for n in numbers]
+        def compare(name: str, rounds: int, jobs: int, prompt: str) -> Figures:
+            def calls(number: int) -> list[tuple[object, ...]]:
+                numbers = range(number, number + jobs)
+                return [(f"model{n % 7}", {"steps": 10 << n % 3}, prompt) for n in numbers]
 
-        without, hinted = usual_times(
-            rounds, lambda n: plain.enqueue_many(calls(n)), lambda n: auto.enqueue_many(calls(n))
-        )
-        added = (hinted - without) / jobs
-        print(
-            f"{name}: {without / jobs * 1e6:,.0f} µs a job, and auto adds {added * 1e6:+,.1f} µs "
-            f"({hinted / without - 1:+.0%})"
-        )
+            without, hinted = usual_times(
+                bench.sized(rounds),
+                lambda n: plain.enqueue_many(calls(n)),
+                lambda n: auto.enqueue_many(calls(n)),
+            )
+            yield f"{name}, µs a job", 1e6 * without / jobs
+            yield f"{name}, µs that auto adds", 1e6 * (hinted - without) / jobs
 
-    report("one small job", 2000, 1, "a cat")
-    report("one job of 1 MiB", 100, 1, "x" * (1 << 20))
-    report("1,000 small jobs at once", 20, 1000, "a cat")
+        yield from compare("one small job", 2000, 1, "a cat")
+        yield from compare("one job of 1 MiB", 100, 1, "x" * (1 << 20))
+        yield from compare("1,000 small jobs at once", 20, 1000, "a cat")
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--url", help="an empty store; default: a new SQLite file")
-    with tempfile.TemporaryDirectory() as folder:
-        main(parser.parse_args().url or str(Path(folder, "auto.db")))
+MEASURES = (enqueue,)

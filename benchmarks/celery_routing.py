@@ -1,12 +1,10 @@
 """The shop workload on plain Celery, on Celery with routing, and on Sooner, with the same slots.
 
-    python -m benchmarks.celery_routing [--seconds 60] [--broker redis] [--seed 0]
-
 Tasks sleep for their run times, and every run starts knowing nothing. Plain Celery has its default
-settings, and routing those that docs/celery.md asks for.
+settings, and routing those that docs/celery.md asks for. Celery's worker and its producer are this
+module, run as a program.
 """
 
-import argparse
 import os
 import secrets
 import subprocess
@@ -20,6 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from celery import Celery
 
+from benchmarks.harness.bench import Bench, Figures, on
 from sooner.integrations.celery import install
 from sooner.scheduling.policies import Settings
 from sooner.traces.replay import Setup, replay
@@ -78,11 +77,11 @@ def play(part: str, broker: str, folder: Path, routing: bool, trace: Trace) -> N
         app.tasks[trace.keys[key]].delay(row, seconds, size)
 
 
-def on_celery(trace: Trace, broker: str, routing: bool, options: argparse.Namespace) -> Score:
+def on_celery(seconds: float, broker: str, routing: bool) -> Score:
+    trace = shop(seconds)
     with TemporaryDirectory(prefix=f"shop-{secrets.token_hex(4)}") as name:
         folder = Path(name)
-        command = [sys.executable, "-m", __spec__.name, f"--seconds={options.seconds}"]
-        command += [f"--seed={options.seed}", "--play", broker, name, "routing" * routing]
+        command = [sys.executable, "-m", __name__, str(seconds), broker, name, "routing" * routing]
         env = {**os.environ, "C_FORCE_ROOT": "1"}
         worker = Worker([*command, "worker"], folder / "log", cwd=ROOT, env=env)
         try:
@@ -99,36 +98,26 @@ def on_celery(trace: Trace, broker: str, routing: bool, options: argparse.Namesp
     return Score.of(trace, starts[order] - began, ends[order] - began)
 
 
-def show(name: str, score: Score, plain: Score | None = None) -> None:
-    line = f"{name:<30}{score.mean:>9.3f} s{score.median:>9.3f} s{score.longest_wait:>12.2f} s"
-    if plain:
-        line += f"{score.mean / plain.mean:>11.2f}{score.longest_wait / plain.longest_wait:>11.2f}"
-    print(line, flush=True)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--seconds", type=float, default=60, help="of each run; the shop has 300")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--broker", choices=BROKERS, action="append")
-    parser.add_argument("--play", nargs=4, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    trace = shop(options.seconds, options.seed)
-    if options.play:
-        broker, folder, routing, part = options.play
-        play(part, broker, Path(folder), bool(routing), trace)
-        return
-
-    print(f"{len(trace):,} jobs in {options.seconds:g} s on {SLOTS} slots; ratios are to plain")
-    print(f"{'':<30}{'mean':>11}{'median':>11}{'longest wait':>14}{'x mean':>11}{'x wait':>11}")
-    for name in options.broker or BROKERS:
-        with BROKERS[name]() as broker:
-            show(f"Celery on {name}", plain := on_celery(trace, broker.url, False, options))
-            routed = on_celery(trace, broker.url, True, options)
-        show(f"Celery on {name}, routing", routed, plain)
+@on("redis", "rabbitmq")
+def shop_workload(bench: Bench) -> Figures:
+    """60 s of the shop on plain Celery, on Celery with routing, and on Sooner with SQLite."""
+    seconds = max(0.5, 60 * bench.size)
+    with BROKERS[bench.engine]() as broker:
+        scores = {
+            "plain Celery": on_celery(seconds, broker.url, False),
+            "with routing": on_celery(seconds, broker.url, True),
+        }
+    trace = shop(seconds)
     schedule = replay(trace, Setup(SLOTS), Settings()).schedule
-    show("Sooner on SQLite", Score.of(trace, schedule.starts, schedule.ends), plain)
+    scores["Sooner"] = Score.of(trace, schedule.starts, schedule.ends)
+    for name, score in scores.items():
+        yield f"{name}, mean latency, s", score.mean
+        yield f"{name}, median latency, s", score.median
+        yield f"{name}, longest wait, s", score.longest_wait
 
+
+MEASURES = (shop_workload,)
 
 if __name__ == "__main__":
-    main()
+    seconds, broker, folder, routing, part = sys.argv[1:]
+    play(part, broker, Path(folder), bool(routing), shop(float(seconds)))

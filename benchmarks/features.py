@@ -1,7 +1,4 @@
-"""Times each of Sooner's features, small and large, on both stores.
-
-    python -m benchmarks.features
-    python -m benchmarks.features handoff graphs --store postgres --size 0.1
+"""Each of Sooner's features, small and large.
 
 Jobs do next to nothing, so the figures are Sooner's own costs. A rate runs from the first job's
 start until the store has recorded every end.
@@ -19,26 +16,16 @@ import numpy as np
 
 from benchmarks.harness import apps
 from benchmarks.harness.apps import full, mark
-from benchmarks.harness.console import figure
-from benchmarks.harness.solo import Bench, Lines, Solo, main, timed
+from benchmarks.harness.bench import Bench, Figures, median_and_p99, timed
+from benchmarks.harness.solo import Solo
 from sooner import Job
 from sooner.client.task import Enqueuer
 from tests.servers import free_port, listening
 
 
-def _spread(seconds: list[float]) -> str:
-    median, tail = 1000 * np.quantile(seconds, [0.5, 0.99])
-    return f"median {figure(median)} ms, p99 {figure(tail)} ms"
-
-
-def _sizes(bench: Bench) -> tuple[int, int]:
-    return bench.sized(1_000), bench.sized(10_000)
-
-
-def commands(bench: Bench) -> Lines:
+def commands(bench: Bench) -> Figures:
     """Each command from start to end, with a history of 100 jobs and of 100,000."""
-    times: dict[str, list[float]] = {}
-    for jobs in (100, bench.sized(100_000)):
+    for jobs in bench.sizes(100, 100_000):
         with Solo(bench, jobs, "bare") as trial:
             trial.fill()
             job = trial.app.tasks["mark"].enqueue(0)
@@ -48,10 +35,8 @@ def commands(bench: Bench) -> Lines:
             for name in ("--help", "status", "jobs", "report", "export", "simulate --slots 4"):
                 arguments[name] = f"-m sooner {name}"
             for name, each in arguments.items():
-                times.setdefault(name, []).append(timed(partial(_run, trial, each)))
-            times.setdefault("serve, until it listens", []).append(timed(partial(_serve, trial)))
-    for name, (small, large) in times.items():
-        yield f"sooner {name}", f"{figure(1000 * small)} ms, {figure(1000 * large)} ms"
+                yield f"{name}, {jobs:,} jobs, s", timed(partial(_run, trial, each))
+            yield f"serve until it listens, {jobs:,} jobs, s", timed(partial(_serve, trial))
 
 
 def _run(trial: Solo, arguments: str) -> None:
@@ -65,7 +50,7 @@ def _serve(trial: Solo) -> None:
     trial.wait(lambda: listening(port))
 
 
-def result(bench: Bench) -> Lines:
+def result(bench: Bench) -> Figures:
     """From enqueue until the caller has the result."""
 
     async def one() -> float:
@@ -81,53 +66,43 @@ def result(bench: Bench) -> Lines:
 
     with Solo(bench, 1) as trial:
         trial.work()
-        yield "result()", _round_trips(trial, bench.sized(300), apps.echo, "x")
-        yield "aresult()", _spread(asyncio.run(in_turn(bench.sized(300))))
-        yield "a sync task with a timeout", _round_trips(trial, bench.sized(300), apps.isolated, 0)
-        for count in _sizes(bench):
+        count = bench.sized(300)
+        yield from median_and_p99("result()", _round_trips(trial, count, apps.echo, "x"))
+        yield from median_and_p99("aresult()", asyncio.run(in_turn(count)))
+        yield from median_and_p99("with a timeout", _round_trips(trial, count, apps.isolated, 0))
+        for count in bench.sizes(1_000, 10_000):
             seconds = timed(lambda count=count: asyncio.run(at_once(count)))
-            yield f"{count:,} aresult() at once", f"{figure(count / seconds)}/s"
+            yield f"{count:,} aresult() at once, jobs/s", count / seconds
 
 
-def _round_trips(trial: Solo, count: int, task: Enqueuer[..., Any], argument: object) -> str:
-    return _spread([timed(lambda: trial.finish(task.enqueue(argument))) for _ in range(count)])
+def _round_trips(
+    trial: Solo, count: int, task: Enqueuer[..., Any], argument: object
+) -> list[float]:
+    return [timed(lambda: trial.finish(task.enqueue(argument))) for _ in range(count)]
 
 
-def payloads(bench: Bench) -> Lines:
+def payloads(bench: Bench) -> Figures:
     """Arguments and results of 100 KB, which do not compress well."""
     text = np.random.default_rng(0).bytes(50_000).hex()
     jobs = bench.sized(1_000)
     with Solo(bench, jobs) as trial:
         seconds = timed(lambda: [apps.carry.enqueue(number, text) for number in range(jobs)])
-        yield "enqueue", f"{figure(jobs / seconds)}/s"
-        yield "drain", f"{figure(trial.run_all())}/s, worker {trial.memory():.0f} MB"
-        yield "there and back", _round_trips(trial, bench.sized(100), apps.echo, text)
+        yield "enqueues/s", jobs / seconds
+        yield "drain, jobs/s", trial.run_all()
+        yield "worker, MB", trial.memory()
+        trips = _round_trips(trial, bench.sized(100), apps.echo, text)
+        yield from median_and_p99("there and back", trips)
 
 
-def retries(bench: Bench) -> Lines:
+def retries(bench: Bench) -> Figures:
     """Every job raises once, and is retried with no backoff."""
-    for jobs in _sizes(bench):
+    for jobs in bench.sizes(1_000, 10_000):
         with Solo(bench, jobs) as trial:
             trial.work()
             began = time.monotonic()
             trial.fill(apps.fail_once)
             trial.drain(lambda trial=trial: trial.count("running"))
-            yield f"{jobs:,} jobs", f"{figure(2 * jobs / (time.monotonic() - began))} attempts/s"
-
-
-def handoff(bench: Bench) -> Lines:
-    """From a parent's last line to its child's first."""
-    pairs = bench.sized(200)
-    with Solo(bench, 2 * pairs) as trial:
-        trial.work()
-        for number in range(0, 2 * pairs, 2):
-            with full.batch():
-                mark.using(after=[apps.nap.enqueue(number, 0.005, None)]).enqueue(number + 1)
-            trial.wait_for_job(number + 1)
-        gaps = list(trial.stamps[1::2] - trial.stamps[::2])
-        if min(gaps) < 0:
-            raise trial.failure("a child started before its parent ended")
-        yield f"{pairs} pairs", _spread(gaps)
+            yield f"{jobs:,} jobs, attempts/s", 2 * jobs / (time.monotonic() - began)
 
 
 def _fan_out(jobs: int) -> None:
@@ -144,17 +119,14 @@ def _chain(jobs: int) -> None:
         last = [mark.using(after=last).enqueue(number)]
 
 
-def graphs(bench: Bench) -> Lines:
+def graphs(bench: Bench) -> Figures:
     """Fan-out, fan-in and chains. In linear time, the cost a job stays level."""
     for name, build in {"fan-out": _fan_out, "fan-in": _fan_in, "chain": _chain}.items():
-        for jobs in _sizes(bench):
+        for jobs in bench.sizes(1_000, 10_000):
             with Solo(bench, jobs) as trial:
                 stored = _in_one_batch(trial, partial(build, jobs))
-                yield (
-                    f"{name} of {jobs:,}",
-                    f"a job: {figure(1e6 * stored / jobs)} us to enqueue,"
-                    f" {figure(1e6 / trial.run_all())} us to run",
-                )
+                yield f"{name} of {jobs:,}, µs to enqueue a job", 1e6 * stored / jobs
+                yield f"{name} of {jobs:,}, µs to run a job", 1e6 / trial.run_all()
 
 
 def _in_one_batch(trial: Solo, build: Callable[[], object]) -> float:
@@ -165,22 +137,19 @@ def _in_one_batch(trial: Solo, build: Callable[[], object]) -> float:
     return time.monotonic() - began
 
 
-def coalescing(bench: Bench) -> Lines:
+def coalescing(bench: Bench) -> Figures:
     """Enqueues of one key during its run cause exactly one more; and what folding costs."""
     yield _during_one_run(bench)
-    for jobs in _sizes(bench):
-        for keys in (1, jobs // 10 + 1, jobs):
+    for jobs in bench.sizes(1_000, 10_000):
+        for keys in sorted({1, jobs // 10 + 1, jobs}):
             with Solo(bench, keys) as trial:
                 stored = _in_one_batch(trial, partial(_on_keys, jobs, keys))
                 # Duplicates end just after their primary, a batch at a time.
                 ended = keys / trial.run_all(unfinished=("running", "blocked"))
                 if (succeeded := trial.count("succeeded")) != jobs:
                     raise trial.failure(f"{succeeded:,} of {jobs:,} jobs succeeded")
-                yield (
-                    f"{jobs:,} jobs on {keys:,} key(s)",
-                    f"a job: {figure(1e6 * stored / jobs)} us to enqueue,"
-                    f" {figure(1e6 * ended / jobs)} us to end",
-                )
+                yield f"{jobs:,} jobs on {keys:,} key(s), µs to enqueue one", 1e6 * stored / jobs
+                yield f"{jobs:,} jobs on {keys:,} key(s), µs to end one", 1e6 * ended / jobs
 
 
 def _on_keys(jobs: int, keys: int) -> None:
@@ -188,7 +157,7 @@ def _on_keys(jobs: int, keys: int) -> None:
         mark.using(coalesce=str(number % keys)).enqueue(number % keys)
 
 
-def _during_one_run(bench: Bench) -> tuple[str, str]:
+def _during_one_run(bench: Bench) -> tuple[str, float]:
     count, task = bench.sized(1_000), apps.tally.using(coalesce="key")
     with Solo(bench, 1) as trial:
         hold, runs = trial.folder / "hold", trial.folder / "runs"
@@ -202,14 +171,13 @@ def _during_one_run(bench: Bench) -> tuple[str, str]:
         more = runs.read_text().split()[1:]
         if more != [str(count)]:
             raise trial.failure(f"expected one more run, with the newest argument; got {more}")
-        figures = f"{len(more)} more run; {figure(count / seconds)} enqueues/s"
-        return f"{count:,} enqueues during one run", figures
+        return "single enqueues/s that fold into one job", count / seconds
 
 
-def limits(bench: Bench) -> Lines:
+def limits(bench: Bench) -> Figures:
     """Tasks under a limit that holds across workers, and sync tasks with a timeout."""
     for name, task, jobs, workers in (
-        *(("concurrency=2", apps.two_at_once, jobs, 1) for jobs in _sizes(bench)),
+        *(("concurrency=2", apps.two_at_once, jobs, 1) for jobs in bench.sizes(1_000, 10_000)),
         ("concurrency=2", apps.two_at_once, bench.sized(1_000), 2),
         (f"rate={apps.RATE}", apps.paced, bench.sized(3 * apps.RATE), 2),
         ("timeout=60", apps.isolated, bench.sized(10_000), 1),
@@ -217,10 +185,10 @@ def limits(bench: Bench) -> Lines:
         with Solo(bench, jobs) as trial:
             trial.fill(task)
             rate = trial.run_all(workers=workers)
-            yield f"{name}, {jobs:,} jobs, {workers} worker(s)", f"{figure(rate)}/s"
+            yield f"{name}, {jobs:,} jobs, {workers} worker(s), jobs/s", rate
 
 
-def bystanders(bench: Bench) -> Lines:
+def bystanders(bench: Bench) -> Figures:
     """Plain jobs in an app with no features, and beside blocked, folded, limited and gated ones."""
     rates: dict[str, list[float]] = {"bare": [], "full": []}
     held = range(bench.sized(2_000))
@@ -235,10 +203,8 @@ def bystanders(bench: Bench) -> Lines:
             trial.fill()
             rates[app].append(trial.run_all())
     alone, beside = map(statistics.median, rates.values())
-    yield "no features", f"{figure(alone)}/s"
-    yield "beside them", f"{figure(beside)}/s, {beside / alone:.2f} of that"
+    yield "no features, jobs/s", alone
+    yield "beside them, as a share of that", beside / alone
 
 
-if __name__ == "__main__":
-    measures = commands, result, payloads, retries, handoff, graphs, coalescing, limits, bystanders
-    main(__doc__, {measure.__name__: measure for measure in measures})
+MEASURES = commands, result, payloads, retries, graphs, coalescing, limits, bystanders

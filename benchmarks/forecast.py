@@ -1,25 +1,19 @@
-"""How good forecasts are, and what scaling on slots needed saves, in simulation.
+"""How good forecasts are and what they cost, and what scaling on slots needed saves."""
 
-python -m benchmarks.forecast starts [TRACE ...]      the shop, and any traces
-python -m benchmarks.forecast scaling TRACE ...
-python -m benchmarks.forecast cost [--url EMPTY_STORE] [--tenants 100000]
-"""
-
-import argparse
 import math
 import time
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import product
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from benchmarks.harness.bench import Bench, Figures, storeless
+from benchmarks.harness.trial import Trial
 from sooner.core.kinds import Kind
 from sooner.core.records import NewJob, WorkerSpec
 from sooner.insight.forecast.forecaster import Forecaster
@@ -32,14 +26,12 @@ from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
 from sooner.store import open_store
 from sooner.store.queries.ready_jobs import Sampled, of_few_kinds, probes
-from sooner.traces.files import read_trace
-from sooner.traces.formats.layout import Layout
-from sooner.traces.shop import shop
 from sooner.traces.simulation.lines import Lines
 from sooner.traces.simulation.simulator import simulate
 from sooner.traces.trace import Trace
 
 LABELLED = ("its keys are the labels of one task",)
+SLOTS, LOAD, ASKED = 4, 0.8, 200  # for `starts`, which forecasts this many jobs of a trace
 START_UP, LOOK_EVERY = 30.0, 15.0
 WINDOWS = (0.0, 60.0, 300.0)  # for which a scaler holds its highest figure before it scales down
 
@@ -122,14 +114,14 @@ class Queue:
         return TenantShare(lead=max(0.0, virtual_time - tenants.floor))
 
 
-def starts(name: str, trace: Trace, slots: int, jobs: int, asked: int) -> str:
+def _starts(name: str, trace: Trace, jobs: int) -> Figures:
     """Forecast jobs as they are enqueued, evenly chosen among those that have to wait."""
     queue = Queue(trace, jobs)
-    queue.slots = slots
+    slots = queue.slots = SLOTS
     real = simulate(queue.arrivals, queue.durations, queue.kinds, slots, Settings())
     waited = [row for row, start in enumerate(real) if start > queue.arrivals[row]]
     told = []
-    for row in waited[:: max(1, len(waited) // asked)]:
+    for row in waited[:: max(1, len(waited) // ASKED)]:
         queue.run_until(queue.arrivals[row])
         if row in queue.waiting:
             kind, older = queue.kinds[row], [each for each in queue.waiting if each < row]
@@ -140,13 +132,11 @@ def starts(name: str, trace: Trace, slots: int, jobs: int, asked: int) -> str:
     known = [(queue.starts[row] - queue.arrivals[row], p, s) for row, p, s in told if s]
     error = np.median([abs(start.likely - wait) for wait, _, start in known])
     plain_error = np.median([abs(plain - wait) for wait, plain, _ in known])
-    holds = sum(wait <= start.latest for wait, _, start in known) / len(told)
-    margin = np.median([start.latest / start.likely for _, _, start in known])
-    return (
-        f"| {name} | {len(told)} | {np.median([wait for wait, _, _ in known]):.3g} s"
-        f" | {error:.3g} s | {plain_error:.3g} s | {error / plain_error:.2f}"
-        f" | {holds:.0%} | {margin:.1f} |"
-    )
+    yield f"{name}: median wait, s", np.median([wait for wait, _, _ in known])
+    yield f"{name}: error, s", error
+    yield f"{name}: error of the plain estimate, s", plain_error
+    yield f"{name}: `latest` holds, %", 100 * sum(w <= s.latest for w, _, s in known) / len(told)
+    yield f"{name}: `latest` over `start`", np.median([s.latest / s.likely for _, _, s in known])
 
 
 def scaled(queue: Queue, wanted: Callable[[Queue], int], window: float) -> tuple[float, float]:
@@ -167,7 +157,7 @@ def scaled(queue: Queue, wanted: Callable[[Queue], int], window: float) -> tuple
     return float(np.percentile(waits, 95)), (queue.slot_seconds + starting) / 3600
 
 
-def scaling(name: str, trace: Trace, jobs: int) -> Iterator[str]:
+def _scaling(name: str, trace: Trace, jobs: int) -> Figures:
     """Set each target wait against the cheapest scaling on length that waits no longer."""
 
     def by_length(per_slot: float, with_running: bool) -> Callable[[Queue], int]:
@@ -175,7 +165,7 @@ def scaling(name: str, trace: Trace, jobs: int) -> Iterator[str]:
 
     settings = product((0.5, 0.75, 1, 1.25, 1.5, 2, 3, 5, 8, 16, 32), (False, True), WINDOWS)
     tuned = [
-        (*scaled(Queue(trace, jobs), by_length(per_slot, with_running), window), with_running)
+        scaled(Queue(trace, jobs), by_length(per_slot, with_running), window)
         for per_slot, with_running, window in settings
     ]
     for wait in 60.0, 300.0:
@@ -184,15 +174,41 @@ def scaling(name: str, trace: Trace, jobs: int) -> Iterator[str]:
             return sum(Forecaster(queue.backlog(5 * wait)).slots_needed(wait).values())
 
         p95, hours = scaled(Queue(trace, jobs), needed, 0.0)
-        cells = []
-        for counted in (False,), (False, True):
-            rivals = [cost for late, cost, how in tuned if late <= p95 and how in counted]
-            cells.append(f"{hours / min(rivals):.2f}" if rivals else "none as quick")
-        yield f"| {name} | {wait:g} s | {p95:.0f} s | {hours:.1f} | {' | '.join(cells)} |"
+        yield f"{name}, target {wait:g} s: p95 wait, s", p95
+        if rivals := [their_hours for late, their_hours in tuned if late <= p95]:
+            yield f"{name}, target {wait:g} s: slot-hours over the rival's", hours / min(rivals)
 
 
-def cost(url: str, jobs: int, tenants: int) -> str:
-    """Time forecasts of jobs from the front of a real backlog to its back."""
+def _traces(bench: Bench) -> dict[str, Trace]:
+    notes = LABELLED if bench.label_column else ()
+    return {name: replace(trace, notes=notes) for name, trace in bench.traces().items()}
+
+
+@storeless
+def starts(bench: Bench) -> Figures:
+    """The error of forecast starts, simulated on the shop and on each --trace."""
+    loaded = {name: trace.at_load(LOAD, SLOTS) for name, trace in _traces(bench).items()}
+    for name, trace in {"shop": bench.shop(), **loaded}.items():
+        yield from _starts(name, trace, max(500, bench.sized(10_000)))
+
+
+@storeless
+def scaling(bench: Bench) -> Figures:
+    """Scaling on slots needed, beside the best-tuned scaling on queue length, simulated."""
+    for name, trace in (_traces(bench) or {"shop": bench.shop()}).items():
+        yield from _scaling(name, trace, bench.sized(1000))
+
+
+def cost(bench: Bench) -> Figures:
+    """The time for a forecast, from the front of a backlog of 1,000,000 jobs to its back."""
+    for tenants in (0, bench.sized(100_000)):
+        with Trial(bench.servers, bench.engine, 1) as trial:
+            seconds = _time_forecasts(trial.url, bench.sized(1_000_000), tenants)
+        yield f"{tenants:,} tenants, median ms", 1000 * np.median(seconds)
+        yield f"{tenants:,} tenants, slowest ms", 1000 * max(seconds)
+
+
+def _time_forecasts(url: str, jobs: int, tenants: int) -> list[float]:
     kinds = [Kind("default", 0, f"task{n}") for n in range(5)]
     with closing(open_store(url)) as store:
         store.estimates.save({k: History(20, 0, 1, n, 2 * n * n) for n, k in enumerate(kinds, 1)})
@@ -208,40 +224,7 @@ def cost(url: str, jobs: int, tenants: int) -> str:
             began = time.perf_counter()
             assert forecast(store, f"{row:08}").start
             seconds.append(time.perf_counter() - began)
-    return f"median {np.median(seconds) * 1000:.0f} ms, slowest {max(seconds) * 1000:.0f} ms"
+    return seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["starts", "scaling", "cost"])
-    parser.add_argument("traces", nargs="*", type=Path)
-    parser.add_argument("--label-column", help="read each trace as one task, with these labels")
-    parser.add_argument(
-        "--jobs", type=int, help="10,000 for starts, 1,000 for scaling, or a million"
-    )
-    parser.add_argument("--slots", type=int, default=4, help="for starts")
-    parser.add_argument("--load", type=float, default=0.8, help="for starts")
-    parser.add_argument("--asked", type=int, default=200, help="forecasts for each trace")
-    parser.add_argument("--url", help="for cost: an empty store; by default a temporary file")
-    parser.add_argument("--tenants", type=int, default=0, help="for cost")
-    args = parser.parse_args()
-    layout = Layout(key_column=(args.label_column,) if args.label_column else ())
-    traces = {path.name.split(".")[0]: read_trace(path, layout) for path in args.traces}
-    if args.label_column:
-        traces = {name: replace(trace, notes=LABELLED) for name, trace in traces.items()}
-    if args.what == "cost":
-        with TemporaryDirectory() as folder:
-            print(cost(args.url or f"{folder}/jobs.db", args.jobs or 1_000_000, args.tenants))
-    elif args.what == "starts":
-        print("| Trace | Jobs | Median wait | Error | Plain error | Ratio | Holds | Margin |")
-        loaded = {name: trace.at_load(args.load, args.slots) for name, trace in traces.items()}
-        for name, trace in {"shop": shop(), **loaded}.items():
-            print(starts(name, trace, args.slots, args.jobs or 10_000, args.asked), flush=True)
-    else:
-        print("| Trace | Target | p95 wait | Slot-hours | Over waiting | Over waiting + running |")
-        for name, trace in traces.items():
-            print(*scaling(name, trace, args.jobs or 1000), sep="\n", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+MEASURES = starts, scaling, cost

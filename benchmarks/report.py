@@ -1,7 +1,4 @@
-"""Times reports and explanations over a long history and a long backlog.
-
-python -m benchmarks.report [logs|finished|waiting|tenants] [--store sqlite] [--size 0.1]
-"""
+"""Reports and explanations over a long history and a long backlog."""
 
 import heapq
 import json
@@ -18,9 +15,8 @@ from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 
-from benchmarks.harness import solo
+from benchmarks.harness.bench import Bench, Figures, storeless, timed
 from benchmarks.harness.history import insert_jobs
-from benchmarks.harness.solo import Bench, Lines, timed
 from benchmarks.harness.trial import Trial
 from sooner import App, waits
 from sooner.core.kinds import Kind
@@ -82,7 +78,7 @@ def fill(store: Store, jobs: int) -> list[int]:
     return workers
 
 
-def command(*arguments: object, beside: Callable[[], object] | None = None) -> str:
+def command(what: str, *arguments: object, beside: Callable[[], object] | None = None) -> Figures:
     """Time `sooner report`, and the slowest call of `beside` that is made meanwhile."""
     line = [sys.executable, "-m", "sooner", "report", *map(str, arguments)]
     began, slowest = time.perf_counter(), 0.0
@@ -93,28 +89,27 @@ def command(*arguments: object, beside: Callable[[], object] | None = None) -> s
         time.sleep(0.02)
     _, child.returncode, usage = ended
     assert child.returncode == 0
-    return (
-        f"{time.perf_counter() - began:.1f} s, {usage.ru_utime + usage.ru_stime:.1f} s of "
-        f"CPU, {usage.ru_maxrss / (2**20 if sys.platform == 'darwin' else 2**10):.0f} MB"
-        + (f"; slowest job meanwhile, enqueue to result, {slowest * 1e3:.0f} ms" if beside else "")
-    )
+    yield f"{what}, s", time.perf_counter() - began
+    yield f"{what}, MB", usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    if beside:
+        yield "slowest job meanwhile, enqueue to result, ms", 1000 * slowest
 
 
-def median(call: Callable[[], object]) -> str:
-    return f"{statistics.median(timed(call) for _ in range(5)) * 1e3:.0f} ms"
+def median(call: Callable[[], object]) -> float:
+    return 1000 * statistics.median(timed(call) for _ in range(5))
 
 
-def logs(bench: Bench) -> Lines:
+@storeless
+def logs(bench: Bench) -> Figures:
     """A report over a log of 1,000,000 jobs."""
-    if bench.engine == "sqlite":  # it reads no store, so once will do
-        with tempfile.TemporaryDirectory() as folder:
-            own, shakenfist = Path(folder, "own.log"), Path(folder, "shakenfist.log")
-            write_logs(bench.sized(JOBS), own, shakenfist)
-            yield "Sooner's log", command(own)
-            yield "Shaken Fist's log", command(shakenfist)
+    with tempfile.TemporaryDirectory() as folder:
+        own, shakenfist = Path(folder, "own.log"), Path(folder, "shakenfist.log")
+        write_logs(bench.sized(JOBS), own, shakenfist)
+        yield from command("Sooner's log", own)
+        yield from command("Shaken Fist's log", shakenfist)
 
 
-def finished(bench: Bench) -> Lines:
+def finished(bench: Bench) -> Figures:
     """A report over 1,000,000 finished jobs, beside a worker."""
     jobs = bench.sized(JOBS)
     with Trial(bench.servers, bench.engine, 1) as trial, closing(app):
@@ -122,22 +117,25 @@ def finished(bench: Bench) -> Lines:
         fill(app.store, jobs)
         trial.start_worker("-m sooner worker benchmarks.report:app --queue pings")
         ping.enqueue().result(60)
-        yield "report", command("--url", trial.url, beside=lambda: ping.enqueue().result(60))
-        yield "newest 5,000", median(lambda: waits.report(app.store, limit=5000))
-        yield "why, finished long ago", median(lambda: waits.why(app.store, f"{jobs // 2:032x}"))
+        yield from command("report", "--url", trial.url, beside=lambda: ping.enqueue().result(60))
+        yield "newest 5,000, ms", median(lambda: waits.report(app.store, limit=5000))
+        yield (
+            "why, finished long ago, ms",
+            median(lambda: waits.why(app.store, f"{jobs // 2:032x}")),
+        )
 
 
-def waiting(bench: Bench) -> Lines:
+def waiting(bench: Bench) -> Figures:
     """A report with 1,000,000 jobs waiting behind full slots."""
     return _backlog(bench, 0)
 
 
-def tenants(bench: Bench) -> Lines:
+def tenants(bench: Bench) -> Figures:
     """The same, with ten jobs to a tenant."""
     return _backlog(bench, bench.sized(JOBS // 10))
 
 
-def _backlog(bench: Bench, tenants: int) -> Lines:
+def _backlog(bench: Bench, tenants: int) -> Figures:
     jobs, now = bench.sized(JOBS), time.time()
     kinds = [KINDS[n % len(KINDS)]._replace(tenant=f"t{n}") for n in range(tenants)] or KINDS
 
@@ -152,10 +150,12 @@ def _backlog(bench: Bench, tenants: int) -> Lines:
         with store.db.session() as session:
             for first in range(0, jobs, 10_000):
                 insert_jobs(session, [*map(row, range(first, min(first + 10_000, jobs)))])
-        yield "report", command("--url", trial.url)
-        yield "newest 5,000", median(lambda: waits.report(store, limit=5000))
-        yield "why, last in the backlog", median(lambda: waits.why(store, f"late-{jobs - 1:07}"))
+        yield from command("report", "--url", trial.url)
+        yield "newest 5,000, ms", median(lambda: waits.report(store, limit=5000))
+        yield (
+            "why, last in the backlog, ms",
+            median(lambda: waits.why(store, f"late-{jobs - 1:07}")),
+        )
 
 
-if __name__ == "__main__":
-    solo.main(__doc__, {each.__name__: each for each in (logs, finished, waiting, tenants)})
+MEASURES = logs, finished, waiting, tenants

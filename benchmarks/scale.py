@@ -1,7 +1,4 @@
-"""Measures how Sooner holds up as backlogs, kinds, history and workers grow.
-
-    python -m benchmarks.scale
-    python -m benchmarks.scale backlog kinds --store sqlite --size 0.1
+"""How Sooner holds up as backlogs, kinds, history and workers grow.
 
 Jobs do nothing. A rate runs from the first job's start until the store has recorded every end.
 """
@@ -14,15 +11,10 @@ import numpy as np
 import psutil
 import psycopg
 
-from benchmarks.harness.console import figure
-from benchmarks.harness.solo import Bench, Lines, Solo, main
+from benchmarks.harness.bench import Bench, Figures, on
+from benchmarks.harness.solo import Solo
 
 JOBS = 100_000
-
-
-def plain(bench: Bench) -> Lines:
-    """One worker drains a full queue."""
-    yield f"{bench.sized(JOBS):,} jobs", f"{figure(_plain_rate(bench))}/s"
 
 
 def _plain_rate(bench: Bench) -> float:
@@ -31,26 +23,23 @@ def _plain_rate(bench: Bench) -> float:
         return trial.run_all()
 
 
-def _beside_plain(bench: Bench, jobs: int, fill: Callable[[Solo], None] = Solo.fill) -> str:
+def _beside_plain(bench: Bench, jobs: int, fill: Callable[[Solo], None] = Solo.fill) -> Figures:
     with Solo(bench, jobs, "bare") as trial:
         fill(trial)
         rate = trial.run_all()
         slowest = jobs / 10 / np.diff(np.quantile(trial.stamps, np.linspace(0, 1, 11))).max()
-    ratio = rate / (usual := _plain_rate(bench))
-    return (
-        f"{figure(rate)}/s, {figure(slowest)}/s in the slowest tenth; {ratio:.2f} of the plain"
-        f" {figure(usual)}/s"
-    )
+    yield f"{jobs:,} jobs, jobs/s", rate
+    yield "in the slowest tenth, jobs/s", slowest
+    yield "as a share of a plain drain", rate / _plain_rate(bench)
 
 
-def backlog(bench: Bench) -> Lines:
+def backlog(bench: Bench) -> Figures:
     """The whole of a long backlog is drained."""
-    jobs = bench.sized(1_000_000)
-    yield f"{jobs:,} jobs", _beside_plain(bench, jobs)
+    return _beside_plain(bench, bench.sized(1_000_000))
 
 
-def kinds(bench: Bench) -> Lines:
-    """Jobs arrive in rotation from many labels, none of them seen before."""
+def kinds(bench: Bench) -> Figures:
+    """Jobs arrive in rotation from 5,000 labels, none of them seen before."""
     jobs, labels = bench.sized(JOBS), bench.sized(5_000)
 
     def fill(trial: Solo) -> None:
@@ -59,10 +48,11 @@ def kinds(bench: Bench) -> Lines:
             for number in range(jobs):
                 tasks[number % labels].enqueue(number)
 
-    yield f"{jobs:,} jobs of {labels:,} kinds", _beside_plain(bench, jobs, fill)
+    return _beside_plain(bench, jobs, fill)
 
 
-def snapshot(bench: Bench) -> Lines:
+@on("postgres")
+def snapshot(bench: Bench) -> Figures:
     """Another session holds an old snapshot, so PostgreSQL can remove no dead row."""
 
     def fill(trial: Solo) -> None:
@@ -71,12 +61,10 @@ def snapshot(bench: Bench) -> Lines:
         reader.execute("SELECT count(*) FROM pg_class")
         trial.fill()
 
-    if bench.engine == "postgres":
-        jobs = bench.sized(3 * JOBS)
-        yield f"{jobs:,} jobs", _beside_plain(bench, jobs, fill)
+    return _beside_plain(bench, bench.sized(3 * JOBS), fill)
 
 
-def soak(bench: Bench) -> Lines:
+def soak(bench: Bench) -> Figures:
     """Jobs flow through one worker until five times what retention keeps have run."""
     kept = bench.sized(1_000_000)
     step = min(20_000, kept // 2)  # the producer is at most two steps ahead
@@ -89,12 +77,10 @@ def soak(bench: Bench) -> Lines:
                 trial.fill(numbers=range(start, min(start + step, numbers.stop)))
                 trial.wait_for_all(max(0, start - step), start)
             trial.wait_for_all(first, numbers.stop)
-            rate = kept / (time.monotonic() - began)
-            yield (
-                f"after {numbers.stop:,} jobs",
-                f"{figure(rate)}/s, worker {trial.memory():.1f} MB,"
-                f" store {_megabytes(trial):,.0f} MB, {trial.count('succeeded'):,} jobs kept",
-            )
+            after = f"after {numbers.stop:,} jobs"
+            yield f"{after}, jobs/s", kept / (time.monotonic() - began)
+            yield f"{after}, worker's MB", trial.memory()
+            yield f"{after}, store's MB", _megabytes(trial)
 
 
 def _megabytes(trial: Solo) -> float:
@@ -108,33 +94,25 @@ def _ask_server(trial: Solo, sql: str) -> list[int]:
         return [value for (value,) in connection.execute(sql)]
 
 
-def processes(bench: Bench) -> Lines:
-    """One worker has 1 to 8 processes."""
-    for count in (1, 2, 4, 8):
-        yield f"--processes {count}", _fleet(bench, 1, count)
+def workers(bench: Bench) -> Figures:
+    """2 to 8 workers share a store. PostgreSQL's CPU time a job tells where one server tops out."""
+    for count in bench.sizes(2, 4, 8):
+        yield from _fleet(bench, count)
 
 
-def workers(bench: Bench) -> Lines:
-    """1 to 8 workers share a store. PostgreSQL's CPU time a job tells where one server tops out."""
-    for count in (1, 2, 4, 8):
-        yield f"{count} worker(s)", _fleet(bench, count, 1)
-
-
-def _fleet(bench: Bench, workers: int, processes: int) -> str:
+def _fleet(bench: Bench, workers: int) -> Figures:
     jobs = bench.sized(JOBS)
     with Solo(bench, jobs, "bare") as trial:
         trial.fill()
         trial.app.pause(queue="default")
-        trial.work(f"--processes {processes}", workers)
+        trial.work("--processes 1", workers)
         ours, servers = trial.cpu_seconds(), _server_cpu_seconds(trial)
         trial.app.resume(queue="default")
-        rate = trial.drain(lambda: trial.count("running"))
-        figures = f"{figure(rate)}/s, {trial.memory():.0f} MB; CPU a job:"
-        figures += f" {figure(1e6 * (trial.cpu_seconds() - ours) / jobs)} us in workers"
+        yield f"{workers} workers, jobs/s", trial.drain(lambda: trial.count("running"))
+        yield f"{workers} workers, their CPU a job, µs", 1e6 * (trial.cpu_seconds() - ours) / jobs
         if trial.engine == "postgres":
             used = _server_cpu_seconds(trial) - servers
-            figures += f", {figure(1e6 * used / jobs)} us in the server"
-        return figures
+            yield f"{workers} workers, the server's CPU a job, µs", 1e6 * used / jobs
 
 
 def _server_cpu_seconds(trial: Solo) -> float:
@@ -149,6 +127,4 @@ def _server_cpu_seconds(trial: Solo) -> float:
     return seconds
 
 
-if __name__ == "__main__":
-    measures = (plain, backlog, kinds, snapshot, processes, workers, soak)
-    main(__doc__, {measure.__name__: measure for measure in measures})
+MEASURES = backlog, kinds, snapshot, workers, soak

@@ -1,8 +1,7 @@
-"""The scheduler's speed and memory, on generated jobs: python benchmarks/scheduler.py"""
+"""The scheduler's speed and memory, on generated jobs."""
 
-import argparse
+import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
@@ -11,6 +10,7 @@ from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
+from benchmarks.harness.bench import Bench, Figures, storeless
 from sooner.core.kinds import Kind
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policies import POLICIES, Settings, make_policy
@@ -69,9 +69,8 @@ def pick_seconds(waiting: int, picks: int) -> float:
     return (time.process_time() - began) / picks
 
 
-def tenant_seconds(waiting: int) -> float:
+def tenant_seconds(waiting: int, count: int) -> float:
     """One job's whole cost in the simulator, if each is a new tenant's and that many wait."""
-    count = 100_000
     kinds = [Kind("default", 0, "task", tenant=f"tenant{n}") for n in range(count)]
     arrivals = [max(0, n - waiting) / SLOTS for n in range(count)]
     began = time.process_time()
@@ -88,25 +87,28 @@ def peak_megabytes(rows: int) -> float:
             for arrival, duration, kind in generate(rows):
                 file.write(f"{arrival * 1e3:.3f},{kind.task},{duration * 1e3:.3f}\n")
         command = ["simulate", str(trace), "--slots", str(SLOTS), "--policy", "learned"]
-        subprocess.run([sys.executable, "-m", "sooner", *command], check=True, capture_output=True)
-    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    return peak / (2**20 if sys.platform == "darwin" else 2**10)
+        child = subprocess.Popen(
+            [sys.executable, "-m", "sooner", *command], stdout=subprocess.DEVNULL
+        )
+        _, child.returncode, usage = os.wait4(child.pid, 0)
+    assert child.returncode == 0
+    return usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jobs", type=int, default=200_000, help="to time; memory takes 10 times")
-    jobs = parser.parse_args().jobs
-    rates = {policy: jobs_a_second(policy, jobs) for policy in POLICIES}
-    for policy, rate in rates.items():
-        print(f"{policy:9} {rate:11,.0f} simulated jobs a second")
-    few, many = pick_seconds(10, jobs), pick_seconds(5_000, jobs)
-    print(f"a pick: {few * 1e6:.1f} us with 10 kinds, {many * 1e6:.1f} us with 5,000")
-    some, all_ = tenant_seconds(1_000), tenant_seconds(100_000)
-    print(f"a new tenant's job: {some * 1e6:.1f} us if 1,000 wait, {all_ * 1e6:.1f} us if 100,000")
-    megabytes = peak_megabytes(10 * jobs)
-    print(f"{10 * jobs:,} rows: {megabytes:,.0f} MB")
+@storeless
+def speed(bench: Bench) -> Figures:
+    """Each policy's speed in the simulator, the cost of a pick, and a simulation's memory."""
+    jobs = bench.sized(200_000)
+    for policy in POLICIES:
+        yield f"{policy}, simulated jobs/s", jobs_a_second(policy, jobs)
+    for kinds in bench.sizes(10, 5_000):
+        yield f"a pick among {kinds:,} kinds, µs", 1e6 * pick_seconds(kinds, jobs)
+    for tenants in bench.sizes(1_000, 100_000):
+        yield (
+            f"a new tenant's job if {tenants:,} wait, µs",
+            1e6 * tenant_seconds(tenants, jobs // 2),
+        )
+    yield f"{10 * jobs:,} rows, MB", peak_megabytes(10 * jobs)
 
 
-if __name__ == "__main__":
-    main()
+MEASURES = (speed,)

@@ -1,21 +1,21 @@
-"""Sharing between tenants beside two common rules: python benchmarks/tenants.py TRACE...
+"""Sharing between tenants, beside two common rules. Each trace needs a `tenant` column.
 
-Each trace needs a `tenant` column. Figures are ratios to FIFO's, and do not depend on the machine.
+Figures are ratios to FIFO's, and do not depend on the machine.
 """
 
-import argparse
 import heapq
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
+from benchmarks.harness.bench import Bench, Figures, storeless
 from sooner.scheduling.policies import Settings
-from sooner.traces.files import read_trace
-from sooner.traces.formats.layout import Layout
 from sooner.traces.scores import simulated
 from sooner.traces.trace import Floats, Trace
+
+SLOTS, LOAD = 16, 0.9
 
 # From a tenant's running jobs and the number of its last turn, a rank: the least goes next.
 Rule = Callable[[int, int], tuple[int, int]]
@@ -53,32 +53,39 @@ def by_rule(trace: Trace, slots: int, rule: Rule) -> Floats:
     return starts
 
 
-def figures(trace: Trace, starts: Floats) -> Floats:
+def _means(trace: Trace, starts: Floats) -> Floats:
     """The mean of the tenants' mean waits, and the mean latency of all jobs."""
     waits, tenants = starts - trace.arrivals, trace.tenant_ids
     by_tenant = np.bincount(tenants, waits) / np.bincount(tenants)
     return np.array([by_tenant.mean(), (waits + trace.durations).mean()])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("traces", nargs="+", type=Path)
-    parser.add_argument("--slots", type=int, default=16)
-    parser.add_argument("--load", type=float, default=0.9)
-    parser.add_argument("--key-column", action="append", default=[])
-    options = parser.parse_args()
-    slots, rows = options.slots, []
-    print("tenant wait and latency under: learned, on one-slot workers,", ", ".join(RULES))
-    for path in options.traces:
-        trace = read_trace(path, Layout(key_column=tuple(options.key_column)))
-        trace = trace.at_load(options.load, slots)
-        fifo = figures(trace, simulated(trace, slots, Settings("fifo")).starts)
-        schedules = [simulated(trace, slots, Settings(), workers=n).starts for n in (1, slots)]
-        schedules += [by_rule(trace, slots, rule) for rule in RULES.values()]
-        rows.append(np.concatenate([figures(trace, starts) / fifo for starts in schedules]))
-        print(f"{path.name:24}{len(trace.tenants):6}", *(f"{x:6.3f}" for x in rows[-1]), flush=True)
-    print(f"{'geometric mean':30}", *(f"{x:6.3f}" for x in np.exp(np.log(rows).mean(axis=0))))
+def _shop_with_tenants(bench: Bench) -> Trace:
+    """Give each of the shop's jobs to one of 20 tenants, of whom the first has half."""
+    trace = bench.shop()
+    owners = np.minimum(np.random.default_rng(0).geometric(0.5, len(trace)), 20)
+    names, ids = np.unique(owners, return_inverse=True)
+    return replace(trace, tenants=[*map(str, names)], tenant_ids=ids)
 
 
-if __name__ == "__main__":
-    main()
+@storeless
+def rules(bench: Bench) -> Figures:
+    """Tenants' waits under Sooner, round robin and fewest running, simulated."""
+    ratios = defaultdict(list)
+    for name, trace in (bench.traces() or {"shop": _shop_with_tenants(bench)}).items():
+        trace = trace.at_load(LOAD, SLOTS)
+        fifo = _means(trace, simulated(trace, SLOTS, Settings("fifo")).starts)
+        schedules = {
+            "Sooner": simulated(trace, SLOTS, Settings()).starts,
+            "one-slot workers": simulated(trace, SLOTS, Settings(), workers=SLOTS).starts,
+            **{rule: by_rule(trace, SLOTS, rank) for rule, rank in RULES.items()},
+        }
+        for rule, starts in schedules.items():
+            for what, ratio in zip(("wait", "latency"), _means(trace, starts) / fifo, strict=True):
+                ratios[f"{rule}, {what}"].append(ratio)
+                yield f"{name}: {rule}, {what}", ratio
+    for what, each in ratios.items():
+        yield f"geometric mean: {what}", np.exp(np.log(each).mean())
+
+
+MEASURES = (rules,)

@@ -4,19 +4,16 @@ Sixteen processes each insert an order and commit, over and over, with a flush t
 Each transaction also inserts a plain row of about a job's size, or else enqueues a job.
 """
 
-import argparse
-import logging
 import multiprocessing
-import statistics
 import time
 import uuid
-from contextlib import closing
 
 import psycopg
 
 import sooner
-from benchmarks.harness.console import describe_machine, figure, print_table
-from tests.servers import Postgres
+from benchmarks.harness.bench import Bench, Figures, on
+from benchmarks.harness.trial import Trial
+from sooner.store import open_store
 
 CLIENTS = 16
 SLOW_FLUSH = "-c commit_delay=5000 -c commit_siblings=0"
@@ -37,7 +34,7 @@ def ship(order: int) -> None: ...
 def commit_for(url: str, enqueues: bool, start: float, end: float) -> int:
     """Return how many transactions were committed between the two times."""
     app.use(url)
-    commits = 0
+    count = 0
     with psycopg.connect(url, options=SLOW_FLUSH) as connection:
         while time.monotonic() < end:
             [(order,)] = connection.execute("INSERT INTO orders (total) VALUES (1) RETURNING id")
@@ -47,36 +44,28 @@ def commit_for(url: str, enqueues: bool, start: float, end: float) -> int:
                 row = uuid.uuid4().hex, f"{order:150}"
                 connection.execute("INSERT INTO outbox (id, body) VALUES (%s, %s)", row)
             connection.commit()
-            commits += start <= time.monotonic() < end
-    return commits
+            count += start <= time.monotonic() < end
+    return count
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=3.0, help="of each run")
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
-    describe_machine(["postgres"])
-    logging.getLogger("sooner").setLevel(logging.ERROR)
-    rates: dict[bool, list[float]] = {False: [], True: []}
-    with Postgres() as server, multiprocessing.get_context("fork").Pool(CLIENTS) as clients:
-        with psycopg.connect(server.url) as connection:
+@on("postgres")
+def commits(bench: Bench) -> Figures:
+    """Commits a second with an enqueue in each transaction, beside a plain INSERT."""
+    clients, seconds, rates = bench.sized(CLIENTS), max(0.2, 3 * bench.size), []
+    with (
+        Trial(bench.servers, bench.engine, 1) as trial,
+        multiprocessing.get_context("fork").Pool(clients) as pool,
+    ):
+        with psycopg.connect(trial.url) as connection:
             connection.execute(TABLES)
-        with closing(sooner.App(server.url)) as creator:
-            creator.store.jobs.counts()
-        for enqueues in [False, True] * options.rounds:
+        open_store(trial.url).close()
+        for enqueues in (False, True):
             start = time.monotonic() + 1  # for all to connect
-            run = server.url, enqueues, start, start + options.seconds
-            commits = clients.starmap(commit_for, [run] * CLIENTS, chunksize=1)
-            rates[enqueues].append(sum(commits) / options.seconds)
-    rows = [
-        (name, figure(statistics.median(runs)), ", ".join(map(figure, runs)))
-        for name, runs in zip(("a plain INSERT", "an enqueue"), rates.values(), strict=True)
-    ]
-    print_table(("With", "Commits a second", "Each run"), rows)
-    ratio = statistics.median(rates[True]) / statistics.median(rates[False])
-    print(f"\nThe ratio is {ratio:.2f}.")
+            runs = [(trial.url, enqueues, start, start + seconds)] * clients
+            rates.append(sum(pool.starmap(commit_for, runs, chunksize=1)) / seconds)
+    yield "with a plain INSERT", rates[0]
+    yield "with an enqueue", rates[1]
+    yield "ratio", rates[1] / rates[0]
 
 
-if __name__ == "__main__":
-    main()
+MEASURES = (commits,)

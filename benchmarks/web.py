@@ -1,24 +1,19 @@
-"""Times `sooner serve`: jobs through the HTTP API, and every page over a full store.
-
-    python -m benchmarks.web [single|api|pages] [--store sqlite] [--beside PYTHON] [--size 0.2]
+"""`sooner serve`: jobs through the HTTP API, and every page over a full store.
 
 The clients run on the same machine, and their time counts. So they write HTTP by hand, on one
 thread: with `http.client` they would use more CPU than the server does.
 """
 
 import asyncio
-import logging
 import os
 import random
 import secrets
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -28,10 +23,8 @@ import msgspec
 import psutil
 import uvloop
 
-from benchmarks.harness.console import describe_machine, figure, parser_for
+from benchmarks.harness.bench import Bench, Figures
 from benchmarks.harness.history import insert_jobs
-from benchmarks.harness.solo import ENGINES, Bench
-from benchmarks.harness.trial import Servers
 from sooner.core.attempts import Failure
 from sooner.core.kinds import Kind
 from sooner.core.records import WorkerSpec
@@ -92,9 +85,8 @@ def empty_store(bench: Bench) -> Iterator[str]:
 
 
 @contextmanager
-def serving(url: str, python: str = sys.executable) -> Iterator[tuple[int, psutil.Process]]:
-    isolated = [] if python == sys.executable else ["-I"]  # from this checkout
-    command = [python, *isolated, "-m", "sooner", "serve", "--url", url, "--port", "0"]
+def serving(url: str) -> Iterator[tuple[int, psutil.Process]]:
+    command = [sys.executable, "-m", "sooner", "serve", "--url", url, "--port", "0"]
     env = {**os.environ, "SOONER_TOKEN": TOKEN}
     output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, env=env, text=True, **output) as server:
@@ -128,9 +120,7 @@ async def one_by_one(client: Client, jobs: int) -> None:
         await client.post("/v1/ack", {"token": job["token"], "result": 1, "seconds": 0.001})
 
 
-def _rate(bench: Bench, python: str, work: Work, clients: int, jobs: int) -> tuple[float, float]:
-    """Return jobs a second, and the server's microseconds of CPU for each."""
-
+def _rate(bench: Bench, name: str, work: Work, clients: int, jobs: int) -> Figures:
     async def one(count: int) -> None:
         async with Client(port) as client:
             await work(client, count)
@@ -139,46 +129,22 @@ def _rate(bench: Bench, python: str, work: Work, clients: int, jobs: int) -> tup
         await asyncio.gather(*(one(count) for _ in range(clients)))
 
     each = bench.sized(jobs // clients)
-    with empty_store(bench) as url, serving(url, python) as (port, server):
+    with empty_store(bench) as url, serving(url) as (port, server):
         uvloop.run(all_(2))
         began, cpu = time.perf_counter(), sum(server.cpu_times()[:2])
         uvloop.run(all_(each))
         seconds, cpu = time.perf_counter() - began, sum(server.cpu_times()[:2]) - cpu
-        with closing(open_store(url)) if python == sys.executable else nullcontext() as store:
-            assert not store or store.jobs.counts()["succeeded"] == (each + 2) * clients
-    return each * clients / seconds, 1e6 * cpu / (each * clients)
+        with closing(open_store(url)) as store:
+            assert store.jobs.counts()["succeeded"] == (each + 2) * clients
+    yield f"{name}, jobs/s", each * clients / seconds
+    yield f"{name}, the server's CPU a job, µs", 1e6 * cpu / (each * clients)
 
 
-def _compare(bench: Bench, options: Any, name: str, work: Work, clients: int, jobs: int) -> None:
-    pythons = [sys.executable, *filter(None, [options.beside])]
-    runs = defaultdict(list)
-    for round_ in range(options.rounds):
-        for python in pythons[:: -1 if round_ % 2 else 1]:
-            runs[python].append(_rate(bench, python, work, clients, jobs))
-    for python in pythons:
-        rates, cpu = zip(*runs[python], strict=True)
-        title = name if python == sys.executable else "  the other version"
-        print(f"  {title:30}{_spread(rates)} a second, {statistics.median(cpu):.0f} µs of CPU each")
-    if options.beside:
-        ratios = [ours[0] / theirs[0] for ours, theirs in zip(*map(runs.get, pythons), strict=True)]
-        print(f"  {'  ratio':30}{_spread(ratios)}")
-
-
-def _spread(values: Sequence[float]) -> str:
-    return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})"
-
-
-def single(bench: Bench, options: Any) -> None:
-    """Jobs submitted, pulled and acked, one a request, by 16 clients."""
-    _compare(bench, options, "1 a request, 16 clients", one_by_one, 16, 3200)
-
-
-def api(bench: Bench, options: Any) -> None:
-    """The same by one client, and in batches."""
-    _compare(bench, options, "1 a request, 1 client", one_by_one, 1, 500)
-    for batch, clients in (100, 1), (100, 4), (1000, 1):
-        name = f"{batch:,} a request, {clients} client(s)"
-        _compare(bench, options, name, partial(in_batches, batch), clients, 12_000)
+def api(bench: Bench) -> Figures:
+    """Jobs submitted, pulled and acked, one a request and in batches."""
+    yield from _rate(bench, "1 a request, 16 clients", one_by_one, 16, 3200)
+    yield from _rate(bench, "1 a request, 1 client", one_by_one, 1, 500)
+    yield from _rate(bench, "1,000 a request, 1 client", partial(in_batches, 1000), 1, 12_000)
 
 
 def fill(store: Store, jobs: int, ready: int, failed: int, tenants: int) -> None:
@@ -218,12 +184,11 @@ def fill(store: Store, jobs: int, ready: int, failed: int, tenants: int) -> None
             )
 
 
-def pages(bench: Bench, options: Any) -> None:
-    """Every page, over 1,000,000 jobs of which most are in one state."""
+def pages(bench: Bench) -> Figures:
+    """Every page with an empty cache, over 1,000,000 jobs of which most are in one state."""
     jobs = bench.sized(1_000_000)
-    for mix in options.mix or MIXES:
-        ready, failed, tenants = (round(jobs * share) for share in MIXES[mix])
-        print(f"  {jobs:,} jobs: {ready:,} ready, {failed:,} failed, {tenants:,} tenants")
+    for mix, shares in MIXES.items():
+        ready, failed, tenants = (round(jobs * share) for share in shares)
         with empty_store(bench) as url, closing(open_store(url)) as store:
             fill(store, jobs, ready, failed, tenants)
             while failures.group_some(store.db):  # as a worker would have by now
@@ -232,41 +197,23 @@ def pages(bench: Bench, options: Any) -> None:
                 with store.db.session() as session:
                     session.query("VACUUM ANALYZE sooner.job")
             with serving(url) as (port, _):
-                uvloop.run(_time_pages(store, port, jobs, options.rounds))
+                for page, seconds in uvloop.run(_time_pages(store, port, jobs)).items():
+                    yield f"{mix}: {page}, ms", 1000 * seconds
 
 
-async def _time_pages(store: Store, port: int, jobs: int, rounds: int) -> None:
+async def _time_pages(store: Store, port: int, jobs: int) -> dict[str, float]:
+    times = {}
     async with Client(port) as client:
+        await client.request("GET", "/")  # the first request pays for imports
         for page in PAGES:
             path = page.replace("FIRST", f"{1:026x}").replace("LAST", f"{jobs - 1:026x}")
-            times = []
-            for _ in range(rounds):
-                for worker in store.workers.live():  # with a silent one, nothing is forecast
-                    store.workers.renew(worker.id, 3600)
-                await client.request("POST", "/act", b"action=resume&queue=default")  # no cache
-                began = time.perf_counter()
-                await client.request("GET", path)
-                times.append((time.perf_counter() - began) * 1e3)
-            print(f"    {page:26}{_spread(times)} ms")
+            for worker in store.workers.live():  # with a silent one, nothing is forecast
+                store.workers.renew(worker.id, 3600)
+            await client.request("POST", "/act", b"action=resume&queue=default")  # no cache
+            began = time.perf_counter()
+            await client.request("GET", path)
+            times[page] = time.perf_counter() - began
+    return times
 
 
-def main() -> None:
-    measures = {each.__name__: each for each in (single, api, pages)}
-    parser = parser_for(__doc__, measures)
-    parser.add_argument("--store", choices=ENGINES, help="default: both")
-    parser.add_argument("--rounds", type=int, default=3, help="default: 3")
-    parser.add_argument("--beside", metavar="PYTHON", help="that has another version of Sooner")
-    parser.add_argument("--mix", choices=MIXES, action="append", help="of pages; default: all")
-    options = parser.parse_args()
-    engines = [options.store] if options.store else ENGINES
-    describe_machine(engines)
-    logging.getLogger("sooner").setLevel(logging.ERROR)  # not a line for each new store
-    with Servers(far=options.distant) as servers:
-        for name in options.measures:
-            for engine in engines:
-                print(f"\n{name} on {engine}: {measures[name].__doc__}")
-                measures[name](Bench(servers, engine, options.size), options)
-
-
-if __name__ == "__main__":
-    main()
+MEASURES = api, pages

@@ -1,16 +1,13 @@
-"""What every benchmark does at the terminal: choose by name, and say where it ran."""
+"""What the benchmarks print: where they ran, and tables of figures."""
 
-import argparse
 import os
 import platform
 import re
-import signal
 import statistics
 import subprocess
-import sys
 import tempfile
 import timeit
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from importlib.metadata import version
 from pathlib import Path
@@ -23,41 +20,7 @@ from tests.servers import NotInstalled, program
 SERVERS = {"postgres": "postgres", "redis": "redis-server"}
 
 
-def parser_for(doc: str, measures: Mapping[str, Callable[..., object]]) -> argparse.ArgumentParser:
-    """Take measures by name, and a factor on their sizes."""
-    summaries = (f"  {name:14}{(m.__doc__ or '').splitlines()[0]}" for name, m in measures.items())
-    parser = argparse.ArgumentParser(
-        description=doc,
-        epilog="\n".join(["measures:", *summaries]),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument(
-        "measures", nargs="*", type=one_of(measures), default=list(measures), help="default: all"
-    )
-    parser.add_argument("--size", type=float, default=1.0, help="a factor on every count and span")
-    parser.add_argument(
-        "--distant", action="store_true", help="give PostgreSQL a 2 ms flush and a 1 ms round trip"
-    )
-    signal.signal(signal.SIGTERM, _unwind)
-    return parser
-
-
-def _unwind(*_: object) -> None:
-    """Workers and servers are in sessions of their own, so only unwinding stops them."""
-    signal.signal(signal.SIGTERM, lambda *_: None)  # `timeout` sends two
-    sys.exit("stopped")
-
-
-def one_of(names: Iterable[str]) -> Callable[[str], str]:
-    def check(name: str) -> str:
-        if name not in names:
-            raise argparse.ArgumentTypeError(f"no {name!r}: choose from {', '.join(names)}")
-        return name
-
-    return check
-
-
-def describe_machine(engines: Iterable[str]) -> None:
+def describe_machine() -> None:
     processor = platform.machine()
     with suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
@@ -65,7 +28,7 @@ def describe_machine(engines: Iterable[str]) -> None:
     software = [
         f"Python {platform.python_version()}",
         f"Sooner {version('sooner')} with SQLite {apsw.sqlite_lib_version()}",
-        *(_server_version(engine) for engine in sorted(SERVERS.keys() & set(engines))),
+        *map(_server_version, SERVERS),
     ]
     print(f"{processor}, {os.cpu_count()} cores, {memory:.0f} GiB, {platform.system()}", end="")
     print(f", {figure(1000 * _sync_seconds())} ms a disk sync, load {os.getloadavg()[0]:.1f}")
@@ -87,12 +50,19 @@ def _server_version(engine: str) -> str:
     try:
         banner = subprocess.check_output([program(SERVERS[engine]), "--version"], text=True)
     except NotInstalled as error:
-        sys.exit(f"{error}: install it, or leave out what needs it (see --help)")
+        return str(error)
     return engine + " " + re.findall(r"\d+\.[\d.]+", banner)[0]
 
 
 def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def spread(values: Sequence[float]) -> str:
+    """Give the median, and the range if there are several values."""
+    if len(values) < 2:
+        return "".join(map(figure, values))
+    return f"{figure(statistics.median(values))} ({figure(min(values))} to {figure(max(values))})"
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -4,16 +4,11 @@ import time
 
 import sooner
 
-STEP = 0.5
-BRIEF = 0.01
-
 app = sooner.App()
 
 
 @sooner.step
-def work(n: int, seconds: float = 0.0) -> int:
-    if seconds:
-        time.sleep(seconds)
+def work(n: int) -> int:
     return n
 
 
@@ -26,14 +21,8 @@ def count(steps: int) -> float:
 
 
 @app.task
-def long(steps: int) -> None:
-    for n in range(steps):
-        work(n, STEP)
-
-
-@app.task
-def listen(timeout: float | None = None) -> float:
-    sooner.receive("go", timeout)
+def listen() -> float:
+    sooner.receive("go")
     return time.time()
 
 
@@ -48,11 +37,6 @@ def talk(events: int, rate: int) -> None:
 @app.task
 def short(n: int = 0) -> int:
     return n
-
-
-@app.task
-def brief() -> None:
-    time.sleep(BRIEF)
 
 
 @sooner.step

@@ -1,32 +1,14 @@
 """Measuring Sooner alone: this process enqueues, and `sooner worker` runs the jobs."""
 
-import logging
-import sys
-import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
 from benchmarks.harness import apps
-from benchmarks.harness.console import describe_machine, parser_for
-from benchmarks.harness.trial import Failed, Servers, Trial
+from benchmarks.harness.bench import Bench
+from benchmarks.harness.trial import Trial
 from sooner import Job, SoonerError
 from sooner.client.task import Enqueuer
 from sooner.core.records import Selection, State
-
-Lines = Iterator[tuple[str, str]]  # what was measured, and its figures
-ENGINES = ("sqlite", "postgres")
-
-
-@dataclass(frozen=True)
-class Bench:
-    servers: Servers
-    engine: str
-    size: float
-
-    def sized(self, count: int) -> int:
-        return max(2, round(count * self.size))
 
 
 class Solo(Trial):
@@ -72,31 +54,3 @@ class Solo(Trial):
             return job.result(timeout=120)
         except (TimeoutError, SoonerError) as error:
             raise self.failure(str(error)) from error
-
-
-def timed(action: Callable[[], object]) -> float:
-    began = time.monotonic()
-    action()
-    return time.monotonic() - began
-
-
-def main(doc: str, measures: Mapping[str, Callable[[Bench], Lines]]) -> None:
-    parser = parser_for(doc, measures)
-    parser.add_argument("--store", choices=ENGINES, help="default: both")
-    options = parser.parse_args()
-    engines = [options.store] if options.store else ENGINES
-    describe_machine(engines)
-    logging.getLogger("sooner").setLevel(logging.ERROR)  # not a line for each new store
-    failures = []
-    with Servers(far=options.distant) as servers:
-        for name in options.measures:
-            print(f"\n{name}: {measures[name].__doc__}")
-            for engine in engines:
-                try:
-                    for what, figures in measures[name](Bench(servers, engine, options.size)):
-                        print(f"  {engine:10}{what:42}{figures}", flush=True)
-                except Failed as error:
-                    failures.append(f"{name} on {engine}")
-                    print(f"  {engine:10}FAILED: {error}", flush=True)
-    if failures:
-        sys.exit(f"failed: {', '.join(failures)}")

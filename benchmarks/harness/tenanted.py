@@ -13,10 +13,6 @@ limited = app.task(name="limited", tenant=lambda number: number, limits=[each])(
 once_a_day = app.task(name="once_a_day", tenant=lambda number: number // 2, limits=[daily])(
     stamps.mark
 )
-span = app.task(name="span")(stamps.span)
-limited_span = app.task(
-    name="limited_span", limits=[app.limit("wide", concurrency=8, rate="1000/s")]
-)(stamps.span)
 
 
 @app.task(name="sleep")

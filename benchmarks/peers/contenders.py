@@ -24,6 +24,7 @@ class Contender:
     name: str
     library: str
     requirements: str = ""  # none for Sooner, which runs in this environment
+    installed: Path | None = None  # the Python of another installation of Sooner
     engine: str
     synced: bool  # whether an enqueue is on disk when it returns
     after_kill: str  # what becomes of a running job when its worker is killed, by its own docs
@@ -39,6 +40,10 @@ class Contender:
     tenants: Tuning | None = None
 
     @property
+    def is_ours(self) -> bool:
+        return not (self.requirements or self.installed)
+
+    @property
     def fastest_way(self) -> str:
         return "enqueue_many" if "enqueue_many" in self.ways else "enqueue"
 
@@ -49,7 +54,7 @@ class Contender:
     @property
     def python(self) -> Path:
         if not self.requirements:
-            return Path(sys.executable)
+            return self.installed or Path(sys.executable)
         return CACHE / f"{self.library}-{platform.python_version()}" / "bin" / "python"
 
     def install(self) -> None:

@@ -56,7 +56,7 @@ class Heat:
     start_line: threading.Barrier = field(default_factory=lambda: threading.Barrier(1))
 
     def sized(self, count: int) -> int:
-        return max(1, round(count * self.size))
+        return max(2, round(count * self.size))
 
 
 class Run(Trial):
@@ -180,7 +180,7 @@ def gap(heat: Heat) -> Figures:
 
 def idle(heat: Heat) -> Figures:
     """Pick-up after 10 s of quiet, and the CPU used meanwhile. Side by side."""
-    jobs = heat.sized(5)
+    jobs, seconds = heat.sized(5), IDLE_SECONDS * heat.size
     with Run(heat, jobs + 1) as run:
         run.warm_up(heat.contender.pick_up)
         heat.start_line.wait()
@@ -188,16 +188,16 @@ def idle(heat: Heat) -> Figures:
             # The jitter keeps contenders apart, and out of step with their own polling.
             time.sleep(random.uniform(0.1, 1.1))
             used = run.cpu_seconds()
-            time.sleep(IDLE_SECONDS)
+            time.sleep(seconds)
             delay = run.pick_up(number)
             yield "idle", delay
-            yield "idle-cpu", 100 * (run.cpu_seconds() - used) / (IDLE_SECONDS + delay / 1000)
+            yield "idle-cpu", 100 * (run.cpu_seconds() - used) / (seconds + delay / 1000)
 
 
 def shop(heat: Heat) -> Figures:
     """From arrival to end, through a flash sale on 4 slots. Jobs sleep. Side by side."""
     assert heat.contender.shop
-    trace = shop_trace(SHOP_SECONDS * heat.size)
+    trace = shop_trace(max(0.5, SHOP_SECONDS * heat.size))
     tasks = [trace.keys[key] for key in trace.key_ids]
     columns = trace.arrivals.tolist(), tasks, trace.durations.tolist(), trace.hints()
     with Run(heat, len(trace) + 1, BENCHMARK_SHOP_TASKS=" ".join(trace.keys)) as run:
@@ -216,18 +216,19 @@ def import_time(heat: Heat) -> Figures:
         yield "import", 1000 * float(heat.contender.evaluate(f"import time; {timed}"))
 
 
-MEASURES: dict[str, Callable[[Heat], Figures]] = {
-    "drain": drain,
-    "drain-async": drain_async,
-    "tenants": tenants,
-    "enqueue": enqueue,
-    "aenqueue": aenqueue,
-    "bulk": bulk,
-    "pick-up": pick_up,
-    "gap": gap,
-    "import": import_time,
-    "idle": idle,
-    "shop": shop,
-}
+Measure = Callable[[Heat], Figures]
+MEASURES = (
+    drain,
+    drain_async,
+    tenants,
+    enqueue,
+    aenqueue,
+    bulk,
+    pick_up,
+    gap,
+    import_time,
+    idle,
+    shop,
+)
 # These mostly sleep, and would take most of an hour one contender at a time.
-SIDE_BY_SIDE = ("idle", "shop")
+SIDE_BY_SIDE = idle, shop

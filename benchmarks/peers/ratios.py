@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median
 
 from benchmarks.harness.console import figure
-from benchmarks.peers.contenders import CONTENDERS, Contender
+from benchmarks.peers.contenders import Contender
 from benchmarks.peers.measures import TITLES
 
 Samples = Mapping[tuple[str, str], Sequence[float]]  # by figure and contender, in order of time
@@ -15,10 +15,10 @@ _RATES = ("drain", "drain-async", "tenants", "enqueue", "aenqueue", "bulk")
 _ALSO = {"drain": "drain-async", "drain-async": "drain", "aenqueue": "enqueue"}
 
 
-def rows(samples: Samples) -> Iterator[tuple[str, ...]]:
+def rows(contenders: Sequence[Contender], samples: Samples) -> Iterator[tuple[str, ...]]:
     """Compare with the peers that sync to the same store, and with all if another is better."""
-    peers = [each for each in CONTENDERS if each.library != "sooner"]
-    for sooner in (each for each in CONTENDERS if each.library == "sooner"):
+    peers = [each for each in contenders if not each.is_ours]
+    for sooner in (each for each in contenders if each.is_ours):
         alike = [peer for peer in peers if peer.engine == sooner.engine and peer.synced]
         for name, title in TITLES.items():
             if name == "shop-late" or not (ours := samples.get((name, sooner.name))):

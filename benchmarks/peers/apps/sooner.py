@@ -1,9 +1,8 @@
-"""Sooner, with its defaults."""
+"""Sooner, with its defaults. `--against` runs this on other versions too."""
 
 import sooner
 from benchmarks.harness.stamps import amark, mark, nap, span
 from benchmarks.peers.apps import SHOP_TASKS, TENANTS, URL
-from sooner.core.records import Selection
 
 app = sooner.App(URL)
 app.task(name="mark")(mark)
@@ -21,4 +20,4 @@ enqueue_many = {name: task.enqueue_many for name, task in app.tasks.items()}
 
 
 def unsettled() -> int:
-    return app.store.jobs.count(Selection(states=("running",)))
+    return len(app.store.jobs.running_queues())

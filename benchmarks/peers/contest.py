@@ -1,15 +1,10 @@
-"""Measures Sooner beside its peers, and prints medians and ratios to the best peer.
-
-    python -m benchmarks.peers
-    python -m benchmarks.peers drain bulk --only sooner-sqlite huey-sqlite --rounds 1
-    python -m benchmarks.peers drain pick-up gap shop --distant --only sooner-postgres pgqueuer
+"""Sooner beside its peers: medians, and ratios to the best peer.
 
 Each peer is installed once, in an environment of its own under ~/.cache/sooner-benchmarks.
-Each trial has an empty store, on a server that this command starts. Contenders take turns
-within each round, so that a noisy minute falls on all of them. A trial in which any job does
-not run gives no figure, and makes the command fail.
+Contenders take turns within each round, so that a noisy minute falls on all of them.
 """
 
+import argparse
 import statistics
 import sys
 import threading
@@ -20,11 +15,11 @@ from dataclasses import replace
 
 import psutil
 
-from benchmarks.harness.console import describe_machine, figure, one_of, parser_for, print_table
+from benchmarks.harness.console import figure, print_table
 from benchmarks.harness.trial import PATIENCE, Failed, Servers, kill_tree
 from benchmarks.peers import ratios
 from benchmarks.peers.contenders import CONTENDERS, Contender, Tuning
-from benchmarks.peers.measures import MEASURES, SIDE_BY_SIDE, TITLES, Heat
+from benchmarks.peers.measures import SIDE_BY_SIDE, TITLES, Heat, Measure, shop
 
 
 class Contest:
@@ -33,13 +28,13 @@ class Contest:
         self.samples: dict[tuple[str, str], list[float]] = defaultdict(list)
         self.failures: list[str] = []
 
-    def in_turns(self, measure: str, rounds: int) -> None:
+    def in_turns(self, measure: Measure, rounds: int) -> None:
         for round_ in range(rounds):
             for heat in self._heats[:: -1 if round_ % 2 else 1]:
                 self._run(measure, heat)
 
-    def side_by_side(self, measure: str) -> None:
-        heats = [h for h in self._heats if measure != "shop" or h.contender.shop]
+    def side_by_side(self, measure: Measure) -> None:
+        heats = [h for h in self._heats if measure is not shop or h.contender.shop]
         line = threading.Barrier(len(heats) or 1, timeout=3 * PATIENCE)
         with ThreadPoolExecutor(line.parties) as pool:
             try:
@@ -51,31 +46,31 @@ class Contest:
                     kill_tree(process)
                 raise
 
-    def _run(self, measure: str, heat: Heat) -> None:
+    def _run(self, measure: Measure, heat: Heat) -> None:
         contender = heat.contender.name
         try:
-            for name, value in MEASURES[measure](heat):
+            for name, value in measure(heat):
                 self.samples[name, contender].append(value)
                 print(f"  {name:12}{contender:16}{figure(value):>9}", file=sys.stderr)
         except (Failed, threading.BrokenBarrierError) as error:
             heat.start_line.abort()
-            self.failures.append(f"{measure} of {contender}")
+            self.failures.append(f"{measure.__name__} of {contender}")
             cause = error if isinstance(error, Failed) else "another contender did not start"
-            print(f"{measure} of {contender} failed: {cause}", file=sys.stderr)
+            print(f"{measure.__name__} of {contender} failed: {cause}", file=sys.stderr)
 
     def print_figures(self) -> None:
+        contenders = [heat.contender for heat in self._heats]
         rows = [
             (title, contender.name, *map(figure, (statistics.median(each), min(each), max(each))))
             for name, title in TITLES.items()
-            for contender in CONTENDERS
+            for contender in contenders
             if (each := self.samples.get((name, contender.name)))
         ]
         print_table(("Measure", "Contender", "Median", "Least", "Most"), rows)
-        print_table(ratios.HEADER, ratios.rows(self.samples))
+        print_table(ratios.HEADER, ratios.rows(contenders, self.samples))
 
 
 def describe(contenders: Sequence[Contender]) -> None:
-    describe_machine(contender.engine for contender in contenders)
     print_table(
         ("Contender", "Version", "Enqueue synced", "Job of a killed worker", "Tuned to drain"),
         [
@@ -85,34 +80,28 @@ def describe(contenders: Sequence[Contender]) -> None:
     )
 
 
-def main() -> None:
-    names = [contender.name for contender in CONTENDERS]
-    parser = parser_for(__doc__, MEASURES)
-    parser.add_argument(
-        "--only", nargs="+", type=one_of(names), default=names, help=", ".join(names)
-    )
-    parser.add_argument("--rounds", type=int, help="default: 3, and 1 of those run side by side")
-    parser.add_argument("--tune", metavar="OPTIONS", help="for the worker in a drain; with --only")
-    options = parser.parse_args()
-
-    contenders = [contender for contender in CONTENDERS if contender.name in options.only]
+def _contenders(options: argparse.Namespace) -> list[Contender]:
+    chosen = [each for each in CONTENDERS if each.name in options.only]
     if options.tune:
-        contenders = [replace(c, drain=Tuning(options=options.tune)) for c in contenders]
+        chosen = [replace(each, drain=Tuning(options=options.tune)) for each in chosen]
+    if options.against:
+        ours = [each for each in chosen if each.is_ours]
+        chosen += [replace(c, name=f"other-{c.engine}", installed=options.against) for c in ours]
+    return chosen
+
+
+def run(measures: Sequence[Measure], options: argparse.Namespace, servers: Servers) -> list[str]:
+    """Print the figures, and return the trials that gave none."""
+    contenders = _contenders(options)
     for contender in contenders:
         contender.install()
     describe(contenders)
-    with Servers(far=options.distant) as servers:
-        contest = Contest([Heat(contender, servers, options.size) for contender in contenders])
-        for measure in options.measures:
-            if measure in SIDE_BY_SIDE:
-                for _ in range(options.rounds or 1):
-                    contest.side_by_side(measure)
-            else:
-                contest.in_turns(measure, options.rounds or 3)
+    contest = Contest([Heat(contender, servers, options.size) for contender in contenders])
+    for measure in measures:
+        if measure in SIDE_BY_SIDE:
+            for _ in range(options.rounds):
+                contest.side_by_side(measure)
+        else:
+            contest.in_turns(measure, options.rounds)
     contest.print_figures()
-    if contest.failures:
-        sys.exit(f"no figure for {', '.join(contest.failures)}")
-
-
-if __name__ == "__main__":
-    main()
+    return contest.failures
