@@ -1,4 +1,4 @@
-"""The `sooner` command. Each subcommand is a module here, imported only when it is called."""
+"""The `sooner` command. A subcommand's module is imported only when it is needed."""
 
 import atexit
 import gc
@@ -9,10 +9,14 @@ import click
 from sooner.errors import SoonerError
 from sooner.support.text import printable
 
-COMMANDS = (
-    *("demo", "worker", "status", "jobs", "schedules", "weight", "hold", "why", "report"),
-    *("simulate", "replay", "export", "copy", "backup", "restore", "serve"),
-)
+# Each command, and the module here that has it.
+COMMANDS = {
+    **{name: name for name in ("demo", "worker", "status", "jobs", "schedules")},
+    **dict.fromkeys(("weight", "hold"), "sharing"),
+    **{name: name for name in ("why", "report", "simulate", "replay", "export")},
+    **dict.fromkeys(("copy", "backup", "restore"), "stores"),
+    "serve": "serve",
+}
 
 
 class _Commands(click.Group):
@@ -22,14 +26,15 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = getattr(import_module(f"{__name__}.{cmd_name}"), cmd_name)
+        module = import_module(f"{__name__}.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            raise  # click ends quietly when the reader of a pipe has had enough
+            raise  # Click ends quietly when the reader of a pipe has had enough.
         except (SoonerError, OSError) as error:
             raise click.ClickException(printable(str(error), lines=True)) from error
 
@@ -38,4 +43,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="sooner")
 def main() -> None:
     """A job queue that runs short jobs first, under a bound on every wait."""
-    atexit.register(gc.freeze)  # or the exit would spend 20 ms on collecting what was imported
+    atexit.register(gc.freeze)  # This spares the exit 20 ms of collecting what was imported.

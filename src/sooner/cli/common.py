@@ -1,15 +1,25 @@
 """Options and output that the commands share."""
 
 import functools
+import inspect
+import re
+import time
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from datetime import UTC, datetime
 from typing import Any
 
 import click
 import msgspec
 
 from sooner.store import open_store
-from sooner.support.text import printable
+from sooner.support.text import UNIT_WORDS, UNITS, printable
+
+Command = Callable[..., None]
+Decorator = Callable[[Command], Command]
+
+_SECONDS = {word: UNITS[unit] for word, unit in UNIT_WORDS.items()}
+_SECONDS |= {"": 1, "m": 60, "d": 86400, "w": 7 * 86400}
 
 url_option = click.option(
     "--url",
@@ -20,8 +30,50 @@ url_option = click.option(
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def with_store(command: Callable[..., None]) -> Callable[..., None]:
-    """Add --url, and pass the open store as the first argument. It never creates one."""
+def bundled(name: str, make: Callable[..., object], *options: Decorator) -> Decorator:
+    """Return a decorator that adds `options` to a command, and passes them as one argument.
+
+    `make` is called with the values that its parameters name, and the command gets its result as
+    `name`. One of those values may be a bundle that an outer decorator has made.
+    """
+    taken = list(inspect.signature(make).parameters)
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def run(*args: object, **values: object) -> None:
+            bundle = make(**{key: values.pop(key) for key in taken})
+            command(*args, **values, **{name: bundle})
+
+        decorated: Command = run
+        for option in reversed(options):
+            decorated = option(decorated)
+        return decorated
+
+    return decorate
+
+
+def seconds(text: str) -> float:
+    """Read a duration such as 2, 0.5s or 6h."""
+    found = re.fullmatch(r"(\d{0,9}\.\d+|\d{1,7}) *([a-z]*)", text.strip().lower())
+    if not found or found[2] not in _SECONDS:
+        raise click.BadParameter(f"give a duration such as 2, 0.5s or 50ms, not {text!r}")
+    return float(found[1]) * _SECONDS[found[2]]
+
+
+def moment(text: str) -> float:
+    """Read an age or an ISO 8601 time as seconds since the epoch. A time with no zone is UTC."""
+    with suppress(click.BadParameter):
+        return time.time() - seconds(text)
+    with suppress(ValueError):
+        at = datetime.fromisoformat(text)
+        return at.replace(tzinfo=at.tzinfo or UTC).timestamp()
+    raise click.BadParameter(
+        f"give an age such as 90s, 15m, 6h or 2d, or a time such as 2026-08-23T08:00, not {text!r}"
+    )
+
+
+def with_store(command: Command) -> Command:
+    """Add --url, and pass the open store as the first argument. No store is ever created."""
 
     @url_option
     @functools.wraps(command)
@@ -67,7 +119,7 @@ def print_table(
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console()
     if not console.is_terminal:
-        console.width = 1000  # a pipe or a file gets whole lines
+        console.width = 1000  # A pipe or a file gets whole lines.
     if title:
         console.print(Text(printable(title), style="bold"))
     console.print(table)

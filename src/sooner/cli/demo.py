@@ -4,8 +4,8 @@ from pathlib import Path
 
 import click
 
-from sooner.cli import comparing
-from sooner.cli.common import json_option, print_json
+from sooner.cli.common import json_option
+from sooner.cli.comparing import say, show
 from sooner.cli.outputs import html_option
 from sooner.cli.replay import replay_under
 from sooner.scheduling.policies import Settings
@@ -27,10 +27,9 @@ def demo(seed: int, as_json: bool, html: Path | None) -> None:
     from sooner.traces import shop
     from sooner.traces.advice import on_fidelity, outcome
     from sooner.traces.replay import Setup, compare_replays
-    from sooner.traces.tables import by_group
 
     trace, setup, tuning = shop.shop(_SECONDS, seed), Setup(shop.SLOTS), Settings()
-    comparing.say(
+    say(
         f"A shop holds a flash sale: {len(trace):,} jobs of {len(trace.keys)} tasks come in "
         f"{_SECONDS} seconds, at times faster than {shop.SLOTS} slots can run them. Two real "
         "queues get the same jobs. One is first in, first out. The other is told nothing of run "
@@ -40,14 +39,9 @@ def demo(seed: int, as_json: bool, html: Path | None) -> None:
     runs = replay_under(["fifo", "learned"], trace, setup, tuning)
     result = compare_replays("a shop's flash sale", trace, setup, tuning, runs)
     result.advice = [outcome(*result.scenarios[0].policies), *on_fidelity(result)]
-    comparing.save(result, html, by_key=True)
-    if as_json:
-        print_json(result)
-        return
-    comparing.show_table(by_group(result, by_key=True))
-    for advice in result.advice:
-        comparing.say(advice, bold=True)
-    comparing.say(
-        "Short jobs go first, and long ones pay, within a bound: half of the slots' time is owed "
-        "to the oldest job. Try it on your own jobs: sooner simulate --help"
-    )
+    show(result, as_json, html, by_key=True, brief=True)
+    if not as_json:
+        say(
+            "Short jobs go first, and long ones pay, within a bound: half of the slots' time is "
+            "owed to the oldest job. Try it on your own jobs: sooner simulate --help"
+        )

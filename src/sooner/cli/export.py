@@ -20,7 +20,7 @@ def export(source: Source, output: Path | None) -> None:
     """
     from sooner.traces.formats.csv import write_csv
 
-    source.spare(output)
+    source.protect(output)
     trace = source.read()
     with open_output(output) as file:
         write_csv(trace, file)

@@ -18,7 +18,7 @@ from sooner.store import Store
 from sooner.store.queries import flows, job_detail
 from sooner.support.text import duration, printable, progress
 
-MAX_ARGUMENTS = 2000  # characters that `show` prints of arguments or a result; --json has all
+MAX_ARGUMENTS = 2000  # `show` cuts arguments and results at this length, except with --json.
 
 
 class _ListByDefault(click.Group):
@@ -49,9 +49,9 @@ def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(store: Store, ids: tuple[str, ...], states: tuple[State, ...], **rest: Any) -> None:
         for missing in set(ids) - {record.id for record in store.jobs.get_many(ids)}:
-            store.jobs.get(missing)  # raises: a mistyped id must not pass for a job left alone
+            store.jobs.get(missing)  # This raises, so that a mistyped id is not passed over.
         names = {name: rest.pop(name) for name in ("task", "queue", "label", "tenant")}
-        if names["tenant"] is not None:  # an unset variable must not select every other job
+        if names["tenant"] is not None:  # `--tenant "$UNSET"` must not select jobs with none.
             checks.name(names["tenant"], "--tenant")
         command(store, Selection(ids=ids or None, states=states, **names), **rest)
 
@@ -184,7 +184,7 @@ def stream(store: Store, id_: str, after: int) -> None:
         click.echo(msgspec.json.encode(event))
 
 
-@jobs.command(context_settings={"ignore_unknown_options": True})  # such as the value -1
+@jobs.command(context_settings={"ignore_unknown_options": True})  # VALUE may be -1.
 @click.argument("id_", metavar="ID")
 @click.argument("name")
 @click.argument("value", default="null")
@@ -203,7 +203,7 @@ _all_option = click.option("--all", "everything", is_flag=True, help="Every job 
 
 
 def _narrows(selection: Selection) -> bool:
-    """`--label "$UNSET"` selects every job without a label, which is nearly `--all`."""
+    """Whether any filter was given. `--label "$UNSET"` is none: it matches nearly every job."""
     return selection not in (Selection(), Selection(label=""))
 
 

@@ -1,4 +1,4 @@
-"""Options that name a file to write. They fail before a long run, and spare other files."""
+"""Options that name a file to write. They are checked before a long run begins."""
 
 import gzip
 from contextlib import suppress
@@ -37,7 +37,7 @@ class Output(click.Path):
 
 
 def open_output(path: Path | None, mode: Literal["rt", "wt"] = "wt") -> IO[str]:
-    """Gzipped if its name says so. None and `-` are standard output."""
+    """Open a file, gzipped if its name says so. None and `-` mean standard output."""
     if path and path.suffix == ".gz":
         return gzip.open(path, mode, encoding="utf-8")
     return click.open_file(path or "-", mode, encoding="utf-8")

@@ -1,17 +1,14 @@
 """The options that tune a policy, the same on a worker and in a simulation."""
 
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
-
 import click
 
+from sooner.cli.common import bundled
 from sooner.scheduling.policies import Settings
 
+Weights = tuple[float, float, float]
 
-def _weights(context: click.Context, option: click.Parameter, text: str | None) -> object:
-    if text is None:
-        return None
+
+def _weights(text: str) -> Weights:
     try:
         short, middle, long = map(float, text.replace(",", ":").split(":"))
     except ValueError:
@@ -19,35 +16,32 @@ def _weights(context: click.Context, option: click.Parameter, text: str | None) 
     return short, middle, long
 
 
-def policy_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options, and pass them as `tuning`: a `Settings` whose policy is still the default.
+def _tuning(lane_share: float, weights: Weights | None, aging: float | None) -> Settings:
+    return Settings(lane_share=lane_share, weights=weights or Settings().weights, aging=aging)
 
-    A command names its policy with `msgspec.structs.replace(tuning, policy=name)`.
-    """
 
-    @click.option(
+# The command gets `tuning`, a `Settings` in which it still has to replace the default policy.
+policy_options = bundled(
+    "tuning",
+    _tuning,
+    click.option(
         "--lane-share",
-        type=float,
+        default=Settings().lane_share,
+        show_default=True,
         metavar="SHARE",
-        help="Slot time for a lane that waits behind higher ones; 0 is strict. [default: 0.1]",
-    )
-    @click.option(
+        help="Slot time for a lane that waits behind higher ones; 0 is strict.",
+    ),
+    click.option(
         "--weights",
-        callback=_weights,
+        type=_weights,
         metavar="S:M:L",
         help="How `weighted` shares slot time among its tiers. [default: 8:3:1]",
-    )
-    @click.option(
+    ),
+    click.option(
         "--aging",
         type=float,
         metavar="SECONDS",
         help="The wait that moves a job up one level; 0 is never. "
         "[default: 5 for `tiers` and `weighted`, 0 for `static`]",
-    )
-    @wraps(command)
-    def with_tuning(**options: Any) -> None:
-        given = {name: options.pop(name) for name in ("lane_share", "weights", "aging")}
-        tuning = Settings(**{name: value for name, value in given.items() if value is not None})
-        command(tuning=tuning, **options)
-
-    return with_tuning
+    ),
+)

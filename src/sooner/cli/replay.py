@@ -3,20 +3,15 @@
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 from click.core import ParameterSource
 from msgspec.structs import replace
 
-from sooner.cli import comparing
-from sooner.cli.common import json_option
-from sooner.cli.outputs import html_option, open_output, schedule_option
-from sooner.cli.policy_options import policy_options
-from sooner.cli.progress import progress
-from sooner.cli.trace_options import Source, trace_options
+from sooner.cli.comparing import Request, positive, progress, request_options, show
 from sooner.scheduling.policies import LIVE_POLICIES, Settings
+from sooner.store.temporary import is_server
 from sooner.support.text import duration
 
 if TYPE_CHECKING:
@@ -31,11 +26,10 @@ if TYPE_CHECKING:
 @click.option(
     "--speed",
     default=1.0,
-    callback=comparing.positive,
+    type=positive,
+    metavar="FLOAT",
     help="Run this many times faster than the trace. Times are given on the trace's clock.",
 )
-@comparing.load_option
-@comparing.size_option
 @click.option(
     "--policy",
     "named",
@@ -57,27 +51,9 @@ if TYPE_CHECKING:
     help="Run in a temporary schema on this PostgreSQL server, not in a temporary SQLite file. "
     "Beside a TRACE, a PostgreSQL --url means the same.",
 )
-@comparing.by_key_option
-@json_option
-@html_option
-@schedule_option
-@policy_options
-@trace_options
+@request_options
 def replay(
-    source: Source,
-    slots: int,
-    speed: float,
-    load: float | None,
-    size: str | None,
-    named: tuple[str, ...],
-    workers: int,
-    cpu: bool,
-    server: str | None,
-    tuning: Settings,
-    by_key: bool,
-    as_json: bool,
-    html: Path | None,
-    schedule: Path | None,
+    request: Request, slots: int, speed: float, workers: int, cpu: bool, server: str | None
 ) -> None:
     """Send a trace through the real queue under each policy.
 
@@ -85,33 +61,25 @@ def replay(
     without it, the store's own history is replayed. None of your tasks runs.
     """
     from sooner.traces.advice import advise
-    from sooner.traces.formats.csv import write_schedule
-    from sooner.traces.harness.workers import is_server
     from sooner.traces.replay import Setup, compare_replays
 
-    scheduled = comparing.scheduled_policy(named, schedule)
-    # $SOONER_URL may well be production, so only a URL that was typed is given the load.
+    source, tuning = request.source, request.tuning
+    # $SOONER_URL may well be production, so the replay runs only on a URL that was typed.
     typed = click.get_current_context().get_parameter_source("url") is ParameterSource.COMMANDLINE
     if source.file and typed and is_server(source.url):
         server = server or source.url
-    source.spare(html, schedule)
-    trace = source.read("all" if size else None)
-    if load:
-        trace = trace.at_load(load, slots)
-    setup = Setup(slots, speed, workers, cpu, server)
+    trace, setup = request.trace(slots), Setup(slots, speed, workers, cpu, server)
     setup.check(trace)
     each = duration(setup.seconds(trace))
     click.echo(f"Replaying {len(trace):,} jobs, about {each} for each policy.", err=True)
     runs: dict[str, Replayed] = {}
-    # In turn, so that none slows another.
-    for policy in dict.fromkeys(named or ("fifo", "learned")):
+    # The policies run in turn, so that none slows another.
+    for policy in dict.fromkeys(request.named or ("fifo", "learned")):
         runs |= replay_under([policy], trace, setup, tuning)
-        if schedule and policy == scheduled:
-            with open_output(schedule) as file:
-                write_schedule(trace, runs[policy].schedule.starts, file)
+        request.save_schedule(policy, trace, runs[policy].schedule)
     comparison = compare_replays(source.name, trace, setup, tuning, runs)
     comparison.advice = advise(comparison)
-    comparing.show(comparison, as_json, html, by_key)
+    show(comparison, request.as_json, request.html, request.by_key)
 
 
 def replay_under(
@@ -120,8 +88,8 @@ def replay_under(
     """Replay under these policies at once, with progress."""
     from sooner.traces.replay import replay_at_once
 
-    for ending in signal.SIGTERM, signal.SIGHUP:  # clean up, as on Ctrl-C
-        if signal.getsignal(ending) is signal.SIG_DFL:  # nohup still holds
+    for ending in signal.SIGTERM, signal.SIGHUP:  # These must clean up as Ctrl-C does.
+        if signal.getsignal(ending) is signal.SIG_DFL:  # A signal that nohup ignores stays ignored.
             signal.signal(ending, lambda number, frame: sys.exit(128 + number))
     settings = [replace(tuning, policy=policy) for policy in policies]
     with progress(policies, len(trace)) as bars:

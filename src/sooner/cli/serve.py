@@ -38,9 +38,9 @@ def serve(reference: str | None, url: str | None, host: str, port: int, root_pat
         app = App(url or os.environ.get("SOONER_URL") or "sooner.db")
     else:
         app = load_app(reference, url)
-    # Pages and the API then say how to start a worker for this very app and store.
+    # Pages and the API quote this command when they advise starting a worker.
     command = f"sooner worker {shlex.quote(reference or 'MODULE:APP')}"
-    if url:  # one that holds a password is never shown
+    if url:  # A server's URL may hold a password, so it is never shown.
         command += f" --url {'URL' if '://' in url else shlex.quote(url)}"
     os.environ.setdefault("SOONER_WORKER_COMMAND", command)
     run(app, ListenAddress(host, port, root_path), click.echo, prune=reference is not None)

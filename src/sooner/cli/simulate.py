@@ -1,26 +1,22 @@
 """`sooner simulate`: policies side by side on a trace, on a virtual clock."""
 
 import dataclasses
-from pathlib import Path
 
 import click
 from msgspec.structs import replace
 
-from sooner.cli import comparing
-from sooner.cli.common import json_option
-from sooner.cli.outputs import html_option, open_output, schedule_option
-from sooner.cli.policy_options import policy_options
-from sooner.cli.progress import progress
-from sooner.cli.trace_options import Source, trace_options
+from sooner.cli.comparing import Request, progress, request_options, show
 from sooner.scheduling.auto.recipe import Recipe
-from sooner.scheduling.policies import POLICIES, Settings
+from sooner.scheduling.policies import POLICIES
+
+MAX_SLOTS = 1_000_000
 
 
 def _slot_counts(
     context: click.Context, option: click.Parameter, texts: tuple[str, ...]
 ) -> list[int]:
     counts = (click.INT(count, option, context) for count in ",".join(texts).split(","))
-    allowed = click.IntRange(1, comparing.MAX_SLOTS)
+    allowed = click.IntRange(1, MAX_SLOTS)
     return list(dict.fromkeys(allowed(count, option, context) for count in counts))
 
 
@@ -40,8 +36,6 @@ def _slot_counts(
     default=1,
     help="Split the slots over this many workers.",
 )
-@comparing.load_option
-@comparing.size_option
 @click.option(
     "--policy",
     "named",
@@ -49,25 +43,8 @@ def _slot_counts(
     multiple=True,
     help="Set this policy beside fifo. [default: all; learned for a list of slots]",
 )
-@comparing.by_key_option
-@json_option
-@html_option
-@schedule_option
-@policy_options
-@trace_options
-def simulate(
-    source: Source,
-    slot_counts: list[int],
-    workers: int,
-    load: float | None,
-    size: str | None,
-    named: tuple[str, ...],
-    tuning: Settings,
-    by_key: bool,
-    as_json: bool,
-    html: Path | None,
-    schedule: Path | None,
-) -> None:
+@request_options
+def simulate(request: Request, slot_counts: list[int], workers: int) -> None:
     """Compare the policies on a trace, on a virtual clock.
 
     TRACE is a CSV, SWF or JSON log file, plain or gzipped, or - for standard input. Without it,
@@ -75,42 +52,34 @@ def simulate(
     """
     from sooner.traces.advice import advise, on_auto, on_recipes
     from sooner.traces.comparison import compare
-    from sooner.traces.formats.csv import write_schedule
     from sooner.traces.scores import Timetable, simulated
+    from sooner.traces.trace import Trace
 
-    scheduled = comparing.scheduled_policy(named, schedule)
-    if schedule and len(slot_counts) > 1:
+    if request.schedule and len(slot_counts) > 1:
         raise click.UsageError("--schedule holds the start times of one run: give one slot count")
-    source.spare(html, schedule)
-    trace = source.read("all" if size else "unhinted")
-    if load:
-        trace = trace.at_load(load, slot_counts[0])
-    # Unasked, the arguments of a store's jobs only serve to say what they would gain.
-    with_args, trace = trace, trace if size else dataclasses.replace(trace, args=())
+    # Without --size, a store's arguments are read only to tell what size="auto" would gain.
+    with_args = request.trace(slot_counts[0], "unhinted")
+    trace = with_args if request.size else dataclasses.replace(with_args, args=())
     recipes: dict[str, Recipe] = {}
 
-    def run(slots: int, policy: str) -> Timetable:
-        with progress([f"{policy}, {slots} slots"], len(trace)) as (advance,):
-            result = simulated(trace, slots, replace(tuning, policy=policy), advance, workers)
+    def run(slots: int, policy: str, jobs: Trace = trace) -> Timetable:
+        settings = replace(request.tuning, policy=policy)
+        with progress([f"{policy}, {slots} slots"], len(jobs)) as (advance,):
+            timetable = simulated(jobs, slots, settings, advance, workers)
         if policy == "learned" or not recipes:
-            recipes.update(result.recipes)
-        if schedule and policy == scheduled:
-            with open_output(schedule) as file:
-                write_schedule(trace, result.starts, file)
-        return result
+            recipes.update(timetable.recipes)
+        if jobs is trace:
+            request.save_schedule(policy, trace, timetable)
+        return timetable
 
     usual = POLICIES if len(slot_counts) == 1 else ["learned"]
-    policies = list(dict.fromkeys(["fifo", *(named or usual)]))
-    comparison = compare(source.name, trace, slot_counts, policies, run)
+    policies = list(dict.fromkeys(["fifo", *(request.named or usual)]))
+    comparison = compare(request.source.name, trace, slot_counts, policies, run)
     if workers > 1:
         comparison.notes.append(f"The slots are split over {workers:,} workers.")
     comparison.advice = [*advise(comparison), *on_recipes(recipes)]
     fewest = comparison.scenarios[0]
-    if with_args.args and not size and (learned := fewest.score("learned")):
-        with progress(['learned, size="auto"'], len(trace)) as (advance,):
-            auto = simulated(
-                with_args, fewest.slots, replace(tuning, policy="learned"), advance, workers
-            )
-        mean = float((auto.ends - trace.arrivals).mean())
-        comparison.advice += on_auto(auto.recipes, fewest.slots, learned.overall.seconds.mean, mean)
-    comparing.show(comparison, as_json, html, by_key)
+    if with_args.args and not request.size and (learned := fewest.score("learned")):
+        mean = float((run(fewest.slots, "learned", with_args).ends - trace.arrivals).mean())
+        comparison.advice += on_auto(recipes, fewest.slots, learned.overall.seconds.mean, mean)
+    show(comparison, request.as_json, request.html, request.by_key)

@@ -1,22 +1,18 @@
 """The options that say where a trace comes from: a file, or else the store's own history."""
 
-from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
-from sooner.cli.common import url_option
-from sooner.cli.report import parse_since
+from sooner.cli.common import Decorator, bundled, moment, url_option
 from sooner.errors import StoreError
-from sooner.traces.formats.layout import UNITS, Layout
+from sooner.support.text import UNITS
+from sooner.traces.formats.layout import Layout
 
 if TYPE_CHECKING:
     from sooner.traces.formats.history import Auto
     from sooner.traces.trace import Trace
-
-Command = Callable[..., None]
 
 
 class Source(NamedTuple):
@@ -33,10 +29,12 @@ class Source(NamedTuple):
         return "standard input" if self.file == "-" else Path(self.file).name
 
     def read(self, auto: "Auto | None" = None) -> "Trace":
-        """`auto` says which jobs to read with their arguments. A file gives all or none."""
+        """Read the trace. `auto` says which jobs' arguments to read: a file gives all or none."""
         from sooner.traces.files import read_trace
         from sooner.traces.formats.history import Part, read_history
 
+        if self.layout.arrival_column and self.layout.end_column:
+            raise click.UsageError("give --arrival-column or --end-column, not both")
         part = Part(self.since, self.queues)
         if self.file is None:
             self.layout.refuse_for("a store's history")
@@ -47,7 +45,7 @@ class Source(NamedTuple):
         args = (self.layout.args_column or "args") if auto == "all" else None
         return read_trace(self.file, self.layout._replace(args_column=args), part)
 
-    def spare(self, *outputs: Path | None) -> None:
+    def protect(self, *outputs: Path | None) -> None:
         """Refuse to write over the file that is read."""
         source = Path("/dev/stdin" if self.file == "-" else self.file or "")
         for path in filter(None, outputs):
@@ -55,26 +53,13 @@ class Source(NamedTuple):
                 raise click.UsageError(f"cannot write {path}: the jobs are read from it")
 
 
-def _column(role: str, text: str, multiple: bool = False) -> Callable[[Command], Command]:
+def _column(role: str, text: str, multiple: bool = False) -> Decorator:
     return click.option(f"--{role}-column", metavar="NAME", multiple=multiple, help=text)
 
 
-_OPTIONS = (
-    click.argument("file", metavar="[TRACE]", required=False),
-    url_option,
-    click.option(
-        "--since",
-        metavar="WHEN",
-        callback=parse_since,
-        help="Take only the recent jobs of a store or a log: an age (15m, 6h, 2d) or a UTC time.",
-    ),
-    click.option(
-        "--queue",
-        "queues",
-        metavar="NAME",
-        multiple=True,
-        help="Take only this queue's jobs from a store or a log.",
-    ),
+_layout_options = bundled(
+    "layout",
+    Layout,
     _column("arrival", "The CSV column of arrivals: numbers or dates."),
     _column("end", "The column of end times, if there is none of arrivals."),
     _column("duration", "The column of run times."),
@@ -91,21 +76,23 @@ _OPTIONS = (
         "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="If 03/04 could be."
     ),
 )
-
-
-def trace_options(command: Command) -> Command:
-    """Add the argument and the options, and pass them as `source`."""
-
-    @wraps(command)
-    def with_source(
-        file: str | None, url: str, since: float | None, queues: tuple[str, ...], **options: Any
-    ) -> None:
-        layout = Layout(*(options.pop(name) for name in Layout._fields))
-        if layout.arrival_column and layout.end_column:
-            raise click.UsageError("give --arrival-column or --end-column, not both")
-        command(source=Source(file, layout, url, since, queues), **options)
-
-    decorated: Command = with_source
-    for option in reversed(_OPTIONS):
-        decorated = option(decorated)
-    return decorated
+trace_options = bundled(
+    "source",
+    Source,
+    click.argument("file", metavar="[TRACE]", required=False),
+    url_option,
+    click.option(
+        "--since",
+        metavar="WHEN",
+        type=moment,
+        help="Take only the recent jobs of a store or a log: an age (15m, 6h, 2d) or a UTC time.",
+    ),
+    click.option(
+        "--queue",
+        "queues",
+        metavar="NAME",
+        multiple=True,
+        help="Take only this queue's jobs from a store or a log.",
+    ),
+    _layout_options,
+)

@@ -6,17 +6,21 @@ from collections.abc import Iterator, Mapping
 from sooner.scheduling.auto.recipe import Recipe
 from sooner.scheduling.policies import LIVE_POLICIES
 from sooner.support.text import count, duration
-from sooner.traces.comparison import Comparison, Scenario
+from sooner.traces.comparison import Comparison, Predictability, Scenario
 from sooner.traces.gate import LEAST_GAIN
-from sooner.traces.predictability import Predictability
 from sooner.traces.scores import Score
 
 _MOST_RECIPES = 10
 _FEW_JOBS = 500
-_TELLING = 0.3  # keys that explain less of the run times than this are of little use
+_TELLING = 0.3  # Keys that explain less of the run times than this are of little use.
 _EASY_LOAD = 0.8
 _ABSURD_LOAD = 30
-_NOTABLE_LOAD = 0.1  # a replay that adds this much is no longer true to its trace
+_NOTABLE_LOAD = 0.1  # A replay that adds this much load is no longer true to its trace.
+
+
+def introduce(comparison: Comparison) -> str:
+    facts = f"{comparison.jobs:,} jobs of {comparison.keys:,} keys in {duration(comparison.span)}."
+    return " ".join([f"Trace: {comparison.source}, {facts}", *comparison.notes])
 
 
 def advise(comparison: Comparison) -> list[str]:
@@ -25,7 +29,7 @@ def advise(comparison: Comparison) -> list[str]:
     if comparison.tenants > 1:
         advice += _on_tenants(first)
     advice += _on_overload(comparison.scenarios[-1], comparison.jobs)
-    # Rounding gathers a tick's jobs in one burst, in which each waits up to about a tick.
+    # Rounded arrivals come in bursts, which make jobs wait for up to the unit of rounding.
     if comparison.tick > first.policies[0].mean_wait and not _hardly_waits(first.policies[0]):
         advice.append(
             f"Jobs arrive in bursts, {duration(comparison.tick)} or more apart. If that is only "
@@ -57,7 +61,7 @@ def on_fidelity(comparison: Comparison) -> list[str]:
 
 
 def on_recipes(recipes: Mapping[str, Recipe]) -> list[str]:
-    """What `size="auto"` learned, for the commonest keys."""
+    """Say what `size="auto"` learned for each of the commonest keys."""
     return [f"{key}: {recipe.sentence()}" for key, recipe in recipes.items()][:_MOST_RECIPES]
 
 
@@ -82,7 +86,7 @@ def _listed(names: list[str]) -> str:
     return ", ".join(names[:_MOST_RECIPES]) + f" and {more:,} more" * (more > 0)
 
 
-def describe(keys: Predictability) -> str:
+def on_predictability(keys: Predictability) -> str:
     if keys.explained is None:
         return "Every job takes the same time, so there is nothing to predict."
     word = "very" if keys.explained >= 0.7 else "fairly" if keys.explained >= _TELLING else "not"
@@ -173,7 +177,7 @@ def outcome(fifo: Score, score: Score) -> str:
 
 
 def _on_short_jobs(fifo: Score, learned: Score | None) -> str | None:
-    """Long runs can make up most of the mean, and hide what short jobs gain."""
+    """Say so if learned halves short jobs' latency, which long runs can hide in the mean."""
     if learned is None:
         return None
     base, ours = _short_mean(fifo), _short_mean(learned)
@@ -219,7 +223,7 @@ def _on_slots(scenarios: list[Scenario]) -> Iterator[str]:
         for more in scenarios
         if (learned := fewer.score("learned"))
         and learned.gate
-        and learned.gate.change <= -LEAST_GAIN  # or else fifo could spare those slots too
+        and learned.gate.change <= -LEAST_GAIN  # Otherwise fifo could spare those slots too.
         and (fifo := more.score("fifo"))
         and learned.overall.seconds.mean <= fifo.overall.seconds.mean
     ]

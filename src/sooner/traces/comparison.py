@@ -5,15 +5,24 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from msgspec import Struct
 
-from sooner.traces.predictability import Predictability, predictability
 from sooner.traces.scores import Score, Scorer, Timetable
 from sooner.traces.trace import Trace
+
+_RECENT = 20  # A job is guessed from this many runs, which is about what the estimator remembers.
+
+
+class Predictability(Struct):
+    """How much a trace's keys and size hints tell of its run times, whatever the policy."""
+
+    explained: float | None  # A fraction of the variance of log run time, or None if that is 0.
+    typical_miss: float  # Half of the guesses are within this factor of the run time.
+    first_seen: float  # The fraction of jobs that are the first of their kind.
 
 
 class Scenario(Struct):
     slots: int
     load: float | None
-    policies: list[Score]  # FIFO first
+    policies: list[Score]  # FIFO's score comes first.
 
     @property
     def compared(self) -> bool:
@@ -26,10 +35,10 @@ class Scenario(Struct):
 class Fidelity(Struct):
     """How far a replay strayed from its trace, and from the simulator."""
 
-    simulated_mean: float  # the mean latency that the simulator gives
-    producer_lag: float  # how late the producer was, on average; it counts as waiting
-    pick_up: float  # how long a slot stood free while a job waited, for each job
-    overrun: float  # the time that the jobs really ran, over the time that the trace gives them
+    simulated_mean: float  # The mean latency that the simulator gives.
+    producer_lag: float  # How late the producer was on average. This counts as waiting.
+    pick_up: float  # How long a slot stood free while a job waited, for each job.
+    overrun: float  # The time that the jobs really ran, divided by the time in the trace.
 
 
 class Comparison(Struct):
@@ -39,17 +48,17 @@ class Comparison(Struct):
     jobs: int
     keys: int
     lanes: int
-    tenants: int  # 0 if the trace names none
+    tenants: int  # This is 0 if the trace names no tenant.
     span: float
-    tick: float  # what the arrivals seem to be rounded to; 0 if they do not
-    short_up_to: float  # run times that part the jobs in thirds
+    tick: float  # What the arrivals seem to be rounded to, or 0.
+    short_up_to: float  # These two run times divide the jobs into thirds.
     medium_up_to: float
     predictability: Predictability
     scenarios: list[Scenario]
-    auto: bool  # whether hints were learned from the arguments
+    auto: bool  # Whether hints were learned from the arguments.
     notes: list[str]
     advice: list[str] = []
-    replay: dict[str, Fidelity] = {}  # by policy
+    replay: dict[str, Fidelity] = {}  # For a replay, this has an entry for each policy.
 
 
 def compare(
@@ -83,8 +92,27 @@ def compare(
         tick=trace.tick,
         short_up_to=scorer.short_up_to,
         medium_up_to=scorer.medium_up_to,
-        predictability=predictability(trace.without_tenants()),
+        predictability=_predictability(trace.without_tenants()),
         scenarios=scenarios,
         auto=bool(trace.args),
         notes=notes,
+    )
+
+
+def _predictability(trace: Trace) -> Predictability:
+    """Guess each job from the earlier ones of its kind, so that unique keys explain nothing."""
+    least = trace.durations[trace.durations > 0].min(initial=1.0)
+    _, kinds = trace.kinds
+    order = np.argsort(kinds, kind="stable")
+    logs = np.log(np.maximum(trace.durations[order], least))
+    logs -= logs.mean()
+    places = np.arange(len(trace))
+    earlier = np.minimum(places - np.searchsorted(kinds[order], kinds[order]), _RECENT)
+    before = np.cumsum(logs) - logs
+    misses = logs - (before - before[places - earlier]) / np.maximum(earlier, 1)
+    variance = logs.var()
+    return Predictability(
+        explained=max(0.0, float(1 - np.mean(misses**2) / variance)) if variance > 1e-12 else None,
+        typical_miss=float(np.exp(np.median(np.abs(misses)))),
+        first_seen=float(np.mean(earlier == 0)),
     )

@@ -1,4 +1,7 @@
-"""Harbinger's gate: is a policy clearly better than FIFO, at a cost that can be borne?"""
+"""Tests whether a policy is clearly better than FIFO, at a cost that can be borne.
+
+The test is Harbinger's, which calls it the gate. It has nothing to do with `@app.gate`.
+"""
 
 import numpy as np
 from msgspec import Struct
@@ -8,12 +11,12 @@ from sooner.traces.trace import Floats
 WINDOWS = 28
 LEAST_GAIN = 0.15
 MOST_COST = 2.0
-_BLOCK = 4  # neighbouring windows share a backlog, so they are drawn together
+_BLOCK = 4  # Neighbouring windows share a backlog, so this many are resampled together.
 _RESAMPLES = 2000
 
 
 class Gate(Struct):
-    """`change` is that of the mean latency, -0.25 for a quarter less, with its 95% interval."""
+    """The change in mean latency (-0.25 is a quarter less), its 95% interval and the result."""
 
     change: float
     low: float
@@ -23,10 +26,10 @@ class Gate(Struct):
 
 
 def apply_gate(ours: Floats, fifo: Floats, p99: float | None, long_wait: float | None) -> Gate:
-    """Judge total latencies by window, and the ratios to FIFO of p99 and long jobs' longest wait.
+    """Test a policy, given its total latency and FIFO's in each window of the trace.
 
-    A ratio is None where FIFO's figure is 0 and the policy's is not. The gate's last test, that no
-    work is lost, needs no code here: a run that loses a job raises.
+    `p99` and `long_wait` are its ratios to FIFO's p99 and to the long jobs' longest wait. A ratio
+    is None if only FIFO's figure is 0.
     """
     change = float(_change(ours, fifo))
     blocks = (_RESAMPLES, WINDOWS // _BLOCK, 1)
@@ -39,7 +42,7 @@ def apply_gate(ours: Floats, fifo: Floats, p99: float | None, long_wait: float |
         f"p99 over {MOST_COST:g}x": p99 is not None and p99 <= MOST_COST,
         f"long jobs wait over {MOST_COST:g}x": long_wait is not None and long_wait <= MOST_COST,
     }
-    failures = [failure for failure, held in tests.items() if not held]
+    failures = [failure for failure, met in tests.items() if not met]
     return Gate(change, low, high, not failures, failures)
 
 

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from sooner.pages import plots, render
 from sooner.pages.axes import SECONDS
-from sooner.traces.advice import describe
+from sooner.traces.advice import on_predictability
 from sooner.traces.comparison import Comparison, Scenario
 from sooner.traces.gate import WINDOWS
 from sooner.traces.scores import Figures
@@ -21,14 +21,14 @@ def page(comparison: Comparison, by_key: bool = False) -> str:
         scenario=None if others else first,
         plots=_by_slots(comparison.scenarios) if others else _by_policy(first, comparison.span),
         tables=tables(comparison, by_key),
-        predictability=describe(comparison.predictability),
+        predictability=on_predictability(comparison.predictability),
     )
 
 
 def _by_policy(scenario: Scenario, span: float) -> list[Markup]:
     scores = scenario.policies
 
-    def bars(title: str, lengths: list[str], figure: Callable[[Figures], float]) -> Markup:
+    def bars(title: str, lengths: list[str], figure: Callable[[Figures[float]], float]) -> Markup:
         series = {s.policy: [figure(s.by_length[name].seconds) for name in lengths] for s in scores}
         return plots.bars(title, [f"{name} jobs" for name in lengths], series)
 
@@ -45,7 +45,7 @@ def _by_policy(scenario: Scenario, span: float) -> list[Markup]:
 
 
 def _by_slots(scenarios: list[Scenario]) -> list[Markup]:
-    def lines(title: str, figure: Callable[[Figures], float]) -> Markup:
+    def lines(title: str, figure: Callable[[Figures[float]], float]) -> Markup:
         series = {
             score.policy: [figure(each.policies[index].overall.seconds) for each in scenarios]
             for index, score in enumerate(scenarios[0].policies)

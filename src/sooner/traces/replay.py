@@ -26,20 +26,20 @@ from sooner.traces.simulation.fleet import MAX_FLEET_SLOTS, split_slots
 from sooner.traces.trace import Floats, Trace
 
 MAX_SECONDS = 86400.0
-_BATCH = 1000  # jobs in one enqueue, when the producer is behind
+_BATCH = 1000  # A producer that is behind enqueues up to this many jobs at once.
 _POLL_SECONDS = 0.2
-_POLL_SHARE = 0.02  # of the time, at most: counting a large store's jobs must not slow it
+_POLL_FRACTION = 0.02  # At most this much time goes to counting jobs, which slows the store.
 
 
 class Setup(NamedTuple):
     slots: int
-    speed: float = 1.0  # arrivals and runs both take this many times less
-    workers: int = 1  # separate workers that the slots are split over
-    cpu: bool = False  # burn CPU in place of sleeping
-    server: str | None = None  # a PostgreSQL URL; by default a SQLite file is used
+    speed: float = 1.0  # Both the gaps between arrivals and the run times are divided by this.
+    workers: int = 1  # The slots are split over this many workers.
+    cpu: bool = False  # Whether jobs burn CPU in place of sleeping.
+    server: str | None = None  # A PostgreSQL URL. Without one, a SQLite file is used.
 
     def seconds(self, trace: Trace) -> float:
-        """The least time that a replay takes."""
+        """Return the least time that a replay of this trace can take."""
         last_end = (trace.arrivals + trace.durations).max()
         return float(max(last_end, trace.durations.sum() / self.slots)) / self.speed
 
@@ -82,12 +82,12 @@ def replay_at_once(
 ) -> list[Replayed]:
     """Replay under several policies side by side, each with a store and workers of its own."""
     setup.check(trace)
-    shares = split_slots(setup.slots, setup.workers)
+    slots = split_slots(setup.slots, setup.workers)
     with ExitStack() as stack:
         queues = []
         for settings in policies:
             scaled = replace(settings, aging=settings.aging_seconds / setup.speed)
-            opened = harness(shares, len(trace.keys), scaled, setup.server, bool(trace.args))
+            opened = harness(slots, len(trace.keys), scaled, setup.server, bool(trace.args))
             queues.append(stack.enter_context(opened))
         pool, stop = stack.enter_context(ThreadPoolExecutor(len(queues))), threading.Event()
         stack.callback(stop.set)
@@ -100,7 +100,7 @@ def replay_at_once(
         while True:
             began = time.monotonic()
             done = [_succeeded(queue, producer) for producer, queue in producers.items()]
-            pause = max(_POLL_SECONDS, (time.monotonic() - began) / _POLL_SHARE)
+            pause = max(_POLL_SECONDS, (time.monotonic() - began) / _POLL_FRACTION)
             for tell, count in zip(progress, done, strict=False):
                 tell(count)
             if min(done) == len(trace):
@@ -142,7 +142,7 @@ def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) 
     jobs, sent = zip(*columns, trace.tenant_ids.data, trace.args or repeat(""), strict=False), 0
     # Tenants are numbered, like keys, since a trace's names may not be valid in a store.
     tenants = [str(number) if name else None for number, name in enumerate(trace.tenants)]
-    # A trace of Celery may have priorities over a store's 100. Those are lowered, in order.
+    # Sooner's highest priority is 100. Celery's may be higher, and are lowered in the same order.
     highest_first = enumerate(np.unique(trace.priorities)[::-1].tolist())
     lanes = {priority: min(priority, max(100 - rank, 1)) for rank, priority in highest_first}
     while sent < len(trace) and not stop.wait(due[sent] - time.monotonic()):
@@ -170,7 +170,7 @@ def _read(trace: Trace, setup: Setup, queue: Harness, zero: float) -> Replayed:
     runs = read_store(queue.tasks.app.store).attempts
     if len(runs.job) != len(trace):
         raise queue.failure(f"{len(trace):,} jobs ran {len(runs.job):,} times in the replay")
-    order = np.argsort(runs.job)  # one producer stored the jobs, in the trace's order
+    order = np.argsort(runs.job)  # The jobs were stored in the trace's order.
     enqueued, starts, ends = (
         (times[order] - zero) * setup.speed for times in (runs.since, runs.start, runs.end)
     )
@@ -184,7 +184,7 @@ def _read(trace: Trace, setup: Setup, queue: Harness, zero: float) -> Replayed:
 
 
 def idle_while_waiting(enqueued: Floats, starts: Floats, ends: Floats, slots: int) -> float:
-    """The slot time that went unused although a job was there to use it."""
+    """Return the slot time that went unused while a job was waiting."""
     times = np.sort(np.concatenate((enqueued, starts, ends)))
     came, began, left = (np.sort(t).searchsorted(times, "right") for t in (enqueued, starts, ends))
     unused = np.minimum(came - began, slots - (began - left)).clip(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from msgspec import Struct
@@ -17,9 +17,10 @@ from sooner.traces.simulation.simulator import simulate
 from sooner.traces.simulation.steps import StepDurations
 from sooner.traces.trace import Floats, Integers, Trace
 
-MOST_KEYS = 20  # the commonest keys get a group each, and the rest share one
-MOST_TENANTS = 10  # and likewise the tenants that use the most slot time
+MOST_KEYS = 20  # This many of the commonest keys get a group each, and the rest share one.
+MOST_TENANTS = 10  # So do this many of the tenants that use the most slot time.
 
+T = TypeVar("T", float, float | None)
 _Groups = dict[str, NDArray[np.bool_]]
 
 
@@ -28,34 +29,25 @@ class Timetable(NamedTuple):
 
     starts: Floats
     ends: Floats
-    recipes: Mapping[str, Recipe] = {}  # what size="auto" had learned by the end, for each key
-    paused: Floats | float = 0.0  # how long each waited again, after it gave way
+    recipes: Mapping[str, Recipe] = {}  # What size="auto" had learned for each key by the end.
+    paused: Floats | float = 0.0  # How long each job waited again after it gave way.
 
 
-class Figures(Struct):
+class Figures(Struct, Generic[T]):
     """Three figures of latency, which is wait plus run, and the longest wait."""
 
-    mean: float
-    median: float
-    p99: float
-    longest_wait: float
-
-
-class Ratios(Struct):
-    """Figures over FIFO's. None where only FIFO's is 0."""
-
-    mean: float | None
-    median: float | None
-    p99: float | None
-    longest_wait: float | None
+    mean: T
+    median: T
+    p99: T
+    longest_wait: T
 
 
 class GroupScore(Struct):
     jobs: int
     mean_run: float
     mean_wait: float
-    seconds: Figures
-    vs_fifo: Ratios | None = None
+    seconds: Figures[float]
+    vs_fifo: Figures[float | None] | None = None  # A ratio is None if only FIFO's figure is 0.
 
 
 class Score(Struct):
@@ -63,11 +55,11 @@ class Score(Struct):
     overall: GroupScore
     by_length: dict[str, GroupScore]
     by_key: dict[str, GroupScore]
-    by_tenant: dict[str, GroupScore]  # empty if the trace names no tenant
+    by_tenant: dict[str, GroupScore]  # This is empty if the trace names no tenant.
     mean_wait: float
-    tenant_wait: float  # the mean of each tenant's mean wait
-    over_time: list[float | None]  # the mean latency of the arrivals in each equal window
-    gate: Gate | None = None  # None for FIFO itself, and where FIFO was not run
+    tenant_wait: float  # The mean of the tenants' mean waits.
+    over_time: list[float | None]  # The mean latency of the jobs that arrive in each window.
+    gate: Gate | None = None  # FIFO has none, nor has a policy that ran without FIFO.
 
 
 def simulated(
@@ -99,7 +91,7 @@ class Scorer:
         self._lengths = _groups(["short", "medium", "long"], thirds.searchsorted(trace.durations))
         commonest = np.argsort(-np.bincount(trace.key_ids), kind="stable").tolist()
         runs = np.bincount(trace.key_ids, trace.durations) / np.bincount(trace.key_ids)
-        shown = sorted(commonest[:MOST_KEYS], key=runs.__getitem__)  # the quickest first
+        shown = sorted(commonest[:MOST_KEYS], key=runs.__getitem__)  # The quickest comes first.
         self._keys = _some_groups(trace.keys, trace.key_ids, shown, "(other keys)")
         self._tenants: _Groups = {}
         if any(trace.tenants):
@@ -148,7 +140,7 @@ def _groups(names: list[str], places: NDArray[np.intp]) -> _Groups:
 
 
 def _some_groups(names: list[str], ids: Integers, shown: list[int], rest: str) -> _Groups:
-    """A group for each id that is `shown`, and one more for all the others."""
+    """Make a group for each id in `shown`, and one named `rest` for all the others."""
     ranks = np.full(len(names), len(shown))
     ranks[shown] = np.arange(len(shown))
     return _groups([*(names[each] for each in shown), rest], ranks[ids])
@@ -157,7 +149,7 @@ def _some_groups(names: list[str], ids: Integers, shown: list[int], rest: str) -
 def _group(waits: Floats, latencies: Floats, fifo: GroupScore | None) -> GroupScore:
     median, p99 = np.quantile(latencies, (0.5, 0.99), method="nearest")
     figures = Figures(*map(float, (latencies.mean(), median, p99, waits.max())))
-    ratios = Ratios(*map(_ratio, astuple(figures), astuple(fifo.seconds))) if fifo else None
+    ratios = Figures(*map(_ratio, astuple(figures), astuple(fifo.seconds))) if fifo else None
     return GroupScore(
         len(waits), float((latencies - waits).mean()), float(waits.mean()), figures, ratios
     )

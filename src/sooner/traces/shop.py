@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 from sooner.traces.trace import Recorder, Trace
 
-SLOTS = 4  # the rates are set for this many
+SLOTS = 4  # The rates are chosen for this many slots.
 SECONDS = 300.0
 
-_PHASES = (60, 90, 150, 210)  # steady, then from these times: ramp, sale, recovery, cost shift
+# After a steady start, these are when the ramp, the sale, the recovery and a shift in costs begin.
+_PHASES = (60, 90, 150, 210)
 _TRAFFIC = 1.8
 
 
@@ -21,9 +22,9 @@ class _Draw(NamedTuple):
 
 class _Task(NamedTuple):
     name: str
-    rate: float  # jobs a second, before `_TRAFFIC` and the surge
-    surge: tuple[float, float, float]  # in the ramp, the sale and the recovery
-    job: Callable[[Random, bool], _Draw]  # the flag: costs have shifted
+    rate: float  # Jobs a second, before `_TRAFFIC` and `surge` multiply it.
+    surge: tuple[float, float, float]  # The rate's factors in the ramp, the sale and the recovery.
+    job: Callable[[Random, bool], _Draw]  # Its second argument says if the costs have shifted.
 
 
 def _around(median: float, spread: float) -> Callable[[Random, bool], _Draw]:
@@ -45,7 +46,7 @@ def _resize(random: Random, shifted: bool) -> _Draw:
 def _webhook(random: Random, shifted: bool) -> _Draw:
     luck = random.random()
     if luck < 0.02:
-        return _Draw(1500)  # the other side timed out
+        return _Draw(1500)  # The other side timed out.
     slow = luck < 0.02 + (0.35 if shifted else 0.12)
     return _Draw((300 if slow else 40) * random.lognormvariate(0, 0.35))
 
@@ -76,7 +77,7 @@ def shop(seconds: float = SECONDS, seed: int = 0) -> Trace:
     for task in _TASKS:
         factors, now = (1, *task.surge, 1), 0.0
         peak = max(factors)
-        # Poisson arrivals at the peak rate, thinned to that of each phase.
+        # Arrivals are drawn at the peak rate, and then thinned to the rate of their phase.
         while (now := now + random.expovariate(_TRAFFIC * task.rate * peak)) < seconds:
             phase = bisect(phases, now)
             if random.random() * peak < factors[phase]:

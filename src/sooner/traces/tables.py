@@ -31,13 +31,13 @@ class Table(NamedTuple):
     title: str
     headers: list[str]
     rows: Sequence[Sequence[object]]
-    left: int  # how many columns are text
+    left: int  # This many columns on the left are text, and the others are figures.
     legend: str
 
 
 def tables(comparison: Comparison, by_key: bool = False) -> Iterator[Table]:
     several = len(comparison.scenarios) > 1
-    yield _by_slots(comparison) if several else by_group(comparison, by_key)
+    yield _by_slots(comparison) if several else _by_group(comparison, by_key)
     if comparison.tenants > 1 and not several:
         yield _by_tenant(comparison.scenarios[0])
     rows = [
@@ -58,7 +58,7 @@ def tables(comparison: Comparison, by_key: bool = False) -> Iterator[Table]:
         yield _against_simulator(comparison)
 
 
-def by_group(comparison: Comparison, by_key: bool) -> Table:
+def _by_group(comparison: Comparison, by_key: bool) -> Table:
     (scenario,) = comparison.scenarios
     columns = [
         [("all", score.overall), *(score.by_key if by_key else score.by_length).items()]

@@ -17,26 +17,26 @@ Floats = NDArray[np.float64]
 Integers = NDArray[np.int64]
 
 MAX_JOBS = 20_000_000
-_INSTANT = 1e-12  # seconds
+_INSTANT = 1e-12  # Jobs that all come within this many seconds arrive at once.
 
 
 @dataclass(frozen=True)
 class Trace:
     """Columns with one entry a job, in order of arrival. Times are seconds."""
 
-    arrivals: Floats  # from 0
+    arrivals: Floats  # The first is 0.
     durations: Floats
-    key_ids: Integers  # places in `keys`
-    sizes: Floats  # NaN where a job has no size hint
-    steps: Floats  # the run time between a job's checkpoints; 0 if it has none
+    sizes: Floats  # A job with no size hint has NaN.
+    steps: Floats  # The run time of each of a job's steps, or 0 if the job has no steps.
+    key_ids: Integers  # These are indexes into `keys`.
     priorities: Integers
-    tenant_ids: Integers  # places in `tenants`
-    rows: Integers  # each job's 0-based data row in its source
+    tenant_ids: Integers  # These are indexes into `tenants`.
+    rows: Integers  # Each job's data row in its source, counted from 0.
     keys: list[str]
-    tenants: list[str]  # "" for the jobs that name none
-    origin: float  # the first arrival, on the source's own clock
-    notes: tuple[str, ...] = ()  # what the user should know of how it was read
-    # To be run under size="auto": each job's arguments as JSON, or "" to leave its hints alone.
+    tenants: list[str]  # Jobs that name no tenant have the tenant "".
+    origin: float  # The time of the first arrival, on the source's own clock.
+    notes: tuple[str, ...] = ()  # What the user should know of how the trace was read.
+    # Each job's arguments as JSON, for size="auto" to learn from. A job with "" keeps its hints.
     args: Sequence[str] = ()
 
     def __len__(self) -> int:
@@ -47,15 +47,15 @@ class Trace:
         return float(self.arrivals[-1])
 
     def load(self, slots: int) -> float | None:
-        """Work offered over the slots' time, or None if all jobs arrive at once."""
+        """Return the jobs' work divided by the slots' time, or None if they all arrive at once."""
         return float(self.durations.sum()) / (slots * self.span) if self.span >= _INSTANT else None
 
     @property
     def tick(self) -> float:
-        """The least gap between arrivals if most are equal, as rounded times are; else 0."""
+        """If most arrivals coincide, as rounded times do, the least gap between two; else 0."""
         gaps = np.diff(self.arrivals)
-        steps = gaps[gaps > 0]
-        return float(steps.min()) if 0 < len(steps) < len(gaps) / 2 else 0.0
+        apart = gaps[gaps > 0]
+        return float(apart.min()) if 0 < len(apart) < len(gaps) / 2 else 0.0
 
     def at_load(self, load: float, slots: int) -> "Trace":
         """The same jobs, with their arrivals stretched to offer `load` to `slots` slots."""
@@ -71,7 +71,7 @@ class Trace:
 
     @cached_property
     def kinds(self) -> tuple[list[Kind], Integers]:
-        """The kinds, in which a key stands for a task, and each job's place among them."""
+        """The distinct kinds, with each key as a task, and the index of each job's kind."""
         places: dict[tuple[int, int, int, int], int] = {}
         bins = map(size_bin, self.hints())
         jobs = zip(self.key_ids.data, self.priorities.data, bins, self.tenant_ids.data, strict=True)
@@ -86,33 +86,24 @@ class Trace:
         return (None if math.isnan(size) else size for size in self.sizes.data)
 
 
-class Names:
-    """A column of names that repeat, each kept once."""
+class _Numbering(dict[str, int]):
+    """Numbers names in the order that they come. Spellings that look alike get one number."""
 
     def __init__(self) -> None:
-        self._places = array("q")
-        self._names: dict[str, int] = {}
+        self.names: dict[str, int] = {}
 
-    def append(self, name: str) -> None:
-        self._places.append(self._names.setdefault(name, len(self._names)))
-
-    def merged(self) -> tuple[list[str], Integers]:
-        """The names, and each row's place among them. Spellings that look alike are one name."""
-        ids: dict[str, int] = {}
-        spellings = (unicodedata.normalize("NFC", name.strip()) for name in self._names)
-        merged = np.array([ids.setdefault(name, len(ids)) for name in spellings])
-        return list(ids), merged[np.asarray(self._places)]
+    def __missing__(self, spelling: str) -> int:
+        name = unicodedata.normalize("NFC", spelling.strip())
+        return self.setdefault(spelling, self.names.setdefault(name, len(self.names)))
 
 
 class Recorder:
-    """Gathers jobs in any order, in a few dozen bytes each, and makes a trace of them."""
+    """Gathers jobs in any order, in 64 bytes each, and makes a trace of them."""
 
     def __init__(self) -> None:
-        self.arrivals = array("d")
         self.notes: list[str] = []
-        self._durations, self._sizes, self._steps = array("d"), array("d"), array("d")
-        self._priorities, self._rows = array("q"), array("q")
-        self._keys, self._tenants = Names(), Names()
+        self._jobs = array("d")  # Each job has eight numbers, in the order of `Trace`'s columns.
+        self._keys, self._tenants = _Numbering(), _Numbering()
         self._args: dict[int, str] = {}
         self._row = 0
 
@@ -128,15 +119,11 @@ class Recorder:
         step: float = 0.0,
     ) -> None:
         if args:
-            self._args[len(self.arrivals)], size = args, None
-        self.arrivals.append(arrival)
-        self._durations.append(seconds)
-        self._steps.append(step)
-        self._keys.append(key)
-        self._tenants.append(tenant)
-        self._sizes.append(math.nan if size is None or size < 0 else size)
-        self._priorities.append(priority)
-        self._rows.append(self._row)
+            self._args[self._row] = args
+        if args or size is None or size < 0:
+            size = math.nan
+        key_id, tenant_id = self._keys[key], self._tenants[tenant]
+        self._jobs.fromlist([arrival, seconds, size, step, key_id, priority, tenant_id, self._row])
         self.skip()
 
     def skip(self) -> None:
@@ -145,24 +132,27 @@ class Recorder:
         if self._row > MAX_JOBS:
             raise InvalidInput(f"a trace holds at most {MAX_JOBS:,} jobs; take a shorter period")
 
-    def trace(self) -> Trace:
-        if not self.arrivals:
+    def trace(self, offsets: Floats | float = 0.0) -> Trace:
+        """Sort the jobs by arrival, once `offsets` have been added to their arrivals."""
+        if not self._jobs:
             raise InvalidInput(" ".join(["it holds no jobs.", *self.notes]))
-        (keys, key_ids), (tenants, tenant_ids) = self._keys.merged(), self._tenants.merged()
-        order = np.argsort(self.arrivals, kind="stable")
-        origin = self.arrivals[order[0]]
+        columns = np.frombuffer(self._jobs).reshape(-1, 8).T
+        arrivals = columns[0] + offsets
+        order, origin = np.argsort(arrivals, kind="stable"), float(arrivals.min())
+        durations, sizes, steps = (column[order] for column in columns[1:4])
+        key_ids, priorities, tenant_ids, rows = (c[order].astype(np.int64) for c in columns[4:])
         return Trace(
-            arrivals=np.asarray(self.arrivals)[order] - origin,
-            durations=np.asarray(self._durations)[order],
-            key_ids=key_ids[order],
-            sizes=np.asarray(self._sizes)[order],
-            steps=np.asarray(self._steps)[order],
-            priorities=np.asarray(self._priorities)[order],
-            tenant_ids=tenant_ids[order],
-            rows=np.asarray(self._rows)[order],
-            keys=keys,
-            tenants=tenants,
+            arrivals=arrivals[order] - origin,
+            durations=durations,
+            sizes=sizes,
+            steps=steps,
+            key_ids=key_ids,
+            priorities=priorities,
+            tenant_ids=tenant_ids,
+            rows=rows,
+            keys=list(self._keys.names),
+            tenants=list(self._tenants.names),
             origin=origin,
             notes=tuple(self.notes),
-            args=[self._args.get(at, "") for at in order.data] if self._args else (),
+            args=[self._args.get(row, "") for row in rows.data] if self._args else (),
         )

@@ -11,7 +11,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from sooner.insight.logs import shakenfist
-from sooner.insight.logs.events import EXACT, MAX_SECONDS, collected_at, find, read_lines
+from sooner.insight.logs.events import EXACT, MAX_SECONDS, collected_at, find
 from sooner.insight.logs.shakenfist_events import ShakenFistEvents
 from sooner.insight.report.ledger import (
     FLOOR,
@@ -24,7 +24,7 @@ from sooner.insight.report.ledger import (
 )
 from sooner.insight.report.slots import inferred_worker
 from sooner.insight.report.spans import Floats, rows_by
-from sooner.support.reading import Source, name_of
+from sooner.support.reading import Source, name_of, open_lines
 
 LOKI_PAGE = 5000  # lines: Loki's default cap on one query
 _WRAPPERS = ("line", "log", "MESSAGE")  # where Loki, Docker and journald keep a line in their JSON
@@ -68,15 +68,16 @@ def read_logs(
 
     Only attempts that ended at or after `since` are kept.
     """
-    reader = _LogReader(-inf if since is None else since)
+    reader = LogReader(since)
     for source in sources:
-        reader.read(source)
+        with open_lines(source) as lines:
+            reader.read(name_of(source), lines)
     return reader.ledger(floor)
 
 
-class _LogReader:
-    def __init__(self, since: float) -> None:
-        self.since = since
+class LogReader:
+    def __init__(self, since: float | None) -> None:
+        self.since = -inf if since is None else since
         self.entries = array("d")  # rows of LedgerEntry, in which a job is a hash
         self.lines: dict[LedgerLine, int] = {}
         self.workers: dict[str, int] = {}
@@ -88,9 +89,9 @@ class _LogReader:
         self.notes: list[str] = []
         self.hogged: defaultdict[str, dict[tuple[int, float], float]] = defaultdict(dict)
 
-    def read(self, source: Source) -> None:
-        name, count, damaged = name_of(source), 0, array("q")
-        for text in read_lines(source):
+    def read(self, name: str, lines: Iterable[str]) -> None:
+        count, damaged = 0, array("q")
+        for text in lines:
             count += 1
             if not self._take(text):
                 self.skipped += not text.isspace()
@@ -152,7 +153,7 @@ class _LogReader:
             self.slots[worker] = event.slots
         return index, worker
 
-    def ledger(self, floor: float | None) -> Ledger:
+    def ledger(self, floor: float | None = None) -> Ledger:
         lines = list(self.lines)
         if floor is None:
             floor = shakenfist.FLOOR if any(line.group for line in lines) else FLOOR

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import numpy as np
 
 from sooner.errors import InvalidInput
-from sooner.traces.formats.layout import UNIT_WORDS, UNITS
+from sooner.support.text import UNIT_WORDS, UNITS, excerpt
 from sooner.traces.trace import Floats
 
 _GROUPING = {".": ",", ",": "."}
@@ -32,7 +32,7 @@ _DAY_PATTERNS = (
     *("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y"),
     *("%d %b %y", "%a %d %b %Y"),
 )
-_YEAR_FIRST = "%y %m %d"  # rare, and most dates with a short year would fit it
+_YEAR_FIRST = "%y %m %d"  # This is tried only if asked for, since most short dates would fit it.
 _ORDERED_DAY_PATTERNS = {
     "dmy": ("%d %m %Y", "%d %m %y"),
     "mdy": ("%m %d %Y", "%m %d %y"),
@@ -41,10 +41,10 @@ _ORDERED_DAY_PATTERNS = {
 
 
 class Numbers:
-    """Reads a file's numbers, all with one decimal mark: the given one, or that of a sample."""
+    """Reads a file's numbers, all with one decimal mark, which is given or found in a sample."""
 
     def __init__(self, sample: Iterable[str], mark: str | None, doubt_points: bool = False) -> None:
-        """With `doubt_points`, 1.250 is as ambiguous as 1,250 until something settles the mark."""
+        """If the mark is unknown, 1,250 is refused; with `doubt_points`, so is 1.250."""
         self._mark = mark or _decimal_mark([split_unit(cell)[0] for cell in sample])
         self._doubted = "" if self._mark else ",." if doubt_points else ","
         self._plain = self._mark != "," and "." not in self._doubted
@@ -73,7 +73,7 @@ class Numbers:
 
 
 def _decimal_mark(sample: list[str]) -> str | None:
-    """The mark of the first number that reads in only one way."""
+    """Return the decimal mark of the first number that can be read in only one way."""
     for cell in sample:
         fitting = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
         if len(fitting) == 1:
@@ -96,7 +96,7 @@ def is_span(cell: str) -> bool:
 
 
 def span(number: Numbers, cell: str, name: str) -> float:
-    """The seconds in a cell that has its own unit: `35 ms`, or SQL's and Python's `0:01:02.5`."""
+    """Read the seconds in a cell that states its own unit, such as `35 ms` or `0:01:02.5`."""
     if match := _INTERVAL.fullmatch(cell.strip()):
         days, hours, minutes, seconds = (float(n.replace(",", ".")) for n in match.groups("0"))
         return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
@@ -107,8 +107,10 @@ def span(number: Numbers, cell: str, name: str) -> float:
 
 
 class Dates:
-    """Reads a column of dates. Only the whole column can tell whether 03/04 is in March, so a
-    cell gives its time of day at once, and `days` gives the rest at the end. No zone means UTC.
+    """Reads a column of dates. A date with no zone is in UTC.
+
+    Only the whole column can tell whether 03/04 is in March or in April. So calling this with a
+    cell returns only its time of day, and `days` gives the days once every cell has been read.
     """
 
     def __init__(self, order: str | None) -> None:
@@ -164,7 +166,3 @@ def _midnight(day: str, pattern: str) -> float | None:
         return datetime.strptime(words, pattern).replace(tzinfo=UTC).timestamp()
     except ValueError:
         return None
-
-
-def excerpt(text: str, length: int = 60) -> str:
-    return repr(text[:length]) + "..." * (len(text) > length) if text.strip() else "nothing"

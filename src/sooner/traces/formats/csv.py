@@ -1,150 +1,132 @@
 """Traces and schedules as CSV."""
 
 import csv
+import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain, islice
-from typing import IO, NamedTuple
+from typing import IO, TypeVar
 
 import msgspec
 import numpy as np
 
 from sooner.errors import InvalidInput
 from sooner.support.reading import MAX_LINE
-from sooner.support.text import printable
-from sooner.traces.formats.cells import (
-    Dates,
-    Numbers,
-    excerpt,
-    is_number,
-    is_span,
-    span,
-    split_unit,
-)
-from sooner.traces.formats.layout import UNITS, Columns, Layout, MissingColumns, find_columns
+from sooner.support.text import UNITS, excerpt, printable
+from sooner.traces.formats.cells import Dates, Numbers, is_number, is_span, span, split_unit
+from sooner.traces.formats.layout import Header
 from sooner.traces.trace import Floats, Recorder, Trace
 
-_SAMPLE_ROWS = 1000  # these settle the decimal mark
-_MAX_SECONDS = 1e11  # 3,000 years: past this the unit is wrong
-# A spreadsheet would run such a cell unless a ' comes first, and in some locales a ; starts a cell.
+T = TypeVar("T")
+Row = list[str]
+
+_SAMPLE_ROWS = 1000  # The first rows decide how each column's cells are read.
+_MAX_SECONDS = 1e11  # A time of over 3,000 years must be in the wrong unit.
+# A spreadsheet runs a cell that starts with one of -=+@ as a formula, unless a ' comes first.
+# In some locales, a ; starts a new cell.
 _FORMULA = r"""(?=[\s'"]*[-=+@])"""
 _UNGUARDED, _GUARDED = re.compile(f"(^|;){_FORMULA}"), re.compile(f"(^|;)'{_FORMULA}")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
-_ABSENT = frozenset(("", "null", "none", "nan", "na", "n/a", r"\n"))  # from SQL, pandas and R
-_SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+1\d")  # how Excel saves 12 digits and more
+_ABSENT = frozenset(("", "null", "none", "nan", "na", "n/a", r"\n"))  # From SQL, pandas and R.
+_SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+1\d")  # Excel saves 12 digits or more like this.
 
 
-class Header(NamedTuple):
-    line: int  # counted from 1
-    delimiter: str
-    cells: list[str]
-    columns: Columns
-
-
-def find_header(head: Sequence[str], layout: Layout) -> Header:
-    """Find the header among a file's first lines, below any title."""
-    misses = []
-    for line, text in enumerate(head, 1):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True))
-            try:
-                return Header(line, delimiter, cells, find_columns(cells or [""], layout))
-            except MissingColumns as error:
-                misses.append((-bool(text.strip()), error.count, -len(cells), line, str(error)))
-    *_, line, reason = min(misses)
-    if "\0" in head[line - 1] or "\0" in head[0]:
-        raise InvalidInput("it is not UTF-8 text: save it as CSV in UTF-8, plain or gzipped")
-    raise InvalidInput(f"{reason}. Line {line} has {excerpt(head[line - 1].strip(), 200)}")
-
-
-def read_csv(lines: Iterable[str], header: Header, layout: Layout) -> Trace:
+def read_csv(lines: Iterable[str], header: Header) -> Trace:
     """Read a file's lines, from its first."""
-    rows = _data_rows(lines, header)
-    sample = list(islice(rows, _SAMPLE_ROWS))
-    jobs = Recorder()
-    if not sample:
+    rows, jobs = _data_rows(lines, header), Recorder()
+    if not (sample := list(islice(rows, _SAMPLE_ROWS))):
         return jobs.trace()
-    at, names = header.columns, [cell.strip() for cell in header.cells]
-    numeric = [place for place in (at.time, at.duration, at.size, at.step) if place is not None]
-    cells = (row[place] for _, row in sample for place in numeric)
-    # Spreadsheets save with semicolons where the comma is decimal, and a point groups thousands.
-    number = Numbers(cells, layout.decimal, doubt_points=header.delimiter == ";")
+    columns, layout = header.columns, header.layout
+    cells = {role: [row[column.at] for _, row in sample] for role, column in columns.items()}
+    _check_columns(header, cells["arrival"])
+    numeric = chain(*(cells.get(role, ()) for role in ("arrival", "duration", "size", "step")))
+    # Where a spreadsheet saves with semicolons, a point may group thousands.
+    number = Numbers(numeric, layout.decimal, doubt_points=header.delimiter == ";")
 
-    def mostly(place: int, test: Callable[[str], bool]) -> bool:
-        return 2 * sum(test(row[place]) for _, row in sample) >= len(sample)
+    def times(role: str, unit: str | None = None) -> Callable[[str, str], float]:
+        """Choose how to read a column's cells as seconds."""
+        if role not in columns or _mostly(is_span, cells[role]):
+            return partial(span, number)
+        _, name, stated = columns[role]
+        if not (unit := unit or stated or layout.unit):
+            raise InvalidInput(f"nothing says what unit {name!r} is in: give --unit, such as ms")
+        scale = UNITS[unit]
+        return lambda cell, name: number(cell, name) * scale
 
-    def times(place: int, unit: str | None) -> tuple[Callable[[str, str], float], float]:
-        """How to read a column's cells, and the seconds in each 1 that is read."""
-        if mostly(place, is_span):
-            return partial(span, number), 1.0
-        return number, _scale(unit, names[place])
+    def optional(role: str, read: Callable[[str, str], T], default: T) -> Callable[[Row], T]:
+        if role not in columns:
+            return lambda row: default
+        at, name, _ = columns[role]
+        return lambda row: default if row[at].strip().lower() in _ABSENT else read(row[at], name)
 
-    if mostly(at.time, lambda cell: bool(_SHORTENED.fullmatch(cell.strip()))):
-        raise InvalidInput(
-            f"a spreadsheet has rounded {names[at.time]} to six digits, as in "
-            f"{excerpt(sample[0][1][at.time])}: use the original file, or format the column as a "
-            "number before saving"
-        )
-    # A bare 23:59:30 is no arrival: nothing would show that midnight had passed.
-    dated = not mostly(at.time, lambda cell: is_number(split_unit(cell)[0]))
+    # A bare 23:59:30 is not read as a span, since nothing would show that midnight had passed.
+    dated = not _mostly(lambda cell: is_number(split_unit(cell)[0]), cells["arrival"])
     dates = Dates(layout.date_order) if dated else None
-    moment, time_scale = (dates, 1.0) if dates else times(at.time, at.time_unit)
-    run_time, scale = times(at.duration, at.duration_unit)
-    step_time, step_scale = (number, 1.0) if at.step is None else times(at.step, at.step_unit)
+    moment, run_time = dates or times("arrival", layout.arrival_unit), times("duration")
+    size, priority = optional("size", number, math.nan), optional("priority", number, 0.0)
+    step, args = optional("step", times("step"), 0.0), optional("args", _arguments, "")
+    arrival, duration, tenant = columns["arrival"], columns["duration"], columns.get("tenant")
 
     for line, row in chain(sample, rows):
         try:
-            time = moment(row[at.time], names[at.time]) * time_scale
-            seconds = run_time(row[at.duration], names[at.duration]) * scale
-            if seconds < 0:
-                raise InvalidInput(f"{names[at.duration]} is negative: {row[at.duration]}")
+            time = moment(row[arrival.at], arrival.name)
+            seconds = run_time(row[duration.at], duration.name)
+            lane, between = priority(row), step(row)
+            if seconds < 0 or between < 0:
+                at, name, _ = duration if seconds < 0 else columns["step"]
+                raise InvalidInput(f"{name} is negative: {row[at]}")
             if seconds > _MAX_SECONDS or abs(time) > _MAX_SECONDS:
                 raise InvalidInput(
                     "a time is over 3,000 years: is the unit right? Arrivals can have their own, "
                     "with --arrival-unit"
                 )
-            size, priority, step = None, 0.0, 0.0
-            if at.size is not None and row[at.size].strip().lower() not in _ABSENT:
-                size = number(row[at.size], names[at.size])
-            if at.priority is not None and row[at.priority].strip().lower() not in _ABSENT:
-                priority = number(row[at.priority], names[at.priority])
-                if priority % 1 or not -100 <= priority <= 255:  # Celery's go as high as RabbitMQ's
-                    raise InvalidInput(f"a priority is a whole number, -100 to 255: {priority:g}")
-            if at.step is not None and row[at.step].strip().lower() not in _ABSENT:
-                step = step_time(row[at.step], names[at.step]) * step_scale
-                if step < 0:
-                    raise InvalidInput(f"{names[at.step]} is negative: {row[at.step]}")
-            args = "" if at.args is None else _arguments(row[at.args], names[at.args])
+            if lane % 1 or not -100 <= lane <= 255:  # RabbitMQ's priorities go as high as 255.
+                raise InvalidInput(f"a priority is a whole number, -100 to 255: {lane:g}")
+            key = _unguard("/".join([row[at].strip() for at in header.keys]))
+            owner = _unguard(row[tenant.at].strip()) if tenant else ""
+            time -= seconds if layout.end_column else 0.0
+            jobs.add(time, key, seconds, size(row), int(lane), owner, args(row), between)
         except InvalidInput as error:
             raise InvalidInput(f"line {line}: {error}") from None
-        key = _unguard("/".join([row[place].strip() for place in at.keys]))
-        tenant = "" if at.tenant is None else _unguard(row[at.tenant].strip())
-        arrival = time - seconds * at.time_is_end
-        jobs.add(arrival, key, seconds, size, int(priority), tenant, args, step)
 
-    if dates:
-        np.asarray(jobs.arrivals)[:] += dates.days()
-    trace = jobs.trace()
-    if moment is number and at.time_unit_is_shared:
-        first, last = trace.origin / time_scale, (trace.origin + trace.span) / time_scale
-        _check_epoch(first, last, at.time_unit, names[at.time])
-    # `line`, `row` and `seconds` are now those of the last row, where a spreadsheet has its totals.
-    others = trace.durations.sum() - seconds
-    once = np.bincount(trace.key_ids)[trace.key_ids[trace.rows.argmax()]] == 1
-    if (
-        once
-        and any(_TOTAL.fullmatch(cell.strip()) for cell in row)
-        and np.isclose(seconds, others, rtol=1e-3)
-    ):
+    trace = jobs.trace(dates.days() if dates else 0.0)
+    unit_is_shared = not (dates or layout.arrival_unit or arrival.unit)
+    if layout.unit and unit_is_shared and not _mostly(is_span, cells["arrival"]):
+        _check_epoch(trace, layout.unit, arrival.name)
+    if _is_totals(row, trace):
         raise InvalidInput(f"line {line} is a row of totals, not a job: remove it")
     return trace
 
 
+def _mostly(test: Callable[[str], object], cells: list[str]) -> bool:
+    return 2 * sum(bool(test(cell.strip())) for cell in cells) >= len(cells)
+
+
+def _check_columns(header: Header, arrivals: list[str]) -> None:
+    arrival, duration = header.columns["arrival"], header.columns["duration"]
+    if (unit := header.layout.unit) and arrival.unit and duration.unit not in (None, unit):
+        raise InvalidInput(f"--unit {unit} contradicts the column {duration.name!r}")
+    if _mostly(_SHORTENED.fullmatch, arrivals):
+        raise InvalidInput(
+            f"a spreadsheet has rounded {arrival.name} to six digits, as in "
+            f"{excerpt(arrivals[0])}: use the original file, or format the column as a number "
+            "before saving"
+        )
+
+
+def _is_totals(last_row: Row, trace: Trace) -> bool:
+    """Whether the file's last row says "Total", under a key of its own, and sums the others."""
+    last = trace.rows.argmax()
+    return bool(
+        any(_TOTAL.fullmatch(cell.strip()) for cell in last_row)
+        and np.count_nonzero(trace.key_ids == trace.key_ids[last]) == 1
+        and np.isclose(2 * trace.durations[last], trace.durations.sum(), rtol=5e-4)
+    )
+
+
 def _arguments(cell: str, name: str) -> str:
     """Check that a cell is a JSON object. It may hold secrets, so the message does not quote it."""
-    if cell.strip().lower() in _ABSENT:
-        return ""
     try:
         msgspec.json.decode(cell, type=dict)
     except (msgspec.DecodeError, RecursionError) as error:
@@ -154,36 +136,32 @@ def _arguments(cell: str, name: str) -> str:
     return cell
 
 
-def _data_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, list[str]]]:
-    """Each data row with its line, as wide as the header. Empty rows are no data rows."""
-    csv.field_size_limit(MAX_LINE)  # a job's arguments can be long
+def _data_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Row]]:
+    """Yield each data row, padded to the header's width, with its line. Empty rows are skipped."""
+    csv.field_size_limit(MAX_LINE)  # A job's arguments can be long.
     below = islice(lines, header.line, None)
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
-    at, width, line = header.columns, len(header.cells), header.line + 1
+    width, line = len(header.cells), header.line + 1
+    last_time = max(header.columns["arrival"].at, header.columns["duration"].at)
     try:
         for row in reader:
             if len(row) != width:
                 if "".join(row[width:]).strip():
                     raise csv.Error(f"{len(row)} cells under a header of {width}")
-                if "".join(row).strip() and max(at.time, at.duration) < len(row) <= min(at.keys):
+                if "".join(row).strip() and last_time < len(row) <= min(header.keys):
                     raise InvalidInput(f"line {line}: it ends before its key; is the file cut off?")
                 row += [""] * (width - len(row))
-            if "".join(row).strip() and row != header.cells:  # joined files repeat their header
+            if "".join(row).strip() and row != header.cells:  # Joined files repeat the header.
                 yield line, row
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise InvalidInput(f"line {line}: {error}; check its quotes and separators") from None
 
 
-def _scale(unit: str | None, name: str) -> float:
-    if unit is None:
-        raise InvalidInput(f"nothing says what unit {name!r} is in: give --unit, such as s or ms")
-    return UNITS[unit]
-
-
-def _check_epoch(first: float, last: float, given: str | None, name: str) -> None:
-    """Times since an epoch seldom have the unit of the run times beside them."""
-    # Each range is about this century.
+def _check_epoch(trace: Trace, given: str, name: str) -> None:
+    """Refuse a --unit that was meant for the run times, if the arrivals look like another unit."""
+    first, last = trace.origin / UNITS[given], (trace.origin + trace.span) / UNITS[given]
+    # Each range holds the dates of about this century.
     epochs = {
         u: f"Unix time in {u}" for u in ("s", "ms", "us", "ns") if 1e9 <= first * UNITS[u] < 4e9
     }

@@ -15,18 +15,18 @@ from sooner.store import Store, open_store
 from sooner.store.queries import history
 from sooner.traces.trace import Recorder, Trace
 
-MOST_ARGUMENTS = 256 << 20  # bytes
+MOST_ARGUMENTS = 256 << 20  # No more bytes of arguments than this are read from a store.
 
-# The jobs to read with their arguments: all that have no label of the user's, or only those of
-# tasks that give no hint at all.
+# Which jobs are read with their arguments. "all" is every job that the user gave no label, and
+# "unhinted" is the jobs of tasks that never give a label or a size.
 Auto = Literal["all", "unhinted"]
 
 
 class Part(NamedTuple):
     """The time and the queues to take from a history."""
 
-    since: float | None = None  # epoch seconds
-    queues: tuple[str, ...] = ()  # all, if none is named
+    since: float | None = None  # In seconds since the epoch.
+    queues: tuple[str, ...] = ()  # If none is named, all are taken.
 
 
 def read_history(url: str, part: Part, auto: Auto | None = None) -> Trace:
@@ -58,7 +58,8 @@ def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Tra
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
     started = wanted[attempts.line] & attempts.started
     timed = started & (attempts.worker != NOWHERE) & (attempts.run >= 0)
-    # Few runs survive from before the window or the pruning horizon: they would understate load.
+    # Only a few runs survive from before the window, or from a time that has been pruned. To keep
+    # them would stretch the trace and understate its load.
     early = timed & ((attempts.ready < (part.since or -inf)) | (attempts.end < ledger.horizon))
     ran = np.flatnonzero(timed & ~early)
     if not len(ran):

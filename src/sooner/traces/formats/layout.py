@@ -1,25 +1,13 @@
 """Which columns of a CSV trace hold what, and in which units."""
 
+import csv
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sooner.errors import InvalidInput
+from sooner.support.text import UNIT_WORDS, excerpt
 
-UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
-UNIT_WORDS = {
-    word: unit
-    for unit, words in {
-        "ns": "ns nanos nanoseconds",
-        "us": "us μs usec micros microseconds",
-        "ms": "ms msec millis milliseconds",
-        "s": "s sec secs seconds",
-        "min": "min mins minutes",
-        "h": "h hours",
-        "d": "days",
-    }.items()
-    for word in words.split()
-}
 _USUAL_NAMES = {
     "arrival": ("arrival", "arrival_time", "arrived_at", "enqueued_at", "submit_time"),
     "duration": ("duration", "runtime", "run_time"),
@@ -33,17 +21,17 @@ _AZURE = {"app", "func", "end_timestamp", "duration"}
 
 
 class Layout(NamedTuple):
-    """What the user says of a file. Whatever is None is read off the file; "" means no column."""
+    """The user's options for a CSV file. None lets the file decide; "" means no column."""
 
     arrival_column: str | None = None
-    end_column: str | None = None  # in place of arrivals, which are then end minus duration
+    end_column: str | None = None  # With it, a job's arrival is its end minus its duration.
     duration_column: str | None = None
     key_column: tuple[str, ...] = ()
     size_column: str | None = None
     priority_column: str | None = None
     tenant_column: str | None = None
     step_column: str | None = None
-    args_column: str | None = None  # read only if it is named
+    args_column: str | None = None  # Arguments are read only if their column is named.
     unit: str | None = None
     arrival_unit: str | None = None
     decimal: str | None = None
@@ -61,34 +49,43 @@ class Layout(NamedTuple):
                 )
 
 
-class Columns(NamedTuple):
-    """The index of each column in a row."""
+class Column(NamedTuple):
+    at: int
+    name: str
+    unit: str | None  # The unit that the name states, as `duration_ms` does.
 
-    time: int
-    duration: int
+
+class Header(NamedTuple):
+    line: int  # Lines count from 1.
+    delimiter: str
+    cells: list[str]
+    columns: dict[str, Column]  # By role, such as "duration". The "arrival" may hold end times.
     keys: list[int]
-    size: int | None
-    priority: int | None
-    tenant: int | None
-    step: int | None
-    args: int | None
-    time_is_end: bool
-    time_unit: str | None  # None if unstated; dates need none
-    time_unit_is_shared: bool  # it comes from --unit, which may have been meant for durations
-    duration_unit: str | None
-    step_unit: str | None
+    layout: Layout  # The user's options, and those that a known format implies.
 
 
-class MissingColumns(InvalidInput):
-    """The row is not the header, or the header lacks these."""
+def find_header(head: Sequence[str], layout: Layout) -> Header:
+    """Find the header among a file's first lines, below any title."""
+    misses = []
+    for line, text in enumerate(head, 1):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([text], delimiter=delimiter, skipinitialspace=True)) or [""]
+            header, missing = _as_header(line, delimiter, cells, layout)
+            if not missing:
+                return header
+            misses.append((-bool(text.strip()), len(missing), -len(cells), line, missing))
+    *_, line, missing = min(misses)  # The error is about the line that came closest.
+    if "\0" in head[line - 1] or "\0" in head[0]:
+        raise InvalidInput("it is not UTF-8 text: save it as CSV in UTF-8, plain or gzipped")
+    found = excerpt(head[line - 1].strip(), 200)
+    raise InvalidInput(f"{'; '.join(missing)}. Line {line} has {found}")
 
-    def __init__(self, missing: list[str]) -> None:
-        super().__init__("; ".join(missing))
-        self.count = len(missing)
 
-
-def find_columns(header: Sequence[str], layout: Layout) -> Columns:
-    names = [_plain(cell) for cell in header]
+def _as_header(
+    line: int, delimiter: str, cells: list[str], layout: Layout
+) -> tuple[Header, list[str]]:
+    """Read a row as the header, and list what it lacks to be one."""
+    names = [_plain(cell) for cell in cells]
     if set(names) >= _AZURE and not layout.arrival_column:
         layout = layout._replace(
             end_column=layout.end_column or "end_timestamp",
@@ -96,9 +93,21 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
             unit=layout.unit or "s",
         )
     stems, units = zip(*map(_split_unit, names), strict=True)
-    missing: list[str] = []
-
-    def find(role: str, named: str | None, required: bool = True) -> int | None:
+    # A bare `step` column is more often a name or a number than a time, so it must have a unit.
+    timed = any(stem == "step" and unit for stem, unit in zip(stems, units, strict=True))
+    wanted = [
+        ("arrival", layout.end_column or layout.arrival_column),
+        ("duration", layout.duration_column),
+        *(("key", name) for name in layout.key_column or [None]),
+        ("size", layout.size_column),
+        ("priority", layout.priority_column),
+        ("tenant", layout.tenant_column),
+        ("step", layout.step_column if timed else layout.step_column or ""),
+        ("args", layout.args_column or ""),
+    ]
+    header, missing = Header(line, delimiter, cells, {}, [], layout), []
+    for role, named in wanted:
+        required = role in ("arrival", "duration", "key")
         if named:
             found = [at for at, name in enumerate(names) if name == _plain(named)]
         else:
@@ -107,46 +116,19 @@ def find_columns(header: Sequence[str], layout: Layout) -> Columns:
             found = next(filter(None, matches), [])
         if len(found) > 1:
             missing.append(f"{len(found)} columns could be the {role}: rename all but one")
-        elif not found and named:
+        elif found and role == "key":
+            header.keys.append(found[0])
+        elif found:
+            header.columns[role] = Column(found[0], cells[found[0]].strip(), units[found[0]])
+        elif named:
             missing.append(f"no column is named {named!r}")
-        elif not found and required:
+        elif required:
             missing.append(f"no {role} column: name it with --{role}-column")
-        return found[0] if found else None
-
-    time = find("arrival", layout.end_column or layout.arrival_column)
-    duration = find("duration", layout.duration_column)
-    keys = [find("key", name) for name in layout.key_column or [None]]
-    size = find("size", layout.size_column, required=False)
-    priority = find("priority", layout.priority_column, required=False)
-    tenant = find("tenant", layout.tenant_column, required=False)
-    # A bare `step` column is more often a name or a number than a time, so it must have a unit.
-    timed = any(stem == "step" and unit for stem, unit in zip(stems, units, strict=True))
-    named = "" if layout.step_column is None and not timed else layout.step_column
-    step = find("step", named, required=False)
-    args = find("args", layout.args_column or "", required=False)
-    if missing or time is None or duration is None:
-        raise MissingColumns(missing)
-    if layout.unit and units[time] and units[duration] not in (None, layout.unit):
-        raise InvalidInput(f"--unit {layout.unit} contradicts the column {header[duration]!r}")
-    return Columns(
-        time=time,
-        duration=duration,
-        keys=[key for key in keys if key is not None],
-        size=size,
-        priority=priority,
-        tenant=tenant,
-        step=step,
-        args=args,
-        time_is_end=bool(layout.end_column),
-        time_unit=layout.arrival_unit or units[time] or layout.unit,
-        time_unit_is_shared=not (layout.arrival_unit or units[time]),
-        duration_unit=units[duration] or layout.unit,
-        step_unit=None if step is None else units[step] or layout.unit,
-    )
+    return header, missing
 
 
 def _plain(name: str) -> str:
-    """`Duration (ms)`, `durationMs` and `DURATION_MS` are one name."""
+    """Normalize a name, so that `Duration (ms)`, `durationMs` and `DURATION_MS` are equal."""
     return "_".join(re.findall(r"[^\W_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 

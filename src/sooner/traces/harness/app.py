@@ -21,6 +21,6 @@ def _end_with_the_replay() -> None:
     os._exit(1)
 
 
-# Only a supervisor has the pipe, which closes even if the replay is killed outright.
+# The replay holds a pipe to the supervisor's standard input, which closes even after `kill -9`.
 if stat.S_ISFIFO(os.fstat(0).st_mode):
     threading.Thread(target=_end_with_the_replay, daemon=True).start()

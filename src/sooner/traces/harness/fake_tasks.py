@@ -10,11 +10,12 @@ from sooner.client.app import App
 from sooner.client.task import Enqueuer, Task
 from sooner.scheduling.auto.arguments import parse
 
-MOST_TASKS = 1000  # one for each key; any further keys become labels of one last task
-# The learner must not see the run time: it skips a key that is no name, and the width is fixed.
+MOST_TASKS = 1000  # Each key is a task. Further keys become labels of one last task.
+# Under size="auto" the learner must not see a job's run time. So that is passed under a key which
+# the learner skips, as text of a fixed length.
 _SECONDS = "#seconds"
 _BLOCK = bytes(32 << 10)
-_MOST_OWED = 0.001  # seconds of oversleep that later sleeps make up for; more must show
+_MOST_OWED = 0.001  # A later sleep makes up for at most this many seconds of oversleep.
 _thread = threading.local()
 
 
@@ -43,7 +44,7 @@ def _burn(seconds: float) -> None:
 class FakeTasks(NamedTuple):
     app: App
     tasks: Sequence[Task[..., None]]
-    auto_tasks: Sequence[Task[..., None]]  # for jobs with arguments
+    auto_tasks: Sequence[Task[..., None]]  # These have size="auto", for jobs with arguments.
 
     def line(
         self, key_id: int, priority: int, auto: bool, tenant: str | None = None
@@ -59,7 +60,7 @@ def fake_call(seconds: float, size: float | None, args: str, cpu: bool) -> tuple
 
 def fake_tasks(url: str, keys: int, auto: bool) -> FakeTasks:
     """Tasks are named by number, since a trace's key may not be a valid name."""
-    app = App(url, keep_jobs=2**31 - 1)  # results are read from the history
+    app = App(url, keep_jobs=2**31 - 1)  # Nothing is pruned, as the results are read back.
     tasks = [
         app.task(name=f"key{number}", retries=0, size=lambda seconds, size, cpu: size)(fake_task)
         for number in range(min(keys, MOST_TASKS + 1))

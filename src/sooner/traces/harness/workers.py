@@ -1,21 +1,21 @@
 """What a replay runs on: a temporary store and real workers, all removed afterwards."""
 
 import os
-import secrets
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import psutil
 
-from sooner.errors import InvalidInput, SoonerError
+from sooner.errors import SoonerError
 from sooner.scheduling.policies import Settings
-from sooner.store import create_temporary, database_at
+from sooner.store import create_temporary
+from sooner.store.temporary import temporary_schema
 from sooner.traces.harness.fake_tasks import FakeTasks, fake_tasks
 
 _START_SECONDS = 120.0
@@ -27,7 +27,7 @@ class Harness(NamedTuple):
     workers: list[subprocess.Popen[bytes]]
 
     def started(self) -> int:
-        """How many processes have become ready to run jobs: one for each worker, if none dies."""
+        """Count the child processes that have started. Each worker starts one, unless it dies."""
         return len(list(self.folder.glob("ready-*")))
 
     def check(self) -> None:
@@ -47,11 +47,13 @@ def harness(
     """Start a worker for each of `slots`, on a SQLite file or else on a PostgreSQL `server`."""
     with ExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory(prefix="sooner-replay-")))
-        url = stack.enter_context(_schema(server)) if server else str(folder / "replay.db")
+        url = str(folder / "replay.db")
+        if server:
+            url = stack.enter_context(temporary_schema(server, "sooner_replay"))
         tasks = fake_tasks(url, keys, auto)
         stack.callback(tasks.app.close)
         create_temporary(url)
-        # Unlike argv, the environment is not in `ps`.
+        # The URL may hold a password, so it goes in the environment, which `ps` does not show.
         env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": f"{keys} {auto:d}"}
         workers = [stack.enter_context(_worker(env, count, settings, folder)) for count in slots]
         ready, deadline = Harness(tasks, folder, workers), time.monotonic() + _START_SECONDS
@@ -61,27 +63,6 @@ def harness(
                 raise ready.failure(f"the replay's workers did not start in {_START_SECONDS:g} s")
             time.sleep(0.02)
         yield ready
-
-
-def is_server(url: str) -> bool:
-    return url.startswith("postgres") and "://" in url
-
-
-@contextmanager
-def _schema(server: str) -> Iterator[str]:
-    """A URL for a new schema on the server. It overrides any schema that `server` names."""
-    if not is_server(server):
-        raise InvalidInput("a replay runs on a temporary SQLite file, or on a postgresql:// URL")
-    schema = f"sooner_replay_{secrets.token_hex(8)}"
-    url = f"{server}{'&' if '?' in server else '?'}schema={schema}"
-    with closing(database_at(url)) as database:
-        with database.session() as session:
-            session.query(f"CREATE SCHEMA {schema}")
-        try:
-            yield url
-        finally:
-            with database.session() as session:
-                session.query(f"DROP SCHEMA {schema} CASCADE")
 
 
 @contextmanager
@@ -102,7 +83,7 @@ def _worker(
             command,
             cwd=folder,
             env={**os.environ, **env},
-            stdin=subprocess.PIPE,  # the worker exits when this pipe closes
+            stdin=subprocess.PIPE,  # The worker exits when this pipe closes.
             stdout=log,
             stderr=log,
         )
@@ -114,7 +95,7 @@ def _worker(
 
 
 def _kill(worker: subprocess.Popen[bytes]) -> None:
-    """Kill without draining, since the store is about to be deleted."""
+    """Kill a worker and its children. Their jobs need not finish, as the store is to be deleted."""
     children = psutil.Process(worker.pid).children(recursive=True) if worker.poll() is None else []
     worker.kill()
     worker.wait()

@@ -11,7 +11,7 @@ from sooner.scheduling.policy import Policy, Run
 from sooner.scheduling.ranking import Ranking
 from sooner.scheduling.tenants import IN_VIEW, TOP_UP
 
-MAX_FLEET_SLOTS = 2000  # a pick reads every job that the other workers run
+MAX_FLEET_SLOTS = 2000  # Each pick reads every job that the other workers run, so more is slow.
 
 LaneTenant = tuple[int, str]
 
@@ -24,7 +24,7 @@ def split_slots(slots: int, workers: int) -> list[int]:
 
 
 class Fleet(Policy):
-    """Stands in for one policy. The worker whose slot has been free the longest makes each pick."""
+    """Acts as one policy, for which the worker with the longest free slot makes each pick."""
 
     def __init__(
         self, workers: Sequence[Lanes], slots: Sequence[int], weights: Mapping[str, float]
@@ -43,7 +43,7 @@ class Fleet(Policy):
         self._views: dict[Lanes, dict[Kind, float]] = {worker: {} for worker in workers}
         self._running: dict[Run, Lanes] = {}
         self._top_up_at = -math.inf
-        # What the store holds. A tenant has a virtual time only while it has work.
+        # The rest is what a store would hold. A tenant has a virtual time only while it has work.
         self._heads: dict[LaneTenant, dict[Kind, float]] = {}
         self._busy: Counter[LaneTenant] = Counter()
         self._virtual: dict[LaneTenant, float] = {}

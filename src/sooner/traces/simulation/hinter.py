@@ -9,7 +9,7 @@ from sooner.scheduling.auto.learner import FEWEST, Learner
 from sooner.scheduling.auto.recipe import Recipe
 from sooner.scheduling.estimator import Estimator
 
-MOST_LEARNERS = 200  # each takes a megabyte or so; further tasks get no hints
+MOST_LEARNERS = 200  # A learner takes about a megabyte, so further tasks get no hints.
 
 
 class Hinter:
@@ -28,7 +28,7 @@ class Hinter:
         return {task: learner.recipe for task, learner in self._learners.items()}
 
     def kind(self, row: int) -> Kind:
-        """A job's kind, by its task's present recipe."""
+        """Return a job's kind under its task's present recipe."""
         kind = self._kinds[row]
         if not self._args[row] or (learner := self._learners.get(kind.task)) is None:
             return kind
@@ -42,7 +42,8 @@ class Hinter:
         learner.add(kind, read_all(self._args[row]), seconds, row)
         if not learner.due or (histories := learner.review()) is None:
             return False
-        estimator.unshared()  # so that these replace what an old recipe left under the same labels
+        # Unsaved samples are dropped, so that these histories replace any under the same labels.
+        estimator.unshared()
         for each, history in histories.items():
             estimator.load(each, history)
         return True

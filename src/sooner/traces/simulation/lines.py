@@ -15,7 +15,9 @@ class Lines:
     def __init__(self, policy: Policy, arrivals: Sequence[float]) -> None:
         self._policy = policy
         self._ready = _strictly_increasing(arrivals)
-        self.rows: dict[Kind, list[int]] = {}  # heaps, since a job that gave way keeps its age
+        self.rows: dict[
+            Kind, list[int]
+        ] = {}  # Each is a heap, as a job that gave way keeps its place.
 
     def add(self, kind: Kind, row: int) -> None:
         line = self.rows.setdefault(kind, [])
@@ -44,7 +46,7 @@ class Lines:
 
 
 def _strictly_increasing(arrivals: Sequence[float]) -> Sequence[float]:
-    """Part equal arrivals by the least step, so that a policy sees them in row order."""
+    """Move equal arrivals apart by the least amount, so that a policy sees them in row order."""
     ready = array("d", arrivals)
     previous = -math.inf
     for row, arrival in enumerate(ready):

@@ -37,18 +37,18 @@ def simulate(
     each job its kind as it arrives, and again if its task gets a new recipe while it waits. With
     `steps`, jobs give way at checkpoints, and it is left holding how long each was paused.
     """
-    shares = split_slots(slots, workers) if isinstance(workers, int) else workers
+    split = split_slots(slots, workers) if isinstance(workers, int) else workers
     if settings.policy == "oracle":
         return _oracle(arrivals, durations, kinds, slots, progress)
     estimator = Estimator()
-    policy = _policy(settings, estimator, shares, weights or {}, kinds)
+    policy = _policy(settings, estimator, split, weights or {}, kinds)
     total = len(arrivals)
     lines = Lines(policy, arrivals)
     waiting = lines.rows
     kind_of = hinter.kind if hinter else kinds.__getitem__
     starts = [0.0] * total
-    running: list[tuple[float, int, Run]] = []  # by when each ends, or reaches a checkpoint
-    checkpoints: list[tuple[int, Run]] = []  # those reached at this instant
+    running: list[tuple[float, int, Run]] = []  # A heap, by when each job's present step ends.
+    checkpoints: list[tuple[int, Run]] = []  # The jobs that end a step at this instant.
     paused: dict[int, Run] = {}
     arrived = started = 0
     now = -math.inf
@@ -130,7 +130,7 @@ def _oracle(
     slots: int,
     progress: Callable[[int], None] | None,
 ) -> list[float]:
-    """Shortest job first in the highest lane. It picks jobs, not kinds, so it is no `Policy`."""
+    """Run the shortest job of the highest lane first. A `Policy` cannot, as it picks kinds."""
     total = len(arrivals)
     starts = [0.0] * total
     free_at = [-math.inf] * min(slots, total)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from sooner.errors import InvalidInput
 
-MAX_STEPS = 20_000_000  # over all jobs: each is an event to simulate
+MAX_STEPS = 20_000_000  # This bounds the steps of all jobs together, as each is an event.
 
 
 class StepDurations:
@@ -17,14 +17,14 @@ class StepDurations:
                 "shorter period"
             )
         self._lengths = lengths
-        self.left = list(durations)  # each job's run time after its present step
-        self.paused = [0.0] * len(durations)  # how long it waited again, after it gave way
+        self.left = list(durations)  # The run time that each job has left after its present step.
+        self.paused = [0.0] * len(durations)  # How long each job waited again after it gave way.
         self.yielded_at: dict[int, float] = {}
 
     def begin(self, row: int, now: float) -> float:
         """Begin the job's next step, and return when that ends."""
         self.paused[row] += now - self.yielded_at.pop(row, now)
         left, length = self.left[row], self._lengths[row]
-        seconds = length if 0 < length < left - 1e-9 else left  # rounding makes no last step
+        seconds = length if 0 < length < left - 1e-9 else left  # A rounding error is no step.
         self.left[row] = left - seconds
         return now + seconds

@@ -1,0 +1,29 @@
+"""A store that is made for one experiment, and removed after it."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+from sooner.errors import InvalidInput
+from sooner.store import database_at
+
+
+def is_server(url: str) -> bool:
+    return url.startswith("postgres") and "://" in url
+
+
+@contextmanager
+def temporary_schema(server: str, prefix: str) -> Iterator[str]:
+    """Give the URL of a new schema on a PostgreSQL server, whatever schema `server` names."""
+    if not is_server(server):
+        raise InvalidInput("a temporary schema needs a postgresql:// URL")
+    schema = f"{prefix}_{secrets.token_hex(8)}"
+    url = f"{server}{'&' if '?' in server else '?'}schema={schema}"
+    with closing(database_at(url)) as database:
+        with database.session() as session:
+            session.query(f"CREATE SCHEMA {schema}")
+        try:
+            yield url
+        finally:
+            with database.session() as session:
+                session.query(f"DROP SCHEMA {schema} CASCADE")
