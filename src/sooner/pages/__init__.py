@@ -12,9 +12,9 @@ from sooner.support.text import duration, printable
 
 
 def prose(text: str) -> Markup:
-    """A sentence written for a terminal, with what it has in backticks as code."""
+    """Turn a sentence that was written for a terminal into HTML, with backticks as code."""
     parts = printable(text).split("`")
-    if len(parts) % 2 == 0:  # an odd backtick is somebody's text
+    if len(parts) % 2 == 0:  # An unpaired backtick comes from a user's text, and stays.
         parts[-2:] = ["`".join(parts[-2:])]
     code = Markup("<code>{}</code>")
     return Markup().join(code.format(part) if at % 2 else part for at, part in enumerate(parts))

@@ -8,13 +8,13 @@ from typing import NamedTuple
 from sooner.support.text import duration
 
 _DAY = 86400
-_CLOCK_STEPS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
-_MOST_STEPS = 5  # what a phone has room to label
+_CLOCK_GAPS = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
+_MOST_GAPS = 5  # A phone has room to label this many gaps between ticks.
 
 
 class Unit(NamedTuple):
     format: Callable[[float], str]
-    is_time: bool = False  # then round values are minutes, hours and days
+    is_time: bool = False  # For a time, the round values are whole minutes, hours and days.
 
 
 NUMBER = Unit(lambda value: f"{value:,.0f}" if value >= 100 else f"{value:.3g}")
@@ -36,8 +36,8 @@ class Axis(NamedTuple):
     def from_zero(cls, values: Iterable[float | None], unit: Unit) -> "Axis":
         """An axis from 0 to the first round value that holds all of `values`."""
         top = max(filter(None, values), default=1.0)
-        step = _step(top, unit)
-        return cls(0, math.ceil(top / step) * step, unit)
+        gap = _gap(top, unit)
+        return cls(0, math.ceil(top / gap) * gap, unit)
 
     def place(self, value: float) -> float:
         """How far along the axis a value falls, in percent."""
@@ -47,17 +47,17 @@ class Axis(NamedTuple):
     def ticks(self) -> list[tuple[float, str]]:
         values = [self.low]
         if self.high > self.low:
-            step = _step(self.high - self.low, self.unit)
-            first, last = math.ceil(self.low / step - 1e-6), math.floor(self.high / step + 1e-6)
-            values = [index * step for index in range(first, last + 1)]
+            gap = _gap(self.high - self.low, self.unit)
+            first, last = math.ceil(self.low / gap - 1e-6), math.floor(self.high / gap + 1e-6)
+            values = [index * gap for index in range(first, last + 1)]
         return [(self.place(value), self.unit.format(value)) for value in values]
 
 
-def _step(span: float, unit: Unit) -> float:
-    least = span / _MOST_STEPS * (1 - 1e-9)
-    if unit.is_time and least > _CLOCK_STEPS[-1]:
-        return _DAY * _step(span / _DAY, NUMBER)
+def _gap(span: float, unit: Unit) -> float:
+    least = span / _MOST_GAPS * (1 - 1e-9)
+    if unit.is_time and least > _CLOCK_GAPS[-1]:
+        return _DAY * _gap(span / _DAY, NUMBER)
     if unit.is_time and least > 10:
-        return next(step for step in _CLOCK_STEPS if step >= least)
+        return next(gap for gap in _CLOCK_GAPS if gap >= least)
     power = 10.0 ** math.floor(math.log10(least))
     return next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)

@@ -17,7 +17,7 @@ from sooner.support.text import duration
 Series = Mapping[str, Sequence[float | None]]
 
 _COLORS = 8
-_HEIGHT, _LABEL_HEIGHT, _BAR_HEIGHT = 200, 24, 14  # in pixels
+_HEIGHT, _LABEL_HEIGHT, _BAR_HEIGHT = 200, 24, 14  # These are in pixels.
 
 
 class _Bar(NamedTuple):
@@ -89,13 +89,13 @@ def _across(xs: Sequence[float], unit: Unit) -> Axis:
 
 
 def _path(xs: Sequence[float], ys: Sequence[float | None], across: Axis, up: Axis) -> str:
-    steps, joined = [], False
+    moves, joined = [], False
     for x, y in zip(xs, ys, strict=True):
         if y is not None:
             point = f"{across.place(x):g} {100 - up.place(y):g}"
-            steps.append(f"L{point}" if joined else f"M{point}h0")  # h0 shows a lone point
+            moves.append(f"L{point}" if joined else f"M{point}h0")  # `h0` shows a lone point.
         joined = y is not None
-    return "".join(steps)
+    return "".join(moves)
 
 
 def _curves(

@@ -7,8 +7,8 @@ class Backoff:
     def __init__(self, first: float, longest: float) -> None:
         self._first = first
         self._longest = longest
-        self.failures = 0  # in a row
-        self.until = 0.0  # when to try again
+        self.failures = 0  # This counts failures in a row.
+        self.until = 0.0  # When to try again, on the monotonic clock.
 
     @property
     def waiting(self) -> bool:

@@ -21,7 +21,7 @@ class Waker:
         self.writer.setblocking(False)
 
     def wake(self) -> None:
-        with suppress(OSError):  # if it is full a wake is pending, and if closed nobody waits
+        with suppress(OSError):  # A full socket has a wake pending, and a closed one has no waiter.
             self.writer.send(b".")
 
     def wait(self, until: float, *readable: Readable | None) -> None:

@@ -26,9 +26,9 @@ from sooner.insight.report.slots import inferred_worker
 from sooner.insight.report.spans import Floats, rows_by
 from sooner.support.reading import Source, name_of, open_lines
 
-LOKI_PAGE = 5000  # lines: Loki's default cap on one query
-_WRAPPERS = ("line", "log", "MESSAGE")  # where Loki, Docker and journald keep a line in their JSON
-_DEFERRALS: dict[str | None, int] = {"deferred": 1, "suspended": 2}  # as `LedgerEntry` has them
+LOKI_PAGE = 5000  # By default, Loki returns at most this many lines for one query.
+_WRAPPERS = ("line", "log", "MESSAGE")  # Loki, Docker and journald wrap a line under these keys.
+_DEFERRALS: dict[str | None, int] = {"deferred": 1, "suspended": 2}  # `LedgerEntry.deferred`.
 
 _Seconds = Annotated[float, msgspec.Meta(gt=-MAX_SECONDS, lt=MAX_SECONDS)]
 _Count = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
@@ -78,12 +78,12 @@ def read_logs(
 class LogReader:
     def __init__(self, since: float | None) -> None:
         self.since = -inf if since is None else since
-        self.entries = array("d")  # rows of LedgerEntry, in which a job is a hash
+        self.entries = array("d")  # These are rows of `LedgerEntry`, with a hash for each job.
         self.lines: dict[LedgerLine, int] = {}
         self.workers: dict[str, int] = {}
-        self.slots: dict[int, int] = {}  # of Sooner's workers
-        self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # an event's line and worker
-        self.began = inf  # the first event: the log covers only the time after it
+        self.slots: dict[int, int] = {}  # The slots of each of Sooner's workers.
+        self.known: dict[tuple[Any, ...], tuple[int, int]] = {}  # This caches `_describe`.
+        self.began = inf  # The log covers only the time after this, its first event.
         self.skipped = self.too_early = 0
         self.shakenfist = ShakenFistEvents(self._number)
         self.notes: list[str] = []
@@ -134,10 +134,10 @@ class LogReader:
             return
         key = (event.queue, event.priority, event.task, event.label, event.tenant, event.worker)
         line, worker = self.known.get(key) or self.known.setdefault(key, self._describe(event))
-        job = hash((event.id or start, enqueued)) % EXACT  # an id can come again once pruned
-        if event.hogged_seconds:  # by attempt, since pages of a log may overlap
+        job = hash((event.id or start, enqueued)) % EXACT  # A pruned job's id can be reused.
+        if event.hogged_seconds:  # This is kept for each attempt, since a log may repeat one.
             self.hogged[event.task or "unknown"][job, start] = event.hogged_seconds
-        unlisted = (event.attempt or 1) - 1  # counted only if the log lacks those attempts
+        unlisted = (event.attempt or 1) - 1  # Earlier attempts count only if the log lacks them.
         due, size = nan if unlisted else ready, nan if event.size is None else event.size
         deferred = _DEFERRALS.get(event.outcome, 0)
         self.entries.fromlist(

@@ -12,23 +12,22 @@ import numpy as np
 
 from sooner.insight.logs import shakenfist
 from sooner.insight.logs.events import EXACT, number, timestamp
-from sooner.insight.logs.shakenfist_deferrals import Deferrals, infer
 from sooner.insight.report.ledger import NOWHERE, TICK, LedgerLine
 from sooner.insight.report.spans import Floats
 
 _DEFERRED = re.compile(r"Execution deferred for (\S+) seconds")
-_ZONE_STEP = 900  # every time zone is a whole number of quarter hours from UTC
-_SHIPPING = 60  # seconds that a line may take to reach its collector
+_QUARTER_HOUR = 900  # Every time zone is a whole number of these from UTC.
+_SHIPPING = 60  # A line may take this many seconds to reach its collector.
 
 
 class _Execution(NamedTuple):
     """An `execution duration` event. NaN stands for a field that it lacks."""
 
-    key: float  # a hash, the same for a repeat of the event
-    operation: float  # a hash of its id
+    key: float  # A hash of the event, by which its repeats are found.
+    operation: float  # A hash of the operation's id.
     line: float
     worker: float
-    end: float  # its `ts`, as written
+    end: float  # The event's `ts`, before any time zone is applied.
     collected: float
     wait: float
     run: float
@@ -37,9 +36,9 @@ class _Execution(NamedTuple):
 
 
 class Samples(NamedTuple):
-    entries: Floats  # rows of `LedgerEntry`
+    entries: Floats  # Each row is a `LedgerEntry`.
     margins: Floats
-    began: float  # the first event of any sort
+    began: float  # The time of the first event of any sort.
     tick: float
     folds: int | None
     repeated: int
@@ -50,11 +49,11 @@ class Samples(NamedTuple):
 
 class ShakenFistEvents:
     def __init__(self, number_of: Callable[[LedgerLine, str], tuple[int, int]]) -> None:
-        self._number_of = number_of  # numbers a line and a worker
-        self._known: dict[tuple[str, str], tuple[int, int]] = {}
+        self._number_of = number_of  # It returns the ledger's numbers for a line and a worker.
         self._executions = array("d")
-        self._delays: dict[float, dict[float, float]] = defaultdict(dict)  # by operation and count
-        self._first = inf  # the earliest `ts` of any event
+        # The delays that the log states, by operation and then by the deferral's number.
+        self._delays: dict[float, dict[float, float]] = defaultdict(dict)
+        self._first = inf  # The earliest `ts` of any event.
 
     def take(self, event: dict[str, Any], collected: float) -> bool:
         """Take the event if it is about an operation's wait."""
@@ -66,16 +65,14 @@ class ShakenFistEvents:
         if message != "execution duration":
             return self._take_deferral(message, event, extra)
         waited, ran = extra.get("wait_seconds"), extra.get("seconds")
-        # A shipper that writes numbers as text does so for all of them.
+        # A shipper that writes numbers as text does so for all, so a mixture is a damaged event.
         if (type(waited) is str and type(ran) is not str) or isnan(wait := number(waited)):
             return False
         task, uuid = _operation(event)
         if type(queue := extra.get("queue_name")) is not str or not queue:
             queue = "unknown"
-        if (queue, task) not in self._known:
-            dispatcher = shakenfist.parse(queue).dispatcher
-            self._known[queue, task] = self._number_of(shakenfist.line(queue, task), dispatcher)
-        line, worker = self._known[queue, task]
+        dispatcher = shakenfist.parse(queue).dispatcher
+        line, worker = self._number_of(shakenfist.line(queue, task), dispatcher)
         run, count = number(ran), number(extra.get("defer_count"))
         when = (uuid or len(self._executions)) if isnan(end) else end
         key = hash((uuid, line, when, wait, run > 0 and run, count > 0 and count)) % EXACT
@@ -99,7 +96,7 @@ class ShakenFistEvents:
         firsts = np.sort(np.unique(table[:, 0], return_index=True)[1])
         event = dict(zip(_Execution._fields, table[firsts].T, strict=True))
         offsets = _zone_offsets(event["end"], event["collected"])
-        untimed = np.isnan(event["end"])  # these go before every horizon, and take no slot
+        untimed = np.isnan(event["end"])  # Events with no time are put at 0, on no worker.
         event["end"] = end = np.where(untimed, 0.0, event["end"] - np.nan_to_num(offsets))
         run, counts = event["run"], np.floor(np.fmax(event["deferrals"], 0))
         start = end - np.fmax(run, 0)
@@ -138,20 +135,20 @@ class ShakenFistEvents:
 
     def _time_deferrals(
         self, event: dict[str, Floats], counts: Floats, lines: list[LedgerLine], floor: float
-    ) -> Deferrals:
+    ) -> tuple[Floats, Floats]:
         """Add up the delays that the log states, and infer the others class by class."""
         seconds, margins = np.zeros(len(counts)), np.zeros(len(counts))
         rows = np.flatnonzero(counts)
         groups = np.array([line.group for line in lines])[event["line"][rows].astype(int)]
         for group in np.unique(groups):
-            chosen, network = rows[groups == group], group in shakenfist.NETWORK_CLASSES
-            seconds[chosen], margins[chosen] = infer(
-                event["wait"][chosen], counts[chosen], event["end"][chosen], floor, network=network
+            chosen = rows[groups == group]
+            seconds[chosen], margins[chosen] = shakenfist.infer_deferrals(
+                group, event["wait"][chosen], counts[chosen], event["end"][chosen], floor
             )
         for row in rows.tolist() if self._delays else ():
             if len(delays := self._delays.get(event["operation"][row], {})) == counts[row]:
                 seconds[row], margins[row] = sum(delays.values()), 0.0
-        return Deferrals(seconds, margins)
+        return seconds, margins
 
 
 def _operation(event: dict[str, Any]) -> tuple[str, str]:
@@ -169,15 +166,15 @@ def _total(counts: Floats) -> int | None:
 def _zone_offsets(written: Floats, collected: Floats) -> Floats:
     """Say how far each `ts` is ahead of UTC, or give NaNs if no collector's time shows it.
 
-    Shaken Fist writes local time and marks it as UTC. Nodes may differ, and so may seasons.
+    Shaken Fist writes local time but labels it as UTC. Nodes may differ, and so may seasons.
     """
     ahead = written - collected
-    offsets = np.round(ahead / _ZONE_STEP) * _ZONE_STEP
+    offsets = np.round(ahead / _QUARTER_HOUR) * _QUARTER_HOUR
     plausible = (abs(ahead - offsets) <= _SHIPPING) & (abs(offsets) <= 14 * 3600)
     zones, counts = np.unique(offsets[plausible], return_counts=True)
     if 2 * counts.sum() <= np.count_nonzero(~np.isnan(ahead)):
         return np.full(len(written), nan)
-    # An offset that few lines have is that of lines which were shipped late.
+    # A rare offset comes from lines that were shipped late, so those get the commonest one.
     common = plausible & np.isin(offsets, zones[counts >= counts.max() / 20])
     return np.where(common, offsets, zones[counts.argmax()])
 

@@ -1,1 +1,1 @@
-"""`size="auto"`: learning which arguments foretell a job's run time."""
+"""`size="auto"`: learning which arguments predict a job's run time."""

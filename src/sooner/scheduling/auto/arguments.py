@@ -8,25 +8,25 @@ from zlib import crc32
 
 import msgspec
 
-Path = tuple[str | int, ...]  # from the arguments down to one value; empty for all of them
+Path = tuple[str | int, ...]  # The keys that lead to one value. () means the whole call.
 
-MAX_PATHS = 100  # of one job, the shallowest first
+MAX_PATHS = 100  # This many of a job's values are read, the shallowest first.
 MAX_DEPTH = 5
-MAX_KEYS = 64  # a larger mapping is data, not a record: it has a length and no fields
-MAX_ITEMS = 8  # a longer list is not a tuple: it has a length and no fields
-MAX_CATEGORY = 200  # characters; longer text only has a length
+MAX_KEYS = 64  # Of a larger mapping, only the length is read.
+MAX_ITEMS = 8  # Of a longer list, only the length is read.
+MAX_CATEGORY = 200  # Of text with more characters, only the length is read.
 
 _PRIME = 2**32 - 5
-# A field's name has at most one short number in it. Ids and tokens have more.
+# This matches a key that looks like a field's name: unlike an id, it has at most one short number.
 _NAME = re.compile(r"(?!.*\d(\D+\d|\d{4}))[^\W\d][\w-]{0,39}")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 
 
 class Reading(msgspec.Struct, frozen=True, gc=False):
-    """Each part is 0 where the value is no such thing."""
+    """One value as the learner sees it. A field is 0 if it does not apply to the value."""
 
-    category: int  # a checksum of the value, which is never stored
-    amount: float  # a number's magnitude, or a length
+    category: int  # A checksum of the value. It is never stored.
+    amount: float  # A number's magnitude, or the length of text or of a collection.
     is_length: bool = False
 
 
@@ -51,7 +51,7 @@ def read(value: Any) -> Reading:
 
 
 def parse(payload: str) -> dict[str, Any]:
-    """A job's arguments as JSON values. Hints must fail no job, so what is unreadable is empty."""
+    """Decode a job's arguments. Hints must never fail a job, so bad JSON counts as empty."""
     try:
         return msgspec.json.decode(payload, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
@@ -68,7 +68,7 @@ def read_all(payload: str) -> dict[Path, Reading]:
             if len(found) > MAX_PATHS:
                 return found
             if isinstance(key, str) and not _NAME.fullmatch(key):
-                continue  # such a key is itself a value, and paths are stored and shown
+                continue  # Such a key may be a user's data, and paths are stored and shown.
             path = (*above, key)
             found[path] = read(value)
             most = MAX_KEYS if isinstance(value, dict) else MAX_ITEMS

@@ -1,4 +1,4 @@
-"""Learns, from one task's latest jobs, which of its arguments foretell run time.
+"""Learns, from one task's latest jobs, which of its arguments predict run time.
 
 It picks the hints that a user would: a label and a size. The estimator does the rest, so a job
 is ranked by what is known when a slot comes free, and not by a guess made at its enqueue.
@@ -14,34 +14,34 @@ from numpy.typing import NDArray
 
 from sooner.core.kinds import Kind
 from sooner.scheduling.auto.arguments import MAX_PATHS, Path, Reading
-from sooner.scheduling.auto.judge import FURTHER_TERM, SHORTEST, Bar, Judge
 from sooner.scheduling.auto.recipe import RANGES, Recipe, Term, doublings_of, is_learned
+from sooner.scheduling.auto.search import FURTHER_TERM, SHORTEST, Search, Threshold
 from sooner.scheduling.history import DECAY, History
 
-WINDOW = 6000  # the jobs that it learns from
-LATELY = 150  # the jobs in which it looks for a change
-FEWEST = 20  # jobs before its first search
-SEARCH_EVERY = 600  # jobs, once it has many
-SALTS = 6  # are tried, so that a few values that matter do not share a label
-OTHER_TERMS = Bar(0.05, 2.0)
-CHANGE = Bar(0.65, 3.0)
+WINDOW = 6000  # The learner remembers this many of the latest jobs.
+LATELY = 150  # It looks for a sudden change in this many.
+FEWEST = 20  # It makes its first search after this many jobs.
+SEARCH_EVERY = 600  # Later searches are at most this many jobs apart.
+SALTS = 6  # Several salts are tried, so that values which matter do not hash to one label.
+OTHER_TERMS = Threshold(0.05, 2.0)  # What a recipe with other terms needs to replace the old one.
+CHANGE = Threshold(0.65, 3.0)  # What it needs on the latest jobs for older ones to be forgotten.
 
 _ABSENT = doublings_of(0)
 
 
 class Column:
-    """One argument's readings over the window, which is a ring."""
+    """One argument's readings for the remembered jobs, in ring buffers."""
 
     def __init__(self) -> None:
         self.categories = np.zeros(WINDOW, np.uint64)
         self.doublings = np.full(WINDOW, _ABSENT)
         self.is_length = False
-        self.seen_at = 0  # the count of jobs when one last had it
+        self.seen_at = 0  # The learner's count of jobs when one last had this argument.
 
 
 class Learner:
     def __init__(self, recipe: Recipe, seed: int) -> None:
-        """Go on from `recipe`. Salts come from `seed`."""
+        """Start from `recipe`. `seed` seeds the random choice of salts."""
         self.recipe = recipe
         self._random = Random(seed)
         self._columns: dict[Path, Column] = {}
@@ -49,7 +49,7 @@ class Learner:
         self._seconds = np.zeros(WINDOW)
         self._enqueued = np.zeros(WINDOW)
         self._count = 0
-        self._changed_at = 0  # the jobs before this one followed another rule
+        self._changed_at = 0  # Jobs before this one ran before a sudden change, and are ignored.
         # A few jobs must not overturn what was learned from many.
         trusted = min(recipe.jobs // 2, SEARCH_EVERY) if recipe.terms else 0
         self._review_at = self._search_at = max(FEWEST, trusted)
@@ -90,31 +90,31 @@ class Learner:
         if count - self._changed_at > 2 * LATELY and self._has_changed():
             self._changed_at, self._search_at = count - LATELY, count
         jobs = self._latest(count - self._changed_at)
-        judge = self._judge(jobs)
+        search = self._search(jobs)
         if count >= self._search_at:
             self._search_at = count + min(len(jobs) // 4, SEARCH_EVERY)
-            best = judge.best(self._salts())
+            best = search.best(self._salts())
             ours, theirs = set(old.terms), set(best.recipe.terms)
-            bar = FURTHER_TERM if ours < theirs or theirs < ours else OTHER_TERMS
-            kept = judge.trial(old)
-            if best.beats(kept, bar) or (ours and kept.error >= judge.unhinted.error):
+            needed = FURTHER_TERM if ours < theirs or theirs < ours else OTHER_TERMS
+            kept = search.trial(old)
+            if best.beats(kept, needed) or (ours and kept.error >= search.unhinted.error):
                 self.recipe = replace(best.recipe, generation=old.generation + 1)
         self._review_at = min(self._search_at, count + LATELY)
-        self.recipe = judge.measured(self.recipe)
-        return None if self.recipe.generation == old.generation else self._histories(judge, jobs)
+        self.recipe = search.measured(self.recipe)
+        return None if self.recipe.generation == old.generation else self._histories(search, jobs)
 
     def _has_changed(self) -> bool:
         """Whether the recipe has lately stopped working."""
-        judge = self._judge(self._latest(LATELY))
-        kept = judge.trial(self.recipe)
+        search = self._search(self._latest(LATELY))
+        kept = search.trial(self.recipe)
         variance = np.log(self._seconds[: self._count] + SHORTEST).var()
-        if kept.error < max(0.8 * judge.unhinted.error, 0.4 * variance):
+        if kept.error < max(0.8 * search.unhinted.error, 0.4 * variance):
             return False
-        # A burst of jobs of one kind says nothing against the recipe.
-        _, counts = np.unique(judge.hints(self.recipe), axis=1, return_counts=True)
+        # No recipe can explain a burst of jobs of one kind, so that is no sign of a change.
+        _, counts = np.unique(search.hints(self.recipe), axis=1, return_counts=True)
         if self.recipe.terms and counts.max() > 0.7 * LATELY:
             return False
-        best = judge.best(self._salts())
+        best = search.best(self._salts())
         return bool(best.recipe.terms) and best.beats(kept, CHANGE)
 
     def _salts(self) -> list[int]:
@@ -123,8 +123,8 @@ class Learner:
     def _latest(self, count: int) -> NDArray[np.intp]:
         return np.arange(self._count - min(count, WINDOW), self._count) % WINDOW
 
-    def _judge(self, jobs: NDArray[np.intp]) -> Judge:
-        """Give a judge the terms that could be of use, and those that are in use."""
+    def _search(self, jobs: NDArray[np.intp]) -> Search:
+        """Set up a search of these jobs, over the terms that could help and those in use."""
         values: dict[Term, NDArray[Any]] = {}
         by_enqueue = np.argsort(self._enqueued[jobs], kind="stable")
         for path, column in self._columns.items():
@@ -143,12 +143,15 @@ class Learner:
             elif is_field:
                 continue
             values |= {term: by_use[term.use] for term in terms}
-        return Judge(self._seconds[jobs], values)
+        return Search(self._seconds[jobs], values)
 
-    def _histories(self, judge: Judge, jobs: NDArray[np.intp]) -> dict[Kind, History]:
-        """They count no runs: those were counted under the kinds that the jobs really had."""
+    def _histories(self, search: Search, jobs: NDArray[np.intp]) -> dict[Kind, History]:
+        """Work out the history that each of the recipe's kinds would have had from these jobs.
+
+        `runs` stays 0, since each run was already counted under the kind that its job really had.
+        """
         histories: dict[Kind, History] = defaultdict(History)
-        columns = (jobs, self._seconds[jobs], *judge.hints(self.recipe))
+        columns = (jobs, self._seconds[jobs], *search.hints(self.recipe))
         for at, seconds, label, size_bin in zip(*(c.tolist() for c in columns), strict=True):
             kind = self.recipe.kind(self._kinds[at], label, size_bin)
             if is_learned(kind.label):
@@ -159,20 +162,21 @@ class Learner:
         return dict(histories)
 
 
-def _is_field(path: Path, share: float) -> bool:
-    """Whether a path that this share of the jobs have belongs to the shape of the arguments.
+def _is_field(path: Path, fraction: float) -> bool:
+    """Whether a path that this fraction of the jobs have belongs to the shape of the arguments.
 
     A rare key may be a value, such as an account's name. An item that comes and goes only tells
     of its list's length.
     """
     if any(isinstance(key, int) for key in path):
-        return share >= 0.9
-    return len(path) <= 1 or share >= 0.25
+        return fraction >= 0.9
+    return len(path) <= 1 or fraction >= 0.25
 
 
 def _counts_up(doublings: NDArray[np.float64]) -> bool:
     """Whether a number rises from job to job, as ids and timestamps do."""
-    lag = min(8, len(doublings) // 4)  # the ids and clocks of several producers interleave a little
+    lag = min(8, len(doublings) // 4)  # Several producers' ids and clocks interleave a little.
     if np.mean(doublings[lag:] < doublings[:-lag]) >= 0.02:
         return False
-    return bool(doublings[0] > 30 or len(np.unique(doublings)) >= 8)  # 2**30: Unix time, in 2004
+    # A number over 2**30 may be a Unix time, which rises too slowly to show many values.
+    return bool(doublings[0] > 30 or len(np.unique(doublings)) >= 8)

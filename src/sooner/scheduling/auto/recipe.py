@@ -17,7 +17,7 @@ from sooner.support.caching import cached_property
 LABELS = 1024
 SIZE_BINS = 16
 GENERATIONS = 8
-RANGES = 3  # to each doubling of an amount
+RANGES = 3  # Each doubling of an amount is divided into this many ranges.
 
 _LEARNED = re.compile(r"auto-[0-7]-[0-9a-f]{3}")
 
@@ -33,7 +33,7 @@ class Term(Struct, frozen=True, array_like=True):
         if not self.path:
             return "the size of the arguments"
         keys = (f"[{key}]" if isinstance(key, int) else f".{key}" for key in self.path)
-        name = "".join(keys).lstrip(".")  # `options.steps` or `box[0]`
+        name = "".join(keys).lstrip(".")  # For example, `options.steps` or `box[0]`.
         return f"the length of {name}" if self.is_length else name
 
 
@@ -43,16 +43,16 @@ class Recipe(Struct, frozen=True, dict=True):
     It holds the names of arguments, and none of their values.
     """
 
-    terms: tuple[Term, ...] = ()  # the most telling first; with none, jobs get no hints
-    generation: int = 0  # grows whenever the same arguments may give other hints
+    terms: tuple[Term, ...] = ()  # The best predictor comes first. With none, jobs get no hints.
+    generation: int = 0  # This grows whenever the same arguments may give other hints.
     salt: int = 0
-    shift: int = 0  # doublings below the first size bin
-    explains: float = 0.0  # the share of the variance of log run time that the terms foretold
-    jobs: int = 0  # how many finished jobs that was measured on
+    shift: int = 0  # Sizes are divided by 2**shift before they are put in bins.
+    explains: float = 0.0  # The fraction of the variance of log run time that the terms predict.
+    jobs: int = 0  # How many finished jobs `explains` was measured on.
 
     @cached_property
     def prefix(self) -> str:
-        """What its labels start with."""
+        """The text that this recipe's labels start with."""
         return f"auto-{self.generation % GENERATIONS}-"
 
     @cached_property
@@ -74,7 +74,7 @@ class Recipe(Struct, frozen=True, dict=True):
 
     @cached_property
     def _kind_of(self) -> Callable[..., Kind]:
-        @lru_cache(maxsize=4096)  # this runs at every enqueue
+        @lru_cache(maxsize=4096)  # Every enqueue calls this.
         def kind_of(kind: Kind, doublings: int, *parts: int) -> Kind:
             size_bin = max(0, min(doublings - self.shift, SIZE_BINS - 1))
             return self.kind(kind, bucket(self.salt, parts) if parts else 0, size_bin)
@@ -82,7 +82,7 @@ class Recipe(Struct, frozen=True, dict=True):
         return kind_of
 
     def kind(self, kind: Kind, label: int, size_bin: int) -> Kind:
-        """`kind` with these hints. A label that the user gave stays."""
+        """Return `kind` with these hints. A label that the user gave is kept."""
         size_bin = size_bin if self._sized else NO_SIZE
         if kind.label and not is_learned(kind.label):
             return kind._replace(size_bin=size_bin)
@@ -116,12 +116,12 @@ def is_learned(label: str) -> bool:
 
 
 def size_of(kind: Kind) -> float | None:
-    """A size to store with a job of this kind. The real one would tell of its arguments."""
+    """Return a size to store for a job of this kind. Its real size would reveal an argument."""
     return None if kind.size_bin == NO_SIZE else 2.0 ** (kind.size_bin - 1)
 
 
 def doublings_of(amount: float) -> float:
-    """The base-2 logarithm. That of 0 is taken to be far below any other."""
+    """Return the base-2 logarithm, or for 0 a number far below any other result."""
     return math.log2(amount) if amount else -5000.0
 
 

@@ -1,4 +1,4 @@
-"""Equal slot time for each key: a kind without its size bin."""
+"""Gives each key an equal share of slot time. A key is a kind without its size bin."""
 
 import math
 
@@ -18,11 +18,11 @@ class Fair(Fifo):
     def __init__(self, estimator: Estimator) -> None:
         super().__init__()
         self._estimate = estimator.estimate
-        self._lines: dict[Kind, Ranking[Kind]] = {}  # the heads of each waiting key
-        self._turns: Ranking[Kind] = Ranking()  # the waiting keys, by clock
+        self._lines: dict[Kind, Ranking[Kind]] = {}  # For each waiting key, its kinds by age.
+        self._turns: Ranking[Kind] = Ranking()  # The waiting keys, by the slot time used.
         self._clocks: dict[Kind, float] = {}
-        self._floor = 0.0  # where a key rejoins: it saves nothing up while it is away
-        self._advances: dict[Kind, float] = {}  # charged for jobs that have not started yet
+        self._least_clock = 0.0  # A key that was idle comes back at this, and so saves no credit.
+        self._advances: dict[Kind, float] = {}  # The charges for jobs that have not started yet.
         self._planned_at = -math.inf
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
@@ -35,7 +35,9 @@ class Fair(Fifo):
         self._charge(key, 0.0)
 
     def pick(self, now: float) -> Kind | None:
-        if now != self._planned_at:  # what an earlier plan took and did not start was refused it
+        if (
+            now != self._planned_at
+        ):  # Jobs that an earlier plan took and never started are refunded.
             self._planned_at = now
             while self._advances:
                 key, advance = self._advances.popitem()
@@ -56,7 +58,7 @@ class Fair(Fifo):
     def started(self, run: Run) -> None:
         key = unsized(run.kind)
         run.note = self._advances.pop(key, 0.0)
-        self._floor = max(self._floor, self._clocks.get(key, 0.0) - run.note)
+        self._least_clock = max(self._least_clock, self._clocks.get(key, 0.0) - run.note)
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         self._charge(unsized(run.kind), seconds - run.note)
@@ -64,9 +66,9 @@ class Fair(Fifo):
             self._clocks = {key: self._clocks[key] for key in self._lines}
 
     def _charge(self, key: Kind, seconds: float) -> None:
-        clock = self._clocks.get(key, self._floor) + seconds
+        clock = self._clocks.get(key, self._least_clock) + seconds
         if key not in self._turns.entries:
-            clock = max(clock, self._floor)
+            clock = max(clock, self._least_clock)
         self._clocks[key] = clock
         line = self._lines.get(key)
         self._turns.put(key, clock if line else None, line.order[0][0] if line else 0.0)

@@ -14,25 +14,25 @@ from sooner.scheduling.ranking import Ranking
 
 SHORT, MIDDLE, LONG = range(3)
 BINS, LOWEST, HIGHEST = 48, 0.001, 600.0
-STEP = math.log(HIGHEST / LOWEST) / BINS
+BIN_WIDTH = math.log(HIGHEST / LOWEST) / BINS
 DECAY = 0.995
 ENOUGH_RUNS = 20
-WIDEST = 16  # a key whose p99 is over this many medians is unpredictable
+WIDEST = 16  # A key whose p99 is over this many times its median is unpredictable.
 IDLE = 1800.0
 
 
 class Histogram:
-    """Geometric bins. Each run weighs more than the last, which is the same as decaying them."""
+    """Run times in geometric bins. Each run weighs more than the last, so old ones fade."""
 
     def __init__(self) -> None:
         self.runs = 0
         self.active_at = -math.inf
-        self.usable_at = math.inf  # when it last came to have enough runs, and recent ones
+        self.usable_at = math.inf  # Since when it has had enough runs, without a long idle gap.
         self._bins = [0.0] * BINS
         self._weight = 1.0
 
     def add(self, seconds: float) -> None:
-        index = int(math.log(max(seconds, LOWEST) / LOWEST) / STEP)
+        index = int(math.log(max(seconds, LOWEST) / LOWEST) / BIN_WIDTH)
         self._bins[min(index, BINS - 1)] += self._weight
         self._weight /= DECAY
         self.runs += 1
@@ -43,22 +43,22 @@ class Histogram:
     def quantiles(self, *fractions: float) -> list[float]:
         sums = list(accumulate(self._bins))
         return [
-            LOWEST * math.exp(STEP * (bisect_left(sums, sums[-1] * fraction) + 0.5))
+            LOWEST * math.exp(BIN_WIDTH * (bisect_left(sums, sums[-1] * fraction) + 0.5))
             for fraction in fractions
         ]
 
 
 class Predictor:
-    """Like Harbinger's, it is kept in memory only, and its keys have no size hints."""
+    """Predicts tiers as Harbinger does: from histograms in memory, and without size hints."""
 
     def __init__(self, estimator: Estimator) -> None:
-        self.now = -math.inf  # when the runs that it hears of ended
+        self.now = -math.inf  # The policy sets this to the end time of the run being learned.
         self._keys: dict[Kind, Histogram] = {}
         self._all = Histogram()
         estimator.observe(self._learn)
 
     def predict(self, kind: Kind, ready_at: float) -> tuple[int, float]:
-        """The tier and the run time of a job that became ready at `ready_at`."""
+        """Predict the tier and the run time of a job that became ready at `ready_at`."""
         key = self._keys.get(unsized(kind))
         low, typical, high = self._all.quantiles(1 / 3, 1 / 2, 2 / 3)
         if key is None or not key.usable_at <= ready_at < key.active_at + IDLE:
@@ -97,8 +97,8 @@ class Tiers(Fifo):
         super().__init__()
         self._predictor = predictor
         self._aging = aging
-        self._tiers = [Ranking[Kind]() for _ in range(3)]  # the heads of each, by age
-        self._placed: dict[Kind, tuple[int, float]] = {}  # each head's tier and predicted seconds
+        self._tiers = [Ranking[Kind]() for _ in range(3)]  # Each ranks its kinds' heads by age.
+        self._placed: dict[Kind, tuple[int, float]] = {}  # Each head's tier and predicted seconds.
         self._unplaced: dict[Kind, float] = {}
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
@@ -136,15 +136,17 @@ class Tiers(Fifo):
         for tier, line in enumerate(self._tiers):
             if line.order:
                 ready_at, _, kind = line.order[0]
-                steps = min(tier, max(0.0, now - ready_at) // self._aging)
-                entered_at = ready_at + steps * self._aging if steps else ready_at
-                fronts.append((tier - steps, entered_at, kind))
+                risen = min(tier, max(0.0, now - ready_at) // self._aging)
+                entered_at = ready_at + risen * self._aging if risen else ready_at
+                fronts.append((tier - risen, entered_at, kind))
         return min(fronts)[2]
 
 
 class Promotion(NamedTuple):
-    """A kind's line cannot be split, so a turn moves up a tier, not a job: when the turn comes,
-    the oldest job of the tier that it came from takes it."""
+    """A place in a higher tier, which the oldest job of tier `origin` takes when its turn comes.
+
+    Harbinger promotes the job itself, but here a job cannot leave its kind's line.
+    """
 
     entered_at: float
     origin: int
@@ -156,7 +158,7 @@ class Weighted(Tiers):
     def __init__(self, predictor: Predictor, aging: float, weights: Sequence[float]) -> None:
         super().__init__(predictor, aging)
         self._weights = weights
-        self._clocks: dict[int, float] = {}  # of the tiers that hold jobs
+        self._clocks: dict[int, float] = {}  # Only a tier that has jobs has a clock.
         self._promotions: list[list[Promotion]] = [[], [], []]
         self._promoted_at = [-math.inf] * 3
         self._turn = SHORT
@@ -174,14 +176,14 @@ class Weighted(Tiers):
                 promotions[:] = [each for each in promotions if self._tiers[each.origin].order]
         for tier in MIDDLE, LONG:
             self._promote(tier, now)
-        active = [tier for tier in (SHORT, MIDDLE, LONG) if self._holds_jobs(tier)]
+        active = [tier for tier in (SHORT, MIDDLE, LONG) if self._has_jobs(tier)]
         if active != list(self._clocks):
             lowest = min((self._clocks[t] for t in active if t in self._clocks), default=0.0)
             self._clocks = {tier: self._clocks.get(tier, lowest) for tier in active}
         self._turn = min(active, key=self._clocks.__getitem__)
         return self._tiers[self._front(self._turn).origin].order[0][2]
 
-    def _holds_jobs(self, tier: int) -> bool:
+    def _has_jobs(self, tier: int) -> bool:
         return bool(self._tiers[tier].order or self._promotions[tier])
 
     def _front(self, tier: int) -> Promotion:
@@ -191,7 +193,7 @@ class Weighted(Tiers):
         return Promotion(own[0][0], tier)
 
     def _promote(self, tier: int, now: float) -> None:
-        if not self._holds_jobs(tier) or now - self._promoted_at[tier] < PROMOTION_GAP:
+        if not self._has_jobs(tier) or now - self._promoted_at[tier] < PROMOTION_GAP:
             return
         front, above = self._front(tier), self._promotions[tier - 1]
         if now - front.entered_at < self._aging:

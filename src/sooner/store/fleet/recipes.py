@@ -15,7 +15,8 @@ from sooner.store.jobs.kinds import kind_id
 from sooner.store.queries.history import payloads
 from sooner.store.sharing.shares import announce
 
-# A lease that ends further off than any is given was given before the clock stepped back.
+# A lease is free once it has ended. One that ends impossibly far ahead is free too, because the
+# clock must have been set back since it was taken.
 _FREE = """(
     recipe.learner = :learner OR recipe.lease_until NOT BETWEEN {now} AND {now} + 2 * :seconds
 )"""
@@ -120,7 +121,9 @@ class Recipes:
     def succeeded(self, task: str, since: float, limit: int) -> tuple[list[Sample], float]:
         """Return the last jobs that succeeded after `since`, in order, and the next `since`."""
         with self._db.session() as session:
-            until = min(session.value(_LATEST) or 0.0, session.now() + 1)  # a clock may step back
+            until = min(
+                session.value(_LATEST) or 0.0, session.now() + 1
+            )  # The clock may be set back.
             rows = session.query(_SUCCEEDED, task=task, since=since, until=until, limit=limit)
         return [Sample(row[0], row[1], Kind._make(row[2:])) for row in reversed(rows)], until
 

@@ -1,6 +1,6 @@
-"""Finds the recipe that best foretells the run times of some finished jobs.
+"""Searches for the recipe that best predicts the run times of some finished jobs.
 
-Each job's run time is foretold only from those that finished before it, so an argument that
+Each job's run time is predicted only from the jobs that finished before it, so an argument that
 merely splits jobs, as noise does, makes a recipe worse. Errors are in log seconds, or a few very
 long jobs would decide everything.
 """
@@ -16,82 +16,87 @@ from numpy.typing import NDArray
 from sooner.scheduling.auto.recipe import SIZE_BINS, Recipe, Term, bucket, doublings_of
 
 MAX_TERMS = 4
-SHORTEST = 0.001  # seconds; differences below this are not worth ordering
-# How many jobs of its own take a group halfway from what is known without it. Choosing with caution
-# is steadier, but would understate what a recipe explains.
-CAUTIOUS, PLAIN = 5.0, 0.5
+SHORTEST = 0.001  # Run times that differ by fewer seconds than this are not worth ordering.
+# A group's mean is drawn toward a prior guess, which weighs as much as this many jobs. A heavy
+# prior makes the choice of recipe steadier, but would understate how much a recipe explains.
+HEAVY_PRIOR, LIGHT_PRIOR = 5.0, 0.5
 
 Floats = NDArray[np.float64]
 Groups = NDArray[np.uint16]
 
 
-class Bar(NamedTuple):
-    """What it takes for one recipe to beat another."""
+class Threshold(NamedTuple):
+    """How much lower a recipe's error must be to beat another's. Both conditions must be met."""
 
-    share: float  # of the error that must go
-    standard_errors: float  # by which that must show
+    fraction: float  # The error must fall by this fraction of itself.
+    standard_errors: float  # The fall must be this many standard errors, so that it is not chance.
 
 
-FIRST_TERM = Bar(0.05, 3.0)
-FURTHER_TERM = Bar(0.01, 2.5)
+FIRST_TERM = Threshold(0.05, 3.0)
+FURTHER_TERM = Threshold(0.01, 2.5)
 
 
 class Trial(NamedTuple):
     recipe: Recipe
-    errors: Floats  # squared, for each job that is scored
-    error: float  # their mean
+    errors: Floats  # The squared error of each job that is scored.
+    error: float  # The mean of `errors`.
 
-    def beats(self, other: "Trial", bar: Bar) -> bool:
+    def beats(self, other: "Trial", needed: Threshold) -> bool:
         doubt = float(np.std(other.errors - self.errors)) / math.sqrt(len(self.errors))
-        return other.error - self.error > max(bar.share * other.error, bar.standard_errors * doubt)
+        least = max(needed.fraction * other.error, needed.standard_errors * doubt)
+        return other.error - self.error > least
 
 
-class Judge:
+class Search:
     def __init__(self, seconds: Floats, values: dict[Term, NDArray[Any]]) -> None:
         """Take jobs in the order in which they finished, and each term's value for each."""
         self._seconds, self._values = seconds, values
         self._truth = np.log(seconds + SHORTEST)
         self._truth -= self._truth.mean()
         self._jobs = np.arange(len(seconds))
-        self._warm = len(seconds) // 4  # the jobs before this one only train, and are not scored
+        self._warm = (
+            len(seconds) // 4
+        )  # The first quarter of the jobs only train, and are not scored.
         self.unhinted = self.trial(Recipe())
 
     def best(self, salts: Sequence[int]) -> Trial:
-        """Add terms while each is a clear gain. Then take the salt that best parts the values."""
+        """Add terms while each is a clear gain. Then pick the salt that gives the least error."""
         best = self.unhinted
         while len(terms := best.recipe.terms) < MAX_TERMS:
             unused = (new for new in self._values if not any(_overlap(new, t) for t in terms))
             trials = (self._fitted((*terms, term), salts[0]) for term in unused)
-            better = min(trials, key=_handicapped, default=best)
-            bar = FURTHER_TERM if terms else FIRST_TERM
-            if not (better.beats(best, bar) and better.beats(self._placebo(better.recipe), bar)):
+            better = min(trials, key=_penalized_error, default=best)
+            needed = FURTHER_TERM if terms else FIRST_TERM
+            if not better.beats(best, needed) or not better.beats(self._shuffled(better), needed):
                 break
             best = better
-        for term in best.recipe.terms[:-1]:  # a later term may have made an earlier one needless
+        for term in best.recipe.terms[:-1]:  # A later term may have made an earlier one needless.
             fewer = self._fitted(tuple(t for t in best.recipe.terms if t != term), salts[0])
             if not best.beats(fewer, FURTHER_TERM):
                 best = fewer
         salted = (self.trial(replace(best.recipe, salt=salt)) for salt in salts)
         return min(salted, key=lambda trial: trial.error)
 
-    def trial(self, recipe: Recipe, caution: float = CAUTIOUS) -> Trial:
-        """Foretell by size, correct that by label, and draw the kind's own mean toward it."""
+    def trial(self, recipe: Recipe, prior_jobs: float = HEAVY_PRIOR) -> Trial:
+        """Score a recipe. A job is predicted by its size, then its label, then both together."""
         labels, bins = self.hints(recipe)
         truth = self._truth
-        foretold = self._foretold(bins, truth, 0.0, caution)
-        foretold += self._foretold(labels, truth - foretold, 0.0, caution)
-        foretold = self._foretold(labels * SIZE_BINS + bins, truth, foretold, caution)
-        errors = (truth - foretold)[self._warm :] ** 2
+        predicted = self._predicted(bins, truth, 0.0, prior_jobs)
+        predicted += self._predicted(labels, truth - predicted, 0.0, prior_jobs)
+        predicted = self._predicted(labels * SIZE_BINS + bins, truth, predicted, prior_jobs)
+        errors = (truth - predicted)[self._warm :] ** 2
         return Trial(recipe, errors, float(errors.mean()))
 
     def measured(self, recipe: Recipe) -> Recipe:
-        error = min(self.trial(recipe, caution).error for caution in (CAUTIOUS, PLAIN))
+        error = min(
+            self.trial(recipe, prior_jobs).error for prior_jobs in (HEAVY_PRIOR, LIGHT_PRIOR)
+        )
         variance = min(self.unhinted.error, float(self._truth[self._warm :].var()))
         explains = max(0.0, 1 - error / variance) if variance and recipe.terms else 0.0
         return replace(recipe, explains=explains, jobs=len(self._jobs))
 
     def hints(self, recipe: Recipe) -> tuple[Groups, Groups]:
-        """The labels and size bins of `Recipe.hinted`, for all the jobs at once."""
+        """Compute the labels and size bins that `Recipe.hinted` would, for all jobs at once."""
         zeros = np.zeros(len(self._jobs), np.uint64)
         parts = [self._values.get(term, zeros) for term in recipe.terms if term.use != "size"]
         labels = bucket(recipe.salt, parts) if parts else zeros
@@ -99,15 +104,20 @@ class Judge:
         bins = np.floor(self._doublings(recipe.terms)) - recipe.shift if sized else zeros
         return labels.astype(np.uint16), np.clip(bins, 0, SIZE_BINS - 1).astype(np.uint16)
 
-    def _placebo(self, recipe: Recipe) -> Trial:
-        """Try a recipe with its last term shuffled: while run times drift, any split can gain."""
-        term = recipe.terms[-1]
+    def _shuffled(self, trial: Trial) -> Trial:
+        """Repeat a trial with its last term's values shuffled among the jobs, as a control.
+
+        While run times drift, any split of the jobs can seem to help. A term must beat that.
+        """
+        term = trial.recipe.terms[-1]
         shuffled = np.random.default_rng(0).permutation(self._values[term])
-        return Judge(self._seconds, self._values | {term: shuffled}).trial(recipe)
+        return Search(self._seconds, self._values | {term: shuffled}).trial(trial.recipe)
 
     def _fitted(self, terms: tuple[Term, ...], salt: int) -> Trial:
-        """Try these terms. Size bins are those of any size hint, unless they must be shifted to
-        part sizes below 1, or to reach a little past the largest usual size."""
+        """Try these terms, with the size bins shifted to fit the jobs' sizes.
+
+        The bins move down if some sizes are below 1, and up if the largest would share a bin.
+        """
         doublings, rank = self._doublings(terms), -1 - len(self._jobs) // 100
         top = np.partition(doublings, rank)[rank]
         least = doublings.min(initial=0.0, where=doublings > doublings_of(0) / 2)
@@ -118,10 +128,10 @@ class Judge:
         zeros = np.zeros(len(self._jobs))
         return sum((self._values.get(term, zeros) for term in terms if term.use == "size"), zeros)
 
-    def _foretold(
-        self, groups: Groups, values: Floats, prior: Floats | float, caution: float
+    def _predicted(
+        self, groups: Groups, values: Floats, prior: Floats | float, prior_jobs: float
     ) -> Floats:
-        """For each job, the mean of those before it in its group, drawn toward `prior`."""
+        """Predict each value as the mean of earlier ones in its group, drawn toward `prior`."""
         order = np.argsort(groups, kind="stable")
         counts = np.bincount(groups)
         firsts = np.repeat(np.cumsum(counts) - counts, counts)
@@ -129,16 +139,16 @@ class Judge:
         running = np.cumsum(ordered) - ordered
         sums, earlier = np.empty_like(values), np.empty_like(values)
         sums[order], earlier[order] = running - running[firsts], self._jobs - firsts
-        return (sums + caution * prior) / (earlier + caution)
+        return (sums + prior_jobs * prior) / (earlier + prior_jobs)
 
 
 def _overlap(one: Term, other: Term) -> bool:
-    """Whether one is, or is part of, the other. Saying a thing twice would pass for a gain."""
+    """Whether two terms read the same argument, or one reads a part of the other's."""
     if not one.path or not other.path:
         return one.is_length and other.is_length
     return all(a == b for a, b in zip(one.path, other.path, strict=False))
 
 
-def _handicapped(trial: Trial) -> float:
-    """Of terms that do about as well, prefer one that names an argument."""
+def _penalized_error(trial: Trial) -> float:
+    """Add 10% to the error of the total length, so that a named argument wins a near tie."""
     return trial.error * (1.0 if trial.recipe.terms[-1].path else 1.1)
