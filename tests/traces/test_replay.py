@@ -237,11 +237,11 @@ def test_the_demo_shows_each_task_under_both_policies_in_80_columns(monkeypatch,
 
 
 def test_size_auto_learns_from_the_traces_arguments_and_not_from_its_run_times():
-    tasks = fake_tasks.fake_tasks("unused.db", 1, auto=True)
+    line = fake_tasks.enqueuer(fake_tasks.fake_app("unused.db", 1, auto=True), 0, auto=True)
     calls = [
         fake_tasks.fake_call(seconds, None, '{"pages": 3}', False) for seconds in (1e-3, 123.4)
     ]
-    short, long = (tasks.line(0, 0, auto=True).pack([(call, {})]).jobs[0] for call in calls)
+    short, long = (line.pack([(call, {})]).jobs[0] for call in calls)
     assert read_all(short.payload) == read_all(long.payload)
     assert read_all(short.payload)["args", "pages"].amount == 3
     trace = 'arrival_ms,key,duration_ms,args\n0,a,5,"{""pages"": 3}"\n1,a,5,\n'

@@ -26,8 +26,6 @@ def introduce(comparison: Comparison) -> str:
 def advise(comparison: Comparison) -> list[str]:
     first, *others = comparison.scenarios
     advice = list(_on_slots(comparison.scenarios) if others else _on_policy(comparison, first))
-    if comparison.tenants > 1:
-        advice += _on_tenants(first)
     advice += _on_overload(comparison.scenarios[-1], comparison.jobs)
     # Rounded arrivals come in bursts, which make jobs wait for up to the unit of rounding.
     if comparison.tick > first.policies[0].mean_wait and not _hardly_waits(first.policies[0]):
@@ -95,17 +93,6 @@ def on_predictability(keys: Predictability) -> str:
         f"{keys.explained:.0%} of the variation in run time, half of the guesses are within "
         f"{keys.typical_miss:.1f}x, and {keys.first_seen:.0%} of jobs are the first of their kind."
     )
-
-
-def _on_tenants(scenario: Scenario) -> Iterator[str]:
-    fifo, learned = scenario.score("fifo"), scenario.score("learned")
-    if fifo and learned and fifo.tenant_wait:
-        yield (
-            f"With each tenant counted once, the mean wait on {count(scenario.slots, 'slot')} is "
-            f"{duration(fifo.tenant_wait)} in plain order of arrival, and "
-            f"{duration(learned.tenant_wait)} under learned. The gate does not weigh that: "
-            "sharing is meant to make the busiest tenants wait longer."
-        )
 
 
 def _on_overload(most: Scenario, jobs: int) -> Iterator[str]:

@@ -19,7 +19,7 @@ from sooner.insight.report.stored import read_store
 from sooner.scheduling.policies import Settings
 from sooner.support.text import duration
 from sooner.traces.comparison import Comparison, Fidelity, compare
-from sooner.traces.harness.fake_tasks import fake_call
+from sooner.traces.harness.fake_tasks import enqueuer, fake_call
 from sooner.traces.harness.workers import Harness, harness
 from sooner.traces.scores import Timetable, simulated
 from sooner.traces.simulation.fleet import MAX_FLEET_SLOTS, split_slots
@@ -134,7 +134,7 @@ def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) 
 
     Return when the trace began, on the store's clock.
     """
-    app, line = queue.tasks.app, cache(queue.tasks.line)
+    app, line = queue.app, cache(enqueuer)
     with app.store.db.session() as session:
         zero, began = session.now(), time.monotonic()
     due = began + trace.arrivals / setup.speed
@@ -150,7 +150,8 @@ def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) 
         with app.batch():
             for key_id, priority, seconds, size, tenant_id, args in islice(jobs, count):
                 call = fake_call(seconds / setup.speed, size, args, setup.cpu)
-                line(key_id, lanes[priority], bool(args), tenants[tenant_id]).enqueue(*call)
+                lane, tenant = lanes[priority], tenants[tenant_id]
+                line(app, key_id, bool(args), priority=lane, tenant=tenant).enqueue(*call)
         sent += count
     return zero
 
@@ -160,14 +161,14 @@ def _succeeded(queue: Harness, producer: Future[float]) -> int:
     queue.check()
     if producer.done():
         producer.result()
-    jobs = queue.tasks.app.store.jobs
+    jobs = queue.app.store.jobs
     if jobs.count(Selection(states=("failed",))):
         raise queue.failure("a job of the replay failed")
     return jobs.count(Selection(states=("succeeded",)))
 
 
 def _read(trace: Trace, setup: Setup, queue: Harness, zero: float) -> Replayed:
-    runs = read_store(queue.tasks.app.store).attempts
+    runs = read_store(queue.app.store).attempts
     if len(runs.job) != len(trace):
         raise queue.failure(f"{len(trace):,} jobs ran {len(runs.job):,} times in the replay")
     order = np.argsort(runs.job)  # The jobs were stored in the trace's order.

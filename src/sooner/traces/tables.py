@@ -90,7 +90,10 @@ def _by_tenant(scenario: Scenario) -> Table:
         waits = (duration(score.by_tenant[name].mean_wait) for score in scores)
         rows.append([name, f"{group.jobs:,}", f"{share:.0%}", *waits])
     headers = ["tenant", "jobs", "slot time", *(score.policy for score in scores)]
-    legend = "The first row is the mean over tenants. Below it are those that use the slots most."
+    legend = (
+        "The first row is the mean over tenants. Below it are those that use the slots most. The "
+        "gate does not weigh these: sharing is meant to make the busiest tenants wait longer."
+    )
     return Table("Mean wait by tenant", headers, rows, 1, legend)
 
 

@@ -14,10 +14,8 @@ from sooner.support.text import UNIT_WORDS, UNITS, excerpt
 from sooner.traces.trace import Floats
 
 _GROUPING = {".": ",", ",": "."}
-_NUMBERS = {
-    mark: re.compile(rf"[-+]?([1-9]\d?\d?([{group}\s']\d{{3}})+|\d*)([{mark}]\d*)?([eE][-+]?\d+)?")
-    for mark, group in _GROUPING.items()
-}
+_NUMBER = r"[-+]?([1-9]\d?\d?([%s\s']\d{3})+|\d*)([%s]\d*)?([eE][-+]?\d+)?"
+_NUMBERS = {point: re.compile(_NUMBER % (group, point)) for point, group in _GROUPING.items()}
 
 _WITH_UNIT = re.compile(r"([^a-z]*\d)\s?([^\W\d]+)", re.IGNORECASE)
 _INTERVAL = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
@@ -41,13 +39,15 @@ _ORDERED_DAY_PATTERNS = {
 
 
 class Numbers:
-    """Reads a file's numbers, all with one decimal mark, which is given or found in a sample."""
+    """Reads a file's numbers. Their one decimal separator is given, or found in a sample."""
 
-    def __init__(self, sample: Iterable[str], mark: str | None, doubt_points: bool = False) -> None:
-        """If the mark is unknown, 1,250 is refused; with `doubt_points`, so is 1.250."""
-        self._mark = mark or _decimal_mark([split_unit(cell)[0] for cell in sample])
-        self._doubted = "" if self._mark else ",." if doubt_points else ","
-        self._plain = self._mark != "," and "." not in self._doubted
+    def __init__(
+        self, sample: Iterable[str], decimal: str | None, doubt_points: bool = False
+    ) -> None:
+        """If that is unknown, 1,250 is refused; with `doubt_points`, so is 1.250."""
+        self._decimal = decimal or _find_decimal([split_unit(cell)[0] for cell in sample])
+        self._doubted = "" if self._decimal else ",." if doubt_points else ","
+        self._plain = self._decimal != "," and "." not in self._doubted
 
     def __call__(self, cell: str, name: str) -> float:
         try:
@@ -59,23 +59,23 @@ class Numbers:
         return value
 
     def _normalized(self, cell: str, name: str) -> float:
-        mark, text = self._mark or ".", cell.strip().replace("\N{MINUS SIGN}", "-")
+        decimal, text = self._decimal or ".", cell.strip().replace("\N{MINUS SIGN}", "-")
         if any(doubted in text for doubted in self._doubted) and is_number(text):
             raise InvalidInput(
-                f"the mark in {name} {excerpt(cell)} may be for decimals or for thousands: "
+                f"the separator in {name} {excerpt(cell)} may be for decimals or for thousands: "
                 "give --decimal , or --decimal ."
             )
-        if _NUMBERS[mark].fullmatch(text):
+        if _NUMBERS[decimal].fullmatch(text):
             with suppress(ValueError):
-                return float(re.sub(rf"[{_GROUPING[mark]}\s']", "", text).replace(mark, "."))
-        hint = f" where other numbers have {mark!r} for decimals" if is_number(text) else ""
+                return float(re.sub(rf"[{_GROUPING[decimal]}\s']", "", text).replace(decimal, "."))
+        hint = f" where other numbers have {decimal!r} for decimals" if is_number(text) else ""
         raise InvalidInput(f"{name} must be a plain number, got {excerpt(cell)}{hint}")
 
 
-def _decimal_mark(sample: list[str]) -> str | None:
-    """Return the decimal mark of the first number that can be read in only one way."""
+def _find_decimal(sample: list[str]) -> str | None:
+    """Return the decimal separator of the first number that can be read in only one way."""
     for cell in sample:
-        fitting = [mark for mark, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
+        fitting = [decimal for decimal, pattern in _NUMBERS.items() if pattern.fullmatch(cell)]
         if len(fitting) == 1:
             return fitting[0]
     return None

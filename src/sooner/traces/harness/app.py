@@ -5,10 +5,10 @@ import stat
 import threading
 from pathlib import Path
 
-from sooner.traces.harness.fake_tasks import fake_tasks
+from sooner.traces.harness.fake_tasks import fake_app
 
 _keys, _auto = map(int, os.environ["SOONER_REPLAY_KEYS"].split())
-app = fake_tasks(os.environ["SOONER_URL"], _keys, bool(_auto)).app
+app = fake_app(os.environ["SOONER_URL"], _keys, bool(_auto))
 
 
 @app.on_startup

@@ -3,11 +3,10 @@
 import hashlib
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from sooner.client.app import App
-from sooner.client.task import Enqueuer, Task
+from sooner.client.task import Enqueuer
 from sooner.scheduling.auto.arguments import parse
 
 MOST_TASKS = 1000  # Each key is a task. Further keys become labels of one last task.
@@ -41,32 +40,20 @@ def _burn(seconds: float) -> None:
         hashlib.sha256(_BLOCK)
 
 
-class FakeTasks(NamedTuple):
-    app: App
-    tasks: Sequence[Task[..., None]]
-    auto_tasks: Sequence[Task[..., None]]  # These have size="auto", for jobs with arguments.
-
-    def line(
-        self, key_id: int, priority: int, auto: bool, tenant: str | None = None
-    ) -> Enqueuer[..., None]:
-        task = (self.auto_tasks if auto else self.tasks)[min(key_id, MOST_TASKS)]
-        line = task.using(priority=priority, tenant=tenant)
-        return line if key_id < MOST_TASKS else line.using(label=str(key_id))
+def enqueuer(app: App, key_id: int, auto: bool, **options: Any) -> Enqueuer[..., None]:
+    task = app.tasks[f"{'auto' if auto else 'key'}{min(key_id, MOST_TASKS)}"].using(**options)
+    return task if key_id < MOST_TASKS else task.using(label=str(key_id))
 
 
 def fake_call(seconds: float, size: float | None, args: str, cpu: bool) -> tuple[Any, ...]:
     return (parse(args), {_SECONDS: f"{seconds:.9e}"}, cpu) if args else (seconds, size, cpu)
 
 
-def fake_tasks(url: str, keys: int, auto: bool) -> FakeTasks:
+def fake_app(url: str, keys: int, auto: bool) -> App:
     """Tasks are named by number, since a trace's key may not be a valid name."""
     app = App(url, keep_jobs=2**31 - 1)  # Nothing is pruned, as the results are read back.
-    tasks = [
+    for number in range(min(keys, MOST_TASKS + 1)):
         app.task(name=f"key{number}", retries=0, size=lambda seconds, size, cpu: size)(fake_task)
-        for number in range(min(keys, MOST_TASKS + 1))
-    ]
-    auto_tasks = [
-        app.task(name=f"auto{number}", retries=0, size="auto")(fake_auto_task)
-        for number in range(len(tasks) if auto else 0)
-    ]
-    return FakeTasks(app, tasks, auto_tasks)
+        if auto:
+            app.task(name=f"auto{number}", retries=0, size="auto")(fake_auto_task)
+    return app

@@ -5,24 +5,25 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import psutil
 
+from sooner.client.app import App
 from sooner.errors import SoonerError
 from sooner.scheduling.policies import Settings
 from sooner.store import create_temporary
 from sooner.store.temporary import temporary_schema
-from sooner.traces.harness.fake_tasks import FakeTasks, fake_tasks
+from sooner.traces.harness.fake_tasks import fake_app
 
 _START_SECONDS = 120.0
 
 
 class Harness(NamedTuple):
-    tasks: FakeTasks
+    app: App
     folder: Path
     workers: list[subprocess.Popen[bytes]]
 
@@ -50,13 +51,12 @@ def harness(
         url = str(folder / "replay.db")
         if server:
             url = stack.enter_context(temporary_schema(server, "sooner_replay"))
-        tasks = fake_tasks(url, keys, auto)
-        stack.callback(tasks.app.close)
+        app = stack.enter_context(closing(fake_app(url, keys, auto)))
         create_temporary(url)
         # The URL may hold a password, so it goes in the environment, which `ps` does not show.
         env = {"SOONER_URL": url, "SOONER_REPLAY_KEYS": f"{keys} {auto:d}"}
         workers = [stack.enter_context(_worker(env, count, settings, folder)) for count in slots]
-        ready, deadline = Harness(tasks, folder, workers), time.monotonic() + _START_SECONDS
+        ready, deadline = Harness(app, folder, workers), time.monotonic() + _START_SECONDS
         while ready.started() < len(workers):
             ready.check()
             if time.monotonic() > deadline:
