@@ -9,14 +9,12 @@ import click
 from sooner.errors import SoonerError
 from sooner.support.text import printable
 
-# Each command, and the module here that has it.
-COMMANDS = {
-    **{name: name for name in ("demo", "worker", "status", "jobs", "schedules")},
-    **dict.fromkeys(("weight", "hold"), "sharing"),
-    **{name: name for name in ("why", "report", "simulate", "replay", "export")},
-    **dict.fromkeys(("copy", "backup", "restore"), "stores"),
-    "serve": "serve",
-}
+COMMANDS = (
+    *("demo", "worker", "status", "jobs", "schedules", "weight", "hold", "why", "report"),
+    *("simulate", "replay", "export", "copy", "backup", "restore", "serve"),
+)
+# These commands share a module. Each of the others is in a module of its own name.
+_MODULES = dict.fromkeys(("copy", "backup", "restore"), "stores")
 
 
 class _Commands(click.Group):
@@ -26,7 +24,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = import_module(f"{__name__}.{COMMANDS[cmd_name]}")
+        module = import_module(f"{__name__}.{_MODULES.get(cmd_name, cmd_name)}")
         command: click.Command = getattr(module, cmd_name)
         return command
 

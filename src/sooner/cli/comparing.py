@@ -45,7 +45,7 @@ class Request(NamedTuple):
     schedule: Path | None
 
     def trace(self, slots: int, auto: "Auto | None" = None) -> "Trace":
-        """Check the outputs, and read the trace. `auto` applies unless --size was given."""
+        """Read the trace. Without --size, `auto` says which jobs' arguments to read."""
         if self.schedule and len(set(self.named)) > 1:
             raise click.UsageError("--schedule holds one policy's start times: give one --policy")
         self.source.protect(self.html, self.schedule)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from sooner.cli.comparing import Request, positive, progress, request_options, show
 from sooner.scheduling.policies import LIVE_POLICIES, Settings
-from sooner.store.temporary import is_server
+from sooner.store import database_at
 from sooner.support.text import duration
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ def replay(
     source, tuning = request.source, request.tuning
     # $SOONER_URL may well be production, so the replay runs only on a URL that was typed.
     typed = click.get_current_context().get_parameter_source("url") is ParameterSource.COMMANDLINE
-    if source.file and typed and is_server(source.url):
+    if source.file and typed and database_at(source.url).many_writers:
         server = server or source.url
     trace, setup = request.trace(slots), Setup(slots, speed, workers, cpu, server)
     setup.check(trace)
@@ -85,7 +85,7 @@ def replay(
 def replay_under(
     policies: Sequence[str], trace: "Trace", setup: "Setup", tuning: Settings
 ) -> dict[str, "Replayed"]:
-    """Replay under these policies at once, with progress."""
+    """Replay under these policies at once, with a progress bar for each."""
     from sooner.traces.replay import replay_at_once
 
     for ending in signal.SIGTERM, signal.SIGHUP:  # These must clean up as Ctrl-C does.

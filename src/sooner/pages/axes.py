@@ -22,7 +22,7 @@ SECONDS = Unit(duration, is_time=True)
 
 
 def utc(span: float) -> Unit:
-    """Times since the epoch, written in UTC as finely as a plot of `span` seconds needs."""
+    """Return a unit that writes epoch times in UTC, as finely as a plot of `span` seconds needs."""
     pattern = "%H:%M:%S" if span < 300 else "%H:%M" if span < 2.5 * _DAY else "%b %d"
     return Unit(lambda value: time.strftime(pattern, time.gmtime(value)), is_time=True)
 
@@ -34,13 +34,13 @@ class Axis(NamedTuple):
 
     @classmethod
     def from_zero(cls, values: Iterable[float | None], unit: Unit) -> "Axis":
-        """An axis from 0 to the first round value that holds all of `values`."""
+        """Make an axis from 0 to the first round value that holds all of `values`."""
         top = max(filter(None, values), default=1.0)
         gap = _gap(top, unit)
         return cls(0, math.ceil(top / gap) * gap, unit)
 
     def place(self, value: float) -> float:
-        """How far along the axis a value falls, in percent."""
+        """Return how far along the axis a value falls, in percent."""
         span = self.high - self.low
         return round(100 * (value - self.low) / span, 2) if span else 50
 

@@ -30,7 +30,7 @@ class _Bar(NamedTuple):
 
 
 def bars(title: str, groups: Sequence[str], series: Series, stacked: bool = False) -> Markup:
-    """Horizontal bars of seconds: for each group one bar a series, side by side or end to end."""
+    """Plot seconds as horizontal bars. In each group, the series lie side by side or end to end."""
     ends = _stack(series, len(groups))[1:] if stacked else list(series.values())
     axis = Axis.from_zero((end for layer in ends for end in layer), SECONDS)
     labels, drawn, y = [], [], 0
@@ -51,7 +51,7 @@ def bars(title: str, groups: Sequence[str], series: Series, stacked: bool = Fals
 def lines(
     title: str, xs: Sequence[float], series: Series, x: Unit = NUMBER, x_title: str = ""
 ) -> Markup:
-    """One line of seconds for each series, over ascending `xs`. A value of None leaves a gap."""
+    """Plot a line of seconds for each series, over ascending `xs`. None leaves a gap."""
     across = _across(xs, x)
     up = Axis.from_zero((value for values in series.values() for value in values), SECONDS)
     paths = [_path(xs, values, across, up) for values in series.values()]
@@ -66,7 +66,7 @@ def areas(
     y: Unit = SECONDS,
     x_title: str = "",
 ) -> Markup:
-    """The series piled on one another over ascending `xs`, the first at the bottom."""
+    """Plot the series piled on one another over ascending `xs`, the first at the bottom."""
     layers = _stack(series, len(xs))
     across, up = _across(xs, x), Axis.from_zero(layers[-1], y)
     paths = [
@@ -77,7 +77,7 @@ def areas(
 
 
 def _stack(series: Series, length: int) -> list[list[float]]:
-    """The running totals of the series, from a first layer of zeros."""
+    """Return the running totals of the series, from a first layer of zeros."""
     layers = [[0.0] * length]
     for values in series.values():
         layers.append([a + (b or 0) for a, b in zip(layers[-1], values, strict=True)])

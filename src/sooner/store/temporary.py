@@ -1,4 +1,4 @@
-"""A store that is made for one experiment, and removed after it."""
+"""A PostgreSQL schema that is made for one experiment, and dropped after it."""
 
 import secrets
 from collections.abc import Iterator
@@ -8,14 +8,10 @@ from sooner.errors import InvalidInput
 from sooner.store import database_at
 
 
-def is_server(url: str) -> bool:
-    return url.startswith("postgres") and "://" in url
-
-
 @contextmanager
 def temporary_schema(server: str, prefix: str) -> Iterator[str]:
     """Give the URL of a new schema on a PostgreSQL server, whatever schema `server` names."""
-    if not is_server(server):
+    if not database_at(server).many_writers:
         raise InvalidInput("a temporary schema needs a postgresql:// URL")
     schema = f"{prefix}_{secrets.token_hex(8)}"
     url = f"{server}{'&' if '?' in server else '?'}schema={schema}"

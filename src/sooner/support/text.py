@@ -52,7 +52,7 @@ def count(number: int, noun: str) -> str:
 
 
 def limit_name(name: str) -> str:
-    """A task's own `concurrency=` and `rate=` make a limit named "task NAME"."""
+    """Name a limit in a sentence. A task's own limit is stored under the name "task NAME"."""
     return f"the limit of {name}" if name.startswith("task ") else f"limit {name!r}"
 
 

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @cache
 def _executor(most: int | None = None) -> "Executor":
-    # The loop's default executor is not used, because a task's own slow calls may fill it.
+    # Not the loop's default executor, which a task's own slow calls may fill.
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(most, thread_name_prefix="sooner-store")
@@ -29,7 +29,7 @@ os.register_at_fork(after_in_child=_executor.cache_clear)
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    import asyncio  # It is imported late, so that a sync program does not pay for it.
+    import asyncio  # here, because a sync program should not pay to import it
 
     return await asyncio.get_running_loop().run_in_executor(_executor(), call)
 
@@ -52,7 +52,7 @@ def in_background(call: Callable[[], None]) -> None:
 
 
 def in_own_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
-    """Start a call on a thread at once, since calls like it may wait for each other."""
+    """Start a call that may wait for other such calls, so that none may queue for a thread."""
     import asyncio
 
     return asyncio.get_running_loop().run_in_executor(_executor(sys.maxsize), call)
@@ -62,7 +62,7 @@ def within(seconds: float | None, call: Callable[[], T]) -> T:
     """Raise TimeoutError if `call` takes longer. It then runs on, but cannot delay an exit."""
     if seconds is None:
         return call()
-    # SimpleQueue is looked up now, as gevent may have patched it since this module was imported.
+    # Looked up now, as gevent may have patched the module since it was imported.
     answers: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
 
     def run() -> None:

@@ -29,7 +29,7 @@ class Waker:
         self.poll(until, {each.fileno(): select.POLLIN for each in readable if each})
 
     def poll(self, until: float, events: dict[int, int]) -> list[int]:
-        """As `wait`, for these events of these descriptors. Return those that are ready."""
+        """Like `wait`, with a mask of events for each descriptor. Return those that are ready."""
         poll, own = select.poll(), self._reader.fileno()
         poll.register(own, select.POLLIN)
         for fd, mask in events.items():

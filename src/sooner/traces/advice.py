@@ -227,5 +227,5 @@ def _short_mean(score: Score) -> float:
 
 
 def _hardly_waits(score: Score) -> bool:
-    """Whether even doing away with all waiting could not pass the gate."""
+    """Whether jobs wait so little that no order of them could gain LEAST_GAIN."""
     return score.mean_wait <= LEAST_GAIN * score.overall.seconds.mean

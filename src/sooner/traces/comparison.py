@@ -42,7 +42,7 @@ class Fidelity(Struct):
 
 
 class Comparison(Struct):
-    """Times are seconds on the trace's clock."""
+    """Every policy's scores on one trace, with advice. Times are seconds on the trace's clock."""
 
     source: str
     jobs: int
@@ -100,7 +100,7 @@ def compare(
 
 
 def _predictability(trace: Trace) -> Predictability:
-    """Guess each job from the earlier ones of its kind, so that unique keys explain nothing."""
+    """Measure how well each job's run time is guessed from the earlier jobs of its kind."""
     least = trace.durations[trace.durations > 0].min(initial=1.0)
     _, kinds = trace.kinds
     order = np.argsort(kinds, kind="stable")

@@ -60,7 +60,7 @@ class Setup(NamedTuple):
 
 
 class Replayed(NamedTuple):
-    """Times are on the trace's clock. `Fidelity` says what the figures mean."""
+    """The result of one replay, on the trace's clock. `Fidelity` explains the three figures."""
 
     schedule: Timetable
     lag: float
@@ -130,7 +130,7 @@ def compare_replays(
 
 
 def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) -> float:
-    """Enqueue each job at its time, whatever the workers do, with all that are due in one batch.
+    """Enqueue each job at its arrival time. Jobs that are due together go in one batch.
 
     Return when the trace began, on the store's clock.
     """

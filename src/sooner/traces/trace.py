@@ -22,7 +22,7 @@ _INSTANT = 1e-12  # Jobs that all come within this many seconds arrive at once.
 
 @dataclass(frozen=True)
 class Trace:
-    """Columns with one entry a job, in order of arrival. Times are seconds."""
+    """A workload as columns, with an entry for each job in order of arrival. Times are seconds."""
 
     arrivals: Floats  # The first is 0.
     durations: Floats
@@ -52,13 +52,13 @@ class Trace:
 
     @property
     def tick(self) -> float:
-        """If most arrivals coincide, as rounded times do, the least gap between two; else 0."""
+        """Guess the unit that arrivals were rounded to. It is 0 unless most of them coincide."""
         gaps = np.diff(self.arrivals)
         apart = gaps[gaps > 0]
         return float(apart.min()) if 0 < len(apart) < len(gaps) / 2 else 0.0
 
     def at_load(self, load: float, slots: int) -> "Trace":
-        """The same jobs, with their arrivals stretched to offer `load` to `slots` slots."""
+        """Return the same jobs, with arrivals stretched to offer `load` to `slots` slots."""
         offered = self.load(slots)
         if not offered:
             raise InvalidInput("cannot set the load: the jobs all arrive at once, or take no time")
@@ -127,7 +127,7 @@ class Recorder:
         self.skip()
 
     def skip(self) -> None:
-        """Pass a data row that holds no job, so that later rows keep their numbers."""
+        """Skip a data row that holds no job, so that later rows keep their numbers."""
         self._row += 1
         if self._row > MAX_JOBS:
             raise InvalidInput(f"a trace holds at most {MAX_JOBS:,} jobs; take a shorter period")

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from sooner.cli import main
 from sooner.errors import InvalidInput
-from sooner.insight.logs import events
 from sooner.insight.report.page import page
 from sooner.waits import report_logs
 from tests.insight.report.captures import EPOCH, NODE_A, NODE_B, attempt, capture, event, iso, write
@@ -158,7 +157,7 @@ def test_input_with_no_samples_says_so_and_succeeds(text, tmp_path):
 )
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(content, cause, monkeypatch):
     monkeypatch.setattr("sooner.support.reading.MAX_LINE", 1500)
-    monkeypatch.setattr(events, "MAX_ARRAY", 1500)
+    monkeypatch.setattr("sooner.support.reading.MAX_ARRAY", 1500)
     result = run("-", input=content)
     assert result.exit_code == 1
     assert cause in result.output

@@ -35,7 +35,7 @@ _Count = Annotated[int, msgspec.Meta(gt=-(2**31), lt=2**31)]
 
 
 class _AttemptEvent(msgspec.Struct, gc=False):
-    """A line of Sooner's own log. One that lacks a time, or has a wrong type, is no sample."""
+    """An attempt in Sooner's own log. A line that lacks a time, or has a wrong type, is skipped."""
 
     event: Literal["attempt"]
     enqueued_at: _Seconds
@@ -109,7 +109,7 @@ class LogReader:
             )
 
     def _take(self, text: str, record: dict[str, Any] | None = None) -> bool:
-        """Take the line if it is an event, or is a collector's `record` of one."""
+        """Add a line's event, and say if it had one. `record` is any JSON that wrapped it."""
         if '"attempt"' in text and (attempt := find(text, _as_attempt)):
             self._sooner(attempt)
             return True

@@ -34,7 +34,7 @@ class QueueName(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def parse(name: str) -> QueueName:
-    """Read `<target>-<family>-<lane>`."""
+    """Parse a queue's name, which has the form `<target>-<family>-<lane>`."""
     dispatcher, _, lane = name.rpartition("-")
     target, _, family = dispatcher.rpartition("-")
     if not (target and lane and (family in ("network", "clusteroperation") or lane in _LANES)):

@@ -56,7 +56,7 @@ class ShakenFistEvents:
         self._first = inf  # The earliest `ts` of any event.
 
     def take(self, event: dict[str, Any], collected: float) -> bool:
-        """Take the event if it is about an operation's wait."""
+        """Add the event if it tells of an operation's run or deferral, and say if it did."""
         if (end := timestamp(event.get("ts"))) < self._first:
             self._first = end
         message, extra = event.get("message"), event.get("extra")

@@ -25,7 +25,7 @@ def levels(connection: Connection, queue: Queue | None) -> Levels | None:
 
 
 def lane(connection: Connection, queue: Queue | None, priority: int | None) -> int:
-    """Turn a user's priority into Sooner's, where higher goes first and none is 0."""
+    """Turn a user's priority into Sooner's, where higher goes first and the default is 0."""
     if not priority or priority < 0:
         return 0
     match connection.transport.driver_type:
@@ -40,7 +40,7 @@ def lane(connection: Connection, queue: Queue | None, priority: int | None) -> i
 def ceiling_warning(
     connection: Connection, queue: Queue | None, priority: int | None
 ) -> str | None:
-    """RabbitMQ treats every priority above a queue's maximum as that maximum."""
+    """Return a warning if RabbitMQ will lower this priority to the queue's maximum."""
     ceiling = _max_priority(queue) if connection.transport.driver_type == "amqp" else 0
     if queue is None or not 0 < ceiling < (priority or 0):
         return None

@@ -1,4 +1,7 @@
-"""One process's copy of the estimates and cuts, so that a publish never reads the store."""
+"""One process's copy of the estimates and cuts, so that a publish never reads the store.
+
+A queue's cut is the run time under which its tasks are favoured.
+"""
 
 import math
 import threading

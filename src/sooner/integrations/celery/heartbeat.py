@@ -101,5 +101,5 @@ class Heartbeat:
 
 
 def _size(pool: Any) -> int:
-    """In Celery 5.5, a gevent pool's `num_processes` counts only the greenlets that are busy."""
+    """Return a pool's slots. In Celery 5.5, gevent's `num_processes` counts only the busy ones."""
     return int(pool.limit if pool.is_green else pool.num_processes)

@@ -44,7 +44,7 @@ def cuts(
 def _shortest(
     traffic: RecentTraffic, queue: str, slots: int, estimate: Callable[[Kind], float | None]
 ) -> float:
-    """Take kinds from the shortest up while they fit in the share, and cut just above the last."""
+    """Return the run time under which kinds are favoured: the shortest that fit in SHARE."""
     kinds = sorted(
         (seconds, count)
         for kind, count in traffic.arrivals.items()
@@ -80,7 +80,7 @@ def _overdue(traffic: RecentTraffic, queue: str, cut: Cut) -> bool:
 
 
 class Budget:
-    """Keeps one producer's flood of short tasks from being favoured before a cut can react."""
+    """Limits the rate at which one producer favours work, since a flood can outrun the next cut."""
 
     def __init__(self) -> None:
         self._paid_at = -math.inf  # When the favoured work will be done, at its share of the slots.

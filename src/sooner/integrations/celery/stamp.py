@@ -50,7 +50,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
         return Kind(storable(self.queue), self.lane, prefixed(task), label, size)
 
     def event(self, task: str, headers: Mapping[str, Any], arguments: bool) -> TaskEvent:
-        """Make the event of the message being sent."""
+        """Make the event of this message being sent. It has the arguments if `arguments`."""
         id_, kind, delivery = job_id(headers), self.kind(task), TaskDelivery(self.ready_at)
         event = TaskEvent(id_, kind, self.sent_at, delivery, self.size, self.predicted)
         event.expires_at = _timestamp(headers.get("expires"))
@@ -65,7 +65,7 @@ def _timestamp(text: str | None) -> float | None:
 
 
 def job_id(headers: Mapping[str, Any]) -> str:
-    """A task that replaces another takes over its id, but is a job of its own."""
+    """Return a task's job id. A task that replaces another has its task id, but its own job."""
     nesting = headers.get("replaced_task_nesting")
     return prefixed(f"{headers['id']}/{nesting}" if nesting else headers["id"])
 

@@ -38,9 +38,9 @@ class Term(Struct, frozen=True, array_like=True):
 
 
 class Recipe(Struct, frozen=True, dict=True):
-    """Stored as JSON: a field may be added, with a default, but never renamed.
+    """Says which arguments make a task's hints. It has their names, and none of their values.
 
-    It holds the names of arguments, and none of their values.
+    A recipe is stored as JSON, so a field may be added, with a default, but never renamed.
     """
 
     terms: tuple[Term, ...] = ()  # The best predictor comes first. With none, jobs get no hints.

@@ -150,5 +150,8 @@ def _overlap(one: Term, other: Term) -> bool:
 
 
 def _penalized_error(trial: Trial) -> float:
-    """Add 10% to the error of the total length, so that a named argument wins a near tie."""
+    """Return a trial's error, plus 10% if its new term is the length of all the arguments.
+
+    A term that names one argument is more useful to the user, and so wins a near tie.
+    """
     return trial.error * (1.0 if trial.recipe.terms[-1].path else 1.1)

@@ -46,7 +46,7 @@ class TaskDelivery(Struct, frozen=True, gc=False):
 
     @property
     def progress(self) -> tuple[bool, bool, bool]:
-        """A key that ranks reports: a reported end, then a start, then an end that is presumed."""
+        """The rank of this report: a reported end beats a start, which beats a presumed end."""
         ended = self.ending is not None
         presumed = self.error == UNSEEN or self.ending == "expired"
         return ended and not presumed, self.started_at is not None, ended
@@ -66,7 +66,7 @@ class TaskEvent(Struct, gc=False):
 
 
 def merged(deliveries: Sequence[TaskDelivery], new: TaskDelivery) -> list[TaskDelivery]:
-    """Add a report to a job's deliveries. All but the last of those returned have ended."""
+    """Merge a report into a job's deliveries, presuming any but the latest to have ended."""
     known = list(deliveries)
     for at in reversed(range(len(known))):
         if known[at].is_same(new):

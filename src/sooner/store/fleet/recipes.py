@@ -91,7 +91,7 @@ class Recipes:
                 session.query("DELETE FROM sooner.recipe WHERE task {in :gone TEXT}", gone=gone)
 
     def lease(self, tasks: Collection[str], learner: int, seconds: float) -> dict[str, Recipe]:
-        """Become, or stay, the learner of those tasks that have no other. Return their recipes."""
+        """Take or renew the lease of each task that no other learner has. Return their recipes."""
         with self._db.session() as session:
             taken = session.column(_TAKEN, learner=learner, seconds=seconds)
             if not (free := [(task,) for task in sorted(tasks) if task not in taken]):
@@ -112,7 +112,7 @@ class Recipes:
             session.query(_SAVE, task=task, learner=learner, recipe=text)
 
     def seed(self, task: str, old: Recipe, histories: Mapping[Kind, History]) -> None:
-        """Store the histories of a new recipe's kinds, in place of those of any before `old`."""
+        """Store the histories of a new recipe's kinds, and drop those from before `old`."""
         with self._db.session() as session:
             session.query(_DROP_HISTORIES, task=task, kept=old.prefix)
         if histories:

@@ -44,7 +44,7 @@ class Numbers:
     def __init__(
         self, sample: Iterable[str], decimal: str | None, doubt_points: bool = False
     ) -> None:
-        """If that is unknown, 1,250 is refused; with `doubt_points`, so is 1.250."""
+        """If no separator is known, 1,250 is ambiguous. With `doubt_points`, 1.250 is too."""
         self._decimal = decimal or _find_decimal([split_unit(cell)[0] for cell in sample])
         self._doubted = "" if self._decimal else ",." if doubt_points else ","
         self._plain = self._decimal != "," and "." not in self._doubted
@@ -135,7 +135,7 @@ class Dates:
         return (hours * 60 + int(minute) - zone) * 60 + float(second.replace(",", "."))
 
     def days(self) -> Floats:
-        """The start of each cell's day, in seconds since the epoch."""
+        """Return the start of each cell's day, in seconds since the epoch."""
         for day in self._days:
             if len({_midnight(day, pattern) for pattern in self._patterns}) > 1:
                 raise InvalidInput(

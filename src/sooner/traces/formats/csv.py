@@ -33,7 +33,7 @@ _SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+1\d")  # Excel saves 12 digits or m
 
 
 def read_csv(lines: Iterable[str], header: Header) -> Trace:
-    """Read a file's lines, from its first."""
+    """Read the jobs below `header`. `lines` starts at the top of the file."""
     rows, jobs = _data_rows(lines, header), Recorder()
     if not (sample := list(islice(rows, _SAMPLE_ROWS))):
         return jobs.trace()

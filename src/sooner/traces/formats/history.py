@@ -53,7 +53,7 @@ def _arguments(store: Store, ledger: Ledger, part: Part, auto: Auto) -> dict[int
 
 
 def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Trace:
-    """Each finished attempt is a job, since each took a slot. It arrives when it became ready."""
+    """Make a trace in which each finished attempt is a job, arriving when it became ready."""
     attempts, lines, queues = ledger.attempts, ledger.lines, part.queues
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
     started = wanted[attempts.line] & attempts.started

@@ -34,7 +34,7 @@ def _sleep(seconds: float) -> None:
 
 
 def _burn(seconds: float) -> None:
-    """Use so much CPU time. Hashing lets go of the GIL, so threads compete for the cores."""
+    """Use `seconds` of CPU time. Hashing releases the GIL, so threads compete for the cores."""
     due = time.thread_time() + seconds
     while time.thread_time() < due:
         hashlib.sha256(_BLOCK)
@@ -50,7 +50,7 @@ def fake_call(seconds: float, size: float | None, args: str, cpu: bool) -> tuple
 
 
 def fake_app(url: str, keys: int, auto: bool) -> App:
-    """Tasks are named by number, since a trace's key may not be a valid name."""
+    """Make an app with a task for each key, named by number since a key may be no valid name."""
     app = App(url, keep_jobs=2**31 - 1)  # Nothing is pruned, as the results are read back.
     for number in range(min(keys, MOST_TASKS + 1)):
         app.task(name=f"key{number}", retries=0, size=lambda seconds, size, cpu: size)(fake_task)

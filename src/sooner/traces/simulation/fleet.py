@@ -24,7 +24,7 @@ def split_slots(slots: int, workers: int) -> list[int]:
 
 
 class Fleet(Policy):
-    """Acts as one policy, for which the worker with the longest free slot makes each pick."""
+    """Several workers that act as one policy. The one whose slot was freed first picks next."""
 
     def __init__(
         self, workers: Sequence[Lanes], slots: Sequence[int], weights: Mapping[str, float]
@@ -103,7 +103,7 @@ class Fleet(Policy):
                 del self._virtual[key]
 
     def _show(self, worker: Lanes, now: float) -> None:
-        """Give the worker each lane's least served tenants, their heads, and what others run."""
+        """Tell a worker what a store would: which tenants wait, and what the other workers run."""
         if self._has_tenants and now >= self._top_up_at:
             self._top_up_at = now + TOP_UP
             for each in self._views:

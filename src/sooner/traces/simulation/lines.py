@@ -10,7 +10,7 @@ from sooner.scheduling.policy import Policy, Run
 
 
 class Lines:
-    """Holds jobs by their row, which is their order of arrival, and shows a policy the heads."""
+    """Keeps waiting jobs by row, which is their order of arrival, and tells a policy the oldest."""
 
     def __init__(self, policy: Policy, arrivals: Sequence[float]) -> None:
         self._policy = policy
