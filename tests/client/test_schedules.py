@@ -1,9 +1,10 @@
 """Schedules that are made, changed and removed at run time."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from datetime import date, timedelta, timezone
+from datetime import UTC, date, datetime, timedelta, timezone
 from uuid import UUID
 
 import pytest
@@ -11,13 +12,14 @@ import pytest
 import sooner
 from sooner.core.records import Selection, WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.services import stored_schedules
-from sooner.dispatch.services.cron_scheduler import CronScheduler
-from sooner.dispatch.services.stored_schedules import StoredSchedules
+from sooner.dispatch.services import scheduler
+from sooner.dispatch.services.scheduler import Scheduler
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
+from sooner.store import database_at
 from sooner.store.engines.sqlite import engine as sqlite
 from sooner.store.engines.sqlite import space as sqlite_space
+from sooner.store.migrate import MIGRATIONS, migrate
 from sooner.testing import run_jobs
 from tests.servers import wait_for
 
@@ -39,7 +41,7 @@ def pass_time(app, days):
 
 
 def tick(app):
-    StoredSchedules(app).run(0.0)
+    Scheduler(app).work()
     return app.store.jobs.count(Selection())
 
 
@@ -54,15 +56,60 @@ def test_tick_builds_its_job_as_any_enqueue_does(app, digest):
     assert job.result(0) == ["acme", "mail", {"a": 1, "hook": True}, "datetime.date(2024, 2, 29)"]
 
 
+def test_a_schedule_keeps_its_last_tick_and_job_however_it_was_made(app, digest):
+    app.cron("@yearly", name="sweep")(lambda: None)
+    app.schedule("acme", "@yearly", digest, args=("acme",))
+    assert tick(app) == 0
+    pass_time(app, 4000)
+    assert tick(app) == 2
+    rows = [
+        row for each in (True, False) for row in app.store.schedules.page("", "", 9, declared=each)
+    ]
+    assert [app.store.jobs.get(row.last_job).task for row in rows] == ["sweep", "digest"]
+    new_year = datetime(datetime.now(UTC).year, 1, 1, tzinfo=UTC).timestamp()
+    assert [row.last_at for row in rows] == [new_year] * 2
+    assert [each.name for each in app.schedules()] == ["acme"]
+
+
+def test_a_declared_schedule_comes_back_after_a_restore_that_lacks_it(app):
+    app.cron("@yearly", name="sweep")(lambda: None)
+    worker = Scheduler(app)
+    worker.work()
+    with app.store.db.session() as session:
+        session.query("DELETE FROM sooner.schedule")
+    worker.work()
+    worker.work()
+    pass_time(app, 400)
+    worker.work()
+    assert app.store.jobs.count(Selection()) == 1
+
+
+@pytest.mark.parametrize(("days_ago", "jobs"), [(0, 0), (400, 1)])
+def test_the_upgrade_repeats_no_tick_of_a_declared_schedule_and_loses_none(
+    url, monkeypatch, days_ago, jobs
+):
+    with closing(database_at(url)) as db, monkeypatch.context() as patch:
+        patch.setattr(sys.modules[migrate.__module__], "MIGRATIONS", MIGRATIONS[:2])
+        migrate(db, create=True)
+        sql = "INSERT INTO sooner.mark VALUES ('cron sweep 0 0 1 1 * Europe/Paris', {now} - :ago)"
+        with db.session() as session:
+            session.query(sql, ago=days_ago * 86400.0)
+    with closing(sooner.App(url)) as app:
+        app.cron("@yearly", tz="Europe/Paris", name="sweep")(lambda: None)
+        assert (tick(app), tick(app)) == (jobs, jobs)
+
+
 def test_each_tick_gives_one_job_across_workers(app, digest, monkeypatch):
-    monkeypatch.setattr(stored_schedules, "BATCH", 7)
+    app.cron("@yearly", name="sweep")(lambda: ["declared"])
+    tick(app)
+    monkeypatch.setattr(scheduler, "BATCH", 7)
     for n in range(40):
         app.schedule(f"s{n}", "@yearly", digest, args=(f"t{n}",))
     pass_time(app, 400)
     with ThreadPoolExecutor(4) as workers:
         list(workers.map(tick, [app] * 40))
-    assert tick(app) == 40
-    assert len({job.result(0)[0] for job in run_jobs(app)}) == 40
+    assert tick(app) == 41
+    assert len({job.result(0)[0] for job in run_jobs(app)}) == 41
 
 
 def test_setting_it_again_keeps_a_due_tick_and_new_times_start_from_now(app, digest):
@@ -106,7 +153,7 @@ def test_a_tick_that_finds_the_disk_full_holds_up_no_job_and_stays_due(app, dige
         nearly_full = sqlite_space.DiskSpace(1 << 30, headroom=1 << 30, plenty=False, tight=False)
         patch.setattr(sqlite, "make_room", lambda path: nearly_full)
         app.store.close()
-        CronScheduler(app).run(0.0)
+        Scheduler(app).work()
         with closing(Dispatcher(app.store, spec, Settings())) as worker:
             worker.tick()
             assert worker.claim(Capacity(1))[0].claims[0].id == waiting.id

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 import sooner
 from sooner.core.cron import Cron
-from sooner.dispatch.services.cron_scheduler import CronScheduler
+from sooner.core.records import Selection
+from sooner.dispatch.services.scheduler import Scheduler
 
 PARIS = ZoneInfo("Europe/Paris")
 
@@ -45,52 +46,62 @@ def test_latest_tick_is_the_last_of_those_missed(expression, offset, gap):
     )
 
 
-def test_each_tick_gives_one_job_across_workers_and_an_outage_gives_one(app):
-    app.cron("* * * * *", name="sweep")(lambda: None)
-    workers = [CronScheduler(app) for _ in range(3)]
-    with app.store.db.session() as session:
-        now = session.now()
+@pytest.fixture
+def jobs_at(monkeypatch):
+    """Set SQLite's clock, have each worker tick, and count the jobs."""
+
+    def jobs_at(now, app, workers):
+        monkeypatch.setattr(time, "time", lambda: now)
+        for worker in workers:
+            worker.work()
+        return app.store.jobs.counts()["ready"]
+
+    return jobs_at
+
+
+def test_each_tick_gives_one_job_across_workers_and_an_outage_gives_one(embedded, jobs_at):
+    embedded.cron("* * * * *", name="sweep")(lambda: None)
+    workers, now = [Scheduler(embedded) for _ in range(3)], time.time()
 
     def jobs_by(minutes, tickers):
-        for ticker in tickers:
-            ticker.run(now + 60 * minutes)
-        return app.store.jobs.counts()["ready"]
+        return jobs_at(now + 60 * minutes, embedded, tickers)
 
     assert jobs_by(0, workers) == 0
     first = jobs_by(2, workers)
-    assert (first, jobs_by(3, workers), jobs_by(3, [CronScheduler(app)])) == (1, 2, 2)
-    assert jobs_by(600, [CronScheduler(app), *workers]) == 3
+    assert (first, jobs_by(3, workers), jobs_by(3, [Scheduler(embedded)])) == (1, 2, 2)
+    assert jobs_by(600, [Scheduler(embedded), *workers]) == 3
 
 
+@pytest.mark.parametrize("stored", [False, True])
 @pytest.mark.parametrize(("step", "again"), [(90, [0, 1, 2]), (3600, [1, 2, 3])])
 def test_clock_that_steps_back_repeats_no_lone_tick_and_stops_no_schedule(
-    embedded, monkeypatch, step, again
+    embedded, jobs_at, step, again, stored
 ):
     clock = [time.time() // 120 * 120 + 100]
-    monkeypatch.setattr(time, "time", lambda: clock[0])  # which is SQLite's clock
-    embedded.cron("*/2 * * * *", name="sweep")(lambda: None)
-    workers = [CronScheduler(embedded) for _ in range(2)]
+    jobs_at(clock[0], embedded, [])
+    if stored:
+        embedded.schedule("sweep", "*/2 * * * *", embedded.task(name="sweep")(lambda: None))
+    else:
+        embedded.cron("*/2 * * * *", name="sweep")(lambda: None)
+    worker = Scheduler(embedded)
 
     def jobs_after(seconds):
         clock[0] += seconds
-        for worker in workers:
-            worker.run(clock[0])
-        return embedded.store.jobs.counts()["ready"]
+        return jobs_at(clock[0], embedded, [worker, Scheduler(embedded)])
 
     assert (jobs_after(0), jobs_after(30), jobs_after(-step)) == (0, 1, 1)
     assert [jobs_after(120) - 1 for _ in range(3)] == again
 
 
-def test_going_back_to_a_schedule_does_not_repeat_a_tick_of_the_one_between(url):
+def test_going_back_to_a_schedule_does_not_repeat_a_tick_of_the_one_between(sqlite_url, jobs_at):
     hour = datetime.now(PARIS).timestamp() // 3600 * 3600
 
     def deploy(expression, minutes):
-        with closing(sooner.App(url)) as app:
+        with closing(sooner.App(sqlite_url)) as app:
             app.cron(expression, name="sweep")(lambda: None)
-            CronScheduler(app).run(hour + 60 * minutes)
-            return app.store.jobs.counts()["ready"]
+            return jobs_at(hour + 60 * minutes, app, [Scheduler(app)])
 
-    assert deploy("0 * * * *", 0) == 0
+    assert deploy("0 * * * *", 0) == deploy("0,30 * * * *", 5) == 0
     assert deploy("0,30 * * * *", 185) == deploy("0 * * * *", 190) == 1
 
 
@@ -127,18 +138,18 @@ def test_every_nickname_of_crontab_is_known(nickname, expression):
     assert Cron(nickname).next_after(1e9) == Cron(expression).next_after(1e9)
 
 
-def test_interval_ticks_evenly_and_gives_one_job_a_tick_across_workers(app):
-    app.every(timedelta(seconds=90), name="sweep", queue="chores")(lambda: None)
-    [(schedule, task)] = app.crons
-    assert (ticks(schedule, 9000, 9300), task.options.queue) == ([9090, 9180, 9270], "chores")
-    workers, start = [CronScheduler(app) for _ in range(2)], schedule.next_after(time.time() + 900)
+def test_interval_ticks_evenly_and_gives_one_job_a_tick_across_workers(embedded, jobs_at):
+    embedded.every(timedelta(seconds=90), name="sweep", queue="chores")(lambda: None)
+    [(schedule, _)] = embedded.crons
+    assert ticks(schedule, 9000, 9300) == [9090, 9180, 9270]
+    workers, start = [Scheduler(embedded) for _ in range(2)], schedule.next_after(time.time())
 
     def jobs_by(seconds):
-        for worker in workers:
-            worker.run(start + seconds)
-        return app.store.jobs.counts()["ready"]
+        return jobs_at(start + seconds, embedded, workers)
 
+    assert jobs_by(-1) == 0
     assert [jobs_by(seconds) for seconds in (0, 89, 90, 179, 180, 9000)] == [1, 1, 2, 2, 3, 4]
+    assert embedded.store.jobs.count(Selection(queue="chores")) == 4
 
 
 @pytest.mark.parametrize("seconds", [0, 1.5, "90", lambda: None])

@@ -12,6 +12,7 @@ from sooner.core.records import Hold
 from sooner.scheduling.history import History
 from sooner.store import open_store
 from sooner.store.engines import notation
+from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.maintenance import copy
 from sooner.testing import run_jobs
 from tests.servers import free_port
@@ -42,7 +43,8 @@ def source(sqlite_url):
         store.control.pause("queue", "paused")
         store.workers.renew(jobs.worker, 0, [Hold("gate", "queue", "default", 1.0, 2.0)])
         store.estimates.save({Kind("default", 0, "work"): History(runs=3, weight=1.0, seconds=0.1)})
-        store.schedules.watermark("cron", 0.0, lambda now: now + 60)
+        row = ScheduleRow("cron", "@daily", "UTC", "work", "{}", "{}", declared=True)
+        store.schedules.save(row, lambda now: now + 60)
         yield jobs
 
 

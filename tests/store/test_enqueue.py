@@ -1,7 +1,7 @@
 """Adding jobs: ids, lists, kinds, and a caller's own transaction."""
 
 import select
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 import psycopg
@@ -13,7 +13,7 @@ from sooner.errors import IdConflict, InvalidInput, JobNotFound
 from sooner.scheduling.history import History
 from sooner.store.engines import notation
 from sooner.store.fleet import estimates
-from sooner.store.fleet.schedules import advance_watermark
+from sooner.store.fleet.schedules import Overtaken, ScheduleRow, advance
 from tests.store.driver import HOUR, argument, at_once, ids, job, these
 
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
@@ -73,15 +73,15 @@ def test_a_list_of_several_statements_is_stored_in_order_or_not_at_all(jobs, sto
 
 
 def test_of_all_who_enqueue_for_one_tick_one_does(jobs, store):
-    tick = store.schedules.watermark("cron", 0.0, lambda now: now + 60) + 60
+    store.schedules.save(ScheduleRow("s", "@daily", "UTC", "work", "{}", "{}"), lambda now: now)
+    [row] = store.schedules.page("", "", 9)
 
-    def fire(n):
-        first = partial(advance_watermark, name="cron", at=tick)
-        return lambda: store.enqueue([job(f"j{n}")], only_if=first)
+    def fire(id_):
+        with suppress(Overtaken):
+            store.enqueue([job(id_)], only_if=partial(advance, rows=[row._replace(last_job=id_)]))
 
-    at_once(*map(fire, range(6)))
-    assert jobs.counts() == {"ready": 1}
-    assert store.schedules.watermarks() == {"cron": tick}
+    at_once(*(partial(fire, f"j{n}") for n in range(6)))
+    assert jobs.states() == {store.schedules.page("", "", 9)[0].last_job: "ready"}
 
 
 def test_a_listener_hears_of_a_new_job(jobs, store):

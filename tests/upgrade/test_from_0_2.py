@@ -127,6 +127,10 @@ def test_a_store_of_the_release_opens_whole_and_its_work_finishes(project, relea
     before = dump(release)
     assert [table for table in IN_USE.split() if not before[table]] == []
 
+    # A declared schedule's last tick moves from `mark` to `schedule`.
+    [(name, at)] = ticked = [row for row in before["mark"] if row[0].startswith("cron ")]
+    before["mark"].remove(*ticked)
+    before["schedule"].append([f"\t{name}", "", "", "", 0.0, at, 0, "{}", "{}"])
     for table, was in before.items():
         now = [row[: len(was[0]) if was else None] for row in rows(app.store, table)]
         assert unsigned(now) == unsigned(was), table

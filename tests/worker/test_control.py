@@ -243,7 +243,7 @@ def test_cron_gives_one_job_a_tick_across_workers(project):
     wait_for(lambda: project.notes("ticks"))
     store, everything = shop.app.store, sooner.core.records.Selection()
     # Late jobs can bunch, so count from the last tick that was served, not from its job's time.
-    [last_tick] = store.schedules.watermarks().values()
+    [last_tick] = (row.last_at for row in store.schedules.page("", "", 9, declared=True))
     before = store.jobs.count(everything)
     wait_for(lambda: len(project.notes("ticks")) >= before + 2)
     assert store.jobs.count(everything) - before <= time.time() - last_tick

@@ -9,10 +9,10 @@ import pytest
 from sooner.core.attempts import Outcome
 from sooner.core.kinds import Kind
 from sooner.core.records import NewJob, Selection, WorkerSpec
+from sooner.dispatch import periodic
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES
-from sooner.dispatch.services import periodic
-from sooner.dispatch.services.periodic import Periodic
+from sooner.dispatch.periodic import Periodic
 from sooner.errors import StoreError, StoreFull, StoreUnavailable
 from sooner.scheduling.planner import FRESH, RELEASE_AFTER, Capacity
 from sooner.scheduling.policies import Settings

@@ -277,10 +277,7 @@ def test_jobs_that_send_no_notification_are_found_by_polling(project, postgres):
         + """
     if "shop:app" in sys.argv:  # so that nothing but the poll comes round in time
         from sooner.dispatch.services import maintenance
-        from sooner.dispatch import dispatcher
-        dispatcher.MaintenanceThread = lambda store, retention, _: maintenance.MaintenanceThread(
-            store, retention, 3600
-        )
+        maintenance.renewal_interval = lambda lease: 3600
     """
     )
     project.worker()

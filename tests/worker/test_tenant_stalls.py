@@ -9,6 +9,7 @@ from sooner.core.attempts import Outcome, unstarted
 from sooner.core.limits import LimitRule
 from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
+from sooner.dispatch.services.maintenance import Maintenance
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from tests.servers import wait_for
@@ -106,7 +107,9 @@ def test_tenants_are_freed_from_an_old_limit_when_its_last_worker_is_killed(jobs
     assert run_one(new) is None
     died = "lease_until = {now}, seen_at = {now} - 10"
     jobs.query(f"UPDATE sooner.worker_session SET {died} WHERE limits LIKE :daily", daily="%daily%")
-    assert wait_for(lambda: new.tick() or run_one(new)) == "a1"
+    with closing(Maintenance(jobs.store, None)) as maintenance:
+        maintenance.start()
+        assert wait_for(lambda: run_one(new)) == "a1"
 
 
 @pytest.mark.parametrize("why", ["paused", "cancelled"])

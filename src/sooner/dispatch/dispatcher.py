@@ -13,15 +13,15 @@ from contextlib import suppress
 from sooner.core.attempts import Key, Outcome, unstarted
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE
-from sooner.core.records import Retention, WorkerSpec
+from sooner.core.records import WorkerSpec
 from sooner.dispatch import giving_way
 from sooner.dispatch.claimer import Claimer
 from sooner.dispatch.completer import Completer, Settled
 from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch, InFlight
 from sooner.dispatch.lease import Lease
+from sooner.dispatch.periodic import Periodic
 from sooner.dispatch.queue_cache import QueueCache
-from sooner.dispatch.services.maintenance import MaintenanceThread
-from sooner.dispatch.services.periodic import Periodic
+from sooner.dispatch.services.maintenance import Maintenance, sweep
 from sooner.dispatch.statistics import Statistics, run_seconds
 from sooner.dispatch.tenant_window import TenantWindow
 from sooner.dispatch.throttles import Throttles
@@ -50,7 +50,7 @@ class Dispatcher:
         *,
         no_prefetch: Collection[str] = (),
         lease: float = LEASE,
-        retention: Retention | None = None,
+        maintenance: Maintenance | None = None,
         wake: Callable[[], None] | None = None,
         introduce: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
@@ -81,7 +81,7 @@ class Dispatcher:
         )
         self._in_flight = InFlight(policy, self._statistics)
         self._completer = Completer(store, self._on_settled, wake)
-        self._maintenance = MaintenanceThread(store, retention, self._lease.interval)
+        self._maintenance = maintenance or Maintenance(store, None)
         self._polling = Periodic(self._poll, math.inf)
         self._reconciling = Periodic(self._reconcile, self._lease.interval)
         self._sharing = Periodic(self._share_statistics, 1.0)
@@ -158,8 +158,6 @@ class Dispatcher:
 
     def tick(self, *, stopping: bool = False) -> set[Key]:
         """Do what is due. Return the jobs in flight that were cancelled, or are no longer ours."""
-        if self._maintenance.error:
-            raise self._maintenance.error
         self._has_room = False  # until a claim says otherwise
         try:
             if self._clock() >= self._renew_at or self._throttles.unrecorded:
@@ -262,7 +260,7 @@ class Dispatcher:
         """Catch up with the store now, without relying on notifications or on other threads."""
         if not self._lease.valid:
             self._register()
-        while self._maintenance.sweep():
+        while sweep(self._store):
             pass
         self._reconcile()
         self._poll()
@@ -286,7 +284,6 @@ class Dispatcher:
         with suppress(StoreError):
             self._lease.end(self._throttles.spans(self._now()))
             self._fleet_changed()
-        self._maintenance.close()
 
     def _max_prefetch(self, kind: Kind) -> float:
         if kind.task in self._no_prefetch or (self._spec.reserve > 0 and kind.priority < 0):
@@ -340,10 +337,8 @@ class Dispatcher:
             self._throttles.lift_all(self._now())
             self._store.shares.reopen_all(None)
         self._renew_at = self._clock() + lease.interval * (1 if lease.valid else 0.1)
-        if self._maintenance.ident is None:
-            self._maintenance.start()
-            if self._spec.slots:  # with none, each job has a lease of its own
-                lease.keep_alive()
+        if self._spec.slots:  # with none, each job has a lease of its own
+            lease.keep_alive()
 
     def _listen(self) -> None:
         if self.listener is None:
@@ -377,7 +372,7 @@ class Dispatcher:
             self._throttles.lift_all(self._now())
             self._polling.hasten()
             self._reconciling.hasten()
-            self._maintenance.hasten()
+            self._maintenance.wake()
 
     def _on_settled(self, settled: Settled, notification: Notification) -> None:
         self._learn(settled, notification)
@@ -389,7 +384,7 @@ class Dispatcher:
     def _learn(self, settled: Settled, notification: Notification) -> None:
         for batch, outcomes in settled.accepted.items():
             self._statistics.record(batch.kind, outcomes, batch.waits(outcomes))
-            self._maintenance.settled(len(outcomes))
+            self._maintenance.count_settled(len(outcomes))
         self._on_notify(notification)
 
     def _poll(self) -> None:
@@ -399,7 +394,7 @@ class Dispatcher:
         self._tenants.outdated |= poll.tenants
         self._next_due = poll.due
         if poll.unadmitted:
-            self._maintenance.hasten()
+            self._maintenance.wake()
 
     def _promote(self) -> None:
         if self._now() >= self._next_due:

@@ -11,6 +11,10 @@ from sooner.store import Store
 from sooner.store.fleet.leases import Leases
 
 
+def renewal_interval(lease: float) -> float:
+    return min(1.0, lease / 5)
+
+
 class Lease:
     """The dispatcher renews it, and a thread steps in whenever the dispatcher is late.
 
@@ -27,7 +31,7 @@ class Lease:
         self._clock = clock
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sooner-lease", daemon=True)
-        self.interval = min(1.0, seconds / 5)  # between renewals
+        self.interval = renewal_interval(seconds)
         self.worker = 0  # until it registers
         self.until = -math.inf  # on the monotonic clock, counted from before the last renewal
         with store.db.session() as session:
@@ -55,7 +59,8 @@ class Lease:
         self.offset = min(max(self.offset, now - self._clock()), now - before)
 
     def keep_alive(self) -> None:
-        self._thread.start()
+        if self._thread.ident is None:
+            self._thread.start()
 
     def end(self, holds: Sequence[Hold]) -> None:
         """End it now, so that other workers need not wait it out."""

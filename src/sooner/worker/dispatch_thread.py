@@ -11,19 +11,22 @@ from sooner.client.remote import spec_of
 from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.giving_way import LOOK_SECONDS
-from sooner.dispatch.services.cron_scheduler import CronThread
 from sooner.dispatch.services.failure_notifier import FailureNotifier
-from sooner.dispatch.services.learning import LearningThread
+from sooner.dispatch.services.gates import Gate
+from sooner.dispatch.services.learning import Learning
+from sooner.dispatch.services.maintenance import Maintenance
+from sooner.dispatch.services.scheduler import Scheduler
+from sooner.dispatch.services.service import Service
 from sooner.errors import StoreError, StoreLost, StoreUnavailable
 from sooner.support.backoff import Backoff
 from sooner.support.waker import Waker
 from sooner.worker.config import WorkerConfig
-from sooner.worker.gates import Gates
 from sooner.worker.job_log import JobLog
 from sooner.worker.pool import ProcessPool
 
 log = logging.getLogger("sooner")
 
+TICK_SECONDS = 1.0  # a stop waits this long for a schedule's tick, which otherwise stays due
 BURST_POLL_SECONDS = 0.1
 BUSY_LISTEN_SECONDS = 0.1  # or each enqueue would wake every worker of a busy fleet
 
@@ -40,29 +43,35 @@ class DispatchThread(threading.Thread):
     ) -> None:
         super().__init__(name="sooner-dispatch", daemon=True)
         tasks = app.tasks.values()
+        maintenance = Maintenance(app.store, app.retention, config.lease)
         self._dispatcher = Dispatcher(
             app.store,
             spec,
             config.settings,
             no_prefetch={task.name for task in tasks if task.config.killable},
             lease=config.lease,
-            retention=app.retention,
+            maintenance=maintenance,
             wake=self.wake,
             introduce=self._introduce,
         )
-        self.cron = CronThread(app, self._dispatcher.now)
-        self._store = app.store
-        self._specs = {task.name: spec_of(task) for task in tasks}
-        self._learning = LearningThread(app)
-        hooks, lease = app.backend.hooks.on_failure, config.lease
-        self._notifier = FailureNotifier(app.store, hooks, app.tasks, lease) if hooks else None
+        self.cron = Scheduler(app)
+        self._services: list[Service] = [maintenance, Learning(app)]
+        if hooks := app.backend.hooks.on_failure:
+            notifier = FailureNotifier(
+                app.store, hooks, app.tasks, config.lease, lambda: self.drained
+            )
+            self._services.append(notifier)
+        self._app = app
         self._config = config
         self._pool = pool
         self._job_log = job_log
         self._wake_supervisor = wake_supervisor
         self._waker = Waker()
-        gates = {q: each for q, each in app.gates.items() if q in (config.queues or app.gates)}
-        self._gates = Gates(gates, self.wake)
+        self._gates = [
+            Gate(queue, predicate, self.wake)
+            for queue in config.queues or app.gates
+            for predicate in app.gates.get(queue, ())
+        ]
         self._reconnect = Backoff(0.02, 1.0)
         self._last_error = ""
         self._burst_check_at = 0.0
@@ -91,21 +100,22 @@ class DispatchThread(threading.Thread):
     def stop(self) -> None:
         """Claim no more, and finish once every outcome is in the store."""
         self.stopping = True
-        self.cron.closed.set()
+        self.cron.close(0)
         self.wake()
 
     def run(self) -> None:
         try:
+            for gate in self._gates:
+                gate.start()
             while not self.stopping or self.unsaved:
                 if self._pool.has_started and not self._reconnect.waiting:
                     self._try_exchange()
                 if not self.stopping or self.unsaved:
                     self._wait()
-            self.cron.close()
+            self.cron.close(TICK_SECONDS)
             self._dispatcher.close()
-            if self._notifier:
-                self._notifier.close(drain=self.drained)
-            self._learning.close()
+            for service in self._services:
+                service.close()
         except BaseException as error:
             self.error = error
         finally:
@@ -114,9 +124,10 @@ class DispatchThread(threading.Thread):
 
     def _introduce(self) -> None:
         """Tell the store of our tasks and hooks, before we can fail or expire any job."""
-        self._store.registry.save(self._specs)
-        if self._notifier:
-            self._store.notices.listen()
+        app = self._app
+        app.store.registry.save({name: spec_of(task) for name, task in app.tasks.items()})
+        if app.backend.hooks.on_failure:
+            app.store.notices.listen()
 
     def _try_exchange(self) -> None:
         self.looped_at = time.monotonic()
@@ -149,13 +160,12 @@ class DispatchThread(threading.Thread):
                 pool.cancel(cancelled, dispatcher.disowned)
             if not self._registered:
                 self._registered = True
-                if self._notifier:
-                    self._notifier.start()
-                self._learning.start()
-                self.cron.start()
+                for service in (*self._services, self.cron):
+                    service.start()
                 self._job_log.started(self._config.processes)
             if not self.stopping:
-                batches = dispatcher.claim(capacity, gated=self._gates.closed(), skip=unplaceable)
+                gated = {gate.queue for gate in self._gates if not gate.is_open()}
+                batches = dispatcher.claim(capacity, gated=gated, skip=unplaceable)
             if resumed := paused.difference(dispatcher.paused):
                 pool.resume(resumed)
             if batches:
@@ -180,7 +190,8 @@ class DispatchThread(threading.Thread):
     def _check_burst(self) -> None:
         if (now := time.monotonic()) >= self._burst_check_at:
             self._burst_check_at = now + BURST_POLL_SECONDS
-            if self._gates.answered and self.cron.caught_up and self._dispatcher.drained():
+            answered = all(gate.is_open() is not None for gate in self._gates)
+            if answered and self.cron.caught_up and self._dispatcher.drained():
                 self.stopping = self.drained = True
                 self._wake_supervisor()
 

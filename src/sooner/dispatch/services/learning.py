@@ -5,15 +5,15 @@ finished. It keeps nothing that the next cannot rebuild from the store.
 """
 
 import logging
+import math
 import secrets
 import threading
 from collections import deque
-from contextlib import suppress
 from time import monotonic, thread_time
 
 from sooner.client.app import App
 from sooner.core.kinds import Kind
-from sooner.errors import StoreError, StoreUnavailable
+from sooner.dispatch.services.service import Service
 from sooner.scheduling.auto.arguments import read_all, reader
 from sooner.scheduling.auto.recipe import Recipe
 from sooner.store import Store
@@ -22,12 +22,12 @@ from sooner.store.fleet.recipes import Sample
 log = logging.getLogger("sooner")
 
 LEASE = 6.0
-ROUND_SECONDS = 0.25  # from one round to the next, at least
-CPU_SHARE = 0.05  # of one core, at most
-TIME_SHARE = 0.2  # at most, which bounds what is asked of the store
-SWEEP_SECONDS, SWEEP_SHARE = 1.0, 0.005  # likewise, for looks that find no outdated hints
-ROUND_JOBS = 1000  # to learn from, and as many to move
-ROUND_BYTES = 4 << 20  # of their arguments
+ROUND_SECONDS = 0.25  # the least time from one round of learning to the next
+CPU_SHARE = 0.05  # rounds use at most this fraction of one core
+TIME_SHARE = 0.2  # and at most this fraction of the time, which bounds the load on the store
+SWEEP_SECONDS, SWEEP_SHARE = 1.0, 0.005  # the same bounds, for sweeps that find no outdated hints
+ROUND_JOBS = 1000  # one round learns from this many jobs, and gives as many new hints
+ROUND_BYTES = 4 << 20  # and reads this much of their arguments
 
 
 class TaskLearning:
@@ -56,7 +56,7 @@ class TaskLearning:
         payloads = self._recipes.payloads(seqs, ROUND_BYTES)
         for _ in seqs:
             sample = unread.popleft()
-            if payload := payloads.pop(sample.seq, None):  # or else it has been pruned
+            if payload := payloads.pop(sample.seq, None):  # a pruned job has none
                 learner.add(sample.kind, read_all(payload), sample.seconds, sample.seq)
                 if not payloads:
                     break
@@ -65,67 +65,61 @@ class TaskLearning:
         old = learner.recipe
         if (histories := learner.review()) is not None:
             self._recipes.seed(self._task, old, histories)
-            # Not the recipe's sentence: a mapping's key in it may be a user's data.
+            # The recipe itself is not logged, as it may name a key from a user's data.
             log.info("%s has new hints, which `sooner status` explains", self._task)
         self._recipes.save(self._task, self._token, learner.recipe)
         return histories is not None
 
 
-class LearningThread(threading.Thread):
+class Learning(Service):
+    """Jobs run well enough without hints, so an error here never stops the worker."""
+
     def __init__(self, app: App) -> None:
-        super().__init__(name="sooner-learning", daemon=True)
+        problem = "learning from arguments failed, and will be tried again"
+        super().__init__("learning", problem, LEASE / 3)
         self._store = app.store
         self._tasks = {name for name, task in app.tasks.items() if task.config.size == "auto"}
         self._others = app.tasks.keys() - self._tasks
         self._hints = app.backend.hints
         self._token = secrets.randbits(53)
-        self._ours: dict[str, TaskLearning] = {}
+        self._ours: dict[str, TaskLearning] = {}  # the tasks that this worker has the lease of
         self._renew_at = self._round_at = self._sweep_at = 0.0
-        self._closed = threading.Event()
 
-    def close(self) -> None:
-        self._closed.set()
-        if self.is_alive():
-            self.join()
-
-    def run(self) -> None:
-        with suppress(StoreError):
+    def work(self) -> float:
+        if self._others:
             self._store.recipes.forget(self._others)
-        last_error = ""
-        while self._tasks:
-            closing = self._closed.is_set()
-            try:
-                self._step(closing=closing)
-            except Exception as error:  # jobs run as well without hints, so the worker goes on
-                self._ours.clear()
-                if not isinstance(error, StoreUnavailable) and repr(error) != last_error:
-                    log.exception("learning from arguments failed, and will be tried again")
-                last_error = repr(error)
-            if closing:
-                return
-            until = min(self._round_at, self._renew_at) if self._ours else self._renew_at
-            self._closed.wait(until - monotonic())
+            self._others.clear()
+        if not self._tasks:
+            return threading.TIMEOUT_MAX
+        try:
+            if monotonic() >= self._renew_at:
+                self._renew()
+            if monotonic() >= self._round_at:
+                self._round()
+        except BaseException:
+            self._ours.clear()  # a learner may be half way through an update
+            raise
+        return min(self._round_at if self._ours else math.inf, self._renew_at) - monotonic()
 
-    def _step(self, *, closing: bool) -> None:
-        if monotonic() >= self._renew_at:
+    def finish(self) -> None:
+        """Learn once more, or the jobs of a short-lived worker would be missed."""
+        if self._tasks:
             self._renew()
-        if closing and self._ours:
-            for learning in self._ours.values():  # or a short-lived worker's jobs would be missed
+            for learning in self._ours.values():
                 learning.learn()
             self._store.recipes.release(self._token)
-        elif (start := monotonic()) >= self._round_at:
-            cpu = thread_time()
-            self._round()
-            rests = (thread_time() - cpu) / CPU_SHARE, (monotonic() - start) / TIME_SHARE
-            self._round_at = start + max(ROUND_SECONDS, *rests)
 
     def _round(self) -> None:
+        start, cpu = monotonic(), thread_time()
         changed = [learning.learn() for learning in self._ours.values()]
         if any(changed) or monotonic() >= self._sweep_at:
-            # Looking costs a probe for each line in the store, so after finding nothing, rest long.
-            start, found = monotonic(), self._sweep()
-            rest = max(SWEEP_SECONDS, (monotonic() - start) / SWEEP_SHARE)
-            self._sweep_at = 0.0 if found else start + rest
+            # A sweep probes every line in the store, so one that finds nothing is followed by a
+            # long rest.
+            swept_at, found = monotonic(), self._sweep()
+            rest = max(SWEEP_SECONDS, (monotonic() - swept_at) / SWEEP_SHARE)
+            self._sweep_at = 0.0 if found else swept_at + rest
+        rests = (thread_time() - cpu) / CPU_SHARE, (monotonic() - start) / TIME_SHARE
+        self._round_at = start + max(ROUND_SECONDS, *rests)
 
     def _sweep(self) -> bool:
         """Give new hints to some jobs that wait with outdated ones. Say if there were any."""
@@ -142,7 +136,7 @@ class LearningThread(threading.Thread):
 
     def _renew(self) -> None:
         self._renew_at = monotonic() + LEASE / 3
-        self._hints.refresh(self._store)  # for the jobs of cron, which this process enqueues
+        self._hints.refresh(self._store)  # for the jobs of schedules, which workers enqueue
         leased = self._store.recipes.lease(self._tasks, self._token, LEASE)
         # If the stored recipe is not ours, another worker has learned, or the store was restored.
         kept = {task: each for task, each in self._ours.items() if each.recipe == leased.get(task)}

@@ -15,13 +15,13 @@ from sooner.store.fleet.leases import LeaseRecord
 
 log = logging.getLogger("sooner")
 
-MARGIN = 1.1  # times a lease, for its worker to kill its jobs
-MAX_HOLD_OFF = 300.0
+MARGIN = 1.1  # a lease must go unrenewed for this many lengths, so its worker has killed its jobs
+MAX_GRACE = 300.0
 
 
 class _Watch(Struct):
     lease: LeaseRecord
-    silent: float  # seconds
+    silent: float  # seconds for which it has been seen to go unrenewed
 
 
 class Rescuer:
@@ -31,7 +31,8 @@ class Rescuer:
         self._watches: dict[int, _Watch] = {}
         self._checked_at = -math.inf
         self._offset = math.inf  # the store's clock less the monotonic one, at the last check
-        self._hold_off_until = 0.0  # for jobs with leases of their own, which go by their dates
+        # Jobs with leases of their own are judged by their dates, but not before this time.
+        self._grace_until = 0.0
 
     def run(self) -> int:
         """Call this every `interval`. Return how many jobs were taken back."""
@@ -43,16 +44,16 @@ class Rescuer:
         watched = min(gap, 2 * self._interval)
         stepped, self._offset = now - after - self._offset, now - before
         if gap > 5 * self._interval or stepped > self._interval:
-            hold_off = min(max(stepped, 2.5 * self._interval), MAX_HOLD_OFF)
-            self._hold_off_until = max(self._hold_off_until, after + hold_off)
+            grace = min(max(stepped, 2.5 * self._interval), MAX_GRACE)
+            self._grace_until = max(self._grace_until, after + grace)
         self._watches = {each.worker: self._watch(each, watched, now) for each in leases}
         dead = [id_ for id_, w in self._watches.items() if w.silent >= MARGIN * w.lease.seconds]
-        if count := self._leases.rescue(dead, now if after >= self._hold_off_until else 0.0):
+        if count := self._leases.rescue(dead, now if after >= self._grace_until else 0.0):
             log.warning("took back %d job(s) whose lease had run out", count)
         return count
 
     def _watch(self, lease: LeaseRecord, watched: float, now: float) -> _Watch:
         if (old := self._watches.get(lease.worker)) is None:
-            # The date counts for half a lease at most. A live worker renews within the rest.
+            # A lease that is first seen overdue gets at least half its length to be renewed in.
             return _Watch(lease, min(max(0.0, now - max(lease.renewals)), lease.seconds / 2))
         return _Watch(lease, old.silent + watched if old.lease.renewals == lease.renewals else 0.0)

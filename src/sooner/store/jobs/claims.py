@@ -21,7 +21,6 @@ from sooner.store.jobs import kinds
 from sooner.store.jobs.folding import NEWEST_CALL, NEWEST_PAYLOAD
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import HEADS, LineHead, by_kind
-from sooner.store.jobs.locking import UNADMITTED
 from sooner.store.jobs.outcomes import settle
 from sooner.store.sharing import shares
 from sooner.store.sharing.limits import TaskLimits, claim_within
@@ -73,7 +72,7 @@ _POLL = f"""
         SELECT (SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled') AS due,
             {shares.NEXT_OPENING} AS opening,
             EXISTS (
-                SELECT 1 FROM sooner.job WHERE state = 'blocked' AND unmet = {UNADMITTED}
+                SELECT 1 FROM sooner.job WHERE state = 'blocked' AND blocked_by = 'admission'
             ) AS unadmitted,
             {shares.HAS_ARRIVALS} OR {shares.HAS_OPEN} AS tenants
     ) AS timers LEFT JOIN ({HEADS}) AS heads ON TRUE

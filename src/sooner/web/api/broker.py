@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from sooner.client.app import App
 from sooner.core import checks
 from sooner.core.records import Retention
+from sooner.dispatch.services.maintenance import Maintenance
 from sooner.errors import InvalidInput, SoonerError
 from sooner.support.waker import Waker
 from sooner.web.api.consumers import ConsumerGroup, LongPoll, Wants
@@ -38,6 +39,7 @@ class Broker:
         self._app = app
         self._retention = retention
         self._groups: dict[Wants, ConsumerGroup] = {}
+        self._maintenance: Maintenance | None = None  # runs while there are groups
         self._lock = threading.Lock()
         self._inbox: list[LongPoll | _Settlement] = []
         self._waker: Waker | None = None  # set while the thread runs
@@ -111,6 +113,9 @@ class Broker:
                         self._admit(poll)
                 for wants in list(self._groups):
                     self._serve(wants)
+                if self._maintenance and not self._groups:
+                    self._maintenance.close()
+                    self._maintenance = None
 
     def _collect(self, waker: Waker) -> list[LongPoll | _Settlement] | None:
         """Wait until there is something to do. None means that the thread is to end."""
@@ -147,7 +152,10 @@ class Broker:
         try:
             if poll.wants not in self._groups:
                 self._make_room()
-                self._groups[poll.wants] = ConsumerGroup(self._app, poll.wants, self._retention)
+                if self._maintenance is None:
+                    self._maintenance = Maintenance(self._app.store, self._retention)
+                    self._maintenance.start()
+                self._groups[poll.wants] = ConsumerGroup(self._app, poll.wants, self._maintenance)
         except Exception as error:
             return poll.answer.set_exception(error)
         return self._groups[poll.wants].add(poll)
@@ -161,9 +169,7 @@ class Broker:
                 f"consumers are already waiting on {MAX_GROUPS} different sets of tasks and queues:"
                 " let them share sets, or start another server"
             )
-        # The oldest stays if it can: only a group that has lasted a while rescues jobs.
-        spare = unwatched[1:] or unwatched
-        self._groups.pop(min(spare, key=lambda wants: self._groups[wants].used_at)).close()
+        self._groups.pop(min(unwatched, key=lambda wants: self._groups[wants].used_at)).close()
 
     def _serve(self, wants: Wants) -> None:
         group = self._groups[wants]

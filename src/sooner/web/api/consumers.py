@@ -11,9 +11,10 @@ from msgspec import Raw, Struct
 from sooner.client.app import App
 from sooner.core.attempts import Key, Outcome
 from sooner.core.limits import LimitRule
-from sooner.core.records import Retention, WorkerSpec
+from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
+from sooner.dispatch.services.maintenance import Maintenance
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
 from sooner.store.engines.notifications import Listener, Notification
@@ -49,10 +50,10 @@ def known_limits(app: App) -> dict[str, tuple[LimitRule, ...]]:
 
 
 class ConsumerGroup:
-    def __init__(self, app: App, wants: Wants, retention: Retention | None) -> None:
+    def __init__(self, app: App, wants: Wants, maintenance: Maintenance) -> None:
         self._app = app
         self._wants = wants
-        self._retention = retention
+        self._maintenance = maintenance
         self._store = app.store
         self._limits = known_limits(app)
         self._limits_read_at = time.monotonic()
@@ -117,7 +118,7 @@ class ConsumerGroup:
     def _new_dispatcher(self) -> Dispatcher:
         name = f"HTTP consumers via {socket.gethostname()}:{os.getpid()}"
         spec = WorkerSpec(name, *self._wants, limits=self._limits)
-        return Dispatcher(self._store, spec, Settings(), retention=self._retention)
+        return Dispatcher(self._store, spec, Settings(), maintenance=self._maintenance)
 
     def _follow_limits(self) -> None:
         """When a deploy has changed the limits, go on as a server that has restarted would."""
