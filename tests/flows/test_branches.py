@@ -249,7 +249,8 @@ def test_a_step_can_be_added_to_or_removed_from_each_branch(app, change):
     assert sorted(calls) == [(name, n) for name in ("audit", "fetch") for n in range(3)]
 
 
-def test_branches_that_sleep_before_the_first_call_may_wake_in_any_order(embedded):
+@pytest.mark.parametrize("stall", [0, 0.03])
+def test_branches_that_sleep_before_the_first_call_may_wake_in_any_order(embedded, stall):
     ended = []
 
     @sooner.step
@@ -259,6 +260,7 @@ def test_branches_that_sleep_before_the_first_call_may_wake_in_any_order(embedde
 
     async def branch(n, order):
         await asyncio.sleep(0.005 * (1 + order.index(n)))
+        time.sleep(stall * (n == 3))  # the other timers are then overdue, and its step must wait
         ended.append(await fetch(n))
 
     async def code():

@@ -195,7 +195,7 @@ def test_a_resume_emits_nothing_twice_and_a_step_that_starts_again_says_so(app):
 
 
 def test_a_job_that_emits_too_much_fails_and_keeps_what_it_had_emitted(embedded, monkeypatch):
-    monkeypatch.setattr("sooner.flows.journal.events.MAX_EVENTS", 3)
+    monkeypatch.setattr("sooner.flows.journal.output.MAX_EVENTS", 3)
 
     @embedded.task
     def work() -> None:

@@ -13,7 +13,7 @@ ONE_SLOT = ("--processes", 1, "--slots", 1)
 # The flows take steps until the test allows "end". `borrow` is known to be short, but is not.
 FLOWS = """
     import contextlib, itertools, sqlite3, tempfile, threading
-    from sooner.worker import pool, process
+    from sooner.worker import process
 
     def going_on():
         return not (HERE / "end.allowed").exists()
@@ -190,7 +190,7 @@ def test_a_paused_job_goes_on_if_the_borrower_waits_for_its_lock(project):
     shop, _ = start(
         project,
         """
-    pool.MAX_PAUSE = 0.2
+    process.MAX_PAUSE = 0.2
     lock = threading.Lock()
 
     @app.task

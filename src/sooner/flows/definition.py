@@ -7,10 +7,10 @@ from copy import copy
 from typing import Any, TypedDict
 
 from sooner.client.job import running
-from sooner.client.options import RetryOn, TaskConfig
-from sooner.client.task import Task, name_of
+from sooner.client.task import Enqueuer, name_of
 from sooner.codec.codecs import Codec
 from sooner.core import checks
+from sooner.core.options import RetryOn, TaskConfig
 from sooner.errors import InvalidArguments, InvalidInput
 from sooner.flows.journal.arguments import Digests, UsedUp, captured_by
 
@@ -18,7 +18,7 @@ from sooner.flows.journal.arguments import Digests, UsedUp, captured_by
 class StepOptions(TypedDict, total=False):
     name: str | None  # by default `module.function`
     key: Iterable[str] | None  # the parameters that tell its calls apart; by default, all
-    retries: int  # before the flow sees its exception
+    retries: int  # how often to try again before the flow sees the step's exception
     backoff: checks.Seconds
     max_backoff: checks.Seconds
     retry_on: RetryOn | None
@@ -37,20 +37,20 @@ class Step:
         self.function = function
         self.is_async = inspect.iscoroutinefunction(function)
         self.config = TaskConfig.of({"retries": 0} | given)  # type: ignore[arg-type]
-        self.codec = self.binder = Codec(function, self.name)
+        self.codec = self.binder = Codec(function, self.name)  # `binder` names a call's arguments
         captured = captured_by(function)
         self.keys = None if key is None else self._checked(key, captured)
-        # What a flow's own closure captures is read at each call. Any other step's captured values
-        # are like globals, which may be caches and counters, so they count as they first were.
+        # A step that is defined inside a job has its captured values read at each call. Any other
+        # step may capture caches or counters, so its values count as they were at its definition.
         self.captures = bool(captured) and running.get(None) is not None
-        self.constants = {} if self.captures else _as_they_are(self.name, captured)
+        self.constants = {} if self.captures else _digests_of(self.name, captured)
 
     @staticmethod
-    def of_task(task: Task[..., Any], enqueue: Callable[..., Any]) -> "Step":
+    def enqueuing(child: Enqueuer[..., Any], is_async: bool) -> "Step":
         """Make a step that has a task's name and parameters, and returns the handle of its job."""
-        made = copy(_enqueuing())
-        made.name, made.function, made.binder = task.name, enqueue, task.codec
-        made.is_async = inspect.iscoroutinefunction(enqueue)
+        made = copy(_untyped_step())
+        made.name, made.binder, made.is_async = child.task.name, child.task.codec, is_async
+        made.function = child.aenqueue if is_async else child.enqueue
         return made
 
     def _checked(self, key: Iterable[str], captured: Iterable[str]) -> tuple[str, ...]:
@@ -66,17 +66,17 @@ class Step:
     def arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, object]:
         try:
             given = self.binder.by_name(args, kwargs)
-        except InvalidArguments:  # a decorator may supply the rest; or else the call will say so
+        except InvalidArguments:  # a decorator may supply the missing arguments
             given = {str(at): value for at, value in enumerate(args)} | kwargs
         return captured_by(self.function) | given if self.captures else given
 
 
 @functools.cache
-def _enqueuing() -> Step:
+def _untyped_step() -> Step:
     return Step(lambda: None, {"name": "call"})
 
 
-def _as_they_are(step: str, captured: dict[str, object]) -> dict[str, object]:
+def _digests_of(step: str, captured: dict[str, object]) -> dict[str, object]:
     constants: dict[str, object] = {}
     for name, value in captured.items():
         try:

@@ -1,64 +1,61 @@
-"""One run of a flow: where each of its calls waits for its turn, and how the run ends."""
+"""One run of a flow: how it loads, how each call gets its place in the order, and how it ends."""
 
 import asyncio
+import inspect
 import math
 import sys
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+from types import FrameType
 
 from msgspec.structs import replace
 
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
-from sooner.core.attempts import Outcome
-from sooner.flows import failures
+from sooner.core.attempts import Failure, Outcome
+from sooner.flows.halt import CHANGED, RESTART, Halt, OverLimit, title
+from sooner.flows.journal import version_2
 from sooner.flows.journal.arguments import Digests
-from sooner.flows.journal.events import Emitter
-from sooner.flows.journal.journal import Journal
-from sooner.flows.journal.progress import Reporter
-from sooner.flows.journal.writer import OverLimit, Writer, retrying
-from sooner.flows.order.branches import callers, current_step, origin
-from sooner.flows.order.calls import Calls
-from sooner.flows.order.halt import Halt
+from sooner.flows.journal.exceptions import NotStored
+from sooner.flows.journal.writer import retrying
+from sooner.flows.order.calls import CANCELLED, Calls, current_step, origin
 from sooner.flows.order.sequencer import Sequencer
 from sooner.flows.order.turns import Turns
 from sooner.flows.run import Run
 from sooner.store.flows.entries import Committed, Entry, EntryKind
 from sooner.support.threads import in_thread
 
-SIBLING_SECONDS = 10.0  # that an async job which has failed waits for its running steps
+SIBLING_SECONDS = 10.0  # how long an async job that has failed waits for its running steps
 
 
-class Flow:
+class Flow(Calls):
     def __init__(self, job: CurrentJob, run: Run) -> None:
-        self.run, self.backend = run, run.producer.backend
-        self.halt = Halt(run, self._unwind)
-        self.journal = Journal()
-        self.emitter = Emitter(run, self._store_events)
-        self.writer = Writer(run, self.journal, self.emitter.take)
-        self.reporter = Reporter(partial(self.backend.store.journals.report, run.claim))
-        self.calls = Calls(job, run, self.journal, self.writer, self.halt)
-        self.turns = Turns(self.calls)
-        self.digests = Digests()
-        self.has_calls = False
+        super().__init__(job, run)
+        self.turns, self.digests = Turns(self), Digests()
+        self.has_calls = run.claim.is_flow  # a job that only emits or reports has none
         self._sequencer: Sequencer | None = None
         self._attaching = threading.Lock()
 
     def load(self) -> None:
         """Read the journal, before the job's function is called."""
-        entries = retrying(partial(self.backend.store.journals.load, self.run.claim))
-        self.journal.load(entries)
-        # Only now is it known that the last attempt committed these, and so got further.
-        if any(type(e) is Committed and e.attempt == self.run.claim.attempt - 1 for e in entries):
-            self.calls.advance()
-        if self.run.claim.cleans_up:
-            self.calls.cancel.ask()
-            self.calls.cancel.call = next((e.origin for e in entries if e.kind == "cancel"), "")
-        elif any(entry.kind in ("cancel", "clean-up") and entry.finished for entry in entries):
-            self.halt.fail("CleanedUp", failures.CLEANED_UP)
+        claim = self.run.claim
+        self.journal.load(entries := retrying(self.run.journals.load, claim))
+        if claim.cleans_up:
+            self.cancel.ask()
+            self.cancel.call = next((e.origin for e in entries if e.kind == "cancel"), "")
+        # The last attempt could not know whether the user's transaction would commit its step.
+        if any(type(e) is Committed and e.attempt == claim.attempt - 1 for e in entries):
+            self.writer.reset_retries()
+            self.advance()
+            with self.halt.storing():
+                self.writer.flush()
+        clean_ups = (entry for entry in entries if entry.kind in ("cancel", "clean-up"))
+        if not claim.cleans_up and any(e.finished for e in clean_ups):
+            how = "it has run clean-up steps after a cancel or an error, so it cannot go on"
+            self.halt.fail("CleanedUp", f"{how}: {RESTART}")
 
     def begin(
         self,
@@ -68,33 +65,46 @@ class Flow:
         keys: Collection[str] | None = None,
         old_digest: Callable[[], str] | None = None,
     ) -> Entry:
-        """Every step and wait begins here, so none goes on in a run that has halted."""
-        was_flow, self.has_calls = self.has_calls or self.run.claim.is_flow, True
-        if not was_flow and self.calls.job.cancelled and not self.calls.cancel.is_due:
-            self.halt.stop()  # it was stopped as a plain job
+        """Return a call's entry. With no `arguments`, the call is known by the call before it."""
+        had_calls, self.has_calls = self.has_calls, True
+        if not had_calls and self.job.cancelled and not self.cancel.is_due:
+            self.halt.stop()  # the worker stopped it as a plain job, with no time to clean up
         self.halt.check()
-        if current_step.get() is None:
+        if (step := current_step.get()) is None:
             self._attach()
-        early = bool((sequencer := self.sequencer) and sequencer.may_be_early)
-        step, leaf_since = current_step.get(), math.inf
-        if sequencer and sequencer.is_here and step is None:
-            leaf_since = sequencer.leaf_since()
-        self.calls.reactions.began(step.key if step else "", sys.exception(), leaf_since)
-        entry = self.calls.begin(kind, name, arguments, keys, old_digest, early=early)
+        sequencer, scope, before = self.sequencer, step.key if step else "", origin.get()
+        since = sequencer.watch.isolated_since() if sequencer and sequencer.is_here else math.inf
+        self.reactions.began(scope, sys.exception(), since)
+        identity = before if arguments is None else arguments
+        call = Entry("", kind, name, 0, None, self.run.now(), identity, scope, before)
+        early = keys is None and sequencer is not None and sequencer.may_be_early
+        try:
+            entry = self.journal.find(call, keys, old_digest, early=early)
+        except version_2.Ambiguous as error:
+            self.halt.changed(call, str(error))
+        if entry is call or (scope and not entry.number):  # an entry of 0.2 has just got its scope
+            with self.halt.storing():
+                self.writer.note(entry)
+        if not entry.finished:
+            entry.error = None
+            entry.started_at = call.started_at if kind == "step" else entry.started_at
+            self.has_joined |= kind == "join"
+        origin.set(entry.key)
         if sequencer and not sequencer.is_here:
-            sequencer.poke()  # its replay may be waiting for this call
+            sequencer.poke()  # the replay may be waiting for this call
         return entry
 
     @property
     def sequencer(self) -> Sequencer | None:
-        """There is one while the flow has code on an event loop."""
+        """The flow has a sequencer for as long as it has code on an event loop."""
         return self._sequencer if self._sequencer and not self._sequencer.closed else None
 
     def sequencer_here(self, entry: Entry) -> Sequencer:
         self.halt.check()
         self._attach()
         if (sequencer := self.sequencer) is None or not sequencer.is_here:
-            self.halt.fail("InvalidStep", f"{failures.title(entry)} {failures.SECOND_LOOP}")
+            how = "was awaited on a second event loop: await all of a flow's calls on one"
+            self.halt.fail("InvalidStep", f"{title(entry)} {how}")
         return sequencer
 
     def _attach(self) -> None:
@@ -103,151 +113,176 @@ class Flow:
         main = self.run.main
         loop = main.get_loop() if isinstance(main, asyncio.Task) else asyncio._get_running_loop()
         if loop is None:
-            self.turns.called()
+            self.turns.end_turn()
         elif not isinstance(loop, asyncio.BaseEventLoop):
-            self.halt.fail("InvalidStep", failures.FOREIGN_LOOP)
+            how = "a flow needs asyncio's own event loop, and this is another, such as uvloop's"
+            self.halt.fail("InvalidStep", how)
         else:
             with self._attaching:
-                self._sequencer = self.sequencer or Sequencer(self.calls, loop)
+                self._sequencer = self.sequencer or Sequencer(self, loop)
 
     def admit(self, entry: Entry) -> None:
-        """Start a sync step, once it may."""
-        calls, sequencer = self.calls, self.sequencer
-        if entry.key == calls.cancel.call:  # the stored calls that follow are its clean-up
+        """Start a sync step once it may. A step within a step starts at once, and is unchecked."""
+        if entry.scope:
+            entry.attempt = self.job.attempt
+            return
+        if entry.key == self.cancel.call:  # the stored calls after this one are the clean-up
             self.raise_if_cancelled(entry)
-        if sequencer is None:
+        if (sequencer := self.sequencer) is None:
             self.turns.admit(entry)
-        elif sequencer.is_here:  # nothing may wait on the loop
-            if calls.slot.must_leave and not calls.running:
+        elif sequencer.is_here:  # a pause would block the loop, but the flow can leave its slot
+            if self.must_leave and not self.running:
                 self.halt.now("yielded")
         elif sequencer.admit_from_thread(entry):
             return
         self.raise_if_cancelled(entry)
-        calls.start_step(entry)
+        self.start_step(entry)
 
     def take_turn(self, entry: Entry) -> None:
-        """Let a sync call's ending reach the flow. Beside a loop, it is its caller that waits."""
+        """Let a sync call's ending reach the flow.
+
+        In an async flow it takes no turn, because the task or thread that made the call does.
+        """
         if self.sequencer:
             self.journal.pass_over(entry)
         else:
             self.turns.take(entry)
 
-    def ask_to_cancel(self) -> None:
-        self.calls.cancel.ask()
-        if sequencer := self.sequencer:
-            sequencer.poke()
-
     def raise_if_cancelled(self, entry: Entry) -> None:
-        """Raise a cancel at a sync call. Once it has been raised, so does every wait."""
-        calls, cancel, is_step = self.calls, self.calls.cancel, entry.kind == "step"
-        if cancel.raised and not is_step:
-            raise asyncio.CancelledError
-        if not cancel.is_due or (self.sequencer and not self.sequencer.is_here):
-            return
-        if self.turns.on_side_thread and cancel.call not in ("", entry.key):
-            if not is_step:  # the cancel is another thread's, and has been raised before
-                raise asyncio.CancelledError
-        elif not (is_step and cancel.spares(callers())):
-            error = asyncio.CancelledError()
+        """Raise a cancel at a sync call. After that, every wait raises it, but steps still run."""
+        cancel, is_step = self.cancel, entry.kind == "step"
+        if cancel.is_due and self.sequencer and not self.sequencer.is_here:
+            return  # the sequencer raises it in the main task
+        # A resume raises the cancel on the thread that first got it.
+        is_others = self.run.on_side_thread and cancel.call not in ("", entry.key)
+        if cancel.is_due and not is_others and not (is_step and cancel.must_wait(_callers())):
             with self.journal.lock:
-                if is_first := cancel.is_due:  # another thread may have raised it just now
-                    (told := calls.find("cancel")).origin = entry.key
-                    calls.finish(told)
-                    calls.note_cancelled(told, error)
-            if is_first or not is_step:
-                raise error
+                if cancel.is_due:  # another thread may have raised it just now
+                    (told := self.find("cancel")).origin = entry.key
+                    self.finish(told)
+                    self.note_cancelled(told, error := asyncio.CancelledError())
+                    raise error
+        if not is_step and (cancel.raised or (cancel.is_due and is_others)):
+            raise asyncio.CancelledError
 
     def emit(self, text: str) -> None:
         self.halt.check()
         step, journal = current_step.get(), self.journal
-        replaying = self.calls.replay_seconds is None and bool(journal.unasked or journal.head)
+        replaying = self.replay_seconds is None and bool(journal.unmade or journal.replay)
         with self.halt.storing():
-            self.emitter.emit(text, step.key if step else f"after {origin.get()}", step, replaying)
+            self.output.emit(text, step.key if step else f"after {origin.get()}", step, replaying)
 
     def verdict(self, error: BaseException | None) -> Suspended | None:
-        """Say how the run ends, if that is not as its task's return or exception would have it."""
-        is_cancelled = self.calls.cancel.raised or self.run.claim.cleans_up
+        """Say how the run ends if its task ends with `error`. None leaves that to the worker."""
+        is_cancelled = self.cancel.raised or self.run.claim.cleans_up
         if why := self.halt.why:
-            if why.ending == "failed" and why.failure and is_cancelled:
-                return Suspended("cancelled", failures.cancelled_then(why.failure))
-            return why
-        if failure := failures.not_stored(error):
-            return Suspended("failed", failure)
+            return _cancelled(why.failure) if is_cancelled and why.ending == "failed" else why
+        if lost := _not_stored(error):
+            return Suspended("failed", replace(Failure.of(lost), type=CHANGED))
         if is_cancelled:
-            return Suspended("cancelled", failures.cancelled(error))
-        if error and (entry := self.calls.reactions.answered(error)):
-            return Suspended("failed", failures.reacted(error, entry))
-        if error and self.calls.reactions.cleaned_up_after(error):
-            return Suspended("failed", failures.reacted(error, None))
-        return Suspended("yielded") if self.calls.slot.owes_resume and error is None else None
+            is_plain = error is None or isinstance(error, asyncio.CancelledError)
+            return _cancelled(Failure.of(error) if error and not is_plain else None)
+        if error is None:
+            return Suspended("yielded") if self.owes_resume else None
+        if (cause := self.reactions.final_cause(error)) or self.reactions.cleaned_up_after(error):
+            return _final(Failure.of(error), cause)
+        return None
 
     def conclude(self, outcome: Outcome, error: BaseException | None) -> Outcome:
         """Store what is left, and return how the run really ended, whatever its code caught."""
-        return self._conclude(self._close(error), outcome, error)
+        return self._store_last(self._undo_last(self._close(error), error), outcome, error)
 
     async def aconclude(self, outcome: Outcome, error: BaseException | None) -> Outcome:
-        """A step that raises under `gather` leaves its siblings running. Let them be stored."""
+        """Do as `conclude` does, after waiting for steps that a failed `gather` left running."""
         why, until = self._close(error), monotonic() + SIBLING_SECONDS
         if sequencer := self._sequencer:
             sequencer.close()
             with suppress(asyncio.CancelledError):
-                while self.calls.running and outcome.ending == "failed" and monotonic() < until:
+                while self.running and outcome.ending == "failed" and monotonic() < until:
                     await asyncio.sleep(0.01)
-            sequencer.cancel_steps()
-        conclude = partial(self._conclude, why, outcome, error)
-        if not (self._has_more_to_store(why, error) or self.reporter.started):
-            return conclude()
-        concluding = asyncio.ensure_future(in_thread(conclude))
-        while not concluding.done():
+            for task in sequencer.watch.in_call - {asyncio.current_task()}:
+                task.cancel()
+        store = partial(self._store_last, self._undo_last(why, error), outcome, error)
+        if not (self.writer.behind or self.output.started):
+            return store()  # with nothing to write, this does not block
+        storing = asyncio.ensure_future(in_thread(store))
+        while not storing.done():
             with suppress(asyncio.CancelledError):
-                await asyncio.shield(concluding)
-        return concluding.result()
+                await asyncio.shield(storing)
+        return storing.result()
 
     def _close(self, error: BaseException | None) -> Suspended | None:
-        """Keep branches that outlive the task from starting steps."""
+        """Return the verdict, and keep branches that outlive the task from starting steps."""
         why = self.verdict(error)
-        if error and not self.halt.why and self.calls.reactions.cleaned_up_after(error):
+        if error and not self.halt.why and self.reactions.cleaned_up_after(error):
             with suppress(OverLimit):
-                self.calls.finish(self.calls.find("clean-up"))
+                self.finish(self.find("clean-up"))
         self.halt.stop()
         self.turns.wake()
         return why
 
-    def _has_more_to_store(self, why: Suspended | None, error: BaseException | None) -> bool:
-        undoes = why.ending == "cancelled" if why else error is not None
-        return (undoes and self.has_calls) or self.writer.behind or self.emitter.started
+    def _undo_last(self, why: Suspended | None, error: BaseException | None) -> Suspended | None:
+        """Forget the exception or the cancel that ends the run, if a retry may go on without it."""
+        if why and why.ending == "cancelled":
+            self.undo(None)
+        elif error and not why:
+            causes = self.reactions.causes(error)
+            old = (each for each in causes if version_2.raised_before(each, self.job.attempt))
+            if not all(map(self.reactions.has_reacted_to, old)):
+                why = Suspended("yielded")  # Sooner 0.2 has already spent a retry on this failure
+            self.undo(error)
+        return why
 
-    def _conclude(
+    def _store_last(
         self, why: Suspended | None, outcome: Outcome, error: BaseException | None
     ) -> Outcome:
-        self.reporter.close()
-        self.emitter.close()
-        if self._has_more_to_store(why, error):
-            is_old = error and self.calls.reactions.raised_under_0_2(error, self.calls.job.attempt)
-            if why.ending == "cancelled" if why else error:
-                self.calls.undo(None if why else error)
-            if is_old and not why:  # that failure has cost a retry already
-                why = Suspended("yielded")
-            # After a mismatch the journal stays as it was, for a retry with the code mended.
-            changed = why and why.failure and why.failure.type == failures.CHANGED
-            with (last := Halt(self.run, lambda: None)).on_error():
+        self.output.close()
+        if self.writer.behind or self.output.started:
+            # After StepChanged the journal stays as it was, for a retry with the code mended.
+            changed = why and why.failure and why.failure.type == CHANGED
+            with (last := Halt(self.run)).on_error():
                 self.writer.flush(entries=not changed)
             why = last.why or why
+        # The flow's objects refer to each other, so its data would stay until a garbage collection.
         self.digests, self._sequencer = Digests(), None
-        self.journal.clear()
-        if error and why and why.ending != "failed":  # or its locals would await a collection
+        with self.journal.lock:
+            self.journal.load([])
+        if error and why and why.ending != "failed":
             error.__traceback__ = error.__context__ = None
-        outcome.paused = self.calls.slot.paused or None
+        outcome.paused = self.paused or None
         if why is None or outcome.ending in ("timeout", "cancelled"):
             return outcome
         failure, retry_in = (why.failure.to_json(), None) if why.failure else (None, 0.0)
         return replace(outcome, ending=why.ending, result=None, error=failure, retry_in=retry_in)
 
-    def _store_events(self) -> None:
-        with self.halt.on_error():
-            self.writer.flush()
 
-    def _unwind(self) -> None:
-        if sequencer := self.sequencer:
-            sequencer.unwind()
-        self.turns.wake()
+def _callers() -> Iterator[FrameType]:
+    """Yield the frames of this thread's stack, as far out as the job's own function."""
+    frame = inspect.currentframe()
+    while frame and not frame.f_globals.get("__name__", "").startswith("sooner.worker."):
+        yield frame
+        frame = frame.f_back
+
+
+def _not_stored(error: BaseException | None) -> NotStored | None:
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_not_stored, error.exceptions)), None)
+    return error if isinstance(error, NotStored) else None
+
+
+def _cancelled(then: Failure | None) -> Suspended:
+    message = f"{CANCELLED}, and it then raised {then}" if then else CANCELLED
+    return Suspended("cancelled", Failure("Cancelled", message, then.traceback if then else ""))
+
+
+def _final(failure: Failure, cause: Entry | None) -> Suspended:
+    """Fail a flow for good, and add to its error why no retry can help."""
+    why = (
+        f"This came from {title(cause)}, and the flow has made other calls since, so no retry can"
+        f" run that call again. Give the step retries= of its own, or {RESTART}"
+        if cause
+        else "The flow made calls while handling this, so a retry could go on as if it had not."
+        f" Raise it in a step that has retries=, or {RESTART}"
+    )
+    message = f"{failure.message.rstrip('.')}. {why}".removeprefix(". ")
+    return Suspended("failed", replace(failure, message=message))

@@ -6,8 +6,8 @@ from typing import Any
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
 from sooner.client.task import Enqueuer
-from sooner.codec.codecs import encode_message
-from sooner.flows import children
+from sooner.codec.codecs import MESSAGES
+from sooner.flows import waits
 from sooner.flows.flow import Flow
 from sooner.flows.run import Run
 
@@ -15,17 +15,17 @@ _opening = threading.Lock()
 
 
 class Host(Run):
-    """Every job has one. Its flow is made at the first step, so other jobs pay nothing more."""
+    """Every job has a host. It makes a `Flow` at the first step, so plain jobs pay no more."""
 
     flow: Flow | None = None
 
     @property
     def is_flow(self) -> bool:
-        return self.claim.is_flow or (self.flow is not None and self.flow.has_calls)
+        return self.flow.has_calls if self.flow else self.claim.is_flow
 
     @property
     def halted(self) -> Suspended | None:
-        """Why the run is ending, whatever exception its task has made of that."""
+        """Why the flow has halted, even if its task has since raised something else."""
         return self.flow.halt.why if self.flow else None
 
     def open(self, job: CurrentJob) -> Flow:
@@ -40,17 +40,19 @@ class Host(Run):
 
     def cancel(self, job: CurrentJob) -> None:
         """Raise a cancel in the flow, which may then clean up. Any thread may call this."""
-        self.open(job).ask_to_cancel()
+        (flow := self.open(job)).cancel.ask()
+        if sequencer := flow.sequencer:
+            sequencer.poke()
 
     def stop(self, job: CurrentJob) -> None:
         """Let no further step begin. Any thread may call this."""
         self.open(job).halt.stop()
 
     def report(self, job: CurrentJob, fraction: float, message: str) -> None:
-        self.open(job).reporter.report(fraction, message)
+        self.open(job).output.report(fraction, message)
 
     def emit(self, job: CurrentJob, value: object) -> None:
-        self.open(job).emit(encode_message("emit an event", value, job.backend.max_payload))
+        self.open(job).emit(MESSAGES.encode(value, "the event", job.backend.max_payload).decode())
 
     def call(self, child: Enqueuer[..., Any], args: Any, kwargs: Any, *, is_async: bool) -> Any:
-        return children.call(child, args, kwargs, is_async=is_async)
+        return waits.call(child, args, kwargs, is_async=is_async)

@@ -5,6 +5,7 @@ import os
 from asyncio import Task
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from threading import get_ident
 from time import monotonic
 from typing import Any, Protocol
 
@@ -12,11 +13,12 @@ from msgspec import Struct, field
 
 from sooner.client.producer import Producer
 from sooner.core.attempts import Claim
+from sooner.store.flows.journal import Journals
 
-CLEANUP_SECONDS = 60.0  # for which a cancelled flow may go on running steps
-PATIENCE_SECONDS = 30.0  # for which a flow's other branches wait for one that is outside its steps
+CLEANUP_SECONDS = 60.0  # how long a cancelled flow may go on running steps
+PATIENCE_SECONDS = 30.0  # how long a flow waits for a branch that is in I/O outside its steps
 
-_forks = 0  # that this process descends from; cheaper to compare for each job than its pid
+_forks = 0  # the forks that this process descends from, which are cheaper to compare than its pid
 
 
 def _count_fork() -> None:
@@ -31,10 +33,7 @@ class Runner(Protocol):
     """The worker's side. A flow calls these from any thread, and none of them may block."""
 
     def stepping(self, run: "Run", /) -> None:
-        """The run is about to begin its first new step, so it can be asked to give way."""
-
-    def advanced(self, run: "Run", /) -> None:
-        """The run has stored its first new step, which gives the job all its retries back."""
+        """Note that the run is a flow that does new work, so it can be asked to give way."""
 
     def pause(self, run: "Run", /) -> Future[None]:
         """Lend the job's slot to others. The future is done once the job may go on."""
@@ -43,16 +42,16 @@ class Runner(Protocol):
 class Run(Struct):
     producer: Producer
     claim: Claim
-    retries: int  # the task's
+    retries: int  # as many as the task allows
     offset: float  # from the monotonic clock to the store's
     runner: Runner | None = None
-    killable: bool = False  # a cancel ends its process, so only the store can tell it is a flow
+    killable: bool = False  # a cancel kills its process, and resumes it only if it has a journal
     began: float = 0.0
     main: Task[Any] | int | None = None  # the task, or the thread, that calls the job's function
     coroutine: Coroutine[Any, Any, Any] | None = None  # of an async job's function
-    slot_wanted: bool = False  # by much shorter work
+    slot_wanted: bool = False  # the worker asks the flow to lend its slot to shorter work
     leave_by: float = math.inf  # when a stopping worker's grace ends, on the monotonic clock
-    resume_every_step: bool = False  # for tests, as is the next
+    resume_every_step: bool = False  # this and `fast_forward` are options of `run_jobs`
     fast_forward: bool = False
     forks: int = field(default_factory=lambda: _forks)
 
@@ -61,6 +60,15 @@ class Run(Struct):
         """Whether this is a copy, in a process that the job has forked."""
         return self.forks != _forks
 
+    @property
+    def on_side_thread(self) -> bool:
+        """Whether this is a thread that a sync job has started."""
+        return isinstance(self.main, int) and self.main != get_ident()
+
+    @property
+    def journals(self) -> Journals:
+        return self.producer.backend.store.journals
+
     def now(self) -> float:
-        """On the store's clock."""
+        """Return the time on the store's clock."""
         return monotonic() + self.offset

@@ -12,16 +12,15 @@ from sooner.client.control_flow import GiveUp
 from sooner.client.job import running
 from sooner.errors import InvalidInput, SoonerError
 from sooner.flows.definition import Step, StepOptions
-from sooner.flows.order.loop import always_wait_for_threads, hold_early_timeouts
-from sooner.flows.order.sets import order_asyncios_sets
+from sooner.flows.order.patches import patch_asyncio
 from sooner.flows.step_call import StepCall
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-Cancelled = asyncio.CancelledError  # in a sync flow too, so that one `except` serves both
+Cancelled = asyncio.CancelledError  # sync flows get it too, so that one `except` serves both
 
-# In the environment of a process that runs jobs, and so of the processes that they start.
+# This variable is set in a process that runs jobs, and is inherited by processes that they start.
 _RUNS_JOBS = "SOONER_RUNS_JOBS"
 
 
@@ -44,7 +43,7 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
         raise InvalidInput(f"@step takes a function, got {function!r:.60}: use @step(name=...)")
     made = Step(function, options)
 
-    # Not `async def`: a call takes its place as it is made, and not when it is first awaited.
+    # This is never `async def`, so that a call is journalled when made and not when first awaited.
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         job = running.get(None)
@@ -58,16 +57,14 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
             )
         return function(*args, **kwargs)
 
-    mark = getattr(inspect, "markcoroutinefunction", None)  # from Python 3.12
-    return mark(call) if made.is_async and mark else call
+    as_async = getattr(inspect, "markcoroutinefunction", None)  # new in Python 3.12
+    return as_async(call) if made.is_async and as_async else call
 
 
 @contextmanager
 def running_jobs() -> Iterator[None]:
-    """While jobs run, a step that is called with no current job has strayed from one of them."""
-    order_asyncios_sets()
-    hold_early_timeouts()
-    always_wait_for_threads()
+    """Prepare a process for jobs. In this block, a step with no current job raises NoJournal."""
+    patch_asyncio()
     outermost, os.environ[_RUNS_JOBS] = _RUNS_JOBS not in os.environ, "1"
     try:
         yield

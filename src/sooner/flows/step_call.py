@@ -22,7 +22,7 @@ from sooner.flows.definition import Step
 from sooner.flows.flow import Flow
 from sooner.flows.journal import exceptions, version_2
 from sooner.flows.journal.arguments import UsedUp, captured_by, differing
-from sooner.flows.order.branches import within
+from sooner.flows.order.calls import within
 from sooner.store.flows.entries import Entry
 from sooner.support.threads import in_thread
 
@@ -34,7 +34,7 @@ class StepCall:
         self._step, self._args, self._kwargs = step, args, kwargs
         self._flow: Flow = job.host.open(job)
         self._given = step.arguments(args, kwargs)
-        self._error: BaseException | None = None  # as it was raised, in this run
+        self._error: BaseException | None = None  # the exception itself, if this run raised it
         self._failures = 0
         self._jobs = InsertBatch([], [])
         old_digest = functools.partial(version_2.step_digest, step.name, args, kwargs)
@@ -44,7 +44,7 @@ class StepCall:
         )
 
     def make(self) -> Any:
-        """Whether it is async is known from what the function returns, or once returned."""
+        """Return the step's result, or an awaitable if that is what its function returns."""
         flow, entry, step = self._flow, self._entry, self._step
         awaited_by_0_2 = not entry.number and inspect.iscoroutinefunction(
             inspect.unwrap(step.function)
@@ -61,11 +61,17 @@ class StepCall:
         return self._outcome()
 
     def _run(self) -> Awaitable[Any] | None:
+        """Run and store a sync step. If its function returns an awaitable, return that."""
         flow, entry = self._flow, self._entry
-        self._refuse_twin()
-        self._start() if entry.scope else flow.admit(entry)
+        alike = entry.name, entry.arguments, entry.origin
+        if any((e.name, e.arguments, e.origin) == alike for e in list(flow.running)):
+            self._refuse(
+                "is running on two threads with equal arguments, so a resume could not tell whose"
+                " result is whose: give each call an argument of its own"
+            )
+        flow.admit(entry)
         try:
-            if flow.writer.behind or (flow.run.killable and not flow.writer.is_flow):
+            if flow.writer.behind or (flow.run.killable and not flow.writer.has_journal):
                 flow.writer.flush()
             self._note_arguments()
             while True:
@@ -77,30 +83,30 @@ class StepCall:
                 if (pause := self._pause_before_retry()) is None:
                     break
                 time.sleep(pause)
-                if not entry.scope:  # the flow gets the cancel, and not an error with retries left
+                if not entry.scope:  # a cancel ends the step's retries
                     flow.raise_if_cancelled(entry)
             ended = self._ended(value)
-            ended.outside = int(flow.turns.on_side_thread)
+            ended.outside = int(flow.run.on_side_thread)
             if connections := self._connections():
                 with self._refusing():
                     if transactions.save_within(flow.backend, connections, self._within(ended)):
                         return None
             self._save(ended)
         finally:
-            flow.calls.end_step(entry)
+            flow.end_step(entry)
             flow.turns.wake()
         return None
 
     async def _await(self, work: Awaitable[Any] | None) -> Any:
         flow, entry = self._flow, self._entry
-        if entry.scope:  # its outer step is all that the flow sees
+        if entry.scope:  # a step within a step takes no turn
             if not entry.finished:
-                self._start()
+                flow.admit(entry)
                 if ended := await self._arun(work):
                     await in_thread(functools.partial(self._save, ended))
             return self._outcome()
         sequencer = flow.sequencer_here(entry)
-        with sequencer.calling():
+        with sequencer.watch.calling():
             if not entry.finished:
                 try:
                     await sequencer.admit(entry)
@@ -108,8 +114,8 @@ class StepCall:
                 except BaseException as error:
                     if inspect.iscoroutine(work):
                         work.close()
-                    if entry not in flow.calls.running and not flow.halt.why:  # it never started
-                        flow.calls.abandoned(entry, error)
+                    if entry not in flow.running and not flow.halt.why:  # it never started
+                        flow.abandon(entry, error)
                     sequencer.arrive(entry)
                     raise
                 if ended:
@@ -148,24 +154,10 @@ class StepCall:
             if flow.halt.why or entry.scope or task.cancelling() <= cancels:
                 raise
             self._error, entry.interrupted = error, True
-            flow.calls.undo(error, entry.key)
-            flow.calls.finish(entry)
+            flow.undo(error, entry.key)
+            flow.finish(entry)
             return None
         return ended
-
-    def _start(self) -> None:
-        """Start a step within a step, which is neither ordered nor held to the stored calls."""
-        run = self._flow.run
-        self._entry.attempt, self._entry.started_at = run.claim.attempt, run.now()
-
-    def _refuse_twin(self) -> None:
-        entry = self._entry
-        alike = entry.name, entry.arguments, entry.origin
-        if any((e.name, e.arguments, e.origin) == alike for e in list(self._flow.calls.running)):
-            self._refuse(
-                "is running on two threads with equal arguments, so a resume could not tell whose"
-                " result is whose: give each call an argument of its own"
-            )
 
     def _digest(self, names: Iterable[str] | None) -> str:
         step, given = self._step, self._given
@@ -180,6 +172,7 @@ class StepCall:
             raise
 
     def _note_arguments(self) -> None:
+        """Digest all of the arguments, even with key=, in case the step later gets another key."""
         if self._step.keys is not None:
             self._digests = self._digest(None)
         if self._entry.number:
@@ -187,10 +180,10 @@ class StepCall:
 
     @contextmanager
     def _trying(self, *, again: bool = True) -> Iterator[None]:
-        """Run the function once, holding back the jobs that it enqueues and its exception."""
+        """Wrap one try of the function, collecting the jobs that it enqueues and its exception."""
         flow, earlier = self._flow, self._jobs
         if again:
-            flow.emitter.begin_again(self._entry)
+            flow.output.places.pop(self._entry.key, None)  # its events start afresh
         self._error = None
         try:
             with within(self._entry), flow.run.producer.held() as self._jobs:
@@ -200,7 +193,7 @@ class StepCall:
                 yield
         except Exception as error:
             self._error, self._jobs = error, InsertBatch([], [])
-            flow.calls.undo(error, self._entry.key)
+            flow.undo(error, self._entry.key)
 
     def _pause_before_retry(self) -> float | None:
         flow = self._flow
@@ -210,10 +203,11 @@ class StepCall:
         self._failures += 1
         if ending != "failed" or seconds is None:
             return None
-        flow.journal.rewind(self._entry.key)
+        flow.journal.rewind(self._entry)
         return 0.0 if flow.run.fast_forward else seconds
 
     def _ended(self, value: object) -> Entry:
+        """Return a copy of the step's entry that has its result or its exception."""
         flow, ended = self._flow, replace(self._entry)
         may_change = not ATOMS.issuperset(map(type, self._given.values()))
         if may_change and (changed := differing(self._digests, self._digest(None))):
@@ -225,14 +219,12 @@ class StepCall:
         if isinstance(self._error, Exception):
             ended.error = exceptions.encode(self._error)
         else:
-            most, codec = flow.backend.max_payload, self._step.codec.result
+            codec, what = self._step.codec.result, f"the result of the step {ended.name}"
             try:
                 with handles_of(flow.backend):
-                    if len(result := codec.encode(value)) > most:
-                        raise Unfit(f" takes {len(result):,} bytes, and the limit is {most:,}")
+                    ended.result = codec.encode(value, what, flow.backend.max_payload).decode()
             except Unfit as error:
-                flow.halt.fail("InvalidResult", f"the result of the step {ended.name}{error}")
-            ended.result = result.decode()
+                flow.halt.fail("InvalidResult", str(error))
         with flow.halt.storing():
             flow.writer.count(ended)
         return ended
@@ -250,22 +242,22 @@ class StepCall:
         flow = self._flow
         if ended.error and flow.halt.why:  # the flow will never see it
             return
-        # A step that gets a new key in each attempt must not win its job retries for ever.
+        # A step whose key changes in each attempt is no progress, or its job would retry for ever.
         advances = not (ended.error or ended.scope or flow.journal.has_left_over(ended.name))
         try:
             flow.writer.save(self._entry, ended, self._jobs, advances=advances)
-        except SoonerError as refusal:
+        except SoonerError as refusal:  # a refused enqueue becomes the step's own exception
             if not self._jobs.jobs:
                 raise
             self._error, self._jobs = refusal, InsertBatch([], [])
             self._save(self._ended(None))
             return
         if ended.error:
-            flow.calls.reactions.stored(self._entry)
-        flow.calls.slot.has_stored |= not ended.scope
+            flow.reactions.stored(self._entry)
+        flow.has_stored_step |= not ended.scope
         if advances:
-            flow.calls.advance()
-        if not flow.calls.cancel.raised:
+            flow.advance()
+        if not flow.cancel.raised:
             flow.writer.cancel_if_cancelled(self._jobs)
 
     @contextmanager
@@ -283,9 +275,9 @@ class StepCall:
         flow, entry = self._flow, self._entry
         if entry.result is None:
             error, self._error = self._error, None
-            raise flow.calls.raising(entry, error)
+            raise flow.raising(entry, error)
         if entry.interrupted:
-            flow.calls.reactions.saw(entry)
+            flow.reactions.saw(entry)
         try:
             with handles_of(flow.backend):
                 return self._step.codec.result.decode(entry.result.encode())

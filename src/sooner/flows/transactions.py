@@ -44,23 +44,22 @@ def connections_of(values: Iterable[object]) -> list[OpenTransaction]:
         if kind not in _PLAIN:
             found += _search_of(kind)(value)
     if django := sys.modules.get("django.db"):
-        # Until its settings have been read, it has no connections, and reading them may fail.
+        # Django has no connections until its settings are read, and reading them here may fail.
         handler = getattr(django, "connections", None)
         if handler is not None and "settings" in vars(handler):
             for wrapper in handler.all(initialized_only=True):
                 if (inner := wrapper.connection) is not None:
                     found = [each for each in found if each.connection is not inner]
-                    # The attribute is set while InlineWorker runs a job.
+                    # `run_jobs` sets this attribute, to allow for a test's own transaction.
                     found += getattr(wrapper, "sooner_transactions", of_django)(wrapper)
-    if len(found) < 2:
-        return found
-    found.sort(key=lambda each: each.written)  # so that these are the ones that are kept
+    # Keep one for each connection, and prefer one that is known to have written.
+    found.sort(key=lambda each: each.written)
     return [*{id(each.connection): each for each in found}.values()]
 
 
 @lru_cache(maxsize=1024)
 def _search_of(kind: type) -> Finder:
-    """Attributes are read where they are stored, since a property or a lazy object may do I/O."""
+    """Make the search for one type. It runs no property or `__getattr__`, which may do I/O."""
     if find := finder_for(kind):
         return find
     if issubclass(kind, type | ModuleType):
@@ -76,7 +75,7 @@ def _search_of(kind: type) -> Finder:
             with suppress(AttributeError, TypeError):
                 attributes += object.__getattribute__(value, "__dict__").values()
         for slot in slots:
-            with suppress(AttributeError):  # it is unset
+            with suppress(AttributeError):  # the slot has no value
                 attributes.append(slot.__get__(value))
         return [t for each in attributes if type(each) not in _PLAIN for t in transactions_of(each)]
 

@@ -1,30 +1,33 @@
-"""`sleep`, `receive` and `join`: waits that hold no slot, and end the same way on every resume."""
+"""`sleep`, `receive`, `join` and `task.call()`: waits that take no slot, and replay exactly."""
 
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Any, TypeVar, overload
+from typing import Any, Self, TypeVar, overload
 
 import msgspec
 
 from sooner.client.context import job_for
 from sooner.client.job import Job
+from sooner.client.task import Enqueuer
 from sooner.codec.codecs import Unfit, ValueCodec, decode_untyped
 from sooner.core import checks
 from sooner.core.records import FINAL_STATES
 from sooner.errors import InvalidInput, JobError, JobNotFound
+from sooner.flows.definition import Step
 from sooner.flows.flow import Flow
 from sooner.flows.journal import exceptions, version_2
 from sooner.flows.journal.arguments import short_hash
 from sooner.flows.journal.writer import retrying
-from sooner.flows.order.branches import current_step, origin, unordered
-from sooner.flows.order.pending import Wait
+from sooner.flows.order.calls import current_step, origin, within
+from sooner.flows.order.pending import Pending, Wait
+from sooner.flows.step_call import StepCall
 from sooner.store.flows.entries import Entry
 from sooner.support.threads import in_thread
 
 R = TypeVar("R")
 
-MAX_COPIED = 64 << 10  # bytes of children's results; more are read from them on each resume
+MAX_COPIED = 64 << 10  # bytes of results that a join stores; more are re-read on each resume
 
 Timeout = checks.Seconds | None
 
@@ -82,32 +85,41 @@ def join(jobs: Iterable[Job[R]]) -> list[R]:
 async def ajoin(jobs: Iterable[Job[R]]) -> list[R]:
     wait = _Join(jobs)
     if wait.must_read_again:
-        with unordered():
+        with within(wait.entry):  # so that this thread's end takes no turn in the flow
             await in_thread(wait.read_jobs)
     return (await wait.await_()).values()
 
 
-def open_flow(call: str) -> Flow:
+def call(child: Enqueuer[..., Any], args: Any, kwargs: Any, *, is_async: bool) -> Any:
+    """Carry out `task.call()`: a step that enqueues one child, and a join of that child."""
+
+    async def awaited() -> Any:
+        return (await ajoin([await StepCall(step, job, args, kwargs).make()]))[0]
+
+    job, step = _open_flow("call").job, Step.enqueuing(child, is_async)
+    return awaited() if is_async else join([StepCall(step, job, args, kwargs).make()])[0]
+
+
+def _open_flow(call: str) -> Flow:
     job = job_for(call)
-    flow: Flow = job.host.flow or job.host.open(job)
+    flow: Flow = job.host.open(job)
     if current_step.get():
         cause = f"{call}() cannot suspend a step half-way: call it from the task itself"
         flow.halt.fail("InvalidWait", cause)
     return flow
 
 
-W = TypeVar("W", bound="_Call")
-
-
 class _Call(Wait):
+    """A wait that the flow calls, either by blocking on it or by awaiting it."""
+
     def __init__(self, flow: Flow, entry: Entry, seconds: float | None) -> None:
         super().__init__(entry)
         self.flow = flow
-        self.error: BaseException | None = None  # as it was made, in this run
+        self.error: BaseException | None = None  # the exception itself, if this run made it
         if not entry.finished:
-            flow.calls.set_deadline(entry, seconds)
+            flow.set_deadline(entry, seconds)
 
-    def block(self: W) -> W:
+    def block(self) -> Self:
         flow = self.flow
         if not self.entry.finished:
             flow.raise_if_cancelled(self.entry)
@@ -116,38 +128,38 @@ class _Call(Wait):
         flow.take_turn(self.entry)
         return self._checked()
 
-    async def await_(self: W) -> W:
+    async def await_(self) -> Self:
         sequencer = self.flow.sequencer_here(self.entry)
-        if not self.entry.finished and self.flow.calls.cancel.raised:
+        if not self.entry.finished and self.flow.cancel.raised:
             self.flow.raise_if_cancelled(self.entry)
-        with sequencer.calling():
+        with sequencer.watch.calling():
             await sequencer.turn(self.entry, self)
         return self._checked()
 
     def _wait(self) -> None:
-        flow, pending = self.flow, self.flow.calls.new_pending()
+        flow, pending = self.flow, Pending(self.flow.run, self.flow.writer)
         pending.add(self)
-        flow.calls.start_waiting(self.entry)
+        flow.start_waiting(self.entry)
         while True:
             with flow.turns.polling:
                 polled_at = pending.poll([self])
                 pending.end_poll([self], polled_at)
                 if self.due_at <= polled_at:
-                    return flow.calls.finish(self.entry, self, int(flow.turns.on_side_thread))
-            if (seconds := pending.stay(flow.calls.replay_seconds)) is None:
-                flow.calls.suspend([self])
+                    return flow.finish(self.entry, self, int(flow.run.on_side_thread))
+            if (seconds := pending.stay(flow.replay_seconds)) is None:
+                flow.suspend([self])
             time.sleep(seconds)
 
-    def _checked(self: W) -> W:
+    def _checked(self) -> Self:
         if self.entry.error:
             error, self.error = self.error, None
-            raise self.flow.calls.raising(self.entry, error)
+            raise self.flow.raising(self.entry, error)
         return self
 
 
 def _sleeps(seconds: checks.Seconds) -> Iterable[_Call]:
     """Yield a sleep. If a stored one was shorter than the code now asks, yield the rest too."""
-    length, flow = checks.seconds(seconds, "a sleep"), open_flow("sleep")
+    length, flow = checks.seconds(seconds, "a sleep"), _open_flow("sleep")
     first = last = flow.begin("sleep", "", None)
     yield _Call(flow, first, length)
     end = first.started_at + length
@@ -165,10 +177,10 @@ class _Receive(_Call):
         self.names = tuple(sorted({checks.name(name, "a message's name") for name in names}))
         if not self.names:
             raise InvalidInput("receive_any() needs at least one name")
-        flow, text = open_flow("receive"), "\n".join(self.names)
+        flow, text = _open_flow("receive"), "\n".join(self.names)
         super().__init__(flow, entry := flow.begin("receive", text, text), seconds)
         if entry.finished and entry.result is None and entry.error is None:
-            self._time_out()  # as 0.2 stored it
+            self._time_out()  # Sooner 0.2 stored a timeout with neither
 
     def finish(self) -> None:
         if self.message:
@@ -199,7 +211,7 @@ class _Join(_Call):
         handles = list(jobs) if isinstance(jobs, Iterable) else None
         if handles is None or not all(isinstance(job, Job) for job in handles):
             raise InvalidInput("join() takes a list of the handles that enqueue returns")
-        flow = open_flow("join")
+        flow = _open_flow("join")
         if loose := [job for job in handles if not job.repeatable]:
             flow.halt.fail(
                 "InvalidJoin",
@@ -224,9 +236,9 @@ class _Join(_Call):
 
     def read_jobs(self) -> None:
         flow, jobs = self.flow, self.flow.backend.store.jobs
-        records = {record.id: record for record in retrying(partial(jobs.get_many, set(self.ids)))}
+        records = {record.id: record for record in retrying(jobs.get_many, set(self.ids))}
         self.unfinished = [r.id for r in records.values() if r.state not in FINAL_STATES]
-        if self.unfinished:  # one has been retried just now
+        if self.unfinished:  # a job has been retried since the poll
             return
         self._unsuccessful = [r.id for r in records.values() if r.state != "succeeded"]
         try:

@@ -7,7 +7,7 @@ and by its `pk` or `id`.
 import hashlib
 import inspect
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping, MappingView, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MappingView, Set
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ import msgspec
 
 from sooner.codec import type_tags, values
 
+# From these lengths on, a value is remembered, in case the next call passes a longer one.
 LONG_LIST = 8
 LONG_TEXT = 4096
 
@@ -31,7 +32,8 @@ class Digests:
     """One run's digests. A flow often passes a growing history, so only what is new is hashed."""
 
     def __init__(self) -> None:
-        self._hashed: dict[tuple[str, str], tuple[Any, Any]] = {}  # a copy, and the hash of it
+        # By step and parameter: a copy of the last long value, and the state of its hash.
+        self._hashed: dict[tuple[str, str], tuple[Any, Any]] = {}
 
     def of(self, step: str, arguments: Mapping[str, object]) -> str:
         """Return `name=digest` for each argument, in the order of their names."""
@@ -60,17 +62,18 @@ class Digests:
         return digest
 
 
-def by_name(digests: str) -> dict[str, str]:
-    return {name: digest for name, _, digest in (p.rpartition("=") for p in digests.split())}
+def only(digests: str, names: Collection[str]) -> str:
+    """Keep the digests of the named arguments, from what `Digests.of` returned."""
+    return " ".join(each for each in digests.split() if each.rpartition("=")[0] in names)
 
 
 def differing(one: str, other: str) -> list[str]:
     """Name the arguments in which two calls differ."""
-    return sorted({name for name, _ in by_name(one).items() ^ by_name(other).items()})
+    return sorted({each.rpartition("=")[0] for each in {*one.split()} ^ {*other.split()}})
 
 
 def captured_by(function: Callable[..., Any]) -> dict[str, object]:
-    """Return what a function brings along: a closure's values, a partial's, or a method's self."""
+    """Return the values bound into a function: a closure's, a partial's, or a method's self."""
     found: dict[str, object] = {}
     if hasattr(function, "__wrapped__"):
         function = inspect.unwrap(function, stop=inspect.ismethod)
@@ -90,7 +93,7 @@ def short_hash(data: bytes) -> str:
 
 def row_id(value: Any) -> object:
     for name in ("pk", "id"):
-        with suppress(Exception):  # it may be a property
+        with suppress(Exception):  # the attribute may be a property that raises
             if isinstance(found := getattr(value, name), int | str | UUID):
                 return found
     return None
@@ -113,7 +116,7 @@ def _plain_copy(items: list[object]) -> list[object] | None:
 
 
 def _pack_items(items: list[object]) -> bytes:
-    """Return the items' bytes end to end, so that the parts of a list add up to the whole."""
+    """Encode items with no list header, so that hashing a list in parts gives the same digest."""
     with suppress(*_UNPACKABLE):
         header = 1 if len(items) < 16 else 3 if len(items) < 1 << 16 else 5
         return _encode(items)[header:]
@@ -121,9 +124,9 @@ def _pack_items(items: list[object]) -> bytes:
 
 
 def _pack(value: Any, within: tuple[int, ...] = ()) -> bytes:
-    """Take apart only what the encoder refuses: keys that are not text, huge numbers, cycles."""
+    """Encode a value. Where the encoder refuses, as for a cycle or a huge number, go by parts."""
     if id(value) in within or hasattr(type(value), "_sa_class_manager"):
-        return _encode(_not_data(value))  # SQLAlchemy's rows may be dataclasses, and load lazily
+        return _encode(_not_data(value))  # reading a SQLAlchemy row's fields could run queries
     with suppress(*_UNPACKABLE):
         return _encode(value)
     within = (*within, id(value))
@@ -152,7 +155,7 @@ def _simplify(value: Any) -> object:
         return list(value)  # type: ignore[call-overload]
     if kind.__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
         raise UsedUp
-    # A mapping of another class may read its items from anywhere.
+    # A mapping of any other class is not data, since reading it may do I/O.
     if not isinstance(value, Mapping) or kind.__module__ in ("builtins", "collections"):
         with suppress(TypeError):
             return values.to_plain(value)

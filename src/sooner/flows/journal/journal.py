@@ -1,62 +1,56 @@
-"""A flow's journal, as one run reads it and adds to it: which entry a call has, and their order."""
+"""A flow's journal in memory: which stored entry a call gets, and in what order endings replay."""
 
 import math
 import threading
-from collections import defaultdict, deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 
-from sooner.flows.journal.arguments import by_name, short_hash
+from sooner.flows.journal.arguments import only, short_hash
 from sooner.flows.journal.version_2 import OldEntries
 from sooner.store.flows.entries import Committed, Entry
 
-MAX_COMPARED = 1000  # equal calls, among which one of the same branch is looked for
+MAX_COMPARED = 1000  # the most stored calls that a new call is compared with
 
-_Series = tuple[str, str, str, str]  # a scope, a kind, a name, and what tells its calls apart
+_Identity = tuple[str, str, str, str]  # what equal calls share: scope, kind, name and arguments
 
 
 class Journal:
-    """It does no I/O. Hold `lock` to change an entry, since another thread may be storing it."""
+    """This class does no I/O. Take `lock` to change an entry, as a thread may be storing it."""
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.entries: dict[str, Entry] = {}
-        self.unasked = 0  # stored entries whose calls this run has not made
-        self.keyed: dict[str, Collection[str]] = {}  # the steps that have a key=
-        self.head: Entry | None = None  # the stored ending whose turn is next
-        self.retried: set[Entry] = set()  # calls whose exceptions ended the last attempt
-        self.has_outside = False  # an earlier run had branches that waited outside steps
-        self._old: OldEntries | None = None
-        self._series: defaultdict[_Series, deque[Entry]] = defaultdict(deque)
-        self._counts: defaultdict[_Series, int] = defaultdict(int)
-        self._left_over: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # by step
-        self._by_origin: defaultdict[str, list[Entry]] = defaultdict(list)  # the stored calls
-        self._passed: set[str] = set()  # the origins from which this run has made calls
-        self._asked: set[Entry] = set()
-        self._within: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # those, by scope
-        self._replay: deque[Entry] = deque()
-        self._to_replay: set[Entry] = set()
-        self._skipped: dict[Entry, Entry] = {}  # each with the ending that went ahead of it
-        self._number = self._last_position = 0
-        self._cursor = -math.inf  # the position of the last ending to reach the flow
+        self.load([])
 
     def load(self, stored: list[Entry]) -> None:
-        self.entries, self.unasked = {entry.key: entry for entry in stored}, len(stored)
+        """Start afresh from these entries, which are in the order in which they began."""
+        self.entries = {entry.key: entry for entry in stored}
+        self.unmade = set(stored)  # the stored calls that this run has not made yet
         self.retried = {entry for entry in stored if entry.error and not entry.finished}
         self.has_outside = any(entry.outside or entry.kind == "thread" for entry in stored)
-        if old := [entry for entry in stored if not entry.number]:
-            self._old = OldEntries(old)
-        for entry in stored[len(old) :]:
-            self._series[_series_of(entry)].append(entry)
+        self.keys: dict[str, Collection[str] | None] = {}  # the key= of each step
+        self.origins: set[str] = set()  # of the calls that this run has made
+        self._old = OldEntries([entry for entry in stored if not entry.number])
+        self._counts: defaultdict[_Identity, int] = defaultdict(int)
+        self._made_within: defaultdict[str, list[Entry]] = defaultdict(list)  # by outer step
+        self._left_over: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # by step
+        self._by_origin: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in stored:
-            if entry.origin:
-                self._by_origin[entry.origin].append(entry)
-            if entry.kind == "step" and entry.finished_at and not entry.scope:
+            self._by_origin[entry.origin].append(entry)
+            if entry.kind == "step" and entry.finished and not entry.scope:
                 self._left_over[entry.name][entry] = None
-        if ended := sorted([e for e in stored if e.position is not None], key=position_of):
-            self._replay, self._to_replay, self.head = deque(ended), set(ended), ended[0]
-            self._last_position = max(0, position_of(ended[-1]))
+        self._index()
+        ended = sorted((entry for entry in stored if entry.position is not None), key=position_of)
+        self.replay = OrderedDict.fromkeys(ended)  # the stored endings whose turns are to come
         self._number = stored[-1].number if stored else 0
+        self._last_position = max(0, position_of(ended[-1])) if ended else 0
+        self._cursor = -math.inf  # the position of the last ending to reach the flow
+
+    @property
+    def head(self) -> Entry | None:
+        """The stored ending whose turn is next."""
+        with self.lock:
+            return next(iter(self.replay), None)
 
     def find(
         self,
@@ -66,174 +60,121 @@ class Journal:
         *,
         early: bool = False,
     ) -> Entry:
-        """Return a call's stored entry, or else the call itself, with a key of its own.
-
-        Equal calls get their entries in turn, but one that followed the same call goes first.
-        One that may be `early` leaves alone the entries that other branches may yet come to.
-        """
+        """Return a call's stored entry. If it has none, give the call a key and return it."""
         with self.lock:
-            series = _series_of(call)
-            if keys is not None:
-                self._index_by(call.name, keys)
-                series = (call.scope, f"step {keys}", call.name, call.arguments or "")
-            # Of equal calls, those that 0.2 stored were made first.
-            found = self._old.take(call, old_digest) if self._old else None
-            if found is None and (stored := self._series.get(series)):
-                found = self._take(stored, call, early)
-            self._passed.add(call.origin)
+            if call.kind == "step" and self.keys.get(call.name) != keys:
+                self.keys[call.name] = keys
+                self._index()
+            identity = self._identity(call)
+            found = self._old.take(call, old_digest) or self._take(identity, call.origin, early)
+            self.origins.add(call.origin)
             if found:
-                self.unasked -= 1
-                self._ask(found)
-                if not found.finished:  # it is this branch's from now on
-                    found.origin = call.origin
+                self.unmade.discard(found)
                 self._left_over[found.name].pop(found, None)
-                return found
-            while not call.key or call.key in self.entries:
-                self._counts[series] += 1
-                call.key = short_hash(repr((series, self._counts[series])).encode())
-            return call
+                if not found.finished:
+                    found.origin = call.origin
+            while not (found or call.key) or call.key in self.entries:
+                self._counts[identity] += 1
+                call.key = short_hash(repr((identity, self._counts[identity])).encode())
+            if call.scope:
+                self._made_within[call.scope].append(found or call)
+            return found or call
+
+    def _take(self, identity: _Identity, origin: str, early: bool) -> Entry | None:
+        """Among equal stored calls, prefer one that followed the same call, and else the first.
+
+        An `early` call does not take the entry of a branch that may still be on its way to it.
+        """
+        if not (equal := self._equal.get(identity)):
+            return None
+        found = next((e for e in islice(equal, MAX_COMPARED) if e.origin == origin), equal[0])
+        if early and found.origin != origin and found.origin not in self.origins:
+            return None
+        equal.remove(found)
+        return found
 
     def add(self, entry: Entry) -> None:
         self._number += 1
         entry.number, self.entries[entry.key] = self._number, entry
-        self._ask(entry)
+
+    def give_back(self, entry: Entry) -> None:
+        """Offer an entry again to the next equal call."""
+        with self.lock:
+            self.unmade.add(entry)
+            if entry.number:
+                self._equal[self._identity(entry)].appendleft(entry)
+            else:
+                self._old.give_back(entry)
+
+    def rewind(self, step: Entry) -> None:
+        """Before a step is tried again, give back the entries of the steps that it called."""
+        with self.lock:
+            for entry in reversed(self._made_within.pop(step.key, ())):
+                self.give_back(entry)
+                self.rewind(entry)
 
     def left_over(self, step: str) -> list[Entry]:
         """Return the finished calls of a step that this run has not made."""
         with self.lock:
             return list(islice(self._left_over[step], MAX_COMPARED))
 
-    def committed_later(self, entry: Entry) -> bool:
-        """Whether an equal call that this run has not made was committed with its writes."""
-        keys = self.keyed.get(entry.name)
-
-        def identity(call: Entry) -> str | None:
-            given = call.arguments
-            return given if keys is None else _only(by_name(given or "").items(), keys)
-
-        committed = (e for e in self.left_over(entry.name) if isinstance(e, Committed))
-        return identity(entry) in map(identity, committed)
-
-    def unmade_before(self, ending: Entry, origins: Iterable[str]) -> bool:
-        """Whether a call that followed one of these, and began before this ending, is unmade."""
-        with self.lock:
-            calls = (call for origin in origins for call in self._by_origin.get(origin, ()))
-            ended_at = ending.finished_at or 0.0
-            return any(call not in self._asked and call.started_at < ended_at for call in calls)
-
     def has_left_over(self, step: str) -> bool:
         return bool(self._left_over[step])
 
-    def give_back(self, entry: Entry) -> None:
-        """Leave a stored entry for a later, equal call."""
+    def committed_later(self, entry: Entry) -> bool:
+        """Whether an equal call that this run has not made was committed with its writes."""
         with self.lock:
-            self.unasked += 1
-            self._asked.discard(entry)
-            self._series[_series_of(entry)].appendleft(entry)
-            self.keyed.pop(entry.name, None)
+            equal = islice(self._equal[self._identity(entry)], MAX_COMPARED)
+            return any(isinstance(each, Committed) for each in equal)
 
-    def rewind(self, scope: str) -> None:
-        """Let a step that is tried again find the steps within it that it has already called."""
-        with self.lock:
-            for entry in [each for each in self._within[scope] if each in self._asked]:
-                self._asked.discard(entry)
-                if self._old and not entry.number:
-                    self._old.put_back(entry)
-                else:
-                    self._series[_series_of(entry)].append(entry)
-                self.keyed.pop(entry.name, None)
-                self.rewind(entry.key)
-
-    def clear(self) -> None:
-        """Let go of the entries now, as the flow's objects refer to each other."""
-        with self.lock:
-            self.entries, self._asked = {}, set()
-            self._series.clear()
-            self._by_origin.clear()
+    def unmade_before(self, ending: Entry, origins: Iterable[str]) -> bool:
+        """Whether a branch with one of these origins has yet to make a call that it once made
+        before this ending.
+        """
+        calls = (call for origin in origins if origin for call in self._by_origin.get(origin, ()))
+        return any(call in self.unmade and began_before_end(call, ending) for call in calls)
 
     def began_after(self, entry: Entry) -> bool:
-        """Whether a finished step that this run has not called began after this one had ended."""
+        """Whether a finished step that this run has not called began after this entry ended."""
         with self.lock:
             left = (other for others in self._left_over.values() for other in others)
             return any(other.started_at > (entry.finished_at or 0.0) for other in left)
-
-    def replays(self, entry: Entry) -> bool:
-        """Whether it is a stored ending whose turn has yet to come."""
-        return entry in self._to_replay
-
-    def to_replay(self) -> list[Entry]:
-        with self.lock:
-            return [entry for entry in self._replay if entry in self._to_replay]
 
     def next_position(self) -> int:
         self._last_position += 1
         return self._last_position
 
-    def skip_to(self, entry: Entry) -> None:
-        """Pass over the endings before this one, as the flow no longer makes their calls."""
-        with self.lock:
-            while (head := self.head) is not entry and head is not None:
-                self._skipped[head] = entry
-                self.pass_over(head)
-
-    def overtaken_by(self, entry: Entry) -> Entry | None:
-        """Return the ending that has gone ahead of this one, if the two calls once ran together."""
-        other = self._skipped.pop(entry, None)
-        return other if other and other.started_at < (entry.finished_at or 0.0) else None
-
     def pass_over(self, entry: Entry) -> None:
         """Take an ending out of the replay."""
         with self.lock:
-            self._to_replay.discard(entry)
-            while self._replay and self._replay[0] not in self._to_replay:
-                self._replay.popleft()
-            self.head = self._replay[0] if self._replay else None
+            self.replay.pop(entry, None)
 
     def reach(self, entry: Entry) -> bool:
         """Note that an ending reaches the flow now. Return True if it needed a new position."""
-        with self.lock:
-            self.pass_over(entry)
-            if moved := entry.position is None or entry.position <= self._cursor:
-                entry.position = self.next_position()
-            self._cursor = position_of(entry)
-            return moved
+        self.pass_over(entry)
+        if moved := entry.position is None or entry.position <= self._cursor:
+            entry.position = self.next_position()
+        self._cursor = position_of(entry)
+        return moved
 
-    def _ask(self, entry: Entry) -> None:
-        self._asked.add(entry)
-        if entry.scope:
-            self._within[entry.scope][entry] = None
-
-    def _take(self, stored: deque[Entry], call: Entry, early: bool) -> Entry | None:
-        while stored:
-            found = stored[0]
-            if found.origin != call.origin:
-                same = (each for each in islice(stored, MAX_COMPARED) if each.origin == call.origin)
-                found = next(same, found)
-                if early and found.origin != call.origin and found.origin not in self._passed:
-                    return None
-            stored.remove(found)
-            if found not in self._asked:
-                return found
-        return None
-
-    def _index_by(self, step: str, keys: Collection[str]) -> None:
-        if self.keyed.get(step) == keys:
-            return
-        self.keyed[step] = keys
+    def _index(self) -> None:
+        self._equal: defaultdict[_Identity, deque[Entry]] = defaultdict(deque)
         for entry in self.entries.values():
-            if entry.name == step and entry.kind == "step" and entry.number:
-                identity = _only(by_name(entry.arguments or "").items(), keys)
-                self._series[entry.scope, f"step {keys}", step, identity].append(entry)
+            if entry.number and entry in self.unmade:
+                self._equal[self._identity(entry)].append(entry)
+
+    def _identity(self, entry: Entry) -> _Identity:
+        name, arguments = entry.name, entry.arguments or ""
+        if entry.kind == "receive":
+            name = ""  # its name changes when a message comes
+        elif entry.kind == "step" and (keys := self.keys.get(name)) is not None:
+            arguments = only(arguments, keys)
+        return entry.scope, entry.kind, name, arguments
 
 
 def position_of(entry: Entry) -> int:
     return entry.position or 0
 
 
-def _series_of(entry: Entry) -> _Series:
-    name = "" if entry.kind == "receive" else entry.name  # which changes once a message has come
-    return entry.scope, entry.kind, name, entry.arguments or ""
-
-
-def _only(digests: Iterable[tuple[str, str]], names: Collection[str]) -> str:
-    return " ".join(f"{name}={digest}" for name, digest in digests if name in names)
+def began_before_end(one: Entry, other: Entry) -> bool:
+    return one.started_at < (other.finished_at or 0.0)

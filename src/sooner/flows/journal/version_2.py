@@ -16,7 +16,7 @@ from sooner.codec.values import is_handle, is_model, to_plain
 from sooner.flows.journal.arguments import row_id
 from sooner.store.flows.entries import Entry
 
-_NESTED = "0.2"  # as a scope: within a step that did not finish
+_NESTED = "0.2"  # the scope of an entry whose outer step did not finish, and so has no entry
 _MAX_HASHED: dict[type, int] = {str: 20_000, bytes: 20_000}
 _MAX_HASHED |= dict.fromkeys((list, tuple, dict, set, frozenset), 1000)
 
@@ -24,12 +24,12 @@ _Series = tuple[str, str, str, str | None]  # a scope, a kind, a name and a dige
 
 
 class Ambiguous(Exception):
-    """Equal calls in several branches had different endings, and nothing says whose is whose."""
+    """Equal calls in several branches had different endings. The message follows a call's name."""
 
 
 class OldEntries:
     def __init__(self, entries: list[Entry]) -> None:
-        """Give the entries what they lack: a scope, and a place before all newer endings."""
+        """Fill in what 0.2 did not store: each entry's scope, and its position in the order."""
         keys, by_series = {entry.key for entry in entries}, defaultdict[_Series, list[Entry]](list)
         for entry in entries:
             outer = entry.key.rpartition(f"/{entry.name}")[0]
@@ -38,27 +38,30 @@ class OldEntries:
             by_series[_series_of(entry)].append(entry)
         self._series = {series: deque(_in_order(each)) for series, each in by_series.items()}
         self._ambiguous = {series for series, each in by_series.items() if _is_ambiguous(each)}
-        ended = [e for e in entries if e.finished and not e.scope and not _placed_anew(e)]
+        ended = [e for e in entries if e.finished and not e.scope and not _has_new_position(e)]
         for position, entry in enumerate(sorted(ended, key=_finished_at), -len(ended)):
             entry.position = position
 
     def take(self, call: Entry, digest: Callable[[], str] | None) -> Entry | None:
-        """An entry of an unfinished step gets the call's scope, which the caller has to store."""
-        if call.kind not in ("step", "sleep", "receive", "join"):
+        """Return a call's entry. It may be given the call's scope, which the caller must store."""
+        if not self._series or call.kind not in ("step", "sleep", "receive", "join"):
             return None
-        if call.kind == "sleep" and call.arguments != call.origin:  # it prolongs another sleep
+        if call.kind == "sleep" and call.arguments != call.origin:  # it is the rest of a sleep
             return None
         identity = digest and digest()
         for scope in (call.scope, call.scope and _NESTED):
             if entries := self._series.get(series := (scope, call.kind, call.name, identity)):
                 if series in self._ambiguous:
-                    raise Ambiguous
+                    raise Ambiguous(
+                        "was called with equal arguments in several branches under Sooner 0.2,"
+                        " which did not store whose result is whose"
+                    )
                 entries[0].scope = call.scope
                 return entries.popleft()
         return None
 
-    def put_back(self, entry: Entry) -> None:
-        self._series.setdefault(_series_of(entry), deque()).append(entry)
+    def give_back(self, entry: Entry) -> None:
+        self._series.setdefault(_series_of(entry), deque()).appendleft(entry)
 
 
 def is_from_a_branch(entry: Entry) -> bool:
@@ -67,7 +70,7 @@ def is_from_a_branch(entry: Entry) -> bool:
 
 
 def raised_before(entry: Entry, attempt: int) -> bool:
-    """Whether it is an exception that 0.2 left stored, as it undid one only once a retry began."""
+    """Whether an earlier attempt under 0.2 raised this. 0.2 forgot it only when a retry began."""
     return not entry.number and entry.error is not None and entry.attempt != attempt
 
 
@@ -119,12 +122,12 @@ def _series_of(entry: Entry) -> _Series:
     return entry.scope, entry.kind, entry.name, identity
 
 
-def _placed_anew(entry: Entry) -> bool:
+def _has_new_position(entry: Entry) -> bool:
     return entry.position is not None and entry.position > 0
 
 
 def _in_order(entries: list[Entry]) -> list[Entry]:
-    """Sort one branch's calls as they were made. They came as they started, which may differ."""
+    """Sort one branch's calls by the counts in their keys, as their start times may mislead."""
     counts = {entry: entry.key.rpartition("#")[2] for entry in entries}
     if len({*map(_branch, entries)}) == 1 and all(map(str.isdecimal, counts.values())):
         return sorted(entries, key=lambda entry: int(counts[entry]))
@@ -132,8 +135,8 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
 
 
 def _is_ambiguous(entries: list[Entry]) -> bool:
-    """A key does not say which branch made a call, so any two from branches may be of two."""
-    if any(map(_placed_anew, entries)):  # a run has passed this check, and the order is stored
+    """Whether these equal calls ended differently, and may have come from different branches."""
+    if any(map(_has_new_position, entries)):  # a later run has stored their order
         return False
     mixed = len({*map(_branch, entries)}) > 1 or any(map(is_from_a_branch, entries))
     return mixed and len({(entry.result, entry.error) for entry in entries}) > 1

@@ -1,7 +1,7 @@
-"""Getting a run's entries and events into the store.
+"""Writing a run's entries and events to the store.
 
 A step's ending is stored before the flow sees it. Everything else is only noted, and goes with the
-next write. That is soon enough, as long as it is stored before any later step begins.
+next write. That is soon enough, as long as each ending is stored before any later step begins.
 """
 
 import threading
@@ -10,11 +10,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
 from functools import partial
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 from sooner.client.producer import InsertBatch
 from sooner.core.records import Selection
 from sooner.errors import StoreUnavailable
+from sooner.flows.halt import OverLimit
 from sooner.flows.journal.journal import Journal
 from sooner.flows.run import Run
 from sooner.store.engines.callers.drivers import Driver
@@ -26,23 +27,20 @@ from sooner.store.flows.journal import Checkpoint
 from sooner.store.flows.messages import Message
 from sooner.support.backoff import doubled
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 MAX_ENTRIES = 100_000  # for each job
 MAX_BYTES = 64 << 20  # of results and exceptions, for each job
 
 
-class OverLimit(Exception):
-    """The job has stored all that one job may."""
-
-
 class Writer:
-    """Its writes block, and wait out an outage: the work that they store has been done."""
+    """Each write blocks, and waits out an outage, because the work that it stores has been done."""
 
     def __init__(self, run: Run, journal: Journal, events: Callable[[], list[EventRow]]) -> None:
         self._producer, self._claim = run.producer, run.claim
         # A process opens its store when it first needs it, which may be during an outage.
-        self._store = retrying(lambda: run.producer.backend.store).journals
+        self._store = retrying(lambda: run.journals)
         self._adopt = partial(joins.adopt, run.claim.seq)
         self._journal = journal
         self._take_events = events
@@ -50,14 +48,14 @@ class Writer:
         self._noted: dict[Entry, None] = {}
         self._received: list[Message] = []
         self._uncommitted: set[Entry] = set()  # their endings are in the user's transactions
-        self._last: Entry | None = None  # the latest ending that this run has stored
-        self.is_flow = run.claim.is_flow
+        self._last: Entry | None = None  # the latest result that this run has stored
         self._bytes: int | None = None
-        self.behind = False  # an ending has reached the flow, and is not stored yet
-        self.resets_retries = False  # with the next write
+        self._resets_retries = False
+        self.has_journal = run.claim.is_flow  # whether the store knows that the job is a flow
+        self.behind = False  # something is noted that must be stored before another step begins
 
     def note(self, entry: Entry, received: Message | None = None) -> None:
-        """Have an entry stored with the next write, as it then is."""
+        """Have the next write store an entry, and take its message out of the mailbox."""
         with self._journal.lock:
             if entry.key not in self._journal.entries:
                 if len(self._journal.entries) >= MAX_ENTRIES:
@@ -71,6 +69,12 @@ class Writer:
                 self.behind |= entry.finished
             if received:
                 self._received.append(received)
+
+    def reset_retries(self) -> None:
+        """Have the next write give the job all its retries back."""
+        with self._journal.lock:
+            if self._has_failed():
+                self._resets_retries = self.behind = True
 
     def count(self, entry: Entry) -> None:
         """Count a new ending toward the limit."""
@@ -88,40 +92,40 @@ class Writer:
     def flush(self, *, entries: bool = True) -> None:
         with self._writing:
             checkpoint = self._take() if entries else Checkpoint([], events=self._take_events())
-            if checkpoint.entries or checkpoint.events:
-                retrying(partial(self._store.save, self._claim, checkpoint))
+            if checkpoint.entries or checkpoint.events or checkpoint.resets_retries:
+                retrying(self._store.save, self._claim, checkpoint)
                 self._stored(checkpoint)
 
     def check_not_undone(self) -> None:
-        """Raise ClaimLost if a restore has taken back what this run stored."""
+        """Raise ClaimLost if a restore of the database has undone what this run stored."""
         if self._last:
             self.note(self._last)
             self.flush()
 
     def save(self, entry: Entry, ended: Entry, jobs: InsertBatch, *, advances: bool) -> None:
-        """Store a step's ending with the jobs that it enqueued. Only then does `entry` get it."""
+        """Store `ended` with the jobs that the step enqueued, and then copy it to `entry`."""
         if jobs.jobs:
-            self.flush()  # by themselves, as the enqueue may be refused
+            self.flush()  # what is noted must be stored even if the enqueue is refused
         with self._writing:
             with self._journal.lock:
                 self._noted.pop(entry, None)
                 ended.position = None if ended.scope else self._journal.next_position()
             checkpoint = Checkpoint([]) if jobs.jobs else self._take()
             checkpoint.entries.append(ended)
-            checkpoint.follows, checkpoint.begins = self._follows(), not self.is_flow
+            checkpoint.follows, checkpoint.begins = self._follows(), not self.has_journal
             checkpoint.resets_retries |= advances and self._has_failed()
             if jobs.jobs:
                 before = partial(self._store.save_with_children, self._claim, checkpoint)
-                retrying(partial(self._producer.store, jobs, only_if=before, then=self._adopt))
+                retrying(self._producer.store, jobs, only_if=before, then=self._adopt)
             else:
-                retrying(partial(self._store.save, self._claim, checkpoint))
+                retrying(self._store.save, self._claim, checkpoint)
             self._stored(checkpoint)
             self._end(entry, ended)
 
     def save_within(
         self, entry: Entry, ended: Entry, jobs: InsertBatch, driver: Driver | OnCommit
     ) -> None:
-        """As `save`, in the user's transaction. The call stays begun if that is rolled back."""
+        """Do as `save` does, in the user's transaction. A rollback leaves the call unfinished."""
         self.flush()
         with self._journal.lock:
             self._uncommitted.add(entry)
@@ -132,11 +136,10 @@ class Writer:
         self._end(entry, ended)
 
     def cancel_if_cancelled(self, jobs: InsertBatch) -> None:
-        """A cancel that came as a step ran has not reached the children that it then stored."""
-        cancelled = partial(self._store.cancelled, self._claim)
-        if jobs.jobs and bool(retrying(cancelled)):
+        """Cancel a step's new children if the flow was cancelled before they were stored."""
+        if jobs.jobs and bool(retrying(self._store.cancelled, self._claim)):
             children = Selection(ids=tuple(job.id for job in jobs.jobs if not job.existed))
-            retrying(partial(self._producer.backend.store.control.cancel, children))
+            retrying(self._producer.backend.store.control.cancel, children)
 
     def _has_failed(self) -> bool:
         return self._claim.failures + self._claim.crashes + self._claim.losses > 0
@@ -148,17 +151,17 @@ class Writer:
         events = self._take_events()
         with self._journal.lock:
             noted, received = [copy(entry) for entry in self._noted], self._received
-            resets, self.resets_retries = self.resets_retries, False
+            resets, self._resets_retries = self._resets_retries, False
             self._noted, self._received = {}, []
-        begins = bool(noted) and not self.is_flow
+        begins = bool(noted) and not self.has_journal
         return Checkpoint(noted, received, events, self._follows(), begins, resets)
 
     def _stored(self, checkpoint: Checkpoint) -> None:
         with self._journal.lock:
-            self.is_flow |= checkpoint.begins
-            self.behind = any(entry.finished for entry in self._noted)
+            self.has_journal |= checkpoint.begins
+            self.behind = self._resets_retries or any(entry.finished for entry in self._noted)
             for entry in checkpoint.entries:
-                if entry.result is not None and entry.error is None:  # which is never undone
+                if entry.result is not None and entry.error is None:  # no retry undoes a result
                     self._last = self._journal.entries.get(entry.key)
 
     def _end(self, entry: Entry, ended: Entry) -> None:
@@ -168,12 +171,12 @@ class Writer:
             entry.finished_at = ended.finished_at
 
 
-def retrying(call: Callable[[], T]) -> T:
-    """Repeat a call until the store answers. A worker whose lease runs out stops its jobs."""
+def retrying(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Repeat a call until the store answers. If the lease runs out, the worker stops the job."""
     failures = 0
     while True:
         with suppress(StoreUnavailable):
-            return call()
+            return call(*args, **kwargs)
         time.sleep(doubled(0.02, failures, 1.0))
         failures += 1
 

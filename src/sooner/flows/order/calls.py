@@ -1,116 +1,115 @@
-"""What happens to each of a run's calls, from its beginning until its ending reaches the flow."""
+"""What happens to each of a run's calls, from its beginning until its ending reaches the flow.
+
+A call is a step or a wait. Its ending is a result or an exception. Each asyncio task and each
+thread of a flow is a branch, and a branch's origin stands for the last call that it made.
+"""
 
 import asyncio
-from collections.abc import Callable, Collection
-from functools import partial
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from contextvars import ContextVar
 from time import monotonic
 from typing import NoReturn
 
 from sooner.client.context import CurrentJob
 from sooner.core.attempts import Failure
 from sooner.errors import InvalidInput
-from sooner.flows import failures
+from sooner.flows.halt import Halt
 from sooner.flows.journal import exceptions
+from sooner.flows.journal.arguments import differing
 from sooner.flows.journal.journal import Journal
-from sooner.flows.journal.version_2 import Ambiguous
+from sooner.flows.journal.output import Output
 from sooner.flows.journal.writer import Writer, retrying
-from sooner.flows.order.branches import current_step, origin
 from sooner.flows.order.cancel import Cancel
-from sooner.flows.order.halt import Halt
-from sooner.flows.order.pending import Pending, Wait
+from sooner.flows.order.pending import Wait
 from sooner.flows.order.reactions import Reactions
-from sooner.flows.order.slot import Slot
-from sooner.flows.run import Run
+from sooner.flows.run import CLEANUP_SECONDS, PATIENCE_SECONDS, Run
 from sooner.store.flows.entries import Entry, EntryKind
+
+LEAVE_SECONDS = 1.0  # the least that must be left of a stopping worker's grace, for a step to start
+
+CANCELLED = "a caller stopped it as it ran"
+UNREACHED = (
+    f"has not been made again, and for {PATIENCE_SECONDS:g} s the flow has waited for something"
+    " outside its steps. Move that work into a step, or bring the call back, and retry the job"
+)
+
+current_step: ContextVar[Entry | None] = ContextVar("sooner.step", default=None)
+origin: ContextVar[str] = ContextVar("sooner.origin", default="")
+
+
+@contextmanager
+def within(step: Entry) -> Iterator[None]:
+    """Run a block as part of a step, so that its timers and threads take no turns in the flow."""
+    outer, before = current_step.set(step), origin.set(step.key)
+    try:
+        yield
+    finally:
+        origin.reset(before)
+        current_step.reset(outer)
 
 
 class Calls:
-    """It never waits for a turn. That is for `Sequencer` on a loop, and for `Turns` on threads."""
+    """No method here waits for a turn. `Sequencer` does that on a loop, and `Turns` on threads."""
 
-    def __init__(
-        self, job: CurrentJob, run: Run, journal: Journal, writer: Writer, halt: Halt
-    ) -> None:
-        self.job, self.run, self.journal, self.writer, self.halt = job, run, journal, writer, halt
-        self.slot, self.cancel, self.reactions = Slot(run, halt), Cancel(), Reactions(journal)
-        self.running: dict[Entry, float] = {}  # steps, and when each started
-        self.replay_seconds: float | None = None  # until the first thing that was not stored
-        self._announced = self._advanced = self._joined = False
-
-    def begin(
-        self,
-        kind: EntryKind,
-        name: str,
-        arguments: str | None,
-        keys: Collection[str] | None,
-        old_digest: Callable[[], str] | None,
-        *,
-        early: bool,
-    ) -> Entry:
-        """Return a call's entry. With no `arguments`, it is known by the call before it."""
-        step, before = current_step.get(), origin.get()
-        identity, scope = before if arguments is None else arguments, step.key if step else ""
-        call = Entry("", kind, name, 0, None, 0.0, identity, scope, before)
-        try:
-            entry = self.journal.find(call, keys, old_digest, early=early and keys is None)
-        except Ambiguous:
-            self.halt.changed(call, failures.AMBIGUOUS)
-        if entry is call:
-            entry.started_at = self.run.now()
-            with self.halt.storing():
-                self.writer.note(entry)
-        elif scope and not entry.number:  # store whose it is, or a later step could get it too
-            self.writer.note(entry)
-        if not entry.finished:
-            entry.error = None
-            self._joined |= kind == "join"
-        origin.set(entry.key)
-        return entry
+    def __init__(self, job: CurrentJob, run: Run) -> None:
+        self.job, self.run, self.backend = job, run, run.producer.backend
+        self.halt, self.cancel, self.journal = Halt(run), Cancel(), Journal()
+        self.output = Output(run, self._store_events)
+        self.writer = Writer(run, self.journal, self.output.take)
+        self.reactions = Reactions(self.journal)
+        self.running: dict[Entry, float] = {}  # the steps that are running, and when each started
+        self.replay_seconds: float | None = None  # how long the replay took; None until it ends
+        self.has_stored_step = self.has_joined = self._is_announced = False
+        self.paused = self._paused_at = self._resumed_at = self._longest_step = 0.0
 
     def find(self, kind: EntryKind, name: str = "", identity: str = "") -> Entry:
-        """As `begin`, for what is not a call. A new entry is stored only if it comes to matter."""
+        """Return the entry of something that is not a call. A new entry is not stored yet."""
         return self.journal.find(Entry("", kind, name, 0, None, self.run.now(), identity))
 
     def rivals(self, step: Entry) -> list[Entry]:
-        """Return the stored calls of which one that has never started may be a changed copy."""
+        """Return the stored calls that a new call may stand for, with changed arguments."""
         if step.attempt is not None:
             return []
-        keyed = step.name in self.journal.keyed  # then a new key is a new call; 0.2 stored no keys
-        return [each for each in self.journal.left_over(step.name) if not (keyed and each.number)]
+        # With key=, another key makes another call. But Sooner 0.2 stored no keys.
+        has_key = self.journal.keys.get(step.name) is not None
+        return [each for each in self.journal.left_over(step.name) if not (has_key and each.number)]
 
     def start_step(self, entry: Entry) -> None:
         self.halt.check()
         if rivals := self.rivals(entry):
-            self.halt.changed(entry, failures.other_arguments(entry, rivals))
+            self.halt.changed(entry, _other_arguments(entry, rivals))
         if entry.attempt is not None and self.journal.committed_later(entry):
-            self.halt.changed(entry, failures.REPEATED)
+            self.halt.changed(
+                entry,
+                "was rolled back, and an equal call after it was committed, so running it again"
+                " could repeat its writes. Leave a failed transaction to the job's retries, not to"
+                " a loop in the flow",
+            )
         if self.cancel.raised and self.cancel.is_out_of_time:
-            self.halt.now("cancelled", Failure("Cancelled", failures.OUT_OF_TIME))
-        self._catch_up()
-        if not self._announced and self.run.runner:
-            self._announced = True
-            self.run.runner.stepping(self.run)
+            why = f"a caller stopped it, and its clean-up steps took over {CLEANUP_SECONDS:g} s"
+            self.halt.now("cancelled", Failure("Cancelled", why))
+        self._end_replay()
+        self._announce()
         self.running[entry] = monotonic()
-        entry.attempt, entry.started_at = self.job.attempt, self.run.now()
+        # A replay compares `started_at` with other calls' endings, so it stays the time at which
+        # the flow made the call. Only a pause moves it, as that is no part of the step's duration.
+        entry.attempt, entry.started_at = self.job.attempt, max(entry.started_at, self._resumed_at)
         self.writer.note(entry)
 
     def end_step(self, entry: Entry) -> None:
         if (began := self.running.pop(entry, None)) is not None:
-            self.slot.longest_step = max(self.slot.longest_step, monotonic() - began)
+            self._longest_step = max(self._longest_step, monotonic() - began)
 
     def advance(self) -> None:
-        """A job that gets further has all its retries again, or a long one would run out."""
+        """Give the job all its retries back, as it has got further. Else a long flow runs out."""
         claim, self.job.retries_left = self.run.claim, self.run.retries
-        self.writer.resets_retries |= claim.failures + claim.crashes + claim.losses > 0
         claim.failures = claim.crashes = claim.losses = 0
-        if self.run.runner and not self._advanced:
-            self._advanced = True
-            self.run.runner.advanced(self.run)
-
-    def new_pending(self) -> Pending:
-        return Pending(self.run, self.writer)
+        self._announce()
 
     def set_deadline(self, entry: Entry, seconds: float | None) -> None:
-        """A wait keeps the deadline that it had, unless the code now asks for a later one."""
+        """A resumed wait keeps its stored deadline, unless the code now asks for a later one."""
         if entry.until is None and entry.attempt is None:
             entry.started_at = self.run.now()
         asked = None if seconds is None else entry.started_at + seconds
@@ -118,38 +117,32 @@ class Calls:
             entry.until = asked
 
     def start_waiting(self, entry: Entry) -> None:
-        """The store wakes a suspended flow for the waits that carry its latest attempt."""
-        self._catch_up()
+        """Stamp a wait with this attempt. The store wakes a suspended flow only for such waits."""
+        self._end_replay()
         if entry.attempt != self.job.attempt:
             entry.attempt = self.job.attempt
-            self.writer.note(entry)
-
-    def stop_waiting(self, entry: Entry) -> None:
-        if entry.attempt == self.job.attempt and not entry.finished:
-            entry.attempt = None
             self.writer.note(entry)
 
     def suspend(self, waits: list[Wait]) -> NoReturn:
         """Store what the flow is waiting for, and leave the slot. This blocks."""
         if self.cancel.raised:
-            self.halt.now("cancelled", failures.cancelled(None))
+            self.halt.now("cancelled", Failure("Cancelled", CANCELLED))
         for wait in waits:
-            if not wait.abandoned:
+            if not wait.cancelled():
                 self.start_waiting(wait.entry)
                 self.writer.note(wait.entry)
         self.writer.flush()
-        if self._joined:
-            journals = self.run.producer.backend.store.journals
+        if self.has_joined:
             groups = [wait.unfinished for wait in waits if wait.unfinished]
             try:
-                retrying(partial(journals.watch, self.run.claim, groups))
+                retrying(self.run.journals.watch, self.run.claim, groups)
             except InvalidInput as error:
                 self.halt.fail("InvalidJoin", str(error))
         self.halt.now("suspended")
 
     def finish(self, entry: Entry, wait: Wait | None = None, outside: int = 0) -> None:
         """Complete an ending that is about to reach the flow for the first time."""
-        self._catch_up()
+        self._end_replay()
         with self.journal.lock:
             if not entry.finished:
                 if wait:
@@ -158,6 +151,7 @@ class Calls:
                 self.writer.count(entry)
                 self.writer.note(entry, wait.message if wait else None)
                 if entry.kind in ("sleep", "receive", "join") and not entry.error:
+                    self.writer.reset_retries()
                     self.advance()
             if entry.outside != outside:
                 entry.outside = outside
@@ -170,7 +164,7 @@ class Calls:
                 self.writer.note(entry)
 
     def raising(self, entry: Entry, error: BaseException | None) -> BaseException:
-        """Return what an ending raises in the flow: `error`, or else what is stored."""
+        """Return the exception to raise for a call: `error` if there is one, or else the stored."""
         try:
             if error is None:
                 error = exceptions.decode(entry.error) if entry.error else asyncio.CancelledError()
@@ -180,13 +174,16 @@ class Calls:
         origin.set(entry.origin if entry.interrupted else f"{entry.key} raised")
         return error
 
-    def abandoned(self, entry: Entry, error: BaseException) -> None:
-        """Note a call that the flow has cancelled. What follows it is known by the call before.
+    def abandon(self, entry: Entry, error: BaseException) -> None:
+        """Note that the flow has cancelled a call that was not running.
 
-        After I/O outside steps, one run may get as far as the call and another may not.
+        The branch gets its earlier origin back, as another run may be cancelled before this call.
         """
         self.reactions.saw(entry, error)
         origin.set(entry.origin)
+        if entry.kind != "step" and entry.attempt == self.job.attempt and not entry.finished:
+            entry.attempt = None  # so that the store does not wake the flow for this wait
+            self.writer.note(entry)
 
     def note_cancelled(self, entry: Entry, error: BaseException | None = None) -> None:
         self.cancel.note_raised()
@@ -194,16 +191,16 @@ class Calls:
         self.reactions.saw(entry, error)
 
     def undo(self, error: BaseException | None, scope: str = "") -> None:
-        """Have the calls whose exceptions end a scope run again, if nothing has reacted to them."""
+        """Forget the exceptions that have ended a scope, so that a retry makes their calls anew."""
         entries = self.reactions.to_undo(error, scope)
         if not scope and self.cancel.raised and all(each.kind != "cancel" for each in entries):
-            return  # it has cleaned up, so it has no retry; and a crash here must replay the same
+            return  # the flow has cleaned up, so it cannot be retried, and its journal must stand
         with self.journal.lock:
-            if not scope:  # or the retry would begin with its timeouts spent
-                everything = self.journal.entries.values()
-                entries += [
-                    each for each in everything if each.kind == "timer" and not each.finished
-                ]
+            if not scope:
+                # Unfinished timers are reset too, or the retry would begin with its timeouts spent.
+                timers = (each for each in self.journal.entries.values() if each.kind == "timer")
+                entries += [each for each in timers if not each.finished]
+                self.writer.behind |= bool(self.journal.entries)
             for entry in entries:
                 if entry.result is None or entry.error:
                     entry.finished_at = entry.position = entry.until = entry.result = None
@@ -212,6 +209,58 @@ class Calls:
                 if entry.key in self.journal.entries:
                     self.writer.note(entry)
 
-    def _catch_up(self) -> None:
+    @property
+    def must_leave(self) -> bool:
+        """Whether the next step might outlast a stopping worker's grace, or a test resumes."""
+        needed = max(LEAVE_SECONDS, 2 * self._longest_step)
+        return monotonic() + needed >= self.run.leave_by or self.owes_resume
+
+    @property
+    def owes_resume(self) -> bool:
+        return self.run.resume_every_step and self.has_stored_step
+
+    @property
+    def must_give_way(self) -> bool:
+        return self.run.slot_wanted or self.must_leave
+
+    def give_way(self) -> Future[None]:
+        """Leave the slot, or else lend it until the future is done. No step may be running."""
+        if self.must_leave or not self.run.runner:
+            self.halt.now("yielded")
+        self._paused_at = self.run.now()
+        return self.run.runner.pause(self.run)
+
+    def end_pause(self) -> float:
+        """Return how long the pause lasted."""
+        self._resumed_at = self.run.now()
+        self.paused += (seconds := self._resumed_at - self._paused_at)
+        return seconds
+
+    def _announce(self) -> None:
+        if self.run.runner and not self._is_announced:
+            self._is_announced = True
+            self.run.runner.stepping(self.run)
+
+    def _end_replay(self) -> None:
         if self.replay_seconds is None:
-            self.replay_seconds = (monotonic() - self.run.began) * self.run.claim.is_flow
+            self.replay_seconds = monotonic() - self.run.began if self.run.claim.is_flow else 0.0
+
+    def _store_events(self) -> None:
+        with self.halt.on_error():
+            self.writer.flush()
+
+
+def _other_arguments(entry: Entry, rivals: list[Entry]) -> str:
+    differences = [differing(entry.arguments or "", e.arguments or "") for e in rivals if e.number]
+    if not differences:
+        return (
+            "has other arguments than a call that Sooner 0.2 stored, which this run has not made."
+            " Pass the same arguments, and retry the job"
+        )
+    fewest = min(differences, key=len)
+    names = ", ".join(map(repr, fewest))
+    return (
+        f"has another value for {names} than a stored call that this run has not made. Pass the"
+        " same value, as by getting it from a step, or name the parameters that tell calls apart"
+        " with @sooner.step(key=[...]), and retry the job"
+    )

@@ -1,8 +1,8 @@
-"""Handing endings to an async flow one at a time, each once it has done all that it can.
+"""Handing endings to an async flow one at a time, each once it has reacted to the one before.
 
 A first run hands them over as they come, and the journal keeps the order. A resume hands them back
-in that order, and holds new calls until it can go no further. So `gather`, races, pools and
-timeouts come out the same, with no rules of their own.
+in that order, and new steps wait until that replay can go no further. So `gather`, races, pools
+and timeouts come out the same, with no rules of their own.
 """
 
 import asyncio
@@ -18,55 +18,41 @@ from time import monotonic
 from typing import Any
 
 from sooner.client.control_flow import Suspended
-from sooner.flows import failures
-from sooner.flows.journal.journal import position_of
-from sooner.flows.order.calls import Calls
-from sooner.flows.order.loop import Future, Task, ThreadEnd, Timer, Watch
-from sooner.flows.order.pending import Wait
+from sooner.flows.halt import title
+from sooner.flows.journal.journal import began_before_end, position_of
+from sooner.flows.order.calls import UNREACHED, Calls
+from sooner.flows.order.pending import Pending, Wait
+from sooner.flows.order.watch import Future, ThreadEnd, Timer, Watch
 from sooner.flows.run import PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
 from sooner.support.threads import in_background
 
 POLL_SECONDS = 0.25  # for messages and children, while other branches keep the job on its slot
-MAX_TURNS = 1000  # of the loop between two endings, for a flow that spins on `sleep(0)`
 REPLAY_BATCH = 256  # endings that a lone task is handed before other jobs get the loop
 
-Gate = Future | concurrent.futures.Future[None]
-
-
-class _TimerWait(Wait):
-    def __init__(self, entry: Entry, timer: Timer) -> None:
-        super().__init__(entry)
-        self.timer = timer
-
-    @property
-    def abandoned(self) -> bool:
-        return self.timer.cancelled()
+ThreadFuture = concurrent.futures.Future
 
 
 class Sequencer:
+    """Only `__init__`, `admit_from_thread` and `poke` may be called from outside the loop."""
+
     def __init__(self, calls: Calls, loop: asyncio.AbstractEventLoop) -> None:
-        """This, `admit_from_thread`, `poke` and `unwind` may be called off the loop."""
-        self._loop = loop
-        self._calls, self._journal, self._halt = calls, calls.journal, calls.halt
-        self._context = Context()  # for our own callbacks, which are no part of the flow
-        self._watch = Watch(loop, calls.job, self)
-        self._pending = calls.new_pending()
-        self._turns: dict[Entry, tuple[Future, Task | None]] = {}  # calls that await their endings
-        self._held: dict[Entry, Timer | ThreadEnd] = {}  # stored timers, and threads that are done
-        self._arrived: deque[Entry] = deque()  # new endings, but for those of waits
-        self._gates: dict[Entry, tuple[Gate, Task | None]] = {}  # steps that have yet to start
+        self._loop, self._calls, self._journal, self._halt = loop, calls, calls.journal, calls.halt
+        self.watch = Watch(loop, calls, self._on_wait, self._on_idle)
+        self._pending = Pending(calls.run, calls.writer)
+        self._starting: dict[Entry, Future | ThreadFuture[None]] = {}  # steps that wait to start
+        self._turns: dict[Entry, Future] = {}  # calls that wait for their endings
+        self._kept: dict[Entry, Wait] = {}  # stored timers, and threads that are done
+        self._arrived: deque[Entry] = deque()  # new endings of steps and threads
+        self._overtaken: dict[Entry, Entry] = {}  # skipped endings, and what went ahead of each
         self._unrecorded: Entry | None = None  # the latest ending, if a thread's with no position
-        self._ended_at = math.inf  # of the latest ending to reach the flow
-        self._saving = 0
-        self._in_order = threading.Lock()  # so that steps arrive in the order of their positions
-        self._busy = False  # with a poll, a write or a pause
+        self._last_ended_at = math.inf  # of the latest ending to reach the flow
+        self._saving = 0  # steps whose endings are being stored
+        self._in_order = threading.Lock()  # makes steps arrive in the order of their positions
+        self._busy = self.closed = False  # it is busy during a poll, a write or a pause
         self._poll_at = self._stuck_at = math.inf
         self._alarm: asyncio.TimerHandle | None = None
-        self._pumping = False
-        self._spins = 0
-        self.closed = False
-        self.calling, self.leaf_since = self._watch.calling, self._watch.leaf_since
+        self._halt.wakers.append(self._on_halt)
         self._on_loop(self._start)
 
     @property
@@ -75,51 +61,44 @@ class Sequencer:
 
     @property
     def may_be_early(self) -> bool:
-        """Whether a call may be ahead of other branches' calls that it once came after."""
-        has_outside = self._watch.has_waited_outside or self._journal.has_outside
-        return len(self._watch.tasks) > 1 and (has_outside or not self.is_here)
-
-    def _start(self) -> None:
-        if not self.closed:
-            self._watch.start()
-            if (main := self._watch.main) and main is not self._calls.run.main:
-                main.add_done_callback(lambda _: self.close(), context=self._context)
+        """Whether I/O or a thread may have let a call get ahead of other branches' calls."""
+        has_outside = self.watch.has_waited_outside or self._journal.has_outside
+        return len(self.watch.tasks) > 1 and (has_outside or not self.is_here)
 
     async def admit(self, entry: Entry) -> None:
         """Start a step, once it may."""
         calls = self._calls
-        held = self._journal.head or self._gates or self._busy or calls.writer.behind
+        queued = self._journal.replay or self._starting or self._busy or calls.writer.behind
         overdue = self._pending.next_at <= calls.run.now()
-        if not (held or overdue or calls.slot.is_wanted or calls.cancel.is_due):
+        if not (queued or overdue or calls.must_give_way or calls.cancel.is_due):
             calls.start_step(entry)
             return
-        self._add_gate(entry, gate := self._loop.create_future(), asyncio.current_task())
+        self._queue_start(entry, started := self._loop.create_future())
         try:
-            await gate
+            await started
         except BaseException:
-            self._gates.pop(entry, None)
-            self._calls.end_step(entry)
+            self._starting.pop(entry, None)
+            calls.end_step(entry)
             raise
 
     def admit_from_thread(self, entry: Entry) -> bool:
-        """Start a step on a thread that has to wait its turn. Return False if it need not wait.
+        """Start a thread's step once it may. If it need not wait, start nothing and return False.
 
-        One that was cut off goes on at once, as the replay may need the thread that it holds.
+        A step that was cut off does not wait for the replay, which may need the step's thread.
         """
-        calls = self._calls
-        replaying = self._journal.head and entry.attempt is None
-        if not (replaying or calls.slot.is_wanted or calls.cancel.is_due):
+        replaying = self._journal.replay and entry.attempt is None
+        if not (replaying or self._calls.must_give_way or self._calls.cancel.is_due):
             return False
-        gate: concurrent.futures.Future[None] = concurrent.futures.Future()
-        self._on_loop(partial(self._add_gate, entry, gate, None))
+        started: ThreadFuture[None] = ThreadFuture()
+        self._on_loop(partial(self._queue_start, entry, started))
         try:
-            gate.result()
+            started.result()
         finally:
             self._halt.check()
         return True
 
     def save(self, entry: Entry, ended: Entry, save: Callable[[Entry], None]) -> None:
-        """Store a step's ending on a thread, and then put it in line."""
+        """Store a step's ending on a thread, and then queue it for its turn."""
 
         def write() -> None:
             with self._in_order:
@@ -132,40 +111,38 @@ class Sequencer:
             self.arrive(entry)
 
         self._saving += 1
-        ended.outside = len(self._watch.in_io)
+        ended.outside = len(self.watch.in_io)
         in_background(write)
 
     def arrive(self, entry: Entry) -> None:
         self._calls.end_step(entry)
         if entry.finished:
             self._arrived.append(entry)
-        self.on_move()
+        self.watch.look()
 
     async def turn(self, entry: Entry, wait: Wait | None = None, *, ran: bool = False) -> None:
-        """Return once it is this ending's turn to reach the flow.
-
-        With `ran`, it is a step of this run, whose ending will arrive. One that the flow cancelled
-        as it ran has an ending like any other, so on a replay it waits through the cancel.
-        """
-        journal, watch = self._journal, self._watch
-        alone = len(watch.tasks) == 1 and not (self._held or entry.interrupted)
-        if entry is journal.head and alone and position_of(entry) % REPLAY_BATCH:
+        """Return once it is this ending's turn. With `ran`, it is a step that has just run."""
+        journal = self._journal
+        alone = len(self.watch.tasks) == 1 and not (self._kept or entry.interrupted)
+        if alone and entry is journal.head and position_of(entry) % REPLAY_BATCH:
             self._calls.reach(entry)
             self._unrecorded = None
             return
         if wait and not entry.finished:
             self._pending.add(wait)
-        elif entry.finished and not ran and not journal.replays(entry):
-            if other := journal.overtaken_by(entry):
-                self._halt.changed(entry, failures.overtaken(other))
+        elif entry.finished and not ran and entry not in journal.replay:
+            if (other := self._overtaken.pop(entry, None)) and began_before_end(other, entry):
+                how = f"ended before {title(other)} while both were under way, and now comes after"
+                self._halt.changed(entry, f"{how} it. Restore their order, and retry the job")
             self._arrived.append(entry)
+        # A step that was cancelled as it ran has an ending too. Its replay outlasts the cancel.
         interrupted, cancelled = entry.interrupted, ran
         while True:
             self._halt.check()
             if self.closed:  # `asyncio.run` is cancelling the tasks that its coroutine left behind
                 raise asyncio.CancelledError
-            self._turns[entry] = (future := self._loop.create_future()), asyncio.current_task()
-            self.on_move()
+            future = self._turns[entry] = self._loop.create_future()
+            self.watch.look()
             try:
                 await future
                 break
@@ -175,88 +152,71 @@ class Sequencer:
                     self._abandon(entry, wait, error)
                     raise
         if interrupted and not cancelled:
-            self._halt.changed(entry, failures.NOT_CANCELLED)
+            how = "was cancelled or timed out before, and now is not"
+            self._halt.changed(entry, f"{how}. Restore that, and retry the job")
 
     def poke(self) -> None:
-        self._on_loop(self.on_move)
-
-    def unwind(self) -> None:
-        self._on_loop(self._unwind)
-
-    def _unwind(self) -> None:
-        """Only the main task gets the exception, as `gather` might make a value of a branch's."""
-        if self.closed or not (why := self._halt.why):
-            return
-        main, waiting = self._watch.main, [*self._turns.values(), *self._gates.values()]
-        for future, task in waiting:
-            if task is main and not future.done():
-                future.set_exception(Suspended(why.ending, why.failure))
-        if main and main is not asyncio.current_task() and all(t is not main for _, t in waiting):
-            main.cancel()
-        self.close()
+        self._on_loop(self.watch.look)
 
     def close(self) -> None:
-        """Give the loop back whatever the flow has left running."""
+        """Stop ordering the flow, and give the loop back the timers and callbacks that are left."""
         if self.closed:
             return
         self.closed = True
-        self._watch.stop()
+        self._halt.wakers.remove(self._on_halt)
+        self.watch.stop()
         if self._alarm:
             self._alarm.cancel()
-        for future, _ in (*self._turns.values(), *self._gates.values()):
+        for future in (*self._turns.values(), *self._starting.values()):
             future.cancel()
-        timers = [w.timer for w in self._pending.waits.values() if isinstance(w, _TimerWait)]
-        for each in (*timers, *self._held.values()):
-            if isinstance(each, ThreadEnd):
-                each.fire()
-            elif not each.cancelled():
-                self._loop.call_at(each.due_at, each.fire, context=self._context)
-        self._turns, self._gates, self._held, self._pending.waits = {}, {}, {}, {}
+        for wait in (*self._pending.waits.values(), *self._kept.values()):
+            wait.release()
+        self._turns, self._starting, self._kept, self._pending.waits = {}, {}, {}, {}
 
-    def cancel_steps(self) -> None:
-        for task in self._watch.in_call - {asyncio.current_task()}:
-            task.cancel()
+    def _start(self) -> None:
+        if not self.closed:
+            self.watch.start()
+            if (main := self.watch.main) and main is not self._calls.run.main:
+                main.add_done_callback(lambda _: self.close(), context=Context())
 
-    # The next three are called by the watch.
+    def _on_halt(self) -> None:
+        """Raise the halt in the main task only, since `gather` can swallow a branch's exception."""
+        if not self.is_here:
+            self._on_loop(self._on_halt)
+        elif not self.closed and (why := self._halt.why):
+            main: Any = self.watch.main
+            if main and main._fut_waiter in (*self._turns.values(), *self._starting.values()):
+                if not main._fut_waiter.done():
+                    main._fut_waiter.set_exception(Suspended(why.ending, why.failure))
+            elif main and main is not asyncio.current_task():
+                main.cancel()
+            self.close()
 
-    def on_move(self) -> None:
-        if not (self._pumping or self.closed):
-            self._pumping = True
-            self._loop.call_soon(self._pump, context=self._context)
-
-    def on_timer(self, timer: Timer, asleep: str | None) -> None:
-        seconds = max(0.0, timer.due_at - self._watch.true_time())
-        entry, head = self._calls.find("timer", timer.name, timer.identity), self._journal.head
-        if self._journal.replays(entry):
-            self._held[entry] = timer
-        elif asleep and head and self._journal.unmade_before(head, [asleep]):
-            timer.fire()  # in the first run it had woken by now, and so it has no entry
-        else:
-            self._calls.set_deadline(entry, 0.0 if entry.finished else seconds)
-            self._pending.add(_TimerWait(entry, timer))
-        self.on_move()
-
-    def on_thread(self, end: ThreadEnd) -> None:
-        self._held[entry := self._calls.find("thread", "", end.identity)] = end
-        if not self._journal.replays(entry):
+    def _on_wait(self, wait: Timer | ThreadEnd) -> None:
+        entry, head = wait.entry, self._journal.head
+        if entry in self._journal.replay:
+            self._kept[entry] = wait
+        elif isinstance(wait, ThreadEnd):
+            self._kept[entry] = wait
             self._arrived.append(entry)
-        self.on_move()
+        elif head and self._journal.unmade_before(head, [wait.sleeper]):
+            wait.fire()  # in the first run this sleep ended before the first call, with no entry
+        else:
+            seconds = max(0.0, wait.when - self.watch.true_time())
+            self._calls.set_deadline(entry, 0.0 if entry.finished else seconds)
+            self._pending.add(wait)
+        self.watch.look()
 
-    def _pump(self) -> None:
-        self._pumping, watch = False, self._watch
-        moved, watch.moved = watch.moved, False
-        self._spins = self._spins + 1 if moved else 0
-        if 0 < self._spins < MAX_TURNS:
-            self.on_move()
-        elif not (self.closed or self._busy):
-            self._spins, began = 0, monotonic()
-            watch.settle()
-            with self._halt.on_error():
-                if self._drop_cancelled() or self._advance():
-                    self._stuck_at = math.inf
-                    self.on_move()
-                else:
-                    self._set_alarm(began)
+    def _on_idle(self) -> None:
+        if self.closed or self._busy:
+            return
+        began = monotonic()
+        with self._halt.on_error():
+            if self._wake_cancelled() or self._advance():
+                self._stuck_at = math.inf
+                self.watch.look()
+            else:
+                self._set_alarm(began)
 
     def _advance(self) -> bool:
         """Do one thing that lets the flow go on, and return whether there was any."""
@@ -271,61 +231,62 @@ class Sequencer:
             return self._poll()
         if (first := pending.first()) and first.due_at <= calls.run.now():
             return not self._saving and self._hand(first.entry)  # a step that has ended goes first
-        if self._gates:
-            return self._open_gates(list(self._gates))
-        if not pending.calls or calls.running:
+        if self._starting:
+            return self._start_steps(list(self._starting))
+        if calls.running or all(entry.kind == "timer" for entry in reversed(pending.waits)):
             return False
         if (seconds := pending.stay(calls.replay_seconds)) is not None:
             self._poll_at = min(self._poll_at, monotonic() + seconds)
-        elif not self._watch.outside or self._is_out_of_patience():
-            self._busy = True
-            self._in_background(partial(calls.suspend, list(pending.waits.values())), self._done)
+        elif not self.watch.outside or self._is_out_of_patience():
+            self._in_background(partial(calls.suspend, list(pending.waits.values())))
         return False
 
     def _replay(self, head: Entry) -> bool | None:
-        """As `_advance`, for the stored endings. None means that they take the flow no further."""
-        journal, watch = self._journal, self._watch
-        if head in self._turns or head in self._held or head.kind == "cancel":
-            # I/O outside steps that came before this ending must do so again.
+        """Do as `_advance` does, for the next stored ending. Return None if the replay is over."""
+        journal, watch, calls = self._journal, self.watch, self._calls
+        if head in self._turns or head in self._kept or head.kind == "cancel":
+            # Any I/O outside steps that once ended before this ending must do so again.
             late = watch.outside and journal.unmade_before(head, watch.origins_outside())
             if late or len(watch.in_io) > head.outside:
                 if not self._is_out_of_patience():
                     return False
                 watch.ignore_outside()
             return self._hand(head)
-        # Its call has not been made. Either a branch is on its way there, or the code has changed.
-        stored = [entry for entry in (*self._turns, *self._held) if journal.replays(entry)]
-        threads = sum(task is None for _, task in self._gates.values())
-        if len(watch.outside) > threads and len(watch.tasks) > 1:
-            if not (self._turns or self._gates or self._held) or self._calls.running:
-                return False
-            if not self._is_out_of_patience():
+        # The call has not been made. Either a branch is on its way there, or the code has changed.
+        is_outside = len(watch.outside) > self._queued_threads()
+        if is_outside and len(watch.tasks) > 1:
+            is_blocking = (self._turns or self._starting or self._kept) and not calls.running
+            if not (is_blocking and self._is_out_of_patience()):
                 return False
             if head.kind not in ("timer", "thread"):
-                self._halt.changed(head, failures.UNREACHED)
+                self._halt.changed(head, UNREACHED)
             watch.ignore_outside()
             return True
         if self._arrived:
             return self._hand_next(self._arrived[0])
-        on_its_way = len(watch.outside) > threads and self._calls.replay_seconds is None
-        if on_its_way and not self._is_out_of_patience():
-            return False  # or a timeout that it once beat might now run out
-        # A step that is new, or is being retried, may be what that call waits for.
-        new = [entry for entry in self._gates if entry.attempt is None or entry in journal.retried]
-        if new := [entry for entry in new if not self._calls.rivals(entry)]:
-            return self._open_gates(new)
-        if self._calls.running and stored:
+        if is_outside and calls.replay_seconds is None and not self._is_out_of_patience():
+            return False  # no new timer may fire, or a timeout that this I/O once beat could expire
+        # The missing call may come after a step that is new, or that is being retried.
+        new = [e for e in self._starting if e.attempt is None or e in journal.retried]
+        if new := [entry for entry in new if not calls.rivals(entry)]:
+            return self._start_steps(new)
+        stored = [entry for entry in (*self._turns, *self._kept) if entry in journal.replay]
+        if calls.running and stored:
             return False
-        if len(watch.outside) > threads or not stored:
+        if is_outside or not stored:
             return None
-        if head.kind == "timer":  # one that has woken its branch before the first call
+        # The code no longer makes this call, so skip it. A timer's branch may simply be awake.
+        if head.kind == "timer":
             journal.pass_over(head)
-        else:
-            journal.skip_to(min(stored, key=position_of))
+            return True
+        first = min(stored, key=position_of)
+        while (skipped := journal.head) and skipped is not first:
+            self._overtaken[skipped] = first
+            journal.pass_over(skipped)
         return True
 
     def _hand_next(self, entry: Entry) -> bool:
-        """Hand over a new ending, unless a step has been stored with a position before it."""
+        """Hand over a new ending, or else a step's ending that already has an earlier position."""
         entry = next((each for each in self._arrived if each.position is not None), entry)
         if entry.position is None and self._saving:
             return False
@@ -334,124 +295,119 @@ class Sequencer:
         return self._hand(entry)
 
     def _hand(self, entry: Entry) -> bool:
-        calls, watch = self._calls, self._watch
-        wait, held = self._pending.waits.get(entry), self._held.pop(entry, None)
-        future, _ = self._turns.pop(entry, (None, None))
-        if entry.kind == "thread" and not entry.finished and self._is_alone():
-            assert held
-            held.fire()  # nothing could have come before it, so there is no order to keep
+        calls, watch = self._calls, self.watch
+        wait = self._kept.pop(entry, None) or self._pending.waits.get(entry)
+        unrecorded, self._unrecorded = self._unrecorded, None
+        if wait and entry.kind == "thread" and not entry.finished and self._is_alone():
+            wait.fire()  # nothing could have come before this thread, so it needs no entry
             self._unrecorded = entry
             return True
-        unrecorded, self._unrecorded = self._unrecorded, None
         if unrecorded and entry.kind == "cancel" and not entry.finished:
             calls.finish(unrecorded)  # or a replay would raise the cancel before that thread's end
             calls.reach(unrecorded)
-        if not self._journal.replays(entry):
+        if entry not in self._journal.replay:
             calls.finish(entry, wait, len(watch.in_io))
-        if wait:
-            self._pending.remove(wait)
-            held = wait.timer if isinstance(wait, _TimerWait) else None
         calls.reach(entry)
-        self._ended_at = entry.finished_at or math.inf
+        self._last_ended_at = entry.finished_at or math.inf
         if entry.kind == "cancel" and watch.main:
             calls.note_cancelled(entry)
             watch.main.cancel()
         elif entry.kind == "timer":
             calls.reactions.saw(entry)
-        if held:
-            held.fire()
-        elif future and not future.done():
+        if wait:
+            self._pending.remove(wait)
+            wait.fire()
+        if (future := self._turns.pop(entry, None)) and not future.done():
             future.set_result(None)
         return True
 
     def _is_alone(self) -> bool:
-        return len(self._watch.tasks) == 1 and not (self._held or self._pending.first())
+        return len(self.watch.tasks) == 1 and not (self._kept or self._pending.first())
+
+    def _queued_threads(self) -> int:
+        return sum(isinstance(each, ThreadFuture) for each in self._starting.values())
 
     def _abandon(self, entry: Entry, wait: Wait | None, error: BaseException) -> None:
-        """The flow has cancelled a call that was not running, which then takes no turn."""
-        if not self._halt.why:
-            journal = self._journal
-            # I/O that is faster than it was may bring a branch to a call that it never made before.
-            if journal.has_outside and journal.replays(entry) and entry.started_at > self._ended_at:
-                journal.give_back(entry)
-            else:
-                journal.pass_over(entry)
-            self._calls.abandoned(entry, error)
-            if wait:
-                self._pending.remove(wait)
-                self._calls.stop_waiting(entry)
+        """Drop a call that the flow has cancelled while it waited for its turn."""
+        if self._halt.why:
+            return
+        journal = self._journal
+        # Faster I/O can bring a branch to a call that it once made only after this cancel.
+        is_early = journal.has_outside and entry.started_at > self._last_ended_at
+        if is_early and entry in journal.replay:
+            journal.give_back(entry)
+        else:
+            journal.pass_over(entry)
+        self._calls.abandon(entry, error)
+        if wait:
+            self._pending.remove(wait)
 
-    def _drop_cancelled(self) -> bool:
-        """Wake the tasks that were cancelled as they waited for a thread's turn."""
-        dropped = [e for e, end in self._held.items() if e.kind == "thread" and end.cancelled()]
+    def _wake_cancelled(self) -> bool:
+        """Wake the tasks that were cancelled while a thread's end was kept back from them."""
+        dropped = [e for e, end in self._kept.items() if e.kind == "thread" and end.cancelled()]
         for entry in dropped:
             self._journal.pass_over(entry)
-            self._held.pop(entry).fire()
+            self._kept.pop(entry).fire()
             if entry in self._arrived:
                 self._arrived.remove(entry)
         return bool(dropped)
 
-    def _add_gate(self, entry: Entry, gate: Gate, task: Task | None) -> None:
+    def _queue_start(self, entry: Entry, started: Future | ThreadFuture[None]) -> None:
         if self.closed:
-            gate.cancel()
-        self._gates[entry] = gate, task
-        self.on_move()
+            started.cancel()
+        self._starting[entry] = started
+        self.watch.look()
 
-    def _open_gates(self, entries: list[Entry]) -> bool:
+    def _start_steps(self, entries: list[Entry]) -> bool:
         calls = self._calls
-        if calls.slot.is_wanted:
+        if calls.must_give_way:
             if not calls.running:
-                return self._give_way()
+                resumed, self._busy = calls.give_way(), True
+                resumed.add_done_callback(lambda _: self._on_loop(self._end_pause))
+                return False
             if not self._is_out_of_patience():  # a running step may be waiting for one of these
                 return False
         if calls.writer.behind:
-            self._busy = True
-            self._in_background(calls.writer.flush, self._done)
+            self._in_background(calls.writer.flush)
             return False
         for entry in entries:
             calls.start_step(entry)
-            if not (gate := self._gates.pop(entry)[0]).done():
-                gate.set_result(None)
+            if not (started := self._starting.pop(entry)).done():
+                started.set_result(None)
         return True
 
-    def _give_way(self) -> bool:
-        def go_on() -> None:
-            seconds = self._calls.slot.end_pause()
-            for wait in self._pending.waits.values():
-                if isinstance(wait, _TimerWait) and wait.entry.until is not None:
-                    wait.entry.until += seconds
-                    self._pending.reschedule(wait)
-            self._done(None)
-
-        resumed, self._busy = self._calls.slot.give_way(), True
-        resumed.add_done_callback(lambda _: self._on_loop(go_on))
-        return False
+    def _end_pause(self) -> None:
+        """Put off the flow's timers by the length of the pause, which counts toward no timeout."""
+        seconds, self._busy = self._calls.end_pause(), False
+        for entry, wait in self._pending.waits.items():
+            if entry.kind == "timer" and entry.until is not None:
+                entry.until += seconds
+                self._pending.reschedule(wait)
+        self.watch.look()
 
     def _poll(self) -> bool:
-        def polled(at: float | None) -> None:
-            self._pending.end_poll(waits, at or 0.0)
+        def polled(at: float) -> None:
+            self._pending.end_poll(waits, at)
             self._poll_at = monotonic() + POLL_SECONDS
-            self._done(None)
 
-        waits, self._busy = self._pending.begin_poll(), True
-        for wait in waits:
+        for wait in (waits := self._pending.begin_poll()):
             self._calls.start_waiting(wait.entry)
         self._in_background(partial(self._pending.poll, waits), polled)
         return False
 
-    def _done(self, _: object) -> None:
-        self._busy = False
-        self.on_move()
-
-    def _in_background(self, work: Callable[[], Any], then: Callable[[Any], object]) -> None:
-        """Whatever goes wrong in `work` halts the flow."""
+    def _in_background(self, work: Callable[[], Any], then: Callable[[Any], object] = id) -> None:
+        """Hand nothing to the flow until `work` is done. If it raises, the flow halts."""
 
         def run() -> None:
-            result = None
             with self._halt.on_error():
-                result = work()
-            self._on_loop(partial(then, result))
+                self._on_loop(partial(done, work()))
 
+        def done(result: object) -> None:
+            then(result)
+            self._busy = False
+            self.watch.look()
+
+        self._busy = True
         in_background(run)
 
     def _on_loop(self, call: Callable[[], object]) -> None:
@@ -459,33 +415,33 @@ class Sequencer:
             call()
             return
         with suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(call, context=self._context)
+            self._loop.call_soon_threadsafe(call, context=Context())
 
     def _may_cancel(self) -> bool:
-        """A resumed flow must first get back to where it was, perhaps through I/O of its own."""
-        calls, watch = self._calls, self._watch
-        if calls.replay_seconds is None and self._journal.unasked and (watch.outside or self._held):
-            return self._is_out_of_patience()
-        gated = sum(task is None for _, task in self._gates.values())
-        on_threads = len(watch.outside - watch.in_io) > gated or self._arrived
-        if calls.replay_seconds is None and calls.run.claim.cleans_up and on_threads:
-            return self._is_out_of_patience()  # a thread may be bringing back a stored result
+        """Whether to raise a cancel now. A resumed flow must first get back to where it was."""
+        calls, watch = self._calls, self.watch
+        if calls.replay_seconds is None:
+            on_its_way = self._journal.unmade and (watch.outside or self._kept)
+            # A thread may be bringing back the result of a stored step.
+            on_threads = len(watch.outside - watch.in_io) > self._queued_threads() or self._arrived
+            if on_its_way or (on_threads and calls.run.claim.cleans_up):
+                return self._is_out_of_patience()
         frames = (frame for task in watch.tasks for frame in watch.frames(task))
-        return not ((calls.running or self._gates) and calls.cancel.spares(frames))
+        return not ((calls.running or self._starting) and calls.cancel.must_wait(frames))
 
     def _is_out_of_patience(self) -> bool:
         self._stuck_at = min(self._stuck_at, monotonic())
         return monotonic() >= self._stuck_at + PATIENCE_SECONDS
 
     def _set_alarm(self, since: float) -> None:
-        """Look again at the next deadline. One that had passed is waiting for something else."""
+        """Look again at the next deadline that had not already passed at the time `since`."""
         times = [self._pending.next_at - self._calls.run.offset, self._stuck_at + PATIENCE_SECONDS]
         if self._pending.in_store:
             times.append(self._poll_at)
-        if self._gates or self._calls.cancel.is_due:  # nothing says when a slot is no longer wanted
+        if self._starting or self._calls.cancel.is_due:  # no callback says when these may go on
             times.append(since + POLL_SECONDS)
         if self._alarm:
             self._alarm.cancel()
         if (at := min((at for at in times if at > since - 0.001), default=math.inf)) < math.inf:
             seconds = max(0.001, at - monotonic())
-            self._alarm = self._loop.call_later(seconds, self.on_move, context=self._context)
+            self._alarm = self._loop.call_later(seconds, self.watch.look, context=Context())

@@ -1,37 +1,32 @@
-"""Handing endings to a sync flow, and in order to the threads that it calls steps from."""
+"""Keeping the order of a sync flow's endings, when it calls steps from threads of its own."""
 
 import threading
 from collections import deque
 from time import monotonic
 
-from sooner.flows import failures
 from sooner.flows.journal.journal import position_of
 from sooner.flows.journal.version_2 import is_from_a_branch
-from sooner.flows.order.calls import Calls
+from sooner.flows.order.calls import UNREACHED, Calls
 from sooner.flows.run import PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
 
-# Nothing shows when a thread has done all that an ending lets it do. So the next ending waits until
+# Nothing shows when a thread has finished reacting to an ending. So the next ending waits until
 # that thread has made another call, or for this long.
 TURN_SECONDS = 0.02
 
 
 class Turns:
-    """The job's own thread orders its calls by itself. Those of other threads have `outside` 1."""
+    """The job's own thread takes no turns. The entries of other threads have `outside` set."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls, self._journal = calls, calls.journal
-        self._replay: deque[Entry] | None = None  # of other threads' endings
+        self._replay: deque[Entry] | None = None  # the stored endings of side threads
         self._changed = threading.Condition()
-        self.polling = threading.Lock()  # or two threads might receive one message
-        self._turn = (0, 0.0)  # a thread, and when its turn ends
+        self.polling = threading.Lock()  # keeps two threads from receiving one message
+        self._turn = (0, 0.0)  # the thread whose turn it is, and when that turn ends
+        calls.halt.wakers.append(self.wake)
 
-    @property
-    def on_side_thread(self) -> bool:
-        main = self._calls.run.main
-        return isinstance(main, int) and main != threading.get_ident()
-
-    def called(self) -> None:
+    def end_turn(self) -> None:
         if self._turn[0] == threading.get_ident():
             self._turn = 0, 0.0
             self.wake()
@@ -41,22 +36,22 @@ class Turns:
             self._changed.notify_all()
 
     def admit(self, entry: Entry) -> None:
-        """Return once nothing has to happen before a step starts."""
-        calls, slot = self._calls, self._calls.slot
-        if not (self.on_side_thread or slot.is_wanted):
+        """Return once a step may start."""
+        calls, on_side_thread = self._calls, self._calls.run.on_side_thread
+        if not (on_side_thread or calls.must_give_way):
             return
         with self._changed:
-            if self.on_side_thread and calls.rivals(entry):  # another thread may yet make those
+            if on_side_thread and calls.rivals(entry):  # another thread may yet make those calls
                 self._wait_for_replay(entry)
-            if slot.is_wanted:
+            if calls.must_give_way:
                 self._changed.wait_for(lambda: not calls.running, PATIENCE_SECONDS)
-            if slot.is_wanted and not calls.running:
-                slot.give_way().result()
-                slot.end_pause()
+            if calls.must_give_way and not calls.running:
+                calls.give_way().result()
+                calls.end_pause()
 
     def take(self, entry: Entry) -> None:
         """Return once it is this ending's turn to reach the flow."""
-        if not self.on_side_thread:
+        if not self._calls.run.on_side_thread:
             self._calls.reach(entry)
             return
         with self._changed:
@@ -68,17 +63,18 @@ class Turns:
             self._changed.notify_all()
 
     def _first(self) -> Entry | None:
-        if self._replay is None:
-            stored = self._journal.to_replay()
-            self._replay = deque(each for each in stored if each.outside or is_from_a_branch(each))
-        while self._replay and not self._journal.replays(self._replay[0]):
-            self._replay.popleft()
-        return self._replay[0] if self._replay else None
+        with self._journal.lock:
+            stored = self._journal.replay
+            if self._replay is None:
+                self._replay = deque(e for e in stored if e.outside or is_from_a_branch(e))
+            while self._replay and self._replay[0] not in stored:
+                self._replay.popleft()
+            return self._replay[0] if self._replay else None
 
     def _wait_for_replay(self, entry: Entry) -> None:
         while first := self._first():
-            if self._journal.replays(entry) and position_of(entry) <= position_of(first):
+            if entry in self._journal.replay and position_of(entry) <= position_of(first):
                 return
             self._calls.halt.check()
             if not self._changed.wait(PATIENCE_SECONDS) and self._first() is first:
-                self._calls.halt.changed(first, failures.UNREACHED)
+                self._calls.halt.changed(first, UNREACHED)

@@ -24,7 +24,7 @@ _ADD = """
 
 
 class EventRow(NamedTuple):
-    """The columns are described in the migration."""
+    """A row of `sooner.event`, whose columns the migration describes."""
 
     number: int
     total: int
@@ -37,22 +37,18 @@ class EventRow(NamedTuple):
     value: str
 
 
-class Emitted(NamedTuple):
-    """What a job has emitted so far."""
-
-    last: int  # the newest event's number
-    total: int  # bytes
-    standing: dict[str, list[tuple[int, str]]]  # by source: numbers and values, unless replaced
+Emitted = tuple[tuple[int, int], dict[str, list[tuple[int, str]]]]
 
 
 def emitted(session: Session, seq: int, sources: Collection[str]) -> Emitted:
+    """Return the newest event's number and total, and the unreplaced events of each source."""
     [(last, total)] = session.query(_LAST, seq=seq) or [(0, 0)]
     standing: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
     for source, number, replaces, value in session.query(_OF_SOURCES, seq=seq, sources=[*sources]):
         while replaces and standing[source] and standing[source][-1][0] >= replaces:
             standing[source].pop()
         standing[source].append((number, value))
-    return Emitted(last, total, dict(standing))
+    return (last, total), standing
 
 
 def add(session: Session, claim: Claim, events: Sequence[EventRow]) -> bool:

@@ -1,0 +1,81 @@
+"""Ending a run from inside one of its calls, so that the flow's code cannot catch it and go on."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import NoReturn
+
+from sooner.client.control_flow import Suspended
+from sooner.core.attempts import Ending, Failure
+from sooner.flows.run import Run
+from sooner.store.flows.entries import Entry
+from sooner.store.flows.journal import ClaimLost
+
+CHANGED = "StepChanged"
+RESTART = "start the job afresh with retry(restart=True)"
+
+
+class OverLimit(Exception):
+    """The job has stored all that one job may."""
+
+
+class Halt:
+    """Once a flow has halted, each of its later calls raises, and the first reason stands."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self.why: Suspended | None = None
+        self.wakers: list[Callable[[], None]] = []  # these wake branches that are waiting
+
+    def stop(self) -> None:
+        """Halt the flow without raising. The caller must end the job's task itself."""
+        self.why = self.why or Suspended("interrupted")
+
+    def now(self, ending: Ending, failure: Failure | None = None) -> NoReturn:
+        why = self.why = self.why or Suspended(ending, failure)
+        for wake in list(self.wakers):
+            wake()
+        main, task = self._run.main, asyncio._get_running_loop() and asyncio.current_task()
+        if task and isinstance(main, asyncio.Task) and task is not main:
+            raise asyncio.CancelledError from None
+        # Raise a copy, because the traceback of `self.why` would keep the task's frames alive.
+        raise Suspended(why.ending, why.failure) from None
+
+    def check(self) -> None:
+        if self.why:
+            self.now(self.why.ending)
+
+    def fail(self, type_: str, message: str) -> NoReturn:
+        """Fail the job for good."""
+        self.now("failed", Failure(type_, message))
+
+    def changed(self, entry: Entry, how: str) -> NoReturn:
+        """Fail the job because this run differs from the stored one at a call."""
+        self.fail(CHANGED, f"a call of {title(entry)} {how}. Or else {RESTART}")
+
+    @contextmanager
+    def storing(self) -> Iterator[None]:
+        """Halt the flow if the block finds that the claim is lost or that a limit is reached."""
+        try:
+            yield
+        except ClaimLost:
+            self.now("interrupted")
+        except OverLimit as error:
+            self.fail("StepLimit", str(error))
+
+    @contextmanager
+    def on_error(self) -> Iterator[None]:
+        """Turn any exception of background work into a halt, since no caller could catch it."""
+        with suppress(Suspended):
+            try:
+                with self.storing():
+                    yield
+            except Exception as error:
+                self.now("failed", Failure.of(error))
+
+
+def title(entry: Entry) -> str:
+    if entry.kind == "step":
+        return f"the step {entry.name}"
+    names = ", ".join(map(repr, entry.name.split("\n"))) if entry.kind == "receive" else ""
+    return f"{entry.kind}({names})"

@@ -1,0 +1,144 @@
+"""A job's events and progress: noted at once, and stored by a thread soon after.
+
+Each event has a source, which is the step that emitted it, or else the flow's own code after one
+call. An event that an earlier run has stored for the same place in that source is not stored again.
+"""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+from numbers import Real
+from typing import NamedTuple
+
+from sooner.core.records import Progress
+from sooner.errors import InvalidInput, StoreError
+from sooner.flows.halt import OverLimit
+from sooner.flows.journal.writer import retrying
+from sooner.flows.run import Run
+from sooner.store.flows.entries import Entry
+from sooner.store.flows.events import EventRow
+
+MAX_EVENTS = 1_000_000  # for each job
+MAX_BYTES = 64 << 20
+MAX_MESSAGE = 1000  # characters of a progress message; the rest is cut off
+EVENT_SECONDS = 0.01  # between two writes of events, so that many share one commit
+PROGRESS_SECONDS = 0.25
+
+
+class _Noted(NamedTuple):
+    source: str
+    place: int  # among its source's events
+    step: Entry | None
+    replaying: bool
+    at: float
+    value: str
+
+
+class Output:
+    def __init__(self, run: Run, flush: Callable[[], None]) -> None:
+        """`flush` must store the events that `take` returns."""
+        self._run, self._flush = run, flush
+        self._noted: deque[_Noted] = deque()
+        self.places: Counter[str] = Counter()  # how many events each source has emitted
+        self._stored: dict[str, list[tuple[int, int]]] = {}  # by source: numbers, values' hashes
+        self._last: tuple[int, int] | None = None  # the newest event's number, and the bytes so far
+        self._count = self._bytes = 0  # of this run
+        self._progress: tuple[float, str] | None = None
+        self._stored_progress: tuple[float, str] | None = None
+        self._lock, self._reporting = threading.RLock(), threading.Lock()
+        self._wanted = threading.Event()
+        self.started = self._closed = False
+
+    def emit(self, value: str, source: str, step: Entry | None, replaying: bool) -> None:
+        with self._lock:
+            self._count, self._bytes = self._count + 1, self._bytes + len(value)
+            _check_limits(self._count, self._bytes)
+            place = self.places[source]
+            self._noted.append(_Noted(source, place, step, replaying, self._run.now(), value))
+            self.places[source] += 1
+            self._wake()
+
+    def report(self, fraction: float, message: str) -> None:
+        if not ((type(fraction) is float or isinstance(fraction, Real)) and 0 <= fraction <= 1):
+            raise InvalidInput(f"progress must be a fraction from 0 to 1, got {fraction!r:.60}")
+        if not isinstance(message, str):
+            raise InvalidInput(f"a progress message must be a str, got {type(message).__name__}")
+        self._progress = fraction, message
+        if self._stored_progress is None:  # later reports wait for the thread's next round
+            self._wake()
+
+    def close(self) -> None:
+        """Stop the thread, and store the last report. The caller flushes the last events."""
+        self._closed = True
+        self._wanted.set()
+        self._store_progress()
+
+    def take(self) -> list[EventRow]:
+        """Number the noted events that are new. Only one thread at a time may call this."""
+        if not (noted := [self._noted.popleft() for _ in range(len(self._noted))]):
+            return []
+        number, total = self._read({each.source for each in noted})
+        rows = []
+        for source, place, step, replaying, at, value in noted:
+            stored, replaces = self._stored.setdefault(source, []), None
+            if place < len(stored):
+                # A step that runs again replaces its events. The flow's own code repeats its events
+                # on every resume, so it replaces one only with a new value, and after the replay.
+                if not step and (replaying or stored[place][1] == hash(value)):
+                    continue
+                replaces = stored[place][0]
+                del stored[place:]
+            number, total = number + 1, total + len(value.encode())
+            _check_limits(number, total)
+            stored.append((number, hash(value)))
+            name, call = (step.name, step.number) if step else (None, None)
+            attempt = self._run.claim.attempt
+            rows.append(EventRow(number, total, attempt, at, source, name, call, replaces, value))
+        self._last = number, total
+        return rows
+
+    def _read(self, sources: set[str]) -> tuple[int, int]:
+        """Load what earlier runs emitted from these sources, and return `_last`."""
+        claim, unread = self._run.claim, sources - self._stored.keys()
+        if self._last and (claim.attempt == 1 or not unread):
+            return self._last
+        last, by_source = retrying(self._run.journals.emitted, claim, unread)
+        for source, events in by_source.items():
+            self._stored[source] = [(number, hash(value)) for number, value in events]
+        return self._last or last
+
+    def _wake(self) -> None:
+        with self._lock:
+            if not self.started:
+                self.started = True
+                threading.Thread(target=self._store, name="sooner-output", daemon=True).start()
+        self._wanted.set()
+
+    def _store(self) -> None:
+        report_at = 0.0
+        while not self._closed:
+            self._wanted.clear()
+            if self._noted:
+                self._flush()
+            if self._progress and time.monotonic() >= report_at:
+                self._store_progress()
+                report_at = time.monotonic() + PROGRESS_SECONDS
+            time.sleep(EVENT_SECONDS)
+            self._wanted.wait(PROGRESS_SECONDS)
+
+    def _store_progress(self) -> None:
+        with self._reporting, suppress(StoreError):  # a lost report is no reason to fail a job
+            if (latest := self._progress) and latest != self._stored_progress:
+                text = latest[1][:MAX_MESSAGE].replace("\0", " ").encode(errors="replace").decode()
+                self._run.journals.report(self._run.claim, Progress(float(latest[0]), text))
+                self._stored_progress = latest
+
+
+def _check_limits(count: int, size: int) -> None:
+    if count > MAX_EVENTS or size > MAX_BYTES:
+        raise OverLimit(
+            f"a job may emit at most {MAX_EVENTS:,} events, of {MAX_BYTES >> 20} MB in all:"
+            " emit fewer, or references to the data"
+        )
