@@ -2,8 +2,25 @@
 
 import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 from tests.project import Project
+
+COMMITS = {"0.1": "4cf50ea", "0.2": "736ba5b"}
+
+
+def export(release, paths, folder):
+    """Copy files of a release out of the repository's history, and return their folder."""
+    commit = COMMITS[release]
+    try:
+        command = ["git", "archive", "--output", folder / "files.tar", commit, *paths]
+        subprocess.run(command, cwd=Path(__file__).parents[2], check=True, capture_output=True)
+    except (FileNotFoundError, subprocess.CalledProcessError):
+        pytest.skip(f"git has no commit {commit} here: this needs a clone with its history")
+    subprocess.run(["tar", "-xf", "files.tar"], cwd=folder, check=True)
+    return folder
 
 
 def run_by(source, project):
