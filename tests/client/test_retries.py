@@ -6,7 +6,7 @@ from email.utils import format_datetime
 import pytest
 
 import sooner
-from sooner.client.retries import retry_delay
+from sooner.client.retries import retry_policy
 from sooner.testing import run_jobs
 
 
@@ -95,7 +95,7 @@ def test_retry_after_is_read_in_each_of_its_forms():
 )
 def test_backoff_stops_doubling_at_its_cap(embedded, options, failures, longest):
     task = embedded.task(name="call", retries=99, **options)(lambda: None)
-    assert longest / 2 <= retry_delay(task.config, failures) <= longest
+    assert longest / 2 <= retry_policy(task.config).retry_in(failures) <= longest
 
 
 @pytest.mark.parametrize(

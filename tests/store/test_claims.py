@@ -5,8 +5,8 @@ from itertools import count
 
 import pytest
 
+from sooner.core.attempts import MAX_LOST, RetryPolicy
 from sooner.core.limits import EVERYONE
-from sooner.store.fleet.leases import MAX_LOST
 from sooner.store.jobs import claims as claiming
 from tests.store.driver import BOOM, HOUR, at_once, ids, job
 
@@ -88,6 +88,18 @@ def test_each_way_back_into_line_has_its_cost_and_its_place(
     assert (again.attempt, again.failures, again.crashes) == (attempt, failures, crashes)
     assert again.losses == (ending == "lost")
     assert [past.ending for past in store.jobs.attempts("a")] == [ending] * (attempt - 1)
+
+
+@pytest.mark.parametrize(("ending", "count"), [("timeout", "failures"), ("crashed", "crashes")])
+def test_a_retry_is_granted_by_the_rows_count_and_not_the_claims(jobs, store, ending, count):
+    outcomes = [jobs.outcome(jobs.start(id), ending, retry_in=0) for id in ("last", "spent")]
+    for outcome in outcomes:
+        outcome.policy = RetryPolicy(retries=3, backoff=HOUR, max_backoff=9 * HOUR)
+    jobs.query(f"UPDATE sooner.job SET {count} = CASE id WHEN 'last' THEN 2 ELSE 3 END")
+    stored = store.claims.settle(outcomes)[0]
+    last, spent = (stored[outcome.seq, outcome.token].retry_in for outcome in outcomes)
+    assert 2 * HOUR <= last <= 4 * HOUR and spent is None
+    assert jobs.states() == {"last": "scheduled", "spent": "failed"}
 
 
 def test_a_retry_waits_out_its_backoff_and_shows_its_error(jobs, store):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from sooner.core.attempts import MAX_LOST
 from sooner.errors import JobNotFound
-from sooner.store.fleet.leases import MAX_LOST
 from tests.store.driver import HOUR, ids, job, these
 
 

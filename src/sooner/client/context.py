@@ -1,13 +1,14 @@
 """What a task can know about the job that it is running."""
 
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from sooner.client.backend import Backend
 from sooner.client.control_flow import ControlFlow
 from sooner.client.job import Job, running
+from sooner.core.attempts import Outcome
 from sooner.core.kinds import Kind
 from sooner.errors import SoonerError
 from sooner.support.threads import in_thread
@@ -68,6 +69,13 @@ class CurrentJob(Struct, eq=False):
 
     def __repr__(self) -> str:
         return f"<CurrentJob {self.id} attempt {self.attempt}>"
+
+
+class KilledAttempt(NamedTuple):
+    """An attempt that ended with its process, so that its middleware could not report it."""
+
+    job: CurrentJob
+    outcome: Outcome
 
 
 def current_job() -> CurrentJob:

@@ -3,13 +3,12 @@
 import random
 import reprlib
 import traceback
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.core.kinds import Kind
 from sooner.support.backoff import doubled
 
 Ending = Literal[
@@ -152,14 +151,6 @@ class Outcome(Struct, array_like=True, gc=False):
 
 
 Stored = dict[Key, Outcome]  # The outcomes that the store accepted, as it recorded them.
-
-
-class KilledAttempt(NamedTuple):
-    """An attempt whose process ended under it, so that its middleware could not report it."""
-
-    kind: Kind
-    claim: Claim
-    outcome: Outcome
 
 
 def apply_counts(outcome: Outcome, failures: int, crashes: int, losses: int) -> Outcome:

@@ -6,10 +6,8 @@ from typing import Any
 from weakref import WeakSet
 
 import sooner
-from sooner.client.context import is_error
-from sooner.core import metadata
-from sooner.core.attempts import Failure, KilledAttempt, type_name
-from sooner.core.kinds import Kind
+from sooner.client.context import KilledAttempt, is_error
+from sooner.core.attempts import Failure, type_name
 
 try:
     from opentelemetry import context, propagate, trace
@@ -32,7 +30,7 @@ def install(app: sooner.App, *, tracer_provider: trace.TracerProvider | None = N
     def send(job: sooner.OutgoingJob) -> None:
         traced = trace.get_current_span().get_span_context().is_valid
         parent = context.get_current() if traced else _extract(job.meta, context.get_current())
-        attributes = _attributes(job, job.id, "send")
+        attributes = _attributes(job, "send")
         span = tracer.start_span(f"send {job.queue}", parent, trace.SpanKind.PRODUCER, attributes)
         # A job inherits these fields from the job that enqueues it, so they are out of date.
         for field in propagate.get_global_textmap().fields:
@@ -43,7 +41,7 @@ def install(app: sooner.App, *, tracer_provider: trace.TracerProvider | None = N
     @app.middleware
     def process(job: sooner.CurrentJob) -> Iterator[None]:
         parent = _extract(job.meta, context.Context())
-        span = start(job.kind, job.id, job.attempt, parent)
+        span = start(job, parent)
         token = context.attach(trace.set_span_in_context(span, parent))
         try:
             yield
@@ -58,20 +56,17 @@ def install(app: sooner.App, *, tracer_provider: trace.TracerProvider | None = N
             span.end()
 
     def killed(attempt: KilledAttempt) -> None:
-        kind, claim, outcome = attempt
-        parent = _extract(metadata.decode(claim.meta), context.Context())
-        start_time = time.time_ns() - int((outcome.finished_at - outcome.started_at) * 1e9)
-        span = start(kind, claim.id, claim.attempt, parent, start_time)
+        job, outcome = attempt
+        nanoseconds = int((outcome.finished_at - outcome.started_at) * 1e9)
+        span = start(job, _extract(job.meta, context.Context()), time.time_ns() - nanoseconds)
         if error := Failure.from_json(outcome.error):
             _fail(span, error.type)
         span.set_attribute("sooner.outcome", outcome.ending)
         span.end()
 
-    def start(
-        kind: Kind, id_: str, attempt: int, parent: context.Context, at: int | None = None
-    ) -> trace.Span:
-        attributes = _attributes(kind, id_, "process") | {"sooner.attempt": attempt}
-        name = f"process {kind.queue}"
+    def start(job: sooner.CurrentJob, parent: context.Context, at: int | None = None) -> trace.Span:
+        attributes = _attributes(job, "process") | {"sooner.attempt": job.attempt}
+        name = f"process {job.queue}"
         return tracer.start_span(name, parent, trace.SpanKind.CONSUMER, attributes, start_time=at)
 
     app.backend.hooks.on_killed.append(killed)
@@ -86,13 +81,13 @@ def _extract(meta: dict[str, Any], base: context.Context) -> context.Context:
     return propagate.extract({k: v for k, v in meta.items() if isinstance(v, str)}, base)
 
 
-def _attributes(job: sooner.OutgoingJob | Kind, id_: str, operation: str) -> dict[str, Any]:
+def _attributes(job: sooner.OutgoingJob | sooner.CurrentJob, operation: str) -> dict[str, Any]:
     return {
         "messaging.system": "sooner",
         "messaging.operation.name": operation,
         "messaging.operation.type": operation,
         "messaging.destination.name": job.queue,
-        "messaging.message.id": id_,
+        "messaging.message.id": job.id,
         "sooner.task": job.task,
         **({"sooner.tenant": job.tenant} if job.tenant else {}),
     }

@@ -7,10 +7,7 @@ from typing import Any
 from weakref import WeakSet
 
 import sooner
-from sooner.client.context import is_error
-from sooner.core import metadata
-from sooner.core.attempts import Claim, KilledAttempt
-from sooner.core.kinds import Kind
+from sooner.client.context import KilledAttempt, is_error
 
 try:
     import sentry_sdk
@@ -42,18 +39,14 @@ def install(app: sooner.App) -> None:
 def _publish(job: sooner.OutgoingJob) -> None:
     # Outside any span, a process has one trace for its whole life, which its jobs should not join.
     if sentry_sdk.get_current_span() is not None:
-        attributes = _attributes("queue.publish", job.id, job.queue)
-        with sentry_sdk.start_span(name=job.task, attributes=attributes):
+        with sentry_sdk.start_span(name=job.task, attributes=_attributes(job, "queue.publish")):
             # The headers get a key of their own, since OpenTelemetry also has a `baggage`.
             headers = sentry_sdk.get_current_scope().iter_trace_propagation_headers()
             job.meta["sentry"] = dict(headers)
 
 
 def _process(job: sooner.CurrentJob) -> Iterator[None]:
-    with (
-        _scope(job.kind, job.id, job.attempt, job.meta),
-        _attempt_span(job.kind, job.host.claim, job.host.now()) as span,
-    ):
+    with _scope(job, job.attempt), _span(job) as span:
         try:
             yield
         except BaseException as error:  # Middleware cannot swallow it, so it need not be re-raised.
@@ -68,33 +61,30 @@ def _process(job: sooner.CurrentJob) -> Iterator[None]:
 
 
 def _process_killed(attempt: KilledAttempt) -> None:
-    kind, claim, outcome = attempt
-    seconds = outcome.finished_at - outcome.started_at
-    with (
-        _scope(kind, claim.id, claim.attempt, metadata.decode(claim.meta)),
-        _attempt_span(kind, claim, outcome.started_at, time.time() - seconds) as span,
-    ):
+    job, outcome = attempt
+    with _scope(job, job.attempt), _span(job, outcome.finished_at - outcome.started_at) as span:
         if outcome.error:
             span.status = "error"
 
 
-def _attempt_span(kind: Kind, claim: Claim, started_at: float, at: float | None = None) -> Span:
-    """`started_at` is on the store's clock. `at` is on this machine's, and by default is now."""
-    attributes = _attributes("queue.process", claim.id, kind.queue) | {
-        "messaging.message.retry.count": claim.attempt - 1,
-        "messaging.message.receive.latency": 1000 * max(0.0, started_at - claim.ready_at),
+def _span(job: sooner.CurrentJob, seconds_ago: float = 0.0) -> Span:
+    waited = job.host.now() - seconds_ago - job.host.claim.ready_at
+    attributes = _attributes(job, "queue.process") | {
+        "messaging.message.retry.count": job.attempt - 1,
+        "messaging.message.receive.latency": 1000 * max(0.0, waited),
     }
+    start = time.time() - seconds_ago if seconds_ago else None
     return sentry_sdk.start_span(
-        name=kind.task, attributes=attributes, parent_span=None, start_timestamp=at
+        name=job.task, attributes=attributes, parent_span=None, start_timestamp=start
     )
 
 
-def _attributes(operation: str, id_: str, queue: str) -> dict[str, Any]:
+def _attributes(job: sooner.OutgoingJob | sooner.CurrentJob, operation: str) -> dict[str, Any]:
     return {
         "sentry.op": operation,
         "messaging.system": "sooner",
-        "messaging.message.id": id_,
-        "messaging.destination.name": queue,
+        "messaging.message.id": job.id,
+        "messaging.destination.name": job.queue,
     }
 
 
@@ -103,7 +93,7 @@ def _report_other_failure(job: sooner.FailedJob) -> None:
     if job.folded_into or _reported(job) in job.error.traceback:
         return
     exception = {"type": job.error.type, "value": job.error.message, "mechanism": _MECHANISM}
-    with _scope(job, job.id, job.attempts, job.meta):
+    with _scope(job, job.attempts):
         sentry_sdk.capture_event(
             {
                 "level": "error",
@@ -121,12 +111,10 @@ def _reported(job: sooner.CurrentJob | sooner.FailedJob) -> str:
 
 
 @contextmanager
-def _scope(
-    job: Kind | sooner.FailedJob, id_: str, attempt: int, meta: dict[str, Any]
-) -> Iterator[None]:
+def _scope(job: sooner.CurrentJob | sooner.FailedJob, attempt: int) -> Iterator[None]:
     with sentry_sdk.isolation_scope() as scope:
         scope.clear_breadcrumbs()
-        headers = meta.get("sentry")
+        headers = job.meta.get("sentry")
         if isinstance(headers, dict) and all(isinstance(text, str) for text in headers.values()):
             sentry_sdk.continue_trace(headers)
         else:
@@ -135,5 +123,5 @@ def _scope(
         scope.set_tags({"sooner.task": job.task, "sooner.queue": job.queue})
         if job.tenant:
             scope.set_tag("sooner.tenant", job.tenant)
-        scope.set_context("job", {"id": id_, "attempt": attempt})
+        scope.set_context("job", {"id": job.id, "attempt": attempt})
         yield

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 
 import msgspec
-from msgspec import Struct
 
 from sooner.core.attempts import Failure, Outcome
 from sooner.core.records import WorkerSpec
@@ -19,33 +18,18 @@ from sooner.worker import logs
 
 log = logging.getLogger("sooner.jobs")
 
-LINES_A_SECOND = 20  # about single jobs, in text; the others are counted in one line
+# The text log has this many lines a second about successes, and as many about other endings.
+# The rest are counted in one line.
+LINES_A_SECOND = 20
 
-
-class AttemptEvent(Struct, tag="attempt", tag_field="event", gc=False):
-    ts: datetime
-    id: str
-    task: str
-    queue: str
-    priority: int
-    label: str
-    tenant: str
-    size: float | None
-    attempt: int
-    outcome: str
-    final: bool
-    enqueued_at: float
-    ready_at: float
-    started_at: float
-    run_seconds: float
-    paused_seconds: float | None
-    cpu_seconds: float | None
-    hogged_seconds: float | None
-    predicted_seconds: float | None
-    worker: str
-    slots: int | None
-    error: str | None
-    traceback: str | None
+_encoder = msgspec.json.Encoder()
+_VERBS = {
+    "timeout": "timed out",
+    "lost": "was lost",
+    "interrupted": "was interrupted",
+    "suspended": "was suspended",
+    "yielded": "left between two steps",
+}
 
 
 class JobLog:
@@ -55,12 +39,8 @@ class JobLog:
         self._spec = spec
         self._as_json = as_json
         self._second_ends = 0.0
-        self._lines: Counter[bool] = Counter()  # this second's, of successes and of the rest
+        self._lines: Counter[bool] = Counter()  # This second's lines, by whether they succeeded.
         self._omitted: Counter[str] = Counter()
-
-    def starting(self, location: str) -> None:
-        log.info("store: %s", location)
-        log.info("tasks: %s", ", ".join(self._spec.tasks or ()))
 
     def started(self, processes: int) -> None:
         spec = self._spec
@@ -122,51 +102,40 @@ class JobLog:
             trace = f"\n{error.traceback.rstrip()}" if error.traceback else ""
             log.error("%s, for good, in attempt %d: %s%s", line, claim.attempt, error, trace)
 
-    def _events(self, batch: ClaimBatch, outcomes: list[Outcome]) -> Iterator[AttemptEvent]:
-        kind, spec = batch.kind, self._spec
-        claims = {claim.seq: claim for claim in batch.claims}
+    def _events(self, batch: ClaimBatch, outcomes: list[Outcome]) -> Iterator[dict[str, object]]:
+        kind, claims = batch.kind, {claim.seq: claim for claim in batch.claims}
         for outcome in outcomes:
             if (ending := outcome.ending) == "unstarted":
                 continue
             claim, final = claims[outcome.seq], outcome.retry_in is None
-            event = "retry" if ending == "failed" and not final else _EVENTS.get(ending, ending)
+            name = "interrupted" if ending == "lost" else ending
             error = Failure.from_json(outcome.error)
-            yield AttemptEvent(
-                ts=datetime.fromtimestamp(outcome.finished_at, UTC),
-                id=claim.id,
-                task=kind.task,
-                queue=kind.queue,
-                priority=kind.priority,
-                label=kind.label,
-                tenant=kind.tenant,
-                size=claim.size,
-                attempt=claim.attempt,
-                outcome=event,
-                final=final,
-                enqueued_at=claim.enqueued_at,
-                ready_at=claim.ready_at,
-                started_at=outcome.started_at,
-                run_seconds=run_seconds(outcome),
-                paused_seconds=outcome.paused,
-                cpu_seconds=outcome.cpu,
-                hogged_seconds=outcome.blocking,
-                predicted_seconds=batch.predicted,
-                worker=spec.name,
-                slots=spec.slots,
-                error=str(error) if error else None,
-                traceback=(error.traceback or None) if error else None,
-            )
-
-
-_encoder = msgspec.json.Encoder()
-_VERBS = {
-    "timeout": "timed out",
-    "lost": "was lost",
-    "interrupted": "was interrupted",
-    "suspended": "was suspended",
-    "yielded": "left between two steps",
-}
-_EVENTS = {"lost": "interrupted"}
+            yield {
+                "event": "attempt",
+                "ts": datetime.fromtimestamp(outcome.finished_at, UTC),
+                "id": claim.id,
+                "task": kind.task,
+                "queue": kind.queue,
+                "priority": kind.priority,
+                "label": kind.label,
+                "tenant": kind.tenant,
+                "size": claim.size,
+                "attempt": claim.attempt,
+                "outcome": "retry" if ending == "failed" and not final else name,
+                "final": final,
+                "enqueued_at": claim.enqueued_at,
+                "ready_at": claim.ready_at,
+                "started_at": outcome.started_at,
+                "run_seconds": run_seconds(outcome),
+                "paused_seconds": outcome.paused,
+                "cpu_seconds": outcome.cpu,
+                "hogged_seconds": outcome.blocking,
+                "predicted_seconds": batch.predicted,
+                "worker": self._spec.name,
+                "slots": self._spec.slots,
+                "error": str(error) if error else None,
+                "traceback": (error.traceback or None) if error else None,
+            }
 
 
 def _next(outcome: Outcome) -> str:

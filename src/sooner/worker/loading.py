@@ -1,11 +1,16 @@
-"""Finding the app that `MODULE:APP` names."""
+"""Loading the app that `MODULE:APP` names, and looking at what that has imported."""
 
+import hashlib
 import sys
 import traceback
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
 from sooner.client.app import App
+from sooner.codec.codecs import Codec
 from sooner.errors import InvalidInput
 
 
@@ -36,7 +41,7 @@ def load_app(reference: str, url: str | None = None) -> App:
 
 
 def refuse_green_threads() -> None:
-    """A worker's threads block in calls that would never yield to a green one."""
+    """Refuse gevent and eventlet, as a worker blocks in calls that never yield to their threads."""
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     if gevent and gevent.is_module_patched("threading"):
         library = "gevent"
@@ -50,8 +55,24 @@ def refuse_green_threads() -> None:
     )
 
 
+def fingerprint(codecs: Mapping[str, Codec]) -> str:
+    """Name this version of the code. Workers with the same name understand the same calls.
+
+    Signatures alone would miss a changed validator or library, so all loaded source counts too.
+    If equal code gets two names, the only cost is that each tries a job that the other refused.
+    """
+    shapes = {task: codec.shape() for task, codec in sorted(codecs.items())}
+    sources = {}
+    for name, module in sorted(sys.modules.copy().items()):
+        if name.partition(".")[0] not in sys.stdlib_module_names:
+            with suppress(Exception):  # An entry may have no file, or not even be a module.
+                if (file := object.__getattribute__(module, "__file__")).endswith(".py"):
+                    sources[name] = zlib.crc32(Path(file).read_bytes())
+    return hashlib.blake2b(repr((shapes, sources)).encode(), digest_size=5).hexdigest()
+
+
 def _import_name(file: Path) -> str | None:
-    """Tasks are named after their module, so src/shop/tasks.py must be what producers import."""
+    """Turn src/shop/tasks.py into shop.tasks, as producers import it, so that task names match."""
     roots = {Path(entry).absolute() for entry in sys.path}
     root = next((folder for folder in file.parents if folder in roots), None)
     return ".".join(file.relative_to(root).parts) if root else None

@@ -15,11 +15,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from sooner.client.app import App
-from sooner.core.attempts import Key, KilledAttempt, Outcome, unstarted
+from sooner.client.context import KilledAttempt
+from sooner.core.attempts import Key, Outcome, unstarted
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.errors import SoonerError
 from sooner.scheduling.planner import Capacity
 from sooner.support.backoff import Backoff
+from sooner.worker.child.attempt import Attempt
 from sooner.worker.child.channel import ChildSetup
 from sooner.worker.config import WorkerConfig
 from sooner.worker.process import Child, Death
@@ -263,21 +265,23 @@ class ProcessPool:
         killed = child.cut_short(cause, now)
         child.process.close()
         self._children.remove(child)
-        self._outcomes += [each.outcome for each in killed]
+        self._outcomes += killed
         if killed and self._app.backend.hooks.on_killed:
-            threading.Thread(target=self._trace, args=(killed,), name="sooner-killed").start()
+            threading.Thread(target=self._trace, args=(child, killed), name="sooner-killed").start()
         if child.death.ending == "crashed" and child.ready_at == math.inf:
             self._could_not_start(f"it {cause}")
         elif child.death.ending == "crashed":
             about, pid = log.getChild("jobs") if killed else log, child.process.pid
             about.error("process %d %s, with %d job(s) in hand", pid, cause, len(killed))
 
-    def _trace(self, killed: list[KilledAttempt]) -> None:
+    def _trace(self, child: Child, outcomes: list[Outcome]) -> None:
         """Give integrations the attempts that could not trace their own ends.
 
         An interrupted async job has unwound through its middleware, so it would be traced twice.
         """
-        for attempt in killed:
-            if attempt.outcome.ending not in ("unstarted", "interrupted"):
+        for batch, outcome in zip(child.jobs.values(), outcomes, strict=True):
+            if outcome.ending not in ("unstarted", "interrupted"):
+                task, claim = self._app.tasks[batch.kind.task], batch.claim(outcome.seq)
+                job = Attempt(task, batch.kind, claim, None, batch.offset).job
                 for hook in self._app.backend.hooks.on_killed:
-                    hook(attempt)
+                    hook(KilledAttempt(job, outcome))

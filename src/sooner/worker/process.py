@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from sooner.client.task import Task
 from sooner.core import attempts
-from sooner.core.attempts import Claim, Key, KilledAttempt, Outcome, StopReason, unstarted
+from sooner.core.attempts import Claim, Key, Outcome, StopReason, unstarted
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.flows.run import CLEANUP_SECONDS
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
@@ -239,16 +239,15 @@ class Child:
             self.state, self.death = "killed", death
             self.process.kill()
 
-    def cut_short(self, cause: str, now: float) -> list[KilledAttempt]:
+    def cut_short(self, cause: str, now: float) -> list[Outcome]:
         """Return how each job ends that the child still had when it died of `cause`."""
-        killed = []
-        for index, (key, batch) in enumerate(self.jobs.items()):
+        outcomes = []
+        for index, key in enumerate(self.jobs):
             self.resume(key, now)
             waiting = self.ready_at == math.inf or (self.isolated and index >= self.width)
-            outcome = unstarted(*key) if waiting else self._outcome(key, cause, now)
-            outcome.paused = self._paused_seconds.get(key)
-            killed.append(KilledAttempt(batch.kind, self._claim(key), outcome))
-        return killed
+            outcomes.append(unstarted(*key) if waiting else self._outcome(key, cause, now))
+            outcomes[-1].paused = self._paused_seconds.get(key)
+        return outcomes
 
     def _outcome(self, key: Key, cause: str, now: float) -> Outcome:
         batch = self.jobs[key]

@@ -36,7 +36,7 @@ def run_reloading(reference: str, config: WorkerConfig, url: str | None) -> None
 
 
 def _folders(reference: str) -> set[Path]:
-    """The current folder, and the app's package if that is elsewhere."""
+    """Return the current folder, and the app's package if that is elsewhere."""
     folders = {Path.cwd()}
     with suppress(ImportError, ValueError):
         spec = find_spec(reference.partition(":")[0].partition(".")[0])
@@ -47,14 +47,14 @@ def _folders(reference: str) -> set[Path]:
 def _run(reference: str, config: WorkerConfig, url: str | None) -> None:
     threading.Thread(target=_stop_with_watcher, daemon=True).start()
     try:
-        with suppress(KeyboardInterrupt):  # a change came as it was starting
+        with suppress(KeyboardInterrupt):  # A file may change while the worker is still starting.
             run_worker(reference, config, url)
     except SoonerError as error:
         _say(f"Error: {error}\nWaiting for a file to change.")
 
 
 def _stop_with_watcher() -> None:
-    """An editor's stop button kills it, and a worker left behind would go on running old code."""
+    """Stop if the watcher is killed, as by an editor. The worker would go on running old code."""
     if watcher := multiprocessing.parent_process():
         watcher.join()
         os.kill(os.getpid(), signal.SIGTERM)

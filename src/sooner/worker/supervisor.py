@@ -20,9 +20,8 @@ from sooner.worker import health, logs
 from sooner.worker.child.channel import ChildSetup
 from sooner.worker.config import WorkerConfig
 from sooner.worker.dispatch_thread import DispatchThread
-from sooner.worker.fingerprint import fingerprint
 from sooner.worker.job_log import JobLog
-from sooner.worker.loading import load_app, refuse_green_threads
+from sooner.worker.loading import fingerprint, load_app, refuse_green_threads
 from sooner.worker.os_process import reap_orphans
 from sooner.worker.pool import ProcessPool
 
@@ -69,7 +68,8 @@ class Supervisor:
         self._health = health.Health(self._pool, self._dispatch, config.stuck_after)
         if config.health:
             health.serve(config.health, self._health)
-        self._job_log.starting(app.store.location)
+        log.info("store: %s", app.store.location)
+        log.info("tasks: %s", ", ".join(sorted(app.tasks)))
         self._signals = 0
         self._stop_at = self._exit_at = self._reap_at = math.inf
         self._zombies: set[int] = set()

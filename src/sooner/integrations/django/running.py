@@ -130,8 +130,8 @@ class DjangoAttempt:
 
     def _fail(self, error: BaseException) -> None:
         """Call this while handling `error`: receivers look for it in `sys.exc_info()`."""
-        failures = self._config.retries - self._job.retries_left
-        ending, retry_in = decide(self._job.host.verdict(error), self._config, failures)
+        host = self._job.host
+        ending, retry_in = decide(host.verdict(error), self._config, host.claim.failures)
         if ending == "failed":
             self._result.errors.append(results.task_error(failure_of(error)))
         self._finish(TaskResultStatus.FAILED if retry_in is None else TaskResultStatus.READY)
@@ -144,10 +144,10 @@ class DjangoAttempt:
 
 
 def _only_logs(signal: Signal, djangos_own: object) -> bool:
-    """Any other receiver may block or use the ORM, so it must be kept off the loop."""
+    """Say if Django's logger is the only receiver. Any other may block, so it needs a thread."""
     return all(key[0] == id(djangos_own) for key, *_ in signal.receivers)
 
 
 @cache
 def _worker_name() -> str:
-    return f"{socket.gethostname()}:{os.getppid()}"  # a worker is named for its supervisor
+    return f"{socket.gethostname()}:{os.getppid()}"  # A worker has its supervisor's pid.

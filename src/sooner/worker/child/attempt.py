@@ -71,7 +71,7 @@ class Attempt:
             kind,
             metadata.decode(claim.meta),
             Host(task.producer, claim, task.config.retries, offset, runner, task.config.killable),
-            task.read_arguments,
+            task.codec.arguments,
         )
         self.stop_reason: StopReason | None = None
         self._start = 0.0
@@ -123,18 +123,6 @@ class Attempt:
         """Raise a cancel in a flow, which may then clean up. Any thread may call this."""
         self.job.cancelled = True
         self.job.host.cancel(self.job)
-
-    def want_slot(self, wanted: bool) -> None:
-        """Say whether a flow should lend its slot before its next step."""
-        self.job.host.slot_wanted = wanted
-
-    def leave_by(self, deadline: float) -> None:
-        """Tell a flow when its stopping worker's grace ends."""
-        self.job.host.leave_by = deadline
-
-    def forget_task(self) -> None:
-        """Break the cycle through an ended asyncio task's context, which would await the GC."""
-        self.job.host.main = self.job.host.coroutine = None
 
     def failed(self, error: BaseException) -> Outcome:
         if self.job.host.forked:

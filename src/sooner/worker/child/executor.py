@@ -61,11 +61,11 @@ class Executor:
             case channel.GiveWay():
                 with self._lock:
                     for attempt in self._running:
-                        attempt.want_slot(attempt.claim.key in message.keys)
+                        attempt.job.host.slot_wanted = attempt.claim.key in message.keys
             case channel.Leave():
                 with self._lock:
                     for attempt in self._attempts():
-                        attempt.leave_by(message.by)
+                        attempt.job.host.leave_by = message.by
 
     def tick(self) -> float | None:
         """Release the jobs that have waited too long for a slot, and say how soon to call again."""
@@ -151,7 +151,7 @@ class Executor:
             pause = self._paused.pop(key, None)
             for attempt in self._running:
                 if attempt.claim.key == key:
-                    attempt.want_slot(False)
+                    attempt.job.host.slot_wanted = False
         if pause:
             pause.set_result(None)
 

@@ -137,7 +137,8 @@ class JobLoop:
             with exit_on_error():
                 raise
         del self._tasks[attempt]
-        attempt.forget_task()
+        # The task's context refers to the job, and a cycle would keep both until the next GC.
+        attempt.job.host.main = attempt.job.host.coroutine = None
         self._on_end(attempt, outcome)
         self._launch()
 

@@ -4,11 +4,10 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
 from contextvars import Context, copy_context
-from types import TracebackType
 from typing import Any
 
 from sooner.client.context import CurrentJob
@@ -59,44 +58,33 @@ class _Layer:
     async def __aenter__(self) -> None:
         await self._manager.__aenter__()
 
-    def __exit__(self, _: object, error: BaseException | None, tb: TracebackType | None) -> None:
-        if os.getpid() != self._pid:  # A process that the task forked must not run the rest.
-            return
-        try:
-            self._manager.__exit__(*self._exc_info(error))
-        except BaseException as raised:
-            if self._overrides(raised, error):
-                raise
-        if error is not None:
-            error.__traceback__ = tb  # This drops the middleware's frames from the traceback.
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if os.getpid() == self._pid:  # A process that the task forked must not run the rest.
+            with self._leaving(error) as exc_info:
+                self._manager.__exit__(*exc_info)
 
-    async def __aexit__(
-        self, _: object, error: BaseException | None, tb: TracebackType | None
-    ) -> None:
-        try:
-            await self._manager.__aexit__(*self._exc_info(error))
-        except BaseException as raised:
-            if self._overrides(raised, error):
-                raise
-        if error is not None:
-            error.__traceback__ = tb
+    async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
+        with self._leaving(error) as exc_info:
+            await self._manager.__aexit__(*exc_info)
 
-    def _exc_info(self, error: BaseException | None) -> tuple[Any, Any, Any]:
+    @contextmanager
+    def _leaving(self, error: BaseException | None) -> Iterator[tuple[Any, Any, Any]]:
+        """Yield what to raise at the middleware's `yield`, and vet what it raises in turn."""
         self._announce(error)
         if error is None:
-            return None, None, None
-        error = unwrapped(error)
-        return type(error), error, error.__traceback__
-
-    def _overrides(self, raised: BaseException, error: BaseException | None) -> bool:
-        """Say whether what the middleware raised takes the place of what the task did."""
-        if error is None or not isinstance(error := unwrapped(error), ControlFlow):
-            return True
-        if isinstance(raised, ControlFlow) and isinstance(error, Exception):
-            return True  # One control flow may replace another, as GiveUp may replace Defer.
-        names = name_of(self._middleware.hook), type(error).__name__
-        log.warning("%s raised while handling %s, which stands", *names, exc_info=raised)
-        return False
+            yield None, None, None
+            return
+        traceback, given = error.__traceback__, unwrapped(error)
+        try:
+            yield type(given), given, given.__traceback__
+        except BaseException as raised:
+            # One control flow may replace another, as GiveUp may replace Defer, but no suspension.
+            replaces = isinstance(raised, ControlFlow) and isinstance(given, Exception)
+            if replaces or not isinstance(given, ControlFlow):
+                raise
+            names = name_of(self._middleware.hook), type(given).__name__
+            log.warning("%s raised while handling %s, which stands", *names, exc_info=raised)
+        error.__traceback__ = traceback  # This drops the middleware's frames from it.
 
 
 class _OnLoop:
