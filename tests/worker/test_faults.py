@@ -41,7 +41,7 @@ def test_worker_and_waiter_resume_after_a_database_restart(tmp_path):
         shop.echo.using(delay=3600).enqueue("a durable commit, which makes the claim durable too")
         with ThreadPoolExecutor() as threads:
             waiter = threads.submit(job.result, 60)
-            wait_for(lambda: shop.app.backend.watcher._waiters)
+            wait_for(lambda: shop.app.backend.watcher._followers)
             server.stop()
             project.allow("go")
             wait_for(lambda: project.notes("ended") and "unavailable" in worker.log)

@@ -145,6 +145,7 @@ class App:
         if other is not None and not _same_task(other.function, function):
             raise InvalidInput(f"two tasks are named {task.name}: give one another with name=")
         if other is not None and other.function != function:
+            # The task is being redefined, so its old schedules go with the old function.
             self.crons = [entry for entry in self.crons if entry[1] is not other]
         return self.add(task)
 
@@ -258,12 +259,12 @@ class App:
         return register
 
     def on_startup(self, hook: Hook) -> Hook:
-        """Call `hook`, sync or async, in each process that runs jobs, before its first."""
+        """Call `hook`, sync or async, in each process that runs jobs, before its first job."""
         self.startup_hooks.append(checked(hook, "on_startup"))
         return hook
 
     def on_shutdown(self, hook: Hook) -> Hook:
-        """Call `hook`, sync or async, in each such process as it ends in good order."""
+        """Call `hook`, sync or async, when a process that runs jobs ends in good order."""
         self.shutdown_hooks.append(checked(hook, "on_shutdown"))
         return hook
 

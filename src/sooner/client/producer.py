@@ -37,14 +37,12 @@ class InsertBatch(Struct):
         return cls(jobs, [handle for batch in batches for handle in batch.handles])
 
 
-class _Block:
-    """The enqueues of one `with app.batch()` block."""
+class _Block(InsertBatch):
+    """The enqueues of one `with app.batch()` block, or of one step, which are stored at its end."""
 
-    def __init__(self, connection: object, outer: "_Block | None") -> None:
-        self.held = InsertBatch([], [], connection)
-        self.outer = outer
-        self.open = True
-        self.of_step = False
+    outer: "_Block | None" = None
+    of_step: bool = False
+    open: bool = True
 
     def add(self, batch: InsertBatch) -> bool:
         """Take a batch's jobs, or return False if the caller must store them itself.
@@ -53,10 +51,10 @@ class _Block:
         """
         if not self.open or (self.of_step and batch.connection is not None):
             return False
-        if batch.connection is not None and batch.connection is not self.held.connection:
+        if batch.connection is not None and batch.connection is not self.connection:
             raise InvalidInput("within a batch, give connection= to app.batch() itself")
-        self.held.jobs += batch.jobs
-        self.held.handles += batch.handles
+        self.jobs += batch.jobs
+        self.handles += batch.handles
         return True
 
 
@@ -71,7 +69,7 @@ class Batch:
         self._connection = connection
 
     def __enter__(self) -> Self:
-        self._producer.block.set(_Block(self._connection, self._producer.block.get()))
+        self._producer.block.set(_Block([], [], self._connection, self._producer.block.get()))
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -92,7 +90,7 @@ class Batch:
         assert block is not None
         block.open = False
         self._producer.block.set(block.outer)
-        return block.held
+        return block
 
 
 class Producer:
@@ -107,15 +105,15 @@ class Producer:
     @contextmanager
     def held(self) -> Iterator[InsertBatch]:
         """Collect a step's enqueues, to be stored with its result. `connection=` opts out."""
-        block = _Block(None, None)
-        block.of_step, before = True, self.block.set(block)
+        before = self.block.set(block := _Block([], [], of_step=True))
         try:
-            yield block.held
+            yield block
         finally:
             block.open = False
             self.block.reset(before)
 
     def in_step(self) -> bool:
+        """Say whether the caller runs within a step, perhaps in a batch inside it."""
         block = self.block.get()
         while block and not block.of_step:
             block = block.outer
@@ -123,20 +121,18 @@ class Producer:
 
     def send(self, batch: InsertBatch) -> list[Job[Any]]:
         """Store a batch, or leave it with the open block or transaction. Return its handles."""
-        block = self.block.get()
-        if not batch.jobs or (block and block.add(batch)):
-            pass
-        elif batch.connection is None:
+        if not batch.jobs or ((block := self.block.get()) and block.add(batch)):
+            return batch.handles
+        if batch.connection is None:
             self.store(batch)
         else:
             join(self.backend, batch.connection, partial(self.store, batch))
         return batch.handles
 
     async def asend(self, batch: InsertBatch) -> list[Job[Any]]:
-        block = self.block.get()
-        if not batch.jobs or (block and block.add(batch)):
-            pass
-        elif batch.connection is None:
+        if not batch.jobs or ((block := self.block.get()) and block.add(batch)):
+            return batch.handles
+        if batch.connection is None:
             await self._store_soon(batch)
         else:
             await ajoin(self.backend, batch.connection, partial(self.store, batch))
@@ -197,7 +193,10 @@ class Producer:
         return codec.same(one, other) if codec else same_json(one, other)
 
     def _check_caps(self, jobs: list[NewJob]) -> None:
-        """Between counts, a queue's length is its last count plus what this process has added."""
+        """Raise `QueueFull` if these jobs would take a queue past its `max_ready`.
+
+        Counting is slow, so for a second the last count stands, plus what this process has added.
+        """
         for queue in {job.kind.queue for job in jobs}:
             if (cap := self._caps.get(queue)) is None:
                 continue

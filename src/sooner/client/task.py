@@ -20,6 +20,7 @@ from sooner.codec.codecs import Codec
 from sooner.core import checks, metadata, times
 from sooner.core.kinds import Kind, size_bin
 from sooner.core.options import (
+    FOR_ONE_JOB,
     JOB_OPTIONS,
     JobOptions,
     Options,
@@ -41,7 +42,10 @@ _JOB_FIELDS = frozenset(NewJob.__struct_fields__) - {"at"}  # which is reckoned 
 
 
 class Enqueuer(Generic[P, R]):
-    """A task together with the checked options that were `given` for its jobs, over its own."""
+    """A task together with the checked options that were `given` for its jobs.
+
+    They override the task's `defaults`, which for a stub of a task come from the registry.
+    """
 
     name: str
     producer: Producer
@@ -90,8 +94,8 @@ class Enqueuer(Generic[P, R]):
         An option that equals the task's own is kept too, because the task may change.
         """
         given = dict(self.given)
-        for name, option in JOB_OPTIONS.items():
-            if option.one_job and given.pop(name, None) not in (None, ()):
+        for name in FOR_ONE_JOB:
+            if given.pop(name, None) not in (None, ()):
                 raise InvalidInput(f"a schedule makes many jobs, so it takes no {name}=")
         payload = self.task.codec.encode(args, kwargs, self.producer.backend.max_payload)
         return self.name, payload, msgspec.json.encode(given).decode()
@@ -239,7 +243,7 @@ class Task(Enqueuer[P, R]):
 
 
 class AsyncTask(Task[P, R]):
-    """A task made from `async def`. It differs only to a type checker."""
+    """A task made from `async def`. It tells a type checker that a call returns a coroutine."""
 
     if TYPE_CHECKING:
 

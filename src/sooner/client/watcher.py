@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 
 from msgspec import Struct
 
@@ -15,66 +15,62 @@ from sooner.store import Store
 from sooner.store.queries import flows
 from sooner.support.waker import Waker
 
-LINGER_SECONDS = 30.0  # that the thread stays, once nobody waits
-RETRY_SECONDS = 0.005  # for a job that was locked when we asked to be told of its end
+LINGER_SECONDS = 30.0  # how long the thread stays once nobody waits
+RETRY_SECONDS = 0.005  # before it asks again to be told of the end of a job that was locked
 RECONNECT_SECONDS = 0.5
 
 
 class _Follower(Struct, eq=False):
+    """Someone who waits for one job: for its `end`, or else to be woken by any change."""
+
     job_id: str
-    wake: Callable[[], object]
-    seen: flows.Head | None = None
+    end: Future[JobRecord] | None = None
+    wake: Callable[[], object] | None = None
+    seen: flows.Head | None = None  # how the job's events stood when it was last woken
+    assured: bool = False  # the job has ended, or the store will notify us when it does
+
+    def resolve(self, outcome: JobRecord | Exception) -> None:
+        with suppress(InvalidStateError):  # it is resolved already, or its waiter has given up
+            if self.end and isinstance(outcome, Exception):
+                self.end.set_exception(outcome)
+            elif self.end and isinstance(outcome, JobRecord):
+                self.end.set_result(outcome)
 
 
 class Watcher:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.pid = os.getpid()
-        self._lock = threading.Lock()
-        self._waiters: dict[str, set[Future[JobRecord]]] = {}
+        self._lock = threading.Lock()  # so that the thread cannot stop as a follower comes
         self._followers: set[_Follower] = set()
-        self._new: set[str] = set()
         self._waker: Waker | None = None  # set while the thread runs
 
     @contextmanager
     def watch(self, job_id: str) -> Iterator[Future[JobRecord]]:
         """Yield a future that gets the job's record once the job has ended."""
-        end: Future[JobRecord] = Future()
-        with self._lock:
-            self._waiters.setdefault(job_id, set()).add(end)
-            self._begin(job_id)
-        try:
+        with self._following(_Follower(job_id, end := Future())):
             yield end
-        finally:
-            with self._lock:
-                waiters = self._waiters.get(job_id, set())
-                waiters.discard(end)
-                if not waiters:
-                    self._waiters.pop(job_id, None)
+
+    def follow(self, job_id: str, wake: Callable[[], object]) -> AbstractContextManager[None]:
+        """Within a `with` block, call `wake` whenever the job may have emitted, ended or gone."""
+        return self._following(_Follower(job_id, wake=wake))
 
     @contextmanager
-    def follow(self, job_id: str, wake: Callable[[], object]) -> Iterator[None]:
-        """Call `wake` whenever the job may have emitted, ended or been deleted."""
+    def _following(self, follower: _Follower) -> Iterator[None]:
         with self._lock:
-            self._followers.add(follower := _Follower(job_id, wake))
-            self._begin(job_id)
+            self._followers.add(follower)
+            if self._waker is None:
+                self._waker = Waker()
+                threading.Thread(
+                    target=self._run, args=(self._waker,), name="sooner-watcher", daemon=True
+                ).start()
+            self._waker.wake()
         try:
             yield
         finally:
-            # No lock: the collector may close a dropped stream on a thread that holds it.
+            # This takes no lock, because the garbage collector may close an abandoned stream on a
+            # thread that holds the lock.
             self._followers.discard(follower)
-
-    def _begin(self, job_id: str) -> None:
-        self._new.add(job_id)
-        if self._waker is None:
-            self._waker = Waker()
-            threading.Thread(
-                target=self._run, args=(self._waker,), name="sooner-watcher", daemon=True
-            ).start()
-        self._waker.wake()
-
-    def _wanted(self) -> set[str]:
-        return {*self._waiters, *(each.job_id for each in self._followers.copy())}
 
     def _run(self, waker: Waker) -> None:
         with closing(waker):
@@ -82,76 +78,67 @@ class Watcher:
                 try:
                     return self._listen(waker)
                 except StoreUnavailable:  # waiters outlast an outage, up to their timeouts
-                    with suppress(StoreError):  # it may be only notifications that are out of reach
-                        self._deliver(self._wanted())
-                    time.sleep(RECONNECT_SECONDS)
+                    with suppress(StoreError):  # reads may work even though listening does not
+                        self._deliver(self._followers.copy())
                 except Exception as error:
-                    for job_id in list(self._waiters):
-                        self._resolve(job_id, error)
-                    for follower in self._followers.copy():  # its own read meets the error
-                        follower.wake()
-                    time.sleep(RECONNECT_SECONDS if self._followers else 0)
+                    for each in self._followers.copy():
+                        if each.wake:
+                            each.wake()  # a stream meets the error in its own read
+                        each.resolve(error)
+                time.sleep(RECONNECT_SECONDS)
                 if self._stop_if_idle():
                     return None
 
     def _listen(self, waker: Waker) -> None:
         with closing(self.store.db.listen("ends")) as listener:
-            unwatched = self._wanted()  # jobs whose end the store may not announce yet
+            for each in self._followers.copy():  # a store that was away may have forgotten us
+                each.assured = False
             poll_at = busy_at = time.monotonic()
+            pause = RETRY_SECONDS
             while time.monotonic() < busy_at + LINGER_SECONDS or not self._stop_if_idle():
-                pause = RETRY_SECONDS if unwatched else listener.poll_seconds
                 waker.wait(time.monotonic() + pause, listener)
                 notifications, now = listener.read(), time.monotonic()
+                followers = self._followers.copy()
+                busy_at = now if followers else busy_at
                 emitted = {id_ for item in notifications for id_ in item.emitted}
-                for follower in self._followers.copy() if emitted else ():
-                    if follower.seen and follower.seen.run_id in emitted:
-                        follower.wake()
-                with self._lock:
-                    unwatched, self._new = unwatched | self._new, set()
-                    notified = {id_ for item in notifications for id_ in item.ended}
-                    if now >= poll_at or any(item.resync for item in notifications):
-                        notified, poll_at = self._wanted(), now + listener.poll_seconds
-                    followed = {each.job_id for each in self._followers.copy()}
-                    notified = {id_ for id_ in notified if id_ in self._waiters or id_ in followed}
-                    unwatched = {i for i in unwatched if i in self._waiters or i in followed}
-                    busy_at = now if self._waiters or followed else busy_at
-                if unwatched:
-                    notified |= unwatched & followed  # for what was emitted before we listened
-                    unwatched -= self.store.jobs.announce_ends(unwatched)
-                unwatched -= self._deliver(notified | unwatched)
+                for each in followers if emitted else ():
+                    if each.wake and each.seen and each.seen.run_id in emitted:
+                        each.wake()
+                ended = {id_ for item in notifications for id_ in item.ended}
+                due = {each for each in followers if each.job_id in ended}
+                if now >= poll_at or any(item.resync for item in notifications):
+                    due, poll_at = followers, now + listener.poll_seconds
+                if new := [each for each in followers if not each.assured]:
+                    announced = self.store.jobs.announce_ends({each.job_id for each in new})
+                    for each in new:
+                        each.assured = each.job_id in announced
+                    # A stream also needs whatever was emitted before we listened.
+                    due |= {each for each in new if each.wake or not each.assured}
+                self._deliver(due)
+                pause = listener.poll_seconds if all(e.assured for e in new) else RETRY_SECONDS
 
-    def _deliver(self, ids: set[str]) -> set[str]:
-        """Resolve the waiters of those jobs that have ended, and return the jobs."""
-        if followers := [each for each in self._followers.copy() if each.job_id in ids]:
+    def _deliver(self, followers: set[_Follower]) -> None:
+        """Read how these followers' jobs stand, and tell each follower of any change."""
+        if streams := {each.job_id for each in followers if each.wake}:
             with self.store.db.session() as session:
-                heads = flows.heads(session, {each.job_id for each in followers})
+                heads = flows.heads(session, streams)
             for each in followers:
-                if (head := heads.get(each.job_id)) is None or head != each.seen:
+                if each.wake and ((head := heads.get(each.job_id)) is None or head != each.seen):
                     each.seen = head
                     each.wake()
-        ended = ids - self.store.jobs.unfinished(ids) if ids else ids
-        awaited = {id_ for id_ in ended if id_ in self._waiters}
+        unfinished = self.store.jobs.unfinished({e.job_id for e in followers}) if followers else ()
+        ended = [each for each in followers if each.job_id not in unfinished]
+        awaited = {each.job_id for each in ended if each.end and not each.end.done()}
         records = {each.id: each for each in self.store.jobs.get_many(awaited)} if awaited else {}
-        for job_id in awaited:
-            record = records.get(job_id)
-            if record is None:
-                self._resolve(job_id, JobNotFound(f"job {job_id!r} was deleted"))
-            elif record.state in FINAL_STATES:
-                self._resolve(job_id, record)
-        return ended
-
-    def _resolve(self, job_id: str, outcome: JobRecord | Exception) -> None:
-        with self._lock:
-            waiters = self._waiters.pop(job_id, set())
-        for end in waiters:
-            with suppress(InvalidStateError):  # its waiter has just given up
-                if isinstance(outcome, Exception):
-                    end.set_exception(outcome)
-                else:
-                    end.set_result(outcome)
+        for each in ended:
+            record = records.get(each.job_id)
+            # A job that was retried between the two reads is running again.
+            each.assured = record is None or record.state in FINAL_STATES
+            if each.assured:
+                each.resolve(record or JobNotFound(f"job {each.job_id!r} was deleted"))
 
     def _stop_if_idle(self) -> bool:
         with self._lock:
-            if not self._waiters and not self._followers:
+            if not self._followers:
                 self._waker = None
             return self._waker is None

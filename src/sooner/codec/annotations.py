@@ -77,7 +77,7 @@ class Namespace:
                 with suppress(ImportError):  # it may exist only as a stub
                     exec(compile(ast.Module([statement], []), "<annotation>", "exec"), names)
                     return names[name]
-        return getattr(typing, name, Any)  # `Sequence` and the like, where there is no source
+        return getattr(typing, name, Any)  # with no source to read, this finds `Sequence` and such
 
 
 def field_types(owner: type) -> dict[str, Any]:

@@ -25,8 +25,8 @@ from sooner.support.caching import cached_property
 
 TYPES = "$types"  # the key of a call's tags, which cannot be the name of a parameter
 
-# A tagged value on its own is wrapped. No JSON encoder escapes a dollar sign, so no value of a
-# user's, whenever it was stored, starts with these bytes.
+# A result or a message that needs a tag is stored as {"$types": tag, "value": json}, with the
+# dollar sign escaped. No JSON encoder escapes one, so no value of a user's starts with these bytes.
 _WRAPPER = b'{"\\u0024types":'
 
 _PLAIN = frozenset({int, float, str, bool, type(None)})
@@ -35,9 +35,9 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 
 
 class Unfit(InvalidInput):
-    """A value cannot be stored or read as its type. Where no name is known, the message has none.
+    """A value cannot be stored or read as its type.
 
-    It then starts with what would follow the name, such as " must be int, got str".
+    When decoding, the message is for the caller to put after a name: " must be int, got str".
     """
 
 
@@ -65,7 +65,7 @@ def unwrap(text: bytes | Raw) -> tuple[bytes | Raw, Tag]:
 
 
 def untagged(json: str) -> str:
-    """Keep JSON from outside from being taken for a tagged value."""
+    """Put a space before JSON from outside Sooner if it would be mistaken for a tagged value."""
     return f" {json}" if json.startswith(_WRAPPER.decode()) else json
 
 
@@ -259,7 +259,7 @@ class Codec:
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Return the call, or raise `InvalidArguments` if any part of it is not understood.
 
-        Decorators see the usual call: required arguments by position, and no defaults.
+        A decorated function gets its required arguments by position, as a decorator would expect.
         """
         fields = self._fields(payload)
         if self._by_keyword and not self._wrapped:
@@ -293,7 +293,7 @@ class Codec:
         return one == other or not first_change(first, second)
 
     def shape(self) -> object:
-        """Describe the calls that this decodes, alike in every process."""
+        """Describe the parameters and their types, in the same way in every process."""
         with suppress(Exception):  # resolving an annotation runs the user's code
             return self._required, {k: convert.shape(v.type) for k, v in self._arguments.items()}
         return list(self._parameters)
@@ -316,7 +316,7 @@ class Codec:
             if not self._holds_records or encode(fields) == payload.encode():
                 return fields
         except Exception:
-            pass  # it has tags, or else the cause is found below
+            pass  # the payload has tags, or else `_decode_each` will say what is wrong with it
         return self._decode_each(payload)
 
     def _plain_fields(self, payload: bytes | str) -> dict[str, Any]:
@@ -368,7 +368,7 @@ class Codec:
 
     @cached_property
     def _decoder(self) -> msgspec.json.Decoder[Any]:
-        """Decodes a whole call in one pass. It rejects one with an argument that may need tags."""
+        """A decoder of a whole call in one pass. It rejects any argument that may need a tag."""
         fields: list[Any] = []
         for name, codec in self._arguments.items():
             type_ = _Never if codec.needs_tags else codec.type

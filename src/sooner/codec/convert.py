@@ -100,7 +100,11 @@ def convert(data: Any, type_: Any) -> Any:
 
 
 def _takes(kind: Any, data: Any) -> bool:
-    """JSON's own containers stand for any of their sort. A tagged one is only what it is."""
+    """Say whether a container can become a `kind`.
+
+    A list can become any sequence or set, and a dict any mapping. Any other container came with a
+    tag that names its type, so it must be a `kind` already.
+    """
     if not isinstance(kind, type):
         return False
     if type(data) is list and issubclass(kind, (*_ARRAYS, typing.AbstractSet)):
@@ -126,7 +130,7 @@ def _to_key(key: Any, type_: Any) -> Any:
 
 
 def _to_member(data: Any, union: Any) -> Any:
-    """Prefer the member that the data is already. Never guess between two classes."""
+    """Convert to a union's member, trying the data's own type first. Two fitting classes raise."""
     fits, errors = [], []
     for member in sorted(_members(union), key=lambda each: _unpack(each)[0] is not type(data)):
         try:
@@ -158,7 +162,8 @@ def _to_instance(data: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
         return kind(content)
     if values.is_model(kind):
         return _to_model(content, kind) if tagged else _none_dropped(from_plain(kind, data), data)
-    if not tagged and issubclass(kind, msgspec.Struct) and decoder_for(kind):  # it may rename
+    # A struct's plain JSON may have renamed fields, which only msgspec knows how to match.
+    if not tagged and issubclass(kind, msgspec.Struct) and decoder_for(kind):
         return _none_dropped(msgspec.convert(data, kind, dec_hook=from_plain), data)
     bound = dict(zip(getattr(kind, "__parameters__", ()), arguments, strict=False))
     types = {name: _substitute(each, bound) for name, each in _field_types(kind).items()}
@@ -182,7 +187,7 @@ def _to_instance(data: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def _to_model(content: Any, model: Any) -> Any:
-    """A tagged model is stored by its fields' own names, whatever aliases they have."""
+    """Make a model from tagged content, which has its fields' own names and not their aliases."""
 
     def field(name: str, data: Any) -> Any:
         type_ = getattr(model.model_fields.get(name), "annotation", Any)
@@ -251,9 +256,9 @@ def _is_class(kind: Any, bases: type | tuple[type, ...]) -> bool:
 
 
 def _is_record(kind: Any) -> bool:
-    marks = ("__dataclass_fields__", "__struct_fields__", "__attrs_attrs__", "__required_keys__")
+    signs = ("__dataclass_fields__", "__struct_fields__", "__attrs_attrs__", "__required_keys__")
     return isinstance(kind, type) and (
-        values.is_model(kind) or any(hasattr(kind, mark) for mark in (*marks, "_fields"))
+        values.is_model(kind) or any(hasattr(kind, sign) for sign in (*signs, "_fields"))
     )
 
 
@@ -280,7 +285,7 @@ def unsendable(type_: Any, depth: int = 0) -> str | None:
 
 
 def shape(type_: Any, within: tuple[Any, ...] = ()) -> Any:
-    """Describe a type as JSON, down to its classes' fields, alike in every process."""
+    """Describe a type as JSON, down to its classes' fields, the same in every process."""
     kind, arguments = _unpack(type_)
     if type_ in within:
         return name_of(kind)

@@ -47,7 +47,7 @@ class Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
     zone: str = ""
     dtype: _Dtype = ""  # of a numpy array
     items: dict[str, "str | Node"] = {}  # by key or index
-    keys: dict[str, tuple[Any, "str | Node | None"]] = {}  # those that are not str: JSON and tag
+    keys: dict[str, tuple[Any, "str | Node | None"]] = {}  # each non-str key's JSON and tag
 
 
 Tag = str | Node | None
@@ -137,7 +137,7 @@ def _name_key(plain: Any, tag: Tag, node: Node) -> str:
 
 
 def revive(plain: Any, tag: Tag) -> Any:
-    """Undo `flatten`, but for the user's classes: each of their objects is an `Instance`."""
+    """Undo `flatten`, except that each object of a user's class becomes an `Instance`."""
     if tag is None:
         return plain
     node = _node(tag)
@@ -162,7 +162,7 @@ def revive(plain: Any, tag: Tag) -> Any:
 
 
 def _in_zone(moment: datetime, name: str) -> datetime:
-    """Keep the wall clock too if the zone allows it, as in the hour that a change skips."""
+    """Put a moment in a named zone. A time that a change of clocks skips is kept as written."""
     from zoneinfo import ZoneInfo
 
     try:

@@ -29,7 +29,7 @@ class Handle:
 
 
 def is_model(type_: Any) -> bool:
-    """Whether it is a class of pydantic's, which need not be installed."""
+    """Say whether a type is a pydantic model, without importing pydantic."""
     return hasattr(type_, "model_validate_json")
 
 
@@ -39,7 +39,7 @@ def is_handle(type_: Any) -> bool:
 
 def is_numpy_scalar(type_: Any) -> bool:
     numpy = sys.modules.get("numpy")
-    if numpy is None or issubclass(type_, numpy.timedelta64):  # an integer, but with a unit
+    if numpy is None or issubclass(type_, numpy.timedelta64):  # an integer, whose unit is lost
         return False
     return issubclass(type_, (numpy.number, numpy.bool_, numpy.str_))
 
@@ -49,7 +49,7 @@ def is_array(type_: Any) -> bool:
 
 
 def zone_name(value: datetime | time) -> str | None:
-    """Name a value's time zone, unless its offset from UTC says all that there is to say."""
+    """Name a value's time zone, or return None if it has none or only a fixed offset."""
     zone = value.tzinfo
     if zone is None or zone.utcoffset(None) is not None:
         return None
@@ -79,12 +79,12 @@ def to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
 
 
 def _to_argument(value: Any) -> Any:
-    """A model's unset fields must arrive unset: code that applies a patch tells them apart."""
+    """Leave out a model's unset fields, so that a task can still tell which fields were set."""
     return to_plain(value, _unset(value))
 
 
 def _unset(value: Any) -> dict[Any, Any]:
-    """Find, at any depth, the fields that their defaults will restore."""
+    """Find the unset fields of the models in a value, in the form of pydantic's `exclude`."""
     if getattr(value, "__pydantic_root_model__", False):
         return _unset(value.root)
     parts = {} if type(value) in ATOMS else parts_of(value) or {}
@@ -93,7 +93,10 @@ def _unset(value: Any) -> dict[Any, Any]:
 
 
 def unset_fields(value: Any) -> list[str]:
-    """Name the fields of a model that its defaults will restore. A union's tag must be sent."""
+    """Name a model's fields that need not be stored, as they are unset and equal their defaults.
+
+    A `Literal` field is always stored, because it may tell the members of a union apart.
+    """
     return [
         name
         for name, field in getattr(type(value), "model_fields", {}).items()
@@ -112,7 +115,7 @@ def _exactly(text: str) -> int | decimal.Decimal:
     return int(number) if number == number.to_integral_value() else number
 
 
-# Numbers keep all of their digits, and none of their spelling: 10.0 and 1e1 are both 10.
+# This decoder rounds no number, and ignores how one is spelled: 10.0 and 1e1 are both 10.
 decode_exactly = msgspec.json.Decoder(float_hook=_exactly).decode
 
 
@@ -121,7 +124,7 @@ def same_json(one: str, other: str) -> bool:
 
 
 def holds_nan(value: Any) -> bool:
-    """Whether there is a NaN or an infinity in it, which `encode` would write as null."""
+    """Say whether a value holds a NaN or an infinity, which `encode` would write as null."""
     import json
 
     try:
@@ -212,7 +215,7 @@ def _by_stored_name(value: Any) -> Mapping[Any, Any] | None:
 
 
 def _model_reads(value: Any, data: dict[str, Any], keys: list[str]) -> bool:
-    """A model may use keys that are not its fields, through aliases, validators or serializers."""
+    """Say whether a model uses `keys`, which are not its fields, through aliases or validators."""
     if not is_model(type(value)):
         return False
     with suppress(TypeError, ValueError):  # `extra` came with pydantic 2.12

@@ -61,7 +61,7 @@ def name(value: object, option: str, *, empty: bool = False) -> str:
 
 
 def tenant(value: object, option: str = "tenant") -> str:
-    """An account's id may be a number or a UUID, which names the same tenant as its text."""
+    """Check a tenant's name. A number or a UUID names the same tenant as its text does."""
     if isinstance(value, Integral | UUID) and not isinstance(value, bool):
         return str(value)
     return name(value, option)
@@ -104,14 +104,14 @@ def rate_parts(value: object, option: str = "rate") -> tuple[float, float]:
 
 
 def key(value: object, option: str = "a key") -> str:
-    """Format a coalescing key or a lock as text, alike for equal values in every process."""
+    """Format a coalescing key or a lock as text, which is the same for equal values anywhere."""
     try:
         plain = msgspec.to_builtins(value, enc_hook=to_plain, order="deterministic")
         text = plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{option} must be text or a JSON value: {error}") from None
-    # An index entry has a limited size, and a key such as a URL does not. PostgreSQL has no NUL.
+    # A key is hashed if it is too long for an index, or has a NUL, which PostgreSQL cannot store.
     if size <= MAX_NAME and "\0" not in text:
         return text
     from hashlib import sha256  # here, because it is slow to import

@@ -19,19 +19,19 @@ _NICKNAMES = {
     "@annually": "0 0 1 1 *",
 }
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_FIELD_SIZES = (7, 12, 31, 24, 60, 60)  # from the last field to the first
+_FIELD_SIZES = (7, 12, 31, 24, 60, 60)  # how many values each field has, from the last one
 
 
 class Cron:
-    """Follows Debian's cron over a change of clocks: a job at a fixed time fires once."""
+    """A schedule's ticks. When the clocks change, a fixed time fires once, as in Debian's cron."""
 
     def __init__(
         self, expression: str, tz: str | ZoneInfo | timezone = UTC, *, stored: bool = False
     ) -> None:
-        """A `stored` expression may have too long a step, which earlier versions accepted."""
+        """With `stored`, accept an increment such as `*/90`, which an old store may hold."""
         text = str(expression).strip().lower()
         self.expression = _NICKNAMES.get(text, expression)
-        try:  # by name, for all workers must name the zone alike
+        try:  # the zone is looked up by its name, because the name is what gets stored
             if isinstance(tz, str) and re.fullmatch(r"[+-]\d{4,6}", tz):
                 tz = timezone(datetime.strptime(tz, "%z").utcoffset() or timedelta())
             self.zone = tz if isinstance(tz, timezone) else ZoneInfo(str(getattr(tz, "key", tz)))
@@ -44,7 +44,8 @@ class Cron:
             self._interval = checks.seconds(float(every[1]) * _UNITS[every[2]], "an interval")
             return
         try:
-            # CronSim follows Debian only without seconds, so it is given the minutes alone.
+            # CronSim handles a change of clocks as Debian does only if the expression has no field
+            # for seconds. So it finds the minutes, and we add the seconds.
             self._seconds = sorted(CronSim(self.expression, datetime.now(UTC)).seconds)
             self._minutes = " ".join(self.expression.split()[-5:])
             self.next_after(datetime.now(UTC).timestamp())
@@ -62,7 +63,7 @@ class Cron:
 
     @property
     def zone_name(self) -> str:
-        """Text that `Cron` reads as this zone."""
+        """The zone as text, which `Cron` accepts as its `tz`."""
         if isinstance(self.zone, ZoneInfo):
             return self.zone.key
         return "UTC" if self.zone == UTC else f"{datetime.now(self.zone):%z}"

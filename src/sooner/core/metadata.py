@@ -14,7 +14,7 @@ MAX_DEPTH = 16
 
 
 def encode(meta: object, option: str = "meta") -> str | None:
-    """Return None if it is empty. What would come back as something else is refused."""
+    """Return metadata as JSON, or None if it is empty. Only JSON's own values are accepted."""
     if not isinstance(meta, Mapping):
         raise InvalidInput(f"{option} must be a dict, got {type(meta).__name__}")
     if not meta:

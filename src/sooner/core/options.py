@@ -1,9 +1,9 @@
 """The options of tasks and of jobs, each declared once.
 
-The TypedDicts here are the table. A row gives an option's type for users, and an `Option` with
-its check and its HTTP field. `using()`, `App(defaults=)`, Django's `task_options()`, the HTTP API,
-stored schedules and the registry of tasks all read it. A job option's checked value goes into the
-field of `NewJob` that has the same name.
+The TypedDicts here are the table. A row gives an option's type for users, its check, and its text
+in the OpenAPI document if HTTP offers it. `using()`, `App(defaults=)`, Django's `task_options()`,
+the HTTP API, stored schedules and the registry of tasks all read the table. A job option's checked
+value goes into the field of `NewJob` that has the same name.
 """
 
 import inspect
@@ -24,6 +24,7 @@ from sooner.errors import InvalidInput
 MAX_BATCH = 10_000  # jobs in one HTTP request
 OWN_LIMIT = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
 TIMES = ("delay", "at", "debounce")  # a job has one of these at most
+FOR_ONE_JOB = ("id", "after", "at", "connection")  # a schedule refuses these
 
 Options = Mapping[str, Any]  # checked values, by name; an option that was not given is absent
 RetryOn = type[BaseException] | Iterable[type[BaseException]] | Callable[[Any], object]
@@ -33,14 +34,13 @@ FromArguments = Callable[..., object]
 JsonName = Annotated[str, Meta(min_length=1, max_length=MAX_NAME)]
 JsonSeconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 JsonMoment = Annotated[datetime, Meta(tz=True)]
-_JsonKey = Annotated[str, Meta(max_length=10_000)]  # longer than a name, as it may be a URL
 
 
 class Option(NamedTuple):
     check: Callable[[Any, str], Any]  # takes a value and the option's name; returns what to keep
     json: Any = None  # its type in an HTTP submission; with none, HTTP does not offer it
-    about: str = ""  # its description in the OpenAPI document
-    one_job: bool = False  # it makes sense for one job only, so a schedule refuses it
+    about: str = ""
+    optional: bool = False  # its type allows None, which unsets it
 
 
 class SharedLimit(Protocol):
@@ -51,7 +51,7 @@ class SharedLimit(Protocol):
 
 
 def _function(value: object, option: str) -> object:
-    if not callable(value) and (option, value) != ("size", "auto"):
+    if not callable(value) and not (option == "size" and value == "auto"):
         raise InvalidInput(
             "on a task, size=, coalesce=, tenant= and lock= take a function of its arguments,"
             f' and size= also takes "auto"; got {value!r}'
@@ -95,17 +95,29 @@ def _several(value: object) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
 
 
-_positive = partial(checks.seconds, positive=True)
+_NAME = Option(checks.name, JsonName)
+_LABEL = Option(partial(checks.name, empty=True), Annotated[str, Meta(max_length=MAX_NAME)])
+_KEY = Option(checks.key, Annotated[str, Meta(max_length=10_000)])  # long, as it may be a URL
+_TENANT = Option(checks.tenant, JsonName | int)
+_SECONDS = Option(checks.seconds, JsonSeconds)
+_POSITIVE = Option(partial(checks.seconds, positive=True), JsonSeconds)
+_MOMENT = Option(times.when, JsonMoment)
+_PRIORITY = Option(
+    partial(checks.whole, least=-100, most=100), Annotated[int, Meta(ge=-100, le=100)]
+)
+_JOBS = Option(_parents, Annotated[tuple[JsonName, ...], Meta(max_length=MAX_BATCH)])
+_TRUTH = Option(lambda value, _: bool(value), bool)
+_META = Option(metadata.encode, dict[str, Any])
 
 
 class RunOptions(TypedDict, total=False):
     """How a task's jobs are run. These are the options that a Django task takes too."""
 
     retries: Annotated[int, Option(partial(checks.whole, least=0))]
-    backoff: Annotated[Seconds, Option(checks.seconds)]
-    max_backoff: Annotated[Seconds | None, Option(checks.seconds)]
+    backoff: Annotated[Seconds, _SECONDS]
+    max_backoff: Annotated[Seconds | None, _SECONDS]
     retry_on: Annotated[RetryOn | None, Option(_retry_on)]
-    timeout: Annotated[Seconds | None, Option(_positive)]
+    timeout: Annotated[Seconds | None, _POSITIVE]
     process: Annotated[bool, Option(_flag)]
     concurrency: Annotated[int | None, Option(partial(checks.whole, least=1))]
     rate: Annotated[float | str | None, Option(checks.rate)]
@@ -119,91 +131,47 @@ class RunOptions(TypedDict, total=False):
 class DefaultOptions(TypedDict, total=False):
     """The options of a job for which its task can give a default."""
 
-    queue: Annotated[str, Option(checks.name, JsonName, "Which workers may take it.")]
-    priority: Annotated[
-        int,
-        Option(
-            partial(checks.whole, least=-100, most=100),
-            Annotated[int, Meta(ge=-100, le=100)],
-            "Higher goes first.",
-        ),
-    ]
-    debounce: Annotated[
-        Seconds | None,
-        Option(checks.seconds, JsonSeconds, "Run this long after the last job of one `coalesce`."),
-    ]
-    max_debounce: Annotated[
-        Seconds | None, Option(_positive, JsonSeconds, "But at most this long after the first.")
-    ]
+    queue: Annotated[str, _NAME, "Which workers may take it."]
+    priority: Annotated[int, _PRIORITY, "Higher goes first."]
+    debounce: Annotated[Seconds | None, _SECONDS, "Run this long after the last job of its key."]
+    max_debounce: Annotated[Seconds | None, _POSITIVE, "But at most this long after the first."]
 
 
 class TaskOptions(RunOptions, DefaultOptions, total=False):
-    name: Annotated[str | None, Option(checks.name)]  # by default `module.function`
+    name: Annotated[str | None, _NAME]  # by default `module.function`
 
 
 class JobOptions(DefaultOptions, total=False):
-    label: Annotated[
-        str,
-        Option(
-            partial(checks.name, empty=True),
-            Annotated[str, Meta(max_length=MAX_NAME)],
-            "Keeps a duration history of its own.",
-        ),
-    ]
-    delay: Annotated[Seconds | None, Option(checks.seconds, JsonSeconds, "Until it is due.")]
-    at: Annotated[
-        times.When | None,
-        Option(times.when, JsonMoment, "With a zone. One in the past means now.", one_job=True),
-    ]
-    expires: Annotated[Seconds | None, Option(_positive, JsonSeconds, "From when it is first due.")]
-    id: Annotated[
-        str | None, Option(checks.name, JsonName, "Makes the submit safe to repeat.", one_job=True)
-    ]
-    after: Annotated[
-        Handle | str | Iterable[Handle | str] | None,
-        Option(
-            _parents,
-            Annotated[tuple[JsonName, ...], Meta(max_length=MAX_BATCH)],
-            "Jobs that must succeed first.",
-            one_job=True,
-        ),
-    ]
-    even_if_failed: Annotated[
-        bool, Option(lambda value, _: bool(value), bool, "Run however those jobs end.")
-    ]
-    coalesce: Annotated[
-        str | None, Option(checks.key, _JsonKey, "Waiting jobs with one key run once.")
-    ]
-    tenant: Annotated[
-        checks.Tenant | None,
-        Option(checks.tenant, JsonName | int, 'Whose work it is. 17 and "17" are one tenant.'),
-    ]
-    lock: Annotated[
-        str | None, Option(checks.key, _JsonKey, "Jobs with one key run one at a time, in order.")
-    ]
-    meta: Annotated[
-        Mapping[str, Any] | None,
-        Option(metadata.encode, dict[str, Any], "Travels with the job, such as a `traceparent`."),
-    ]
-    connection: Annotated[object, Option(lambda value, _: value, one_job=True)]
+    label: Annotated[str, _LABEL, "Keeps a duration history of its own."]
+    delay: Annotated[Seconds | None, _SECONDS, "Until it is due."]
+    at: Annotated[times.When | None, _MOMENT, "With a zone. One in the past means now."]
+    expires: Annotated[Seconds | None, _POSITIVE, "From when it is first due."]
+    id: Annotated[str | None, _NAME, "Makes the submit safe to repeat."]
+    after: Annotated[Handle | str | Iterable[Handle | str] | None, _JOBS, "Jobs to succeed first."]
+    even_if_failed: Annotated[bool, _TRUTH, "Run however those jobs end."]
+    coalesce: Annotated[str | None, _KEY, "Waiting jobs with one key run once."]
+    tenant: Annotated[checks.Tenant | None, _TENANT, 'Whose work it is. 17 and "17" are the same.']
+    lock: Annotated[str | None, _KEY, "Jobs with one key run one at a time, in order."]
+    meta: Annotated[Mapping[str, Any] | None, _META, "Travels with the job, like a `traceparent`."]
+    connection: Annotated[object, Option(lambda value, _: value)]  # whose transaction to join
 
 
 class Table(dict[str, Option]):
     """The rows of one of the TypedDicts above, by name."""
 
     def __init__(self, declared: type) -> None:
-        rows = {name: get_args(row) for name, row in declared.__annotations__.items()}
-        super().__init__({name: option for name, (_, option) in rows.items()})
-        self._optional = {name for name, (type_, _) in rows.items() if NoneType in get_args(type_)}
+        for name, row in declared.__annotations__.items():
+            type_, option, *about = get_args(row)
+            self[name] = option._replace(about="".join(about), optional=NoneType in get_args(type_))
 
     def check(self, given: Mapping[str, object]) -> dict[str, Any]:
-        """Return the checked values. An option whose type allows None keeps a None unchecked."""
+        """Return the checked values, or raise `InvalidInput` with the name of a bad one."""
         checked = {}
-        for name, value in given.items():
+        for name in given:
             if name not in self:
                 raise InvalidInput(f"there is no option {name!r}: choose from {', '.join(self)}")
-            unset = value is None and name in self._optional
-            checked[name] = None if unset else self[name].check(value, name)
+            option, value = self[name], given[name]
+            checked[name] = None if value is None and option.optional else option.check(value, name)
         return checked
 
 

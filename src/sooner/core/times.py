@@ -11,7 +11,8 @@ from sooner.errors import InvalidInput
 When = datetime | checks.Seconds
 RetryAfter = When | str | bytes | None
 
-_TIMESTAMPS = 1e9  # seconds from now would be over 31 years, and since the epoch 2001
+# A number this large would be over 31 years from now, so it is surely a timestamp given by mistake.
+_TIMESTAMPS = 1e9
 
 
 def when(value: object, option: str) -> datetime | float:
@@ -47,7 +48,7 @@ def due(moment: datetime | float) -> Due:
 
 
 def retry_after(value: RetryAfter) -> float | None:
-    """Return seconds. A header that is missing or unreadable gives None, as a server sent it."""
+    """Return a delay in seconds. A header is not the user's own, so a bad one gives None."""
     if not isinstance(value, str | bytes):
         return None if value is None else due(when(value, "Retry's delay")).delay
     from email.utils import parsedate_to_datetime

@@ -42,7 +42,7 @@ class Guard:
             raise Forbidden("This form did not come from the dashboard. Reload it and try again.")
 
     def proof(self, request: Request) -> str:
-        """What a form must carry: another site can make a browser post, but cannot read a page."""
+        """Return the CSRF token for a form. Another site can post a form, but not read this."""
         return self._sign(f"form {self._session(request)}")
 
     def sign_in(self, request: Request, response: Response) -> None:
@@ -83,7 +83,7 @@ def root(request: Request) -> str:
 
 
 def _cookie_name(request: Request) -> str:
-    """Two servers on one host must not sign each other's browsers out."""
+    """Name the cookie for the port, so that two servers on one host keep separate sessions."""
     port = request.headers.get("host", "").rpartition(":")[2]
     return f"sooner-{port}" if port.isascii() and port.isdigit() else "sooner"
 

@@ -17,7 +17,7 @@ _FULL = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nContent-Length: 
 
 
 def raise_descriptor_limit() -> None:
-    """Each consumer's long poll takes a descriptor, and the usual soft limit is only 1,024."""
+    """Allow more open files than the usual 1,024, since each long poll takes a descriptor."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
     if 0 <= soft < most:
@@ -26,7 +26,7 @@ def raise_descriptor_limit() -> None:
 
 
 class TimedConnection(HttpToolsProtocol):
-    """Uvicorn times a connection only between a response and the next byte."""
+    """A connection with a deadline for each request. Uvicorn itself times only idle ones."""
 
     waiting_since = deadline_for_client = 0.0
 

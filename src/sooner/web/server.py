@@ -41,7 +41,7 @@ class _Server(uvicorn.Server):
             ws="none",
             log_config=None,
             log_level="warning",
-            access_log=False,  # which would also write down the link's token
+            access_log=False,  # an access log would record the token in the sign-in link
             server_header=False,
             timeout_keep_alive=connections.KEEP_ALIVE,
             timeout_graceful_shutdown=GRACE,
@@ -54,7 +54,7 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # The lifespan's shutdown comes only after requests end, and long polls would not.
+        # Uvicorn waits for requests to end before it tells the app, so we end the long polls first.
         for server in self.servers:
             server.close()
         await asyncio.to_thread(self._site.close)
@@ -62,13 +62,14 @@ class _Server(uvicorn.Server):
 
 
 def run(app: App, address: ListenAddress, say: Callable[[str], object], *, prune: bool) -> None:
-    """Serve until a signal. A token is shown only if it was made here."""
+    """Serve until a signal. The token is printed only if this function generated it."""
     given = os.environ.get("SOONER_TOKEN", "").strip()
     token = given or secrets.token_hex(24)
     server = _Server(Site(app, token=token, prune=prune), address.root_path)
     logs.configure("text")
     connections.raise_descriptor_limit()
-    for number in (signal.SIGINT, signal.SIGTERM):  # which uvicorn raises again once it is done
+    # Uvicorn raises the signal again after it has stopped, and that must not kill the process.
+    for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
     with _listen(address.host, address.port) as listener, closing(app):
         host, port = listener.getsockname()[:2]
@@ -85,7 +86,7 @@ def run(app: App, address: ListenAddress, say: Callable[[str], object], *, prune
         say(
             f"Open {link} and sign in with $SOONER_TOKEN" if given else f"Open {link}?token={token}"
         )
-        gc.freeze()  # or each full collection would go through all that was imported
+        gc.freeze()  # full collections then skip the objects that were made at import
         server.run([listener])
 
 

@@ -31,8 +31,7 @@ P = ParamSpec("P")
 R = TypeVar("R")
 B = TypeVar("B", bound=Bridge)
 
-_bridges: dict[str, Bridge] = {}
-test_bridges: dict[tuple[str, int], ScratchBridge] = {}  # by alias and process id
+bridges: dict[tuple[str, int | None], Bridge] = {}  # by `SoonerBackend.key`
 
 
 class SoonerBackend(BaseTaskBackend):
@@ -47,14 +46,17 @@ class SoonerBackend(BaseTaskBackend):
         return self.bridge.app
 
     @property
+    def key(self) -> tuple[str, int | None]:
+        """The alias and, under test, the process's id: each test process has a store of its own."""
+        return self.alias, os.getpid() if under_test() else None
+
+    @property
     def bridge(self) -> Bridge:
-        if under_test():
-            # A test's jobs must never reach the real store, where a real worker would run them.
-            key = (self.alias, os.getpid())
-            if key not in test_bridges:
-                test_bridges[key] = self.build(ScratchBridge)
-            return test_bridges[key]
-        return _bridges.get(self.alias) or _bridges.setdefault(self.alias, self.build(Bridge))
+        # A test's jobs must never reach the real store, where a real worker would run them.
+        _, tested = key = self.key
+        if key not in bridges:
+            bridges.setdefault(key, self.build(ScratchBridge if tested else Bridge))
+        return bridges[key]
 
     def build(self, kind: type[B]) -> B:
         try:
@@ -151,7 +153,7 @@ def _call(task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 
 def _refuse_conflicting_options(bridge: Bridge, alias: str) -> None:
-    """A job does not record its backend, so backends that share a store must share options."""
+    """Refuse backends with one store and different options, as a job names no backend."""
     for other in takewhile(alias.__ne__, task_backends):
         if isinstance(backend := task_backends[other], SoonerBackend):
             rival = backend.build(Bridge)
@@ -165,5 +167,4 @@ def _refuse_conflicting_options(bridge: Bridge, alias: str) -> None:
 @receiver(setting_changed)
 def _forget_bridges(*, setting: str, **_: object) -> None:
     if setting == "TASKS":
-        _bridges.clear()
-        test_bridges.clear()
+        bridges.clear()

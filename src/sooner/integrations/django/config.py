@@ -20,7 +20,7 @@ from sooner.store.engines.database import Database
 _NOT_FOR_LIBPQ = frozenset(
     {"assume_role", "isolation_level", "pool", "server_side_binding"}
     | {"autocommit", "context", "cursor_factory", "prepare_threshold", "row_factory"}
-    | {"client_encoding"}  # which Django overrides, as we do
+    | {"client_encoding"}  # Django and Sooner each set this themselves
 )
 
 
@@ -62,7 +62,10 @@ def store_url(config: BackendOptions) -> str:
 
 
 def refuse_django_file(store: Database) -> None:
-    """Two copies of SQLite in one process drop each other's locks, which corrupts the file."""
+    """Refuse a store that is also one of Django's SQLite databases.
+
+    Sooner has its own copy of SQLite, and two copies in one process drop each other's file locks.
+    """
     for connection in connections.all():
         name = str(connection.settings_dict["NAME"]).removeprefix("file:").partition("?")[0]
         if connection.vendor == "sqlite" and str(Path(name).resolve()) == store.location:
@@ -84,7 +87,7 @@ def is_within(store: Database, alias: str) -> bool:
 
 
 def would_be_within(config: BackendOptions, alias: str) -> bool:
-    """Say, in a test, whether the real store is in this database, which the test has renamed."""
+    """Say whether the store is in this database in production. A test run has renamed it."""
     url = store_url(config)
     if connections[alias].vendor != "postgresql" or not url.startswith("postgres"):
         return False
@@ -93,14 +96,14 @@ def would_be_within(config: BackendOptions, alias: str) -> bool:
     store, django = Address.parse(url).parameters, _libpq_parameters(alias)
     if _server(store) != _server(django):
         return False
-    if connections[alias].settings_dict["TEST"]["NAME"]:  # its real name is lost
+    if connections[alias].settings_dict["TEST"]["NAME"]:  # the test's name hides the real one
         return alias == config.database
     name = re.escape(store.get("dbname", ""))
     return bool(re.fullmatch(rf"(test_)?{name}(_\w+)?", django.get("dbname", "")))
 
 
 def under_test() -> bool:
-    """True under Django's test runner and pytest-django, which both set this up.
+    """Say whether Django's test runner or pytest-django has set up a test environment.
 
     `mail.outbox` is the usual sign, but an email backend creates that outside tests too.
     """

@@ -43,7 +43,8 @@ def loaded_tasks() -> list[Task[..., Any]]:
         for name, value in names.items():
             if issubclass(type(value), Task):
                 declared = f"{names.get('__name__')}.{name}" == value.module_path
-                if declared or value.module_path not in found:  # else a `using` variant, or a copy
+                # A task under its own name wins over a `using` variant of it under another.
+                if declared or value.module_path not in found:
                     found[value.module_path] = value
     return list(found.values())
 

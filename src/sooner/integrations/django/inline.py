@@ -32,9 +32,9 @@ class InlineTransactions:
 
     def __init__(self, connection: Any, *, holds_store: bool) -> None:
         self._connection = connection
-        self._holds_store = holds_store  # in production
+        self._holds_store = holds_store  # whether the store is in this database in production
         self._tests_blocks = len(connection.atomic_blocks)
-        self._other_hooks = len(connection.run_on_commit)  # from before the job's transaction
+        self._other_hooks = len(connection.run_on_commit)  # how many hooks are not this job's
         self._wrote = False
 
     @property
@@ -43,7 +43,7 @@ class InlineTransactions:
         return 0 < len(self._connection.atomic_blocks) <= self._tests_blocks
 
     def __call__(self, connection: Any) -> list[OpenTransaction]:
-        """Answer in place of `of_django`."""
+        """List the job's open transactions as `of_django` would, ignoring the test's own."""
         if not self._tests_blocks:
             found = of_django(connection)
         elif self.is_tests_own or connection.needs_rollback:
@@ -65,7 +65,7 @@ class InlineTransactions:
         result, text = execute(sql, *rest), str(sql)
         if not self.is_tests_own:
             self._wrote |= may_write(text)
-        elif not text.startswith("ROLLBACK"):  # whose hooks Django has yet to drop
+        elif not text.startswith("ROLLBACK"):  # after a rollback, Django is about to drop the hooks
             self.commit()
         return result
 
@@ -87,10 +87,10 @@ def following(connection: object) -> InlineTransactions | None:
 
 @contextmanager
 def as_in_production(holds_store: Callable[[str], bool]) -> Iterator[None]:
-    """`holds_store` says whether the real store is in the database of an alias."""
+    """Follow a job's transactions. `holds_store(alias)` says if the real store is in there."""
     with ExitStack() as stack:
         for connection in connections.all():
-            if following(connection):  # a job is running jobs itself
+            if following(connection):  # this job was run by another, which follows it already
                 continue
             watch_if_immediate(connection)  # it may have been opened before Sooner was imported
             follower = InlineTransactions(connection, holds_store=holds_store(connection.alias))

@@ -41,7 +41,7 @@ _to_json = json.JSONEncoder(allow_nan=False).encode
 
 
 class Call(TypedDict, total=False):
-    """A job's payload. That of a cron job is empty."""
+    """The payload of a Django task's job. A cron job's payload has none of these keys."""
 
     args: list[Any]
     kwargs: dict[str, Any]
@@ -62,13 +62,13 @@ def moment(timestamp: float | None) -> datetime | None:
 
 
 def update(frozen: Task[..., Any] | TaskResult[..., Any], **fields: object) -> None:
-    """Django leaves it to a backend to fill these in."""
+    """Set fields of one of Django's frozen dataclasses, as it expects a backend to do."""
     for name, value in fields.items():
         object.__setattr__(frozen, name, value)
 
 
 def as_enqueued(declared: Task[P, R], backend: str, call: Call, priority: int) -> Task[P, R]:
-    """Like `using`, but unchecked: a job outlives the removal of its queue from the settings."""
+    """Return the task as this call enqueued it. `using` would refuse a queue that has gone."""
     run_after = call.get("run_after")
     changes = {
         "backend": backend,

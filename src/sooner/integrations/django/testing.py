@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Self
 
 from django.tasks import TaskResult
 
 from sooner.core.checks import Seconds
 from sooner.errors import SoonerError
-from sooner.integrations.django.backend import backend_named, test_bridges
+from sooner.integrations.django.backend import backend_named, bridges
 from sooner.integrations.django.bridge import ScratchBridge
 from sooner.integrations.django.config import under_test
 from sooner.integrations.django.transactions import awaiting_commit
@@ -28,14 +27,12 @@ class InlineWorker:
         if not under_test():
             raise SoonerError("InlineWorker needs Django's test runner, or pytest-django")
         self._backend = backend_named(self._alias)
-        self._key = (self._backend.alias, os.getpid())
         self._before = self._backend.bridge
-        self._bridge = test_bridges[self._key] = self._backend.build(ScratchBridge)
+        self._bridge = bridges[self._backend.key] = self._backend.build(ScratchBridge)
         return self
 
     def __exit__(self, *_: object) -> None:
-        assert isinstance(self._before, ScratchBridge)
-        test_bridges[self._key] = self._before
+        bridges[self._backend.key] = self._before
         self._bridge.close()
 
     def run(

@@ -17,7 +17,7 @@ for database in connections.settings.values():
 if not apps.ready:
     django.setup()
 
-# The worker tells of each job's end itself, at a rate that a log can bear.
+# Django would log a line for every job. The worker has its own log, which limits its rate.
 _log = logging.getLogger("django.tasks")
 _log.setLevel(_log.level or logging.WARNING)
 

@@ -47,7 +47,8 @@ def endpoint(operation: Operation) -> Endpoint:
         if "request" in hints:
             arguments["request"] = request
         for name, text in request.query_params.multi_items() if in_query else ():
-            if name not in in_query or name in arguments:  # a lost filter would widen the answer
+            # To ignore a misspelt or repeated filter would be to return more than was asked for.
+            if name not in in_query or name in arguments:
                 takes = f"the query takes {', '.join(in_query)}, each at most once"
                 raise InvalidInput(f"cannot accept {name!r}: {takes}")
             try:

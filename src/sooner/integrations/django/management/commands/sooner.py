@@ -18,7 +18,7 @@ NAME = "manage.py sooner"
 
 class Command(BaseCommand):
     help = "Runs Sooner's worker, or another of its commands, on this project's store."
-    requires_system_checks = ()  # a broken project is when one most needs to look at its jobs
+    requires_system_checks = ()  # the commands must work even when the project's checks fail
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--backend", help="The entry of TASKS to use, if there are several.")
@@ -30,7 +30,8 @@ class Command(BaseCommand):
         )
 
     def handle(self, *, line: list[str], backend: str | None, **options: Any) -> None:
-        # Users put these after the command too. Django has acted on the last two already.
+        # These options may also follow the command. Django has already acted on --settings and
+        # --pythonpath, so they are only removed.
         late = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         for option in ("--backend", "--settings", "--pythonpath"):
             late.add_argument(option)
