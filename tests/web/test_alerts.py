@@ -148,7 +148,7 @@ def test_a_tenant_that_fills_the_backlog_is_named(app, api):
 def test_a_flow_that_sleeps_again_and_again_is_no_trouble(store):
     driver = fleet(store, slots=1)
     driver.add("poller", delay=60)
-    driver.query("UPDATE sooner.job SET attempt = 9, suspended = TRUE")
+    driver.query("UPDATE sooner.job SET attempt = 9, blocked_by = 'suspension'")
     assert causes(store) == []
 
 

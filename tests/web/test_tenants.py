@@ -5,7 +5,7 @@ import pytest
 from sooner.core.limits import LimitRule
 from sooner.core.records import WorkerSpec
 from sooner.insight.status import status
-from sooner.store.queries import ready_counts
+from sooner.store.queries import backlog
 from sooner.waits import why
 from tests.servers import wait_for
 from tests.store.driver import job
@@ -153,8 +153,8 @@ def test_status_stays_short_and_its_named_figures_exact_among_many_tenants(store
 
 @pytest.mark.parametrize("finished", [0, 3000])
 def test_a_flood_stays_exact_when_the_sample_holds_nothing_else(store, monkeypatch, finished):
-    monkeypatch.setattr(ready_counts, "MAX_LINES", 10)
-    monkeypatch.setattr(ready_counts, "SAMPLE", 20)
+    monkeypatch.setattr(backlog, "EXACT", backlog.EXACT._replace(lines=10))
+    monkeypatch.setattr(backlog, "THINNING", 0.2)
     driver = fleet(store, slots=1)
     store.enqueue([job(f"j{n}", tenant=f"t{n:02}") for n in range(12)])
     store.enqueue([job(f"big{n}", tenant="zeta") for n in range(2000)])

@@ -6,14 +6,18 @@ from msgspec import Struct
 
 from sooner.core.kinds import NO_SIZE, Kind
 from sooner.core.records import STATES, Selection, State, WorkerRecord
-from sooner.insight.alerts import Alert, Facts, alerts
+from sooner.insight import tenancy
+from sooner.insight.alerts import Alert, Past, alerts
 from sooner.insight.forecast import forecasts
-from sooner.insight.tenancy import LimitStatus, TenantStatus, tenancy
+from sooner.insight.forecast.model import backlog_of
+from sooner.insight.obstacles import obstacle
+from sooner.insight.snapshot import Snapshot, snapshot
+from sooner.insight.tenancy import LimitStatus, TenantStatus
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
 from sooner.store import Store
 from sooner.store.queries import present
-from sooner.store.queries.present import PutOff, Running, Waiting, worker_state
+from sooner.store.queries.backlog import Waiting
 from sooner.support.text import duration
 
 TENANT_HISTORIES = 1000  # the newest that a kind's figures are made of
@@ -85,65 +89,43 @@ class Status(Struct):
 
 
 def status(store: Store) -> Status:
-    workers, paused = store.workers.live(), store.control.paused()
-    paused_tenants = {name for scope, name in paused if scope == "tenant"}
+    seen = snapshot(store)
+    now, lines = seen.now, seen.ready + seen.overdue + seen.locked
+    waiting = [(line, obstacle(seen, line)) for line in lines]
     with store.db.session() as session:
-        now = session.now()
-        put_off = present.put_off(session, now)
-        running, holds = present.running(session), present.holds(session)
-        overdue = present.overdue(session, paused_tenants, now)
-        ended = present.recently_ended(session, now)
-        failures = present.recent_failures(session, now)
-    limits = {task: own for worker in workers for task, own in worker.spec.limits.items()}
-    limits |= store.workers.limits()
-    ready, tenants, by_limit, sampled = tenancy(store, running, paused_tenants, limits, now)
-    waiting = ready + overdue
-    with store.db.session() as session:
-        external = present.external_tasks(session, waiting)
-    kinds = _kinds(store.estimates.load_latest(TENANT_HISTORIES), ready, now)
+        put_off, failures = present.put_off(session, now), present.recent_failures(session, now)
+        ended, external = present.recently_ended(session, now), present.external_tasks(session)
+    external |= {line.kind.task: line.external for line in lines if line.external}
+    kinds = _kinds(store.estimates.load_latest(TENANT_HISTORIES), seen.ready, now)
     jobs = {s: 0 if s == "ready" else store.jobs.count(Selection(states=(s,))) for s in STATES}
-    jobs["ready"] = sum(line.jobs for line in ready)
+    jobs["ready"] = sum(line.jobs for line in seen.ready)
     slowest: dict[str, float] = {}
     for kind in kinds:
         if kind.runs and kind.estimate:
             slowest[kind.task] = max(slowest.get(kind.task, 0), kind.estimate)
-    facts = Facts(
-        now=now,
-        waiting=waiting,
-        running=running,
-        put_off=put_off,
-        workers=workers,
-        paused=paused,
-        holds=holds,
-        slowest=slowest,
-        failures=failures,
-        tenants={tenant.name: tenant.ready for tenant in tenants},
-        limits=limits,
-        external=external,
-        used=bool(kinds or any(jobs.values())),
-    )
-    paused_tasks = sorted(name for scope, name in paused if scope == "task")
-    active: list[Kind | KindStatus | Running | PutOff] = [*kinds, *running, *put_off]
-    active += [line.kind for line in waiting]
-    seen = forecasts.look(store, waiting)
-    needed = forecasts.slots_needed(seen, waiting, forecasts.TARGET_WAITS)
+    past = Past(put_off, failures, slowest, external, used=bool(kinds or any(jobs.values())))
+    paused_tasks = sorted(name for scope, name in seen.paused if scope == "task")
+    tasks = {*failures, *paused_tasks, *(kind.task for kind in kinds)}
+    tasks |= {each.task for each in put_off} | {line.kind.task for line in lines}
+    tasks |= {claim.kind.task for claim in seen.claims}
+    backlog = backlog_of(store, seen)
     return Status(
         store=store.location,
         now=now,
-        alerts=alerts(facts),
+        alerts=alerts(seen, waiting, past),
         jobs=jobs,
-        running=present.in_slots(running, "queue").total(),
+        running=len(seen.running),
         last_minute=ended,
-        drain=forecasts.drain(seen),
-        queues=_queues(kinds, facts, needed),
-        tasks=sorted({*failures, *paused_tasks, *(each.task for each in active)}),
+        drain=forecasts.drain(seen, backlog),
+        queues=_queues(seen, kinds, forecasts.slots_needed(seen, backlog, forecasts.TARGET_WAITS)),
+        tasks=sorted(tasks),
         kinds=kinds,
-        tenants=tenants,
-        limits=by_limit,
-        sampled=sampled,
-        workers=[_worker(worker, now) for worker in workers],
+        tenants=tenancy.busiest_tenants(store, seen, waiting),
+        limits=tenancy.limits(seen, waiting),
+        sampled=not all(line.counted for line in seen.ready),
+        workers=[_worker(worker, seen.states[worker.id]) for worker in seen.workers],
         paused_tasks=paused_tasks,
-        unserved=_unserved(facts),
+        unserved=_unserved(seen),
         follows={task: recipe.sentence() for task, recipe in sorted(store.recipes.load().items())},
         successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
         external=external,
@@ -196,17 +178,15 @@ def _sizes(kind: Kind) -> tuple[int, int] | None:
 
 
 def _queues(
-    kinds: list[KindStatus], facts: Facts, needed: dict[float, dict[str, int]]
+    seen: Snapshot, kinds: list[KindStatus], needed: dict[float, dict[str, int]]
 ) -> list[QueueStatus]:
-    names = {name for scope, name in facts.paused if scope == "queue"}
-    names |= {line.kind.queue for line in facts.waiting} | {run.queue for run in facts.running}
+    names = {name for scope, name in seen.paused if scope == "queue"}
+    names |= {line.kind.queue for line in seen.overdue} | {c.kind.queue for c in seen.claims}
     members: dict[str, list[KindStatus]] = {name: [] for name in names}
     for kind in kinds:
         members.setdefault(kind.queue, []).append(kind)
-    running = present.in_slots(facts.running, "queue")
-    staying = [
-        worker.spec for worker in facts.workers if worker_state(worker, facts.now) == "working"
-    ]
+    running = Counter(run.kind.queue for run in seen.running)
+    working = seen.in_state("working")
     return [
         QueueStatus(
             name=name,
@@ -214,8 +194,8 @@ def _queues(
             ready=sum(kind.ready for kind in own),
             oldest_wait=max((k.oldest_wait for k in own if k.oldest_wait), default=None),
             work=_work([kind for kind in own if kind.ready]),
-            workers=sum(name in (spec.queues or [name]) for spec in staying),
-            paused=("queue", name) in facts.paused,
+            workers=sum(name in (worker.spec.queues or [name]) for worker in working),
+            paused=("queue", name) in seen.paused,
             slots_needed={int(wait): slots.get(name, 0) for wait, slots in needed.items()},
         )
         for name, own in sorted(members.items())
@@ -227,21 +207,21 @@ def _work(kinds: list[KindStatus]) -> float | None:
     return sum(known) if kinds and len(known) == len(kinds) else None
 
 
-def _unserved(facts: Facts) -> dict[str, int]:
-    lines = [(line.kind, line.jobs) for line in facts.waiting]
-    lines += [(Kind(run.queue, 0, run.task), run.jobs) for run in facts.running if run.abandoned]
+def _unserved(seen: Snapshot) -> dict[str, int]:
+    lines = [(line.kind, line.jobs) for line in seen.ready + seen.overdue]
+    lines += [(claim.kind, 1) for claim in seen.claims if claim.abandoned]
     unserved = Counter[str]()
     for kind, jobs in lines:
-        if not facts.takers(kind):
+        if not seen.slots(kind).takers:
             unserved[kind.task] += jobs
     return dict(unserved)
 
 
-def _worker(worker: WorkerRecord, now: float) -> WorkerStatus:
+def _worker(worker: WorkerRecord, state: str) -> WorkerStatus:
     spec = worker.spec
     return WorkerStatus(
         name=spec.name,
-        state=worker_state(worker, now),
+        state=state,
         queues=spec.queues,
         tasks=spec.tasks,
         policy=spec.policy,

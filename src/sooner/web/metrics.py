@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from sooner.insight.alerts import CAUSES
-from sooner.insight.report.causes import Cause
+from sooner.insight.causes import Cause
 from sooner.insight.status import Status
 from sooner.store.fleet.counters import BOUNDS, Totals
 from sooner.waits import Report

@@ -6,19 +6,19 @@ import pytest
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, Allowance, LimitRule
-from sooner.insight.forecast.forecaster import Forecaster
-from sooner.insight.forecast.playout import Assumptions, Playout, Target
-from sooner.scheduling.backlog import (
+from sooner.insight.forecast.backlog import (
     Arrival,
     Backlog,
     RunningJob,
-    Stretch,
     TenantShare,
     WorkerPool,
     steady_rates,
 )
+from sooner.insight.forecast.forecaster import Forecaster
+from sooner.insight.forecast.playout import Assumptions, Playout, Target
 from sooner.scheduling.history import History
 from sooner.scheduling.policies import Settings
+from sooner.store.queries.backlog import Segment
 from sooner.traces.simulation.simulator import simulate
 
 NOW = 1e6
@@ -33,7 +33,7 @@ def forecaster(lines, slots=4, running=(), **more):
     more.setdefault("pools", [WorkerPool(slots, kinds)])
     backlog = Backlog(
         now=NOW,
-        lines={k: [Stretch(n, at / 1e3, at / 1e3)] for at, (k, n) in enumerate(lines.items())},
+        lines={k: [Segment(n, at / 1e3, at / 1e3)] for at, (k, n) in enumerate(lines.items())},
         running=[RunningJob(kind, -1.0, NOW - age, 0) for kind, age in running],
         histories={kind: History(20, 0, 1, s, s * s) for kind, s in known.items()},
         **more,

@@ -5,11 +5,11 @@ import pytest
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitRule
 from sooner.core.records import Hold, NewJob
-from sooner.insight.forecast import forecasts, playout
+from sooner.insight.forecast import forecasts, model, playout
 from sooner.insight.forecast.forecasts import Drain, Forecast
+from sooner.insight.snapshot import snapshot
 from sooner.insight.status import status
-from sooner.store.queries import ready_jobs
-from sooner.store.queries.snapshot import snapshot
+from sooner.store.queries import backlog
 from tests.insight.report.test_stored import MAIL, SWEEP, VIDEO, Queue
 
 
@@ -23,7 +23,7 @@ class Watched(Queue):
         return forecasts.forecast(self.store, id)
 
     def drain(self):
-        return forecasts.drain(snapshot(self.store))
+        return status(self.store).drain
 
     def needed(self, wait=10):
         return forecasts.slots_needed_now(self.store, wait)
@@ -46,8 +46,7 @@ def queue(store):
 @pytest.fixture
 def sampling(monkeypatch):
     """Make a few thousand jobs count as a long backlog."""
-    monkeypatch.setattr(ready_jobs, "WHOLE", 100)
-    monkeypatch.setattr(ready_jobs, "COUNTED", 1000)
+    monkeypatch.setattr(backlog, "QUICK", backlog.Budget(150, 2500))
 
 
 def about(seconds):
@@ -86,15 +85,15 @@ def test_a_playout_that_is_cut_off_does_not_blame_unlearned_run_times(queue, mon
 
 def test_a_closed_gate_a_pause_and_no_worker_are_held(queue):
     queue.add("job", MAIL._replace(tenant="acme"))
-    assert queue.forecast("job") == Forecast("held", reason="no worker that can run it is up")
+    assert queue.forecast("job") == Forecast("held", reason="no worker is running")
     queue.start_worker()
     assert queue.forecast("job").start == 0
     queue.close_gate()
-    assert queue.forecast("job") == Forecast("held", reason="the gate on its queue is closed")
+    assert queue.forecast("job") == Forecast("held", reason="the gate on queue default is closed")
     assert queue.drain() == Drain("held", None, 1, "no ready job can start")
     assert queue.needed() == {"default": 1}
     queue.store.control.pause("tenant", "acme")
-    assert queue.forecast("job").reason == "its tenant is paused" and queue.needed() == {}
+    assert queue.forecast("job").reason == "tenant acme is paused" and queue.needed() == {}
 
 
 def test_background_jobs_get_only_the_slots_that_are_not_reserved(queue):
@@ -186,7 +185,7 @@ def test_a_few_tenants_stand_for_many(queue, sampling, tenants, each):
     queue.start_worker(slots=4)
     jobs = [(tenant, n) for tenant in range(tenants) for n in range(each)]
     queue.store.enqueue([NewJob(f"{t}-{n}", MAIL._replace(tenant=f"t{t}"), "[]") for t, n in jobs])
-    assert len(snapshot(queue.store).backlog.lines) <= ready_jobs.MAX_LINES
+    assert len(model.backlog_of(queue.store, snapshot(queue.store)).lines) <= model.MAX_LINES
     assert queue.drain().seconds == about(len(jobs) / 8)
     turns = each // 2 * tenants + tenants // 2
     assert queue.forecast(f"{tenants // 2}-{each // 2}").start == about(turns / 8)

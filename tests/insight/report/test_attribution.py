@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sooner.insight.causes import Cause
 from sooner.insight.report.attribution import Attribution
-from sooner.insight.report.causes import Cause
 from sooner.insight.report.jobs import JobWaits, by_cause
 from sooner.insight.report.ledger import Attempts, HoldKey, Ledger, LedgerEntry, LedgerLine, Worker
 from sooner.insight.report.spans import Spans

@@ -218,7 +218,7 @@ def test_only_the_time_after_each_retry_by_hand_is_a_wait(queue):
     ("spec", "words"),
     [
         (None, "no worker is running"),
-        ({"queues": ("media",)}, "no live worker serves queue 'default'"),
+        ({"queues": ("media",)}, "no worker takes queue default"),
         ({"tasks": ("video",)}, "knows the task mail"),
     ],
 )
@@ -236,6 +236,7 @@ def test_a_gate_counts_as_closed_between_its_workers_renewals(queue):
     queue.start_worker()
     queue.add("job")
     queue.wait(HOUR)
+    queue.store.workers.renew(queue.worker, 1e6)
     with queue.store.db.session() as session:
         session.query(
             "INSERT INTO sooner.hold (reason, scope, name, worker, since, until)"

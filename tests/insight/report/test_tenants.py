@@ -19,7 +19,7 @@ def test_a_wait_behind_a_lock_names_its_holder(store):
     driver = fleet(store, slots=4)
     first = driver.start("first", lock="order-17")
     driver.add("second", lock="order-17")
-    driver.add("child", lock="order-17", after=["first"])
+    driver.add("child", lock="order-18", after=["first"])
     driver.add("withdrawn", lock="order-17")
     later(driver, 60)
     found = waits.why(store, "second")

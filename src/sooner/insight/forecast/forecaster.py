@@ -10,9 +10,9 @@ from msgspec.structs import replace
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitKey
+from sooner.insight.forecast.backlog import PARTS, Backlog, newcomers, steady_rates
 from sooner.insight.forecast.playout import Assumptions, Playout, Target
 from sooner.insight.forecast.run_times import RunTimes
-from sooner.scheduling.backlog import PARTS, Backlog, newcomers, steady_rates
 
 PLAYOUTS = 9
 STEPS = 1000  # once the playouts of one question have taken this many, no more are begun
@@ -121,11 +121,10 @@ class Forecaster:
         backlog, allowed = self._backlog, dict(wanted)
         loads: defaultdict[LimitKey, dict[Kind, tuple[float, float]]] = defaultdict(dict)
         for kind, slots in wanted.items():
-            for limit in backlog.limits.get(kind.task, ()):
-                each = slots / (backlog.share(kind).stands_for if limit.per_tenant else 1)
+            for limit in backlog.limits_of(kind):
                 cost = backlog.cost(kind, limit)
-                rate = each / self.times.mean(kind) * cost if self.times.known(kind) else 0.0
-                load = each / (limit.concurrency or math.inf), rate / (limit.rate or math.inf)
+                rate = slots / self.times.mean(kind) * cost if self.times.known(kind) else 0.0
+                load = slots / (limit.concurrency or math.inf), rate / (limit.rate or math.inf)
                 loads[limit.key(kind.tenant)][kind] = load
         for members in loads.values():
             over = max(1.0, *map(sum, zip(*members.values(), strict=True)))

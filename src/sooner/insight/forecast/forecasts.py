@@ -6,19 +6,18 @@ from collections.abc import Collection, Mapping
 from typing import Literal
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from sooner.core.kinds import Kind
+from sooner.insight.forecast.backlog import Backlog
 from sooner.insight.forecast.forecaster import Forecaster
+from sooner.insight.forecast.model import backlog_of
 from sooner.insight.forecast.playout import Target
-from sooner.insight.tenancy import tenancy
-from sooner.scheduling.backlog import Stretch
+from sooner.insight.obstacles import lasting_obstacle, obstacle
+from sooner.insight.snapshot import Snapshot, snapshot
 from sooner.store import Store
-from sooner.store.queries import job_detail, present
+from sooner.store.queries import job_detail
+from sooner.store.queries.backlog import Segment, ahead_of
 from sooner.store.queries.job_detail import JobDetail
-from sooner.store.queries.present import Waiting
-from sooner.store.queries.ready_jobs import Position
-from sooner.store.queries.snapshot import Snapshot, awaits_event, snapshot, suspends
 from sooner.support.text import duration
 
 TARGET_WAITS = (10, 60, 600)  # seconds, for which `status` and the metrics give the slots needed
@@ -71,49 +70,57 @@ class Drain(Struct, frozen=True):
         return self.reason or (f"but for {self.held:,} held" if self.held else "if no more arrive")
 
 
+FINISHED = Outlook(Forecast("finished", 0.0, 0.0, 0.0))
+
+
 def forecast(store: Store, job_id: str) -> Forecast:
     """A job that was folded into another has that one's forecast."""
     with store.db.session() as session:
         job = job_detail.find(session, job_id)
         if job.folded_into is not None and job.timing.finished_at is None:
             job = job_detail.find(session, job.folded_into)
-    return outlook(store, job).forecast
+    over = job.timing.finished_at is not None
+    return (FINISHED if over else outlook(store, snapshot(store, job), job)).forecast
 
 
-def outlook(store: Store, job: JobDetail) -> Outlook:
-    if job.timing.finished_at is not None:
-        return Outlook(Forecast("finished", 0.0, 0.0, 0.0))
-    kind = job.kind
-    position = Position(kind, job.ready_at, job.timing.seq) if job.state == "ready" else None
-    seen = snapshot(store, position, also=[kind])
-    forecaster, now = Forecaster(seen.backlog), seen.backlog.now
+def outlook(store: Store, seen: Snapshot, job: JobDetail) -> Outlook:
+    """Forecast a job that has not finished."""
+    kind, waiting, now = job.kind, job.as_waiting(), seen.now
+    backlog = backlog_of(store, seen, waiting)
+    with store.db.session() as session:
+        suspends, waits = job_detail.suspends(session, job), job_detail.open_waits(session, job)
+        before = ahead_of(session, seen.sample, waiting, job.timing.seq)
+    forecaster = Forecaster(backlog)
     times = forecaster.times
     predicted = times.estimator.estimate(kind, now) if times.known(kind) else None
-    if job.timing.seq in seen.abandoned:
+    if any(claim.abandoned and claim.seq == job.timing.seq for claim in seen.claims):
         return Outlook(Forecast("held", reason="its worker is gone"), [], predicted)
     no_end = "no job of its task has finished yet" if predicted is None else ""
-    if suspends(store, job.timing.seq, job.task):
+    if suspends:
         no_end, predicted = "its task sleeps or waits between steps", None
     if job.state == "running":
-        if job.timing.worker in seen.silent:
+        if seen.states.get(job.timing.worker or 0) == "silent":
             no_end = "its worker is not answering"
         elapsed = now - (job.timing.started_at or now)
         left = None if no_end else times.remainder(kind, elapsed, 0.5)
         return Outlook(Forecast("running", 0.0, left, 0.0, no_end), [], predicted)
-    if reason := _why_held(seen, kind):
-        return Outlook(Forecast("held", reason=reason), [], predicted)
-    if job.state == "blocked" or awaits_event(store, job.timing.seq):
-        reason = "it waits for another job, a lock or a message"
-        return Outlook(Forecast("unknown", reason=reason), [], predicted)
+    if lasting := lasting_obstacle(seen, waiting):
+        return Outlook(Forecast("held", reason=lasting.sentence), [], predicted)
+    # A flow that waits for a message or for jobs is scheduled only for that wait's timeout.
+    if job.state == "blocked" or "receive" in waits or "join" in waits:
+        return Outlook(Forecast("unknown", reason=obstacle(seen, waiting).sentence), [], predicted)
 
-    target = Target(kind, seen.ahead, None if position else max(now, job.ready_at))
+    ready = job.state == "ready"
+    if ready and (missing := before + 1 - backlog.jobs(kind)) > 0:  # the line moved as we read
+        backlog.lines.setdefault(kind, []).append(Segment(missing, job.ready_at, job.ready_at))
+    target = Target(kind, before, None if ready else max(now, job.ready_at))
     if (start := forecaster.start(target)) is None:
         if forecaster.gave_up:
             return Outlook(Forecast("unknown", reason=_TOO_COMPLEX), [], predicted)
         reason = "it waits behind jobs whose run time has not been learned yet"
-        ahead = _by_task(forecaster, forecaster.ahead(target)) if position else []
+        ahead = _by_task(forecaster, forecaster.ahead(target)) if ready else []
         return Outlook(Forecast("unknown", reason=reason), ahead, predicted)
-    ahead = _by_task(forecaster, start.ahead) if position else []
+    ahead = _by_task(forecaster, start.ahead) if ready else []
     if job.expires_at and not job.timing.attempt and job.expires_at < now + start.likely:
         return Outlook(Forecast("unknown", reason="it will likely expire first"), ahead, predicted)
     end = None if no_end else start.likely + times.mean(kind)
@@ -121,66 +128,34 @@ def outlook(store: Store, job: JobDetail) -> Outlook:
     return Outlook(Forecast("waiting", start.likely, end, latest, no_end), ahead, predicted)
 
 
-def drain(seen: Snapshot) -> Drain:
-    backlog = seen.backlog
-    if not backlog.lines:
+def drain(seen: Snapshot, backlog: Backlog) -> Drain:
+    if not seen.ready:
         return Drain("empty", 0.0)
-    stuck = [kind for kind in backlog.lines if not backlog.can_start(kind)]
-    held = sum(map(backlog.jobs, stuck))
-    if len(stuck) == len(backlog.lines):
-        return Drain("held", None, held, "no ready job can start")
+    stuck = [line.jobs for line in seen.ready if lasting_obstacle(seen, line)]
+    if len(stuck) == len(seen.ready):
+        return Drain("held", None, sum(stuck), "no ready job can start")
     forecaster = Forecaster(backlog)
     if (seconds := forecaster.drain()) is not None:
-        return Drain("draining", seconds, held)
+        return Drain("draining", seconds, sum(stuck))
     reason = _TOO_COMPLEX if forecaster.gave_up else "run times are not learned yet"
-    return Drain("unknown", None, held, reason)
+    return Drain("unknown", None, sum(stuck), reason)
 
 
 def slots_needed(
-    seen: Snapshot, waiting: Collection[Waiting], waits: Collection[float]
+    seen: Snapshot, backlog: Backlog, waits: Collection[float]
 ) -> dict[float, dict[str, int]]:
-    """For each target wait, the slots that each queue needs. An idle queue is left out.
-
-    With no worker, jobs that are due never become ready, so those in `waiting` count too.
-    """
-    backlog = seen.backlog
-    lines, queues = dict(backlog.lines), {kind.queue for kind in backlog.lines}
-    for line in waiting:
-        if line.state != "ready" or line.kind.queue not in queues:
-            added = Stretch(line.jobs, line.oldest, line.oldest)
-            lines[line.kind] = [*lines.get(line.kind, ()), added]
-    met = {*lines, *(each.kind for each in backlog.arrivals)}
-    gated = {kind for kind in met if seen.gated and seen.is_gated(kind)}
-    held = gated | {kind for kind in met if seen.pause_of(kind)}
-    # Only a worker can see a gate open.
-    least = {kind.queue: 1 for kind in gated & lines.keys() if not seen.pause_of(kind)}
-    forecaster = Forecaster(replace(backlog, lines=lines))
-    return {wait: least | forecaster.slots_needed(wait, held) for wait in waits}
+    """For each target wait, give the slots that each queue needs. An idle queue is left out."""
+    met = {*backlog.lines, *(each.kind for each in backlog.arrivals)}
+    gated = {kind for kind in met if seen.slots(kind).takers and not seen.slots(kind).open}
+    # A gated queue keeps one slot, since only a worker can see its gate open.
+    least = {kind.queue: 1 for kind in gated & backlog.lines.keys()}
+    forecaster = Forecaster(backlog)
+    return {wait: least | forecaster.slots_needed(wait, gated) for wait in waits}
 
 
 def slots_needed_now(store: Store, wait: float) -> dict[str, int]:
-    paused = {name for scope, name in store.control.paused() if scope == "tenant"}
-    with store.db.session() as session:
-        waiting = present.overdue(session, paused, now := session.now())
-    waiting += tenancy(store, [], paused, {}, now).ready
-    return slots_needed(look(store, waiting), waiting, [wait])[wait]
-
-
-def look(store: Store, waiting: Collection[Waiting]) -> Snapshot:
-    """Take a snapshot that also covers the kinds that are due, but not ready yet."""
-    return snapshot(store, also=[line.kind for line in waiting if line.state != "ready"])
-
-
-def _why_held(seen: Snapshot, kind: Kind) -> str | None:
-    if pause := seen.pause_of(kind):
-        return f"its {pause[0]} is paused"
-    if not seen.takers(kind):
-        return "no worker that can run it is up"
-    if seen.is_gated(kind):
-        return "the gate on its queue is closed"
-    if not seen.backlog.can_start(kind):
-        return "every slot is reserved for priority 0 and above"
-    return None
+    seen = snapshot(store)
+    return slots_needed(seen, backlog_of(store, seen), [wait])[wait]
 
 
 def _by_task(forecaster: Forecaster, counts: Mapping[Kind, int]) -> list[Ahead]:

@@ -16,11 +16,12 @@ from msgspec import Struct
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitKey
+from sooner.insight.forecast.backlog import Allowances, Backlog, WorkerPool
 from sooner.insight.forecast.run_times import RunTimes
-from sooner.scheduling.backlog import Allowances, Backlog, Stretch, WorkerPool
 from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
+from sooner.store.queries.backlog import Segment
 
 SINGLE_STEPS = 200
 MAX_STEPS = 6000  # past this, the answer is unknown
@@ -74,7 +75,7 @@ class Playout:
         self._random = Random(assumed.seed)
         self._now = 0.0
         self._lines = {
-            kind: deque(Stretch(n, a - backlog.now, b - backlog.now) for n, a, b in line)
+            kind: deque(Segment(n, a - backlog.now, b - backlog.now) for n, a, b in line)
             for kind, line in sorted(backlog.lines.items(), key=lambda item: item[1][0].first)
             if backlog.can_start(kind)
         }
@@ -95,11 +96,8 @@ class Playout:
         self.steps = len(self._lines) + len(backlog.running) // 4
         self.started = Counter[Kind]()
         self.guessed = False  # some job's run time was `unknown_seconds`
-        self._unseen = backlog.out_of_view(self._lines)
-        self._newest: str | None = None  # the last tenant to come into view
         for kind in self._lines:
             self._show(kind)
-        self._reveal()
         self._resume()
 
     @property
@@ -134,17 +132,6 @@ class Playout:
             policy.set_account(lane, tenant, share.weight, share.lead)
         return _Pool(spec, policy, spec.slots, spec.slots - spec.reserve)
 
-    def _reveal(self) -> None:
-        """Bring the next tenant into view."""
-        self._newest = next(iter(self._unseen), None)
-        for kind in self._unseen.pop(self._newest) if self._newest else ():
-            self._show(kind)
-
-    def _pick(self, pool: _Pool) -> Kind | None:
-        while not (kind := pool.policy.pick(self._now, pool.background > 0)) and self._unseen:
-            self._reveal()
-        return kind
-
     def _resume(self) -> None:
         """Put the running jobs in their slots. In a large fleet, neighbours end together."""
         now, batches = self._backlog.now, []
@@ -163,10 +150,9 @@ class Playout:
     def _fill(self) -> _Pool | None:
         """Fill the free slots. Stop at the target, and return the pool that takes it."""
         for pool in self._pools:
-            while pool.free > 0 and (kind := self._pick(pool)):
+            while pool.free > 0 and (kind := pool.policy.pick(self._now, pool.background > 0)):
                 self.steps += 1
                 if self._at_limit(kind):
-                    self._reveal()
                     continue
                 target = self._target
                 ahead = (
@@ -175,8 +161,6 @@ class Playout:
                 if ahead == 0:
                     return pool
                 self._start(pool, kind, ahead)
-                if kind.tenant == self._newest:
-                    self._reveal()
         return None
 
     def _start(self, pool: _Pool, kind: Kind, ahead: int | None) -> None:
@@ -199,12 +183,11 @@ class Playout:
 
     def _shape(self, pool: _Pool, kind: Kind, ahead: int | None) -> tuple[int, int]:
         """How many slots the next batch takes, and how many jobs it runs in each."""
-        tenants = self._backlog.share(kind).stands_for
-        if tenants == 1 and self._in_detail():
+        if self._in_detail():
             return 1, 1
         most = ahead or self._left[kind]
         if (lines := len(self._lines)) < DETAIL:  # a line that moves slowly keeps small batches
-            most = min(most, max(tenants, self.started[kind] * max(lines, 5) // DETAIL))
+            most = min(most, max(1, self.started[kind] * max(lines, 5) // DETAIL))
         room = pool.free if kind.priority >= 0 else min(pool.free, pool.background)
         span = self._now * self._slots / self._width / DETAIL
         for _, allowance, cost in self._allowances.of(kind, self._now):
@@ -213,11 +196,11 @@ class Playout:
                 room = min(room, limit.concurrency - allowance.running)
             if limit.rate and cost:
                 paced = int(self._now / DETAIL * limit.rate / cost)
-                most = min(most, max(tenants, min(paced, most // 2)))
+                most = min(most, max(1, min(paced, most // 2)))
         width = min(self._width, room, most)
         # Batches shrink towards the end, so that the slots finish together.
         depth = min(span / self._times.mean(kind), (ahead or self._waiting) / self._slots)
-        return width, max(1, min(most // width, max(int(depth), tenants // width)))
+        return width, max(1, min(most // width, int(depth)))
 
     def _in_detail(self) -> bool:
         return self.steps < SINGLE_STEPS
@@ -233,7 +216,7 @@ class Playout:
             jobs -= line.popleft().jobs
         if jobs:
             had, first, last = line[0]
-            line[0] = Stretch(had - jobs, first + (last - first) * jobs / (had - 1), last)
+            line[0] = Segment(had - jobs, first + (last - first) * jobs / (had - 1), last)
         return ready_at
 
     def _align(self, batch: _Batch) -> None:
@@ -252,14 +235,7 @@ class Playout:
     def _release(self, batch: _Batch) -> None:
         kind = batch.run.kind
         if pool := batch.pool:
-            # A tenant that stands for many is charged one tenant's part of the time.
-            weight, _, tenants = self._backlog.share(kind)
-            if tenants > 1:
-                luck = self._times.quantile(kind, self._random.random()) / self._times.mean(kind)
-                pool.policy.set_account(kind.priority, kind.tenant, weight * tenants / luck)
             pool.policy.stopped(batch.run, self._now, batch.seconds * batch.width)
-            if tenants > 1:
-                pool.policy.set_account(kind.priority, kind.tenant, weight)
             pool.free += batch.width
             pool.background += batch.width * (kind.priority < 0)
         for key, allowance, _ in self._allowances.of(kind, self._now):
@@ -299,12 +275,10 @@ class Playout:
 
     def _add(self, kind: Kind, jobs: int) -> None:
         line = self._lines.setdefault(kind, deque())
-        line.append(Stretch(jobs, self._now, self._now))
+        line.append(Segment(jobs, self._now, self._now))
         self._left[kind] += jobs
         self._waiting += jobs
-        if kind.tenant in self._unseen:
-            self._unseen[kind.tenant].append(kind)
-        elif len(line) == 1:
+        if len(line) == 1:
             self._show(kind)
 
     def _unstarted(self, pool: _Pool) -> float:
@@ -333,7 +307,6 @@ class Playout:
             self._show(kind)
 
     def _show(self, kind: Kind, *, hidden: bool = False) -> None:
-        hidden = hidden or kind.tenant in self._unseen
         for pool in self._pools:
             if self._like.get(kind, kind) in pool.spec.kinds:
                 pool.policy.set_head(kind, None if hidden else self._head(kind))

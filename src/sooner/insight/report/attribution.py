@@ -5,14 +5,13 @@ from collections import defaultdict
 import numpy as np
 from msgspec import Struct
 
-from sooner.insight.report.causes import Cause
+from sooner.insight.causes import Cause
 from sooner.insight.report.ledger import Ledger, Worker
 from sooner.insight.report.slots import SlotTimeline
 from sooner.insight.report.spans import Floats, Ints, Spans, StepFunction, area, edges_of, rows_by
 from sooner.insight.report.tenant_limits import time_at_limit
 
 _BRIEFEST = 1e-5  # the length given to a run that is too short for the clock
-_IDLE_AFTER = 10  # floors for which a slot must stand free before a waiting job is called held
 _BUSY = (Cause.QUEUED, Cause.UNSEEN)
 
 
@@ -96,20 +95,6 @@ class Attribution:
         move(Cause.IDLE, Cause.LIMIT, parts[Cause.IDLE] * under)
         unexplained = at_limit - parts[[Cause.LIMIT, Cause.PAUSED, Cause.PICKUP]].sum(axis=0)
         move(Cause.QUEUED, Cause.LIMIT, np.clip(unexplained, 0, parts[Cause.QUEUED]))
-
-    def present_cause(self, row: int) -> Cause:
-        """Say why an attempt that is ready has not started yet."""
-        attempts, floor = self.ledger.attempts, self.ledger.floor
-        ready, now = attempts.ready[row], attempts.start[row]
-        causes = self._causes[self._group_of[attempts.line[row]]]
-        cause = Cause(causes.at(np.array([max(ready, now - _BRIEFEST)]))[0])
-        if cause not in (Cause.PICKUP, Cause.UNSEEN):
-            return cause
-        # A busy worker is often caught between two jobs, so look a little further back.
-        recent = causes.seconds(np.array(max(ready, now - _IDLE_AFTER * floor)), np.array(now))
-        if sum(recent.get(busy, 0) for busy in _BUSY) > floor:
-            return Cause.QUEUED
-        return Cause.IDLE if recent[cause] > 0.99 * _IDLE_AFTER * floor else Cause.PICKUP
 
     def occupants(self, rows: Ints) -> list[Occupant]:
         """Say what ran while these attempts were queued, the greatest share first."""

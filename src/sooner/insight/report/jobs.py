@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from sooner.insight.causes import DEFERRED, Cause
 from sooner.insight.report.attribution import Attribution
-from sooner.insight.report.causes import DEFERRED, Cause
 from sooner.insight.report.spans import Bools, Floats, Ints
 
 

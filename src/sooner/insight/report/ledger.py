@@ -8,7 +8,7 @@ from msgspec import Struct
 from numpy.typing import ArrayLike
 
 from sooner.core.limits import LimitRule
-from sooner.insight.report.causes import Cause
+from sooner.insight.causes import Cause
 from sooner.insight.report.spans import Bools, Floats, Ints, Spans
 
 FLOOR = 0.1  # seconds: Sooner's workers are woken, and take far less unless the machine is busy
@@ -105,10 +105,13 @@ class Attempts(Struct):
         return 1 - self.paused(rows) / np.maximum(self.end[rows] - self.start[rows], _ROUNDING)
 
     @classmethod
-    def of(cls, entries: ArrayLike, retried: Floats | None = None) -> Self:
-        """Sort rows of `LedgerEntry`, and clamp times: clocks differ, and ages are inherited.
+    def of(
+        cls, entries: ArrayLike, retried: Floats | None = None, blocked: Floats | None = None
+    ) -> Self:
+        """Sort rows of `LedgerEntry`, and put each one's times in order, since clocks differ.
 
-        `retried` has, for each, when its job had last been retried by hand. That begins a new wait.
+        A store also knows two things of each attempt. `retried` is when its job had last been
+        retried by hand, which begins a new wait. `blocked` is the Cause that blocked it, or NaN.
         """
         table = np.asarray(entries, float).reshape(-1, len(LedgerEntry._fields))
         raw = dict(zip(LedgerEntry._fields, table.T, strict=True))
@@ -125,11 +128,13 @@ class Attempts(Struct):
         start = np.where(started, start, end)
         before = np.where(first, column("enqueued"), np.roll(end, 1))
         since = before if retried is None else np.fmax(before, retried[order])
-        fresh, since = first | (since > before), np.minimum(since, start)
+        since = np.minimum(since, start)
         ready = np.clip(column("ready"), since, start)
         due = np.where(first, np.minimum(np.fmax(column("due"), since), ready), since)
         deferred = np.where(first, unlisted > 0, np.roll(column("deferred"), 1))
-        gaps = {Cause.SUSPENDED: deferred == 2, Cause.DEFER: deferred == 1, Cause.DEPENDENCY: fresh}
+        gaps = {Cause.SUSPENDED: deferred == 2, Cause.DEFER: deferred == 1}
+        by = np.full(len(order), np.nan) if blocked is None else blocked[order]
+        gaps |= {Cause.LOCK: by == Cause.LOCK, Cause.DEPENDENCY: first | (by == Cause.DEPENDENCY)}
         return cls(
             job=job.astype(int),
             line=column("line").astype(int),
@@ -177,12 +182,3 @@ class Ledger(Struct, kw_only=True):
         least = max(0.5, (self.until - self.since) / 100)
         ranked = sorted(self.hogged.items(), key=lambda item: -item[1])
         return {task: seconds for task, seconds in ranked if seconds >= least}
-
-    def holds_now(self, queue: str, task: str, tenant: str) -> list[HoldKey]:
-        """List the holds on such a job that are in force as the window ends."""
-        names = {"queue": queue, "task": task, "tenant": tenant}
-        return [
-            key
-            for key, spans in self.holds.items()
-            if key.name == names[key.scope] and spans.ends[-1] >= self.until
-        ]

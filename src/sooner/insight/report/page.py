@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from markupsafe import Markup
 
-from sooner.insight.report.causes import LABELS
+from sooner.insight.causes import LABELS
 from sooner.insight.report.summary import Series, Summary
 from sooner.insight.report.tables import WAITS, WaitTable, facts, findings, tables, waits
 from sooner.insight.report.verdicts import MEANINGS

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from sooner.insight.report.causes import Cause
+from sooner.insight.causes import Cause
 from sooner.insight.report.ledger import NOWHERE, HoldKey, Ledger, Worker
 from sooner.insight.report.spans import Bools, Floats, Ints, Spans, StepFunction, edges_of, rows_by
 

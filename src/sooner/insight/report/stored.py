@@ -10,7 +10,7 @@ import numpy as np
 
 from sooner.core.kinds import Kind
 from sooner.errors import InvalidInput
-from sooner.insight.report.causes import Cause
+from sooner.insight.causes import Cause
 from sooner.insight.report.ledger import Attempts, HoldKey, Ledger, LedgerEntry, LedgerLine, Worker
 from sooner.insight.report.spans import Floats, Spans
 from sooner.store import Store
@@ -20,7 +20,8 @@ from sooner.store.queries.history import Timing
 from sooner.store.queries.present import HOLD_LAG
 
 AROUND = 2000  # how many runs on each side of a job's start are read to explain its wait
-_COLUMNS = (*LedgerEntry._fields, "retried")
+_COLUMNS = (*LedgerEntry._fields, "retried", "blocked")
+_BLOCKERS = np.array([nan, Cause.LOCK, Cause.DEPENDENCY])  # by `Timing.blocked`
 _RENEWAL = 5.0  # seconds by which the record of a gate or a limit in force may be out of date
 _HOLDS = {"paused": Cause.PAUSED, "gate": Cause.GATE, "limit": Cause.LIMIT}
 
@@ -99,8 +100,8 @@ class _StoreReader:
         self._name_kinds(job)
 
         latest = np.zeros((len(table), len(_COLUMNS)))
-        latest[:, -1] = job["retried_at"]
-        latest[:, :-3] = np.column_stack(
+        latest[:, -2], latest[:, -1] = job["retried_at"], job["blocked"]
+        latest[:, :-4] = np.column_stack(
             (
                 job["seq"],
                 job["kind"],
@@ -122,12 +123,12 @@ class _StoreReader:
         """Make an entry of each earlier attempt, from its job's latest one."""
         order = np.argsort(latest[:, 0])
         found = history.attempts(self._session, latest[order, 0].astype(int).tolist())
-        columns = np.array(found, float).reshape(-1, 9).T
-        seq, number, ready, start, end, worker, paused, deferred, retried = columns
+        columns = np.array(found, float).reshape(-1, 10).T
+        seq, number, ready, start, end, worker, paused, deferred, retried, blocked = columns
         owner = order[latest[order, 0].searchsorted(seq)]
         entries = latest[owner]
         told = {"ready": ready, "start": start, "end": end, "run": end - start - paused}
-        told |= {"worker": worker, "deferred": deferred, "retried": retried}
+        told |= {"worker": worker, "deferred": deferred, "retried": retried, "blocked": blocked}
         for name, values in told.items():
             entries[:, _COLUMNS.index(name)] = values
         return np.asarray(entries[number <= counts[owner]])  # not one that ended since we looked
@@ -140,13 +141,8 @@ class _StoreReader:
     def ledger(self, horizon: float, span: tuple[float, float] | None = None) -> Ledger:
         """`span` is the time for which workers and holds are wanted, if not for every wait."""
         entries, self._blocks = np.concatenate(self._blocks), []
-        attempts, now = Attempts.of(entries[:, :-1], entries[:, -1]), self._session.now()
-        # With nothing to block it, a job that got ready late kept its backoff through a retry.
-        late = np.flatnonzero((attempts.gap == Cause.DEPENDENCY) & (attempts.ready > attempts.due))
-        retried = history.independent(self._session, attempts.job[late].tolist())
-        attempts.gap[late[np.isin(attempts.job[late], retried)]] = Cause.BACKOFF
-        locked = history.behind_lock(self._session, attempts.job[late].tolist())
-        attempts.gap[late[np.isin(attempts.job[late], locked)]] = Cause.LOCK
+        blocked, now = _BLOCKERS[entries[:, -1].astype(int)], self._session.now()
+        attempts = Attempts.of(entries[:, :-2], entries[:, -2], blocked)
         by_id = {
             id_: LedgerLine(
                 kind.queue,
@@ -186,11 +182,11 @@ def _worker(row: Row, now: float) -> Worker:
     def names(text: str | None) -> frozenset[str] | None:
         return None if text is None else msgspec.json.decode(text, type=frozenset[str])
 
-    id_, started, seen, alive, slots, reserve, queues, tasks, external, code = row
+    id_, started, seen, stopping_at, alive, slots, reserve, queues, tasks, external, code = row
     return Worker(
         id=id_,
         since=started,
-        until=max(started, now if alive else seen),
+        until=max(started, stopping_at or (now if alive else seen)),
         slots=slots,
         reserve=reserve,
         queues=names(queues),

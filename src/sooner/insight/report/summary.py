@@ -8,8 +8,8 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import asdict
 
+from sooner.insight.causes import FAMILIES, Cause
 from sooner.insight.report.attribution import Attribution, Occupant
-from sooner.insight.report.causes import FAMILIES, Cause
 from sooner.insight.report.classes import classes
 from sooner.insight.report.jobs import JobWaits, Percentiles, by_cause, percentiles
 from sooner.insight.report.ledger import Ledger, LedgerLine

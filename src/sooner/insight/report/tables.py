@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from sooner.insight.report.causes import LABELS
+from sooner.insight.causes import LABELS
 from sooner.insight.report.jobs import Percentiles
 from sooner.insight.report.summary import LaneRow, Summary, WaitRow
 from sooner.support.text import count, duration

@@ -5,8 +5,8 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
+from sooner.insight.causes import DEFERRED, HELD, LABELS, TABLE, Cause
 from sooner.insight.report.attribution import Occupant
-from sooner.insight.report.causes import DEFERRED, HELD, LABELS, Cause
 from sooner.insight.report.jobs import JobWaits, percentiles
 from sooner.insight.report.spans import Floats, Ints
 from sooner.support.text import duration
@@ -23,24 +23,6 @@ MEANINGS = {
     "held": "its jobs were ready, but kept from starting",
     "saturated": "more work than slots",
     "starved": "higher lanes took the slots",
-}
-_ADVICE = {
-    Cause.SCHEDULED: "The delay was asked for at enqueue. More workers will not shorten it.",
-    Cause.DEPENDENCY: "Speed up the jobs that these depend on: look at those in the tables.",
-    Cause.LOCK: "Jobs of one lock= key run one at a time. Use finer keys, or make the jobs "
-    "faster. More workers will not help.",
-    Cause.BACKOFF: "Fix what makes these jobs fail, or shorten their retry backoff.",
-    Cause.DEFER: "Shorten the deferral, or make the job depend on what it is waiting for. "
-    "More workers will not help.",
-    Cause.SUSPENDED: "These flows slept, or waited for a message or for their children, and held "
-    "no slot meanwhile.",
-    Cause.PAUSED: "If the pause is no longer meant, undo it with `sooner jobs resume`.",
-    Cause.GATE: "This is backpressure at work. Relieve what the gate watches, or loosen it.",
-    Cause.LIMIT: "Raise the concurrency or rate limit, if what it protects can bear it.",
-    Cause.RESERVED: "Lower --reserve, or add slots, if this lane should move faster.",
-    Cause.NO_WORKER: "Keep a worker running that serves the queue and has the task's code.",
-    Cause.IDLE: "Look for a closed gate, a pause, a limit, or a worker that was down or stuck. "
-    "More slots will not help.",
 }
 _DELAY_OR_DEPENDENCY = "Shorten the delay asked for at enqueue, or speed up these jobs' parents."
 
@@ -124,7 +106,9 @@ def _deferred(jobs: JobWaits, lane: Ints, floor: float) -> Finding | None:
         "deferred",
         f"{len(lane) - len(never):,} of {len(lane):,} jobs were put off, and {LABELS[cause.key]} "
         f"is {seconds[cause] / seconds.sum():.0%} of the worst waits. {rest}",
-        _ADVICE[cause] if cause is not Cause.SCHEDULED or recorded else _DELAY_OR_DEPENDENCY,
+        TABLE[cause.key].advice
+        if cause is not Cause.SCHEDULED or recorded
+        else _DELAY_OR_DEPENDENCY,
     )
 
 
@@ -154,7 +138,7 @@ def _kept_waiting(jobs: JobWaits, lane: Ints, priority: int) -> Finding:
         )
         if hold is Cause.IDLE and jobs.attribution.slots.inferred:
             how += " The slots are counted by how many jobs ran at once at other times."
-        finding = Finding("held", f"{opening} {how}", _ADVICE[hold])
+        finding = Finding("held", f"{opening} {how}", TABLE[hold.key].advice)
         if (incomplete := jobs.attribution.ledger.incomplete) > 0.05:
             finding.doubt = f"{incomplete:.0%} of the samples do not tell their run or deferrals"
         elif any(worker.shares for worker in jobs.attribution.slots.workers):
@@ -227,10 +211,7 @@ def _queued(behind: list[Occupant], priority: int, evidence: str) -> Finding:
             "Lower lanes' jobs fill the slots. Reserve some for this lane, or add more."
         )
     else:
-        finding.advice = (
-            "Work arrives faster than it is done. Add slots or workers, make the task faster, "
-            "or spread the arrivals."
-        )
+        finding.advice = TABLE["queued"].advice
         if higher < 0.1:
             finding.advice += " A higher priority will not help."
     return finding

@@ -1,6 +1,6 @@
 """Why one job waits, or waited."""
 
-import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,27 +9,25 @@ from msgspec.structs import replace
 
 from sooner.core.attempts import Failure
 from sooner.core.records import AttemptRecord, State
-from sooner.insight.forecast.forecasts import Ahead, Forecast, outlook
+from sooner.insight.causes import FAMILIES, LABELS, Cause
+from sooner.insight.forecast.forecasts import FINISHED, Ahead, Forecast, outlook
+from sooner.insight.obstacles import Obstacle, lasting_obstacle, obstacle
 from sooner.insight.report.attribution import Attribution, Occupant
-from sooner.insight.report.causes import LABELS, Cause
 from sooner.insight.report.jobs import by_cause
-from sooner.insight.report.ledger import Ledger, Worker
 from sooner.insight.report.spans import Ints
 from sooner.insight.report.stored import read_around
 from sooner.insight.report.tables import moment
 from sooner.insight.report.terminal import joined, labelled
 from sooner.insight.report.verdicts import name_occupants
+from sooner.insight.snapshot import Snapshot, snapshot
 from sooner.insight.why import flows
 from sooner.insight.why.flows import FlowState
-from sooner.insight.why.sharing import at_limit, tenants_share
 from sooner.store import Store
-from sooner.store.jobs.unserved import refusal
 from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import JobDetail
-from sooner.support.text import count, duration, limit_name, worker_command
+from sooner.support.text import count, duration
 
 MAX_ENTRIES = 20  # of a timeline that are printed
-_SILENT = 3.0  # seconds: a worker renews its lease more often than this
 _RESUMED = ("suspended", "yielded")  # endings after which a flow goes on
 _ABANDONED = "Its worker is gone. It goes back in line when another worker notices."
 _CANCELLING = " It was asked to stop, and ends as cancelled once it has cleaned up."
@@ -108,77 +106,110 @@ def why(store: Store, job_id: str) -> Explanation:
             )
         return replace(primary, id=job.id, state=job.state, summary=summary, folded_into=primary.id)
 
-    over = job.timing.finished_at is not None
-    coming, earlier = outlook(store, job), store.jobs.attempts(job.id)
+    seen = snapshot(store, job) if job.timing.finished_at is None else None
+    coming = outlook(store, seen, job) if seen else FINISHED
+    earlier = store.jobs.attempts(job.id)
     with store.db.session() as session:
         attribution = Attribution(read_around(session, job.timing))
-        ledger, attempts = attribution.ledger, attribution.ledger.attempts
-        rows = np.flatnonzero(attempts.job == job.timing.seq)
-        timeline = _timeline(attribution, rows, job, earlier)
-        found = Explanation(
-            id=job.id,
-            task=job.task,
-            queue=job.queue,
-            priority=job.priority,
-            tenant=job.tenant or None,
-            lock=job.lock,
-            state=job.state,
-            cancelling=bool(job.cancelling) and not over,
-            at=ledger.until,
-            wait=round(sum(entry.wait for entry in timeline), 6),
-            causes=by_cause(attribution.parts[:, rows].sum(axis=1)),
-            behind=attribution.occupants(rows)[:10],
-            timeline=timeline,
-            predicted=job.predicted if over else coming.predicted,
-            ahead=coming.ahead,
-            forecast=coming.forecast,
-            run=None,
-            flow=flows.read(session, job.timing.seq),
-            folds=job.folds,
-        )
-        if over:
-            found.run = found.run_so_far
-        if any(entry.ending in _RESUMED for entry in timeline):
-            found.predicted = None  # it is of one attempt, which is only a part of this run
-        if job.state == "running" and coming.forecast.status == "held":
-            timeline[-1].run = None
-            return replace(found, summary=_ABANDONED)
-        if over or job.state == "running":
-            return replace(found, summary=_outcome(found))
+        flow = flows.read(session, job)
+    rows = np.flatnonzero(attribution.ledger.attempts.job == job.timing.seq)
+    timeline = _timeline(attribution, rows, job, earlier)
+    found = Explanation(
+        id=job.id,
+        task=job.kind.task,
+        queue=job.kind.queue,
+        priority=job.kind.priority,
+        tenant=job.kind.tenant or None,
+        lock=job.lock,
+        state=job.state,
+        cancelling=bool(job.cancelling and seen),
+        at=attribution.ledger.until,
+        wait=round(sum(entry.wait for entry in timeline), 6),
+        causes=by_cause(attribution.parts[:, rows].sum(axis=1)),
+        behind=attribution.occupants(rows)[:10],
+        timeline=timeline,
+        predicted=coming.predicted if seen else job.predicted,
+        ahead=coming.ahead,
+        forecast=coming.forecast,
+        run=None,
+        flow=flow,
+        folds=job.folds,
+    )
+    if any(entry.ending in _RESUMED for entry in timeline):
+        found.predicted = None  # a prediction is of one attempt, which is only a part of this run
+    if not seen:
+        found.run = found.run_so_far
+        found.summary = _outcome(found)
+    elif job.state != "running":
+        _explain_wait(store, seen, job, found)
+    elif coming.forecast.status == "held":
+        timeline[-1].run, found.summary = None, _ABANDONED
+    else:
+        found.summary = _outcome(found)
+    return found
 
-        able = [
-            w for w in _live(ledger) if w.serves(job.queue) and w.knows(job.task, job.refused_by)
-        ]
-        if job.state == "ready":
-            cause = attribution.present_cause(int(rows[-1]))
-            found.summary = _ready(cause, job, able, ledger)
-            stopped = cause in (Cause.PAUSED, Cause.NO_WORKER, Cause.GATE)
-            if not stopped and (limit := at_limit(store, job, ledger.limits)):
-                cause, (found.limit, found.summary, found.waiting_for) = Cause.LIMIT, limit
-            elif cause in (Cause.LIMIT, Cause.IDLE) and (rules := ledger.limits.get(job.task)):
-                # A busy limit is often caught open, between one start and the next.
-                names = " or ".join(limit_name(rule.name) for rule in rules)
-                own = any(rule.per_tenant for rule in rules) and _just_ran(ledger, job.tenant)
-                if cause is Cause.LIMIT or own:
-                    cause, found.summary = Cause.LIMIT, f"It is held: it is in line for {names}."
-            elif cause is Cause.QUEUED:
-                found.summary += tenants_share(store, job)
-        elif found.flow and found.flow.suspended:
-            cause, found.summary = Cause.SUSPENDED, flows.summary(found.flow, found.at)
-            found.waiting_for = job_detail.joined(session, job)
-        elif job.state == "scheduled":
-            cause = Cause.SCHEDULED if attempts.first[rows[-1]] else Cause(attempts.gap[rows[-1]])
-            found.summary = _scheduled(cause, job.ready_at - found.at)
-        else:
-            cause = Cause.LOCK if job.behind and not job.unmet else Cause.DEPENDENCY
+
+def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanation) -> None:
+    """Fill in the obstacle of a job that waits, with what is known of it for this one job."""
+    waiting = job.as_waiting()
+    first = obstacle(seen, waiting)
+    found.cause, found.limit = first.cause.key, first.limit
+    with store.db.session() as session:
+        if first.limit:
+            found.waiting_for = job_detail.named(session, _filling(seen, job, first.limit))
+        elif job.state == "blocked" or job.suspended:
             found.waiting_for = job_detail.blockers(session, job)
-            found.summary = _blocked(job, found.waiting_for)
-    found.summary += _CANCELLING * found.cancelling
-    if job.state != "ready" and (obstacle := _obstacle(job, able, ledger)):
-        found.summary += f" Besides, {obstacle}"
-    if (start := coming.forecast.start) is not None:
+    told = _opening(first)
+    if first.cause is Cause.LOCK:
+        holders = (f", which job {id_} holds ({state})" for id_, state in found.waiting_for.items())
+        told += f" {job.lock!r}{''.join(holders)}."
+    elif job.unmet > 0:
+        told += f", of which {job.unmet:,} must still finish."
+    elif first.cause is Cause.SUSPENDED and found.flow:
+        told += f".{flows.waits_text(found.flow, found.at)}"
+    elif first.cause is Cause.QUEUED:
+        told += f".{_tenants_share(store, seen, job)}"
+    else:
+        told += f". {first.advice}" if first.lasting else "."
+    found.summary = told + _CANCELLING * found.cancelling
+    if not first.lasting and (later := lasting_obstacle(seen, waiting)):
+        found.summary += f" Besides, {later.sentence}. {later.advice}"
+    if (start := found.forecast.start) is not None:
         found.estimated_start = found.at + start
-    return replace(found, cause=cause.key)
+
+
+def _opening(first: Obstacle) -> str:
+    for family in "held", "queued":
+        if first.cause in FAMILIES[family]:
+            return f"It is {family}: {first.sentence}"
+    return first.sentence[0].upper() + first.sentence[1:]
+
+
+def _filling(seen: Snapshot, job: JobDetail, name: str) -> list[int]:
+    """Give the running jobs that fill a limit for this job, if one must end for it to open."""
+    [rule] = (rule for rule in seen.limits[job.kind.task] if rule.name == name)
+    key = rule.key(job.kind.tenant)
+    seqs = [
+        claim.seq
+        for claim in seen.claims
+        if any(own.key(claim.kind.tenant) == key for own in seen.limits.get(claim.kind.task, ()))
+    ]
+    return seqs if rule.concurrency and len(seqs) >= rule.concurrency else []
+
+
+def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:
+    """Say how the slots stand between a queued job's tenant and the others, if there are any."""
+    queue, tenant = job.kind.queue, job.kind.tenant
+    running = Counter(run.kind.tenant for run in seen.running if run.kind.queue == queue)
+    if not tenant and not any(running):
+        return ""
+    weight = store.shares.weights([tenant]).get(tenant, 1)
+    who = f"tenant {tenant!r}, of weight {weight:g}, has" if tenant else "those with none have"
+    total, own = running.total(), running.pop(tenant, 0)
+    told = f" Tenants share slot time: {who} {own:,} of the {count(total, 'running job')}"
+    if most := max(filter(None, running), key=running.__getitem__, default=None):
+        told += f", and {most!r} has {running[most]:,}"
+    return f"{told}."
 
 
 def _timeline(
@@ -218,82 +249,6 @@ def _outcome(found: Explanation) -> str:
         return f"It {fate} after a wait of {waited}{cause}."
     it = "In all it" if found.flow and found.flow.total else "It"
     return f"It {fate}{cause}. {it} waited {waited} and ran for {duration(found.run)}.{lent}"
-
-
-def _scheduled(cause: Cause, left: float) -> str:
-    reason = {
-        Cause.DEFER: "It raised Defer",
-        Cause.BACKOFF: "It is backing off after a failed attempt",
-    }.get(cause, "It was enqueued with a delay")
-    when = f"is due in {duration(left)}" if left > 0 else f"fell due {duration(-left)} ago"
-    return f"{reason}, and {when}."
-
-
-def _blocked(job: JobDetail, blockers: dict[str, State]) -> str:
-    if job.unmet > 0:
-        return f"It depends on {count(job.unmet, 'job')} still to finish."
-    if job.unmet < 0:
-        return "It was enqueued inside a transaction, and no worker has admitted it yet."
-    if job.behind:
-        holder = "".join(f", which job {id_} holds ({state})" for id_, state in blockers.items())
-        return f"It waits its turn for the lock {job.lock!r}{holder}."
-    return "A job with the same coalescing key is running, and it goes after that."
-
-
-def _ready(cause: Cause, job: JobDetail, able: list[Worker], ledger: Ledger) -> str:
-    if obstacle := _obstacle(job, able, ledger):
-        return f"It is held: {obstacle}"
-    slots = sum(worker.slots or 1 for worker in able)
-    busy = f"all {slots} slots that can run it are" if slots > 1 else "the slot that can run it is"
-    told = {
-        Cause.GATE: f"It is held: the gate on queue {job.queue!r} is closed.",
-        Cause.LIMIT: f"It is held: {job.task} is at its concurrency or rate limit.",
-        Cause.RESERVED: "It is held: --reserve keeps the free slots for priority 0 and above.",
-        Cause.QUEUED: f"It is queued: {busy} busy.",
-        Cause.IDLE: "It is held: a slot seems to be free, yet no worker has taken it. One may be "
-        "shutting down, or stuck.",
-    }.get(cause, "A slot is free, and it is about to be picked up.")
-    if (silence := ledger.until - max(worker.seen or 0 for worker in able)) > _SILENT:
-        told += f" No worker that can run it has been heard from for {duration(silence)}."
-    return told
-
-
-def _obstacle(job: JobDetail, able: list[Worker], ledger: Ledger) -> str | None:
-    """Name what will keep the job from starting until someone acts."""
-    for key in ledger.holds_now(job.queue, job.task, job.tenant):
-        if key.cause is Cause.PAUSED:
-            command = f"sooner jobs resume --{key.scope} {shlex.quote(key.name)}"
-            return f"{key.scope} {key.name!r} is paused. Undo that with `{command}`."
-    if able:
-        return None
-    if job.external:
-        return (
-            f"no {job.external.title()} worker is known to serve queue {job.queue!r} and its task."
-        )
-    if not (live := _live(ledger)):
-        return f"no worker is running. Start one with `{worker_command()}`."
-    if not any(worker.serves(job.queue) for worker in live):
-        return f"no live worker serves queue {job.queue!r}. Start one that does."
-    if any(w.serves(job.queue) and w.knows(job.task) for w in live):
-        cause = refusal(job.error)
-        return (
-            f"no live worker understands this call{f', as {cause}' if cause else ''}. It runs once"
-            " a worker has the code that made it, or else expires."
-        )
-    return (
-        f"no live worker of queue {job.queue!r} knows the task {job.task}. "
-        "Restart the workers with the code that defines it."
-    )
-
-
-def _just_ran(ledger: Ledger, tenant: str) -> bool:
-    attempts = ledger.attempts
-    recent = attempts.line[attempts.started & (attempts.end > ledger.until - 1)]
-    return any(ledger.lines[line].tenant == tenant for line in np.unique(recent))
-
-
-def _live(ledger: Ledger) -> list[Worker]:
-    return [worker for worker in ledger.workers if worker.seen is not None]
 
 
 def _text(found: Explanation) -> str:

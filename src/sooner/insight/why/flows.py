@@ -8,21 +8,14 @@ from sooner.core.records import Progress
 from sooner.insight.report.tables import moment
 from sooner.insight.report.terminal import labelled
 from sooner.store.engines.database import Session
-from sooner.store.queries import flows
+from sooner.store.queries import flows, job_detail
 from sooner.store.queries.flows import Step
+from sooner.store.queries.job_detail import JobDetail
 from sooner.support import text
 from sooner.support.text import count, duration
 
 MAX_SHOWN = 50  # of the latest steps, and of the first unread messages
 MAX_PRINTED = 20
-
-_JOB = """
-    SELECT suspended AND state IN ('blocked', 'scheduled'), joining, (
-        SELECT min(until) FROM sooner.journal WHERE journal.job = :seq AND kind = 'timer'
-            AND journal.finished_at IS NULL AND journal.attempt = job.attempt
-    ), fraction, message
-    FROM sooner.job LEFT JOIN sooner.progress ON progress.job = :seq WHERE seq = :seq
-"""
 
 
 class FlowState(Struct):
@@ -44,21 +37,20 @@ class FlowState(Struct):
         return flows.unread_text(self.messages, self.unread)
 
 
-def read(session: Session, seq: int) -> FlowState | None:
+def read(session: Session, job: JobDetail) -> FlowState | None:
     """Return None for a job that has no step, no unread message and no progress."""
-    for suspended, joining, due, *reported in session.query(_JOB, seq=seq):
-        progress = None if reported[0] is None else Progress(*reported)
-        messages, unread = flows.first_unread(session, seq, MAX_SHOWN)
-        steps, total = flows.latest_calls(session, seq, MAX_SHOWN)
-        if steps or messages or progress:
-            due = due if suspended else None
-            return FlowState(
-                steps, total, messages, unread, progress, bool(suspended), joining, due
-            )
-    return None
+    progress = job_detail.progress(session, job)
+    messages, unread = flows.first_unread(session, job.timing.seq, MAX_SHOWN)
+    steps, total = flows.latest_calls(session, job.timing.seq, MAX_SHOWN)
+    if not (steps or messages or progress):
+        return None
+    deadline = job_detail.open_waits(session, job).get("timer")
+    return FlowState(steps, total, messages, unread, progress, job.suspended, job.joining, deadline)
 
 
-def summary(flow: FlowState, now: float) -> str:
+def waits_text(flow: FlowState, now: float) -> str:
+    """Say what a suspended flow waits for, in sentences that each begin with a space."""
+
     def told(wait: Step) -> str:
         left = None if wait.until is None else duration(max(0.0, wait.until - now))
         if wait.kind == "sleep":
@@ -68,9 +60,7 @@ def summary(flow: FlowState, now: float) -> str:
         return f"the message {wait.names}" + (f", which times out in {left}" if left else "")
 
     waits = dict.fromkeys(told(step) for step in flow.steps if step.state == "waiting")
-    said = "It is suspended, and holds no slot."
-    if waits:
-        said += f" It waits for {' and '.join(list(waits)[:3])}."
+    said = f" It waits for {' and '.join(list(waits)[:3])}." if waits else ""
     if flow.deadline is not None:
         said += f" Its own code has set a deadline in {duration(max(0.0, flow.deadline - now))}."
     return said

@@ -14,12 +14,12 @@ from sooner.core.records import Selection, State
 from sooner.store.engines.database import Session
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.queries import history
+from sooner.store.queries.backlog import probes
 from sooner.store.queries.jobs import where
 from sooner.store.queries.present import ABANDONED
 
 SEARCH_SECONDS = 0.08  # after which a search returns what it has, and where to go on from
 FEW = 5000  # jobs of one state, up to which its index is a shorter way than the table
-STRATUM = 800  # jobs sampled at each stride
 CONTEXT = 40  # characters shown on each side of a match
 
 _LISTINGS = f"""
@@ -27,7 +27,8 @@ _LISTINGS = f"""
         seq, external, id, task, queue, tenant, label, state,
         CASE WHEN state = 'running' AND {ABANDONED} THEN 'abandoned'
             WHEN cancelling AND finished_at IS NULL THEN 'cancelling'
-            WHEN suspended AND state IN ('blocked', 'scheduled') THEN 'suspended' ELSE state END,
+            WHEN blocked_by = 'suspension' AND state IN ('blocked', 'scheduled') THEN 'suspended'
+            ELSE state END,
         attempt, enqueued_at, ready_at, started_at, finished_at, paused, substr(payload, 1, 200),
         (SELECT fraction FROM sooner.progress WHERE progress.job = seq), error
     FROM sooner.job WHERE seq {{in :seqs BIGINT}}
@@ -227,17 +228,7 @@ def count_ends(session: Session, state: State, edges: Sequence[int]) -> list[int
 
 
 def ready_spans(session: Session, since: float) -> list[tuple[float, float | None, int]]:
-    """Sample when jobs were ready, if that was after `since`: from, until, and for how many jobs.
-
-    The newest jobs are all read, and older ones at ever longer strides.
-    """
-    stored = history.seq_range(session)
-    first, last, stride = stored.start, stored.stop - 1, 1
-    weights: dict[int, int] = {}
-    while last >= first:
-        end = max(first - 1, last - stride * STRATUM)
-        weights |= {seq: min(stride, seq - end) for seq in range(last, end, -stride)}
-        # Odd strides, so that a pattern of alternating tasks is sampled evenly.
-        last, stride = end, 4 * stride + 1
+    """Sample when jobs were ready after `since`: from when, until when, and how many jobs."""
+    weights = dict(probes(history.seq_range(session)))
     rows = session.query(_READY_SPANS, seqs=list(weights), since=since)
     return [(ready_at, until, weights[seq]) for seq, ready_at, until in rows]

@@ -32,14 +32,14 @@ class Timing(NamedTuple):
     folded_into: int | None
     paused: float | None  # seconds for which its attempt lent its slot, once that has ended
     retried_at: float | None  # by hand
+    blocked: int  # 1 if it was last blocked by a lock, 2 if by anything else, and otherwise 0
 
 
-TIMING_COLUMNS = """
+_BLOCKED = "CASE blocked_by WHEN '' THEN 0 WHEN 'lock' THEN 1 ELSE 2 END"
+TIMING_COLUMNS = f"""
     seq, kind, enqueued_at, due_at,
-    CASE WHEN state <> 'blocked' AND unmet = 0 AND folded_into IS NULL AND doomed_by IS NULL
-        AND NOT behind
-    THEN ready_at END,
-    started_at, finished_at, size, worker, attempt, folded_into, paused, retried_at
+    CASE WHEN state <> 'blocked' AND folded_into IS NULL THEN ready_at END,
+    started_at, finished_at, size, worker, attempt, folded_into, paused, retried_at, {_BLOCKED}
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
 _PAGE = f"""
@@ -53,22 +53,11 @@ _FRONT = f"""
         ORDER BY ready_at, seq LIMIT each.count
     }}
 """
-_ATTEMPTS = """
+_ATTEMPTS = f"""
     SELECT job, number, ready_at, started_at, finished_at, worker, coalesce(paused, 0),
-        CASE ending WHEN 'deferred' THEN 1 WHEN 'suspended' THEN 2 ELSE 0 END, retried_at
-    FROM sooner.attempt WHERE job {in :seqs BIGINT}
-"""
-_INDEPENDENT = """
-    SELECT seq FROM sooner.job
-    WHERE seq {in :seqs BIGINT} AND fold_key IS NULL AND lock_key IS NULL
-        AND (SELECT 1 FROM sooner.dependency WHERE child = job.seq AND position = 0) IS NULL
-"""
-# A job with parents too is counted here if they had ended within the first half of its wait.
-_BEHIND_LOCK = """
-    SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND lock_key IS NOT NULL AND coalesce((
-        SELECT max(coalesce(ended.finished_at, {now})) FROM sooner.dependency
-        JOIN sooner.job AS ended ON ended.seq {is dependency.parent} WHERE child = job.seq
-    ), 0) < (enqueued_at + CASE WHEN behind THEN coalesce(finished_at, {now}) ELSE ready_at END) / 2
+        CASE ending WHEN 'deferred' THEN 1 WHEN 'suspended' THEN 2 ELSE 0 END, retried_at,
+        {_BLOCKED}
+    FROM sooner.attempt WHERE job {{in :seqs BIGINT}}
 """
 _TRIED = f"""
     {_TIMINGS} WHERE seq {{in
@@ -77,7 +66,8 @@ _TRIED = f"""
     }}
 """
 _WORKERS = """
-    SELECT id, started_at, seen_at, lease_until > {now}, slots, reserve, queues, tasks, system, code
+    SELECT id, started_at, seen_at, stopping_at, lease_until > {now}, slots, reserve, queues, tasks,
+        system, code
     FROM sooner.worker_session
     WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
 """
@@ -155,7 +145,7 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
     each = [(kind.tenant, kinds.kind_id(kind), count) for kind in lines]
     rows = session.query(_FRONT, each=each) if each else []
     full = len(lines) == most or count in Counter(row[1] for row in rows).values()
-    for state, index in (("blocked", "unmet"), ("scheduled", "ready_at")):
+    for state, index in (("blocked", "blocked_by, seq"), ("scheduled", "ready_at")):
         sql = f"{_TIMINGS} WHERE state = '{state}' ORDER BY {index} LIMIT :count"
         found = session.query(sql, count=count)
         rows, full = rows + found, full or len(found) == count
@@ -163,18 +153,8 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
 
 
 def attempts(session: Session, seqs: list[int]) -> list[Row]:
-    """Return job, number, the three times, worker, paused, `LedgerEntry.deferred`, retried."""
+    """Return the earlier attempts of these jobs, as rows of numbers in the order of `_ATTEMPTS`."""
     return _among(session, _ATTEMPTS, seqs)
-
-
-def independent(session: Session, seqs: list[int]) -> list[int]:
-    """Return those of these jobs that have no parent, no coalescing key and no lock."""
-    return [seq for (seq,) in _among(session, _INDEPENDENT, seqs)]
-
-
-def behind_lock(session: Session, seqs: list[int]) -> list[int]:
-    """Return those of these blocked jobs that waited chiefly for their lock."""
-    return [seq for (seq,) in _among(session, _BEHIND_LOCK, seqs)]
 
 
 def costs(session: Session, seqs: list[int]) -> dict[int, dict[str, float]]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from markupsafe import Markup
 
-from sooner.insight.report.causes import FAMILIES, LABELS
+from sooner.insight.causes import FAMILIES, LABELS
 from sooner.insight.report.summary import Series, TaskRow
 from sooner.insight.why.explanation import TimelineEntry
 from sooner.pages import plots, render

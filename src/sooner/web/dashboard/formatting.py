@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 import msgspec
 
 from sooner.core.attempts import Failure
-from sooner.insight.report.causes import LABELS
+from sooner.insight.causes import LABELS
 from sooner.insight.report.page import TONES
 from sooner.insight.report.tables import moment, shares
 from sooner.support.text import count, duration, printable

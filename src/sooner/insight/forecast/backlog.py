@@ -1,7 +1,7 @@
 """What a forecast starts from: the waiting and running jobs, the workers and the recent past."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from statistics import median
 from typing import NamedTuple
@@ -12,17 +12,11 @@ from msgspec.structs import replace
 from sooner.core.kinds import Kind
 from sooner.core.limits import Allowance, LimitKey, LimitRule
 from sooner.scheduling.history import History
+from sooner.store.queries.backlog import Segment
 
-PARTS = 5  # of a window of arrivals
+PARTS = 5  # a window of arrivals is cut into so many
 BURST = 2.0  # a part counts for at most this many times the median part
-
-
-class Stretch(NamedTuple):
-    """Jobs that follow each other in a line, and became ready evenly from `first` to `last`."""
-
-    jobs: int
-    first: float
-    last: float
+ARRIVING_KINDS = 200
 
 
 class RunningJob(NamedTuple):
@@ -42,20 +36,20 @@ class WorkerPool(Struct, frozen=True):
     """Workers that are alike, taken together."""
 
     slots: int
-    kinds: frozenset[Kind]  # that they would start now: served, and neither paused nor gated
+    kinds: frozenset[Kind]  # those that they serve, and that are neither paused nor gated
     reserve: int = 0
     policy: str = "learned"
 
 
 class TenantShare(NamedTuple):
     weight: float = 1.0
-    lead: float = 0.0  # its virtual time, over the lane's floor
-    stands_for: int = 1  # tenants, in a sample; its lines hold the jobs of them all
+    lead: float = 0.0  # how far its virtual time is ahead of a newcomer's
+    tenants: int = 1  # more than one if it is made of many tenants' jobs
 
 
 class Backlog(Struct, kw_only=True):
     now: float
-    lines: dict[Kind, list[Stretch]]
+    lines: dict[Kind, list[Segment]]
     running: Sequence[RunningJob]
     pools: Sequence[WorkerPool]
     histories: Mapping[Kind, History]
@@ -66,7 +60,7 @@ class Backlog(Struct, kw_only=True):
     costs: Mapping[Kind, Mapping[str, float]] = {}  # of a kind's mean job, by limit
 
     def jobs(self, kind: Kind) -> int:
-        return sum(stretch.jobs for stretch in self.lines.get(kind, ()))
+        return sum(segment.jobs for segment in self.lines.get(kind, ()))
 
     def share(self, kind: Kind) -> TenantShare:
         return self.shares.get((kind.priority, kind.tenant)) or TenantShare()
@@ -74,26 +68,19 @@ class Backlog(Struct, kw_only=True):
     def cost(self, kind: Kind, limit: LimitRule) -> float:
         return self.costs.get(kind, {}).get(limit.name, 1.0)
 
+    def limits_of(self, kind: Kind) -> Sequence[LimitRule]:
+        """Where a kind stands for many tenants, their own limits are added up."""
+        tenants = self.share(kind).tenants
+        return [
+            _times(limit, tenants) if limit.per_tenant and tenants > 1 else limit
+            for limit in self.limits.get(kind.task, ())
+        ]
+
     def can_start(self, kind: Kind) -> bool:
         return any(
             kind in pool.kinds and (kind.priority >= 0 or pool.slots > pool.reserve)
             for pool in self.pools
         )
-
-    def out_of_view(self, kinds: Collection[Kind]) -> dict[str, list[Kind]]:
-        """Return the tenants that workers cannot see yet, in the order in which they will.
-
-        Of very many tenants, workers read only the least served. `kinds` are oldest first. Only
-        tenants with all their jobs in the top lane are held back.
-        """
-        unseen: dict[str, list[Kind]] = {}
-        if kinds and any(each.stands_for > 1 for each in self.shares.values()):
-            top = max(kind.priority for kind in kinds)
-            shown = {kind.tenant for kind in kinds if kind.priority < top} | {""}
-            for kind in sorted(kinds, key=lambda kind: self.share(kind).lead):
-                if kind.tenant not in shown:
-                    unseen.setdefault(kind.tenant, []).append(kind)
-        return unseen
 
 
 class Allowances:
@@ -104,15 +91,14 @@ class Allowances:
         self._copies: dict[LimitKey, Allowance] = {}
 
     def of(self, kind: Kind, now: float) -> list[tuple[LimitKey, Allowance, float]]:
-        """Each limit of the kind as it stands now, and what one job costs of it."""
+        """Give each limit of the kind as it stands now, and what one job costs of it."""
         backlog, found = self._backlog, []
-        for limit in backlog.limits.get(kind.task, ()):
+        for limit in backlog.limits_of(kind):
             key = limit.key(kind.tenant)
             if (allowance := self._copies.get(key)) is None:
                 allowance = copy(backlog.allowances.get(key) or Allowance(limit, backlog.now))
-                if limit.per_tenant:
-                    allowance.limit = _together(limit, backlog.share(kind).stands_for)
-                allowance.now, allowance.held_until = 0.0, allowance.held_until - backlog.now
+                allowance.limit, allowance.now = limit, 0.0
+                allowance.held_until -= backlog.now
                 self._copies[key] = allowance
             since, allowance.now = allowance.now, now
             allowance.refill(allowance.debt, since)
@@ -120,14 +106,26 @@ class Allowances:
         return found
 
 
-def _together(limit: LimitRule, tenants: int) -> LimitRule:
-    """The limits of so many tenants, as one."""
+def _times(limit: LimitRule, factor: int) -> LimitRule:
     sizes = {name: getattr(limit, name) for name in ("concurrency", "rate", "burst")}
-    return replace(limit, **{name: size and size * tenants for name, size in sizes.items()})
+    return replace(limit, **{name: size and size * factor for name, size in sizes.items()})
+
+
+def of_few_kinds(arrivals: list[Arrival]) -> list[Arrival]:
+    """Keep the kinds that arrived last, and give each other arrival one of those kinds in turn.
+
+    `arrivals` has the newest first.
+    """
+    kept = set(list(dict.fromkeys(each.kind for each in arrivals))[:ARRIVING_KINDS])
+    models = [each.kind for each in arrivals if each.kind in kept]
+    return [
+        each if each.kind in kept else each._replace(kind=models[n % len(models)])
+        for n, each in enumerate(arrivals)
+    ]
 
 
 def steady_rates(arrivals: Sequence[Arrival], now: float, window: float) -> dict[Kind, float]:
-    """Jobs a second over the last `window` seconds. One bulk enqueue is no rate, so it is cut."""
+    """Give each kind's jobs a second over the last `window` seconds, with bulk enqueues cut."""
     recent = [
         (int(max(0.0, now - each.at) / window * PARTS), each)
         for each in arrivals
@@ -144,6 +142,6 @@ def steady_rates(arrivals: Sequence[Arrival], now: float, window: float) -> dict
 
 
 def newcomers(arrivals: Sequence[Arrival], now: float, window: float) -> set[str]:
-    """The tenants that came in the last `window` seconds, and not in as many before."""
+    """Name the tenants that sent jobs in the last `window` seconds, but not in the one before."""
     recent = {kind.tenant for at, kind, _ in arrivals if now - at < window}
     return recent - {kind.tenant for at, kind, _ in arrivals if 1 <= (now - at) / window < 2} - {""}

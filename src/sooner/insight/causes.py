@@ -1,0 +1,216 @@
+"""The causes of waiting, and the one table of the words for each.
+
+To explain a new cause, give it a row here and a rule in `obstacles.py`. If the rule needs a new
+fact, add that in `snapshot.py`.
+"""
+
+from enum import IntEnum, auto
+from typing import Literal, NamedTuple
+
+Severity = Literal["critical", "warning", "info"]
+
+NOTABLE_WAIT = 3.0  # seconds; a shorter wait is ordinary queueing
+
+
+class Cause(IntEnum):
+    """The parts into which a wait is split. The order puts each in its family."""
+
+    SCHEDULED = 0
+    DEPENDENCY = auto()
+    LOCK = auto()
+    BACKOFF = auto()
+    DEFER = auto()
+    SUSPENDED = auto()
+    PAUSED = auto()
+    GATE = auto()
+    LIMIT = auto()
+    RESERVED = auto()
+    NO_WORKER = auto()
+    IDLE = auto()
+    QUEUED = auto()
+    PICKUP = auto()
+    UNSEEN = auto()
+
+    @property
+    def key(self) -> str:
+        """The cause's name in JSON, and in the table."""
+        return self.name.lower()
+
+
+DEFERRED = slice(Cause.SCHEDULED, Cause.PAUSED)
+HELD = slice(Cause.PAUSED, Cause.QUEUED)
+FAMILIES = {
+    "deferred": tuple(Cause)[DEFERRED],
+    "held": tuple(Cause)[HELD],
+    "queued": (Cause.QUEUED,),
+    "pickup": (Cause.PICKUP,),
+    "unseen": (Cause.UNSEEN,),
+}
+
+
+class Wording(NamedTuple):
+    """A row of the table. Names in braces are filled from the facts of an `Obstacle`."""
+
+    cause: Cause
+    sentence: str = ""  # why one job waits, as `why` and its forecast say it
+    advice: str = ""
+    label: str = ""  # the cause's name in tables and plots
+    alert: str = ""  # the alert that such jobs raise, if any
+    headline: str = ""  # what that alert says, if not the sentence
+    severity: Severity = "info"  # an `info` becomes a warning after a long wait
+    after: float = 0.0  # seconds that a job must have waited before the alert is raised
+
+
+def _unserved(sentence: str, advice: str, alert: str = "unserved") -> Wording:
+    return Wording(Cause.NO_WORKER, sentence, advice, alert=alert, severity="critical")
+
+
+def _backlog(cause: Cause, sentence: str, advice: str, label: str = "") -> Wording:
+    headline = "queue {queue} is behind"
+    return Wording(cause, sentence, advice, label, "backlog", headline, after=NOTABLE_WAIT)
+
+
+# The row under a cause's own key has its label, and the advice of the report's verdicts. Other
+# rows word a narrower case of it.
+TABLE = {
+    "scheduled": Wording(
+        Cause.SCHEDULED,
+        "it was enqueued with a delay, and {due}",
+        "The delay was asked for at enqueue. More workers will not shorten it.",
+        "scheduled delay",
+    ),
+    "dependency": Wording(
+        Cause.DEPENDENCY,
+        advice="Speed up the jobs that these depend on: look at those in the tables.",
+        label="dependency",
+    ),
+    "parents": Wording(Cause.DEPENDENCY, "it depends on other jobs"),
+    "key": Wording(Cause.DEPENDENCY, "it goes after a running job with the same coalescing key"),
+    "admission": Wording(
+        Cause.DEPENDENCY, "it was enqueued inside a transaction, and no worker has admitted it yet"
+    ),
+    "confirmation": Wording(
+        Cause.DEPENDENCY, "it waits for word that its caller's transaction has committed"
+    ),
+    "lock": Wording(
+        Cause.LOCK,
+        "it waits its turn for the lock",
+        "Jobs of one lock= key run one at a time. Use finer keys, or make the jobs faster. "
+        "More workers will not help.",
+        "behind a lock",
+        alert="lock",
+        headline="jobs of {task} wait their turn for locks",
+        after=NOTABLE_WAIT,
+    ),
+    "backoff": Wording(
+        Cause.BACKOFF,
+        "it is backing off after a failed attempt, and {due}",
+        "Fix what makes these jobs fail, or shorten their retry backoff.",
+        "retry backoff",
+    ),
+    "defer": Wording(
+        Cause.DEFER,
+        "it raised Defer, and {due}",
+        "Shorten the deferral, or make the job depend on what it is waiting for. "
+        "More workers will not help.",
+        "deferral",
+    ),
+    "suspended": Wording(
+        Cause.SUSPENDED,
+        advice="These flows slept, or waited for a message or for their children, and held no "
+        "slot meanwhile.",
+        label="suspension",
+    ),
+    "suspension": Wording(Cause.SUSPENDED, "it is suspended, and holds no slot"),
+    "paused": Wording(
+        Cause.PAUSED,
+        advice="If the pause is no longer meant, undo it with `sooner jobs resume`.",
+        label="paused",
+    ),
+    "pause": Wording(
+        Cause.PAUSED,
+        "{scope} {name} is paused",
+        "Resume it with `sooner jobs resume --{scope} {quoted}`.",
+        alert="paused",
+        severity="warning",
+    ),
+    "gate": Wording(
+        Cause.GATE,
+        "the gate on queue {queue} is closed",
+        "Relieve what the gate watches, or loosen it. More slots will not help.",
+        "gate closed",
+        alert="gate",
+        severity="warning",
+    ),
+    "limit": Wording(
+        Cause.LIMIT,
+        "{limit} {state}",
+        "Unless it is on hold, raise the limit if what it protects can bear it. "
+        "More slots will not help.",
+        "limit",
+        alert="limit",
+        headline="{closed}",
+    ),
+    "reserved": _backlog(
+        Cause.RESERVED,
+        "--reserve keeps the free slots for priority 0 and above",
+        "The free slots are reserved for priority 0 and above. Lower `--reserve`, or add slots.",
+        "reserved slots",
+    ),
+    "no_worker": Wording(
+        Cause.NO_WORKER,
+        advice="Keep a worker running that serves the queue and has the task's code.",
+        label="no worker",
+    ),
+    "none_running": _unserved("no worker is running", "Start one with `{command}`.", "no_worker"),
+    "none_reporting": _unserved(
+        "no {system} worker is reporting", "Start one that has Sooner installed.", "no_worker"
+    ),
+    "leaving": _unserved(
+        "every worker that takes queue {queue} {state}", "Start another with `{command}`."
+    ),
+    "external": _unserved(
+        "no {system} worker takes task {task} in queue {queue}",
+        "Start a {system} worker that does.",
+    ),
+    "unserved_queue": _unserved(
+        "no worker takes queue {queue}", "Start one with `{command} --queue {quoted}`."
+    ),
+    "unserved_task": _unserved(
+        "no worker of queue {queue} knows the task {task}",
+        "Check its name, or deploy the code that defines it and restart the workers.",
+    ),
+    "refused": _unserved(
+        "no worker understands some calls of {task}",
+        "{refusal}They run once a worker has the code that made them, or else expire.",
+        "refused",
+    ),
+    "idle": _backlog(
+        Cause.IDLE,
+        "a slot seems to be free, yet no worker has taken it",
+        "Slots stood free. Look for a closed gate, a pause, a limit, or a worker that was down "
+        "or stuck. More slots will not help.",
+        "slots stood free",
+    ),
+    "queued": Wording(
+        Cause.QUEUED,
+        advice="Work arrives faster than it is done. Add slots or workers, make the task faster, "
+        "or spread the arrivals.",
+        label="queued",
+    ),
+    "slots": _backlog(
+        Cause.QUEUED,
+        "{slots_are} busy",
+        "Too few slots: {busy} of {slots} busy{mostly}. Add slots or workers.",
+    ),
+    "consumers": _backlog(
+        Cause.QUEUED,
+        "the consumers that can run it have not come to it yet",
+        "Its consumers are not keeping up. Add more, or let each take more jobs.",
+    ),
+    "pickup": Wording(
+        Cause.PICKUP, "a slot is free, and it is about to be picked up", label="pick-up"
+    ),
+    "unseen": Wording(Cause.UNSEEN, label="outside the log"),
+}
+LABELS = {cause.key: TABLE[cause.key].label for cause in Cause}
