@@ -11,6 +11,8 @@ from heapq import heappop, heappush
 from itertools import product
 
 import numpy as np
+from sooner.scheduling.backlog import Arrival, Backlog, RunningJob, Stretch, TenantShare, WorkerPool
+from sooner.store.queries.ready_jobs import Sampled, of_few_kinds, probes
 
 from benchmarks.harness.bench import Bench, Figures, storeless
 from benchmarks.harness.trial import Trial
@@ -19,13 +21,11 @@ from sooner.core.records import NewJob, WorkerSpec
 from sooner.insight.forecast.forecaster import Forecaster
 from sooner.insight.forecast.forecasts import forecast
 from sooner.insight.forecast.playout import Target
-from sooner.scheduling.backlog import Arrival, Backlog, RunningJob, Stretch, TenantShare, WorkerPool
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
 from sooner.store import open_store
-from sooner.store.queries.ready_jobs import Sampled, of_few_kinds, probes
 from sooner.traces.simulation.lines import Lines
 from sooner.traces.simulation.simulator import simulate
 from sooner.traces.trace import Trace
