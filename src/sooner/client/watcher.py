@@ -48,7 +48,8 @@ class Watcher:
     @contextmanager
     def watch(self, job_id: str) -> Iterator[Future[JobRecord]]:
         """Yield a future that gets the job's record once the job has ended."""
-        with self._following(_Follower(job_id, end := Future())):
+        end: Future[JobRecord] = Future()
+        with self._following(_Follower(job_id, end)):
             yield end
 
     def follow(self, job_id: str, wake: Callable[[], object]) -> AbstractContextManager[None]:
