@@ -100,7 +100,7 @@ def follow(page, project):
     if "test_tasks.py" in files:
         python(project, "-m", "pytest", "--disable-plugin-autoload", "test_tasks.py")
     for words in commands(page):
-        if words[0] != "worker":
+        if words[0] not in ("worker", "copy"):  # `copy` is shown with a server that is not there
             run(project, words)
 
 
