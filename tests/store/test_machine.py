@@ -72,7 +72,7 @@ class Machine(RuleBasedStateMachine):
         self.before = {}
 
     def blamed(self, job):
-        cause = "SELECT doomed_by FROM sooner.job WHERE id = :id"
+        cause = "SELECT cancelled_by FROM sooner.job WHERE id = :id"
         sql = f"SELECT id FROM sooner.job WHERE seq = ({cause})"
         return next((self.model.jobs.get(id) for (id,) in self.jobs.query(sql, id=job.id)), None)
 

@@ -1,7 +1,7 @@
 """Storing jobs if and only if a caller's transaction commits.
 
 On the store's own database they are part of that transaction. Elsewhere, as on SQLite in
-development and in tests, they are stored once it has committed.
+development and in tests, they are stored just before its commit and confirmed just after it.
 """
 
 from collections.abc import Awaitable, Callable
@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 from sooner.client.backend import Backend
 from sooner.errors import InvalidInput, StoreError
-from sooner.store.engines.callers.drivers import Driver, Wait, adapt
-from sooner.support.threads import in_own_thread, in_thread
+from sooner.store.engines.callers.drivers import SQLAlchemy, Wait, adapt
+from sooner.support.threads import in_own_thread
 
 T = TypeVar("T")
-Insert = Callable[[Driver | None], None]  # stores the jobs, through the driver if it is given one
+Insert = Callable[..., None]  # it stores the jobs, and passes its arguments to the store's enqueue
 
 
 def join(backend: Backend, connection: object, insert: Insert) -> None:
@@ -24,21 +24,14 @@ def join(backend: Backend, connection: object, insert: Insert) -> None:
         raise InvalidInput(
             "connection= is async: await aenqueue() or aenqueue_many(), or use `async with` a batch"
         )
-    later = partial(insert, None)
-    if driver.is_async:
-        later = partial(_from_async_commit, later)
-    if backend.store.db.reaches(driver):
-        insert(driver)
-    elif driver.autocommits():
-        insert(None)
-    elif not driver.after_commit(later):
-        insert(driver)  # which refuses it, and says why
+    if backend.store.db.reaches(driver) or not isinstance(driver, SQLAlchemy):
+        insert(driver)  # the store refuses any other library's connection to another database
+        return
+    from sooner.store.jobs.sqlalchemy_commits import follow
 
-
-def _from_async_commit(call: Callable[[], None]) -> None:
-    from sqlalchemy.util import await_only
-
-    await_only(in_thread(call))
+    session = driver.connection if driver.bind is driver.bind.engine else None
+    if not driver.on_connection(partial(follow, lambda box: insert(outbox=box), session)):
+        insert()
 
 
 async def ajoin(backend: Backend, connection: object, insert: Insert) -> None:
@@ -83,6 +76,6 @@ async def on_own_thread(function: Callable[[Wait], T]) -> T:
             if call:
                 replies.put((None, StoreError("the enqueue was cancelled")))
     if cancel:
-        work.exception()  # retrieved, so not logged
+        work.exception()  # asking for it keeps asyncio from logging it
         raise cancel
     return work.result()

@@ -48,23 +48,25 @@ class NewJob(Struct, gc=False):
     after: tuple[str, ...] = ()
     strict: bool = True  # run only if every job in `after` succeeds
     lock: str | None = None  # the jobs of one key run one at a time, in order
-    costs: str | None = None  # a JSON object: what it spends of each limit's rate, if not 1
+    costs: str | None = None  # a JSON object: how much of each limit's rate it spends, if not 1
     meta: str | None = None  # a JSON object
-    at: float | None = None  # on the store's clock; `delay` is then the producer's reckoning of it
-    slack: float | None = None  # if it is debounced: by how long later triggers may put it off
-    series: str = ""  # under a lock, ends its `fold_key`; set by `folding.assign_series`
+    at: float | None = None  # when it is due, on the store's clock; `delay` is then an estimate
+    slack: float | None = None  # if it is debounced, later calls may put it off by this long
+    series: str = ""  # `folding.assign_series` sets this suffix of the `fold_key` of a locked job
+    unconfirmed: bool = False  # it is stored ahead of its caller's commit; see `outbox.py`
     named: bool = False  # the caller chose the id, so the job may exist already
-    existed: bool = False  # set by the enqueue that finds it so
+    existed: bool = False  # the enqueue sets this if a job with that id was there already
 
 
 def first_state(job: NewJob) -> State:
     """A job with parents or a key comes in blocked, and is then admitted."""
-    if job.after or job.coalesce is not None or job.lock is not None:
+    if job.after or job.coalesce is not None or job.lock is not None or job.unconfirmed:
         return "blocked"
     return "scheduled" if job.delay else "ready"
 
 
 def fold_key(job: NewJob) -> str | None:
+    """Calls fold only if their key, task, queue, tenant, lock and series are all the same."""
     if job.coalesce is None:
         return None
     kind = job.kind
@@ -134,7 +136,7 @@ class Selection(Struct, frozen=True, kw_only=True):
     queue: str | None = None
     label: str | None = None
     tenant: str | None = None
-    cause: int | None = None  # of a failure; see `failures.py`
+    cause: int | None = None  # the number that failures with one cause share; see `failures.py`
     as_of: float | None = None  # leave out the jobs that came, or changed state, after this
 
 
@@ -145,8 +147,8 @@ class WorkerSpec(Struct, frozen=True):
     slots: int | None = None
     reserve: int = 0
     policy: str = "learned"
-    limits: dict[str, tuple[LimitRule, ...]] = {}  # of those of its tasks that have any
-    code: str = ""  # a fingerprint, if it runs Python tasks
+    limits: dict[str, tuple[LimitRule, ...]] = {}  # by task, for the tasks that have limits
+    code: str = ""  # a fingerprint of its code, if it runs Python tasks
 
     def serves(self, kind: Kind) -> bool:
         return (

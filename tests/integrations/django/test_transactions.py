@@ -98,16 +98,58 @@ def test_committed_job_is_stored_though_an_earlier_hook_ends_the_process(live):
     live.run(f"assert finished(backend.get_result({id!r})).return_value == 2")
 
 
-def test_store_that_fails_after_the_commit_cancels_no_earlier_hook_and_raises(make_site):
-    make_site(options={"URL": "missing/jobs.db"}, migrate=False).run("""
+def test_store_that_fails_rolls_the_transaction_back(make_site):
+    make_site(options={"URL": "missing/jobs.db"}).run("""
         import sooner
 
         ran = []
-        with unittest.TestCase().assertLogs("sooner.django") as logs:
-            with raises(sooner.StoreError, "folder"), transaction.atomic():
-                transaction.on_commit(lambda: ran.append(1))
-                result = add.enqueue(1)
-        assert ran and result.id in logs.output[0] and not heard(result)
+        with raises(sooner.StoreError, "folder"), transaction.atomic():
+            transaction.on_commit(lambda: ran.append(1))
+            result = add.enqueue(Order.objects.create(item="cup").pk)
+        assert not (ran or heard(result) or Order.objects.count())
+    """)
+
+
+def test_commit_that_fails_leaves_no_job_and_one_that_is_killed_a_failed_job(make_site):
+    site = make_site()
+    site.run("""
+        import signal
+        from django.db import IntegrityError
+        from sooner.store.jobs.outbox import CONFIRM_SECONDS
+
+        connection.cursor().execute(
+            "CREATE TABLE t (id PRIMARY KEY, other REFERENCES t DEFERRABLE INITIALLY DEFERRED)"
+        )
+        with raises(IntegrityError, "FOREIGN KEY"), transaction.atomic():
+            connection.cursor().execute("INSERT INTO t VALUES (1, 2)")
+            assert not stored(refused := add.enqueue(1))
+        assert not stored(refused)
+
+        connection.close()
+        if not os.fork():
+            def commit(real=connection._commit):
+                real()
+                os.kill(os.getpid(), signal.SIGKILL)
+
+            connection._commit = commit
+            with transaction.atomic():
+                item_of.enqueue(Order.objects.create(item="teapot").pk)
+        assert os.WTERMSIG(os.wait()[1]) == signal.SIGKILL
+
+        with backend.app.store.db.session() as session:
+            age = "UPDATE sooner.job SET enqueued_at = enqueued_at - :seconds RETURNING id"
+            [id] = session.column(age, seconds=CONFIRM_SECONDS)
+        backend.app.store.maintenance.expire()
+        assert backend.get_result(id).status == "FAILED"
+        assert backend.app.job(id).error.type == "Unconfirmed"
+        backend.app.job(id).retry()
+    """)
+    site.drain()
+    site.run("""
+        from sooner.core.records import Selection
+
+        [job] = backend.app.store.jobs.find(Selection(), limit=2)
+        assert backend.get_result(job.id).return_value == "teapot"
     """)
 
 

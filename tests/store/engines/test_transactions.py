@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import signal
+import sqlite3
 import subprocess
 import sys
 from contextlib import asynccontextmanager, closing
@@ -22,7 +24,10 @@ from sqlalchemy.ext.asyncio import (
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import sooner
+from sooner.core.records import Selection
+from sooner.store.jobs.outbox import CONFIRM_SECONDS
 from sooner.testing import arun_jobs, run_jobs, temporary_store
+from tests.store.driver import Driver
 
 TEXT = "a\\b 'c' 100% %(d)s :e $1 日本"
 SYNC, ASYNC = (
@@ -231,20 +236,101 @@ def test_a_commit_that_fails_stores_no_job(sqlite_url, elsewhere):
         elsewhere.commit()
     elsewhere.rollback()
     elsewhere.commit()
-    assert run_jobs(app) == []
+    assert app.store.jobs.count(Selection()) == 0
 
 
-def test_a_job_refused_after_the_commit_costs_no_other(sqlite_url, elsewhere):
+def test_a_job_that_is_refused_stops_the_commit(sqlite_url, elsewhere):
     app = sooner.App(sqlite_url)
     task = app.task(echo)
     task.using(id="taken").enqueue("first")
-    task.using(connection=elsewhere, id="taken").enqueue("second")
+    elsewhere.execute(sqlalchemy.text("CREATE TABLE t (id)"))
+    elsewhere.commit()
+    elsewhere.execute(sqlalchemy.text("INSERT INTO t VALUES (1)"))
     task.using(connection=elsewhere).enqueue("other")
+    task.using(connection=elsewhere, id="taken").enqueue("second")
     with pytest.raises(sooner.IdConflict):
         elsewhere.commit()
-    assert [each.result() for each in run_jobs(app)] == ["first", "other"]
     elsewhere.rollback()
-    assert elsewhere.scalar(sqlalchemy.text("SELECT 1")) == 1
+    assert elsewhere.scalar(sqlalchemy.text("SELECT count(*) FROM t")) == 0
+    assert app.store.jobs.count(Selection()) == 1
+    assert [each.result() for each in run_jobs(app)] == ["first"]
+
+
+KILLED = """
+import asyncio, os, signal, sys
+import sqlalchemy, sooner
+from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
+from sqlalchemy.orm import Session
+
+store, shop, kind, when = sys.argv[1:]
+echo, write = sooner.App(store).remote("echo"), sqlalchemy.text("INSERT INTO t VALUES (1)")
+
+def die_in_commit(dialect):
+    def commit(connection, real=dialect.do_commit):
+        if when == "after":
+            real(connection)
+        os.kill(os.getpid(), signal.SIGKILL)
+    dialect.do_commit = commit
+
+async def main():
+    engine = create_async_engine(f"sqlite+aiosqlite:///{shop}")
+    async with AsyncSession(engine) as session, session.begin():
+        await session.execute(write)
+        await echo.using(connection=session, id="job").aenqueue(text="a")
+        die_in_commit(engine.dialect)
+
+if kind == "async":
+    asyncio.run(main())
+engine = sqlalchemy.create_engine(f"sqlite:///{shop}")
+with Session(engine) as session, session.begin():
+    session.execute(write)
+    echo.using(connection=session, id="job").enqueue(text="a")
+    die_in_commit(engine.dialect)
+"""
+
+
+@pytest.mark.parametrize(
+    ("kind", "when"), [("sync", "before"), ("sync", "after"), ("async", "after")]
+)
+def test_a_process_that_is_killed_as_it_commits_leaves_a_job_that_fails_visibly(
+    sqlite_url, tmp_path, kind, when
+):
+    with closing(sqlite3.connect(tmp_path / "shop.db")) as shop:
+        shop.execute("CREATE TABLE t (id)")
+        command = [sys.executable, "-c", KILLED, sqlite_url, tmp_path / "shop.db", kind, when]
+        assert subprocess.run(command, timeout=120).returncode == -signal.SIGKILL
+        assert len(shop.execute("SELECT * FROM t").fetchall()) == (when == "after")
+    with closing(sooner.App(sqlite_url)) as app:
+        app.task(name="echo")(echo)
+        assert run_jobs(app) == [] and app.job("job").state == "blocked"
+        Driver(app.store).wait(CONFIRM_SECONDS)
+        assert app.store.maintenance.expire() == 1
+        assert (app.job("job").state, app.job("job").error.type) == ("failed", "Unconfirmed")
+        app.job("job").retry()
+        assert [each.result() for each in run_jobs(app)] == ["a"]
+
+
+@pytest.mark.parametrize(("kind", "driver"), [("Session", "psycopg"), ("AsyncSession", "asyncpg")])
+def test_a_commit_that_loses_its_connection_leaves_its_job_unconfirmed(
+    embedded, postgres, kind, driver, monkeypatch
+):
+    async def main():
+        async with on_postgres(kind, driver, postgres.url) as caller:
+            await caller.enqueue(embedded.task(echo), "a", id="job")
+            pid = await done(caller.connection.scalar(sqlalchemy.text("SELECT pg_backend_pid()")))
+            dialect = caller.connection.bind.dialect
+
+            def commit(connection, real=dialect.do_commit):
+                with psycopg.connect(postgres.url) as admin:
+                    admin.execute("SELECT pg_terminate_backend(%s, 30000)", [pid])
+                real(connection)
+
+            monkeypatch.setattr(dialect, "do_commit", commit)
+            with pytest.raises(sqlalchemy.exc.DBAPIError):
+                await caller.end("commit")
+
+    asyncio.run(main())
+    assert run_jobs(embedded) == [] and embedded.job("job").state == "blocked"
 
 
 @pytest.mark.parametrize("opened", [Session, sqlalchemy.Engine.connect])

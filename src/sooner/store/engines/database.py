@@ -26,7 +26,7 @@ MISSING_SECONDS = 10.0  # how long a restore may leave the store without its tab
 class Session(ABC):
     """One connection. Outside a transaction, each statement commits by itself."""
 
-    notification: Notification  # sent when the session ends, so after its commits
+    notification: Notification  # it is sent when the session ends, and so after its commits
 
     @abstractmethod
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
@@ -75,10 +75,10 @@ class Session(ABC):
     def script(self, sql: str) -> None:
         """Run a migration."""
 
-    # These three are for the pool, so a borrowed session needs none of them.
+    # Only the pool calls the next three, so a session on a caller's connection needs none of them.
 
     def publish(self) -> None:  # noqa: B027
-        """Send `notification`, or fail without an error: the work it tells of is committed."""
+        """Send `notification`. This raises nothing, since the work has been committed already."""
 
     def usable(self) -> bool:
         return False
@@ -91,18 +91,20 @@ class Database(ABC):
 
     location: str  # for people to read; never holds a password
     patience = 60.0  # how long a call waits for a lock or a free connection
-    deadline: float | None = None  # for each statement, however legitimate its work
+    deadline: float | None = None  # if set, a statement that runs for longer is cut off
     many_writers = False  # two sessions can write at once
-    inheritable = False  # a child process is none the worse for a connection that it never uses
+    inheritable = False  # a forked process can safely inherit a connection that is in use
 
     def __init__(self) -> None:
-        self.upgrade: Callable[[Database], None] | None = None  # for a restored, older schema
+        # This is called to migrate the store if a restore has brought back an older schema.
+        self.upgrade: Callable[[Database], None] | None = None
         self._said: set[str] = set()
         self._start_pool()
 
     def _start_pool(self) -> None:
         self._idle: list[Session] = []
         self._busy = 0
+        self.callers: list[int] = []  # the ids of the threads that are waiting for the store now
         self._doubted_since: float | None = None  # when the schema was first not as expected
         self._forking = False
         self._changed = threading.Condition()
@@ -125,12 +127,15 @@ class Database(ABC):
 
     def listen(self, topic: Topic) -> Listener:
         """Subscribe, or if only that fails, return a listener that has its owner poll."""
+        self.callers.append(caller := threading.get_ident())
         try:
             return self._subscribe(topic)
         except StoreUnavailable as error:
             with self.session() as session:
                 session.now()
             self.say_once(logging.WARNING, "%s; polling ten times a second instead", error)
+        finally:
+            self.callers.remove(caller)
 
         def can_subscribe() -> bool:
             with suppress(StoreError):
@@ -159,14 +164,16 @@ class Database(ABC):
 
     @contextmanager
     def session(self) -> Iterator[Session]:
-        if self._doubted_since is not None:
-            self._check_schema(self._doubted_since)
-        with self._changed:
-            if not self._has_room() and not self._changed.wait_for(self._has_room, self.patience):
-                raise StoreUnavailable(f"every connection to {self.location} is stuck or busy")
-            self._busy += 1
-            session = self._idle.pop() if self._idle else None
+        self.callers.append(caller := threading.get_ident())
+        counted, session = False, None
         try:
+            if self._doubted_since is not None:
+                self._check_schema(self._doubted_since)
+            with self._changed:
+                if not (self._has_room() or self._changed.wait_for(self._has_room, self.patience)):
+                    raise StoreUnavailable(f"every connection to {self.location} is stuck or busy")
+                self._busy, counted = self._busy + 1, True
+                session = self._idle.pop() if self._idle else None
             if session is not None and not session.usable():
                 unusable = session
                 session = None
@@ -177,10 +184,11 @@ class Database(ABC):
             session.publish()
         finally:
             with self._changed:
-                self._busy -= 1
+                self._busy -= counted
                 if session is not None:
                     self._idle.append(session)
                 self._changed.notify_all()
+            self.callers.remove(caller)
 
     def _has_room(self) -> bool:
         return not self._forking and self._busy < MAX_CONNECTIONS
@@ -191,7 +199,7 @@ class Database(ABC):
         return StoreUnavailable(f"{self.location} has changed, as in a restore: {cause}")
 
     def _check_schema(self, since: float) -> None:
-        """A missing store is not made again: that would wreck a restore that is under way."""
+        """Upgrade the store if it is older, or raise. Creating it would wreck a restore."""
         self.close()
         with closing(self._with_own_pool()) as other:
             with other.session() as session:
@@ -251,7 +259,7 @@ def _after_fork(*, child: bool) -> None:
         database = _quieted.pop()
         if child:
             database._changed, database._busy = threading.Condition(), 0
-            database._idle.clear()  # what came back as the parent forked is the parent's
+            database._idle.clear()  # sessions returned during the fork belong to the parent
         with database._changed:
             database._forking = False
             database._changed.notify_all()

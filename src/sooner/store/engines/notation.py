@@ -1,48 +1,39 @@
 """The notation that lets each statement be written once for both engines.
 
 Tables are `sooner.job`, parameters are `:name`, and a list parameter travels as one JSON text.
-
-    {now}                       the store's clock
-    {postgres SQL}              statements of a migration that only PostgreSQL needs
-    {rows a BIGINT, b TEXT}     a table made from the list of tuples in `:rows`
-    {in :seqs BIGINT}           membership of a list parameter
-    {in SELECT ...}             membership of a subquery that is run first, and once
-    {is other.column}           equality that must be met by an index lookup on the left side
-    {each a BIGINT | SELECT ... each.a ...}     the SELECT, once for each tuple in `:each`
-    {stamped INSERT ...}        the INSERT, returning {now}, and if the engine can, only once
-    {address}                   the quickest way to find a row again, within one statement
-    {for update} {skip locked}  row locks, where the engine has them
-    {for key share}             keep rows from being deleted, and from nothing else
-    {for delete}                lock rows to delete them, skipping those that are locked or kept
-    {try lock sooner.job}       try a transaction-level advisory lock, and say if it was free
-    {unsynced}                  true; a crash may undo the statement's transaction
-    {synced}                    true; takes that back, on a server that can crash alone
-    {serial} {key}              column types
-    {churning}                  vacuum options; only the first migration uses it
+Whatever the engines spell differently, and every trick that steers a planner, is a `{macro ...}`.
+`_MACROS` explains each of them.
 """
 
 import re
 from bisect import bisect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
+from functools import lru_cache
 from itertools import accumulate
+from typing import NamedTuple
 
 import msgspec
 
-Macros = Mapping[str, Callable[[str], str]]
-
 CHUNK_ROWS = 10_000
 CHUNK_BYTES = 8 << 20
-
-_LISTS = (list, tuple, set)
-_INNERMOST = re.compile(r"\{(\w+)\s*([^{}]*)\}")
 PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 
+_LISTS = (list, tuple, set)
+_INNERMOST = re.compile(r"\{((\w+)\s*([^{}]*))\}")
+# A restore adds keys after it has loaded the rows and set the sequences. By naming a key, the clock
+# makes every write fail until the restore is over. That costs nothing once a statement is planned.
+_CLOCK = """
+    CASE WHEN 'sooner.job_pkey'::regclass IS NOT NULL
+    THEN date_part('epoch', pg_catalog.statement_timestamp()) END
+"""
+_SET_SYNC = "set_config('synchronous_commit', '%s', true)"
 
-def expand(sql: str, macros: Macros) -> str:
-    count = 1
-    while count:
-        sql, count = _INNERMOST.subn(lambda match: macros[match[1]](match[2]), sql)
-    return sql
+
+class _Macro(NamedTuple):
+    """Its SQL on each engine: a text in which `%s` is the macro's argument, or a function of it."""
+
+    sqlite: str | Callable[[str], str]
+    postgres: str | Callable[[str], str]
 
 
 def columns(declaration: str) -> list[tuple[str, str]]:
@@ -51,10 +42,141 @@ def columns(declaration: str) -> list[tuple[str, str]]:
     return [(name, type_.strip()) for name, type_ in pairs]
 
 
-def number_parameters(sql: str, mark: str) -> tuple[str, list[str]]:
+def _sqlite_rows(declaration: str) -> str:
+    fields = (f"value ->> {at} AS {name}" for at, (name, _) in enumerate(columns(declaration)))
+    return f"(SELECT {', '.join(fields)} FROM jsonb_each(:rows))"
+
+
+def _postgres_rows(declaration: str, parameter: str = ":rows") -> str:
+    numbered = enumerate(columns(declaration))
+    fields = (f"(value ->> {at})::{type_} AS {name}" for at, (name, type_) in numbered)
+    return f"(SELECT {', '.join(fields)} FROM jsonb_array_elements({parameter}::jsonb))"
+
+
+def _sqlite_in(source: str) -> str:
+    if source.startswith(":"):
+        source = f"SELECT value FROM json_each({source.split()[0]})"
+    return f"IN ({source})"
+
+
+def _postgres_in(source: str) -> str:
+    if source.startswith(":"):
+        parameter, type_ = source.split()
+        source = f"SELECT value::{type_} FROM jsonb_array_elements_text({parameter}::jsonb)"
+    return f"= ANY(ARRAY({source}))"
+
+
+def _sqlite_each(source: str) -> str:
+    """SQLite has no LATERAL join, so its session runs the SELECT once for each tuple."""
+    declaration, select = source.split("|", 1)
+    for at, (name, _) in enumerate(columns(declaration)):
+        select = select.replace(f"each.{name}", f":each_{at}")
+    return select
+
+
+def _postgres_each(source: str) -> str:
+    declaration, select = source.split("|", 1)
+    tuples = _postgres_rows(declaration, ":each")
+    return f"SELECT found.* FROM {tuples} each, LATERAL ({select}) found"
+
+
+def _any(source: str) -> str:
+    column, rest = source.split(maxsplit=1)
+    return f"(SELECT min({column}) {rest}) IS NOT NULL"
+
+
+_MACROS = {
+    # {now} is the store's clock. The subquery makes PostgreSQL read it once, not for each row.
+    "now": _Macro(":store_now", f"(SELECT {_CLOCK})"),
+    # {stamped INSERT ...} is the INSERT, returning {now}: once if the engine can, or for each row.
+    "stamped": _Macro("%s RETURNING :store_now", f"WITH inserted AS (%s) SELECT {_CLOCK}"),
+    # {rows a BIGINT, b TEXT} is a table made from the list of tuples in `:rows`.
+    "rows": _Macro(_sqlite_rows, _postgres_rows),
+    # {each a BIGINT | SELECT ... each.a ...} is the SELECT, run for each tuple in `:each`.
+    "each": _Macro(_sqlite_each, _postgres_each),
+    # {address} is the quickest way to find a row again, within one statement.
+    "address": _Macro("rowid", "ctid"),
+    #
+    # The next five steer the planners. A queue's tables swing between empty and huge, and a plan
+    # that was chosen while a table was empty must still be quick when it is full.
+    #
+    # {in :seqs BIGINT} tests membership of a list, and {in SELECT ...} of a subquery. The list is
+    # made first, and once, and its members are then looked up in an index on the left side.
+    "in": _Macro(_sqlite_in, _postgres_in),
+    # {is other.column} is an equality that must be met by an index lookup on its left side.
+    # PostgreSQL can neither hash nor merge this form, so it cannot read a whole table for the join.
+    "is": _Macro("= %s", "= ANY(ARRAY[%s])"),
+    # {filter condition} only tests the rows that the other conditions have found. A planner cannot
+    # see into it, and so cannot choose to walk an index that fits it, such as that of ready jobs.
+    "filter": _Macro("CASE WHEN %s THEN TRUE END", "CASE WHEN %s THEN TRUE END"),
+    # ORDER BY {sorted number} sorts the rows that were found, and walks no index in that order.
+    "sorted": _Macro("%s + 0", "%s + 0"),
+    # {any column FROM ...} says whether there is such a row, by one probe of the column's index.
+    # For EXISTS, PostgreSQL may choose a scan, which has to pass over every dead row.
+    "any": _Macro(_any, _any),
+    #
+    # SQLite has one writer at a time, and so needs none of these locks.
+    #
+    # {for update} locks rows, and {skip locked} does so too, but leaves out those that are locked.
+    "for update": _Macro("", "FOR NO KEY UPDATE"),
+    "skip locked": _Macro("", "FOR NO KEY UPDATE SKIP LOCKED"),
+    # {for key share} keeps rows from being deleted, and from nothing else.
+    "for key share": _Macro("", "FOR KEY SHARE"),
+    # {for delete} locks rows in order to delete them, and leaves out those that have any lock.
+    "for delete": _Macro("", "FOR UPDATE SKIP LOCKED"),
+    # {try_lock sooner.job} tries a transaction-level advisory lock, and says whether it was free.
+    "try_lock": _Macro("TRUE", "pg_try_advisory_xact_lock('%s'::regclass::oid::int, 0)"),
+    # {unsynced} lets the transaction commit without waiting for the disk, so a crash may undo it.
+    # {synced} makes it wait again. Both are always true, so that they can stand in a WHERE.
+    "unsynced": _Macro("TRUE", f"(SELECT {_SET_SYNC % 'off'}) IS NOT NULL"),
+    "synced": _Macro("TRUE", f"{_SET_SYNC % 'on'} IS NOT NULL"),
+    #
+    # Migrations use these: two column types, vacuum's options, and SQL for PostgreSQL alone.
+    "serial": _Macro("INTEGER PRIMARY KEY", "BIGINT GENERATED BY DEFAULT AS IDENTITY PRIMARY KEY"),
+    "key": _Macro("TEXT", 'TEXT COLLATE "C"'),
+    "churning": _Macro("", "WITH (autovacuum_vacuum_cost_delay = 0)"),
+    "postgres": _Macro("", "%s"),
+}
+
+
+def _expand(sql: str, engine: str) -> str:
+    def spell(match: re.Match[str]) -> str:
+        whole, name, argument = match.groups()
+        text = getattr(_MACROS.get(whole) or _MACROS[name], engine)
+        return str(text(argument) if callable(text) else text.replace("%s", argument))
+
+    count = 1
+    while count:
+        sql, count = _INNERMOST.subn(spell, sql)
+    return sql
+
+
+def _number_parameters(sql: str, prefix: str) -> tuple[str, list[str]]:
     """Replace named parameters with numbered ones, and return the names in order."""
     names = list(dict.fromkeys(PARAMETER.findall(sql)))
-    return PARAMETER.sub(lambda match: f"{mark}{names.index(match[1]) + 1}", sql), names
+    return PARAMETER.sub(lambda match: f"{prefix}{names.index(match[1]) + 1}", sql), names
+
+
+@lru_cache(maxsize=512)
+def for_sqlite(sql: str) -> tuple[str, list[str], bool]:
+    """Return the statement's text, its parameters' names, and whether it writes."""
+    text, names = _number_parameters(_expand(sql, "sqlite").replace("sooner.", ""), "?")
+    return text, names, bool(re.search(r"\b(INSERT|UPDATE|DELETE)\b", text))
+
+
+@lru_cache(maxsize=512)
+def for_postgres(sql: str, schema: str) -> str:
+    """Return the statement's text, with its parameters still named."""
+    if sql.lstrip().startswith("INSERT"):  # here, planning a subquery costs more than it saves
+        sql = sql.replace("{now}", _CLOCK)
+    return re.sub(r"\bsooner\.", f'"{schema}".', _expand(sql, "postgres"))
+
+
+@lru_cache(maxsize=512)
+def for_libpq(sql: str, schema: str) -> tuple[bytes, list[str]]:
+    """Return the statement's text with numbered parameters, and their names."""
+    text, names = _number_parameters(for_postgres(sql, schema), "$")
+    return text.encode(), names
 
 
 def bindable(value: object) -> object:

@@ -11,6 +11,7 @@ from typing import Literal
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import asdict
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE
@@ -19,14 +20,21 @@ from sooner.errors import StoreUnavailable
 Topic = Literal["work", "ends"]
 
 
-class Notification(Struct):
-    ready: dict[Kind, float] = {}  # kinds with new ready jobs, and the earliest ready_at of those
+class _News(Struct, omit_defaults=True, kw_only=True):
     due: float | None = None  # a job was scheduled for this time
-    freed: set[tuple[str, str]] = set()  # tasks and tenants whose ends made room under a limit
-    ended: set[str] = set()  # ids of awaited jobs
-    emitted: set[str] = set()  # ids of jobs with new events
-    resync: bool = False  # something else changed, or more than fits in a message
+    freed: set[tuple[str, str]] = set()  # jobs of these tasks and tenants made room under a limit
+    ended: set[str] = set()  # the jobs with these ids have ended, and someone awaits them
+    emitted: set[str] = set()  # the jobs with these ids have new events
+    resync: bool = False  # something else has changed, or more than fits in a message
     reopened: bool = False  # some tenants' limits have opened
+
+
+class _Json(_News):
+    ready: list[tuple[Kind, float]] = []  # pairs, since a key in JSON cannot be a kind
+
+
+class Notification(_News):
+    ready: dict[Kind, float] = {}  # kinds with new ready jobs, and the earliest ready_at of those
 
     def add_due(self, at: float) -> None:
         self.due = at if self.due is None else min(at, self.due)
@@ -38,39 +46,28 @@ class Notification(Struct):
             self.add_due(ready_at)
 
     def messages(self, most_bytes: int) -> list[tuple[Topic, bytes]]:
-        parts: list[tuple[Topic, _NotificationJson]] = []
+        """Encode a message for each topic that has news. One that is too long becomes `resync`."""
+        parts: list[tuple[Topic, _Json]] = []
         if self.ready or self.due is not None or self.freed or self.resync or self.reopened:
-            freed = self.freed if len(self.freed) < 10 else {(t, EVERYONE) for t, _ in self.freed}
-            work = _NotificationJson(
-                [*self.ready.items()], self.due, freed, set(), self.resync, self.reopened
-            )
+            work = _Json([*self.ready.items()], due=self.due, freed=self.freed)
+            work.resync, work.reopened = self.resync, self.reopened
+            if self.freed and len(self.freed) >= 10:
+                work.freed = {(task, EVERYONE) for task, _ in self.freed}
             parts.append(("work", work))
         if self.ended or self.emitted:
-            parts.append(("ends", _NotificationJson(ended=self.ended, emitted=self.emitted)))
+            parts.append(("ends", _Json(ended=self.ended, emitted=self.emitted)))
         encoded = [(topic, msgspec.json.encode(message)) for topic, message in parts]
         return [(topic, data if len(data) < most_bytes else _RESYNC) for topic, data in encoded]
 
 
-class _NotificationJson(Struct, omit_defaults=True):
-    """A notification as JSON, which has no keys that could be kinds."""
-
-    ready: list[tuple[Kind, float]] = []
-    due: float | None = None
-    freed: set[tuple[str, str]] = set()
-    ended: set[str] = set()
-    resync: bool = False
-    reopened: bool = False
-    emitted: set[str] = set()
-
-
-_RESYNC = msgspec.json.encode(_NotificationJson(resync=True))
-_decoder = msgspec.json.Decoder(_NotificationJson)
+_RESYNC = msgspec.json.encode(_Json(resync=True))
+_decoder = msgspec.json.Decoder(_Json)
 
 
 class Listener(ABC):
     """A subscription to one topic. Its file descriptor turns readable when a message arrives."""
 
-    poll_seconds = 1.0  # how often to look regardless
+    poll_seconds = 1.0  # its owner reads the store this often, even if no message comes
 
     @abstractmethod
     def fileno(self) -> int: ...
@@ -90,10 +87,8 @@ class Listener(ABC):
             messages = _decoder.decode_lines(self._receive())
         except msgspec.DecodeError:
             return [Notification(resync=True)]
-        return [
-            Notification(dict(m.ready), m.due, m.freed, m.ended, m.emitted, m.resync, m.reopened)
-            for m in messages
-        ]
+        fields = map(asdict, messages)
+        return [Notification(dict(each.pop("ready")), **each) for each in fields]
 
 
 POLL_SECONDS = 0.1
@@ -101,7 +96,10 @@ RETRY_SECONDS = 30.0
 
 
 class PollingListener(Listener):
-    """Receives nothing. Once `can_subscribe` holds, a read fails, so its owner resubscribes."""
+    """A stand-in that receives nothing, so that its owner polls.
+
+    Once `can_subscribe` returns True, a read raises, which makes the owner subscribe again.
+    """
 
     poll_seconds = POLL_SECONDS
 

@@ -4,17 +4,17 @@ They are dependencies of the flow, at negative positions, so those jobs are kept
 may need them. An edge is open while the flow waits for it, and `job.joining` counts the open ones.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import msgspec
 
 from sooner.core.attempts import Claim
-from sooner.core.records import RETRYABLE, State
+from sooner.core.records import RETRYABLE
 from sooner.errors import InvalidInput
 from sooner.store.engines.database import Session
 from sooner.store.jobs.locking import BATCH, FIRST_FOR_LOCK, IS_PRIMARY, locked
 
-MAX_DEPTH = 100  # jobs that wait in turn, through which a deadlock is looked for
+MAX_DEPTH = 100  # a search for a deadlock follows a chain of at most this many waiting jobs
 
 _ADD = """
     INSERT INTO sooner.dependency (child, position, parent, strict, own)
@@ -27,12 +27,11 @@ _SEQS = "SELECT seq FROM sooner.job WHERE id {in :ids TEXT}"
 _UNKEPT = f"""
     {_SEQS} AND NOT EXISTS (
         SELECT 1 FROM sooner.dependency
-        WHERE parent {{is job.seq}} AND child + 0 = :flow AND position + 0 < 0
+        WHERE parent {{is job.seq}} AND {{filter child = :flow AND position < 0}}
     )
 """
 _OPEN = "SELECT parent FROM sooner.dependency WHERE child = :flow AND position < 0 AND open"
-# The sums keep an engine from reading all of the flow's edges for each batch.
-_OURS = "parent {in :seqs BIGINT} AND child + 0 = :flow AND position + 0 < 0"
+_OURS = "parent {in :seqs BIGINT} AND {filter child = :flow AND position < 0}"
 _EDGES = f"SELECT parent, open FROM sooner.dependency WHERE {_OURS}"
 _SET = f"UPDATE sooner.dependency SET open = :open WHERE {_OURS}"
 _CHILDREN = """
@@ -49,16 +48,13 @@ _RESUME_AT = """
 """
 _WAITERS = """
     SELECT seq, folded_into, fold_key, CASE WHEN behind THEN lock_key END FROM sooner.job
-    WHERE seq {in :seqs BIGINT} AND CASE WHEN finished_at IS NULL THEN TRUE END
+    WHERE seq {in :seqs BIGINT} AND {filter finished_at IS NULL}
 """
-_AWAITED = """
-    SELECT parent FROM sooner.dependency
-    WHERE child {in :seqs BIGINT} AND CASE WHEN open THEN TRUE END
-"""
+_AWAITED = "SELECT parent FROM sooner.dependency WHERE child {in :seqs BIGINT} AND {filter open}"
 _KEY_HOLDERS = f"""
     SELECT fold_key, seq FROM sooner.job
     WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}
-        AND flow_since IS NOT NULL AND (state <> 'blocked' OR suspended)
+        AND flow_since IS NOT NULL AND (state <> 'blocked' OR blocked_by = 'suspension')
 """
 _DEPENDENTS_AHEAD = """
     {each name TEXT, seq BIGINT |
@@ -75,7 +71,7 @@ def adopt(flow: int, ids: Collection[str], session: Session) -> None:
 
 
 def keep(session: Session, claim: Claim, ids: Collection[str]) -> None:
-    """Keep jobs that the flow is about to join from being pruned, as its own children are."""
+    """Add edges to the jobs that the flow is about to join, so that they are not pruned."""
     seqs = sorted(session.column(_UNKEPT, flow=claim.seq, ids=list(ids)))
     for start in range(0, len(seqs), BATCH):
         with locked(session, [claim.seq, *(batch := seqs[start : start + BATCH])]) as jobs:
@@ -88,7 +84,8 @@ def keep(session: Session, claim: Claim, ids: Collection[str]) -> None:
 def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -> None:
     """Open the flow's edges to the unfinished jobs of each of its joins, and close its others.
 
-    No join can be over until as many have ended as the smallest group holds.
+    Each group is one join's jobs. The flow is not woken until as many jobs have ended as the
+    smallest group has, since no join can be over before then.
     """
     wanted = set(session.column(_SEQS, ids=[id_ for group in groups for id_ in group]))
     left = max(0, len(wanted) - min(map(len, groups), default=0))
@@ -96,7 +93,7 @@ def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -
     seqs = sorted(wanted ^ set(session.column(_OPEN, flow=claim.seq)))
     for start in range(0, len(seqs), BATCH):
         _watch(session, claim, seqs[start : start + BATCH], wanted)
-    # After the commits above, so that of two flows that close a circle at once, one sees it.
+    # This comes after the commits above. So if two flows join each other at once, one sees it.
     if _waits_for_itself(session, claim.seq):
         raise InvalidInput(
             "cannot join a job that cannot end before this one has: it, or a job that it waits"
@@ -104,18 +101,20 @@ def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -
         )
 
 
-def children(session: Session, flows: Collection[int], states: Collection[State]) -> dict[int, str]:
-    """Return the ids of these flows' own children in these states, by seq."""
-    rows = session.query(_CHILDREN, seqs=list(flows))
-    return {seq: id_ for seq, id_, state in rows if state in states}
+def descendants(
+    session: Session, flows: Collection[int], *, to_retry: bool = False
+) -> Iterator[dict[int, str]]:
+    """Yield the ids of these flows' own children by seq, then those of their children, and so on.
 
-
-def children_to_retry(session: Session, flows: Collection[int]) -> dict[int, str]:
-    """A child whose failure its flow has caught is left out: the flow has gone on without it."""
-    found = children(session, flows, RETRYABLE)
-    lists = session.column(_CAUGHT, seqs=list(flows)) if found else []
-    caught = {id_ for ids in lists for id_ in msgspec.json.decode(ids)}
-    return {seq: id_ for seq, id_ in found.items() if id_ not in caught}
+    With `to_retry`, only children that did not succeed are followed. A child whose failure its
+    flow has caught is left out too, since the flow has gone on without it.
+    """
+    while rows := session.query(_CHILDREN, seqs=list(flows)):
+        if to_retry:
+            lists = session.column(_CAUGHT, seqs=list(flows))
+            caught = {id_ for ids in lists for id_ in msgspec.json.decode(ids)}
+            rows = [row for row in rows if row[2] in RETRYABLE and row[1] not in caught]
+        yield (flows := {seq: id_ for seq, id_, _ in rows})
 
 
 def _watch(session: Session, claim: Claim, seqs: list[int], wanted: set[int]) -> None:

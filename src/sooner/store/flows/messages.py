@@ -7,7 +7,7 @@ from sooner.errors import InvalidInput, JobError, JobNotFound
 from sooner.store.engines.database import Session
 from sooner.store.jobs.locking import locked
 
-MAX_MESSAGES = 100_000  # kept for one job
+MAX_MESSAGES = 100_000  # one job's mailbox takes at most this many
 MAX_BYTES = 64 << 20
 
 # The run of a coalesced job stands for its duplicates, so it gets their messages too.

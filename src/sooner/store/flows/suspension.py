@@ -17,8 +17,8 @@ _WAITS = """
 def suspend(session: Session, seqs: Sequence[int]) -> None:
     """Say when the flows that this transaction has just blocked are to resume.
 
-    A message, a child's end or a cancel that came since the job last looked is seen here, under
-    its lock. Any later one finds it suspended, and wakes it.
+    A message, a child's end or a cancel may have come since the flow last looked. That is seen
+    here, under its row's lock. Any later one finds the flow suspended, and wakes it.
     """
     with locked(session, seqs) as jobs:
         waits: dict[int, list[float | None]] = {seq: [] for seq in seqs}
@@ -30,7 +30,7 @@ def suspend(session: Session, seqs: Sequence[int]) -> None:
             waits[seq].append(jobs[seq].now if over else until)
         for job in jobs.values():
             due = min(filter(None, waits[job.seq]), default=None if waits[job.seq] else job.now)
-            job.suspended, job.blocked_by = True, "suspension"
+            job.blocked_by = "suspension"
             if job.cancelling or (due is not None and due <= job.now):
                 job.resume()
             elif due is not None:

@@ -12,9 +12,9 @@ from sooner.errors import Deadlock
 from sooner.store.engines.database import Database, Session
 from sooner.store.flows import joins, restarts
 from sooner.store.jobs import dependencies, folding
+from sooner.store.jobs.deletion import delete_unneeded
 from sooner.store.jobs.lines import lines_of
-from sooner.store.jobs.locking import BATCH, UNADMITTED, Keys, locked, locked_with_primaries
-from sooner.store.maintenance.pruning import delete_unneeded
+from sooner.store.jobs.locking import BATCH, Keys, locked
 from sooner.store.queries.jobs import where
 from sooner.store.sharing.shares import announce
 
@@ -36,17 +36,17 @@ _KEEP_LAST_ATTEMPT = """
         retried_at, blocked_by
     FROM sooner.job WHERE seq {in :seqs BIGINT} AND started_at IS NOT NULL
 """
-_REVIVE = f"""
+_REVIVE = """
     UPDATE sooner.job
-    SET state = 'blocked', blocked_by = 'admission', unmet = {UNADMITTED},
-        ready_at = CASE WHEN ready_at > {{now}} THEN ready_at ELSE {{now}} END,
-        retried_at = {{now}}, failures = 0, crashes = 0, losses = 0,
-        behind = lock_key IS NOT NULL, doomed_by = NULL,
+    SET state = 'blocked', blocked_by = 'admission', unmet = 0,
+        ready_at = CASE WHEN ready_at > {now} THEN ready_at ELSE {now} END,
+        retried_at = {now}, failures = 0, crashes = 0, losses = 0,
+        behind = lock_key IS NOT NULL, cancelled_by = NULL,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
         token = NULL, worker = NULL, lease_until = NULL, paused = NULL,
-        folded_into = CASE WHEN seq {{in :folded BIGINT}} THEN folded_into END,
-        suspended = FALSE, error = NULL, cause = NULL, refused_by = ''
-    WHERE seq {{in :seqs BIGINT}}
+        folded_into = CASE WHEN seq {in :folded BIGINT} THEN folded_into END,
+        error = NULL, cause = NULL, refused_by = ''
+    WHERE seq {in :seqs BIGINT}
 """
 _UNFINISHED = "SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND finished_at IS NULL"
 _PAUSE = """
@@ -88,8 +88,9 @@ class Control:
         generations = [self._select(replace(selection, states=states), _OURS) if states else {}]
         if restart:
             self._cancel_children(generations[0])
-        while not restart and (children := self._children_to_retry(generations[-1])):
-            generations.append(children)
+        else:
+            with self._db.session() as session:
+                generations += joins.descendants(session, generations[0], to_retry=True)
         revived: set[int] = set()
         for generation in reversed(generations):  # a flow must not find its children still failed
             self._in_batches(generation, partial(_retry, revived, restart))
@@ -118,7 +119,7 @@ class Control:
     def _switch(self, sql: str, scope: Scope, name: str) -> bool:
         with self._db.transaction() as session:
             session.notification.resync = True
-            if scope == "tenant":  # workers have closed its shares, and must look at them again
+            if scope == "tenant":  # workers have set this tenant aside, and must look at it again
                 lines = lines_of(session, [name]).items()
                 announce(session, (("ready", kind, head.ready_at) for kind, head in lines))
             return bool(session.query(sql, scope=scope, name=name))
@@ -128,19 +129,12 @@ class Control:
         with self._db.session() as session:
             return session.mapping(_SELECT + condition + only, **parameters)
 
-    def _children(self, flows: Collection[int]) -> dict[int, str]:
-        with self._db.session() as session:
-            return joins.children(session, flows, STATES)
-
-    def _children_to_retry(self, flows: Collection[int]) -> dict[int, str]:
-        with self._db.session() as session:
-            return joins.children_to_retry(session, flows)
-
     def _cancel_children(self, flows: Collection[int]) -> None:
-        """A child that has ended is passed through, as children of its own may still run."""
-        while children := self._children(flows):
+        """A flow may add children until it is cancelled, so read one generation at a time."""
+        while flows:
+            with self._db.session() as session:
+                flows = children = next(joins.descendants(session, flows), {})
             self._in_batches(children, _cancel, _UNFINISHED_STATES, newest_first=True)
-            flows = children
 
     def _in_batches(
         self,
@@ -150,7 +144,7 @@ class Control:
         *,
         newest_first: bool = False,
     ) -> int:
-        """Newest first, a job's dependents and duplicates are changed before it is."""
+        """With `newest_first`, a job's dependents and duplicates are changed before the job is."""
         seqs = sorted(selected, reverse=newest_first)
         changed = 0
         for start in range(0, len(seqs), BATCH):
@@ -175,7 +169,7 @@ class Control:
 def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int:
     keys = Keys.read(session, seqs)
     with session.transaction(*keys.names):
-        # With their keys' primary jobs, so that a run starts either before a cancel or after it.
+        # The keys' primary jobs are locked too, so a run starts before this cancel or after it.
         with locked(session, seqs, keys) as jobs:
             chosen = [jobs[seq] for seq in seqs if seq in jobs and jobs[seq].state in states]
             chosen = [job for job in chosen if job.finished_at is None]
@@ -200,7 +194,8 @@ def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int
 def _retry(
     revived: set[int], restart: bool, session: Session, seqs: list[int], _: Collection[State]
 ) -> int:
-    dependencies.propagate(session, dependencies.ended_of(session, seqs))  # their last ends first
+    # The jobs that wait for these must hear of their last ends before those are undone.
+    dependencies.propagate(session, dependencies.ended_of(session, seqs))
     keys, edges = Keys.read(session, seqs), dependencies.parents_of(session, seqs)
     wanted = {*seqs, *(edge.parent for edge in edges)}
     with session.transaction(*keys.names), locked(session, wanted, Keys(keys.folds)) as jobs:
@@ -214,12 +209,12 @@ def _retry(
             restarts.forget(session, seqs)
         admitted = dependencies.admit(session, seqs, edges, keys)
     dependencies.propagate(session, dependencies.ended_among(admitted))
-    revived.update(session.column(_UNFINISHED, seqs=seqs))  # a failed parent ends them again
+    revived.update(session.column(_UNFINISHED, seqs=seqs))  # a failed parent has ended others
     return len(seqs)
 
 
 def _reschedule(session: Session, seqs: list[int], _: Collection[State], due: Due) -> int:
-    with locked_with_primaries(session, seqs) as jobs:
+    with locked(session, seqs, Keys(Keys.read(session, seqs).folds)) as jobs:
         runs = [jobs.get(jobs[seq].folded_into or seq) for seq in seqs if seq in jobs]
         waiting = [job for job in runs if job and job.waiting and not job.suspended]
         for job in waiting:

@@ -7,15 +7,18 @@ An edge is opened and closed only under the row locks of both of its jobs.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from sooner.core.attempts import Failure
+from sooner.core.records import State
 from sooner.errors import Deadlock
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs.folding import place
-from sooner.store.jobs.locking import BATCH, UNADMITTED, Keys, LockedJob, locked
+from sooner.store.jobs.locking import BATCH, Keys, LockedJob, locked
+
+PROMPT_BATCHES = 2  # whoever ends a job passes its end on this far; maintenance does the rest
 
 _PARENTS = """
     SELECT child, position, parent, strict FROM sooner.dependency
@@ -28,18 +31,16 @@ _CHILDREN = """
         (SELECT state FROM sooner.job WHERE seq = parent)
     FROM sooner.dependency WHERE parent {in :seqs BIGINT} AND open LIMIT :batch
 """
-# The CASE hides `open` from PostgreSQL. If it last saw the table empty, it would read the whole
-# index of open edges for each generation.
 _DESCENDANTS = """
-    WITH RECURSIVE doomed (child, position, parent, strict) AS (
+    WITH RECURSIVE below (child, position, parent, strict) AS (
         SELECT child, position, parent, strict FROM sooner.dependency
-        WHERE parent {in :seqs BIGINT} AND CASE WHEN strict THEN open END
+        WHERE parent {in :seqs BIGINT} AND {filter strict AND open}
         UNION
         SELECT edge.child, edge.position, edge.parent, edge.strict
-        FROM doomed JOIN sooner.dependency AS edge ON edge.parent {is doomed.child}
-        WHERE CASE WHEN edge.strict THEN edge.open END
+        FROM below JOIN sooner.dependency AS edge ON edge.parent {is below.child}
+        WHERE {filter edge.strict AND edge.open}
     )
-    SELECT * FROM doomed LIMIT :batch
+    SELECT * FROM below LIMIT :batch
 """
 _SET_OPEN = """
     UPDATE sooner.dependency SET open = edge.open
@@ -54,7 +55,7 @@ _DUPLICATES = """
 """
 _ERRORS = "SELECT seq, error FROM sooner.job WHERE seq {in :seqs BIGINT}"
 _ENDED = "SELECT seq, finished_at, fold_key, lock_key FROM sooner.job"
-_ENDED_OF = f"{_ENDED} WHERE seq {{in :seqs BIGINT}} AND CASE WHEN linked THEN finished_at > 0 END"
+_ENDED_OF = f"{_ENDED} WHERE seq {{in :seqs BIGINT}} AND {{filter linked AND finished_at > 0}}"
 _ENDED_EARLIER = f"{_ENDED} WHERE linked AND finished_at IS NOT NULL ORDER BY seq LIMIT :batch"
 
 _FATES = {"failed": "failed", "cancelled": "was cancelled", "expired": "expired"}
@@ -87,22 +88,46 @@ def parents_of(session: Session, seqs: list[int]) -> list[Edge]:
 def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> list[LockedJob]:
     """Count the parents of jobs that came in blocked, and put in line those that have none left."""
     with locked(session, {*seqs, *(edge.parent for edge in edges)}, keys) as jobs:
-        admitted = [job for job in map(jobs.get, seqs) if job and job.unmet == UNADMITTED]
+        admitted = [j for j in map(jobs.get, seqs) if j and j.waiting and not j.is_admitted]
         for job in admitted:
-            job.unmet, job.blocked_by, job.admitted = 0, "", True
+            job.unmet, job.blocked_by, job.just_admitted = 0, "", True
         opened = []
         for edge in sorted(edges):
-            if (child := jobs.get(edge.child)) and child.admitted:
+            if (child := jobs.get(edge.child)) and child.just_admitted:
                 parent = jobs.get(edge.parent)
                 if parent and parent.finished_at is None:
                     parent.linked, child.unmet = True, child.unmet + 1
                 elif edge.strict and child.waiting and (not parent or parent.state != "succeeded"):
-                    _doom(child, parent)
+                    _cancel_dependent(child, parent)
                 opened.append((*edge[:2], bool(parent and parent.finished_at is None)))
         if opened:
             session.query(_SET_OPEN, rows=opened)
         place(session, jobs.values(), keys)
     return admitted
+
+
+def admit_all(session: Session, jobs: Sequence[Row], edges: list[Edge]) -> list[LockedJob]:
+    """Admit jobs a batch at a time. Each is given as its `seq`, `fold_key` and `lock_key`."""
+    by_child, admitted = _grouped(edges, "child"), []
+    for start in range(0, len(jobs), BATCH):
+        some = jobs[start : start + BATCH]
+        seqs, keys = [job[0] for job in some], Keys.of(job[1:] for job in some)
+        admitted += admit(session, seqs, [edge for seq in seqs for edge in by_child[seq]], keys)
+    return admitted
+
+
+def end_waiting(
+    session: Session, seqs: Collection[int], state: State, error: Callable[[LockedJob], str | None]
+) -> int:
+    """End those of these jobs that wait and for which `error` gives one, and count them."""
+    if not seqs:
+        return 0
+    with locked(session, seqs, Keys(Keys.read(session, seqs).folds)) as jobs:
+        ended = {job: e for job in map(jobs.get, seqs) if job and job.waiting and (e := error(job))}
+        for job, text in ended.items():
+            job.end(state, text)
+    propagate(session, ended_among(ended), PROMPT_BATCHES)
+    return len(ended)
 
 
 def ended_of(session: Session, seqs: list[int]) -> list[EndedJob]:
@@ -123,7 +148,10 @@ def ended_among(jobs: Iterable[LockedJob]) -> list[EndedJob]:
 
 
 def propagate(session: Session, ended: list[EndedJob], batches: float = math.inf) -> list[EndedJob]:
-    """Pass these ends on, and the ends that they cause. Return those that are left."""
+    """Tell the jobs that wait for these of their ends, and so on for any that end in turn.
+
+    Stop after so many `batches` of changed jobs, and return the ends that are left.
+    """
     while ended and batches > 0:
         changed = 0
         with suppress(_Overtaken, Deadlock), session.group(durable=False):
@@ -138,7 +166,7 @@ def _propagate(session: Session, ended: list[EndedJob]) -> list[LockedJob]:
     children = session.query(_CHILDREN, seqs=seqs, batch=BATCH)
     duplicates = session.column(_DUPLICATES, seqs=keyed, batch=BATCH) if keyed else []
     keys = Keys.of([*(job[2:] for job in ended), *(row[4:6] for row in children)])
-    edges = {Edge._make(row[:4]) for row in children} | _doomed_further(session, children)
+    edges = {Edge._make(row[:4]) for row in children} | _edges_to_cancel(session, children)
 
     wanted = {*seqs, *duplicates, *(edge.child for edge in edges)}
     with locked(session, wanted, keys, durable=False) as jobs:
@@ -147,26 +175,27 @@ def _propagate(session: Session, ended: list[EndedJob]) -> list[LockedJob]:
         place(session, jobs.values(), keys)
         if len(children) < BATCH and len(duplicates) < BATCH:
             for seq, finished_at, *_ in ended:
-                if seq in jobs and jobs[seq].finished_at == finished_at:  # and not retried since
+                if seq in jobs and jobs[seq].finished_at == finished_at:  # unless it was retried
                     jobs[seq].linked = False
     return [job for job in jobs.values() if job.seq in wanted]
 
 
-def _doomed_further(session: Session, children: list[Row]) -> set[Edge]:
-    """Read many generations at once, or a long chain would take a transaction for each job."""
-    doomed = [row[0] for row in children if row[3] and row[6] != "succeeded"]
-    rows = session.query(_DESCENDANTS, seqs=doomed, batch=BATCH) if doomed else []
+def _edges_to_cancel(session: Session, children: list[Row]) -> set[Edge]:
+    """Return the edges below the children that are about to be cancelled.
+
+    Many generations are read at once, or a long chain would take a transaction for each job.
+    """
+    seqs = [row[0] for row in children if row[3] and row[6] != "succeeded"]
+    rows = session.query(_DESCENDANTS, seqs=seqs, batch=BATCH) if seqs else []
     return set(map(Edge._make, rows))
 
 
 def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edge]) -> None:
     """Take ended parents off their children's counts, or end the children too."""
-    by_parent: defaultdict[int, list[Edge]] = defaultdict(list)
-    for edge in sorted(edges):
-        by_parent[edge.parent].append(edge)
+    by_parent = _grouped(edges, "parent")
     parents, closed = [job for job in jobs.values() if job.finished_at is not None], []
     for parent in parents:  # the loop also visits what it appends
-        for edge in by_parent.get(parent.seq, ()):
+        for edge in by_parent[parent.seq]:
             closed.append((*edge[:2], False))
             child = jobs.get(edge.child)
             if child and edge.position < 0:  # a flow that joins this job
@@ -176,21 +205,28 @@ def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edg
             elif child and child.waiting and child.unmet > 0:
                 child.unmet -= 1
                 if edge.strict and parent.state != "succeeded":
-                    _doom(child, parent)
+                    _cancel_dependent(child, parent)
                     parents.append(child)
     if closed and len(session.query(_SET_OPEN, rows=closed)) < len(closed):
         raise _Overtaken
 
 
-def _doom(child: LockedJob, parent: LockedJob | None) -> None:
+def _grouped(edges: Iterable[Edge], end: str) -> defaultdict[int, list[Edge]]:
+    groups = defaultdict(list)
+    for edge in sorted(edges):
+        groups[getattr(edge, end)].append(edge)
+    return groups
+
+
+def _cancel_dependent(child: LockedJob, parent: LockedJob | None) -> None:
     cause = f"job {parent.id}, which {_FATES[parent.state]}" if parent else "a job that is gone"
     child.end("cancelled", Failure("DependencyFailed", f"it depends on {cause}").to_json())
     child.blocked_by = "parents"
-    child.doomed_by = (parent.doomed_by or parent.seq) if parent else None
+    child.cancelled_by = (parent.cancelled_by or parent.seq) if parent else None
 
 
 def _share_outcomes(session: Session, jobs: dict[int, LockedJob], duplicates: list[int]) -> None:
-    """End duplicates as their primaries did. They read its result and its whole error from it."""
+    """End duplicates as their primaries did. A result or a full error stays with the primary."""
     pairs = [
         (job, primary)
         for job in map(jobs.get, duplicates)

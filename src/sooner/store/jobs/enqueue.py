@@ -1,10 +1,9 @@
 """Adding jobs: all or none of a list, once each, in the caller's transaction if there is one."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
-from itertools import groupby
 
 from sooner.core.records import NewJob, State, first_state, fold_key
 from sooner.errors import Deadlock, IdConflict, JobNotFound, StoreUnavailable
@@ -14,7 +13,8 @@ from sooner.store.jobs import dependencies
 from sooner.store.jobs.dependencies import Edge
 from sooner.store.jobs.folding import assign_series
 from sooner.store.jobs.inserts import insert
-from sooner.store.jobs.locking import BATCH, IS_PRIMARY, Keys, LockedJob
+from sooner.store.jobs.locking import BATCH, IS_PRIMARY, Keys
+from sooner.store.jobs.outbox import Outbox
 
 TURN_PATIENCE_SECONDS = 30.0  # PostgreSQL undoes about one deadlocked list a second
 TURN_POLL_SECONDS = 0.05
@@ -22,8 +22,20 @@ ROW_BYTES = 250  # about what a job takes in the store, apart from its arguments
 
 SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
 
-_LOOK_UP = "SELECT id, state, task, payload FROM sooner.job WHERE id {in :ids TEXT}"
-# The lock keeps a parent from being pruned before its child commits, and holds up nothing else.
+_STATES = "SELECT id, state FROM sooner.job WHERE id {in :ids TEXT}"
+_LOOK_UP = """
+    SELECT id, state, task, payload, blocked_by = 'confirmation'
+    FROM sooner.job WHERE id {in :ids TEXT}
+"""
+# A job that another transaction has stored ahead of its commit must now outlive that one's
+# rollback. So count this transaction too or, if this enqueue awaits no commit, confirm the job.
+_JOIN_UNCONFIRMED = """
+    UPDATE sooner.job
+    SET unmet = CASE WHEN :unconfirmed THEN unmet + 1 ELSE 0 END,
+        blocked_by = CASE WHEN :unconfirmed THEN blocked_by ELSE 'admission' END
+    WHERE id {in :ids TEXT} AND blocked_by = 'confirmation' AND {filter state = 'blocked'}
+"""
+# The lock keeps a parent from being pruned before its child commits, and blocks nothing else.
 _PARENTS = "SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT} {for key share}"
 _PRIMARY_STATES = f"SELECT state FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}"
 _LINK = """
@@ -48,26 +60,21 @@ class Inserter:
         same: SameArguments = lambda task, one, other: one == other,
         only_if: Callable[[Session], bool] | None = None,
         then: Callable[[list[str], Session], None] | None = None,
+        outbox: Outbox | None = None,
     ) -> dict[str, State]:
         """Store the jobs, and return the state of each whose state may not be `first_state`.
 
         `only_if` runs first in the same transaction, and can call the enqueue off. `then` runs
-        after the insert, with the ids of the jobs that were added.
+        after the insert, with the ids of the jobs that were added. With an `outbox`, the jobs
+        stay blocked until that confirms them.
         """
-        # Lists that give the same ids in another order can deadlock. Sorting them would prevent
-        # it, but a list's order is its jobs' order. A caller's transaction is its own to repeat.
+        for job in jobs if outbox else ():
+            job.unconfirmed = True
         add = partial(self._add, jobs, connection, same, only_if, then)
-        if connection is None:
-            with suppress(Deadlock):
-                return add()
-            # Repeats take turns, or they would meet again. The one whose turn it is may be waiting
-            # for a caller's transaction, so the rest hold no connection and do not wait for ever.
-            deadline = time.monotonic() + TURN_PATIENCE_SECONDS
-            while time.monotonic() < deadline:
-                with suppress(Deadlock, _NotOurTurn):
-                    return add(in_turn=True)
-                time.sleep(TURN_POLL_SECONDS)
-        return add()
+        states = _despite_deadlocks(add) if connection is None else add(False)
+        if outbox:
+            outbox.stored[self._db].update({job.id for job in jobs})
+        return states
 
     def _add(
         self,
@@ -76,53 +83,44 @@ class Inserter:
         same: SameArguments,
         only_if: Callable[[Session], bool] | None,
         then: Callable[[list[str], Session], None] | None,
-        *,
-        in_turn: bool = False,
+        in_turn: bool,
     ) -> dict[str, State]:
         opened = self._db.session() if connection is None else self._db.borrow(connection)
-        distinct = {job.kind for job in jobs}
+        kinds = {job.kind for job in jobs}
         special = [job for job in jobs if job.named or first_state(job) == "blocked"]
-        named = any(job.named for job in special)
         parts = chunks(sizes := [len(job.payload) + len(job.meta or "") for job in jobs])
-        atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in distinct)
-        # An insert with an id may wait for a caller's transaction, so it must hold no lock by then.
-        # Nor may a long one, which would keep workers from those keys all the while.
-        prompt = connection is None and len(jobs) <= BATCH
-        lock = prompt and not named
-        with opened as session, _begin(session, special, lock=lock) if atomic else nullcontext():
-            if in_turn and not session.value("SELECT {try lock sooner.job}"):
+        atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in kinds)
+        mixed, lock = len(kinds) > 1, connection is None and len(jobs) <= BATCH
+        with opened as session, _begin(session, special, lock) if atomic else nullcontext():
+            if in_turn and not session.value("SELECT {try_lock sooner.job}"):
                 raise _NotOurTurn
             if (only_if and not only_if(session)) or not jobs:
                 return {}
             session.check_room(sum(sizes) + ROW_BYTES * len(jobs))
             added: dict[str, int] = {}
             for part in parts:
-                mixed = len(distinct) > 1
                 added.update(insert(session, jobs[part], mixed=mixed, if_new=bool(special)))
             if then:
                 then(list(added) if special else [job.id for job in jobs], session)
             if not special:
                 return {}
             repeats, blocked = _sort_out(special, added)
-            states = self._look_up(session, repeats, same)
-            for job in repeats:
-                job.existed = True
+            states = _look_up(session, repeats, added, same) if repeats else {}
             edges = _add_edges(session, blocked, added)
-            if connection is not None or not blocked:  # a worker admits a caller's, once committed
+            if connection is not None or jobs[0].unconfirmed:  # these are admitted after a commit
                 return states
-            # A long list must not keep its parents locked. But its duplicates fold before any runs.
-            steps = _admissions(blocked, added, edges)
-            at_once = len(steps) if any(job.coalesce is not None for job in blocked) else 1
-            admitted = [job for step in steps[:at_once] for job in step(session)]
+            # Of a long list, only the first batch is admitted now, or its parents would be locked
+            # for too long. But duplicates must all fold before any of them can run.
+            rows = [(added[job.id], fold_key(job), job.lock) for job in blocked]
+            now = len(rows) if any(row[1] for row in rows) else BATCH
+            admitted = dependencies.admit_all(session, rows[:now], edges)
         states |= {job.id: job.state for job in admitted}
-        if steps[at_once:] or dependencies.ended_among(admitted):
-            # The jobs are stored, and any worker can finish this.
+        if rows[now:] or dependencies.ended_among(admitted):
+            # The jobs are stored, so if this fails, any worker can finish it.
             with suppress(StoreUnavailable), self._db.session() as session:
-                admitted += [job for step in steps[at_once:] for job in step(session)]
-                states |= {job.id: job.state for job in admitted}
-                if doomed := dependencies.ended_among(admitted):  # by a parent that had failed
-                    dependencies.propagate(session, doomed)
-                    states |= session.mapping(_LOOK_UP, ids=[job.id for job in blocked])
+                admitted += dependencies.admit_all(session, rows[now:], edges)
+                dependencies.propagate(session, dependencies.ended_among(admitted))
+                states |= session.mapping(_STATES, ids=[job.id for job in blocked])
         return states
 
     def ready_primaries(self, jobs: Sequence[NewJob]) -> int:
@@ -132,31 +130,57 @@ class Inserter:
         with self._db.session() as session:
             return session.column(_PRIMARY_STATES, keys=keys).count("ready")
 
-    def _look_up(
-        self, session: Session, repeats: list[NewJob], same: SameArguments
-    ) -> dict[str, State]:
-        """Return these jobs' states, once sure that each id which was taken is the same call's."""
-        ids = {job.id for job in repeats}
-        stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)} if ids else {}
-        for job in repeats:
-            if job.id not in stored:
-                raise IdConflict(
-                    f"job {job.id!r} was pruned as it was enqueued again; try once more"
-                )
-            _, _, task, payload = stored[job.id]
-            if task != job.kind.task or not same(task, payload, job.payload):
-                what = "other arguments" if task == job.kind.task else f"task {task}"
-                raise IdConflict(
-                    f"cannot enqueue {job.kind.task}: id {job.id!r} belongs to a job with {what}"
-                )
-        return {id_: row[1] for id_, row in stored.items()}
+
+def _despite_deadlocks(add: Callable[[bool], dict[str, State]]) -> dict[str, State]:
+    """Repeat an enqueue that deadlocks, as two lists do that give the same ids in another order.
+
+    Sorting the ids would prevent that, but a list's order is its jobs' order. Repeats take turns,
+    or they would meet again. The one whose turn it is may be waiting for a caller's transaction,
+    so the others wait without a connection, and not for ever.
+    """
+    try:
+        return add(False)
+    except Deadlock:
+        deadline = time.monotonic() + TURN_PATIENCE_SECONDS
+    while time.monotonic() < deadline:
+        with suppress(Deadlock, _NotOurTurn):
+            return add(True)
+        time.sleep(TURN_POLL_SECONDS)
+    return add(False)
 
 
-def _begin(
-    session: Session, special: list[NewJob], *, lock: bool
-) -> AbstractContextManager[object]:
-    assign_series(session, special)  # first, as the keys to lock depend on it
-    return session.transaction(*(_keys(special).names if lock and special else ()))
+def _begin(session: Session, jobs: list[NewJob], lock: bool) -> AbstractContextManager[object]:
+    """Begin the transaction. With `lock`, take the jobs' keys now, unless that could block others.
+
+    An insert with a caller's id may wait for another transaction, so it must hold no key by then.
+    """
+    assign_series(session, jobs)  # first, as the keys depend on it
+    if not (lock and jobs) or any(job.named for job in jobs):
+        return session.transaction()
+    return session.transaction(*Keys.of((fold_key(job), job.lock) for job in jobs).names)
+
+
+def _look_up(
+    session: Session, repeats: list[NewJob], added: Collection[str], same: SameArguments
+) -> dict[str, State]:
+    """Return the states of jobs whose ids were taken, and raise unless they are the same calls."""
+    ids = {job.id for job in repeats}
+    stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)}
+    if unconfirmed := [id_ for id_, row in stored.items() if row[4] and id_ not in added]:
+        session.query(_JOIN_UNCONFIRMED, ids=unconfirmed, unconfirmed=repeats[0].unconfirmed)
+        stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)}  # one may have gone
+    for job in repeats:
+        if job.id not in stored:
+            raise IdConflict(f"job {job.id!r} was pruned as it was enqueued again; try once more")
+        task, payload = stored[job.id][2:4]
+        if task != job.kind.task or not same(task, payload, job.payload):
+            what = "other arguments" if task == job.kind.task else f"task {task}"
+            raise IdConflict(
+                f"cannot enqueue {job.kind.task}: id {job.id!r} belongs to a job with {what}"
+            )
+    for job in repeats:
+        job.existed = True
+    return {id_: row[1] for id_, row in stored.items()}
 
 
 def _sort_out(jobs: list[NewJob], added: dict[str, int]) -> tuple[list[NewJob], list[NewJob]]:
@@ -185,21 +209,3 @@ def _add_edges(session: Session, jobs: list[NewJob], added: dict[str, int]) -> l
             edges.append(Edge(added[job.id], position, seqs[parent], job.strict))
     session.query(_LINK, rows=edges)
     return edges
-
-
-def _admissions(
-    jobs: list[NewJob], added: dict[str, int], edges: list[Edge]
-) -> list[Callable[[Session], list[LockedJob]]]:
-    """Return calls that admit these jobs, a batch each."""
-    by_child = {child: [*own] for child, own in groupby(edges, lambda edge: edge.child)}
-    steps: list[Callable[[Session], list[LockedJob]]] = []
-    for start in range(0, len(jobs), BATCH):
-        some = jobs[start : start + BATCH]
-        seqs = [added[job.id] for job in some]
-        parents = [edge for seq in seqs for edge in by_child.get(seq, ())]
-        steps.append(partial(dependencies.admit, seqs=seqs, edges=parents, keys=_keys(some)))
-    return steps
-
-
-def _keys(jobs: list[NewJob]) -> Keys:
-    return Keys.of((fold_key(job), job.lock) for job in jobs)

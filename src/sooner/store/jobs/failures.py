@@ -14,21 +14,21 @@ _UNGROUPED = """
     SELECT seq, attempt, task, error FROM sooner.job WHERE state = 'failed' AND cause IS NULL
     ORDER BY cause DESC, finished_at DESC LIMIT :limit
 """
-# A job may have been retried since it was read, and may even have failed again. The `||` and the
-# `+ 0` leave the planner only the lookup by seq.
+# A job may have been retried since it was read, and may even have failed again.
 _GROUP = """
     UPDATE sooner.job SET cause = failure.cause
     FROM {rows seq BIGINT, attempt INTEGER, cause BIGINT} AS failure
-    WHERE job.seq {is failure.seq} AND job.attempt = failure.attempt AND state || '' = 'failed'
-        AND job.seq + 0 {in SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} {skip locked}}
-        AND {unsynced}
+    WHERE job.seq {is failure.seq} AND job.attempt = failure.attempt AND {unsynced} AND {filter
+        state = 'failed'
+        AND job.seq {in SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} {skip locked}}
+    }
     RETURNING job.seq
 """
 
 _PYTHON_FRAME = re.compile(r'File "(?:[^"\n]*[/\\])?([^"/\\\n]*)", line (\d+), in (\S+)')
 _OTHER_FRAME = re.compile(r"^[ \t]+at (.{1,200})", re.MULTILINE)  # JavaScript, Java and .NET
-# What tells one job from another, and not one cause from another. A status code and the name of
-# a setting, such as 'PAYMENT_URL', do tell causes apart.
+# This matches the parts of a message that differ from job to job, such as ids and quoted values.
+# A status code or the name of a setting, such as 'PAYMENT_URL', tells causes apart, and is `kept`.
 _PARTICULAR = re.compile(
     r"""
     (?P<kept> (?i:\b(?:http|status|code|errno)\W{1,3}\d{1,3}\b) | (['"])[A-Z][A-Z_]+\2 )
@@ -51,7 +51,7 @@ def origin(error: Failure) -> str:
 def gist(message: str) -> str:
     """A message without its ids, numbers, addresses and quoted values."""
     masked = _PARTICULAR.sub(lambda match: match["kept"] or "*", message[:500])
-    return re.sub(r"\*(?:[\s,:]*\*)+", "*", masked)  # lists of any length
+    return re.sub(r"\*(?:[\s,:]*\*)+", "*", masked)  # so that lists of any length look the same
 
 
 def cause_of(task: str, error: Failure | None) -> int:
@@ -60,7 +60,7 @@ def cause_of(task: str, error: Failure | None) -> int:
 
 
 def group_some(db: Database) -> bool:
-    """Give the latest failures that lack a cause theirs, and return whether more may lack one."""
+    """Work out the causes of the latest ungrouped failures, and say whether more may be left."""
     with db.session() as session:
         rows = session.query(_UNGROUPED, limit=BATCH)
         causes = [

@@ -14,15 +14,15 @@ from collections.abc import Iterable, Sequence
 
 from sooner.core.records import NewJob, fold_key
 from sooner.store.engines.database import Session
-from sooner.store.jobs.locking import UNADMITTED, Keys, LockedJob
+from sooner.store.jobs.locking import Keys, LockedJob
 
 _MOVE_DUPLICATES = """
     UPDATE sooner.job SET folded_into = merged.target
     FROM {rows source BIGINT, target BIGINT} AS merged
     WHERE job.folded_into {is merged.source} AND job.finished_at IS NULL
 """
-# `_fold` takes the least or the greatest of each thing, so the first duplicate in each of these
-# orders gives the same result as all of them would.
+# `_fold` takes the least or the greatest of each of its jobs' values. So it need not see every
+# duplicate: the first in each of these orders are enough to give the same result.
 _IS_DEBOUNCED = "(latest_at IS NOT NULL AND attempt = 0)"
 _ORDERS = (
     "seq",
@@ -41,26 +41,26 @@ _FIRST_BY = """(
 _DECISIVE = f"""
     {{each seq BIGINT | SELECT each.seq, {", ".join(_FIRST_BY % order for order in _ORDERS)}}}
 """
-# In each pair of seqs, put the first job's messages behind the second's own.
+# For each pair of jobs, move the source's messages to the target, after those that it has.
 _FORWARD_MESSAGES = """
     UPDATE sooner.message
-    SET job = heir.target, number = number + heir.last_number, total = total + heir.last_total
+    SET job = move.target, number = number + move.last_number, total = total + move.last_total
     FROM (
         SELECT source, target,
             coalesce(max(own.number), 0) AS last_number, coalesce(max(own.total), 0) AS last_total
         FROM {rows source BIGINT, target BIGINT} AS pair
         LEFT JOIN sooner.message AS own ON own.job {is pair.target}
         GROUP BY source, target
-    ) AS heir
-    WHERE message.job {is heir.source}
+    ) AS move
+    WHERE message.job {is move.source}
 """
 _UNFOLD = """
     UPDATE sooner.job
     SET folded_into = NULL, linked = TRUE, blocked_by = CASE WHEN behind THEN 'lock' ELSE 'key' END
     WHERE seq {in :seqs BIGINT}
 """
-# The series for a job that joins a lock's line: that of the last in line, if it has the same key,
-# or else a new one. That is named after the last in line, so that racing producers agree on it.
+# A job that joins a lock's line takes the series of the last job in that line, if their keys are
+# the same. Otherwise it starts a series named after that job, so racing producers agree on it.
 _SERIES = """
     {each position INTEGER, name TEXT, prefix TEXT |
         SELECT each.position, CASE WHEN substr(fold_key, 1, length(each.prefix)) = each.prefix
@@ -70,8 +70,8 @@ _SERIES = """
         ORDER BY behind DESC, seq DESC LIMIT 1
     }
 """
-# The job whose arguments, and so whose parents, a run of `job` is given. A cancel that
-# comes once it has started changes neither.
+# A run of `job` gets the arguments and the parents of this job: its newest duplicate, or itself.
+# A duplicate that is cancelled after the run has started still counts.
 NEWEST_CALL = """
     coalesce((
         SELECT seq FROM sooner.job AS folded
@@ -92,8 +92,9 @@ NEWEST_PAYLOAD = f"""
 def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:
     """Give jobs of one coalescing key the same series only if they are neighbours under a lock.
 
-    Jobs of two series never fold, so none passes another job of its lock. One that cannot fold
-    yet begins a series, or a later job would fold past it into an earlier one.
+    Jobs of two series never fold, so none passes another job of its lock: in upsert, delete,
+    upsert, the two upserts stay apart. A job that cannot fold yet, as it has parents or a delay,
+    begins a series too. Otherwise a later job would fold past it into an earlier one.
     """
     last: dict[str, NewJob] = {}
     firsts, followers = [], []
@@ -119,25 +120,25 @@ def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:
 
 
 def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
-    """Put in line those of these jobs that nothing holds back any more. Safe to repeat."""
+    """Put in line those of these jobs that nothing blocks any more. It is safe to repeat this."""
     by_key: defaultdict[str, list[LockedJob]] = defaultdict(list)
     for job in jobs:
-        if job.unmet == 0 and job.finished_at is None and job.folded_into is None:
-            if job.fold_key is None and _is_held_up(job) and not job.behind:
-                _line_up(job, _age(job))
+        if job.is_admitted and not (job.unmet or job.finished_at or job.folded_into):
+            if job.fold_key is None and _waits_for_others(job) and not job.behind:
+                _line_up(job, _in_line_from(job))
             elif job.fold_key and (job.fold_key in keys.folds or job.lock_key in keys.locks):
                 if _is_for_later(job):
-                    job.state, job.unmet = "scheduled", UNADMITTED
+                    job.state, job.blocked_by = "scheduled", "admission"
                 else:
                     by_key[job.fold_key].append(job)
 
     merged = []
     for group in by_key.values():
-        retried = [job for job in group if job.flow and _is_held_up(job)]
+        retried = [job for job in group if job.flow and _waits_for_others(job)]
         waiting = [job for job in group if job.waiting and not job.flow]
         has_run = len(retried) + len(waiting) < len(group)
         if not has_run and (first := next((job for job in retried if not job.behind), None)):
-            _line_up(first, _age(first))
+            _line_up(first, _in_line_from(first))
             has_run = first.linked = True
         if waiting:
             primary, *duplicates = waiting
@@ -148,15 +149,16 @@ def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
 
 
 def hand_over(session: Session, primaries: list[int]) -> None:
-    """Pass each withdrawn primary's run to its oldest duplicate. `place` must follow.
+    """Pass each cancelled primary's run to its oldest duplicate. `place` must follow.
 
-    Only the duplicates that decide the new fold are left for `place`. The rest move as they are.
+    The few duplicates that decide the new primary's time and priority are unfolded, for `place`
+    to fold again. All the others are simply pointed at the new primary.
     """
     rows = session.query(_DECISIVE, each=[(seq,) for seq in primaries])
-    if heirs := [row[:2] for row in rows if row[1]]:
+    if successors := [row[:2] for row in rows if row[1]]:
         session.query(_UNFOLD, seqs={seq for row in rows if row[1] for seq in row[1:]})
-        session.query(_MOVE_DUPLICATES, rows=heirs)
-        session.query(_FORWARD_MESSAGES, rows=heirs)
+        session.query(_MOVE_DUPLICATES, rows=successors)
+        session.query(_FORWARD_MESSAGES, rows=successors)
 
 
 def reschedule(job: LockedJob, due: float) -> None:
@@ -165,7 +167,7 @@ def reschedule(job: LockedJob, due: float) -> None:
         due = max(due, job.now)
         if job.expires_at is not None:
             job.expires_at += due - job.ready_at
-        if job.state == "blocked" or job.unmet:
+        if job.state == "blocked" or not job.is_admitted:
             job.ready_at = due
         else:
             _line_up(job, due)
@@ -173,13 +175,13 @@ def reschedule(job: LockedJob, due: float) -> None:
 
 
 def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool) -> None:
-    """The oldest job runs, with the highest priority of them all."""
+    """Make `primary` stand for its duplicates too, with the highest priority of them all."""
     jobs = [primary, *duplicates]
     primary.behind = all(job.behind for job in jobs)
     blocked = behind_a_run or primary.behind
     ready_at, latest_at = math.inf, math.inf
     for job in jobs:
-        due = job.ready_at if blocked else _age(job)
+        due = job.ready_at if blocked else _in_line_from(job)
         debounced = job.latest_at is not None and not job.attempt
         latest_at = min(latest_at, max(due, job.latest_at or due) if debounced else due)
         ready_at = min(due, latest_at if debounced else ready_at)
@@ -195,9 +197,10 @@ def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool
     )
     primary.failures = min(job.failures for job in jobs)  # new arguments get retries of their own
     primary.linked = True
-    _line_up(primary, ready_at)
     if blocked:
-        primary.state = "blocked"
+        primary.state, primary.ready_at = "blocked", ready_at
+    else:
+        _line_up(primary, ready_at)
     for job in duplicates:
         job.state, job.folded_into, job.behind = "blocked", primary.seq, job.lock_key is not None
 
@@ -207,15 +210,18 @@ def _is_for_later(job: LockedJob) -> bool:
     return job.ready_at > job.now and job.latest_at is None and not job.attempt
 
 
-def _is_held_up(job: LockedJob) -> bool:
-    """Whether it is blocked, and not by a wait of its own."""
+def _waits_for_others(job: LockedJob) -> bool:
+    """Whether other jobs block it, and not a wait of its own."""
     return job.state == "blocked" and not job.suspended
 
 
-def _age(job: LockedJob) -> float:
-    """A job's wait in line counts from when nothing blocked it any more."""
-    return job.ready_at if job.state != "blocked" or job.admitted else max(job.ready_at, job.now)
+def _in_line_from(job: LockedJob) -> float:
+    """Return when a job's wait in line begins, which is when nothing blocked it any more."""
+    was_blocked = job.state == "blocked" and not job.just_admitted
+    return max(job.ready_at, job.now) if was_blocked else job.ready_at
 
 
 def _line_up(job: LockedJob, ready_at: float) -> None:
-    job.state, job.ready_at = "scheduled" if ready_at > job.now else "ready", ready_at
+    job.state, job.ready_at = "ready", ready_at
+    if ready_at > job.now:
+        job.state, job.blocked_by = "scheduled", ""

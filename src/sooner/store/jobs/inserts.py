@@ -3,60 +3,60 @@
 What all the jobs share is sent once, and what they leave at its default is not sent at all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from sooner.core.records import NewJob, first_state, fold_key
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs.kinds import kind_id
-from sooner.store.jobs.locking import UNADMITTED
 from sooner.store.sharing.shares import announce
 
 # Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
 # the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
 TICK = 5e-7
 
-# What `_values` gives, with each one's type and default. The last four only go into times.
-_FIELDS: dict[str, tuple[str, object]] = {
-    "kind": ("BIGINT", None),
-    "queue": ("TEXT", ""),
-    "priority": ("INTEGER", 0),
-    "task": ("TEXT", ""),
-    "label": ("TEXT", None),
-    "size_bin": ("INTEGER", -1),
-    "tenant": ("TEXT", ""),
-    "refused_by": ("TEXT", ""),
-    "state": ("TEXT", None),
-    "blocked_by": ("TEXT", ""),
-    "unmet": ("INTEGER", 0),
-    "size": ("FLOAT", None),
-    "costs": ("TEXT", None),
-    "meta": ("TEXT", None),
-    "fold_key": ("TEXT", None),
-    "lock_key": ("TEXT", None),
-    "behind": ("BOOLEAN", False),
-    "delay": ("FLOAT", None),
-    "at": ("FLOAT", None),
-    "slack": ("FLOAT", None),
-    "expires": ("FLOAT", None),
+
+class _Field(NamedTuple):
+    type: str
+    default: object = None  # the column's own
+    of: Callable[[NewJob], object] | None = None  # by default, the job's field of the same name
+
+
+def _first_blocker(job: NewJob) -> str:
+    waits_for = "confirmation" if job.unconfirmed else "admission"
+    return waits_for if first_state(job) == "blocked" else ""
+
+
+_FIELDS = {
+    "kind": _Field("BIGINT", None, lambda job: kind_id(job.kind)),
+    "queue": _Field("TEXT", "", attrgetter("kind.queue")),
+    "priority": _Field("INTEGER", 0, attrgetter("kind.priority")),
+    "task": _Field("TEXT", "", attrgetter("kind.task")),
+    "label": _Field("TEXT", None, attrgetter("kind.label")),
+    "size_bin": _Field("INTEGER", -1, attrgetter("kind.size_bin")),
+    "tenant": _Field("TEXT", "", attrgetter("kind.tenant")),
+    "refused_by": _Field("TEXT", "", attrgetter("kind.refused_by")),
+    "state": _Field("TEXT", None, first_state),
+    "blocked_by": _Field("TEXT", "", _first_blocker),
+    "unmet": _Field("INTEGER", 0, lambda job: int(job.unconfirmed)),
+    "fold_key": _Field("TEXT", None, fold_key),
+    "lock_key": _Field("TEXT", None, attrgetter("lock")),
+    "behind": _Field("BOOLEAN", False, lambda job: job.lock is not None),
+    "size": _Field("FLOAT"),
+    "costs": _Field("TEXT"),
+    "meta": _Field("TEXT"),
+    # These four are no columns: `_statement` works out the job's times from them.
+    "delay": _Field("FLOAT", None, lambda job: 0.0 if job.at else job.delay or None),
+    "at": _Field("FLOAT"),
+    "slack": _Field("FLOAT"),
+    "expires": _Field("FLOAT"),
 }
 _TYPES = {"id": "TEXT", "payload": "TEXT", "head_start": "FLOAT"}
-_TYPES |= {name: type_ for name, (type_, _) in _FIELDS.items()}
-_OPTIONS: tuple[str, ...] = ("kind", "size", "costs", "meta", "coalesce", "lock", "after")
-_OPTIONS += ("delay", "at", "slack", "expires", "series")
+_TYPES |= {name: field.type for name, field in _FIELDS.items()}
+_OPTIONS = [name for name in NewJob.__struct_fields__ if name not in ("id", "payload")]
 _options = attrgetter(*_OPTIONS)
-
-
-def _values(job: NewJob) -> Row:
-    state = first_state(job)
-    return (
-        *(kind_id(job.kind), *job.kind, state),
-        *(("admission", UNADMITTED) if state == "blocked" else ("", 0)),
-        *(job.size, job.costs, job.meta, fold_key(job), job.lock, job.lock is not None),
-        *(0.0 if job.at else job.delay or None, job.at, job.slack, job.expires),
-    )
 
 
 def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: bool) -> list[Row]:
@@ -64,13 +64,12 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
 
     `mixed` says that these are part of a list that holds several kinds.
     """
-    options = list(map(_options, jobs))
-    samples = dict(zip(options, jobs, strict=True))
-    if len(samples) == 1 and not jobs[0].after:
+    options, first = list(map(_options, jobs)), jobs[0]
+    samples = dict(zip(options, jobs, strict=True))  # one job for each distinct set of options
+    if len(samples) == 1 and not first.after:
         shared, own = _split_one(options[0])
     else:
-        shared, own = _split(list(map(_values, samples.values())))
-    first = jobs[0]
+        shared, own = _split([*samples.values()])
     if len(jobs) == 1 and not own and first.id.isascii() and first.payload.isascii():
         sql = _statement((), ("id", "payload", *shared), if_new)
         inserted = session.query(sql, id=first.id, payload=first.payload, **shared)
@@ -83,12 +82,10 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
             columns[name] = list(map(dict(zip(samples, values, strict=True)).get, options))
         if mixed:
             columns["head_start"] = [behind * TICK for behind in reversed(range(len(jobs)))]
-        rows = list(zip(*columns.values(), strict=True))
-        inserted = session.query(
-            _statement(tuple(columns), tuple(shared), if_new), rows=rows, **shared
-        )
+        sql = _statement(tuple(columns), tuple(shared), if_new)
+        inserted = session.query(sql, rows=list(zip(*columns.values(), strict=True)), **shared)
     if inserted:
-        oldest = inserted[0][0] - (TICK * len(jobs) if mixed else 0.0)  # or a little earlier
+        oldest = inserted[0][0] - (TICK * len(jobs) if mixed else 0.0)  # no job is older than this
         waiting = [
             (first_state(j), j.kind, j.at or oldest + (j.delay or 0)) for j in samples.values()
         ]
@@ -96,24 +93,25 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
     return [row[1:] for row in inserted] if if_new else []
 
 
-def _split(rows: list[Row]) -> tuple[dict[str, Any], dict[str, Row]]:
+def _split(jobs: list[NewJob]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     """Part the fields into those that are sent once, and those that are sent for each job.
 
     Text that is not ASCII goes with the latter, escaped: a caller's encoding might not hold it.
     """
     shared, own = {}, {}
-    for (name, (_, default)), values in zip(_FIELDS.items(), zip(*rows, strict=True), strict=True):
+    for name, field in _FIELDS.items():
+        values = list(map(field.of or attrgetter(name), jobs))
         value = values[0]
         if values.count(value) < len(values) or (isinstance(value, str) and not value.isascii()):
             own[name] = values
-        elif value != default:
+        elif value != field.default:
             shared[name] = value
     return shared, own
 
 
 @lru_cache(maxsize=1024)
-def _split_one(options: Row) -> tuple[dict[str, Any], dict[str, Row]]:
-    return _split([_values(NewJob("", payload="", **dict(zip(_OPTIONS, options, strict=True))))])
+def _split_one(options: Row) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    return _split([NewJob("", payload="", **dict(zip(_OPTIONS, options, strict=True)))])
 
 
 @lru_cache(maxsize=256)

@@ -5,8 +5,8 @@ in one pass, oldest first. So two of them wait for each other only where they sh
 """
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from itertools import starmap
+from contextlib import contextmanager
+from operator import attrgetter
 from typing import NamedTuple, Self
 
 from msgspec import Struct
@@ -14,14 +14,19 @@ from msgspec import Struct
 from sooner.core.kinds import Kind
 from sooner.core.records import Blocker, State
 from sooner.store.engines.database import Row, Session
+from sooner.store.engines.notation import columns
 from sooner.store.jobs import kinds, notices
 from sooner.store.sharing.shares import announce
 
-BATCH = 1000  # jobs that one transaction changes
-UNADMITTED = -1  # a job's `unmet` until its parents are counted, and a coalesced one's until due
+BATCH = 1000  # one transaction changes about this many jobs at most
 
-# The job of a coalescing key that runs, and the one that waits. This is their index's condition.
-IS_PRIMARY = "fold_key IS NOT NULL AND folded_into IS NULL AND unmet = 0 AND finished_at IS NULL"
+# A coalescing key has at most two primary jobs: one that runs, and one that waits. Its other calls
+# are folded into them. This condition must match that of the index `job_twins`.
+IS_PRIMARY = """
+    fold_key IS NOT NULL AND folded_into IS NULL AND finished_at IS NULL
+    AND unmet = 0 AND blocked_by <> 'admission'
+"""
+# For each lock, this finds the job that holds it or, if none does, the oldest that waits for it.
 FIRST_FOR_LOCK = """
     {each name TEXT |
         SELECT seq FROM sooner.job
@@ -29,39 +34,37 @@ FIRST_FOR_LOCK = """
         ORDER BY behind, seq LIMIT 1
     }
 """
+# These columns are read into the fields of a `LockedJob`, in this order, and are written back.
+_CHANGING = """
+    state TEXT, blocked_by TEXT, unmet INTEGER, linked BOOLEAN, behind BOOLEAN, cancelling BOOLEAN,
+    folded_into BIGINT, cancelled_by BIGINT, failures INTEGER, joining INTEGER,
+    ready_at FLOAT, latest_at FLOAT, expires_at FLOAT, finished_at FLOAT
+"""
+_NAMES = [name for name, _ in columns(_CHANGING)]
 _LOCK = f"""
-    SELECT
-        seq, id, token, attempt, awaited, fold_key, lock_key, {kinds.COLUMNS},
-        state, blocked_by, unmet, linked, behind, cancelling, folded_into, doomed_by, failures,
-        flow_since IS NOT NULL, suspended AND state IN ('blocked', 'scheduled'), joining,
-        resume_at_joining, ready_at, latest_at, expires_at, finished_at, {{now}}
+    SELECT {kinds.COLUMNS}, seq, id, token, attempt, awaited, fold_key, lock_key,
+        flow_since IS NOT NULL, resume_at_joining, {{now}}, {", ".join(_NAMES)}
     FROM sooner.job WHERE (:durable OR {{unsynced}}) AND seq {{in
         SELECT seq FROM sooner.job WHERE seq {{in :seqs BIGINT}}
         UNION ALL SELECT seq FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}
     }}
     ORDER BY seq {{for update}}
 """
-_WRITE = """
+_WRITE = f"""
     UPDATE sooner.job
     SET kind = new.kind, priority = new.priority, size_bin = new.size_bin,
-        refused_by = new.refused_by, state = new.state, blocked_by = new.blocked_by,
-        unmet = new.unmet, linked = new.linked, behind = new.behind, cancelling = new.cancelling,
-        folded_into = new.folded_into, doomed_by = new.doomed_by, failures = new.failures,
-        ready_at = new.ready_at, expires_at = new.expires_at, finished_at = new.finished_at,
-        suspended = new.suspended, joining = new.joining, error = coalesce(new.error, job.error),
-        latest_at = new.latest_at,
-        due_at = CASE WHEN due_at > new.ready_at OR (attempt = 0 AND new.ready_at > {now})
-            THEN new.ready_at ELSE due_at END
-    FROM {rows
-        seq BIGINT, kind BIGINT, priority INTEGER, size_bin INTEGER, refused_by TEXT,
-        state TEXT, blocked_by TEXT, unmet INTEGER,
-        linked BOOLEAN, behind BOOLEAN, cancelling BOOLEAN, folded_into BIGINT, doomed_by BIGINT,
-        failures INTEGER, ready_at FLOAT, latest_at FLOAT, expires_at FLOAT,
-        finished_at FLOAT, error TEXT,
-        suspended BOOLEAN, joining INTEGER
-    } AS new
-    WHERE job.seq {is new.seq}
+        refused_by = new.refused_by, error = coalesce(new.error, job.error),
+        suspended = new.blocked_by = 'suspension' AND new.state IN ('blocked', 'scheduled'),
+        due_at = CASE WHEN due_at > new.ready_at OR (attempt = 0 AND new.ready_at > {{now}})
+            THEN new.ready_at ELSE due_at END,
+        {", ".join(f"{name} = new.{name}" for name in _NAMES)}
+    FROM {{rows
+        kind BIGINT, seq BIGINT, priority INTEGER, size_bin INTEGER, refused_by TEXT, error TEXT,
+        {_CHANGING}
+    }} AS new
+    WHERE job.seq {{is new.seq}}
 """
+_written = attrgetter("seq", "kind.priority", "kind.size_bin", "kind.refused_by", "error", *_NAMES)
 _KEYS = "SELECT fold_key, lock_key FROM sooner.job WHERE seq {in :seqs BIGINT}"
 
 
@@ -91,6 +94,7 @@ NO_KEYS = Keys()
 class LockedJob(Struct, eq=False, gc=False):
     """A job's row. The columns are described in the migrations."""
 
+    kind: Kind
     seq: int
     id: str
     token: int | None
@@ -98,7 +102,9 @@ class LockedJob(Struct, eq=False, gc=False):
     awaited: bool
     fold_key: str | None
     lock_key: str | None
-    kind: Kind
+    flow: bool
+    resume_at_joining: int
+    now: float  # when it was locked
     state: State
     blocked_by: Blocker
     unmet: int
@@ -106,23 +112,31 @@ class LockedJob(Struct, eq=False, gc=False):
     behind: bool
     cancelling: bool
     folded_into: int | None
-    doomed_by: int | None
+    cancelled_by: int | None
     failures: int
-    flow: bool
-    suspended: bool
     joining: int
-    resume_at_joining: int
     ready_at: float
     latest_at: float | None
     expires_at: float | None
     finished_at: float | None
-    now: float  # when it was locked
-    error: str | None = None  # to be written; the stored one is not read
-    admitted: bool = False  # by this transaction
+    error: str | None = None  # a new error to write; the stored one is not read
+    just_admitted: bool = False  # this transaction has admitted it
 
     @property
     def waiting(self) -> bool:
         return self.finished_at is None and self.state != "running"
+
+    @property
+    def suspended(self) -> bool:
+        return self.blocked_by == "suspension" and self.state in ("blocked", "scheduled")
+
+    @property
+    def is_unconfirmed(self) -> bool:
+        return self.blocked_by == "confirmation" and self.state == "blocked"
+
+    @property
+    def is_admitted(self) -> bool:
+        return self.blocked_by not in ("confirmation", "admission")
 
     @property
     def has_joined(self) -> bool:
@@ -130,26 +144,20 @@ class LockedJob(Struct, eq=False, gc=False):
         return self.joining <= self.resume_at_joining
 
     def blocker(self) -> Blocker:
-        """Return what blocks the job now, or if nothing does, what it waited for last."""
-        if self.state not in ("blocked", "scheduled"):
+        """Return what blocks the job now or, if nothing does, what it waited for last."""
+        if self.state != "blocked" or self.suspended or not self.is_admitted:
             return self.blocked_by
-        if self.suspended:
-            return "suspension"
-        if self.unmet == UNADMITTED:
-            return "admission"
-        if self.state == "scheduled":
-            return ""
         if self.folded_into is not None:
             return "fold"
         return "parents" if self.unmet else "lock" if self.behind else "key"
 
     def end(self, state: State, error: str | None) -> None:
-        if self.state == "blocked" and self.folded_into is None:  # it was blocked all its life
-            self.blocked_by, self.ready_at = self.blocker(), max(self.ready_at, self.now)
+        if self.state == "blocked" and self.folded_into is None:  # its wait lasted to its end
+            self.ready_at = max(self.ready_at, self.now)
         self.state, self.error, self.finished_at = state, error, self.now
 
     def resume(self) -> None:
-        self.state, self.ready_at, self.suspended = "ready", self.now, False
+        self.state, self.ready_at = "ready", self.now
 
 
 @contextmanager
@@ -164,42 +172,19 @@ def locked(
         each = [(name,) for name in keys.locks]
         firsts = session.column(FIRST_FOR_LOCK, each=each) if each else []
         rows = session.query(_LOCK, seqs=[*seqs, *firsts], keys=[*keys.folds], durable=durable)
-        jobs = {job.seq: job for job in starmap(_job, rows)}
-        before = list(map(_columns, jobs.values()))
+        jobs = {row[7]: LockedJob(Kind._make(row[:7]), *row[7:]) for row in rows}
+        before = list(map(_written, jobs.values()))
         for first in filter(None, map(jobs.get, firsts)):
             if first.behind and first.folded_into is None:
                 first.behind, first.linked = False, True
         unfinished = [job for job in jobs.values() if job.finished_at is None]
         yield jobs
-        changed = [j for j, old in zip(jobs.values(), before, strict=True) if _columns(j) != old]
+        changed = [j for j, old in zip(jobs.values(), before, strict=True) if _written(j) != old]
         if changed:
             for job in changed:
                 job.blocked_by = job.blocker()
-            session.query(_WRITE, rows=list(map(_columns, changed)))
+            session.query(_WRITE, rows=[(kinds.kind_id(j.kind), *_written(j)) for j in changed])
             if failed := [job.seq for job in unfinished if job.state in ("failed", "expired")]:
                 notices.record(session, failed)
             announce(session, ((job.state, job.kind, job.ready_at) for job in changed))
             session.notification.ended.update(j.id for j in changed if j.awaited and j.finished_at)
-
-
-def locked_with_primaries(
-    session: Session, seqs: Collection[int]
-) -> AbstractContextManager[dict[int, LockedJob]]:
-    """As `locked`, with the jobs' coalescing keys but not their `lock=` keys."""
-    return locked(session, seqs, Keys(Keys.read(session, seqs).folds))
-
-
-def _job(*row: object) -> LockedJob:
-    fields: Row = (*row[:7], Kind._make(row[7:14]), *row[14:])
-    return LockedJob(*fields)
-
-
-def _columns(job: LockedJob) -> Row:
-    kind = job.kind
-    return (
-        *(job.seq, kinds.kind_id(kind), kind.priority, kind.size_bin, kind.refused_by),
-        *(job.state, job.blocked_by, job.unmet),
-        *(job.linked, job.behind, job.cancelling, job.folded_into, job.doomed_by, job.failures),
-        *(job.ready_at, job.latest_at, job.expires_at, job.finished_at, job.error),
-        *(job.suspended, job.joining),
-    )

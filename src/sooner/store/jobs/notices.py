@@ -1,4 +1,4 @@
-"""The outbox of `on_failure`: a notice of each job that has ended failed or expired.
+"""What `on_failure` hooks are told: a notice of each job that has ended failed or expired.
 
 A notice is written in the transaction that ends its job, and is a copy, so that retrying or
 deleting the job loses nothing. A worker turns it into one for each of its hooks, and deletes each
@@ -12,8 +12,8 @@ from msgspec import Struct
 from sooner.core.records import State
 from sooner.store.engines.database import Database, Session
 
-KEEP_SECONDS = 7 * 86400.0  # for a notice to be heard, and for a worker with hooks to come back
-ADDRESSED = 200  # new notices in one transaction; each may hold 40 KB of error
+KEEP_SECONDS = 7 * 86400.0  # notices are written and kept this long with no worker to take them
+ADDRESSED = 200  # one transaction copies at most this many new notices, as each may be 40 KB
 
 _DETAILS = "job, task, queue, tenant, state, attempts, folded_into, error, meta"
 _RECORD = f"""
@@ -24,11 +24,11 @@ _RECORD = f"""
         SELECT 1 FROM sooner.mark WHERE name = 'on_failure' AND at > {{now}} - CAST(:keep AS FLOAT)
     )
 """
-# Jobs that were folded into one count once, as they do when it succeeds.
+# A run's duplicates are not counted, just as they are not when it succeeds.
 _COUNT = """
     INSERT INTO sooner.counter
     SELECT task, 'failed', count(*), {now} FROM sooner.job
-    WHERE seq {in :seqs BIGINT} AND CASE WHEN folded_into IS NULL THEN TRUE END
+    WHERE seq {in :seqs BIGINT} AND {filter folded_into IS NULL}
     GROUP BY task ORDER BY task
     ON CONFLICT (task, name) DO UPDATE SET value = counter.value + excluded.value
 """
@@ -65,7 +65,7 @@ _POSTPONE = """
     FROM {rows id BIGINT, tries INTEGER, seconds FLOAT} AS later
     WHERE failure_notice.id {is later.id} AND failure_notice.tries = later.tries
 """
-# SQLite gives the id of a deleted row to another.
+# The id alone is not enough to name a notice, since SQLite reuses the id of a deleted row.
 _DELETE = """
     DELETE FROM sooner.failure_notice WHERE id {in
         SELECT notice.id FROM {rows id BIGINT, hook TEXT, job TEXT, attempts INTEGER} AS heard
@@ -110,7 +110,11 @@ class Notices:
     def claim(
         self, room: dict[str, int], tasks: Collection[str], lease: float, patience: float
     ) -> list[Notice]:
-        """Take up to so many notices for each hook. Those of other tasks wait for `patience`."""
+        """Lease up to `room[hook]` notices for each hook.
+
+        A notice of a task that is not in `tasks` is left for `patience` seconds to a worker that
+        has the task.
+        """
         due = {"tasks": list(tasks), "patience": patience}
         with self._db.session() as session:
             # Reading first keeps an idle worker from taking SQLite's write lock.

@@ -17,11 +17,11 @@ from sooner.core.records import WorkerSpec
 from sooner.store.engines.database import Database, Session
 from sooner.store.jobs import dependencies, kinds
 from sooner.store.jobs.lines import lines_of
-from sooner.store.jobs.locking import BATCH, locked_with_primaries
+from sooner.store.jobs.locking import BATCH, LockedJob
 from sooner.store.sharing import shares
 from sooner.support.text import duration
 
-MAX_GAP = 600.0  # seconds between two looks; a longer one means that no worker was there to look
+MAX_GAP = 600.0  # if two checks are more seconds apart, no worker was up in between
 
 _REFUSED = f"""
     SELECT seq, code, {kinds.COLUMNS}
@@ -55,7 +55,10 @@ class Clock(Struct, frozen=True):
     seen_at: float
 
     def advanced(self, oldest: float, now: float, *, running: bool) -> "Clock":
-        """A job that became ready later has been unserved for at least that much less."""
+        """Add the time since the last check, if the clock is `running`.
+
+        If the oldest job has gone, the next is so much younger, and that time is taken off.
+        """
         gap = now - self.seen_at
         seconds = self.seconds + (gap if running and 0 < gap <= MAX_GAP else 0)
         seconds = max(0.0, seconds - (oldest - self.oldest)) if oldest >= self.oldest else 0.0
@@ -63,7 +66,7 @@ class Clock(Struct, frozen=True):
 
 
 def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
-    """Move running jobs, about to be released, out of sight of their worker's code."""
+    """Move jobs that a worker has refused to lines that workers with its code do not serve."""
     errors, moved = {outcome.seq: outcome.error for outcome in refusals}, []
     for seq, code, *names in session.query(_REFUSED, seqs=list(errors)):
         kind = Kind._make(names)
@@ -124,24 +127,20 @@ def _heads(session: Session, workers: Sequence[WorkerSpec]) -> dict[Kind, float]
     return {kind: head.ready_at for kind, head in lines_of(session, [""]).items()}
 
 
-def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> bool:
+def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> int:
+    def error(job: LockedJob) -> str | None:
+        cause = f"no worker of queue {kind.queue!r} knew the task {kind.task}"
+        if kind.refused_by:
+            why = refusal(errors[job.seq])
+            cause = "no worker understood the call" + (f" ({why})" if why else "")
+        message = f"for {duration(limit)}, {cause}. Deploy code that takes it, and retry the job."
+        return Failure("Unserved", message).to_json() if job.state == "ready" else None
+
+    line = {"tenant": kind.tenant, "kind": kinds.kind_id(kind)}
     cutoff = clock.oldest + clock.seconds - limit
     with db.session() as session:
-        line = {"tenant": kind.tenant, "kind": kinds.kind_id(kind)}
-        if not (errors := session.mapping(_OVERDUE, **line, cutoff=cutoff, batch=BATCH)):
-            return False
-        with locked_with_primaries(session, errors) as jobs:
-            ended = [j for j in jobs.values() if j.seq in errors and j.state == "ready"]
-            for job in ended:
-                cause = f"no worker of queue {kind.queue!r} knew the task {kind.task}"
-                if kind.refused_by:
-                    why = refusal(errors[job.seq])
-                    cause = "no worker understood the call" + (f" ({why})" if why else "")
-                advice = "Deploy code that takes it, and retry the job."
-                message = f"for {duration(limit)}, {cause}. {advice}"
-                job.end("expired", Failure("Unserved", message).to_json())
-        dependencies.propagate(session, dependencies.ended_among(ended), 1)
-    return bool(ended)
+        errors = session.mapping(_OVERDUE, **line, cutoff=cutoff, batch=BATCH)
+        return dependencies.end_waiting(session, errors, "expired", error)
 
 
 def refusal(error: str | None) -> str | None:

@@ -13,10 +13,10 @@ from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
 from sooner.store.fleet.leases import LEASE
 from sooner.store.fleet.workers import Workers
-from sooner.store.jobs import dependencies, kinds, unserved
+from sooner.store.jobs import dependencies, kinds, outbox, unserved
 from sooner.store.jobs.control import Control
-from sooner.store.jobs.locking import BATCH, Keys, LockedJob, locked_with_primaries
-from sooner.store.jobs.outcomes import PROMPT_BATCHES
+from sooner.store.jobs.dependencies import PROMPT_BATCHES
+from sooner.store.jobs.locking import BATCH, LockedJob
 from sooner.store.maintenance import pruning
 from sooner.store.sharing import shares
 
@@ -25,7 +25,7 @@ _EXPIRED = Failure("Expired", "it did not start in time").to_json()
 _FIRST_DUE = "(SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')"
 _NEXT_DUE = f"SELECT {_FIRST_DUE}, {shares.NEXT_OPENING}, {{now}}"
 _PROMOTE = f"""
-    UPDATE sooner.job SET state = CASE WHEN unmet = 0 THEN 'ready' ELSE 'blocked' END
+    UPDATE sooner.job SET state = CASE WHEN blocked_by = 'admission' THEN 'blocked' ELSE 'ready' END
     WHERE {{unsynced}} AND seq {{in
         SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {{now}}
         ORDER BY ready_at, seq LIMIT :batch {{skip locked}}
@@ -54,7 +54,8 @@ _UNADMITTED = """
 class Maintenance:
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._expired_until = 0.0  # spares PostgreSQL the dead index entries of earlier batches
+        # The next batch starts here, so that PostgreSQL skips the dead index entries of the last.
+        self._expired_until = 0.0
         self._deaths_until = 0.0
 
     def promote(self) -> Notification:
@@ -67,7 +68,7 @@ class Maintenance:
                     rows = session.query(_PROMOTE, batch=BATCH)
                     ours = (row for row in rows if not row[0])
                     shares.announce(session, ((r[1], Kind._make(r[3:]), r[2]) for r in ours))
-                if any(row[1] == "blocked" for row in rows):  # coalesced, and now free to fold
+                if any(row[1] == "blocked" for row in rows):  # coalesced calls, now due to fold
                     _admit(session)
             if opening is not None and opening <= now:
                 with session.group(durable=False):
@@ -93,19 +94,12 @@ class Maintenance:
             return seconds
 
     def expire(self) -> int:
-        """End a batch of the jobs that did not start in time, and count them."""
+        """End a batch of the jobs that did not start, or were not confirmed, in time."""
         with self._db.session() as session:
             rows = session.query(_OVERDUE, after=self._expired_until, batch=BATCH)
             self._expired_until = rows[-1][1] if len(rows) == BATCH else 0.0
-            if not rows:
-                return 0
-            seqs = {seq for seq, _ in rows}
-            with locked_with_primaries(session, seqs) as jobs:
-                overdue = [job for job in jobs.values() if job.seq in seqs and _is_overdue(job)]
-                for job in overdue:
-                    job.end("expired", _EXPIRED)
-            dependencies.propagate(session, dependencies.ended_among(overdue), PROMPT_BATCHES)
-            return len(overdue)
+            expired = dependencies.end_waiting(session, dict(rows), "expired", _error_if_overdue)
+            return expired + outbox.fail_unconfirmed(session)
 
     def admit(self) -> int:
         """Take in jobs from callers' own transactions, and go on passing on other jobs' ends.
@@ -120,7 +114,7 @@ class Maintenance:
             return BATCH if unfinished else max(admitted, len(ended), arrivals)
 
     def reset_after_deaths(self) -> None:
-        """Do for the killed last worker of a deploy what its clean stop would have done."""
+        """If the last worker of a deploy was killed, reset the shares as its clean stop would."""
         with self._db.session() as session:
             now = session.now()
         for queues, tasks in Workers(self._db).died(self._deaths_until or now - 2 * LEASE, now):
@@ -137,11 +131,11 @@ class Maintenance:
 
 def _admit(session: Session) -> int:
     if rows := session.query(_UNADMITTED, batch=BATCH):
-        seqs, keys = [row[0] for row in rows], Keys.of(row[1:] for row in rows)
-        dependencies.admit(session, seqs, dependencies.parents_of(session, seqs), keys)
+        edges = dependencies.parents_of(session, [row[0] for row in rows])
+        dependencies.admit_all(session, rows, edges)
     return len(rows)
 
 
-def _is_overdue(job: LockedJob) -> bool:
+def _error_if_overdue(job: LockedJob) -> str | None:
     late = job.expires_at is not None and job.expires_at <= job.now
-    return late and job.waiting and not job.attempt and job.folded_into is None
+    return _EXPIRED if late and not job.attempt and job.folded_into is None else None

@@ -1,12 +1,11 @@
 """Reading what a cancel, a retry or a delete would do, before it is done."""
 
-from collections.abc import Callable, Collection
-from functools import partial
+from itertools import chain
 from typing import Literal
 
 from msgspec import Struct
 
-from sooner.core.records import STATES, Selection
+from sooner.core.records import Selection
 from sooner.store.engines.database import Session
 from sooner.store.flows import joins
 from sooner.store.queries.jobs import where
@@ -15,12 +14,12 @@ Action = Literal["cancel", "retry", "delete"]
 
 _APPLIES_TO = {
     "cancel": "finished_at IS NULL AND external IS NULL AND NOT cancelling",
-    "retry": "state || '' IN ('failed', 'expired', 'cancelled') AND external IS NULL",
+    "retry": "{filter state IN ('failed', 'expired', 'cancelled')} AND external IS NULL",
     "delete": "finished_at IS NOT NULL",
 }
-_DOOMED = "state || '' = 'cancelled' AND substr(error, 10, 16) = 'DependencyFailed'"
-# The descendants that an action reaches, through dependents that need their parent to succeed.
-_REACHES = {"cancel": "finished_at IS NULL", "retry": _DOOMED, "delete": _DOOMED}
+_BY_PARENT = "{filter state = 'cancelled'} AND substr(error, 10, 16) = 'DependencyFailed'"
+# An action also concerns these dependents: a cancel ends them, or a parent's failure has.
+_REACHES = {"cancel": "finished_at IS NULL", "retry": _BY_PARENT, "delete": _BY_PARENT}
 _DEPENDENTS = """
     WITH RECURSIVE reached (seq) AS (
         SELECT child FROM sooner.dependency
@@ -54,12 +53,12 @@ _FOLDED = """
 
 
 class Effect(Struct):
-    jobs: int  # the selected jobs to which the action applies
-    dependent_ids: list[str]  # others: cancelled with them, or else cancelled because of them
-    running: int = 0  # of a cancel's jobs: these end only once they have stopped, or cleaned up
-    released: int = 0  # by a cancel: dependents that run however their parents end
-    members: int = 0  # of the flows among a retry's jobs: their children, which it retries too
-    needed: int = 0  # of a delete's jobs: these stay, since a dependent still needs them
+    jobs: int  # how many of the selected jobs the action applies to
+    dependent_ids: list[str]  # other jobs that a cancel would end too, or that these jobs' ends did
+    running: int = 0  # this many of a cancel's jobs end only once they have stopped or cleaned up
+    released: int = 0  # a cancel frees this many dependents that run however their parents end
+    members: int = 0  # a retry also retries this many children of the flows that it selects
+    needed: int = 0  # this many of a delete's jobs stay, since a dependent still needs them
 
     @property
     def dependents(self) -> int:
@@ -77,13 +76,12 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
     def children(**parts: str) -> int:
         return int(session.value(_CHILDREN % {"chosen": chosen, **parts}, **parameters))
 
-    def descendants(children_of: Callable[[Session, list[int]], Collection[int]]) -> list[str]:
-        """Walk down from the flows as `Control` does, and name those that the action changes."""
-        parts, seqs = {"chosen": chosen, "applies": _APPLIES_TO[action]}, list[int]()
+    def descendants() -> list[str]:
+        """Name the selected flows' children, at any depth, that the action changes too."""
+        parts = {"chosen": chosen, "applies": _APPLIES_TO[action]}
         flows = session.column(_FLOWS % parts, **parameters)
-        while flows := list(children_of(session, flows)):
-            seqs += flows
-        return session.column(_OTHERS % parts, **parameters, seqs=seqs)
+        found = joins.descendants(session, flows, to_retry=action == "retry")
+        return session.column(_OTHERS % parts, **parameters, seqs=[*chain.from_iterable(found)])
 
     effect = Effect(count("TRUE"), [])
     if action == "cancel":
@@ -93,12 +91,12 @@ def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
         sql = _DEPENDENTS % {"chosen": chosen, "reaches": _REACHES[action]}
         effect.dependent_ids += session.column(sql, **parameters)
         if action == "cancel":
-            effect.dependent_ids += descendants(partial(joins.children, states=STATES))
+            effect.dependent_ids += descendants()
             effect.released = children(
                 counted="child", edge="NOT strict AND position >= 0", child=_REACHES[action]
             )
         if action == "retry":
-            effect.members = len(descendants(joins.children_to_retry))
+            effect.members = len(descendants())
         if action == "delete":
             needs = "state NOT IN ('succeeded', 'cancelled')"
             effect.needed = children(counted="parent", edge="TRUE", child=needs)

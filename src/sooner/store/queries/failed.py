@@ -18,8 +18,8 @@ _LATEST = f"""
 _FIRST = f"""
     {{each cause BIGINT | SELECT cause, finished_at {_OF_CAUSE} ORDER BY finished_at LIMIT 1}}
 """
-# Written so that only the index of causes fits, which holds every column named.
-_ALL = "state = 'failed' AND finished_at + 0 <= :as_of"
+# The filter leaves the planner only the index of causes, which holds every column that is named.
+_ALL = "state = 'failed' AND {filter finished_at <= :as_of}"
 
 
 class Group(Struct):

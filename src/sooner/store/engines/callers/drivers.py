@@ -5,32 +5,40 @@ No library is imported until its object is seen.
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 from sooner.errors import InvalidInput
 from sooner.store.engines.notation import PARAMETER, bindable
 from sooner.support.caching import cached_property
 
+ABORTED = "25P02"  # the SQLSTATE of any statement after one that failed in its transaction
+
+_IDLE, ACTIVE, _IN_TRANSACTION = 0, 1, 2  # libpq's states. In the others nothing will commit.
+
 Rows = list[tuple[Any, ...]]
 Wait = Callable[[Callable[[], Awaitable[Any]]], Any]  # runs a call on the caller's event loop
 
 
 class ConnectionInfo(NamedTuple):
-    database: Hashable  # the same for connections that are sure to reach the same database
+    database: Hashable  # it is equal for connections that are sure to reach the same database
     transactional: bool  # a statement would not commit by itself
-    pid: int | None = None  # the server's, unless a pooler has made it up
+    pid: int | None = None  # the server's process, unless a pooler has made the number up
 
 
 class Driver(ABC):
     postgres = True
     placeholder = "%({name})s"
-    direct = False  # known not to be behind a pooler
-    wait: Wait | None = None  # set, for an async connection, by whoever has its loop
+    direct = False  # it is known not to be behind a pooler
+    wait: Wait | None = None  # for an async connection, whoever has its event loop sets this
 
     def __init__(self, connection: Any, *, is_async: bool = False) -> None:
         self.connection = connection
         self.is_async = is_async
+
+    def in_transaction(self) -> bool:
+        """Say, with no I/O, whether a transaction has begun that can still commit."""
+        raise NotImplementedError
 
     @cached_property
     def status(self) -> ConnectionInfo:
@@ -49,22 +57,25 @@ class Driver(ABC):
         text, names = _bind(sql, self.placeholder, types)
         return self._execute(text, {name: values[name] for name in names})
 
-    def autocommits(self) -> bool:
-        """Whether it is known to send no commit that `after_commit` could wait for."""
-        return False
-
-    def after_commit(self, call: Callable[[], None]) -> bool:
-        """Arrange a call for when the transaction commits. False if the library cannot tell."""
-        return False
-
     def _call(self, function: Callable[..., Any], *args: object) -> Any:
         return self.wait(lambda: function(*args)) if self.wait else function(*args)
 
 
 class _Psycopg(Driver):
+    def __init__(self, connection: Any) -> None:
+        super().__init__(connection, is_async=hasattr(connection, "__aenter__"))
+
+    def in_transaction(self) -> bool:
+        connection, server = self.connection, self.connection.pgconn
+        if server.transaction_status != ACTIVE:
+            return bool(server.transaction_status == _IN_TRANSACTION)
+        # While a statement runs, libpq does not say whether it is part of a transaction.
+        in_block = connection._num_transactions or server.pipeline_status
+        return bool(in_block or not connection.autocommit)
+
     def _status(self) -> ConnectionInfo:
         server = self.connection.pgconn
-        joins = not self.connection.autocommit or server.transaction_status != 0
+        joins = not self.connection.autocommit or server.transaction_status != _IDLE
         return ConnectionInfo((server.host, server.port, server.db), joins, server.backend_pid)
 
     def _execute(self, text: str, values: dict[str, object]) -> Rows:
@@ -86,9 +97,13 @@ class _Psycopg(Driver):
 
 
 class _Psycopg2(Driver):
+    def in_transaction(self) -> bool:
+        state = self.connection.info.transaction_status
+        return state == _IN_TRANSACTION or (state == ACTIVE and not self.connection.autocommit)
+
     def _status(self) -> ConnectionInfo:
         info = self.connection.info
-        joins = not self.connection.autocommit or info.transaction_status != 0
+        joins = not self.connection.autocommit or info.transaction_status != _IDLE
         return ConnectionInfo((info.host, info.port, info.dbname), joins)
 
     def _execute(self, text: str, values: dict[str, object]) -> Rows:
@@ -102,6 +117,9 @@ class _Psycopg2(Driver):
 class _Asyncpg(Driver):
     placeholder = "${number}"
 
+    def in_transaction(self) -> bool:
+        return not self.connection.is_closed() and self.connection.is_in_transaction()
+
     def _status(self) -> ConnectionInfo:
         return ConnectionInfo(self.connection.get_settings(), self.connection.is_in_transaction())
 
@@ -109,8 +127,8 @@ class _Asyncpg(Driver):
         return [tuple(row) for row in self._call(self.connection.fetch, text, *values.values())]
 
 
-class _SQLAlchemy(Driver):
-    """`connection` is a sync Session or Connection, which `proxy` wraps if the caller is async."""
+class SQLAlchemy(Driver):
+    """`connection` is a sync Session or Connection. An async caller's wrapper is `_proxy`."""
 
     placeholder = ":{name}"
 
@@ -121,19 +139,21 @@ class _SQLAlchemy(Driver):
         super().__init__(inner, is_async=inner is not given)
         self._proxy = given
         self._is_session = hasattr(inner, "get_bind")
-        self._bind = bind or (_bind_for_writes(inner) if self._is_session else inner)
-        self.postgres = self._bind.dialect.name == "postgresql"
+        self.bind = bind or (_bind_for_writes(inner) if self._is_session else inner)
+        self.postgres = self.bind.dialect.name == "postgresql"
 
-    def _on_connection(self, function: Callable[[Any], Any]) -> Any:
+    def on_connection(self, function: Callable[[Any], Any]) -> Any:
+        """Call `function` with the sync Connection on which the caller's writes go."""
+
         def call(inner: Any) -> Any:
             if self._is_session:
-                inner = inner.connection(bind_arguments={"bind": self._bind})
+                inner = inner.connection(bind_arguments={"bind": self.bind})
             return function(inner)
 
         return self._call(self._proxy.run_sync, call) if self.is_async else call(self.connection)
 
     def _status(self) -> ConnectionInfo:
-        pool, autocommit = self._on_connection(
+        pool, autocommit = self.on_connection(
             lambda each: (each.engine.pool, each.connection.dbapi_connection.autocommit)
         )
         return ConnectionInfo(pool, not autocommit)
@@ -145,23 +165,14 @@ class _SQLAlchemy(Driver):
             result = connection.execute(sqlalchemy.text(text), values)
             return [tuple(row) for row in result] if result.returns_rows else []
 
-        return list(self._on_connection(execute))
-
-    def autocommits(self) -> bool:
-        engines_own = self._bind.dialect._on_connect_isolation_level  # it has no public name
-        options = self._on_connection(lambda each: each.get_execution_options())
-        return bool(options.get("isolation_level", engines_own) == "AUTOCOMMIT")
-
-    def after_commit(self, call: Callable[[], None]) -> bool:
-        from sooner.store.engines.callers.after_commit import pending_of
-
-        session = self.connection if self._bind is self._bind.engine else None
-        self._on_connection(lambda each: pending_of(each, session).add(call))
-        return True
+        return list(self.on_connection(execute))
 
 
 def _bind_for_writes(session: Any) -> Any:
-    """A session that sends reads to a follower knows a write by its statement, or by a flush."""
+    """Return the engine or the connection to which a session would send a write.
+
+    A session that sends reads to a follower knows a write by its statement, or by a flush.
+    """
     from sqlalchemy.exc import UnboundExecutionError
 
     flushing, session._flushing = session._flushing, True
@@ -183,32 +194,59 @@ def _a_write() -> object:
     return Table("sooner_job", MetaData()).update()
 
 
-def adapt(given: object) -> Driver:
+# What each library's classes are to Sooner, by the library's name and the class's.
+_ROLES = {
+    "sqlalchemy.Session sqlalchemy.AsyncSession": "session",
+    "sqlalchemy.scoped_session sqlalchemy.async_scoped_session": "scoped session",
+    "sqlalchemy.Connection sqlalchemy.AsyncConnection": "bind",
+    "psycopg.Connection psycopg.AsyncConnection": "psycopg",
+    "psycopg2.connection": "psycopg2",
+    "asyncpg.PoolConnectionProxy": "asyncpg proxy",
+    "asyncpg.Connection": "asyncpg",
+    "sqlite3.Connection": "sqlite3",
+    "aiosqlite.Connection": "aiosqlite",
+    "aiosqlite.Cursor": "aiosqlite cursor",
+    "apsw.Connection": "apsw",
+    "sqlite3.Cursor apsw.Cursor psycopg.Cursor psycopg.AsyncCursor psycopg2.cursor": "cursor",
+}
+_DRIVERS: dict[str, Callable[[Any], Driver]] = {
+    "session": SQLAlchemy,
+    "scoped session": lambda scoped: adapt(scoped()),
+    "bind": SQLAlchemy,
+    "psycopg": _Psycopg,
+    "psycopg2": _Psycopg2,
+    "asyncpg proxy": partial(_Asyncpg, is_async=True),
+    "asyncpg": partial(_Asyncpg, is_async=True),
+}
+
+
+@lru_cache(maxsize=1024)
+def role_of(kind: Any) -> str:
+    """Say what a class is to Sooner. The answer is empty for one that no known library has."""
+    names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
+    return next((_ROLES[key] for name in names for key in _ROLES if name in key.split()), "")
+
+
+def adapt(given: Any) -> Driver:
     """Call this in the caller's own thread or task, on which a scoped session depends."""
     if isinstance(given, Driver):
         return given
-    for base in type(given).__mro__:
-        library, name = base.__module__.partition(".")[0], base.__name__
-        match library, name:
-            case "sqlalchemy", "scoped_session" | "async_scoped_session":
-                return adapt(given())  # type: ignore[operator]
-            case "sqlalchemy", "Session" | "AsyncSession" | "Connection" | "AsyncConnection":
-                return _SQLAlchemy(given)
-            case "psycopg", "Connection" | "AsyncConnection":
-                return _Psycopg(given, is_async=name == "AsyncConnection")
-            case "psycopg2", "connection":
-                return _Psycopg2(given)
-            case "asyncpg", "Connection" | "PoolConnectionProxy":
-                return _Asyncpg(given, is_async=True)
+    kind: Any = type(given)
+    if driver := _DRIVERS.get(role_of(kind)):
+        return driver(given)
     raise InvalidInput(
         "connection= must be a SQLAlchemy session or connection, or a connection of psycopg,"
-        f" psycopg2 or asyncpg, got {type(given).__name__}"
+        f" psycopg2 or asyncpg, got {kind.__name__}"
     )
 
 
-def adapt_bind(given: object, bind: object) -> Driver:
-    """Like `adapt`, for one of the engines or connections that a SQLAlchemy session may have."""
-    return _SQLAlchemy(given, bind)
+def sqlstate_of(error: BaseException) -> str:
+    """Find an error's SQLSTATE wherever its library keeps it, or else choose one for it."""
+    error = getattr(error, "orig", None) or error
+    fields = error.args[0] if error.args and isinstance(error.args[0], dict) else {}  # pg8000
+    found = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or fields.get("C")
+    disconnected = isinstance(error, OSError) or type(error).__name__ == "OperationalError"
+    return found or ("08006" if disconnected else "XX000")
 
 
 def _ascii(value: object) -> object:

@@ -6,18 +6,18 @@ No library is imported until its object is seen, and no connection or transactio
 import os
 from collections.abc import Callable
 from contextlib import closing
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from sooner.store.engines.callers.drivers import Driver, Wait, adapt, adapt_bind
-from sooner.store.engines.callers.sqlstates import ABORTED, sqlstate_of
+from sooner.store.engines.callers import drivers
+from sooner.store.engines.callers.drivers import Driver, SQLAlchemy, Wait, adapt, role_of
 
-# In a test, stands in for a transaction on the store: it makes a call once that has committed.
+# In a test, this stands in for a transaction on the store: it makes a call once that has committed.
 OnCommit = Callable[[Callable[[], None]], None]
 
 BUSY_SECONDS = 5.0
 
-_IDLE, _ACTIVE, _IN_TRANSACTION = 0, 1, 2  # libpq's states. In the others nothing will commit.
 _SQLITE_BUSY, _SQLITE_LOCKED, _SQLITE_TXN_WRITE = 5, 6, 2
 # PostgreSQL gives a transaction an id when it first writes or locks a row.
 _HAS_ID = "SELECT pg_catalog.pg_current_xact_id_if_assigned() IS NOT NULL"
@@ -27,52 +27,62 @@ class Busy(Exception):
     """Other code is keeping the connection to itself, so it cannot be asked."""
 
 
+@dataclass
 class OpenTransaction:
-    """As it stands, one whose database cannot say what it has done. It is taken to have written."""
-
-    is_async = False
-    remote = False  # `has_writes` waits for a server or another thread
-    written = False  # known without asking: the library itself holds writes back for the commit
+    library: str
+    connection: Any  # the library's own connection, whatever wraps it
+    driver: Driver | None = None  # None unless it is on PostgreSQL
+    # If its database cannot say what a transaction has done, it is taken to have written.
+    has_writes: Callable[[Wait | None], bool] = lambda _: True
+    is_async: bool = False
+    remote: bool = False  # `has_writes` waits for a server or another thread
+    written: bool = False  # there is no need to ask: the library has writes ready for the commit
     on_commit: OnCommit | None = None
 
-    def __init__(self, library: str, connection: Any, driver: Driver | None = None) -> None:
-        self.library = library
-        self.connection = connection  # the innermost, whatever wraps it
-        self.driver = driver  # None unless it is on PostgreSQL
 
-    def has_writes(self, wait: Wait | None) -> bool:
-        return True
+Finder = Callable[[Any], list[OpenTransaction]]
 
 
-class _OnPostgres(OpenTransaction):
-    driver: Driver
-    remote = True
+def finder_for(kind: type) -> Finder | None:
+    """Return what finds the open transactions of a connection, session or cursor, with no I/O."""
+    return _FINDERS.get(role_of(kind))
 
-    def __init__(self, library: str, connection: Any, driver: Driver | None = None) -> None:
-        super().__init__(library, connection, driver or adapt(connection))
-        self.is_async = self.driver.is_async
 
-    def has_writes(self, wait: Wait | None) -> bool:
-        if self.library == "psycopg" and not self.connection.pgconn.pipeline_status:
-            self._wait_for_turn(wait)
+def transactions_of(given: object) -> list[OpenTransaction]:
+    find = finder_for(type(given))
+    return find(given) if find else []
+
+
+def _of_postgres(library: str, connection: Any) -> list[OpenTransaction]:
+    driver = adapt(connection)
+    return [_on_postgres(library, connection, driver)] if driver.in_transaction() else []
+
+
+def _on_postgres(library: str, connection: Any, driver: Driver) -> OpenTransaction:
+    def has_writes(wait: Wait | None) -> bool:
+        if found.library == "psycopg" and not _becomes_free(driver, wait):
+            raise Busy(found.library)
         try:
-            return bool(self.driver.execute(_HAS_ID, {})[0][0])
+            return bool(driver.execute(_HAS_ID, {})[0][0])
         except Exception as error:
-            if sqlstate_of(error) == ABORTED:
+            if drivers.sqlstate_of(error) == drivers.ABORTED:
                 return False
             raise
 
-    def _wait_for_turn(self, wait: Wait | None) -> None:
-        """Another step's statement will end, but a `stream()` that the flow is reading will not."""
-        if self.connection.pgconn.transaction_status != _ACTIVE:
-            return
-        lock = self.connection.lock
-        if wait and self.is_async:
-            free = wait(lambda: _is_released(lock))
-        elif free := lock.acquire(timeout=BUSY_SECONDS):
-            lock.release()
-        if not free:
-            raise Busy(self.library)
+    found = OpenTransaction(library, connection, driver, has_writes, driver.is_async, remote=True)
+    return found
+
+
+def _becomes_free(psycopg: Driver, wait: Wait | None) -> bool:
+    """Another step's statement will end, but a `stream()` that the flow is reading will not."""
+    server, lock = psycopg.connection.pgconn, psycopg.connection.lock
+    if server.pipeline_status or server.transaction_status != drivers.ACTIVE:
+        return True
+    if wait and psycopg.is_async:
+        return bool(wait(lambda: _is_released(lock)))
+    if free := lock.acquire(timeout=BUSY_SECONDS):
+        lock.release()
+    return bool(free)
 
 
 async def _is_released(lock: Any) -> bool:
@@ -85,40 +95,11 @@ async def _is_released(lock: Any) -> bool:
         return False
 
 
-class _OnSQLite(OpenTransaction):
-    def has_writes(self, wait: Wait | None) -> bool:
-        return _holds_write_lock(self.connection)
-
-
-class _OnAiosqlite(OpenTransaction):
-    is_async = remote = True
-
-    def has_writes(self, wait: Wait | None) -> bool:
-        assert wait is not None
-        outer = self.connection
-        return bool(wait(lambda: outer._execute(_holds_write_lock, outer._connection)))
-
-
-class _OnApsw(OpenTransaction):
-    def __init__(self, connection: Any) -> None:
-        super().__init__("apsw", connection)
-        self.is_async = self.remote = getattr(connection, "is_async", False)
-
-    def has_writes(self, wait: Wait | None) -> bool:
-        import apsw
-
-        ask = self.connection.txn_state
-        try:
-            return bool((wait(ask) if wait and self.is_async else ask()) == _SQLITE_TXN_WRITE)
-        except apsw.ConnectionClosedError:
-            return False
-
-
 class _Answered(Exception):
     """Stops a backup after its first page."""
 
 
-def _holds_write_lock(connection: Any) -> bool:
+def _has_write_lock(connection: Any) -> bool:
     """`sqlite3` has no call for this, but SQLite will not back up what a connection is writing."""
     import sqlite3
 
@@ -150,96 +131,46 @@ def _holds_write_lock(connection: Any) -> bool:
     return False
 
 
-Finder = Callable[[Any], list[OpenTransaction]]
-
-
-@lru_cache(maxsize=1024)
-def finder_for(kind: type) -> Finder | None:
-    """Return what finds the open transactions of a connection, session or cursor, with no I/O."""
-    for base in kind.__mro__:
-        match str(base.__module__).partition(".")[0], base.__name__:
-            case "sqlite3", "Connection":
-                return _of_sqlite3
-            case "aiosqlite", "Connection":
-                return _of_aiosqlite
-            case "apsw", "Connection":
-                return _of_apsw
-            case "psycopg", "Connection" | "AsyncConnection":
-                return _of_psycopg
-            case "psycopg2", "connection":
-                return _of_psycopg2
-            case "asyncpg", "Connection":
-                return _of_asyncpg
-            case "asyncpg", "PoolConnectionProxy":
-                return lambda proxy: transactions_of(proxy._con)  # None once it is released
-            case "sqlalchemy", "Session" | "AsyncSession":
-                return _of_session
-            case "sqlalchemy", "Connection" | "AsyncConnection":
-                return lambda given: _of_bind(given, getattr(given, "sync_connection", given))
-            case "sqlalchemy", "scoped_session" | "async_scoped_session":
-                return _of_scoped_session
-            case "aiosqlite", "Cursor":
-                return lambda cursor: transactions_of(cursor._conn)
-            case "sqlite3" | "apsw" | "psycopg" | "psycopg2", "Cursor" | "AsyncCursor" | "cursor":
-                return _of_cursor
-    return None
-
-
-def transactions_of(given: object) -> list[OpenTransaction]:
-    find = finder_for(_type_of(given))
-    return find(given) if find else []
-
-
-def _type_of(value: object) -> Any:
-    return type(value)  # mypy doubts that a class is hashable
-
-
 def _of_cursor(cursor: Any) -> list[OpenTransaction]:
     try:
         connection = cursor.connection
-    except Exception:  # apsw's, once it is closed
+    except Exception:  # apsw raises for a cursor that is closed
         return []
     return transactions_of(connection)
 
 
 def _of_sqlite3(connection: Any) -> list[OpenTransaction]:
+    found = OpenTransaction("sqlite3", connection, None, lambda _: _has_write_lock(connection))
     try:
-        return [_OnSQLite("sqlite3", connection)] if connection.in_transaction else []
+        return [found] if connection.in_transaction else []
     except connection.ProgrammingError:  # it is closed
         return []
 
 
 def _of_aiosqlite(connection: Any) -> list[OpenTransaction]:
-    is_open = transactions_of(connection._connection)
-    return [_OnAiosqlite("aiosqlite", connection)] if is_open else []
+    def has_writes(wait: Wait | None) -> bool:
+        assert wait is not None
+        return bool(wait(lambda: connection._execute(_has_write_lock, connection._connection)))
+
+    found = OpenTransaction("aiosqlite", connection, None, has_writes, is_async=True, remote=True)
+    return [found] if transactions_of(connection._connection) else []
 
 
 def _of_apsw(connection: Any) -> list[OpenTransaction]:
     import apsw
 
+    def has_writes(wait: Wait | None) -> bool:
+        try:
+            state = wait(connection.txn_state) if wait and is_async else connection.txn_state()
+        except apsw.ConnectionClosedError:
+            return False
+        return bool(state == _SQLITE_TXN_WRITE)
+
     try:
-        return [_OnApsw(connection)]
+        is_async = getattr(connection, "is_async", False)
     except apsw.ConnectionClosedError:
         return []
-
-
-def _of_psycopg(connection: Any) -> list[OpenTransaction]:
-    state = connection.pgconn.transaction_status
-    if state == _ACTIVE:  # which hides whether the running statement is part of a transaction
-        in_block = connection._num_transactions or connection.pgconn.pipeline_status
-        state = _IN_TRANSACTION if in_block or not connection.autocommit else _IDLE
-    return [_OnPostgres("psycopg", connection)] if state == _IN_TRANSACTION else []
-
-
-def _of_psycopg2(connection: Any) -> list[OpenTransaction]:
-    state = connection.info.transaction_status
-    is_open = state == _IN_TRANSACTION or (state == _ACTIVE and not connection.autocommit)
-    return [_OnPostgres("psycopg2", connection)] if is_open else []
-
-
-def _of_asyncpg(connection: Any) -> list[OpenTransaction]:
-    is_open = not connection.is_closed() and connection.is_in_transaction()
-    return [_OnPostgres("asyncpg", connection)] if is_open else []
+    return [OpenTransaction("apsw", connection, None, has_writes, is_async, remote=is_async)]
 
 
 def _of_scoped_session(scoped: Any) -> list[OpenTransaction]:
@@ -258,7 +189,7 @@ def _of_session(given: Any) -> list[OpenTransaction]:
     unflushed = [*session.new, *session.deleted, *filter(session.is_modified, session.dirty)]
     for bind in {session.get_bind(kind) for kind in set(map(type, unflushed))}:
         held = next((each for each in used if bind in (each, each.engine)), bind)
-        driver = adapt_bind(given, held) if bind.dialect.name == "postgresql" else None
+        driver = SQLAlchemy(given, held) if bind.dialect.name == "postgresql" else None
         pending = OpenTransaction("SQLAlchemy", _innermost(held) or held, driver)
         pending.written, pending.is_async = True, session is not given
         found.append(pending)
@@ -271,12 +202,12 @@ def _of_bind(given: Any, connection: Any) -> list[OpenTransaction]:
         return []
     if (inner := _innermost(connection)) is None:
         return []
-    known = finder_for(_type_of(inner)) is not None
+    known = finder_for(type(inner)) is not None
     if known and not transactions_of(inner):
         return []
     if connection.dialect.name == "postgresql":
         # Statements go through SQLAlchemy, which may be set up to suit a pooler.
-        return [_OnPostgres("SQLAlchemy", inner, adapt_bind(given, connection))]
+        return [_on_postgres("SQLAlchemy", inner, SQLAlchemy(given, connection))]
     [found] = transactions_of(inner) if known else [OpenTransaction("", inner)]
     found.library = "SQLAlchemy"
     return [found]
@@ -299,14 +230,27 @@ def of_django(wrapper: Any) -> list[OpenTransaction]:
     changes = getattr(wrapper, "sooner_changes_at_begin", None)  # see integrations.django.writes
     if changes is not None and changes == inner.total_changes:
         found = []
-    elif finder_for(_type_of(inner)):
+    elif finder_for(type(inner)):
         found = transactions_of(inner)
     else:
         found = [] if wrapper.autocommit else [OpenTransaction("", inner)]
     if wrapper.run_on_commit:  # a rollback drops these calls too, even before the first statement
         driver = adapt(inner) if wrapper.vendor == "postgresql" else None
-        found = [OpenTransaction("", inner, driver)]
-        found[0].written = True
+        found = [OpenTransaction("", inner, driver, written=True)]
     for each in found:
         each.library = "Django"
     return found
+
+
+_FINDERS: dict[str, Finder] = {
+    "session": _of_session,
+    "scoped session": _of_scoped_session,
+    "bind": lambda given: _of_bind(given, getattr(given, "sync_connection", given)),
+    **{name: partial(_of_postgres, name) for name in ("psycopg", "psycopg2", "asyncpg")},
+    "asyncpg proxy": lambda proxy: transactions_of(proxy._con),  # None once it is released
+    "sqlite3": _of_sqlite3,
+    "aiosqlite": _of_aiosqlite,
+    "aiosqlite cursor": lambda cursor: transactions_of(cursor._conn),
+    "apsw": _of_apsw,
+    "cursor": _of_cursor,
+}

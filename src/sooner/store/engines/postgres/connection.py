@@ -22,10 +22,10 @@ from sooner.errors import StoreError
 from sooner.store.engines.database import Row
 from sooner.store.engines.postgres.url import Address
 
-SILENCE_SECONDS = 5.0  # before the server is asked whether it is working on a statement
+SILENCE_SECONDS = 5.0  # after this long with no answer, we ask whether the server is still working
 MAX_PREPARED = 512
 
-# All that Sooner's statements assume, whatever the server, the role or a pooler's last client set.
+# Sooner's statements assume these, whatever the server, the role or a pooler's last client set.
 _SETTINGS = {
     "default_transaction_isolation": "'read committed'",
     "default_transaction_read_only": "'off'",
@@ -55,8 +55,8 @@ _IS_WORKING = b"""
 """
 
 
-class StatementError(Exception):
-    """A statement failed. Without an SQLSTATE, it was the connection that did."""
+class StatementError(psycopg.OperationalError):
+    """A statement failed, or if there is no SQLSTATE, its connection did."""
 
     def __init__(self, message: str, sqlstate: str | None = None) -> None:
         super().__init__(message)
@@ -64,11 +64,14 @@ class StatementError(Exception):
 
 
 class Connection:
-    """A statement may wait for a lock for `patience`, and run for `deadline` if there is one."""
+    """A statement may wait for a lock for `patience`, and run for `deadline` if there is one.
+
+    Every method raises `psycopg.Error`, which the engine turns into one of Sooner's errors.
+    """
 
     def __init__(self, address: Address, patience: float, deadline: float | None) -> None:
         self._address, self._patience = address, patience
-        self._tag = f"/* {os.urandom(6).hex()} */ ".encode()  # finds us even behind a pooler
+        self._tag = f"/* {os.urandom(6).hex()} */ ".encode()  # names us in pg_stat_activity
         self._prepared: dict[tuple[bytes, object], bytes] = {}
         parameters = address.parameters
         if deadline is not None:
@@ -79,7 +82,7 @@ class Connection:
             raise StatementError(str(error)) from None  # the chain would hold the password
         self._server = self._psycopg.pgconn
         self._adapter = Transformer(self._psycopg)
-        self._notifying = False  # the last notifications have yet to be answered
+        self._notifying = False  # the server's answer to our last NOTIFY is still unread
         self._selector = selectors.DefaultSelector()
         self.fd = self._server.socket
         self._selector.register(self.fd, selectors.EVENT_READ)
@@ -115,75 +118,63 @@ class Connection:
 
     def script(self, text: bytes) -> list[Row]:
         """Run statements that have no parameters, and return the rows of the last."""
-        try:
-            self._finish_notifying()
-            self._server.send_query(self._tag + text)
-            return self._rows(_checked(self._results())[-1], self._adapter)
-        except psycopg.Error as error:
-            raise StatementError(str(error)) from error
+        self._finish_notifying()
+        self._server.send_query(self._tag + text)
+        return self._rows(_checked(self._results())[-1], self._adapter)
 
     def execute(self, text: bytes, values: Sequence[object]) -> list[Row]:
         """Run one statement, in the open transaction or else in one of its own."""
         server, adapter = self._server, self._adapter
-        try:
-            dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
-            types, formats = adapter.types, adapter.formats
-            if self._notifying and (name := self._prepared.get((text, types))):
-                self._notifying = False
-                server.send_query_prepared(name, dumped, formats, Format.BINARY)
-                server.pipeline_sync()
-                return self._rows(_checked(self._end_pipeline(2)[1:])[0], adapter)
-            self._finish_notifying()
-            if self.direct and (name := self._prepare(text, types)):
-                server.send_query_prepared(name, dumped, formats, Format.BINARY)
-            elif self.direct or not self.idle:
-                server.send_query_params(self._tag + text, dumped, types, formats, Format.BINARY)
-            else:  # with its settings, in one round trip
-                server.enter_pipeline_mode()
-                for statement in self.begin:
-                    server.send_query_params(self._tag + statement.encode(), None)
-                server.send_query_params(self._tag + text, dumped, types, formats, Format.BINARY)
-                server.send_query_params(self._tag + b"COMMIT", None)
-                server.pipeline_sync()
-                return self._rows(_checked(self._end_pipeline(1))[len(self.begin)], adapter)
-            return self._rows(_checked(self._results())[-1], adapter)
-        except psycopg.Error as error:
-            raise _failure(error) from error
+        dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
+        types, formats = adapter.types, adapter.formats
+        if self._notifying and (name := self._prepared.get((text, types))):
+            self._notifying = False
+            server.send_query_prepared(name, dumped, formats, Format.BINARY)
+            server.pipeline_sync()
+            return self._rows(_checked(self._end_pipeline(2)[1:])[0], adapter)
+        self._finish_notifying()
+        if self.direct and (name := self._prepare(text, types)):
+            server.send_query_prepared(name, dumped, formats, Format.BINARY)
+        elif self.direct or not self.idle:
+            server.send_query_params(self._tag + text, dumped, types, formats, Format.BINARY)
+        else:  # behind a pooler, the settings travel with the statement in one round trip
+            server.enter_pipeline_mode()
+            for statement in self.begin:
+                server.send_query_params(self._tag + statement.encode(), None)
+            server.send_query_params(self._tag + text, dumped, types, formats, Format.BINARY)
+            server.send_query_params(self._tag + b"COMMIT", None)
+            server.pipeline_sync()
+            return self._rows(_checked(self._end_pipeline(1))[len(self.begin)], adapter)
+        return self._rows(_checked(self._results())[-1], adapter)
 
     def execute_all(self, statements: Sequence[tuple[bytes, Sequence[object]]]) -> list[list[Row]]:
-        """As `execute` for each, but without waiting for one answer before the next is sent."""
+        """Run several statements, sending each without waiting for the answer to the last."""
         if not self.direct or len(self._prepared) + len(statements) > MAX_PREPARED:
             return [self.execute(*each) for each in statements]
         server, adapter, calls = self._server, self._adapter, []
-        try:
-            self._finish_notifying()
-            for text, values in statements:
-                dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
-                calls.append((self._prepare(text, adapter.types) or b"", dumped, adapter.formats))
-            server.enter_pipeline_mode()
-            for call in calls:
-                server.send_query_prepared(*call, Format.BINARY)
-                server.pipeline_sync()
-            return [self._rows(each, adapter) for each in _checked(self._end_pipeline(len(calls)))]
-        except psycopg.Error as error:
-            raise _failure(error) from error
+        self._finish_notifying()
+        for text, values in statements:
+            dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
+            calls.append((self._prepare(text, adapter.types) or b"", dumped, adapter.formats))
+        server.enter_pipeline_mode()
+        for call in calls:
+            server.send_query_prepared(*call, Format.BINARY)
+            server.pipeline_sync()
+        return [self._rows(each, adapter) for each in _checked(self._end_pipeline(len(calls)))]
 
     def notify(self, messages: Sequence[tuple[str, bytes]]) -> None:
         """Send notifications and go on. The next statement can follow before they are answered."""
         calls = (f"pg_notify(${2 * n + 1}, ${2 * n + 2})" for n in range(len(messages)))
         text = f"SELECT {', '.join(calls)}".encode()
         values = [part for channel, message in messages for part in (channel.encode(), message)]
-        try:
-            self._finish_notifying()
-            name = self.direct and self._prepare(text, None)
-            self._server.enter_pipeline_mode()
-            if name:
-                self._server.send_query_prepared(name, values)
-            else:
-                self._server.send_query_params(self._tag + text, values)
-            self._server.pipeline_sync()
-        except psycopg.Error as error:
-            raise StatementError(str(error)) from error
+        self._finish_notifying()
+        name = self.direct and self._prepare(text, None)
+        self._server.enter_pipeline_mode()
+        if name:
+            self._server.send_query_prepared(name, values)
+        else:
+            self._server.send_query_params(self._tag + text, values)
+        self._server.pipeline_sync()
         self._notifying = True
 
     def _finish_notifying(self) -> list[PGresult]:
@@ -261,9 +252,10 @@ class Connection:
         return bool(self._selector.select(SILENCE_SECONDS / 5))  # it may have just finished
 
     def _is_working(self) -> bool | None:
+        """Ask, on another connection, if the server is running our statement. None is unknown."""
         seconds = SILENCE_SECONDS
         with (
-            suppress(StatementError),
+            suppress(psycopg.Error),
             closing(Connection(self._address, seconds, seconds)) as other,
         ):
             [(working, visible)] = other.execute(_IS_WORKING, [self._tag.decode()])
@@ -286,13 +278,10 @@ class Connection:
         return self._server.transaction_status == TransactionStatus.IDLE
 
     def usable(self) -> bool:
-        """Raises StatementError if the last notifications were refused."""
+        """Say whether the pool can hand it out again. Raise if the last NOTIFY was refused."""
         if self._notifying and not self._selector.select(0):
             return not self.standby
-        try:
-            _checked(self._finish_notifying())
-        except psycopg.Error as error:
-            raise StatementError(str(error)) from error
+        _checked(self._finish_notifying())
         # A server says nothing to an idle connection, except goodbye. And a standby's connection
         # would still be the standby's once the address leads to the primary again.
         clean = self.idle and not self._server.pipeline_status
@@ -312,11 +301,6 @@ def _connect(parameters: Mapping[str, Any]) -> psycopg.Connection[Any]:
         connection: psycopg.Connection[Any] = tpool.execute(psycopg.connect, **parameters)
         return connection
     return psycopg.connect(**parameters)
-
-
-def _failure(error: psycopg.Error) -> StatementError:
-    lost = isinstance(error, psycopg.OperationalError)
-    return StatementError(str(error), None if lost else "22000")  # bad data
 
 
 def _checked(results: list[PGresult]) -> list[PGresult]:

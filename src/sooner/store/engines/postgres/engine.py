@@ -6,6 +6,8 @@ from abc import abstractmethod
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+import psycopg
+
 from sooner.errors import (
     Deadlock,
     InvalidInput,
@@ -14,21 +16,19 @@ from sooner.errors import (
     StoreFull,
     StoreUnavailable,
 )
-from sooner.store.engines.callers.drivers import Driver, adapt
-from sooner.store.engines.callers.sqlstates import sqlstate_of
+from sooner.store.engines.callers.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.database import Database, Row, Session, Statement
-from sooner.store.engines.notation import bindable
+from sooner.store.engines.notation import bindable, for_libpq, for_postgres
 from sooner.store.engines.notifications import Listener, Notification, PollingListener, Topic
 from sooner.store.engines.postgres.connection import Connection, StatementError
 from sooner.store.engines.postgres.listener import PostgresListener
-from sooner.store.engines.postgres.notation import render, translate
 from sooner.store.engines.postgres.url import Address
 
 MAX_MESSAGE = 8000
 LOCK_STRIPES = 256  # names share this many locks, as the server has room for only a few thousand
 MAX_ALIASES = 1000
 
-# SQLSTATEs, or their classes.
+# These SQLSTATEs, or classes of them, mean that the server is away or that its tables have changed.
 _AWAY = ("08", "25006", "25P03", "25P04", "28", "40", "53", "55", "57", "58")
 _NOT_OUR_SCHEMA = ("0A000", "3F000", "42703", "42P01", "42P10")
 
@@ -65,7 +65,7 @@ class PostgreSQL(Database):
     def _open(self) -> Connection:
         try:
             connection = Connection(self.address, self.patience, self.deadline)
-        except StatementError as failure:
+        except psycopg.Error as failure:
             raise self.explain(failure) from None  # the chain would hold the password
         if connection.standby and not self._allow_standby:
             connection.close()
@@ -103,7 +103,7 @@ class PostgreSQL(Database):
 
     @contextmanager
     def borrow(self, connection: object) -> Iterator[Session]:
-        """Its notification is dropped: `pg_notify` has a whole cluster's commits take turns."""
+        """A borrowed session notifies nobody: that would make all a server's commits take turns."""
         driver = adapt(connection)
         if not self.reaches(driver):
             raise InvalidInput(
@@ -113,12 +113,14 @@ class PostgreSQL(Database):
             self._check_schema(self._doubted_since)
         if driver.status.transactional:
             yield _Borrowed(self, driver)
-        else:  # there is nothing to join
+        else:  # the caller has no transaction to join
             with self.session() as session:
                 yield session
 
-    def explain(self, failure: StatementError) -> StoreError:
+    def explain(self, failure: psycopg.Error) -> StoreError:
         cause, sqlstate = self.address.redact(" ".join(str(failure).split())), failure.sqlstate
+        if sqlstate is None and not isinstance(failure, psycopg.OperationalError):
+            sqlstate = "22000"  # psycopg itself refused a value
         if sqlstate is None:
             self.close()  # whatever ended one connection has probably silenced the others
         if sqlstate == "40P01":
@@ -141,7 +143,7 @@ class _PostgresSession(Session):
     def __init__(self, database: PostgreSQL) -> None:
         self._database = database
         self._in_transaction = False
-        self._locks: set[int] = set()  # that the transaction holds
+        self._locks: set[int] = set()  # the advisory locks that the transaction holds
         self.notification = Notification()
 
     @abstractmethod
@@ -203,7 +205,7 @@ class _PostgresSession(Session):
             CREATE TABLE IF NOT EXISTS sooner.sooner_migration (applied_at TIMESTAMPTZ NOT NULL);
             INSERT INTO sooner.sooner_migration VALUES (now());
         """
-        self.run(translate(bookkeeping + sql, schema))
+        self.run(for_postgres(bookkeeping + sql, schema))
         for name, is_table in self._relations().items():
             if is_table and name not in before:
                 for grant in self.column(_GRANTS, table=name):
@@ -218,24 +220,24 @@ class _Own(_PostgresSession):
     def run(self, text: str) -> None:
         try:
             self._connection.script(text.encode())
-        except StatementError as failure:
+        except psycopg.Error as failure:
             raise self._database.explain(failure) from failure
 
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
-        text, names = render(sql, self._database.schema)
+        text, names = for_libpq(sql, self._database.schema)
         try:
             return self._connection.execute(text, [bindable(parameters[name]) for name in names])
-        except StatementError as failure:
+        except psycopg.Error as failure:
             raise self._database.explain(failure) from failure
 
     def queries(self, statements: Sequence[Statement]) -> list[list[Row]]:
         bound = []
         for sql, parameters in statements:
-            text, names = render(sql, self._database.schema)
+            text, names = for_libpq(sql, self._database.schema)
             bound.append((text, [bindable(parameters[name]) for name in names]))
         try:
             return self._connection.execute_all(bound)
-        except StatementError as failure:
+        except psycopg.Error as failure:
             raise self._database.explain(failure) from failure
 
     def _brackets(self) -> tuple[str, str, str]:
@@ -254,9 +256,10 @@ class _Own(_PostgresSession):
 
     @contextmanager
     def _only_a_hint(self) -> Iterator[None]:
+        """A notification that fails must not fail the call, whose work has been committed."""
         try:
             yield
-        except StatementError as failure:
+        except psycopg.Error as failure:
             if failure.sqlstate:  # or else the connection is gone, which the next call finds out
                 error = self._database.explain(failure)
                 self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
@@ -279,7 +282,7 @@ class _Borrowed(_PostgresSession):
         except SoonerError:
             raise
         except Exception as error:
-            cause = str(getattr(error, "orig", error))  # SQLAlchemy's own would add the arguments
+            cause = str(getattr(error, "orig", error))  # SQLAlchemy's would show the arguments
             raise self._database.explain(StatementError(cause, sqlstate_of(error))) from error
 
     def run(self, text: str) -> None:
@@ -288,7 +291,7 @@ class _Borrowed(_PostgresSession):
 
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
         with self.explained():
-            return self._driver.execute(translate(sql, self._database.schema), parameters)
+            return self._driver.execute(for_postgres(sql, self._database.schema), parameters)
 
     def _brackets(self) -> tuple[str, str, str]:
         return "SAVEPOINT sooner; ", "RELEASE sooner", "ROLLBACK TO sooner; RELEASE sooner"

@@ -14,13 +14,13 @@ from sooner.store.engines.postgres.connection import Connection, StatementError
 
 class PostgresListener(Listener):
     def __init__(
-        self, connection: Connection, channel: str, explain: Callable[[StatementError], StoreError]
+        self, connection: Connection, channel: str, explain: Callable[[psycopg.Error], StoreError]
     ) -> None:
         self._connection, self._explain = connection, explain
         self._pinged_at = time.monotonic()
         try:
             connection.script(f'LISTEN "{channel}"'.encode())
-        except StatementError as failure:
+        except psycopg.Error as failure:
             self.close()
             raise explain(failure) from failure
 
@@ -29,7 +29,7 @@ class PostgresListener(Listener):
 
     def catch_up(self) -> None:
         # The server delivers what it has for us before it answers, even an empty query.
-        with suppress(StatementError):  # the next read explains it
+        with suppress(psycopg.Error):  # the next read raises it again
             self._connection.script(b"")
 
     def _receive(self) -> bytes:
@@ -38,11 +38,11 @@ class PostgresListener(Listener):
             notices = connection.notices()
             if now > self._pinged_at + postgres_connection.SILENCE_SECONDS:
                 if not connection.idle:
-                    raise self._explain(StatementError("its notifications have gone silent"))
+                    raise StatementError("its notifications have gone silent")
                 connection.ping()
                 self._pinged_at = now
         except psycopg.Error as error:
-            raise self._explain(StatementError(str(error))) from error
+            raise self._explain(error) from error
         return b"\n".join(notices)
 
     def close(self) -> None:

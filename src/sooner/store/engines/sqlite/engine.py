@@ -1,4 +1,4 @@
-"""The SQLite engine: sessions, and their errors."""
+"""The SQLite engine: its sessions, and what their errors mean."""
 
 import logging
 import random
@@ -13,17 +13,16 @@ import apsw
 
 from sooner.errors import InvalidInput, StoreError, StoreFull, StoreLost, StoreUnavailable
 from sooner.store.engines.database import Database, Row, Session
-from sooner.store.engines.notation import bindable
+from sooner.store.engines.notation import bindable, for_sqlite
 from sooner.store.engines.notifications import Listener, Topic
 from sooner.store.engines.sqlite import files as sqlite_files
 from sooner.store.engines.sqlite import pipes
-from sooner.store.engines.sqlite.notation import render
 from sooner.store.engines.sqlite.space import MARGIN, DiskSpace, free_reserve, make_room
 
 APPLICATION_ID = int.from_bytes(b"Soon")
 MAX_PAGES = 0xFFFFFFFE
-MAX_LOG = 64 << 20  # to which the log is cut back after a large transaction
-ROOM_SECONDS = 0.25  # between looks at a disk that has plenty
+MAX_LOG = 64 << 20  # the log is cut back to this many bytes after a large transaction
+ROOM_SECONDS = 0.25  # a disk with plenty of free space is measured only this often
 
 _PAGES = "SELECT page_count, freelist_count FROM pragma_page_count, pragma_freelist_count"
 
@@ -36,7 +35,7 @@ class SQLite(Database):
         self.pipes = Path(f"{self.path}-wake")
         self._create = create
         self._inode: int | None = None
-        self.lost: list[str] = []  # the files that were taken away; shared with dedicated pools
+        self.lost: list[str] = []  # files found deleted or replaced; dedicated pools share this
 
     def _connect(self) -> Session:
         if self._inode and not self.lost and self._inode != sqlite_files.inode_of(self.location):
@@ -125,7 +124,7 @@ class _Session(Session):
         """).fetchall()
         self._use_wal()
         self.version()  # a read opens the log
-        self.files.hold()
+        self.files.protect()
         self._page_size: int = connection.pragma("page_size")
 
     def _use_wal(self) -> None:
@@ -150,7 +149,7 @@ class _Session(Session):
         return waited < self._database.patience
 
     def query(self, sql: str, /, **parameters: Any) -> list[Row]:
-        text, names, writes = render(sql)
+        text, names, writes = for_sqlite(sql)
         if locks := writes and not self._connection.in_transaction:
             self._lock()
         parameters["store_now"] = time.time()
@@ -174,19 +173,20 @@ class _Session(Session):
             tries += 1
         if time.monotonic() >= self._room_at:
             with suppress(apsw.Error, OSError):  # the write will say what is wrong
-                self._mind_the_disk()
+                self._limit_growth()
 
     def check_room(self, size: int) -> None:
         if time.monotonic() >= self._room_at and not self._connection.in_transaction:
-            self._lock()  # which looks at the disk
+            self._lock()  # taking the lock also measures the disk
             self.files.unlock()
         if (room := self._room) and not (room.plenty and size < MARGIN):
             [(pages, free)] = self.query(_PAGES)
             unused = (max(self._most_pages, pages) - pages + free) * self._page_size
-            if unused < 2 * size + room.headroom:  # it is in the log too, for a while
+            if unused < 2 * size + room.headroom:  # new rows are in the log too, for a while
                 raise self._database.explain(apsw.FullError())
 
-    def _mind_the_disk(self) -> None:
+    def _limit_growth(self) -> None:
+        """Measure the disk, and keep the database and its log within the space that is left."""
         room = self._room = make_room(self._database.location)
         self._room_at = time.monotonic() + ROOM_SECONDS * room.plenty
         pages = int(max(1, min(MAX_PAGES, room.most_bytes / self._page_size)))
@@ -198,7 +198,7 @@ class _Session(Session):
             self._connection.wal_checkpoint()
 
     def _for_each(self, text: str, names: list[str], parameters: dict[str, Any]) -> list[Row]:
-        """SQLite has no LATERAL join, but then a statement costs it no round trip."""
+        """Run an `{each}` statement once for each tuple, which costs SQLite no round trips."""
         rows = parameters["each"]
         by_name: list[Any] = [
             [row[int(name[5:])] for row in rows]
@@ -206,7 +206,7 @@ class _Session(Session):
             else [bindable(parameters[name])] * len(rows)
             for name in names
         ]
-        # One snapshot for them all, or a look could see only the later half of a batch.
+        # All the runs share one snapshot, or a reader could see only half of another's commit.
         with nullcontext() if self._connection.in_transaction else self._connection:
             return self._connection.executemany(text, zip(*by_name, strict=True)).fetchall()
 
@@ -271,9 +271,13 @@ class _Session(Session):
         return not lost and not self._connection.in_transaction
 
     def _save_log(self, gone: list[str]) -> None:
-        """Fold in a log that has lost its name, or would be taken for a new database's."""
+        """Move the log's commits into the database, after one of the two files was deleted.
+
+        A deleted log would lose its commits. One that is left would be read by a new database.
+        """
         log = Path(f"{self._database.location}-wal")
-        self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)  # it deletes by name
+        # On closing, SQLite would delete the log by its name, which may now be another's.
+        self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         with suppress(apsw.Error, OSError):
             # If another process has begun a new log, ours is out of date.
             nameless = "-wal" in gone and not (log.exists() and log.stat().st_size)
@@ -290,4 +294,4 @@ class _Session(Session):
             self._connection.close(force=True)
 
 
-_jitter = random.Random()  # the global generator is the user's
+_jitter = random.Random()  # drawing from the global generator would disturb a user's seed

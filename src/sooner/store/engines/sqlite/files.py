@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-# The bytes that SQLite locks for as long as a connection is open: a start and a length.
+# SQLite locks these bytes (a start and a length) of each file while a connection is open.
 _IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
 
 # Closing these drops SQLite's own locks too, so they stay open until a path's last connection ends.
@@ -37,7 +37,7 @@ def create(path: Path) -> None:
             os.close(fd)
 
 
-def share(fd: int, store: os.stat_result) -> None:
+def match_permissions(fd: int, store: os.stat_result) -> None:
     """Open a file or a folder to whoever can use the store, as far as this user is allowed to."""
     mode, present = store.st_mode & 0o666, os.fstat(fd).st_mode
     if stat.S_ISDIR(present):
@@ -49,7 +49,7 @@ def share(fd: int, store: os.stat_result) -> None:
 
 
 class Files:
-    """One connection's hold on the files. Make it before connecting, and `hold` them after."""
+    """One connection's locks on the files. Make it before connecting, and call `protect` after."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -58,10 +58,10 @@ class Files:
         with _registry:
             _connections[path] = _connections.get(path, 0) + 1
 
-    def hold(self) -> None:
+    def protect(self) -> None:
         store = Path(self._path).stat()
         self._log = os.open(f"{self._path}-wal", os.O_RDONLY | os.O_NOFOLLOW)
-        share(self._log, store)
+        match_permissions(self._log, store)
         self.inodes["-wal"] = os.fstat(self._log).st_ino
         with _registry:
             descriptors = _descriptors.setdefault(self._path, {})
@@ -71,10 +71,10 @@ class Files:
                 if inode not in descriptors:
                     descriptors[inode] = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
                 _lock(descriptors[inode], fcntl.F_RDLCK, *span)
-            share(descriptors[self.inodes["-shm"]], store)
+            match_permissions(descriptors[self.inodes["-shm"]], store)
 
     def gone(self) -> list[str]:
-        """Return the suffixes of the files that were deleted or replaced. SQLite would write on."""
+        """Return the suffixes of files that were deleted or replaced, which SQLite cannot tell."""
         return [end for end, inode in self.inodes.items() if inode_of(self._path + end) != inode]
 
     def try_lock(self) -> bool:
@@ -96,7 +96,7 @@ class Files:
                 del _connections[self._path]
                 descriptors = _descriptors.pop(self._path, {})
             for fd in descriptors.values():
-                _lock(fd, fcntl.F_UNLCK, 0, 0)  # so that the last to leave can fold the log in
+                _lock(fd, fcntl.F_UNLCK, 0, 0)  # or SQLite could not checkpoint on closing
             try:
                 disconnect()
             finally:

@@ -13,10 +13,10 @@ from pathlib import Path
 
 from sooner.errors import StoreUnavailable
 from sooner.store.engines.notifications import Listener, Topic
-from sooner.store.engines.sqlite.files import share
+from sooner.store.engines.sqlite.files import match_permissions
 
 MAX_MESSAGE = select.PIPE_BUF  # the most that is written to a pipe in one piece
-CHECK_SECONDS = 0.05  # between checks that a pipe still has its name
+CHECK_SECONDS = 0.05  # a listener checks this often that its pipe has not been deleted
 
 
 class PipeListener(Listener):
@@ -24,14 +24,14 @@ class PipeListener(Listener):
         """The folder and the pipe get the owner and mode of `store`, so its users can wake us."""
         folder.mkdir(exist_ok=True)
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-        share(fd, store)
+        match_permissions(fd, store)
         os.close(fd)
         self._path = folder / f"{topic}-{os.urandom(8).hex()}"
         # Senders remove a pipe that nobody reads, so it gets its name only once it is open.
         unnamed = self._path.with_name(f".{self._path.name}")
         os.mkfifo(unnamed)
         self._fd = os.open(unnamed, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
-        share(self._fd, store)
+        match_permissions(self._fd, store)
         unnamed.rename(self._path)
         self._check_at = 0.0
 
@@ -55,7 +55,7 @@ class PipeListener(Listener):
 
 
 def send(folder: str, topic: Topic, message: bytes) -> OSError | None:
-    """Tell every listener that can be told, and return what kept the message from any other."""
+    """Send a message to every listener of a topic. Return the error if one could not be reached."""
     try:
         names = os.listdir(folder)  # noqa: PTH208  (pathlib would double an enqueue's cost)
     except OSError as error:

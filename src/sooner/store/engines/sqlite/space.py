@@ -12,22 +12,23 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sooner.store.engines.sqlite.files import share
+from sooner.store.engines.sqlite.files import match_permissions
 
 MARGIN = 16 << 20  # enough for the log of a thousand deletions
 
 
 class DiskSpace(NamedTuple):
-    most_bytes: float  # to which the database may grow
-    headroom: float  # bytes of that which new jobs must leave unused
-    plenty: bool  # no need to look again at once
-    tight: bool  # the log must be folded in and cut back, so that it takes little of what is left
+    most_bytes: float  # the database may grow to this size
+    headroom: float  # new jobs must leave this many of those bytes unused
+    plenty: bool  # there is so much room that the next write need not measure again
+    tight: bool  # the log must be checkpointed and cut back, as little room is left
 
 
 def make_room(path: str) -> DiskSpace:
+    """Grow or give up the reserve file as the disk allows, and say how far the store may grow."""
     reserve = Path(f"{path}-reserve")
     disk = os.statvfs(path)
-    if not disk.f_blocks:  # it does not say
+    if not disk.f_blocks:  # this file system does not report its size
         return DiskSpace(math.inf, 0, plenty=True, tight=False)
     free, margin = _free_and_margin(disk)
     store, log, held = _size(Path(path)), _size(Path(f"{path}-wal")), _size(reserve)
@@ -70,7 +71,7 @@ def _size(path: Path) -> int:
 def _grow(reserve: Path, more: int, store: os.stat_result) -> None:
     fd = os.open(reserve, os.O_CREAT | os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW, 0o600)
     try:
-        share(fd, store)
+        match_permissions(fd, store)
         os.write(fd, bytes(more))
     finally:
         os.close(fd)

@@ -1,0 +1,50 @@
+"""Deleting finished jobs, with all their rows, unless another job still needs them."""
+
+from collections import defaultdict
+from collections.abc import Collection
+
+from sooner.core.records import State
+from sooner.store.engines.database import Session
+
+# `_NEEDED` cannot see a child that is still in a caller's transaction. That transaction has locked
+# the parent, though, so the parent is skipped here.
+_FINISHED = """
+    SELECT seq, state FROM sooner.job
+    WHERE seq {in :seqs BIGINT} AND {filter finished_at > 0 AND NOT linked} {for delete}
+"""
+# A dependent needs its parents until it has succeeded, as a retry reads them again. A flow needs
+# its children for as long. A duplicate needs the job that holds its result.
+_NEEDED = """
+    SELECT parent, child, state FROM sooner.dependency JOIN sooner.job ON seq {is child}
+    WHERE parent {in :seqs BIGINT} AND state <> 'succeeded'
+    UNION ALL
+    SELECT folded_into, seq, state FROM sooner.job
+    WHERE folded_into {in :seqs BIGINT} AND state = 'succeeded'
+"""
+# The tables that hold a job's rows, each with the column that has its seq.
+_PARTS = {"job": "seq", "dependency": "child"}
+_PARTS |= dict.fromkeys(("attempt", "journal", "message", "progress", "event"), "job")
+
+
+def delete_unneeded(
+    session: Session, seqs: Collection[int], states: Collection[State], *, pruning: bool = False
+) -> int:
+    """Delete those that have finished in one of these states, and that no job which stays needs.
+
+    A cancelled dependent keeps its parents from being pruned, but not from being deleted by hand.
+    """
+    with session.transaction():
+        deleted = {seq for seq, state in session.query(_FINISHED, seqs=seqs) if state in states}
+        needs: defaultdict[int, list[int]] = defaultdict(list)
+        for parent, child, state in session.query(_NEEDED, seqs=deleted):
+            if pruning or state != "cancelled":
+                needs[child].append(parent)
+        staying = [child for child in needs if child not in deleted]
+        for child in staying:  # the loop also visits what it appends
+            kept = deleted.intersection(needs[child])
+            deleted -= kept
+            staying += kept
+        for table, column in _PARTS.items():
+            sql = f"DELETE FROM sooner.{table} WHERE {column} {{in :seqs BIGINT}}"
+            session.query(sql, seqs=deleted)
+    return len(deleted)

@@ -1,0 +1,113 @@
+"""Following a SQLAlchemy transaction that is not on the store's database, savepoints and all.
+
+A job shares the fate of a row written on the same connection. A session's own commit or rollback
+says too little: the session may be inside a transaction that it did not begin.
+"""
+
+from functools import partial
+from typing import Any
+
+from sqlalchemy import TwoPhaseTransaction, event
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.util import await_only
+
+from sooner.errors import InvalidInput
+from sooner.store.engines.callers.drivers import ABORTED, sqlstate_of
+from sooner.store.jobs.outbox import Enqueue, Outbox
+from sooner.support.threads import in_thread
+
+
+def follow(enqueue: Enqueue, session: Any, connection: Any) -> bool:
+    """Make the enqueue when the connection commits. Return False if it sends no commits.
+
+    `session` is the one that opened the connection, and so ends its transaction, or None.
+    """
+    engines_own = connection.dialect._on_connect_isolation_level  # it has no public name
+    if connection.get_execution_options().get("isolation_level", engines_own) == "AUTOCOMMIT":
+        return False
+    two_phase = isinstance(connection.get_transaction(), TwoPhaseTransaction)
+    if two_phase and session is None:
+        raise InvalidInput(
+            "connection= is in a two-phase transaction on another database than the store's, and"
+            " Sooner cannot see that commit: use Session(twophase=True), or enqueue afterwards"
+        )
+    if not connection.in_transaction():
+        connection.begin()  # as its first statement would; or a rollback would be no event
+    if not hasattr(connection, "sooner_follower"):  # kept there, so that it is collected with it
+        connection.sooner_follower = _Follower(connection, session if two_phase else None)
+    connection.sooner_follower.enqueues.append(enqueue)
+    return True
+
+
+class _Follower:
+    """The enqueues that wait for one connection's commit."""
+
+    def __init__(self, connection: Any, two_phase_session: Any) -> None:
+        self.enqueues: list[Enqueue] = []
+        # How many enqueues there were as each open savepoint began, if that was after the first.
+        self._savepoints: list[int] = []
+        event.listen(connection, "savepoint", self._begin_savepoint)
+        event.listen(connection, "release_savepoint", partial(self._end_savepoint, True))
+        event.listen(connection, "rollback_savepoint", partial(self._end_savepoint, False))
+        event.listen(connection, "rollback", lambda _: self._take())
+        event.listen(connection, "commit", self._commit)
+        if two_phase_session is not None:
+            outbox = _outbox_of_session(two_phase_session, connection)
+            event.listen(connection, "prepare_twophase", lambda *_: outbox.store(self._take()))
+            event.listen(connection, "rollback_twophase", lambda *_: outbox.withdraw())
+
+    def _begin_savepoint(self, *_: object) -> None:
+        self._savepoints.append(len(self.enqueues))
+
+    def _end_savepoint(self, kept: bool, *_: object) -> None:
+        first = self._savepoints.pop() if self._savepoints else 0
+        if not kept:
+            del self.enqueues[first:]
+
+    def _take(self) -> list[Enqueue]:
+        enqueues, self.enqueues, self._savepoints = self.enqueues, [], []
+        return enqueues
+
+    def _commit(self, connection: Any) -> None:
+        """A connection has no event after its commit, so commit here and leave it nothing to do."""
+        if not (enqueues := self._take()) or _is_aborted(connection):
+            return
+        dialect, raw = connection.dialect, connection.connection
+        base = dialect.loaded_dbapi.Error
+
+        def rollback() -> None:
+            dialect.do_rollback(raw)
+            dialect.do_ping(raw.dbapi_connection)  # asyncpg's rollback may have sent nothing
+
+        try:
+            _outbox_for(connection).commit(enqueues, partial(dialect.do_commit, raw), rollback)
+        except base as error:
+            raise DBAPIError.instance(None, None, error, base, dialect=dialect) from error
+
+
+def _is_aborted(connection: Any) -> bool:
+    """After a failed statement, PostgreSQL takes a commit for a rollback, and raises nothing."""
+    if connection.dialect.name == "postgresql":
+        try:
+            connection.exec_driver_sql("SELECT 1").close()
+        except DBAPIError as error:
+            if sqlstate_of(error) != ABORTED:
+                raise
+            return True
+    return False
+
+
+def _outbox_for(connection: Any) -> Outbox:
+    is_async = connection.dialect.is_async
+    return Outbox(lambda call: await_only(in_thread(call))) if is_async else Outbox()
+
+
+def _outbox_of_session(session: Any, connection: Any) -> Outbox:
+    """In two phases, only the session can tell that a commit has succeeded."""
+    if not hasattr(session, "sooner_outbox"):
+        new = session.sooner_outbox = _outbox_for(connection)
+        # This goes ahead of the session's other hooks, since one of them may raise.
+        event.listen(session, "after_commit", lambda _: new.confirm(), insert=True)
+        event.listen(session, "after_transaction_end", lambda *_: new.stored.clear())
+    outbox: Outbox = session.sooner_outbox
+    return outbox
