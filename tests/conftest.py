@@ -1,5 +1,6 @@
 """Stores on both engines, and a project with real workers."""
 
+import compileall
 import secrets
 from contextlib import closing, contextmanager
 
@@ -13,6 +14,11 @@ from tests.servers import NotInstalled, Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """Cache Sooner's bytecode. Tests run workers with -B, so each would compile it all again."""
+    compileall.compile_dir(sooner.__path__[0], quiet=2)
 
 
 @contextmanager

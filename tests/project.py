@@ -83,12 +83,17 @@ class Project:
 
     def worker(self, *options, app="shop:app"):
         """Start `sooner worker`, and return once it has registered."""
+        return self.fleet(1, *options, app=app)[0]
+
+    def fleet(self, count, *options, app="shop:app"):
+        """Start several workers at once, and return them once all have registered."""
         command = [sys.executable, "-B", "-m", "sooner", "worker", app, *map(str, options)]
-        log = self.folder / f"worker-{len(self.workers)}.log"
-        worker = Worker(command, log, cwd=self.folder, env=self.env)
-        self.workers.append(worker)
-        wait_for(lambda: "slot(s)" in worker.log or worker.poll() is not None)
-        return worker
+        for _ in range(count):
+            log = self.folder / f"worker-{len(self.workers)}.log"
+            self.workers.append(Worker(command, log, cwd=self.folder, env=self.env))
+        started = self.workers[-count:]
+        wait_for(lambda: all("slot(s)" in w.log or w.poll() is not None for w in started))
+        return started
 
     def drain(self, *options):
         """Run a worker until nothing is ready or running, and return its log."""

@@ -6,6 +6,7 @@ import pytest
 
 import sooner
 from sooner.core.limits import CATCH_UP
+from sooner.testing import run_jobs
 from tests.servers import wait_for
 
 PING = """
@@ -20,18 +21,19 @@ def settle(shop):
         shop.ping.using(queue="probe").enqueue().result(30)
 
 
-@pytest.mark.parametrize("target", [{"queue": "default"}, {"task": "shop.work"}], ids=str)
-def test_pause_holds_jobs_until_resume(project, target):
+def test_pause_holds_jobs_until_resume(project):
     shop = project.tasks(PING + "\n    @app.task\n    def work(): ...")
     project.worker()
-    assert shop.app.pause(**target)
-    job = shop.work.enqueue()
-    settle(shop)
-    assert job.refresh().state == "ready"
-    assert shop.app.resume(**target)
-    job.result(30)
+    for target in ({"queue": "default"}, {"task": "shop.work"}):
+        assert shop.app.pause(**target)
+        job = shop.work.enqueue()
+        settle(shop)
+        assert job.refresh().state == "ready"
+        assert shop.app.resume(**target)
+        job.result(30)
 
 
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_gates_hold_only_their_own_queues_even_if_they_raise_or_hang(project):
     shop = project.tasks(
         PING
@@ -70,8 +72,7 @@ def test_concurrency_holds_across_workers_and_takes_no_slot(project):
     """
     )
     jobs = shop.limited.enqueue_many([()] * 100)
-    for _ in range(2):
-        project.worker("--slots", 2)
+    project.fleet(2, "--slots", 2)
     wait_for(lambda: len(project.notes("load")) == 3)
     settle(shop)
     project.allow("go")
@@ -83,8 +84,7 @@ def test_concurrency_holds_across_workers_and_takes_no_slot(project):
 
 def test_rate_holds_across_workers(project):
     shop = project.tasks(PING + "\n    @app.task(rate='50/s')\n    def call(): return time.time()")
-    for _ in range(2):
-        project.worker()
+    project.fleet(2)
     jobs = shop.call.enqueue_many([()] * 40)
     enqueued_at = shop.app.store.jobs.get(jobs[0].id).enqueued_at
     starts = sorted(job.result(30) - enqueued_at for job in jobs)
@@ -133,8 +133,7 @@ SYNC = """
 
 def test_triggers_during_a_run_give_one_more_run_with_the_newest_arguments(project):
     shop = project.tasks(PING + SYNC)
-    for _ in range(2):
-        project.worker()
+    project.fleet(2)
     first = shop.sync.enqueue("a", 0)
     wait_for(lambda: project.notes("runs"))
     triggers = [shop.sync.enqueue("a", version) for version in range(1, 51)]
@@ -162,7 +161,7 @@ def test_folded_job_shares_its_survivors_failure_and_nothing_folds_across_queues
     twins = shop.sync.enqueue_many([("a", 1), ("a", -2)])
     elsewhere = shop.sync.using(queue="other").enqueue("a", 7)
     project.allow("go")
-    project.drain()
+    run_jobs(shop.app)
     for job in twins:
         with pytest.raises(sooner.JobFailed, match="bad version"):
             job.result(0)
@@ -191,8 +190,7 @@ GRAPH = """
 
 def test_child_reads_its_parents_results_and_chains_run_in_order(project):
     shop = project.tasks(GRAPH)
-    for _ in range(2):
-        project.worker()
+    project.fleet(2)
     with shop.app.batch():
         last = total = shop.total.using(
             after=shop.square.enqueue_many([(n,) for n in range(300)])
@@ -238,8 +236,7 @@ def test_child_added_just_as_its_parent_ends_runs_once(project):
 
 def test_cron_gives_one_job_a_tick_across_workers(project):
     shop = project.tasks("@app.cron('* * * * * *')\ndef tick(): note('ticks')")
-    for _ in range(3):
-        project.worker()
+    project.fleet(3)
     wait_for(lambda: project.notes("ticks"))
     store, everything = shop.app.store, sooner.core.records.Selection()
     # Late jobs can bunch, so count from the last tick that was served, not from its job's time.

@@ -40,10 +40,14 @@ def gone(pid):
 
 def test_job_delayed_by_many_leases_runs_once(project):
     shop = project.tasks(TASKS)
-    job = shop.ping.using(delay=10 * 0.5).enqueue()
-    project.worker("--lease", 0.5)
-    job.result(60)
-    assert (job.attempts, len(project.notes("pings"))) == (1, 1)
+    job = shop.ping.using(delay=3600).enqueue()
+    worker = project.worker("--lease", 0.1)
+    time.sleep(10 * 0.1)
+    worker.terminate()  # The run itself gets a lease that a busy machine can keep.
+    assert (worker.wait(30), job.refresh().state) == (0, "scheduled")
+    job.reschedule(0)
+    project.drain()
+    assert (job.refresh().attempts, len(project.notes("pings"))) == (1, 1)
 
 
 def test_job_that_holds_the_gil_for_many_leases_runs_once(project):
@@ -54,8 +58,7 @@ def test_job_that_holds_the_gil_for_many_leases_runs_once(project):
             note("runs")
             ctypes.PyDLL(None).sleep(5)  # PyDLL keeps the GIL
     """)
-    for _ in range(2):
-        project.worker("--lease", 1)
+    project.fleet(2, "--lease", 1)
     job = shop.hog.enqueue()
     job.result(60)
     assert (job.attempts, len(project.notes("runs"))) == (1, 1)
@@ -114,7 +117,12 @@ def test_default_settings_recover_from_kill_9(local):
     job = shop.work.enqueue()
     worker = local.worker()
     wait_for(lambda: local.notes("runs"))
-    worker.kill()
+    worker.destroy()
+    with shop.app.store.db.session() as session:  # It died a minute ago, which halves the wait.
+        session.query(
+            "UPDATE sooner.worker_session"
+            " SET seen_at = seen_at - 60, lease_until = lease_until - 60"
+        )
     local.drain()
     assert job.result(0) == 2
 

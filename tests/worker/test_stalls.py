@@ -54,7 +54,14 @@ def locked(store, table="job"):
 
 
 def test_timeout_and_term_act_while_the_store_is_locked(project):
-    shop = project.tasks(TASKS.replace("timeout=1", "timeout=2"))
+    shop = project.tasks(
+        TASKS.replace("timeout=1", "timeout=2")
+        + """
+    if "shop:app" in sys.argv:
+        from sooner.worker import supervisor
+        supervisor.SAVE_SECONDS = 0.3
+    """
+    )
     shop.work.enqueue()
     worker = project.worker("--grace", 0)
     [running] = wait_for(lambda: project.notes("runs"))
@@ -122,8 +129,7 @@ def test_worker_whose_connections_go_silent_keeps_its_jobs_and_reconnects(
 def test_lease_outlasts_a_lock_that_holds_up_the_dispatcher(project):
     shop = project.tasks(TASKS)
     job = shop.work.enqueue()
-    for _ in range(2):
-        project.worker("--lease", 2)
+    project.fleet(2, "--lease", 2)
     wait_for(lambda: project.notes("runs"))
     shop.ping.using(delay=0.3).enqueue()  # for the dispatchers to get stuck on
     with locked(shop.app.store):
@@ -244,8 +250,7 @@ def test_step_of_the_wall_clock_stops_no_job_lease_timeout_rate_or_cron(stepping
         def tick(): note("ticks")
     """)
     patient = shop.patient.enqueue()
-    for _ in range(2):
-        project.worker("--lease", 3)
+    project.fleet(2, "--lease", 3)
     shop.rated.enqueue_many([()] * 1000)
     overrun = shop.overrun.enqueue()
     wait_for(lambda: all(map(project.notes, ("patient", "overrun", "rated", "ticks"))))

@@ -75,7 +75,6 @@ def worker(
     MODULE:APP names a sooner.App, like shop.tasks:app. MODULE may be in the current folder.
     """
     from sooner.worker.config import WorkerConfig
-    from sooner.worker.reloading import run_reloading
     from sooner.worker.supervisor import run_worker
 
     if reload and options["grace"] is None:
@@ -85,4 +84,9 @@ def worker(
         max_memory=max_memory and max_memory << 20,
         **{name: value for name, value in options.items() if value is not None},
     )
-    (run_reloading if reload else run_worker)(app, config, url)
+    if reload:
+        from sooner.worker.reloading import run_reloading
+
+        run_reloading(app, config, url)
+    else:
+        run_worker(app, config, url)

@@ -2,6 +2,7 @@
 
 import asyncio
 import fcntl
+import gc
 import inspect
 import io
 import logging
@@ -28,6 +29,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         os.set_inheritable(fd, False)
     _die_with_supervisor(lifeline_fd)
     _leave_signals_to_supervisor()
+    gc.freeze()  # No collection, even the one at exit, then walks through Sooner's own modules.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A kill must not lose what tasks printed.
     # The socket gets a copy of the descriptor. The original stays open until the process exits, so
