@@ -10,6 +10,7 @@ import pytest
 import sooner
 from sooner.core.records import Selection
 from sooner.dispatch import claimer, dispatcher
+from sooner.store.fleet import counters
 from sooner.web.api import broker, consumers
 from tests.servers import Postgres, wait_for
 from tests.web.serving import TOKEN, Client
@@ -80,6 +81,7 @@ def test_any_server_takes_an_ack_and_learns_from_it_once(url, app, api, serve):
         assert other.call("renew", token=second["token"]) == {"status": "accepted"}
         other.call("ack", token=second["token"], seconds=5)
         assert learned(app, api, other) == {"remote": (2, 5)}
+    assert counters.read(app.store.db)["remote"]["run inf"] == 2
 
 
 def test_pulls_follow_what_acks_taught_and_then_priority(api):
@@ -102,7 +104,7 @@ def test_a_pull_weighs_a_job_submitted_before_it_though_the_news_is_late(api):
     api.call("jobs/batch", [{"task": "remote"}] * 2)
     api.take()
     [own] = api.site._broker._groups.values()
-    messenger = psutil.Process(own.listener._connection._psycopg.info.backend_pid)
+    messenger = psutil.Process(own.dispatcher.listener._connection._psycopg.info.backend_pid)
     messenger.suspend()
     try:
         urgent = api.submit(priority=1)
@@ -261,11 +263,19 @@ def test_polls_that_share_a_claim_each_get_their_own_count_and_lease(app, api):
 
 
 @sqlite_only
-def test_the_oldest_pool_outlasts_a_rotation_so_that_it_can_rescue_jobs(api, monkeypatch):
+def test_the_group_that_has_been_unused_longest_makes_room(api, monkeypatch):
     monkeypatch.setattr(broker, "MAX_GROUPS", 2)
-    for task in "abcd":
+    for task in "abac":
         api.pull(tasks=[task])
-    assert [wants.tasks for wants in api.site._broker._groups] == [("a",), ("d",)]
+    assert [wants.tasks for wants in api.site._broker._groups] == [("a",), ("c",)]
+
+
+@sqlite_only
+def test_a_job_that_a_consumer_hands_back_gets_its_turn_of_a_slow_rate_back(app, api):
+    app.task(name="remote", rate="1/h")(lambda: None)
+    id_ = api.submit()
+    api.call("nack", token=api.take()["token"], ending="unstarted")
+    assert [job["id"] for job in api.pull(wait=20)] == [id_]
 
 
 @sqlite_only

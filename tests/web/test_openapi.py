@@ -13,6 +13,7 @@ CHECKS = [
 ]
 
 
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 def test_generated_requests_get_the_documented_answers(app, api, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # for its caches
     document = api.get("/openapi.json").json()

@@ -15,7 +15,6 @@ from sooner.store.celery.records import record
 from sooner.store.queries import browsing
 from sooner.testing import run_jobs
 from sooner.web import cache, metrics
-from sooner.web.cache import _traffic
 
 PAGES = ("/", "/waits", "/tasks", "/workers", "/jobs", "/failed")
 MARKUP = "<img src=x onerror=alert(1)>\"'{{7*7}}"
@@ -187,7 +186,7 @@ def test_a_search_in_bounded_steps_finds_each_job_once(store, monkeypatch):
     assert search("0%", states=("scheduled",)) == [n for n in range(0, 700, 10) if n % 40]
 
 
-def test_the_sampled_backlog_adds_up(store, monkeypatch):
+def test_the_sampled_backlog_adds_up(store):
     store.enqueue([NewJob(f"j{n}", Kind("default", 0, "t"), "{}") for n in range(1234)])
     with store.db.session() as session:
         session.query("UPDATE sooner.job SET ready_at = ready_at - 30")
@@ -195,15 +194,9 @@ def test_the_sampled_backlog_adds_up(store, monkeypatch):
             "UPDATE sooner.job SET state = 'succeeded', started_at = ready_at + 10,"
             " finished_at = ready_at + 11 WHERE seq <= 600"
         )
-    exact = None
-    for stratum in (2000, 50):
-        monkeypatch.setattr(browsing, "STRATUM", stratum)
-        traffic = _traffic(store, 3600)
-        assert sum(traffic.succeeded) == 600 and traffic.sampled == (stratum == 50)
-        assert traffic.ready[0] == 0 and traffic.ready[-1] == pytest.approx(
-            634, abs=21 * bool(exact)
-        )
-        exact = traffic
+    traffic = browsing.traffic(store.db, 3600)
+    assert sum(traffic.succeeded) == 600 and traffic.sampled
+    assert traffic.ready[0] == 0 and traffic.ready[-1] == pytest.approx(634, abs=21)
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)
@@ -251,20 +244,21 @@ def test_an_ack_of_a_cancelled_job_is_no_success(app, api):
     assert app.store.estimates.load() == app.store.estimates.totals("succeeded") == {}
 
 
-def test_a_restarted_server_counts_each_task_under_the_same_name(app, api, monkeypatch):
-    monkeypatch.setattr(metrics, "MAX_VALUES", 3)
-
-    def successes():
-        found = scrape(api).items()
+def test_every_server_counts_each_task_under_the_same_name(app, api, serve):
+    def successes(server):
+        found = scrape(server).items()
         return {key[1]: n for key, n in found if key[0] == "sooner_task_successes_total" and n}
 
-    for task in "zyxbaz":
-        api.submit(task)
-        successes()
-        app.store.estimates.save({Kind("default", 0, task): History(1, 0, 1, 1.0)})
-    before = successes()
-    api.site._metrics = metrics.Metrics()
-    assert successes() == before == {"z": 2, "y": 1, "x": 1, "(other)": 2}
+    early, late = ([f"{letter}{n}" for n in range(65)] for letter in "za")
+    for each in (early, late):
+        api.call("jobs/batch", [{"task": task} for task in each])
+        successes(api)  # This server sees the late tasks only after the early ones.
+        app.store.estimates.save(
+            {Kind("default", 0, task): History(1, 0, 1, 1.0) for task in tasks}
+        )
+    counts = successes(api)
+    assert counts == successes(serve(app))
+    assert counts.keys() > set(early) and counts["(other)"] == 30
 
 
 def test_the_tasks_page_says_what_a_tasks_run_time_follows(app, api):

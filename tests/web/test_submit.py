@@ -130,7 +130,8 @@ def test_bodies_past_a_limit_are_refused_and_store_nothing(app, api):
     assert api.post("/v1/jobs", content=iter([b" " * MAX_BODY, b" "])).status_code == 413
     api.call("jobs/batch", [{"task": "t"}] * 10_001, expect=422)
     for key in "lock", "coalesce":
-        assert key in api.call("jobs", task="t", **{key: "x" * 10_001}, expect=422)["message"]
+        for length in 10_001, 10_000_000:
+            assert key in api.call("jobs", task="t", **{key: "x" * length}, expect=422)["message"]
     assert "priorty" in api.call("jobs", task="t", priorty=1, expect=422)["message"]
     assert stored(app) == 0
     assert status(nested(100)) == status(b'{"a":[%b[]]}' % (b"[]," * 500)) == 200

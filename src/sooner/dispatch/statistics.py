@@ -12,6 +12,8 @@ OVERLAP = 0.5  # between two loads, for a save that committed late
 
 def run_seconds(outcome: Outcome) -> float:
     """For how long the attempt held a slot."""
+    if outcome.reported is not None:
+        return outcome.reported
     seconds = outcome.finished_at - outcome.started_at
     return max(0.0, seconds - outcome.paused) if outcome.paused else seconds
 

@@ -1,7 +1,7 @@
-"""Who may ask: a bearer of the token, or a browser that has shown it.
+"""Admits a client that sends the token, or a browser that has signed in with it.
 
 A browser's cookie is derived from the token and is not the token, because cookies also go to the
-host's other ports. It reads pages and, with a page's own proof, sends forms. The API ignores it.
+host's other ports. The cookie opens pages, and forms that carry a CSRF token. The API ignores it.
 """
 
 import hmac
@@ -78,7 +78,7 @@ class Guard:
 
 
 def root(request: Request) -> str:
-    """The path under which the site is mounted, with no slash at its end."""
+    """Return the path under which the site is mounted, with no slash at its end."""
     return quote(request.scope.get("root_path", "").rstrip("/"))
 
 

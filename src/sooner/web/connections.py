@@ -1,16 +1,16 @@
-"""Dropping connections whose clients keep the server waiting, so that they cannot fill it."""
+"""Drops connections whose clients keep the server waiting, so that they cannot fill it."""
 
 import asyncio
 import resource
 import time
-from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-REQUEST_SECONDS = 10.0  # to send a request, plus the time that its body takes at MIN_RATE
-MIN_RATE = 10_000  # bytes a second
-KEEP_ALIVE = 75  # longer than common proxies and clients keep an idle connection
+REQUEST_SECONDS = 10.0  # A client has this long to send a request, and more for a large body.
+MIN_RATE = 10_000  # A body earns one more second for each this many bytes.
+KEEP_ALIVE = 75  # Common proxies and clients close an idle connection in fewer seconds.
 MAX_DESCRIPTORS = 65_536
 
 _FULL = b"HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n"
@@ -21,18 +21,18 @@ def raise_descriptor_limit() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     most = MAX_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, MAX_DESCRIPTORS)
     if 0 <= soft < most:
-        with suppress(ValueError):  # macOS has a lower limit than it reports
+        with suppress(ValueError):  # The real limit on macOS is lower than the one that it reports.
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
 
 
 class TimedConnection(HttpToolsProtocol):
     """A connection with a deadline for each request. Uvicorn itself times only idle ones."""
 
+    connections: set[Any]  # The server has only connections of this class.
     waiting_since = deadline_for_client = 0.0
 
-    @property
     def waits_for_client(self) -> bool:
-        """Whether the client has yet to send a request, to finish one, or to read a response."""
+        """Say whether the client has yet to send or finish a request, or to read a response."""
         cycle = self.cycle
         return not cycle or cycle.more_body or cycle.response_complete or self.flow.write_paused
 
@@ -60,6 +60,10 @@ class TimedConnection(HttpToolsProtocol):
         super().on_response_complete()
         self._allow(KEEP_ALIVE)
 
+    def drop_if_overdue(self) -> None:
+        if self.waits_for_client() and self.deadline_for_client < time.monotonic():
+            self.drop()
+
     def drop(self) -> None:
         self.connections.discard(self)
         self.transport.abort()
@@ -69,22 +73,10 @@ class TimedConnection(HttpToolsProtocol):
         self.deadline_for_client = self.waiting_since + seconds
 
     def _make_room(self, count: int) -> None:
-        others = [each for each in _waiting(self.connections) if each is not self]
+        """Drop the connections that have waited longest for their clients, or else refuse this."""
+        others = [each for each in self.connections if each is not self and each.waits_for_client()]
         for connection in sorted(others, key=lambda each: each.waiting_since)[:count]:
             connection.drop()
         if not others:
             self.transport.write(_FULL)
             self.transport.close()
-
-
-def drop_overdue(connections: Iterable[object]) -> None:
-    now = time.monotonic()
-    for connection in _waiting(connections):
-        if connection.deadline_for_client < now:
-            connection.drop()
-
-
-def _waiting(connections: Iterable[object]) -> list[TimedConnection]:
-    return [
-        each for each in connections if isinstance(each, TimedConnection) and each.waits_for_client
-    ]

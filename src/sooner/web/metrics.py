@@ -1,16 +1,12 @@
 """Prometheus metrics. They describe the store, so every server of one store reports the same."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from prometheus_client import generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
@@ -20,132 +16,109 @@ from sooner.insight.status import Status
 from sooner.store.fleet.counters import BOUNDS, Totals
 from sooner.waits import Report
 
-WINDOW = 300  # seconds of jobs that the figures on waits cover
-MAX_VALUES = 100  # of the labels `queue` and `task`; users choose those names
-OTHER = "(other)"
+WINDOW = 300  # The figures on waits cover the jobs of this many seconds.
+MAX_VALUES = 100  # Users choose the names of queues and tasks, so each label has a bound.
 
 
-class Metrics(Collector):
-    def __init__(self) -> None:
-        self._families: list[Metric] = []
-        self.requests: Counter[tuple[str, int]] = Counter()  # by operation and status code
-
+class _Families(list[Metric], Collector):
     def collect(self) -> Iterable[Metric]:
-        return self._families
+        return self
 
-    def text(self, status: Status, report: Report, totals: Totals) -> bytes:
-        # Counted tasks go first and in the store's order, so no count moves between two series.
-        task = _labeller([*totals, *status.tasks])
-        self._families = [
-            *_totals(status),
-            *_by_queue(status),
-            *_by_task(status, task),
-            *_counted(status, totals, task),
-            *_waits(report),
-            _family(
-                "http_requests_total",
-                "Requests that this server has answered.",
-                ["operation", "code"],
-                [(name, str(code), count) for (name, code), count in self.requests.items()],
-            ),
-        ]
-        return generate_latest(self)
+    def add(
+        self,
+        name: str,
+        text: str,
+        labels: str,
+        samples: Iterable[Sequence[Any]],
+        combine: Callable[[list[float]], float] = sum,
+    ) -> None:
+        """Add a metric. A sample is a value for each of the `labels`, and then a number.
 
-
-def _by_queue(status: Status) -> Iterator[Metric]:
-    label = _labeller(queue.name for queue in status.queues)
-    queues = [(label(queue.name), queue) for queue in status.queues]
-    ready = [(name, queue.ready) for name, queue in queues]
-    running = [(name, queue.running) for name, queue in queues]
-    unknown = {name for name, queue in queues if queue.ready and queue.work is None}
-    work = [(name, queue.work or 0) for name, queue in queues if name not in unknown]
-    oldest = [(name, queue.oldest_wait or 0) for name, queue in queues]
-    workers = [(name, queue.workers) for name, queue in queues]
-    paused = [(name, queue.paused) for name, queue in queues]
-    by = ["queue"]
-    yield _family("queue_ready_jobs", "Jobs that could start now.", by, ready)
-    yield _family("queue_running_jobs", "Jobs in live workers' slots.", by, running)
-    yield _family("queue_work_seconds", "The predicted run time of ready jobs.", by, work)
-    yield _family("queue_oldest_wait_seconds", "The longest wait so far.", by, oldest, max)
-    yield _family("queue_workers", "Live workers that serve the queue.", by, workers, min)
-    yield _family("queue_paused", "1 if the queue is paused.", by, paused, max)
-    needed = [(name, str(wait), n) for name, q in queues for wait, n in q.slots_needed.items()]
-    about = "The slots that would start its jobs within `wait` seconds."
-    yield _family("queue_slots_needed", about, [*by, "wait"], needed)
+        Samples with the same labels are combined, and those whose number is None are left out.
+        """
+        make = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+        self.append(family := make(f"sooner_{name}", text, labels=labels.split()))
+        series: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
+        for *values, number in samples:
+            if number is not None:
+                series[tuple(map(str, values))].append(number)
+        for key, numbers in series.items():
+            family.add_metric(key, combine(numbers))
 
 
-def _by_task(status: Status, label: Callable[[str], str]) -> Iterator[Metric]:
-    kinds = [(label(kind.task), kind) for kind in status.kinds]
-    ready = [(name, kind.ready) for name, kind in kinds]
-    estimates = [(name, kind.estimate) for name, kind in kinds if kind.runs]
-    by = ["task"]
-    yield _family("task_ready_jobs", "Jobs that could start now.", by, ready)
-    yield _family(
-        "task_estimate_seconds", "The learned run time of its slowest kind.", by, estimates, max
-    )
-
-
-def _counted(status: Status, totals: Totals, label: Callable[[str], str]) -> Iterator[Metric]:
-    series: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for task in {*totals, *status.tasks}:  # at zero before the first failure, for `increase`
-        series[label(task)].update(totals.get(task))
-    successes = [(task, counts["succeeded"]) for task, counts in series.items()]
-    yield _family("task_successes_total", "Jobs that succeeded.", ["task"], successes)
-    failures = [(task, counts["failed"]) for task, counts in series.items()]
-    yield _family("task_failures_total", "Jobs that failed or expired.", ["task"], failures)
-    for name, text in (("wait", "From ready to start."), ("run", "From start to end.")):
-        family = HistogramMetricFamily(f"sooner_task_{name}_seconds", text, labels=["task"])
-        for task, counts in series.items():
-            buckets = [(floatToGoString(at), counts[f"{name} {at}"]) for at in BOUNDS]  # type: ignore[no-untyped-call]
-            family.add_metric([task], buckets, counts[f"{name} sum"])
-        yield family
-
-
-def _totals(status: Status) -> Iterator[Metric]:
-    yield _family("jobs", "Jobs in the store.", ["state"], list(status.jobs.items()))
+def text(status: Status, report: Report, totals: Totals, requests: Counter[Any]) -> bytes:
+    """Write every metric. `requests` counts this server's answers by operation and status code."""
+    out = _Families()
+    out.add("jobs", "Jobs in the store.", "state", status.jobs.items())
     none = [(cause, 0) for cause in CAUSES]
     alerts = [(alert.cause, 1) for alert in status.alerts]
+    out.add("alerts", "What holds jobs at this moment.", "cause", none + alerts)
     jobs = [(alert.cause, alert.jobs) for alert in status.alerts]
-    yield _family("alerts", "What holds jobs at this moment.", ["cause"], none + alerts)
-    yield _family("alert_jobs", "The jobs that those alerts concern.", ["cause"], none + jobs)
-    totals = [
+    out.add("alert_jobs", "The jobs that those alerts concern.", "cause", none + jobs)
+    for name, about, value in (
         ("workers", "Live workers.", len(status.workers)),
         ("slots", "The slots of live workers.", sum(w.slots or 0 for w in status.workers)),
         ("unserved_jobs", "Due jobs that no worker would take.", sum(status.unserved.values())),
         ("drain_seconds", "The predicted time to run the ready jobs.", status.drain.seconds),
-    ]
-    for name, text, value in totals:
-        yield _family(name, text, [], [] if value is None else [(value,)])
-
-
-def _waits(report: Report) -> Iterator[Metric]:
-    lanes = [(lane.lane, lane.wait) for lane in report.by_lane]  # at most 201: one a priority
+    ):
+        out.add(name, about, "", [[value]])
+    _add_queues(out, status)
+    _add_tasks(out, status, totals)
     for name in ("p50", "p99"):
-        waits = [(lane, getattr(wait, name)) for lane, wait in lanes]
-        yield _family(f"wait_{name}_seconds", f"The {name} wait of recent jobs.", ["lane"], waits)
+        waits = [(lane.lane, getattr(lane.wait, name)) for lane in report.by_lane]
+        out.add(f"wait_{name}_seconds", f"The {name} wait of recent jobs.", "lane", waits)
     causes = [(c.key, report.causes.get(c.key, 0) / (report.samples or 1)) for c in Cause]
-    yield _family("wait_mean_seconds", "Recent jobs' mean wait, by cause.", ["cause"], causes)
+    out.add("wait_mean_seconds", "Recent jobs' mean wait, by cause.", "cause", causes)
+    answered = [(*key, count) for key, count in requests.items()]
+    out.add("http_requests_total", "This server's answers to requests.", "operation code", answered)
+    return generate_latest(out)
+
+
+def _add_queues(out: _Families, status: Status) -> None:
+    label = _labeller(queue.name for queue in status.queues)
+    queues = [(label(queue.name), queue) for queue in status.queues]
+    for name, about, field, combine in (
+        ("ready_jobs", "Jobs that could start now.", "ready", sum),
+        ("running_jobs", "Jobs in live workers' slots.", "running", sum),
+        ("oldest_wait_seconds", "The longest wait so far.", "oldest_wait", max),
+        ("workers", "Live workers that serve the queue.", "workers", min),
+        ("paused", "1 if the queue is paused.", "paused", max),
+    ):
+        samples = [(key, getattr(queue, field) or 0) for key, queue in queues]
+        out.add(f"queue_{name}", about, "queue", samples, combine)
+    unknown = {key for key, queue in queues if queue.ready and queue.work is None}
+    work = [(key, queue.work or 0) for key, queue in queues if key not in unknown]
+    out.add("queue_work_seconds", "The predicted run time of ready jobs.", "queue", work)
+    needed = [(key, *each) for key, queue in queues for each in queue.slots_needed.items()]
+    about = "The slots that would start its jobs within `wait` seconds."
+    out.add("queue_slots_needed", about, "queue wait", needed)
+
+
+def _add_tasks(out: _Families, status: Status, totals: Totals) -> None:
+    # The store lists tasks in the order in which it first counted them. Every server therefore
+    # names the same tasks, even after a restart, and no count moves from one series to another.
+    label = _labeller([*totals, *status.tasks])
+    ready = [(label(kind.task), kind.ready) for kind in status.kinds]
+    out.add("task_ready_jobs", "Jobs that could start now.", "task", ready)
+    times = [(label(kind.task), kind.estimate) for kind in status.kinds if kind.runs]
+    out.add("task_estimate_seconds", "Its slowest kind's learned run time.", "task", times, max)
+    series: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    # A task's counters begin at zero, because `increase()` would miss the first count otherwise.
+    for task in {*totals, *status.tasks}:
+        series[label(task)].update(totals.get(task))
+    successes = [(task, counts["succeeded"]) for task, counts in series.items()]
+    out.add("task_successes_total", "Jobs that succeeded.", "task", successes)
+    failures = [(task, counts["failed"]) for task, counts in series.items()]
+    out.add("task_failures_total", "Jobs that failed or expired.", "task", failures)
+    for name, about in (("wait", "From ready to start."), ("run", "From start to end.")):
+        family = HistogramMetricFamily(f"sooner_task_{name}_seconds", about, labels=["task"])
+        for task, counts in series.items():
+            buckets = [(floatToGoString(at), counts[f"{name} {at}"]) for at in BOUNDS]  # type: ignore[no-untyped-call]
+            family.add_metric([task], buckets, counts[f"{name} sum"])
+        out.append(family)
 
 
 def _labeller(names: Iterable[str]) -> Callable[[str], str]:
-    """The first of these names have series of their own, and the rest share one."""
+    """Make a function that keeps the first MAX_VALUES names, and turns the rest into `(other)`."""
     named = set(list(dict.fromkeys(names))[:MAX_VALUES])
-    return lambda name: name if name in named else OTHER
-
-
-def _family(
-    name: str,
-    text: str,
-    labels: list[str],
-    samples: Sequence[tuple[Any, ...]],
-    combine: Callable[[list[float]], float] = sum,
-) -> Metric:
-    """Each sample is its labels' values and then its own. Those with equal labels are combined."""
-    make = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-    family = make(f"sooner_{name}", text, labels=labels)
-    series: dict[tuple[str, ...], list[float]] = {}
-    for sample in samples:
-        series.setdefault(sample[:-1], []).append(sample[-1])
-    for values, numbers in series.items():
-        family.add_metric(values, combine(numbers))
-    return family
+    return lambda name: name if name in named else "(other)"

@@ -1,4 +1,4 @@
-"""Serving a site on a port of its own."""
+"""Serves a site on a port of its own."""
 
 import asyncio
 import gc
@@ -9,7 +9,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import uvicorn
 
@@ -19,14 +19,14 @@ from sooner.web import connections
 from sooner.web.site import Site
 from sooner.worker import logs
 
-MIN_EXPOSED_TOKEN = 16  # characters, since nothing limits how fast others may guess
-GRACE = 5  # seconds for requests to end at shutdown
+MIN_EXPOSED_TOKEN = 16  # A token needs this many characters, as nothing slows down guessing.
+GRACE = 5  # At shutdown, requests have this many seconds to end.
 
 
 class ListenAddress(NamedTuple):
     host: str
     port: int
-    root_path: str  # what a proxy strips from the front of each path
+    root_path: str  # A proxy strips this from the front of each path.
 
 
 class _Server(uvicorn.Server):
@@ -41,7 +41,7 @@ class _Server(uvicorn.Server):
             ws="none",
             log_config=None,
             log_level="warning",
-            access_log=False,  # an access log would record the token in the sign-in link
+            access_log=False,  # An access log would record the token in the sign-in link.
             server_header=False,
             timeout_keep_alive=connections.KEEP_ALIVE,
             timeout_graceful_shutdown=GRACE,
@@ -49,8 +49,9 @@ class _Server(uvicorn.Server):
         super().__init__(config)
 
     async def on_tick(self, counter: int) -> bool:
-        if counter % 10 == 0:  # once a second
-            connections.drop_overdue(self.server_state.connections)
+        if counter % 10 == 0:  # Uvicorn ticks ten times a second.
+            for each in list(self.server_state.connections):
+                cast(connections.TimedConnection, each).drop_if_overdue()
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -86,7 +87,7 @@ def run(app: App, address: ListenAddress, say: Callable[[str], object], *, prune
         say(
             f"Open {link} and sign in with $SOONER_TOKEN" if given else f"Open {link}?token={token}"
         )
-        gc.freeze()  # full collections then skip the objects that were made at import
+        gc.freeze()  # Garbage collections then skip the objects that were made at import.
         server.run([listener])
 
 

@@ -1,23 +1,21 @@
-"""Every route, and who may use it."""
+"""The ASGI app, which lists every route and says who may use it."""
 
 import asyncio
 import os
+from collections import Counter
 from collections.abc import Callable
-from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Match, Route, Router
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Receive, Scope, Send
 
 from sooner.client.app import App
 from sooner.errors import InvalidInput, SoonerError, StoreError
-from sooner.support.caching import cached_property
 from sooner.web import metrics
-from sooner.web.api import openapi
 from sooner.web.api.broker import Broker
-from sooner.web.api.openapi import Endpoint
+from sooner.web.api.openapi import Endpoint, document, endpoint
 from sooner.web.api.operations import Api
 from sooner.web.auth import Guard, root
 from sooner.web.cache import StoreCache
@@ -28,18 +26,13 @@ HEALTH_SECONDS = 5.0
 
 
 class _Route(Route):
-    """A route to a bare ASGI function, without the exception handlers that Starlette would add."""
-
-    def __init__(self, method: str, path: str, app: ASGIApp) -> None:
-        super().__init__(path, app, methods=[method])
-        self.app = app
-        self._under_id = method == "GET" and "{id:path}/" in path
-
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
-        # Starlette matches the decoded path, but `/v1/jobs/a%2Fsteps` names the job `a/steps`.
-        path = (scope.get("raw_path") or b"") if self._under_id else b""
-        if path and b"%2f" in path.partition(b"?")[0].rpartition(b"/")[2].lower():
-            return Match.NONE, {}
+        # Starlette matches the decoded path, but `/v1/jobs/a%2Fsteps` asks for the job `a/steps`,
+        # and not for the steps of the job `a`.
+        if "{id:path}/" in self.path and scope.get("method") != "POST":
+            path = (scope.get("raw_path") or b"").partition(b"?")[0]
+            if b"%2f" in path.rpartition(b"/")[2].lower():
+                return Match.NONE, {}
         return super().matches(scope)
 
 
@@ -53,22 +46,15 @@ class Site:
     def __init__(self, app: App, *, token: str | None = None, prune: bool = True) -> None:
         if (token := token or os.environ.get("SOONER_TOKEN")) is None:
             raise InvalidInput("the site needs a token: pass token=, or set $SOONER_TOKEN")
-        self._app = app
         self._cache = StoreCache(app)
         self._broker = Broker(app, app.retention if prune else None)
         self._api = Api(app, self._broker, self._cache)
-        self._metrics = metrics.Metrics()
+        self._requests: Counter[tuple[str, int]] = Counter()  # Keyed by operation and status code.
         guard = Guard(token)
         self._dashboard = Dashboard(app, guard, self._cache)
         routes = [
-            self._route(
-                operation.method,
-                operation.path.replace("{id}", "{id:path}"),
-                operation.handler.__name__,
-                openapi.endpoint(operation),
-                guard.admit_client,
-            )
-            for operation in self._api.operations
+            self._route(method, path, handler.__name__, endpoint(handler), guard.admit_client)
+            for method, path, handler, _ in self._api.operations
         ]
         routes += [
             self._route("GET", "/health", "health", self._health, lambda _: None),
@@ -76,7 +62,7 @@ class Site:
             self._route("GET", "/openapi.json", "openapi", self._describe, guard.admit_reader),
             *self._dashboard.routes,
         ]
-        self._router = Router(routes, redirect_slashes=False, default=self._nowhere)
+        self._router = Router(routes, redirect_slashes=False, default=self._not_found)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._router(scope, receive, send)
@@ -89,8 +75,7 @@ class Site:
     def _route(
         self, method: str, path: str, name: str, call: Endpoint, admit: Callable[[Request], None]
     ) -> Route:
-        async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-            request = Request(scope, receive)
+        async def guarded(request: Request) -> Response:
             try:
                 admit(request)
                 response = await call(request)
@@ -98,13 +83,13 @@ class Site:
                 response = refusal(error)
             except ClientDisconnect:
                 response = Response(status_code=400)
-            self._metrics.requests[name, response.status_code] += 1
-            await response(scope, receive, send)
+            self._requests[name, response.status_code] += 1
+            return response
 
-        return _Route(method, path, guarded)
+        return _Route(path.replace("{id}", "{id:path}"), guarded, methods=[method])
 
     async def _health(self, request: Request) -> Response:
-        """Anyone may ask, so this says nothing of the store but whether it answers."""
+        """Say only whether the store answers, because this route needs no token."""
         try:
             await asyncio.wait_for(self._cache.ping(), HEALTH_SECONDS)
         except (StoreError, TimeoutError):
@@ -114,24 +99,17 @@ class Site:
     async def _scrape(self, request: Request) -> Response:
         cache = self._cache
         status, report = await asyncio.gather(cache.status(), cache.report(metrics.WINDOW))
-        totals = await cache.counters()
-        text = self._metrics.text(status, report, totals)
+        text = metrics.text(status, report, await cache.counters(), self._requests)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _describe(self, request: Request) -> Response:
-        return answer({**self._document, "servers": [{"url": root(request) or "/"}]})
+        return answer(await asyncio.to_thread(document, self._api.operations, root(request) or "/"))
 
-    @cached_property
-    def _document(self) -> dict[str, Any]:
-        return openapi.document(self._api.operations)
-
-    async def _nowhere(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _not_found(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "websocket":
             return await send({"type": "websocket.close"})
         request = Request(scope)
         if "text/html" in request.headers.get("accept", ""):
             return await self._dashboard.not_found(request)(scope, receive, send)
-        problem = Problem(
-            "NotFound", "there is no such path: the API's are listed in /openapi.json"
-        )
-        return await answer(problem, 404)(scope, receive, send)
+        message = "there is no such path: the API's are listed in /openapi.json"
+        return await answer(Problem("NotFound", message), 404)(scope, receive, send)

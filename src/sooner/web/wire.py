@@ -1,4 +1,4 @@
-"""Reading requests' bodies within the limits, and writing answers and errors as JSON."""
+"""Reads requests' bodies within the limits, and writes answers and errors as JSON."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -120,7 +120,7 @@ def checked_text(value: msgspec.Raw, what: str, most: int) -> str:
         )
     level = [decode(value, _any, what)]
     text = str(value, "utf-8")
-    # Only a text with that many brackets can be too deep, so most need no walk.
+    # A value can be too deep only if it has over MAX_DEPTH brackets, so most need no walk.
     if text[0] != '"' and text.count("[") + text.count("{") > MAX_DEPTH:
         for _ in range(MAX_DEPTH + 1):
             inner = (item.values() if isinstance(item, dict) else item for item in level)

@@ -23,7 +23,6 @@ def browser():
 def page(browser, monkeypatch):
     """A tab whose clock a test may move on, so as not to wait for the next update."""
     monkeypatch.setattr(cache, "MAX_AGE", 0.0)
-    monkeypatch.setattr(cache, "GRACE", 0.0)
     with browser.new_context() as context:
         page, complaints = context.new_page(), []
         page.clock.install()

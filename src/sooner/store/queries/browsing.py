@@ -3,7 +3,7 @@
 import json
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from sooner.core.attempts import Failure
 from sooner.core.records import Selection, State
-from sooner.store.engines.database import Session
+from sooner.store.engines.database import Database, Session
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.queries import history
 from sooner.store.queries.backlog import probes
@@ -21,6 +21,7 @@ from sooner.store.queries.present import ABANDONED
 SEARCH_SECONDS = 0.08  # after which a search returns what it has, and where to go on from
 FEW = 5000  # jobs of one state, up to which its index is a shorter way than the table
 CONTEXT = 40  # characters shown on each side of a match
+BUCKETS = 60
 
 _LISTINGS = f"""
     SELECT
@@ -57,10 +58,20 @@ _ENDS = """
     }
 """
 _READY_SPANS = """
-    SELECT seq, ready_at, coalesce(started_at, finished_at) FROM sooner.job
+    SELECT seq, ready_at, coalesce(started_at, finished_at, :never) FROM sooner.job
     WHERE seq {in :seqs BIGINT} AND state NOT IN ('scheduled', 'blocked') AND folded_into IS NULL
         AND coalesce(started_at, finished_at, :since) >= :since
 """
+
+
+class Traffic(Struct):
+    """The jobs that ended in each part of a window, and those that were ready at each edge."""
+
+    edges: list[int]
+    succeeded: list[int]
+    failed: list[int]
+    ready: list[int]
+    sampled: bool  # The counts in `ready` are estimates.
 
 
 class Match(Struct):
@@ -221,14 +232,16 @@ def newest_call(session: Session, job_id: str) -> str:
     return str(session.value(_CALL, id=job_id) or job_id)
 
 
-def count_ends(session: Session, state: State, edges: Sequence[int]) -> list[int]:
-    """Count the jobs that ended in a state between each two neighbouring times."""
-    counts = session.mapping(_ENDS, state=state, each=list(pairwise(edges)))
-    return [counts[since] for since in edges[:-1]]
-
-
-def ready_spans(session: Session, since: float) -> list[tuple[float, float | None, int]]:
-    """Sample when jobs were ready after `since`: from when, until when, and how many jobs."""
-    weights = dict(probes(history.seq_range(session)))
-    rows = session.query(_READY_SPANS, seqs=list(weights), since=since)
-    return [(ready_at, until, weights[seq]) for seq, ready_at, until in rows]
+def traffic(db: Database, window: int) -> Traffic:
+    """Read the last `window` seconds. The ready jobs are counted from a sample of the store."""
+    with db.session() as session:
+        now = int(session.now())
+        edges = list(range(now - window, now + 1, window // BUCKETS))
+        succeeded, failed = (
+            [n for _, n in sorted(session.query(_ENDS, state=state, each=list(pairwise(edges))))]
+            for state in ("succeeded", "failed")
+        )
+        weights = dict(probes(history.seq_range(session)))
+        spans = session.query(_READY_SPANS, seqs=list(weights), since=edges[0], never=now + 1.0)
+    ready = [sum(weights[seq] for seq, since, until in spans if since <= t < until) for t in edges]
+    return Traffic(edges, succeeded, failed, ready, any(weights[span[0]] > 1 for span in spans))

@@ -1,4 +1,4 @@
-"""Between requests and dispatchers, which are not thread-safe: one thread owns them all.
+"""Passes pulls and acks to the one thread that may use the consumers' dispatchers.
 
 The thread starts with the first request and ends when it has nothing left to look after, because
 an app that is mounted in another hears of neither start-up nor shutdown.
@@ -8,9 +8,12 @@ import asyncio
 import logging
 import threading
 import time
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from typing import Any, NamedTuple
+
+from starlette.types import Receive
 
 from sooner.client.app import App
 from sooner.core import checks
@@ -19,19 +22,19 @@ from sooner.dispatch.services.maintenance import Maintenance
 from sooner.errors import InvalidInput, SoonerError
 from sooner.support.waker import Waker
 from sooner.web.api.consumers import ConsumerGroup, LongPoll, Wants
-from sooner.web.api.messages import Delivery, Nack, Pull, ReceiptStatus
-from sooner.web.api.reply import Reply
-from sooner.web.api.settling import AckOrNack, settle
+from sooner.web.api.events import first_result, hangs_up
+from sooner.web.api.messages import Ack, Delivery, Nack, Pull, ReceiptStatus
+from sooner.web.api.settling import settle
 from sooner.web.wire import TooManyPools
 
 log = logging.getLogger("sooner")
 
-MAX_GROUPS = 32  # each keeps a connection to the store
+MAX_GROUPS = 32  # Each group keeps a connection to the store.
 
 
 class _Settlement(NamedTuple):
-    reports: Sequence[AckOrNack]
-    answer: Reply[list[ReceiptStatus]] | None
+    reports: Sequence[Ack | Nack]
+    answer: Future[list[ReceiptStatus]]
 
 
 class Broker:
@@ -39,27 +42,30 @@ class Broker:
         self._app = app
         self._retention = retention
         self._groups: dict[Wants, ConsumerGroup] = {}
-        self._maintenance: Maintenance | None = None  # runs while there are groups
+        self._maintenance: Maintenance | None = None  # This runs while there are groups.
         self._lock = threading.Lock()
         self._inbox: list[LongPoll | _Settlement] = []
-        self._waker: Waker | None = None  # set while the thread runs
+        self._waker: Waker | None = None  # This is set while the thread runs.
         self._thread: threading.Thread | None = None
         self._closed = False
 
-    async def pull(self, pull: Pull, gone: Coroutine[Any, Any, object]) -> list[Delivery]:
-        """Wait for jobs. If `gone` ends first, whatever is claimed goes straight back in line."""
-        leaving = asyncio.create_task(gone)
+    async def pull(self, pull: Pull, receive: Receive) -> list[Delivery]:
+        """Wait for jobs. If the client hangs up, whatever is claimed for it goes back in line."""
+        poll = LongPoll(_wants(pull), pull, time.monotonic() + pull.wait, _answer())
+        self._post(poll)
+        jobs: list[Delivery] | None = None
         try:
-            poll = LongPoll(_wants(pull), pull, time.monotonic() + pull.wait, Reply(self._release))
-            return await self._wait(poll, leaving)
+            jobs = await first_result(hangs_up(receive), asyncio.wrap_future(poll.answer))
         finally:
-            leaving.cancel()
+            if jobs is None:
+                poll.abandoned = True
+                poll.answer.add_done_callback(self._release)
+        return jobs or []
 
-    async def settle(self, reports: Sequence[AckOrNack]) -> list[ReceiptStatus]:
-        """Calls that overlap share a commit."""
-        answer: Reply[list[ReceiptStatus]] = Reply()
-        self._post(_Settlement(reports, answer))
-        return await answer.future
+    async def settle(self, reports: Sequence[Ack | Nack]) -> list[ReceiptStatus]:
+        """Record acks and nacks. Calls that overlap share a commit."""
+        self._post(settlement := _Settlement(reports, _answer()))
+        return await asyncio.wrap_future(settlement.answer)
 
     def close(self) -> None:
         """End the polls that are waiting, save what was learned, and hand out no more jobs."""
@@ -68,61 +74,41 @@ class Broker:
         if self._thread:
             self._thread.join()
 
-    async def _wait(self, poll: LongPoll, leaving: asyncio.Task[object]) -> list[Delivery]:
-        answer, heard = poll.answer.future, False
-
-        def give_up(_: object) -> None:
-            if not answer.done():
-                answer.set_result([])
-
-        leaving.add_done_callback(give_up)
-        self._post(poll)
-        try:
-            jobs = await answer
-            heard = not leaving.done()
-        finally:
-            leaving.remove_done_callback(give_up)
-            poll.abandoned = not heard
-            if not (heard or answer.cancelled() or answer.exception()):
-                self._release(answer.result())
-        return jobs if heard else []
-
-    def _release(self, jobs: list[Delivery]) -> None:
-        if jobs:
-            self._post(_Settlement([Nack(job.token, "unstarted") for job in jobs], None))
+    def _release(self, answer: Future[list[Delivery]]) -> None:
+        if not answer.exception() and (jobs := answer.result()):
+            self._post(_Settlement([Nack(job.token, "unstarted") for job in jobs], _answer()))
 
     def _post(self, *items: LongPoll | _Settlement) -> None:
         with self._lock:
-            woken = bool(self._inbox)
-            self._inbox += items
             if self._waker is None:
                 self._waker = Waker()
                 self._thread = threading.Thread(
                     target=self._run, args=(self._waker,), name="sooner-broker", daemon=True
                 )
                 self._thread.start()
-            if not woken:
+            if not self._inbox:  # Otherwise the thread has been woken already.
                 self._waker.wake()
+            self._inbox += items
 
     def _run(self, waker: Waker) -> None:
         with closing(waker):
             while (inbox := self._collect(waker)) is not None:
-                self._settle([item for item in inbox if isinstance(item, _Settlement)])
-                for poll in inbox:
-                    if isinstance(poll, LongPoll):
-                        self._admit(poll)
+                if settlements := [item for item in inbox if isinstance(item, _Settlement)]:
+                    self._settle(settlements)
+                polls = [item for item in inbox if isinstance(item, LongPoll)]
+                for poll in polls:
+                    self._admit(poll)
                 for wants in list(self._groups):
-                    self._serve(wants)
+                    self._serve(wants, new_polls=any(poll.wants == wants for poll in polls))
                 if self._maintenance and not self._groups:
                     self._maintenance.close()
                     self._maintenance = None
 
     def _collect(self, waker: Waker) -> list[LongPoll | _Settlement] | None:
-        """Wait until there is something to do. None means that the thread is to end."""
+        """Wait for work, and return what was posted. Return None if the thread is to end."""
         if groups := self._groups.values():
-            waker.wait(
-                min(group.wake_at for group in groups), *(group.listener for group in groups)
-            )
+            listeners = (group.dispatcher.listener for group in groups)
+            waker.wait(min(group.wake_at for group in groups), *listeners)
         with self._lock:
             inbox, self._inbox = self._inbox, []
             if inbox or self._groups:
@@ -131,24 +117,20 @@ class Broker:
             return None
 
     def _settle(self, settlements: list[_Settlement]) -> None:
-        if not settlements:
-            return
         reports = [report for settlement in settlements for report in settlement.reports]
         try:
             statuses = iter(settle(self._app, self._groups.values(), reports))
         except Exception as error:
             for _, answer in settlements:
-                if answer:
-                    answer.set_exception(error)
+                answer.set_exception(error)
         else:
             for own, answer in settlements:
-                result = [next(statuses) for _ in own]
-                if answer:
-                    answer.set_result(result)
+                answer.set_result([next(statuses) for _ in own])
 
     def _admit(self, poll: LongPoll) -> None:
         if self._closed:
-            return poll.answer.set_result([])
+            poll.answer.set_result([])
+            return
         try:
             if poll.wants not in self._groups:
                 self._make_room()
@@ -156,9 +138,9 @@ class Broker:
                     self._maintenance = Maintenance(self._app.store, self._retention)
                     self._maintenance.start()
                 self._groups[poll.wants] = ConsumerGroup(self._app, poll.wants, self._maintenance)
+            self._groups[poll.wants].polls.append(poll)
         except Exception as error:
-            return poll.answer.set_exception(error)
-        return self._groups[poll.wants].add(poll)
+            poll.answer.set_exception(error)
 
     def _make_room(self) -> None:
         if len(self._groups) < MAX_GROUPS:
@@ -169,19 +151,35 @@ class Broker:
                 f"consumers are already waiting on {MAX_GROUPS} different sets of tasks and queues:"
                 " let them share sets, or start another server"
             )
-        self._groups.pop(min(unwatched, key=lambda wants: self._groups[wants].used_at)).close()
+        self._dissolve(min(unwatched, key=lambda wants: self._groups[wants].used_at))
 
-    def _serve(self, wants: Wants) -> None:
+    def _serve(self, wants: Wants, *, new_polls: bool) -> None:
         group = self._groups[wants]
         try:
-            if not (self._closed or (group.idle and not group.polls)):
-                return group.serve()
-        except Exception as error:  # the next pull starts afresh
-            log.error(
-                "cannot hand out jobs: %s", error, exc_info=not isinstance(error, SoonerError)
-            )
-            return self._groups.pop(wants).close(error)
-        return self._groups.pop(wants).close()
+            if self._closed or group.idle:
+                for poll in self._dissolve(wants):
+                    poll.answer.set_result([])
+            elif group.limits_changed():  # The waiting polls then form a group with the new limits.
+                self._post(*self._dissolve(wants))
+            else:
+                group.serve(new_polls=new_polls)
+        except Exception as error:  # The next pull starts a new group.
+            unexpected = not isinstance(error, SoonerError)
+            log.error("cannot hand out jobs: %s", error, exc_info=unexpected)
+            for poll in self._dissolve(wants):
+                poll.answer.set_exception(error)
+
+    def _dissolve(self, wants: Wants) -> Sequence[LongPoll]:
+        """End a group, and return its polls. Its jobs keep their leases, and can still be acked."""
+        self._groups[wants].dispatcher.close()
+        return self._groups.pop(wants).polls
+
+
+def _answer() -> Future[Any]:
+    """Make a future that cannot be cancelled, so that the thread can always set its result."""
+    future = Future[Any]()
+    future.set_running_or_notify_cancel()
+    return future
 
 
 def _wants(pull: Pull) -> Wants:

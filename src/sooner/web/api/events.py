@@ -1,4 +1,4 @@
-"""Answers that last: waits that end when the site closes, and server-sent events."""
+"""Answers that take long: waits that end when the site closes, and server-sent events."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -13,6 +13,25 @@ from starlette.types import Receive, Scope, Send
 from sooner.client.stream import EventReader
 from sooner.errors import SoonerError
 from sooner.store.queries.flows import Event
+
+
+async def first_result(*waits: Awaitable[Any], seconds: float | None = None) -> Any:
+    """Return the result of the first wait to end, or None after `seconds`. Cancel the others.
+
+    If several have ended, the one that was given first counts.
+    """
+    futures = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        await asyncio.wait(futures, timeout=seconds, return_when="FIRST_COMPLETED")
+        return next((future.result() for future in futures if future.done()), None)
+    finally:
+        for future in futures:
+            future.cancel()
+
+
+async def hangs_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 class Waits:
@@ -30,22 +49,13 @@ class Waits:
                 closed.set_result(None)
 
     async def first(self, *waits: Awaitable[Any], seconds: float | None = None) -> Any:
-        """Return the first result of `waits`, or None once the time is up or the site closes."""
+        """Wait as `first_result` does, but return None as soon as the site closes."""
         self.open.add(closed := Future[None]())
-        futures = [asyncio.wrap_future(closed), *map(asyncio.ensure_future, waits)]
         try:
-            timeout = 0 if self._closed else seconds
-            done, _ = await asyncio.wait(futures, timeout=timeout, return_when="FIRST_COMPLETED")
-            return done.pop().result() if done else None
+            seconds = 0 if self._closed else seconds
+            return await first_result(*waits, asyncio.wrap_future(closed), seconds=seconds)
         finally:
             self.open.remove(closed)
-            for future in futures:
-                future.cancel()
-
-
-async def hangs_up(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 class EventStream(Response):
@@ -56,7 +66,8 @@ class EventStream(Response):
     def __init__(self, reader: EventReader, first: list[Event], waits: Waits) -> None:
         self._reader, self._first, self._waits = reader, first, waits
         self.status_code = 204 if reader.done and not first else 200
-        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})  # for nginx
+        # The second header stops nginx from holding events back.
+        self.init_headers({"Cache-Control": "no-store", "X-Accel-Buffering": "no"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start = {"status": self.status_code, "headers": self.raw_headers}

@@ -6,17 +6,13 @@ from msgspec import Meta, Raw, Struct, defstruct, field
 
 from sooner.core.attempts import Key
 from sooner.core.options import JOB_OPTIONS, JsonMoment, JsonName, JsonSeconds
-from sooner.core.options import MAX_BATCH as MAX_BATCH
 from sooner.core.records import State
 
-MAX_PULL = 1000
-MAX_WAIT = 60
 LEASE = 30.0
 
 Tenant = Annotated[JsonName | int, Meta(description=JOB_OPTIONS["tenant"].about)]
 Names = Annotated[list[JsonName], Meta(min_length=1, max_length=1000)]
-Wait = Annotated[float, Meta(ge=0, le=MAX_WAIT, description="Seconds to wait for, at most.")]
-TargetWait = Annotated[float, Meta(ge=1, le=86400, description="Seconds that a job may wait.")]
+Wait = Annotated[float, Meta(ge=0, le=60, description="Seconds to wait for, at most.")]
 Lease = Annotated[
     float,
     Meta(ge=0.1, le=86400, description="Seconds from now after which the job may be taken back."),
@@ -75,7 +71,7 @@ class Pull(_Request):
 
     tasks: Names | None = None
     queues: Names | None = None
-    max: Annotated[int, Meta(ge=1, le=MAX_PULL, description="The consumer's free slots.")] = 1
+    max: Annotated[int, Meta(ge=1, le=1000, description="The consumer's free slots.")] = 1
     wait: Wait = 20.0
     lease: Lease = LEASE
 
@@ -140,9 +136,10 @@ ReceiptStatus = Literal["accepted", "repeated", "cancelled", "stale"]
 
 
 class Receipt(Struct, gc=False):
-    """`repeated`: this ack was recorded before. `cancelled`: renewed, but stop and nack.
+    """What became of an ack, a nack or a renewal.
 
-    `stale`: the attempt is no longer the token's, and nothing was changed.
+    `repeated` means that this ack was recorded before. `cancelled` means that the lease was renewed
+    but the job should stop. `stale` means that the token holds no job, so nothing was changed.
     """
 
     status: ReceiptStatus

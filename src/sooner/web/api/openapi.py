@@ -1,7 +1,8 @@
-"""An operation's signature, read two ways: to call it for a request, and to describe it."""
+"""Reads each operation's signature, both to call it for a request and to describe it."""
 
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from importlib.metadata import version
 from typing import Any, get_type_hints
 
@@ -11,6 +12,7 @@ from starlette.responses import Response
 
 from sooner.codec.values import MAX_DEPTH
 from sooner.errors import InvalidInput
+from sooner.support.threads import in_thread
 from sooner.web.api.events import EventStream
 from sooner.web.api.operations import Operation
 from sooner.web.wire import MAX_BODY, Problem, answer, decode, read_body
@@ -31,23 +33,22 @@ _STREAMED: dict[str, Any] = {
     "200": {"description": "Server-sent events.", "content": {EventStream.media_type: {}}},
     "204": {"description": "The job has ended, and has no more events."},
 }
+_hints = partial(get_type_hints, include_extras=True)
 
 
-def endpoint(operation: Operation) -> Endpoint:
-    hints = _hints(operation)
-    in_query = _in_query(hints)
+def endpoint(handler: Callable[..., Any]) -> Endpoint:
+    hints = _hints(handler)
+    in_query, awaits = _in_query(hints), inspect.iscoroutinefunction(handler)
     decoder = msgspec.json.Decoder(hints["body"]) if "body" in hints else None
 
     async def call(request: Request) -> Response:
-        arguments: dict[str, Any] = {}
+        arguments = dict(request.path_params)
         if decoder:
             arguments["body"] = decode(await read_body(request), decoder, "the body")
-        if "id" in hints:
-            arguments["id"] = request.path_params["id"]
         if "request" in hints:
             arguments["request"] = request
         for name, text in request.query_params.multi_items() if in_query else ():
-            # To ignore a misspelt or repeated filter would be to return more than was asked for.
+            # Ignoring a misspelt or repeated filter would return more jobs than were asked for.
             if name not in in_query or name in arguments:
                 takes = f"the query takes {', '.join(in_query)}, each at most once"
                 raise InvalidInput(f"cannot accept {name!r}: {takes}")
@@ -55,17 +56,15 @@ def endpoint(operation: Operation) -> Endpoint:
                 arguments[name] = msgspec.convert(text, hints[name], strict=False)
             except msgspec.ValidationError as error:
                 raise InvalidInput(f"cannot accept `{name}`: {error}") from None
-        result = await operation.handler(**arguments)
+        result = await (handler(**arguments) if awaits else in_thread(lambda: handler(**arguments)))
         return result if isinstance(result, EventStream) else answer(result)
 
     return call
 
 
-def document(operations: Sequence[Operation]) -> dict[str, Any]:
-    hints = [hint for each in operations for hint in _hints(each).values()]
-    types = [
-        hint for hint in dict.fromkeys([*hints, Problem]) if hint not in (Request, EventStream)
-    ]
+def document(operations: Sequence[Operation], base_url: str) -> dict[str, Any]:
+    hints = [hint for each in operations for hint in _hints(each.handler).values()]
+    types = [hint for hint in (*hints, Problem) if hint not in (Request, EventStream)]
     schemas, components = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
@@ -81,6 +80,7 @@ def document(operations: Sequence[Operation]) -> dict[str, Any]:
     return {
         "openapi": "3.1.0",
         "info": {"title": "Sooner", "version": version("sooner"), "description": about},
+        "servers": [{"url": base_url}],
         "security": [{"token": []}],
         "paths": paths,
         "components": {
@@ -94,7 +94,7 @@ def _describe(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any]
     def json(type_: Any) -> dict[str, Any]:
         return {"content": {"application/json": {"schema": schema_of[type_]}}}
 
-    hints = _hints(operation)
+    hints = _hints(operation.handler)
     refusals = {401, 503, *operation.refusals}
     described: dict[str, Any] = {
         "operationId": operation.handler.__name__,
@@ -124,7 +124,3 @@ def _describe(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any]
 
 def _in_query(hints: dict[str, Any]) -> list[str]:
     return [name for name in hints if name not in ("body", "id", "request", "return")]
-
-
-def _hints(operation: Operation) -> dict[str, Any]:
-    return get_type_hints(operation.handler, include_extras=True)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, NamedTuple
 
@@ -23,56 +23,38 @@ from sooner.core.options import MAX_BATCH, JsonName
 from sooner.core.records import FINAL_STATES, JobRecord, Selection, State
 from sooner.errors import InvalidInput
 from sooner.insight.forecast import forecasts
-from sooner.insight.forecast.forecasts import USUAL_WAIT, Forecast
+from sooner.insight.forecast.forecasts import USUAL_WAIT
 from sooner.insight.status import Status
 from sooner.store.queries import flows
-from sooner.store.queries.flows import Step
 from sooner.support.threads import in_thread
-from sooner.waits import Explanation
+from sooner.web.api import messages
 from sooner.web.api.broker import Broker
 from sooner.web.api.consumers import known_limits
-from sooner.web.api.events import EventStream, Waits, hangs_up
-from sooner.web.api.messages import (
-    Ack,
-    Cancelled,
-    Changed,
-    Delivery,
-    HoldRequest,
-    JobFilter,
-    Message,
-    Nack,
-    NewTime,
-    Pull,
-    Receipt,
-    Renewal,
-    SlotsNeeded,
-    Submission,
-    Submitted,
-    Switched,
-    Target,
-    TargetWait,
-    Wait,
-    Weight,
-    read_token,
-)
+from sooner.web.api.events import EventStream, Waits
+from sooner.web.api.messages import Ack, Changed, Nack, Receipt, Renewal, Submission, Submitted
 from sooner.web.api.submitting import pack
 from sooner.web.cache import StoreCache
 from sooner.web.wire import StaleToken, checked_text
 
 _BATCH = Meta(max_length=MAX_BATCH)
-_Count = Annotated[int, Meta(ge=1, le=100)]  # it is low because one job may take megabytes
+_Count = Annotated[int, Meta(ge=1, le=100)]  # The bound is low because one job may take megabytes.
 _Offset = Annotated[int, Meta(ge=0, le=1_000_000)]
 _EventNumber = Annotated[int, Meta(ge=0, le=999_999_999)]
-_FEW_JOBS, _FEW_BYTES = 100, 100_000  # a larger submit is checked off the event loop
+_TargetWait = Annotated[float, Meta(ge=1, le=86400, description="Seconds that a job may wait.")]
+_FEW_JOBS, _FEW_BYTES = 100, 100_000  # A larger submit is checked on a thread, not on the loop.
 
 
 class Operation(NamedTuple):
-    """A handler's `body` is the request's JSON, `id` is in the path, the rest in the query."""
+    """A route of the API. A handler that is not `async` is run on a thread.
+
+    The handler's parameter `body` gets the request's JSON, and `id` a part of the path. Its other
+    parameters come from the query.
+    """
 
     method: str
     path: str
     handler: Callable[..., Any]
-    refusals: tuple[int, ...] = ()  # besides those that any operation may give
+    refusals: tuple[int, ...] = ()  # Its error statuses, besides those that any operation may give.
 
 
 class Api:
@@ -125,9 +107,9 @@ class Api:
         await self._app.producer.asend(batch)
         return [Submitted(job.id, job.state, job.existed) for job in batch.handles]
 
-    async def pull(self, body: Pull, request: Request) -> list[Delivery]:
+    async def pull(self, body: messages.Pull, request: Request) -> list[messages.Delivery]:
         """Take jobs, in the scheduler's order. Returns as soon as there is one, or none in time."""
-        return await self._broker.pull(body, hangs_up(request.receive))
+        return await self._broker.pull(body, request.receive)
 
     async def ack(self, body: Ack) -> Receipt:
         """Record a success. It is safe to repeat."""
@@ -135,10 +117,9 @@ class Api:
 
     async def ack_many(self, body: Annotated[list[Ack], _BATCH]) -> list[Receipt]:
         """Record successes, with a receipt for each."""
+        most = self._app.backend.max_payload
         for ack in body:
-            checked_text(
-                ack.result, f"the result for token {ack.token}", self._app.backend.max_payload
-            )
+            checked_text(ack.result, f"the result for token {ack.token}", most)
         return [Receipt(status) for status in await self._broker.settle(body)]
 
     async def nack(self, body: Nack) -> Receipt:
@@ -149,35 +130,39 @@ class Api:
         """Nack several attempts, with a receipt for each."""
         return [Receipt(status) for status in await self._broker.settle(body)]
 
-    async def renew(self, body: Renewal) -> Receipt:
+    def renew(self, body: Renewal) -> Receipt:
         """Extend a lease, and hear whether the job was cancelled."""
-        return _one(await self.renew_many([body]))
+        return _one(self.renew_many([body]))
 
-    async def renew_many(self, body: Annotated[list[Renewal], _BATCH]) -> list[Receipt]:
+    def renew_many(self, body: Annotated[list[Renewal], _BATCH]) -> list[Receipt]:
         """Extend several leases, with a receipt for each."""
-        return await in_thread(partial(self._renew, body))
+        keys = [messages.read_token(renewal.token) for renewal in body]
+        by_lease: defaultdict[float, list[Key]] = defaultdict(list)
+        for key, renewal in zip(keys, body, strict=True):
+            by_lease[renewal.lease].append(key)
+        renewed: dict[Key, messages.ReceiptStatus] = {}
+        for lease, group in by_lease.items():
+            for key, cancelled in self._app.store.claims.extend(group, lease).items():
+                renewed[key] = "cancelled" if cancelled else "accepted"
+        return [Receipt(renewed.get(key, "stale")) for key in keys]
 
-    async def get(self, id: str, wait: Wait = 0.0) -> JobRecord:
+    async def get(self, id: str, wait: messages.Wait = 0.0) -> JobRecord:
         """Read a job, with its result or error. With `wait`, give it that long to end first.
 
         A job that succeeded with an `InvalidResult` error has no `result`: its task returned
         something that could not be stored faithfully.
         """
-        record = await self._record(id)
+        record = await in_thread(lambda: self._app.store.jobs.get(id))
         if wait and record.state not in FINAL_STATES:
             with self._app.backend.watcher.watch(id) as end:
                 ended = await self.waits.first(asyncio.wrap_future(end), seconds=wait)
-            record = ended or await self._record(id)
+            record = ended or await in_thread(lambda: self._app.store.jobs.get(id))
         return with_plain_result(record)
 
-    async def steps(self, id: str) -> list[Step]:
+    def steps(self, id: str) -> list[flows.Step]:
         """List a flow's calls as they began, and then the messages that it has not received."""
-
-        def read() -> list[Step]:
-            with self._app.store.db.session() as session:
-                return flows.steps(session, id, plain)
-
-        return await in_thread(read)
+        with self._app.store.db.session() as session:
+            return flows.steps(session, id, plain)
 
     async def events(self, id: str, request: Request, after: _EventNumber = 0) -> EventStream:
         """Follow what a job emits, from the number in `Last-Event-ID`, or else in `after`.
@@ -187,11 +172,11 @@ class Api:
         """
         if not re.fullmatch("[0-9]{0,9}", last := request.headers.get("last-event-id", "")):
             raise InvalidInput("cannot accept Last-Event-ID: it must be an event's number")
-        watcher = await in_thread(lambda: self._app.backend.watcher)  # it may open the store
+        watcher = await in_thread(lambda: self._app.backend.watcher)  # This may open the store.
         reader = EventReader(watcher, id, int(last or after), plain, None)
         return EventStream(reader, await in_thread(reader.read), self.waits)
 
-    async def find(
+    def find(
         self,
         tenant: JsonName | None = None,
         task: JsonName | None = None,
@@ -201,106 +186,83 @@ class Api:
         offset: _Offset = 0,
     ) -> list[JobRecord]:
         """List the newest jobs that meet every condition given."""
-        chosen = _selection(JobFilter(tenant, task, queue, state))
-        found = await in_thread(
-            lambda: self._app.store.jobs.find(chosen, limit=limit, offset=offset)
-        )
+        chosen = _selection(messages.JobFilter(tenant, task, queue, state))
+        found = self._app.store.jobs.find(chosen, limit=limit, offset=offset)
         return [with_plain_result(record) for record in found]
 
-    async def cancel_many(self, body: JobFilter) -> Cancelled:
+    def cancel_many(self, body: messages.JobFilter) -> messages.Cancelled:
         """Cancel the jobs of a tenant, a task or a queue."""
         if body.tenant is None and not (body.task or body.queue):
             raise InvalidInput("name a `tenant`, a `task` or a `queue`, or every job would go")
-        return Cancelled(await in_thread(lambda: self._app.store.control.cancel(_selection(body))))
+        return messages.Cancelled(self._app.store.control.cancel(_selection(body)))
 
-    async def pause(self, body: Target) -> Switched:
+    def pause(self, body: messages.Target) -> messages.Switched:
         """Start no more jobs of a queue, a task or a tenant."""
-        return Switched(await self._app.apause(**asdict(body)))
+        return messages.Switched(self._app.pause(**asdict(body)))
 
-    async def resume(self, body: Target) -> Switched:
+    def resume(self, body: messages.Target) -> messages.Switched:
         """Undo a pause."""
-        return Switched(await self._app.aresume(**asdict(body)))
+        return messages.Switched(self._app.resume(**asdict(body)))
 
-    async def set_weight(self, body: Weight) -> Weight:
+    def set_weight(self, body: messages.Weight) -> messages.Weight:
         """Set a tenant's weight."""
-        await self._app.aset_weight(body.tenant, body.weight)
+        self._app.set_weight(body.tenant, body.weight)
         return body
 
-    async def hold(self, body: HoldRequest) -> HoldRequest:
+    def hold(self, body: messages.HoldRequest) -> messages.HoldRequest:
         """Close a limit for a time, as after a 429. A hold that lasts longer is left as it is."""
-        known = await in_thread(partial(known_limits, self._app))
-        await Limit.named(self._app.store, body.limit, known).ahold(
-            body.seconds, tenant=body.tenant
-        )
+        limit = Limit.named(self._app.store, body.limit, known_limits(self._app))
+        limit.hold(body.seconds, tenant=body.tenant)
         return body
 
-    async def cancel(self, id: str) -> Changed:
+    def cancel(self, id: str) -> Changed:
         """Cancel a job. One that has started ends as cancelled once it stops or cleans up."""
-        changed = await in_thread(lambda: self._app.store.control.cancel(Selection(ids=(id,))))
-        return Changed(bool(changed), (await self._record(id)).state)
+        job = self._app.job(id)
+        return Changed(job.cancel(), job.state)
 
-    async def retry(self, id: str, restart: bool = False) -> Changed:
+    def retry(self, id: str, restart: bool = False) -> Changed:
         """Run a failed, expired or cancelled job again, with all its retries.
 
         Nothing changes while a job that it needs, in `after`, is still one of those.
         A flow goes on from its stored steps, unless `restart` makes it forget them.
         """
-        chosen = Selection(ids=(id,))
-        changed = await in_thread(lambda: self._app.store.control.retry(chosen, restart=restart))
-        return Changed(bool(changed), (await self._record(id)).state)
+        job = self._app.job(id)
+        return Changed(job.retry(restart=restart), job.state)
 
-    async def send(self, id: str, body: Message) -> Changed:
+    def send(self, id: str, body: messages.Message) -> Changed:
         """Store a message for a job that has not ended. It is kept until the job receives it."""
         name = checks.name(body.name, "a message's name")
         value = checked_text(body.value, f"the message {name!r}", self._app.backend.max_payload)
-        await in_thread(partial(self._app.store.journals.send, id, name, untagged(value)))
-        return Changed(True, (await self._record(id)).state)
+        self._app.store.journals.send(id, name, untagged(value))
+        return Changed(True, self._app.job(id).state)
 
-    async def reschedule(self, id: str, body: NewTime) -> Changed:
+    def reschedule(self, id: str, body: messages.NewTime) -> Changed:
         """Make a waiting job due at another time. This also ends a deferral or a backoff."""
         if body.at is not None and body.delay is not None:
             raise InvalidInput("give at or delay, not both")
-        job = await self._app.ajob(id)
-        return Changed(await job.areschedule(body.at or body.delay or 0), job.state)
+        job = self._app.job(id)
+        return Changed(job.reschedule(body.at or body.delay or 0), job.state)
 
-    async def why(self, id: str) -> Explanation:
+    def why(self, id: str) -> waits.Explanation:
         """Explain why a job is waiting, or where its time went."""
-        return await in_thread(lambda: waits.why(self._app.store, id))
+        return waits.why(self._app.store, id)
 
-    async def forecast(self, id: str) -> Forecast:
+    def forecast(self, id: str) -> forecasts.Forecast:
         """Say when a job should start and end, and by when it very likely starts."""
-        return await in_thread(lambda: forecasts.forecast(self._app.store, id))
+        return forecasts.forecast(self._app.store, id)
 
-    async def slots(self, wait: TargetWait = USUAL_WAIT, queue: str = "") -> SlotsNeeded:
+    def slots(self, wait: _TargetWait = USUAL_WAIT, queue: str = "") -> messages.SlotsNeeded:
         """Count the slots that would start one queue's jobs, or all, within `wait` seconds."""
-        needed = await in_thread(lambda: forecasts.slots_needed_now(self._app.store, wait))
+        needed = forecasts.slots_needed_now(self._app.store, wait)
         queues = {name: needed.get(name, 0) for name in ([queue] if queue else sorted(needed))}
-        return SlotsNeeded(sum(queues.values()), queues)
+        return messages.SlotsNeeded(sum(queues.values()), queues)
 
     async def status(self) -> Status:
         """Read counts, queues, workers and what has been learned, as of a moment ago."""
         return await self._cache.status()
 
-    async def _record(self, id: str) -> JobRecord:
-        return await in_thread(lambda: self._app.store.jobs.get(id))
 
-    def _renew(self, renewals: Sequence[Renewal]) -> list[Receipt]:
-        keys = [read_token(renewal.token) for renewal in renewals]
-        by_lease: defaultdict[float, list[Key]] = defaultdict(list)
-        for key, renewal in zip(keys, renewals, strict=True):
-            by_lease[renewal.lease].append(key)
-        cancelled: dict[Key, bool] = {}
-        for lease, group in by_lease.items():
-            cancelled |= self._app.store.claims.extend(group, lease)
-        return [
-            Receipt(
-                ("cancelled" if cancelled[key] else "accepted") if key in cancelled else "stale"
-            )
-            for key in keys
-        ]
-
-
-def _selection(given: JobFilter) -> Selection:
+def _selection(given: messages.JobFilter) -> Selection:
     return Selection(
         tenant=None if given.tenant is None else checks.tenant(given.tenant),
         task=given.task,

@@ -1,4 +1,4 @@
-"""Submissions as jobs, checked as an enqueue from Python is."""
+"""Turns submissions into jobs, with the checks that an enqueue from Python gets."""
 
 from collections.abc import Mapping, Sequence
 
@@ -43,7 +43,7 @@ def _build(
     )
     if submission.size is not None:
         given["size"] = submission.size
-    if (task := app.tasks.get(name)) is None:  # the arguments are then stored as they were written
+    if (task := app.tasks.get(name)) is None:  # Its arguments are stored as they were written.
         given["costs"] = _costs(name, submission.costs, limits.get(name, ()))
         if spec:
             check_computed(name, spec, given)

@@ -11,8 +11,8 @@ from sooner.insight.report.summary import Series, TaskRow
 from sooner.insight.why.explanation import TimelineEntry
 from sooner.pages import plots, render
 from sooner.pages.axes import SECONDS, Axis, Unit
+from sooner.store.queries.browsing import Traffic
 from sooner.support.text import duration
-from sooner.web.cache import Traffic
 from sooner.web.dashboard import formatting
 
 _AGO = Unit(lambda t: f"\N{MINUS SIGN}{formatting.span(-t)}" if t else "now", is_time=True)
