@@ -1,5 +1,6 @@
 import hypothesis
 import pytest
+import requests
 import schemathesis
 from schemathesis.specs.openapi import checks
 
@@ -13,31 +14,45 @@ CHECKS = [
 ]
 
 
-@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
-def test_generated_requests_get_the_documented_answers(app, api, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # for its caches
-    document = api.get("/openapi.json").json()
+@pytest.fixture(scope="module")
+def generated():
+    """Generating requests costs far more than answering them, so both engines get the same ones."""
+    return []
+
+
+def requests_for(document):
     schema = schemathesis.openapi.from_dict(document)
     schema.validate()
     operations = [result.ok() for result in schema.get_all_operations()]
     assert len(operations) == sum(map(len, document["paths"].values())) > 10
-    codes = set()
+    cases = []
     for operation in operations:
 
         @hypothesis.given(operation.as_strategy())
         @hypothesis.settings(max_examples=12, suppress_health_check=list(hypothesis.HealthCheck))
-        def answers(case):
+        def collect(case):
             if case.path == "/v1/pull":
                 case.body = {**case.body, "wait": 0}
             if "wait" in case.query:  # its id may be that of a job that will never end
                 case.query["wait"] = min(case.query["wait"], 0.01)
+            cases.append(case)
+
+        collect()
+    return cases
+
+
+def test_generated_requests_get_the_documented_answers(app, api, generated, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # for its caches
+    if not generated:
+        generated += requests_for(api.get("/openapi.json").json())
+    codes = set()
+    with requests.Session() as session:
+        for case in generated:
             if case.path.endswith("/events"):
                 app.store.control.cancel(Selection())
-            response = case.call(base_url=str(api.base_url), headers=dict(api.headers))
+            response = case.call(str(api.base_url), session, dict(api.headers))
             case.validate_response(response, checks=CHECKS)
             codes.add(response.status_code)
-
-        answers()
     assert {200, 404, 409, 422} <= codes
 
 

@@ -253,9 +253,7 @@ def test_every_server_counts_each_task_under_the_same_name(app, api, serve):
     for each in (early, late):
         api.call("jobs/batch", [{"task": task} for task in each])
         successes(api)  # This server sees the late tasks only after the early ones.
-        app.store.estimates.save(
-            {Kind("default", 0, task): History(1, 0, 1, 1.0) for task in tasks}
-        )
+        app.store.estimates.save({Kind("default", 0, task): History(1, 0, 1, 1.0) for task in each})
     counts = successes(api)
     assert counts == successes(serve(app))
     assert counts.keys() > set(early) and counts["(other)"] == 30
