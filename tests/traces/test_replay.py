@@ -17,12 +17,13 @@ import psycopg
 import pytest
 from click.testing import CliRunner
 
-from sooner.cli import demo, main
+from sooner.cli import comparing, main
 from sooner.scheduling.auto.arguments import read_all
 from sooner.scheduling.policies import Settings
+from sooner.traces import fake_tasks
 from sooner.traces.advice import on_fidelity
+from sooner.traces.comparison import Fidelity
 from sooner.traces.files import read_trace
-from sooner.traces.harness import fake_tasks
 from sooner.traces.replay import Replayed, Setup, compare_replays, idle_while_waiting
 from sooner.traces.scores import simulated
 from tests.servers import free_port, wait_for
@@ -141,7 +142,10 @@ def long_replay(tmp_path, scratch):
         command = [sys.executable, "-m", "sooner", "replay", "hour.csv", "--slots=1", *options]
         process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, process_group=0)
         started.append(process)
-        wait_for(lambda: list(scratch.glob("*/ready-*")), seconds=90)
+        wait_for(
+            lambda: any(fake_tasks.STARTED in log.read_bytes() for log in scratch.glob("*/*.log")),
+            90,
+        )
         return process
 
     yield start
@@ -209,22 +213,22 @@ def test_a_slot_is_idle_only_while_it_is_free_and_a_job_waits():
 def test_a_replay_that_strayed_from_its_trace_says_so(tmp_path, pick_up, warned):
     (tmp_path / "trace.csv").write_text(HEADER + "0,a,500\n2000,a,500\n")
     trace = read_trace("trace.csv")
-    runs = {"fifo": Replayed(simulated(trace, 1, Settings("fifo")), 0, pick_up, 1)}
-    advice = on_fidelity(compare_replays("trace", trace, Setup(1), Settings(), runs))
+    runs = {"fifo": Replayed(simulated(trace, 1, Settings("fifo")), Fidelity(0, pick_up, 1))}
+    advice = list(on_fidelity(compare_replays("trace", trace, Setup(1), Settings(), runs)))
     assert ("from 0.50 to 0.75" in "".join(advice)) == bool(advice) == warned
 
 
 def test_a_fleet_too_large_to_simulate_still_gets_its_results(tmp_path):
     (tmp_path / "trace.csv").write_text(HEADER + "0,a,500\n")
     trace = read_trace("trace.csv")
-    runs = {"fifo": Replayed(simulated(trace, 1, Settings("fifo")), 0, 0, 1)}
+    runs = {"fifo": Replayed(simulated(trace, 1, Settings("fifo")), Fidelity(0, 0, 1))}
     result = compare_replays("trace", trace, Setup(3000, workers=2), Settings(), runs)
     assert result.replay["fifo"].simulated_mean == 0.5
     assert "as one worker" in " ".join(result.notes)
 
 
 def test_the_demo_shows_each_task_under_both_policies_in_80_columns(monkeypatch, tmp_path):
-    monkeypatch.setattr(demo, "_SECONDS", 1)
+    monkeypatch.setattr(comparing, "DEMO_SECONDS", 1)
     monkeypatch.setenv("COLUMNS", "80")
     result = CliRunner().invoke(main, ["demo", "--html", "demo.html"])
     assert result.exit_code == 0, result.output

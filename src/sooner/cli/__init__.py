@@ -9,12 +9,17 @@ import click
 from sooner.errors import SoonerError
 from sooner.support.text import printable
 
-COMMANDS = (
-    *("demo", "worker", "status", "jobs", "schedules", "weight", "hold", "why", "report"),
-    *("simulate", "replay", "export", "copy", "backup", "restore", "serve"),
-)
-# These commands share a module. Each of the others is in a module of its own name.
-_MODULES = dict.fromkeys(("copy", "backup", "restore"), "stores")
+# Each command's module, in the order of --help.
+COMMANDS = {
+    "demo": "comparing",
+    **{name: name for name in ("worker", "status", "jobs", "schedules")},
+    **dict.fromkeys(("weight", "hold"), "tenants"),
+    **dict.fromkeys(("why", "report"), "waits"),
+    **dict.fromkeys(("simulate", "replay"), "comparing"),
+    "export": "sources",
+    **dict.fromkeys(("copy", "backup", "restore"), "stores"),
+    "serve": "serve",
+}
 
 
 class _Commands(click.Group):
@@ -24,8 +29,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        module = import_module(f"{__name__}.{_MODULES.get(cmd_name, cmd_name)}")
-        command: click.Command = getattr(module, cmd_name)
+        command: click.Command = vars(import_module(f"sooner.cli.{COMMANDS[cmd_name]}"))[cmd_name]
         return command
 
     def invoke(self, ctx: click.Context) -> object:
@@ -41,4 +45,4 @@ class _Commands(click.Group):
 @click.version_option(package_name="sooner")
 def main() -> None:
     """A job queue that runs short jobs first, under a bound on every wait."""
-    atexit.register(gc.freeze)  # This spares the exit 20 ms of collecting what was imported.
+    atexit.register(gc.freeze)  # Python then skips a last garbage collection, which takes 20 ms.

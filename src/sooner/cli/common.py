@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, Literal
 
 import click
 import msgspec
@@ -34,7 +34,7 @@ def bundled(name: str, make: Callable[..., object], *options: Decorator) -> Deco
     """Return a decorator that adds `options` to a command, and passes them as one argument.
 
     `make` is called with the values that its parameters name, and the command gets its result as
-    `name`. One of those values may be a bundle that an outer decorator has made.
+    `name`. For example, --queue and --task become one `Selection`. Bundles can be nested.
     """
     taken = list(inspect.signature(make).parameters)
 
@@ -60,7 +60,7 @@ def seconds(text: str) -> float:
     return float(found[1]) * _SECONDS[found[2]]
 
 
-def moment(text: str) -> float:
+def _moment(text: str) -> float:
     """Read an age or an ISO 8601 time as seconds since the epoch. A time with no zone is UTC."""
     with suppress(click.BadParameter):
         return time.time() - seconds(text)
@@ -70,6 +70,11 @@ def moment(text: str) -> float:
     raise click.BadParameter(
         f"give an age such as 90s, 15m, 6h or 2d, or a time such as 2026-08-23T08:00, not {text!r}"
     )
+
+
+def since_option(meaning: str) -> Decorator:
+    text = f"{meaning}: an age (15m, 6h, 2d) or a time (UTC)."
+    return click.option("--since", metavar="WHEN", type=_moment, help=text)
 
 
 def with_store(command: Command) -> Command:
@@ -108,15 +113,12 @@ def print_table(
     from rich.text import Text
 
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, header in enumerate(headers):
-        table.add_column(
-            Text(header),
-            justify="left" if index < left else "right",
-            overflow="fold",
-            no_wrap=index < whole,
-        )
+    for at, header in enumerate(headers):
+        side: Literal["left", "right"] = "left" if at < left else "right"
+        table.add_column(Text(header), justify=side, overflow="fold", no_wrap=at < whole)
     for row in rows:
-        table.add_row(*(Text(printable(str(cell))) for cell in row))
+        cells = (f"{cell:,}" if isinstance(cell, int) else str(cell) for cell in row)
+        table.add_row(*(Text(printable(cell)) for cell in cells))
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # A pipe or a file gets whole lines.

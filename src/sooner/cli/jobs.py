@@ -9,7 +9,7 @@ import click
 import msgspec
 from msgspec.structs import asdict, replace
 
-from sooner.cli.common import json_option, print_json, print_table, with_store
+from sooner.cli.common import Command, json_option, print_json, print_table, with_store
 from sooner.client.job import plain, with_plain_result
 from sooner.codec.codecs import untagged
 from sooner.core import checks
@@ -19,6 +19,7 @@ from sooner.store.queries import flows, job_detail
 from sooner.support.text import duration, printable, progress
 
 MAX_ARGUMENTS = 2000  # `show` cuts arguments and results at this length, except with --json.
+_STATE = click.Choice(STATES, case_sensitive=False)
 
 
 class _ListByDefault(click.Group):
@@ -33,15 +34,12 @@ def jobs() -> None:
     """List, retry, cancel and pause jobs. Alone, it lists the newest."""
 
 
-def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
+def _with_selection(command: Command) -> Command:
+    """Add the ids and the filters, and pass the open store and a `Selection` of them."""
+
+    @with_store
     @click.argument("ids", nargs=-1, metavar="[ID]...")
-    @click.option(
-        "--state",
-        "states",
-        multiple=True,
-        type=click.Choice(STATES, case_sensitive=False),
-        help="Only jobs in this state; repeat for more.",
-    )
+    @click.option("--state", "states", multiple=True, type=_STATE, help="Only jobs in this state.")
     @click.option("--task", help="Only jobs of this task.")
     @click.option("--queue", help="Only jobs in this queue.")
     @click.option("--label", help="Only jobs with this label.")
@@ -51,7 +49,7 @@ def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
         for missing in set(ids) - {record.id for record in store.jobs.get_many(ids)}:
             store.jobs.get(missing)  # This raises, so that a mistyped id is not passed over.
         names = {name: rest.pop(name) for name in ("task", "queue", "label", "tenant")}
-        if names["tenant"] is not None:  # `--tenant "$UNSET"` must not select jobs with none.
+        if names["tenant"] is not None:  # `--tenant "$UNSET"` must not select tenantless jobs.
             checks.name(names["tenant"], "--tenant")
         command(store, Selection(ids=ids or None, states=states, **names), **rest)
 
@@ -59,7 +57,6 @@ def _with_selection(command: Callable[..., None]) -> Callable[..., None]:
 
 
 @jobs.command("list")
-@with_store
 @_with_selection
 @click.option("--limit", default=20, type=click.IntRange(1, 1_000_000), show_default=True)
 @json_option
@@ -114,16 +111,9 @@ def show(store: Store, id_: str, as_json: bool) -> None:
 
 def _facts(job: JobRecord, paused: float) -> dict[str, str | None]:
     ran = job.finished_at - job.started_at if job.finished_at and job.started_at else None
-    return {
-        "id": job.id,
-        "task": job.task,
-        "state": job.state,
+    names = "id", "task", "state", "queue", "priority", "label", "tenant", "lock"
+    return {name: str(value) for name in names if (value := getattr(job, name)) is not None} | {
         "progress": progress(job.progress.fraction, job.progress.message) if job.progress else None,
-        "queue": job.queue,
-        "priority": str(job.priority),
-        "label": job.label,
-        "tenant": job.tenant,
-        "lock": job.lock,
         "arguments": _shortened(job.arguments),
         "meta": _shortened(job.meta) if len(job.meta) > 2 else None,
         "enqueued": _moment(job.enqueued_at),
@@ -203,13 +193,14 @@ _all_option = click.option("--all", "everything", is_flag=True, help="Every job 
 
 
 def _narrows(selection: Selection) -> bool:
-    """Whether any filter was given. `--label "$UNSET"` is none: it matches nearly every job."""
+    """Whether a filter was given. An empty --label does not count: it matches nearly every job."""
     return selection not in (Selection(), Selection(label=""))
 
 
 def _change(
     change: Callable[[Selection], int], selection: Selection, everything: bool, done: str, rule: str
 ) -> None:
+    """Apply `change`. `done` is its verb, and `rule` says why a job may be left unchanged."""
     if not (everything or _narrows(selection)):
         raise click.UsageError("name the jobs by id or with a filter, or give --all")
     count = change(selection)
@@ -219,7 +210,6 @@ def _change(
 
 
 @jobs.command()
-@with_store
 @_with_selection
 @_all_option
 @click.option("--restart", is_flag=True, help="Forget flows' stored steps, and run them all again.")
@@ -236,7 +226,6 @@ def retry(store: Store, selection: Selection, everything: bool, restart: bool) -
 
 
 @jobs.command()
-@with_store
 @_with_selection
 @_all_option
 def cancel(store: Store, selection: Selection, everything: bool) -> None:
@@ -246,7 +235,6 @@ def cancel(store: Store, selection: Selection, everything: bool) -> None:
 
 
 @jobs.command()
-@with_store
 @_with_selection
 @_all_option
 def delete(store: Store, selection: Selection, everything: bool) -> None:
@@ -255,7 +243,10 @@ def delete(store: Store, selection: Selection, everything: bool) -> None:
     _change(store.control.delete, selection, everything, "Deleted", rule)
 
 
-def _with_target(command: Callable[[Store, Scope, str], None]) -> Callable[..., None]:
+def _with_target(command: Callable[[Store, Scope, str], None]) -> Command:
+    """Add --queue, --task and --tenant, and pass the open store and the one that was given."""
+
+    @with_store
     @click.option("--queue", help="A queue's name.")
     @click.option("--task", help="A task's name.")
     @click.option("--tenant", help="A tenant's name.")
@@ -270,7 +261,6 @@ def _with_target(command: Callable[[Store, Scope, str], None]) -> Callable[..., 
 
 
 @jobs.command()
-@with_store
 @_with_target
 def pause(store: Store, scope: Scope, name: str) -> None:
     """Start no more jobs of a queue, a task or a tenant."""
@@ -282,7 +272,6 @@ def pause(store: Store, scope: Scope, name: str) -> None:
 
 
 @jobs.command()
-@with_store
 @_with_target
 def resume(store: Store, scope: Scope, name: str) -> None:
     """Undo a pause."""

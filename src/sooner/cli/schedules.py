@@ -32,10 +32,7 @@ def list_(store: Store, prefix: str, limit: int, as_json: bool) -> None:
     if as_json:
         print_json(found[:limit])
     elif found:
-        rows = [
-            (s.name, s.expression, s.tz, s.task, f"{s.next_at:%Y-%m-%d %H:%M:%S}")
-            for s in found[:limit]
-        ]
+        rows = [(s.name, s.expression, s.tz, s.task, f"{s.next_at:%F %T}") for s in found[:limit]]
         print_table(("name", "when", "zone", "task", "next (UTC)"), rows, left=5, whole=1)
     else:
         click.echo("No schedules.")
@@ -64,7 +61,7 @@ def set_(
     app = _app(store)
     app.schedule(name, expression, app.remote(task).using(**options), tz=tz, args=arguments)
     [saved] = app.schedules(name, limit=1)
-    click.echo(f"Its next tick is at {saved.next_at:%Y-%m-%d %H:%M:%S} UTC.")
+    click.echo(f"Its next tick is at {saved.next_at:%F %T} UTC.")
 
 
 @schedules.command()

@@ -7,18 +7,14 @@ import click
 
 from sooner.errors import SoonerError
 
+_PORT = click.IntRange(0, 65535)
+
 
 @click.command()
 @click.argument("reference", metavar="[MODULE:APP]", required=False)
 @click.option("--url", help="The store. [default: the app's, else $SOONER_URL, else sooner.db]")
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
-@click.option(
-    "--port",
-    type=click.IntRange(0, 65535),
-    default=8710,
-    show_default=True,
-    help="0 picks a free one.",
-)
+@click.option("--port", type=_PORT, default=8710, show_default=True, help="0 picks a free one.")
 @click.option("--root-path", default="", help="The path prefix that a proxy in front strips.")
 def serve(reference: str | None, url: str | None, host: str, port: int, root_path: str) -> None:
     """Serve the dashboard, the HTTP API and metrics.

@@ -51,9 +51,5 @@ def copy(source: str, target: str) -> None:
     all of it or nothing. Stop SOURCE's workers and producers first. It is left as it is.
     """
     jobs = copy_store(source, target)
-    click.echo(
-        printable(
-            f"Copied {jobs:,} job(s) to {database_at(target).location}. Point every worker and"
-            f" producer there: a worker on {source} would run its unfinished jobs again."
-        )
-    )
+    advice = f"Point every worker and producer there: a worker on {source} would rerun its jobs."
+    click.echo(printable(f"Copied {jobs:,} job(s) to {database_at(target).location}. {advice}"))

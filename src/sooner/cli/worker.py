@@ -1,12 +1,51 @@
-"""`sooner worker`: run an app's jobs."""
+"""`sooner worker`, and the options that tune a policy there and in a simulation."""
 
 from typing import Any
 
 import click
 from msgspec.structs import replace
 
-from sooner.cli.policy_options import policy_options
+from sooner.cli.common import Decorator, bundled
 from sooner.scheduling.policies import Settings
+
+
+def _seconds_option(name: str, text: str) -> Decorator:
+    return click.option(name, type=float, metavar="SECONDS", help=text)
+
+
+def _weights(text: str) -> tuple[float, float, float]:
+    try:
+        short, middle, long = map(float, text.replace(",", ":").split(":"))
+    except ValueError:
+        raise click.BadParameter(f"give three numbers, such as 8:3:1, not {text!r}") from None
+    return short, middle, long
+
+
+# The command gets `tuning`, a `Settings` in which it still has to replace the default policy.
+policy_options = bundled(
+    "tuning",
+    lambda lane_share, weights, aging: Settings("learned", lane_share, weights, aging),
+    click.option(
+        "--lane-share",
+        default=Settings().lane_share,
+        show_default=True,
+        metavar="SHARE",
+        help="Slot time for a lane that waits behind higher ones; 0 is strict.",
+    ),
+    click.option(
+        "--weights",
+        type=_weights,
+        default=":".join(f"{weight:g}" for weight in Settings().weights),
+        show_default=True,
+        metavar="S:M:L",
+        help="How `weighted` shares slot time among its tiers.",
+    ),
+    _seconds_option(
+        "--aging",
+        "The wait that moves a job up one level; 0 is never. "
+        "[default: 5 for `tiers` and `weighted`, 0 for `static`]",
+    ),
+)
 
 
 @click.command()
@@ -23,18 +62,10 @@ from sooner.scheduling.policies import Settings
 )
 @click.option("--burst", is_flag=True, help="Exit when nothing is ready or running.")
 @click.option("--reserve", type=int, help="Slots that negative priorities may not use.")
-@click.option(
-    "--grace",
-    type=float,
-    metavar="SECONDS",
-    help="How long running jobs get to finish after TERM or Ctrl-C. [default: 25; 1 with --reload]",
+@_seconds_option(
+    "--grace", "How long jobs get to finish after TERM or Ctrl-C. [default: 25; 1 with --reload]"
 )
-@click.option(
-    "--lease",
-    type=float,
-    metavar="SECONDS",
-    help="How long this worker may be silent before others take its jobs. [default: 10]",
-)
+@_seconds_option("--lease", "How long it may be silent before others take its jobs. [default: 10]")
 @click.option("--max-jobs", type=click.IntRange(1), help="Replace a process after this many jobs.")
 @click.option(
     "--max-memory",
@@ -52,24 +83,11 @@ from sooner.scheduling.policies import Settings
     metavar="[HOST:]PORT",
     help="Answer probes at /livez and /readyz. The host is 127.0.0.1 unless it is given.",
 )
-@click.option(
-    "--stuck-after",
-    type=float,
-    metavar="SECONDS",
-    help="How long the worker may be stuck before /livez fails. [default: 60]",
-)
+@_seconds_option("--stuck-after", "How long it may be stuck before /livez fails. [default: 60]")
 @click.option("--reload", is_flag=True, help="Restart when a Python file changes, for development.")
 @click.option("--url", help="Use this store in place of the app's own.")
 @policy_options
-def worker(
-    app: str,
-    url: str | None,
-    policy: str,
-    tuning: Settings,
-    max_memory: int | None,
-    reload: bool,
-    **options: Any,
-) -> None:
+def worker(app: str, url: str | None, tuning: Settings, reload: bool, **options: Any) -> None:
     """Run jobs.
 
     MODULE:APP names a sooner.App, like shop.tasks:app. MODULE may be in the current folder.
@@ -79,11 +97,10 @@ def worker(
 
     if reload and options["grace"] is None:
         options["grace"] = 1.0
-    config = WorkerConfig(
-        settings=replace(tuning, policy=policy),
-        max_memory=max_memory and max_memory << 20,
-        **{name: value for name, value in options.items() if value is not None},
-    )
+    if options["max_memory"]:
+        options["max_memory"] <<= 20
+    options["settings"] = replace(tuning, policy=options.pop("policy"))
+    config = WorkerConfig(**{name: value for name, value in options.items() if value is not None})
     if reload:
         from sooner.worker.reloading import run_reloading
 

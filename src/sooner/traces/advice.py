@@ -12,7 +12,7 @@ from sooner.traces.scores import Score
 
 _MOST_RECIPES = 10
 _FEW_JOBS = 500
-_TELLING = 0.3  # Keys that explain less of the run times than this are of little use.
+_TELLING = 0.3  # Keys are of little use if they explain less than this of the run times' variance.
 _EASY_LOAD = 0.8
 _ABSURD_LOAD = 30
 _NOTABLE_LOAD = 0.1  # A replay that adds this much load is no longer true to its trace.
@@ -23,39 +23,35 @@ def introduce(comparison: Comparison) -> str:
     return " ".join([f"Trace: {comparison.source}, {facts}", *comparison.notes])
 
 
-def advise(comparison: Comparison) -> list[str]:
+def advise(comparison: Comparison) -> Iterator[str]:
     first, *others = comparison.scenarios
-    advice = list(_on_slots(comparison.scenarios) if others else _on_policy(comparison, first))
-    advice += _on_overload(comparison.scenarios[-1], comparison.jobs)
+    yield from _on_slots(comparison.scenarios) if others else _on_policy(comparison, first)
+    yield from _on_overload(comparison.scenarios[-1], comparison.jobs)
     # Rounded arrivals come in bursts, which make jobs wait for up to the unit of rounding.
     if comparison.tick > first.policies[0].mean_wait and not _hardly_waits(first.policies[0]):
-        advice.append(
+        yield (
             f"Jobs arrive in bursts, {duration(comparison.tick)} or more apart. If that is only "
             "because their times were rounded, these waits and gains are overstated: use a trace "
             "with finer times."
         )
-    advice += on_fidelity(comparison)
+    if comparison.replay:
+        yield from on_fidelity(comparison)
     if comparison.jobs < _FEW_JOBS:
-        advice.append(f"This rests on few jobs ({comparison.jobs}); a longer trace would be surer.")
-    return advice
+        yield f"This rests on few jobs ({comparison.jobs}); a longer trace would be surer."
 
 
-def on_fidelity(comparison: Comparison) -> list[str]:
+def on_fidelity(comparison: Comparison) -> Iterator[str]:
     """Say so if the queue's own time, or a busy machine, has changed what a replay measured."""
-    scenario = comparison.scenarios[0]
-    if not comparison.replay or not scenario.load:
-        return []
-    pick_up = max(replay.pick_up for replay in comparison.replay.values())
-    overrun = max(replay.overrun for replay in comparison.replay.values())
-    added = pick_up * comparison.jobs / (scenario.slots * comparison.span)
-    added += (overrun - 1) * scenario.load
-    if added < _NOTABLE_LOAD:
-        return []
-    return [
-        f"Pick-up and slower runs took the load from {scenario.load:.2f} to "
-        f"{scenario.load + added:.2f}, so these waits are longer than the trace alone would give. "
-        "A busy machine or a slow disk does that, the more so in a replay that is sped up."
-    ]
+    [scenario], replays = comparison.scenarios, comparison.replay.values()
+    if load := scenario.load:
+        idle = max(each.pick_up for each in replays) * comparison.jobs / scenario.slots
+        real = load * max(each.overrun for each in replays) + idle / comparison.span
+        if real - load >= _NOTABLE_LOAD:
+            yield (
+                f"Pick-up and slower runs took the load from {load:.2f} to {real:.2f}, so these "
+                "waits are longer than the trace alone would give. A busy machine or a slow disk "
+                "does that, the more so in a replay that is sped up."
+            )
 
 
 def on_recipes(recipes: Mapping[str, Recipe]) -> list[str]:
@@ -110,9 +106,7 @@ def _on_overload(most: Scenario, jobs: int) -> Iterator[str]:
 
 
 def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
-    fifo = scenario.score("fifo")
-    rivals = [(s, s.gate) for s in scenario.policies if s.gate and s.policy in LIVE_POLICIES]
-    if fifo is None:
+    if (fifo := scenario.score("fifo")) is None:
         return
     short_jobs = _on_short_jobs(fifo, scenario.score("learned"))
     if _hardly_waits(fifo):
@@ -121,6 +115,7 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
             "their order cannot matter much. Try fewer --slots, or --load 0.9, for a busier day."
         )
         return
+    rivals = [(s, s.gate) for s in scenario.policies if s.gate and s.policy in LIVE_POLICIES]
     if not rivals:
         return
     # Prefer policies that pass the gate, then learned (it bounds waits), then the most gain.
@@ -143,9 +138,7 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
             f"FIFO is as good here: {best.policy} changes the mean latency by {gate.change:+z.0%}, "
             f"and the gate asks for {-LEAST_GAIN:.0%}."
         )
-        # With several lanes a policy can beat the oracle, which gives lower lanes no share.
-        oracle = scenario.score("oracle") if comparison.lanes == 1 else None
-        yield from _on_hints(comparison, oracle)
+        yield from _on_hints(comparison, scenario)
     for other, its in rivals[1:]:
         if its.passed and 1 + its.change < 0.9 * (1 + gate.change):
             yield (
@@ -176,7 +169,10 @@ def _on_short_jobs(fifo: Score, learned: Score | None) -> str | None:
     )
 
 
-def _on_hints(comparison: Comparison, oracle: Score | None) -> Iterator[str]:
+def _on_hints(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
+    """Say whether hints would help, where learned gains little."""
+    # With several lanes a policy can beat the oracle, which gives lower lanes no share.
+    oracle = scenario.score("oracle") if comparison.lanes == 1 else None
     if (explained := comparison.predictability.explained) is None:
         return
     if oracle and oracle.gate and oracle.gate.change > -LEAST_GAIN:

@@ -1,14 +1,15 @@
 """Policies side by side on one trace: what `--json` prints, and tables and pages show."""
 
 from collections.abc import Callable, Sequence
+from itertools import product
 
 import numpy as np
 from msgspec import Struct
 
-from sooner.traces.scores import Score, Scorer, Timetable
+from sooner.traces.scores import Score, Timetable, score, thirds
 from sooner.traces.trace import Trace
 
-_RECENT = 20  # A job is guessed from this many runs, which is about what the estimator remembers.
+_RECENT = 20  # A run time is guessed from this many earlier ones, about as the estimator does.
 
 
 class Predictability(Struct):
@@ -24,21 +25,17 @@ class Scenario(Struct):
     load: float | None
     policies: list[Score]  # FIFO's score comes first.
 
-    @property
-    def compared(self) -> bool:
-        return any(score.gate for score in self.policies)
-
     def score(self, policy: str) -> Score | None:
-        return next((score for score in self.policies if score.policy == policy), None)
+        return next((each for each in self.policies if each.policy == policy), None)
 
 
 class Fidelity(Struct):
     """How far a replay strayed from its trace, and from the simulator."""
 
-    simulated_mean: float  # The mean latency that the simulator gives.
     producer_lag: float  # How late the producer was on average. This counts as waiting.
     pick_up: float  # How long a slot stood free while a job waited, for each job.
     overrun: float  # The time that the jobs really ran, divided by the time in the trace.
+    simulated_mean: float = 0.0  # The mean latency that the simulator gives.
 
 
 class Comparison(Struct):
@@ -69,13 +66,10 @@ def compare(
     run: Callable[[int, str], Timetable],
 ) -> Comparison:
     """Score `run(slots, policy)` for every pair, keeping only one schedule in memory at a time."""
-    scorer, scenarios = Scorer(trace), []
-    for slots in sorted(slot_counts):
-        scenario = Scenario(slots, trace.load(slots), [])
-        for policy in sorted(policies, key=lambda name: name != "fifo"):
-            score = scorer.score(policy, run(slots, policy), scenario.score("fifo"))
-            scenario.policies.append(score)
-        scenarios.append(scenario)
+    scenarios = [Scenario(slots, trace.load(slots), []) for slots in sorted(slot_counts)]
+    for each, policy in product(scenarios, sorted(policies, key=lambda name: name != "fifo")):
+        each.policies.append(score(trace, policy, run(each.slots, policy), each.score("fifo")))
+    short_up_to, medium_up_to = thirds(trace).tolist()
     notes, lanes = list(trace.notes), len(np.unique(trace.priorities))
     if lanes > 1:
         notes.append("The jobs have priorities, which fifo follows too.")
@@ -90,8 +84,8 @@ def compare(
         tenants=tenants,
         span=trace.span,
         tick=trace.tick,
-        short_up_to=scorer.short_up_to,
-        medium_up_to=scorer.medium_up_to,
+        short_up_to=short_up_to,
+        medium_up_to=medium_up_to,
         predictability=_predictability(trace.without_tenants()),
         scenarios=scenarios,
         auto=bool(trace.args),

@@ -1,34 +1,39 @@
-"""Sends a trace through the real store and real workers, and reads back when each job ran."""
+"""Sends a trace through a temporary store and real workers, and reads back when each job ran."""
 
 import dataclasses
-import threading
+import os
+import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from functools import cache
 from itertools import islice, repeat
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
 from sooner.core.records import Selection
-from sooner.errors import InvalidInput
+from sooner.errors import InvalidInput, SoonerError
 from sooner.insight.report.stored import read_store
 from sooner.scheduling.policies import Settings
+from sooner.store import create_temporary
+from sooner.store.temporary import temporary_schema
 from sooner.support.text import duration
+from sooner.traces import fake_tasks
 from sooner.traces.comparison import Comparison, Fidelity, compare
-from sooner.traces.harness.fake_tasks import enqueuer, fake_call
-from sooner.traces.harness.workers import Harness, harness
 from sooner.traces.scores import Timetable, simulated
 from sooner.traces.simulation.fleet import MAX_FLEET_SLOTS, split_slots
 from sooner.traces.trace import Floats, Trace
 
 MAX_SECONDS = 86400.0
+_START_SECONDS = 120.0
 _BATCH = 1000  # A producer that is behind enqueues up to this many jobs at once.
-_POLL_SECONDS = 0.2
-_POLL_FRACTION = 0.02  # At most this much time goes to counting jobs, which slows the store.
+_POLL_SECONDS = (0.2, 5.0)  # The least and the most time between two counts of the jobs.
+_POLL_FRACTION = 0.01  # Counting holds up the producer, so it gets about this much of the time.
 
 
 class Setup(NamedTuple):
@@ -39,9 +44,15 @@ class Setup(NamedTuple):
     server: str | None = None  # A PostgreSQL URL. Without one, a SQLite file is used.
 
     def seconds(self, trace: Trace) -> float:
-        """Return the least time that a replay of this trace can take."""
+        """Return the least time that a replay of this trace can take, or refuse it as too long."""
         last_end = (trace.arrivals + trace.durations).max()
-        return float(max(last_end, trace.durations.sum() / self.slots)) / self.speed
+        seconds = float(max(last_end, trace.durations.sum() / self.slots)) / self.speed
+        if seconds > MAX_SECONDS:
+            raise InvalidInput(
+                f"this replay would take {duration(seconds)} a policy, and the limit is a day: "
+                "raise --speed, take a shorter period, or use `sooner simulate`"
+            )
+        return seconds
 
     def describe(self) -> str:
         store = "PostgreSQL" if self.server else "SQLite"
@@ -50,63 +61,41 @@ class Setup(NamedTuple):
         clock = f", at {self.speed:g}x; times are on the trace's clock" * (self.speed != 1)
         return f"Replayed on {store} with {workers} and jobs that {jobs}{clock}."
 
-    def check(self, trace: Trace) -> None:
-        split_slots(self.slots, self.workers)
-        if self.seconds(trace) > MAX_SECONDS:
-            raise InvalidInput(
-                f"this replay would take {duration(self.seconds(trace))} a policy, and the limit "
-                "is a day: raise --speed, take a shorter period, or use `sooner simulate`"
-            )
-
 
 class Replayed(NamedTuple):
-    """The result of one replay, on the trace's clock. `Fidelity` explains the three figures."""
-
-    schedule: Timetable
-    lag: float
-    pick_up: float
-    overrun: float
+    schedule: Timetable  # Its times are on the trace's clock.
+    fidelity: Fidelity
 
 
-def replay(
-    trace: Trace, setup: Setup, settings: Settings, progress: Callable[[int], None] | None = None
-) -> Replayed:
-    return replay_at_once(trace, setup, [settings], [progress] if progress else [])[0]
+def replay(trace: Trace, setup: Setup, settings: Settings) -> Replayed:
+    return replay_at_once(trace, setup, [settings])[0]
 
 
 def replay_at_once(
     trace: Trace,
     setup: Setup,
     policies: Sequence[Settings],
-    progress: Sequence[Callable[[int], None]] = (),
+    progress: Callable[[int, int], None] = lambda policy, done: None,
 ) -> list[Replayed]:
-    """Replay under several policies side by side, each with a store and workers of its own."""
-    setup.check(trace)
-    slots = split_slots(setup.slots, setup.workers)
+    """Replay under several policies at once. `progress` gets a policy's index and its jobs done."""
+    setup.seconds(trace)
     with ExitStack() as stack:
-        queues = []
-        for settings in policies:
-            scaled = replace(settings, aging=settings.aging_seconds / setup.speed)
-            opened = harness(slots, len(trace.keys), scaled, setup.server, bool(trace.args))
-            queues.append(stack.enter_context(opened))
-        pool, stop = stack.enter_context(ThreadPoolExecutor(len(queues))), threading.Event()
-        stack.callback(stop.set)
-        # As in the simulator, the baseline ignores tenants.
-        traces = [trace.without_tenants() if each.policy == "fifo" else trace for each in policies]
-        producers = {
-            pool.submit(_produce, own, setup, queue, stop): queue
-            for own, queue in zip(traces, queues, strict=True)
-        }
+        queues = [_Queue(stack, trace, setup, settings) for settings in policies]
+        sent, began, poll_at = 0, time.monotonic(), 0.0
+        due = began + trace.arrivals / setup.speed
         while True:
-            began = time.monotonic()
-            done = [_succeeded(queue, producer) for producer, queue in producers.items()]
-            pause = max(_POLL_SECONDS, (time.monotonic() - began) / _POLL_FRACTION)
-            for tell, count in zip(progress, done, strict=False):
-                tell(count)
-            if min(done) == len(trace):
-                break
-            time.sleep(min(pause, 10 * _POLL_SECONDS))
-        return [_read(trace, setup, queue, zero.result()) for zero, queue in producers.items()]
+            count = min(int(due.searchsorted(time.monotonic(), "right")) - sent, _BATCH)
+            for queue in queues if count else ():
+                queue.enqueue(count)
+            sent += count
+            if (now := time.monotonic()) >= poll_at:
+                done = [sent - queue.unfinished() for queue in queues]
+                for policy, jobs in enumerate(done):
+                    progress(policy, jobs)
+                if min(done) == len(trace):
+                    return [queue.results(began) for queue in queues]
+                poll_at = now + np.clip((time.monotonic() - now) / _POLL_FRACTION, *_POLL_SECONDS)
+            time.sleep(max(0.0, due[sent : sent + 1].min(initial=poll_at) - time.monotonic()))
 
 
 def compare_replays(
@@ -121,67 +110,118 @@ def compare_replays(
     if workers < setup.workers:
         comparison.notes.append("With so many slots, the simulator ran them as one worker.")
     for policy, run in runs.items():
-        settings = replace(tuning, policy=policy)
-        virtual = simulated(whole, setup.slots, settings, workers=workers)
+        virtual = simulated(whole, setup.slots, replace(tuning, policy=policy), workers)
         mean = float((virtual.ends - trace.arrivals).mean())
-        comparison.replay[policy] = Fidelity(mean, run.lag, run.pick_up, run.overrun)
+        comparison.replay[policy] = replace(run.fidelity, simulated_mean=mean)
     comparison.notes.append(setup.describe())
     return comparison
 
 
-def _produce(trace: Trace, setup: Setup, queue: Harness, stop: threading.Event) -> float:
-    """Enqueue each job at its arrival time. Jobs that are due together go in one batch.
+class _Queue:
+    """One policy's store and workers. They are removed when `stack` closes."""
 
-    Return when the trace began, on the store's clock.
-    """
-    app, line = queue.app, cache(enqueuer)
-    with app.store.db.session() as session:
-        zero, began = session.now(), time.monotonic()
-    due = began + trace.arrivals / setup.speed
-    columns = trace.key_ids.data, trace.priorities.data, trace.durations.data, trace.hints()
-    jobs, sent = zip(*columns, trace.tenant_ids.data, trace.args or repeat(""), strict=False), 0
-    # Tenants are numbered, like keys, since a trace's names may not be valid in a store.
-    tenants = [str(number) if name else None for number, name in enumerate(trace.tenants)]
-    # Sooner's highest priority is 100. Celery's may be higher, and are lowered in the same order.
-    highest_first = enumerate(np.unique(trace.priorities)[::-1].tolist())
-    lanes = {priority: min(priority, max(100 - rank, 1)) for rank, priority in highest_first}
-    while sent < len(trace) and not stop.wait(due[sent] - time.monotonic()):
-        count = min(int(due.searchsorted(time.monotonic(), "right")) - sent, _BATCH)
-        with app.batch():
-            for key_id, priority, seconds, size, tenant_id, args in islice(jobs, count):
-                call = fake_call(seconds / setup.speed, size, args, setup.cpu)
-                lane, tenant = lanes[priority], tenants[tenant_id]
-                line(app, key_id, bool(args), priority=lane, tenant=tenant).enqueue(*call)
-        sent += count
-    return zero
+    def __init__(self, stack: ExitStack, trace: Trace, setup: Setup, settings: Settings) -> None:
+        # As in the simulator, the baseline ignores tenants.
+        self._trace = trace = trace.without_tenants() if settings.policy == "fifo" else trace
+        self._setup, self._stack = setup, stack
+        slots = split_slots(setup.slots, setup.workers)
+        folder = Path(stack.enter_context(TemporaryDirectory(prefix="sooner-replay-")))
+        url, self._log = str(folder / "replay.db"), folder / "workers.log"
+        if setup.server:
+            url = stack.enter_context(temporary_schema(setup.server, "sooner_replay"))
+        keys, auto = len(trace.keys), bool(trace.args)
+        self._app = stack.enter_context(closing(fake_tasks.fake_app(url, keys, auto)))
+        create_temporary(url)
 
+        columns = trace.key_ids.data, trace.priorities.data, trace.durations.data, trace.hints()
+        self._jobs = zip(*columns, trace.tenant_ids.data, trace.args or repeat(""), strict=False)
+        self._enqueuer = cache(fake_tasks.enqueuer)
+        # Sooner's highest priority is 100. Celery's may be higher, and are lowered in order.
+        ranked = enumerate(np.unique(trace.priorities)[::-1].tolist())
+        self._lanes = {priority: min(priority, max(100 - rank, 1)) for rank, priority in ranked}
 
-def _succeeded(queue: Harness, producer: Future[float]) -> int:
-    """Count the jobs that are done, and raise if the rest never will be."""
-    queue.check()
-    if producer.done():
-        producer.result()
-    jobs = queue.app.store.jobs
-    if jobs.count(Selection(states=("failed",))):
-        raise queue.failure("a job of the replay failed")
-    return jobs.count(Selection(states=("succeeded",)))
+        # The URL may hold a password, so it goes in the environment, which `ps` does not show.
+        env = {**os.environ, "SOONER_URL": url, fake_tasks.TASKS_VARIABLE: f"{keys} {auto:d}"}
+        self._workers = [self._start_worker(count, settings, env) for count in slots]
+        deadline = time.monotonic() + _START_SECONDS
+        while self._running_workers() < setup.workers:
+            if time.monotonic() > deadline:
+                raise self._failure(f"the replay's workers did not start in {_START_SECONDS:g} s")
+            time.sleep(0.02)
 
+    def enqueue(self, count: int) -> None:
+        """Enqueue the trace's next `count` jobs in one batch."""
+        setup, names = self._setup, self._trace.tenants
+        with self._app.batch():
+            for key_id, priority, seconds, size, tenant_id, args in islice(self._jobs, count):
+                # Tenants are numbered, like keys, since a trace's names may be invalid in a store.
+                tenant, lane = str(tenant_id) if names[tenant_id] else None, self._lanes[priority]
+                task = self._enqueuer(self._app, key_id, bool(args), priority=lane, tenant=tenant)
+                task.enqueue(*fake_tasks.fake_call(seconds / setup.speed, size, args, setup.cpu))
 
-def _read(trace: Trace, setup: Setup, queue: Harness, zero: float) -> Replayed:
-    runs = read_store(queue.app.store).attempts
-    if len(runs.job) != len(trace):
-        raise queue.failure(f"{len(trace):,} jobs ran {len(runs.job):,} times in the replay")
-    order = np.argsort(runs.job)  # The jobs were stored in the trace's order.
-    enqueued, starts, ends = (
-        (times[order] - zero) * setup.speed for times in (runs.since, runs.start, runs.end)
-    )
-    work = trace.durations.sum()
-    return Replayed(
-        Timetable(np.maximum(starts, trace.arrivals), ends),
-        lag=max(0.0, float(np.mean(enqueued - trace.arrivals))),
-        pick_up=idle_while_waiting(enqueued, starts, ends, setup.slots) / len(trace),
-        overrun=float((ends - starts).sum() / work) if work else 1.0,
-    )
+    def unfinished(self) -> int:
+        """Count the jobs that wait or run, and raise if any job will never succeed."""
+        self._running_workers()
+        jobs = self._app.store.jobs
+        unfinished = jobs.count(Selection(states=("ready", "running")))
+        if jobs.count(Selection(states=("failed",))):
+            raise self._failure("a job of the replay failed")
+        return unfinished
+
+    def results(self, began: float) -> Replayed:
+        """Read the store's history. `began` is when the trace started, on the monotonic clock."""
+        trace, setup, store = self._trace, self._setup, self._app.store
+        with store.db.session() as session:
+            zero = session.now() - (time.monotonic() - began)
+        runs = read_store(store).attempts
+        if len(runs.job) != len(trace):
+            raise self._failure(f"{len(trace):,} jobs ran {len(runs.job):,} times in the replay")
+        order = np.argsort(runs.job)  # The jobs were stored in the trace's order.
+        enqueued, starts, ends = (
+            (times[order] - zero) * setup.speed for times in (runs.since, runs.start, runs.end)
+        )
+        work = trace.durations.sum()
+        fidelity = Fidelity(
+            producer_lag=max(0.0, float(np.mean(enqueued - trace.arrivals))),
+            pick_up=idle_while_waiting(enqueued, starts, ends, setup.slots) / len(trace),
+            overrun=float((ends - starts).sum() / work) if work else 1.0,
+        )
+        return Replayed(Timetable(np.maximum(starts, trace.arrivals), ends), fidelity)
+
+    def _start_worker(
+        self, slots: int, settings: Settings, env: dict[str, str]
+    ) -> subprocess.Popen[bytes]:
+        command = [
+            *(sys.executable, "-m", "sooner", "worker", f"{fake_tasks.__name__}:app"),
+            f"--slots={slots}",
+            f"--policy={settings.policy}",
+            f"--lane-share={settings.lane_share}",
+            f"--weights={':'.join(map(str, settings.weights))}",
+            f"--aging={settings.aging_seconds / self._setup.speed}",
+        ]
+        with self._log.open("ab") as log:
+            worker = subprocess.Popen(
+                command,
+                cwd=self._log.parent,
+                env=env,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+            )
+        self._stack.enter_context(worker)
+        self._stack.callback(worker.kill)  # Its child then exits too, without finishing its jobs.
+        return worker
+
+    def _running_workers(self) -> int:
+        """Count the workers whose one child process is up. Raise if a worker or child has died."""
+        started = self._log.read_bytes().count(fake_tasks.STARTED)
+        if started > len(self._workers) or any(each.poll() is not None for each in self._workers):
+            raise self._failure("a worker of the replay stopped")
+        return started
+
+    def _failure(self, what: str) -> SoonerError:
+        log = self._log.read_text("utf-8", "replace").splitlines()
+        return SoonerError("\n".join([f"{what}. The workers' log ends:", *log[-10:]]))
 
 
 def idle_while_waiting(enqueued: Floats, starts: Floats, ends: Floats, slots: int) -> float:

@@ -14,10 +14,7 @@ SECONDS = 300.0
 _PHASES = (60, 90, 150, 210)
 _TRAFFIC = 1.8
 
-
-class _Draw(NamedTuple):
-    milliseconds: float
-    size: float | None = None
+_Draw = tuple[float, float | None]  # A job's run time in milliseconds, and its size hint.
 
 
 class _Task(NamedTuple):
@@ -28,32 +25,32 @@ class _Task(NamedTuple):
 
 
 def _around(median: float, spread: float) -> Callable[[Random, bool], _Draw]:
-    return lambda random, shifted: _Draw(median * random.lognormvariate(0, spread))
+    return lambda random, shifted: (median * random.lognormvariate(0, spread), None)
 
 
 def _invoice(random: Random, shifted: bool) -> _Draw:
     items = 1 + int(random.expovariate(1 / 10))
-    return _Draw((4 + 0.2 * items) * random.lognormvariate(0, 0.25), items)
+    return (4 + 0.2 * items) * random.lognormvariate(0, 0.25), items
 
 
 def _resize(random: Random, shifted: bool) -> _Draw:
     large = random.random() < (0.55 if shifted else 0.08)
     milliseconds, pixels = (125, 12e6) if large else (20, 0.8e6)
     scale = random.lognormvariate(0, 0.2)
-    return _Draw(milliseconds * scale * random.lognormvariate(0, 0.15), round(pixels * scale))
+    return milliseconds * scale * random.lognormvariate(0, 0.15), round(pixels * scale)
 
 
 def _webhook(random: Random, shifted: bool) -> _Draw:
     luck = random.random()
     if luck < 0.02:
-        return _Draw(1500)  # The other side timed out.
+        return 1500, None  # The other side timed out.
     slow = luck < 0.02 + (0.35 if shifted else 0.12)
-    return _Draw((300 if slow else 40) * random.lognormvariate(0, 0.35))
+    return (300 if slow else 40) * random.lognormvariate(0, 0.35), None
 
 
 def _export(random: Random, shifted: bool) -> _Draw:
     rows = random.randrange(90_000, 260_000)
-    return _Draw(rows / 100, rows)
+    return rows / 100, rows
 
 
 _ORDERS, _MESSAGES, _STEADY = (1.8, 3, 1.4), (1.5, 2.5, 1.3), (1, 1, 1)
@@ -81,6 +78,6 @@ def shop(seconds: float = SECONDS, seed: int = 0) -> Trace:
         while (now := now + random.expovariate(_TRAFFIC * task.rate * peak)) < seconds:
             phase = bisect(phases, now)
             if random.random() * peak < factors[phase]:
-                job = task.job(random, phase == len(phases))
-                jobs.add(now, task.name, job.milliseconds / 1000, job.size)
+                milliseconds, size = task.job(random, phase == len(phases))
+                jobs.add(now, task.name, milliseconds / 1000, size)
     return jobs.trace()

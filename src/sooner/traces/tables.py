@@ -8,7 +8,7 @@ from msgspec.structs import astuple
 
 from sooner.support.text import count, duration
 from sooner.traces.comparison import Comparison, Scenario
-from sooner.traces.gate import LEAST_GAIN, MOST_COST, Gate
+from sooner.traces.gate import LEAST_GAIN, MOST_COST
 from sooner.traces.scores import GroupScore
 
 _FIGURES = ["mean", "median", "p99", "longest wait"]
@@ -17,14 +17,15 @@ _FIGURES = ["mean", "median", "p99", "longest wait"]
 class Compared(NamedTuple):
     """A time beside its ratio to FIFO's."""
 
-    time: str
-    ratio: str
+    seconds: float
+    ratio: float | None
 
     def __str__(self) -> str:
-        return f"{self.time} {self.ratio:>5}"
+        return f"{duration(self.seconds)} {_ratio(self.ratio):>5}"
 
     def __html__(self) -> str:
-        return Markup('{} <b class="ratio">{}</b>').format(self.time, self.ratio)
+        cell = Markup('{} <b class="ratio">{}</b>')
+        return cell.format(duration(self.seconds), _ratio(self.ratio))
 
 
 class Table(NamedTuple):
@@ -36,50 +37,42 @@ class Table(NamedTuple):
 
 
 def tables(comparison: Comparison, by_key: bool = False) -> Iterator[Table]:
-    several = len(comparison.scenarios) > 1
-    yield _by_slots(comparison) if several else _by_group(comparison, by_key)
-    if comparison.tenants > 1 and not several:
-        yield _by_tenant(comparison.scenarios[0])
-    rows = [
-        [str(scenario.slots)] * several + [score.policy, *_verdict(score.gate)]
-        for scenario in comparison.scenarios
-        for score in scenario.policies
-        if score.gate
-    ]
-    if rows:
-        headers = ["slots"] * several + ["policy", "gate", "mean", "95% interval"]
-        legend = (
-            f"To pass, a policy cuts the mean latency by {LEAST_GAIN:.0%} or more, with its whole "
-            f"interval below 0, and keeps p99 and the long jobs' longest wait within "
-            f"{MOST_COST:g}x of fifo's."
-        )
-        yield Table("Against fifo", headers, rows, len(headers) - 2, legend)
-    if comparison.replay:
-        yield _against_simulator(comparison)
-
-
-def _by_group(comparison: Comparison, by_key: bool) -> Table:
-    (scenario,) = comparison.scenarios
-    columns = [
-        [("all", score.overall), *(score.by_key if by_key else score.by_length).items()]
-        for score in scenario.policies
-    ]
+    first, *others = scenarios = comparison.scenarios
+    compared = any(score.gate for score in first.policies)
+    legend = "Latency is wait plus run." + " Beside each time is its ratio to fifo's." * compared
     rows: list[list[object]] = []
-    for groups in zip(*columns, strict=True):
-        name, first = groups[0]
-        titles = iter([name, f"({duration(first.mean_run)})"][: 1 + by_key])
-        for score, (_, group) in zip(scenario.policies, groups, strict=True):
-            rows.append([next(titles, ""), score.policy, *_cells(group, scenario)])
-    legend = _legend(scenario)
-    if by_key:
-        legend += " Under each name is its mean run time." * (len(columns) > 1)
+
+    def add_rows(titles: list[str], groups: list[GroupScore]) -> None:
+        """Add a row for each policy. The titles go down the first column, as far as they reach."""
+        labels = iter(titles)
+        for score, group in zip(first.policies, groups, strict=True):
+            rows.append([next(labels, ""), score.policy, *_cells(group, compared)])
+
+    if others:
+        for each in scenarios:
+            add_rows([f"{each.slots} ({_load(each)})"], [score.overall for score in each.policies])
+        yield Table("Latency by slots", ["slots (load)", "policy", *_FIGURES], rows, 2, legend)
     else:
-        legend += (
-            f" Short jobs run up to {duration(comparison.short_up_to)}, and long ones over "
-            f"{duration(comparison.medium_up_to)}."
-        )
-    title = f"Latency on {count(scenario.slots, 'slot')}, at load {_load(scenario)}"
-    return Table(title, ["jobs", "policy", *_FIGURES], rows, 2, legend)
+        columns = [
+            [("all", score.overall), *(score.by_key if by_key else score.by_length).items()]
+            for score in first.policies
+        ]
+        for same in zip(*columns, strict=True):
+            name, group = same[0]
+            add_rows([name, f"({duration(group.mean_run)})" * by_key], [each for _, each in same])
+        if by_key:
+            legend += " Under each name is its mean run time." * (len(columns) > 1)
+        else:
+            short, medium = map(duration, (comparison.short_up_to, comparison.medium_up_to))
+            legend += f" Short jobs run up to {short}, and long ones over {medium}."
+        title = f"Latency on {count(first.slots, 'slot')}, at load {_load(first)}"
+        yield Table(title, ["jobs", "policy", *_FIGURES], rows, 2, legend)
+        if comparison.tenants > 1:
+            yield _by_tenant(first)
+    if compared:
+        yield _against_fifo(scenarios)
+    if comparison.replay:
+        yield _against_simulator(comparison, compared)
 
 
 def _by_tenant(scenario: Scenario) -> Table:
@@ -97,32 +90,29 @@ def _by_tenant(scenario: Scenario) -> Table:
     return Table("Mean wait by tenant", headers, rows, 1, legend)
 
 
-def _by_slots(comparison: Comparison) -> Table:
-    rows = [
-        [
-            "" if index else f"{each.slots} ({_load(each)})",
-            score.policy,
-            *_cells(score.overall, each),
-        ]
-        for each in comparison.scenarios
-        for index, score in enumerate(each.policies)
-    ]
-    legend = _legend(comparison.scenarios[0])
-    return Table("Latency by slots", ["slots (load)", "policy", *_FIGURES], rows, 2, legend)
+def _against_fifo(scenarios: list[Scenario]) -> Table:
+    rows, several = [], len(scenarios) > 1
+    for scenario in scenarios:
+        for policy, gate in ((s.policy, s.gate) for s in scenario.policies if s.gate):
+            verdict = "passes" if gate.passed else f"fails: {', '.join(gate.failures)}"
+            figures = [f"{gate.change:+z.0%}", f"{gate.low:+z.0%} to {gate.high:+z.0%}"]
+            rows.append([scenario.slots] * several + [policy, verdict, *figures])
+    headers = ["slots"] * several + ["policy", "gate", "mean", "95% interval"]
+    legend = (
+        f"To pass, a policy cuts the mean latency by {LEAST_GAIN:.0%} or more, with its whole "
+        f"interval below 0, and keeps p99 and the long jobs' longest wait within "
+        f"{MOST_COST:g}x of fifo's."
+    )
+    return Table("Against fifo", headers, rows, len(headers) - 2, legend)
 
 
-def _against_simulator(comparison: Comparison) -> Table:
-    (scenario,) = comparison.scenarios
-    rows, fifo = [], comparison.replay.get("fifo")
-    for score in scenario.policies:
-        replay = comparison.replay[score.policy]
-        mean = replay.simulated_mean
-        simulated: object = duration(mean)
-        if scenario.compared and fifo and fifo.simulated_mean:
-            simulated = Compared(duration(mean), _ratio(mean / fifo.simulated_mean))
-        real = _cells(score.overall, scenario)[0]
-        delays = map(duration, (replay.producer_lag, replay.pick_up))
-        rows.append([score.policy, real, simulated, *delays, _ratio(replay.overrun)])
+def _against_simulator(comparison: Comparison, compared: bool) -> Table:
+    rows, base = [], comparison.replay["fifo"].simulated_mean if compared else 0
+    for score in comparison.scenarios[0].policies:
+        lag, pick_up, overrun, mean = astuple(comparison.replay[score.policy])
+        real, simulated = _cells(score.overall, compared)[0], duration(mean)
+        means = real, Compared(mean, mean / base) if base else simulated
+        rows.append([score.policy, *means, duration(lag), duration(pick_up), _ratio(overrun)])
     headers = ["policy", "mean", "simulated mean", "producer lag", "pick-up", "run time"]
     legend = (
         "Every job ran once. Latency counts from the trace's arrival, so it includes the "
@@ -132,29 +122,17 @@ def _against_simulator(comparison: Comparison) -> Table:
     return Table("Against the simulator", headers, rows, 1, legend)
 
 
-def _legend(scenario: Scenario) -> str:
-    ratios = " Beside each time is its ratio to fifo's." if scenario.compared else ""
-    return f"Latency is wait plus run.{ratios}"
-
-
 def _load(scenario: Scenario) -> str:
     return "-" if scenario.load is None else f"{scenario.load:.2f}"
 
 
-def _cells(group: GroupScore, scenario: Scenario) -> Sequence[str | Compared]:
-    times = [duration(seconds) for seconds in astuple(group.seconds)]
-    if not scenario.compared:
-        return times
-    ratios = map(_ratio, astuple(group.vs_fifo)) if group.vs_fifo else ["1.00x"] * len(_FIGURES)
-    return list(map(Compared, times, ratios))
+def _cells(group: GroupScore, compared: bool) -> list[object]:
+    times = astuple(group.seconds)
+    ratios = astuple(group.vs_fifo) if group.vs_fifo else [1.0] * len(times)
+    return [*(map(Compared, times, ratios) if compared else map(duration, times))]
 
 
 def _ratio(ratio: float | None) -> str:
     if ratio is None:
         return "-"
     return "<.01x" if ratio < 0.005 else f"{ratio:.{(ratio < 9.995) + (ratio < 99.95)}f}x"
-
-
-def _verdict(gate: Gate) -> list[str]:
-    verdict = "passes" if gate.passed else f"fails: {', '.join(gate.failures)}"
-    return [verdict, f"{gate.change:+z.0%}", f"{gate.low:+z.0%} to {gate.high:+z.0%}"]

@@ -86,24 +86,14 @@ class Trace:
         return (None if math.isnan(size) else size for size in self.sizes.data)
 
 
-class _Numbering(dict[str, int]):
-    """Numbers names in the order that they come. Spellings that look alike get one number."""
-
-    def __init__(self) -> None:
-        self.names: dict[str, int] = {}
-
-    def __missing__(self, spelling: str) -> int:
-        name = unicodedata.normalize("NFC", spelling.strip())
-        return self.setdefault(spelling, self.names.setdefault(name, len(self.names)))
-
-
 class Recorder:
     """Gathers jobs in any order, in 64 bytes each, and makes a trace of them."""
 
     def __init__(self) -> None:
         self.notes: list[str] = []
         self._jobs = array("d")  # Each job has eight numbers, in the order of `Trace`'s columns.
-        self._keys, self._tenants = _Numbering(), _Numbering()
+        self._keys: dict[str, int] = {}
+        self._tenants: dict[str, int] = {}
         self._args: dict[int, str] = {}
         self._row = 0
 
@@ -122,7 +112,7 @@ class Recorder:
             self._args[self._row] = args
         if args or size is None or size < 0:
             size = math.nan
-        key_id, tenant_id = self._keys[key], self._tenants[tenant]
+        key_id, tenant_id = _number(key, self._keys), _number(tenant, self._tenants)
         self._jobs.fromlist([arrival, seconds, size, step, key_id, priority, tenant_id, self._row])
         self.skip()
 
@@ -142,17 +132,16 @@ class Recorder:
         durations, sizes, steps = (column[order] for column in columns[1:4])
         key_ids, priorities, tenant_ids, rows = (c[order].astype(np.int64) for c in columns[4:])
         return Trace(
-            arrivals=arrivals[order] - origin,
-            durations=durations,
-            sizes=sizes,
-            steps=steps,
-            key_ids=key_ids,
-            priorities=priorities,
-            tenant_ids=tenant_ids,
-            rows=rows,
-            keys=list(self._keys.names),
-            tenants=list(self._tenants.names),
+            *(arrivals[order] - origin, durations, sizes, steps),
+            *(key_ids, priorities, tenant_ids, rows),
+            keys=list(self._keys),
+            tenants=list(self._tenants),
             origin=origin,
             notes=tuple(self.notes),
             args=[self._args.get(row, "") for row in rows.data] if self._args else (),
         )
+
+
+def _number(name: str, numbers: dict[str, int]) -> int:
+    """Number names in the order that they come. Spellings that look alike get one number."""
+    return numbers.setdefault(unicodedata.normalize("NFC", name.strip()), len(numbers))

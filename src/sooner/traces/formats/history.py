@@ -58,7 +58,7 @@ def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Tra
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
     started = wanted[attempts.line] & attempts.started
     timed = started & (attempts.worker != NOWHERE) & (attempts.run >= 0)
-    # Only a few runs survive from before the window, or from a time that has been pruned. To keep
+    # Only a few runs survive from before `since`, or from a time that has been pruned. To keep
     # them would stretch the trace and understate its load.
     early = timed & ((attempts.ready < (part.since or -inf)) | (attempts.end < ledger.horizon))
     ran = np.flatnonzero(timed & ~early)
@@ -82,13 +82,12 @@ def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Tra
     jobs.notes += [f"No run was on {queue!r}." for queue in queues if queue not in used]
     if len(used) > 1:
         jobs.notes.append(f"The jobs of {len(used)} queues share the slots here.")
-    if ledger.waiting:
-        jobs.notes.append(f"Jobs left out, as they have not run yet: {ledger.waiting:,}.")
-    if early.any():
-        jobs.notes.append(f"Runs left out, as from before the history is whole: {early.sum():,}.")
-    if untimed := started.sum() - timed.sum():
-        jobs.notes.append(f"Runs left out, as unfinished or with unknown times: {untimed:,}.")
-    if ledger.skipped:
-        jobs.notes.append(f"Lines skipped, as they tell of no job: {ledger.skipped:,}.")
+    left_out = {
+        "Jobs left out, as they have not run yet": ledger.waiting,
+        "Runs left out, as from before the history is whole": early.sum(),
+        "Runs left out, as unfinished or with unknown times": started.sum() - timed.sum(),
+        "Lines skipped, as they tell of no job": ledger.skipped,
+    }
+    jobs.notes += [f"{what}: {count:,}." for what, count in left_out.items() if count]
     jobs.notes += ledger.source_notes
     return jobs.trace()

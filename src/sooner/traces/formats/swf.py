@@ -8,11 +8,7 @@ from sooner.traces.trace import Recorder, Trace
 
 _FIELDS = 18
 _SUBMIT_TIME, _RUN_TIME, _REQUESTED_TIME, _STATUS, _USER, _QUEUE = 1, 3, 8, 10, 11, 14
-_PARTIAL_RUNS = (
-    "2",
-    "3",
-    "4",
-)  # These statuses are for the parts of a job that has a summary line.
+_PARTIAL_RUNS = ("2", "3", "4")  # These statuses mark the parts of a job that has a summary line.
 
 
 def is_swf(head: Sequence[str]) -> bool:
@@ -34,9 +30,7 @@ def read_swf(lines: Iterable[str]) -> Trace:
             size = number(fields[_REQUESTED_TIME], "the requested time")
         except InvalidInput as error:
             raise InvalidInput(f"line {line}: {error}") from None
-        if (
-            min(arrival, seconds) < 0 or fields[_STATUS] in _PARTIAL_RUNS
-        ):  # SWF writes -1 for unknown.
+        if min(arrival, seconds) < 0 or fields[_STATUS] in _PARTIAL_RUNS:  # -1 means unknown.
             jobs.skip()
             skipped += 1
         else:

@@ -30,20 +30,16 @@ class Fleet(Policy):
         self, workers: Sequence[Lanes], slots: Sequence[int], weights: Mapping[str, float]
     ) -> None:
         if sum(slots) > MAX_FLEET_SLOTS:
-            raise InvalidInput(
-                f"several workers can be simulated on up to {MAX_FLEET_SLOTS:,} slots"
-            )
+            raise InvalidInput(f"--workers can be simulated on up to {MAX_FLEET_SLOTS:,} slots")
         self._weights = weights
-        self._free = deque(
-            worker
-            for turn in range(max(slots))
-            for worker, count in zip(workers, slots, strict=True)
-            if turn < count
-        )
+        # The free slots, as their workers. At first, the workers take turns.
+        seats = sorted((turn, at) for at, count in enumerate(slots) for turn in range(count))
+        self._free = deque(workers[at] for _, at in seats)
         self._views: dict[Lanes, dict[Kind, float]] = {worker: {} for worker in workers}
         self._running: dict[Run, Lanes] = {}
         self._top_up_at = -math.inf
-        # The rest is what a store would hold. A tenant has a virtual time only while it has work.
+        # The fields below are what a store would hold. A tenant's virtual time is its slot time
+        # divided by its weight, and is kept only while the tenant has work.
         self._heads: dict[LaneTenant, dict[Kind, float]] = {}
         self._busy: Counter[LaneTenant] = Counter()
         self._virtual: dict[LaneTenant, float] = {}

@@ -29,10 +29,9 @@ class Hinter:
 
     def kind(self, row: int) -> Kind:
         """Return a job's kind under its task's present recipe."""
-        kind = self._kinds[row]
-        if not self._args[row] or (learner := self._learners.get(kind.task)) is None:
-            return kind
-        return learner.recipe.hinted(kind, reader(self._args[row]))
+        kind, args = self._kinds[row], self._args[row]
+        learner = self._learners.get(kind.task)
+        return learner.recipe.hinted(kind, reader(args)) if learner and args else kind
 
     def learn(self, row: int, seconds: float, estimator: Estimator) -> bool:
         """Take in a finished job. Return True if its task has a new recipe."""

@@ -4,6 +4,7 @@ import math
 from array import array
 from collections.abc import Sequence
 from heapq import heappop, heappush
+from itertools import accumulate
 
 from sooner.core.kinds import Kind
 from sooner.scheduling.policy import Policy, Run
@@ -14,10 +15,11 @@ class Lines:
 
     def __init__(self, policy: Policy, arrivals: Sequence[float]) -> None:
         self._policy = policy
-        self._ready = _strictly_increasing(arrivals)
-        self.rows: dict[
-            Kind, list[int]
-        ] = {}  # Each is a heap, as a job that gave way keeps its place.
+        # Equal arrivals are moved apart by the least amount, so a policy sees them in row order.
+        apart = accumulate(arrivals, lambda last, at: max(at, math.nextafter(last, math.inf)))
+        self._ready = array("d", apart)
+        # Each kind's rows are a heap, so that a job which gave way returns to its old place.
+        self.rows: dict[Kind, list[int]] = {}
 
     def add(self, kind: Kind, row: int) -> None:
         line = self.rows.setdefault(kind, [])
@@ -43,15 +45,3 @@ class Lines:
             rows += self.rows.pop(kind)
             self._policy.set_head(kind, None)
         return sorted(rows)
-
-
-def _strictly_increasing(arrivals: Sequence[float]) -> Sequence[float]:
-    """Move equal arrivals apart by the least amount, so that a policy sees them in row order."""
-    ready = array("d", arrivals)
-    previous = -math.inf
-    for row, arrival in enumerate(ready):
-        if arrival > previous:
-            previous = arrival
-        else:
-            previous = ready[row] = math.nextafter(previous, math.inf)
-    return ready

@@ -1,20 +1,18 @@
-"""Run the live policy objects over a trace, on a virtual clock."""
+"""Runs the live policy objects over a trace, on a virtual clock."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from heapq import heappop, heappush, heapreplace
 
 from sooner.core.kinds import Kind
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policies import Settings, make_policy
-from sooner.scheduling.policy import Policy, Run
+from sooner.scheduling.policy import Run
 from sooner.scheduling.yielding import gives_way
 from sooner.traces.simulation.fleet import Fleet, split_slots
 from sooner.traces.simulation.hinter import Hinter
 from sooner.traces.simulation.lines import Lines
 from sooner.traces.simulation.steps import StepDurations
-
-PROGRESS_EVERY = 10_000
 
 
 def simulate(
@@ -23,25 +21,27 @@ def simulate(
     kinds: Sequence[Kind],
     slots: int,
     settings: Settings,
-    progress: Callable[[int], None] | None = None,
-    *,
     workers: int | Sequence[int] = 1,
-    weights: Mapping[str, float] | None = None,
     hinter: Hinter | None = None,
     steps: StepDurations | None = None,
+    weights: Mapping[str, float] | None = None,
 ) -> list[float]:
     """Return each job's start time. Times are seconds, and `arrivals` is sorted.
 
-    `progress` is called now and then with the number of jobs started so far. `workers` is how
-    many split the slots, or the slots of each. `weights` are those of tenants. A `hinter` gives
-    each job its kind as it arrives, and again if its task gets a new recipe while it waits. With
-    `steps`, jobs give way at checkpoints, and it is left holding how long each was paused.
+    `workers` is how many workers split the slots, or a list of the slots of each. `weights` are
+    those of tenants. A `hinter` gives each job its kind as it arrives, and again if its task gets
+    a new recipe while it waits. With `steps`, jobs give way at checkpoints, and `steps.paused`
+    then holds how long each was paused.
     """
     split = split_slots(slots, workers) if isinstance(workers, int) else workers
     if settings.policy == "oracle":
-        return _oracle(arrivals, durations, kinds, slots, progress)
+        return _oracle(arrivals, durations, kinds, slots)
     estimator = Estimator()
-    policy = _policy(settings, estimator, split, weights or {}, kinds)
+    policies, weights = [make_policy(settings, estimator) for _ in split], weights or {}
+    policy = Fleet(policies, split, weights) if len(split) > 1 else policies[0]
+    for priority in {kind.priority for kind in kinds} if weights and len(split) == 1 else ():
+        for tenant, weight in weights.items():
+            policies[0].set_account(priority, tenant, weight)
     total = len(arrivals)
     lines = Lines(policy, arrivals)
     waiting = lines.rows
@@ -50,7 +50,7 @@ def simulate(
     running: list[tuple[float, int, Run]] = []  # A heap, by when each job's present step ends.
     checkpoints: list[tuple[int, Run]] = []  # The jobs that end a step at this instant.
     paused: dict[int, Run] = {}
-    arrived = started = 0
+    arrived = 0
     now = -math.inf
 
     def stop(row: int, run: Run, at: float) -> None:
@@ -97,38 +97,12 @@ def simulate(
                 run.earlier = paused.pop(row).earlier
             else:
                 starts[row] = now
-                started += 1
-                if progress and not started % PROGRESS_EVERY:
-                    progress(started)
             heappush(running, (steps.begin(row, now) if steps else now + durations[row], row, run))
-
-    if progress:
-        progress(total)
     return starts
 
 
-def _policy(
-    settings: Settings,
-    estimator: Estimator,
-    slots: Sequence[int],
-    weights: Mapping[str, float],
-    kinds: Sequence[Kind],
-) -> Policy:
-    if len(slots) > 1:
-        return Fleet([make_policy(settings, estimator) for _ in slots], slots, weights)
-    policy = make_policy(settings, estimator)
-    for priority in {kind.priority for kind in kinds} if weights else ():
-        for tenant, weight in weights.items():
-            policy.set_account(priority, tenant, weight)
-    return policy
-
-
 def _oracle(
-    arrivals: Sequence[float],
-    durations: Sequence[float],
-    kinds: Sequence[Kind],
-    slots: int,
-    progress: Callable[[int], None] | None,
+    arrivals: Sequence[float], durations: Sequence[float], kinds: Sequence[Kind], slots: int
 ) -> list[float]:
     """Run the shortest job of the highest lane first. A `Policy` cannot, as it picks kinds."""
     total = len(arrivals)
@@ -137,9 +111,7 @@ def _oracle(
     waiting: list[tuple[int, float, int]] = []
     arrived = 0
     now = -math.inf
-    for started in range(total):
-        if progress and not started % PROGRESS_EVERY:
-            progress(started)
+    for _ in range(total):
         now = max(now, free_at[0], now if waiting else arrivals[arrived])
         while arrived < total and arrivals[arrived] <= now:
             heappush(waiting, (-kinds[arrived].priority, durations[arrived], arrived))
@@ -147,6 +119,4 @@ def _oracle(
         _, duration, row = heappop(waiting)
         starts[row] = now
         heapreplace(free_at, now + duration)
-    if progress:
-        progress(total)
     return starts

@@ -1,18 +1,20 @@
-"""The options that say where a trace comes from: a file, or else the store's own history."""
+"""`sooner export`, and the options that say where a trace comes from: a file, or else a store."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import click
 
-from sooner.cli.common import Decorator, bundled, moment, url_option
+from sooner.cli.common import Decorator, bundled, since_option, url_option
+from sooner.cli.outputs import open_output, trace_output_option
 from sooner.errors import StoreError
-from sooner.support.text import UNITS
+from sooner.support.text import UNITS, printable
+from sooner.traces.files import read_trace
+from sooner.traces.formats.csv import write_csv
+from sooner.traces.formats.history import Auto, Part, read_history
 from sooner.traces.formats.layout import Layout
-
-if TYPE_CHECKING:
-    from sooner.traces.formats.history import Auto
-    from sooner.traces.trace import Trace
+from sooner.traces.trace import Trace
 
 
 class Source(NamedTuple):
@@ -28,11 +30,12 @@ class Source(NamedTuple):
             return "the store's history"
         return "standard input" if self.file == "-" else Path(self.file).name
 
-    def read(self, auto: "Auto | None" = None) -> "Trace":
-        """Read the trace. `auto` says which jobs' arguments to read: a file gives all or none."""
-        from sooner.traces.files import read_trace
-        from sooner.traces.formats.history import Part, read_history
-
+    def read(self, outputs: Iterable[Path | None], auto: Auto | None = None) -> Trace:
+        """Read the trace, unless it is one of `outputs`. `auto` says whose arguments to read."""
+        source = Path("/dev/stdin" if self.file == "-" else self.file or "")
+        for path in filter(None, outputs):
+            if path.is_file() and source.is_file() and path.samefile(source):
+                raise click.UsageError(f"cannot write {path}: the jobs are read from it")
         if self.layout.arrival_column and self.layout.end_column:
             raise click.UsageError("give --arrival-column or --end-column, not both")
         part = Part(self.since, self.queues)
@@ -44,13 +47,6 @@ class Source(NamedTuple):
                 raise StoreError(f"{error}. To read a file instead, name it as TRACE") from error
         args = (self.layout.args_column or "args") if auto == "all" else None
         return read_trace(self.file, self.layout._replace(args_column=args), part)
-
-    def protect(self, *outputs: Path | None) -> None:
-        """Refuse to write over the file that is read."""
-        source = Path("/dev/stdin" if self.file == "-" else self.file or "")
-        for path in filter(None, outputs):
-            if path.is_file() and source.is_file() and path.samefile(source):
-                raise click.UsageError(f"cannot write {path}: the jobs are read from it")
 
 
 def _column(role: str, text: str, multiple: bool = False) -> Decorator:
@@ -72,27 +68,29 @@ _layout_options = bundled(
     click.option("--unit", type=click.Choice(UNITS), help="For columns whose names give no unit."),
     click.option("--arrival-unit", type=click.Choice(UNITS), help="If arrivals have another unit."),
     click.option("--decimal", type=click.Choice(".,"), help="If 1,234 could be read either way."),
-    click.option(
-        "--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="If 03/04 could be."
-    ),
+    click.option("--date-order", type=click.Choice(["dmy", "mdy", "ymd"]), help="If in doubt."),
 )
-trace_options = bundled(
+source_options = bundled(
     "source",
     Source,
     click.argument("file", metavar="[TRACE]", required=False),
     url_option,
-    click.option(
-        "--since",
-        metavar="WHEN",
-        type=moment,
-        help="Take only the recent jobs of a store or a log: an age (15m, 6h, 2d) or a UTC time.",
-    ),
-    click.option(
-        "--queue",
-        "queues",
-        metavar="NAME",
-        multiple=True,
-        help="Take only this queue's jobs from a store or a log.",
-    ),
+    since_option("Take only the jobs of a store or a log that arrived after this"),
+    click.option("--queue", "queues", multiple=True, help="Only this queue of a store or a log."),
     _layout_options,
 )
+
+
+@click.command()
+@trace_output_option
+@source_options
+def export(source: Source, output: Path | None) -> None:
+    """Write the store's history as a CSV trace.
+
+    It holds times, task names, labels, sizes, priorities and tenants, but no arguments or results.
+    With TRACE, it converts that file or log instead.
+    """
+    trace = source.read([output])
+    with open_output(output) as file:
+        write_csv(trace, file)
+    click.echo(printable(" ".join([f"Jobs exported: {len(trace):,}.", *trace.notes])), err=True)

@@ -1,36 +1,40 @@
-"""`sooner report`: where waiting time went, from the store or from logs."""
+"""`sooner why` and `sooner report`: why one job waits, and where all the waiting time went."""
 
 from contextlib import closing
 from pathlib import Path
 
 import click
 
-from sooner.cli.common import json_option, moment, print_json, seconds, url_option
+from sooner import waits
+from sooner.cli.common import json_option, print_json, seconds, since_option, url_option, with_store
 from sooner.cli.outputs import html_option
-from sooner.store import open_store
+from sooner.store import Store, open_store
 
 
-def _groups(
-    context: click.Context, option: click.Parameter, texts: tuple[str, ...]
-) -> dict[str, str]:
-    groups: dict[str, str] = {}
-    for text in texts:
-        name, _, pattern = text.partition("=")
-        if not name:
-            raise click.BadParameter(f"give NAME=PATTERN, such as 'gpu=gpu-*', not {text!r}")
-        groups.setdefault(pattern or name, name)
-    return groups
+@click.command()
+@click.argument("job")
+@with_store
+@json_option
+def why(store: Store, job: str, as_json: bool) -> None:
+    """Explain why a job is waiting, or where its time went.
+
+    JOB is its id, as `sooner jobs` lists it.
+    """
+    (print_json if as_json else click.echo)(waits.why(store, job))
+
+
+def _group(text: str) -> tuple[str, str]:
+    """Read NAME=PATTERN as the pattern and the name. A name alone is its own pattern."""
+    name, _, pattern = text.partition("=")
+    if not name:
+        raise click.BadParameter(f"give NAME=PATTERN, such as 'gpu=gpu-*', not {text!r}")
+    return pattern or name, name
 
 
 @click.command()
 @click.argument("files", metavar="[FILE]...", nargs=-1)
 @url_option
-@click.option(
-    "--since",
-    metavar="WHEN",
-    type=moment,
-    help="Leave out jobs that finished before this: an age (15m, 6h, 2d) or a time (UTC).",
-)
+@since_option("Leave out jobs that finished before this")
 @click.option(
     "--floor",
     metavar="SECONDS",
@@ -39,10 +43,9 @@ def _groups(
 )
 @click.option(
     "--group",
-    "groups",
     metavar="NAME=PATTERN",
     multiple=True,
-    callback=_groups,
+    type=_group,
     help="Count the queues that match a shell pattern as one class. Repeatable.",
 )
 @json_option
@@ -52,7 +55,7 @@ def report(
     url: str,
     since: float | None,
     floor: float | None,
-    groups: dict[str, str],
+    group: tuple[tuple[str, str], ...],
     as_json: bool,
     html: Path | None,
 ) -> None:
@@ -61,8 +64,9 @@ def report(
     Reads the store, or else each FILE: a log of `sooner worker --log-format json` or of Shaken
     Fist, plain or gzipped, or - for standard input.
     """
-    from sooner import waits
-
+    groups: dict[str, str] = {}
+    for pattern, name in group:
+        groups.setdefault(pattern, name)
     if files:
         found = waits.report_logs(files, since=since, floor=floor, groups=groups)
     else:

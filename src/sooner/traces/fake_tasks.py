@@ -1,6 +1,8 @@
-"""Fake tasks for a replay: each sleeps, or burns CPU, for the time in its arguments."""
+"""The app that a replay's workers load. Each task sleeps, or burns CPU, for the time it is told."""
 
 import hashlib
+import os
+import stat
 import threading
 import time
 from typing import Any
@@ -9,35 +11,30 @@ from sooner.client.app import App
 from sooner.client.task import Enqueuer
 from sooner.scheduling.auto.arguments import parse
 
-MOST_TASKS = 1000  # Each key is a task. Further keys become labels of one last task.
+MOST_TASKS = 1000  # Each key of a trace is a task. Further keys become labels of one last task.
+TASKS_VARIABLE = "SOONER_REPLAY_TASKS"  # For workers, this holds `fake_app`'s last two arguments.
+STARTED = b"A process of the replay has started.\n"
 # Under size="auto" the learner must not see a job's run time. So that is passed under a key which
 # the learner skips, as text of a fixed length.
 _SECONDS = "#seconds"
 _BLOCK = bytes(32 << 10)
-_MOST_OWED = 0.001  # A later sleep makes up for at most this many seconds of oversleep.
+_MOST_OWED = 0.001  # A timer fires a little late. The next sleep is shorter by up to this much.
 _thread = threading.local()
 
 
 def fake_task(seconds: float, size: float | None, cpu: bool) -> None:
-    (_burn if cpu else _sleep)(seconds)
+    if cpu:
+        due = time.thread_time() + seconds
+        while time.thread_time() < due:
+            hashlib.sha256(_BLOCK)  # Hashing releases the GIL, so threads compete for the cores.
+    else:
+        due = time.monotonic() + seconds - getattr(_thread, "owed", 0.0)
+        time.sleep(max(0.0, due - time.monotonic()))
+        _thread.owed = min(time.monotonic() - due, _MOST_OWED)
 
 
 def fake_auto_task(args: dict[str, Any], hidden: dict[str, str], cpu: bool) -> None:
     fake_task(float(hidden[_SECONDS]), None, cpu)
-
-
-def _sleep(seconds: float) -> None:
-    """A timer always fires a little late, so each sleep makes up for the one before."""
-    due = time.monotonic() + seconds - getattr(_thread, "owed", 0.0)
-    time.sleep(max(0.0, due - time.monotonic()))
-    _thread.owed = min(time.monotonic() - due, _MOST_OWED)
-
-
-def _burn(seconds: float) -> None:
-    """Use `seconds` of CPU time. Hashing releases the GIL, so threads compete for the cores."""
-    due = time.thread_time() + seconds
-    while time.thread_time() < due:
-        hashlib.sha256(_BLOCK)
 
 
 def enqueuer(app: App, key_id: int, auto: bool, **options: Any) -> Enqueuer[..., None]:
@@ -57,3 +54,17 @@ def fake_app(url: str, keys: int, auto: bool) -> App:
         if auto:
             app.task(name=f"auto{number}", retries=0, size="auto")(fake_auto_task)
     return app
+
+
+def _exit_with_the_replay() -> None:
+    """Wait until the replay closes this process's standard input, as even `kill -9` makes it do."""
+    os.read(0, 1)
+    os._exit(1)
+
+
+if TASKS_VARIABLE in os.environ:
+    _keys, _auto = map(int, os.environ[TASKS_VARIABLE].split())
+    app = fake_app(os.environ["SOONER_URL"], _keys, bool(_auto))
+    app.on_startup(lambda: os.write(2, STARTED))
+    if stat.S_ISFIFO(os.fstat(0).st_mode):  # Only a worker's main process has the replay's pipe.
+        threading.Thread(target=_exit_with_the_replay, daemon=True).start()

@@ -1,1 +1,0 @@
-"""The temporary store, workers and tasks that a replay runs on."""
