@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-# A name's module is imported when the name is first used: most commands need none of them.
+# The public names, by module. Each is imported at its first use, so that commands start quickly.
 _MODULES = {
     "client.app": "App",
     "client.context": "CurrentJob current_job",
@@ -35,19 +35,7 @@ if TYPE_CHECKING:
     from sooner.client.remote import RemoteTask as RemoteTask
     from sooner.client.schedules import Schedule as Schedule
     from sooner.client.task import Task as Task
-    from sooner.errors import IdConflict as IdConflict
-    from sooner.errors import InvalidArguments as InvalidArguments
-    from sooner.errors import InvalidInput as InvalidInput
-    from sooner.errors import JobCancelled as JobCancelled
-    from sooner.errors import JobError as JobError
-    from sooner.errors import JobExpired as JobExpired
-    from sooner.errors import JobFailed as JobFailed
-    from sooner.errors import JobNotFound as JobNotFound
-    from sooner.errors import QueueFull as QueueFull
-    from sooner.errors import SoonerError as SoonerError
-    from sooner.errors import StoreError as StoreError
-    from sooner.errors import StoreLost as StoreLost
-    from sooner.errors import StoreUnavailable as StoreUnavailable
+    from sooner.errors import *  # noqa: F403
     from sooner.flows.step import Cancelled as Cancelled
     from sooner.flows.step import step as step
     from sooner.flows.waits import ajoin as ajoin

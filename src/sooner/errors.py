@@ -48,7 +48,7 @@ class Deadlock(StoreUnavailable):
 class JobError(SoonerError):
     """A job ended without a result."""
 
-    joined = False  # `join` raised it, so another attempt would find the same
+    joined = False  # True if `sooner.join` raised it; the joining job is then not retried
 
 
 class JobFailed(JobError):

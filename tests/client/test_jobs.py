@@ -8,9 +8,9 @@ from contextlib import closing
 import pytest
 
 import sooner
+from sooner.client.retries import retry_policy
 from sooner.core.options import TaskConfig
 from sooner.testing import arun_jobs, run_jobs, temporary_store
-from sooner.worker.child.attempt import retry_delay
 from tests.proxy import Proxy
 from tests.servers import wait_for
 
@@ -41,10 +41,10 @@ def test_failure_comes_after_three_retries_with_its_traceback(app):
 def test_backoff_doubles_with_jitter_up_to_an_hour():
     rules = TaskConfig(retries=100, backoff=2)
     for failures, longest in (0, 2), (1, 4), (5, 64), (99, 3600):
-        delays = {retry_delay(rules, failures) for _ in range(20)}
+        delays = {retry_policy(rules).retry_in(failures) for _ in range(20)}
         assert len(delays) > 1
         assert longest / 2 <= min(delays) <= max(delays) <= longest
-    assert retry_delay(rules, 100) is None
+    assert retry_policy(rules).retry_in(100) is None
 
 
 def test_giving_up_spends_no_more_attempts_and_retry_starts_afresh(app):

@@ -30,11 +30,23 @@ async def main() -> None:
 """
 
 
+# Most of mypy's time would go on the store, its drivers and numpy, which no user's types involve.
+CONFIG = """\
+[mypy]
+strict = True
+cache_dir = /dev/null
+follow_imports = skip
+
+[mypy-sooner,sooner.errors,sooner.client.*,sooner.core.*,sooner.codec.values]
+follow_imports = silent
+"""
+
+
 def test_wrong_calls_fail_mypy_and_right_ones_keep_their_types(tmp_path):
     (path := tmp_path / "shop.py").write_text(PROGRAM)
-    options = ["--strict", "--config-file=", "--follow-imports=silent", "--cache-dir=/dev/null"]
+    (config := tmp_path / "mypy.ini").write_text(CONFIG)
     # In this process, mypy would change the recursion limit and the collector for later tests.
-    command = [sys.executable, "-m", "mypy", *options, path]
+    command = [sys.executable, "-m", "mypy", "--config-file", config, path]
     report = subprocess.run(command, stdout=subprocess.PIPE, text=True).stdout
     flagged = {int(line.split(":")[1]) for line in report.splitlines() if ": error:" in line}
     wrong = {at for at, line in enumerate(PROGRAM.splitlines(), 1) if line.endswith("# wrong")}

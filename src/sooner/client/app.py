@@ -22,7 +22,7 @@ from sooner.client.remote import Directory, RemoteTask
 from sooner.client.task import AsyncTask, Enqueuer, Task
 from sooner.core import checks
 from sooner.core.limits import LimitRule
-from sooner.core.options import TaskOptions, app_defaults
+from sooner.core.options import LimitOptions, TaskOptions, app_defaults, limit_rule
 from sooner.core.records import Retention, Scope
 from sooner.errors import InvalidInput, StoreError
 from sooner.store import Store, database_at
@@ -62,8 +62,8 @@ class App:
     Nothing is opened or created until first use. Succeeded and cancelled jobs are kept for
     `keep_for`, and up to `keep_jobs` of each. `max_ready` caps the ready jobs of named queues.
     Failed and expired jobs stay, unless `keep_failed_for` or `keep_failed_jobs` is given. A job
-    that no worker's code can take expires after `keep_unserved`. A task has the options in
-    `defaults`, but for those that it gives itself.
+    that no worker's code can take expires after `keep_unserved`. `defaults` holds options for
+    every task, which a task's own options override.
     """
 
     def __init__(
@@ -225,22 +225,14 @@ class App:
         )
         return [Schedule.of(row, self.tasks.get(row.task)) for row in rows]
 
-    def limit(
-        self,
-        name: str,
-        *,
-        concurrency: int | None = None,
-        rate: float | str | None = None,
-        burst: float | None = None,
-        per_tenant: bool = False,
-    ) -> Limit:
+    def limit(self, name: str, **options: Unpack[LimitOptions]) -> Limit:
         """Make a limit that holds across all workers, for the tasks that are given it."""
-        limit = Limit.checked(lambda: self.store, name, concurrency, rate, burst, per_tenant)
+        limit = Limit(lambda: self.store, limit_rule(name, options))
         self._declare(limit.rule)
         return limit
 
     def _declare(self, rule: LimitRule) -> None:
-        rule = replace(rule, costed=False)  # tasks that share a limit may differ in this
+        rule = replace(rule, costed=False)  # one task may count costs while another does not
         if self.limits.setdefault(rule.name, rule) != rule:
             raise InvalidInput(f"two different limits are named {rule.name!r}")
 
@@ -286,7 +278,7 @@ class App:
     def on_failure(self, hook: OnFailure) -> OnFailure:
         """Call `hook`, sync or async, at least once for each job that ends failed or expired."""
         hooks, name = self.backend.hooks.on_failure, name_of(checked(hook, "on_failure"))
-        while name in hooks:  # closures of one `def` have the same name
+        while name in hooks:  # two closures of one `def` would otherwise have the same name
             name += "'"
         hooks[name] = hook
         return hook
@@ -302,11 +294,11 @@ class App:
 
     def pause(self, **target: Unpack[PauseTarget]) -> bool:
         """Start no more jobs of a queue, a task or a tenant. False if it was paused already."""
-        return self.store.control.pause(*_target(**target))
+        return self.store.control.pause(*_target(target))
 
     def resume(self, **target: Unpack[PauseTarget]) -> bool:
         """Undo a pause. False if there was none."""
-        return self.store.control.resume(*_target(**target))
+        return self.store.control.resume(*_target(target))
 
     def set_weight(self, tenant: checks.Tenant, weight: float) -> None:
         """Give a tenant `weight` times the slot time of another, whenever both have work."""
@@ -331,7 +323,10 @@ def retention(keep_for: checks.Seconds, keep_jobs: int) -> Retention:
 
 
 def default_url(module: Mapping[str, Any]) -> str | Path | None:
-    """Return the store of an app that names none. It depends on no process's working folder."""
+    """Return $SOONER_URL, or else sooner.db beside the module, whose globals are given.
+
+    An installed module gets None, since site-packages is no place for data.
+    """
     if url := os.environ.get("SOONER_URL"):
         return url
     file = module.get("__file__")
@@ -356,15 +351,12 @@ def _same_task(old: Callable[..., Any], new: Callable[..., Any]) -> bool:
     return (same_file or cell) and one.co_qualname == other.co_qualname != "<lambda>"
 
 
-def _target(
-    queue: str | None = None,
-    task: Task[..., Any] | str | None = None,
-    tenant: checks.Tenant | None = None,
-) -> tuple[Scope, str]:
-    if sum(each is not None for each in (queue, task, tenant)) != 1:
-        raise InvalidInput("give either queue= or task= or tenant=")
-    if tenant is not None:
-        return "tenant", checks.tenant(tenant)
-    if task is None:
-        return "queue", checks.name(queue, "queue")
-    return "task", checks.name(task.name if isinstance(task, Task) else task, "task")
+def _target(target: Mapping[str, object]) -> tuple[Scope, str]:
+    match [(scope, value) for scope, value in target.items() if value is not None]:
+        case [("queue", queue)]:
+            return "queue", checks.name(queue, "queue")
+        case [("task", task)]:
+            return "task", checks.name(task.name if isinstance(task, Task) else task, "task")
+        case [("tenant", tenant)]:
+            return "tenant", checks.tenant(tenant)
+    raise InvalidInput("give either queue= or task= or tenant=")

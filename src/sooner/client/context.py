@@ -25,7 +25,7 @@ class CurrentJob(Struct, eq=False):
     kind: Kind
     meta: dict[str, Any]  # Each job that this one enqueues inherits a copy.
     host: Any  # A `sooner.flows.host.Host`, which this lower layer cannot import.
-    read_arguments: Callable[[str], dict[str, Any]]  # It decodes a payload.
+    read_arguments: Callable[[str], dict[str, Any]]  # It decodes the job's stored arguments.
     cancelled: bool = False  # It is set when the job should stop. A long sync task should check.
     outcome: Verdict | None = None  # Middleware reads this after its `yield`.
     result: Any = None  # What the task returned, also for middleware after its `yield`.

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from sooner.core import checks, times
+from sooner.core import checks
 from sooner.core.attempts import Ending, Failure
 
 
@@ -34,9 +34,9 @@ class Retry(ControlFlow, Exception):
     __module__ = "sooner"
     seconds: float | None = None
 
-    def __init__(self, delay: times.RetryAfter = None) -> None:
+    def __init__(self, delay: checks.RetryAfter = None) -> None:
         super().__init__(*[] if delay is None else [delay])
-        self.seconds = times.retry_after(delay)
+        self.seconds = checks.retry_after(delay)
 
 
 class NotUnderstood(ControlFlow, Exception):
@@ -44,14 +44,14 @@ class NotUnderstood(ControlFlow, Exception):
 
 
 def unwrapped(error: BaseException) -> BaseException:
-    """If this is a group that holds only control flow, as from a TaskGroup, return the gravest."""
+    """Of a group that holds only control flow, return a `GiveUp`, else a `Retry`, else any."""
     if isinstance(error, BaseExceptionGroup) and error.split(ControlFlow)[1] is None:
         return unwrapped((error.subgroup(GiveUp) or error.subgroup(Retry) or error).exceptions[0])
     return error
 
 
 def cause_of(error: BaseException) -> BaseException:
-    """A `Retry` only says when to go on. What went wrong is the error that it was raised for."""
+    """For a `Retry`, return the error that it was raised from, if any. Else return `error`."""
     if not isinstance(error, Retry):
         return error
     cause = error.__cause__ if error.__suppress_context__ else error.__context__

@@ -1,6 +1,6 @@
 """A caller's handle on one job."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from time import monotonic
@@ -13,7 +13,7 @@ from sooner.client.backend import Backend
 from sooner.codec import type_tags
 from sooner.codec.codecs import MESSAGES, decode_untyped, unwrap
 from sooner.codec.values import Handle
-from sooner.core import checks, times
+from sooner.core import checks
 from sooner.core.attempts import Failure
 from sooner.core.records import FINAL_STATES, JobRecord, Progress, Selection, State
 from sooner.errors import InvalidInput, JobCancelled, JobError, JobExpired, JobFailed, JobNotFound
@@ -27,15 +27,19 @@ if TYPE_CHECKING:
 
 R_co = TypeVar("R_co", covariant=True)
 
-READ_SECONDS = 0.5  # how far a read of the store may run past a timeout, even one of 0
+READ_SECONDS = 0.5  # a read of the store may run this long past a timeout, even one of 0
 
-running: ContextVar[Any] = ContextVar("sooner.current_job")  # see `current_job()`
+running: ContextVar[Any] = ContextVar("sooner.current_job")  # what `current_job()` returns
 
 
 class Job(Handle, Generic[R_co]):
     """One call of a task. Its attributes do no I/O: they are as of the last read of the store."""
 
-    __slots__ = ("_backend", "_record", "_tenant", "existed", "id", "repeatable", "state", "task")
+    attempts = 0
+    error: Failure | None = None  # why the job, or its latest attempt, did not succeed
+    progress: Progress | None = None  # what the job last reported
+    existed = False  # the enqueue found its `id` taken by this job, and added nothing
+    _record: JobRecord | None = None
 
     def __init__(
         self,
@@ -47,12 +51,10 @@ class Job(Handle, Generic[R_co]):
         repeatable: bool = False,
     ) -> None:
         self._backend = backend
-        self._record: JobRecord | None = None
-        self._tenant = tenant
         self.id = id
         self.task = task
         self.state = state
-        self.existed = False  # the enqueue found its `id` taken by this job, and added nothing
+        self.tenant = tenant or None
         # Whether a flow that runs again would get this same job. Only such a job can be joined.
         self.repeatable = repeatable
 
@@ -71,28 +73,10 @@ class Job(Handle, Generic[R_co]):
         return f"{self.id}\n{self.task}"
 
     def to_reference(self) -> str:
-        """Encode the handle in a step's result, from which every resume will get it back."""
+        """Encode the handle for a step's result. A resume then finds this job, and can join it."""
         _backend_of_handles()
         self.repeatable = True
         return self.reference
-
-    @property
-    def progress(self) -> Progress | None:
-        """What the job last reported, if anything."""
-        return self._record.progress if self._record else None
-
-    @property
-    def tenant(self) -> str | None:
-        return self._tenant or None
-
-    @property
-    def attempts(self) -> int:
-        return self._record.attempt if self._record else 0
-
-    @property
-    def error(self) -> Failure | None:
-        """Why the job, or its latest attempt, did not succeed."""
-        return self._record.error if self._record else None
 
     def refresh(self) -> Self:
         return self._update(self._read())
@@ -103,36 +87,31 @@ class Job(Handle, Generic[R_co]):
         Raises JobFailed, JobCancelled or JobExpired if it ended so, and TimeoutError if it has
         not ended in time. The timeout holds even if the store does not answer.
         """
-        seconds, began = self._checked_timeout(timeout), monotonic()
-        try:
+        seconds = self._checked_timeout(timeout)
+        with self._deadline(seconds) as left:
             if not self._has_succeeded():
-                self._update(within(_left(seconds, began, READ_SECONDS), self._read))
+                self._update(within(left(READ_SECONDS), self._read))
             if self.state not in FINAL_STATES and seconds != 0:
                 with self._backend.watcher.watch(self.id) as end:
                     try:
-                        self._update(end.result(_left(seconds, began)))
+                        self._update(end.result(left(0)))
                     except TimeoutError:
                         self._update(within(READ_SECONDS, self._read))
-        except TimeoutError:
-            raise self._unanswered(seconds) from None
         return self.outcome(seconds)
 
     async def aresult(self, timeout: checks.Seconds | None = None) -> R_co:
         from asyncio import wait_for, wrap_future
 
-        seconds, began = self._checked_timeout(timeout), monotonic()
-        try:
+        seconds = self._checked_timeout(timeout)
+        with self._deadline(seconds) as left:
             if not self._has_succeeded():
-                left = _left(seconds, began, READ_SECONDS)
-                self._update(await wait_for(in_thread(self._read), left))
+                self._update(await wait_for(in_thread(self._read), left(READ_SECONDS)))
             if self.state not in FINAL_STATES and seconds != 0:
                 with self._backend.watcher.watch(self.id) as end:
                     try:
-                        self._update(await wait_for(wrap_future(end), _left(seconds, began)))
+                        self._update(await wait_for(wrap_future(end), left(0)))
                     except TimeoutError:
                         self._update(await wait_for(in_thread(self._read), READ_SECONDS))
-        except TimeoutError:
-            raise self._unanswered(seconds) from None
         return self.outcome(seconds)
 
     def cancel(self) -> bool:
@@ -161,13 +140,13 @@ class Job(Handle, Generic[R_co]):
         text = MESSAGES.encode(value, f"the message {name!r}", self._backend.max_payload)
         self._backend.store.journals.send(self.id, name, text.decode())
 
-    def reschedule(self, at: times.When = 0) -> bool:
+    def reschedule(self, at: checks.When = 0) -> bool:
         """Make a waiting job due at another time: an aware datetime, or seconds from now.
 
         This also ends a deferral or a backoff. Return False if the job is running, has ended, or
         is in a wait of its own, such as `sooner.sleep`.
         """
-        due = times.due(times.when(at, "reschedule"))
+        due = checks.due(checks.when(at, "reschedule"))
         moved = self._backend.store.control.reschedule(self.id, due)
         self.refresh()
         return bool(moved)
@@ -230,7 +209,8 @@ class Job(Handle, Generic[R_co]):
         return self._backend.store.jobs.get(self.id)
 
     def _update(self, record: JobRecord) -> Self:
-        self._record, self.state, self._tenant = record, record.state, record.tenant
+        self._record, self.state, self.tenant = record, record.state, record.tenant or None
+        self.attempts, self.error, self.progress = record.attempt, record.error, record.progress
         return self
 
     def _checked_timeout(self, timeout: checks.Seconds | None) -> float | None:
@@ -269,10 +249,15 @@ class Job(Handle, Generic[R_co]):
         )
         raise TimeoutError(f"{job} is still {self.state} after {waited:g} s: {hint}")
 
-    def _unanswered(self, waited: float | None) -> TimeoutError:
-        return TimeoutError(
-            f"the store did not say in {waited:g} s whether job {self.id} ({self.task}) has ended"
-        )
+    @contextmanager
+    def _deadline(self, seconds: float | None) -> Iterator[Callable[[float], float | None]]:
+        """Yield a function that returns what is left of `seconds`, plus the margin it is given."""
+        end = monotonic() + (seconds or 0)
+        try:
+            yield lambda margin: None if seconds is None else max(0.0, end - monotonic()) + margin
+        except TimeoutError:
+            cause = f"the store did not say in {seconds:g} s whether job {self.id} has ended"
+            raise TimeoutError(cause) from None
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Job) and other.id == self.id
@@ -295,16 +280,15 @@ def plain(stored: bytes) -> Raw:
 
 
 def _with_handles(value: Any, handles: dict[str, Job[Any]]) -> Any:
-    """Replace the text of each known handle with the handle. A result typed `Job` has no tag."""
+    """In a step's result, replace each child's `reference` with its handle.
+
+    A step that is annotated to return a `Job` stores only that text, with no tag to decode it by.
+    """
     if type(value) in (list, tuple):
         return type(value)(_with_handles(each, handles) for each in value)
     if type(value) is dict:
         return {key: _with_handles(each, handles) for key, each in value.items()}
     return handles.get(value, value) if isinstance(value, str) else value
-
-
-def _left(seconds: float | None, began: float, extra: float = 0.0) -> float | None:
-    return None if seconds is None else max(0.0, began + seconds - monotonic()) + extra
 
 
 _handles: ContextVar[Backend | None] = ContextVar("sooner.handles", default=None)

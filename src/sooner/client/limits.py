@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from sooner.core import checks
 from sooner.core.limits import LimitRule
-from sooner.core.options import OWN_LIMIT
 from sooner.errors import InvalidInput
 from sooner.store import Store
 from sooner.support.threads import threaded
@@ -20,34 +19,10 @@ class Limit:
     def __init__(
         self, store: Callable[[], Store], rule: LimitRule, cost: Callable[..., float] | None = None
     ) -> None:
-        self._store = store  # a function, because the store is opened only for a hold
+        self._store = store  # a function, so that the store is not opened until `hold` needs it
         self.name = rule.name
         self.rule = rule
         self.cost = cost
-
-    @classmethod
-    def checked(
-        cls,
-        store: Callable[[], Store],
-        name: str,
-        concurrency: int | None,
-        rate: float | str | None,
-        burst: float | None,
-        per_tenant: bool,
-    ) -> Self:
-        if checks.name(name, "a limit's name").startswith(OWN_LIMIT):
-            raise InvalidInput(f"a limit's name cannot start with {OWN_LIMIT!r}, got {name!r}")
-        if burst is not None and rate is None:
-            raise InvalidInput(f"limit {name!r} has a burst, so it needs a rate")
-        amount, seconds = (0.0, 1.0) if rate is None else checks.rate_parts(rate)
-        rule = LimitRule(
-            name,
-            None if concurrency is None else checks.whole(concurrency, "concurrency", 1),
-            amount / seconds or None,
-            None if burst is None else checks.number(burst, "burst", least=1),
-            bool(per_tenant),
-        )
-        return cls(store, replace(rule, most=rule.burst or max(1.0, amount)))
 
     @classmethod
     def named(cls, store: Store, name: str, known: Mapping[str, Sequence[LimitRule]]) -> Self:
@@ -70,7 +45,7 @@ class Limit:
         return Limit(self._store, replace(self.rule, costed=True), cost)
 
     def hold(self, seconds: checks.Seconds, *, tenant: checks.Tenant | None = None) -> None:
-        """Start no job under this limit for a time, as after a 429: one tenant's, or anyone's."""
+        """Stop this limit's jobs from starting for a time: those of one tenant, or else all."""
         if tenant is not None and not self.rule.per_tenant:
             raise InvalidInput(f"limit {self.name!r} is not per_tenant, so hold it with no tenant")
         tenant = None if tenant is None else checks.tenant(tenant)

@@ -40,14 +40,15 @@ class InsertBatch(Struct):
 class _Block(InsertBatch):
     """The enqueues of one `with app.batch()` block, or of one step, which are stored at its end."""
 
-    outer: "_Block | None" = None
+    outer: "_Block | None" = None  # the block around a batch's block, if there is one
     of_step: bool = False
     open: bool = True
 
     def add(self, batch: InsertBatch) -> bool:
         """Take a batch's jobs, or return False if the caller must store them itself.
 
-        That is so once the block has ended, since an asyncio task started in it can outlive it.
+        The caller must if it gives a step's job a connection, or if the block has ended: an asyncio
+        task that was started in the block can outlive it.
         """
         if not self.open or (self.of_step and batch.connection is not None):
             return False
@@ -97,7 +98,7 @@ class Producer:
     def __init__(self, backend: Backend, caps: Mapping[str, int]) -> None:
         self.backend = backend
         self._caps = caps
-        self._lengths: dict[str, tuple[int, float]] = {}  # each queue's length, and its expiry
+        self._lengths: dict[str, tuple[int, float]] = {}  # by queue: its length, and until when
         self._outboxes: dict[object, list[tuple[InsertBatch, asyncio.Future[None]]]] = {}
         self._flushes: set[asyncio.Task[None]] = set()
         self.block: ContextVar[_Block | None] = ContextVar("sooner.batch", default=None)
@@ -208,7 +209,7 @@ class Producer:
             if now > trusted_until or length + adding > cap:
                 length = store.jobs.count(Selection(states=("ready",), queue=queue))
                 trusted_until = now + RECOUNT_SECONDS
-                # A repeat or a fold adds nothing, so it is taken even when the queue is full.
+                # A job whose id exists, or that folds into a ready job, is accepted even when full.
                 named = tuple(job.id for job in jobs if job.named)
                 adding -= store.jobs.count(Selection(ids=named, queue=queue)) if named else 0
                 adding -= store.enqueue.ready_primaries(due)

@@ -18,6 +18,7 @@ log = logging.getLogger("sooner")
 
 FRESH_SECONDS = 1.0  # how long a producer trusts what it has read from the registry
 
+# What a job loses if it is enqueued by name, so that its task's function for this cannot be called.
 _WITHOUT = {
     "coalesce": "is not coalesced, unless it is given coalesce=",
     "size": "has no size hint",
@@ -94,7 +95,7 @@ class RemoteTask(Enqueuer[..., Any]):
         return RemoteTask(self._directory, self.name, given)
 
     def stored_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str, str]:
-        """Workers build a schedule's jobs, so what the task computes need not be given here."""
+        """Skip `check_computed`: a schedule's jobs are made by workers, which have the code."""
         name, specs = self.name, self._directory.load([self.name])
         if specs == {name: None}:
             _warn_once(f"no worker has registered {name}: its schedules wait for one that has it")
@@ -155,7 +156,7 @@ def _stub(
         )
     except ValueError as error:
         raise InvalidArguments(f"cannot enqueue {name}: {error}") from None
-    # The real task may have size="auto". If it has not, there is no recipe and so no hint.
+    # size="auto" is in case the real task has it. If not, no recipe is learned and no hint given.
     return Task(producer, stub, {"name": name, "size": "auto"})
 
 

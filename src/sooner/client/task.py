@@ -17,7 +17,7 @@ from sooner.client.job import Job, running
 from sooner.client.limits import checked_costs
 from sooner.client.producer import InsertBatch, Producer
 from sooner.codec.codecs import Codec
-from sooner.core import checks, metadata, times
+from sooner.core import checks, metadata
 from sooner.core.kinds import Kind, size_bin
 from sooner.core.options import (
     FOR_ONE_JOB,
@@ -38,7 +38,7 @@ R = TypeVar("R")
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Calls = Iterable[tuple[Any, ...] | dict[str, Any]]
 
-_JOB_FIELDS = frozenset(NewJob.__struct_fields__) - {"at"}  # which is reckoned at each enqueue
+_JOB_FIELDS = frozenset(NewJob.__struct_fields__) - {"at"}  # `at` is set by `_template_now`
 
 
 class Enqueuer(Generic[P, R]):
@@ -119,7 +119,7 @@ class Enqueuer(Generic[P, R]):
                 backend.hints.give(job)
             if derive:
                 self.task.derive(job)
-            if job.slack is not None and job.coalesce is None:  # debounce then folds equal calls
+            if job.slack is not None and job.coalesce is None:  # a debounce with no key
                 job.coalesce = _call_key(job.payload)
             if parent and parent.tenant and not job.kind.tenant:
                 job.kind = job.kind._replace(tenant=parent.tenant)
@@ -135,7 +135,7 @@ class Enqueuer(Generic[P, R]):
         """Add to the template what depends on the clock, and on the job that is enqueueing."""
         job = replace(self._template)
         if (at := self.options.get("at")) is not None:
-            due = times.due(at)
+            due = checks.due(at)
             job.delay, job.at = due.delay, due.at if due.delay else None
         if parent and parent.meta:
             job.meta = metadata.encode(parent.meta | metadata.decode(job.meta))
@@ -172,7 +172,7 @@ class Enqueuer(Generic[P, R]):
 class Task(Enqueuer[P, R]):
     """A function that workers can run. Calling it still just calls the function."""
 
-    defaults: Options  # the options that it gives its jobs
+    defaults: Options  # its jobs have these options unless `using` overrides them
 
     def __init__(
         self,
@@ -193,7 +193,6 @@ class Task(Enqueuer[P, R]):
         self.derives = bool(self.config.computed)
         self.codec = codec or Codec(function, self.name)
         self.codec.check_signature()
-        self.read_arguments = self.codec.arguments
         super().__init__(self, {})
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -211,7 +210,8 @@ class Task(Enqueuer[P, R]):
 
     def derive(self, job: NewJob) -> None:
         """Fill in the options that the task works out from a job's arguments."""
-        config, (args, kwargs) = self.config, self.codec.whole_call(job.payload)
+        config, bound = self.config, self.codec.bound(job.payload)
+        args, kwargs = bound.args, bound.kwargs
 
         def call(option: str, function: Callable[..., Any], check: Callable[[Any], Any]) -> Any:
             try:
@@ -251,7 +251,7 @@ class AsyncTask(Task[P, R]):
 
 
 def _template(task: str, options: Options) -> NewJob:
-    """Prepare a job with all that does not depend on the call, which each enqueue then copies."""
+    """Make a job with its options but no id or payload. Each enqueue copies it, to save time."""
     given = {name: value for name, value in options.items() if value is not None}
     kind = Kind(
         given.get("queue", "default"),
@@ -271,13 +271,13 @@ def _template(task: str, options: Options) -> NewJob:
 
 
 def _call_key(payload: str) -> str:
-    """Return one key for equal calls, whatever the order of their keys. No number is rounded."""
+    """Make a coalescing key of a call's arguments, whatever their order. No number is rounded."""
     arguments = msgspec.json.Decoder(float_hook=msgspec.Raw).decode(payload)
     return checks.key(msgspec.json.encode(arguments, order="sorted").decode())
 
 
 def _new_ids(count: int) -> list[str]:
-    """Return ids that start with the time and are sorted, so that they land at the index's end."""
+    """Return random ids that start with the time, so that inserts go to the end of the index."""
     millisecond = f"{time.time_ns() // 1_000_000:011x}"
     noise = os.urandom(8 * count).hex()
     return sorted([millisecond + noise[at : at + 15] for at in range(0, 16 * count, 16)])

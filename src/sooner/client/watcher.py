@@ -16,7 +16,7 @@ from sooner.store.queries import flows
 from sooner.support.waker import Waker
 
 LINGER_SECONDS = 30.0  # how long the thread stays once nobody waits
-RETRY_SECONDS = 0.005  # before it asks again to be told of the end of a job that was locked
+RETRY_SECONDS = 0.005  # if a job's row was locked, ask this much later to be told of its end
 RECONNECT_SECONDS = 0.5
 
 
@@ -26,8 +26,8 @@ class _Follower(Struct, eq=False):
     job_id: str
     end: Future[JobRecord] | None = None
     wake: Callable[[], object] | None = None
-    seen: flows.Head | None = None  # how the job's events stood when it was last woken
-    assured: bool = False  # the job has ended, or the store will notify us when it does
+    seen: flows.Head | None = None  # the job's state and last event at the latest `wake`
+    subscribed: bool = False  # the store will notify us when the job ends, or it has ended
 
     def resolve(self, outcome: JobRecord | Exception) -> None:
         with suppress(InvalidStateError):  # it is resolved already, or its waiter has given up
@@ -84,7 +84,7 @@ class Watcher:
                 except Exception as error:
                     for each in self._followers.copy():
                         if each.wake:
-                            each.wake()  # a stream meets the error in its own read
+                            each.wake()  # a stream then gets the error from its own read
                         each.resolve(error)
                 time.sleep(RECONNECT_SECONDS)
                 if self._stop_if_idle():
@@ -92,8 +92,8 @@ class Watcher:
 
     def _listen(self, waker: Waker) -> None:
         with closing(self.store.db.listen("ends")) as listener:
-            for each in self._followers.copy():  # a store that was away may have forgotten us
-                each.assured = False
+            for each in self._followers.copy():  # an outage may have lost our subscriptions
+                each.subscribed = False
             poll_at = busy_at = time.monotonic()
             pause = RETRY_SECONDS
             while time.monotonic() < busy_at + LINGER_SECONDS or not self._stop_if_idle():
@@ -109,14 +109,15 @@ class Watcher:
                 due = {each for each in followers if each.job_id in ended}
                 if now >= poll_at or any(item.resync for item in notifications):
                     due, poll_at = followers, now + listener.poll_seconds
-                if new := [each for each in followers if not each.assured]:
+                if new := [each for each in followers if not each.subscribed]:
                     announced = self.store.jobs.announce_ends({each.job_id for each in new})
                     for each in new:
-                        each.assured = each.job_id in announced
+                        each.subscribed = each.job_id in announced
                     # A stream also needs whatever was emitted before we listened.
-                    due |= {each for each in new if each.wake or not each.assured}
+                    due |= {each for each in new if each.wake or not each.subscribed}
                 self._deliver(due)
-                pause = listener.poll_seconds if all(e.assured for e in new) else RETRY_SECONDS
+                settled = all(each.subscribed for each in new)
+                pause = listener.poll_seconds if settled else RETRY_SECONDS
 
     def _deliver(self, followers: set[_Follower]) -> None:
         """Read how these followers' jobs stand, and tell each follower of any change."""
@@ -134,8 +135,8 @@ class Watcher:
         for each in ended:
             record = records.get(each.job_id)
             # A job that was retried between the two reads is running again.
-            each.assured = record is None or record.state in FINAL_STATES
-            if each.assured:
+            each.subscribed = record is None or record.state in FINAL_STATES
+            if each.subscribed:
                 each.resolve(record or JobNotFound(f"job {each.job_id!r} was deleted"))
 
     def _stop_if_idle(self) -> bool:

@@ -29,8 +29,11 @@ class Namespace:
 
     @classmethod
     def of_function(cls, function: Callable[..., Any]) -> "Namespace":
-        """Call this as the function is declared, while the classes local to its caller exist."""
-        function = inspect.unwrap(getattr(function, "func", function))  # inside a `partial`
+        """Collect a function's globals, and the classes of the function that it is nested in.
+
+        The latter are read from the stack, so call this while the function is being declared.
+        """
+        function = inspect.unwrap(getattr(function, "func", function))  # `func` unwraps a `partial`
         local: dict[str, Any] = {}
         if "<locals>" in getattr(function, "__qualname__", "") and inspect.isfunction(function):
             frame: FrameType | None = sys._getframe()
@@ -39,13 +42,6 @@ class Namespace:
             names = frame.f_locals.items() if frame else ()
             local = {name: value for name, value in names if issubclass(type(value), type)}
         return cls(getattr(function, "__globals__", {}), local)
-
-    @classmethod
-    def of_class(cls, owner: type) -> "Namespace":
-        module = getattr(sys.modules.get(owner.__module__), "__dict__", {})
-        nested = {name: value for name, value in vars(owner).items() if isinstance(value, type)}
-        parameters = {each.__name__: each for each in getattr(owner, "__type_params__", ())}
-        return cls(module, {owner.__name__: owner} | nested | parameters)
 
     def resolve(self, annotation: Any, *, importing: bool = True) -> Any:
         """Evaluate an annotation. Whatever cannot be found is `Any`.
@@ -74,18 +70,21 @@ class Namespace:
             ]
             names = {key: self._module.get(key) for key in ("__name__", "__package__", "__spec__")}
             if statement.names:
-                with suppress(ImportError):  # it may exist only as a stub
+                with suppress(ImportError):  # the module may exist only for type checkers
                     exec(compile(ast.Module([statement], []), "<annotation>", "exec"), names)
                     return names[name]
-        return getattr(typing, name, Any)  # with no source to read, this finds `Sequence` and such
+        return getattr(typing, name, Any)  # with no source to read, try `typing`'s names
 
 
 def field_types(owner: type) -> dict[str, Any]:
     """Resolve a class's annotations, each in the module of the base that declares it."""
     types: dict[str, Any] = {}
     for base in reversed(owner.__mro__):
-        scope, declared = Namespace.of_class(base), _annotations_of(base)
-        types |= {name: scope.resolve(annotation) for name, annotation in declared.items()}
+        module = getattr(sys.modules.get(base.__module__), "__dict__", {})
+        nested = {name: value for name, value in vars(base).items() if isinstance(value, type)}
+        parameters = {each.__name__: each for each in getattr(base, "__type_params__", ())}
+        scope = Namespace(module, {base.__name__: base} | nested | parameters)
+        types |= {name: scope.resolve(each) for name, each in _annotations_of(base).items()}
     return types
 
 

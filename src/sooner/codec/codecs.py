@@ -1,7 +1,7 @@
 """Values and calls as JSON, typed by their annotations.
 
-Whatever is encoded is decoded again, and refused unless it comes back as it was sent. It is plain
-JSON wherever that is enough, and otherwise has type tags beside it.
+Each value is decoded again as soon as it is encoded, and refused unless it comes back as it was
+sent. It is stored as plain JSON wherever that is enough, and otherwise with type tags beside it.
 """
 
 import re
@@ -48,7 +48,7 @@ class Altered(Unfit):
 
 
 class _Never:
-    """A type that no JSON fits."""
+    """A type that no JSON fits, so that decoding an argument as this type always fails."""
 
 
 class _Wrapped(Struct):
@@ -69,18 +69,13 @@ def untagged(json: str) -> str:
     return f" {json}" if json.startswith(_WRAPPER.decode()) else json
 
 
-def check_size(text: bytes, what: str, most: int | None) -> None:
-    if most is not None and len(text) > most:
-        raise Unfit(f"{what} takes {len(text):,} bytes, and the limit is {most:,}")
-
-
 class ValueCodec:
     """Values of one type. `decode(encode(value))` equals `value`, or `encode` raises `Unfit`.
 
     Arguments, results, steps' results, messages and events are all encoded here. A task's result
-    alone is not `strict`, because its work is done and cannot be refused: with no annotation, an
-    object of a user's class is then stored as plain JSON, and a value that belies its annotation
-    is read as if it had none.
+    alone is not `strict`, because its work is done and cannot be refused. If it has no annotation,
+    an object of a user's class is stored as plain JSON. If it does not fit its annotation, it is
+    read as if it had none.
     """
 
     def __init__(self, type_: Any = Any) -> None:
@@ -88,7 +83,7 @@ class ValueCodec:
         self.holds_records = convert.holds_records(self.type)
         self._typed = self.type is not Any
         self._decoder = convert.decoder_for(self.type)
-        self.needs_tags = self._decoder is None  # JSON alone may not say which member of a union
+        self.needs_tags = self._decoder is None  # as for a union of two dataclasses
 
     def encode(
         self, value: object, what: str = "", most: int | None = None, *, strict: bool = True
@@ -100,7 +95,8 @@ class ValueCodec:
         """
         plain, tag, change = self.split(value, what, strict=strict)
         text = plain if tag is None else b'%b%b,"value":%b}' % (_WRAPPER, encode(tag), plain)
-        check_size(text if strict else plain, what, most)
+        if most is not None and (size := len(text if strict else plain)) > most:
+            raise Unfit(f"{what} takes {size:,} bytes, and the limit is {most:,}")
         if change:
             error = Altered(what + change)
             error.text = text
@@ -116,7 +112,7 @@ class ValueCodec:
             return decode_untyped(text)
 
     def split(self, value: object, what: str, *, strict: bool) -> tuple[bytes, Tag, str | None]:
-        """Return a value's plain JSON, its tag if it needs one, and how it would change."""
+        """Return a value's plain JSON, its tag if it needs one, and how decoding would alter it."""
         checked = strict or self._typed
         with suppress(Exception):  # decoding runs the user's code, such as a `__post_init__`
             plain = encode_arguments(value) if strict else encode(value)
@@ -158,15 +154,16 @@ class ValueCodec:
         return value
 
     def _change(self, value: object, plain: bytes, tag: Tag, *, strict: bool) -> str | None:
+        """Say how a value would be changed by being stored and read, or None if it would not."""
         try:
             return first_change(value, self.join(plain, tag, strict=strict), typed=self._typed)
         except Unfit as error:
-            belies = strict or first_change(value, _join_untyped(plain, tag), typed=True)
-            return str(error) if belies else None
+            changed = strict or first_change(value, _join_untyped(plain, tag), typed=True)
+            return str(error) if changed else None
 
 
 class _MessageCodec(ValueCodec):
-    """Only the reader of a message or an event names its type, so the writer cannot check it."""
+    """Encodes messages and events. It cannot try decoding them: only their reader has the type."""
 
     def _change(self, value: object, plain: bytes, tag: Tag, *, strict: bool) -> None:
         return None
@@ -185,10 +182,6 @@ def _join_untyped(plain: bytes | Raw, tag: Tag) -> Any:
         with suppress(Unfit):
             return UNTYPED.join(plain, tag)
     return msgspec.json.decode(plain)
-
-
-def encode_message(action: str, value: object, most: int) -> str:
-    return MESSAGES.encode(value, f"cannot {action}: it", most).decode()
 
 
 class Codec:
@@ -211,7 +204,7 @@ class Codec:
         self._required = [
             p.name for p in parameters.values() if p.default is p.empty and p.kind not in _VARIADIC
         ]
-        # Nearly every task can be called with keywords alone, which needs no binding.
+        # Most tasks can be called with keywords alone, which avoids the slow `Signature.bind`.
         self._by_keyword = all(
             p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY) for p in parameters.values()
         )
@@ -222,7 +215,7 @@ class Codec:
             f"parameter {name!r}": self._parameters[name].annotation for name in self._required
         }
         for what, annotation in (needed | {"result": self.signature.return_annotation}).items():
-            with suppress(NameError):  # a `type` alias of a class that is defined further down
+            with suppress(NameError):  # a `type` alias may name a class that is not defined yet
                 if name := convert.unsendable(self._scope.resolve(annotation, importing=False)):
                     raise InvalidInput(
                         f"the {what} of {self._task} can never be sent, as a {name} cannot be"
@@ -245,7 +238,7 @@ class Codec:
             same = _PLAIN.issuperset(map(type, sent.values())) and sent == arrived
             same = same or not first_change(sent, arrived, -1)
         except Exception:
-            self._bind(args, kwargs)
+            self._bind(args, kwargs)  # this raises if an argument is missing or unknown
             same = False
         if not same:
             payload = self._encode_each(sent)
@@ -275,14 +268,14 @@ class Codec:
         ]
         return (*args, *rest), fields | dict(variadic.get(Parameter.VAR_KEYWORD, ()))
 
-    def whole_call(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """Decode with the defaults filled in, and by position wherever that is allowed."""
-        bound = self._whole(payload)
-        return bound.args, bound.kwargs
+    def bound(self, payload: str) -> BoundArguments:
+        """Decode a call, with the defaults filled in."""
+        bound = BoundArguments(self.signature, self._fields(payload))
+        bound.apply_defaults()
+        return bound
 
     def arguments(self, payload: str) -> dict[str, Any]:
-        """Decode a call as its arguments by name, with the defaults filled in."""
-        return self._whole(payload).arguments
+        return self.bound(payload).arguments
 
     def same(self, one: str, other: str) -> bool:
         """Say whether two payloads make the same call."""
@@ -295,24 +288,14 @@ class Codec:
     def shape(self) -> object:
         """Describe the parameters and their types, in the same way in every process."""
         with suppress(Exception):  # resolving an annotation runs the user's code
-            return self._required, {k: convert.shape(v.type) for k, v in self._arguments.items()}
+            types = {name: codec.type for name, codec in self._arguments.items()}
+            return re.sub(r" at 0x\w+", "", repr((self._required, types)))
         return list(self._parameters)
-
-    def encode_result(self, value: object) -> tuple[bytes, str | None]:
-        try:
-            return self.result.encode(value, strict=False), None
-        except Altered as error:
-            return error.text, str(error)
-
-    def _whole(self, payload: str) -> BoundArguments:
-        bound = BoundArguments(self.signature, self._fields(payload))
-        bound.apply_defaults()
-        return bound
 
     def _fields(self, payload: str) -> dict[str, Any]:
         try:
             fields = self._plain_fields(payload)
-            # If the fields encode to the same text again, then none was ignored.
+            # The decoder skips a record's unknown fields. If so, encoding again gives other text.
             if not self._holds_records or encode(fields) == payload.encode():
                 return fields
         except Exception:
@@ -368,7 +351,7 @@ class Codec:
 
     @cached_property
     def _decoder(self) -> msgspec.json.Decoder[Any]:
-        """A decoder of a whole call in one pass. It rejects any argument that may need a tag."""
+        """Decodes a whole call in one pass. It fails on an argument whose type needs a tag."""
         fields: list[Any] = []
         for name, codec in self._arguments.items():
             type_ = _Never if codec.needs_tags else codec.type

@@ -1,6 +1,6 @@
 """Converting decoded data to an annotated type, where msgspec alone cannot.
 
-That is a union of several classes, a type that needs a tag, or anything that holds one.
+msgspec cannot decode a union of several classes, a value with a type tag, or what holds either.
 """
 
 import dataclasses
@@ -25,7 +25,7 @@ MISFITS = (TypeError, ValueError, msgspec.ValidationError)
 
 _ARRAYS = (list, *(kind for kind in CONTAINERS if not issubclass(kind, dict)))
 _JSON = (str, int, float, NoneType, list, dict)
-_SENDABLE = (*_JSON, *SCALARS, *CONTAINERS, Enum, PurePath, memoryview, msgspec.Raw)
+_SENDABLE = (*_JSON, *SCALARS, *CONTAINERS, Mapping, Enum, PurePath, memoryview, msgspec.Raw)
 _QUALIFIERS = (Annotated, typing.Final, typing.Required, typing.NotRequired)
 
 _field_types = lru_cache(maxsize=1024)(field_types)
@@ -33,7 +33,7 @@ _signature = lru_cache(maxsize=1024)(signature_of)
 
 
 def decoder_for(type_: Any) -> msgspec.json.Decoder[Any] | None:
-    """Return msgspec's own decoder, if it can make one."""
+    """Return msgspec's decoder for a type, or None if msgspec does not support the type."""
     try:
         return msgspec.json.Decoder(type_, dec_hook=from_plain)
     except (TypeError, NameError, AttributeError, RecursionError):
@@ -52,7 +52,7 @@ def from_plain(type_: Any, data: Any) -> Any:
     if hasattr(kind, "__get_pydantic_core_schema__"):
         return sys.modules["pydantic"].TypeAdapter(kind).validate_python(data)
     if values.is_numpy_scalar(kind) and not isinstance(data, list | dict | None):
-        abstract = kind.__subclasses__()  # such as `np.floating`
+        abstract = kind.__subclasses__()  # an abstract type, such as `np.floating`, has some
         return sys.modules["numpy"].array(data)[()] if abstract else kind(data)
     if issubclass(kind, (PurePath, *SCALARS)) and isinstance(data, str):
         return kind(data)
@@ -62,7 +62,7 @@ def from_plain(type_: Any, data: Any) -> Any:
 
 
 def convert(data: Any, type_: Any) -> Any:
-    """Make `data`, as `type_tags.revive` returns it, a `type_`. Raises unless all of it fits."""
+    """Convert what `type_tags.revive` returned to a `type_`. Raises unless all of it fits."""
     if get_origin(type_) is Annotated:
         value = convert(data, get_args(type_)[0])
         if limits := [each for each in get_args(type_) if isinstance(each, msgspec.Meta)]:
@@ -123,14 +123,14 @@ def _container(kind: Any, data: Any) -> Callable[[Any], Any]:
 
 
 def _to_key(key: Any, type_: Any) -> Any:
-    """JSON spells every key as a string, so an untagged one may stand for a number."""
+    """Convert a dict's key. JSON has only text keys, so "7" is accepted where an int is wanted."""
     if type(key) is str and _unpack(type_)[0] in (int, float):
         return msgspec.convert(key, type_, strict=False)
     return convert(key, type_)
 
 
 def _to_member(data: Any, union: Any) -> Any:
-    """Convert to a union's member, trying the data's own type first. Two fitting classes raise."""
+    """Convert to a member of a union, by preference the data's own type. A tie is an error."""
     fits, errors = [], []
     for member in sorted(_members(union), key=lambda each: _unpack(each)[0] is not type(data)):
         try:
@@ -272,37 +272,24 @@ def unsendable(type_: Any, depth: int = 0) -> str | None:
         return found[0] if all(found) else None
     if kind is Callable:
         return "Callable"
-    if kind is Any or not isinstance(kind, type) or values.is_numpy_scalar(kind):
-        return None
-    if values.is_array(kind):
-        return None
     if kind in (list, set, frozenset, tuple, dict):
         return next(filter(None, (unsendable(each, depth + 1) for each in arguments)), None)
-    if issubclass(kind, _SENDABLE) or any(issubclass(each, kind) for each in _SENDABLE):
-        return None
-    sendable = issubclass(kind, Mapping) or hasattr(kind, "__get_pydantic_core_schema__")
-    return None if sendable or kind.__module__ == "collections.abc" else kind.__name__
+    sendable = (
+        kind is Any
+        or not isinstance(kind, type)
+        or kind.__module__ == "collections.abc"
+        or any(issubclass(kind, each) or issubclass(each, kind) for each in _SENDABLE)
+        or hasattr(kind, "__get_pydantic_core_schema__")
+        or values.is_numpy_scalar(kind)
+        or values.is_array(kind)
+    )
+    return None if sendable else kind.__name__
 
 
-def shape(type_: Any, within: tuple[Any, ...] = ()) -> Any:
-    """Describe a type as JSON, down to its classes' fields, the same in every process."""
+def holds_records(type_: Any, depth: int = 0) -> bool:
+    """Say whether a type may hold a class with fields. A recursive alias is assumed to."""
     kind, arguments = _unpack(type_)
-    if type_ in within:
-        return name_of(kind)
-    within = (*within, type_)
-    if kind is Literal or _is_class(kind, Enum):
-        return [name_of(kind), *map(repr, arguments or kind)]
-    parts = [shape(argument, within) for argument in arguments]
-    if _is_record(kind):
-        fields = getattr(kind, "model_fields", None)
-        types = {k: f.annotation for k, f in fields.items()} if fields else _field_types(kind)
-        parts.append({name: shape(each, within) for name, each in types.items()})
-    return [name_of(kind), *parts]
-
-
-def holds_records(type_: Any) -> bool:
-    """Whether decoding as this type could ignore a field."""
-    return "{" in str(shape(type_))  # only a record's shape has a dict
+    return depth > 5 or _is_record(kind) or any(holds_records(a, depth + 1) for a in arguments)
 
 
 def name_of(type_: Any) -> str:

@@ -45,8 +45,8 @@ class Node(Struct, omit_defaults=True, forbid_unknown_fields=True):
     type: str = ""
     cls: str = msgspec.field(default="", name="class")
     zone: str = ""
-    dtype: _Dtype = ""  # of a numpy array
-    items: dict[str, "str | Node"] = {}  # by key or index
+    dtype: _Dtype = ""  # set if the value is a numpy array
+    items: dict[str, "str | Node"] = {}  # the tags of its items, by key or by index
     keys: dict[str, tuple[Any, "str | Node | None"]] = {}  # each non-str key's JSON and tag
 
 
@@ -131,6 +131,7 @@ def _content(value: Any) -> Any:
 
 
 def _name_key(plain: Any, tag: Tag, node: Node) -> str:
+    """Return the text that stands for a dict's non-str key, and record the real key in `node`."""
     name = plain if type(plain) is str else msgspec.json.encode(plain).decode()
     node.keys[name] = plain, tag
     return name

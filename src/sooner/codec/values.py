@@ -39,7 +39,7 @@ def is_handle(type_: Any) -> bool:
 
 def is_numpy_scalar(type_: Any) -> bool:
     numpy = sys.modules.get("numpy")
-    if numpy is None or issubclass(type_, numpy.timedelta64):  # an integer, whose unit is lost
+    if numpy is None or issubclass(type_, numpy.timedelta64):  # `item()` would drop its unit
         return False
     return issubclass(type_, (numpy.number, numpy.bool_, numpy.str_))
 
@@ -73,7 +73,7 @@ def to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
         return int(value) if isinstance(value, int) else float(value)
     if isinstance(value, Mapping | deque):
         return dict(value) if isinstance(value, Mapping) else list(value)
-    if hasattr(kind, "__get_pydantic_core_schema__"):  # such as a URL
+    if hasattr(kind, "__get_pydantic_core_schema__"):  # one of pydantic's types, such as a URL
         return sys.modules["pydantic"].TypeAdapter(kind).dump_python(value, mode="json")
     raise TypeError(f"{kind.__name__} is not a type that Sooner can send")
 
@@ -115,12 +115,10 @@ def _exactly(text: str) -> int | decimal.Decimal:
     return int(number) if number == number.to_integral_value() else number
 
 
-# This decoder rounds no number, and ignores how one is spelled: 10.0 and 1e1 are both 10.
-decode_exactly = msgspec.json.Decoder(float_hook=_exactly).decode
-
-
 def same_json(one: str, other: str) -> bool:
-    return one == other or not first_change(decode_exactly(one), decode_exactly(other))
+    """Compare two JSON texts. No number is rounded, and 10, 10.0 and 1e1 are the same."""
+    decode = msgspec.json.Decoder(float_hook=_exactly).decode
+    return one == other or not first_change(decode(one), decode(other))
 
 
 def holds_nan(value: Any) -> bool:
@@ -164,7 +162,7 @@ def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False
                 return change
     parts = None if kind in ATOMS else parts_of(sent)
     if parts is None:
-        same = sent == arrived or (sent != sent and arrived != arrived)  # NaN
+        same = sent == arrived or (sent != sent and arrived != arrived)  # or both are NaN
         return None if same else f" would arrive as {arrived!r:.60}, not {sent!r:.60}"
     if depth == MAX_DEPTH:
         return f" is nested more than {MAX_DEPTH} deep"
@@ -186,14 +184,14 @@ def first_dropped(value: Any, data: Any) -> str | None:
     pairs: Any = ()
     if type(data) is list and isinstance(value, list | tuple | Set | deque):
         pairs = zip(value, data, strict=False)
-    elif type(data) is list and isinstance(value, msgspec.Struct):  # `array_like`
+    elif type(data) is list and isinstance(value, msgspec.Struct):  # an `array_like` struct
         fields = msgspec.structs.astuple(value)
         data = data[value.__struct_config__.tag is not None :]
         if len(data) > len(fields):
             return f"number {len(fields) + 1}"
         pairs = zip(fields, data, strict=False)
     elif type(data) is dict and isinstance(value, Mapping) and len(value) == len(data):
-        pairs = zip(value.values(), data.values(), strict=True)  # the keys may have been parsed
+        pairs = zip(value.values(), data.values(), strict=True)  # by position: keys may be parsed
     elif type(data) is dict and (known := _by_stored_name(value)) is not None:
         unknown = [key for key in data if key not in known]
         if unknown and not _model_reads(value, data, unknown):

@@ -3,7 +3,8 @@
 import math
 import re
 import sys
-from datetime import timedelta
+import time
+from datetime import UTC, datetime, timedelta
 from numbers import Integral, Real
 from typing import Any
 from uuid import UUID
@@ -11,13 +12,17 @@ from uuid import UUID
 import msgspec
 
 from sooner.codec.values import to_plain
+from sooner.core.records import Due
 from sooner.errors import InvalidInput
 
 Seconds = float | timedelta
+When = datetime | Seconds
+RetryAfter = When | str | bytes | None
 Tenant = str | int | UUID
 
 MAX_NAME = 255
 MAX_SECONDS = 100 * 366 * 86400
+_TIMESTAMPS = 1e9  # as a delay this is 31 years, so such a number is surely a timestamp
 _UNITS = {
     0.001: "ms msec msecs millisecond milliseconds",
     1: "s sec secs second seconds",
@@ -37,6 +42,55 @@ def seconds(value: Any, option: str, *, positive: bool = False) -> float:
         least = "more than 0" if positive else "from 0"
         raise InvalidInput(f"{option} must be {least} seconds up to 100 years, got {value}")
     return float(value)
+
+
+def when(value: object, option: str) -> datetime | float:
+    """Check an aware datetime, or seconds from now. A time in the past means now."""
+    if isinstance(value, datetime):
+        if value.utcoffset() is None:
+            raise InvalidInput(
+                f"{option} got {value}, which has no time zone: give it a tzinfo, or use"
+                " datetime.now(UTC)"
+            )
+        if value.timestamp() - time.time() > MAX_SECONDS:
+            raise InvalidInput(f"{option} must be within 100 years, got {value}")
+        return value
+    if isinstance(value, timedelta):
+        return seconds(max(value, timedelta()), option)
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise InvalidInput(
+            f"{option} must be a datetime with a time zone, a timedelta or seconds from now,"
+            f" got {type(value).__name__}"
+        )
+    if (delay := seconds(0.0 if value < 0 else value, option)) >= _TIMESTAMPS:
+        raise InvalidInput(
+            f"{option} takes seconds from now, and {value} looks like a timestamp:"
+            " give datetime.fromtimestamp(value, UTC)"
+        )
+    return delay
+
+
+def due(moment: datetime | float) -> Due:
+    if isinstance(moment, datetime):
+        return Due(max(0.0, moment.timestamp() - time.time()), moment.timestamp())
+    return Due(moment)
+
+
+def retry_after(value: RetryAfter) -> float | None:
+    """Return a delay in seconds. Text comes from a server's header, so bad text only gives None."""
+    if not isinstance(value, str | bytes):
+        return None if value is None else due(when(value, "Retry's delay")).delay
+    from email.utils import parsedate_to_datetime
+
+    text = value if isinstance(value, str) else value.decode("latin-1")
+    try:
+        try:
+            return due(when(float(text), "Retry-After")).delay
+        except ValueError:
+            date = parsedate_to_datetime(text)
+            return due(when(date.replace(tzinfo=date.tzinfo or UTC), "Retry-After")).delay
+    except (ValueError, OverflowError):
+        return None
 
 
 def whole(value: object, option: str, least: int, most: int = 2**31 - 1) -> int:
@@ -104,7 +158,7 @@ def rate_parts(value: object, option: str = "rate") -> tuple[float, float]:
 
 
 def key(value: object, option: str = "a key") -> str:
-    """Format a coalescing key or a lock as text, which is the same for equal values anywhere."""
+    """Turn a coalescing key or a lock into text. Equal values give equal text in any process."""
     try:
         plain = msgspec.to_builtins(value, enc_hook=to_plain, order="deterministic")
         text = plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()

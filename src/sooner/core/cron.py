@@ -19,7 +19,7 @@ _NICKNAMES = {
     "@annually": "0 0 1 1 *",
 }
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
-_FIELD_SIZES = (7, 12, 31, 24, 60, 60)  # how many values each field has, from the last one
+_FIELD_SIZES = (7, 12, 31, 24, 60, 60)  # how many values each field has, from weekday to second
 
 
 class Cron:
@@ -28,7 +28,7 @@ class Cron:
     def __init__(
         self, expression: str, tz: str | ZoneInfo | timezone = UTC, *, stored: bool = False
     ) -> None:
-        """With `stored`, accept an increment such as `*/90`, which an old store may hold."""
+        """An increment that outruns its field, such as `*/90`, is refused unless it is `stored`."""
         text = str(expression).strip().lower()
         self.expression = _NICKNAMES.get(text, expression)
         try:  # the zone is looked up by its name, because the name is what gets stored
@@ -53,9 +53,8 @@ class Cron:
             cause = str(error) or "it never fires"
             raise InvalidInput(f"bad cron expression {expression!r}: {cause}") from None
         for field, size in zip(reversed(text.split()), _FIELD_SIZES, strict=False):
-            if (
-                step := max(map(int, re.findall(r"/(\d+)", field)), default=0)
-            ) > size and not stored:
+            step = max(map(int, re.findall(r"/(\d+)", field)), default=0)
+            if step > size and not stored:
                 raise InvalidInput(
                     f"bad cron expression {expression!r}: a step of {step} is too long for a field"
                     f" that starts again after {size}; use app.every(seconds), or like '@every 90s'"
@@ -76,9 +75,9 @@ class Cron:
         return float(next(tick for tick in ticks if tick > at))
 
     def latest(self, after: float, now: float) -> float | None:
-        """Return the last tick in (after, now], if any. Missed ticks are made up by one job."""
+        """Return the last tick that is later than `after` and no later than `now`, if any."""
         tick, back = None, 60.0
-        while tick is None:  # look ever further back, so that a long outage costs no long walk
+        while tick is None:  # try the last minute first, so as not to list every tick since `after`
             start = max(after, now - back)
             while (start := self.next_after(start)) <= now:
                 tick = start

@@ -12,8 +12,8 @@ class Kind(NamedTuple):
     task: str
     label: str = ""
     size_bin: int = NO_SIZE
-    tenant: str = ""  # jobs that name none are one tenant
-    refused_by: str = ""  # the fingerprints of the code that did not understand these jobs
+    tenant: str = ""  # the jobs that have no tenant count as one tenant together
+    refused_by: str = ""  # fingerprints of the versions of the code that could not decode them
 
 
 def size_bin(size: float | None) -> int:

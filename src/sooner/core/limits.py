@@ -4,9 +4,11 @@ import math
 
 from msgspec import Struct
 
-EVERYONE = "\t"  # in place of a tenant, for a limit that all share; no tenant can be called so
-CATCH_UP = 0.01  # seconds' worth of starts that a late worker may make up for
-CATCH_UP_SPACING = 0.05  # but only if starts are closer together than this
+EVERYONE = "\t"  # stands for the tenant in a limit that all tenants share; no name has a tab
+# A worker wakes a little late for each start, which would lower a fast rate. So where starts are
+# less than CATCH_UP_SPACING seconds apart, it may make up for CATCH_UP seconds of missed starts.
+CATCH_UP = 0.01
+CATCH_UP_SPACING = 0.05
 
 LimitKey = tuple[str, str]  # a limit's name, and a tenant or EVERYONE
 
@@ -16,8 +18,8 @@ class LimitRule(Struct, frozen=True, omit_defaults=True):
 
     name: str
     concurrency: int | None = None
-    rate: float | None = None  # cost a second
-    burst: float | None = None  # with none, starts are evenly spaced
+    rate: float | None = None  # how much cost its jobs may spend in a second
+    burst: float | None = None  # how much may be spent at once; if None, starts are evenly spaced
     per_tenant: bool = False
     most: float | None = None  # the greatest cost that one job may have
     costed: bool = False  # this task's jobs carry costs; otherwise each costs 1
@@ -27,32 +29,35 @@ class LimitRule(Struct, frozen=True, omit_defaults=True):
 
     @property
     def at_once(self) -> float:
-        """About how many jobs it could let start together."""
+        """About how many jobs this limit could let start at the same moment."""
         starts = int(self.burst or max(1, self.rate * CATCH_UP)) if self.rate else math.inf
         return min(self.concurrency or math.inf, starts)
 
     @property
     def slow(self) -> bool:
-        """Whether one start may take over a second to pay off."""
+        """Whether one job's start may keep the next waiting for more than a second."""
         return self.rate is not None and (self.costed or self.rate < 1)
 
     @property
     def max_prefetch(self) -> float:
-        """A prefetched job may be released unstarted, so a plan risks only a second of the rate."""
+        """How many jobs a worker may claim ahead of a free slot.
+
+        A claim spends the rate even if the job is handed back, so this is at most a second's worth.
+        """
         if not self.rate:
             return self.at_once
         if self.slow or (self.at_once < 2 and not self.per_tenant):
-            return 0  # in the second case, a late start would come too close to the next one
+            return 0  # a prefetched job starts late, and so too soon before the next one
         return min(self.at_once, int(self.rate))
 
 
 class Allowance(Struct, gc=False):
-    """How one limit stands for one key, at `now`."""
+    """How much of a limit is in use at the time `now`, by one tenant or by everyone."""
 
     limit: LimitRule
     now: float
     running: int = 0
-    debt: float = 0.0  # cost that the rate has yet to pay off
+    debt: float = 0.0  # the cost of started jobs; it falls by the limit's rate each second
     held_until: float = 0.0
 
     def refill(self, debt: float, since: float) -> None:
@@ -61,7 +66,7 @@ class Allowance(Struct, gc=False):
         self.debt = max(least, debt - rate * max(0.0, self.now - since))
 
     def opens_at(self, cost: float) -> float:
-        """When a job of this cost could start: `now`, later, or at inf if a job must end first."""
+        """Return when a job of this cost could start, or infinity if another must end first."""
         limit, at = self.limit, max(self.now, self.held_until)
         if limit.rate and (over := self.debt - max(0.0, (limit.burst or 0.0) - cost)) > 1e-9:
             at = max(at, self.now + max(over / limit.rate, 1e-6))

@@ -6,10 +6,9 @@ from typing import Any
 
 import msgspec
 
-from sooner.codec.codecs import check_size
 from sooner.errors import InvalidInput
 
-MAX_BYTES = 16 << 10  # twice what W3C baggage may take
+MAX_BYTES = 16 << 10  # twice the size that W3C's `baggage` header may have
 MAX_DEPTH = 16
 
 
@@ -23,7 +22,8 @@ def encode(meta: object, option: str = "meta") -> str | None:
         data = msgspec.json.encode(meta := dict(meta))
     except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidInput(f"{option} must hold only JSON values: {error}") from None
-    check_size(data, option, MAX_BYTES)
+    if len(data) > MAX_BYTES:
+        raise InvalidInput(f"{option} takes {len(data):,} bytes, and the limit is {MAX_BYTES:,}")
     _check(meta, option, MAX_DEPTH)
     return data.decode()
 

@@ -1,9 +1,10 @@
 """The options of tasks and of jobs, each declared once.
 
-The TypedDicts here are the table. A row gives an option's type for users, its check, and its text
-in the OpenAPI document if HTTP offers it. `using()`, `App(defaults=)`, Django's `task_options()`,
-the HTTP API, stored schedules and the registry of tasks all read the table. A job option's checked
-value goes into the field of `NewJob` that has the same name.
+The TypedDicts here are the table. A row gives an option's type for users, its check, its column if
+it is stored as it is, and its text in the OpenAPI document if HTTP offers it. `using()`,
+`App(defaults=)`, Django's `task_options()`, the HTTP API, stored schedules, the registry of tasks
+and the store's insert all read the table. A job option's checked value goes into the field of
+`NewJob` that has the same name.
 """
 
 import inspect
@@ -16,15 +17,15 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypedDic
 from msgspec import Meta, Struct
 
 from sooner.codec.values import Handle
-from sooner.core import checks, metadata, times
+from sooner.core import checks, metadata
 from sooner.core.checks import MAX_NAME, MAX_SECONDS, Seconds
 from sooner.core.limits import LimitRule
 from sooner.errors import InvalidInput
 
 MAX_BATCH = 10_000  # jobs in one HTTP request
 OWN_LIMIT = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
-TIMES = ("delay", "at", "debounce")  # a job has one of these at most
-FOR_ONE_JOB = ("id", "after", "at", "connection")  # a schedule refuses these
+TIMES = ("delay", "at", "debounce")  # the ways to say when a job is due; it has one at most
+FOR_ONE_JOB = ("id", "after", "at", "connection")  # options that a schedule cannot repeat
 
 Options = Mapping[str, Any]  # checked values, by name; an option that was not given is absent
 RetryOn = type[BaseException] | Iterable[type[BaseException]] | Callable[[Any], object]
@@ -39,8 +40,9 @@ JsonMoment = Annotated[datetime, Meta(tz=True)]
 class Option(NamedTuple):
     check: Callable[[Any, str], Any]  # takes a value and the option's name; returns what to keep
     json: Any = None  # its type in an HTTP submission; with none, HTTP does not offer it
+    column: str = ""  # the SQL type of the job's column of this name, if that stores it unchanged
     about: str = ""
-    optional: bool = False  # its type allows None, which unsets it
+    optional: bool = False  # whether None may be given, to unset the option
 
 
 class SharedLimit(Protocol):
@@ -97,17 +99,18 @@ def _several(value: object) -> tuple[Any, ...]:
 
 _NAME = Option(checks.name, JsonName)
 _LABEL = Option(partial(checks.name, empty=True), Annotated[str, Meta(max_length=MAX_NAME)])
-_KEY = Option(checks.key, Annotated[str, Meta(max_length=10_000)])  # long, as it may be a URL
+_KEY = Option(checks.key, Annotated[str, Meta(max_length=10_000)])  # a key may be as long as a URL
 _TENANT = Option(checks.tenant, JsonName | int)
 _SECONDS = Option(checks.seconds, JsonSeconds)
 _POSITIVE = Option(partial(checks.seconds, positive=True), JsonSeconds)
-_MOMENT = Option(times.when, JsonMoment)
+_COUNT = Option(partial(checks.whole, least=1))
+_MOMENT = Option(checks.when, JsonMoment)
 _PRIORITY = Option(
     partial(checks.whole, least=-100, most=100), Annotated[int, Meta(ge=-100, le=100)]
 )
 _JOBS = Option(_parents, Annotated[tuple[JsonName, ...], Meta(max_length=MAX_BATCH)])
 _TRUTH = Option(lambda value, _: bool(value), bool)
-_META = Option(metadata.encode, dict[str, Any])
+_META = Option(metadata.encode, dict[str, Any], column="TEXT")
 
 
 class RunOptions(TypedDict, total=False):
@@ -119,7 +122,7 @@ class RunOptions(TypedDict, total=False):
     retry_on: Annotated[RetryOn | None, Option(_retry_on)]
     timeout: Annotated[Seconds | None, _POSITIVE]
     process: Annotated[bool, Option(_flag)]
-    concurrency: Annotated[int | None, Option(partial(checks.whole, least=1))]
+    concurrency: Annotated[int | None, _COUNT]
     rate: Annotated[float | str | None, Option(checks.rate)]
     limits: Annotated[Iterable[SharedLimit], Option(_limits)]
     size: Annotated[Callable[..., float | None] | Literal["auto"] | None, Option(_function)]
@@ -144,7 +147,7 @@ class TaskOptions(RunOptions, DefaultOptions, total=False):
 class JobOptions(DefaultOptions, total=False):
     label: Annotated[str, _LABEL, "Keeps a duration history of its own."]
     delay: Annotated[Seconds | None, _SECONDS, "Until it is due."]
-    at: Annotated[times.When | None, _MOMENT, "With a zone. One in the past means now."]
+    at: Annotated[checks.When | None, _MOMENT, "With a zone. One in the past means now."]
     expires: Annotated[Seconds | None, _POSITIVE, "From when it is first due."]
     id: Annotated[str | None, _NAME, "Makes the submit safe to repeat."]
     after: Annotated[Handle | str | Iterable[Handle | str] | None, _JOBS, "Jobs to succeed first."]
@@ -153,7 +156,14 @@ class JobOptions(DefaultOptions, total=False):
     tenant: Annotated[checks.Tenant | None, _TENANT, 'Whose work it is. 17 and "17" are the same.']
     lock: Annotated[str | None, _KEY, "Jobs with one key run one at a time, in order."]
     meta: Annotated[Mapping[str, Any] | None, _META, "Travels with the job, like a `traceparent`."]
-    connection: Annotated[object, Option(lambda value, _: value)]  # whose transaction to join
+    connection: Annotated[object, Option(lambda value, _: value)]  # the enqueue joins its commit
+
+
+class LimitOptions(TypedDict, total=False):
+    concurrency: Annotated[int | None, _COUNT]
+    rate: Annotated[float | str | None, Option(checks.rate_parts)]
+    burst: Annotated[float | None, Option(partial(checks.number, least=1))]
+    per_tenant: Annotated[bool, _TRUTH]
 
 
 class Table(dict[str, Option]):
@@ -175,7 +185,8 @@ class Table(dict[str, Option]):
         return checked
 
 
-TASK_OPTIONS, JOB_OPTIONS = Table(TaskOptions), Table(JobOptions)
+TASK_OPTIONS, JOB_OPTIONS, _LIMIT_OPTIONS = map(Table, (TaskOptions, JobOptions, LimitOptions))
+COLUMNS = {name: option.column for name, option in JOB_OPTIONS.items() if option.column}
 
 
 class TaskConfig(Struct, frozen=True):
@@ -219,7 +230,7 @@ class TaskConfig(Struct, frozen=True):
 
 
 def job_defaults(options: Mapping[str, object]) -> Options:
-    """Return what a task's options say of its jobs."""
+    """Pick out of a task's options those that are defaults for its jobs, such as `queue`."""
     inherited = DefaultOptions.__annotations__
     return JOB_OPTIONS.check({name: options[name] for name in options if name in inherited})
 
@@ -234,8 +245,18 @@ def app_defaults(given: TaskOptions) -> TaskOptions:
     return cast(TaskOptions, copy)
 
 
+def limit_rule(name: str, options: LimitOptions) -> LimitRule:
+    if checks.name(name, "a limit's name").startswith(OWN_LIMIT):
+        raise InvalidInput(f"a limit's name cannot start with {OWN_LIMIT!r}, got {name!r}")
+    checked = _LIMIT_OPTIONS.check(options)
+    (amount, seconds), burst = checked.pop("rate", None) or (0.0, 1.0), checked.get("burst")
+    if burst and not amount:
+        raise InvalidInput(f"limit {name!r} has a burst, so it needs a rate")
+    return LimitRule(name, rate=amount / seconds or None, most=burst or max(1.0, amount), **checked)
+
+
 def merged(earlier: Options, later: Options) -> dict[str, Any]:
-    """Add options to others. Any one way to give a job's time replaces the other ways."""
+    """Override options with later ones. A later `at`, say, also drops an earlier `delay`."""
     timed = [name for name in TIMES if name in later and later[name] is not None]
     if len(timed) > 1:
         raise InvalidInput(f"give {timed[0]}= or {timed[1]}=, not both")

@@ -46,7 +46,9 @@ class Site:
     def __init__(self, folder, *, database=None, options=None, extra="", migrate=True):
         self.folder = folder
         self.workers = []
-        self.env = {key: value for key, value in os.environ.items() if key != "SOONER_URL"}
+        # Without bytecode, each of the many short processes would compile Django afresh.
+        dropped = ("SOONER_URL", "PYTHONDONTWRITEBYTECODE")
+        self.env = {key: value for key, value in os.environ.items() if key not in dropped}
         leftovers = shutil.ignore_patterns("*.sqlite3", "sooner.db*", "__pycache__")
         shutil.copytree(EXAMPLE, folder, dirs_exist_ok=True, ignore=leftovers)
         shutil.copytree(Path(__file__).with_name("lab"), folder / "lab")
@@ -78,7 +80,7 @@ class Site:
         return self._python(self.folder / "manage.py", *arguments, **options)
 
     def worker(self, *options):
-        command = [sys.executable, "-B", "manage.py", "sooner", "worker", *options]
+        command = [sys.executable, "manage.py", "sooner", "worker", *options]
         log = self.folder / f"worker-{len(self.workers)}.log"
         self.workers.append(worker := Worker(command, log, cwd=self.folder, env=self.env))
         wait_for(lambda: "slot(s)" in worker.log or worker.poll() is not None)
@@ -96,7 +98,7 @@ class Site:
             print(worker.log[-5000:])  # shown if a test failed
 
     def _python(self, *arguments, check=True, cwd=None):
-        command = [sys.executable, "-B", *map(str, arguments)]
+        command = [sys.executable, *map(str, arguments)]
         done = subprocess.run(
             command, cwd=cwd or self.folder, env=self.env, capture_output=True, text=True
         )

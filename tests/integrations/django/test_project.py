@@ -31,22 +31,29 @@ def test_worker_keeps_to_priorities_and_queues_and_commands_share_its_store(make
 
 def test_worker_finds_tasks_by_the_settings_and_never_by_the_store(make_site):
     site = make_site(options={"MODULES": ["listed"]}, migrate=False)
-    site.add_settings("INSTALLED_APPS += ['nested']")
-    for name in ("listed.py", "viewed.py", "nested/tasks/deep.py", "stray.py"):
+    site.add_settings("""
+        INSTALLED_APPS += ["nested"]
+        TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates"}]
+    """)
+    tags = "nested/templatetags/tags.py"  # only the system checks import it
+    for name in ("listed.py", "viewed.py", "nested/tasks/deep.py", tags, "stray.py"):
         site.write(name, TASK + "open(__name__ + '.imported', 'w').close()")
     site.write("nested/tasks/__init__.py", "")
+    site.write("nested/templatetags/__init__.py", "")
     site.write("mysite/urls.py", "import viewed\nurlpatterns = []")
     ids = site.run("""
         import listed, viewed, nested.tasks.deep, stray
-        for module in (listed, viewed, nested.tasks.deep, stray):
+        from nested.templatetags import tags
+        for module in (listed, viewed, nested.tasks.deep, tags, stray):
             print(module.job.enqueue().id)
     """).split()
     (site.folder / "stray.imported").unlink()
 
     site.drain()
     site.run(f"""
+        from nested.templatetags import tags
         *known, unknown = {ids}
-        assert [backend.get_result(id).status for id in known] == ["SUCCESSFUL"] * 3
+        assert [backend.get_result(id).status for id in known] == ["SUCCESSFUL"] * 4
         assert backend.app.job(unknown).state == "ready"
         with raises(TaskResultDoesNotExist, "stray.job, an unknown task"):
             backend.get_result(unknown)
@@ -64,12 +71,9 @@ def test_task_of_another_backend_can_be_sent_here_and_options_set_defaults(make_
         USE_TZ = False
     """
     site = make_site(extra=extra, migrate=False)
-    id_ = site.run("""
-        print(fail.using(backend="two", run_after=datetime.datetime.now()).enqueue().id)
-    """).strip()
     site.worker("--backend", "two")
-    site.run(f"""
-        result = fail.using(backend="two").get_result({id_!r})
+    site.run("""
+        result = fail.using(backend="two", run_after=datetime.datetime.now()).enqueue()
         wait_for(lambda: result.refresh() or result.is_finished)
         assert (result.backend, result.attempts) == ("two", 2)
         assert result.task.run_after <= result.started_at <= datetime.datetime.now()
@@ -102,42 +106,58 @@ def test_store_is_never_djangos_own_sqlite_file(make_site):
     site = make_site(options={"URL": "alias.db"})
     (site.folder / "alias.db").symlink_to("db.sqlite3")
     before = (site.folder / "db.sqlite3").read_bytes()
-    assert "sooner.E001" in site.manage("check", check=False).stderr
-    assert "is Django's database" in site.manage("sooner", "status", check=False).stderr
     site.run("""
+        from django.core.management import CommandError, call_command
+
+        with raises(CommandError, "sooner.E001"):
+            call_command("check")
+        with raises(CommandError, "is Django's database"):
+            call_command("sooner", "status")
         with raises(InvalidTaskBackend, "is Django's database 'default'"):
             add.enqueue(1)
     """)
     assert (site.folder / "db.sqlite3").read_bytes() == before
 
 
+def test_settings_are_checked_and_a_mistake_gets_its_cause(make_site):
+    make_site(migrate=False).run("""
+        from django.conf import settings
+        from django.core.management import CommandError, call_command
+        from django.test import override_settings
+
+        def tasks(**options):
+            return {alias: usual | {"OPTIONS": each} for alias, each in options.items()}
+
+        usual = settings.TASKS["default"]
+        immediate = {"default": {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"}}
+        for given, line, cause in [
+            (tasks(default={"url": "jobs.db"}), "worker", "unknown field `url`"),
+            (tasks(default={"RETRIES": -1}), "status", "retries must be"),
+            (tasks(default={"DATABASE": "other"}), "status", "not in DATABASES"),
+            (tasks(default={"MODULES": ["absent"]}), "worker", "absent"),
+            (immediate, "worker", "no entry of TASKS has"),
+            (tasks(default={}, slow={"RETRIES": 1}), "worker", "share a store but not their"),
+            (tasks(default={}), "worker --queue mial", "choose from default, mail"),
+        ]:
+            with override_settings(TASKS=given), raises(CommandError, cause):
+                call_command("sooner", *line.split())
+
+        with override_settings(TASKS=tasks(default={}, agreeing={"KEEP_FOR": 7 * 86400})):
+            call_command("check", fail_level="WARNING")
+    """)
+
+
 @pytest.mark.parametrize(
-    ("settings", "line", "cause"),
+    ("options", "line", "cause"),
     [
-        ({"options": {"url": "jobs.db"}}, "worker", "unknown field `url`"),
-        ({"options": {"RETRIES": -1}}, "status", "retries must be"),
-        ({"options": {"DATABASE": "other"}}, "status", "not in DATABASES"),
-        ({"options": {"URL": "redis://:hunter2@localhost"}}, "status", "starts with 'redis:/'"),
-        ({"options": {"MODULES": ["absent"]}}, "worker", "absent"),
-        ({"extra": "del TASKS"}, "worker", "no entry of TASKS has"),
-        (
-            {"extra": "TASKS['slow'] = TASKS['default'] | {'OPTIONS': {'RETRIES': 1}}"},
-            "worker",
-            "share a store but not their OPTIONS",
-        ),
-        ({}, "worker --queue mial", "choose from default, mail"),
+        ({"URL": "redis://:hunter2@localhost"}, "status", "starts with 'redis:/'"),
         ({}, "worker --slots 0", "--slots must be"),
     ],
 )
-def test_mistake_gets_its_cause_and_no_traceback(make_site, settings, line, cause):
-    done = make_site(**settings, migrate=False).manage("sooner", *line.split(), check=False)
+def test_mistake_shows_no_traceback_and_no_password(make_site, options, line, cause):
+    done = make_site(options=options, migrate=False).manage("sooner", *line.split(), check=False)
     assert done.returncode and cause in done.stderr, done.stderr
     assert "Traceback" not in done.stderr and "hunter2" not in done.stderr
-
-
-def test_backends_that_agree_may_share_a_store(make_site):
-    extra = "TASKS['other'] = TASKS['default'] | {'OPTIONS': {'KEEP_FOR': 7 * 86400}}"
-    assert "no issues" in make_site(extra=extra, migrate=False).manage("check").stdout
 
 
 def test_an_enqueue_whose_commit_django_would_not_see_is_refused(make_site):
@@ -152,12 +172,6 @@ def test_an_enqueue_whose_commit_django_would_not_see_is_refused(make_site):
     """)
 
 
-def test_an_empty_sooner_url_leaves_the_store_in_djangos_database(make_site, postgres):
-    site = make_site(database=postgres_database(postgres), migrate=False)
-    site.env["SOONER_URL"] = ""
-    site.run("assert backend.bridge.joins")
-
-
 def test_store_takes_djangos_role_and_options_and_hides_its_password(make_site, postgres):
     database = postgres_database(postgres, PASSWORD="p@ss/w&rd ?%")
     role = f"{database['NAME']} owner"
@@ -166,7 +180,9 @@ def test_store_takes_djangos_role_and_options_and_hides_its_password(make_site, 
         connection.execute(f'CREATE ROLE "{role}"')
         connection.execute(f'ALTER DATABASE {database["NAME"]} OWNER TO "{role}"')
     site = make_site(database=database, migrate=False)
+    site.env["SOONER_URL"] = ""  # which counts as not set
     site.run("""
+        assert backend.bridge.joins
         assert backend.app.database.address.parameters["password"] == "p@ss/w&rd ?%"
         with transaction.atomic():
             transaction.on_commit(lambda: print(add.get_result(result.id)))
@@ -183,6 +199,16 @@ TESTS = """
     from django.utils import timezone
     from lab.tasks import *
     from sooner.integrations.django.testing import InlineWorker
+
+    @task
+    def order_and_add(keep):
+        heard = []
+        with transaction.atomic():
+            Order.objects.create(item="mug")
+            add.enqueue(1)
+            transaction.on_commit(lambda: heard.append("committed"))
+            transaction.set_rollback(not keep)
+        return heard
 
     class InTransaction(TestCase):
         def setUp(self):
@@ -201,6 +227,22 @@ TESTS = """
             with self.captureOnCommitCallbacks(execute=True):
                 fan_out.enqueue(1)
             assert [each.task.name for each in self.worker.run()] == ["fan_out", "add"]
+
+        def test_jobs_own_blocks_commit_and_roll_back_as_in_production(self):
+            with self.captureOnCommitCallbacks() as captured:
+                order_and_add.enqueue(True), order_and_add.enqueue(False)
+                ran = self.worker.run()
+            assert [each.task.name for each in ran] == ["order_and_add"] * 2 + ["add"]
+            assert [each.return_value for each in ran[:2]] == [["committed"], []]
+            assert Order.objects.count() == 1 and len(captured) == 2
+
+        def test_job_from_before_the_block_stays_out_of_it(self):
+            add.enqueue(1)
+            with InlineWorker() as inner:
+                assert inner.run() == []
+            with self.assertRaisesRegex(Exception, "run it in its block"):
+                inner.run()
+            assert len(self.worker.run()) == 1
 
         def test_fast_forward(self):
             add.using(run_after=timezone.now() + datetime.timedelta(days=1)).enqueue(1)
@@ -233,7 +275,7 @@ def test_djangos_test_runner_never_touches_the_real_store(make_site, request, tm
     site.env["TMPDIR"] = str(scratch := tmp_path / "scratch")
     scratch.mkdir()
     report = site.manage("test", *flags).stderr
-    assert "Ran 6 tests" in report and "Sooner" not in report
+    assert "Ran 8 tests" in report and "Sooner" not in report
     assert not list(scratch.glob("sooner-*"))
     assert "there is no store" in site.manage("sooner", "status", check=False).stderr
 
@@ -258,45 +300,29 @@ def test_task_can_be_met_first_as_a_variant_and_by_many_threads_at_once(make_sit
         sys.setswitchinterval(1e-6)
         with ThreadPoolExecutor(8) as pool:
             for _ in range(20):
-                fresh = backend.build(type(backend.bridge))
+                fresh = backend.build()
                 list(pool.map(fresh.task_for, [echo] * 8))
     """)
-
-
-def test_task_in_a_module_that_only_the_system_checks_import_is_run(make_site):
-    site = make_site(
-        migrate=False,
-        extra="""
-            TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates"}]
-        """,
-    )
-    site.write("lab/templatetags/__init__.py", "")
-    site.write(
-        "lab/templatetags/pictures.py",
-        """
-        from django.tasks import task
-
-        @task
-        def shrink():
-            return "small"
-        """,
-    )
-    prelude = "from lab.templatetags.pictures import shrink\n"
-    id_ = site.run(f"{prelude}print(shrink.enqueue().id)").strip()
-    site.drain()
-    site.run(f"{prelude}assert shrink.get_result({id_!r}).return_value == 'small'")
 
 
 def test_call_of_newer_code_waits_for_a_newer_worker(make_site):
     site = make_site(migrate=False)
     older = (site.folder / "lab/tasks.py").read_text() + TASK
-    newer = older.replace("job(): ...", "job(locale='fr'): return locale")
-    site.write("lab/tasks.py", newer)
-    id_ = site.run("print(job.enqueue(locale='en').id)").strip()
-    site.write("lab/tasks.py", older)
-    assert "unexpected keyword argument 'locale'" in site.drain()
-    look = f"r = job.get_result({id_!r}); print(r.status, r.attempts, r.errors)"
-    assert site.run(look) == "READY 0 []\n"
-    site.write("lab/tasks.py", newer)
-    site.drain()
-    assert site.run(f"{look}; print(r.return_value)") == "SUCCESSFUL 1 []\nen\n"
+    site.write("older.py", older)
+    site.write("lab/tasks.py", older.replace("job(): ...", "job(locale='fr'): return locale"))
+    site.run("""
+        import pathlib, subprocess, sys
+
+        def drain(source):
+            (HERE / "tasks.py").write_text(source)
+            command = [sys.executable, "manage.py", "sooner", "worker", "--burst"]
+            done = subprocess.run(command, capture_output=True, text=True, check=True)
+            result.refresh()
+            return done.stdout + done.stderr
+
+        result, newer = job.enqueue(locale="en"), (HERE / "tasks.py").read_text()
+        assert "unexpected keyword argument 'locale'" in drain(pathlib.Path("older.py").read_text())
+        assert (result.status, result.attempts, result.errors) == ("READY", 0, [])
+        drain(newer)
+        assert (result.return_value, result.attempts, result.errors) == ("en", 1, [])
+    """)

@@ -1,6 +1,5 @@
 """Sooner as a backend for `django.tasks`."""
 
-from sooner.integrations.django.backend import SoonerBackend, limit
-from sooner.integrations.django.options import task_options
+from sooner.integrations.django.backend import SoonerBackend, limit, task_options
 
 __all__ = ["SoonerBackend", "limit", "task_options"]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import takewhile
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, Unpack
 
 from django.apps import apps
 from django.core import checks
@@ -19,19 +19,19 @@ from django.tasks.exceptions import InvalidTask, InvalidTaskBackend, TaskResultD
 
 import sooner
 from sooner.client.task import Enqueuer
-from sooner.core import checks as sooner_checks
+from sooner.core.options import JOB_OPTIONS, TASK_OPTIONS, LimitOptions, RunOptions, limit_rule
 from sooner.integrations.django import results
-from sooner.integrations.django.bridge import Bridge, ScratchBridge
-from sooner.integrations.django.config import read_config, under_test
+from sooner.integrations.django.bridge import Bridge
+from sooner.integrations.django.config import under_test
 from sooner.integrations.django.transactions import PendingJob, awaiting_commit
 
 APP = "sooner.integrations.django"
 
 P = ParamSpec("P")
 R = TypeVar("R")
-B = TypeVar("B", bound=Bridge)
 
-bridges: dict[tuple[str, int | None], Bridge] = {}  # by `SoonerBackend.key`
+# By alias and, under test, by process id, since each test process has a store of its own.
+_bridges: dict[tuple[str, int | None], Bridge] = {}
 
 
 class SoonerBackend(BaseTaskBackend):
@@ -46,21 +46,14 @@ class SoonerBackend(BaseTaskBackend):
         return self.bridge.app
 
     @property
-    def key(self) -> tuple[str, int | None]:
-        """The alias and, under test, the process's id: each test process has a store of its own."""
-        return self.alias, os.getpid() if under_test() else None
-
-    @property
     def bridge(self) -> Bridge:
-        # A test's jobs must never reach the real store, where a real worker would run them.
-        _, tested = key = self.key
-        if key not in bridges:
-            bridges.setdefault(key, self.build(ScratchBridge if tested else Bridge))
-        return bridges[key]
+        """Django makes a backend for each thread, and those of one alias share this object."""
+        key = self.alias, os.getpid() if under_test() else None
+        return _bridges.get(key) or _bridges.setdefault(key, self.build(testing=under_test()))
 
-    def build(self, kind: type[B]) -> B:
+    def build(self, *, testing: bool = False) -> Bridge:
         try:
-            return kind(type(self), self.alias, read_config(self.options))
+            return Bridge(self, testing)
         except sooner.SoonerError as error:
             raise InvalidTaskBackend(f"TASKS[{self.alias!r}]: {error}") from None
 
@@ -73,12 +66,10 @@ class SoonerBackend(BaseTaskBackend):
         self, task: Task[P, R], args: Sequence[Any], kwargs: dict[str, Any]
     ) -> TaskResult[P, R]:
         self.validate_task(task)
-        bridge, call = self.bridge, _call(task, args, kwargs)
+        bridge, call = self.bridge, results.call_of(task, args, kwargs)
+        given = JOB_OPTIONS.check({"queue": call["queue"]})
         # Django's default priority, 0, counts as none, so that a step's job takes its flow's.
-        given = {
-            "queue": sooner_checks.name(call["queue"], "queue"),
-            "priority": call["priority"] or None,
-        }
+        given["priority"] = call["priority"] or None
         batch = Enqueuer(bridge.task_for(task), given).pack([((), dict(call))])
         [job] = batch.jobs
         if job.kind.priority != task.priority:
@@ -89,8 +80,7 @@ class SoonerBackend(BaseTaskBackend):
 
     def get_result(self, result_id: str) -> TaskResult[..., Any]:
         bridge = self.bridge
-        if found := bridge.app.store.jobs.get_many([str(result_id)]):
-            [job] = found
+        for job in bridge.app.store.jobs.get_many([str(result_id)]):
             if declared := bridge.find(job.task):
                 return results.stored_result(bridge.app.store, job, declared, self.alias)
             raise TaskResultDoesNotExist(f"{job.id} is a job of {job.task}, an unknown task")
@@ -102,7 +92,10 @@ class SoonerBackend(BaseTaskBackend):
     def check(self, **kwargs: Any) -> list[checks.CheckMessage]:
         messages: list[checks.CheckMessage] = []
         try:
-            _refuse_conflicting_options(self.build(Bridge), self.alias)
+            bridge = self.build()
+            for other in takewhile(self.alias.__ne__, task_backends):
+                if isinstance(backend := task_backends[other], SoonerBackend):
+                    backend.build().refuse_conflict(bridge)
         except ImproperlyConfigured as error:
             messages.append(checks.Error(str(error), id="sooner.E001"))
         if not apps.is_installed(APP):
@@ -121,50 +114,29 @@ def backend_named(alias: str | None) -> SoonerBackend:
     raise InvalidTaskBackend(f"{which} the BACKEND '{APP}.SoonerBackend'")
 
 
-def limit(
-    name: str,
-    *,
-    concurrency: int | None = None,
-    rate: float | str | None = None,
-    burst: float | None = None,
-    per_tenant: bool = False,
-    backend: str | None = None,
-) -> sooner.Limit:
+def task_options(*, cron: str | None = None, **options: Unpack[RunOptions]) -> Callable[[R], R]:
+    """Give a Django task Sooner's options, above or below `@task`. Other backends ignore them."""
+    if django_own := options.keys() & {"name", "queue", "queue_name", "priority"}:
+        raise TypeError(
+            f"task_options() takes no {django_own.pop()}=: a task's name, queue and priority"
+            " come from Django's @task"
+        )
+    TASK_OPTIONS.check(options)
+
+    def attach(target: R) -> R:
+        function: Any = target.func if isinstance(target, Task) else target
+        function.sooner_options, function.sooner_cron = options, cron
+        return target
+
+    return attach
+
+
+def limit(name: str, *, backend: str | None = None, **rule: Unpack[LimitOptions]) -> sooner.Limit:
     """Make a limit for `task_options(limits=[...])`. Its holds go to the store of `backend`."""
-    return sooner.Limit.checked(
-        lambda: backend_named(backend).app.store, name, concurrency, rate, burst, per_tenant
-    )
-
-
-def _call(task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> results.Call:
-    try:
-        plain_args, plain_kwargs = results.as_json((args, kwargs))
-    except (TypeError, ValueError, RecursionError) as error:
-        raise sooner.InvalidArguments(
-            f"cannot enqueue {task.module_path}: its arguments must be JSON values: {error}"
-        ) from None
-    queue = str.__str__(task.queue_name)  # it may be a member of a TextChoices
-    call = results.Call(
-        args=plain_args, kwargs=plain_kwargs, priority=int(task.priority), queue=queue
-    )
-    if task.run_after:
-        call["run_after"] = task.run_after.isoformat()
-    return call
-
-
-def _refuse_conflicting_options(bridge: Bridge, alias: str) -> None:
-    """Refuse backends with one store and different options, as a job names no backend."""
-    for other in takewhile(alias.__ne__, task_backends):
-        if isinstance(backend := task_backends[other], SoonerBackend):
-            rival = backend.build(Bridge)
-            if rival.location == bridge.location and rival.worker_options != bridge.worker_options:
-                raise InvalidTaskBackend(
-                    f"TASKS[{other!r}] and TASKS[{alias!r}] share a store but not their OPTIONS:"
-                    " give each a URL, or use one backend with QUEUES and task_options()"
-                )
+    return sooner.Limit(lambda: backend_named(backend).app.store, limit_rule(name, rule))
 
 
 @receiver(setting_changed)
 def _forget_bridges(*, setting: str, **_: object) -> None:
     if setting == "TASKS":
-        bridges.clear()
+        _bridges.clear()

@@ -14,8 +14,10 @@ from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from sooner.errors import InvalidInput
+from sooner.store import database_at
 from sooner.store.engines.database import Database
 
+_SERVER = ("service", "host", "hostaddr", "port")  # the libpq parameters that name a server
 # Entries of a database's OPTIONS that Django or psycopg reads, and libpq does not.
 _NOT_FOR_LIBPQ = frozenset(
     {"assume_role", "isolation_level", "pool", "server_side_binding"}
@@ -28,8 +30,8 @@ class BackendOptions(msgspec.Struct, frozen=True, rename="upper", forbid_unknown
     """A backend's OPTIONS."""
 
     url: str | None = None
-    database: str = DEFAULT_DB_ALIAS  # whose transactions an enqueue follows
-    modules: tuple[str, ...] = ()  # with tasks that discovery would miss
+    database: str = DEFAULT_DB_ALIAS  # an enqueue joins the transactions of this database
+    modules: tuple[str, ...] = ()  # more modules to look for tasks in
     configure: str | None = None  # the path of a function that is given the app, to add hooks
     retries: int = 0  # code written for django.tasks does not expect to run again once it raises
     timeout: float | timedelta | None = None
@@ -77,29 +79,33 @@ def refuse_django_file(store: Database) -> None:
 
 def is_within(store: Database, alias: str) -> bool:
     """Say whether Django's connection is sure to reach the store's tables, as their owner."""
-    if connections[alias].vendor != "postgresql":
-        return False
-    from sooner.store.engines.postgres.engine import PostgreSQL
-
-    return isinstance(store, PostgreSQL) and (
-        _identity(store.address.parameters) == _identity(_libpq_parameters(alias))
-    )
+    return _same(store, alias, (*_SERVER, "dbname", "user", "options"))
 
 
 def would_be_within(config: BackendOptions, alias: str) -> bool:
-    """Say whether the store is in this database in production. A test run has renamed it."""
-    url = store_url(config)
-    if connections[alias].vendor != "postgresql" or not url.startswith("postgres"):
-        return False
-    from sooner.store.engines.postgres.url import Address
+    """Say, in a test, whether the store is in this database in production.
 
-    store, django = Address.parse(url).parameters, _libpq_parameters(alias)
-    if _server(store) != _server(django):
+    The test runner has renamed the database by now: `shop` has become `test_shop` or `test_shop_2`.
+    """
+    if connections[alias].vendor != "postgresql":
         return False
-    if connections[alias].settings_dict["TEST"]["NAME"]:  # the test's name hides the real one
+    store: Any = database_at(store_url(config))
+    if not _same(store, alias, _SERVER):
+        return False
+    database = connections[alias].settings_dict
+    if database["TEST"]["NAME"]:  # the real name is then lost, so assume the usual arrangement
         return alias == config.database
-    name = re.escape(store.get("dbname", ""))
-    return bool(re.fullmatch(rf"(test_)?{name}(_\w+)?", django.get("dbname", "")))
+    name = re.escape(store.address.parameters.get("dbname", ""))
+    return bool(re.fullmatch(rf"(test_)?{name}(_\w+)?", database["NAME"] or ""))
+
+
+def _same(store: Any, alias: str, keys: tuple[str, ...]) -> bool:
+    """Say whether the store and a Django database are on PostgreSQL, with equal values for keys."""
+    if connections[alias].vendor != "postgresql" or not hasattr(store, "address"):
+        return False
+    defaults = {"port": os.environ.get("PGPORT", "5432")}
+    ours, djangos = defaults | store.address.parameters, defaults | _libpq_parameters(alias)
+    return all(ours.get(key) == djangos.get(key) for key in keys)
 
 
 def under_test() -> bool:
@@ -121,15 +127,6 @@ def _libpq_parameters(alias: str) -> dict[str, str]:
         escaped = role.replace("\\", "\\\\").replace(" ", "\\ ")
         parameters["options"] = f"{options.get('options', '')} -c role={escaped}".lstrip()
     return {key: str(value) for key, value in parameters.items() if value not in (None, "")}
-
-
-def _identity(parameters: Mapping[str, Any]) -> list[object]:
-    return [*_server(parameters), *map(parameters.get, ("dbname", "user", "options"))]
-
-
-def _server(parameters: Mapping[str, Any]) -> list[object]:
-    keys = ("service", "host", "hostaddr")
-    return [*map(parameters.get, keys), parameters.get("port", os.environ.get("PGPORT", "5432"))]
 
 
 def _project_folder() -> Path:

@@ -1,101 +1,100 @@
-"""Making a job's transactions in a test count as they would in production.
+"""Making a job's transactions behave in a test as they would in production.
 
-A test has a store of its own, which no transaction of Django's reaches. And a TestCase never
-commits: it makes the job's transactions savepoints of one that has usually written already.
+Two things differ in a test. Its store is a temporary file, which is in no transaction of Django's.
+And a TestCase keeps a transaction open around the job, so nothing that the job does would commit.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from django.db import connections
 
+from sooner.integrations.django.config import BackendOptions, would_be_within
 from sooner.integrations.django.writes import may_write, watch_if_immediate
-from sooner.store.engines.callers.open_transactions import OpenTransaction, of_django
+from sooner.store.engines.callers.open_transactions import Finder, OpenTransaction, of_django
 
-
-@dataclass
-class StoreOnCommit:
-    """An `on_commit` hook of Sooner's, which runs in a TestCase too."""
-
-    call: Callable[[], None]
-
-    def __call__(self) -> None:
-        self.call()
-
-
-class InlineTransactions:
-    """Follows one connection for the length of one attempt."""
-
-    def __init__(self, connection: Any, *, holds_store: bool) -> None:
-        self._connection = connection
-        self._holds_store = holds_store  # whether the store is in this database in production
-        self._tests_blocks = len(connection.atomic_blocks)
-        self._other_hooks = len(connection.run_on_commit)  # how many hooks are not this job's
-        self._wrote = False
-
-    @property
-    def is_tests_own(self) -> bool:
-        """Whether a transaction is open only because the test has opened it."""
-        return 0 < len(self._connection.atomic_blocks) <= self._tests_blocks
-
-    def __call__(self, connection: Any) -> list[OpenTransaction]:
-        """List the job's open transactions as `of_django` would, ignoring the test's own."""
-        if not self._tests_blocks:
-            found = of_django(connection)
-        elif self.is_tests_own or connection.needs_rollback:
-            found = []
-        else:
-            wrote = self._wrote or len(connection.run_on_commit) > self._other_hooks
-            found = [OpenTransaction("Django", connection.connection)] if wrote else []
-        for each in found:
-            each.on_commit = self._on_commit if self._holds_store else None
-        return found
-
-    def _on_commit(self, call: Callable[[], None]) -> None:
-        if self._connection.in_atomic_block:
-            self._connection.on_commit(StoreOnCommit(call))
-        else:  # with autocommit off, Django does not see the commit
-            call()
-
-    def observe(self, execute: Callable[..., Any], sql: object, *rest: Any) -> Any:
-        result, text = execute(sql, *rest), str(sql)
-        if not self.is_tests_own:
-            self._wrote |= may_write(text)
-        elif not text.startswith("ROLLBACK"):  # after a rollback, Django is about to drop the hooks
-            self.commit()
-        return result
-
-    def commit(self) -> None:
-        """Do what Sooner would have done when the job's outermost block ended."""
-        if not self.is_tests_own:
-            return
-        hooks, first = self._connection.run_on_commit, self._other_hooks
-        ours = [hook for _, hook, *_ in hooks[first:] if isinstance(hook, StoreOnCommit)]
-        hooks[first:] = [each for each in hooks[first:] if not isinstance(each[1], StoreOnCommit)]
-        self._wrote, self._other_hooks = False, len(hooks)
-        for hook in ours:
-            hook()
-
-
-def following(connection: object) -> InlineTransactions | None:
-    return getattr(connection, "sooner_transactions", None)
+_SAVEPOINT = "sooner_job"
 
 
 @contextmanager
-def as_in_production(holds_store: Callable[[str], bool]) -> Iterator[None]:
-    """Follow a job's transactions. `holds_store(alias)` says if the real store is in there."""
+def as_in_production(config: BackendOptions) -> Iterator[None]:
+    """Within the block, steps ask `sooner_transactions` what each connection has open."""
     with ExitStack() as stack:
         for connection in connections.all():
-            if following(connection):  # this job was run by another, which follows it already
+            if "sooner_transactions" in vars(connection):  # a job is running other jobs
                 continue
             watch_if_immediate(connection)  # it may have been opened before Sooner was imported
-            follower = InlineTransactions(connection, holds_store=holds_store(connection.alias))
-            vars(connection)["sooner_transactions"] = follower
-            stack.callback(vars(connection).pop, "sooner_transactions")
-            stack.callback(follower.commit)  # for a block that made no savepoint
-            stack.enter_context(connection.execute_wrapper(follower.observe))
+            find: Finder = of_django
+            if connection.in_atomic_block:
+                find = stack.enter_context(_transaction_hidden(connection))
+            if would_be_within(config, connection.alias):
+                find = partial(_as_if_on_the_store, find)
+            stack.enter_context(_patched(connection, sooner_transactions=find))
         yield
+
+
+def _as_if_on_the_store(find: Finder, connection: Any) -> list[OpenTransaction]:
+    """Let a step be stored when the transaction commits, as in production it would be within it."""
+    found = find(connection)
+    for each in found:
+        # With autocommit off, Django does not see the commit, so the step is stored at once.
+        each.on_commit = connection.on_commit if connection.in_atomic_block else lambda call: call()
+    return found
+
+
+@contextmanager
+def _transaction_hidden(connection: Any) -> Iterator[Finder]:
+    """Make Django believe that no transaction is open, and give it a savepoint when it begins one.
+
+    The database would report the test's writes as the job's, so this yields a stand-in for
+    `of_django` that goes by the statements which the job has sent since its BEGIN.
+    """
+    wrote = False
+
+    def set_autocommit(on: bool = False) -> None:
+        nonlocal wrote
+        if not on:
+            connection._savepoint(_SAVEPOINT)
+            wrote = False
+
+    def observe(execute: Callable[..., Any], sql: object, *rest: Any) -> Any:
+        nonlocal wrote
+        wrote |= may_write(str(sql))
+        return execute(sql, *rest)
+
+    def find(_: Any) -> list[OpenTransaction]:
+        is_open = not connection.autocommit and not connection.needs_rollback
+        written = is_open and (wrote or connection.run_on_commit)
+        return [OpenTransaction("Django", connection.connection)] if written else []
+
+    hidden = _patched(
+        connection,
+        autocommit=True,
+        in_atomic_block=False,
+        atomic_blocks=[],
+        savepoint_ids=[],
+        run_on_commit=[],
+        _set_autocommit=set_autocommit,
+        _start_transaction_under_autocommit=set_autocommit,
+        _commit=partial(connection._savepoint_commit, _SAVEPOINT),
+        _rollback=partial(connection._savepoint_rollback, _SAVEPOINT),
+    )
+    with hidden, connection.execute_wrapper(observe):
+        yield find
+
+
+@contextmanager
+def _patched(connection: Any, **attributes: object) -> Iterator[None]:
+    own = vars(connection)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)

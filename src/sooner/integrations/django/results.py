@@ -1,10 +1,11 @@
-"""A job, in Django's terms."""
+"""Translating between Sooner's jobs and Django's calls, results and errors."""
 
 from __future__ import annotations
 
 import builtins
 import dataclasses
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
@@ -15,23 +16,20 @@ from django.tasks.base import TaskError
 from django.utils.json import normalize_json
 
 from sooner.core.attempts import Failure
-from sooner.core.records import JobRecord, State
+from sooner.core.records import JobRecord
+from sooner.errors import InvalidArguments
 from sooner.store import Store
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_STATUSES: dict[State, TaskResultStatus] = {
-    "scheduled": TaskResultStatus.READY,
-    "blocked": TaskResultStatus.READY,
-    "ready": TaskResultStatus.READY,
+_STATUSES = {
+    **dict.fromkeys(("scheduled", "blocked", "ready"), TaskResultStatus.READY),
     "running": TaskResultStatus.RUNNING,
     "succeeded": TaskResultStatus.SUCCESSFUL,
-    "failed": TaskResultStatus.FAILED,
-    "cancelled": TaskResultStatus.FAILED,
-    "expired": TaskResultStatus.FAILED,
+    **dict.fromkeys(("failed", "cancelled", "expired"), TaskResultStatus.FAILED),
 }
-# Django wants a class that it can import, also where no exception was raised.
+# Each error must name a class that Django can import, even these, for which nothing was raised.
 _EXCEPTION_CLASSES = {
     "Timeout": "builtins.TimeoutError",
     "Cancelled": "sooner.errors.JobCancelled",
@@ -50,8 +48,22 @@ class Call(TypedDict, total=False):
     run_after: str
 
 
+def call_of(task: Task[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    try:
+        plain_args, plain_kwargs = as_json((args, kwargs))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidArguments(
+            f"cannot enqueue {task.module_path}: its arguments must be JSON values: {error}"
+        ) from None
+    queue = str.__str__(task.queue_name)  # it may be a member of a TextChoices
+    call = Call(args=plain_args, kwargs=plain_kwargs, priority=int(task.priority), queue=queue)
+    if task.run_after:
+        call["run_after"] = task.run_after.isoformat()
+    return call
+
+
 def as_json(value: object) -> Any:
-    """Return what Django promises will arrive: tuples as lists, choices as their values."""
+    """Return a value as it would come back from JSON, with a list for a tuple, as Django asks."""
     return json.loads(_to_json(normalize_json(value)))
 
 
@@ -68,7 +80,10 @@ def update(frozen: Task[..., Any] | TaskResult[..., Any], **fields: object) -> N
 
 
 def as_enqueued(declared: Task[P, R], backend: str, call: Call, priority: int) -> Task[P, R]:
-    """Return the task as this call enqueued it. `using` would refuse a queue that has gone."""
+    """Return a copy of the task with the options that this call was enqueued with.
+
+    `Task.using` would not do, as it refuses a queue that has since been taken out of QUEUES.
+    """
     run_after = call.get("run_after")
     changes = {
         "backend": backend,

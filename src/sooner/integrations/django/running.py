@@ -12,6 +12,7 @@ from asgiref.sync import SyncToAsync, ThreadSensitiveContext, sync_to_async
 from django import db
 from django.dispatch import Signal
 from django.tasks import Task, TaskContext, TaskResultStatus
+from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.signals import log_task_finished, log_task_started, task_finished, task_started
 
 from sooner.client.context import current_job
@@ -21,6 +22,7 @@ from sooner.codec.values import encode
 from sooner.core.options import TaskConfig
 from sooner.errors import StoreUnavailable
 from sooner.integrations.django import results
+from sooner.integrations.django.results import Call
 
 STORE_AWAY_SECONDS = 1.0
 
@@ -31,18 +33,13 @@ class InvalidResult(GiveUp, TypeError):
 
 class DjangoAttempt:
     def __init__(
-        self,
-        sender: type,
-        declared: Task[..., Any],
-        config: TaskConfig,
-        alias: str,
-        call: results.Call,
+        self, backend: BaseTaskBackend, declared: Task[..., Any], config: TaskConfig, call: Call
     ) -> None:
-        self._sender = sender
+        self._sender = type(backend)
         self._declared = declared
         self._config = config
         self._job = job = current_job()
-        task = results.as_enqueued(declared, alias, call, job.priority)
+        task = results.as_enqueued(declared, backend.alias, call, job.priority)
         self._result = results.new_result(task, job.id, call, job.enqueued_at)
         self._kwargs = call.get("kwargs", {})
         self._args = call.get("args", [])
@@ -58,7 +55,7 @@ class DjangoAttempt:
         return self._succeed(value)
 
     def on_thread(self) -> Any:
-        """A slot's thread keeps its connections from job to job, as a server's thread does."""
+        """Run a sync task. Its thread keeps its connections between jobs, as a server's does."""
         db.close_old_connections()
         try:
             return self.inline()
@@ -67,7 +64,7 @@ class DjangoAttempt:
             db.close_old_connections()
 
     async def on_loop(self) -> Any:
-        """Like an ASGI request, a job gets a thread of its own for the ORM, if it needs one."""
+        """Run an async task. Like an ASGI request, it gets its own thread if it uses the ORM."""
         async with ThreadSensitiveContext() as context:
             try:
                 if self._job.attempt == 1 and _only_logs(task_started, log_task_started):
@@ -150,4 +147,4 @@ def _only_logs(signal: Signal, djangos_own: object) -> bool:
 
 @cache
 def _worker_name() -> str:
-    return f"{socket.gethostname()}:{os.getppid()}"  # A worker has its supervisor's pid.
+    return f"{socket.gethostname()}:{os.getppid()}"  # A worker is named for its supervisor.

@@ -20,7 +20,6 @@ from django.tasks.signals import task_enqueued
 from sooner.client.producer import InsertBatch, Producer
 from sooner.integrations.django.bridge import Bridge
 from sooner.integrations.django.config import under_test
-from sooner.integrations.django.inline import StoreOnCommit, following
 from sooner.store.jobs.outbox import Outbox
 
 
@@ -53,9 +52,8 @@ class PendingJob:
             if getattr(commit := connection.commit, "func", None) is not _commit_with_jobs:
                 vars(connection)["commit"] = partial(_commit_with_jobs, connection, commit)
         if connection.in_atomic_block:
-            hook = StoreOnCommit(self) if following(connection) else self
             hooks: list[Any] = connection.run_on_commit
-            hooks.append((_SavepointsSoFar(connection), hook, False))
+            hooks.append((_SavepointsSoFar(connection), self, False))
         else:  # with autocommit off, Django does not see the commit, so the signal cannot wait
             self()
 
@@ -86,8 +84,7 @@ class PendingJob:
 
 def awaiting_commit(bridge: Bridge) -> list[PendingJob]:
     """Return the enqueues of this thread's open transaction that no rollback has dropped."""
-    added = (hook for _, hook, *_ in connections[bridge.config.database].run_on_commit)
-    hooks = (hook.call if isinstance(hook, StoreOnCommit) else hook for hook in added)
+    hooks = (hook for _, hook, *_ in connections[bridge.config.database].run_on_commit)
     return [hook for hook in hooks if isinstance(hook, PendingJob) and hook.bridge is bridge]
 
 
@@ -137,8 +134,6 @@ def _refuse_unseen_commit(connection: BaseDatabaseWrapper) -> None:
 
 def _in_transaction(connection: BaseDatabaseWrapper) -> bool:
     """Unlike `get_autocommit`, this opens no connection."""
-    if (follower := following(connection)) and follower.is_tests_own:
-        return False
     opened = connection.connection is not None
     autocommit = connection.autocommit if opened else connection.settings_dict["AUTOCOMMIT"]
     return connection.in_atomic_block or not autocommit

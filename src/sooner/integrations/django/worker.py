@@ -23,7 +23,7 @@ _log.setLevel(_log.level or logging.WARNING)
 
 _bridge = backend_named(os.environ.get("SOONER_DJANGO_BACKEND")).bridge
 import_task_modules(_bridge.config.modules)
-# Each process needs all of its supervisor's tasks, also those that only the system checks import.
+# The supervisor names the modules of its tasks, since only its system checks import some of them.
 for name in os.environ.get("SOONER_DJANGO_MODULES", "").split():
     import_module(name)
 _bridge.prepare_worker()

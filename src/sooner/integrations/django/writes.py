@@ -17,16 +17,19 @@ def may_write(sql: str) -> bool:
 
 @receiver(connection_created)
 def watch_if_immediate(connection: Any, **_: object) -> None:
-    """In these modes SQLite takes its write lock at BEGIN, so the lock says nothing of writes."""
+    """Track a SQLite connection's writes if it takes the write lock as soon as it begins.
+
+    For any other SQLite connection, holding that lock is the sign that it has written.
+    """
     immediate = getattr(connection, "transaction_mode", None) in ("IMMEDIATE", "EXCLUSIVE")
     if immediate and _note_begin not in connection.execute_wrappers:
-        connection.execute_wrappers.insert(0, _note_begin)  # a `with` block will pop the last
+        connection.execute_wrappers.insert(0, _note_begin)  # first: `execute_wrapper` pops the last
 
 
 def _note_begin(execute: Callable[..., Any], sql: str, params: Any, many: Any, context: Any) -> Any:
     connection = context["connection"]
     if sql.startswith("BEGIN"):
         connection.sooner_changes_at_begin = connection.connection.total_changes
-    elif not _READ.match(sql):  # SQLite counts only changes to rows
+    elif not _READ.match(sql):  # `total_changes` would miss a statement such as CREATE TABLE
         connection.sooner_changes_at_begin = None
     return execute(sql, params, many, context)

@@ -8,6 +8,7 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from sooner.core.options import COLUMNS
 from sooner.core.records import NewJob, first_state, fold_key
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs.kinds import kind_id
@@ -46,7 +47,7 @@ _FIELDS = {
     "behind": _Field("BOOLEAN", False, lambda job: job.lock is not None),
     "size": _Field("FLOAT"),
     "costs": _Field("TEXT"),
-    "meta": _Field("TEXT"),
+    **{name: _Field(type_) for name, type_ in COLUMNS.items()},
     # These four are no columns: `_statement` works out the job's times from them.
     "delay": _Field("FLOAT", None, lambda job: 0.0 if job.at else job.delay or None),
     "at": _Field("FLOAT"),
