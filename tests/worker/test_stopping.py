@@ -146,8 +146,8 @@ def test_cancel_reaches_each_sort_of_running_job(project):
 
 OUTLASTS = """
     if "shop:app" in sys.argv:  # only a job that will not stop should run out of time
-        from sooner.worker import pool, supervisor
-        pool.UNWIND_SECONDS, supervisor.SAVE_SECONDS = {seconds}, 600
+        from sooner.worker import process, supervisor
+        process.UNWIND_SECONDS, supervisor.SAVE_SECONDS = {seconds}, 600
 
     @app.on_shutdown
     def close():

@@ -24,13 +24,12 @@ from sooner.support.backoff import Backoff
 from sooner.worker.child.attempt import Attempt
 from sooner.worker.child.channel import ChildSetup
 from sooner.worker.config import WorkerConfig
-from sooner.worker.process import Child, Death
+from sooner.worker.process import Child
 from sooner.worker.slot_allocator import SlotAllocator
 
 log = logging.getLogger("sooner")
 
 QUARANTINE_PROCESSES = 4
-UNWIND_SECONDS = 2.0  # After the grace, async jobs' `finally` blocks and shutdown hooks get this.
 CHECK_SECONDS = 0.5
 
 
@@ -86,7 +85,8 @@ class ProcessPool:
         """Say what has kept jobs from running for all the time since then, if anything has."""
         with self._lock:
             for child in self._children:
-                if child.pinged_at < since and child.state != "killed":
+                shared = child.state in ("serving", "retiring") and not child.isolated
+                if shared and (child.heartbeat_at or 0.0) < since:
                     tasks = ", ".join(sorted({batch.kind.task for batch in child.jobs.values()}))
                     pid = child.process.pid
                     return f"the event loop of process {pid} ({tasks}) has been blocked"
@@ -148,29 +148,26 @@ class ProcessPool:
                     child.resume(key, monotonic())
         self._wake()  # The jobs' timeouts are running again.
 
-    def shut_down(self, leave_by: float, *, at_once: bool) -> None:
-        """Let each child end once its jobs have, or end it now, which releases its jobs."""
+    def shut_down(self, grace_ends: float) -> None:
+        """Let each child end once its jobs have. After `grace_ends`, release its jobs instead."""
         with self._lock:
-            for child in self._children:
-                if not self._shutting_down:
-                    child.leave(leave_by, monotonic())
-                if at_once:
-                    child.interrupt(monotonic() + UNWIND_SECONDS)
             self._shutting_down = True
+            for child in self._children:
+                child.leave(grace_ends, monotonic())
 
     def abandon_jobs(self, cause: str) -> int:
         """Kill each child that has jobs, and return how many jobs that stops."""
         with self._lock:
             busy = [child for child in self._children if child.jobs and child.state != "killed"]
             for child in busy:
-                child.kill(Death("lost", cause))
+                child.kill("lost", cause)
             return sum(len(child.jobs) for child in busy)
 
     def close(self) -> None:
         with self._lock:
             self._shutting_down = True
             for child in self._children:
-                child.kill(Death("interrupted"))
+                child.kill()
 
     def events(self) -> dict[int, int]:
         """Return what to poll for. Pass the descriptors that are ready to `tick`."""
@@ -187,6 +184,7 @@ class ProcessPool:
             now, before = monotonic(), self._summary()
             if checking := now >= self._check_at:
                 self._check_at = now + CHECK_SECONDS
+            wake_at = self._check_at
             for child in list(self._children):
                 if child.channel.socket.fileno() in ready:
                     self._receive(child, now)
@@ -194,14 +192,13 @@ class ProcessPool:
                     child.check(now)
                 if child.state in ("serving", "retiring") and not child.isolated:
                     self._staffed_at = now
-                child.enforce(now)
+                wake_at = min(wake_at, child.enforce(now))
                 if child.state == "killed" and (status := child.process.reap()):
-                    self._remove(child, child.death.cause or status, now)
+                    self._remove(child, child.cause or status, now)
             staffed = {c.group for c in self._children if not c.isolated and c.takes_jobs}
             for group in range(self._config.processes):
                 if group not in staffed:
                     self._spawn(group, isolated=False)
-            wake_at = min([self._check_at, *(child.wake_at for child in self._children)])
             return self._summary() != before, wake_at
 
     def _summary(self) -> list[object]:
@@ -216,9 +213,9 @@ class ProcessPool:
         return SlotAllocator(children, config.slots, config.max_jobs or math.inf, self._offered_at)
 
     def _receive(self, child: Child, now: float) -> None:
-        ready_at = child.ready_at
+        was_starting = not child.heartbeat_at
         self._outcomes += child.receive(now)
-        if child.ready_at != ready_at:
+        if was_starting and child.heartbeat_at:
             self.has_started = True
             self._respawn.reset()
 
@@ -268,9 +265,9 @@ class ProcessPool:
         self._outcomes += killed
         if killed and self._app.backend.hooks.on_killed:
             threading.Thread(target=self._trace, args=(child, killed), name="sooner-killed").start()
-        if child.death.ending == "crashed" and child.ready_at == math.inf:
+        if child.death == "crashed" and not child.heartbeat_at:
             self._could_not_start(f"it {cause}")
-        elif child.death.ending == "crashed":
+        elif child.death == "crashed":
             about, pid = log.getChild("jobs") if killed else log, child.process.pid
             about.error("process %d %s, with %d job(s) in hand", pid, cause, len(killed))
 

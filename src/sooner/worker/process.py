@@ -5,8 +5,11 @@ All times are on the monotonic clock.
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+from msgspec import Struct
 
 from sooner.client.task import Task
 from sooner.core import attempts
@@ -23,8 +26,11 @@ log = logging.getLogger("sooner")
 
 START_SECONDS = 600.0  # A child has this long to import the app and run its start-up hooks.
 QUIT_SECONDS = 10.0  # A child has this long to run its shutdown hooks.
+UNWIND_SECONDS = 2.0  # After the grace, async jobs' `finally` blocks and shutdown hooks get this.
 STOP_SECONDS = 5.0  # If an async job ignores its cancellation for this long, its child is retired.
-MAX_PAUSE = 30.0  # A paused job then goes on without a slot, as the borrower may want its lock.
+# After this long, a paused job goes on without a slot. The job that took its slot may be waiting
+# for a lock that it holds.
+MAX_PAUSE = 30.0
 ISOLATED_IDLE_SECONDS = 60.0
 
 State = Literal[  # A child only moves down this list.
@@ -34,19 +40,18 @@ State = Literal[  # A child only moves down this list.
     "quitting",  # It has been told to exit.
     "killed",  # It has been sent SIGKILL, and has yet to be reaped.
 ]
+Death = Literal["interrupted", "lost", "crashed"]  # How the jobs of a killed child end.
 Assignment = list[tuple[ClaimBatch, list[Claim]]]
 
 
-class Death(NamedTuple):
-    """How the jobs of a killed child end, unless they were being stopped anyway."""
+class _Watch(Struct):
+    """What we track for a job that has a timeout, is a flow, or has been told to stop."""
 
-    ending: Literal["interrupted", "lost", "crashed"]
-    cause: str = ""  # If this is empty, the exit status gives the cause.
-
-
-class _Pause(NamedTuple):
-    since: float
-    deadline: float  # The job's own deadline, which is put off by the length of the pause.
+    deadline: float = math.inf  # For its timeout, its clean-up steps, or its obeying a stop.
+    stop_reason: StopReason | None = None
+    stuck: bool = False  # It has ignored a stop for STOP_SECONDS.
+    cleaning_up: bool = False  # It is a cancelled flow, and is running its clean-up steps.
+    paused_seconds: float | None = None
 
 
 class Child:
@@ -66,29 +71,25 @@ class Child:
         self.channel = channel.Channel[channel.FromChild](self.process.socket, channel.FromChild)
         self.channel.send(setup)
         self.state: State = "starting"
-        self.death = Death("interrupted")
+        self._kill_at = now + START_SECONDS  # This limits the states "starting" and "quitting".
+        self.death: Death = "interrupted"
+        self.cause = ""  # Why it was killed. If this is empty, its exit status says why.
         self.isolated = setup.isolated
         self.group = group  # Its jobs count against this group's slots.
         self.width = 1  # How many jobs an isolated child runs at once. Only quarantine raises it.
         self.deaths = 0  # How many processes have died under each of its quarantined jobs.
         self.jobs: dict[Key, ClaimBatch] = {}  # They are in the order in which they were sent.
+        self._watches: defaultdict[Key, _Watch] = defaultdict(_Watch)
         self.stepping: set[Key] = set()  # The jobs that have shown themselves to be flows.
-        self.paused: dict[Key, _Pause] = {}
-        self._paused_seconds: dict[Key, float] = {}
         self._asked: set[Key] = set()  # The jobs that have been asked to give way.
-        self._stopping: dict[Key, StopReason] = {}
-        self._cleaning: set[Key] = set()  # The cancelled flows that are running clean-up steps.
-        self._deadlines: dict[Key, float] = {}  # For a job's timeout, pause, clean-up or stop.
+        self.paused: dict[Key, float] = {}  # When each paused job lent its slot.
         self._leaving = False  # The worker is stopping, so no job may pause.
         self.taken = 0  # How many jobs it has taken in all, for --max-jobs.
-        self.releases = 0
+        self.releases = 0  # How often it has handed back jobs that found no slot in time.
         self.prefetched_seconds = 0.0  # The predicted run time of its tiny jobs.
         self.prefetching_until = 0.0
-        self._born_at = now
-        self.ready_at = math.inf  # When it had loaded the app.
         self.busy_at = 0.0  # When a job last came or went.
-        self.pinged_at = math.inf  # When the ping that it has not yet answered was sent.
-        self._kill_at = math.inf
+        self.heartbeat_at: float | None = None  # This is None until it has loaded the app.
 
     @property
     def takes_jobs(self) -> bool:
@@ -96,18 +97,17 @@ class Child:
 
     @property
     def slots_used(self) -> int:
-        started = min(self.width, len(self.jobs)) if self.isolated else len(self.jobs)
-        return started - len(self.paused)
+        return self._started - len(self.paused)
 
     @property
-    def wake_at(self) -> float:
-        times = [] if self.state == "killed" else [self._kill_at, *self._deadlines.values()]
-        return min(times, default=math.inf)
+    def _started(self) -> int:
+        """How many of its jobs have begun. An isolated child holds the rest back."""
+        return min(self.width, len(self.jobs)) if self.isolated else len(self.jobs)
 
     @property
     def _alone(self) -> bool:
         """Whether it is running exactly one job, and we know which."""
-        return self.isolated and min(self.width, len(self.jobs)) == 1
+        return self.isolated and self._started == 1
 
     def dedicate(self, group: int, deaths: int, width: int) -> None:
         """Set whose slots an isolated child uses, and how many quarantined jobs it runs at once."""
@@ -138,197 +138,198 @@ class Child:
             match message:
                 case channel.Ended():
                     outcomes += self._remove(message.outcomes, now)
-                case channel.Released():
+                case channel.JobEvent(name="released"):
                     keys = list(self.jobs)
-                    del keys[: keys.index(message.first)]
+                    del keys[: keys.index(message.key)]
                     self.releases += 1
                     self.taken -= len(keys)
                     outcomes += self._remove([unstarted(*key) for key in keys], now)
                 case channel.JobEvent() if message.key in self.jobs:
                     self._on_event(message, now)
-                case channel.Ready():
-                    self.ready_at = self.busy_at = now
-                    self.state = "serving" if self.state == "starting" else self.state
-                case channel.Ping():
-                    self.pinged_at = math.inf
+                case channel.Heartbeat():
+                    self.heartbeat_at = now
+                    if self.state == "starting":
+                        self.state, self.busy_at, self._kill_at = "serving", now, math.inf
         if self.channel.closed:
             self._died()
         return outcomes
 
     def may_pause(self, key: Key) -> bool:
-        ending = key in self._stopping or key in self._cleaning
+        ending = self._watches[key].stop_reason or self._watches[key].cleaning_up
         return not (ending or self._leaving or self.state == "killed")
 
     def ask_to_give_way(self, keys: set[Key]) -> None:
-        keys = {key for key in keys & self.stepping if key not in self.paused}
-        if keys != self._asked and self.state != "killed":
-            self._asked = keys
-            self.channel.send(channel.GiveWay(keys))
+        """Have these flows, and no others, pause before their next step."""
+        before, self._asked = self._asked, (keys & self.stepping).difference(self.paused)
+        for key in before ^ self._asked:
+            self.channel.send(channel.Order(key, "keep_slot" if key in before else "give_way"))
 
     def resume(self, key: Key, now: float) -> None:
-        """End the job's pause, if it is in one."""
-        if pause := self.paused.pop(key, None):
-            seconds = now - pause.since
-            self._paused_seconds[key] = self._paused_seconds.get(key, 0.0) + seconds
-            self._deadlines[key] = pause.deadline + seconds
-            self.channel.send(channel.Resume(key))
+        """End the job's pause, if it is in one, and put its deadline off by as long."""
+        if key in self.paused:
+            watch, seconds = self._watches[key], now - self.paused.pop(key)
+            watch.deadline += seconds
+            watch.paused_seconds = (watch.paused_seconds or 0.0) + seconds
+            self.channel.send(channel.Order(key, "resume"))
 
     def cancel(self, key: Key, now: float, *, disowned: bool) -> None:
-        """A flow may clean up, unless it is `disowned`: another worker may be running it."""
-        if disowned or not (key in self._cleaning or self._claim(key).cleans_up):
+        """Stop a job. A flow may clean up, unless another worker may be running it (`disowned`)."""
+        if disowned or not (self._watches[key].cleaning_up or self._claim(key).cleans_up):
             self._stop(key, "cancelled", now, may_clean_up=not disowned)
 
     def leave(self, by: float, now: float) -> None:
-        """Tell the jobs when the stopping worker's grace ends, and let them all use it."""
-        self._leaving = True
-        self.ask_to_give_way(set())
-        self.channel.send(channel.Leave(by))
-        for key in list(self.paused):
-            self.resume(key, now)
-
-    def interrupt(self, unwind_by: float) -> None:
-        """End its jobs now, to run elsewhere. Async jobs may unwind until `unwind_by`."""
-        if self.ready_at == math.inf:
-            self.kill(Death("interrupted"))
-        elif any(self._tasks[batch.kind.task].is_async for batch in self.jobs.values()):
-            self._quit(unwind_by)
-        elif self.jobs and self.state != "quitting":
-            self.kill(Death("interrupted"))
-
-    def enforce(self, now: float) -> None:
-        """Act on the deadlines that have passed, and move on to the next state if that is due."""
-        if self.state == "killed":
+        """Tell the jobs when a stopping worker's grace ends, and end them if it has."""
+        if not self._leaving:
+            self._leaving = True
+            self.ask_to_give_way(set())
+            self.channel.send(channel.Leave(by))
+            for key in list(self.paused):
+                self.resume(key, now)
+        if now < by:
             return
-        for key in [key for key, deadline in self._deadlines.items() if deadline <= now]:
-            self._deadlines.pop(key, None)
-            self._on_deadline(key, now)
-        spent = self._leaving or self.taken >= (self._config.max_jobs or math.inf)
-        if spent:
+        if self.heartbeat_at and any(self._task(key).is_async for key in self.jobs):
+            self._quit(now + UNWIND_SECONDS)
+        elif not self.heartbeat_at or (self.jobs and self.state != "quitting"):
+            self.kill()
+
+    def enforce(self, now: float) -> float:
+        """Act on the deadlines that have passed, change state if that is due, and say when next."""
+        for key, due in self._deadlines().items():
+            if due <= now:
+                self._on_deadline(key, now)
+        if self._leaving or self.taken >= (self._config.max_jobs or math.inf):
             self._retire()
-        if (spent or self.state == "retiring") and not self.jobs:
+        if not self.jobs and (self._leaving or self.state == "retiring"):
             self._quit(now + QUIT_SECONDS)
-        if not self._stopping and self.state != "quitting":
-            self._kill_at = math.inf  # Any job that would not stop has done so after all.
-        only_stuck_jobs = self.jobs and self.jobs.keys() <= self._stopping.keys()
-        if now >= self._kill_at or (self._kill_at < math.inf and only_stuck_jobs):
-            self.kill(Death("interrupted"))
+        if self.state == "retiring" and self._has_only_stuck_jobs():
+            self.kill()
+        if now >= self._kill_at:
+            self._died(f"was not ready after {START_SECONDS:g} s")
+        return min([self._kill_at, *self._deadlines().values()])
 
     def check(self, now: float) -> None:
         """Look at the process from outside, for what it cannot or will not report."""
         config, (dead, frozen_seconds, memory) = self._config, self.process.vitals(now)
-        shared = self.state in ("serving", "retiring") and not self.isolated
-        if config.health and shared and self.pinged_at == math.inf:
-            self.pinged_at = now
-            self.channel.send(channel.Ping())
         if dead:
             self._died()
         elif frozen_seconds > config.lease:  # Our renewals would otherwise keep its jobs for ever.
             self._died("was frozen for longer than the lease")
-        elif self.state == "starting" and now - self._born_at > START_SECONDS:
-            self._died(f"was not ready after {START_SECONDS:g} s")
         elif self.isolated and not self.jobs and now - self.busy_at > ISOLATED_IDLE_SECONDS:
             self._retire()
         elif self.taken and self.state == "serving" and memory > (config.max_memory or math.inf):
-            log.info(
-                "replacing process %d, which has grown to %d MB", self.process.pid, memory >> 20
-            )
+            pid = self.process.pid
+            log.info("replacing process %d, which has grown to %d MB", pid, memory >> 20)
             self._retire()
 
-    def kill(self, death: Death) -> None:
+    def kill(self, death: Death = "interrupted", cause: str = "") -> None:
         if self.state != "killed":
-            self.state, self.death = "killed", death
+            self.state, self.death, self.cause, self._kill_at = "killed", death, cause, math.inf
             self.process.kill()
 
     def cut_short(self, cause: str, now: float) -> list[Outcome]:
         """Return how each job ends that the child still had when it died of `cause`."""
-        outcomes = []
+        outcomes, started = [], self._started if self.heartbeat_at else 0
         for index, key in enumerate(self.jobs):
             self.resume(key, now)
-            waiting = self.ready_at == math.inf or (self.isolated and index >= self.width)
-            outcomes.append(unstarted(*key) if waiting else self._outcome(key, cause, now))
-            outcomes[-1].paused = self._paused_seconds.get(key)
+            outcomes.append(self._outcome(key, cause, now) if index < started else unstarted(*key))
+            outcomes[-1].paused = self._watches[key].paused_seconds
         return outcomes
 
     def _outcome(self, key: Key, cause: str, now: float) -> Outcome:
-        batch = self.jobs[key]
+        batch, watch = self.jobs[key], self._watches[key]
         # We cannot know whether a tiny job among many had even started, so it counts no time.
         began = self.busy_at if self._alone else now if batch.tiny else batch.claimed_at
         start, end = min(began, now) + batch.offset, now + batch.offset
-        reason, is_flow = self._stopping.get(key), self._claim(key).is_flow or key in self.stepping
+        reason, is_flow = watch.stop_reason, self._claim(key).is_flow or key in self.stepping
         # A cancelled flow that has not begun its clean-up steps has to run again for them.
-        must_clean_up = reason == "cancelled" and is_flow and key not in self._cleaning
+        must_clean_up = reason == "cancelled" and is_flow and not watch.cleaning_up
         if reason and not must_clean_up:
-            return stopped(key, self._tasks[batch.kind.task].config, reason, start, end)
-        if must_clean_up or self.death.ending == "interrupted":
+            return stopped(key, self._task(key).config, reason, start, end)
+        if must_clean_up or self.death == "interrupted":
             return Outcome(*key, "interrupted", start, end, retry_in=0.0)
-        if self.death.ending == "lost":
+        if self.death == "lost":
             return attempts.lost(key, start, end, f"its process {cause}")
         return attempts.crashed(key, start, end, f"its process {cause}", alone=self._alone)
 
     def _claim(self, key: Key) -> Claim:
         return self.jobs[key].claim(key[0])
 
-    def _on_event(self, message: channel.JobEvent, now: float) -> None:
-        key = message.key
-        if message.event == "started" and key not in self._stopping and key not in self._cleaning:
-            timeout = self._tasks[self.jobs[key].kind.task].config.timeout
-            self._deadlines[key], self.busy_at = now + (timeout or math.inf), now
-        elif message.event == "stepping":
+    def _task(self, key: Key) -> Task[..., Any]:
+        return self._tasks[self.jobs[key].kind.task]
+
+    def _on_event(self, event: channel.JobEvent, now: float) -> None:
+        key, watch = event.key, self._watches[event.key]
+        if event.name == "started" and not (watch.stop_reason or watch.cleaning_up):
+            watch.deadline, self.busy_at = now + (self._task(key).config.timeout or math.inf), now
+        elif event.name == "stepping":
             self.stepping.add(key)
-        elif message.event == "paused":
+        elif event.name == "paused":
             self._asked.discard(key)
-            self.paused[key] = _Pause(now, self._deadlines.get(key, math.inf))
-            self._deadlines[key] = now + MAX_PAUSE
+            self.paused[key] = now
             if not self.may_pause(key):
                 self.resume(key, now)
-        elif message.event == "cleaning_up":
+        elif event.name == "cleaning_up":
             self.resume(key, now)
-            self._stopping.pop(key, None)
-            self._cleaning.add(key)
-            self._deadlines[key] = now + CLEANUP_SECONDS
+            watch.stop_reason, watch.stuck, watch.cleaning_up = None, False, True
+            watch.deadline = now + CLEANUP_SECONDS
 
     def _remove(self, outcomes: list[Outcome], now: float) -> list[Outcome]:
-        watched = self._deadlines or self._stopping or self.stepping or self._cleaning
         for outcome in outcomes:
             batch = self.jobs.pop(key := (outcome.seq, outcome.token), None)
             if batch and batch.tiny:
                 self.prefetched_seconds -= (batch.predicted or 0.0) + OVERHEAD
-            if watched:
+            if key in self._watches:
+                del self._watches[key]
                 self.stepping.discard(key)
-                self._cleaning.discard(key)
-                for by_job in self._deadlines, self._stopping, self.paused, self._paused_seconds:
-                    by_job.pop(key, None)
+                self.paused.pop(key, None)
         if self.prefetched_seconds < OVERHEAD / 2:  # What is left is only a rounding error.
             self.prefetched_seconds = self.prefetching_until = 0.0
         self.busy_at = now
         return outcomes
 
+    def _deadlines(self) -> dict[Key, float]:
+        """Return when each job is next due. A pause's own limit replaces the job's deadline."""
+        if self.state in ("quitting", "killed"):
+            return {}
+        pauses = {key: since + MAX_PAUSE for key, since in self.paused.items()}
+        return {key: watch.deadline for key, watch in self._watches.items()} | pauses
+
     def _on_deadline(self, key: Key, now: float) -> None:
+        watch = self._watches[key]
         if key in self.paused:
             self.resume(key, now)
-        elif key not in self._stopping:
-            self._stop(key, "cancelled" if key in self._cleaning else "timeout", now)
-        else:
+        elif not watch.stop_reason:
+            self._stop(key, "cancelled" if watch.cleaning_up else "timeout", now)
+        elif not watch.stuck:
             pid = self.process.pid
             log.warning("an async job will not stop; replacing process %d when its others end", pid)
+            watch.stuck, watch.deadline = True, now + self._config.grace
             self._retire()
-            self._kill_at = min(self._kill_at, now + self._config.grace)
+        else:
+            self.kill()
+
+    def _has_only_stuck_jobs(self) -> bool:
+        """Whether a job has ignored its stop, and every other job has been told to stop too."""
+        stopping = [watch for watch in self._watches.values() if watch.stop_reason]
+        return len(stopping) == len(self.jobs) and any(watch.stuck for watch in stopping)
 
     def _stop(
         self, key: Key, reason: StopReason, now: float, *, may_clean_up: bool = False
     ) -> None:
-        if key in self._stopping or self.state == "killed":
+        watch, task = self._watches[key], self._task(key)
+        if watch.stop_reason or self.state == "killed":
             return
-        self._stopping[key] = reason
-        task = self._tasks[self.jobs[key].kind.task]
+        watch.stop_reason = reason
         if self._alone and task.config.killable and (reason == "timeout" or not task.is_async):
-            self.kill(Death("interrupted"))
+            self.kill()
             return
         # A paused job must learn of the stop before it wakes, or it would begin another step.
-        self.channel.send(channel.Stop(key, reason, may_clean_up))
+        self.channel.send(channel.Order(key, "clean_up" if may_clean_up else reason))
         self.resume(key, now)
         if task.is_async:
-            self._deadlines[key] = now + STOP_SECONDS
+            watch.deadline = now + STOP_SECONDS
+        elif watch.deadline <= now:  # A thread cannot be interrupted, so we only wait for it.
+            watch.deadline = math.inf
 
     def _retire(self) -> None:
         if self.state == "serving":
@@ -337,9 +338,8 @@ class Child:
     def _quit(self, by: float) -> None:
         if self.state not in ("quitting", "killed"):
             self.state, self._kill_at = "quitting", by
-            self._deadlines.clear()
             self.channel.send(channel.Quit())
 
     def _died(self, cause: str = "") -> None:
-        """Kill what is left of it. That is a crash, unless it had been told to exit."""
-        self.kill(Death("interrupted" if self.state == "quitting" else "crashed", cause))
+        """Kill what is left of the process. That is a crash, unless it had been told to exit."""
+        self.kill("interrupted" if self.state == "quitting" else "crashed", cause)

@@ -131,7 +131,7 @@ class Supervisor:
                 log.info(message, self._config.grace)
         if self._signals > 1:
             self._stop_at = min(self._stop_at, now)
-        self._pool.shut_down(self._stop_at, at_once=now >= self._stop_at)
+        self._pool.shut_down(self._stop_at)
         self._exit_at = min(self._exit_at, self._stop_at + SAVE_SECONDS)
         if self._signals and not self._dispatch.unsaved:
             self._exit_at = min(self._exit_at, now + SIGN_OFF_SECONDS)

@@ -17,7 +17,7 @@ from contextvars import copy_context
 
 from sooner.flows.step import running_jobs
 from sooner.worker import logs
-from sooner.worker.child.channel import Channel, ChildSetup, Quit, Ready, ToChild
+from sooner.worker.child.channel import Channel, ChildSetup, Quit, ToChild
 from sooner.worker.child.executor import Executor
 from sooner.worker.loading import load_app, refuse_green_threads
 
@@ -45,7 +45,6 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
 
     async def start() -> Executor:
         executor = Executor(app, channel.send, setup)
-        channel.send(Ready())
         args = (channel, executor, early)
         threading.Thread(
             target=_read_channel, args=args, name="sooner-channel", daemon=True

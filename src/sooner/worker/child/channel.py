@@ -6,7 +6,7 @@ from typing import Generic, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from sooner.core.attempts import Claim, Key, Outcome, StopReason
+from sooner.core.attempts import Claim, Key, Outcome
 from sooner.core.kinds import Kind
 
 
@@ -15,12 +15,12 @@ class _Message(Struct, array_like=True, tag=True):
 
 
 class ChildSetup(_Message):
-    app: str  # It has the form MODULE:APP.
-    url: str | None  # It is not on the command line, where other users could read its password.
+    app: str  # MODULE:APP
+    url: str | None  # On the child's command line, other users could read the URL's password.
     path: list[str]
     tasks: list[str]
     log_format: str
-    isolated: bool = False  # Report each job before starting the next, so a crash has one cause.
+    isolated: bool = False  # Whether its jobs are kept apart from those of the shared children.
     slots: int = 1
 
 
@@ -34,25 +34,21 @@ class Work(_Message):
     slots: int
     offset: float  # Add this to the monotonic clock to get the store's.
     jobs: list[TaskJobs]
-    releases: int  # How many `Released` messages the supervisor had read.
+    releases: int  # How many "released" events the supervisor had read.
 
 
-class Stop(_Message):
-    key: Key
-    reason: StopReason
-    may_clean_up: bool  # If the job is a flow, let it run its clean-up steps.
-
-
-class GiveWay(_Message):
-    """These jobs, and no others, should pause before their next step."""
-
-    keys: set[Key]
-
-
-class Resume(_Message):
-    """Nothing else ends a pause, so the supervisor always knows which slots are taken."""
+class Order(_Message):
+    """What the supervisor wants of one job."""
 
     key: Key
+    name: Literal[
+        "timeout",  # Stop the job.
+        "cancelled",  # Stop the job, and run no clean-up steps.
+        "clean_up",  # Cancel the job. If it is a flow, let it run its clean-up steps.
+        "give_way",  # Have the flow pause before its next step.
+        "keep_slot",  # Withdraw a "give_way".
+        "resume",  # Nothing else ends a pause, so the supervisor knows which slots are taken.
+    ]
 
 
 class Leave(_Message):
@@ -60,24 +56,21 @@ class Leave(_Message):
 
 
 class Quit(_Message):
-    pass
+    """The child is to cancel its async jobs, run the app's shutdown hooks, and exit."""
 
 
-class Ping(_Message):
-    """The child sends this back from its event loop, to show that the loop is running."""
-
-
-class Ready(_Message):
-    pass
+class Heartbeat(_Message):
+    """The child's event loop is running. The first heartbeat says that the app has loaded."""
 
 
 class JobEvent(_Message):
     key: Key
-    event: Literal[
+    name: Literal[
         "started",  # The job's timeout starts now. A job without one does not send this.
         "stepping",  # The job has begun a step, so it can be asked to give way.
-        "paused",  # The job has lent its slot, and waits for `Resume`.
+        "paused",  # The job has lent its slot, and waits for "resume".
         "cleaning_up",  # The job is a cancelled flow, and its time for clean-up steps starts now.
+        "released",  # The child hands back this job and all later ones, even any in transit.
     ]
 
 
@@ -85,17 +78,8 @@ class Ended(_Message):
     outcomes: list[Outcome]
 
 
-class Released(_Message):
-    """The child hands back this job, and every job that was sent after it.
-
-    That includes jobs that are still on their way, which would otherwise pass the older ones.
-    """
-
-    first: Key
-
-
-ToChild = ChildSetup | Work | Stop | GiveWay | Resume | Leave | Ping | Quit
-FromChild = Ready | JobEvent | Ended | Released | Ping
+ToChild = ChildSetup | Work | Order | Leave | Quit
+FromChild = Heartbeat | JobEvent | Ended
 
 M = TypeVar("M")
 _encoder = msgspec.msgpack.Encoder()

@@ -1,4 +1,4 @@
-"""A child's slots, which the jobs that it is sent get in order, whether they are sync or async."""
+"""Giving a child's slots to its jobs in the order in which they came, whether sync or async."""
 
 import os
 import threading
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from time import monotonic, sleep
+from typing import Literal
 
 from sooner.client.app import App
 from sooner.core.attempts import Key, Outcome, unstarted
@@ -30,16 +31,16 @@ class Executor:
         self, app: App, send: Callable[[FromChild], None], setup: channel.ChildSetup
     ) -> None:
         self._tasks = app.tasks
-        self._send = send
+        self._to_supervisor = send
+        self._state: Literal["serving", "quitting"] = "serving"
         self._isolated = setup.isolated
+        # An isolated child reports each job before it starts the next, so a crash has one cause.
         self._report_every = 0.0 if setup.isolated else REPORT_EVERY
         meter = CpuMeter(shared=setup.slots > 1 and not setup.isolated)
-        self.loop = JobLoop(meter, self._announce, self._end)
         self._lock = threading.Lock()
         self._slots = 0
         self._waiting: deque[tuple[float, Attempt]] = deque()  # Each with when to release it.
         self._running: set[Attempt] = set()
-        self._async_jobs = 0  # How many of the running jobs are async.
         self._paused: dict[Key, Future[None]] = {}  # The running flows that have lent their slots.
         self._releases = 0
         self._done: list[Outcome] = []
@@ -47,21 +48,15 @@ class Executor:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._idle_threads = 0
         self._waking = False  # A thread has been woken, and has not yet taken a job.
+        self.loop = JobLoop(meter, self._announce, self._end)
+        self._announce(channel.Heartbeat())
 
     def handle(self, message: channel.ToChild) -> None:
         match message:
             case channel.Work():
                 self._add(message)
-            case channel.Stop():
-                self._stop(message)
-            case channel.Resume():
-                self._resume(message.key)
-            case channel.Ping():
-                self.loop.echo(message)
-            case channel.GiveWay():
-                with self._lock:
-                    for attempt in self._running:
-                        attempt.job.host.slot_wanted = attempt.claim.key in message.keys
+            case channel.Order():
+                self._obey(message)
             case channel.Leave():
                 with self._lock:
                     for attempt in self._attempts():
@@ -73,25 +68,24 @@ class Executor:
         with self._lock:
             if self._waiting and self._waiting[0][0] <= now:
                 self._flush()
-                self._release_waiting()
-            waits = [max(self._waiting[0][0] - now, 0.001)] if self._waiting else []
-        if self._async_jobs:
-            waits.append(self.loop.watch(now))
-        return min(waits, default=None)
+                free = max(0, self._limit() - len(self._running))
+                if back := [self._waiting.pop()[1] for _ in range(len(self._waiting) - free)]:
+                    self._releases += 1
+                    self._send(JobEvent(back[-1].claim.key, "released"))
+            return max(self._waiting[0][0] - now, 0.001) if self._waiting else None
 
     def quit(self) -> None:
         """Unwind any async jobs, and end the loop. The supervisor kills us if that takes long."""
         with self._lock:
             self._flush()
-            # Nothing more is reported: a job may run elsewhere only once this process is gone.
-            self._send = lambda _: None
+            self._state = "quitting"
             self._waiting.clear()
-            unwinding = [a for a in self._running if a.task.is_async and not a.stop_reason]
+            unwinding = [attempt for attempt in self._running if attempt.task.is_async]
         for attempt in unwinding:
-            attempt.job.host.stop(attempt.job)  # The job is not cancelled, so no step cleans up.
-            self.loop.cancel(attempt)
-        while self._async_jobs:
-            self.tick()
+            if not attempt.stop_reason:
+                attempt.job.host.stop(attempt.job)  # This is no cancel, so no step cleans up.
+                self.loop.cancel(attempt)
+        while not self._running.isdisjoint(unwinding):
             sleep(UNWIND_POLL_SECONDS)
         if self._running:  # Shutdown hooks would close what these sync jobs are still using.
             logs.drain()
@@ -100,8 +94,6 @@ class Executor:
 
     def stepping(self, run: Run) -> None:
         self._announce(JobEvent(run.claim.key, "stepping"))
-
-    advanced = stepping
 
     def pause(self, run: Run) -> Future[None]:
         with self._lock:
@@ -122,36 +114,39 @@ class Executor:
         ]
         with self._lock:
             self._slots = work.slots
-            if work.releases == self._releases:  # If not, the supervisor takes these back too.
+            # Jobs that were sent before the supervisor read of a release are part of that release.
+            if work.releases == self._releases:
                 self._waiting += [(release_at, attempt) for attempt in attempts]
             self._fill_slots()
         self.loop.wake()
 
-    def _stop(self, message: channel.Stop) -> None:
+    def _obey(self, order: channel.Order) -> None:
         with self._lock:
-            attempt = next((a for a in self._attempts() if a.claim.key == message.key), None)
+            attempt = next((a for a in self._attempts() if a.claim.key == order.key), None)
             if attempt is None:
                 return
-            if attempt not in self._running:
+            if attempt not in self._running:  # Only a stop is sent for a job that has not begun.
                 self._waiting = deque(each for each in self._waiting if each[1] is not attempt)
-                self._done.append(unstarted(*message.key))
+                self._done.append(unstarted(*order.key))
                 self._flush()
                 return
         # Our lock is released first, because a flow may call us while it holds its own.
-        if message.may_clean_up and attempt.job.host.is_flow:
-            self._announce(JobEvent(message.key, "cleaning_up"))
+        if order.name in ("give_way", "keep_slot"):
+            attempt.job.host.slot_wanted = order.name == "give_way"
+        elif order.name == "resume":
+            self._resume(attempt)
+        elif order.name == "clean_up" and attempt.job.host.is_flow:
+            self._announce(JobEvent(order.key, "cleaning_up"))
             attempt.cancel_flow()
         else:
-            attempt.stop(message.reason)
+            attempt.stop("timeout" if order.name == "timeout" else "cancelled")
             if attempt.task.is_async:
                 self.loop.cancel(attempt)
 
-    def _resume(self, key: Key) -> None:
+    def _resume(self, attempt: Attempt) -> None:
         with self._lock:
-            pause = self._paused.pop(key, None)
-            for attempt in self._running:
-                if attempt.claim.key == key:
-                    attempt.job.host.slot_wanted = False
+            pause = self._paused.pop(attempt.claim.key, None)
+        attempt.job.host.slot_wanted = False
         if pause:
             pause.set_result(None)
 
@@ -159,14 +154,8 @@ class Executor:
         return [*self._running, *(attempt for _, attempt in self._waiting)]
 
     def _limit(self) -> int:
-        """An isolated child lends a slot only to other processes, so a crash has one cause."""
+        """Return how many jobs may run. An isolated child lends slots only to other processes."""
         return self._slots if self._isolated else self._slots + len(self._paused)
-
-    def _release_waiting(self) -> None:
-        free = max(0, self._limit() - len(self._running))
-        if back := [self._waiting.pop()[1] for _ in range(len(self._waiting) - free)]:
-            self._releases += 1
-            self._send(channel.Released(back[-1].claim.key))
 
     def _fill_slots(self, *, on_slot_thread: bool = False) -> Attempt | None:
         """Start waiting jobs in order. A slot's thread gets the first sync one to run itself."""
@@ -174,13 +163,11 @@ class Executor:
         limit = self._limit() if self._paused else self._slots
         while waiting and len(self._running) < limit:
             attempt = waiting[0][1]
-            if attempt.task.is_async or attempt.task.config.killable:
-                self._async_jobs += attempt.task.is_async
-            elif on_slot_thread and mine is None:
+            if not (attempt.task.is_async or attempt.task.config.killable):
+                if mine or not on_slot_thread:
+                    self._wake_thread()
+                    break
                 mine = attempt
-            else:
-                self._wake_thread()
-                break
             self._running.add(waiting.popleft()[1])
             if attempt.claim.flow and attempt.claim.cleans_up:
                 self._send(JobEvent(attempt.claim.key, "cleaning_up"))
@@ -220,10 +207,9 @@ class Executor:
     ) -> Attempt | None:
         """Free a job's slot, and return the next job for a slot's thread."""
         if self._paused:  # One branch of a flow can end the job while another is paused.
-            self._resume(attempt.claim.key)
+            self._resume(attempt)
         with self._lock:
             self._running.remove(attempt)
-            self._async_jobs -= attempt.task.is_async
             self._done.append(outcome)
             return self._fill_slots(on_slot_thread=on_slot_thread)
 
@@ -236,3 +222,8 @@ class Executor:
     def _announce(self, message: FromChild) -> None:
         with self._lock:
             self._send(message)
+
+    def _send(self, message: FromChild) -> None:
+        """A quitting child reports nothing, as its jobs may run elsewhere only once it is gone."""
+        if self._state == "serving":
+            self._to_supervisor(message)

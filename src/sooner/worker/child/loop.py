@@ -7,7 +7,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from contextvars import Context, copy_context
 from functools import partial
 from time import monotonic
@@ -15,11 +15,12 @@ from time import monotonic
 from sooner.client.job import running
 from sooner.core.attempts import Outcome
 from sooner.worker.child.attempt import Attempt
-from sooner.worker.child.channel import FromChild, JobEvent
+from sooner.worker.child.channel import FromChild, Heartbeat, JobEvent
 from sooner.worker.child.cpu import CpuMeter
 from sooner.worker.logs import exit_on_error
 
 BLOCKED_SECONDS = 0.05  # A loop that takes this long to cancel a job is inside a blocking call.
+HEARTBEAT_SECONDS = 0.5
 STALL_SECONDS = 1.0  # The log warns of a loop that has not answered for this long.
 INTERRUPT = signal.SIGURG  # Nothing else has a use for this signal, and by default it is ignored.
 
@@ -29,7 +30,7 @@ _NO_JOB = Context()
 class JobLoop:
     """Make this on the main thread, inside the loop. Then leave the loop, and call `serve`.
 
-    Other threads hand it work through queues. Only the thread that reads the channel calls `watch`.
+    Any thread may call the other public methods, which hand their work to the loop.
     """
 
     def __init__(
@@ -48,12 +49,11 @@ class JobLoop:
         self._to_launch: deque[Attempt] = deque()
         self._tasks: dict[Attempt, asyncio.Task[Outcome]] = {}
         self._cancels_lock = threading.RLock()  # It is reentrant, as a signal handler takes it too.
-        self._cancels: dict[Attempt, float] = {}  # When each undelivered cancel was asked for.
-        self._answered = threading.Event()
-        self._answered.set()
-        self._asked_at = 0.0
+        self._cancels: set[Attempt] = set()  # The jobs whose cancels have yet to be delivered.
+        self._look_now = threading.Event()  # This wakes the watchdog.
         self._warned: set[str] = set()
         signal.signal(INTERRUPT, self._interrupt)
+        threading.Thread(target=self._watchdog, name="sooner-watchdog", daemon=True).start()
 
     def serve(self) -> None:
         """Run the loop until `close`. A sync job that can be killed gets this thread to itself."""
@@ -91,30 +91,29 @@ class JobLoop:
         if self._to_launch:
             self._loop.call_soon_threadsafe(self._launch, context=self._context)
 
-    def echo(self, message: FromChild) -> None:
-        """Send the message from the loop, which shows that it is not blocked."""
-        self._loop.call_soon_threadsafe(self._send, message)
-
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._for_main.put_nowait, None)
 
     def cancel(self, attempt: Attempt) -> None:
         with self._cancels_lock:
-            self._cancels[attempt] = monotonic()
+            self._cancels.add(attempt)
         self._loop.call_soon_threadsafe(self._deliver_cancel, attempt)
+        self._look_now.set()
 
-    def watch(self, now: float) -> float:
-        """Act on a loop that is blocked, and return how soon to call again."""
-        if self._answered.is_set():
-            self._answered.clear()
-            self._asked_at = now
-            self._loop.call_soon_threadsafe(self._answered.set)
-        elif now - self._asked_at >= STALL_SECONDS:
-            self._warn_of_stall()
-        with self._cancels_lock:
-            if min(self._cancels.values(), default=now) <= now - BLOCKED_SECONDS:
-                signal.pthread_kill(self._thread, INTERRUPT)
-            return BLOCKED_SECONDS if self._cancels else STALL_SECONDS / 2
+    def _watchdog(self) -> None:
+        """Send a heartbeat each time that the loop answers, and act for as long as it does not."""
+        while True:
+            self._look_now.wait(HEARTBEAT_SECONDS)
+            self._look_now.clear()
+            answered, asked_at = threading.Event(), monotonic()
+            with suppress(RuntimeError):  # The loop is closed just before the process exits.
+                self._loop.call_soon_threadsafe(answered.set)
+            while not answered.wait(BLOCKED_SECONDS):
+                if self._cancels:
+                    signal.pthread_kill(self._thread, INTERRUPT)
+                if self._tasks and monotonic() - asked_at >= STALL_SECONDS:
+                    self._warn_of_stall()
+            self._send(Heartbeat())
 
     def _launch(self) -> None:
         while self._to_launch:
@@ -144,9 +143,9 @@ class JobLoop:
 
     def _deliver_cancel(self, attempt: Attempt) -> None:
         with self._cancels_lock:
-            pending = self._cancels.pop(attempt, None)
-        if pending and (task := self._tasks.get(attempt)):
-            task.cancel()
+            if attempt in self._cancels and (task := self._tasks.get(attempt)):
+                task.cancel()
+            self._cancels.discard(attempt)
 
     def _interrupt(self, *_: object) -> None:
         """If the job that is blocking the loop is to be cancelled, raise that inside its call."""
@@ -155,7 +154,7 @@ class JobLoop:
             for attempt in list(self._cancels):
                 if attempt.job is job and (task := asyncio.current_task(self._loop)):
                     if task is self._tasks.get(attempt):
-                        del self._cancels[attempt]
+                        self._cancels.remove(attempt)
                     raise asyncio.CancelledError
 
     def _warn_of_stall(self) -> None:
