@@ -56,11 +56,9 @@ _MOVE = """
     WHERE job.seq {is new.seq}
     RETURNING job.seq, ready_at
 """
-# `state || ''` keeps the planner from walking the index of all ready jobs.
 _LOCK = """
-    SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT} AND state || '' = 'ready'
-        AND kind = :kind
-    {skip locked}
+    SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT}
+        AND {filter state = 'ready' AND kind = :kind} {skip locked}
 """
 
 _recipe = msgspec.json.Decoder(Recipe)

@@ -10,7 +10,7 @@ from sooner.store.engines.database import Session
 _LAST = "SELECT number, total FROM sooner.event WHERE job = :seq ORDER BY number DESC LIMIT 1"
 _OF_SOURCES = """
     SELECT source, number, replaces, value FROM sooner.event
-    WHERE job = :seq AND source {in :sources TEXT} ORDER BY number + 0
+    WHERE job = :seq AND source {in :sources TEXT} ORDER BY {sorted number}
 """
 _ADD = """
     INSERT INTO sooner.event

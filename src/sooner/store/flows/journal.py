@@ -38,7 +38,8 @@ _CHANGING = [n for n in Entry.__struct_fields__ if n not in ("key", "kind", "num
 # results. The two conditions refuse a write that would follow a gap, or would change a result.
 _FOLLOWS = """(
     CAST(:follows AS TEXT) IS NULL OR EXISTS (
-        SELECT 1 FROM sooner.journal WHERE job = :seq AND key = :follows AND finished_at > 0
+        SELECT 1 FROM sooner.journal
+        WHERE job = :seq AND key = :follows AND {filter finished_at IS NOT NULL}
     )
 )"""
 _SAVE = f"""
