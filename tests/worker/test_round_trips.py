@@ -4,6 +4,7 @@ import threading
 import time
 from contextlib import closing
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
@@ -33,7 +34,7 @@ def trips(monkeypatch):
 
         monkeypatch.setattr(Connection, method.__name__, counted)
 
-    for method in (Connection.execute, Connection.execute_all, Connection.script):
+    for method in (Connection.execute, Connection.script):
         count(method)
     return seen
 
@@ -129,15 +130,17 @@ def test_a_job_that_a_write_releases_is_claimed_without_a_notification(store, sl
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
 @pytest.mark.parametrize("channel", ["heard", ""])  # the server refuses an empty name
-def test_statement_follows_a_notification_before_that_is_answered(store, monkeypatch, channel):
+def test_statement_follows_a_notification_before_that_is_answered(store, channel):
     divide = "SELECT 6 / CAST(:n AS INTEGER)"
     with store.db.session() as session:
-        notify = partial(session._connection.notify, [(channel, b"hint")])
+        hint = (b"SELECT pg_notify($1, $2)", (channel, "hint"))
+        notify = partial(session.connection.post, [hint])
         session.query(divide, n=1)  # which prepares it
         notify()
-        with monkeypatch.context() as patch:
-            patch.delattr(Connection, "_finish_notifying")  # the only way to wait for the answer
-            assert session.value(divide, n=2) == 3
+        with patch.object(
+            session.connection, "_answers", wraps=session.connection._answers
+        ) as waits:
+            assert (session.value(divide, n=2), waits.call_count) == (3, 1)
         notify()
         with pytest.raises(StoreError, match="division by zero"):
             session.query(divide, n=0)

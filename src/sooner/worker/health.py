@@ -2,13 +2,12 @@
 
 import re
 import socket
-import sys
 import threading
-import traceback
 from collections.abc import Callable
 from time import monotonic
 
 from sooner.errors import InvalidInput
+from sooner.store.engines.database import waiting_threads
 from sooner.worker.dispatch_thread import DispatchThread
 from sooner.worker.pool import ProcessPool
 
@@ -48,8 +47,7 @@ class Health:
 
 def _waits_for_store(thread: threading.Thread) -> bool:
     """Each call to the store has a deadline of its own, and several may run out in a row."""
-    frames = traceback.walk_stack(sys._current_frames().get(thread.ident or 0))
-    return any(f.f_globals.get("__name__", "").startswith("sooner.store.") for f, _ in frames)
+    return thread.ident in waiting_threads
 
 
 def serve(address: str, health: Health) -> None:

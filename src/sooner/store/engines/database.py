@@ -8,25 +8,30 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
-from typing import Any, Self
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from typing import Any, Self, TypeVar
 
-from sooner.errors import StoreError, StoreLost, StoreUnavailable
+from sooner.errors import Deadlock, StoreError, StoreLost, StoreUnavailable
 from sooner.store.engines.callers.drivers import Driver
 from sooner.store.engines.notifications import Listener, Notification, PollingListener, Topic
 
 log = logging.getLogger("sooner")
 
+T = TypeVar("T")
 Row = tuple[Any, ...]
 Statement = tuple[str, Mapping[str, object]]  # its text, and its parameters
 MAX_CONNECTIONS = 8
+DEADLOCK_SECONDS = 30.0  # PostgreSQL takes about a second to find each deadlock
 MISSING_SECONDS = 10.0  # how long a restore may leave the store without its tables
+
+waiting_threads: list[int] = []  # the ids of the threads that are in a call to a store now
 
 
 class Session(ABC):
     """One connection. Outside a transaction, each statement commits by itself."""
 
-    notification: Notification  # it is sent when the session ends, and so after its commits
+    def __init__(self) -> None:
+        self.notification = Notification()  # it is sent when the session ends, after its commits
 
     @abstractmethod
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
@@ -35,19 +40,23 @@ class Session(ABC):
     def queries(self, statements: Sequence[Statement]) -> list[list[Row]]:
         """Run statements in order, in one round trip if the engine can.
 
-        Outside a transaction each commits by itself, perhaps even after one that failed.
+        Outside a transaction each commits by itself, and one that fails may not stop the rest.
         """
         return [self.query(sql, **parameters) for sql, parameters in statements]
 
     @abstractmethod
     def transaction(self, *locks: str) -> AbstractContextManager[None]:
-        """Commit all or nothing, holding the locks of these names. It can join an outer one.
+        """Begin a transaction, or join the open one, and hold the named locks until it ends.
 
-        Name them all at once, and before locking any row. SQLite's one writer needs none.
+        To avoid deadlocks, name all the locks in one call, before locking any row. SQLite ignores
+        the names, as it has only one writer at a time.
         """
 
     def group(self, *, durable: bool = True) -> AbstractContextManager[None]:
-        """Let independent statements share one commit, on an engine where that is cheaper."""
+        """Let statements share one commit where that is cheaper, as on SQLite.
+
+        If it is not `durable`, that commit does not wait for the disk.
+        """
         return nullcontext()
 
     def check_room(self, size: int) -> None:  # noqa: B027
@@ -89,11 +98,11 @@ class Session(ABC):
 class Database(ABC):
     """A pool of sessions that is safe across threads and forks."""
 
-    location: str  # for people to read; never holds a password
+    location: str  # the path or the URL, with no password, for use in messages
     patience = 60.0  # how long a call waits for a lock or a free connection
     deadline: float | None = None  # if set, a statement that runs for longer is cut off
-    many_writers = False  # two sessions can write at once
-    inheritable = False  # a forked process can safely inherit a connection that is in use
+    many_writers = False  # whether two sessions can write at once
+    inheritable = False  # whether a fork may go ahead while a connection is in use
 
     def __init__(self) -> None:
         # This is called to migrate the store if a restore has brought back an older schema.
@@ -104,8 +113,7 @@ class Database(ABC):
     def _start_pool(self) -> None:
         self._idle: list[Session] = []
         self._busy = 0
-        self.callers: list[int] = []  # the ids of the threads that are waiting for the store now
-        self._doubted_since: float | None = None  # when the schema was first not as expected
+        self._doubted_since: float | None = None  # when an error first suggested a restore
         self._forking = False
         self._changed = threading.Condition()
         weakref.finalize(self, _close_all, self._idle)
@@ -126,57 +134,43 @@ class Database(ABC):
         """Wrap a caller's own connection, to take part in its transaction."""
 
     def listen(self, topic: Topic) -> Listener:
-        """Subscribe, or if only that fails, return a listener that has its owner poll."""
-        self.callers.append(caller := threading.get_ident())
+        """Subscribe. If that fails though the store works, return a listener that only polls."""
+        waiting_threads.append(thread := threading.get_ident())
         try:
             return self._subscribe(topic)
         except StoreUnavailable as error:
             with self.session() as session:
                 session.now()
             self.say_once(logging.WARNING, "%s; polling ten times a second instead", error)
+            return PollingListener(lambda: self._subscribe(topic))
         finally:
-            self.callers.remove(caller)
-
-        def can_subscribe() -> bool:
-            with suppress(StoreError):
-                self._subscribe(topic).close()
-                return True
-            return False
-
-        return PollingListener(can_subscribe)
+            waiting_threads.remove(thread)
 
     def say_once(self, level: int, message: str, *details: object) -> None:
         if message not in self._said:
             self._said.add(message)
             log.log(level, message, *details)
 
-    def dedicated(self, deadline: float) -> Self:
-        """Return the same store on connections of its own, where no statement takes longer."""
-        other = self._with_own_pool()
-        other.patience = other.deadline = deadline
-        other.upgrade = None
-        return other
-
-    def _with_own_pool(self) -> Self:
+    def dedicated(self, deadline: float | None) -> Self:
+        """Return the same store with a pool of its own, whose statements end by the deadline."""
         other = copy.copy(self)
+        other.patience, other.deadline, other.upgrade = deadline or self.patience, deadline, None
         other._start_pool()
         return other
 
     @contextmanager
     def session(self) -> Iterator[Session]:
-        self.callers.append(caller := threading.get_ident())
+        waiting_threads.append(thread := threading.get_ident())
         counted, session = False, None
         try:
-            if self._doubted_since is not None:
-                self._check_schema(self._doubted_since)
+            self._check_schema()
             with self._changed:
                 if not (self._has_room() or self._changed.wait_for(self._has_room, self.patience)):
                     raise StoreUnavailable(f"every connection to {self.location} is stuck or busy")
                 self._busy, counted = self._busy + 1, True
                 session = self._idle.pop() if self._idle else None
-            if session is not None and not session.usable():
-                unusable = session
-                session = None
+            if session and not session.usable():
+                unusable, session = session, None
                 unusable.close()
             session = session or self._connect()
             session.notification = Notification()
@@ -188,7 +182,7 @@ class Database(ABC):
                 if session is not None:
                     self._idle.append(session)
                 self._changed.notify_all()
-            self.callers.remove(caller)
+            waiting_threads.remove(thread)
 
     def _has_room(self) -> bool:
         return not self._forking and self._busy < MAX_CONNECTIONS
@@ -198,10 +192,15 @@ class Database(ABC):
         self._doubted_since = self._doubted_since or time.monotonic()
         return StoreUnavailable(f"{self.location} has changed, as in a restore: {cause}")
 
-    def _check_schema(self, since: float) -> None:
-        """Upgrade the store if it is older, or raise. Creating it would wreck a restore."""
+    def _check_schema(self) -> None:
+        """If the schema is in doubt, migrate an older one, and raise for one that is not whole.
+
+        A missing schema is never created here, as that would wreck a restore that is under way.
+        """
+        if (since := self._doubted_since) is None:
+            return
         self.close()
-        with closing(self._with_own_pool()) as other:
+        with closing(self.dedicated(self.deadline)) as other:
             with other.session() as session:
                 try:
                     missing = session.version() == 0
@@ -230,23 +229,33 @@ class Database(ABC):
             _close_all(self._idle)
 
 
+def despite_deadlocks(call: Callable[[bool], T]) -> T:
+    """Repeat a call that a deadlock has undone. Its argument says whether it is a repeat."""
+    repeat, deadline = False, time.monotonic() + DEADLOCK_SECONDS
+    while True:
+        try:
+            return call(repeat)
+        except Deadlock:
+            if time.monotonic() > deadline:
+                raise
+            repeat = True
+
+
 def _close_all(sessions: list[Session]) -> None:
     while sessions:
         sessions.pop().close()
 
 
-# No connection may cross a fork. A child that merely inherits an open SQLite file believes that
-# it holds its parent's locks, even on connections of its own. So a fork closes the idle
-# connections, and first waits for those in use if it must.
+# No connection may cross a fork: a child that merely inherits an open SQLite file believes that it
+# holds its parent's locks, even on connections of its own. So a fork first closes the idle
+# connections and, on SQLite, waits for those in use.
 _databases: weakref.WeakSet[Database] = weakref.WeakSet()
-_quieted: list[Database] = []
 fork_lock = threading.Lock()
 
 
 def _before_fork() -> None:
     fork_lock.acquire()
-    _quieted.extend(_databases)
-    for database in _quieted:
+    for database in [*_databases]:
         with database._changed:
             database._forking = True
             while database._busy and not database.inheritable:
@@ -255,8 +264,7 @@ def _before_fork() -> None:
 
 
 def _after_fork(*, child: bool) -> None:
-    while _quieted:
-        database = _quieted.pop()
+    for database in [*_databases]:
         if child:
             database._changed, database._busy = threading.Condition(), 0
             database._idle.clear()  # sessions returned during the fork belong to the parent

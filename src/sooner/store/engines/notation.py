@@ -20,8 +20,8 @@ PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 
 _LISTS = (list, tuple, set)
 _INNERMOST = re.compile(r"\{((\w+)\s*([^{}]*))\}")
-# A restore adds keys after it has loaded the rows and set the sequences. By naming a key, the clock
-# makes every write fail until the restore is over. That costs nothing once a statement is planned.
+# `pg_restore` adds primary keys last. The clock names one, so any statement that reads the time
+# fails until a restore is over, and no new job can take the seq of one that is being restored.
 _CLOCK = """
     CASE WHEN 'sooner.job_pkey'::regclass IS NOT NULL
     THEN date_part('epoch', pg_catalog.statement_timestamp()) END
@@ -120,12 +120,12 @@ _MACROS = {
     # {for update} locks rows, and {skip locked} does so too, but leaves out those that are locked.
     "for update": _Macro("", "FOR NO KEY UPDATE"),
     "skip locked": _Macro("", "FOR NO KEY UPDATE SKIP LOCKED"),
-    # {for key share} keeps rows from being deleted, and from nothing else.
+    # {for key share} keeps rows from being deleted, but lets others update them.
     "for key share": _Macro("", "FOR KEY SHARE"),
     # {for delete} locks rows in order to delete them, and leaves out those that have any lock.
     "for delete": _Macro("", "FOR UPDATE SKIP LOCKED"),
-    # {try_lock sooner.job} tries a transaction-level advisory lock, and says whether it was free.
-    "try_lock": _Macro("TRUE", "pg_try_advisory_xact_lock('%s'::regclass::oid::int, 0)"),
+    # {take_turns sooner.job} waits for a transaction-level advisory lock named after the table.
+    "take_turns": _Macro("TRUE", "pg_advisory_xact_lock('%s'::regclass::oid::int, 0) IS NULL"),
     # {unsynced} lets the transaction commit without waiting for the disk, so a crash may undo it.
     # {synced} makes it wait again. Both are always true, so that they can stand in a WHERE.
     "unsynced": _Macro("TRUE", f"(SELECT {_SET_SYNC % 'off'}) IS NOT NULL"),

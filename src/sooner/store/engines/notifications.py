@@ -6,35 +6,30 @@ A notification is only a hint. It can be lost, so whoever listens also polls fro
 import os
 import time
 from abc import ABC, abstractmethod
+from binascii import a2b_base64, b2a_base64
 from collections.abc import Callable
 from typing import Literal
 
-import msgspec
-from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec import DecodeError, Struct, msgpack
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE
-from sooner.errors import StoreUnavailable
+from sooner.errors import StoreError, StoreUnavailable
 
-Topic = Literal["work", "ends"]
+POLL_SECONDS = 0.1
+RETRY_SECONDS = 30.0
+
+Topic = Literal["work", "ends"]  # workers listen for work, and those who await results for ends
 
 
-class _News(Struct, omit_defaults=True, kw_only=True):
+class Notification(Struct, omit_defaults=True):
+    ready: dict[Kind, float] = {}  # kinds with new ready jobs, and the earliest ready_at of those
     due: float | None = None  # a job was scheduled for this time
     freed: set[tuple[str, str]] = set()  # jobs of these tasks and tenants made room under a limit
-    ended: set[str] = set()  # the jobs with these ids have ended, and someone awaits them
-    emitted: set[str] = set()  # the jobs with these ids have new events
     resync: bool = False  # something else has changed, or more than fits in a message
     reopened: bool = False  # some tenants' limits have opened
-
-
-class _Json(_News):
-    ready: list[tuple[Kind, float]] = []  # pairs, since a key in JSON cannot be a kind
-
-
-class Notification(_News):
-    ready: dict[Kind, float] = {}  # kinds with new ready jobs, and the earliest ready_at of those
+    ended: set[str] = set()  # the jobs with these ids have ended, and someone awaits them
+    emitted: set[str] = set()  # the jobs with these ids have new events
 
     def add_due(self, at: float) -> None:
         self.due = at if self.due is None else min(at, self.due)
@@ -47,21 +42,23 @@ class Notification(_News):
 
     def messages(self, most_bytes: int) -> list[tuple[Topic, bytes]]:
         """Encode a message for each topic that has news. One that is too long becomes `resync`."""
-        parts: list[tuple[Topic, _Json]] = []
+        parts: dict[Topic, bytes] = {}
         if self.ready or self.due is not None or self.freed or self.resync or self.reopened:
-            work = _Json([*self.ready.items()], due=self.due, freed=self.freed)
-            work.resync, work.reopened = self.resync, self.reopened
-            if self.freed and len(self.freed) >= 10:
-                work.freed = {(task, EVERYONE) for task, _ in self.freed}
-            parts.append(("work", work))
+            freed = self.freed if len(self.freed) < 10 else {(t, EVERYONE) for t, _ in self.freed}
+            work = Notification(self.ready, self.due, freed, self.resync, self.reopened)
+            parts["work"] = _encode(work)
         if self.ended or self.emitted:
-            parts.append(("ends", _Json(ended=self.ended, emitted=self.emitted)))
-        encoded = [(topic, msgspec.json.encode(message)) for topic, message in parts]
-        return [(topic, data if len(data) < most_bytes else _RESYNC) for topic, data in encoded]
+            parts["ends"] = _encode(Notification(ended=self.ended, emitted=self.emitted))
+        return [(to, data if len(data) < most_bytes else _RESYNC) for to, data in parts.items()]
 
 
-_RESYNC = msgspec.json.encode(_Json(resync=True))
-_decoder = msgspec.json.Decoder(_Json)
+def _encode(notification: Notification) -> bytes:
+    """Make one line of text of it. JSON would not do, as its keys cannot be kinds."""
+    return b2a_base64(msgpack.encode(notification), newline=False)
+
+
+_RESYNC = _encode(Notification(resync=True))
+_decoder = msgpack.Decoder(Notification)
 
 
 class Listener(ABC):
@@ -83,28 +80,23 @@ class Listener(ABC):
         """Wait until every message that was sent before now can be read."""
 
     def read(self) -> list[Notification]:
+        lines = self._receive().split()
         try:
-            messages = _decoder.decode_lines(self._receive())
-        except msgspec.DecodeError:
+            return [_decoder.decode(a2b_base64(line)) for line in lines]
+        except (DecodeError, ValueError):  # a message is torn, or from another version of Sooner
             return [Notification(resync=True)]
-        fields = map(asdict, messages)
-        return [Notification(dict(each.pop("ready")), **each) for each in fields]
-
-
-POLL_SECONDS = 0.1
-RETRY_SECONDS = 30.0
 
 
 class PollingListener(Listener):
-    """A stand-in that receives nothing, so that its owner polls.
+    """A listener that receives nothing, and has its owner poll often instead.
 
-    Once `can_subscribe` returns True, a read raises, which makes the owner subscribe again.
+    It tries `subscribe` now and then. Once that works, a read raises, so the owner listens anew.
     """
 
     poll_seconds = POLL_SECONDS
 
-    def __init__(self, can_subscribe: Callable[[], bool] = lambda: False) -> None:
-        self._can_subscribe = can_subscribe
+    def __init__(self, subscribe: Callable[[], Listener] | None = None) -> None:
+        self._subscribe = subscribe
         self._retry_at = time.monotonic() + RETRY_SECONDS
         self._pipe = os.pipe()
 
@@ -112,11 +104,14 @@ class PollingListener(Listener):
         return self._pipe[0]
 
     def _receive(self) -> bytes:
-        if time.monotonic() > self._retry_at:
-            self._retry_at = time.monotonic() + RETRY_SECONDS
-            if self._can_subscribe():
-                raise StoreUnavailable("reconnecting to the store, whose notifications work again")
-        return b""
+        if not self._subscribe or time.monotonic() <= self._retry_at:
+            return b""
+        self._retry_at = time.monotonic() + RETRY_SECONDS
+        try:
+            self._subscribe().close()
+        except StoreError:
+            return b""
+        raise StoreUnavailable("reconnecting to the store, whose notifications work again")
 
     def close(self) -> None:
         for fd in self._pipe:

@@ -2,36 +2,33 @@
 
 import logging
 import zlib
-from abc import abstractmethod
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from typing import TypeVar
 
 import psycopg
 
-from sooner.errors import (
-    Deadlock,
-    InvalidInput,
-    SoonerError,
-    StoreError,
-    StoreFull,
-    StoreUnavailable,
-)
+from sooner.errors import Deadlock, InvalidInput, StoreError, StoreFull, StoreUnavailable
 from sooner.store.engines.callers.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.database import Database, Row, Session, Statement
 from sooner.store.engines.notation import bindable, for_libpq, for_postgres
-from sooner.store.engines.notifications import Listener, Notification, PollingListener, Topic
+from sooner.store.engines.notifications import Listener, PollingListener, Topic
 from sooner.store.engines.postgres.connection import Connection, StatementError
 from sooner.store.engines.postgres.listener import PostgresListener
 from sooner.store.engines.postgres.url import Address
 
+T = TypeVar("T")
+
 MAX_MESSAGE = 8000
-LOCK_STRIPES = 256  # names share this many locks, as the server has room for only a few thousand
+# A lock's name is hashed to one of this many advisory locks, as a server has only a few thousand.
+LOCK_STRIPES = 256
 MAX_ALIASES = 1000
 
 # These SQLSTATEs, or classes of them, mean that the server is away or that its tables have changed.
 _AWAY = ("08", "25006", "25P03", "25P04", "28", "40", "53", "55", "57", "58")
 _NOT_OUR_SCHEMA = ("0A000", "3F000", "42703", "42P01", "42P10")
 
+# A database's name and its server's start time tell it from any other, whatever its address.
 _IDENTITY = """
     SELECT current_database()::text, (extract(epoch FROM pg_postmaster_start_time()) * 1e6)::bigint,
         pg_backend_pid()
@@ -58,28 +55,26 @@ class PostgreSQL(Database):
         self.address = Address.parse(url)
         self.location = str(self.address)
         self.schema = self.address.schema
-        # Callers' addresses that are known to reach this database, and whether directly.
+        # The addresses of callers' connections that reach this database. True if with no pooler.
         self._aliases: dict[Hashable, bool] = {}
-        self.lock_space = zlib.crc32(f"sooner {self.schema}".encode()) >> 1
 
-    def _open(self) -> Connection:
+    def _connect(self) -> "_Own":
         try:
             connection = Connection(self.address, self.patience, self.deadline)
         except psycopg.Error as failure:
-            raise self.explain(failure) from None  # the chain would hold the password
+            raise self.explain(failure) from None  # the original's traceback holds the password
         if connection.standby and not self._allow_standby:
             connection.close()
             raise StoreUnavailable(f"{self.location} is unavailable: it is a read-only standby")
-        return connection
-
-    def _connect(self) -> Session:
-        return _Own(self, self._open())
+        return _Own(self, connection)
 
     def _subscribe(self, topic: Topic) -> Listener:
-        connection = self._open()
-        if connection.direct:
-            return PostgresListener(connection, f"{self.schema}.{topic}", self.explain)
-        connection.close()  # a pooler would pass our notifications to its next client
+        with ExitStack() as unless_used:
+            session = unless_used.enter_context(closing(self._connect()))
+            if session.connection.direct:
+                session.run(f'LISTEN "{self.schema}.{topic}"')
+                unless_used.pop_all()
+                return PostgresListener(session.connection, self.explain)
         message = "%s is behind a pooler, which passes no notifications; polling instead"
         self.say_once(logging.INFO, message, self.location)
         return PollingListener()
@@ -88,8 +83,7 @@ class PostgreSQL(Database):
         if not driver.postgres:
             return False
         theirs = _Borrowed(self, driver)
-        with theirs.explained():
-            address, _, pid = driver.status
+        address, _, pid = theirs.explained(lambda: driver.status)
         if (direct := self._aliases.get(address)) is None:
             [(*identity, their_pid)] = theirs.query(_IDENTITY)
             with self.session() as own:
@@ -103,14 +97,13 @@ class PostgreSQL(Database):
 
     @contextmanager
     def borrow(self, connection: object) -> Iterator[Session]:
-        """A borrowed session notifies nobody: that would make all a server's commits take turns."""
+        """The session sends no NOTIFY, which would make all of a server's commits take turns."""
         driver = adapt(connection)
         if not self.reaches(driver):
             raise InvalidInput(
                 f"connection= is to another database than the store, {self.location}"
             )
-        if self._doubted_since is not None:
-            self._check_schema(self._doubted_since)
+        self._check_schema()
         if driver.status.transactional:
             yield _Borrowed(self, driver)
         else:  # the caller has no transaction to join
@@ -140,45 +133,43 @@ class PostgreSQL(Database):
 
 
 class _PostgresSession(Session):
-    def __init__(self, database: PostgreSQL) -> None:
+    def __init__(self, database: PostgreSQL, begin: str, commit: str, rollback: str) -> None:
+        super().__init__()
         self._database = database
-        self._in_transaction = False
-        self._locks: set[int] = set()  # the advisory locks that the transaction holds
-        self.notification = Notification()
+        self._begin, self._commit, self._rollback = begin, commit, rollback
+        self._locks: set[int] | None = None  # in a transaction, the advisory locks that it holds
 
-    @abstractmethod
     def run(self, text: str) -> None:
         """Run statements that have no parameters."""
+        for statement in filter(str.strip, text.split(";")):
+            self.query(statement)
 
-    @abstractmethod
-    def _brackets(self) -> tuple[str, str, str]:
-        """Return what begins, commits and rolls back a transaction."""
+    def _locking(self, names: Sequence[str], held: set[int]) -> str:
+        """Return the statement that takes the locks that are not yet held, and add them there."""
+        wanted = {zlib.crc32(name.encode()) % LOCK_STRIPES for name in names} - held
+        held |= wanted
+        space = zlib.crc32(f"sooner {self._database.schema}".encode()) >> 1
+        calls = (f"pg_advisory_xact_lock({space}, {stripe})" for stripe in sorted(wanted))
+        return f"SELECT {', '.join(calls)}" if wanted else ""
 
     @contextmanager
     def transaction(self, *locks: str) -> Iterator[None]:
-        if not self._in_transaction:
-            self._locks.clear()
-        wanted = {zlib.crc32(name.encode()) % LOCK_STRIPES for name in locks} - self._locks
-        calls = (f"pg_advisory_xact_lock({self._database.lock_space}, {n})" for n in sorted(wanted))
-        locking = f"SELECT {', '.join(calls)}" if wanted else ""
-        self._locks |= wanted
-        if self._in_transaction:
-            if locking:
+        if self._locks is not None:
+            if locking := self._locking(locks, self._locks):
                 self.run(locking)
             yield
             return
-        begin, commit, rollback = self._brackets()
-        self._in_transaction = True
+        self._locks = set()
         try:
-            self.run(begin + locking)
+            self.run(f"{self._begin}; {self._locking(locks, self._locks)}")
             yield
-            self.run(commit)
+            self.run(self._commit)
         except BaseException:
             with suppress(StoreError):
-                self.run(rollback)
+                self.run(self._rollback)
             raise
         finally:
-            self._in_transaction = False
+            self._locks = None
 
     def _relations(self) -> dict[str, bool]:
         """Return the names in the schema, and for each whether it is a table's."""
@@ -214,21 +205,17 @@ class _PostgresSession(Session):
 
 class _Own(_PostgresSession):
     def __init__(self, database: PostgreSQL, connection: Connection) -> None:
-        super().__init__(database)
-        self._connection = connection
+        super().__init__(database, "; ".join(connection.begin), "COMMIT", "ROLLBACK")
+        self.connection = connection
 
     def run(self, text: str) -> None:
         try:
-            self._connection.script(text.encode())
+            self.connection.script(text)
         except psycopg.Error as failure:
             raise self._database.explain(failure) from failure
 
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
-        text, names = for_libpq(sql, self._database.schema)
-        try:
-            return self._connection.execute(text, [bindable(parameters[name]) for name in names])
-        except psycopg.Error as failure:
-            raise self._database.explain(failure) from failure
+        return self.queries([(sql, parameters)])[0]
 
     def queries(self, statements: Sequence[Statement]) -> list[list[Row]]:
         bound = []
@@ -236,62 +223,54 @@ class _Own(_PostgresSession):
             text, names = for_libpq(sql, self._database.schema)
             bound.append((text, [bindable(parameters[name]) for name in names]))
         try:
-            return self._connection.execute_all(bound)
+            return self.connection.execute(bound)
         except psycopg.Error as failure:
             raise self._database.explain(failure) from failure
 
-    def _brackets(self) -> tuple[str, str, str]:
-        return "; ".join(self._connection.begin) + "; ", "COMMIT", "ROLLBACK"
-
     def publish(self) -> None:
         if messages := self.notification.messages(MAX_MESSAGE):
+            schema, notify = self._database.schema, b"SELECT pg_notify($1, $2)"
+            calls = [(notify, (f"{schema}.{topic}", text.decode())) for topic, text in messages]
             with self._only_a_hint():
-                schema = self._database.schema
-                self._connection.notify([(f"{schema}.{topic}", text) for topic, text in messages])
+                self.connection.post(calls)
 
     def usable(self) -> bool:
         with self._only_a_hint():
-            return self._connection.usable()
+            return self.connection.usable()
         return False
 
     @contextmanager
     def _only_a_hint(self) -> Iterator[None]:
-        """A notification that fails must not fail the call, whose work has been committed."""
+        """Log a notification's failure. Raising would fail a call whose work has been committed."""
         try:
             yield
         except psycopg.Error as failure:
-            if failure.sqlstate:  # or else the connection is gone, which the next call finds out
+            if failure.sqlstate:  # with none, the connection is gone, as the next call will find
                 error = self._database.explain(failure)
                 self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
 
     def close(self) -> None:
-        self._connection.close()
+        self.connection.close()
 
 
 class _Borrowed(_PostgresSession):
-    """A caller's connection. Its transaction and its settings are the caller's."""
+    """A session on a caller's connection, which keeps the caller's transaction and settings."""
 
     def __init__(self, database: PostgreSQL, driver: Driver) -> None:
-        super().__init__(database)
+        release = "RELEASE sooner"
+        super().__init__(database, "SAVEPOINT sooner", release, f"ROLLBACK TO sooner; {release}")
         self._driver = driver
 
-    @contextmanager
-    def explained(self) -> Iterator[None]:
+    def query(self, sql: str, /, **parameters: object) -> list[Row]:
+        text = for_postgres(sql, self._database.schema)
+        return self.explained(lambda: self._driver.execute(text, parameters))
+
+    def explained(self, call: Callable[[], T]) -> T:
+        """Make a call to the caller's library, and turn any error of its into one of Sooner's."""
         try:
-            yield
-        except SoonerError:
+            return call()
+        except (InvalidInput, StoreError):
             raise
         except Exception as error:
-            cause = str(getattr(error, "orig", error))  # SQLAlchemy's would show the arguments
+            cause = str(getattr(error, "orig", error))  # SQLAlchemy's own text shows the arguments
             raise self._database.explain(StatementError(cause, sqlstate_of(error))) from error
-
-    def run(self, text: str) -> None:
-        for statement in filter(str.strip, text.split(";")):
-            self.query(statement)
-
-    def query(self, sql: str, /, **parameters: object) -> list[Row]:
-        with self.explained():
-            return self._driver.execute(for_postgres(sql, self._database.schema), parameters)
-
-    def _brackets(self) -> tuple[str, str, str]:
-        return "SAVEPOINT sooner; ", "RELEASE sooner", "ROLLBACK TO sooner; RELEASE sooner"

@@ -14,36 +14,34 @@ from sooner.store.engines.postgres.connection import Connection, StatementError
 
 class PostgresListener(Listener):
     def __init__(
-        self, connection: Connection, channel: str, explain: Callable[[psycopg.Error], StoreError]
+        self, connection: Connection, explain: Callable[[psycopg.Error], StoreError]
     ) -> None:
         self._connection, self._explain = connection, explain
         self._pinged_at = time.monotonic()
-        try:
-            connection.script(f'LISTEN "{channel}"'.encode())
-        except psycopg.Error as failure:
-            self.close()
-            raise explain(failure) from failure
 
     def fileno(self) -> int:
         return self._connection.fd
 
     def catch_up(self) -> None:
-        # The server delivers what it has for us before it answers, even an empty query.
-        with suppress(psycopg.Error):  # the next read raises it again
-            self._connection.script(b"")
+        # The server delivers our notifications before it answers any query, even an empty one.
+        with suppress(psycopg.Error):  # if the connection has failed, the next read will say so
+            self._connection.script("")
 
     def _receive(self) -> bytes:
-        connection, now = self._connection, time.monotonic()
+        """Every few seconds, also send an empty query, which must be answered before the next."""
+        server, now = self._connection.server, time.monotonic()
         try:
-            notices = connection.notices()
+            server.consume_input()
+            while not server.is_busy() and server.get_result():
+                pass
             if now > self._pinged_at + postgres_connection.SILENCE_SECONDS:
-                if not connection.idle:
+                if not self._connection.idle:
                     raise StatementError("its notifications have gone silent")
-                connection.ping()
+                server.send_query(b"")
                 self._pinged_at = now
+            return b"\n".join(notice.extra for notice in iter(server.notifies, None))
         except psycopg.Error as error:
             raise self._explain(error) from error
-        return b"\n".join(notices)
 
     def close(self) -> None:
         self._connection.close()

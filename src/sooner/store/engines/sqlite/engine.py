@@ -96,6 +96,7 @@ class SQLite(Database):
 
 class _Session(Session):
     def __init__(self, database: SQLite) -> None:
+        super().__init__()
         self._database = database
         self._busy_since = self._room_at = 0.0
         self._most_pages = MAX_PAGES
