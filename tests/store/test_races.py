@@ -7,7 +7,6 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import psycopg
@@ -119,24 +118,26 @@ def test_lists_that_give_the_same_ids_in_opposite_orders_are_both_taken(jobs, st
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)
-def test_a_repeat_waits_for_its_turn_but_not_for_ever(jobs, store, monkeypatch):
+def test_repeats_of_deadlocked_enqueues_take_turns_and_hold_up_nothing_else(jobs, store):
     def enqueue(id):
         store.enqueue([job(id, named=True)], only_if=Mock(side_effect=[Deadlock, True]))
 
-    pauses = []
-    clock = SimpleNamespace(monotonic=lambda: sum(pauses), sleep=pauses.append)
-    monkeypatch.setattr("sooner.store.jobs.enqueue.time", clock)
     with ThreadPoolExecutor() as pool, psycopg.connect(**store.db.address.parameters) as caller:
         store.enqueue([job("held", named=True)], connection=caller)
-        stuck = pool.submit(enqueue, "held")
-        wait_for(lambda: jobs.query(_WAITING) == [(1,)])  # for the caller, and the turn is its own
-        assert not pauses
-        pool.submit(enqueue, "unrelated").result(60)
-        assert sum(pauses) == pytest.approx(30, abs=0.1)
-        jobs.cancel("unrelated")  # the store's lock is free too
-        assert not stuck.done()
-    stuck.result()
-    assert jobs.counts() == {"ready": 1, "cancelled": 1}
+        first = pool.submit(enqueue, "held")
+        wait_for(lambda: jobs.query(_WAITING) == [(1,)])  # it has the turn, and awaits the caller
+        second = pool.submit(enqueue, "next")
+        wait_for(lambda: jobs.query(_WAITING) == [(2,)])
+        jobs.add("unrelated", named=True)
+        assert jobs.cancel("unrelated") == 1 and not (first.done() or second.done())
+    first.result(), second.result()
+    assert jobs.counts() == {"ready": 2, "cancelled": 1}
+
+
+def test_a_call_that_always_deadlocks_is_not_repeated_for_ever(store, monkeypatch):
+    monkeypatch.setattr("sooner.store.engines.database.DEADLOCK_SECONDS", 0.01)
+    with pytest.raises(Deadlock):
+        store.enqueue([job("a")], only_if=Mock(side_effect=Deadlock))
 
 
 @pytest.mark.parametrize("url", ["postgres"], indirect=True)

@@ -1,15 +1,13 @@
-"""What an operator does: cancel, retry, reschedule, delete, pause and resume."""
+"""Doing what an operator asks: cancel, retry, reschedule, delete, pause and resume."""
 
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
 
 from msgspec.structs import replace
 
 from sooner.core.attempts import Failure
-from sooner.core.records import FINAL_STATES, RETRYABLE, STATES, Due, Scope, Selection, State
-from sooner.errors import Deadlock
-from sooner.store.engines.database import Database, Session
+from sooner.core.records import RETRYABLE, STATES, Due, Scope, Selection, State
+from sooner.store.engines.database import Database, Session, despite_deadlocks
 from sooner.store.flows import joins, restarts
 from sooner.store.jobs import dependencies, folding
 from sooner.store.jobs.deletion import delete_unneeded
@@ -18,15 +16,9 @@ from sooner.store.jobs.locking import BATCH, Keys, locked
 from sooner.store.queries.jobs import where
 from sooner.store.sharing.shares import announce
 
-DEADLOCK_TRIES = 5
-
-_UNFINISHED_STATES = {*STATES} - {*FINAL_STATES}
 _CANCELLED = Failure("Cancelled", "a caller withdrew it as it waited").to_json()
 
-_SELECT = "SELECT seq, id FROM sooner.job WHERE "
-# Another queue would not obey a cancel or a retry of the jobs that it only records here.
-_OURS = " AND external IS NULL"
-_RECHECK = "SELECT seq, id, state FROM sooner.job WHERE seq {in :seqs BIGINT}"
+_IDS = "SELECT seq, id FROM sooner.job"
 _KEEP_LAST_ATTEMPT = """
     INSERT INTO sooner.attempt (
         job, number, ready_at, started_at, finished_at, worker, ending, error, paused, retried_at,
@@ -59,7 +51,7 @@ _RESUME = """
     RETURNING 1
 """
 
-_Change = Callable[[Session, list[int], Collection[State]], int]
+_Change = Callable[[Session, list[int]], list[int]]  # given seqs, it returns those that it changed
 
 
 class Control:
@@ -69,23 +61,23 @@ class Control:
         self._db = db
 
     def cancel(self, selection: Selection) -> int:
-        """Cancel unfinished jobs and all their children.
+        """Cancel unfinished jobs, and the children of any that are flows.
 
-        One that runs must stop first, and a flow that has begun must run its clean-up steps.
+        A job that runs must stop first, and a flow that has begun must run its clean-up steps.
         """
-        selected = self._select(selection, _OURS)
-        cancelled = self._in_batches(selected, _cancel, selection.states, newest_first=True)
+        selected, states = self._select(selection), selection.states or STATES
+        cancelled = self._in_batches(selected, partial(_cancel, states), newest_first=True)
         self._cancel_children(selected)
-        return cancelled
+        return len(cancelled)
 
     def retry(self, selection: Selection, restart: bool = False) -> int:
-        """Run failed, expired and cancelled jobs again, and such children of theirs.
+        """Run failed, expired and cancelled jobs again, and a flow's children that ended so.
 
         A job that was not yet due keeps its time.
         With `restart`, a flow forgets its journal and its children, and begins afresh.
         """
         states = tuple(s for s in selection.states or STATES if s in RETRYABLE)
-        generations = [self._select(replace(selection, states=states), _OURS) if states else {}]
+        generations = [self._select(replace(selection, states=states)) if states else {}]
         if restart:
             self._cancel_children(generations[0])
         else:
@@ -93,18 +85,17 @@ class Control:
                 generations += joins.descendants(session, generations[0], to_retry=True)
         revived: set[int] = set()
         for generation in reversed(generations):  # a flow must not find its children still failed
-            self._in_batches(generation, partial(_retry, revived, restart))
+            revived |= self._in_batches(generation, partial(_retry, restart))
         return len(revived & generations[0].keys())
 
     def reschedule(self, id_: str, due: Due) -> int:
-        """Move a job that is waiting, or the job that it is folded into."""
-        selected = self._select(Selection(ids=(id_,)), _OURS)
-        return self._in_batches(selected, partial(_reschedule, due=due))
+        """Change the time of a job that is waiting, or of the job that it is folded into."""
+        return len(self._in_batches(self._select(Selection(ids=(id_,))), partial(_reschedule, due)))
 
     def delete(self, selection: Selection) -> int:
         """Delete finished jobs, except those that a dependent still needs."""
-        selected = self._select(selection)
-        return self._in_batches(selected, _delete, selection.states, newest_first=True)
+        selected, states = self._select(selection, external=True), selection.states or STATES
+        return len(self._in_batches(selected, partial(_delete, states), newest_first=True))
 
     def pause(self, scope: Scope, name: str) -> bool:
         return self._switch(_PAUSE, scope, name)
@@ -119,57 +110,48 @@ class Control:
     def _switch(self, sql: str, scope: Scope, name: str) -> bool:
         with self._db.transaction() as session:
             session.notification.resync = True
-            if scope == "tenant":  # workers have set this tenant aside, and must look at it again
+            if scope == "tenant":  # a worker that found its jobs paused must look at them again
                 lines = lines_of(session, [name]).items()
                 announce(session, (("ready", kind, head.ready_at) for kind, head in lines))
             return bool(session.query(sql, scope=scope, name=name))
 
-    def _select(self, selection: Selection, only: str = "") -> dict[int, str]:
+    def _select(self, selection: Selection, *, external: bool = False) -> dict[int, str]:
+        """Return ids by seq. Only with `external` do they include jobs that Celery runs."""
         condition, parameters = where(selection)
+        condition += "" if external else " AND external IS NULL"
         with self._db.session() as session:
-            return session.mapping(_SELECT + condition + only, **parameters)
+            return session.mapping(f"{_IDS} WHERE {condition}", **parameters)
 
     def _cancel_children(self, flows: Collection[int]) -> None:
         """A flow may add children until it is cancelled, so read one generation at a time."""
         while flows:
             with self._db.session() as session:
                 flows = children = next(joins.descendants(session, flows), {})
-            self._in_batches(children, _cancel, _UNFINISHED_STATES, newest_first=True)
+            self._in_batches(children, partial(_cancel, STATES), newest_first=True)
 
     def _in_batches(
-        self,
-        selected: dict[int, str],
-        change: _Change,
-        states: Collection[State] = (),
-        *,
-        newest_first: bool = False,
-    ) -> int:
+        self, ids: dict[int, str], change: _Change, *, newest_first: bool = False
+    ) -> set[int]:
         """With `newest_first`, a job's dependents and duplicates are changed before the job is."""
-        seqs = sorted(selected, reverse=newest_first)
-        changed = 0
+        seqs, changed = sorted(ids, reverse=newest_first), set[int]()
         for start in range(0, len(seqs), BATCH):
-            batch = {seq: selected[seq] for seq in seqs[start : start + BATCH]}
-            changed += self._change(batch, states or STATES, change)
+            changed.update(self._change(ids, seqs[start : start + BATCH], change))
         return changed
 
-    def _change(self, ids: dict[int, str], states: Collection[State], change: _Change) -> int:
-        def attempt() -> int:
+    def _change(self, ids: dict[int, str], seqs: list[int], change: _Change) -> list[int]:
+        def attempt(repeat: bool) -> list[int]:
             with self._db.session() as session:
-                # By now a job may have moved on, and SQLite may have given a pruned one's seq away.
-                found = session.query(_RECHECK, seqs=list(ids))
-                seqs = [seq for seq, id_, state in found if id_ == ids[seq] and state in states]
-                return change(session, seqs, states)
+                # By now a job may have been pruned, and SQLite may have given its seq to another.
+                found = session.query(_IDS + " WHERE seq {in :seqs BIGINT}", seqs=seqs)
+                return change(session, [seq for seq, id_ in found if id_ == ids[seq]])
 
-        for _ in range(DEADLOCK_TRIES):
-            with suppress(Deadlock):
-                return attempt()
-        return attempt()
+        return despite_deadlocks(attempt)
 
 
-def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int:
+def _cancel(states: Collection[State], session: Session, seqs: list[int]) -> list[int]:
     keys = Keys.read(session, seqs)
     with session.transaction(*keys.names):
-        # The keys' primary jobs are locked too, so a run starts before this cancel or after it.
+        # This locks the keys' primary jobs too, so none can start while a duplicate is withdrawn.
         with locked(session, seqs, keys) as jobs:
             chosen = [jobs[seq] for seq in seqs if seq in jobs and jobs[seq].state in states]
             chosen = [job for job in chosen if job.finished_at is None]
@@ -183,25 +165,22 @@ def _cancel(session: Session, seqs: list[int], states: Collection[State]) -> int
                     job.resume()
             folding.place(session, jobs.values(), Keys())
         if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked]:
-            folding.hand_over(session, primaries)  # other callers still want their run
+            folding.hand_over(session, primaries)  # their duplicates must still run
         if keys.folds:
             with locked(session, (), keys) as jobs:
                 folding.place(session, jobs.values(), keys)
     dependencies.propagate(session, dependencies.ended_among(withdrawn))
-    return len(chosen)
+    return [job.seq for job in chosen]
 
 
-def _retry(
-    revived: set[int], restart: bool, session: Session, seqs: list[int], _: Collection[State]
-) -> int:
-    # The jobs that wait for these must hear of their last ends before those are undone.
-    dependencies.propagate(session, dependencies.ended_of(session, seqs))
+def _retry(restart: bool, session: Session, seqs: list[int]) -> list[int]:
+    dependencies.propagate(session, seqs)  # dependents must hear of an end before it is undone
     keys, edges = Keys.read(session, seqs), dependencies.parents_of(session, seqs)
     wanted = {*seqs, *(edge.parent for edge in edges)}
     with session.transaction(*keys.names), locked(session, wanted, Keys(keys.folds)) as jobs:
         seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in RETRYABLE]
         session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
-        # A flow goes on with the arguments that it had, so it still stands for its duplicates.
+        # A flow resumes with its old arguments, so duplicates that ended with it stay folded.
         ends = {(seq, jobs[seq].finished_at) for seq in seqs if jobs[seq].flow}
         folded = [seq for seq in seqs if (jobs[seq].folded_into, jobs[seq].finished_at) in ends]
         session.query(_REVIVE, seqs=seqs, folded=folded)
@@ -209,19 +188,18 @@ def _retry(
             restarts.forget(session, seqs)
         admitted = dependencies.admit(session, seqs, edges, keys)
     dependencies.propagate(session, dependencies.ended_among(admitted))
-    revived.update(session.column(_UNFINISHED, seqs=seqs))  # a failed parent has ended others
-    return len(seqs)
+    return session.column(_UNFINISHED, seqs=seqs)  # a failed parent may have cancelled some again
 
 
-def _reschedule(session: Session, seqs: list[int], _: Collection[State], due: Due) -> int:
+def _reschedule(due: Due, session: Session, seqs: list[int]) -> list[int]:
     with locked(session, seqs, Keys(Keys.read(session, seqs).folds)) as jobs:
         runs = [jobs.get(jobs[seq].folded_into or seq) for seq in seqs if seq in jobs]
         waiting = [job for job in runs if job and job.waiting and not job.suspended]
         for job in waiting:
             folding.reschedule(job, job.now + due.delay if due.at is None else due.at)
-    return len(waiting)
+    return [job.seq for job in waiting]
 
 
-def _delete(session: Session, seqs: list[int], states: Collection[State]) -> int:
-    dependencies.propagate(session, dependencies.ended_of(session, seqs))
+def _delete(states: Collection[State], session: Session, seqs: list[int]) -> list[int]:
+    dependencies.propagate(session, seqs)
     return delete_unneeded(session, seqs, states)

@@ -10,7 +10,7 @@ from sooner.store.engines.database import Session
 # the parent, though, so the parent is skipped here.
 _FINISHED = """
     SELECT seq, state FROM sooner.job
-    WHERE seq {in :seqs BIGINT} AND {filter finished_at > 0 AND NOT linked} {for delete}
+    WHERE seq {in :seqs BIGINT} AND {filter finished_at IS NOT NULL AND NOT linked} {for delete}
 """
 # A dependent needs its parents until it has succeeded, as a retry reads them again. A flow needs
 # its children for as long. A duplicate needs the job that holds its result.
@@ -28,8 +28,8 @@ _PARTS |= dict.fromkeys(("attempt", "journal", "message", "progress", "event"), 
 
 def delete_unneeded(
     session: Session, seqs: Collection[int], states: Collection[State], *, pruning: bool = False
-) -> int:
-    """Delete those that have finished in one of these states, and that no job which stays needs.
+) -> list[int]:
+    """Delete the jobs that ended in one of these states and that no other needs. Return their seqs.
 
     A cancelled dependent keeps its parents from being pruned, but not from being deleted by hand.
     """
@@ -40,11 +40,11 @@ def delete_unneeded(
             if pruning or state != "cancelled":
                 needs[child].append(parent)
         staying = [child for child in needs if child not in deleted]
-        for child in staying:  # the loop also visits what it appends
+        for child in staying:  # a parent that is kept joins this list, and keeps its own parents
             kept = deleted.intersection(needs[child])
             deleted -= kept
             staying += kept
         for table, column in _PARTS.items():
             sql = f"DELETE FROM sooner.{table} WHERE {column} {{in :seqs BIGINT}}"
             session.query(sql, seqs=deleted)
-    return len(deleted)
+    return list(deleted)

@@ -1,4 +1,7 @@
-"""Jobs that wait for other jobs: counting a new job's parents, and passing on a job's end.
+"""Making jobs wait for other jobs: counting a new job's parents, and passing on a job's end.
+
+A job with parents or keys is stored `blocked`. To *admit* it is to count its unfinished parents,
+and to put it in line if there are none. Each counted parent has an *open* edge to the job.
 
 A job that others wait for is `linked`, and stays so after its end until all of them have been
 told. That takes one short transaction for each batch, and any process can finish the work.
@@ -18,7 +21,8 @@ from sooner.store.engines.database import Row, Session
 from sooner.store.jobs.folding import place
 from sooner.store.jobs.locking import BATCH, Keys, LockedJob, locked
 
-PROMPT_BATCHES = 2  # whoever ends a job passes its end on this far; maintenance does the rest
+# Whoever ends a job tells this many batches of its dependents. Maintenance tells the rest.
+PROMPT_BATCHES = 2
 
 _PARENTS = """
     SELECT child, position, parent, strict FROM sooner.dependency
@@ -54,9 +58,10 @@ _DUPLICATES = """
     WHERE folded_into {in :seqs BIGINT} AND finished_at IS NULL LIMIT :batch
 """
 _ERRORS = "SELECT seq, error FROM sooner.job WHERE seq {in :seqs BIGINT}"
-_ENDED = "SELECT seq, finished_at, fold_key, lock_key FROM sooner.job"
-_ENDED_OF = f"{_ENDED} WHERE seq {{in :seqs BIGINT}} AND {{filter linked AND finished_at > 0}}"
-_ENDED_EARLIER = f"{_ENDED} WHERE linked AND finished_at IS NOT NULL ORDER BY seq LIMIT :batch"
+_ENDED = """
+    SELECT seq, finished_at, fold_key, lock_key FROM sooner.job
+    WHERE seq {in :seqs BIGINT} AND {filter linked AND finished_at IS NOT NULL}
+"""
 
 _FATES = {"failed": "failed", "cancelled": "was cancelled", "expired": "expired"}
 
@@ -68,17 +73,8 @@ class Edge(NamedTuple):
     strict: bool
 
 
-class EndedJob(NamedTuple):
-    """A linked job whose end has yet to be passed on."""
-
-    seq: int
-    finished_at: float | None
-    fold_key: str | None
-    lock_key: str | None
-
-
 class _Overtaken(Exception):
-    """Another process has passed on some of the same ends."""
+    """Another process has closed some of the same edges, so this batch must be rolled back."""
 
 
 def parents_of(session: Session, seqs: list[int]) -> list[Edge]:
@@ -116,10 +112,17 @@ def admit_all(session: Session, jobs: Sequence[Row], edges: list[Edge]) -> list[
     return admitted
 
 
+def admit_stored(session: Session, jobs: Sequence[Row]) -> None:
+    """Admit jobs that are committed already. If a failed parent cancels one, pass that on too."""
+    if jobs:
+        admitted = admit_all(session, jobs, parents_of(session, [job[0] for job in jobs]))
+        propagate(session, ended_among(admitted), PROMPT_BATCHES)
+
+
 def end_waiting(
     session: Session, seqs: Collection[int], state: State, error: Callable[[LockedJob], str | None]
 ) -> int:
-    """End those of these jobs that wait and for which `error` gives one, and count them."""
+    """End each of these jobs that is waiting and for which `error` returns a text. Count them."""
     if not seqs:
         return 0
     with locked(session, seqs, Keys(Keys.read(session, seqs).folds)) as jobs:
@@ -130,47 +133,41 @@ def end_waiting(
     return len(ended)
 
 
-def ended_of(session: Session, seqs: list[int]) -> list[EndedJob]:
-    return list(map(EndedJob._make, session.query(_ENDED_OF, seqs=seqs)))
+def ended_among(jobs: Iterable[LockedJob]) -> list[int]:
+    """Return the seqs of the jobs that have ended, and that others may still be waiting for."""
+    return [job.seq for job in jobs if job.linked and job.finished_at is not None]
 
 
-def ended_earlier(session: Session) -> list[EndedJob]:
-    """Return some of the ends that nobody has finished passing on."""
-    return list(map(EndedJob._make, session.query(_ENDED_EARLIER, batch=BATCH)))
+def propagate(session: Session, seqs: list[int], batches: float = math.inf) -> list[int]:
+    """If any of these jobs have ended, tell those that wait for them, and so on for any that end.
 
-
-def ended_among(jobs: Iterable[LockedJob]) -> list[EndedJob]:
-    return [
-        EndedJob(job.seq, job.finished_at, job.fold_key, job.lock_key)
-        for job in jobs
-        if job.linked and job.finished_at is not None
-    ]
-
-
-def propagate(session: Session, ended: list[EndedJob], batches: float = math.inf) -> list[EndedJob]:
-    """Tell the jobs that wait for these of their ends, and so on for any that end in turn.
-
-    Stop after so many `batches` of changed jobs, and return the ends that are left.
+    Stop after changing so many `batches` of jobs, and return the seqs that are left to do.
     """
-    while ended and batches > 0:
+    while seqs and batches > 0:
         changed = 0
         with suppress(_Overtaken, Deadlock), session.group(durable=False):
-            jobs = _propagate(session, ended[:BATCH])
-            ended, changed = ended_among(jobs) + ended[BATCH:], len(jobs)
+            jobs = _propagate(session, seqs[:BATCH])
+            seqs, changed = ended_among(jobs) + seqs[BATCH:], len(jobs)
         batches -= max(changed / BATCH, 0.1)
-    return ended
+    return seqs
 
 
-def _propagate(session: Session, ended: list[EndedJob]) -> list[LockedJob]:
-    seqs, keyed = [job.seq for job in ended], [job.seq for job in ended if job.fold_key]
+def _propagate(session: Session, seqs: list[int]) -> list[LockedJob]:
+    if not (ended := session.query(_ENDED, seqs=seqs)):
+        return []
+    seqs, keyed = [row[0] for row in ended], [row[0] for row in ended if row[2]]
     children = session.query(_CHILDREN, seqs=seqs, batch=BATCH)
     duplicates = session.column(_DUPLICATES, seqs=keyed, batch=BATCH) if keyed else []
-    keys = Keys.of([*(job[2:] for job in ended), *(row[4:6] for row in children)])
-    edges = {Edge._make(row[:4]) for row in children} | _edges_to_cancel(session, children)
+    keys = Keys.of([*(row[2:] for row in ended), *(row[4:6] for row in children)])
+    edges = [row[:4] for row in children]
+    # A child that needed its parent to succeed is about to be cancelled, as are its own children.
+    # Those generations are read now, or a long chain would take a transaction for each job.
+    if cancelled := [row[0] for row in children if row[3] and row[6] != "succeeded"]:
+        edges += session.query(_DESCENDANTS, seqs=cancelled, batch=BATCH)
 
-    wanted = {*seqs, *duplicates, *(edge.child for edge in edges)}
+    wanted = {*seqs, *duplicates, *(edge[0] for edge in edges)}
     with locked(session, wanted, keys, durable=False) as jobs:
-        _release(session, jobs, edges)
+        _release(session, jobs, set(map(Edge._make, edges)))
         _share_outcomes(session, jobs, duplicates)
         place(session, jobs.values(), keys)
         if len(children) < BATCH and len(duplicates) < BATCH:
@@ -180,25 +177,15 @@ def _propagate(session: Session, ended: list[EndedJob]) -> list[LockedJob]:
     return [job for job in jobs.values() if job.seq in wanted]
 
 
-def _edges_to_cancel(session: Session, children: list[Row]) -> set[Edge]:
-    """Return the edges below the children that are about to be cancelled.
-
-    Many generations are read at once, or a long chain would take a transaction for each job.
-    """
-    seqs = [row[0] for row in children if row[3] and row[6] != "succeeded"]
-    rows = session.query(_DESCENDANTS, seqs=seqs, batch=BATCH) if seqs else []
-    return set(map(Edge._make, rows))
-
-
 def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edge]) -> None:
-    """Take ended parents off their children's counts, or end the children too."""
+    """Count each ended parent off its children, and cancel those that needed it to succeed."""
     by_parent = _grouped(edges, "parent")
     parents, closed = [job for job in jobs.values() if job.finished_at is not None], []
-    for parent in parents:  # the loop also visits what it appends
+    for parent in parents:  # a child that is cancelled joins this list, and gets its own turn
         for edge in by_parent[parent.seq]:
             closed.append((*edge[:2], False))
             child = jobs.get(edge.child)
-            if child and edge.position < 0:  # a flow that joins this job
+            if child and edge.position < 0:  # the child is a flow that joins the parent
                 child.joining -= 1
                 if child.suspended and child.waiting and child.has_joined:
                     child.resume()
@@ -226,7 +213,7 @@ def _cancel_dependent(child: LockedJob, parent: LockedJob | None) -> None:
 
 
 def _share_outcomes(session: Session, jobs: dict[int, LockedJob], duplicates: list[int]) -> None:
-    """End duplicates as their primaries did. A result or a full error stays with the primary."""
+    """End duplicates as their primaries did. They get a brief error, and no copy of a result."""
     pairs = [
         (job, primary)
         for job in map(jobs.get, duplicates)

@@ -1,13 +1,11 @@
 """Adding jobs: all or none of a list, once each, in the caller's transaction if there is one."""
 
-import time
 from collections.abc import Callable, Collection, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import partial
+from contextlib import nullcontext, suppress
 
 from sooner.core.records import NewJob, State, first_state, fold_key
-from sooner.errors import Deadlock, IdConflict, JobNotFound, StoreUnavailable
-from sooner.store.engines.database import Database, Session
+from sooner.errors import IdConflict, JobNotFound, StoreUnavailable
+from sooner.store.engines.database import Database, Session, despite_deadlocks
 from sooner.store.engines.notation import chunks
 from sooner.store.jobs import dependencies
 from sooner.store.jobs.dependencies import Edge
@@ -16,13 +14,11 @@ from sooner.store.jobs.inserts import insert
 from sooner.store.jobs.locking import BATCH, IS_PRIMARY, Keys
 from sooner.store.jobs.outbox import Outbox
 
-TURN_PATIENCE_SECONDS = 30.0  # PostgreSQL undoes about one deadlocked list a second
-TURN_POLL_SECONDS = 0.05
 ROW_BYTES = 250  # about what a job takes in the store, apart from its arguments
 
-SameArguments = Callable[[str, str, str], bool]  # a task's name, and two payloads
+# Given a task's name and two payloads, this says whether they hold the same arguments.
+SameArguments = Callable[[str, str, str], bool]
 
-_STATES = "SELECT id, state FROM sooner.job WHERE id {in :ids TEXT}"
 _LOOK_UP = """
     SELECT id, state, task, payload, blocked_by = 'confirmation'
     FROM sooner.job WHERE id {in :ids TEXT}
@@ -44,10 +40,6 @@ _LINK = """
 """
 
 
-class _NotOurTurn(Exception):
-    """Another list that deadlocked is being repeated."""
-
-
 class Inserter:
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -62,65 +54,57 @@ class Inserter:
         then: Callable[[list[str], Session], None] | None = None,
         outbox: Outbox | None = None,
     ) -> dict[str, State]:
-        """Store the jobs, and return the state of each whose state may not be `first_state`.
+        """Store the jobs. Return the states of those that existed already or were admitted.
 
         `only_if` runs first in the same transaction, and can call the enqueue off. `then` runs
         after the insert, with the ids of the jobs that were added. With an `outbox`, the jobs
-        stay blocked until that confirms them.
+        stay blocked until the outbox confirms them.
         """
         for job in jobs if outbox else ():
             job.unconfirmed = True
-        add = partial(self._add, jobs, connection, same, only_if, then)
-        states = _despite_deadlocks(add) if connection is None else add(False)
+        kinds = {job.kind for job in jobs}
+        sizes = [len(job.payload) + len(job.meta or "") for job in jobs]
+        parts, mixed = chunks(sizes), len(kinds) > 1
+        # A job is special if its id may be taken, or if it needs admitting. Others take one INSERT.
+        special = [job for job in jobs if job.named or first_state(job) == "blocked"]
+        atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in kinds)
+
+        def add(repeat: bool) -> dict[str, State]:
+            opened = self._db.session() if connection is None else self._db.borrow(connection)
+            with opened as session:
+                assign_series(session, special)
+                locks = _keys_to_lock(special) if special and connection is None else ()
+                with session.transaction(*locks) if atomic else nullcontext():
+                    if repeat:  # two lists with the same ids in other orders would deadlock again
+                        session.query("SELECT {take_turns sooner.job}")
+                    if (only_if and not only_if(session)) or not jobs:
+                        return {}
+                    session.check_room(sum(sizes) + ROW_BYTES * len(jobs))
+                    added: dict[str, int] = {}
+                    for part in parts:
+                        added.update(insert(session, jobs[part], mixed=mixed, if_new=bool(special)))
+                    if then:
+                        then(list(added) if special else [job.id for job in jobs], session)
+                    if not special:
+                        return {}
+                    repeats, blocked = _sort_out(special, added)
+                    states = _look_up(session, repeats, added, same) if repeats else {}
+                    edges = _add_edges(session, blocked, added)
+                    if connection is not None or outbox:  # these are admitted after their commit
+                        return states
+                    # Only the first batch of a long list is admitted here, or its parents would be
+                    # locked for too long. But duplicates must all fold before any of them can run.
+                    rows = [(added[job.id], fold_key(job), job.lock) for job in blocked]
+                    first = len(rows) if any(row[1] for row in rows) else BATCH
+                    admitted = dependencies.admit_all(session, rows[:first], edges)
+                with suppress(StoreUnavailable):  # the jobs are stored, so a worker can finish this
+                    dependencies.admit_stored(session, rows[first:])
+                    dependencies.propagate(session, dependencies.ended_among(admitted))
+            return states | {job.id: job.state for job in admitted}
+
+        states = despite_deadlocks(add) if connection is None else add(False)
         if outbox:
             outbox.stored[self._db].update({job.id for job in jobs})
-        return states
-
-    def _add(
-        self,
-        jobs: Sequence[NewJob],
-        connection: object,
-        same: SameArguments,
-        only_if: Callable[[Session], bool] | None,
-        then: Callable[[list[str], Session], None] | None,
-        in_turn: bool,
-    ) -> dict[str, State]:
-        opened = self._db.session() if connection is None else self._db.borrow(connection)
-        kinds = {job.kind for job in jobs}
-        special = [job for job in jobs if job.named or first_state(job) == "blocked"]
-        parts = chunks(sizes := [len(job.payload) + len(job.meta or "") for job in jobs])
-        atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in kinds)
-        mixed, lock = len(kinds) > 1, connection is None and len(jobs) <= BATCH
-        with opened as session, _begin(session, special, lock) if atomic else nullcontext():
-            if in_turn and not session.value("SELECT {try_lock sooner.job}"):
-                raise _NotOurTurn
-            if (only_if and not only_if(session)) or not jobs:
-                return {}
-            session.check_room(sum(sizes) + ROW_BYTES * len(jobs))
-            added: dict[str, int] = {}
-            for part in parts:
-                added.update(insert(session, jobs[part], mixed=mixed, if_new=bool(special)))
-            if then:
-                then(list(added) if special else [job.id for job in jobs], session)
-            if not special:
-                return {}
-            repeats, blocked = _sort_out(special, added)
-            states = _look_up(session, repeats, added, same) if repeats else {}
-            edges = _add_edges(session, blocked, added)
-            if connection is not None or jobs[0].unconfirmed:  # these are admitted after a commit
-                return states
-            # Of a long list, only the first batch is admitted now, or its parents would be locked
-            # for too long. But duplicates must all fold before any of them can run.
-            rows = [(added[job.id], fold_key(job), job.lock) for job in blocked]
-            now = len(rows) if any(row[1] for row in rows) else BATCH
-            admitted = dependencies.admit_all(session, rows[:now], edges)
-        states |= {job.id: job.state for job in admitted}
-        if rows[now:] or dependencies.ended_among(admitted):
-            # The jobs are stored, so if this fails, any worker can finish it.
-            with suppress(StoreUnavailable), self._db.session() as session:
-                admitted += dependencies.admit_all(session, rows[now:], edges)
-                dependencies.propagate(session, dependencies.ended_among(admitted))
-                states |= session.mapping(_STATES, ids=[job.id for job in blocked])
         return states
 
     def ready_primaries(self, jobs: Sequence[NewJob]) -> int:
@@ -131,44 +115,25 @@ class Inserter:
             return session.column(_PRIMARY_STATES, keys=keys).count("ready")
 
 
-def _despite_deadlocks(add: Callable[[bool], dict[str, State]]) -> dict[str, State]:
-    """Repeat an enqueue that deadlocks, as two lists do that give the same ids in another order.
+def _keys_to_lock(jobs: list[NewJob]) -> frozenset[str]:
+    """Return the keys that admission will need, if they can be locked as the transaction begins.
 
-    Sorting the ids would prevent that, but a list's order is its jobs' order. Repeats take turns,
-    or they would meet again. The one whose turn it is may be waiting for a caller's transaction,
-    so the others wait without a connection, and not for ever.
+    Not if the insert may take long: the list is large, or an id is held by an open transaction.
     """
-    try:
-        return add(False)
-    except Deadlock:
-        deadline = time.monotonic() + TURN_PATIENCE_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(Deadlock, _NotOurTurn):
-            return add(True)
-        time.sleep(TURN_POLL_SECONDS)
-    return add(False)
-
-
-def _begin(session: Session, jobs: list[NewJob], lock: bool) -> AbstractContextManager[object]:
-    """Begin the transaction. With `lock`, take the jobs' keys now, unless that could block others.
-
-    An insert with a caller's id may wait for another transaction, so it must hold no key by then.
-    """
-    assign_series(session, jobs)  # first, as the keys depend on it
-    if not (lock and jobs) or any(job.named for job in jobs):
-        return session.transaction()
-    return session.transaction(*Keys.of((fold_key(job), job.lock) for job in jobs).names)
+    if len(jobs) > BATCH or any(job.named for job in jobs):
+        return frozenset()
+    return Keys.of((fold_key(job), job.lock) for job in jobs).names
 
 
 def _look_up(
     session: Session, repeats: list[NewJob], added: Collection[str], same: SameArguments
 ) -> dict[str, State]:
-    """Return the states of jobs whose ids were taken, and raise unless they are the same calls."""
+    """Return the states of the stored jobs with these ids. Raise if one is a different call."""
     ids = {job.id for job in repeats}
     stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)}
     if unconfirmed := [id_ for id_, row in stored.items() if row[4] and id_ not in added]:
         session.query(_JOIN_UNCONFIRMED, ids=unconfirmed, unconfirmed=repeats[0].unconfirmed)
-        stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)}  # one may have gone
+        stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)}  # one may just have gone
     for job in repeats:
         if job.id not in stored:
             raise IdConflict(f"job {job.id!r} was pruned as it was enqueued again; try once more")

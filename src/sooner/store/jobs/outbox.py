@@ -23,7 +23,7 @@ from sooner.store.jobs.locking import BATCH, Keys, locked
 
 log = logging.getLogger("sooner")
 
-CONFIRM_SECONDS = 120.0  # a confirmation may itself wait a minute for a busy store
+CONFIRM_SECONDS = 120.0  # this allows for a confirmation that waits a minute for a busy store
 
 _NEVER_CONFIRMED = Failure(
     "Unconfirmed",
@@ -47,7 +47,7 @@ Enqueue = Callable[["Outbox"], None]  # it passes the outbox to the store's `enq
 
 
 class Outbox:
-    """The unconfirmed jobs of one commit. `run` makes a call that waits for the store."""
+    """The unconfirmed jobs of one commit. Async callers give a `run` that uses a thread."""
 
     def __init__(self, run: Callable[[Callable[[], None]], None] = lambda call: call()) -> None:
         self._run = run
@@ -86,7 +86,7 @@ class Outbox:
         self._settle(_withdraw, "withdraw the jobs of a transaction that was rolled back")
 
     def _settle(self, change: Callable[[Session, Counter[str]], None], purpose: str) -> None:
-        """An error is only logged: raising it would misreport how the transaction has ended."""
+        """Apply `change` in each store. Only log an error, as the caller's transaction is over."""
 
         def settle(db: Database, ids: Counter[str]) -> None:
             try:
@@ -109,10 +109,7 @@ def fail_unconfirmed(session: Session) -> int:
 
 
 def _confirm(session: Session, ids: Counter[str]) -> None:
-    rows = session.query(_UNCONFIRMED, ids=list(ids))
-    edges = dependencies.parents_of(session, [row[0] for row in rows])
-    admitted = dependencies.admit_all(session, rows, edges)
-    dependencies.propagate(session, dependencies.ended_among(admitted))
+    dependencies.admit_stored(session, session.query(_UNCONFIRMED, ids=list(ids)))
 
 
 def _withdraw(session: Session, ids: Counter[str]) -> None:
@@ -127,6 +124,6 @@ def _withdraw(session: Session, ids: Counter[str]) -> None:
                     job.end("cancelled", _WITHDRAWN)
         seqs = [job.seq for job in ours]
         delete_unneeded(session, seqs, ["cancelled"])
-    if linked := dependencies.ended_among(ours):  # these can go once their ends are passed on
+    if linked := dependencies.ended_among(ours):  # others wait for these, and must be told first
         dependencies.propagate(session, linked)
         delete_unneeded(session, seqs, ["cancelled"])

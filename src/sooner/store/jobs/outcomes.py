@@ -12,13 +12,10 @@ from sooner.store.engines.database import Session
 from sooner.store.engines.notation import chunks
 from sooner.store.flows.suspension import suspend
 from sooner.store.jobs import kinds, notices, unserved
-from sooner.store.jobs.dependencies import ended_of, propagate
+from sooner.store.jobs.dependencies import PROMPT_BATCHES, propagate
 from sooner.store.jobs.folding import place
 from sooner.store.jobs.locking import Keys, locked
 from sooner.store.sharing.shares import announce
-
-# `settle` releases this many batches of dependents itself, and leaves the rest to maintenance.
-PROMPT_BATCHES = 2
 
 # A job that ends unstarted was cancelled after its claim.
 _STATES = {"succeeded": "succeeded", "cancelled": "cancelled", "unstarted": "cancelled"}
@@ -97,7 +94,7 @@ def settle(session: Session, outcomes: Sequence[Outcome]) -> Stored:
                 linked += _requeue_or_cancel(session, rest, accepted)
     if linked:
         with suppress(StoreUnavailable):  # If this fails, maintenance releases the dependents.
-            if propagate(session, ended_of(session, linked), PROMPT_BATCHES):
+            if propagate(session, linked, PROMPT_BATCHES):
                 session.notification.resync = True
     return accepted
 

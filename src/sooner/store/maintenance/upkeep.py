@@ -49,6 +49,9 @@ _UNADMITTED = """
     SELECT seq, fold_key, lock_key FROM sooner.job
     WHERE state = 'blocked' AND blocked_by = 'admission' ORDER BY seq LIMIT :batch
 """
+_ENDED = """
+    SELECT seq FROM sooner.job WHERE linked AND finished_at IS NOT NULL ORDER BY seq LIMIT :batch
+"""
 
 
 class Maintenance:
@@ -108,7 +111,7 @@ class Maintenance:
         """
         with self._db.session() as session:
             admitted = _admit(session)
-            ended = dependencies.ended_earlier(session)
+            ended = session.column(_ENDED, batch=BATCH)
             unfinished = dependencies.propagate(session, ended, PROMPT_BATCHES)
             arrivals = shares.take_arrivals(session)
             return BATCH if unfinished else max(admitted, len(ended), arrivals)
@@ -130,9 +133,7 @@ class Maintenance:
 
 
 def _admit(session: Session) -> int:
-    if rows := session.query(_UNADMITTED, batch=BATCH):
-        edges = dependencies.parents_of(session, [row[0] for row in rows])
-        dependencies.admit_all(session, rows, edges)
+    dependencies.admit_stored(session, rows := session.query(_UNADMITTED, batch=BATCH))
     return len(rows)
 
 
