@@ -91,10 +91,15 @@ class Fixed(typing_extensions.TypedDict):
 
 class Booking(pydantic.BaseModel):
     at: datetime = pydantic.Field(alias="startsAt")
+    room: int = pydantic.Field(validation_alias=pydantic.AliasChoices("roomId", "room_id"))
 
     @classmethod
     def model_validate(cls, obj):  # with no `by_name`, as before pydantic 2.11
         return super().model_validate(obj)
+
+    @classmethod
+    def model_validate_json(cls, data):  # with no `extra`, as before pydantic 2.12
+        return super().model_validate_json(data)
 
 
 class Colour(enum.Enum):
@@ -151,7 +156,7 @@ ANNOTATED = [
     (Row, Row(path=Path("a"))),
     (Fixed, Fixed(id=1)),
     (list[Fixed], [Fixed(id=1, at=NOON)]),
-    (Booking, Booking(startsAt=NOON)),
+    (Booking, Booking(startsAt=NOON, roomId=1)),
     (datetime, NOON),
     (dict[datetime, float | None], {NOON: math.nan}),
     (Mapping[str, Any], {"id": ID}),
@@ -234,6 +239,13 @@ def test_untagged_member_of_a_union_is_chosen_by_its_fields_and_never_guessed():
     assert ValueCodec(Cat | Dog).decode(b'{"name": "a", "born": null}') == Dog(name="a")
     with pytest.raises(Unfit, match="could be Mail or Text"):
         ValueCodec(Mail | Text).decode(b'{"to": "a"}')
+
+
+def test_old_pydantic_reads_a_field_by_any_alias_and_ignores_no_other():
+    text = b'{"startsAt": "2026-03-01T12:00:00Z", "room_id": 1%b}'
+    assert ValueCodec(Booking).decode(text % b"").room == 1
+    with pytest.raises(Unfit, match="unknown field, 'floor'"):
+        ValueCodec(Booking).decode(text % b', "floor": 2')
 
 
 class Local(tzinfo):

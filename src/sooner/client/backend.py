@@ -26,14 +26,14 @@ HINT_SECONDS = 2.0  # how long a producer trusts its copy of what workers have l
 
 
 class Backend:
-    """The store is opened at its first use, and so is the thread that waits for results."""
+    """Opens the store at its first use, and likewise starts the thread that waits for results."""
 
     def __init__(self, database: Database | None, max_payload: int) -> None:
         self.database = database
         self.max_payload = max_payload
         self.codecs: dict[str, Codec] = {}  # by task
         self.hooks = Hooks()
-        # The timeout of a wait that gives none. A test sets it, since no worker serves its store.
+        # The default timeout of `result()` and `stream()`. A test sets it, as it has no worker.
         self.patience: float | None = None
         self.hints = Hints()
         self._store: Store | None = None
@@ -73,7 +73,7 @@ class Backend:
 
 
 class Hints:
-    """A producer's copy of the recipes by which workers size the jobs of `size="auto"` tasks."""
+    """A copy of what workers have learned for `size="auto"`: how arguments predict a run time."""
 
     def __init__(self) -> None:
         self._recipes: Mapping[str, Recipe] = {}
@@ -104,7 +104,10 @@ class Hints:
 
 
 def read_path(value: Any, size: int, path: arguments.Path) -> arguments.Reading:
-    """Read one path of parsed arguments as the learner does. The empty path reads their size."""
+    """Read one value of a job's parsed arguments, as `arguments.read_all` would, but faster.
+
+    The path ("page", 0) leads to `value["page"][0]`. The empty path reads the JSON's `size`.
+    """
     for depth, key in enumerate(path):
         if type(value) is dict and (not depth or len(value) <= arguments.MAX_KEYS):
             value = value.get(key)

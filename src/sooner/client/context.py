@@ -52,7 +52,7 @@ class CurrentJob(Struct, eq=False):
         return self.kind.tenant or None
 
     def parents(self) -> list[Job[Any]]:
-        """Return the jobs that this one ran `after`, in order. Their results need no waiting."""
+        """Return the jobs that this one ran `after`, in order. They have all ended."""
         records = self.backend.store.jobs.parents(self.id)
         return [Job.of(self.backend, record) for record in records]
 
@@ -64,7 +64,7 @@ class CurrentJob(Struct, eq=False):
         self.host.report(self, fraction, message)
 
     def emit(self, value: object) -> None:
-        """Add a value to the job's `stream()`. This does no I/O, and a resume repeats none."""
+        """Add a value to the job's `stream()`. A resumed flow does not repeat its events."""
         self.host.emit(self, value)
 
     def __repr__(self) -> str:
@@ -88,13 +88,13 @@ def current_job() -> CurrentJob:
 
 
 def is_error(job: CurrentJob, error: BaseException) -> bool:
-    """Say whether a trace should show an error for an attempt that raised this."""
+    """Say whether a tracing span should count `error` as one. A `Retry` or a `Defer` is not."""
     unasked_retry = job.outcome == "retry" and not isinstance(error, ControlFlow)
     return unasked_retry or job.outcome in ("failed", "timeout")
 
 
 def job_for(call: str) -> CurrentJob:
-    """Return the current job, for a call that would suspend it."""
+    """Return the current job. With none, the error names `call`, the function that needed it."""
     job: CurrentJob | None = running.get(None)
     if job is None:
         raise SoonerError(

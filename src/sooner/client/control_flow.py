@@ -7,7 +7,7 @@ from sooner.core.attempts import Ending, Failure
 
 
 class ControlFlow(BaseException):
-    """Steers a job, and is no error in itself. Middleware cannot turn it into one."""
+    """Tells the worker what to do with the job. Middleware can replace it only with another."""
 
 
 class GiveUp(ControlFlow, Exception):
@@ -44,7 +44,10 @@ class NotUnderstood(ControlFlow, Exception):
 
 
 def unwrapped(error: BaseException) -> BaseException:
-    """Of a group that holds only control flow, return a `GiveUp`, else a `Retry`, else any."""
+    """Unwrap an exception group that holds only `ControlFlow`, as a TaskGroup may raise.
+
+    If there are several, a `GiveUp` wins, and then a `Retry`. Any other error is returned as it is.
+    """
     if isinstance(error, BaseExceptionGroup) and error.split(ControlFlow)[1] is None:
         return unwrapped((error.subgroup(GiveUp) or error.subgroup(Retry) or error).exceptions[0])
     return error
@@ -65,7 +68,7 @@ def failure_of(error: BaseException) -> Failure:
 
 
 class Suspended(ControlFlow):
-    """Sooner raises this to unwind a task at a step or a wait. Catching it changes nothing."""
+    """Sooner raises this to unwind a task at a step or a wait. Catching it is no use."""
 
     def __init__(self, ending: Ending, failure: Failure | None = None) -> None:
         super().__init__(failure or ending)

@@ -48,7 +48,7 @@ class Middleware(NamedTuple):
 class Hooks(Struct):
     on_enqueue: list[Callable[[OutgoingJob], object]] = []
     middleware: list[Middleware] = []
-    on_failure: dict[str, Callable[[FailedJob], object]] = {}  # the store keeps these names
+    on_failure: dict[str, Callable[[FailedJob], object]] = {}  # by the hook's module and name
     on_killed: list[Callable[[Any], object]] = []  # the supervisor gives each a `KilledAttempt`
 
     def stamp(self, job: NewJob) -> None:

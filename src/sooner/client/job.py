@@ -69,7 +69,7 @@ class Job(Handle, Generic[R_co]):
 
     @property
     def reference(self) -> str:
-        """The text by which a step's result stores this handle."""
+        """The text that stands for this handle in the stored result of a step."""
         return f"{self.id}\n{self.task}"
 
     def to_reference(self) -> str:
@@ -225,7 +225,7 @@ class Job(Handle, Generic[R_co]):
         return self._backend.patience
 
     def _has_succeeded(self) -> bool:
-        """Say whether the last read found success. Any other ending can be undone by a retry."""
+        """Say whether the last read found success. A job that ended otherwise may be retried."""
         return self._record is not None and self._record.state == "succeeded"
 
     def outcome(self, waited: float | None) -> R_co:
@@ -297,7 +297,7 @@ type_tags.PARSERS["Job"] = Job.from_reference
 
 @contextmanager
 def handles_of(backend: Backend) -> Iterator[None]:
-    """Let this app's handles be encoded and decoded, as they are in the result of a step."""
+    """Within the block, a `Job` can be encoded, and is decoded as a handle on this backend."""
     before = _handles.set(backend)
     try:
         yield

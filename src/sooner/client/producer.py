@@ -99,13 +99,14 @@ class Producer:
         self.backend = backend
         self._caps = caps
         self._lengths: dict[str, tuple[int, float]] = {}  # by queue: its length, and until when
-        self._outboxes: dict[object, list[tuple[InsertBatch, asyncio.Future[None]]]] = {}
-        self._flushes: set[asyncio.Task[None]] = set()
+        # The batches that wait for the next commit, by event loop and by whether they may block.
+        self._pending: dict[object, list[tuple[InsertBatch, asyncio.Future[None]]]] = {}
+        self._flushes: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
         self.block: ContextVar[_Block | None] = ContextVar("sooner.batch", default=None)
 
     @contextmanager
     def held(self) -> Iterator[InsertBatch]:
-        """Collect a step's enqueues, to be stored with its result. `connection=` opts out."""
+        """Collect a step's enqueues to store with its result, except those with `connection=`."""
         before = self.block.set(block := _Block([], [], of_step=True))
         try:
             yield block
@@ -140,32 +141,32 @@ class Producer:
         return batch.handles
 
     def _store_soon(self, batch: InsertBatch) -> "asyncio.Future[None]":
-        """Put a batch in its loop's outbox. Batches that wait there together share one commit."""
+        """Queue a batch to be stored. All that queue up during one commit share the next."""
         import asyncio
 
         loop = asyncio.get_running_loop()
         stored = loop.create_future()
-        # A job that names an id may have to wait for another transaction, so such jobs have an
-        # outbox of their own, where they hold up no plain job.
+        # A job that names an id may have to wait for another transaction, so such jobs queue
+        # apart, where they hold up no plain job.
         key = (loop, any(job.named or job.after for job in batch.jobs))
-        if key not in self._outboxes:
-            self._outboxes[key] = []
+        if key not in self._pending:
+            self._pending[key] = []
             flush = loop.create_task(self._flush(key))
             self._flushes.add(flush)
             flush.add_done_callback(self._flushes.discard)
-        self._outboxes[key].append((batch, stored))
+        self._pending[key].append((batch, stored))
         return stored
 
     async def _flush(self, key: object) -> None:
         try:
-            while outbox := self._outboxes[key]:
-                self._outboxes[key] = []
-                errors = await in_thread(partial(self._store_each, [item[0] for item in outbox]))
-                for (_, stored), error in zip(outbox, errors, strict=True):
+            while waiting := self._pending[key]:
+                self._pending[key] = []
+                errors = await in_thread(partial(self._store_each, [item[0] for item in waiting]))
+                for (_, stored), error in zip(waiting, errors, strict=True):
                     if not stored.done():
                         stored.set_exception(error) if error else stored.set_result(None)
         finally:
-            del self._outboxes[key]
+            del self._pending[key]
 
     def _store_each(self, batches: list[InsertBatch]) -> list[Exception | None]:
         """Store batches together. If one is refused, halve the list until it fails alone."""
@@ -196,7 +197,7 @@ class Producer:
     def _check_caps(self, jobs: list[NewJob]) -> None:
         """Raise `QueueFull` if these jobs would take a queue past its `max_ready`.
 
-        Counting is slow, so for a second the last count stands, plus what this process has added.
+        Counting is slow, so a count is reused for a second, with this process's enqueues added.
         """
         for queue in {job.kind.queue for job in jobs}:
             if (cap := self._caps.get(queue)) is None:

@@ -18,7 +18,7 @@ log = logging.getLogger("sooner")
 
 FRESH_SECONDS = 1.0  # how long a producer trusts what it has read from the registry
 
-# What a job loses if it is enqueued by name, so that its task's function for this cannot be called.
+# Enqueueing by name cannot call a task's `coalesce=` or `size=` function. These end the warning.
 _WITHOUT = {
     "coalesce": "is not coalesced, unless it is given coalesce=",
     "size": "has no size hint",
@@ -122,7 +122,7 @@ class RemoteTask(Enqueuer[..., Any]):
 
 
 def check_computed(name: str, spec: TaskSpec, given: Options) -> None:
-    """Refuse a job that would lose its tenant, its lock or its cost, and warn of a lesser loss.
+    """Refuse a job that would lose its tenant, lock or cost. Warn if it loses its key or size.
 
     The task's functions cannot be called here, so what they compute must be given with the job.
     """

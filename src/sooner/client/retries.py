@@ -15,10 +15,6 @@ def retry_policy(config: TaskConfig, delay: float | None = None) -> RetryPolicy:
     return RetryPolicy(config.retries, config.backoff, cap, delay)
 
 
-def retry_delay(config: TaskConfig, failures: int) -> float | None:
-    return retry_policy(config).retry_in(failures)
-
-
 def classify(
     error: BaseException, config: TaskConfig
 ) -> tuple[Ending, float | None, RetryPolicy | None]:

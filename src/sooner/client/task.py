@@ -42,9 +42,9 @@ _JOB_FIELDS = frozenset(NewJob.__struct_fields__) - {"at"}  # `at` is set by `_t
 
 
 class Enqueuer(Generic[P, R]):
-    """A task together with the checked options that were `given` for its jobs.
+    """A task together with the checked options that `using` has `given` for its jobs.
 
-    They override the task's `defaults`, which for a stub of a task come from the registry.
+    They override the task's defaults. For a task known only by name, the caller passes those in.
     """
 
     name: str
@@ -106,7 +106,10 @@ class Enqueuer(Generic[P, R]):
         return self.pack_encoded([encode(*call, most) for call in calls], derive=self.task.derives)
 
     def pack_encoded(self, payloads: Sequence[str], *, derive: bool = False) -> InsertBatch:
-        """Make a job and a handle of each payload. Every job is made here."""
+        """Make a job and a handle of each payload. Every job is made here.
+
+        With `derive`, the task's own functions, such as `size=`, are called on the arguments.
+        """
         template, backend, parent = self._template, self.producer.backend, running.get(None)
         if parent or "at" in self.options:
             template = self._template_now(parent)
@@ -132,7 +135,7 @@ class Enqueuer(Generic[P, R]):
         return InsertBatch(jobs, handles, self.options.get("connection"))
 
     def _template_now(self, parent: Any) -> NewJob:
-        """Add to the template what depends on the clock, and on the job that is enqueueing."""
+        """Copy the template, and add the time for `at` and what is inherited from a running job."""
         job = replace(self._template)
         if (at := self.options.get("at")) is not None:
             due = checks.due(at)

@@ -41,7 +41,7 @@ class Watcher:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.pid = os.getpid()
-        self._lock = threading.Lock()  # so that the thread cannot stop as a follower comes
+        self._lock = threading.Lock()  # or the thread could stop just as a follower is added
         self._followers: set[_Follower] = set()
         self._waker: Waker | None = None  # set while the thread runs
 
@@ -78,7 +78,7 @@ class Watcher:
             while True:
                 try:
                     return self._listen(waker)
-                except StoreUnavailable:  # waiters outlast an outage, up to their timeouts
+                except StoreUnavailable:  # keep trying: each waiter has a timeout of its own
                     with suppress(StoreError):  # reads may work even though listening does not
                         self._deliver(self._followers.copy())
                 except Exception as error:
@@ -91,6 +91,7 @@ class Watcher:
                     return None
 
     def _listen(self, waker: Waker) -> None:
+        """Pass the store's notifications on, and poll in case one is lost, until nobody waits."""
         with closing(self.store.db.listen("ends")) as listener:
             for each in self._followers.copy():  # an outage may have lost our subscriptions
                 each.subscribed = False
@@ -134,7 +135,7 @@ class Watcher:
         records = {each.id: each for each in self.store.jobs.get_many(awaited)} if awaited else {}
         for each in ended:
             record = records.get(each.job_id)
-            # A job that was retried between the two reads is running again.
+            # The job may be unfinished again, if it was retried between the two reads.
             each.subscribed = record is None or record.state in FINAL_STATES
             if each.subscribed:
                 each.resolve(record or JobNotFound(f"job {each.job_id!r} was deleted"))

@@ -198,12 +198,12 @@ def _to_model(content: Any, model: Any) -> Any:
     if model.model_config.get("extra") != "allow":
         _check_known(content, model.model_fields)
     fields = {name: field(name, content[name]) for name in content}
-    aliases = {k: f.validation_alias for k, f in model.model_fields.items() if f.validation_alias}
-    if aliases and "by_name" in _signature(model.model_validate).parameters:
+    aliases = {k: values.aliases_of(f) for k, f in model.model_fields.items() if f.validation_alias}
+    if aliases and "by_name" in _signature(model.model_validate).parameters:  # pydantic 2.11
         return model.model_validate(fields, by_alias=False, by_name=True)
-    if not all(isinstance(alias, str) for alias in aliases.values()):
-        raise TypeError(f"{model.__name__} has an AliasPath or AliasChoices: needs pydantic 2.11")
-    return model.model_validate({aliases.get(name, name): fields[name] for name in fields})
+    if not all(aliases.values()):
+        raise TypeError(f"{model.__name__} has an AliasPath, which needs pydantic 2.11 here")
+    return model.model_validate({aliases.get(name, [name])[0]: fields[name] for name in fields})
 
 
 def _holds_instance(data: Any) -> bool:

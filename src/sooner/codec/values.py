@@ -202,6 +202,7 @@ def first_dropped(value: Any, data: Any) -> str | None:
 
 
 def _by_stored_name(value: Any) -> Mapping[Any, Any] | None:
+    """Return a record's fields under each key that its JSON may have them by."""
     if isinstance(value, msgspec.Struct):
         names, parts = value.__struct_encode_fields__, msgspec.structs.astuple(value)
         return {value.__struct_config__.tag_field: None} | dict(zip(names, parts, strict=True))
@@ -209,7 +210,13 @@ def _by_stored_name(value: Any) -> Mapping[Any, Any] | None:
     if known is None or not is_model(type(value)):
         return known
     fields = type(value).model_fields.items()
-    return {**known} | {field.alias: known[name] for name, field in fields if field.alias}
+    return {**known} | {key: known[name] for name, field in fields for key in aliases_of(field)}
+
+
+def aliases_of(field: Any) -> list[str]:
+    """List the aliases that pydantic reads a model's field from, except any `AliasPath`."""
+    choices = getattr(field.validation_alias, "choices", [field.validation_alias])
+    return [choice for choice in choices if isinstance(choice, str)]
 
 
 def _model_reads(value: Any, data: dict[str, Any], keys: list[str]) -> bool:

@@ -141,13 +141,13 @@ def size(value: object) -> float | None:
 
 
 def rate(value: object, option: str = "rate") -> float:
-    """Read `10` (a second), `"100/m"` or `"5/10s"` as starts a second."""
+    """Return a rate, such as `10`, `"100/m"` or `"5/10s"`, in starts per second."""
     amount, period = rate_parts(value, option)
     return amount / period
 
 
 def rate_parts(value: object, option: str = "rate") -> tuple[float, float]:
-    """Read a rate as an amount, and the seconds that it is allowed in."""
+    """Split a rate into its amount and its period in seconds: "100/m" gives (100, 60)."""
     text = value.lower().replace(" ", "") if isinstance(value, str) else f"{value}/s"
     match = re.fullmatch(r"(\d+\.?\d*(?:e[+-]\d+)?)/([1-9]\d*)?([a-z]+)", text)
     if not match or match[3] not in _PERIODS or not 0 < float(match[1]) < math.inf:

@@ -156,7 +156,7 @@ class JobOptions(DefaultOptions, total=False):
     tenant: Annotated[checks.Tenant | None, _TENANT, 'Whose work it is. 17 and "17" are the same.']
     lock: Annotated[str | None, _KEY, "Jobs with one key run one at a time, in order."]
     meta: Annotated[Mapping[str, Any] | None, _META, "Travels with the job, like a `traceparent`."]
-    connection: Annotated[object, Option(lambda value, _: value)]  # the enqueue joins its commit
+    connection: Annotated[object, Option(lambda value, _: value)]  # the caller's, to enqueue in
 
 
 class LimitOptions(TypedDict, total=False):
@@ -199,7 +199,7 @@ class TaskConfig(Struct, frozen=True):
     timeout: float | None = None
     process: bool = False  # run it on the main thread of a process that runs nothing else meanwhile
     concurrency: int | None = None  # across all workers
-    rate: float | None = None  # starts a second, across all workers
+    rate: float | None = None  # starts per second, across all workers
     limits: tuple[SharedLimit, ...] = ()
     size: FromArguments | Literal["auto"] | None = None
     coalesce: FromArguments | None = None
@@ -218,7 +218,7 @@ class TaskConfig(Struct, frozen=True):
 
     @property
     def computed(self) -> tuple[str, ...]:
-        """Name what the task works out from each job's arguments, with functions of its own."""
+        """List the options, such as "lock", that the task computes from each job's arguments."""
         names = [n for n in ("tenant", "lock", "coalesce", "size") if callable(getattr(self, n))]
         return (*names, "cost") if any(limit.cost for limit in self.limits) else tuple(names)
 

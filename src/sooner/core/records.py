@@ -49,7 +49,7 @@ class NewJob(Struct, gc=False):
     strict: bool = True  # run only if every job in `after` succeeds
     lock: str | None = None  # the jobs of one key run one at a time, in order
     costs: str | None = None  # a JSON object: how much of each limit's rate it spends, if not 1
-    meta: str | None = None  # a JSON object
+    meta: str | None = None  # the user's metadata, as a JSON object
     at: float | None = None  # when it is due, on the store's clock; `delay` is then an estimate
     slack: float | None = None  # if it is debounced, later calls may put it off by this long
     series: str = ""  # `folding.assign_series` sets this suffix of the `fold_key` of a locked job
@@ -59,7 +59,7 @@ class NewJob(Struct, gc=False):
 
 
 def first_state(job: NewJob) -> State:
-    """A job with parents or a key comes in blocked, and is then admitted."""
+    """Return the state to insert a job in. One that may depend on others starts as `blocked`."""
     if job.after or job.coalesce is not None or job.lock is not None or job.unconfirmed:
         return "blocked"
     return "scheduled" if job.delay else "ready"
@@ -110,7 +110,7 @@ class JobRecord(Struct):
     finished_at: float | None
     predicted: float | None
     folded_into: str | None
-    external: str | None  # the other queue that runs it, if it is only recorded here
+    external: str | None  # if Sooner only records the job, the system that runs it, such as Celery
     meta: msgspec.Raw
     arguments: msgspec.Raw
     result: msgspec.Raw
@@ -181,7 +181,7 @@ class Hold(Struct, array_like=True):
 
 
 class Retention(Struct, frozen=True):
-    """Finished jobs are pruned past either bound. By default, failed and expired ones stay."""
+    """The age and number at which ended jobs are pruned. Failures have bounds of their own."""
 
     seconds: float = 7 * 86400.0
     jobs: int = 1_000_000

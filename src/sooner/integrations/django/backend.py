@@ -68,7 +68,7 @@ class SoonerBackend(BaseTaskBackend):
         self.validate_task(task)
         bridge, call = self.bridge, results.call_of(task, args, kwargs)
         given = JOB_OPTIONS.check({"queue": call["queue"]})
-        # Django's default priority, 0, counts as none, so that a step's job takes its flow's.
+        # Django's default priority, 0, is left unset, so that a flow's child inherits the flow's.
         given["priority"] = call["priority"] or None
         batch = Enqueuer(bridge.task_for(task), given).pack([((), dict(call))])
         [job] = batch.jobs
@@ -132,7 +132,7 @@ def task_options(*, cron: str | None = None, **options: Unpack[RunOptions]) -> C
 
 
 def limit(name: str, *, backend: str | None = None, **rule: Unpack[LimitOptions]) -> sooner.Limit:
-    """Make a limit for `task_options(limits=[...])`. Its holds go to the store of `backend`."""
+    """Make a limit for `task_options(limits=[...])`. Its `hold()` uses the store of `backend`."""
     return sooner.Limit(lambda: backend_named(backend).app.store, limit_rule(name, rule))
 
 

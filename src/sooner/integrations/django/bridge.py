@@ -166,4 +166,4 @@ class Bridge:
             options["priority"] = int(task.priority)
         made: sooner.Task[..., Any]
         made = self.app.add(sooner.Task(self.app.producer, function, options, CallCodec(task)))
-        self._declared[task.module_path] = task  # last, so another thread finds both or neither
+        self._declared[task.module_path] = task  # set last, or `task_for` could race

@@ -93,7 +93,7 @@ def would_be_within(config: BackendOptions, alias: str) -> bool:
     if not _same(store, alias, _SERVER):
         return False
     database = connections[alias].settings_dict
-    if database["TEST"]["NAME"]:  # the real name is then lost, so assume the usual arrangement
+    if database["TEST"]["NAME"]:  # the real name is lost, so assume the store is in DATABASE
         return alias == config.database
     name = re.escape(store.address.parameters.get("dbname", ""))
     return bool(re.fullmatch(rf"(test_)?{name}(_\w+)?", database["NAME"] or ""))

@@ -25,7 +25,7 @@ def import_task_modules(extra: Iterable[str]) -> None:
             _import_tree(name)
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
-                raise  # the module is there, and its traceback shows what it lacks
+                raise  # the module exists, but imports one that does not
             raise InvalidTaskBackend(f"MODULES names {name!r}: {error}") from None
     if getattr(settings, "ROOT_URLCONF", None):
         get_resolver().url_patterns  # noqa: B018
@@ -43,7 +43,7 @@ def loaded_tasks() -> list[Task[..., Any]]:
         for name, value in names.items():
             if issubclass(type(value), Task):
                 declared = f"{names.get('__name__')}.{name}" == value.module_path
-                # A task under its own name wins over a `using` variant of it under another.
+                # Prefer `send` itself to a variant such as `urgent = send.using(priority=9)`.
                 if declared or value.module_path not in found:
                     found[value.module_path] = value
     return list(found.values())

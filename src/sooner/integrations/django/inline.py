@@ -22,10 +22,10 @@ _SAVEPOINT = "sooner_job"
 
 @contextmanager
 def as_in_production(config: BackendOptions) -> Iterator[None]:
-    """Within the block, steps ask `sooner_transactions` what each connection has open."""
+    """Wrap one attempt. Steps call a connection's `sooner_transactions` to list what is open."""
     with ExitStack() as stack:
         for connection in connections.all():
-            if "sooner_transactions" in vars(connection):  # a job is running other jobs
+            if "sooner_transactions" in vars(connection):  # an outer job has done this already
                 continue
             watch_if_immediate(connection)  # it may have been opened before Sooner was imported
             find: Finder = of_django
@@ -38,7 +38,10 @@ def as_in_production(config: BackendOptions) -> Iterator[None]:
 
 
 def _as_if_on_the_store(find: Finder, connection: Any) -> list[OpenTransaction]:
-    """Let a step be stored when the transaction commits, as in production it would be within it."""
+    """List open transactions, each with a way to store a step once that transaction commits.
+
+    In production the step would be written within the transaction, which has the same effect.
+    """
     found = find(connection)
     for each in found:
         # With autocommit off, Django does not see the commit, so the step is stored at once.

@@ -100,7 +100,7 @@ class DjangoAttempt:
         task_started.send_robust(self._sender, task_result=result)
 
     def _load_earlier_attempts(self) -> None:
-        """Only the store knows the errors and the workers of earlier attempts."""
+        """Read the errors and workers of earlier attempts. If the store is away, defer the job."""
         try:
             store, alias = self._job.backend.store, self._result.backend
             record = store.jobs.get(self._job.id)

@@ -23,7 +23,7 @@ def watch_if_immediate(connection: Any, **_: object) -> None:
     """
     immediate = getattr(connection, "transaction_mode", None) in ("IMMEDIATE", "EXCLUSIVE")
     if immediate and _note_begin not in connection.execute_wrappers:
-        connection.execute_wrappers.insert(0, _note_begin)  # first: `execute_wrapper` pops the last
+        connection.execute_wrappers.insert(0, _note_begin)  # Django pops others off the end
 
 
 def _note_begin(execute: Callable[..., Any], sql: str, params: Any, many: Any, context: Any) -> Any:

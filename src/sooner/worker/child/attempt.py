@@ -14,7 +14,6 @@ from sooner.client.context import CurrentJob, Verdict
 from sooner.client.control_flow import GiveUp, NotUnderstood, failure_of, unwrapped
 from sooner.client.job import running
 from sooner.client.retries import classify, decide, retry_policy
-from sooner.client.retries import retry_delay as retry_delay
 from sooner.client.task import Task
 from sooner.codec.codecs import Altered
 from sooner.core import metadata
