@@ -9,7 +9,7 @@ from sooner.insight.causes import Cause
 from sooner.insight.report.attribution import Attribution
 from sooner.insight.report.jobs import JobWaits, by_cause
 from sooner.insight.report.ledger import Attempts, HoldKey, Ledger, LedgerEntry, LedgerLine, Worker
-from sooner.insight.report.spans import Spans
+from sooner.insight.report.spans import Spans, columns
 from sooner.insight.report.summary import summarize
 
 LINES = [
@@ -24,15 +24,15 @@ def entry(
     job, line, enqueued, start, end, *, worker=1, due=nan, ready=None, deferred=0, unlisted=0
 ):
     ready = enqueued if ready is None else ready
-    return LedgerEntry(
-        job, line, enqueued, due, ready, start, end, end - start, nan, worker, deferred, unlisted
-    )
+    times = (enqueued, due, ready, start, end, end - start)
+    ending = Cause.DEFER if deferred else nan
+    return LedgerEntry(job, line, *times, nan, worker, ending, unlisted=unlisted)
 
 
 def ledger(entries, workers, holds=(), **fields):
     spans = {key: Spans([since], [until]) for key, since, until in holds}
     fields = {"recorded": True, "floor": 0.5, **fields}
-    attempts = Attempts.of(entries)
+    attempts = Attempts.of(columns(entries, LedgerEntry._fields))
     return Ledger(
         lines=LINES, attempts=attempts, since=0, until=100, workers=workers, holds=spans, **fields
     )
@@ -45,7 +45,7 @@ def causes_of_job_0(*arguments, **fields):
 
 def test_each_stretch_of_a_wait_gets_its_own_cause():
     entries = [
-        entry(0, MINE, 0, 28.25, 30, due=1, ready=3, deferred=1),
+        entry(0, MINE, 0, 28.25, 30, due=1, ready=3, deferred=1)._replace(blocked=Cause.DEPENDENCY),
         entry(0, MINE, 0, 38, 39, ready=38),
         entry(0, MINE, 0, 48, 49, ready=48),
         entry(1, URGENT, 21, 21, 28),

@@ -340,6 +340,13 @@ def test_a_dependent_that_is_retried_by_hand_waits_for_its_parent_from_then(queu
     assert hours(queue.why("job").causes) == {"dependency": 2}
 
 
+def test_a_wait_that_nothing_blocked_is_not_blamed_on_a_dependency(queue):
+    queue.add("job")
+    with queue.store.db.session() as session:
+        session.query("UPDATE sooner.job SET enqueued_at = enqueued_at - 3600")
+    assert hours(waits.report(queue.store).causes) == {"scheduled": 1}
+
+
 def test_a_job_that_never_ran_tells_how_it_ended(queue):
     queue.add("stale", expires=HOUR)
     queue.add("child", after=("stale",))

@@ -4,12 +4,11 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 
 from sooner.insight.report.classes import UUID
-from sooner.insight.report.ledger import LedgerLine, Worker
+from sooner.insight.report.ledger import Ledger, LedgerLine, Worker
 from sooner.insight.report.spans import Bools, Floats
 
 FLOOR = 2.0  # An idle dispatcher polls this often, so picking a job up can take this long.
@@ -26,59 +25,42 @@ _ANY, _NODE = "any-node", "per-node (cluster op)"
 _NETWORK_NODE, _NETWORK = "networknode", "per-node (network)"
 
 
-class QueueName(NamedTuple):
-    group: str
-    lane: str
-    dispatcher: str  # A node has a dispatcher for each family, with slots of its own.
-
-
 @lru_cache(maxsize=4096)
-def parse(name: str) -> QueueName:
-    """Parse a queue's name, which has the form `<target>-<family>-<lane>`."""
-    dispatcher, _, lane = name.rpartition("-")
+def parse(queue: str, operation: str) -> tuple[LedgerLine, str]:
+    """Return an operation's line, and its dispatcher, from a queue `<target>-<family>-<lane>`.
+
+    A node has a dispatcher for each family, with slots of its own.
+    """
+    dispatcher, _, lane = queue.rpartition("-")
     target, _, family = dispatcher.rpartition("-")
-    if not (target and lane and (family in ("network", "clusteroperation") or lane in _LANES)):
-        return QueueName("unknown", "unknown", name)
     group = "unknown"
-    if family == "network":
+    if not (target and lane and (family in ("network", "clusteroperation") or lane in _LANES)):
+        lane, dispatcher = "unknown", queue
+    elif family == "network":
         group = _NETWORK
     elif family == "clusteroperation":
         on_node = _NODE if re.fullmatch(UUID, target, re.IGNORECASE) else group
         group = {"networknode": _NETWORK_NODE, "any": _ANY}.get(target, on_node)
-    return QueueName(group, lane, dispatcher)
+    return LedgerLine(queue, _LANES.get(lane, 0), operation, "", lane, group), dispatcher
 
 
-@lru_cache(maxsize=4096)
-def line(name: str, operation: str) -> LedgerLine:
-    queue = parse(name)
-    return LedgerLine(name, _LANES.get(queue.lane, 0), operation, "", queue.lane, queue.group)
-
-
-def workers(
-    lines: list[LedgerLine], ids: Mapping[str, int], since: float, until: float
-) -> list[Worker]:
-    """Make a worker of each dispatcher. Any node may serve an `any` queue; no event says which."""
-    served: dict[int, set[str]] = defaultdict(set)
-    groups: dict[int, str] = {}
-    for each in lines:
-        if each.group:
-            worker = ids[parse(each.queue).dispatcher]
-            served[worker].add(each.queue)
-            groups[worker] = each.group
-    nodes = tuple(worker for worker, group in groups.items() if group == _NODE)
-    return [
-        Worker(w, since, until, queues=frozenset(queues), shares=nodes * (groups[w] == _ANY))
-        for w, queues in served.items()
-    ]
-
-
-def notes(lines: list[LedgerLine]) -> list[str]:
-    if {_ANY, _NODE} <= {each.group for each in lines}:
-        return [
+def add_workers(ledger: Ledger, ids: Mapping[str, int]) -> None:
+    """Add a worker for each dispatcher. Any node may serve an `any` queue; no event says which."""
+    served: dict[tuple[int, str], set[str]] = defaultdict(set)
+    for line in ledger.lines:
+        if line.group:
+            served[ids[parse(line.queue, line.task)[1]], line.group].add(line.queue)
+    nodes = tuple(worker for worker, group in served if group == _NODE)
+    if nodes and any(group == _ANY for _, group in served):
+        ledger.notes.append(
             "Events do not say which node ran an any-node job, so a node that was busy with one "
             "looks as if it had a free slot."
-        ]
-    return []
+        )
+    window = (ledger.since, ledger.until)
+    ledger.workers += [
+        Worker(worker, *window, queues=frozenset(queues), shares=nodes if group == _ANY else ())
+        for (worker, group), queues in served.items()
+    ]
 
 
 def infer_deferrals(

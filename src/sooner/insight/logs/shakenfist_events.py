@@ -6,45 +6,21 @@ from array import array
 from collections import defaultdict
 from collections.abc import Callable
 from math import inf, isnan, nan
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from sooner.insight.logs import shakenfist
 from sooner.insight.logs.events import EXACT, number, timestamp
-from sooner.insight.report.ledger import NOWHERE, TICK, LedgerLine
-from sooner.insight.report.spans import Floats
+from sooner.insight.report.ledger import NOWHERE, Ledger, LedgerLine
+from sooner.insight.report.spans import Columns, Floats, columns
 
 _DEFERRED = re.compile(r"Execution deferred for (\S+) seconds")
 _QUARTER_HOUR = 900  # Every time zone is a whole number of these from UTC.
 _SHIPPING = 60  # A line may take this many seconds to reach its collector.
-
-
-class _Execution(NamedTuple):
-    """An `execution duration` event. NaN stands for a field that it lacks."""
-
-    key: float  # A hash of the event, by which its repeats are found.
-    operation: float  # A hash of the operation's id.
-    line: float
-    worker: float
-    end: float  # The event's `ts`, before any time zone is applied.
-    collected: float
-    wait: float
-    run: float
-    deferrals: float
-    folds: float
-
-
-class Samples(NamedTuple):
-    entries: Floats  # Each row is a `LedgerEntry`.
-    margins: Floats
-    began: float  # The time of the first event of any sort.
-    tick: float
-    folds: int | None
-    repeated: int
-    incomplete: int
-    notes: list[str]
-    zone_notes: list[str]
+# The numbers that are kept of an `execution duration` event. `key` is a hash by which its repeats
+# are found, and `id` a hash of its operation's id. NaN stands for a field that it lacks.
+_COLUMNS = ("key", "id", "line", "worker", "ts", "collected", "wait", "run", "defers", "folds")
 
 
 class ShakenFistEvents:
@@ -71,8 +47,7 @@ class ShakenFistEvents:
         task, uuid = _operation(event)
         if type(queue := extra.get("queue_name")) is not str or not queue:
             queue = "unknown"
-        dispatcher = shakenfist.parse(queue).dispatcher
-        line, worker = self._number_of(shakenfist.line(queue, task), dispatcher)
+        line, worker = self._number_of(*shakenfist.parse(queue, task))
         run, count = number(ran), number(extra.get("defer_count"))
         when = (uuid or len(self._executions)) if isnan(end) else end
         key = hash((uuid, line, when, wait, run > 0 and run, count > 0 and count)) % EXACT
@@ -91,62 +66,59 @@ class ShakenFistEvents:
             self._delays[hash(uuid) % EXACT][count] = delay
         return usable
 
-    def samples(self, lines: list[LedgerLine], since: float, floor: float) -> Samples:
-        table = np.frombuffer(self._executions).reshape(-1, len(_Execution._fields))
-        firsts = np.sort(np.unique(table[:, 0], return_index=True)[1])
-        event = dict(zip(_Execution._fields, table[firsts].T, strict=True))
-        offsets = _zone_offsets(event["end"], event["collected"])
-        untimed = np.isnan(event["end"])  # Events with no time are put at 0, on no worker.
-        event["end"] = end = np.where(untimed, 0.0, event["end"] - np.nan_to_num(offsets))
-        run, counts = event["run"], np.floor(np.fmax(event["deferrals"], 0))
-        start = end - np.fmax(run, 0)
-        enqueued = start - event["wait"]
-        put_off, margins = self._time_deferrals(event, counts, lines, floor)
-        none, worker = np.full(len(end), nan), np.where(untimed, NOWHERE, event["worker"])
-        times = (enqueued, none, enqueued + put_off, start, end)
-        entries = np.column_stack(
-            (event["key"], event["line"], *times, run, none, worker, np.zeros(len(end)), counts)
-        )
+    def finish(self, ledger: Ledger, since: float) -> Floats:
+        """Return rows of `LedgerEntry`, and add to the ledger what else the events have shown."""
+        if not self._executions:
+            ledger.horizon = min(ledger.horizon, self._first)  # Workers log other lines too.
+            return np.empty(0)
+        event = columns(self._executions, _COLUMNS)
+        firsts = np.sort(np.unique(event["key"], return_index=True)[1])
+        ledger.repeated += len(event["key"]) - len(firsts)
+        event = {name: column[firsts] for name, column in event.items()}
+        offsets = _zone_offsets(event["ts"], event["collected"])
+        shifts, untimed = np.nan_to_num(offsets), np.isnan(event["ts"])
+        end = np.where(untimed, 0.0, event["ts"] - shifts)
+        start, counts = end - np.fmax(event["run"], 0), np.floor(np.fmax(event["defers"], 0))
+        enqueued, worker = start - event["wait"], np.where(untimed, NOWHERE, event["worker"])
+        put_off, margins = self._time_deferrals(event, counts, end, ledger)
+        times = (enqueued, nan, enqueued + put_off, start, end, event["run"])
+        entry = (event["key"], event["line"], *times, nan, worker, nan, nan, nan, counts, margins)
 
-        shift = float(np.nan_to_num(offsets).min(initial=inf)) if len(end) else 0.0
         kept = untimed | (end >= since)
-        incomplete = int(np.isnan(run + event["deferrals"])[kept].sum())
+        first = min(self._first - shifts.min(), end[~untimed].min(initial=inf))
+        ledger.horizon = min(ledger.horizon, float(first))
+        ledger.tick = next((tick for tick in (60.0, 1.0) if not (end % tick).any()), ledger.tick)
+        if not np.isnan(folds := event["folds"][kept]).all():
+            ledger.folds = int(np.fmax(folds, 0).sum())
+        ledger.incomplete = int(np.isnan(event["run"] + event["defers"])[kept].sum())
         guessed = np.count_nonzero(margins[kept] < 0)
         notes = {
             f"{untimed.sum():,} samples have no readable `ts`. They count in the tables, but what "
             "ran while they waited is not known.": untimed.any(),
-            f"{incomplete:,} samples lack a numeric `seconds` or `defer_count`, so their "
-            "runs or deferrals are not known.": incomplete,
+            f"{ledger.incomplete:,} samples lack a numeric `seconds` or `defer_count`, so their "
+            "runs or deferrals are not known.": ledger.incomplete,
             f"The log does not time the deferrals of {guessed:,} samples, nor do "
             "their waits fit a known schedule. Each was taken as 0.1 s, doubling to 15 s, and as "
             "longer while slots stood free.": guessed,
         }
-        return Samples(
-            entries=entries[kept],
-            margins=margins[kept],
-            began=min(self._first - shift, float(end[~untimed].min(initial=inf))),
-            tick=next((tick for tick in (60.0, 1.0) if not (end % tick).any()), TICK),
-            folds=_total(event["folds"][kept]),
-            repeated=len(table) - len(firsts),
-            incomplete=incomplete,
-            notes=[note for note, applies in notes.items() if applies],
-            zone_notes=_zone_notes(end[~untimed], offsets[~untimed], since),
-        )
+        ledger.notes += [note for note, applies in notes.items() if applies]
+        ledger.source_notes += _zone_notes(end[~untimed], offsets[~untimed], since)
+        return np.column_stack(np.broadcast_arrays(*entry))[kept]
 
     def _time_deferrals(
-        self, event: dict[str, Floats], counts: Floats, lines: list[LedgerLine], floor: float
+        self, event: Columns, counts: Floats, end: Floats, ledger: Ledger
     ) -> tuple[Floats, Floats]:
         """Add up the delays that the log states, and infer the others class by class."""
         seconds, margins = np.zeros(len(counts)), np.zeros(len(counts))
         rows = np.flatnonzero(counts)
-        groups = np.array([line.group for line in lines])[event["line"][rows].astype(int)]
+        groups = np.array([line.group for line in ledger.lines])[event["line"][rows].astype(int)]
         for group in np.unique(groups):
             chosen = rows[groups == group]
             seconds[chosen], margins[chosen] = shakenfist.infer_deferrals(
-                group, event["wait"][chosen], counts[chosen], event["end"][chosen], floor
+                group, event["wait"][chosen], counts[chosen], end[chosen], ledger.floor
             )
-        for row in rows.tolist() if self._delays else ():
-            if len(delays := self._delays.get(event["operation"][row], {})) == counts[row]:
+        for row in rows.tolist():
+            if len(delays := self._delays.get(event["id"][row], {})) == counts[row]:
                 seconds[row], margins[row] = sum(delays.values()), 0.0
         return seconds, margins
 
@@ -157,10 +129,6 @@ def _operation(event: dict[str, Any]) -> tuple[str, str]:
         if key.endswith("_op"):
             return key, uuid if type(uuid := event[key]) is str else ""
     return "unknown", ""
-
-
-def _total(counts: Floats) -> int | None:
-    return None if np.isnan(counts).all() else int(np.fmax(counts, 0).sum())
 
 
 def _zone_offsets(written: Floats, collected: Floats) -> Floats:

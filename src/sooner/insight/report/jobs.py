@@ -1,18 +1,20 @@
-"""A ledger's attempts, added up for each job."""
+"""Adds up a ledger's attempts for each job."""
 
 from collections import defaultdict
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal
 
 import numpy as np
 from msgspec import Struct
 
 from sooner.insight.causes import DEFERRED, Cause
 from sooner.insight.report.attribution import Attribution
-from sooner.insight.report.spans import Bools, Floats, Ints
+from sooner.insight.report.ledger import LedgerLine
+from sooner.insight.report.spans import Bools, Floats, Ints, ranks, rows_by
 
 
 class Percentiles(Struct):
-    """Observed values, in seconds: of n in order, the one at `round(q * (n - 1))`."""
+    """Values in seconds. Of n values in order, percentile q is the one at `round(q * (n - 1))`."""
 
     p50: float | None = None
     p90: float | None = None
@@ -36,39 +38,41 @@ def by_cause(seconds: Floats) -> dict[str, float]:
 
 
 class JobWaits:
-    """A job's wait is all of its time so far that it did not spend running."""
+    """Arrays with one entry for each job. Its wait is all the time that it did not run."""
 
     def __init__(self, attribution: Attribution) -> None:
         self.attribution = attribution
+        self.ledger = attribution.ledger
         attempts = attribution.ledger.attempts
-        self._firsts = firsts = np.flatnonzero(attempts.first)
+        firsts = np.flatnonzero(attempts.first)
         self._counts = np.diff(firsts, append=len(attempts.job))
         self.line: Ints = attempts.line[firsts]
         self.enqueued: Floats = attempts.since[firsts]
-        self.started: Bools = attempts.started[firsts + self._counts - 1]  # its latest attempt
-        self.run: Floats = np.fmax.reduceat(
-            np.where(self._is_last_run(), attempts.run, np.nan), firsts
-        )
+        self.last_started: Bools = attempts.started[firsts + self._counts - 1]
+        # A job's run time is that of the last attempt that it has started.
+        last_run = np.roll(attempts.first | ~attempts.started, -1) & attempts.started
+        self.run: Floats = np.fmax.reduceat(np.where(last_run, attempts.run, np.nan), firsts)
         self.wait: Floats = np.add.reduceat(attempts.start - attempts.since, firsts)
         self.parts: Floats = np.add.reduceat(attribution.parts, firsts, axis=1)
         self.put_off: Floats = self.parts[DEFERRED].sum(axis=0)
         deferrals = np.maximum(attempts.unlisted, attempts.ready > attempts.since)
         self.deferrals: Ints = np.add.reduceat(deferrals, firsts)
 
-    def _is_last_run(self) -> Bools:
-        attempts = self.attribution.ledger.attempts
-        return np.asarray(np.roll(attempts.first | ~attempts.started, -1) & attempts.started)
+    def grouped(self, key: Callable[[LedgerLine], Any]) -> list[tuple[Any, Ints]]:
+        """Split the jobs by a key of their lines, and return each key in order with its jobs."""
+        keys, numbers = ranks([key(line) for line in self.ledger.lines])
+        return [(keys[number], jobs) for number, jobs in rows_by(numbers[self.line]).items()]
 
     def waits_by(self, name: Literal["queue", "task"], jobs: Ints) -> dict[str, float]:
         """Total these jobs' waits for each queue or task, the greatest first."""
-        lines, totals = self.attribution.ledger.lines, defaultdict[str, float](float)
+        totals = defaultdict[str, float](float)
         seconds = np.bincount(self.line[jobs], self.wait[jobs])
         for line in np.flatnonzero(np.bincount(self.line[jobs])):
-            totals[getattr(lines[line], name)] += float(seconds[line])
+            totals[getattr(self.ledger.lines[line], name)] += float(seconds[line])
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def rows(self, jobs: Ints) -> Ints:
         """Give the attempts of these jobs."""
-        counts = self._counts[jobs]
-        before = np.cumsum(counts) - counts
-        return np.asarray(np.repeat(self._firsts[jobs] - before, counts) + np.arange(counts.sum()))
+        chosen = np.zeros(len(self.line), bool)
+        chosen[jobs] = True
+        return np.flatnonzero(np.repeat(chosen, self._counts))

@@ -1,20 +1,21 @@
-"""The ledger: every attempt's wait and run, in columns, whether from a store or from logs."""
+"""The ledger, which holds every attempt's wait and run, whether from a store or from logs."""
 
 from collections.abc import Mapping, Sequence
+from math import nan
 from typing import NamedTuple, Self
 
 import numpy as np
 from msgspec import Struct
-from numpy.typing import ArrayLike
 
 from sooner.core.limits import LimitRule
 from sooner.insight.causes import Cause
-from sooner.insight.report.spans import Bools, Floats, Ints, Spans
+from sooner.insight.report.spans import Bools, Columns, Floats, Ints, Spans, columns
 
-FLOOR = 0.1  # seconds: Sooner's workers are woken, and take far less unless the machine is busy
-TICK = 0.002  # logs round times to a millisecond, so one run can seem to overlap the next
-NOWHERE = -1  # the worker of an attempt that never started, or whose time is not known
-_ROUNDING = 1e-5  # seconds by which differences of epoch times may disagree
+NOWHERE = -1  # An attempt has this worker if it never started, or if its time is not known.
+_ROUNDING = 1e-5  # Differences of epoch times may be wrong by this many seconds.
+
+# An attempt that ends in one of these ways is the cause of its job's next wait.
+ENDINGS: dict[str | None, float] = {"deferred": Cause.DEFER, "suspended": Cause.SUSPENDED}
 
 
 class LedgerLine(NamedTuple):
@@ -25,39 +26,35 @@ class LedgerLine(NamedTuple):
     task: str
     label: str
     lane: str
-    group: str = ""  # the queue's class, where the source has classes of its own
+    group: str = ""  # The queue's class, if the source has classes of its own.
     tenant: str = ""
-    refused_by: str = ""  # as a Kind's
+    refused_by: str = ""  # The `code` of each worker that did not understand these jobs.
 
 
-class Worker(Struct, frozen=True):
+class Worker(Struct, frozen=True, cache_hash=True):
     """Slots that existed from `since` to `until`."""
 
     id: int
     since: float
     until: float
-    slots: int | None = None  # None if it must be inferred from how many jobs ran at once
+    slots: int | None = None  # If this is None, it is inferred from how many jobs ran at once.
     reserve: int = 0
-    queues: frozenset[str] | None = None  # None for all
+    queues: frozenset[str] | None = None  # None stands for all queues, or all tasks.
     tasks: frozenset[str] | None = None
-    shares: tuple[int, ...] = ()  # a virtual worker, made of these workers' slots
-    external: str | None = None  # the other queue whose worker it is
-    seen: float | None = None  # when it last renewed its lease, if that still runs
-    code: str = ""  # its fingerprint
+    external: str | None = None  # The other system that the worker belongs to, such as Celery.
+    code: str = ""  # A fingerprint of the worker's code.
+    shares: tuple[int, ...] = ()  # If these are given, the worker is made of those workers' slots.
 
-    def serves(self, queue: str) -> bool:
-        return self.queues is None or queue in self.queues
-
-    def knows(self, task: str, refused_by: str = "") -> bool:
+    def knows(self, task: str, refused_by: str) -> bool:
         refused = self.code and self.code in refused_by
         return not refused and (self.tasks is None or task in self.tasks)
 
 
 class HoldKey(NamedTuple):
     cause: Cause
-    scope: str  # "queue", "task" or "tenant"
+    scope: str  # This is "queue", "task" or "tenant".
     name: str
-    worker: int = 0  # a gate holds one worker; a pause or a limit holds all
+    worker: int = 0  # A gate holds one worker. A pause or a limit holds all, and has 0 here.
 
 
 class LedgerEntry(NamedTuple):
@@ -68,32 +65,36 @@ class LedgerEntry(NamedTuple):
     enqueued: float
     due: float
     ready: float
-    start: float  # NaN if it has not started
-    end: float  # of the run, or else of the wait; the present if that is not over
-    run: float  # NaN unless the run is over; less than `end - start` if it gave way meanwhile
+    start: float
+    end: float  # When the run ended, or else the wait. It is the present if neither has.
+    run: float  # This is less than `end - start` if the attempt lent its slot meanwhile.
     size: float
     worker: float
-    deferred: float  # 1 if it ended by raising Defer, and 2 if in a sleep, a receive or a join
-    unlisted: float  # deferrals in this wait that have no entry of their own
+    ending: float = nan  # The Cause that ENDINGS has for how the attempt ended.
+    blocked: float = nan  # The Cause that the source gives for the time until it was ready.
+    retried: float = nan  # When the job was last retried by hand, which begins a new wait.
+    unlisted: float = 0  # How many deferrals in this wait have no entry of their own.
+    margin: float = 0  # By how much their length may be wrong: see `infer_deferrals`.
 
 
-class Attempts(Struct):
+class Attempts(Struct, frozen=True):
     """Columns in order of enqueue, job and attempt, with since <= due <= ready <= start <= end."""
 
     job: Ints
     line: Ints
-    first: Bools  # the job's first attempt
-    since: Floats  # the enqueue, the end of the attempt before, or a retry by hand
+    first: Bools  # This is its job's first attempt.
+    since: Floats  # The wait began at the enqueue, the last attempt's end, or a retry by hand.
     due: Floats
-    gap: Ints  # the Cause of the time from `due` to `ready`
+    gap: Ints  # The Cause of the time from `due` to `ready`.
     ready: Floats
-    start: Floats  # the end of the wait, even if no run followed
+    start: Floats  # The wait ended then, even if no run followed.
     started: Bools
     end: Floats
     run: Floats
     size: Floats
     worker: Ints
     unlisted: Ints
+    margin: Floats
 
     def paused(self, rows: Ints | slice = slice(None)) -> Floats:
         """Give the seconds for which attempts lent their slots. When they did is not on record."""
@@ -105,80 +106,78 @@ class Attempts(Struct):
         return 1 - self.paused(rows) / np.maximum(self.end[rows] - self.start[rows], _ROUNDING)
 
     @classmethod
-    def of(
-        cls, entries: ArrayLike, retried: Floats | None = None, blocked: Floats | None = None
-    ) -> Self:
-        """Sort rows of `LedgerEntry`, and put each one's times in order, since clocks differ.
+    def of(cls, entries: Columns) -> Self:
+        """Sort the columns of `LedgerEntry`, and force each row's times into order.
 
-        A store also knows two things of each attempt. `retried` is when its job had last been
-        retried by hand, which begins a new wait. `blocked` is the Cause that blocked it, or NaN.
+        A row's times come from several machines, whose clocks may disagree.
         """
-        table = np.asarray(entries, float).reshape(-1, len(LedgerEntry._fields))
-        raw = dict(zip(LedgerEntry._fields, table.T, strict=True))
-        order = np.lexsort((raw["start"], raw["job"], raw["enqueued"]))  # NaN sorts last
+        order = np.lexsort((entries["start"], entries["job"], entries["enqueued"]))
 
         def column(name: str) -> Floats:
-            return np.asarray(raw[name][order])
+            return entries[name][order]
 
-        job, start, end, worker, unlisted = map(
-            column, ("job", "start", "end", "worker", "unlisted")
-        )
-        first = np.diff(job, prepend=-1) != 0
-        started = ~np.isnan(start)
-        start = np.where(started, start, end)
+        first = np.diff(column("job"), prepend=-1) != 0
+        started, end = ~np.isnan(column("start")), column("end")
+        start = np.where(started, column("start"), end)
         before = np.where(first, column("enqueued"), np.roll(end, 1))
-        since = before if retried is None else np.fmax(before, retried[order])
-        since = np.minimum(since, start)
+        since = np.minimum(np.fmax(before, column("retried")), start)
         ready = np.clip(column("ready"), since, start)
-        due = np.where(first, np.minimum(np.fmax(column("due"), since), ready), since)
-        deferred = np.where(first, unlisted > 0, np.roll(column("deferred"), 1))
-        gaps = {Cause.SUSPENDED: deferred == 2, Cause.DEFER: deferred == 1}
-        by = np.full(len(order), np.nan) if blocked is None else blocked[order]
-        gaps |= {Cause.LOCK: by == Cause.LOCK, Cause.DEPENDENCY: first | (by == Cause.DEPENDENCY)}
+        unlisted = np.where(first, np.maximum(column("unlisted"), 0), 0).astype(int)
+        # The cause is how the last attempt ended, else what blocked the job, else its own timer.
+        ending = np.where(first, np.where(unlisted, Cause.DEFER, nan), np.roll(column("ending"), 1))
+        recorded = np.where(np.isnan(ending), column("blocked"), ending)
+        timer = np.where(first, Cause.SCHEDULED, Cause.BACKOFF)
         return cls(
-            job=job.astype(int),
+            job=column("job").astype(int),
             line=column("line").astype(int),
             first=first,
             since=since,
-            due=due,
-            gap=np.select([*gaps.values()], [*gaps], Cause.BACKOFF),
+            due=np.where(first, np.minimum(np.fmax(column("due"), since), ready), since),
+            gap=np.where(np.isnan(recorded), timer, recorded).astype(int),
             ready=ready,
             start=start,
             started=started,
             end=np.maximum(end, start),
             run=np.maximum(column("run"), 0),
             size=column("size"),
-            worker=np.where(started & ~np.isnan(worker), worker, NOWHERE).astype(int),
-            unlisted=np.where(first, np.maximum(unlisted, 0), 0).astype(int),
+            worker=np.where(started, np.fmax(column("worker"), NOWHERE), NOWHERE).astype(int),
+            unlisted=unlisted,
+            margin=column("margin"),
         )
 
 
 class Ledger(Struct, kw_only=True):
-    lines: list[LedgerLine]
-    attempts: Attempts
-    since: float  # the window
-    until: float
-    floor: float = FLOOR  # the longest that a free slot may take to pick a job up
-    tick: float = TICK  # by how much its times may be out
-    incomplete: float = 0.0  # the share of samples that lack a run time or a count of deferrals
-    margins: Floats | None = None  # for each attempt whose deferrals are untimed: see `Deferrals`
-    horizon: float = -np.inf  # runs that ended before this may be missing
-    workers: list[Worker] = []  # those of which there is a record
+    lines: list[LedgerLine] = []
+    attempts: Attempts = Attempts.of(columns([], LedgerEntry._fields))
+    since: float = 0.0  # The report covers the time from `since` to `until`.
+    until: float = 0.0
+    floor: float = 0.1  # A free slot may take this many seconds to pick a job up.
+    tick: float = 0.002  # Rounded times may be wrong by this much, so runs can seem to overlap.
+    incomplete: int = 0  # This many samples lack a run time or a count of deferrals.
+    horizon: float = -np.inf  # Runs that ended before this time may be missing.
+    workers: list[Worker] = []
     holds: dict[HoldKey, Spans] = {}
-    limits: Mapping[str, Sequence[LimitRule]] = {}  # by task
-    costs: dict[int, dict[str, float]] = {}  # by job and limit, under per-tenant limits
-    recorded: bool = False  # holds and absent workers are on record, as in a store
-    waiting: int = 0  # jobs whose wait is not over
-    folds: int | None = None  # None if the source does not record them
-    skipped: int = 0  # lines of a log that are not samples
+    limits: Mapping[str, Sequence[LimitRule]] = {}  # Each task's limits.
+    costs: dict[int, dict[str, float]] = {}  # What each job cost under each per-tenant limit.
+    recorded: bool = False  # The source is a store, which records holds and absent workers.
+    waiting: int = 0  # This many jobs are still waiting.
+    folds: int | None = None  # This is None if the source does not record folds.
+    skipped: int = 0  # This many lines of a log were not samples.
     repeated: int = 0
-    source_notes: list[str] = []  # on what a log may lack, which holds for its trace too
+    source_notes: list[str] = []  # These say what a log may lack, and go with its trace too.
     notes: list[str] = []
-    hogged: dict[str, float] = {}  # by task: seconds that it held a shared GIL or event loop
+    hogged: dict[str, float] = {}  # For how long each task kept a GIL or an event loop to itself.
 
     @property
     def hogs(self) -> dict[str, float]:
-        """The tasks that hogged for long enough to matter, worst first."""
+        """The tasks that kept a GIL or an event loop for long enough to matter, worst first."""
         least = max(0.5, (self.until - self.since) / 100)
-        ranked = sorted(self.hogged.items(), key=lambda item: -item[1])
-        return {task: seconds for task, seconds in ranked if seconds >= least}
+        worst = sorted(self.hogged.items(), key=lambda item: -item[1])
+        return {task: seconds for task, seconds in worst if seconds >= least}
+
+    def worker_seen_in(self, rows: Ints, slots: int | None = None) -> Worker:
+        """Describe the worker that ran these attempts, when nothing else is known of it."""
+        attempts = self.attempts
+        queues = frozenset(self.lines[line].queue for line in np.unique(attempts.line[rows]))
+        since, until = float(attempts.start[rows].min()), float(attempts.end[rows].max())
+        return Worker(int(attempts.worker[rows[0]]), since, until, slots, queues=queues)

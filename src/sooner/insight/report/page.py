@@ -1,4 +1,4 @@
-"""A report as one self-contained HTML page."""
+"""Writes a report as one self-contained HTML page."""
 
 from collections.abc import Iterator
 

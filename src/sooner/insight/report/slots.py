@@ -1,6 +1,5 @@
 """Works out, for every moment of a ledger, why a ready job could not have a slot."""
 
-from collections import defaultdict
 from functools import cache
 from typing import NamedTuple
 
@@ -8,36 +7,22 @@ import numpy as np
 from msgspec.structs import replace
 
 from sooner.insight.causes import Cause
-from sooner.insight.report.ledger import NOWHERE, HoldKey, Ledger, Worker
+from sooner.insight.report.ledger import NOWHERE, HoldKey, Ledger, LedgerLine, Worker
 from sooner.insight.report.spans import Bools, Floats, Ints, Spans, StepFunction, edges_of, rows_by
 
-_NONE = Spans([], [])
-_STRIDE = 20  # starts on each side of a moment, over which the start rate is averaged
-
-
-class EligibleWorkers(NamedTuple):
-    """The workers that can take a job, and what decides which of their slots it may use."""
-
-    workers: tuple[Worker, ...]
-    background: bool  # reserved slots are closed to it
-    gated: str | None  # its queue, if a gate on that was ever closed
+_STRIDE = 20  # A worker's pace at a moment is averaged over this many starts on each side of it.
+# What each of a worker's states means for a job, in the order of `_find_states`. Of the workers
+# that can take the job, the one whose state comes first here decides.
+_STATES = (Cause.IDLE, Cause.RESERVED, Cause.GATE, Cause.QUEUED, Cause.GATE)
 
 
 class Constraints(NamedTuple):
-    """The workers and holds that apply to a line. Lines that share them are timed once."""
+    """What decides when a job can start. Jobs with equal constraints are worked out together."""
 
-    pool: EligibleWorkers
-    holds: tuple[HoldKey, ...]  # its pauses and limits
-
-
-class _Availability(NamedTuple):
-    """When one or more workers were in each state."""
-
-    alive: Spans
-    open: Spans  # not behind a gate
-    free: Spans  # with a slot that the job could take
-    reserved: Spans  # with a slot, but not for this lane
-    gated: Spans  # with a slot behind a gate
+    workers: tuple[Worker, ...]
+    background: bool  # Reserved slots are closed to the job.
+    gated: str  # The job's queue, if a gate on that was ever closed.
+    holds: tuple[HoldKey, ...]  # The pauses and limits that applied to the job at any time.
 
 
 class SlotTimeline:
@@ -45,43 +30,30 @@ class SlotTimeline:
         self._ledger = ledger
         self._attempts = ledger.attempts
         self._runs = rows_by(ledger.attempts.worker)
-        self._runs.pop(NOWHERE, None)
-        self._priority = np.array([line.priority for line in ledger.lines], int)
-        self._availability = cache(self._find_availability)
+        self._background = np.array([line.priority < 0 for line in ledger.lines])
+        self._gated = {key.name for key in ledger.holds if key.cause is Cause.GATE}
+        self._states = cache(self._find_states)
         self._pool_causes = cache(self._find_pool_causes)
-        recorded = {worker.id for worker in ledger.workers}
-        workers = [
-            *ledger.workers,
-            *(inferred_worker(ledger, w, r) for w, r in self._runs.items() if w not in recorded),
-        ]
+        unknown = self._runs.keys() - {worker.id for worker in ledger.workers} - {NOWHERE}
+        workers = ledger.workers + [ledger.worker_seen_in(self._runs[id_]) for id_ in unknown]
         self.inferred = any(worker.slots is None for worker in workers)
-        self.workers = [replace(w, slots=w.slots or self._infer_slots(w)) for w in workers]
+        self.workers = known = [replace(w, slots=w.slots or self._infer_slots(w)) for w in workers]
+        self._serving = cache(lambda q: [w for w in known if w.queues is None or q in w.queues])
+        self._constraints = cache(self._find_constraints)
+        self._held_names = {key.name for key in ledger.holds}
 
-    def groups(self) -> dict[Constraints, list[int]]:
-        """Group the ledger's lines by their constraints."""
-        holds: dict[tuple[str, str], list[HoldKey]] = defaultdict(list)
-        for key in self._ledger.holds:
-            holds[key.scope, key.name].append(key)
+    def constraints(self, line: LedgerLine) -> Constraints:
+        # Tenants are many, so those that were never held share one cached answer.
+        tenant = line.tenant if line.tenant in self._held_names else ""
+        return self._constraints(line._replace(tenant=tenant, label=""))
 
-        @cache
-        def serving(queue: str) -> list[Worker]:
-            return [worker for worker in self.workers if worker.serves(queue)]
-
-        @cache
-        def of(queue: str, task: str, tenant: str, refused_by: str, low: bool) -> Constraints:
-            workers = tuple(worker for worker in serving(queue) if worker.knows(task, refused_by))
-            keys = holds["queue", queue] + holds["task", task] + holds["tenant", tenant]
-            shared = tuple(key for key in keys if key.cause is not Cause.GATE)
-            reserving = any(worker.reserve for worker in workers)
-            gated = queue if len(shared) < len(keys) else None
-            return Constraints(EligibleWorkers(workers, low and reserving, gated), shared)
-
-        groups: dict[Constraints, list[int]] = defaultdict(list)
-        for index, line in enumerate(self._ledger.lines):
-            tenant = line.tenant if ("tenant", line.tenant) in holds else ""
-            constraints = of(line.queue, line.task, tenant, line.refused_by, line.priority < 0)
-            groups[constraints].append(index)
-        return groups
+    def _find_constraints(self, line: LedgerLine) -> Constraints:
+        workers = tuple(w for w in self._serving(line.queue) if w.knows(line.task, line.refused_by))
+        scopes = (("queue", line.queue), ("task", line.task), ("tenant", line.tenant))
+        keys = (HoldKey(cause, *scope) for cause in (Cause.LIMIT, Cause.PAUSED) for scope in scopes)
+        background = line.priority < 0 and any(worker.reserve for worker in workers)
+        gated = line.queue if line.queue in self._gated else ""
+        return Constraints(workers, background, gated, tuple(filter(self._ledger.holds.get, keys)))
 
     def runs(self, *workers: Worker) -> Ints:
         """Give the attempts that used these workers' slots."""
@@ -90,70 +62,57 @@ class SlotTimeline:
         return np.concatenate([np.empty(0, int), *found])
 
     def causes(self, constraints: Constraints, waits: Spans) -> StepFunction:
-        """Give the Cause that kept a ready job from starting, which is PICKUP if it could.
+        """Give the Cause that kept a ready job from starting, at each moment of `waits`.
 
-        The result is valid only during `waits`, which keeps it small when there are many groups.
+        Time beside a free slot is PICKUP if the slot soon went to some job, and otherwise IDLE.
         """
-        pool = self._pool_causes(constraints.pool)
-        if not constraints.holds:
-            return pool
-        paused, limit = (
-            Spans.join(self._ledger.holds[key] for key in constraints.holds if key.cause is cause)
-            for cause in (Cause.PAUSED, Cause.LIMIT)
-        )
-        turns = np.concatenate([pool.edges[waits.cover(pool.edges)], pool.edges[[0, -1]]])
-        edges = np.union1d(turns, edges_of(waits, paused, limit))
-        at = edges[:-1]
-        causes = pool.at(at)
-        causes[limit.cover(at) & (causes != Cause.NO_WORKER)] = Cause.LIMIT
-        causes[paused.cover(at)] = Cause.PAUSED
-        return StepFunction(edges, causes)
+        ledger = self._ledger
+        pool = self._pool_causes(constraints.workers, constraints.background, constraints.gated)
+        edges, causes = pool.edges, pool.values
+        if holds := {key: ledger.holds[key] for key in constraints.holds}:
+            # Leaving out the time outside the waits keeps this small when holds are many.
+            kept = np.append(edges[waits.cover(edges)], edges[[0, -1]])
+            edges = np.union1d(kept, edges_of(waits, *holds.values()))
+            causes = pool.at(edges[:-1])
+            for key, spans in holds.items():  # Pauses come last, and so override limits.
+                applies = (causes != Cause.NO_WORKER) | (key.cause is Cause.PAUSED)
+                causes[spans.cover(edges[:-1]) & applies] = key.cause
+        found = StepFunction(edges, causes)
+        brief = np.diff(found.edges) <= (ledger.floor if ledger.recorded else ledger.floor / 4)
+        found.values[brief & (found.values == Cause.IDLE)] = Cause.PICKUP
+        return found
 
-    def _find_pool_causes(self, pool: EligibleWorkers) -> StepFunction:
+    def _find_pool_causes(
+        self, workers: tuple[Worker, ...], background: bool, gated: str
+    ) -> StepFunction:
         ledger, attempts = self._ledger, self._attempts
-        each_worker = [
-            self._availability(w, pool.background, self._gate(w, pool.gated)) for w in pool.workers
-        ]
-        pooled = _Availability(
-            *(Spans.join(o[i] for o in each_worker) for i in range(len(_Availability._fields)))
-        )
+        each = [self._states(worker, background, gated) for worker in workers]
+        states = [Spans.join(own[index] for own in each) for index in range(len(_STATES))]
         first, last = attempts.since.min() - 1, attempts.end.max() + 1
-        edges = np.union1d(edges_of(*pooled), [first, np.clip(ledger.horizon, first, last), last])
-        at = edges[:-1]
-        absent = ~pooled.alive.cover(at)
-        free = pooled.free.cover(at) | absent
-        rules = [  # the first that applies wins
-            (Cause.NO_WORKER, absent & ledger.recorded),
-            (Cause.GATE, ~(absent | pooled.open.cover(at))),
-            (Cause.UNSEEN, free & (at < ledger.horizon)),
-            (Cause.PICKUP, free),
-            (Cause.RESERVED, pooled.reserved.cover(at)),
-            (Cause.GATE, pooled.gated.cover(at)),
-        ]
-        causes = np.select([when for _, when in rules], [c for c, _ in rules], Cause.QUEUED)
+        edges = np.union1d(edges_of(*states), [first, np.clip(ledger.horizon, first, last), last])
+        # A log does not show when workers were up, so it cannot show that there was none.
+        absent = Cause.NO_WORKER if ledger.recorded else Cause.IDLE
+        causes = np.select([state.cover(edges[:-1]) for state in states], _STATES, absent)
+        causes[(causes == Cause.IDLE) & (edges[:-1] < ledger.horizon)] = Cause.UNSEEN
         return StepFunction(edges, causes)
 
-    def _gate(self, worker: Worker, queue: str | None) -> Spans:
-        return self._ledger.holds.get(HoldKey(Cause.GATE, "queue", queue or "", worker.id), _NONE)
-
-    def _find_availability(self, worker: Worker, background: bool, gate: Spans) -> _Availability:
+    def _find_states(self, worker: Worker, background: bool, gated: str) -> list[Spans]:
+        """Say when a worker had a free slot, a reserved one, a gated one, an open gate, a life."""
         attempts, rows = self._attempts, self.runs(worker)
         life = Spans([worker.since], [worker.until])
+        gate = self._ledger.holds.get(HoldKey(Cause.GATE, "queue", gated, worker.id), Spans([], []))
         running = Spans(attempts.start[rows], attempts.end[rows])
         edges = edges_of(life, gate, running)
         at, slots = edges[:-1], worker.slots or 1
-        alive, closed = life.cover(at), gate.cover(at)
-        full = running.depth(at) >= slots
-        room = alive & ~full & ~self._between_jobs(rows, at, full)
+        alive, closed, full = life.cover(at), gate.cover(at), running.depth(at) >= slots
+        room = ~full & ~self._between_jobs(rows, at, full)
         barred = np.zeros(len(at), bool)
         if background and worker.reserve:
-            low = rows[self._priority[attempts.line[rows]] < 0]
-            barred = Spans(attempts.start[low], attempts.end[low]).depth(at) >= (
-                slots - worker.reserve
-            )
-        free, reserved = room & ~closed & ~barred, alive & ~full & ~closed & barred
-        cells = (alive, alive & ~closed, free, reserved, room & closed)
-        return _Availability(*(Spans.where(edges, chosen) for chosen in cells))
+            low = rows[self._background[attempts.line[rows]]]
+            in_use = Spans(attempts.start[low], attempts.end[low]).depth(at)
+            barred = in_use >= slots - worker.reserve
+        states = (room & ~closed & ~barred, ~full & ~closed & barred, room & closed, ~closed, alive)
+        return [Spans.where(edges, alive & state) for state in states]
 
     def _between_jobs(self, rows: Ints, at: Floats, full: Bools) -> Bools:
         """Find the moments between one job and the next, when a worker is working off a backlog.
@@ -166,14 +125,14 @@ class SlotTimeline:
         following = starts.searchsorted(at, "right")
         start, ready = starts[following], np.append(attempts.ready[rows], 0)[following]
         backlog = (start - ready > floor) | np.roll(full, 1)
-        # Tiny jobs go in batches, so a longer gap is allowed where the pace around it is as fast.
+        # Tiny jobs start in batches, so a long gap still counts if the average gap nearby is short.
         padded = np.pad(starts, _STRIDE, constant_values=(-np.inf, np.inf))
         pace = (padded[following + 2 * _STRIDE] - padded[following]) / (2 * _STRIDE)
         brief = np.minimum(start - at, pace) <= max(floor / 4, self._ledger.tick)
         return np.asarray(backlog & (ready <= at) & brief)
 
     def _infer_slots(self, worker: Worker) -> int:
-        """Take the most jobs that ran at once, leaving out the peaks that clock error makes."""
+        """Find the most jobs that ran at once for 1% of the busy time. Clock errors make peaks."""
         rows = self.runs(worker)
         start = self._attempts.start[rows]
         running = Spans(start, np.maximum(self._attempts.end[rows] - self._ledger.tick, start))
@@ -181,11 +140,3 @@ class SlotTimeline:
         seconds = np.bincount(running.depth(edges[:-1]), np.diff(edges))[1:]
         at_least = np.cumsum(seconds[::-1])
         return max(1, int(np.count_nonzero(at_least > seconds.sum() / 100)))
-
-
-def inferred_worker(ledger: Ledger, worker: int, rows: Ints) -> Worker:
-    """Describe a worker of which nothing is known but these runs."""
-    attempts = ledger.attempts
-    queues = frozenset(ledger.lines[line].queue for line in np.unique(attempts.line[rows]))
-    since, until = attempts.start[rows].min(), attempts.end[rows].max()
-    return Worker(worker, float(since), float(until), queues=queues)

@@ -1,4 +1,4 @@
-"""A report's facts and tables as text, for the terminal and the page alike."""
+"""Words a report's facts and tables, for the terminal and the page alike."""
 
 import time
 from collections.abc import Sequence
@@ -46,17 +46,14 @@ def shares(causes: dict[str, float]) -> str:
 
 def findings(lane: LaneRow) -> list[tuple[str, str]]:
     """List what the report says of one lane, under its verdict."""
-    tasks = ", ".join(lane.tasks[:3]) + (
-        f" and {more} more" if (more := len(lane.tasks[3:])) else ""
-    )
+    more = f" and {len(lane.tasks) - 3} more" if len(lane.tasks) > 3 else ""
+    priority = f", with priority {lane.priority}" if lane.lane == str(lane.priority) else ""
     listed = {
-        "Jobs": f"{lane.n:,} of {tasks}",
+        "Jobs": f"{lane.n:,} of {', '.join(lane.tasks[:3])}{more}{priority}",
         "Evidence": lane.evidence,
         "To do": lane.advice,
         "Caution": f"The question is open: {lane.doubt}." if lane.doubt else "",
     }
-    if lane.lane == str(lane.priority):
-        listed["Jobs"] += f", with priority {lane.priority}"
     return [(name, text) for name, text in listed.items() if text]
 
 

@@ -1,4 +1,4 @@
-"""A report as plain text, 80 columns wide."""
+"""Writes a report as plain text, 80 columns wide."""
 
 import textwrap
 from collections.abc import Iterator
@@ -49,7 +49,7 @@ def labelled(name: str, text: str, indent: int = 11) -> str:
 
 
 def _table(table: WaitTable) -> Iterator[str]:
-    """Jobs never deferred get a line of their own where they differ, and so does a long name."""
+    """Yield a table's lines. A name that is too long for its column gets a line of its own."""
     rows = [("", ["", *["wait"] * 4, "run", "run"]), (table.title, ["n", *WAITS, *WAITS[:2]])]
     blank, group = [""] * 7, ""
     for names, row in table.rows[:MAX_ROWS]:

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from sooner.insight.causes import DEFERRED, HELD, LABELS, TABLE, Cause
+from sooner.insight.causes import DEFERRED, FAMILIES, HELD, LABELS, TABLE, Cause
 from sooner.insight.report.attribution import Occupant
 from sooner.insight.report.jobs import JobWaits, percentiles
 from sooner.insight.report.spans import Floats, Ints
@@ -13,9 +13,9 @@ from sooner.support.text import duration
 
 Verdict = Literal["none", "deferred", "saturated", "starved", "held"]
 
-ENOUGH = 20  # samples; with fewer, the p90 is one of the two longest waits
-_STARVING = 2 / 3  # of the slots' time: if higher lanes take less, a lane is slow but not starved
-_HOGGING = 0.25  # of the slots' time: the others' runs are long because of it
+ENOUGH = 20  # With fewer samples than this, the p90 is one of the two longest waits.
+_STARVING = 2 / 3  # A lane is starved if higher lanes took this share of the slots' time.
+_HOGGING = 0.25  # Tasks that keep the GIL for this share of the slots' time are what to fix.
 
 MEANINGS = {
     "none": "nothing to fix",
@@ -24,55 +24,50 @@ MEANINGS = {
     "saturated": "more work than slots",
     "starved": "higher lanes took the slots",
 }
-_DELAY_OR_DEPENDENCY = "Shorten the delay asked for at enqueue, or speed up these jobs' parents."
 
 
 class Finding(Struct):
     verdict: Verdict
     evidence: str
     advice: str = ""
-    doubt: str | None = None  # why the question is open, if it is
+    doubt: str | None = None  # Why the verdict may be wrong, if it may.
     behind: list[Occupant] = []
 
 
 def judge(jobs: JobWaits, lane: Ints, priority: int, *, contended: bool) -> Finding:
-    """Rule causes out in turn: the floor, deferral, holds, the lane's own load, other lanes."""
-    floor = jobs.attribution.ledger.floor
-    if _within_floor(jobs.wait[lane], floor):
-        finding = Finding(
-            "none",
-            f"Its p90 wait, {_p90(jobs.wait[lane])}, is within the pick-up floor of "
-            f"{duration(floor)}.",
-        )
+    """Rule causes out in turn: the floor, deferral, holds, the lane's own load, other lanes.
+
+    `lane` is the lane's jobs, and `contended` says whether any job of any lane was queued.
+    """
+    waits, floor = jobs.wait[lane], jobs.ledger.floor
+    if _within_floor(waits, floor):
+        evidence = f"Its p90 wait, {_p90(waits)}, is within the pick-up floor of {duration(floor)}."
+        finding = Finding("none", evidence)
         if not contended:
             finding.doubt = "no lane had to compete for slots, so this says nothing of load"
     else:
-        finding = _deferred(jobs, lane, floor) or _kept_waiting(jobs, lane, priority)
-        _doubt_guessed_deferrals(jobs, lane, finding)
+        worst = _worst(lane, waits)
+        finding = _deferred(jobs, lane, worst) or _kept_waiting(jobs, lane, priority)
+        guessed = jobs.attribution.guessed[jobs.rows(worst)].sum() / jobs.wait[worst].sum()
+        if guessed > 0.4:
+            finding.doubt = (
+                f"the log does not time its deferrals, and {guessed:.0%} of the worst waits may or "
+                "may not be deferral"
+            )
+            finding.advice = "Report on a log that also has the `Execution deferred` events."
     if len(lane) < ENOUGH:
         finding.doubt = f"too few samples ({len(lane)}; a verdict needs {ENOUGH})"
     return finding
 
 
-def _doubt_guessed_deferrals(jobs: JobWaits, lane: Ints, finding: Finding) -> None:
-    worst = _worst(lane, jobs.wait[lane])
-    share = jobs.attribution.guessed[jobs.rows(worst)].sum() / jobs.wait[worst].sum()
-    if share > 0.4:
-        finding.doubt = (
-            f"the log does not time its deferrals, and {share:.0%} of the worst waits may or may "
-            "not be deferral"
-        )
-        finding.advice = "Report on a log that also has the `Execution deferred` events."
-
-
 def _within_floor(waits: Floats, floor: float) -> bool:
-    """Check the mean excess too, since a percentile would hide one stuck node among many."""
-    return (percentiles(waits).p90 or 0) <= floor and bool(
-        np.maximum(waits - floor, 0).sum() <= floor * len(waits)
-    )
+    """Check the p90 wait, and also the mean excess: a p90 would hide one stuck node among many."""
+    excess = float(np.maximum(waits - floor, 0).sum())
+    return (percentiles(waits).p90 or 0) <= floor and excess <= floor * len(waits)
 
 
 def _worst(lane: Ints, waits: Floats) -> Ints:
+    """Pick the tenth of the jobs with the longest waits."""
     return lane[np.argsort(waits, kind="stable")[round(0.9 * (len(lane) - 1)) :]]
 
 
@@ -84,103 +79,78 @@ def _greatest(seconds: Floats, family: slice) -> Cause:
     return max(tuple(Cause)[family], key=lambda cause: seconds[cause])
 
 
-def _deferred(jobs: JobWaits, lane: Ints, floor: float) -> Finding | None:
-    seconds = jobs.parts[:, _worst(lane, jobs.wait[lane])].sum(axis=1)
-    never = lane[jobs.deferrals[lane] == 0]
-    once_due = jobs.wait[lane] - jobs.put_off[lane]
+def _deferred(jobs: JobWaits, lane: Ints, worst: Ints) -> Finding | None:
+    """Give the verdict `deferred`, if being put off explains the lane's long waits."""
+    seconds, floor = jobs.parts[:, worst].sum(axis=1), jobs.ledger.floor
+    never, once_due = lane[jobs.deferrals[lane] == 0], jobs.wait[lane] - jobs.put_off[lane]
     mostly = seconds[DEFERRED].sum() > (seconds.sum() - seconds[Cause.PICKUP]) / 2
     # A few jobs put off for a day must not hide that all the others wait for minutes.
-    if not (mostly and _within_floor(jobs.wait[never], 2 * floor)) and not _within_floor(
-        once_due, floor
-    ):
+    others_prompt = _within_floor(jobs.wait[never], 2 * floor)
+    explained = (mostly and others_prompt) or _within_floor(once_due, floor)
+    if len(never) == len(lane) or not explained:
         return None
-    if len(never) == len(lane):
-        return None
-    cause, recorded = _greatest(seconds, DEFERRED), jobs.attribution.ledger.recorded
+    cause = _greatest(seconds, DEFERRED)
     rest = (
         f"Without them its p90 wait falls from {_p90(jobs.wait[lane])} to {_p90(jobs.wait[never])}."
         if len(never)
         else f"Once due, their p90 wait is {_p90(once_due)}."
     )
-    return Finding(
-        "deferred",
+    evidence = (
         f"{len(lane) - len(never):,} of {len(lane):,} jobs were put off, and {LABELS[cause.key]} "
-        f"is {seconds[cause] / seconds.sum():.0%} of the worst waits. {rest}",
-        TABLE[cause.key].advice
-        if cause is not Cause.SCHEDULED or recorded
-        else _DELAY_OR_DEPENDENCY,
+        f"is {seconds[cause] / seconds.sum():.0%} of the worst waits. {rest}"
     )
+    advice = TABLE[cause.key].advice
+    if cause is Cause.SCHEDULED and not jobs.ledger.recorded:  # A log shows parents as a delay.
+        advice = "Shorten the delay asked for at enqueue, or speed up these jobs' parents."
+    return Finding("deferred", evidence, advice)
 
 
 def _kept_waiting(jobs: JobWaits, lane: Ints, priority: int) -> Finding:
+    """Judge a lane by how long its jobs waited once they were due."""
     worst = _worst(lane, jobs.wait[lane] - jobs.put_off[lane])
     seconds = jobs.parts[:, worst].sum(axis=1)
-    mean = duration((seconds.sum() - seconds[DEFERRED].sum()) / len(worst))
-    opening = f"Its worst waits average {mean}{' once due' if seconds[DEFERRED].any() else ''}"
+    once_due = " once due" if seconds[DEFERRED].any() else ""
     seconds[DEFERRED] = 0
+    mean = duration(seconds.sum() / len(worst))
+    opening = f"Its worst waits average {mean}{once_due}{_where(jobs, lane, worst)}."
     shares = seconds / (seconds.sum() or 1)
     held, queued, unseen = shares[HELD].sum(), shares[Cause.QUEUED], shares[Cause.UNSEEN]
-    hold = _greatest(seconds, HELD)
-    opening += f"{_where(jobs, lane, worst)}."
     if unseen > 0.9:
-        finding = Finding(
-            "held",
-            f"{opening} The log shows nothing running for {unseen:.0%} of that time.",
-            "Check that a worker was up then, or report on a log that starts earlier.",
-        )
+        evidence = f"{opening} The log shows nothing running for {unseen:.0%} of that time."
+        finding = Finding("held", evidence, TABLE["unseen"].advice)
     elif held + queued < 0.1:
         finding = Finding("none", f"{opening} That is pick-up, over several attempts.")
     elif held >= queued:
-        how = (
-            f"Slots stood free for {shares[hold]:.0%} of that time, and no record says why."
-            if hold is Cause.IDLE
-            else _held(shares)
-        )
-        if hold is Cause.IDLE and jobs.attribution.slots.inferred:
-            how += " The slots are counted by how many jobs ran at once at other times."
-        finding = Finding("held", f"{opening} {how}", TABLE[hold.key].advice)
-        if (incomplete := jobs.attribution.ledger.incomplete) > 0.05:
-            finding.doubt = f"{incomplete:.0%} of the samples do not tell their run or deferrals"
-        elif any(worker.shares for worker in jobs.attribution.slots.workers):
-            finding.doubt = "a slot that looks free may have been running an any-node job"
+        finding = _held(jobs, shares, opening)
     else:
         if held >= 0.1:
-            opening += f" {_held(shares)}"
+            opening += f" {_name_holds(shares)}"
         evidence = f"{opening} The slots were busy for {queued:.0%} of it"
-        finding = _queued(jobs.attribution.occupants(jobs.rows(worst)), priority, evidence)
-        hogs = [each for each in finding.behind if each.task in jobs.attribution.ledger.hogs]
-        if sum(each.share for each in hogs) >= _HOGGING:
-            finding.advice = (
-                f"Give {' and '.join(dict.fromkeys(each.task for each in hogs[:3]))} process=True, "
-                "on a machine with cores to spare. Jobs that hold the GIL or block the event loop "
-                "run one at a time in a process, whatever its --slots."
-            )
-        elif finding.verdict == "starved" and _on_own_workers(jobs, worst):
-            finding.advice += " A worker's --lane-share sets the time that lower lanes get."
-        attribution = jobs.attribution
-        if not attribution.ledger.recorded and attribution.occupancy(jobs.rows(worst)) < 0.5:
-            finding.doubt = (
-                "jobs started back to back but left most slots empty, and a log does not tell a "
-                "worker at its top speed from a rate limit"
-            )
-    if jobs.attribution.ledger.tick > 1:
+        finding = _queued(jobs, jobs.rows(worst), priority, evidence)
+    if jobs.ledger.tick > 1:
         finding.doubt = "every time in the log is a whole minute, too coarse to show a free slot"
     if unseen > 0.5:
         finding.doubt = f"the log does not cover {unseen:.0%} of the worst waits"
     return finding
 
 
-def _on_own_workers(jobs: JobWaits, chosen: Ints) -> bool:
-    workers = jobs.attribution.workers_of(jobs.rows(chosen))
-    return not jobs.attribution.slots.inferred and not all(worker.external for worker in workers)
+def _held(jobs: JobWaits, shares: Floats, opening: str) -> Finding:
+    hold, slots, how = _greatest(shares, HELD), jobs.attribution.slots, _name_holds(shares)
+    if hold is Cause.IDLE:
+        how = f"Slots stood free for {shares[hold]:.0%} of that time, and no record says why."
+        if slots.inferred:
+            how += " The slots are counted by how many jobs ran at once at other times."
+    finding = Finding("held", f"{opening} {how}", TABLE[hold.key].advice)
+    if (incomplete := jobs.ledger.incomplete / len(jobs.wait)) > 0.05:
+        finding.doubt = f"{incomplete:.0%} of the samples do not tell their run or deferrals"
+    elif any(worker.shares for worker in slots.workers):
+        finding.doubt = "a slot that looks free may have been running an any-node job"
+    return finding
 
 
-def _held(shares: Floats) -> str:
-    holds = [cause for cause in tuple(Cause)[HELD] if shares[cause] >= 0.02]
-    named = [
-        LABELS[cause.key] + (f" {shares[cause]:.0%}" if len(holds) > 1 else "")
-        for cause in sorted(holds, key=lambda cause: -shares[cause])
-    ]
+def _name_holds(shares: Floats) -> str:
+    holds = sorted((c for c in FAMILIES["held"] if shares[c] >= 0.02), key=lambda c: -shares[c])
+    named = [LABELS[c.key] + (f" {shares[c]:.0%}" if len(holds) > 1 else "") for c in holds]
     return f"They were held for {shares[HELD].sum():.0%} of that time ({', '.join(named)})."
 
 
@@ -193,7 +163,9 @@ def _where(jobs: JobWaits, lane: Ints, worst: Ints) -> str:
     return f", mostly on queue {queue}" if seconds[queue] > sum(seconds.values()) / 2 else ""
 
 
-def _queued(behind: list[Occupant], priority: int, evidence: str) -> Finding:
+def _queued(jobs: JobWaits, rows: Ints, priority: int, evidence: str) -> Finding:
+    """Give the verdict `saturated` or `starved`, by what ran while these attempts were queued."""
+    ledger, behind = jobs.ledger, jobs.attribution.occupants(rows)
     higher = sum(each.share for each in behind if each.priority > priority)
     lower = sum(each.share for each in behind if each.priority < priority)
     own = sum(each.share for each in behind if each.priority == priority)
@@ -202,18 +174,29 @@ def _queued(behind: list[Occupant], priority: int, evidence: str) -> Finding:
     if behind:
         evidence += f", with {' and '.join(split.values() if len(split) > 1 else split)}"
         evidence += f": {name_occupants(behind, priority)}"
-    finding = Finding("saturated", f"{evidence}.", behind=behind[:10])
-    if higher >= _STARVING:
-        finding.verdict = "starved"
-        finding.advice = "Add slots, raise its priority, or give it a queue and workers of its own."
-    elif lower > own + higher:
-        finding.advice = (
-            "Lower lanes' jobs fill the slots. Reserve some for this lane, or add more."
+    hogs = [each for each in behind[:10] if each.task in ledger.hogs]
+    if sum(each.share for each in hogs) >= _HOGGING:
+        advice = (
+            f"Give {' and '.join(dict.fromkeys(each.task for each in hogs[:3]))} process=True, "
+            "on a machine with cores to spare. Jobs that hold the GIL or block the event loop "
+            "run one at a time in a process, whatever its --slots."
         )
+    elif higher >= _STARVING:
+        advice = "Add slots, raise its priority, or give it a queue and workers of its own."
+        slots = jobs.attribution.slots  # Only Sooner's own workers have the option.
+        if not slots.inferred and not all(worker.external for worker in slots.workers):
+            advice += " A worker's --lane-share sets the time that lower lanes get."
+    elif lower > own + higher:
+        advice = "Lower lanes' jobs fill the slots. Reserve some for this lane, or add more."
     else:
-        finding.advice = TABLE["queued"].advice
-        if higher < 0.1:
-            finding.advice += " A higher priority will not help."
+        advice = TABLE["queued"].advice + " A higher priority will not help." * (higher < 0.1)
+    verdict: Verdict = "starved" if higher >= _STARVING else "saturated"
+    finding = Finding(verdict, f"{evidence}.", advice, behind=behind[:10])
+    if not ledger.recorded and jobs.attribution.occupancy(rows) < 0.5:
+        finding.doubt = (
+            "jobs started back to back but left most slots empty, and a log does not tell a "
+            "worker at its top speed from a rate limit"
+        )
     return finding
 
 

@@ -1,19 +1,20 @@
-"""Reading what happened, for reports and explanations. Each statement is its own short read."""
+"""Reads what happened, for reports and explanations. Each statement is its own short read."""
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import msgspec
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitRule
-from sooner.core.records import FINAL_STATES
+from sooner.core.records import FINAL_STATES, Blocker
 from sooner.store.engines.database import Row, Session
 from sooner.store.fleet.workers import decode_limits
 from sooner.store.jobs import kinds
 
 PAGE = 20_000
+BLOCKERS = get_args(Blocker)
 
 
 class Timing(NamedTuple):
@@ -23,23 +24,24 @@ class Timing(NamedTuple):
     kind: int
     enqueued_at: float
     due_at: float | None
-    ready_at: float | None  # NULL while it is blocked, and if it was folded
+    ready_at: float | None  # This is NULL while the job is blocked, and if it was folded.
     started_at: float | None
     finished_at: float | None
     size: float | None
     worker: int | None
     attempt: int
     folded_into: int | None
-    paused: float | None  # seconds for which its attempt lent its slot, once that has ended
-    retried_at: float | None  # by hand
-    blocked: int  # 1 if it was last blocked by a lock, 2 if by anything else, and otherwise 0
+    paused: float | None  # The attempt lent its slot for this many seconds.
+    retried_at: float | None  # The job was last retried by hand then.
+    blocked: int  # The position in BLOCKERS of what blocked the job last.
 
 
-_BLOCKED = "CASE blocked_by WHEN '' THEN 0 WHEN 'lock' THEN 1 ELSE 2 END"
+_NUMBERED = " ".join(f"WHEN '{name}' THEN {number}" for number, name in enumerate(BLOCKERS))
 TIMING_COLUMNS = f"""
     seq, kind, enqueued_at, due_at,
     CASE WHEN state <> 'blocked' AND folded_into IS NULL THEN ready_at END,
-    started_at, finished_at, size, worker, attempt, folded_into, paused, retried_at, {_BLOCKED}
+    started_at, finished_at, size, worker, attempt, folded_into, paused, retried_at,
+    CASE blocked_by {_NUMBERED} END
 """
 _TIMINGS = f"SELECT {TIMING_COLUMNS} FROM sooner.job"
 _PAGE = f"""
@@ -53,11 +55,11 @@ _FRONT = f"""
         ORDER BY ready_at, seq LIMIT each.count
     }}
 """
+ATTEMPT_COLUMNS = ("ready_at", "started_at", "finished_at", "worker", "paused", "retried_at")
 _ATTEMPTS = f"""
-    SELECT job, number, ready_at, started_at, finished_at, worker, coalesce(paused, 0),
-        CASE ending WHEN 'deferred' THEN 1 WHEN 'suspended' THEN 2 ELSE 0 END, retried_at,
-        {_BLOCKED}
-    FROM sooner.attempt WHERE job {{in :seqs BIGINT}}
+    SELECT {", ".join(ATTEMPT_COLUMNS)}, CASE blocked_by {_NUMBERED} END, position, ending
+    FROM {{rows position INTEGER, seq BIGINT, most INTEGER}} AS wanted
+    JOIN sooner.attempt ON job {{is wanted.seq}} AND number <= most
 """
 _TRIED = f"""
     {_TIMINGS} WHERE seq {{in
@@ -65,20 +67,25 @@ _TRIED = f"""
         ORDER BY finished_at DESC LIMIT :limit
     }}
 """
-_WORKERS = """
-    SELECT id, started_at, seen_at, stopping_at, lease_until > {now}, slots, reserve, queues, tasks,
-        system, code
+_SESSIONS = """
     FROM sooner.worker_session
     WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
 """
-_LIMITS = """
-    SELECT limits FROM sooner.worker_session
-    WHERE (seen_at >= :since OR lease_until > {now}) AND started_at <= :until
-    GROUP BY limits ORDER BY max(started_at)
+_WORKERS = f"""
+    SELECT id, started_at,
+        coalesce(stopping_at, CASE WHEN lease_until > {{now}} THEN {{now}} ELSE seen_at END),
+        slots, reserve, queues, tasks, system, code
+    {_SESSIONS}
 """
+_LIMITS = f"SELECT limits {_SESSIONS} GROUP BY limits ORDER BY max(started_at)"
+# A worker extends its record of a closed gate or limit each time it renews its lease, so a record
+# that reaches a live worker's last renewal is still in force. It may be up to 5 s old.
 _HOLDS = """
-    SELECT reason, scope, name, worker, since, until FROM sooner.hold
-    WHERE (until IS NULL OR until >= :since) AND since <= :until
+    SELECT reason, scope, hold.name, CASE reason WHEN 'gate' THEN worker ELSE 0 END, since,
+        CASE WHEN until IS NULL OR lease_until > {now} AND until >= seen_at - :lag THEN {now}
+            ELSE until END
+    FROM sooner.hold LEFT JOIN sooner.worker_session AS holder ON holder.id {is hold.worker}
+    WHERE (until IS NULL OR until >= :since - 5.0) AND since <= :until
 """
 _HOGS = """
     SELECT task, sum(hogged) FROM sooner.job
@@ -96,17 +103,17 @@ _PRUNED_BEFORE = f"""
 
 
 def seq_range(session: Session) -> range:
-    """From the oldest job's seq to the newest's."""
+    """Return the range from the oldest job's seq to the newest's."""
     [(first, last)] = session.query(_SEQS)
     return range(first, last + 1) if last else range(0)
 
 
-def pages(session: Session, since: float) -> Iterator[list[Row]]:
+def timings(session: Session, since: float) -> Iterator[Row]:
     """Yield the timings of the jobs that had not finished before `since`."""
     after, last = 0, seq_range(session).stop - 1
     while rows := session.query(_PAGE, after=after, last=last, since=since):
         after = rows[-1][0]
-        yield rows
+        yield from rows
 
 
 def ended(
@@ -120,7 +127,7 @@ def ended(
         rows += session.query(sql, state=state, since=since, until=until, limit=limit)
         rows.sort(key=lambda row: row[6], reverse=newest)
         del rows[limit:]
-        if len(rows) == limit:  # the other states need only look as far
+        if len(rows) == limit:  # The remaining states' queries need not look any further.
             since, until = (rows[-1][6], until) if newest else (since, rows[-1][6])
     return rows
 
@@ -152,43 +159,43 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
     return rows, full
 
 
-def attempts(session: Session, seqs: list[int]) -> list[Row]:
-    """Return the earlier attempts of these jobs, as rows of numbers in the order of `_ATTEMPTS`."""
-    return _among(session, _ATTEMPTS, seqs)
+def attempts(session: Session, wanted: list[list[int]]) -> list[Row]:
+    """Return jobs' earlier attempts, with the columns of `_ATTEMPTS`.
+
+    Each of `wanted` is a number to return with the attempts, a job's seq, and how many of its
+    attempts to read. That bound leaves out any that ended after the job's own row was read.
+    """
+    return _in_pages(session, _ATTEMPTS, "rows", wanted)
 
 
 def costs(session: Session, seqs: list[int]) -> dict[int, dict[str, float]]:
     """Return these jobs' costs, by limit."""
     sql = "SELECT seq, costs FROM sooner.job WHERE seq {in :seqs BIGINT} AND costs IS NOT NULL"
-    return {seq: msgspec.json.decode(text) for seq, text in _among(session, sql, seqs)}
+    return {seq: msgspec.json.decode(text) for seq, text in _in_pages(session, sql, "seqs", seqs)}
 
 
-def _among(session: Session, sql: str, seqs: list[int]) -> list[Row]:
-    parts = (seqs[at : at + PAGE] for at in range(0, len(seqs), PAGE))
-    return [row for part in parts for row in session.query(sql, seqs=part)]
+def _in_pages(session: Session, sql: str, parameter: str, values: list[Any]) -> list[Row]:
+    parts = (values[at : at + PAGE] for at in range(0, len(values), PAGE))
+    return [row for part in parts for row in session.query(sql, **{parameter: part})]
 
 
 def kinds_of(session: Session, seqs: list[int]) -> dict[int, Kind]:
     """Name the kinds of these jobs, by id."""
     sql = f"SELECT kind, {kinds.COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
-    return {row[0]: Kind._make(row[1:]) for row in _among(session, sql, seqs)}
+    return {row[0]: Kind._make(row[1:]) for row in _in_pages(session, sql, "seqs", seqs)}
 
 
 def payloads(session: Session, seqs: list[int], budget: int) -> dict[int, str]:
-    """Read the arguments of these jobs, in order, until they fill `budget` bytes."""
+    """Read the arguments of these jobs, in the order given, until they fill `budget` bytes."""
     where = "FROM sooner.job WHERE seq {in :seqs BIGINT} AND external IS NULL"
-    found: dict[int, str] = {}
-    for start in range(0, len(seqs), PAGE):
-        page, chosen = seqs[start : start + PAGE], []
-        sizes = session.mapping(f"SELECT seq, octet_length(payload) {where}", seqs=page)
-        for seq in filter(sizes.__contains__, page):
-            if budget > 0:
-                chosen.append(seq)
-                budget -= sizes[seq]
-        found |= session.mapping(f"SELECT seq, payload {where}", seqs=chosen)
-        if budget <= 0:
-            break
-    return found
+    found = _in_pages(session, f"SELECT seq, octet_length(payload) {where}", "seqs", seqs)
+    sizes: dict[int, int] = dict(found)
+    chosen = []
+    for seq in seqs:
+        if budget > 0 and seq in sizes:
+            chosen.append(seq)
+            budget -= sizes[seq]
+    return dict(_in_pages(session, f"SELECT seq, payload {where}", "seqs", chosen))
 
 
 def workers(session: Session, since: float, until: float) -> list[Row]:
@@ -201,8 +208,8 @@ def limits(session: Session, since: float, until: float) -> dict[str, tuple[Limi
     return {task: own for text in texts for task, own in (decode_limits(text) or {}).items()}
 
 
-def holds(session: Session, since: float, until: float) -> list[Row]:
-    return session.query(_HOLDS, since=since, until=until)
+def holds(session: Session, since: float, until: float, lag: float) -> list[Row]:
+    return session.query(_HOLDS, since=since, until=until, lag=lag)
 
 
 def pruned_before(session: Session) -> float | None:
