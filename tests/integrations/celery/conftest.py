@@ -18,9 +18,19 @@ from tests.servers import wait_for
 PRELUDE = """\
 import os, pathlib, signal, sys, time
 from celery import Celery
-from sooner.integrations.celery import install, sidecar
+from sooner.integrations.celery import heartbeat, install, sidecar
+from sooner.store.celery import upkeep
 
 sidecar.EXIT_PATIENCE = {exit_patience}
+# Shorter intervals, so that no test waits for one to pass.
+sidecar.BEAT, sidecar.MAX_REST, sidecar.QUIET_SECONDS = {beat}, max({beat}, 0.2), 0.3
+heartbeat.CHOICE_SECONDS, heartbeat.RENEW_SECONDS = 0.01, 0.2
+upkeep.EXPIRY_GRACE = 0.2
+if "worker" in sys.argv:
+    from celery.concurrency.asynpool import AsynPool
+
+    AsynPool.timers = property(lambda pool: {{pool.maintain_pool: 0.05}})
+
 app = Celery("shop", broker={broker!r})
 HERE = pathlib.Path(__file__).parent
 install(app, {options})
@@ -47,11 +57,12 @@ class CeleryProject(Project):
         self.env["C_FORCE_ROOT"] = "1"
         self.store = open_store(url)
 
-    def tasks(self, source, options="", exit_patience=60, **conf):
+    def tasks(self, source, options="", exit_patience=60, beat=0.05, **conf):
+        """With a long `beat`, a process writes only its first events, and the rest as it exits."""
         # Workers of other tests share the broker.
         conf["control_exchange"] = self.queue
         prelude = PRELUDE.format(
-            **vars(self), options=options, exit_patience=exit_patience, conf=conf
+            **vars(self), options=options, exit_patience=exit_patience, beat=beat, conf=conf
         )
         (self.folder / "shop.py").write_text(prelude + textwrap.dedent(source))
 

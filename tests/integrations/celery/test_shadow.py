@@ -199,7 +199,6 @@ def test_a_task_that_waits_in_rabbitmqs_delay_queues_is_recorded_in_its_own(shop
 
 def test_a_worker_ends_the_runs_that_it_does_not_have_and_no_others(shop):
     hurry = """
-    from sooner.store.celery import upkeep
     upkeep.GRACE = 0
     """
     shop.tasks(TASKS + hurry)
@@ -227,7 +226,7 @@ def test_a_producer_alone_prunes_what_has_outlived_its_retention(shop):
 
 
 def test_a_fork_while_the_store_is_being_opened_loses_nothing(shop):
-    shop.tasks(TASKS)
+    shop.tasks(TASKS, beat=60)
     shop.run("""
         import multiprocessing
 
@@ -248,7 +247,7 @@ def test_a_fork_while_the_store_is_being_opened_loses_nothing(shop):
 
 
 def test_forked_producers_and_recycled_children_lose_nothing(shop):
-    shop.tasks(TASKS)
+    shop.tasks(TASKS, beat=60)
     shop.run("""
         import multiprocessing
         nap.delay()

@@ -11,7 +11,7 @@ from celery import Celery
 from sooner.client.app import default_url, retention
 from sooner.core import checks
 from sooner.errors import InvalidInput, StoreError
-from sooner.integrations.celery.publishing import InstallOptions, Publisher
+from sooner.integrations.celery.publishing import Publisher
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.signal_handlers import SignalHandlers, installed
 from sooner.store import database_at
@@ -45,23 +45,16 @@ def install(
         raise InvalidInput(f"mode must be 'shadow' or 'routing', got {mode!r}")
     if url in ("shadow", "routing"):
         raise InvalidInput(f"install() takes a store after the app: write mode={url!r}")
-    if url is None:
-        url = default_url(sys._getframe(1).f_globals)
-    if url is None:
+    if url is None and (url := default_url(sys._getframe(1).f_globals)) is None:
         raise StoreError(
             "this app is inside site-packages, which is no place for its data:"
             " pass a URL to install(), or set $SOONER_URL"
         )
-    options = InstallOptions(
-        routing=mode == "routing",
-        sizes=_by_task(sizes, "sizes"),
-        labels=_by_task(labels, "labels"),
-        keep_arguments=bool(keep_arguments),
-    )
-    sidecar = Sidecar(database_at(url), retention(keep_for, keep_jobs))
-    publisher = Publisher(options, sidecar)
+    hints = _by_task(sizes, "sizes"), _by_task(labels, "labels")
+    sidecar = Sidecar(database_at(url), retention(keep_for, keep_jobs), bool(keep_arguments))
+    publisher = Publisher(sidecar, mode == "routing", *hints)
     publisher.attach(app)
-    SignalHandlers(app, options, sidecar, publisher).connect()
+    SignalHandlers(app, sidecar, publisher).connect()
 
 
 def _by_task(functions: object, option: str) -> dict[str, Callable[..., object]]:

@@ -1,27 +1,30 @@
-"""What a Celery worker's main process does at intervals: it renews its lease, chooses the
-favoured kinds, and ends the jobs whose ends will never be reported."""
+"""A Celery worker's regular chores: its lease, the choice of favoured kinds, and lost jobs."""
 
-import logging
 import time
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
+import msgspec
 from celery.worker import state
 
+from sooner.core.kinds import Kind
 from sooner.core.records import WorkerSpec
 from sooner.integrations.celery import brokers, redis_lists
-from sooner.integrations.celery.estimate_cache import ROUTING, SHADOW, EstimateCache
+from sooner.integrations.celery.routing import choose
+from sooner.integrations.celery.sidecar import log
 from sooner.integrations.celery.stamp import job_id, prefixed, storable
+from sooner.scheduling.estimator import Estimator
 from sooner.store import Store
 from sooner.store.celery import traffic, upkeep
-from sooner.store.celery.events import CELERY
+from sooner.store.celery.events import CELERY, PREFIX
 from sooner.store.fleet.workers import ExternalWorker
 
-log = logging.getLogger("sooner.celery")
-
+# A worker registers one of these as its policy.
+SHADOW, ROUTING = f"{PREFIX}shadow", f"{PREFIX}routing"
 LEASE = 15.0
 RENEW_SECONDS = 2.0
-CUT_SECONDS = 0.45  # This is just under the sidecar's beat, so a lone worker cuts at every beat.
+CHOICE_SECONDS = 0.45  # This is just under the sidecar's beat, so no beat goes without a choice.
 
 
 class Heartbeat:
@@ -30,7 +33,8 @@ class Heartbeat:
         self._worker = ExternalWorker(CELERY, worker, started_at=time.time())
         self._registered: WorkerSpec | None = None
         self._renewed_at = -LEASE
-        self._sweep_at = 0.0
+        self._sweep_at = self._loaded_at = 0.0
+        self._estimator = Estimator()
         self._slots = _size(consumer.pool)
         self._routing = routing
         self._unrouted: list[str] = []
@@ -54,7 +58,7 @@ class Heartbeat:
             log.warning("Sooner: routing will gain less than it could: %s", warning)
         self._routing = len(self._unrouted) < len(queues)
 
-    def beat(self, store: Store, estimates: EstimateCache, *, last: bool) -> None:
+    def beat(self, store: Store, last: bool) -> None:
         if last:
             self._renew(store, lease=0.0)
             return
@@ -73,14 +77,34 @@ class Heartbeat:
             while upkeep.expire(store.db) and time.monotonic() < now + RENEW_SECONDS:
                 pass
         store.maintenance.promote()
-        if self._routing:
-            estimates.routing = True
-            if traffic.take_turn(store.db, "cut", CUT_SECONDS):
-                estimates.save_cuts(store, self._unrouted)
+        if self._routing and traffic.take_turn(store.db, "choose", CHOICE_SECONDS):
+            self._choose(store)
         if now >= self._sweep_at:
             active = [job_id(request.request_dict) for request in list(state.requests.values())]
             upkeep.end_unseen_runs(store.db, self._worker.id, active)
             self._sweep_at = now + upkeep.GRACE
+
+    def _choose(self, store: Store) -> None:
+        """Store the kinds that producers are to favour, in each queue whose workers all route."""
+        recent = traffic.read_traffic(store.db)
+        # The loads overlap by a second, in case a save was committed late.
+        for kind, history in store.estimates.load(self._loaded_at - 1).items():
+            self._estimator.load(kind, history)
+        self._loaded_at = recent.now
+        slots, unrouted = Counter[str](), set(self._unrouted)
+        for spec in (worker.spec for worker in store.workers.live()):
+            if spec.policy == ROUTING:
+                slots.update(dict.fromkeys(spec.queues or (), spec.slots or 0))
+            elif spec.policy == SHADOW:
+                unrouted.update(spec.queues or ())
+        favoured = []
+        for queue in slots.keys() - unrouted:
+            favoured += choose(recent, queue, slots[queue], self._estimate)
+        traffic.save(store.db, "favoured", msgspec.json.encode(favoured).decode())
+
+    def _estimate(self, kind: Kind) -> float | None:
+        """Return None for a task that has never succeeded, since a guess earns no priority."""
+        return self._estimator.estimate(kind, 0.0) if self._estimator.known(kind) else None
 
     def _renew(self, store: Store, lease: float) -> WorkerSpec:
         """Renew the lease, or register again if the worker's queues or its pool have changed."""

@@ -1,9 +1,10 @@
 """The producer's side: stamp each message, choose its priority, and note that it was sent."""
 
 import re
+import time
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 from weakref import WeakSet
 
 from celery import Celery
@@ -21,17 +22,11 @@ from sooner.integrations.celery.stamp import HEADER, Stamp, storable
 T = TypeVar("T")
 
 Options = dict[str, Any]
+Hints = Mapping[str, Callable[..., object]]  # By task name, a function of the task's arguments.
 
 _TOPICS = TopicExchange(channel=None)
 # For quorum queues, Celery delays a message in the broker, and puts the delay's bits in its key.
 _DELAY_BITS = re.compile(r"^(?:(?:[01]\.){28})+")
-
-
-class InstallOptions(NamedTuple):
-    routing: bool
-    sizes: Mapping[str, Callable[..., object]]
-    labels: Mapping[str, Callable[..., object]]
-    keep_arguments: bool
 
 
 class _AMQPFactory:
@@ -52,9 +47,9 @@ class _AMQPFactory:
 
 
 class Publisher:
-    def __init__(self, settings: InstallOptions, sidecar: Sidecar) -> None:
-        self._settings = settings
-        self._sidecar = sidecar
+    def __init__(self, sidecar: Sidecar, routing: bool, sizes: Hints, labels: Hints) -> None:
+        self.routing = routing
+        self._sidecar, self._sizes, self._labels = sidecar, sizes, labels
         self._lists = redis_lists.AnnouncedLists()
         self._attached: WeakSet[Celery] = WeakSet()
 
@@ -73,12 +68,10 @@ class Publisher:
         app, sender = amqp.app, cache(amqp._create_task_sender)
 
         def send_task_message(producer: Any, name: str, message: Any, **options: Any) -> Any:
-            stamp = self._safely(
-                "stamp a message", self._stamp, app, producer, name, message, options
-            )
+            stamp = self._safely("add a header", self._stamp, app, producer, name, message, options)
             sent = sender()(producer, name, message, **options)
             if stamp:
-                self._safely("record a message", self._note, stamp, name, message.headers)
+                self._safely("record a message", self._sidecar.note, stamp, name, message.headers)
             return sent
 
         amqp.send_task_message = send_task_message
@@ -92,12 +85,10 @@ class Publisher:
             self._sidecar.warn_once(what, f"cannot {what}; its task is sent anyway", trace=True)
             return None
 
-    def _note(self, stamp: Stamp, name: str, headers: Mapping[str, Any]) -> None:
-        self._sidecar.note(stamp.event(name, headers, self._settings.keep_arguments))
-
     def _stamp(
         self, app: Celery, producer: Any, name: str, message: Any, options: Options
     ) -> Stamp | None:
+        """Add a stamp to the headers in `options`, and set the priority there if it is routed."""
         if "id" not in message.headers:  # This is protocol 1, whose workers read no headers.
             return None
         given = options.get("headers") or {}
@@ -109,12 +100,14 @@ class Publisher:
             stamp.sent_at = max(stamp.sent_at, before.ready_at + 0.001)
             stamp.ready_at = max(stamp.ready_at, stamp.sent_at)
         self._add_hints(stamp, name, *message.body[:2])
-        stamp.given = int(options.get("priority") or 0)
-        stamp.asked = _asked(options.get("priority"), before or _parent(app))
+        stamp.given, source = int(options.get("priority") or 0), before or _parent(app)
+        if options.get("priority") is not None:
+            # A priority that was copied from a routed message is not one that the user asked for.
+            stamp.asked = source.asked if source and stamp.given == source.given else stamp.given
         stamp.lane = brokers.lane(producer.connection, queue, stamp.asked)
-        levels = self._levels(producer.connection, queue, stamp) if self._settings.routing else None
+        levels = self._levels(producer.connection, queue, stamp) if self.routing else None
         if levels:
-            stamp.predicted = self._sidecar.estimates.favour(stamp.kind(name))
+            stamp.predicted = self._sidecar.router.favour(stamp.kind(name), time.monotonic())
             stamp.given = levels.favoured if stamp.predicted else levels.ordinary
         options["headers"] = {**given, HEADER: stamp.text()}
         if levels:
@@ -145,10 +138,10 @@ class Publisher:
         return None
 
     def _add_hints(self, stamp: Stamp, name: str, args: Any, kwargs: Any) -> None:
-        if size := self._settings.sizes.get(name):
+        if size := self._sizes.get(name):
             what = f"get a size for {name}"
             stamp.size = self._safely(what, lambda: checks.size(size(*args, **kwargs)))
-        if label := self._settings.labels.get(name):
+        if label := self._labels.get(name):
             what = f"get a label for {name}"
             stamp.label = self._safely(what, lambda: storable(str(label(*args, **kwargs)))) or ""
 
@@ -186,10 +179,3 @@ def _parent(app: Celery) -> Stamp | None:
     if parent is None or not app.conf.task_inherit_parent_priority:
         return None
     return Stamp.of(vars(parent.request))
-
-
-def _asked(priority: int | None, source: Stamp | None) -> int | None:
-    """Return the priority that the user set, and not one that was copied from a routed message."""
-    if priority is None:
-        return None
-    return source.asked if source and int(priority) == source.given else int(priority)

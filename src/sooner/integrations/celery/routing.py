@@ -6,7 +6,8 @@ has been overtaken too much.
 """
 
 import math
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from sooner.core.kinds import Kind
@@ -15,55 +16,44 @@ from sooner.store.celery.traffic import RecentTraffic
 SHARE = 0.4  # At most this much of a queue's work, and of its slots' time, is favoured.
 MOST_OVERTAKEN = 0.5  # Favoured tasks may use this share of the slots while a job waits.
 GAIN = 2.0  # A kind is worth favouring if the jobs that it passes are this many times as long.
-BURST = 20  # A producer may favour this many runs for each slot at once.
+BURST = 40  # For each slot, a producer may favour this many of the longest favoured runs at once.
+TRUSTED_SECONDS = 10.0  # A producer favours nothing once the workers' choice is older than this.
 
 
-class Cut(NamedTuple):
-    """A queue's kinds are favoured if their estimate is under `seconds`."""
+class Favoured(NamedTuple):
+    """A kind whose messages get the higher priority."""
 
-    seconds: float
-    slots: float
-
-    @property
-    def burst(self) -> float:
-        return BURST * self.slots * self.seconds
+    kind: Kind
+    seconds: float  # The kind's estimated run time.
+    slots: int  # The slots that serve the kind's queue.
+    burst: float  # The seconds of that queue's work that a producer may favour at once.
 
 
-def cuts(
-    traffic: RecentTraffic, slots: Mapping[str, int], estimate: Callable[[Kind], float | None]
-) -> dict[str, Cut]:
-    """Return a `Cut` for each queue in `slots` that has kinds to favour now."""
-    found = {}
-    for queue, count in slots.items():
-        cut = Cut(_shortest(traffic, queue, count, estimate), count)
-        if cut.seconds and not _overdue(traffic, queue, cut):
-            found[queue] = cut
-    return found
-
-
-def _shortest(
+def choose(
     traffic: RecentTraffic, queue: str, slots: int, estimate: Callable[[Kind], float | None]
-) -> float:
-    """Return the run time under which kinds are favoured: the shortest that fit in SHARE."""
+) -> list[Favoured]:
+    """Return the kinds of a queue to favour now: the shortest ones that fit in SHARE."""
     kinds = sorted(
-        (seconds, count)
+        (seconds, count, kind)
         for kind, count in traffic.arrivals.items()
         if kind.queue == queue and not kind.priority and (seconds := estimate(kind))
     )
-    work, jobs = sum(seconds * count for seconds, count in kinds), sum(n for _, n in kinds)
+    work, jobs = sum(seconds * n for seconds, n, _ in kinds), sum(n for _, n, _ in kinds)
     room = SHARE * min(work, slots * (traffic.now - traffic.arrivals_since))
-    last = 0.0
-    for seconds, count in kinds:
+    chosen: dict[Kind, float] = {}
+    for seconds, count, kind in kinds:
         room, work, jobs = room - seconds * count, work - seconds * count, jobs - count
         if room < 0 or GAIN * seconds * jobs > work:
-            # The cut lies midway between two kinds, so that neither drifts across it.
-            return min(math.sqrt(last * seconds), GAIN * last)
-        last = seconds
-    return 0.0
+            break
+        chosen[kind] = seconds
+    one_round = slots * max(chosen.values(), default=0.0)
+    if _excess(traffic, queue) > 2 * one_round:  # Favoured runs may have taken every slot at once.
+        return []
+    return [Favoured(kind, seconds, slots, BURST * one_round) for kind, seconds in chosen.items()]
 
 
-def _overdue(traffic: RecentTraffic, queue: str, cut: Cut) -> bool:
-    """Whether later, favoured tasks have had too much slot time while the oldest job waited.
+def _excess(traffic: RecentTraffic, queue: str) -> float:
+    """Return the slot time past their share that later, favoured tasks took from the oldest job.
 
     This counts real running time, so it works even where estimates are wrong. It limits a share and
     not an age, so that a purged message, which seems to wait for ever, does not end routing.
@@ -71,24 +61,41 @@ def _overdue(traffic: RecentTraffic, queue: str, cut: Cut) -> bool:
     heads = (at for kind, at in traffic.oldest.items() if kind.queue == queue and not kind.priority)
     oldest = min(heads, default=math.inf)
     since, used, overtaken = max(oldest, traffic.runs_since), 0.0, 0.0
-    for kind, ready_at, started_at, ended_at, favoured, *_ in traffic.runs:
-        if kind.queue == queue and ended_at > since:
-            seconds = ended_at - max(started_at, since)
+    for run in traffic.runs:
+        if run.kind.queue == queue and run.ended_at > since:
+            seconds = run.ended_at - max(run.started_at, since)
             used += seconds
-            overtaken += seconds if favoured and ready_at > oldest else 0.0
-    return overtaken > MOST_OVERTAKEN * used + cut.slots * cut.seconds
+            overtaken += seconds if run.favoured and run.ready_at > oldest else 0.0
+    return overtaken - MOST_OVERTAKEN * used
 
 
-class Budget:
-    """Limits the rate at which one producer favours work, since a flood can outrun the next cut."""
+class Router:
+    """Applies the workers' choice in one producer, so that a publish never reads the store."""
 
     def __init__(self) -> None:
-        self._paid_at = -math.inf  # When the favoured work will be done, at its share of the slots.
+        self.in_use = False  # Only a process that has routed a message needs the choice.
+        self._favoured: dict[Kind, Favoured] = {}
+        self._trusted_until = -math.inf
+        # By queue, when the work that was favoured will be done, at its share of the slots.
+        self._done_at: dict[str, float] = {}
+        self._lock = threading.RLock()
 
-    def admits(self, seconds: float, cut: Cut, now: float) -> bool:
-        rate = MOST_OVERTAKEN * cut.slots
-        paid_at = max(self._paid_at, now) + seconds / rate
-        if seconds >= cut.seconds or (paid_at - now) * rate > cut.burst:
-            return False
-        self._paid_at = paid_at
-        return True
+    def follow(self, choice: Iterable[Favoured], now: float) -> None:
+        self._favoured = {each.kind: each for each in choice}
+        self._trusted_until = now + TRUSTED_SECONDS
+
+    def favour(self, kind: Kind, now: float) -> float | None:
+        """Return a message's estimated run time if it is to be favoured, and otherwise None.
+
+        The rate of favoured work is limited here, since a flood can outrun the next choice.
+        """
+        self.in_use = True
+        if (favoured := self._favoured.get(kind)) is None or now > self._trusted_until:
+            return None
+        rate = MOST_OVERTAKEN * favoured.slots
+        with self._lock:
+            done_at = max(self._done_at.get(kind.queue, now), now) + favoured.seconds / rate
+            if (done_at - now) * rate > favoured.burst:
+                return None
+            self._done_at[kind.queue] = done_at
+        return favoured.seconds

@@ -5,23 +5,25 @@ import multiprocessing.util
 import os
 import threading
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+
+import msgspec
 
 from sooner.core.records import Retention
 from sooner.errors import StoreError, StoreUnavailable
-from sooner.integrations.celery.estimate_cache import EstimateCache
-from sooner.integrations.celery.heartbeat import Heartbeat
+from sooner.integrations.celery.routing import TRUSTED_SECONDS, Favoured, Router
+from sooner.integrations.celery.stamp import Headers, Stamp
+from sooner.scheduling.estimator import Estimator
 from sooner.store import Store, open_database
 from sooner.store.celery import records, traffic, upkeep
-from sooner.store.celery.events import TaskEvent
+from sooner.store.celery.events import TaskDelivery, TaskEvent
 from sooner.store.engines.database import Database
 
 log = logging.getLogger("sooner.celery")
 
 MAX_WAITING = 50_000  # So many events are kept in memory while the store is away.
 BATCH = 2000
-BEAT = 0.5  # The usual rest between two turns, in seconds.
+BEAT = 0.5  # The usual rest between two turns of the thread, in seconds.
 REST_FACTOR = 5  # After a slow turn, the thread rests for this many times as long as it took.
 MAX_REST = 5.0
 PAUSE = 0.05  # The rest after a turn that left work undone, or that found the store locked.
@@ -34,8 +36,8 @@ PRUNE_SECONDS = 60.0
 class Sidecar:
     """The thread starts with a process's first event. A forked child starts one of its own."""
 
-    def __init__(self, database: Database, retention: Retention) -> None:
-        self.database = database
+    def __init__(self, database: Database, retention: Retention, keep_arguments: bool) -> None:
+        self.database, self.keep_arguments = database, keep_arguments
         database.patience = LOCK_PATIENCE
         self._retention = retention
         self._warned: set[str] = set()
@@ -48,25 +50,29 @@ class Sidecar:
         # outage does not wait for the store at its exit.
         self._patience = PAUSE if self._in_outage() else EXIT_PATIENCE
         self._trying_since = None
-        self.estimates = EstimateCache()
-        self.heartbeat: Heartbeat | None = None  # Only a worker's main process has one.
-        self._waiting: deque[TaskEvent] = deque()
-        self._batch: list[TaskEvent] = []
-        self._written = self._dropped = 0
+        self.router = Router()
+        # A worker's main process has more to do in each turn. It is told if that is the last.
+        self.heartbeat: Callable[[Store, bool], None] | None = None
+        self._estimator = Estimator()
+        self._waiting: list[TaskEvent] = []
+        self._dropped = 0
         self._store: Store | None = None
         self._prune_at = 0.0
         self._cleaning: Iterator[None] | None = None
-        self._cause = ""  # Why the last turn failed, if it did.
-        self._failure_logged = False
+        self._failure = ""  # The error that was logged, until a turn succeeds again.
         self._unstarted = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
 
-    def note(self, event: TaskEvent) -> None:
+    def note(
+        self, stamp: Stamp, task: str, headers: Headers, run: TaskDelivery | None = None
+    ) -> None:
+        """Record what is known of a message's run, or without `run`, that it was sent."""
+        run = run or TaskDelivery(stamp.ready_at)
         # When the buffer is full the newest events are dropped, because the oldest ones end jobs
         # that the store believes to be running.
         if len(self._waiting) < MAX_WAITING:
-            self._waiting.append(event)
+            self._waiting.append(stamp.event(task, headers, run, self.keep_arguments))
         else:
             self._dropped += 1
         self.start()
@@ -86,15 +92,15 @@ class Sidecar:
 
     def stop(self) -> None:
         """Wait for the thread to write the remaining events, for as long as it makes progress."""
-        thread, written = self._thread, -1
+        thread, left = self._thread, MAX_WAITING + BATCH
         if thread is None or self._stopping.is_set():
             return
         self._stopping.set()
-        while thread.is_alive() and written < self._written:
-            written = self._written
+        while thread.is_alive() and len(self._waiting) < left:
+            left = len(self._waiting)
             thread.join(self._patience)
-        if lost := len(self._batch) + len(self._waiting) + self._dropped:
-            cause = self._cause or "the store did not answer"
+        if lost := len(self._waiting) + self._dropped:
+            cause = self._failure or "the store is locked or does not answer"
             log.warning("Sooner: %d event(s) went unrecorded: %s", lost, cause)
 
     def _in_outage(self) -> bool:
@@ -102,8 +108,8 @@ class Sidecar:
         return since is not None and time.monotonic() - since >= QUIET_SECONDS
 
     def _run(self) -> None:
-        pid, rest = os.getpid(), 0.0
-        while True:
+        pid, rest, last = os.getpid(), 0.0, False
+        while not last:
             last = self._stopping.wait(rest)
             if os.getpid() != pid:  # Under gevent this is a greenlet, which survives a fork.
                 return
@@ -112,53 +118,60 @@ class Sidecar:
             try:
                 self._turn(last)
             except Exception as error:
-                self._cause = str(error)
                 if isinstance(error, StoreUnavailable) and not self._in_outage():
                     time.sleep(PAUSE)  # A lock or a blip is tried again, even by a last turn.
-                    rest = 0.0
+                    rest, last = 0.0, False
                     continue
-                self._failed(error)
-                rest = MAX_REST / 2
+                if not self._failure:
+                    message = "Sooner: cannot record tasks, which run as usual: %s"
+                    log.warning(message, error, exc_info=not isinstance(error, StoreError))
+                self._failure, rest = str(error) or repr(error), MAX_REST / 2
             else:
-                self._succeeded()
+                if self._failure or self._dropped:
+                    log.warning("Sooner: recording again; %d event(s) were dropped", self._dropped)
+                self._failure, self._dropped = "", 0
+                self._trying_since, self._patience = None, EXIT_PATIENCE
                 rest = min(max(BEAT, REST_FACTOR * (time.monotonic() - began)), MAX_REST)
                 rest = PAUSE if self._cleaning or len(self._waiting) >= BATCH else rest
-            if last:
-                return
-
-    def _failed(self, error: Exception) -> None:
-        if self._store and not isinstance(error, StoreUnavailable):
-            self._dropped += len(self._batch)  # The batch may be the cause, and would fail again.
-            self._batch = []
-        if not self._failure_logged:
-            message = "Sooner: cannot record tasks, which run as usual: %s"
-            log.warning(message, error, exc_info=not isinstance(error, StoreError))
-        self._failure_logged = True
-
-    def _succeeded(self) -> None:
-        if self._failure_logged or self._dropped:
-            log.warning("Sooner: recording again; %d event(s) were dropped", self._dropped)
-        self._cause, self._failure_logged, self._dropped = "", False, 0
-        self._trying_since, self._patience = None, EXIT_PATIENCE
 
     def _turn(self, last: bool) -> None:
         store = self._store = self._store or open_database(self.database)
         self._write(store)
         while last and self._waiting:
             self._write(store)
-        self.estimates.sync(store)
         if self.heartbeat:
-            self.heartbeat.beat(store, self.estimates, last=last)
+            self.heartbeat(store, last)
+        if self.router.in_use:
+            saved = traffic.load(store.db, "favoured", TRUSTED_SECONDS) or "[]"
+            self.router.follow(msgspec.json.decode(saved, type=list[Favoured]), time.monotonic())
         if not last:
             self._clean(store)
 
     def _write(self, store: Store) -> None:
-        while self._waiting and len(self._batch) < BATCH:
-            self._batch.append(self._waiting.popleft())
-        if batch := self._batch:
+        """Write the oldest events, and their run times. If the store is away, the events stay."""
+        if not (batch := self._waiting[:BATCH]):
+            return
+        try:
             records.record(store.db, batch)
-            self._batch, self._written = [], self._written + len(batch)
-            self.estimates.learn(batch)
+            self._learn(store, batch)
+        except StoreUnavailable:
+            raise
+        except Exception:  # The batch may be the cause, and would then fail again.
+            self._dropped += len(batch)
+            del self._waiting[: len(batch)]
+            raise
+        del self._waiting[: len(batch)]
+
+    def _learn(self, store: Store, batch: list[TaskEvent]) -> None:
+        for event in batch:
+            if (run := event.delivery).started_at and run.finished_at:
+                seconds = run.finished_at - run.started_at
+                if run.ending == "succeeded":
+                    self._estimator.learn(event.kind, [seconds])
+                elif run.ending == "timeout" or self._estimator.known(event.kind):
+                    self._estimator.learn_bound(event.kind, seconds)
+        if samples := self._estimator.unshared():
+            store.estimates.save(samples)
 
     def _clean(self, store: Store) -> None:
         """Prune one batch. About once a minute, one process does the pruning for all the others."""

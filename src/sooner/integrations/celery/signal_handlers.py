@@ -1,25 +1,25 @@
 """The worker's side: turn Celery's signals into events. Celery logs what a receiver raises."""
 
 import time
-from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakSet, WeakValueDictionary
 
 from celery import Celery, current_app, signals, states
 from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerLostError
-from msgspec.structs import replace
 
 from sooner.core.attempts import Ending, Failure
 from sooner.integrations.celery import brokers
 from sooner.integrations.celery.heartbeat import Heartbeat
-from sooner.integrations.celery.publishing import InstallOptions, Publisher, find_queue
+from sooner.integrations.celery.publishing import Publisher, find_queue
 from sooner.integrations.celery.sidecar import Sidecar, log
-from sooner.integrations.celery.stamp import HEADER, Stamp
-from sooner.store.celery.events import TaskDelivery
+from sooner.integrations.celery.stamp import HEADER, Headers, Stamp
+from sooner.store.celery.events import EXPIRED, DeliveryEnding, TaskDelivery
 from sooner.store.fleet.workers import new_id
 
 installed: WeakSet[Celery] = WeakSet()
 
+_REVOKED = Failure("Revoked", "a caller revoked it").to_json()
+_UNKNOWN = Failure("NotRegistered", "a worker that does not know its task discarded it").to_json()
 _UNSTAMPED = (
     "a task came from a producer that has not called install(). The wait of such a task counts"
     " only from when a worker receives it"
@@ -29,13 +29,8 @@ _UNSTAMPED = (
 class SignalHandlers:
     """Signals are shared by all of a process's apps, so each handler checks which app sent it."""
 
-    def __init__(
-        self, app: Celery, settings: InstallOptions, sidecar: Sidecar, publisher: Publisher
-    ) -> None:
-        self._app = app
-        self._settings = settings
-        self._sidecar = sidecar
-        self._publisher = publisher
+    def __init__(self, app: Celery, sidecar: Sidecar, publisher: Publisher) -> None:
+        self._app, self._sidecar, self._publisher = app, sidecar, publisher
         self._worker: int | None = None  # It is set in the main process of a worker of this app.
         self._received: WeakValueDictionary[str, Any] = WeakValueDictionary()
 
@@ -65,7 +60,8 @@ class SignalHandlers:
     def _worker_ready(self, sender: Any, **_: object) -> None:
         if sender.app is self._app:
             log.info("Sooner: recording tasks in %s", self._sidecar.database.location)
-            self._sidecar.heartbeat = Heartbeat(sender, self._worker_id(), self._settings.routing)
+            heartbeat = Heartbeat(sender, self._worker_id(), self._publisher.routing)
+            self._sidecar.heartbeat = heartbeat.beat
             self._sidecar.start()
 
     def _child_ready(self, **_: object) -> None:
@@ -84,7 +80,7 @@ class SignalHandlers:
             stamp.given = int(request.delivery_info["priority"] or 0)
             stamp.asked = stamp.given or None
             stamp.lane = brokers.lane(sender.connection, queue, stamp.asked)
-            self._note(stamp, request.name, headers, TaskDelivery(stamp.ready_at))
+            self._sidecar.note(stamp, request.name, headers)
         stamp.worker = self._worker_id()
         headers[HEADER] = stamp.text()
         self._received[request.id] = request
@@ -93,63 +89,49 @@ class SignalHandlers:
         request = task.request
         stamp = Stamp.of(vars(request))
         if stamp and stamp.worker and not request.is_eager and self._owns(task.app):
-            run = TaskDelivery(stamp.ready_at, max(time.time(), stamp.ready_at))
+            run = TaskDelivery(stamp.ready_at, max(time.time(), stamp.ready_at), None, stamp.worker)
             request.sooner_run = (id(self), stamp, run.started_at, time.monotonic())
-            self._note(stamp, task.name, vars(request), run)
+            self._sidecar.note(stamp, task.name, vars(request), run)
 
     def _finish(self, task: Any, state: str | None, retval: object, **_: object) -> None:
-        owner, stamp, started_at, began = task.request.get("sooner_run", (None,) * 4)
+        owner, stamp, start, began = task.request.get("sooner_run", (None,) * 4)
         if owner == id(self) and state:  # A task that is being killed has no state: see `_killed`.
-            finished_at = started_at + time.monotonic() - began
-            ending, cause = _ending(state, retval)
-            error = self._failure(cause)
-            run = TaskDelivery(stamp.ready_at, started_at, finished_at, None, ending, error)
-            self._note(stamp, task.name, vars(task.request), run)
+            end, (ending, error) = start + time.monotonic() - began, _ending(state, retval)
+            run = TaskDelivery(stamp.ready_at, start, end, stamp.worker, ending, self._json(error))
+            self._sidecar.note(stamp, task.name, vars(task.request), run)
 
     def _killed(self, task_id: str, exception: BaseException, **_: object) -> None:
         """Record a run whose child was killed, which only the main process can report."""
         request = self._received.get(task_id)
         if request and isinstance(exception, TimeLimitExceeded | WorkerLostError):
             ending: Ending = "timeout" if isinstance(exception, TimeLimitExceeded) else "crashed"
-            self._end(request.name, request.request_dict, ending, self._failure(exception))
+            self._end(request.name, request.request_dict, ending, self._json(exception))
 
     def _revoke(self, sender: Any, request: Any, expired: bool, **_: object) -> None:
         if self._worker and self._owns(sender.app):
-            cause = "it did not start in time" if expired else "a caller revoked it"
-            error = Failure("Revoked", cause).to_json()
-            self._end(sender.name, vars(request), "expired" if expired else "cancelled", error)
+            ending: DeliveryEnding = "expired" if expired else "cancelled"
+            self._end(sender.name, vars(request), ending, EXPIRED if expired else _REVOKED)
 
     def _discard(self, sender: Any, message: Any, name: str, **_: object) -> None:
         if sender.app is self._app:
-            error = Failure("NotRegistered", "a worker that does not know its task discarded it")
-            self._end(name, message.headers or {}, "failed", error.to_json())
+            self._end(name, message.headers or {}, "failed", _UNKNOWN)
 
-    def _end(
-        self,
-        task: str,
-        headers: Mapping[str, Any],
-        ending: Ending | Literal["expired"],
-        error: str | None,
-    ) -> None:
+    def _end(self, task: str, headers: Headers, ending: DeliveryEnding, error: str | None) -> None:
+        """Record an end that the main process saw, with the run's start if it had one."""
         if stamp := Stamp.of(headers):
-            request, ready_at = self._received.get(headers["id"]), stamp.ready_at
+            request = self._received.get(headers["id"])
             same = request and request.request_dict[HEADER] == headers[HEADER]
             began = request.time_start if request and same else None
-            started_at = began and max(began, ready_at)
-            finished_at = max(time.time(), started_at or stamp.sent_at)
-            run = TaskDelivery(ready_at, started_at, finished_at, None, ending, error)
-            self._note(stamp, task, headers, run)
+            start, worker = (max(began, stamp.ready_at), stamp.worker) if began else (None, None)
+            end = max(time.time(), start or stamp.sent_at)
+            run = TaskDelivery(stamp.ready_at, start, end, worker, ending, error)
+            self._sidecar.note(stamp, task, headers, run)
 
-    def _note(self, stamp: Stamp, task: str, headers: Mapping[str, Any], run: TaskDelivery) -> None:
-        event = stamp.event(task, headers, self._settings.keep_arguments)
-        event.delivery = replace(run, worker=stamp.worker if run.started_at else None)
-        self._sidecar.note(event)
-
-    def _failure(self, error: object) -> str | None:
+    def _json(self, error: object) -> str | None:
         if not isinstance(error, BaseException):
             return None
         failure = Failure.of(error)
-        return (failure if self._settings.keep_arguments else Failure(failure.type, "")).to_json()
+        return (failure if self._sidecar.keep_arguments else Failure(failure.type, "")).to_json()
 
 
 def _ending(state: str, outcome: object) -> tuple[Ending, object]:

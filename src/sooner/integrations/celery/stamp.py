@@ -15,6 +15,8 @@ from sooner.support.text import printable
 
 HEADER = "sooner"
 
+Headers = Mapping[str, Any]
+
 
 class Stamp(Struct, omit_defaults=True, gc=False):
     """A stamp is sent as JSON text, which every transport carries. Never rename a sent field."""
@@ -31,12 +33,12 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     worker: int | None = None  # The worker that receives the message adds its own id.
 
     @classmethod
-    def new(cls, headers: Mapping[str, Any], queue: str) -> Self:
+    def new(cls, headers: Headers, queue: str) -> Self:
         now = time.time()
         return cls(now, max(now, _timestamp(headers.get("eta")) or now), queue)
 
     @classmethod
-    def of(cls, headers: Mapping[str, Any]) -> Self | None:
+    def of(cls, headers: Headers) -> Self | None:
         try:
             return msgspec.json.decode(headers[HEADER], type=cls)
         except (KeyError, TypeError, msgspec.DecodeError):
@@ -49,10 +51,10 @@ class Stamp(Struct, omit_defaults=True, gc=False):
         label, size = storable(self.label), size_bin(self.size)
         return Kind(storable(self.queue), self.lane, prefixed(task), label, size)
 
-    def event(self, task: str, headers: Mapping[str, Any], arguments: bool) -> TaskEvent:
-        """Make the event of this message being sent. It has the arguments if `arguments`."""
-        id_, kind, delivery = job_id(headers), self.kind(task), TaskDelivery(self.ready_at)
-        event = TaskEvent(id_, kind, self.sent_at, delivery, self.size, self.predicted)
+    def event(self, task: str, headers: Headers, run: TaskDelivery, arguments: bool) -> TaskEvent:
+        """Make an event of this message. It has the task's arguments if `arguments`."""
+        id_, kind = job_id(headers), self.kind(task)
+        event = TaskEvent(id_, kind, self.sent_at, run, self.size, self.predicted)
         event.expires_at = _timestamp(headers.get("expires"))
         if arguments:  # They are kept as Celery logs them, so `argsrepr` hides a secret here too.
             shown = {key: printable(str(headers.get(f"{key}repr"))) for key in ("args", "kwargs")}
@@ -64,7 +66,7 @@ def _timestamp(text: str | None) -> float | None:
     return float(maybe_make_aware(maybe_iso8601(text)).timestamp()) if text else None
 
 
-def job_id(headers: Mapping[str, Any]) -> str:
+def job_id(headers: Headers) -> str:
     """Return a task's job id. A task that replaces another has its task id, but its own job."""
     nesting = headers.get("replaced_task_nesting")
     return prefixed(f"{headers['id']}/{nesting}" if nesting else headers["id"])

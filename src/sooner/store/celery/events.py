@@ -20,6 +20,8 @@ UNSEEN = Failure("Unseen", "no end was recorded: it was purged, or its process d
 EXPIRED = Failure("Expired", "it did not start in time").to_json()
 _SAME_TIME = 1e-5  # Times this close are equal, since a database may round the last digit.
 
+DeliveryEnding = Ending | Literal["expired"]
+
 
 class TaskDelivery(Struct, frozen=True, gc=False):
     """One delivery of a message, as far as it was seen. `ready_at` identifies the message."""
@@ -28,7 +30,7 @@ class TaskDelivery(Struct, frozen=True, gc=False):
     started_at: float | None = None
     finished_at: float | None = None
     worker: int | None = None
-    ending: Ending | Literal["expired"] | None = None
+    ending: DeliveryEnding | None = None
     error: str | None = None
 
     def is_same(self, other: "TaskDelivery") -> bool:

@@ -7,11 +7,12 @@ from sooner.core.kinds import Kind
 from sooner.integrations.celery.routing import (
     MOST_OVERTAKEN,
     SHARE,
-    Budget,
-    Cut,
-    cuts,
+    TRUSTED_SECONDS,
+    Favoured,
+    Router,
+    choose,
 )
-from sooner.store.celery.traffic import RecentTraffic
+from sooner.store.celery.traffic import RecentRun, RecentTraffic
 
 NOW = 1000.0
 
@@ -21,15 +22,11 @@ def kind(seconds, priority=0):
     return Kind("q", priority, str(seconds))
 
 
-def cut(counts, *, slots=4, span=100.0, runs=(), oldest=None):
+def favoured(counts, *, slots=4, span=100.0, runs=(), oldest=None):
     arrivals = {kind(seconds): count for seconds, count in counts.items()}
-    traffic = RecentTraffic(NOW, arrivals, NOW - span, list(runs), 0.0, oldest or {})
-    return cuts(traffic, {"q": slots}, lambda kind: float(kind.task) or None).get("q")
-
-
-def favoured(counts, **options):
-    found = cut(counts, **options)
-    return [seconds for seconds in counts if found and 0 < seconds < found.seconds]
+    runs = [RecentRun(*run) for run in runs]
+    traffic = RecentTraffic(NOW, arrivals, NOW - span, runs, 0.0, oldest or {})
+    return [each.seconds for each in choose(traffic, "q", slots, lambda k: float(k.task) or None)]
 
 
 def test_the_shortest_kinds_are_favoured_up_to_a_share_of_the_work():
@@ -74,8 +71,16 @@ def test_a_purged_message_does_not_end_routing():
 
 
 def test_a_flood_is_favoured_only_as_fast_as_half_of_the_slots_can_run_it():
-    budget, limit = Budget(), Cut(seconds=0.02, slots=4)
-    admitted = sum(budget.admits(0.01, limit, now=tick / 10_000) for tick in range(100_000))
-    allowed = MOST_OVERTAKEN * 4 * 10 + limit.burst
-    assert allowed - 0.02 <= admitted * 0.01 <= allowed
-    assert not Budget().admits(0.02, limit, now=0)
+    router, short = Router(), Favoured(kind(0.01), 0.01, slots=4, burst=1.6)
+    router.follow([short], now=0)
+    admitted = sum(router.favour(short.kind, tick / 10_000) or 0 for tick in range(100_000))
+    allowed = MOST_OVERTAKEN * 4 * 10 + short.burst
+    assert allowed - 0.02 <= admitted <= allowed
+
+
+def test_a_producer_favours_only_the_chosen_kinds_and_only_while_the_choice_is_fresh():
+    router, short = Router(), Favoured(kind(0.01), 0.01, slots=4, burst=1.6)
+    router.follow([short], now=0)
+    assert router.favour(short.kind, now=1) == 0.01
+    assert router.favour(kind(0.02), now=1) is None
+    assert router.favour(short.kind, now=TRUSTED_SECONDS + 1) is None
