@@ -12,6 +12,7 @@ from sooner.core.records import Selection
 from sooner.store import open_store
 from tests.brokers import RabbitMQ, Redis
 from tests.conftest import or_skip
+from tests.integrations.celery.launcher import Launcher
 from tests.project import Project, Worker
 from tests.servers import wait_for
 
@@ -28,7 +29,11 @@ heartbeat.CHOICE_SECONDS, heartbeat.RENEW_SECONDS = 0.01, 0.2
 upkeep.EXPIRY_GRACE = 0.2
 if "worker" in sys.argv:
     from celery.concurrency.asynpool import AsynPool
+    from kombu import Connection
+    from kombu.transport.redis import Transport
 
+    Transport.brpop_timeout, drain = 0.05, Connection.drain_events
+    Connection.drain_events = lambda connection, timeout=None: drain(connection, timeout=0.05)
     AsynPool.timers = property(lambda pool: {{pool.maintain_pool: 0.05}})
 
 app = Celery("shop", broker={broker!r})
@@ -50,9 +55,10 @@ def until(name):
 
 
 class CeleryProject(Project):
-    def __init__(self, folder, url, broker):
+    def __init__(self, folder, url, broker, launcher):
         super().__init__(folder, url)
         self.broker = broker
+        self.launcher = launcher
         self.queue = f"q{secrets.token_hex(4)}"
         self.env["C_FORCE_ROOT"] = "1"
         self.store = open_store(url)
@@ -67,10 +73,13 @@ class CeleryProject(Project):
         (self.folder / "shop.py").write_text(prelude + textwrap.dedent(source))
 
     def worker(self, *options, app="shop"):
-        command = [sys.executable, "-m", "celery", "-A", app, "worker", "-l", "info"]
+        command = ["-m", "celery", "-A", app, "worker", "-l", "info"]
         command += ["--without-mingle", "--without-gossip", *map(str, options)]
         log = self.folder / f"worker-{len(self.workers)}.log"
-        worker = Worker(command, log, cwd=self.folder, env=self.env)
+        if {"eventlet", "gevent"} & set(options):  # These must patch before anything is imported.
+            worker = Worker([sys.executable, *command], log, cwd=self.folder, env=self.env)
+        else:
+            worker = self.launcher.start(command, log, self.folder, self.env)
         self.workers.append(worker)
         wait_for(lambda: " ready." in worker.log or worker.poll() is not None, 90)
         assert worker.poll() is None, worker.log
@@ -78,7 +87,11 @@ class CeleryProject(Project):
 
     def run(self, source):
         """Run a producer to its end, and return what it logged."""
-        return self.python("-c", "from shop import *\n" + textwrap.dedent(source))
+        command = ["-c", "from shop import *\n" + textwrap.dedent(source)]
+        log = self.folder / f"producer-{len(self.workers)}.log"
+        self.workers.append(producer := self.launcher.start(command, log, self.folder, self.env))
+        assert producer.wait(120) == 0, producer.log
+        return producer.log
 
     def python(self, *arguments):
         command = [sys.executable, *arguments]
@@ -116,10 +129,17 @@ def rabbitmq():
         yield server
 
 
+@pytest.fixture(scope="session")
+def launcher():
+    with Launcher() as server:
+        yield server
+
+
 @pytest.fixture
-def shop(request, tmp_path):
+def shop(request, tmp_path, launcher):
     """On Redis and SQLite, or on what is asked: `parametrize("shop", ["rabbitmq postgres"])`."""
     broker, engine = getattr(request, "param", "redis sqlite").split()
     url = request.getfixturevalue(f"{engine}_url")
-    with closing(CeleryProject(tmp_path, url, request.getfixturevalue(broker).url)) as project:
+    address = request.getfixturevalue(broker).url
+    with closing(CeleryProject(tmp_path, url, address, launcher)) as project:
         yield project

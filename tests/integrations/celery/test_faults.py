@@ -43,7 +43,7 @@ def test_tasks_run_while_the_store_is_locked_and_are_recorded_afterwards(shop):
     with shop.store.db.transaction():
         log = shop.run("""
             work.delay("first")
-            time.sleep(0.7)  # so that every process is waiting for the lock
+            time.sleep(0.2)  # so that every process is waiting for the lock
             work.delay("second")
         """)
         wait_for(lambda: shop.notes("done") == ["first", "second"])
@@ -117,8 +117,9 @@ def test_a_child_forked_in_an_outage_does_not_hold_up_its_replacement(shop):
 def test_a_full_store_holds_a_bounded_backlog_and_says_what_was_dropped(shop):
     shop.tasks(TASKS)
     shop.store.close()
-    log = shop.run("""
+    script = """
         import logging, resource
+        from shop import *
 
         sidecar.MAX_WAITING, sidecar.BATCH, sidecar.QUIET_SECONDS = 20, 20, 0
         said = []
@@ -130,7 +131,8 @@ def test_a_full_store_holds_a_bounded_backlog_and_says_what_was_dropped(shop):
         while not said:
             time.sleep(0.01)
         resource.setrlimit(resource.RLIMIT_FSIZE, (most, most))
-    """)
+    """
+    log = shop.python("-c", textwrap.dedent(script))  # It logs to a pipe, which is no file.
     assert log.count("cannot record tasks") == 1
     assert 20 <= shop.count("ready") <= 40
     assert f"{200 - shop.count('ready')} event(s) were dropped" in log

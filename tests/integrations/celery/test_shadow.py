@@ -84,7 +84,7 @@ def test_every_way_that_a_task_ends_is_recorded(shop, pool, slots):
         time.tzset()
         now = datetime.datetime.now(datetime.UTC).replace(tzinfo=None)
         nap.apply_async(task_id="tomorrow", eta=now + datetime.timedelta(days=1))
-        nap.apply_async(task_id="soon", countdown=2)
+        nap.apply_async(task_id="soon", countdown=0.5)
         nap.apply(task_id="eager")
     """)
     assert shop.store.jobs.get("celery:nap").state == "ready"  # written as the producer left
@@ -137,7 +137,7 @@ def test_ends_that_only_the_main_process_sees_are_recorded(shop):
     shop.tasks(TASKS, worker_lost_wait=0.1)
     shop.run("""
         nap.apply_async(task_id="late", expires=0.001)
-        hold.apply_async(("stuck",), task_id="stuck", time_limit=1)
+        hold.apply_async(("stuck",), task_id="stuck", time_limit=0.5)
         hold.apply_async(("killed",), task_id="killed")
         nap.apply_async(task_id="revoked")
         app.send_task("shop.typo", task_id="unknown")
