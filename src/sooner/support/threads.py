@@ -1,7 +1,6 @@
 """Calling the store on another thread, so that it blocks neither a loop nor a deadline."""
 
 import os
-import queue
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -19,7 +18,7 @@ T = TypeVar("T")
 
 @cache
 def _executor(most: int | None = None) -> "Executor":
-    # Not the loop's default executor, which a task's own slow calls may fill.
+    # We do not use the loop's default executor, because a task's own slow calls may fill that.
     from concurrent.futures import ThreadPoolExecutor
 
     return ThreadPoolExecutor(most, thread_name_prefix="sooner-store")
@@ -29,7 +28,7 @@ os.register_at_fork(after_in_child=_executor.cache_clear)
 
 
 async def in_thread(call: Callable[[], T]) -> T:
-    import asyncio  # here, because a sync program should not pay to import it
+    import asyncio  # It is imported here, so that a sync program does not pay for it.
 
     return await asyncio.get_running_loop().run_in_executor(_executor(), call)
 
@@ -52,30 +51,25 @@ def in_background(call: Callable[[], None]) -> None:
 
 
 def in_own_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
-    """Start a call that may wait for other such calls, so that none may queue for a thread."""
+    """Start a call at once, on a pool with no limit. In a full pool, such calls could deadlock."""
     import asyncio
 
     return asyncio.get_running_loop().run_in_executor(_executor(sys.maxsize), call)
 
 
 def within(seconds: float | None, call: Callable[[], T]) -> T:
-    """Raise TimeoutError if `call` takes longer. It then runs on, but cannot delay an exit."""
+    """Raise TimeoutError if `call` takes longer. The call runs on, on a daemon thread."""
     if seconds is None:
         return call()
-    # Looked up now, as gevent may have patched the module since it was imported.
-    answers: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
+    from concurrent.futures import Future
+
+    answer: Future[T] = Future()
 
     def run() -> None:
         try:
-            answers.put(call())
+            answer.set_result(call())
         except Exception as error:
-            answers.put(error)
+            answer.set_exception(error)
 
     threading.Thread(target=run, name="sooner-store", daemon=True).start()
-    try:
-        answer = answers.get(timeout=seconds)
-    except queue.Empty:
-        raise TimeoutError from None
-    if isinstance(answer, Exception):
-        raise answer
-    return answer
+    return answer.result(seconds)

@@ -18,8 +18,8 @@ from sooner.worker import logs
 
 log = logging.getLogger("sooner.jobs")
 
-# The text log has this many lines a second about successes, and as many about other endings.
-# The rest are counted in one line.
+# In each second, the text log has at most this many lines for each way in which attempts end. One
+# more line counts the rest.
 LINES_A_SECOND = 20
 
 _encoder = msgspec.json.Encoder()
@@ -39,8 +39,7 @@ class JobLog:
         self._spec = spec
         self._as_json = as_json
         self._second_ends = 0.0
-        self._lines: Counter[bool] = Counter()  # This second's lines, by whether they succeeded.
-        self._omitted: Counter[str] = Counter()
+        self._endings: Counter[str] = Counter()  # How this second's attempts have ended.
 
     def started(self, processes: int) -> None:
         spec = self._spec
@@ -51,8 +50,7 @@ class JobLog:
         )
 
     def stopped(self) -> None:
-        self._second_ends = 0.0
-        self._count_omitted()
+        self._end_second()
         log.info("stopped")
 
     def record(self, settled: Settled) -> None:
@@ -65,39 +63,36 @@ class JobLog:
                     self._log_line(batch, outcome)
         elif events := [e for batch in accepted for e in self._events(batch, accepted[batch])]:
             logs.buffer_for(logs.STDOUT).put(_encoder.encode_lines(events))
-        self._count_omitted()
+        if time.monotonic() >= self._second_ends:
+            self._end_second()
 
-    def _count_omitted(self) -> None:
-        if (now := time.monotonic()) >= self._second_ends:
-            if self._omitted:
-                log.info("and %s", ", ".join(f"{n:,} more {e}" for e, n in self._omitted.items()))
-            self._second_ends = now + 1.0
-            self._lines.clear()
-            self._omitted.clear()
+    def _end_second(self) -> None:
+        endings, self._endings = self._endings, Counter()
+        self._second_ends = time.monotonic() + 1.0
+        for ending, count in endings.items():
+            if count > LINES_A_SECOND:
+                log.info("and %s more %s", f"{count - LINES_A_SECOND:,}", ending)
 
     def _log_line(self, batch: ClaimBatch, outcome: Outcome) -> None:
-        ending = outcome.ending
-        if ending == "unstarted":
+        if (ending := outcome.ending) == "unstarted":
             return
-        if self._lines[succeeded := ending == "succeeded"] >= LINES_A_SECOND:
-            self._omitted[ending] += 1
+        self._endings[ending] += 1
+        if self._endings[ending] > LINES_A_SECOND:
             return
-        self._lines[succeeded] += 1
         claim, error = batch.claim(outcome.seq), Failure.from_json(outcome.error)
         line = f"{batch.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
         line += f" after {duration(run_seconds(outcome))}"
-        if ending == "suspended":
-            log.info("%s", line)
-        elif succeeded and error:
+        again = f"; again in {duration(outcome.retry_in)}" if outcome.retry_in else "; back in line"
+        if ending == "succeeded" and error:
             log.warning("%s, but %s", line, error.message)
-        elif succeeded:
+        elif ending == "succeeded":
             log.info("%s, waited %s", line, duration(outcome.started_at - claim.ready_at))
-        elif ending == "cancelled" and error:
-            log.info("%s: %s", line, error.message)
+        elif ending in ("cancelled", "suspended"):
+            log.info("%s%s", line, f": {error.message}" if error else "")
         elif error is None:
-            log.info("%s%s", line, _next(outcome) if outcome.retry_in is not None else "")
+            log.info("%s%s", line, again)
         elif outcome.retry_in is not None:
-            log.warning("%s, in attempt %d%s: %s", line, claim.attempt, _next(outcome), error)
+            log.warning("%s, in attempt %d%s: %s", line, claim.attempt, again, error)
         else:
             trace = f"\n{error.traceback.rstrip()}" if error.traceback else ""
             log.error("%s, for good, in attempt %d: %s%s", line, claim.attempt, error, trace)
@@ -136,7 +131,3 @@ class JobLog:
                 "error": str(error) if error else None,
                 "traceback": (error.traceback or None) if error else None,
             }
-
-
-def _next(outcome: Outcome) -> str:
-    return f"; again in {duration(outcome.retry_in)}" if outcome.retry_in else "; back in line"

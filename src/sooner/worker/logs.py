@@ -44,7 +44,7 @@ class _Text(logging.Formatter):
         return f"{when} {record.levelname:7} {_tag(record)}{source}{record.message}"
 
     def format(self, record: logging.LogRecord) -> str:
-        # Indenting keeps a line break in a job's error from passing for a line of the log.
+        # Later lines are indented, so that text in a job's error cannot forge a line of the log.
         return printable(super().format(record), lines=True).replace("\n", "\n    ")
 
 
@@ -70,7 +70,7 @@ class _Json(logging.Formatter):
             "logger": record.name,
             "message": printable(super().format(record), lines=True),
         }
-        if job := _job_of(record):
+        if job := vars(record).get("sooner_job"):
             event |= {"job_id": job, "task": vars(record)["sooner_task"]}
         if record.exc_text:
             event["traceback"] = printable(record.exc_text, lines=True)
@@ -82,11 +82,8 @@ class _Json(logging.Formatter):
 
 
 def _tag(record: logging.LogRecord) -> str:
-    return "[{sooner_task} {sooner_job}] ".format_map(vars(record)) if _job_of(record) else ""
-
-
-def _job_of(record: logging.LogRecord) -> str:
-    return getattr(record, "sooner_job", "")
+    fields = vars(record)
+    return "[{sooner_task} {sooner_job}] ".format_map(fields) if fields.get("sooner_job") else ""
 
 
 def _as_json(value: object) -> object:
@@ -101,7 +98,7 @@ class LogBuffer:
     """A stream that a thread writes out, so that a reader who stops reading blocks no writer."""
 
     def __init__(self, fd: int) -> None:
-        self.patience = 0.0  # A writer waits this long for its line to go out, unless writes stall.
+        self.patience = 0.0  # How long a writer waits for its line to go out.
         self._fd = fd
         self._pid = os.getpid()
         self._changed = threading.Condition()
@@ -130,7 +127,7 @@ class LogBuffer:
         return self.drain(self.patience, time.monotonic() + self.patience)
 
     def drain(self, patience: float, until: float = float("inf")) -> None:
-        """Wait for what is buffered to be written, while each write takes under `patience`."""
+        """Wait for the buffer to empty. Give up at `until`, or if one write takes `patience`."""
         with self._changed:
             while self._pending and os.getpid() == self._pid:
                 if (left := min(self._moved_at + patience, until) - time.monotonic()) <= 0:
@@ -165,9 +162,9 @@ buffer_for = cache(LogBuffer)
 
 
 def configure(log_format: str, *, patience: float = 0.0) -> None:
-    """Call this after importing the app: if that sets up text logging of its own, it stands.
+    """Set up logging. Call this after importing the app, so that the app's own text format stays.
 
-    Every handler that writes to the standard streams, the app's own too, gets the buffer.
+    Every handler that writes to a standard stream, the app's too, is made to write to a buffer.
     """
     as_json = log_format == "json"
     own = logging.StreamHandler(sys.stdout if as_json else sys.stderr)

@@ -19,7 +19,7 @@ class Vitals(NamedTuple):
 
 
 class OsProcess:
-    """The child kills itself when `_lifeline` closes, which it does if the supervisor dies."""
+    """We hold one end of a pipe, `_lifeline`. If we die it closes, and the child kills itself."""
 
     def __init__(self) -> None:
         self.socket, theirs = socket.socketpair()
@@ -55,7 +55,7 @@ class OsProcess:
         if status != psutil.STATUS_STOPPED:
             self._frozen_since = math.inf
         elif switches != self._switches or now < self._frozen_since:
-            # A process that is throttled by signals may be stopped at each check, yet run between.
+            # A tool like cpulimit may have it stopped at every check, and yet let it run between.
             self._frozen_since = now
         self._switches = switches
         return Vitals(status == psutil.STATUS_ZOMBIE, max(0.0, now - self._frozen_since), memory)
@@ -79,9 +79,10 @@ class OsProcess:
 
 
 def reap_orphans(children: set[int], seen: set[int]) -> set[int]:
-    """Reap what jobs leave behind, as init would. Return the zombies to pass as `seen` next time.
+    """Reap the orphans that jobs leave, as init would. Return the set to pass as `seen` next time.
 
-    A zombie is reaped only when it is seen twice, since a gate that started it may yet wait for it.
+    A zombie is reaped only when it is seen twice. It may instead be a subprocess of a user's gate,
+    which runs in this process and is about to read its exit status.
     """
     zombies = set()
     for process in psutil.Process().children():

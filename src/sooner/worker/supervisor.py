@@ -28,11 +28,9 @@ from sooner.worker.pool import ProcessPool
 log = logging.getLogger("sooner")
 
 SAVE_SECONDS = 4.0  # After the grace, jobs get this long to unwind and have their outcomes stored.
-SIGN_OFF_SECONDS = (
-    0.6  # Once every outcome is stored, a signalled worker has this long to sign off.
-)
-LAPSED_CHECK_SECONDS = 0.02  # With no lease, look this often for newly assigned jobs.
-ORPHAN_SECONDS = 0.5
+SIGN_OFF_SECONDS = 0.6  # With every outcome stored, a worker has this long to end its lease.
+LAPSED_CHECK_SECONDS = 0.02  # While the lease has run out, look this often for jobs to kill.
+ORPHAN_SECONDS = 0.5  # After a SIGCHLD, wait this long to look for orphans.
 
 
 def run_worker(reference: str, config: WorkerConfig, url: str | None = None) -> None:
@@ -99,7 +97,10 @@ class Supervisor:
             if dispatch.error:
                 raise dispatch.error
             now = self._health.supervised_at = monotonic()
-            wake_at = min(self._enforce_lease(now), self._reap_orphans(now))
+            wake_at = self._enforce_lease(now)
+            if now >= self._reap_at:
+                self._zombies = reap_orphans(pool.pids, self._zombies)
+                self._reap_at = now + ORPHAN_SECONDS if self._zombies else math.inf
             if self._signals or dispatch.drained:
                 wake_at = min(wake_at, self._shut_down(now))
             changed, tick_at = pool.tick(ready)
@@ -112,7 +113,7 @@ class Supervisor:
             ready = self._waker.poll(min(wake_at, tick_at), pool.events())
 
     def _enforce_lease(self, now: float) -> float:
-        """Kill the jobs if the lease has run out, as others will take them. Say when to look."""
+        """If the lease has run out, kill the jobs before others take them. Return when to check."""
         if now < (until := self._dispatch.lease_until):
             # An idle worker has no deadline, but a job that it is about to claim will have one.
             return min(until, now + self._config.lease / 2)
@@ -136,14 +137,6 @@ class Supervisor:
         if self._signals and not self._dispatch.unsaved:
             self._exit_at = min(self._exit_at, now + SIGN_OFF_SECONDS)
         return min((at for at in (self._stop_at, self._exit_at) if at > now), default=math.inf)
-
-    def _reap_orphans(self, now: float) -> float:
-        if now >= self._reap_at:
-            self._reap_at = math.inf
-            self._zombies = reap_orphans(self._pool.pids, self._zombies)
-            if self._zombies:
-                self._reap_at = now + ORPHAN_SECONDS
-        return self._reap_at
 
     def _on_stop_signal(self, *_: object) -> None:
         self._signals += 1

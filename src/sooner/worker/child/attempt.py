@@ -4,7 +4,8 @@ import asyncio
 import os
 import sys
 import traceback as tracebacks
-from contextlib import suppress
+from collections.abc import Coroutine
+from contextlib import nullcontext, suppress
 from threading import get_ident
 from time import monotonic
 from types import CoroutineType
@@ -26,6 +27,8 @@ from sooner.scheduling.planner import TINY
 from sooner.support.threads import in_thread
 from sooner.worker.child import middleware
 
+_NO_MIDDLEWARE = nullcontext()  # Entering this costs a tiny job less than an empty stack would.
+
 
 def stopped(
     key: Key, config: TaskConfig, reason: StopReason, start: float, end: float, traceback: str = ""
@@ -37,12 +40,12 @@ def stopped(
     return Outcome(*key, "timeout", start, end, None, error.to_json(), 0.0, retry_policy(config))
 
 
-class _InvalidResult(GiveUp):
+class InvalidResult(GiveUp):
     """The task returned what cannot be stored, and another attempt would do no better."""
 
 
 class Attempt:
-    """Call `run` or `arun` in a context of its own. Neither raises, whatever the task does."""
+    """Call `run` or `arun` in a fresh `contextvars` context. Neither raises the task's errors."""
 
     __slots__ = ("_start", "claim", "is_tiny", "job", "predicted", "stop_reason", "task")
 
@@ -76,17 +79,19 @@ class Attempt:
         self._start = 0.0
 
     def run(self, loop: asyncio.AbstractEventLoop | None = None) -> Outcome:
-        """`loop` is the one on which async tasks run, if that is on another thread."""
+        """Run a sync task. What it needs awaited goes to `loop`, which runs on another thread."""
         job, host = self.job, self.job.host
         try:
             args, kwargs = self._begin(get_ident())
             if self.claim.flow:
                 host.open(job).load()
-            if hooks := job.backend.hooks.middleware:
-                with middleware.enter(hooks, job, self._announce, loop):
-                    value = job.result = _awaited(self.task.function(*args, **kwargs), host, loop)
-            else:
-                value = _awaited(self.task.function(*args, **kwargs), host, loop)
+            hooks = job.backend.hooks.middleware
+            with middleware.enter(job, self._announce, loop) if hooks else _NO_MIDDLEWARE:
+                value = self.task.function(*args, **kwargs)
+                if type(value) is CoroutineType:  # The task is an `async def` in a sync decorator.
+                    host.coroutine = value
+                    value = _run_on(loop, value)
+                job.result = value
             outcome = self._succeeded(value)
         except BaseException as error:
             outcome = self.failed(error)
@@ -99,13 +104,10 @@ class Attempt:
             args, kwargs = self._begin(asyncio.current_task())
             if self.claim.flow:
                 await in_thread(host.open(job).load)
-            if hooks := job.backend.hooks.middleware:
-                async with await middleware.aenter(hooks, job, self._announce):
-                    host.coroutine = self.task.function(*args, **kwargs)
-                    value = job.result = await host.coroutine
-            else:
+            hooks = job.backend.hooks.middleware
+            async with await middleware.aenter(job, self._announce) if hooks else _NO_MIDDLEWARE:
                 host.coroutine = self.task.function(*args, **kwargs)
-                value = await host.coroutine
+                value = job.result = await host.coroutine
             outcome = self._succeeded(value)
         except BaseException as error:
             outcome = self.failed(error)
@@ -124,16 +126,17 @@ class Attempt:
         self.job.host.cancel(self.job)
 
     def failed(self, error: BaseException) -> Outcome:
+        """Return the outcome of a run that raised. It only asks for a retry: the store decides."""
         if self.job.host.forked:
             _exit_fork(error)
         config, key = self.task.config, self.claim.key
-        self._start = self._start or monotonic()
+        self._start = self._start or monotonic()  # An async job can be cancelled before it begins.
         times = self._times()
         if error.__traceback__:
-            error.with_traceback(error.__traceback__.tb_next)  # Begin at the task's own frame.
+            error.with_traceback(error.__traceback__.tb_next)  # Leave Sooner's own frame out.
         if self.stop_reason:
             return stopped(key, config, self.stop_reason, *times, Failure.of(error).traceback)
-        if self.job.host.halted:  # The flow stopped the run, and `conclude` fills in the reason.
+        if self.job.host.halted:  # The flow halted the run, and its `conclude` will say why.
             return Outcome(*key, "interrupted", *times, retry_in=0.0, predicted=self.predicted)
         ending, retry_in, policy = classify(error, config)
         text = None if ending == "deferred" else _describe(unwrapped(error)).to_json()
@@ -181,26 +184,22 @@ class Attempt:
         except Altered as error:
             return error.text.decode(), Failure("InvalidResult", str(error)).to_json()
         except Exception as error:
-            raise _InvalidResult(str(error)) from None
+            raise InvalidResult(str(error)) from None
 
     def _times(self) -> tuple[float, float]:
+        """Return when the run began and ended, on the store's clock."""
         start = max(self._start + self.job.host.offset, self.claim.ready_at)
         return start, start + (monotonic() - self._start)
 
 
 def _describe(error: BaseException) -> Failure:
-    """Sooner's own exceptions are stored with a plain name and no traceback."""
-    if isinstance(error, NotUnderstood | _InvalidResult):
-        name = "NotUnderstood" if isinstance(error, NotUnderstood) else "InvalidResult"
-        return Failure(name, Failure.of(error).message)
+    """Describe an error. These two of Sooner's own get a plain name and no traceback."""
+    if isinstance(error, NotUnderstood | InvalidResult):
+        return Failure(type(error).__name__, Failure.of(error).message)
     return failure_of(error)
 
 
-def _awaited(work: object, host: Host, loop: asyncio.AbstractEventLoop | None) -> object:
-    """A sync task returns a coroutine if it is an `async def` behind a sync decorator."""
-    if type(work) is not CoroutineType:
-        return work
-    host.coroutine = work
+def _run_on(loop: asyncio.AbstractEventLoop | None, work: Coroutine[Any, Any, object]) -> object:
     return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
 
 

@@ -4,11 +4,13 @@ import asyncio
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack, contextmanager
 from contextvars import Context, copy_context
 from typing import Any
+
+from msgspec import Struct, field
 
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import ControlFlow, unwrapped
@@ -16,61 +18,53 @@ from sooner.client.hooks import Middleware, name_of
 
 log = logging.getLogger("sooner")
 
-Announce = Callable[[BaseException | None], None]  # It sets `job.outcome` for this error.
+Announce = Callable[[BaseException | None], None]  # Given an error or None, it sets `job.outcome`.
 
 
-def enter(
-    middleware: Sequence[Middleware],
-    job: CurrentJob,
-    announce: Announce,
-    loop: asyncio.AbstractEventLoop | None,
-) -> ExitStack:
+def enter(job: CurrentJob, announce: Announce, loop: asyncio.AbstractEventLoop | None) -> ExitStack:
     """Run each middleware up to its `yield`, for a sync task. Leaving the stack runs the rest."""
     with ExitStack() as stack:
-        for each in middleware:
+        for each in job.backend.hooks.middleware:
             manager = _OnLoop(each.manager(job), loop) if each.is_async else each.manager(job)
             stack.enter_context(_Layer(each, manager, announce))
         return stack.pop_all()
 
 
-async def aenter(
-    middleware: Sequence[Middleware], job: CurrentJob, announce: Announce
-) -> AsyncExitStack:
+async def aenter(job: CurrentJob, announce: Announce) -> AsyncExitStack:
     async with AsyncExitStack() as stack:
-        for each in middleware:
+        for each in job.backend.hooks.middleware:
             layer = _Layer(each, each.manager(job), announce)
             await stack.enter_async_context(layer) if each.is_async else stack.enter_context(layer)
         return stack.pop_all()
 
 
-class _Layer:
+class _Layer(Struct):
     """One middleware, which can neither swallow an exception nor turn control flow into one."""
 
-    def __init__(self, middleware: Middleware, manager: Any, announce: Announce) -> None:
-        self._middleware = middleware
-        self._manager = manager
-        self._announce = announce
-        self._pid = os.getpid()
+    middleware: Middleware
+    manager: Any
+    announce: Announce
+    pid: int = field(default_factory=os.getpid)
 
     def __enter__(self) -> None:
-        self._manager.__enter__()
+        self.manager.__enter__()
 
     async def __aenter__(self) -> None:
-        await self._manager.__aenter__()
+        await self.manager.__aenter__()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if os.getpid() == self._pid:  # A process that the task forked must not run the rest.
+        if os.getpid() == self.pid:  # A process that the task forked must not run the rest.
             with self._leaving(error) as exc_info:
-                self._manager.__exit__(*exc_info)
+                self.manager.__exit__(*exc_info)
 
     async def __aexit__(self, _: object, error: BaseException | None, __: object) -> None:
         with self._leaving(error) as exc_info:
-            await self._manager.__aexit__(*exc_info)
+            await self.manager.__aexit__(*exc_info)
 
     @contextmanager
     def _leaving(self, error: BaseException | None) -> Iterator[tuple[Any, Any, Any]]:
         """Yield what to raise at the middleware's `yield`, and vet what it raises in turn."""
-        self._announce(error)
+        self.announce(error)
         if error is None:
             yield None, None, None
             return
@@ -78,11 +72,12 @@ class _Layer:
         try:
             yield type(given), given, given.__traceback__
         except BaseException as raised:
-            # One control flow may replace another, as GiveUp may replace Defer, but no suspension.
+            # Middleware may replace a Defer, Retry or GiveUp only with other control flow, and it
+            # may not replace a suspension at all.
             replaces = isinstance(raised, ControlFlow) and isinstance(given, Exception)
             if replaces or not isinstance(given, ControlFlow):
                 raise
-            names = name_of(self._middleware.hook), type(given).__name__
+            names = name_of(self.middleware.hook), type(given).__name__
             log.warning("%s raised while handling %s, which stands", *names, exc_info=raised)
         error.__traceback__ = traceback  # This drops the middleware's frames from it.
 
