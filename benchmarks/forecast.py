@@ -5,27 +5,30 @@ import time
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from heapq import heappop, heappush
 from itertools import product
 
 import numpy as np
-from sooner.scheduling.backlog import Arrival, Backlog, RunningJob, Stretch, TenantShare, WorkerPool
-from sooner.store.queries.ready_jobs import Sampled, of_few_kinds, probes
 
 from benchmarks.harness.bench import Bench, Figures, storeless
 from benchmarks.harness.trial import Trial
 from sooner.core.kinds import Kind
 from sooner.core.records import NewJob, WorkerSpec
-from sooner.insight.forecast.forecaster import Forecaster
+from sooner.insight.forecast.backlog import Backlog, Pool, Segment
 from sooner.insight.forecast.forecasts import forecast
-from sooner.insight.forecast.playout import Target
+from sooner.insight.forecast.playout import Target, TooComplex
+from sooner.insight.forecast.run_times import RunTimes
+from sooner.insight.forecast.slots import slots_needed
+from sooner.insight.forecast.starts import start as forecast_start
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
 from sooner.store import open_store
+from sooner.store.queries.backlog import Sampled, probes
+from sooner.store.queries.present import Running
 from sooner.traces.simulation.lines import Lines
 from sooner.traces.simulation.simulator import simulate
 from sooner.traces.trace import Trace
@@ -43,7 +46,6 @@ class Queue:
         kinds, ids = trace.kinds
         if trace.notes == LABELLED:
             kinds = [kind._replace(task="task", label=kind.task) for kind in kinds]
-        self._ids: list[int] = ids[:jobs].tolist()
         self.kinds = [kinds[each] for each in ids[:jobs]]
         self.arrivals: list[float] = trace.arrivals[:jobs].tolist()
         self.durations: list[float] = trace.durations[:jobs].tolist()
@@ -89,29 +91,28 @@ class Queue:
     def backlog(self, look_back: float = math.inf) -> Backlog:
         for kind, news in self._estimator.unshared().items():
             self._histories[kind] = self._histories.pop(kind, History()).followed_by(news)
-        lines: dict[Kind, list[Stretch]] = {}
+        lines: dict[Kind, list[Segment]] = {}
         for row in sorted(self.waiting):
             at = self.arrivals[row]
-            lines.setdefault(self.kinds[row], []).append(Stretch(1, at, at))
-        rows = probes(bisect(self.arrivals, self.now - look_back), self.arrived - 1)
-        sample = [Sampled(self.arrivals[row], row, self._ids[row], jobs) for row, jobs in rows]
-        arrivals = [Arrival(at, self.kinds[row], jobs) for at, row, _, jobs in of_few_kinds(sample)]
-        running = [RunningJob(r.kind, r.ready_at, r.started_at, 0) for _, _, r in self.running]
-        kinds = frozenset({*lines, *(each.kind for each in (*arrivals, *running))})
+            lines.setdefault(self.kinds[row], []).append(Segment(at, at, 1))
+        rows = probes(range(bisect(self.arrivals, self.now - look_back), self.arrived))
+        arrivals = [Sampled(self.kinds[row], row, self.arrivals[row], jobs=n) for row, n in rows]
+        running = [Running(r.kind, "", r.ready_at, r.started_at, 0) for _, _, r in self.running]
+        kinds = {*lines, *(each.kind for each in (*arrivals, *running))}
         return Backlog(
             now=self.now,
+            times=RunTimes(self._histories),
             lines=lines,
+            pools=[Pool(kinds, [0], self.slots)],
             running=running,
-            pools=[WorkerPool(self.slots, kinds)],
-            histories=self._histories,
             arrivals=arrivals,
-            shares={(k.priority, k.tenant): self._share(k) for k in lines if k.tenant},
+            leads={(kind.priority, kind.tenant): self._lead(kind) for kind in lines if kind.tenant},
         )
 
-    def _share(self, kind: Kind) -> TenantShare:
+    def _lead(self, kind: Kind) -> float:
         tenants = self._policy._tenants(kind.priority)
         virtual_time = tenants._account(kind.tenant).virtual_time(self.now)
-        return TenantShare(lead=max(0.0, virtual_time - tenants.floor))
+        return max(0.0, virtual_time - tenants.floor)
 
 
 def _starts(name: str, trace: Trace, jobs: int) -> Figures:
@@ -127,7 +128,10 @@ def _starts(name: str, trace: Trace, jobs: int) -> Figures:
             kind, older = queue.kinds[row], [each for each in queue.waiting if each < row]
             place = Target(kind, sum(queue.kinds[each] == kind for each in older))
             plain = len(older) * float(np.mean(queue.durations)) / slots
-            told.append((row, plain, Forecaster(queue.backlog()).start(place)))
+            start = None
+            with suppress(TooComplex):
+                start = forecast_start(queue.backlog(), place)
+            told.append((row, plain, start if start and start.likely < math.inf else None))
     queue.run_until(max(real) + sum(queue.durations))
     known = [(queue.starts[row] - queue.arrivals[row], p, s) for row, p, s in told if s]
     error = np.median([abs(start.likely - wait) for wait, _, start in known])
@@ -171,7 +175,7 @@ def _scaling(name: str, trace: Trace, jobs: int) -> Figures:
     for wait in 60.0, 300.0:
 
         def needed(queue: Queue, wait: float = wait) -> int:
-            return sum(Forecaster(queue.backlog(5 * wait)).slots_needed(wait).values())
+            return sum(slots_needed(queue.backlog(5 * wait), wait).values())
 
         p95, hours = scaled(Queue(trace, jobs), needed, 0.0)
         yield f"{name}, target {wait:g} s: p95 wait, s", p95

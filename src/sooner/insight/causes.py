@@ -1,7 +1,7 @@
 """The causes of waiting, and the one table of the words for each.
 
 To explain a new cause, give it a row here and a rule in `obstacles.py`. If the rule needs a new
-fact, add that in `snapshot.py`.
+fact, read that into the `Snapshot` of `store/queries/present.py`.
 """
 
 from enum import IntEnum, auto
@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 
 Severity = Literal["critical", "warning", "info"]
 
-NOTABLE_WAIT = 3.0  # seconds; a shorter wait is ordinary queueing
+NOTABLE_WAIT = 3.0  # seconds; a shorter wait is ordinary queueing, and raises no alert
 
 
 class Cause(IntEnum):
-    """The parts into which a wait is split. The order puts each in its family."""
+    """The parts into which a wait is split. The members of a family are neighbours here."""
 
     SCHEDULED = 0
     DEPENDENCY = auto()
@@ -33,7 +33,7 @@ class Cause(IntEnum):
 
     @property
     def key(self) -> str:
-        """The cause's name in JSON, and in the table."""
+        """Return the name that the cause has in JSON, and in the table."""
         return self.name.lower()
 
 
@@ -49,12 +49,13 @@ FAMILIES = {
 
 
 class Wording(NamedTuple):
-    """A row of the table. Names in braces are filled from the facts of an `Obstacle`."""
+    """A row of the table. The rule that picks a row gives values for the names in braces."""
 
     cause: Cause
     sentence: str = ""  # why one job waits, as `why` and its forecast say it
     advice: str = ""
     label: str = ""  # the cause's name in tables and plots
+    lasting: bool = False  # it stays until someone acts, so no start can be forecast
     alert: str = ""  # the alert that such jobs raise, if any
     headline: str = ""  # what that alert says, if not the sentence
     severity: Severity = "info"  # an `info` becomes a warning after a long wait
@@ -62,16 +63,17 @@ class Wording(NamedTuple):
 
 
 def _unserved(sentence: str, advice: str, alert: str = "unserved") -> Wording:
-    return Wording(Cause.NO_WORKER, sentence, advice, alert=alert, severity="critical")
+    row = Wording(Cause.NO_WORKER, sentence, advice, lasting=True)
+    return row._replace(alert=alert, severity="critical")
 
 
 def _backlog(cause: Cause, sentence: str, advice: str, label: str = "") -> Wording:
-    headline = "queue {queue} is behind"
-    return Wording(cause, sentence, advice, label, "backlog", headline, after=NOTABLE_WAIT)
+    row = Wording(cause, sentence, advice, label, after=NOTABLE_WAIT)
+    return row._replace(alert="backlog", headline="queue {queue} is behind")
 
 
-# The row under a cause's own key has its label, and the advice of the report's verdicts. Other
-# rows word a narrower case of it.
+# The row under a cause's own key has its label, and the advice that the report's verdicts give.
+# Other rows describe one case of a cause, as "unserved_queue" does of "no_worker".
 TABLE = {
     "scheduled": Wording(
         Cause.SCHEDULED,
@@ -85,13 +87,10 @@ TABLE = {
         label="dependency",
     ),
     "parents": Wording(Cause.DEPENDENCY, "it depends on other jobs"),
+    "fold": Wording(Cause.DEPENDENCY, "it was folded into another job, which runs in its place"),
     "key": Wording(Cause.DEPENDENCY, "it goes after a running job with the same coalescing key"),
-    "admission": Wording(
-        Cause.DEPENDENCY, "it was enqueued inside a transaction, and no worker has admitted it yet"
-    ),
-    "confirmation": Wording(
-        Cause.DEPENDENCY, "it waits for word that its caller's transaction has committed"
-    ),
+    "admission": Wording(Cause.DEPENDENCY, "no worker has checked its parents and keys yet"),
+    "confirmation": Wording(Cause.DEPENDENCY, "its caller has yet to confirm its transaction"),
     "lock": Wording(
         Cause.LOCK,
         "it waits its turn for the lock",
@@ -131,6 +130,7 @@ TABLE = {
         Cause.PAUSED,
         "{scope} {name} is paused",
         "Resume it with `sooner jobs resume --{scope} {quoted}`.",
+        lasting=True,
         alert="paused",
         severity="warning",
     ),
@@ -139,12 +139,13 @@ TABLE = {
         "the gate on queue {queue} is closed",
         "Relieve what the gate watches, or loosen it. More slots will not help.",
         "gate closed",
+        lasting=True,
         alert="gate",
         severity="warning",
     ),
     "limit": Wording(
         Cause.LIMIT,
-        "{limit} {state}",
+        "{state}",
         "Unless it is on hold, raise the limit if what it protects can bear it. "
         "More slots will not help.",
         "limit",
@@ -201,7 +202,7 @@ TABLE = {
     "slots": _backlog(
         Cause.QUEUED,
         "{slots_are} busy",
-        "Too few slots: {busy} of {slots} busy{mostly}. Add slots or workers.",
+        "Too few slots: {slots.busy} of {slots.total} busy{mostly}. Add slots or workers.",
     ),
     "consumers": _backlog(
         Cause.QUEUED,
@@ -211,6 +212,11 @@ TABLE = {
     "pickup": Wording(
         Cause.PICKUP, "a slot is free, and it is about to be picked up", label="pick-up"
     ),
-    "unseen": Wording(Cause.UNSEEN, label="outside the log"),
+    "unseen": Wording(
+        Cause.UNSEEN,
+        advice="Check that a worker was up then, or report on a log that starts earlier.",
+        label="outside the log",
+    ),
 }
+TABLE["all_reserved"] = TABLE["reserved"]._replace(lasting=True)
 LABELS = {cause.key: TABLE[cause.key].label for cause in Cause}

@@ -5,137 +5,118 @@ import shlex
 from typing import NamedTuple
 
 from sooner.core.limits import Allowance
-from sooner.core.records import Scope
 from sooner.insight.causes import NOTABLE_WAIT, TABLE, Cause, Wording
-from sooner.insight.snapshot import Slots, Snapshot
-from sooner.store.queries.backlog import Waiting
+from sooner.store.jobs.unserved import refusal
+from sooner.store.queries.backlog import Waiting, cost_of
+from sooner.store.queries.present import Snapshot
 from sooner.support.text import count, duration, limit_name, worker_command
 
 PICK_UP = 1.0  # seconds for which a job may stand beside a free slot before that needs a reason
 
 
 class Obstacle(NamedTuple):
-    """What keeps some jobs from starting. Jobs with the same wording and subject share an alert."""
+    """What keeps some jobs from starting. Jobs with the same row and subject share an alert."""
 
-    wording: Wording
+    row: Wording
     subject: tuple[str, str]  # what to act on, such as ("queue", "mail") or ("limit", "crm")
-    facts: dict[str, object]  # these fill the wording
-    lasting: bool = False  # it stays until someone acts, so no start can be forecast
-
-    @property
-    def cause(self) -> Cause:
-        return self.wording.cause
-
-    @property
-    def sentence(self) -> str:
-        return self.wording.sentence.format_map(self.facts)
-
-    @property
-    def headline(self) -> str:
-        return self.wording.headline.format_map(self.facts) or self.sentence
-
-    @property
-    def advice(self) -> str:
-        return self.wording.advice.format_map(self.facts)
+    sentence: str  # this and the next two are the row's texts, filled in
+    headline: str
+    advice: str
 
     @property
     def limit(self) -> str | None:
-        return self.subject[1] if self.cause is Cause.LIMIT else None
+        return self.subject[1] if self.row.cause is Cause.LIMIT else None
 
 
-def obstacle(snapshot: Snapshot, jobs: Waiting) -> Obstacle:
+def obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle:
     """Name the one thing that must change first for these jobs to start."""
-    lasting = lasting_obstacle(snapshot, jobs)
+    lasting = lasting_obstacle(seen, jobs)
     if jobs.state == "ready":
-        return lasting or _limit(snapshot, jobs) or _slots(snapshot, jobs)
-    left = jobs.oldest - snapshot.now
-    # A job that is due needs only a worker to make it ready.
-    if lasting and left <= 0 and (jobs.state == "scheduled" or jobs.deferred_by == "admission"):
+        # A job cannot start before the first of its line does, so it waits for what that one does.
+        line = seen.lines.get(jobs.kind, jobs)
+        return lasting or _limit(seen, line) or _slots(seen, line)
+    if lasting and jobs.overdue(seen.now):
         return lasting
+    left = jobs.oldest - seen.now
     due = f"is due in {duration(left)}" if left > 0 else f"fell due {duration(-left)} ago"
-    return _about(jobs, jobs.deferred_by, "task", due=due)
+    return worded(jobs.deferred_by, "task", jobs.kind.task, due=due)
 
 
-def lasting_obstacle(snapshot: Snapshot, jobs: Waiting) -> Obstacle | None:
+def lasting_obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle | None:
     """Name what would keep these jobs from starting for ever, even if they were ready."""
-    slots = snapshot.slots(jobs.kind)
-    if paused := snapshot.pause_of(jobs.kind):
-        return pause(*paused)
+    slots = seen.slots(jobs.kind)
+    if paused := seen.pause_of(jobs.kind):
+        return worded("pause", *paused)
     if not slots.takers:
-        found = _no_taker(snapshot, jobs)
-    elif not slots.open:
-        found = _about(jobs, "gate", "queue")
-    elif not slots.usable and not slots.consumers:
-        found = _about(jobs, "reserved", "queue")
-    else:
-        return None
-    return found._replace(lasting=True)
+        return _no_taker(seen, jobs)
+    if not slots.open:
+        return worded("gate", "queue", jobs.kind.queue)
+    if not slots.usable and not slots.consumers:
+        return worded("all_reserved", "queue", jobs.kind.queue)
+    return None
 
 
-def pause(scope: Scope, name: str) -> Obstacle:
-    facts: dict[str, object] = {"scope": scope, "name": name, "quoted": shlex.quote(name)}
-    return Obstacle(TABLE["pause"], (scope, name), facts, lasting=True)
+def worded(key: str, scope: str, name: str, **facts: object) -> Obstacle:
+    """Fill in a row of the table, for an obstacle whose subject is `name`, such as a queue's."""
+    facts |= {scope: name, "scope": scope, "name": name, "quoted": shlex.quote(name)}
+    row = TABLE[key]
+    texts = row.sentence, row.headline or row.sentence, row.advice
+    return Obstacle(row, (scope, name), *(text.format_map(facts) for text in texts))
 
 
 def no_workers(external: str | None) -> Obstacle:
     """`external` names the other queue, such as Celery, whose workers are the ones missing."""
-    facts: dict[str, object] = {"system": (external or "").title(), "command": worker_command()}
-    return Obstacle(TABLE["none_reporting" if external else "none_running"], ("", ""), facts)
+    if external:
+        return worded("none_reporting", "", "", system=external.title())
+    return worded("none_running", "", "", command=worker_command())
 
 
-def _no_taker(snapshot: Snapshot, jobs: Waiting) -> Obstacle:
-    kind, command = jobs.kind, worker_command()
-    if not snapshot.workers:
+def _no_taker(seen: Snapshot, jobs: Waiting) -> Obstacle:
+    kind, specs = jobs.kind, [worker.spec for worker in seen.workers]
+    if not specs:
         return no_workers(jobs.external)
-    if leaving := [worker for worker in snapshot.workers if worker.spec.serves(kind)]:
-        silence = duration(snapshot.now - max(worker.seen_at for worker in leaving))
+    if leaving := [worker for worker in seen.workers if worker.spec.serves(kind)]:
+        silence = duration(seen.now - max(worker.seen_at for worker in leaving))
         told = {"stopping": "is stopping", "silent": f"has not been heard from for {silence}"}
-        states = {snapshot.states[worker.id] for worker in leaving}
+        states = {seen.states[worker.id] for worker in leaving}
         state = "is stopping or silent" if len(states) > 1 else told[states.pop()]
-        return _about(jobs, "leaving", "queue", state=state, command=command)
+        return worded("leaving", "queue", kind.queue, state=state, command=worker_command())
     if jobs.external:
-        return _about(jobs, "external", "task", system=jobs.external.title())
-    if any(worker.spec.serves(kind._replace(refused_by="")) for worker in snapshot.workers):
-        refusal = f"In one, {jobs.refusal}. " if jobs.refusal else ""
-        return _about(jobs, "refused", "task", refusal=refusal)
-    if any(kind.queue in (worker.spec.queues or [kind.queue]) for worker in snapshot.workers):
-        return _about(jobs, "unserved_task", "task")
-    return _about(jobs, "unserved_queue", "queue", command=command, quoted=shlex.quote(kind.queue))
+        return worded("external", "task", kind.task, queue=kind.queue, system=jobs.external.title())
+    if any(spec.serves(kind._replace(refused_by="")) for spec in specs):
+        reason = refusal(jobs.error)
+        return worded("refused", "task", kind.task, refusal=f"In one, {reason}. " if reason else "")
+    if any(kind.queue in (spec.queues or [kind.queue]) for spec in specs):
+        return worded("unserved_task", "task", kind.task, queue=kind.queue)
+    return worded("unserved_queue", "queue", kind.queue, command=worker_command())
 
 
-def _limit(snapshot: Snapshot, jobs: Waiting) -> Obstacle | None:
-    """Blame a limit only if one more slot would not let the jobs start."""
-    if not (rules := snapshot.limits.get(jobs.kind.task)):
+def _limit(seen: Snapshot, line: Waiting) -> Obstacle | None:
+    """Blame the limit that opens last, but only if one more slot would not let the line start."""
+    if not (rules := seen.limits.get(line.kind.task)):
         return None
-    kind, slots = jobs.kind, snapshot.slots(jobs.kind)
-    costs = jobs.costs[0] if jobs.costs else {}
-    allowance = max(
-        (snapshot.allowances[rule.key(kind.tenant)] for rule in rules),
-        key=lambda each: each.opens_at(costs.get(each.limit.name, 1.0)),
-    )
-    rule = allowance.limit
-    closed_for = allowance.opens_at(costs.get(rule.name, 1.0)) - allowance.now
+
+    def closed_for(allowance: Allowance) -> float:
+        return allowance.opens_at(cost_of(line.costs, allowance.limit.name)) - allowance.now
+
+    kind, slots = line.kind, seen.slots(line.kind)
+    allowance = max((seen.allowances[rule.key(kind.tenant)] for rule in rules), key=closed_for)
+    rule, seconds = allowance.limit, closed_for(allowance)
     if slots.free or slots.consumers:
-        # A busy limit is often caught open, between two starts. It still shows in an active
-        # worker that has left a slot free.
-        blamed = closed_for > 0 or (slots.active and snapshot.now - jobs.oldest > PICK_UP)
+        # A busy limit is often read in the moment when it is open, between two starts. It is
+        # still to blame if an active worker has left a slot free beside an old job.
+        blamed = seconds > 0 or (slots.active and seen.now - line.oldest > PICK_UP)
     else:
         # Every start closes a rate for a moment, which delays nothing while no slot is free.
-        blamed = closed_for > NOTABLE_WAIT or _is_full(allowance)
+        blamed = seconds > NOTABLE_WAIT or allowance.running >= (rule.concurrency or math.inf)
     if not blamed:
         return None
     whose = f" for tenant {kind.tenant!r}" if rule.per_tenant and kind.tenant else ""
     closed = f"limit {rule.name} is closed{' to some tenants' * rule.per_tenant}"
-    facts: dict[str, object] = {
-        "limit": limit_name(rule.name) + whose,
-        "state": _limit_state(allowance, closed_for),
-        "closed": f"{rule.name} is at its limit" if rule.name == f"task {kind.task}" else closed,
-    }
-    return Obstacle(TABLE["limit"], ("limit", rule.name), facts)
-
-
-def _is_full(allowance: Allowance) -> bool:
-    return allowance.running >= (allowance.limit.concurrency or math.inf)
+    if rule.name == f"task {kind.task}":
+        closed = f"{rule.name} is at its limit"
+    state = f"{limit_name(rule.name)}{whose} {_limit_state(allowance, seconds)}"
+    return worded("limit", "limit", rule.name, state=state, closed=closed)
 
 
 def _limit_state(allowance: Allowance, closed_for: float) -> str:
@@ -148,32 +129,22 @@ def _limit_state(allowance: Allowance, closed_for: float) -> str:
     return f"{state}, and opens in {duration(closed_for)}"
 
 
-def _slots(snapshot: Snapshot, jobs: Waiting) -> Obstacle:
-    slots = snapshot.slots(jobs.kind)
-    if not slots.free and slots.total:
-        return _about(jobs, "reserved", "queue") if slots.busy < slots.total else _full(jobs, slots)
-    if snapshot.now - jobs.oldest <= PICK_UP:
-        return _about(jobs, "pickup", "queue")
-    if not slots.total:
-        return _about(jobs, "consumers", "queue")
-    # A worker at its top speed is often caught between two jobs.
-    return _full(jobs, slots) if slots.active else _about(jobs, "idle", "queue")
-
-
-def _full(jobs: Waiting, slots: Slots) -> Obstacle:
+def _slots(seen: Snapshot, line: Waiting) -> Obstacle:
+    slots = seen.slots(line.kind)
+    if slots.total and not slots.free:
+        key = "reserved" if slots.busy < slots.total else "slots"
+    elif seen.now - line.oldest <= PICK_UP:
+        key = "pickup"
+    elif not slots.total:
+        key = "consumers"
+    else:  # a worker at its top speed is often seen between two jobs, with a slot free
+        key = "slots" if slots.active else "idle"
     several = f"all {slots.total} slots that can run it are"
-    return _about(
-        jobs,
-        "slots",
+    return worded(
+        key,
         "queue",
+        line.kind.queue,
         slots_are=several if slots.total > 1 else "the slot that can run it is",
-        busy=slots.busy,
-        slots=slots.total,
-        mostly=f", above all with {slots.main_task}" if slots.main_task else "",
+        slots=slots,
+        mostly="".join(f", above all with {task}" for task, _ in slots.tasks.most_common(1)),
     )
-
-
-def _about(jobs: Waiting, row: str, scope: Scope, **facts: object) -> Obstacle:
-    """Make an obstacle whose subject is the jobs' queue or task."""
-    names = {"queue": jobs.kind.queue, "task": jobs.kind.task}
-    return Obstacle(TABLE[row], (scope, names[scope]), {**names, **facts})

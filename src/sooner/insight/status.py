@@ -1,26 +1,32 @@
 """How a store stands right now: its jobs, its backlog, its workers and what has been learned."""
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from msgspec import Struct
 
 from sooner.core.kinds import NO_SIZE, Kind
+from sooner.core.limits import EVERYONE
 from sooner.core.records import STATES, Selection, State, WorkerRecord
-from sooner.insight import tenancy
-from sooner.insight.alerts import Alert, Past, alerts
+from sooner.insight.alerts import Alert, Past, alerts, longest_wait
 from sooner.insight.forecast import forecasts
-from sooner.insight.forecast.model import backlog_of
+from sooner.insight.forecast.backlog import Backlog, backlog_of
+from sooner.insight.forecast.run_times import RunTimes
+from sooner.insight.forecast.slots import slots_needed
 from sooner.insight.obstacles import obstacle
-from sooner.insight.snapshot import Snapshot, snapshot
-from sooner.insight.tenancy import LimitStatus, TenantStatus
-from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
 from sooner.store import Store
 from sooner.store.queries import present
-from sooner.store.queries.backlog import Waiting
+from sooner.store.queries.backlog import TOP_TENANTS, jobs_in
+from sooner.store.queries.present import Snapshot
 from sooner.support.text import duration
 
-TENANT_HISTORIES = 1000  # the newest that a kind's figures are made of
+T = TypeVar("T")
+K = TypeVar("K")
+
+TENANT_HISTORIES = 1000  # a kind's figures are made from this many of the newest tenants' histories
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class KindStatus(Struct):
@@ -30,22 +36,22 @@ class KindStatus(Struct):
     queue: str
     priority: int
     label: str
-    sizes: tuple[int, int] | None  # of its size hints: from the first, and below the second
+    sizes: tuple[int, int] | None  # its size hints are at least the first, and below the second
     ready: int
     oldest_wait: float | None
     runs: int
-    estimate: float | None  # None until a job of its task has succeeded
+    estimate: float | None  # this is None until a job of its task has succeeded
     spread: float | None
-    error: float | None  # of recent predictions, as a fraction of the time really taken
+    error: float | None  # how far off recent predictions were, as a fraction of the real time
 
 
 class QueueStatus(Struct):
     name: str
-    running: int  # in a live worker's slot
+    running: int  # the jobs that are in a live worker's slot
     ready: int
     oldest_wait: float | None
-    work: float | None  # of its ready jobs together; None if there are none, or one is not learned
-    workers: int  # that serve it and are neither stopping nor silent
+    work: float | None  # the ready jobs' run time; None if there are none, or one is not learned
+    workers: int  # those that serve it, and are neither stopping nor silent
     paused: bool
     slots_needed: dict[int, int]  # by target wait, in seconds
 
@@ -54,10 +60,42 @@ class QueueStatus(Struct):
         return "unknown" if self.ready and self.work is None else duration(self.work)
 
 
+class TenantStatus(Struct):
+    name: str
+    running: int
+    ready: int
+    oldest_wait: float | None
+    weight: float
+    paused: bool
+    limit: str | None  # a limit that some of its jobs wait for
+
+
+class LimitStatus(Struct):
+    name: str  # this is "task NAME" for a task's own `concurrency=` and `rate=`
+    concurrency: int | None
+    rate: float | None  # per second
+    burst: float | None
+    per_tenant: bool
+    running: int
+    ready: int
+    held: int  # the ready jobs that wait for this limit, and not for something else
+    hold: float | None  # the seconds that are left of a hold on all its tenants
+
+    def allows(self) -> str:
+        parts = [f"{self.concurrency:,} at once"] if self.concurrency else []
+        if rate := self.rate:
+            unit = next((u for u, seconds in _UNITS.items() if rate * seconds >= 1), "d")
+            parts.append(f"{rate * _UNITS[unit]:,.6g}/{unit}")
+        if self.burst:
+            parts.append(f"bursts of {self.burst:,.6g}")
+        told = (", ".join(parts) or "any") + " for each tenant" * self.per_tenant
+        return f"{told}; on hold for {duration(self.hold)}" if self.hold else told
+
+
 class WorkerStatus(Struct):
     name: str
-    state: str  # working, stopping, or silent if it has missed several renewals
-    queues: tuple[str, ...] | None  # None for every queue
+    state: str  # working, stopping, or silent if it has missed several renewals of its lease
+    queues: tuple[str, ...] | None  # None means every queue
     tasks: tuple[str, ...] | None
     policy: str
     slots: int | None
@@ -71,57 +109,50 @@ class Status(Struct):
     now: float
     alerts: list[Alert]  # what holds jobs at this moment, worst first
     jobs: dict[State, int]
-    running: int  # in a live worker's slot; `jobs` counts every claim, even a dead worker's
-    last_minute: dict[State, int]  # the jobs that succeeded and failed in it
+    running: int  # the jobs in live workers' slots; `jobs` also counts those of dead workers
+    last_minute: dict[State, int]  # how many jobs succeeded and failed in the last minute
     drain: forecasts.Drain
     queues: list[QueueStatus]
-    tasks: list[str]  # that have a history, a pause, or jobs that are due, running or failing
+    tasks: list[str]  # those with a history, a pause, or jobs that wait, run or fail
     kinds: list[KindStatus]
-    tenants: list[TenantStatus]  # the busiest; none unless some job names a tenant
+    tenants: list[TenantStatus]  # the busiest ones, if any job names a tenant
     limits: list[LimitStatus]
     sampled: bool  # so many tenants wait that queues', kinds' and limits' backlogs are estimates
     workers: list[WorkerStatus]
     paused_tasks: list[str]
     unserved: dict[str, int]  # by task: jobs that are due or abandoned, which no worker would take
-    successes: dict[str, int]  # ever, by task
+    successes: dict[str, int]  # by task: how many jobs have ever succeeded
     external: dict[str, str]  # by task that is only recorded here: the other queue that runs it
     follows: dict[str, str]  # by task with size="auto": what its run time follows, in a sentence
 
 
 def status(store: Store) -> Status:
-    seen = snapshot(store)
-    now, lines = seen.now, seen.ready + seen.overdue + seen.locked
-    waiting = [(line, obstacle(seen, line)) for line in lines]
+    seen = Snapshot(store)
+    backlog, waiting = backlog_of(store, seen), seen.ready + seen.deferred
     with store.db.session() as session:
-        put_off, failures = present.put_off(session, now), present.recent_failures(session, now)
-        ended, external = present.recently_ended(session, now), present.external_tasks(session)
-    external |= {line.kind.task: line.external for line in lines if line.external}
-    kinds = _kinds(store.estimates.load_latest(TENANT_HISTORIES), seen.ready, now)
+        failures, external = present.failures(session), present.external_tasks(session)
+        last_minute = present.last_minute(session)
+    external |= {line.kind.task: line.external for line in waiting if line.external}
+    kinds = list(_kinds(seen, store.estimates.load_latest(TENANT_HISTORIES)))
     jobs = {s: 0 if s == "ready" else store.jobs.count(Selection(states=(s,))) for s in STATES}
-    jobs["ready"] = sum(line.jobs for line in seen.ready)
-    slowest: dict[str, float] = {}
-    for kind in kinds:
-        if kind.runs and kind.estimate:
-            slowest[kind.task] = max(slowest.get(kind.task, 0), kind.estimate)
-    past = Past(put_off, failures, slowest, external, used=bool(kinds or any(jobs.values())))
+    jobs["ready"] = jobs_in(seen.ready)
+    learned = grouped((kind for kind in kinds if kind.runs), lambda kind: kind.task)
+    slowest = {task: max(kind.estimate or 0 for kind in own) for task, own in learned.items()}
     paused_tasks = sorted(name for scope, name in seen.paused if scope == "task")
-    tasks = {*failures, *paused_tasks, *(kind.task for kind in kinds)}
-    tasks |= {each.task for each in put_off} | {line.kind.task for line in lines}
-    tasks |= {claim.kind.task for claim in seen.claims}
-    backlog = backlog_of(store, seen)
+    tasks = {line.kind.task for line in waiting} | {claim.kind.task for claim in seen.claims}
     return Status(
         store=store.location,
-        now=now,
-        alerts=alerts(seen, waiting, past),
+        now=seen.now,
+        alerts=alerts(seen, Past(failures, slowest, external, bool(kinds or any(jobs.values())))),
         jobs=jobs,
         running=len(seen.running),
-        last_minute=ended,
+        last_minute=last_minute,
         drain=forecasts.drain(seen, backlog),
-        queues=_queues(seen, kinds, forecasts.slots_needed(seen, backlog, forecasts.TARGET_WAITS)),
-        tasks=sorted(tasks),
+        queues=list(_queues(seen, kinds, backlog)),
+        tasks=sorted(tasks.union(failures, paused_tasks, (kind.task for kind in kinds))),
         kinds=kinds,
-        tenants=tenancy.busiest_tenants(store, seen, waiting),
-        limits=tenancy.limits(seen, waiting),
+        tenants=sorted(_tenants(store, seen), key=lambda t: (-t.running, -t.ready, t.name)),
+        limits=sorted(_limits(seen), key=lambda limit: (-limit.held, -limit.ready, limit.name)),
         sampled=not all(line.counted for line in seen.ready),
         workers=[_worker(worker, seen.states[worker.id]) for worker in seen.workers],
         paused_tasks=paused_tasks,
@@ -132,83 +163,98 @@ def status(store: Store) -> Status:
     )
 
 
-def mean_by_runs(weighted: list[tuple[float | None, int]]) -> float | None:
-    known = [(value, runs) for value, runs in weighted if value is not None and runs]
-    total = sum(runs for _, runs in known)
-    return sum(value * runs for value, runs in known) / total if total else None
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> defaultdict[K, list[T]]:
+    groups = defaultdict[K, list[T]](list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
 
 
-def _kinds(histories: dict[Kind, History], ready: list[Waiting], now: float) -> list[KindStatus]:
-    estimator = Estimator()
-    tenants: defaultdict[Kind, list[Kind]] = defaultdict(list)
-    for kind, history in histories.items():
-        estimator.load(kind, history)
-        tenants[Kind(*kind[:5])].append(kind)
-    lines: defaultdict[Kind, list[Waiting]] = defaultdict(list)
-    for line in ready:
-        lines[Kind(*line.kind[:5])].append(line)
-    kinds = []
+def mean_by_runs(rows: Sequence[History | KindStatus], figure: str) -> float | None:
+    """Average one figure over the rows that have it, weighting each row by its runs."""
+    known = [row for row in rows if row.runs and getattr(row, figure) is not None]
+    total = sum(row.runs for row in known)
+    return sum(getattr(row, figure) * row.runs for row in known) / total if total else None
+
+
+def _kinds(seen: Snapshot, histories: dict[Kind, History]) -> Iterator[KindStatus]:
+    times = RunTimes(histories)
+    tenants = grouped(histories, lambda kind: Kind(*kind[:5]))
+    lines = grouped(seen.ready, lambda line: Kind(*line.kind[:5]))
     for kind in sorted({*tenants, *lines}, key=lambda kind: (kind.task, kind)):
-        own = [(each, histories[each]) for each in tenants[kind]]
-        estimate = mean_by_runs([(estimator.estimate(each, now), h.runs) for each, h in own])
-        if estimate is None and estimator.known(kind):
-            estimate = estimator.estimate(kind, now)
-        kinds.append(
-            KindStatus(
-                task=kind.task,
-                queue=kind.queue,
-                priority=kind.priority,
-                label=kind.label,
-                sizes=_sizes(kind),
-                ready=sum(line.jobs for line in lines[kind]),
-                oldest_wait=max(
-                    (max(0.0, now - line.oldest) for line in lines[kind]), default=None
-                ),
-                runs=sum(history.runs for _, history in own),
-                estimate=estimate,
-                spread=mean_by_runs([(history.spread, history.runs) for _, history in own]),
-                error=mean_by_runs([(history.error, history.runs) for _, history in own]),
-            )
+        own = [histories[each] for each in tenants[kind]]
+        yield KindStatus(
+            task=kind.task,
+            queue=kind.queue,
+            priority=kind.priority,
+            label=kind.label,
+            sizes=None if kind.size_bin == NO_SIZE else (2**kind.size_bin // 2, 2**kind.size_bin),
+            ready=jobs_in(lines[kind]),
+            oldest_wait=longest_wait(seen, lines[kind]) or None,
+            runs=sum(history.runs for history in own),
+            estimate=mean_by_runs(own, "mean") or times.predicted(kind),
+            spread=mean_by_runs(own, "spread"),
+            error=mean_by_runs(own, "error"),
         )
-    return kinds
 
 
-def _sizes(kind: Kind) -> tuple[int, int] | None:
-    return None if kind.size_bin == NO_SIZE else (2**kind.size_bin // 2, 2**kind.size_bin)
-
-
-def _queues(
-    seen: Snapshot, kinds: list[KindStatus], needed: dict[float, dict[str, int]]
-) -> list[QueueStatus]:
+def _queues(seen: Snapshot, kinds: list[KindStatus], backlog: Backlog) -> Iterator[QueueStatus]:
+    members = grouped(kinds, lambda kind: kind.queue)
     names = {name for scope, name in seen.paused if scope == "queue"}
-    names |= {line.kind.queue for line in seen.overdue} | {c.kind.queue for c in seen.claims}
-    members: dict[str, list[KindStatus]] = {name: [] for name in names}
-    for kind in kinds:
-        members.setdefault(kind.queue, []).append(kind)
+    names |= {line.kind.queue for line in seen.due} | {claim.kind.queue for claim in seen.claims}
     running = Counter(run.kind.queue for run in seen.running)
-    working = seen.in_state("working")
-    return [
-        QueueStatus(
+    needed = {wait: slots_needed(backlog, wait) for wait in forecasts.TARGET_WAITS}
+    for name in sorted(names.union(members)):
+        ready = [kind for kind in members[name] if kind.ready]
+        work = [kind.ready * kind.estimate for kind in ready if kind.estimate is not None]
+        yield QueueStatus(
             name=name,
             running=running[name],
-            ready=sum(kind.ready for kind in own),
-            oldest_wait=max((k.oldest_wait for k in own if k.oldest_wait), default=None),
-            work=_work([kind for kind in own if kind.ready]),
-            workers=sum(name in (worker.spec.queues or [name]) for worker in working),
+            ready=sum(kind.ready for kind in ready),
+            oldest_wait=max((kind.oldest_wait or 0.0 for kind in ready), default=None),
+            work=sum(work) if ready and len(work) == len(ready) else None,
+            workers=sum(name in (each.spec.queues or [name]) for each in seen.in_state("working")),
             paused=("queue", name) in seen.paused,
-            slots_needed={int(wait): slots.get(name, 0) for wait, slots in needed.items()},
+            slots_needed={wait: slots.get(name, 0) for wait, slots in needed.items()},
         )
-        for name, own in sorted(members.items())
-    ]
 
 
-def _work(kinds: list[KindStatus]) -> float | None:
-    known = [kind.ready * kind.estimate for kind in kinds if kind.estimate is not None]
-    return sum(known) if kinds and len(known) == len(kinds) else None
+def _tenants(store: Store, seen: Snapshot) -> Iterator[TenantStatus]:
+    """Describe the tenants with most jobs running or ready, unless no job names a tenant."""
+    running, ready = Counter(run.kind.tenant for run in seen.running), seen.ready_by_tenant()
+    names = {name for jobs in (running, ready) for name, _ in jobs.most_common(TOP_TENANTS)}
+    weights, lines = store.shares.weights(names), grouped(seen.ready, lambda line: line.kind.tenant)
+    for name in names if any(names) else ():
+        yield TenantStatus(
+            name=name,
+            running=running[name],
+            ready=ready[name],
+            oldest_wait=longest_wait(seen, lines[name]) or None,
+            weight=weights.get(name, 1.0),
+            paused=("tenant", name) in seen.paused,
+            limit=next(filter(None, (obstacle(seen, line).limit for line in lines[name])), None),
+        )
+
+
+def _limits(seen: Snapshot) -> Iterable[LimitStatus]:
+    rows = {}
+    for rule in (rule for rules in seen.limits.values() for rule in rules):
+        allowance = seen.allowances[rule.name, EVERYONE]
+        hold = max(0.0, allowance.held_until - allowance.now) or None
+        sizes = rule.concurrency, rule.rate, rule.burst
+        rows[rule.name] = LimitStatus(rule.name, *sizes, rule.per_tenant, 0, 0, 0, hold)
+    for run in seen.running:
+        for rule in seen.limits.get(run.kind.task, ()):
+            rows[rule.name].running += 1
+    for line in seen.ready:
+        for rule in seen.limits.get(line.kind.task, ()):
+            rows[rule.name].ready += line.jobs
+            rows[rule.name].held += line.jobs * (obstacle(seen, line).limit == rule.name)
+    return rows.values()
 
 
 def _unserved(seen: Snapshot) -> dict[str, int]:
-    lines = [(line.kind, line.jobs) for line in seen.ready + seen.overdue]
+    lines = [(line.kind, line.jobs) for line in seen.due]
     lines += [(claim.kind, 1) for claim in seen.claims if claim.abandoned]
     unserved = Counter[str]()
     for kind, jobs in lines:
@@ -218,15 +264,7 @@ def _unserved(seen: Snapshot) -> dict[str, int]:
 
 
 def _worker(worker: WorkerRecord, state: str) -> WorkerStatus:
-    spec = worker.spec
-    return WorkerStatus(
-        name=spec.name,
-        state=state,
-        queues=spec.queues,
-        tasks=spec.tasks,
-        policy=spec.policy,
-        slots=spec.slots,
-        running=min(worker.running, spec.slots or worker.running),
-        started_at=worker.started_at,
-        seen_at=worker.seen_at,
-    )
+    spec, times = worker.spec, (worker.started_at, worker.seen_at)
+    running = min(worker.running, spec.slots or worker.running)
+    serves = spec.queues, spec.tasks
+    return WorkerStatus(spec.name, state, *serves, spec.policy, spec.slots, running, *times)

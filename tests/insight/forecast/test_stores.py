@@ -5,11 +5,12 @@ import pytest
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitRule
 from sooner.core.records import Hold, NewJob
-from sooner.insight.forecast import forecasts, model, playout
+from sooner.insight.forecast import forecasts, playout
+from sooner.insight.forecast.backlog import MAX_LINES, backlog_of
 from sooner.insight.forecast.forecasts import Drain, Forecast
-from sooner.insight.snapshot import snapshot
 from sooner.insight.status import status
 from sooner.store.queries import backlog
+from sooner.store.queries.present import Snapshot
 from tests.insight.report.test_stored import MAIL, SWEEP, VIDEO, Queue
 
 
@@ -185,7 +186,7 @@ def test_a_few_tenants_stand_for_many(queue, sampling, tenants, each):
     queue.start_worker(slots=4)
     jobs = [(tenant, n) for tenant in range(tenants) for n in range(each)]
     queue.store.enqueue([NewJob(f"{t}-{n}", MAIL._replace(tenant=f"t{t}"), "[]") for t, n in jobs])
-    assert len(model.backlog_of(queue.store, snapshot(queue.store)).lines) <= model.MAX_LINES
+    assert len(backlog_of(queue.store, Snapshot(queue.store)).lines) <= MAX_LINES
     assert queue.drain().seconds == about(len(jobs) / 8)
     turns = each // 2 * tenants + tenants // 2
     assert queue.forecast(f"{tenants // 2}-{each // 2}").start == about(turns / 8)

@@ -1,147 +1,194 @@
-"""What a forecast starts from: the waiting and running jobs, the workers and the recent past."""
+"""What a forecast starts from: a snapshot, made small enough to be played many times.
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from copy import copy
-from statistics import median
+Past MAX_LINES, the short lines of each task are merged into one. A merged line belongs to the
+made-up tenant EVERYONE, whose weight is the number of tenants that it stands for.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from statistics import fmean, median
 from typing import NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from sooner.core.kinds import Kind
-from sooner.core.limits import Allowance, LimitKey, LimitRule
-from sooner.scheduling.history import History
-from sooner.store.queries.backlog import Segment
+from sooner.core.kinds import NO_SIZE, Kind
+from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule
+from sooner.insight.causes import Cause
+from sooner.insight.forecast.run_times import RunTimes
+from sooner.insight.obstacles import lasting_obstacle
+from sooner.scheduling.policies import LIVE_POLICIES
+from sooner.store import Store
+from sooner.store.queries import present
+from sooner.store.queries.backlog import Sampled, Waiting, apportion, cost_of, jobs_in
+from sooner.store.queries.present import Running, Snapshot
 
-PARTS = 5  # a window of arrivals is cut into so many
+MAX_LINES = 150
+LONG_LINE = 1 / 64  # a line with this fraction of all the jobs is never merged
+PARTS = 5  # a window of arrivals is cut into this many parts
 BURST = 2.0  # a part counts for at most this many times the median part
-ARRIVING_KINDS = 200
 
 
-class RunningJob(NamedTuple):
-    kind: Kind
-    ready_at: float
-    started_at: float
-    pool: int | None  # an index into `pools`; None if its worker will take no other job
+class Segment(NamedTuple):
+    """Jobs that follow each other in a line, and became ready evenly from `first` to `last`."""
+
+    first: float
+    last: float
+    jobs: int
 
 
-class Arrival(NamedTuple):
-    at: float
-    kind: Kind
-    jobs: int = 1  # how many it stands for, in a sample
+class Pool(Struct):
+    """Workers that would take the same jobs, and so are played as one."""
 
-
-class WorkerPool(Struct, frozen=True):
-    """Workers that are alike, taken together."""
-
-    slots: int
-    kinds: frozenset[Kind]  # those that they serve, and that are neither paused nor gated
+    kinds: Collection[Kind]
+    workers: list[int]
+    slots: int = 0
     reserve: int = 0
     policy: str = "learned"
 
 
-class TenantShare(NamedTuple):
-    weight: float = 1.0
-    lead: float = 0.0  # how far its virtual time is ahead of a newcomer's
-    tenants: int = 1  # more than one if it is made of many tenants' jobs
-
-
 class Backlog(Struct, kw_only=True):
+    """The jobs that wait, run and have lately arrived, with the workers and limits they meet."""
+
     now: float
+    times: RunTimes
     lines: dict[Kind, list[Segment]]
-    running: Sequence[RunningJob]
-    pools: Sequence[WorkerPool]
-    histories: Mapping[Kind, History]
-    arrivals: Sequence[Arrival] = ()
-    shares: Mapping[tuple[int, str], TenantShare] = {}  # by priority and tenant
+    pools: Sequence[Pool]
+    running: Sequence[Running] = ()
+    arrivals: Sequence[Sampled] = ()
+    gated: Collection[str] = ()  # the queues in which jobs wait behind a closed gate
+    weights: Mapping[str, float] = {}  # by tenant
+    leads: dict[tuple[int, str], float] = {}  # by priority and tenant; see `present.leads`
     limits: Mapping[str, Sequence[LimitRule]] = {}  # by task
     allowances: Mapping[LimitKey, Allowance] = {}
-    costs: Mapping[Kind, Mapping[str, float]] = {}  # of a kind's mean job, by limit
+    costs: dict[tuple[Kind, str], float] = {}  # what a kind's mean job spends of a limit's rate
 
     def jobs(self, kind: Kind) -> int:
         return sum(segment.jobs for segment in self.lines.get(kind, ()))
 
-    def share(self, kind: Kind) -> TenantShare:
-        return self.shares.get((kind.priority, kind.tenant)) or TenantShare()
-
-    def cost(self, kind: Kind, limit: LimitRule) -> float:
-        return self.costs.get(kind, {}).get(limit.name, 1.0)
-
-    def limits_of(self, kind: Kind) -> Sequence[LimitRule]:
-        """Where a kind stands for many tenants, their own limits are added up."""
-        tenants = self.share(kind).tenants
-        return [
-            _times(limit, tenants) if limit.per_tenant and tenants > 1 else limit
-            for limit in self.limits.get(kind.task, ())
-        ]
-
     def can_start(self, kind: Kind) -> bool:
-        return any(
-            kind in pool.kinds and (kind.priority >= 0 or pool.slots > pool.reserve)
-            for pool in self.pools
-        )
+        return any(kind in pool.kinds for pool in self.pools)
 
-
-class Allowances:
-    """A copy of a backlog's limits, to be spent on a clock that starts at 0."""
-
-    def __init__(self, backlog: Backlog) -> None:
-        self._backlog = backlog
-        self._copies: dict[LimitKey, Allowance] = {}
-
-    def of(self, kind: Kind, now: float) -> list[tuple[LimitKey, Allowance, float]]:
-        """Give each limit of the kind as it stands now, and what one job costs of it."""
-        backlog, found = self._backlog, []
-        for limit in backlog.limits_of(kind):
-            key = limit.key(kind.tenant)
-            if (allowance := self._copies.get(key)) is None:
-                allowance = copy(backlog.allowances.get(key) or Allowance(limit, backlog.now))
-                allowance.limit, allowance.now = limit, 0.0
-                allowance.held_until -= backlog.now
-                self._copies[key] = allowance
-            since, allowance.now = allowance.now, now
-            allowance.refill(allowance.debt, since)
-            found.append((key, allowance, backlog.cost(kind, limit)))
+    def limits_of(self, kind: Kind) -> list[tuple[LimitRule, float]]:
+        """Pair a kind's limits with its cost under each. A merged line adds up its tenants'."""
+        found, tenants = [], self.weights.get(EVERYONE, 1)
+        for rule in self.limits.get(kind.task, ()):
+            sizes = {name: getattr(rule, name) for name in ("concurrency", "rate", "burst")}
+            factor = tenants if rule.per_tenant and kind.tenant == EVERYONE else 1
+            scaled = replace(rule, **{name: size and size * factor for name, size in sizes.items()})
+            found.append((scaled, self.costs.get((kind, rule.name), 1.0)))
         return found
 
+    def rates(self, window: float) -> dict[Kind, float]:
+        """Give each learned kind's arrivals a second, over the last `window` seconds.
 
-def _times(limit: LimitRule, factor: int) -> LimitRule:
-    sizes = {name: getattr(limit, name) for name in ("concurrency", "rate", "burst")}
-    return replace(limit, **{name: size and size * factor for name, size in sizes.items()})
+        A burst is cut down to BURST times the usual, so one bulk enqueue is not taken for a rate.
+        """
+        ages = ((max(0.0, self.now - job.enqueued_at) / window, job) for job in self.arrivals)
+        recent = [(int(age * PARTS), job) for age, job in ages if age < 1]
+        totals, rates = Counter[int](), defaultdict[Kind, float](float)
+        for part, job in recent:
+            totals[part] += job.jobs
+        most = BURST * median(totals[part] for part in range(PARTS))
+        for part, job in recent:
+            if most and self.times.known(job.kind):
+                rates[job.kind] += job.jobs * min(1.0, most / totals[part]) / window
+        return dict(rates)
 
 
-def of_few_kinds(arrivals: list[Arrival]) -> list[Arrival]:
-    """Keep the kinds that arrived last, and give each other arrival one of those kinds in turn.
+def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Backlog:
+    """Model the store, for a question about `job` if one is given.
 
-    `arrivals` has the newest first.
+    Jobs that more workers would not let start, such as paused ones, are left out.
     """
-    kept = set(list(dict.fromkeys(each.kind for each in arrivals))[:ARRIVING_KINDS])
-    models = [each.kind for each in arrivals if each.kind in kept]
-    return [
-        each if each.kind in kept else each._replace(kind=models[n % len(models)])
-        for n, each in enumerate(arrivals)
-    ]
+    sampled = defaultdict[Kind, list[Sampled]](list)
+    for each in seen.sample:
+        sampled[each.kind].append(each)
+    met = {*sampled, *(line.kind for line in seen.due), *([job.kind] if job else [])}
+    lasting = {kind: lasting_obstacle(seen, Waiting(kind, "ready", seen.now)) for kind in met}
+    held = {kind: found.row.cause for kind, found in lasting.items() if found}
+    wanted = {kind for kind in met if held.get(kind) in (None, Cause.NO_WORKER, Cause.RESERVED)}
+    waiting = [line for line in seen.due if line.kind in wanted]
+    merged = _to_merge(waiting, job)
+    lines, costs = defaultdict[Kind, list[Segment]](list), {}
+    for line in waiting:
+        kind = merged.get(line.kind, line.kind)
+        lines[kind] += _segments(line, sampled[line.kind])
+        texts = [each.costs for each in sampled[line.kind]] or [line.costs]
+        for rule in seen.limits.get(kind.task, ()):
+            costs[kind, rule.name] = fmean(cost_of(text, rule.name) for text in texts)
+
+    kinds = wanted - merged.keys() | {*lines, *(claim.kind for claim in seen.claims)}
+    with store.db.session() as session:
+        times, leads = RunTimes(present.histories(session, kinds)), present.leads(session, kinds)
+    weights = store.shares.weights({tenant for _, tenant in leads})
+    if crowd := [line for line in waiting if line.kind in merged and line.kind.tenant]:
+        weights[EVERYONE] = _tenants_in(crowd)
+        if job and (own := (job.kind.priority, job.kind.tenant)) in leads:
+            # Tenants that have had equal time take turns in the order in which they came. A lead
+            # of part of one job puts the job's tenant behind that part of the merged tenants.
+            before = sum(
+                a.jobs * ((a.oldest < job.oldest) + (a.oldest <= job.oldest)) for a in crowd
+            )
+            leads[own] += times.mean(job.kind) * before / 2 / jobs_in(crowd)
+    return Backlog(
+        now=seen.now,
+        times=times,
+        lines={kind: sorted(line) for kind, line in lines.items()},
+        pools=_pools(seen, kinds - held.keys()),
+        running=seen.claims,
+        arrivals=[each for each in seen.sample if each.kind in wanted],
+        gated={line.kind.queue for line in seen.due if held.get(line.kind) is Cause.GATE},
+        weights=weights,
+        leads=leads,
+        limits=seen.limits,
+        allowances=seen.allowances,
+        costs=costs,
+    )
 
 
-def steady_rates(arrivals: Sequence[Arrival], now: float, window: float) -> dict[Kind, float]:
-    """Give each kind's jobs a second over the last `window` seconds, with bulk enqueues cut."""
-    recent = [
-        (int(max(0.0, now - each.at) / window * PARTS), each)
-        for each in arrivals
-        if now - each.at < window
-    ]
-    totals = Counter[int]()
-    for part, each in recent:
-        totals[part] += each.jobs
-    most = BURST * median(totals[part] for part in range(PARTS))
-    rates: dict[Kind, float] = {}
-    for part, (_, kind, jobs) in recent if most else ():
-        rates[kind] = rates.get(kind, 0.0) + jobs * min(1.0, most / totals[part]) / window
-    return rates
+def _segments(line: Waiting, sampled: list[Sampled]) -> list[Segment]:
+    """Spread a line's jobs over time as its sampled jobs are spread, from its oldest on."""
+    known = sorted((job.ready_at, job.jobs) for job in sampled if job.ready_at is not None)
+    starts = [line.oldest, *(ready_at for ready_at, _ in known[1:])]
+    counts = apportion(line.jobs, [jobs for _, jobs in known] or [1])
+    segments = map(Segment, starts, starts[1:] + starts[-1:], counts)
+    return [segment for segment in segments if segment.jobs]
 
 
-def newcomers(arrivals: Sequence[Arrival], now: float, window: float) -> set[str]:
-    """Name the tenants that sent jobs in the last `window` seconds, but not in the one before."""
-    recent = {kind.tenant for at, kind, _ in arrivals if now - at < window}
-    return recent - {kind.tenant for at, kind, _ in arrivals if 1 <= (now - at) / window < 2} - {""}
+def _to_merge(waiting: list[Waiting], job: Waiting | None) -> dict[Kind, Kind]:
+    """Map each short line to the one that it joins. The job's line and its tenant's stay apart."""
+    long, own = LONG_LINE * jobs_in(waiting), job and (job.kind.tenant or job.kind)
+    short = [line.kind for line in waiting if line.jobs < long or not line.counted]
+    return {
+        kind: kind._replace(label="", size_bin=NO_SIZE, tenant=kind.tenant and EVERYONE)
+        for kind in short
+        if len(waiting) > MAX_LINES and own not in (kind, kind.tenant)
+    }
+
+
+def _tenants_in(lines: list[Waiting]) -> int:
+    """Estimate how many tenants these lines have, taking uncounted ones to be like the others."""
+    counted = Counter[str]()
+    for line in lines:
+        if line.counted:
+            counted[line.kind.tenant] += line.jobs
+    rest = jobs_in(lines) - counted.total()
+    return max(1, len(counted) + round(rest / median(counted.values() or [1])))
+
+
+def _pools(seen: Snapshot, kinds: set[Kind]) -> list[Pool]:
+    taken = defaultdict[int, set[Kind]](set)
+    for kind in kinds:
+        for worker_id in seen.slots(kind).open:
+            taken[worker_id].add(kind)
+    pools: dict[tuple[frozenset[Kind], str], Pool] = {}
+    for worker in seen.workers:
+        if own := frozenset(taken[worker.id]):
+            policy = worker.spec.policy if worker.spec.policy in LIVE_POLICIES else "fifo"
+            pool = pools.setdefault((own, policy), Pool(own, [], policy=policy))
+            pool.workers.append(worker.id)
+            # A consumer over HTTP is taken to have as many slots as it has jobs running.
+            pool.slots += worker.spec.slots or worker.running or 1
+            pool.reserve += worker.spec.reserve
+    return list(pools.values())

@@ -1,33 +1,32 @@
 """Forecasts from a store: of one job, of the backlog, and of the slots that each queue needs."""
 
 import math
-from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Literal
 
 from msgspec import Struct
 
 from sooner.core.kinds import Kind
-from sooner.insight.forecast.backlog import Backlog
-from sooner.insight.forecast.forecaster import Forecaster
-from sooner.insight.forecast.model import backlog_of
-from sooner.insight.forecast.playout import Target
+from sooner.insight.forecast import starts
+from sooner.insight.forecast.backlog import Backlog, Segment, backlog_of
+from sooner.insight.forecast.playout import Target, TooComplex
+from sooner.insight.forecast.slots import slots_needed
 from sooner.insight.obstacles import lasting_obstacle, obstacle
-from sooner.insight.snapshot import Snapshot, snapshot
 from sooner.store import Store
 from sooner.store.queries import job_detail
-from sooner.store.queries.backlog import Segment, ahead_of
+from sooner.store.queries.backlog import ahead_of, jobs_in
 from sooner.store.queries.job_detail import JobDetail
+from sooner.store.queries.present import Snapshot
 from sooner.support.text import duration
 
-TARGET_WAITS = (10, 60, 600)  # seconds, for which `status` and the metrics give the slots needed
+TARGET_WAITS = (10, 60, 600)  # `status` gives the slots needed for each of these, in seconds
 USUAL_WAIT = 60
 
 _TOO_COMPLEX = "the backlog is too complex to forecast"
 
 
 class Forecast(Struct, frozen=True):
-    """Seconds from now: 0 for what has happened, and None where it cannot be known."""
+    """Times are seconds from now: 0 for what has happened, and None for what cannot be known."""
 
     status: Literal["waiting", "running", "finished", "held", "unknown"]
     start: float | None = None
@@ -41,14 +40,14 @@ class Ahead(Struct):
 
     lane: str
     task: str
-    jobs: int
-    seconds: float | None
+    jobs: int = 0
+    seconds: float | None = None
 
 
 class Outlook(Struct):
     forecast: Forecast
     ahead: list[Ahead] = []
-    predicted: float | None = None  # its run time
+    predicted: float | None = None  # the job's predicted run time
 
 
 class Drain(Struct, frozen=True):
@@ -74,96 +73,88 @@ FINISHED = Outlook(Forecast("finished", 0.0, 0.0, 0.0))
 
 
 def forecast(store: Store, job_id: str) -> Forecast:
-    """A job that was folded into another has that one's forecast."""
+    """Forecast a job. One that was folded into another has that one's forecast."""
     with store.db.session() as session:
         job = job_detail.find(session, job_id)
-        if job.folded_into is not None and job.timing.finished_at is None:
-            job = job_detail.find(session, job.folded_into)
-    over = job.timing.finished_at is not None
-    return (FINISHED if over else outlook(store, snapshot(store, job), job)).forecast
+    if job.timing.finished_at is not None:
+        return FINISHED.forecast
+    if job.folded_into is not None:
+        return forecast(store, job.folded_into)
+    return outlook(store, Snapshot(store, job.row.kind), job).forecast
 
 
 def outlook(store: Store, seen: Snapshot, job: JobDetail) -> Outlook:
     """Forecast a job that has not finished."""
-    kind, waiting, now = job.kind, job.as_waiting(), seen.now
-    backlog = backlog_of(store, seen, waiting)
+    row, kind, backlog = job.row, job.row.kind, backlog_of(store, seen, job.row)
     with store.db.session() as session:
         suspends, waits = job_detail.suspends(session, job), job_detail.open_waits(session, job)
-        before = ahead_of(session, seen.sample, waiting, job.timing.seq)
-    forecaster = Forecaster(backlog)
-    times = forecaster.times
-    predicted = times.estimator.estimate(kind, now) if times.known(kind) else None
-    if any(claim.abandoned and claim.seq == job.timing.seq for claim in seen.claims):
-        return Outlook(Forecast("held", reason="its worker is gone"), [], predicted)
+        before = ahead_of(session, seen.sample, row, job.timing.seq) if row.state == "ready" else 0
+    predicted = None if suspends else backlog.times.predicted(kind)
     no_end = "no job of its task has finished yet" if predicted is None else ""
-    if suspends:
-        no_end, predicted = "its task sleeps or waits between steps", None
-    if job.state == "running":
-        if seen.states.get(job.timing.worker or 0) == "silent":
-            no_end = "its worker is not answering"
-        elapsed = now - (job.timing.started_at or now)
-        left = None if no_end else times.remainder(kind, elapsed, 0.5)
-        return Outlook(Forecast("running", 0.0, left, 0.0, no_end), [], predicted)
-    if lasting := lasting_obstacle(seen, waiting):
-        return Outlook(Forecast("held", reason=lasting.sentence), [], predicted)
+    no_end = "its task sleeps or waits between steps" if suspends else no_end
+    if row.state == "running":
+        return Outlook(_running(seen, backlog, job, no_end), [], predicted)
+    first = obstacle(seen, row)
+    if lasting := lasting_obstacle(seen, row):
+        reason = first.sentence + ("" if first == lasting else f"; besides, {lasting.sentence}")
+        return Outlook(Forecast("held", reason=reason), [], predicted)
     # A flow that waits for a message or for jobs is scheduled only for that wait's timeout.
-    if job.state == "blocked" or "receive" in waits or "join" in waits:
-        return Outlook(Forecast("unknown", reason=obstacle(seen, waiting).sentence), [], predicted)
+    if row.state == "blocked" or "receive" in waits or "join" in waits:
+        return Outlook(Forecast("unknown", reason=first.sentence), [], predicted)
 
-    ready = job.state == "ready"
+    ready = row.state == "ready"
     if ready and (missing := before + 1 - backlog.jobs(kind)) > 0:  # the line moved as we read
-        backlog.lines.setdefault(kind, []).append(Segment(missing, job.ready_at, job.ready_at))
-    target = Target(kind, before, None if ready else max(now, job.ready_at))
-    if (start := forecaster.start(target)) is None:
-        if forecaster.gave_up:
-            return Outlook(Forecast("unknown", reason=_TOO_COMPLEX), [], predicted)
-        reason = "it waits behind jobs whose run time has not been learned yet"
-        ahead = _by_task(forecaster, forecaster.ahead(target)) if ready else []
-        return Outlook(Forecast("unknown", reason=reason), ahead, predicted)
-    ahead = _by_task(forecaster, start.ahead) if ready else []
-    if job.expires_at and not job.timing.attempt and job.expires_at < now + start.likely:
-        return Outlook(Forecast("unknown", reason="it will likely expire first"), ahead, predicted)
-    end = None if no_end else start.likely + times.mean(kind)
-    latest = start.latest if start.latest < math.inf else None
-    return Outlook(Forecast("waiting", start.likely, end, latest, no_end), ahead, predicted)
+        backlog.lines.setdefault(kind, []).append(Segment(row.oldest, row.oldest, missing))
+    try:
+        due = None if ready else max(seen.now, row.oldest)
+        likely, latest, ahead = starts.start(backlog, Target(kind, before, due))
+    except TooComplex:
+        return Outlook(Forecast("unknown", reason=_TOO_COMPLEX), [], predicted)
+    if likely == math.inf:
+        found = Forecast("unknown", reason="it waits behind jobs whose run time is not learned yet")
+    elif job.expires_at and not job.timing.attempt and job.expires_at < seen.now + likely:
+        found = Forecast("unknown", reason="it will likely expire first")
+    else:
+        end = None if no_end else likely + backlog.times.mean(kind)
+        found = Forecast("waiting", likely, end, latest if latest < math.inf else None, no_end)
+    return Outlook(found, _by_task(backlog, ahead) if ready else [], predicted)
 
 
 def drain(seen: Snapshot, backlog: Backlog) -> Drain:
     if not seen.ready:
         return Drain("empty", 0.0)
-    stuck = [line.jobs for line in seen.ready if lasting_obstacle(seen, line)]
-    if len(stuck) == len(seen.ready):
-        return Drain("held", None, sum(stuck), "no ready job can start")
-    forecaster = Forecaster(backlog)
-    if (seconds := forecaster.drain()) is not None:
-        return Drain("draining", seconds, sum(stuck))
-    reason = _TOO_COMPLEX if forecaster.gave_up else "run times are not learned yet"
-    return Drain("unknown", None, sum(stuck), reason)
-
-
-def slots_needed(
-    seen: Snapshot, backlog: Backlog, waits: Collection[float]
-) -> dict[float, dict[str, int]]:
-    """For each target wait, give the slots that each queue needs. An idle queue is left out."""
-    met = {*backlog.lines, *(each.kind for each in backlog.arrivals)}
-    gated = {kind for kind in met if seen.slots(kind).takers and not seen.slots(kind).open}
-    # A gated queue keeps one slot, since only a worker can see its gate open.
-    least = {kind.queue: 1 for kind in gated & backlog.lines.keys()}
-    forecaster = Forecaster(backlog)
-    return {wait: least | forecaster.slots_needed(wait, gated) for wait in waits}
+    held = jobs_in([line for line in seen.ready if lasting_obstacle(seen, line)])
+    if held == jobs_in(seen.ready):
+        return Drain("held", None, held, "no ready job can start")
+    try:
+        seconds = starts.drain(backlog)
+    except TooComplex:
+        return Drain("unknown", None, held, _TOO_COMPLEX)
+    if seconds == math.inf:
+        return Drain("unknown", None, held, "run times are not learned yet")
+    return Drain("draining", seconds, held)
 
 
 def slots_needed_now(store: Store, wait: float) -> dict[str, int]:
-    seen = snapshot(store)
-    return slots_needed(seen, backlog_of(store, seen), [wait])[wait]
+    return slots_needed(backlog_of(store, Snapshot(store)), wait)
 
 
-def _by_task(forecaster: Forecaster, counts: Mapping[Kind, int]) -> list[Ahead]:
-    jobs, times = Counter[tuple[int, str]](), forecaster.times
-    seconds: dict[tuple[int, str], float] = {}
-    for kind, count in counts.items():
-        jobs[key := (kind.priority, kind.task)] += count
-        if times.known(kind):
-            seconds[key] = seconds.get(key, 0.0) + count * times.mean(kind)
-    ahead = [Ahead(str(key[0]), key[1], n, seconds.get(key)) for key, n in jobs.items() if n]
-    return sorted(ahead, key=lambda each: (-(each.seconds or 0), -each.jobs))
+def _running(seen: Snapshot, backlog: Backlog, job: JobDetail, no_end: str) -> Forecast:
+    if any(claim.abandoned and claim.id == job.id for claim in seen.claims):
+        return Forecast("held", reason="its worker is gone")
+    if seen.states.get(job.timing.worker or 0) == "silent":
+        no_end = "its worker is not answering"
+    elapsed = seen.now - (job.timing.started_at or seen.now)
+    left = None if no_end else backlog.times.remainder(job.row.kind, elapsed, 0.5)
+    return Forecast("running", 0.0, left, 0.0, no_end)
+
+
+def _by_task(backlog: Backlog, counts: Mapping[Kind, int]) -> list[Ahead]:
+    """Add up counts of jobs by lane and task, and list those with most work first."""
+    rows: dict[tuple[int, str], Ahead] = {}
+    for kind, jobs in counts.items():
+        row = rows.setdefault((kind.priority, kind.task), Ahead(str(kind.priority), kind.task))
+        row.jobs += jobs
+        if backlog.times.known(kind):
+            row.seconds = (row.seconds or 0.0) + jobs * backlog.times.mean(kind)
+    return sorted(rows.values(), key=lambda row: (-(row.seconds or 0), -row.jobs))

@@ -1,250 +1,231 @@
-"""One possible future of a backlog: the live policy, run over it on a virtual clock.
+"""One possible future of a backlog: the workers' own policy, run over it on a virtual clock.
 
-The first picks are of single jobs. Later ones are of batches that grow with the time that has
-passed, so the cost follows the logarithm of the backlog and the error stays a few percent.
+The first picks are of single jobs. Later picks are of batches, which grow with the time that has
+passed. So the cost follows the logarithm of the backlog, and the error stays at a few percent.
 """
 
 import math
 from collections import Counter, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from heapq import heappop, heappush
 from itertools import accumulate, count
 from random import Random
 from typing import NamedTuple
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sooner.core.kinds import Kind
-from sooner.core.limits import LimitKey
-from sooner.insight.forecast.backlog import Allowances, Backlog, WorkerPool
-from sooner.insight.forecast.run_times import RunTimes
+from sooner.core.limits import Allowance, LimitKey
+from sooner.insight.forecast.backlog import Backlog, Pool, Segment
 from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
-from sooner.store.queries.backlog import Segment
 
 SINGLE_STEPS = 200
-MAX_STEPS = 6000  # past this, the answer is unknown
-ABREAST = 16  # batches that run at once; in a larger fleet each takes several slots
+MAX_STEPS = 6000
+ABREAST = 16  # about this many batches run at once, so in a large fleet each takes several slots
 DETAIL = 80  # a batch is about 1/DETAIL of what has been played so far
+
+
+class TooComplex(Exception):
+    """A playout has taken MAX_STEPS steps, and still has no answer."""
 
 
 class Target(NamedTuple):
     """The job whose start is asked for. If it is not ready, it joins its line when it is `due`."""
 
     kind: Kind
-    ahead: int = 0  # in its own line
+    ahead: int = 0  # how many jobs are before it in its own line
     due: float | None = None
 
 
-class Assumptions(Struct, frozen=True):
-    seed: int = 0
-    rates: Mapping[Kind, float] = {}  # of jobs yet to arrive, a second
-    until: float = math.inf  # when those stop
-    passing: Collection[str] = ()  # tenants whose arrivals come from made-up, new tenants
+class Traffic(NamedTuple):
+    """The jobs that are assumed to arrive during a playout."""
+
+    rates: Mapping[Kind, float] = {}  # jobs a second
+    seconds: float = math.inf  # for how long they keep arriving
+    newcomers: Collection[str] = ()  # these tenants' jobs come from made-up, new tenants instead
     stay: float = math.inf  # for how long each made-up tenant sends jobs
-    unknown_seconds: float = math.inf  # for a job of a task that has never finished
 
 
-class _Pool(Struct, eq=False):
-    spec: WorkerPool
+class _Workers(Struct, eq=False):
+    """A pool as it stands during a playout."""
+
+    pool: Pool
     policy: Lanes
     free: int
     background: int  # how many more slots negative priorities may take
 
 
-class _Batch(Struct, eq=False):
+class _Batch(NamedTuple):
     """Jobs of one kind that are played as one run."""
 
     run: Run
-    pool: _Pool | None
-    width: int  # slots
-    seconds: float  # in each of them
-    depth: int = 1  # jobs in each of them
-    end: float | None = None  # if it is not quite `seconds` after its start
+    workers: _Workers | None  # this is None if the job's worker will take no other
+    seconds: float
+    width: int = 1  # how many slots it takes
+    depth: int = 1  # how many jobs run, one after another, in each of those slots
 
 
-_Event = _Batch | LimitKey | Target | None  # an end, an opening, the job falling due, an arrival
+_Event = _Batch | Target | LimitKey | None  # an end, the job falling due, an opening, an arrival
 
 
 class Playout:
-    """Times are seconds from the backlog's `now`. Each playout answers one question."""
+    """Each playout answers one question, in seconds from the backlog's `now`.
 
-    def __init__(self, backlog: Backlog, times: RunTimes, assumed: Assumptions) -> None:
-        self._backlog, self._times, self._assumed = backlog, times, assumed
-        self._random = Random(assumed.seed)
-        self._now = 0.0
-        self._lines = {
-            kind: deque(Segment(n, a - backlog.now, b - backlog.now) for n, a, b in line)
-            for kind, line in sorted(backlog.lines.items(), key=lambda item: item[1][0].first)
-            if backlog.can_start(kind)
-        }
+    A job of a task that has never finished is taken to run for `unlearned` seconds.
+    """
+
+    def __init__(self, backlog: Backlog, seed: int = 0, unlearned: float = math.inf) -> None:
+        self._backlog, self._times, self._now = backlog, backlog.times, backlog.now
+        self._random, self._unlearned = Random(seed), unlearned
+        oldest_first = sorted(backlog.lines.items(), key=lambda item: item[1][0].first)
+        self._lines = {kind: deque(line) for kind, line in oldest_first if backlog.can_start(kind)}
         self._left = Counter({kind: backlog.jobs(kind) for kind in self._lines})
         self._waiting = self._left.total()
-        self._pools = [self._open(pool) for pool in backlog.pools]
+        self._workers = [self._open(pool) for pool in backlog.pools]
         self._slots = max(1, sum(pool.slots for pool in backlog.pools))
         self._width = math.ceil(self._slots / ABREAST)
-        self._allowances = Allowances(backlog)
-        self._limited: dict[LimitKey, list[Kind]] = {}  # out of sight until that limit opens
+        self._allowances: dict[LimitKey, Allowance] = {}
+        self._limited: dict[LimitKey, list[Kind]] = {}  # policies do not see these until it opens
         self._events: list[tuple[float, int, _Event]] = []
         self._serials = count()
-        self._arriving = list(assumed.rates)
-        self._cumulative = list(accumulate(assumed.rates.values()))
-        self._like: dict[Kind, Kind] = {}  # for a made-up tenant's kind, the real one
+        self._arrivals: Iterator[None] = iter(())
+        self._real: dict[Kind, Kind] = {}  # for the kind of a made-up tenant, the one it imitates
         self._target: Target | None = None
-        self._last_end = 0.0
+        self._last_end = self._now
         self.steps = len(self._lines) + len(backlog.running) // 4
         self.started = Counter[Kind]()
-        self.guessed = False  # some job's run time was `unknown_seconds`
+        self.guessed = False  # whether some job ran for `unlearned` seconds
         for kind in self._lines:
             self._show(kind)
-        self._resume()
+        pools = {id_: each for each in self._workers for id_ in each.pool.workers}
+        for job in backlog.running:
+            left = self._times.remainder(
+                job.kind, self._now - job.started_at, self._random.random()
+            )
+            run = Run(job.kind, job.ready_at, self._now)
+            self._occupy(_Batch(run, pools.get(job.worker), self._timed(job.kind, left)))
 
-    @property
-    def cut_off(self) -> bool:
-        return self.steps > MAX_STEPS
-
-    def start_of(self, target: Target) -> float:
-        """When the job starts; inf if that cannot be told."""
+    def start_of(self, target: Target, traffic: Traffic | None = None) -> float:
+        """Return when the job starts, or inf if it waits behind a job that never ends."""
         if target.due is None:
             self._target = target
         else:
-            self._at(target.due - self._backlog.now, target)
-        if self._arriving:
-            self._at(self._random.expovariate(self._cumulative[-1]), None)
-        while not (pool := self._fill()):
+            self._at(target.due, target)
+        if traffic and traffic.rates:
+            self._arrivals = self._arrive(traffic)
+            next(self._arrivals)
+        while not (workers := self._fill()):
             if not self._advance():
                 return math.inf
-        return self._now + self._unstarted(pool)
+        return self._elapsed + self._unstarted(workers)
 
     def drain(self) -> float:
-        """When the last job that can start has ended; inf if that cannot be told."""
+        """Return when the last job that can start has ended, or inf if one never ends."""
         self._fill()
         while self._waiting:
             if not self._advance():
                 return math.inf
             self._fill()
-        return self._last_end
+        return self._last_end - self._backlog.now
 
-    def _open(self, spec: WorkerPool) -> _Pool:
-        policy = make_policy(Settings(spec.policy), self._times.estimator)
-        for (lane, tenant), share in self._backlog.shares.items():
-            policy.set_account(lane, tenant, share.weight, share.lead)
-        return _Pool(spec, policy, spec.slots, spec.slots - spec.reserve)
+    @property
+    def _elapsed(self) -> float:
+        return self._now - self._backlog.now
 
-    def _resume(self) -> None:
-        """Put the running jobs in their slots. In a large fleet, neighbours end together."""
-        now, batches = self._backlog.now, []
-        for kind, ready_at, started_at, index in self._backlog.running:
-            left = self._times.remainder(kind, now - started_at, self._random.random())
-            pool = None if index is None else self._pools[index]
-            batches.append(_Batch(Run(kind, ready_at - now, 0.0), pool, 1, self._timed(kind, left)))
-        batches.sort(key=lambda batch: batch.seconds)
-        together = self._width if self._waiting > SINGLE_STEPS + self._slots else 1
-        for first in range(0, len(batches), together):
-            group = batches[first : first + together]
-            for batch in group:
-                batch.seconds = group[len(group) // 2].seconds
-                self._occupy(batch)
+    def _open(self, pool: Pool) -> _Workers:
+        policy = make_policy(Settings(pool.policy), self._times.estimator)
+        for (lane, tenant), lead in sorted(self._backlog.leads.items()):
+            policy.set_account(lane, tenant, self._backlog.weights.get(tenant, 1.0), lead)
+        return _Workers(pool, policy, pool.slots, pool.slots - pool.reserve)
 
-    def _fill(self) -> _Pool | None:
-        """Fill the free slots. Stop at the target, and return the pool that takes it."""
-        for pool in self._pools:
-            while pool.free > 0 and (kind := pool.policy.pick(self._now, pool.background > 0)):
+    def _fill(self) -> _Workers | None:
+        """Fill the free slots. If the target is picked, stop, and return the workers that did."""
+        for each in self._workers:
+            while each.free > 0 and (kind := each.policy.pick(self._now, each.background > 0)):
                 self.steps += 1
                 if self._at_limit(kind):
                     continue
-                target = self._target
-                ahead = (
-                    target.ahead - self.started[kind] if target and target.kind == kind else None
-                )
+                ahead = None
+                if self._target and self._target.kind == kind:
+                    ahead = self._target.ahead - self.started[kind]
                 if ahead == 0:
-                    return pool
-                self._start(pool, kind, ahead)
+                    return each
+                self._start(each, kind, *self._shape(each, kind, ahead))
         return None
 
-    def _start(self, pool: _Pool, kind: Kind, ahead: int | None) -> None:
-        limits = self._allowances.of(kind, self._now)
-        width, depth = self._shape(pool, kind, ahead)
-        jobs, share = width * depth, self._random.random()
-        each = self._timed(kind, self._times.quantile(kind, share, jobs))
-        run = Run(kind, self._take(kind, jobs), self._now)
-        batch = _Batch(run, pool, width, each * depth, depth)
-        pool.policy.take(kind, 1, self._head(kind), self._now)
-        if len(self._pools) > 1:
-            self._show(kind)
-        if width < self._width and batch.seconds < math.inf and not self._in_detail():
-            self._align(batch)
-        self._occupy(batch)
-        self._last_end = max(self._last_end, self._now + batch.seconds)
-        for _, allowance, cost in limits:
-            allowance.take(cost * jobs)
-            allowance.running += width - 1
-
-    def _shape(self, pool: _Pool, kind: Kind, ahead: int | None) -> tuple[int, int]:
-        """How many slots the next batch takes, and how many jobs it runs in each."""
-        if self._in_detail():
+    def _shape(self, workers: _Workers, kind: Kind, ahead: int | None) -> tuple[int, int]:
+        """Choose a batch's width and depth. It takes at most the jobs `ahead` of the target."""
+        if self.steps < SINGLE_STEPS:
             return 1, 1
         most = ahead or self._left[kind]
         if (lines := len(self._lines)) < DETAIL:  # a line that moves slowly keeps small batches
             most = min(most, max(1, self.started[kind] * max(lines, 5) // DETAIL))
-        room = pool.free if kind.priority >= 0 else min(pool.free, pool.background)
-        span = self._now * self._slots / self._width / DETAIL
-        for _, allowance, cost in self._allowances.of(kind, self._now):
-            limit = allowance.limit
-            if limit.concurrency:
-                room = min(room, limit.concurrency - allowance.running)
-            if limit.rate and cost:
-                paced = int(self._now / DETAIL * limit.rate / cost)
-                most = min(most, max(1, min(paced, most // 2)))
+        room = workers.free if kind.priority >= 0 else min(workers.free, workers.background)
+        for _, allowance, cost in self._limits(kind):
+            if concurrency := allowance.limit.concurrency:
+                room = min(room, concurrency - allowance.running)
+            if (rate := allowance.limit.rate) and cost:
+                most = min(most, max(1, min(int(self._elapsed / DETAIL * rate / cost), most // 2)))
         width = min(self._width, room, most)
+        seconds = self._elapsed * self._slots / self._width / DETAIL
         # Batches shrink towards the end, so that the slots finish together.
-        depth = min(span / self._times.mean(kind), (ahead or self._waiting) / self._slots)
+        depth = min(seconds / self._times.mean(kind), (ahead or self._waiting) / self._slots)
         return width, max(1, min(most // width, int(depth)))
 
-    def _in_detail(self) -> bool:
-        return self.steps < SINGLE_STEPS
+    def _start(self, workers: _Workers, kind: Kind, width: int, depth: int) -> None:
+        jobs, run = width * depth, Run(kind, self._lines[kind][0].first, self._now)
+        seconds = depth * self._timed(kind, self._times.quantile(kind, self._random.random(), jobs))
+        self._remove(kind, jobs)
+        workers.policy.take(kind, 1, self._head(kind), self._now)
+        if len(self._workers) > 1:
+            self._show(kind)
+        self._occupy(_Batch(run, workers, seconds, width, depth))
+        self._last_end = max(self._last_end, self._now + seconds)
+        for _, allowance, cost in self._limits(kind):
+            allowance.take(cost * jobs)
+            allowance.running += width - 1
 
-    def _take(self, kind: Kind, jobs: int) -> float:
-        """Remove jobs from the front of a line, and return when the first became ready."""
+    def _remove(self, kind: Kind, jobs: int) -> None:
+        """Take jobs off the front of a line."""
         line = self._lines[kind]
-        ready_at = line[0].first
         self._left[kind] -= jobs
         self._waiting -= jobs
         self.started[kind] += jobs
         while line and line[0].jobs <= jobs:
             jobs -= line.popleft().jobs
         if jobs:
-            had, first, last = line[0]
-            line[0] = Segment(had - jobs, first + (last - first) * jobs / (had - 1), last)
-        return ready_at
-
-    def _align(self, batch: _Batch) -> None:
-        """End a narrow batch at a round time, so that its slots join others in the next one."""
-        tick = 2.0 ** math.frexp(batch.seconds / 8)[1]
-        end = (self._now + batch.seconds) / tick + self._random.random()
-        batch.end = math.floor(end) * tick
+            first, last, had = line[0]
+            line[0] = Segment(first + (last - first) * jobs / had, last, had - jobs)
 
     def _occupy(self, batch: _Batch) -> None:
-        if pool := batch.pool:
-            pool.policy.started(batch.run)
-            pool.free -= batch.width
-            pool.background -= batch.width * (batch.run.kind.priority < 0)
-        self._at(batch.end or self._now + batch.seconds, batch)
+        if workers := batch.workers:
+            workers.policy.started(batch.run)
+            workers.free -= batch.width
+            workers.background -= batch.width * (batch.run.kind.priority < 0)
+        end = self._now + batch.seconds
+        if batch.width < self._width and end < math.inf and self.steps >= SINGLE_STEPS:
+            # Narrow batches end at round times, so that their slots can be refilled together.
+            tick = 2.0 ** math.frexp(batch.seconds / 8)[1]
+            end = math.floor(end / tick + self._random.random()) * tick
+        self._at(end, batch)
 
     def _release(self, batch: _Batch) -> None:
-        kind = batch.run.kind
-        if pool := batch.pool:
-            pool.policy.stopped(batch.run, self._now, batch.seconds * batch.width)
-            pool.free += batch.width
-            pool.background += batch.width * (kind.priority < 0)
-        for key, allowance, _ in self._allowances.of(kind, self._now):
+        if workers := batch.workers:
+            workers.policy.stopped(batch.run, self._now, batch.seconds * batch.width)
+            workers.free += batch.width
+            workers.background += batch.width * (batch.run.kind.priority < 0)
+        for key, allowance, _ in self._limits(batch.run.kind):
             allowance.running -= batch.width
             self._lift(key)
 
     def _advance(self) -> bool:
         """Move on to the next instant at which something happens, if there is one."""
-        if not self._events or self._events[0][0] == math.inf or self.cut_off:
+        if self.steps > MAX_STEPS:
+            raise TooComplex
+        if not self._events or self._events[0][0] == math.inf:
             return False
         self._now = self._events[0][0]
         while self._events and self._events[0][0] == self._now:
@@ -255,45 +236,59 @@ class Playout:
                     self._target = Target(kind, self.started[kind] + self._left[kind])
                     self._add(kind, 1)
                 case None:
-                    self._arrive()
+                    next(self._arrivals, None)
                 case key:
                     self._lift(key)
         return True
 
-    def _arrive(self) -> None:
-        self.steps += 1
-        rate = self._cumulative[-1]
-        jobs = 1 if self._in_detail() else max(1, int(rate * self._now / DETAIL))
-        [kind] = self._random.choices(self._arriving, cum_weights=self._cumulative)
-        if kind.tenant in self._assumed.passing:
-            like = kind
-            kind = like._replace(tenant=f"{like.tenant}\t{self._now // self._assumed.stay}")
-            self._like[kind] = like
-        self._add(kind, jobs)
-        if self._now < self._assumed.until:
+    def _arrive(self, traffic: Traffic) -> Iterator[None]:
+        """Set the time of the next arrival, and yield. When that time has come, add its jobs."""
+        kinds, cumulative = list(traffic.rates), list(accumulate(traffic.rates.values()))
+        jobs, rate = 1, cumulative[-1]
+        while self._elapsed < traffic.seconds:
             self._at(self._now + self._random.gammavariate(jobs, 1 / rate), None)
+            yield
+            self.steps += 1
+            jobs = 1 if self.steps < SINGLE_STEPS else max(1, int(rate * self._elapsed / DETAIL))
+            kind = real = self._random.choices(kinds, cum_weights=cumulative)[0]
+            if real.tenant in traffic.newcomers:
+                kind = real._replace(tenant=f"{real.tenant}\t{self._elapsed // traffic.stay}")
+                self._real[kind] = real
+            self._add(kind, jobs)
 
     def _add(self, kind: Kind, jobs: int) -> None:
         line = self._lines.setdefault(kind, deque())
-        line.append(Segment(jobs, self._now, self._now))
+        line.append(Segment(self._now, self._now, jobs))
         self._left[kind] += jobs
         self._waiting += jobs
         if len(line) == 1:
             self._show(kind)
 
-    def _unstarted(self, pool: _Pool) -> float:
-        """The delay from jobs that were picked as part of a batch, and have yet to start."""
+    def _unstarted(self, workers: _Workers) -> float:
+        """Return the delay from the jobs that batches have taken, but have not started yet."""
         work = sum(
             max(0.0, end - self._now - batch.seconds / batch.depth) * batch.width
             for end, _, batch in self._events
-            if isinstance(batch, _Batch) and batch.pool is pool and end < math.inf
+            if isinstance(batch, _Batch) and batch.workers is workers and batch.depth > 1
             if batch.run.kind.task not in self._backlog.limits and batch.run.kind.priority >= 0
+            if end < math.inf
         )
-        return work / pool.spec.slots
+        return work / workers.pool.slots
+
+    def _limits(self, kind: Kind) -> Iterator[tuple[LimitKey, Allowance, float]]:
+        """Yield each limit of the kind as it stands now, with what one job costs under it."""
+        for rule, cost in self._backlog.limits_of(kind):
+            if (key := rule.key(kind.tenant)) not in self._allowances:
+                stored = self._backlog.allowances.get(key) or Allowance(rule, self._backlog.now)
+                self._allowances[key] = replace(stored, limit=rule)
+            allowance = self._allowances[key]
+            since, allowance.now = allowance.now, self._now
+            allowance.refill(allowance.debt, since)
+            yield key, allowance, cost
 
     def _at_limit(self, kind: Kind) -> bool:
-        """If a limit holds the kind, hide it from the policies until that opens."""
-        for key, allowance, cost in self._allowances.of(kind, self._now):
+        """Say whether a limit is closed to the kind. If so, hide the kind until the limit opens."""
+        for key, allowance, cost in self._limits(kind):
             if (opens := allowance.opens_at(cost)) > self._now:
                 if key not in self._limited and opens < math.inf:
                     self._at(opens, key)
@@ -307,18 +302,16 @@ class Playout:
             self._show(kind)
 
     def _show(self, kind: Kind, *, hidden: bool = False) -> None:
-        for pool in self._pools:
-            if self._like.get(kind, kind) in pool.spec.kinds:
-                pool.policy.set_head(kind, None if hidden else self._head(kind))
+        for workers in self._workers:
+            if self._real.get(kind, kind) in workers.pool.kinds:
+                workers.policy.set_head(kind, None if hidden else self._head(kind))
 
     def _head(self, kind: Kind) -> float | None:
         return self._lines[kind][0].first if self._lines[kind] else None
 
     def _timed(self, kind: Kind, seconds: float) -> float:
-        if self._times.known(kind):
-            return seconds
-        self.guessed = True
-        return self._assumed.unknown_seconds
+        self.guessed |= not self._times.known(kind)
+        return seconds if self._times.known(kind) else self._unlearned
 
     def _at(self, time: float, event: _Event) -> None:
         heappush(self._events, (time, next(self._serials), event))

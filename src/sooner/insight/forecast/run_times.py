@@ -10,9 +10,9 @@ from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
 from sooner.scheduling.planner import OVERHEAD
 
-FEW_RUNS = 3  # with no more than these, a kind's spread is taken from its relatives
-LEAST_SPREAD = 0.02  # of the mean
-OVERDUE = 0.98  # a job that has outlasted this share of its kind is not like the rest
+FEW_RUNS = 3  # a kind with no more runs than this takes its spread from similar kinds
+LEAST_SPREAD = 0.02  # as a fraction of the mean
+OVERDUE = 0.98  # a job that has outlasted this fraction of its kind's runs is not like the rest
 
 _NORMAL = NormalDist()
 
@@ -34,17 +34,20 @@ class RunTimes:
     def known(self, kind: Kind) -> bool:
         return self.estimator.known(kind)
 
+    def predicted(self, kind: Kind) -> float | None:
+        return self.estimator.estimate(kind, 0.0) if self.known(kind) else None
+
     def mean(self, kind: Kind) -> float:
         return self._fit(kind)[0]
 
     def quantile(self, kind: Kind, share: float, jobs: int = 1) -> float:
-        """The time that this share of runs stay under, or that the mean of so many `jobs` does."""
+        """Return the time that this share of runs stay under, each run being a mean of `jobs`."""
         mean, variation = self._fit(kind)
         sigma = math.sqrt(math.log1p(variation**2 / jobs))
         return mean * math.exp(sigma * _NORMAL.inv_cdf(max(share, 1e-9)) - sigma**2 / 2)
 
     def remainder(self, kind: Kind, elapsed: float, share: float) -> float:
-        """The same for what is left of a run. An overdue one may well overrun as much again."""
+        """Return a quantile of what is left of a run. An overdue run may overrun as much again."""
         mean, variation = self._fit(kind)
         sigma = math.sqrt(math.log1p(variation**2))
         past = _NORMAL.cdf(math.log(max(elapsed, 1e-9) / mean) / sigma + sigma / 2)
@@ -53,7 +56,7 @@ class RunTimes:
         return max(0.0, self.quantile(kind, past + share * (1 - past)) - elapsed)
 
     def _fit(self, kind: Kind) -> tuple[float, float]:
-        """The mean, and the standard deviation over it."""
+        """Return the mean run time, and the standard deviation as a fraction of that mean."""
         if kind not in self._fitted:
             relatives = self._histories.get(kind), self._pooled.get(untenanted(kind))
             ample = (each for each in relatives if each and each.runs > FEW_RUNS)

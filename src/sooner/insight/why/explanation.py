@@ -11,7 +11,7 @@ from sooner.core.attempts import Failure
 from sooner.core.records import AttemptRecord, State
 from sooner.insight.causes import FAMILIES, LABELS, Cause
 from sooner.insight.forecast.forecasts import FINISHED, Ahead, Forecast, outlook
-from sooner.insight.obstacles import Obstacle, lasting_obstacle, obstacle
+from sooner.insight.obstacles import lasting_obstacle, obstacle
 from sooner.insight.report.attribution import Attribution, Occupant
 from sooner.insight.report.jobs import by_cause
 from sooner.insight.report.spans import Ints
@@ -19,16 +19,16 @@ from sooner.insight.report.stored import read_around
 from sooner.insight.report.tables import moment
 from sooner.insight.report.terminal import joined, labelled
 from sooner.insight.report.verdicts import name_occupants
-from sooner.insight.snapshot import Snapshot, snapshot
 from sooner.insight.why import flows
 from sooner.insight.why.flows import FlowState
 from sooner.store import Store
 from sooner.store.queries import job_detail
 from sooner.store.queries.job_detail import JobDetail
+from sooner.store.queries.present import Snapshot
 from sooner.support.text import count, duration
 
-MAX_ENTRIES = 20  # of a timeline that are printed
-_RESUMED = ("suspended", "yielded")  # endings after which a flow goes on
+MAX_ENTRIES = 20  # this many of a timeline's entries are printed
+_RESUMED = ("suspended", "yielded")  # after these endings, a flow goes on where it left off
 _ABANDONED = "Its worker is gone. It goes back in line when another worker notices."
 _CANCELLING = " It was asked to stop, and ends as cancelled once it has cleaned up."
 
@@ -40,10 +40,10 @@ class TimelineEntry(Struct):
     wait: float
     causes: dict[str, float]
     started_at: float | None
-    run: float | None  # so far, if it is running; None if its worker is gone
+    run: float | None  # the seconds so far, if it is running; None if its worker is gone
     ending: str | None
     error: str | None
-    gave_way: float = 0.0  # seconds in which it lent its slot: neither wait nor run
+    gave_way: float = 0.0  # seconds in which it lent out its slot; these are neither wait nor run
 
 
 class Explanation(Struct, kw_only=True):
@@ -58,13 +58,13 @@ class Explanation(Struct, kw_only=True):
     at: float  # when this was true, on the store's clock
     summary: str = ""
     cause: str | None = None  # why it is waiting now
-    limit: str | None = None  # the one that is closed to it now
+    limit: str | None = None  # the limit that it is waiting for now
     wait: float
     causes: dict[str, float]  # these add up to `wait`
     behind: list[Occupant]  # what ran while it was queued
     timeline: list[TimelineEntry]
     predicted: float | None
-    run: float | None  # `run_so_far`, once the job is over
+    run: float | None = None  # this is `run_so_far` once the job is over, and None until then
     ahead: list[Ahead] = []
     forecast: Forecast
     estimated_start: float | None = None  # the forecast's start, on the store's clock
@@ -75,7 +75,7 @@ class Explanation(Struct, kw_only=True):
 
     @property
     def runs(self) -> list[TimelineEntry]:
-        """The last attempt, if it has started; for a flow, all that have, as each goes on."""
+        """List the attempts that make up the run: the last one, or for a flow all of them."""
         entries = self.timeline if self.flow and self.flow.total else self.timeline[-1:]
         return [entry for entry in entries if entry.started_at is not None]
 
@@ -96,17 +96,19 @@ def why(store: Store, job_id: str) -> Explanation:
     """Explain a job's wait: its causes so far and, if it still waits, when it should start."""
     with store.db.session() as session:
         job = job_detail.find(session, job_id)
-    if job.folded_into is not None and job.state != "cancelled":
+    if job.folded_into is not None and job.row.state != "cancelled":
         primary = why(store, job.folded_into)
         summary = f"It was folded into job {primary.id}, which stands for it. {primary.summary}"
-        if job.timing.finished_at is not None and primary.state != job.state:
+        if job.timing.finished_at is not None and primary.state != job.row.state:
             summary = (
-                f"It {job.state} with job {primary.id}, into which it was folded. "
+                f"It {job.row.state} with job {primary.id}, into which it was folded. "
                 "That job has since been retried without it; the times below are that job's."
             )
-        return replace(primary, id=job.id, state=job.state, summary=summary, folded_into=primary.id)
+        return replace(
+            primary, id=job.id, state=job.row.state, summary=summary, folded_into=primary.id
+        )
 
-    seen = snapshot(store, job) if job.timing.finished_at is None else None
+    seen = Snapshot(store, job.row.kind) if job.timing.finished_at is None else None
     coming = outlook(store, seen, job) if seen else FINISHED
     earlier = store.jobs.attempts(job.id)
     with store.db.session() as session:
@@ -116,12 +118,12 @@ def why(store: Store, job_id: str) -> Explanation:
     timeline = _timeline(attribution, rows, job, earlier)
     found = Explanation(
         id=job.id,
-        task=job.kind.task,
-        queue=job.kind.queue,
-        priority=job.kind.priority,
-        tenant=job.kind.tenant or None,
+        task=job.row.kind.task,
+        queue=job.row.kind.queue,
+        priority=job.row.kind.priority,
+        tenant=job.row.kind.tenant or None,
         lock=job.lock,
-        state=job.state,
+        state=job.row.state,
         cancelling=bool(job.cancelling and seen),
         at=attribution.ledger.until,
         wait=round(sum(entry.wait for entry in timeline), 6),
@@ -131,16 +133,15 @@ def why(store: Store, job_id: str) -> Explanation:
         predicted=coming.predicted if seen else job.predicted,
         ahead=coming.ahead,
         forecast=coming.forecast,
-        run=None,
         flow=flow,
         folds=job.folds,
     )
     if any(entry.ending in _RESUMED for entry in timeline):
-        found.predicted = None  # a prediction is of one attempt, which is only a part of this run
+        found.predicted = None  # a prediction covers one attempt, which is only a part of this run
     if not seen:
         found.run = found.run_so_far
         found.summary = _outcome(found)
-    elif job.state != "running":
+    elif job.row.state != "running":
         _explain_wait(store, seen, job, found)
     elif coming.forecast.status == "held":
         timeline[-1].run, found.summary = None, _ABANDONED
@@ -150,56 +151,52 @@ def why(store: Store, job_id: str) -> Explanation:
 
 
 def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanation) -> None:
-    """Fill in the obstacle of a job that waits, with what is known of it for this one job."""
-    waiting = job.as_waiting()
-    first = obstacle(seen, waiting)
-    found.cause, found.limit = first.cause.key, first.limit
+    """Fill in what a waiting job waits for, with the details that only this job has."""
+    first, lasting = obstacle(seen, job.row), lasting_obstacle(seen, job.row)
+    cause = first.row.cause
+    found.cause, found.limit = cause.key, first.limit
     with store.db.session() as session:
-        if first.limit:
-            found.waiting_for = job_detail.named(session, _filling(seen, job, first.limit))
-        elif job.state == "blocked" or job.suspended:
-            found.waiting_for = job_detail.blockers(session, job)
-    told = _opening(first)
-    if first.cause is Cause.LOCK:
+        found.waiting_for = job_detail.blockers(session, job) or _filling(seen, job, first.limit)
+    opening = "".join(f"it is {name}: " for name in ("held", "queued") if cause in FAMILIES[name])
+    told = opening + first.sentence
+    if cause is Cause.LOCK:
         holders = (f", which job {id_} holds ({state})" for id_, state in found.waiting_for.items())
         told += f" {job.lock!r}{''.join(holders)}."
-    elif job.unmet > 0:
+    elif job.row.deferred_by == "parents":
         told += f", of which {job.unmet:,} must still finish."
-    elif first.cause is Cause.SUSPENDED and found.flow:
+    elif cause is Cause.SUSPENDED and found.flow:
         told += f".{flows.waits_text(found.flow, found.at)}"
-    elif first.cause is Cause.QUEUED:
+    elif cause is Cause.QUEUED:
         told += f".{_tenants_share(store, seen, job)}"
     else:
-        told += f". {first.advice}" if first.lasting else "."
-    found.summary = told + _CANCELLING * found.cancelling
-    if not first.lasting and (later := lasting_obstacle(seen, waiting)):
-        found.summary += f" Besides, {later.sentence}. {later.advice}"
+        told += f". {first.advice}" if first == lasting else "."
+    found.summary = told[0].upper() + told[1:] + _CANCELLING * found.cancelling
+    if lasting and lasting != first:
+        found.summary += f" Besides, {lasting.sentence}. {lasting.advice}"
     if (start := found.forecast.start) is not None:
         found.estimated_start = found.at + start
 
 
-def _opening(first: Obstacle) -> str:
-    for family in "held", "queued":
-        if first.cause in FAMILIES[family]:
-            return f"It is {family}: {first.sentence}"
-    return first.sentence[0].upper() + first.sentence[1:]
-
-
-def _filling(seen: Snapshot, job: JobDetail, name: str) -> list[int]:
-    """Give the running jobs that fill a limit for this job, if one must end for it to open."""
-    [rule] = (rule for rule in seen.limits[job.kind.task] if rule.name == name)
-    key = rule.key(job.kind.tenant)
-    seqs = [
-        claim.seq
+def _filling(seen: Snapshot, job: JobDetail, limit: str | None) -> dict[str, State]:
+    """Name the first few running jobs that fill a limit, if one must end before it opens."""
+    kind = job.row.kind
+    rule = next((rule for rule in seen.limits.get(kind.task, ()) if rule.name == limit), None)
+    if not rule or not rule.concurrency:
+        return {}
+    ids = [
+        claim.id
         for claim in seen.claims
-        if any(own.key(claim.kind.tenant) == key for own in seen.limits.get(claim.kind.task, ()))
+        for own in seen.limits.get(claim.kind.task, ())
+        if own.key(claim.kind.tenant) == rule.key(kind.tenant)
     ]
-    return seqs if rule.concurrency and len(seqs) >= rule.concurrency else []
+    return dict.fromkeys(
+        ids[: job_detail.MAX_NAMED] if len(ids) >= rule.concurrency else (), "running"
+    )
 
 
 def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:
     """Say how the slots stand between a queued job's tenant and the others, if there are any."""
-    queue, tenant = job.kind.queue, job.kind.tenant
+    queue, tenant = job.row.kind.queue, job.row.kind.tenant
     running = Counter(run.kind.tenant for run in seen.running if run.kind.queue == queue)
     if not tenant and not any(running):
         return ""
@@ -216,12 +213,12 @@ def _timeline(
     attribution: Attribution, rows: Ints, job: JobDetail, earlier: list[AttemptRecord]
 ) -> list[TimelineEntry]:
     attempts = attribution.ledger.attempts
-    settled = job.timing.attempt - (job.timing.started_at is not None)  # when its row was read
+    settled = job.timing.attempt - (job.timing.started_at is not None)  # attempts that were over
     endings: list[tuple[str | None, Failure | None]]
     endings = [(a.ending, a.error) for a in earlier if a.number <= settled]
     over = job.timing.finished_at is not None
-    failure = Failure.from_json(job.error) if over and job.state != "succeeded" else None
-    endings.append((job.state if over else None, failure))
+    failure = Failure.from_json(job.row.error) if over and job.row.state != "succeeded" else None
+    endings.append((job.row.state if over else None, failure))
     entries = []
     pauses = attempts.paused(rows).round(6).tolist()
     for row, lent, (ending, error) in zip(rows, pauses, endings, strict=False):
@@ -294,7 +291,7 @@ def _text(found: Explanation) -> str:
 
 
 def _parts(causes: dict[str, float]) -> str:
-    """Name the causes that took a hundredth or more."""
+    """Name the causes that each took at least a hundredth of the wait."""
     chief = {
         key: seconds for key, seconds in causes.items() if seconds >= sum(causes.values()) / 100
     }

@@ -14,18 +14,18 @@ from sooner.store.queries.job_detail import JobDetail
 from sooner.support import text
 from sooner.support.text import count, duration
 
-MAX_SHOWN = 50  # of the latest steps, and of the first unread messages
+MAX_SHOWN = 50  # this many of the latest steps are read, and as many unread messages
 MAX_PRINTED = 20
 
 
 class FlowState(Struct):
-    steps: list[Step] = []  # the latest, oldest first, without their values
-    total: int = 0  # of its steps and waits
-    messages: list[Step] = []  # the first that it has not received, without their values
-    unread: int = 0  # of all such messages
+    steps: list[Step] = []  # its latest steps, oldest first, without their values
+    total: int = 0  # how many steps and waits it has begun
+    messages: list[Step] = []  # the first messages that it has not received, without their values
+    unread: int = 0  # how many messages it has not received
     progress: Progress | None = None
     suspended: bool = False
-    joining: int = 0  # unfinished jobs that it waits for
+    joining: int = 0  # how many unfinished jobs it waits for
     deadline: float | None = None  # while suspended: when a timer such as asyncio.timeout is due
 
     @property
@@ -39,13 +39,14 @@ class FlowState(Struct):
 
 def read(session: Session, job: JobDetail) -> FlowState | None:
     """Return None for a job that has no step, no unread message and no progress."""
-    progress = job_detail.progress(session, job)
+    progress = None if job.fraction is None else Progress(job.fraction, job.message)
     messages, unread = flows.first_unread(session, job.timing.seq, MAX_SHOWN)
     steps, total = flows.latest_calls(session, job.timing.seq, MAX_SHOWN)
     if not (steps or messages or progress):
         return None
     deadline = job_detail.open_waits(session, job).get("timer")
-    return FlowState(steps, total, messages, unread, progress, job.suspended, job.joining, deadline)
+    suspended = job.row.deferred_by == "suspension"
+    return FlowState(steps, total, messages, unread, progress, suspended, job.joining, deadline)
 
 
 def waits_text(flow: FlowState, now: float) -> str:

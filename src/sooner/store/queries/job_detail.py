@@ -2,33 +2,28 @@
 
 from typing import NamedTuple
 
-from msgspec import json
-
-from sooner.core.kinds import Kind
-from sooner.core.records import Blocker, Progress, State
+from sooner.core.records import State
 from sooner.errors import JobNotFound
 from sooner.store.engines.database import Session
 from sooner.store.jobs import kinds
 from sooner.store.jobs.locking import FIRST_FOR_LOCK, IS_PRIMARY
-from sooner.store.jobs.unserved import refusal
-from sooner.store.queries.backlog import Waiting
+from sooner.store.queries.backlog import DEFERRED_BY, Waiting, with_kinds
 from sooner.store.queries.history import TIMING_COLUMNS, Timing
 
-MAX_NAMED = 5
+MAX_NAMED = 5  # this many of the jobs that one job waits for are named
 
 _JOB = f"""
-    SELECT {kinds.COLUMNS},
-        job.id, state, blocked_by, unmet, joining, predicted, ready_at, expires_at, error, costs,
-        fold_key, lock_key, external, cancelling,
-        (SELECT ending FROM sooner.attempt WHERE attempt.job = seq ORDER BY number DESC LIMIT 1),
+    SELECT {kinds.COLUMNS}, state, ready_at, 1, external, costs, error,
+        CASE WHEN state IN ('blocked', 'scheduled') THEN {DEFERRED_BY} ELSE '' END,
+        id, unmet, joining, predicted, expires_at, fold_key, lock_key, cancelling,
+        progress.fraction, progress.message,
         (SELECT id FROM sooner.job AS primary_job WHERE primary_job.seq = job.folded_into),
         (
             SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
                 AND (folded.finished_at IS NULL OR folded.state = job.state)
         ),
         {TIMING_COLUMNS}
-    FROM sooner.job
-    WHERE job.id = :id
+    FROM sooner.job LEFT JOIN sooner.progress ON progress.job {{is job.seq}} WHERE id = :id
 """
 _DEPENDENCIES = "SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {is parent}"
 _PARENTS = f"""
@@ -39,14 +34,14 @@ _JOINED = f"""
     {_DEPENDENCIES} WHERE child = :seq AND position < 0 AND open
     ORDER BY position DESC LIMIT {MAX_NAMED}
 """
-_LOCK_HOLDER = f"SELECT id, state FROM sooner.job WHERE seq {{in {FIRST_FOR_LOCK}}} AND seq <> :seq"
+_HOLDER = f"SELECT id, state FROM sooner.job WHERE seq {{in {FIRST_FOR_LOCK}}} AND seq <> :seq"
 _RUNNING_OF_KEY = f"""
     SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} AND (
         state = 'running'
         OR flow_since IS NOT NULL AND (state <> 'blocked' OR blocked_by = 'suspension')
     )
 """
-_NAMES = "SELECT id, state FROM sooner.job WHERE seq {in :seqs BIGINT} ORDER BY started_at"
+_BLOCKERS = {"parents": _PARENTS, "suspension": _JOINED, "lock": _HOLDER, "key": _RUNNING_OF_KEY}
 _SUSPENDS = """
     SELECT 1 FROM sooner.journal WHERE job = :seq AND kind IN ('sleep', 'receive', 'join')
     UNION ALL
@@ -60,89 +55,49 @@ _OPEN_WAITS = """
     SELECT kind, min(until) FROM sooner.journal
     WHERE job = :seq AND attempt = :attempt AND finished_at IS NULL GROUP BY kind
 """
-_PROGRESS = "SELECT fraction, message FROM sooner.progress WHERE job = :seq"
 
 
 class JobDetail(NamedTuple):
     """A job's row. It is read in one statement, so its parts agree however fast the job moves."""
 
-    kind: Kind
+    row: Waiting  # the job as a group of one, whatever its state
     id: str
-    state: State
-    blocked_by: Blocker
-    unmet: int  # its unfinished parents
-    joining: int  # the unfinished jobs that its flow waits for
+    unmet: int  # while it is blocked by its parents, how many of them are unfinished
+    joining: int  # how many unfinished jobs its flow waits for
     predicted: float | None
-    ready_at: float
     expires_at: float | None  # it expires if it has not started by then
-    error: str | None
-    costs: str | None
     fold_key: str | None
     lock: str | None
-    external: str | None
     cancelling: bool
-    last_ending: str | None  # of the attempt before this one
+    fraction: float | None  # this and `message` are the progress that it last reported
+    message: str
     folded_into: str | None
-    folds: int
+    folds: int  # how many other jobs were folded into it
     timing: Timing
-
-    @property
-    def suspended(self) -> bool:
-        return self.blocked_by == "suspension" and self.state in ("blocked", "scheduled")
-
-    def as_waiting(self) -> Waiting:
-        """Describe a job that has not started as a line of one."""
-        deferred_by = ""
-        if self.state == "blocked" or self.suspended:
-            deferred_by = self.blocked_by
-        elif self.state == "scheduled":
-            by_ending = {None: "scheduled", "deferred": "defer"}
-            deferred_by = by_ending.get(self.last_ending, "backoff")
-        return Waiting(
-            self.kind,
-            self.state,
-            jobs=1,
-            oldest=self.ready_at,
-            external=self.external,
-            deferred_by=deferred_by,
-            refusal=refusal(self.error),
-            costs=[json.decode(self.costs or "{}")],
-        )
 
 
 def find(session: Session, job_id: str) -> JobDetail:
     if not (rows := job_id.isprintable() and session.query(_JOB, id=job_id)):
         raise JobNotFound(f"there is no job {job_id!r}: it never existed here, or it was pruned")
-    row, start, end = rows[0], len(Kind._fields), -len(Timing._fields)
-    return JobDetail._make((Kind._make(row[:start]), *row[start:end], Timing._make(row[end:])))
+    [row], end = with_kinds(rows), -len(Timing._fields)
+    start = end + 2 - len(JobDetail._fields)
+    return JobDetail._make((Waiting(*row[:start]), *row[start:end], Timing._make(row[end:])))
 
 
 def blockers(session: Session, job: JobDetail) -> dict[str, State]:
-    """Name the first few jobs that a blocked or suspended job waits for."""
-    if job.blocked_by == "lock":
-        return dict(session.query(_LOCK_HOLDER, each=[(job.lock,)], seq=job.timing.seq))
-    if job.blocked_by == "key":
-        return dict(session.query(_RUNNING_OF_KEY, key=job.fold_key))
-    return dict(session.query(_JOINED if job.suspended else _PARENTS, seq=job.timing.seq))
-
-
-def named(session: Session, seqs: list[int]) -> dict[str, State]:
-    """Give the ids and states of the first few of these jobs."""
-    return dict(session.query(_NAMES, seqs=seqs[:MAX_NAMED]))
+    """Give the ids and states of the first few jobs that this one waits for, if there are any."""
+    sql = _BLOCKERS.get(job.row.deferred_by)
+    names = {"seq": job.timing.seq, "key": job.fold_key, "each": [(job.lock,)]}
+    return session.mapping(sql, **names) if sql else {}
 
 
 def suspends(session: Session, job: JobDetail) -> bool:
-    """Whether this job, or a recent one of its task, has slept or waited off its slot."""
-    return bool(session.query(_SUSPENDS, seq=job.timing.seq, task=job.kind.task))
+    """Say whether this job, or a recent one of its task, has given up its slot to wait."""
+    return bool(session.query(_SUSPENDS, seq=job.timing.seq, task=job.row.kind.task))
 
 
 def open_waits(session: Session, job: JobDetail) -> dict[str, float | None]:
     """For each sort of wait that a suspended flow is in, such as `receive`, give its deadline."""
-    if not job.suspended:
+    if job.row.deferred_by != "suspension":
         return {}
     return session.mapping(_OPEN_WAITS, seq=job.timing.seq, attempt=job.timing.attempt)
-
-
-def progress(session: Session, job: JobDetail) -> Progress | None:
-    rows = session.query(_PROGRESS, seq=job.timing.seq)
-    return Progress(*rows[0]) if rows else None

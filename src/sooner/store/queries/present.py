@@ -1,21 +1,27 @@
-"""Reading what workers are doing and have just done, and what a forecast needs of their past."""
+"""One reading of how a store stands, from which `why`, alerts, forecasts and `status` all work."""
 
+from collections import Counter
 from collections.abc import Collection
 from typing import NamedTuple
 
 from msgspec import json
 
 from sooner.core.kinds import Kind
-from sooner.core.records import State
+from sooner.core.limits import EVERYONE
+from sooner.core.records import Scope, State, WorkerRecord
 from sooner.scheduling.history import History
+from sooner.store import Store
 from sooner.store.engines.database import Session
 from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
+from sooner.store.queries import backlog
+from sooner.store.queries.backlog import TOP_TENANTS, with_kinds
 
-RECENT = 60.0  # seconds
-SAMPLE = 2000  # so many failures or delayed jobs are read, to tell which tasks they are of
+SILENT = 5.0  # seconds without a renewal of its lease, after which a worker counts as silent
+ACTIVE = 3.0  # seconds for which a worker counts as active after it starts or ends a job
 HOLD_LAG = 0.25  # seconds from a worker's reading of its gates to the renewal that stores them
-RELATIVES = 200  # so many histories of a task are read for its kinds that have none
+MAX_PAUSED = 200  # this many paused tenants have their jobs counted, however many tenants wait
+MAX_FAILURES = 2000  # this many recent failures are read, to tell which tasks they belong to
 
 # A running job is abandoned if neither its own lease nor its worker's is in force.
 ABANDONED = """
@@ -25,9 +31,9 @@ ABANDONED = """
         0
     ) < {now}
 """
-# Prefetched jobs have no `overtook`, and come last.
-_RUNNING = f"""
-    SELECT {kinds.COLUMNS}, seq, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}
+# A job that a worker has only prefetched has no `overtook`, and so comes last.
+_CLAIMS = f"""
+    SELECT {kinds.COLUMNS}, id, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}
     FROM sooner.job WHERE state = 'running' ORDER BY overtook IS NULL, started_at, seq
 """
 _CLOSED_GATES = f"""
@@ -46,32 +52,33 @@ _JUST_ENDED = """
     ) AS retried
 """
 _EXTERNAL = "SELECT DISTINCT tasks, system FROM sooner.worker_session WHERE system IS NOT NULL"
-_PUT_OFF = f"""
-    SELECT task, failures > 0, count(*), max(attempt), min(ready_at) FROM (
-        SELECT task, failures, attempt, ready_at, blocked_by FROM sooner.job
-        WHERE state = 'scheduled' AND ready_at > :now ORDER BY ready_at LIMIT {SAMPLE}
-    ) AS soonest
-    WHERE attempt > 0 AND blocked_by <> 'suspension' GROUP BY 1, 2
-"""
-_ENDED = "SELECT count(*) FROM sooner.job WHERE state = :state AND finished_at >= :since"
-_FAILING = f"""
+_ENDED = "SELECT count(*) FROM sooner.job WHERE state = :state AND finished_at >= {now} - 60"
+_FAILURES = f"""
     SELECT task, count(*) FROM sooner.job JOIN (
         SELECT * FROM (
             SELECT job AS failed FROM sooner.attempt
-            WHERE finished_at >= :since AND ending IN ('failed', 'timeout', 'crashed')
-            LIMIT {SAMPLE}
+            WHERE finished_at >= {{now}} - 60 AND ending IN ('failed', 'timeout', 'crashed')
+            LIMIT {MAX_FAILURES}
         ) AS retried
         UNION ALL SELECT * FROM (
             SELECT seq FROM sooner.job
-            WHERE state = 'failed' AND finished_at >= :since AND folded_into IS NULL
-            LIMIT {SAMPLE}
+            WHERE state = 'failed' AND finished_at >= {{now}} - 60 AND folded_into IS NULL
+            LIMIT {MAX_FAILURES}
         ) AS final
     ) AS failure ON job.seq {{is failure.failed}}
     GROUP BY task
 """
-_HISTORIES = f"SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE "
-_OF_KINDS = _HISTORIES + "kind {in :ids BIGINT}"
-_OF_TASKS = _HISTORIES + f"task {{in :tasks TEXT}} ORDER BY saved_at DESC LIMIT {RELATIVES}"
+_HISTORIES = f"SELECT {kinds.COLUMNS}, history FROM sooner.estimate WHERE kind {{in %s}}"
+_OF_KINDS = _HISTORIES % ":ids BIGINT"
+_OF_TASKS = (
+    _HISTORIES
+    % """
+    SELECT kind FROM (
+        SELECT kind, row_number() OVER (PARTITION BY task ORDER BY saved_at DESC) AS age
+        FROM sooner.estimate WHERE task {in :tasks TEXT}
+    ) AS ranked WHERE age <= 200
+"""
+)
 _USED = """
     SELECT priority, tenant, max(used) FROM sooner.share WHERE tenant {in :tenants TEXT}
     GROUP BY priority, tenant
@@ -83,37 +90,125 @@ class Running(NamedTuple):
     """A job that a worker has claimed."""
 
     kind: Kind
-    seq: int
+    id: str
     ready_at: float
     started_at: float
     worker: int
-    abandoned: bool  # its worker is gone, and no other has taken it back yet
+    abandoned: bool = False  # its worker is gone, and no other has put it back in line yet
 
 
-class PutOff(NamedTuple):
-    """The jobs of one task that have been tried, and are to be tried again later."""
+class Snapshot:
+    """The workers, pauses, limits and jobs of a store at one moment. Only `__init__` does I/O."""
 
-    task: str
-    failed: bool  # otherwise they deferred
-    jobs: int
-    attempts: int  # the most that one has had
-    next_at: float
+    def __init__(self, store: Store, job: Kind | None = None) -> None:
+        """Given the kind of one job, read only what bears on it, in a time that stays short."""
+        self.paused = store.control.paused()
+        self.workers = store.workers.live()  # this includes the stopping and the silent ones
+        self.limits = {t: rules for w in self.workers for t, rules in w.spec.limits.items()}
+        self.limits |= store.workers.limits()
+        with store.db.session() as session:
+            read_at = session.now()
+            self.closed_gates = set(session.query(_CLOSED_GATES))  # each is a worker and a queue
+            self.claims = [Running(*row) for row in with_kinds(session.query(_CLAIMS))]
+            self.active = set(session.column(_JUST_ENDED, since=read_at - ACTIVE))  # workers' ids
+        self.active |= {job.worker for job in self.claims if job.started_at > read_at - ACTIVE}
+        self.states = {worker.id: _state(worker, read_at) for worker in self.workers}
+        self.running = _in_slots(self.claims, self.workers)
+
+        paused = sorted(name for scope, name in self.paused if scope == "tenant")
+        tenants = [job.tenant] if job else _tenants_to_count(store, self.running, paused)
+        with store.db.session() as session:
+            self.sample = backlog.sample(session)
+            budget = backlog.QUICK if job else backlog.EXACT
+            self.ready = backlog.ready(session, self.sample, budget, tenants)
+            self.deferred = [] if job else backlog.deferred(session, paused)
+            self.now = session.now()
+        self.lines = {line.kind: line for line in self.ready}
+        self.due = self.ready + [line for line in self.deferred if line.overdue(self.now)]
+
+        # The allowance of EVERYONE is read for every limit, since it shows a hold on all tenants.
+        limited = [Kind("", 0, task, tenant=EVERYONE) for task in self.limits]
+        limited += [*self.lines, *(claim.kind for claim in self.claims), *([job] if job else [])]
+        self.allowances = store.limits.allowances(self.limits, limited) if self.limits else {}
+        self._slots: dict[Kind, Slots] = {}
+
+    def in_state(self, state: str) -> list[WorkerRecord]:
+        """List the workers that are `working`, `stopping` or `silent`. Only the first take jobs."""
+        return [worker for worker in self.workers if self.states[worker.id] == state]
+
+    def ready_by_tenant(self) -> Counter[str]:
+        """Count each tenant's ready jobs, leaving out the lines that were only estimated."""
+        jobs = Counter[str]()
+        for line in self.ready:
+            if line.counted:
+                jobs[line.kind.tenant] += line.jobs
+        return jobs
+
+    def pause_of(self, kind: Kind) -> tuple[Scope, str] | None:
+        scopes: dict[Scope, str] = {"queue": kind.queue, "task": kind.task, "tenant": kind.tenant}
+        return next((each for each in scopes.items() if each in self.paused), None)
+
+    def slots(self, kind: Kind) -> "Slots":
+        """Count the slots for a kind. Kinds that differ only by tenant or size share one count."""
+        alike = Kind(kind.queue, -(kind.priority < 0), kind.task, refused_by=kind.refused_by)
+        if alike not in self._slots:
+            self._slots[alike] = Slots(self, alike)
+        return self._slots[alike]
 
 
-def running(session: Session) -> list[Running]:
-    """List the claimed jobs, with those that are most likely in a slot first."""
-    width = len(Kind._fields)
-    return [Running(Kind._make(row[:width]), *row[width:]) for row in session.query(_RUNNING)]
+class Slots:
+    """What the working workers can offer to one kind of job."""
+
+    def __init__(self, seen: Snapshot, kind: Kind) -> None:
+        self.takers = [worker for worker in seen.in_state("working") if worker.spec.serves(kind)]
+        # All of the rest describe only the takers whose gate on the kind's queue is open.
+        self.open = {w.id: w for w in self.takers if (w.id, kind.queue) not in seen.closed_gates}
+        self.active = not seen.active.isdisjoint(self.open)
+        self.consumers = any(not worker.spec.slots for worker in self.open.values())  # over HTTP
+        runs = [run for run in seen.running if run.worker in self.open]
+        self.tasks = Counter(run.kind.task for run in runs)
+        used = Counter(run.worker for run in runs)
+        background = Counter(run.worker for run in runs if run.kind.priority < 0)
+        self.total = self.busy = self.usable = self.free = 0
+        for id_, worker in self.open.items():
+            if slots := worker.spec.slots:
+                usable = slots - worker.spec.reserve if kind.priority < 0 else slots
+                self.total += slots
+                self.busy += used[id_]
+                self.usable += usable
+                self.free += max(0, min(slots - used[id_], usable - background[id_]))
 
 
-def closed_gates(session: Session) -> set[tuple[int, str]]:
-    """Return each live worker and queue whose gate was closed at that worker's last renewal."""
-    return {(worker, queue) for worker, queue in session.query(_CLOSED_GATES)}
+def _state(worker: WorkerRecord, now: float) -> str:
+    if now - worker.seen_at > SILENT:
+        return "silent"
+    return "working" if worker.stopping_at is None else "stopping"
 
 
-def workers_that_ended_jobs(session: Session, since: float) -> set[int]:
-    """Name the workers of the last few hundred attempts that have ended since then."""
-    return set(session.column(_JUST_ENDED, since=since))
+def _in_slots(claims: list[Running], workers: list[WorkerRecord]) -> list[Running]:
+    """Keep the claims that fill a live worker's slot.
+
+    A worker may hold more claims than it has slots: it prefetches tiny jobs, and it refills a slot
+    before it records the end of the last job.
+    """
+    room = {worker.id: worker.spec.slots for worker in workers if worker.spec.slots}
+    used, running = Counter[int](), []
+    for claim in claims:
+        if not claim.abandoned and used[claim.worker] < room.get(claim.worker, len(claims)):
+            used[claim.worker] += 1
+            running.append(claim)
+    return running
+
+
+def _tenants_to_count(store: Store, running: list[Running], paused: list[str]) -> list[str]:
+    """Name the tenants whose jobs `status` counts exactly, however many tenants wait.
+
+    One tenant of each task is among them, since a sample could miss a rare task.
+    """
+    busiest = Counter(run.kind.tenant for run in running).most_common(TOP_TENANTS)
+    groups = [kind_id(group) for group in store.shares.open_groups(0)]
+    one_each = [share.tenant for share in store.shares.least_served(groups, 1)] if groups else []
+    return ["", *dict(busiest), *paused[:MAX_PAUSED], *one_each]
 
 
 def external_tasks(session: Session) -> dict[str, str]:
@@ -122,41 +217,32 @@ def external_tasks(session: Session) -> dict[str, str]:
     return {task: system for tasks, system in rows for task in json.decode(tasks)}
 
 
-def put_off(session: Session, now: float) -> list[PutOff]:
-    """Find the jobs that will be tried again, among the SAMPLE delayed jobs that are due first."""
-    return [PutOff(*row) for row in session.query(_PUT_OFF, now=now)]
-
-
-def recently_ended(session: Session, now: float) -> dict[State, int]:
+def last_minute(session: Session) -> dict[State, int]:
     states: tuple[State, ...] = ("succeeded", "failed")
-    return {state: session.value(_ENDED, state=state, since=now - RECENT) for state in states}
+    return {state: session.value(_ENDED, state=state) for state in states}
 
 
-def recent_failures(session: Session, now: float) -> dict[str, int]:
-    """Count failed attempts by task. Past SAMPLE in all, these are lower bounds."""
-    return session.mapping(_FAILING, since=now - RECENT)
+def failures(session: Session) -> dict[str, int]:
+    """Count the last minute's failed attempts by task, up to about MAX_FAILURES in all."""
+    return session.mapping(_FAILURES)
 
 
-def histories(session: Session, wanted: set[Kind]) -> dict[Kind, History]:
-    """Read these kinds' histories, and for a kind that has none, others of its task."""
-    rows = session.query(_OF_KINDS, ids=[kind_id(kind) for kind in wanted])
-    tasks = {kind.task for kind in wanted - {Kind._make(row[:-1]) for row in rows}}
-    while tasks:  # one task's histories may crowd out another's
-        rows += (more := session.query(_OF_TASKS, tasks=list(tasks)))
-        crowded = len(more) == RELATIVES
-        tasks = tasks - {Kind._make(row[:-1]).task for row in more} if crowded else set()
-    return {Kind._make(row[:-1]): json.decode(row[-1], type=History) for row in sorted(rows)}
+def histories(session: Session, wanted: Collection[Kind]) -> dict[Kind, History]:
+    """Read these kinds' histories. For a kind that has none, read the newest of its task's."""
+    rows = with_kinds(session.query(_OF_KINDS, ids=list(map(kind_id, wanted))))
+    if tasks := {kind.task for kind in set(wanted) - dict(rows).keys()}:
+        rows += with_kinds(session.query(_OF_TASKS, tasks=tasks))
+    return {kind: json.decode(history, type=History) for kind, history in sorted(rows)}
 
 
 def leads(session: Session, wanted: Collection[Kind]) -> dict[tuple[int, str], float]:
-    """By priority and tenant, say how far a tenant's virtual time is ahead of a newcomer's.
+    """By priority and tenant, say how much more slot time a tenant has had than a newcomer.
 
-    Lanes in which none of these kinds has a tenant are left out.
+    A lane is left out if none of these kinds has a tenant in it.
     """
-    if not (lanes := {kind.priority for kind in wanted if kind.tenant}):
-        return {}
+    lanes = {kind.priority for kind in wanted if kind.tenant}
     queues = {(kind.priority, kind.tenant): kind.queue for kind in wanted if kind.priority in lanes}
-    rows = session.query(_USED, tenants=list({tenant for _, tenant in queues}))
+    rows = session.query(_USED, tenants={tenant for _, tenant in queues})
     used, accounts = {(lane, tenant): each for lane, tenant, each in rows}, session.query(_LANES)
     found = {}
     for (lane, tenant), queue in queues.items():

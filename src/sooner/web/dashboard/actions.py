@@ -1,7 +1,7 @@
 """What the dashboard's buttons do, what it warns of first, and what it says afterwards.
 
-A form names its jobs by a selection `as_of` the moment at which they were counted, so a job that
-came to match later is left alone, and so is one that the same form has already changed.
+A form names its jobs by a selection, and by `as_of`, the time at which the page counted them. So
+the form leaves alone a job that came to match later, and one that it has already changed once.
 """
 
 import re
@@ -17,8 +17,9 @@ from sooner.support.text import count
 
 FIELDS = ("id", "state", "task", "queue", "tenant", "label", "cause", "as_of")
 
+_CAUSE, _TIME = re.compile(r"[0-9]{0,18}"), re.compile(r"([0-9]{1,12}(\.[0-9]+)?)?")
 _DONE = {"retry": "Retried", "cancel": "Cancelled", "delete": "Deleted"}
-_OBSTACLES = {
+_WHY_LEFT = {
     "retry": "had moved on, or a job that they come after must be retried first",
     "cancel": "had finished or moved on",
     "delete": "had moved on, or other jobs still depend on them",
@@ -27,14 +28,12 @@ _OBSTACLES = {
 
 class Flash(NamedTuple):
     text: str
-    tone: str  # done, or partly
+    tone: str  # the style of the notice: "done" or "partly"
 
 
 def selection(fields: QueryParams) -> Selection:
     cause, as_of = fields.get("cause", ""), fields.get("as_of", "")
-    if not re.fullmatch(r"[0-9]{0,18}", cause) or not re.fullmatch(
-        r"([0-9]{1,12}(\.[0-9]+)?)?", as_of
-    ):
+    if not (_CAUSE.fullmatch(cause) and _TIME.fullmatch(as_of)):
         raise InvalidInput("the address is damaged: its `cause` and `as_of` must be numbers.")
     return Selection(
         ids=tuple(fields.getlist("id")) or None,
@@ -60,7 +59,7 @@ def read(form: QueryParams) -> tuple[Action, Selection]:
 
 
 def act(app: App, form: QueryParams) -> str | None:
-    """Do what the form asks, and return what `flash` reads; or None, to ask first."""
+    """Do what the form asks, and return a code for `flash`. Return None to ask the user first."""
     if (switch := form.get("action")) in ("pause", "resume"):
         scopes = {name: form[name] for name in ("queue", "task", "tenant") if form.get(name)}
         getattr(app, switch)(**scopes)
@@ -77,12 +76,12 @@ def act(app: App, form: QueryParams) -> str | None:
         effect = effect_of(session, action, chosen)
     counted = number(form, "count") or len(chosen.ids or ())
     if "confirmed" in form:
-        surprising = effect.dependents > number(form, "confirmed")
+        must_ask = effect.dependents > number(form, "confirmed")
     else:
         bulk = not chosen.ids and not chosen.cause
         others = effect.dependents or effect.released or effect.members
-        surprising = bulk or action == "delete" or bool(others)
-    if effect.jobs > counted or (effect.jobs and surprising):
+        must_ask = bulk or action == "delete" or bool(others)
+    if effect.jobs > counted or (effect.jobs and must_ask):
         return None
     changed = getattr(app.store.control, action)(chosen) if effect.jobs else 0
     dependents = effect.dependents if changed and action == "cancel" else 0
@@ -100,35 +99,27 @@ def warnings(action: Action, effect: Effect) -> list[str]:
         "retry": f"This failure cancelled {dependents}, which a retry alone does not bring back.",
         "delete": f"After this, {dependents} that ended as cancelled can never be retried.",
     }
-    said = {
-        on_dependents[action]: effect.dependents,
-        f"This also retries {count(effect.members, 'unsuccessful job')} that steps enqueued.": (
-            effect.members
-        ),
-        f"This lets go of {count(effect.released, 'job')} set to run however these end.": (
-            effect.released
-        ),
-        f"{count(effect.running, 'started job')} will be asked to stop, and may still finish.": (
-            effect.running
-        ),
-        f"{count(effect.needed, 'job')} will stay, since other jobs still depend on that work.": (
-            effect.needed
-        ),
-    }
-    return [text for text, jobs in said.items() if jobs]
+    others = [
+        (effect.members, "This also retries {} that steps enqueued.", "unsuccessful job"),
+        (effect.released, "This lets go of {} set to run however these end.", "job"),
+        (effect.running, "{} will be asked to stop, and may still finish.", "started job"),
+        (effect.needed, "{} will stay, since other jobs still depend on that work.", "job"),
+    ]
+    said = [text.format(count(jobs, noun)) for jobs, text, noun in others if jobs]
+    return [on_dependents[action], *said] if effect.dependents else said
 
 
 def flash(did: str) -> Flash | None:
-    """Built from fixed words, so that a crafted link cannot make the page show its own text.
+    """Word a code from `act`. Only fixed words are used, so a crafted link cannot add its own.
 
-    A pause or a weight has no flash, which would outlive it: the page shows the thing itself.
+    A pause or a weight gets no notice, since the page itself shows how it stands.
     """
     if not re.fullmatch(r"(retry|cancel|delete)(\.[0-9]{1,15}){4}", did):
         return None
     action, *numbers = did.split(".")
     counted, changed, running, dependents = map(int, numbers)
     if not changed:
-        return Flash(f"Nothing was changed: the jobs {_OBSTACLES[action]}.", "partly")
+        return Flash(f"Nothing was changed: the jobs {_WHY_LEFT[action]}.", "partly")
     told = [f"{_DONE[action]} {count(changed - running, 'job')}."] if changed > running else []
     if running:
         told.append(f"Asked {count(running, 'started job')} to stop.")
@@ -136,5 +127,5 @@ def flash(did: str) -> Flash | None:
         verb = "Retried" if action == "retry" else "This also cancels"
         told.append(f"{verb} {count(dependents, 'dependent job')}.")
     if changed < counted:
-        told.append(f"Left {counted - changed:,} alone: they {_OBSTACLES[action]}.")
+        told.append(f"Left {counted - changed:,} alone: they {_WHY_LEFT[action]}.")
     return Flash(" ".join(told), "done" if changed >= counted else "partly")

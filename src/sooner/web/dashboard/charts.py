@@ -1,8 +1,6 @@
-"""The dashboard's plots. Time runs up to now, which needs no time zone."""
+"""The dashboard's plots. Times are shown as ages, so that they need no time zone."""
 
 from collections.abc import Sequence
-from itertools import accumulate
-from typing import NamedTuple
 
 from markupsafe import Markup
 
@@ -12,18 +10,10 @@ from sooner.insight.why.explanation import TimelineEntry
 from sooner.pages import plots, render
 from sooner.pages.axes import SECONDS, Axis, Unit
 from sooner.store.queries.browsing import Traffic
-from sooner.support.text import duration
 from sooner.web.dashboard import formatting
 
 _AGO = Unit(lambda t: f"\N{MINUS SIGN}{formatting.span(-t)}" if t else "now", is_time=True)
 _COUNT = Unit(formatting.compact)
-
-
-class _Part(NamedTuple):
-    colour: int
-    start: float  # this and `length` are in percent
-    length: float
-    title: str
 
 
 def throughput(traffic: Traffic) -> Markup:
@@ -62,25 +52,23 @@ def waits_by_task(rows: Sequence[TaskRow]) -> Markup:
 
 
 def timeline(entries: Sequence[TimelineEntry]) -> Markup:
-    """One bar: each wait by its causes, and then its run. The least part still shows."""
+    """Draw one bar: each wait by its causes, and then its run. Even the shortest part shows."""
     names = [*FAMILIES, "running"]
     spans = []
     for entry in entries:
-        for family, causes in FAMILIES.items():
+        for colour, causes in enumerate(FAMILIES.values()):
             keys = [cause.key for cause in causes if cause.key in entry.causes]
-            spans += [(names.index(family), LABELS[key], entry.causes[key]) for key in keys]
+            spans += [(colour, LABELS[key], entry.causes[key]) for key in keys]
         if entry.run is not None:
             spans.append((names.index("running"), "running", entry.run))
     least = sum(seconds for _, _, seconds in spans) / 250 or 1
-    lengths = [max(seconds, least) for _, _, seconds in spans]
-    axis = Axis(0, sum(lengths), SECONDS)
-    parts = [
-        _Part(colour, axis.place(start), axis.place(length), f"{name}: {duration(seconds)}")
-        for (colour, name, seconds), length, start in zip(
-            spans, lengths, accumulate(lengths, initial=0.0), strict=False
-        )
-    ]
-    legend = [(colour, _name(names[colour])) for colour in sorted({p.colour for p in parts})]
+    axis = Axis(0, sum(max(seconds, least) for _, _, seconds in spans), SECONDS)
+    parts, start = [], 0.0
+    for colour, name, seconds in spans:
+        length = max(seconds, least)
+        parts.append((colour, axis.place(start), axis.place(length), name, seconds))
+        start += length
+    legend = [(colour, _name(names[colour])) for colour in sorted({span[0] for span in spans})]
     return Markup(render("web/dashboard/templates/timeline.html", parts=parts, legend=legend))
 
 

@@ -10,13 +10,15 @@ import msgspec
 from sooner.core.attempts import Failure
 from sooner.insight.causes import LABELS
 from sooner.insight.report.page import TONES
+from sooner.insight.report.summary import LaneRow
 from sooner.insight.report.tables import moment, shares
+from sooner.insight.status import KindStatus
 from sooner.support.text import count, duration, printable
 
 __all__ = ["LABELS", "TONES", "count", "moment", "shares"]
 
-MAX_SHOWN = 20_000  # characters of a job's arguments or result
-VERDICTS = {  # the worst first
+MAX_SHOWN = 20_000  # a job's page shows this many bytes of its arguments, and of its result
+VERDICTS = {  # these are in order, from the worst to the best
     "starved": "Higher priorities took the slots.",
     "saturated": "There was more work than slots.",
     "held": "Jobs were ready, but kept from starting.",
@@ -43,7 +45,7 @@ def number(value: float) -> str:
 
 def compact(value: float) -> str:
     if value >= 10**15:
-        return f"{Decimal(value):.2e}"  # a size bin's bound may be past any float
+        return f"{Decimal(value):.2e}"  # the bound of a size bin may be too large for a float
     for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= size:
             return f"{float(f'{value / size:.3g}'):g}{unit}"
@@ -56,7 +58,7 @@ def due(at: float, now: float) -> str:
 
 
 def ago(seconds: float) -> str:
-    """Coarsely, so that a live page does not flicker."""
+    """Say how long ago something was. The steps are coarse, so a live page does not flicker."""
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds // size:.0f} {unit} ago"
@@ -75,17 +77,37 @@ def json(value: bytes | msgspec.Raw) -> str:
 
 
 def trace(error: Failure) -> str:
-    """A Python traceback ends with its error, and another language's may not."""
+    """Give the traceback, and put the error above it unless, as in Python, it is part of it."""
     whole = error.traceback if error.message in error.traceback else f"{error}\n\n{error.traceback}"
     return printable(whole.strip() or str(error), lines=True)
 
 
 def some(names: Sequence[str] | None, noun: str) -> str:
-    return (
-        "all" if names is None else ", ".join(names) if len(names) < 4 else count(len(names), noun)
-    )
+    if names is None:
+        return "all"
+    return ", ".join(names) if len(names) < 4 else count(len(names), noun)
 
 
 def log_place(seconds: float) -> float:
-    """Where a run time falls, in percent, on a logarithmic scale from 1 ms to 100 s."""
+    """Say where a run time falls, in percent, on a logarithmic scale from 1 ms to 100 s."""
     return round(min(100, max(2, (math.log10(max(seconds, 1e-9)) + 3) / 5 * 100)), 1)
+
+
+def worst_first(lanes: list[LaneRow]) -> list[LaneRow]:
+    return sorted(lanes, key=lambda lane: list(VERDICTS).index(lane.verdict))
+
+
+def busiest(kinds: list[KindStatus], start: int, most: int) -> list[tuple[str, KindStatus]]:
+    """Pick a page of a task's kinds, by their number of jobs. Name each by what sets it apart."""
+    queues, lanes = {kind.queue for kind in kinds}, {kind.priority for kind in kinds}
+    ranked = sorted(enumerate(kinds), key=lambda pair: -pair[1].runs - pair[1].ready)
+    named = []
+    for _, kind in sorted(ranked[start : start + most]):
+        parts = [
+            f"queue {kind.queue}" if len(queues) > 1 else "",
+            f"priority {kind.priority}" if len(lanes) > 1 else "",
+            kind.label,
+            "size {}\N{EN DASH}{}".format(*map(compact, kind.sizes)) if kind.sizes else "",
+        ]
+        named.append((", ".join(filter(None, parts)) or "no label or size", kind))
+    return named

@@ -18,22 +18,20 @@ from starlette.routing import Route
 from sooner.client.app import App
 from sooner.codec.codecs import unwrap
 from sooner.errors import SoonerError, StoreUnavailable
-from sooner.pages import environment, prose, render
+from sooner.pages import prose, render
 from sooner.support.text import worker_command
 from sooner.web.api.openapi import Endpoint
 from sooner.web.auth import Guard, root
 from sooner.web.cache import StoreCache
-from sooner.web.dashboard import actions, charts, formatting
-from sooner.web.dashboard.views import Views
+from sooner.web.dashboard import actions, charts, formatting, views
 from sooner.web.wire import Unauthorized, read_body, status_of
 
-MAX_FORM = 1 << 20
-MAX_SIGN_IN = 1 << 15  # anyone may send this form, and parsing it holds up the loop
-PAGE_SECONDS = 10.0  # after which a page says that the store is not answering
-REMEMBERED = 256  # forms, so that one that is sent twice is told what the first did
-_ONCE = ("token", "did")
+MAX_FORM = 1 << 20  # bytes
+MAX_SIGN_IN = 1 << 15  # this is smaller, as anyone may send it, and parsing holds up the loop
+PAGE_SECONDS = 10.0  # after this long, a page says that the store is not answering
+REMEMBERED = 256  # the outcomes of this many forms are kept, in case one is sent twice
 
-# Inline, so that the sign-in page needs no route that is open to all.
+# Every page has these inline, so that the sign-in page needs no route that is open to all.
 _STYLE = Markup(render("pages/style.css") + render("web/dashboard/templates/dashboard.css"))
 _SCRIPT = Markup(render("web/dashboard/templates/dashboard.js"))
 
@@ -59,13 +57,10 @@ class Dashboard:
         self._app = app
         self._guard = guard
         self._cache = cache
-        self._views = Views(app, cache).by_path
         self._actions: dict[str, asyncio.Task[str | None]] = {}
-        for name in environment.list_templates(filter_func=_is_page):
-            environment.get_template(name)  # compiled now, and not as the first visitor waits
         forms = {"sign-in": self._sign_in, "sign-out": self._sign_out, "act": self._act}
         self.routes = [
-            *(self._route("GET", path, partial(self._show, path)) for path in self._views),
+            *(self._route("GET", path, partial(self._show, path)) for path in views.BY_PATH),
             self._route("GET", "value", self._value),
             *(self._route("POST", path, call) for path, call in forms.items()),
         ]
@@ -94,22 +89,22 @@ class Dashboard:
         return Route(f"/{path}", explained, methods=[method])
 
     async def _show(self, path: str, request: Request) -> Response:
-        view, query, here = self._views[path], request.query_params, _here(request, path)
+        view, query, here = views.BY_PATH[path], request.query_params, _here(request, path)
         if self._guard.is_token(query.get("token", "")):
             return self._welcome(request, here)
         self._guard.admit_reader(request)
         try:
-            context = await asyncio.wait_for(view(query), PAGE_SECONDS)
+            context = await asyncio.wait_for(view(self._app, self._cache, query), PAGE_SECONDS)
         except TimeoutError:
             raise StoreUnavailable(f"it gave no answer within {PAGE_SECONDS:g} s.") from None
         if isinstance(context, str):
             return _redirect(request, context)
-        context |= {"here": here, "flash": actions.flash(query.get("did", ""))}
-        context["store"] = self._app.store.location
+        context |= views.choices(query) | {"here": here, "store": self._app.store.location}
+        context["flash"] = actions.flash(query.get("did", ""))
         return await asyncio.to_thread(self._page, request, view.__name__, context)
 
     async def _value(self, request: Request) -> Response:
-        """The whole of a job's arguments or result, which may be too long for its page."""
+        """Serve the whole of a job's arguments or result, which may be too long for its page."""
         self._guard.admit_reader(request)
         query = request.query_params
         job = await asyncio.to_thread(lambda: self._app.store.jobs.get(query.get("id", "")))
@@ -118,7 +113,7 @@ class Dashboard:
         return Response(bytes(value), media_type="text/plain")
 
     async def _sign_in(self, request: Request) -> Response:
-        form = await _form(request, MAX_SIGN_IN)
+        form = QueryParams(await read_body(request, MAX_SIGN_IN))
         if self._guard.is_token(form.get("token", "")):
             return self._welcome(request, self._back(form))
         return self._ask_token(request, self._back(form), wrong=True)
@@ -141,7 +136,10 @@ class Dashboard:
         return _redirect(request, f"{back}{'&' if '?' in back else '?'}did={did}")
 
     async def _act_once(self, form: QueryParams) -> str | None:
-        """A repeat would change nothing, but its answer is the one that the browser shows."""
+        """Act on a form. After a double click, give the second request the first one's outcome.
+
+        The second would change nothing, but its answer is the one that the browser shows.
+        """
         key = hashlib.sha256(str(form).encode()).hexdigest()
         if (task := self._actions.get(key)) is None:
             task = asyncio.create_task(asyncio.to_thread(actions.act, self._app, form))
@@ -157,14 +155,14 @@ class Dashboard:
 
     async def _trusted_form(self, request: Request) -> QueryParams:
         self._guard.admit_reader(request)
-        form = await _form(request, MAX_FORM)
+        form = QueryParams(await read_body(request, MAX_FORM))
         self._guard.admit_form(request, form.get("proof", ""))
         return form
 
     def _back(self, form: QueryParams) -> str:
-        """Where to go after a form: one of our own pages, whatever the form says."""
+        """Return the page to go back to after a form. It is always one of our own pages."""
         back = form.get("back", "")
-        own = back.partition("?")[0] in self._views and re.fullmatch(r"[!-~]{0,8000}", back)
+        own = back.partition("?")[0] in views.BY_PATH and re.fullmatch(r"[!-~]{0,8000}", back)
         return back if own else ""
 
     def _welcome(self, request: Request, target: str) -> Response:
@@ -185,25 +183,21 @@ class Dashboard:
             **dict.fromkeys(("here", "flash", "now", "live", "acted")),
             "age": 0,
             "page": name,
+            "fmt": formatting,
+            "charts": charts,
+            "link": partial(formatting.link, root(request)),
             "style": _STYLE,
             "script": _SCRIPT,
             "proof": self._guard.proof(request),
             "prose": lambda text: prose(text.replace("MODULE:APP", reference)),
             "command": worker_command().replace("MODULE:APP", reference),
         }
-        link = partial(formatting.link, root(request))
-        html = render(
-            f"web/dashboard/templates/{name}.html",
-            fmt=formatting,
-            charts=charts,
-            link=link,
-            **{**common, **context},
-        )
+        html = render(f"web/dashboard/templates/{name}.html", **{**common, **context})
         return HTMLResponse(html, status)
 
 
 def _reference(app: App) -> str:
-    """The MODULE:APP under which a worker finds this app, if the modules of its tasks show it."""
+    """Find the app's MODULE:APP, such as `shop:app`, in the modules that define its tasks."""
     for module in dict.fromkeys(task.function.__module__ for task in app.tasks.values()):
         for name, value in getattr(sys.modules.get(module), "__dict__", {}).items():
             if value is app and module != "__main__":
@@ -211,17 +205,9 @@ def _reference(app: App) -> str:
     return "MODULE:APP"
 
 
-def _is_page(template: str) -> bool:
-    return template.startswith(("web/", "pages/")) and template.endswith(".html")
-
-
-async def _form(request: Request, most: int) -> QueryParams:
-    return QueryParams(await read_body(request, most))
-
-
 def _here(request: Request, path: str) -> str:
-    """The page's address below the root, without what was meant for one visit."""
-    kept = [pair for pair in request.query_params.multi_items() if pair[0] not in _ONCE]
+    """Return the page's address below the root, without the parameters meant for one visit."""
+    kept = [pair for pair in request.query_params.multi_items() if pair[0] not in ("token", "did")]
     return f"{path}?{urlencode(kept)}" if kept else path
 
 

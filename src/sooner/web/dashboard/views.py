@@ -1,313 +1,264 @@
-"""What each page of the dashboard shows. A view is named as its template is.
+"""What each page of the dashboard shows. A view has the same name as its template.
 
-A view's `now` is when the oldest of its figures was read, on the store's clock, and its `age` is
-how long ago that was, if they came from the cache.
+A view returns its template's variables. Among them, `now` is when the oldest of its figures was
+read, on the store's clock. If that was from the cache, `age` is how many seconds ago it was read.
 """
 
 import asyncio
 import math
 import re
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any
+from collections.abc import Awaitable, Callable
+from functools import wraps
+from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
 from msgspec.structs import replace
 from starlette.datastructures import QueryParams
 
-from sooner import waits
 from sooner.client.app import App
 from sooner.codec.codecs import unwrap
 from sooner.core.records import STATES, Selection
 from sooner.errors import InvalidInput
 from sooner.insight.forecast.forecasts import USUAL_WAIT
-from sooner.insight.report.summary import LaneRow
-from sooner.insight.status import Status
-from sooner.store import Store
+from sooner.insight.status import KindStatus, Status, grouped, mean_by_runs
+from sooner.insight.why.explanation import why
 from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.jobs import failures
-from sooner.store.queries import browsing, failed, job_detail
+from sooner.store.queries import browsing, job_detail
 from sooner.store.queries.effects import effect_of
+from sooner.store.queries.failed import by_cause
 from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions
-from sooner.web.dashboard.formatting import VERDICTS
-from sooner.web.dashboard.learning import by_task
 
 Context = dict[str, Any]
-View = Callable[[QueryParams], Coroutine[Any, Any, Context | str]]  # text is a page to go to
+View = Callable[[App, StoreCache, QueryParams], Awaitable[Context | str]]  # a str is a redirect
 
-WINDOWS = (60, 300, 3600, 86400, 7 * 86400)
-DEFAULT_WINDOW = 300
-REPORT_JOBS = 5000
+WINDOWS = (60, 300, 3600, 86400, 7 * 86400)  # in seconds
 PAGE = 50  # rows
-RELATIVES = 30  # of each sort, on a job's own page
-COUNTABLE = 100_000  # jobs in one state
-GROUPING_SECONDS = 0.08  # that one view of the failed jobs may spend on grouping them
+RELATIVES = 30  # a job's own page lists this many of its parents, its children and so on
+COUNTABLE = 100_000  # past this many jobs in a state, only the confirmation page counts by name
+GROUPING_SECONDS = 0.08  # one view of the failed jobs may spend this long on grouping them
 
 
-class Views:
-    def __init__(self, app: App, cache: StoreCache) -> None:
-        self._app = app
-        self._cache = cache
-        others: list[View] = [
-            self.waits,
-            self.tasks,
-            self.workers,
-            self.schedules,
-            self.jobs,
-            self.job,
-            self.related,
-            self.failed,
-            self.confirm,
-        ]
-        self.by_path: dict[str, View] = {"": self.overview} | {v.__name__: v for v in others}
+class TaskStatus(NamedTuple):
+    """A task's kinds, taken together."""
 
-    async def overview(self, query: QueryParams) -> Context:
-        cache, window = self._cache, _window(query)
-        status, traffic, report, stored = await asyncio.gather(
-            cache.status(), cache.traffic(window), cache.report(window), cache.schedules(6)
-        )
-        busiest = sorted(by_task(status), key=lambda task: (-task.ready, -task.runs))[:8]
-        external = {kind.queue for kind in status.kinds if kind.task in status.external}
-        ours = {kind.queue for kind in status.kinds if kind.task not in status.external}
-        return self._live(status) | {
-            "window": window,
-            "windows": WINDOWS,
-            "report": report,
-            "lanes": _trouble_first(report.by_lane),
-            "traffic": traffic,
-            "schedules": self._crons(status.now) + stored,
-            "usual_wait": USUAL_WAIT,
-            "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
-            "unpausable": external - ours,
-            "tasks": sorted(busiest, key=lambda task: task.estimate or math.inf),
-            "task_names": list(self._app.tasks),
-            "waits": {row.task: row.wait for row in report.by_task},
-        }
+    name: str
+    kinds: list[KindStatus]
+    ready: int
+    oldest_wait: float | None
+    runs: int
+    estimate: float | None
+    error: float | None
 
-    async def waits(self, query: QueryParams) -> Context:
-        window = _window(query)
-        report = await self._cache.report(window, REPORT_JOBS)
-        return {
-            "live": True,
-            "now": report.until,
-            "age": self._cache.age_of(report),
-            "window": window,
-            "windows": WINDOWS,
-            "report": report,
-            "lanes": _trouble_first(report.by_lane),
-        }
 
-    async def tasks(self, query: QueryParams) -> Context:
-        text, only, paging = query.get("text", "").strip(), query.get("task"), _paging(query)
-        status = await self._cache.status()
-        tasks = [task for task in by_task(status) if text.lower() in task.name.lower()]
-        shown = [t for t in tasks if t.name == only] if only else tasks[paging["start"] :][:PAGE]
-        return self._live(status) | {
-            **paging,
-            "alerts": [alert for alert in status.alerts if "task" in alert.scope],
-            "tasks": shown,
-            "matching": len(tasks),
-            "external": status.external,
-            "text": text,
-            "only": only,
-        }
+def choices(query: QueryParams) -> Context:
+    """Return the window of time and the page of a list that were asked for, for any template."""
+    window = next((each for each in WINDOWS if str(each) == query.get("window")), 300)
+    start = actions.number(query, "start")
+    return {"window": window, "windows": WINDOWS, "start": start, "size": PAGE}
 
-    async def workers(self, query: QueryParams) -> Context:
-        def read() -> Context:
-            with self._app.store.db.session() as session:
-                found = browsing.search(session, Selection(states=("running",)), "", limit=PAGE)
-                return {"running": found, "running_at": session.now()}
 
-        status, running = await asyncio.gather(self._cache.status(), asyncio.to_thread(read))
-        causes = ("no_worker", "unserved", "abandoned", "silent_worker", "stopping_worker")
-        return self._live(status) | {
-            "alerts": [alert for alert in status.alerts if alert.cause in causes],
-            "workers": status.workers,
-            **running,
-        }
+def _uncached(read: Callable[[App, QueryParams, float], Context]) -> View:
+    """Make a view of a function that reads the store. It runs on a thread, and is given `now`."""
 
-    async def schedules(self, query: QueryParams) -> Context:
-        after = "".join(filter(str.isprintable, query.get("after", "")))
+    def read_now(app: App, query: QueryParams) -> Context:
+        with app.store.db.session() as session:
+            now = session.now()
+        return {"now": now} | read(app, query, now)
 
-        def read() -> Context:
-            with self._app.store.db.session() as session:
-                now = session.now()
-            stored = self._app.store.schedules.page("", after, PAGE + 1)
-            return {
-                "now": now,
-                "schedules": ([] if after else self._crons(now)) + stored[:PAGE],
-                "last": stored[PAGE - 1].name if stored[PAGE:] else None,
-            }
+    return wraps(read)(lambda app, _, query: asyncio.to_thread(read_now, app, query))
 
-        return await asyncio.to_thread(read)
 
-    async def jobs(self, query: QueryParams) -> Context | str:
-        # The page's buttons act on `filters`, so nothing else may narrow what it lists.
-        names = ("state", "task", "queue", "tenant", "label", "cause")
-        filters = {name: query.get(name, "") for name in names}
-        chosen, text = actions.selection(QueryParams(filters)), query.get("text", "").strip()[:255]
-        # Where this page starts, after where those before it did, so that there is a way back.
-        trail = [int(seq) for seq in re.findall(r"[0-9]{1,15}", query.get("before", "")[:1000])]
-        before = actions.number(query, "resume") or (trail[-1] if trail else None)
+async def overview(app: App, cache: StoreCache, query: QueryParams) -> Context:
+    window = choices(query)["window"]
+    status, traffic, report, stored = await asyncio.gather(
+        cache.status(), cache.traffic(window), cache.report(window), cache.schedules(6)
+    )
+    busiest = sorted(_by_task(status), key=lambda task: (-task.ready, -task.runs))[:8]
+    ours = {kind.queue for kind in status.kinds if kind.task not in status.external}
+    return _live(cache, status) | {
+        "report": report,
+        "traffic": traffic,
+        "schedules": _crons(app, status.now) + stored,
+        "usual_wait": USUAL_WAIT,
+        "queues": sorted(status.queues, key=lambda q: not (q.paused or q.ready))[:PAGE],
+        "unpausable": {kind.queue for kind in status.kinds} - ours,
+        "tasks": sorted(busiest, key=lambda task: task.estimate or math.inf),
+        "task_names": list(app.tasks),
+        "waits": {row.task: row.wait for row in report.by_task},
+    }
 
-        def read() -> tuple[float, browsing.Found, Context | None]:
-            with store.db.session() as session:
-                now = session.now()
-                found = browsing.search(session, chosen, text, limit=PAGE, before=before)
-            return now, found, _tenant(store, chosen.tenant) if chosen.tenant else None
 
-        def count(selection: Selection) -> Awaitable[int]:
-            return asyncio.to_thread(store.jobs.count, selection)
+async def waits(app: App, cache: StoreCache, query: QueryParams) -> Context:
+    report = await cache.report(choices(query)["window"], jobs=5000)
+    return {"live": True, "now": report.until, "age": cache.age_of(report), "report": report}
 
-        store = await asyncio.to_thread(lambda: self._app.store)  # the first use opens it
-        if text and await count(Selection(ids=(text,))):
+
+async def tasks(app: App, cache: StoreCache, query: QueryParams) -> Context:
+    status, text, only = await cache.status(), query.get("text", "").strip(), query.get("task")
+    found = [task for task in _by_task(status) if text.lower() in task.name.lower()]
+    page = found[choices(query)["start"] :][:PAGE]
+    return _live(cache, status) | {
+        "alerts": [alert for alert in status.alerts if "task" in alert.scope],
+        "tasks": [task for task in found if task.name == only] if only else page,
+        "matching": len(found),
+        "text": text,
+        "only": only,
+    }
+
+
+async def workers(app: App, cache: StoreCache, query: QueryParams) -> Context:
+    status = await cache.status()
+    now, running = await asyncio.to_thread(_search, app, Selection(states=("running",)))
+    causes = ("no_worker", "unserved", "abandoned", "silent_worker", "stopping_worker")
+    alerts = [alert for alert in status.alerts if alert.cause in causes]
+    return _live(cache, status) | {"alerts": alerts, "running": running, "running_at": now}
+
+
+@_uncached
+def schedules(app: App, query: QueryParams, now: float) -> Context:
+    after = "".join(filter(str.isprintable, query.get("after", "")))
+    stored = app.store.schedules.page("", after, PAGE + 1)
+    last = stored[PAGE - 1].name if stored[PAGE:] else None
+    return {"schedules": ([] if after else _crons(app, now)) + stored[:PAGE], "last": last}
+
+
+async def jobs(app: App, cache: StoreCache, query: QueryParams) -> Context | str:
+    # The page's buttons act on `filters`, so nothing else may narrow what it lists.
+    names = ("state", "task", "queue", "tenant", "label", "cause")
+    filters = {name: query.get(name, "") for name in names}
+    chosen, text = actions.selection(QueryParams(filters)), query.get("text", "").strip()[:255]
+    # `before` lists where each earlier page began and then where this one does, for the way back.
+    trail = [int(seq) for seq in re.findall(r"[0-9]{1,15}", query.get("before", "")[:1000])]
+    before = actions.number(query, "resume") or (trail[-1] if trail else None)
+    status = await cache.status()
+
+    def read() -> Context | str:
+        store, tenant = app.store, None
+        if text and store.jobs.count(Selection(ids=(text,))):
             return f"job?{urlencode({'id': text})}"
-        status, (now, found, tenant) = await asyncio.gather(
-            self._cache.status(), asyncio.to_thread(read)
-        )
+        now, found = _search(app, chosen, text, before)
+        if (name := chosen.tenant) and name.isprintable():
+            paused = ("tenant", name) in store.control.paused()
+            tenant = {"weight": store.shares.weights([name]).get(name, 1), "paused": paused}
         bulk = found.jobs and chosen.states and not text and "succeeded" not in chosen.states
-        # Counting by a name reads each job in the state, so past a point the next page does it.
         named = chosen.task or chosen.queue or chosen.label
         countable = bulk and not (named and status.jobs[chosen.states[0]] >= COUNTABLE)
         return {
             "now": now,
-            "age": self._cache.age_of(status),
+            "age": cache.age_of(status),
             "status": status,
             "found": found,
             "bulk": bulk,
-            "total": await count(replace(chosen, as_of=now)) if countable else 0,
+            "total": store.jobs.count(replace(chosen, as_of=now)) if countable else 0,
             "tenant": tenant,
             "states": STATES,
             "filters": filters | {"text": text},
             "trail": trail,
-            "task_names": status.tasks[:1000],
-            "full": len(found.jobs) == PAGE,
             "actionable": any(not job.external for job in found.jobs),
         }
 
-    async def job(self, query: QueryParams) -> Context:
-        def read() -> Context:
-            store, id_ = self._app.store, query.get("id", "")
-            job, why = store.jobs.get(id_), waits.why(store, id_)
-            if job.state != why.state:  # it moved on between the two reads
-                job, why = store.jobs.get(id_), waits.why(store, id_)
-            runner = why.folded_into or id_
-            with store.db.session() as session:
-                now, seq = session.now(), job_detail.find(session, id_).timing.seq
-                listing = browsing.listings(session, [seq])
-                call = browsing.newest_call(session, runner)
-                relatives = {
-                    relation: browsing.relatives(session, seq, relation, start=0, limit=RELATIVES)
-                    for relation in browsing.RELATIONS
-                }
-            shown = [row.shown_state for row in listing if row.state == job.state]  # or it moved on
-            return {
-                "live": True,
-                "now": now,
-                "job": job,
-                "result": unwrap(job.result)[0],
-                "why": why,
-                "shown_state": shown[0] if shown else job.state,
-                "call": job if call == id_ else store.jobs.get(call),
-                "workers": store.jobs.workers(runner),
-                "relatives": relatives,
-            }
+    return await asyncio.to_thread(read)
 
-        return await asyncio.to_thread(read)
 
-    async def related(self, query: QueryParams) -> Context:
-        id_, relation, paging = query.get("id", ""), query.get("relation", ""), _paging(query)
-        if relation not in browsing.RELATIONS:
-            raise InvalidInput(f"a job's relatives are its {', '.join(browsing.RELATIONS)}.")
+@_uncached
+def job(app: App, query: QueryParams, now: float) -> Context:
+    store, id_ = app.store, query.get("id", "")
+    record, explained = store.jobs.get(id_), why(store, id_)
+    if record.state != explained.state:  # the job moved on between the two reads
+        record, explained = store.jobs.get(id_), why(store, id_)
+    runner = explained.folded_into or id_
+    with store.db.session() as session:
+        seq, call = job_detail.find(session, id_).timing.seq, browsing.newest_call(session, runner)
+        listed = {row.state: row.shown_state for row in browsing.listings(session, [seq])}
+        relatives = {
+            relation: browsing.relatives(session, seq, relation, start=0, limit=RELATIVES)
+            for relation in browsing.RELATIONS
+        }
+    return {
+        "live": True,
+        "job": record,
+        "result": unwrap(record.result)[0],
+        "why": explained,
+        "shown_state": listed.get(record.state, record.state),  # it may have moved on again
+        "call": record if call == id_ else store.jobs.get(call),
+        "workers": store.jobs.workers(runner),
+        "relatives": relatives,
+    }
 
-        def read() -> Context:
-            with self._app.store.db.session() as session:
-                seq = job_detail.find(session, id_).timing.seq
-                found = browsing.relatives(
-                    session, seq, relation, start=paging["start"], limit=PAGE
-                )
-                return {"now": session.now(), "related": found}
 
-        return await asyncio.to_thread(read) | paging | {"id": id_, "relation": relation}
+@_uncached
+def related(app: App, query: QueryParams, now: float) -> Context:
+    id_, relation = query.get("id", ""), query.get("relation", "")
+    if relation not in browsing.RELATIONS:
+        raise InvalidInput(f"a job's relatives are its {', '.join(browsing.RELATIONS)}.")
+    with app.store.db.session() as session:
+        seq, start = job_detail.find(session, id_).timing.seq, choices(query)["start"]
+        found = browsing.relatives(session, seq, relation, start=start, limit=PAGE)
+    return {"related": found, "id": id_, "relation": relation}
 
-    async def failed(self, query: QueryParams) -> Context:
-        paging = _paging(query)
 
-        def read() -> Context:
-            store, until = self._app.store, time.monotonic() + GROUPING_SECONDS
-            with store.db.session() as session:
-                now = session.now()
-            while (behind := failures.group_some(store.db)) and time.monotonic() < until:
-                pass
-            with store.db.session() as session:
-                chosen = Selection(states=("failed",), as_of=now)
-                found = failed.by_cause(session, chosen, start=paging["start"], limit=PAGE)
-            expired = store.jobs.count(Selection(states=("expired",)))
-            return {"now": now, "failures": found, "live": behind, "expired": expired}
+@_uncached
+def failed(app: App, query: QueryParams, now: float) -> Context:
+    until, chosen = time.monotonic() + GROUPING_SECONDS, Selection(states=("failed",), as_of=now)
+    while (ungrouped := failures.group_some(app.store.db)) and time.monotonic() < until:
+        pass
+    with app.store.db.session() as session:
+        found = by_cause(session, chosen, start=choices(query)["start"], limit=PAGE)
+    expired = app.store.jobs.count(Selection(states=("expired",)))
+    return {"failures": found, "live": ungrouped, "expired": expired}
 
-        return await asyncio.to_thread(read) | paging
 
-    async def confirm(self, query: QueryParams) -> Context:
-        action, asked = actions.read(query)
-
-        def read() -> Context:
-            db = self._app.store.db
-            failures.group_some(db)
-            with db.session() as session:
-                now = session.now()
-                chosen = replace(asked, as_of=asked.as_of or now)
-                effect = effect_of(session, action, chosen)
-                sample = browsing.search(session, chosen, "", limit=10)
-                several = chosen.states == ("failed",) and not (chosen.ids or chosen.cause)
-                causes = (
-                    failed.by_cause(session, chosen, start=0, limit=21).groups if several else []
-                )
-            fields = {name: query.get(name, "") for name in (*actions.FIELDS, "back")}
-            return {
-                "now": now,
-                "action": action,
-                "effect": effect,
-                "warnings": actions.warnings(action, effect),
-                "causes": causes,
-                "sample": sample,
-                "fields": fields | {"id": chosen.ids, "as_of": chosen.as_of},
-            }
-
-        return await asyncio.to_thread(read)
-
-    def _crons(self, now: float) -> list[ScheduleRow]:
-        """The schedules that the app declares, which are not in the store."""
-        return [
-            ScheduleRow(
-                t.name, cron.expression, cron.zone_name, t.name, "", "", cron.next_after(now)
-            )
-            for cron, t in self._app.crons
-        ]
-
-    def _live(self, status: Status) -> Context:
+@_uncached
+def confirm(app: App, query: QueryParams, now: float) -> Context:
+    action, asked = actions.read(query)
+    chosen = replace(asked, as_of=asked.as_of or now)
+    all_failed = chosen.states == ("failed",) and not (chosen.ids or chosen.cause)
+    fields = {name: query.get(name, "") for name in (*actions.FIELDS, "back")}
+    failures.group_some(app.store.db)
+    with app.store.db.session() as session:
+        effect = effect_of(session, action, chosen)
         return {
-            "live": True,
-            "now": status.now,
-            "age": self._cache.age_of(status),
-            "status": status,
+            "action": action,
+            "effect": effect,
+            "warnings": actions.warnings(action, effect),
+            "causes": by_cause(session, chosen, start=0, limit=21).groups if all_failed else [],
+            "sample": browsing.search(session, chosen, "", limit=10),
+            "fields": fields | {"id": chosen.ids, "as_of": chosen.as_of},
         }
 
 
-def _tenant(store: Store, name: str) -> Context | None:
-    if not name.isprintable():
-        return None
-    weight = store.shares.weights([name]).get(name, 1)
-    return {"weight": weight, "paused": ("tenant", name) in store.control.paused()}
+_NAMED: list[View] = [waits, tasks, workers, schedules, jobs, job, related, failed, confirm]
+BY_PATH: dict[str, View] = {"": overview} | {view.__name__: view for view in _NAMED}
 
 
-def _window(query: QueryParams) -> int:
-    return next((w for w in WINDOWS if str(w) == query.get("window")), DEFAULT_WINDOW)
+def _live(cache: StoreCache, status: Status) -> Context:
+    return {"live": True, "now": status.now, "age": cache.age_of(status), "status": status}
 
 
-def _paging(query: QueryParams) -> Context:
-    return {"start": actions.number(query, "start"), "size": PAGE}
+def _search(
+    app: App, chosen: Selection, text: str = "", before: int | None = None
+) -> tuple[float, browsing.Found]:
+    with app.store.db.session() as session:
+        return session.now(), browsing.search(session, chosen, text, limit=PAGE, before=before)
 
 
-def _trouble_first(lanes: list[LaneRow]) -> list[LaneRow]:
-    return sorted(lanes, key=lambda lane: list(VERDICTS).index(lane.verdict))
+def _by_task(status: Status) -> list[TaskStatus]:
+    found, by_task = [], grouped(status.kinds, lambda kind: kind.task)
+    for name in status.tasks:
+        kinds = by_task[name]
+        ready, runs = sum(kind.ready for kind in kinds), sum(kind.runs for kind in kinds)
+        oldest = max((kind.oldest_wait for kind in kinds if kind.oldest_wait), default=None)
+        estimate, error = mean_by_runs(kinds, "estimate"), mean_by_runs(kinds, "error")
+        found.append(TaskStatus(name, kinds, ready, oldest, runs, estimate, error))
+    return found
+
+
+def _crons(app: App, now: float) -> list[ScheduleRow]:
+    """List the schedules that the app declares in code."""
+    return [
+        ScheduleRow(t.name, cron.expression, cron.zone_name, t.name, "", "", cron.next_after(now))
+        for cron, t in app.crons
+    ]
