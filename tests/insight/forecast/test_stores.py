@@ -103,6 +103,15 @@ def test_background_jobs_get_only_the_slots_that_are_not_reserved(queue):
     assert queue.drain().seconds == about(20) and queue.forecast("sweep39").end == about(20)
 
 
+def test_one_workers_reserved_slot_does_not_stand_in_for_anothers_busy_one(queue):
+    for kind, spec in (SWEEP, {"slots": 2, "reserve": 1}), (VIDEO, {"slots": 1}):
+        queue.start_worker(**spec)
+        queue.add(kind.task, kind)
+        queue.claim(kind)
+    queue.add("job", SWEEP)
+    assert queue.why("job").cause == "reserved" and queue.forecast("job").start > 0
+
+
 def test_one_job_in_an_unserved_queue_leaves_the_rest_of_its_task_counted(queue):
     queue.start_worker(slots=2, queues=("default",))
     queue.add_many(20, VIDEO)

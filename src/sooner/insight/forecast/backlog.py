@@ -182,13 +182,17 @@ def _pools(seen: Snapshot, kinds: set[Kind]) -> list[Pool]:
     for kind in kinds:
         for worker_id in seen.slots(kind).open:
             taken[worker_id].add(kind)
-    pools: dict[tuple[frozenset[Kind], str], Pool] = {}
+    background = Counter(run.worker for run in seen.running if run.kind.priority < 0)
+    pools: dict[tuple[object, ...], Pool] = {}
     for worker in seen.workers:
         if own := frozenset(taken[worker.id]):
-            policy = worker.spec.policy if worker.spec.policy in LIVE_POLICIES else "fifo"
-            pool = pools.setdefault((own, policy), Pool(own, [], policy=policy))
+            spec = worker.spec
+            policy = spec.policy if spec.policy in LIVE_POLICIES else "fifo"
+            # In one pool with others, a worker's reserved slots could pass for usable ones.
+            at_reserve = spec.reserve and background[worker.id] + spec.reserve >= (spec.slots or 0)
+            pool = pools.setdefault((own, policy, at_reserve), Pool(own, [], policy=policy))
             pool.workers.append(worker.id)
             # A consumer over HTTP is taken to have as many slots as it has jobs running.
-            pool.slots += worker.spec.slots or worker.running or 1
-            pool.reserve += worker.spec.reserve
+            pool.slots += spec.slots or worker.running or 1
+            pool.reserve += spec.reserve
     return list(pools.values())
