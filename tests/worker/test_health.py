@@ -62,9 +62,9 @@ def test_a_silent_store_fails_readiness_alone(tmp_path, postgres, postgres_url):
         with closing(Project(tmp_path, url)) as project:
             project.tasks("app.task(name='noop')(lambda: None)")
             _, probe = probed(project)
-            proxy.silence()
 
             def unready():
+                proxy.silence()  # again each time, as the dispatch thread may have connected anew
                 assert probe("livez").is_success
                 return "store" in probe("readyz").text
 
