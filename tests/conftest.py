@@ -37,7 +37,7 @@ def _no_ambient_store(monkeypatch):
 @pytest.fixture(scope="session")
 def postgres():
     """A server that tests share. A test that stops one starts its own."""
-    with or_skip(), Postgres() as server:
+    with or_skip(), Postgres(fsync=False) as server:
         yield server
 
 

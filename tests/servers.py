@@ -58,7 +58,8 @@ def server_folder():
 class Postgres:
     prefix = ()  # a command to start the server through
 
-    def __init__(self):
+    def __init__(self, *, fsync=True):
+        self._fsync = fsync
         self._initdb, self._pg_ctl = program("initdb"), program("pg_ctl")
         self.port = free_port()
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
@@ -75,7 +76,7 @@ class Postgres:
 
     def start(self):
         options = f"-p {self.port} -h 127.0.0.1 -k '' -c max_connections=200"
-        options += " -c max_prepared_transactions=2"
+        options += f" -c max_prepared_transactions=2 -c fsync={self._fsync}"
         self._run(*self.prefix, self._pg_ctl, "start", "-D", "data", "-l", "log", "-o", options)
 
     def stop(self, check=True):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psycopg
 
+from tests.integrations.django import fork_server
 from tests.project import Worker
 from tests.servers import wait_for
 
@@ -60,7 +61,7 @@ class Site:
         """)
         self.add_settings(extra)
         if migrate:
-            self.manage("migrate", "--skip-checks")
+            fork_server.run(folder, self.env, "manage.py", "migrate", "--skip-checks")
 
     def add_settings(self, source):
         with (self.folder / "mysite" / "settings.py").open("a") as file:
@@ -74,10 +75,15 @@ class Site:
     def run(self, source):
         """Run a script, whose assertions are the test's, and return what it printed."""
         self.write("script.py", PRELUDE + textwrap.dedent(source))
-        return self._python("script.py").stdout
+        return fork_server.run(self.folder, self.env, "script.py")
 
-    def manage(self, *arguments, **options):
-        return self._python(self.folder / "manage.py", *arguments, **options)
+    def manage(self, *arguments, check=True, cwd=None):
+        command = [sys.executable, self.folder / "manage.py", *map(str, arguments)]
+        done = subprocess.run(
+            command, cwd=cwd or self.folder, env=self.env, capture_output=True, text=True
+        )
+        assert not (check and done.returncode), done.stdout + done.stderr
+        return done
 
     def worker(self, *options):
         command = [sys.executable, "manage.py", "sooner", "worker", *options]
@@ -96,11 +102,3 @@ class Site:
         for worker in self.workers:
             worker.destroy()
             print(worker.log[-5000:])  # shown if a test failed
-
-    def _python(self, *arguments, check=True, cwd=None):
-        command = [sys.executable, *map(str, arguments)]
-        done = subprocess.run(
-            command, cwd=cwd or self.folder, env=self.env, capture_output=True, text=True
-        )
-        assert not (check and done.returncode), done.stdout + done.stderr
-        return done

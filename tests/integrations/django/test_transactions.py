@@ -111,11 +111,11 @@ def test_store_that_fails_rolls_the_transaction_back(make_site):
 
 
 def test_commit_that_fails_leaves_no_job_and_one_that_is_killed_a_failed_job(make_site):
-    site = make_site()
-    site.run("""
+    make_site().run("""
         import signal
         from django.db import IntegrityError
         from sooner.store.jobs.outbox import CONFIRM_SECONDS
+        from sooner.testing import run_jobs
 
         connection.cursor().execute(
             "CREATE TABLE t (id PRIMARY KEY, other REFERENCES t DEFERRABLE INITIALLY DEFERRED)"
@@ -143,13 +143,7 @@ def test_commit_that_fails_leaves_no_job_and_one_that_is_killed_a_failed_job(mak
         assert backend.get_result(id).status == "FAILED"
         assert backend.app.job(id).error.type == "Unconfirmed"
         backend.app.job(id).retry()
-    """)
-    site.drain()
-    site.run("""
-        from sooner.core.records import Selection
-
-        [job] = backend.app.store.jobs.find(Selection(), limit=2)
-        assert backend.get_result(job.id).return_value == "teapot"
+        assert [job.result() for job in run_jobs(backend.app)] == ["teapot"]
     """)
 
 
