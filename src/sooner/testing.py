@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from contextvars import copy_context
 from functools import partial
-from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -26,13 +25,18 @@ from sooner.errors import JobFailed, SoonerError
 from sooner.flows.step import running_jobs
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
+from sooner.store import create_temporary
 from sooner.store.jobs.notices import Notice
 from sooner.worker.child.attempt import Attempt
 
 __all__ = ["arun_jobs", "run_jobs", "temporary_store"]
 
-MAX_ATTEMPTS = 1000  # A job and those that led to it may run this often, so endless loops fail.
-PATIENCE_SECONDS = 3.0  # A wait with no timeout lasts this long, in case a thread runs the jobs.
+# A job and the chain of jobs that enqueued it may run this often in all. A job that enqueues itself
+# for ever then fails its test, where it would have hung.
+MAX_ATTEMPTS = 1000
+# In a temporary store, `result()` with no timeout raises a hint after this long. It does not raise
+# at once, because another thread may be running the jobs.
+PATIENCE_SECONDS = 3.0
 _LEASE = 86400.0  # It is long because a test may sit in a debugger.
 
 
@@ -41,7 +45,8 @@ def temporary_store(app: App) -> Iterator[App]:
     """Give the app an empty store for the length of a `with` block."""
     before, patience = app.database, app.backend.patience
     with TemporaryDirectory(prefix="sooner-") as folder:
-        app.use(Path(folder) / "sooner.db")
+        create_temporary(path := f"{folder}/sooner.db")
+        app.use(path)
         app.backend.patience = PATIENCE_SECONDS
         try:
             yield app
@@ -69,27 +74,17 @@ def run_jobs(
     Pauses hold. Timeouts, limits, gates, cron and start-up hooks are a worker's business, and do
     not apply.
     """
-    return run_all(app, Drain(app, fast_forward, raise_errors, resume_every_step))
-
-
-def run_all(app: App, drain: "Drain") -> list[Job[Any]]:
+    drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
     # Given a factory, the runner does not replace the thread's own event loop.
     runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
     with closing(drain), closing(runner) as loop, running_jobs():
         while work := drain.next():
+            if _on_a_loop() and drain.put_back_if_async(work):
+                raise SoonerError("run_jobs cannot run async code here: await arun_jobs(app)")
             if isinstance(work, Notice):
-                is_async = inspect.iscoroutinefunction(app.backend.hooks.on_failure[work.hook])
-                if is_async and _on_a_loop():
-                    app.store.notices.postpone({work: 0.0})
-                    raise SoonerError(
-                        "run_jobs cannot run an async hook here: await arun_jobs(app)"
-                    )
                 with drain.calling_hook(work) as hook:
                     if inspect.iscoroutine(call := hook()):
                         loop.run(call)
-            elif work.task.is_async and _on_a_loop():
-                drain.settle(work, unstarted(work.claim.seq, work.claim.token))
-                raise SoonerError("run_jobs cannot run an async task here: await arun_jobs(app)")
             elif work.task.is_async:
                 drain.settle(work, loop.run(work.arun(), context=copy_context()))
             else:
@@ -106,7 +101,7 @@ async def arun_jobs(
 ) -> list[Job[Any]]:
     """As `run_jobs`, with async tasks on the caller's loop and sync ones on a thread."""
     loop = asyncio.get_running_loop()
-    drain = Drain(app, fast_forward, raise_errors, resume_every_step)
+    drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
     with closing(drain), running_jobs():
         while work := drain.next():
             if isinstance(work, Notice):
@@ -140,39 +135,28 @@ class _Attempt(Attempt):
         return super().failed(error)
 
 
-class Drain:
+class _Drain:
     """One call of `run_jobs`: it claims each job in turn, and stores how that ended."""
 
-    def __init__(
-        self,
-        app: App,
-        fast_forward: bool | checks.Seconds,
-        raise_errors: bool,
-        resumes: bool,
-        commit: Callable[[], None] = lambda: None,
-    ) -> None:
-        """`commit` stores the jobs that a framework holds back, before each look for work."""
-        self._commit = commit
-        self._resumes = resumes
-        self._attempts: Counter[str] = Counter()
+    def __init__(self, app: App, skip: bool | checks.Seconds, raises: bool, resumes: bool) -> None:
         self._app = app
-        self._to_skip = math.inf  # How many seconds may still be skipped.
-        if fast_forward is not True:
-            self._to_skip = checks.seconds(fast_forward or 0, "fast_forward")
-        self._fast_forward = bool(fast_forward)
-        self._raise_errors = raise_errors
+        self._fast_forward = bool(skip)
+        self._to_skip = math.inf if skip is True else checks.seconds(skip or 0, "fast_forward")
+        self._raise_errors = raises
+        self._resume_every_step = resumes
+        self._attempts: Counter[str] = Counter()  # By job, with those of the jobs that led to it.
+        self._ids: dict[str, None] = {}  # The jobs that have run, in order.
         self._error: BaseException | None = None  # It is raised once the failure hooks have run.
         self._hooks = app.backend.hooks.on_failure
         self._notices: list[Notice] = []
         if self._hooks:
             app.store.notices.listen()
         self._dispatcher = self._new_dispatcher()
-        self._ids: dict[str, None] = {}
         app.backend.hooks.on_enqueue.append(self._pass_count_on)
 
     def _new_dispatcher(self) -> Dispatcher:
         self._tasks = tuple(self._app.tasks)
-        code = secrets.token_hex(5)  # It is new each time, as a test may change its tasks.
+        code = secrets.token_hex(5)  # A test may have changed its tasks, so claim a new version.
         spec = WorkerSpec("test", tasks=self._tasks, slots=1, policy="fifo", code=code)
         return Dispatcher(self._app.store, spec, Settings("fifo"), lease=_LEASE)
 
@@ -181,8 +165,8 @@ class Drain:
             self._attempts[job.id] = self._attempts[parent.id] + 1
 
     def next(self) -> _Attempt | Notice | None:
+        """Return a failure for a hook to hear of, or else a job to run, or None at the end."""
         while True:
-            self._commit()
             if tuple(self._app.tasks) != self._tasks:  # Django adds a task at its first enqueue.
                 self._dispatcher.close()
                 self._dispatcher = self._new_dispatcher()
@@ -203,7 +187,7 @@ class Drain:
         [batch] = batches
         [claim] = batch.claims
         attempt = _Attempt(self._app.tasks[batch.kind.task], batch.kind, claim, None, batch.offset)
-        attempt.job.host.resume_every_step = self._resumes
+        attempt.job.host.resume_every_step = self._resume_every_step
         attempt.job.host.fast_forward = self._fast_forward
         if self._attempts[claim.id] >= MAX_ATTEMPTS:
             raise SoonerError(
@@ -212,9 +196,17 @@ class Drain:
             )
         return attempt
 
+    def put_back_if_async(self, work: _Attempt | Notice) -> bool:
+        if isinstance(work, Notice):
+            if is_async := inspect.iscoroutinefunction(self._hooks[work.hook]):
+                self._app.store.notices.postpone({work: 0.0})
+        elif is_async := work.task.is_async:
+            self.settle(work, unstarted(*work.claim.key))
+        return is_async
+
     @contextmanager
     def calling_hook(self, notice: Notice) -> Iterator[Callable[[], object]]:
-        """Yield a call of the notice's hook. One that raises is not repeated."""
+        """Yield a call of the notice's hook. Unlike a worker, we do not repeat one that raises."""
         try:
             yield partial(self._hooks[notice.hook], failure_notifier.failed_job(notice))
         except Exception:
@@ -233,17 +225,16 @@ class Drain:
             [outcome] = stored or [outcome]  # The store has decided whether the job runs again.
         if (error := Failure.from_json(outcome.error)) and error.type == "KeyboardInterrupt":
             raise KeyboardInterrupt
-        if self._raise_errors and outcome.ending == "failed":
-            asked = isinstance(attempt.error, ControlFlow)
-            skips = self._fast_forward and (outcome.retry_in or 0.0) <= self._to_skip
-            if outcome.retry_in is None or not (skips or asked):
-                # If Sooner stopped a flow, the live exception only unwound it and names no cause.
-                halted = (
-                    error and not isinstance(attempt.error, Exception) and attempt.job.host.flow
-                )
-                self._error = attempt.error and cause_of(attempt.error)
-                if error and halted:
-                    self._error = JobFailed(f"job {attempt.claim.id} failed: {error}", error.type)
+        if not self._raise_errors or outcome.ending != "failed":
+            return
+        asked = isinstance(attempt.error, ControlFlow)
+        skips = self._fast_forward and (outcome.retry_in or 0.0) <= self._to_skip
+        if outcome.retry_in is not None and (skips or asked):
+            return
+        self._error = attempt.error and cause_of(attempt.error)
+        # If Sooner stopped a flow, the live exception only unwound it, and names no cause.
+        if error and attempt.job.host.flow and not isinstance(attempt.error, Exception):
+            self._error = JobFailed(f"job {attempt.claim.id} failed: {error}", error.type)
 
     def jobs(self) -> list[Job[Any]]:
         records = {record.id: record for record in self._app.store.jobs.get_many(self._ids)}

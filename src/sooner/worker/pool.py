@@ -61,7 +61,7 @@ class ProcessPool:
         self._outcomes: list[Outcome] = []
         self._unplaceable: set[str] = set()
         self._offered: dict[Child, int] = {}  # Each child's count of releases, at the last offer.
-        self._offered_at = self._check_at = 0.0
+        self._offered_at = self._check_at = monotonic()
         self._respawn = Backoff(0.1, 30.0)
         self._shutting_down = False
         self._staffed_at = math.inf  # When a shared child was last seen running.
@@ -83,6 +83,8 @@ class ProcessPool:
 
     def stuck_since(self, since: float) -> str | None:
         """Say what has kept jobs from running for all the time since then, if anything has."""
+        if self._check_at < since:
+            return "the supervisor's loop has not come round"
         with self._lock:
             for child in self._children:
                 shared = child.state in ("serving", "retiring") and not child.isolated

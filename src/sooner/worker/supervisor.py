@@ -63,9 +63,8 @@ class Supervisor:
         self._dispatch = DispatchThread(
             app, spec, config, self._pool, self._job_log, self._waker.wake
         )
-        self._health = health.Health(self._pool, self._dispatch, config.stuck_after)
         if config.health:
-            health.serve(config.health, self._health)
+            health.serve(config.health, self._pool, self._dispatch, config.stuck_after)
         log.info("store: %s", app.store.location)
         log.info("tasks: %s", ", ".join(sorted(app.tasks)))
         self._signals = 0
@@ -96,7 +95,7 @@ class Supervisor:
         while True:
             if dispatch.error:
                 raise dispatch.error
-            now = self._health.supervised_at = monotonic()
+            now = monotonic()
             wake_at = self._enforce_lease(now)
             if now >= self._reap_at:
                 self._zombies = reap_orphans(pool.pids, self._zombies)
