@@ -196,10 +196,10 @@ def test_closing_the_site_ends_a_wait_for_a_job(api):
     id_ = api.submit()
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(api.job, id_, wait=60)
-        wait_for(lambda: api.site._api.waits.open)
+        wait_for(lambda: api.site._broker.waits.open)
         api.site.close()
         assert waiting.result(45)["state"] == "ready"
-    assert not api.site._api.waits.open
+    assert not api.site._broker.waits.open
 
 
 def test_consumers_at_once_get_each_job_once(app, api):

@@ -67,7 +67,7 @@ def test_quiet_streams_are_kept_alive_and_leave_nothing_behind(embedded, serve, 
         quiet = frames(responses[0].iter_lines())
         assert [next(quiet) for _ in range(4)] == [{"": "keep-alive"}] * 4
         assert api.head(path).status_code == api.get("/v1/status").status_code == 200
-    wait_for(lambda: not embedded.backend.watcher._followers and not api.site._api.waits.open)
+    wait_for(lambda: not embedded.backend.watcher._followers and not api.site._broker.waits.open)
 
 
 def test_a_server_that_stops_ends_its_streams_but_does_not_say_that_the_job_has(local):

@@ -69,7 +69,6 @@ class Site:
 
     def close(self) -> None:
         """End long polls and streams, and save what was learned. Calling this is optional."""
-        self._api.waits.close()
         self._broker.close()
 
     def _route(

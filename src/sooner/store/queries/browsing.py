@@ -1,4 +1,4 @@
-"""Reading for a page that someone is waiting on: no call's time grows much with the store."""
+"""Reads jobs for the dashboard's pages, in a time that hardly grows with the store."""
 
 import json
 import re
@@ -18,9 +18,9 @@ from sooner.store.queries.backlog import probes
 from sooner.store.queries.jobs import where
 from sooner.store.queries.present import ABANDONED
 
-SEARCH_SECONDS = 0.08  # after which a search returns what it has, and where to go on from
-FEW = 5000  # jobs of one state, up to which its index is a shorter way than the table
-CONTEXT = 40  # characters shown on each side of a match
+SEARCH_SECONDS = 0.08  # After this long, a search returns what it has and where to go on from.
+FEW = 5000  # If fewer jobs are in a state, a search finds them by its index and scans nothing.
+CONTEXT = 40  # This many characters are shown on each side of a match.
 BUCKETS = 60
 
 _LISTINGS = f"""
@@ -35,11 +35,11 @@ _LISTINGS = f"""
     FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 _PAYLOADS = "SELECT seq, payload FROM sooner.job WHERE seq {in :seqs BIGINT}"
-# An error as a page shows it, without the names of its JSON fields.
+# This is an error's text without the names of its JSON fields, which a search must not match.
 _ERROR_TEXT = """
     replace(replace(substr(error, 10), '","message":"', ': '), '","traceback":"', ' ')
 """
-# Each is the seqs of a job's relatives, and their order.
+# For each relation, this has the SQL that selects the relatives' seqs, and their order.
 RELATIONS = {
     "parents": ("parent FROM sooner.dependency WHERE child = :seq AND position >= 0", "position"),
     "children": ("child FROM sooner.dependency WHERE parent = :seq AND position >= 0", "child"),
@@ -93,14 +93,14 @@ class Listing(Struct):
     tenant: str
     label: str
     state: State
-    shown_state: str  # may also be `suspended`, `cancelling`, or `abandoned` by a dead worker
+    shown_state: str  # This may also be `suspended`, `cancelling`, or `abandoned` by a dead worker.
     attempt: int
     enqueued_at: float
     ready_at: float
     started_at: float | None
     finished_at: float | None
     paused: float | None
-    arguments: str  # their beginning
+    arguments: str  # Only the beginning of their JSON.
     progress: float | None
     error: Failure | None
     match: Match | None = None
@@ -108,11 +108,11 @@ class Listing(Struct):
 
 class Found(Struct):
     jobs: list[Listing]
-    before: int | None  # where to go on from; None if every job has been looked at
+    before: int | None  # The search goes on below this seq. It is None once every job is searched.
 
 
 class Relatives(Struct):
-    jobs: list[Listing]  # one page of them
+    jobs: list[Listing]  # One page of the relatives.
     total: int
 
 
@@ -123,20 +123,15 @@ def search(
     if not text.isprintable():
         return Found([], None)
     condition, parameters = where(selection)
-    # The concatenation keeps the planner off the state's index.
-    condition = condition.replace("state = ", "state || '' = ")
+    # The search walks ranges of seqs, so the planner must not turn to the index of a state.
+    condition = re.sub(r"state = '\w+'", r"{filter \g<0>}", condition)
     if text:
-        mentions, patterns = _mentions(text)
-        condition += f" AND ({mentions})"
-        parameters |= patterns
+        condition += f" AND ({_mentions(text, parameters)})"
     seqs: list[int] = []
     until, rest = time.monotonic() + SEARCH_SECONDS, None
     for within, bounds, rest in _ranges(session, selection, before):
-        sql = f"SELECT seq FROM sooner.job WHERE {within} AND {condition}"
-        wanted = limit + 1 - len(seqs)
-        seqs += session.column(
-            f"{sql} ORDER BY seq DESC LIMIT :n", n=wanted, **parameters, **bounds
-        )
+        sql = f"SELECT seq FROM sooner.job WHERE {within} AND {condition} ORDER BY seq DESC"
+        seqs += session.column(f"{sql} LIMIT :n", n=limit + 1 - len(seqs), **parameters, **bounds)
         if len(seqs) > limit or (rest and time.monotonic() > until):
             break
     jobs = listings(session, seqs[:limit])
@@ -146,28 +141,23 @@ def search(
 
 
 def _forms(text: str) -> list[str]:
-    """The text as JSON may hold it: escaped, or without the spaces that a page adds."""
+    """List the ways in which JSON may hold a text: escaped, or without the spaces of a page."""
     pieces = text.split('"')
     forms = [text, *(json.dumps(text, ensure_ascii=only)[1:-1] for only in (False, True))]
-    for outside in (0, 1) if pieces[1:] else ():  # the text may begin inside a string
+    for outside in (0, 1) if pieces[1:] else ():  # The text may begin inside a JSON string.
         bare = (p.replace(" ", "") if at % 2 == outside else p for at, p in enumerate(pieces))
         forms.append('"'.join(bare))
     ascii_only = [re.sub(r"[^ -~]+", lambda m: json.dumps(m[0])[1:-1], form) for form in forms]
     return list(dict.fromkeys(forms + ascii_only))
 
 
-def _mentions(text: str) -> tuple[str, dict[str, str]]:
-    patterns = {
-        f"text{at}": "%" + re.sub(r"[\\%_]", r"\\\g<0>", form) + "%"
-        for at, form in enumerate(_forms(text))
-    }
-
-    def like(value: str, pattern: str = "text0") -> str:
-        return rf"lower({value}) LIKE lower(:{pattern}) ESCAPE '\'"
-
-    places = [like(column, pattern) for column in ("payload", _ERROR_TEXT) for pattern in patterns]
-    names = like("id || ' ' || task || ' ' || tenant || ' ' || label")
-    return " OR ".join([*places, names]), patterns
+def _mentions(text: str, parameters: dict[str, Any]) -> str:
+    """Return the condition that a job holds the text, and add its patterns to `parameters`."""
+    places = [("id || ' ' || task || ' ' || tenant || ' ' || label", 0)]
+    for at, form in enumerate(_forms(text)):
+        parameters[f"text{at}"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", form) + "%"
+        places += [("payload", at), (_ERROR_TEXT, at)]
+    return " OR ".join(rf"lower({place}) LIKE lower(:text{at}) ESCAPE '\'" for place, at in places)
 
 
 def _mark_matches(session: Session, jobs: list[Listing], text: str) -> None:
@@ -175,9 +165,8 @@ def _mark_matches(session: Session, jobs: list[Listing], text: str) -> None:
     payloads = session.mapping(_PAYLOADS, seqs=[job.seq for job in jobs])
     for job in jobs:
         error = f"{job.error} {job.error.traceback}" if job.error else ""
-        if found := pattern.search(payloads.get(job.seq, "")) or pattern.search(
-            f"{error} {job.id}"
-        ):
+        texts = (payloads.get(job.seq, ""), f"{error} {job.id}")
+        if found := next(filter(None, map(pattern.search, texts)), None):
             start, end = found.span()
             parts = (slice(max(0, start - CONTEXT), start), slice(end, end + CONTEXT))
             before, after = (re.sub(r"\s+", " ", found.string[part]) for part in parts)
@@ -187,27 +176,22 @@ def _mark_matches(session: Session, jobs: list[Listing], text: str) -> None:
 def _ranges(
     session: Session, selection: Selection, before: int | None
 ) -> Iterator[tuple[str, dict[str, Any], int | None]]:
-    """Yield conditions that cover the jobs in order, each with the seq below which more lie."""
+    """Yield conditions that cover the jobs, newest first, each with the seq to go on below."""
     stored = history.seq_range(session)
     first, before = stored.start, min(before or stored.stop, stored.stop)
-    if selection.ids is not None:
-        yield "seq < :high", {"high": before}, None
-        return
-    if selection.states:
-        in_state, _ = where(Selection(states=selection.states))
-        seqs = session.column(f"SELECT seq FROM sooner.job WHERE {in_state} LIMIT {FEW}")
-        if len(seqs) < FEW:
+    if selection.ids is not None or selection.states:
+        indexed, parameters = where(Selection(ids=selection.ids, states=selection.states))
+        sql = f"SELECT seq FROM sooner.job WHERE {indexed} LIMIT {FEW}"
+        if len(seqs := session.column(sql, **parameters)) < FEW:
             yield "seq {in :seqs BIGINT}", {"seqs": [s for s in seqs if s < before]}, None
             return
     length = 100
     while before > first:
         low, began = before - length, time.monotonic()
-        yield (
-            "seq >= :low AND seq < :high",
-            {"low": low, "high": before},
-            low if low > first else None,
-        )
-        quick = time.monotonic() - began < SEARCH_SECONDS / 8  # rows may be a megabyte each
+        rest = low if low > first else None
+        yield "seq >= :low AND seq < :high", {"low": low, "high": before}, rest
+        # A row may hold a megabyte, so the ranges grow only while they are quick to search.
+        quick = time.monotonic() - began < SEARCH_SECONDS / 8
         before, length = low, min(2 * length, 20_000) if quick else max(100, length // 2)
 
 
@@ -228,7 +212,7 @@ def relatives(session: Session, seq: int, relation: str, *, start: int, limit: i
 
 
 def newest_call(session: Session, job_id: str) -> str:
-    """The id of the job whose arguments this job's run is given: its own, unless others folded."""
+    """Return the id of the job whose arguments this one runs with: the newest folded into it."""
     return str(session.value(_CALL, id=job_id) or job_id)
 
 

@@ -1,4 +1,4 @@
-"""Reading failed jobs by cause."""
+"""Reads failed jobs, grouped by cause."""
 
 from msgspec import Struct
 
@@ -8,18 +8,16 @@ from sooner.store.jobs.failures import origin
 from sooner.store.queries.browsing import Listing, listings
 from sooner.store.queries.jobs import where
 
-EXAMPLES = 3
-
-_COUNTS = "SELECT cause, count(*) FROM sooner.job WHERE {} GROUP BY cause"
-_OF_CAUSE = "FROM sooner.job WHERE state = 'failed' AND cause = each.cause AND finished_at <= :now"
-_LATEST = f"""
-    {{each cause BIGINT | SELECT cause, seq {_OF_CAUSE} ORDER BY finished_at DESC LIMIT {EXAMPLES}}}
-"""
-_FIRST = f"""
-    {{each cause BIGINT | SELECT cause, finished_at {_OF_CAUSE} ORDER BY finished_at LIMIT 1}}
-"""
+_GROUPS = "SELECT cause, count(*), min(finished_at) FROM sooner.job WHERE %s GROUP BY cause"
 # The filter leaves the planner only the index of causes, which holds every column that is named.
 _ALL = "state = 'failed' AND {filter finished_at <= :as_of}"
+_LATEST = """
+    {each cause BIGINT |
+        SELECT seq, cause FROM sooner.job
+        WHERE state = 'failed' AND cause = each.cause AND finished_at <= :as_of
+        ORDER BY finished_at DESC LIMIT 3
+    }
+"""
 
 
 class Group(Struct):
@@ -27,36 +25,32 @@ class Group(Struct):
     jobs: int
     first_at: float
     latest: list[Listing]
-    place: str
+    place: str  # The line of code that raised the latest job's error.
 
 
 class Failures(Struct):
     jobs: int
-    ungrouped: int
+    ungrouped: int  # This many jobs have not been given a cause yet.
     causes: int
-    groups: list[Group]  # one page of them, the largest first
+    groups: list[Group]  # One page of the groups, the largest first.
 
 
 def by_cause(session: Session, selection: Selection, *, start: int, limit: int) -> Failures:
-    """Group the failed jobs of a selection, which has an `as_of`."""
+    """Group the failed jobs of a selection, which must have an `as_of`."""
     condition, parameters = where(selection)
     if selection == Selection(states=("failed",), as_of=selection.as_of):
         condition = _ALL
-    counts = session.mapping(_COUNTS.format(condition), **parameters)
-    total, ungrouped = sum(counts.values()), counts.pop(None, 0)
-    page = sorted(counts, key=lambda cause: (-counts[cause], cause))[start : start + limit]
-    each = {"each": [(cause,) for cause in page], "now": selection.as_of}
-    first = session.mapping(_FIRST, **each) if page else {}
-    causes = {seq: cause for cause, seq in session.query(_LATEST, **each)} if page else {}
-    latest: dict[int, list[Listing]] = {cause: [] for cause in page}
-    for job in sorted(listings(session, list(causes)), key=lambda job: -(job.finished_at or 0)):
-        if job.state == "failed":  # unless someone has just retried it
-            latest[causes[job.seq]].append(job)
-    groups = [
-        Group(
-            cause, counts[cause], first[cause], jobs, origin(jobs[0].error) if jobs[0].error else ""
-        )
-        for cause, jobs in latest.items()
-        if jobs and cause in first
-    ]
-    return Failures(total, ungrouped, len(counts), groups)
+    rows = session.query(_GROUPS % condition, **parameters)
+    causes = sorted((row for row in rows if row[0] is not None), key=lambda row: (-row[1], row[0]))
+    page = causes[start : start + limit]
+    cause_of = session.mapping(_LATEST, each=[row[:1] for row in page], as_of=selection.as_of)
+    # A job that someone has retried since the last query is no longer failed.
+    examples = [job for job in listings(session, list(cause_of)) if job.state == "failed"]
+    examples.sort(key=lambda job: job.finished_at or 0, reverse=True)
+    groups = []
+    for cause, jobs, first_at in page:
+        if latest := [job for job in examples if cause_of[job.seq] == cause]:
+            place = origin(latest[0].error) if latest[0].error else ""
+            groups.append(Group(cause, jobs, first_at, latest, place))
+    total = sum(row[1] for row in rows)
+    return Failures(total, total - sum(row[1] for row in causes), len(causes), groups)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple, get_args
 
 import msgspec
@@ -92,13 +93,13 @@ _HOGS = """
     WHERE hogged IS NOT NULL AND finished_at >= :since GROUP BY task
 """
 _SEQS = "SELECT (SELECT min(seq) FROM sooner.job), (SELECT max(seq) FROM sooner.job)"
-_FIRST_SEQS = 1000
-_PRUNED_BEFORE = f"""
-    SELECT CASE WHEN count(*) < {_FIRST_SEQS} AND count(*) < (SELECT max(seq) FROM sooner.job)
+# Pruning takes the oldest jobs first, so a gap among the first 1,000 seqs shows that it has begun.
+_PRUNED_BEFORE = """
+    SELECT CASE WHEN count(*) < 1000 AND count(*) < (SELECT max(seq) FROM sooner.job)
     THEN (
         SELECT min(finished_at) FROM sooner.job
         WHERE state = 'succeeded' AND finished_at IS NOT NULL
-    ) END FROM sooner.job WHERE seq <= {_FIRST_SEQS}
+    ) END FROM sooner.job WHERE seq <= 1000
 """
 
 
@@ -125,11 +126,7 @@ def ended(
     rows: list[Row] = []
     for state in FINAL_STATES:
         rows += session.query(sql, state=state, since=since, until=until, limit=limit)
-        rows.sort(key=lambda row: row[6], reverse=newest)
-        del rows[limit:]
-        if len(rows) == limit:  # The remaining states' queries need not look any further.
-            since, until = (rows[-1][6], until) if newest else (since, rows[-1][6])
-    return rows
+    return sorted(rows, key=itemgetter(Timing._fields.index("finished_at")), reverse=newest)[:limit]
 
 
 def hogs(session: Session, since: float) -> dict[str, float]:

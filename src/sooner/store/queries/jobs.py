@@ -1,4 +1,4 @@
-"""Reading jobs by id or by a selection, for handles, the CLI and the API."""
+"""Reads jobs by id or by a selection, for handles, the CLI and the API."""
 
 from collections.abc import Collection
 from typing import Any
@@ -19,7 +19,7 @@ from sooner.errors import InvalidInput, JobNotFound
 from sooner.store.engines.database import Database, Row
 from sooner.store.jobs.folding import NEWEST_CALL
 
-# A duplicate's outcome is kept once, on the job that ran for it.
+# A folded job's result or error is stored only on the job that ran in its place.
 _SHARED = "sooner.job AS ran WHERE ran.seq = job.folded_into AND ran.finished_at = job.finished_at"
 _RECORDS = f"""
     SELECT
@@ -49,7 +49,7 @@ _PARENTS = f"""
     WHERE child = (SELECT {NEWEST_CALL} FROM sooner.job WHERE id = :id) AND position >= 0
     ORDER BY position
 """
-# Skipping what is locked keeps a waiter out of every worker's way. It asks again.
+# Locked rows are skipped, so that a waiter never holds up a worker. It asks for those again later.
 _AWAIT = """
     UPDATE sooner.job SET awaited = TRUE
     WHERE {unsynced} AND seq {in
@@ -57,7 +57,8 @@ _AWAIT = """
     }
     RETURNING id
 """
-# That a job has been in its state since `:as_of`. With no state named, that it is that old.
+# Each condition says that a job has been in its state since `:as_of`. The condition for no
+# particular state says only that the job existed then.
 _WAITING_SINCE = """
     enqueued_at <= :as_of AND (attempt = 0 OR NOT EXISTS (
         SELECT 1 FROM sooner.attempt WHERE attempt.job = seq AND attempt.finished_at > :as_of
@@ -82,56 +83,44 @@ class Jobs:
         raise JobNotFound(f"there is no job {job_id!r}: it never existed, or it was pruned")
 
     def get_many(self, ids: Collection[str]) -> list[JobRecord]:
-        with self._db.session() as session:
-            rows = session.query(_RECORDS + "WHERE job.id {in :ids TEXT}", ids=_storable(ids))
+        rows = self._query(_RECORDS + "WHERE job.id {in :ids TEXT}", ids=_storable(ids))
         return [_record(row) for row in rows]
 
     def find(self, selection: Selection, *, limit: int, offset: int = 0) -> list[JobRecord]:
-        """Return the newest jobs selected; in one final state, the latest to finish."""
+        """Return the newest jobs selected, or the last to finish if one final state is selected."""
         condition, parameters = where(selection)
         finished = len(selection.states) == 1 and selection.states[0] in FINAL_STATES
         order = "ORDER BY finished_at DESC" if finished else "ORDER BY seq DESC"
         page = f"SELECT seq FROM sooner.job WHERE {condition} {order} LIMIT :limit OFFSET :offset"
-        with self._db.session() as session:
-            rows = session.query(
-                f"{_RECORDS} WHERE seq {{in {page}}} {order}",
-                **parameters,
-                limit=limit,
-                offset=offset,
-            )
-        return [_record(row) for row in rows]
+        sql = f"{_RECORDS} WHERE seq {{in {page}}} {order}"
+        return [_record(row) for row in self._query(sql, **parameters, limit=limit, offset=offset)]
 
     def count(self, selection: Selection) -> int:
         condition, parameters = where(selection)
-        with self._db.session() as session:
-            sql = f"SELECT count(*) FROM sooner.job WHERE {condition}"
-            return int(session.value(sql, **parameters))
+        [(count,)] = self._query(f"SELECT count(*) FROM sooner.job WHERE {condition}", **parameters)
+        return int(count)
 
     def counts(self) -> dict[State, int]:
         return {state: self.count(Selection(states=(state,))) for state in STATES}
 
     def running_queues(self) -> set[str]:
         sql = "SELECT DISTINCT queue FROM sooner.job WHERE state = 'running' AND external IS NULL"
-        with self._db.session() as session:
-            return set(session.column(sql))
+        return {queue for (queue,) in self._query(sql)}
 
     def attempts(self, job_id: str) -> list[AttemptRecord]:
         """Return the attempts before the one that the job's own record describes."""
-        with self._db.session() as session:
-            rows = session.query(_ATTEMPTS, id=job_id)
+        rows = self._query(_ATTEMPTS, id=job_id)
         decoded: list[Row] = [(*row[:-1], Failure.from_json(row[-1])) for row in rows]
         return [AttemptRecord(*row) for row in decoded]
 
     def workers(self, job_id: str) -> dict[int, str]:
         """Name the worker of each attempt, by its number, unless that worker has been pruned."""
-        with self._db.session() as session:
-            return session.mapping(_WORKERS, id=job_id)
+        return dict(self._query(_WORKERS, id=job_id))
 
     def parents(self, job_id: str) -> list[JobRecord]:
-        """Return the parents that go with the arguments that the job runs with."""
-        with self._db.session() as session:
-            ids = session.column(_PARENTS, id=job_id)
-        records = {record.id: record for record in self.get_many(set(ids) - {None})}
+        """Return a job's parents. If others were folded into it, these are the newest call's."""
+        ids = [id_ for (id_,) in self._query(_PARENTS, id=job_id) if id_]
+        records = {record.id: record for record in self.get_many(ids)}
         return [records[id_] for id_ in ids if id_ in records]
 
     def announce_ends(self, ids: Collection[str]) -> set[str]:
@@ -141,8 +130,11 @@ class Jobs:
 
     def unfinished(self, ids: Collection[str]) -> set[str]:
         sql = "SELECT id FROM sooner.job WHERE id {in :ids TEXT} AND finished_at IS NULL"
+        return {id_ for (id_,) in self._query(sql, ids=list(ids))}
+
+    def _query(self, sql: str, /, **parameters: object) -> list[Row]:
         with self._db.session() as session:
-            return set(session.column(sql, ids=list(ids)))
+            return session.query(sql, **parameters)
 
 
 def where(selection: Selection) -> tuple[str, dict[str, Any]]:
@@ -155,13 +147,13 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
     if selection.states:
         if unknown := set(selection.states) - set(STATES):
             raise InvalidInput(f"no such state {unknown.pop()!r}: choose from {', '.join(STATES)}")
-        # Spelled out, so that the planner can see which partial index fits.
+        # The states are spelled out, so that the planner can see which partial index fits.
         states = " OR ".join(f"state = '{state}'" for state in selection.states)
         conditions.append(f"({states})")
         if set(selection.states) <= set(FINAL_STATES):
             conditions.append("finished_at IS NOT NULL")
     if (tenant := selection.tenant) is not None and _storable([tenant]):
-        # An equality, so that its index gives the order; and that index's own condition.
+        # The index of tenants gives the order only for an equality, and holds no empty tenant.
         conditions.append("tenant = :tenant AND tenant <> ''" if tenant else "tenant = :tenant")
         parameters["tenant"] = tenant
     elif tenant:
@@ -181,7 +173,7 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
 
 
 def _storable(names: Collection[str]) -> list[str]:
-    """Leave out what no stored name can equal, and what PostgreSQL would refuse to compare."""
+    """Drop unprintable names. No job has one, and PostgreSQL refuses to compare some of them."""
     return [name for name in names if name.isprintable()]
 
 

@@ -22,7 +22,7 @@ from sooner.dispatch.services.maintenance import Maintenance
 from sooner.errors import InvalidInput, SoonerError
 from sooner.support.waker import Waker
 from sooner.web.api.consumers import ConsumerGroup, LongPoll, Wants
-from sooner.web.api.events import first_result, hangs_up
+from sooner.web.api.events import Waits, hangs_up
 from sooner.web.api.messages import Ack, Delivery, Nack, Pull, ReceiptStatus
 from sooner.web.api.settling import settle
 from sooner.web.wire import TooManyPools
@@ -47,15 +47,17 @@ class Broker:
         self._inbox: list[LongPoll | _Settlement] = []
         self._waker: Waker | None = None  # This is set while the thread runs.
         self._thread: threading.Thread | None = None
-        self._closed = False
+        self.waits = Waits()
 
     async def pull(self, pull: Pull, receive: Receive) -> list[Delivery]:
         """Wait for jobs. If the client hangs up, whatever is claimed for it goes back in line."""
+        if self.waits.closed:
+            return []
         poll = LongPoll(_wants(pull), pull, time.monotonic() + pull.wait, _answer())
         self._post(poll)
         jobs: list[Delivery] | None = None
         try:
-            jobs = await first_result(hangs_up(receive), asyncio.wrap_future(poll.answer))
+            jobs = await self.waits.first(hangs_up(receive), asyncio.wrap_future(poll.answer))
         finally:
             if jobs is None:
                 poll.abandoned = True
@@ -68,8 +70,8 @@ class Broker:
         return await asyncio.wrap_future(settlement.answer)
 
     def close(self) -> None:
-        """End the polls that are waiting, save what was learned, and hand out no more jobs."""
-        self._closed = True
+        """End every long wait, save what was learned, and hand out no more jobs."""
+        self.waits.close()
         self._post()
         if self._thread:
             self._thread.join()
@@ -128,9 +130,6 @@ class Broker:
                 answer.set_result([next(statuses) for _ in own])
 
     def _admit(self, poll: LongPoll) -> None:
-        if self._closed:
-            poll.answer.set_result([])
-            return
         try:
             if poll.wants not in self._groups:
                 self._make_room()
@@ -156,7 +155,7 @@ class Broker:
     def _serve(self, wants: Wants, *, new_polls: bool) -> None:
         group = self._groups[wants]
         try:
-            if self._closed or group.idle:
+            if self.waits.closed or group.idle:
                 for poll in self._dissolve(wants):
                     poll.answer.set_result([])
             elif group.limits_changed():  # The waiting polls then form a group with the new limits.

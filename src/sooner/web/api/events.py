@@ -15,20 +15,6 @@ from sooner.errors import SoonerError
 from sooner.store.queries.flows import Event
 
 
-async def first_result(*waits: Awaitable[Any], seconds: float | None = None) -> Any:
-    """Return the result of the first wait to end, or None after `seconds`. Cancel the others.
-
-    If several have ended, the one that was given first counts.
-    """
-    futures = [asyncio.ensure_future(wait) for wait in waits]
-    try:
-        await asyncio.wait(futures, timeout=seconds, return_when="FIRST_COMPLETED")
-        return next((future.result() for future in futures if future.done()), None)
-    finally:
-        for future in futures:
-            future.cancel()
-
-
 async def hangs_up(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
@@ -39,23 +25,30 @@ class Waits:
 
     def __init__(self) -> None:
         self.open: set[Future[None]] = set()
-        self._closed = False
+        self.closed = False
 
     def close(self) -> None:
         """End every wait, as if its time were up. Any thread may call this."""
-        self._closed = True
+        self.closed = True
         for closed in list(self.open):
             with suppress(InvalidStateError):
                 closed.set_result(None)
 
     async def first(self, *waits: Awaitable[Any], seconds: float | None = None) -> Any:
-        """Wait as `first_result` does, but return None as soon as the site closes."""
+        """Return the result of the first wait to end, and cancel the others.
+
+        Ties go to the earlier argument. After `seconds`, or once the site closes, return None.
+        """
         self.open.add(closed := Future[None]())
+        futures = [*map(asyncio.ensure_future, waits), asyncio.wrap_future(closed)]
         try:
-            seconds = 0 if self._closed else seconds
-            return await first_result(*waits, asyncio.wrap_future(closed), seconds=seconds)
+            timeout = 0 if self.closed else seconds
+            await asyncio.wait(futures, timeout=timeout, return_when="FIRST_COMPLETED")
+            return next((future.result() for future in futures if future.done()), None)
         finally:
             self.open.remove(closed)
+            for future in futures:
+                future.cancel()
 
 
 class EventStream(Response):

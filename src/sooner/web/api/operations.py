@@ -30,7 +30,7 @@ from sooner.support.threads import in_thread
 from sooner.web.api import messages
 from sooner.web.api.broker import Broker
 from sooner.web.api.consumers import known_limits
-from sooner.web.api.events import EventStream, Waits
+from sooner.web.api.events import EventStream
 from sooner.web.api.messages import Ack, Changed, Nack, Receipt, Renewal, Submission, Submitted
 from sooner.web.api.submitting import pack
 from sooner.web.cache import StoreCache
@@ -62,7 +62,6 @@ class Api:
         self._app = app
         self._broker = broker
         self._cache = cache
-        self.waits = Waits()
         # The first path that matches is taken, so the busiest come first, and `{id}` comes last.
         self.operations = [
             Operation("POST", "/v1/pull", self.pull, (429,)),
@@ -155,7 +154,7 @@ class Api:
         record = await in_thread(lambda: self._app.store.jobs.get(id))
         if wait and record.state not in FINAL_STATES:
             with self._app.backend.watcher.watch(id) as end:
-                ended = await self.waits.first(asyncio.wrap_future(end), seconds=wait)
+                ended = await self._broker.waits.first(asyncio.wrap_future(end), seconds=wait)
             record = ended or await in_thread(lambda: self._app.store.jobs.get(id))
         return with_plain_result(record)
 
@@ -174,7 +173,7 @@ class Api:
             raise InvalidInput("cannot accept Last-Event-ID: it must be an event's number")
         watcher = await in_thread(lambda: self._app.backend.watcher)  # This may open the store.
         reader = EventReader(watcher, id, int(last or after), plain, None)
-        return EventStream(reader, await in_thread(reader.read), self.waits)
+        return EventStream(reader, await in_thread(reader.read), self._broker.waits)
 
     def find(
         self,
