@@ -152,7 +152,7 @@ def test_an_enqueue_during_the_copy_undoes_it(source, target, run, monkeypatch):
     read = copy._read
 
     def disturbed(reader, table, columns):
-        if table == "worker":
+        if table == "worker_session":
             source.add("late")
         return read(reader, table, columns)
 

@@ -1,13 +1,10 @@
-"""What the release stored opens whole, and its processes stop without doing harm."""
+"""What the release stored opens whole, and its processes can do the store no harm."""
 
 import json
-import signal
-import subprocess
 from contextlib import closing
 from pathlib import Path
 
 import msgspec
-import pytest
 
 from sooner.core.kinds import Kind
 from sooner.core.records import STATES, Selection
@@ -52,7 +49,6 @@ for options in ({}, {}, {"id": "named"}, {"coalesce": "key"}, {"label": "new"}):
         print("refused", flush=True)
     input()
 """
-MESSAGE = "a newer Sooner has upgraded this store: upgrade this worker"
 
 
 def plain(value):
@@ -100,46 +96,6 @@ def test_a_store_of_the_release_opens_whole_and_its_jobs_run(project, release):
         assert app.job(id_).result(60) == id_
 
 
-@pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
-def test_a_worker_of_the_release_exits_and_says_why(project, release, busy):
-    shop = project.tasks(SHOP)
-    old = release.worker("--lease", 2)
-    if busy:
-        with python(release, "-c", "import shop; shop.slow.using(id='held').enqueue()"):
-            wait_for(lambda: project.notes("started"))
-    children = old.children()
-
-    job = shop.echo.enqueue("new")
-    project.allow("end")
-    assert old.wait(30) != 0
-    assert MESSAGE in old.log.strip().splitlines()[-1]
-    wait_for(lambda: all(not c.is_running() or c.status() == "zombie" for c in children))
-    assert (job.refresh().state, job.attempts) == ("ready", 0)
-
-    project.worker()
-    assert job.result(60) == "new"
-    if busy:
-        assert shop.app.job("held").result(60) == 2
-
-
-def test_a_worker_of_the_release_that_wakes_late_leaves_new_workers_jobs_alone(project, release):
-    shop = project.tasks(SHOP)
-    old = release.worker("--lease", 2, "--queue", "default")
-    with python(release, "-c", "import shop; shop.echo.enqueue('old').result(60)"):
-        pass
-    wait_for(lambda: stopped_outside_a_transaction(old, project))
-    job = shop.slow.enqueue()
-    project.worker()
-    wait_for(lambda: project.notes("started"))
-    before = rows(shop.app.store, "job")
-
-    old.send_signal(signal.SIGCONT)
-    assert old.wait(30) != 0 and MESSAGE in old.log
-    assert rows(shop.app.store, "job") == before
-    project.allow("end")
-    assert job.result(60) == 1
-
-
 RESCUER = """
 import shop, sooner, time
 for _ in range(2):
@@ -161,17 +117,6 @@ def test_the_release_cannot_take_back_a_new_workers_job(project, release):
         assert old.communicate("\n\n")[0] == "refused\n"
     project.allow("end")
     assert job.result(60) == 1
-
-
-def stopped_outside_a_transaction(worker, project):
-    """Freeze the worker, unless it holds a lock that would keep the migration waiting."""
-    worker.send_signal(signal.SIGSTOP)
-    try:
-        project.sooner("status", timeout=15)
-    except (AssertionError, subprocess.TimeoutExpired):
-        worker.send_signal(signal.SIGCONT)
-        return False
-    return True
 
 
 def test_a_producer_of_the_release_is_refused_and_stores_nothing(project, release):

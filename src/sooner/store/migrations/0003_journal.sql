@@ -95,3 +95,23 @@ CREATE INDEX job_twins ON sooner.job (fold_key)
 ALTER TABLE sooner.job RENAME COLUMN doomed_by TO cancelled_by;
 DROP INDEX sooner.job_blocked;
 CREATE INDEX job_blocked ON sooner.job (blocked_by, seq) WHERE state = 'blocked';
+
+-- A schedule that is declared in code, by @app.cron or @app.every, is a row like any other.
+ALTER TABLE sooner.schedule ADD COLUMN declared BOOLEAN NOT NULL DEFAULT FALSE;
+-- The last tick that made a job, and that job's id. Both are NULL until there has been one.
+ALTER TABLE sooner.schedule ADD COLUMN last_at DOUBLE PRECISION;
+ALTER TABLE sooner.schedule ADD COLUMN last_job TEXT;
+-- Version 2 kept only a name and a last tick for these. The first worker that declares one fills in
+-- the rest, and works out the next tick from `set_at`. The name begins with a tab.
+INSERT INTO sooner.schedule (
+    name, expression, zone, task, next_at, set_at, version, options, payload, declared
+)
+SELECT '	' || name, '', '', '', 0, at, 0, '{}', '{}', TRUE
+FROM sooner.mark WHERE substr(name, 1, 5) = 'cron ';
+DELETE FROM sooner.mark WHERE substr(name, 1, 5) = 'cron ';
+
+-- These only made a running worker of version 1 exit with a message. With no table of that name it
+-- can still neither register nor take jobs back.
+DROP TABLE sooner.worker;
+DROP VIEW sooner."a newer Sooner has upgraded this store: upgrade this worker";
+{postgres DROP FUNCTION sooner.reconnect; }
