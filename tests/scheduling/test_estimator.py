@@ -106,7 +106,7 @@ def test_new_size_scales_the_nearest_known_size_by_at_most_eight(restarted):
 
 def test_every_fall_of_an_estimate_is_announced():
     rng, estimator, announced = random.Random(0), Estimator(), set()
-    estimator.subscribe(0, announced.add)
+    estimator.subscribe(announced.add)
     kinds = [kind(t, label=x, size_bin=n) for t in "abcdef" for x in "xy" for n in (-1, 1, 2, 5)]
     for _ in range(150):
         before = {k: estimator.estimate(k, 0) for k in kinds}

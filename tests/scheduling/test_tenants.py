@@ -187,5 +187,5 @@ def test_idle_tenants_are_forgotten(monkeypatch):
     for n in range(100):
         policy.set_head(of(f"t{n}"), n)
         policy.set_head(of(f"t{n}"), None)
-    assert len(policy._lanes[0].tenants._accounts) == 11
+    assert len(policy._lanes[0].policy._accounts) == 11
     assert policy.pick(100) == of("waits")

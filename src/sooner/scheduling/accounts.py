@@ -1,13 +1,13 @@
-"""A tenant's use of slot time in one lane, and a heap of such accounts."""
+"""A tenant's use of slot time in one lane, and the order of such accounts."""
 
-from collections.abc import Callable
-from heapq import heapify, heappop, heappush
+from collections.abc import Callable, Mapping
 from itertools import count
 
 from msgspec import Struct, field
 
 from sooner.scheduling.fifo import Fifo
 from sooner.scheduling.policy import Run
+from sooner.scheduling.ranking import Ranking
 
 
 class Unbilled(Struct, gc=False):
@@ -22,11 +22,10 @@ class Account(Struct, eq=False):
     policy: Fifo  # orders the tenant's own jobs
     billed: float  # virtual time: seconds of slot time over the weight
     weight: float = 1.0
-    shared: bool = False  # the store keeps `billed`, for the whole fleet
-    waiting: bool = False
+    shared: bool = False  # `billed` comes from the store, which keeps it for the whole fleet
     passed: int = 0  # how often others went ahead of it while it was the least served
     runs: dict[Run, Unbilled] = field(default_factory=dict)
-    # Sums over `runs`, so that no pick has to walk them.
+    # The next two are sums over `runs`, kept so that no pick has to walk them.
     expected: float = 0.0
     elapsed: float = 0.0  # as of `elapsed_at`
     elapsed_at: float = 0.0
@@ -40,11 +39,11 @@ class Account(Struct, eq=False):
         return len(self.runs) + self.pending_jobs + self.remote_jobs
 
     def virtual_time(self, now: float) -> float:
-        """Real running time over the weight. No estimate is in it."""
+        """Return the real running time over the weight. No estimate is in it."""
         return self.billed + self._elapsed(now) / self.weight
 
     def committed(self, now: float) -> float:
-        """What the virtual time is expected to be once its running jobs have ended."""
+        """Return what the virtual time is expected to be once its running jobs have ended."""
         running = max(self.expected, self._elapsed(now)) if self.runs else 0.0
         return self.billed + (running + self.pending_seconds + self.remote_seconds) / self.weight
 
@@ -63,43 +62,34 @@ class Account(Struct, eq=False):
         return self.elapsed + len(self.runs) * (now - self.elapsed_at)
 
 
-Key = tuple[float, float]  # a virtual time, and a tie-break
+Rank = tuple[float, float]  # a virtual time, and the seconds of the next job to break ties
 
 
-class AccountHeap:
-    """Accounts by a key that grows unannounced as their jobs run. A fall needs a `put`."""
+class AccountOrder:
+    """Accounts by a rank that grows as their jobs run. If a rank falls, call `put` again."""
 
-    def __init__(self, key: Callable[[Account, float], Key]) -> None:
-        self._key = key
-        self._heap: list[tuple[Key, int, Account]] = []
-        self._live: dict[Account, int] = {}  # the serial of each account's valid entry
-        self._serials = count()
+    def __init__(self, accounts: Mapping[str, Account], rank: Callable[[Account], Rank]) -> None:
+        self._accounts = accounts
+        self._rank = rank
+        self._ranking: Ranking[str] = Ranking()
+        self._serials = count()  # of equal ranks, the one that was put first goes first
 
-    def put(self, account: Account, now: float) -> None:
-        serial = self._live[account] = next(self._serials)
-        heappush(self._heap, (self._key(account, now), serial, account))
-        if len(self._heap) > 2 * len(self._live) + 64:
-            self._heap = [entry for entry in self._heap if self._live.get(entry[2]) == entry[1]]
-            heapify(self._heap)
+    def put(self, account: Account) -> None:
+        time, seconds = self._rank(account)
+        self._ranking.put(account.tenant, time, (seconds, next(self._serials)))
 
     def discard(self, account: Account) -> None:
-        self._live.pop(account, None)
+        self._ranking.put(account.tenant, None)
 
-    def least(self, now: float) -> Account:
+    def least(self, allowed: Callable[[Account], bool] = lambda _: True) -> Account:
+        """Return the least account that is `allowed`. There must be one."""
+        index = 0
         while True:
-            ranked, serial, account = self._heap[0]
-            if self._live.get(account) != serial:
-                heappop(self._heap)
-            elif self._key(account, now) <= ranked:
+            time, (seconds, _), tenant = self._ranking.order[index]
+            account = self._accounts[tenant]
+            if self._rank(account) > (time, seconds):
+                self.put(account)
+            elif allowed(account):
                 return account
             else:
-                self.put(account, now)
-
-    def least_where(self, allowed: Callable[[Account], bool], now: float) -> Account:
-        """The least account that is `allowed`. There must be one."""
-        skipped = []
-        while not allowed(account := self.least(now)):
-            skipped.append(heappop(self._heap))
-        for entry in skipped:
-            heappush(self._heap, entry)
-        return account
+                index += 1

@@ -6,23 +6,24 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import Struct, field
 
 from sooner.core.kinds import NO_SIZE, Kind, unsized, untenanted
-from sooner.scheduling.history import DECAY, History
+from sooner.scheduling.history import History
 from sooner.scheduling.policy import Run
 
+MAX_HISTORIES = 50_000  # past this, the half that was least recently updated is forgotten
 WINDOW = 200  # how many runs a shared mean looks back on
-DRIFT = 1.25  # how far the mean may move before what is lent follows it
-# Run time is taken to follow size for this many doublings. Any further, and a small job with a
-# fixed cost could pass for a tiny one.
+DRIFT = 1.25  # by what factor a shared mean may move before the value that it lends follows
+# A borrowed run time is scaled by size for at most this many doublings. Any further, and a small
+# job with a fixed cost could pass for a tiny one.
 DOUBLINGS = 3
 
-# Not a set: its order breaks ties between tenants, and must not vary with the hash seed.
+# A dict and not a set: its order breaks ties between tenants, so must not vary with the hash seed.
 OrderedKinds = dict[Kind, None]
 
 
 class SharedMean(Struct, eq=False):
-    """The mean of the recent runs of several kinds.
+    """The mean of several kinds' recent runs, which kinds with no history borrow as their estimate.
 
-    What it lends moves in steps, so that its borrowers tie and need seldom be ranked again.
+    The lent value moves in steps, so that the borrowers tie and seldom have to be ranked again.
     """
 
     runs: int = 0
@@ -32,10 +33,9 @@ class SharedMean(Struct, eq=False):
     borrowers: OrderedKinds = field(default_factory=dict)
 
     def add(self, count: int, mean: float) -> bool:
-        """Take in `count` runs. Return True if that changes what is lent."""
+        """Take in `count` runs. Say whether that changes the lent value."""
         runs = self.runs = self.runs + count
-        span = WINDOW + count
-        mean = self.mean = self.mean + (mean - self.mean) * count / (runs if runs < span else span)
+        mean = self.mean = self.mean + (mean - self.mean) * count / min(runs, WINDOW + count)
         if self.lent_at and self.lent <= mean * DRIFT and mean <= self.lent * DRIFT:
             return False
         if self.lent_at and runs - self.lent_at < len(self.borrowers) / 8:
@@ -56,52 +56,43 @@ class Sizes(Struct, eq=False):
         return self.means[nearest] * 2.0 ** max(-DOUBLINGS, min(size_bin - nearest, DOUBLINGS))
 
 
-MAX_HISTORIES = 50_000  # past this, the half that was least recently updated is forgotten
-SCORED = 16  # how many runs of a batch its prediction is scored against
-
-
 class KindEstimate(Struct, eq=False, gc=False):
     """All that is known of one kind."""
 
     task: SharedMean
     sizes: Sizes | None = None  # None if it has no size hint
     peers: SharedMean | None = None  # the same kind, over all tenants; None if it has no tenant
-    shared: History = field(default_factory=History)  # as the store has it
-    unshared: History = field(default_factory=History)  # learned here since
-    weight: float = 0.0  # this and `seconds` are of the shared history followed by the unshared
-    seconds: float = 0.0
-    updated_at: int = 0
+    history: History = field(default_factory=History)  # the store's, and then this process's runs
     running: int = 0
-    used: float = 0.0  # by the running jobs, up to `used_at`
+    used: float = 0.0  # the seconds that the running jobs had used by `used_at`
     used_at: float = 0.0
-    earlier: float = 0.0  # used by unfinished jobs before their last pauses
+    earlier: float = 0.0  # the seconds that unfinished jobs used before their last pauses
 
 
 class Estimator:
     """Learns each kind's mean run time. It is the mean, not the median, that delays others."""
 
     def __init__(self) -> None:
-        self._entries: dict[Kind, KindEstimate] = {}
+        self._entries: dict[Kind, KindEstimate] = {}  # the least recently updated first
         self._tasks: dict[str, SharedMean] = {}
         self._sizes: dict[Kind, Sizes] = {}
         self._peers: dict[Kind, SharedMean] = {}
-        # The mean of each task's first run, for tasks with none: new tasks are unlike common ones.
+        # A task that has never run borrows the mean of other tasks' first runs.
         self._newcomers = SharedMean()
-        self._updates = 0  # a clock for `updated_at`
-        self._unshared: dict[Kind, KindEstimate] = {}
-        self._subscribers: dict[int, list[Callable[[Kind], object]]] = {}
+        self._unshared: dict[Kind, History] = {}
+        self._subscribers: list[Callable[[Kind], object]] = []
         self._observers: list[Callable[[Kind, Sequence[float]], object]] = []
 
-    def subscribe(self, priority: int, changed: Callable[[Kind], object]) -> None:
-        """Call `changed` with each kind of a lane whose estimate changes, except by growing."""
-        self._subscribers.setdefault(priority, []).append(changed)
+    def subscribe(self, changed: Callable[[Kind], object]) -> None:
+        """Call `changed` with each kind whose estimate changes, except by growing as jobs run."""
+        self._subscribers.append(changed)
 
     def observe(self, learned: Callable[[Kind, Sequence[float]], object]) -> None:
         """Call `learned` with the run times of successful jobs."""
         self._observers.append(learned)
 
     def estimate(self, kind: Kind, now: float) -> float:
-        """Seconds; 0 while nothing at all is known.
+        """Return the seconds that a job is expected to take, or 0 if nothing at all is known.
 
         Running jobs add the time they have used, so a kind that turns slow shows before any ends.
         """
@@ -111,8 +102,8 @@ class Estimator:
             used += entry.running * (now - entry.used_at)
         if used < 0:  # the clock stepped back
             used = 0.0
-        if entry.weight:
-            return (entry.seconds + used) / entry.weight
+        if entry.history.weight:
+            return (entry.history.seconds + used) / entry.history.weight
         if entry.peers is not None and entry.peers.runs:
             return entry.peers.lent + used
         if entry.sizes is not None and entry.sizes.means:
@@ -136,131 +127,84 @@ class Estimator:
         entry.used = entry.used - (entry.used_at - run.started_at) if entry.running else 0.0
         if run.earlier:
             entry.earlier = max(0.0, entry.earlier - run.earlier)
-        self._announce(run.kind)
+        self._announce((run.kind,))
 
     def paused(self, rest: Run) -> None:
         """Keep counting a paused job's time, or a kind that has never ended would look short."""
         self._entries[rest.kind].earlier += rest.earlier
 
     def learn(self, kind: Kind, seconds: Sequence[float]) -> None:
-        """Learn from successful runs. Those of one batch weigh the same."""
-        count = len(seconds)
-        if not count:
-            return
-        entry = self._entries.get(kind) or self._add(kind)
-        predicted = entry.seconds / entry.weight if entry.weight else None
-        if count == 1:
-            mean = seconds[0]
-            square = mean * mean
-            miss = None if predicted is None else abs(mean - predicted)
-        else:
-            mean = sum(seconds) / count
-            square = math.hypot(*seconds) ** 2 / count
-            miss = None if predicted is None else _typical_miss(seconds, mean, predicted)
-        entry.unshared.runs += count
-        self._record(kind, entry, count, mean, square, miss)
-        self._lend(entry, count, mean)
-        for learned in self._observers:
-            learned(kind, seconds)
+        """Learn from a batch of successful runs."""
+        if seconds:
+            entry = self._entries.get(kind) or self._add(kind)
+            self._append(kind, entry, History.of(seconds, entry.history.mean))
+            self._lend(entry, len(seconds), sum(seconds) / len(seconds))
+            for learned in self._observers:
+                learned(kind, seconds)
 
     def learn_bound(self, kind: Kind, seconds: float) -> None:
         """Learn from a run that was cut short: it counts only if it outlasted the estimate."""
         if seconds > self.estimate(kind, -math.inf):
-            entry = self._entries[kind]
-            entry.unshared.bounds += 1
-            self._record(kind, entry, 1, seconds, seconds * seconds, None)
+            self._append(kind, self._entries[kind], History(0, 1, 1.0, seconds, seconds**2))
 
     def unshared(self) -> dict[Kind, History]:
         """Hand over what was learned since the last call."""
-        samples = {}
-        for kind, entry in self._unshared.items():
-            samples[kind] = entry.unshared
-            entry.shared, entry.unshared = entry.shared.followed_by(entry.unshared), History()
-        self._unshared.clear()
-        return samples
+        unshared, self._unshared = self._unshared, {}
+        return unshared
 
-    def load(self, kind: Kind, history: History) -> None:
+    def load(self, kind: Kind, stored: History) -> None:
         """Take the store's history in place of the local one, keeping what is still unshared."""
         entry = self._entries.get(kind) or self._add(kind)
-        new_runs = history.runs - entry.shared.runs
-        entry.shared = history
-        whole = history.followed_by(entry.unshared)
+        whole = stored.followed_by(self._unshared.get(kind) or History())
+        new_runs = whole.runs - entry.history.runs
         if whole.weight:
-            self._update(kind, entry, whole.weight, whole.seconds)
-        if new_runs > 0 and history.mean is not None:
-            self._lend(entry, min(new_runs, math.ceil(history.weight)), history.mean)
+            self._set_history(kind, entry, whole)
+        if new_runs > 0 and stored.mean is not None:
+            self._lend(entry, min(new_runs, math.ceil(stored.weight)), stored.mean)
 
-    def _record(
-        self,
-        kind: Kind,
-        entry: KindEstimate,
-        count: int,
-        mean: float,
-        square: float,
-        miss: float | None,
-    ) -> None:
-        # `History.followed_by`, in place: this runs once for every job.
-        kept = DECAY**count
-        weight = (1 - kept) / (1 - DECAY)
-        seconds = weight * mean
-        unshared = entry.unshared
-        if not unshared.weight:
-            self._unshared[kind] = entry
-        unshared.weight = unshared.weight * kept + weight
-        unshared.seconds = unshared.seconds * kept + seconds
-        unshared.squares = unshared.squares * kept + weight * square
-        unshared.predicted_seconds *= kept
-        unshared.missed_seconds *= kept
-        if miss is not None:
-            unshared.predicted_seconds += seconds
-            unshared.missed_seconds += weight * miss
-        self._update(kind, entry, entry.weight * kept + weight, entry.seconds * kept + seconds)
+    def _append(self, kind: Kind, entry: KindEstimate, runs: History) -> None:
+        unshared = self._unshared.get(kind)
+        self._unshared[kind] = unshared.followed_by(runs) if unshared else runs
+        self._set_history(kind, entry, entry.history.followed_by(runs))
 
-    def _update(self, kind: Kind, entry: KindEstimate, weight: float, seconds: float) -> None:
-        if not entry.weight:
+    def _set_history(self, kind: Kind, entry: KindEstimate, history: History) -> None:
+        if not entry.history.weight:
             self._stop_borrowing(kind, entry)
-        entry.weight, entry.seconds = weight, seconds
-        entry.updated_at = self._updates = self._updates + 1
-        self._announce(kind)
-        if (sizes := entry.sizes) is not None:
-            sizes.means[kind.size_bin] = seconds / weight
-            self._announce_all(sizes.borrowers)
+        entry.history = history
+        self._entries[kind] = self._entries.pop(kind)
+        self._announce((kind,))
+        if entry.sizes is not None:
+            entry.sizes.means[kind.size_bin] = history.seconds / history.weight
+            self._announce(entry.sizes.borrowers)
 
     def _lend(self, entry: KindEstimate, count: int, mean: float) -> None:
-        task = entry.task
-        if not task.runs:
-            for kind in task.borrowers:
+        """Add runs to the means that other kinds borrow."""
+        if not entry.task.runs:
+            for kind in entry.task.borrowers:
                 self._newcomers.borrowers.pop(kind, None)
             if self._newcomers.add(1, mean):
-                self._announce_all(self._newcomers.borrowers)
-        if task.add(count, mean):
-            self._announce_all(task.borrowers)
-        if entry.peers is not None and entry.peers.add(count, mean):
-            self._announce_all(entry.peers.borrowers)
+                self._announce(self._newcomers.borrowers)
+        for lender in entry.task, entry.peers:
+            if lender is not None and lender.add(count, mean):
+                self._announce(lender.borrowers)
 
-    def _announce(self, kind: Kind) -> None:
-        for changed in self._subscribers.get(kind.priority, ()):
-            changed(kind)
-
-    def _announce_all(self, kinds: Iterable[Kind]) -> None:
+    def _announce(self, kinds: Iterable[Kind]) -> None:
         for kind in kinds:
-            self._announce(kind)
+            for changed in self._subscribers:
+                changed(kind)
 
     def _add(self, kind: Kind) -> KindEstimate:
         if len(self._entries) >= MAX_HISTORIES:
             self._forget()
-        task = self._tasks.get(kind.task) or self._tasks.setdefault(kind.task, SharedMean())
-        entry = self._entries[kind] = KindEstimate(task, updated_at=self._updates)
-        task.borrowers[kind] = None
-        if not task.runs:
-            self._newcomers.borrowers[kind] = None
+        entry = self._entries[kind] = KindEstimate(self._tasks.setdefault(kind.task, SharedMean()))
         if kind.size_bin != NO_SIZE:
             entry.sizes = self._sizes.setdefault(unsized(kind), Sizes())
-            entry.sizes.borrowers[kind] = None
         if kind.tenant:
-            key = untenanted(kind)
-            entry.peers = self._peers.get(key) or self._peers.setdefault(key, SharedMean())
-            entry.peers.borrowers[kind] = None
+            entry.peers = self._peers.setdefault(untenanted(kind), SharedMean())
+        newcomers = None if entry.task.runs else self._newcomers
+        for lender in entry.sizes, entry.peers, entry.task, newcomers:
+            if lender is not None:
+                lender.borrowers[kind] = None
         return entry
 
     def _stop_borrowing(self, kind: Kind, entry: KindEstimate) -> None:
@@ -271,15 +215,9 @@ class Estimator:
     def _forget(self) -> None:
         entries = self._entries
         idle = [kind for kind, entry in entries.items() if not entry.running]
-        idle.sort(key=lambda kind: entries[kind].updated_at)
         for kind in idle[: MAX_HISTORIES // 2]:
             self._stop_borrowing(kind, entries.pop(kind))
             self._unshared.pop(kind, None)
         self._tasks = {kind.task: entry.task for kind, entry in entries.items()}
         self._sizes = {unsized(kind): entry.sizes for kind, entry in entries.items() if entry.sizes}
         self._peers = {untenanted(kind): each.peers for kind, each in entries.items() if each.peers}
-
-
-def _typical_miss(seconds: Sequence[float], mean: float, predicted: float) -> float:
-    scored = seconds[-SCORED:]
-    return max(abs(mean - predicted), sum([abs(s - predicted) for s in scored]) / len(scored))

@@ -1,14 +1,15 @@
 """First in, first out."""
 
 import math
+from collections.abc import Collection
 
 from sooner.core.kinds import Kind
-from sooner.scheduling.policy import LanePolicy
+from sooner.scheduling.policy import Policy, Run
 from sooner.scheduling.ranking import Ranking
 
 
-class Fifo(LanePolicy):
-    """The oldest head goes next. The other policies build on its list of heads."""
+class Fifo(Policy):
+    """The oldest head goes next. The other policies for one lane build on this one."""
 
     def __init__(self) -> None:
         self.heads: Ranking[Kind] = Ranking()
@@ -29,3 +30,9 @@ class Fifo(LanePolicy):
     def reach(self, kind: Kind) -> float:
         order = self.heads.order
         return order[1][0] if len(order) > 1 else math.inf
+
+    def changed(self, kind: Kind) -> None:
+        """Note that the kind's estimate has changed, other than by growing."""
+
+    def set_others(self, others: Collection[Run], own: Collection[Run], now: float) -> None:
+        """Before a plan, note the jobs that other workers are running, and those of this one."""

@@ -1,10 +1,12 @@
 """What is known of a kind's run times: decaying sums that can be stored and merged."""
 
 import math
+from collections.abc import Sequence
+from typing import Self
 
 from msgspec import Struct
 
-DECAY = 0.95  # for each run, so that a history holds about the last 20
+DECAY = 0.95  # a run weighs this much of the next, so a history holds about the last 20
 
 
 class History(Struct, gc=False):
@@ -12,12 +14,24 @@ class History(Struct, gc=False):
 
     runs: int = 0  # successful runs, ever
     bounds: int = 0  # runs that were cut short after outlasting the estimate, ever
-    # The rest are sums over both sorts of run, each run weighing DECAY times the next.
+    # The other fields are decaying sums over both sorts of run.
     weight: float = 0.0
     seconds: float = 0.0
     squares: float = 0.0
     predicted_seconds: float = 0.0  # `seconds`, of only the runs that a history predicted
     missed_seconds: float = 0.0  # how far off those predictions were
+
+    @classmethod
+    def of(cls, seconds: Sequence[float], predicted: float | None) -> Self:
+        """Return the history of a batch of successful runs, which all weigh the same."""
+        count = len(seconds)
+        weight = (1 - DECAY**count) / (1 - DECAY)
+        mean, square = sum(seconds) / count, math.hypot(*seconds) ** 2 / count
+        history = cls(count, 0, weight, weight * mean, weight * square)
+        if predicted is not None:
+            history.predicted_seconds = history.seconds
+            history.missed_seconds = weight * sum([abs(s - predicted) for s in seconds]) / count
+        return history
 
     @property
     def mean(self) -> float | None:
@@ -36,7 +50,7 @@ class History(Struct, gc=False):
         return self.missed_seconds / self.predicted_seconds if self.predicted_seconds else None
 
     def followed_by(self, later: "History") -> "History":
-        """The history of these runs and then those."""
+        """Return the history of these runs, followed by the `later` ones."""
         kept = DECAY ** (later.runs + later.bounds)
         return History(
             self.runs + later.runs,

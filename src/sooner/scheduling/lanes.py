@@ -9,23 +9,22 @@ from msgspec import Struct, field
 from sooner.core.kinds import Kind
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.fifo import Fifo
-from sooner.scheduling.policy import LanePolicy, Policy, Run
+from sooner.scheduling.policy import Policy, Run
 from sooner.scheduling.tenants import Tenants
 
 
 class Lane(Struct, eq=False):
     priority: int
-    policy: LanePolicy
-    tenants: Tenants | None = None  # the same object as `policy`, once the lane has a tenant
+    policy: Fifo | Tenants
     waiting: bool = False
     runs: set[Run] = field(default_factory=set)
     remote: int = 0  # how many of its jobs other workers run
     granted: set[Run] = field(default_factory=set)  # runs that started while a higher lane waited
-    owed: float = 0.0  # slot time; negative once it has had more than its share
-    taken: float = 0.0  # predicted time of the jobs granted at this instant
+    owed: float = 0.0  # its credit in seconds of slot time; negative for an overdraft
+    taken: float = 0.0  # the predicted seconds of the jobs that the present plan has granted it
 
     def spend(self, granted: float, unopposed: float) -> None:
-        """Time in slots that no higher lane wanted uses up credit, but runs up no overdraft."""
+        """Pay for slot time. Time that no higher lane wanted uses credit, but is no overdraft."""
         self.owed -= granted
         if self.owed > 0:
             self.owed = max(0.0, self.owed - unopposed)
@@ -52,13 +51,12 @@ class Lanes(Policy):
         self._balances: set[Lane] = set()
         self._running = 0
         self._remote = 0
-        self._now = math.inf  # until the first pick
+        self._now = 0.0
+        estimator.subscribe(self._changed)
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
-        lane = self._lanes.get(kind.priority) or self._open(kind.priority)
-        if kind.tenant and lane.tenants is None:
-            self._tenants(kind.priority)
-        lane.policy.set_head(kind, ready_at)
+        lane = self._lane(kind.priority)
+        (self._tenants(lane) if kind.tenant else lane.policy).set_head(kind, ready_at)
         if lane.waiting != lane.policy.waiting():
             self._toggle_waiting(lane)
 
@@ -66,7 +64,7 @@ class Lanes(Policy):
         self, priority: int, tenant: str, weight: float, virtual_time: float | None = None
     ) -> None:
         """Give a tenant's weight and, if the store keeps it, its virtual time in a lane."""
-        self._tenants(priority).set_account(tenant, weight, virtual_time)
+        self._tenants(self._lane(priority)).set_account(tenant, weight, virtual_time)
 
     def set_others(self, runs: Collection[Run], now: float) -> None:
         """Give the jobs that other workers are running; none, if they were not read."""
@@ -85,21 +83,19 @@ class Lanes(Policy):
         return {
             (lane.priority, tenant): seconds
             for lane in self._lanes.values()
-            if lane.tenants is not None
-            for tenant, seconds in lane.tenants.charges(now).items()
+            if isinstance(lane.policy, Tenants)
+            for tenant, seconds in lane.policy.charges(now).items()
         }
 
     def floor(self, priority: int) -> float:
-        """The virtual time that a tenant is raised to when it begins to wait. It never falls."""
-        lane = self._lanes.get(priority)
-        return lane.tenants.floor if lane and lane.tenants else 0.0
+        """Return the virtual time that a tenant is raised to when it begins to wait."""
+        policy = self._lane(priority).policy
+        return policy.floor if isinstance(policy, Tenants) else 0.0
 
     def pick(self, now: float, background: bool = True) -> Kind | None:
         """With `background` false, negative priorities are left out."""
         waiting = self._waiting
-        if self._balances:
-            self._advance(now)
-        self._now = now
+        self._advance(now)
         if not background:
             waiting = [lane for lane in waiting if lane.priority >= 0]
         if len(waiting) > 1:
@@ -122,18 +118,14 @@ class Lanes(Policy):
 
     def rival(self, run: Run, now: float) -> Kind | None:
         lane = self._lanes[run.kind.priority]
-        if self._balances:
-            self._advance(now)
-        self._now = now
+        self._advance(now)
         if self._behind(lane) and not (run in lane.granted and lane.owed > 0):
             return self._waiting[0].policy.pick(now)
         return lane.policy.rival(run, now)
 
     def started(self, run: Run) -> None:
-        lane = self._lanes.get(run.kind.priority) or self._open(run.kind.priority)
-        if self._balances:
-            self._advance(run.started_at)
-        self._now = run.started_at
+        lane = self._lane(run.kind.priority)
+        self._advance(run.started_at)
         if self._behind(lane):
             lane.granted.add(run)
             self._balances.add(lane)
@@ -143,15 +135,14 @@ class Lanes(Policy):
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         lane = self._lanes[run.kind.priority]
-        if self._balances:
-            self._advance(now)
-            if unseen := seconds - (now - run.started_at):
-                self._earn(unseen)
-                if lane in self._balances:
-                    lane.spend(*((unseen, 0.0) if run in lane.granted else (0.0, unseen)))
-                self._lapse()
-            lane.granted.discard(run)
-        self._now = now
+        self._advance(now)
+        # `unseen` is the part of the run that `_advance` has not counted.
+        if self._balances and (unseen := seconds - (now - run.started_at)):
+            self._earn(unseen)
+            if lane in self._balances:
+                lane.spend(*((unseen, 0.0) if run in lane.granted else (0.0, unseen)))
+            self._lapse()
+        lane.granted.discard(run)
         lane.runs.remove(run)
         self._running -= 1
         lane.policy.stopped(run, now, seconds)
@@ -164,18 +155,18 @@ class Lanes(Policy):
         return max(due, key=lambda lane: lane.owed) if due else waiting[0]
 
     def _share_among(self, lanes: int) -> float:
-        """Many lower lanes split half of the time, so as not to starve the highest."""
+        """Return one lower lane's share. Together they get at most half, or else `share`."""
         return min(self._share, max(0.5, self._share) / max(1, lanes))
 
     def _advance(self, now: float) -> None:
-        if now != self._now:
-            passed = now - self._now if self._now < math.inf else 0.0
+        """Bring every lane's credit up to `now`."""
+        passed, self._now = now - self._now, now
+        if passed and self._balances:
             self._earn(passed * self._running)
             for lane in self._balances:
                 lane.taken = 0.0
-                if lane.runs:
-                    granted = len(lane.granted)
-                    lane.spend(passed * granted, passed * (len(lane.runs) - granted))
+                granted = len(lane.granted)
+                lane.spend(passed * granted, passed * (len(lane.runs) - granted))
             self._lapse()
 
     def _earn(self, seconds: float) -> None:
@@ -194,7 +185,7 @@ class Lanes(Policy):
         return bool(self._waiting) and self._waiting[0].priority > lane.priority
 
     def _toggle_waiting(self, lane: Lane) -> None:
-        """The lane has begun to wait, or has run dry."""
+        """Note that the lane has begun to have waiting jobs, or has ceased to."""
         lane.waiting = not lane.waiting
         if lane.waiting:
             insort(self._waiting, lane, key=lambda lane: -lane.priority)
@@ -202,24 +193,23 @@ class Lanes(Policy):
         else:
             self._waiting.remove(lane)
 
-    def _open(self, priority: int) -> Lane:
-        lane = self._lanes[priority] = Lane(priority, self._policy())
-        self._estimator.subscribe(priority, lane.policy.changed)
-        return lane
+    def _changed(self, kind: Kind) -> None:
+        if lane := self._lanes.get(kind.priority):
+            lane.policy.changed(kind)
 
-    def _tenants(self, priority: int) -> Tenants:
-        """A lane gains this layer with its first tenant, so an app with none pays nothing."""
-        lane = self._lanes.get(priority) or self._open(priority)
-        if lane.tenants is None:
-            assert isinstance(lane.policy, Fifo)
-            lane.tenants = Tenants(self._policy, self._estimator, lane.policy, lane.runs)
-            lane.policy = lane.tenants
-            self._estimator.subscribe(priority, lane.tenants.changed)
-        return lane.tenants
+    def _lane(self, priority: int) -> Lane:
+        lanes = self._lanes
+        return lanes.get(priority) or lanes.setdefault(priority, Lane(priority, self._policy()))
+
+    def _tenants(self, lane: Lane) -> Tenants:
+        """A lane begins to share by tenant with its first one, so an app with none pays nothing."""
+        if not isinstance(lane.policy, Tenants):
+            lane.policy = Tenants(self._policy, self._estimator, lane.policy, lane.runs)
+        return lane.policy
 
 
 class StaticLanes(Lanes):
-    """Harbinger's `static`: strict priorities, raised by one for each `aging` seconds of wait."""
+    """The `static` policy: strict priorities, raised by one for each `aging` seconds of wait."""
 
     def __init__(self, estimator: Estimator, aging: float) -> None:
         super().__init__(Fifo, estimator, share=0.0)

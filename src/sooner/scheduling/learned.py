@@ -1,4 +1,4 @@
-"""Shortest first, under the promise. docs/bounds.md has the proof."""
+"""Shortest first, with a bound on every job's wait. docs/bounds.md has the proof."""
 
 import math
 from collections.abc import Collection
@@ -15,14 +15,14 @@ OVERTAKES, IN_TURN = 1, -1
 
 
 class FleetCount(Struct, gc=False):
-    """The jobs that run on all workers, during one plan of one of them."""
+    """A count of the jobs that all workers run, which one worker keeps while it makes a plan."""
 
-    lead: int  # the sum of their marks
-    unmarked: bool  # whether some job is on its own worker's account
+    lead: int  # the sum of their marks: how many more overtook than went in turn
+    unmarked: bool  # some job is left out of `lead`, and counts toward its own worker's debt
     own: int  # how many run on this worker
 
     def counts_next(self, in_debt: bool) -> bool:
-        """Whether the next job goes in the fleet's count, and not on this worker's account."""
+        """Whether the next job goes in the fleet's count, and not toward this worker's debt."""
         odd_slot = self.lead == 0 and not self.unmarked and self.own % 2 == 0
         return self.lead > 0 or not (odd_slot or in_debt)
 
@@ -36,13 +36,13 @@ class Learned(Fifo):
     """The kind with the least estimate goes next, but half of the slots are owed to the oldest.
 
     A run overtakes if an older job is waiting when it starts. Overtakers may hold half of the
-    busy slots. What cannot be halved by counting (an odd slot, or strings of tiny jobs) is halved
-    by time: their debt is the slot time they have used beyond that of the runs that went in turn,
-    and they stop while it is over one longest run. With no such allowance, a lone slot would give
-    one short job for each long one. Credit is not kept.
+    busy slots. An odd slot and batches of tiny jobs cannot be halved by counting, so they are
+    halved by time. The overtakers' debt is the slot time that they have used beyond that of the
+    other runs, and they stop while it exceeds the longest run. Without that allowance, a lone slot
+    would run only one short job for each long one.
 
-    Beside other workers, slots are counted over the whole fleet: a job's mark tells the others
-    whether it overtook. What cannot be counted is left unmarked, on its own worker's account.
+    With several workers, slots are counted over the whole fleet: a job's mark tells the others
+    whether it overtook. A job in an odd slot has no mark, and counts toward its worker's debt.
     """
 
     def __init__(self, estimator: Estimator) -> None:
@@ -50,7 +50,7 @@ class Learned(Fifo):
         self._estimate = estimator.estimate
         self._shortest: Ranking[Kind] = Ranking()
         self._stale: set[Kind] = set()  # waiting kinds to rank again
-        self._lead = 0  # of unmarked runs, overtakers less others: the rate at which debt grows
+        self._lead = 0  # unmarked overtakers less other unmarked runs: how fast the debt grows
         self._debt = 0.0
         self._debt_at = 0.0
         self._longest = 0.0  # the longest run of this backlog
@@ -73,10 +73,10 @@ class Learned(Fifo):
         if not oldest:
             return None
         lead = self._lead + self._taken if now == self._taken_at else self._lead
-        debt = self._debt + self._lead * (now - self._debt_at)
-        self._free = lead <= 0 and debt <= self._longest
+        in_debt = self._debt_by(now) > self._longest
+        self._free = lead <= 0 and not in_debt
         if self._fleet is not None:
-            self._counted = self._fleet.counts_next(in_debt=debt > self._longest)
+            self._counted = self._fleet.counts_next(in_debt)
             if self._counted:
                 self._free = self._fleet.lead < 0
         return self._pick_shortest(now) if self._free and len(oldest) > 1 else oldest[0][2]
@@ -98,8 +98,7 @@ class Learned(Fifo):
         return mark
 
     def rival(self, run: Run, now: float) -> Kind | None:
-        debt = self._debt + self._lead * (now - self._debt_at)
-        if not self.heads.order or debt > max(self._longest, now - run.started_at):
+        if not self.heads.order or self._debt_by(now) > max(self._longest, now - run.started_at):
             return None
         if self._fleet is None:
             free = self._lead - run.note <= 0
@@ -114,11 +113,10 @@ class Learned(Fifo):
     def started(self, run: Run) -> None:
         oldest = self.heads.order
         if oldest:
-            debt = self._debt + self._lead * (run.started_at - self._debt_at)
-            self._debt = debt if debt > 0 else 0.0
+            self._debt = max(0.0, self._debt_by(run.started_at))
             run.note = OVERTAKES if oldest[0][0] < run.ready_at else IN_TURN
         else:
-            self._debt = self._longest = 0.0  # nobody is left to owe it to
+            self._debt = self._longest = 0.0  # no job waits, so the debt is owed to none
             run.note = IN_TURN
         if run.mark:
             run.note = 0
@@ -128,23 +126,24 @@ class Learned(Fifo):
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         unseen = seconds - (now - run.started_at)
-        debt = self._debt + self._lead * (now - self._debt_at) + run.note * unseen
-        self._debt = debt if debt > 0 else 0.0
+        self._debt = max(0.0, self._debt_by(now) + run.note * unseen)
         self._debt_at = now
         self._lead -= run.note
-        if seconds > self._longest:
-            self._longest = seconds
+        self._longest = max(self._longest, seconds)
 
     def changed(self, kind: Kind) -> None:
         if kind in self.heads.entries:
             self._stale.add(kind)
+
+    def _debt_by(self, now: float) -> float:
+        return self._debt + self._lead * (now - self._debt_at)
 
     def _pick_shortest(self, now: float) -> Kind:
         shortest, heads = self._shortest, self.heads.entries
         for kind in self._stale:
             shortest.put(kind, self._estimate(kind, now), heads[kind][0])
         self._stale.clear()
-        # Estimates grow unannounced while jobs run, so a rank is a lower bound: check the winner.
+        # An estimate grows while its jobs run, so a rank may be too low. Check the winner's.
         while True:
             ranked, tie, kind = shortest.order[0]
             estimate = self._estimate(kind, now)

@@ -2,7 +2,6 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
 from typing import Any
 
 from msgspec import Struct
@@ -17,11 +16,11 @@ class Run(Struct, eq=False, gc=False):
     ready_at: float
     started_at: float
     mark: int = 0  # what `take` returned, for other workers to see; always 0 for tiny jobs
-    note: Any = None  # the policy's own, from `started` to `stopped`
+    note: Any = None  # whatever the policy wants to keep from `started` until `stopped`
     earlier: float = 0.0  # seconds for which the job ran before its last pause
 
     def rest(self, now: float) -> "Run":
-        """The run with which the job will go on, if it pauses now."""
+        """Return the run with which the job will go on, if it pauses now."""
         return Run(self.kind, self.ready_at, now, earlier=self.earlier + now - self.started_at)
 
 
@@ -41,7 +40,7 @@ class Policy(ABC):
         """Name the kind that goes next, or None if nothing waits. Asking commits to nothing."""
 
     def reach(self, kind: Kind) -> float:
-        """For the kind just picked: its jobs that were ready by this time would be picked too."""
+        """Return a time: the picked kind's jobs that were ready by then would be picked too."""
         return -math.inf
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
@@ -66,21 +65,3 @@ class Policy(ABC):
         That is `now - run.started_at` in a simulation. A worker learns of starts and ends late,
         and reports a string of tiny jobs after the fact, as a run that starts and stops at once.
         """
-
-
-class LanePolicy(Policy):
-    """A policy for the jobs of one priority."""
-
-    @abstractmethod
-    def waiting(self) -> bool:
-        """Whether any kind has a head."""
-
-    @abstractmethod
-    def oldest(self) -> float:
-        """When the oldest head became ready."""
-
-    def changed(self, kind: Kind) -> None:
-        """Note that the kind's estimate has changed, other than by growing."""
-
-    def set_others(self, others: Collection[Run], own: Collection[Run], now: float) -> None:
-        """Note what other workers are running, beside this one, as it begins a plan."""

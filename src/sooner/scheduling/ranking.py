@@ -1,7 +1,7 @@
 """Items in order of a key that changes."""
 
 from bisect import bisect_left, insort
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from sooner.core.kinds import Kind
 
@@ -9,15 +9,15 @@ Item = TypeVar("Item", Kind, str)
 
 
 class Ranking(Generic[Item]):
-    """A sorted list, not a heap: it holds no dead entries, and the runner-up is in plain view."""
+    """A sorted list, not a heap: it keeps no stale entries, and `order[1]` is the runner-up."""
 
     __slots__ = ("entries", "order")
 
     def __init__(self) -> None:
-        self.order: list[tuple[float, float, Item]] = []  # key, tie-break, item
-        self.entries: dict[Item, tuple[float, float, Item]] = {}
+        self.order: list[tuple[float, Any, Item]] = []  # key, tie-break, item
+        self.entries: dict[Item, tuple[float, Any, Item]] = {}
 
-    def put(self, item: Item, key: float | None, tie: float = 0.0) -> None:
+    def put(self, item: Item, key: float | None, tie: object = 0.0) -> None:
         """Rank the item by `key`, least first; None takes it out."""
         order = self.order
         old = self.entries.pop(item, None)

@@ -5,24 +5,24 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Collection
 
 from sooner.core.kinds import Kind
-from sooner.scheduling.accounts import Account, AccountHeap, Key, Unbilled
+from sooner.scheduling.accounts import Account, AccountOrder, Rank, Unbilled
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.fifo import Fifo
-from sooner.scheduling.policy import LanePolicy, Run
+from sooner.scheduling.policy import Policy, Run
 
 IN_VIEW = 16  # how many tenants a worker reads from the store, beside those with running jobs
 MAX_IDLE = 10_000  # accounts with nothing waiting or running; past this the oldest is dropped
 MAX_PASSES = 16  # how often the least served tenant lets a shorter job go first
 TOP_UP = 1.0  # a running job is billed in whole units of this many seconds, and the rest at its end
-LEAST_CAP = 0.001  # on estimates, until a longer run has been seen
+LEAST_CAP = 0.001  # estimates count for at most this many seconds, until a longer run is seen
 
 
-class Tenants(LanePolicy):
+class Tenants(Policy):
     """The least served tenant goes next, and its own policy says with which job.
 
-    A tenant that would be behind it after both had run their next job may pass it, unless that
-    tenant holds more slots, or has just had a turn while it has none. Estimates only break near
-    ties: they are capped at the longest run seen, and virtual time is real running time alone.
+    Another tenant goes first if it would be the less served after both had run their next job. It
+    may not if it holds more slots, or has just had a turn while the least served holds none.
+    Estimates only break near ties, since they are capped at the longest run seen.
     """
 
     def __init__(
@@ -40,13 +40,13 @@ class Tenants(LanePolicy):
         self._now = max((run.started_at for run in runs), default=0.0)
         self._accounts = {"": Account("", untenanted, 0.0)}
         self._idle: OrderedDict[Account, None] = OrderedDict()
-        self._waiting: dict[Account, None] = {}
+        self._waiting: set[Account] = set()
         self._stale: dict[Account, None] = {}  # waiting accounts to rank again
-        self._served = AccountHeap(self._before_next_job)
-        self._finishing = AccountHeap(self._after_next_job)
+        self._served = AccountOrder(self._accounts, self._before_next_job)
+        self._finishing = AccountOrder(self._accounts, self._after_next_job)
         self._least = self._accounts[""]  # the least served, at the last pick
         self._latest = self._least  # the last to be given a job
-        self._pending: list[Account] = []
+        self._pending: list[Account] = []  # those that the present plan has taken jobs of
         self._elsewhere = [self._least]  # those that may have jobs on other workers
         self._running: set[Account] = set()
         self._unreported: defaultdict[str, float] = defaultdict(float)
@@ -66,7 +66,7 @@ class Tenants(LanePolicy):
         self._update(account)
 
     def changed(self, kind: Kind) -> None:
-        if (account := self._accounts.get(kind.tenant)) and account.waiting:
+        if (account := self._accounts.get(kind.tenant)) and account in self._waiting:
             account.policy.changed(kind)
             self._stale[account] = None
 
@@ -76,16 +76,16 @@ class Tenants(LanePolicy):
         if not self._waiting:
             return None
         for account in self._stale:
-            self._served.put(account, now)
-            self._finishing.put(account, now)
+            self._served.put(account)
+            self._finishing.put(account)
         self._stale.clear()
-        least = self._least = self._served.least(now)
+        least = self._least = self._served.least()
         if len(self._waiting) > 1 and least.passed < MAX_PASSES:
-            return self._finishing.least_where(self._may_go, now).policy.pick(now)
+            return self._finishing.least(self._may_go).policy.pick(now)
         return least.policy.pick(now)
 
     def reach(self, kind: Kind) -> float:
-        """A string of tiny jobs is not cut for other tenants: one plan is the quantum."""
+        """Other tenants do not cut into a batch of tiny jobs, so a turn can last a whole plan."""
         return self._accounts[kind.tenant].policy.reach(kind)
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
@@ -139,14 +139,14 @@ class Tenants(LanePolicy):
         theirs: dict[Account, list[Run]] = {account: [] for account in self._elsewhere}
         for run in others:
             self._raise_cap(now - run.started_at)
-            if (account := self._accounts.get(run.kind.tenant)) and account.waiting:
+            if (account := self._accounts.get(run.kind.tenant)) and account in self._waiting:
                 theirs.setdefault(account, []).append(run)
         self._elsewhere = [account for account, runs in theirs.items() if runs]
         for account, runs in theirs.items():
             account.policy.set_others(runs, account.runs, now)
             account.remote_jobs = len(runs)
             account.remote_seconds = sum(self._unbilled_elsewhere(run, now) for run in runs)
-            if account.waiting:
+            if account in self._waiting:
                 self._stale[account] = None
 
     def charges(self, now: float) -> dict[str, float]:
@@ -166,16 +166,13 @@ class Tenants(LanePolicy):
             return account.slots <= least.slots
         return not account.slots and account is not self._latest
 
-    def _before_next_job(self, account: Account, now: float) -> Key:
-        return account.committed(now), self._next_seconds(account, now)
+    def _before_next_job(self, account: Account) -> Rank:
+        kind = account.policy.pick(now := self._now)
+        return account.committed(now), math.inf if kind is None else self._estimate(kind, now)
 
-    def _after_next_job(self, account: Account, now: float) -> Key:
-        seconds = self._next_seconds(account, now)
-        return account.committed(now) + min(seconds, self._cap) / account.weight, seconds
-
-    def _next_seconds(self, account: Account, now: float) -> float:
-        kind = account.policy.pick(now)
-        return math.inf if kind is None else self._estimate(kind, now)
+    def _after_next_job(self, account: Account) -> Rank:
+        time, seconds = self._before_next_job(account)
+        return time + min(seconds, self._cap) / account.weight, seconds
 
     def _unbilled_elsewhere(self, run: Run, now: float) -> float:
         elapsed = max(0.0, now - run.started_at)
@@ -183,7 +180,7 @@ class Tenants(LanePolicy):
         return max(expected, elapsed) - elapsed // TOP_UP * TOP_UP
 
     def _raise_cap(self, seconds: float) -> None:
-        if seconds > 2 * self._cap:  # in steps, since each rise may outdate every rank
+        if seconds > 2 * self._cap:  # the cap rises in steps, since a rise can outdate every rank
             self._cap = seconds
 
     def _bill(self, account: Account, seconds: float) -> None:
@@ -192,11 +189,11 @@ class Tenants(LanePolicy):
             self._unreported[account.tenant] += seconds
 
     def _advance(self, now: float) -> None:
-        """The last plan is over: what it took has started, or went to another worker."""
+        """Move the clock on, which ends the last plan: its jobs have started or gone elsewhere."""
         self._now = now
         for account in self._pending:
             account.pending_jobs, account.pending_seconds = 0, 0.0
-            if account.waiting:
+            if account in self._waiting:
                 self._stale[account] = None
         self._pending.clear()
 
@@ -209,19 +206,18 @@ class Tenants(LanePolicy):
     def _update(self, account: Account) -> None:
         """File the account as waiting, running or idle, after any change to it."""
         if account.policy.waiting():
-            if not account.waiting and not account.shared:
+            if account not in self._waiting and not account.shared:
                 account.billed += max(0.0, self.floor - account.virtual_time(self._now))
-            account.waiting = True
-            self._waiting[account] = self._stale[account] = None
-        elif account.waiting:
-            account.waiting = False
-            del self._waiting[account]
+            self._waiting.add(account)
+            self._stale[account] = None
+        elif account in self._waiting:
+            self._waiting.remove(account)
             self._stale.pop(account, None)
             self._served.discard(account)
             self._finishing.discard(account)
         (self._running.add if account.runs else self._running.discard)(account)
         self._idle.pop(account, None)
-        if not account.waiting and not account.runs:
+        if account not in self._waiting and not account.runs:
             self._idle[account] = None
             if len(self._idle) > MAX_IDLE:
                 del self._accounts[self._idle.popitem(last=False)[0].tenant]

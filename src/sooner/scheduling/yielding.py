@@ -1,4 +1,4 @@
-"""Whether a job lends its slot at a checkpoint."""
+"""Whether a job lends its slot between two steps."""
 
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policy import Policy, Run
@@ -7,9 +7,9 @@ MUCH_SHORTER = 4  # times; a paused job keeps its memory and locks, so a pause m
 
 
 def gives_way(policy: Policy, estimator: Estimator, run: Run, now: float) -> bool:
-    """Ask when a job reaches a checkpoint and its worker has no slot free.
+    """Say whether a job that is between two steps should pause, given that no slot is free.
 
-    It pauses only if the policy would hand its slot to much shorter work, though the job waits at
+    It does if the policy would hand its slot to much shorter work, even with this job waiting at
     the head of its line. So the rules that bound every wait also keep it from being starved.
     """
     rival = policy.rival(run, now)
