@@ -16,7 +16,6 @@ import pytest
 from sooner import App, StoreError
 from sooner.core.records import Retention, Selection
 from sooner.store.jobs.kinds import kind_id
-from sooner.store.sharing.shares import Closing
 from tests.conftest import or_skip
 from tests.project import Project
 from tests.proxy import Proxy
@@ -168,7 +167,7 @@ def test_a_tenants_share_is_not_closed_on_what_was_seen_before_a_restore(local):
     [seen] = add(2)
     local.sooner("restore", file, "--yes")
     add(3)
-    shares.close([Closing(seen.tenant, seen.group_id, seen.version, "idle", 1e12)])
+    shares.close({(seen.tenant, seen.group_id, seen.version): None}, now=1e12)
     local.drain()
     assert sorted(local.notes("ran")) == ["welcome 1", "welcome 3"]
 

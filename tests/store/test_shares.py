@@ -1,23 +1,20 @@
 """A tenant's ready job is always found, whatever a worker believed when it closed the share."""
 
 from sooner.store.jobs.kinds import kind_id
-from sooner.store.sharing.shares import Closing
-from tests.store.driver import HOUR
 
 
-def close_all(store, until):
+def close_all(store, now):
     groups = [kind_id(group) for group in store.shares.open_groups(1)]
     shares = store.shares.least_served(groups, 10)
-    closings = [Closing(s.tenant, s.group_id, s.version, "idle", until) for s in shares]
-    store.shares.close(closings)
+    store.shares.close({(s.tenant, s.group_id, s.version): None for s in shares}, now)
 
 
 def test_a_share_that_is_taken_for_empty_opens_again_if_it_has_jobs(jobs, store):
     jobs.add("a", tenant="acme")
-    close_all(store, jobs.now() + HOUR)
+    close_all(store, jobs.now())
     assert store.shares.open_groups(1)
     jobs.drain()
-    close_all(store, jobs.now() + HOUR)
+    close_all(store, jobs.now())
     assert not store.shares.open_groups(1)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import sooner
 from sooner.core.records import Selection
-from sooner.dispatch import claimer, dispatcher
+from sooner.dispatch import claimer
 from sooner.store.fleet import counters
 from sooner.web.api import broker, consumers
 from tests.servers import Postgres, wait_for
@@ -331,7 +331,7 @@ def test_an_outage_is_a_503_and_loses_no_ack(postgres, serve):
 
 
 def test_a_pull_is_cut_to_a_budget_in_bytes_and_the_rest_stay_ready(app, api, monkeypatch):
-    for module in (consumers, dispatcher, claimer):
+    for module in (consumers, claimer):
         monkeypatch.setattr(module, "MAX_BYTES", 100_000)
     sent = [api.submit(arguments={"text": "x" * 10_000}) for _ in range(30)]
     pulled = []

@@ -1,4 +1,4 @@
-"""Schedules that are made at run time: storing a call, and making a job of it at each tick."""
+"""Schedules that are made at run time: the row that stores one, and what is listed of it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +8,6 @@ from typing import Any, Self
 import msgspec
 from msgspec import Struct
 
-from sooner.client.producer import InsertBatch
 from sooner.client.task import Enqueuer, Task
 from sooner.codec.codecs import TYPES
 from sooner.core import checks
@@ -49,7 +48,3 @@ def row_for(name: str, cron: Cron, enqueuer: Enqueuer[..., Any], args: Arguments
         raise InvalidInput(f"args= takes a dict of keywords or a tuple, got {type(args).__name__}")
     call = ((), dict(args)) if isinstance(args, Mapping) else (tuple(args), {})
     return ScheduleRow(name, cron.expression, cron.zone_name, *enqueuer.stored_call(*call))
-
-
-def tick(task: Task[..., Any], row: ScheduleRow) -> InsertBatch:
-    return task.pack_stored(row.payload, row.options)

@@ -1,30 +1,38 @@
-"""Claiming jobs: ask the policy what goes next, and take that from the store within its limits."""
+"""Claiming jobs: read the lines, plan what goes next, and take that from the store."""
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
-from sooner.core.attempts import Claim, unstarted
+from sooner.core.attempts import Claim, Key, unstarted
 from sooner.core.kinds import Kind
-from sooner.core.limits import EVERYONE, LimitKey
+from sooner.core.limits import EVERYONE
 from sooner.core.records import WorkerSpec
-from sooner.dispatch.in_flight import MAX_BYTES
-from sooner.dispatch.limit_sharing import LimitSharing
-from sooner.dispatch.queue_cache import QueueCache
+from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch, InFlight
+from sooner.dispatch.session import WorkerSession
 from sooner.dispatch.tenant_window import TenantWindow
 from sooner.dispatch.throttles import Throttles
-from sooner.scheduling.planner import Capacity, Pick
+from sooner.errors import StoreError
+from sooner.scheduling.estimator import Estimator
+from sooner.scheduling.planner import Capacity, Pick, Planner
+from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
+from sooner.scheduling.yielding import gives_way
 from sooner.store import Store
-from sooner.store.jobs.claims import Claimed, ClaimRequest
+from sooner.store.engines.notifications import Notification
+from sooner.store.jobs.claims import ClaimRequest, Poll
 from sooner.store.jobs.kinds import kind_id
+from sooner.store.sharing.limits import Released
 from sooner.support.backoff import Backoff
 
 ALONE_SECONDS = 0.15  # between reads of what other workers run, while they run nothing
-TRUST_FACTOR = 5  # otherwise, a read is trusted for this many times as long as it took
-MAX_PLANS = 16  # in one claim, while each finds only tenants that have nothing to start
+TRUST_FACTOR = 5  # while they run something, a read is trusted for this many times its duration
+MAX_PLANS = 16  # in one claim, while each plan finds only tenants that can start nothing
+MAX_READS = 3  # of stale lines, before a plan goes ahead with what it has seen
+MAX_JOBS_PER_SLOT = 4  # running or paused, since a paused job keeps its thread or its process
 
 
 class Claimer:
@@ -32,139 +40,215 @@ class Claimer:
         self,
         store: Store,
         spec: WorkerSpec,
-        cache: QueueCache,
-        tenants: TenantWindow,
-        throttles: Throttles,
-        lane_share: float,
-        now: Callable[[], float],
+        settings: Settings,
+        session: WorkerSession,
+        estimator: Estimator,
+        no_prefetch: Collection[str],
     ) -> None:
         self._store = store
         self._spec = spec
-        self._cache = cache
-        self._tenants = tenants
-        self._throttles = throttles
-        self._now = now
-        self._sharing = LimitSharing(cache.waiting, throttles, lane_share)
-        self._max_jobs = MAX_BYTES  # that would fit in one claim, going by the last
-        self._backoff = Backoff(0.0001, 0.05)  # rows that another has locked must not make us spin
-        self._others: list[Run] = []
-        self._others_read = (0.0, 0.0)  # when, and until when that will do
-        self.wake_at = math.inf  # when another claim may find more, on the monotonic clock
+        self._session = session
+        self._estimator = estimator
+        self._no_prefetch = no_prefetch
+        self._policy = policy = make_policy(settings, estimator)
+        self.in_flight = InFlight(policy, estimator)
+        self.throttles: Throttles = Throttles(
+            spec, settings.lane_share, session.now, lambda names: self._planner.recheck(names)
+        )
+        self._planner = Planner(policy, estimator, self.throttles.throttled, self._max_prefetch)
+        self.tenants = TenantWindow(
+            store.shares, spec.queues or (), policy, self._planner, self.throttles, session.now
+        )
+        self._max_jobs = MAX_BYTES  # how many jobs would fit in one claim, going by the last claim
+        self._backoff = Backoff(0.0001, 0.05)  # so that rows which others have locked cause no spin
+        self._others: list[Run] = []  # the jobs that other workers run
+        self._others_until = 0.0  # when to read those again, on the monotonic clock
+        self.again_at = math.inf  # when another claim may find more, on the monotonic clock
 
-    def claim(
-        self, request: ClaimRequest, capacity: Capacity, background: float, own: Collection[Run]
-    ) -> list[tuple[Pick, list[Claim]]]:
-        """Return what was won, in the order of the plan. Tiny jobs of one kind stay together.
+    def waiting(self) -> dict[Kind, float]:
+        """Return the kinds that are known to have ready jobs, and since when each has."""
+        heads = self._planner.heads
+        return {kind: head.oldest for kind, head in heads.items() if head.ready or head.more}
 
-        A pick that resumes a paused job comes with no claims.
-        """
+    def on_notify(self, notification: Notification) -> None:
+        for kind, ready_at in notification.ready.items():
+            if self.throttles.in_queues(kind):
+                self.tenants.outdate() if kind.tenant else self._planner.arrived(kind, ready_at)
+        if notification.reopened:
+            self.tenants.outdate()
+        if notification.freed or notification.resync:
+            self.throttles.open_limits(math.inf if notification.resync else 0.0, notification.freed)
+
+    def on_poll(self, poll: Poll) -> None:
+        planner = self._planner
+        lines = {kind: head for kind, head in poll.lines.items() if self.throttles.in_queues(kind)}
+        planner.forget([kind for kind in planner.heads if not kind.tenant and kind not in lines])
+        planner.see_first_jobs(lines, self._session.now())
+        if poll.tenants:
+            self.tenants.outdate()
+
+    def set_paused(self, keys: Collection[Key]) -> None:
+        self.in_flight.set_paused(keys, self._session.now())
+        self._planner.set_paused(self.in_flight.paused.values())
+
+    def claim(self, capacity: Capacity, lease: float | None) -> list[ClaimBatch]:
+        """Return the jobs that were won, in the order of the plan. Paused jobs resume in it too."""
         if capacity.slots + capacity.prefetch_jobs > (most := self._max_jobs):
             slots = min(capacity.slots, most)
             capacity = replace(capacity, slots=slots, prefetch_jobs=most - slots)
-        others = self._running_elsewhere(request.worker) if capacity.slots else []
+        self.in_flight.age(self._session.clock(), self._session.now())
+        others = self._running_elsewhere() if capacity.slots else []
+        throttles, tenants = self.throttles, self.tenants
         for _ in range(MAX_PLANS):
-            self._tenants.refresh(capacity.slots, own, others)
-            lanes, limited = self._sharing.lanes_due(), len(self._throttles.limited)
-            picks = self._cache.plan(capacity, background, lanes, others)
-            new = [pick for pick in picks if not pick.resumes]
-            dealt = _deal(picks, self._take(request, new) if new else {})
-            self._tenants.served(pick.kind for pick in picks)
-            more_tenants = self._tenants.unfinished or (
-                self._tenants.active and len(self._throttles.limited) > limited
-            )
-            if dealt or not more_tenants:
+            tenants.refresh(capacity.slots, [*self.in_flight.runs.values(), *others])
+            picks, closed = self._plan(capacity, others), len(throttles.closed)
+            turn_ended = throttles.end_turns()
+            batches = self._start(picks, self._take([p for p in picks if not p.resumes], lease))
+            tenants.served(pick.kind for pick in picks)
+            won = batches or any(pick.resumes for pick in picks)
+            more = tenants.unfinished or (tenants.active and len(throttles.closed) > closed)
+            if won or not (more or turn_ended):
                 break
-        self.wake_at = math.inf
-        if dealt or more_tenants:
+        if won or more:
             self._backoff.reset()
-            self.wake_at = self._backoff.until
-        elif self._cache.stale or lanes:
+        elif self._planner.stale:
             self._backoff.failed()
-            self.wake_at = self._backoff.until
-        return dealt
+        self.again_at = self._backoff.until if won or more or self._planner.stale else math.inf
+        return batches
 
-    def read_ahead(self, worker: int) -> None:
-        """While no slot is free, do the reads that would else come between two jobs."""
-        self._tenants.find_groups()
-        self._cache.read_ahead()
+    def read_ahead(self) -> None:
+        """While no slot is free, do the reads that would otherwise come between two jobs."""
+        self.tenants.find_groups()
+        if self._session.now() >= self._planner.contended_until:
+            self._read_stale(1)
         if not self._others:
-            self._running_elsewhere(worker, early=ALONE_SECONDS / 2)
+            self._running_elsewhere(early=ALONE_SECONDS / 2)
 
-    def survey(self, worker: int, own: Collection[Run]) -> list[Run]:
-        """Bring tenants into view as a claim would, and return what other workers run."""
-        others = self._running_elsewhere(worker)
-        self._tenants.refresh(1, own, others)
-        return others
+    def to_give_way(self, stepping: Collection[Key]) -> set[Key]:
+        """Name every job that could give way. Once one has, the caller withdraws the others."""
+        in_flight, policy, now = self.in_flight, self._policy, self._session.now()
+        runs = in_flight.runs
+        if len(runs) + len(in_flight.paused) >= MAX_JOBS_PER_SLOT * (self._spec.slots or 0):
+            return set()
+        in_flight.age(self._session.clock(), now)
+        others = self._running_elsewhere()
+        self.tenants.refresh(1, [*runs.values(), *others])
+        policy.set_others(others, now)
+        # An overdue job may have a lock that the others need, so it is not slowed again.
+        keys = (runs.keys() & stepping) - in_flight.overdue
+        for recheck in (True, False):
+            self._read_stale(1)
+            keys = {key for key in keys if gives_way(policy, self._estimator, runs[key], now)}
+            if recheck:  # another worker may have claimed the rivals since their lines were read
+                self._planner.invalidate(filter(None, (policy.rival(runs[k], now) for k in keys)))
+        return keys
 
-    def _running_elsewhere(self, worker: int, early: float = 0.0) -> list[Run]:
-        """The policy counts other workers' jobs as its own, so the fleet picks as one would."""
-        if not (self._cache.has_choice or self._tenants.active):
-            return []
-        if not self._others_read[0] <= (now := self._now()) < self._others_read[1] - early:
-            self._others = self._store.claims.running_elsewhere(worker, self._spec.queues)
-            trusted = TRUST_FACTOR * (self._now() - now) if self._others else ALONE_SECONDS
-            self._others_read = now, now + trusted
+    def refund(self, ended: ByBatch) -> None:
+        """Give back what jobs that never started took of a slow rate, such as one start a day."""
+        limits, now = self._spec.limits, self._session.clock()
+        released = [
+            Released(batch.kind, outcome.seq, now - batch.claimed_at)
+            for batch, outcomes in ended.items()
+            if any(limit.slow for limit in limits.get(batch.kind.task, ()))
+            for outcome in outcomes
+            if outcome.ending == "unstarted"
+        ]
+        if released:
+            with suppress(StoreError):  # to try again might give it back twice
+                self.tenants.flush()  # a later flush would close the shares that the refund opens
+                self.on_notify(self._store.limits.refund(limits, released))
+
+    def _max_prefetch(self, kind: Kind) -> float:
+        if kind.task in self._no_prefetch or (self._spec.reserve > 0 and kind.priority < 0):
+            return 0
+        limits = self._spec.limits.get(kind.task, ())
+        return min((limit.max_prefetch for limit in limits), default=math.inf)
+
+    def _running_elsewhere(self, early: float = 0.0) -> list[Run]:
+        """The policy counts other workers' jobs too, so the fleet picks as one worker would."""
+        if not (len(self._planner.heads) > 1 or self._planner.paused or self.tenants.active):
+            return []  # there is nothing to choose between
+        session = self._session
+        if (start := session.clock()) >= self._others_until - early:
+            self._others = self._store.claims.running_elsewhere(session.worker, self._spec.queues)
+            trusted = TRUST_FACTOR * (session.clock() - start) if self._others else ALONE_SECONDS
+            self._others_until = start + trusted
         return self._others
 
-    def _take(self, request: ClaimRequest, picks: list[Pick]) -> Mapping[Kind, list[Claim]]:
+    def _read_stale(self, slots: int) -> None:
+        if lines := self._planner.to_read(slots, self._session.now()):
+            fronts, now = self._store.claims.peek(lines), self._session.now()
+            for line, front in zip(lines, fronts, strict=True):
+                ready, seq = [job[0] for job in front], front[0][1] if front else 0
+                self._planner.see(line.kind, ready, len(ready) == line.count, now, seq)
+
+    def _plan(self, capacity: Capacity, others: list[Run]) -> list[Pick]:
+        spec, background = self._spec, math.inf
+        if spec.reserve and spec.slots:
+            running = sum(run.kind.priority < 0 for run in self.in_flight.runs.values())
+            background = spec.slots - spec.reserve - running
+        for reads in range(1, MAX_READS + 1):
+            self._read_stale(capacity.slots)
+            self._policy.set_others(others, now := self._session.now())
+            picks = self._planner.plan(now, capacity, background, final=reads == MAX_READS)
+            if picks or not self._planner.stale:
+                break
+        return picks
+
+    def _take(self, picks: list[Pick], lease: float | None) -> Mapping[Kind, list[Claim]]:
+        """Claim the picks in the store, and tell the planner and the throttles how that went."""
+        won: dict[Kind, list[Claim]] = defaultdict(list)
+        if not picks:
+            return won
+        planner, throttles, limits = self._planner, self.throttles, self._spec.limits
         wanted: Counter[Kind] = Counter()
-        limits = request.limits = self._spec.limits
-        request.limited, request.marks = [], {}
         for pick in picks:
             wanted[pick.kind] += pick.count
-            if pick.kind.task in limits:
-                request.limited.append(self._cache.line(pick.kind, pick.count))
-            if not pick.tiny:
-                request.marks[pick.kind] = pick.mark
-        request.lines = [self._cache.line(k, n) for k, n in wanted.items() if k.task not in limits]
-        # A worker that serves every queue can choose fairly among them by itself.
-        request.polite = self._sharing.won if self._spec.queues else set()
+        request = ClaimRequest(
+            self._session.worker,
+            lines=[planner.line(kind, n) for kind, n in wanted.items() if kind.task not in limits],
+            limited=[planner.line(p.kind, p.count) for p in picks if p.kind.task in limits],
+            limits=limits,
+            marks={pick.kind: pick.mark for pick in picks if not pick.tiny},
+            lease=lease,
+            # A worker that serves every queue can choose fairly among them by itself.
+            served_last=throttles.served_last if self._spec.queues else set(),
+            max_bytes=MAX_BYTES,
+        )
         try:
             claimed = self._store.claims.claim(request)
-            self._release_over_budget(claimed)
+            if released := [unstarted(*claim.key) for claim in claimed.over_budget]:
+                self.on_notify(self._store.claims.settle(released)[1])
         except BaseException:
-            self._cache.invalidate(wanted)
+            planner.invalidate(wanted)
             raise
-
-        won: defaultdict[Kind, list[Claim]] = defaultdict(list)
-        by_id = {kind_id(kind): kind for kind in wanted}
-        for claim in claimed.claims:
-            won[by_id[claim.kind_id]].append(claim)
-        for key, until in claimed.limited.items():
-            self._reached(key, until, won)
-        for kind, last in {pick.kind: pick for pick in picks}.items():
-            as_planned = len(won[kind]) == wanted[kind] and won[kind][-1].ready_at == last.ready_at
-            self._cache.claimed(kind, len(won[kind]), as_planned=as_planned)
-        return won
-
-    def _reached(self, key: LimitKey, until: float, won: Mapping[Kind, list[Claim]]) -> None:
-        """Tenants that wait for a time may be very many, so the store keeps those."""
-        name, tenant = key
-        if tenant not in (EVERYONE, "") and until < math.inf:
-            self._tenants.limit(tenant, self._throttles.tasks_of[name], until)
-            return
-        self._throttles.limit(key, until, self._now())
-        if tenant == EVERYONE:
-            self._sharing.claimed(name, [kind for kind in won for _ in won[kind]])
-
-    def _release_over_budget(self, claimed: Claimed) -> None:
-        if claimed.over_budget:
-            outcomes = [unstarted(claim.seq, claim.token) for claim in claimed.over_budget]
-            ready = self._store.claims.settle(outcomes)[1].ready
-            self._cache.on_notify(ready)
-            self._tenants.on_notify(ready)
         if claimed.claims:
             self._max_jobs = max(1, MAX_BYTES * len(claimed.claims) // max(1, claimed.bytes))
 
+        by_id = {kind_id(kind): kind for kind in wanted}
+        for claim in claimed.claims:
+            won[by_id[claim.kind_id]].append(claim)
+        now = self._session.now()
+        for kind, last in {pick.kind: pick for pick in picks}.items():
+            as_planned = len(won[kind]) == wanted[kind] and won[kind][-1].ready_at == last.ready_at
+            planner.claimed(kind, len(won[kind]), now, as_planned=as_planned)
+        throttles.close_limits(claimed.limited)
+        for limit in (name for name, tenant in claimed.limited if tenant == EVERYONE):
+            throttles.count_starts(limit, [k for k in won for _ in won[k]], self.waiting())
+        return won
 
-def _deal(picks: list[Pick], won: Mapping[Kind, list[Claim]]) -> list[tuple[Pick, list[Claim]]]:
-    dealt: list[tuple[Pick, list[Claim]]] = []
-    for pick in picks:
-        if pick.resumes:
-            dealt.append((pick, []))
-            continue
-        line = won[pick.kind]
-        if claims := line[: len(line) if pick.tiny else 1]:
-            del line[: len(claims)]
-            dealt.append((pick, claims))
-    return dealt
+    def _start(self, picks: list[Pick], won: Mapping[Kind, list[Claim]]) -> list[ClaimBatch]:
+        """Put the picks in flight. A kind's tiny jobs all go in the batch of its first pick."""
+        batches, at, offset = [], self._session.clock(), self._session.offset
+        for pick in picks:
+            if pick.resumes:
+                self.in_flight.resume(pick.resumes, at + offset, pick.mark)
+            elif line := won[pick.kind]:
+                claims = line[: len(line) if pick.tiny else 1]
+                del line[: len(claims)]
+                predicted = pick.predicted if self._estimator.known(pick.kind) else None
+                linked = any(claim.linked for claim in claims)
+                batch = ClaimBatch(pick.kind, claims, predicted, pick.tiny, at, offset, linked)
+                self.in_flight.add(batch, pick.mark)
+                batches.append(batch)
+        return batches

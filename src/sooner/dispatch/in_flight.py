@@ -7,9 +7,12 @@ from msgspec import Struct
 
 from sooner.core.attempts import Claim, Key, Outcome
 from sooner.core.kinds import Kind
-from sooner.dispatch.statistics import Statistics, run_seconds
+from sooner.dispatch.statistics import run_seconds
+from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
 from sooner.scheduling.policy import Policy, Run
+from sooner.store.engines.database import Database
+from sooner.store.flows.pauses import set_marks
 
 MAX_BYTES = 8 << 20  # of arguments in one claim, unless its first job alone has more
 
@@ -22,53 +25,50 @@ class ClaimBatch(Struct, eq=False, gc=False):
     predicted: float | None
     tiny: bool
     claimed_at: float  # on the monotonic clock
-    offset: float  # from that clock to the store's
-    linked: bool = False  # the end of one of them may let other jobs start
-    mark: int = 0
-    left: int = 0
+    offset: float  # the store's clock, less the monotonic one
+    linked: bool = False  # the end of one of these jobs may let other jobs start
 
     def claim(self, seq: int) -> Claim:
         return next(claim for claim in self.claims if claim.seq == seq)
 
     def waits(self, outcomes: list[Outcome]) -> list[float]:
-        """How long each was ready before it started. A consumer over HTTP reports no start."""
         ready = {claim.seq: claim.ready_at for claim in self.claims}
-        claimed_at = self.claimed_at + self.offset
-        return [(outcome.started_at or claimed_at) - ready[outcome.seq] for outcome in outcomes]
+        return [outcome.started_at - ready[outcome.seq] for outcome in outcomes]
 
 
 ByBatch = dict[ClaimBatch, list[Outcome]]
 
 
 class InFlight:
-    """Tells the policy and the statistics of each start and end, and of tiny jobs in bulk."""
+    """Tells the policy and the estimator of each start and end, and of tiny jobs in bulk."""
 
-    def __init__(self, policy: Policy, statistics: Statistics) -> None:
+    def __init__(self, policy: Policy, estimator: Estimator) -> None:
         self._policy = policy
-        self._statistics = statistics
-        self._tiny: deque[ClaimBatch] = deque()
+        self._estimator = estimator
+        self._tiny: deque[ClaimBatch] = deque()  # the batches that `age` has yet to look at
+        self._marks: dict[Key, int | None] = {}  # changed by pauses, and not yet in the store
         self.jobs: dict[Key, ClaimBatch] = {}
-        self.runs: dict[Key, Run] = {}  # those of them that are neither tiny nor paused
-        self.paused: dict[Key, Run] = {}  # each with the run that it is waiting to begin
-        self.overdue: set[Key] = set()  # that went on without a slot; until another job leaves one
-        self.marks: dict[Key, int | None] = {}  # changed by pauses, and not yet in the store
-        self.background = 0  # running jobs of negative priority
+        self.runs: dict[Key, Run] = {}  # of the jobs that are neither tiny nor paused
+        self.paused: dict[Key, Run] = {}  # each with the run that it will resume with
+        self.overdue: set[Key] = set()  # jobs that resumed with no slot, until another frees one
 
-    def add(self, batch: ClaimBatch) -> None:
-        batch.left = len(batch.claims)
+    def add(self, batch: ClaimBatch, mark: int) -> None:
         for claim in batch.claims:
             self.jobs[claim.seq, claim.token] = batch
         if batch.tiny:
             self._tiny.append(batch)
         else:
-            self._start(batch, batch.claimed_at + batch.offset)
+            [claim], now = batch.claims, batch.claimed_at + batch.offset
+            self._started(claim.key, Run(batch.kind, claim.ready_at, now, mark))
 
     def age(self, monotonic: float, now: float) -> None:
-        """A tiny job that has neither ended nor been released by now is running, and not tiny."""
-        tiny = self._tiny
-        while tiny and (not tiny[0].left or tiny[0].claimed_at < monotonic - RELEASE_AFTER):
-            if (batch := tiny.popleft()).left:
-                self._start(batch, now)
+        """Count a tiny job as running if it has neither ended nor been released by now."""
+        aged = set()
+        while self._tiny and self._tiny[0].claimed_at < monotonic - RELEASE_AFTER:
+            aged.add(self._tiny.popleft())
+        if aged and not aged.isdisjoint(self.jobs.values()):
+            for key in [key for key, batch in self.jobs.items() if batch in aged]:
+                self._count_as_running(key, now)
 
     def remove(self, outcomes: Iterable[Outcome], now: float) -> ByBatch:
         """Free the slots of these jobs, and return the outcomes of those that were in flight."""
@@ -77,12 +77,11 @@ class InFlight:
             if batch := self.jobs.pop((outcome.seq, outcome.token), None):
                 ended[batch].append(outcome)
         for batch, group in ended.items():
-            batch.left -= len(group)
             in_bulk = 0.0
             for outcome in group:
                 seconds = run_seconds(outcome) + OVERHEAD
-                if self.paused and (outcome.seq, outcome.token) in self.paused:
-                    self.resume((outcome.seq, outcome.token), now)
+                if self.paused and (run := self.paused.get((outcome.seq, outcome.token))):
+                    self.resume(run, now)
                 if self.runs and (run := self.runs.pop((outcome.seq, outcome.token), None)):
                     self._stopped(run, now, max(0.0, seconds - run.earlier))
                 else:
@@ -97,37 +96,38 @@ class InFlight:
     def set_paused(self, keys: Collection[Key], now: float) -> None:
         for key in keys:
             if key in self.jobs and key not in self.paused:
-                if key not in self.runs:  # it was taken for a tiny job
-                    batch = self.jobs[key]
-                    self._started(key, Run(batch.kind, batch.claim(key[0]).ready_at, now))
+                self._count_as_running(key, now)
                 run = self.runs.pop(key)
                 self._stopped(run, now, now - run.started_at)
-                self.paused[key], self.marks[key] = run.rest(now), None
-                self._statistics.paused(self.paused[key])
+                self.paused[key], self._marks[key] = run.rest(now), None
+                self._estimator.paused(self.paused[key])
         for key in self.paused.keys() - keys:
-            self.resume(key, now)
+            self.resume(self.paused[key], now)
             self.overdue.add(key)
 
-    def resume(self, key: Key, now: float, mark: int = 0) -> None:
-        run = self.paused.pop(key)
-        run.started_at, run.mark = now, mark
-        self.marks[key] = mark
+    def resume(self, run: Run, now: float, mark: int = 0) -> None:
+        key = next(key for key, paused in self.paused.items() if paused is run)
+        del self.paused[key]
+        run.started_at, run.mark, self._marks[key] = now, mark, mark
         self._started(key, run)
 
-    def _start(self, batch: ClaimBatch, now: float) -> None:
-        for claim in batch.claims:
-            key = claim.seq, claim.token
-            if key in self.jobs and key not in self.runs and key not in self.paused:
-                self._started(key, Run(batch.kind, claim.ready_at, now, batch.mark))
+    def write_marks(self, db: Database) -> None:
+        """Tell other workers which jobs have paused or resumed, so that they count slots right."""
+        if marks := self._marks:
+            written = set_marks(db, marks)
+            self._marks = {key: marks[key] for key in marks.keys() - written if key in self.jobs}
+
+    def _count_as_running(self, key: Key, now: float) -> None:
+        if key not in self.runs and key not in self.paused:
+            batch = self.jobs[key]
+            self._started(key, Run(batch.kind, batch.claim(key[0]).ready_at, now))
 
     def _started(self, key: Key, run: Run) -> None:
         self.runs[key] = run
-        self.background += run.kind.priority < 0
-        self._statistics.started(run)
+        self._estimator.started(run)
         self._policy.started(run)
 
     def _stopped(self, run: Run, now: float, seconds: float) -> None:
         self.overdue.clear()
-        self.background -= run.kind.priority < 0
-        self._statistics.stopped(run)
+        self._estimator.stopped(run)
         self._policy.stopped(run, now, seconds)

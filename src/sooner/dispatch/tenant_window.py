@@ -3,208 +3,152 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 
-from msgspec import Struct
-
 from sooner.core.kinds import Kind
-from sooner.dispatch.queue_cache import QueueCache
+from sooner.core.limits import EVERYONE
 from sooner.dispatch.throttles import Throttles
 from sooner.scheduling.lanes import Lanes
+from sooner.scheduling.planner import Planner
 from sooner.scheduling.policy import Run
 from sooner.scheduling.tenants import IN_VIEW, TOP_UP
 from sooner.store.jobs.kinds import kind_id
-from sooner.store.sharing.shares import (
-    IDLE_SECONDS,
-    Charge,
-    Closing,
-    LaneAccount,
-    Share,
-    Shares,
-    Usage,
-    group_of,
-)
+from sooner.store.sharing.shares import Charge, LaneAccount, ShareKey, Shares, share_of
 
-MAX_WINDOW = 600  # tenants of one lane, beside those with running jobs
-ARRIVAL_BATCHES = 5  # taken in before one plan; maintenance takes the rest
-MAX_REMEMBERED = 20_000
+MAX_WINDOW = 600  # the most tenants of one lane to read, beside those with running jobs
+ARRIVAL_BATCHES = 5  # how many batches of arrivals a claim takes in; maintenance takes the rest
 
 LaneTenant = tuple[int, str]
-_ShareKey = tuple[str, int]  # a tenant and a group's id
-
-
-class _Seen(Struct, gc=False):
-    """A share in the window, and the lines that it had at this version."""
-
-    version: int
-    group: Kind
-    kinds: list[Kind]
 
 
 class TenantWindow:
-    """Keeps the queue cache's lines and the policy's accounts in step with the store's shares."""
+    """Gives the planner the lines of the least served tenants, and the policy their accounts."""
 
     def __init__(
         self,
         shares: Shares,
         queues: Collection[str],
         policy: Lanes,
-        cache: QueueCache,
+        planner: Planner,
         throttles: Throttles,
         now: Callable[[], float],
     ) -> None:
         self._shares = shares
         self._queues = queues
         self._policy = policy
-        self._cache = cache
+        self._planner = planner
         self._throttles = throttles
         self._now = now
-        self._groups: dict[int, Kind] = {}  # that have open shares, by id
-        self._seen: dict[_ShareKey, _Seen] = {}
-        self._limited: dict[tuple[str, str], float] = {}  # by tenant and task: until when to close
-        self._least: dict[LaneTenant, float] = {}  # what a charge first raises an account to
-        self._unwritten: Counter[LaneTenant] = Counter()
-        self._turnover = 0  # shares that the last plan served, or that were then closed
-        self.outdated = False  # there may be arrivals, or groups that have opened
-
-    @property
-    def groups(self) -> Collection[Kind]:
-        return self._groups.values()
+        self._in_view: dict[ShareKey, list[Kind]] = {}  # with the kinds of each share's jobs
+        self._least: dict[LaneTenant, float] = {}  # what a charge first raises a virtual time to
+        self._turnover = 0  # how many tenants the last plan served, or then left the window
+        self._outdated = False  # the store may have open groups that are not in `groups`
+        self.groups: dict[int, Kind] = {}  # by id: those in which some tenant has an open share
 
     @property
     def active(self) -> bool:
-        return bool(self.outdated or self._groups or self._seen)
+        return bool(self._outdated or self.groups or self._in_view)
 
     @property
     def unfinished(self) -> bool:
         """Whether another refresh may bring other tenants into view."""
-        return self.outdated or bool(self._closings())
+        return self._outdated or bool(self._to_close())
 
-    def waiting(self) -> list[Kind]:
-        """Return the groups in which some tenant has ready jobs, if only behind a limit."""
-        groups = self._shares.open_groups(ARRIVAL_BATCHES) + self._shares.limited_groups()
-        return list(filter(self._cache.serves, groups))
-
-    def on_notify(self, ready: Iterable[Kind]) -> None:
-        self.outdated |= any(kind.tenant and self._cache.serves(kind) for kind in ready)
+    def outdate(self) -> None:
+        self._outdated = True
 
     def served(self, kinds: Iterable[Kind]) -> None:
-        self._turnover = len({kind.tenant for kind in kinds}) if self._seen else 0
-
-    def limit(self, tenant: str, tasks: Collection[str], until: float) -> None:
-        """Put a tenant's shares of these tasks out of every worker's sight until then."""
-        for task in tasks:
-            self._limited[tenant, task] = max(until, self._limited.get((tenant, task), 0.0))
+        self._turnover = len({kind.tenant for kind in kinds}) if self._in_view else 0
 
     def find_groups(self) -> None:
-        if self.outdated:
+        if self._outdated:
             found = self._shares.open_groups(ARRIVAL_BATCHES)
-            self._groups = {kind_id(g): g for g in found if self._cache.serves(g)}
-            self.outdated = False
+            self.groups = {kind_id(each): each for each in found if self._throttles.in_queues(each)}
+            self._outdated = False
 
-    def refresh(self, slots: int, own: Iterable[Run], others: Iterable[Run]) -> None:
-        """Bring into view enough tenants for the next plan, given the fleet's running jobs."""
+    def refresh(self, slots: int, running: Iterable[Run]) -> None:
+        """Bring enough tenants into view to fill `slots`, given the jobs that the fleet runs."""
         self.find_groups()
         if not self.active:
             return
-        usage = self._usage()
         self._close()
-        throttled = self._throttles.throttled_for_all
-        groups = {id_: group for id_, group in self._groups.items() if not throttled(group)}
-        busy = Counter((run.kind.priority, run.kind.tenant) for run in (*own, *others))
-        occupied = max(len(busy), len(self._throttles.limited))
+        throttled = self._throttles.throttled
+        groups = {
+            n: g for n, g in self.groups.items() if not throttled(g._replace(tenant=EVERYONE))
+        }
+        busy = Counter((run.kind.priority, run.kind.tenant) for run in running)
+        occupied = max(len(busy), len(self._throttles.closed))
         count = IN_VIEW + occupied + min(max(slots, 2 * self._turnover), MAX_WINDOW)
-        shares: list[Share] = []
-        lanes: Mapping[int, LaneAccount] = {}
-        if groups or usage:
-            shares, lanes = self._shares.window(groups.values(), count, self._queues, usage)
-            self._unwritten.clear()
-        for empty in {*groups} - {share.group_id for share in shares}:
-            del self._groups[empty]
-        shares = self._first(shares, count)
-        self._set_accounts(shares, lanes, busy)
-        self._set_lines(shares)
+        found, lanes = self._shares.window(groups, count, self._queues, self._charges())
+        for empty in groups.keys() - {share.group_id for share in found}:
+            del self.groups[empty]
+
+        # Each group gave `count` shares. Keep those of each lane's first `count` tenants.
+        accounts: defaultdict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
+        kept: list[ShareKey] = []
+        for used, _, tenant, group, version, weight in found:
+            if tenant in (lane := accounts[groups[group].priority]) or len(lane) < count:
+                lane.setdefault(tenant, (weight, used))
+                kept.append((tenant, group, version))
+        self._set_lines(kept)
+        self._least = {key: least for key, least in self._least.items() if key in busy}
+        for priority, lane in accounts.items():
+            self._set_accounts(priority, lane, lanes.get(priority, LaneAccount()), busy)
 
     def flush(self) -> None:
         """Write the slot time that has been used, and close the shares that have nothing to run."""
-        if usage := self._usage():
-            self._shares.charge(self._queues, usage)
-            self._unwritten.clear()
+        self._shares.window((), 0, self._queues, self._charges())
         self._close()
 
-    def _usage(self) -> Usage | None:
-        """Return the slot time that the store has yet to be told of."""
-        self._unwritten.update(self._policy.charges(self._now()))
-        charges = [
-            Charge(tenant, lane, self._least.get((lane, tenant), 0.0), seconds)
-            for (lane, tenant), seconds in self._unwritten.items()
+    def _charges(self) -> list[Charge]:
+        """If their write fails they are dropped: to send them again might count them twice."""
+        policy = self._policy
+        return [
+            Charge(tenant, lane, self._least.get((lane, tenant), 0.0), seconds, policy.floor(lane))
+            for (lane, tenant), seconds in policy.charges(self._now()).items()
         ]
-        floors = {lane: self._policy.floor(lane) for lane, _ in self._unwritten}
-        return Usage(charges, floors) if charges else None
 
     def _close(self) -> None:
-        if closings := self._closings():
-            self._shares.close(closings)
-            self._turnover = max(self._turnover, len(closings))
-            for each in closings:
-                self._cache.drop(self._seen.pop(each[:2]).kinds)
-        self._limited.clear()
+        if closing := self._to_close():
+            self._shares.close(closing, self._now())
+            self._turnover = max(self._turnover, len(closing))
+            self._planner.forget(kind for share in closing for kind in self._in_view.pop(share))
+        self._throttles.forget_tenants()
 
-    def _closings(self) -> list[Closing]:
-        closings, idle_until = [], self._now() + IDLE_SECONDS
-        for key, seen in self._seen.items():
-            if self._throttles.paused(key[0]) or not self._cache.any_waiting(seen.kinds):
-                closings.append(Closing(*key, seen.version, "idle", idle_until))
-            elif until := self._limited.get((key[0], seen.group.task)):
-                closings.append(Closing(*key, seen.version, "limited", until))
-        return closings
-
-    def _first(self, shares: list[Share], count: int) -> list[Share]:
-        """Keep the shares of each lane's first `count` tenants."""
-        if len(shares) <= count:
-            return shares
-        lanes: defaultdict[int, set[str]] = defaultdict(set)
-        for share in shares:
-            if len(tenants := lanes[self._groups[share.group_id].priority]) < count:
-                tenants.add(share.tenant)
-        return [s for s in shares if s.tenant in lanes[self._groups[s.group_id].priority]]
+    def _to_close(self) -> dict[ShareKey, float | None]:
+        """Return the shares that can start nothing, each with when its limit opens, or None."""
+        closing: dict[ShareKey, float | None] = {}
+        throttles, waiting = self._throttles, self._planner.waiting
+        for share, kinds in self._in_view.items():
+            if ("tenant", share[0]) in throttles.paused or not any(map(waiting, kinds)):
+                closing[share] = None
+            elif throttles.closed and (opens_at := throttles.tenant_opens_at(kinds[0])):
+                closing[share] = opens_at
+        return closing
 
     def _set_accounts(
-        self, shares: list[Share], lanes: Mapping[int, LaneAccount], busy: Mapping[LaneTenant, int]
+        self,
+        priority: int,
+        tenants: Mapping[str, tuple[float, float]],
+        lane: LaneAccount,
+        busy: Counter[LaneTenant],
     ) -> None:
-        """A tenant that has been idle, paused or limited is raised to the floor: it banks nothing.
+        """Give the policy each tenant's weight and virtual time, raised to the lane's floor.
 
-        One with running jobs may lag the floor by the time that those have yet to be charged.
+        So a tenant that has been idle saves nothing up. One with running jobs may stay below the
+        floor by the time that those jobs have yet to be charged.
         """
-        accounts = {
-            (self._groups[s.group_id].priority, s.tenant): (s.weight, s.used) for s in shares[::-1]
-        }
-        priorities = {lane for lane, _ in accounts}
-        accounts |= {(lane, ""): (1.0, lanes[lane].untenanted) for lane in priorities}
-        if len(self._least) > MAX_REMEMBERED:
-            self._least = dict(list(self._least.items())[MAX_REMEMBERED // 2 :])
-        for key, (weight, used) in accounts.items():
-            least = lanes[key[0]].floor - 2 * TOP_UP * busy.get(key, 0) / weight
-            self._least.pop(key, None)
-            self._least[key] = least
-            self._policy.set_account(*key, weight, max(used, least))
+        for tenant, (weight, used) in {**tenants, "": (1.0, lane.untenanted)}.items():
+            least = lane.floor - 2 * TOP_UP * busy[priority, tenant] / weight
+            self._least[priority, tenant] = least
+            self._policy.set_account(priority, tenant, weight, max(used, least))
 
-    def _set_lines(self, shares: list[Share]) -> None:
-        current = {(share.tenant, share.group_id): share.version for share in shares}
-        for key in self._seen.keys() - current.keys():
-            self._cache.drop(self._seen.pop(key).kinds)
-        changed = [
-            key
-            for key, version in current.items()
-            if key not in self._seen or self._seen[key].version != version
-        ]
-        if not changed:
-            return
-        lines = self._shares.lines({tenant for tenant, _ in changed})
-        found: dict[_ShareKey, list[Kind]] = {key: [] for key in changed}
+    def _set_lines(self, shares: list[ShareKey]) -> None:
+        """Read the lines of the shares that are new in view, or have a new version."""
+        old = self._in_view
+        new: dict[tuple[str, int], list[Kind]] = {s[:2]: [] for s in shares if s not in old}
+        lines = self._shares.lines({tenant for tenant, _ in new}) if new else {}
+        lines = {kind: head for kind, head in lines.items() if share_of(kind) in new}
         for kind in lines:
-            if (kinds := found.get((kind.tenant, kind_id(group_of(kind))))) is not None:
-                kinds.append(kind)
-        for key, kinds in found.items():
-            if old := self._seen.get(key):
-                self._cache.drop({*old.kinds} - {*kinds})
-            self._seen[key] = _Seen(current[key], self._groups[key[1]], kinds)
-        self._cache.see({kind: lines[kind] for kinds in found.values() for kind in kinds})
+            new[share_of(kind)].append(kind)
+        self._in_view = {key: old.pop(key) if key in old else new[key[:2]] for key in shares}
+        self._planner.forget(kind for kinds in old.values() for kind in kinds if kind not in lines)
+        self._planner.see_first_jobs(lines, self._now())

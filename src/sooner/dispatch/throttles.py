@@ -1,131 +1,162 @@
-"""What keeps ready jobs from starting on this worker, and the record of when it did."""
+"""What keeps ready jobs from starting on this worker: pauses, gates and closed limits."""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Literal
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, LimitKey
 from sooner.core.records import Hold, Scope, WorkerSpec
 
-SAME_SPAN = 0.05  # a limit that lets one job through and closes again has not really opened
+SAME_SPAN = 0.05  # a limit that closes again within this many seconds is recorded as never open
 
 _Cause = tuple[Literal["gate", "limit"], Scope, str]
 
 
 class Throttles:
-    def __init__(self, spec: WorkerSpec, on_change: Callable[[Scope, str], None]) -> None:
+    def __init__(
+        self,
+        spec: WorkerSpec,
+        lane_share: float,
+        now: Callable[[], float],
+        on_change: Callable[[set[str]], None],
+    ) -> None:
+        """`on_change` is given the queues, tasks and tenants for which `throttled` may differ."""
         self._spec = spec
+        self._lane_share = lane_share
+        self._now = now
         self._on_change = on_change
-        self._paused: set[tuple[Scope, str]] = set()
-        self._gated: Collection[str] = ()
-        self._skipped: Collection[str] = ()
-        self.limited: dict[LimitKey, float] = {}  # until this time, or with inf until a job ends
-        self.tasks_of: defaultdict[str, list[str]] = defaultdict(list)  # by limit
+        self._tasks_of: defaultdict[str, set[str]] = defaultdict(set)  # by limit
         for task, limits in spec.limits.items():
             for limit in limits:
-                self.tasks_of[limit.name].append(task)
-        self._spans: dict[_Cause, Hold] = {}  # the latest of each cause; open while `until` is inf
-        self._past: list[Hold] = []
-        self.unrecorded = False  # there is a change that `sooner why` cannot know of yet
+                self._tasks_of[limit.name].add(task)
+        self._gated: set[str] = set()
+        self._skipped: set[str] = set()
+        self._owed: dict[str, float] = {}  # the starts that each limit owes to its lower lanes
+        self._turns: dict[str, int] = {}  # by limit: the only lane that may have its next start
+        self._spans: dict[
+            _Cause, Hold
+        ] = {}  # the latest of each cause; it goes on if `until` is inf
+        self._past_spans: list[Hold] = []
+        self.paused: set[tuple[Scope, str]] = set()
+        self.closed: dict[LimitKey, float] = {}  # until this time, or with inf until a job ends
+        self.served_last: set[str] = set()  # tasks whose limit this worker's claim last used up
+        self.unrecorded = False  # the store has yet to hear that a span has begun or a gate opened
 
-    def paused(self, tenant: str) -> bool:
-        return ("tenant", tenant) in self._paused
+    def in_queues(self, kind: Kind) -> bool:
+        return not self._spec.queues or kind.queue in self._spec.queues
 
-    def closed(self, kind: Kind) -> bool:
-        """Whether the kind is held by something that no running job's end will lift."""
+    def excluded(self, kind: Kind) -> bool:
+        """Say whether the kind is paused, gated or not ours, which no job's end can change."""
         return (
             not self._spec.serves(kind)
             or kind.queue in self._gated
-            or ("queue", kind.queue) in self._paused
-            or ("task", kind.task) in self._paused
-            or ("tenant", kind.tenant) in self._paused
+            or ("queue", kind.queue) in self.paused
+            or ("task", kind.task) in self.paused
+            or ("tenant", kind.tenant) in self.paused
         )
 
     def throttled(self, kind: Kind) -> bool:
-        at_limit = self.limited and self._at_limit(kind.task, kind.tenant)
-        return bool(at_limit) or kind.task in self._skipped or self.closed(kind)
-
-    def throttled_for_all(self, group: Kind) -> bool:
-        """Whether no tenant's jobs of this task, queue and lane can start."""
-        return self.throttled(group._replace(tenant=EVERYONE))
+        for limit in self._spec.limits.get(kind.task, ()):
+            out_of_turn = self._turns.get(limit.name, kind.priority) != kind.priority
+            if out_of_turn or limit.key(kind.tenant) in self.closed:
+                return True
+        return kind.task in self._skipped or self.excluded(kind)
 
     def set_paused(self, paused: set[tuple[Scope, str]]) -> None:
-        changed, self._paused = paused ^ self._paused, paused
-        for scope, name in changed:
-            self._on_change(scope, name)
+        changed, self.paused = paused ^ self.paused, paused
+        self._on_change({name for _, name in changed})
 
-    def set_gated(self, queues: Collection[str], now: float) -> None:
-        changed, self._gated = {*queues} ^ {*self._gated}, queues
-        for queue in changed:
-            self._record(("gate", "queue", queue), queue in queues, now)
+    def set_unavailable(self, gated: set[str], skipped: set[str]) -> None:
+        """Name the queues whose gates are closed, and the tasks that have no process to run in."""
+        queues, tasks = gated ^ self._gated, skipped ^ self._skipped
+        self._gated, self._skipped = gated, skipped
+        for queue in queues:
+            self._record(("gate", "queue", queue), queue in gated)
             self.unrecorded = True
-            self._on_change("queue", queue)
+        self._on_change(queues | tasks)
 
-    def set_skipped(self, tasks: Collection[str]) -> None:
-        changed, self._skipped = {*tasks} ^ {*self._skipped}, tasks
-        for task in changed:
-            self._on_change("task", task)
+    def close_limits(self, closed: Mapping[LimitKey, float]) -> None:
+        self.closed.update(closed)
+        self._limits_changed(closed)
 
-    def limit(self, key: LimitKey, until: float, now: float) -> None:
-        self.limited[key] = until
-        self._limit_changed(key, now)
+    def open_limits(self, by: float, freed: Collection[tuple[str, str]] = ()) -> None:
+        """Open the limits that are due `by` then, and those in which ended jobs have made room.
 
-    def lift(self, now: float) -> None:
-        """Lift the rate limits and the holds that are due."""
-        self._lift([key for key, until in self.limited.items() if until <= now], now)
+        `freed` has the task and tenant of each such job. EVERYONE stands for any tenant.
+        """
+        room = {each.key(who) for task, who in freed for each in self._spec.limits.get(task, ())}
+        opened = [
+            key
+            for key, until in self.closed.items()
+            if until <= by or (until == math.inf and (key in room or (key[0], EVERYONE) in room))
+        ]
+        self._open(opened)
 
-    def lift_freed(self, freed: Collection[tuple[str, str]], now: float) -> None:
-        """Lift the concurrency limits of these tasks and tenants. EVERYONE stands for any."""
-        limits = self._spec.limits
-        keys: set[LimitKey] = set()
-        for task, tenant in freed:
-            for limit in limits.get(task, ()):
-                if tenant == EVERYONE:
-                    keys.update(key for key in self.limited if key[0] == limit.name)
-                keys.add(limit.key(tenant))
-        self._lift([key for key in keys if self.limited.get(key) == math.inf], now)
+    def tenant_opens_at(self, kind: Kind) -> float:
+        """Return when the rates and holds of the kind's own tenant will open; 0 if they are."""
+        limits = self._spec.limits.get(kind.task, ())
+        times = (self.closed.get((limit.name, kind.tenant), 0.0) for limit in limits)
+        return max((at for at in times if at < math.inf), default=0.0)
 
-    def lift_all(self, now: float) -> None:
-        """Ask the store again, in case a notification was lost or the clock has stepped."""
-        self._lift(list(self.limited), now)
+    def forget_tenants(self) -> None:
+        """Drop the times that `tenant_opens_at` gives, once they are stored: they can be many."""
+        timed = (key for key, until in self.closed.items() if until < math.inf)
+        self._open([key for key in timed if key[1] not in (EVERYONE, "")])
 
-    @property
-    def next_lift(self) -> float:
-        return min(self.limited.values(), default=math.inf)
+    def count_starts(self, limit: str, started: list[Kind], waiting: Mapping[Kind, float]) -> None:
+        """Note a claim that used up a limit, with the kind of each job that it started.
 
-    def spans(self, now: float) -> list[Hold]:
-        """Hand over the spans that have ended, and those that go on, as far as they have got."""
-        spans, self._past, self.unrecorded = self._past, [], False
+        Lower lanes are owed their share of the starts. Once a whole one is owed, the limit's next
+        start is kept for the lane that has waited longest. `waiting` says since when each kind has.
+        """
+        tasks = self._tasks_of[limit]
+        lanes = [kind.priority for kind in started if kind.task in tasks]
+        self.served_last = self.served_last | tasks if lanes else self.served_last - tasks
+        kinds = [kind for kind in waiting if kind.task in tasks and not self.excluded(kind)]
+        top = max([*lanes, *(kind.priority for kind in kinds)], default=0)
+        if behind := [(waiting[kind], kind.priority) for kind in kinds if kind.priority < top]:
+            highest = max(lane for _, lane in behind)
+            earned = self._lane_share * len(lanes) - sum(lane <= highest for lane in lanes)
+            self._owed[limit] = max(0.0, self._owed.get(limit, 0.0) + earned)
+            if self._owed[limit] >= 1:
+                self._owed[limit], self._turns[limit] = 0.0, min(behind)[1]
+
+    def end_turns(self) -> bool:
+        """After a plan, stop keeping the starts of open limits for one lane. Say if any were."""
+        ended = [limit for limit in self._turns if (limit, EVERYONE) not in self.closed]
+        for limit in ended:
+            del self._turns[limit]
+            self._on_change(self._tasks_of[limit])
+        return bool(ended)
+
+    def take_spans(self) -> list[Hold]:
+        """Hand over the spans in which gates and limits were closed, for `why` and the reports."""
+        now, spans, self._past_spans, self.unrecorded = self._now(), self._past_spans, [], False
         for cause, span in list(self._spans.items()):
             spans.append(Hold(*cause, span.since, max(span.since, min(span.until, now))))
             if span.until < now - SAME_SPAN:
                 del self._spans[cause]
         return spans
 
-    def _at_limit(self, task: str, tenant: str) -> bool:
-        return any(limit.key(tenant) in self.limited for limit in self._spec.limits.get(task, ()))
-
-    def _lift(self, keys: list[LimitKey], now: float) -> None:
+    def _open(self, keys: list[LimitKey]) -> None:
         for key in keys:
-            del self.limited[key]
-            self._limit_changed(key, now)
+            del self.closed[key]
+        self._limits_changed(keys)
 
-    def _limit_changed(self, key: LimitKey, now: float) -> None:
-        """Spans are kept only of limits that hold everyone: tenants are too many."""
-        name, tenant = key
-        if tenant != EVERYONE:
-            self._on_change("tenant", tenant)
-            return
-        for task in self.tasks_of[name]:
-            self._record(("limit", "task", task), self._at_limit(task, EVERYONE), now)
-            self._on_change("task", task)
+    def _limits_changed(self, keys: Collection[LimitKey]) -> None:
+        """Only limits that all tenants share get spans, since tenants may be very many."""
+        tasks = {task for name, who in keys if who == EVERYONE for task in self._tasks_of[name]}
+        for task in tasks:
+            closed = any((each.name, EVERYONE) in self.closed for each in self._spec.limits[task])
+            self._record(("limit", "task", task), closed)
+        self._on_change(tasks | {tenant for _, tenant in keys})
 
-    def _record(self, cause: _Cause, on: bool, now: float) -> None:
-        span = self._spans.get(cause)
+    def _record(self, cause: _Cause, closed: bool) -> None:
+        span, now = self._spans.get(cause), self._now()
         if span is not None and span.until >= now - SAME_SPAN:
-            span.until = math.inf if on else now
-        elif on:
-            self._past += [span] if span else []
+            span.until = math.inf if closed else now
+        elif closed:
+            self._past_spans += [span] if span else []
             self._spans[cause], self.unrecorded = Hold(*cause, now, math.inf), True

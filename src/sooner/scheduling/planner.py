@@ -1,4 +1,4 @@
-"""Turning a policy's picks into claims: by time, not by count.
+"""Turning a policy's picks into a plan of claims, from what is known of each line's head.
 
 A prefetch buffer undoes scheduling. So beyond its free slots, a worker claims only jobs that are
 known to be tiny, only a few milliseconds' worth, and only to follow other tiny jobs.
@@ -7,191 +7,226 @@ known to be tiny, only a few milliseconds' worth, and only to follow other tiny 
 import heapq
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from msgspec import Struct
 
 from sooner.core.kinds import Kind
+from sooner.core.records import Line
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policy import Run
 
-HORIZON = 0.005  # of predicted work in one plan; a process holds at most two plans
+HORIZON = 0.005  # seconds of predicted work in one plan; a process holds at most two plans
 RELEASE_AFTER = 0.025  # a prefetched job that has not started by then goes back in line
-TINY = 0.002  # the longest job that may be prefetched
-OVERHEAD = 5e-6  # what a job costs a slot, besides its own run
-FRESH = 0.005  # for how long a head can be trusted, while other workers claim from its line too
-CONTENTION_SECONDS = 10.0  # for how long we assume that they do, after a claim that shows it
+TINY = 0.002  # the longest predicted run of a job that may be prefetched
+OVERHEAD = 5e-6  # seconds that a job costs a slot, besides its own run
+FRESH = 0.005  # for how long a head is trusted while other workers claim from the same lines
+CONTENTION_SECONDS = 10.0  # for how long other workers are assumed to, once a claim has shown it
+FEW_LINES = 16  # reading this many lines costs little more than reading one
+DEPTH_ALONE = 32  # the fewest jobs to read of a line that no other worker claims from
+MAX_DEPTH = 2048
 
 
 class Capacity(Struct):
     """What a worker can take on."""
 
-    slots: int  # free ones
-    prefetch_seconds: float = 0.0  # of tiny jobs, beyond those
+    slots: int  # that are free
+    prefetch_seconds: float = 0.0  # of tiny jobs, beyond those that fill the free slots
     prefetch_jobs: int = 0
-    prefetching: bool = False  # a tiny job is under way, so a slot is about to come free
+    prefetching: bool = False  # a tiny job is running, so a slot is about to come free
 
 
 class Pick(Struct, gc=False):
+    """The next job of a kind, or the next few if they are tiny."""
+
     kind: Kind
     count: int
     predicted: float
     tiny: bool
-    ready_at: float  # of the last of its jobs, unless another worker has been there first
-    mark: int  # the policy's, for other workers to see
-    resumes: Run | None = None  # a paused job, in place of one from the store
+    ready_at: float  # of the last of these jobs, unless another worker claims them first
+    mark: int  # what `Policy.take` returned
+    resumes: Run | None = None  # a paused job to resume, in place of a job from the store
 
 
 class Head(Struct, gc=False):
-    """When the first jobs of a line became ready."""
+    """All that a worker remembers of one kind's line."""
 
-    ready: list[float]
-    more: bool  # the line may go on past these
-    seen_at: float
-    oldest: float  # if `ready` has run out, the earliest that the real head can be
+    throttled: bool  # its jobs cannot start here now, so the policy is not told of them
+    ready: list[float] = []  # when each of the first jobs became ready
+    more: bool = False  # the line may go on past the jobs in `ready`
+    oldest: float = 0.0  # the first of `ready`, or the last one taken if that list has run out
+    seen_at: float = 0.0
+    cursor: tuple[float, int] = (0.0, 0)  # no ready job lies before this `ready_at` and `seq`
+    depth: int = 2  # how many jobs to read next time: about twice as many as were last claimed
 
 
 class Planner:
-    """Owns what is known of each line's head. Its public fields are for others only to read."""
+    """Keeps the head of each line, tells the policy of it, and says which lines to read again."""
 
     def __init__(
-        self, policy: Lanes, estimator: Estimator, max_prefetch: Callable[[Kind], float]
+        self,
+        policy: Lanes,
+        estimator: Estimator,
+        throttled: Callable[[Kind], bool],
+        max_prefetch: Callable[[Kind], float],
     ) -> None:
         """`max_prefetch` says how many of a kind's jobs one plan may prefetch, if they are tiny."""
         self._policy = policy
         self._estimator = estimator
+        self._throttled = throttled
         self._max_prefetch = max_prefetch
-        self._hidden: set[Kind] = set()
-        self._contended_until = -math.inf
-        self.heads: dict[Kind, Head] = {}  # of the kinds that have jobs waiting
-        self.stale: set[Kind] = set()  # kinds to read again before the next plan
+        self.contended_until = -math.inf  # other workers claim from the same lines until then
+        self.heads: dict[Kind, Head] = {}
+        self.stale: set[Kind] = set()  # the lines to read again before the next plan
         self.paused: dict[Kind, list[Run]] = {}  # this worker's paused jobs, oldest first
 
-    def contended(self, now: float) -> bool:
-        return now < self._contended_until
+    def waiting(self, kind: Kind) -> bool:
+        """Say whether the kind may have ready jobs."""
+        head = self.heads[kind]
+        return bool(head.ready) or head.more or kind in self.stale
 
-    def see(self, kind: Kind, ready: list[float], more: bool, now: float) -> None:
-        """Note what a read of the line found."""
+    def line(self, kind: Kind, count: int) -> Line:
+        return Line(kind, count, *self.heads[kind].cursor)
+
+    def to_read(self, slots: int, now: float) -> list[Line]:
+        """Return the stale lines, and the oldest too if other workers may have moved those."""
+        kinds, least = set(self.stale), DEPTH_ALONE
+        if kinds and now < self.contended_until:
+            heads, least = self.heads, 2
+            shown = (kind for kind, head in heads.items() if head.ready and not head.throttled)
+            kinds.update(
+                heapq.nsmallest(FEW_LINES, shown, lambda k: (-k.priority, heads[k].oldest))
+            )
+        least += slots // max(1, len(kinds))
+        return [self.line(kind, max(least, self.heads[kind].depth)) for kind in kinds]
+
+    def see(self, kind: Kind, ready: list[float], more: bool, now: float, seq: int = 0) -> None:
+        """Note what a read found at the front of a line. `seq` is that of its first job."""
+        head = self._head(kind)
         self.stale.discard(kind)
-        old = self.heads.get(kind)
-        if not ready:
-            if old is not None:
-                del self.heads[kind]
-                self._show(kind)
-            return
-        if more and old is not None and old.ready[: len(ready)] == ready:
-            old.more, old.seen_at = True, now  # a short read confirms a longer one
-            return
-        self.heads[kind] = Head(ready, more, now, ready[0])
-        if kind not in self._hidden:
-            self._show(kind)
+        if ready:
+            head.oldest, head.cursor = ready[0], (ready[0], seq)
+        if not more or head.ready[: len(ready)] != ready:  # else it confirms a longer read
+            head.ready = ready
+        head.more, head.seen_at = more, now
+        self._show(kind)
 
-    def forget(self, kind: Kind) -> None:
-        self.see(kind, [], False, 0.0)
-        self._hidden.discard(kind)
+    def see_first_jobs(self, lines: Mapping[Kind, tuple[float, bool]], now: float) -> None:
+        """Note when each line's first job became ready, and whether the line has others."""
+        for kind, (ready_at, more) in lines.items():
+            self.see(kind, [ready_at], more, now)
+        shallow = [k for k, (_, more) in lines.items() if more and len(self.heads[k].ready) == 1]
+        if len(shallow) <= FEW_LINES:  # of many, each is read further only when a plan reaches it
+            self.stale.update(shallow)
 
     def arrived(self, kind: Kind, ready_at: float) -> None:
-        head = self.heads.get(kind)
-        if head and head.ready and ready_at >= head.ready[-1]:
-            head.more = True  # no need to read the line before the jobs ahead have gone
+        head = self._head(kind)
+        head.cursor = min(head.cursor, (ready_at, 0))
+        if head.ready and ready_at >= head.ready[-1]:
+            head.more = True  # the line need not be read until the jobs ahead have gone
         else:
             self.stale.add(kind)
 
     def invalidate(self, kinds: Iterable[Kind]) -> None:
-        self.stale.update(kinds)
+        self.stale.update(kind for kind in kinds if kind in self.heads)
+
+    def forget(self, kinds: Iterable[Kind]) -> None:
+        for kind in kinds:
+            del self.heads[kind]
+            self.stale.discard(kind)
+            self._show(kind)
 
     def claimed(self, kind: Kind, count: int, now: float, *, as_planned: bool) -> None:
-        head = self.heads.get(kind)
+        """Note a claim's result. If it is not as planned, another worker got to the line first."""
+        head = self.heads[kind]
+        head.depth = min(MAX_DEPTH, max(2 * count + 1, head.depth * 3 // 4))
         if not as_planned:
-            self._contended_until = now + CONTENTION_SECONDS
-        if not as_planned or (head and head.more and len(head.ready) <= count):
+            self.contended_until = now + CONTENTION_SECONDS
+        if not as_planned or (head.more and len(head.ready) <= count):
             self.stale.add(kind)
 
-    def hide(self, kind: Kind, hidden: bool) -> None:
-        """Keep a kind that cannot run out of the policy's sight, so that it holds up nothing."""
-        if hidden != (kind in self._hidden):
-            (self._hidden.add if hidden else self._hidden.discard)(kind)
-            if kind in self.heads:
+    def recheck(self, names: Collection[str]) -> None:
+        """Ask again whether the lines of these queues, tasks or tenants are throttled."""
+        for kind, head in self.heads.items() if names else ():
+            named = kind.task in names or kind.queue in names or kind.tenant in names
+            if named and head.throttled != self._throttled(kind):
+                head.throttled = not head.throttled
                 self._show(kind)
 
     def set_paused(self, runs: Collection[Run]) -> None:
-        """Put these jobs ahead of their lines. They have been claimed, so nothing hides them."""
-        if runs or self.paused:
-            old, self.paused = self.paused, {}
-            for run in sorted(runs, key=lambda run: run.ready_at):
-                self.paused.setdefault(run.kind, []).append(run)
-            for kind in old | self.paused:
-                self._show(kind)
+        """Put paused jobs ahead of their lines. They are claimed already, so never throttled."""
+        old, self.paused = self.paused, {}
+        for run in sorted(runs, key=lambda run: run.ready_at):
+            self.paused.setdefault(run.kind, []).append(run)
+        for kind in old | self.paused:
+            self._show(kind)
 
-    def plan(
-        self,
-        now: float,
-        capacity: Capacity,
-        background: float = math.inf,
-        others: Collection[Run] = (),
-        *,
-        final: bool = False,
-    ) -> list[Pick]:
+    def plan(self, now: float, capacity: Capacity, background: float, *, final: bool) -> list[Pick]:
         """Fill the capacity, or as much of it as can be filled without reading the lines again.
 
         At most `background` of the free slots go to negative priorities. A `final` plan trusts
         heads however old they are.
         """
-        policy, heads = self._policy, self.heads
+        policy = self._policy
         slots, seconds = capacity.slots, capacity.prefetch_seconds
         spare, prefetching = capacity.prefetch_jobs, capacity.prefetching
-        policy.set_others(others, now)
         picks: list[Pick] = []
-        costs: dict[Kind, tuple[float, float]] = {}  # and how many more may be prefetched
-        run_out: list[Kind] = []
+        costs: dict[Kind, tuple[float, float]] = {}  # as from `_cost`, less what has been picked
+        run_out: list[Kind] = []  # lines that go on, but of which this plan can take no more
         while (slots or (prefetching and spare)) and (kind := policy.pick(now, background > 0)):
+            predicted, most = costs.get(kind) or costs.setdefault(kind, self._cost(kind, now))
+            tiny = most > 0 and kind not in self.paused
+            if not tiny and (not slots or run_out):
+                break  # the unread part of a line that has run out might have gone first
             if kind in self.paused:
-                if not slots or run_out:
-                    break
                 slots, background = slots - 1, background - (kind.priority < 0)
                 picks.append(self._resume(kind, now))
                 continue
-            head = heads[kind]
-            predicted, most = costs.get(kind) or costs.setdefault(kind, self._cost(kind, now))
-            if tiny := most > 0:
+            head = self.heads[kind]
+            if tiny:
                 cost = predicted + OVERHEAD
                 in_turn = max(1, bisect_right(head.ready, policy.reach(kind)))
-                count = min(in_turn, len(head.ready), slots + min(spare, int(seconds / cost)))
-                count = int(min(count, most))
-                costs[kind] = predicted, most - count
+                room = slots + min(spare, int(seconds / cost))
+                count = int(min(in_turn, len(head.ready), room, most))
                 if not count and head.ready:
                     break
+                costs[kind] = predicted, most - count
                 extra = max(0, count - slots)
                 slots, spare, seconds = slots - count + extra, spare - extra, seconds - extra * cost
                 prefetching = prefetching or count > 0
-            elif not slots or run_out:
-                break  # a line that has run out of sight might have gone first
-            elif not final and head.seen_at + FRESH < now < self._contended_until:
-                self._invalidate_oldest(kind)
+            elif not final and head.seen_at + FRESH < now < self.contended_until:
+                self.stale.add(kind)
                 break
             else:
                 count = min(1, len(head.ready))
                 slots -= count
             if kind.priority < 0:
                 background -= count
-            ready_at = head.ready[count - 1] if count else 0.0
-            mark = self._take(kind, head, count, now, last=count == most > 0)
+            if count:
+                ready_at = head.ready[count - 1]
+                head.oldest = head.ready[min(count, len(head.ready) - 1)]
+                del head.ready[:count]
+            goes_on = head.ready and not (tiny and count == most)
+            mark = policy.take(kind, count, head.oldest if goes_on else None, now)
             if count:
                 picks.append(Pick(kind, count, predicted, tiny, ready_at, mark))
-            if kind in heads and (not head.ready or count == most > 0):
+            if not goes_on and (head.ready or head.more):
                 run_out.append(kind)
         for kind in run_out:
-            policy.set_head(kind, heads[kind].oldest)
+            self._show(kind)
         self.stale.update(run_out)
         return picks
 
+    def _head(self, kind: Kind) -> Head:
+        return self.heads.get(kind) or self.heads.setdefault(kind, Head(self._throttled(kind)))
+
     def _first(self, kind: Kind) -> float | None:
-        """When the job that would go next became ready, if the kind has one that can."""
+        """Return when the kind's next job became ready, or None if it has none that can start."""
         if paused := self.paused.get(kind):
             return paused[0].ready_at
         head = self.heads.get(kind)
-        return head.oldest if head and kind not in self._hidden else None
+        return head.oldest if head and (head.ready or head.more) and not head.throttled else None
 
     def _show(self, kind: Kind) -> None:
         self._policy.set_head(kind, self._first(kind))
@@ -204,21 +239,7 @@ class Planner:
         return Pick(kind, 1, 0.0, False, run.ready_at, mark, run)
 
     def _cost(self, kind: Kind, now: float) -> tuple[float, float]:
+        """Return a job's predicted seconds, and how many of its kind a plan may prefetch."""
         predicted = self._estimator.estimate(kind, now)
         tiny = predicted <= TINY and self._estimator.known(kind)
         return predicted, self._max_prefetch(kind) if tiny else 0
-
-    def _take(self, kind: Kind, head: Head, count: int, now: float, *, last: bool) -> int:
-        """With `last`, the policy sees no more of the line in this plan. Return its mark."""
-        if count:
-            head.oldest = head.ready[min(count, len(head.ready) - 1)]
-            del head.ready[:count]
-        if not head.ready and not head.more:
-            del self.heads[kind]
-        return self._policy.take(kind, count, head.oldest if head.ready and not last else None, now)
-
-    def _invalidate_oldest(self, kind: Kind) -> None:
-        """Another worker may have moved this head, and then the next oldest ones too."""
-        lane = (k for k in self.heads if k.priority == kind.priority and k not in self._hidden)
-        self.stale.add(kind)
-        self.stale.update(heapq.nsmallest(16, lane, key=lambda other: self.heads[other].oldest))

@@ -10,7 +10,6 @@ from sooner.client.app import App
 from sooner.client.remote import spec_of
 from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.giving_way import LOOK_SECONDS
 from sooner.dispatch.services.failure_notifier import FailureNotifier
 from sooner.dispatch.services.gates import Gate
 from sooner.dispatch.services.learning import Learning
@@ -28,6 +27,7 @@ log = logging.getLogger("sooner")
 
 TICK_SECONDS = 1.0  # a stop waits this long for a schedule's tick, which otherwise stays due
 BURST_POLL_SECONDS = 0.1
+LOOK_SECONDS = 0.05  # between looks for work that a job with steps should give way to
 BUSY_LISTEN_SECONDS = 0.1  # or each enqueue would wake every worker of a busy fleet
 
 
@@ -156,8 +156,8 @@ class DispatchThread(threading.Thread):
         self._assigned -= len(outcomes)
         batches = []
         try:
-            if cancelled := dispatcher.tick(stopping=self.stopping):
-                pool.cancel(cancelled, dispatcher.disowned)
+            if stops := dispatcher.tick(stopping=self.stopping):
+                pool.cancel(set(stops), {key for key, why in stops.items() if why == "disowned"})
             if not self._registered:
                 self._registered = True
                 for service in (*self._services, self.cron):
@@ -201,7 +201,9 @@ class DispatchThread(threading.Thread):
         elif self._reconnect.failures:
             self._waker.wait(self._reconnect.until)
         elif not self._pool.has_outcomes:
-            until = min(self._dispatcher.wake_at, math.inf if self.stopping else self._look_at)
+            until = self._dispatcher.wake_at
+            if not self.stopping:
+                until = min(until, self._dispatcher.claim_at, self._look_at)
             if self._config.burst and not self._assigned:
                 until = min(until, time.monotonic() + BURST_POLL_SECONDS)
             if self._dispatcher.notifications_can_wait:

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from time import monotonic
 
 from sooner.core.records import Retention
-from sooner.dispatch.lease import renewal_interval
 from sooner.dispatch.services.rescuer import Rescuer
 from sooner.dispatch.services.service import Service
+from sooner.dispatch.session import renewal_interval
 from sooner.errors import StoreFull
 from sooner.store import Store
 from sooner.store.fleet.leases import LEASE
@@ -48,7 +48,7 @@ class Maintenance(Service):
         try:
             if start >= self._rescue_at:
                 self._rescue_at = start + (0 if self._rescuer.run() >= BATCH else self._interval)
-                self._store.maintenance.reset_after_deaths()
+                self._store.maintenance.follow_deploys()
             more = sweep(self._store)
         except StoreFull:
             self._prune_at = 0.0

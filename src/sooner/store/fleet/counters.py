@@ -1,6 +1,6 @@
 """Each task's totals, which never fall. Its histograms of wait and run are among them."""
 
-from bisect import bisect_left
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
@@ -18,37 +18,16 @@ _ADD = """
 _READ = "SELECT task, name, value FROM sooner.counter ORDER BY since, task"
 
 
-class Tally:
-    """What one process has counted since it last saved."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
-        self._counts: Counter[tuple[str, str, int]] = Counter()  # by the index of their bound
-        self._sums: defaultdict[tuple[str, str], float] = defaultdict(float)
-
-    def observe(self, task: str, name: str, seconds: list[float]) -> None:
-        if not seconds:
-            return
-        self._sums[task, name] += max(0.0, sum(seconds))
-        first = bisect_left(BOUNDS, min(seconds))
-        if max(seconds) <= BOUNDS[first]:  # as for most batches of tiny jobs
-            self._counts[task, name, first] += len(seconds)
-        else:
-            self._counts.update((task, name, bisect_left(BOUNDS, each)) for each in seconds)
-
-    def save(self) -> None:
-        totals: defaultdict[tuple[str, str], float] = defaultdict(float)
-        for (task, name), seconds in self._sums.items():
-            totals[task, f"{name} sum"] = seconds
-        for (task, name, first), count in self._counts.items():
-            for bound in BOUNDS[first:]:
-                totals[task, f"{name} {bound}"] += count
-        # If the write fails the counts are dropped: to send them again might count them twice.
-        self._counts.clear()
-        self._sums.clear()
-        if totals:
-            with self._db.session() as session:
-                add(session, totals)
+def histograms(times: Mapping[tuple[str, str], list[float]]) -> dict[tuple[str, str], float]:
+    """Turn seconds, by task and name, into counters such as `wait sum` and `wait 0.5`."""
+    amounts: dict[tuple[str, str], float] = {}
+    for (task, name), seconds in times.items():
+        ordered = sorted(seconds)
+        amounts[task, f"{name} sum"] = max(0.0, sum(ordered))
+        for bound in BOUNDS:
+            if count := bisect_right(ordered, bound):
+                amounts[task, f"{name} {bound}"] = count
+    return amounts
 
 
 def add(session: Session, amounts: Mapping[tuple[str, str], float]) -> None:
@@ -57,7 +36,7 @@ def add(session: Session, amounts: Mapping[tuple[str, str], float]) -> None:
 
 
 def read(db: Database) -> Totals:
-    """Tasks come in the order in which they were first counted."""
+    """Return every counter. Tasks come in the order in which they were first counted."""
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
     with db.session() as session:
         for task, name, value in session.query(_READ):

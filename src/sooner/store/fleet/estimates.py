@@ -1,8 +1,8 @@
-"""The run-time histories that all workers share, and each task's running totals."""
+"""The run-time histories that all workers share."""
 
 import heapq
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Mapping
 
 import msgspec
 
@@ -14,7 +14,7 @@ from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
 
 MAX_HISTORIES = 20_000  # past this, those that have gone longest without a run are dropped
-MAX_SAVED = 500  # kinds in one save; of more, those that took the most time
+MAX_SAVED = 500  # the most kinds in one save; those that took the least time are left out
 
 # Creates the rows that are missing and locks the others, in the order given.
 _LOCK = f"""
@@ -55,27 +55,21 @@ class Estimates:
 
     def load(self, since: float = 0.0) -> dict[Kind, History]:
         """Return the histories that have been saved since this time."""
-        with self._db.session() as session:
-            rows = session.query(_LOAD, since=since)
-        return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
+        return self._read(_LOAD, since=since)
 
     def load_latest(self, tenants: int) -> dict[Kind, History]:
         """Return the histories that have no tenant, and so many of the newest that have one."""
-        with self._db.session() as session:
-            rows = session.query(_LOAD_LATEST, tenants=tenants)
-        return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
+        return self._read(_LOAD_LATEST, tenants=tenants)
 
-    def save(self, samples: Mapping[Kind, History], unfinished: Iterable[str] = ()) -> None:
-        """Append a worker's latest runs, and count them as successes.
-
-        `unfinished` has the task of each run that was no success, as its job is to resume.
-        """
+    def save(
+        self, samples: Mapping[Kind, History], counts: Mapping[tuple[str, str], float] | None = None
+    ) -> None:
+        """Append a worker's latest runs. Add those, as successes, and `counts` to the counters."""
         kept = heapq.nlargest(MAX_SAVED, samples, key=lambda kind: samples[kind].seconds)
         by_id = {kind_id(kind): kind for kind in kept}
-        totals: Counter[tuple[str, str]] = Counter()
+        totals = defaultdict(float, counts or {})
         for kind, history in samples.items():
             totals[kind.task, "succeeded"] += history.runs
-        totals.subtract((task, "succeeded") for task in unfinished)
         with self._db.session() as session, session.transaction():
             rows = []
             for id_, old in session.query(_LOCK, rows=[(n, *by_id[n]) for n in sorted(by_id)]):
@@ -89,6 +83,11 @@ class Estimates:
         """Return one counter, such as `succeeded`, for each task."""
         with self._db.session() as session:
             return session.mapping("SELECT task, value FROM sooner.counter WHERE name = :n", n=name)
+
+    def _read(self, sql: str, **parameters: object) -> dict[Kind, History]:
+        with self._db.session() as session:
+            rows = session.query(sql, **parameters)
+        return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
 
 
 def drop_oldest(session: Session, batch: int) -> int:

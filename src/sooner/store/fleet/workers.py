@@ -43,15 +43,9 @@ _LIVE = """
         stopping_at
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
-_WITH_LIMITS = """
-    SELECT DISTINCT queues, tasks FROM sooner.worker_session
-    WHERE lease_until > {now} AND limits = :limits
-"""
-# A worker that stops cleanly ends its lease at `seen_at`, so a lease that ran on shows a death.
-_DIED = """
+_DEPLOYED = """
     SELECT queues, tasks FROM sooner.worker_session WHERE lease_until > :since AND system IS NULL
-    GROUP BY queues, tasks, limits
-    HAVING max(lease_until) <= :now AND max(lease_until - seen_at) > 0.01
+    GROUP BY queues, tasks, limits HAVING min(started_at) > :since OR max(lease_until) <= :now
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
 # The limits that Python workers have declared. The newest live worker's come last, and so win.
@@ -86,13 +80,14 @@ class Workers:
     ) -> int:
         """Add a worker and return its id. An external one that registers again is updated."""
         system, worker, started_at = external or (None, new_id(), None)
-        fields = msgspec.structs.asdict(spec) | {"limits": _limits_of(spec), "lease": lease}
+        limits = msgspec.json.encode(spec.limits, order="sorted").decode()
+        fields = msgspec.structs.asdict(spec) | {"limits": limits, "lease": lease}
         with self._db.session() as session:
             session.query(_REGISTER, **fields, id=worker, system=system, started_at=started_at)
         return worker
 
     def limits(self) -> dict[str, tuple[LimitRule, ...]]:
-        """Return each task's limits, as its newest live Python worker has them, or its last."""
+        """Return each task's limits, from its newest live Python worker, or else its last one."""
         with self._db.session() as session:
             rows = session.query(_DECLARED_LIMITS)
         known: dict[str, tuple[LimitRule, ...]] = {}
@@ -101,17 +96,13 @@ class Workers:
             known |= decode_limits(limits) or {}
         return {task: rules for task, rules in known.items() if rules}
 
-    def any_like(self, spec: WorkerSpec) -> bool:
-        """Whether a live worker has the very limits, queues and tasks that this one has."""
-        with self._db.session() as session:
-            rows = session.query(_WITH_LIMITS, limits=_limits_of(spec))
-        found = {tuple(_names.decode(text or "null") for text in row) for row in rows}
-        return (spec.queues, spec.tasks) in found
+    def deployed(self, since: float, now: float) -> list[tuple[tuple[str, ...] | None, ...]]:
+        """Return the queues and tasks of each version of a worker that has come or gone since then.
 
-    def died(self, since: float, now: float) -> list[tuple[tuple[str, ...] | None, ...]]:
-        """Return the queues and tasks of workers that have died since, and left none like them."""
+        Workers are of one version if they have the same queues, tasks and limits.
+        """
         with self._db.session() as session:
-            rows = session.query(_DIED, since=since, now=now)
+            rows = session.query(_DEPLOYED, since=since, now=now)
         return [tuple(_names.decode(text or "null") for text in row) for row in rows]
 
     def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
@@ -144,10 +135,6 @@ class Workers:
         with self._db.session() as session:
             rows, running = session.query(_LIVE), session.mapping(_RUNNING)
         return [_record(row, running.get(row[0], 0)) for row in rows]
-
-
-def _limits_of(spec: WorkerSpec) -> str:
-    return msgspec.json.encode(spec.limits, order="sorted").decode()
 
 
 def _record(row: Row, running: int) -> WorkerRecord:

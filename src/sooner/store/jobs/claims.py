@@ -8,36 +8,26 @@ from functools import partial
 from itertools import accumulate, starmap
 
 from msgspec import Struct
-from msgspec.structs import astuple
 
 from sooner.core.attempts import Claim, Key, Outcome, Stored
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, LimitKey
 from sooner.core.records import Line
 from sooner.scheduling.policy import Run
-from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs import kinds
 from sooner.store.jobs.folding import NEWEST_CALL, NEWEST_PAYLOAD
 from sooner.store.jobs.kinds import kind_id
-from sooner.store.jobs.lines import HEADS, LineHead, by_kind
+from sooner.store.jobs.lines import FRONT, HEADS, LINES, LineHead, by_kind, line_rows
 from sooner.store.jobs.outcomes import settle
 from sooner.store.sharing import shares
 from sooner.store.sharing.limits import TaskLimits, claim_within
 
-GIVE_WAY = 0.005  # for another worker to take its turn under a limit
+TURN_SECONDS = 0.005  # for which a worker leaves a limit to another worker that waits for it
 
-_LINES = """
-    tenant TEXT, kind BIGINT, queue TEXT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT
-"""
-_FRONT = """
-    FROM sooner.job
-    WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
-        AND (ready_at, seq) >= (each.ready_at, each.seq)
-        AND (expires_at IS NULL OR attempt > 0 OR expires_at > {now})
-"""
 _PEEK = f"""
-    {{each {_LINES} | SELECT kind, ready_at, seq {_FRONT} ORDER BY ready_at, seq LIMIT each.count}}
+    {{each {LINES} | SELECT kind, ready_at, seq {FRONT} ORDER BY ready_at, seq LIMIT each.count}}
 """
 # A claim that keeps other jobs out is synced: if a crash undid it, they would start beside it.
 _CLAIM = f"""
@@ -52,8 +42,8 @@ _CLAIM = f"""
             WHERE picked.kind = job.kind
         ) END
     WHERE CASE WHEN :limited THEN {{synced}} ELSE {{unsynced}} END
-    AND {{address}} {{in {{each {_LINES} |
-        SELECT {{address}} {_FRONT} AND task = each.task AND external IS NULL AND NOT EXISTS (
+    AND {{address}} {{in {{each {LINES} |
+        SELECT {{address}} {FRONT} AND task = each.task AND external IS NULL AND NOT EXISTS (
             SELECT 1 FROM sooner.hold
             WHERE until IS NULL AND hold.name = CASE scope
                 WHEN 'queue' THEN each.queue WHEN 'task' THEN each.task ELSE each.tenant
@@ -82,7 +72,8 @@ _ELSEWHERE = f"""
     WHERE state = 'running' AND overtook IS NOT NULL AND worker <> :worker
         AND (:everywhere OR queue {{in :queues TEXT}})
 """
-# For a job that is large or coalesced: a claim does not see a fold that commits as it runs.
+# A claim returns no arguments for a large job, nor for a coalesced one, since it cannot see a newer
+# call that is folded in while it runs. This reads them afterwards.
 _PAYLOADS = f"""
     SELECT claimed.seq, claimed.token, coalesce(claimed.flow_payload, payload), meta
     FROM (
@@ -112,29 +103,29 @@ class ClaimRequest(Struct):
     """What a worker wants to claim."""
 
     worker: int
-    lines: list[Line] = []
-    limited: list[Line] = []  # the picks that have limits, in order
+    lines: list[Line] = []  # of the tasks that have no limits
+    limited: list[Line] = []  # of the other tasks, in the order of the plan
     limits: TaskLimits = {}
-    marks: dict[Kind, int] = {}  # the policy's, of jobs that are not tiny
+    marks: dict[Kind, int] = {}  # whether each kind's pick overtook, as `Policy.take` says
     lease: float | None = None  # give each job a lease of its own, apart from the worker's
-    polite: set[str] = set()  # limited tasks of which another worker that waits may go first
+    served_last: set[str] = set()  # limited tasks in which a waiting worker gets the next turn
     max_bytes: int = 1 << 30  # of arguments, unless the first job alone has more
 
 
 class Claimed(Struct):
-    claims: list[Claim]  # each kind's oldest first
-    limited: dict[LimitKey, float]  # now closed, and until when; inf for until a job ends
+    claims: list[Claim]  # the oldest first
+    limited: dict[LimitKey, float]  # the limits now closed, until a time or (inf) until a job ends
     over_budget: list[Claim] = []  # claimed, but not read: the caller must release these
     bytes: int = 0  # of the arguments in `claims`
 
 
 class Poll(Struct):
-    """What no notification may have told of."""
+    """The state of the store, for a worker that may have missed a notification."""
 
     lines: dict[Kind, LineHead]  # those with no tenant
     due: float  # when a scheduled job is next due, or a tenant's limit opens
-    unadmitted: bool
-    tenants: bool  # some have ready jobs
+    unadmitted: bool  # some job from a caller's transaction waits for maintenance to admit it
+    tenants: bool  # some tenant has ready jobs
 
 
 class _RollBack(Exception):
@@ -150,7 +141,7 @@ class Claims:
         with self._db.session() as session:
             return settle(session, outcomes), session.notification
 
-    def rehearse(self, outcome: Outcome) -> None:
+    def dry_run(self, outcome: Outcome) -> None:
         """Raise whatever settling this outcome would, and change nothing."""
         with suppress(_RollBack), self._db.transaction() as session:
             settle(session, [outcome])
@@ -175,10 +166,13 @@ class Claims:
             )
         return [Run(Kind._make(row[3:]), *row[:3]) for row in rows]
 
-    def peek(self, lines: Sequence[Line]) -> list[tuple[int, float, int]]:
-        """Return `kind_id, ready_at, seq` for the jobs at the front of these lines."""
+    def peek(self, lines: Sequence[Line]) -> list[list[tuple[float, int]]]:
+        """For each line, return the `ready_at` and `seq` of the jobs at its front, in order."""
+        fronts: dict[int, list[tuple[float, int]]] = {kind_id(line.kind): [] for line in lines}
         with self._db.session() as session:
-            return session.query(_PEEK, each=_tuples(lines))
+            for row in sorted(session.query(_PEEK, each=line_rows(lines))):
+                fronts[row[0]].append(row[1:])
+        return list(fronts.values())
 
     def claim(self, request: ClaimRequest) -> Claimed:
         with self._db.session() as session, session.group(durable=False):
@@ -190,8 +184,7 @@ class Claims:
 
     def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
         """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
-        # One locked job must not cost the others their leases, so this waits for a row only
-        # while it has no other.
+        # Locked rows are skipped at first, so that one of them cannot cost the others their leases.
         with self._db.session() as session, session.group(durable=False):
             rows = session.query(_EXTEND % "{skip locked}", rows=list(keys), lease=lease)
             for key in {*keys} - {row[:2] for row in rows}:
@@ -206,7 +199,7 @@ def _claim(
         return []
     rows = session.query(
         _CLAIM,
-        each=_tuples(lines),
+        each=line_rows(lines),
         token=int.from_bytes(os.urandom(8)) >> 1,
         worker=request.worker,
         lease=request.lease,
@@ -230,7 +223,7 @@ def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
         totals = accumulate(sizes.get(c.seq) or len(c.payload or "") for c in done.claims)
         count = max(1, sum(total <= max_bytes for total in totals))
         done.claims, done.over_budget = done.claims[:count], done.claims[count:]
-    if unread := [claim for claim in done.claims if not claim.payload] if missing else []:
+    if missing and (unread := [claim for claim in done.claims if not claim.payload]):
         rows = session.query(_PAYLOADS, seqs=[claim.seq for claim in unread])
         calls = {row[:2]: row[2:] for row in rows}
         for claim in unread:
@@ -240,11 +233,12 @@ def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
 
 
 def _claim_limited(session: Session, request: ClaimRequest, done: Claimed) -> None:
+    """Claim within limits, but leave a limit that this worker used last to another that waits."""
     limits, picks = request.limits, request.limited
-    if tasks := request.polite & {pick.kind.task for pick in picks}:
+    if tasks := request.served_last & {pick.kind.task for pick in picks}:
         for task, now in session.query(_WANTED_ELSEWHERE, worker=request.worker, tasks=tasks):
             shared = (limit.name for limit in limits[task] if not limit.per_tenant)
-            done.limited |= {(name, EVERYONE): now + GIVE_WAY for name in shared}
+            done.limited |= {(name, EVERYONE): now + TURN_SECONDS for name in shared}
             picks = [pick for pick in picks if pick.kind.task != task]
     if picks:
         counted = any(limit.concurrency for pick in picks for limit in limits[pick.kind.task])
@@ -252,10 +246,3 @@ def _claim_limited(session: Session, request: ClaimRequest, done: Claimed) -> No
         claims, closed = claim_within(session, limits, picks, claim)
         done.claims += claims
         done.limited |= closed
-
-
-def _tuples(lines: Sequence[Line]) -> list[Row]:
-    return [
-        (kind.tenant, kind_id(kind), kind.queue, kind.task, count, ready_at, seq)
-        for kind, count, ready_at, seq in map(astuple, lines)
-    ]

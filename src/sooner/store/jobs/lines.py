@@ -1,12 +1,23 @@
-"""Finding a tenant's lines of ready jobs: a few index probes for each, however long they are."""
+"""Finding lines of ready jobs, with a few index probes for each however long it is."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from msgspec.structs import astuple
+
 from sooner.core.kinds import Kind
+from sooner.core.records import Line
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs import kinds
 
+# `FRONT` selects the jobs that may start in one line, which `{each LINES | ...}` names.
+LINES = "tenant TEXT, kind BIGINT, queue TEXT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT"
+FRONT = """
+    FROM sooner.job
+    WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
+        AND (ready_at, seq) >= (each.ready_at, each.seq)
+        AND (expires_at IS NULL OR attempt > 0 OR expires_at > {now})
+"""
 _FIRST = """(
     SELECT seq FROM sooner.job WHERE state = 'ready' AND %s
     ORDER BY tenant, kind, ready_at, seq LIMIT 1
@@ -28,7 +39,15 @@ HEADS = f"""
 
 class LineHead(NamedTuple):
     ready_at: float  # of the line's oldest job
-    more: bool  # it has others
+    more: bool  # the line has other jobs too
+
+
+def line_rows(lines: Iterable[Line]) -> list[Row]:
+    """Return the rows that `LINES` declares."""
+    return [
+        (kind.tenant, kinds.kind_id(kind), kind.queue, kind.task, count, ready_at, seq)
+        for kind, count, ready_at, seq in map(astuple, lines)
+    ]
 
 
 def lines_of(session: Session, tenants: Collection[str]) -> dict[Kind, LineHead]:

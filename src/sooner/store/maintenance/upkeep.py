@@ -59,7 +59,7 @@ class Maintenance:
         self._db = db
         # The next batch starts here, so that PostgreSQL skips the dead index entries of the last.
         self._expired_until = 0.0
-        self._deaths_until = 0.0
+        self._followed_at = 0.0
 
     def promote(self) -> Notification:
         """Make due jobs ready, and open tenants' limits. Also say when more will be due."""
@@ -116,14 +116,14 @@ class Maintenance:
             arrivals = shares.take_arrivals(session)
             return BATCH if unfinished else max(admitted, len(ended), arrivals)
 
-    def reset_after_deaths(self) -> None:
-        """If the last worker of a deploy was killed, reset the shares as its clean stop would."""
+    def follow_deploys(self) -> None:
+        """When a deploy may have changed limits or queues, let the tenants that wait try again."""
         with self._db.session() as session:
             now = session.now()
-        for queues, tasks in Workers(self._db).died(self._deaths_until or now - 2 * LEASE, now):
+        for queues, tasks in Workers(self._db).deployed(self._followed_at or now - 2 * LEASE, now):
             shares.Shares(self._db).reopen_all(tasks)
             shares.Shares(self._db).level(queues or ())
-        self._deaths_until = now
+        self._followed_at = now
 
     def prune(self, retention: Retention) -> Iterator[None]:
         yield from pruning.prune(self._db, retention)  # first, as it alone works on a full disk

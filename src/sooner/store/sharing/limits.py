@@ -1,10 +1,10 @@
-"""Holding claims to their limits. Each limit has a lock for each key, which only claims take."""
+"""Keeping claims within their limits, under a lock for each limit and tenant."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from copy import copy
-from itertools import chain
+from itertools import chain, islice, repeat
 from typing import NamedTuple
 
 import msgspec
@@ -18,6 +18,7 @@ from sooner.store.engines.database import Database, Session, Statement
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.jobs.kinds import kind_id
+from sooner.store.jobs.lines import FRONT, LINES, line_rows
 
 TaskLimits = Mapping[str, Sequence[LimitRule]]  # by task
 Costs = Mapping[str, float]  # of one job, by limit
@@ -31,15 +32,12 @@ _RUNNING = """
     SELECT task, tenant, count(*) FROM sooner.job
     WHERE state = 'running' AND task {in :tasks TEXT} GROUP BY task, tenant
 """
+_NEWEST_COSTS = f"(SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})"
+_COSTS_OF = f"SELECT seq, {_NEWEST_COSTS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 # The row locks keep a newer call, with another cost, from being folded in before the claim.
 _COSTS = f"""
-    {{each tenant TEXT, kind BIGINT, count INTEGER, ready_at FLOAT, seq BIGINT |
-        SELECT kind, ready_at, seq,
-            (SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
-        FROM sooner.job
-        WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
-            AND (ready_at, seq) >= (each.ready_at, each.seq)
-            AND (expires_at IS NULL OR attempt > 0 OR expires_at > {{now}})
+    {{each {LINES} |
+        SELECT kind, ready_at, seq, {_NEWEST_COSTS} {FRONT}
         ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}
 """
@@ -53,10 +51,6 @@ _HOLD = """
     INSERT INTO sooner.bucket (name, tenant, held_until) VALUES (:name, :tenant, {now} + :seconds)
     ON CONFLICT (tenant, name) DO UPDATE SET held_until = excluded.held_until
     WHERE excluded.held_until > bucket.held_until
-"""
-_COSTS_OF = f"""
-    SELECT seq, (SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
-    FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 _REFUND = """
     UPDATE sooner.bucket SET debt = debt - back.amount
@@ -78,9 +72,11 @@ _decode_costs = msgspec.json.Decoder(dict[str, float]).decode
 
 
 class _Standing(NamedTuple):
-    allowances: dict[LimitKey, Allowance]  # of the kinds that were asked about
-    stepped: set[LimitKey]  # buckets last paid in the future, as the clock has stepped back
-    full: list[LimitKey]  # the same limits, for other tenants that are at their concurrency
+    allowances: dict[LimitKey, Allowance]  # for the kinds that were asked about
+    stepped: set[
+        LimitKey
+    ]  # buckets that were last paid in the future, before the clock was set back
+    full: list[LimitKey]  # other tenants that are at the concurrency of one of the same limits
 
 
 class Released(NamedTuple):
@@ -139,7 +135,11 @@ def claim_within(
     }
     with session.transaction(*(_lock(key) for each in keys.values() for key in each)):
         allowances, stepped, full = _read(session, limits, keys)
-        lines, costs = _candidates(session, limits, picks)
+        lines = {pick.kind: replace(pick, count=0) for pick in picks}
+        for pick in picks:
+            lines[pick.kind].count += pick.count
+        costed = [line for k, line in lines.items() if any(n.costed for n in limits[k.task])]
+        costs = _read_costs(session, costed) if costed else {}
         granted, refused = _grant(picks, keys, costs, {k: copy(a) for k, a in allowances.items()})
         claims = claim([replace(lines[kind], count=count) for kind, count in granted.items()])
 
@@ -150,15 +150,21 @@ def claim_within(
             for key in keys[kind]:
                 allowances[key].take(cost.get(key[0], 1.0))
                 paid.add(key)
-        _pay(session, ((key, allowances[key]) for key in sorted(paid)))
+        buckets = [
+            (*key, a.debt, a.now, a.now + a.debt / a.limit.rate + 1)
+            for key, a in sorted(allowances.items())
+            if key in paid and a.limit.rate
+        ]
+        if buckets:
+            session.query(_PAY, rows=buckets)
     opening = ((key, a.opens_at(refused.get(key, 1.0)), a.now) for key, a in allowances.items())
-    # Full tenants may be hundreds. A worker that tried them in turn would never reach a free one.
+    # Hundreds of tenants may be at the limit. A worker that had to try each would reach no other.
     closed = dict.fromkeys(full if refused else (), math.inf)
     return claims, closed | {key: at for key, at, now in opening if at > now}
 
 
 def drop_full_buckets(session: Session, batch: int) -> int:
-    """A bucket that has filled up again is as good as none."""
+    """Delete a batch of the buckets that owe nothing, since a missing bucket means the same."""
     return len(session.query(_DROP_FULL, batch=batch))
 
 
@@ -167,6 +173,7 @@ def _lock(key: LimitKey) -> str:
 
 
 def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Standing:
+    """Read the buckets and count the running jobs of these kinds' limits, in one round trip."""
     rules = {limit.key(kind.tenant): limit for kind in kinds for limit in limits.get(kind.task, ())}
     names = {name for name, _ in rules}
     wanted = [*{*rules, *((name, EVERYONE) for name in names)}]
@@ -176,7 +183,7 @@ def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Stand
         [("SELECT {now}", {}), (_BUCKETS, {"rows": wanted}), *counting]
     )
     allowances = {key: Allowance(limit, now) for key, limit in rules.items()}
-    held: dict[str, float] = {}
+    held: dict[str, float] = {}  # a hold on everyone also closes each tenant's part of a limit
     stepped = set()
     for name, tenant, debt, paid_at, held_until in buckets:
         if tenant == EVERYONE:
@@ -199,25 +206,15 @@ def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Stand
     return _Standing(allowances, stepped, [key for key in room if room[key] <= 0])
 
 
-def _candidates(
-    session: Session, limits: TaskLimits, picks: Sequence[Line]
-) -> tuple[dict[Kind, Line], dict[Kind, dict[int, Costs]]]:
-    """Return one line for each kind and, where jobs have costs, those of its first jobs by seq."""
-    lines: dict[Kind, Line] = {}
-    for pick in picks:
-        earlier = lines.get(pick.kind)
-        lines[pick.kind] = replace(pick, count=pick.count + earlier.count) if earlier else pick
-    costed = {kind_id(k): k for k in lines if any(limit.costed for limit in limits[k.task])}
-    each = [
-        (kind.tenant, id_, lines[kind].count, lines[kind].ready_at, lines[kind].seq)
-        for id_, kind in costed.items()
-    ]
-    costs: dict[Kind, dict[int, Costs]] = {kind: {} for kind in costed.values()}
-    for id_, ready_at, seq, text in sorted(session.query(_COSTS, each=each)) if each else ():
-        if not costs[kind := costed[id_]]:
-            lines[kind] = Line(kind, lines[kind].count, ready_at, seq)
-        costs[kind][seq] = _decode_costs(text) if text else {}
-    return lines, costs
+def _read_costs(session: Session, lines: list[Line]) -> dict[Kind, dict[int, Costs]]:
+    """Lock each line's first jobs, and return their costs by seq. The line then starts at those."""
+    by_id = {kind_id(line.kind): line for line in lines}
+    costs: dict[Kind, dict[int, Costs]] = {line.kind: {} for line in lines}
+    for id_, ready_at, seq, text in sorted(session.query(_COSTS, each=line_rows(lines))):
+        if not costs[(line := by_id[id_]).kind]:
+            line.ready_at, line.seq = ready_at, seq
+        costs[line.kind][seq] = _decode_costs(text) if text else {}
+    return costs
 
 
 def _grant(
@@ -232,13 +229,10 @@ def _grant(
     """
     granted: Counter[Kind] = Counter()
     refused: dict[LimitKey, float] = {}
-    ahead = defaultdict(list, {kind: list(by_seq.values()) for kind, by_seq in costs.items()})
+    ahead = {kind: iter(by_seq.values()) for kind, by_seq in costs.items()}
     for pick in picks:
         kind, own = pick.kind, keys[pick.kind]
-        for _ in range(pick.count):
-            if kind in costs and granted[kind] == len(ahead[kind]):
-                break
-            cost = ahead[kind][granted[kind]] if kind in costs else {}
+        for cost in islice(ahead.get(kind) or repeat({}), pick.count):
             for key in own:
                 allowance = allowances[key]
                 if allowance.opens_at(cost.get(key[0], 1.0)) > allowance.now:
@@ -249,13 +243,3 @@ def _grant(
                 allowances[key].take(cost.get(key[0], 1.0))
             granted[kind] += 1
     return granted, refused
-
-
-def _pay(session: Session, allowances: Iterable[tuple[LimitKey, Allowance]]) -> None:
-    rows = [
-        (*key, each.debt, each.now, each.now + each.debt / each.limit.rate + 1)
-        for key, each in allowances
-        if each.limit.rate
-    ]
-    if rows:
-        session.query(_PAY, rows=rows)

@@ -1,23 +1,22 @@
 """Which tenants have jobs waiting, and how much slot time each has had.
 
-A share is one tenant's waiting jobs of one group: a task, in one queue and lane. Workers read the
-open shares that have used least, by index, so no pick and no upkeep looks at every tenant.
+A group is one task in one queue and lane. A share is one tenant's waiting jobs of one group.
+Workers read the open shares that have used least, by index, so nothing looks at every tenant.
 
 Whatever makes a tenant's job ready only inserts an arrival, which locks nothing. Workers turn
-arrivals into shares. Each gives its share a new version, so that a worker which has found the
-share empty cannot close it over a job that it has not seen. Versions are random: a count would
+arrivals into shares. Each arrival gives its share a new version, so that a worker which has found
+the share empty cannot close it over a job that it has not seen. Versions are random: a count would
 come round again after a restore.
 """
 
 import secrets
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from itertools import starmap
 from typing import NamedTuple
 
 from sooner.core.kinds import Kind
-from sooner.store.engines.database import Database, Row, Session, Statement
+from sooner.store.engines.database import Database, Session, Statement
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import LineHead, lines_of
 
@@ -80,17 +79,16 @@ _CHARGE = """
     WHERE share.tenant {is charge.tenant} AND share.priority = charge.priority
         AND (:everywhere OR queue {in :queues TEXT}) AND {unsynced}
 """
-_ADD_LANES = """
+_MOVED = "{rows priority INTEGER, reached FLOAT, raised FLOAT, seconds FLOAT} AS moved"
+_MOVE_LANES = f"""
     INSERT INTO sooner.lane (queues, priority, floor, untenanted)
-    SELECT :queues, new.* FROM {rows priority INTEGER, floor FLOAT, untenanted FLOAT} AS new
-    WHERE {unsynced} ON CONFLICT (queues, priority) DO NOTHING
-"""
-_MOVE_LANES = """
-    UPDATE sooner.lane
-    SET floor = CASE WHEN floor > moved.reached THEN floor ELSE moved.reached END,
-        untenanted = CASE WHEN untenanted > raised THEN untenanted ELSE raised END + amount
-    FROM {rows priority INTEGER, reached FLOAT, raised FLOAT, amount FLOAT} AS moved
-    WHERE queues = :queues AND lane.priority = moved.priority AND {unsynced}
+    SELECT :queues, priority, reached, raised + seconds FROM {_MOVED} WHERE {{unsynced}}
+    ON CONFLICT (queues, priority) DO UPDATE
+    SET floor = CASE WHEN lane.floor > excluded.floor THEN lane.floor ELSE excluded.floor END,
+        untenanted = (
+            SELECT CASE WHEN lane.untenanted > raised THEN lane.untenanted ELSE raised END + seconds
+            FROM {_MOVED} WHERE moved.priority = lane.priority
+        )
 """
 _LANES = "SELECT priority, floor, untenanted FROM sooner.lane WHERE queues = :queues"
 _FLOORS = "SELECT queues, priority, floor FROM sooner.lane"
@@ -136,10 +134,12 @@ _SET_WEIGHT = """
     ON CONFLICT (name) DO UPDATE SET weight = excluded.weight
 """
 
+ShareKey = tuple[str, int, int]  # a tenant, the id of a group, and a version
+
 
 class Share(NamedTuple):
-    used: float  # the tenant's virtual time: slot seconds over its weight
-    since: float
+    used: float  # the tenant's virtual time: its slot seconds over its weight
+    since: float  # when it began to wait
     tenant: str
     group_id: int
     version: int
@@ -149,21 +149,9 @@ class Share(NamedTuple):
 class Charge(NamedTuple):
     tenant: str
     priority: int
-    least: float  # its virtual time is first raised to this
+    least: float  # the tenant's virtual time is raised to this before `seconds` are added
     seconds: float
-
-
-class Usage(NamedTuple):
-    charges: Collection[Charge]
-    floors: Mapping[int, float]  # that each lane has reached
-
-
-class Closing(NamedTuple):
-    tenant: str
-    group_id: int
-    version: int
-    state: str  # 'idle' if it has nothing that may run, or 'limited'
-    until: float
+    floor: float  # that the lane has reached
 
 
 class LaneAccount(NamedTuple):
@@ -172,7 +160,11 @@ class LaneAccount(NamedTuple):
 
 
 def group_of(kind: Kind) -> Kind:
-    return _group(kind.queue, kind.priority, kind.task, kind.refused_by)
+    return Kind(kind.queue, kind.priority, kind.task, refused_by=kind.refused_by)
+
+
+def share_of(kind: Kind) -> tuple[str, int]:
+    return kind.tenant, kind_id(group_of(kind))
 
 
 def announce(session: Session, waiting: Iterable[tuple[str, Kind, float]]) -> None:
@@ -191,7 +183,7 @@ def announce(session: Session, waiting: Iterable[tuple[str, Kind, float]]) -> No
 
 
 def take_arrivals(session: Session) -> int:
-    """Open the shares of a batch of arrivals, and count those."""
+    """Open the shares that a batch of arrivals names, and return how many arrivals there were."""
     if not session.value(f"SELECT {HAS_ARRIVALS}"):
         return 0
     with session.group(durable=False), session.transaction():
@@ -202,7 +194,7 @@ def take_arrivals(session: Session) -> int:
 
 
 def open_groups(session: Session) -> list[Kind]:
-    return list(starmap(_group, session.query(_GROUPS)))
+    return _groups(session, _GROUPS)
 
 
 def reopen(session: Session, until: float, tasks: Collection[str] | None = None) -> int:
@@ -212,27 +204,28 @@ def reopen(session: Session, until: float, tasks: Collection[str] | None = None)
 
 
 def drop_idle(session: Session, batch: int) -> int:
-    """Delete shares that have been idle for long. One that has jobs after all arrives anew."""
+    """Delete a batch of long-idle shares. Any that has ready jobs after all is announced again."""
     with session.transaction():
         dropped = session.query(_DROP_IDLE, until=session.now(), batch=batch)
         _announce_waiting(session, dropped)
     return len(dropped)
 
 
-def _announce_waiting(session: Session, shares: Collection[Row]) -> None:
+def _announce_waiting(session: Session, shares: Collection[tuple[str, int]]) -> None:
     """Of these tenants and groups, announce those that have ready jobs and are not paused."""
-    wanted, found = set(shares), {}
-    for kind, head in lines_of(session, {row[0] for row in wanted}).items() if wanted else ():
-        if (share := (kind.tenant, kind_id(group_of(kind)))) in wanted:
-            found[share] = ("ready", kind, head.ready_at)
-    if found:
-        sql = _PAUSED + " AND name {in :names TEXT}"
-        paused = set(session.column(sql, names=[tenant for tenant, _ in found]))
-        announce(session, (each for (tenant, _), each in found.items() if tenant not in paused))
+    wanted = set(shares)
+    lines = lines_of(session, {tenant for tenant, _ in wanted}) if wanted else {}
+    if kinds := [kind for kind in lines if share_of(kind) in wanted]:
+        paused = session.column(
+            _PAUSED + " AND name {in :names TEXT}", names={k.tenant for k in kinds}
+        )
+        announce(
+            session, (("ready", k, lines[k].ready_at) for k in kinds if k.tenant not in paused)
+        )
 
 
 class Shares:
-    """Workers that serve the same queues keep one account of each lane."""
+    """A pool is the workers that serve the same queues. It keeps one account of each lane."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
@@ -259,15 +252,16 @@ class Shares:
                     break
             return open_groups(session)
 
-    def limited_groups(self) -> list[Kind]:
-        """Return the groups in which some tenant's job waits only for its limit to open."""
+    def waiting_groups(self) -> list[Kind]:
+        """Return the groups in which some tenant has ready jobs, if only behind a limit."""
+        groups = self.open_groups(1)
         with self._db.session() as session:
-            return list(starmap(_group, session.query(_LIMITED_GROUPS)))
+            return groups + _groups(session, _LIMITED_GROUPS)
 
     def level(self, queues: Collection[str]) -> None:
-        """Bring the floors of all workers that share a queue with these up to the highest.
+        """Raise the floors of all pools that have one of these queues to the highest among them.
 
-        They charge the same shares, and under a lower floor those would wait for every newcomer.
+        Those pools charge the same shares. Under a lower floor, new tenants would all go first.
         """
         with self._db.session() as session:
             pools, floors = {_pool_of(queues)}, dict[int, float]()
@@ -277,72 +271,73 @@ class Shares:
                     floors[lane] = max(floor, floors.get(lane, 0.0))
             rows = [(lane, floors[lane], 0, 0) for lane in sorted(floors)]
             for pool in pools if rows else ():
-                session.query(_ADD_LANES, queues=pool, rows=[row[:3] for row in rows])
                 session.query(_MOVE_LANES, queues=pool, rows=rows)
 
     def reopen_all(self, tasks: Collection[str] | None) -> None:
-        """Forget when limits were to open, as they or the clock have changed."""
+        """Open the limited shares of these tasks, or of all, after limits or the clock change."""
         with self._db.session() as session:
             while reopen(session, sys.float_info.max, tasks) == BATCH:
                 pass
 
     def least_served(self, groups: Collection[int], count: int) -> list[Share]:
-        """Return the first `count` open shares of each group, all in order."""
-        with self._db.session() as session:
-            rows = session.query(_LEAST_SERVED, each=[(group, count) for group in groups])
-        return list(starmap(Share, sorted(rows)))
+        """Return the first `count` open shares of each group, the least served first."""
+        return self.window(groups, count, (), ())[0]
 
     def window(
         self,
-        groups: Collection[Kind],
+        groups: Collection[int],
         count: int,
         queues: Collection[str],
-        usage: Usage | None,
+        charges: Sequence[Charge],
     ) -> tuple[list[Share], dict[int, LaneAccount]]:
-        """Charge the usage. Then return what `least_served` would, and the lanes' accounts."""
-        key, each = _pool_of(queues), [(kind_id(group), count) for group in groups]
-        reads: list[Statement] = [(_LEAST_SERVED, {"each": each}), (_LANES, {"queues": key})]
-        with self._db.session() as session:
-            with session.group(durable=False) if usage else nullcontext():
-                *_, shares, lanes = session.queries(_charging(queues, usage) + reads)
-            found = {row[0]: LaneAccount(*row[1:]) for row in lanes}
-            if new := sorted({group.priority for group in groups} - found.keys()):
-                session.query(_ADD_LANES, queues=key, rows=[(lane, 0, 0) for lane in new])
-        return list(starmap(Share, sorted(shares))), dict.fromkeys(new, LaneAccount()) | found
+        """In one round trip, make the charges, and then read `least_served` and each lane."""
+        if not (groups or charges):
+            return [], {}
+        each, pool = [(group, count) for group in groups], _pool_of(queues)
+        reads: list[Statement] = [(_LEAST_SERVED, {"each": each}), (_LANES, {"queues": pool})]
+        with (
+            self._db.session() as session,
+            session.group(durable=False) if charges else nullcontext(),
+        ):
+            *_, shares, lanes = session.queries(_charging(queues, charges) + reads)
+        return [*map(Share._make, sorted(shares))], {row[0]: LaneAccount(*row[1:]) for row in lanes}
 
     def lines(self, tenants: Collection[str]) -> dict[Kind, LineHead]:
         with self._db.session() as session:
             return lines_of(session, tenants)
 
-    def charge(self, queues: Collection[str], usage: Usage) -> None:
-        """Add to tenants' virtual times in these queues, or in all, and raise the lanes' floors."""
-        with self._db.session() as session, session.group(durable=False):
-            session.queries(_charging(queues, usage))
+    def close(self, shares: Mapping[ShareKey, float | None], now: float) -> None:
+        """Close each share until the time when its limit opens, or with None, as idle.
 
-    def close(self, closings: Collection[Closing]) -> None:
-        """The idle ones are checked: a crash may undo claims, and a pause may just have ended."""
+        Idle ones are checked for jobs, since a crash may undo claims and a pause may have ended.
+        """
+        rows = [
+            (*key, "limited", until) if until else (*key, "idle", now + IDLE_SECONDS)
+            for key, until in sorted(shares.items())
+        ]
         with self._db.session() as session, session.group(durable=False):
-            session.query(_CLOSE, rows=sorted(closings))
-            _announce_waiting(session, [each[:2] for each in closings if each.state == "idle"])
-            if times := [each.until for each in closings if each.state == "limited"]:
+            session.query(_CLOSE, rows=rows)
+            _announce_waiting(session, [key[:2] for key, until in shares.items() if not until])
+            if times := [until for until in shares.values() if until]:
                 session.notification.add_due(min(times))
 
 
-def _charging(queues: Collection[str], usage: Usage | None) -> list[Statement]:
-    if usage is None:
+def _charging(queues: Collection[str], charges: Sequence[Charge]) -> list[Statement]:
+    if not charges:
         return []
-    charges, floors = usage
-    own = {each.priority: each[2:] for each in charges if not each.tenant}
-    lanes = [(lane, floors[lane], *own.get(lane, (0, 0))) for lane in sorted(floors)]
-    named = sorted(each for each in charges if each.tenant)
+    lanes = {each.priority: (each.priority, each.floor, 0.0, 0.0) for each in charges}
+    lanes |= {
+        c.priority: (c.priority, c.floor, c.least, c.seconds) for c in charges if not c.tenant
+    }
+    named = sorted(each[:4] for each in charges if each.tenant)
     return [
         (_CHARGE, {"rows": named, "everywhere": not queues, "queues": list(queues)}),
-        (_MOVE_LANES, {"queues": _pool_of(queues), "rows": lanes}),
+        (_MOVE_LANES, {"queues": _pool_of(queues), "rows": sorted(lanes.values())}),
     ]
 
 
-def _group(queue: str, priority: int, task: str, refused_by: str) -> Kind:
-    return Kind(queue, priority, task, refused_by=refused_by)
+def _groups(session: Session, sql: str) -> list[Kind]:
+    return [Kind(row[0], row[1], row[2], refused_by=row[3]) for row in session.query(sql)]
 
 
 def _pool_of(queues: Collection[str]) -> str:

@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections import deque
+from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -61,7 +62,8 @@ class ConsumerGroup:
     @property
     def wake_at(self) -> float:
         """The time on the monotonic clock at which `serve` next has something to do."""
-        return min([self.dispatcher.wake_at, *(poll.until for poll in self.polls)])
+        waiting = [self.dispatcher.claim_at, *(poll.until for poll in self.polls)]
+        return min([self.dispatcher.wake_at, *(waiting if self.polls else ())])
 
     @property
     def idle(self) -> bool:
@@ -130,12 +132,12 @@ class ConsumerGroup:
                     claim.payload = ""  # This frees memory: the claim is kept while the job runs.
         return jobs
 
-    def _ended_elsewhere(self, doubtful: set[Key]) -> list[Outcome]:
+    def _ended_elsewhere(self, doubtful: Iterable[Key]) -> list[Outcome]:
         """Make outcomes for the attempts that another server settled, or whose lease ran out.
 
         The store will reject these as stale, so they only free slots and charge the slots' time.
         """
-        if not (keys := doubtful & self.delivered.keys()):
+        if not (keys := self.delivered.keys() & doubtful):
             return []
         with self._app.store.db.session() as session:
             stored, now = read_claims(session, keys), session.now()

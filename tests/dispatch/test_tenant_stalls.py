@@ -34,6 +34,7 @@ def worker(jobs):
             dispatcher = Dispatcher(jobs.store, spec, Settings(), lease=HOUR)
             stack.callback(dispatcher.close)
             dispatcher.refresh()
+            jobs.store.maintenance.follow_deploys()
             return dispatcher
 
         yield start
@@ -96,6 +97,7 @@ def test_a_deploy_that_removes_a_limit_frees_the_tenants_that_it_held(jobs, work
     assert [run_one(old), run_one(old)] == ["a0", None]
     if rolling:
         old.close()
+        jobs.store.maintenance.follow_deploys()
     assert run_one(new or worker()) == "a1"
 
 
@@ -103,7 +105,7 @@ def test_tenants_are_freed_from_an_old_limit_when_its_last_worker_is_killed(jobs
     backlog(jobs, "a", 2)
     new, old = worker(), worker(limits=DAILY)
     assert [run_one(old), run_one(old)] == ["a0", None]
-    jobs.store.maintenance.reset_after_deaths()
+    jobs.store.maintenance.follow_deploys()
     assert run_one(new) is None
     died = "lease_until = {now}, seen_at = {now} - 10"
     jobs.query(f"UPDATE sooner.worker_session SET {died} WHERE limits LIKE :daily", daily="%daily%")

@@ -84,7 +84,7 @@ class VirtualWorker:
     def enqueue(self, row, job):
         kind = Kind("default", 0, f"task{job[1]}")
         self.store.enqueue([NewJob(str(row), kind, "{}")])
-        self.dispatcher.report([], stored=Notification({kind: job[0]}))
+        self.dispatcher._on_notify(Notification({kind: job[0]}))
 
     def report(self, now):
         outcomes = []

@@ -1,13 +1,16 @@
 """The dispatcher on a real store, with the test in place of the processes."""
 
+import math
 import time
 from contextlib import closing, suppress
+from itertools import permutations
 from types import SimpleNamespace
 
 import pytest
 
 from sooner.core.attempts import Outcome
 from sooner.core.kinds import Kind
+from sooner.core.limits import LimitRule
 from sooner.core.records import NewJob, Selection, WorkerSpec
 from sooner.dispatch import periodic
 from sooner.dispatch.dispatcher import Dispatcher
@@ -16,6 +19,7 @@ from sooner.dispatch.periodic import Periodic
 from sooner.errors import StoreError, StoreFull, StoreUnavailable
 from sooner.scheduling.planner import FRESH, RELEASE_AFTER, Capacity
 from sooner.scheduling.policies import Settings
+from sooner.store import open_store
 from sooner.worker.job_log import JobLog
 from tests.servers import wait_for
 
@@ -74,6 +78,44 @@ def test_a_gates_opening_is_recorded_however_soon_the_worker_stops(store, then):
             worker.tick()
             assert closed_for()[0] > 0.09
     assert closed_for()[0] > 0.09
+
+
+@pytest.mark.parametrize("calls", list(permutations(["tick", "claim", "settle"])), ids="-".join)
+def test_a_job_runs_whatever_the_order_of_the_calls(sqlite_url, calls):
+    with closing(open_store(sqlite_url)) as store, closing(start(store)) as worker:
+        enqueue(store, "task", "a")
+        for call in calls * 2:
+            if call == "claim":
+                worker.report(end(worker.claim(ROOMY)))
+            else:
+                getattr(worker, call)()
+        assert store.jobs.get("a").state == "succeeded"
+
+
+def test_a_stopping_worker_claims_nothing_and_is_not_woken_to(store, dispatcher):
+    enqueue(store, "task", "a", "b")
+    assert ids(dispatcher.claim(Capacity(1))) == ["a"]
+    assert dispatcher.claim_at == 0
+    dispatcher.tick(stopping=True)
+    assert (dispatcher.claim_at, dispatcher.claim(ROOMY)) == (math.inf, [])
+
+
+def test_a_tick_tells_a_cancelled_job_from_one_that_was_taken_away(store, dispatcher):
+    enqueue(store, "task", "a", "b")
+    cancelled, taken = dispatcher.claim(ROOMY)
+    store.control.cancel(Selection(ids=("a",)))
+    store.claims.settle(end([taken]))
+    stops = {cancelled.claims[0].key: "cancelled", taken.claims[0].key: "disowned"}
+    assert dispatcher.tick() == stops
+
+
+def test_a_lower_lane_gets_its_share_of_the_starts_under_a_limit(store):
+    for lane in (1, 0):
+        store.enqueue([NewJob(f"{lane}-{n}", Kind("default", lane, "a"), "{}") for n in range(12)])
+    spec = WorkerSpec("worker", slots=8, limits={"a": (LimitRule("one", concurrency=1),)})
+    with closing(Dispatcher(store, spec, Settings(lane_share=0.25), lease=3600)) as worker:
+        started = [id_ for _ in range(10) for id_ in run(worker, 0.01)]
+    assert len(started) == 10 and 2 <= sum(id_[0] == "0" for id_ in started) <= 4
 
 
 def test_heads_are_read_again_while_another_worker_moves_them(store):
@@ -199,10 +241,10 @@ def test_slow_pruning_holds_up_no_claim(local):
 def test_poll_slows_down_when_it_has_grown_slow_but_not_for_one_hiccup(monkeypatch):
     clock, durations, rests = [0.0], [0.001, 0.5, 0.001, 0.2, 0.2], []
     monkeypatch.setattr(periodic, "time", SimpleNamespace(monotonic=lambda: clock[-1]))
-    poll = Periodic(lambda: clock.append(clock[-1] + durations.pop(0)), 0.1)
+    poll = Periodic()
     while durations:
         clock.append(began := max(poll.at, clock[-1]))
-        poll.run_if_due()
+        poll.run_if_due(lambda: clock.append(clock[-1] + durations.pop(0)), 0.1)
         rests.append(poll.at - began)
     assert rests == pytest.approx([0.1, 0.1, 0.1, 0.1, 4.0])
 
