@@ -12,7 +12,7 @@ from sooner.client.task import Enqueuer
 from sooner.scheduling.auto.arguments import parse
 
 MOST_TASKS = 1000  # Each key of a trace is a task. Further keys become labels of one last task.
-TASKS_VARIABLE = "SOONER_REPLAY_TASKS"  # For workers, this holds `fake_app`'s last two arguments.
+TASKS_VARIABLE = "SOONER_REPLAY_TASKS"  # A replay passes `keys` and `auto` to its workers in this.
 STARTED = b"A process of the replay has started.\n"
 # Under size="auto" the learner must not see a job's run time. So that is passed under a key which
 # the learner skips, as text of a fixed length.

@@ -121,7 +121,7 @@ class _Queue:
     """One policy's store and workers. They are removed when `stack` closes."""
 
     def __init__(self, stack: ExitStack, trace: Trace, setup: Setup, settings: Settings) -> None:
-        # As in the simulator, the baseline ignores tenants.
+        # `fifo` shows a queue with no sharing, so it ignores tenants, as in the simulator.
         self._trace = trace = trace.without_tenants() if settings.policy == "fifo" else trace
         self._setup, self._stack = setup, stack
         slots = split_slots(setup.slots, setup.workers)
@@ -136,7 +136,7 @@ class _Queue:
         columns = trace.key_ids.data, trace.priorities.data, trace.durations.data, trace.hints()
         self._jobs = zip(*columns, trace.tenant_ids.data, trace.args or repeat(""), strict=False)
         self._enqueuer = cache(fake_tasks.enqueuer)
-        # Sooner's highest priority is 100. Celery's may be higher, and are lowered in order.
+        # A store takes priorities up to 100, so higher ones are lowered: 255, 200 become 100, 99.
         ranked = enumerate(np.unique(trace.priorities)[::-1].tolist())
         self._lanes = {priority: min(priority, max(100 - rank, 1)) for rank, priority in ranked}
 

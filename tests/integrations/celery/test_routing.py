@@ -9,7 +9,7 @@ from kombu import Exchange, Queue
 from redis import Redis
 
 from sooner import InvalidInput
-from sooner.integrations.celery import brokers, install, redis_lists
+from sooner.integrations.celery import brokers, install
 from sooner.integrations.celery.publishing import find_queue
 from tests.servers import wait_for
 
@@ -172,7 +172,7 @@ def test_no_task_goes_to_a_redis_list_that_its_workers_do_not_read(shop, options
     shop.worker("--pool", "solo")
     shop.job("before", "succeeded")
     with Redis.from_url(shop.broker) as client:
-        wait_for(lambda: client.hexists(redis_lists.KEY, shop.queue))
+        wait_for(lambda: client.hexists(brokers.LISTS_KEY, shop.queue))
     log = shop.run("long.apply_async(('after',), task_id='after')")
     shop.job("after", "succeeded")
     assert shop.notes("order")[1].replace("None", "0") == f"after {priority}"

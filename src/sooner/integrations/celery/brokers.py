@@ -1,11 +1,19 @@
-"""What a priority means to each broker, and which settings keep it from meaning anything."""
+"""What a priority means to each broker, and which settings keep it from meaning anything.
+
+On Redis, a priority is a list named by the queue, `sep` and a step of `priority_steps`. Those
+settings are often given only to workers. So each routing worker writes the lists that it reads
+into the broker, and a producer lowers a message's priority only if its list is among them.
+"""
 
 from bisect import bisect
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import msgspec
 from kombu import Connection, Queue
 
 REDIS_STEPS = (0, 3, 6, 9)
+LISTS_KEY = "sooner.lists"  # This Redis hash maps each queue to a JSON array of list suffixes.
 
 
 class Levels(NamedTuple):
@@ -37,12 +45,10 @@ def lane(connection: Connection, queue: Queue | None, priority: int | None) -> i
     return 0
 
 
-def ceiling_warning(
-    connection: Connection, queue: Queue | None, priority: int | None
-) -> str | None:
+def ceiling_warning(connection: Connection, queue: Queue | None, priority: int) -> str | None:
     """Return a warning if RabbitMQ will lower this priority to the queue's maximum."""
     ceiling = _max_priority(queue) if connection.transport.driver_type == "amqp" else 0
-    if queue is None or not 0 < ceiling < (priority or 0):
+    if queue is None or not 0 < ceiling < priority:
         return None
     return (
         f"queue {queue.name!r} has x-max-priority {ceiling}, so RabbitMQ takes priority {priority}"
@@ -97,6 +103,24 @@ def _why_unordered(connection: Connection, queue: Queue | None) -> str | None:
 
 def steps(connection: Connection) -> list[int]:
     return list(connection.transport_options.get("priority_steps") or REDIS_STEPS)
+
+
+def list_suffix(connection: Connection, step: int) -> str:
+    separator = connection.transport_options.get("sep", "\x06\x16")
+    return f"{separator}{step}"
+
+
+def announce_lists(connection: Connection, queues: Iterable[str], unrouted: list[str]) -> None:
+    """Write to Redis which lists this worker reads. A queue that is not routed gets none."""
+    suffixes = msgspec.json.encode([list_suffix(connection, step) for step in steps(connection)])
+    with connection.default_channel.conn_or_acquire() as client:
+        for queue in queues:
+            client.hset(LISTS_KEY, queue, "[]" if queue in unrouted else suffixes)
+
+
+def announced_lists(connection: Connection, queue: str) -> list[str]:
+    with connection.default_channel.conn_or_acquire() as client:
+        return msgspec.json.decode(client.hget(LISTS_KEY, queue) or "[]", type=list[str])
 
 
 def _is_quorum(queue: Queue) -> bool:

@@ -10,7 +10,7 @@ from celery.worker import state
 
 from sooner.core.kinds import Kind
 from sooner.core.records import WorkerSpec
-from sooner.integrations.celery import brokers, redis_lists
+from sooner.integrations.celery import brokers
 from sooner.integrations.celery.routing import choose
 from sooner.integrations.celery.sidecar import log
 from sooner.integrations.celery.stamp import job_id, prefixed, storable
@@ -71,7 +71,7 @@ class Heartbeat:
             self._renewed_at = now
             if self._redis is not None:  # Redis may have restarted empty, so this is repeated.
                 try:
-                    redis_lists.announce(self._redis, spec.queues or (), self._unrouted)
+                    brokers.announce_lists(self._redis, spec.queues or (), self._unrouted)
                 except Exception as error:  # Celery logs a broker's outage itself.
                     log.debug("Sooner: cannot tell producers which lists are read: %s", error)
             while upkeep.expire(store.db) and time.monotonic() < now + RENEW_SECONDS:

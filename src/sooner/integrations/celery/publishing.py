@@ -15,7 +15,7 @@ from kombu import Connection, Queue
 from kombu.transport.virtual.exchange import TopicExchange
 
 from sooner.core import checks
-from sooner.integrations.celery import brokers, redis_lists
+from sooner.integrations.celery import brokers
 from sooner.integrations.celery.sidecar import Sidecar
 from sooner.integrations.celery.stamp import HEADER, Stamp, storable
 
@@ -24,6 +24,7 @@ T = TypeVar("T")
 Options = dict[str, Any]
 Hints = Mapping[str, Callable[..., object]]  # By task name, a function of the task's arguments.
 
+RECHECK_SECONDS = 1.0
 _TOPICS = TopicExchange(channel=None)
 # For quorum queues, Celery delays a message in the broker, and puts the delay's bits in its key.
 _DELAY_BITS = re.compile(r"^(?:(?:[01]\.){28})+")
@@ -50,7 +51,8 @@ class Publisher:
     def __init__(self, sidecar: Sidecar, routing: bool, sizes: Hints, labels: Hints) -> None:
         self.routing = routing
         self._sidecar, self._sizes, self._labels = sidecar, sizes, labels
-        self._lists = redis_lists.AnnouncedLists()
+        # By Redis queue, when to ask again which lists its workers read, and the last answer.
+        self._lists: dict[str, tuple[float, list[str]]] = {}
         self._attached: WeakSet[Celery] = WeakSet()
 
     def attach(self, app: Celery) -> None:
@@ -125,9 +127,13 @@ class Publisher:
         levels = brokers.levels(connection, queue)
         if levels is None or connection.transport.driver_type != "redis":
             return levels
-        what = "ask Redis which lists the workers read"
-        read = self._safely(what, self._lists.of, connection, storable(stamp.queue)) or []
-        if redis_lists.suffix(connection, levels.ordinary) in read:
+        ask_at, read = self._lists.get(stamp.queue, (0.0, []))
+        if (now := time.monotonic()) >= ask_at:
+            what = "ask Redis which lists the workers read"
+            answer = self._safely(what, brokers.announced_lists, connection, storable(stamp.queue))
+            read = answer or []
+            self._lists[stamp.queue] = now + RECHECK_SECONDS, read
+        if brokers.list_suffix(connection, levels.ordinary) in read:
             return levels
         if read:
             self._sidecar.warn_once(

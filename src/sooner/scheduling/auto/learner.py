@@ -50,7 +50,7 @@ class Learner:
         self._enqueued = np.zeros(WINDOW)
         self._count = 0
         self._changed_at = 0  # Jobs before this one ran before a sudden change, and are ignored.
-        # A few jobs must not overturn what was learned from many.
+        # A stored recipe that rests on many jobs is kept until enough new ones have finished.
         trusted = min(recipe.jobs // 2, SEARCH_EVERY) if recipe.terms else 0
         self._review_at = self._search_at = max(FEWEST, trusted)
 
@@ -84,7 +84,7 @@ class Learner:
     def review(self) -> dict[Kind, History] | None:
         """Measure the recipe afresh, and replace it if another is clearly better.
 
-        If so, return the history that each of the new recipe's kinds would have had.
+        If it was replaced, return the history that each of the new kinds would have had.
         """
         count, old = self._count, self.recipe
         if count - self._changed_at > 2 * LATELY and self._has_changed():
@@ -110,7 +110,7 @@ class Learner:
         variance = np.log(self._seconds[: self._count] + SHORTEST).var()
         if kept.error < max(0.8 * search.unhinted.error, 0.4 * variance):
             return False
-        # No recipe can explain a burst of jobs of one kind, so that is no sign of a change.
+        # If most of the latest jobs are of one kind, no recipe could tell them apart anyway.
         _, counts = np.unique(search.hints(self.recipe), axis=1, return_counts=True)
         if self.recipe.terms and counts.max() > 0.7 * LATELY:
             return False
@@ -135,6 +135,7 @@ class Learner:
             present = np.count_nonzero((categories != 0) | (doublings != _ABSENT))
             is_field = _is_field(path, present / len(jobs))
             if is_field and (column.is_length or not _counts_up(doublings[by_enqueue])):
+                # Text of under 16 characters, such as "draft", is a category and not a size.
                 is_word = column.is_length and categories.any() and doublings.max() < 4
                 if doublings.min() < doublings.max() and not is_word:
                     terms += [Term(path, use, column.is_length) for use in ("size", "range")]
@@ -163,10 +164,10 @@ class Learner:
 
 
 def _is_field(path: Path, fraction: float) -> bool:
-    """Whether a path that this fraction of the jobs have belongs to the shape of the arguments.
+    """Whether to try a path that this `fraction` of the jobs have.
 
-    A rare key may be a value, such as an account's name. An item that comes and goes only tells
-    of its list's length.
+    A rare nested key may be data, such as an account's name, and must not be stored. A list's item
+    that only some jobs have tells no more than the list's length does.
     """
     if any(isinstance(key, int) for key in path):
         return fraction >= 0.9

@@ -12,8 +12,8 @@ from sooner.core.kinds import NO_SIZE, Kind
 from sooner.scheduling.auto.arguments import Path, Reading
 from sooner.support.caching import cached_property
 
-# A recipe makes at most LABELS * SIZE_BINS kinds, and a task's recipes take GENERATIONS sets of
-# labels in turn. A label is ten bits of a salted hash, so countless values share each.
+# A label is one of LABELS hashes of a job's values, so a recipe makes at most LABELS * SIZE_BINS
+# kinds. A label also names its recipe's generation, modulo GENERATIONS, as in "auto-1-03f".
 LABELS = 1024
 SIZE_BINS = 16
 GENERATIONS = 8
@@ -74,7 +74,7 @@ class Recipe(Struct, frozen=True, dict=True):
 
     @cached_property
     def _kind_of(self) -> Callable[..., Kind]:
-        @lru_cache(maxsize=4096)  # Every enqueue calls this.
+        @lru_cache(maxsize=4096)  # Every enqueue calls this, and a lookup is quicker than the hash.
         def kind_of(kind: Kind, doublings: int, *parts: int) -> Kind:
             size_bin = max(0, min(doublings - self.shift, SIZE_BINS - 1))
             return self.kind(kind, bucket(self.salt, parts) if parts else 0, size_bin)

@@ -54,9 +54,7 @@ class Search:
         self._truth = np.log(seconds + SHORTEST)
         self._truth -= self._truth.mean()
         self._jobs = np.arange(len(seconds))
-        self._warm = (
-            len(seconds) // 4
-        )  # The first quarter of the jobs only train, and are not scored.
+        self._warm = len(seconds) // 4  # The first quarter of the jobs are not scored.
         self.unhinted = self.trial(Recipe())
 
     def best(self, salts: Sequence[int]) -> Trial:
@@ -88,9 +86,8 @@ class Search:
         return Trial(recipe, errors, float(errors.mean()))
 
     def measured(self, recipe: Recipe) -> Recipe:
-        error = min(
-            self.trial(recipe, prior_jobs).error for prior_jobs in (HEAVY_PRIOR, LIGHT_PRIOR)
-        )
+        """Return the recipe, with how much of these jobs' run times it explains."""
+        error = min(self.trial(recipe, prior).error for prior in (HEAVY_PRIOR, LIGHT_PRIOR))
         variance = min(self.unhinted.error, float(self._truth[self._warm :].var()))
         explains = max(0.0, 1 - error / variance) if variance and recipe.terms else 0.0
         return replace(recipe, explains=explains, jobs=len(self._jobs))

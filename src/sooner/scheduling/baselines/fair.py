@@ -20,8 +20,8 @@ class Fair(Fifo):
         self._estimate = estimator.estimate
         self._lines: dict[Kind, Ranking[Kind]] = {}  # For each waiting key, its kinds by age.
         self._turns: Ranking[Kind] = Ranking()  # The waiting keys, by the slot time used.
-        self._clocks: dict[Kind, float] = {}
-        self._least_clock = 0.0  # A key that was idle comes back at this, and so saves no credit.
+        self._clocks: dict[Kind, float] = {}  # The slot time that each key has used.
+        self._least_clock = 0.0  # An idle key's slot time is raised to this, so it saves no credit.
         self._advances: dict[Kind, float] = {}  # The charges for jobs that have not started yet.
         self._planned_at = -math.inf
 
@@ -35,9 +35,7 @@ class Fair(Fifo):
         self._charge(key, 0.0)
 
     def pick(self, now: float) -> Kind | None:
-        if (
-            now != self._planned_at
-        ):  # Jobs that an earlier plan took and never started are refunded.
+        if now != self._planned_at:  # Refund the jobs that an earlier plan took and never started.
             self._planned_at = now
             while self._advances:
                 key, advance = self._advances.popitem()

@@ -18,7 +18,8 @@ BIN_WIDTH = math.log(HIGHEST / LOWEST) / BINS
 DECAY = 0.995
 ENOUGH_RUNS = 20
 WIDEST = 16  # A key whose p99 is over this many times its median is unpredictable.
-IDLE = 1800.0
+IDLE = 1800.0  # A key that has been idle for this many seconds is no longer predicted.
+PROMOTION_GAP = 0.5  # Under `weighted`, each tier promotes at most one job in this many seconds.
 
 
 class Histogram:
@@ -27,7 +28,7 @@ class Histogram:
     def __init__(self) -> None:
         self.runs = 0
         self.active_at = -math.inf
-        self.usable_at = math.inf  # Since when it has had enough runs, without a long idle gap.
+        self.usable_at = math.inf  # Only jobs that become ready after this are predicted from it.
         self._bins = [0.0] * BINS
         self._weight = 1.0
 
@@ -84,13 +85,11 @@ class Predictor:
         key.active_at = self.now
 
 
-PROMOTION_GAP = 0.5
-
-
 class Tiers(Fifo):
     """Strict priority over the tiers. A job moves up one tier for each `aging` seconds it waits.
 
-    Harbinger gives a job its tier at enqueue. Here it gets it on becoming its kind's head.
+    Harbinger gives a job its tier at enqueue. Here, a job gets its tier when it becomes the oldest
+    waiting job of its kind.
     """
 
     def __init__(self, predictor: Predictor, aging: float) -> None:
@@ -143,9 +142,10 @@ class Tiers(Fifo):
 
 
 class Promotion(NamedTuple):
-    """A place in a higher tier, which the oldest job of tier `origin` takes when its turn comes.
+    """A place in a higher tier's line. When it comes up, the oldest job of tier `origin` runs.
 
-    Harbinger promotes the job itself, but here a job cannot leave its kind's line.
+    Harbinger moves the job itself up a tier. Here a job cannot leave its kind's line, so this
+    stands in for it.
     """
 
     entered_at: float
@@ -153,7 +153,7 @@ class Promotion(NamedTuple):
 
 
 class Weighted(Tiers):
-    """The tier with the lowest virtual clock goes next, and is charged the predicted run time."""
+    """The tier that has had the least predicted run time, divided by its weight, goes next."""
 
     def __init__(self, predictor: Predictor, aging: float, weights: Sequence[float]) -> None:
         super().__init__(predictor, aging)

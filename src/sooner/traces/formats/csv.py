@@ -1,4 +1,4 @@
-"""Traces and schedules as CSV."""
+"""Reads and writes traces as CSV, and writes the start times of a simulation or a replay."""
 
 import csv
 import math
@@ -28,8 +28,9 @@ _MAX_SECONDS = 1e11  # A time of over 3,000 years must be in the wrong unit.
 _FORMULA = r"""(?=[\s'"]*[-=+@])"""
 _UNGUARDED, _GUARDED = re.compile(f"(^|;){_FORMULA}"), re.compile(f"(^|;)'{_FORMULA}")
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?", re.IGNORECASE)
-_ABSENT = frozenset(("", "null", "none", "nan", "na", "n/a", r"\n"))  # From SQL, pandas and R.
-_SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+1\d")  # Excel saves 12 digits or more like this.
+# SQL, pandas and R write these for a missing value.
+_ABSENT = frozenset(("", "null", "none", "nan", "na", "n/a", r"\n"))
+_SHORTENED = re.compile(r"\d([.,]\d{1,5})?E\+1\d")  # Excel rounds long numbers: 1.73833E+12.
 
 
 def read_csv(lines: Iterable[str], header: Header) -> Trace:

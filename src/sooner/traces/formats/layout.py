@@ -17,7 +17,7 @@ _USUAL_NAMES = {
     "tenant": ("tenant",),
     "step": ("step",),
 }
-_AZURE = {"app", "func", "end_timestamp", "duration"}
+_AZURE = {"app", "func", "end_timestamp", "duration"}  # The columns of the Azure Functions trace.
 
 
 class Layout(NamedTuple):

@@ -41,7 +41,8 @@ class Hinter:
         learner.add(kind, read_all(self._args[row]), seconds, row)
         if not learner.due or (histories := learner.review()) is None:
             return False
-        # Unsaved samples are dropped, so that these histories replace any under the same labels.
+        # `load` keeps a kind's unshared runs, so those are taken away first. They may be of an
+        # older recipe that used the same labels.
         estimator.unshared()
         for each, history in histories.items():
             estimator.load(each, history)
