@@ -2,10 +2,13 @@
 
 import signal
 from contextlib import closing
+from math import inf
+from unittest.mock import Mock
 
 import httpx
 import pytest
 
+from sooner.worker.health import stuck
 from tests.project import Project
 from tests.proxy import Proxy
 from tests.servers import free_port, wait_for
@@ -69,6 +72,14 @@ def test_a_silent_store_fails_readiness_alone(tmp_path, postgres, postgres_url):
                 return "store" in probe("readyz").text
 
             wait_for(unready, every=0.1)
+
+
+def test_a_stalled_dispatch_thread_fails_liveness_unless_the_store_keeps_it_waiting(embedded):
+    pool = Mock(stuck_since=lambda since: None)
+    dispatch = Mock(looped_at=-inf, cron=Mock(looped_at=inf))
+    assert "the dispatch thread" in wait_for(lambda: stuck(pool, dispatch, 2))
+    with embedded.store.db.session():  # This stands for the thread that writes outcomes.
+        assert stuck(pool, dispatch, 2) is None
 
 
 @pytest.mark.parametrize("address", ["http", "99999", "127.0.0.1:"])

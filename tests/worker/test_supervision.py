@@ -223,6 +223,8 @@ def test_hooks_bracket_the_jobs_of_each_process(local):
         @app.on_startup
         async def connect(): note(os.getpid(), "open")
 
+        app.on_startup(lambda: asyncio.run(asyncio.sleep(0)))  # This unsets the thread's loop.
+
         @app.on_shutdown
         def disconnect(): note(os.getpid(), asyncio.run(asyncio.sleep(0, "close")))
 

@@ -30,8 +30,8 @@ Key = tuple[int, int]  # A job's seq and a token, which together name one claim.
 
 MAX_ERROR_TEXT = 20_000
 MAX_CRASHES = 4
-# A job that is lost with its worker is seldom to blame, so this is generous. It is there for the
-# job that takes down a whole machine; one that merely kills its process is caught much sooner.
+# A job fails once it has been lost with this many workers. It is seldom to blame, so the limit is
+# generous: it is for a job that takes down a whole machine. MAX_CRASHES covers killing one process.
 MAX_LOST = 10
 
 _jitter = random.Random()  # The global generator belongs to the user, who may have seeded it.
@@ -49,7 +49,7 @@ class Failure(Struct, frozen=True):
         try:
             report = traceback.TracebackException.from_exception(error)
             message, lines = str(report), list(report.format())
-        except Exception:  # formatting runs the user's code, such as a `__getattr__`
+        except Exception:  # Formatting runs the user's code, such as a `__getattr__`.
             message, lines = reprlib.repr(error.args), traceback.format_tb(error.__traceback__)
         return cls(type_name(error), _storable(message), _storable("".join(lines)))
 
@@ -93,10 +93,10 @@ class Claim(Struct, array_like=True, gc=False):
     losses: int
     enqueued_at: float
     size: float | None
-    linked: int  # 1 if its end may let other jobs start
+    linked: int  # This is 1 if the job's end may let other jobs start.
     payload: str
     meta: str | None = None
-    flow: int = 0  # 1 if it has a journal, and 2 if it has also been cancelled
+    flow: int = 0  # This is 1 for a job with stored steps, and 2 if it has also been cancelled.
 
     @property
     def key(self) -> Key:

@@ -32,7 +32,7 @@ def install(app: sooner.App, *, tracer_provider: trace.TracerProvider | None = N
         parent = context.get_current() if traced else _extract(job.meta, context.get_current())
         attributes = _attributes(job, "send")
         span = tracer.start_span(f"send {job.queue}", parent, trace.SpanKind.PRODUCER, attributes)
-        # A job inherits these fields from the job that enqueues it, so they are out of date.
+        # Drop the trace headers that `meta` inherited from the job that is enqueuing this one.
         for field in propagate.get_global_textmap().fields:
             job.meta.pop(field, None)
         propagate.inject(job.meta, trace.set_span_in_context(span, parent))

@@ -37,7 +37,7 @@ def install(app: sooner.App) -> None:
 
 
 def _publish(job: sooner.OutgoingJob) -> None:
-    # Outside any span, a process has one trace for its whole life, which its jobs should not join.
+    # Outside a span, Sentry gives a process one trace for its whole life. No job joins that.
     if sentry_sdk.get_current_span() is not None:
         with sentry_sdk.start_span(name=job.task, attributes=_attributes(job, "queue.publish")):
             # The headers get a key of their own, since OpenTelemetry also has a `baggage`.

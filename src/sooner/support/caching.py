@@ -5,25 +5,17 @@ computes a value. A body that waits for a connection or an import then blocks ev
 instance, which can deadlock. Later Pythons take no lock, so this module can go with 3.11.
 """
 
-import sys
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
 
-if TYPE_CHECKING or sys.version_info >= (3, 12):
-    from functools import cached_property
-else:
-
-    class cached_property:
-        def __init__(self, compute):
-            self._compute = compute
-            self.__doc__ = compute.__doc__
-
-        def __set_name__(self, owner, name):
-            self._name = name
-
-        def __get__(self, instance, owner=None):
-            if instance is None:
-                return self
-            return vars(instance).setdefault(self._name, self._compute(instance))
+T = TypeVar("T")
 
 
-__all__ = ["cached_property"]
+class cached_property(Generic[T]):
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: object = None) -> T:
+        if instance is None:
+            return cast(T, self)
+        return cast(T, vars(instance).setdefault(self._compute.__name__, self._compute(instance)))

@@ -16,7 +16,7 @@ import msgspec
 
 from sooner.errors import InvalidInput
 
-MAX_LINE = 2**24  # Both limits are in characters.
+MAX_LINE = 2**24  # This and MAX_ARRAY are in characters.
 MAX_ARRAY = 2**28
 _ARRAY = re.compile(rb'(\xef\xbb\xbf)?\s*\[\s*\{\s*"')
 

@@ -19,7 +19,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     lease: float = LEASE
     grace: float = 25.0  # This fits in the 30 s that Kubernetes and Heroku allow.
     max_jobs: int | None = None
-    max_memory: int | None = None  # It is in bytes.
+    max_memory: int | None = None  # A child is replaced once it is larger than this many bytes.
     log_format: str = "text"
     health: str | None = None  # The address at which to answer probes.
     stuck_after: float = 60.0

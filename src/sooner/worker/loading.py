@@ -41,7 +41,7 @@ def load_app(reference: str, url: str | None = None) -> App:
 
 
 def refuse_green_threads() -> None:
-    """Refuse gevent and eventlet, as a worker blocks in calls that never yield to their threads."""
+    """Refuse gevent and eventlet. A worker blocks in calls that would hang their green threads."""
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     if gevent and gevent.is_module_patched("threading"):
         library = "gevent"
@@ -59,7 +59,7 @@ def fingerprint(codecs: Mapping[str, Codec]) -> str:
     """Name this version of the code. Workers with the same name understand the same calls.
 
     Signatures alone would miss a changed validator or library, so all loaded source counts too.
-    If equal code gets two names, the only cost is that each tries a job that the other refused.
+    If equal code gets two names, a worker only retries a job that its twin could not decode.
     """
     shapes = {task: codec.shape() for task, codec in sorted(codecs.items())}
     sources = {}

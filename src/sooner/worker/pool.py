@@ -46,7 +46,7 @@ class ProcessPool:
     def __init__(
         self, app: App, setup: ChildSetup, config: WorkerConfig, wake: Callable[[], None]
     ) -> None:
-        """`wake` is called when `tick` is needed sooner than it last said."""
+        """`wake` makes the supervisor call `tick` before the time that `tick` last returned."""
         self._app = app
         self._setup = setup
         self._config = config
@@ -102,6 +102,7 @@ class ProcessPool:
             self._offered_at = monotonic()
             if not self._respawn.waiting:
                 self._unplaceable = set()
+            # Claim nothing while the children are far behind in reading what they were sent.
             congested = sum(len(child.channel.unsent) for child in self._children) > MAX_BYTES
             capacity = Capacity(0) if congested else self._allocator(self._children).capacity()
             paused = {key for child in self._children for key in child.paused}
@@ -110,7 +111,7 @@ class ProcessPool:
     def assign(self, batches: list[ClaimBatch]) -> None:
         """Start jobs that were claimed for the last offer. Any that no longer fit are released."""
         with self._lock:
-            # New jobs must not pass those that a child has released since the offer.
+            # Skip a child that has handed jobs back since the offer, or new jobs would pass those.
             allocator = self._allocator(
                 [c for c in self._children if self._offered.get(c, c.releases) == c.releases]
             )
@@ -181,7 +182,7 @@ class ProcessPool:
             }
 
     def tick(self, ready: Collection[int]) -> tuple[bool, float]:
-        """Read messages and act on deadlines. Say if the offer has changed, and when to return."""
+        """Read messages and act on deadlines. Return (the offer changed, when to call next)."""
         with self._lock:
             now, before = monotonic(), self._summary()
             if checking := now >= self._check_at:
@@ -204,7 +205,7 @@ class ProcessPool:
             return self._summary() != before, wake_at
 
     def _summary(self) -> list[object]:
-        """Return what the dispatch thread has to be woken for, whenever it changes."""
+        """Return the facts that the dispatch thread must be woken for when they change."""
         return [len(self._outcomes)] + [
             (c.state, bool(c.stepping), len(c.paused), bool(c.channel.unsent))
             for c in self._children
@@ -222,9 +223,10 @@ class ProcessPool:
             self._respawn.reset()
 
     def _isolate(self, group: int, deaths: int) -> Child | None:
-        """Find a process for one job, under which so many have died.
+        """Find an isolated child for a job. `deaths` is how many processes have died under the job.
 
-        The jobs of a dead process share a few new ones, and are split again if one of those dies.
+        The jobs of a dead process are spread over up to QUARANTINE_PROCESSES new ones. If one of
+        those dies, its jobs are spread again, until the job that is to blame runs alone.
         """
         isolated = [child for child in self._children if child.isolated and child.takes_jobs]
         peers = [
@@ -259,7 +261,7 @@ class ProcessPool:
         log.error("a worker process could not start: %s", cause)
 
     def _remove(self, child: Child, cause: str, now: float) -> None:
-        """Report the jobs of a child that is gone. Until then, they must not be run again."""
+        """Report the jobs of a reaped child. Any sooner, a retry could overlap with their runs."""
         self._outcomes += child.receive(now)
         killed = child.cut_short(cause, now)
         child.process.close()
@@ -274,9 +276,9 @@ class ProcessPool:
             about.error("process %d %s, with %d job(s) in hand", pid, cause, len(killed))
 
     def _trace(self, child: Child, outcomes: list[Outcome]) -> None:
-        """Give integrations the attempts that could not trace their own ends.
+        """Have Sentry and OpenTelemetry send spans for the attempts that died with a child.
 
-        An interrupted async job has unwound through its middleware, so it would be traced twice.
+        Interrupted jobs are left out, because an async one has already sent its own span.
         """
         for batch, outcome in zip(child.jobs.values(), outcomes, strict=True):
             if outcome.ending not in ("unstarted", "interrupted"):

@@ -55,7 +55,7 @@ class _Watch(Struct):
 
 
 class Child:
-    """Only its own methods change it, and the pool calls them under its lock."""
+    """Only a child's own methods change its fields, and the pool calls them under its lock."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Child:
         self.death: Death = "interrupted"
         self.cause = ""  # Why it was killed. If this is empty, its exit status says why.
         self.isolated = setup.isolated
-        self.group = group  # Its jobs count against this group's slots.
+        self.group = group  # Which of the --processes lends its slots to this child's jobs.
         self.width = 1  # How many jobs an isolated child runs at once. Only quarantine raises it.
         self.deaths = 0  # How many processes have died under each of its quarantined jobs.
         self.jobs: dict[Key, ClaimBatch] = {}  # They are in the order in which they were sent.
@@ -87,7 +87,7 @@ class Child:
         self.taken = 0  # How many jobs it has taken in all, for --max-jobs.
         self.releases = 0  # How often it has handed back jobs that found no slot in time.
         self.prefetched_seconds = 0.0  # The predicted run time of its tiny jobs.
-        self.prefetching_until = 0.0
+        self.prefetching_until = 0.0  # Until then it may get more tiny jobs, even with no slot.
         self.busy_at = 0.0  # When a job last came or went.
         self.heartbeat_at: float | None = None  # This is None until it has loaded the app.
 
@@ -193,7 +193,7 @@ class Child:
             self.kill()
 
     def enforce(self, now: float) -> float:
-        """Act on the deadlines that have passed, change state if that is due, and say when next."""
+        """Act on passed deadlines, and change state if that is due. Return the next deadline."""
         for key, due in self._deadlines().items():
             if due <= now:
                 self._on_deadline(key, now)
@@ -208,11 +208,11 @@ class Child:
         return min([self._kill_at, *self._deadlines().values()])
 
     def check(self, now: float) -> None:
-        """Look at the process from outside, for what it cannot or will not report."""
+        """Ask the operating system whether the process has died, frozen or grown too large."""
         config, (dead, frozen_seconds, memory) = self._config, self.process.vitals(now)
         if dead:
             self._died()
-        elif frozen_seconds > config.lease:  # Our renewals would otherwise keep its jobs for ever.
+        elif frozen_seconds > config.lease:  # Or our lease would keep its frozen jobs for ever.
             self._died("was frozen for longer than the lease")
         elif self.isolated and not self.jobs and now - self.busy_at > ISOLATED_IDLE_SECONDS:
             self._retire()

@@ -1,8 +1,8 @@
-"""Which child gets which job.
+"""Choosing which child gets which job.
 
 A worker's slots are split into one group for each of `--processes`. A group has one shared child,
 which runs jobs side by side. A job that may have to be killed, or has `process=True`, runs in an
-isolated child, and uses a slot of a group. So do the last jobs of a child that is retiring.
+isolated child, and uses a slot of a group. The last jobs of a retiring child use such slots too.
 """
 
 import math
@@ -14,9 +14,9 @@ from sooner.dispatch.in_flight import ClaimBatch
 from sooner.scheduling.planner import HORIZON, Capacity
 from sooner.worker.process import Assignment, Child
 
-MAX_PREFETCH = 1000  # The most jobs in one plan, however many children there are.
+MAX_PREFETCH = 1000  # The most tiny jobs to claim at once, however many children there are.
 
-# It finds an isolated child, given a group and how many processes have died under the job.
+# This finds an isolated child, given a group and how many processes have died under the job.
 Isolate = Callable[[int, int], Child | None]
 
 
@@ -27,7 +27,7 @@ class SlotAllocator:
         self._now = now
         self._max_jobs = max_jobs
         self._shared = [c for c in children if c.state == "serving" and not c.isolated]
-        self.slots = dict.fromkeys(self._shared, slots)  # These are left for each shared child.
+        self.slots = dict.fromkeys(self._shared, slots)  # What is left for each shared child.
         by_group = {child.group: child for child in self._shared}
         for child in children:
             if (shared := by_group.get(child.group, child)) is not child:
@@ -38,7 +38,7 @@ class SlotAllocator:
         for child in self._shared:
             free, prefetching = max(0, self._free(child)), child.prefetching_until > self._now
             # A paused job resumes in its own child even if that is full. `_free` is then negative,
-            # which takes the slot from another child.
+            # and adding it here keeps the worker as a whole within its slots.
             capacity.slots += free if child.prefetched_seconds else self._free(child)
             if free or prefetching:
                 seconds = min(HORIZON, 2 * HORIZON - child.prefetched_seconds)
@@ -63,7 +63,7 @@ class SlotAllocator:
                 child.add(batch, claims, now)
             assignments[child].append((batch, claims))
 
-        # A job that was there when a process died is quarantined, so it can take no others down.
+        # A job whose process has died before is quarantined, in case it kills the next one too.
         for batch in batches:
             if not batch.tiny:
                 deaths = batch.claims[0].crashes + batch.claims[0].losses
@@ -94,7 +94,7 @@ class SlotAllocator:
         return int(min(self.slots[child] - child.slots_used, self._max_jobs - child.taken))
 
     def _emptiest(self) -> Child | None:
-        """Spreading jobs over the children spreads them over the cores."""
+        """Return the shared child with the most free slots, which spreads jobs over the cores."""
         child = max(self._shared, key=self._free, default=None)
         return child if child is not None and self._free(child) > 0 else None
 

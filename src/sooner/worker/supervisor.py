@@ -1,6 +1,6 @@
 """The worker's main loop: deadlines, signals and reaping.
 
-It runs no job and never calls the store, so nothing can make it late. Its clock is monotonic.
+The loop runs no job and never calls the store, so neither can make it late. Its clock is monotonic.
 """
 
 import gc
@@ -114,7 +114,7 @@ class Supervisor:
     def _enforce_lease(self, now: float) -> float:
         """If the lease has run out, kill the jobs before others take them. Return when to check."""
         if now < (until := self._dispatch.lease_until):
-            # An idle worker has no deadline, but a job that it is about to claim will have one.
+            # `until` is infinite while the worker is idle, but it may claim a job at any moment.
             return min(until, now + self._config.lease / 2)
         cause = f"was stopped, as its worker could not renew its lease of {self._config.lease:g} s"
         if count := self._pool.abandon_jobs(cause):

@@ -12,7 +12,6 @@ from sooner.errors import SoonerError
 from sooner.integrations.django.backend import backend_named
 from sooner.integrations.django.config import under_test
 from sooner.integrations.django.transactions import awaiting_commit
-from sooner.store import create_temporary
 from sooner.testing import run_jobs, temporary_store
 
 __all__ = ["InlineWorker"]
@@ -31,8 +30,6 @@ class InlineWorker(ExitStack):
         self._backend = backend_named(self._alias)
         self._earlier = set(awaiting_commit(self._backend.bridge))
         self._database = self.enter_context(temporary_store(self._backend.app)).database
-        assert self._database is not None
-        create_temporary(self._database.location)
         return self
 
     def run(

@@ -26,8 +26,8 @@ _CANCELLED = {  # The message that a cancelled job gets, by how its attempt ende
 }
 
 _COUNTS = "SELECT seq, failures, crashes, losses FROM sooner.job WHERE seq {in :seqs BIGINT}"
-# A job keeps its token when it ends, and loses it when it goes back in line. Neither statement
-# names the state, which would tempt PostgreSQL to search the index of running jobs.
+# A job keeps its token when it ends, and loses it when it goes back in line. Neither this statement
+# nor _REQUEUE filters on `state`, which would tempt PostgreSQL to search the index of running jobs.
 _FINISH = """
     UPDATE sooner.job
     SET state = outcome.state, result = outcome.result, error = outcome.error,
@@ -100,7 +100,7 @@ def settle(session: Session, outcomes: Sequence[Outcome]) -> Stored:
 
 
 def _decide_retries(session: Session, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
-    """The counts are read without a lock, as only the claim's own attempt can change them."""
+    """Grant or refuse each retry. Only a job's own attempt changes its counts, so take no lock."""
     if not (asking := [outcome.seq for outcome in outcomes if outcome.policy]):
         return outcomes
     counts = {row[0]: row[1:] for row in session.query(_COUNTS, seqs=asking)}

@@ -1,4 +1,4 @@
-"""The process that runs jobs. Its supervisor claims them, and stores how they end."""
+"""A child's entry point, which loads the app, runs its hooks and reads from the supervisor."""
 
 import asyncio
 import fcntl
@@ -14,6 +14,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import copy_context
+from functools import partial
 
 from sooner.flows.step import running_jobs
 from sooner.worker import logs
@@ -43,16 +44,8 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     if missing := set(setup.tasks) - app.tasks.keys():
         sys.exit(f"{setup.app} no longer has the task {missing.pop()}: restart the worker")
 
-    async def start() -> Executor:
-        executor = Executor(app, channel.send, setup)
-        args = (channel, executor, early)
-        threading.Thread(
-            target=_read_channel, args=args, name="sooner-channel", daemon=True
-        ).start()
-        return executor
-
     if sys.version_info < (3, 14):
-        # Under uvloop's policy, asyncio's own loop could not start subprocesses.
+        # Undo any policy, such as uvloop's, under which asyncio's loop cannot start subprocesses.
         asyncio.set_event_loop_policy(None)
     # Hooks and jobs share one loop and one context. Sync hooks run with the loop stopped.
     # The loop is asyncio's own, whatever the app has installed, because flows watch its timers.
@@ -67,9 +60,13 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         for hook in app.startup_hooks:
             run(hook)
         refuse_green_threads()
-        # If a job's subtask exits the loop, closing it would fail every other job.
+        # A job's subtask may stop the loop by raising SystemExit. Closing the loop would then fail
+        # every other job, so the process exits at once, and they all run again.
         with logs.exit_on_error(), running_jobs():
-            runner.run(start(), context=context).loop.serve()
+            executor = context.run(Executor, app, channel.send, setup, runner.get_loop())
+            reader = partial(_read_channel, channel, executor, early)
+            threading.Thread(target=reader, name="sooner-channel", daemon=True).start()
+            executor.loop.serve()
         for hook in reversed(app.shutdown_hooks):
             try:
                 run(hook)
@@ -101,7 +98,7 @@ def _receive(channel: Channel[ToChild], timeout: float | None) -> list[ToChild]:
 def _die_with_supervisor(lifeline_fd: int) -> None:
     """Have the kernel kill our process group when the pipe closes, even if a job holds the GIL.
 
-    Where it cannot, `_receive` does the same as soon as it gets to run.
+    Only Linux can do that. Elsewhere `_receive` kills the group when it sees the channel close.
     """
     if hasattr(fcntl, "F_SETSIG"):
         fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpgrp())

@@ -1,6 +1,7 @@
 """What a supervisor and a child say to each other, over a socket."""
 
 import socket
+from collections.abc import Callable
 from typing import Generic, Literal, TypeVar
 
 import msgspec
@@ -80,6 +81,7 @@ class Ended(_Message):
 
 ToChild = ChildSetup | Work | Order | Leave | Quit
 FromChild = Heartbeat | JobEvent | Ended
+Send = Callable[[FromChild], None]
 
 M = TypeVar("M")
 _encoder = msgspec.msgpack.Encoder()

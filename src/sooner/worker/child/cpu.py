@@ -1,7 +1,7 @@
 """Measuring each attempt's CPU time, and how much of it kept its neighbours from running.
 
-CPU time alone does not show that, since much C code lets go of the GIL. So a thread sleeps, and
-sees whether it has to wait for the GIL each time that it wakes.
+CPU time alone does not show whether a job held others up, since much C code lets go of the GIL. So
+a thread takes short sleeps, and notes whether it has to wait for the GIL each time that it wakes.
 """
 
 import logging
@@ -22,10 +22,10 @@ SAMPLE_SECONDS = 0.03
 # The GIL counts as contended after this many late wakes in a row. Fewer prove nothing, because on
 # a busy machine any holder of the GIL may lose its core for a while.
 LATE_SAMPLES = 4
-LONG_WAIT_SECONDS = 0.4  # One wait as long as this is enough, as when a C call keeps the GIL.
+LONG_WAIT_SECONDS = 0.4  # A single wait this long proves it, as when a C call keeps the GIL.
 BLOCKING_SECONDS = 0.1  # A job blocks the loop if it goes this long between two awaits.
-LEAST_SECONDS = 0.005  # To block others for less than the GIL's switch interval does no harm.
-WARN_SECONDS = 0.5
+LEAST_SECONDS = 0.005  # Blocking others for less than the GIL's switch interval is ignored.
+WARN_SECONDS = 0.5  # The log names a task once its jobs have blocked others for this long in all.
 
 
 class _GilWatch:
@@ -47,7 +47,7 @@ class _GilWatch:
         return self._seconds
 
     def end(self, user: object, began: float, cpu: float) -> float:
-        """Return how much of `cpu` was spent while the GIL was contended."""
+        """Return how much of `cpu` was spent under contention. `began` is what `begin` returned."""
         self._users.discard(user)
         return cpu if self._contended else min(cpu, self._seconds - began)
 
@@ -121,7 +121,10 @@ class CpuMeter:
 
 @coroutine
 def _timed(work: Coroutine[Any, Any, Outcome]) -> Generator[Any, Any, tuple[Outcome, float, float]]:
-    """Await `work`, and return its outcome, its CPU time, and the sum of its long turns."""
+    """Await `work`, timing each turn that it gets on the loop.
+
+    Return its outcome, its CPU time, and the total time of the turns that blocked the loop.
+    """
     cpu = blocked = 0.0
     step: Callable[[Any], Any] = work.send
     value: object = None
@@ -141,7 +144,7 @@ def _timed(work: Coroutine[Any, Any, Outcome]) -> Generator[Any, Any, tuple[Outc
         try:
             step, value = work.send, (yield awaited)
         except BaseException as error:
-            # A flow clears the frames in its error's traceback, which would close this generator.
-            # So this frame is left out of it.
+            # Drop this frame from the traceback. A flow clears the frames of an error's traceback,
+            # and clearing this one would close this generator.
             inner = error.__traceback__.tb_next if error.__traceback__ else None
             step, value = work.throw, error.with_traceback(inner)

@@ -2,8 +2,8 @@
 
 import os
 import threading
+from asyncio import AbstractEventLoop
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 from time import monotonic, sleep
@@ -16,7 +16,7 @@ from sooner.scheduling.planner import RELEASE_AFTER
 from sooner.worker import logs
 from sooner.worker.child import channel
 from sooner.worker.child.attempt import Attempt
-from sooner.worker.child.channel import FromChild, JobEvent
+from sooner.worker.child.channel import ChildSetup, FromChild, JobEvent, Send
 from sooner.worker.child.cpu import CpuMeter
 from sooner.worker.child.loop import JobLoop
 
@@ -27,9 +27,7 @@ UNWIND_POLL_SECONDS = 0.01
 class Executor:
     """One lock guards every field and the sending of messages, so any thread may call."""
 
-    def __init__(
-        self, app: App, send: Callable[[FromChild], None], setup: channel.ChildSetup
-    ) -> None:
+    def __init__(self, app: App, send: Send, setup: ChildSetup, loop: AbstractEventLoop) -> None:
         self._tasks = app.tasks
         self._to_supervisor = send
         self._state: Literal["serving", "quitting"] = "serving"
@@ -39,16 +37,16 @@ class Executor:
         meter = CpuMeter(shared=setup.slots > 1 and not setup.isolated)
         self._lock = threading.Lock()
         self._slots = 0
-        self._waiting: deque[tuple[float, Attempt]] = deque()  # Each with when to release it.
+        self._waiting: deque[tuple[float, Attempt]] = deque()  # (when to hand it back, job)
         self._running: set[Attempt] = set()
         self._paused: dict[Key, Future[None]] = {}  # The running flows that have lent their slots.
-        self._releases = 0
-        self._done: list[Outcome] = []
+        self._releases = 0  # How many "released" events we have sent.
+        self._done: list[Outcome] = []  # These have yet to be reported.
         self._report_at = 0.0
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._idle_threads = 0
         self._waking = False  # A thread has been woken, and has not yet taken a job.
-        self.loop = JobLoop(meter, self._announce, self._end)
+        self.loop = JobLoop(loop, meter, self._announce, self._end)
         self._announce(channel.Heartbeat())
 
     def handle(self, message: channel.ToChild) -> None:
@@ -63,7 +61,7 @@ class Executor:
                         attempt.job.host.leave_by = message.by
 
     def tick(self) -> float | None:
-        """Release the jobs that have waited too long for a slot, and say how soon to call again."""
+        """Hand back the jobs that have waited too long for a slot. Say how soon to call again."""
         now = monotonic()
         with self._lock:
             if self._waiting and self._waiting[0][0] <= now:
@@ -158,7 +156,7 @@ class Executor:
         return self._slots if self._isolated else self._slots + len(self._paused)
 
     def _fill_slots(self, *, on_slot_thread: bool = False) -> Attempt | None:
-        """Start waiting jobs in order. A slot's thread gets the first sync one to run itself."""
+        """Start waiting jobs in order. For a slot's thread, return a sync job to run, if any."""
         waiting, mine = self._waiting, None
         limit = self._limit() if self._paused else self._slots
         while waiting and len(self._running) < limit:
@@ -180,7 +178,7 @@ class Executor:
         return mine
 
     def _wake_thread(self) -> None:
-        """Wake one thread, which wakes the next. A batch of tiny jobs then needs only one."""
+        """Wake one slot's thread. That wakes the next if jobs still wait, so tiny jobs need few."""
         if not self._waking:
             self._waking = True
             if self._idle_threads:

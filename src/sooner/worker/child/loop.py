@@ -15,7 +15,7 @@ from time import monotonic
 from sooner.client.job import running
 from sooner.core.attempts import Outcome
 from sooner.worker.child.attempt import Attempt
-from sooner.worker.child.channel import FromChild, Heartbeat, JobEvent
+from sooner.worker.child.channel import Heartbeat, JobEvent, Send
 from sooner.worker.child.cpu import CpuMeter
 from sooner.worker.logs import exit_on_error
 
@@ -28,21 +28,19 @@ _NO_JOB = Context()
 
 
 class JobLoop:
-    """Make this on the main thread, inside the loop. Then leave the loop, and call `serve`.
-
-    Any thread may call the other public methods, which hand their work to the loop.
-    """
+    """The main thread makes this and calls `serve`. Any thread may call the rest."""
 
     def __init__(
         self,
+        loop: asyncio.AbstractEventLoop,
         meter: CpuMeter,
-        send: Callable[[FromChild], None],
+        send: Send,
         on_end: Callable[[Attempt, Outcome], object],
     ) -> None:
         self._meter = meter
         self._send = send
         self._on_end = on_end
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop
         self._context = copy_context()
         self._thread = threading.get_ident()
         self._for_main: asyncio.Queue[Attempt | None] = asyncio.Queue()
@@ -62,7 +60,7 @@ class JobLoop:
             # Async middleware, and what start-up hooks left running, still need the loop.
             thread = threading.Thread(target=loop.run_forever, name="sooner-loop", daemon=True)
             thread.start()
-            with closing(asyncio.new_event_loop()) as own:  # A script's main thread has one too.
+            with closing(asyncio.new_event_loop()) as own:  # For `get_event_loop()` in the job.
                 asyncio.set_event_loop(own)
                 if attempt.task.config.timeout:
                     self._send(JobEvent(attempt.claim.key, "started"))
@@ -81,7 +79,7 @@ class JobLoop:
         return self._meter.run(attempt.task.name, partial(context.run, attempt.run, self._loop))
 
     def put(self, attempt: Attempt) -> None:
-        """Take a job. An async one starts after `wake`, so that one wake serves a whole batch."""
+        """Queue a job. An async one starts only after `wake`, so one wake serves a whole batch."""
         if attempt.task.is_async:
             self._to_launch.append(attempt)
         else:
@@ -148,7 +146,7 @@ class JobLoop:
             self._cancels.discard(attempt)
 
     def _interrupt(self, *_: object) -> None:
-        """If the job that is blocking the loop is to be cancelled, raise that inside its call."""
+        """Handle INTERRUPT: if the job that blocks the loop has a cancel pending, raise it here."""
         job = running.get(None)
         with self._cancels_lock:
             for attempt in list(self._cancels):
