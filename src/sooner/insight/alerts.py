@@ -5,15 +5,15 @@ jobs that fail or overrun. Commands are in backticks.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from typing import get_args
 
 from msgspec import Struct
 
 from sooner.core.records import State
 from sooner.insight.causes import NOTABLE_WAIT, TABLE, Severity, Wording
 from sooner.insight.obstacles import Obstacle, no_workers, obstacle, worded
-from sooner.store.queries.backlog import Waiting, jobs_in
+from sooner.store.queries.backlog import Waiting, by_tenant, jobs_in
 from sooner.store.queries.present import MAX_FAILURES, Snapshot
 from sooner.support.text import count, duration, worker_command
 
@@ -41,23 +41,15 @@ class Alert(Struct):
     scope: dict[str, str] = {}  # the queue, task or tenant that they belong to
 
 
-class Past(NamedTuple):
-    """What alerts need to know of the jobs that have already run."""
-
-    failures: dict[str, int]  # by task: failed attempts in the last minute
-    slowest: dict[str, float]  # by task: the learned run time of its slowest kind
-    external: dict[str, str]  # by task that is only recorded here: the other queue that runs it
-    used: bool  # whether the store has ever had a job
-
-
-def alerts(seen: Snapshot, past: Past) -> list[Alert]:
-    sources = _on_obstacles, _on_workers, _on_failures, _on_put_off, _on_overruns, _on_one_tenant
-    found, severities = [a for source in sources for a in source(seen, past)], get_args(Severity)
-    found.sort(key=lambda a: (severities.index(a.severity), CAUSES.index(a.cause), -a.jobs))
-    return found
+def alerts(seen: Snapshot, slowest: Mapping[str, float]) -> list[Alert]:
+    """`slowest` gives, for each learned task, the run time of its slowest kind."""
+    found = [*_on_obstacles(seen, slowest), *_on_workers(seen), *_on_failures(seen)]
+    found += [*_on_put_off(seen), *_on_overruns(seen, slowest), *_on_one_tenant(seen)]
+    order = get_args(Severity)
+    return sorted(found, key=lambda a: (order.index(a.severity), CAUSES.index(a.cause), -a.jobs))
 
 
-def _on_obstacles(seen: Snapshot, past: Past) -> Iterator[Alert]:
+def _on_obstacles(seen: Snapshot, slowest: Mapping[str, float]) -> Iterator[Alert]:
     groups: dict[tuple[Wording, tuple[str, str]], tuple[Obstacle, list[Waiting]]] = {}
 
     def add(found: Obstacle, *lines: Waiting) -> None:
@@ -68,9 +60,10 @@ def _on_obstacles(seen: Snapshot, past: Past) -> Iterator[Alert]:
     # A pause, or the lack of any worker, is worth an alert even while no job waits for it.
     for scope, name in sorted(seen.paused):
         add(worded("pause", scope, name))
-    if past.used and not seen.workers and all(row.alert != "no_worker" for row, _ in groups):
-        all_external = past.slowest and past.slowest.keys() <= past.external.keys()
-        add(no_workers(past.external[min(past.slowest)] if all_external else None))
+    used = seen.sample or slowest  # a store that has never had a job needs no worker yet
+    if used and not seen.workers and all(row.alert != "no_worker" for row, _ in groups):
+        all_external = slowest and slowest.keys() <= seen.external.keys()
+        add(no_workers(seen.external[min(slowest)] if all_external else None))
 
     tenants = [key for key, (found, _) in groups.items() if found.subject[0] == "tenant"]
     tenants.sort(key=lambda key: -jobs_in(groups[key][1]))
@@ -99,7 +92,7 @@ def _alert(seen: Snapshot, found: Obstacle, lines: list[Waiting]) -> Alert:
     return Alert(found.row.alert, severity, summary, found.advice, jobs_in(lines), state, within)
 
 
-def _on_workers(seen: Snapshot, past: Past) -> Iterator[Alert]:
+def _on_workers(seen: Snapshot) -> Iterator[Alert]:
     if jobs := sum(claim.abandoned for claim in seen.claims):
         summary = f"A worker died or lost touch, and left {count(jobs, 'job')} unfinished."
         advice = "Any running worker puts such jobs back in line within seconds."
@@ -122,18 +115,18 @@ def _on_workers(seen: Snapshot, past: Past) -> Iterator[Alert]:
             yield Alert("stopping_worker", "warning", summary, advice)
 
 
-def _on_failures(seen: Snapshot, past: Past) -> Iterator[Alert]:
-    least = "at least " if sum(past.failures.values()) >= MAX_FAILURES else ""
-    for task, attempts in past.failures.items():
+def _on_failures(seen: Snapshot) -> Iterator[Alert]:
+    least = "at least " if sum(seen.failures.values()) >= MAX_FAILURES else ""
+    for task, attempts in seen.failures.items():
         if attempts >= MANY:
             summary = f"Task {task} failed {least}{attempts:,} times in the last minute."
             advice = "Read its errors."
-            if task not in past.external and ("task", task) not in seen.paused:
+            if task not in seen.external and ("task", task) not in seen.paused:
                 advice += " Pausing the task keeps its jobs from spending their retries."
             yield Alert("failing", "warning", summary, advice, attempts, None, {"task": task})
 
 
-def _on_put_off(seen: Snapshot, past: Past) -> Iterator[Alert]:
+def _on_put_off(seen: Snapshot) -> Iterator[Alert]:
     groups: dict[tuple[str, str], list[Waiting]] = {}
     for line in seen.deferred:
         if line.oldest > seen.now:
@@ -141,7 +134,7 @@ def _on_put_off(seen: Snapshot, past: Past) -> Iterator[Alert]:
     for (task, deferred_by), lines in groups.items():
         jobs, attempts = jobs_in(lines), max(line.attempts for line in lines)
         summary = f"At least {count(jobs, 'job')} of {task} "
-        if deferred_by == "backoff" and jobs >= MANY > past.failures.get(task, 0):
+        if deferred_by == "backoff" and jobs >= MANY > seen.failures.get(task, 0):
             summary += "failed, and will be tried again."
             left = min(line.oldest for line in lines) - seen.now
             advice = f"Read the errors. The next try is in {duration(left)}."
@@ -153,19 +146,19 @@ def _on_put_off(seen: Snapshot, past: Past) -> Iterator[Alert]:
         yield Alert("put_off", "info", summary, advice, jobs, "scheduled", {"task": task})
 
 
-def _on_overruns(seen: Snapshot, past: Past) -> Iterator[Alert]:
+def _on_overruns(seen: Snapshot, slowest: Mapping[str, float]) -> Iterator[Alert]:
     newest_first = sorted(seen.running, key=lambda run: -run.started_at)
     for task, ran in {run.kind.task: seen.now - run.started_at for run in newest_first}.items():
-        if (usual := past.slowest.get(task)) and ran > max(OVERRUN * usual, LONG_WAIT):
+        if (usual := slowest.get(task)) and ran > max(OVERRUN * usual, LONG_WAIT):
             summary = f"A job of {task} has run for {duration(ran)}; {duration(usual)} is usual."
             advice = "It may be stuck. A `timeout=` on the task would free its slot."
             yield Alert("overrun", "warning", summary, advice, 1, "running", {"task": task})
 
 
-def _on_one_tenant(seen: Snapshot, past: Past) -> Iterator[Alert]:
+def _on_one_tenant(seen: Snapshot) -> Iterator[Alert]:
     if longest_wait(seen, seen.ready) <= NOTABLE_WAIT:
         return
-    [(tenant, jobs)] = seen.ready_by_tenant().most_common(1)
+    [(tenant, jobs)] = by_tenant(seen.ready).most_common(1)
     share = jobs / jobs_in(seen.ready)
     if tenant and ("tenant", tenant) not in seen.paused and jobs >= 10 and share >= DOMINANT:
         running = Counter(run.kind.tenant for run in seen.running)

@@ -5,6 +5,7 @@ fact, read that into the `Snapshot` of `store/queries/present.py`.
 """
 
 from enum import IntEnum, auto
+from functools import partial
 from typing import Literal, NamedTuple
 
 Severity = Literal["critical", "warning", "info"]
@@ -62,15 +63,9 @@ class Wording(NamedTuple):
     after: float = 0.0  # seconds that a job must have waited before the alert is raised
 
 
-def _unserved(sentence: str, advice: str, alert: str = "unserved") -> Wording:
-    row = Wording(Cause.NO_WORKER, sentence, advice, lasting=True)
-    return row._replace(alert=alert, severity="critical")
-
-
-def _backlog(cause: Cause, sentence: str, advice: str, label: str = "") -> Wording:
-    row = Wording(cause, sentence, advice, label, after=NOTABLE_WAIT)
-    return row._replace(alert="backlog", headline="queue {queue} is behind")
-
+_unserved = partial(Wording, Cause.NO_WORKER, lasting=True, alert="unserved", severity="critical")
+_no_worker = partial(_unserved, alert="no_worker")
+_backlog = partial(Wording, alert="backlog", headline="queue {queue} is behind", after=NOTABLE_WAIT)
 
 # The row under a cause's own key has its label, and the advice that the report's verdicts give.
 # Other rows describe one case of a cause, as "unserved_queue" does of "no_worker".
@@ -163,10 +158,8 @@ TABLE = {
         advice="Keep a worker running that serves the queue and has the task's code.",
         label="no worker",
     ),
-    "none_running": _unserved("no worker is running", "Start one with `{command}`.", "no_worker"),
-    "none_reporting": _unserved(
-        "no {system} worker is reporting", "Start one that has Sooner installed.", "no_worker"
-    ),
+    "none_running": _no_worker("no worker is running", "Start one with `{command}`."),
+    "none_reporting": _no_worker("no {system} worker is reporting", "Start one that has Sooner."),
     "leaving": _unserved(
         "every worker that takes queue {queue} {state}", "Start another with `{command}`."
     ),
@@ -184,7 +177,7 @@ TABLE = {
     "refused": _unserved(
         "no worker understands some calls of {task}",
         "{refusal}They run once a worker has the code that made them, or else expire.",
-        "refused",
+        alert="refused",
     ),
     "idle": _backlog(
         Cause.IDLE,

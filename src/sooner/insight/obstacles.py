@@ -45,8 +45,9 @@ def obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle:
 def lasting_obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle | None:
     """Name what would keep these jobs from starting for ever, even if they were ready."""
     slots = seen.slots(jobs.kind)
-    if paused := seen.pause_of(jobs.kind):
-        return worded("pause", *paused)
+    for scope in ("queue", "task", "tenant"):
+        if (scope, name := getattr(jobs.kind, scope)) in seen.paused:
+            return worded("pause", scope, name)
     if not slots.takers:
         return _no_taker(seen, jobs)
     if not slots.open:

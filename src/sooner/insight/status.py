@@ -9,7 +9,7 @@ from msgspec import Struct
 from sooner.core.kinds import NO_SIZE, Kind
 from sooner.core.limits import EVERYONE
 from sooner.core.records import STATES, Selection, State, WorkerRecord
-from sooner.insight.alerts import Alert, Past, alerts, longest_wait
+from sooner.insight.alerts import Alert, alerts, longest_wait
 from sooner.insight.forecast import forecasts
 from sooner.insight.forecast.backlog import Backlog, backlog_of
 from sooner.insight.forecast.run_times import RunTimes
@@ -17,8 +17,7 @@ from sooner.insight.forecast.slots import slots_needed
 from sooner.insight.obstacles import obstacle
 from sooner.scheduling.history import History
 from sooner.store import Store
-from sooner.store.queries import present
-from sooner.store.queries.backlog import TOP_TENANTS, jobs_in
+from sooner.store.queries.backlog import TOP_TENANTS, by_tenant, jobs_in
 from sooner.store.queries.present import Snapshot
 from sooner.support.text import duration
 
@@ -129,10 +128,6 @@ class Status(Struct):
 def status(store: Store) -> Status:
     seen = Snapshot(store)
     backlog, waiting = backlog_of(store, seen), seen.ready + seen.deferred
-    with store.db.session() as session:
-        failures, external = present.failures(session), present.external_tasks(session)
-        last_minute = present.last_minute(session)
-    external |= {line.kind.task: line.external for line in waiting if line.external}
     kinds = list(_kinds(seen, store.estimates.load_latest(TENANT_HISTORIES)))
     jobs = {s: 0 if s == "ready" else store.jobs.count(Selection(states=(s,))) for s in STATES}
     jobs["ready"] = jobs_in(seen.ready)
@@ -143,13 +138,13 @@ def status(store: Store) -> Status:
     return Status(
         store=store.location,
         now=seen.now,
-        alerts=alerts(seen, Past(failures, slowest, external, bool(kinds or any(jobs.values())))),
+        alerts=alerts(seen, slowest),
         jobs=jobs,
         running=len(seen.running),
-        last_minute=last_minute,
+        last_minute={"succeeded": 0, "failed": 0, **seen.ended},
         drain=forecasts.drain(seen, backlog),
         queues=list(_queues(seen, kinds, backlog)),
-        tasks=sorted(tasks.union(failures, paused_tasks, (kind.task for kind in kinds))),
+        tasks=sorted(tasks.union(seen.failures, paused_tasks, (kind.task for kind in kinds))),
         kinds=kinds,
         tenants=sorted(_tenants(store, seen), key=lambda t: (-t.running, -t.ready, t.name)),
         limits=sorted(_limits(seen), key=lambda limit: (-limit.held, -limit.ready, limit.name)),
@@ -159,7 +154,7 @@ def status(store: Store) -> Status:
         unserved=_unserved(seen),
         follows={task: recipe.sentence() for task, recipe in sorted(store.recipes.load().items())},
         successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
-        external=external,
+        external=seen.external,
     )
 
 
@@ -221,7 +216,7 @@ def _queues(seen: Snapshot, kinds: list[KindStatus], backlog: Backlog) -> Iterat
 
 def _tenants(store: Store, seen: Snapshot) -> Iterator[TenantStatus]:
     """Describe the tenants with most jobs running or ready, unless no job names a tenant."""
-    running, ready = Counter(run.kind.tenant for run in seen.running), seen.ready_by_tenant()
+    running, ready = Counter(run.kind.tenant for run in seen.running), by_tenant(seen.ready)
     names = {name for jobs in (running, ready) for name, _ in jobs.most_common(TOP_TENANTS)}
     weights, lines = store.shares.weights(names), grouped(seen.ready, lambda line: line.kind.tenant)
     for name in names if any(names) else ():

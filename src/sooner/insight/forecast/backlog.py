@@ -20,7 +20,7 @@ from sooner.insight.obstacles import lasting_obstacle
 from sooner.scheduling.policies import LIVE_POLICIES
 from sooner.store import Store
 from sooner.store.queries import present
-from sooner.store.queries.backlog import Sampled, Waiting, apportion, cost_of, jobs_in
+from sooner.store.queries.backlog import Sampled, Waiting, apportion, by_tenant, cost_of, jobs_in
 from sooner.store.queries.present import Running, Snapshot
 
 MAX_LINES = 150
@@ -123,14 +123,15 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         times, leads = RunTimes(present.histories(session, kinds)), present.leads(session, kinds)
     weights = store.shares.weights({tenant for _, tenant in leads})
     if crowd := [line for line in waiting if line.kind in merged and line.kind.tenant]:
-        weights[EVERYONE] = _tenants_in(crowd)
+        counted = by_tenant(crowd)  # the other tenants are taken to have as many jobs as these
+        others = (jobs_in(crowd) - counted.total()) / median(counted.values() or [1])
+        weights[EVERYONE] = max(1, len(counted) + round(others))
         if job and (own := (job.kind.priority, job.kind.tenant)) in leads:
             # Tenants that have had equal time take turns in the order in which they came. A lead
             # of part of one job puts the job's tenant behind that part of the merged tenants.
-            before = sum(
-                a.jobs * ((a.oldest < job.oldest) + (a.oldest <= job.oldest)) for a in crowd
-            )
-            leads[own] += times.mean(job.kind) * before / 2 / jobs_in(crowd)
+            older = jobs_in([line for line in crowd if line.oldest < job.oldest])
+            level = jobs_in([line for line in crowd if line.oldest == job.oldest])
+            leads[own] += times.mean(job.kind) * (older + level / 2) / jobs_in(crowd)
     return Backlog(
         now=seen.now,
         times=times,
@@ -165,16 +166,6 @@ def _to_merge(waiting: list[Waiting], job: Waiting | None) -> dict[Kind, Kind]:
         for kind in short
         if len(waiting) > MAX_LINES and own not in (kind, kind.tenant)
     }
-
-
-def _tenants_in(lines: list[Waiting]) -> int:
-    """Estimate how many tenants these lines have, taking uncounted ones to be like the others."""
-    counted = Counter[str]()
-    for line in lines:
-        if line.counted:
-            counted[line.kind.tenant] += line.jobs
-    rest = jobs_in(lines) - counted.total()
-    return max(1, len(counted) + round(rest / median(counted.values() or [1])))
 
 
 def _pools(seen: Snapshot, kinds: set[Kind]) -> list[Pool]:

@@ -83,7 +83,6 @@ class Playout:
         oldest_first = sorted(backlog.lines.items(), key=lambda item: item[1][0].first)
         self._lines = {kind: deque(line) for kind, line in oldest_first if backlog.can_start(kind)}
         self._left = Counter({kind: backlog.jobs(kind) for kind in self._lines})
-        self._waiting = self._left.total()
         self._workers = [self._open(pool) for pool in backlog.pools]
         self._slots = max(1, sum(pool.slots for pool in backlog.pools))
         self._width = math.ceil(self._slots / ABREAST)
@@ -102,9 +101,8 @@ class Playout:
             self._show(kind)
         pools = {id_: each for each in self._workers for id_ in each.pool.workers}
         for job in backlog.running:
-            left = self._times.remainder(
-                job.kind, self._now - job.started_at, self._random.random()
-            )
+            elapsed = self._now - job.started_at
+            left = self._times.remainder(job.kind, elapsed, self._random.random())
             run = Run(job.kind, job.ready_at, self._now)
             self._occupy(_Batch(run, pools.get(job.worker), self._timed(job.kind, left)))
 
@@ -125,7 +123,7 @@ class Playout:
     def drain(self) -> float:
         """Return when the last job that can start has ended, or inf if one never ends."""
         self._fill()
-        while self._waiting:
+        while any(self._lines.values()):
             if not self._advance():
                 return math.inf
             self._fill()
@@ -172,7 +170,7 @@ class Playout:
         width = min(self._width, room, most)
         seconds = self._elapsed * self._slots / self._width / DETAIL
         # Batches shrink towards the end, so that the slots finish together.
-        depth = min(seconds / self._times.mean(kind), (ahead or self._waiting) / self._slots)
+        depth = min(seconds / self._times.mean(kind), (ahead or self._left.total()) / self._slots)
         return width, max(1, min(most // width, int(depth)))
 
     def _start(self, workers: _Workers, kind: Kind, width: int, depth: int) -> None:
@@ -192,7 +190,6 @@ class Playout:
         """Take jobs off the front of a line."""
         line = self._lines[kind]
         self._left[kind] -= jobs
-        self._waiting -= jobs
         self.started[kind] += jobs
         while line and line[0].jobs <= jobs:
             jobs -= line.popleft().jobs
@@ -260,7 +257,6 @@ class Playout:
         line = self._lines.setdefault(kind, deque())
         line.append(Segment(self._now, self._now, jobs))
         self._left[kind] += jobs
-        self._waiting += jobs
         if len(line) == 1:
             self._show(kind)
 

@@ -32,11 +32,9 @@ def start(backlog: Backlog, target: Target) -> Start:
     times, quiet = backlog.times, Playout(backlog)
     wait, due = quiet.start_of(target), (target.due or backlog.now) - backlog.now
     if quiet.guessed and wait > due:
-        soonest = Playout(backlog, unlearned=1e-6).start_of(target)
-        if wait > TOLERANCE * soonest:
-            guess = Playout(backlog, unlearned=times.mean(target.kind))
-            guess.start_of(target)
-            return Start(math.inf, math.inf, guess.started)
+        hopeful = Playout(backlog, unlearned=1e-6)
+        if wait > TOLERANCE * hopeful.start_of(target):
+            return Start(math.inf, math.inf, hopeful.started)
     if wait in (0, math.inf):
         return Start(wait, wait, quiet.started)
     busy = [target.kind, *(job.kind for job in backlog.running)]

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from sooner.core.attempts import Failure
 from sooner.core.records import AttemptRecord, State
-from sooner.insight.causes import FAMILIES, LABELS, Cause
+from sooner.insight.causes import FAMILIES, Cause
 from sooner.insight.forecast.forecasts import FINISHED, Ahead, Forecast, outlook
 from sooner.insight.obstacles import lasting_obstacle, obstacle
 from sooner.insight.report.attribution import Attribution, Occupant
 from sooner.insight.report.jobs import by_cause
 from sooner.insight.report.spans import Ints
 from sooner.insight.report.stored import read_around
-from sooner.insight.report.tables import moment
+from sooner.insight.report.tables import moment, shares
 from sooner.insight.report.terminal import joined, labelled
 from sooner.insight.report.verdicts import name_occupants
 from sooner.insight.why import flows
@@ -96,19 +96,18 @@ def why(store: Store, job_id: str) -> Explanation:
     """Explain a job's wait: its causes so far and, if it still waits, when it should start."""
     with store.db.session() as session:
         job = job_detail.find(session, job_id)
-    if job.folded_into is not None and job.row.state != "cancelled":
+    kind, state = job.row.kind, job.row.state
+    if job.folded_into is not None and state != "cancelled":
         primary = why(store, job.folded_into)
         summary = f"It was folded into job {primary.id}, which stands for it. {primary.summary}"
-        if job.timing.finished_at is not None and primary.state != job.row.state:
+        if job.timing.finished_at is not None and primary.state != state:
             summary = (
-                f"It {job.row.state} with job {primary.id}, into which it was folded. "
+                f"It {state} with job {primary.id}, into which it was folded. "
                 "That job has since been retried without it; the times below are that job's."
             )
-        return replace(
-            primary, id=job.id, state=job.row.state, summary=summary, folded_into=primary.id
-        )
+        return replace(primary, id=job.id, state=state, summary=summary, folded_into=primary.id)
 
-    seen = Snapshot(store, job.row.kind) if job.timing.finished_at is None else None
+    seen = Snapshot(store, kind) if job.timing.finished_at is None else None
     coming = outlook(store, seen, job) if seen else FINISHED
     earlier = store.jobs.attempts(job.id)
     with store.db.session() as session:
@@ -118,12 +117,12 @@ def why(store: Store, job_id: str) -> Explanation:
     timeline = _timeline(attribution, rows, job, earlier)
     found = Explanation(
         id=job.id,
-        task=job.row.kind.task,
-        queue=job.row.kind.queue,
-        priority=job.row.kind.priority,
-        tenant=job.row.kind.tenant or None,
+        task=kind.task,
+        queue=kind.queue,
+        priority=kind.priority,
+        tenant=kind.tenant or None,
         lock=job.lock,
-        state=job.row.state,
+        state=state,
         cancelling=bool(job.cancelling and seen),
         at=attribution.ledger.until,
         wait=round(sum(entry.wait for entry in timeline), 6),
@@ -138,14 +137,12 @@ def why(store: Store, job_id: str) -> Explanation:
     )
     if any(entry.ending in _RESUMED for entry in timeline):
         found.predicted = None  # a prediction covers one attempt, which is only a part of this run
-    if not seen:
-        found.run = found.run_so_far
-        found.summary = _outcome(found)
-    elif job.row.state != "running":
-        _explain_wait(store, seen, job, found)
-    elif coming.forecast.status == "held":
+    if state == "running" and coming.forecast.status == "held":
         timeline[-1].run, found.summary = None, _ABANDONED
+    elif seen and state != "running":
+        _explain_wait(store, seen, job, found)
     else:
+        found.run = None if seen else found.run_so_far
         found.summary = _outcome(found)
     return found
 
@@ -180,18 +177,14 @@ def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanati
 def _filling(seen: Snapshot, job: JobDetail, limit: str | None) -> dict[str, State]:
     """Name the first few running jobs that fill a limit, if one must end before it opens."""
     kind = job.row.kind
-    rule = next((rule for rule in seen.limits.get(kind.task, ()) if rule.name == limit), None)
-    if not rule or not rule.concurrency:
-        return {}
-    ids = [
-        claim.id
-        for claim in seen.claims
-        for own in seen.limits.get(claim.kind.task, ())
-        if own.key(claim.kind.tenant) == rule.key(kind.tenant)
-    ]
-    return dict.fromkeys(
-        ids[: job_detail.MAX_NAMED] if len(ids) >= rule.concurrency else (), "running"
-    )
+    for rule in seen.limits.get(kind.task, ()):
+        if rule.name == limit and rule.concurrency:
+            tasks = {task for task, own in seen.limits.items() if any(r.name == limit for r in own)}
+            sharing = (claim for claim in seen.claims if claim.kind.task in tasks)
+            ids = [c.id for c in sharing if rule.key(c.kind.tenant) == rule.key(kind.tenant)]
+            if len(ids) >= rule.concurrency:
+                return dict.fromkeys(ids[: job_detail.MAX_NAMED], "running")
+    return {}
 
 
 def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:
@@ -212,25 +205,22 @@ def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:
 def _timeline(
     attribution: Attribution, rows: Ints, job: JobDetail, earlier: list[AttemptRecord]
 ) -> list[TimelineEntry]:
-    attempts = attribution.ledger.attempts
-    settled = job.timing.attempt - (job.timing.started_at is not None)  # attempts that were over
-    endings: list[tuple[str | None, Failure | None]]
-    endings = [(a.ending, a.error) for a in earlier if a.number <= settled]
-    over = job.timing.finished_at is not None
-    failure = Failure.from_json(job.row.error) if over and job.row.state != "succeeded" else None
-    endings.append((job.row.state if over else None, failure))
-    entries = []
+    """Make an entry of each of the job's `rows` in the ledger, with how that attempt ended."""
+    # An attempt may have ended since the job's row was read. It is told as that row has it.
+    settled = job.timing.attempt - (job.timing.started_at is not None)
+    last = job.row.state if job.timing.finished_at is not None else None
+    failure = Failure.from_json(job.row.error) if last not in (None, "succeeded") else None
+    endings = [*((a.ending, a.error) for a in earlier if a.number <= settled), (last, failure)]
+    attempts, entries = attribution.ledger.attempts, []
     pauses = attempts.paused(rows).round(6).tolist()
-    for row, lent, (ending, error) in zip(rows, pauses, endings, strict=False):
+    for row, lent, (ending, failure) in zip(rows, pauses, endings, strict=False):
         since, start, end = (float(t[row]) for t in (attempts.since, attempts.start, attempts.end))
-        began, run = (
-            (start, round(end - start - lent, 6)) if attempts.started[row] else (None, None)
-        )
-        causes = by_cause(attribution.parts[:, row])
-        told = str(error) if error else None
-        entries.append(
-            TimelineEntry(since, round(start - since, 6), causes, began, run, ending, told, lent)
-        )
+        wait, causes = round(start - since, 6), by_cause(attribution.parts[:, row])
+        error = str(failure) if failure else None
+        entry = TimelineEntry(since, wait, causes, None, None, ending, error, lent)
+        if attempts.started[row]:
+            entry.started_at, entry.run = start, round(end - start - lent, 6)
+        entries.append(entry)
     return entries
 
 
@@ -251,10 +241,9 @@ def _outcome(found: Explanation) -> str:
 def _text(found: Explanation) -> str:
     title = f"Job {found.id}: {found.task}, queue {found.queue}, lane {found.priority}"
     title += f", tenant {found.tenant}" if found.tenant else ""
-    told = {"Waited": f"{duration(found.wait)}: {_parts(found.causes)}" if found.causes else ""}
-    if found.flow and found.flow.progress:
-        told["Progress"] = found.flow.progress_text
-    told["Messages"] = found.flow.unread_text if found.flow else ""
+    flow = found.flow or FlowState()
+    told = {"Waited": f"{duration(found.wait)}: {shares(found.causes)}" if found.causes else ""}
+    told["Progress"], told["Messages"] = flow.progress_text, flow.unread_text
     told["Behind"] = name_occupants(found.behind, found.priority)
     told["Blocked by"] = ", ".join(f"{id_} ({state})" for id_, state in found.waiting_for.items())
     if found.ahead:
@@ -284,20 +273,9 @@ def _text(found: Explanation) -> str:
         [
             [labelled("", title, 0), labelled("", found.summary, 0)],
             [labelled(name, text) for name, text in told.items() if text],
-            list(flows.lines(found.flow, found.at)) if found.flow else [],
+            list(flows.lines(flow, found.at)),
             list(_timeline_text(found.timeline)),
         ]
-    )
-
-
-def _parts(causes: dict[str, float]) -> str:
-    """Name the causes that each took at least a hundredth of the wait."""
-    chief = {
-        key: seconds for key, seconds in causes.items() if seconds >= sum(causes.values()) / 100
-    }
-    return ", ".join(
-        LABELS[key] + (f" {duration(seconds)}" if len(chief) > 1 else "")
-        for key, seconds in chief.items()
     )
 
 
@@ -305,25 +283,22 @@ def _timeline_text(entries: Sequence[TimelineEntry]) -> Iterator[str]:
     def event(at: float, text: str) -> str:
         return labelled(f"{moment(at, '%H:%M:%S')}.{int(at % 1 * 1000):03}", text, 14)
 
-    yield f"Timeline, from {moment(entries[0].since, '%Y-%m-%d')} (UTC)"
-    for number, entry in enumerate(entries, 1):
-        if 1 < number <= len(entries) - MAX_ENTRIES:
-            if number == 2:
-                yield labelled("...", count(len(entries) - MAX_ENTRIES - 1, "more attempt"), 14)
-            continue
+    skipped = max(0, len(entries) - MAX_ENTRIES)
+    after = f", after {count(skipped, 'earlier attempt')}" if skipped else ""
+    yield f"Timeline, from {moment(entries[skipped].since, '%Y-%m-%d')} (UTC){after}"
+    for number, entry in enumerate(entries[skipped:], skipped + 1):
         opening = "enqueued; " if number == 1 else ""
         verb = "has waited" if entry.started_at is None and not entry.ending else "waited"
-        causes = f": {_parts(entry.causes)}" if entry.causes and len(entries) > 1 else ""
+        causes = f": {shares(entry.causes)}" if entry.causes and len(entries) > 1 else ""
         yield event(entry.since, f"{opening}{verb} {duration(entry.wait)}{causes}")
-        retold = number == len(entries)  # the summary has the last error
-        ending = f"{entry.ending} ({entry.error})" if entry.error and not retold else entry.ending
+        is_last = number == len(entries)  # the summary has already given the last error
+        ending = f"{entry.ending} ({entry.error})" if entry.error and not is_last else entry.ending
         if entry.started_at is not None:
+            resumed = number > 1 and entries[number - 2].ending in _RESUMED
+            subject = "resumed and" if resumed else f"attempt {number}"
             going = "lost its worker" if entry.run is None else "is running"
             lent = f", and gave way for {duration(entry.gave_way)}" if entry.gave_way else ""
             ran = f"ran {duration(entry.run)}{lent}: {ending}" if ending else going
-            resumed = number > 1 and entries[number - 2].ending in _RESUMED
-            yield event(
-                entry.started_at, f"{'resumed and' if resumed else f'attempt {number}'} {ran}"
-            )
+            yield event(entry.started_at, f"{subject} {ran}")
         elif ending:
             yield event(entry.since + entry.wait, ending)

@@ -143,15 +143,15 @@ def ready(
     session: Session, sampled: Sequence[Sampled], budget: Budget, tenants: Collection[str]
 ) -> list[Waiting]:
     """Read the lines of ready jobs. Those of `tenants` are counted however many others wait."""
-    estimates, by_tenant = Counter[Kind](), Counter[str]()
+    estimates, sizes = Counter[Kind](), Counter[str]()
     for job in sampled:
         if job.ready_at is not None:
             estimates[job.kind] += job.jobs
             # Chance alone may put a tenant in the sample once, so its first job counts as one.
-            by_tenant[job.kind.tenant] += job.jobs if job.kind.tenant in by_tenant else 1
+            sizes[job.kind.tenant] += job.jobs if job.kind.tenant in sizes else 1
     counted = set(kinds.heads(session, budget.lines))
     if crowded := len(counted) == budget.lines:
-        busiest = dict(by_tenant.most_common(TOP_TENANTS))
+        busiest = dict(sizes.most_common(TOP_TENANTS))
         cut_short = max(kind.tenant for kind in counted)  # the budget ended among its lines
         counted |= lines_of(session, {*tenants, *busiest, cut_short}).keys()
     lines = _lines(session, counted, most := budget.jobs // max(1, len(counted)))
@@ -202,6 +202,15 @@ def cost_of(costs: str | None, limit: str) -> float:
 
 def jobs_in(lines: Collection[Waiting]) -> int:
     return sum(line.jobs for line in lines)
+
+
+def by_tenant(lines: Collection[Waiting]) -> Counter[str]:
+    """Count each tenant's jobs, leaving out the lines that were only estimated."""
+    jobs = Counter[str]()
+    for line in lines:
+        if line.counted:
+            jobs[line.kind.tenant] += line.jobs
+    return jobs
 
 
 def apportion(total: int, weights: list[int]) -> list[int]:

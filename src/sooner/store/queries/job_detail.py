@@ -25,15 +25,13 @@ _JOB = f"""
         {TIMING_COLUMNS}
     FROM sooner.job LEFT JOIN sooner.progress ON progress.job {{is job.seq}} WHERE id = :id
 """
-_DEPENDENCIES = "SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {is parent}"
-_PARENTS = f"""
-    {_DEPENDENCIES} WHERE child = :seq AND position >= 0 AND finished_at IS NULL
-    ORDER BY position LIMIT {MAX_NAMED}
+# A negative position marks a job that a flow has enqueued or joined, and `open` one that it awaits.
+_DEPENDENCIES = f"""
+    SELECT id, state FROM sooner.dependency JOIN sooner.job ON seq {{is parent}}
+    WHERE child = :seq AND %s LIMIT {MAX_NAMED}
 """
-_JOINED = f"""
-    {_DEPENDENCIES} WHERE child = :seq AND position < 0 AND open
-    ORDER BY position DESC LIMIT {MAX_NAMED}
-"""
+_PARENTS = _DEPENDENCIES % "position >= 0 AND finished_at IS NULL ORDER BY position"
+_JOINED = _DEPENDENCIES % "position < 0 AND open ORDER BY position DESC"
 _HOLDER = f"SELECT id, state FROM sooner.job WHERE seq {{in {FIRST_FOR_LOCK}}} AND seq <> :seq"
 _RUNNING_OF_KEY = f"""
     SELECT id, state FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} AND (

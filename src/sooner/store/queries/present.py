@@ -8,7 +8,7 @@ from msgspec import json
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE
-from sooner.core.records import Scope, State, WorkerRecord
+from sooner.core.records import WorkerRecord
 from sooner.scheduling.history import History
 from sooner.store import Store
 from sooner.store.engines.database import Session
@@ -52,17 +52,20 @@ _JUST_ENDED = """
     ) AS retried
 """
 _EXTERNAL = "SELECT DISTINCT tasks, system FROM sooner.worker_session WHERE system IS NOT NULL"
-_ENDED = "SELECT count(*) FROM sooner.job WHERE state = :state AND finished_at >= {now} - 60"
+_ENDED = """
+    SELECT state, count(*) FROM sooner.job
+    WHERE state IN ('succeeded', 'failed') AND finished_at >= :since GROUP BY state
+"""
 _FAILURES = f"""
     SELECT task, count(*) FROM sooner.job JOIN (
         SELECT * FROM (
             SELECT job AS failed FROM sooner.attempt
-            WHERE finished_at >= {{now}} - 60 AND ending IN ('failed', 'timeout', 'crashed')
+            WHERE finished_at >= :since AND ending IN ('failed', 'timeout', 'crashed')
             LIMIT {MAX_FAILURES}
         ) AS retried
         UNION ALL SELECT * FROM (
             SELECT seq FROM sooner.job
-            WHERE state = 'failed' AND finished_at >= {{now}} - 60 AND folded_into IS NULL
+            WHERE state = 'failed' AND finished_at >= :since AND folded_into IS NULL
             LIMIT {MAX_FAILURES}
         ) AS final
     ) AS failure ON job.seq {{is failure.failed}}
@@ -122,9 +125,17 @@ class Snapshot:
             budget = backlog.QUICK if job else backlog.EXACT
             self.ready = backlog.ready(session, self.sample, budget, tenants)
             self.deferred = [] if job else backlog.deferred(session, paused)
+            # These count the last minute's failed attempts by task, and its ended jobs by state.
+            self.failures = {} if job else session.mapping(_FAILURES, since=read_at - 60)
+            self.ended = {} if job else session.mapping(_ENDED, since=read_at - 60)
+            others = session.query(_EXTERNAL)
             self.now = session.now()
-        self.lines = {line.kind: line for line in self.ready}
+        # These are the jobs that a worker could take now, if it made the overdue ones ready.
         self.due = self.ready + [line for line in self.deferred if line.overdue(self.now)]
+        # For each task that is only recorded here, this names the other queue that runs it.
+        self.external = {task: system for tasks, system in others for task in json.decode(tasks)}
+        self.external |= {line.kind.task: line.external for line in self.due if line.external}
+        self.lines = {line.kind: line for line in self.ready}
 
         # The allowance of EVERYONE is read for every limit, since it shows a hold on all tenants.
         limited = [Kind("", 0, task, tenant=EVERYONE) for task in self.limits]
@@ -135,18 +146,6 @@ class Snapshot:
     def in_state(self, state: str) -> list[WorkerRecord]:
         """List the workers that are `working`, `stopping` or `silent`. Only the first take jobs."""
         return [worker for worker in self.workers if self.states[worker.id] == state]
-
-    def ready_by_tenant(self) -> Counter[str]:
-        """Count each tenant's ready jobs, leaving out the lines that were only estimated."""
-        jobs = Counter[str]()
-        for line in self.ready:
-            if line.counted:
-                jobs[line.kind.tenant] += line.jobs
-        return jobs
-
-    def pause_of(self, kind: Kind) -> tuple[Scope, str] | None:
-        scopes: dict[Scope, str] = {"queue": kind.queue, "task": kind.task, "tenant": kind.tenant}
-        return next((each for each in scopes.items() if each in self.paused), None)
 
     def slots(self, kind: Kind) -> "Slots":
         """Count the slots for a kind. Kinds that differ only by tenant or size share one count."""
@@ -209,22 +208,6 @@ def _tenants_to_count(store: Store, running: list[Running], paused: list[str]) -
     groups = [kind_id(group) for group in store.shares.open_groups(0)]
     one_each = [share.tenant for share in store.shares.least_served(groups, 1)] if groups else []
     return ["", *dict(busiest), *paused[:MAX_PAUSED], *one_each]
-
-
-def external_tasks(session: Session) -> dict[str, str]:
-    """For each task of another queue's workers, such as Celery's, name that queue."""
-    rows = session.query(_EXTERNAL)
-    return {task: system for tasks, system in rows for task in json.decode(tasks)}
-
-
-def last_minute(session: Session) -> dict[State, int]:
-    states: tuple[State, ...] = ("succeeded", "failed")
-    return {state: session.value(_ENDED, state=state) for state in states}
-
-
-def failures(session: Session) -> dict[str, int]:
-    """Count the last minute's failed attempts by task, up to about MAX_FAILURES in all."""
-    return session.mapping(_FAILURES)
 
 
 def histories(session: Session, wanted: Collection[Kind]) -> dict[Kind, History]:

@@ -12,19 +12,13 @@ from sooner.insight.causes import LABELS
 from sooner.insight.report.page import TONES
 from sooner.insight.report.summary import LaneRow
 from sooner.insight.report.tables import moment, shares
+from sooner.insight.report.verdicts import MEANINGS
 from sooner.insight.status import KindStatus
 from sooner.support.text import count, duration, printable
 
-__all__ = ["LABELS", "TONES", "count", "moment", "shares"]
+__all__ = ["LABELS", "MEANINGS", "TONES", "count", "moment", "shares"]
 
 MAX_SHOWN = 20_000  # a job's page shows this many bytes of its arguments, and of its result
-VERDICTS = {  # these are in order, from the worst to the best
-    "starved": "Higher priorities took the slots.",
-    "saturated": "There was more work than slots.",
-    "held": "Jobs were ready, but kept from starting.",
-    "deferred": "Jobs were put off before they could run.",
-    "none": "Jobs started promptly.",
-}
 RELATIONS = {
     "parents": "Jobs that it comes after",
     "children": "Jobs that come after it",
@@ -94,7 +88,8 @@ def log_place(seconds: float) -> float:
 
 
 def worst_first(lanes: list[LaneRow]) -> list[LaneRow]:
-    return sorted(lanes, key=lambda lane: list(VERDICTS).index(lane.verdict))
+    order = ("starved", "saturated", "held", "deferred", "none")
+    return sorted(lanes, key=lambda lane: order.index(lane.verdict))
 
 
 def busiest(kinds: list[KindStatus], start: int, most: int) -> list[tuple[str, KindStatus]]:
