@@ -53,7 +53,9 @@ class JobWaits:
         last_run = np.roll(attempts.first | ~attempts.started, -1) & attempts.started
         self.run: Floats = np.fmax.reduceat(np.where(last_run, attempts.run, np.nan), firsts)
         self.wait: Floats = np.add.reduceat(attempts.start - attempts.since, firsts)
-        self.parts: Floats = np.add.reduceat(attribution.parts, firsts, axis=1)
+        self.parts = attribution.parts  # This is large, so it is copied only if it must be.
+        if len(firsts) < len(attempts.job):
+            self.parts = np.add.reduceat(attribution.parts, firsts, axis=1)
         self.put_off: Floats = self.parts[DEFERRED].sum(axis=0)
         deferrals = np.maximum(attempts.unlisted, attempts.ready > attempts.since)
         self.deferrals: Ints = np.add.reduceat(deferrals, firsts)
