@@ -56,7 +56,7 @@ def test_a_short_token_is_refused_where_other_machines_could_guess_it(sqlite_url
         ),
         pytest.raises(InvalidInput, match="at least 16 characters"),
     ):
-        web_server.run(App(sqlite_url), web_server.ListenAddress("", 0, ""), print, prune=False)
+        web_server.run(App(sqlite_url), "", 0, "", print, prune=False)
 
 
 def test_an_ack_works_after_the_server_was_killed(local):

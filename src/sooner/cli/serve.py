@@ -24,7 +24,7 @@ def serve(reference: str | None, url: str | None, host: str, port: int, root_pat
     is printed as a link.
     """
     try:
-        from sooner.web.server import ListenAddress, run
+        from sooner.web.server import run
     except ModuleNotFoundError as error:
         raise SoonerError(f"sooner serve needs Sooner's 'web' extra: {error}") from error
     from sooner.client.app import App
@@ -39,4 +39,4 @@ def serve(reference: str | None, url: str | None, host: str, port: int, root_pat
     if url:  # A server's URL may hold a password, so it is never shown.
         command += f" --url {'URL' if '://' in url else shlex.quote(url)}"
     os.environ.setdefault("SOONER_WORKER_COMMAND", command)
-    run(app, ListenAddress(host, port, root_path), click.echo, prune=reference is not None)
+    run(app, host, port, root_path, click.echo, prune=reference is not None)

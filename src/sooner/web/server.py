@@ -9,7 +9,7 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import closing
-from typing import NamedTuple, cast
+from typing import cast
 
 import uvicorn
 
@@ -21,12 +21,6 @@ from sooner.worker import logs
 
 MIN_EXPOSED_TOKEN = 16  # A token needs this many characters, as nothing slows down guessing.
 GRACE = 5  # At shutdown, requests have this many seconds to end.
-
-
-class ListenAddress(NamedTuple):
-    host: str
-    port: int
-    root_path: str  # A proxy strips this from the front of each path.
 
 
 class _Server(uvicorn.Server):
@@ -62,17 +56,19 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(app: App, address: ListenAddress, say: Callable[[str], object], *, prune: bool) -> None:
+def run(
+    app: App, host: str, port: int, root_path: str, say: Callable[[str], object], *, prune: bool
+) -> None:
     """Serve until a signal. The token is printed only if this function generated it."""
     given = os.environ.get("SOONER_TOKEN", "").strip()
     token = given or secrets.token_hex(24)
-    server = _Server(Site(app, token=token, prune=prune), address.root_path)
+    server = _Server(Site(app, token=token, prune=prune), root_path)
     logs.configure("text")
     connections.raise_descriptor_limit()
     # Uvicorn raises the signal again after it has stopped, and that must not kill the process.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, server.handle_exit)
-    with _listen(address.host, address.port) as listener, closing(app):
+    with _listen(host, port) as listener, closing(app):
         host, port = listener.getsockname()[:2]
         exposed = not ipaddress.ip_address(host).is_loopback
         if exposed and len(token) < MIN_EXPOSED_TOKEN:

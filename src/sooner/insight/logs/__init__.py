@@ -1,1 +1,1 @@
-"""Reading waits from logs."""
+"""Reads waits from logs."""

@@ -175,6 +175,6 @@ def _without_repeats(entries: Columns) -> Columns:
     """Drop the attempts that overlapping pages repeat, and number the jobs in the log's order."""
     _, firsts, which = np.unique(entries["job"], return_index=True, return_inverse=True)
     entries["job"][:] = firsts[which]
-    rows = np.lexsort((entries["start"], entries["job"]))
-    repeats = rows[1:][(np.diff(which[rows]) == 0) & (np.diff(entries["start"][rows]) == 0)]
+    rows = np.lexsort((entries["started_at"], entries["job"]))
+    repeats = rows[1:][(np.diff(which[rows]) == 0) & (np.diff(entries["started_at"][rows]) == 0)]
     return {name: np.delete(c, repeats) for name, c in entries.items()} if len(repeats) else entries

@@ -62,17 +62,17 @@ class LedgerEntry(NamedTuple):
 
     job: float
     line: float
-    enqueued: float
-    due: float
-    ready: float
-    start: float
-    end: float  # When the run ended, or else the wait. It is the present if neither has.
-    run: float  # This is less than `end - start` if the attempt lent its slot meanwhile.
+    enqueued_at: float
+    due_at: float
+    ready_at: float
+    started_at: float
+    finished_at: float  # When the run ended, or else the wait. It is the present if neither has.
+    run: float  # The seconds from start to finish, less any for which it lent its slot.
     size: float
     worker: float
     ending: float = nan  # The Cause that ENDINGS has for how the attempt ended.
     blocked: float = nan  # The Cause that the source gives for the time until it was ready.
-    retried: float = nan  # When the job was last retried by hand, which begins a new wait.
+    retried_at: float = nan  # When the job was last retried by hand, which begins a new wait.
     unlisted: float = 0  # How many deferrals in this wait have no entry of their own.
     margin: float = 0  # By how much their length may be wrong: see `infer_deferrals`.
 
@@ -111,17 +111,17 @@ class Attempts(Struct, frozen=True):
 
         A row's times come from several machines, whose clocks may disagree.
         """
-        order = np.lexsort((entries["start"], entries["job"], entries["enqueued"]))
+        order = np.lexsort((entries["started_at"], entries["job"], entries["enqueued_at"]))
 
         def column(name: str) -> Floats:
             return entries[name][order]
 
         first = np.diff(column("job"), prepend=-1) != 0
-        started, end = ~np.isnan(column("start")), column("end")
-        start = np.where(started, column("start"), end)
-        before = np.where(first, column("enqueued"), np.roll(end, 1))
-        since = np.minimum(np.fmax(before, column("retried")), start)
-        ready = np.clip(column("ready"), since, start)
+        started, end = ~np.isnan(column("started_at")), column("finished_at")
+        start = np.where(started, column("started_at"), end)
+        before = np.where(first, column("enqueued_at"), np.roll(end, 1))
+        since = np.minimum(np.fmax(before, column("retried_at")), start)
+        ready = np.clip(column("ready_at"), since, start)
         unlisted = np.where(first, np.maximum(column("unlisted"), 0), 0).astype(int)
         # The cause is how the last attempt ended, else what blocked the job, else its own timer.
         ending = np.where(first, np.where(unlisted, Cause.DEFER, nan), np.roll(column("ending"), 1))
@@ -132,7 +132,7 @@ class Attempts(Struct, frozen=True):
             line=column("line").astype(int),
             first=first,
             since=since,
-            due=np.where(first, np.minimum(np.fmax(column("due"), since), ready), since),
+            due=np.where(first, np.minimum(np.fmax(column("due_at"), since), ready), since),
             gap=np.where(np.isnan(recorded), timer, recorded).astype(int),
             ready=ready,
             start=start,

@@ -97,7 +97,11 @@ class SlotTimeline:
         return StepFunction(edges, causes)
 
     def _find_states(self, worker: Worker, background: bool, gated: str) -> list[Spans]:
-        """Say when a worker had a free slot, a reserved one, a gated one, an open gate, a life."""
+        """Give the times at which a worker was in each of five states.
+
+        These are: with a free slot, with only a reserved one, with one behind a closed gate, with
+        an open gate, and alive at all.
+        """
         attempts, rows = self._attempts, self.runs(worker)
         life = Spans([worker.since], [worker.until])
         gate = self._ledger.holds.get(HoldKey(Cause.GATE, "queue", gated, worker.id), Spans([], []))
@@ -132,7 +136,7 @@ class SlotTimeline:
         return np.asarray(backlog & (ready <= at) & brief)
 
     def _infer_slots(self, worker: Worker) -> int:
-        """Find the most jobs that ran at once for 1% of the busy time. Clock errors make peaks."""
+        """Find the most jobs that ran at once for 1% of the time. Rarer peaks are clock error."""
         rows = self.runs(worker)
         start = self._attempts.start[rows]
         running = Spans(start, np.maximum(self._attempts.end[rows] - self._ledger.tick, start))

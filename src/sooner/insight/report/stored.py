@@ -80,9 +80,10 @@ def _ledger(
     keep: int = 0,
     span: tuple[float, float] | None = None,
 ) -> Ledger:
-    """Make a ledger of jobs' timings. Folded jobs and those not yet due are left out, but `keep`.
+    """Make a ledger of jobs' timings.
 
-    Workers and holds are read for the time in `span`, or by default for every wait.
+    Folded jobs and those not yet due are left out, except for the job whose seq is `keep`. Workers
+    and holds are read for the time in `span`, or by default for every wait.
     """
     job = columns(np.fromiter(chain.from_iterable(rows), float), Timing._fields)
     now, folded = session.now(), ~np.isnan(job["folded_into"])
@@ -90,7 +91,7 @@ def _ledger(
     early = waiting & (job["due_at"] > now) & (job["attempt"] == 0)
     kept = ~(folded | early) | (job["seq"] == keep)
     job = {name: column[kept] for name, column in job.items()}
-    job["kind"], lines = _lines(session, job)
+    job["line"], lines = _lines(session, job)
     attempts = Attempts.of(_entries(session, job, now))
 
     horizon = max(horizon, history.pruned_before(session) or 0)
@@ -140,23 +141,16 @@ def _entries(session: Session, job: Columns, now: float) -> Columns:
     found = history.attempts(session, wanted.astype(int).tolist())
     earlier = columns([row[:-1] for row in found], (*history.ATTEMPT_COLUMNS, "blocked", "at"))
     owners = earlier.pop("at").astype(int)
-    for name, column in job.items():
+    for name, column in job.items():  # What an attempt's row lacks is the same as in its job's.
         job[name] = np.append(column, earlier.get(name, column[owners]))
     zeros, endings = np.zeros(len(job["seq"])), [ENDINGS.get(row[-1], nan) for row in found]
-    return {
+    return job | {
         "job": job["seq"],
-        "line": job["kind"],
-        "enqueued": job["enqueued_at"],
-        "due": job["due_at"],
-        "ready": np.nan_to_num(job["ready_at"], nan=inf),
-        "start": job["started_at"],
-        "end": np.nan_to_num(job["finished_at"], nan=now),
+        "ready_at": np.nan_to_num(job["ready_at"], nan=inf),
+        "finished_at": np.nan_to_num(job["finished_at"], nan=now),
         "run": job["finished_at"] - job["started_at"] - np.nan_to_num(job["paused"]),
-        "size": job["size"],
-        "worker": job["worker"],
         "ending": np.append(np.full(len(counts), nan), endings),
         "blocked": _BLOCKERS[job["blocked"].astype(int)],
-        "retried": job["retried_at"],
         "unlisted": zeros,
         "margin": zeros,
     }

@@ -37,7 +37,7 @@ def _waited(ledger: Ledger, rule: LimitRule, rows: Ints) -> Floats:
     shift = tenants * length - first
     ready, start, end = (t[rows] + shift for t in (attempts.ready, attempts.start, attempts.end))
     ran = ran[np.argsort(start[ran])]
-    opens = start[ran]  # After each start, the rate has no room for another such job until then.
+    opens = start[ran]  # For each start, this becomes the time at which the rate has room again.
     if rule.rate:
         paid_off = 0.0
         range_ends = ((tenants[ran] + 1) * length - 1).tolist()
