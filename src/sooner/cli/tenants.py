@@ -34,7 +34,7 @@ def hold(store: Store, name: str, seconds: float, tenant: str | None) -> None:
 
     A hold cannot be cut short. To stop jobs until you say so, use `sooner jobs pause`.
     """
-    from sooner.client.limits import Limit
+    from sooner.client.app import Limit
 
     live = {task: own for w in store.workers.live() for task, own in w.spec.limits.items()}
     limit = Limit.named(store, name, live | store.workers.limits())

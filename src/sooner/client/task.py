@@ -14,7 +14,6 @@ from msgspec.structs import replace
 
 from sooner.client.context import job_for
 from sooner.client.job import Job, running
-from sooner.client.limits import checked_costs
 from sooner.client.producer import InsertBatch, Producer
 from sooner.codec.codecs import Codec
 from sooner.core import checks, metadata
@@ -26,6 +25,7 @@ from sooner.core.options import (
     Options,
     TaskConfig,
     TaskOptions,
+    checked_costs,
     job_defaults,
     merged,
 )

@@ -14,7 +14,7 @@ from functools import partial
 from types import NoneType
 from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypedDict, cast, get_args
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 from sooner.codec.values import Handle
 from sooner.core import checks, metadata
@@ -253,6 +253,21 @@ def limit_rule(name: str, options: LimitOptions) -> LimitRule:
     if burst and not amount:
         raise InvalidInput(f"limit {name!r} has a burst, so it needs a rate")
     return LimitRule(name, rate=amount / seconds or None, most=burst or max(1.0, amount), **checked)
+
+
+def checked_costs(task: str, costs: Mapping[LimitRule, object]) -> str:
+    """Return, as JSON, what a job spends of the rate of each limit that counts costs."""
+    amounts = {}
+    for rule, cost in costs.items():
+        what = f"cannot enqueue {task}: its cost under limit {rule.name!r}"
+        amounts[rule.name] = amount = checks.number(cost, what, least=0)
+        if rule.most and amount > rule.most:
+            raise InvalidInput(
+                f"cannot enqueue {task}: it costs {amount:,.15g}, and limit {rule.name!r} never"
+                f" allows more than {rule.most:,.15g} at once; split the job, or raise the limit's"
+                " burst"
+            )
+    return json.encode(amounts).decode()
 
 
 def merged(earlier: Options, later: Options) -> dict[str, Any]:

@@ -3,12 +3,11 @@
 from collections.abc import Mapping, Sequence
 
 from sooner.client.app import App
-from sooner.client.limits import checked_costs
 from sooner.client.producer import InsertBatch
 from sooner.client.remote import check_computed
 from sooner.core import checks
 from sooner.core.limits import LimitRule
-from sooner.core.options import JOB_OPTIONS
+from sooner.core.options import JOB_OPTIONS, checked_costs
 from sooner.errors import InvalidArguments, InvalidInput
 from sooner.store.fleet.registry import TaskSpec
 from sooner.web.api.messages import OPTION_FIELDS, Submission
