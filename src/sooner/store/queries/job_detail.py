@@ -1,7 +1,10 @@
-"""Reading one job in detail: its row, and what it waits for."""
+"""Reading single jobs, by id or by claim: their rows, and what they wait for."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
+from sooner.core.attempts import Key
+from sooner.core.kinds import Kind
 from sooner.core.records import State
 from sooner.errors import JobNotFound
 from sooner.store.engines.database import Session
@@ -24,6 +27,10 @@ _JOB = f"""
         ),
         {TIMING_COLUMNS}
     FROM sooner.job LEFT JOIN sooner.progress ON progress.job {{is job.seq}} WHERE id = :id
+"""
+_CLAIMS = f"""
+    SELECT {kinds.COLUMNS}, state, ready_at, started_at, finished_at, seq, token
+    FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 # A negative position marks a job that a flow has enqueued or joined, and `open` one that it awaits.
 _DEPENDENCIES = f"""
@@ -72,6 +79,22 @@ class JobDetail(NamedTuple):
     folded_into: str | None
     folds: int  # how many other jobs were folded into it
     timing: Timing
+
+
+class StoredClaim(NamedTuple):
+    """A claim that still holds, or whose attempt ended its job."""
+
+    kind: Kind
+    state: State
+    ready_at: float
+    started_at: float
+    finished_at: float | None
+
+
+def read_claims(session: Session, keys: Collection[Key]) -> dict[Key, StoredClaim]:
+    """Look claims up by their tokens, for a server that may not be the one that made them."""
+    rows = with_kinds(session.query(_CLAIMS, seqs=[seq for seq, _ in keys])) if keys else []
+    return {row[-2:]: StoredClaim(*row[:-2]) for row in rows if row[-2:] in keys}
 
 
 def find(session: Session, job_id: str) -> JobDetail:

@@ -20,7 +20,7 @@ from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.dispatch.services.maintenance import Maintenance
 from sooner.scheduling.planner import Capacity
 from sooner.scheduling.policies import Settings
-from sooner.store.queries.tokens import read_claims
+from sooner.store.queries.job_detail import read_claims
 from sooner.web.api.messages import Delivery, Pull, format_token
 
 LINGER = 30.0  # Consumers count as a live worker for this many seconds after their last pull.

@@ -10,7 +10,7 @@ from sooner.codec.codecs import untagged
 from sooner.core.attempts import MAX_ERROR_TEXT, Failure, Key, Outcome
 from sooner.core.options import TaskConfig
 from sooner.dispatch.statistics import Statistics
-from sooner.store.queries.tokens import StoredClaim, read_claims
+from sooner.store.queries.job_detail import StoredClaim, read_claims
 from sooner.web.api.consumers import ConsumerGroup
 from sooner.web.api.messages import Ack, Nack, ReceiptStatus, read_token
 
