@@ -10,11 +10,11 @@ from typing import Literal, NamedTuple
 
 Severity = Literal["critical", "warning", "info"]
 
-NOTABLE_WAIT = 3.0  # seconds; a shorter wait is ordinary queueing, and raises no alert
+NOTABLE_WAIT = 3.0  # a wait of fewer seconds than this is ordinary, and raises no alert
 
 
 class Cause(IntEnum):
-    """The parts into which a wait is split. The members of a family are neighbours here."""
+    """The parts into which a wait is split. Each family, such as `HELD`, is a range of them."""
 
     SCHEDULED = 0
     DEPENDENCY = auto()

@@ -71,15 +71,15 @@ def test_a_start_is_close_to_the_simulators(seed):
 
 
 @pytest.mark.parametrize("slots", [1, 16, 1000])
-def test_a_thousand_times_the_jobs_take_few_more_steps(slots):
-    steps = []
+def test_a_thousand_times_the_jobs_take_few_more_moves(slots):
+    moves = []
     for jobs in 10**5, 10**8:
         made = backlog({MAIL: jobs}, slots)
         playout = Playout(made)
         assert playout.start_of(Target(MAIL, jobs - 1)) == about(jobs / slots)
         assert starts.drain(made) == about(jobs / slots)
-        steps.append(playout.steps)
-    assert steps[1] < steps[0] + 1500 < 4000
+        moves.append(playout.moves)
+    assert moves[1] < moves[0] + 1500 < 4000
 
 
 def test_running_jobs_count_for_what_is_left_of_them():

@@ -76,7 +76,7 @@ def test_a_new_task_is_unknown_however_short_the_others_are(queue):
 
 
 def test_a_playout_that_is_cut_off_does_not_blame_unlearned_run_times(queue, monkeypatch):
-    monkeypatch.setattr(playout, "MAX_STEPS", 20)
+    monkeypatch.setattr(playout, "MAX_MOVES", 20)
     queue.start_worker(slots=1)
     queue.add_many(40, MAIL)
     reason = "the backlog is too complex to forecast"

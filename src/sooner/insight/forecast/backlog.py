@@ -6,6 +6,7 @@ made-up tenant EVERYONE, whose weight is the number of tenants that it stands fo
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -70,7 +71,7 @@ class Backlog(Struct, kw_only=True):
         return any(kind in pool.kinds for pool in self.pools)
 
     def limits_of(self, kind: Kind) -> list[tuple[LimitRule, float]]:
-        """Pair a kind's limits with its cost under each. A merged line adds up its tenants'."""
+        """List a kind's limits, each with a job's cost. A merged line sums its tenants' limits."""
         found, tenants = [], self.weights.get(EVERYONE, 1)
         for rule in self.limits.get(kind.task, ()):
             sizes = {name: getattr(rule, name) for name in ("concurrency", "rate", "burst")}
@@ -101,14 +102,18 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
 
     Jobs that more workers would not let start, such as paused ones, are left out.
     """
+
+    @cache
+    def held_by(kind: Kind) -> Cause | None:
+        found = lasting_obstacle(seen, Waiting(kind, "ready", seen.now))
+        return found.row.cause if found else None
+
+    needs_slots = (None, Cause.NO_WORKER, Cause.RESERVED)
+    waiting = [line for line in seen.due if held_by(line.kind) in needs_slots]
+    arrivals = [each for each in seen.sample if held_by(each.kind) in needs_slots]
     sampled = defaultdict[Kind, list[Sampled]](list)
-    for each in seen.sample:
+    for each in arrivals:
         sampled[each.kind].append(each)
-    met = {*sampled, *(line.kind for line in seen.due), *([job.kind] if job else [])}
-    lasting = {kind: lasting_obstacle(seen, Waiting(kind, "ready", seen.now)) for kind in met}
-    held = {kind: found.row.cause for kind, found in lasting.items() if found}
-    wanted = {kind for kind in met if held.get(kind) in (None, Cause.NO_WORKER, Cause.RESERVED)}
-    waiting = [line for line in seen.due if line.kind in wanted]
     merged = _to_merge(waiting, job)
     lines, costs = defaultdict[Kind, list[Segment]](list), {}
     for line in waiting:
@@ -118,17 +123,17 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         for rule in seen.limits.get(kind.task, ()):
             costs[kind, rule.name] = fmean(cost_of(text, rule.name) for text in texts)
 
-    kinds = wanted - merged.keys() | {*lines, *(claim.kind for claim in seen.claims)}
+    kinds = {*lines, *sampled, *(claim.kind for claim in seen.claims), *([job.kind] if job else [])}
     with store.db.session() as session:
         times, leads = RunTimes(present.histories(session, kinds)), present.leads(session, kinds)
     weights = store.shares.weights({tenant for _, tenant in leads})
     if crowd := [line for line in waiting if line.kind in merged and line.kind.tenant]:
-        counted = by_tenant(crowd)  # the other tenants are taken to have as many jobs as these
+        counted = by_tenant(crowd)  # tenants that were not counted are taken to be like these
         others = (jobs_in(crowd) - counted.total()) / median(counted.values() or [1])
         weights[EVERYONE] = max(1, len(counted) + round(others))
         if job and (own := (job.kind.priority, job.kind.tenant)) in leads:
-            # Tenants that have had equal time take turns in the order in which they came. A lead
-            # of part of one job puts the job's tenant behind that part of the merged tenants.
+            # Tenants with equal slot time go in the order in which they came. If half of the merged
+            # jobs came before ours, charging our tenant half a job makes it wait for that half.
             older = jobs_in([line for line in crowd if line.oldest < job.oldest])
             level = jobs_in([line for line in crowd if line.oldest == job.oldest])
             leads[own] += times.mean(job.kind) * (older + level / 2) / jobs_in(crowd)
@@ -136,10 +141,10 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         now=seen.now,
         times=times,
         lines={kind: sorted(line) for kind, line in lines.items()},
-        pools=_pools(seen, kinds - held.keys()),
+        pools=_pools(seen, [kind for kind in kinds if not held_by(kind)]),
         running=seen.claims,
-        arrivals=[each for each in seen.sample if each.kind in wanted],
-        gated={line.kind.queue for line in seen.due if held.get(line.kind) is Cause.GATE},
+        arrivals=arrivals,
+        gated={line.kind.queue for line in seen.due if held_by(line.kind) is Cause.GATE},
         weights=weights,
         leads=leads,
         limits=seen.limits,
@@ -158,7 +163,7 @@ def _segments(line: Waiting, sampled: list[Sampled]) -> list[Segment]:
 
 
 def _to_merge(waiting: list[Waiting], job: Waiting | None) -> dict[Kind, Kind]:
-    """Map each short line to the one that it joins. The job's line and its tenant's stay apart."""
+    """Map each short line to the line that it merges into. Those of `job` or its tenant stay."""
     long, own = LONG_LINE * jobs_in(waiting), job and (job.kind.tenant or job.kind)
     short = [line.kind for line in waiting if line.jobs < long or not line.counted]
     return {
@@ -168,7 +173,7 @@ def _to_merge(waiting: list[Waiting], job: Waiting | None) -> dict[Kind, Kind]:
     }
 
 
-def _pools(seen: Snapshot, kinds: set[Kind]) -> list[Pool]:
+def _pools(seen: Snapshot, kinds: list[Kind]) -> list[Pool]:
     taken = defaultdict[int, set[Kind]](set)
     for kind in kinds:
         for worker_id in seen.slots(kind).open:
@@ -179,7 +184,7 @@ def _pools(seen: Snapshot, kinds: set[Kind]) -> list[Pool]:
         if own := frozenset(taken[worker.id]):
             spec = worker.spec
             policy = spec.policy if spec.policy in LIVE_POLICIES else "fifo"
-            # In one pool with others, a worker's reserved slots could pass for usable ones.
+            # A worker with only its reserved slots left is kept apart, or they would seem usable.
             at_reserve = spec.reserve and background[worker.id] + spec.reserve >= (spec.slots or 0)
             pool = pools.setdefault((own, policy, at_reserve), Pool(own, [], policy=policy))
             pool.workers.append(worker.id)

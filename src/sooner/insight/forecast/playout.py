@@ -22,14 +22,14 @@ from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
 
-SINGLE_STEPS = 200
-MAX_STEPS = 6000
+SINGLE_MOVES = 200  # a move is one pick or one arrival; at first, each is of a single job
+MAX_MOVES = 6000
 ABREAST = 16  # about this many batches run at once, so in a large fleet each takes several slots
-DETAIL = 80  # a batch is about 1/DETAIL of what has been played so far
+DETAIL = 80  # a batch holds about 1/DETAIL of the work that has been played so far
 
 
 class TooComplex(Exception):
-    """A playout has taken MAX_STEPS steps, and still has no answer."""
+    """A playout has taken MAX_MOVES moves, and still has no answer."""
 
 
 class Target(NamedTuple):
@@ -68,7 +68,8 @@ class _Batch(NamedTuple):
     depth: int = 1  # how many jobs run, one after another, in each of those slots
 
 
-_Event = _Batch | Target | LimitKey | None  # an end, the job falling due, an opening, an arrival
+# An event is a batch that ends, the target falling due, a limit that opens, or None for an arrival.
+_Event = _Batch | Target | LimitKey | None
 
 
 class Playout:
@@ -87,14 +88,14 @@ class Playout:
         self._slots = max(1, sum(pool.slots for pool in backlog.pools))
         self._width = math.ceil(self._slots / ABREAST)
         self._allowances: dict[LimitKey, Allowance] = {}
-        self._limited: dict[LimitKey, list[Kind]] = {}  # policies do not see these until it opens
+        self._limited: dict[LimitKey, list[Kind]] = {}  # kinds that are hidden until a limit opens
         self._events: list[tuple[float, int, _Event]] = []
         self._serials = count()
         self._arrivals: Iterator[None] = iter(())
         self._real: dict[Kind, Kind] = {}  # for the kind of a made-up tenant, the one it imitates
         self._target: Target | None = None
         self._last_end = self._now
-        self.steps = len(self._lines) + len(backlog.running) // 4
+        self.moves = len(self._lines) + len(backlog.running) // 4
         self.started = Counter[Kind]()
         self.guessed = False  # whether some job ran for `unlearned` seconds
         for kind in self._lines:
@@ -140,10 +141,10 @@ class Playout:
         return _Workers(pool, policy, pool.slots, pool.slots - pool.reserve)
 
     def _fill(self) -> _Workers | None:
-        """Fill the free slots. If the target is picked, stop, and return the workers that did."""
+        """Fill the free slots. If some workers pick the target, stop, and return those workers."""
         for each in self._workers:
             while each.free > 0 and (kind := each.policy.pick(self._now, each.background > 0)):
-                self.steps += 1
+                self.moves += 1
                 if self._at_limit(kind):
                     continue
                 ahead = None
@@ -156,7 +157,7 @@ class Playout:
 
     def _shape(self, workers: _Workers, kind: Kind, ahead: int | None) -> tuple[int, int]:
         """Choose a batch's width and depth. It takes at most the jobs `ahead` of the target."""
-        if self.steps < SINGLE_STEPS:
+        if self.moves < SINGLE_MOVES:
             return 1, 1
         most = ahead or self._left[kind]
         if (lines := len(self._lines)) < DETAIL:  # a line that moves slowly keeps small batches
@@ -203,7 +204,7 @@ class Playout:
             workers.free -= batch.width
             workers.background -= batch.width * (batch.run.kind.priority < 0)
         end = self._now + batch.seconds
-        if batch.width < self._width and end < math.inf and self.steps >= SINGLE_STEPS:
+        if batch.width < self._width and end < math.inf and self.moves >= SINGLE_MOVES:
             # Narrow batches end at round times, so that their slots can be refilled together.
             tick = 2.0 ** math.frexp(batch.seconds / 8)[1]
             end = math.floor(end / tick + self._random.random()) * tick
@@ -220,7 +221,7 @@ class Playout:
 
     def _advance(self) -> bool:
         """Move on to the next instant at which something happens, if there is one."""
-        if self.steps > MAX_STEPS:
+        if self.moves > MAX_MOVES:
             raise TooComplex
         if not self._events or self._events[0][0] == math.inf:
             return False
@@ -245,8 +246,8 @@ class Playout:
         while self._elapsed < traffic.seconds:
             self._at(self._now + self._random.gammavariate(jobs, 1 / rate), None)
             yield
-            self.steps += 1
-            jobs = 1 if self.steps < SINGLE_STEPS else max(1, int(rate * self._elapsed / DETAIL))
+            self.moves += 1
+            jobs = 1 if self.moves < SINGLE_MOVES else max(1, int(rate * self._elapsed / DETAIL))
             kind = real = self._random.choices(kinds, cum_weights=cumulative)[0]
             if real.tenant in traffic.newcomers:
                 kind = real._replace(tenant=f"{real.tenant}\t{self._elapsed // traffic.stay}")

@@ -40,20 +40,20 @@ class RunTimes:
     def mean(self, kind: Kind) -> float:
         return self._fit(kind)[0]
 
-    def quantile(self, kind: Kind, share: float, jobs: int = 1) -> float:
-        """Return the time that this share of runs stay under, each run being a mean of `jobs`."""
+    def quantile(self, kind: Kind, fraction: float, jobs: int = 1) -> float:
+        """Return the time that this fraction of runs stay under, or of means of `jobs` runs."""
         mean, variation = self._fit(kind)
         sigma = math.sqrt(math.log1p(variation**2 / jobs))
-        return mean * math.exp(sigma * _NORMAL.inv_cdf(max(share, 1e-9)) - sigma**2 / 2)
+        return mean * math.exp(sigma * _NORMAL.inv_cdf(max(fraction, 1e-9)) - sigma**2 / 2)
 
-    def remainder(self, kind: Kind, elapsed: float, share: float) -> float:
+    def remainder(self, kind: Kind, elapsed: float, fraction: float) -> float:
         """Return a quantile of what is left of a run. An overdue run may overrun as much again."""
         mean, variation = self._fit(kind)
         sigma = math.sqrt(math.log1p(variation**2))
         past = _NORMAL.cdf(math.log(max(elapsed, 1e-9) / mean) / sigma + sigma / 2)
         if past > OVERDUE:
-            return abs(elapsed - mean) * share / (1 - share)
-        return max(0.0, self.quantile(kind, past + share * (1 - past)) - elapsed)
+            return abs(elapsed - mean) * fraction / (1 - fraction)
+        return max(0.0, self.quantile(kind, past + fraction * (1 - past)) - elapsed)
 
     def _fit(self, kind: Kind) -> tuple[float, float]:
         """Return the mean run time, and the standard deviation as a fraction of that mean."""

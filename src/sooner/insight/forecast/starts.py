@@ -13,12 +13,12 @@ from sooner.insight.forecast.backlog import PARTS, Backlog
 from sooner.insight.forecast.playout import Playout, Target, TooComplex, Traffic
 
 PLAYOUTS = 9
-STEPS = 1000  # once the playouts of one question have taken this many steps, no more are begun
+MOVES = 1000  # once the playouts of one question have taken this many moves, no more are begun
 TOLERANCE = 1.25  # a start is unknown if jobs of unknown length could move it by more than this
 LOOK_BACK = 5  # arrivals are averaged over this many times the wait
 MOST_LOAD = 0.9  # in the long run, arrivals are taken to fill at most this fraction of the slots
 RUSH = 2.0  # for the latest start, light traffic is taken to come this many times as fast
-MARGINS = 1.25, 1.5  # the latest start is this many times the worst one: with no arrivals, or some
+MARGINS = 1.25, 1.5  # `latest` is the worst wait times the first, or the second if jobs arrive
 
 
 class Start(NamedTuple):
@@ -28,7 +28,7 @@ class Start(NamedTuple):
 
 
 def start(backlog: Backlog, target: Target) -> Start:
-    """Play once with no arrivals, then with the usual ones, and for `latest` with a rush."""
+    """Play the backlog with no arrivals, then with the usual ones, and then with a rush of them."""
     times, quiet = backlog.times, Playout(backlog)
     wait, due = quiet.start_of(target), (target.due or backlog.now) - backlog.now
     if quiet.guessed and wait > due:
@@ -42,7 +42,7 @@ def start(backlog: Backlog, target: Target) -> Start:
     usual, starts = _usual(backlog, window), [wait]
     if wait == due > window:  # the job is due so late that today's traffic says little about it
         return Start(due, math.inf if usual.rates else due, {})
-    if usual.rates or quiet.steps < STEPS:
+    if usual.rates or quiet.moves < MOVES:
         starts = _play(backlog, lambda playout: playout.start_of(target, usual))
     rush, worst = _rush(backlog, window, target), max(starts)
     try:
@@ -58,10 +58,10 @@ def drain(backlog: Backlog) -> float:
 
 
 def _play(backlog: Backlog, ask: Callable[[Playout], float]) -> list[float]:
-    answers, steps = list[float](), 0
-    while len(answers) < PLAYOUTS and steps < STEPS:
+    answers, moves = list[float](), 0
+    while len(answers) < PLAYOUTS and moves < MOVES:
         answers.append(ask(playout := Playout(backlog, seed=len(answers))))
-        steps += playout.steps
+        moves += playout.moves
     return answers
 
 

@@ -104,7 +104,7 @@ class Snapshot:
     """The workers, pauses, limits and jobs of a store at one moment. Only `__init__` does I/O."""
 
     def __init__(self, store: Store, job: Kind | None = None) -> None:
-        """Given the kind of one job, read only what bears on it, in a time that stays short."""
+        """Read the store. If `job` gives one job's kind, skip what only `status` would need."""
         self.paused = store.control.paused()
         self.workers = store.workers.live()  # this includes the stopping and the silent ones
         self.limits = {t: rules for w in self.workers for t, rules in w.spec.limits.items()}
@@ -113,7 +113,8 @@ class Snapshot:
             read_at = session.now()
             self.closed_gates = set(session.query(_CLOSED_GATES))  # each is a worker and a queue
             self.claims = [Running(*row) for row in with_kinds(session.query(_CLAIMS))]
-            self.active = set(session.column(_JUST_ENDED, since=read_at - ACTIVE))  # workers' ids
+            self.active = set(session.column(_JUST_ENDED, since=read_at - ACTIVE))
+        # A worker is active if it has just ended a job, or just started one.
         self.active |= {job.worker for job in self.claims if job.started_at > read_at - ACTIVE}
         self.states = {worker.id: _state(worker, read_at) for worker in self.workers}
         self.running = _in_slots(self.claims, self.workers)
@@ -137,7 +138,7 @@ class Snapshot:
         self.external |= {line.kind.task: line.external for line in self.due if line.external}
         self.lines = {line.kind: line for line in self.ready}
 
-        # The allowance of EVERYONE is read for every limit, since it shows a hold on all tenants.
+        # Every limit is also read for EVERYONE, since that is where a hold on all tenants shows.
         limited = [Kind("", 0, task, tenant=EVERYONE) for task in self.limits]
         limited += [*self.lines, *(claim.kind for claim in self.claims), *([job] if job else [])]
         self.allowances = store.limits.allowances(self.limits, limited) if self.limits else {}
@@ -163,7 +164,7 @@ class Slots:
         # All of the rest describe only the takers whose gate on the kind's queue is open.
         self.open = {w.id: w for w in self.takers if (w.id, kind.queue) not in seen.closed_gates}
         self.active = not seen.active.isdisjoint(self.open)
-        self.consumers = any(not worker.spec.slots for worker in self.open.values())  # over HTTP
+        self.consumers = any(not w.spec.slots for w in self.open.values())  # these pull over HTTP
         runs = [run for run in seen.running if run.worker in self.open]
         self.tasks = Counter(run.kind.task for run in runs)
         used = Counter(run.worker for run in runs)
