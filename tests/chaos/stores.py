@@ -13,7 +13,7 @@ from sooner.store import database_at
 from sooner.store.engines.sqlite.backup import back_up, restore
 from tests.chaos.clock import Clock
 from tests.proxy import Proxy
-from tests.servers import Postgres, free_port, program, server_folder, wait_for
+from tests.servers import Postgres, free_port, program, server_folder
 from tests.standby import Standby
 
 Rewind = Callable[[], None]  # puts the store back as it was
@@ -80,12 +80,17 @@ class PostgresStore:
             yield
 
     def back_up(self) -> Rewind:
-        def run(name: str, *options: object) -> bool:
-            return not subprocess.call([program(name), "-d", self._server.url, *options])
+        def command(name: str, *options: object) -> list[object]:
+            return [program(name), "-d", self._server.url, *options, self._dump]
 
-        assert run("pg_dump", "-Fc", "-n", "sooner", "-f", self._dump)
-        command = ["pg_restore", "--clean", "--single-transaction", self._dump]
-        return lambda: wait_for(lambda: run(*command))  # it may lose a deadlock with a worker
+        def put_back() -> None:
+            """A restore that loses a deadlock with a worker changes nothing, so it is repeated."""
+            restore = command("pg_restore", "--clean", "--single-transaction")
+            while (done := subprocess.run(restore, capture_output=True, text=True)).returncode:
+                assert "deadlock detected" in done.stderr, done.stderr
+
+        subprocess.run(command("pg_dump", "-Fc", "-n", "sooner", "-f"), check=True)
+        return put_back
 
     def add_standby(self) -> Rewind:
         standby = self._start(Standby(self._server))
