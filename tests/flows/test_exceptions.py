@@ -29,7 +29,8 @@ import sqlalchemy
 
 import sooner
 from sooner.codec.codecs import ValueCodec
-from sooner.flows.journal.exceptions import MAX_BYTES, NotStored, decode, encode
+from sooner.flows.journal.exceptions import MAX_BYTES, decode, encode
+from sooner.flows.journal.stand_ins import NotStored
 
 SECRET = "hunter2"
 CREDENTIALS = {"Authorization": f"Bearer {SECRET}", "X-Own": SECRET, "Cookie": f"id={SECRET}"}

@@ -110,7 +110,7 @@ class Machine(RuleBasedStateMachine):
             flow.state, flow.claim, flow.waits = "running", claims[flow.id], {}
             assert flow.claim.is_flow == flow.has_begun
             assert flow.claim.cleans_up == flow.cancelling
-            stored = self.store.journals.load(flow.claim)
+            stored = self.store.journals.load(flow.claim.seq)
             assert {each.key: each.result for each in stored if each.finished} == flow.steps
 
     @precondition(running)
@@ -137,7 +137,7 @@ class Machine(RuleBasedStateMachine):
     def write_with_a_lost_claim(self, pick, begins):
         claim = self.stale[pick % len(self.stale)]
         entry = Entry("x", "step", "n", 1, 1, 1.0, finished_at=2.0, result="1")
-        messages = self.store.journals.messages(claim, {"n": pick % 2})
+        messages = self.store.journals.messages(claim.seq, {"n": pick % 2})
         with pytest.raises(ClaimLost):
             self.store.journals.save(claim, Checkpoint([entry], messages, begins=begins))
 
@@ -157,7 +157,7 @@ class Machine(RuleBasedStateMachine):
     @rule(pick=picks, stores=st.booleans())
     def read_a_message(self, pick, stores):
         flow = self.pick(pick, "running")
-        messages = self.store.journals.messages(flow.claim, {"n": 2})
+        messages = self.store.journals.messages(flow.claim.seq, {"n": 2})
         assert [message.value for message in messages] == flow.mailbox[:2]
         if messages and stores:
             entry = self.entry(flow, "receive", finished_at=2.0, result=flow.mailbox.pop(0))

@@ -5,9 +5,9 @@ import secrets
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from contextvars import copy_context
+from contextvars import Context, copy_context
 
 import anyio
 import pytest
@@ -483,3 +483,171 @@ def test_a_timeout_that_is_already_due_at_the_first_call_takes_its_turn(embedded
 
     seen = seen_by_each_run(embedded, part, after_a_step=False)
     assert seen == [seen[0]] * 2
+
+
+@pytest.mark.parametrize("turns", range(3))
+@pytest.mark.parametrize("racing_attempt", [1, 2])
+@pytest.mark.parametrize("cancelled_by", ["the flow", "asyncio.run"])
+def test_io_that_ends_as_its_branch_loses_a_race_does_not_take_the_clean_ups_result(
+    embedded, turns, racing_attempt, cancelled_by
+):
+    """The loser's I/O ends in one run only, so many turns of the loop after the winner's step."""
+    seen = []
+
+    def answer(io, turns):
+        if turns:
+            io.get_loop().call_soon(answer, io, turns - 1, context=Context())
+        elif not io.done():
+            io.set_result(None)
+
+    async def winner(io):
+        await fresh("winner")
+        if sooner.current_job().attempt == racing_attempt:
+            answer(io, turns + 1)
+
+    async def loser(io):
+        try:
+            await io
+            await fresh()
+        finally:
+            seen.append(await fresh())
+
+    async def race():
+        await fresh("first")
+        io = asyncio.get_running_loop().create_future()
+        tasks = [asyncio.create_task(branch(io)) for branch in (winner, loser)]
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if cancelled_by == "the flow":
+            tasks[1].cancel()
+            await asyncio.wait(tasks)
+
+    @embedded.task(retries=0)
+    def work() -> None:
+        asyncio.run(race())
+        seen.append("left")
+        sooner.sleep(3600)
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    job.result(0)
+    assert seen == [seen[0], "left"] * 2
+
+
+def test_each_task_that_asyncio_run_cancels_may_finish_its_clean_up(embedded):
+    async def branch(steps):
+        try:
+            await sooner.areceive("never")
+        finally:
+            seen[-1][steps] = [await fresh() for _ in range(steps)]
+
+    async def main():
+        tasks.extend(asyncio.create_task(branch(steps)) for steps in range(4))
+        await fresh("first")
+
+    @embedded.task(retries=0)
+    def work() -> None:
+        seen.append({})
+        asyncio.run(main())
+        sooner.sleep(3600)
+
+    seen, tasks, job = [], [], work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    job.result(0)
+    assert len(seen[0]) == 4
+    assert seen == [seen[0]] * 2
+
+
+def test_a_call_made_while_a_races_winner_was_being_stored_keeps_its_entry(embedded, monkeypatch):
+    save, has_run = embedded.store.journals.save, threading.Event()
+
+    def save_slowly(claim, checkpoint):
+        if any(entry.result == '"won"' for entry in checkpoint.entries):
+            has_run.wait(30)
+        save(claim, checkpoint)
+
+    @sooner.step
+    async def win() -> str:
+        return "won"
+
+    @sooner.step
+    async def draw() -> str:
+        has_run.set()
+        return secrets.token_hex(5)
+
+    async def loser():
+        try:
+            await read_a_socket(0.03)
+            await draw()
+        except asyncio.CancelledError:
+            return await draw()
+
+    async def part():
+        tasks = [asyncio.create_task(each) for each in (loser(), read_a_socket(3600))]
+        await win()
+        for task in tasks:
+            task.cancel()
+        return await tasks[0]
+
+    monkeypatch.setattr(embedded.store.journals, "save", save_slowly)
+    first, second = seen_by_each_run(embedded, part)
+    assert first == second
+
+
+def test_a_step_that_outlives_its_run_comes_last_in_the_order(embedded, monkeypatch):
+    has_begun, may_end, late = threading.Event(), threading.Event(), []
+
+    @sooner.step
+    def slow() -> None:
+        has_begun.set()
+        may_end.wait(30)
+
+    @embedded.task(retries=0)
+    def work() -> None:
+        fresh_on_a_thread()
+        late.append(pool.submit(copy_context().run, slow))
+        has_begun.wait(30)
+
+    def end_the_step_and_settle(*args, **options):
+        may_end.set()
+        wait(late)
+        return settle(*args, **options)
+
+    settle = embedded.store.claims.settle
+    work.enqueue()
+    monkeypatch.setattr(embedded.store.claims, "settle", end_the_step_and_settle)
+    with ThreadPoolExecutor() as pool:
+        run_jobs(embedded)
+    with embedded.store.db.session() as session:
+        assert session.column("SELECT position FROM sooner.journal ORDER BY number") == [1, 2]
+
+
+def test_a_call_that_a_resume_does_not_make_leaves_the_cancel_its_turn(embedded):
+    seen, is_cancelled = [], asyncio.Event()
+    slow = sooner.step(name="slow")(is_cancelled.wait)
+
+    async def aside():
+        await slow()
+        seen.append("aside")
+
+    @sooner.step
+    async def dropped() -> None:
+        embedded.job(sooner.current_job().id).cancel()
+
+    @embedded.task
+    async def work() -> None:
+        task = asyncio.create_task(aside())
+        if is_first_run():
+            await dropped()
+            sooner.current_job().host.cancel(sooner.current_job())
+        try:
+            await sooner.areceive("never")
+        except sooner.Cancelled:
+            seen.append("cancelled")
+            is_cancelled.set()
+            await task
+            await fresh()
+            raise
+
+    work.enqueue()
+    run_jobs(embedded, resume_every_step=True)
+    assert seen[:4] == ["cancelled", "aside"] * 2

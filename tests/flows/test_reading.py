@@ -182,13 +182,14 @@ def test_a_step_is_running_only_while_its_worker_is(project):
         def first() -> None: ...
 
         @sooner.step
-        async def slow() -> None:
+        async def slow(has_begun) -> None:
+            has_begun.set()
             await auntil("never")
 
         @app.task
         async def flow() -> None:
-            running = asyncio.ensure_future(slow())
-            await asyncio.sleep(0)
+            running = asyncio.ensure_future(slow(has_begun := asyncio.Event()))
+            await has_begun.wait()
             first()
             await running
     """)

@@ -72,6 +72,41 @@ def test_a_cancel_as_a_step_runs_never_skips_the_clean_up(embedded, during):
     assert calls == ["reserve", *["charge"] * (during == "charge"), "release"]
 
 
+@pytest.mark.parametrize("awaited", [False, True])
+def test_a_cancel_at_a_branchs_sync_step_reaches_the_whole_flow(embedded, awaited):
+    calls = []
+    note = sooner.step(name="note")(calls.append)
+
+    @sooner.step
+    async def release(who: str) -> None:
+        sooner.current_job().emit(who)
+
+    async def branch():
+        note("first")
+        embedded.job((job := sooner.current_job()).id).cancel()
+        job.host.cancel(job)
+        try:
+            note("second")
+        except sooner.Cancelled:
+            await release("branch")
+            raise
+
+    @embedded.task
+    async def work() -> None:
+        task = asyncio.create_task(branch())
+        try:
+            await (task if awaited else sooner.areceive("never"))
+        except sooner.Cancelled:
+            await asyncio.wait([task])
+            await release("flow")
+            raise
+
+    job = work.enqueue()
+    run_jobs(embedded)
+    assert (job.refresh().state, calls) == ("cancelled", ["first"])
+    assert [event.value for event in job.stream()] == ["branch", "flow"]
+
+
 def test_a_cancelled_flow_gets_back_to_its_wait_before_it_is_told(embedded):
     calls = []
     note = sooner.step(name="note")(calls.append)

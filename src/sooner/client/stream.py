@@ -13,7 +13,7 @@ from sooner.store.queries.flows import Decode, Event, Head
 from sooner.support.threads import in_thread, within
 
 READ_SECONDS = 2.0  # how far the read of a page may run past a timeout
-IDLE_SECONDS = 15.0  # after which a reader looks anyway, and a server shows that it is alive
+IDLE_SECONDS = 15.0  # a quiet job is read this often, and the HTTP API then sends a keep-alive
 
 
 class EventReader:
@@ -28,7 +28,7 @@ class EventReader:
         self._decode = decode
         self._timeout = timeout
         self._deadline = monotonic() + (inf if timeout is None else timeout)
-        self._owed = inf  # the events that were stored by the deadline are read however late
+        self._owed = inf  # the last event stored by the deadline; TimeoutError comes only after it
         self._pause = 0.0  # the longest wait before the next read
         self.head: Head | None = None  # as of the last read
 

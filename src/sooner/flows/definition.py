@@ -37,7 +37,7 @@ class Step:
         self.function = function
         self.is_async = inspect.iscoroutinefunction(function)
         self.config = TaskConfig.of({"retries": 0} | given)  # type: ignore[arg-type]
-        self.codec = self.binder = Codec(function, self.name)  # `binder` names a call's arguments
+        self.codec = self.binder = Codec(function, self.name)  # `binder` maps arguments to names
         captured = captured_by(function)
         self.keys = None if key is None else self._checked(key, captured)
         # A step that is defined inside a job has its captured values read at each call. Any other

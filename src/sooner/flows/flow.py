@@ -19,7 +19,7 @@ from sooner.core.attempts import Failure, Outcome
 from sooner.flows.halt import CHANGED, RESTART, Halt, OverLimit, title
 from sooner.flows.journal import version_2
 from sooner.flows.journal.arguments import Digests
-from sooner.flows.journal.exceptions import NotStored
+from sooner.flows.journal.stand_ins import NotStored
 from sooner.flows.journal.writer import retrying
 from sooner.flows.order.calls import CANCELLED, Calls, current_step, origin
 from sooner.flows.order.sequencer import Sequencer
@@ -35,20 +35,20 @@ class Flow(Calls):
     def __init__(self, job: CurrentJob, run: Run) -> None:
         super().__init__(job, run)
         self.turns, self.digests = Turns(self), Digests()
-        self.has_calls = run.claim.is_flow  # a job that only emits or reports has none
+        self.has_calls = run.claim.is_flow  # False if it only emits events or reports progress
         self._sequencer: Sequencer | None = None
         self._attaching = threading.Lock()
 
     def load(self) -> None:
         """Read the journal, before the job's function is called."""
         claim = self.run.claim
-        self.journal.load(entries := retrying(self.run.journals.load, claim))
+        self.journal.load(entries := retrying(self.run.journals.load, claim.seq))
         if claim.cleans_up:
             self.cancel.ask()
             self.cancel.call = next((e.origin for e in entries if e.kind == "cancel"), "")
-        # The last attempt could not know whether the user's transaction would commit its step.
+        # A new step gives a job its retries back. If the last attempt stored one in the user's
+        # transaction, only this attempt can tell that it was committed.
         if any(type(e) is Committed and e.attempt == claim.attempt - 1 for e in entries):
-            self.writer.reset_retries()
             self.advance()
             with self.halt.storing():
                 self.writer.flush()
@@ -68,7 +68,7 @@ class Flow(Calls):
         """Return a call's entry. With no `arguments`, the call is known by the call before it."""
         had_calls, self.has_calls = self.has_calls, True
         if not had_calls and self.job.cancelled and not self.cancel.is_due:
-            self.halt.stop()  # the worker stopped it as a plain job, with no time to clean up
+            self.halt.stop()  # it was cancelled before its first call, so it has nothing to undo
         self.halt.check()
         if (step := current_step.get()) is None:
             self._attach()
@@ -82,7 +82,7 @@ class Flow(Calls):
             entry = self.journal.find(call, keys, old_digest, early=early)
         except version_2.Ambiguous as error:
             self.halt.changed(call, str(error))
-        if entry is call or (scope and not entry.number):  # an entry of 0.2 has just got its scope
+        if entry is call or (scope and not entry.number):  # `find` has set a 0.2 entry's scope
             with self.halt.storing():
                 self.writer.note(entry)
         if not entry.finished:
@@ -96,7 +96,7 @@ class Flow(Calls):
 
     @property
     def sequencer(self) -> Sequencer | None:
-        """The flow has a sequencer for as long as it has code on an event loop."""
+        """The sequencer, or None while none of the flow's code is on an event loop."""
         return self._sequencer if self._sequencer and not self._sequencer.closed else None
 
     def sequencer_here(self, entry: Entry) -> Sequencer:
@@ -122,11 +122,11 @@ class Flow(Calls):
                 self._sequencer = self.sequencer or Sequencer(self, loop)
 
     def admit(self, entry: Entry) -> None:
-        """Start a sync step once it may. A step within a step starts at once, and is unchecked."""
+        """Block until a sync step may start. One that another step has called starts at once."""
         if entry.scope:
             entry.attempt = self.job.attempt
             return
-        if entry.key == self.cancel.call:  # the stored calls after this one are the clean-up
+        if entry.key == self.cancel.call:  # an earlier run was cancelled at this very call
             self.raise_if_cancelled(entry)
         if (sequencer := self.sequencer) is None:
             self.turns.admit(entry)
@@ -139,9 +139,9 @@ class Flow(Calls):
         self.start_step(entry)
 
     def take_turn(self, entry: Entry) -> None:
-        """Let a sync call's ending reach the flow.
+        """Block until the flow may see a sync call's result or exception.
 
-        In an async flow it takes no turn, because the task or thread that made the call does.
+        An async flow never blocks here: its sequencer orders the task or thread that made the call.
         """
         if self.sequencer:
             self.journal.pass_over(entry)
@@ -161,6 +161,8 @@ class Flow(Calls):
                     (told := self.find("cancel")).origin = entry.key
                     self.finish(told)
                     self.note_cancelled(told, error := asyncio.CancelledError())
+                    if self.sequencer:
+                        self.sequencer.cancel_main()
                     raise error
         if not is_step and (cancel.raised or (cancel.is_due and is_others)):
             raise asyncio.CancelledError
@@ -204,7 +206,7 @@ class Flow(Calls):
                 task.cancel()
         store = partial(self._store_last, self._undo_last(why, error), outcome, error)
         if not (self.writer.behind or self.output.started):
-            return store()  # with nothing to write, this does not block
+            return store()  # there is nothing to write, so this cannot block the loop
         storing = asyncio.ensure_future(in_thread(store))
         while not storing.done():
             with suppress(asyncio.CancelledError):
@@ -212,7 +214,7 @@ class Flow(Calls):
         return storing.result()
 
     def _close(self, error: BaseException | None) -> Suspended | None:
-        """Return the verdict, and keep branches that outlive the task from starting steps."""
+        """Decide how the run ends, and stop its leftover tasks and threads from starting steps."""
         why = self.verdict(error)
         if error and not self.halt.why and self.reactions.cleaned_up_after(error):
             with suppress(OverLimit):
@@ -229,7 +231,7 @@ class Flow(Calls):
             causes = self.reactions.causes(error)
             old = (each for each in causes if version_2.raised_before(each, self.job.attempt))
             if not all(map(self.reactions.has_reacted_to, old)):
-                why = Suspended("yielded")  # Sooner 0.2 has already spent a retry on this failure
+                why = Suspended("yielded")  # spend no retry: Sooner 0.2 spent one on this failure
             self.undo(error)
         return why
 
@@ -245,8 +247,7 @@ class Flow(Calls):
             why = last.why or why
         # The flow's objects refer to each other, so its data would stay until a garbage collection.
         self.digests, self._sequencer = Digests(), None
-        with self.journal.lock:
-            self.journal.load([])
+        self.journal.forget()
         if error and why and why.ending != "failed":
             error.__traceback__ = error.__context__ = None
         outcome.paused = self.paused or None

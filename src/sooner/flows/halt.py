@@ -20,7 +20,7 @@ class OverLimit(Exception):
 
 
 class Halt:
-    """Once a flow has halted, each of its later calls raises, and the first reason stands."""
+    """Once a flow has halted, each of its later calls raises, always for the first reason."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

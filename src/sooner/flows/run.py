@@ -18,7 +18,7 @@ from sooner.store.flows.journal import Journals
 CLEANUP_SECONDS = 60.0  # how long a cancelled flow may go on running steps
 PATIENCE_SECONDS = 30.0  # how long a flow waits for a branch that is in I/O outside its steps
 
-_forks = 0  # the forks that this process descends from, which are cheaper to compare than its pid
+_forks = 0  # goes up in each forked child; comparing it is cheaper than calling os.getpid()
 
 
 def _count_fork() -> None:
@@ -43,9 +43,9 @@ class Run(Struct):
     producer: Producer
     claim: Claim
     retries: int  # as many as the task allows
-    offset: float  # from the monotonic clock to the store's
+    offset: float  # add this to the monotonic clock to get the store's time
     runner: Runner | None = None
-    killable: bool = False  # a cancel kills its process, and resumes it only if it has a journal
+    killable: bool = False  # a cancel kills its process, so it needs a journal to clean up from
     began: float = 0.0
     main: Task[Any] | int | None = None  # the task, or the thread, that calls the job's function
     coroutine: Coroutine[Any, Any, Any] | None = None  # of an async job's function

@@ -99,7 +99,7 @@ class StepCall:
 
     async def _await(self, work: Awaitable[Any] | None) -> Any:
         flow, entry = self._flow, self._entry
-        if entry.scope:  # a step within a step takes no turn
+        if entry.scope:  # only the flow's own calls are ordered, not those within a step
             if not entry.finished:
                 flow.admit(entry)
                 if ended := await self._arun(work):
@@ -114,7 +114,7 @@ class StepCall:
                 except BaseException as error:
                     if inspect.iscoroutine(work):
                         work.close()
-                    if entry not in flow.running and not flow.halt.why:  # it never started
+                    if entry not in flow.running:  # it never started
                         flow.abandon(entry, error)
                     sequencer.arrive(entry)
                     raise
@@ -128,7 +128,7 @@ class StepCall:
         return self._outcome()
 
     async def _arun(self, work: Awaitable[Any] | None) -> Entry | None:
-        """Run the step, and return its ending if that has yet to be stored."""
+        """Run an async step. Return a copy of its entry if the caller must still store that."""
         flow, entry, task = self._flow, self._entry, asyncio.current_task()
         assert task
         if work is None:
@@ -183,11 +183,11 @@ class StepCall:
         """Wrap one try of the function, collecting the jobs that it enqueues and its exception."""
         flow, earlier = self._flow, self._jobs
         if again:
-            flow.output.places.pop(self._entry.key, None)  # its events start afresh
+            flow.output.places.pop(self._entry.key, None)  # count the step's events from 0 again
         self._error = None
         try:
             with within(self._entry), flow.run.producer.held() as self._jobs:
-                if not again:  # a wrapper has run, and what it returned is now awaited
+                if not again:  # keep what a sync wrapper enqueued before returning an awaitable
                     self._jobs.jobs += earlier.jobs
                     self._jobs.handles += earlier.handles
                 yield
@@ -240,7 +240,7 @@ class StepCall:
 
     def _save(self, ended: Entry) -> None:
         flow = self._flow
-        if ended.error and flow.halt.why:  # the flow will never see it
+        if ended.error and flow.halt.why:  # the run is over, so let a retry make the call again
             return
         # A step whose key changes in each attempt is no progress, or its job would retry for ever.
         advances = not (ended.error or ended.scope or flow.journal.has_left_over(ended.name))
@@ -271,7 +271,7 @@ class StepCall:
         self._flow.halt.fail("InvalidStep", f"the step {self._step.name} {why}")
 
     def _outcome(self) -> Any:
-        """Even on the first run a result is decoded, so that it is exactly what a resume gets."""
+        """Return or raise. Even the first run decodes the stored result, just as a resume will."""
         flow, entry = self._flow, self._entry
         if entry.result is None:
             error, self._error = self._error, None

@@ -91,7 +91,7 @@ def save_within(backend: Backend, connections: list[OpenTransaction], save: Save
 
 async def asave_within(backend: Backend, connections: list[OpenTransaction], save: Save) -> bool:
     for each in connections:
-        # SQLite answers at once, and only on the connection's own thread.
+        # Ask a SQLite connection here: that cannot block, and no other thread may use it.
         each.written = each.written or (not each.remote and each.has_writes(None))
     if not (left := [each for each in connections if each.written or each.remote]):
         return False

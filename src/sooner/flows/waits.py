@@ -85,7 +85,7 @@ def join(jobs: Iterable[Job[R]]) -> list[R]:
 async def ajoin(jobs: Iterable[Job[R]]) -> list[R]:
     wait = _Join(jobs)
     if wait.must_read_again:
-        with within(wait.entry):  # so that this thread's end takes no turn in the flow
+        with within(wait.entry):  # so that this thread is not journalled
             await in_thread(wait.read_jobs)
     return (await wait.await_()).values()
 

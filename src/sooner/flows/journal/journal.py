@@ -1,6 +1,5 @@
 """A flow's journal in memory: which stored entry a call gets, and in what order endings replay."""
 
-import math
 import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
@@ -20,7 +19,14 @@ class Journal:
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self._number = self._last_position = 0
+        self._cursor = 0  # the position of the last ending to reach the flow
         self.load([])
+
+    def forget(self) -> None:
+        """Drop the entries. The counts stay, as a step that outlives its run is still stored."""
+        with self.lock:
+            self.load([])
 
     def load(self, stored: list[Entry]) -> None:
         """Start afresh from these entries, which are in the order in which they began."""
@@ -42,9 +48,12 @@ class Journal:
         self._index()
         ended = sorted((entry for entry in stored if entry.position is not None), key=position_of)
         self.replay = OrderedDict.fromkeys(ended)  # the stored endings whose turns are to come
-        self._number = stored[-1].number if stored else 0
-        self._last_position = max(0, position_of(ended[-1])) if ended else 0
-        self._cursor = -math.inf  # the position of the last ending to reach the flow
+        self._early: set[Entry] = set()  # calls that this run has made sooner than the stored run
+        if stored:
+            self._number = stored[-1].number
+        if ended:
+            self._cursor = position_of(ended[0]) - 1
+            self._last_position = max(0, position_of(ended[-1]))
 
     @property
     def head(self) -> Entry | None:
@@ -73,6 +82,9 @@ class Journal:
                 self._left_over[found.name].pop(found, None)
                 if not found.finished:
                     found.origin = call.origin
+                if self._cursor < found.made_after:
+                    self._early.add(found)
+            call.made_after = self._cursor
             while not (found or call.key) or call.key in self.entries:
                 self._counts[identity] += 1
                 call.key = short_hash(repr((identity, self._counts[identity])).encode())
@@ -81,9 +93,10 @@ class Journal:
             return found or call
 
     def _take(self, identity: _Identity, origin: str, early: bool) -> Entry | None:
-        """Among equal stored calls, prefer one that followed the same call, and else the first.
+        """Take an equal stored call: one that followed the same call, or else the first.
 
-        An `early` call does not take the entry of a branch that may still be on its way to it.
+        Faster I/O may have brought an `early` call ahead of other branches. So it gets None rather
+        than an entry whose own branch has yet to come to it.
         """
         if not (equal := self._equal.get(identity)):
             return None
@@ -97,10 +110,19 @@ class Journal:
         self._number += 1
         entry.number, self.entries[entry.key] = self._number, entry
 
+    def is_premature(self, entry: Entry) -> bool:
+        """Whether a call that is being cancelled has the entry of a call that is still to come.
+
+        Say that a timeout once stopped a branch in its I/O, and the branch then called `pay()`. If
+        the I/O is faster on a resume, the branch may reach an equal call inside the timeout.
+        """
+        return entry in self._early and self._cursor <= entry.made_after
+
     def give_back(self, entry: Entry) -> None:
         """Offer an entry again to the next equal call."""
         with self.lock:
             self.unmade.add(entry)
+            self._early.discard(entry)
             if entry.number:
                 self._equal[self._identity(entry)].appendleft(entry)
             else:
@@ -128,11 +150,9 @@ class Journal:
             return any(isinstance(each, Committed) for each in equal)
 
     def unmade_before(self, ending: Entry, origins: Iterable[str]) -> bool:
-        """Whether a branch with one of these origins has yet to make a call that it once made
-        before this ending.
-        """
+        """Whether one of these branches has yet to make a call that once preceded this ending."""
         calls = (call for origin in origins if origin for call in self._by_origin.get(origin, ()))
-        return any(call in self.unmade and began_before_end(call, ending) for call in calls)
+        return any(call in self.unmade and call.made_after < position_of(ending) for call in calls)
 
     def began_after(self, entry: Entry) -> bool:
         """Whether a finished step that this run has not called began after this entry ended."""

@@ -10,7 +10,6 @@ from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
-from typing import NamedTuple
 
 from sooner.core.records import Progress
 from sooner.errors import InvalidInput, StoreError
@@ -27,20 +26,12 @@ EVENT_SECONDS = 0.01  # between two writes of events, so that many share one com
 PROGRESS_SECONDS = 0.25
 
 
-class _Noted(NamedTuple):
-    source: str
-    place: int  # among its source's events
-    step: Entry | None
-    replaying: bool
-    at: float
-    value: str
-
-
 class Output:
     def __init__(self, run: Run, flush: Callable[[], None]) -> None:
         """`flush` must store the events that `take` returns."""
         self._run, self._flush = run, flush
-        self._noted: deque[_Noted] = deque()
+        # Each unnumbered event, with its place in its source and whether a replay emitted it.
+        self._noted: deque[tuple[EventRow, int, bool]] = deque()
         self.places: Counter[str] = Counter()  # how many events each source has emitted
         self._stored: dict[str, list[tuple[int, int]]] = {}  # by source: numbers, values' hashes
         self._last: tuple[int, int] | None = None  # the newest event's number, and the bytes so far
@@ -55,8 +46,10 @@ class Output:
         with self._lock:
             self._count, self._bytes = self._count + 1, self._bytes + len(value)
             _check_limits(self._count, self._bytes)
-            place = self.places[source]
-            self._noted.append(_Noted(source, place, step, replaying, self._run.now(), value))
+            name, call = (step.name, step.number) if step else (None, None)
+            attempt, now = self._run.claim.attempt, self._run.now()
+            event = EventRow(0, 0, attempt, now, source, name, call, None, value)
+            self._noted.append((event, self.places[source], replaying))
             self.places[source] += 1
             self._wake()
 
@@ -79,32 +72,30 @@ class Output:
         """Number the noted events that are new. Only one thread at a time may call this."""
         if not (noted := [self._noted.popleft() for _ in range(len(self._noted))]):
             return []
-        number, total = self._read({each.source for each in noted})
+        number, total = self._read({event.source for event, _, _ in noted})
         rows = []
-        for source, place, step, replaying, at, value in noted:
-            stored, replaces = self._stored.setdefault(source, []), None
+        for event, place, replaying in noted:
+            stored, replaces = self._stored.setdefault(event.source, []), None
             if place < len(stored):
                 # A step that runs again replaces its events. The flow's own code repeats its events
                 # on every resume, so it replaces one only with a new value, and after the replay.
-                if not step and (replaying or stored[place][1] == hash(value)):
+                if not event.step and (replaying or stored[place][1] == hash(event.value)):
                     continue
                 replaces = stored[place][0]
                 del stored[place:]
-            number, total = number + 1, total + len(value.encode())
+            number, total = number + 1, total + len(event.value.encode())
             _check_limits(number, total)
-            stored.append((number, hash(value)))
-            name, call = (step.name, step.number) if step else (None, None)
-            attempt = self._run.claim.attempt
-            rows.append(EventRow(number, total, attempt, at, source, name, call, replaces, value))
+            stored.append((number, hash(event.value)))
+            rows.append(event._replace(number=number, total=total, replaces=replaces))
         self._last = number, total
         return rows
 
     def _read(self, sources: set[str]) -> tuple[int, int]:
-        """Load what earlier runs emitted from these sources, and return `_last`."""
+        """Load these sources' stored events. Return the last number, and the bytes so far."""
         claim, unread = self._run.claim, sources - self._stored.keys()
         if self._last and (claim.attempt == 1 or not unread):
             return self._last
-        last, by_source = retrying(self._run.journals.emitted, claim, unread)
+        last, by_source = retrying(self._run.journals.emitted, claim.seq, unread)
         for source, events in by_source.items():
             self._stored[source] = [(number, hash(value)) for number, value in events]
         return self._last or last

@@ -3,13 +3,23 @@
 Each answers as the original did, or raises `NotStored`. None gives a different answer quietly.
 """
 
+import inspect
+import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import partial
+from types import BuiltinFunctionType, GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NoReturn
 from weakref import WeakSet
+
+CHAIN = ("__cause__", "__context__", "__suppress_context__")
+PYDANTIC = ["pydantic_core._pydantic_core", "ValidationError"]
+BOTOCORE = "botocore.errorfactory"
+
+_botocore_errors: WeakSet[type] = WeakSet()  # the classes that `_subclass` has made for botocore
+_botocore_lock = threading.RLock()
 
 
 class NotStored(BaseException):
@@ -28,49 +38,44 @@ def refuse(path: str) -> NoReturn:
 
 
 class StandIn:
-    """Holds what was stored of an object. `_names` are all that it had, or None if unknown."""
+    """Holds the stored parts of an object. With none, it only fills a place, as in `args`."""
 
-    _is_stored = False  # if not, it only fills a place, such as in an exception's `args`
-    _text: str | None = None
-    _truth: bool | None = None
-
-    def __init__(self, path: str, kind: Any = None, names: list[str] | None = None) -> None:
-        self._path, self._kind, self._names = path, kind, names
+    def __init__(self, path: str, kind: Any = None, parts: Mapping[str, Any] = {}) -> None:
+        self._path, self._kind, self._parts = path, kind, parts
+        self._text: str | None = parts.get("__text")
 
     @property  # type: ignore[misc]
-    def __class__(self) -> Any:  # for `isinstance`
+    def __class__(self) -> Any:  # `isinstance` reads this
         return self._kind or type(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or (self._names is not None and name not in self._names):
+        if name.startswith("__") or (self._parts and name not in self._parts["__names"].split()):
             raise AttributeError(f"{self._path} has no attribute {name!r}")
+        if name in self._parts and not _is_omitted(self._parts[name]):
+            return self._parts[name]
         if name == "close":
             return lambda: None
-        if name == "json" and self._text and self._kind:  # the client's own parser, and its errors
+        if name == "json" and self._text and self._kind:  # the client's own parser reads the body
             return partial(self._kind.json, self)
         refuse(f"{self._path}.{name}")
 
-    def _refuse(self, *_: object) -> NoReturn:
+    def _refuse(self, *_: object) -> Any:
         refuse(self._path)
 
+    __getitem__: Any = _refuse
+    __len__: Any = _refuse
     __call__ = __enter__ = __exit__ = __int__ = __float__ = __bytes__ = __fspath__ = _refuse
     __lt__ = __le__ = __gt__ = __ge__ = __add__ = __radd__ = __truediv__ = _refuse
     __reduce_ex__ = _refuse  # a copy would be made as an empty object of the original's class
 
-    def __getitem__(self, key: Any) -> Any:
-        self._refuse()
-
-    def __len__(self) -> int:
-        self._refuse()
-
     def __bool__(self) -> bool:
-        if self._truth is not None:
-            return self._truth
         can_be_false = hasattr(self._kind, "__bool__") or hasattr(self._kind, "__len__")
-        return self._refuse() if self._kind is None or can_be_false else True
+        if "__truth" not in self._parts and (self._kind is None or can_be_false):
+            refuse(self._path)
+        return bool(self._parts.get("__truth", True))
 
     def __str__(self) -> str:
-        return self._refuse() if self._text is None else self._text
+        return refuse(self._path) if self._text is None else self._text
 
     def __repr__(self) -> str:
         return self._text or f"<stand-in for {self._path}>"
@@ -80,22 +85,20 @@ class StandIn:
             return other is self
         if self.__class__.__name__ == "URL" and isinstance(other, str | self.__class__):
             return bool(self._kind(str(self)) == other)
-        return self._refuse()
+        refuse(self._path)
 
     def __hash__(self) -> int:
         return hash(self._text)
 
 
 class Headers(StandIn, Mapping[str, Any]):
-    """Headers, in any case. A credential is there by name, with a `StandIn` for its value."""
-
-    _pairs: list[tuple[str, Any]]
+    """Headers, whose names match in any case. A credential is there by name, but has no value."""
 
     def __getitem__(self, key: str) -> Any:
-        for name, value in self._pairs:
+        for name, value in self._parts["__pairs"]:
             if name.lower() == key.lower():
-                return value._refuse() if type(value) is StandIn else value
-        if "get_payload" in (self._names or ()):  # urllib's headers are an email message
+                return refuse(f"{self._path}[{key!r}]") if _is_omitted(value) else value
+        if "get_payload" in self._parts["__names"]:  # urllib's headers are an email message
             return None
         raise KeyError(key)
 
@@ -103,22 +106,22 @@ class Headers(StandIn, Mapping[str, Any]):
         return self[key] if key in self else default  # noqa: SIM401
 
     def items(self) -> Any:
-        return [(name, self[name] if type(v) is StandIn else v) for name, v in self._pairs]
+        return [(name, self[name] if _is_omitted(v) else v) for name, v in self._parts["__pairs"]]
 
     def __contains__(self, key: object) -> bool:
         return str(key).lower() in map(str.lower, self)
 
     def __iter__(self) -> Iterator[str]:
-        return (name for name, _ in self._pairs)
+        return (name for name, _ in self._parts["__pairs"])
 
     def __len__(self) -> int:
-        return len(self._pairs)
+        return len(self._parts["__pairs"])
 
     def __bool__(self) -> bool:
-        return bool(self._pairs)
+        return len(self) > 0
 
     def __str__(self) -> str:
-        return repr(dict(self._pairs))
+        return repr(dict(self._parts["__pairs"]))
 
 
 class Restored:
@@ -139,38 +142,110 @@ class Restored:
         return f"{type(self).__name__}({self._stored_message!r})"
 
 
-def absent(path: str) -> property:
-    def read(_: object) -> None:
-        # Formatting must not fail, and it reads such attributes as an AttributeError's `obj`.
-        if sys._getframe(1).f_globals.get("__name__") != "traceback":
-            refuse(path)
+def restore(
+    classes: list[list[str]], message: str | None, names: list[str], held: dict[str, Any]
+) -> Any:
+    """Make an exception of its own class, or of a subclass if that would behave differently.
 
-    return property(read)
+    `classes` names its class and all the bases. `names` are all its attributes, stored or not.
+    """
+    module, name = classes[0]
+    bases = bases_for(classes, or_ancestors=module not in sys.modules)
+    members: dict[str, Any] = {}
+    if PYDANTIC in classes:
+        members = _pydantic_methods(name, held.pop("errors"), held.pop("json"))
+    for key in CHAIN:
+        if _is_omitted(held.get(key)):  # Python accepts only an exception as a cause
+            held[key] = NotStored(f"{name}.{key} was not stored")
+    error = _instance(bases[0], held)
+    for key in {*names, *held} - {*members, *CHAIN}:
+        if key not in held:
+            if not any(key in vars(kind) for base in bases for kind in base.__mro__):
+                members[key] = _absent(f"{name}.{key}")
+        elif _is_omitted(held[key]) and not re.match("_[^_]", key):  # a private one may go unused
+            members[key] = _absent(f"{name}.{key}")
+        elif key != "args" and not _holds(error, key, held[key]):
+            members[key] = staticmethod(held[key])  # a descriptor that returns any value as it is
+    if not members and len(bases) == 1 and name_of(bases[0]) == classes[0]:
+        with suppress(Exception, NotStored):
+            if repr(error) and message in (None, str(error)) and module != BOTOCORE:
+                return error
+    members["_stored_message"] = message_of(error) if message is None else message
+    return _instance(_subclass(module, name, bases, members), held)
+
+
+def bases_for(classes: list[list[str]], *, or_ancestors: bool = False) -> list[type]:
+    """Return the classes by which a flow can catch an exception whose class had these names.
+
+    If only the step makes or imports that class, the flow can have named only its ancestors.
+    """
+    module, name = classes[0]
+    if found := find_class(module, name):
+        return [found]
+    if not (or_ancestors or "<locals>" in name or module == BOTOCORE or _find_all(module, name)):
+        raise NotStored(
+            f"cannot raise a step's {name} again, as {module} is not imported or no longer has that"
+            " class: import it where the flow is defined, or catch the exception inside the step"
+            " and return plain data"
+        )
+    kinds = [kind for each in classes for kind in _find_all(*each)]
+    inherited = {base for kind in kinds for base in kind.__mro__[1:]}
+    return [kind for kind in dict.fromkeys(kinds) if kind not in inherited]
 
 
 def find_class(module: str, name: str) -> Any:
-    """Look in `vars`, because a module's `__getattr__` may import."""
+    """Return a class by name, or None. This reads `vars`, as a module's `getattr` may import."""
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
     return found if isinstance(found, type) else None
 
 
-def find_classes(module: str, name: str) -> list[type]:
-    """A class that no module holds may exist many times, as each call of a function makes one."""
+def name_of(kind: type) -> list[str]:
+    return [str(kind.__module__), kind.__qualname__]
+
+
+def message_of(error: BaseException) -> str:
+    with suppress(Exception, NotStored):
+        return str.__str__(str(error))
+    return "<exception str() failed>"
+
+
+def _find_all(module: str, name: str) -> list[type]:
+    """Return every exception class of this name. A function may make one on each of its calls."""
     if found := find_class(module, name):
         return [found]
     kinds: list[type] = [BaseException]
-    seen: set[int] = set()
-    for kind in kinds:
-        children: list[type] = type.__subclasses__(kind)
-        kinds += [each for each in children if id(each) not in seen]
-        seen.update(map(id, children))
-    named = (k for k in reversed(kinds) if (k.__module__, k.__qualname__) == (module, name))
-    return [kind for kind in named if not issubclass(kind, Restored)]
+    for kind in kinds:  # this loop also visits what it appends
+        kinds += type.__subclasses__(kind)
+    named = (kind for kind in reversed(kinds) if name_of(kind) == [module, name])
+    return [kind for kind in dict.fromkeys(named) if not issubclass(kind, Restored)]
 
 
-def subclass(module: str, name: str, bases: list[type], members: dict[str, Any]) -> Any:
+def _instance(kind: Any, held: dict[str, Any]) -> Any:
+    """Make an exception with these attributes, and run none of its class's Python code."""
+    native = kind
+    while type(vars(native).get("__new__")) is not BuiltinFunctionType:
+        native = native.__base__
+    needs: list[Any] = []
+    if native is BaseExceptionGroup:
+        needs = [held["message"], held["exceptions"]]
+    elif name_of(native) == PYDANTIC:
+        needs = [held["title"], []]
+    error = native.__new__(kind, *needs)
+    for name, value in held.items():
+        slot = inspect.getattr_static(kind, name, None)
+        if type(slot) not in (MemberDescriptorType, GetSetDescriptorType):
+            vars(error)[name] = value
+        elif not _is_omitted(value) or name.startswith("_"):
+            # An OSError whose `filename` is set to None prints it, so leave what is already right.
+            with suppress(AttributeError, TypeError):  # the attribute is read-only
+                if not _holds(error, name, value):
+                    object.__setattr__(error, name, value)
+    return error
+
+
+def _subclass(module: str, name: str, bases: list[type], members: dict[str, Any]) -> Any:
     """Make a class of the original's name, which an `except` for any of `bases` catches."""
     members = members | {"__module__": module, "__qualname__": name}
     make = partial(type, name.rpartition(".")[2])
@@ -178,24 +253,54 @@ def subclass(module: str, name: str, bases: list[type], members: dict[str, Any])
         with suppress(TypeError):  # two classes that both have slots cannot be combined
             return make((Restored, *bases), members)
         return make((Restored, bases[0]), members)
-    with _lock:
+    with _botocore_lock:
         base = find_class("botocore.exceptions", "ClientError")
-        base.__init_subclass__ = classmethod(_adopt)
+        base.__init_subclass__ = classmethod(_add_as_base)
         _botocore_errors.add(kind := make((Restored, base), members))
-        for each in find_classes(module, name):
-            _adopt(each)
+        for each in _find_all(module, name):
+            _add_as_base(each)
         return kind
 
 
-# A botocore session makes its error classes when `client.exceptions` is first read. On a resume
-# that is in the `except` clause, after the error was raised. So each becomes a base as it is made.
-BOTOCORE = "botocore.errorfactory"
-_botocore_errors: WeakSet[type] = WeakSet()
-_lock = threading.RLock()
+def _add_as_base(new: type) -> None:
+    """Let `except client.exceptions.NoSuchKey` catch a restored error of botocore's.
 
-
-def _adopt(new: type) -> None:
-    with _lock:
+    botocore makes that class only when the `except` clause reads it, after the error was raised.
+    """
+    with _botocore_lock:
         for kind in list(_botocore_errors) if new.__module__ == BOTOCORE else ():
             if kind.__name__ == new.__name__ and not issubclass(kind, new):
                 kind.__bases__ = (Restored, new, *kind.__bases__[1:])
+
+
+def _pydantic_methods(name: str, errors: Any, text: Any) -> dict[str, Any]:
+    """Replace the methods of a ValidationError, as they read data that only native code can set."""
+
+    def listed(_: object, **options: bool) -> list[dict[str, Any]]:
+        keys = {"url": "include_url", "ctx": "include_context", "input": "include_input"}
+        return [{k: v for k, v in e.items() if options.get(keys.get(k, ""), True)} for e in errors]
+
+    def as_json(_: object, **options: object) -> str:
+        return refuse(f"{name}.json() with options") if options else str(text)
+
+    return {"errors": listed, "error_count": lambda _: len(errors), "json": as_json}
+
+
+def _absent(path: str) -> property:
+    def read(_: object) -> None:
+        # Printing a traceback must not fail, and it reads attributes such as AttributeError.obj.
+        if sys._getframe(1).f_globals.get("__name__") != "traceback":
+            refuse(path)
+
+    return property(read)
+
+
+def _holds(error: object, name: str, value: object) -> bool:
+    with suppress(Exception, NotStored):
+        found = object.__getattribute__(error, name)
+        return found is value or (type(found) is type(value) and bool(found == value))
+    return False
+
+
+def _is_omitted(value: object) -> bool:
+    return type(value) is StandIn and value._parts.keys() <= {"__names"}

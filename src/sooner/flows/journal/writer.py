@@ -35,7 +35,7 @@ MAX_BYTES = 64 << 20  # of results and exceptions, for each job
 
 
 class Writer:
-    """Each write blocks, and waits out an outage, because the work that it stores has been done."""
+    """Each write blocks, and outlasts an outage of the store so that no finished work is lost."""
 
     def __init__(self, run: Run, journal: Journal, events: Callable[[], list[EventRow]]) -> None:
         self._producer, self._claim = run.producer, run.claim
@@ -105,7 +105,7 @@ class Writer:
     def save(self, entry: Entry, ended: Entry, jobs: InsertBatch, *, advances: bool) -> None:
         """Store `ended` with the jobs that the step enqueued, and then copy it to `entry`."""
         if jobs.jobs:
-            self.flush()  # what is noted must be stored even if the enqueue is refused
+            self.flush()  # write these apart, as the store may refuse the enqueue
         with self._writing:
             with self._journal.lock:
                 self._noted.pop(entry, None)
@@ -161,7 +161,7 @@ class Writer:
             self.has_journal |= checkpoint.begins
             self.behind = self._resets_retries or any(entry.finished for entry in self._noted)
             for entry in checkpoint.entries:
-                if entry.result is not None and entry.error is None:  # no retry undoes a result
+                if entry.result is not None and entry.error is None:  # a retry may reset an error
                     self._last = self._journal.entries.get(entry.key)
 
     def _end(self, entry: Entry, ended: Entry) -> None:

@@ -20,6 +20,7 @@ from sooner.flows.journal import exceptions
 from sooner.flows.journal.arguments import differing
 from sooner.flows.journal.journal import Journal
 from sooner.flows.journal.output import Output
+from sooner.flows.journal.stand_ins import NotStored
 from sooner.flows.journal.writer import Writer, retrying
 from sooner.flows.order.cancel import Cancel
 from sooner.flows.order.pending import Wait
@@ -41,7 +42,7 @@ origin: ContextVar[str] = ContextVar("sooner.origin", default="")
 
 @contextmanager
 def within(step: Entry) -> Iterator[None]:
-    """Run a block as part of a step, so that its timers and threads take no turns in the flow."""
+    """Run a block as part of a step, so that its timers and threads are not journalled."""
     outer, before = current_step.set(step), origin.set(step.key)
     try:
         yield
@@ -51,7 +52,7 @@ def within(step: Entry) -> Iterator[None]:
 
 
 class Calls:
-    """No method here waits for a turn. `Sequencer` does that on a loop, and `Turns` on threads."""
+    """The bookkeeping of calls. Their order is kept by `Sequencer` or, on threads, by `Turns`."""
 
     def __init__(self, job: CurrentJob, run: Run) -> None:
         self.job, self.run, self.backend = job, run, run.producer.backend
@@ -65,14 +66,14 @@ class Calls:
         self.paused = self._paused_at = self._resumed_at = self._longest_step = 0.0
 
     def find(self, kind: EntryKind, name: str = "", identity: str = "") -> Entry:
-        """Return the entry of something that is not a call. A new entry is not stored yet."""
+        """Return the stored entry of a timer, a thread's end or a cancel, or make a new one."""
         return self.journal.find(Entry("", kind, name, 0, None, self.run.now(), identity))
 
     def rivals(self, step: Entry) -> list[Entry]:
-        """Return the stored calls that a new call may stand for, with changed arguments."""
+        """Return the stored calls of a step that may be this new call, with other arguments."""
         if step.attempt is not None:
             return []
-        # With key=, another key makes another call. But Sooner 0.2 stored no keys.
+        # With key=, a call with another key is no rival, unless Sooner 0.2 stored it without one.
         has_key = self.journal.keys.get(step.name) is not None
         return [each for each in self.journal.left_over(step.name) if not (has_key and each.number)]
 
@@ -93,8 +94,7 @@ class Calls:
         self._end_replay()
         self._announce()
         self.running[entry] = monotonic()
-        # A replay compares `started_at` with other calls' endings, so it stays the time at which
-        # the flow made the call. Only a pause moves it, as that is no part of the step's duration.
+        # Time in which the flow had lent its slot is no part of the step's duration.
         entry.attempt, entry.started_at = self.job.attempt, max(entry.started_at, self._resumed_at)
         self.writer.note(entry)
 
@@ -103,7 +103,8 @@ class Calls:
             self._longest_step = max(self._longest_step, monotonic() - began)
 
     def advance(self) -> None:
-        """Give the job all its retries back, as it has got further. Else a long flow runs out."""
+        """Give the job all its retries back after progress, or a long flow would use them up."""
+        self.writer.reset_retries()
         claim, self.job.retries_left = self.run.claim, self.run.retries
         claim.failures = claim.crashes = claim.losses = 0
         self._announce()
@@ -141,7 +142,7 @@ class Calls:
         self.halt.now("suspended")
 
     def finish(self, entry: Entry, wait: Wait | None = None, outside: int = 0) -> None:
-        """Complete an ending that is about to reach the flow for the first time."""
+        """Record how a call ended, just before the flow sees that for the first time."""
         self._end_replay()
         with self.journal.lock:
             if not entry.finished:
@@ -151,14 +152,13 @@ class Calls:
                 self.writer.count(entry)
                 self.writer.note(entry, wait.message if wait else None)
                 if entry.kind in ("sleep", "receive", "join") and not entry.error:
-                    self.writer.reset_retries()
                     self.advance()
             if entry.outside != outside:
                 entry.outside = outside
                 self.writer.note(entry)
 
     def reach(self, entry: Entry) -> None:
-        """Note that an ending reaches the flow now."""
+        """Record that the flow now sees how a call ended, which fixes its place in the order."""
         with self.journal.lock:
             if self.journal.reach(entry):
                 self.writer.note(entry)
@@ -168,7 +168,7 @@ class Calls:
         try:
             if error is None:
                 error = exceptions.decode(entry.error) if entry.error else asyncio.CancelledError()
-        except exceptions.NotStored as lost:
+        except NotStored as lost:
             self.halt.changed(entry, f"raised what cannot be raised again: {lost}")
         self.reactions.saw(entry, error)
         origin.set(entry.origin if entry.interrupted else f"{entry.key} raised")
@@ -177,8 +177,15 @@ class Calls:
     def abandon(self, entry: Entry, error: BaseException) -> None:
         """Note that the flow has cancelled a call that was not running.
 
-        The branch gets its earlier origin back, as another run may be cancelled before this call.
+        Another run may be cancelled before it even makes this call. So `origin` is set back, and
+        the branch's next call is known in the same way in both runs.
         """
+        if self.halt.why:
+            return
+        if self.journal.is_premature(entry):
+            self.journal.give_back(entry)
+        else:
+            self.journal.pass_over(entry)
         self.reactions.saw(entry, error)
         origin.set(entry.origin)
         if entry.kind != "step" and entry.attempt == self.job.attempt and not entry.finished:
@@ -191,7 +198,7 @@ class Calls:
         self.reactions.saw(entry, error)
 
     def undo(self, error: BaseException | None, scope: str = "") -> None:
-        """Forget the exceptions that have ended a scope, so that a retry makes their calls anew."""
+        """Forget the exceptions that ended the flow or a step, so a retry repeats the calls."""
         entries = self.reactions.to_undo(error, scope)
         if not scope and self.cancel.raised and all(each.kind != "cancel" for each in entries):
             return  # the flow has cleaned up, so it cannot be retried, and its journal must stand
@@ -224,7 +231,7 @@ class Calls:
         return self.run.slot_wanted or self.must_leave
 
     def give_way(self) -> Future[None]:
-        """Leave the slot, or else lend it until the future is done. No step may be running."""
+        """End the run if it must leave. Otherwise lend its slot until the future is done."""
         if self.must_leave or not self.run.runner:
             self.halt.now("yielded")
         self._paused_at = self.run.now()

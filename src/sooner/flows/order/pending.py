@@ -37,7 +37,7 @@ class Wait:
         return False
 
     def read_jobs(self) -> None:
-        """Set `came_at`, once no joined job is unfinished. This blocks."""
+        """Read the joined jobs, and set `came_at` if they have all ended. This blocks."""
 
     def finish(self) -> None:
         """Write the wait's result or exception in its entry."""
@@ -54,10 +54,10 @@ class Pending:
 
     def __init__(self, run: Run, writer: Writer) -> None:
         self._run, self._writer = run, writer
-        self._heap: list[tuple[float, int, Wait]] = []  # `first` drops the items that are stale
+        self._heap: list[tuple[float, int, Wait]] = []  # by due time; `first` drops stale items
         self._numbers = count()
         self._polled_at = self._added_at = -math.inf
-        self._changed = False  # since the last poll began
+        self._changed = False  # the store must be asked again
         self.waits: dict[Entry, Wait] = {}
         self.in_store: dict[Wait, None] = {}  # those that wait for a message or for jobs
 
@@ -93,7 +93,7 @@ class Pending:
 
     @property
     def needs_poll(self) -> bool:
-        """Before a wait ends, the store must say whether a message or a job came earlier."""
+        """Whether to ask the store now. A deadline counts only if no message or job came first."""
         due = self._polled_at < self.next_at <= self._run.now()
         return bool(self.in_store) and (self._changed or due)
 
@@ -119,7 +119,7 @@ class Pending:
         if wanted := Counter(name for wait in waits for name in wait.names):
             if self._writer.behind:  # the mailbox may still have messages that were received
                 self._writer.flush()
-            found = retrying(store.journals.messages, claim, wanted)
+            found = retrying(store.journals.messages, claim.seq, wanted)
             _assign(found, [wait for wait in waits if wait.names], now)
         if joins := [wait for wait in waits if wait.ids and wait.came_at is None]:
             if new := [id_ for wait in joins if not wait.unfinished for id_ in wait.ids]:

@@ -20,17 +20,18 @@ _HANDLED = "_sooner_handled"  # an exception's attribute: a call began while it 
 class Reactions:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self.tick = count(1).__next__  # the clock of this class, which only orders events
+        self.tick = count(1).__next__  # a counter that puts calls and exceptions in order
         # By scope, when each exception, timer or cancel reached the flow; infinity if not yet.
         self._seen_at: defaultdict[str, dict[Entry, float]] = defaultdict(dict)
         self._called_at: defaultdict[str, float] = defaultdict(float)  # a scope's latest call
-        self._known_until = 0.0  # some caller may have known of each exception before this tick
+        self._known_until = 0.0  # the flow has reacted to exceptions that it saw before this tick
 
     def began(self, scope: str, handling: BaseException | None, isolated_since: float) -> None:
         """Note a call, which may be a reaction to any exception that its caller knows of.
 
-        An asyncio task that has started no other task is isolated: since it was made, it can have
-        learnt only of its own exceptions. So the next call in a pool is not a reaction.
+        An asyncio task that has started no other task knows only of its own exceptions, and of
+        those from before it was made, at `isolated_since`. So when one call in a pool fails and
+        the next task takes its place, that is no reaction.
         """
         now = self._called_at[scope] = self.tick()
         if not scope:
@@ -64,7 +65,7 @@ class Reactions:
         return handled and not any(self.causes(error))
 
     def to_undo(self, error: BaseException | None, scope: str) -> list[Entry]:
-        """Return the endings to forget when `error` ends a scope. None stands for a cancel."""
+        """Return the entries to reset when `error` ends the flow or a step. None is a cancel."""
         causes = list(self.causes(error))
         undone = [entry for entry in causes if not self.has_reacted_to(entry)]
         undo_all = error is None or bool(undone)

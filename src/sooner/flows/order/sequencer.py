@@ -28,13 +28,12 @@ from sooner.store.flows.entries import Entry
 from sooner.support.threads import in_background
 
 POLL_SECONDS = 0.25  # for messages and children, while other branches keep the job on its slot
-REPLAY_BATCH = 256  # endings that a lone task is handed before other jobs get the loop
 
 ThreadFuture = concurrent.futures.Future
 
 
 class Sequencer:
-    """Only `__init__`, `admit_from_thread` and `poke` may be called from outside the loop."""
+    """Other threads may call only `__init__`, `admit_from_thread` and `poke`."""
 
     def __init__(self, calls: Calls, loop: asyncio.AbstractEventLoop) -> None:
         self._loop, self._calls, self._journal, self._halt = loop, calls, calls.journal, calls.halt
@@ -42,14 +41,13 @@ class Sequencer:
         self._pending = Pending(calls.run, calls.writer)
         self._starting: dict[Entry, Future | ThreadFuture[None]] = {}  # steps that wait to start
         self._turns: dict[Entry, Future] = {}  # calls that wait for their endings
-        self._kept: dict[Entry, Wait] = {}  # stored timers, and threads that are done
+        self._kept: dict[Entry, Wait] = {}  # timers and ends of threads that await their turns
         self._arrived: deque[Entry] = deque()  # new endings of steps and threads
-        self._overtaken: dict[Entry, Entry] = {}  # skipped endings, and what went ahead of each
-        self._unrecorded: Entry | None = None  # the latest ending, if a thread's with no position
-        self._last_ended_at = math.inf  # of the latest ending to reach the flow
+        self._overtaken: dict[Entry, Entry] = {}  # each skipped entry, and the next one replayed
+        self._unrecorded: Entry | None = None  # a thread's end that was just left unstored
         self._saving = 0  # steps whose endings are being stored
         self._in_order = threading.Lock()  # makes steps arrive in the order of their positions
-        self._busy = self.closed = False  # it is busy during a poll, a write or a pause
+        self._busy = self.closed = False  # `_busy` lasts for a poll, a write or a pause
         self._poll_at = self._stuck_at = math.inf
         self._alarm: asyncio.TimerHandle | None = None
         self._halt.wakers.append(self._on_halt)
@@ -66,25 +64,20 @@ class Sequencer:
         return len(self.watch.tasks) > 1 and (has_outside or not self.is_here)
 
     async def admit(self, entry: Entry) -> None:
-        """Start a step, once it may."""
-        calls = self._calls
-        queued = self._journal.replay or self._starting or self._busy or calls.writer.behind
-        overdue = self._pending.next_at <= calls.run.now()
-        if not (queued or overdue or calls.must_give_way or calls.cancel.is_due):
-            calls.start_step(entry)
-            return
+        """Start a step once the flow is idle, and all that it has seen is stored."""
         self._queue_start(entry, started := self._loop.create_future())
         try:
             await started
         except BaseException:
             self._starting.pop(entry, None)
-            calls.end_step(entry)
+            self._calls.end_step(entry)
             raise
 
     def admit_from_thread(self, entry: Entry) -> bool:
         """Start a thread's step once it may. If it need not wait, start nothing and return False.
 
-        A step that was cut off does not wait for the replay, which may need the step's thread.
+        A step that an earlier run began never waits for the replay. The replay may itself be
+        waiting for this thread to end.
         """
         replaying = self._journal.replay and entry.attempt is None
         if not (replaying or self._calls.must_give_way or self._calls.cancel.is_due):
@@ -121,13 +114,8 @@ class Sequencer:
         self.watch.look()
 
     async def turn(self, entry: Entry, wait: Wait | None = None, *, ran: bool = False) -> None:
-        """Return once it is this ending's turn. With `ran`, it is a step that has just run."""
+        """Wait until the flow may see how a call ended. `ran` says that its step has just run."""
         journal = self._journal
-        alone = len(self.watch.tasks) == 1 and not (self._kept or entry.interrupted)
-        if alone and entry is journal.head and position_of(entry) % REPLAY_BATCH:
-            self._calls.reach(entry)
-            self._unrecorded = None
-            return
         if wait and not entry.finished:
             self._pending.add(wait)
         elif entry.finished and not ran and entry not in journal.replay:
@@ -135,7 +123,8 @@ class Sequencer:
                 how = f"ended before {title(other)} while both were under way, and now comes after"
                 self._halt.changed(entry, f"{how} it. Restore their order, and retry the job")
             self._arrived.append(entry)
-        # A step that was cancelled as it ran has an ending too. Its replay outlasts the cancel.
+        # A step that the flow cancelled as it ran may have returned or raised all the same. So when
+        # its replay is cancelled, it goes on waiting for that stored ending.
         interrupted, cancelled = entry.interrupted, ran
         while True:
             self._halt.check()
@@ -148,12 +137,22 @@ class Sequencer:
                 break
             except asyncio.CancelledError as error:
                 cancelled, handed = True, self._turns.pop(entry, None) is None
-                if self.closed or handed or not interrupted:
-                    self._abandon(entry, wait, error)
+                if self.closed or handed or not interrupted or journal.is_premature(entry):
+                    self._calls.abandon(entry, error)
+                    if wait:
+                        self._pending.remove(wait)
                     raise
         if interrupted and not cancelled:
             how = "was cancelled or timed out before, and now is not"
             self._halt.changed(entry, f"{how}. Restore that, and retry the job")
+
+    def cancel_main(self) -> None:
+        """Pass on a cancel that a branch is about to raise, as its parent may never await it."""
+        task: Any = asyncio.current_task()
+        if task and self.watch.main and task is not self.watch.main:
+            task.cancel = lambda msg=None: True  # a second cancel would cut its clean-up short
+            self.watch.main.cancel()
+            del task.cancel
 
     def poke(self) -> None:
         self._on_loop(self.watch.look)
@@ -174,10 +173,21 @@ class Sequencer:
         self._turns, self._starting, self._kept, self._pending.waits = {}, {}, {}, {}
 
     def _start(self) -> None:
-        if not self.closed:
-            self.watch.start()
-            if (main := self.watch.main) and main is not self._calls.run.main:
-                main.add_done_callback(lambda _: self.close(), context=Context())
+        """Start the watch. A loop that a sync flow runs itself is watched until that run ends."""
+
+        def ended(task: asyncio.Task[Any]) -> None:
+            tasks.remove(task)
+            if not tasks:
+                self.close()
+
+        if self.closed:
+            return
+        self.watch.start()
+        if (main := self.watch.main) and main is not self._calls.run.main:
+            # `asyncio.run` ends by cancelling all the tasks that are left, and each may clean up.
+            tasks = set(self.watch.tasks) if main.cancelling() else {main}
+            for task in tasks:
+                task.add_done_callback(ended)
 
     def _on_halt(self) -> None:
         """Raise the halt in the main task only, since `gather` can swallow a branch's exception."""
@@ -200,7 +210,7 @@ class Sequencer:
             self._kept[entry] = wait
             self._arrived.append(entry)
         elif head and self._journal.unmade_before(head, [wait.sleeper]):
-            wait.fire()  # in the first run this sleep ended before the first call, with no entry
+            wait.fire()  # it once ended before the flow's first call, so it has no entry
         else:
             seconds = max(0.0, wait.when - self.watch.true_time())
             self._calls.set_deadline(entry, 0.0 if entry.finished else seconds)
@@ -230,7 +240,7 @@ class Sequencer:
         if pending.needs_poll or (pending.in_store and monotonic() >= self._poll_at):
             return self._poll()
         if (first := pending.first()) and first.due_at <= calls.run.now():
-            return not self._saving and self._hand(first.entry)  # a step that has ended goes first
+            return not self._saving and self._hand(first.entry)  # steps that have ended go first
         if self._starting:
             return self._start_steps(list(self._starting))
         if calls.running or all(entry.kind == "timer" for entry in reversed(pending.waits)):
@@ -242,10 +252,13 @@ class Sequencer:
         return False
 
     def _replay(self, head: Entry) -> bool | None:
-        """Do as `_advance` does, for the next stored ending. Return None if the replay is over."""
+        """Work toward the next stored ending. Return whether anything was done.
+
+        Return None if the replay can go no further, so that new work may begin.
+        """
         journal, watch, calls = self._journal, self.watch, self._calls
         if head in self._turns or head in self._kept or head.kind == "cancel":
-            # Any I/O outside steps that once ended before this ending must do so again.
+            # First wait for any I/O outside steps that ended before this entry in the stored run.
             late = watch.outside and journal.unmade_before(head, watch.origins_outside())
             if late or len(watch.in_io) > head.outside:
                 if not self._is_out_of_patience():
@@ -265,7 +278,7 @@ class Sequencer:
         if self._arrived:
             return self._hand_next(self._arrived[0])
         if is_outside and calls.replay_seconds is None and not self._is_out_of_patience():
-            return False  # no new timer may fire, or a timeout that this I/O once beat could expire
+            return False  # wait, or a timeout that this I/O once beat could now expire
         # The missing call may come after a step that is new, or that is being retried.
         new = [e for e in self._starting if e.attempt is None or e in journal.retried]
         if new := [entry for entry in new if not calls.rivals(entry)]:
@@ -275,18 +288,13 @@ class Sequencer:
             return False
         if is_outside or not stored:
             return None
-        # The code no longer makes this call, so skip it. A timer's branch may simply be awake.
-        if head.kind == "timer":
-            journal.pass_over(head)
-            return True
-        first = min(stored, key=position_of)
-        while (skipped := journal.head) and skipped is not first:
-            self._overtaken[skipped] = first
-            journal.pass_over(skipped)
+        # The code no longer makes this call, so skip it. If the call comes later, `turn` objects.
+        self._overtaken[head] = min(stored, key=position_of)
+        journal.pass_over(head)
         return True
 
     def _hand_next(self, entry: Entry) -> bool:
-        """Hand over a new ending, or else a step's ending that already has an earlier position."""
+        """Hand over this ending, unless a step that is stored or being stored must come first."""
         entry = next((each for each in self._arrived if each.position is not None), entry)
         if entry.position is None and self._saving:
             return False
@@ -299,16 +307,15 @@ class Sequencer:
         wait = self._kept.pop(entry, None) or self._pending.waits.get(entry)
         unrecorded, self._unrecorded = self._unrecorded, None
         if wait and entry.kind == "thread" and not entry.finished and self._is_alone():
-            wait.fire()  # nothing could have come before this thread, so it needs no entry
+            wait.fire()  # the flow waits for nothing else, so there is no order to store
             self._unrecorded = entry
             return True
         if unrecorded and entry.kind == "cancel" and not entry.finished:
-            calls.finish(unrecorded)  # or a replay would raise the cancel before that thread's end
+            calls.finish(unrecorded)  # or a resume would raise the cancel before that thread ends
             calls.reach(unrecorded)
         if entry not in self._journal.replay:
             calls.finish(entry, wait, len(watch.in_io))
         calls.reach(entry)
-        self._last_ended_at = entry.finished_at or math.inf
         if entry.kind == "cancel" and watch.main:
             calls.note_cancelled(entry)
             watch.main.cancel()
@@ -326,21 +333,6 @@ class Sequencer:
 
     def _queued_threads(self) -> int:
         return sum(isinstance(each, ThreadFuture) for each in self._starting.values())
-
-    def _abandon(self, entry: Entry, wait: Wait | None, error: BaseException) -> None:
-        """Drop a call that the flow has cancelled while it waited for its turn."""
-        if self._halt.why:
-            return
-        journal = self._journal
-        # Faster I/O can bring a branch to a call that it once made only after this cancel.
-        is_early = journal.has_outside and entry.started_at > self._last_ended_at
-        if is_early and entry in journal.replay:
-            journal.give_back(entry)
-        else:
-            journal.pass_over(entry)
-        self._calls.abandon(entry, error)
-        if wait:
-            self._pending.remove(wait)
 
     def _wake_cancelled(self) -> bool:
         """Wake the tasks that were cancelled while a thread's end was kept back from them."""
@@ -434,11 +426,11 @@ class Sequencer:
         return monotonic() >= self._stuck_at + PATIENCE_SECONDS
 
     def _set_alarm(self, since: float) -> None:
-        """Look again at the next deadline that had not already passed at the time `since`."""
+        """Wake the sequencer at its next deadline, ignoring those that had passed by `since`."""
         times = [self._pending.next_at - self._calls.run.offset, self._stuck_at + PATIENCE_SECONDS]
         if self._pending.in_store:
             times.append(self._poll_at)
-        if self._starting or self._calls.cancel.is_due:  # no callback says when these may go on
+        if self._starting or self._calls.cancel.is_due:  # these must be polled for
             times.append(since + POLL_SECONDS)
         if self._alarm:
             self._alarm.cancel()

@@ -16,7 +16,7 @@ TURN_SECONDS = 0.02
 
 
 class Turns:
-    """The job's own thread takes no turns. The entries of other threads have `outside` set."""
+    """Orders the calls of threads that the job has started. Their entries have `outside` set."""
 
     def __init__(self, calls: Calls) -> None:
         self._calls, self._journal = calls, calls.journal
@@ -41,7 +41,7 @@ class Turns:
         if not (on_side_thread or calls.must_give_way):
             return
         with self._changed:
-            if on_side_thread and calls.rivals(entry):  # another thread may yet make those calls
+            if on_side_thread and calls.rivals(entry):  # other threads may yet make the rival calls
                 self._wait_for_replay(entry)
             if calls.must_give_way:
                 self._changed.wait_for(lambda: not calls.running, PATIENCE_SECONDS)
@@ -50,7 +50,7 @@ class Turns:
                 calls.end_pause()
 
     def take(self, entry: Entry) -> None:
-        """Return once it is this ending's turn to reach the flow."""
+        """Block until this thread may see how its call ended, in any order that is stored."""
         if not self._calls.run.on_side_thread:
             self._calls.reach(entry)
             return

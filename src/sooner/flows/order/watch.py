@@ -1,4 +1,8 @@
-"""Watching one flow's tasks, timers and threads, on an event loop that it shares with other jobs.
+"""Running one flow's callbacks, and watching its tasks, on a loop that other jobs share.
+
+A flow's reaction to an ending can take several turns of the loop. If I/O woke a branch half-way
+through it, no resume could repeat that. So callbacks that the flow has not caused itself wait until
+the reaction is over.
 
 asyncio has no public way to ask which callbacks, timers and tasks belong to whom. So this module
 wraps three methods of the loop while it runs a flow, and reads private attributes.
@@ -9,7 +13,7 @@ import heapq
 import inspect
 import math
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
@@ -30,7 +34,7 @@ MAX_SPINS = 1000  # turns of the loop after which a flow that spins on `sleep(0)
 
 _PRIMITIVES = ("asyncio.locks", "asyncio.queues")
 _WAITING_FOR_TASKS = ("sleep", "_wait", "_cancel_and_wait", "__aexit__", "_aexit")
-# These expire a timeout without any timer if they find that its deadline has passed.
+# These functions of asyncio and anyio start no timer if a timeout's deadline has already passed.
 _DEADLINE_CHECKS = ("Timeout.reschedule", "Timeout._reschedule", "CancelScope._timeout")
 _watches: dict[asyncio.AbstractEventLoop, dict[CurrentJob | None, "Watch"]] = {}
 
@@ -42,13 +46,16 @@ class Timer(Wait):
         super().__init__(entry)
         self._handle, self._watch = handle, watch
         self.when: float = handle.when() - watch.clock_lead()  # by the loop's true clock
-        self.sleeper = sleeper  # the origin of a branch that fell asleep before the first call
+        self.sleeper = sleeper  # the branch's origin, if it slept before the flow's first call
 
     def cancelled(self) -> bool:
         return bool(self._handle.cancelled())
 
     def fire(self) -> None:
-        """On a replay a timer fires early. The flow's clock is put forward, as anyio checks it."""
+        """Run the callback. If that is early, as on a resume, put the flow's clock forward too.
+
+        anyio ignores a timer whose deadline the clock has not reached.
+        """
         watch = self._watch
         watch.ahead = max(watch.ahead, self._handle.when() - watch.true_time())
         if not self.cancelled():
@@ -94,13 +101,15 @@ class Watch:
         on_idle: Callable[[], None],
     ) -> None:
         self._loop, self._calls, self._on_wait, self._on_idle = loop, calls, on_wait, on_idle
-        self._counts: Counter[tuple[str, str]] = Counter()
+        self._counts: Counter[object] = Counter()
         self._moving: set[Task] = set()  # the tasks that have run since the flow was last idle
         self._ignored: set[Task] = set()
-        self._isolated: dict[object, float] = {}  # tasks that have started no task, and since when
+        self._isolated: dict[object, float] = {}  # when each task that has started none was made
         self._last_thread: ThreadEnd | None = None
-        self._spins = 0
-        self._has_moved, self._is_looking = True, False
+        self._ready: deque[Any] = deque()  # the callbacks of the reaction that is under way
+        self._woken: deque[Any] = deque()  # the callbacks that wait for that reaction to end
+        self._spins = 0  # turns of the loop since the flow was last idle
+        self._is_looking = self._is_running = False
         self.main: Task | None = None
         self.tasks: set[Task] = set()
         self.in_call: set[Task] = set()  # the tasks that are in a step or a wait
@@ -122,7 +131,7 @@ class Watch:
             self.tasks.add(self.main)
             for task in tasks[0 if self.main is run.main else tasks.index(self.main) :]:
                 self._saw(task, contexts[task])
-            # A task that has already run may have started others, unless it is only queueing.
+            # A task has surely started no other only if it is new, or waits for a lock or a queue.
             self._isolated = {t: 0 for t in self.tasks - {self.main} if self._is_queueing(t)}
         timers = [h for h in loop._scheduled if self._owns(h._context) and not h.cancelled()]
         for handle in timers:
@@ -136,7 +145,7 @@ class Watch:
                 loop._ready[at] = asyncio.Handle(int, (), loop, Context())
                 timers.append(handle)
         for handle in sorted(timers):
-            # A sleep belongs to the task that it wakes, whose origin has only just been set.
+            # A sleep is known by the sleeping task's origin, which `_saw` has only just set.
             is_sleep = getattr(handle._callback, "__name__", "") == "_set_result_unless_cancelled"
             if woken := is_sleep and handle._args[0]._callbacks:
                 self.take_timer(handle, context := woken[0][1], context.get(origin, ""))
@@ -147,6 +156,9 @@ class Watch:
         _watches.setdefault(loop, {})[self._calls.job] = self
 
     def stop(self) -> None:
+        self._loop._ready.extend(self._ready + self._woken)
+        self._ready.clear()
+        self._woken.clear()
         watches = _watches.get(self._loop, {})
         if watches.pop(self._calls.job, None) and not watches:
             del _watches[self._loop], self._loop.call_soon, self._loop.call_at, self._loop.time
@@ -162,7 +174,7 @@ class Watch:
         return self.ahead if is_flows else 0.0
 
     def isolated_since(self) -> float:
-        """Return the tick at which the current task was made, if it has started no other task."""
+        """Return when the current task was made, or infinity if it has started another task."""
         return self._isolated.get(asyncio.current_task(self._loop), math.inf)
 
     def frames(self, task: Task) -> list[Any]:
@@ -205,28 +217,42 @@ class Watch:
         self._on_wait(Timer(entry, handle, self, sleeper))
 
     def take_thread_end(self, handle: Any) -> None:
-        """A future schedules its callbacks one after another, and they take one turn together."""
+        """Keep back a callback of a thread's future. All those of one future share an entry."""
         if not self._last_thread or self._last_thread.future is not handle._args[0]:
             task = getattr(handle._callback, "__self__", None)
+            task = task if task in self.tasks else None
             entry = self._calls.find("thread", "", self._identify(handle._context, "thread", task))
             self._last_thread = ThreadEnd(entry, handle._args[0])
             self._on_wait(self._last_thread)
         self._last_thread.handles.append(handle)
-        self._moving |= self.outside - self.in_io  # one of these now waits only for its turn
+        self._moving |= self.outside - self.in_io  # one of these no longer waits for a thread
 
-    def scheduled(self, callback: object, context: Context) -> None:
-        if isinstance(task := getattr(callback, "__self__", None), asyncio.Task):
-            self._saw(task, context)
-        self._has_moved = True
+    def schedule(self, handle: Any) -> None:
+        if isinstance(task := getattr(handle._callback, "__self__", None), asyncio.Task):
+            self._saw(task, handle._context)
+        (self._ready if self._is_running else self._woken).append(handle)
         self.look()
 
     def _look(self) -> None:
-        self._spins = self._spins + 1 if self._has_moved else 0
-        self._is_looking = self._has_moved = False
-        if 0 < self._spins < MAX_SPINS:
-            self.look()
-            return
-        self._spins = 0
+        """Run one round of the flow's callbacks, as the loop would, or report that it is idle."""
+        self._is_looking, self._is_running = False, True
+        try:
+            self._spins = (self._spins + 1) % MAX_SPINS if self._ready or self._woken else 0
+            if not self._spins:
+                self._find_tasks_outside()
+                self._on_idle()
+            if not (self._ready and self._spins):
+                self._ready += self._woken
+                self._woken.clear()
+            if self._ready:
+                self.look()
+            for _ in range(len(self._ready)):
+                if self._ready and not (handle := self._ready.popleft()).cancelled():
+                    handle._run()
+        finally:
+            self._is_running = False
+
+    def _find_tasks_outside(self) -> None:
         while self._moving:
             task = self._moving.pop()
             self.outside.discard(task)
@@ -241,7 +267,6 @@ class Watch:
                     self.has_waited_outside = True
                     if not _is_a_threads(future):
                         self.in_io.add(task)
-        self._on_idle()
 
     def _saw(self, task: Task, context: Context) -> None:
         self._moving.add(task)
@@ -256,20 +281,22 @@ class Watch:
                 with suppress(RuntimeError):  # the task was given its parent's own context
                     context.run(origin.set, branch)
 
-    def _identify(self, context: Context, name: str, task: object = None) -> str:
+    def _identify(self, context: Context, name: str, task: Any = None) -> str:
         """Identify a timer, thread or task by its branch's last call and its count since then.
 
-        The count restarts after a timeout, because I/O may get further before it in one run.
+        The count restarts after a timeout or a cancel, because I/O may get further before either
+        in one run than in another.
         """
-        since = self.timed_out.get(task or asyncio.current_task(self._loop), "")
-        self._counts[series := (context.get(origin, "") + since, name)] += 1
+        task = task or asyncio.current_task(self._loop)
+        since = self.timed_out.get(task), bool(task and task.cancelling())
+        self._counts[series := (context.get(origin, ""), since, name)] += 1
         return short_hash(repr((series, self._counts[series])).encode())
 
     def _owns(self, context: Context) -> bool:
         return context.get(running) is self._calls.job and context.get(current_step) is None
 
     def _tasks_so_far(self) -> Iterator[tuple[Task, Context]]:
-        """Before Python 3.12, a task's context is found only beside the callback that wakes it."""
+        """Yield the job's tasks and their contexts, which Python 3.11 shows only in callbacks."""
         callbacks = [(handle._callback, handle._context) for handle in list(self._loop._ready)]
         for each in asyncio.all_tasks(self._loop):
             callbacks += getattr(each._fut_waiter, "_callbacks", None) or ()  # type: ignore[attr-defined]
@@ -333,13 +360,15 @@ def _wrap(loop: Any) -> None:
 
     def call_soon(callback: Any, *args: Any, context: Context | None = None) -> Any:
         context = copy_context() if context is None else context
-        if watch := watch_of(loop, context):
-            from_thread = sys._getframe(1).f_code.co_name == "_copy_future_state"
-            if from_thread and getattr(callback, "__name__", "") != "_call_check_cancel":
-                watch.take_thread_end(handle := asyncio.Handle(callback, args, loop, context))
-                return handle
-            watch.scheduled(callback, context)
-        return plain_call_soon(callback, *args, context=context)
+        if (watch := watch_of(loop, context)) is None:
+            return plain_call_soon(callback, *args, context=context)
+        handle = asyncio.Handle(callback, args, loop, context)
+        from_thread = sys._getframe(1).f_code.co_name == "_copy_future_state"
+        if from_thread and getattr(callback, "__name__", "") != "_call_check_cancel":
+            watch.take_thread_end(handle)
+        else:
+            watch.schedule(handle)
+        return handle
 
     def call_at(when: float, callback: Any, *args: Any, context: Context | None = None) -> Any:
         context = copy_context() if context is None else context

@@ -72,13 +72,7 @@ def adopt(flow: int, ids: Collection[str], session: Session) -> None:
 
 def keep(session: Session, claim: Claim, ids: Collection[str]) -> None:
     """Add edges to the jobs that the flow is about to join, so that they are not pruned."""
-    seqs = sorted(session.column(_UNKEPT, flow=claim.seq, ids=list(ids)))
-    for start in range(0, len(seqs), BATCH):
-        with locked(session, [claim.seq, *(batch := seqs[start : start + BATCH])]) as jobs:
-            if claim.seq in jobs:
-                edges = session.mapping(_EDGES, flow=claim.seq, seqs=batch)
-                new = [seq for seq in batch if seq in jobs and seq not in edges]
-                _add(session, claim.seq, new, own=False)
+    _link(session, claim, sorted(session.column(_UNKEPT, flow=claim.seq, ids=list(ids))), set())
 
 
 def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -> None:
@@ -90,9 +84,7 @@ def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -
     wanted = set(session.column(_SEQS, ids=[id_ for group in groups for id_ in group]))
     left = max(0, len(wanted) - min(map(len, groups), default=0))
     session.query(_RESUME_AT, seq=claim.seq, token=claim.token, left=left)
-    seqs = sorted(wanted ^ set(session.column(_OPEN, flow=claim.seq)))
-    for start in range(0, len(seqs), BATCH):
-        _watch(session, claim, seqs[start : start + BATCH], wanted)
+    _link(session, claim, sorted(wanted ^ set(session.column(_OPEN, flow=claim.seq))), wanted)
     # This comes after the commits above. So if two flows join each other at once, one sees it.
     if _waits_for_itself(session, claim.seq):
         raise InvalidInput(
@@ -117,21 +109,23 @@ def descendants(
         yield (flows := {seq: id_ for seq, id_, _ in rows})
 
 
-def _watch(session: Session, claim: Claim, seqs: list[int], wanted: set[int]) -> None:
-    with locked(session, [claim.seq, *seqs]) as jobs:
-        if (flow := jobs.get(claim.seq)) is None or flow.token != claim.token:
-            return
-        pending = [jobs[s] for s in seqs if s in wanted and s in jobs and not jobs[s].finished_at]
-        for job in pending:
-            job.linked = True
-        edges = session.mapping(_EDGES, flow=flow.seq, seqs=seqs)
-        _add(session, flow.seq, [job.seq for job in pending if job.seq not in edges], own=False)
-        opened = [job.seq for job in pending if not edges.get(job.seq)]
-        closed = [seq for seq, is_open in edges.items() if is_open and seq not in wanted]
-        for changed, is_open in ((opened, True), (closed, False)):
-            if changed:
-                session.query(_SET, flow=flow.seq, seqs=changed, open=is_open)
-        flow.joining += len(opened) - len(closed)
+def _link(session: Session, claim: Claim, seqs: list[int], awaited: set[int]) -> None:
+    """Give the flow an edge to each of these jobs, which is open if it awaits that job's end."""
+    for start in range(0, len(seqs), BATCH):
+        with locked(session, [claim.seq, *(batch := seqs[start : start + BATCH])]) as jobs:
+            if (flow := jobs.get(claim.seq)) is None or flow.token != claim.token:
+                return
+            edges = session.mapping(_EDGES, flow=flow.seq, seqs=batch)
+            _add(session, flow.seq, [s for s in batch if s in jobs and s not in edges], own=False)
+            pending = [s for s in batch if s in awaited and s in jobs and not jobs[s].finished_at]
+            for seq in pending:
+                jobs[seq].linked = True
+            opened = [seq for seq in pending if not edges.get(seq)]
+            closed = [seq for seq, is_open in edges.items() if is_open and seq not in awaited]
+            for changed, is_open in ((opened, True), (closed, False)):
+                if changed:
+                    session.query(_SET, flow=flow.seq, seqs=changed, open=is_open)
+            flow.joining += len(opened) - len(closed)
 
 
 def _waits_for_itself(session: Session, flow: int) -> bool:

@@ -1,6 +1,7 @@
 """What a running job reads and stores as it goes. Each write is fenced by its claim."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
@@ -14,6 +15,9 @@ from sooner.store.flows.entries import COLUMNS, COMMITTED, TYPED_COLUMNS, Entry
 from sooner.store.flows.events import EventRow
 from sooner.store.flows.messages import Message
 from sooner.store.jobs.folding import NEWEST_PAYLOAD
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
 _FENCE = f"SELECT 1 {_CLAIMED} {{for update}}"
@@ -57,8 +61,8 @@ _ADD_ONE = f"""
     FROM (SELECT seq {_CLAIMED} {{for update}}) AS claimed WHERE {_FOLLOWS}
     ON CONFLICT DO NOTHING RETURNING 1
 """
-# It takes no lock on the job, which the user's transaction would keep. If two attempts both get
-# this far, the second finds the first one's row, and is rolled back.
+# This statement does not lock the job, since the user's transaction would keep that lock. If two
+# attempts store the same step, the second finds the first one's row, and is rolled back.
 _SAVE_ONCE = f"{_INSERT % ''} WHERE TRUE ON CONFLICT DO NOTHING RETURNING 1"
 _RESULT = "SELECT result FROM sooner.journal WHERE job = :seq AND key = :key"
 _REPORT = f"""
@@ -83,18 +87,31 @@ class ClaimLost(Exception):
     """The job is no longer this run's, so nothing was stored."""
 
 
+def _in_session(
+    function: Callable[Concatenate[Session, P], T],
+) -> Callable[Concatenate["Journals", P], T]:
+    def method(self: "Journals", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._db.session() as session:
+            return function(session, *args, **kwargs)
+
+    return method
+
+
 class Journals:
-    """Every write but `save_once` can be repeated, in case its reply was lost."""
+    """Every write but `save_once` and `send` can be repeated, in case its reply was lost."""
 
     def __init__(self, db: Database) -> None:
         self._db = db
 
-    def load(self, claim: Claim) -> list[Entry]:
-        with self._db.session() as session:
-            return entries.load(session, claim.seq)
+    load = _in_session(entries.load)
+    emitted = _in_session(events.emitted)
+    keep = _in_session(joins.keep)
+    watch = _in_session(joins.watch)
+    send = _in_session(messages.send)
+    messages = _in_session(messages.oldest)
 
     def save(self, claim: Claim, checkpoint: Checkpoint) -> None:
-        """Most checkpoints hold only entries, and take one statement."""
+        """Store a checkpoint. One that holds only entries needs no transaction."""
         with self._db.session() as session:
             others = checkpoint.received or checkpoint.events
             if others or checkpoint.begins or checkpoint.resets_retries:
@@ -105,9 +122,9 @@ class Journals:
                 _write(session, claim, checkpoint)
 
     def save_with_children(self, claim: Claim, checkpoint: Checkpoint, session: Session) -> bool:
-        """Write in the transaction of a step's enqueue, and say if its jobs are still to add.
+        """Store a checkpoint in the transaction that enqueues a step's children.
 
-        The step's own entry is the checkpoint's last.
+        Return False if the step, whose entry is the last, was stored with them by an earlier try.
         """
         _fence(session, claim)
         repeated = session.value(_RESULT, seq=claim.seq, key=checkpoint.entries[-1].key)
@@ -125,34 +142,12 @@ class Journals:
         with self._db.session() as session:
             return bool(session.value(_CANCELLED, seq=claim.seq, token=claim.token))
 
-    def messages(self, claim: Claim, wanted: Mapping[str, int]) -> list[Message]:
-        """Return so many of the oldest messages of each name, and leave them in the mailbox."""
-        with self._db.session() as session:
-            return messages.oldest(session, claim.seq, wanted)
-
-    def emitted(self, claim: Claim, sources: Collection[str]) -> events.Emitted:
-        with self._db.session() as session:
-            return events.emitted(session, claim.seq, sources)
-
-    def keep(self, claim: Claim, ids: Collection[str]) -> None:
-        with self._db.session() as session:
-            joins.keep(session, claim, ids)
-
-    def watch(self, claim: Claim, groups: Collection[Collection[str]]) -> None:
-        """Have the job woken once all the jobs of any one group may have ended."""
-        with self._db.session() as session:
-            joins.watch(session, claim, groups)
-
     def report(self, claim: Claim, progress: Progress) -> None:
         fraction, message = astuple(progress)
         with self._db.session() as session, session.group(durable=False):
             session.query(
                 _REPORT, seq=claim.seq, token=claim.token, fraction=fraction, message=message
             )
-
-    def send(self, job_id: str, name: str, value: str) -> None:
-        with self._db.session() as session:
-            messages.send(session, job_id, name, value)
 
 
 def _fence(session: Session, claim: Claim) -> None:

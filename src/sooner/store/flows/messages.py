@@ -34,7 +34,8 @@ _OLDEST = f"""
         WHERE {MAILBOX.format(":seq")} AND name = each.name ORDER BY job, number LIMIT each.count
     }}
 """
-_REMOVE = "DELETE FROM sooner.message WHERE job = :job AND number = :number"
+# If a write is repeated after its reply was lost, a newer message may have taken the same number.
+_REMOVE = "DELETE FROM sooner.message WHERE job = :job AND number = :number AND sent_at = :sent_at"
 
 
 class Message(NamedTuple):
@@ -66,8 +67,10 @@ def send(session: Session, job_id: str, name: str, value: str) -> None:
 
 
 def oldest(session: Session, seq: int, wanted: Mapping[str, int]) -> list[Message]:
+    """Return so many of the oldest messages of each name, and leave them in the mailbox."""
     return list(map(Message._make, session.query(_OLDEST, seq=seq, each=list(wanted.items()))))
 
 
 def remove(session: Session, received: Sequence[Message]) -> None:
-    session.queries([(_REMOVE, {"job": each.job, "number": each.number}) for each in received])
+    keys = [{"job": each.job, "number": each.number, "sent_at": each.sent_at} for each in received]
+    session.queries([(_REMOVE, key) for key in keys])

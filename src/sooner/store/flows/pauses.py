@@ -17,7 +17,7 @@ _MARK = """
 
 
 def set_marks(db: Database, marks: Mapping[Key, int | None]) -> set[Key]:
-    """A paused job's mark is None. Return the jobs that were marked: a locked one is skipped."""
+    """Store each mark, which is None for a paused job. Return the jobs that were not locked."""
     rows = [(*key, mark) for key, mark in marks.items()]
     with db.session() as session, session.group(durable=False):
         marked = session.query(_MARK, rows=rows, seqs=[seq for seq, _ in marks])

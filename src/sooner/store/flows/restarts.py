@@ -3,7 +3,8 @@
 from sooner.store.engines.database import Session
 
 _OF_JOBS = "{in :seqs BIGINT}"
-# Its events stay, so that their numbers go on for readers. They no longer stop any emit.
+# Events are kept, so that readers' numbers stay valid. They lose their source, or the restarted
+# flow would take them for its own and not emit them again.
 _FORGET = (
     f"DELETE FROM sooner.journal WHERE job {_OF_JOBS}",
     f"DELETE FROM sooner.message WHERE job {_OF_JOBS}",

@@ -18,6 +18,7 @@ ALTER TABLE sooner.journal DROP COLUMN path;
 ALTER TABLE sooner.journal DROP COLUMN diverged;
 ALTER TABLE sooner.journal ADD COLUMN number INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sooner.journal ADD COLUMN position INTEGER;
+ALTER TABLE sooner.journal ADD COLUMN made_after INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE sooner.journal ADD COLUMN scope TEXT NOT NULL DEFAULT '';
 ALTER TABLE sooner.journal ADD COLUMN origin TEXT NOT NULL DEFAULT '';
 ALTER TABLE sooner.journal ADD COLUMN awaitable BOOLEAN NOT NULL DEFAULT FALSE;

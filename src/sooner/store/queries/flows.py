@@ -10,7 +10,7 @@ from sooner.core.records import FINAL_STATES, State
 from sooner.errors import JobNotFound
 from sooner.store.engines.database import Row, Session
 from sooner.store.flows import entries
-from sooner.store.flows.entries import COLUMNS, COMMITTED, Entry
+from sooner.store.flows.entries import COLUMNS, Entry
 from sooner.store.flows.messages import MAILBOX
 from sooner.store.queries.present import ABANDONED
 
@@ -33,7 +33,7 @@ StepState = Literal[
 Decode = Callable[[bytes], Any]
 
 _HIDDEN = ("timer", "thread", "clean-up")
-# A duplicate reads the job that runs for it, unless it was withdrawn from that run.
+# A coalesced duplicate shows the events of the job that runs for it, unless it was cancelled alone.
 _HEADS = """
     SELECT asked.id, asked.state, coalesce(ran.id, asked.id), coalesce(ran.seq, asked.seq),
         (SELECT coalesce(max(number), 0) FROM sooner.event WHERE job = coalesce(ran.seq, asked.seq))
@@ -54,13 +54,13 @@ _RUN = f"""
         state = 'running' AND {ABANDONED}
     FROM sooner.job WHERE seq = :seq
 """
-_PRUNED = (0, "cancelled", False, False)  # stands for a job that went between two statements
+_PRUNED = (0, "cancelled", False, False)  # `_RUN`'s row for a job that has just been pruned
 _STOPPED = """
     SELECT number FROM sooner.attempt
     WHERE job = :seq AND ending IN ('timeout', 'crashed', 'lost', 'interrupted')
 """
 _SHOWN = f"FROM sooner.journal WHERE job = :seq AND kind NOT IN {_HIDDEN}"
-# Waits that are not over come first, however long ago they began.
+# The waits that the flow is still in are chosen first, however long ago they began.
 _LATEST = f"""
     SELECT {COLUMNS.replace("result", "substr(result, 1, 0)")} FROM sooner.journal
     WHERE job = :seq AND key {{in
@@ -69,9 +69,8 @@ _LATEST = f"""
             number DESC, started_at DESC
         LIMIT :limit
     }}
-    ORDER BY number, started_at, key
 """
-# A call may have two rows, with one number. Sooner 0.2 numbered none.
+# A committed step has two rows with one number, and every row of Sooner 0.2 has the number 0.
 _COUNT = f"SELECT count(DISTINCT nullif(number, 0)) + count(*) FILTER (WHERE number = 0) {_SHOWN}"
 _CHILDREN = """
     SELECT id, task, state FROM sooner.dependency JOIN sooner.job ON seq {is parent}
@@ -86,14 +85,14 @@ class Step(Struct):
 
     number: int | None  # as an event's `call`; None for a message, and if Sooner 0.2 stored it
     kind: StepKind
-    name: str  # the step's or the message's; while several are awaited, each on a line
+    name: str  # of the step or the message; an unfinished `receive_any` has one on each line
     state: StepState
     started_at: float  # or when a message was sent
     finished_at: float | None = None
     until: float | None = None  # the end of a sleep, or the timeout of a receive
     value: Any = None  # the result, or the message
     error: Failure | None = None
-    jobs: list[str] = []  # of a join with no `value`: those that failed it, or else all
+    jobs: list[str] = []  # for a join with no `value`: the jobs that failed, or else all of them
 
     @property
     def names(self) -> str:
@@ -122,7 +121,7 @@ class Event(Struct):
     step: str | None  # the name of the step that emitted it
     call: int | None  # and that call's `number` among the job's steps
     attempt: int
-    replaces: int | None  # that code began again, so its events from this number on are void
+    replaces: int | None  # the step was run again: drop its earlier events from this number on
     emitted_at: float
 
 
@@ -143,7 +142,7 @@ class _Run(NamedTuple):
     attempt: int
     ended: bool
     running: bool
-    resumes: bool  # from its waits, and not after a backoff
+    resumes: bool  # it is suspended or ready to resume, rather than in a retry's backoff
     stopped: set[int]  # attempts that were ended from outside
 
 
@@ -170,7 +169,7 @@ def steps(session: Session, job_id: str, decode: Decode) -> list[Step]:
     """Return a job's calls in the order in which they began, and then its unread messages."""
     seq = head(session, job_id).run_seq
     run = _run(session, seq)
-    # Messages first, so that one which is being received shows twice rather than not at all.
+    # Read the messages first, so that one which is being received shows twice and is not missed.
     unread = [
         Step(None, "message", name, _unread(run), sent_at, value=decode(value.encode()))
         for name, sent_at, value in session.query(_MESSAGES % "value", seq=seq)
@@ -188,12 +187,9 @@ def latest_calls(session: Session, seq: int, limit: int) -> tuple[list[Step], in
     """Return the last few calls, without their values, and the number of all."""
     if not (total := session.value(_COUNT, seq=seq)):
         return [], 0
-    run, calls = _run(session, seq), dict[str, Entry]()
-    for row in session.query(_LATEST, seq=seq, attempt=run.attempt, limit=limit):
-        entry = Entry(*row)
-        if (key := entry.key.removesuffix(COMMITTED)) not in calls or not calls[key].finished:
-            calls[key] = entry
-    return [_step(entry, run, None) for entry in calls.values()], total
+    run = _run(session, seq)
+    rows = session.query(_LATEST, seq=seq, attempt=run.attempt, limit=limit)
+    return [_step(entry, run, None) for entry in entries.of_rows(rows)], total
 
 
 def first_unread(session: Session, seq: int, limit: int) -> tuple[list[Step], int]:
