@@ -10,7 +10,7 @@ from sooner.core.records import Hold, WorkerSpec
 from sooner.insight.forecast.forecasts import forecast
 from sooner.insight.status import status
 from sooner.scheduling.history import History
-from sooner.store.jobs.outbox import Outbox
+from sooner.store.transactions.outbox import Outbox
 from sooner.waits import why
 from tests.store.driver import Driver, job
 from tests.web.staging import fleet, later

@@ -4,7 +4,7 @@ import pytest
 
 from sooner.errors import StoreUnavailable
 from sooner.store.jobs import dependencies
-from sooner.store.jobs.outbox import CONFIRM_SECONDS, Outbox
+from sooner.store.transactions.outbox import CONFIRM_SECONDS, Outbox
 from tests.store.driver import HOUR, ids, job
 
 

@@ -15,7 +15,7 @@ from sooner.store.engines.callers.drivers import SQLAlchemy, Wait, adapt
 from sooner.support.threads import in_own_thread
 
 T = TypeVar("T")
-Insert = Callable[..., None]  # it stores the jobs, and passes its arguments to the store's enqueue
+Insert = Callable[..., None]  # it stores the jobs, given a `connection` or an `outbox` or neither
 
 
 def join(backend: Backend, connection: object, insert: Insert) -> None:
@@ -27,7 +27,7 @@ def join(backend: Backend, connection: object, insert: Insert) -> None:
     if backend.store.db.reaches(driver) or not isinstance(driver, SQLAlchemy):
         insert(driver)  # the store refuses any other library's connection to another database
         return
-    from sooner.store.jobs.sqlalchemy_commits import follow
+    from sooner.store.transactions.sqlalchemy_commits import follow
 
     session = driver.connection if driver.bind is driver.bind.engine else None
     if not driver.on_connection(partial(follow, lambda box: insert(outbox=box), session)):
@@ -45,7 +45,7 @@ async def ajoin(backend: Backend, connection: object, insert: Insert) -> None:
 
 
 async def on_own_thread(function: Callable[[Wait], T]) -> T:
-    """Run blocking code on a thread, which hands each statement back to this task to await."""
+    """Run blocking code on a thread. It gets a `wait`, by which this task awaits calls for it."""
     import asyncio
 
     loop = asyncio.get_running_loop()
@@ -61,8 +61,8 @@ async def on_own_thread(function: Callable[[Wait], T]) -> T:
 
     work = in_own_thread(partial(function, wait))
     work.add_done_callback(lambda _: requests.put_nowait(None))
-    # A cancel waits for the thread, which must undo a half-made enqueue and then let go of the
-    # connection before the caller can use it again.
+    # If this task is cancelled, it still waits for the thread. That must roll back a partial
+    # enqueue, and stop using the connection, before the caller can use it again.
     cancel = None
     while not work.done():
         call = None

@@ -14,7 +14,7 @@ class Store:
     """One store, in parts named for who uses them. Safe to share between threads."""
 
     def __init__(self, db: Database) -> None:
-        # Here, so that a program which never opens its store does not pay to import it.
+        # These are imported late, so that a program which never opens its store starts sooner.
         from sooner.store.fleet.estimates import Estimates
         from sooner.store.fleet.leases import Leases
         from sooner.store.fleet.recipes import Recipes
@@ -58,7 +58,7 @@ def open_store(url: str | os.PathLike[str], *, create: bool = True) -> Store:
 
 
 def create_temporary(url: str) -> None:
-    """Create a store that is to be thrown away, and so is not worth a line in the log."""
+    """Create a store that will be thrown away, without the warning that a new store gets."""
     with closing(database_at(url)) as db:
         migrate(db, create=True, temporary=True)
 
@@ -80,18 +80,14 @@ def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database
             from sooner.store.engines.postgres.engine import PostgreSQL
         except ImportError as error:
             raise StoreError(f"PostgreSQL needs Sooner's 'postgres' extra: {error}") from error
-        return PostgreSQL(url, allow_standby=not create)  # a command that only looks may read one
+        return PostgreSQL(url, allow_standby=not create)  # a command that only reads may use one
 
     path = url.removeprefix("sqlite:///")
-    if scheme := re.match(r"\s*([A-Za-z][\w+.-]+):/", path):
+    scheme = re.match(r"\s*[A-Za-z][\w+.-]+:/", path)
+    if scheme or not path.strip() or path == ":memory:" or re.search(r"\0|password\s*=|:.*@", path):
         raise StoreError(
-            f"cannot use a URL that starts with '{scheme[0]}':"
-            " a store is a SQLite file's path, or postgresql://user:password@host/database"
-        )
-    if not path.strip() or path == ":memory:" or re.search(r"\0|password\s*=|:.*@", path):
-        raise StoreError(
-            "a store is a SQLite file's path, which workers share,"
-            " or postgresql://user:password@host/database"
+            (f"cannot use a URL that starts with '{scheme[0]}': " if scheme else "")
+            + "a store is a SQLite file's path, or postgresql://user:password@host/database"
         )
     from sooner.store.engines.sqlite.engine import SQLite
 

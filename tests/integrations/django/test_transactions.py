@@ -114,7 +114,7 @@ def test_commit_that_fails_leaves_no_job_and_one_that_is_killed_a_failed_job(mak
     make_site().run("""
         import signal
         from django.db import IntegrityError
-        from sooner.store.jobs.outbox import CONFIRM_SECONDS
+        from sooner.store.transactions.outbox import CONFIRM_SECONDS
         from sooner.testing import run_jobs
 
         connection.cursor().execute(

@@ -25,7 +25,7 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 import sooner
 from sooner.core.records import Selection
-from sooner.store.jobs.outbox import CONFIRM_SECONDS
+from sooner.store.transactions.outbox import CONFIRM_SECONDS
 from sooner.testing import arun_jobs, run_jobs, temporary_store
 from tests.store.driver import Driver
 

@@ -1,7 +1,7 @@
 """Storing a job if and only if the Django transaction that enqueued it commits.
 
 A store in Django's own PostgreSQL database takes the job inside the transaction. Any other
-takes it just before the commit, and runs it once that is confirmed: see `store/jobs/outbox.py`.
+takes it just before the commit, and runs it once that is confirmed, by means of an `Outbox`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from django.tasks.signals import task_enqueued
 from sooner.client.producer import InsertBatch, Producer
 from sooner.integrations.django.bridge import Bridge
 from sooner.integrations.django.config import under_test
-from sooner.store.jobs.outbox import Outbox
+from sooner.store.transactions.outbox import Outbox
 
 
 class PendingJob:
@@ -89,9 +89,9 @@ def awaiting_commit(bridge: Bridge) -> list[PendingJob]:
 
 
 class _SavepointsSoFar:
-    """The savepoints made before now, a rollback to any of which undoes what is done now.
+    """The set of all savepoints made so far. Django drops our hook on a rollback to any of them.
 
-    Django's own set has only those of `atomic()`, and misses those made by hand.
+    The set that `on_commit` would use has only those of `atomic()`, and not those made by hand.
     """
 
     def __init__(self, connection: BaseDatabaseWrapper) -> None:
@@ -114,7 +114,7 @@ def _commit_with_jobs(connection: BaseDatabaseWrapper, commit: Callable[[], None
         commit()
     for job in ours:
         job.stored = True
-    for job in jobs:  # now, as Django drops the remaining hooks once one raises
+    for job in jobs:  # do not leave this to the hooks, as Django drops the rest if one raises
         job.send()
 
 
@@ -133,7 +133,7 @@ def _refuse_unseen_commit(connection: BaseDatabaseWrapper) -> None:
 
 
 def _in_transaction(connection: BaseDatabaseWrapper) -> bool:
-    """Unlike `get_autocommit`, this opens no connection."""
+    """Say whether a transaction is open, without connecting as `get_autocommit` would."""
     opened = connection.connection is not None
     autocommit = connection.autocommit if opened else connection.settings_dict["AUTOCOMMIT"]
     return connection.in_atomic_block or not autocommit

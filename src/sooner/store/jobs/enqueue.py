@@ -12,7 +12,7 @@ from sooner.store.jobs.dependencies import Edge
 from sooner.store.jobs.folding import assign_series
 from sooner.store.jobs.inserts import insert
 from sooner.store.jobs.locking import BATCH, IS_PRIMARY, Keys
-from sooner.store.jobs.outbox import Outbox
+from sooner.store.transactions.outbox import Outbox
 
 ROW_BYTES = 250  # about what a job takes in the store, apart from its arguments
 

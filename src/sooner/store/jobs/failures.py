@@ -40,7 +40,7 @@ _PARTICULAR = re.compile(
 
 
 def origin(error: Failure) -> str:
-    """Where the error was raised, or nothing if its traceback does not say."""
+    """Return where the error was raised, or an empty string if its traceback does not say."""
     if error.type == "Timeout":  # its traceback is wherever the job happened to be
         return ""
     if frames := _PYTHON_FRAME.findall(error.traceback):
@@ -49,7 +49,7 @@ def origin(error: Failure) -> str:
 
 
 def gist(message: str) -> str:
-    """A message without its ids, numbers, addresses and quoted values."""
+    """Return a message with its ids, numbers, addresses and quoted values replaced by `*`."""
     masked = _PARTICULAR.sub(lambda match: match["kept"] or "*", message[:500])
     return re.sub(r"\*(?:[\s,:]*\*)+", "*", masked)  # so that lists of any length look the same
 

@@ -1,10 +1,13 @@
 """Putting unblocked jobs in line, with those of one coalescing key folded into one.
 
-For each key, at most one job runs and at most one waits: the primary. Its duplicates are
-`blocked` on it, and end as it does. A claim gives the primary the arguments of the newest of them.
-A call that is not yet due stays out of all this, and is admitted again when it is.
-A debounced duplicate puts the primary off, but never past the `latest_at` of any of them.
-A flow counts as running from its first step to its end, since its steps go with its arguments.
+For each key, at most one job runs and at most one waits. Each of those is a *primary*. The other
+jobs of the key are its *duplicates*: they are `blocked`, and end as the primary does.
+
+- A primary runs with the arguments of its newest duplicate.
+- A job that is not yet due is left `scheduled`, and folds only when it is due.
+- A debounced duplicate delays the primary, but never past the `latest_at` of any of them.
+- A flow counts as running from its first step to its end, as its stored steps suit only the
+  arguments that it began with.
 """
 
 import math
@@ -21,8 +24,8 @@ _MOVE_DUPLICATES = """
     FROM {rows source BIGINT, target BIGINT} AS merged
     WHERE job.folded_into {is merged.source} AND job.finished_at IS NULL
 """
-# `_fold` takes the least or the greatest of each of its jobs' values. So it need not see every
-# duplicate: the first in each of these orders are enough to give the same result.
+# `_fold` takes only minima and maxima over its jobs, such as the highest priority. So it gives the
+# same result if it sees just the duplicate that comes first in each of these orders.
 _IS_DEBOUNCED = "(latest_at IS NOT NULL AND attempt = 0)"
 _ORDERS = (
     "seq",
@@ -59,8 +62,8 @@ _UNFOLD = """
     SET folded_into = NULL, linked = TRUE, blocked_by = CASE WHEN behind THEN 'lock' ELSE 'key' END
     WHERE seq {in :seqs BIGINT}
 """
-# A job that joins a lock's line takes the series of the last job in that line, if their keys are
-# the same. Otherwise it starts a series named after that job, so racing producers agree on it.
+# A new job takes the series of the last job in its lock's line, if their coalescing keys are equal.
+# Otherwise it starts a series that is named after that last job, so racing producers agree on it.
 _SERIES = """
     {each position INTEGER, name TEXT, prefix TEXT |
         SELECT each.position, CASE WHEN substr(fold_key, 1, length(each.prefix)) = each.prefix
@@ -70,8 +73,8 @@ _SERIES = """
         ORDER BY behind DESC, seq DESC LIMIT 1
     }
 """
-# A run of `job` gets the arguments and the parents of this job: its newest duplicate, or itself.
-# A duplicate that is cancelled after the run has started still counts.
+# This is the seq of the job whose arguments and parents a run of `job` uses: its newest duplicate,
+# or else itself. A cancelled duplicate counts only if the run had started before the cancel.
 NEWEST_CALL = """
     coalesce((
         SELECT seq FROM sooner.job AS folded
@@ -90,11 +93,11 @@ NEWEST_PAYLOAD = f"""
 
 
 def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:
-    """Give jobs of one coalescing key the same series only if they are neighbours under a lock.
+    """Set the `series` of jobs that have both a lock and a coalescing key.
 
-    Jobs of two series never fold, so none passes another job of its lock: in upsert, delete,
-    upsert, the two upserts stay apart. A job that cannot fold yet, as it has parents or a delay,
-    begins a series too. Otherwise a later job would fold past it into an earlier one.
+    Only jobs of one series fold, and only neighbours in a lock's line share a series. So in upsert,
+    delete, upsert, the second upsert cannot pass the delete. A job with parents or a delay cannot
+    fold yet, and begins a series too, or a later job would fold past it into an earlier one.
     """
     last: dict[str, NewJob] = {}
     firsts, followers = [], []
@@ -162,7 +165,7 @@ def hand_over(session: Session, primaries: list[int]) -> None:
 
 
 def reschedule(job: LockedJob, due: float) -> None:
-    """Move a waiting job's time, and its expiry with it. One that is due keeps its place."""
+    """Move a waiting job's time and its expiry. If it was due and still is, it keeps its place."""
     if max(due, job.ready_at) > job.now:
         due = max(due, job.now)
         if job.expires_at is not None:
@@ -175,7 +178,7 @@ def reschedule(job: LockedJob, due: float) -> None:
 
 
 def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool) -> None:
-    """Make `primary` stand for its duplicates too, with the highest priority of them all."""
+    """Fold duplicates into `primary`, which takes their top priority and their latest expiry."""
     jobs = [primary, *duplicates]
     primary.behind = all(job.behind for job in jobs)
     blocked = behind_a_run or primary.behind
@@ -188,10 +191,10 @@ def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool
     if primary.latest_at is not None:
         primary.latest_at = latest_at
     urgent = max(jobs, key=lambda job: (job.kind.priority, job.seq))
-    # A job that has started can no longer expire, and so neither can one that stands for it.
+    # If any of the jobs has started or has no expiry, the primary cannot expire.
     expiries = [job.expires_at for job in jobs if job.expires_at is not None and not job.attempt]
     primary.expires_at = max(expiries) if len(expiries) == len(jobs) else None
-    # It runs with the newest arguments, so only a refusal of those still holds.
+    # The primary runs with the newest job's arguments, so it takes that job's `refused_by`.
     primary.kind = urgent.kind._replace(
         label=primary.kind.label, refused_by=jobs[-1].kind.refused_by
     )
@@ -206,17 +209,17 @@ def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool
 
 
 def _is_for_later(job: LockedJob) -> bool:
-    """Whether its caller gave it a time that has not come. A debounce or a backoff is not one."""
+    """Whether the job's `delay` or `at` has yet to pass. A debounce or a backoff is neither."""
     return job.ready_at > job.now and job.latest_at is None and not job.attempt
 
 
 def _waits_for_others(job: LockedJob) -> bool:
-    """Whether other jobs block it, and not a wait of its own."""
+    """Whether the job is blocked by other jobs, and is not merely a suspended flow."""
     return job.state == "blocked" and not job.suspended
 
 
 def _in_line_from(job: LockedJob) -> float:
-    """Return when a job's wait in line begins, which is when nothing blocked it any more."""
+    """Return the `ready_at` to give a job. If it has been blocked, that is no earlier than now."""
     was_blocked = job.state == "blocked" and not job.just_admitted
     return max(job.ready_at, job.now) if was_blocked else job.ready_at
 

@@ -1,6 +1,7 @@
-"""The statement that inserts jobs. It is made to measure, as every enqueue pays for it.
+"""Building and running the INSERT for a list of jobs.
 
-What all the jobs share is sent once, and what they leave at its default is not sent at all.
+Every enqueue pays for this statement, so it is kept small. A value that all the jobs share is sent
+once, and a column that they all leave at its default is not named at all.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,15 +15,16 @@ from sooner.store.engines.database import Row, Session
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.sharing.shares import announce
 
-# Between kinds a policy sees only ages, so each job of a mixed list is made this much older than
-# the next. Packing a job takes longer, so none can get ahead of its producer's earlier ones.
+# A policy orders jobs of different kinds by their ages. To keep the order of a list that mixes
+# kinds, each job is backdated by this many seconds more than the next. Encoding a job takes longer
+# than that, so no job ends up older than one that its producer enqueued before.
 TICK = 5e-7
 
 
 class _Field(NamedTuple):
     type: str
-    default: object = None  # the column's own
-    of: Callable[[NewJob], object] | None = None  # by default, the job's field of the same name
+    default: object = None  # the column's default in the schema
+    of: Callable[[NewJob], object] | None = None  # gets the value; by default, the field so named
 
 
 def _first_blocker(job: NewJob) -> str:
@@ -48,7 +50,7 @@ _FIELDS = {
     "size": _Field("FLOAT"),
     "costs": _Field("TEXT"),
     **{name: _Field(type_) for name, type_ in COLUMNS.items()},
-    # These four are no columns: `_statement` works out the job's times from them.
+    # These four are not columns. `_statement` works out the job's times from them.
     "delay": _Field("FLOAT", None, lambda job: 0.0 if job.at else job.delay or None),
     "at": _Field("FLOAT"),
     "slack": _Field("FLOAT"),
@@ -61,7 +63,7 @@ _options = attrgetter(*_OPTIONS)
 
 
 def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: bool) -> list[Row]:
-    """With `if_new`, skip the ids that are taken, and return the `id` and `seq` of the rest.
+    """Insert jobs. With `if_new`, skip ids that are taken, and return the others' `id` and `seq`.
 
     `mixed` says that these are part of a list that holds several kinds.
     """
@@ -95,9 +97,10 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
 
 
 def _split(jobs: list[NewJob]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    """Part the fields into those that are sent once, and those that are sent for each job.
+    """Return the values that all these jobs share, and those that are sent for each job.
 
-    Text that is not ASCII goes with the latter, escaped: a caller's encoding might not hold it.
+    Text that is not ASCII is always sent for each job. It then travels in JSON, where it can be
+    escaped for a caller's connection that is not in UTF-8.
     """
     shared, own = {}, {}
     for name, field in _FIELDS.items():

@@ -9,14 +9,14 @@ import msgspec
 from sooner.core.kinds import Kind
 from sooner.store.engines.database import Session
 
-COLUMNS = "queue, priority, task, label, size_bin, tenant, refused_by"  # as Kind's fields
+COLUMNS = "queue, priority, task, label, size_bin, tenant, refused_by"  # in Kind's order
 TYPED_COLUMNS = """
     queue TEXT, priority INTEGER, task TEXT, label TEXT, size_bin INTEGER, tenant TEXT,
     refused_by TEXT
 """
 
 _FIRST = "SELECT seq FROM sooner.job WHERE state = 'ready' %s ORDER BY tenant, kind, ready_at, seq"
-# One index probe for each line, however long the lines are.
+# This finds each kind's oldest ready job with one index probe, however many jobs are ready.
 _HEADS = f"""
     WITH RECURSIVE head (seq, number) AS (
         SELECT ({_FIRST % ""} LIMIT 1), 1
@@ -30,7 +30,7 @@ _HEADS = f"""
 
 @lru_cache(maxsize=4096)
 def kind_id(kind: Kind) -> int:
-    """The same in every process and every store. It has 53 bits, so that a float can hold it."""
+    """Hash a kind, alike in every process. The hash has 53 bits, so that a float can hold it."""
     return int.from_bytes(hashlib.blake2b(msgspec.json.encode(kind), digest_size=7).digest()) >> 3
 
 

@@ -1,7 +1,7 @@
 """Changing jobs that affect each other: lock them, change them in memory, and write them once.
 
-A transaction takes the locks of its coalescing and `lock=` keys first, and then all of its rows
-in one pass, oldest first. So two of them wait for each other only where they share a job or a key.
+A transaction first takes the locks of its jobs' coalescing and `lock=` keys, and then locks all of
+its rows in one pass, oldest first. That fixed order keeps two transactions from deadlocking.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -26,7 +26,7 @@ IS_PRIMARY = """
     fold_key IS NOT NULL AND folded_into IS NULL AND finished_at IS NULL
     AND unmet = 0 AND blocked_by <> 'admission'
 """
-# For each lock, this finds the job that holds it or, if none does, the oldest that waits for it.
+# For each `lock=` key, this finds the job that holds it or, if none does, the oldest that waits.
 FIRST_FOR_LOCK = """
     {each name TEXT |
         SELECT seq FROM sooner.job
@@ -92,7 +92,7 @@ NO_KEYS = Keys()
 
 
 class LockedJob(Struct, eq=False, gc=False):
-    """A job's row. The columns are described in the migrations."""
+    """A job's row, as `locked` yields it. The migrations describe the columns."""
 
     kind: Kind
     seq: int
@@ -104,7 +104,7 @@ class LockedJob(Struct, eq=False, gc=False):
     lock_key: str | None
     flow: bool
     resume_at_joining: int
-    now: float  # when it was locked
+    now: float  # the store's time when the row was locked
     state: State
     blocked_by: Blocker
     unmet: int
@@ -140,7 +140,7 @@ class LockedJob(Struct, eq=False, gc=False):
 
     @property
     def has_joined(self) -> bool:
-        """Whether one of the joins that a flow is waiting in may be over."""
+        """Whether enough of the jobs that this flow joins have ended for it to resume."""
         return self.joining <= self.resume_at_joining
 
     def blocker(self) -> Blocker:
@@ -152,7 +152,7 @@ class LockedJob(Struct, eq=False, gc=False):
         return "parents" if self.unmet else "lock" if self.behind else "key"
 
     def end(self, state: State, error: str | None) -> None:
-        if self.state == "blocked" and self.folded_into is None:  # its wait lasted to its end
+        if self.state == "blocked" and self.folded_into is None:  # record that it was never ready
             self.ready_at = max(self.ready_at, self.now)
         self.state, self.error, self.finished_at = state, error, self.now
 
@@ -164,9 +164,10 @@ class LockedJob(Struct, eq=False, gc=False):
 def locked(
     session: Session, seqs: Iterable[int], keys: Keys = NO_KEYS, *, durable: bool = True
 ) -> Iterator[dict[int, LockedJob]]:
-    """Yield these jobs, the keys' primary jobs and the first in line for each lock, oldest first.
+    """Lock and yield these jobs, the keys' primary jobs and the first in line for each lock.
 
-    A lock that nobody holds is granted. Whatever the block changes is written at its end.
+    A `lock=` key that no job holds is granted to the first in its line. Whatever the block changes
+    in the jobs is written, and announced, at its end.
     """
     with session.transaction(*keys.names):
         each = [(name,) for name in keys.locks]

@@ -1,4 +1,4 @@
-"""What `on_failure` hooks are told: a notice of each job that has ended failed or expired.
+"""Keeping a notice of each job that has failed or expired, until `on_failure` hooks have run.
 
 A notice is written in the transaction that ends its job, and is a copy, so that retrying or
 deleting the job loses nothing. A worker turns it into one for each of its hooks, and deletes each
@@ -12,7 +12,7 @@ from msgspec import Struct
 from sooner.core.records import State
 from sooner.store.engines.database import Database, Session
 
-KEEP_SECONDS = 7 * 86400.0  # notices are written and kept this long with no worker to take them
+KEEP_SECONDS = 7 * 86400.0  # with no worker to take them, notices last this long
 ADDRESSED = 200  # one transaction copies at most this many new notices, as each may be 40 KB
 
 _DETAILS = "job, task, queue, tenant, state, attempts, folded_into, error, meta"
@@ -24,7 +24,7 @@ _RECORD = f"""
         SELECT 1 FROM sooner.mark WHERE name = 'on_failure' AND at > {{now}} - CAST(:keep AS FLOAT)
     )
 """
-# A run's duplicates are not counted, just as they are not when it succeeds.
+# A coalesced run counts once: its duplicates are left out, as they are when it succeeds.
 _COUNT = """
     INSERT INTO sooner.counter
     SELECT task, 'failed', count(*), {now} FROM sooner.job
@@ -53,7 +53,7 @@ _ADDRESS = f"""
         attempts INTEGER, folded_into TEXT, error TEXT, meta TEXT
     }} AS notice
 """
-# The lease grows with each try, or a hook that kills its worker would keep all of them down.
+# The lease grows with each try, so that a hook which kills its worker is tried ever more rarely.
 _CLAIM = f"""
     UPDATE sooner.failure_notice
     SET tries = tries + 1, due_at = {{now}} + CAST(:lease AS FLOAT) + tries * tries
@@ -103,7 +103,7 @@ class Notices:
         self._db = db
 
     def listen(self) -> None:
-        """Have failures recorded from now on. Those from before any hook existed never are."""
+        """Record that a hook exists. Until a worker has done so, failures leave no notices."""
         with self._db.session() as session:
             session.query(_LISTEN)
 

@@ -1,15 +1,13 @@
-"""Jobs that the running code cannot take: they wait for code that can, but not for ever.
+"""Setting aside the jobs that no worker's code can run, and expiring them in the end.
 
-A worker that does not understand a call refuses it. The job keeps its state and its age, and
-moves to a line that workers with that code do not serve, so it is neither tried again nor polled.
+A worker that does not understand a job's arguments refuses the job. Its code's fingerprint is then
+added to the job's `refused_by`. The job stays ready, but workers with that code pass it over.
 """
 
 import logging
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-
-from msgspec import Struct
-from msgspec.structs import astuple
+from typing import NamedTuple
 
 from sooner.core.attempts import Failure, Outcome
 from sooner.core.kinds import Kind
@@ -47,8 +45,8 @@ _OVERDUE = """
 _warned: set[tuple[str, str]] = set()  # the codes and tasks whose refusals the log has named
 
 
-class Clock(Struct, frozen=True):
-    """For how long the oldest job of a task in a queue has been seen with no code to take it."""
+class Clock(NamedTuple):
+    """How long the oldest job of a task in a queue has gone with no worker that can run it."""
 
     oldest: float  # when that job became ready
     seconds: float
@@ -57,7 +55,7 @@ class Clock(Struct, frozen=True):
     def advanced(self, oldest: float, now: float, *, running: bool) -> "Clock":
         """Add the time since the last check, if the clock is `running`.
 
-        If the oldest job has gone, the next is so much younger, and that time is taken off.
+        If the oldest job is now one that is a minute younger, a minute is taken off the clock.
         """
         gap = now - self.seen_at
         seconds = self.seconds + (gap if running and 0 < gap <= MAX_GAP else 0)
@@ -66,7 +64,7 @@ class Clock(Struct, frozen=True):
 
 
 def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
-    """Move jobs that a worker has refused to lines that workers with its code do not serve."""
+    """Add the code of the worker that refused each job to that job's `refused_by`."""
     errors, moved = {outcome.seq: outcome.error for outcome in refusals}, []
     for seq, code, *names in session.query(_REFUSED, seqs=list(errors)):
         kind = Kind._make(names)
@@ -95,7 +93,7 @@ def expire(
         stranded = set()
         for kind, oldest in _heads(session, workers).items():
             served = any(worker.serves(kind) for worker in workers)
-            if kind.refused_by or not served:  # a deploy's new workers must not reset the clock
+            if kind.refused_by or not served:  # keep a refused job's clock while new code tries it
                 lines[kind.queue, kind.task][kind] = oldest
             staffed = any(w.code and kind.queue in (w.queues or [kind.queue]) for w in workers)
             names = {("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)}
@@ -112,7 +110,7 @@ def expire(
                 clock = before.get(key) or Clock(oldest, 0.0, now)
                 clocks[key] = clock.advanced(oldest, now, running=not stranded.isdisjoint(heads))
             if clocks:
-                session.query(_SAVE_CLOCKS, rows=[key + astuple(clocks[key]) for key in clocks])
+                session.query(_SAVE_CLOCKS, rows=[key + clock for key, clock in clocks.items()])
     for kind in stranded:
         clock = clocks[kind.queue, kind.task]
         while clock.seconds >= limit and _end_some(db, kind, clock, limit):
@@ -120,7 +118,7 @@ def expire(
 
 
 def _heads(session: Session, workers: Sequence[WorkerSpec]) -> dict[Kind, float]:
-    """Tenants may be very many, so their lines are read only if some are unserved."""
+    """Return each kind's oldest `ready_at`. Skip tenants' kinds if all of them are served."""
     for group in shares.open_groups(session):
         if group.refused_by or not any(worker.serves(group) for worker in workers):
             return kinds.heads(session)

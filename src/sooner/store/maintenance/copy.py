@@ -38,7 +38,7 @@ def copy_store(source_url: str, target_url: str) -> int:
                 tables = reader.column(_TABLES)
                 _make_room(writer, target, tables)
                 _copy(reader, writer, tables)
-                # To lock the source would only put off a write that the copy must then miss.
+                # Locking the source would only delay a write until after the copy. So detect one.
                 if reader.value("PRAGMA data_version") != version:
                     raise StoreError(
                         f"{source.location} changed as it was read, so nothing was copied:"
@@ -56,9 +56,9 @@ def _refuse_workers(database: Database) -> None:
 
 
 def _make_room(writer: Session, target: Database, tables: list[str]) -> None:
-    """A target may have been tried out. Of that, only its pauses are kept."""
+    """Lock the target and empty it of what a trial left there, apart from pauses in force."""
     writer.query("SET LOCAL idle_in_transaction_session_timeout = '10min'")
-    _refuse_use(writer, target)  # at once, without holding up a store that is in use
+    _refuse_use(writer, target)  # check first, so as not to lock a store that is in use
     writer.query(f"LOCK TABLE {', '.join(f'sooner.{name}' for name in tables)} IN EXCLUSIVE MODE")
     _refuse_use(writer, target)
     for table in tables:
@@ -81,7 +81,7 @@ def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
         declaration = ", ".join(f"{name} {type_}" for name, type_ in types.items())
         insert = f"INSERT INTO sooner.{table} SELECT * FROM {{rows {declaration}}} AS copied"
         if table == "hold":
-            insert += " ON CONFLICT DO NOTHING"  # paused on both sides
+            insert += " ON CONFLICT DO NOTHING"  # both stores may have paused the same queue
         for rows in _read(reader, table, list(types)):
             writer.query(insert, rows=rows)
         writer.query(f"ANALYZE sooner.{table}")
@@ -92,7 +92,7 @@ def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
 
 
 def _read(reader: Session, table: str, columns: list[str]) -> Iterator[list[Row]]:
-    """Read a table in order. A row can be huge, so sizes are looked at first."""
+    """Read a table in chunks. A row can be huge, so the rows' sizes are read first."""
     size = " + ".join(f"coalesce(octet_length({name}), 0)" for name in columns)
     sizes = f"SELECT rowid, {size} FROM {table} WHERE rowid > :after ORDER BY rowid LIMIT :limit"
     read = f"SELECT {', '.join(columns)} FROM {table} WHERE rowid > :after AND rowid <= :last"

@@ -11,7 +11,7 @@ from sooner.store.jobs.locking import BATCH
 from sooner.store.sharing.limits import drop_full_buckets
 from sooner.store.sharing.shares import drop_idle
 
-# A job that was cancelled by a failure is kept as long as the failed job, to be retried with it.
+# A job that a parent's failure cancelled is kept as long as that parent, to be retried with it.
 _RESUMABLE = """
     SELECT job.seq FROM sooner.job JOIN sooner.job AS cause ON cause.seq {is job.cancelled_by}
     WHERE job.seq {in :seqs BIGINT}
@@ -83,7 +83,7 @@ def _prune_until(db: Database, state: State, until: float, only: str | None) -> 
             deleted = seqs and delete_unneeded(session, seqs, (state,), pruning=True)
         if len(rows) < limit:
             return
-        # Jobs that are still needed and that ended at one instant can fill a whole batch.
+        # If a whole batch ended at one instant and none of it could go, read more to get past it.
         limit = 2 * limit if rows[-1][1] == after and not deleted else BATCH
         after = rows[-1][1]
         yield

@@ -13,12 +13,13 @@ from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notifications import Notification
 from sooner.store.fleet.leases import LEASE
 from sooner.store.fleet.workers import Workers
-from sooner.store.jobs import dependencies, kinds, outbox, unserved
+from sooner.store.jobs import dependencies, kinds, unserved
 from sooner.store.jobs.control import Control
 from sooner.store.jobs.dependencies import PROMPT_BATCHES
 from sooner.store.jobs.locking import BATCH, LockedJob
 from sooner.store.maintenance import pruning
 from sooner.store.sharing import shares
+from sooner.store.transactions import outbox
 
 _EXPIRED = Failure("Expired", "it did not start in time").to_json()
 

@@ -1,40 +1,40 @@
-"""A caller's connection or session, of any library, as one thing that runs Sooner's SQL.
+"""Running Sooner's SQL on a caller's connection or session, whichever library it is from.
 
-No library is imported until its object is seen.
+A library is imported only once one of its objects has been given.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping
-from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, TypeVar
 
 from sooner.errors import InvalidInput
 from sooner.store.engines.notation import PARAMETER, bindable
 from sooner.support.caching import cached_property
 
-ABORTED = "25P02"  # the SQLSTATE of any statement after one that failed in its transaction
+# These are libpq's transaction states. In its others, the transaction or the connection is broken.
+_IDLE, ACTIVE, _IN_TRANSACTION = 0, 1, 2
 
-_IDLE, ACTIVE, _IN_TRANSACTION = 0, 1, 2  # libpq's states. In the others nothing will commit.
-
+T = TypeVar("T")
 Rows = list[tuple[Any, ...]]
 Wait = Callable[[Callable[[], Awaitable[Any]]], Any]  # runs a call on the caller's event loop
 
 
 class ConnectionInfo(NamedTuple):
     database: Hashable  # it is equal for connections that are sure to reach the same database
-    transactional: bool  # a statement would not commit by itself
-    pid: int | None = None  # the server's process, unless a pooler has made the number up
+    transactional: bool  # whether a statement would be part of a transaction, and not autocommit
+    pid: int | None = None  # the server process's id as libpq knows it, which a pooler makes up
 
 
 class Driver(ABC):
     postgres = True
+    is_async = False
     placeholder = "%({name})s"
-    direct = False  # it is known not to be behind a pooler
+    direct = False  # whether the connection is known not to be behind a pooler
     wait: Wait | None = None  # for an async connection, whoever has its event loop sets this
 
-    def __init__(self, connection: Any, *, is_async: bool = False) -> None:
+    def __init__(self, connection: Any) -> None:
         self.connection = connection
-        self.is_async = is_async
 
     def in_transaction(self) -> bool:
         """Say, with no I/O, whether a transaction has begun that can still commit."""
@@ -51,7 +51,7 @@ class Driver(ABC):
     def _execute(self, text: str, values: dict[str, object]) -> Rows: ...
 
     def execute(self, sql: str, parameters: Mapping[str, object]) -> Rows:
-        """Parameters are cast, as libraries infer types differently and users add codecs."""
+        """Run a statement. Each parameter is cast, as libraries infer their types differently."""
         values = {name: _ascii(value) for name, value in parameters.items()}
         types = tuple((name, _sql_type(value)) for name, value in values.items())
         text, names = _bind(sql, self.placeholder, types)
@@ -63,7 +63,7 @@ class Driver(ABC):
 
 class _Psycopg(Driver):
     def __init__(self, connection: Any) -> None:
-        super().__init__(connection, is_async=hasattr(connection, "__aenter__"))
+        self.connection, self.is_async = connection, hasattr(connection, "__aenter__")
 
     def in_transaction(self) -> bool:
         connection, server = self.connection, self.connection.pgconn
@@ -84,8 +84,8 @@ class _Psycopg(Driver):
 
         plain: Any = psycopg.AsyncCursor if self.is_async else psycopg.Cursor
         cursor = plain(self.connection, row_factory=tuple_row)
-        # Planning is most of an insert's cost, but a pooler keeps no prepared statements, and a
-        # lookup that was planned on an empty table would scan a full one.
+        # Let psycopg prepare an INSERT, as planning is most of its cost. Not behind a pooler, which
+        # would lose it; and not a SELECT, whose plan for an empty table would scan a full one.
         prepare = None if self.direct and text.lstrip().startswith("INSERT") else False
         self._call(lambda: cursor.execute(text, values, prepare=prepare, binary=True))
         try:
@@ -93,7 +93,7 @@ class _Psycopg(Driver):
         except psycopg.ProgrammingError as error:
             if error.sqlstate:
                 raise
-            return []  # it returns no rows
+            return []  # psycopg raises for a statement that returns no rows
 
 
 class _Psycopg2(Driver):
@@ -116,6 +116,7 @@ class _Psycopg2(Driver):
 
 class _Asyncpg(Driver):
     placeholder = "${number}"
+    is_async = True
 
     def in_transaction(self) -> bool:
         return not self.connection.is_closed() and self.connection.is_in_transaction()
@@ -128,7 +129,7 @@ class _Asyncpg(Driver):
 
 
 class SQLAlchemy(Driver):
-    """`connection` is a sync Session or Connection. An async caller's wrapper is `_proxy`."""
+    """`connection` is always a sync Session or Connection. `_proxy` is the async one around it."""
 
     placeholder = ":{name}"
 
@@ -136,8 +137,7 @@ class SQLAlchemy(Driver):
         inner = getattr(given, "sync_session", None) or getattr(given, "sync_connection", given)
         if inner is None:
             raise InvalidInput("connection= has not been opened: use `async with engine.connect()`")
-        super().__init__(inner, is_async=inner is not given)
-        self._proxy = given
+        self.connection, self._proxy, self.is_async = inner, given, inner is not given
         self._is_session = hasattr(inner, "get_bind")
         self.bind = bind or (_bind_for_writes(inner) if self._is_session else inner)
         self.postgres = self.bind.dialect.name == "postgresql"
@@ -171,7 +171,8 @@ class SQLAlchemy(Driver):
 def _bind_for_writes(session: Any) -> Any:
     """Return the engine or the connection to which a session would send a write.
 
-    A session that sends reads to a follower knows a write by its statement, or by a flush.
+    A session that sends reads to a follower may look at the statement, or at whether it is
+    flushing. So ask about an UPDATE, and pretend to flush.
     """
     from sqlalchemy.exc import UnboundExecutionError
 
@@ -194,45 +195,37 @@ def _a_write() -> object:
     return Table("sooner_job", MetaData()).update()
 
 
-# What each library's classes are to Sooner, by the library's name and the class's.
-_ROLES = {
-    "sqlalchemy.Session sqlalchemy.AsyncSession": "session",
-    "sqlalchemy.scoped_session sqlalchemy.async_scoped_session": "scoped session",
-    "sqlalchemy.Connection sqlalchemy.AsyncConnection": "bind",
-    "psycopg.Connection psycopg.AsyncConnection": "psycopg",
-    "psycopg2.connection": "psycopg2",
-    "asyncpg.PoolConnectionProxy": "asyncpg proxy",
-    "asyncpg.Connection": "asyncpg",
-    "sqlite3.Connection": "sqlite3",
-    "aiosqlite.Connection": "aiosqlite",
-    "aiosqlite.Cursor": "aiosqlite cursor",
-    "apsw.Connection": "apsw",
-    "sqlite3.Cursor apsw.Cursor psycopg.Cursor psycopg.AsyncCursor psycopg2.cursor": "cursor",
-}
+def by_class(table: Mapping[str, T]) -> Callable[[Any], T | None]:
+    """Return a function that looks a class, or else its bases, up in the table.
+
+    Each key lists classes as `library.Class`, so that no library has to be imported.
+    """
+    flat = {name: value for names, value in table.items() for name in names.split()}
+
+    @lru_cache(maxsize=1024)
+    def look_up(kind: type) -> T | None:
+        names = (f"{str(c.__module__).partition('.')[0]}.{c.__name__}" for c in kind.__mro__)
+        return next(filter(None, map(flat.get, names)), None)
+
+    return look_up
+
+
 _DRIVERS: dict[str, Callable[[Any], Driver]] = {
-    "session": SQLAlchemy,
-    "scoped session": lambda scoped: adapt(scoped()),
-    "bind": SQLAlchemy,
-    "psycopg": _Psycopg,
-    "psycopg2": _Psycopg2,
-    "asyncpg proxy": partial(_Asyncpg, is_async=True),
-    "asyncpg": partial(_Asyncpg, is_async=True),
+    "sqlalchemy.Session sqlalchemy.AsyncSession": SQLAlchemy,
+    "sqlalchemy.Connection sqlalchemy.AsyncConnection": SQLAlchemy,
+    "sqlalchemy.scoped_session sqlalchemy.async_scoped_session": lambda scoped: adapt(scoped()),
+    "psycopg.Connection psycopg.AsyncConnection": _Psycopg,
+    "psycopg2.connection": _Psycopg2,
+    "asyncpg.Connection asyncpg.PoolConnectionProxy": _Asyncpg,
 }
-
-
-@lru_cache(maxsize=1024)
-def role_of(kind: Any) -> str:
-    """Say what a class is to Sooner. The answer is empty for one that no known library has."""
-    names = (f"{str(base.__module__).partition('.')[0]}.{base.__name__}" for base in kind.__mro__)
-    return next((_ROLES[key] for name in names for key in _ROLES if name in key.split()), "")
+_driver_for = by_class(_DRIVERS)
 
 
 def adapt(given: Any) -> Driver:
-    """Call this in the caller's own thread or task, on which a scoped session depends."""
+    """Wrap a connection. A scoped session must be wrapped in the caller's own thread or task."""
     if isinstance(given, Driver):
         return given
-    kind: Any = type(given)
-    if driver := _DRIVERS.get(role_of(kind)):
+    if driver := _driver_for(kind := type(given)):
         return driver(given)
     raise InvalidInput(
         "connection= must be a SQLAlchemy session or connection, or a connection of psycopg,"
@@ -241,7 +234,7 @@ def adapt(given: Any) -> Driver:
 
 
 def sqlstate_of(error: BaseException) -> str:
-    """Find an error's SQLSTATE wherever its library keeps it, or else choose one for it."""
+    """Return an error's SQLSTATE or, failing that, one for a lost connection or a fault."""
     error = getattr(error, "orig", None) or error
     fields = error.args[0] if error.args and isinstance(error.args[0], dict) else {}  # pg8000
     found = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or fields.get("C")
@@ -249,8 +242,18 @@ def sqlstate_of(error: BaseException) -> str:
     return found or ("08006" if disconnected else "XX000")
 
 
+def false_if_aborted(ask: Callable[[], object]) -> bool:
+    """Ask PostgreSQL something. In a transaction that an error has aborted, the answer is no."""
+    try:
+        return bool(ask())
+    except Exception as error:
+        if sqlstate_of(error) != "25P02":
+            raise
+        return False
+
+
 def _ascii(value: object) -> object:
-    """Escape a list's text, which the connection's encoding might not be able to hold."""
+    """Turn a list into JSON that is pure ASCII, as the caller's encoding may hold nothing else."""
     bound = bindable(value)
     if bound is value or not isinstance(bound, str) or bound.isascii():
         return bound

@@ -1,6 +1,7 @@
-"""Whether a caller's connection, of any library, is in a transaction, and whether that has written.
+"""Finding out whether a caller's connection is in a transaction, and whether that has written.
 
-No library is imported until its object is seen, and no connection or transaction is begun.
+A library is imported only once one of its objects has been given. Looking never opens a connection
+or begins a transaction.
 """
 
 import os
@@ -11,9 +12,9 @@ from functools import partial
 from typing import Any
 
 from sooner.store.engines.callers import drivers
-from sooner.store.engines.callers.drivers import Driver, SQLAlchemy, Wait, adapt, role_of
+from sooner.store.engines.callers.drivers import Driver, SQLAlchemy, Wait, adapt, by_class
 
-# In a test, this stands in for a transaction on the store: it makes a call once that has committed.
+# A test's store is in no caller's database, so a write to it is put off with this until the commit.
 OnCommit = Callable[[Callable[[], None]], None]
 
 BUSY_SECONDS = 5.0
@@ -32,23 +33,19 @@ class OpenTransaction:
     library: str
     connection: Any  # the library's own connection, whatever wraps it
     driver: Driver | None = None  # None unless it is on PostgreSQL
-    # If its database cannot say what a transaction has done, it is taken to have written.
+    # By default, as for an unknown library, any open transaction is taken to have written.
     has_writes: Callable[[Wait | None], bool] = lambda _: True
     is_async: bool = False
     remote: bool = False  # `has_writes` waits for a server or another thread
-    written: bool = False  # there is no need to ask: the library has writes ready for the commit
+    written: bool = False  # it is known to have writes, such as a session's unflushed objects
     on_commit: OnCommit | None = None
 
 
 Finder = Callable[[Any], list[OpenTransaction]]
 
 
-def finder_for(kind: type) -> Finder | None:
-    """Return what finds the open transactions of a connection, session or cursor, with no I/O."""
-    return _FINDERS.get(role_of(kind))
-
-
 def transactions_of(given: object) -> list[OpenTransaction]:
+    """Return the open transactions of a connection, a session or a cursor, with no I/O."""
     find = finder_for(type(given))
     return find(given) if find else []
 
@@ -62,19 +59,14 @@ def _on_postgres(library: str, connection: Any, driver: Driver) -> OpenTransacti
     def has_writes(wait: Wait | None) -> bool:
         if found.library == "psycopg" and not _becomes_free(driver, wait):
             raise Busy(found.library)
-        try:
-            return bool(driver.execute(_HAS_ID, {})[0][0])
-        except Exception as error:
-            if drivers.sqlstate_of(error) == drivers.ABORTED:
-                return False
-            raise
+        return drivers.false_if_aborted(lambda: driver.execute(_HAS_ID, {})[0][0])
 
     found = OpenTransaction(library, connection, driver, has_writes, driver.is_async, remote=True)
     return found
 
 
 def _becomes_free(psycopg: Driver, wait: Wait | None) -> bool:
-    """Another step's statement will end, but a `stream()` that the flow is reading will not."""
+    """Wait a while for a busy connection. A statement will end, but a `stream()` may not."""
     server, lock = psycopg.connection.pgconn, psycopg.connection.lock
     if server.pipeline_status or server.transaction_status != drivers.ACTIVE:
         return True
@@ -96,11 +88,11 @@ async def _is_released(lock: Any) -> bool:
 
 
 class _Answered(Exception):
-    """Stops a backup after its first page."""
+    """This stops a backup after its first page, and says whether SQLite refused that page."""
 
 
 def _has_write_lock(connection: Any) -> bool:
-    """`sqlite3` has no call for this, but SQLite will not back up what a connection is writing."""
+    """`sqlite3` cannot say this, so try a backup, which SQLite refuses during a write."""
     import sqlite3
 
     def answer(status: int, *_: int) -> None:
@@ -124,7 +116,7 @@ def _has_write_lock(connection: Any) -> bool:
                     if refuses_backup(name):
                         return True
     except sqlite3.ProgrammingError:
-        pass  # it is another thread's, so this one cannot have written through it
+        pass  # the connection is another thread's, so this thread cannot have written through it
     except sqlite3.OperationalError as error:
         if error.sqlite_errorcode & 0xFF != _SQLITE_BUSY:
             raise
@@ -221,7 +213,7 @@ def _innermost(bind: Any) -> Any:
 
 
 def of_django(wrapper: Any) -> list[OpenTransaction]:
-    """The blocks that a TestCase puts around a test are no transaction of the flow's."""
+    """Return a Django connection's transaction, unless only a TestCase has opened it."""
     if wrapper.in_atomic_block:
         own = not all(block._from_testcase for block in wrapper.atomic_blocks)
         if wrapper.needs_rollback or not own:
@@ -234,7 +226,7 @@ def of_django(wrapper: Any) -> list[OpenTransaction]:
         found = transactions_of(inner)
     else:
         found = [] if wrapper.autocommit else [OpenTransaction("", inner)]
-    if wrapper.run_on_commit:  # a rollback drops these calls too, even before the first statement
+    if wrapper.run_on_commit:  # `on_commit` hooks count as writes, since a rollback drops them
         driver = adapt(inner) if wrapper.vendor == "postgresql" else None
         found = [OpenTransaction("", inner, driver, written=True)]
     for each in found:
@@ -243,14 +235,18 @@ def of_django(wrapper: Any) -> list[OpenTransaction]:
 
 
 _FINDERS: dict[str, Finder] = {
-    "session": _of_session,
-    "scoped session": _of_scoped_session,
-    "bind": lambda given: _of_bind(given, getattr(given, "sync_connection", given)),
-    **{name: partial(_of_postgres, name) for name in ("psycopg", "psycopg2", "asyncpg")},
-    "asyncpg proxy": lambda proxy: transactions_of(proxy._con),  # None once it is released
-    "sqlite3": _of_sqlite3,
-    "aiosqlite": _of_aiosqlite,
-    "aiosqlite cursor": lambda cursor: transactions_of(cursor._conn),
-    "apsw": _of_apsw,
-    "cursor": _of_cursor,
+    "sqlalchemy.Session sqlalchemy.AsyncSession": _of_session,
+    "sqlalchemy.scoped_session sqlalchemy.async_scoped_session": _of_scoped_session,
+    "sqlalchemy.Connection": lambda given: _of_bind(given, given),
+    "sqlalchemy.AsyncConnection": lambda given: _of_bind(given, given.sync_connection),
+    "psycopg.Connection psycopg.AsyncConnection": partial(_of_postgres, "psycopg"),
+    "psycopg2.connection": partial(_of_postgres, "psycopg2"),
+    "asyncpg.Connection": partial(_of_postgres, "asyncpg"),
+    "asyncpg.PoolConnectionProxy": lambda proxy: transactions_of(proxy._con),  # None if released
+    "sqlite3.Connection": _of_sqlite3,
+    "aiosqlite.Connection": _of_aiosqlite,
+    "aiosqlite.Cursor": lambda cursor: transactions_of(cursor._conn),
+    "apsw.Connection": _of_apsw,
+    "sqlite3.Cursor apsw.Cursor psycopg.Cursor psycopg.AsyncCursor psycopg2.cursor": _of_cursor,
 }
+finder_for = by_class(_FINDERS)

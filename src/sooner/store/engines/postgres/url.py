@@ -9,7 +9,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from sooner.errors import StoreError
 
-# A dead peer must show as an error within a lease or so, not after TCP's quarter of an hour.
+# These make a dead server show as an error within seconds. TCP's own defaults take 15 minutes.
 _DEFAULTS = {
     "application_name": "sooner",
     "connect_timeout": "5",
@@ -35,7 +35,7 @@ class Address(NamedTuple):
             " postgresql://user:password@host:port/database, with any @ / ? % or space in the"
             " password percent-encoded"
         )
-        # libpq would read the rest of such a password as a host or a database, and then name it.
+        # After a bare @ or / in a password, libpq takes the rest for a host, which errors show.
         if base.count("@") > 1 or "@" in base.partition("/")[2]:
             raise malformed
         try:

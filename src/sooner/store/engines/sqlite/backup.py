@@ -17,7 +17,7 @@ def back_up(database: Database, target: Path) -> int:
     store = _embedded(database, "pg_dump")
     if target.exists():
         raise InvalidInput(f"{target} exists: give the backup a new name")
-    # Under another name until it is whole, so that no half of a backup passes for one.
+    # Write under another name first, so that a partial file is never taken for a backup.
     partial = target.resolve().with_name(f".{target.name}.{os.getpid()}")
     try:
         with closing(store), store.session() as session:

@@ -4,7 +4,7 @@ import logging
 import random
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ MAX_PAGES = 0xFFFFFFFE
 MAX_LOG = 64 << 20  # the log is cut back to this many bytes after a large transaction
 ROOM_SECONDS = 0.25  # a disk with plenty of free space is measured only this often
 
+_PRAGMAS = {"synchronous": "FULL", "fullfsync": "ON", "temp_store": "MEMORY"}
 _PAGES = "SELECT page_count, freelist_count FROM pragma_page_count, pragma_freelist_count"
 
 
@@ -35,7 +36,7 @@ class SQLite(Database):
         self.pipes = Path(f"{self.path}-wake")
         self._create = create
         self._inode: int | None = None
-        self.lost: list[str] = []  # files found deleted or replaced; dedicated pools share this
+        self.lost: list[str] = []  # the files that were deleted or replaced while in use
 
     def _connect(self) -> Session:
         if self._inode and not self.lost and self._inode != sqlite_files.inode_of(self.location):
@@ -110,43 +111,39 @@ class _Session(Session):
             raise
 
     def _open(self) -> None:
-        self._connection = connection = apsw.Connection(
-            self._database.location, statementcachesize=256
-        )
+        path = self._database.location
+        self._connection = connection = apsw.Connection(path, statementcachesize=256)
         connection.set_busy_handler(self._wait_for_lock)
         # Without this, a statement is planned again whenever a parameter might change its plan.
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
-        free_reserve(self._database.location)
-        self.version()  # refuse a foreign file before changing anything in it
-        connection.execute("""
-            PRAGMA synchronous = FULL;
-            PRAGMA fullfsync = ON;
-            PRAGMA temp_store = MEMORY;
-        """).fetchall()
-        self._use_wal()
-        self.version()  # a read opens the log
+        free_reserve(path)
+        self.version()  # refuse another program's file before changing anything in it
+        for name, value in _PRAGMAS.items():
+            connection.pragma(name, value)
+        self._retry(self._try_wal)
+        self.version()  # SQLite opens the log only at a read, and `protect` needs it open
         self.files.protect()
         self._page_size: int = connection.pragma("page_size")
 
-    def _use_wal(self) -> None:
+    def _try_wal(self) -> bool:
+        with suppress(apsw.BusyError):  # a change of mode does not call the busy handler
+            return bool(self._connection.pragma("journal_mode", "wal"))
+        return False
+
+    def _retry(self, succeeds: Callable[[], bool]) -> None:
         tries = 0
-        while True:
-            try:
-                self._connection.pragma("journal_mode", "wal")
-                return
-            except apsw.BusyError:  # a change of mode does not wait for its lock
-                if not self._wait_for_lock(tries):
-                    raise
-                tries += 1
+        while not succeeds():
+            if not self._wait_for_lock(tries):
+                raise self._database.explain(apsw.BusyError())
+            tries += 1
 
     def _wait_for_lock(self, tries: int) -> bool:
-        """Try again soon: SQLite's own handler backs off to 100 ms, and starves under load."""
+        """Sleep, and say whether to try again. SQLite's own 100 ms sleeps can starve a writer."""
         if tries == 0:
             self._busy_since = time.monotonic()
         waited = time.monotonic() - self._busy_since
-        time.sleep(
-            _jitter.uniform(0, 0.0001 if waited < 0.001 else 0.0003 if waited < 0.05 else 0.003)
-        )
+        longest = 0.0001 if waited < 0.001 else 0.0003 if waited < 0.05 else 0.003
+        time.sleep(_jitter.uniform(0, longest))
         return waited < self._database.patience
 
     def query(self, sql: str, /, **parameters: Any) -> list[Row]:
@@ -160,20 +157,16 @@ class _Session(Session):
                 return self._connection.execute(text, values).fetchall()
             return self._for_each(text, names, parameters)
         except apsw.Error as error:
-            self._room_at = 0.0
+            self._room_at = 0.0  # the disk may have filled, so measure it before the next write
             raise self._database.explain(error) from error
         finally:
             if locks:
                 self.files.unlock()
 
     def _lock(self) -> None:
-        tries = 0
-        while not self.files.try_lock():
-            if not self._wait_for_lock(tries):
-                raise self._database.explain(apsw.BusyError())
-            tries += 1
+        self._retry(self.files.try_lock)
         if time.monotonic() >= self._room_at:
-            with suppress(apsw.Error, OSError):  # the write will say what is wrong
+            with suppress(apsw.Error, OSError):  # if the disk is at fault, the write will raise
                 self._limit_growth()
 
     def check_room(self, size: int) -> None:
@@ -207,7 +200,7 @@ class _Session(Session):
             else [bindable(parameters[name])] * len(rows)
             for name in names
         ]
-        # All the runs share one snapshot, or a reader could see only half of another's commit.
+        # A transaction gives all the runs one snapshot, so none sees a commit that others missed.
         with nullcontext() if self._connection.in_transaction else self._connection:
             return self._connection.executemany(text, zip(*by_name, strict=True)).fetchall()
 
@@ -272,17 +265,17 @@ class _Session(Session):
         return not lost and not self._connection.in_transaction
 
     def _save_log(self, gone: list[str]) -> None:
-        """Move the log's commits into the database, after one of the two files was deleted.
+        """Checkpoint the write-ahead log, after it or the database file was deleted.
 
-        A deleted log would lose its commits. One that is left would be read by a new database.
+        A deleted log would lose its commits. A log with no database would corrupt a new one.
         """
         log = Path(f"{self._database.location}-wal")
         # On closing, SQLite would delete the log by its name, which may now be another's.
         self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         with suppress(apsw.Error, OSError):
-            # If another process has begun a new log, ours is out of date.
-            nameless = "-wal" in gone and not (log.exists() and log.stat().st_size)
-            if nameless or gone == [""]:
+            # If another process has begun a new log, ours is out of date, and must not be saved.
+            log_is_lost = "-wal" in gone and not (log.exists() and log.stat().st_size)
+            if log_is_lost or gone == [""]:
                 self._connection.wal_checkpoint(mode=apsw.SQLITE_CHECKPOINT_TRUNCATE)
 
     def close(self) -> None:

@@ -1,9 +1,9 @@
-"""Keeping a SQLite store's files safe from what else a process, or its user, does to them.
+"""Keeping a SQLite store's files safe from other code in the same process that opens them.
 
 SQLite takes POSIX locks, and a process loses those when it closes *any* descriptor of the file, as
 it does when it zips the folder or reads the store with `sqlite3`. Others would then delete the
-write-ahead log under it, or write at the same time. So both are also prevented by locks that
-belong to a descriptor of ours.
+write-ahead log under it, or write at the same time. To prevent both, Sooner takes further locks, of
+kinds that last until its own descriptor is closed.
 """
 
 import fcntl
@@ -19,10 +19,10 @@ from pathlib import Path
 # SQLite locks these bytes (a start and a length) of each file while a connection is open.
 _IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
 
-# Closing these drops SQLite's own locks too, so they stay open until a path's last connection ends.
+# Closing a descriptor drops SQLite's locks too, so these stay open while a path has a connection.
 _descriptors: dict[str, dict[int, int]] = {}  # by path, and then by inode
 _connections: dict[str, int] = {}
-_registry = threading.RLock()  # the garbage collector closes connections too
+_registry = threading.RLock()  # re-entrant, as the garbage collector may close a connection
 
 
 def create(path: Path) -> None:
@@ -30,7 +30,7 @@ def create(path: Path) -> None:
     with _registry, suppress(FileExistsError):
         fd = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o660)
         try:
-            if os.geteuid() == 0:  # or the folder's own user would be shut out
+            if os.geteuid() == 0:  # give the file to the folder's owner, who would be shut out
                 with suppress(OSError):
                     os.fchown(fd, (folder := path.parent.stat()).st_uid, folder.st_gid)
         finally:
@@ -38,7 +38,7 @@ def create(path: Path) -> None:
 
 
 def match_permissions(fd: int, store: os.stat_result) -> None:
-    """Open a file or a folder to whoever can use the store, as far as this user is allowed to."""
+    """Give a file or a folder the store's owner and mode, as far as this user is allowed to."""
     mode, present = store.st_mode & 0o666, os.fstat(fd).st_mode
     if stat.S_ISDIR(present):
         mode |= (mode & 0o444) >> 2 | present & stat.S_ISGID
@@ -78,7 +78,7 @@ class Files:
         return [end for end, inode in self.inodes.items() if inode_of(self._path + end) != inode]
 
     def try_lock(self) -> bool:
-        """Become the one writer. SQLite never locks the log itself, so this disturbs nothing."""
+        """Try to become the one writer, by locking the log, which SQLite itself never locks."""
         try:
             fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -96,7 +96,7 @@ class Files:
                 del _connections[self._path]
                 descriptors = _descriptors.pop(self._path, {})
             for fd in descriptors.values():
-                _lock(fd, fcntl.F_UNLCK, 0, 0)  # or SQLite could not checkpoint on closing
+                _lock(fd, fcntl.F_UNLCK, 0, 0)  # these would keep SQLite from its last checkpoint
             try:
                 disconnect()
             finally:

@@ -27,7 +27,7 @@ class PipeListener(Listener):
         match_permissions(fd, store)
         os.close(fd)
         self._path = folder / f"{topic}-{os.urandom(8).hex()}"
-        # Senders remove a pipe that nobody reads, so it gets its name only once it is open.
+        # Senders delete a pipe that has no reader, so keep it under a hidden name until it is open.
         unnamed = self._path.with_name(f".{self._path.name}")
         os.mkfifo(unnamed)
         self._fd = os.open(unnamed, os.O_RDWR | os.O_NONBLOCK | os.O_NOFOLLOW)
@@ -77,7 +77,7 @@ def _write(path: str, data: bytes) -> OSError | None:
     except PermissionError as error:
         return error
     except OSError as error:  # a full pipe is no loss: its reader is about to wake anyway
-        if error.errno == errno.ENXIO:
+        if error.errno == errno.ENXIO:  # its reader has died
             with suppress(OSError):
                 Path(path).unlink()
     return None

@@ -39,7 +39,7 @@ def make_room(path: str) -> DiskSpace:
         with suppress(OSError):
             _grow(reserve, min(margin, 4 * (store + log)) - held, Path(path).stat())
 
-    # The bound does not move as pages pass from the log to the database, so neither does headroom.
+    # This counts the log's bytes too, so that a checkpoint does not change the result.
     most = float(max(0, free + held + store + log - 2 * margin))
     tight = most - store - log < 4 * margin and (log > margin / 4 or free < margin)
     if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:

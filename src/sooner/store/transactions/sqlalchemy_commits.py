@@ -1,4 +1,4 @@
-"""Following a SQLAlchemy transaction that is not on the store's database, savepoints and all.
+"""Storing jobs when a SQLAlchemy transaction on another database commits.
 
 A job shares the fate of a row written on the same connection. A session's own commit or rollback
 says too little: the session may be inside a transaction that it did not begin.
@@ -12,15 +12,15 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util import await_only
 
 from sooner.errors import InvalidInput
-from sooner.store.engines.callers.drivers import ABORTED, sqlstate_of
-from sooner.store.jobs.outbox import Enqueue, Outbox
+from sooner.store.engines.callers.drivers import false_if_aborted
+from sooner.store.transactions.outbox import Enqueue, Outbox
 from sooner.support.threads import in_thread
 
 
 def follow(enqueue: Enqueue, session: Any, connection: Any) -> bool:
-    """Make the enqueue when the connection commits. Return False if it sends no commits.
+    """Arrange to enqueue when the connection commits. Return False if it is in autocommit mode.
 
-    `session` is the one that opened the connection, and so ends its transaction, or None.
+    `session` is the Session that opened the connection, if one did.
     """
     engines_own = connection.dialect._on_connect_isolation_level  # it has no public name
     if connection.get_execution_options().get("isolation_level", engines_own) == "AUTOCOMMIT":
@@ -32,8 +32,8 @@ def follow(enqueue: Enqueue, session: Any, connection: Any) -> bool:
             " Sooner cannot see that commit: use Session(twophase=True), or enqueue afterwards"
         )
     if not connection.in_transaction():
-        connection.begin()  # as its first statement would; or a rollback would be no event
-    if not hasattr(connection, "sooner_follower"):  # kept there, so that it is collected with it
+        connection.begin()  # outside a transaction, `rollback()` would send us no event
+    if not hasattr(connection, "sooner_follower"):  # an attribute lives just as long as needed
         connection.sooner_follower = _Follower(connection, session if two_phase else None)
     connection.sooner_follower.enqueues.append(enqueue)
     return True
@@ -44,7 +44,7 @@ class _Follower:
 
     def __init__(self, connection: Any, two_phase_session: Any) -> None:
         self.enqueues: list[Enqueue] = []
-        # How many enqueues there were as each open savepoint began, if that was after the first.
+        # For each open savepoint that we saw begin, how many enqueues came before it.
         self._savepoints: list[int] = []
         event.listen(connection, "savepoint", self._begin_savepoint)
         event.listen(connection, "release_savepoint", partial(self._end_savepoint, True))
@@ -69,15 +69,15 @@ class _Follower:
         return enqueues
 
     def _commit(self, connection: Any) -> None:
-        """A connection has no event after its commit, so commit here and leave it nothing to do."""
-        if not (enqueues := self._take()) or _is_aborted(connection):
+        """SQLAlchemy has no event after a connection's commit, so make the commit in this one."""
+        if not (enqueues := self._take()) or not _can_commit(connection):
             return
         dialect, raw = connection.dialect, connection.connection
         base = dialect.loaded_dbapi.Error
 
         def rollback() -> None:
             dialect.do_rollback(raw)
-            dialect.do_ping(raw.dbapi_connection)  # asyncpg's rollback may have sent nothing
+            dialect.do_ping(raw.dbapi_connection)  # a rollback may hide a lost connection
 
         try:
             _outbox_for(connection).commit(enqueues, partial(dialect.do_commit, raw), rollback)
@@ -85,16 +85,11 @@ class _Follower:
             raise DBAPIError.instance(None, None, error, base, dialect=dialect) from error
 
 
-def _is_aborted(connection: Any) -> bool:
+def _can_commit(connection: Any) -> bool:
     """After a failed statement, PostgreSQL takes a commit for a rollback, and raises nothing."""
-    if connection.dialect.name == "postgresql":
-        try:
-            connection.exec_driver_sql("SELECT 1").close()
-        except DBAPIError as error:
-            if sqlstate_of(error) != ABORTED:
-                raise
-            return True
-    return False
+    if connection.dialect.name != "postgresql":
+        return True
+    return false_if_aborted(lambda: connection.exec_driver_sql("SELECT 1").scalar())
 
 
 def _outbox_for(connection: Any) -> Outbox:
@@ -103,7 +98,7 @@ def _outbox_for(connection: Any) -> Outbox:
 
 
 def _outbox_of_session(session: Any, connection: Any) -> Outbox:
-    """In two phases, only the session can tell that a commit has succeeded."""
+    """Return a two-phase session's outbox. Only the session knows when its commit succeeds."""
     if not hasattr(session, "sooner_outbox"):
         new = session.sooner_outbox = _outbox_for(connection)
         # This goes ahead of the session's other hooks, since one of them may raise.
