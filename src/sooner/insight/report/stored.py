@@ -20,9 +20,7 @@ from sooner.store.queries.history import Timing
 from sooner.store.queries.present import HOLD_LAG
 
 AROUND = 2000  # To explain a job's wait, this many runs are read on each side of its start.
-_BLOCKERS = np.array(
-    [TABLE[name.replace("fold", "key")].cause if name else nan for name in history.BLOCKERS]
-)
+_BLOCKERS = np.array([TABLE[name].cause if name else nan for name in history.BLOCKERS])
 
 
 def read_store(store: Store, *, since: float | None = None, limit: int | None = None) -> Ledger:
