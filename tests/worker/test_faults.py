@@ -68,8 +68,7 @@ def test_everything_works_behind_a_transaction_pooler(tmp_path, postgres, postgr
         url = postgres_url.replace(postgres.url, pooler.url)
         with closing(Project(tmp_path, url)) as project:
             shop = project.tasks(TASKS)
-            for _ in range(2):
-                project.worker()
+            project.fleet(2)
             jobs = shop.echo.enqueue_many([(str(n),) for n in range(500)])
             with psycopg.connect(pooler.url) as connection:
                 last = shop.echo.using(connection=connection, after=jobs).enqueue("last")
@@ -94,7 +93,7 @@ def test_open_transaction_holds_up_no_worker_and_its_job_runs_after_commit(
 def test_contention_on_sqlite_raises_nothing_and_expires_no_lease(local):
     shop = local.tasks(TASKS)
     job = shop.work.enqueue()
-    workers = [local.worker("--lease", 5) for _ in range(2)]
+    workers = local.fleet(2, "--lease", 5)
     wait_for(lambda: local.notes("started"))
     flood = "import shop\nfor n in range(300): shop.echo.enqueue(str(n))"
     producers = [subprocess.Popen([sys.executable, "-Bc", flood], cwd=local.folder) for _ in "abc"]

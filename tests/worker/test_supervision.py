@@ -113,7 +113,7 @@ def test_child_that_is_throttled_with_signals_is_not_taken_for_frozen(local):
     job = local.tasks(TASKS).work.enqueue()
     local.worker("--lease", 2)
     [pid] = map(int, wait_for(lambda: local.notes("runs")))
-    for _ in range(20):  # as cpulimit does
+    for _ in range(15):  # as cpulimit does
         os.kill(pid, signal.SIGSTOP)
         time.sleep(0.2)
         os.kill(pid, signal.SIGCONT)

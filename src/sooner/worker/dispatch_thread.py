@@ -1,10 +1,13 @@
-"""The thread that moves jobs between the store and the pool. It may wait; the supervisor never."""
+"""The thread that moves jobs between the store and the pool.
+
+It waits for the store, so that the supervisor never has to. Its times are on the monotonic clock.
+"""
 
 import logging
 import math
 import threading
-import time
 from collections.abc import Callable
+from time import monotonic
 
 from sooner.client.app import App
 from sooner.client.remote import spec_of
@@ -25,10 +28,12 @@ from sooner.worker.pool import ProcessPool
 
 log = logging.getLogger("sooner")
 
-TICK_SECONDS = 1.0  # a stop waits this long for a schedule's tick, which otherwise stays due
-BURST_POLL_SECONDS = 0.1
-LOOK_SECONDS = 0.05  # between looks for work that a job with steps should give way to
-BUSY_LISTEN_SECONDS = 0.1  # or each enqueue would wake every worker of a busy fleet
+TICK_SECONDS = 1.0  # A stopping worker waits this long for a schedule's tick that is under way.
+BURST_POLL_SECONDS = 0.1  # Under --burst, check this often whether any work is left.
+LOOK_SECONDS = 0.05  # With no slot free, check this often whether a flow should give way.
+# With no slot free, read notifications only this often. Otherwise each enqueue would wake every
+# worker of a busy fleet.
+BUSY_LISTEN_SECONDS = 0.1
 
 
 class DispatchThread(threading.Thread):
@@ -42,13 +47,19 @@ class DispatchThread(threading.Thread):
         wake_supervisor: Callable[[], None],
     ) -> None:
         super().__init__(name="sooner-dispatch", daemon=True)
-        tasks = app.tasks.values()
+        self._app = app
+        self._config = config
+        self._pool = pool
+        self._job_log = job_log
+        self._wake_supervisor = wake_supervisor
+        self._waker = Waker()
+        self.wake = self._waker.wake
         maintenance = Maintenance(app.store, app.retention, config.lease)
         self._dispatcher = Dispatcher(
             app.store,
             spec,
             config.settings,
-            no_prefetch={task.name for task in tasks if task.config.killable},
+            no_prefetch={task.name for task in app.tasks.values() if task.config.killable},
             lease=config.lease,
             maintenance=maintenance,
             wake=self.wake,
@@ -61,12 +72,6 @@ class DispatchThread(threading.Thread):
                 app.store, hooks, app.tasks, config.lease, lambda: self.drained
             )
             self._services.append(notifier)
-        self._app = app
-        self._config = config
-        self._pool = pool
-        self._job_log = job_log
-        self._wake_supervisor = wake_supervisor
-        self._waker = Waker()
         self._gates = [
             Gate(queue, predicate, self.wake)
             for queue in config.queues or app.gates
@@ -75,15 +80,18 @@ class DispatchThread(threading.Thread):
         self._reconnect = Backoff(0.02, 1.0)
         self._last_error = ""
         self._burst_check_at = 0.0
-        self._look_at = math.inf  # for shorter work that jobs with steps should give way to
-        self._registered = False
-        self.stopping = False
-        self._assigned = 0  # jobs given to the pool, whose outcomes the dispatcher has not had
-        self.drained = False  # a burst is over
-        self.looped_at = math.inf  # this and the next are on the monotonic clock
-        self.exchanged_at = -math.inf  # the last round in which the store did not fail
+        self._look_at = math.inf  # When to check next whether a flow should give way.
+        self._assigned = 0  # How many jobs the pool has been given, and has not yet reported.
+        self._stop_asked = threading.Event()
+        self.drained = False  # A burst has run out of work.
+        self.looped_at = math.inf  # When a round last began or ended.
+        self.exchanged_at = -math.inf  # When a round last ended with no error from the store.
         self.finished = False
-        self.error: BaseException | None = None  # that it finished with
+        self.error: BaseException | None = None  # The supervisor raises what ended this thread.
+
+    @property
+    def stopping(self) -> bool:
+        return self.drained or self._stop_asked.is_set()
 
     @property
     def lease_until(self) -> float:
@@ -94,12 +102,9 @@ class DispatchThread(threading.Thread):
         """Whether a job's outcome has yet to reach the store."""
         return bool(self._assigned or self._dispatcher.unsettled)
 
-    def wake(self) -> None:
-        self._waker.wake()
-
     def stop(self) -> None:
         """Claim no more, and finish once every outcome is in the store."""
-        self.stopping = True
+        self._stop_asked.set()
         self.cron.close(0)
         self.wake()
 
@@ -123,14 +128,15 @@ class DispatchThread(threading.Thread):
             self._wake_supervisor()
 
     def _introduce(self) -> None:
-        """Tell the store of our tasks and hooks, before we can fail or expire any job."""
+        """Register our tasks and failure hooks, so the hooks hear of every job that we fail."""
         app = self._app
         app.store.registry.save({name: spec_of(task) for name, task in app.tasks.items()})
         if app.backend.hooks.on_failure:
             app.store.notices.listen()
 
     def _try_exchange(self) -> None:
-        self.looped_at = time.monotonic()
+        """Do one round. If the store fails, log that once for each cause, and back off."""
+        self.looped_at = monotonic()
         try:
             self._exchange()
         except StoreLost:
@@ -141,12 +147,12 @@ class DispatchThread(threading.Thread):
                 log.error("%s; outcomes will be kept until it is back", error)
             self._last_error = cause
             self._reconnect.failed()
-            self.looped_at = time.monotonic()
+            self.looped_at = monotonic()
         else:
             if self._reconnect.failures:
                 log.info("the store is back")
             self._reconnect.reset()
-            self.looped_at = self.exchanged_at = time.monotonic()
+            self.looped_at = self.exchanged_at = monotonic()
 
     def _exchange(self) -> None:
         dispatcher, pool = self._dispatcher, self._pool
@@ -157,9 +163,8 @@ class DispatchThread(threading.Thread):
         batches = []
         try:
             if stops := dispatcher.tick(stopping=self.stopping):
-                pool.cancel(set(stops), {key for key, why in stops.items() if why == "disowned"})
-            if not self._registered:
-                self._registered = True
+                pool.cancel(stops)
+            if not self.cron.ident:  # The worker has just registered, so its services may start.
                 for service in (*self._services, self.cron):
                     service.start()
                 self._job_log.started(self._config.processes)
@@ -179,7 +184,8 @@ class DispatchThread(threading.Thread):
             self._check_burst()
 
     def _ask_to_give_way(self, *, full: bool, refilled: bool) -> None:
-        now = time.monotonic()
+        """Choose the flows that should pause. `full` is from before this round's claim."""
+        now = monotonic()
         if not (stepping := self._pool.stepping()) or not (full or refilled):
             self._look_at = math.inf
             self._pool.want_slots(set())
@@ -188,11 +194,11 @@ class DispatchThread(threading.Thread):
             self._pool.want_slots(self._dispatcher.to_give_way(stepping) if full else set())
 
     def _check_burst(self) -> None:
-        if (now := time.monotonic()) >= self._burst_check_at:
+        if (now := monotonic()) >= self._burst_check_at:
             self._burst_check_at = now + BURST_POLL_SECONDS
             answered = all(gate.is_open() is not None for gate in self._gates)
             if answered and self.cron.caught_up and self._dispatcher.drained():
-                self.stopping = self.drained = True
+                self.drained = True
                 self._wake_supervisor()
 
     def _wait(self) -> None:
@@ -205,8 +211,8 @@ class DispatchThread(threading.Thread):
             if not self.stopping:
                 until = min(until, self._dispatcher.claim_at, self._look_at)
             if self._config.burst and not self._assigned:
-                until = min(until, time.monotonic() + BURST_POLL_SECONDS)
+                until = min(until, monotonic() + BURST_POLL_SECONDS)
             if self._dispatcher.notifications_can_wait:
-                self._waker.wait(min(until, time.monotonic() + BUSY_LISTEN_SECONDS))
+                self._waker.wait(min(until, monotonic() + BUSY_LISTEN_SECONDS))
             else:
                 self._waker.wait(until, self._dispatcher.listener)

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from sooner.client.app import App
 from sooner.client.context import KilledAttempt
 from sooner.core.attempts import Key, Outcome, unstarted
+from sooner.dispatch.dispatcher import Stops
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.errors import SoonerError
 from sooner.scheduling.planner import Capacity
@@ -126,11 +127,11 @@ class ProcessPool:
                     self._outcomes += [unstarted(*claim.key) for claim in claims]
                     self._unplaceable.add(batch.kind.task)
 
-    def cancel(self, keys: Collection[Key], disowned: Collection[Key]) -> None:
+    def cancel(self, stops: Stops) -> None:
         with self._lock:
             for child in self._children:
-                for key in child.jobs.keys() & keys:
-                    child.cancel(key, monotonic(), disowned=key in disowned)
+                for key in child.jobs.keys() & stops:
+                    child.cancel(key, monotonic(), disowned=stops[key] == "disowned")
         self._wake()
 
     def stepping(self) -> set[Key]:
