@@ -16,10 +16,10 @@ import msgspec
 from msgspec import Struct
 
 from sooner import StoreUnavailable
+from sooner.core.attempts import MAX_LOST
 from sooner.core.kinds import Kind
 from sooner.core.records import FINAL_STATES, NewJob, Selection, State
 from sooner.store import open_store
-from sooner.store.fleet.leases import MAX_LOST
 from tests.chaos.audit import Evidence, Excuse, Sighting, audit, read_jobs, read_receipt
 from tests.chaos.fleet import Member, send
 from tests.chaos.producer import acknowledged

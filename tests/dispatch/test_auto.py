@@ -57,10 +57,10 @@ def test_what_was_learned_survives_restarts_and_orders_the_next_burst(project):
     assert "shop.render: Run time follows mode, which explains " in project.sooner("status").stdout
 
 
-def test_no_value_is_logged_shown_or_kept_after_its_job(project):
-    seen = taught(project) + project.sooner("status", "--json").stdout
-    project.sooner("jobs", "delete", "--state", "succeeded")
-    with project.module.app.store.db.session() as session:
+def test_no_value_is_logged_shown_or_kept_after_its_job(local):
+    seen = taught(local) + local.sooner("status", "--json").stdout
+    local.sooner("jobs", "delete", "--state", "succeeded")
+    with local.module.app.store.db.session() as session:
         assert not session.query("SELECT * FROM sooner.job")
         for table in "recipe", "estimate", "counter", "attempt":
             seen += str(session.query(f"SELECT * FROM sooner.{table}"))
@@ -98,11 +98,11 @@ def test_one_worker_learns_at_a_time_and_a_lapsed_one_cannot_overwrite_the_next(
     assert recipes.load()["a"].jobs == 2
 
 
-def test_a_producer_that_lacks_the_task_gives_hints_too(project):
-    taught(project)
+def test_a_producer_that_lacks_the_task_gives_hints_too(local):
+    taught(local)
 
-    project.tasks(TASKS.format(size='"auto"')).render.enqueue(SLOW)
-    with closing(App(project.url)) as bare:
+    local.tasks(TASKS.format(size='"auto"')).render.enqueue(SLOW)
+    with closing(App(local.url)) as bare:
         body = json.dumps({"task": "shop.render", "arguments": {"mode": SLOW}})
         bare.producer.send(pack(bare, [msgspec.json.decode(body, type=Submission)], {}))
         ours, theirs = labels(bare.store)

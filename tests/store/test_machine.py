@@ -14,10 +14,10 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from sooner.core.attempts import MAX_LOST
 from sooner.core.limits import LimitRule
 from sooner.core.records import FINAL_STATES, Selection
 from sooner.store import Store
-from sooner.store.fleet.leases import MAX_LOST
 from sooner.store.jobs.claims import ClaimRequest
 from tests.store.driver import HOUR, Driver, argument, these
 from tests.store.driver import job as new_job

@@ -124,8 +124,9 @@ class Dispatcher:
         if was_paused:
             self._claimer.set_paused(list(self.paused))
         for batch, group in ended.items():
+            # A write waits for the disk, so a free slot is filled first unless the order matters.
             frees_limit = bool(self._throttles.closed) and batch.kind.task in self._spec.limits
-            urgent = frees_limit or batch.linked or _surprising(batch, group)
+            urgent = frees_limit or batch.linked or _changes_plan(batch, group)
             self._completer.add(batch, group, urgent=urgent)
 
     def tick(self, *, stopping: bool = False) -> Stops:
@@ -229,7 +230,9 @@ class Dispatcher:
 
     def _renew(self) -> None:
         session = self._session
-        if session.renew(self._throttles.take_spans()):  # the times at which limits open are off
+        if session.renew(
+            self._throttles.take_spans()
+        ):  # the clock stepped, so limits' times are wrong
             self._throttles.open_limits(math.inf)
             self._store.shares.reopen_all(None)
         # A new lease is taken only once the jobs that the last one covered have stopped.
@@ -306,7 +309,7 @@ class Dispatcher:
         self._statistics.load(self._session.now())
 
 
-def _surprising(batch: ClaimBatch, outcomes: list[Outcome]) -> bool:
+def _changes_plan(batch: ClaimBatch, outcomes: list[Outcome]) -> bool:
     """Say whether a job goes back in line, or took so long that the next plan should know."""
     slow = 4 * (batch.predicted or 0.0) + TINY
     return any(each.retry_in is not None or run_seconds(each) > slow for each in outcomes)

@@ -51,7 +51,7 @@ class Sizes(Struct, eq=False):
     borrowers: OrderedKinds = field(default_factory=dict)
 
     def lend(self, size_bin: int) -> float:
-        """The mean of the nearest bin, scaled by size."""
+        """Return the mean of the nearest bin that has a history, scaled to this bin's size."""
         _, nearest = min((abs(size_bin - other), other) for other in self.means)
         return self.means[nearest] * 2.0 ** max(-DOUBLINGS, min(size_bin - nearest, DOUBLINGS))
 
@@ -130,7 +130,7 @@ class Estimator:
         self._announce((run.kind,))
 
     def paused(self, rest: Run) -> None:
-        """Keep counting a paused job's time, or a kind that has never ended would look short."""
+        """Keep counting a paused job's time, or a kind whose jobs only pause would look short."""
         self._entries[rest.kind].earlier += rest.earlier
 
     def learn(self, kind: Kind, seconds: Sequence[float]) -> None:

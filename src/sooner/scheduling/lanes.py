@@ -36,8 +36,8 @@ class Lanes(Policy):
     A lane that waits behind a higher one earns `share` of all slot time, and spends that on runs
     of its own. Credit lapses when it stops waiting; an overdraft does not.
 
-    A worker that shares a store calls `set_account`, `set_head` and then `set_others` before each
-    plan, stores each job's mark with its claim, and adds `charges` to the store's accounts.
+    To schedule with other workers, call `set_account`, `set_head` and then `set_others` before each
+    plan, store each job's mark with its claim, and add `charges` to the store's accounts.
     """
 
     def __init__(self, policy: Callable[[], Fifo], estimator: Estimator, share: float) -> None:
@@ -46,8 +46,7 @@ class Lanes(Policy):
         self._share = share
         self._lanes: dict[int, Lane] = {}
         self._waiting: list[Lane] = []  # highest first
-        # The lanes whose `owed` changes: those that wait behind another, or still have an
-        # overdraft. Mostly there are none.
+        # Only these lanes' credit changes: they wait behind another, or still have an overdraft.
         self._balances: set[Lane] = set()
         self._running = 0
         self._remote = 0

@@ -21,7 +21,7 @@ TIER_AGING = 5.0
 class Settings(Struct, frozen=True):
     policy: str = "learned"
     lane_share: float = 0.1  # of slot time, for a lane that waits behind higher ones; 0 is strict
-    weights: tuple[float, float, float] = (8.0, 3.0, 1.0)  # `weighted`: short, middle, long tier
+    weights: tuple[float, float, float] = (8.0, 3.0, 1.0)  # of the tiers of `weighted`
     aging: float | None = None  # seconds of waiting that move a job up one level; 0 for never
 
     def __post_init__(self) -> None:
@@ -36,13 +36,13 @@ class Settings(Struct, frozen=True):
 
     @property
     def aging_seconds(self) -> float:
-        """`aging`, or the policy's default."""
+        """The value of `aging`, or else the policy's default."""
         default = TIER_AGING if self.policy in ("tiers", "weighted") else 0.0
         return default if self.aging is None else self.aging
 
 
 def make_policy(settings: Settings, estimator: Estimator) -> Lanes:
-    """The named policy, in every lane."""
+    """Return lanes that each order their jobs by the named policy."""
     if settings.policy == "static":
         return StaticLanes(estimator, settings.aging_seconds)
     return Lanes(_within_lane(settings, estimator), estimator, settings.lane_share)

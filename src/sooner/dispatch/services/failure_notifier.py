@@ -24,7 +24,7 @@ LISTEN_SECONDS = 60.0  # between reminders to the store that some worker has hoo
 OWNER_SECONDS = 5.0  # a notice waits this long for a worker with its task, and then any takes it
 CALLS = 8  # how many calls of one hook may run at once
 CALL_SECONDS = 60.0  # a call that takes longer is taken to hang, and is made again
-MAX_THREADS = 32  # for one hook, counting the calls that hang
+MAX_THREADS = 32  # the most threads for one hook, counting those whose calls hang
 MAX_BACKOFF = 3600.0
 
 
@@ -53,7 +53,7 @@ class FailureNotifier(Service):
         lease: float,
         drained: Callable[[], bool],
     ) -> None:
-        """If `drained()` holds when it closes, it first makes all the calls that are due."""
+        """If `drained()` is true when the service closes, it first makes every call that is due."""
         self._poll_seconds = min(POLL_SECONDS, lease / 4)
         super().__init__("failures", "cannot call on_failure, and will try again", POLL_SECONDS)
         self._notices = store.notices
@@ -63,7 +63,7 @@ class FailureNotifier(Service):
         self._drained = drained
         self._calls: dict[Notice, _Call] = {}
         self._listen_at = self._renew_at = 0.0
-        self._loop = asyncio.new_event_loop()  # one for all calls, so they can share connections
+        self._loop = asyncio.new_event_loop()  # async hooks share it, and so their connections
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def work(self) -> float:
@@ -89,7 +89,7 @@ class FailureNotifier(Service):
         return [notice for notice, call in self._calls.items() if call.began_at > since]
 
     def _settle(self) -> None:
-        """Delete the notices that were handled, and put off those that failed or are under way."""
+        """Delete the notices that were handled. Postpone those whose call failed or still runs."""
         ended = {n: call.handled.result() for n, call in self._calls.items() if call.handled.done()}
         delays = {n: doubled(1.0, n.tries - 1, MAX_BACKOFF) for n in ended if not ended[n]}
         if handled := ended.keys() - delays.keys():
@@ -104,6 +104,7 @@ class FailureNotifier(Service):
             del self._calls[notice]
 
     def _start_calls(self, patience: float) -> None:
+        """Call hooks for due notices. One of another app's task must be `patience` seconds old."""
         awaited, every = [n.hook for n in self._awaited()], [n.hook for n in self._calls]
         room = {
             hook: min(CALLS - awaited.count(hook), MAX_THREADS - every.count(hook))

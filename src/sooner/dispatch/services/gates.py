@@ -26,10 +26,10 @@ class Gate(Service):
         self._predicate = predicate
         self._on_change = on_change
         self._answer: bool | None = None
-        self._logged_hang = 0.0  # when that call began; only the thread that asks `is_open` sets it
+        self._logged_hang = 0.0  # when the last call that was logged as hanging began
 
     def is_open(self) -> bool | None:
-        """Return None until the gate has given its first answer, or has taken too long to."""
+        """Return the last answer: None before the first, and False while a call hangs."""
         if monotonic() - (began := self.looped_at) <= TIMEOUT_SECONDS:
             return self._answer
         if began != self._logged_hang:

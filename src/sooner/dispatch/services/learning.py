@@ -12,7 +12,6 @@ from collections import deque
 from time import monotonic, thread_time
 
 from sooner.client.app import App
-from sooner.core.kinds import Kind
 from sooner.dispatch.services.service import Service
 from sooner.scheduling.auto.arguments import read_all, reader
 from sooner.scheduling.auto.recipe import Recipe
@@ -24,33 +23,28 @@ log = logging.getLogger("sooner")
 LEASE = 6.0
 ROUND_SECONDS = 0.25  # the least time from one round of learning to the next
 CPU_SHARE = 0.05  # rounds use at most this fraction of one core
-TIME_SHARE = 0.2  # and at most this fraction of the time, which bounds the load on the store
+TIME_SHARE = 0.2  # rounds fill at most this fraction of the time, to spare the store
 SWEEP_SECONDS, SWEEP_SHARE = 1.0, 0.005  # the same bounds, for sweeps that find no outdated hints
 ROUND_JOBS = 1000  # one round learns from this many jobs, and gives as many new hints
-ROUND_BYTES = 4 << 20  # and reads this much of their arguments
+ROUND_BYTES = 4 << 20  # one round reads this many bytes of arguments
 
 
 class TaskLearning:
-    """Feeds one task's learner, and stores what it finds."""
+    """Gives one task's learner the jobs that have finished, and stores the recipe that it finds."""
 
     def __init__(self, store: Store, task: str, token: int, recipe: Recipe) -> None:
         from sooner.scheduling.auto.learner import WINDOW, Learner  # NumPy is slow to import
 
         self._recipes = store.recipes
         self._task, self._token = task, token
-        self._learner = Learner(recipe, secrets.randbits(64))
+        self.learner = Learner(recipe, secrets.randbits(64))
         self._unread: deque[Sample] = deque(maxlen=WINDOW)
-        self._window = WINDOW
-        self._since = 0.0
-
-    @property
-    def recipe(self) -> Recipe:
-        return self._learner.recipe
+        self._since = 0.0  # when the last job that was read had finished
 
     def learn(self) -> bool:
         """Take in some of the jobs that have finished. Say if the recipe is a new one."""
-        unread, learner = self._unread, self._learner
-        samples, self._since = self._recipes.succeeded(self._task, self._since, self._window)
+        unread, learner = self._unread, self.learner
+        samples, self._since = self._recipes.succeeded(self._task, self._since, unread.maxlen or 0)
         unread += samples
         seqs = [sample.seq for sample in unread][:ROUND_JOBS]
         payloads = self._recipes.payloads(seqs, ROUND_BYTES)
@@ -72,7 +66,7 @@ class TaskLearning:
 
 
 class Learning(Service):
-    """Jobs run well enough without hints, so an error here never stops the worker."""
+    """Learns for the tasks that it gets the lease of. An error here never stops the worker."""
 
     def __init__(self, app: App) -> None:
         problem = "learning from arguments failed, and will be tried again"
@@ -113,8 +107,7 @@ class Learning(Service):
         start, cpu = monotonic(), thread_time()
         changed = [learning.learn() for learning in self._ours.values()]
         if any(changed) or monotonic() >= self._sweep_at:
-            # A sweep probes every line in the store, so one that finds nothing is followed by a
-            # long rest.
+            # A sweep probes every line in the store, so a long rest follows one that finds nothing.
             swept_at, found = monotonic(), self._sweep()
             rest = max(SWEEP_SECONDS, (monotonic() - swept_at) / SWEEP_SHARE)
             self._sweep_at = 0.0 if found else swept_at + rest
@@ -123,32 +116,27 @@ class Learning(Service):
 
     def _sweep(self) -> bool:
         """Give new hints to some jobs that wait with outdated ones. Say if there were any."""
-        recipes = {task: each.recipe for task, each in self._ours.items() if each.recipe.generation}
+        recipes = {task: each.learner.recipe for task, each in self._ours.items()}
+        recipes = {task: recipe for task, recipe in recipes.items() if recipe.generation}
         jobs, size = ROUND_JOBS, ROUND_BYTES
         heads = self._store.claims.heads() if recipes else {}
         for kind in sorted(heads, key=heads.__getitem__):
             if (recipe := recipes.get(kind.task)) and recipe.outdates(kind):
-                moved = self._hint_again(kind, recipe, jobs, size)
-                jobs, size = jobs - max(10, len(moved)), size - sum(moved)
+                payloads = self._store.recipes.front(kind, jobs, size)
+                moves = {seq: recipe.hinted(kind, reader(text)) for seq, text in payloads.items()}
+                self._store.recipes.move(kind, moves)
+                jobs, size = jobs - max(10, len(moves)), size - sum(map(len, payloads.values()))
                 if jobs <= 0 or size <= 0:
                     break
         return jobs < ROUND_JOBS
 
     def _renew(self) -> None:
         self._renew_at = monotonic() + LEASE / 3
-        self._hints.refresh(self._store)  # for the jobs of schedules, which workers enqueue
+        self._hints.refresh(self._store)  # this worker gives hints to the jobs of its schedules
         leased = self._store.recipes.lease(self._tasks, self._token, LEASE)
         # If the stored recipe is not ours, another worker has learned, or the store was restored.
-        kept = {task: each for task, each in self._ours.items() if each.recipe == leased.get(task)}
+        kept = {t: each for t, each in self._ours.items() if each.learner.recipe == leased.get(t)}
         self._ours = {
             task: kept.get(task) or TaskLearning(self._store, task, self._token, recipe)
             for task, recipe in leased.items()
         }
-
-    def _hint_again(self, kind: Kind, recipe: Recipe, jobs: int, size: int) -> list[int]:
-        """Move the first jobs of a line to their new lines. Return the size of each."""
-        recipes = self._store.recipes
-        payloads = recipes.payloads(recipes.first(kind, jobs), size)
-        moves = {seq: recipe.hinted(kind, reader(payload)) for seq, payload in payloads.items()}
-        recipes.move(kind, moves)
-        return [*map(len, payloads.values())]

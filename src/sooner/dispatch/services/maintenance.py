@@ -34,11 +34,13 @@ class Maintenance(Service):
         self._rescuer = Rescuer(store, interval)
         self._rescue_at = self._prune_at = 0.0
         self._pruning: Iterator[None] | None = None
-        self._settled = 0  # only the dispatcher's thread adds to this
+        self._settled = (
+            0  # how many outcomes the dispatcher has stored; only its thread writes this
+        )
         self._prune_after = 0.0  # pruning begins early once `_settled` has passed this
 
     def count_settled(self, count: int) -> None:
-        """Have a busy worker prune as it goes, which keeps the store near its retention's count."""
+        """Count stored outcomes, so that a busy worker prunes early and keeps the store small."""
         self._settled += count
         if self._retention and self._settled > self._prune_after and not self._pruning:
             self.wake()

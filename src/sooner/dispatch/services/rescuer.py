@@ -1,25 +1,24 @@
 """Taking back the jobs of workers that have stopped renewing their leases.
 
-A wall clock can step, so a lease is not judged by its date but by how long this process has watched
-it go unrenewed. That is never longer than its worker has counted, so the worker stops first.
+A wall clock can step, so a lease is judged not by its date but by how long this process has watched
+it go unrenewed. The lease's own worker has counted at least as long, so it stops its jobs first.
 """
 
 import logging
 import math
 from time import monotonic
-
-from msgspec import Struct
+from typing import NamedTuple
 
 from sooner.store import Store
 from sooner.store.fleet.leases import LeaseRecord
 
 log = logging.getLogger("sooner")
 
-MARGIN = 1.1  # a lease must go unrenewed for this many lengths, so its worker has killed its jobs
+MARGIN = 1.1  # a lease must go unrenewed for this many times its length, to give its worker time
 MAX_GRACE = 300.0
 
 
-class _Watch(Struct):
+class _Watch(NamedTuple):
     lease: LeaseRecord
     silent: float  # seconds for which it has been seen to go unrenewed
 
@@ -31,7 +30,7 @@ class Rescuer:
         self._watches: dict[int, _Watch] = {}
         self._checked_at = -math.inf
         self._offset = math.inf  # the store's clock less the monotonic one, at the last check
-        # Jobs with leases of their own are judged by their dates, but not before this time.
+        # A job held over HTTP has its own lease, which is judged by its date, but not before this.
         self._grace_until = 0.0
 
     def run(self) -> int:

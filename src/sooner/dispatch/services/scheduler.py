@@ -46,15 +46,15 @@ class Scheduler(Service):
         due = [row for row in rows if row.next_at <= now or row.set_at > now]
         try:
             advanced = self._tick(due[:BATCH], now) if due else []
-        except Overtaken:  # most likely by another worker, which is best left to do the rest
+        except Overtaken:  # most likely another worker is ticking, and is left to do the rest
             return POLL_SECONDS / 2
-        except StoreFull as error:  # only running jobs makes room, so a burst must not wait here
+        except StoreFull as error:  # a burst must go on without the ticks: running jobs makes room
             log.error("put off the ticks of schedules: %s", error)
             self.caught_up = True
             return FULL_SECONDS
         took = monotonic() - start
         if len(due) >= BATCH:
-            return took  # which leaves SQLite free for claims half of the time
+            return took  # resting as long leaves SQLite free for claims half of the time
         self.caught_up = True
         waits = [row.next_at - now for row in rows + advanced if row.next_at > now]
         return min([POLL_SECONDS, *waits]) - (took if due else 0.0)

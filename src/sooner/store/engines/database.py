@@ -218,6 +218,11 @@ class Database(ABC):
                 self.upgrade(other)
         self._doubted_since = None
 
+    def query(self, sql: str, /, **parameters: object) -> list[Row]:
+        """Run one statement on a session of its own."""
+        with self.session() as session:
+            return session.query(sql, **parameters)
+
     @contextmanager
     def transaction(self, *locks: str) -> Iterator[Session]:
         with self.session() as session, session.transaction(*locks):

@@ -38,7 +38,6 @@ def add(session: Session, amounts: Mapping[tuple[str, str], float]) -> None:
 def read(db: Database) -> Totals:
     """Return every counter. Tasks come in the order in which they were first counted."""
     totals: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    with db.session() as session:
-        for task, name, value in session.query(_READ):
-            totals[task][name] = value
+    for task, name, value in db.query(_READ):
+        totals[task][name] = value
     return totals

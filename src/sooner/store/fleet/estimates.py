@@ -8,7 +8,7 @@ import msgspec
 
 from sooner.core.kinds import Kind
 from sooner.scheduling.history import History
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Database, Row, Session
 from sooner.store.fleet import counters
 from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
@@ -16,7 +16,7 @@ from sooner.store.jobs.kinds import kind_id
 MAX_HISTORIES = 20_000  # past this, those that have gone longest without a run are dropped
 MAX_SAVED = 500  # the most kinds in one save; those that took the least time are left out
 
-# Creates the rows that are missing and locks the others, in the order given.
+# This statement creates the missing rows and locks the others, in the order given.
 _LOCK = f"""
     INSERT INTO sooner.estimate
     SELECT new.*, '', {{now}} FROM {{rows kind BIGINT, {kinds.TYPED_COLUMNS}}} AS new WHERE TRUE
@@ -35,6 +35,7 @@ _LOAD_LATEST = f"""
         ORDER BY saved_at DESC LIMIT :tenants
     ) AS newest
 """
+_TOTALS = "SELECT task, value FROM sooner.counter WHERE name = :name"
 _DROP_OLDEST = """
     DELETE FROM sooner.estimate WHERE kind {in
         SELECT kind FROM sooner.estimate
@@ -55,11 +56,11 @@ class Estimates:
 
     def load(self, since: float = 0.0) -> dict[Kind, History]:
         """Return the histories that have been saved since this time."""
-        return self._read(_LOAD, since=since)
+        return _histories(self._db.query(_LOAD, since=since))
 
     def load_latest(self, tenants: int) -> dict[Kind, History]:
         """Return the histories that have no tenant, and so many of the newest that have one."""
-        return self._read(_LOAD_LATEST, tenants=tenants)
+        return _histories(self._db.query(_LOAD_LATEST, tenants=tenants))
 
     def save(
         self, samples: Mapping[Kind, History], counts: Mapping[tuple[str, str], float] | None = None
@@ -81,13 +82,11 @@ class Estimates:
 
     def totals(self, name: str) -> dict[str, float]:
         """Return one counter, such as `succeeded`, for each task."""
-        with self._db.session() as session:
-            return session.mapping("SELECT task, value FROM sooner.counter WHERE name = :n", n=name)
+        return dict(self._db.query(_TOTALS, name=name))
 
-    def _read(self, sql: str, **parameters: object) -> dict[Kind, History]:
-        with self._db.session() as session:
-            rows = session.query(sql, **parameters)
-        return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
+
+def _histories(rows: list[Row]) -> dict[Kind, History]:
+    return {Kind._make(row[:-1]): _history.decode(row[-1]) for row in rows}
 
 
 def drop_oldest(session: Session, batch: int) -> int:

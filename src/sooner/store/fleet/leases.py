@@ -1,4 +1,4 @@
-"""Renewing a lease without waiting for anything, reading leases, and taking jobs back.
+"""Workers' leases: renewing one without waiting for a lock, and taking back expired ones' jobs.
 
 On SQLite a long write by another process can keep a worker from updating its row. The worker then
 touches a file beside the store, and a lease counts as renewed when the row or the file has changed.
@@ -9,7 +9,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from sooner.core.attempts import MAX_LOST as MAX_LOST
 from sooner.core.attempts import lost
 from sooner.errors import StoreUnavailable
 from sooner.store.engines.database import Database

@@ -49,16 +49,16 @@ _FIRST = """
     SELECT seq FROM sooner.job WHERE state = 'ready' AND tenant = :tenant AND kind = :kind
     ORDER BY ready_at, seq LIMIT :limit
 """
+# `state || ''` keeps the planner from walking the index of all ready jobs.
 _MOVE = """
     UPDATE sooner.job
     SET kind = new.kind, label = new.label, size_bin = new.size_bin, size = new.size
     FROM {rows seq BIGINT, kind BIGINT, label TEXT, size_bin INTEGER, size FLOAT} AS new
-    WHERE job.seq {is new.seq}
+    WHERE job.seq {is new.seq} AND job.seq {in
+        SELECT seq FROM sooner.job
+        WHERE seq {in :seqs BIGINT} AND state || '' = 'ready' AND kind = :kind {skip locked}
+    }
     RETURNING job.seq, ready_at
-"""
-_LOCK = """
-    SELECT seq FROM sooner.job WHERE seq {in :seqs BIGINT}
-        AND {filter state = 'ready' AND kind = :kind} {skip locked}
 """
 
 _recipe = msgspec.json.Decoder(Recipe)
@@ -78,15 +78,13 @@ class Recipes:
 
     def load(self) -> dict[str, Recipe]:
         """Return the recipe of each task with `size="auto"`, once a worker has started with it."""
-        with self._db.session() as session:
-            rows = session.query("SELECT task, recipe FROM sooner.recipe")
+        rows = self._db.query("SELECT task, recipe FROM sooner.recipe")
         return {task: _recipe.decode(recipe) for task, recipe in rows}
 
     def forget(self, tasks: Collection[str]) -> None:
         """Drop the recipes of tasks that no longer have `size="auto"`."""
         if gone := list(self.load().keys() & tasks):
-            with self._db.session() as session:
-                session.query("DELETE FROM sooner.recipe WHERE task {in :gone TEXT}", gone=gone)
+            self._db.query("DELETE FROM sooner.recipe WHERE task {in :gone TEXT}", gone=gone)
 
     def lease(self, tasks: Collection[str], learner: int, seconds: float) -> dict[str, Recipe]:
         """Take or renew the lease of each task that no other learner has. Return their recipes."""
@@ -99,29 +97,24 @@ class Recipes:
         return {task: _recipe.decode(recipe) for task, recipe in rows}
 
     def release(self, learner: int) -> None:
-        with self._db.session() as session:
-            sql = "UPDATE sooner.recipe SET lease_until = 0 WHERE learner = :learner"
-            session.query(sql, learner=learner)
+        self._db.query("UPDATE sooner.recipe SET lease_until = 0 WHERE learner = :id", id=learner)
 
     def save(self, task: str, learner: int, recipe: Recipe) -> None:
         """Store a recipe, unless another learner has taken the task over."""
-        with self._db.session() as session:
-            text = msgspec.json.encode(recipe).decode()
-            session.query(_SAVE, task=task, learner=learner, recipe=text)
+        text = msgspec.json.encode(recipe).decode()
+        self._db.query(_SAVE, task=task, learner=learner, recipe=text)
 
     def seed(self, task: str, old: Recipe, histories: Mapping[Kind, History]) -> None:
         """Store the histories of a new recipe's kinds, and drop those from before `old`."""
-        with self._db.session() as session:
-            session.query(_DROP_HISTORIES, task=task, kept=old.prefix)
+        self._db.query(_DROP_HISTORIES, task=task, kept=old.prefix)
         if histories:
             Estimates(self._db).save(histories)
 
     def succeeded(self, task: str, since: float, limit: int) -> tuple[list[Sample], float]:
         """Return the last jobs that succeeded after `since`, in order, and the next `since`."""
         with self._db.session() as session:
-            until = min(
-                session.value(_LATEST) or 0.0, session.now() + 1
-            )  # The clock may be set back.
+            # The latest end lies in the future if the clock has been set back since.
+            until = min(session.value(_LATEST) or 0.0, session.now() + 1)
             rows = session.query(_SUCCEEDED, task=task, since=since, until=until, limit=limit)
         return [Sample(row[0], row[1], Kind._make(row[2:])) for row in reversed(rows)], until
 
@@ -129,14 +122,15 @@ class Recipes:
         with self._db.session() as session:
             return payloads(session, seqs, budget)
 
-    def first(self, kind: Kind, limit: int) -> list[int]:
-        with self._db.session() as session:
-            return session.column(_FIRST, tenant=kind.tenant, kind=kind_id(kind), limit=limit)
+    def front(self, kind: Kind, limit: int, budget: int) -> dict[int, str]:
+        """Return the arguments of a line's first jobs by seq, up to `budget` bytes of them."""
+        rows = self._db.query(_FIRST, tenant=kind.tenant, kind=kind_id(kind), limit=limit)
+        return self.payloads([seq for (seq,) in rows], budget)
 
     def move(self, old: Kind, moves: Mapping[int, Kind]) -> None:
         """Give other hints to the jobs that still wait in `old`. Each keeps its age."""
         hints = {k: (kind_id(k), k.label, k.size_bin, size_of(k)) for k in set(moves.values())}
         with self._db.session() as session, session.transaction():
-            locked = session.column(_LOCK, seqs=list(moves), kind=kind_id(old))
-            moved = session.query(_MOVE, rows=[(seq, *hints[moves[seq]]) for seq in locked])
+            rows = [(seq, *hints[kind]) for seq, kind in moves.items()]
+            moved = session.query(_MOVE, rows=rows, seqs=list(moves), kind=kind_id(old))
             announce(session, (("ready", moves[seq], ready_at) for seq, ready_at in moved))

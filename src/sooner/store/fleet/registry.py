@@ -30,12 +30,10 @@ class Registry:
         self._db = db
 
     def save(self, specs: Mapping[str, TaskSpec]) -> None:
-        with self._db.session() as session:
-            session.query(_SAVE, rows=[(name, _encode(specs[name])) for name in sorted(specs)])
+        self._db.query(_SAVE, rows=[(name, _encode(specs[name])) for name in sorted(specs)])
 
     def load(self, names: Collection[str]) -> dict[str, TaskSpec]:
-        with self._db.session() as session:
-            return {name: _decode(spec) for name, spec in session.query(_LOAD, names=list(names))}
+        return {name: _decode(spec) for name, spec in self._db.query(_LOAD, names=list(names))}
 
 
 def _encode(spec: TaskSpec) -> str:

@@ -90,15 +90,13 @@ class Schedules:
             session.query(_SAVE, **row._asdict(), not_before=0.0 if since is None else next_at)
 
     def remove(self, name: str) -> bool:
-        with self._db.session() as session:
-            return bool(session.query(_REMOVE, name=name))
+        return bool(self._db.query(_REMOVE, name=name))
 
     def page(
         self, prefix: str, after: str, limit: int, *, declared: bool = False
     ) -> list[ScheduleRow]:
         names = {"prefix": prefix, "beyond": prefix + chr(sys.maxunicode), "after": after}
-        with self._db.session() as session:
-            rows = session.query(_PAGE, **names, limit=limit, declared=declared)
+        rows = self._db.query(_PAGE, **names, limit=limit, declared=declared)
         return list(map(ScheduleRow._make, rows))
 
     def poll(

@@ -39,7 +39,7 @@ _EXISTS = "SELECT 1 FROM sooner.worker_session WHERE id = :id"
 _MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id = :id"
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
-    SELECT id, name, queues, tasks, limits, slots, reserve, policy, code, started_at, seen_at,
+    SELECT id, name, queues, tasks, slots, reserve, policy, limits, code, started_at, seen_at,
         stopping_at
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
@@ -48,13 +48,14 @@ _DEPLOYED = """
     GROUP BY queues, tasks, limits HAVING min(started_at) > :since OR max(lease_until) <= :now
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
-# The limits that Python workers have declared. The newest live worker's come last, and so win.
+# Only Python workers have `code`. The newest live worker's limits come last, and so win.
 _DECLARED_LIMITS = """
     SELECT tasks, limits FROM sooner.worker_session WHERE code <> '' GROUP BY tasks, limits
     ORDER BY max(lease_until) > {now}, max(started_at)
 """
 
-_names = msgspec.json.Decoder(tuple[str, ...] | None)
+Names = tuple[str, ...] | None  # of queues or of tasks; None stands for all
+
 decode_limits = msgspec.json.Decoder(dict[str, tuple[LimitRule, ...]] | None).decode
 
 
@@ -82,28 +83,24 @@ class Workers:
         system, worker, started_at = external or (None, new_id(), None)
         limits = msgspec.json.encode(spec.limits, order="sorted").decode()
         fields = msgspec.structs.asdict(spec) | {"limits": limits, "lease": lease}
-        with self._db.session() as session:
-            session.query(_REGISTER, **fields, id=worker, system=system, started_at=started_at)
+        self._db.query(_REGISTER, **fields, id=worker, system=system, started_at=started_at)
         return worker
 
     def limits(self) -> dict[str, tuple[LimitRule, ...]]:
         """Return each task's limits, from its newest live Python worker, or else its last one."""
-        with self._db.session() as session:
-            rows = session.query(_DECLARED_LIMITS)
         known: dict[str, tuple[LimitRule, ...]] = {}
-        for tasks, limits in rows:
-            known |= dict.fromkeys(_names.decode(tasks or "null") or (), ())
+        for tasks, limits in self._db.query(_DECLARED_LIMITS):
+            known |= dict.fromkeys(_names(tasks) or (), ())
             known |= decode_limits(limits) or {}
         return {task: rules for task, rules in known.items() if rules}
 
-    def deployed(self, since: float, now: float) -> list[tuple[tuple[str, ...] | None, ...]]:
+    def deployed(self, since: float, now: float) -> list[tuple[Names, Names]]:
         """Return the queues and tasks of each version of a worker that has come or gone since then.
 
         Workers are of one version if they have the same queues, tasks and limits.
         """
-        with self._db.session() as session:
-            rows = session.query(_DEPLOYED, since=since, now=now)
-        return [tuple(_names.decode(text or "null") for text in row) for row in rows]
+        rows = self._db.query(_DEPLOYED, since=since, now=now)
+        return [(_names(queues), _names(tasks)) for queues, tasks in rows]
 
     def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
         """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.
@@ -117,18 +114,15 @@ class Workers:
             return now
 
     def exists(self, worker: int) -> bool:
-        with self._db.session() as session:
-            return bool(session.query(_EXISTS, id=worker))
+        return bool(self._db.query(_EXISTS, id=worker))
 
     def mark_stopping(self, worker: int) -> None:
         """Let operators see that a worker takes no more jobs."""
-        with self._db.session() as session:
-            session.query(_MARK_STOPPING, id=worker)
+        self._db.query(_MARK_STOPPING, id=worker)
 
     def held(self, worker: int) -> dict[Key, bool]:
         """Return a worker's running jobs, and for each whether it has been cancelled."""
-        with self._db.session() as session:
-            rows = session.query(_HELD, id=worker)
+        rows = self._db.query(_HELD, id=worker)
         return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
 
     def live(self) -> list[WorkerRecord]:
@@ -137,10 +131,12 @@ class Workers:
         return [_record(row, running.get(row[0], 0)) for row in rows]
 
 
+def _names(text: str | None) -> Names:
+    return None if text is None else tuple(msgspec.json.decode(text))
+
+
 def _record(row: Row, running: int) -> WorkerRecord:
-    id_, name, *lists, limits, slots, reserve, policy, code, started_at, seen_at, stopping_at = row
-    queues, tasks = (_names.decode(text or "null") for text in lists)
-    spec = WorkerSpec(
-        name, queues, tasks, slots, reserve, policy, decode_limits(limits) or {}, code
-    )
-    return WorkerRecord(id_, spec, started_at, seen_at, running, stopping_at)
+    id_, name, queues, tasks, slots, reserve, policy, limits, code, started, seen, stopping = row
+    rules = decode_limits(limits) or {}
+    spec = WorkerSpec(name, _names(queues), _names(tasks), slots, reserve, policy, rules, code)
+    return WorkerRecord(id_, spec, started, seen, running, stopping)

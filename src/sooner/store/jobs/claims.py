@@ -29,7 +29,8 @@ TURN_SECONDS = 0.005  # for which a worker leaves a limit to another worker that
 _PEEK = f"""
     {{each {LINES} | SELECT kind, ready_at, seq {FRONT} ORDER BY ready_at, seq LIMIT each.count}}
 """
-# A claim that keeps other jobs out is synced: if a crash undid it, they would start beside it.
+# A claim under a lock, a coalescing key or a concurrency limit waits for the disk. If a crash undid
+# it, the jobs that it keeps out would start beside it.
 _CLAIM = f"""
     UPDATE sooner.job
     SET state = 'running', worker = :worker, attempt = attempt + 1, token = CASE
@@ -152,26 +153,21 @@ class Claims:
             return kinds.heads(session)
 
     def poll(self) -> Poll:
-        with self._db.session() as session:
-            rows = session.query(_POLL, rows=[("",)])
+        rows = self._db.query(_POLL, rows=[("",)])
         *times, unadmitted, tenants = rows[0][:4]
         heads = by_kind(row[4:] for row in rows if row[4] is not None)
         return Poll(heads, min(at or math.inf for at in times), bool(unadmitted), bool(tenants))
 
     def running_elsewhere(self, worker: int, queues: Sequence[str] | None) -> list[Run]:
         """Return the jobs that other workers are running in these queues, but not tiny ones."""
-        with self._db.session() as session:
-            rows = session.query(
-                _ELSEWHERE, worker=worker, everywhere=not queues, queues=queues or ()
-            )
+        rows = self._db.query(_ELSEWHERE, worker=worker, everywhere=not queues, queues=queues or ())
         return [Run(Kind._make(row[3:]), *row[:3]) for row in rows]
 
     def peek(self, lines: Sequence[Line]) -> list[list[tuple[float, int]]]:
         """For each line, return the `ready_at` and `seq` of the jobs at its front, in order."""
         fronts: dict[int, list[tuple[float, int]]] = {kind_id(line.kind): [] for line in lines}
-        with self._db.session() as session:
-            for row in sorted(session.query(_PEEK, each=line_rows(lines))):
-                fronts[row[0]].append(row[1:])
+        for row in sorted(self._db.query(_PEEK, each=line_rows(lines))):
+            fronts[row[0]].append(row[1:])
         return list(fronts.values())
 
     def claim(self, request: ClaimRequest) -> Claimed:

@@ -16,12 +16,12 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from sooner.core.kinds import Kind
-from sooner.store.engines.database import Database, Session, Statement
+from sooner.store.engines.database import Database, Row, Session, Statement
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import LineHead, lines_of
 
 BATCH = 2000
-IDLE_SECONDS = 60.0  # for which an empty share is kept, so that its tenant's usage is not forgotten
+IDLE_SECONDS = 60.0  # an empty share is kept this long, so that its virtual time is not forgotten
 
 _GROUP = "queue, priority, task, refused_by"
 _TYPED = "tenant TEXT, group_id BIGINT, queue TEXT, priority INTEGER, task TEXT, refused_by TEXT"
@@ -124,7 +124,7 @@ _LIMITED_GROUPS = f"""
             ) IS NOT NULL
     )
 """
-# Virtual time that was run up at a small weight would keep the tenant waiting long after a rise.
+# Raising a weight resets the virtual time, or what was run up at a low weight would last long.
 _RESET_USED = """
     UPDATE sooner.share SET used = 0 WHERE tenant = :name
         AND :weight > coalesce((SELECT weight FROM sooner.tenant WHERE name = :name), 1)
@@ -168,7 +168,7 @@ def share_of(kind: Kind) -> tuple[str, int]:
 
 
 def announce(session: Session, waiting: Iterable[tuple[str, Kind, float]]) -> None:
-    """Tell workers of jobs, by state, kind and time. Call it in the transaction that moves them."""
+    """Tell workers of jobs by state, kind and time, in the transaction that writes them."""
     arrivals: dict[tuple[str, Kind], float] = {}
     for state, kind, ready_at in waiting:
         session.notification.add_waiting(state, kind, ready_at)
@@ -194,7 +194,7 @@ def take_arrivals(session: Session) -> int:
 
 
 def open_groups(session: Session) -> list[Kind]:
-    return _groups(session, _GROUPS)
+    return _groups(session.query(_GROUPS))
 
 
 def reopen(session: Session, until: float, tasks: Collection[str] | None = None) -> int:
@@ -241,8 +241,7 @@ class Shares:
     def weights(self, tenants: Collection[str]) -> dict[str, float]:
         """Return the weights of those tenants whose weight is not 1."""
         sql = "SELECT name, weight FROM sooner.tenant WHERE name {in :names TEXT}"
-        with self._db.session() as session:
-            return session.mapping(sql, names=list(tenants))
+        return dict(self._db.query(sql, names=list(tenants)))
 
     def open_groups(self, batches: int) -> list[Kind]:
         """Take in some batches of arrivals, and return the groups that have open shares."""
@@ -254,9 +253,7 @@ class Shares:
 
     def waiting_groups(self) -> list[Kind]:
         """Return the groups in which some tenant has ready jobs, if only behind a limit."""
-        groups = self.open_groups(1)
-        with self._db.session() as session:
-            return groups + _groups(session, _LIMITED_GROUPS)
+        return self.open_groups(1) + _groups(self._db.query(_LIMITED_GROUPS))
 
     def level(self, queues: Collection[str]) -> None:
         """Raise the floors of all pools that have one of these queues to the highest among them.
@@ -336,8 +333,8 @@ def _charging(queues: Collection[str], charges: Sequence[Charge]) -> list[Statem
     ]
 
 
-def _groups(session: Session, sql: str) -> list[Kind]:
-    return [Kind(row[0], row[1], row[2], refused_by=row[3]) for row in session.query(sql)]
+def _groups(rows: list[Row]) -> list[Kind]:
+    return [Kind(queue, lane, task, refused_by=refused) for queue, lane, task, refused in rows]
 
 
 def _pool_of(queues: Collection[str]) -> str:

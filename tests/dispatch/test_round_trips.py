@@ -73,7 +73,7 @@ def slow_disk(store, monkeypatch):
         return settle(outcomes)
 
     monkeypatch.setattr(store.claims, "settle", slowly)
-    monkeypatch.setattr("sooner.dispatch.dispatcher._surprising", lambda *_: False)
+    monkeypatch.setattr("sooner.dispatch.dispatcher._changes_plan", lambda *_: False)
     store.enqueue([NewJob(id_, Kind("default", 0, "a"), "{}") for id_ in "abcd"])
     spec = WorkerSpec("worker", slots=1)
     with closing(Dispatcher(store, spec, Settings(), lease=3600, wake=woken.set)) as dispatcher:
