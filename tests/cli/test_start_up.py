@@ -34,3 +34,8 @@ def test_an_app_imports_nothing_heavy_before_it_opens_its_store():
 def test_commands_that_only_read_a_store_import_no_app():
     modules = imported_by("import sooner.cli.status, sooner.cli.jobs")
     assert not {"numpy", "sooner.client.app"} & modules
+
+
+def test_a_supervisor_imports_nothing_that_only_runs_jobs():
+    modules = imported_by("import sooner.cli.worker, sooner.worker.supervisor")
+    assert not {"asyncio", "multiprocessing", "numpy", "sooner.flows.flow"} & modules

@@ -3,7 +3,7 @@
 import logging
 
 from sooner.client.control_flow import Defer, GiveUp, NotUnderstood, Retry, Suspended, unwrapped
-from sooner.core.attempts import Ending, RetryPolicy
+from sooner.core.attempts import Ending, Failure, Key, Outcome, RetryPolicy, StopReason
 from sooner.core.options import TaskConfig
 from sooner.errors import JobError
 
@@ -30,6 +30,16 @@ def classify(
     if final or not _worth_a_retry(error, config):
         return "failed", None, None
     return "failed", 0.0, retry_policy(config, error.seconds if isinstance(error, Retry) else None)
+
+
+def stopped(
+    key: Key, config: TaskConfig, reason: StopReason, start: float, end: float, traceback: str = ""
+) -> Outcome:
+    """Return the outcome of a run that its worker has stopped."""
+    if reason == "cancelled":
+        return Outcome(*key, "cancelled", start, end)
+    error = Failure("Timeout", f"stopped after its timeout of {config.timeout:g} s", traceback)
+    return Outcome(*key, "timeout", start, end, None, error.to_json(), 0.0, retry_policy(config))
 
 
 def decide(error: BaseException, config: TaskConfig, failures: int) -> tuple[Ending, float | None]:

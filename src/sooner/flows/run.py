@@ -2,18 +2,20 @@
 
 import math
 import os
-from asyncio import Task
 from collections.abc import Coroutine
 from concurrent.futures import Future
 from threading import get_ident
 from time import monotonic
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from msgspec import Struct, field
 
 from sooner.client.producer import Producer
 from sooner.core.attempts import Claim
 from sooner.store.flows.journal import Journals
+
+if TYPE_CHECKING:  # a supervisor imports this module, and starts sooner without asyncio
+    from asyncio import Task
 
 CLEANUP_SECONDS = 60.0  # how long a cancelled flow may go on running steps
 PATIENCE_SECONDS = 30.0  # how long a flow waits for a branch that is in I/O outside its steps
@@ -47,7 +49,7 @@ class Run(Struct):
     runner: Runner | None = None
     killable: bool = False  # a cancel kills its process, so it needs a journal to clean up from
     began: float = 0.0
-    main: Task[Any] | int | None = None  # the task, or the thread, that calls the job's function
+    main: "Task[Any] | int | None" = None  # the task, or the thread, that calls the job's function
     coroutine: Coroutine[Any, Any, Any] | None = None  # of an async job's function
     slot_wanted: bool = False  # the worker asks the flow to lend its slot to shorter work
     leave_by: float = math.inf  # when a stopping worker's grace ends, on the monotonic clock

@@ -13,8 +13,6 @@ from sooner.client.app import App
 from sooner.client.remote import spec_of
 from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Dispatcher
-from sooner.dispatch.services.failure_notifier import FailureNotifier
-from sooner.dispatch.services.gates import Gate
 from sooner.dispatch.services.learning import Learning
 from sooner.dispatch.services.maintenance import Maintenance
 from sooner.dispatch.services.scheduler import Scheduler
@@ -67,16 +65,20 @@ class DispatchThread(threading.Thread):
         )
         self.cron = Scheduler(app)
         self._services: list[Service] = [maintenance, Learning(app)]
+        # The notifier and gates are imported only if needed, since both load asyncio.
         if hooks := app.backend.hooks.on_failure:
+            from sooner.dispatch.services.failure_notifier import FailureNotifier
+
             notifier = FailureNotifier(
                 app.store, hooks, app.tasks, config.lease, lambda: self.drained
             )
             self._services.append(notifier)
-        self._gates = [
-            Gate(queue, predicate, self.wake)
-            for queue in config.queues or app.gates
-            for predicate in app.gates.get(queue, ())
-        ]
+        self._gates = []
+        for queue in config.queues or app.gates:
+            for predicate in app.gates.get(queue, ()):
+                from sooner.dispatch.services.gates import Gate
+
+                self._gates.append(Gate(queue, predicate, self.wake))
         self._reconnect = Backoff(0.02, 1.0)
         self._last_error = ""
         self._burst_check_at = 0.0

@@ -22,7 +22,6 @@ from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.errors import SoonerError
 from sooner.scheduling.planner import Capacity
 from sooner.support.backoff import Backoff
-from sooner.worker.child.attempt import Attempt
 from sooner.worker.child.channel import ChildSetup
 from sooner.worker.config import WorkerConfig
 from sooner.worker.process import Child
@@ -281,6 +280,8 @@ class ProcessPool:
 
         Interrupted jobs are left out, because an async one has already sent its own span.
         """
+        from sooner.worker.child.attempt import Attempt  # Imported late, as it is slow to load.
+
         for batch, outcome in zip(child.jobs.values(), outcomes, strict=True):
             if outcome.ending not in ("unstarted", "interrupted"):
                 task, claim = self._app.tasks[batch.kind.task], batch.claim(outcome.seq)

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from sooner.client.retries import stopped
 from sooner.client.task import Task
 from sooner.core import attempts
 from sooner.core.attempts import Claim, Key, Outcome, StopReason, unstarted
@@ -18,7 +19,6 @@ from sooner.dispatch.in_flight import ClaimBatch
 from sooner.flows.run import CLEANUP_SECONDS
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
 from sooner.worker.child import channel
-from sooner.worker.child.attempt import stopped
 from sooner.worker.config import WorkerConfig
 from sooner.worker.os_process import OsProcess
 

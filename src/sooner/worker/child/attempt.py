@@ -14,13 +14,12 @@ from typing import Any, NoReturn
 from sooner.client.context import CurrentJob, Verdict
 from sooner.client.control_flow import GiveUp, NotUnderstood, failure_of, unwrapped
 from sooner.client.job import running
-from sooner.client.retries import classify, decide, retry_policy
+from sooner.client.retries import classify, decide, stopped
 from sooner.client.task import Task
 from sooner.codec.codecs import Altered
 from sooner.core import metadata
-from sooner.core.attempts import Claim, Failure, Key, Outcome, StopReason
+from sooner.core.attempts import Claim, Failure, Outcome, StopReason
 from sooner.core.kinds import Kind
-from sooner.core.options import TaskConfig
 from sooner.flows.host import Host
 from sooner.flows.run import Runner
 from sooner.scheduling.planner import TINY
@@ -28,16 +27,6 @@ from sooner.support.threads import in_thread
 from sooner.worker.child import middleware
 
 _NO_MIDDLEWARE = nullcontext()  # Entering this costs a tiny job less than an empty stack would.
-
-
-def stopped(
-    key: Key, config: TaskConfig, reason: StopReason, start: float, end: float, traceback: str = ""
-) -> Outcome:
-    """Return the outcome of a run that its worker has stopped."""
-    if reason == "cancelled":
-        return Outcome(*key, "cancelled", start, end)
-    error = Failure("Timeout", f"stopped after its timeout of {config.timeout:g} s", traceback)
-    return Outcome(*key, "timeout", start, end, None, error.to_json(), 0.0, retry_policy(config))
 
 
 class InvalidResult(GiveUp):
