@@ -11,7 +11,7 @@ from sooner.insight.logs.reader import read_logs
 from sooner.insight.report.stored import read_store
 from sooner.insight.report.summary import summarize
 from sooner.insight.report.terminal import Report
-from sooner.insight.why.explanation import Explanation, why
+from sooner.insight.why import Explanation, why
 from sooner.store import Store
 from sooner.support.reading import Source
 

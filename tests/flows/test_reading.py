@@ -14,7 +14,7 @@ import sooner
 from sooner.cli.jobs import jobs
 from sooner.client import stream
 from sooner.core.records import Selection
-from sooner.insight.why.flows import MAX_SHOWN
+from sooner.insight.why import MAX_SHOWN
 from sooner.store.engines.notifications import Listener
 from sooner.store.queries import flows
 from sooner.testing import run_jobs

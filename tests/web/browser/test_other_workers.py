@@ -7,12 +7,18 @@ from playwright.sync_api import expect
 from tests.brokers import Redis
 from tests.conftest import or_skip
 from tests.integrations.celery.conftest import CeleryProject
+from tests.integrations.celery.launcher import Launcher
 from tests.web.staging import PAGES, fail, postgres_only, sqlite_only
 
 
 @sqlite_only
 def test_celerys_jobs_are_on_every_page_with_no_button_that_it_would_ignore(tmp_path, url, visit):
-    with or_skip(), Redis() as redis, closing(CeleryProject(tmp_path, url, redis.url)) as shop:
+    with (
+        or_skip(),
+        Redis() as redis,
+        closing(Launcher()) as launcher,
+        closing(CeleryProject(tmp_path, url, redis.url, launcher)) as shop,
+    ):
         shop.tasks("""
             @app.task
             def email(how):

@@ -6,7 +6,7 @@ from markupsafe import Markup
 
 from sooner.insight.causes import FAMILIES, LABELS
 from sooner.insight.report.summary import Series, TaskRow
-from sooner.insight.why.explanation import TimelineEntry
+from sooner.insight.why import TimelineEntry
 from sooner.pages import plots, render
 from sooner.pages.axes import SECONDS, Axis, Unit
 from sooner.store.queries.browsing import Traffic

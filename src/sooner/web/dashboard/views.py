@@ -22,7 +22,7 @@ from sooner.core.records import STATES, Selection
 from sooner.errors import InvalidInput
 from sooner.insight.forecast.forecasts import USUAL_WAIT
 from sooner.insight.status import KindStatus, Status, grouped, mean_by_runs
-from sooner.insight.why.explanation import why
+from sooner.insight.why import why
 from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.jobs import failures
 from sooner.store.queries import browsing, job_detail

@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sooner.core.attempts import Failure
-from sooner.core.records import AttemptRecord, State
+from sooner.core.records import AttemptRecord, Progress, State
 from sooner.insight.causes import FAMILIES, Cause
 from sooner.insight.forecast.forecasts import FINISHED, Ahead, Forecast, outlook
 from sooner.insight.obstacles import lasting_obstacle, obstacle
@@ -19,15 +19,16 @@ from sooner.insight.report.stored import read_around
 from sooner.insight.report.tables import moment, shares
 from sooner.insight.report.terminal import joined, labelled
 from sooner.insight.report.verdicts import name_occupants
-from sooner.insight.why import flows
-from sooner.insight.why.flows import FlowState
 from sooner.store import Store
-from sooner.store.queries import job_detail
+from sooner.store.engines.database import Session
+from sooner.store.queries import flows, job_detail
+from sooner.store.queries.flows import Step
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.queries.present import Snapshot
-from sooner.support.text import count, duration
+from sooner.support.text import count, duration, progress
 
-MAX_ENTRIES = 20  # this many of a timeline's entries are printed
+MAX_SHOWN = 50  # this many of a flow's latest steps are read, and as many unread messages
+MAX_PRINTED = 20  # the text has this many of the latest steps, and as many attempts
 _RESUMED = ("suspended", "yielded")  # after these endings, a flow goes on where it left off
 _ABANDONED = "Its worker is gone. It goes back in line when another worker notices."
 _CANCELLING = " It was asked to stop, and ends as cancelled once it has cleaned up."
@@ -44,6 +45,25 @@ class TimelineEntry(Struct):
     ending: str | None
     error: str | None
     gave_way: float = 0.0  # seconds in which it lent out its slot; these are neither wait nor run
+
+
+class FlowState(Struct):
+    steps: list[Step] = []  # its latest steps, oldest first, without their values
+    total: int = 0  # how many steps and waits it has begun
+    messages: list[Step] = []  # the first messages that it has not received, without their values
+    unread: int = 0  # how many messages it has not received
+    progress: Progress | None = None
+    suspended: bool = False
+    joining: int = 0  # how many unfinished jobs it waits for
+    deadline: float | None = None  # while suspended: when a timer such as asyncio.timeout is due
+
+    @property
+    def progress_text(self) -> str:
+        return progress(self.progress.fraction, self.progress.message) if self.progress else ""
+
+    @property
+    def unread_text(self) -> str:
+        return flows.unread_text(self.messages, self.unread)
 
 
 class Explanation(Struct, kw_only=True):
@@ -112,7 +132,7 @@ def why(store: Store, job_id: str) -> Explanation:
     earlier = store.jobs.attempts(job.id)
     with store.db.session() as session:
         attribution = Attribution(read_around(session, job.timing))
-        flow = flows.read(session, job)
+        flow = _flow(session, job)
     rows = np.flatnonzero(attribution.ledger.attempts.job == job.timing.seq)
     timeline = _timeline(attribution, rows, job, earlier)
     found = Explanation(
@@ -162,7 +182,7 @@ def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanati
     elif job.row.deferred_by == "parents":
         told += f", of which {job.unmet:,} must still finish."
     elif cause is Cause.SUSPENDED and found.flow:
-        told += f".{flows.waits_text(found.flow, found.at)}"
+        told += f".{_waits_text(found.flow, found.at)}"
     elif cause is Cause.QUEUED:
         told += f".{_tenants_share(store, seen, job)}"
     else:
@@ -200,6 +220,36 @@ def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:
     if most := max(filter(None, running), key=running.__getitem__, default=None):
         told += f", and {most!r} has {running[most]:,}"
     return f"{told}."
+
+
+def _flow(session: Session, job: JobDetail) -> FlowState | None:
+    """Read a job's steps, unread messages and progress. Return None if it has none of them."""
+    reported = None if job.fraction is None else Progress(job.fraction, job.message)
+    messages, unread = flows.first_unread(session, job.timing.seq, MAX_SHOWN)
+    steps, total = flows.latest_calls(session, job.timing.seq, MAX_SHOWN)
+    if not (steps or messages or reported):
+        return None
+    deadline = job_detail.open_waits(session, job).get("timer")
+    suspended = job.row.deferred_by == "suspension"
+    return FlowState(steps, total, messages, unread, reported, suspended, job.joining, deadline)
+
+
+def _waits_text(flow: FlowState, now: float) -> str:
+    """Say what a suspended flow waits for, in sentences that each begin with a space."""
+
+    def told(wait: Step) -> str:
+        left = None if wait.until is None else duration(max(0.0, wait.until - now))
+        if wait.kind == "sleep":
+            return f"a sleep that ends in {left}"
+        if wait.kind == "join":
+            return f"{count(flow.joining, 'job')} still to finish"
+        return f"the message {wait.names}" + (f", which times out in {left}" if left else "")
+
+    waits = dict.fromkeys(told(step) for step in flow.steps if step.state == "waiting")
+    said = f" It waits for {' and '.join(list(waits)[:3])}." if waits else ""
+    if flow.deadline is not None:
+        said += f" Its own code has set a deadline in {duration(max(0.0, flow.deadline - now))}."
+    return said
 
 
 def _timeline(
@@ -273,17 +323,29 @@ def _text(found: Explanation) -> str:
         [
             [labelled("", title, 0), labelled("", found.summary, 0)],
             [labelled(name, text) for name, text in told.items() if text],
-            list(flows.lines(flow, found.at)),
+            list(_steps_text(flow, found.at)),
             list(_timeline_text(found.timeline)),
         ]
     )
+
+
+def _steps_text(flow: FlowState, now: float) -> Iterator[str]:
+    if steps := flow.steps[-MAX_PRINTED:]:
+        yield "Steps" + (f", the last {len(steps)} of {flow.total:,}" * (flow.total > len(steps)))
+    for step in steps:
+        seconds = step.seconds(now)
+        usual = {"succeeded": "took", "waiting": "has waited", "running": "has run for"}
+        how = f"{usual.get(step.state, f'{step.outcome} after')} {duration(seconds)}"
+        told = step.title if step.kind == "cancel" else f"{step.title} {how}"
+        told = f"{step.title}: {step.outcome}" if seconds is None else told
+        yield labelled(moment(step.started_at, "%H:%M:%S"), told, 14)
 
 
 def _timeline_text(entries: Sequence[TimelineEntry]) -> Iterator[str]:
     def event(at: float, text: str) -> str:
         return labelled(f"{moment(at, '%H:%M:%S')}.{int(at % 1 * 1000):03}", text, 14)
 
-    skipped = max(0, len(entries) - MAX_ENTRIES)
+    skipped = max(0, len(entries) - MAX_PRINTED)
     after = f", after {count(skipped, 'earlier attempt')}" if skipped else ""
     yield f"Timeline, from {moment(entries[skipped].since, '%Y-%m-%d')} (UTC){after}"
     for number, entry in enumerate(entries[skipped:], skipped + 1):

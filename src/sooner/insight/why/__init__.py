@@ -1,1 +1,0 @@
-"""Why one job waits, or waited."""
