@@ -16,7 +16,7 @@ def test_celerys_jobs_are_on_every_page_with_no_button_that_it_would_ignore(tmp_
     with (
         or_skip(),
         Redis() as redis,
-        closing(Launcher()) as launcher,
+        Launcher() as launcher,
         closing(CeleryProject(tmp_path, url, redis.url, launcher)) as shop,
     ):
         shop.tasks("""
