@@ -249,7 +249,7 @@ def test_a_step_can_be_added_to_or_removed_from_each_branch(app, change):
     assert sorted(calls) == [(name, n) for name in ("audit", "fetch") for n in range(3)]
 
 
-@pytest.mark.parametrize("stall", [0, 0.03])
+@pytest.mark.parametrize("stall", [None, "at the first call", "before any has woken"])
 def test_branches_that_sleep_before_the_first_call_may_wake_in_any_order(embedded, stall):
     ended = []
 
@@ -260,13 +260,18 @@ def test_branches_that_sleep_before_the_first_call_may_wake_in_any_order(embedde
 
     async def branch(n, order):
         await asyncio.sleep(0.005 * (1 + order.index(n)))
-        time.sleep(stall * (n == 3))  # the other timers are then overdue, and its step must wait
+        if n == 3 and stall == "at the first call":
+            time.sleep(0.03)  # the other timers are then overdue, and its step must wait
         ended.append(await fetch(n))
 
     async def code():
         ended.clear()
         order = [3, 1, 0, 2] if sooner.current_job().attempt == 1 else [0, 2, 1, 3]
-        await asyncio.gather(*(branch(n, order) for n in range(4)))
+        branches = asyncio.gather(*(branch(n, order) for n in range(4)))
+        await asyncio.sleep(0)
+        if order[0] == 3 and stall == "before any has woken":
+            time.sleep(0.03)  # all wake at once, so the journal gets no timer
+        await branches
         return list(ended)
 
     assert sorted(resumed(embedded, code)) == [0, 1, 2, 3]

@@ -28,6 +28,7 @@ from sooner.store.flows.entries import Entry
 from sooner.support.threads import in_background
 
 POLL_SECONDS = 0.25  # for messages and children, while other branches keep the job on its slot
+REPLAY_BATCH = 256  # endings that a lone task is handed before other jobs get the loop
 
 ThreadFuture = concurrent.futures.Future
 
@@ -116,6 +117,11 @@ class Sequencer:
     async def turn(self, entry: Entry, wait: Wait | None = None, *, ran: bool = False) -> None:
         """Wait until the flow may see how a call ended. `ran` says that its step has just run."""
         journal = self._journal
+        alone = len(self.watch.tasks) == 1 and not (self._kept or entry.interrupted)
+        if alone and entry is journal.head and position_of(entry) % REPLAY_BATCH:
+            self._calls.reach(entry)
+            self._unrecorded = None
+            return
         if wait and not entry.finished:
             self._pending.add(wait)
         elif entry.finished and not ran and entry not in journal.replay:

@@ -133,6 +133,9 @@ class Watch:
                 self._saw(task, contexts[task])
             # A task has surely started no other only if it is new, or waits for a lock or a queue.
             self._isolated = {t: 0 for t in self.tasks - {self.main} if self._is_queueing(t)}
+        if loop not in _watches:
+            _wrap(loop)
+        _watches.setdefault(loop, {})[self._calls.job] = self
         timers = [h for h in loop._scheduled if self._owns(h._context) and not h.cancelled()]
         for handle in timers:
             handle._scheduled = False
@@ -151,9 +154,6 @@ class Watch:
                 self.take_timer(handle, context := woken[0][1], context.get(origin, ""))
             else:
                 self.take_timer(handle, handle._context)
-        if loop not in _watches:
-            _wrap(loop)
-        _watches.setdefault(loop, {})[self._calls.job] = self
 
     def stop(self) -> None:
         self._loop._ready.extend(self._ready + self._woken)
