@@ -144,6 +144,14 @@ def test_tenants_keep_their_turn_when_a_deploy_changes_the_workers_queues(jobs, 
     assert "a" in [run_one(new, 1000)[0] for _ in range(4)]
 
 
+def test_jobs_with_no_tenant_share_the_slots_as_one_more_tenant(jobs, worker):
+    backlog(jobs, "a", 10)
+    backlog(jobs, "", 10)
+    workers = worker(), worker()
+    ran = [run_one(each, 10) for each in workers * 4]
+    assert 3 <= sum(id_.startswith("a") for id_ in ran) <= 5
+
+
 def test_a_cap_counts_each_tenants_job_of_one_coalescing_key(sqlite_url):
     with closing(App(sqlite_url, max_ready={"default": 3})) as app:
         work = app.task(name="work")(lambda: None)

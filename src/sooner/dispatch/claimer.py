@@ -60,7 +60,7 @@ class Claimer:
             store.shares, spec.queues or (), policy, self._planner, self.throttles, session.now
         )
         self._max_jobs = MAX_BYTES  # how many jobs would fit in one claim, going by the last claim
-        self._backoff = Backoff(0.0001, 0.05)  # so that rows which others have locked cause no spin
+        self._backoff = Backoff(0.0001, 0.05)  # between claims that find only locked rows
         self._others: list[Run] = []  # the jobs that other workers run
         self._others_until = 0.0  # when to read those again, on the monotonic clock
         self.again_at = math.inf  # when another claim may find more, on the monotonic clock
@@ -73,7 +73,10 @@ class Claimer:
     def on_notify(self, notification: Notification) -> None:
         for kind, ready_at in notification.ready.items():
             if self.throttles.in_queues(kind):
-                self.tenants.outdate() if kind.tenant else self._planner.arrived(kind, ready_at)
+                if kind.tenant:  # a tenant's lines are read only once it comes into the window
+                    self.tenants.outdate()
+                else:
+                    self._planner.arrived(kind, ready_at)
         if notification.reopened:
             self.tenants.outdate()
         if notification.freed or notification.resync:
@@ -106,6 +109,7 @@ class Claimer:
             batches = self._start(picks, self._take([p for p in picks if not p.resumes], lease))
             tenants.served(pick.kind for pick in picks)
             won = batches or any(pick.resumes for pick in picks)
+            # Another plan may see other tenants, once those that can start nothing are set aside.
             more = tenants.unfinished or (tenants.active and len(throttles.closed) > closed)
             if won or not (more or turn_ended):
                 break
@@ -134,14 +138,14 @@ class Claimer:
         others = self._running_elsewhere()
         self.tenants.refresh(1, [*runs.values(), *others])
         policy.set_others(others, now)
-        # An overdue job may have a lock that the others need, so it is not slowed again.
+        # A job that resumed with no slot may have a lock that others need, so it is not asked.
         keys = (runs.keys() & stepping) - in_flight.overdue
-        for recheck in (True, False):
-            self._read_stale(1)
-            keys = {key for key in keys if gives_way(policy, self._estimator, runs[key], now)}
-            if recheck:  # another worker may have claimed the rivals since their lines were read
-                self._planner.invalidate(filter(None, (policy.rival(runs[k], now) for k in keys)))
-        return keys
+        self._read_stale(1)
+        keys = {key for key in keys if gives_way(policy, self._estimator, runs[key], now)}
+        # Another worker may have claimed the shorter jobs since their lines were read.
+        self._planner.invalidate(filter(None, (policy.rival(runs[key], now) for key in keys)))
+        self._read_stale(1)
+        return {key for key in keys if gives_way(policy, self._estimator, runs[key], now)}
 
     def refund(self, ended: ByBatch) -> None:
         """Give back what jobs that never started took of a slow rate, such as one start a day."""

@@ -1,4 +1,4 @@
-"""Keeping a worker's session, claimer and completer in step with the store.
+"""Keeping a worker's session, claimer and completer up to date with the store.
 
 Whoever runs jobs drives a dispatcher: child processes, a test, or consumers over HTTP. One thread
 makes all the calls, in any order, and between them waits for `listener` or until `wake_at`. After
@@ -33,7 +33,7 @@ log = logging.getLogger("sooner")
 
 POLL_SECONDS = 0.1  # a poll finds jobs from a caller's transaction, which sends no notification
 SKIP_SECONDS = 0.1  # until the next claim, while some task is being skipped
-SHARE_SECONDS = 1.0  # between exchanges of statistics with other workers
+EXCHANGE_SECONDS = 1.0  # between exchanges of statistics and slot time with other workers
 
 Stops = dict[Key, Literal["cancelled", "disowned"]]  # a disowned job is no longer this worker's
 
@@ -67,10 +67,12 @@ class Dispatcher:
         self._claimer = Claimer(store, spec, settings, session, statistics.estimator, no_prefetch)
         self._in_flight, self._throttles = self._claimer.in_flight, self._claimer.throttles
         self._completer = Completer(store, self._on_stored, wake)
-        self._polling, self._reconciling, self._sharing = Periodic(), Periodic(), Periodic()
+        self._polling, self._reconciling, self._exchanging = Periodic(), Periodic(), Periodic()
         self._next_due = math.inf  # when a scheduled job is next due, on the store's clock
-        self._retry_at: float | None = None  # see `claim_at`; None if the last claim had no room
-        self._notified = False  # the last tick read a notification
+        self._retry_at: float | None = (
+            None  # when to claim again; None if the last claim had no room
+        )
+        self._notified = False  # whether the last tick read any notification
         self._stopped: set[Key] = set()  # the jobs that `tick` last said to stop
         self._unknown: set[str] = set()  # the tasks that the log has named as unknown
         self.listener: Listener | None = None
@@ -81,7 +83,7 @@ class Dispatcher:
         if self._throttles.unrecorded:
             return 0.0
         due = self._next_due - self._session.offset
-        timers = self._polling.at, self._reconciling.at, self._sharing.at
+        timers = self._polling.at, self._reconciling.at, self._exchanging.at
         return min(due, *timers, self._session.renew_at, self._completer.retry_at)
 
     @property
@@ -141,11 +143,11 @@ class Dispatcher:
             seconds = min(self._listen().poll_seconds, session.interval)
             every = seconds if self._in_flight.jobs or self._spec.limits else session.interval
             stops = self._reconciling.run_if_due(self._reconcile, every) or {}
-            if stops.keys() <= self._stopped:  # a new cancel must not wait for the writes below
+            if stops.keys() <= self._stopped:  # a new stop is returned at once, before any write
                 every = min(seconds, POLL_SECONDS) if self._store.db.many_writers else seconds
                 self._polling.run_if_due(self._poll, every)
                 self._promote()
-                self._sharing.run_if_due(self._share_statistics, SHARE_SECONDS)
+                self._exchanging.run_if_due(self._exchange_statistics, EXCHANGE_SECONDS)
         except StoreError:
             self._unsubscribe()
             raise
@@ -230,9 +232,8 @@ class Dispatcher:
 
     def _renew(self) -> None:
         session = self._session
-        if session.renew(
-            self._throttles.take_spans()
-        ):  # the clock stepped, so limits' times are wrong
+        if session.renew(self._throttles.take_spans()):
+            # The store's clock has jumped, so the times at which limits were to open are wrong.
             self._throttles.open_limits(math.inf)
             self._store.shares.reopen_all(None)
         # A new lease is taken only once the jobs that the last one covered have stopped.
@@ -303,7 +304,7 @@ class Dispatcher:
         stopping = (key for key in ours if cancelled.get(key, True))
         return {key: "cancelled" if key in cancelled else "disowned" for key in stopping}
 
-    def _share_statistics(self) -> None:
+    def _exchange_statistics(self) -> None:
         self._claimer.tenants.flush()
         self._statistics.save()
         self._statistics.load(self._session.now())

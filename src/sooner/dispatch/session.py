@@ -19,7 +19,7 @@ def renewal_interval(lease: float) -> float:
 
 
 class WorkerSession:
-    """The dispatcher renews the lease, and a thread steps in whenever the dispatcher is late.
+    """The dispatcher renews the lease, and a thread does so whenever the dispatcher is late.
 
     A lease that has expired is never renewed: its worker stops its jobs and registers anew. So
     whoever has once seen it expire may take those jobs at any later time.
@@ -35,7 +35,7 @@ class WorkerSession:
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sooner-lease", daemon=True)
         self._lock = threading.Lock()  # held to write `worker` or `until`
-        self.clock = clock  # the monotonic one, on which `until` and `renew_at` are
+        self.clock = clock  # the monotonic clock; `until` and `renew_at` are times on it
         self.interval = renewal_interval(seconds)
         self.worker = 0  # the id of its row, once it has registered
         self.until = -math.inf  # when the lease expires, counted from before the last renewal
@@ -65,7 +65,7 @@ class WorkerSession:
         self._stopping, self.renew_at = False, before + self.interval
 
     def renew(self, holds: Sequence[Hold]) -> bool:
-        """Renew the lease unless it has expired. Say if the store's clock has stepped."""
+        """Renew the lease unless it has expired. Say if the store's clock has jumped."""
         before, offset = self.clock(), self.offset
         if self.live:
             now = self._store.workers.renew(self.worker, self._seconds, holds)
@@ -79,7 +79,7 @@ class WorkerSession:
         return abs(self.offset - offset) > self.interval
 
     def keep_alive(self) -> None:
-        """Start the thread, if it has not started. A worker with no slots needs none."""
+        """Start the renewing thread. With no slots it is not needed: each job has its own lease."""
         if self._spec.slots and self._thread.ident is None:
             self._thread.start()
 

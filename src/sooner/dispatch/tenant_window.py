@@ -38,8 +38,8 @@ class TenantWindow:
         self._throttles = throttles
         self._now = now
         self._in_view: dict[ShareKey, list[Kind]] = {}  # with the kinds of each share's jobs
-        self._least: dict[LaneTenant, float] = {}  # what a charge first raises a virtual time to
-        self._turnover = 0  # how many tenants the last plan served, or then left the window
+        self._least: dict[LaneTenant, float] = {}  # the `least` of each tenant's next `Charge`
+        self._turnover = 0  # how many tenants the last plan served, or how many were then closed
         self._outdated = False  # the store may have open groups that are not in `groups`
         self.groups: dict[int, Kind] = {}  # by id: those in which some tenant has an open share
 
@@ -70,9 +70,10 @@ class TenantWindow:
         if not self.active:
             return
         self._close()
-        throttled = self._throttles.throttled
         groups = {
-            n: g for n, g in self.groups.items() if not throttled(g._replace(tenant=EVERYONE))
+            id_: group
+            for id_, group in self.groups.items()
+            if not self._throttles.throttled(group._replace(tenant=EVERYONE))
         }
         busy = Counter((run.kind.priority, run.kind.tenant) for run in running)
         occupied = max(len(busy), len(self._throttles.closed))
@@ -99,7 +100,7 @@ class TenantWindow:
         self._close()
 
     def _charges(self) -> list[Charge]:
-        """If their write fails they are dropped: to send them again might count them twice."""
+        """Take the slot time used since the last call. It is sent only once, even if that fails."""
         policy = self._policy
         return [
             Charge(tenant, lane, self._least.get((lane, tenant), 0.0), seconds, policy.floor(lane))

@@ -35,14 +35,12 @@ class Throttles:
         self._skipped: set[str] = set()
         self._owed: dict[str, float] = {}  # the starts that each limit owes to its lower lanes
         self._turns: dict[str, int] = {}  # by limit: the only lane that may have its next start
-        self._spans: dict[
-            _Cause, Hold
-        ] = {}  # the latest of each cause; it goes on if `until` is inf
+        self._spans: dict[_Cause, Hold] = {}  # the latest of each cause; `until` is inf if ongoing
         self._past_spans: list[Hold] = []
         self.paused: set[tuple[Scope, str]] = set()
         self.closed: dict[LimitKey, float] = {}  # until this time, or with inf until a job ends
         self.served_last: set[str] = set()  # tasks whose limit this worker's claim last used up
-        self.unrecorded = False  # the store has yet to hear that a span has begun or a gate opened
+        self.unrecorded = False  # a span has begun, or a gate has changed, since `take_spans`
 
     def in_queues(self, kind: Kind) -> bool:
         return not self._spec.queues or kind.queue in self._spec.queues
@@ -101,7 +99,7 @@ class Throttles:
         return max((at for at in times if at < math.inf), default=0.0)
 
     def forget_tenants(self) -> None:
-        """Drop the times that `tenant_opens_at` gives, once they are stored: they can be many."""
+        """Forget single tenants' closed rates and holds, which are many. The store keeps them."""
         timed = (key for key, until in self.closed.items() if until < math.inf)
         self._open([key for key in timed if key[1] not in (EVERYONE, "")])
 
@@ -109,7 +107,7 @@ class Throttles:
         """Note a claim that used up a limit, with the kind of each job that it started.
 
         Lower lanes are owed their share of the starts. Once a whole one is owed, the limit's next
-        start is kept for the lane that has waited longest. `waiting` says since when each kind has.
+        start is kept for the lane that has waited longest. `waiting` has each kind's oldest job.
         """
         tasks = self._tasks_of[limit]
         lanes = [kind.priority for kind in started if kind.task in tasks]

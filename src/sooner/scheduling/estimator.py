@@ -23,7 +23,7 @@ OrderedKinds = dict[Kind, None]
 class SharedMean(Struct, eq=False):
     """The mean of several kinds' recent runs, which kinds with no history borrow as their estimate.
 
-    The lent value moves in steps, so that the borrowers tie and seldom have to be ranked again.
+    The lent value moves in jumps, so that the borrowers tie and seldom have to be ranked again.
     """
 
     runs: int = 0
@@ -100,7 +100,7 @@ class Estimator:
         used = entry.used + entry.earlier
         if entry.running and now > entry.used_at:
             used += entry.running * (now - entry.used_at)
-        if used < 0:  # the clock stepped back
+        if used < 0:  # the clock was set back
             used = 0.0
         if entry.history.weight:
             return (entry.history.seconds + used) / entry.history.weight

@@ -95,9 +95,8 @@ class Planner:
         if kinds and now < self.contended_until:
             heads, least = self.heads, 2
             shown = (kind for kind, head in heads.items() if head.ready and not head.throttled)
-            kinds.update(
-                heapq.nsmallest(FEW_LINES, shown, lambda k: (-k.priority, heads[k].oldest))
-            )
+            oldest = heapq.nsmallest(FEW_LINES, shown, lambda k: (-k.priority, heads[k].oldest))
+            kinds.update(oldest)
         least += slots // max(1, len(kinds))
         return [self.line(kind, max(least, self.heads[kind].depth)) for kind in kinds]
 

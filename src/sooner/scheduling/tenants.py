@@ -36,7 +36,7 @@ class Tenants(Policy):
         self._make = make
         self._estimate = estimator.estimate
         self.floor = 0.0  # the virtual time that a tenant is raised to when it begins to wait
-        self._cap = LEAST_CAP
+        self._cap = LEAST_CAP  # about the longest run seen; no estimate counts for more
         self._now = max((run.started_at for run in runs), default=0.0)
         self._accounts = {"": Account("", untenanted, 0.0)}
         self._idle: OrderedDict[Account, None] = OrderedDict()
@@ -44,10 +44,10 @@ class Tenants(Policy):
         self._stale: dict[Account, None] = {}  # waiting accounts to rank again
         self._served = AccountOrder(self._accounts, self._before_next_job)
         self._finishing = AccountOrder(self._accounts, self._after_next_job)
-        self._least = self._accounts[""]  # the least served, at the last pick
-        self._latest = self._least  # the last to be given a job
-        self._pending: list[Account] = []  # those that the present plan has taken jobs of
-        self._elsewhere = [self._least]  # those that may have jobs on other workers
+        self._least = self._accounts[""]  # the least served account, as of the last pick
+        self._latest = self._least  # the account that was last given a job
+        self._pending: list[Account] = []  # the accounts that the present plan has taken jobs of
+        self._elsewhere = [self._least]  # the accounts that may have jobs on other workers
         self._running: set[Account] = set()
         self._unreported: defaultdict[str, float] = defaultdict(float)
         for run in runs:
@@ -121,7 +121,7 @@ class Tenants(Policy):
         account = self._accounts[run.kind.tenant]
         self._bill(account, seconds - (account.close(run, now).since - run.started_at))
         if not self._waiting and not account.runs and not account.shared:
-            self.floor = max(self.floor, account.billed)  # it kept nobody waiting, so owes nothing
+            self.floor = max(self.floor, account.billed)  # it kept nobody waiting, so gains no lead
         self._raise_cap(seconds)
         account.policy.stopped(run, now, seconds)
         self._update(account)
@@ -180,7 +180,7 @@ class Tenants(Policy):
         return max(expected, elapsed) - elapsed // TOP_UP * TOP_UP
 
     def _raise_cap(self, seconds: float) -> None:
-        if seconds > 2 * self._cap:  # the cap rises in steps, since a rise can outdate every rank
+        if seconds > 2 * self._cap:  # the cap rises seldom, since a rise can outdate every rank
             self._cap = seconds
 
     def _bill(self, account: Account, seconds: float) -> None:

@@ -34,9 +34,7 @@ class Maintenance(Service):
         self._rescuer = Rescuer(store, interval)
         self._rescue_at = self._prune_at = 0.0
         self._pruning: Iterator[None] | None = None
-        self._settled = (
-            0  # how many outcomes the dispatcher has stored; only its thread writes this
-        )
+        self._settled = 0  # counts stored outcomes; only the dispatcher's thread writes it
         self._prune_after = 0.0  # pruning begins early once `_settled` has passed this
 
     def count_settled(self, count: int) -> None:

@@ -1,6 +1,6 @@
 """Taking back the jobs of workers that have stopped renewing their leases.
 
-A wall clock can step, so a lease is judged not by its date but by how long this process has watched
+A wall clock can jump, so a lease is judged not by its date but by how long this process has watched
 it go unrenewed. The lease's own worker has counted at least as long, so it stops its jobs first.
 """
 
@@ -38,12 +38,12 @@ class Rescuer:
         before = monotonic()
         leases, now = self._leases.in_use()
         after = monotonic()
-        # What kept us from watching, such as an outage, may have kept others from renewing.
+        # A long gap counts for little: an outage that stopped our checks stopped renewals too.
         gap, self._checked_at = before - self._checked_at, after
         watched = min(gap, 2 * self._interval)
-        stepped, self._offset = now - after - self._offset, now - before
-        if gap > 5 * self._interval or stepped > self._interval:
-            grace = min(max(stepped, 2.5 * self._interval), MAX_GRACE)
+        jumped, self._offset = now - after - self._offset, now - before
+        if gap > 5 * self._interval or jumped > self._interval:
+            grace = min(max(jumped, 2.5 * self._interval), MAX_GRACE)
             self._grace_until = max(self._grace_until, after + grace)
         self._watches = {each.worker: self._watch(each, watched, now) for each in leases}
         dead = [id_ for id_, w in self._watches.items() if w.silent >= MARGIN * w.lease.seconds]

@@ -54,7 +54,7 @@ _CLAIM = f"""
     }}}}
     RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, losses, enqueued_at, size,
         CAST(linked AS INTEGER),
-        CASE WHEN fold_key IS NULL AND octet_length(payload) <= :share THEN payload END, meta,
+        CASE WHEN fold_key IS NULL AND octet_length(payload) <= :max_each THEN payload END, meta,
         CASE WHEN flow_since IS NULL THEN 0 WHEN cancelling THEN 2 ELSE 1 END
 """
 _SIZES = f"SELECT seq, octet_length({NEWEST_PAYLOAD}) FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
@@ -202,7 +202,7 @@ def _claim(
         limited=limited,
         marked=bool(request.marks),
         rows=[(kind_id(kind), mark) for kind, mark in request.marks.items()],
-        share=request.max_bytes // max(1, sum(line.count for line in lines)),
+        max_each=request.max_bytes // max(1, sum(line.count for line in lines)),
     )
     rows.sort()
     return list(starmap(Claim, rows))

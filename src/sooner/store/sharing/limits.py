@@ -73,9 +73,7 @@ _decode_costs = msgspec.json.Decoder(dict[str, float]).decode
 
 class _Standing(NamedTuple):
     allowances: dict[LimitKey, Allowance]  # for the kinds that were asked about
-    stepped: set[
-        LimitKey
-    ]  # buckets that were last paid in the future, before the clock was set back
+    misdated: set[LimitKey]  # buckets paid "in the future", as the clock has been set back
     full: list[LimitKey]  # other tenants that are at the concurrency of one of the same limits
 
 
@@ -134,7 +132,7 @@ def claim_within(
         for kind in dict.fromkeys(pick.kind for pick in picks)
     }
     with session.transaction(*(_lock(key) for each in keys.values() for key in each)):
-        allowances, stepped, full = _read(session, limits, keys)
+        allowances, misdated, full = _read(session, limits, keys)
         lines = {pick.kind: replace(pick, count=0) for pick in picks}
         for pick in picks:
             lines[pick.kind].count += pick.count
@@ -143,7 +141,7 @@ def claim_within(
         granted, refused = _grant(picks, keys, costs, {k: copy(a) for k, a in allowances.items()})
         claims = claim([replace(lines[kind], count=count) for kind, count in granted.items()])
 
-        paid, by_id = stepped, {kind_id(kind): kind for kind in granted}
+        paid, by_id = misdated, {kind_id(kind): kind for kind in granted}
         for each in claims:
             kind = by_id[each.kind_id]
             cost = costs[kind].get(each.seq, {}) if kind in costs else {}
@@ -184,7 +182,7 @@ def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Stand
     )
     allowances = {key: Allowance(limit, now) for key, limit in rules.items()}
     held: dict[str, float] = {}  # a hold on everyone also closes each tenant's part of a limit
-    stepped = set()
+    misdated = set()
     for name, tenant, debt, paid_at, held_until in buckets:
         if tenant == EVERYONE:
             held[name] = held_until
@@ -192,7 +190,7 @@ def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Stand
             allowance.refill(debt, paid_at)
             allowance.held_until = held_until
             if paid_at > now:
-                stepped.add((name, tenant))
+                misdated.add((name, tenant))
     for (name, _), allowance in allowances.items() if held else ():
         allowance.held_until = max(allowance.held_until, held.get(name, 0.0))
 
@@ -203,7 +201,7 @@ def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Stand
                 allowance.running += count
             elif limit.concurrency and limit.name in names:
                 room[key] = room.get(key, limit.concurrency) - count
-    return _Standing(allowances, stepped, [key for key in room if room[key] <= 0])
+    return _Standing(allowances, misdated, [key for key in room if room[key] <= 0])
 
 
 def _read_costs(session: Session, lines: list[Line]) -> dict[Kind, dict[int, Costs]]:

@@ -216,12 +216,10 @@ def _announce_waiting(session: Session, shares: Collection[tuple[str, int]]) -> 
     wanted = set(shares)
     lines = lines_of(session, {tenant for tenant, _ in wanted}) if wanted else {}
     if kinds := [kind for kind in lines if share_of(kind) in wanted]:
-        paused = session.column(
-            _PAUSED + " AND name {in :names TEXT}", names={k.tenant for k in kinds}
-        )
-        announce(
-            session, (("ready", k, lines[k].ready_at) for k in kinds if k.tenant not in paused)
-        )
+        sql = _PAUSED + " AND name {in :names TEXT}"
+        paused = set(session.column(sql, names={kind.tenant for kind in kinds}))
+        free = (kind for kind in kinds if kind.tenant not in paused)
+        announce(session, (("ready", kind, lines[kind].ready_at) for kind in free))
 
 
 class Shares:
@@ -322,14 +320,13 @@ class Shares:
 def _charging(queues: Collection[str], charges: Sequence[Charge]) -> list[Statement]:
     if not charges:
         return []
-    lanes = {each.priority: (each.priority, each.floor, 0.0, 0.0) for each in charges}
-    lanes |= {
-        c.priority: (c.priority, c.floor, c.least, c.seconds) for c in charges if not c.tenant
-    }
+    floors = {each.priority: each.floor for each in charges}
+    untenanted = {each.priority: (each.least, each.seconds) for each in charges if not each.tenant}
+    lanes = [(lane, floors[lane], *untenanted.get(lane, (0, 0))) for lane in sorted(floors)]
     named = sorted(each[:4] for each in charges if each.tenant)
     return [
         (_CHARGE, {"rows": named, "everywhere": not queues, "queues": list(queues)}),
-        (_MOVE_LANES, {"queues": _pool_of(queues), "rows": sorted(lanes.values())}),
+        (_MOVE_LANES, {"queues": _pool_of(queues), "rows": lanes}),
     ]
 
 
