@@ -66,9 +66,13 @@ def test_a_store_of_the_release_opens_whole_and_its_jobs_run(project, release):
     app, store = shop.app, shop.app.store
     after = {job.id: plain(job) for job in store.jobs.find(Selection(), limit=100)}
     assert after.keys() == before["jobs"].keys()
+    # A job that was still blocked when it ended now records that it was never ready.
+    before["jobs"]["doomed"]["ready_at"] = before["jobs"]["doomed"]["finished_at"]
     for id_, job in before["jobs"].items():
         assert {field: after[id_][field] for field in job} == job
         assert after[id_]["external"] == ("celery" if id_.startswith("celery:") else None)
+    [(name, at)] = before["tables"].pop("mark")  # a cron task's last tick moves to its schedule
+    assert rows(store, "schedule", "name, set_at") == [(f"\t{name}", at)]
     for table, old in before["tables"].items():
         assert old and [row[: len(old[0])] for row in plain(rows(store, table))] == old, table
     assert store.estimates.load()[Kind("default", 0, "shop.echo", "learned")].mean == 2.0

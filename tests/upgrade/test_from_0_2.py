@@ -105,7 +105,7 @@ IN_USE = """
     job attempt dependency mark tenant bucket failure_notice message progress schedule
     worker_session
 """
-OTHERS = "hold estimate counter worker shared_value unserved recipe arrival share lane task"
+OTHERS = "hold estimate counter shared_value unserved recipe arrival share lane task"
 
 
 def dump(project):
@@ -212,24 +212,34 @@ import shop
 shop.flow.using(id="flow").enqueue()
 print(flush=True)
 input()
-for name, options in {
-    "plain": {}, "coalesced": {"coalesce": "key"}, "locked": {"lock": "key"},
-    "of a new kind": {"label": "new", "tenant": "new"}, "dependent": {"after": ["flow"]},
-}.items():
-    print(shop.echo.using(id=name, **options).enqueue(name).id)
+print(shop.echo.using(id="plain").enqueue("plain").id)
+print(shop.echo.using(id="new kind", label="new", tenant="new").enqueue("new kind").id)
+url, connection = shop.os.environ["SOONER_URL"], None
+if url.startswith("postgres"):  # here the release leaves a blocked job for a worker to admit
+    import psycopg
+    connection = psycopg.connect(url.partition("?")[0])
 for _ in range(2):
     try:
-        shop.app.job("flow").send("last", 2)
+        shop.{call}
     except shop.sooner.StoreError as error:
         print(type(error).__name__, error)
 """
 
 
-def test_a_running_producer_of_the_release_can_enqueue_and_is_told_to_upgrade_if_it_sends(
-    project, release
+@pytest.mark.parametrize(
+    "call",
+    [
+        'app.job("flow").send("last", 2)',
+        'echo.using(after=["flow"], connection=connection).enqueue("dependent")',
+        'echo.using(coalesce="key").enqueue("coalesced")',
+    ],
+    ids=["send", "after", "coalesce"],
+)
+def test_a_running_producer_of_the_release_can_enqueue_plain_jobs_and_else_is_told_to_upgrade(
+    project, release, call
 ):
     app = project.tasks(SHOP).app
-    with python(release, "-c", PRODUCER) as producer:
+    with python(release, "-c", PRODUCER.format(call=call)) as producer:
         producer.stdout.readline()
         [flow] = run_jobs(app)  # the release can send only to a flow that is not suspended
         *ids, first, second = producer.communicate("\n")[0].splitlines()
@@ -237,5 +247,6 @@ def test_a_running_producer_of_the_release_can_enqueue_and_is_told_to_upgrade_if
     flow.send("first", 1)
     flow.send("last", 2)
     run_jobs(app)
-    assert len(ids) == 5 and [app.job(id_).result(0) for id_ in ids] == ids
+    assert len(ids) == 2 and [app.job(id_).result(0) for id_ in ids] == ids
     assert flow.result(0) == ["own", 2, 1]
+    assert set(rows(app.store, "job", "state")) == {("succeeded",)}

@@ -180,7 +180,7 @@ def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanati
         holders = (f", which job {id_} holds ({state})" for id_, state in found.waiting_for.items())
         told += f" {job.lock!r}{''.join(holders)}."
     elif job.row.deferred_by == "parents":
-        told += f", of which {job.unmet:,} must still finish."
+        told += f", of which {job.pending:,} must still finish."
     elif cause is Cause.SUSPENDED and found.flow:
         told += f".{_waits_text(found.flow, found.at)}"
     elif cause is Cause.QUEUED:

@@ -60,7 +60,7 @@ _DEPENDENTS_AHEAD = """
     {each name TEXT, seq BIGINT |
         SELECT seq FROM sooner.job
         WHERE lock_key = each.name AND folded_into IS NULL AND finished_at IS NULL
-            AND seq < each.seq AND unmet > 0
+            AND seq < each.seq AND pending > 0
     }
 """
 

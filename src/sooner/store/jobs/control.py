@@ -30,7 +30,7 @@ _KEEP_LAST_ATTEMPT = """
 """
 _REVIVE = """
     UPDATE sooner.job
-    SET state = 'blocked', blocked_by = 'admission', unmet = 0,
+    SET state = 'blocked', blocked_by = 'admission', pending = 0,
         ready_at = CASE WHEN ready_at > {now} THEN ready_at ELSE {now} END,
         retried_at = {now}, failures = 0, crashes = 0, losses = 0,
         behind = lock_key IS NOT NULL, cancelled_by = NULL,

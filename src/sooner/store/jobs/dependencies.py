@@ -86,13 +86,13 @@ def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> l
     with locked(session, {*seqs, *(edge.parent for edge in edges)}, keys) as jobs:
         admitted = [j for j in map(jobs.get, seqs) if j and j.waiting and not j.is_admitted]
         for job in admitted:
-            job.unmet, job.blocked_by, job.just_admitted = 0, "", True
+            job.pending, job.blocked_by, job.just_admitted = 0, "", True
         opened = []
         for edge in sorted(edges):
             if (child := jobs.get(edge.child)) and child.just_admitted:
                 parent = jobs.get(edge.parent)
                 if parent and parent.finished_at is None:
-                    parent.linked, child.unmet = True, child.unmet + 1
+                    parent.linked, child.pending = True, child.pending + 1
                 elif edge.strict and child.waiting and (not parent or parent.state != "succeeded"):
                     _cancel_dependent(child, parent)
                 opened.append((*edge[:2], bool(parent and parent.finished_at is None)))
@@ -189,8 +189,8 @@ def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edg
                 child.joining -= 1
                 if child.suspended and child.waiting and child.has_joined:
                     child.resume()
-            elif child and child.waiting and child.unmet > 0:
-                child.unmet -= 1
+            elif child and child.waiting and child.pending > 0:
+                child.pending -= 1
                 if edge.strict and parent.state != "succeeded":
                     _cancel_dependent(child, parent)
                     parents.append(child)

@@ -27,7 +27,7 @@ _LOOK_UP = """
 # rollback. So count this transaction too or, if this enqueue awaits no commit, confirm the job.
 _JOIN_UNCONFIRMED = """
     UPDATE sooner.job
-    SET unmet = CASE WHEN :unconfirmed THEN unmet + 1 ELSE 0 END,
+    SET pending = CASE WHEN :unconfirmed THEN pending + 1 ELSE 0 END,
         blocked_by = CASE WHEN :unconfirmed THEN blocked_by ELSE 'admission' END
     WHERE id {in :ids TEXT} AND blocked_by = 'confirmation' AND {filter state = 'blocked'}
 """

@@ -126,7 +126,7 @@ def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
     """Put in line those of these jobs that nothing blocks any more. It is safe to repeat this."""
     by_key: defaultdict[str, list[LockedJob]] = defaultdict(list)
     for job in jobs:
-        if job.is_admitted and not (job.unmet or job.finished_at or job.folded_into):
+        if job.is_admitted and not (job.pending or job.finished_at or job.folded_into):
             if job.fold_key is None and _waits_for_others(job) and not job.behind:
                 _line_up(job, _in_line_from(job))
             elif job.fold_key and (job.fold_key in keys.folds or job.lock_key in keys.locks):

@@ -43,7 +43,7 @@ _FIELDS = {
     "refused_by": _Field("TEXT", "", attrgetter("kind.refused_by")),
     "state": _Field("TEXT", None, first_state),
     "blocked_by": _Field("TEXT", "", _first_blocker),
-    "unmet": _Field("INTEGER", 0, lambda job: int(job.unconfirmed)),
+    "pending": _Field("INTEGER", 0, lambda job: int(job.unconfirmed)),
     "fold_key": _Field("TEXT", None, fold_key),
     "lock_key": _Field("TEXT", None, attrgetter("lock")),
     "behind": _Field("BOOLEAN", False, lambda job: job.lock is not None),

@@ -24,7 +24,7 @@ BATCH = 1000  # one transaction changes about this many jobs at most
 # are folded into them. This condition must match that of the index `job_twins`.
 IS_PRIMARY = """
     fold_key IS NOT NULL AND folded_into IS NULL AND finished_at IS NULL
-    AND unmet = 0 AND blocked_by <> 'admission'
+    AND pending = 0 AND blocked_by <> 'admission'
 """
 # For each `lock=` key, this finds the job that holds it or, if none does, the oldest that waits.
 FIRST_FOR_LOCK = """
@@ -36,8 +36,8 @@ FIRST_FOR_LOCK = """
 """
 # These columns are read into the fields of a `LockedJob`, in this order, and are written back.
 _CHANGING = """
-    state TEXT, blocked_by TEXT, unmet INTEGER, linked BOOLEAN, behind BOOLEAN, cancelling BOOLEAN,
-    folded_into BIGINT, cancelled_by BIGINT, failures INTEGER, joining INTEGER,
+    state TEXT, blocked_by TEXT, pending INTEGER, linked BOOLEAN, behind BOOLEAN,
+    cancelling BOOLEAN, folded_into BIGINT, cancelled_by BIGINT, failures INTEGER, joining INTEGER,
     ready_at FLOAT, latest_at FLOAT, expires_at FLOAT, finished_at FLOAT
 """
 _NAMES = [name for name, _ in columns(_CHANGING)]
@@ -107,7 +107,7 @@ class LockedJob(Struct, eq=False, gc=False):
     now: float  # the store's time when the row was locked
     state: State
     blocked_by: Blocker
-    unmet: int
+    pending: int
     linked: bool
     behind: bool
     cancelling: bool
@@ -149,7 +149,7 @@ class LockedJob(Struct, eq=False, gc=False):
             return self.blocked_by
         if self.folded_into is not None:
             return "fold"
-        return "parents" if self.unmet else "lock" if self.behind else "key"
+        return "parents" if self.pending else "lock" if self.behind else "key"
 
     def end(self, state: State, error: str | None) -> None:
         if self.state == "blocked" and self.folded_into is None:  # record that it was never ready

@@ -86,13 +86,15 @@ SET blocked_by = CASE
         THEN finished_at ELSE ready_at END
 WHERE state = 'blocked' OR (suspended AND state = 'scheduled') OR unmet <> 0 OR behind
     OR folded_into IS NOT NULL OR doomed_by IS NOT NULL;
--- `unmet` was -1 for a job that awaited admission. It now counts a job's unfinished parents or,
--- while the job awaits confirmation, the callers' transactions that have stored it.
+-- `pending` counts a job's unfinished parents or, while the job awaits confirmation, the callers'
+-- transactions that have stored it. As `unmet`, it was -1 for a job that awaited admission. The new
+-- name keeps a producer of version 2 from storing a job in that way, which nobody would admit.
 DROP INDEX sooner.job_twins;
-UPDATE sooner.job SET unmet = 0 WHERE unmet < 0;
+ALTER TABLE sooner.job RENAME COLUMN unmet TO pending;
+UPDATE sooner.job SET pending = 0 WHERE pending < 0;
 CREATE INDEX job_twins ON sooner.job (fold_key)
     WHERE fold_key IS NOT NULL AND folded_into IS NULL AND finished_at IS NULL
-        AND unmet = 0 AND blocked_by <> 'admission';
+        AND pending = 0 AND blocked_by <> 'admission';
 ALTER TABLE sooner.job RENAME COLUMN doomed_by TO cancelled_by;
 DROP INDEX sooner.job_blocked;
 CREATE INDEX job_blocked ON sooner.job (blocked_by, seq) WHERE state = 'blocked';

@@ -18,7 +18,7 @@ MAX_NAMED = 5  # this many of the jobs that one job waits for are named
 _JOB = f"""
     SELECT {kinds.COLUMNS}, state, ready_at, 1, external, costs, error,
         CASE WHEN state IN ('blocked', 'scheduled') THEN {DEFERRED_BY} ELSE '' END,
-        id, unmet, joining, predicted, expires_at, fold_key, lock_key, cancelling,
+        id, pending, joining, predicted, expires_at, fold_key, lock_key, cancelling,
         progress.fraction, progress.message,
         (SELECT id FROM sooner.job AS primary_job WHERE primary_job.seq = job.folded_into),
         (
@@ -67,7 +67,7 @@ class JobDetail(NamedTuple):
 
     row: Waiting  # the job as a group of one, whatever its state
     id: str
-    unmet: int  # while it is blocked by its parents, how many of them are unfinished
+    pending: int  # while it is blocked by its parents, how many of them are unfinished
     joining: int  # how many unfinished jobs its flow waits for
     predicted: float | None
     expires_at: float | None  # it expires if it has not started by then

@@ -4,7 +4,7 @@ Two databases cannot commit as one. So the jobs are stored just before the calle
 on its `confirmation`, and are confirmed just after it. If the caller dies in between, nobody knows
 whether it committed. The jobs then neither run nor vanish: they fail, for a person to decide.
 
-Several transactions may store one job, under the same `id`. Its `unmet` counts them. The first to
+Several transactions may store one job, under the same `id`. Its `pending` counts them. The first to
 commit confirms the job, and it is withdrawn only if all of them roll back.
 """
 
@@ -119,8 +119,8 @@ def _withdraw(session: Session, ids: Counter[str]) -> None:
         with locked(session, seqs, Keys(keys.folds)) as jobs:
             ours = [job for job in map(jobs.get, seqs) if job and job.is_unconfirmed]
             for job in ours:
-                job.unmet -= ids[job.id]
-                if not job.unmet:
+                job.pending -= ids[job.id]
+                if not job.pending:
                     job.end("cancelled", _WITHDRAWN)
         seqs = [job.seq for job in ours]
         delete_unneeded(session, seqs, ["cancelled"])
