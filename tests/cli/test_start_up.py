@@ -31,6 +31,12 @@ def test_an_app_imports_nothing_heavy_before_it_opens_its_store():
     assert not heavy & imported_by("from sooner import App")
 
 
+def test_the_list_of_commands_imports_none_of_them():
+    modules = imported_by("from sooner.cli import main; main(['--help'], standalone_mode=False)")
+    assert "Commands:" in modules  # the help is printed before the modules' names
+    assert not [name for name in modules if name.startswith(("sooner.cli.", "numpy", "rich"))]
+
+
 def test_commands_that_only_read_a_store_import_no_app():
     modules = imported_by("import sooner.cli.status, sooner.cli.jobs")
     assert not {"numpy", "sooner.client.app"} & modules

@@ -9,16 +9,24 @@ import click
 from sooner.errors import SoonerError
 from sooner.support.text import printable
 
-# Each command's module, in the order of --help.
+# Each command's module, and its line in --help, which therefore imports none of them.
 COMMANDS = {
-    "demo": "comparing",
-    **{name: name for name in ("worker", "status", "jobs", "schedules")},
-    **dict.fromkeys(("weight", "hold"), "tenants"),
-    **dict.fromkeys(("why", "report"), "waits"),
-    **dict.fromkeys(("simulate", "replay"), "comparing"),
-    "export": "sources",
-    **dict.fromkeys(("copy", "backup", "restore"), "stores"),
-    "serve": "serve",
+    "demo": ("comparing", "Run a shop's flash sale through the real queue."),
+    "worker": ("worker", "Run jobs."),
+    "status": ("status", "Show what holds jobs now, and the queues and workers."),
+    "jobs": ("jobs", "List, retry, cancel and pause jobs."),
+    "schedules": ("schedules", "List, set and remove schedules."),
+    "weight": ("tenants", "Show or set a tenant's weight."),
+    "hold": ("tenants", "Start no job under a limit for a time."),
+    "why": ("waits", "Explain why a job is waiting, or where its time went."),
+    "report": ("waits", "Show where waiting time went, with a verdict for each lane."),
+    "simulate": ("comparing", "Compare the policies on a trace, on a virtual clock."),
+    "replay": ("comparing", "Send a trace through the real queue under each policy."),
+    "export": ("sources", "Write the store's history as a CSV trace."),
+    "copy": ("stores", "Copy a SQLite store to PostgreSQL."),
+    "backup": ("stores", "Back a SQLite store up to a new FILE."),
+    "restore": ("stores", "Replace a SQLite store with the backup in FILE."),
+    "serve": ("serve", "Serve the dashboard, the HTTP API and metrics."),
 }
 
 
@@ -29,8 +37,13 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        command: click.Command = vars(import_module(f"sooner.cli.{COMMANDS[cmd_name]}"))[cmd_name]
+        module, _ = COMMANDS[cmd_name]
+        command: click.Command = getattr(import_module(f"sooner.cli.{module}"), cmd_name)
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> object:
         try:
