@@ -16,10 +16,8 @@ def temporary_schema(server: str, prefix: str) -> Iterator[str]:
     schema = f"{prefix}_{secrets.token_hex(8)}"
     url = f"{server}{'&' if '?' in server else '?'}schema={schema}"
     with closing(database_at(url)) as database:
-        with database.session() as session:
-            session.query(f"CREATE SCHEMA {schema}")
+        database.query(f"CREATE SCHEMA {schema}")
         try:
             yield url
         finally:
-            with database.session() as session:
-                session.query(f"DROP SCHEMA {schema} CASCADE")
+            database.query(f"DROP SCHEMA {schema} CASCADE")

@@ -171,8 +171,7 @@ class _Queue:
     def results(self, began: float) -> Replayed:
         """Read the store's history. `began` is when the trace started, on the monotonic clock."""
         trace, setup, store = self._trace, self._setup, self._app.store
-        with store.db.session() as session:
-            zero = session.now() - (time.monotonic() - began)
+        zero = store.db.now() - (time.monotonic() - began)
         runs = read_store(store).attempts
         if len(runs.job) != len(trace):
             raise self._failure(f"{len(trace):,} jobs ran {len(runs.job):,} times in the replay")

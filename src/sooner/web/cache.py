@@ -49,7 +49,7 @@ class StoreCache:
         """Report on the window, or on as much of it as holds about this many jobs."""
         return await self._read(
             ("report", window, jobs),
-            lambda store: waits.report(store, since=_now(store) - window, limit=jobs),
+            lambda store: waits.report(store, since=store.db.now() - window, limit=jobs),
         )
 
     async def limits(self) -> TaskLimits:
@@ -61,7 +61,7 @@ class StoreCache:
         )
 
     async def ping(self) -> None:
-        await self._read("ping", _now)
+        await self._read("ping", lambda store: store.db.now())
 
     def age_of(self, value: object) -> float:
         """Return how many seconds ago a value from this cache was read from the store."""
@@ -87,8 +87,3 @@ class StoreCache:
             await asyncio.to_thread(refresh)
         value: T = entry.value
         return value
-
-
-def _now(store: Store) -> float:
-    with store.db.session() as session:
-        return session.now()

@@ -12,12 +12,13 @@ from msgspec.structs import astuple
 from sooner.core.records import FINAL_STATES
 from sooner.store.celery.events import CELERY, TaskDelivery, TaskEvent, merged
 from sooner.store.engines.database import Database, Session
+from sooner.store.engines.notation import columns
 from sooner.store.jobs import kinds
 
 _MESSAGE = f"""
     kind BIGINT, {kinds.TYPED_COLUMNS}, size FLOAT, predicted FLOAT, expires_at FLOAT, payload TEXT
 """
-_MESSAGE_NAMES = [column.split()[0] for column in _MESSAGE.split(",")]
+_MESSAGE_NAMES = [name for name, _ in columns(_MESSAGE)]
 _DELIVERY = """
     ready_at FLOAT, started_at FLOAT, finished_at FLOAT, worker BIGINT, ending TEXT, error TEXT
 """

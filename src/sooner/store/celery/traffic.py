@@ -92,8 +92,7 @@ def save(db: Database, name: str, value: str, min_age: float = 0.0) -> bool:
 
 
 def load(db: Database, name: str, max_age: float) -> str | None:
-    with db.session() as session:
-        value: str | None = session.value(_LOAD, name=PREFIX + name, max_age=max_age)
+    value: str | None = db.value(_LOAD, name=PREFIX + name, max_age=max_age)
     return value
 
 

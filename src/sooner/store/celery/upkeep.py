@@ -79,8 +79,7 @@ def expire(db: Database) -> bool:
 
 def end_unseen_runs(db: Database, worker: int, active: list[str]) -> None:
     """Fail the running jobs of dead workers, and those of `worker` that are not in `active`."""
-    with db.session() as session:
-        session.query(_END_UNSEEN_RUNS, error=UNSEEN, grace=GRACE, worker=worker, active=active)
+    db.query(_END_UNSEEN_RUNS, error=UNSEEN, grace=GRACE, worker=worker, active=active)
 
 
 def end_unseen_waits(db: Database, longest: float) -> bool:

@@ -27,15 +27,28 @@ MISSING_SECONDS = 10.0  # how long a restore may leave the store without its tab
 waiting_threads: list[int] = []  # the ids of the threads that are in a call to a store now
 
 
-class Session(ABC):
+class _Queryable(ABC):
+    @abstractmethod
+    def query(self, sql: str, /, **parameters: object) -> list[Row]:
+        """Run one statement, written in the notation of `notation.py`."""
+
+    def value(self, sql: str, /, **parameters: object) -> Any:
+        """Return the first column of the first row, or None."""
+        rows = self.query(sql, **parameters)
+        return rows[0][0] if rows else None
+
+    def column(self, sql: str, /, **parameters: object) -> list[Any]:
+        return [row[0] for row in self.query(sql, **parameters)]
+
+    def mapping(self, sql: str, /, **parameters: object) -> dict[Any, Any]:
+        return {row[0]: row[1] for row in self.query(sql, **parameters)}
+
+
+class Session(_Queryable):
     """One connection. Outside a transaction, each statement commits by itself."""
 
     def __init__(self) -> None:
         self.notification = Notification()  # it is sent when the session ends, after its commits
-
-    @abstractmethod
-    def query(self, sql: str, /, **parameters: object) -> list[Row]:
-        """Run one statement, written in the notation of `notation.py`."""
 
     def queries(self, statements: Sequence[Statement]) -> list[list[Row]]:
         """Run statements in order, in one round trip if the engine can.
@@ -59,19 +72,8 @@ class Session(ABC):
         """
         return nullcontext()
 
-    def check_room(self, size: int) -> None:  # noqa: B027
+    def check_room(self, size: int) -> None:
         """Raise StoreFull if new jobs of `size` bytes would leave too little room to run any."""
-
-    def value(self, sql: str, /, **parameters: object) -> Any:
-        """Return the first column of the first row, or None."""
-        rows = self.query(sql, **parameters)
-        return rows[0][0] if rows else None
-
-    def column(self, sql: str, /, **parameters: object) -> list[Any]:
-        return [row[0] for row in self.query(sql, **parameters)]
-
-    def mapping(self, sql: str, /, **parameters: object) -> dict[Any, Any]:
-        return {row[0]: row[1] for row in self.query(sql, **parameters)}
 
     def now(self) -> float:
         return float(self.value("SELECT {now}"))
@@ -86,16 +88,16 @@ class Session(ABC):
 
     # Only the pool calls the next three, so a session on a caller's connection needs none of them.
 
-    def publish(self) -> None:  # noqa: B027
+    def publish(self) -> None:
         """Send `notification`. This raises nothing, since the work has been committed already."""
 
     def usable(self) -> bool:
         return False
 
-    def close(self) -> None: ...  # noqa: B027
+    def close(self) -> None: ...
 
 
-class Database(ABC):
+class Database(_Queryable):
     """A pool of sessions that is safe across threads and forks."""
 
     location: str  # the path or the URL, with no password, for use in messages
@@ -139,8 +141,7 @@ class Database(ABC):
         try:
             return self._subscribe(topic)
         except StoreUnavailable as error:
-            with self.session() as session:
-                session.now()
+            self.now()
             self.say_once(logging.WARNING, "%s; polling ten times a second instead", error)
             return PollingListener(lambda: self._subscribe(topic))
         finally:
@@ -223,6 +224,10 @@ class Database(ABC):
         with self.session() as session:
             return session.query(sql, **parameters)
 
+    def now(self) -> float:
+        with self.session() as session:
+            return session.now()
+
     @contextmanager
     def transaction(self, *locks: str) -> Iterator[Session]:
         with self.session() as session, session.transaction(*locks):
@@ -232,6 +237,13 @@ class Database(ABC):
         """Close the idle connections. The next session opens another."""
         with self._changed:
             _close_all(self._idle)
+
+
+class StorePart:
+    """The base of the parts of a `Store`, such as its `claims` and its `workers`."""
+
+    def __init__(self, db: Database) -> None:
+        self._db = db
 
 
 def despite_deadlocks(call: Callable[[bool], T]) -> T:

@@ -8,7 +8,7 @@ import msgspec
 
 from sooner.core.kinds import Kind
 from sooner.scheduling.history import History
-from sooner.store.engines.database import Database, Row, Session
+from sooner.store.engines.database import Row, Session, StorePart
 from sooner.store.fleet import counters
 from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
@@ -50,10 +50,7 @@ _DROP_OLDEST = """
 _history = msgspec.json.Decoder(History)
 
 
-class Estimates:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Estimates(StorePart):
     def load(self, since: float = 0.0) -> dict[Kind, History]:
         """Return the histories that have been saved since this time."""
         return _histories(self._db.query(_LOAD, since=since))

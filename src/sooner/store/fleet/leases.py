@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from sooner.core.attempts import lost
 from sooner.errors import StoreUnavailable
-from sooner.store.engines.database import Database
+from sooner.store.engines.database import StorePart
 from sooner.store.fleet.workers import Workers
 from sooner.store.jobs.locking import BATCH
 from sooner.store.jobs.outcomes import settle
@@ -44,10 +44,7 @@ class LeaseRecord(NamedTuple):
     renewals: tuple[float, float]  # when the row was last renewed, and when the file was
 
 
-class Leases:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Leases(StorePart):
     def renew(self, worker: int, seconds: float) -> bool:
         """Say if the lease was renewed. On PostgreSQL, use a connection that nothing else does."""
         if (file := self._file(worker)) is None:
@@ -65,8 +62,7 @@ class Leases:
 
     def in_use(self) -> tuple[list[LeaseRecord], float]:
         """Return the leases that cover running jobs, and the store's time."""
-        with self._db.session() as session:
-            rows, now = session.query(_IN_USE), session.now()
+        rows, now = self._db.query(_IN_USE), self._db.now()
         return [
             LeaseRecord(id_ or 0, LEASE if seconds is None else seconds, (seen, self._touched(id_)))
             for id_, seen, seconds in rows

@@ -8,7 +8,7 @@ import msgspec
 from sooner.core.kinds import Kind
 from sooner.scheduling.auto.recipe import Recipe, size_of
 from sooner.scheduling.history import History
-from sooner.store.engines.database import Database
+from sooner.store.engines.database import StorePart
 from sooner.store.fleet.estimates import Estimates
 from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
@@ -72,10 +72,7 @@ class Sample(NamedTuple):
     kind: Kind
 
 
-class Recipes:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Recipes(StorePart):
     def load(self) -> dict[str, Recipe]:
         """Return the recipe of each task with `size="auto"`, once a worker has started with it."""
         rows = self._db.query("SELECT task, recipe FROM sooner.recipe")
@@ -124,8 +121,8 @@ class Recipes:
 
     def front(self, kind: Kind, limit: int, budget: int) -> dict[int, str]:
         """Return the arguments of a line's first jobs by seq, up to `budget` bytes of them."""
-        rows = self._db.query(_FIRST, tenant=kind.tenant, kind=kind_id(kind), limit=limit)
-        return self.payloads([seq for (seq,) in rows], budget)
+        seqs = self._db.column(_FIRST, tenant=kind.tenant, kind=kind_id(kind), limit=limit)
+        return self.payloads(seqs, budget)
 
     def move(self, old: Kind, moves: Mapping[int, Kind]) -> None:
         """Give other hints to the jobs that still wait in `old`. Each keeps its age."""

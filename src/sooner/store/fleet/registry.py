@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from sooner.store.engines.database import Database
+from sooner.store.engines.database import StorePart
 
 _SAVE = """
     INSERT INTO sooner.task SELECT * FROM {rows name TEXT, spec TEXT} AS new WHERE TRUE
@@ -23,11 +23,8 @@ class TaskSpec(Struct, frozen=True):
     computed: tuple[str, ...]  # the options that the task works out from a job's arguments
 
 
-class Registry:
+class Registry(StorePart):
     """Each task has one entry, which the worker that started last has written."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
 
     def save(self, specs: Mapping[str, TaskSpec]) -> None:
         self._db.query(_SAVE, rows=[(name, _encode(specs[name])) for name in sorted(specs)])

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Session, StorePart
 
 
 class ScheduleRow(NamedTuple):
@@ -75,10 +75,7 @@ _ADVANCE = """
 """
 
 
-class Schedules:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Schedules(StorePart):
     def save(
         self, row: ScheduleRow, next_after: Callable[[float], float], since: float | None = None
     ) -> None:

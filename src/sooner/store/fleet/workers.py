@@ -9,7 +9,7 @@ import msgspec
 from sooner.core.attempts import Key
 from sooner.core.limits import LimitRule
 from sooner.core.records import Hold, WorkerRecord, WorkerSpec
-from sooner.store.engines.database import Database, Row
+from sooner.store.engines.database import Row, StorePart
 
 _REGISTER = """
     INSERT INTO sooner.worker_session (
@@ -72,10 +72,7 @@ def new_id() -> int:
     return 1 + secrets.randbits(52)
 
 
-class Workers:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Workers(StorePart):
     def register(
         self, spec: WorkerSpec, lease: float, external: ExternalWorker | None = None
     ) -> int:
@@ -126,8 +123,7 @@ class Workers:
         return {(seq, token): bool(cancelling) for seq, token, cancelling in rows}
 
     def live(self) -> list[WorkerRecord]:
-        with self._db.session() as session:
-            rows, running = session.query(_LIVE), session.mapping(_RUNNING)
+        rows, running = self._db.query(_LIVE), self._db.mapping(_RUNNING)
         return [_record(row, running.get(row[0], 0)) for row in rows]
 
 

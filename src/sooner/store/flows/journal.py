@@ -8,7 +8,7 @@ from msgspec.structs import asdict, astuple, replace
 
 from sooner.core.attempts import Claim
 from sooner.core.records import Progress
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Session, StorePart
 from sooner.store.engines.notation import columns
 from sooner.store.flows import entries, events, joins, messages
 from sooner.store.flows.entries import COLUMNS, COMMITTED, TYPED_COLUMNS, Entry
@@ -97,11 +97,8 @@ def _in_session(
     return method
 
 
-class Journals:
+class Journals(StorePart):
     """Every write but `save_once` and `send` can be repeated, in case its reply was lost."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
 
     load = _in_session(entries.load)
     emitted = _in_session(events.emitted)
@@ -139,8 +136,7 @@ class Journals:
         return True
 
     def cancelled(self, claim: Claim) -> bool:
-        with self._db.session() as session:
-            return bool(session.value(_CANCELLED, seq=claim.seq, token=claim.token))
+        return bool(self._db.value(_CANCELLED, seq=claim.seq, token=claim.token))
 
     def report(self, claim: Claim, progress: Progress) -> None:
         fraction, message = astuple(progress)

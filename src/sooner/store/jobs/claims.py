@@ -14,7 +14,7 @@ from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, LimitKey
 from sooner.core.records import Line
 from sooner.scheduling.policy import Run
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Session, StorePart
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs import kinds
 from sooner.store.jobs.folding import NEWEST_CALL, NEWEST_PAYLOAD
@@ -133,10 +133,7 @@ class _RollBack(Exception):
     pass
 
 
-class Claims:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Claims(StorePart):
     def settle(self, outcomes: Sequence[Outcome]) -> tuple[Stored, Notification]:
         """Return the accepted outcomes as they were stored, and what those set in motion."""
         with self._db.session() as session:

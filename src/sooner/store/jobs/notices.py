@@ -10,7 +10,7 @@ from collections.abc import Collection
 from msgspec import Struct
 
 from sooner.core.records import State
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Session, StorePart
 
 KEEP_SECONDS = 7 * 86400.0  # with no worker to take them, notices last this long
 ADDRESSED = 200  # one transaction copies at most this many new notices, as each may be 40 KB
@@ -98,14 +98,10 @@ class Notice(Struct, frozen=True):
     meta: str | None
 
 
-class Notices:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Notices(StorePart):
     def listen(self) -> None:
         """Record that a hook exists. Until a worker has done so, failures leave no notices."""
-        with self._db.session() as session:
-            session.query(_LISTEN)
+        self._db.query(_LISTEN)
 
     def claim(
         self, room: dict[str, int], tasks: Collection[str], lease: float, patience: float
@@ -130,12 +126,10 @@ class Notices:
             ]
 
     def postpone(self, delays: dict[Notice, float]) -> None:
-        with self._db.session() as session:
-            session.query(_POSTPONE, rows=[(n.id, n.tries, delay) for n, delay in delays.items()])
+        self._db.query(_POSTPONE, rows=[(n.id, n.tries, delay) for n, delay in delays.items()])
 
     def delete(self, heard: Collection[Notice]) -> None:
-        with self._db.session() as session:
-            session.query(_DELETE, rows=[(n.id, n.hook, n.job, n.attempts) for n in heard])
+        self._db.query(_DELETE, rows=[(n.id, n.hook, n.job, n.attempts) for n in heard])
 
 
 def record(session: Session, seqs: list[int]) -> None:

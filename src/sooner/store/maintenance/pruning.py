@@ -45,21 +45,18 @@ def prune(db: Database, retention: Retention, *, only: str | None = None) -> Ite
 
     `only` names an external queue, whose retention must not touch Sooner's own history.
     """
-    with db.session() as session:
-        now, span = session.now(), session.value(_SPAN) or 0
+    now, span = db.now(), db.value(_SPAN) or 0
     for state in ("cancelled", "succeeded", "failed", "expired"):  # dependents before parents
         seconds, jobs = retention.bounds(state)
         until = now - seconds if seconds else 0.0
         if jobs and span >= jobs:
-            with db.session() as session:
-                until = max(until, session.value(_OLDEST_KEPT, state=state, keep=jobs) or 0.0)
+            until = max(until, db.value(_OLDEST_KEPT, state=state, keep=jobs) or 0.0)
         if until:
             yield from _prune_until(db, state, until, only)
     horizon = now - retention.seconds
-    with db.session() as session:
-        session.query(_OLD_WORKERS, horizon=horizon, only=only)
-        if not only:
-            session.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
+    db.query(_OLD_WORKERS, horizon=horizon, only=only)
+    if not only:
+        db.query("DELETE FROM sooner.hold WHERE until < :horizon", horizon=horizon)
     for drop in (notices.drop_old, drop_oldest, drop_idle, drop_full_buckets):
         while True:
             with db.session() as session:

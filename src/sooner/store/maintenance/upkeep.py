@@ -119,8 +119,7 @@ class Maintenance:
 
     def follow_deploys(self) -> None:
         """When a deploy may have changed limits or queues, let the tenants that wait try again."""
-        with self._db.session() as session:
-            now = session.now()
+        now = self._db.now()
         for queues, tasks in Workers(self._db).deployed(self._followed_at or now - 2 * LEASE, now):
             shares.Shares(self._db).reopen_all(tasks)
             shares.Shares(self._db).level(queues or ())

@@ -20,6 +20,7 @@ from sooner.store.engines.database import Row, Session
 from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import lines_of
+from sooner.store.queries.history import seq_range
 
 THINNING = 0.005  # the gap between two sampled jobs, as a fraction of the jobs that came later
 TOP_TENANTS = 20  # this many of the tenants with most jobs are always counted
@@ -82,7 +83,6 @@ _AHEAD = f"""
     ) AS line}}
 """
 _TOTAL = "SELECT count(*) FROM (SELECT 1 FROM sooner.job WHERE state = 'ready' LIMIT :most) AS job"
-_SEQS = "SELECT (SELECT min(seq) FROM sooner.job), (SELECT max(seq) FROM sooner.job)"
 _SAMPLE = f"""
     SELECT {kinds.COLUMNS}, seq, enqueued_at, CASE WHEN state = 'ready' THEN ready_at END, costs
     FROM sooner.job WHERE seq {{in :seqs BIGINT}} AND folded_into IS NULL
@@ -133,8 +133,7 @@ def probes(seqs: range) -> Iterator[tuple[int, int]]:
 
 def sample(session: Session) -> list[Sampled]:
     """Sample the jobs of every state, and list the newest first."""
-    [(first, last)] = session.query(_SEQS)
-    gaps = dict(probes(range(first, last + 1))) if last else {}
+    gaps = dict(probes(seq_range(session)))
     rows = {row[1]: row for row in with_kinds(session.query(_SAMPLE, seqs=list(gaps)))}
     return [Sampled._make((*rows[seq], gap)) for seq, gap in gaps.items() if seq in rows]
 

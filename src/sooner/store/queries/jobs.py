@@ -16,7 +16,7 @@ from sooner.core.records import (
     State,
 )
 from sooner.errors import InvalidInput, JobNotFound
-from sooner.store.engines.database import Database, Row
+from sooner.store.engines.database import Row, StorePart
 from sooner.store.jobs.folding import NEWEST_CALL
 
 # A folded job's result or error is stored only on the job that ran in its place.
@@ -73,17 +73,14 @@ _UNCHANGED: dict[State | None, str] = {
 }
 
 
-class Jobs:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Jobs(StorePart):
     def get(self, job_id: str) -> JobRecord:
         if records := self.get_many([job_id]):
             return records[0]
         raise JobNotFound(f"there is no job {job_id!r}: it never existed, or it was pruned")
 
     def get_many(self, ids: Collection[str]) -> list[JobRecord]:
-        rows = self._query(_RECORDS + "WHERE job.id {in :ids TEXT}", ids=_storable(ids))
+        rows = self._db.query(_RECORDS + "WHERE job.id {in :ids TEXT}", ids=_storable(ids))
         return [_record(row) for row in rows]
 
     def find(self, selection: Selection, *, limit: int, offset: int = 0) -> list[JobRecord]:
@@ -93,33 +90,33 @@ class Jobs:
         order = "ORDER BY finished_at DESC" if finished else "ORDER BY seq DESC"
         page = f"SELECT seq FROM sooner.job WHERE {condition} {order} LIMIT :limit OFFSET :offset"
         sql = f"{_RECORDS} WHERE seq {{in {page}}} {order}"
-        return [_record(row) for row in self._query(sql, **parameters, limit=limit, offset=offset)]
+        return list(map(_record, self._db.query(sql, **parameters, limit=limit, offset=offset)))
 
     def count(self, selection: Selection) -> int:
         condition, parameters = where(selection)
-        [(count,)] = self._query(f"SELECT count(*) FROM sooner.job WHERE {condition}", **parameters)
-        return int(count)
+        sql = f"SELECT count(*) FROM sooner.job WHERE {condition}"
+        return int(self._db.value(sql, **parameters))
 
     def counts(self) -> dict[State, int]:
         return {state: self.count(Selection(states=(state,))) for state in STATES}
 
     def running_queues(self) -> set[str]:
         sql = "SELECT DISTINCT queue FROM sooner.job WHERE state = 'running' AND external IS NULL"
-        return {queue for (queue,) in self._query(sql)}
+        return set(self._db.column(sql))
 
     def attempts(self, job_id: str) -> list[AttemptRecord]:
         """Return the attempts before the one that the job's own record describes."""
-        rows = self._query(_ATTEMPTS, id=job_id)
+        rows = self._db.query(_ATTEMPTS, id=job_id)
         decoded: list[Row] = [(*row[:-1], Failure.from_json(row[-1])) for row in rows]
         return [AttemptRecord(*row) for row in decoded]
 
     def workers(self, job_id: str) -> dict[int, str]:
         """Name the worker of each attempt, by its number, unless that worker has been pruned."""
-        return dict(self._query(_WORKERS, id=job_id))
+        return dict(self._db.query(_WORKERS, id=job_id))
 
     def parents(self, job_id: str) -> list[JobRecord]:
         """Return a job's parents. If others were folded into it, these are the newest call's."""
-        ids = [id_ for (id_,) in self._query(_PARENTS, id=job_id) if id_]
+        ids = [id_ for id_ in self._db.column(_PARENTS, id=job_id) if id_]
         records = {record.id: record for record in self.get_many(ids)}
         return [records[id_] for id_ in ids if id_ in records]
 
@@ -130,11 +127,7 @@ class Jobs:
 
     def unfinished(self, ids: Collection[str]) -> set[str]:
         sql = "SELECT id FROM sooner.job WHERE id {in :ids TEXT} AND finished_at IS NULL"
-        return {id_ for (id_,) in self._query(sql, ids=list(ids))}
-
-    def _query(self, sql: str, /, **parameters: object) -> list[Row]:
-        with self._db.session() as session:
-            return session.query(sql, **parameters)
+        return set(self._db.column(sql, ids=list(ids)))
 
 
 def where(selection: Selection) -> tuple[str, dict[str, Any]]:

@@ -14,7 +14,7 @@ from sooner.core.attempts import Claim
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule
 from sooner.core.records import Line
-from sooner.store.engines.database import Database, Session, Statement
+from sooner.store.engines.database import Session, Statement, StorePart
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.jobs.kinds import kind_id
@@ -85,10 +85,7 @@ class Released(NamedTuple):
     seconds: float  # since it was claimed
 
 
-class Limits:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Limits(StorePart):
     def hold(self, name: str, seconds: float, tenant: str | None = None) -> None:
         """Start no job under a limit for a time. A hold that lasts longer is left as it is."""
         key = name, EVERYONE if tenant is None else tenant

@@ -16,7 +16,7 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from sooner.core.kinds import Kind
-from sooner.store.engines.database import Database, Row, Session, Statement
+from sooner.store.engines.database import Row, Session, Statement, StorePart
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import LineHead, lines_of
 
@@ -222,11 +222,8 @@ def _announce_waiting(session: Session, shares: Collection[tuple[str, int]]) -> 
         announce(session, (("ready", kind, lines[kind].ready_at) for kind in free))
 
 
-class Shares:
+class Shares(StorePart):
     """A pool is the workers that serve the same queues. It keeps one account of each lane."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
 
     def set_weight(self, tenant: str, weight: float) -> None:
         with self._db.session() as session:

@@ -64,8 +64,7 @@ def _uncached(read: Callable[[App, QueryParams, float], Context]) -> View:
     """Make a view of a function that reads the store. It runs on a thread, and is given `now`."""
 
     def read_now(app: App, query: QueryParams) -> Context:
-        with app.store.db.session() as session:
-            now = session.now()
+        now = app.store.db.now()
         return {"now": now} | read(app, query, now)
 
     return wraps(read)(lambda app, _, query: asyncio.to_thread(read_now, app, query))
