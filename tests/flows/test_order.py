@@ -307,6 +307,29 @@ def test_two_threads_do_not_receive_one_message(embedded, monkeypatch):
     assert job.result(0) == [1, 2]
 
 
+def test_a_threads_new_call_does_not_take_a_slower_threads_result(embedded):
+    begin, seen = sooner.step(name="begin")(lambda name: None), []
+
+    def slower():
+        begin("slower")
+        time.sleep(0 if is_first_run() else 0.1)
+        seen.append(fresh_on_a_thread())
+
+    def faster():
+        begin("faster")
+        return is_first_run() or fresh_on_a_thread()
+
+    @embedded.task(retries=0)
+    def work() -> None:
+        on_threads(slower, faster)
+        sooner.sleep(3600)
+
+    job = work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    job.result(0)
+    assert seen == [seen[0]] * 2
+
+
 def test_a_cancel_is_raised_again_on_the_thread_that_first_had_it(embedded):
     cancelled = []
 
@@ -651,3 +674,29 @@ def test_a_call_that_a_resume_does_not_make_leaves_the_cancel_its_turn(embedded)
     work.enqueue()
     run_jobs(embedded, resume_every_step=True)
     assert seen[:4] == ["cancelled", "aside"] * 2
+
+
+async def fresh_unless_stuck(text):
+    if text == "stuck":
+        await read_a_socket(3600)
+    return await fresh()
+
+
+@pytest.mark.parametrize(("call", "texts"), [(fresh, ["", ""]), (fresh_unless_stuck, ["stuck"])])
+def test_the_calls_of_a_clean_up_keep_their_results_however_far_the_io_gets(embedded, call, texts):
+    async def part():
+        async def loser():
+            try:
+                await read_a_socket(3600 if is_first_run() else 0)
+                await asyncio.gather(*map(call, texts))
+            except asyncio.CancelledError:
+                return await asyncio.gather(call(""), call(""))
+
+        task = asyncio.create_task(loser())
+        await read_a_socket(0 if is_first_run() else 0.05)
+        await fresh("winner")
+        task.cancel()
+        return await task
+
+    first, second = seen_by_each_run(embedded, part)
+    assert first == second

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -460,3 +461,23 @@ def test_a_join_fails_if_its_child_is_in_line_behind_a_dependent_of_the_flow(app
     run_jobs(app, fast_forward=True)
     with pytest.raises(sooner.JobFailed, match="InvalidJoin"):
         job.result(0)
+
+
+def test_a_write_that_is_repeated_does_not_remove_a_newer_message(app, monkeypatch):
+    save, lost_replies = app.store.journals.save, [sooner.StoreUnavailable("no reply")]
+
+    def save_and_lose_the_reply(claim, checkpoint):
+        save(claim, checkpoint)
+        if checkpoint.received and lost_replies:
+            time.sleep(0.002)  # SQLite's clock counts milliseconds
+            job.send("n", 2)
+            raise lost_replies.pop()
+
+    @app.task
+    def work() -> list[int]:
+        return [sooner.receive("n"), sooner.receive("n")]
+
+    monkeypatch.setattr(app.store.journals, "save", save_and_lose_the_reply)
+    (job := work.enqueue()).send("n", 1)
+    run_jobs(app)
+    assert job.result(0) == [1, 2]

@@ -77,6 +77,8 @@ class Flow(Calls):
         self.reactions.began(scope, sys.exception(), since)
         identity = before if arguments is None else arguments
         call = Entry("", kind, name, 0, None, self.run.now(), identity, scope, before)
+        if self.run.on_side_thread and not sequencer:
+            self.turns.wait_for_owner(call)
         early = keys is None and sequencer is not None and sequencer.may_be_early
         try:
             entry = self.journal.find(call, keys, old_digest, early=early)

@@ -1,6 +1,7 @@
 """A flow's journal in memory: which stored entry a call gets, and in what order endings replay."""
 
 import threading
+from bisect import insort
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice
@@ -106,6 +107,15 @@ class Journal:
         equal.remove(found)
         return found
 
+    def is_another_threads(self, call: Entry) -> bool:
+        """Whether a call would take the entry of a thread that has yet to make its next call."""
+        with self.lock:
+            equal = islice(self._equal.get(self._identity(call), ()), MAX_COMPARED)
+            if not (origins := [each.origin for each in equal]) or call.origin in origins:
+                return False
+            before = self.entries.get(origins[0].removesuffix(" raised"))
+            return bool(before and before.outside) and origins[0] not in self.origins
+
     def add(self, entry: Entry) -> None:
         self._number += 1
         entry.number, self.entries[entry.key] = self._number, entry
@@ -124,7 +134,7 @@ class Journal:
             self.unmade.add(entry)
             self._early.discard(entry)
             if entry.number:
-                self._equal[self._identity(entry)].appendleft(entry)
+                insort(self._equal[self._identity(entry)], entry, key=lambda each: each.number)
             else:
                 self._old.give_back(entry)
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from time import monotonic
+from time import monotonic, sleep
 
 from sooner.flows.journal.journal import position_of
 from sooner.flows.journal.version_2 import is_from_a_branch
@@ -13,6 +13,7 @@ from sooner.store.flows.entries import Entry
 # Nothing shows when a thread has finished reacting to an ending. So the next ending waits until
 # that thread has made another call, or for this long.
 TURN_SECONDS = 0.02
+OWNER_SECONDS = 2.0  # how long a stored call is left for the thread that first made it
 
 
 class Turns:
@@ -34,6 +35,12 @@ class Turns:
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
+
+    def wait_for_owner(self, call: Entry) -> None:
+        """Give a slower thread time to make its own equal call, so as not to take its result."""
+        until = monotonic() + OWNER_SECONDS
+        while self._journal.is_another_threads(call) and monotonic() < until:
+            sleep(0.002)
 
     def admit(self, entry: Entry) -> None:
         """Return once a step may start."""
