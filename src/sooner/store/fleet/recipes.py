@@ -49,14 +49,13 @@ _FIRST = """
     SELECT seq FROM sooner.job WHERE state = 'ready' AND tenant = :tenant AND kind = :kind
     ORDER BY ready_at, seq LIMIT :limit
 """
-# `state || ''` keeps the planner from walking the index of all ready jobs.
 _MOVE = """
     UPDATE sooner.job
     SET kind = new.kind, label = new.label, size_bin = new.size_bin, size = new.size
     FROM {rows seq BIGINT, kind BIGINT, label TEXT, size_bin INTEGER, size FLOAT} AS new
     WHERE job.seq {is new.seq} AND job.seq {in
         SELECT seq FROM sooner.job
-        WHERE seq {in :seqs BIGINT} AND state || '' = 'ready' AND kind = :kind {skip locked}
+        WHERE seq {in :seqs BIGINT} AND {filter state = 'ready' AND kind = :kind} {skip locked}
     }
     RETURNING job.seq, ready_at
 """
