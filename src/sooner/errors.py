@@ -24,6 +24,10 @@ class QueueFull(SoonerError):
 class JobNotFound(SoonerError, LookupError):
     """No job has this id: it never existed, or it was pruned."""
 
+    @classmethod
+    def of(cls, job_id: str) -> "JobNotFound":
+        return cls(f"there is no job {job_id!r}: it never existed, or it was pruned")
+
 
 class StoreError(SoonerError):
     """The store cannot be used as it is: a wrong URL, a foreign file or a newer schema."""

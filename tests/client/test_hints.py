@@ -9,9 +9,8 @@ import msgspec
 import pydantic
 import pytest
 
-from sooner.client.backend import read_path
 from sooner.codec.values import encode_arguments
-from sooner.scheduling.auto.arguments import NOTHING, parse, read_all
+from sooner.scheduling.auto.arguments import NOTHING, read_all, reader
 
 
 class Mode(enum.Enum):
@@ -58,4 +57,4 @@ def test_a_producer_reads_what_the_learner_reads_from_the_payload(value):
     learned = read_all(payload)
     absent = [("other",), ("value", "seed"), ("value", "dpi"), ("value", 5), ("value", "a", 0)]
     for path in [*learned, *absent]:
-        assert read_path(parse(payload), len(payload), path) == learned.get(path, NOTHING), path
+        assert reader(payload)(path) == learned.get(path, NOTHING), path

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from msgspec import Raw
@@ -84,8 +83,8 @@ class Hints:
         """Give a job the label and the size that its task's recipe works out. This does no I/O."""
         self.wanted = True
         if recipe := self._recipes.get(job.kind.task):
-            sent = arguments.parse(job.payload) if recipe.terms else {}
-            job.kind = recipe.hinted(job.kind, partial(read_path, sent, len(job.payload)))
+            payload = job.payload if recipe.terms else "{}"  # parse only what will be read
+            job.kind = recipe.hinted(job.kind, arguments.reader(payload))
             job.size = size_of(job.kind)
 
     def refresh(self, store: Store, jobs: Iterable[NewJob] = ()) -> None:
@@ -101,18 +100,3 @@ class Hints:
             recipe = self._recipes.get(job.kind.task)
             if recipe and recipe.outdates(job.kind):
                 self.give(job)
-
-
-def read_path(value: Any, size: int, path: arguments.Path) -> arguments.Reading:
-    """Read one value of a job's parsed arguments, as `arguments.read_all` would, but faster.
-
-    The path ("page", 0) leads to `value["page"][0]`. The empty path reads the JSON's `size`.
-    """
-    for depth, key in enumerate(path):
-        if type(value) is dict and (not depth or len(value) <= arguments.MAX_KEYS):
-            value = value.get(key)
-        elif type(value) is list and type(key) is int and key < len(value) <= arguments.MAX_ITEMS:
-            value = value[key]
-        else:
-            return arguments.NOTHING
-    return arguments.read(value) if path else arguments.Reading(0, size, True)

@@ -68,6 +68,9 @@ class Failure(Struct, frozen=True):
         return f"{self.type}: {self.message}" if self.message else self.type
 
 
+EXPIRED = Failure("Expired", "it did not start in time").to_json()
+
+
 def type_name(error: BaseException) -> str:
     module, name = type(error).__module__, type(error).__qualname__
     return name if module == "builtins" else f"{module}.{name}"

@@ -15,6 +15,7 @@ from sooner.insight.causes import NOTABLE_WAIT, TABLE, Severity, Wording
 from sooner.insight.obstacles import Obstacle, no_workers, obstacle, worded
 from sooner.store.queries.backlog import Waiting, by_tenant, jobs_in
 from sooner.store.queries.present import MAX_FAILURES, Snapshot
+from sooner.support.grouping import grouped
 from sooner.support.text import count, duration, worker_command
 
 LONG_WAIT = 60.0  # seconds
@@ -127,10 +128,8 @@ def _on_failures(seen: Snapshot) -> Iterator[Alert]:
 
 
 def _on_put_off(seen: Snapshot) -> Iterator[Alert]:
-    groups: dict[tuple[str, str], list[Waiting]] = {}
-    for line in seen.deferred:
-        if line.oldest > seen.now:
-            groups.setdefault((line.kind.task, line.deferred_by), []).append(line)
+    not_due = (line for line in seen.deferred if line.oldest > seen.now)
+    groups = grouped(not_due, lambda line: (line.kind.task, line.deferred_by))
     for (task, deferred_by), lines in groups.items():
         jobs, attempts = jobs_in(lines), max(line.attempts for line in lines)
         summary = f"At least {count(jobs, 'job')} of {task} "

@@ -1,8 +1,7 @@
 """How a store stands right now: its jobs, its backlog, its workers and what has been learned."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -19,10 +18,8 @@ from sooner.scheduling.history import History
 from sooner.store import Store
 from sooner.store.queries.backlog import TOP_TENANTS, by_tenant, jobs_in
 from sooner.store.queries.present import Snapshot
+from sooner.support.grouping import grouped
 from sooner.support.text import duration
-
-T = TypeVar("T")
-K = TypeVar("K")
 
 TENANT_HISTORIES = 1000  # a kind's figures are made from this many of the newest tenants' histories
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -156,13 +153,6 @@ def status(store: Store) -> Status:
         successes={task: int(n) for task, n in store.estimates.totals("succeeded").items()},
         external=seen.external,
     )
-
-
-def grouped(items: Iterable[T], key: Callable[[T], K]) -> defaultdict[K, list[T]]:
-    groups = defaultdict[K, list[T]](list)
-    for item in items:
-        groups[key(item)].append(item)
-    return groups
 
 
 def mean_by_runs(rows: Sequence[History | KindStatus], figure: str) -> float | None:

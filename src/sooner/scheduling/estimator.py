@@ -115,6 +115,10 @@ class Estimator:
         task = self._tasks.get(kind.task)
         return task is not None and task.runs > 0
 
+    def predicted(self, kind: Kind) -> float | None:
+        """Return the estimate, unless it is only a guess from other tasks' runs."""
+        return self.estimate(kind, 0.0) if self.known(kind) else None
+
     def started(self, run: Run) -> None:
         entry = self._entries.get(run.kind) or self._add(run.kind)
         entry.used += entry.running * (run.started_at - entry.used_at)

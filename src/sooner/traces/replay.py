@@ -18,6 +18,7 @@ from msgspec.structs import replace
 
 from sooner.core.records import Selection
 from sooner.errors import InvalidInput, SoonerError
+from sooner.insight.report.spans import Spans, edges_of
 from sooner.insight.report.stored import read_store
 from sooner.scheduling.policies import Settings
 from sooner.store import create_temporary
@@ -225,7 +226,7 @@ class _Queue:
 
 def idle_while_waiting(enqueued: Floats, starts: Floats, ends: Floats, slots: int) -> float:
     """Return the slot time that went unused while a job was waiting."""
-    times = np.sort(np.concatenate((enqueued, starts, ends)))
-    came, began, left = (np.sort(t).searchsorted(times, "right") for t in (enqueued, starts, ends))
-    unused = np.minimum(came - began, slots - (began - left)).clip(0)
+    waiting, running = Spans(enqueued, starts), Spans(starts, ends)
+    times = edges_of(waiting, running)
+    unused = np.minimum(waiting.depth(times), slots - running.depth(times)).clip(0)
     return float((unused[:-1] * np.diff(times)).sum())

@@ -23,6 +23,7 @@ from sooner.store import Store
 from sooner.store.queries import present
 from sooner.store.queries.backlog import Sampled, Waiting, apportion, by_tenant, cost_of, jobs_in
 from sooner.store.queries.present import Running, Snapshot
+from sooner.support.grouping import grouped
 
 MAX_LINES = 150
 LONG_LINE = 1 / 64  # a line with this fraction of all the jobs is never merged
@@ -111,9 +112,7 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
     needs_slots = (None, Cause.NO_WORKER, Cause.RESERVED)
     waiting = [line for line in seen.due if held_by(line.kind) in needs_slots]
     arrivals = [each for each in seen.sample if held_by(each.kind) in needs_slots]
-    sampled = defaultdict[Kind, list[Sampled]](list)
-    for each in arrivals:
-        sampled[each.kind].append(each)
+    sampled = grouped(arrivals, lambda each: each.kind)
     merged = _to_merge(waiting, job)
     lines, costs = defaultdict[Kind, list[Segment]](list), {}
     for line in waiting:

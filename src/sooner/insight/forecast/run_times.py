@@ -20,6 +20,7 @@ _NORMAL = NormalDist()
 class RunTimes:
     def __init__(self, histories: Mapping[Kind, History]) -> None:
         self.estimator = Estimator()
+        self.known, self.predicted = self.estimator.known, self.estimator.predicted
         self._histories = histories
         self._pooled: defaultdict[Kind | str, History] = defaultdict(History)
         self._fitted: dict[Kind, tuple[float, float]] = {}
@@ -30,12 +31,6 @@ class RunTimes:
                 pooled.weight += history.weight
                 pooled.seconds += history.seconds
                 pooled.squares += history.squares
-
-    def known(self, kind: Kind) -> bool:
-        return self.estimator.known(kind)
-
-    def predicted(self, kind: Kind) -> float | None:
-        return self.estimator.estimate(kind, 0.0) if self.known(kind) else None
 
     def mean(self, kind: Kind) -> float:
         return self._fit(kind)[0]

@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 from celery.worker import state
 
-from sooner.core.kinds import Kind
 from sooner.core.records import WorkerSpec
 from sooner.integrations.celery import brokers
 from sooner.integrations.celery.routing import choose
@@ -99,12 +98,8 @@ class Heartbeat:
                 unrouted.update(spec.queues or ())
         favoured = []
         for queue in slots.keys() - unrouted:
-            favoured += choose(recent, queue, slots[queue], self._estimate)
+            favoured += choose(recent, queue, slots[queue], self._estimator.predicted)
         traffic.save(store.db, "favoured", msgspec.json.encode(favoured).decode())
-
-    def _estimate(self, kind: Kind) -> float | None:
-        """Return None for a task that has never succeeded, since a guess earns no priority."""
-        return self._estimator.estimate(kind, 0.0) if self._estimator.known(kind) else None
 
     def _renew(self, store: Store, lease: float) -> WorkerSpec:
         """Renew the lease, or register again if the worker's queues or its pool have changed."""

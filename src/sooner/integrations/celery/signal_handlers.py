@@ -7,13 +7,13 @@ from weakref import WeakSet, WeakValueDictionary
 from celery import Celery, current_app, signals, states
 from celery.exceptions import Reject, Retry, TimeLimitExceeded, WorkerLostError
 
-from sooner.core.attempts import Ending, Failure
+from sooner.core.attempts import EXPIRED, Ending, Failure
 from sooner.integrations.celery import brokers
 from sooner.integrations.celery.heartbeat import Heartbeat
 from sooner.integrations.celery.publishing import Publisher, find_queue
 from sooner.integrations.celery.sidecar import Sidecar, log
 from sooner.integrations.celery.stamp import HEADER, Headers, Stamp
-from sooner.store.celery.events import EXPIRED, DeliveryEnding, TaskDelivery
+from sooner.store.celery.events import DeliveryEnding, TaskDelivery
 from sooner.store.fleet.workers import new_id
 
 installed: WeakSet[Celery] = WeakSet()

@@ -78,5 +78,21 @@ def read_all(payload: str) -> dict[Path, Reading]:
 
 
 def reader(payload: str) -> Callable[[Path], Reading]:
-    readings = read_all(payload)
-    return lambda path: readings.get(path, NOTHING)
+    """Return a function that reads one value of the arguments, as `read_all` would.
+
+    The path ("page", 0) leads to `arguments["page"][0]`. The empty path reads the JSON's length.
+    """
+    parsed = parse(payload)
+
+    def read_at(path: Path) -> Reading:
+        value: Any = parsed
+        for depth, key in enumerate(path):
+            if type(value) is dict and (not depth or len(value) <= MAX_KEYS):
+                value = value.get(key)
+            elif type(value) is list and type(key) is int and key < len(value) <= MAX_ITEMS:
+                value = value[key]
+            else:
+                return NOTHING
+        return read(value) if path else Reading(0, len(payload), True)
+
+    return read_at

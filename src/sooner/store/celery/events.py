@@ -17,7 +17,6 @@ CELERY = "celery"  # The value of `job.external` and `worker_session.system` for
 PREFIX = f"{CELERY}:"  # It keeps Celery's ids, task names and policies apart from Sooner's own.
 MAX_ATTEMPTS = 100  # No more are kept for a job, since a task may poll by retrying for ever.
 UNSEEN = Failure("Unseen", "no end was recorded: it was purged, or its process died").to_json()
-EXPIRED = Failure("Expired", "it did not start in time").to_json()
 _SAME_TIME = 1e-5  # Times this close are equal, since a database may round the last digit.
 
 DeliveryEnding = Ending | Literal["expired"]

@@ -3,7 +3,6 @@
 Their `external` column keeps Sooner's own workers and commands away from them.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec import Struct
@@ -14,6 +13,7 @@ from sooner.store.celery.events import CELERY, TaskDelivery, TaskEvent, merged
 from sooner.store.engines.database import Database, Session
 from sooner.store.engines.notation import columns
 from sooner.store.jobs import kinds
+from sooner.support.grouping import grouped
 
 _MESSAGE = f"""
     kind BIGINT, {kinds.TYPED_COLUMNS}, size FLOAT, predicted FLOAT, expires_at FLOAT, payload TEXT
@@ -103,9 +103,8 @@ def record(db: Database, events: Iterable[TaskEvent]) -> None:
     New rows and old ones are written in separate transactions, each in an order that all
     processes share, so that they cannot deadlock.
     """
-    by_job: defaultdict[str, list[TaskEvent]] = defaultdict(list)
-    for event in sorted(events, key=lambda event: (event.sent_at, event.id)):
-        by_job[event.id].append(event)
+    in_order = sorted(events, key=lambda event: (event.sent_at, event.id))
+    by_job = grouped(in_order, lambda event: event.id)
     with db.session() as session, session.group():
         existing = set(session.column(_EXISTING, ids=list(by_job)))
         new = {

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
+from sooner.core.attempts import EXPIRED
 from sooner.core.records import Retention
-from sooner.store.celery.events import CELERY, EXPIRED, UNSEEN
+from sooner.store.celery.events import CELERY, UNSEEN
 from sooner.store.celery.traffic import heads, recent_runs
 from sooner.store.engines.database import Database
 from sooner.store.jobs import kinds

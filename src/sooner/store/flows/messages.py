@@ -50,7 +50,7 @@ def send(session: Session, job_id: str, name: str, value: str) -> None:
     seq = job_id.isprintable() and session.value(_RECIPIENT, id=job_id)
     with locked(session, [seq] if seq else []) as jobs:
         if (job := jobs.get(seq)) is None:
-            raise JobNotFound(f"there is no job {job_id!r}: it never existed, or it was pruned")
+            raise JobNotFound.of(job_id)
         if job.finished_at is not None:
             raise JobError(f"cannot send {name!r} to job {job_id}: it has ended as {job.state}")
         [(number, total)] = session.query(_LAST, seq=seq) or [(0, 0)]

@@ -9,7 +9,6 @@ An edge is opened and closed only under the row locks of both of its jobs.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from sooner.errors import Deadlock
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs.folding import place
 from sooner.store.jobs.locking import BATCH, Keys, LockedJob, locked
+from sooner.support.grouping import grouped
 
 # Whoever ends a job tells this many batches of its dependents. Maintenance tells the rest.
 PROMPT_BATCHES = 2
@@ -104,7 +104,7 @@ def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> l
 
 def admit_all(session: Session, jobs: Sequence[Row], edges: list[Edge]) -> list[LockedJob]:
     """Admit jobs a batch at a time. Each is given as its `seq`, `fold_key` and `lock_key`."""
-    by_child, admitted = _grouped(edges, "child"), []
+    by_child, admitted = grouped(sorted(edges), lambda edge: edge.child), []
     for start in range(0, len(jobs), BATCH):
         some = jobs[start : start + BATCH]
         seqs, keys = [job[0] for job in some], Keys.of(job[1:] for job in some)
@@ -179,7 +179,7 @@ def _propagate(session: Session, seqs: list[int]) -> list[LockedJob]:
 
 def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edge]) -> None:
     """Count each ended parent off its children, and cancel those that needed it to succeed."""
-    by_parent = _grouped(edges, "parent")
+    by_parent = grouped(sorted(edges), lambda edge: edge.parent)
     parents, closed = [job for job in jobs.values() if job.finished_at is not None], []
     for parent in parents:  # a child that is cancelled joins this list, and gets its own turn
         for edge in by_parent[parent.seq]:
@@ -196,13 +196,6 @@ def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edg
                     parents.append(child)
     if closed and len(session.query(_SET_OPEN, rows=closed)) < len(closed):
         raise _Overtaken
-
-
-def _grouped(edges: Iterable[Edge], end: str) -> defaultdict[int, list[Edge]]:
-    groups = defaultdict(list)
-    for edge in sorted(edges):
-        groups[getattr(edge, end)].append(edge)
-    return groups
 
 
 def _cancel_dependent(child: LockedJob, parent: LockedJob | None) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from sooner.core.attempts import Failure
+from sooner.core.attempts import EXPIRED
 from sooner.core.kinds import Kind
 from sooner.core.records import Retention
 from sooner.store.engines.database import Database, Session
@@ -20,8 +20,6 @@ from sooner.store.jobs.locking import BATCH, LockedJob
 from sooner.store.maintenance import pruning
 from sooner.store.sharing import shares
 from sooner.store.transactions import outbox
-
-_EXPIRED = Failure("Expired", "it did not start in time").to_json()
 
 _FIRST_DUE = "(SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')"
 _NEXT_DUE = f"SELECT {_FIRST_DUE}, {shares.NEXT_OPENING}, {{now}}"
@@ -139,4 +137,4 @@ def _admit(session: Session) -> int:
 
 def _error_if_overdue(job: LockedJob) -> str | None:
     late = job.expires_at is not None and job.expires_at <= job.now
-    return _EXPIRED if late and not job.attempt and job.folded_into is None else None
+    return EXPIRED if late and not job.attempt and job.folded_into is None else None

@@ -154,7 +154,7 @@ def heads(session: Session, ids: Collection[str]) -> dict[str, Head]:
 def head(session: Session, job_id: str) -> Head:
     if found := heads(session, [job_id]).get(job_id):
         return found
-    raise JobNotFound(f"there is no job {job_id!r}: it never existed, or it was pruned")
+    raise JobNotFound.of(job_id)
 
 
 def events(session: Session, head: Head, after: int, decode: Decode) -> list[Event]:

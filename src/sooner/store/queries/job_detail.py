@@ -99,7 +99,7 @@ def read_claims(session: Session, keys: Collection[Key]) -> dict[Key, StoredClai
 
 def find(session: Session, job_id: str) -> JobDetail:
     if not (rows := job_id.isprintable() and session.query(_JOB, id=job_id)):
-        raise JobNotFound(f"there is no job {job_id!r}: it never existed here, or it was pruned")
+        raise JobNotFound.of(job_id)
     [row], end = with_kinds(rows), -len(Timing._fields)
     start = end + 2 - len(JobDetail._fields)
     return JobDetail._make((Waiting(*row[:start]), *row[start:end], Timing._make(row[end:])))

@@ -77,7 +77,7 @@ class Jobs(StorePart):
     def get(self, job_id: str) -> JobRecord:
         if records := self.get_many([job_id]):
             return records[0]
-        raise JobNotFound(f"there is no job {job_id!r}: it never existed, or it was pruned")
+        raise JobNotFound.of(job_id)
 
     def get_many(self, ids: Collection[str]) -> list[JobRecord]:
         rows = self._db.query(_RECORDS + "WHERE job.id {in :ids TEXT}", ids=_storable(ids))

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any, NamedTuple
@@ -25,6 +24,7 @@ from sooner.insight.forecast import forecasts
 from sooner.insight.forecast.forecasts import USUAL_WAIT
 from sooner.insight.status import Status
 from sooner.store.queries import flows
+from sooner.support.grouping import grouped
 from sooner.support.threads import in_thread
 from sooner.web.api import messages
 from sooner.web.api.broker import Broker
@@ -134,15 +134,12 @@ class Api:
 
     def renew_many(self, body: Annotated[list[Renewal], _BATCH]) -> list[Receipt]:
         """Extend several leases, with a receipt for each."""
-        keys = [messages.read_token(renewal.token) for renewal in body]
-        by_lease: defaultdict[float, list[Key]] = defaultdict(list)
-        for key, renewal in zip(keys, body, strict=True):
-            by_lease[renewal.lease].append(key)
         renewed: dict[Key, messages.ReceiptStatus] = {}
-        for lease, group in by_lease.items():
-            for key, cancelled in self._app.store.claims.extend(group, lease).items():
+        for lease, group in grouped(body, lambda renewal: renewal.lease).items():
+            keys = [messages.read_token(renewal.token) for renewal in group]
+            for key, cancelled in self._app.store.claims.extend(keys, lease).items():
                 renewed[key] = "cancelled" if cancelled else "accepted"
-        return [Receipt(renewed.get(key, "stale")) for key in keys]
+        return [Receipt(renewed.get(messages.read_token(each.token), "stale")) for each in body]
 
     async def get(self, id: str, wait: messages.Wait = 0.0) -> JobRecord:
         """Read a job, with its result or error. With `wait`, give it that long to end first.

@@ -21,13 +21,14 @@ from sooner.codec.codecs import unwrap
 from sooner.core.records import STATES, Selection
 from sooner.errors import InvalidInput
 from sooner.insight.forecast.forecasts import USUAL_WAIT
-from sooner.insight.status import KindStatus, Status, grouped, mean_by_runs
+from sooner.insight.status import KindStatus, Status, mean_by_runs
 from sooner.insight.why import why
 from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.jobs import failures
 from sooner.store.queries import browsing, job_detail
 from sooner.store.queries.effects import effect_of
 from sooner.store.queries.failed import by_cause
+from sooner.support.grouping import grouped
 from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions
 
