@@ -1,6 +1,7 @@
 """A call that the running code does not understand waits for code that does, but not for ever."""
 
 import dataclasses
+import enum
 import time
 from decimal import Decimal
 from typing import TypedDict
@@ -86,6 +87,25 @@ def test_changed_validator_makes_a_worker_try_again(local):
     local.tasks(source.replace("LIMIT", "8"))
     local.drain()
     assert job.result(0) == 7
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda names: enum.Enum("Plan", names),
+        lambda names: dataclasses.make_dataclass("Plan", [(name, int) for name in names]),
+        lambda names: pydantic.create_model("Plan", **dict.fromkeys(names, (int, 0))),
+    ],
+)
+def test_type_that_is_built_from_data_is_part_of_the_codes_version(make):
+    def shape(*names):
+        def send(orders): ...
+
+        order = pydantic.create_model("Order", plan=(make(names) | None, None))
+        send.__annotations__["orders"] = list[order]
+        return Codec(send, "send").shape()
+
+    assert shape("free") == shape("free") != shape("free", "paid")
 
 
 def test_job_that_no_code_takes_expires_with_its_cause(project):

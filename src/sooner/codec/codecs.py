@@ -288,8 +288,8 @@ class Codec:
     def shape(self) -> object:
         """Describe the parameters and their types, in the same way in every process."""
         with suppress(Exception):  # resolving an annotation runs the user's code
-            types = {name: codec.type for name, codec in self._arguments.items()}
-            return re.sub(r" at 0x\w+", "", repr((self._required, types)))
+            types = {name: convert.shape(each.type, []) for name, each in self._arguments.items()}
+            return self._required, types
         return list(self._parameters)
 
     def _fields(self, payload: str) -> dict[str, Any]:

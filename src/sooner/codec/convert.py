@@ -292,6 +292,22 @@ def holds_records(type_: Any, depth: int = 0) -> bool:
     return depth > 5 or _is_record(kind) or any(holds_records(a, depth + 1) for a in arguments)
 
 
+def shape(type_: Any, seen: list[Any]) -> object:
+    """Describe a type down to its fields and members, which may come from data and not source."""
+    if type_ in seen:  # a type may contain itself
+        return seen.index(type_)
+    seen.append(type_)
+    kind, arguments = _unpack(type_)
+    if kind is Literal or _is_class(kind, Enum):
+        return [name_of(kind), *map(repr, arguments or kind)]
+    parts = dict[Any, Any](enumerate(arguments))
+    if values.is_model(kind):
+        parts |= {name: field.annotation for name, field in kind.model_fields.items()}
+    elif _is_record(kind):
+        parts |= _field_types(kind)
+    return [name_of(kind), {name: shape(each, seen) for name, each in parts.items()}]
+
+
 def name_of(type_: Any) -> str:
     if _unpack(type_)[0] is Union and get_args(type_):
         return " | ".join(map(name_of, _members(type_)))
