@@ -61,6 +61,8 @@ def test_options_reach_the_store_and_leave_the_task_unchanged(app):
         {"delay": -1},
         {"delay": math.nan},
         {"delay": "5"},
+        {"delay": np.timedelta64(5, "ns")},
+        {"at": np.timedelta64(1, "h")},
         {"expires": 0},
         {"queue": ""},
         {"queue": "a\nb"},

@@ -6,7 +6,7 @@ import sys
 import time
 from datetime import UTC, datetime, timedelta
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeGuard
 from uuid import UUID
 
 import msgspec
@@ -33,10 +33,15 @@ _UNITS = {
 _PERIODS = {unit: length for length, units in _UNITS.items() for unit in units.split()}
 
 
+def _is_number(value: object) -> TypeGuard[float]:
+    """Python counts a bool as a number, and numpy a `timedelta64`, whose unit would be dropped."""
+    return issubclass(type(value), Real) and type(value).__name__ not in ("bool", "timedelta64")
+
+
 def seconds(value: Any, option: str, *, positive: bool = False) -> float:
     if isinstance(value, timedelta):
         value = value.total_seconds()
-    if isinstance(value, bool) or not issubclass(type(value), Real):
+    if not _is_number(value):
         raise InvalidInput(f"{option} must be seconds or a timedelta, got {type(value).__name__}")
     if not 0 <= value <= MAX_SECONDS or (positive and not value):
         least = "more than 0" if positive else "from 0"
@@ -57,7 +62,7 @@ def when(value: object, option: str) -> datetime | float:
         return value
     if isinstance(value, timedelta):
         return seconds(max(value, timedelta()), option)
-    if isinstance(value, bool) or not isinstance(value, Real):
+    if not _is_number(value):
         raise InvalidInput(
             f"{option} must be a datetime with a time zone, a timedelta or seconds from now,"
             f" got {type(value).__name__}"
@@ -94,11 +99,7 @@ def retry_after(value: RetryAfter) -> float | None:
 
 
 def whole(value: object, option: str, least: int, most: int = 2**31 - 1) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
+    if not (_is_number(value) and least <= value <= most and isinstance(value, Integral)):
         raise InvalidInput(f"{option} must be a whole number from {least} to {most}, got {value!r}")
     return int(value)
 
