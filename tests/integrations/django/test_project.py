@@ -194,7 +194,7 @@ def test_store_takes_djangos_role_and_options_and_hides_its_password(make_site, 
 
 TESTS = """
     import datetime
-    from django.db import transaction
+    from django.db import close_old_connections, transaction
     from django.test import SimpleTestCase, TestCase, TransactionTestCase
     from django.utils import timezone
     from lab.tasks import *
@@ -209,6 +209,11 @@ TESTS = """
             transaction.on_commit(lambda: heard.append("committed"))
             transaction.set_rollback(not keep)
         return heard
+
+    @task
+    def reconnect_and_order():
+        close_old_connections()
+        Order.objects.create(item="mug")
 
     class InTransaction(TestCase):
         def setUp(self):
@@ -235,6 +240,11 @@ TESTS = """
             assert [each.task.name for each in ran] == ["order_and_add"] * 2 + ["add"]
             assert [each.return_value for each in ran[:2]] == [["committed"], []]
             assert Order.objects.count() == 1 and len(captured) == 2
+
+        def test_job_cannot_close_the_tests_connection(self):
+            Order.objects.create(item="jug")
+            reconnect_and_order.enqueue()
+            assert self.worker.run()[0].status == "SUCCESSFUL" and Order.objects.count() == 2
 
         def test_job_from_before_the_block_stays_out_of_it(self):
             add.enqueue(1)
@@ -275,7 +285,7 @@ def test_djangos_test_runner_never_touches_the_real_store(make_site, request, tm
     site.env["TMPDIR"] = str(scratch := tmp_path / "scratch")
     scratch.mkdir()
     report = site.manage("test", *flags).stderr
-    assert "Ran 8 tests" in report and "Sooner" not in report
+    assert "Ran 9 tests" in report and "Sooner" not in report
     assert not list(scratch.glob("sooner-*"))
     assert "there is no store" in site.manage("sooner", "status", check=False).stderr
 

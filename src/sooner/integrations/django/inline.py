@@ -81,6 +81,7 @@ def _transaction_hidden(connection: Any) -> Iterator[Finder]:
         atomic_blocks=[],
         savepoint_ids=[],
         run_on_commit=[],
+        close=lambda: None,  # closing would end the test's transaction
         _set_autocommit=set_autocommit,
         _start_transaction_under_autocommit=set_autocommit,
         _commit=partial(connection._savepoint_commit, _SAVEPOINT),
