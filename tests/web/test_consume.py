@@ -282,7 +282,7 @@ def test_a_job_that_a_consumer_hands_back_gets_its_turn_of_a_slow_rate_back(app,
 def test_health_does_not_wait_for_a_frozen_store(api, monkeypatch):
     thawed = threading.Event()
     monkeypatch.setattr("sooner.web.site.HEALTH_SECONDS", 0.05)
-    monkeypatch.setattr("sooner.web.cache._now", lambda store: thawed.wait(60))
+    monkeypatch.setattr("sooner.store.engines.database.Database.now", lambda db: thawed.wait(60))
     assert api.get("/health").status_code == 503
     thawed.set()
 
