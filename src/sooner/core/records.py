@@ -150,6 +150,9 @@ class WorkerSpec(Struct, frozen=True):
     limits: dict[str, tuple[LimitRule, ...]] = {}  # by task, for the tasks that have limits
     code: str = ""  # a fingerprint of its code, if it runs Python tasks
 
+    def takes_queue(self, queue: str) -> bool:
+        return not self.queues or queue in self.queues
+
     def serves(self, kind: Kind) -> bool:
         return (
             (self.queues is None or kind.queue in self.queues)

@@ -43,7 +43,7 @@ class Throttles:
         self.unrecorded = False  # a span has begun, or a gate has changed, since `take_spans`
 
     def in_queues(self, kind: Kind) -> bool:
-        return not self._spec.queues or kind.queue in self._spec.queues
+        return self._spec.takes_queue(kind.queue)
 
     def excluded(self, kind: Kind) -> bool:
         """Say whether the kind is paused, gated or not ours, which no job's end can change."""

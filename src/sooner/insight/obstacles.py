@@ -87,7 +87,7 @@ def _no_taker(seen: Snapshot, jobs: Waiting) -> Obstacle:
     if any(spec.serves(kind._replace(refused_by="")) for spec in specs):
         reason = refusal(jobs.error)
         return worded("refused", "task", kind.task, refusal=f"In one, {reason}. " if reason else "")
-    if any(kind.queue in (spec.queues or [kind.queue]) for spec in specs):
+    if any(spec.takes_queue(kind.queue) for spec in specs):
         return worded("unserved_task", "task", kind.task, queue=kind.queue)
     return worded("unserved_queue", "queue", kind.queue, command=worker_command())
 

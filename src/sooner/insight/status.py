@@ -198,7 +198,7 @@ def _queues(seen: Snapshot, kinds: list[KindStatus], backlog: Backlog) -> Iterat
             ready=sum(kind.ready for kind in ready),
             oldest_wait=max((kind.oldest_wait or 0.0 for kind in ready), default=None),
             work=sum(work) if ready and len(work) == len(ready) else None,
-            workers=sum(name in (each.spec.queues or [name]) for each in seen.in_state("working")),
+            workers=sum(each.spec.takes_queue(name) for each in seen.in_state("working")),
             paused=("queue", name) in seen.paused,
             slots_needed={wait: slots.get(name, 0) for wait, slots in needed.items()},
         )

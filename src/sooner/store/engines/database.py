@@ -9,7 +9,7 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
-from typing import Any, Self, TypeVar
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from sooner.errors import Deadlock, StoreError, StoreLost, StoreUnavailable
 from sooner.store.engines.callers.drivers import Driver
@@ -17,6 +17,7 @@ from sooner.store.engines.notifications import Listener, Notification, PollingLi
 
 log = logging.getLogger("sooner")
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Row = tuple[Any, ...]
 Statement = tuple[str, Mapping[str, object]]  # its text, and its parameters
@@ -244,6 +245,18 @@ class StorePart:
 
     def __init__(self, db: Database) -> None:
         self._db = db
+
+
+def in_session(
+    function: Callable[Concatenate[Session, P], T],
+) -> Callable[Concatenate[StorePart, P], T]:
+    """Make a method of a function that takes a session. Each call opens one of its own."""
+
+    def method(self: StorePart, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self._db.session() as session:
+            return function(session, *args, **kwargs)
+
+    return method
 
 
 def despite_deadlocks(call: Callable[[bool], T]) -> T:

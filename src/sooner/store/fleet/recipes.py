@@ -8,7 +8,7 @@ import msgspec
 from sooner.core.kinds import Kind
 from sooner.scheduling.auto.recipe import Recipe, size_of
 from sooner.scheduling.history import History
-from sooner.store.engines.database import StorePart
+from sooner.store.engines.database import StorePart, in_session
 from sooner.store.fleet.estimates import Estimates
 from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
@@ -72,6 +72,8 @@ class Sample(NamedTuple):
 
 
 class Recipes(StorePart):
+    payloads = in_session(payloads)
+
     def load(self) -> dict[str, Recipe]:
         """Return the recipe of each task with `size="auto"`, once a worker has started with it."""
         rows = self._db.query("SELECT task, recipe FROM sooner.recipe")
@@ -113,10 +115,6 @@ class Recipes(StorePart):
             until = min(session.value(_LATEST) or 0.0, session.now() + 1)
             rows = session.query(_SUCCEEDED, task=task, since=since, until=until, limit=limit)
         return [Sample(row[0], row[1], Kind._make(row[2:])) for row in reversed(rows)], until
-
-    def payloads(self, seqs: list[int], budget: int) -> dict[int, str]:
-        with self._db.session() as session:
-            return payloads(session, seqs, budget)
 
     def front(self, kind: Kind, limit: int, budget: int) -> dict[int, str]:
         """Return the arguments of a line's first jobs by seq, up to `budget` bytes of them."""

@@ -1,23 +1,17 @@
 """What a running job reads and stores as it goes. Each write is fenced by its claim."""
 
-from collections.abc import Callable
-from typing import Concatenate, ParamSpec, TypeVar
-
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
 from sooner.core.attempts import Claim
 from sooner.core.records import Progress
-from sooner.store.engines.database import Session, StorePart
+from sooner.store.engines.database import Session, StorePart, in_session
 from sooner.store.engines.notation import columns
 from sooner.store.flows import entries, events, joins, messages
 from sooner.store.flows.entries import COLUMNS, COMMITTED, TYPED_COLUMNS, Entry
 from sooner.store.flows.events import EventRow
 from sooner.store.flows.messages import Message
 from sooner.store.jobs.folding import NEWEST_PAYLOAD
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _CLAIMED = "FROM sooner.job WHERE seq = :seq AND token = :token AND finished_at IS NULL"
 _FENCE = f"SELECT 1 {_CLAIMED} {{for update}}"
@@ -87,25 +81,15 @@ class ClaimLost(Exception):
     """The job is no longer this run's, so nothing was stored."""
 
 
-def _in_session(
-    function: Callable[Concatenate[Session, P], T],
-) -> Callable[Concatenate["Journals", P], T]:
-    def method(self: "Journals", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self._db.session() as session:
-            return function(session, *args, **kwargs)
-
-    return method
-
-
 class Journals(StorePart):
     """Every write but `save_once` and `send` can be repeated, in case its reply was lost."""
 
-    load = _in_session(entries.load)
-    emitted = _in_session(events.emitted)
-    keep = _in_session(joins.keep)
-    watch = _in_session(joins.watch)
-    send = _in_session(messages.send)
-    messages = _in_session(messages.oldest)
+    load = in_session(entries.load)
+    emitted = in_session(events.emitted)
+    keep = in_session(joins.keep)
+    watch = in_session(joins.watch)
+    send = in_session(messages.send)
+    messages = in_session(messages.oldest)
 
     def save(self, claim: Claim, checkpoint: Checkpoint) -> None:
         """Store a checkpoint. One that holds only entries needs no transaction."""

@@ -14,7 +14,7 @@ from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, LimitKey
 from sooner.core.records import Line
 from sooner.scheduling.policy import Run
-from sooner.store.engines.database import Session, StorePart
+from sooner.store.engines.database import Session, StorePart, in_session
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs import kinds
 from sooner.store.jobs.folding import NEWEST_CALL, NEWEST_PAYLOAD
@@ -134,6 +134,8 @@ class _RollBack(Exception):
 
 
 class Claims(StorePart):
+    heads = in_session(kinds.heads)
+
     def settle(self, outcomes: Sequence[Outcome]) -> tuple[Stored, Notification]:
         """Return the accepted outcomes as they were stored, and what those set in motion."""
         with self._db.session() as session:
@@ -144,10 +146,6 @@ class Claims(StorePart):
         with suppress(_RollBack), self._db.transaction() as session:
             settle(session, [outcome])
             raise _RollBack
-
-    def heads(self) -> dict[Kind, float]:
-        with self._db.session() as session:
-            return kinds.heads(session)
 
     def poll(self) -> Poll:
         rows = self._db.query(_POLL, rows=[("",)])

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from sooner.core.attempts import Failure
 from sooner.core.records import RETRYABLE, STATES, Due, Scope, Selection, State
-from sooner.store.engines.database import Database, Session, despite_deadlocks
+from sooner.store.engines.database import Session, StorePart, despite_deadlocks
 from sooner.store.flows import joins, restarts
 from sooner.store.jobs import dependencies, folding
 from sooner.store.jobs.deletion import delete_unneeded
@@ -54,11 +54,8 @@ _RESUME = """
 _Change = Callable[[Session, list[int]], list[int]]  # given seqs, it returns those that it changed
 
 
-class Control:
+class Control(StorePart):
     """Each method returns how many jobs it changed, or whether it changed anything."""
-
-    def __init__(self, db: Database) -> None:
-        self._db = db
 
     def cancel(self, selection: Selection) -> int:
         """Cancel unfinished jobs, and the children of any that are flows.
@@ -104,8 +101,7 @@ class Control:
         return self._switch(_RESUME, scope, name)
 
     def paused(self) -> set[tuple[Scope, str]]:
-        with self._db.session() as session:
-            return set(session.query("SELECT scope, name FROM sooner.hold WHERE until IS NULL"))
+        return set(self._db.query("SELECT scope, name FROM sooner.hold WHERE until IS NULL"))
 
     def _switch(self, sql: str, scope: Scope, name: str) -> bool:
         with self._db.transaction() as session:
@@ -119,8 +115,7 @@ class Control:
         """Return ids by seq. Only with `external` do they include jobs that Celery runs."""
         condition, parameters = where(selection)
         condition += "" if external else " AND external IS NULL"
-        with self._db.session() as session:
-            return session.mapping(f"{_IDS} WHERE {condition}", **parameters)
+        return self._db.mapping(f"{_IDS} WHERE {condition}", **parameters)
 
     def _cancel_children(self, flows: Collection[int]) -> None:
         """A flow may add children until it is cancelled, so read one generation at a time."""

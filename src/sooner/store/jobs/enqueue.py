@@ -5,7 +5,7 @@ from contextlib import nullcontext, suppress
 
 from sooner.core.records import NewJob, State, first_state, fold_key
 from sooner.errors import IdConflict, JobNotFound, StoreUnavailable
-from sooner.store.engines.database import Database, Session, despite_deadlocks
+from sooner.store.engines.database import Session, StorePart, despite_deadlocks
 from sooner.store.engines.notation import chunks
 from sooner.store.jobs import dependencies
 from sooner.store.jobs.dependencies import Edge
@@ -40,10 +40,7 @@ _LINK = """
 """
 
 
-class Inserter:
-    def __init__(self, db: Database) -> None:
-        self._db = db
-
+class Inserter(StorePart):
     def __call__(
         self,
         jobs: Sequence[NewJob],
@@ -111,8 +108,7 @@ class Inserter:
         """Count the ready jobs that these would fold into."""
         if not (keys := {fold_key(job) for job in jobs if job.coalesce is not None}):
             return 0
-        with self._db.session() as session:
-            return session.column(_PRIMARY_STATES, keys=keys).count("ready")
+        return self._db.column(_PRIMARY_STATES, keys=keys).count("ready")
 
 
 def _keys_to_lock(jobs: list[NewJob]) -> frozenset[str]:

@@ -95,7 +95,7 @@ def expire(
             served = any(worker.serves(kind) for worker in workers)
             if kind.refused_by or not served:  # keep a refused job's clock while new code tries it
                 lines[kind.queue, kind.task][kind] = oldest
-            staffed = any(w.code and kind.queue in (w.queues or [kind.queue]) for w in workers)
+            staffed = any(w.code and w.takes_queue(kind.queue) for w in workers)
             names = {("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)}
             if staffed and not served and names.isdisjoint(paused):
                 stranded.add(kind)

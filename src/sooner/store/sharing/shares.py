@@ -16,9 +16,9 @@ from contextlib import nullcontext
 from typing import NamedTuple
 
 from sooner.core.kinds import Kind
-from sooner.store.engines.database import Row, Session, Statement, StorePart
+from sooner.store.engines.database import Row, Session, Statement, StorePart, in_session
 from sooner.store.jobs.kinds import kind_id
-from sooner.store.jobs.lines import LineHead, lines_of
+from sooner.store.jobs.lines import lines_of
 
 BATCH = 2000
 IDLE_SECONDS = 60.0  # an empty share is kept this long, so that its virtual time is not forgotten
@@ -225,6 +225,8 @@ def _announce_waiting(session: Session, shares: Collection[tuple[str, int]]) -> 
 class Shares(StorePart):
     """A pool is the workers that serve the same queues. It keeps one account of each lane."""
 
+    lines = in_session(lines_of)
+
     def set_weight(self, tenant: str, weight: float) -> None:
         with self._db.session() as session:
             session.query(_RESET_USED, name=tenant, weight=float(weight))
@@ -293,10 +295,6 @@ class Shares(StorePart):
         ):
             *_, shares, lanes = session.queries(_charging(queues, charges) + reads)
         return [*map(Share._make, sorted(shares))], {row[0]: LaneAccount(*row[1:]) for row in lanes}
-
-    def lines(self, tenants: Collection[str]) -> dict[Kind, LineHead]:
-        with self._db.session() as session:
-            return lines_of(session, tenants)
 
     def close(self, shares: Mapping[ShareKey, float | None], now: float) -> None:
         """Close each share until the time when its limit opens, or with None, as idle.
