@@ -269,3 +269,11 @@ def test_links_between_pages_lead_somewhere():
 def test_readme_links_to_every_page():
     readme = (ROOT / "README.md").read_text()
     assert [page for page in PAGES[1:] if f"({page})" not in readme] == []
+
+
+def test_every_file_that_the_architecture_page_names_exists():
+    folders = ("src", "tests", "benchmarks")
+    files = [path.as_posix() for folder in folders for path in ROOT.glob(f"{folder}/**/*.py")]
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(named) > 50
+    assert [name for name in named if not any(f"/{name}" in file for file in files)] == []
