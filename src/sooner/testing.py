@@ -64,15 +64,15 @@ def run_jobs(
 ) -> list[Job[Any]]:
     """Run the ready jobs, and those that they make ready, one at a time, and return them.
 
-    With `fast_forward`, delays, backoffs, deferrals and sleeps are skipped, and a `receive` with
-    a timeout and no message times out. Give it seconds to skip that much time, and no more.
+    With `fast_forward`, delays, backoffs, deferrals and sleeps are skipped, and a `receive` with a
+    timeout and no message times out. Give it seconds to skip that much time, and no more.
 
     With `raise_errors`, the first error that this call would not retry is raised, once it is
     recorded. With `resume_every_step`, a flow starts again from its top after each step, as it
     would after a crash there.
 
-    Pauses hold. Timeouts, limits, gates, cron and start-up hooks are a worker's business, and do
-    not apply.
+    Paused jobs do not run. Timeouts, limits, `app.gate` checks, cron and start-up hooks apply only
+    in a real worker.
     """
     drain = _Drain(app, fast_forward, raise_errors, resume_every_step)
     # Given a factory, the runner does not replace the thread's own event loop.
@@ -144,7 +144,7 @@ class _Drain:
         self._to_skip = math.inf if skip is True else checks.seconds(skip or 0, "fast_forward")
         self._raise_errors = raises
         self._resume_every_step = resumes
-        self._attempts: Counter[str] = Counter()  # By job, with those of the jobs that led to it.
+        self._attempts: Counter[str] = Counter()  # Runs of each job and of its ancestors.
         self._ids: dict[str, None] = {}  # The jobs that have run, in order.
         self._error: BaseException | None = None  # It is raised once the failure hooks have run.
         self._hooks = app.backend.hooks.on_failure
@@ -156,7 +156,7 @@ class _Drain:
 
     def _new_dispatcher(self) -> Dispatcher:
         self._tasks = tuple(self._app.tasks)
-        code = secrets.token_hex(5)  # A test may have changed its tasks, so claim a new version.
+        code = secrets.token_hex(5)  # Pose as a new code version, as a test may change its tasks.
         spec = WorkerSpec("test", tasks=self._tasks, slots=1, policy="fifo", code=code)
         return Dispatcher(self._app.store, spec, Settings("fifo"), lease=_LEASE)
 
@@ -165,7 +165,7 @@ class _Drain:
             self._attempts[job.id] = self._attempts[parent.id] + 1
 
     def next(self) -> _Attempt | Notice | None:
-        """Return a failure for a hook to hear of, or else a job to run, or None at the end."""
+        """Return a failure to pass to an `on_failure` hook, else a job to run, else None."""
         while True:
             if tuple(self._app.tasks) != self._tasks:  # Django adds a task at its first enqueue.
                 self._dispatcher.close()
@@ -206,7 +206,7 @@ class _Drain:
 
     @contextmanager
     def calling_hook(self, notice: Notice) -> Iterator[Callable[[], object]]:
-        """Yield a call of the notice's hook. Unlike a worker, we do not repeat one that raises."""
+        """Yield a call of the `on_failure` hook. If the hook raises, a test does not retry it."""
         try:
             yield partial(self._hooks[notice.hook], failure_notifier.failed_job(notice))
         except Exception:
@@ -232,7 +232,7 @@ class _Drain:
         if outcome.retry_in is not None and (skips or asked):
             return
         self._error = attempt.error and cause_of(attempt.error)
-        # If Sooner stopped a flow, the live exception only unwound it, and names no cause.
+        # If Sooner itself failed a flow, the exception only unwound it, so use the stored error.
         if error and attempt.job.host.flow and not isinstance(attempt.error, Exception):
             self._error = JobFailed(f"job {attempt.claim.id} failed: {error}", error.type)
 

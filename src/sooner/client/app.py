@@ -87,7 +87,7 @@ class Limit:
         return Limit(self._store, replace(self.rule, costed=True), cost)
 
     def hold(self, seconds: checks.Seconds, *, tenant: checks.Tenant | None = None) -> None:
-        """Stop this limit's jobs from starting for a time: those of one tenant, or else all."""
+        """Let no job under this limit start for `seconds`. With `tenant`, stop only its jobs."""
         if tenant is not None and not self.rule.per_tenant:
             raise InvalidInput(f"limit {self.name!r} is not per_tenant, so hold it with no tenant")
         tenant = None if tenant is None else checks.tenant(tenant)
@@ -193,7 +193,7 @@ class App:
         return self.add(task)
 
     def add(self, task: Task[P, R]) -> Task[P, R]:
-        """Register a task in place of any of its name. This is internal, for integrations."""
+        """Register a task, replacing any task of the same name. Internal, for integrations."""
         for limit in task.config.limits:
             self._declare(limit.rule)
         self.backend.codecs[task.name], self.tasks[task.name] = task.codec, task
@@ -225,7 +225,7 @@ class App:
         return register
 
     def every(self, seconds: checks.Seconds, **options: Unpack[TaskOptions]) -> TaskDecorator:
-        """As `cron`, with a tick every so many seconds."""
+        """Like `cron`, but workers enqueue the task once in each interval of `seconds`."""
         interval = checks.seconds(seconds, "every's interval", positive=True)
         if not interval.is_integer():
             raise InvalidInput(f"every's interval must be whole seconds, got {interval}")
@@ -244,7 +244,7 @@ class App:
         tz: "str | ZoneInfo | timezone" = UTC,
         args: "Arguments" = (),
     ) -> None:
-        """Store a schedule, in place of any of this name. `task` may be `task.using(...)`."""
+        """Store a schedule, replacing any of the same name. `task` may be `task.using(...)`."""
         from sooner.client.schedules import row_for
         from sooner.core.cron import Cron
 
@@ -258,7 +258,7 @@ class App:
     def schedules(
         self, prefix: str = "", *, after: str = "", limit: int | None = None
     ) -> "list[Schedule]":
-        """List stored schedules by name: those that start with `prefix`, and follow `after`."""
+        """List, in name order, the schedules whose names start with `prefix` and follow `after`."""
         from sooner.client.schedules import Schedule
 
         rows = self.store.schedules.page(
@@ -269,13 +269,13 @@ class App:
         return [Schedule.of(row, self.tasks.get(row.task)) for row in rows]
 
     def limit(self, name: str, **options: Unpack[LimitOptions]) -> Limit:
-        """Make a limit that holds across all workers, for the tasks that are given it."""
+        """Make a rate or concurrency limit, across all workers, for use in a task's `limits=`."""
         limit = Limit(lambda: self.store, limit_rule(name, options))
         self._declare(limit.rule)
         return limit
 
     def _declare(self, rule: LimitRule) -> None:
-        rule = replace(rule, costed=False)  # one task may count costs while another does not
+        rule = replace(rule, costed=False)  # tasks that share a limit may differ in `costed`
         if self.limits.setdefault(rule.name, rule) != rule:
             raise InvalidInput(f"two different limits are named {rule.name!r}")
 
@@ -284,7 +284,7 @@ class App:
         return {name: own for name, own in rules.items() if own}
 
     def gate(self, queue: str) -> Callable[[Hook], Hook]:
-        """Register a predicate. A worker claims from `queue` only while all of its gates pass."""
+        """Register a check. Workers claim from `queue` only while all its checks return true."""
         gates = self.gates.setdefault(checks.name(queue, "a gate's queue"), [])
 
         def register(predicate: Hook) -> Hook:
@@ -327,7 +327,7 @@ class App:
         return hook
 
     def batch(self, *, connection: object = None) -> Batch:
-        """Store every job enqueued in a `with` or `async with` block at its end, or none."""
+        """Store the jobs enqueued in a `with` or `async with` block when it ends: all, or none."""
         return Batch(self.producer, connection)
 
     def job(self, id: str) -> Job[Any]:

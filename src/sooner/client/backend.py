@@ -32,7 +32,7 @@ class Backend:
         self.max_payload = max_payload
         self.codecs: dict[str, Codec] = {}  # by task
         self.hooks = Hooks()
-        # The default timeout of `result()` and `stream()`. A test sets it, as it has no worker.
+        # Default timeout of `result()` and `stream()`. Tests set one, as no worker runs there.
         self.patience: float | None = None
         self.hints = Hints()
         self._store: Store | None = None
@@ -72,7 +72,7 @@ class Backend:
 
 
 class Hints:
-    """A copy of what workers have learned for `size="auto"`: how arguments predict a run time."""
+    """A cache of recipes: rules, learned by workers, that predict run time from arguments."""
 
     def __init__(self) -> None:
         self._recipes: Mapping[str, Recipe] = {}
@@ -80,7 +80,7 @@ class Hints:
         self.wanted = False  # whether this process has enqueued a job that may need a recipe
 
     def give(self, job: NewJob) -> None:
-        """Give a job the label and the size that its task's recipe works out. This does no I/O."""
+        """Label and size a job from its arguments, by a learned rule that predicts run time."""
         self.wanted = True
         if recipe := self._recipes.get(job.kind.task):
             payload = job.payload if recipe.terms else "{}"  # parse only what will be read
@@ -88,13 +88,16 @@ class Hints:
             job.size = size_of(job.kind)
 
     def refresh(self, store: Store, jobs: Iterable[NewJob] = ()) -> None:
-        """Read the recipes if the copy is old, and correct the hints of `jobs` by the new ones."""
+        """Reload the recipes if our copy is stale, and apply any changed ones to `jobs`.
+
+        A recipe is a learned rule that turns a job's arguments into hints of its run time.
+        """
         if (now := time.monotonic()) < self._fresh_until:
             return
         self._fresh_until = now + HINT_SECONDS
         with suppress(StoreError):  # a job is better stored with no hints than not at all
             loaded, old = store.recipes.load(), self._recipes
-            # An unchanged recipe is kept, because it caches the kinds that it has made.
+            # Keep the old object for an unchanged recipe, because it has cached its results.
             self._recipes = {t: old[t] if old.get(t) == new else new for t, new in loaded.items()}
         for job in jobs:
             recipe = self._recipes.get(job.kind.task)

@@ -64,7 +64,7 @@ class CurrentJob(Struct, eq=False):
         self.host.report(self, fraction, message)
 
     def emit(self, value: object) -> None:
-        """Add a value to the job's `stream()`. A resumed flow does not repeat its events."""
+        """Send a value to readers of the job's `stream()`. A resumed flow does not resend it."""
         self.host.emit(self, value)
 
     def __repr__(self) -> str:
@@ -88,7 +88,7 @@ def current_job() -> CurrentJob:
 
 
 def is_error(job: CurrentJob, error: BaseException) -> bool:
-    """Say whether a tracing span should count `error` as one. A `Retry` or a `Defer` is not."""
+    """Say whether a tracing span should be marked as failed. A `Retry` or `Defer` is no failure."""
     unasked_retry = job.outcome == "retry" and not isinstance(error, ControlFlow)
     return unasked_retry or job.outcome in ("failed", "timeout")
 

@@ -40,7 +40,7 @@ class Retry(ControlFlow, Exception):
 
 
 class NotUnderstood(ControlFlow, Exception):
-    """Sooner raises this if a task cannot take its arguments. The job then waits for other code."""
+    """The stored arguments do not fit the task. The job waits for a worker with other code."""
 
 
 def unwrapped(error: BaseException) -> BaseException:
@@ -62,13 +62,13 @@ def cause_of(error: BaseException) -> BaseException:
 
 
 def failure_of(error: BaseException) -> Failure:
-    """Describe an error. A `Retry` is named for its cause, with a traceback that shows both."""
+    """Describe an error. A `Retry` takes its cause's type and message, but keeps its traceback."""
     failure, cause = Failure.of(error), cause_of(error)
     return failure if cause is error else replace(Failure.of(cause), traceback=failure.traceback)
 
 
 class Suspended(ControlFlow):
-    """Sooner raises this to unwind a task at a step or a wait. Catching it is no use."""
+    """Sooner raises this to unwind a task at a step or a wait. If caught, later steps re-raise."""
 
     def __init__(self, ending: Ending, failure: Failure | None = None) -> None:
         super().__init__(failure or ending)

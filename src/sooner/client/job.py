@@ -55,7 +55,7 @@ class Job(Handle, Generic[R_co]):
         self.task = task
         self.state = state
         self.tenant = tenant or None
-        # Whether a flow that runs again would get this same job. Only such a job can be joined.
+        # Whether a replayed flow would get this same job again. `sooner.join` requires that.
         self.repeatable = repeatable
 
     @classmethod
@@ -73,7 +73,7 @@ class Job(Handle, Generic[R_co]):
         return f"{self.id}\n{self.task}"
 
     def to_reference(self) -> str:
-        """Encode the handle for a step's result. A resume then finds this job, and can join it."""
+        """Return the text to store in a step's result, by which a resumed flow finds this job."""
         _backend_of_handles()
         self.repeatable = True
         return self.reference
@@ -127,8 +127,8 @@ class Job(Handle, Generic[R_co]):
     def retry(self, *, restart: bool = False) -> bool:
         """Run a failed, expired or cancelled job again.
 
-        A flow goes on from its stored steps, unless `restart` makes it forget them.
-        Return False if it is none of those, or if a parent that it needs is one of them.
+        A flow goes on from its stored steps, unless `restart` makes it forget them. Return False if
+        the job is in another state, or depends on a job that is in one of these three.
         """
         revived = self._backend.store.control.retry(Selection(ids=(self.id,)), restart=restart)
         self.refresh()
@@ -152,7 +152,7 @@ class Job(Handle, Generic[R_co]):
         return bool(moved)
 
     def steps(self) -> "list[Step]":
-        """List a flow's calls as they began, and then the messages that it has not received."""
+        """List a flow's steps and waits in the order they began, and then its unread messages."""
         from sooner.store.queries import flows
 
         with handles_of(self._backend), self._backend.store.db.session() as session:
@@ -167,7 +167,7 @@ class Job(Handle, Generic[R_co]):
     def stream(
         self, after: int = 0, *, timeout: checks.Seconds | None = None
     ) -> "Generator[Event, None, None]":
-        """Yield the events that follow the number `after`, until the job has ended, however it did.
+        """Yield the job's emitted events that are numbered above `after`, until the job ends.
 
         Raises TimeoutError if it has not ended in time, once the events so far have been yielded.
         """
@@ -225,7 +225,7 @@ class Job(Handle, Generic[R_co]):
         return self._backend.patience
 
     def _has_succeeded(self) -> bool:
-        """Say whether the last read found success. A job that ended otherwise may be retried."""
+        """Say whether the last read found success, the only state that a retry cannot change."""
         return self._record is not None and self._record.state == "succeeded"
 
     def outcome(self, waited: float | None) -> R_co:
@@ -270,19 +270,19 @@ class Job(Handle, Generic[R_co]):
 
 
 def with_plain_result(record: JobRecord) -> JobRecord:
-    """Return a record to show as JSON: its result has no type tags, or is null if invalid."""
+    """Return the record for display. Its result is bare JSON, or null if the job has an error."""
     return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
 
 
 def plain(stored: bytes) -> Raw:
-    """Return a stored value to show as JSON, without its type tags."""
+    """Return a stored value as bare JSON, without the note of its Python types."""
     return Raw(unwrap(stored)[0])
 
 
 def _with_handles(value: Any, handles: dict[str, Job[Any]]) -> Any:
-    """In a step's result, replace each child's `reference` with its handle.
+    """In a step's result, replace each string that refers to a child job with that `Job`.
 
-    A step that is annotated to return a `Job` stores only that text, with no tag to decode it by.
+    A step annotated to return a `Job` stores only the string, with nothing to mark it as a job.
     """
     if type(value) in (list, tuple):
         return type(value)(_with_handles(each, handles) for each in value)
@@ -297,7 +297,7 @@ type_tags.PARSERS["Job"] = Job.from_reference
 
 @contextmanager
 def handles_of(backend: Backend) -> Iterator[None]:
-    """Within the block, a `Job` can be encoded, and is decoded as a handle on this backend."""
+    """Allow `Job` objects to be encoded within the block, and bind decoded ones to `backend`."""
     before = _handles.set(backend)
     try:
         yield

@@ -45,10 +45,10 @@ class _Block(InsertBatch):
     open: bool = True
 
     def add(self, batch: InsertBatch) -> bool:
-        """Take a batch's jobs, or return False if the caller must store them itself.
+        """Collect jobs to store when this block (a batch or a step) ends, or return False.
 
-        The caller must if it gives a step's job a connection, or if the block has ended: an asyncio
-        task that was started in the block can outlive it.
+        False means that the caller must store them. That happens if a step gave them `connection=`,
+        or if the block has already ended, since an asyncio task started in it can outlive it.
         """
         if not self.open or (self.of_step and batch.connection is not None):
             return False
@@ -98,8 +98,8 @@ class Producer:
     def __init__(self, backend: Backend, caps: Mapping[str, int]) -> None:
         self.backend = backend
         self._caps = caps
-        self._lengths: dict[str, tuple[int, float]] = {}  # by queue: its length, and until when
-        # The batches that wait for the next commit, by event loop and by whether they may block.
+        self._lengths: dict[str, tuple[int, float]] = {}  # queue: (ready jobs, when to recount)
+        # Batches awaiting the next commit, keyed by (event loop, whether they may wait for a lock).
         self._pending: dict[object, list[tuple[InsertBatch, asyncio.Future[None]]]] = {}
         self._flushes: set[asyncio.Task[None]] = set()  # a loop holds its tasks only weakly
         self.block: ContextVar[_Block | None] = ContextVar("sooner.batch", default=None)
@@ -122,7 +122,7 @@ class Producer:
         return block is not None
 
     def send(self, batch: InsertBatch) -> list[Job[Any]]:
-        """Store a batch, or leave it with the open block or transaction. Return its handles."""
+        """Store jobs, or add them to the open batch, step or transaction. Return their handles."""
         if not batch.jobs or ((block := self.block.get()) and block.add(batch)):
             return batch.handles
         if batch.connection is None:
@@ -141,13 +141,13 @@ class Producer:
         return batch.handles
 
     def _store_soon(self, batch: InsertBatch) -> "asyncio.Future[None]":
-        """Queue a batch to be stored. All that queue up during one commit share the next."""
+        """Queue a batch to be stored. Batches that arrive during one commit share the next."""
         import asyncio
 
         loop = asyncio.get_running_loop()
         stored = loop.create_future()
-        # A job that names an id may have to wait for another transaction, so such jobs queue
-        # apart, where they hold up no plain job.
+        # A job with `id=` or `after=` may have to wait for another transaction, so such jobs are
+        # committed separately, where they cannot delay ordinary jobs.
         key = (loop, any(job.named or job.after for job in batch.jobs))
         if key not in self._pending:
             self._pending[key] = []
@@ -204,13 +204,13 @@ class Producer:
                 continue
             due = [job for job in jobs if job.kind.queue == queue and not (job.delay or job.after)]
             runs = {fold_key(job) or job.id for job in due}
-            adding = len(runs) or 1  # a job that is not ready yet needs only a queue with room
+            adding = len(runs) or 1  # even a delayed job is refused if the queue is full
             length, trusted_until = self._lengths.get(queue, (0, -math.inf))
             store, now = self.backend.store, time.monotonic()
             if now > trusted_until or length + adding > cap:
                 length = store.jobs.count(Selection(states=("ready",), queue=queue))
                 trusted_until = now + RECOUNT_SECONDS
-                # A job whose id exists, or that folds into a ready job, is accepted even when full.
+                # A job that reuses an id, or coalesces with a ready job, takes no room.
                 named = tuple(job.id for job in jobs if job.named)
                 adding -= store.jobs.count(Selection(ids=named, queue=queue)) if named else 0
                 adding -= store.enqueue.ready_primaries(due)

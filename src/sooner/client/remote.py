@@ -48,7 +48,7 @@ class Directory:
         return all(name in self._tasks or name in specs for name in names)
 
     def load(self, names: Collection[str]) -> dict[str, TaskSpec | None]:
-        """Return the specs of the tasks that the app lacks: None if no worker registered one."""
+        """Fetch what workers have registered for each task that this app lacks, or None."""
         specs, wanted = self._fresh(), {name for name in names if name not in self._tasks}
         if missing := wanted - specs.keys():
             specs.update(
@@ -95,7 +95,7 @@ class RemoteTask(Enqueuer[..., Any]):
         return RemoteTask(self._directory, self.name, given)
 
     def stored_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[str, str, str]:
-        """Skip `check_computed`: a schedule's jobs are made by workers, which have the code."""
+        """Encode a call for a schedule. Workers, which have the code, compute its options later."""
         name, specs = self.name, self._directory.load([self.name])
         if specs == {name: None}:
             _warn_once(f"no worker has registered {name}: its schedules wait for one that has it")
@@ -122,9 +122,9 @@ class RemoteTask(Enqueuer[..., Any]):
 
 
 def check_computed(name: str, spec: TaskSpec, given: Options) -> None:
-    """Refuse a job that would lose its tenant, lock or cost. Warn if it loses its key or size.
+    """Check a job enqueued by name, where the task's option functions cannot be called.
 
-    The task's functions cannot be called here, so what they compute must be given with the job.
+    A computed tenant, lock or cost must be in `given`. A missing `coalesce` or `size` only warns.
     """
     if "cost" in spec.computed and "costs" not in given:
         raise InvalidInput(
@@ -156,7 +156,7 @@ def _stub(
         )
     except ValueError as error:
         raise InvalidArguments(f"cannot enqueue {name}: {error}") from None
-    # size="auto" is in case the real task has it. If not, no recipe is learned and no hint given.
+    # The real task may have size="auto". If it does not, setting that here has no effect.
     return Task(producer, stub, {"name": name, "size": "auto"})
 
 

@@ -18,7 +18,7 @@ def retry_policy(config: TaskConfig, delay: float | None = None) -> RetryPolicy:
 def classify(
     error: BaseException, config: TaskConfig
 ) -> tuple[Ending, float | None, RetryPolicy | None]:
-    """Return the `ending`, `retry_in` and `policy` of the outcome of an attempt that raised."""
+    """For an attempt that raised, return how it ended, the delay to a rerun, and a retry policy."""
     error = unwrapped(error)
     if isinstance(error, Suspended):
         return error.ending, None if error.failure else 0.0, None
@@ -43,9 +43,10 @@ def stopped(
 
 
 def decide(error: BaseException, config: TaskConfig, failures: int) -> tuple[Ending, float | None]:
-    """Say how an attempt ends, and when the next one starts, if ever, after so many `failures`.
+    """Return how an attempt that raised ends, and the seconds until its retry (None for never).
 
-    Middleware and Django's signals use this to foresee the store's answer. Steps retry by it.
+    `failures` counts earlier failures. Middleware and Django's signals use this to predict what the
+    store will decide, and steps use it for their own retries.
     """
     ending, retry_in, policy = classify(error, config)
     return ending, policy.retry_in(failures) if policy else retry_in

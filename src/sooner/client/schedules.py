@@ -40,7 +40,7 @@ class Schedule(Struct, frozen=True):
 
 
 def row_for(name: str, cron: Cron, enqueuer: Enqueuer[..., Any], args: Arguments) -> ScheduleRow:
-    """Check the call, so that a mistake shows now and not at the first tick."""
+    """Build a schedule's row. Its arguments are checked now, not when it first fires."""
     checks.name(name, "a schedule's name")
     if not isinstance(enqueuer, Enqueuer):
         raise InvalidInput(f"a schedule takes a task, or app.remote(name), got {enqueuer!r}")

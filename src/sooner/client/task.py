@@ -101,12 +101,11 @@ class Enqueuer(Generic[P, R]):
         return self.name, payload, msgspec.json.encode(given).decode()
 
     def pack(self, calls: Sequence[Call]) -> InsertBatch:
-        """Encode calls as jobs, which are not stored yet."""
         encode, most = self.task.codec.encode, self.producer.backend.max_payload
         return self.pack_encoded([encode(*call, most) for call in calls], derive=self.task.derives)
 
     def pack_encoded(self, payloads: Sequence[str], *, derive: bool = False) -> InsertBatch:
-        """Make a job and a handle of each payload. Every job is made here.
+        """Make a job, and the caller's `Job` handle, from each encoded call. Nothing is stored.
 
         With `derive`, the task's own functions, such as `size=`, are called on the arguments.
         """
@@ -122,7 +121,7 @@ class Enqueuer(Generic[P, R]):
                 backend.hints.give(job)
             if derive:
                 self.task.derive(job)
-            if job.slack is not None and job.coalesce is None:  # a debounce with no key
+            if job.slack is not None and job.coalesce is None:  # debounced jobs need a key
                 job.coalesce = _call_key(job.payload)
             if parent and parent.tenant and not job.kind.tenant:
                 job.kind = job.kind._replace(tenant=parent.tenant)
@@ -135,7 +134,7 @@ class Enqueuer(Generic[P, R]):
         return InsertBatch(jobs, handles, self.options.get("connection"))
 
     def _template_now(self, parent: Any) -> NewJob:
-        """Copy the template, and add the time for `at` and what is inherited from a running job."""
+        """Copy the template job, adding its due time and what it inherits from `parent`."""
         job = replace(self._template)
         if (at := self.options.get("at")) is not None:
             due = checks.due(at)
@@ -147,7 +146,7 @@ class Enqueuer(Generic[P, R]):
         return job
 
     def _resolve(self, calls: Sequence[Call]) -> "Enqueuer[P, R]":
-        """Return the enqueuer that packs these calls. A `RemoteTask` has to look its task up."""
+        """Return the enqueuer for these calls. `RemoteTask` overrides this to look its task up."""
         return self
 
     async def _aresolve(self, calls: Sequence[Call]) -> "Enqueuer[P, R]":
@@ -203,7 +202,7 @@ class Task(Enqueuer[P, R]):
         return result
 
     def pack_stored(self, payload: str, options: str) -> InsertBatch:
-        """Make a job of what `stored_call` returned, over the options that the task has now."""
+        """Make a job from a schedule's stored call. `options` override the task's current ones."""
         enqueuer = Enqueuer(self, msgspec.json.decode(options))
         try:
             call = self.codec.decode(payload)
@@ -274,7 +273,7 @@ def _template(task: str, options: Options) -> NewJob:
 
 
 def _call_key(payload: str) -> str:
-    """Make a coalescing key of a call's arguments, whatever their order. No number is rounded."""
+    """Make a key that is equal for calls with equal arguments, in any order. Floats stay exact."""
     arguments = msgspec.json.Decoder(float_hook=msgspec.Raw).decode(payload)
     return checks.key(msgspec.json.encode(arguments, order="sorted").decode())
 

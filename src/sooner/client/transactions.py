@@ -25,7 +25,7 @@ def join(backend: Backend, connection: object, insert: Insert) -> None:
             "connection= is async: await aenqueue() or aenqueue_many(), or use `async with` a batch"
         )
     if backend.store.db.reaches(driver) or not isinstance(driver, SQLAlchemy):
-        insert(driver)  # the store refuses any other library's connection to another database
+        insert(driver)  # this raises if the connection is to another database
         return
     from sooner.store.transactions.sqlalchemy_commits import follow
 
@@ -45,7 +45,7 @@ async def ajoin(backend: Backend, connection: object, insert: Insert) -> None:
 
 
 async def on_own_thread(function: Callable[[Wait], T]) -> T:
-    """Run blocking code on a thread. It gets a `wait`, by which this task awaits calls for it."""
+    """Run `function(wait)` on a thread. There, `wait(call)` has this task await `call()`."""
     import asyncio
 
     loop = asyncio.get_running_loop()
@@ -61,8 +61,8 @@ async def on_own_thread(function: Callable[[Wait], T]) -> T:
 
     work = in_own_thread(partial(function, wait))
     work.add_done_callback(lambda _: requests.put_nowait(None))
-    # If this task is cancelled, it still waits for the thread. That must roll back a partial
-    # enqueue, and stop using the connection, before the caller can use it again.
+    # If this task is cancelled, it still waits for the thread, which must roll back a partial
+    # enqueue and stop using the connection before the caller can use the connection again.
     cancel = None
     while not work.done():
         call = None
@@ -76,6 +76,6 @@ async def on_own_thread(function: Callable[[Wait], T]) -> T:
             if call:
                 replies.put((None, StoreError("the enqueue was cancelled")))
     if cancel:
-        work.exception()  # asking for it keeps asyncio from logging it
+        work.exception()  # retrieve the thread's error, so that asyncio does not log it
         raise cancel
     return work.result()

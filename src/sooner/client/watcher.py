@@ -30,7 +30,7 @@ class _Follower(Struct, eq=False):
     subscribed: bool = False  # the store will notify us when the job ends, or it has ended
 
     def resolve(self, outcome: JobRecord | Exception) -> None:
-        with suppress(InvalidStateError):  # it is resolved already, or its waiter has given up
+        with suppress(InvalidStateError):  # the future is already done, or was cancelled
             if self.end and isinstance(outcome, Exception):
                 self.end.set_exception(outcome)
             elif self.end and isinstance(outcome, JobRecord):
@@ -41,7 +41,7 @@ class Watcher:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.pid = os.getpid()
-        self._lock = threading.Lock()  # or the thread could stop just as a follower is added
+        self._lock = threading.Lock()  # keeps the thread from exiting just as a waiter is added
         self._followers: set[_Follower] = set()
         self._waker: Waker | None = None  # set while the thread runs
 
@@ -53,7 +53,7 @@ class Watcher:
             yield end
 
     def follow(self, job_id: str, wake: Callable[[], object]) -> AbstractContextManager[None]:
-        """Within a `with` block, call `wake` whenever the job may have emitted, ended or gone."""
+        """In a `with` block, call `wake` when the job may have a new event, be over or be gone."""
         return self._following(_Follower(job_id, wake=wake))
 
     @contextmanager
@@ -114,14 +114,14 @@ class Watcher:
                     announced = self.store.jobs.announce_ends({each.job_id for each in new})
                     for each in new:
                         each.subscribed = each.job_id in announced
-                    # A stream also needs whatever was emitted before we listened.
+                    # A new reader of events also needs those emitted before it subscribed.
                     due |= {each for each in new if each.wake or not each.subscribed}
                 self._deliver(due)
                 settled = all(each.subscribed for each in new)
                 pause = listener.poll_seconds if settled else RETRY_SECONDS
 
     def _deliver(self, followers: set[_Follower]) -> None:
-        """Read how these followers' jobs stand, and tell each follower of any change."""
+        """Read each follower's job from the store, and tell the follower if the job has changed."""
         if streams := {each.job_id for each in followers if each.wake}:
             with self.store.db.session() as session:
                 heads = flows.heads(session, streams)

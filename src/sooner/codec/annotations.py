@@ -29,9 +29,9 @@ class Namespace:
 
     @classmethod
     def of_function(cls, function: Callable[..., Any]) -> "Namespace":
-        """Collect a function's globals, and the classes of the function that it is nested in.
+        """Collect a function's globals, and any classes local to the function that encloses it.
 
-        The latter are read from the stack, so call this while the function is being declared.
+        Those classes are read from the stack, so call this while the function is being declared.
         """
         function = inspect.unwrap(getattr(function, "func", function))  # `func` unwraps a `partial`
         local: dict[str, Any] = {}
@@ -46,7 +46,7 @@ class Namespace:
     def resolve(self, annotation: Any, *, importing: bool = True) -> Any:
         """Evaluate an annotation. Whatever cannot be found is `Any`.
 
-        With `importing`, a missing name is imported as its module would under `TYPE_CHECKING`.
+        With `importing`, a missing name is sought in the module's `if TYPE_CHECKING:` imports.
         """
         if annotation is inspect.Parameter.empty:
             return Any

@@ -57,7 +57,7 @@ class _Wrapped(Struct):
 
 
 def unwrap(text: bytes | Raw) -> tuple[bytes | Raw, Tag]:
-    """Split what `ValueCodec.encode` wrote into plain JSON and its tag."""
+    """Split a stored value into its plain JSON and its tag, which records its Python types."""
     if memoryview(text)[: len(_WRAPPER)] != _WRAPPER:
         return text, None
     wrapped = msgspec.json.decode(text, type=_Wrapped)
@@ -65,7 +65,7 @@ def unwrap(text: bytes | Raw) -> tuple[bytes | Raw, Tag]:
 
 
 def untagged(json: str) -> str:
-    """Put a space before JSON from outside Sooner if it would be mistaken for a tagged value."""
+    """Prefix a space to outside JSON that starts like Sooner's own wrapper for typed values."""
     return f" {json}" if json.startswith(_WRAPPER.decode()) else json
 
 
@@ -88,10 +88,11 @@ class ValueCodec:
     def encode(
         self, value: object, what: str = "", most: int | None = None, *, strict: bool = True
     ) -> bytes:
-        """Return the text to store, of at most `most` bytes. Errors call the value `what`.
+        """Return the text to store, of at most `most` bytes. `what` names the value in errors.
 
-        Without `strict`, tags do not count towards `most`, and a value that would be read back
-        changed raises `Altered`, whose text the caller may store with a note.
+        The text is JSON, plus a "tag" for any Python types that JSON loses. Without `strict`, the
+        tag does not count towards `most`, and a value that would be read back changed raises
+        `Altered`, which carries the text so that the caller can still store it.
         """
         plain, tag, change = self.split(value, what, strict=strict)
         text = plain if tag is None else b'%b%b,"value":%b}' % (_WRAPPER, encode(tag), plain)
@@ -112,7 +113,10 @@ class ValueCodec:
             return decode_untyped(text)
 
     def split(self, value: object, what: str, *, strict: bool) -> tuple[bytes, Tag, str | None]:
-        """Return a value's plain JSON, its tag if it needs one, and how decoding would alter it."""
+        """Return a value's plain JSON, its tag, and a message if decoding would alter the value.
+
+        The tag records the Python types that JSON loses, such as tuples. It is None if not needed.
+        """
         checked = strict or self._typed
         with suppress(Exception):  # decoding runs the user's code, such as a `__post_init__`
             plain = encode_arguments(value) if strict else encode(value)
@@ -136,7 +140,7 @@ class ValueCodec:
         return plain, tag, change
 
     def join(self, plain: bytes | Raw, tag: Tag, *, strict: bool = True) -> Any:
-        """Undo `split`. With `strict`, a field that the type lacks is an error."""
+        """Decode JSON, restoring the Python types in `tag`. `strict` refuses unknown fields."""
         try:
             if tag is not None or self._decoder is None:
                 return convert.convert(revive(msgspec.json.decode(plain), tag), self.type)
@@ -210,7 +214,7 @@ class Codec:
         )
 
     def check_signature(self) -> None:
-        """Refuse a function that no call could reach, or whose result could never be stored."""
+        """Refuse a task if a required argument or its result has a type that cannot be stored."""
         needed = {
             f"parameter {name!r}": self._parameters[name].annotation for name in self._required
         }
@@ -269,7 +273,6 @@ class Codec:
         return (*args, *rest), fields | dict(variadic.get(Parameter.VAR_KEYWORD, ()))
 
     def bound(self, payload: str) -> BoundArguments:
-        """Decode a call, with the defaults filled in."""
         bound = BoundArguments(self.signature, self._fields(payload))
         bound.apply_defaults()
         return bound
@@ -286,7 +289,7 @@ class Codec:
         return one == other or not first_change(first, second)
 
     def shape(self) -> object:
-        """Describe the parameters and their types, in the same way in every process."""
+        """Describe the parameters and their types as data that is equal in every process."""
         with suppress(Exception):  # resolving an annotation runs the user's code
             types = {name: convert.shape(each.type, []) for name, each in self._arguments.items()}
             return self._required, types
@@ -295,11 +298,11 @@ class Codec:
     def _fields(self, payload: str) -> dict[str, Any]:
         try:
             fields = self._plain_fields(payload)
-            # The decoder skips a record's unknown fields. If so, encoding again gives other text.
+            # The decoder silently drops unknown fields of, say, a dataclass. Re-encoding shows it.
             if not self._holds_records or encode(fields) == payload.encode():
                 return fields
         except Exception:
-            pass  # the payload has tags, or else `_decode_each` will say what is wrong with it
+            pass  # the slower path below decodes non-JSON types, and explains any error
         return self._decode_each(payload)
 
     def _plain_fields(self, payload: bytes | str) -> dict[str, Any]:
@@ -351,7 +354,7 @@ class Codec:
 
     @cached_property
     def _decoder(self) -> msgspec.json.Decoder[Any]:
-        """Decodes a whole call in one pass. It fails on an argument whose type needs a tag."""
+        """The fast decoder for all arguments at once. It fails on types that msgspec lacks."""
         fields: list[Any] = []
         for name, codec in self._arguments.items():
             type_ = _Never if codec.needs_tags else codec.type

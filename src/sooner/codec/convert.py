@@ -41,7 +41,7 @@ def decoder_for(type_: Any) -> msgspec.json.Decoder[Any] | None:
 
 
 def from_plain(type_: Any, data: Any) -> Any:
-    """Make a value of a type that msgspec does not know."""
+    """Build a `type_` from decoded JSON. This is msgspec's hook for types that it lacks."""
     kind = get_origin(type_) or type_
     if values.is_model(kind):
         return kind.model_validate_json(values.encode(data))
@@ -52,7 +52,7 @@ def from_plain(type_: Any, data: Any) -> Any:
     if hasattr(kind, "__get_pydantic_core_schema__"):
         return sys.modules["pydantic"].TypeAdapter(kind).validate_python(data)
     if values.is_numpy_scalar(kind) and not isinstance(data, list | dict | None):
-        abstract = kind.__subclasses__()  # an abstract type, such as `np.floating`, has some
+        abstract = kind.__subclasses__()  # only abstract types like `np.floating` have subclasses
         return sys.modules["numpy"].array(data)[()] if abstract else kind(data)
     if issubclass(kind, (PurePath, *SCALARS)) and isinstance(data, str):
         return kind(data)
@@ -62,7 +62,7 @@ def from_plain(type_: Any, data: Any) -> Any:
 
 
 def convert(data: Any, type_: Any) -> Any:
-    """Convert what `type_tags.revive` returned to a `type_`. Raises unless all of it fits."""
+    """Convert decoded data, recursively, to the annotation `type_`. Raise if any part misfits."""
     if get_origin(type_) is Annotated:
         value = convert(data, get_args(type_)[0])
         if limits := [each for each in get_args(type_) if isinstance(each, msgspec.Meta)]:
@@ -100,10 +100,10 @@ def convert(data: Any, type_: Any) -> Any:
 
 
 def _takes(kind: Any, data: Any) -> bool:
-    """Say whether a container can become a `kind`.
+    """Say whether the container `data` may be converted to the class `kind`.
 
-    A list can become any sequence or set, and a dict any mapping. Any other container came with a
-    tag that names its type, so it must be a `kind` already.
+    A list can become any sequence or set, and a dict any mapping. Any other container was stored
+    with its exact type, so it must be an instance of `kind` already.
     """
     if not isinstance(kind, type):
         return False
@@ -130,7 +130,7 @@ def _to_key(key: Any, type_: Any) -> Any:
 
 
 def _to_member(data: Any, union: Any) -> Any:
-    """Convert to a member of a union, by preference the data's own type. A tie is an error."""
+    """Convert to a member of a union, preferring the data's own type. Raise if two classes fit."""
     fits, errors = [], []
     for member in sorted(_members(union), key=lambda each: _unpack(each)[0] is not type(data)):
         try:
@@ -187,7 +187,7 @@ def _to_instance(data: Any, kind: Any, arguments: tuple[Any, ...]) -> Any:
 
 
 def _to_model(content: Any, model: Any) -> Any:
-    """Make a model from tagged content, which has its fields' own names and not their aliases."""
+    """Build a pydantic model from `content`, which is keyed by field name and not by alias."""
 
     def field(name: str, data: Any) -> Any:
         type_ = getattr(model.model_fields.get(name), "annotation", Any)
@@ -199,7 +199,7 @@ def _to_model(content: Any, model: Any) -> Any:
         _check_known(content, model.model_fields)
     fields = {name: field(name, content[name]) for name in content}
     aliases = {k: values.aliases_of(f) for k, f in model.model_fields.items() if f.validation_alias}
-    if aliases and "by_name" in _signature(model.model_validate).parameters:  # pydantic 2.11
+    if aliases and "by_name" in _signature(model.model_validate).parameters:  # new in 2.11
         return model.model_validate(fields, by_alias=False, by_name=True)
     if not all(aliases.values()):
         raise TypeError(f"{model.__name__} has an AliasPath, which needs pydantic 2.11 here")
@@ -236,7 +236,7 @@ def _substitute(type_: Any, bound: Mapping[Any, Any]) -> Any:
 def _unpack(type_: Any) -> tuple[Any, tuple[Any, ...]]:
     """Return an annotation's class and its arguments, seeing through aliases and qualifiers."""
     kind, arguments = get_origin(type_) or type_, get_args(type_)
-    # `ReadOnly` goes by its name, as before Python 3.13 it comes from typing_extensions.
+    # `ReadOnly` is matched by name, as before Python 3.13 it comes from typing_extensions.
     if arguments and (kind in _QUALIFIERS or getattr(kind, "_name", None) == "ReadOnly"):
         return _unpack(arguments[0])
     if isinstance(kind, typing.NewType):
@@ -263,7 +263,7 @@ def _is_record(kind: Any) -> bool:
 
 
 def unsendable(type_: Any, depth: int = 0) -> str | None:
-    """Name the class, if there is one, that keeps every value of this type from being sent."""
+    """If no value of this type can be stored as JSON, name the class that is to blame."""
     kind, arguments = _unpack(type_)
     if depth > 5 or _is_record(kind):
         return None
@@ -293,7 +293,7 @@ def holds_records(type_: Any, depth: int = 0) -> bool:
 
 
 def shape(type_: Any, seen: list[Any]) -> object:
-    """Describe a type down to its fields and members, which may come from data and not source."""
+    """Describe a type down to its fields and enum members, which can change with no code edit."""
     if type_ in seen:  # a type may contain itself
         return seen.index(type_)
     seen.append(type_)

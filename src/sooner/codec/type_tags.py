@@ -61,7 +61,11 @@ class Instance(Struct, eq=False):
 
 
 def flatten(value: Any, *, classes: bool = True, depth: int = 0) -> tuple[Any, Tag]:
-    """Split a value into JSON and its tag. Without `classes`, an object is just its JSON."""
+    """Split a value into JSON data and a tag, which records the Python types that JSON loses.
+
+    For example, `(1, 2)` gives `[1, 2]` and "tuple". Without `classes`, an instance of a user's
+    class becomes plain JSON with no tag.
+    """
     kind = type(value)
     if kind in values.ATOMS:
         return value, None
@@ -138,7 +142,10 @@ def _name_key(plain: Any, tag: Tag, node: Node) -> str:
 
 
 def revive(plain: Any, tag: Tag) -> Any:
-    """Undo `flatten`, except that each object of a user's class becomes an `Instance`."""
+    """Restore to JSON data the Python types that `tag` records, such as tuples and datetimes.
+
+    An object of a user's class becomes an `Instance`, which holds its class's name and its content.
+    """
     if tag is None:
         return plain
     node = _node(tag)
@@ -163,7 +170,7 @@ def revive(plain: Any, tag: Tag) -> Any:
 
 
 def _in_zone(moment: datetime, name: str) -> datetime:
-    """Put a moment in a named zone. A time that a change of clocks skips is kept as written."""
+    """Give a datetime the named zone. A local time that daylight saving skips is kept as it is."""
     from zoneinfo import ZoneInfo
 
     try:

@@ -57,7 +57,7 @@ def zone_name(value: datetime | time) -> str | None:
 
 
 def to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
-    """Simplify a value of a type that msgspec does not know."""
+    """Turn a value that msgspec cannot encode into built-in types that it can."""
     kind = type(value)
     if is_model(kind):
         return value.model_dump(mode="json", by_alias=True, round_trip=True, exclude=exclude)
@@ -79,7 +79,7 @@ def to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
 
 
 def _to_argument(value: Any) -> Any:
-    """Leave out a model's unset fields, so that a task can still tell which fields were set."""
+    """Encode without a pydantic model's unset fields, so the task can still tell which were set."""
     return to_plain(value, _unset(value))
 
 
@@ -135,8 +135,8 @@ def holds_nan(value: Any) -> bool:
 def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False) -> str | None:
     """Say where and how `arrived` differs from `sent`, in type or in value, if it does.
 
-    A numpy scalar may become the Python value that equals it. Where an annotation has asked for
-    a built-in type, an instance of a subclass may become one.
+    These do not count: a numpy scalar that arrives as the equal Python value, an int as a float,
+    and, if `typed` (the value was annotated), a subclass of a built-in type as that built-in type.
     """
     kind, other = type(sent), type(arrived)
     if kind is not other:
@@ -157,7 +157,7 @@ def first_change(sent: Any, arrived: Any, depth: int = 0, *, typed: bool = False
     keyed = kind is dict or (kind is not list and isinstance(sent, _KEYED))
     if keyed and not ATOMS.issuperset(map(type, sent)):
         arrived_keys = {key: key for key in arrived}
-        for key in sent:  # equal keys can still differ, as one moment does in two zones
+        for key in sent:  # equal keys can differ, like one instant in two time zones
             if change := first_change(key, arrived_keys.get(key, key), depth + 1, typed=typed):
                 return change
     parts = None if kind in ATOMS else parts_of(sent)
@@ -191,7 +191,7 @@ def first_dropped(value: Any, data: Any) -> str | None:
             return f"number {len(fields) + 1}"
         pairs = zip(fields, data, strict=False)
     elif type(data) is dict and isinstance(value, Mapping) and len(value) == len(data):
-        pairs = zip(value.values(), data.values(), strict=True)  # by position: keys may be parsed
+        pairs = zip(value.values(), data.values(), strict=True)  # decoding may alter the keys
     elif type(data) is dict and (known := _by_stored_name(value)) is not None:
         unknown = [key for key in data if key not in known]
         if unknown and not _model_reads(value, data, unknown):
@@ -202,7 +202,7 @@ def first_dropped(value: Any, data: Any) -> str | None:
 
 
 def _by_stored_name(value: Any) -> Mapping[Any, Any] | None:
-    """Return a record's fields under each key that its JSON may have them by."""
+    """Map each JSON key that an object's fields may be stored under, aliases too, to its value."""
     if isinstance(value, msgspec.Struct):
         names, parts = value.__struct_encode_fields__, msgspec.structs.astuple(value)
         return {value.__struct_config__.tag_field: None} | dict(zip(names, parts, strict=True))
@@ -220,7 +220,7 @@ def aliases_of(field: Any) -> list[str]:
 
 
 def _model_reads(value: Any, data: dict[str, Any], keys: list[str]) -> bool:
-    """Say whether a model uses `keys`, which are not its fields, through aliases or validators."""
+    """Say whether a pydantic model reads these non-field `keys`, by an alias or a validator."""
     if not is_model(type(value)):
         return False
     with suppress(TypeError, ValueError):  # `extra` came with pydantic 2.12

@@ -46,7 +46,7 @@ def open_lines(source: Source) -> Iterator[Iterator[str]]:
                 raise InvalidInput("it is UTF-16, not UTF-8: save it as UTF-8")
             if file.peek(2).startswith(b"\x1f\x8b"):
                 file = gzip.GzipFile(fileobj=file)
-            # Bytes that are not UTF-8 are escaped, so that names which differ in them stay apart.
+            # Escape invalid UTF-8, so that two names which differ only there remain distinct.
             text = io.TextIOWrapper(file, "utf-8-sig", "backslashreplace")
             stack.callback(text.detach)
             yield iter(_elements(text) if _ARRAY.match(file.peek(64)) else _lines(text))

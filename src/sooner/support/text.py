@@ -23,7 +23,7 @@ UNIT_WORDS = {
 
 
 def printable(text: str, *, lines: bool = False) -> str:
-    """Escape whatever a terminal would obey, so that users' text stays text."""
+    """Escape control characters, so that users' text cannot send commands to a terminal."""
     kept = "\n\t" if lines else ""
     return _CONTROLS.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], text)
 

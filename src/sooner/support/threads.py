@@ -51,14 +51,14 @@ def in_background(call: Callable[[], None]) -> None:
 
 
 def in_own_thread(call: Callable[[], T]) -> "asyncio.Future[T]":
-    """Start a call at once, on a pool with no limit. In a full pool, such calls could deadlock."""
+    """Run `call` on an unbounded pool, as calls that wait for each other deadlock a full one."""
     import asyncio
 
     return asyncio.get_running_loop().run_in_executor(_executor(sys.maxsize), call)
 
 
 def within(seconds: float | None, call: Callable[[], T]) -> T:
-    """Raise TimeoutError if `call` takes longer. The call runs on, on a daemon thread."""
+    """Return `call()`, or raise TimeoutError after `seconds` and leave it running on a thread."""
     if seconds is None:
         return call()
     from concurrent.futures import Future

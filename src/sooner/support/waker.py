@@ -25,11 +25,11 @@ class Waker:
             self.writer.send(b".")
 
     def wait(self, until: float, *readable: Readable | None) -> None:
-        """Return when woken, when one of `readable` is, or at `until` on the monotonic clock."""
+        """Block until `wake` is called, one of `readable` has data, or monotonic time `until`."""
         self.poll(until, {each.fileno(): select.POLLIN for each in readable if each})
 
     def poll(self, until: float, events: dict[int, int]) -> list[int]:
-        """Like `wait`, with a mask of events for each descriptor. Return those that are ready."""
+        """Wait for a wake, the time `until`, or `events` (fd: poll mask). Return the ready fds."""
         poll, own = select.poll(), self._reader.fileno()
         poll.register(own, select.POLLIN)
         for fd, mask in events.items():

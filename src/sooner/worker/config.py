@@ -13,7 +13,7 @@ class WorkerConfig(Struct, frozen=True, kw_only=True):
     slots: int = 8  # Each process has this many.
     processes: int = 1
     queues: tuple[str, ...] = ()  # If this is empty, the worker serves every queue.
-    reserve: int = 0  # Jobs of negative priority may not use this many slots.
+    reserve: int = 0  # This many slots are kept free of jobs of negative priority.
     settings: Settings = Settings()
     burst: bool = False
     lease: float = LEASE

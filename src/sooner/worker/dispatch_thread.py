@@ -65,7 +65,7 @@ class DispatchThread(threading.Thread):
         )
         self.cron = Scheduler(app)
         self._services: list[Service] = [maintenance, Learning(app)]
-        # The notifier and gates are imported only if needed, since both load asyncio.
+        # `FailureNotifier` and `Gate` are imported only if needed, since both load asyncio.
         if hooks := app.backend.hooks.on_failure:
             from sooner.dispatch.services.failure_notifier import FailureNotifier
 
@@ -82,12 +82,12 @@ class DispatchThread(threading.Thread):
         self._reconnect = Backoff(0.02, 1.0)
         self._last_error = ""
         self._burst_check_at = 0.0
-        self._look_at = math.inf  # When to check next whether a flow should give way.
+        self._look_at = math.inf  # When to check next whether a flow should pause for other jobs.
         self._assigned = 0  # How many jobs the pool has been given, and has not yet reported.
         self._stop_asked = threading.Event()
-        self.drained = False  # A burst has run out of work.
-        self.looped_at = math.inf  # When a round last began or ended.
-        self.exchanged_at = -math.inf  # When a round last ended with no error from the store.
+        self.drained = False  # Under --burst, no work is left.
+        self.looped_at = math.inf  # When an exchange with the store last began or ended.
+        self.exchanged_at = -math.inf  # When such an exchange last succeeded.
         self.finished = False
         self.error: BaseException | None = None  # The supervisor raises what ended this thread.
 
@@ -130,14 +130,14 @@ class DispatchThread(threading.Thread):
             self._wake_supervisor()
 
     def _introduce(self) -> None:
-        """Register our tasks and failure hooks, so the hooks hear of every job that we fail."""
+        """Register our tasks, and have the store record failed jobs for our `on_failure` hooks."""
         app = self._app
         app.store.registry.save({name: spec_of(task) for name, task in app.tasks.items()})
         if app.backend.hooks.on_failure:
             app.store.notices.listen()
 
     def _try_exchange(self) -> None:
-        """Do one round. If the store fails, log that once for each cause, and back off."""
+        """Report outcomes and claim jobs. If the store fails, log each new cause and back off."""
         self.looped_at = monotonic()
         try:
             self._exchange()
@@ -186,7 +186,10 @@ class DispatchThread(threading.Thread):
             self._check_burst()
 
     def _ask_to_give_way(self, *, full: bool, refilled: bool) -> None:
-        """Choose the flows that should pause. `full` is from before this round's claim."""
+        """Choose which running flows should pause, so that waiting jobs can have their slots.
+
+        `full`: no slot was free before the latest claim. `refilled`: jobs just started or resumed.
+        """
         now = monotonic()
         if not (stepping := self._pool.stepping()) or not (full or refilled):
             self._look_at = math.inf

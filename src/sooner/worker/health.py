@@ -14,10 +14,10 @@ READY_SECONDS = 5.0  # A healthy dispatch thread hears from the store at least o
 
 
 def stuck(pool: ProcessPool, dispatch: DispatchThread, seconds: float) -> str | None:
-    """Say what has been stuck for so long. A wait for the store does not count as being stuck."""
+    """Name a part of the worker that has been stuck for `seconds`, except on a store call."""
     since, cron = monotonic() - seconds, dispatch.cron
     cause = pool.stuck_since(since)
-    # The dispatch thread may be waiting for the store through the thread that writes outcomes.
+    # Any thread's wait for the store excuses the dispatch thread, which may be waiting for it.
     if dispatch.looped_at < since and not waiting_threads:
         cause = "the dispatch thread has not come round"
     elif cron.looped_at < since and cron.ident not in waiting_threads:

@@ -39,7 +39,7 @@ class JobLog:
         self._spec = spec
         self._as_json = as_json
         self._second_ends = 0.0
-        self._endings: Counter[str] = Counter()  # How this second's attempts have ended.
+        self._endings: Counter[str] = Counter()  # Attempts in this second, counted by outcome.
 
     def started(self, processes: int) -> None:
         spec = self._spec

@@ -56,10 +56,10 @@ def refuse_green_threads() -> None:
 
 
 def fingerprint(codecs: Mapping[str, Codec]) -> str:
-    """Name this version of the code. Workers with the same name understand the same calls.
+    """Hash the loaded code. Workers with the same hash can decode the same jobs' arguments.
 
-    Signatures alone would miss a changed validator or library, so all loaded source counts too.
-    If equal code gets two names, a worker only retries a job that its twin could not decode.
+    Signatures alone would miss a changed validator or library, so all loaded source counts too. If
+    equal code hashes differently, a job that one worker cannot decode is just tried on another.
     """
     shapes = {task: codec.shape() for task, codec in sorted(codecs.items())}
     sources = {}

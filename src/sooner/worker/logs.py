@@ -87,7 +87,7 @@ def _tag(record: logging.LogRecord) -> str:
 
 
 def _as_json(value: object) -> object:
-    """Fall back on a repr, so that no value in `extra=` can make the line be lost."""
+    """Encode a log record's `extra=` value as JSON, or else as a repr, so the line is not lost."""
     try:
         return msgspec.Raw(msgspec.json.encode(value, enc_hook=repr))
     except Exception:
@@ -113,7 +113,7 @@ class LogBuffer:
         self.put(text.encode(errors="backslashreplace"))
 
     def put(self, data: bytes) -> None:
-        if os.getpid() != self._pid:  # A process that a task forked does not have the thread.
+        if os.getpid() != self._pid:  # A forked process has no writer thread, so write directly.
             return self._send(data)
         with self._changed:
             if self._size > MAX_BUFFERED:

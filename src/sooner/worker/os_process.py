@@ -55,13 +55,13 @@ class OsProcess:
         if status != psutil.STATUS_STOPPED:
             self._frozen_since = math.inf
         elif switches != self._switches or now < self._frozen_since:
-            # A tool like cpulimit may have it stopped at every check, and yet let it run between.
+            # It has just stopped, or has run since the last check (as under cpulimit).
             self._frozen_since = now
         self._switches = switches
         return Vitals(status == psutil.STATUS_ZOMBIE, max(0.0, now - self._frozen_since), memory)
 
     def kill(self) -> None:
-        """Send SIGKILL to it and to all that it started. Dying can take long, so do not wait."""
+        """Send SIGKILL to the child's process group. Dying can take long, so do not wait."""
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
@@ -81,8 +81,8 @@ class OsProcess:
 def reap_orphans(children: set[int], seen: set[int]) -> set[int]:
     """Reap the orphans that jobs leave, as init would. Return the set to pass as `seen` next time.
 
-    A zombie is reaped only when it is seen twice. It may instead be a subprocess of a user's gate,
-    which runs in this process and is about to read its exit status.
+    A zombie is reaped only when it is seen twice, since user code in this process (an `app.gate`
+    check) may have started it, and be about to read its exit status.
     """
     zombies = set()
     for process in psutil.Process().children():

@@ -46,7 +46,7 @@ class ProcessPool:
     def __init__(
         self, app: App, setup: ChildSetup, config: WorkerConfig, wake: Callable[[], None]
     ) -> None:
-        """`wake` makes the supervisor call `tick` before the time that `tick` last returned."""
+        """`wake` interrupts the supervisor's sleep, so that it attends to the pool at once."""
         self._app = app
         self._setup = setup
         self._config = config
@@ -60,11 +60,11 @@ class ProcessPool:
         self._children: list[Child] = []
         self._outcomes: list[Outcome] = []
         self._unplaceable: set[str] = set()
-        self._offered: dict[Child, int] = {}  # Each child's count of releases, at the last offer.
+        self._offered: dict[Child, int] = {}  # Times each had returned jobs, before the claim.
         self._offered_at = self._check_at = monotonic()
         self._respawn = Backoff(0.1, 30.0)
         self._shutting_down = False
-        self._staffed_at = math.inf  # When a shared child was last seen running.
+        self._staffed_at = math.inf  # When a child for ordinary jobs was last seen running.
         self.has_started = False  # Some child has loaded the app.
 
     @property
@@ -82,7 +82,7 @@ class ProcessPool:
             return any(child.state == "serving" for child in self._children)
 
     def stuck_since(self, since: float) -> str | None:
-        """Say what has kept jobs from running for all the time since then, if anything has."""
+        """Say what, if anything, has kept jobs from running ever since the time `since`."""
         if self._check_at < since:
             return "the supervisor's loop has not come round"
         with self._lock:
@@ -109,9 +109,9 @@ class ProcessPool:
             return Offer(outcomes, capacity, set(self._unplaceable), paused)
 
     def assign(self, batches: list[ClaimBatch]) -> None:
-        """Start jobs that were claimed for the last offer. Any that no longer fit are released."""
+        """Send claimed jobs to child processes. Any that find no slot go back to the queue."""
         with self._lock:
-            # Skip a child that has handed jobs back since the offer, or new jobs would pass those.
+            # Skip a child that handed jobs back during the claim, or new jobs would overtake them.
             allocator = self._allocator(
                 [c for c in self._children if self._offered.get(c, c.releases) == c.releases]
             )
@@ -134,12 +134,12 @@ class ProcessPool:
         self._wake()
 
     def stepping(self) -> set[Key]:
-        """Return the jobs that can be asked to give way."""
+        """Return the running flows that can be asked to pause and free their slots."""
         with self._lock:
             return {key for c in self._children for key in c.stepping if c.may_pause(key)}
 
     def want_slots(self, keys: set[Key]) -> None:
-        """Have these jobs, and no others, give way at their next step."""
+        """Ask these flows to pause at their next step, and withdraw the request from all others."""
         with self._lock:
             for child in self._children:
                 child.ask_to_give_way(keys)
@@ -152,7 +152,7 @@ class ProcessPool:
         self._wake()  # The jobs' timeouts are running again.
 
     def shut_down(self, grace_ends: float) -> None:
-        """Let each child end once its jobs have. After `grace_ends`, release its jobs instead."""
+        """Have each child exit when its jobs end. After `grace_ends`, interrupt those jobs."""
         with self._lock:
             self._shutting_down = True
             for child in self._children:
@@ -173,7 +173,7 @@ class ProcessPool:
                 child.kill()
 
     def events(self) -> dict[int, int]:
-        """Return what to poll for. Pass the descriptors that are ready to `tick`."""
+        """Return a `select.poll` event mask for each live child's socket, by descriptor."""
         with self._lock:
             return {
                 c.channel.socket.fileno(): select.POLLIN | select.POLLOUT * bool(c.channel.unsent)
@@ -182,7 +182,7 @@ class ProcessPool:
             }
 
     def tick(self, ready: Collection[int]) -> tuple[bool, float]:
-        """Read messages and act on deadlines. Return (the offer changed, when to call next)."""
+        """Read messages and enforce deadlines. Return (did the pool change, when to call next)."""
         with self._lock:
             now, before = monotonic(), self._summary()
             if checking := now >= self._check_at:
@@ -205,7 +205,7 @@ class ProcessPool:
             return self._summary() != before, wake_at
 
     def _summary(self) -> list[object]:
-        """Return the facts that the dispatch thread must be woken for when they change."""
+        """Summarise the pool. When this changes, the thread that claims jobs must be woken."""
         return [len(self._outcomes)] + [
             (c.state, bool(c.stepping), len(c.paused), bool(c.channel.unsent))
             for c in self._children
@@ -223,7 +223,7 @@ class ProcessPool:
             self._respawn.reset()
 
     def _isolate(self, group: int, deaths: int) -> Child | None:
-        """Find an isolated child for a job. `deaths` is how many processes have died under the job.
+        """Find a separate process for a job that may need killing, or was in `deaths` dead ones.
 
         The jobs of a dead process are spread over up to QUARANTINE_PROCESSES new ones. If one of
         those dies, its jobs are spread again, until the job that is to blame runs alone.
@@ -261,7 +261,7 @@ class ProcessPool:
         log.error("a worker process could not start: %s", cause)
 
     def _remove(self, child: Child, cause: str, now: float) -> None:
-        """Report the jobs of a reaped child. Any sooner, a retry could overlap with their runs."""
+        """Report a dead child's jobs. This waits until it is reaped, so no retry overlaps a run."""
         self._outcomes += child.receive(now)
         killed = child.cut_short(cause, now)
         child.process.close()

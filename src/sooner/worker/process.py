@@ -71,23 +71,23 @@ class Child:
         self.channel = channel.Channel[channel.FromChild](self.process.socket, channel.FromChild)
         self.channel.send(setup)
         self.state: State = "starting"
-        self._kill_at = now + START_SECONDS  # This limits the states "starting" and "quitting".
+        self._kill_at = now + START_SECONDS  # The deadline for starting up, or for quitting.
         self.death: Death = "interrupted"
         self.cause = ""  # Why it was killed. If this is empty, its exit status says why.
         self.isolated = setup.isolated
-        self.group = group  # Which of the --processes lends its slots to this child's jobs.
-        self.width = 1  # How many jobs an isolated child runs at once. Only quarantine raises it.
-        self.deaths = 0  # How many processes have died under each of its quarantined jobs.
+        self.group = group  # Which of the --processes this child's jobs take slots from.
+        self.width = 1  # How many jobs it runs at once if isolated. Only crash suspects share.
+        self.deaths = 0  # How many processes have died while running each of those suspects.
         self.jobs: dict[Key, ClaimBatch] = {}  # They are in the order in which they were sent.
         self._watches: defaultdict[Key, _Watch] = defaultdict(_Watch)
         self.stepping: set[Key] = set()  # The jobs that have shown themselves to be flows.
-        self._asked: set[Key] = set()  # The jobs that have been asked to give way.
-        self.paused: dict[Key, float] = {}  # When each paused job lent its slot.
+        self._asked: set[Key] = set()  # The flows that were asked to pause and free their slots.
+        self.paused: dict[Key, float] = {}  # When each paused flow gave up its slot.
         self._leaving = False  # The worker is stopping, so no job may pause.
         self.taken = 0  # How many jobs it has taken in all, for --max-jobs.
         self.releases = 0  # How often it has handed back jobs that found no slot in time.
-        self.prefetched_seconds = 0.0  # The predicted run time of its tiny jobs.
-        self.prefetching_until = 0.0  # Until then it may get more tiny jobs, even with no slot.
+        self.prefetched_seconds = 0.0  # The total predicted run time of its very short jobs.
+        self.prefetching_until = 0.0  # Until then it takes very short jobs even when it is full.
         self.busy_at = 0.0  # When a job last came or went.
         self.heartbeat_at: float | None = None  # This is None until it has loaded the app.
 
@@ -101,16 +101,16 @@ class Child:
 
     @property
     def _started(self) -> int:
-        """How many of its jobs have begun. An isolated child holds the rest back."""
+        """How many of the child's jobs count as begun. If isolated, it runs `width` at a time."""
         return min(self.width, len(self.jobs)) if self.isolated else len(self.jobs)
 
     @property
     def _alone(self) -> bool:
-        """Whether it is running exactly one job, and we know which."""
+        """Whether the child is an isolated process that is running exactly one job."""
         return self.isolated and self._started == 1
 
     def dedicate(self, group: int, deaths: int, width: int) -> None:
-        """Set whose slots an isolated child uses, and how many quarantined jobs it runs at once."""
+        """Reserve this child for jobs that were in `deaths` crashes, to run `width` at a time."""
         self.group, self.deaths, self.width = group, deaths, width
 
     def add(self, batch: ClaimBatch, claims: list[Claim], now: float) -> None:
@@ -123,7 +123,7 @@ class Child:
             self.prefetching_until = now + RELEASE_AFTER
 
     def send(self, assignment: Assignment, slots: int) -> None:
-        """Send the jobs that `add` has counted."""
+        """Send the child its newly assigned jobs, and how many slots it may use."""
         jobs = [channel.TaskJobs(batch.kind, batch.predicted, some) for batch, some in assignment]
         self.channel.send(channel.Work(slots, assignment[0][0].offset, jobs, self.releases))
         for _, claims in assignment:
@@ -165,7 +165,7 @@ class Child:
             self.channel.send(channel.Order(key, "keep_slot" if key in before else "give_way"))
 
     def resume(self, key: Key, now: float) -> None:
-        """End the job's pause, if it is in one, and put its deadline off by as long."""
+        """Resume the job if it is paused, and extend its deadline by the length of the pause."""
         if key in self.paused:
             watch, seconds = self._watches[key], now - self.paused.pop(key)
             watch.deadline += seconds
@@ -178,7 +178,7 @@ class Child:
             self._stop(key, "cancelled", now, may_clean_up=not disowned)
 
     def leave(self, by: float, now: float) -> None:
-        """Tell the jobs when a stopping worker's grace ends, and end them if it has."""
+        """Tell the child that the worker stops at time `by`. Once that passes, end its jobs."""
         if not self._leaving:
             self._leaving = True
             self.ask_to_give_way(set())
@@ -212,7 +212,7 @@ class Child:
         config, (dead, frozen_seconds, memory) = self._config, self.process.vitals(now)
         if dead:
             self._died()
-        elif frozen_seconds > config.lease:  # Or our lease would keep its frozen jobs for ever.
+        elif frozen_seconds > config.lease:  # Else we would renew its jobs' lease for ever.
             self._died("was frozen for longer than the lease")
         elif self.isolated and not self.jobs and now - self.busy_at > ISOLATED_IDLE_SECONDS:
             self._retire()
@@ -227,7 +227,7 @@ class Child:
             self.process.kill()
 
     def cut_short(self, cause: str, now: float) -> list[Outcome]:
-        """Return how each job ends that the child still had when it died of `cause`."""
+        """Return an outcome for each job that the child still had when it died of `cause`."""
         outcomes, started = [], self._started if self.heartbeat_at else 0
         for index, key in enumerate(self.jobs):
             self.resume(key, now)
@@ -237,7 +237,7 @@ class Child:
 
     def _outcome(self, key: Key, cause: str, now: float) -> Outcome:
         batch, watch = self.jobs[key], self._watches[key]
-        # We cannot know whether a tiny job among many had even started, so it counts no time.
+        # Very short jobs are sent in bulk, and this one may not have begun, so record no run time.
         began = self.busy_at if self._alone else now if batch.tiny else batch.claimed_at
         start, end = min(began, now) + batch.offset, now + batch.offset
         reason, is_flow = watch.stop_reason, self._claim(key).is_flow or key in self.stepping
@@ -288,7 +288,7 @@ class Child:
         return outcomes
 
     def _deadlines(self) -> dict[Key, float]:
-        """Return when each job is next due. A pause's own limit replaces the job's deadline."""
+        """Return each job's deadline. For a paused job, that is when its pause must end."""
         if self.state in ("quitting", "killed"):
             return {}
         pauses = {key: since + MAX_PAUSE for key, since in self.paused.items()}

@@ -17,7 +17,7 @@ from sooner.worker.supervisor import run_worker
 
 
 def run_reloading(reference: str, config: WorkerConfig, url: str | None) -> None:
-    """A worker that cannot start, as after a syntax error, is tried again at the next change."""
+    """Run a worker, and restart it when a Python file changes, even if it failed to start."""
     try:
         import watchfiles
     except ImportError as error:
@@ -54,7 +54,7 @@ def _run(reference: str, config: WorkerConfig, url: str | None) -> None:
 
 
 def _stop_with_watcher() -> None:
-    """Stop if the watcher is killed, as by an editor. The worker would go on running old code."""
+    """Stop this worker if its file-watching parent dies, or it would go on running old code."""
     if watcher := multiprocessing.parent_process():
         watcher.join()
         os.kill(os.getpid(), signal.SIGTERM)

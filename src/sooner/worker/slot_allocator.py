@@ -27,7 +27,7 @@ class SlotAllocator:
         self._now = now
         self._max_jobs = max_jobs
         self._shared = [c for c in children if c.state == "serving" and not c.isolated]
-        self.slots = dict.fromkeys(self._shared, slots)  # What is left for each shared child.
+        self.slots = dict.fromkeys(self._shared, slots)  # Less those used by other children, below.
         by_group = {child.group: child for child in self._shared}
         for child in children:
             if (shared := by_group.get(child.group, child)) is not child:
@@ -37,8 +37,8 @@ class SlotAllocator:
         capacity = Capacity(0)
         for child in self._shared:
             free, prefetching = max(0, self._free(child)), child.prefetching_until > self._now
-            # A paused job resumes in its own child even if that is full. `_free` is then negative,
-            # and adding it here keeps the worker as a whole within its slots.
+            # A paused job resumes in its own child even if the child is full. Its free count is
+            # then negative, and adding that keeps the worker as a whole within its slots.
             capacity.slots += free if child.prefetched_seconds else self._free(child)
             if free or prefetching:
                 seconds = min(HORIZON, 2 * HORIZON - child.prefetched_seconds)
@@ -63,7 +63,7 @@ class SlotAllocator:
                 child.add(batch, claims, now)
             assignments[child].append((batch, claims))
 
-        # A job whose process has died before is quarantined, in case it kills the next one too.
+        # A job whose process died before is kept apart from ordinary jobs, in case it was to blame.
         for batch in batches:
             if not batch.tiny:
                 deaths = batch.claims[0].crashes + batch.claims[0].losses
@@ -94,7 +94,7 @@ class SlotAllocator:
         return int(min(self.slots[child] - child.slots_used, self._max_jobs - child.taken))
 
     def _emptiest(self) -> Child | None:
-        """Return the shared child with the most free slots, which spreads jobs over the cores."""
+        """Return the child process with the most free slots, to spread jobs over the cores."""
         child = max(self._shared, key=self._free, default=None)
         return child if child is not None and self._free(child) > 0 else None
 

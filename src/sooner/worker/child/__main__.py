@@ -30,7 +30,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
         os.set_inheritable(fd, False)
     _die_with_supervisor(lifeline_fd)
     _leave_signals_to_supervisor()
-    gc.freeze()  # No collection, even the one at exit, then walks through Sooner's own modules.
+    gc.freeze()  # Later garbage collections, even at exit, then skip Sooner's own modules.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # A kill must not lose what tasks printed.
     # The socket gets a copy of the descriptor. The original stays open until the process exits, so
@@ -96,9 +96,10 @@ def _receive(channel: Channel[ToChild], timeout: float | None) -> list[ToChild]:
 
 
 def _die_with_supervisor(lifeline_fd: int) -> None:
-    """Have the kernel kill our process group when the pipe closes, even if a job holds the GIL.
+    """Have the kernel kill our process group once the supervisor's end of this pipe closes.
 
-    Only Linux can do that. Elsewhere `_receive` kills the group when it sees the channel close.
+    That works even if a job holds the GIL, but only on Linux. Elsewhere we kill the group ourselves
+    when we see the supervisor's socket close.
     """
     if hasattr(fcntl, "F_SETSIG"):
         fcntl.fcntl(lifeline_fd, fcntl.F_SETOWN, -os.getpgrp())

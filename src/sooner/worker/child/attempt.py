@@ -47,7 +47,7 @@ class Attempt:
         offset: float,
         runner: Runner | None = None,
     ) -> None:
-        """`offset` turns a time on the monotonic clock into one on the store's."""
+        """Add `offset` to a time on the monotonic clock to get the time on the store's clock."""
         self.task = task
         self.claim = claim
         self.predicted = predicted
@@ -68,7 +68,7 @@ class Attempt:
         self._start = 0.0
 
     def run(self, loop: asyncio.AbstractEventLoop | None = None) -> Outcome:
-        """Run a sync task. What it needs awaited goes to `loop`, which runs on another thread."""
+        """Run a sync task. Any async middleware or coroutine runs on `loop`, in another thread."""
         job, host = self.job, self.job.host
         try:
             args, kwargs = self._begin(get_ident())
@@ -110,12 +110,12 @@ class Attempt:
             self.job.host.stop(self.job)
 
     def cancel_flow(self) -> None:
-        """Raise a cancel in a flow, which may then clean up. Any thread may call this."""
+        """Raise a cancellation in a flow, which may still run clean-up steps. Thread-safe."""
         self.job.cancelled = True
         self.job.host.cancel(self.job)
 
     def failed(self, error: BaseException) -> Outcome:
-        """Return the outcome of a run that raised. It only asks for a retry: the store decides."""
+        """Return the outcome of a run that raised. The store decides whether it is retried."""
         if self.job.host.forked:
             _exit_fork(error)
         config, key = self.task.config, self.claim.key
@@ -125,7 +125,7 @@ class Attempt:
             error.with_traceback(error.__traceback__.tb_next)  # Leave Sooner's own frame out.
         if self.stop_reason:
             return stopped(key, config, self.stop_reason, *times, Failure.of(error).traceback)
-        if self.job.host.halted:  # The flow halted the run, and its `conclude` will say why.
+        if self.job.host.halted:  # Sooner stopped the flow, and fills in the reason later.
             return Outcome(*key, "interrupted", *times, retry_in=0.0, predicted=self.predicted)
         ending, retry_in, policy = classify(error, config)
         text = None if ending == "deferred" else _describe(unwrapped(error)).to_json()
@@ -165,7 +165,7 @@ class Attempt:
     def _encode(self, value: object) -> tuple[str, str | None]:
         """Return the result as JSON, and an error to store with it if decoding would change it.
 
-        Such a job has done its work, so it succeeds. But `result()` must not return a wrong value.
+        The job still succeeds, as its work is done, but `result()` raises the error to its caller.
         """
         codec, most = self.task.codec.result, self.job.backend.max_payload
         try:
@@ -182,7 +182,7 @@ class Attempt:
 
 
 def _describe(error: BaseException) -> Failure:
-    """Describe an error. These two of Sooner's own get a plain name and no traceback."""
+    """Describe an error. Sooner's own argument and result errors get no traceback."""
     if isinstance(error, NotUnderstood | InvalidResult):
         return Failure(type(error).__name__, Failure.of(error).message)
     return failure_of(error)

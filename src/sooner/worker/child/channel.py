@@ -21,7 +21,7 @@ class ChildSetup(_Message):
     path: list[str]
     tasks: list[str]
     log_format: str
-    isolated: bool = False  # Whether its jobs are kept apart from those of the shared children.
+    isolated: bool = False  # Whether it is for jobs that need a process of their own.
     slots: int = 1
 
 

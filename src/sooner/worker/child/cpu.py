@@ -47,7 +47,7 @@ class _GilWatch:
         return self._seconds
 
     def end(self, user: object, began: float, cpu: float) -> float:
-        """Return how much of `cpu` was spent under contention. `began` is what `begin` returned."""
+        """Return how much of `cpu` was spent while other threads wanted the GIL, since `begin`."""
         self._users.discard(user)
         return cpu if self._contended else min(cpu, self._seconds - began)
 
@@ -65,8 +65,8 @@ class _GilWatch:
                     self._wanted.wait()
                 due = max(idle_at, self._wanted_at)
             overrun = monotonic() - due
-            # A sleep also overruns when no core is free. What tells the two apart is that a thread
-            # which wants the GIL blocks again and again, once for each switch interval.
+            # A sleep overruns when the GIL is held, but also when no core is free. Only a wait for
+            # the GIL makes a thread block repeatedly, once for each switch interval.
             waited = before is None or (_waits() or 0) - before >= 2 + overrun // SAMPLE_SECONDS
             if waited and overrun >= sys.getswitchinterval():
                 late += LATE_SAMPLES if overrun >= LONG_WAIT_SECONDS else 1

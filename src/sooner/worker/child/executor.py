@@ -32,15 +32,15 @@ class Executor:
         self._to_supervisor = send
         self._state: Literal["serving", "quitting"] = "serving"
         self._isolated = setup.isolated
-        # An isolated child reports each job before it starts the next, so a crash has one cause.
+        # An isolated process reports each job before starting the next, so a crash has one suspect.
         self._report_every = 0.0 if setup.isolated else REPORT_EVERY
         meter = CpuMeter(shared=setup.slots > 1 and not setup.isolated)
         self._lock = threading.Lock()
         self._slots = 0
-        self._waiting: deque[tuple[float, Attempt]] = deque()  # (when to hand it back, job)
+        self._waiting: deque[tuple[float, Attempt]] = deque()  # (deadline for a slot, job)
         self._running: set[Attempt] = set()
-        self._paused: dict[Key, Future[None]] = {}  # The running flows that have lent their slots.
-        self._releases = 0  # How many "released" events we have sent.
+        self._paused: dict[Key, Future[None]] = {}  # Flows paused so others can use their slots.
+        self._releases = 0  # How often we have handed waiting jobs back to the supervisor.
         self._done: list[Outcome] = []  # These have yet to be reported.
         self._report_at = 0.0
         self._wakeups: SimpleQueue[None] = SimpleQueue()
@@ -81,7 +81,7 @@ class Executor:
             unwinding = [attempt for attempt in self._running if attempt.task.is_async]
         for attempt in unwinding:
             if not attempt.stop_reason:
-                attempt.job.host.stop(attempt.job)  # This is no cancel, so no step cleans up.
+                attempt.job.host.stop(attempt.job)  # A shutdown runs no clean-up steps.
                 self.loop.cancel(attempt)
         while not self._running.isdisjoint(unwinding):
             sleep(UNWIND_POLL_SECONDS)
@@ -112,7 +112,7 @@ class Executor:
         ]
         with self._lock:
             self._slots = work.slots
-            # Jobs that were sent before the supervisor read of a release are part of that release.
+            # If we handed jobs back while these were in transit, these count as handed back too.
             if work.releases == self._releases:
                 self._waiting += [(release_at, attempt) for attempt in attempts]
             self._fill_slots()
@@ -123,12 +123,12 @@ class Executor:
             attempt = next((a for a in self._attempts() if a.claim.key == order.key), None)
             if attempt is None:
                 return
-            if attempt not in self._running:  # Only a stop is sent for a job that has not begun.
+            if attempt not in self._running:  # The job has not begun, so the order is to stop it.
                 self._waiting = deque(each for each in self._waiting if each[1] is not attempt)
                 self._done.append(unstarted(*order.key))
                 self._flush()
                 return
-        # Our lock is released first, because a flow may call us while it holds its own.
+        # This runs outside our lock, as a flow may call us while holding its own lock.
         if order.name in ("give_way", "keep_slot"):
             attempt.job.host.slot_wanted = order.name == "give_way"
         elif order.name == "resume":
@@ -152,11 +152,14 @@ class Executor:
         return [*self._running, *(attempt for _, attempt in self._waiting)]
 
     def _limit(self) -> int:
-        """Return how many jobs may run. An isolated child lends slots only to other processes."""
+        """Return how many jobs may be under way. A paused job frees its slot for another.
+
+        In an isolated process, whose job must run alone, the freed slot is used by another process.
+        """
         return self._slots if self._isolated else self._slots + len(self._paused)
 
     def _fill_slots(self, *, on_slot_thread: bool = False) -> Attempt | None:
-        """Start waiting jobs in order. For a slot's thread, return a sync job to run, if any."""
+        """Start waiting jobs in order. With `on_slot_thread`, return a sync job for the caller."""
         waiting, mine = self._waiting, None
         limit = self._limit() if self._paused else self._slots
         while waiting and len(self._running) < limit:
@@ -178,7 +181,7 @@ class Executor:
         return mine
 
     def _wake_thread(self) -> None:
-        """Wake one slot's thread. That wakes the next if jobs still wait, so tiny jobs need few."""
+        """Wake or start one job thread. It wakes the next if jobs still wait, so few are used."""
         if not self._waking:
             self._waking = True
             if self._idle_threads:
@@ -203,7 +206,7 @@ class Executor:
     def _end(
         self, attempt: Attempt, outcome: Outcome, *, on_slot_thread: bool = False
     ) -> Attempt | None:
-        """Free a job's slot, and return the next job for a slot's thread."""
+        """Record a job's outcome and refill its slot. Return any sync job for the caller to run."""
         if self._paused:  # One branch of a flow can end the job while another is paused.
             self._resume(attempt)
         with self._lock:
@@ -222,6 +225,6 @@ class Executor:
             self._send(message)
 
     def _send(self, message: FromChild) -> None:
-        """A quitting child reports nothing, as its jobs may run elsewhere only once it is gone."""
+        """Send nothing while quitting: our jobs must not be rerun until this process is gone."""
         if self._state == "serving":
             self._to_supervisor(message)

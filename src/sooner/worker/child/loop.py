@@ -54,7 +54,10 @@ class JobLoop:
         threading.Thread(target=self._watchdog, name="sooner-watchdog", daemon=True).start()
 
     def serve(self) -> None:
-        """Run the loop until `close`. A sync job that can be killed gets this thread to itself."""
+        """Run the event loop until `close` is called.
+
+        A sync job with a process to itself takes over this thread, and the loop moves to another.
+        """
         loop = self._loop
         while attempt := loop.run_until_complete(self._for_main.get()):
             # Async middleware, and what start-up hooks left running, still need the loop.
@@ -79,7 +82,7 @@ class JobLoop:
         return self._meter.run(attempt.task.name, partial(context.run, attempt.run, self._loop))
 
     def put(self, attempt: Attempt) -> None:
-        """Queue a job. An async one starts only after `wake`, so one wake serves a whole batch."""
+        """Queue a job. Async jobs start only when `wake` is called, once for a whole batch."""
         if attempt.task.is_async:
             self._to_launch.append(attempt)
         else:
@@ -99,7 +102,10 @@ class JobLoop:
         self._look_now.set()
 
     def _watchdog(self) -> None:
-        """Send a heartbeat each time that the loop answers, and act for as long as it does not."""
+        """Ping the event loop, and send the supervisor a heartbeat whenever the loop answers.
+
+        While the loop is blocked, deliver pending cancellations by signal, and log a warning.
+        """
         while True:
             self._look_now.wait(HEARTBEAT_SECONDS)
             self._look_now.clear()
@@ -146,7 +152,7 @@ class JobLoop:
             self._cancels.discard(attempt)
 
     def _interrupt(self, *_: object) -> None:
-        """Handle INTERRUPT: if the job that blocks the loop has a cancel pending, raise it here."""
+        """Signal handler: if the job that blocks the loop is cancelled, raise that inside it."""
         job = running.get(None)
         with self._cancels_lock:
             for attempt in list(self._cancels):

@@ -53,7 +53,7 @@ class _Layer(Struct):
         await self.manager.__aenter__()
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        if os.getpid() == self.pid:  # A process that the task forked must not run the rest.
+        if os.getpid() == self.pid:  # A process forked by the task must not run middleware's exit.
             with self._leaving(error) as exc_info:
                 self.manager.__exit__(*exc_info)
 
@@ -63,7 +63,7 @@ class _Layer(Struct):
 
     @contextmanager
     def _leaving(self, error: BaseException | None) -> Iterator[tuple[Any, Any, Any]]:
-        """Yield what to raise at the middleware's `yield`, and vet what it raises in turn."""
+        """Yield the exc_info to throw into the middleware, and filter what that raises back."""
         self.announce(error)
         if error is None:
             yield None, None, None
@@ -72,8 +72,8 @@ class _Layer(Struct):
         try:
             yield type(given), given, given.__traceback__
         except BaseException as raised:
-            # Middleware may replace a Defer, Retry or GiveUp only with other control flow, and it
-            # may not replace a suspension at all.
+            # Middleware may replace a Defer, Retry or GiveUp only with another ControlFlow. It
+            # cannot replace the BaseException that suspends a flow.
             replaces = isinstance(raised, ControlFlow) and isinstance(given, Exception)
             if replaces or not isinstance(given, ControlFlow):
                 raise
