@@ -28,7 +28,7 @@ class EventReader:
         self._decode = decode
         self._timeout = timeout
         self._deadline = monotonic() + (inf if timeout is None else timeout)
-        self._owed = inf  # the last event stored by the deadline; TimeoutError comes only after it
+        self._owed = inf  # the last event stored by the deadline: yield it before timing out
         self._pause = 0.0  # the longest wait before the next read
         self.head: Head | None = None  # as of the last read
 
@@ -66,7 +66,7 @@ class EventReader:
                     yield event
 
     async def pages(self) -> AsyncGenerator[list[Event], None]:
-        """Yield what each read finds, which is nothing if the job has been quiet."""
+        """Yield each batch of the job's new events until the job ends. A batch may be empty."""
         import asyncio
 
         loop, woken = asyncio.get_running_loop(), asyncio.Event()

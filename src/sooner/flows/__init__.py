@@ -1,1 +1,1 @@
-"""Flows: jobs whose steps and waits are journalled, so that a resume sees what it saw before."""
+"""Flows: jobs that store the outcomes of their steps and waits, to replay them on a resume."""

@@ -40,14 +40,14 @@ class Step:
         self.codec = self.binder = Codec(function, self.name)  # `binder` maps arguments to names
         captured = captured_by(function)
         self.keys = None if key is None else self._checked(key, captured)
-        # A step that is defined inside a job has its captured values read at each call. Any other
-        # step may capture caches or counters, so its values count as they were at its definition.
+        # Closure values count as arguments. A step defined inside a job reads them at each call.
+        # Any other step may capture caches or counters, so its values are hashed once, now.
         self.captures = bool(captured) and running.get(None) is not None
         self.constants = {} if self.captures else _digests_of(self.name, captured)
 
     @staticmethod
     def enqueuing(child: Enqueuer[..., Any], is_async: bool) -> "Step":
-        """Make a step that has a task's name and parameters, and returns the handle of its job."""
+        """Make the step behind `task.call()`: it enqueues `child` and returns the job's handle."""
         made = copy(_untyped_step())
         made.name, made.binder, made.is_async = child.task.name, child.task.codec, is_async
         made.function = child.aenqueue if is_async else child.enqueue

@@ -1,4 +1,4 @@
-"""One run of a flow: how it loads, how each call gets its place in the order, and how it ends."""
+"""One run of a flow: loading its journal, ordering its calls, and deciding how the run ends."""
 
 import asyncio
 import inspect
@@ -40,14 +40,14 @@ class Flow(Calls):
         self._attaching = threading.Lock()
 
     def load(self) -> None:
-        """Read the journal, before the job's function is called."""
+        """Read what earlier attempts of this flow stored, before the job's function is called."""
         claim = self.run.claim
         self.journal.load(entries := retrying(self.run.journals.load, claim.seq))
         if claim.cleans_up:
             self.cancel.ask()
             self.cancel.call = next((e.origin for e in entries if e.kind == "cancel"), "")
-        # A new step gives a job its retries back. If the last attempt stored one in the user's
-        # transaction, only this attempt can tell that it was committed.
+        # Finishing a step resets the job's retry count. If the last attempt stored a step in the
+        # user's transaction, it could not know whether that committed, so reset the count now.
         if any(type(e) is Committed and e.attempt == claim.attempt - 1 for e in entries):
             self.advance()
             with self.halt.storing():
@@ -65,10 +65,13 @@ class Flow(Calls):
         keys: Collection[str] | None = None,
         old_digest: Callable[[], str] | None = None,
     ) -> Entry:
-        """Return a call's entry. With no `arguments`, the call is known by the call before it."""
+        """Return the journal entry of a step or wait that is being called: stored, or else new.
+
+        A call with no `arguments`, such as a sleep, is identified by the call that preceded it.
+        """
         had_calls, self.has_calls = self.has_calls, True
         if not had_calls and self.job.cancelled and not self.cancel.is_due:
-            self.halt.stop()  # it was cancelled before its first call, so it has nothing to undo
+            self.halt.stop()  # cancelled before its first step, the job has nothing to undo
         self.halt.check()
         if (step := current_step.get()) is None:
             self._attach()
@@ -84,7 +87,8 @@ class Flow(Calls):
             entry = self.journal.find(call, keys, old_digest, early=early)
         except version_2.Ambiguous as error:
             self.halt.changed(call, str(error))
-        if entry is call or (scope and not entry.number):  # `find` has set a 0.2 entry's scope
+        # Store a new entry, or one from Sooner 0.2 (number 0) whose outer step is only now known.
+        if entry is call or (scope and not entry.number):
             with self.halt.storing():
                 self.writer.note(entry)
         if not entry.finished:
@@ -93,12 +97,12 @@ class Flow(Calls):
             self.has_joined |= kind == "join"
         origin.set(entry.key)
         if sequencer and not sequencer.is_here:
-            sequencer.poke()  # the replay may be waiting for this call
+            sequencer.poke()  # wake the flow's event loop, whose replay may await this call
         return entry
 
     @property
     def sequencer(self) -> Sequencer | None:
-        """The sequencer, or None while none of the flow's code is on an event loop."""
+        """The object that orders an async flow's results, or None if no event loop is in use."""
         return self._sequencer if self._sequencer and not self._sequencer.closed else None
 
     def sequencer_here(self, entry: Entry) -> Sequencer:
@@ -124,7 +128,7 @@ class Flow(Calls):
                 self._sequencer = self.sequencer or Sequencer(self, loop)
 
     def admit(self, entry: Entry) -> None:
-        """Block until a sync step may start. One that another step has called starts at once."""
+        """Block until a sync step may start. A step nested in another step starts at once."""
         if entry.scope:
             entry.attempt = self.job.attempt
             return
@@ -132,7 +136,8 @@ class Flow(Calls):
             self.raise_if_cancelled(entry)
         if (sequencer := self.sequencer) is None:
             self.turns.admit(entry)
-        elif sequencer.is_here:  # a pause would block the loop, but the flow can leave its slot
+        # The flow cannot pause here, as that would block the event loop. It can only end its run.
+        elif sequencer.is_here:
             if self.must_leave and not self.running:
                 self.halt.now("yielded")
         elif sequencer.admit_from_thread(entry):
@@ -141,7 +146,7 @@ class Flow(Calls):
         self.start_step(entry)
 
     def take_turn(self, entry: Entry) -> None:
-        """Block until the flow may see a sync call's result or exception.
+        """Block until a sync call's outcome is due, so that a resume sees outcomes in one order.
 
         An async flow never blocks here: its sequencer orders the task or thread that made the call.
         """
@@ -151,15 +156,18 @@ class Flow(Calls):
             self.turns.take(entry)
 
     def raise_if_cancelled(self, entry: Entry) -> None:
-        """Raise a cancel at a sync call. After that, every wait raises it, but steps still run."""
+        """If the job was cancelled, raise CancelledError from this sync step or wait.
+
+        Once it has been raised, later waits raise it too, but steps run, so the flow can clean up.
+        """
         cancel, is_step = self.cancel, entry.kind == "step"
         if cancel.is_due and self.sequencer and not self.sequencer.is_here:
-            return  # the sequencer raises it in the main task
-        # A resume raises the cancel on the thread that first got it.
+            return  # this is not the event loop's thread; the flow's main task gets the cancel
+        # If an earlier run raised the cancel at another call, leave it to that call's thread.
         is_others = self.run.on_side_thread and cancel.call not in ("", entry.key)
         if cancel.is_due and not is_others and not (is_step and cancel.must_wait(_callers())):
             with self.journal.lock:
-                if cancel.is_due:  # another thread may have raised it just now
+                if cancel.is_due:  # another thread may have raised the cancel just now
                     (told := self.find("cancel")).origin = entry.key
                     self.finish(told)
                     self.note_cancelled(told, error := asyncio.CancelledError())
@@ -177,7 +185,7 @@ class Flow(Calls):
             self.output.emit(text, step.key if step else f"after {origin.get()}", step, replaying)
 
     def verdict(self, error: BaseException | None) -> Suspended | None:
-        """Say how the run ends if its task ends with `error`. None leaves that to the worker."""
+        """Return an outcome that overrides the task's own `error` or result, if there is one."""
         is_cancelled = self.cancel.raised or self.run.claim.cleans_up
         if why := self.halt.why:
             return _cancelled(why.failure) if is_cancelled and why.ending == "failed" else why
@@ -193,11 +201,11 @@ class Flow(Calls):
         return None
 
     def conclude(self, outcome: Outcome, error: BaseException | None) -> Outcome:
-        """Store what is left, and return how the run really ended, whatever its code caught."""
+        """Store unsaved data, and return the run's true outcome, even if the task caught a halt."""
         return self._store_last(self._undo_last(self._close(error), error), outcome, error)
 
     async def aconclude(self, outcome: Outcome, error: BaseException | None) -> Outcome:
-        """Do as `conclude` does, after waiting for steps that a failed `gather` left running."""
+        """Store unsaved data and return the run's outcome. A failed run first awaits its steps."""
         why, until = self._close(error), monotonic() + SIBLING_SECONDS
         if sequencer := self._sequencer:
             sequencer.close()
@@ -226,14 +234,15 @@ class Flow(Calls):
         return why
 
     def _undo_last(self, why: Suspended | None, error: BaseException | None) -> Suspended | None:
-        """Forget the exception or the cancel that ends the run, if a retry may go on without it."""
+        """Erase the run's last error or cancel from the journal, if a retry may go past it."""
         if why and why.ending == "cancelled":
             self.undo(None)
         elif error and not why:
             causes = self.reactions.causes(error)
             old = (each for each in causes if version_2.raised_before(each, self.job.attempt))
             if not all(map(self.reactions.has_reacted_to, old)):
-                why = Suspended("yielded")  # spend no retry: Sooner 0.2 spent one on this failure
+                # Requeue without using a retry: this failure already cost one under Sooner 0.2.
+                why = Suspended("yielded")
             self.undo(error)
         return why
 
@@ -242,12 +251,12 @@ class Flow(Calls):
     ) -> Outcome:
         self.output.close()
         if self.writer.behind or self.output.started:
-            # After StepChanged the journal stays as it was, for a retry with the code mended.
+            # If the code no longer matches the journal, write no entries, so a fixed retry can run.
             changed = why and why.failure and why.failure.type == CHANGED
             with (last := Halt(self.run)).on_error():
                 self.writer.flush(entries=not changed)
             why = last.why or why
-        # The flow's objects refer to each other, so its data would stay until a garbage collection.
+        # Free the flow's data now: reference cycles would keep it until a garbage collection.
         self.digests, self._sequencer = Digests(), None
         self.journal.forget()
         if error and why and why.ending != "failed":

@@ -25,10 +25,10 @@ class Halt:
     def __init__(self, run: Run) -> None:
         self._run = run
         self.why: Suspended | None = None
-        self.wakers: list[Callable[[], None]] = []  # these wake branches that are waiting
+        self.wakers: list[Callable[[], None]] = []  # these wake waiting tasks and threads
 
     def stop(self) -> None:
-        """Halt the flow without raising. The caller must end the job's task itself."""
+        """Make the flow's later steps and waits raise. The caller must end the job's task."""
         self.why = self.why or Suspended("interrupted")
 
     def now(self, ending: Ending, failure: Failure | None = None) -> NoReturn:
@@ -46,16 +46,16 @@ class Halt:
             self.now(self.why.ending)
 
     def fail(self, type_: str, message: str) -> NoReturn:
-        """Fail the job for good."""
+        """Fail the job, with no retry."""
         self.now("failed", Failure(type_, message))
 
     def changed(self, entry: Entry, how: str) -> NoReturn:
-        """Fail the job because this run differs from the stored one at a call."""
+        """Fail the job because a step or wait does not match what an earlier run stored."""
         self.fail(CHANGED, f"a call of {title(entry)} {how}. Or else {RESTART}")
 
     @contextmanager
     def storing(self) -> Iterator[None]:
-        """Halt the flow if the block finds that the claim is lost or that a limit is reached."""
+        """End the run if the block finds that the job's claim is lost or a storage limit is hit."""
         try:
             yield
         except ClaimLost:
@@ -65,7 +65,7 @@ class Halt:
 
     @contextmanager
     def on_error(self) -> Iterator[None]:
-        """Turn any exception of background work into a halt, since no caller could catch it."""
+        """End the run if this background work raises, since no caller could catch the exception."""
         with suppress(Suspended):
             try:
                 with self.storing():

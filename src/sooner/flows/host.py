@@ -25,7 +25,7 @@ class Host(Run):
 
     @property
     def halted(self) -> Suspended | None:
-        """Why the flow has halted, even if its task has since raised something else."""
+        """Why Sooner ended this run early, if it did, whatever the task raised afterwards."""
         return self.flow.halt.why if self.flow else None
 
     def open(self, job: CurrentJob) -> Flow:
@@ -35,7 +35,7 @@ class Host(Run):
         return self.flow
 
     def verdict(self, error: BaseException | None) -> BaseException | None:
-        """Return what to judge the run by, if its task ends with this error or with none."""
+        """Return the exception that decides the run's outcome: the flow's own, or else `error`."""
         return (self.flow and self.flow.verdict(error)) or error
 
     def cancel(self, job: CurrentJob) -> None:

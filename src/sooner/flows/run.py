@@ -32,10 +32,10 @@ os.register_at_fork(after_in_child=_count_fork)
 
 
 class Runner(Protocol):
-    """The worker's side. A flow calls these from any thread, and none of them may block."""
+    """What a flow asks of its worker. Any thread may call these, and none of them may block."""
 
     def stepping(self, run: "Run", /) -> None:
-        """Note that the run is a flow that does new work, so it can be asked to give way."""
+        """Note that this job is running steps, so it can be asked to pause between them."""
 
     def pause(self, run: "Run", /) -> Future[None]:
         """Lend the job's slot to others. The future is done once the job may go on."""
@@ -47,7 +47,7 @@ class Run(Struct):
     retries: int  # as many as the task allows
     offset: float  # add this to the monotonic clock to get the store's time
     runner: Runner | None = None
-    killable: bool = False  # a cancel kills its process, so it needs a journal to clean up from
+    killable: bool = False  # a cancel kills its process, so only a resume can clean up
     began: float = 0.0
     main: "Task[Any] | int | None" = None  # the task, or the thread, that calls the job's function
     coroutine: Coroutine[Any, Any, Any] | None = None  # of an async job's function
@@ -59,12 +59,12 @@ class Run(Struct):
 
     @property
     def forked(self) -> bool:
-        """Whether this is a copy, in a process that the job has forked."""
+        """Whether the caller is in a child process that the job has forked."""
         return self.forks != _forks
 
     @property
     def on_side_thread(self) -> bool:
-        """Whether this is a thread that a sync job has started."""
+        """Whether the caller is on a thread that a sync job started, not on the job's own."""
         return isinstance(self.main, int) and self.main != get_ident()
 
     @property
@@ -72,5 +72,5 @@ class Run(Struct):
         return self.producer.backend.store.journals
 
     def now(self) -> float:
-        """Return the time on the store's clock."""
+        """Return the current time by the database's clock."""
         return monotonic() + self.offset

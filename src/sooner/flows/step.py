@@ -43,7 +43,7 @@ def step(function: Callable[..., Any] | None = None, /, **options: Unpack[StepOp
         raise InvalidInput(f"@step takes a function, got {function!r:.60}: use @step(name=...)")
     made = Step(function, options)
 
-    # This is never `async def`, so that a call is journalled when made and not when first awaited.
+    # Not `async def`, so that a call is recorded when it is made, not when it is first awaited.
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         job = running.get(None)

@@ -99,7 +99,7 @@ class StepCall:
 
     async def _await(self, work: Awaitable[Any] | None) -> Any:
         flow, entry = self._flow, self._entry
-        if entry.scope:  # only the flow's own calls are ordered, not those within a step
+        if entry.scope:  # a step nested in another step needs no place in the replay order
             if not entry.finished:
                 flow.admit(entry)
                 if ended := await self._arun(work):
@@ -114,7 +114,7 @@ class StepCall:
                 except BaseException as error:
                     if inspect.iscoroutine(work):
                         work.close()
-                    if entry not in flow.running:  # it never started
+                    if entry not in flow.running:  # the step never started
                         flow.abandon(entry, error)
                     sequencer.arrive(entry)
                     raise
@@ -128,7 +128,7 @@ class StepCall:
         return self._outcome()
 
     async def _arun(self, work: Awaitable[Any] | None) -> Entry | None:
-        """Run an async step. Return a copy of its entry if the caller must still store that."""
+        """Run an async step with its retries. Return its outcome, or None if already recorded."""
         flow, entry, task = self._flow, self._entry, asyncio.current_task()
         assert task
         if work is None:
@@ -172,7 +172,7 @@ class StepCall:
             raise
 
     def _note_arguments(self) -> None:
-        """Digest all of the arguments, even with key=, in case the step later gets another key."""
+        """Record the hashes of all arguments, not just those in key=, as key= may change later."""
         if self._step.keys is not None:
             self._digests = self._digest(None)
         if self._entry.number:
@@ -180,7 +180,7 @@ class StepCall:
 
     @contextmanager
     def _trying(self, *, again: bool = True) -> Iterator[None]:
-        """Wrap one try of the function, collecting the jobs that it enqueues and its exception."""
+        """Wrap one try of the step, collecting the jobs that it enqueues and its exception."""
         flow, earlier = self._flow, self._jobs
         if again:
             flow.output.places.pop(self._entry.key, None)  # count the step's events from 0 again
@@ -207,7 +207,7 @@ class StepCall:
         return 0.0 if flow.run.fast_forward else seconds
 
     def _ended(self, value: object) -> Entry:
-        """Return a copy of the step's entry that has its result or its exception."""
+        """Return a copy of the step's journal entry, with its result or exception filled in."""
         flow, ended = self._flow, replace(self._entry)
         may_change = not ATOMS.issuperset(map(type, self._given.values()))
         if may_change and (changed := differing(self._digests, self._digest(None))):
@@ -240,9 +240,10 @@ class StepCall:
 
     def _save(self, ended: Entry) -> None:
         flow = self._flow
-        if ended.error and flow.halt.why:  # the run is over, so let a retry make the call again
+        if ended.error and flow.halt.why:  # drop an error after the run ended, so a retry reruns it
             return
-        # A step whose key changes in each attempt is no progress, or its job would retry for ever.
+        # Only progress resets the job's retries. A call whose key= differs in each attempt, leaving
+        # stored calls unused, must not count, or its job would retry for ever.
         advances = not (ended.error or ended.scope or flow.journal.has_left_over(ended.name))
         try:
             flow.writer.save(self._entry, ended, self._jobs, advances=advances)
@@ -271,7 +272,7 @@ class StepCall:
         self._flow.halt.fail("InvalidStep", f"the step {self._step.name} {why}")
 
     def _outcome(self) -> Any:
-        """Return or raise. Even the first run decodes the stored result, just as a resume will."""
+        """Return the step's result, decoded from JSON as on a resume, or raise its exception."""
         flow, entry = self._flow, self._entry
         if entry.result is None:
             error, self._error = self._error, None

@@ -1,7 +1,7 @@
 """Keeping a step and its writes together.
 
 If a step were stored while its writes were uncommitted, a rollback would undo them and no resume
-would repeat them. So its ending is written in the same transaction, or the step is refused.
+would repeat them. So its result is written in the same transaction, or the step is refused.
 """
 
 import sys
@@ -36,7 +36,7 @@ class Uncommitted(Exception):
 def connections_of(values: Iterable[object]) -> list[OpenTransaction]:
     """Return the open transactions of these values, of their attributes, and of Django.
 
-    Call this in the step's own thread or task, on which Django and a scoped session depend.
+    Call this in the step's own thread or task, as Django and scoped sessions are local to those.
     """
     found: list[OpenTransaction] = []
     for value in values:
@@ -50,16 +50,16 @@ def connections_of(values: Iterable[object]) -> list[OpenTransaction]:
             for wrapper in handler.all(initialized_only=True):
                 if (inner := wrapper.connection) is not None:
                     found = [each for each in found if each.connection is not inner]
-                    # `run_jobs` sets this attribute, to allow for a test's own transaction.
+                    # The test helper `run_jobs` sets this, to leave out the test's own transaction.
                     found += getattr(wrapper, "sooner_transactions", of_django)(wrapper)
-    # Keep one for each connection, and prefer one that is known to have written.
+    # Keep one transaction for each connection, preferring one that is known to have written.
     found.sort(key=lambda each: each.written)
     return [*{id(each.connection): each for each in found}.values()]
 
 
 @lru_cache(maxsize=1024)
 def _search_of(kind: type) -> Finder:
-    """Make the search for one type. It runs no property or `__getattr__`, which may do I/O."""
+    """Make a function that finds open transactions in a value of this type, running no property."""
     if find := finder_for(kind):
         return find
     if issubclass(kind, type | ModuleType):
@@ -91,7 +91,7 @@ def save_within(backend: Backend, connections: list[OpenTransaction], save: Save
 
 async def asave_within(backend: Backend, connections: list[OpenTransaction], save: Save) -> bool:
     for each in connections:
-        # Ask a SQLite connection here: that cannot block, and no other thread may use it.
+        # Check SQLite for writes on this thread: that cannot block, and no other thread may do it.
         each.written = each.written or (not each.remote and each.has_writes(None))
     if not (left := [each for each in connections if each.written or each.remote]):
         return False

@@ -85,7 +85,7 @@ def join(jobs: Iterable[Job[R]]) -> list[R]:
 async def ajoin(jobs: Iterable[Job[R]]) -> list[R]:
     wait = _Join(jobs)
     if wait.must_read_again:
-        with within(wait.entry):  # so that this thread is not journalled
+        with within(wait.entry):  # as in a step, the thread below is not recorded for replay
             await in_thread(wait.read_jobs)
     return (await wait.await_()).values()
 
@@ -115,7 +115,7 @@ class _Call(Wait):
     def __init__(self, flow: Flow, entry: Entry, seconds: float | None) -> None:
         super().__init__(entry)
         self.flow = flow
-        self.error: BaseException | None = None  # the exception itself, if this run made it
+        self.error: BaseException | None = None  # the live exception, if this run raised it
         if not entry.finished:
             flow.set_deadline(entry, seconds)
 
@@ -158,7 +158,7 @@ class _Call(Wait):
 
 
 def _sleeps(seconds: checks.Seconds) -> Iterable[_Call]:
-    """Yield a sleep. If a stored one was shorter than the code now asks, yield the rest too."""
+    """Yield the sleep to wait for. If an earlier run stored a shorter one, yield the rest too."""
     length, flow = checks.seconds(seconds, "a sleep"), _open_flow("sleep")
     first = last = flow.begin("sleep", "", None)
     yield _Call(flow, first, length)
@@ -180,7 +180,7 @@ class _Receive(_Call):
         flow, text = _open_flow("receive"), "\n".join(self.names)
         super().__init__(flow, entry := flow.begin("receive", text, text), seconds)
         if entry.finished and entry.result is None and entry.error is None:
-            self._time_out()  # Sooner 0.2 stored a timeout with neither
+            self._time_out()  # Sooner 0.2 stored a timeout as no result and no error
 
     def finish(self) -> None:
         if self.message:
@@ -205,7 +205,7 @@ class _Receive(_Call):
 
 
 class _Join(_Call):
-    """A join is known by its jobs' ids, so changed code cannot get other jobs' results."""
+    """A join is identified by its jobs' ids, so changed code cannot get other jobs' results."""
 
     def __init__(self, jobs: Iterable[Job[Any]]) -> None:
         handles = list(jobs) if isinstance(jobs, Iterable) else None
@@ -238,7 +238,7 @@ class _Join(_Call):
         flow, jobs = self.flow, self.flow.backend.store.jobs
         records = {record.id: record for record in retrying(jobs.get_many, set(self.ids))}
         self.unfinished = [r.id for r in records.values() if r.state not in FINAL_STATES]
-        if self.unfinished:  # a job has been retried since the poll
+        if self.unfinished:  # a joined job was retried after it was seen to have ended
             return
         self._unsuccessful = [r.id for r in records.values() if r.state != "succeeded"]
         try:

@@ -17,7 +17,7 @@ import msgspec
 
 from sooner.codec import type_tags, values
 
-# From these lengths on, a value is remembered, in case the next call passes a longer one.
+# A list or str this long has its hash state cached, in case the next call appends to it.
 LONG_LIST = 8
 LONG_TEXT = 4096
 
@@ -63,7 +63,7 @@ class Digests:
 
 
 def only(digests: str, names: Collection[str]) -> str:
-    """Keep the digests of the named arguments, from what `Digests.of` returned."""
+    """Filter a string of space-separated `name=digest` pairs down to these names."""
     return " ".join(each for each in digests.split() if each.rpartition("=")[0] in names)
 
 
@@ -102,7 +102,7 @@ def row_id(value: Any) -> object:
 def _starts_with(value: Any, start: Any) -> bool:
     try:
         return bool(value.startswith(start) if type(value) is str else value[: len(start)] == start)
-    except Exception:  # comparing runs the user's code
+    except Exception:  # `==` may run a user's `__eq__`, which can raise anything
         return False
 
 
@@ -124,7 +124,7 @@ def _pack_items(items: list[object]) -> bytes:
 
 
 def _pack(value: Any, within: tuple[int, ...] = ()) -> bytes:
-    """Encode a value. Where the encoder refuses, as for a cycle or a huge number, go by parts."""
+    """Encode a value for hashing. If the encoder refuses it, as for a cycle, encode each part."""
     if id(value) in within or hasattr(type(value), "_sa_class_manager"):
         return _encode(_not_data(value))  # reading a SQLAlchemy row's fields could run queries
     with suppress(*_UNPACKABLE):
@@ -155,7 +155,7 @@ def _simplify(value: Any) -> object:
         return list(value)  # type: ignore[call-overload]
     if kind.__module__ in ("builtins", "itertools") and isinstance(value, Iterator):
         raise UsedUp
-    # A mapping of any other class is not data, since reading it may do I/O.
+    # Only the standard library's mappings are read, since reading any other may do I/O.
     if not isinstance(value, Mapping) or kind.__module__ in ("builtins", "collections"):
         with suppress(TypeError):
             return values.to_plain(value)

@@ -33,7 +33,7 @@ _SECRET_HEADER = re.compile(r"(set-)?cookie2?|(proxy-)?authorization|x-api-key",
 _SECRET_OF_ERRORS = {"auth", "cookies", "request_headers", "request_body"}
 # The packages whose properties are known to do no I/O. No other property is run.
 _CLIENTS = {"httpx", "requests", "aiohttp", "yarl", "psycopg", "psycopg2"}
-_VALUES = re.compile("URL|Diagnostics?|ConnectionKey")  # their classes that only hold data
+_VALUES = re.compile("URL|Diagnostics?|ConnectionKey")  # those packages' data-only classes
 _OF_REQUEST = {"method", "url", "real_url", "path_url"}
 
 _Row = tuple[str, Any, dict[str, Any]]
@@ -50,7 +50,7 @@ def encode(error: Exception) -> str:
     module, name = name_of(type(error))
     head = {"module": module, "type": name, "message": message_of(error)[:1000]}
     head = {k: v.encode(errors="replace").decode().replace("\0", "?") for k, v in head.items()}
-    # JSON inside a JSON string, since PostgreSQL refuses even an escaped NUL or lone surrogate.
+    # `state` is JSON-encoded twice, as PostgreSQL's JSON refuses an escaped NUL or lone surrogate.
     return json.dumps(head | {"state": _dumps(_table_of(error))})
 
 
@@ -63,13 +63,13 @@ def decode(text: str) -> Exception:
             error: Exception = _decode_0_2(stored)
         else:
             error = _build(json.loads(stored["state"]), 0, name, {})
-    except Exception:  # its class has changed, or is a native one that cannot be made
+    except Exception:  # the exception's class has changed, or is a C type that cannot be built
         stand_ins.refuse(name)
     return error if issubclass(type(error), Exception) else stand_ins.refuse(name)
 
 
 def _table_of(error: Exception) -> list[_Row | None]:
-    """Describe the objects nearest to the exception first. A row that does not fit is None."""
+    """Flatten an exception and what it holds into rows, breadth first. A row too big is None."""
     values: list[Any] = [error]
     indexes: dict[object, int] = {id(error): 0}
     table: list[_Row | None] = []
@@ -130,7 +130,7 @@ def _describe_error(error: Any) -> _Row:
     held = _held(error, (MemberDescriptorType, GetSetDescriptorType))
     held |= dict.fromkeys(_SECRET_OF_ERRORS & held.keys(), _OMITTED)
     if isinstance(error, AttributeError):
-        held["obj"] = _OMITTED  # it can be anything at all, such as the program's settings
+        held["obj"] = _OMITTED  # `obj` can be anything, even settings that hold secrets
     if ["psycopg", "Error"] in classes:
         held["diag"] = error.diag
     if stand_ins.PYDANTIC in classes:
@@ -141,7 +141,7 @@ def _describe_error(error: Any) -> _Row:
 
 
 def _parts(value: object, held: dict[str, Any]) -> dict[str, Any]:
-    """Return an object's parts: its stored attributes, and the names of all that it has."""
+    """Return what to store for an object: the attributes in `held`, and every attribute's name."""
     for name in held.keys() & {"headers", "hdrs"}:
         if hasattr(type(held[name]), "items") and type(held[name]) is not dict:
             held[name] = _Headers(held[name])
@@ -149,19 +149,19 @@ def _parts(value: object, held: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build(table: list[Any], index: int, path: str, built: dict[int, Any]) -> Any:
-    """Make the object of one row. `path` says how the flow gets to it, as in `HTTPError.url`."""
+    """Rebuild one object of a stored exception. `path` names it, as in `HTTPError.url`."""
 
     def read(name: str, part: Any) -> Any:
         if type(part) is not list:
             return part
         if (at := part[0]) not in built:
             built[at] = StandIn(f"{path}.{name}")
-            with suppress(Exception, NotStored):  # only a flow that reads this part will miss it
+            with suppress(Exception, NotStored):  # a part that fails stays a placeholder
                 if path.count(".") < MAX_DEPTH:
                     built[at] = _build(table, at, f"{path}.{name}", built)
         return built[at]
 
-    built.setdefault(index, StandIn(path))  # an object that holds itself finds this
+    built.setdefault(index, StandIn(path))  # a placeholder, in case of a reference cycle
     form, head, stored = table[index]
     parts = {name: read(name, part) for name, part in stored.items()}
     match form:
@@ -187,7 +187,7 @@ def _build(table: list[Any], index: int, path: str, built: dict[int, Any]) -> An
 
 
 def _decode_0_2(stored: dict[str, Any]) -> Any:
-    """Version 0.2 did not list what it left out, so take that from what `__init__` assigns."""
+    """Restore an exception that Sooner 0.2 stored, taking its attribute names from `__init__`."""
     args, state = _PLAIN.decode(stored["parts"].encode())
     classes = [[stored["module"], stored["type"]]]
     if stored["module"] == stand_ins.BOTOCORE:
@@ -200,22 +200,24 @@ def _decode_0_2(stored: dict[str, Any]) -> Any:
 
 
 def _public(value: Any) -> dict[str, Any] | None:
-    """Return the data for an object's stand-in, or None if it is not to have one."""
+    """Return the non-secret attributes of a request, response, URL or record; None for the rest."""
     kind, names = type(value), set(_dir(value))
     is_response = "headers" in names and not names.isdisjoint({"status", "status_code"})
-    if not is_response and {"method", "url"} <= names:  # a request: the rest holds credentials
+    # Of an HTTP request, keep only the method and the URL: the rest may hold credentials.
+    if not is_response and {"method", "url"} <= names:
         held = _held(value, object if _is_a_clients(kind) else MemberDescriptorType, _OF_REQUEST)
     elif _is_a_clients(kind) and (is_response or _VALUES.fullmatch(kind.__name__)):
         if getattr(value, "_content", None) is False:  # `requests` would fetch the body
             names -= {"content", "text"}
-        held = _held(value, object, names - {"apparent_encoding", "raw"})  # slow; deprecated
+        # `apparent_encoding` is slow to read, and `raw` is deprecated.
+        held = _held(value, object, names - {"apparent_encoding", "raw"})
     elif isinstance(value, tuple) and "_fields" in names:
         held = dict(zip(kind._fields, value, strict=True))
     elif is_response or names & {"__match_args__", "__dataclass_fields__", "model_fields_set"}:
         held = _held(value, MemberDescriptorType)
     else:
         return None
-    if not is_response:  # then its headers are for a request
+    if not is_response:  # any headers are then a request's, which may hold credentials
         held = {k: v for k, v in held.items() if "headers" not in k}
     return {k: v for k, v in held.items() if not k.startswith("_") and not _SECRET.search(k)}
 

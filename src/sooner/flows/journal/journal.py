@@ -1,4 +1,4 @@
-"""A flow's journal in memory: which stored entry a call gets, and in what order endings replay."""
+"""A flow's journal in memory: matching calls to stored entries, and the order of their replay."""
 
 import threading
 from bisect import insort
@@ -21,26 +21,27 @@ class Journal:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._number = self._last_position = 0
-        self._cursor = 0  # the position of the last ending to reach the flow
+        self._cursor = 0  # the position of the last result or exception that the flow has seen
         self.load([])
 
     def forget(self) -> None:
-        """Drop the entries. The counts stay, as a step that outlives its run is still stored."""
+        """Free the entries. Keep the counters, as a step that outlives its run is still stored."""
         with self.lock:
             self.load([])
 
     def load(self, stored: list[Entry]) -> None:
-        """Start afresh from these entries, which are in the order in which they began."""
+        """Reset the journal to these stored steps and waits, given in the order they began."""
         self.entries = {entry.key: entry for entry in stored}
         self.unmade = set(stored)  # the stored calls that this run has not made yet
         self.retried = {entry for entry in stored if entry.error and not entry.finished}
         self.has_outside = any(entry.outside or entry.kind == "thread" for entry in stored)
-        self.keys: dict[str, Collection[str] | None] = {}  # the key= of each step
-        self.origins: set[str] = set()  # of the calls that this run has made
+        self.keys: dict[str, Collection[str] | None] = {}  # by step: the parameters in key=
+        self.origins: set[str] = set()  # for each call of this run, the call that preceded it
         self._old = OldEntries([entry for entry in stored if not entry.number])
         self._counts: defaultdict[_Identity, int] = defaultdict(int)
-        self._made_within: defaultdict[str, list[Entry]] = defaultdict(list)  # by outer step
-        self._left_over: defaultdict[str, dict[Entry, None]] = defaultdict(dict)  # by step
+        # The calls nested in each step; and, by step name, the stored calls not yet repeated.
+        self._made_within: defaultdict[str, list[Entry]] = defaultdict(list)
+        self._left_over: defaultdict[str, dict[Entry, None]] = defaultdict(dict)
         self._by_origin: defaultdict[str, list[Entry]] = defaultdict(list)
         for entry in stored:
             self._by_origin[entry.origin].append(entry)
@@ -48,8 +49,8 @@ class Journal:
                 self._left_over[entry.name][entry] = None
         self._index()
         ended = sorted((entry for entry in stored if entry.position is not None), key=position_of)
-        self.replay = OrderedDict.fromkeys(ended)  # the stored endings whose turns are to come
-        self._early: set[Entry] = set()  # calls that this run has made sooner than the stored run
+        self.replay = OrderedDict.fromkeys(ended)  # finished calls that are yet to be replayed
+        self._early: set[Entry] = set()  # calls made earlier in this run than in the stored run
         if stored:
             self._number = stored[-1].number
         if ended:
@@ -58,7 +59,7 @@ class Journal:
 
     @property
     def head(self) -> Entry | None:
-        """The stored ending whose turn is next."""
+        """The stored call whose result or exception is to be replayed next."""
         with self.lock:
             return next(iter(self.replay), None)
 
@@ -70,7 +71,7 @@ class Journal:
         *,
         early: bool = False,
     ) -> Entry:
-        """Return a call's stored entry. If it has none, give the call a key and return it."""
+        """Return what an earlier run stored for a call, or else `call` itself with a new key."""
         with self.lock:
             if call.kind == "step" and self.keys.get(call.name) != keys:
                 self.keys[call.name] = keys
@@ -94,10 +95,10 @@ class Journal:
             return found or call
 
     def _take(self, identity: _Identity, origin: str, early: bool) -> Entry | None:
-        """Take an equal stored call: one that followed the same call, or else the first.
+        """Remove and return an equal stored call, preferring one with the same preceding call.
 
-        Faster I/O may have brought an `early` call ahead of other branches. So it gets None rather
-        than an entry whose own branch has yet to come to it.
+        `early` says that faster I/O may have let this call overtake other asyncio tasks. It then
+        gets None, rather than the entry of a task that has yet to get that far.
         """
         if not (equal := self._equal.get(identity)):
             return None
@@ -108,7 +109,7 @@ class Journal:
         return found
 
     def is_another_threads(self, call: Entry) -> bool:
-        """Whether a call would take the entry of a thread that has yet to make its next call."""
+        """Whether the stored result that `call` matches belongs to another, slower thread."""
         with self.lock:
             equal = islice(self._equal.get(self._identity(call), ()), MAX_COMPARED)
             if not (origins := [each.origin for each in equal]) or call.origin in origins:
@@ -121,15 +122,15 @@ class Journal:
         entry.number, self.entries[entry.key] = self._number, entry
 
     def is_premature(self, entry: Entry) -> bool:
-        """Whether a call that is being cancelled has the entry of a call that is still to come.
+        """Whether a call that is being cancelled took the stored result of a later, equal call.
 
-        Say that a timeout once stopped a branch in its I/O, and the branch then called `pay()`. If
-        the I/O is faster on a resume, the branch may reach an equal call inside the timeout.
+        Say that the first run timed out in I/O, and then called `pay()`. If the I/O is faster on a
+        resume, the flow may reach another `pay()` inside the timeout, and match that stored call.
         """
         return entry in self._early and self._cursor <= entry.made_after
 
     def give_back(self, entry: Entry) -> None:
-        """Offer an entry again to the next equal call."""
+        """Mark a stored call as unused again, so that the next equal call is matched with it."""
         with self.lock:
             self.unmade.add(entry)
             self._early.discard(entry)
@@ -139,14 +140,14 @@ class Journal:
                 self._old.give_back(entry)
 
     def rewind(self, step: Entry) -> None:
-        """Before a step is tried again, give back the entries of the steps that it called."""
+        """Before a step is retried, let the steps nested in it reuse their stored results."""
         with self.lock:
             for entry in reversed(self._made_within.pop(step.key, ())):
                 self.give_back(entry)
                 self.rewind(entry)
 
     def left_over(self, step: str) -> list[Entry]:
-        """Return the finished calls of a step that this run has not made."""
+        """Return the calls of a step that earlier runs finished and this run has not repeated."""
         with self.lock:
             return list(islice(self._left_over[step], MAX_COMPARED))
 
@@ -154,18 +155,21 @@ class Journal:
         return bool(self._left_over[step])
 
     def committed_later(self, entry: Entry) -> bool:
-        """Whether an equal call that this run has not made was committed with its writes."""
+        """Whether a later, equal call of this step was committed in the user's own transaction."""
         with self.lock:
             equal = islice(self._equal[self._identity(entry)], MAX_COMPARED)
             return any(isinstance(each, Committed) for each in equal)
 
     def unmade_before(self, ending: Entry, origins: Iterable[str]) -> bool:
-        """Whether one of these branches has yet to make a call that once preceded this ending."""
+        """Whether one of these tasks has yet to repeat a call it made before `ending` finished.
+
+        Each of `origins` identifies an asyncio task by the last step or wait that it called.
+        """
         calls = (call for origin in origins if origin for call in self._by_origin.get(origin, ()))
         return any(call in self.unmade and call.made_after < position_of(ending) for call in calls)
 
     def began_after(self, entry: Entry) -> bool:
-        """Whether a finished step that this run has not called began after this entry ended."""
+        """Whether an earlier run finished a step, not yet repeated, begun after `entry` ended."""
         with self.lock:
             left = (other for others in self._left_over.values() for other in others)
             return any(other.started_at > (entry.finished_at or 0.0) for other in left)
@@ -175,12 +179,12 @@ class Journal:
         return self._last_position
 
     def pass_over(self, entry: Entry) -> None:
-        """Take an ending out of the replay."""
+        """Remove a call from the queue of stored outcomes that are waiting to be replayed."""
         with self.lock:
             self.replay.pop(entry, None)
 
     def reach(self, entry: Entry) -> bool:
-        """Note that an ending reaches the flow now. Return True if it needed a new position."""
+        """Note that the flow now sees a call's outcome. True if its place in the order is new."""
         self.pass_over(entry)
         if moved := entry.position is None or entry.position <= self._cursor:
             entry.position = self.next_position()
@@ -196,7 +200,7 @@ class Journal:
     def _identity(self, entry: Entry) -> _Identity:
         name, arguments = entry.name, entry.arguments or ""
         if entry.kind == "receive":
-            name = ""  # its name changes when a message comes
+            name = ""  # a receive's stored name changes to that of the message it gets
         elif entry.kind == "step" and (keys := self.keys.get(name)) is not None:
             arguments = only(arguments, keys)
         return entry.scope, entry.kind, name, arguments

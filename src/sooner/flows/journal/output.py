@@ -28,14 +28,15 @@ PROGRESS_SECONDS = 0.25
 
 class Output:
     def __init__(self, run: Run, flush: Callable[[], None]) -> None:
-        """`flush` must store the events that `take` returns."""
+        """`flush` is a callback that must write to the database the events that `take` returns."""
         self._run, self._flush = run, flush
-        # Each unnumbered event, with its place in its source and whether a replay emitted it.
+        # Unsaved events, each with its index among its source's and whether a replay emitted it.
         self._noted: deque[tuple[EventRow, int, bool]] = deque()
-        self.places: Counter[str] = Counter()  # how many events each source has emitted
-        self._stored: dict[str, list[tuple[int, int]]] = {}  # by source: numbers, values' hashes
+        self.places: Counter[str] = Counter()  # counts the events of each step or stretch of code
+        # The number and the value's hash of each saved event, by the step or code that emitted it.
+        self._stored: dict[str, list[tuple[int, int]]] = {}
         self._last: tuple[int, int] | None = None  # the newest event's number, and the bytes so far
-        self._count = self._bytes = 0  # of this run
+        self._count = self._bytes = 0  # the events that this run has emitted, and their size
         self._progress: tuple[float, str] | None = None
         self._stored_progress: tuple[float, str] | None = None
         self._lock, self._reporting = threading.RLock(), threading.Lock()
@@ -59,17 +60,17 @@ class Output:
         if not isinstance(message, str):
             raise InvalidInput(f"a progress message must be a str, got {type(message).__name__}")
         self._progress = fraction, message
-        if self._stored_progress is None:  # later reports wait for the thread's next round
+        if self._stored_progress is None:  # the writer thread polls for later reports
             self._wake()
 
     def close(self) -> None:
-        """Stop the thread, and store the last report. The caller flushes the last events."""
+        """Stop the writer thread and save the last progress report. The caller saves events."""
         self._closed = True
         self._wanted.set()
         self._store_progress()
 
     def take(self) -> list[EventRow]:
-        """Number the noted events that are new. Only one thread at a time may call this."""
+        """Number and return the buffered events that are not yet stored. Not thread-safe."""
         if not (noted := [self._noted.popleft() for _ in range(len(self._noted))]):
             return []
         number, total = self._read({event.source for event, _, _ in noted})
@@ -77,8 +78,9 @@ class Output:
         for event, place, replaying in noted:
             stored, replaces = self._stored.setdefault(event.source, []), None
             if place < len(stored):
-                # A step that runs again replaces its events. The flow's own code repeats its events
-                # on every resume, so it replaces one only with a new value, and after the replay.
+                # An earlier run stored an event here. A step that runs again replaces it. Code
+                # outside steps repeats on every resume, so it does so only with a new value, after
+                # the replay.
                 if not event.step and (replaying or stored[place][1] == hash(event.value)):
                     continue
                 replaces = stored[place][0]
@@ -91,7 +93,7 @@ class Output:
         return rows
 
     def _read(self, sources: set[str]) -> tuple[int, int]:
-        """Load these sources' stored events. Return the last number, and the bytes so far."""
+        """Cache the events that earlier runs stored. Return the job's event count and bytes."""
         claim, unread = self._run.claim, sources - self._stored.keys()
         if self._last and (claim.attempt == 1 or not unread):
             return self._last

@@ -55,7 +55,7 @@ class StandIn:
             return self._parts[name]
         if name == "close":
             return lambda: None
-        if name == "json" and self._text and self._kind:  # the client's own parser reads the body
+        if name == "json" and self._text and self._kind:  # the HTTP library parses the stored body
             return partial(self._kind.json, self)
         refuse(f"{self._path}.{name}")
 
@@ -131,7 +131,7 @@ class Restored:
     _stored_message: str
 
     def __init_subclass__(cls) -> None:
-        """Keep the other bases' hooks from running: they may register it, or want arguments."""
+        """Skip the other bases' hooks, which may register the subclass or require arguments."""
 
     def __str__(self) -> str:
         return self._stored_message
@@ -145,7 +145,7 @@ class Restored:
 def restore(
     classes: list[list[str]], message: str | None, names: list[str], held: dict[str, Any]
 ) -> Any:
-    """Make an exception of its own class, or of a subclass if that would behave differently.
+    """Rebuild a stored exception. Use a subclass if its own class cannot act as the original did.
 
     `classes` names its class and all the bases. `names` are all its attributes, stored or not.
     """
@@ -162,7 +162,8 @@ def restore(
         if key not in held:
             if not any(key in vars(kind) for base in bases for kind in base.__mro__):
                 members[key] = _absent(f"{name}.{key}")
-        elif _is_omitted(held[key]) and not re.match("_[^_]", key):  # a private one may go unused
+        # Reading an unstored attribute raises. A private one keeps its placeholder instead.
+        elif _is_omitted(held[key]) and not re.match("_[^_]", key):
             members[key] = _absent(f"{name}.{key}")
         elif key != "args" and not _holds(error, key, held[key]):
             members[key] = staticmethod(held[key])  # a descriptor that returns any value as it is
@@ -175,9 +176,9 @@ def restore(
 
 
 def bases_for(classes: list[list[str]], *, or_ancestors: bool = False) -> list[type]:
-    """Return the classes by which a flow can catch an exception whose class had these names.
+    """Return the base classes for a rebuilt exception, given the names of its class and ancestors.
 
-    If only the step makes or imports that class, the flow can have named only its ancestors.
+    If only the step defines or imports that class, the flow can catch only its ancestors.
     """
     module, name = classes[0]
     if found := find_class(module, name):
@@ -212,7 +213,7 @@ def message_of(error: BaseException) -> str:
 
 
 def _find_all(module: str, name: str) -> list[type]:
-    """Return every exception class of this name. A function may make one on each of its calls."""
+    """Return every exception class of this name. One defined in a function can exist many times."""
     if found := find_class(module, name):
         return [found]
     kinds: list[type] = [BaseException]
@@ -238,7 +239,7 @@ def _instance(kind: Any, held: dict[str, Any]) -> Any:
         if type(slot) not in (MemberDescriptorType, GetSetDescriptorType):
             vars(error)[name] = value
         elif not _is_omitted(value) or name.startswith("_"):
-            # An OSError whose `filename` is set to None prints it, so leave what is already right.
+            # Set only what differs: an OSError prints its `filename` once set, even to None.
             with suppress(AttributeError, TypeError):  # the attribute is read-only
                 if not _holds(error, name, value):
                     object.__setattr__(error, name, value)
@@ -246,7 +247,7 @@ def _instance(kind: Any, held: dict[str, Any]) -> Any:
 
 
 def _subclass(module: str, name: str, bases: list[type], members: dict[str, Any]) -> Any:
-    """Make a class of the original's name, which an `except` for any of `bases` catches."""
+    """Make an exception class with this module and name, which inherits from `bases`."""
     members = members | {"__module__": module, "__qualname__": name}
     make = partial(type, name.rpartition(".")[2])
     if module != BOTOCORE:

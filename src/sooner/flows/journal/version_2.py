@@ -16,7 +16,7 @@ from sooner.codec.values import is_handle, is_model, to_plain
 from sooner.flows.journal.arguments import row_id
 from sooner.store.flows.entries import Entry
 
-_NESTED = "0.2"  # the scope of an entry whose outer step did not finish, and so has no entry
+_NESTED = "0.2"  # the scope of a nested step whose outer step did not finish, so was not stored
 _MAX_HASHED: dict[type, int] = {str: 20_000, bytes: 20_000}
 _MAX_HASHED |= dict.fromkeys((list, tuple, dict, set, frozenset), 1000)
 
@@ -29,7 +29,7 @@ class Ambiguous(Exception):
 
 class OldEntries:
     def __init__(self, entries: list[Entry]) -> None:
-        """Fill in what 0.2 did not store: each entry's scope, and its position in the order."""
+        """Infer what Sooner 0.2 did not store: each call's outer step, and the finishing order."""
         keys, by_series = {entry.key for entry in entries}, defaultdict[_Series, list[Entry]](list)
         for entry in entries:
             outer = entry.key.rpartition(f"/{entry.name}")[0]
@@ -43,10 +43,10 @@ class OldEntries:
             entry.position = position
 
     def take(self, call: Entry, digest: Callable[[], str] | None) -> Entry | None:
-        """Return a call's entry. It may be given the call's scope, which the caller must store."""
+        """Return what Sooner 0.2 stored for a call. The caller must save the `scope` set on it."""
         if not self._series or call.kind not in ("step", "sleep", "receive", "join"):
             return None
-        if call.kind == "sleep" and call.arguments != call.origin:  # it is the rest of a sleep
+        if call.kind == "sleep" and call.arguments != call.origin:  # 0.2 never extended a sleep
             return None
         identity = digest and digest()
         for scope in (call.scope, call.scope and _NESTED):
@@ -65,12 +65,12 @@ class OldEntries:
 
 
 def is_from_a_branch(entry: Entry) -> bool:
-    """Whether 0.2 stored it for another thread or asyncio task than the job's own."""
+    """Whether Sooner 0.2 stored this call for a thread or asyncio task that the job started."""
     return not entry.number and _branch(entry).endswith(")")
 
 
 def raised_before(entry: Entry, attempt: int) -> bool:
-    """Whether an earlier attempt under 0.2 raised this. 0.2 forgot it only when a retry began."""
+    """Whether this call raised in an earlier attempt, under Sooner 0.2, which kept the error."""
     return not entry.number and entry.error is not None and entry.attempt != attempt
 
 
@@ -127,7 +127,7 @@ def _has_new_position(entry: Entry) -> bool:
 
 
 def _in_order(entries: list[Entry]) -> list[Entry]:
-    """Sort one branch's calls by the counts in their keys, as their start times may mislead."""
+    """Sort one thread's or task's calls by the `#count` in their keys, as times may mislead."""
     counts = {entry: entry.key.rpartition("#")[2] for entry in entries}
     if len({*map(_branch, entries)}) == 1 and all(map(str.isdecimal, counts.values())):
         return sorted(entries, key=lambda entry: int(counts[entry]))
@@ -135,8 +135,8 @@ def _in_order(entries: list[Entry]) -> list[Entry]:
 
 
 def _is_ambiguous(entries: list[Entry]) -> bool:
-    """Whether these equal calls ended differently, and may have come from different branches."""
-    if any(map(_has_new_position, entries)):  # a later run has stored their order
+    """Whether these equal calls ended differently, and may be from different threads or tasks."""
+    if any(map(_has_new_position, entries)):  # a run on a newer Sooner has stored their order
         return False
     mixed = len({*map(_branch, entries)}) > 1 or any(map(is_from_a_branch, entries))
     return mixed and len({(entry.result, entry.error) for entry in entries}) > 1

@@ -1,7 +1,7 @@
 """Writing a run's entries and events to the store.
 
-A step's ending is stored before the flow sees it. Everything else is only noted, and goes with the
-next write. That is soon enough, as long as each ending is stored before any later step begins.
+A step's outcome is stored before the flow sees it. Everything else is buffered until the next
+write. That is soon enough, as long as each outcome is stored before any later step begins.
 """
 
 import threading
@@ -47,15 +47,15 @@ class Writer:
         self._writing = threading.Lock()
         self._noted: dict[Entry, None] = {}
         self._received: list[Message] = []
-        self._uncommitted: set[Entry] = set()  # their endings are in the user's transactions
+        self._uncommitted: set[Entry] = set()  # steps that are saved in the user's transactions
         self._last: Entry | None = None  # the latest result that this run has stored
         self._bytes: int | None = None
         self._resets_retries = False
         self.has_journal = run.claim.is_flow  # whether the store knows that the job is a flow
-        self.behind = False  # something is noted that must be stored before another step begins
+        self.behind = False  # whether buffered changes must be stored before another step begins
 
     def note(self, entry: Entry, received: Message | None = None) -> None:
-        """Have the next write store an entry, and take its message out of the mailbox."""
+        """Buffer a journal entry for the next write, which also deletes the `received` message."""
         with self._journal.lock:
             if entry.key not in self._journal.entries:
                 if len(self._journal.entries) >= MAX_ENTRIES:
@@ -77,7 +77,7 @@ class Writer:
                 self._resets_retries = self.behind = True
 
     def count(self, entry: Entry) -> None:
-        """Count a new ending toward the limit."""
+        """Add a call's result or exception to the job's stored bytes, and raise past the limit."""
         with self._journal.lock:
             if self._bytes is None:
                 others = (each for each in self._journal.entries.values() if each is not entry)
@@ -103,9 +103,9 @@ class Writer:
             self.flush()
 
     def save(self, entry: Entry, ended: Entry, jobs: InsertBatch, *, advances: bool) -> None:
-        """Store `ended` with the jobs that the step enqueued, and then copy it to `entry`."""
+        """Store a step's outcome, `ended`, with the jobs that it enqueued. Then update `entry`."""
         if jobs.jobs:
-            self.flush()  # write these apart, as the store may refuse the enqueue
+            self.flush()  # write buffered entries separately, as the enqueue may be refused
         with self._writing:
             with self._journal.lock:
                 self._noted.pop(entry, None)
@@ -125,7 +125,7 @@ class Writer:
     def save_within(
         self, entry: Entry, ended: Entry, jobs: InsertBatch, driver: Driver | OnCommit
     ) -> None:
-        """Do as `save` does, in the user's transaction. A rollback leaves the call unfinished."""
+        """Store a step's outcome and new jobs in the user's transaction, to roll back with it."""
         self.flush()
         with self._journal.lock:
             self._uncommitted.add(entry)
@@ -161,7 +161,7 @@ class Writer:
             self.has_journal |= checkpoint.begins
             self.behind = self._resets_retries or any(entry.finished for entry in self._noted)
             for entry in checkpoint.entries:
-                if entry.result is not None and entry.error is None:  # a retry may reset an error
+                if entry.result is not None and entry.error is None:  # an error may be erased later
                     self._last = self._journal.entries.get(entry.key)
 
     def _end(self, entry: Entry, ended: Entry) -> None:

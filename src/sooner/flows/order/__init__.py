@@ -1,1 +1,1 @@
-"""When each call of a flow starts, and when its ending reaches the flow."""
+"""When each step or wait of a flow starts, and when the flow sees its result or exception."""

@@ -28,7 +28,7 @@ from sooner.flows.order.reactions import Reactions
 from sooner.flows.run import CLEANUP_SECONDS, PATIENCE_SECONDS, Run
 from sooner.store.flows.entries import Entry, EntryKind
 
-LEAVE_SECONDS = 1.0  # the least that must be left of a stopping worker's grace, for a step to start
+LEAVE_SECONDS = 1.0  # a stopping worker starts no step with less of its grace period left
 
 CANCELLED = "a caller stopped it as it ran"
 UNREACHED = (
@@ -42,7 +42,7 @@ origin: ContextVar[str] = ContextVar("sooner.origin", default="")
 
 @contextmanager
 def within(step: Entry) -> Iterator[None]:
-    """Run a block as part of a step, so that its timers and threads are not journalled."""
+    """Run a block as part of a step, so that its timers and threads are not recorded for replay."""
     outer, before = current_step.set(step), origin.set(step.key)
     try:
         yield
@@ -66,14 +66,14 @@ class Calls:
         self.paused = self._paused_at = self._resumed_at = self._longest_step = 0.0
 
     def find(self, kind: EntryKind, name: str = "", identity: str = "") -> Entry:
-        """Return the stored entry of a timer, a thread's end or a cancel, or make a new one."""
+        """Return the journal entry of a timer, finished thread or cancel: stored, or else new."""
         return self.journal.find(Entry("", kind, name, 0, None, self.run.now(), identity))
 
     def rivals(self, step: Entry) -> list[Entry]:
-        """Return the stored calls of a step that may be this new call, with other arguments."""
+        """For a new call of a step, return its unused stored calls, which had other arguments."""
         if step.attempt is not None:
             return []
-        # With key=, a call with another key is no rival, unless Sooner 0.2 stored it without one.
+        # If the step declares key=, a new key is a new call. Only Sooner 0.2's calls had no key.
         has_key = self.journal.keys.get(step.name) is not None
         return [each for each in self.journal.left_over(step.name) if not (has_key and each.number)]
 
@@ -94,7 +94,7 @@ class Calls:
         self._end_replay()
         self._announce()
         self.running[entry] = monotonic()
-        # Time in which the flow had lent its slot is no part of the step's duration.
+        # If the flow paused for other jobs before this step, count the step from the pause's end.
         entry.attempt, entry.started_at = self.job.attempt, max(entry.started_at, self._resumed_at)
         self.writer.note(entry)
 
@@ -103,14 +103,14 @@ class Calls:
             self._longest_step = max(self._longest_step, monotonic() - began)
 
     def advance(self) -> None:
-        """Give the job all its retries back after progress, or a long flow would use them up."""
+        """Reset the job's retry count after progress, or a long flow would run out of retries."""
         self.writer.reset_retries()
         claim, self.job.retries_left = self.run.claim, self.run.retries
         claim.failures = claim.crashes = claim.losses = 0
         self._announce()
 
     def set_deadline(self, entry: Entry, seconds: float | None) -> None:
-        """A resumed wait keeps its stored deadline, unless the code now asks for a later one."""
+        """Set a wait's deadline. A resume keeps the stored one, unless `seconds` extends it."""
         if entry.until is None and entry.attempt is None:
             entry.started_at = self.run.now()
         asked = None if seconds is None else entry.started_at + seconds
@@ -118,7 +118,7 @@ class Calls:
             entry.until = asked
 
     def start_waiting(self, entry: Entry) -> None:
-        """Stamp a wait with this attempt. The store wakes a suspended flow only for such waits."""
+        """Mark a wait as this attempt's, since only such waits can wake a suspended flow."""
         self._end_replay()
         if entry.attempt != self.job.attempt:
             entry.attempt = self.job.attempt
@@ -142,7 +142,7 @@ class Calls:
         self.halt.now("suspended")
 
     def finish(self, entry: Entry, wait: Wait | None = None, outside: int = 0) -> None:
-        """Record how a call ended, just before the flow sees that for the first time."""
+        """Record a step's or wait's outcome, just before the flow sees it for the first time."""
         self._end_replay()
         with self.journal.lock:
             if not entry.finished:
@@ -158,13 +158,13 @@ class Calls:
                 self.writer.note(entry)
 
     def reach(self, entry: Entry) -> None:
-        """Record that the flow now sees how a call ended, which fixes its place in the order."""
+        """Record that the flow now sees a call's outcome, so that a resume keeps the same order."""
         with self.journal.lock:
             if self.journal.reach(entry):
                 self.writer.note(entry)
 
     def raising(self, entry: Entry, error: BaseException | None) -> BaseException:
-        """Return the exception to raise for a call: `error` if there is one, or else the stored."""
+        """Return what a failed call raises: `error` if given, or else its stored exception."""
         try:
             if error is None:
                 error = exceptions.decode(entry.error) if entry.error else asyncio.CancelledError()
@@ -175,10 +175,10 @@ class Calls:
         return error
 
     def abandon(self, entry: Entry, error: BaseException) -> None:
-        """Note that the flow has cancelled a call that was not running.
+        """Note that the flow has cancelled a wait, or a step that was not running.
 
-        Another run may be cancelled before it even makes this call. So `origin` is set back, and
-        the branch's next call is known in the same way in both runs.
+        A call is identified partly by `origin`, the call before it. Another run may be cancelled
+        before it gets here, so `origin` is set back, and the next call matches in both runs.
         """
         if self.halt.why:
             return
@@ -198,13 +198,13 @@ class Calls:
         self.reactions.saw(entry, error)
 
     def undo(self, error: BaseException | None, scope: str = "") -> None:
-        """Forget the exceptions that ended the flow or a step, so a retry repeats the calls."""
+        """Erase the stored errors that ended the flow or a step, so a retry repeats the calls."""
         entries = self.reactions.to_undo(error, scope)
         if not scope and self.cancel.raised and all(each.kind != "cancel" for each in entries):
-            return  # the flow has cleaned up, so it cannot be retried, and its journal must stand
+            return  # a flow that has cleaned up after a cancel cannot be retried, so erase nothing
         with self.journal.lock:
             if not scope:
-                # Unfinished timers are reset too, or the retry would begin with its timeouts spent.
+                # Reset unfinished timers too, or the retry's timeouts would keep old deadlines.
                 timers = (each for each in self.journal.entries.values() if each.kind == "timer")
                 entries += [each for each in timers if not each.finished]
                 self.writer.behind |= bool(self.journal.entries)
@@ -218,7 +218,7 @@ class Calls:
 
     @property
     def must_leave(self) -> bool:
-        """Whether the next step might outlast a stopping worker's grace, or a test resumes."""
+        """Whether to end the run now: the worker may stop mid-step, or a test forces a resume."""
         needed = max(LEAVE_SECONDS, 2 * self._longest_step)
         return monotonic() + needed >= self.run.leave_by or self.owes_resume
 
@@ -231,14 +231,14 @@ class Calls:
         return self.run.slot_wanted or self.must_leave
 
     def give_way(self) -> Future[None]:
-        """End the run if it must leave. Otherwise lend its slot until the future is done."""
+        """Pause the flow and lend its slot until the future is done, or else end the run."""
         if self.must_leave or not self.run.runner:
             self.halt.now("yielded")
         self._paused_at = self.run.now()
         return self.run.runner.pause(self.run)
 
     def end_pause(self) -> float:
-        """Return how long the pause lasted."""
+        """Note that the flow has its slot back, and return for how many seconds it was paused."""
         self._resumed_at = self.run.now()
         self.paused += (seconds := self._resumed_at - self._paused_at)
         return seconds

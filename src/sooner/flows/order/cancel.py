@@ -13,7 +13,7 @@ from sooner.flows.run import CLEANUP_SECONDS
 
 class Cancel:
     def __init__(self) -> None:
-        self._since: float | None = None  # when it was asked for, and later when it was raised
+        self._since: float | None = None  # when the cancel was requested; later, when it was raised
         self.raised = False
         self.call = ""  # the key of the sync call at which an earlier run raised the cancel
 
@@ -32,7 +32,7 @@ class Cancel:
         return self._since is not None and monotonic() >= self._since + CLEANUP_SECONDS
 
     def must_wait(self, frames: Iterable[FrameType]) -> bool:
-        """Whether the user's code is in a `finally` or an `except` block, or is leaving a `with`.
+        """Whether to delay a cancel, as the user's code is in a `finally`, `except` or `__exit__`.
 
         A cancel that was raised there would skip the very clean-up that it is meant to let run.
         """

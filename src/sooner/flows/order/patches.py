@@ -49,13 +49,14 @@ def _ordered_set(items: Iterable[Any] = (), /) -> Iterable[Any]:
 
 @wraps(_on_timeout)
 def _expire_when_idle(timeout: Any) -> None:
-    """Put off a job's timeout while the job has code ready to run, as a flow's timers are.
+    """Expire an `asyncio.timeout` only once its job has no callbacks ready to run.
 
-    Otherwise a busy loop could expire it before the flow's first call, in only one of two runs.
+    Otherwise, on a busy loop, it could expire before the first step in one run but not in another.
     """
     loop: Any = asyncio.get_running_loop()
     job, deferrals = running.get(None), vars(timeout).get("_sooner_deferrals", 0)
-    if watch := watch_of(loop):  # a timeout that was due at the first call has yet to get a timer
+    # In a flow, a timeout may expire only through a timer that Sooner fires, in replay order.
+    if watch := watch_of(loop):
         defer = not watch.firing
     else:
         ready = list(getattr(loop, "_ready", ())) if job and deferrals < MAX_DEFERRALS else []
@@ -70,9 +71,9 @@ def _expire_when_idle(timeout: Any) -> None:
 
 @wraps(_wrap_future)
 def _wrap_as_unfinished(source: Any, *, loop: Any = None) -> Any:
-    """Make a job wait even for a thread that is already done, which Python 3.14 no longer does.
+    """Wrap a thread's future so that a job awaiting it always yields, which Python 3.14 may skip.
 
-    On a resume a thread's steps return at once, so the thread would come back before its turn.
+    On a resume a thread's steps return at once, so its result could arrive out of the stored order.
     """
     future = _wrap_future(source, loop=loop)
     if future is source or not future.done() or running.get(None) is None:

@@ -11,13 +11,13 @@ from sooner.store.flows.entries import Entry
 from sooner.store.flows.messages import Message
 
 MAX_STAY_SECONDS = 0.25  # the longest that a flow keeps its slot for a wait
-STAY_PER_REPLAY = 4  # a flow waits on its slot for a message this many times as long as it replayed
+STAY_PER_REPLAY = 4  # a flow keeps its slot for a message for this many times its replay's time
 CLOCK_SECONDS = 0.005  # how far a worker's idea of the time may lag behind the store's
-LOOK_SECONDS = 0.002  # the least between two looks for a message, while a flow stays for it
+LOOK_SECONDS = 0.002  # the shortest time between polls while a flow keeps its slot for a message
 
 
 class Wait:
-    """Something that a branch waits for, other than a step. This base class is a sleep."""
+    """Something that a flow waits for, other than a step. This base class is a sleep."""
 
     names: tuple[str, ...] = ()  # of the messages that would end it
     ids: tuple[str, ...] = ()  # of the jobs that it joins
@@ -37,16 +37,16 @@ class Wait:
         return False
 
     def read_jobs(self) -> None:
-        """Read the joined jobs, and set `came_at` if they have all ended. This blocks."""
+        """Read the jobs that a join waits for. If all have ended, set `came_at` to when. Blocks."""
 
     def finish(self) -> None:
-        """Write the wait's result or exception in its entry."""
+        """Copy the wait's result or exception into its journal entry."""
 
     def fire(self) -> None:
-        """Run the callback of the event loop that was kept back until this wait's turn."""
+        """Run the asyncio callback that was delayed until the flow may see this wait end."""
 
     def release(self) -> None:
-        """Give that callback back to the event loop, as the flow's run is over."""
+        """Hand this wait's delayed callback back to the event loop, as the flow's run is over."""
 
 
 class Pending:
@@ -57,9 +57,9 @@ class Pending:
         self._heap: list[tuple[float, int, Wait]] = []  # by due time; `first` drops stale items
         self._numbers = count()
         self._polled_at = self._added_at = -math.inf
-        self._changed = False  # the store must be asked again
+        self._changed = False  # whether the waits have changed since the database was polled
         self.waits: dict[Entry, Wait] = {}
-        self.in_store: dict[Wait, None] = {}  # those that wait for a message or for jobs
+        self.in_store: dict[Wait, None] = {}  # the waits for a message or for other jobs
 
     def add(self, wait: Wait) -> None:
         self.waits[wait.entry] = wait
@@ -70,7 +70,7 @@ class Pending:
     def remove(self, wait: Wait) -> None:
         if self.waits.pop(wait.entry, None):
             self.in_store.pop(wait, None)
-            # A cancelled receive leaves its message for another receive.
+            # If a cancelled receive was matched with a message, poll again so another can take it.
             self._changed |= wait.message is not None and not wait.entry.finished
 
     def reschedule(self, wait: Wait) -> None:
@@ -93,15 +93,15 @@ class Pending:
 
     @property
     def needs_poll(self) -> bool:
-        """Whether to ask the store now. A deadline counts only if no message or job came first."""
+        """Whether to poll now: the waits changed, or one is due but a message may precede it."""
         due = self._polled_at < self.next_at <= self._run.now()
         return bool(self.in_store) and (self._changed or due)
 
     def stay(self, replay_seconds: float | None) -> float | None:
-        """Return how soon to poll again, or None if the flow should leave its slot now.
+        """Return how soon a waiting flow should poll again, or None if it should free its slot.
 
-        The longer its journal, the more a resume costs. So a flow stays for a deadline that comes
-        sooner than a resume would end, and on a worker it stays a little for a message.
+        A resume costs about `replay_seconds`. So the flow keeps its slot if a wait ends sooner than
+        that, and on a worker it also keeps it briefly in case a message comes.
         """
         now, replay = self._run.now(), replay_seconds or 0.0
         left, idle = self.next_at - now, now - self._added_at
@@ -114,10 +114,10 @@ class Pending:
         return None
 
     def poll(self, waits: list[Wait]) -> float:
-        """Ask the store about these waits, and return when it was asked. This blocks."""
+        """Look up the messages and jobs that these waits need, and return when. This blocks."""
         store, claim, now = self._run.producer.backend.store, self._run.claim, self._run.now()
         if wanted := Counter(name for wait in waits for name in wait.names):
-            if self._writer.behind:  # the mailbox may still have messages that were received
+            if self._writer.behind:  # first delete the messages that were already received
                 self._writer.flush()
             found = retrying(store.journals.messages, claim.seq, wanted)
             _assign(found, [wait for wait in waits if wait.names], now)
@@ -145,7 +145,7 @@ class Pending:
 
 
 def _assign(messages: list[Message], waits: list[Wait], now: float) -> None:
-    """Give each receive, oldest first, the oldest message that was sent in time for it."""
+    """Give each waiting `receive`, in order, the oldest matching message sent by its deadline."""
     by_name: defaultdict[str, deque[Message]] = defaultdict(deque)
     for message in messages:
         by_name[message.name].append(message)

@@ -20,18 +20,19 @@ _HANDLED = "_sooner_handled"  # an exception's attribute: a call began while it 
 class Reactions:
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
-        self.tick = count(1).__next__  # a counter that puts calls and exceptions in order
-        # By scope, when each exception, timer or cancel reached the flow; infinity if not yet.
+        self.tick = count(1).__next__  # a logical clock for calls and exceptions
+        # By enclosing step, the tick at which the flow saw each exception, timer or cancel, or inf.
         self._seen_at: defaultdict[str, dict[Entry, float]] = defaultdict(dict)
-        self._called_at: defaultdict[str, float] = defaultdict(float)  # a scope's latest call
+        # By enclosing step, the tick of the latest call.
+        self._called_at: defaultdict[str, float] = defaultdict(float)
         self._known_until = 0.0  # the flow has reacted to exceptions that it saw before this tick
 
     def began(self, scope: str, handling: BaseException | None, isolated_since: float) -> None:
-        """Note a call, which may be a reaction to any exception that its caller knows of.
+        """Note that a step or wait began, which makes final any failure that its caller has seen.
 
-        An asyncio task that has started no other task knows only of its own exceptions, and of
-        those from before it was made, at `isolated_since`. So when one call in a pool fails and
-        the next task takes its place, that is no reaction.
+        An asyncio task that has started no other task has seen only its own exceptions, and those
+        from before it was made, at `isolated_since`. So when one call in a pool fails and the next
+        task takes its place, a retry may still repeat the failed call.
         """
         now = self._called_at[scope] = self.tick()
         if not scope:
@@ -41,22 +42,22 @@ class Reactions:
                 vars(handling)[_HANDLED] = True
 
     def stored(self, entry: Entry) -> None:
-        """Note an exception that has yet to reach the flow."""
+        """Note that a step's exception is stored, but has not yet been raised in the flow."""
         self._seen_at[entry.scope][entry] = math.inf
 
     def saw(self, entry: Entry, error: BaseException | None = None) -> None:
-        """Note that an exception, a timer or a cancel has reached the flow."""
+        """Note when the flow saw an exception, timer or cancel, and tag `error` with its call."""
         self._seen_at[entry.scope][entry] = self.tick()
         if error is not None:
             vars(error)[_RAISED_BY] = entry.key
 
     def final_cause(self, error: BaseException) -> Entry | None:
-        """Return the call that `error` comes from, if the flow has reacted to its exception."""
+        """Return the failed call behind `error`, if the flow has since made calls in response."""
         causes = self.causes(error, with_context=isinstance(error, ControlFlow))
         return next(filter(self.has_reacted_to, causes), None)
 
     def cleaned_up_after(self, error: BaseException) -> bool:
-        """Whether the flow's own code raised `error`, and the flow made calls while handling it.
+        """Whether code outside steps raised `error`, and the flow called steps while handling it.
 
         A retry might not raise it again, and would then go on as if there had been no clean-up.
         """
@@ -65,7 +66,7 @@ class Reactions:
         return handled and not any(self.causes(error))
 
     def to_undo(self, error: BaseException | None, scope: str) -> list[Entry]:
-        """Return the entries to reset when `error` ends the flow or a step. None is a cancel."""
+        """Return the calls that a retry should repeat, after `error` (None for a cancel)."""
         causes = list(self.causes(error))
         undone = [entry for entry in causes if not self.has_reacted_to(entry)]
         undo_all = error is None or bool(undone)
@@ -77,13 +78,14 @@ class Reactions:
     def has_reacted_to(self, entry: Entry) -> bool:
         seen_at = self._seen_at[entry.scope].get(entry, -1)
         is_flows_error = bool(entry.error) and not entry.scope
-        if seen_at > self._called_at[entry.scope]:  # only an earlier run can have reacted
+        # If this run has made no call since the exception, only an earlier run can have reacted.
+        if seen_at > self._called_at[entry.scope]:
             return is_flows_error and self._journal.began_after(entry)
         own_branch_went_on = f"{entry.key} raised" in self._journal.origins
         return not is_flows_error or own_branch_went_on or seen_at < self._known_until
 
     def causes(self, error: BaseException | None, *, with_context: bool = True) -> Iterator[Entry]:
-        """Yield the nearest calls whose exceptions `error` is, contains, or was raised from."""
+        """Yield the steps and waits that raised `error`, or an exception that it wraps."""
         errors, visited = [error], set()
         for each in errors:  # the loop also visits what it appends
             if each is None or id(each) in visited:

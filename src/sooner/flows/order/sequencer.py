@@ -1,8 +1,8 @@
-"""Handing endings to an async flow one at a time, each once it has reacted to the one before.
+"""Giving an async flow its calls' outcomes one at a time, each once it has reacted to the last.
 
 A first run hands them over as they come, and the journal keeps the order. A resume hands them back
-in that order, and new steps wait until that replay can go no further. So `gather`, races, pools
-and timeouts come out the same, with no rules of their own.
+in that order, and new steps wait until that replay can go no further. So `gather`, races, pools and
+timeouts come out the same, with no rules of their own.
 """
 
 import asyncio
@@ -27,8 +27,8 @@ from sooner.flows.run import PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
 from sooner.support.threads import in_background
 
-POLL_SECONDS = 0.25  # for messages and children, while other branches keep the job on its slot
-REPLAY_BATCH = 256  # endings that a lone task is handed before other jobs get the loop
+POLL_SECONDS = 0.25  # for messages and joined jobs, while other tasks keep the job on its slot
+REPLAY_BATCH = 256  # results that a flow with one task replays before other jobs get the loop
 
 ThreadFuture = concurrent.futures.Future
 
@@ -41,14 +41,14 @@ class Sequencer:
         self.watch = Watch(loop, calls, self._on_wait, self._on_idle)
         self._pending = Pending(calls.run, calls.writer)
         self._starting: dict[Entry, Future | ThreadFuture[None]] = {}  # steps that wait to start
-        self._turns: dict[Entry, Future] = {}  # calls that wait for their endings
-        self._kept: dict[Entry, Wait] = {}  # timers and ends of threads that await their turns
-        self._arrived: deque[Entry] = deque()  # new endings of steps and threads
-        self._overtaken: dict[Entry, Entry] = {}  # each skipped entry, and the next one replayed
-        self._unrecorded: Entry | None = None  # a thread's end that was just left unstored
-        self._saving = 0  # steps whose endings are being stored
-        self._in_order = threading.Lock()  # makes steps arrive in the order of their positions
-        self._busy = self.closed = False  # `_busy` lasts for a poll, a write or a pause
+        self._turns: dict[Entry, Future] = {}  # calls that wait to be given their outcomes
+        self._kept: dict[Entry, Wait] = {}  # timers and thread results that are held back
+        self._arrived: deque[Entry] = deque()  # steps and threads that have just finished
+        self._overtaken: dict[Entry, Entry] = {}  # each call the replay skipped, and its successor
+        self._unrecorded: Entry | None = None  # a thread's result just delivered but not stored
+        self._saving = 0  # how many steps' outcomes are being written
+        self._in_order = threading.Lock()  # makes steps be delivered in the order of their writes
+        self._busy = self.closed = False  # `_busy`: a poll, a write or a pause is under way
         self._poll_at = self._stuck_at = math.inf
         self._alarm: asyncio.TimerHandle | None = None
         self._halt.wakers.append(self._on_halt)
@@ -60,12 +60,12 @@ class Sequencer:
 
     @property
     def may_be_early(self) -> bool:
-        """Whether I/O or a thread may have let a call get ahead of other branches' calls."""
+        """Whether the timing of I/O or threads may have changed the order of the tasks' calls."""
         has_outside = self.watch.has_waited_outside or self._journal.has_outside
         return len(self.watch.tasks) > 1 and (has_outside or not self.is_here)
 
     async def admit(self, entry: Entry) -> None:
-        """Start a step once the flow is idle, and all that it has seen is stored."""
+        """Wait to start a step until the flow's tasks are idle and earlier results are stored."""
         self._queue_start(entry, started := self._loop.create_future())
         try:
             await started
@@ -75,10 +75,10 @@ class Sequencer:
             raise
 
     def admit_from_thread(self, entry: Entry) -> bool:
-        """Start a thread's step once it may. If it need not wait, start nothing and return False.
+        """Block a thread until the loop starts its step. Return False at once if it need not wait.
 
-        A step that an earlier run began never waits for the replay. The replay may itself be
-        waiting for this thread to end.
+        A step that an earlier run began never waits for stored results to be replayed, since that
+        replay may itself be waiting for this thread to end.
         """
         replaying = self._journal.replay and entry.attempt is None
         if not (replaying or self._calls.must_give_way or self._calls.cancel.is_due):
@@ -92,7 +92,7 @@ class Sequencer:
         return True
 
     def save(self, entry: Entry, ended: Entry, save: Callable[[Entry], None]) -> None:
-        """Store a step's ending on a thread, and then queue it for its turn."""
+        """Store a step's outcome on a thread, and then queue it for delivery to the flow."""
 
         def write() -> None:
             with self._in_order:
@@ -115,7 +115,7 @@ class Sequencer:
         self.watch.look()
 
     async def turn(self, entry: Entry, wait: Wait | None = None, *, ran: bool = False) -> None:
-        """Wait until the flow may see how a call ended. `ran` says that its step has just run."""
+        """Wait until this call's outcome is next in order. `ran` means its step has just run."""
         journal = self._journal
         alone = len(self.watch.tasks) == 1 and not (self._kept or entry.interrupted)
         if alone and entry is journal.head and position_of(entry) % REPLAY_BATCH:
@@ -129,8 +129,8 @@ class Sequencer:
                 how = f"ended before {title(other)} while both were under way, and now comes after"
                 self._halt.changed(entry, f"{how} it. Restore their order, and retry the job")
             self._arrived.append(entry)
-        # A step that the flow cancelled as it ran may have returned or raised all the same. So when
-        # its replay is cancelled, it goes on waiting for that stored ending.
+        # In an earlier run, a step may have been cancelled and still returned or raised. Its replay
+        # must do the same, so it swallows the cancel and goes on waiting for the stored outcome.
         interrupted, cancelled = entry.interrupted, ran
         while True:
             self._halt.check()
@@ -153,10 +153,11 @@ class Sequencer:
             self._halt.changed(entry, f"{how}. Restore that, and retry the job")
 
     def cancel_main(self) -> None:
-        """Pass on a cancel that a branch is about to raise, as its parent may never await it."""
+        """Cancel the flow's main task too, as it may never await the task that got the cancel."""
         task: Any = asyncio.current_task()
         if task and self.watch.main and task is not self.watch.main:
-            task.cancel = lambda msg=None: True  # a second cancel would cut its clean-up short
+            # Shield this task meanwhile: a second cancel would cut its clean-up short.
+            task.cancel = lambda msg=None: True
             self.watch.main.cancel()
             del task.cancel
 
@@ -164,7 +165,7 @@ class Sequencer:
         self._on_loop(self.watch.look)
 
     def close(self) -> None:
-        """Stop ordering the flow, and give the loop back the timers and callbacks that are left."""
+        """Stop controlling the flow's tasks, and return held timers and callbacks to the loop."""
         if self.closed:
             return
         self.closed = True
@@ -179,7 +180,7 @@ class Sequencer:
         self._turns, self._starting, self._kept, self._pending.waits = {}, {}, {}, {}
 
     def _start(self) -> None:
-        """Start the watch. A loop that a sync flow runs itself is watched until that run ends."""
+        """Start tracking the flow's tasks. In a sync job's `asyncio.run`, stop when that ends."""
 
         def ended(task: asyncio.Task[Any]) -> None:
             tasks.remove(task)
@@ -196,7 +197,7 @@ class Sequencer:
                 task.add_done_callback(ended)
 
     def _on_halt(self) -> None:
-        """Raise the halt in the main task only, since `gather` can swallow a branch's exception."""
+        """End the run by raising in its main task, as `gather` can swallow another task's error."""
         if not self.is_here:
             self._on_loop(self._on_halt)
         elif not self.closed and (why := self._halt.why):
@@ -216,7 +217,7 @@ class Sequencer:
             self._kept[entry] = wait
             self._arrived.append(entry)
         elif head and self._journal.unmade_before(head, [wait.sleeper]):
-            wait.fire()  # it once ended before the flow's first call, so it has no entry
+            wait.fire()  # an earlier run finished this sleep before its first step: skip it
         else:
             seconds = max(0.0, wait.when - self.watch.true_time())
             self._calls.set_deadline(entry, 0.0 if entry.finished else seconds)
@@ -235,7 +236,7 @@ class Sequencer:
                 self._set_alarm(began)
 
     def _advance(self) -> bool:
-        """Do one thing that lets the flow go on, and return whether there was any."""
+        """Deliver one result, start steps, poll or suspend. Return whether the flow can now run."""
         if (head := self._journal.head) and (done := self._replay(head)) is not None:
             return done
         calls, pending = self._calls, self._pending
@@ -246,7 +247,8 @@ class Sequencer:
         if pending.needs_poll or (pending.in_store and monotonic() >= self._poll_at):
             return self._poll()
         if (first := pending.first()) and first.due_at <= calls.run.now():
-            return not self._saving and self._hand(first.entry)  # steps that have ended go first
+            # Steps that have finished, and are still being stored, go before a wait that is due.
+            return not self._saving and self._hand(first.entry)
         if self._starting:
             return self._start_steps(list(self._starting))
         if calls.running or all(entry.kind == "timer" for entry in reversed(pending.waits)):
@@ -258,20 +260,20 @@ class Sequencer:
         return False
 
     def _replay(self, head: Entry) -> bool | None:
-        """Work toward the next stored ending. Return whether anything was done.
+        """Try to replay `head`, the next stored outcome. Return whether anything was done.
 
         Return None if the replay can go no further, so that new work may begin.
         """
         journal, watch, calls = self._journal, self.watch, self._calls
         if head in self._turns or head in self._kept or head.kind == "cancel":
-            # First wait for any I/O outside steps that ended before this entry in the stored run.
+            # Keep the stored order: first wait for I/O outside steps that once ended before `head`.
             late = watch.outside and journal.unmade_before(head, watch.origins_outside())
             if late or len(watch.in_io) > head.outside:
                 if not self._is_out_of_patience():
                     return False
                 watch.ignore_outside()
             return self._hand(head)
-        # The call has not been made. Either a branch is on its way there, or the code has changed.
+        # This run has not made the call `head`. Either a task is on its way, or the code changed.
         is_outside = len(watch.outside) > self._queued_threads()
         if is_outside and len(watch.tasks) > 1:
             is_blocking = (self._turns or self._starting or self._kept) and not calls.running
@@ -284,8 +286,8 @@ class Sequencer:
         if self._arrived:
             return self._hand_next(self._arrived[0])
         if is_outside and calls.replay_seconds is None and not self._is_out_of_patience():
-            return False  # wait, or a timeout that this I/O once beat could now expire
-        # The missing call may come after a step that is new, or that is being retried.
+            return False  # wait for the I/O, or a timeout that it once beat could now expire
+        # The flow may reach `head` only after a new or retried step, so start such steps.
         new = [e for e in self._starting if e.attempt is None or e in journal.retried]
         if new := [entry for entry in new if not calls.rivals(entry)]:
             return self._start_steps(new)
@@ -294,13 +296,14 @@ class Sequencer:
             return False
         if is_outside or not stored:
             return None
-        # The code no longer makes this call, so skip it. If the call comes later, `turn` objects.
+        # Assume that the code no longer makes the call `head`, and skip it. Record what is replayed
+        # in its place, so that a changed order can fail the job if the call does come later.
         self._overtaken[head] = min(stored, key=position_of)
         journal.pass_over(head)
         return True
 
     def _hand_next(self, entry: Entry) -> bool:
-        """Hand over this ending, unless a step that is stored or being stored must come first."""
+        """Deliver this outcome to the flow, but let steps that are stored or saving go first."""
         entry = next((each for each in self._arrived if each.position is not None), entry)
         if entry.position is None and self._saving:
             return False
@@ -317,7 +320,8 @@ class Sequencer:
             self._unrecorded = entry
             return True
         if unrecorded and entry.kind == "cancel" and not entry.finished:
-            calls.finish(unrecorded)  # or a resume would raise the cancel before that thread ends
+            # Store the thread's end first, or a resume would raise the cancel before it.
+            calls.finish(unrecorded)
             calls.reach(unrecorded)
         if entry not in self._journal.replay:
             calls.finish(entry, wait, len(watch.in_io))
@@ -341,7 +345,7 @@ class Sequencer:
         return sum(isinstance(each, ThreadFuture) for each in self._starting.values())
 
     def _wake_cancelled(self) -> bool:
-        """Wake the tasks that were cancelled while a thread's end was kept back from them."""
+        """Wake the tasks that were cancelled while we held back the thread result they await."""
         dropped = [e for e, end in self._kept.items() if e.kind == "thread" and end.cancelled()]
         for entry in dropped:
             self._journal.pass_over(entry)
@@ -363,7 +367,8 @@ class Sequencer:
                 resumed, self._busy = calls.give_way(), True
                 resumed.add_done_callback(lambda _: self._on_loop(self._end_pause))
                 return False
-            if not self._is_out_of_patience():  # a running step may be waiting for one of these
+            # Before a pause, let running steps end, but not for ever: one may need a queued step.
+            if not self._is_out_of_patience():
                 return False
         if calls.writer.behind:
             self._in_background(calls.writer.flush)
@@ -375,7 +380,7 @@ class Sequencer:
         return True
 
     def _end_pause(self) -> None:
-        """Put off the flow's timers by the length of the pause, which counts toward no timeout."""
+        """After the flow has lent out its slot, delay its timers by the time that it was paused."""
         seconds, self._busy = self._calls.end_pause(), False
         for entry, wait in self._pending.waits.items():
             if entry.kind == "timer" and entry.until is not None:
@@ -394,7 +399,7 @@ class Sequencer:
         return False
 
     def _in_background(self, work: Callable[[], Any], then: Callable[[Any], object] = id) -> None:
-        """Hand nothing to the flow until `work` is done. If it raises, the flow halts."""
+        """Run `work` on a thread, delivering no results meanwhile. If it raises, the run ends."""
 
         def run() -> None:
             with self._halt.on_error():
@@ -416,7 +421,7 @@ class Sequencer:
             self._loop.call_soon_threadsafe(call, context=Context())
 
     def _may_cancel(self) -> bool:
-        """Whether to raise a cancel now. A resumed flow must first get back to where it was."""
+        """Whether to raise a requested cancel now. A resumed flow must finish its replay first."""
         calls, watch = self._calls, self.watch
         if calls.replay_seconds is None:
             on_its_way = self._journal.unmade and (watch.outside or self._kept)
@@ -432,11 +437,11 @@ class Sequencer:
         return monotonic() >= self._stuck_at + PATIENCE_SECONDS
 
     def _set_alarm(self, since: float) -> None:
-        """Wake the sequencer at its next deadline, ignoring those that had passed by `since`."""
+        """Set a timer for the next deadline or poll, ignoring those that had passed by `since`."""
         times = [self._pending.next_at - self._calls.run.offset, self._stuck_at + PATIENCE_SECONDS]
         if self._pending.in_store:
             times.append(self._poll_at)
-        if self._starting or self._calls.cancel.is_due:  # these must be polled for
+        if self._starting or self._calls.cancel.is_due:  # nothing signals when these may go ahead
             times.append(since + POLL_SECONDS)
         if self._alarm:
             self._alarm.cancel()

@@ -1,4 +1,4 @@
-"""Keeping the order of a sync flow's endings, when it calls steps from threads of its own."""
+"""Keeping the order of a sync flow's results, when it calls steps from threads of its own."""
 
 import threading
 from collections import deque
@@ -10,8 +10,8 @@ from sooner.flows.order.calls import UNREACHED, Calls
 from sooner.flows.run import PATIENCE_SECONDS
 from sooner.store.flows.entries import Entry
 
-# Nothing shows when a thread has finished reacting to an ending. So the next ending waits until
-# that thread has made another call, or for this long.
+# Nothing shows when a thread has finished reacting to a result. So the next result waits until that
+# thread has made another call, or for this long.
 TURN_SECONDS = 0.02
 OWNER_SECONDS = 2.0  # how long a stored call is left for the thread that first made it
 
@@ -21,10 +21,10 @@ class Turns:
 
     def __init__(self, calls: Calls) -> None:
         self._calls, self._journal = calls, calls.journal
-        self._replay: deque[Entry] | None = None  # the stored endings of side threads
+        self._replay: deque[Entry] | None = None  # stored outcomes of threads that the job started
         self._changed = threading.Condition()
         self.polling = threading.Lock()  # keeps two threads from receiving one message
-        self._turn = (0, 0.0)  # the thread whose turn it is, and when that turn ends
+        self._turn = (0, 0.0)  # the thread that last got a result, and until when others wait
         calls.halt.wakers.append(self.wake)
 
     def end_turn(self) -> None:
@@ -37,18 +37,19 @@ class Turns:
             self._changed.notify_all()
 
     def wait_for_owner(self, call: Entry) -> None:
-        """Give a slower thread time to make its own equal call, so as not to take its result."""
+        """Wait briefly if this call matches a stored result that another thread has yet to take."""
         until = monotonic() + OWNER_SECONDS
         while self._journal.is_another_threads(call) and monotonic() < until:
             sleep(0.002)
 
     def admit(self, entry: Entry) -> None:
-        """Return once a step may start."""
+        """Block until a step may start, first pausing the flow if the worker wants its slot."""
         calls, on_side_thread = self._calls, self._calls.run.on_side_thread
         if not (on_side_thread or calls.must_give_way):
             return
         with self._changed:
-            if on_side_thread and calls.rivals(entry):  # other threads may yet make the rival calls
+            # If the step has unused stored calls, first let other threads replay them.
+            if on_side_thread and calls.rivals(entry):
                 self._wait_for_replay(entry)
             if calls.must_give_way:
                 self._changed.wait_for(lambda: not calls.running, PATIENCE_SECONDS)
@@ -57,7 +58,7 @@ class Turns:
                 calls.end_pause()
 
     def take(self, entry: Entry) -> None:
-        """Block until this thread may see how its call ended, in any order that is stored."""
+        """Block until this thread may see its call's outcome, in the order of any earlier run."""
         if not self._calls.run.on_side_thread:
             self._calls.reach(entry)
             return

@@ -40,21 +40,21 @@ _watches: dict[asyncio.AbstractEventLoop, dict[CurrentJob | None, "Watch"]] = {}
 
 
 class Timer(Wait):
-    """A timer that the flow's code has started. It fires in its turn, and not by the clock."""
+    """A timer that the flow's code has started. A resume fires it in the stored order."""
 
     def __init__(self, entry: Entry, handle: Any, watch: "Watch", sleeper: str) -> None:
         super().__init__(entry)
         self._handle, self._watch = handle, watch
-        self.when: float = handle.when() - watch.clock_lead()  # by the loop's true clock
-        self.sleeper = sleeper  # the branch's origin, if it slept before the flow's first call
+        self.when: float = handle.when() - watch.clock_lead()  # by the loop's real clock
+        self.sleeper = sleeper  # identifies the task, if it began this sleep before the first step
 
     def cancelled(self) -> bool:
         return bool(self._handle.cancelled())
 
     def fire(self) -> None:
-        """Run the callback. If that is early, as on a resume, put the flow's clock forward too.
+        """Run the timer's callback. If that is early, as on a resume, advance the flow's clock.
 
-        anyio ignores a timer whose deadline the clock has not reached.
+        The clock must move because anyio ignores a timer whose deadline has not been reached.
         """
         watch = self._watch
         watch.ahead = max(watch.ahead, self._handle.when() - watch.true_time())
@@ -72,7 +72,7 @@ class Timer(Wait):
 
 
 class ThreadEnd(Wait):
-    """A thread has done some work for the flow. Its callbacks are kept back until its turn."""
+    """A thread has finished work for the flow. Its callbacks wait for their place in the order."""
 
     def __init__(self, entry: Entry, future: object) -> None:
         super().__init__(entry)
@@ -104,20 +104,20 @@ class Watch:
         self._counts: Counter[object] = Counter()
         self._moving: set[Task] = set()  # the tasks that have run since the flow was last idle
         self._ignored: set[Task] = set()
-        self._isolated: dict[object, float] = {}  # when each task that has started none was made
+        self._isolated: dict[object, float] = {}  # when each task with no subtasks was made
         self._last_thread: ThreadEnd | None = None
-        self._ready: deque[Any] = deque()  # the callbacks of the reaction that is under way
-        self._woken: deque[Any] = deque()  # the callbacks that wait for that reaction to end
+        self._ready: deque[Any] = deque()  # the callbacks that the flow is now working through
+        self._woken: deque[Any] = deque()  # callbacks from outside, as by I/O, which wait for those
         self._spins = 0  # turns of the loop since the flow was last idle
         self._is_looking = self._is_running = False
         self.main: Task | None = None
         self.tasks: set[Task] = set()
         self.in_call: set[Task] = set()  # the tasks that are in a step or a wait
         self.outside: set[Task] = set()  # the tasks that wait for a thread or for I/O outside steps
-        self.in_io: set[Task] = set()  # those of them that wait for I/O, whose end takes no turn
+        self.in_io: set[Task] = set()  # the tasks in `outside` that wait for I/O, not a thread
         self.timed_out: dict[object, str] = {}  # each task's last timeout that ran out
         self.true_time: Callable[[], float] = partial(type(loop).time, loop)
-        self.ahead = 0.0  # how far the clock that the flow reads is ahead of the true one
+        self.ahead = 0.0  # how far the flow's `loop.time()` is ahead of the real clock
         self.firing = self.has_waited_outside = False
 
     def start(self) -> None:
@@ -131,7 +131,7 @@ class Watch:
             self.tasks.add(self.main)
             for task in tasks[0 if self.main is run.main else tasks.index(self.main) :]:
                 self._saw(task, contexts[task])
-            # A task has surely started no other only if it is new, or waits for a lock or a queue.
+            # Only a task that is unstarted, or awaits a lock or a queue, surely has no subtasks.
             self._isolated = {t: 0 for t in self.tasks - {self.main} if self._is_queueing(t)}
         if loop not in _watches:
             _wrap(loop)
@@ -148,7 +148,7 @@ class Watch:
                 loop._ready[at] = asyncio.Handle(int, (), loop, Context())
                 timers.append(handle)
         for handle in sorted(timers):
-            # A sleep is known by the sleeping task's origin, which `_saw` has only just set.
+            # Identify an `asyncio.sleep` by its task's context, where `_saw` has just put an id.
             is_sleep = getattr(handle._callback, "__name__", "") == "_set_result_unless_cancelled"
             if woken := is_sleep and handle._args[0]._callbacks:
                 self.take_timer(handle, context := woken[0][1], context.get(origin, ""))
@@ -164,7 +164,7 @@ class Watch:
             del _watches[self._loop], self._loop.call_soon, self._loop.call_at, self._loop.time
 
     def look(self) -> None:
-        """Have `on_idle` called as soon as none of the flow's code is ready to run."""
+        """Schedule the flow's ready callbacks, and a call of `on_idle` once there are none left."""
         if not self._is_looking:
             self._is_looking = True
             self._loop.call_soon(self._look, context=Context())
@@ -174,7 +174,7 @@ class Watch:
         return self.ahead if is_flows else 0.0
 
     def isolated_since(self) -> float:
-        """Return when the current task was made, or infinity if it has started another task."""
+        """Return the logical time of the current task's creation; infinity if it has subtasks."""
         return self._isolated.get(asyncio.current_task(self._loop), math.inf)
 
     def frames(self, task: Task) -> list[Any]:
@@ -183,7 +183,7 @@ class Watch:
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """Count the current task as being in a call, whatever I/O its step waits for."""
+        """Mark the current task as being inside a step or a wait, for the length of the block."""
         task = asyncio.current_task()
         assert task
         self.in_call.add(task)
@@ -196,7 +196,7 @@ class Watch:
             self._moving.add(task)
 
     def origins_outside(self) -> set[str]:
-        """Return the origins of the tasks that wait outside steps."""
+        """For each task that awaits I/O or a thread outside any step, return its last call's id."""
         waiters: list[Any] = [task._fut_waiter for task in self.outside]  # type: ignore[attr-defined]
         return {
             context.get(origin, "")
@@ -217,7 +217,7 @@ class Watch:
         self._on_wait(Timer(entry, handle, self, sleeper))
 
     def take_thread_end(self, handle: Any) -> None:
-        """Keep back a callback of a thread's future. All those of one future share an entry."""
+        """Delay a finished thread's callback. All callbacks of one future share a journal entry."""
         if not self._last_thread or self._last_thread.future is not handle._args[0]:
             task = getattr(handle._callback, "__self__", None)
             task = task if task in self.tasks else None
@@ -225,7 +225,8 @@ class Watch:
             self._last_thread = ThreadEnd(entry, handle._args[0])
             self._on_wait(self._last_thread)
         self._last_thread.handles.append(handle)
-        self._moving |= self.outside - self.in_io  # one of these no longer waits for a thread
+        # Check again the tasks that were waiting for threads, since one thread has ended.
+        self._moving |= self.outside - self.in_io
 
     def schedule(self, handle: Any) -> None:
         if isinstance(task := getattr(handle._callback, "__self__", None), asyncio.Task):
@@ -278,14 +279,14 @@ class Watch:
             if task is asyncio.current_task(self._loop):
                 origin.set(branch)
             else:
-                with suppress(RuntimeError):  # the task was given its parent's own context
+                with suppress(RuntimeError):  # the context is the parent's, and is in use
                     context.run(origin.set, branch)
 
     def _identify(self, context: Context, name: str, task: Any = None) -> str:
-        """Identify a timer, thread or task by its branch's last call and its count since then.
+        """Make an id for a timer, thread or task from the last call made and a count since then.
 
-        The count restarts after a timeout or a cancel, because I/O may get further before either
-        in one run than in another.
+        The id must be the same in every run. So the count restarts after a timeout or a cancel,
+        before which I/O may get further in one run than in another.
         """
         task = task or asyncio.current_task(self._loop)
         since = self.timed_out.get(task), bool(task and task.cancelling())
@@ -343,14 +344,14 @@ class Watch:
 
 
 def watch_of(loop: Any, context: Context | None = None) -> Watch | None:
-    """Return the watch of the flow whose own code, outside its steps, runs in a context."""
+    """Return the `Watch` of the flow that a context belongs to, or None if it is inside a step."""
     context = copy_context() if context is None else context
     watch = _watches[loop].get(context.get(running)) if loop in _watches else None
     return watch if watch and context.get(current_step) is None else None
 
 
 def age(future: object) -> tuple[int, str]:
-    """Return a key that sorts tasks as they were made, or else by the names they were given."""
+    """Return a sort key for tasks by name, such that `Task-9` comes before `Task-10`."""
     name = future.get_name() if isinstance(future, asyncio.Task) else ""
     return len(name), name
 
@@ -381,8 +382,8 @@ def _wrap(loop: Any) -> None:
     def time() -> float:
         if (watch := watch_of(loop)) is None:
             return float(plain_time())
-        # A stalled process may find a deadline passed in one run and not in another. Answer that
-        # it has not passed, so that the timeout always starts a timer and expires in its turn.
+        # A slow run may find a timeout's deadline already passed, and a fast one not. Say that it
+        # has not, so that asyncio always starts a timer, which a resume can replay in order.
         if not watch.firing and sys._getframe(1).f_code.co_qualname in _DEADLINE_CHECKS:
             return -math.inf
         return float(plain_time() + watch.clock_lead())
@@ -409,7 +410,7 @@ def _is_a_threads(future: Any) -> bool:
 
 
 def _arguments_if_named(task: Task) -> list[str]:
-    """Tell tasks of one name apart by their arguments. anyio names each after its function."""
+    """Hash a named task's arguments, to tell apart tasks that anyio names after one function."""
     digests = []
     for frame in () if task.get_name().startswith("Task-") else _frames_of(task.get_coro()):
         if _module(frame).partition(".")[0] not in ("asyncio", "anyio"):

@@ -7,13 +7,13 @@ from msgspec import Struct
 
 from sooner.store.engines.database import Row, Session
 
-# The last four are not calls: a timer of the event loop, the end of work that was handed to a
-# thread, the moment at which the flow was told of a cancel, and its having cleaned up after an
-# error of its own code.
+# The last four are not calls: an asyncio timer, the end of work that was handed to a thread, the
+# moment at which the flow was told of a cancel, and a record that the flow ran clean-up steps after
+# an error of its own code.
 EntryKind = Literal["step", "sleep", "receive", "join", "timer", "thread", "cancel", "clean-up"]
 
-# An ending that is written in the user's transaction has a row of its own, under the call's key
-# with this added. So Sooner's own writes never wait for that transaction.
+# A step's result that is written in the user's transaction has a row of its own, under the call's
+# key with this added. So Sooner's own writes never wait for that transaction.
 COMMITTED = " committed"
 
 
@@ -33,11 +33,11 @@ class Entry(Struct, eq=False, gc=False):
     finished_at: float | None = None
     result: str | None = None  # JSON; a join that raised keeps the ids of its failed jobs here
     error: str | None = None  # JSON with at least a `type`; if unfinished, that of its last try
-    position: int | None = None  # in the order in which endings reached the flow
-    made_after: int = 0  # the position of the last ending that the flow had when it made the call
+    position: int | None = None  # its place in the order in which the flow saw calls end
+    made_after: int = 0  # the last `position` that the flow had seen when it made the call
     awaitable: bool = False  # the call returned something to await
     interrupted: bool = False  # the flow cancelled the step as it ran
-    outside: int = 0  # how many branches were waiting for I/O outside steps when this call ended
+    outside: int = 0  # tasks in I/O outside steps when this call ended; 1 on a sync job's thread
 
     @property
     def finished(self) -> bool:
@@ -45,7 +45,7 @@ class Entry(Struct, eq=False, gc=False):
 
 
 class Committed(Entry):
-    """A loaded step whose ending was written in the user's transaction."""
+    """A loaded step whose result was written in the user's transaction."""
 
 
 COLUMNS = ", ".join(Entry.__struct_fields__)
@@ -63,7 +63,7 @@ def load(session: Session, seq: int) -> list[Entry]:
 
 
 def of_rows(rows: list[Row]) -> list[Entry]:
-    """Return one entry for each call, in the order in which the calls began."""
+    """Return one entry for each step or wait, oldest first, merging a committed step's two rows."""
     entries = {row[0]: Entry(*row) for row in rows if not row[0].endswith(COMMITTED)}
     for row in rows:
         key = row[0].removesuffix(COMMITTED)

@@ -41,7 +41,7 @@ Emitted = tuple[tuple[int, int], dict[str, list[tuple[int, str]]]]
 
 
 def emitted(session: Session, seq: int, sources: Collection[str]) -> Emitted:
-    """Return the newest event's number and total, and the unreplaced events of each source."""
+    """Return a job's event count and bytes, and the events of `sources` that were not replaced."""
     [(last, total)] = session.query(_LAST, seq=seq) or [(0, 0)]
     standing: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
     for source, number, replaces, value in session.query(_OF_SOURCES, seq=seq, sources=[*sources]):
@@ -52,7 +52,7 @@ def emitted(session: Session, seq: int, sources: Collection[str]) -> Emitted:
 
 
 def add(session: Session, claim: Claim, events: Sequence[EventRow]) -> bool:
-    """Return False, and add nothing, if a restore has undone the events that these follow."""
+    """Store events. Return False instead if a database restore has lost those before them."""
     if (session.value(_LAST, seq=claim.seq) or 0) not in (events[0].number - 1, events[-1].number):
         return False
     session.query(_ADD, seq=claim.seq, rows=list(events))

@@ -71,21 +71,21 @@ def adopt(flow: int, ids: Collection[str], session: Session) -> None:
 
 
 def keep(session: Session, claim: Claim, ids: Collection[str]) -> None:
-    """Add edges to the jobs that the flow is about to join, so that they are not pruned."""
+    """Make the flow depend on the jobs that it is about to join, so that they are not pruned."""
     _link(session, claim, sorted(session.column(_UNKEPT, flow=claim.seq, ids=list(ids))), set())
 
 
 def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -> None:
-    """Open the flow's edges to the unfinished jobs of each of its joins, and close its others.
+    """Make the flow wait for exactly these jobs, and raise if that would deadlock.
 
-    Each group is one join's jobs. The flow is not woken until as many jobs have ended as the
-    smallest group has, since no join can be over before then.
+    Each group is the unfinished jobs of one `join`. The flow is not woken until as many jobs have
+    ended as the smallest group has, since no join can be over before then.
     """
     wanted = set(session.column(_SEQS, ids=[id_ for group in groups for id_ in group]))
     left = max(0, len(wanted) - min(map(len, groups), default=0))
     session.query(_RESUME_AT, seq=claim.seq, token=claim.token, left=left)
     _link(session, claim, sorted(wanted ^ set(session.column(_OPEN, flow=claim.seq))), wanted)
-    # This comes after the commits above. So if two flows join each other at once, one sees it.
+    # Check after `_link` has committed, so that if two flows join each other at once, one sees it.
     if _waits_for_itself(session, claim.seq):
         raise InvalidInput(
             "cannot join a job that cannot end before this one has: it, or a job that it waits"
@@ -96,10 +96,10 @@ def watch(session: Session, claim: Claim, groups: Collection[Collection[str]]) -
 def descendants(
     session: Session, flows: Collection[int], *, to_retry: bool = False
 ) -> Iterator[dict[int, str]]:
-    """Yield the ids of these flows' own children by seq, then those of their children, and so on.
+    """Yield the jobs that these flows enqueued, as {row number: id}, one generation at a time.
 
-    With `to_retry`, only children that did not succeed are followed. A child whose failure its
-    flow has caught is left out too, since the flow has gone on without it.
+    With `to_retry`, only children that did not succeed are followed. A child whose failure its flow
+    has caught is left out too, since the flow has gone on without it.
     """
     while rows := session.query(_CHILDREN, seqs=list(flows)):
         if to_retry:
@@ -110,7 +110,7 @@ def descendants(
 
 
 def _link(session: Session, claim: Claim, seqs: list[int], awaited: set[int]) -> None:
-    """Give the flow an edge to each of these jobs, which is open if it awaits that job's end."""
+    """Make the flow depend on each of these jobs. It waits only for unfinished `awaited` ones."""
     for start in range(0, len(seqs), BATCH):
         with locked(session, [claim.seq, *(batch := seqs[start : start + BATCH])]) as jobs:
             if (flow := jobs.get(claim.seq)) is None or flow.token != claim.token:
@@ -130,7 +130,7 @@ def _link(session: Session, claim: Claim, seqs: list[int], awaited: set[int]) ->
 
 def _waits_for_itself(session: Session, flow: int) -> bool:
     if not session.value("SELECT linked FROM sooner.job WHERE seq = :flow", flow=flow):
-        return False  # nothing waits for it
+        return False  # no job waits for this flow, so there is no cycle
     seqs, seen = {flow}, set[int]()
     for _ in range(MAX_DEPTH):
         seen |= seqs
@@ -141,11 +141,12 @@ def _waits_for_itself(session: Session, flow: int) -> bool:
 
 
 def _awaited_by(session: Session, seqs: Collection[int]) -> set[int]:
-    """Return the jobs that these wait for: by an edge, as duplicates, or for a key or a lock."""
+    """Return the jobs that these wait for, by a dependency, by coalescing, or for a lock."""
     waiters = session.query(_WAITERS, seqs=list(seqs))
     awaited = {*session.column(_AWAITED, seqs=[row[0] for row in waiters])}
     awaited |= {row[1] for row in waiters if row[1]}
-    waiters = [row for row in waiters if not row[1]]  # a duplicate waits only for its primary
+    # A job that was coalesced into another waits only for that one.
+    waiters = [row for row in waiters if not row[1]]
     if keys := {row[2] for row in waiters} - {None}:
         holders = session.mapping(_KEY_HOLDERS, keys=list(keys))
         awaited |= {holders[key] for seq, _, key, _ in waiters if holders.get(key, seq) != seq}

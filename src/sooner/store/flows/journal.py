@@ -32,8 +32,8 @@ _INSERT = f"""
     FROM (SELECT seq {_CLAIMED} %s) AS claimed, {{rows {TYPED_COLUMNS}}} AS new
 """
 _CHANGING = [n for n in Entry.__struct_fields__ if n not in ("key", "kind", "number")]
-# A restore can undo a run's earlier writes and leave it its claim, or bring back another run's
-# results. The two conditions refuse a write that would follow a gap, or would change a result.
+# A database restore can undo a run's earlier writes while its claim stays valid, or bring back
+# another run's results. So a write is refused if the last one is gone, or if it changes a result.
 _FOLLOWS = """(
     CAST(:follows AS TEXT) IS NULL OR EXISTS (
         SELECT 1 FROM sooner.journal
@@ -70,9 +70,9 @@ class Checkpoint(Struct):
     """What one write stores, all or nothing."""
 
     entries: list[Entry]
-    received: list[Message] = []  # which leave the mailbox
+    received: list[Message] = []  # to be deleted from the mailbox
     events: list[EventRow] = []
-    follows: str | None = None  # the key of an ending that this run has stored before
+    follows: str | None = None  # the key of this run's last stored result, which must still exist
     begins: bool = False  # the job is a flow from now on
     resets_retries: bool = False
 
@@ -92,7 +92,7 @@ class Journals(StorePart):
     messages = in_session(messages.oldest)
 
     def save(self, claim: Claim, checkpoint: Checkpoint) -> None:
-        """Store a checkpoint. One that holds only entries needs no transaction."""
+        """Store a flow's new data atomically. Journal rows alone need no explicit transaction."""
         with self._db.session() as session:
             others = checkpoint.received or checkpoint.events
             if others or checkpoint.begins or checkpoint.resets_retries:
@@ -103,9 +103,9 @@ class Journals(StorePart):
                 _write(session, claim, checkpoint)
 
     def save_with_children(self, claim: Claim, checkpoint: Checkpoint, session: Session) -> bool:
-        """Store a checkpoint in the transaction that enqueues a step's children.
+        """Store a step's result in the transaction that enqueues the jobs that the step made.
 
-        Return False if the step, whose entry is the last, was stored with them by an earlier try.
+        Return False if an earlier try of this write was committed, so those jobs already exist.
         """
         _fence(session, claim)
         repeated = session.value(_RESULT, seq=claim.seq, key=checkpoint.entries[-1].key)
@@ -113,7 +113,7 @@ class Journals(StorePart):
         return repeated is None
 
     def save_once(self, claim: Claim, entry: Entry, session: Session) -> bool:
-        """Write a step's ending in the transaction that holds the step's own writes."""
+        """Store a step's result in the user's transaction, which holds the step's own writes."""
         rows = [astuple(replace(entry, key=entry.key + COMMITTED))]
         if not session.query(_SAVE_ONCE, seq=claim.seq, token=claim.token, rows=rows):
             raise ClaimLost

@@ -67,7 +67,7 @@ def send(session: Session, job_id: str, name: str, value: str) -> None:
 
 
 def oldest(session: Session, seq: int, wanted: Mapping[str, int]) -> list[Message]:
-    """Return so many of the oldest messages of each name, and leave them in the mailbox."""
+    """Return a job's oldest `wanted[name]` messages of each name, without deleting them."""
     return list(map(Message._make, session.query(_OLDEST, seq=seq, each=list(wanted.items()))))
 
 

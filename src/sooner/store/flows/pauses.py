@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from sooner.core.attempts import Key
 from sooner.store.engines.database import Database
 
-# Other workers count a running job as holding a slot only while it has a mark.
+# Other workers count a running job as holding a slot only while its `overtook` is not NULL.
 _MARK = """
     UPDATE sooner.job SET overtook = changed.mark
     FROM {rows job_seq BIGINT, job_token BIGINT, mark INTEGER} AS changed
@@ -17,7 +17,10 @@ _MARK = """
 
 
 def set_marks(db: Database, marks: Mapping[Key, int | None]) -> set[Key]:
-    """Store each mark, which is None for a paused job. Return the jobs that were not locked."""
+    """Tell other workers which jobs hold a slot: a paused job's value in `marks` is None.
+
+    Return the jobs that were updated. Locked rows are skipped.
+    """
     rows = [(*key, mark) for key, mark in marks.items()]
     with db.session() as session, session.group(durable=False):
         marked = session.query(_MARK, rows=rows, seqs=[seq for seq, _ in marks])

@@ -15,10 +15,10 @@ _WAITS = """
 
 
 def suspend(session: Session, seqs: Sequence[int]) -> None:
-    """Say when the flows that this transaction has just blocked are to resume.
+    """Set when the flows that this transaction has just suspended are to resume.
 
-    A message, a child's end or a cancel may have come since the flow last looked. That is seen
-    here, under its row's lock. Any later one finds the flow suspended, and wakes it.
+    A message, a child's end or a cancel may have come since a flow last checked. Such an event is
+    seen here, under the flow's row lock. Any later one finds the flow suspended, and wakes it.
     """
     with locked(session, seqs) as jobs:
         waits: dict[int, list[float | None]] = {seq: [] for seq in seqs}

@@ -26,7 +26,7 @@ StepState = Literal[
     "timed out",
     "cancelled",
     "cut off",  # by a crash, a timeout or the loss of its worker
-    "unfinished",  # no ending is stored, and the store cannot say more
+    "unfinished",  # no outcome is stored, and the reason is unknown
     "unread",
     "never received",
 ]
@@ -158,7 +158,7 @@ def head(session: Session, job_id: str) -> Head:
 
 
 def events(session: Session, head: Head, after: int, decode: Decode) -> list[Event]:
-    """Return a page of the events that follow the number `after`."""
+    """Return a page of a job's emitted events, starting after event number `after`."""
     if (last := min(head.last_event, after + PAGE_EVENTS)) <= after:
         return []
     rows = session.query(_EVENTS, seq=head.run_seq, after=after, last=last, bytes=PAGE_BYTES)
@@ -166,7 +166,7 @@ def events(session: Session, head: Head, after: int, decode: Decode) -> list[Eve
 
 
 def steps(session: Session, job_id: str, decode: Decode) -> list[Step]:
-    """Return a job's calls in the order in which they began, and then its unread messages."""
+    """Return a job's steps and waits in the order they began, and then its unread messages."""
     seq = head(session, job_id).run_seq
     run = _run(session, seq)
     # Read the messages first, so that one which is being received shows twice and is not missed.
@@ -184,7 +184,7 @@ def children(session: Session, job_id: str) -> list[Row]:
 
 
 def latest_calls(session: Session, seq: int, limit: int) -> tuple[list[Step], int]:
-    """Return the last few calls, without their values, and the number of all."""
+    """Return a job's last few steps and waits, without their results, and how many it has."""
     if not (total := session.value(_COUNT, seq=seq)):
         return [], 0
     run = _run(session, seq)
@@ -193,7 +193,7 @@ def latest_calls(session: Session, seq: int, limit: int) -> tuple[list[Step], in
 
 
 def first_unread(session: Session, seq: int, limit: int) -> tuple[list[Step], int]:
-    """Return the first few unread messages, without their values, and the number of all."""
+    """Return a job's first few unread messages, without their values, and how many it has."""
     if not (total := session.value(f"SELECT count(*) {_MAILBOX}", seq=seq)):
         return [], 0
     state = _unread(_run(session, seq))
@@ -230,7 +230,7 @@ def _state(entry: Entry, run: _Run) -> StepState:
             return "running"
         if entry.kind != "step" and (run.running or run.resumes):
             return "waiting"
-    if entry.error:  # it ended an attempt, and a retry makes the call again
+    if entry.error:  # the call's error ended an attempt, and a retry will make the call again
         return "timed out" if entry.kind == "receive" else "raised"
     return "cut off" if entry.kind == "step" and entry.attempt in run.stopped else "unfinished"
 
