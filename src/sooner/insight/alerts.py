@@ -24,7 +24,7 @@ MANY = 5  # this many failures in a minute, jobs in backoff, or deferrals of a j
 NAMED_TENANTS = 10  # this many paused tenants get an alert each, and the others share one
 DOMINANT = 0.8  # a tenant with this fraction of the ready jobs is pointed out
 
-# Among alerts of one severity, the earlier cause is the worse. New ones in the table come last.
+# Alerts of equal severity sort in this order. Alerts of TABLE that are not named here come last.
 _ORDER = """
     no_worker silent_worker unserved refused abandoned stopping_worker paused gate failing overrun
     limit lock backlog put_off one_tenant
@@ -43,7 +43,7 @@ class Alert(Struct):
 
 
 def alerts(seen: Snapshot, slowest: Mapping[str, float]) -> list[Alert]:
-    """`slowest` gives, for each learned task, the run time of its slowest kind."""
+    """List the alerts, worst first. `slowest` maps a task to its longest predicted run time."""
     found = [*_on_obstacles(seen, slowest), *_on_workers(seen), *_on_failures(seen)]
     found += [*_on_put_off(seen), *_on_overruns(seen, slowest), *_on_one_tenant(seen)]
     order = get_args(Severity)
@@ -58,7 +58,7 @@ def _on_obstacles(seen: Snapshot, slowest: Mapping[str, float]) -> Iterator[Aler
 
     for line in seen.ready + seen.deferred:
         add(obstacle(seen, line), line)
-    # A pause, or the lack of any worker, is worth an alert even while no job waits for it.
+    # Alert on a pause, or on there being no worker, even if no job is waiting because of it.
     for scope, name in sorted(seen.paused):
         add(worded("pause", scope, name))
     used = seen.sample or slowest  # a store that has never had a job needs no worker yet

@@ -34,7 +34,7 @@ class Cause(IntEnum):
 
     @property
     def key(self) -> str:
-        """Return the name that the cause has in JSON, and in the table."""
+        """Return the cause's name as it appears in JSON output and as a key of `TABLE`."""
         return self.name.lower()
 
 
@@ -50,13 +50,13 @@ FAMILIES = {
 
 
 class Wording(NamedTuple):
-    """A row of the table. The rule that picks a row gives values for the names in braces."""
+    """The texts for one cause of waiting. `obstacles.py` fills in the names in braces."""
 
     cause: Cause
     sentence: str = ""  # why one job waits, as `why` and its forecast say it
     advice: str = ""
     label: str = ""  # the cause's name in tables and plots
-    lasting: bool = False  # it stays until someone acts, so no start can be forecast
+    lasting: bool = False  # the cause stays until someone acts, so no start can be forecast
     alert: str = ""  # the alert that such jobs raise, if any
     headline: str = ""  # what that alert says, if not the sentence
     severity: Severity = "info"  # an `info` becomes a warning after a long wait

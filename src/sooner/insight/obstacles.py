@@ -1,4 +1,4 @@
-"""Deciding why jobs have not started. Everything that names a present cause asks `obstacle`."""
+"""Decides why jobs have not started. All code that says why a job waits now calls `obstacle`."""
 
 import math
 import shlex
@@ -11,7 +11,7 @@ from sooner.store.queries.backlog import Waiting, cost_of
 from sooner.store.queries.present import Snapshot
 from sooner.support.text import count, duration, limit_name, worker_command
 
-PICK_UP = 1.0  # seconds for which a job may stand beside a free slot before that needs a reason
+PICK_UP = 1.0  # a job may wait this many seconds despite a free slot before we look for a cause
 
 
 class Obstacle(NamedTuple):
@@ -32,7 +32,7 @@ def obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle:
     """Name the one thing that must change first for these jobs to start."""
     lasting = lasting_obstacle(seen, jobs)
     if jobs.state == "ready":
-        # A job cannot start before the first of its line does, so it waits for what that one does.
+        # Jobs of one kind start in order, so whatever blocks the oldest blocks them all.
         line = seen.lines.get(jobs.kind, jobs)
         return lasting or _limit(seen, line) or _slots(seen, line)
     if lasting and jobs.overdue(seen.now):
@@ -43,7 +43,7 @@ def obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle:
 
 
 def lasting_obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle | None:
-    """Name what would keep these jobs from starting for ever, even if they were ready."""
+    """Name what would block these jobs indefinitely even if they were ready, such as a pause."""
     slots = seen.slots(jobs.kind)
     for scope in ("queue", "task", "tenant"):
         if (scope, name := getattr(jobs.kind, scope)) in seen.paused:
@@ -58,7 +58,7 @@ def lasting_obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle | None:
 
 
 def worded(key: str, scope: str, name: str, **facts: object) -> Obstacle:
-    """Fill in a row of the table, for an obstacle whose subject is `name`, such as a queue's."""
+    """Build an obstacle from the text templates in `TABLE[key]`, about e.g. queue `name`."""
     facts |= {scope: name, "scope": scope, "name": name, "quoted": shlex.quote(name)}
     row = TABLE[key]
     texts = row.sentence, row.headline or row.sentence, row.advice
@@ -66,7 +66,7 @@ def worded(key: str, scope: str, name: str, **facts: object) -> Obstacle:
 
 
 def no_workers(external: str | None) -> Obstacle:
-    """`external` names the other queue, such as Celery, whose workers are the ones missing."""
+    """Report that no worker runs. `external` is their system, such as Celery, if not Sooner."""
     if external:
         return worded("none_reporting", "", "", system=external.title())
     return worded("none_running", "", "", command=worker_command())
@@ -93,7 +93,7 @@ def _no_taker(seen: Snapshot, jobs: Waiting) -> Obstacle:
 
 
 def _limit(seen: Snapshot, line: Waiting) -> Obstacle | None:
-    """Blame the limit that opens last, but only if one more slot would not let the line start."""
+    """Return the limit that blocks these jobs longest, or None if they only lack a free slot."""
     if not (rules := seen.limits.get(line.kind.task)):
         return None
 
@@ -104,11 +104,11 @@ def _limit(seen: Snapshot, line: Waiting) -> Obstacle | None:
     allowance = max((seen.allowances[rule.key(kind.tenant)] for rule in rules), key=closed_for)
     rule, seconds = allowance.limit, closed_for(allowance)
     if slots.free or slots.consumers:
-        # A busy limit is often read in the moment when it is open, between two starts. It is
-        # still to blame if an active worker has left a slot free beside an old job.
+        # A saturated limit may look open, if read between two starts. Blame it anyway if a worker
+        # that is running other jobs has left a slot free while these jobs waited over PICK_UP.
         blamed = seconds > 0 or (slots.active and seen.now - line.oldest > PICK_UP)
     else:
-        # Every start closes a rate for a moment, which delays nothing while no slot is free.
+        # A rate limit blocks briefly after every start, which delays nothing if no slot is free.
         blamed = seconds > NOTABLE_WAIT or allowance.running >= (rule.concurrency or math.inf)
     if not blamed:
         return None
@@ -138,7 +138,7 @@ def _slots(seen: Snapshot, line: Waiting) -> Obstacle:
         key = "pickup"
     elif not slots.total:
         key = "consumers"
-    else:  # a worker at its top speed is often seen between two jobs, with a slot free
+    else:  # a slot looks free, but an active worker may only be between two short jobs
         key = "slots" if slots.active else "idle"
     several = f"all {slots.total} slots that can run it are"
     return worded(

@@ -26,13 +26,13 @@ _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class KindStatus(Struct):
-    """A kind, with all its tenants together."""
+    """Jobs of one task, queue, priority, label and size range, over all tenants."""
 
     task: str
     queue: str
     priority: int
     label: str
-    sizes: tuple[int, int] | None  # its size hints are at least the first, and below the second
+    sizes: tuple[int, int] | None  # its jobs' sizes are at least the first, and below the second
     ready: int
     oldest_wait: float | None
     runs: int
@@ -75,7 +75,7 @@ class LimitStatus(Struct):
     running: int
     ready: int
     held: int  # the ready jobs that wait for this limit, and not for something else
-    hold: float | None  # the seconds that are left of a hold on all its tenants
+    hold: float | None  # the seconds left of a `Limit.hold` that closes it to all tenants
 
     def allows(self) -> str:
         parts = [f"{self.concurrency:,} at once"] if self.concurrency else []
@@ -103,7 +103,7 @@ class WorkerStatus(Struct):
 class Status(Struct):
     store: str
     now: float
-    alerts: list[Alert]  # what holds jobs at this moment, worst first
+    alerts: list[Alert]  # what keeps jobs from starting or ending now, worst first
     jobs: dict[State, int]
     running: int  # the jobs in live workers' slots; `jobs` also counts those of dead workers
     last_minute: dict[State, int]  # how many jobs succeeded and failed in the last minute

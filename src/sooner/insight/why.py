@@ -44,7 +44,7 @@ class TimelineEntry(Struct):
     run: float | None  # the seconds so far, if it is running; None if its worker is gone
     ending: str | None
     error: str | None
-    gave_way: float = 0.0  # seconds in which it lent out its slot; these are neither wait nor run
+    gave_way: float = 0.0  # seconds paused so other jobs had its slot; neither wait nor run
 
 
 class FlowState(Struct):
@@ -75,7 +75,7 @@ class Explanation(Struct, kw_only=True):
     lock: str | None
     state: State
     cancelling: bool = False  # it was cancelled, and has yet to stop or to clean up
-    at: float  # when this was true, on the store's clock
+    at: float  # when this explanation was made, on the store's clock
     summary: str = ""
     cause: str | None = None  # why it is waiting now
     limit: str | None = None  # the limit that it is waiting for now
@@ -90,12 +90,12 @@ class Explanation(Struct, kw_only=True):
     estimated_start: float | None = None  # the forecast's start, on the store's clock
     waiting_for: dict[str, State] = {}  # the first few jobs that block it, or fill its limit
     flow: FlowState | None = None  # its steps, waits and progress, if it has any
-    folds: int  # how many other jobs this run stands for
-    folded_into: str | None = None  # if set, the times are those of that job
+    folds: int  # how many other jobs were merged into this one, and share its run
+    folded_into: str | None = None  # the job that runs in its place, whose times these are
 
     @property
     def runs(self) -> list[TimelineEntry]:
-        """List the attempts that make up the run: the last one, or for a flow all of them."""
+        """List the started attempts that count as run time: the last, or for a flow all of them."""
         entries = self.timeline if self.flow and self.flow.total else self.timeline[-1:]
         return [entry for entry in entries if entry.started_at is not None]
 
@@ -156,7 +156,7 @@ def why(store: Store, job_id: str) -> Explanation:
         folds=job.folds,
     )
     if any(entry.ending in _RESUMED for entry in timeline):
-        found.predicted = None  # a prediction covers one attempt, which is only a part of this run
+        found.predicted = None  # predictions are per attempt, and this job ran in several parts
     if state == "running" and coming.forecast.status == "held":
         timeline[-1].run, found.summary = None, _ABANDONED
     elif seen and state != "running":
@@ -168,7 +168,7 @@ def why(store: Store, job_id: str) -> Explanation:
 
 
 def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanation) -> None:
-    """Fill in what a waiting job waits for, with the details that only this job has."""
+    """Fill in `found` with why the job waits now, which jobs block it, and its likely start."""
     first, lasting = obstacle(seen, job.row), lasting_obstacle(seen, job.row)
     cause = first.row.cause
     found.cause, found.limit = cause.key, first.limit
@@ -195,7 +195,7 @@ def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanati
 
 
 def _filling(seen: Snapshot, job: JobDetail, limit: str | None) -> dict[str, State]:
-    """Name the first few running jobs that fill a limit, if one must end before it opens."""
+    """Name a few of the running jobs that use up concurrency limit `limit`, if it is full."""
     kind = job.row.kind
     for rule in seen.limits.get(kind.task, ()):
         if rule.name == limit and rule.concurrency:
@@ -208,7 +208,7 @@ def _filling(seen: Snapshot, job: JobDetail, limit: str | None) -> dict[str, Sta
 
 
 def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:
-    """Say how the slots stand between a queued job's tenant and the others, if there are any."""
+    """Say how many of the queue's running jobs are this job's tenant's; "" if none has a tenant."""
     queue, tenant = job.row.kind.queue, job.row.kind.tenant
     running = Counter(run.kind.tenant for run in seen.running if run.kind.queue == queue)
     if not tenant and not any(running):
@@ -223,7 +223,6 @@ def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:
 
 
 def _flow(session: Session, job: JobDetail) -> FlowState | None:
-    """Read a job's steps, unread messages and progress. Return None if it has none of them."""
     reported = None if job.fraction is None else Progress(job.fraction, job.message)
     messages, unread = flows.first_unread(session, job.timing.seq, MAX_SHOWN)
     steps, total = flows.latest_calls(session, job.timing.seq, MAX_SHOWN)
@@ -255,8 +254,8 @@ def _waits_text(flow: FlowState, now: float) -> str:
 def _timeline(
     attribution: Attribution, rows: Ints, job: JobDetail, earlier: list[AttemptRecord]
 ) -> list[TimelineEntry]:
-    """Make an entry of each of the job's `rows` in the ledger, with how that attempt ended."""
-    # An attempt may have ended since the job's row was read. It is told as that row has it.
+    """Describe each of the job's attempts (`rows`): its wait, its run, and how it ended."""
+    # Ignore attempts that ended after `job` was read, so that the timeline agrees with `job`.
     settled = job.timing.attempt - (job.timing.started_at is not None)
     last = job.row.state if job.timing.finished_at is not None else None
     failure = Failure.from_json(job.row.error) if last not in (None, "succeeded") else None
@@ -353,7 +352,7 @@ def _timeline_text(entries: Sequence[TimelineEntry]) -> Iterator[str]:
         verb = "has waited" if entry.started_at is None and not entry.ending else "waited"
         causes = f": {shares(entry.causes)}" if entry.causes and len(entries) > 1 else ""
         yield event(entry.since, f"{opening}{verb} {duration(entry.wait)}{causes}")
-        is_last = number == len(entries)  # the summary has already given the last error
+        is_last = number == len(entries)  # the summary above the timeline shows the last error
         ending = f"{entry.ending} ({entry.error})" if entry.error and not is_last else entry.ending
         if entry.started_at is not None:
             resumed = number > 1 and entries[number - 2].ending in _RESUMED

@@ -34,7 +34,7 @@ class Axis(NamedTuple):
 
     @classmethod
     def from_zero(cls, values: Iterable[float | None], unit: Unit) -> "Axis":
-        """Make an axis from 0 to the first round value that holds all of `values`."""
+        """Make an axis from 0 to the first round number at or above the greatest of `values`."""
         top = max(filter(None, values), default=1.0)
         gap = _gap(top, unit)
         return cls(0, math.ceil(top / gap) * gap, unit)

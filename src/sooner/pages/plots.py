@@ -93,7 +93,7 @@ def _path(xs: Sequence[float], ys: Sequence[float | None], across: Axis, up: Axi
     for x, y in zip(xs, ys, strict=True):
         if y is not None:
             point = f"{across.place(x):g} {100 - up.place(y):g}"
-            moves.append(f"L{point}" if joined else f"M{point}h0")  # `h0` shows a lone point.
+            moves.append(f"L{point}" if joined else f"M{point}h0")  # `h0` draws a lone point.
         joined = y is not None
     return "".join(moves)
 

@@ -1,1 +1,1 @@
-"""When jobs will start, found by playing the policy over the backlog."""
+"""Forecasts when jobs will start, by simulating the scheduling policy on the waiting jobs."""

@@ -1,7 +1,7 @@
-"""What a forecast starts from: a snapshot, made small enough to be played many times.
+"""A forecast's input: the store's present state, made small enough to simulate many times.
 
-Past MAX_LINES, the short lines of each task are merged into one. A merged line belongs to the
-made-up tenant EVERYONE, whose weight is the number of tenants that it stands for.
+A line is the waiting jobs of one `Kind`. Past MAX_LINES, each task's short lines merge into one, of
+the made-up tenant EVERYONE, whose weight is the number of tenants that it stands for.
 """
 
 from collections import Counter, defaultdict
@@ -27,8 +27,8 @@ from sooner.support.grouping import grouped
 
 MAX_LINES = 150
 LONG_LINE = 1 / 64  # a line with this fraction of all the jobs is never merged
-PARTS = 5  # a window of arrivals is cut into this many parts
-BURST = 2.0  # a part counts for at most this many times the median part
+PARTS = 5  # the period over which arrivals are averaged is cut into this many parts
+BURST = 2.0  # a part's arrivals are capped at this many times those of the median part
 
 
 class Segment(NamedTuple):
@@ -40,7 +40,7 @@ class Segment(NamedTuple):
 
 
 class Pool(Struct):
-    """Workers that would take the same jobs, and so are played as one."""
+    """Workers that would take the same jobs, and so are simulated as one worker."""
 
     kinds: Collection[Kind]
     workers: list[int]
@@ -58,7 +58,7 @@ class Backlog(Struct, kw_only=True):
     pools: Sequence[Pool]
     running: Sequence[Running] = ()
     arrivals: Sequence[Sampled] = ()
-    gated: Collection[str] = ()  # the queues in which jobs wait behind a closed gate
+    gated: Collection[str] = ()  # queues with waiting jobs that workers' gates now keep shut
     weights: Mapping[str, float] = {}  # by tenant
     leads: dict[tuple[int, str], float] = {}  # by priority and tenant; see `present.leads`
     limits: Mapping[str, Sequence[LimitRule]] = {}  # by task
@@ -72,7 +72,10 @@ class Backlog(Struct, kw_only=True):
         return any(kind in pool.kinds for pool in self.pools)
 
     def limits_of(self, kind: Kind) -> list[tuple[LimitRule, float]]:
-        """List a kind's limits, each with a job's cost. A merged line sums its tenants' limits."""
+        """List the limits on these jobs, each with how much of its rate one job uses.
+
+        The tenant EVERYONE stands for many tenants, so a per-tenant limit is scaled by their count.
+        """
         found, tenants = [], self.weights.get(EVERYONE, 1)
         for rule in self.limits.get(kind.task, ()):
             sizes = {name: getattr(rule, name) for name in ("concurrency", "rate", "burst")}
@@ -82,9 +85,10 @@ class Backlog(Struct, kw_only=True):
         return found
 
     def rates(self, window: float) -> dict[Kind, float]:
-        """Give each learned kind's arrivals a second, over the last `window` seconds.
+        """Give the recent arrivals per second of each kind of job whose run time is known.
 
-        A burst is cut down to BURST times the usual, so one bulk enqueue is not taken for a rate.
+        The last `window` seconds are cut into PARTS periods. Each is capped at BURST times the
+        median period's arrivals, so that one bulk enqueue is not mistaken for a steady rate.
         """
         ages = ((max(0.0, self.now - job.enqueued_at) / window, job) for job in self.arrivals)
         recent = [(int(age * PARTS), job) for age, job in ages if age < 1]
@@ -99,7 +103,7 @@ class Backlog(Struct, kw_only=True):
 
 
 def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Backlog:
-    """Model the store, for a question about `job` if one is given.
+    """Build a forecast's input from the store's state. `job` is the job to forecast, if any.
 
     Jobs that more workers would not let start, such as paused ones, are left out.
     """
@@ -127,12 +131,13 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         times, leads = RunTimes(present.histories(session, kinds)), present.leads(session, kinds)
     weights = store.shares.weights({tenant for _, tenant in leads})
     if crowd := [line for line in waiting if line.kind in merged and line.kind.tenant]:
-        counted = by_tenant(crowd)  # tenants that were not counted are taken to be like these
+        counted = by_tenant(crowd)  # assume the uncounted tenants have the median job count
         others = (jobs_in(crowd) - counted.total()) / median(counted.values() or [1])
         weights[EVERYONE] = max(1, len(counted) + round(others))
         if job and (own := (job.kind.priority, job.kind.tenant)) in leads:
-            # Tenants with equal slot time go in the order in which they came. If half of the merged
-            # jobs came before ours, charging our tenant half a job makes it wait for that half.
+            # Tenants with equal slot time go in arrival order, but `crowd` is simulated as one
+            # tenant. If half its jobs are older than `job`, charging `job`'s tenant half a run
+            # makes `job` wait for that half.
             older = jobs_in([line for line in crowd if line.oldest < job.oldest])
             level = jobs_in([line for line in crowd if line.oldest == job.oldest])
             leads[own] += times.mean(job.kind) * (older + level / 2) / jobs_in(crowd)
@@ -153,7 +158,7 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
 
 
 def _segments(line: Waiting, sampled: list[Sampled]) -> list[Segment]:
-    """Spread a line's jobs over time as its sampled jobs are spread, from its oldest on."""
+    """Estimate when a group's waiting jobs became ready, from the times of a sample of them."""
     known = sorted((job.ready_at, job.jobs) for job in sampled if job.ready_at is not None)
     starts = [line.oldest, *(ready_at for ready_at, _ in known[1:])]
     counts = apportion(line.jobs, [jobs for _, jobs in known] or [1])
@@ -162,7 +167,10 @@ def _segments(line: Waiting, sampled: list[Sampled]) -> list[Segment]:
 
 
 def _to_merge(waiting: list[Waiting], job: Waiting | None) -> dict[Kind, Kind]:
-    """Map each short line to the line that it merges into. Those of `job` or its tenant stay."""
+    """Map each small group of waiting jobs to a merged group, if there are too many groups.
+
+    Merging ignores label, size and tenant. The groups of `job` and its tenant are never merged.
+    """
     long, own = LONG_LINE * jobs_in(waiting), job and (job.kind.tenant or job.kind)
     short = [line.kind for line in waiting if line.jobs < long or not line.counted]
     return {
@@ -183,11 +191,12 @@ def _pools(seen: Snapshot, kinds: list[Kind]) -> list[Pool]:
         if own := frozenset(taken[worker.id]):
             spec = worker.spec
             policy = spec.policy if spec.policy in LIVE_POLICIES else "fifo"
-            # A worker with only its reserved slots left is kept apart, or they would seem usable.
+            # Pool a worker with only reserved slots left separately, or low-priority jobs would
+            # seem able to use those slots.
             at_reserve = spec.reserve and background[worker.id] + spec.reserve >= (spec.slots or 0)
             pool = pools.setdefault((own, policy, at_reserve), Pool(own, [], policy=policy))
             pool.workers.append(worker.id)
-            # A consumer over HTTP is taken to have as many slots as it has jobs running.
+            # An HTTP client that pulls jobs declares no slots, so assume one per running job.
             pool.slots += spec.slots or worker.running or 1
             pool.reserve += spec.reserve
     return list(pools.values())

@@ -31,7 +31,7 @@ class Forecast(Struct, frozen=True):
     status: Literal["waiting", "running", "finished", "held", "unknown"]
     start: float | None = None
     end: float | None = None
-    latest: float | None = None  # it starts by then, about nine times in ten
+    latest: float | None = None  # the job starts by then, about nine times in ten
     reason: str = ""  # why a time is None
 
 
@@ -73,7 +73,7 @@ FINISHED = Outlook(Forecast("finished", 0.0, 0.0, 0.0))
 
 
 def forecast(store: Store, job_id: str) -> Forecast:
-    """Forecast a job. One that was folded into another has that one's forecast."""
+    """Forecast a job's start and end. A job merged into another gets that job's forecast."""
     with store.db.session() as session:
         job = job_detail.find(session, job_id)
     if job.timing.finished_at is not None:
@@ -84,7 +84,7 @@ def forecast(store: Store, job_id: str) -> Forecast:
 
 
 def outlook(store: Store, seen: Snapshot, job: JobDetail) -> Outlook:
-    """Forecast a job that has not finished."""
+    """Forecast an unfinished job's start and end, and list the jobs that should go before it."""
     row, kind, backlog = job.row, job.row.kind, backlog_of(store, seen, job.row)
     with store.db.session() as session:
         suspends, waits = job_detail.suspends(session, job), job_detail.open_waits(session, job)
@@ -98,12 +98,12 @@ def outlook(store: Store, seen: Snapshot, job: JobDetail) -> Outlook:
     if lasting := lasting_obstacle(seen, row):
         reason = first.sentence + ("" if first == lasting else f"; besides, {lasting.sentence}")
         return Outlook(Forecast("held", reason=reason), [], predicted)
-    # A flow that waits for a message or for jobs is scheduled only for that wait's timeout.
+    # If a flow awaits a message or other jobs, its due time is only a timeout, not a likely start.
     if row.state == "blocked" or "receive" in waits or "join" in waits:
         return Outlook(Forecast("unknown", reason=first.sentence), [], predicted)
 
     ready = row.state == "ready"
-    if ready and (missing := before + 1 - backlog.jobs(kind)) > 0:  # the line moved as we read
+    if ready and (missing := before + 1 - backlog.jobs(kind)) > 0:  # jobs changed between reads
         backlog.lines.setdefault(kind, []).append(Segment(row.oldest, row.oldest, missing))
     try:
         due = None if ready else max(seen.now, row.oldest)
@@ -150,7 +150,7 @@ def _running(seen: Snapshot, backlog: Backlog, job: JobDetail, no_end: str) -> F
 
 
 def _by_task(backlog: Backlog, counts: Mapping[Kind, int]) -> list[Ahead]:
-    """Add up counts of jobs by lane and task, and list those with most work first."""
+    """Add up job counts by priority and task, and list the greatest total run time first."""
     rows: dict[tuple[int, str], Ahead] = {}
     for kind, jobs in counts.items():
         row = rows.setdefault((kind.priority, kind.task), Ahead(str(kind.priority), kind.task))

@@ -1,4 +1,4 @@
-"""One possible future of a backlog: the workers' own policy, run over it on a virtual clock.
+"""Simulates one possible future of the waiting jobs, with the workers' policy and a fake clock.
 
 The first picks are of single jobs. Later picks are of batches, which grow with the time that has
 passed. So the cost follows the logarithm of the backlog, and the error stays at a few percent.
@@ -25,23 +25,23 @@ from sooner.scheduling.policy import Run
 SINGLE_MOVES = 200  # a move is one pick or one arrival; at first, each is of a single job
 MAX_MOVES = 6000
 ABREAST = 16  # about this many batches run at once, so in a large fleet each takes several slots
-DETAIL = 80  # a batch holds about 1/DETAIL of the work that has been played so far
+DETAIL = 80  # a batch holds about 1/DETAIL of the work that has been simulated so far
 
 
 class TooComplex(Exception):
-    """A playout has taken MAX_MOVES moves, and still has no answer."""
+    """A simulation has made MAX_MOVES picks and arrivals, and still has no answer."""
 
 
 class Target(NamedTuple):
-    """The job whose start is asked for. If it is not ready, it joins its line when it is `due`."""
+    """The job whose start is being forecast. If not ready yet, it becomes ready at `due`."""
 
     kind: Kind
-    ahead: int = 0  # how many jobs are before it in its own line
+    ahead: int = 0  # how many jobs of the same kind are before it
     due: float | None = None
 
 
 class Traffic(NamedTuple):
-    """The jobs that are assumed to arrive during a playout."""
+    """The jobs that are assumed to arrive during a simulation."""
 
     rates: Mapping[Kind, float] = {}  # jobs a second
     seconds: float = math.inf  # for how long they keep arriving
@@ -50,7 +50,7 @@ class Traffic(NamedTuple):
 
 
 class _Workers(Struct, eq=False):
-    """A pool as it stands during a playout."""
+    """The state of one pool of workers during a simulation."""
 
     pool: Pool
     policy: Lanes
@@ -59,7 +59,7 @@ class _Workers(Struct, eq=False):
 
 
 class _Batch(NamedTuple):
-    """Jobs of one kind that are played as one run."""
+    """Jobs of one kind that are simulated as one run."""
 
     run: Run
     workers: _Workers | None  # this is None if the job's worker will take no other
@@ -73,7 +73,7 @@ _Event = _Batch | Target | LimitKey | None
 
 
 class Playout:
-    """Each playout answers one question, in seconds from the backlog's `now`.
+    """One simulation, which answers one question in seconds from the backlog's `now`.
 
     A job of a task that has never finished is taken to run for `unlearned` seconds.
     """
@@ -88,16 +88,16 @@ class Playout:
         self._slots = max(1, sum(pool.slots for pool in backlog.pools))
         self._width = math.ceil(self._slots / ABREAST)
         self._allowances: dict[LimitKey, Allowance] = {}
-        self._limited: dict[LimitKey, list[Kind]] = {}  # kinds that are hidden until a limit opens
+        self._limited: dict[LimitKey, list[Kind]] = {}  # the jobs waiting for each limit to open
         self._events: list[tuple[float, int, _Event]] = []
         self._serials = count()
         self._arrivals: Iterator[None] = iter(())
-        self._real: dict[Kind, Kind] = {}  # for the kind of a made-up tenant, the one it imitates
+        self._real: dict[Kind, Kind] = {}  # maps made-up tenants' jobs to the real ones they copy
         self._target: Target | None = None
         self._last_end = self._now
         self.moves = len(self._lines) + len(backlog.running) // 4
         self.started = Counter[Kind]()
-        self.guessed = False  # whether some job ran for `unlearned` seconds
+        self.guessed = False  # whether `unlearned` stood in for some job's unknown run time
         for kind in self._lines:
             self._show(kind)
         pools = {id_: each for each in self._workers for id_ in each.pool.workers}
@@ -108,7 +108,7 @@ class Playout:
             self._occupy(_Batch(run, pools.get(job.worker), self._timed(job.kind, left)))
 
     def start_of(self, target: Target, traffic: Traffic | None = None) -> float:
-        """Return when the job starts, or inf if it waits behind a job that never ends."""
+        """Simulate until `target` starts, and return the seconds taken, or inf if it never does."""
         if target.due is None:
             self._target = target
         else:
@@ -122,7 +122,7 @@ class Playout:
         return self._elapsed + self._unstarted(workers)
 
     def drain(self) -> float:
-        """Return when the last job that can start has ended, or inf if one never ends."""
+        """Return the seconds until every startable job has ended, or inf if one never ends."""
         self._fill()
         while any(self._lines.values()):
             if not self._advance():
@@ -141,7 +141,7 @@ class Playout:
         return _Workers(pool, policy, pool.slots, pool.slots - pool.reserve)
 
     def _fill(self) -> _Workers | None:
-        """Fill the free slots. If some workers pick the target, stop, and return those workers."""
+        """Start jobs in free slots. If a pool picks the job being forecast, return that pool."""
         for each in self._workers:
             while each.free > 0 and (kind := each.policy.pick(self._now, each.background > 0)):
                 self.moves += 1
@@ -156,11 +156,14 @@ class Playout:
         return None
 
     def _shape(self, workers: _Workers, kind: Kind, ahead: int | None) -> tuple[int, int]:
-        """Choose a batch's width and depth. It takes at most the jobs `ahead` of the target."""
+        """Size a batch of jobs simulated as one run: (slots used, jobs in turn in each slot).
+
+        The batch has at most `ahead` jobs, so that it stops short of the job being forecast.
+        """
         if self.moves < SINGLE_MOVES:
             return 1, 1
         most = ahead or self._left[kind]
-        if (lines := len(self._lines)) < DETAIL:  # a line that moves slowly keeps small batches
+        if (lines := len(self._lines)) < DETAIL:  # keep batches small if few such jobs started
             most = min(most, max(1, self.started[kind] * max(lines, 5) // DETAIL))
         room = workers.free if kind.priority >= 0 else min(workers.free, workers.background)
         for _, allowance, cost in self._limits(kind):
@@ -188,7 +191,7 @@ class Playout:
             allowance.running += width - 1
 
     def _remove(self, kind: Kind, jobs: int) -> None:
-        """Take jobs off the front of a line."""
+        """Remove this kind's oldest `jobs` waiting jobs, and count them as started."""
         line = self._lines[kind]
         self._left[kind] -= jobs
         self.started[kind] += jobs
@@ -205,7 +208,8 @@ class Playout:
             workers.background -= batch.width * (batch.run.kind.priority < 0)
         end = self._now + batch.seconds
         if batch.width < self._width and end < math.inf and self.moves >= SINGLE_MOVES:
-            # Narrow batches end at round times, so that their slots can be refilled together.
+            # Round the end times of batches with few slots, so that several end at once and
+            # one larger batch can take their slots.
             tick = 2.0 ** math.frexp(batch.seconds / 8)[1]
             end = math.floor(end / tick + self._random.random()) * tick
         self._at(end, batch)
@@ -240,7 +244,7 @@ class Playout:
         return True
 
     def _arrive(self, traffic: Traffic) -> Iterator[None]:
-        """Set the time of the next arrival, and yield. When that time has come, add its jobs."""
+        """Schedule the next simulated arrival, yield, and add its jobs when that time comes."""
         kinds, cumulative = list(traffic.rates), list(accumulate(traffic.rates.values()))
         jobs, rate = 1, cumulative[-1]
         while self._elapsed < traffic.seconds:
@@ -262,7 +266,7 @@ class Playout:
             self._show(kind)
 
     def _unstarted(self, workers: _Workers) -> float:
-        """Return the delay from the jobs that batches have taken, but have not started yet."""
+        """Estimate the extra wait caused by jobs in running batches that have yet to start."""
         work = sum(
             max(0.0, end - self._now - batch.seconds / batch.depth) * batch.width
             for end, _, batch in self._events
@@ -273,7 +277,7 @@ class Playout:
         return work / workers.pool.slots
 
     def _limits(self, kind: Kind) -> Iterator[tuple[LimitKey, Allowance, float]]:
-        """Yield each limit of the kind as it stands now, with what one job costs under it."""
+        """Yield each limit on these jobs: its key, its state now, and one job's use of its rate."""
         for rule, cost in self._backlog.limits_of(kind):
             if (key := rule.key(kind.tenant)) not in self._allowances:
                 stored = self._backlog.allowances.get(key) or Allowance(rule, self._backlog.now)
@@ -284,7 +288,7 @@ class Playout:
             yield key, allowance, cost
 
     def _at_limit(self, kind: Kind) -> bool:
-        """Say whether a limit is closed to the kind. If so, hide the kind until the limit opens."""
+        """Say whether a limit blocks these jobs. If so, hide them from workers until it opens."""
         for key, allowance, cost in self._limits(kind):
             if (opens := allowance.opens_at(cost)) > self._now:
                 if key not in self._limited and opens < math.inf:

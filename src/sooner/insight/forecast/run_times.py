@@ -36,13 +36,16 @@ class RunTimes:
         return self._fit(kind)[0]
 
     def quantile(self, kind: Kind, fraction: float, jobs: int = 1) -> float:
-        """Return the time that this fraction of runs stay under, or of means of `jobs` runs."""
+        """Return the `fraction` quantile of a job's run time, or of the mean of `jobs` runs."""
         mean, variation = self._fit(kind)
         sigma = math.sqrt(math.log1p(variation**2 / jobs))
         return mean * math.exp(sigma * _NORMAL.inv_cdf(max(fraction, 1e-9)) - sigma**2 / 2)
 
     def remainder(self, kind: Kind, elapsed: float, fraction: float) -> float:
-        """Return a quantile of what is left of a run. An overdue run may overrun as much again."""
+        """Return the `fraction` quantile of the time left to a job that has run for `elapsed`.
+
+        If the job has outlasted nearly all similar runs, the median is its excess over their mean.
+        """
         mean, variation = self._fit(kind)
         sigma = math.sqrt(math.log1p(variation**2))
         past = _NORMAL.cdf(math.log(max(elapsed, 1e-9) / mean) / sigma + sigma / 2)

@@ -15,7 +15,7 @@ QUANTILES = (0.1, 0.3, 0.5, 0.7, 0.9)  # the run times at these stand for a whol
 
 
 def slots_needed(backlog: Backlog, wait: float) -> dict[str, int]:
-    """Count the slots by queue, and leave out a queue that needs none.
+    """Count the slots each queue needs to start its jobs within `wait`. Omit those needing none.
 
     Each job that is running, waiting or expected counts for the part of the next `wait` seconds in
     which it would use a slot. So a long job counts as one slot, and no more.
@@ -35,7 +35,7 @@ def slots_needed(backlog: Backlog, wait: float) -> dict[str, int]:
         if times.known(kind):
             short = times.quantile(kind, QUANTILES[-1]) < wait
             each = times.mean(kind) / wait if short else part(kind)
-            # A job that has yet to arrive can use only what is then left of the time.
+            # A job that arrives partway through `wait` can use only the rest, so it counts less.
             wanted[kind] += each * (backlog.jobs(kind) + rates.get(kind, 0) * wait * (1 - each / 2))
         else:
             more = min(backlog.jobs(kind), PROBES - probes[kind.task])
@@ -44,14 +44,15 @@ def slots_needed(backlog: Backlog, wait: float) -> dict[str, int]:
     needed = defaultdict[str, float](float)
     for kind, slots in _within_limits(backlog, wanted).items():
         needed[kind.queue] += max(slots, busy[kind])
-    # A queue with any job keeps a slot. So does a gated one, as only a worker sees the gate open.
+    # A queue with any job needs at least one slot. So does a queue that is shut by a `gate`
+    # condition, since only a running worker can notice that the condition has cleared.
     least = {kind.queue for kind in (*backlog.lines, *(job.kind for job in backlog.running))}
     counts = {queue: math.ceil(slots - SPARE) for queue, slots in needed.items() if slots > SPARE}
     return dict.fromkeys(sorted(least.union(backlog.gated)), 1) | counts
 
 
 def _expected(backlog: Backlog, window: float) -> dict[Kind, float]:
-    """Give the rates over the window, but over only its last part in a queue where work surged."""
+    """Give arrival rates over `window` seconds, or only its last part if a queue got busier."""
     usual, lately = backlog.rates(window), backlog.rates(window / PARTS)
     growth = defaultdict[str, float](float)
     for kind in {**usual, **lately}:
@@ -61,8 +62,8 @@ def _expected(backlog: Backlog, window: float) -> dict[Kind, float]:
 
 
 def _within_limits(backlog: Backlog, wanted: dict[Kind, float]) -> dict[Kind, float]:
-    """Cut the slots that each kind wants to those that its limits would let it use."""
-    # These hold how much of each limit's concurrency and rate is wanted, where 1 is all of it.
+    """Reduce each count of wanted slots to what concurrency and rate limits would allow."""
+    # The demand on each limit's concurrency and on its rate, as a fraction of what it allows.
     at_once, starts = defaultdict[LimitKey, float](float), defaultdict[LimitKey, float](float)
     for kind, slots in wanted.items():
         rate = slots / backlog.times.mean(kind) if backlog.times.known(kind) else 0.0

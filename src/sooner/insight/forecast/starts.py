@@ -1,4 +1,4 @@
-"""When a job will start, and when a backlog will be gone, judged from several playouts.
+"""When a job will start, and when a backlog will be gone, judged from several simulations.
 
 Answers are in seconds from the backlog's `now`. The same backlog always gets the same answers.
 """
@@ -13,8 +13,8 @@ from sooner.insight.forecast.backlog import PARTS, Backlog
 from sooner.insight.forecast.playout import Playout, Target, TooComplex, Traffic
 
 PLAYOUTS = 9
-MOVES = 1000  # once the playouts of one question have taken this many moves, no more are begun
-TOLERANCE = 1.25  # a start is unknown if jobs of unknown length could move it by more than this
+MOVES = 1000  # once one forecast's simulations total this many picks and arrivals, no more begin
+TOLERANCE = 1.25  # a start is unknown if jobs of unknown length could delay it by over this factor
 LOOK_BACK = 5  # arrivals are averaged over this many times the wait
 MOST_LOAD = 0.9  # in the long run, arrivals are taken to fill at most this fraction of the slots
 RUSH = 2.0  # for the latest start, light traffic is taken to come this many times as fast
@@ -28,7 +28,7 @@ class Start(NamedTuple):
 
 
 def start(backlog: Backlog, target: Target) -> Start:
-    """Play the backlog with no arrivals, then with the usual ones, and then with a rush of them."""
+    """Forecast a job's start by simulating no new arrivals, the usual rate, and then a surge."""
     times, quiet = backlog.times, Playout(backlog)
     wait, due = quiet.start_of(target), (target.due or backlog.now) - backlog.now
     if quiet.guessed and wait > due:
@@ -40,7 +40,7 @@ def start(backlog: Backlog, target: Target) -> Start:
     busy = [target.kind, *(job.kind for job in backlog.running)]
     window = LOOK_BACK * max(wait - due, *map(times.mean, busy))
     usual, starts = _usual(backlog, window), [wait]
-    if wait == due > window:  # the job is due so late that today's traffic says little about it
+    if wait == due > window:  # the job is due so far ahead that recent arrivals are no guide
         return Start(due, math.inf if usual.rates else due, {})
     if usual.rates or quiet.moves < MOVES:
         starts = _play(backlog, lambda playout: playout.start_of(target, usual))
@@ -53,7 +53,7 @@ def start(backlog: Backlog, target: Target) -> Start:
 
 
 def drain(backlog: Backlog) -> float:
-    """Return when the jobs that can start have ended, if no more arrive; inf if that is unknown."""
+    """Return the seconds until all startable jobs end if no more arrive, or inf if unknown."""
     return median(_play(backlog, Playout.drain))
 
 
@@ -68,7 +68,8 @@ def _play(backlog: Backlog, ask: Callable[[Playout], float]) -> list[float]:
 def _usual(backlog: Backlog, window: float) -> Traffic:
     """Assume that jobs go on arriving as they have, but never enough to fill every slot.
 
-    A tenant that sent nothing in the window before this one stands for a stream of new tenants.
+    A tenant active in the last `window` seconds but not in the `window` before is taken as a sign
+    that new tenants keep appearing, so its future jobs come from a series of made-up tenants.
     """
     load, rates = _recent(backlog, window)
     rates = {kind: rate * min(1.0, MOST_LOAD / load) for kind, rate in rates.items()}
@@ -78,7 +79,7 @@ def _usual(backlog: Backlog, window: float) -> Traffic:
 
 
 def _rush(backlog: Backlog, window: float, target: Target) -> Traffic:
-    """Assume that the heaviest recent traffic comes again, from new tenants, who go first."""
+    """Model a bad case: the heaviest recent arrivals recur, from new tenants, who go first."""
     recent = (_recent(backlog, window / PARTS**n) for n in range(3))
     load, rates = max(recent, key=lambda traffic: traffic[0])
     rates = {kind: rate * max(1.0, min(RUSH, MOST_LOAD / load)) for kind, rate in rates.items()}

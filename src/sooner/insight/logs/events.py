@@ -19,9 +19,9 @@ Event = TypeVar("Event")
 
 
 def find(line: str, decode: Callable[[str], Event]) -> Event | None:
-    """Decode the JSON object that ends a line, after any journal prefix or label set."""
+    """Decode the JSON object that ends a log line, skipping any prefix such as journald's."""
     position = tries = 0
-    # Few starts are tried: a prefix has few braces, and a broken line must not cost many passes.
+    # Try only four opening braces: a prefix has few, and a broken line must not cost many parses.
     while tries < 4 and (found := _OBJECT.search(line, position)):
         try:
             return decode(line[found.start() :])
@@ -55,7 +55,7 @@ def timestamp(value: Any) -> float:
 
 
 def collected_at(line: str, record: dict[str, Any] | None) -> float:
-    """Read the time that a collector put before a line, or in its record of it; else give NaN."""
+    """Read the time a log collector added, as a line prefix or in its JSON `record`; else NaN."""
     if record:
         return timestamp(next((record[key] for key in _RECORD_TIMES if key in record), None))
     return timestamp(found[0]) if (found := _ZONED_TIME.match(line)) else nan

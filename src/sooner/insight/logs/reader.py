@@ -1,4 +1,4 @@
-"""Reads a ledger from newline-delimited JSON logs: Sooner's own, and Shaken Fist's."""
+"""Reads job attempts from JSON-lines logs: Sooner's, and those of the Shaken Fist VM manager."""
 
 from array import array
 from collections import defaultdict
@@ -53,7 +53,7 @@ _as_event = msgspec.json.Decoder(dict[str, Any]).decode
 def read_logs(
     sources: Iterable[Source], *, since: float | None = None, floor: float | None = None
 ) -> Ledger:
-    """Read files, plain or gzipped, or `-` for standard input.
+    """Read job attempts from log files, plain or gzipped, or from standard input for `-`.
 
     Only attempts that ended at or after `since` are kept.
     """
@@ -67,8 +67,8 @@ def read_logs(
 class LogReader:
     def __init__(self, since: float | None) -> None:
         self._since = -inf if since is None else since
-        self._ledger = Ledger(horizon=inf)  # The horizon falls to the time of the first event.
-        self._entries = array("d")  # These are rows of `LedgerEntry`, with a hash for each job.
+        self._ledger = Ledger(horizon=inf)  # `horizon` is lowered to the first event's time.
+        self._entries = array("d")  # Flattened `LedgerEntry` rows, with job ids hashed.
         self._lines: dict[LedgerLine, int] = {}
         self._workers: dict[str, int] = {}
         self._slots: dict[int, int] = {}  # The slots of each of Sooner's workers.
@@ -96,7 +96,7 @@ class LogReader:
             )
 
     def _take(self, text: str, record: dict[str, Any] | None = None) -> bool:
-        """Add a line's event, and say if it had one. `record` is any JSON that wrapped it."""
+        """Record a log line's job event, and say if it had one. `record` is any wrapping JSON."""
         if '"attempt"' in text and (attempt := find(text, _as_attempt)):
             self._take_attempt(attempt)
             return True
@@ -106,7 +106,7 @@ class LogReader:
         )
 
     def _number(self, line: LedgerLine, worker: str) -> tuple[int, int]:
-        """Return the numbers that a line and a worker have in the ledger."""
+        """Return integer ids for a group of jobs (`line`) and a worker, assigning them if new."""
         number = self._workers.setdefault(worker, len(self._workers) + 1)
         return self._lines.setdefault(line, len(self._lines)), number
 
@@ -120,9 +120,9 @@ class LogReader:
         key = (event.queue, event.priority, event.task, event.label, event.tenant, event.worker)
         line, worker = self._known.get(key) or self._known.setdefault(key, self._describe(event))
         job = hash((event.id or start, enqueued)) % EXACT  # A pruned job's id can be reused.
-        if event.hogged_seconds:  # This is kept for each attempt, since a log may repeat one.
+        if event.hogged_seconds:  # Keyed by attempt, so a repeated log line counts only once.
             self._hogged[event.task or "unknown"][job, start] = event.hogged_seconds
-        unlisted = (event.attempt or 1) - 1  # Earlier attempts count only if the log lacks them.
+        unlisted = (event.attempt or 1) - 1  # Earlier attempts; ignored if the log has them too.
         times = (enqueued, nan if unlisted else ready, ready, start, end, event.run_seconds)
         size, ending = nan if event.size is None else event.size, ENDINGS.get(event.outcome, nan)
         self._entries.fromlist([job, line, *times, size, worker, ending, nan, nan, unlisted, 0])
@@ -137,7 +137,7 @@ class LogReader:
         return index, worker
 
     def ledger(self, floor: float | None = None) -> Ledger:
-        """Finish the ledger. No more can be read after this."""
+        """Return the record of all attempts and workers read. Do not call `read` after this."""
         ledger = self._ledger
         ledger.lines = list(self._lines)
         if floor is not None or any(line.group for line in ledger.lines):
@@ -172,7 +172,7 @@ class LogReader:
 
 
 def _without_repeats(entries: Columns) -> Columns:
-    """Drop the attempts that overlapping pages repeat, and number the jobs in the log's order."""
+    """Drop duplicate attempts, as from overlapping log exports, and number jobs in log order."""
     _, firsts, which = np.unique(entries["job"], return_index=True, return_inverse=True)
     entries["job"][:] = firsts[which]
     rows = np.lexsort((entries["started_at"], entries["job"]))

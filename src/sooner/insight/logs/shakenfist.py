@@ -1,4 +1,4 @@
-"""How Shaken Fist's queue works: what its queues' names mean, and how long it defers a job."""
+"""The job queue of Shaken Fist, a VM manager: what queue names mean, and how long jobs defer."""
 
 import re
 from collections import defaultdict
@@ -27,9 +27,10 @@ _NETWORK_NODE, _NETWORK = "networknode", "per-node (network)"
 
 @lru_cache(maxsize=4096)
 def parse(queue: str, operation: str) -> tuple[LedgerLine, str]:
-    """Return an operation's line, and its dispatcher, from a queue `<target>-<family>-<lane>`.
+    """Parse a logged queue name, `<target>-<family>-<lane>`, whose last part sets the priority.
 
-    A node has a dispatcher for each family, with slots of its own.
+    Return the attributes by which a report groups the job, and the name of its worker, or
+    "dispatcher". Each machine runs one dispatcher for each family, with slots of its own.
     """
     dispatcher, _, lane = queue.rpartition("-")
     target, _, family = dispatcher.rpartition("-")
@@ -45,7 +46,10 @@ def parse(queue: str, operation: str) -> tuple[LedgerLine, str]:
 
 
 def add_workers(ledger: Ledger, ids: Mapping[str, int]) -> None:
-    """Add a worker for each dispatcher. Any node may serve an `any` queue; no event says which."""
+    """Add a `Worker` to `ledger` for each dispatcher (worker process) that the queue names imply.
+
+    The log does not say which machine ran an `any` queue's job, so that queue uses all their slots.
+    """
     served: dict[tuple[int, str], set[str]] = defaultdict(set)
     for line in ledger.lines:
         if line.group:
@@ -66,10 +70,10 @@ def add_workers(ledger: Ledger, ids: Mapping[str, int]) -> None:
 def infer_deferrals(
     group: str, waits: Floats, counts: Floats, ends: Floats, poll: float
 ) -> tuple[Floats, Floats]:
-    """Estimate how long the jobs of one class of queue were deferred, from how often they were.
+    """Estimate how long each job spent deferred, from its number of deferrals in `counts`.
 
-    The delay starts at 0.1 s and doubles up to 15 s. Until August 2026, it was a flat 15 s on all
-    but the network queues. The waits show which applied, if each delivery may add one `poll`.
+    The logged system's delay doubles from 0.1 s to 15 s. Until August 2026 it was a flat 15 s,
+    except on network queues. We see which fits `waits`, allowing `poll` seconds for each pick-up.
 
     Return each job's seconds, and their margin of error. A positive margin says how many of the
     seconds may have been queueing, and a negative one how many more may have been deferral.
@@ -83,7 +87,7 @@ def infer_deferrals(
         fits = (excess >= -_CLOCK_ERROR) & (excess <= poll * (counts[among] + 1))
         return float(fits.sum() / max(1, len(fits)))
 
-    # Once a wait is shorter than flat delays would make it, those are ruled out from then on.
+    # The first wait too short for flat 15 s delays shows that the system was upgraded by then.
     upgraded_at = ends[waits < flat - _CLOCK_ERROR].min(initial=np.inf)
     earlier = (ends < upgraded_at) & (group not in (_NETWORK_NODE, _NETWORK))
     is_flat = earlier & (explained(flat, earlier) >= 0.5)

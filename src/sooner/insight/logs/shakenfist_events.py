@@ -25,14 +25,14 @@ _COLUMNS = ("key", "id", "line", "worker", "ts", "collected", "wait", "run", "de
 
 class ShakenFistEvents:
     def __init__(self, number_of: Callable[[LedgerLine, str], tuple[int, int]]) -> None:
-        self._number_of = number_of  # It returns the ledger's numbers for a line and a worker.
+        self._number_of = number_of  # Gives integer ids for a group of jobs and for a worker.
         self._executions = array("d")
-        # The delays that the log states, by operation and then by the deferral's number.
+        # Logged deferral delays, by hashed job id and then by which deferral it was (1st, 2nd...).
         self._delays: dict[float, dict[float, float]] = defaultdict(dict)
         self._first = inf  # The earliest `ts` of any event.
 
     def take(self, event: dict[str, Any], collected: float) -> bool:
-        """Add the event if it tells of an operation's run or deferral, and say if it did."""
+        """Record a log event if it reports a job's run or deferral, and return whether it did."""
         if (end := timestamp(event.get("ts"))) < self._first:
             self._first = end
         message, extra = event.get("message"), event.get("extra")
@@ -41,7 +41,7 @@ class ShakenFistEvents:
         if message != "execution duration":
             return self._take_deferral(message, event, extra)
         waited, ran = extra.get("wait_seconds"), extra.get("seconds")
-        # A shipper that writes numbers as text does so for all, so a mixture is a damaged event.
+        # A log forwarder that quotes numbers quotes them all, so a mixture means a damaged event.
         if (type(waited) is str and type(ran) is not str) or isnan(wait := number(waited)):
             return False
         task, uuid = _operation(event)
@@ -67,9 +67,9 @@ class ShakenFistEvents:
         return usable
 
     def finish(self, ledger: Ledger, since: float) -> Floats:
-        """Return rows of `LedgerEntry`, and add to the ledger what else the events have shown."""
+        """Return a `LedgerEntry` row for each logged run, and put totals and notes on `ledger`."""
         if not self._executions:
-            ledger.horizon = min(ledger.horizon, self._first)  # Workers log other lines too.
+            ledger.horizon = min(ledger.horizon, self._first)  # Any event shows the log's start.
             return np.empty(0)
         event = columns(self._executions, _COLUMNS)
         firsts = np.sort(np.unique(event["key"], return_index=True)[1])
@@ -108,7 +108,7 @@ class ShakenFistEvents:
     def _time_deferrals(
         self, event: Columns, counts: Floats, end: Floats, ledger: Ledger
     ) -> tuple[Floats, Floats]:
-        """Add up the delays that the log states, and infer the others class by class."""
+        """Return each job's seconds deferred, and their error: as logged, or else estimated."""
         seconds, margins = np.zeros(len(counts)), np.zeros(len(counts))
         rows = np.flatnonzero(counts)
         groups = np.array([line.group for line in ledger.lines])[event["line"][rows].astype(int)]
@@ -124,7 +124,7 @@ class ShakenFistEvents:
 
 
 def _operation(event: dict[str, Any]) -> tuple[str, str]:
-    """Give the type and the id of an event's operation."""
+    """Give the task name and job id from a log event's `<name>_op` key and that key's value."""
     for key in event:
         if key.endswith("_op"):
             return key, uuid if type(uuid := event[key]) is str else ""
@@ -132,9 +132,9 @@ def _operation(event: dict[str, Any]) -> tuple[str, str]:
 
 
 def _zone_offsets(written: Floats, collected: Floats) -> Floats:
-    """Say how far each `ts` is ahead of UTC, or give NaNs if no collector's time shows it.
+    """Infer each `written` time's UTC offset from the log collector's time, or give NaNs.
 
-    Shaken Fist writes local time but labels it as UTC. Nodes may differ, and so may seasons.
+    The logging program labels local time as UTC. The offset can vary by machine and by season.
     """
     ahead = written - collected
     offsets = np.round(ahead / _QUARTER_HOUR) * _QUARTER_HOUR
@@ -142,7 +142,7 @@ def _zone_offsets(written: Floats, collected: Floats) -> Floats:
     zones, counts = np.unique(offsets[plausible], return_counts=True)
     if 2 * counts.sum() <= np.count_nonzero(~np.isnan(ahead)):
         return np.full(len(written), nan)
-    # A rare offset comes from lines that were shipped late, so those get the commonest one.
+    # A rare offset means that the line was collected late, so use the commonest offset instead.
     common = plausible & np.isin(offsets, zones[counts >= counts.max() / 20])
     return np.where(common, offsets, zones[counts.argmax()])
 

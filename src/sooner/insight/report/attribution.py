@@ -34,10 +34,10 @@ class Attribution:
         self.parts = parts = np.zeros((len(Cause), len(attempts.job)))
         parts[attempts.gap, np.arange(len(attempts.job))] = attempts.ready - attempts.due
         parts[Cause.SCHEDULED] += attempts.due - attempts.since
-        # These are the seconds of each wait that may or may not have been deferral.
+        # The seconds of each wait for which the log cannot tell deferral from queueing.
         self.guessed = np.clip(-attempts.margin, 0, attempts.start - attempts.ready)
 
-        numbers: dict[Constraints, int] = {}  # A group is the attempts with equal constraints.
+        numbers: dict[Constraints, int] = {}  # Group ids: equal constraints share one.
         of_lines = [numbers.setdefault(slots.constraints(x), len(numbers)) for x in ledger.lines]
         self._group_of, self._constraints = np.array(of_lines)[attempts.line], list(numbers)
         self._causes: dict[int, StepFunction] = {}
@@ -47,7 +47,7 @@ class Attribution:
             self._causes[group] = causes
             for cause in np.unique(causes.values).tolist():
                 parts[cause, rows] = causes.seconds_at(cause, ready, start)
-            # A deferral that may have been shorter matters only while the slots were busy.
+            # If a deferral may be overestimated, the excess is in doubt only where slots were full.
             if (margin := np.maximum(attempts.margin[rows], 0)).any():
                 self.guessed[rows] += causes.seconds_at(Cause.QUEUED, ready - margin, ready)
         self._explain_free_slots()
@@ -63,24 +63,25 @@ class Attribution:
             parts[source] -= seconds
             return np.asarray(seconds)
 
-        # Pick-up may last as long as the floor. Beyond it, slots that went to others were busy.
+        # Up to `allowance` seconds count as normal pick-up delay. PICKUP time beyond that counts
+        # as QUEUED, since the free slots were going to other jobs.
         prompt = attempts.start - attempts.ready <= allowance
         move(Cause.UNSEEN, Cause.PICKUP, allowance * prompt)
         move(Cause.IDLE, Cause.PICKUP, allowance)
         move(Cause.PICKUP, Cause.QUEUED, parts[Cause.PICKUP] - allowance)
-        # Where a deferral's length is a guess, a job that left a slot free was likely not due.
+        # If a deferral's length is a guess, a job that ignored a free slot was likely not yet due.
         late = move(Cause.IDLE, Cause.DEFER, np.where(attempts.margin, np.inf, 0))
         self.guessed = np.maximum(self.guessed, late)
-        if self.ledger.recorded:  # There was a worker and no hold, so the job was queued.
+        if self.ledger.recorded:  # A store would show any pause, limit or missing worker.
             move(Cause.UNSEEN, Cause.QUEUED)
-        # Per-tenant limits are not on record, so a job under one is taken to have been held by it.
+        # Nothing records when a per-tenant limit was hit, so blame it for waits beside a free slot.
         under, at_limit = time_at_limit(self.ledger)
         move(Cause.IDLE, Cause.LIMIT, np.where(under, np.inf, 0))
         explained = parts[[Cause.LIMIT, Cause.PAUSED, Cause.PICKUP]].sum(axis=0)
         move(Cause.QUEUED, Cause.LIMIT, at_limit - explained)
 
     def occupants(self, rows: Ints) -> list[Occupant]:
-        """Say what ran while these attempts were queued, the greatest share first."""
+        """List the tasks that ran while these attempts were queued, by share of slot time."""
         lines = self.ledger.lines
         seconds = np.zeros(len(lines))
         for _, queued, used in self._slot_use(rows):
@@ -92,7 +93,7 @@ class Attribution:
         return [Occupant(*key, shares[key]) for key in sorted(shares, key=lambda k: -shares[k])]
 
     def occupancy(self, rows: Ints) -> float:
-        """Give the share of the slots that really ran jobs while these attempts were queued."""
+        """Give the fraction of slot time spent running jobs while these attempts were queued."""
         uses = list(self._slot_use(rows))
         offered = sum(slots * queued for slots, queued, _ in uses)
         return float(sum(used.sum() for *_, used in uses) / offered) if offered else 1.0
@@ -100,8 +101,8 @@ class Attribution:
     def _slot_use(self, rows: Ints) -> Iterator[tuple[int, float, Floats]]:
         """For each set of workers that these attempts were queued for, yield three figures.
 
-        They are its slots, the seconds queued, and the seconds that each ledger line ran
-        meanwhile. A second of running counts once for each attempt that was queued during it.
+        These are the set's slots, the seconds queued, and each job group's seconds of running in
+        that time. A second of running counts once for each attempt that was queued during it.
         """
         attempts, rows = self.ledger.attempts, rows[self.parts[Cause.QUEUED, rows] > 0]
         pools: defaultdict[tuple[Worker, ...], list[Ints]] = defaultdict(list)
@@ -120,7 +121,7 @@ class Attribution:
             yield sum(worker.slots or 1 for worker in workers), queued, used
 
     def _queueing(self, rows: Ints) -> Floats:
-        """Give the times at which the number of these attempts in the queue changed, and how."""
+        """Give the times at which the count of these attempts queued changed, and by how much."""
         waits = Spans(self.ledger.attempts.ready[rows], self.ledger.attempts.start[rows])
         causes = self._causes[self._group_of[rows[0]]]
         edges = np.union1d(edges_of(waits), causes.edges[waits.cover(causes.edges)])

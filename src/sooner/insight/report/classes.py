@@ -16,9 +16,9 @@ _NODE_ID = re.compile(
 
 
 def classes(lines: Iterable[LedgerLine], groups: Mapping[str, str]) -> dict[str, str]:
-    """Map each queue to its class, as `node-1` and `node-2` to `node-*`.
+    """Map each queue to a name shared with similar queues, as `node-1` and `node-2` to `node-*`.
 
-    `groups` maps shell patterns to the names of classes, and overrides any other rule.
+    `groups` maps shell patterns of queue names to such shared names, and overrides other rules.
     """
     given = {line.queue: line.group for line in lines}
     masked = {queue: _NODE_ID.sub(r"\1\2*", queue) for queue in given}

@@ -53,7 +53,7 @@ class JobWaits:
         last_run = np.roll(attempts.first | ~attempts.started, -1) & attempts.started
         self.run: Floats = np.fmax.reduceat(np.where(last_run, attempts.run, np.nan), firsts)
         self.wait: Floats = np.add.reduceat(attempts.start - attempts.since, firsts)
-        self.parts = attribution.parts  # This is large, so it is copied only if it must be.
+        self.parts = attribution.parts  # Large, so copied only if some job has several attempts.
         if len(firsts) < len(attempts.job):
             self.parts = np.add.reduceat(attribution.parts, firsts, axis=1)
         self.put_off: Floats = self.parts[DEFERRED].sum(axis=0)
@@ -61,7 +61,7 @@ class JobWaits:
         self.deferrals: Ints = np.add.reduceat(deferrals, firsts)
 
     def grouped(self, key: Callable[[LedgerLine], Any]) -> list[tuple[Any, Ints]]:
-        """Split the jobs by a key of their lines, and return each key in order with its jobs."""
+        """Group the jobs by `key`, such as their task. Return sorted (key, job indices) pairs."""
         keys, numbers = ranks([key(line) for line in self.ledger.lines])
         return [(keys[number], jobs) for number, jobs in rows_by(numbers[self.line]).items()]
 
@@ -74,7 +74,7 @@ class JobWaits:
         return dict(sorted(totals.items(), key=lambda item: -item[1]))
 
     def rows(self, jobs: Ints) -> Ints:
-        """Give the attempts of these jobs."""
+        """Give the row indices of all the attempts of these jobs."""
         chosen = np.zeros(len(self.line), bool)
         chosen[jobs] = True
         return np.flatnonzero(np.repeat(chosen, self._counts))

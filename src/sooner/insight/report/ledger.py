@@ -28,7 +28,7 @@ class LedgerLine(NamedTuple):
     lane: str
     group: str = ""  # The queue's class, if the source has classes of its own.
     tenant: str = ""
-    refused_by: str = ""  # The `code` of each worker that did not understand these jobs.
+    refused_by: str = ""  # The `code` fingerprint of each worker that could not decode them.
 
 
 class Worker(Struct, frozen=True, cache_hash=True):
@@ -54,7 +54,7 @@ class HoldKey(NamedTuple):
     cause: Cause
     scope: str  # This is "queue", "task" or "tenant".
     name: str
-    worker: int = 0  # A gate holds one worker. A pause or a limit holds all, and has 0 here.
+    worker: int = 0  # The worker whose gate was closed; 0 for a pause or limit, which affect all.
 
 
 class LedgerEntry(NamedTuple):
@@ -67,14 +67,14 @@ class LedgerEntry(NamedTuple):
     ready_at: float
     started_at: float
     finished_at: float  # When the run ended, or else the wait. It is the present if neither has.
-    run: float  # The seconds from start to finish, less any for which it lent its slot.
+    run: float  # The seconds from start to finish, less any spent paused so that other jobs ran.
     size: float
     worker: float
     ending: float = nan  # The Cause that ENDINGS has for how the attempt ended.
     blocked: float = nan  # The Cause that the source gives for the time until it was ready.
     retried_at: float = nan  # When the job was last retried by hand, which begins a new wait.
     unlisted: float = 0  # How many deferrals in this wait have no entry of their own.
-    margin: float = 0  # By how much their length may be wrong: see `infer_deferrals`.
+    margin: float = 0  # The possible error in those deferrals' length: see `infer_deferrals`.
 
 
 class Attempts(Struct, frozen=True):
@@ -97,17 +97,17 @@ class Attempts(Struct, frozen=True):
     margin: Floats
 
     def paused(self, rows: Ints | slice = slice(None)) -> Floats:
-        """Give the seconds for which attempts lent their slots. When they did is not on record."""
+        """Give the total seconds that each attempt spent paused so others could use its slot."""
         lent = np.nan_to_num(self.end[rows] - self.start[rows] - self.run[rows])
         return np.where(lent > _ROUNDING, lent, 0.0)
 
     def held(self, rows: Ints | slice = slice(None)) -> Floats:
-        """Give the share of the time from start to end in which attempts held their slots."""
+        """Give the fraction of each attempt's start-to-end time in which it occupied its slot."""
         return 1 - self.paused(rows) / np.maximum(self.end[rows] - self.start[rows], _ROUNDING)
 
     @classmethod
     def of(cls, entries: Columns) -> Self:
-        """Sort the columns of `LedgerEntry`, and force each row's times into order.
+        """Build sorted attempts from raw columns, clamping each row's times so none go backwards.
 
         A row's times come from several machines, whose clocks may disagree.
         """
@@ -123,7 +123,8 @@ class Attempts(Struct, frozen=True):
         since = np.minimum(np.fmax(before, column("retried_at")), start)
         ready = np.clip(column("ready_at"), since, start)
         unlisted = np.where(first, np.maximum(column("unlisted"), 0), 0).astype(int)
-        # The cause is how the last attempt ended, else what blocked the job, else its own timer.
+        # Why was the job not ready? Use how its previous attempt ended, else its recorded blocker,
+        # else a scheduled delay for a first attempt and retry backoff for a later one.
         ending = np.where(first, np.where(unlisted, Cause.DEFER, nan), np.roll(column("ending"), 1))
         recorded = np.where(np.isnan(ending), column("blocked"), ending)
         timer = np.where(first, Cause.SCHEDULED, Cause.BACKOFF)
@@ -159,9 +160,9 @@ class Ledger(Struct, kw_only=True):
     holds: dict[HoldKey, Spans] = {}
     limits: Mapping[str, Sequence[LimitRule]] = {}  # Each task's limits.
     costs: dict[int, dict[str, float]] = {}  # What each job cost under each per-tenant limit.
-    recorded: bool = False  # The source is a store, which records holds and absent workers.
+    recorded: bool = False  # The source is a store, so pauses, limits and workers are on record.
     waiting: int = 0  # This many jobs are still waiting.
-    folds: int | None = None  # This is None if the source does not record folds.
+    folds: int | None = None  # Jobs merged into others; None if the source does not record that.
     skipped: int = 0  # This many lines of a log were not samples.
     repeated: int = 0
     source_notes: list[str] = []  # These say what a log may lack, and go with its trace too.
@@ -170,13 +171,13 @@ class Ledger(Struct, kw_only=True):
 
     @property
     def hogs(self) -> dict[str, float]:
-        """The tasks that kept a GIL or an event loop for long enough to matter, worst first."""
+        """Seconds by task of blocking the GIL or event loop, worst first, omitting small totals."""
         least = max(0.5, (self.until - self.since) / 100)
         worst = sorted(self.hogged.items(), key=lambda item: -item[1])
         return {task: seconds for task, seconds in worst if seconds >= least}
 
     def worker_seen_in(self, rows: Ints, slots: int | None = None) -> Worker:
-        """Describe the worker that ran these attempts, when nothing else is known of it."""
+        """Infer an unrecorded worker's lifetime and queues from the attempts that it ran."""
         attempts = self.attempts
         queues = frozenset(self.lines[line].queue for line in np.unique(attempts.line[rows]))
         since, until = float(attempts.start[rows].min()), float(attempts.end[rows].max())

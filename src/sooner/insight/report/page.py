@@ -17,7 +17,7 @@ TONES = {"none": "good", "deferred": "muted", "held": "warn", "saturated": "bad"
 
 
 def plot(title: str, series: Series) -> Markup:
-    """Plot the mean wait by cause, in steps, so that a step with no jobs stays empty."""
+    """Plot mean wait by cause, flat across each time bucket, so that empty buckets show as gaps."""
     steps = range(len(series.jobs))
     xs = [series.since + (step + side) * series.step for step in steps for side in (0, 1)]
     layers = {

@@ -21,7 +21,7 @@ class Constraints(NamedTuple):
 
     workers: tuple[Worker, ...]
     background: bool  # Reserved slots are closed to the job.
-    gated: str  # The job's queue, if a gate on that was ever closed.
+    gated: str  # The job's queue, if a gate on that queue was ever closed; otherwise empty.
     holds: tuple[HoldKey, ...]  # The pauses and limits that applied to the job at any time.
 
 
@@ -43,7 +43,7 @@ class SlotTimeline:
         self._held_names = {key.name for key in ledger.holds}
 
     def constraints(self, line: LedgerLine) -> Constraints:
-        # Tenants are many, so those that were never held share one cached answer.
+        # Tenants are many, so all that were never paused or limited share one cached answer.
         tenant = line.tenant if line.tenant in self._held_names else ""
         return self._constraints(line._replace(tenant=tenant, label=""))
 
@@ -56,7 +56,7 @@ class SlotTimeline:
         return Constraints(workers, background, gated, tuple(filter(self._ledger.holds.get, keys)))
 
     def runs(self, *workers: Worker) -> Ints:
-        """Give the attempts that used these workers' slots."""
+        """Give the row indices of the attempts that used these workers' slots."""
         ids = {each for worker in workers for each in (worker.id, *worker.shares)}
         found = [self._runs[each] for each in ids if each in self._runs]
         return np.concatenate([np.empty(0, int), *found])
@@ -70,7 +70,7 @@ class SlotTimeline:
         pool = self._pool_causes(constraints.workers, constraints.background, constraints.gated)
         edges, causes = pool.edges, pool.values
         if holds := {key: ledger.holds[key] for key in constraints.holds}:
-            # Leaving out the time outside the waits keeps this small when holds are many.
+            # Drop time points outside `waits`, to keep the arrays small when pauses are many.
             kept = np.append(edges[waits.cover(edges)], edges[[0, -1]])
             edges = np.union1d(kept, edges_of(waits, *holds.values()))
             causes = pool.at(edges[:-1])
@@ -90,7 +90,7 @@ class SlotTimeline:
         states = [Spans.join(own[index] for own in each) for index in range(len(_STATES))]
         first, last = attempts.since.min() - 1, attempts.end.max() + 1
         edges = np.union1d(edges_of(*states), [first, np.clip(ledger.horizon, first, last), last])
-        # A log does not show when workers were up, so it cannot show that there was none.
+        # A log file does not show when workers were up, so only a store can justify NO_WORKER.
         absent = Cause.NO_WORKER if ledger.recorded else Cause.IDLE
         causes = np.select([state.cover(edges[:-1]) for state in states], _STATES, absent)
         causes[(causes == Cause.IDLE) & (edges[:-1] < ledger.horizon)] = Cause.UNSEEN
@@ -99,8 +99,8 @@ class SlotTimeline:
     def _find_states(self, worker: Worker, background: bool, gated: str) -> list[Spans]:
         """Give the times at which a worker was in each of five states.
 
-        These are: with a free slot, with only a reserved one, with one behind a closed gate, with
-        an open gate, and alive at all.
+        In order: a slot is free; only a reserved slot is free; a slot is free, but the worker's
+        `gate` condition stops it taking from queue `gated`; it is not so stopped; it is alive.
         """
         attempts, rows = self._attempts, self.runs(worker)
         life = Spans([worker.since], [worker.until])
@@ -119,9 +119,9 @@ class SlotTimeline:
         return [Spans.where(edges, alive & state) for state in states]
 
     def _between_jobs(self, rows: Ints, at: Floats, full: Bools) -> Bools:
-        """Find the moments between one job and the next, when a worker is working off a backlog.
+        """Flag the times in `at` when a worker with a backlog was only between two jobs.
 
-        Its slots look free then, and with tiny jobs they nearly always do, but it is at top speed.
+        Its slots look free then (with tiny jobs, nearly always), yet it cannot go any faster.
         """
         attempts, floor = self._attempts, self._ledger.floor
         rows = rows[np.argsort(attempts.start[rows], kind="stable")]
@@ -136,7 +136,7 @@ class SlotTimeline:
         return np.asarray(backlog & (ready <= at) & brief)
 
     def _infer_slots(self, worker: Worker) -> int:
-        """Find the most jobs that ran at once for 1% of the time. Rarer peaks are clock error."""
+        """Take the most jobs run at once for 1% of busy time. Rarer peaks are clock error."""
         rows = self.runs(worker)
         start = self._attempts.start[rows]
         running = Spans(start, np.maximum(self._attempts.end[rows] - self._ledger.tick, start))

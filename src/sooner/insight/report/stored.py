@@ -26,8 +26,8 @@ _BLOCKERS = np.array([TABLE[name].cause if name else nan for name in history.BLO
 def read_store(store: Store, *, since: float | None = None, limit: int | None = None) -> Ledger:
     """Read the jobs that had not finished before `since`, which is in epoch seconds.
 
-    With `limit`, the time taken does not grow with the store: the window shrinks to hold that
-    many finished jobs, and as many waiting ones are taken from the fronts of their lines.
+    With `limit`, the cost does not grow with the store: only the last `limit` finished jobs are
+    read, and about as many waiting jobs, taking the oldest of each task, tenant and so on.
     """
     if limit is not None and limit < 1:
         raise InvalidInput(f"the limit must be at least 1, got {limit}")
@@ -51,14 +51,14 @@ def read_store(store: Store, *, since: float | None = None, limit: int | None = 
 
 
 def read_around(session: Session, job: Timing) -> Ledger:
-    """Read one job, and the runs that could have been in its way."""
+    """Read one job, and the other jobs' runs that may have filled the slots while it waited."""
     since, until = job.enqueued_at, job.started_at or job.finished_at or session.now()
     before = history.ended(session, since, until, AROUND)
     tried = history.tried(session, since, until, AROUND)
     running = history.running(session)
     after = history.ended(session, until, inf, AROUND, newest=False)
     horizon = 0.0
-    if AROUND in (len(after), len(tried)):  # A run that was not read may have held a slot.
+    if AROUND in (len(after), len(tried)):  # Some runs went unread, so trust no free slot.
         horizon = inf
     elif len(before) == AROUND:
         horizon = Timing(*before[-1]).finished_at or 0.0
@@ -67,7 +67,7 @@ def read_around(session: Session, job: Timing) -> Ledger:
 
 
 def _once(*results: Iterable[Row]) -> Iterable[Row]:
-    """Keep the latest row of a job that changed between two queries."""
+    """Merge query results into one row per job. If a job appears twice, its later row wins."""
     return {row[0]: row for rows in results for row in rows}.values()
 
 
@@ -78,10 +78,10 @@ def _ledger(
     keep: int = 0,
     span: tuple[float, float] | None = None,
 ) -> Ledger:
-    """Make a ledger of jobs' timings.
+    """Build the record of attempts, workers and pauses that a report needs, from job rows.
 
-    Folded jobs and those not yet due are left out, except for the job whose seq is `keep`. Workers
-    and holds are read for the time in `span`, or by default for every wait.
+    Jobs merged into others or not yet due are left out, except the one whose `seq` is `keep`.
+    Workers, pauses and limits are read for `span`, by default from the earliest wait until now.
     """
     job = columns(np.fromiter(chain.from_iterable(rows), float), Timing._fields)
     now, folded = session.now(), ~np.isnan(job["folded_into"])
@@ -117,9 +117,9 @@ def _ledger(
 
 
 def _lines(session: Session, job: Columns) -> tuple[Floats, list[LedgerLine]]:
-    """Return the number of each job's line in the ledger, and those lines."""
+    """Group jobs by queue, task, tenant, etc. Return each job's group index, and the groups."""
     ids, numbers = np.unique(job["kind"], return_inverse=True)
-    newest = np.zeros(len(ids), int)  # A kind is read from the job that would be pruned last.
+    newest = np.zeros(len(ids), int)  # Name each group from its newest job: it is pruned last.
     newest[numbers] = job["seq"]
     named = {
         id_: LedgerLine(
@@ -132,14 +132,14 @@ def _lines(session: Session, job: Columns) -> tuple[Floats, list[LedgerLine]]:
 
 
 def _entries(session: Session, job: Columns, now: float) -> Columns:
-    """Make the columns of `LedgerEntry`, from jobs' rows and from their earlier attempts."""
+    """Make a table with a row per attempt, from the jobs' rows and their earlier attempts."""
     counts = job["attempt"] - ~np.isnan(job["started_at"])
     again = np.flatnonzero(counts > 0)
     wanted = np.column_stack((again, job["seq"][again], counts[again]))
     found = history.attempts(session, wanted.astype(int).tolist())
     earlier = columns([row[:-1] for row in found], (*history.ATTEMPT_COLUMNS, "blocked", "at"))
     owners = earlier.pop("at").astype(int)
-    for name, column in job.items():  # What an attempt's row lacks is the same as in its job's.
+    for name, column in job.items():  # Columns that attempt rows lack are copied from the job.
         job[name] = np.append(column, earlier.get(name, column[owners]))
     zeros, endings = np.zeros(len(job["seq"])), [ENDINGS.get(row[-1], nan) for row in found]
     return job | {

@@ -1,4 +1,4 @@
-"""Builds the report from a ledger: its waits in tables, over time, and judged lane by lane."""
+"""Builds the report of waits: in tables, over time, and diagnosed for each priority level."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -83,7 +83,7 @@ class Summary(Struct, kw_only=True):
     until: float
     floor: float
     waiting: int  # This many of the samples are still waiting.
-    folds: int | None  # This is None for a log that does not record folds.
+    folds: int | None  # Jobs merged into others; None for a log that does not record that.
     skipped: int
     repeated: int
     notes: list[str]
@@ -100,7 +100,7 @@ class Summary(Struct, kw_only=True):
 
 
 def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Summary:
-    """Report on a ledger. `groups` maps shell patterns of queue names to names of classes."""
+    """Summarize the jobs' waits. `groups` maps queue-name globs to names to report them under."""
     hog_notes = (
         f"{task} held the GIL or blocked the event loop for {duration(seconds)}, which slows the "
         "other jobs in its process. Give it process=True."
@@ -137,7 +137,7 @@ def summarize(ledger: Ledger, groups: Mapping[str, str] | None = None) -> Summar
         tasks = list(jobs.waits_by("task", own))
         report.by_lane.append(LaneRow(lane, -rank, tasks, over_time=_series(jobs, own), **fields))
     for queue, own in jobs.grouped(lambda line: class_of[line.queue]):
-        # What a deferral costs is not known while it may still be going on.
+        # Skip jobs that are still waiting, since their last deferral may not be over.
         if len(put_off := own[(jobs.deferrals[own] > 0) & jobs.last_started[own]]):
             each = percentiles(jobs.put_off[put_off] / jobs.deferrals[put_off]).p50 or 0
             count = int(jobs.deferrals[put_off].sum())
@@ -160,7 +160,6 @@ def _top_tenants(jobs: JobWaits) -> list[TenantRow]:
 
 
 def _row(jobs: JobWaits, chosen: Ints) -> dict[str, Any]:
-    """Return the fields of a `WaitRow` for the chosen jobs."""
     waits, never = jobs.wait[chosen], jobs.deferrals[chosen] == 0
     return {
         "n": len(chosen),
@@ -175,7 +174,7 @@ def _row(jobs: JobWaits, chosen: Ints) -> dict[str, Any]:
 def _series(jobs: JobWaits, chosen: Ints) -> Series:
     ledger = jobs.ledger
     step = (ledger.until - ledger.since) / BUCKETS or 1
-    # Jobs enqueued before the window fall in its first step.
+    # Jobs enqueued before `ledger.since` go in the first bucket.
     bucket = np.clip((jobs.enqueued[chosen] - ledger.since) / step, 0, BUCKETS - 1).astype(int)
     counts = np.bincount(bucket, minlength=BUCKETS)
     seconds = {}

@@ -45,7 +45,7 @@ def shares(causes: dict[str, float]) -> str:
 
 
 def findings(lane: LaneRow) -> list[tuple[str, str]]:
-    """List what the report says of one lane, under its verdict."""
+    """List the (heading, text) pairs that the report prints for one priority level."""
     more = f" and {len(lane.tasks) - 3} more" if len(lane.tasks) > 3 else ""
     priority = f", with priority {lane.priority}" if lane.lane == str(lane.priority) else ""
     listed = {
@@ -64,7 +64,7 @@ def _tenants(report: Summary) -> str:
 
 
 def facts(report: Summary) -> list[tuple[str, str]]:
-    """List what the report says of the whole window, leaving out what does not apply."""
+    """List the report's overall (heading, text) pairs, leaving out those with no text."""
     samples = [count(report.samples, "job")]
     if report.folds is not None:
         samples.append(count(report.folds, "fold"))

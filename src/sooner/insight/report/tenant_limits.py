@@ -1,7 +1,7 @@
 """Works out from tenants' runs when they were at their own limits.
 
-Workers record only the limits that hold everyone, since tenants are too many. Runs do not show a
-call of `hold`, so what is found here is the least that a tenant was held.
+Tenants are too many for workers to record when each was at a limit. Runs do not show a call of
+`Limit.hold`, which closes a limit for a time, so the times found here are lower bounds.
 """
 
 import numpy as np
@@ -12,7 +12,7 @@ from sooner.insight.report.spans import Bools, Floats, Ints, Spans, area, edges_
 
 
 def time_at_limit(ledger: Ledger) -> tuple[Bools, Floats]:
-    """Say which attempts are under a per-tenant limit, and how long each waited at one."""
+    """Return which attempts have a per-tenant limit, and the seconds that it blocked each."""
     attempts = ledger.attempts
     under, seconds = np.zeros(len(attempts.job), bool), np.zeros(len(attempts.job))
     rules = {rule.name: rule for own in ledger.limits.values() for rule in own if rule.per_tenant}
@@ -37,7 +37,7 @@ def _waited(ledger: Ledger, rule: LimitRule, rows: Ints) -> Floats:
     shift = tenants * length - first
     ready, start, end = (t[rows] + shift for t in (attempts.ready, attempts.start, attempts.end))
     ran = ran[np.argsort(start[ran])]
-    opens = start[ran]  # For each start, this becomes the time at which the rate has room again.
+    opens = start[ran]  # For each start, this becomes when the rate limit next allows a job.
     if rule.rate:
         paid_off = 0.0
         range_ends = ((tenants[ran] + 1) * length - 1).tolist()

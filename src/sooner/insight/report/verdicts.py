@@ -1,4 +1,4 @@
-"""Judges a lane: why its worst waits were long, on what evidence, and what to do."""
+"""Diagnoses a lane (a priority level): why its worst waits were long, and what to do."""
 
 from typing import Literal
 
@@ -35,9 +35,9 @@ class Finding(Struct):
 
 
 def judge(jobs: JobWaits, lane: Ints, priority: int, *, contended: bool) -> Finding:
-    """Rule causes out in turn: the floor, deferral, holds, the lane's own load, other lanes.
+    """Find why one priority level's jobs waited: pick-up, deferral, pauses and limits, or load.
 
-    `lane` is the lane's jobs, and `contended` says whether any job of any lane was queued.
+    `lane` indexes that level's jobs. `contended` says whether any job at all queued for a slot.
     """
     waits, floor = jobs.wait[lane], jobs.ledger.floor
     if _within_floor(waits, floor):
@@ -61,7 +61,10 @@ def judge(jobs: JobWaits, lane: Ints, priority: int, *, contended: bool) -> Find
 
 
 def _within_floor(waits: Floats, floor: float) -> bool:
-    """Check the p90 wait, and also the mean excess: a p90 would hide one stuck node among many."""
+    """Say if the p90 wait and the mean excess over `floor` are both at most `floor` seconds.
+
+    The p90 alone would hide one stuck machine among many.
+    """
     excess = float(np.maximum(waits - floor, 0).sum())
     return (percentiles(waits).p90 or 0) <= floor and excess <= floor * len(waits)
 
@@ -80,11 +83,11 @@ def _greatest(seconds: Floats, family: slice) -> Cause:
 
 
 def _deferred(jobs: JobWaits, lane: Ints, worst: Ints) -> Finding | None:
-    """Give the verdict `deferred`, if being put off explains the lane's long waits."""
+    """Return a `deferred` finding if time spent not yet ready explains these jobs' long waits."""
     seconds, floor = jobs.parts[:, worst].sum(axis=1), jobs.ledger.floor
     never, once_due = lane[jobs.deferrals[lane] == 0], jobs.wait[lane] - jobs.put_off[lane]
     mostly = seconds[DEFERRED].sum() > (seconds.sum() - seconds[Cause.PICKUP]) / 2
-    # A few jobs put off for a day must not hide that all the others wait for minutes.
+    # A few jobs deferred for a day must not hide that all the others wait for minutes.
     others_prompt = _within_floor(jobs.wait[never], 2 * floor)
     explained = (mostly and others_prompt) or _within_floor(once_due, floor)
     if len(never) == len(lane) or not explained:
@@ -100,13 +103,13 @@ def _deferred(jobs: JobWaits, lane: Ints, worst: Ints) -> Finding | None:
         f"is {seconds[cause] / seconds.sum():.0%} of the worst waits. {rest}"
     )
     advice = TABLE[cause.key].advice
-    if cause is Cause.SCHEDULED and not jobs.ledger.recorded:  # A log shows parents as a delay.
+    if cause is Cause.SCHEDULED and not jobs.ledger.recorded:  # In logs, may be a dependency.
         advice = "Shorten the delay asked for at enqueue, or speed up these jobs' parents."
     return Finding("deferred", evidence, advice)
 
 
 def _kept_waiting(jobs: JobWaits, lane: Ints, priority: int) -> Finding:
-    """Judge a lane by how long its jobs waited once they were due."""
+    """Explain why one priority level's jobs (`lane`) waited after they were ready to run."""
     worst = _worst(lane, jobs.wait[lane] - jobs.put_off[lane])
     seconds = jobs.parts[:, worst].sum(axis=1)
     once_due = " once due" if seconds[DEFERRED].any() else ""
@@ -155,7 +158,7 @@ def _name_holds(shares: Floats) -> str:
 
 
 def _where(jobs: JobWaits, lane: Ints, worst: Ints) -> str:
-    """Name the queue to look at, if the lane has several and one stands out."""
+    """Name the queue with over half the `worst` jobs' waiting, if `lane` has several queues."""
     if len(jobs.waits_by("queue", lane)) == 1:
         return ""
     seconds = jobs.waits_by("queue", worst)
@@ -164,7 +167,7 @@ def _where(jobs: JobWaits, lane: Ints, worst: Ints) -> str:
 
 
 def _queued(jobs: JobWaits, rows: Ints, priority: int, evidence: str) -> Finding:
-    """Give the verdict `saturated` or `starved`, by what ran while these attempts were queued."""
+    """Report `starved` if higher priorities mostly ran during these waits, or else `saturated`."""
     ledger, behind = jobs.ledger, jobs.attribution.occupants(rows)
     higher = sum(each.share for each in behind if each.priority > priority)
     lower = sum(each.share for each in behind if each.priority < priority)
@@ -183,7 +186,7 @@ def _queued(jobs: JobWaits, rows: Ints, priority: int, evidence: str) -> Finding
         )
     elif higher >= _STARVING:
         advice = "Add slots, raise its priority, or give it a queue and workers of its own."
-        slots = jobs.attribution.slots  # Only Sooner's own workers have the option.
+        slots = jobs.attribution.slots  # Only Sooner's own workers have --lane-share.
         if not slots.inferred and not all(worker.external for worker in slots.workers):
             advice += " A worker's --lane-share sets the time that lower lanes get."
     elif lower > own + higher:
@@ -201,7 +204,7 @@ def _queued(jobs: JobWaits, rows: Ints, priority: int, evidence: str) -> Finding
 
 
 def name_occupants(behind: list[Occupant], priority: int) -> str:
-    """Name the tasks that took most, and their lanes where those are not `priority`."""
+    """Name up to three tasks that used most slot time, with their priority if not `priority`."""
     named = [each for each in behind[:3] if each.share >= 0.02 or each is behind[0]]
     return ", ".join(
         each.task

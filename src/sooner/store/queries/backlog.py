@@ -1,4 +1,4 @@
-"""Reading the jobs that wait, in groups that wait alike, at a cost that the backlog hardly raises.
+"""Reads the waiting jobs in groups, at a cost that hardly grows with their number.
 
 The ready jobs of one kind form a line. Lines are counted as far as a budget goes, and the rest are
 estimated from one sample of the table. That sample is dense among the newest jobs and thin among
@@ -36,7 +36,7 @@ class Budget(NamedTuple):
 EXACT = Budget(1000, 2**62)  # this counts every ready job, at the cost of a pass over the index
 QUICK = Budget(150, 40_000)
 
-# Why a job is not ready, as a key of the table of causes. A blocked job's row records that. A
+# Why a job is not ready, as a key of `causes.TABLE`. A blocked job's row records the reason. A
 # delayed job waits because of how its last attempt ended, unless it was since retried by hand.
 DEFERRED_BY = """
     CASE WHEN state = 'blocked' OR blocked_by = 'suspension' THEN blocked_by
@@ -49,7 +49,7 @@ DEFERRED_BY = """
     ), 'scheduled') END
 """
 # These are the groups of jobs that are not ready and may deserve an alert. Jobs that are due, and
-# jobs that await admission, pile up only while no worker runs to make them ready.
+# jobs whose parents and keys are unchecked, pile up only while no worker runs to make them ready.
 _DEFERRED_GROUPS = (
     "state = 'scheduled' AND ready_at <= {now}",
     "state = 'blocked' AND blocked_by = 'admission' AND ready_at <= {now}",
@@ -104,7 +104,7 @@ class Waiting(Struct):
     counted: bool = True  # if this is false, `jobs` is an estimate
 
     def overdue(self, now: float) -> bool:
-        """Say whether the jobs are not ready only because no worker has made them so."""
+        """Say whether the jobs are due, and wait only for a worker to check and mark them ready."""
         return self.oldest <= now and (self.state == "scheduled" or self.deferred_by == "admission")
 
 
@@ -120,9 +120,9 @@ class Sampled(NamedTuple):
 
 
 def probes(seqs: range) -> Iterator[tuple[int, int]]:
-    """Cut a range into gaps that grow from its end. Yield a number in each gap, and its length.
+    """Sample a range, most densely at its end. Yield each pick, and how many it stands for.
 
-    The number is random, since a fixed stride could miss one of two producers that take turns.
+    Picks are random, since a fixed stride could miss one of two producers that take turns.
     """
     random, seq = Random(0), seqs.stop - 1
     while seq >= seqs.start:
@@ -141,17 +141,20 @@ def sample(session: Session) -> list[Sampled]:
 def ready(
     session: Session, sampled: Sequence[Sampled], budget: Budget, tenants: Collection[str]
 ) -> list[Waiting]:
-    """Read the lines of ready jobs. Those of `tenants` are counted however many others wait."""
+    """Count the ready jobs in groups by task, tenant and so on, estimating those past `budget`.
+
+    The groups of `tenants` are always read, however many other tenants have jobs waiting.
+    """
     estimates, sizes = Counter[Kind](), Counter[str]()
     for job in sampled:
         if job.ready_at is not None:
             estimates[job.kind] += job.jobs
-            # Chance alone may put a tenant in the sample once, so its first job counts as one.
+            # A tenant may be sampled once by chance, so its first sampled job is not scaled up.
             sizes[job.kind.tenant] += job.jobs if job.kind.tenant in sizes else 1
     counted = set(kinds.heads(session, budget.lines))
     if crowded := len(counted) == budget.lines:
         busiest = dict(sizes.most_common(TOP_TENANTS))
-        cut_short = max(kind.tenant for kind in counted)  # the budget ended among its lines
+        cut_short = max(kind.tenant for kind in counted)  # the tenant that was only partly read
         counted |= lines_of(session, {*tenants, *busiest, cut_short}).keys()
     lines = _lines(session, counted, most := budget.jobs // max(1, len(counted)))
     for line in lines:
@@ -163,7 +166,7 @@ def ready(
     total = session.value(_TOTAL, most=budget.jobs)
     if total == budget.jobs:
         total = max(total, estimates.total())
-    # If the sample has missed all of the remaining jobs, they go under no tenant's name.
+    # If the sample has none of the uncounted jobs, list them under the placeholder tenant EVERYONE.
     unseen = Waiting(lines[-1].kind._replace(tenant=EVERYONE), "ready", lines[-1].oldest)
     rest = _lines(session, estimates.keys() - counted, 1) or [unseen]
     weights = [estimates[line.kind] or 1 for line in rest]
@@ -173,13 +176,13 @@ def ready(
 
 
 def deferred(session: Session, paused_tenants: list[str]) -> list[Waiting]:
-    """Read the jobs that are overdue, the first that are delayed, and the first behind locks."""
+    """Group the unready jobs: all overdue ones, and the first few delayed or waiting for locks."""
     groups = (session.query(_DEFERRED % each, paused=paused_tenants) for each in _DEFERRED_GROUPS)
     return [Waiting(*row) for rows in groups for row in with_kinds(rows)]
 
 
 def ahead_of(session: Session, sampled: Sequence[Sampled], job: Waiting, seq: int) -> int:
-    """Count the jobs before a ready job in its own line. Past the budget, estimate them."""
+    """Count the ready jobs of the same kind ahead of `job`. Past `QUICK.jobs`, estimate them."""
     kind, most = job.kind, QUICK.jobs
     own = [(kind.tenant, kind_id(kind))]
     counted: int = session.value(_AHEAD, each=own, ready_at=job.oldest, seq=seq, most=most)
@@ -189,13 +192,13 @@ def ahead_of(session: Session, sampled: Sequence[Sampled], job: Waiting, seq: in
 
 
 def with_kinds(rows: list[Row]) -> list[Row]:
-    """Turn the first columns of each row, which are `kinds.COLUMNS`, into one `Kind`."""
+    """Replace each row's leading columns (queue, priority, task...) with one `Kind` tuple."""
     width = len(Kind._fields)
     return [(Kind._make(row[:width]), *row[width:]) for row in rows]
 
 
 def cost_of(costs: str | None, limit: str) -> float:
-    """Read what a job spends of a limit's rate. That is 1 unless its `costs` name the limit."""
+    """Return how many units of a rate limit a job uses: its value in the JSON `costs`, or 1."""
     return float(json.decode(costs).get(limit, 1.0)) if costs else 1.0
 
 
@@ -204,7 +207,7 @@ def jobs_in(lines: Collection[Waiting]) -> int:
 
 
 def by_tenant(lines: Collection[Waiting]) -> Counter[str]:
-    """Count each tenant's jobs, leaving out the lines that were only estimated."""
+    """Count each tenant's waiting jobs, leaving out the groups whose size was only estimated."""
     jobs = Counter[str]()
     for line in lines:
         if line.counted:
@@ -219,7 +222,7 @@ def apportion(total: int, weights: list[int]) -> list[int]:
 
 
 def _lines(session: Session, wanted: Collection[Kind], most: int) -> list[Waiting]:
-    """Read the first job of each line, and count at most so many of its jobs."""
+    """For each wanted kind of job, read its oldest ready job and count up to `most` ready ones."""
     each = [(kind.tenant, kind_id(kind)) for kind in sorted(wanted)]
     rows = session.query(_LINES, each=each, most=most) if each else []
     return [Waiting(*row) for row in with_kinds(rows)]

@@ -123,7 +123,7 @@ def search(
     if not text.isprintable():
         return Found([], None)
     condition, parameters = where(selection)
-    # The search walks ranges of seqs, so the planner must not turn to the index of a state.
+    # The search scans ranges of row ids (`seq`), so stop the SQL planner using a state's index.
     condition = re.sub(r"state = '\w+'", r"{filter \g<0>}", condition)
     if text:
         condition += f" AND ({_mentions(text, parameters)})"
@@ -141,7 +141,7 @@ def search(
 
 
 def _forms(text: str) -> list[str]:
-    """List the ways in which JSON may hold a text: escaped, or without the spaces of a page."""
+    """List how stored JSON may spell a search text: escaped, or without spaces outside strings."""
     pieces = text.split('"')
     forms = [text, *(json.dumps(text, ensure_ascii=only)[1:-1] for only in (False, True))]
     for outside in (0, 1) if pieces[1:] else ():  # The text may begin inside a JSON string.
@@ -152,7 +152,7 @@ def _forms(text: str) -> list[str]:
 
 
 def _mentions(text: str, parameters: dict[str, Any]) -> str:
-    """Return the condition that a job holds the text, and add its patterns to `parameters`."""
+    """Return SQL that matches jobs containing `text`, and add its patterns to `parameters`."""
     places = [("id || ' ' || task || ' ' || tenant || ' ' || label", 0)]
     for at, form in enumerate(_forms(text)):
         parameters[f"text{at}"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", form) + "%"
@@ -176,7 +176,7 @@ def _mark_matches(session: Session, jobs: list[Listing], text: str) -> None:
 def _ranges(
     session: Session, selection: Selection, before: int | None
 ) -> Iterator[tuple[str, dict[str, Any], int | None]]:
-    """Yield conditions that cover the jobs, newest first, each with the seq to go on below."""
+    """Yield (SQL condition, parameters, `before` to resume at) per chunk of jobs, newest first."""
     stored = history.seq_range(session)
     first, before = stored.start, min(before or stored.stop, stored.stop)
     if selection.ids is not None or selection.states:
@@ -212,12 +212,12 @@ def relatives(session: Session, seq: int, relation: str, *, start: int, limit: i
 
 
 def newest_call(session: Session, job_id: str) -> str:
-    """Return the id of the job whose arguments this one runs with: the newest folded into it."""
+    """Return the id of the newest job merged into this one, whose arguments it uses, or its own."""
     return str(session.value(_CALL, id=job_id) or job_id)
 
 
 def traffic(db: Database, window: int) -> Traffic:
-    """Read the last `window` seconds. The ready jobs are counted from a sample of the store."""
+    """Count successes, failures and (by sampling) ready jobs, over the last `window` seconds."""
     with db.session() as session:
         now = int(session.now())
         edges = list(range(now - window, now + 1, window // BUCKETS))

@@ -18,7 +18,7 @@ _APPLIES_TO = {
     "delete": "finished_at IS NOT NULL",
 }
 _BY_PARENT = "{filter state = 'cancelled'} AND substr(error, 10, 16) = 'DependencyFailed'"
-# An action also concerns these dependents: a cancel ends them, or a parent's failure has.
+# The dependents that an action also affects: those a cancel would end, or a failed parent ended.
 _REACHES = {"cancel": "finished_at IS NULL", "retry": _BY_PARENT, "delete": _BY_PARENT}
 _STARTED = "(state = 'running' OR flow_since IS NOT NULL)"
 _CHOSEN = "FROM sooner.job WHERE %(chosen)s"

@@ -36,7 +36,7 @@ class Failures(Struct):
 
 
 def by_cause(session: Session, selection: Selection, *, start: int, limit: int) -> Failures:
-    """Group the failed jobs of a selection, which must have an `as_of`."""
+    """Group the selected failed jobs by cause of failure. `selection.as_of` must be set."""
     condition, parameters = where(selection)
     if selection == Selection(states=("failed",), as_of=selection.as_of):
         condition = _ALL

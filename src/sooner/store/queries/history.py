@@ -32,7 +32,7 @@ class Timing(NamedTuple):
     worker: int | None
     attempt: int
     folded_into: int | None
-    paused: float | None  # The attempt lent its slot for this many seconds.
+    paused: float | None  # Seconds that the attempt was paused so other jobs had its slot.
     retried_at: float | None  # The job was last retried by hand then.
     blocked: int  # The position in BLOCKERS of what blocked the job last.
 
@@ -104,7 +104,7 @@ _PRUNED_BEFORE = """
 
 
 def seq_range(session: Session) -> range:
-    """Return the range from the oldest job's seq to the newest's."""
+    """Return the range of row ids (`seq`) from the oldest job to the newest."""
     [(first, last)] = session.query(_SEQS)
     return range(first, last + 1) if last else range(0)
 
@@ -120,7 +120,7 @@ def timings(session: Session, since: float) -> Iterator[Row]:
 def ended(
     session: Session, since: float, until: float, limit: int, *, newest: bool = True
 ) -> list[Row]:
-    """Return the timings of the last jobs to finish in a window, or else of the first."""
+    """Return the last `limit` jobs to end from `since` to `until`; the first if not `newest`."""
     order = "DESC" if newest else "ASC"
     sql = f"{_TIMINGS} {_ENDED} ORDER BY finished_at {order} LIMIT :limit"
     rows: list[Row] = []
@@ -134,7 +134,7 @@ def hogs(session: Session, since: float) -> dict[str, float]:
 
 
 def tried(session: Session, since: float, until: float, limit: int) -> list[Row]:
-    """Return the timings of the last jobs to have had an earlier attempt in a window."""
+    """Return the jobs of the last `limit` superseded attempts that ran from `since` to `until`."""
     return session.query(_TRIED, since=since, until=until, limit=limit)
 
 
@@ -159,14 +159,14 @@ def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:
 def attempts(session: Session, wanted: list[list[int]]) -> list[Row]:
     """Return jobs' earlier attempts, with the columns of `_ATTEMPTS`.
 
-    Each of `wanted` is a number to return with the attempts, a job's seq, and how many of its
-    attempts to read. That bound leaves out any that ended after the job's own row was read.
+    Each item of `wanted` is [a number to echo in the result, a job's row id, the highest attempt
+    number to read]. That maximum leaves out attempts that ended after the job's row was read.
     """
     return _in_pages(session, _ATTEMPTS, "rows", wanted)
 
 
 def costs(session: Session, seqs: list[int]) -> dict[int, dict[str, float]]:
-    """Return these jobs' costs, by limit."""
+    """Map each job's row id to how many units of each rate limit it uses, if it says."""
     sql = "SELECT seq, costs FROM sooner.job WHERE seq {in :seqs BIGINT} AND costs IS NOT NULL"
     return {seq: msgspec.json.decode(text) for seq, text in _in_pages(session, sql, "seqs", seqs)}
 
@@ -177,7 +177,7 @@ def _in_pages(session: Session, sql: str, parameter: str, values: list[Any]) -> 
 
 
 def kinds_of(session: Session, seqs: list[int]) -> dict[int, Kind]:
-    """Name the kinds of these jobs, by id."""
+    """Map the `kind` id of each of these jobs to the queue, task and so on that it stands for."""
     sql = f"SELECT kind, {kinds.COLUMNS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
     return {row[0]: Kind._make(row[1:]) for row in _in_pages(session, sql, "seqs", seqs)}
 
@@ -200,7 +200,7 @@ def workers(session: Session, since: float, until: float) -> list[Row]:
 
 
 def limits(session: Session, since: float, until: float) -> dict[str, tuple[LimitRule, ...]]:
-    """Return each task's limits, as the last worker of a window to start had them."""
+    """Return each task's limits, as set by its newest worker alive from `since` to `until`."""
     texts = session.column(_LIMITS, since=since, until=until)
     return {task: own for text in texts for task, own in (decode_limits(text) or {}).items()}
 
@@ -210,6 +210,6 @@ def holds(session: Session, since: float, until: float, lag: float) -> list[Row]
 
 
 def pruned_before(session: Session) -> float | None:
-    """If the store has lost any of its first jobs, return the time since which it has them all."""
+    """If old jobs have been pruned, return the time from which job history is complete."""
     pruned: float | None = session.value(_PRUNED_BEFORE)
     return pruned

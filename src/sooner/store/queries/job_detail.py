@@ -92,7 +92,7 @@ class StoredClaim(NamedTuple):
 
 
 def read_claims(session: Session, keys: Collection[Key]) -> dict[Key, StoredClaim]:
-    """Look claims up by their tokens, for a server that may not be the one that made them."""
+    """Look up claims by (job row id, token), since another server may have issued them."""
     rows = with_kinds(session.query(_CLAIMS, seqs=[seq for seq, _ in keys])) if keys else []
     return {row[-2:]: StoredClaim(*row[:-2]) for row in rows if row[-2:] in keys}
 
@@ -113,7 +113,7 @@ def blockers(session: Session, job: JobDetail) -> dict[str, State]:
 
 
 def suspends(session: Session, job: JobDetail) -> bool:
-    """Say whether this job, or a recent one of its task, has given up its slot to wait."""
+    """Say whether this job, or a recent one of its task, has slept or awaited a message or job."""
     return bool(session.query(_SUSPENDS, seq=job.timing.seq, task=job.row.kind.task))
 
 

@@ -105,7 +105,7 @@ class Jobs(StorePart):
         return set(self._db.column(sql))
 
     def attempts(self, job_id: str) -> list[AttemptRecord]:
-        """Return the attempts before the one that the job's own record describes."""
+        """Return a job's earlier attempts. Its latest attempt is stored in the job's own row."""
         rows = self._db.query(_ATTEMPTS, id=job_id)
         decoded: list[Row] = [(*row[:-1], Failure.from_json(row[-1])) for row in rows]
         return [AttemptRecord(*row) for row in decoded]
@@ -115,13 +115,13 @@ class Jobs(StorePart):
         return dict(self._db.query(_WORKERS, id=job_id))
 
     def parents(self, job_id: str) -> list[JobRecord]:
-        """Return a job's parents. If others were folded into it, these are the newest call's."""
+        """Return the jobs that this job, or the newest job merged into it, depends on."""
         ids = [id_ for id_ in self._db.column(_PARENTS, id=job_id) if id_]
         records = {record.id: record for record in self.get_many(ids)}
         return [records[id_] for id_ in ids if id_ in records]
 
     def announce_ends(self, ids: Collection[str]) -> set[str]:
-        """Ask to be notified when these jobs end, and return those for which that is assured."""
+        """Flag these jobs to send a notification when they end, and return the ids flagged."""
         with self._db.session() as session, session.group(durable=False):
             return set(session.column(_AWAIT, ids=list(ids)))
 
@@ -146,7 +146,7 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
         if set(selection.states) <= set(FINAL_STATES):
             conditions.append("finished_at IS NOT NULL")
     if (tenant := selection.tenant) is not None and _storable([tenant]):
-        # The index of tenants gives the order only for an equality, and holds no empty tenant.
+        # The tenant index omits '', and returns rows in order only for `=`, not for `IN`.
         conditions.append("tenant = :tenant AND tenant <> ''" if tenant else "tenant = :tenant")
         parameters["tenant"] = tenant
     elif tenant:

@@ -31,7 +31,7 @@ ABANDONED = """
         0
     ) < {now}
 """
-# A job that a worker has only prefetched has no `overtook`, and so comes last.
+# `overtook` is NULL for a job that a worker has only prefetched, so such jobs sort last.
 _CLAIMS = f"""
     SELECT {kinds.COLUMNS}, id, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}
     FROM sooner.job WHERE state = 'running' ORDER BY overtook IS NULL, started_at, seq
@@ -97,21 +97,21 @@ class Running(NamedTuple):
     ready_at: float
     started_at: float
     worker: int
-    abandoned: bool = False  # its worker is gone, and no other has put it back in line yet
+    abandoned: bool = False  # its worker is gone, and no other worker has requeued it yet
 
 
 class Snapshot:
     """The workers, pauses, limits and jobs of a store at one moment. Only `__init__` does I/O."""
 
     def __init__(self, store: Store, job: Kind | None = None) -> None:
-        """Read the store. If `job` gives one job's kind, skip what only `status` would need."""
+        """Read workers, limits and jobs. To explain one `job`, skip what only `status` needs."""
         self.paused = store.control.paused()
         self.workers = store.workers.live()  # this includes the stopping and the silent ones
         self.limits = {t: rules for w in self.workers for t, rules in w.spec.limits.items()}
         self.limits |= store.workers.limits()
         with store.db.session() as session:
             read_at = session.now()
-            self.closed_gates = set(session.query(_CLOSED_GATES))  # each is a worker and a queue
+            self.closed_gates = set(session.query(_CLOSED_GATES))  # (worker, queue it won't take)
             self.claims = [Running(*row) for row in with_kinds(session.query(_CLAIMS))]
             self.active = set(session.column(_JUST_ENDED, since=read_at - ACTIVE))
         # A worker is active if it has just ended a job, or just started one.
@@ -131,25 +131,25 @@ class Snapshot:
             self.ended = {} if job else session.mapping(_ENDED, since=read_at - 60)
             others = session.query(_EXTERNAL)
             self.now = session.now()
-        # These are the jobs that a worker could take now, if it made the overdue ones ready.
+        # The ready jobs, and those that are due but that no worker has marked ready yet.
         self.due = self.ready + [line for line in self.deferred if line.overdue(self.now)]
-        # For each task that is only recorded here, this names the other queue that runs it.
+        # For each task run by another system, such as Celery, this gives that system's name.
         self.external = {task: system for tasks, system in others for task in json.decode(tasks)}
         self.external |= {line.kind.task: line.external for line in self.due if line.external}
         self.lines = {line.kind: line for line in self.ready}
 
-        # Every limit is also read for EVERYONE, since that is where a hold on all tenants shows.
+        # Also read each limit for the pseudo-tenant EVERYONE, which records a block on all tenants.
         limited = [Kind("", 0, task, tenant=EVERYONE) for task in self.limits]
         limited += [*self.lines, *(claim.kind for claim in self.claims), *([job] if job else [])]
         self.allowances = store.limits.allowances(self.limits, limited) if self.limits else {}
         self._slots: dict[Kind, Slots] = {}
 
     def in_state(self, state: str) -> list[WorkerRecord]:
-        """List the workers that are `working`, `stopping` or `silent`. Only the first take jobs."""
+        """List the workers in `state`: `working` (taking jobs), `stopping` or `silent`."""
         return [worker for worker in self.workers if self.states[worker.id] == state]
 
     def slots(self, kind: Kind) -> "Slots":
-        """Count the slots for a kind. Kinds that differ only by tenant or size share one count."""
+        """Count the slots that can run such jobs. The count is cached across tenants and sizes."""
         alike = Kind(kind.queue, -(kind.priority < 0), kind.task, refused_by=kind.refused_by)
         if alike not in self._slots:
             self._slots[alike] = Slots(self, alike)
@@ -161,10 +161,10 @@ class Slots:
 
     def __init__(self, seen: Snapshot, kind: Kind) -> None:
         self.takers = [worker for worker in seen.in_state("working") if worker.spec.serves(kind)]
-        # All of the rest describe only the takers whose gate on the kind's queue is open.
+        # The fields below omit workers whose `gate` condition now stops them taking this queue.
         self.open = {w.id: w for w in self.takers if (w.id, kind.queue) not in seen.closed_gates}
         self.active = not seen.active.isdisjoint(self.open)
-        self.consumers = any(not w.spec.slots for w in self.open.values())  # these pull over HTTP
+        self.consumers = any(not w.spec.slots for w in self.open.values())  # HTTP job clients
         runs = [run for run in seen.running if run.worker in self.open]
         self.tasks = Counter(run.kind.task for run in runs)
         used = Counter(run.worker for run in runs)
@@ -203,7 +203,7 @@ def _in_slots(claims: list[Running], workers: list[WorkerRecord]) -> list[Runnin
 def _tenants_to_count(store: Store, running: list[Running], paused: list[str]) -> list[str]:
     """Name the tenants whose jobs `status` counts exactly, however many tenants wait.
 
-    One tenant of each task is among them, since a sample could miss a rare task.
+    The list includes one tenant of each task, since sampling could miss a rare task.
     """
     busiest = Counter(run.kind.tenant for run in running).most_common(TOP_TENANTS)
     groups = [kind_id(group) for group in store.shares.open_groups(0)]
@@ -212,7 +212,7 @@ def _tenants_to_count(store: Store, running: list[Running], paused: list[str]) -
 
 
 def histories(session: Session, wanted: Collection[Kind]) -> dict[Kind, History]:
-    """Read these kinds' histories. For a kind that has none, read the newest of its task's."""
+    """Read run-time statistics for each kind of job, or if it has none, its task's newest ones."""
     rows = with_kinds(session.query(_OF_KINDS, ids=list(map(kind_id, wanted))))
     if tasks := {kind.task for kind in set(wanted) - dict(rows).keys()}:
         rows += with_kinds(session.query(_OF_TASKS, tasks=tasks))
@@ -222,7 +222,7 @@ def histories(session: Session, wanted: Collection[Kind]) -> dict[Kind, History]
 def leads(session: Session, wanted: Collection[Kind]) -> dict[tuple[int, str], float]:
     """By priority and tenant, say how much more slot time a tenant has had than a newcomer.
 
-    A lane is left out if none of these kinds has a tenant in it.
+    A priority is left out if none of `wanted` at that priority has a tenant.
     """
     lanes = {kind.priority for kind in wanted if kind.tenant}
     queues = {(kind.priority, kind.tenant): kind.queue for kind in wanted if kind.priority in lanes}
