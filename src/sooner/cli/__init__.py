@@ -49,7 +49,7 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except BrokenPipeError:
-            raise  # Click ends quietly when the reader of a pipe has had enough.
+            raise  # Click exits quietly when the pipe's reader, such as `head`, has closed it.
         except (SoonerError, OSError) as error:
             raise click.ClickException(printable(str(error), lines=True)) from error
 
@@ -57,5 +57,5 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="sooner")
 def main() -> None:
-    """A job queue that runs short jobs first, under a bound on every wait."""
+    """A job queue that runs short jobs first, and limits how long that can delay the others."""
     atexit.register(gc.freeze)  # Python then skips a last garbage collection, which takes 20 ms.

@@ -78,7 +78,7 @@ def since_option(meaning: str) -> Decorator:
 
 
 def with_store(command: Command) -> Command:
-    """Add --url, and pass the open store as the first argument. No store is ever created."""
+    """Add --url, and pass the open store as the first argument. A missing store is an error."""
 
     @url_option
     @functools.wraps(command)

@@ -52,14 +52,14 @@ class Request(NamedTuple):
     schedule: Path | None
 
     def trace(self, slots: int, auto: Auto | None = None) -> Trace:
-        """Read the trace. Without --size, `auto` says which jobs' arguments to read."""
+        """Read the trace. Job arguments are read for all jobs with --size, else as `auto` says."""
         if self.schedule and len(set(self.named)) > 1:
             raise click.UsageError("--schedule holds one policy's start times: give one --policy")
         trace = self.source.read([self.html, self.schedule], "all" if self.size else auto)
         return trace.at_load(self.load, slots) if self.load else trace
 
     def save_schedule(self, policy: str, trace: Trace, timetable: Timetable) -> None:
-        """Write a run's start times, if --schedule asks for those of its policy."""
+        """Write the jobs' start times to --schedule, if `policy` is --policy (default: learned)."""
         if self.schedule and policy in (self.named or ["learned"]):
             with open_output(self.schedule) as file:
                 write_schedule(trace, timetable.starts, file)
@@ -76,7 +76,6 @@ def _slot_counts(text: str) -> list[int]:
 
 
 def _request_options(policies: Sequence[str], about: str, most_workers: int) -> Decorator:
-    """Make the shared options. --policy chooses from `policies`, and has the help text `about`."""
     return bundled(
         "request",
         Request,
@@ -122,13 +121,14 @@ def _request_options(policies: Sequence[str], about: str, most_workers: int) -> 
 def simulate(request: Request, slots: Sequence[list[int]]) -> None:
     """Compare the policies on a trace, on a virtual clock.
 
-    TRACE is a CSV, SWF or JSON log file, plain or gzipped, or - for standard input. Without it,
-    the store's own history is the trace. With a list of slots, --load is that of the first.
+    TRACE is a CSV, Standard Workload Format or JSON log file, plain or gzipped, or - for standard
+    input. Without TRACE, the jobs in the store's history are used. If --slots is a list, --load
+    applies to its first number.
     """
     counts = list(dict.fromkeys(count for each in slots for count in each))
     if request.schedule and len(counts) > 1:
         raise click.UsageError("--schedule holds the start times of one run: give one slot count")
-    # Without --size, a store's arguments are read only to tell what size="auto" would gain.
+    # Without --size, job arguments serve only for one extra run, to show what size="auto" gains.
     with_args = request.trace(counts[0], "unhinted")
     trace = with_args if request.size else dataclasses.replace(with_args, args=())
     recipes: dict[str, Recipe] = {}
@@ -176,7 +176,7 @@ def simulate(request: Request, slots: Sequence[list[int]]) -> None:
 )
 @_request_options(LIVE_POLICIES, "Replay under this policy. [default: fifo and learned]", 64)
 def replay(request: Request, slots: int, speed: float, cpu: bool, server: str | None) -> None:
-    """Send a trace through the real queue under each policy.
+    """Replay a trace of recorded jobs through the real queue, once for each scheduling policy.
 
     Real workers run jobs that sleep, on a temporary store. TRACE is as for `sooner simulate`;
     without it, the store's own history is replayed. None of your tasks runs.
@@ -204,11 +204,11 @@ def replay(request: Request, slots: int, speed: float, cpu: bool, server: str | 
 @json_option
 @html_option
 def demo(seed: int, as_json: bool, html: Path | None) -> None:
-    """Run a shop's flash sale through the real queue.
+    """Compare two schedulers on the generated jobs of a web shop's flash sale.
 
     The same generated jobs go to two real queues at once, each with a temporary store and a worker.
-    One is first in, first out, and the other learns. It takes about half a minute and leaves
-    nothing behind.
+    One queue is first in, first out; the other learns run times and starts short jobs first. The
+    demo takes about half a minute and leaves no files behind.
     """
     trace, setup, tuning = shop.shop(DEMO_SECONDS, seed), Setup(shop.SLOTS), Settings()
     _say(
@@ -232,8 +232,8 @@ def demo(seed: int, as_json: bool, html: Path | None) -> None:
 def _replay_under(
     policies: Sequence[str], trace: Trace, setup: Setup, tuning: Settings
 ) -> dict[str, Replayed]:
-    """Replay under these policies at once, with a progress bar for each."""
-    for ending in signal.SIGTERM, signal.SIGHUP:  # These must clean up as Ctrl-C does.
+    """Replay the trace under all of `policies` concurrently, with a progress bar for each."""
+    for ending in signal.SIGTERM, signal.SIGHUP:  # Exit by exception, so that cleanup runs.
         if signal.getsignal(ending) is signal.SIG_DFL:  # A signal that nohup ignores stays ignored.
             signal.signal(ending, lambda number, frame: sys.exit(128 + number))
     each = [replace(tuning, policy=policy) for policy in policies]
@@ -271,5 +271,5 @@ def _say(paragraph: str, bold: bool = False, err: bool = False) -> None:
 
 
 def _terminal() -> Console:
-    """Return a console for signs of progress, which prints nothing to a pipe or a file."""
+    """Return a console for progress bars and spinners, silent unless stderr is a terminal."""
     return Console(stderr=True, quiet=not sys.stderr.isatty())

@@ -31,11 +31,11 @@ class _ListByDefault(click.Group):
 
 @click.group(cls=_ListByDefault)
 def jobs() -> None:
-    """List, retry, cancel and pause jobs. Alone, it lists the newest."""
+    """List, retry, cancel and pause jobs. With no subcommand, list the newest jobs."""
 
 
 def _with_selection(command: Command) -> Command:
-    """Add the ids and the filters, and pass the open store and a `Selection` of them."""
+    """Give a command job ids and filter options, and pass it the open store and a `Selection`."""
 
     @with_store
     @click.argument("ids", nargs=-1, metavar="[ID]...")
@@ -144,7 +144,7 @@ def _moment(at: float | None) -> str | None:
 @with_store
 @json_option
 def steps(store: Store, id_: str, as_json: bool) -> None:
-    """List a flow's steps and waits, and the messages that it has not received."""
+    """List a flow's steps and waits, and the messages sent to it that it has yet to receive."""
     with store.db.session() as session:
         found, now = flows.steps(session, id_, plain), session.now()
     if as_json:
@@ -166,7 +166,7 @@ def steps(store: Store, id_: str, as_json: bool) -> None:
 @click.option("--after", default=0, type=click.IntRange(0), help="The last event already read.")
 @with_store
 def stream(store: Store, id_: str, after: int) -> None:
-    """Print a job's events as they come, each as a line of JSON, until the job has ended."""
+    """Print the events that a job emits, each as a line of JSON, until the job has ended."""
     from sooner.client.stream import EventReader
     from sooner.client.watcher import Watcher
 
@@ -180,7 +180,7 @@ def stream(store: Store, id_: str, after: int) -> None:
 @click.argument("value", default="null")
 @with_store
 def send(store: Store, id_: str, name: str, value: str) -> None:
-    """Send a job a message for its `receive(NAME)`. VALUE is JSON, such as true or '"text"'."""
+    """Send a job a message, which it reads with `receive(NAME)`. VALUE is JSON, such as '"yes"'."""
     try:
         msgspec.json.decode(value)
     except (ValueError, RecursionError) as error:
@@ -200,7 +200,7 @@ def _narrows(selection: Selection) -> bool:
 def _change(
     change: Callable[[Selection], int], selection: Selection, everything: bool, done: str, rule: str
 ) -> None:
-    """Apply `change`. `done` is its verb, and `rule` says why a job may be left unchanged."""
+    """Apply `change`. `done` is a verb like "Retried"; `rule` says why jobs may be skipped."""
     if not (everything or _narrows(selection)):
         raise click.UsageError("name the jobs by id or with a filter, or give --all")
     count = change(selection)
@@ -214,7 +214,7 @@ def _change(
 @_all_option
 @click.option("--restart", is_flag=True, help="Forget flows' stored steps, and run them all again.")
 def retry(store: Store, selection: Selection, everything: bool, restart: bool) -> None:
-    """Run failed jobs again, with all their retries.
+    """Run failed jobs again, with their retry counts reset.
 
     Cancelled and expired jobs run again only if you name them, by id or with --state.
     """
@@ -244,7 +244,7 @@ def delete(store: Store, selection: Selection, everything: bool) -> None:
 
 
 def _with_target(command: Callable[[Store, Scope, str], None]) -> Command:
-    """Add --queue, --task and --tenant, and pass the open store and the one that was given."""
+    """Require one of --queue, --task and --tenant; pass the store, which it was, and its value."""
 
     @with_store
     @click.option("--queue", help="A queue's name.")
@@ -274,6 +274,6 @@ def pause(store: Store, scope: Scope, name: str) -> None:
 @jobs.command()
 @_with_target
 def resume(store: Store, scope: Scope, name: str) -> None:
-    """Undo a pause."""
+    """Let the jobs of a paused queue, task or tenant start again."""
     message = "Resumed {}." if store.control.resume(scope, name) else "Not paused: {}."
     click.echo(message.format(f"{scope} {name}"))

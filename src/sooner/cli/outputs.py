@@ -11,7 +11,7 @@ _CSV = (".csv", ".csv.gz")
 
 
 class Output(click.Path):
-    """A file that exists is replaced only if its name or its start shows that it is of this kind.
+    """An output path. An existing file is replaced only if its suffix or first text fits `kind`.
 
     A slip such as `--html *.log` would otherwise destroy the first log.
     """

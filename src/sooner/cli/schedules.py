@@ -18,7 +18,7 @@ def _app(store: Store) -> App:
 
 @click.group()
 def schedules() -> None:
-    """List, set and remove schedules. Those of @app.cron are in the code, and not here."""
+    """List, set and remove stored schedules. Those declared with @app.cron are not included."""
 
 
 @schedules.command("list")
@@ -68,7 +68,7 @@ def set_(
 @click.argument("name")
 @with_store
 def remove(store: Store, name: str) -> None:
-    """Remove a schedule. The jobs that it has made stay."""
+    """Remove a schedule. The jobs that it has already enqueued are kept."""
     if not _app(store).unschedule(name):
         raise click.ClickException(f"there is no schedule {name!r}")
     click.echo("Removed.")

@@ -19,9 +19,9 @@ _PORT = click.IntRange(0, 65535)
 def serve(reference: str | None, url: str | None, host: str, port: int, root_path: str) -> None:
     """Serve the dashboard, the HTTP API and metrics.
 
-    With MODULE:APP, submits are checked against its tasks' signatures, and its limits and
-    retention apply. Everything but /health needs a token: $SOONER_TOKEN, or else a new one that
-    is printed as a link.
+    With MODULE:APP, submitted jobs are checked against that app's task signatures, and the app's
+    limits and retention apply. Every path but /health needs a token: $SOONER_TOKEN, or else a
+    generated token, which is printed in a sign-in link.
     """
     try:
         from sooner.web.server import run

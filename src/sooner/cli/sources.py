@@ -31,7 +31,7 @@ class Source(NamedTuple):
         return "standard input" if self.file == "-" else Path(self.file).name
 
     def read(self, outputs: Iterable[Path | None], auto: Auto | None = None) -> Trace:
-        """Read the trace, unless it is one of `outputs`. `auto` says whose arguments to read."""
+        """Read the trace; raise if it is also an output. `auto` picks whose arguments to read."""
         source = Path("/dev/stdin" if self.file == "-" else self.file or "")
         for path in filter(None, outputs):
             if path.is_file() and source.is_file() and path.samefile(source):
@@ -87,8 +87,8 @@ source_options = bundled(
 def export(source: Source, output: Path | None) -> None:
     """Write the store's history as a CSV trace.
 
-    It holds times, task names, labels, sizes, priorities and tenants, but no arguments or results.
-    With TRACE, it converts that file or log instead.
+    The CSV has each job's times, task name, label, size, priority and tenant, but no arguments or
+    result. If TRACE is given, that file or log is converted instead.
     """
     trace = source.read([output])
     with open_output(output) as file:

@@ -21,7 +21,7 @@ MAX_ROWS = 40
 @click.option("--all", "everything", is_flag=True, help=f"Show more than {MAX_ROWS} rows a table.")
 @json_option
 def status(store: Store, everything: bool, as_json: bool) -> None:
-    """Show what holds jobs now, and the queues, workers and learned run times."""
+    """Show what is delaying jobs now, and the queues, workers and learned run times."""
     now = insight.status(store)
     if as_json:
         print_json(now)

@@ -15,7 +15,7 @@ from sooner.support.text import count, printable
 @click.argument("file", type=click.Path(path_type=Path))
 @url_option
 def backup(file: Path, url: str) -> None:
-    """Back a SQLite store up to a new FILE.
+    """Back up a SQLite store to a new FILE.
 
     Workers and producers can stay up. FILE holds the whole store as it was at one instant.
     """
@@ -31,7 +31,7 @@ def restore(file: Path, url: str, yes: bool) -> None:
     """Replace a SQLite store with the backup in FILE.
 
     Workers and producers can stay up. Jobs enqueued since the backup are lost, and jobs that were
-    unfinished then run again.
+    unfinished at the time of the backup run again.
     """
     database = database_at(url)
     if not yes and Path(database.location).exists():
@@ -46,9 +46,9 @@ def restore(file: Path, url: str, yes: bool) -> None:
 def copy(source: str, target: str) -> None:
     """Copy a SQLite store to PostgreSQL.
 
-    SOURCE is the SQLite file, and TARGET a postgresql:// URL whose store holds no jobs. Jobs in
-    every state are copied, with their history, what was learned, pauses and cron's last ticks:
-    all of it or nothing. Stop SOURCE's workers and producers first. It is left as it is.
+    SOURCE is the SQLite file, and TARGET a postgresql:// URL whose store holds no jobs. The copy is
+    all or nothing. It includes every job and its history, learned run times, pauses and when each
+    cron schedule last fired. Stop SOURCE's workers and producers first. SOURCE is not changed.
     """
     jobs = copy_store(source, target)
     advice = f"Point every worker and producer there: a worker on {source} would rerun its jobs."

@@ -1,4 +1,4 @@
-"""`sooner weight` and `sooner hold`: set a tenant's share of the slots, and close a limit."""
+"""`sooner weight` and `hold`: set a tenant's share of the slots, and suspend a limit's jobs."""
 
 import click
 
@@ -30,9 +30,9 @@ def weight(store: Store, tenant: str, value: float | None) -> None:
 @click.option("--tenant", help="Hold only this tenant's jobs, under a per-tenant limit.")
 @with_store
 def hold(store: Store, name: str, seconds: float, tenant: str | None) -> None:
-    """Start no job under a limit for a time.
+    """For SECONDS, start no job that is subject to the rate or concurrency limit named LIMIT.
 
-    A hold cannot be cut short. To stop jobs until you say so, use `sooner jobs pause`.
+    This cannot be ended early. To stop jobs until you resume them, use `sooner jobs pause`.
     """
     from sooner.client.app import Limit
 

@@ -18,13 +18,13 @@ from sooner.store import Store, open_store
 def why(store: Store, job: str, as_json: bool) -> None:
     """Explain why a job is waiting, or where its time went.
 
-    JOB is its id, as `sooner jobs` lists it.
+    JOB is the job's id, as `sooner jobs` lists it.
     """
     (print_json if as_json else click.echo)(waits.why(store, job))
 
 
 def _group(text: str) -> tuple[str, str]:
-    """Read NAME=PATTERN as the pattern and the name. A name alone is its own pattern."""
+    """Parse NAME=PATTERN into (pattern, name). A bare NAME is used as the pattern too."""
     name, _, pattern = text.partition("=")
     if not name:
         raise click.BadParameter(f"give NAME=PATTERN, such as 'gpu=gpu-*', not {text!r}")
@@ -59,10 +59,10 @@ def report(
     as_json: bool,
     html: Path | None,
 ) -> None:
-    """Show where waiting time went, with a verdict for each lane.
+    """Show why jobs waited, with a diagnosis, such as "starved", for each priority level.
 
-    Reads the store, or else each FILE: a log of `sooner worker --log-format json` or of Shaken
-    Fist, plain or gzipped, or - for standard input.
+    Reads the store, or else each FILE: a log from `sooner worker --log-format json` or from the
+    cloud platform Shaken Fist, plain or gzipped, or - for standard input.
     """
     groups: dict[str, str] = {}
     for pattern, name in group:

@@ -21,7 +21,7 @@ def _weights(text: str) -> tuple[float, float, float]:
     return short, middle, long
 
 
-# The command gets `tuning`, a `Settings` in which it still has to replace the default policy.
+# The command gets these as `tuning`, a `Settings` whose policy is a placeholder to be replaced.
 policy_options = bundled(
     "tuning",
     lambda lane_share, weights, aging: Settings("learned", lane_share, weights, aging),

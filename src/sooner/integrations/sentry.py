@@ -37,7 +37,7 @@ def install(app: sooner.App) -> None:
 
 
 def _publish(job: sooner.OutgoingJob) -> None:
-    # Outside a span, Sentry gives a process one trace for its whole life. No job joins that.
+    # Outside a span, Sentry uses one trace for the process's whole life; jobs should not join it.
     if sentry_sdk.get_current_span() is not None:
         with sentry_sdk.start_span(name=job.task, attributes=_attributes(job, "queue.publish")):
             # The headers get a key of their own, since OpenTelemetry also has a `baggage`.
@@ -52,7 +52,7 @@ def _process(job: sooner.CurrentJob) -> Iterator[None]:
         except BaseException as error:  # Middleware cannot swallow it, so it need not be re-raised.
             if is_error(job, error):
                 span.status = "error"
-            # A suspension can end in a failure too, but its exception is not the cause.
+            # A flow that suspends itself can also end as failed, but not because of this exception.
             suspended = isinstance(error, sooner.ControlFlow) and not isinstance(error, Exception)
             if job.outcome == "failed" and not suspended:
                 event, hint = event_from_exception(error, mechanism=_MECHANISM)
@@ -89,7 +89,7 @@ def _attributes(job: sooner.OutgoingJob | sooner.CurrentJob, operation: str) -> 
 
 
 def _report_other_failure(job: sooner.FailedJob) -> None:
-    """Report what ended with no exception to catch, such as a crash, a timeout or an expiry."""
+    """Report a job that failed with no exception to catch: a crash, a timeout or an expiry."""
     if job.folded_into or _reported(job) in job.error.traceback:
         return
     exception = {"type": job.error.type, "value": job.error.message, "mechanism": _MECHANISM}
@@ -102,11 +102,11 @@ def _report_other_failure(job: sooner.FailedJob) -> None:
                 "extra": {"traceback": job.error.traceback},
             }
         )
-    sentry_sdk.flush()  # The store forgets the failure as soon as this hook returns.
+    sentry_sdk.flush()  # Send it now: once this hook returns, it is not called for this job again.
 
 
 def _reported(job: sooner.CurrentJob | sooner.FailedJob) -> str:
-    """Return the note that shows, in a stored traceback, that Sentry has the exception."""
+    """Return the note added to an exception's traceback to mark it as already sent to Sentry."""
     return f"Job {job.id!r} was passed to Sentry"
 
 

@@ -12,7 +12,7 @@ from sooner.traces.scores import Score
 
 _MOST_RECIPES = 10
 _FEW_JOBS = 500
-_TELLING = 0.3  # Keys are of little use if they explain less than this of the run times' variance.
+_TELLING = 0.3  # Keys count as unpredictable if they explain less of the run times' variance.
 _EASY_LOAD = 0.8
 _ABSURD_LOAD = 30
 _NOTABLE_LOAD = 0.1  # A replay that adds this much load is no longer true to its trace.
@@ -41,7 +41,7 @@ def advise(comparison: Comparison) -> Iterator[str]:
 
 
 def on_fidelity(comparison: Comparison) -> Iterator[str]:
-    """Say so if the queue's own time, or a busy machine, has changed what a replay measured."""
+    """Warn if queue overhead or a busy machine made a replay's load higher than its trace's."""
     [scenario], replays = comparison.scenarios, comparison.replay.values()
     if load := scenario.load:
         idle = max(each.pick_up for each in replays) * comparison.jobs / scenario.slots
@@ -55,12 +55,12 @@ def on_fidelity(comparison: Comparison) -> Iterator[str]:
 
 
 def on_recipes(recipes: Mapping[str, Recipe]) -> list[str]:
-    """Say what `size="auto"` learned for each of the commonest keys."""
+    """Describe, for the commonest tasks, how `size="auto"` predicts run time from arguments."""
     return [f"{key}: {recipe.sentence()}" for key, recipe in recipes.items()][:_MOST_RECIPES]
 
 
 def on_auto(recipes: Mapping[str, Recipe], slots: int, before: float, after: float) -> list[str]:
-    """Say what `size="auto"` would do to the mean latency, on the tasks that have no hints."""
+    """Advise whether to use `size="auto"`, given the mean latency `before` and `after` using it."""
     telling = {key: recipe for key, recipe in recipes.items() if recipe.terms}
     if not telling:
         nothing = 'size="auto" finds nothing that foretells run time in the arguments of '
@@ -118,7 +118,7 @@ def _on_policy(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
     rivals = [(s, s.gate) for s in scenario.policies if s.gate and s.policy in LIVE_POLICIES]
     if not rivals:
         return
-    # Prefer policies that pass the gate, then learned (it bounds waits), then the most gain.
+    # Prefer a policy that clearly beats FIFO, then "learned" (it limits waits), then the most gain.
     rivals.sort(key=lambda pair: (not pair[1].passed, pair[0].policy != "learned", pair[1].change))
     best, gate = rivals[0]
     if gate.passed:
@@ -157,7 +157,7 @@ def outcome(fifo: Score, score: Score) -> str:
 
 
 def _on_short_jobs(fifo: Score, learned: Score | None) -> str | None:
-    """Say so if learned halves short jobs' latency, which long runs can hide in the mean."""
+    """Report if "learned" halves short jobs' latency, a gain that the overall mean can hide."""
     if learned is None:
         return None
     base, ours = _short_mean(fifo), _short_mean(learned)
@@ -170,8 +170,8 @@ def _on_short_jobs(fifo: Score, learned: Score | None) -> str | None:
 
 
 def _on_hints(comparison: Comparison, scenario: Scenario) -> Iterator[str]:
-    """Say whether hints would help, where learned gains little."""
-    # With several lanes a policy can beat the oracle, which gives lower lanes no share.
+    """When the "learned" policy gains little, say whether better run-time estimates would help."""
+    # "oracle" knows all run times, but starves low priorities: with several, it is no best case.
     oracle = scenario.score("oracle") if comparison.lanes == 1 else None
     if (explained := comparison.predictability.explained) is None:
         return
@@ -206,7 +206,7 @@ def _on_slots(scenarios: list[Scenario]) -> Iterator[str]:
         for more in scenarios
         if (learned := fewer.score("learned"))
         and learned.gate
-        and learned.gate.change <= -LEAST_GAIN  # Otherwise fifo could spare those slots too.
+        and learned.gate.change <= -LEAST_GAIN  # With less gain, fifo needs no more slots either.
         and (fifo := more.score("fifo"))
         and learned.overall.seconds.mean <= fifo.overall.seconds.mean
     ]
@@ -223,5 +223,5 @@ def _short_mean(score: Score) -> float:
 
 
 def _hardly_waits(score: Score) -> bool:
-    """Whether jobs wait so little that no order of them could gain LEAST_GAIN."""
+    """Whether waiting is at most LEAST_GAIN of the mean latency, so reordering gains little."""
     return score.mean_wait <= LEAST_GAIN * score.overall.seconds.mean

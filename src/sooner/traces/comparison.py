@@ -15,9 +15,9 @@ _RECENT = 20  # A run time is guessed from this many earlier ones, about as the 
 class Predictability(Struct):
     """How much a trace's keys and size hints tell of its run times, whatever the policy."""
 
-    explained: float | None  # A fraction of the variance of log run time, or None if that is 0.
+    explained: float | None  # The fraction of log run time's variance predicted; None if it is 0.
     typical_miss: float  # Half of the guesses are within this factor of the run time.
-    first_seen: float  # The fraction of jobs that are the first of their kind.
+    first_seen: float  # The fraction of jobs with no earlier, similar job to guess from.
 
 
 class Scenario(Struct):
@@ -33,7 +33,7 @@ class Fidelity(Struct):
     """How far a replay strayed from its trace, and from the simulator."""
 
     producer_lag: float  # How late the producer was on average. This counts as waiting.
-    pick_up: float  # How long a slot stood free while a job waited, for each job.
+    pick_up: float  # The slot time left idle while jobs waited, divided by the number of jobs.
     overrun: float  # The time that the jobs really ran, divided by the time in the trace.
     simulated_mean: float = 0.0  # The mean latency that the simulator gives.
 
@@ -94,7 +94,7 @@ def compare(
 
 
 def _predictability(trace: Trace) -> Predictability:
-    """Measure how well each job's run time is guessed from the earlier jobs of its kind."""
+    """Measure how well run times are predicted by earlier jobs of equal key, priority and size."""
     least = trace.durations[trace.durations > 0].min(initial=1.0)
     _, kinds = trace.kinds
     order = np.argsort(kinds, kind="stable")

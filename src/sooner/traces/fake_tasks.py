@@ -18,7 +18,7 @@ STARTED = b"A process of the replay has started.\n"
 # the learner skips, as text of a fixed length.
 _SECONDS = "#seconds"
 _BLOCK = bytes(32 << 10)
-_MOST_OWED = 0.001  # A timer fires a little late. The next sleep is shorter by up to this much.
+_MOST_OWED = 0.001  # A sleep ends a little late, so the next is cut by up to this many seconds.
 _thread = threading.local()
 
 
@@ -47,7 +47,7 @@ def fake_call(seconds: float, size: float | None, args: str, cpu: bool) -> tuple
 
 
 def fake_app(url: str, keys: int, auto: bool) -> App:
-    """Make an app with a task for each key, named by number since a key may be no valid name."""
+    """Make an app with a fake task per job type (key), numbered since a key may be a bad name."""
     app = App(url, keep_jobs=2**31 - 1)  # Nothing is pruned, as the results are read back.
     for number in range(min(keys, MOST_TASKS + 1)):
         app.task(name=f"key{number}", retries=0, size=lambda seconds, size, cpu: size)(fake_task)
@@ -57,7 +57,7 @@ def fake_app(url: str, keys: int, auto: bool) -> App:
 
 
 def _exit_with_the_replay() -> None:
-    """Wait until the replay closes this process's standard input, as even `kill -9` makes it do."""
+    """Exit once stdin, a pipe from the parent, closes, as it does even if the parent is killed."""
     os.read(0, 1)
     os._exit(1)
 

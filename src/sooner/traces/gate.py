@@ -1,6 +1,6 @@
 """Tests whether a policy is clearly better than FIFO, at a cost that can be borne.
 
-The test is Harbinger's, which calls it the gate. It has nothing to do with `@app.gate`.
+The test comes from the Harbinger broker, which calls it the gate. It is unrelated to `@app.gate`.
 """
 
 import numpy as np
@@ -26,10 +26,10 @@ class Gate(Struct):
 
 
 def apply_gate(ours: Floats, fifo: Floats, p99: float | None, long_wait: float | None) -> Gate:
-    """Test a policy, given its total latency and FIFO's in each window of the trace.
+    """Test if a policy clearly beats FIFO, given each one's summed latency in each time slice.
 
-    `p99` and `long_wait` are its ratios to FIFO's p99 and to the long jobs' longest wait. A ratio
-    is None if only FIFO's figure is 0.
+    `p99` is the policy's p99 latency divided by FIFO's. `long_wait` is the same ratio for the
+    longest wait of a long job. A ratio is None if FIFO's figure is 0 and the policy's is not.
     """
     change = float(_change(ours, fifo))
     blocks = (_RESAMPLES, WINDOWS // _BLOCK, 1)

@@ -78,7 +78,7 @@ def replay_at_once(
     policies: Sequence[Settings],
     progress: Callable[[int, int], None] = lambda policy, done: None,
 ) -> list[Replayed]:
-    """Replay under several policies at once. `progress` gets a policy's index and its jobs done."""
+    """Replay under all `policies` concurrently, calling `progress(policy index, jobs done)`."""
     setup.seconds(trace)
     with ExitStack() as stack:
         queues = [_Queue(stack, trace, setup, settings) for settings in policies]
@@ -102,7 +102,7 @@ def replay_at_once(
 def compare_replays(
     source: str, trace: Trace, setup: Setup, tuning: Settings, runs: Mapping[str, Replayed]
 ) -> Comparison:
-    """Score the runs of each policy, and set the simulator's means beside them."""
+    """Score each policy's real replay, and add its simulated mean latency for comparison."""
     comparison = compare(source, trace, [setup.slots], [*runs], lambda _, p: runs[p].schedule)
     whole = dataclasses.replace(trace, steps=np.zeros(len(trace)))
     if trace.steps.any():
@@ -122,7 +122,7 @@ class _Queue:
     """One policy's store and workers. They are removed when `stack` closes."""
 
     def __init__(self, stack: ExitStack, trace: Trace, setup: Setup, settings: Settings) -> None:
-        # `fifo` shows a queue with no sharing, so it ignores tenants, as in the simulator.
+        # `fifo` is the baseline, so it must not share slots fairly among tenants: drop them.
         self._trace = trace = trace.without_tenants() if settings.policy == "fifo" else trace
         self._setup, self._stack = setup, stack
         slots = split_slots(setup.slots, setup.workers)
@@ -151,17 +151,16 @@ class _Queue:
             time.sleep(0.02)
 
     def enqueue(self, count: int) -> None:
-        """Enqueue the trace's next `count` jobs in one batch."""
         setup, names = self._setup, self._trace.tenants
         with self._app.batch():
             for key_id, priority, seconds, size, tenant_id, args in islice(self._jobs, count):
-                # Tenants are numbered, like keys, since a trace's names may be invalid in a store.
+                # A tenant is named by its index, since the trace's name may be invalid in a store.
                 tenant, lane = str(tenant_id) if names[tenant_id] else None, self._lanes[priority]
                 task = self._enqueuer(self._app, key_id, bool(args), priority=lane, tenant=tenant)
                 task.enqueue(*fake_tasks.fake_call(seconds / setup.speed, size, args, setup.cpu))
 
     def unfinished(self) -> int:
-        """Count the jobs that wait or run, and raise if any job will never succeed."""
+        """Count the jobs that are waiting or running. Raise if a job failed or a worker died."""
         self._running_workers()
         jobs = self._app.store.jobs
         unfinished = jobs.count(Selection(states=("ready", "running")))
@@ -170,7 +169,7 @@ class _Queue:
         return unfinished
 
     def results(self, began: float) -> Replayed:
-        """Read the store's history. `began` is when the trace started, on the monotonic clock."""
+        """Read back when each job ran. `began` is the replay's start, on the monotonic clock."""
         trace, setup, store = self._trace, self._setup, self._app.store
         zero = store.db.now() - (time.monotonic() - began)
         runs = read_store(store).attempts
@@ -209,7 +208,7 @@ class _Queue:
                 stderr=log,
             )
         self._stack.enter_context(worker)
-        self._stack.callback(worker.kill)  # Its child then exits too, without finishing its jobs.
+        self._stack.callback(worker.kill)  # Its child process then exits too, even mid-job.
         return worker
 
     def _running_workers(self) -> int:

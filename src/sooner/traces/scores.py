@@ -27,8 +27,8 @@ class Timetable(NamedTuple):
 
     starts: Floats
     ends: Floats
-    recipes: Mapping[str, Recipe] = {}  # What size="auto" had learned for each key by the end.
-    paused: Floats | float = 0.0  # How long each job waited again after it gave way.
+    recipes: Mapping[str, Recipe] = {}  # How size="auto" predicted each key's run time at the end.
+    paused: Floats | float = 0.0  # How long each job was paused to let other jobs run.
 
 
 class Figures(Struct, Generic[T]):
@@ -57,11 +57,11 @@ class Score(Struct):
     mean_wait: float
     tenant_wait: float  # The mean of the tenants' mean waits.
     over_time: list[float | None]  # The mean latency of the jobs that arrive in each window.
-    gate: Gate | None = None  # FIFO has none, nor has a policy that ran without FIFO.
+    gate: Gate | None = None  # The test against FIFO. None for FIFO, or if FIFO was not run.
 
 
 def simulated(trace: Trace, slots: int, settings: Settings, workers: int = 1) -> Timetable:
-    """Simulate a trace. `fifo` is what the others are measured against, so it ignores tenants."""
+    """Simulate a trace. The `fifo` policy is the baseline, so it gets no tenant fair sharing."""
     kinds, ids = (trace.without_tenants() if settings.policy == "fifo" else trace).kinds
     each = [kinds[place] for place in ids.data]
     arrivals, durations = trace.arrivals.tolist(), trace.durations.tolist()
@@ -114,7 +114,7 @@ def thirds(trace: Trace) -> Floats:
 
 
 def _keys(trace: Trace) -> _Grouping:
-    """Give each of the commonest keys a group, with the quickest first."""
+    """Group jobs by key: the commonest keys by rising mean run time, then all others as one."""
     jobs, work = np.bincount(trace.key_ids), np.bincount(trace.key_ids, trace.durations)
     commonest = np.argsort(-jobs, kind="stable")[:MOST_KEYS].tolist()
     shown = sorted(commonest, key=lambda key: work[key] / jobs[key])

@@ -68,7 +68,7 @@ _TASKS = (
 
 
 def shop(seconds: float = SECONDS, seed: int = 0) -> Trace:
-    """Generate the workload. Fewer `seconds` shorten each phase, and keep rates and run times."""
+    """Generate a web shop's jobs. Fewer `seconds` shorten the phases; rates and run times stay."""
     random, jobs = Random(seed), Recorder()
     phases = [start * seconds / SECONDS for start in _PHASES]
     for task in _TASKS:

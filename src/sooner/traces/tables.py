@@ -43,7 +43,6 @@ def tables(comparison: Comparison, by_key: bool = False) -> Iterator[Table]:
     rows: list[list[object]] = []
 
     def add_rows(titles: list[str], groups: list[GroupScore]) -> None:
-        """Add a row for each policy. The titles go down the first column, as far as they reach."""
         labels = iter(titles)
         for score, group in zip(first.policies, groups, strict=True):
             rows.append([next(labels, ""), score.policy, *_cells(group, compared)])

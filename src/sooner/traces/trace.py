@@ -47,18 +47,18 @@ class Trace:
         return float(self.arrivals[-1])
 
     def load(self, slots: int) -> float | None:
-        """Return the jobs' work divided by the slots' time, or None if they all arrive at once."""
+        """Return total run time over available slot time, or None if all jobs arrive at once."""
         return float(self.durations.sum()) / (slots * self.span) if self.span >= _INSTANT else None
 
     @property
     def tick(self) -> float:
-        """Guess the unit that arrivals were rounded to. It is 0 unless most of them coincide."""
+        """Guess the unit that arrival times were rounded to. Return 0 unless most are tied."""
         gaps = np.diff(self.arrivals)
         apart = gaps[gaps > 0]
         return float(apart.min()) if 0 < len(apart) < len(gaps) / 2 else 0.0
 
     def at_load(self, load: float, slots: int) -> "Trace":
-        """Return the same jobs, with arrivals stretched to offer `load` to `slots` slots."""
+        """Return the same jobs, with arrival times scaled to give `slots` a utilization `load`."""
         offered = self.load(slots)
         if not offered:
             raise InvalidInput("cannot set the load: the jobs all arrive at once, or take no time")
@@ -71,7 +71,7 @@ class Trace:
 
     @cached_property
     def kinds(self) -> tuple[list[Kind], Integers]:
-        """The distinct kinds, with each key as a task, and the index of each job's kind."""
+        """The distinct (key, priority, size class, tenant) `Kind`s, and each job's index there."""
         places: dict[tuple[int, int, int, int], int] = {}
         bins = map(size_bin, self.hints())
         jobs = zip(self.key_ids.data, self.priorities.data, bins, self.tenant_ids.data, strict=True)
@@ -123,7 +123,7 @@ class Recorder:
             raise InvalidInput(f"a trace holds at most {MAX_JOBS:,} jobs; take a shorter period")
 
     def trace(self, offsets: Floats | float = 0.0) -> Trace:
-        """Sort the jobs by arrival, once `offsets` have been added to their arrivals."""
+        """Build a `Trace` of the recorded jobs, sorted by arrival time plus `offsets`."""
         if not self._jobs:
             raise InvalidInput(" ".join(["it holds no jobs.", *self.notes]))
         columns = np.frombuffer(self._jobs).reshape(-1, 8).T
@@ -143,5 +143,5 @@ class Recorder:
 
 
 def _number(name: str, numbers: dict[str, int]) -> int:
-    """Number names in the order that they come. Spellings that look alike get one number."""
+    """Return a name's id, or assign the next. Outer spaces and Unicode form are ignored."""
     return numbers.setdefault(unicodedata.normalize("NFC", name.strip()), len(numbers))

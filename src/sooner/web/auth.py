@@ -83,7 +83,7 @@ def root(request: Request) -> str:
 
 
 def _cookie_name(request: Request) -> str:
-    """Name the cookie for the port, so that two servers on one host keep separate sessions."""
+    """Put the port in the cookie's name, so two servers on one host keep separate sessions."""
     port = request.headers.get("host", "").rpartition(":")[2]
     return f"sooner-{port}" if port.isascii() and port.isdigit() else "sooner"
 

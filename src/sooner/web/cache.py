@@ -46,7 +46,7 @@ class StoreCache:
         return await self._read(("traffic", window), lambda store: traffic(store.db, window))
 
     async def report(self, window: int, jobs: int = 3000) -> waits.Report:
-        """Report on the window, or on as much of it as holds about this many jobs."""
+        """Report on waits in the last `window` seconds, reading at most about `jobs` jobs."""
         return await self._read(
             ("report", window, jobs),
             lambda store: waits.report(store, since=store.db.now() - window, limit=jobs),
@@ -83,7 +83,7 @@ class StoreCache:
                     entry.fresh_until = start + took + min(max(FRESH, 10 * took), MAX_AGE)
 
         if time.monotonic() >= entry.fresh_until:
-            # Submits use the threads of `in_thread`, and slow pages must not hold those up.
+            # Use asyncio's pool: job submissions use `in_thread`'s, and slow pages would block it.
             await asyncio.to_thread(refresh)
         value: T = entry.value
         return value

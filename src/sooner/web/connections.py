@@ -73,7 +73,7 @@ class TimedConnection(HttpToolsProtocol):
         self.deadline_for_client = self.waiting_since + seconds
 
     def _make_room(self, count: int) -> None:
-        """Drop the connections that have waited longest for their clients, or else refuse this."""
+        """Drop the `count` connections stalled longest by their clients. If none is, reply 503."""
         others = [each for each in self.connections if each is not self and each.waits_for_client()]
         for connection in sorted(others, key=lambda each: each.waiting_since)[:count]:
             connection.drop()

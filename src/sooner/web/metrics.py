@@ -95,8 +95,8 @@ def _add_queues(out: _Families, status: Status) -> None:
 
 
 def _add_tasks(out: _Families, status: Status, totals: Totals) -> None:
-    # The store lists tasks in the order in which it first counted them. Every server therefore
-    # names the same tasks, even after a restart, and no count moves from one series to another.
+    # Only the first so many tasks get their own label. `totals` is in the store's fixed order, so
+    # every server labels the same tasks, even after a restart, and no count changes series.
     label = _labeller([*totals, *status.tasks])
     ready = [(label(kind.task), kind.ready) for kind in status.kinds]
     out.add("task_ready_jobs", "Jobs that could start now.", "task", ready)

@@ -49,7 +49,7 @@ class _Server(uvicorn.Server):
         return await super().on_tick(counter)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        # Uvicorn waits for requests to end before it tells the app, so we end the long polls first.
+        # Uvicorn waits for requests to end before it shuts the app down, so end long polls first.
         for server in self.servers:
             server.close()
         await asyncio.to_thread(self._site.close)

@@ -68,7 +68,7 @@ class Site:
         await self._router(scope, receive, send)
 
     def close(self) -> None:
-        """End long polls and streams, and save what was learned. Calling this is optional."""
+        """End long polls and streams, and save the learned run times. Calling this is optional."""
         self._broker.close()
 
     def _route(

@@ -45,7 +45,7 @@ class Forbidden(SoonerError):
 
 
 class StaleToken(SoonerError):
-    """The attempt is no longer this token's."""
+    """The token's attempt has ended, or its lease ran out and the job was taken back."""
 
 
 class TooManyPools(SoonerError):

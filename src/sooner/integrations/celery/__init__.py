@@ -33,9 +33,9 @@ def install(
     """Record the app's tasks in a store. Call it where producers and workers both import it.
 
     The store is `url`, else $SOONER_URL, else sooner.db beside the calling module; nothing is
-    opened until the first task. `sizes` and `labels` give, by task name, a function of the task's
-    arguments that tells its short calls from its long ones. Arguments, and the error messages
-    that may quote them, are stored only with `keep_arguments`.
+    opened until the first task. `sizes` and `labels` map a task's name to a function of its
+    arguments, which returns a number or a category that predicts the call's run time. Arguments,
+    and the error messages that may quote them, are stored only with `keep_arguments`.
     """
     if not isinstance(app, Celery):
         raise InvalidInput(f"install() takes a Celery app, got {type(app).__name__}")

@@ -24,7 +24,7 @@ class Levels(NamedTuple):
 
 
 def levels(connection: Connection, queue: Queue | None) -> Levels | None:
-    """Return None if the queue does not order its messages by priority, or must not."""
+    """Return the broker priorities for short and for other tasks, or None if it cannot use any."""
     if _why_unordered(connection, queue):
         return None
     if connection.transport.driver_type == "amqp":
@@ -33,7 +33,7 @@ def levels(connection: Connection, queue: Queue | None) -> Levels | None:
 
 
 def lane(connection: Connection, queue: Queue | None, priority: int | None) -> int:
-    """Turn a user's priority into Sooner's, where higher goes first and the default is 0."""
+    """Convert a broker priority to Sooner's scale, where higher goes first and the default is 0."""
     if not priority or priority < 0:
         return 0
     match connection.transport.driver_type:
@@ -67,7 +67,7 @@ def prefetch_warning(connection: Connection, multiplier: int, conf: Any) -> str 
 
 
 def obstacle(connection: Connection, queue: Queue, conf: Any) -> str | None:
-    """Say why a worker's queue must not be routed, if it must not."""
+    """Return why Sooner must not set priorities on this queue's messages, or None if it may."""
     if conf.task_protocol != 2:
         return "routing needs task_protocol = 2"
     if conf.task_default_priority is not None:
@@ -111,7 +111,7 @@ def list_suffix(connection: Connection, step: int) -> str:
 
 
 def announce_lists(connection: Connection, queues: Iterable[str], unrouted: list[str]) -> None:
-    """Write to Redis which lists this worker reads. A queue that is not routed gets none."""
+    """Tell producers which Redis priority lists this worker reads: none for `unrouted` queues."""
     suffixes = msgspec.json.encode([list_suffix(connection, step) for step in steps(connection)])
     with connection.default_channel.conn_or_acquire() as client:
         for queue in queues:

@@ -1,4 +1,4 @@
-"""A Celery worker's regular chores: its lease, the choice of favoured kinds, and lost jobs."""
+"""A Celery worker's periodic work: renew its lease, choose what to prioritize, end lost jobs."""
 
 import time
 from collections import Counter
@@ -23,7 +23,7 @@ from sooner.store.fleet.workers import ExternalWorker
 SHADOW, ROUTING = f"{PREFIX}shadow", f"{PREFIX}routing"
 LEASE = 15.0
 RENEW_SECONDS = 2.0
-CHOICE_SECONDS = 0.45  # This is just under the sidecar's beat, so no beat goes without a choice.
+CHOICE_SECONDS = 0.45  # Just under the sidecar's BEAT, so that the choice is remade on each beat.
 
 
 class Heartbeat:
@@ -45,7 +45,7 @@ class Heartbeat:
                 self._redis = consumer.app.connection_for_read()
 
     def _check_queues(self) -> None:
-        """Warn of each setting that defeats routing, and note the queues that cannot be routed."""
+        """Warn of settings that defeat message priorities, and note queues that cannot use them."""
         consumer = self._consumer
         conf, connection = consumer.app.conf, consumer.connection
         queues = list(consumer.app.amqp.queues.consume_from.values())
@@ -84,9 +84,9 @@ class Heartbeat:
             self._sweep_at = now + upkeep.GRACE
 
     def _choose(self, store: Store) -> None:
-        """Store the kinds that producers are to favour, in each queue whose workers all route."""
+        """Store which short tasks producers are to prioritize, in queues whose workers opted in."""
         recent = traffic.read_traffic(store.db)
-        # The loads overlap by a second, in case a save was committed late.
+        # Reload from a second before the last load, in case an estimate was committed late.
         for kind, history in store.estimates.load(self._loaded_at - 1).items():
             self._estimator.load(kind, history)
         self._loaded_at = recent.now

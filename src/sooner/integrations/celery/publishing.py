@@ -43,7 +43,7 @@ class _AMQPFactory:
         return amqp
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle as the original class: a spawned child wraps its own copy of the app."""
+        """Pickle as the original AMQP class, since a spawned process wraps its own app again."""
         return symbol_by_name, (self._original,)
 
 
@@ -81,7 +81,7 @@ class Publisher:
     def _safely(self, what: str, call: Callable[..., T], *arguments: object) -> T | None:
         try:
             return call(*arguments)
-        except SoftTimeLimitExceeded:  # It is meant for the task that is publishing.
+        except SoftTimeLimitExceeded:  # This belongs to the Celery task that is publishing.
             raise
         except Exception:
             self._sidecar.warn_once(what, f"cannot {what}; its task is sent anyway", trace=True)
@@ -90,7 +90,7 @@ class Publisher:
     def _stamp(
         self, app: Celery, producer: Any, name: str, message: Any, options: Options
     ) -> Stamp | None:
-        """Add a stamp to the headers in `options`, and set the priority there if it is routed."""
+        """Add Sooner's header to `options`. With routing on, set the message's priority too."""
         if "id" not in message.headers:  # This is protocol 1, whose workers read no headers.
             return None
         given = options.get("headers") or {}
@@ -104,7 +104,7 @@ class Publisher:
         self._add_hints(stamp, name, *message.body[:2])
         stamp.given, source = int(options.get("priority") or 0), before or _parent(app)
         if options.get("priority") is not None:
-            # A priority that was copied from a routed message is not one that the user asked for.
+            # A priority that Sooner set on an earlier attempt or a parent task is not the user's.
             stamp.asked = source.asked if source and stamp.given == source.given else stamp.given
         stamp.lane = brokers.lane(producer.connection, queue, stamp.asked)
         levels = self._levels(producer.connection, queue, stamp) if self.routing else None
@@ -119,7 +119,7 @@ class Publisher:
     def _levels(
         self, connection: Connection, queue: Queue | None, stamp: Stamp
     ) -> brokers.Levels | None:
-        """Return the priorities to choose between, or None to leave the message as it is."""
+        """Return the high and normal broker priorities, or None to leave the priority alone."""
         if stamp.asked is not None:
             if warning := brokers.ceiling_warning(connection, queue, stamp.asked):
                 self._sidecar.warn_once(f"ceiling {stamp.queue}", warning)
@@ -157,7 +157,7 @@ def find_queue(app: Celery, address: Mapping[str, Any]) -> Queue | None:
     exchange, key, named = (address.get(part) for part in ("exchange", "routing_key", "queue"))
     queues = app.amqp.queues
     delayed = bool(key and _DELAY_BITS.match(key))
-    if delayed:  # The exchange is that of the delay, so only the key tells the final queue.
+    if delayed:  # A delayed message goes to a delay exchange, so only its key names the queue.
         key = _DELAY_BITS.sub("", str(key))
     if named and not (exchange and key):
         return queues[named] if isinstance(named, str) else named
@@ -180,7 +180,7 @@ def _binds(binding: Any, exchange: str | None, key: str | None) -> bool:
 
 
 def _parent(app: Celery) -> Stamp | None:
-    """Return the running task's stamp, if the tasks that it sends inherit its priority."""
+    """Return Sooner's header of the running task, if the tasks it sends inherit its priority."""
     parent = app.current_worker_task
     if parent is None or not app.conf.task_inherit_parent_priority:
         return None

@@ -32,7 +32,7 @@ class Favoured(NamedTuple):
 def choose(
     traffic: RecentTraffic, queue: str, slots: int, estimate: Callable[[Kind], float | None]
 ) -> list[Favoured]:
-    """Return the kinds of a queue to favour now: the shortest ones that fit in SHARE."""
+    """Choose the job classes to prioritize: the shortest, up to SHARE of the queue's work."""
     kinds = sorted(
         (seconds, count, kind)
         for kind, count in traffic.arrivals.items()
@@ -47,16 +47,17 @@ def choose(
             break
         chosen[kind] = seconds
     one_round = slots * max(chosen.values(), default=0.0)
-    if _excess(traffic, queue) > 2 * one_round:  # Favoured runs may have taken every slot at once.
+    if _excess(traffic, queue) > 2 * one_round:  # Prioritize nothing: the oldest job is starving.
         return []
     return [Favoured(kind, seconds, slots, BURST * one_round) for kind, seconds in chosen.items()]
 
 
 def _excess(traffic: RecentTraffic, queue: str) -> float:
-    """Return the slot time past their share that later, favoured tasks took from the oldest job.
+    """Return the slot time that prioritized tasks took from the oldest job, beyond their allowance.
 
-    This counts real running time, so it works even where estimates are wrong. It limits a share and
-    not an age, so that a purged message, which seems to wait for ever, does not end routing.
+    Tasks that overtook that job may use the fraction MOST_OVERTAKEN of the slot time spent while
+    it waits. Real run times are counted, so wrong estimates do no harm. The allowance is a fraction
+    and not a maximum wait, or a purged message, which seems to wait for ever, would exceed it.
     """
     heads = (at for kind, at in traffic.oldest.items() if kind.queue == queue and not kind.priority)
     oldest = min(heads, default=math.inf)
@@ -85,9 +86,9 @@ class Router:
         self._trusted_until = now + TRUSTED_SECONDS
 
     def favour(self, kind: Kind, now: float) -> float | None:
-        """Return a message's estimated run time if it is to be favoured, and otherwise None.
+        """Return a message's estimated run time if it is to get the higher priority, else None.
 
-        The rate of favoured work is limited here, since a flood can outrun the next choice.
+        Such work is rate-limited here, as a flood can come before workers revise their choice.
         """
         self.in_use = True
         if (favoured := self._favoured.get(kind)) is None or now > self._trusted_until:

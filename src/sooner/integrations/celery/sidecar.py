@@ -23,7 +23,7 @@ log = logging.getLogger("sooner.celery")
 
 MAX_WAITING = 50_000  # So many events are kept in memory while the store is away.
 BATCH = 2000
-BEAT = 0.5  # The usual rest between two turns of the thread, in seconds.
+BEAT = 0.5  # The usual sleep between two passes (turns) of the thread's loop, in seconds.
 REST_FACTOR = 5  # After a slow turn, the thread rests for this many times as long as it took.
 MAX_REST = 5.0
 PAUSE = 0.05  # The rest after a turn that left work undone, or that found the store locked.
@@ -46,12 +46,12 @@ class Sidecar:
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        # A pool replaces a child only once it has exited, so a child that is forked during an
-        # outage does not wait for the store at its exit.
+        # Celery's pool replaces a child only after it exits. So a child forked while the store is
+        # down waits only briefly at exit for its events to be written.
         self._patience = PAUSE if self._in_outage() else EXIT_PATIENCE
         self._trying_since = None
         self.router = Router()
-        # A worker's main process has more to do in each turn. It is told if that is the last.
+        # Set in a worker's main process, and called on each pass with (store, is the last pass).
         self.heartbeat: Callable[[Store, bool], None] | None = None
         self._estimator = Estimator()
         self._waiting: list[TaskEvent] = []
@@ -59,7 +59,7 @@ class Sidecar:
         self._store: Store | None = None
         self._prune_at = 0.0
         self._cleaning: Iterator[None] | None = None
-        self._failure = ""  # The error that was logged, until a turn succeeds again.
+        self._failure = ""  # The error that was logged, until the store works again.
         self._unstarted = threading.Lock()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
@@ -67,7 +67,7 @@ class Sidecar:
     def note(
         self, stamp: Stamp, task: str, headers: Headers, run: TaskDelivery | None = None
     ) -> None:
-        """Record what is known of a message's run, or without `run`, that it was sent."""
+        """Buffer an event for the store: a message's `run`, or without one, that it was sent."""
         run = run or TaskDelivery(stamp.ready_at)
         # When the buffer is full the newest events are dropped, because the oldest ones end jobs
         # that the store believes to be running.
@@ -119,7 +119,7 @@ class Sidecar:
                 self._turn(last)
             except Exception as error:
                 if isinstance(error, StoreUnavailable) and not self._in_outage():
-                    time.sleep(PAUSE)  # A lock or a blip is tried again, even by a last turn.
+                    time.sleep(PAUSE)  # Retry a lock or a brief outage, even when stopping.
                     rest, last = 0.0, False
                     continue
                 if not self._failure:
@@ -148,7 +148,7 @@ class Sidecar:
             self._clean(store)
 
     def _write(self, store: Store) -> None:
-        """Write the oldest events, and their run times. If the store is away, the events stay."""
+        """Write the oldest buffered events and run times. If the store is down, keep them."""
         if not (batch := self._waiting[:BATCH]):
             return
         try:
@@ -174,7 +174,7 @@ class Sidecar:
             store.estimates.save(samples)
 
     def _clean(self, store: Store) -> None:
-        """Prune one batch. About once a minute, one process does the pruning for all the others."""
+        """Delete one batch of old records. Processes take turns to prune, about once a minute."""
         every = min(PRUNE_SECONDS, self._retention.seconds / 2)
         if not self._cleaning and time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + every

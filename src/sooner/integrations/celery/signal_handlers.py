@@ -69,7 +69,7 @@ class SignalHandlers:
             self._publisher.attach(app)
 
     def _receive(self, sender: Any, request: Any, **_: object) -> None:
-        """Add the worker's id to a message's stamp, for the child that will run the task."""
+        """Put this worker's id in the message's Sooner header, for the child that runs the task."""
         if sender.app is not self._app:
             return
         headers = request.request_dict
@@ -95,7 +95,7 @@ class SignalHandlers:
 
     def _finish(self, task: Any, state: str | None, retval: object, **_: object) -> None:
         owner, stamp, start, began = task.request.get("sooner_run", (None,) * 4)
-        if owner == id(self) and state:  # A task that is being killed has no state: see `_killed`.
+        if owner == id(self) and state:  # A killed task has no state; its parent records the end.
             end, (ending, error) = start + time.monotonic() - began, _ending(state, retval)
             run = TaskDelivery(stamp.ready_at, start, end, stamp.worker, ending, self._json(error))
             self._sidecar.note(stamp, task.name, vars(task.request), run)
@@ -117,7 +117,7 @@ class SignalHandlers:
             self._end(name, message.headers or {}, "failed", _UNKNOWN)
 
     def _end(self, task: str, headers: Headers, ending: DeliveryEnding, error: str | None) -> None:
-        """Record an end that the main process saw, with the run's start if it had one."""
+        """From the main process, record that a task ended, and when it started if it did."""
         if stamp := Stamp.of(headers):
             request = self._received.get(headers["id"])
             same = request and request.request_dict[HEADER] == headers[HEADER]
@@ -135,7 +135,6 @@ class SignalHandlers:
 
 
 def _ending(state: str, outcome: object) -> tuple[Ending, object]:
-    """Return how an attempt ended, and with which error."""
     if state in (states.SUCCESS, states.IGNORED):
         return "succeeded", None
     if isinstance(outcome, Retry):

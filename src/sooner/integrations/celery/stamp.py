@@ -19,7 +19,7 @@ Headers = Mapping[str, Any]
 
 
 class Stamp(Struct, omit_defaults=True, gc=False):
-    """A stamp is sent as JSON text, which every transport carries. Never rename a sent field."""
+    """Sooner's header on a Celery message, sent as JSON text. Never rename a field: it is sent."""
 
     sent_at: float
     ready_at: float
@@ -29,7 +29,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
     size: float | None = None
     asked: int | None = None  # The priority that the user set, if any.
     given: int = 0  # The priority that the message was sent with.
-    predicted: float | None = None  # If the message was favoured, its estimated run time.
+    predicted: float | None = None  # The estimated run time, if it got the higher priority.
     worker: int | None = None  # The worker that receives the message adds its own id.
 
     @classmethod
@@ -52,7 +52,7 @@ class Stamp(Struct, omit_defaults=True, gc=False):
         return Kind(storable(self.queue), self.lane, prefixed(task), label, size)
 
     def event(self, task: str, headers: Headers, run: TaskDelivery, arguments: bool) -> TaskEvent:
-        """Make an event of this message. It has the task's arguments if `arguments`."""
+        """Build the event to store for this message, with the task's arguments if `arguments`."""
         id_, kind = job_id(headers), self.kind(task)
         event = TaskEvent(id_, kind, self.sent_at, run, self.size, self.predicted)
         event.expires_at = _timestamp(headers.get("expires"))
@@ -67,7 +67,7 @@ def _timestamp(text: str | None) -> float | None:
 
 
 def job_id(headers: Headers) -> str:
-    """Return a task's job id. A task that replaces another has its task id, but its own job."""
+    """Return a Celery task's job id. `Task.replace` reuses the task id, so the depth is added."""
     nesting = headers.get("replaced_task_nesting")
     return prefixed(f"{headers['id']}/{nesting}" if nesting else headers["id"])
 

@@ -47,7 +47,7 @@ class SoonerBackend(BaseTaskBackend):
 
     @property
     def bridge(self) -> Bridge:
-        """Django makes a backend for each thread, and those of one alias share this object."""
+        """The state shared by this alias's backends, of which Django makes one for each thread."""
         key = self.alias, os.getpid() if under_test() else None
         return _bridges.get(key) or _bridges.setdefault(key, self.build(testing=under_test()))
 
@@ -68,7 +68,7 @@ class SoonerBackend(BaseTaskBackend):
         self.validate_task(task)
         bridge, call = self.bridge, results.call_of(task, args, kwargs)
         given = JOB_OPTIONS.check({"queue": call["queue"]})
-        # Django's default priority, 0, is left unset, so that a flow's child inherits the flow's.
+        # Django's default priority, 0, is left unset, so a flow's child job inherits the flow's.
         given["priority"] = call["priority"] or None
         batch = Enqueuer(bridge.task_for(task), given).pack([((), dict(call))])
         [job] = batch.jobs
@@ -132,7 +132,7 @@ def task_options(*, cron: str | None = None, **options: Unpack[RunOptions]) -> C
 
 
 def limit(name: str, *, backend: str | None = None, **rule: Unpack[LimitOptions]) -> sooner.Limit:
-    """Make a limit for `task_options(limits=[...])`. Its `hold()` uses the store of `backend`."""
+    """Make a rate or concurrency limit for `task_options(limits=[...])`, in `backend`'s store."""
     return sooner.Limit(lambda: backend_named(backend).app.store, limit_rule(name, rule))
 
 

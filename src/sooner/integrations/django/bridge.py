@@ -69,7 +69,7 @@ def _bind(
 
 
 class Bridge:
-    """If `testing`, the app has a temporary store, and its tasks run on the caller's thread."""
+    """One backend's Sooner app. If `testing`, it has a temporary store and runs tasks inline."""
 
     def __init__(self, backend: BaseTaskBackend, testing: bool) -> None:
         self._backend, self._testing = backend, testing
@@ -104,7 +104,7 @@ class Bridge:
         return self.app.database is self._joinable
 
     def refuse_conflict(self, other: Bridge) -> None:
-        """Backends that share a store must agree: a worker applies its options to all its jobs."""
+        """Raise if two backends share a store but not options, as a worker applies only its own."""
         if self._location == other._location and self._options != other._options:
             raise InvalidTaskBackend(
                 f"TASKS[{self._backend.alias!r}] and TASKS[{other._backend.alias!r}] share a store"
@@ -166,4 +166,4 @@ class Bridge:
             options["priority"] = int(task.priority)
         made: sooner.Task[..., Any]
         made = self.app.add(sooner.Task(self.app.producer, function, options, CallCodec(task)))
-        self._declared[task.module_path] = task  # set last, or `task_for` could race
+        self._declared[task.module_path] = task  # set last: other threads take it as "registered"

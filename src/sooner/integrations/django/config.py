@@ -83,7 +83,7 @@ def is_within(store: Database, alias: str) -> bool:
 
 
 def would_be_within(config: BackendOptions, alias: str) -> bool:
-    """Say, in a test, whether the store is in this database in production.
+    """Under test, say whether production would keep Sooner's store in Django's database `alias`.
 
     The test runner has renamed the database by now: `shop` has become `test_shop` or `test_shop_2`.
     """
@@ -93,7 +93,7 @@ def would_be_within(config: BackendOptions, alias: str) -> bool:
     if not _same(store, alias, _SERVER):
         return False
     database = connections[alias].settings_dict
-    if database["TEST"]["NAME"]:  # the real name is lost, so assume the store is in DATABASE
+    if database["TEST"]["NAME"]:  # a custom test name hides the real one, so trust the options
         return alias == config.database
     name = re.escape(store.address.parameters.get("dbname", ""))
     return bool(re.fullmatch(rf"(test_)?{name}(_\w+)?", database["NAME"] or ""))

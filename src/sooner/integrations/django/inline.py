@@ -22,10 +22,13 @@ _SAVEPOINT = "sooner_job"
 
 @contextmanager
 def as_in_production(config: BackendOptions) -> Iterator[None]:
-    """Wrap one attempt. Steps call a connection's `sooner_transactions` to list what is open."""
+    """Make Django's transactions behave, for one attempt in a test, as they do in production.
+
+    Each connection gets `sooner_transactions`, which a flow's steps call to list open transactions.
+    """
     with ExitStack() as stack:
         for connection in connections.all():
-            if "sooner_transactions" in vars(connection):  # an outer job has done this already
+            if "sooner_transactions" in vars(connection):  # a job around this one has patched it
                 continue
             watch_if_immediate(connection)  # it may have been opened before Sooner was imported
             find: Finder = of_django
@@ -38,9 +41,9 @@ def as_in_production(config: BackendOptions) -> Iterator[None]:
 
 
 def _as_if_on_the_store(find: Finder, connection: Any) -> list[OpenTransaction]:
-    """List open transactions, each with a way to store a step once that transaction commits.
+    """List open transactions, each with an `on_commit` hook for saving a flow step's result.
 
-    In production the step would be written within the transaction, which has the same effect.
+    This mimics production, where the result is written inside the transaction itself.
     """
     found = find(connection)
     for each in found:
@@ -53,8 +56,8 @@ def _as_if_on_the_store(find: Finder, connection: Any) -> list[OpenTransaction]:
 def _transaction_hidden(connection: Any) -> Iterator[Finder]:
     """Make Django believe that no transaction is open, and give it a savepoint when it begins one.
 
-    The database would report the test's writes as the job's, so this yields a stand-in for
-    `of_django` that goes by the statements which the job has sent since its BEGIN.
+    This yields a function that lists the job's open transaction if the job has written in it. It
+    judges by the SQL sent since the job's BEGIN, as the database would count the test's writes too.
     """
     wrote = False
 

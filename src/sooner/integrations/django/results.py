@@ -121,7 +121,7 @@ def stored_result(
     call: Call = msgspec.json.decode(job.arguments)
     task = as_enqueued(declared, backend, call, job.priority)
     result = new_result(task, job.id, call, job.enqueued_at)
-    # Attempts that ended after the record was read are left for the next read.
+    # Ignore attempts that ended after `job` was read, so that the result is consistent.
     settled = job.attempt - (job.started_at is not None)
     earlier = [a for a in store.jobs.attempts(job.id) if a.number <= settled] if settled > 0 else []
     workers = store.jobs.workers(job.id) if job.attempt else {}

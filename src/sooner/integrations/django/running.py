@@ -55,7 +55,7 @@ class DjangoAttempt:
         return self._succeed(value)
 
     def on_thread(self) -> Any:
-        """Run a sync task. Its thread keeps its connections between jobs, as a server's does."""
+        """Run a sync task. Django's connections are recycled as they are around a web request."""
         db.close_old_connections()
         try:
             return self.inline()
@@ -100,7 +100,7 @@ class DjangoAttempt:
         task_started.send_robust(self._sender, task_result=result)
 
     def _load_earlier_attempts(self) -> None:
-        """Read the errors and workers of earlier attempts. If the store is away, defer the job."""
+        """Read the errors and workers of earlier attempts. If the store is down, defer the job."""
         try:
             store, alias = self._job.backend.store, self._result.backend
             record = store.jobs.get(self._job.id)
@@ -126,7 +126,7 @@ class DjangoAttempt:
         return value
 
     def _fail(self, error: BaseException) -> None:
-        """Call this while handling `error`: receivers look for it in `sys.exc_info()`."""
+        """Signal a failure. Call this while handling `error`: receivers read `sys.exc_info()`."""
         host = self._job.host
         ending, retry_in = decide(host.verdict(error), self._config, host.claim.failures)
         if ending == "failed":
@@ -141,7 +141,7 @@ class DjangoAttempt:
 
 
 def _only_logs(signal: Signal, djangos_own: object) -> bool:
-    """Say if Django's logger is the only receiver. Any other may block, so it needs a thread."""
+    """Whether Django's own logger is the signal's only receiver. Others may block the loop."""
     return all(key[0] == id(djangos_own) for key, *_ in signal.receivers)
 
 

@@ -37,7 +37,7 @@ class InlineWorker(ExitStack):
     ) -> list[TaskResult[..., Any]]:
         """Run the jobs that are due and those that they enqueue, and return their results.
 
-        They run on this thread, so they see the test's transaction. The options are `run_jobs`'s.
+        They run on this thread, so they see the test's transaction. The options go to `run_jobs`.
         """
         app = self._backend.app
         if app.database is not self._database:

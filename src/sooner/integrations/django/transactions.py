@@ -1,7 +1,7 @@
 """Storing a job if and only if the Django transaction that enqueued it commits.
 
-A store in Django's own PostgreSQL database takes the job inside the transaction. Any other
-takes it just before the commit, and runs it once that is confirmed, by means of an `Outbox`.
+A store in Django's own PostgreSQL database takes the job inside the transaction. Any other store
+takes it just before the commit, through an `Outbox`, and runs it once the commit is confirmed.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class PendingJob:
         if connection.in_atomic_block:
             hooks: list[Any] = connection.run_on_commit
             hooks.append((_SavepointsSoFar(connection), self, False))
-        else:  # with autocommit off, Django does not see the commit, so the signal cannot wait
+        else:  # with autocommit off, Django has no commit hook, so announce the job now
             self()
 
     def __call__(self) -> None:
@@ -103,10 +103,10 @@ class _SavepointsSoFar:
 
 
 def _commit_with_jobs(connection: BaseDatabaseWrapper, commit: Callable[[], None]) -> None:
-    """Stand in for a connection's `commit`, since Django has no hook that runs before one."""
+    """Commit, and store the transaction's jobs first. Django has no hook for before a commit."""
     hooks = (hook for _, hook, *_ in connection.run_on_commit)
     jobs = [hook for hook in hooks if isinstance(hook, PendingJob) and not hook.stored]
-    # Within a step or `app.batch()`, the jobs are handed to that block, which stores them later.
+    # Inside a flow's step or `app.batch()`, `send` below passes jobs to that block to store later.
     ours = [job for job in jobs if not ((block := job.producer.block.get()) and block.open)]
     if enqueues := [partial(_store, producer, ours) for producer in {job.producer for job in ours}]:
         Outbox().commit(enqueues, commit, connection.rollback)
@@ -114,7 +114,7 @@ def _commit_with_jobs(connection: BaseDatabaseWrapper, commit: Callable[[], None
         commit()
     for job in ours:
         job.stored = True
-    for job in jobs:  # do not leave this to the hooks, as Django drops the rest if one raises
+    for job in jobs:  # send the rest here, as Django skips later `on_commit` hooks if one raises
         job.send()
 
 

@@ -23,7 +23,7 @@ _log.setLevel(_log.level or logging.WARNING)
 
 _bridge = backend_named(os.environ.get("SOONER_DJANGO_BACKEND")).bridge
 import_task_modules(_bridge.config.modules)
-# The supervisor names the modules of its tasks, since only its system checks import some of them.
+# The supervisor lists the task modules, as some are imported only by the system checks that it ran.
 for name in os.environ.get("SOONER_DJANGO_MODULES", "").split():
     import_module(name)
 _bridge.prepare_worker()

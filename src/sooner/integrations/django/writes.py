@@ -19,7 +19,7 @@ def may_write(sql: str) -> bool:
 def watch_if_immediate(connection: Any, **_: object) -> None:
     """Track a SQLite connection's writes if it takes the write lock as soon as it begins.
 
-    For any other SQLite connection, holding that lock is the sign that it has written.
+    Other SQLite connections need no tracking: they hold the write lock only once they have written.
     """
     immediate = getattr(connection, "transaction_mode", None) in ("IMMEDIATE", "EXCLUSIVE")
     if immediate and _note_begin not in connection.execute_wrappers:

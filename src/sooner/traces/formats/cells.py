@@ -39,12 +39,12 @@ _ORDERED_DAY_PATTERNS = {
 
 
 class Numbers:
-    """Reads a file's numbers. Their one decimal separator is given, or found in a sample."""
+    """Parses a file's numbers. The decimal separator is given, or else inferred from a sample."""
 
     def __init__(
         self, sample: Iterable[str], decimal: str | None, doubt_points: bool = False
     ) -> None:
-        """If no separator is known, 1,250 is ambiguous. With `doubt_points`, 1.250 is too."""
+        """If the decimal separator stays unknown, refuse 1,250, and 1.250 too if `doubt_points`."""
         self._decimal = decimal or _find_decimal([split_unit(cell)[0] for cell in sample])
         self._doubted = "" if self._decimal else ",." if doubt_points else ","
         self._plain = self._decimal != "," and "." not in self._doubted

@@ -42,11 +42,10 @@ def read_csv(lines: Iterable[str], header: Header) -> Trace:
     cells = {role: [row[column.at] for _, row in sample] for role, column in columns.items()}
     _check_columns(header, cells["arrival"])
     numeric = chain(*(cells.get(role, ()) for role in ("arrival", "duration", "size", "step")))
-    # Where a spreadsheet saves with semicolons, a point may group thousands.
+    # Spreadsheets save with semicolons in locales where 1.250 may mean 1250.
     number = Numbers(numeric, layout.decimal, doubt_points=header.delimiter == ";")
 
     def times(role: str, unit: str | None = None) -> Callable[[str, str], float]:
-        """Choose how to read a column's cells as seconds."""
         if role not in columns or _mostly(is_span, cells[role]):
             return partial(span, number)
         _, name, stated = columns[role]
@@ -61,7 +60,7 @@ def read_csv(lines: Iterable[str], header: Header) -> Trace:
         at, name, _ = columns[role]
         return lambda row: default if row[at].strip().lower() in _ABSENT else read(row[at], name)
 
-    # A bare 23:59:30 is not read as a span, since nothing would show that midnight had passed.
+    # An arrival like 23:59:30 is not read as elapsed time, as it would wrap unseen at midnight.
     dated = not _mostly(lambda cell: is_number(split_unit(cell)[0]), cells["arrival"])
     dates = Dates(layout.date_order) if dated else None
     moment, run_time = dates or times("arrival", layout.arrival_unit), times("duration")
@@ -117,7 +116,7 @@ def _check_columns(header: Header, arrivals: list[str]) -> None:
 
 
 def _is_totals(last_row: Row, trace: Trace) -> bool:
-    """Whether the file's last row says "Total", under a key of its own, and sums the others."""
+    """Whether the last row is a total: it says so, has a unique key, and sums the run times."""
     last = trace.rows.argmax()
     return bool(
         any(_TOTAL.fullmatch(cell.strip()) for cell in last_row)
@@ -138,7 +137,7 @@ def _arguments(cell: str, name: str) -> str:
 
 
 def _data_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Row]]:
-    """Yield each data row, padded to the header's width, with its line. Empty rows are skipped."""
+    """Yield (line number, row) for each non-empty data row, padded to the header's width."""
     csv.field_size_limit(MAX_LINE)  # A job's arguments can be long.
     below = islice(lines, header.line, None)
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
@@ -160,9 +159,9 @@ def _data_rows(lines: Iterable[str], header: Header) -> Iterator[tuple[int, Row]
 
 
 def _check_epoch(trace: Trace, given: str, name: str) -> None:
-    """Refuse a --unit that was meant for the run times, if the arrivals look like another unit."""
+    """Raise if arrivals look like timestamps in a unit other than `given`, which is --unit."""
     first, last = trace.origin / UNITS[given], (trace.origin + trace.span) / UNITS[given]
-    # Each range holds the dates of about this century.
+    # The ranges here and below match dates from about the year 2000 to 2100.
     epochs = {
         u: f"Unix time in {u}" for u in ("s", "ms", "us", "ns") if 1e9 <= first * UNITS[u] < 4e9
     }
@@ -203,7 +202,7 @@ def write_csv(trace: Trace, file: IO[str]) -> None:
 
 
 def write_schedule(trace: Trace, starts: Floats, file: IO[str]) -> None:
-    """Write when each of the source's data rows started, on the source's own clock."""
+    """Write each job's row number in the input file and its start time, on that file's clock."""
     order = np.argsort(trace.rows)
     rows = zip(trace.rows[order].tolist(), _milliseconds(trace.origin + starts[order]), strict=True)
     file.write("row,start_ms\n")

@@ -53,13 +53,13 @@ def _arguments(store: Store, ledger: Ledger, part: Part, auto: Auto) -> dict[int
 
 
 def from_ledger(ledger: Ledger, part: Part, args: Mapping[int, str] = {}) -> Trace:
-    """Make a trace in which each finished attempt is a job, arriving when it became ready."""
+    """Turn a queue's history into a trace: each finished attempt is a job, arriving when ready."""
     attempts, lines, queues = ledger.attempts, ledger.lines, part.queues
     wanted = np.array([not queues or line.queue in queues for line in lines], bool)
     started = wanted[attempts.line] & attempts.started
     timed = started & (attempts.worker != NOWHERE) & (attempts.run >= 0)
-    # Only a few runs survive from before `since`, or from a time that has been pruned. To keep
-    # them would stretch the trace and understate its load.
+    # Leave out attempts that were ready before `since`, or ended in a period since pruned. Only a
+    # few of those survive, so they would stretch the trace and understate its load.
     early = timed & ((attempts.ready < (part.since or -inf)) | (attempts.end < ledger.horizon))
     ran = np.flatnonzero(timed & ~early)
     if not len(ran):

@@ -84,7 +84,7 @@ def find_header(head: Sequence[str], layout: Layout) -> Header:
 def _as_header(
     line: int, delimiter: str, cells: list[str], layout: Layout
 ) -> tuple[Header, list[str]]:
-    """Read a row as the header, and list what it lacks to be one."""
+    """Try a row as the CSV header. Also return the problems, such as missing columns, if any."""
     names = [_plain(cell) for cell in cells]
     if set(names) >= _AZURE and not layout.arrival_column:
         layout = layout._replace(

@@ -17,7 +17,7 @@ def is_swf(head: Sequence[str]) -> bool:
 
 
 def read_swf(lines: Iterable[str]) -> Trace:
-    """Read the jobs. A job's key is its user and queue, and its size the time that it requested."""
+    """Read Standard Workload Format. Jobs are keyed by user and queue; size is time requested."""
     jobs, number, skipped = Recorder(), Numbers((), "."), 0
     for line, fields in enumerate(map(_fields, lines), 1):
         if not fields:

@@ -17,7 +17,7 @@ LaneTenant = tuple[int, str]
 
 
 def split_slots(slots: int, workers: int) -> list[int]:
-    """Return each worker's slots."""
+    """Divide `slots` among `workers` as evenly as possible: 7 over 3 gives [3, 2, 2]."""
     if workers > slots:
         raise InvalidInput(f"cannot split {slots} slots over {workers} workers: each needs a slot")
     return [len(range(worker, slots, workers)) for worker in range(workers)]
@@ -32,7 +32,7 @@ class Fleet(Policy):
         if sum(slots) > MAX_FLEET_SLOTS:
             raise InvalidInput(f"--workers can be simulated on up to {MAX_FLEET_SLOTS:,} slots")
         self._weights = weights
-        # The free slots, as their workers. At first, the workers take turns.
+        # One item per free slot, naming the worker that owns it. At first the workers alternate.
         seats = sorted((turn, at) for at, count in enumerate(slots) for turn in range(count))
         self._free = deque(workers[at] for _, at in seats)
         self._views: dict[Lanes, dict[Kind, float]] = {worker: {} for worker in workers}
@@ -99,7 +99,7 @@ class Fleet(Policy):
                 del self._virtual[key]
 
     def _show(self, worker: Lanes, now: float) -> None:
-        """Tell a worker what a store would: which tenants wait, and what the other workers run."""
+        """Update a worker with what it would read in a store: waiting jobs and others' runs."""
         if self._has_tenants and now >= self._top_up_at:
             self._top_up_at = now + TOP_UP
             for each in self._views:

@@ -14,7 +14,7 @@ MOST_LEARNERS = 200  # A learner takes about a megabyte, so further tasks get no
 
 class Hinter:
     def __init__(self, kinds: Sequence[Kind], args: Sequence[str]) -> None:
-        """`args` holds each job's arguments as a JSON object, or "" to leave its kind alone."""
+        """`args` has each job's arguments as JSON, or "" if no size is to be learned for it."""
         self._kinds, self._args = kinds, args
         tasks = Counter(kind.task for kind, text in zip(kinds, args, strict=True) if text)
         self._learners = {
@@ -28,21 +28,21 @@ class Hinter:
         return {task: learner.recipe for task, learner in self._learners.items()}
 
     def kind(self, row: int) -> Kind:
-        """Return a job's kind under its task's present recipe."""
+        """Return job `row`'s kind, with the size and label now predicted from its arguments."""
         kind, args = self._kinds[row], self._args[row]
         learner = self._learners.get(kind.task)
         return learner.recipe.hinted(kind, reader(args)) if learner and args else kind
 
     def learn(self, row: int, seconds: float, estimator: Estimator) -> bool:
-        """Take in a finished job. Return True if its task has a new recipe."""
+        """Learn from a finished job. Return True if its task's rule for classing jobs changed."""
         kind = self._kinds[row]
         if not self._args[row] or (learner := self._learners.get(kind.task)) is None:
             return False
         learner.add(kind, read_all(self._args[row]), seconds, row)
         if not learner.due or (histories := learner.review()) is None:
             return False
-        # `load` keeps a kind's unshared runs, so those are taken away first. They may be of an
-        # older recipe that used the same labels.
+        # `load` would add the estimator's unsaved run times to the new histories, so discard those
+        # first: they may have been classed by an older rule that used the same labels.
         estimator.unshared()
         for each, history in histories.items():
             estimator.load(each, history)

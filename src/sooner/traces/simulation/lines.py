@@ -1,4 +1,4 @@
-"""A simulation's waiting jobs, in a line for each kind."""
+"""A simulation's waiting jobs, in order of arrival within each kind."""
 
 import math
 from array import array
@@ -15,10 +15,10 @@ class Lines:
 
     def __init__(self, policy: Policy, arrivals: Sequence[float]) -> None:
         self._policy = policy
-        # Equal arrivals are moved apart by the least amount, so a policy sees them in row order.
+        # Tied arrival times are nudged one float apart, so that a policy sees them in row order.
         apart = accumulate(arrivals, lambda last, at: max(at, math.nextafter(last, math.inf)))
         self._ready = array("d", apart)
-        # Each kind's rows are a heap, so that a job which gave way returns to its old place.
+        # A heap of waiting job indexes per kind, so that a preempted job regains its old place.
         self.rows: dict[Kind, list[int]] = {}
 
     def add(self, kind: Kind, row: int) -> None:
@@ -28,7 +28,7 @@ class Lines:
             self._policy.set_head(kind, self._ready[row])
 
     def take(self, now: float) -> tuple[int, Run]:
-        """Remove the job that the policy picks."""
+        """Remove the waiting job that the policy picks to run next. Return its index and run."""
         kind = self._policy.pick(now)
         assert kind is not None
         line = self.rows[kind]
@@ -39,7 +39,7 @@ class Lines:
         return row, Run(kind, self._ready[row], now, mark)
 
     def remove(self, task: str) -> list[int]:
-        """Remove all jobs of a task, and return them in order."""
+        """Remove all waiting jobs of a task, and return their indexes in order of arrival."""
         rows = []
         for kind in [kind for kind in self.rows if kind.task == task]:
             rows += self.rows.pop(kind)

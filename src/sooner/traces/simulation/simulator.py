@@ -26,12 +26,12 @@ def simulate(
     steps: StepDurations | None = None,
     weights: Mapping[str, float] | None = None,
 ) -> list[float]:
-    """Return each job's start time. Times are seconds, and `arrivals` is sorted.
+    """Simulate scheduling, and return each job's start time in seconds. `arrivals` is sorted.
 
     `workers` is how many workers split the slots, or a list of the slots of each. `weights` are
-    those of tenants. A `hinter` gives each job its kind as it arrives, and again if its task gets
-    a new recipe while it waits. With `steps`, jobs give way at checkpoints, and `steps.paused`
-    then holds how long each was paused.
+    the tenants' relative shares of slot time. A `hinter` classes each job by its arguments when it
+    arrives, and reclasses waiting jobs when it learns a new rule. With `steps`, a job can be paused
+    between two steps to let another run, and `steps.paused` records for how long.
     """
     split = split_slots(slots, workers) if isinstance(workers, int) else workers
     if settings.policy == "oracle":
@@ -104,7 +104,10 @@ def simulate(
 def _oracle(
     arrivals: Sequence[float], durations: Sequence[float], kinds: Sequence[Kind], slots: int
 ) -> list[float]:
-    """Run the shortest job of the highest lane first. A `Policy` cannot, as it picks kinds."""
+    """Return start times under an ideal scheduler: highest priority first, then shortest job.
+
+    This is not a `Policy`, because a policy chooses among classes of jobs, not single jobs.
+    """
     total = len(arrivals)
     starts = [0.0] * total
     free_at = [-math.inf] * min(slots, total)

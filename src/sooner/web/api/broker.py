@@ -1,7 +1,7 @@
 """Passes pulls and acks to the one thread that may use the consumers' dispatchers.
 
 The thread starts with the first request and ends when it has nothing left to look after, because
-an app that is mounted in another hears of neither start-up nor shutdown.
+an ASGI app that is mounted in another gets no start-up or shutdown events.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ class Broker:
         self.waits = Waits()
 
     async def pull(self, pull: Pull, receive: Receive) -> list[Delivery]:
-        """Wait for jobs. If the client hangs up, whatever is claimed for it goes back in line."""
+        """Wait for jobs. If the client disconnects, jobs claimed for it go back to the queue."""
         if self.waits.closed:
             return []
         poll = LongPoll(_wants(pull), pull, time.monotonic() + pull.wait, _answer())
@@ -65,12 +65,12 @@ class Broker:
         return jobs or []
 
     async def settle(self, reports: Sequence[Ack | Nack]) -> list[ReceiptStatus]:
-        """Record acks and nacks. Calls that overlap share a commit."""
+        """Record acks and nacks. Concurrent calls are written in one database commit."""
         self._post(settlement := _Settlement(reports, _answer()))
         return await asyncio.wrap_future(settlement.answer)
 
     def close(self) -> None:
-        """End every long wait, save what was learned, and hand out no more jobs."""
+        """End waiting requests, save the learned run times, and hand out no more jobs."""
         self.waits.close()
         self._post()
         if self._thread:
@@ -88,7 +88,7 @@ class Broker:
                     target=self._run, args=(self._waker,), name="sooner-broker", daemon=True
                 )
                 self._thread.start()
-            if not self._inbox:  # Otherwise the thread has been woken already.
+            if not self._inbox:  # If the inbox has items, their poster already woke the thread.
                 self._waker.wake()
             self._inbox += items
 
@@ -107,7 +107,7 @@ class Broker:
                     self._maintenance = None
 
     def _collect(self, waker: Waker) -> list[LongPoll | _Settlement] | None:
-        """Wait for work, and return what was posted. Return None if the thread is to end."""
+        """Wait for work, and empty the inbox. Return None if the idle thread should end."""
         if groups := self._groups.values():
             listeners = (group.dispatcher.listener for group in groups)
             waker.wait(min(group.wake_at for group in groups), *listeners)
@@ -158,24 +158,24 @@ class Broker:
             if self.waits.closed or group.idle:
                 for poll in self._dissolve(wants):
                     poll.answer.set_result([])
-            elif group.limits_changed():  # The waiting polls then form a group with the new limits.
+            elif group.limits_changed():  # Re-post its polls, to form a group with the new limits.
                 self._post(*self._dissolve(wants))
             else:
                 group.serve(new_polls=new_polls)
-        except Exception as error:  # The next pull starts a new group.
+        except Exception as error:  # Drop the group; the next pull request creates a new one.
             unexpected = not isinstance(error, SoonerError)
             log.error("cannot hand out jobs: %s", error, exc_info=unexpected)
             for poll in self._dissolve(wants):
                 poll.answer.set_exception(error)
 
     def _dissolve(self, wants: Wants) -> Sequence[LongPoll]:
-        """End a group, and return its polls. Its jobs keep their leases, and can still be acked."""
+        """Close a consumer group and return its waiting polls. Its jobs can still be acked."""
         self._groups[wants].dispatcher.close()
         return self._groups.pop(wants).polls
 
 
 def _answer() -> Future[Any]:
-    """Make a future that cannot be cancelled, so that the thread can always set its result."""
+    """Make a future that cannot be cancelled, so that setting its result later never fails."""
     future = Future[Any]()
     future.set_running_or_notify_cancel()
     return future

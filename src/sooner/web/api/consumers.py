@@ -70,16 +70,16 @@ class ConsumerGroup:
         return not self.polls and time.monotonic() > self.used_at + LINGER
 
     def limits_changed(self) -> bool:
-        """Say whether a deploy has changed the limits. The store is asked once a second at most."""
+        """Whether a deploy changed the tasks' rate or concurrency limits. Checked once a second."""
         if time.monotonic() < self._limits_read_at + 1:
             return False
         self._limits_read_at = time.monotonic()
         return known_limits(self._app) != self._spec.limits
 
     def serve(self, *, new_polls: bool) -> None:
-        """Give jobs to the polls that have waited longest, and end those whose time is up."""
+        """Give jobs to the long polls that have waited longest, and end those that timed out."""
         if new_polls and (listener := self.dispatcher.listener):
-            listener.catch_up()  # A job that was submitted just before a pull may have to go first.
+            listener.catch_up()  # See the newest jobs, which may outrank those already known.
         self.settle(self._ended_elsewhere(self.dispatcher.tick()))
         now = time.monotonic()
         if self.polls or self.delivered:
@@ -93,7 +93,7 @@ class ConsumerGroup:
             poll.answer.set_result([])
 
     def settle(self, outcomes: list[Outcome]) -> set[Key]:
-        """End attempts that this group delivered, as a worker would. Return those accepted."""
+        """Record how attempts handed out here ended. Return the keys that the store accepted."""
         for outcome in outcomes:
             outcome.predicted = self.delivered.pop((outcome.seq, outcome.token)).predicted
         self.dispatcher.report(outcomes)
@@ -101,7 +101,7 @@ class ConsumerGroup:
         return {(outcome.seq, outcome.token) for group in accepted for outcome in group}
 
     def _deliver(self) -> None:
-        """Answer the oldest polls. Consecutive polls that want the same lease share one claim."""
+        """Give jobs to the oldest polls, claiming at once for adjacent polls with equal leases."""
         while self.polls:
             lease, wanted = self.polls[0].pull.lease, 0
             for poll in self.polls:
@@ -135,7 +135,7 @@ class ConsumerGroup:
     def _ended_elsewhere(self, doubtful: Iterable[Key]) -> list[Outcome]:
         """Make outcomes for the attempts that another server settled, or whose lease ran out.
 
-        The store will reject these as stale, so they only free slots and charge the slots' time.
+        The store rejects these outcomes as stale. They only free the slots and count time used.
         """
         if not (keys := self.delivered.keys() & doubtful):
             return []

@@ -21,14 +21,14 @@ async def hangs_up(receive: Receive) -> None:
 
 
 class Waits:
-    """The requests that are waiting, which a site ends when it closes."""
+    """The long polls and streams in progress, so that they can be ended at shutdown."""
 
     def __init__(self) -> None:
         self.open: set[Future[None]] = set()
         self.closed = False
 
     def close(self) -> None:
-        """End every wait, as if its time were up. Any thread may call this."""
+        """End every waiting request, as if it had timed out. Any thread may call this."""
         self.closed = True
         for closed in list(self.open):
             with suppress(InvalidStateError):
@@ -37,7 +37,7 @@ class Waits:
     async def first(self, *waits: Awaitable[Any], seconds: float | None = None) -> Any:
         """Return the result of the first wait to end, and cancel the others.
 
-        Ties go to the earlier argument. After `seconds`, or once the site closes, return None.
+        Ties go to the earlier argument. After `seconds`, or once the server closes, return None.
         """
         self.open.add(closed := Future[None]())
         futures = [*map(asyncio.ensure_future, waits), asyncio.wrap_future(closed)]
@@ -66,8 +66,8 @@ class EventStream(Response):
         start = {"status": self.status_code, "headers": self.raw_headers}
         await send({"type": "http.response.start", **start})
         if self.status_code == 200 and scope["method"] == "GET":
-            # After an error the client gets no `end` event, so it connects again, and the status
-            # of that answer tells it what is wrong.
+            # After an error the client gets no `end` event, so it reconnects, and learns what is
+            # wrong from the HTTP status of the new response.
             with suppress(SoonerError, OSError):
                 await self._waits.first(self._write(send), hangs_up(receive))
         await send({"type": "http.response.body"})
@@ -86,6 +86,6 @@ class EventStream(Response):
 
 
 def _frames(page: list[Event]) -> bytes:
-    """Put each event on one line. JSON escapes line breaks in strings, so no value changes."""
+    """Format server-sent events. Line breaks in JSON are mere whitespace, so they are dropped."""
     lines = ((event.number, json.encode(event).translate(None, b"\r\n")) for event in page)
     return b"".join(b"id: %d\ndata: %b\n\n" % line for line in lines) or b": keep-alive\n\n"

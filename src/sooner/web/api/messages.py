@@ -109,7 +109,7 @@ class ReportedError(_Request):
 
 
 class Nack(_Request):
-    """The attempt failed, or put the job off, or never started. Only a failure spends a retry."""
+    """The attempt failed, was deferred, or never started. Only a failure uses up a retry."""
 
     token: Token
     ending: Literal["failed", "deferred", "unstarted"] = "failed"
@@ -158,14 +158,14 @@ class SlotsNeeded(Struct):
 
 
 class Changed(Struct):
-    """`changed` is false if the job's state did not allow it."""
+    """`changed` is false if the job's state did not allow the change."""
 
     changed: bool
     state: State
 
 
 class JobFilter(_Request):
-    """The unfinished jobs that meet every condition given. One name must be given."""
+    """The unfinished jobs that meet every condition. Give a tenant, a task or a queue."""
 
     tenant: Tenant | None = None
     task: JsonName | None = None
@@ -197,7 +197,7 @@ class Weight(_Request):
 
 
 class HoldRequest(_Request):
-    """A time for which no job starts under a limit: one tenant's, or anyone's."""
+    """How long to start no job that is subject to a limit, for one tenant or for all."""
 
     limit: JsonName
     seconds: JsonSeconds
@@ -205,12 +205,12 @@ class HoldRequest(_Request):
 
 
 def format_token(seq: int, token: int) -> str:
-    """Write a claim's key as text, because JavaScript would round it as a number."""
+    """Join a job's row number and claim token as hex text, as JavaScript rounds large numbers."""
     return f"{seq:x}.{token:x}"
 
 
 def read_token(token: str) -> Key:
-    """Undo `format_token`. Any other text gives a key that no claim has, so it is stale."""
+    """Parse a token of the form HEX.HEX. Bad text gives (0, 0), which matches no claim."""
     seq, _, secret = token.partition(".")
     try:
         key = int(seq, 16), int(secret, 16)

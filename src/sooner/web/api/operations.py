@@ -92,7 +92,7 @@ class Api:
         ]
 
     async def submit(self, body: Submission) -> Submitted:
-        """Store a job, durably. With an `id`, the same submit again returns the same job."""
+        """Store a job durably. Repeating a request that has an `id` returns the same job."""
         return (await self.submit_many([body]))[0]
 
     async def submit_many(self, body: Annotated[list[Submission], _BATCH]) -> list[Submitted]:
@@ -106,22 +106,22 @@ class Api:
         return [Submitted(job.id, job.state, job.existed) for job in batch.handles]
 
     async def pull(self, body: messages.Pull, request: Request) -> list[messages.Delivery]:
-        """Take jobs, in the scheduler's order. Returns as soon as there is one, or none in time."""
+        """Claim jobs in the scheduler's order. Returns once any is ready, or empty after `wait`."""
         return await self._broker.pull(body, request.receive)
 
     async def ack(self, body: Ack) -> Receipt:
-        """Record a success. It is safe to repeat."""
+        """Record that an attempt succeeded. The request is safe to repeat."""
         return _one(await self.ack_many([body]))
 
     async def ack_many(self, body: Annotated[list[Ack], _BATCH]) -> list[Receipt]:
-        """Record successes, with a receipt for each."""
+        """Record that several attempts succeeded. Each gets a receipt saying if it was accepted."""
         most = self._app.backend.max_payload
         for ack in body:
             checked_text(ack.result, f"the result for token {ack.token}", most)
         return [Receipt(status) for status in await self._broker.settle(body)]
 
     async def nack(self, body: Nack) -> Receipt:
-        """Record a failure or a deferral, or release a job."""
+        """Record that an attempt failed or was deferred, or give back a job that never started."""
         return _one(await self.nack_many([body]))
 
     async def nack_many(self, body: Annotated[list[Nack], _BATCH]) -> list[Receipt]:
@@ -129,7 +129,7 @@ class Api:
         return [Receipt(status) for status in await self._broker.settle(body)]
 
     def renew(self, body: Renewal) -> Receipt:
-        """Extend a lease, and hear whether the job was cancelled."""
+        """Extend a running job's lease. The response says whether the job has been cancelled."""
         return _one(self.renew_many([body]))
 
     def renew_many(self, body: Annotated[list[Renewal], _BATCH]) -> list[Receipt]:
@@ -142,7 +142,7 @@ class Api:
         return [Receipt(renewed.get(messages.read_token(each.token), "stale")) for each in body]
 
     async def get(self, id: str, wait: messages.Wait = 0.0) -> JobRecord:
-        """Read a job, with its result or error. With `wait`, give it that long to end first.
+        """Read a job, with its result or error. First wait up to `wait` seconds for it to finish.
 
         A job that succeeded with an `InvalidResult` error has no `result`: its task returned
         something that could not be stored faithfully.
@@ -155,15 +155,15 @@ class Api:
         return with_plain_result(record)
 
     def steps(self, id: str) -> list[flows.Step]:
-        """List a flow's calls as they began, and then the messages that it has not received."""
+        """List a flow's steps in the order they began, then messages it has yet to receive."""
         with self._app.store.db.session() as session:
             return flows.steps(session, id, plain)
 
     async def events(self, id: str, request: Request, after: _EventNumber = 0) -> EventStream:
-        """Follow what a job emits, from the number in `Last-Event-ID`, or else in `after`.
+        """Stream the events that a job emits, after the number in `Last-Event-ID`, else `after`.
 
         Each event's data is JSON with `number`, `value`, `step`, `call`, `attempt`, `replaces`
-        and `emitted_at`. The last is of the type `end`, and has the job's `state`.
+        and `emitted_at`. The last event has the type `end`, and gives the job's `state`.
         """
         if not re.fullmatch("[0-9]{0,9}", last := request.headers.get("last-event-id", "")):
             raise InvalidInput("cannot accept Last-Event-ID: it must be an event's number")
@@ -196,30 +196,33 @@ class Api:
         return messages.Switched(self._app.pause(**asdict(body)))
 
     def resume(self, body: messages.Target) -> messages.Switched:
-        """Undo a pause."""
+        """Let the jobs of a paused queue, task or tenant start again."""
         return messages.Switched(self._app.resume(**asdict(body)))
 
     def set_weight(self, body: messages.Weight) -> messages.Weight:
-        """Set a tenant's weight."""
+        """Set a tenant's weight: its share of slot time, relative to other tenants with work."""
         self._app.set_weight(body.tenant, body.weight)
         return body
 
     def hold(self, body: messages.HoldRequest) -> messages.HoldRequest:
-        """Close a limit for a time, as after a 429. A hold that lasts longer is left as it is."""
+        """For `seconds`, start no job that is subject to the named rate or concurrency limit.
+
+        Use this after an upstream HTTP 429, for example. It never shortens an earlier such pause.
+        """
         limit = Limit.named(self._app.store, body.limit, known_limits(self._app))
         limit.hold(body.seconds, tenant=body.tenant)
         return body
 
     def cancel(self, id: str) -> Changed:
-        """Cancel a job. One that has started ends as cancelled once it stops or cleans up."""
+        """Cancel a job. A started job becomes cancelled only once it has stopped or cleaned up."""
         job = self._app.job(id)
         return Changed(job.cancel(), job.state)
 
     def retry(self, id: str, restart: bool = False) -> Changed:
-        """Run a failed, expired or cancelled job again, with all its retries.
+        """Run a failed, expired or cancelled job again, with its retry count reset.
 
-        Nothing changes while a job that it needs, in `after`, is still one of those.
-        A flow goes on from its stored steps, unless `restart` makes it forget them.
+        Nothing changes if a job that it depends on is still failed, expired or cancelled.
+        A flow resumes after its completed steps, unless `restart` discards their stored results.
         """
         job = self._app.job(id)
         return Changed(job.retry(restart=restart), job.state)
@@ -232,7 +235,7 @@ class Api:
         return Changed(True, self._app.job(id).state)
 
     def reschedule(self, id: str, body: messages.NewTime) -> Changed:
-        """Make a waiting job due at another time. This also ends a deferral or a backoff."""
+        """Change when a waiting job is due, even if it is deferred or in a retry backoff."""
         if body.at is not None and body.delay is not None:
             raise InvalidInput("give at or delay, not both")
         job = self._app.job(id)
@@ -243,17 +246,17 @@ class Api:
         return waits.why(self._app.store, id)
 
     def forecast(self, id: str) -> forecasts.Forecast:
-        """Say when a job should start and end, and by when it very likely starts."""
+        """Predict when a job will start and end, and a time by which it very likely starts."""
         return forecasts.forecast(self._app.store, id)
 
     def slots(self, wait: _TargetWait = USUAL_WAIT, queue: str = "") -> messages.SlotsNeeded:
-        """Count the slots that would start one queue's jobs, or all, within `wait` seconds."""
+        """Estimate the slots needed to start jobs within `wait` seconds, for one queue or all."""
         needed = forecasts.slots_needed_now(self._app.store, wait)
         queues = {name: needed.get(name, 0) for name in ([queue] if queue else sorted(needed))}
         return messages.SlotsNeeded(sum(queues.values()), queues)
 
     async def status(self) -> Status:
-        """Read counts, queues, workers and what has been learned, as of a moment ago."""
+        """Read job counts, queues, workers and learned run times, cached for a few seconds."""
         return await self._cache.status()
 
 

@@ -18,7 +18,7 @@ from sooner.web.api.messages import Ack, Nack, ReceiptStatus, read_token
 def settle(
     app: App, groups: Iterable[ConsumerGroup], reports: Sequence[Ack | Nack]
 ) -> list[ReceiptStatus]:
-    """Record the reports, and return a status for each. Only a token's first report counts."""
+    """Record acks and nacks, and return a status for each. Only the first for a token counts."""
     keys = [read_token(report.token) for report in reports]
     firsts = dict(zip(reversed(keys), reversed(reports), strict=True))
     with app.store.db.session() as session:
@@ -29,7 +29,7 @@ def settle(
     for group in groups:
         if own := [key for key in outcomes if key in group.delivered]:
             accepted |= group.settle([outcomes.pop(key) for key in own])
-    if outcomes:  # No group here delivered these jobs: another server did, or an earlier one.
+    if outcomes:  # These jobs were handed out by another server, or a group that has closed.
         stored, _ = app.store.claims.settle(list(outcomes.values()))
         accepted |= stored.keys()
         statistics = Statistics(app.store)
@@ -52,7 +52,7 @@ def settle(
 
 
 def _outcome(app: App, key: Key, claim: StoredClaim, report: Ack | Nack, now: float) -> Outcome:
-    """Build a report's outcome. It never starts before the claim, however long the reported run."""
+    """Turn an ack or nack into an outcome, whose start time is never earlier than the claim."""
     end = max(now, claim.started_at)
     start = max(claim.started_at, 0.0 if report.seconds is None else end - report.seconds)
     ran = Outcome(*key, "succeeded", start, end, reported=report.seconds)

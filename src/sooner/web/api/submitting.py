@@ -17,7 +17,7 @@ TaskLimits = Mapping[str, Sequence[LimitRule]]
 
 
 def pack(app: App, submissions: Sequence[Submission], limits: TaskLimits) -> InsertBatch:
-    """Make the jobs. `limits` are those that workers registered, for tasks that the app lacks."""
+    """Build an insert batch. `limits` has workers' rate limits, for tasks that `app` lacks."""
     specs = app.directory.load({each.task for each in submissions if each.task.isprintable()})
     batches = []
     for at, submission in enumerate(submissions):
@@ -42,7 +42,7 @@ def _build(
     )
     if submission.size is not None:
         given["size"] = submission.size
-    if (task := app.tasks.get(name)) is None:  # Its arguments are stored as they were written.
+    if (task := app.tasks.get(name)) is None:  # Unknown task: store the arguments as sent.
         given["costs"] = _costs(name, submission.costs, limits.get(name, ()))
         if spec:
             check_computed(name, spec, given)

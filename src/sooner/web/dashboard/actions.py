@@ -59,7 +59,7 @@ def read(form: QueryParams) -> tuple[Action, Selection]:
 
 
 def act(app: App, form: QueryParams) -> str | None:
-    """Do what the form asks, and return a code for `flash`. Return None to ask the user first."""
+    """Do what the form asks, and return a summary code, or None if the user must confirm first."""
     if (switch := form.get("action")) in ("pause", "resume"):
         scopes = {name: form[name] for name in ("queue", "task", "tenant") if form.get(name)}
         getattr(app, switch)(**scopes)
@@ -92,7 +92,7 @@ def act(app: App, form: QueryParams) -> str | None:
 
 
 def warnings(action: Action, effect: Effect) -> list[str]:
-    """Say what else the action would do."""
+    """Return warnings about the action's side effects, such as cancelling dependent jobs."""
     dependents = count(effect.dependents, "dependent job")
     on_dependents = {
         "cancel": f"This also cancels {dependents}.",
@@ -110,9 +110,10 @@ def warnings(action: Action, effect: Effect) -> list[str]:
 
 
 def flash(did: str) -> Flash | None:
-    """Word a code from `act`. Only fixed words are used, so a crafted link cannot add its own.
+    """Turn an action's summary code, such as "retry.5.3.0.0", into a notice for the user.
 
-    A pause or a weight gets no notice, since the page itself shows how it stands.
+    The code comes from the URL, so only fixed words are shown: a crafted link cannot add text.
+    Pausing and setting a weight get no notice, since the page itself shows the new state.
     """
     if not re.fullmatch(r"(retry|cancel|delete)(\.[0-9]{1,15}){4}", did):
         return None

@@ -52,7 +52,7 @@ def waits_by_task(rows: Sequence[TaskRow]) -> Markup:
 
 
 def timeline(entries: Sequence[TimelineEntry]) -> Markup:
-    """Draw one bar: each wait by its causes, and then its run. Even the shortest part shows."""
+    """Draw a job's history as one bar: waits split by cause, and runs. Tiny parts are widened."""
     names = [*FAMILIES, "running"]
     spans = []
     for entry in entries:
@@ -81,5 +81,5 @@ def _name(family: str) -> str:
 
 
 def _twice(values: Sequence[float]) -> list[float]:
-    """Give each value for both edges of its bucket, which plots it as a flat top."""
+    """Repeat each value for both edges of its time bucket, so that it plots as a flat step."""
     return [value for value in values for _ in range(2)]

@@ -39,7 +39,7 @@ def number(value: float) -> str:
 
 def compact(value: float) -> str:
     if value >= 10**15:
-        return f"{Decimal(value):.2e}"  # the bound of a size bin may be too large for a float
+        return f"{Decimal(value):.2e}"  # Decimal, as the int may be too large for a float
     for unit, size in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= size:
             return f"{float(f'{value / size:.3g}'):g}{unit}"
@@ -52,7 +52,7 @@ def due(at: float, now: float) -> str:
 
 
 def ago(seconds: float) -> str:
-    """Say how long ago something was. The steps are coarse, so a live page does not flicker."""
+    """Say how long ago something was, in coarse units so that a live page does not flicker."""
     for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * size:
             return f"{seconds // size:.0f} {unit} ago"
@@ -71,7 +71,7 @@ def json(value: bytes | msgspec.Raw) -> str:
 
 
 def trace(error: Failure) -> str:
-    """Give the traceback, and put the error above it unless, as in Python, it is part of it."""
+    """Return the traceback, preceded by the error unless the traceback has its message already."""
     whole = error.traceback if error.message in error.traceback else f"{error}\n\n{error.traceback}"
     return printable(whole.strip() or str(error), lines=True)
 
@@ -93,7 +93,7 @@ def worst_first(lanes: list[LaneRow]) -> list[LaneRow]:
 
 
 def busiest(kinds: list[KindStatus], start: int, most: int) -> list[tuple[str, KindStatus]]:
-    """Pick a page of a task's kinds, by their number of jobs. Name each by what sets it apart."""
+    """Return a page of a task's job classes, ranked by job count, each with a display name."""
     queues, lanes = {kind.queue for kind in kinds}, {kind.priority for kind in kinds}
     ranked = sorted(enumerate(kinds), key=lambda pair: -pair[1].runs - pair[1].ready)
     named = []

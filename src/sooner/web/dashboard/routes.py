@@ -136,9 +136,9 @@ class Dashboard:
         return _redirect(request, f"{back}{'&' if '?' in back else '?'}did={did}")
 
     async def _act_once(self, form: QueryParams) -> str | None:
-        """Act on a form. After a double click, give the second request the first one's outcome.
+        """Run a form's action once. After a double click, both requests get the first's outcome.
 
-        The second would change nothing, but its answer is the one that the browser shows.
+        Acting again would report that nothing changed, and the browser shows the second response.
         """
         key = hashlib.sha256(str(form).encode()).hexdigest()
         if (task := self._actions.get(key)) is None:
@@ -206,7 +206,7 @@ def _reference(app: App) -> str:
 
 
 def _here(request: Request, path: str) -> str:
-    """Return the page's address below the root, without the parameters meant for one visit."""
+    """Return the page's relative URL, without the one-time parameters `token` and `did`."""
     kept = [pair for pair in request.query_params.multi_items() if pair[0] not in ("token", "did")]
     return f"{path}?{urlencode(kept)}" if kept else path
 

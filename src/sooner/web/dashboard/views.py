@@ -43,7 +43,7 @@ GROUPING_SECONDS = 0.08  # one view of the failed jobs may spend this long on gr
 
 
 class TaskStatus(NamedTuple):
-    """A task's kinds, taken together."""
+    """One task's figures, combined over its kinds (by queue, priority, label and size)."""
 
     name: str
     kinds: list[KindStatus]
@@ -55,14 +55,14 @@ class TaskStatus(NamedTuple):
 
 
 def choices(query: QueryParams) -> Context:
-    """Return the window of time and the page of a list that were asked for, for any template."""
+    """Read the time range and paging offset from the query, as variables for every template."""
     window = next((each for each in WINDOWS if str(each) == query.get("window")), 300)
     start = actions.number(query, "start")
     return {"window": window, "windows": WINDOWS, "start": start, "size": PAGE}
 
 
 def _uncached(read: Callable[[App, QueryParams, float], Context]) -> View:
-    """Make a view of a function that reads the store. It runs on a thread, and is given `now`."""
+    """Turn `read` into an async view that runs it on a thread, with the store's current time."""
 
     def read_now(app: App, query: QueryParams) -> Context:
         now = app.store.db.now()
@@ -126,11 +126,11 @@ def schedules(app: App, query: QueryParams, now: float) -> Context:
 
 
 async def jobs(app: App, cache: StoreCache, query: QueryParams) -> Context | str:
-    # The page's buttons act on `filters`, so nothing else may narrow what it lists.
+    # The bulk buttons act on all jobs that match `filters`, so list by the same filters.
     names = ("state", "task", "queue", "tenant", "label", "cause")
     filters = {name: query.get(name, "") for name in names}
     chosen, text = actions.selection(QueryParams(filters)), query.get("text", "").strip()[:255]
-    # `before` lists where each earlier page began and then where this one does, for the way back.
+    # `before` has the cursor of each page visited, ending with this one, so the user can page back.
     trail = [int(seq) for seq in re.findall(r"[0-9]{1,15}", query.get("before", "")[:1000])]
     before = actions.number(query, "resume") or (trail[-1] if trail else None)
     status = await cache.status()
@@ -167,7 +167,7 @@ async def jobs(app: App, cache: StoreCache, query: QueryParams) -> Context | str
 def job(app: App, query: QueryParams, now: float) -> Context:
     store, id_ = app.store, query.get("id", "")
     record, explained = store.jobs.get(id_), why(store, id_)
-    if record.state != explained.state:  # the job moved on between the two reads
+    if record.state != explained.state:  # the job changed state between the two reads
         record, explained = store.jobs.get(id_), why(store, id_)
     runner = explained.folded_into or id_
     with store.db.session() as session:
@@ -182,7 +182,7 @@ def job(app: App, query: QueryParams, now: float) -> Context:
         "job": record,
         "result": unwrap(record.result)[0],
         "why": explained,
-        "shown_state": listed.get(record.state, record.state),  # it may have moved on again
+        "shown_state": listed.get(record.state, record.state),  # it may have changed since
         "call": record if call == id_ else store.jobs.get(call),
         "workers": store.jobs.workers(runner),
         "relatives": relatives,

@@ -51,7 +51,7 @@ class Command(BaseCommand):
                 raise
 
     def _worker(self, backend: SoonerBackend) -> click.Command:
-        """Return `sooner worker`, less the app and the store, which the settings decide."""
+        """Return the `sooner worker` command without `app` and `url`, which settings supply."""
         from sooner.cli.worker import worker
 
         def run(**options: Any) -> None:
