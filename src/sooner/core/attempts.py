@@ -61,7 +61,7 @@ class Failure(Struct, frozen=True):
         return msgspec.json.encode(self).decode()
 
     def brief(self) -> str:
-        """Return it as JSON, cut to a size that can be copied to thousands of jobs."""
+        """Return this failure as JSON, cut short enough to be copied to thousands of jobs."""
         return Failure(self.type, self.message[:500], self.traceback[-1000:]).to_json()
 
     def __str__(self) -> str:
@@ -124,7 +124,7 @@ class RetryPolicy(Struct, frozen=True, array_like=True):
     delay: float | None = None  # An exact wait, which replaces the backoff.
 
     def retry_in(self, spent: int) -> float | None:
-        """Return the wait before the next attempt, or None if `spent` retries leave no other."""
+        """Return the wait before the next attempt, or None if all retries are already `spent`."""
         if spent >= self.retries:
             return None
         longest = doubled(self.backoff, spent, self.max_backoff)
@@ -180,7 +180,10 @@ def lost(key: Key, start: float, end: float, cause: str) -> Outcome:
 
 
 def crashed(key: Key, start: float, end: float, cause: str, *, alone: bool) -> Outcome:
-    """A job that shared its process may not have caused the crash, so it always runs again."""
+    """Build a crash outcome. Retries are capped only if the job was `alone` in its process.
+
+    A job that shared the process may not have caused the crash.
+    """
     policy = RetryPolicy(MAX_CRASHES - 1) if alone else None
     error = Failure("Crashed", cause).to_json()
     return Outcome(*key, "crashed", start, end, None, error, 0.0, policy)

@@ -34,7 +34,7 @@ _PERIODS = {unit: length for length, units in _UNITS.items() for unit in units.s
 
 
 def _is_number(value: object) -> TypeGuard[float]:
-    """Python counts a bool as a number, and numpy a `timedelta64`, whose unit would be dropped."""
+    """Accept real numbers, but not a bool, nor a NumPy `timedelta64`, whose unit would be lost."""
     return issubclass(type(value), Real) and type(value).__name__ not in ("bool", "timedelta64")
 
 

@@ -28,7 +28,7 @@ class Cron:
     def __init__(
         self, expression: str, tz: str | ZoneInfo | timezone = UTC, *, stored: bool = False
     ) -> None:
-        """An increment that outruns its field, such as `*/90`, is refused unless it is `stored`."""
+        """Parse `expression`. Unless `stored`, refuse a step too big for its field, like `*/90`."""
         text = str(expression).strip().lower()
         self.expression = _NICKNAMES.get(text, expression)
         try:  # the zone is looked up by its name, because the name is what gets stored
@@ -75,7 +75,7 @@ class Cron:
         return float(next(tick for tick in ticks if tick > at))
 
     def latest(self, after: float, now: float) -> float | None:
-        """Return the last tick that is later than `after` and no later than `now`, if any."""
+        """Return the last firing time later than `after` and no later than `now`, if any."""
         tick, back = None, 60.0
         while tick is None:  # try the last minute first, so as not to list every tick since `after`
             start = max(after, now - back)

@@ -17,7 +17,7 @@ class Kind(NamedTuple):
 
 
 def size_bin(size: float | None) -> int:
-    """Bin a size hint by powers of two: bin b holds sizes from 2**(b-1) up to 2**b."""
+    """Bin a job's size by powers of two: bin b holds sizes from 2**(b-1) up to 2**b."""
     return NO_SIZE if size is None else math.frexp(size)[1] if size >= 1 else 0
 
 

@@ -40,14 +40,14 @@ class LimitRule(Struct, frozen=True, omit_defaults=True):
 
     @property
     def max_prefetch(self) -> float:
-        """How many jobs a worker may claim ahead of a free slot.
+        """How many jobs under this limit a worker may claim before it has a free slot.
 
-        A claim spends the rate even if the job is handed back, so this is at most a second's worth.
+        A claim uses up rate even if the job is handed back, so this is at most a second's worth.
         """
         if not self.rate:
             return self.at_once
         if self.slow or (self.at_once < 2 and not self.per_tenant):
-            return 0  # a prefetched job starts late, and so too soon before the next one
+            return 0  # a prefetched job may start late, too close to the next start for the rate
         return min(self.at_once, int(self.rate))
 
 

@@ -223,7 +223,7 @@ class TaskConfig(Struct, frozen=True):
         return (*names, "cost") if any(limit.cost for limit in self.limits) else tuple(names)
 
     def rules(self, task: str) -> tuple[LimitRule, ...]:
-        """Return the task's limits. `concurrency=` and `rate=` make one of its own."""
+        """Return the task's shared limits, plus its own if it sets `concurrency` or `rate`."""
         own = LimitRule(OWN_LIMIT + task, self.concurrency, self.rate)
         named = tuple(limit.rule for limit in self.limits)
         return (own, *named) if self.concurrency or self.rate else named
@@ -239,7 +239,7 @@ def app_defaults(given: TaskOptions) -> TaskOptions:
     """Check `App(defaults=)` at once, but return it as given, for each task to add to."""
     if not isinstance(given, Mapping) or "name" in given:
         raise InvalidInput(f"defaults= takes a dict of any task options but name, got {given!r}")
-    # Every task reads the defaults, and the first would use an iterator up.
+    # Turn iterators into tuples, or the first task to read the defaults would exhaust them.
     copy = {key: tuple(each) if isinstance(each, Iterator) else each for key, each in given.items()}
     TASK_OPTIONS.check(copy)
     return cast(TaskOptions, copy)
@@ -256,7 +256,7 @@ def limit_rule(name: str, options: LimitOptions) -> LimitRule:
 
 
 def checked_costs(task: str, costs: Mapping[LimitRule, object]) -> str:
-    """Return, as JSON, what a job spends of the rate of each limit that counts costs."""
+    """Check a job's cost under each rate limit, and return the costs as JSON, by limit name."""
     amounts = {}
     for rule, cost in costs.items():
         what = f"cannot enqueue {task}: its cost under limit {rule.name!r}"

@@ -66,7 +66,7 @@ def first_state(job: NewJob) -> State:
 
 
 def fold_key(job: NewJob) -> str | None:
-    """Calls fold only if their key, task, queue, tenant, lock and series are all the same."""
+    """Return the key under which duplicate jobs merge into one, or None if this one never does."""
     if job.coalesce is None:
         return None
     kind = job.kind

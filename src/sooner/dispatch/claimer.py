@@ -28,10 +28,10 @@ from sooner.store.jobs.kinds import kind_id
 from sooner.store.sharing.limits import Released
 from sooner.support.backoff import Backoff
 
-ALONE_SECONDS = 0.15  # between reads of what other workers run, while they run nothing
-TRUST_FACTOR = 5  # while they run something, a read is trusted for this many times its duration
-MAX_PLANS = 16  # in one claim, while each plan finds only tenants that can start nothing
-MAX_READS = 3  # of stale lines, before a plan goes ahead with what it has seen
+ALONE_SECONDS = 0.15  # between queries for other workers' jobs, if the last found none
+TRUST_FACTOR = 5  # if it found some, its result is reused for this many times its duration
+MAX_PLANS = 16  # the most plans in one claim, while each finds only blocked tenants
+MAX_READS = 3  # the most rereads of waiting jobs, before a plan uses what it has
 MAX_JOBS_PER_SLOT = 4  # running or paused, since a paused job keeps its thread or its process
 
 
@@ -66,14 +66,14 @@ class Claimer:
         self.again_at = math.inf  # when another claim may find more, on the monotonic clock
 
     def waiting(self) -> dict[Kind, float]:
-        """Return the kinds that are known to have ready jobs, and since when each has."""
+        """Return each kind of job known to be waiting, with when its oldest job became ready."""
         heads = self._planner.heads
         return {kind: head.oldest for kind, head in heads.items() if head.ready or head.more}
 
     def on_notify(self, notification: Notification) -> None:
         for kind, ready_at in notification.ready.items():
             if self.throttles.in_queues(kind):
-                if kind.tenant:  # a tenant's lines are read only once it comes into the window
+                if kind.tenant:  # a tenant's jobs are read only when it is among the least served
                     self.tenants.outdate()
                 else:
                     self._planner.arrived(kind, ready_at)
@@ -95,7 +95,7 @@ class Claimer:
         self._planner.set_paused(self.in_flight.paused.values())
 
     def claim(self, capacity: Capacity, lease: float | None) -> list[ClaimBatch]:
-        """Return the jobs that were won, in the order of the plan. Paused jobs resume in it too."""
+        """Choose and claim jobs, and return them in starting order. This may resume paused jobs."""
         if capacity.slots + capacity.prefetch_jobs > (most := self._max_jobs):
             slots = min(capacity.slots, most)
             capacity = replace(capacity, slots=slots, prefetch_jobs=most - slots)
@@ -109,7 +109,7 @@ class Claimer:
             batches = self._start(picks, self._take([p for p in picks if not p.resumes], lease))
             tenants.served(pick.kind for pick in picks)
             won = batches or any(pick.resumes for pick in picks)
-            # Another plan may see other tenants, once those that can start nothing are set aside.
+            # Trying again may load other tenants, in place of those whose jobs cannot start.
             more = tenants.unfinished or (tenants.active and len(throttles.closed) > closed)
             if won or not (more or turn_ended):
                 break
@@ -121,7 +121,7 @@ class Claimer:
         return batches
 
     def read_ahead(self) -> None:
-        """While no slot is free, do the reads that would otherwise come between two jobs."""
+        """While all slots are busy, query for waiting jobs, so that the next claim is quicker."""
         self.tenants.find_groups()
         if self._session.now() >= self._planner.contended_until:
             self._read_stale(1)
@@ -129,7 +129,10 @@ class Claimer:
             self._running_elsewhere(early=ALONE_SECONDS / 2)
 
     def to_give_way(self, stepping: Collection[Key]) -> set[Key]:
-        """Name every job that could give way. Once one has, the caller withdraws the others."""
+        """Return the jobs in `stepping` that should pause to give their slot to a shorter job.
+
+        One pause is enough, so once one job has paused, the caller withdraws the other requests.
+        """
         in_flight, policy, now = self.in_flight, self._policy, self._session.now()
         runs = in_flight.runs
         if len(runs) + len(in_flight.paused) >= MAX_JOBS_PER_SLOT * (self._spec.slots or 0):
@@ -138,17 +141,17 @@ class Claimer:
         others = self._running_elsewhere()
         self.tenants.refresh(1, [*runs.values(), *others])
         policy.set_others(others, now)
-        # A job that resumed with no slot may have a lock that others need, so it is not asked.
+        # Skip jobs that resumed without a free slot: they may hold a lock that others need.
         keys = (runs.keys() & stepping) - in_flight.overdue
         self._read_stale(1)
         keys = {key for key in keys if gives_way(policy, self._estimator, runs[key], now)}
-        # Another worker may have claimed the shorter jobs since their lines were read.
+        # Check again with fresh data, as another worker may have claimed the shorter jobs.
         self._planner.invalidate(filter(None, (policy.rival(runs[key], now) for key in keys)))
         self._read_stale(1)
         return {key for key in keys if gives_way(policy, self._estimator, runs[key], now)}
 
     def refund(self, ended: ByBatch) -> None:
-        """Give back what jobs that never started took of a slow rate, such as one start a day."""
+        """Refund slow rate limits, such as one start a day, for jobs claimed but never started."""
         limits, now = self._spec.limits, self._session.clock()
         released = [
             Released(batch.kind, outcome.seq, now - batch.claimed_at)
@@ -159,7 +162,7 @@ class Claimer:
         ]
         if released:
             with suppress(StoreError):  # to try again might give it back twice
-                self.tenants.flush()  # a later flush would close the shares that the refund opens
+                self.tenants.flush()  # first, or it would re-block the tenants that we unblock
                 self.on_notify(self._store.limits.refund(limits, released))
 
     def _max_prefetch(self, kind: Kind) -> float:
@@ -169,7 +172,7 @@ class Claimer:
         return min((limit.max_prefetch for limit in limits), default=math.inf)
 
     def _running_elsewhere(self, early: float = 0.0) -> list[Run]:
-        """The policy counts other workers' jobs too, so the fleet picks as one worker would."""
+        """Return other workers' running jobs, cached, so that all workers schedule as if one."""
         if not (len(self._planner.heads) > 1 or self._planner.paused or self.tenants.active):
             return []  # there is nothing to choose between
         session = self._session
@@ -200,7 +203,7 @@ class Claimer:
         return picks
 
     def _take(self, picks: list[Pick], lease: float | None) -> Mapping[Kind, list[Claim]]:
-        """Claim the picks in the store, and tell the planner and the throttles how that went."""
+        """Claim the chosen jobs in the store, and update our cache of waiting jobs and limits."""
         won: dict[Kind, list[Claim]] = defaultdict(list)
         if not picks:
             return won
@@ -215,7 +218,7 @@ class Claimer:
             limits=limits,
             marks={pick.kind: pick.mark for pick in picks if not pick.tiny},
             lease=lease,
-            # A worker that serves every queue can choose fairly among them by itself.
+            # Take turns at a limit with other workers, unless we serve every queue ourselves.
             served_last=throttles.served_last if self._spec.queues else set(),
             max_bytes=MAX_BYTES,
         )
@@ -242,7 +245,7 @@ class Claimer:
         return won
 
     def _start(self, picks: list[Pick], won: Mapping[Kind, list[Claim]]) -> list[ClaimBatch]:
-        """Put the picks in flight. A kind's tiny jobs all go in the batch of its first pick."""
+        """Record claimed jobs as started. Return a batch per job, or per kind of very short job."""
         batches, at, offset = [], self._session.clock(), self._session.offset
         for pick in picks:
             if pick.resumes:

@@ -43,7 +43,7 @@ class Completer:
         on_stored: Callable[[ByBatch, Notification], None],
         wake: Callable[[], None] | None,
     ) -> None:
-        """With `wake`, writes run in the background where they can, and call it as they end."""
+        """If `wake` is given and the database allows, write in the background and call it after."""
         self._claims = store.claims
         self._on_stored = on_stored
         self._wake = wake if store.db.many_writers else None
@@ -76,14 +76,14 @@ class Completer:
         self._urgent |= urgent
 
     def catch_up(self) -> None:
-        """Take the reply of a write that has ended, and write the new outcomes if any is urgent."""
+        """Write new job outcomes now if any is urgent; else collect a finished background write."""
         if self._urgent:
             self._flush()
         elif self._writing and self._writing.reply.done():
             self._collect()
 
     def settle(self) -> Settled:
-        """Write the new outcomes or begin to, and return what was stored since the last call."""
+        """Write new job outcomes, or begin to, and return those stored since the last call."""
         self._urgent, wake, last = False, self._wake, self._writing
         if wake is None:
             self._flush()
@@ -142,7 +142,7 @@ class Completer:
     def _fail_instead(self, outcome: Outcome, error: StoreError) -> bool:
         """Fail the job if the store keeps refusing its outcome. Say whether that was done.
 
-        A refusal counts only if the store would have taken a failure, so an outage fails no job.
+        A refusal counts only if a trial write of a failure works, so an outage fails no job.
         """
         batch = self.unsettled[key := (outcome.seq, outcome.token)]
         cause = f"the store kept refusing to record that it {outcome.ending}: {error}"

@@ -52,10 +52,10 @@ class Dispatcher:
         introduce: Callable[[], None] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Jobs of the tasks in `no_prefetch` are claimed only for free slots.
+        """Jobs of the tasks in `no_prefetch` are claimed only when a slot is free.
 
-        With `wake`, `settle` need not wait for the store: `wake` is called when a write has ended.
-        `introduce` is called before the worker first registers, and again after a restore.
+        If `wake` is given, outcomes may be written in the background, and it is called after each
+        write. `introduce` is called before the worker registers, if the store has no row for it.
         """
         self._store = store
         self._spec = spec
@@ -70,7 +70,7 @@ class Dispatcher:
         self._polling, self._reconciling, self._exchanging = Periodic(), Periodic(), Periodic()
         self._next_due = math.inf  # when a scheduled job is next due, on the store's clock
         self._retry_at: float | None = (
-            None  # when to claim again; None if the last claim had no room
+            None  # when to claim again; None if the last try found the worker full
         )
         self._notified = False  # whether the last tick read any notification
         self._stopped: set[Key] = set()  # the jobs that `tick` last said to stop
@@ -79,7 +79,7 @@ class Dispatcher:
 
     @property
     def wake_at(self) -> float:
-        """When `tick` or `settle` next has work to do, on the monotonic clock."""
+        """The monotonic time at which the caller should next call `tick` and `settle`."""
         if self._throttles.unrecorded:
             return 0.0
         due = self._next_due - self._session.offset
@@ -88,7 +88,7 @@ class Dispatcher:
 
     @property
     def claim_at(self) -> float:
-        """When a claim may find jobs that no notification will tell of, on the monotonic clock."""
+        """The monotonic time to try claiming again unprompted, as when a rate limit reopens."""
         if self._retry_at is None or self._session.state != "serving":
             return math.inf
         opens_at = min(self._throttles.closed.values(), default=math.inf)
@@ -96,26 +96,26 @@ class Dispatcher:
 
     @property
     def lease_until(self) -> float:
-        """When, on the monotonic clock, the jobs in flight must stop. Any thread may ask."""
+        """The monotonic time when the lease expires and running jobs must stop. Thread-safe."""
         return self._session.until if self._in_flight.jobs else math.inf
 
     @property
     def notifications_can_wait(self) -> bool:
-        """Whether notifications are coming that the worker has no room to act on."""
+        """Whether to put off reading notifications: they keep arriving while the worker is full."""
         return self._notified and self._retry_at is None and self._store.db.many_writers
 
     @property
     def unsettled(self) -> bool:
-        """Whether a reported outcome has yet to reach the store. Any thread may ask."""
+        """Whether some ended job's outcome is not yet written to the store. Thread-safe."""
         return bool(self._completer.unsettled)
 
     @property
     def paused(self) -> Collection[Key]:
-        """The jobs that have lent their slots. `claim` takes out those that it resumes."""
+        """The jobs that have paused to let others use their slots, until `claim` resumes them."""
         return self._in_flight.paused
 
     def set_paused(self, keys: Collection[Key]) -> None:
-        """Say which jobs have lent their slots. Each waits at the head of its line."""
+        """Set which jobs have paused to free their slots. They go before new jobs of their kind."""
         if keys or self.paused:
             self._claimer.set_paused(keys)
 
@@ -126,13 +126,13 @@ class Dispatcher:
         if was_paused:
             self._claimer.set_paused(list(self.paused))
         for batch, group in ended.items():
-            # A write waits for the disk, so a free slot is filled first unless the order matters.
+            # Writes are slow, so the next claim goes first unless these outcomes could change it.
             frees_limit = bool(self._throttles.closed) and batch.kind.task in self._spec.limits
             urgent = frees_limit or batch.linked or _changes_plan(batch, group)
             self._completer.add(batch, group, urgent=urgent)
 
     def tick(self, *, stopping: bool = False) -> Stops:
-        """Do what is due, and return the jobs in flight that must stop."""
+        """Do periodic work, such as lease renewal and polling. Return the jobs that must stop."""
         session = self._session
         try:
             if session.clock() >= session.renew_at or self._throttles.unrecorded:
@@ -143,7 +143,7 @@ class Dispatcher:
             seconds = min(self._listen().poll_seconds, session.interval)
             every = seconds if self._in_flight.jobs or self._spec.limits else session.interval
             stops = self._reconciling.run_if_due(self._reconcile, every) or {}
-            if stops.keys() <= self._stopped:  # a new stop is returned at once, before any write
+            if stops.keys() <= self._stopped:  # skip this if a job newly has to stop: no delay
                 every = min(seconds, POLL_SECONDS) if self._store.db.many_writers else seconds
                 self._polling.run_if_due(self._poll, every)
                 self._promote()
@@ -162,9 +162,9 @@ class Dispatcher:
         gated: Collection[str] = (),
         skip: Collection[str] = (),
     ) -> list[ClaimBatch]:
-        """Claim what goes next, in order, but not from `gated` queues nor of the tasks in `skip`.
+        """Claim the next jobs, in order, except from `gated` queues and of the tasks in `skip`.
 
-        With a `lease`, each job gets a lease of its own, of so many seconds.
+        If `lease` is given, each job gets its own lease of that many seconds, not the worker's.
         """
         session, self._retry_at = self._session, None
         if session.state == "unregistered":
@@ -193,7 +193,7 @@ class Dispatcher:
         return self._claimer.to_give_way(stepping)
 
     def settle(self) -> Settled:
-        """Record the outcomes that were reported, and return what the store made of them."""
+        """Write the outcomes of ended jobs. Return those the store accepted since the last call."""
         settled = self._completer.settle()
         if self._spec.limits:
             self._claimer.refund(settled.accepted)
@@ -233,7 +233,7 @@ class Dispatcher:
     def _renew(self) -> None:
         session = self._session
         if session.renew(self._throttles.take_spans()):
-            # The store's clock has jumped, so the times at which limits were to open are wrong.
+            # The store's clock has jumped, so the times when rate limits were to reopen are wrong.
             self._throttles.open_limits(math.inf)
             self._store.shares.reopen_all(None)
         # A new lease is taken only once the jobs that the last one covered have stopped.
@@ -275,7 +275,7 @@ class Dispatcher:
         self._on_notify(notification)
 
     def _poll(self) -> None:
-        """Find the jobs that no notification has told of."""
+        """Query the store for waiting jobs, in case no notification announced them."""
         poll = self._store.claims.poll()
         self._claimer.on_poll(poll)
         self._next_due = poll.due
@@ -288,15 +288,15 @@ class Dispatcher:
             self._on_notify(notification)
 
     def _reconcile(self) -> Stops:
-        """Bring pauses and limits in line with the store, and return the jobs that must stop."""
+        """Reread pauses and job ownership from the store. Return the jobs that must stop."""
         spec, ours = self._spec, self._in_flight.jobs.keys()
         cancelled = self._store.workers.held(self._session.worker)
-        # A claim whose reply never reached us would be kept alive by our renewals for ever.
+        # Release jobs whose claim reply was lost, or our lease renewals would hold them for ever.
         if strays := cancelled.keys() - ours - self._completer.unsettled.keys():
             self._on_notify(self._store.claims.settle([unstarted(*key) for key in strays])[1])
         self._throttles.set_paused(self._store.control.paused())
         self._throttles.open_limits(0.0, [(task, EVERYONE) for task in spec.limits])
-        if spec.slots and spec.tasks:  # a consumer over HTTP has no slots, and chooses its tasks
+        if spec.slots and spec.tasks:  # skip HTTP consumers (no slots): they take only some tasks
             kinds = [*self._claimer.waiting(), *self._claimer.tenants.groups.values()]
             for task in {kind.task for kind in kinds}.difference(spec.tasks, self._unknown):
                 self._unknown.add(task)
@@ -311,6 +311,6 @@ class Dispatcher:
 
 
 def _changes_plan(batch: ClaimBatch, outcomes: list[Outcome]) -> bool:
-    """Say whether a job goes back in line, or took so long that the next plan should know."""
+    """Say whether these outcomes affect what to claim next: a job is requeued, or far overran."""
     slow = 4 * (batch.predicted or 0.0) + TINY
     return any(each.retry_in is not None or run_seconds(each) > slow for each in outcomes)

@@ -46,11 +46,11 @@ class InFlight:
         self._policy = policy
         self._estimator = estimator
         self._tiny: deque[ClaimBatch] = deque()  # the batches that `age` has yet to look at
-        self._marks: dict[Key, int | None] = {}  # changed by pauses, and not yet in the store
+        self._marks: dict[Key, int | None] = {}  # unsaved changes to `Run.mark`; None if paused
         self.jobs: dict[Key, ClaimBatch] = {}
-        self.runs: dict[Key, Run] = {}  # of the jobs that are neither tiny nor paused
-        self.paused: dict[Key, Run] = {}  # each with the run that it will resume with
-        self.overdue: set[Key] = set()  # jobs that resumed with no slot, until another frees one
+        self.runs: dict[Key, Run] = {}  # running jobs, except the very short ones
+        self.paused: dict[Key, Run] = {}  # paused jobs, each with the `Run` it will resume as
+        self.overdue: set[Key] = set()  # jobs that resumed with no free slot, until one frees
 
     def add(self, batch: ClaimBatch, mark: int) -> None:
         for claim in batch.claims:
@@ -62,7 +62,7 @@ class InFlight:
             self._started(claim.key, Run(batch.kind, claim.ready_at, now, mark))
 
     def age(self, monotonic: float, now: float) -> None:
-        """Count a tiny job as running if it has neither ended nor been released by now."""
+        """Count as running any job that was expected to be very short but is still held by now."""
         aged = set()
         while self._tiny and self._tiny[0].claimed_at < monotonic - RELEASE_AFTER:
             aged.add(self._tiny.popleft())

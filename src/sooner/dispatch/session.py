@@ -38,7 +38,7 @@ class WorkerSession:
         self.clock = clock  # the monotonic clock; `until` and `renew_at` are times on it
         self.interval = renewal_interval(seconds)
         self.worker = 0  # the id of its row, once it has registered
-        self.until = -math.inf  # when the lease expires, counted from before the last renewal
+        self.until = -math.inf  # when the lease expires, timed from the start of the last renewal
         self.renew_at = 0.0
         with store.db.session() as session:
             self.offset = session.now() - clock()  # the store's clock, less the monotonic one
@@ -79,7 +79,10 @@ class WorkerSession:
         return abs(self.offset - offset) > self.interval
 
     def keep_alive(self) -> None:
-        """Start the renewing thread. With no slots it is not needed: each job has its own lease."""
+        """Start the thread that renews the worker's lease, if it has slots.
+
+        A worker without slots (an HTTP consumer) needs none, as each of its jobs has its own lease.
+        """
         if self._spec.slots and self._thread.ident is None:
             self._thread.start()
 

@@ -39,7 +39,7 @@ class Statistics:
                 runs.append(run_seconds(outcome))
             elif outcome.ending in ("suspended", "yielded"):
                 runs.append(run_seconds(outcome))
-                self._counts[kind.task, "succeeded"] -= 1  # the flow's run is learned, but not over
+                self._counts[kind.task, "succeeded"] -= 1  # timed, but the job has not ended yet
             elif outcome.ending == "timeout":
                 self.estimator.learn_bound(kind, run_seconds(outcome))
         self.estimator.learn(kind, runs)
@@ -51,7 +51,7 @@ class Statistics:
             self._seconds[kind.task, "run"] += runs
 
     def save(self) -> None:
-        """If the write fails its figures are dropped: to send them again might count them twice."""
+        """Save run time statistics. On failure they are dropped, as a retry might count twice."""
         counts = {**histograms(self._seconds), **self._counts}
         self._seconds.clear()
         self._counts.clear()

@@ -1,4 +1,7 @@
-"""The few tenants that a worker chooses between: those that the fleet has served least."""
+"""The few tenants that a worker chooses between: those that have used the least slot time.
+
+A group is one task in one queue and priority. A share is one tenant's waiting jobs of a group.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -37,11 +40,11 @@ class TenantWindow:
         self._planner = planner
         self._throttles = throttles
         self._now = now
-        self._in_view: dict[ShareKey, list[Kind]] = {}  # with the kinds of each share's jobs
-        self._least: dict[LaneTenant, float] = {}  # the `least` of each tenant's next `Charge`
-        self._turnover = 0  # how many tenants the last plan served, or how many were then closed
-        self._outdated = False  # the store may have open groups that are not in `groups`
-        self.groups: dict[int, Kind] = {}  # by id: those in which some tenant has an open share
+        self._in_view: dict[ShareKey, list[Kind]] = {}  # the shares loaded, with their jobs' kinds
+        self._least: dict[LaneTenant, float] = {}  # the minimum usage to store for each tenant
+        self._turnover = 0  # how many tenants the last claim served or dropped; sizes the next read
+        self._outdated = False  # the store may have waiting tasks that `groups` lacks
+        self.groups: dict[int, Kind] = {}  # by id: the tasks for which some tenant has jobs waiting
 
     @property
     def active(self) -> bool:
@@ -49,7 +52,7 @@ class TenantWindow:
 
     @property
     def unfinished(self) -> bool:
-        """Whether another refresh may bring other tenants into view."""
+        """Whether calling `refresh` again may load other tenants that have waiting jobs."""
         return self._outdated or bool(self._to_close())
 
     def outdate(self) -> None:
@@ -65,7 +68,7 @@ class TenantWindow:
             self._outdated = False
 
     def refresh(self, slots: int, running: Iterable[Run]) -> None:
-        """Bring enough tenants into view to fill `slots`, given the jobs that the fleet runs."""
+        """Load enough of the least served tenants to fill `slots`. `running` covers all workers."""
         self.find_groups()
         if not self.active:
             return
@@ -82,7 +85,7 @@ class TenantWindow:
         for empty in groups.keys() - {share.group_id for share in found}:
             del self.groups[empty]
 
-        # Each group gave `count` shares. Keep those of each lane's first `count` tenants.
+        # The query gave up to `count` tenants per task. Keep only the first `count` per priority.
         accounts: defaultdict[int, dict[str, tuple[float, float]]] = defaultdict(dict)
         kept: list[ShareKey] = []
         for used, _, tenant, group, version, weight in found:
@@ -95,12 +98,12 @@ class TenantWindow:
             self._set_accounts(priority, lane, lanes.get(priority, LaneAccount()), busy)
 
     def flush(self) -> None:
-        """Write the slot time that has been used, and close the shares that have nothing to run."""
+        """Save tenants' slot usage, and tell the store which tenants have no job that can start."""
         self._shares.window((), 0, self._queues, self._charges())
         self._close()
 
     def _charges(self) -> list[Charge]:
-        """Take the slot time used since the last call. It is sent only once, even if that fails."""
+        """Return and reset tenants' unsaved slot usage. If saving it then fails, it is dropped."""
         policy = self._policy
         return [
             Charge(tenant, lane, self._least.get((lane, tenant), 0.0), seconds, policy.floor(lane))
@@ -115,7 +118,10 @@ class TenantWindow:
         self._throttles.forget_tenants()
 
     def _to_close(self) -> dict[ShareKey, float | None]:
-        """Return the shares that can start nothing, each with when its limit opens, or None."""
+        """Find the tenants' job groups that can start nothing now, each with a time to try again.
+
+        The time is when its rate limit reopens, or None if it is empty or its tenant is paused.
+        """
         closing: dict[ShareKey, float | None] = {}
         throttles, waiting = self._throttles, self._planner.waiting
         for share, kinds in self._in_view.items():
@@ -132,10 +138,10 @@ class TenantWindow:
         lane: LaneAccount,
         busy: Counter[LaneTenant],
     ) -> None:
-        """Give the policy each tenant's weight and virtual time, raised to the lane's floor.
+        """Give the policy each tenant's weight and slot usage, counting at least `lane.floor`.
 
-        So a tenant that has been idle saves nothing up. One with running jobs may stay below the
-        floor by the time that those jobs have yet to be charged.
+        That minimum stops an idle tenant from saving up credit. A tenant with running jobs may stay
+        below it by the time that those jobs have used but not yet been charged for.
         """
         for tenant, (weight, used) in {**tenants, "": (1.0, lane.untenanted)}.items():
             least = lane.floor - 2 * TOP_UP * busy[priority, tenant] / weight
@@ -143,7 +149,7 @@ class TenantWindow:
             self._policy.set_account(priority, tenant, weight, max(used, least))
 
     def _set_lines(self, shares: list[ShareKey]) -> None:
-        """Read the lines of the shares that are new in view, or have a new version."""
+        """Track only these tenants' job groups. Read the oldest jobs of new or changed ones."""
         old = self._in_view
         new: dict[tuple[str, int], list[Kind]] = {s[:2]: [] for s in shares if s not in old}
         lines = self._shares.lines({tenant for tenant, _ in new}) if new else {}

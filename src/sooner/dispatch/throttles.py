@@ -22,7 +22,7 @@ class Throttles:
         now: Callable[[], float],
         on_change: Callable[[set[str]], None],
     ) -> None:
-        """`on_change` is given the queues, tasks and tenants for which `throttled` may differ."""
+        """`on_change` gets the queues, tasks and tenants whose throttling may have changed."""
         self._spec = spec
         self._lane_share = lane_share
         self._now = now
@@ -33,20 +33,23 @@ class Throttles:
                 self._tasks_of[limit.name].add(task)
         self._gated: set[str] = set()
         self._skipped: set[str] = set()
-        self._owed: dict[str, float] = {}  # the starts that each limit owes to its lower lanes
-        self._turns: dict[str, int] = {}  # by limit: the only lane that may have its next start
-        self._spans: dict[_Cause, Hold] = {}  # the latest of each cause; `until` is inf if ongoing
+        self._owed: dict[str, float] = {}  # by limit: job starts owed to lower priorities
+        self._turns: dict[str, int] = {}  # by limit: the only priority that may start a job next
+        self._spans: dict[_Cause, Hold] = {}  # each cause's latest blockage; inf if it is ongoing
         self._past_spans: list[Hold] = []
         self.paused: set[tuple[Scope, str]] = set()
-        self.closed: dict[LimitKey, float] = {}  # until this time, or with inf until a job ends
+        self.closed: dict[LimitKey, float] = {}  # exhausted limits: reopening time, or inf if full
         self.served_last: set[str] = set()  # tasks whose limit this worker's claim last used up
-        self.unrecorded = False  # a span has begun, or a gate has changed, since `take_spans`
+        self.unrecorded = False  # a blockage began, or a queue's gate changed, since `take_spans`
 
     def in_queues(self, kind: Kind) -> bool:
         return self._spec.takes_queue(kind.queue)
 
     def excluded(self, kind: Kind) -> bool:
-        """Say whether the kind is paused, gated or not ours, which no job's end can change."""
+        """Say whether these jobs are barred here by a pause, a closed queue or worker settings.
+
+        Unlike a full concurrency limit, none of those is lifted by another job's ending.
+        """
         return (
             not self._spec.serves(kind)
             or kind.queue in self._gated
@@ -67,7 +70,7 @@ class Throttles:
         self._on_change({name for _, name in changed})
 
     def set_unavailable(self, gated: set[str], skipped: set[str]) -> None:
-        """Name the queues whose gates are closed, and the tasks that have no process to run in."""
+        """Set the queues that a user's check has closed, and the tasks that lack a process."""
         queues, tasks = gated ^ self._gated, skipped ^ self._skipped
         self._gated, self._skipped = gated, skipped
         for queue in queues:
@@ -80,9 +83,9 @@ class Throttles:
         self._limits_changed(closed)
 
     def open_limits(self, by: float, freed: Collection[tuple[str, str]] = ()) -> None:
-        """Open the limits that are due `by` then, and those in which ended jobs have made room.
+        """Unblock limits whose wait ends by the time `by`, and concurrency limits with new room.
 
-        `freed` has the task and tenant of each such job. EVERYONE stands for any tenant.
+        `freed` has the task and tenant of each job that has ended. EVERYONE stands for any tenant.
         """
         room = {each.key(who) for task, who in freed for each in self._spec.limits.get(task, ())}
         opened = [
@@ -93,21 +96,22 @@ class Throttles:
         self._open(opened)
 
     def tenant_opens_at(self, kind: Kind) -> float:
-        """Return when the rates and holds of the kind's own tenant will open; 0 if they are."""
+        """Return when this tenant's own timed limits on the task (such as rates) end; 0 if none."""
         limits = self._spec.limits.get(kind.task, ())
         times = (self.closed.get((limit.name, kind.tenant), 0.0) for limit in limits)
         return max((at for at in times if at < math.inf), default=0.0)
 
     def forget_tenants(self) -> None:
-        """Forget single tenants' closed rates and holds, which are many. The store keeps them."""
+        """Drop per-tenant timed blocks, such as spent rates. They are many, and also stored."""
         timed = (key for key, until in self.closed.items() if until < math.inf)
         self._open([key for key in timed if key[1] not in (EVERYONE, "")])
 
     def count_starts(self, limit: str, started: list[Kind], waiting: Mapping[Kind, float]) -> None:
-        """Note a claim that used up a limit, with the kind of each job that it started.
+        """After a claim exhausts `limit`, keep high priorities from taking all of its capacity.
 
-        Lower lanes are owed their share of the starts. Once a whole one is owed, the limit's next
-        start is kept for the lane that has waited longest. `waiting` has each kind's oldest job.
+        Each job in `started` earns lower priorities a fraction of a start. Once they are owed a
+        whole one, the next start is reserved for the priority that has waited longest. `waiting`
+        gives the time at which the oldest job of each kind became ready.
         """
         tasks = self._tasks_of[limit]
         lanes = [kind.priority for kind in started if kind.task in tasks]
@@ -122,7 +126,7 @@ class Throttles:
                 self._owed[limit], self._turns[limit] = 0.0, min(behind)[1]
 
     def end_turns(self) -> bool:
-        """After a plan, stop keeping the starts of open limits for one lane. Say if any were."""
+        """Cancel each unblocked limit's reservation for one priority. Say whether any had one."""
         ended = [limit for limit in self._turns if (limit, EVERYONE) not in self.closed]
         for limit in ended:
             del self._turns[limit]
@@ -130,7 +134,7 @@ class Throttles:
         return bool(ended)
 
     def take_spans(self) -> list[Hold]:
-        """Hand over the spans in which gates and limits were closed, for `why` and the reports."""
+        """Return the periods in which queues or tasks were blocked, to help explain waits."""
         now, spans, self._past_spans, self.unrecorded = self._now(), self._past_spans, [], False
         for cause, span in list(self._spans.items()):
             spans.append(Hold(*cause, span.since, max(span.since, min(span.until, now))))
@@ -144,7 +148,10 @@ class Throttles:
         self._limits_changed(keys)
 
     def _limits_changed(self, keys: Collection[LimitKey]) -> None:
-        """Only limits that all tenants share get spans, since tenants may be very many."""
+        """Report that these limits became blocked or unblocked.
+
+        Blocked periods are recorded only for limits that all tenants share, as tenants are many.
+        """
         tasks = {task for name, who in keys if who == EVERYONE for task in self._tasks_of[name]}
         for task in tasks:
             closed = any((each.name, EVERYONE) in self.closed for each in self._spec.limits[task])

@@ -1,4 +1,4 @@
-"""A tenant's use of slot time in one lane, and the order of such accounts."""
+"""The slot time that a tenant has used at one priority, and the ordering of tenants by it."""
 
 from collections.abc import Callable, Mapping
 from itertools import count
@@ -11,7 +11,7 @@ from sooner.scheduling.ranking import Ranking
 
 
 class Unbilled(Struct, gc=False):
-    """The part of a run that is not yet in its tenant's virtual time."""
+    """The part of a run that has not yet been added to its tenant's `Account.billed`."""
 
     since: float
     expected: float  # seconds, from `since`
@@ -20,7 +20,7 @@ class Unbilled(Struct, gc=False):
 class Account(Struct, eq=False):
     tenant: str
     policy: Fifo  # orders the tenant's own jobs
-    billed: float  # virtual time: seconds of slot time over the weight
+    billed: float  # its "virtual time": the slot seconds it has used, divided by `weight`
     weight: float = 1.0
     shared: bool = False  # `billed` comes from the store, which keeps it for the whole fleet
     passed: int = 0  # how often others went ahead of it while it was the least served
@@ -39,11 +39,11 @@ class Account(Struct, eq=False):
         return len(self.runs) + self.pending_jobs + self.remote_jobs
 
     def virtual_time(self, now: float) -> float:
-        """Return the real running time over the weight. No estimate is in it."""
+        """Return the tenant's slot seconds so far, running jobs included, divided by its weight."""
         return self.billed + self._elapsed(now) / self.weight
 
     def committed(self, now: float) -> float:
-        """Return what the virtual time is expected to be once its running jobs have ended."""
+        """Predict the tenant's slot seconds per unit of weight, once its current jobs end."""
         running = max(self.expected, self._elapsed(now)) if self.runs else 0.0
         return self.billed + (running + self.pending_seconds + self.remote_seconds) / self.weight
 
@@ -82,7 +82,7 @@ class AccountOrder:
         self._ranking.put(account.tenant, None)
 
     def least(self, allowed: Callable[[Account], bool] = lambda _: True) -> Account:
-        """Return the least account that is `allowed`. There must be one."""
+        """Return the lowest-ranked account that is `allowed`. At least one must be allowed."""
         index = 0
         while True:
             time, (seconds, _), tenant = self._ranking.order[index]

@@ -33,13 +33,13 @@ class SharedMean(Struct, eq=False):
     borrowers: OrderedKinds = field(default_factory=dict)
 
     def add(self, count: int, mean: float) -> bool:
-        """Take in `count` runs. Say whether that changes the lent value."""
+        """Average in `count` runs. Say whether `lent`, the published copy of the mean, changed."""
         runs = self.runs = self.runs + count
         mean = self.mean = self.mean + (mean - self.mean) * count / min(runs, WINDOW + count)
         if self.lent_at and self.lent <= mean * DRIFT and mean <= self.lent * DRIFT:
             return False
         if self.lent_at and runs - self.lent_at < len(self.borrowers) / 8:
-            return False  # too few runs to pay for ranking every borrower again
+            return False  # too few new runs to justify re-sorting the jobs that use this mean
         self.lent, self.lent_at = mean, runs
         return True
 
@@ -51,7 +51,7 @@ class Sizes(Struct, eq=False):
     borrowers: OrderedKinds = field(default_factory=dict)
 
     def lend(self, size_bin: int) -> float:
-        """Return the mean of the nearest bin that has a history, scaled to this bin's size."""
+        """Estimate run time for a size bin from the nearest bin with data, doubled per bin up."""
         _, nearest = min((abs(size_bin - other), other) for other in self.means)
         return self.means[nearest] * 2.0 ** max(-DOUBLINGS, min(size_bin - nearest, DOUBLINGS))
 
@@ -84,7 +84,7 @@ class Estimator:
         self._observers: list[Callable[[Kind, Sequence[float]], object]] = []
 
     def subscribe(self, changed: Callable[[Kind], object]) -> None:
-        """Call `changed` with each kind whose estimate changes, except by growing as jobs run."""
+        """Call `changed(kind)` when a run time estimate changes, other than by time passing."""
         self._subscribers.append(changed)
 
     def observe(self, learned: Callable[[Kind, Sequence[float]], object]) -> None:
@@ -94,7 +94,7 @@ class Estimator:
     def estimate(self, kind: Kind, now: float) -> float:
         """Return the seconds that a job is expected to take, or 0 if nothing at all is known.
 
-        Running jobs add the time they have used, so a kind that turns slow shows before any ends.
+        Time used by unfinished jobs of the same kind is included, so a slowdown shows at once.
         """
         entry = self._entries.get(kind) or self._add(kind)
         used = entry.used + entry.earlier
@@ -111,12 +111,12 @@ class Estimator:
         return (entry.task if entry.task.runs else self._newcomers).lent + used
 
     def known(self, kind: Kind) -> bool:
-        """Whether the kind or its task has had a successful run."""
+        """Whether any job of this task has had a successful run."""
         task = self._tasks.get(kind.task)
         return task is not None and task.runs > 0
 
     def predicted(self, kind: Kind) -> float | None:
-        """Return the estimate, unless it is only a guess from other tasks' runs."""
+        """Return the expected run time, or None if it would only be a guess from other tasks."""
         return self.estimate(kind, 0.0) if self.known(kind) else None
 
     def started(self, run: Run) -> None:
@@ -134,7 +134,7 @@ class Estimator:
         self._announce((run.kind,))
 
     def paused(self, rest: Run) -> None:
-        """Keep counting a paused job's time, or a kind whose jobs only pause would look short."""
+        """Keep counting a paused job's time so far, or jobs that often pause would look short."""
         self._entries[rest.kind].earlier += rest.earlier
 
     def learn(self, kind: Kind, seconds: Sequence[float]) -> None:
@@ -152,12 +152,12 @@ class Estimator:
             self._append(kind, self._entries[kind], History(0, 1, 1.0, seconds, seconds**2))
 
     def unshared(self) -> dict[Kind, History]:
-        """Hand over what was learned since the last call."""
+        """Return the run time statistics gathered since the last call, for saving to the store."""
         unshared, self._unshared = self._unshared, {}
         return unshared
 
     def load(self, kind: Kind, stored: History) -> None:
-        """Take the store's history in place of the local one, keeping what is still unshared."""
+        """Replace local run time statistics with `stored`, plus the local runs not yet saved."""
         entry = self._entries.get(kind) or self._add(kind)
         whole = stored.followed_by(self._unshared.get(kind) or History())
         new_runs = whole.runs - entry.history.runs
@@ -182,7 +182,7 @@ class Estimator:
             self._announce(entry.sizes.borrowers)
 
     def _lend(self, entry: KindEstimate, count: int, mean: float) -> None:
-        """Add runs to the means that other kinds borrow."""
+        """Add runs to the broader averages that serve as estimates for jobs with no history yet."""
         if not entry.task.runs:
             for kind in entry.task.borrowers:
                 self._newcomers.borrowers.pop(kind, None)

@@ -9,7 +9,7 @@ from sooner.scheduling.ranking import Ranking
 
 
 class Fifo(Policy):
-    """The oldest head goes next. The other policies for one lane build on this one."""
+    """The oldest waiting job goes next. The other policies for one priority extend this class."""
 
     def __init__(self) -> None:
         self.heads: Ranking[Kind] = Ranking()
@@ -32,7 +32,7 @@ class Fifo(Policy):
         return order[1][0] if len(order) > 1 else math.inf
 
     def changed(self, kind: Kind) -> None:
-        """Note that the kind's estimate has changed, other than by growing."""
+        """Hook: the run time estimate for jobs of `kind` changed, other than by time passing."""
 
     def set_others(self, others: Collection[Run], own: Collection[Run], now: float) -> None:
-        """Before a plan, note the jobs that other workers are running, and those of this one."""
+        """Hook: before jobs are picked, receive the jobs running on other workers and here."""

@@ -14,11 +14,11 @@ class History(Struct, gc=False):
 
     runs: int = 0  # successful runs, ever
     bounds: int = 0  # runs that were cut short after outlasting the estimate, ever
-    # The other fields are decaying sums over both sorts of run.
+    # The other fields are sums over both `runs` and `bounds`, in which older runs count for less.
     weight: float = 0.0
     seconds: float = 0.0
     squares: float = 0.0
-    predicted_seconds: float = 0.0  # `seconds`, of only the runs that a history predicted
+    predicted_seconds: float = 0.0  # like `seconds`, but only for runs that had a prediction
     missed_seconds: float = 0.0  # how far off those predictions were
 
     @classmethod
@@ -50,7 +50,7 @@ class History(Struct, gc=False):
         return self.missed_seconds / self.predicted_seconds if self.predicted_seconds else None
 
     def followed_by(self, later: "History") -> "History":
-        """Return the history of these runs, followed by the `later` ones."""
+        """Merge in the statistics of `later` runs, each of which reduces older runs' weight."""
         kept = DECAY ** (later.runs + later.bounds)
         return History(
             self.runs + later.runs,

@@ -1,4 +1,4 @@
-"""Higher priorities first, and a share of slot time for the lanes that wait behind them."""
+"""Higher priorities go first, but each lower one (a "lane") gets a fraction of the slot time."""
 
 import math
 from bisect import insort
@@ -24,7 +24,11 @@ class Lane(Struct, eq=False):
     taken: float = 0.0  # the predicted seconds of the jobs that the present plan has granted it
 
     def spend(self, granted: float, unopposed: float) -> None:
-        """Pay for slot time. Time that no higher lane wanted uses credit, but is no overdraft."""
+        """Deduct slot seconds from this priority level's credit, `owed`.
+
+        `granted` seconds were taken while a higher priority waited, and may make it negative.
+        `unopposed` seconds kept no higher priority waiting, and can only bring it down to zero.
+        """
         self.owed -= granted
         if self.owed > 0:
             self.owed = max(0.0, self.owed - unopposed)
@@ -62,11 +66,11 @@ class Lanes(Policy):
     def set_account(
         self, priority: int, tenant: str, weight: float, virtual_time: float | None = None
     ) -> None:
-        """Give a tenant's weight and, if the store keeps it, its virtual time in a lane."""
+        """Set a tenant's weight at a priority, and any stored usage (slot seconds over weight)."""
         self._tenants(self._lane(priority)).set_account(tenant, weight, virtual_time)
 
     def set_others(self, runs: Collection[Run], now: float) -> None:
-        """Give the jobs that other workers are running; none, if they were not read."""
+        """Tell each priority level which of its jobs other workers run. Pass none if unknown."""
         if runs or self._remote:
             self._remote = len(runs)
             for lane in self._lanes.values():
@@ -75,9 +79,9 @@ class Lanes(Policy):
                 lane.policy.set_others(others, lane.runs, now)
 
     def charges(self, now: float) -> dict[tuple[int, str], float]:
-        """Hand over the slot seconds used since the last call, by priority and tenant.
+        """Return the slot seconds used since the last call, by priority and tenant.
 
-        Only tenants whose virtual time was given are charged. Ask at least once a second.
+        This covers only tenants whose usage is kept in the store. Call it at least once a second.
         """
         return {
             (lane.priority, tenant): seconds
@@ -87,12 +91,12 @@ class Lanes(Policy):
         }
 
     def floor(self, priority: int) -> float:
-        """Return the virtual time that a tenant is raised to when it begins to wait."""
+        """Return the least slot usage that a tenant is counted as having when it begins to wait."""
         policy = self._lane(priority).policy
         return policy.floor if isinstance(policy, Tenants) else 0.0
 
     def pick(self, now: float, background: bool = True) -> Kind | None:
-        """With `background` false, negative priorities are left out."""
+        """Choose which kind of job starts next. Skip negative priorities unless `background`."""
         waiting = self._waiting
         self._advance(now)
         if not background:
@@ -135,7 +139,7 @@ class Lanes(Policy):
     def stopped(self, run: Run, now: float, seconds: float) -> None:
         lane = self._lanes[run.kind.priority]
         self._advance(now)
-        # `unseen` is the part of the run that `_advance` has not counted.
+        # `_advance` counted the run by the clock. Correct the credits for its measured `seconds`.
         if self._balances and (unseen := seconds - (now - run.started_at)):
             self._earn(unseen)
             if lane in self._balances:
@@ -147,18 +151,21 @@ class Lanes(Policy):
         lane.policy.stopped(run, now, seconds)
 
     def _choose(self, waiting: list[Lane], now: float) -> Lane:
-        # However much it is owed, a lane holds no more than its share of the slots, rounded up.
+        # However much time a lower priority is owed, cap it at its fraction of slots, rounded up.
         most = (1 + self._running + self._remote) * self._share_among(len(waiting) - 1)
         owed = (lane for lane in waiting[1:] if lane.owed > lane.taken)
         due = [lane for lane in owed if len(lane.runs) + lane.remote < most]
         return max(due, key=lambda lane: lane.owed) if due else waiting[0]
 
     def _share_among(self, lanes: int) -> float:
-        """Return one lower lane's share. Together they get at most half, or else `share`."""
+        """Return the fraction of slot time for each of `lanes` lower priority levels that wait.
+
+        Each gets `_share`, unless their total would exceed both one half and `_share`.
+        """
         return min(self._share, max(0.5, self._share) / max(1, lanes))
 
     def _advance(self, now: float) -> None:
-        """Bring every lane's credit up to `now`."""
+        """Update the slot time owed to each lower priority level, by what it earned and used."""
         passed, self._now = now - self._now, now
         if passed and self._balances:
             self._earn(passed * self._running)
@@ -184,7 +191,7 @@ class Lanes(Policy):
         return bool(self._waiting) and self._waiting[0].priority > lane.priority
 
     def _toggle_waiting(self, lane: Lane) -> None:
-        """Note that the lane has begun to have waiting jobs, or has ceased to."""
+        """Record that a priority level now has waiting jobs, or no longer has any."""
         lane.waiting = not lane.waiting
         if lane.waiting:
             insort(self._waiting, lane, key=lambda lane: -lane.priority)
@@ -201,7 +208,7 @@ class Lanes(Policy):
         return lanes.get(priority) or lanes.setdefault(priority, Lane(priority, self._policy()))
 
     def _tenants(self, lane: Lane) -> Tenants:
-        """A lane begins to share by tenant with its first one, so an app with none pays nothing."""
+        """Wrap a priority level's policy in `Tenants` only when needed, as that adds overhead."""
         if not isinstance(lane.policy, Tenants):
             lane.policy = Tenants(self._policy, self._estimator, lane.policy, lane.runs)
         return lane.policy

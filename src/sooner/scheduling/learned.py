@@ -22,7 +22,11 @@ class FleetCount(Struct, gc=False):
     own: int  # how many run on this worker
 
     def counts_next(self, in_debt: bool) -> bool:
-        """Whether the next job goes in the fleet's count, and not toward this worker's debt."""
+        """Whether the next job counts in the all-worker tally of jobs that overtook older ones.
+
+        If not, this worker alone accounts for it, by run time. `lead` is the tally: running jobs
+        that overtook, less those that did not. `in_debt`: overtakers have had too much time here.
+        """
         odd_slot = self.lead == 0 and not self.unmarked and self.own % 2 == 0
         return self.lead > 0 or not (odd_slot or in_debt)
 
@@ -50,15 +54,15 @@ class Learned(Fifo):
         self._estimate = estimator.estimate
         self._shortest: Ranking[Kind] = Ranking()
         self._stale: set[Kind] = set()  # waiting kinds to rank again
-        self._lead = 0  # unmarked overtakers less other unmarked runs: how fast the debt grows
+        self._lead = 0  # unmarked runs that overtook, less those that did not; debt per second
         self._debt = 0.0
         self._debt_at = 0.0
-        self._longest = 0.0  # the longest run of this backlog
-        self._taken = 0  # what the takes at `_taken_at` will add to the lead, once they start
+        self._longest = 0.0  # the longest run since a job last started with none waiting
+        self._taken = 0  # what the jobs taken at `_taken_at` will add to `_lead` when they start
         self._taken_at = -math.inf
-        self._free = True  # whether the last pick was free to overtake
+        self._free = True  # whether the last pick was allowed to overtake older jobs
         self._fleet: FleetCount | None = None
-        self._counted = False  # whether the last pick goes in the fleet's count
+        self._counted = False  # whether the last pick is counted in `_fleet`
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
         self.heads.put(kind, ready_at)
@@ -116,7 +120,7 @@ class Learned(Fifo):
             self._debt = max(0.0, self._debt_by(run.started_at))
             run.note = OVERTAKES if oldest[0][0] < run.ready_at else IN_TURN
         else:
-            self._debt = self._longest = 0.0  # no job waits, so the debt is owed to none
+            self._debt = self._longest = 0.0  # nothing waits, so forget past overtaking
             run.note = IN_TURN
         if run.mark:
             run.note = 0
@@ -143,7 +147,7 @@ class Learned(Fifo):
         for kind in self._stale:
             shortest.put(kind, self._estimate(kind, now), heads[kind][0])
         self._stale.clear()
-        # An estimate grows while its jobs run, so a rank may be too low. Check the winner's.
+        # Estimates grow while jobs run, so re-sort the first entry if its stored one is too low.
         while True:
             ranked, tie, kind = shortest.order[0]
             estimate = self._estimate(kind, now)

@@ -1,5 +1,7 @@
 """Turning a policy's picks into a plan of claims, from what is known of each line's head.
 
+A line is the ready jobs of one kind, oldest first. Its head is the first few, cached here.
+
 A prefetch buffer undoes scheduling. So beyond its free slots, a worker claims only jobs that are
 known to be tiny, only a few milliseconds' worth, and only to follow other tiny jobs.
 """
@@ -71,7 +73,7 @@ class Planner:
         throttled: Callable[[Kind], bool],
         max_prefetch: Callable[[Kind], float],
     ) -> None:
-        """`max_prefetch` says how many of a kind's jobs one plan may prefetch, if they are tiny."""
+        """`max_prefetch(kind)` caps how many very short jobs are claimed ahead of a free slot."""
         self._policy = policy
         self._estimator = estimator
         self._throttled = throttled
@@ -82,7 +84,7 @@ class Planner:
         self.paused: dict[Kind, list[Run]] = {}  # this worker's paused jobs, oldest first
 
     def waiting(self, kind: Kind) -> bool:
-        """Say whether the kind may have ready jobs."""
+        """Say whether jobs of this kind may be ready: some are cached, or more may be unread."""
         head = self.heads[kind]
         return bool(head.ready) or head.more or kind in self.stale
 
@@ -90,7 +92,10 @@ class Planner:
         return Line(kind, count, *self.heads[kind].cursor)
 
     def to_read(self, slots: int, now: float) -> list[Line]:
-        """Return the stale lines, and the oldest too if other workers may have moved those."""
+        """Return which kinds of job to read again from the store, and how many jobs of each.
+
+        These are the stale kinds, plus the longest-waiting ones if other workers compete for jobs.
+        """
         kinds, least = set(self.stale), DEPTH_ALONE
         if kinds and now < self.contended_until:
             heads, least = self.heads, 2
@@ -101,29 +106,29 @@ class Planner:
         return [self.line(kind, max(least, self.heads[kind].depth)) for kind in kinds]
 
     def see(self, kind: Kind, ready: list[float], more: bool, now: float, seq: int = 0) -> None:
-        """Note what a read found at the front of a line. `seq` is that of its first job."""
+        """Cache when the oldest waiting jobs of `kind` became ready. `seq` is the first's id."""
         head = self._head(kind)
         self.stale.discard(kind)
         if ready:
             head.oldest, head.cursor = ready[0], (ready[0], seq)
-        if not more or head.ready[: len(ready)] != ready:  # else it confirms a longer read
+        if not more or head.ready[: len(ready)] != ready:  # keep a longer list that agrees
             head.ready = ready
         head.more, head.seen_at = more, now
         self._show(kind)
 
     def see_first_jobs(self, lines: Mapping[Kind, tuple[float, bool]], now: float) -> None:
-        """Note when each line's first job became ready, and whether the line has others."""
+        """Cache, for each kind of job, when its oldest became ready and whether more wait."""
         for kind, (ready_at, more) in lines.items():
             self.see(kind, [ready_at], more, now)
         shallow = [k for k, (_, more) in lines.items() if more and len(self.heads[k].ready) == 1]
-        if len(shallow) <= FEW_LINES:  # of many, each is read further only when a plan reaches it
+        if len(shallow) <= FEW_LINES:  # with many kinds, read more of each only when it is picked
             self.stale.update(shallow)
 
     def arrived(self, kind: Kind, ready_at: float) -> None:
         head = self._head(kind)
         head.cursor = min(head.cursor, (ready_at, 0))
         if head.ready and ready_at >= head.ready[-1]:
-            head.more = True  # the line need not be read until the jobs ahead have gone
+            head.more = True  # no need to query for this job until the older ones are claimed
         else:
             self.stale.add(kind)
 
@@ -137,7 +142,7 @@ class Planner:
             self._show(kind)
 
     def claimed(self, kind: Kind, count: int, now: float, *, as_planned: bool) -> None:
-        """Note a claim's result. If it is not as planned, another worker got to the line first."""
+        """Record that `count` jobs were claimed. If not `as_planned`, assume contention."""
         head = self.heads[kind]
         head.depth = min(MAX_DEPTH, max(2 * count + 1, head.depth * 3 // 4))
         if not as_planned:
@@ -146,7 +151,7 @@ class Planner:
             self.stale.add(kind)
 
     def recheck(self, names: Collection[str]) -> None:
-        """Ask again whether the lines of these queues, tasks or tenants are throttled."""
+        """Recompute whether the waiting jobs of these queues, tasks or tenants are throttled."""
         for kind, head in self.heads.items() if names else ():
             named = kind.task in names or kind.queue in names or kind.tenant in names
             if named and head.throttled != self._throttled(kind):
@@ -154,7 +159,7 @@ class Planner:
                 self._show(kind)
 
     def set_paused(self, runs: Collection[Run]) -> None:
-        """Put paused jobs ahead of their lines. They are claimed already, so never throttled."""
+        """Queue paused jobs ahead of others of their kind. Being claimed, they escape throttles."""
         old, self.paused = self.paused, {}
         for run in sorted(runs, key=lambda run: run.ready_at):
             self.paused.setdefault(run.kind, []).append(run)
@@ -162,22 +167,22 @@ class Planner:
             self._show(kind)
 
     def plan(self, now: float, capacity: Capacity, background: float, *, final: bool) -> list[Pick]:
-        """Fill the capacity, or as much of it as can be filled without reading the lines again.
+        """Choose jobs to claim for `capacity`, stopping early if the store must be read again.
 
-        At most `background` of the free slots go to negative priorities. A `final` plan trusts
-        heads however old they are.
+        At most `background` of the free slots go to negative priorities. If `final`, the cached
+        lists of waiting jobs are used however old they are.
         """
         policy = self._policy
         slots, seconds = capacity.slots, capacity.prefetch_seconds
         spare, prefetching = capacity.prefetch_jobs, capacity.prefetching
         picks: list[Pick] = []
-        costs: dict[Kind, tuple[float, float]] = {}  # as from `_cost`, less what has been picked
-        run_out: list[Kind] = []  # lines that go on, but of which this plan can take no more
+        costs: dict[Kind, tuple[float, float]] = {}  # (run seconds, prefetches left) by kind
+        run_out: list[Kind] = []  # kinds with more jobs waiting than this plan can take
         while (slots or (prefetching and spare)) and (kind := policy.pick(now, background > 0)):
             predicted, most = costs.get(kind) or costs.setdefault(kind, self._cost(kind, now))
             tiny = most > 0 and kind not in self.paused
             if not tiny and (not slots or run_out):
-                break  # the unread part of a line that has run out might have gone first
+                break  # no slot is free, or a job of a `run_out` kind might deserve it more
             if kind in self.paused:
                 slots, background = slots - 1, background - (kind.priority < 0)
                 picks.append(self._resume(kind, now))
@@ -238,7 +243,7 @@ class Planner:
         return Pick(kind, 1, 0.0, False, run.ready_at, mark, run)
 
     def _cost(self, kind: Kind, now: float) -> tuple[float, float]:
-        """Return a job's predicted seconds, and how many of its kind a plan may prefetch."""
+        """Return a job's predicted seconds, and how many like it may be prefetched (0 if slow)."""
         predicted = self._estimator.estimate(kind, now)
         tiny = predicted <= TINY and self._estimator.known(kind)
         return predicted, self._max_prefetch(kind) if tiny else 0

@@ -20,7 +20,7 @@ TIER_AGING = 5.0
 
 class Settings(Struct, frozen=True):
     policy: str = "learned"
-    lane_share: float = 0.1  # of slot time, for a lane that waits behind higher ones; 0 is strict
+    lane_share: float = 0.1  # of slot time, for a priority behind higher ones; 0 gives it none
     weights: tuple[float, float, float] = (8.0, 3.0, 1.0)  # of the tiers of `weighted`
     aging: float | None = None  # seconds of waiting that move a job up one level; 0 for never
 
@@ -42,7 +42,7 @@ class Settings(Struct, frozen=True):
 
 
 def make_policy(settings: Settings, estimator: Estimator) -> Lanes:
-    """Return lanes that each order their jobs by the named policy."""
+    """Return a scheduler that orders the jobs of each priority level by `settings.policy`."""
     if settings.policy == "static":
         return StaticLanes(estimator, settings.aging_seconds)
     return Lanes(_within_lane(settings, estimator), estimator, settings.lane_share)

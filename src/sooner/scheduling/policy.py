@@ -15,12 +15,12 @@ class Run(Struct, eq=False, gc=False):
     kind: Kind
     ready_at: float
     started_at: float
-    mark: int = 0  # what `take` returned, for other workers to see; always 0 for tiny jobs
+    mark: int = 0  # 1 if it overtook an older job, -1 if not, 0 if unreported; see `take`
     note: Any = None  # whatever the policy wants to keep from `started` until `stopped`
     earlier: float = 0.0  # seconds for which the job ran before its last pause
 
     def rest(self, now: float) -> "Run":
-        """Return the run with which the job will go on, if it pauses now."""
+        """Return the `Run` for the remainder of this job, if it pauses now and resumes later."""
         return Run(self.kind, self.ready_at, now, earlier=self.earlier + now - self.started_at)
 
 
@@ -33,35 +33,38 @@ class Policy(ABC):
 
     @abstractmethod
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
-        """Note when the kind's head became ready; None if it has none. It can move either way."""
+        """Set when the oldest waiting job of `kind` became ready, or None if no such job waits.
+
+        The time may be earlier or later than the one that was set before.
+        """
 
     @abstractmethod
     def pick(self, now: float) -> Kind | None:
-        """Name the kind that goes next, or None if nothing waits. Asking commits to nothing."""
+        """Return the kind of job to start next, or None if none waits. This reserves nothing."""
 
     def reach(self, kind: Kind) -> float:
-        """Return a time: the picked kind's jobs that were ready by then would be picked too."""
+        """Return a cutoff for batching: jobs of `kind` ready by then may be claimed together."""
         return -math.inf
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
-        """Commit to `count` jobs of the kind just picked, which leaves `head` as its head.
+        """Record that `count` jobs of the kind just picked will be claimed.
 
-        Return their mark, which tells other workers how they started: 1 if they overtook an older
-        job, -1 if they went in turn, and 0 if only this worker counts them.
+        `head` is when the next job of that kind became ready, or None. Return a flag for other
+        workers: 1 if the jobs overtook an older one, -1 if not, 0 if only this worker counts them.
         """
         self.set_head(kind, head)
         return 0
 
     def rival(self, run: Run, now: float) -> Kind | None:
-        """Name the kind that would overtake a running job, were it to pause now."""
+        """Return the kind of job that would get this job's slot if it paused now, or None."""
         return None
 
     def started(self, run: Run) -> None:  # noqa: B027
         """Note that a slot is in use from `run.started_at`, which is now."""
 
     def stopped(self, run: Run, now: float, seconds: float) -> None:  # noqa: B027
-        """Note that the slot is free again, and that it was really used for `seconds`.
+        """Record that the slot is free again, and that it was really used for `seconds`.
 
-        That is `now - run.started_at` in a simulation. A worker learns of starts and ends late,
-        and reports a string of tiny jobs after the fact, as a run that starts and stops at once.
+        In a simulation, `seconds` is `now - run.started_at`. A real worker hears of starts and ends
+        late, and reports a batch of very short jobs afterwards, as a run that starts and stops now.
         """

@@ -32,22 +32,25 @@ class Tenants(Policy):
         untenanted: Fifo,
         runs: Collection[Run],
     ) -> None:
-        """Take over a lane that has had no tenants so far, with its policy and its `runs`."""
+        """Start sharing one priority level's slots between tenants.
+
+        Its policy so far (`untenanted`) and its running jobs (`runs`) go to a tenant named "".
+        """
         self._make = make
         self._estimate = estimator.estimate
-        self.floor = 0.0  # the virtual time that a tenant is raised to when it begins to wait
+        self.floor = 0.0  # a tenant that starts waiting counts as having used at least this
         self._cap = LEAST_CAP  # about the longest run seen; no estimate counts for more
         self._now = max((run.started_at for run in runs), default=0.0)
         self._accounts = {"": Account("", untenanted, 0.0)}
         self._idle: OrderedDict[Account, None] = OrderedDict()
         self._waiting: set[Account] = set()
-        self._stale: dict[Account, None] = {}  # waiting accounts to rank again
+        self._stale: dict[Account, None] = {}  # waiting tenants whose sort key is outdated
         self._served = AccountOrder(self._accounts, self._before_next_job)
         self._finishing = AccountOrder(self._accounts, self._after_next_job)
-        self._least = self._accounts[""]  # the least served account, as of the last pick
-        self._latest = self._least  # the account that was last given a job
-        self._pending: list[Account] = []  # the accounts that the present plan has taken jobs of
-        self._elsewhere = [self._least]  # the accounts that may have jobs on other workers
+        self._least = self._accounts[""]  # the tenant that had used least, at the last pick
+        self._latest = self._least  # the tenant that was last given a job
+        self._pending: list[Account] = []  # tenants with jobs picked but not yet started
+        self._elsewhere = [self._least]  # the tenants that may have jobs on other workers
         self._running: set[Account] = set()
         self._unreported: defaultdict[str, float] = defaultdict(float)
         for run in runs:
@@ -85,7 +88,7 @@ class Tenants(Policy):
         return least.policy.pick(now)
 
     def reach(self, kind: Kind) -> float:
-        """Other tenants do not cut into a batch of tiny jobs, so a turn can last a whole plan."""
+        """Return the latest ready time of jobs that may be batched. Other tenants are ignored."""
         return self._accounts[kind.tenant].policy.reach(kind)
 
     def take(self, kind: Kind, count: int, head: float | None, now: float) -> int:
@@ -121,7 +124,7 @@ class Tenants(Policy):
         account = self._accounts[run.kind.tenant]
         self._bill(account, seconds - (account.close(run, now).since - run.started_at))
         if not self._waiting and not account.runs and not account.shared:
-            self.floor = max(self.floor, account.billed)  # it kept nobody waiting, so gains no lead
+            self.floor = max(self.floor, account.billed)  # nobody waited, so don't penalize it
         self._raise_cap(seconds)
         account.policy.stopped(run, now, seconds)
         self._update(account)
@@ -150,7 +153,7 @@ class Tenants(Policy):
                 self._stale[account] = None
 
     def charges(self, now: float) -> dict[str, float]:
-        """Hand over the slot seconds that each tenant has used since the last call."""
+        """Return the slot seconds that each tenant has used since the last call."""
         for account in self._running:
             for run, part in list(account.runs.items()):
                 if (due := (now - part.since) // TOP_UP * TOP_UP) > 0:
@@ -180,7 +183,7 @@ class Tenants(Policy):
         return max(expected, elapsed) - elapsed // TOP_UP * TOP_UP
 
     def _raise_cap(self, seconds: float) -> None:
-        if seconds > 2 * self._cap:  # the cap rises seldom, since a rise can outdate every rank
+        if seconds > 2 * self._cap:  # only on a doubling: a new cap can reorder every tenant
             self._cap = seconds
 
     def _bill(self, account: Account, seconds: float) -> None:
@@ -189,7 +192,7 @@ class Tenants(Policy):
             self._unreported[account.tenant] += seconds
 
     def _advance(self, now: float) -> None:
-        """Move the clock on, which ends the last plan: its jobs have started or gone elsewhere."""
+        """Set the time, and clear jobs picked earlier: they have started, or another worker won."""
         self._now = now
         for account in self._pending:
             account.pending_jobs, account.pending_seconds = 0, 0.0
@@ -204,7 +207,7 @@ class Tenants(Policy):
         return account
 
     def _update(self, account: Account) -> None:
-        """File the account as waiting, running or idle, after any change to it."""
+        """After a tenant's state changes, update the sets of waiting, running and idle tenants."""
         if account.policy.waiting():
             if account not in self._waiting and not account.shared:
                 account.billed += max(0.0, self.floor - account.virtual_time(self._now))

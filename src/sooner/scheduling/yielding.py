@@ -1,16 +1,16 @@
-"""Whether a job lends its slot between two steps."""
+"""Whether a running job pauses between two steps, so that a shorter job can use its slot."""
 
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.policy import Policy, Run
 
-MUCH_SHORTER = 4  # times; a paused job keeps its memory and locks, so a pause must gain much
+MUCH_SHORTER = 4  # the least ratio of run times; high, as a paused job keeps memory and locks
 
 
 def gives_way(policy: Policy, estimator: Estimator, run: Run, now: float) -> bool:
     """Say whether a job that is between two steps should pause, given that no slot is free.
 
-    It does if the policy would hand its slot to much shorter work, even with this job waiting at
-    the head of its line. So the rules that bound every wait also keep it from being starved.
+    It should if the policy would give the slot to a much shorter job even with this one waiting. So
+    the policy's usual protection against starvation covers paused jobs too.
     """
     rival = policy.rival(run, now)
     if rival is None or rival == run.kind:

@@ -53,7 +53,7 @@ class FailureNotifier(Service):
         lease: float,
         drained: Callable[[], bool],
     ) -> None:
-        """If `drained()` is true when the service closes, it first makes every call that is due."""
+        """If `drained()` is true at shutdown, pending failures are passed to `hooks` first."""
         self._poll_seconds = min(POLL_SECONDS, lease / 4)
         super().__init__("failures", "cannot call on_failure, and will try again", POLL_SECONDS)
         self._notices = store.notices
@@ -63,7 +63,7 @@ class FailureNotifier(Service):
         self._drained = drained
         self._calls: dict[Notice, _Call] = {}
         self._listen_at = self._renew_at = 0.0
-        self._loop = asyncio.new_event_loop()  # async hooks share it, and so their connections
+        self._loop = asyncio.new_event_loop()  # one loop, so async hooks can reuse connections
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def work(self) -> float:
@@ -84,12 +84,12 @@ class FailureNotifier(Service):
             wait([self._calls[n].handled for n in awaited], self._poll_seconds, FIRST_COMPLETED)
 
     def _awaited(self) -> list[Notice]:
-        """Return the notices whose calls are not yet taken to hang."""
+        """Return the failure notices whose hook calls are too recent to count as hung."""
         since = monotonic() - CALL_SECONDS
         return [notice for notice, call in self._calls.items() if call.began_at > since]
 
     def _settle(self) -> None:
-        """Delete the notices that were handled. Postpone those whose call failed or still runs."""
+        """Delete failure notices whose hook succeeded. Postpone those that raised or still run."""
         ended = {n: call.handled.result() for n, call in self._calls.items() if call.handled.done()}
         delays = {n: doubled(1.0, n.tries - 1, MAX_BACKOFF) for n in ended if not ended[n]}
         if handled := ended.keys() - delays.keys():
@@ -104,7 +104,10 @@ class FailureNotifier(Service):
             del self._calls[notice]
 
     def _start_calls(self, patience: float) -> None:
-        """Call hooks for due notices. One of another app's task must be `patience` seconds old."""
+        """Claim pending failure notices, and call each one's hook on a new thread.
+
+        A notice for a task that this worker lacks is taken only after `patience` seconds.
+        """
         awaited, every = [n.hook for n in self._awaited()], [n.hook for n in self._calls]
         room = {
             hook: min(CALLS - awaited.count(hook), MAX_THREADS - every.count(hook))

@@ -1,4 +1,4 @@
-"""Asking a queue's gate whether this worker may claim from it."""
+"""Polling a queue's gate: a user's function that says whether this worker may claim from it."""
 
 import asyncio
 import inspect
@@ -29,7 +29,7 @@ class Gate(Service):
         self._logged_hang = 0.0  # when the last call that was logged as hanging began
 
     def is_open(self) -> bool | None:
-        """Return the last answer: None before the first, and False while a call hangs."""
+        """Return the predicate's last result: None before the first, False while a call hangs."""
         if monotonic() - (began := self.looped_at) <= TIMEOUT_SECONDS:
             return self._answer
         if began != self._logged_hang:

@@ -42,7 +42,7 @@ class TaskLearning:
         self._since = 0.0  # when the last job that was read had finished
 
     def learn(self) -> bool:
-        """Take in some of the jobs that have finished. Say if the recipe is a new one."""
+        """Learn from finished jobs which arguments predict run time. Say if that rule changed."""
         unread, learner = self._unread, self.learner
         samples, self._since = self._recipes.succeeded(self._task, self._since, unread.maxlen or 0)
         unread += samples
@@ -59,7 +59,7 @@ class TaskLearning:
         old = learner.recipe
         if (histories := learner.review()) is not None:
             self._recipes.seed(self._task, old, histories)
-            # The recipe itself is not logged, as it may name a key from a user's data.
+            # The learned rule is not logged, as it may name a key from a user's data.
             log.info("%s has new hints, which `sooner status` explains", self._task)
         self._recipes.save(self._task, self._token, learner.recipe)
         return histories is not None
@@ -107,7 +107,7 @@ class Learning(Service):
         start, cpu = monotonic(), thread_time()
         changed = [learning.learn() for learning in self._ours.values()]
         if any(changed) or monotonic() >= self._sweep_at:
-            # A sweep probes every line in the store, so a long rest follows one that finds nothing.
+            # `_sweep` queries every kind of waiting job, so rest long if it finds none to update.
             swept_at, found = monotonic(), self._sweep()
             rest = max(SWEEP_SECONDS, (monotonic() - swept_at) / SWEEP_SHARE)
             self._sweep_at = 0.0 if found else swept_at + rest
@@ -115,7 +115,7 @@ class Learning(Service):
         self._round_at = start + max(ROUND_SECONDS, *rests)
 
     def _sweep(self) -> bool:
-        """Give new hints to some jobs that wait with outdated ones. Say if there were any."""
+        """Relabel some waiting jobs whose run time class came from an old rule. Say if any did."""
         recipes = {task: each.learner.recipe for task, each in self._ours.items()}
         recipes = {task: recipe for task, recipe in recipes.items() if recipe.generation}
         jobs, size = ROUND_JOBS, ROUND_BYTES
@@ -132,9 +132,9 @@ class Learning(Service):
 
     def _renew(self) -> None:
         self._renew_at = monotonic() + LEASE / 3
-        self._hints.refresh(self._store)  # this worker gives hints to the jobs of its schedules
+        self._hints.refresh(self._store)  # load the latest rules, for cron jobs that we enqueue
         leased = self._store.recipes.lease(self._tasks, self._token, LEASE)
-        # If the stored recipe is not ours, another worker has learned, or the store was restored.
+        # Drop a learner whose rule differs from the stored one: a peer or a restore changed that.
         kept = {t: each for t, each in self._ours.items() if each.learner.recipe == leased.get(t)}
         self._ours = {
             task: kept.get(task) or TaskLearning(self._store, task, self._token, recipe)

@@ -20,7 +20,7 @@ PRUNE_SECONDS = 60.0
 
 
 def sweep(store: Store) -> bool:
-    """Admit and expire a batch of jobs, and say if there may be more."""
+    """Check a batch of new jobs' dependencies, and expire overdue jobs. Say if more may remain."""
     return max(store.maintenance.admit(), store.maintenance.expire()) >= BATCH
 
 
@@ -35,10 +35,10 @@ class Maintenance(Service):
         self._rescue_at = self._prune_at = 0.0
         self._pruning: Iterator[None] | None = None
         self._settled = 0  # counts stored outcomes; only the dispatcher's thread writes it
-        self._prune_after = 0.0  # pruning begins early once `_settled` has passed this
+        self._prune_after = 0.0  # old jobs are deleted early once `_settled` passes this
 
     def count_settled(self, count: int) -> None:
-        """Count stored outcomes, so that a busy worker prunes early and keeps the store small."""
+        """Count ended jobs, so a busy worker deletes old ones early to keep the store small."""
         self._settled += count
         if self._retention and self._settled > self._prune_after and not self._pruning:
             self.wake()
@@ -60,7 +60,7 @@ class Maintenance(Service):
         return rest if more or pruning else max(rest, self._rescue_at - monotonic())
 
     def _prune(self, now: float) -> bool:
-        """Prune a batch if that is due, and say if there may be more."""
+        """Delete a batch of old jobs if that is due, and say if there may be more."""
         due = now >= self._prune_at or self._settled > self._prune_after
         if due and self._pruning is None and (keep := self._retention):
             self._prune_at = now + min(PRUNE_SECONDS, keep.seconds / 2, keep.unserved / 4)

@@ -30,15 +30,15 @@ class Rescuer:
         self._watches: dict[int, _Watch] = {}
         self._checked_at = -math.inf
         self._offset = math.inf  # the store's clock less the monotonic one, at the last check
-        # A job held over HTTP has its own lease, which is judged by its date, but not before this.
+        # Until this time, jobs leased to HTTP consumers are not taken back, even if overdue.
         self._grace_until = 0.0
 
     def run(self) -> int:
-        """Call this every `interval`. Return how many jobs were taken back."""
+        """Take back jobs whose leases have run out, and count them. Call it every `interval`."""
         before = monotonic()
         leases, now = self._leases.in_use()
         after = monotonic()
-        # A long gap counts for little: an outage that stopped our checks stopped renewals too.
+        # Cap the time since the last check: an outage that stopped us also stopped lease renewals.
         gap, self._checked_at = before - self._checked_at, after
         watched = min(gap, 2 * self._interval)
         jumped, self._offset = now - after - self._offset, now - before

@@ -33,14 +33,14 @@ class Scheduler(Service):
             for cron, task in app.crons
         }
         self._has_declared = False
-        self.caught_up = False  # it has dealt with the ticks that were due when it started
+        self.caught_up = False  # whether the schedules that were due at startup have been handled
 
     def work(self) -> float:
         start, schedules = monotonic(), self._app.store.schedules
         if not self._has_declared:
             self._declare()
         rows, now = schedules.poll(self._declared, self._app.tasks, POLL_SECONDS, BATCH)
-        # A restore may have taken the declared schedules away again.
+        # Restoring a backup may remove the schedules defined in code; if so, store them again.
         self._has_declared = self._declared.keys() <= {row.name for row in rows}
         rows.sort(key=lambda row: (not row.declared, row.next_at))
         due = [row for row in rows if row.next_at <= now or row.set_at > now]
@@ -48,22 +48,22 @@ class Scheduler(Service):
             advanced = self._tick(due[:BATCH], now) if due else []
         except Overtaken:  # most likely another worker is ticking, and is left to do the rest
             return POLL_SECONDS / 2
-        except StoreFull as error:  # a burst must go on without the ticks: running jobs makes room
+        except StoreFull as error:  # don't hold up a `--burst` worker, whose jobs free disk space
             log.error("put off the ticks of schedules: %s", error)
             self.caught_up = True
             return FULL_SECONDS
         took = monotonic() - start
         if len(due) >= BATCH:
-            return took  # resting as long leaves SQLite free for claims half of the time
+            return took  # rest as long as the batch took, so claims get SQLite half of the time
         self.caught_up = True
         waits = [row.next_at - now for row in rows + advanced if row.next_at > now]
         return min([POLL_SECONDS, *waits]) - (took if due else 0.0)
 
     def _declare(self) -> None:
-        """Store the schedules in the app's code. A new one starts from now.
+        """Save the schedules that the app's code defines. A new one starts from now.
 
-        An old one goes on from its last tick, or from the last tick of a schedule that took its
-        place. So going back to an earlier deploy does not count the time in between as an outage.
+        A known one resumes from when it last fired, or from when a schedule that replaced it did.
+        So rolling back a deploy does not treat the time in between as missed runs.
         """
         schedules = self._app.store.schedules
         for name, (cron, task) in self._declared.items():
@@ -101,17 +101,17 @@ class Scheduler(Service):
 
 
 def _prefix(task: str) -> str:
-    """Return how the names of a task's declared schedules begin. No user's name can have a tab."""
+    """Return the name prefix of a task's schedules defined in code. Users' names have no tabs."""
     return f"\tcron {task} "
 
 
 @lru_cache(BATCH)  # many schedules share their times
 def _ticks(expression: str, zone: str, next_at: float, now: float) -> tuple[float | None, float]:
-    """Return the tick to make a job for now, if any, and the tick to wait for after that.
+    """Return the scheduled time (tick) to enqueue a job for now, if any, and the next tick.
 
     One job makes up for all the ticks that were missed. If the clock is set back past a schedule's
-    last tick, that tick does not fire again. If it is set back past more, they all do, so that the
-    schedule does not stand still.
+    last tick, that tick does not fire again. If it is set back past several, they all fire again,
+    so that the schedule does not stand still.
     """
     cron = Cron(expression, zone, stored=True)
     first = cron.next_after(now)

@@ -18,28 +18,28 @@ log = logging.getLogger("sooner")
 
 class Service(threading.Thread, ABC):
     def __init__(self, name: str, problem: str, retry_seconds: float) -> None:
-        """When a round raises, `problem` is logged, and the next comes in `retry_seconds`."""
+        """If `work()` raises, `problem` is logged, and it is called again in `retry_seconds`."""
         super().__init__(name=f"sooner-{name}", daemon=True)
         self._problem = problem
         self._retry_seconds = retry_seconds
         self._woken = threading.Event()
         self._stopping = threading.Event()
         self._last_error = ""
-        self.looped_at = math.inf  # when the round under way began, on the monotonic clock
+        self.looped_at = math.inf  # the monotonic time when the current `work()` call began
 
     @abstractmethod
     def work(self) -> float:
-        """Do one round, and return the seconds until the next."""
+        """Do one round of background work, and return the seconds to wait before the next."""
 
     def finish(self) -> None:
         """Tidy up after the last round."""
 
     def wake(self) -> None:
-        """Begin the next round now. Any thread may call this."""
+        """Make the service's thread call `work()` now, without its usual wait. Thread-safe."""
         self._woken.set()
 
     def close(self, seconds: float | None = None) -> None:
-        """Begin no more rounds, and wait for the service to finish, or for so many seconds."""
+        """Tell the service's thread to stop, and wait for it, for at most `seconds` if given."""
         self._stopping.set()
         self.wake()
         if self.is_alive():
@@ -62,7 +62,7 @@ class Service(threading.Thread, ABC):
             self._log(error)
 
     def _log(self, error: BaseException) -> None:
-        """Log an error unless it repeats the last. The dispatch thread logs outages itself."""
+        """Log an error, except a repeat of the last, or a store outage (logged elsewhere)."""
         outage = isinstance(error, StoreUnavailable) and not isinstance(error, StoreFull)
         ours = isinstance(error, SoonerError)
         cause = str(error) if ours else type(error).__name__

@@ -1,4 +1,4 @@
-"""What a job's arguments tell of it: each value, as a category and as an amount."""
+"""Reads each value in a job's arguments as a category and as an amount, to predict run time."""
 
 import re
 from collections import deque
@@ -34,7 +34,7 @@ NOTHING = Reading(0, 0.0)
 
 
 def read(value: Any) -> Reading:
-    """Read a JSON value."""
+    """Reduce a JSON value to a category (a checksum) and an amount (its magnitude or length)."""
     kind = type(value)
     if kind is str:
         length = len(value)
@@ -51,7 +51,7 @@ def read(value: Any) -> Reading:
 
 
 def parse(payload: str) -> dict[str, Any]:
-    """Decode a job's arguments. Hints must never fail a job, so bad JSON counts as empty."""
+    """Decode a job's arguments. Bad JSON counts as empty, so that prediction never fails a job."""
     try:
         return msgspec.json.decode(payload, type=dict[str, Any])
     except (msgspec.DecodeError, RecursionError):
@@ -59,7 +59,7 @@ def parse(payload: str) -> dict[str, Any]:
 
 
 def read_all(payload: str) -> dict[Path, Reading]:
-    """Read every value within the limits."""
+    """Summarize each nested value in a job's JSON arguments, by path, up to the `MAX_*` limits."""
     found: dict[Path, Reading] = {(): Reading(0, len(payload), True)}
     holders: deque[tuple[Path, Any]] = deque([((), parse(payload))])
     while holders:
@@ -68,7 +68,7 @@ def read_all(payload: str) -> dict[Path, Reading]:
             if len(found) > MAX_PATHS:
                 return found
             if isinstance(key, str) and not _NAME.fullmatch(key):
-                continue  # Such a key may be a user's data, and paths are stored and shown.
+                continue  # A key unlike a field name may be user data, and paths get stored.
             path = (*above, key)
             found[path] = read(value)
             most = MAX_KEYS if isinstance(value, dict) else MAX_ITEMS

@@ -41,7 +41,7 @@ class Column:
 
 class Learner:
     def __init__(self, recipe: Recipe, seed: int) -> None:
-        """Start from `recipe`. `seed` seeds the random choice of salts."""
+        """Start from `recipe`, the stored rule for predicting run time. `seed` picks hash salts."""
         self.recipe = recipe
         self._random = Random(seed)
         self._columns: dict[Path, Column] = {}
@@ -50,12 +50,12 @@ class Learner:
         self._enqueued = np.zeros(WINDOW)
         self._count = 0
         self._changed_at = 0  # Jobs before this one ran before a sudden change, and are ignored.
-        # A stored recipe that rests on many jobs is kept until enough new ones have finished.
+        # If the stored rule was measured on many jobs, wait for more new ones before reviewing it.
         trusted = min(recipe.jobs // 2, SEARCH_EVERY) if recipe.terms else 0
         self._review_at = self._search_at = max(FEWEST, trusted)
 
     def add(self, kind: Kind, readings: dict[Path, Reading], seconds: float, order: float) -> None:
-        """Take in a job that succeeded. `order` is its place in the order of enqueue."""
+        """Record a successful job's arguments and run time. `order` sorts jobs by enqueue time."""
         at = self._count % WINDOW
         self._count += 1
         self._kinds[at], self._seconds[at], self._enqueued[at] = kind, seconds, order
@@ -78,13 +78,14 @@ class Learner:
 
     @property
     def due(self) -> bool:
-        """Whether enough jobs have finished since the last review."""
+        """Whether enough jobs have finished that `review` should be called again."""
         return self._count >= self._review_at
 
     def review(self) -> dict[Kind, History] | None:
-        """Measure the recipe afresh, and replace it if another is clearly better.
+        """Score the rule that groups jobs by argument (`recipe`); replace it if another is better.
 
-        If it was replaced, return the history that each of the new kinds would have had.
+        The gain must be clear. If the rule is replaced, return run time statistics for each of the
+        new groups, computed from the remembered jobs. If it is kept, return None.
         """
         count, old = self._count, self.recipe
         if count - self._changed_at > 2 * LATELY and self._has_changed():
@@ -104,13 +105,13 @@ class Learner:
         return None if self.recipe.generation == old.generation else self._histories(search, jobs)
 
     def _has_changed(self) -> bool:
-        """Whether the recipe has lately stopped working."""
+        """Whether the current rule predicts the latest jobs' run times far worse than a new one."""
         search = self._search(self._latest(LATELY))
         kept = search.trial(self.recipe)
         variance = np.log(self._seconds[: self._count] + SHORTEST).var()
         if kept.error < max(0.8 * search.unhinted.error, 0.4 * variance):
             return False
-        # If most of the latest jobs are of one kind, no recipe could tell them apart anyway.
+        # If most of the latest jobs fall in one group, poor predictions are no sign of a change.
         _, counts = np.unique(search.hints(self.recipe), axis=1, return_counts=True)
         if self.recipe.terms and counts.max() > 0.7 * LATELY:
             return False
@@ -124,7 +125,10 @@ class Learner:
         return np.arange(self._count - min(count, WINDOW), self._count) % WINDOW
 
     def _search(self, jobs: NDArray[np.intp]) -> Search:
-        """Set up a search of these jobs, over the terms that could help and those in use."""
+        """Set up a search for the arguments that predict these jobs' run times.
+
+        The candidate features (terms) are those in use now, and any others that could help.
+        """
         values: dict[Term, NDArray[Any]] = {}
         by_enqueue = np.argsort(self._enqueued[jobs], kind="stable")
         for path, column in self._columns.items():
@@ -147,9 +151,9 @@ class Learner:
         return Search(self._seconds[jobs], values)
 
     def _histories(self, search: Search, jobs: NDArray[np.intp]) -> dict[Kind, History]:
-        """Work out the history that each of the recipe's kinds would have had from these jobs.
+        """Regroup past jobs by the new rule (`recipe`); return each group's run time statistics.
 
-        `runs` stays 0, since each run was already counted under the kind that its job really had.
+        `History.runs` stays 0, since each run was already counted in the job's original group.
         """
         histories: dict[Kind, History] = defaultdict(History)
         columns = (jobs, self._seconds[jobs], *search.hints(self.recipe))
@@ -164,10 +168,10 @@ class Learner:
 
 
 def _is_field(path: Path, fraction: float) -> bool:
-    """Whether to try a path that this `fraction` of the jobs have.
+    """Whether an argument at `path`, which `fraction` of the jobs have, may predict run time.
 
-    A rare nested key may be data, such as an account's name, and must not be stored. A list's item
-    that only some jobs have tells no more than the list's length does.
+    A rare nested key may be user data, such as an account's name, and must not be stored. A list
+    item that only some jobs have tells no more than the list's length does.
     """
     if any(isinstance(key, int) for key in path):
         return fraction >= 0.9
@@ -179,5 +183,5 @@ def _counts_up(doublings: NDArray[np.float64]) -> bool:
     lag = min(8, len(doublings) // 4)  # Several producers' ids and clocks interleave a little.
     if np.mean(doublings[lag:] < doublings[:-lag]) >= 0.02:
         return False
-    # A number over 2**30 may be a Unix time, which rises too slowly to show many values.
+    # These are base-2 logs. Over 2**30 may be a Unix time, whose logs rise too slowly to differ.
     return bool(doublings[0] > 30 or len(np.unique(doublings)) >= 8)

@@ -1,4 +1,7 @@
-"""How a task's arguments become its jobs' hints. The learner writes it; producers follow it."""
+"""A recipe: the rule that turns a job's arguments into hints of run time, a label and a size.
+
+The learner finds and stores a recipe for each task. Processes that enqueue jobs apply it.
+"""
 
 import math
 import re
@@ -52,7 +55,7 @@ class Recipe(Struct, frozen=True, dict=True):
 
     @cached_property
     def prefix(self) -> str:
-        """The text that this recipe's labels start with."""
+        """The prefix of job labels made by this version of the learned rule, such as "auto-1-"."""
         return f"auto-{self.generation % GENERATIONS}-"
 
     @cached_property
@@ -60,7 +63,7 @@ class Recipe(Struct, frozen=True, dict=True):
         return any(term.use == "size" for term in self.terms)
 
     def hinted(self, kind: Kind, read: Callable[[Path], Reading]) -> Kind:
-        """Return `kind` with the hints of a job, whose arguments `read` looks up."""
+        """Return `kind` with a label and size bin computed from job arguments (via `read`)."""
         parts, doublings = [], 0.0
         for term in self.terms:
             reading = read(term.path)
@@ -74,7 +77,7 @@ class Recipe(Struct, frozen=True, dict=True):
 
     @cached_property
     def _kind_of(self) -> Callable[..., Kind]:
-        @lru_cache(maxsize=4096)  # Every enqueue calls this, and a lookup is quicker than the hash.
+        @lru_cache(maxsize=4096)  # Every enqueue calls this, and a cache hit beats rehashing.
         def kind_of(kind: Kind, doublings: int, *parts: int) -> Kind:
             size_bin = max(0, min(doublings - self.shift, SIZE_BINS - 1))
             return self.kind(kind, bucket(self.salt, parts) if parts else 0, size_bin)
@@ -82,7 +85,7 @@ class Recipe(Struct, frozen=True, dict=True):
         return kind_of
 
     def kind(self, kind: Kind, label: int, size_bin: int) -> Kind:
-        """Return `kind` with these hints. A label that the user gave is kept."""
+        """Return `kind` with this learned label and size bin. A user's own label is kept."""
         size_bin = size_bin if self._sized else NO_SIZE
         if kind.label and not is_learned(kind.label):
             return kind._replace(size_bin=size_bin)
@@ -90,7 +93,7 @@ class Recipe(Struct, frozen=True, dict=True):
         return kind._replace(label=name, size_bin=size_bin)
 
     def outdates(self, kind: Kind) -> bool:
-        """Whether jobs of this kind got their hints from another recipe, or got none."""
+        """Whether `kind` lacks the label or size bin this rule gives, or has another version's."""
         if is_learned(kind.label):
             return not kind.label.startswith(self.prefix)
         return kind.size_bin == NO_SIZE and (self._sized if kind.label else bool(self.terms))
@@ -116,7 +119,7 @@ def is_learned(label: str) -> bool:
 
 
 def size_of(kind: Kind) -> float | None:
-    """Return a size to store for a job of this kind. Its real size would reveal an argument."""
+    """Return the size bin's lower edge. Storing a job's exact size would reveal an argument."""
     return None if kind.size_bin == NO_SIZE else 2.0 ** (kind.size_bin - 1)
 
 
@@ -126,7 +129,7 @@ def doublings_of(amount: float) -> float:
 
 
 def bucket(salt: int, parts: Iterable[Any]) -> Any:
-    """Hash whole numbers, or NumPy arrays of them, to one of LABELS."""
+    """Hash whole numbers, or NumPy arrays of them, to an integer from 0 to `LABELS - 1`."""
     mixed: Any = salt
     for part in parts:
         mixed = (mixed ^ part) * 0x9E3779B97F4A7C15 & 0xFFFFFFFFFFFFFFFF

@@ -49,7 +49,7 @@ class Trial(NamedTuple):
 
 class Search:
     def __init__(self, seconds: Floats, values: dict[Term, NDArray[Any]]) -> None:
-        """Take jobs in the order in which they finished, and each term's value for each."""
+        """Take jobs' run times, in finishing order, and each candidate feature's value per job."""
         self._seconds, self._values = seconds, values
         self._truth = np.log(seconds + SHORTEST)
         self._truth -= self._truth.mean()
@@ -58,7 +58,7 @@ class Search:
         self.unhinted = self.trial(Recipe())
 
     def best(self, salts: Sequence[int]) -> Trial:
-        """Add terms while each is a clear gain. Then pick the salt that gives the least error."""
+        """Add features (terms) while each clearly cuts the error, then pick the best hash salt."""
         best = self.unhinted
         while len(terms := best.recipe.terms) < MAX_TERMS:
             unused = (new for new in self._values if not any(_overlap(new, t) for t in terms))
@@ -76,7 +76,10 @@ class Search:
         return min(salted, key=lambda trial: trial.error)
 
     def trial(self, recipe: Recipe, prior_jobs: float = HEAVY_PRIOR) -> Trial:
-        """Score a recipe. A job is predicted by its size, then its label, then both together."""
+        """Measure how well `recipe`, a rule that groups jobs, predicts their log run times.
+
+        Predict from earlier jobs in the same size bin, then refine by label, then by both together.
+        """
         labels, bins = self.hints(recipe)
         truth = self._truth
         predicted = self._predicted(bins, truth, 0.0, prior_jobs)
@@ -86,14 +89,14 @@ class Search:
         return Trial(recipe, errors, float(errors.mean()))
 
     def measured(self, recipe: Recipe) -> Recipe:
-        """Return the recipe, with how much of these jobs' run times it explains."""
+        """Return a copy of `recipe` that records the fraction of run time variance it explains."""
         error = min(self.trial(recipe, prior).error for prior in (HEAVY_PRIOR, LIGHT_PRIOR))
         variance = min(self.unhinted.error, float(self._truth[self._warm :].var()))
         explains = max(0.0, 1 - error / variance) if variance and recipe.terms else 0.0
         return replace(recipe, explains=explains, jobs=len(self._jobs))
 
     def hints(self, recipe: Recipe) -> tuple[Groups, Groups]:
-        """Compute the labels and size bins that `Recipe.hinted` would, for all jobs at once."""
+        """Compute all jobs' labels and size bins from their arguments, as arrays."""
         zeros = np.zeros(len(self._jobs), np.uint64)
         parts = [self._values.get(term, zeros) for term in recipe.terms if term.use != "size"]
         labels = bucket(recipe.salt, parts) if parts else zeros
@@ -102,16 +105,16 @@ class Search:
         return labels.astype(np.uint16), np.clip(bins, 0, SIZE_BINS - 1).astype(np.uint16)
 
     def _shuffled(self, trial: Trial) -> Trial:
-        """Repeat a trial with its last term's values shuffled among the jobs, as a control.
+        """As a control, score the model again with its last feature's values shuffled among jobs.
 
-        While run times drift, any split of the jobs can seem to help. A term must beat that.
+        While run times drift, any grouping of jobs can seem to help. A real feature must do better.
         """
         term = trial.recipe.terms[-1]
         shuffled = np.random.default_rng(0).permutation(self._values[term])
         return Search(self._seconds, self._values | {term: shuffled}).trial(trial.recipe)
 
     def _fitted(self, terms: tuple[Term, ...], salt: int) -> Trial:
-        """Try these terms, with the size bins shifted to fit the jobs' sizes.
+        """Score a model made of these features, with its size bins shifted to fit the jobs.
 
         The bins move down if some sizes are below 1, and up if the largest would share a bin.
         """
@@ -147,8 +150,8 @@ def _overlap(one: Term, other: Term) -> bool:
 
 
 def _penalized_error(trial: Trial) -> float:
-    """Return a trial's error, plus 10% if its new term is the length of all the arguments.
+    """Return a trial's error, plus 10% if its last feature is the arguments' total length.
 
-    A term that names one argument is more useful to the user, and so wins a near tie.
+    A feature that names one argument tells the user more, so it should win a near tie.
     """
     return trial.error * (1.0 if trial.recipe.terms[-1].path else 1.1)

@@ -35,7 +35,7 @@ class Fair(Fifo):
         self._charge(key, 0.0)
 
     def pick(self, now: float) -> Kind | None:
-        if now != self._planned_at:  # Refund the jobs that an earlier plan took and never started.
+        if now != self._planned_at:  # Refund time charged for jobs picked but never started.
             self._planned_at = now
             while self._advances:
                 key, advance = self._advances.popitem()

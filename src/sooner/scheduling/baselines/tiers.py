@@ -1,4 +1,4 @@
-"""Harbinger's two policies: three tiers in strict order, or sharing slot time by weight."""
+"""Two policies of the Harbinger broker, which sorts jobs into short, middle and long tiers."""
 
 import math
 from bisect import bisect_left
@@ -59,7 +59,7 @@ class Predictor:
         estimator.observe(self._learn)
 
     def predict(self, kind: Kind, ready_at: float) -> tuple[int, float]:
-        """Predict the tier and the run time of a job that became ready at `ready_at`."""
+        """Predict a job's tier (SHORT, MIDDLE or LONG) and run time, given when it became ready."""
         key = self._keys.get(unsized(kind))
         low, typical, high = self._all.quantiles(1 / 3, 1 / 2, 2 / 3)
         if key is None or not key.usable_at <= ready_at < key.active_at + IDLE:
@@ -96,8 +96,8 @@ class Tiers(Fifo):
         super().__init__()
         self._predictor = predictor
         self._aging = aging
-        self._tiers = [Ranking[Kind]() for _ in range(3)]  # Each ranks its kinds' heads by age.
-        self._placed: dict[Kind, tuple[int, float]] = {}  # Each head's tier and predicted seconds.
+        self._tiers = [Ranking[Kind]() for _ in range(3)]  # Each ranks kinds by oldest job.
+        self._placed: dict[Kind, tuple[int, float]] = {}  # Next job's tier and estimated seconds.
         self._unplaced: dict[Kind, float] = {}
 
     def set_head(self, kind: Kind, ready_at: float | None) -> None:
