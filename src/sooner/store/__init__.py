@@ -58,21 +58,21 @@ def open_store(url: str | os.PathLike[str], *, create: bool = True) -> Store:
 
 
 def create_temporary(url: str) -> None:
-    """Create a store that will be thrown away, without the warning that a new store gets."""
+    """Create the tables of a throwaway database, without logging the "created a store" warning."""
     with closing(database_at(url)) as db:
         migrate(db, create=True, temporary=True)
 
 
 def open_database(db: Database, *, create: bool = True) -> Store:
     migrate(db, create=create)
-    with fork_lock:  # a child must not inherit a module that this thread has half imported
+    with fork_lock:  # `Store` imports modules, and a fork must not copy one half imported
         return Store(db)
 
 
 def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database:
-    """Check a URL or a path and choose its dialect, without connecting.
+    """Check a URL or a path, and return a PostgreSQL or SQLite database, without connecting.
 
-    The messages never repeat the URL: a mistyped one still holds its password.
+    Error messages never quote the URL, since even a mistyped URL may hold a password.
     """
     url = os.fspath(url)
     if re.match(r"postgres(ql)?(\+\w+)?://", url):
@@ -80,7 +80,7 @@ def database_at(url: str | os.PathLike[str], *, create: bool = True) -> Database
             from sooner.store.engines.postgres.engine import PostgreSQL
         except ImportError as error:
             raise StoreError(f"PostgreSQL needs Sooner's 'postgres' extra: {error}") from error
-        return PostgreSQL(url, allow_standby=not create)  # a command that only reads may use one
+        return PostgreSQL(url, allow_standby=not create)  # read-only commands may use a replica
 
     path = url.removeprefix("sqlite:///")
     scheme = re.match(r"\s*[A-Za-z][\w+.-]+:/", path)

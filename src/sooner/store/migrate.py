@@ -26,7 +26,7 @@ def migrate(database: Database, *, create: bool, temporary: bool = False) -> Non
 
                         renumber_kinds(session)
                     session.script(migration.read_text(encoding="utf-8"))
-    if version == 0 and not temporary:  # it may be a mistake: a wrong path, or no $SOONER_URL
+    if version == 0 and not temporary:  # warn, as the cause may be a wrong path or no $SOONER_URL
         log.warning("created a Sooner store at %s", database.location)
     if version > len(MIGRATIONS):
         raise StoreLost(

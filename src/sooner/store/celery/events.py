@@ -35,7 +35,7 @@ class TaskDelivery(Struct, frozen=True, gc=False):
     def is_same(self, other: "TaskDelivery") -> bool:
         """Whether two reports are of one delivery.
 
-        A worker and its child differ a little on when a run started, but their times overlap.
+        A Celery worker and its child process report slightly different times, so test for overlap.
         """
         if abs(self.ready_at - other.ready_at) > _SAME_TIME:
             return False
@@ -47,7 +47,7 @@ class TaskDelivery(Struct, frozen=True, gc=False):
 
     @property
     def progress(self) -> tuple[bool, bool, bool]:
-        """The rank of this report: a reported end beats a start, which beats a presumed end."""
+        """Rank reports of one delivery: an observed end, then a start, then an end only assumed."""
         ended = self.ending is not None
         presumed = self.error == UNSEEN or self.ending == "expired"
         return ended and not presumed, self.started_at is not None, ended
@@ -61,13 +61,13 @@ class TaskEvent(Struct, gc=False):
     sent_at: float
     delivery: TaskDelivery
     size: float | None = None
-    predicted: float | None = None  # If the message was favoured, the estimate that earned it that.
+    predicted: float | None = None  # Its estimated run time, if that raised its priority.
     expires_at: float | None = None
     payload: str = "{}"
 
 
 def merged(deliveries: Sequence[TaskDelivery], new: TaskDelivery) -> list[TaskDelivery]:
-    """Merge a report into a job's deliveries, presuming any but the latest to have ended."""
+    """Add a report to a job's deliveries. An earlier run with no reported end is marked lost."""
     known = list(deliveries)
     for at in reversed(range(len(known))):
         if known[at].is_same(new):

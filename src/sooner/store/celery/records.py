@@ -61,8 +61,6 @@ _INSERT_ATTEMPTS = f"""
 
 
 class _Job(Struct):
-    """All that is known of one job."""
-
     sent: tuple[float, float | None]  # When the job's first message was sent, and when it was due.
     deliveries: list[TaskDelivery]
     message: Sequence[object]  # The columns of `_MESSAGE`, as the job's latest message has them.
@@ -124,7 +122,7 @@ def record(db: Database, events: Iterable[TaskEvent]) -> None:
 
 
 def _lock(session: Session, ids: set[str]) -> dict[str, _Job]:
-    """Lock and read these jobs. Their earlier attempts are deleted, to be written again."""
+    """Lock and read these jobs. Delete their attempt rows, which the caller must write again."""
     jobs, by_seq = {}, {}
     for id_, seq, enqueued_at, due_at, *rest in session.query(_LOCK, ids=ids):
         jobs[id_] = by_seq[seq] = _Job((enqueued_at, due_at), [TaskDelivery(*rest[:6])], rest[6:])

@@ -64,7 +64,7 @@ def recent_runs(session: Session, state: str, since: float = 0.0) -> list[Recent
 
 
 def heads(session: Session) -> dict[Kind, float]:
-    """Return Celery's waiting kinds, and when the oldest task of each became ready."""
+    """Return the oldest `ready_at` in each group (queue, task, ...) of waiting Celery tasks."""
     return {kind: at for kind, at in kinds.heads(session).items() if kind.task.startswith(PREFIX)}
 
 
@@ -86,7 +86,7 @@ def read_traffic(db: Database) -> RecentTraffic:
 
 
 def save(db: Database, name: str, value: str, min_age: float = 0.0) -> bool:
-    """Store a value, unless the last one is younger than `min_age`. Say if it was stored."""
+    """Store a value unless `name` was saved under `min_age` seconds ago. Say if it was stored."""
     with db.session() as session, session.group(durable=False):
         return bool(session.query(_SAVE, name=PREFIX + name, value=value, min_age=min_age))
 

@@ -46,7 +46,7 @@ _EXPIRING = f"""
     WHERE expires_at <= :cutoff AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
     LIMIT {BATCH}
 """
-# The index on `expires_at` leaves out retries, so those are found as they near their line's head.
+# The index on `expires_at` leaves out retries, so look among each kind's 100 oldest ready jobs.
 _EXPIRING_RETRIES = f"""
     SELECT seq FROM sooner.job WHERE expires_at <= :cutoff AND seq {{in {{each kind BIGINT |
         SELECT seq FROM sooner.job WHERE {_LINE} ORDER BY ready_at LIMIT 100
@@ -84,7 +84,10 @@ def end_unseen_runs(db: Database, worker: int, active: list[str]) -> None:
 
 
 def end_unseen_waits(db: Database, longest: float) -> bool:
-    """End a batch of tasks that were purged or have waited `longest`. Say if there were any."""
+    """Expire a batch of waiting Celery tasks that seem lost, and say if there were any.
+
+    A task seems lost after `longest` seconds, or once a much newer one like it has succeeded.
+    """
     with db.session() as session:
         runs = reversed(recent_runs(session, "succeeded"))
         passed = {run.kind: run.ready_at - PASSED_OVER for run in runs if run.external}
@@ -98,9 +101,9 @@ def end_unseen_waits(db: Database, longest: float) -> bool:
 
 
 def clean(db: Database, retention: Retention) -> Iterator[None]:
-    """End and prune recorded jobs in batches, yielding after each so that the caller can work."""
+    """Expire stale Celery tasks and delete old ones, yielding to the caller between batches."""
     while expire(db) or end_unseen_waits(db, retention.seconds):
         yield
-    # Nobody will retry a failed task from here, so it is kept no longer than the rest.
+    # Sooner cannot retry a Celery task, so failed ones are kept no longer than successful ones.
     retention = replace(retention, failed_seconds=retention.seconds, failed_jobs=retention.jobs)
     yield from pruning.prune(db, retention, only=CELERY)

@@ -49,7 +49,7 @@ class Session(_Queryable):
     """One connection. Outside a transaction, each statement commits by itself."""
 
     def __init__(self) -> None:
-        self.notification = Notification()  # it is sent when the session ends, after its commits
+        self.notification = Notification()  # sent to other processes when the session ends
 
     def queries(self, statements: Sequence[Statement]) -> list[list[Row]]:
         """Run statements in order, in one round trip if the engine can.
@@ -67,14 +67,14 @@ class Session(_Queryable):
         """
 
     def group(self, *, durable: bool = True) -> AbstractContextManager[None]:
-        """Let statements share one commit where that is cheaper, as on SQLite.
+        """Return a context whose statements share one commit on SQLite. By default it does nothing.
 
-        If it is not `durable`, that commit does not wait for the disk.
+        With `durable=False`, that commit does not wait for the disk.
         """
         return nullcontext()
 
     def check_room(self, size: int) -> None:
-        """Raise StoreFull if new jobs of `size` bytes would leave too little room to run any."""
+        """Raise StoreFull if `size` bytes of new jobs would leave too little disk to run jobs."""
 
     def now(self) -> float:
         return float(self.value("SELECT {now}"))
@@ -90,7 +90,7 @@ class Session(_Queryable):
     # Only the pool calls the next three, so a session on a caller's connection needs none of them.
 
     def publish(self) -> None:
-        """Send `notification`. This raises nothing, since the work has been committed already."""
+        """Send `self.notification` to other processes. Never raise: the work is committed."""
 
     def usable(self) -> bool:
         return False
@@ -129,7 +129,7 @@ class Database(_Queryable):
     def _subscribe(self, topic: Topic) -> Listener: ...
 
     def reaches(self, driver: Driver) -> bool:
-        """Say whether a caller's connection is to this database, so that it can be borrowed."""
+        """Say whether the user's own connection, in `driver`, is to this same database."""
         return False
 
     @abstractmethod
@@ -137,7 +137,7 @@ class Database(_Queryable):
         """Wrap a caller's own connection, to take part in its transaction."""
 
     def listen(self, topic: Topic) -> Listener:
-        """Subscribe. If that fails though the store works, return a listener that only polls."""
+        """Subscribe to `topic`. If that fails but queries work, return a listener that polls."""
         waiting_threads.append(thread := threading.get_ident())
         try:
             return self._subscribe(topic)
@@ -154,7 +154,7 @@ class Database(_Queryable):
             log.log(level, message, *details)
 
     def dedicated(self, deadline: float | None) -> Self:
-        """Return the same store with a pool of its own, whose statements end by the deadline."""
+        """Return a copy with its own connection pool, whose statements time out at `deadline`."""
         other = copy.copy(self)
         other.patience, other.deadline, other.upgrade = deadline or self.patience, deadline, None
         other._start_pool()
@@ -190,12 +190,12 @@ class Database(_Queryable):
         return not self._forking and self._busy < MAX_CONNECTIONS
 
     def doubt_schema(self, cause: str) -> StoreUnavailable:
-        """Have the next session check the schema first, and return the error for this one."""
+        """Make the next session recheck the schema. Return an error for the caller to raise."""
         self._doubted_since = self._doubted_since or time.monotonic()
         return StoreUnavailable(f"{self.location} has changed, as in a restore: {cause}")
 
     def _check_schema(self) -> None:
-        """If the schema is in doubt, migrate an older one, and raise for one that is not whole.
+        """If a query has found the schema changed, migrate an old one, or raise if it is partial.
 
         A missing schema is never created here, as that would wreck a restore that is under way.
         """
@@ -250,7 +250,7 @@ class StorePart:
 def in_session(
     function: Callable[Concatenate[Session, P], T],
 ) -> Callable[Concatenate[StorePart, P], T]:
-    """Make a method of a function that takes a session. Each call opens one of its own."""
+    """Turn `function(session, ...)` into a method that opens a new session for each call."""
 
     def method(self: StorePart, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with self._db.session() as session:
@@ -260,7 +260,7 @@ def in_session(
 
 
 def despite_deadlocks(call: Callable[[bool], T]) -> T:
-    """Repeat a call that a deadlock has undone. Its argument says whether it is a repeat."""
+    """Run `call(False)`. After each deadlock run `call(True)`, for up to DEADLOCK_SECONDS."""
     repeat, deadline = False, time.monotonic() + DEADLOCK_SECONDS
     while True:
         try:

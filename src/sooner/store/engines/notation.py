@@ -67,7 +67,7 @@ def _postgres_in(source: str) -> str:
 
 
 def _sqlite_each(source: str) -> str:
-    """SQLite has no LATERAL join, so its session runs the SELECT once for each tuple."""
+    """Rewrite `each.name` as parameters. SQLite lacks LATERAL, so the SELECT is run per row."""
     declaration, select = source.split("|", 1)
     for at, (name, _) in enumerate(columns(declaration)):
         select = select.replace(f"each.{name}", f":each_{at}")
@@ -167,7 +167,7 @@ def for_sqlite(sql: str) -> tuple[str, list[str], bool]:
 @lru_cache(maxsize=512)
 def for_postgres(sql: str, schema: str) -> str:
     """Return the statement's text, with its parameters still named."""
-    if sql.lstrip().startswith("INSERT"):  # here, planning a subquery costs more than it saves
+    if sql.lstrip().startswith("INSERT"):  # inline the clock: a subquery is slower to plan
         sql = sql.replace("{now}", _CLOCK)
     return re.sub(r"\bsooner\.", f'"{schema}".', _expand(sql, "postgres"))
 
@@ -184,7 +184,7 @@ def bindable(value: object) -> object:
 
 
 def chunks(sizes: Iterable[int]) -> list[slice]:
-    """Cut a list of rows of these sizes into statements that an engine will take."""
+    """Given each row's size in bytes, return slices of rows small enough for one statement each."""
     offsets = [0, *accumulate(sizes)]
     slices, start, count = [], 0, len(offsets) - 1
     while start < count:

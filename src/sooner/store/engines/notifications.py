@@ -41,7 +41,7 @@ class Notification(Struct, omit_defaults=True):
             self.add_due(ready_at)
 
     def messages(self, most_bytes: int) -> list[tuple[Topic, bytes]]:
-        """Encode a message for each topic that has news. One that is too long becomes `resync`."""
+        """Encode each topic's news. A message that is too long becomes "reread the database"."""
         parts: dict[Topic, bytes] = {}
         if self.ready or self.due is not None or self.freed or self.resync or self.reopened:
             freed = self.freed if len(self.freed) < 10 else {(t, EVERYONE) for t, _ in self.freed}
@@ -53,7 +53,7 @@ class Notification(Struct, omit_defaults=True):
 
 
 def _encode(notification: Notification) -> bytes:
-    """Make one line of text of it. JSON would not do, as its keys cannot be kinds."""
+    """Encode as one line of base64 msgpack. JSON would not do, as a dict here has tuple keys."""
     return b2a_base64(msgpack.encode(notification), newline=False)
 
 
@@ -83,7 +83,7 @@ class Listener(ABC):
         lines = self._receive().split()
         try:
             return [_decoder.decode(a2b_base64(line)) for line in lines]
-        except (DecodeError, ValueError):  # a message is torn, or from another version of Sooner
+        except (DecodeError, ValueError):  # a message is cut short, or from another Sooner version
             return [Notification(resync=True)]
 
 

@@ -31,7 +31,7 @@ def histograms(times: Mapping[tuple[str, str], list[float]]) -> dict[tuple[str, 
 
 
 def add(session: Session, amounts: Mapping[tuple[str, str], float]) -> None:
-    """Add to counters, by task and name. Every writer locks them in the same order."""
+    """Add to counters, by task and name. Rows are locked in sorted order, to avoid deadlocks."""
     session.query(_ADD, rows=[(*key, amounts[key]) for key in sorted(amounts)])
 
 

@@ -52,17 +52,17 @@ _history = msgspec.json.Decoder(History)
 
 class Estimates(StorePart):
     def load(self, since: float = 0.0) -> dict[Kind, History]:
-        """Return the histories that have been saved since this time."""
+        """Return the records of job run times that workers have saved since this time."""
         return _histories(self._db.query(_LOAD, since=since))
 
     def load_latest(self, tenants: int) -> dict[Kind, History]:
-        """Return the histories that have no tenant, and so many of the newest that have one."""
+        """Return all run-time histories with no tenant, and the newest `tenants` of the others."""
         return _histories(self._db.query(_LOAD_LATEST, tenants=tenants))
 
     def save(
         self, samples: Mapping[Kind, History], counts: Mapping[tuple[str, str], float] | None = None
     ) -> None:
-        """Append a worker's latest runs. Add those, as successes, and `counts` to the counters."""
+        """Append run times to the stored histories. Add them and `counts` to the tasks' totals."""
         kept = heapq.nlargest(MAX_SAVED, samples, key=lambda kind: samples[kind].seconds)
         by_id = {kind_id(kind): kind for kind in kept}
         totals = defaultdict(float, counts or {})

@@ -46,7 +46,7 @@ class LeaseRecord(NamedTuple):
 
 class Leases(StorePart):
     def renew(self, worker: int, seconds: float) -> bool:
-        """Say if the lease was renewed. On PostgreSQL, use a connection that nothing else does."""
+        """Renew a worker's lease; say if it worked. On PostgreSQL, give this its own connection."""
         if (file := self._file(worker)) is None:
             return Workers(self._db).renew(worker, seconds) is not None
         try:
@@ -61,7 +61,7 @@ class Leases(StorePart):
                 file.unlink()
 
     def in_use(self) -> tuple[list[LeaseRecord], float]:
-        """Return the leases that cover running jobs, and the store's time."""
+        """Return the lease of each worker that has running jobs, and the database's time."""
         rows, now = self._db.query(_IN_USE), self._db.now()
         return [
             LeaseRecord(id_ or 0, LEASE if seconds is None else seconds, (seen, self._touched(id_)))
@@ -69,7 +69,7 @@ class Leases(StorePart):
         ], now
 
     def rescue(self, dead: Collection[int], now: float) -> int:
-        """Take back jobs of these workers, and those whose own leases had run out by `now`."""
+        """Record as lost the running jobs of `dead` workers, and jobs whose own lease has ended."""
         with self._db.session() as session:
             rows = session.query(_ABANDONED, dead=list(dead), now=now, batch=BATCH)
             cause = "its worker stopped renewing its lease"

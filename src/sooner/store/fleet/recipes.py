@@ -1,4 +1,4 @@
-"""What has been learned from tasks' arguments, and the jobs that it is learned from and used on."""
+"""Recipes, the learned rules that predict run time from arguments, and the jobs behind them."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -75,17 +75,20 @@ class Recipes(StorePart):
     payloads = in_session(payloads)
 
     def load(self) -> dict[str, Recipe]:
-        """Return the recipe of each task with `size="auto"`, once a worker has started with it."""
+        """Return each `size="auto"` task's learned rule for predicting run time from arguments."""
         rows = self._db.query("SELECT task, recipe FROM sooner.recipe")
         return {task: _recipe.decode(recipe) for task, recipe in rows}
 
     def forget(self, tasks: Collection[str]) -> None:
-        """Drop the recipes of tasks that no longer have `size="auto"`."""
+        """Delete the learned run-time predictors of `tasks`, which no longer have `size="auto"`."""
         if gone := list(self.load().keys() & tasks):
             self._db.query("DELETE FROM sooner.recipe WHERE task {in :gone TEXT}", gone=gone)
 
     def lease(self, tasks: Collection[str], learner: int, seconds: float) -> dict[str, Recipe]:
-        """Take or renew the lease of each task that no other learner has. Return their recipes."""
+        """Take or renew the sole right to learn each task's run-time predictor (its recipe).
+
+        Skip tasks that another worker has leased, and return the stored predictors of the rest.
+        """
         with self._db.session() as session:
             taken = session.column(_TAKEN, learner=learner, seconds=seconds)
             if not (free := [(task,) for task in sorted(tasks) if task not in taken]):
@@ -98,12 +101,15 @@ class Recipes(StorePart):
         self._db.query("UPDATE sooner.recipe SET lease_until = 0 WHERE learner = :id", id=learner)
 
     def save(self, task: str, learner: int, recipe: Recipe) -> None:
-        """Store a recipe, unless another learner has taken the task over."""
+        """Store a task's run-time predictor, unless another worker has taken over learning it."""
         text = msgspec.json.encode(recipe).decode()
         self._db.query(_SAVE, task=task, learner=learner, recipe=text)
 
     def seed(self, task: str, old: Recipe, histories: Mapping[Kind, History]) -> None:
-        """Store the histories of a new recipe's kinds, and drop those from before `old`."""
+        """Store run-time histories for the job classes that a task's newly learned rule defines.
+
+        Delete the histories of classes from earlier rules, except `old`, the rule being replaced.
+        """
         self._db.query(_DROP_HISTORIES, task=task, kept=old.prefix)
         if histories:
             Estimates(self._db).save(histories)
@@ -111,18 +117,18 @@ class Recipes(StorePart):
     def succeeded(self, task: str, since: float, limit: int) -> tuple[list[Sample], float]:
         """Return the last jobs that succeeded after `since`, in order, and the next `since`."""
         with self._db.session() as session:
-            # The latest end lies in the future if the clock has been set back since.
+            # Cap at the present: if the clock was set back, the newest `finished_at` is ahead.
             until = min(session.value(_LATEST) or 0.0, session.now() + 1)
             rows = session.query(_SUCCEEDED, task=task, since=since, until=until, limit=limit)
         return [Sample(row[0], row[1], Kind._make(row[2:])) for row in reversed(rows)], until
 
     def front(self, kind: Kind, limit: int, budget: int) -> dict[int, str]:
-        """Return the arguments of a line's first jobs by seq, up to `budget` bytes of them."""
+        """Return the oldest ready jobs' arguments by row number, up to `budget` bytes in all."""
         seqs = self._db.column(_FIRST, tenant=kind.tenant, kind=kind_id(kind), limit=limit)
         return self.payloads(seqs, budget)
 
     def move(self, old: Kind, moves: Mapping[int, Kind]) -> None:
-        """Give other hints to the jobs that still wait in `old`. Each keeps its age."""
+        """Give a new label and size class to jobs still ready under `old`, keeping `ready_at`."""
         hints = {k: (kind_id(k), k.label, k.size_bin, size_of(k)) for k in set(moves.values())}
         with self._db.session() as session, session.transaction():
             rows = [(seq, *hints[kind]) for seq, kind in moves.items()]

@@ -33,8 +33,8 @@ class Overtaken(Exception):
 
 _COLUMNS = ", ".join(ScheduleRow._fields)
 _SELECT = f"SELECT {_COLUMNS} FROM sooner.schedule"
-# Programs save their schedules at each start, so unchanged times never bring the next tick forward,
-# and only `:not_before` can put it off.
+# Programs save their schedules at each start. If the expression and the zone are unchanged, keep
+# the stored `next_at`, unless it is earlier than `:not_before`.
 _SAVE = f"""
     INSERT INTO sooner.schedule ({_COLUMNS}) VALUES (
         :name, :expression, :zone, :task, :payload, :options, :next_at, :version,
@@ -79,7 +79,7 @@ class Schedules(StorePart):
     def save(
         self, row: ScheduleRow, next_after: Callable[[float], float], since: float | None = None
     ) -> None:
-        """Make or replace a schedule. With `since`, no tick up to that time stays due."""
+        """Create or replace a schedule. With `since`, skip any run that was due by that time."""
         with self._db.session() as session:
             now = session.now()
             next_at = next_after(now if since is None else min(since, now))
@@ -101,8 +101,8 @@ class Schedules(StorePart):
     ) -> tuple[list[ScheduleRow], float]:
         """Return the schedules that a worker may have to act on, and then the store's time.
 
-        They are the `declared` ones, and those of its `tasks` that tick within `seconds` or were
-        set in the future, which shows that the clock has been set back.
+        They are those named in `declared`, and those of `tasks` that fire within `seconds` or whose
+        last change is dated in the future, which shows that the clock has been set back.
         """
         with self._db.session() as session:
             rows = session.query(_NAMED, names=list(declared)) if declared else []
@@ -114,7 +114,7 @@ class Schedules(StorePart):
 
 
 def advance(session: Session, rows: Sequence[ScheduleRow]) -> bool:
-    """Write these schedules' next and last ticks. Raise `Overtaken` if another got there first."""
+    """Save when each schedule last fired and next fires. Raise if one changed since it was read."""
     new = sorted((row.name, row.version, row.next_at, row.last_at, row.last_job) for row in rows)
     if len(session.query(_ADVANCE, rows=new)) < len(new):
         raise Overtaken

@@ -68,7 +68,7 @@ class ExternalWorker(NamedTuple):
 
 
 def new_id() -> int:
-    """Return a random id for a worker. A serial one could come again after pruning or a restore."""
+    """Return a random worker id. A serial id could be reused after a deletion or a restore."""
     return 1 + secrets.randbits(52)
 
 
@@ -76,7 +76,7 @@ class Workers(StorePart):
     def register(
         self, spec: WorkerSpec, lease: float, external: ExternalWorker | None = None
     ) -> int:
-        """Add a worker and return its id. An external one that registers again is updated."""
+        """Add a worker and return its id. Update the row of a known `external` (Celery) worker."""
         system, worker, started_at = external or (None, new_id(), None)
         limits = msgspec.json.encode(spec.limits, order="sorted").decode()
         fields = msgspec.structs.asdict(spec) | {"limits": limits, "lease": lease}
@@ -84,7 +84,7 @@ class Workers(StorePart):
         return worker
 
     def limits(self) -> dict[str, tuple[LimitRule, ...]]:
-        """Return each task's limits, from its newest live Python worker, or else its last one."""
+        """Return each task's limits as its newest Python worker declared them; live workers win."""
         known: dict[str, tuple[LimitRule, ...]] = {}
         for tasks, limits in self._db.query(_DECLARED_LIMITS):
             known |= dict.fromkeys(_names(tasks) or (), ())
@@ -92,7 +92,7 @@ class Workers(StorePart):
         return {task: rules for task, rules in known.items() if rules}
 
     def deployed(self, since: float, now: float) -> list[tuple[Names, Names]]:
-        """Return the queues and tasks of each version of a worker that has come or gone since then.
+        """Return (queues, tasks) of each worker version that appeared or vanished after `since`.
 
         Workers are of one version if they have the same queues, tasks and limits.
         """
@@ -102,7 +102,7 @@ class Workers(StorePart):
     def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
         """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.
 
-        Return the store's time, or None if the worker was away for so long that it was pruned.
+        Return the database's time, or None if the worker's row was deleted after a long absence.
         """
         with self._db.session() as session, session.group(durable=False):
             if holds:
@@ -114,7 +114,7 @@ class Workers(StorePart):
         return bool(self._db.query(_EXISTS, id=worker))
 
     def mark_stopping(self, worker: int) -> None:
-        """Let operators see that a worker takes no more jobs."""
+        """Record that a worker is shutting down and takes no more jobs, for operators to see."""
         self._db.query(_MARK_STOPPING, id=worker)
 
     def held(self, worker: int) -> dict[Key, bool]:

@@ -1,4 +1,4 @@
-"""The hot path: settle what has ended, look at what is next, and claim what the plan names."""
+"""The hot path: record how attempts ended, look at the next jobs, and claim the chosen ones."""
 
 import math
 import os
@@ -73,8 +73,8 @@ _ELSEWHERE = f"""
     WHERE state = 'running' AND overtook IS NOT NULL AND worker <> :worker
         AND (:everywhere OR queue {{in :queues TEXT}})
 """
-# A claim returns no arguments for a large job, nor for a coalesced one, since it cannot see a newer
-# call that is folded in while it runs. This reads them afterwards.
+# `_CLAIM` returns no arguments for a large job. Nor does it for a coalesced one, as it cannot see a
+# newer call that is merged in while the statement runs. This reads the arguments afterwards.
 _PAYLOADS = f"""
     SELECT claimed.seq, claimed.token, coalesce(claimed.flow_payload, payload), meta
     FROM (
@@ -107,7 +107,7 @@ class ClaimRequest(Struct):
     lines: list[Line] = []  # of the tasks that have no limits
     limited: list[Line] = []  # of the other tasks, in the order of the plan
     limits: TaskLimits = {}
-    marks: dict[Kind, int] = {}  # whether each kind's pick overtook, as `Policy.take` says
+    marks: dict[Kind, int] = {}  # values for the `overtook` column, from `Policy.take`
     lease: float | None = None  # give each job a lease of its own, apart from the worker's
     served_last: set[str] = set()  # limited tasks in which a waiting worker gets the next turn
     max_bytes: int = 1 << 30  # of arguments, unless the first job alone has more
@@ -115,7 +115,7 @@ class ClaimRequest(Struct):
 
 class Claimed(Struct):
     claims: list[Claim]  # the oldest first
-    limited: dict[LimitKey, float]  # the limits now closed, until a time or (inf) until a job ends
+    limited: dict[LimitKey, float]  # when each used-up limit has room again; inf: at a job's end
     over_budget: list[Claim] = []  # claimed, but not read: the caller must release these
     bytes: int = 0  # of the arguments in `claims`
 
@@ -123,9 +123,9 @@ class Claimed(Struct):
 class Poll(Struct):
     """The state of the store, for a worker that may have missed a notification."""
 
-    lines: dict[Kind, LineHead]  # those with no tenant
+    lines: dict[Kind, LineHead]  # the oldest ready job of each kind that has no tenant
     due: float  # when a scheduled job is next due, or a tenant's limit opens
-    unadmitted: bool  # some job from a caller's transaction waits for maintenance to admit it
+    unadmitted: bool  # a job from a caller's transaction is blocked until maintenance checks it
     tenants: bool  # some tenant has ready jobs
 
 
@@ -137,12 +137,12 @@ class Claims(StorePart):
     heads = in_session(kinds.heads)
 
     def settle(self, outcomes: Sequence[Outcome]) -> tuple[Stored, Notification]:
-        """Return the accepted outcomes as they were stored, and what those set in motion."""
+        """Store how attempts ended. Return the outcomes accepted, and the news sent to others."""
         with self._db.session() as session:
             return settle(session, outcomes), session.notification
 
     def dry_run(self, outcome: Outcome) -> None:
-        """Raise whatever settling this outcome would, and change nothing."""
+        """Raise any error that storing this outcome would raise, but roll the write back."""
         with suppress(_RollBack), self._db.transaction() as session:
             settle(session, [outcome])
             raise _RollBack
@@ -154,12 +154,12 @@ class Claims(StorePart):
         return Poll(heads, min(at or math.inf for at in times), bool(unadmitted), bool(tenants))
 
     def running_elsewhere(self, worker: int, queues: Sequence[str] | None) -> list[Run]:
-        """Return the jobs that other workers are running in these queues, but not tiny ones."""
+        """Return other workers' running jobs in these queues, except those expected to be tiny."""
         rows = self._db.query(_ELSEWHERE, worker=worker, everywhere=not queues, queues=queues or ())
         return [Run(Kind._make(row[3:]), *row[:3]) for row in rows]
 
     def peek(self, lines: Sequence[Line]) -> list[list[tuple[float, int]]]:
-        """For each line, return the `ready_at` and `seq` of the jobs at its front, in order."""
+        """For each of `lines`, return (`ready_at`, `seq`) of its oldest ready jobs, in order."""
         fronts: dict[int, list[tuple[float, int]]] = {kind_id(line.kind): [] for line in lines}
         for row in sorted(self._db.query(_PEEK, each=line_rows(lines))):
             fronts[row[0]].append(row[1:])
@@ -174,8 +174,8 @@ class Claims(StorePart):
             return done
 
     def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
-        """Renew jobs' own leases. For each claim that still holds, say if it was cancelled."""
-        # Locked rows are skipped at first, so that one of them cannot cost the others their leases.
+        """Renew these jobs' leases. Map each claim still valid to whether its job is cancelled."""
+        # Skip locked rows at first: while we waited for one, the other leases could run out.
         with self._db.session() as session, session.group(durable=False):
             rows = session.query(_EXTEND % "{skip locked}", rows=list(keys), lease=lease)
             for key in {*keys} - {row[:2] for row in rows}:
@@ -204,9 +204,9 @@ def _claim(
 
 
 def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
-    """Read the arguments that the claim left out, as far as the budget goes.
+    """Read the arguments that claimed jobs lack. Jobs past `max_bytes` go to `done.over_budget`.
 
-    A claim that no longer holds is dropped: after a restore, its row may be gone or another job's.
+    A claim is dropped if its row is gone or has another token, as after restoring a backup.
     """
     missing = [claim.seq for claim in done.claims if not claim.payload]
     if missing and len(done.claims) > 1:
@@ -224,7 +224,10 @@ def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
 
 
 def _claim_limited(session: Session, request: ClaimRequest, done: Claimed) -> None:
-    """Claim within limits, but leave a limit that this worker used last to another that waits."""
+    """Claim jobs of tasks that have rate or concurrency limits, and add them to `done`.
+
+    Workers take turns: skip a task that this worker served last if another worker waits for it.
+    """
     limits, picks = request.limits, request.limited
     if tasks := request.served_last & {pick.kind.task for pick in picks}:
         for task, now in session.query(_WANTED_ELSEWHERE, worker=request.worker, tasks=tasks):

@@ -60,7 +60,7 @@ class Control(StorePart):
     def cancel(self, selection: Selection) -> int:
         """Cancel unfinished jobs, and the children of any that are flows.
 
-        A job that runs must stop first, and a flow that has begun must run its clean-up steps.
+        A running job ends only once it stops, and a started flow once its clean-up steps have run.
         """
         selected, states = self._select(selection), selection.states or STATES
         cancelled = self._in_batches(selected, partial(_cancel, states), newest_first=True)
@@ -68,10 +68,10 @@ class Control(StorePart):
         return len(cancelled)
 
     def retry(self, selection: Selection, restart: bool = False) -> int:
-        """Run failed, expired and cancelled jobs again, and a flow's children that ended so.
+        """Requeue failed, expired and cancelled jobs, and flows' child jobs in those states.
 
-        A job that was not yet due keeps its time.
-        With `restart`, a flow forgets its journal and its children, and begins afresh.
+        A job whose scheduled time is still in the future waits until that time.
+        With `restart`, a flow drops its stored steps and its children, and runs from the top.
         """
         states = tuple(s for s in selection.states or STATES if s in RETRYABLE)
         generations = [self._select(replace(selection, states=states)) if states else {}]
@@ -81,12 +81,12 @@ class Control(StorePart):
             with self._db.session() as session:
                 generations += joins.descendants(session, generations[0], to_retry=True)
         revived: set[int] = set()
-        for generation in reversed(generations):  # a flow must not find its children still failed
+        for generation in reversed(generations):  # children first, or their flow would fail again
             revived |= self._in_batches(generation, partial(_retry, restart))
         return len(revived & generations[0].keys())
 
     def reschedule(self, id_: str, due: Due) -> int:
-        """Change the time of a job that is waiting, or of the job that it is folded into."""
+        """Change when a waiting job is due. For a coalesced call, move the job that runs for it."""
         return len(self._in_batches(self._select(Selection(ids=(id_,))), partial(_reschedule, due)))
 
     def delete(self, selection: Selection) -> int:
@@ -106,19 +106,19 @@ class Control(StorePart):
     def _switch(self, sql: str, scope: Scope, name: str) -> bool:
         with self._db.transaction() as session:
             session.notification.resync = True
-            if scope == "tenant":  # a worker that found its jobs paused must look at them again
+            if scope == "tenant":  # wake workers that stopped looking at this tenant while paused
                 lines = lines_of(session, [name]).items()
                 announce(session, (("ready", kind, head.ready_at) for kind, head in lines))
             return bool(session.query(sql, scope=scope, name=name))
 
     def _select(self, selection: Selection, *, external: bool = False) -> dict[int, str]:
-        """Return ids by seq. Only with `external` do they include jobs that Celery runs."""
+        """Map the selected jobs' row numbers to their ids. `external` includes Celery's jobs."""
         condition, parameters = where(selection)
         condition += "" if external else " AND external IS NULL"
         return self._db.mapping(f"{_IDS} WHERE {condition}", **parameters)
 
     def _cancel_children(self, flows: Collection[int]) -> None:
-        """A flow may add children until it is cancelled, so read one generation at a time."""
+        """Cancel descendants one level at a time, as a flow can add children until cancelled."""
         while flows:
             with self._db.session() as session:
                 flows = children = next(joins.descendants(session, flows), {})
@@ -127,7 +127,7 @@ class Control(StorePart):
     def _in_batches(
         self, ids: dict[int, str], change: _Change, *, newest_first: bool = False
     ) -> set[int]:
-        """With `newest_first`, a job's dependents and duplicates are changed before the job is."""
+        """Apply `change` in batches. `newest_first` changes a job after those that wait for it."""
         seqs, changed = sorted(ids, reverse=newest_first), set[int]()
         for start in range(0, len(seqs), BATCH):
             changed.update(self._change(ids, seqs[start : start + BATCH], change))
@@ -136,7 +136,7 @@ class Control(StorePart):
     def _change(self, ids: dict[int, str], seqs: list[int], change: _Change) -> list[int]:
         def attempt(repeat: bool) -> list[int]:
             with self._db.session() as session:
-                # By now a job may have been pruned, and SQLite may have given its seq to another.
+                # Check the ids again: SQLite may have reused a deleted job's row number (`seq`).
                 found = session.query(_IDS + " WHERE seq {in :seqs BIGINT}", seqs=seqs)
                 return change(session, [seq for seq, id_ in found if id_ == ids[seq]])
 
@@ -146,7 +146,7 @@ class Control(StorePart):
 def _cancel(states: Collection[State], session: Session, seqs: list[int]) -> list[int]:
     keys = Keys.read(session, seqs)
     with session.transaction(*keys.names):
-        # This locks the keys' primary jobs too, so none can start while a duplicate is withdrawn.
+        # Also lock the job that runs for each coalesced call, so it cannot start during the cancel.
         with locked(session, seqs, keys) as jobs:
             chosen = [jobs[seq] for seq in seqs if seq in jobs and jobs[seq].state in states]
             chosen = [job for job in chosen if job.finished_at is None]
@@ -160,7 +160,7 @@ def _cancel(states: Collection[State], session: Session, seqs: list[int]) -> lis
                     job.resume()
             folding.place(session, jobs.values(), Keys())
         if primaries := [j.seq for j in withdrawn if j.fold_key and j.linked]:
-            folding.hand_over(session, primaries)  # their duplicates must still run
+            folding.hand_over(session, primaries)  # calls coalesced into these must still run
         if keys.folds:
             with locked(session, (), keys) as jobs:
                 folding.place(session, jobs.values(), keys)
@@ -169,13 +169,13 @@ def _cancel(states: Collection[State], session: Session, seqs: list[int]) -> lis
 
 
 def _retry(restart: bool, session: Session, seqs: list[int]) -> list[int]:
-    dependencies.propagate(session, seqs)  # dependents must hear of an end before it is undone
+    dependencies.propagate(session, seqs)  # tell dependents that the jobs ended, before the retry
     keys, edges = Keys.read(session, seqs), dependencies.parents_of(session, seqs)
     wanted = {*seqs, *(edge.parent for edge in edges)}
     with session.transaction(*keys.names), locked(session, wanted, Keys(keys.folds)) as jobs:
         seqs = [seq for seq in seqs if seq in jobs and jobs[seq].state in RETRYABLE]
         session.query(_KEEP_LAST_ATTEMPT, seqs=seqs)
-        # A flow resumes with its old arguments, so duplicates that ended with it stay folded.
+        # A retried flow keeps its arguments, so calls that were coalesced into it stay coalesced.
         ends = {(seq, jobs[seq].finished_at) for seq in seqs if jobs[seq].flow}
         folded = [seq for seq in seqs if (jobs[seq].folded_into, jobs[seq].finished_at) in ends]
         session.query(_REVIVE, seqs=seqs, folded=folded)
@@ -183,7 +183,7 @@ def _retry(restart: bool, session: Session, seqs: list[int]) -> list[int]:
             restarts.forget(session, seqs)
         admitted = dependencies.admit(session, seqs, edges, keys)
     dependencies.propagate(session, dependencies.ended_among(admitted))
-    return session.column(_UNFINISHED, seqs=seqs)  # a failed parent may have cancelled some again
+    return session.column(_UNFINISHED, seqs=seqs)  # omit any that a failed parent cancelled again
 
 
 def _reschedule(due: Due, session: Session, seqs: list[int]) -> list[int]:

@@ -29,9 +29,9 @@ _PARTS |= dict.fromkeys(("attempt", "journal", "message", "progress", "event"), 
 def delete_unneeded(
     session: Session, seqs: Collection[int], states: Collection[State], *, pruning: bool = False
 ) -> list[int]:
-    """Delete the jobs that ended in one of these states and that no other needs. Return their seqs.
+    """Delete those of `seqs` that ended in `states` and that no job still needs. Return them.
 
-    A cancelled dependent keeps its parents from being pruned, but not from being deleted by hand.
+    A cancelled job counts as needing its parents only when `pruning`, not in a manual delete.
     """
     with session.transaction():
         deleted = {seq for seq, state in session.query(_FINISHED, seqs=seqs) if state in states}
@@ -40,7 +40,7 @@ def delete_unneeded(
             if pruning or state != "cancelled":
                 needs[child].append(parent)
         staying = [child for child in needs if child not in deleted]
-        for child in staying:  # a parent that is kept joins this list, and keeps its own parents
+        for child in staying:  # grows as we go: a parent that is kept keeps its own parents too
             kept = deleted.intersection(needs[child])
             deleted -= kept
             staying += kept

@@ -1,7 +1,7 @@
 """Making jobs wait for other jobs: counting a new job's parents, and passing on a job's end.
 
 A job with parents or keys is stored `blocked`. To *admit* it is to count its unfinished parents,
-and to put it in line if there are none. Each counted parent has an *open* edge to the job.
+and to queue it if there are none. Each counted parent has an *open* edge to the job.
 
 A job that others wait for is `linked`, and stays so after its end until all of them have been
 told. That takes one short transaction for each batch, and any process can finish the work.
@@ -82,7 +82,7 @@ def parents_of(session: Session, seqs: list[int]) -> list[Edge]:
 
 
 def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> list[LockedJob]:
-    """Count the parents of jobs that came in blocked, and put in line those that have none left."""
+    """Count each new blocked job's unfinished parents, and queue it if nothing else blocks it."""
     with locked(session, {*seqs, *(edge.parent for edge in edges)}, keys) as jobs:
         admitted = [j for j in map(jobs.get, seqs) if j and j.waiting and not j.is_admitted]
         for job in admitted:
@@ -103,7 +103,7 @@ def admit(session: Session, seqs: list[int], edges: list[Edge], keys: Keys) -> l
 
 
 def admit_all(session: Session, jobs: Sequence[Row], edges: list[Edge]) -> list[LockedJob]:
-    """Admit jobs a batch at a time. Each is given as its `seq`, `fold_key` and `lock_key`."""
+    """In batches, queue the new jobs that nothing blocks. Each is (row, coalescing key, lock)."""
     by_child, admitted = grouped(sorted(edges), lambda edge: edge.child), []
     for start in range(0, len(jobs), BATCH):
         some = jobs[start : start + BATCH]
@@ -113,7 +113,7 @@ def admit_all(session: Session, jobs: Sequence[Row], edges: list[Edge]) -> list[
 
 
 def admit_stored(session: Session, jobs: Sequence[Row]) -> None:
-    """Admit jobs that are committed already. If a failed parent cancels one, pass that on too."""
+    """Queue new, committed jobs that nothing blocks. If a parent failed, cancel dependents."""
     if jobs:
         admitted = admit_all(session, jobs, parents_of(session, [job[0] for job in jobs]))
         propagate(session, ended_among(admitted), PROMPT_BATCHES)
@@ -122,7 +122,7 @@ def admit_stored(session: Session, jobs: Sequence[Row]) -> None:
 def end_waiting(
     session: Session, seqs: Collection[int], state: State, error: Callable[[LockedJob], str | None]
 ) -> int:
-    """End each of these jobs that is waiting and for which `error` returns a text. Count them."""
+    """Give the final `state` to each waiting job for which `error` returns a text. Count them."""
     if not seqs:
         return 0
     with locked(session, seqs, Keys(Keys.read(session, seqs).folds)) as jobs:
@@ -134,14 +134,14 @@ def end_waiting(
 
 
 def ended_among(jobs: Iterable[LockedJob]) -> list[int]:
-    """Return the seqs of the jobs that have ended, and that others may still be waiting for."""
+    """Return the row numbers of the finished jobs that other jobs may still be waiting for."""
     return [job.seq for job in jobs if job.linked and job.finished_at is not None]
 
 
 def propagate(session: Session, seqs: list[int], batches: float = math.inf) -> list[int]:
-    """If any of these jobs have ended, tell those that wait for them, and so on for any that end.
+    """Unblock or cancel the jobs that wait for the finished ones in `seqs`, and so on downwards.
 
-    Stop after changing so many `batches` of jobs, and return the seqs that are left to do.
+    Stop after about `batches` * BATCH jobs have changed, and return the jobs still to be handled.
     """
     while seqs and batches > 0:
         changed = 0
@@ -172,20 +172,20 @@ def _propagate(session: Session, seqs: list[int]) -> list[LockedJob]:
         place(session, jobs.values(), keys)
         if len(children) < BATCH and len(duplicates) < BATCH:
             for seq, finished_at, *_ in ended:
-                if seq in jobs and jobs[seq].finished_at == finished_at:  # unless it was retried
+                if seq in jobs and jobs[seq].finished_at == finished_at:  # not retried since
                     jobs[seq].linked = False
     return [job for job in jobs.values() if job.seq in wanted]
 
 
 def _release(session: Session, jobs: dict[int, LockedJob], edges: Collection[Edge]) -> None:
-    """Count each ended parent off its children, and cancel those that needed it to succeed."""
+    """Lower each child's count of unfinished parents, or cancel it if a required parent failed."""
     by_parent = grouped(sorted(edges), lambda edge: edge.parent)
     parents, closed = [job for job in jobs.values() if job.finished_at is not None], []
-    for parent in parents:  # a child that is cancelled joins this list, and gets its own turn
+    for parent in parents:  # grows as we go: a cancelled child may have children of its own
         for edge in by_parent[parent.seq]:
             closed.append((*edge[:2], False))
             child = jobs.get(edge.child)
-            if child and edge.position < 0:  # the child is a flow that joins the parent
+            if child and edge.position < 0:  # the "child" is a flow that waits for this job
                 child.joining -= 1
                 if child.suspended and child.waiting and child.has_joined:
                     child.resume()
@@ -206,7 +206,7 @@ def _cancel_dependent(child: LockedJob, parent: LockedJob | None) -> None:
 
 
 def _share_outcomes(session: Session, jobs: dict[int, LockedJob], duplicates: list[int]) -> None:
-    """End duplicates as their primaries did. They get a brief error, and no copy of a result."""
+    """Copy to coalesced calls the final state and short error of the job that ran for them."""
     pairs = [
         (job, primary)
         for job in map(jobs.get, duplicates)

@@ -51,18 +51,18 @@ class Inserter(StorePart):
         then: Callable[[list[str], Session], None] | None = None,
         outbox: Outbox | None = None,
     ) -> dict[str, State]:
-        """Store the jobs. Return the states of those that existed already or were admitted.
+        """Store the jobs. Return the states of those that existed or were checked for blockers.
 
-        `only_if` runs first in the same transaction, and can call the enqueue off. `then` runs
-        after the insert, with the ids of the jobs that were added. With an `outbox`, the jobs
-        stay blocked until the outbox confirms them.
+        `only_if` runs first in the same transaction; if it returns False, nothing is stored. `then`
+        runs after the insert, with the new jobs' ids. With an `outbox`, the jobs stay blocked until
+        the caller's transaction on another database has committed.
         """
         for job in jobs if outbox else ():
             job.unconfirmed = True
         kinds = {job.kind for job in jobs}
         sizes = [len(job.payload) + len(job.meta or "") for job in jobs]
         parts, mixed = chunks(sizes), len(kinds) > 1
-        # A job is special if its id may be taken, or if it needs admitting. Others take one INSERT.
+        # Jobs whose id the caller chose, or that may wait for others, need more than one INSERT.
         special = [job for job in jobs if job.named or first_state(job) == "blocked"]
         atomic = special or only_if or len(parts) > 1 or any(kind.tenant for kind in kinds)
 
@@ -72,7 +72,7 @@ class Inserter(StorePart):
                 assign_series(session, special)
                 locks = _keys_to_lock(special) if special and connection is None else ()
                 with session.transaction(*locks) if atomic else nullcontext():
-                    if repeat:  # two lists with the same ids in other orders would deadlock again
+                    if repeat:  # after a deadlock, take a lock so that repeats run one at a time
                         session.query("SELECT {take_turns sooner.job}")
                     if (only_if and not only_if(session)) or not jobs:
                         return {}
@@ -87,14 +87,14 @@ class Inserter(StorePart):
                     repeats, blocked = _sort_out(special, added)
                     states = _look_up(session, repeats, added, same) if repeats else {}
                     edges = _add_edges(session, blocked, added)
-                    if connection is not None or outbox:  # these are admitted after their commit
+                    if connection is not None or outbox:  # unblocked after the caller's commit
                         return states
-                    # Only the first batch of a long list is admitted here, or its parents would be
-                    # locked for too long. But duplicates must all fold before any of them can run.
+                    # Check and unblock only BATCH jobs here, so as not to lock parents for long.
+                    # But if any job coalesces, do all: none may run before its duplicates merge.
                     rows = [(added[job.id], fold_key(job), job.lock) for job in blocked]
                     first = len(rows) if any(row[1] for row in rows) else BATCH
                     admitted = dependencies.admit_all(session, rows[:first], edges)
-                with suppress(StoreUnavailable):  # the jobs are stored, so a worker can finish this
+                with suppress(StoreUnavailable):  # on failure, a worker unblocks the rest later
                     dependencies.admit_stored(session, rows[first:])
                     dependencies.propagate(session, dependencies.ended_among(admitted))
             return states | {job.id: job.state for job in admitted}
@@ -105,16 +105,16 @@ class Inserter(StorePart):
         return states
 
     def ready_primaries(self, jobs: Sequence[NewJob]) -> int:
-        """Count the ready jobs that these would fold into."""
+        """Count the stored, ready jobs that have the same coalescing key as one of `jobs`."""
         if not (keys := {fold_key(job) for job in jobs if job.coalesce is not None}):
             return 0
         return self._db.column(_PRIMARY_STATES, keys=keys).count("ready")
 
 
 def _keys_to_lock(jobs: list[NewJob]) -> frozenset[str]:
-    """Return the keys that admission will need, if they can be locked as the transaction begins.
+    """Return the jobs' coalescing and `lock=` keys, to be locked as the transaction begins.
 
-    Not if the insert may take long: the list is large, or an id is held by an open transaction.
+    Return none if the insert may be slow: the list is long, or a chosen id may be locked elsewhere.
     """
     if len(jobs) > BATCH or any(job.named for job in jobs):
         return frozenset()
@@ -124,12 +124,12 @@ def _keys_to_lock(jobs: list[NewJob]) -> frozenset[str]:
 def _look_up(
     session: Session, repeats: list[NewJob], added: Collection[str], same: SameArguments
 ) -> dict[str, State]:
-    """Return the states of the stored jobs with these ids. Raise if one is a different call."""
+    """Return the states of jobs whose ids already exist. Raise if task or arguments differ."""
     ids = {job.id for job in repeats}
     stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)}
     if unconfirmed := [id_ for id_, row in stored.items() if row[4] and id_ not in added]:
         session.query(_JOIN_UNCONFIRMED, ids=unconfirmed, unconfirmed=repeats[0].unconfirmed)
-        stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)}  # one may just have gone
+        stored = {row[0]: row for row in session.query(_LOOK_UP, ids=ids)}  # some may be gone now
     for job in repeats:
         if job.id not in stored:
             raise IdConflict(f"job {job.id!r} was pruned as it was enqueued again; try once more")
@@ -145,7 +145,7 @@ def _look_up(
 
 
 def _sort_out(jobs: list[NewJob], added: dict[str, int]) -> tuple[list[NewJob], list[NewJob]]:
-    """Return the jobs whose ids were taken, and the new ones that came in blocked."""
+    """Return two lists: the jobs whose ids already existed, and the new jobs stored as blocked."""
     repeats, blocked, seen = [], [], set()
     for job in jobs:
         if job.id not in added or job.id in seen:

@@ -41,7 +41,7 @@ _PARTICULAR = re.compile(
 
 def origin(error: Failure) -> str:
     """Return where the error was raised, or an empty string if its traceback does not say."""
-    if error.type == "Timeout":  # its traceback is wherever the job happened to be
+    if error.type == "Timeout":  # a timeout's traceback shows only where the job was stopped
         return ""
     if frames := _PYTHON_FRAME.findall(error.traceback):
         return "{}:{} in {}".format(*frames[-1])
@@ -60,7 +60,7 @@ def cause_of(task: str, error: Failure | None) -> int:
 
 
 def group_some(db: Database) -> bool:
-    """Work out the causes of the latest ungrouped failures, and say whether more may be left."""
+    """Store a hash of task and error on a batch of failed jobs. Say whether more may be left."""
     with db.session() as session:
         rows = session.query(_UNGROUPED, limit=BATCH)
         causes = [

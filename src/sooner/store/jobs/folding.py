@@ -1,4 +1,4 @@
-"""Putting unblocked jobs in line, with those of one coalescing key folded into one.
+"""Queueing unblocked jobs, and merging ("folding") those that share a coalescing key.
 
 For each key, at most one job runs and at most one waits. Each of those is a *primary*. The other
 jobs of the key are its *duplicates*: they are `blocked`, and end as the primary does.
@@ -62,7 +62,7 @@ _UNFOLD = """
     SET folded_into = NULL, linked = TRUE, blocked_by = CASE WHEN behind THEN 'lock' ELSE 'key' END
     WHERE seq {in :seqs BIGINT}
 """
-# A new job takes the series of the last job in its lock's line, if their coalescing keys are equal.
+# A new job takes the series of the last job queued for its lock, if their coalescing keys match.
 # Otherwise it starts a series that is named after that last job, so racing producers agree on it.
 _SERIES = """
     {each position INTEGER, name TEXT, prefix TEXT |
@@ -93,11 +93,11 @@ NEWEST_PAYLOAD = f"""
 
 
 def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:
-    """Set the `series` of jobs that have both a lock and a coalescing key.
+    """Set `series`, a suffix to the coalescing key, on jobs that have both a lock and such a key.
 
-    Only jobs of one series fold, and only neighbours in a lock's line share a series. So in upsert,
-    delete, upsert, the second upsert cannot pass the delete. A job with parents or a delay cannot
-    fold yet, and begins a series too, or a later job would fold past it into an earlier one.
+    Only consecutive jobs of a lock get the same suffix, so merging never reorders them: in upsert,
+    delete, upsert, the two upserts stay apart. A job with parents or a delay cannot merge yet, so
+    it gets a new suffix too; otherwise a later job could merge into an earlier one, and pass it.
     """
     last: dict[str, NewJob] = {}
     firsts, followers = [], []
@@ -123,7 +123,7 @@ def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:
 
 
 def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
-    """Put in line those of these jobs that nothing blocks any more. It is safe to repeat this."""
+    """Queue the jobs that nothing blocks now, merging those of one coalescing key. Idempotent."""
     by_key: defaultdict[str, list[LockedJob]] = defaultdict(list)
     for job in jobs:
         if job.is_admitted and not (job.pending or job.finished_at or job.folded_into):
@@ -152,10 +152,10 @@ def place(session: Session, jobs: Iterable[LockedJob], keys: Keys) -> None:
 
 
 def hand_over(session: Session, primaries: list[int]) -> None:
-    """Pass each cancelled primary's run to its oldest duplicate. `place` must follow.
+    """For each cancelled job, make the oldest call that was coalesced into it run in its stead.
 
-    The few duplicates that decide the new primary's time and priority are unfolded, for `place`
-    to fold again. All the others are simply pointed at the new primary.
+    The few calls that decide the successor's start time and priority are detached, and the caller
+    must merge them again with `place`. The other calls are just pointed at the successor.
     """
     rows = session.query(_DECISIVE, each=[(seq,) for seq in primaries])
     if successors := [row[:2] for row in rows if row[1]]:
@@ -165,7 +165,7 @@ def hand_over(session: Session, primaries: list[int]) -> None:
 
 
 def reschedule(job: LockedJob, due: float) -> None:
-    """Move a waiting job's time and its expiry. If it was due and still is, it keeps its place."""
+    """Make a waiting job due at `due` and shift its expiry, unless it was due and still is."""
     if max(due, job.ready_at) > job.now:
         due = max(due, job.now)
         if job.expires_at is not None:
@@ -178,7 +178,7 @@ def reschedule(job: LockedJob, due: float) -> None:
 
 
 def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool) -> None:
-    """Fold duplicates into `primary`, which takes their top priority and their latest expiry."""
+    """Merge `duplicates` into `primary`, which runs for all, at the highest of their priorities."""
     jobs = [primary, *duplicates]
     primary.behind = all(job.behind for job in jobs)
     blocked = behind_a_run or primary.behind
@@ -194,11 +194,11 @@ def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool
     # If any of the jobs has started or has no expiry, the primary cannot expire.
     expiries = [job.expires_at for job in jobs if job.expires_at is not None and not job.attempt]
     primary.expires_at = max(expiries) if len(expiries) == len(jobs) else None
-    # The primary runs with the newest job's arguments, so it takes that job's `refused_by`.
+    # The newest job's arguments are used, so copy its list of code versions that rejected them.
     primary.kind = urgent.kind._replace(
         label=primary.kind.label, refused_by=jobs[-1].kind.refused_by
     )
-    primary.failures = min(job.failures for job in jobs)  # new arguments get retries of their own
+    primary.failures = min(job.failures for job in jobs)  # so new arguments get all their retries
     primary.linked = True
     if blocked:
         primary.state, primary.ready_at = "blocked", ready_at
@@ -209,12 +209,12 @@ def _fold(primary: LockedJob, duplicates: list[LockedJob], *, behind_a_run: bool
 
 
 def _is_for_later(job: LockedJob) -> bool:
-    """Whether the job's `delay` or `at` has yet to pass. A debounce or a backoff is neither."""
+    """Whether the caller asked for a start time still ahead. Debounce and backoff do not count."""
     return job.ready_at > job.now and job.latest_at is None and not job.attempt
 
 
 def _waits_for_others(job: LockedJob) -> bool:
-    """Whether the job is blocked by other jobs, and is not merely a suspended flow."""
+    """Whether the job is blocked by other jobs. A flow suspended at a wait does not count."""
     return job.state == "blocked" and not job.suspended
 
 

@@ -65,7 +65,7 @@ _options = attrgetter(*_OPTIONS)
 def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: bool) -> list[Row]:
     """Insert jobs. With `if_new`, skip ids that are taken, and return the others' `id` and `seq`.
 
-    `mixed` says that these are part of a list that holds several kinds.
+    `mixed` backdates the jobs by tiny steps, so that jobs of different tasks keep the list's order.
     """
     options, first = list(map(_options, jobs)), jobs[0]
     samples = dict(zip(options, jobs, strict=True))  # one job for each distinct set of options
@@ -97,10 +97,10 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
 
 
 def _split(jobs: list[NewJob]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
-    """Return the values that all these jobs share, and those that are sent for each job.
+    """Return the columns whose value is the same for all jobs, and those sent once per job.
 
-    Text that is not ASCII is always sent for each job. It then travels in JSON, where it can be
-    escaped for a caller's connection that is not in UTF-8.
+    Non-ASCII text is always sent per job, because those values travel as JSON, which can escape
+    it for a caller's connection that is not in UTF-8.
     """
     shared, own = {}, {}
     for name, field in _FIELDS.items():

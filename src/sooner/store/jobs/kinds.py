@@ -1,4 +1,4 @@
-"""How a kind is written in the store: its names on every job, and a hash of them for indexes."""
+"""How a job's `Kind` (queue, priority, task and so on) is stored: as columns, and as a hash."""
 
 import hashlib
 import sys
@@ -30,10 +30,10 @@ _HEADS = f"""
 
 @lru_cache(maxsize=4096)
 def kind_id(kind: Kind) -> int:
-    """Hash a kind, alike in every process. The hash has 53 bits, so that a float can hold it."""
+    """Hash `kind` to an id that is the same in every process. Its 53 bits fit in a float."""
     return int.from_bytes(hashlib.blake2b(msgspec.json.encode(kind), digest_size=7).digest()) >> 3
 
 
 def heads(session: Session, limit: int = sys.maxsize) -> dict[Kind, float]:
-    """Return the kinds that have ready jobs, and when the oldest job of each became ready."""
+    """Group ready jobs by `Kind` (queue, task, ...), and return each group's oldest `ready_at`."""
     return {Kind._make(row[:-1]): row[-1] for row in session.query(_HEADS, limit=limit)}

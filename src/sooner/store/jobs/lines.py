@@ -1,4 +1,4 @@
-"""Finding lines of ready jobs, with a few index probes for each however long it is."""
+"""Finding the front of each line (the ready jobs of one kind, in order) in a few index probes."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from sooner.core.records import Line
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs import kinds
 
-# `FRONT` selects the jobs that may start in one line, which `{each LINES | ...}` names.
+# `FRONT` selects the ready, unexpired jobs of one kind, for each row of `{each LINES | ...}`.
 LINES = "tenant TEXT, kind BIGINT, queue TEXT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT"
 FRONT = """
     FROM sooner.job
@@ -43,7 +43,7 @@ class LineHead(NamedTuple):
 
 
 def line_rows(lines: Iterable[Line]) -> list[Row]:
-    """Return the rows that `LINES` declares."""
+    """Turn each request for ready jobs into a tuple of SQL parameters, in `LINES` order."""
     return [
         (kind.tenant, kinds.kind_id(kind), kind.queue, kind.task, count, ready_at, seq)
         for kind, count, ready_at, seq in map(astuple, lines)

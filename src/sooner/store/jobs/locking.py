@@ -140,7 +140,7 @@ class LockedJob(Struct, eq=False, gc=False):
 
     @property
     def has_joined(self) -> bool:
-        """Whether enough of the jobs that this flow joins have ended for it to resume."""
+        """Whether enough of the jobs that this flow waits for have ended for it to resume."""
         return self.joining <= self.resume_at_joining
 
     def blocker(self) -> Blocker:
@@ -152,7 +152,7 @@ class LockedJob(Struct, eq=False, gc=False):
         return "parents" if self.pending else "lock" if self.behind else "key"
 
     def end(self, state: State, error: str | None) -> None:
-        if self.state == "blocked" and self.folded_into is None:  # record that it was never ready
+        if self.state == "blocked" and self.folded_into is None:  # so it shows no time as ready
             self.ready_at = max(self.ready_at, self.now)
         self.state, self.error, self.finished_at = state, error, self.now
 
@@ -164,10 +164,10 @@ class LockedJob(Struct, eq=False, gc=False):
 def locked(
     session: Session, seqs: Iterable[int], keys: Keys = NO_KEYS, *, durable: bool = True
 ) -> Iterator[dict[int, LockedJob]]:
-    """Lock and yield these jobs, the keys' primary jobs and the first in line for each lock.
+    """Lock rows and yield them by `seq`. On exit, write back any changes and notify workers.
 
-    A `lock=` key that no job holds is granted to the first in its line. Whatever the block changes
-    in the jobs is written, and announced, at its end.
+    Besides `seqs`, lock the running and the waiting job of each coalescing key in `keys`, and the
+    holder of each `lock=` key. A `lock=` key with no holder goes to the oldest job that wants it.
     """
     with session.transaction(*keys.names):
         each = [(name,) for name in keys.locks]

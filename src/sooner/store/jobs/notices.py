@@ -100,16 +100,16 @@ class Notice(Struct, frozen=True):
 
 class Notices(StorePart):
     def listen(self) -> None:
-        """Record that a hook exists. Until a worker has done so, failures leave no notices."""
+        """Record that an `on_failure` hook exists. Until then, failures are not saved for hooks."""
         self._db.query(_LISTEN)
 
     def claim(
         self, room: dict[str, int], tasks: Collection[str], lease: float, patience: float
     ) -> list[Notice]:
-        """Lease up to `room[hook]` notices for each hook.
+        """Lease up to `room[hook]` records of failed jobs (notices) for each `on_failure` hook.
 
-        A notice of a task that is not in `tasks` is left for `patience` seconds to a worker that
-        has the task.
+        If a notice's task is not in `tasks`, take it only after `patience` seconds, so that a
+        worker which knows the task has the first chance.
         """
         due = {"tasks": list(tasks), "patience": patience}
         with self._db.session() as session:
@@ -133,7 +133,7 @@ class Notices(StorePart):
 
 
 def record(session: Session, seqs: list[int]) -> None:
-    """Count these jobs' failures, and leave notices if any hook listens. Needs a transaction."""
+    """Count these failed jobs, and copy them for any `on_failure` hooks. Needs a transaction."""
     session.query(_RECORD, seqs=seqs, keep=KEEP_SECONDS)
     session.query(_COUNT, seqs=seqs)
 

@@ -1,4 +1,4 @@
-"""Recording how attempts ended. Only the token of a job's present claim settles it, and once."""
+"""Recording how attempts ended. An outcome counts once, and only with the job's current token."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
@@ -26,7 +26,7 @@ _CANCELLED = {  # The message that a cancelled job gets, by how its attempt ende
 }
 
 _COUNTS = "SELECT seq, failures, crashes, losses FROM sooner.job WHERE seq {in :seqs BIGINT}"
-# A job keeps its token when it ends, and loses it when it goes back in line. Neither this statement
+# A job keeps its token when it ends, and loses it when it is requeued. Neither this statement
 # nor _REQUEUE filters on `state`, which would tempt PostgreSQL to search the index of running jobs.
 _FINISH = """
     UPDATE sooner.job
@@ -78,9 +78,9 @@ _REQUEUE = f"""
 
 
 def settle(session: Session, outcomes: Sequence[Outcome]) -> Stored:
-    """Store the outcomes, and return those whose claims still held, as they were stored.
+    """Store how attempts ended. Return, as stored, the outcomes whose claims were still valid.
 
-    This is where a retry is granted or refused, and where a cancel overrides how a job ended.
+    This decides whether a failed job is retried, and ends as cancelled a job cancelled mid-run.
     """
     accepted: Stored = {}
     linked: list[int] = []
@@ -100,7 +100,7 @@ def settle(session: Session, outcomes: Sequence[Outcome]) -> Stored:
 
 
 def _decide_retries(session: Session, outcomes: Sequence[Outcome]) -> Sequence[Outcome]:
-    """Grant or refuse each retry. Only a job's own attempt changes its counts, so take no lock."""
+    """Decide retries from the jobs' failure counts. No lock: only this attempt changes them."""
     if not (asking := [outcome.seq for outcome in outcomes if outcome.policy]):
         return outcomes
     counts = {row[0]: row[1:] for row in session.query(_COUNTS, seqs=asking)}
@@ -108,7 +108,7 @@ def _decide_retries(session: Session, outcomes: Sequence[Outcome]) -> Sequence[O
 
 
 def _finish(session: Session, outcomes: list[Outcome], accepted: Stored) -> list[int]:
-    """End jobs for good, add their outcomes to `accepted`, and return those that others wait on."""
+    """Store final states, and add the outcomes to `accepted`. Return jobs that others wait for."""
     if not outcomes:
         return []
     rows = [
@@ -140,9 +140,9 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: Stored) -> list
 
 
 def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: Stored) -> list[int]:
-    """Put jobs back in line, but end those that were cancelled as they ran, however they ended.
+    """Requeue jobs that are to run again, but end as cancelled any that was cancelled as it ran.
 
-    A cancelled flow that would have run again does so at once, for its clean-up steps.
+    A cancelled flow that was to run again is requeued with no delay, to run its clean-up steps.
     """
     by_claim = {(o.seq, o.token): o for o in reversed(outcomes)}
     seqs = [seq for seq, _ in by_claim]
@@ -159,7 +159,7 @@ def _requeue_or_cancel(session: Session, outcomes: list[Outcome], accepted: Stor
                     again.append(outcome)
         _requeue(session, again)
         accepted |= {(outcome.seq, outcome.token): outcome for outcome in again}
-        if again and keys.folds:  # A coalesced job merges with any that came while it ran.
+        if again and keys.folds:  # Merge with calls of the same coalescing key that came mid-run.
             with locked(session, (), keys) as primaries:
                 place(session, primaries.values(), keys)
         return _finish(session, cancelled, accepted)

@@ -53,9 +53,9 @@ class Clock(NamedTuple):
     seen_at: float
 
     def advanced(self, oldest: float, now: float, *, running: bool) -> "Clock":
-        """Add the time since the last check, if the clock is `running`.
+        """Return this count of waited seconds, plus the time since the last check if `running`.
 
-        If the oldest job is now one that is a minute younger, a minute is taken off the clock.
+        `oldest` is when the oldest job became ready. If that moves a minute on, subtract a minute.
         """
         gap = now - self.seen_at
         seconds = self.seconds + (gap if running and 0 < gap <= MAX_GAP else 0)
@@ -64,7 +64,7 @@ class Clock(NamedTuple):
 
 
 def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
-    """Add the code of the worker that refused each job to that job's `refused_by`."""
+    """Mark each job with the code version that could not decode it, so that version skips it."""
     errors, moved = {outcome.seq: outcome.error for outcome in refusals}, []
     for seq, code, *names in session.query(_REFUSED, seqs=list(errors)):
         kind = Kind._make(names)
@@ -84,16 +84,16 @@ def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
 def expire(
     db: Database, workers: Sequence[WorkerSpec], paused: Collection[tuple[str, str]], limit: float
 ) -> Iterator[None]:
-    """End the jobs that have been unserved for `limit` seconds, yielding between batches.
+    """Expire jobs that no worker's code could run for `limit` seconds. Yield between batches.
 
-    Time counts only while a Python worker serves their queue unpaused, so an outage ends no job.
+    Time counts only while their queue is unpaused and has a Python worker: an outage expires none.
     """
     with db.session() as session:
         lines: defaultdict[tuple[str, str], dict[Kind, float]] = defaultdict(dict)
         stranded = set()
         for kind, oldest in _heads(session, workers).items():
             served = any(worker.serves(kind) for worker in workers)
-            if kind.refused_by or not served:  # keep a refused job's clock while new code tries it
+            if kind.refused_by or not served:  # keep a rejected job's timer while new code tries it
                 lines[kind.queue, kind.task][kind] = oldest
             staffed = any(w.code and w.takes_queue(kind.queue) for w in workers)
             names = {("queue", kind.queue), ("task", kind.task), ("tenant", kind.tenant)}
@@ -118,7 +118,10 @@ def expire(
 
 
 def _heads(session: Session, workers: Sequence[WorkerSpec]) -> dict[Kind, float]:
-    """Return each kind's oldest `ready_at`. Skip tenants' kinds if all of them are served."""
+    """Return the oldest `ready_at` of each group of ready jobs (same queue, task, and so on).
+
+    Leave out jobs that have a tenant, of which there may be many, if workers can run them all.
+    """
     for group in shares.open_groups(session):
         if group.refused_by or not any(worker.serves(group) for worker in workers):
             return kinds.heads(session)
@@ -142,6 +145,6 @@ def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> int:
 
 
 def refusal(error: str | None) -> str | None:
-    """Say why a job was refused, unless a later attempt has replaced that error."""
+    """Return why a worker could not decode a job's arguments, or None for any other error."""
     failure = Failure.from_json(error)
     return failure.message if failure and failure.type == "NotUnderstood" else None

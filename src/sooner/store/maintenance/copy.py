@@ -38,7 +38,7 @@ def copy_store(source_url: str, target_url: str) -> int:
                 tables = reader.column(_TABLES)
                 _make_room(writer, target, tables)
                 _copy(reader, writer, tables)
-                # Locking the source would only delay a write until after the copy. So detect one.
+                # Check for writes. A lock would only delay one, and the copy would still miss it.
                 if reader.value("PRAGMA data_version") != version:
                     raise StoreError(
                         f"{source.location} changed as it was read, so nothing was copied:"
@@ -56,7 +56,7 @@ def _refuse_workers(database: Database) -> None:
 
 
 def _make_room(writer: Session, target: Database, tables: list[str]) -> None:
-    """Lock the target and empty it of what a trial left there, apart from pauses in force."""
+    """Lock and empty the target's tables, but keep current pauses. Raise if it is in use."""
     writer.query("SET LOCAL idle_in_transaction_session_timeout = '10min'")
     _refuse_use(writer, target)  # check first, so as not to lock a store that is in use
     writer.query(f"LOCK TABLE {', '.join(f'sooner.{name}' for name in tables)} IN EXCLUSIVE MODE")
@@ -92,7 +92,7 @@ def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
 
 
 def _read(reader: Session, table: str, columns: list[str]) -> Iterator[list[Row]]:
-    """Read a table in chunks. A row can be huge, so the rows' sizes are read first."""
+    """Read a table in chunks of limited size. A row can be huge, so sizes are read first."""
     size = " + ".join(f"coalesce(octet_length({name}), 0)" for name in columns)
     sizes = f"SELECT rowid, {size} FROM {table} WHERE rowid > :after ORDER BY rowid LIMIT :limit"
     read = f"SELECT {', '.join(columns)} FROM {table} WHERE rowid > :after AND rowid <= :last"

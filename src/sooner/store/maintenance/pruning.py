@@ -41,9 +41,9 @@ _SPAN = "SELECT (SELECT max(seq) FROM sooner.job) - (SELECT min(seq) FROM sooner
 
 
 def prune(db: Database, retention: Retention, *, only: str | None = None) -> Iterator[None]:
-    """Prune in small steps, so that the caller can do other work after each.
+    """Delete old jobs and other history, yielding between batches so the caller can do other work.
 
-    `only` names an external queue, whose retention must not touch Sooner's own history.
+    With `only`, such as "celery", delete the jobs and workers of that system, and not Sooner's own.
     """
     now, span = db.now(), db.value(_SPAN) or 0
     for state in ("cancelled", "succeeded", "failed", "expired"):  # dependents before parents
@@ -80,7 +80,7 @@ def _prune_until(db: Database, state: State, until: float, only: str | None) -> 
             deleted = seqs and delete_unneeded(session, seqs, (state,), pruning=True)
         if len(rows) < limit:
             return
-        # If a whole batch ended at one instant and none of it could go, read more to get past it.
+        # If a whole batch has one `finished_at` and none was deleted, read more to get past it.
         limit = 2 * limit if rows[-1][1] == after and not deleted else BATCH
         after = rows[-1][1]
         yield

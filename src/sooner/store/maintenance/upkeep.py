@@ -56,12 +56,12 @@ _ENDED = """
 class Maintenance:
     def __init__(self, db: Database) -> None:
         self._db = db
-        # The next batch starts here, so that PostgreSQL skips the dead index entries of the last.
+        # `expire` resumes at this expiry time, to skip the dead index entries of its last batch.
         self._expired_until = 0.0
         self._followed_at = 0.0
 
     def promote(self) -> Notification:
-        """Make due jobs ready, and open tenants' limits. Also say when more will be due."""
+        """Make due jobs ready, and resume tenants whose limits have room. Say when more is due."""
         with self._db.session() as session:
             notification = session.notification
             [(due, opening, now)] = session.query(_NEXT_DUE)
@@ -70,7 +70,7 @@ class Maintenance:
                     rows = session.query(_PROMOTE, batch=BATCH)
                     ours = (row for row in rows if not row[0])
                     shares.announce(session, ((r[1], Kind._make(r[3:]), r[2]) for r in ours))
-                if any(row[1] == "blocked" for row in rows):  # coalesced calls, now due to fold
+                if any(row[1] == "blocked" for row in rows):  # these must coalesce before they run
                     _admit(session)
             if opening is not None and opening <= now:
                 with session.group(durable=False):
@@ -81,9 +81,9 @@ class Maintenance:
             return replace(notification, due=min(filter(None, (due, opening)), default=None))
 
     def fast_forward(self, most: float = math.inf) -> float | None:
-        """Skip to the next scheduled jobs, and return the seconds skipped, or None if none wait.
+        """For tests: skip time until the next scheduled job is due. Return the seconds, or None.
 
-        With a limit, those seconds pass for all scheduled jobs. With none, the later ones stay.
+        With `most`, skip at most that long, for all scheduled jobs. Without, move only the next.
         """
         with self._db.transaction() as session:
             [(due, _, now)] = session.query(_NEXT_DUE)
@@ -91,12 +91,12 @@ class Maintenance:
                 return None
             seconds: float = min(most, max(0.0, due - now))
             last = due if most == math.inf else sys.float_info.max
-            for statement in (_AGE_WAITS, _FAST_FORWARD):  # a flow's waits have their own times
+            for statement in (_AGE_WAITS, _FAST_FORWARD):  # flows' sleep deadlines, then the jobs
                 session.query(statement, seconds=seconds, last=last)
             return seconds
 
     def expire(self) -> int:
-        """End a batch of the jobs that did not start, or were not confirmed, in time."""
+        """End a batch of jobs that expired unstarted, or whose caller never reported its commit."""
         with self._db.session() as session:
             rows = session.query(_OVERDUE, after=self._expired_until, batch=BATCH)
             self._expired_until = rows[-1][1] if len(rows) == BATCH else 0.0
@@ -104,7 +104,7 @@ class Maintenance:
             return expired + outbox.fail_unconfirmed(session)
 
     def admit(self) -> int:
-        """Take in jobs from callers' own transactions, and go on passing on other jobs' ends.
+        """Unblock jobs enqueued in callers' own transactions, and the dependents of finished jobs.
 
         Return BATCH or more if there may be more to do.
         """
@@ -124,7 +124,7 @@ class Maintenance:
         self._followed_at = now
 
     def prune(self, retention: Retention) -> Iterator[None]:
-        yield from pruning.prune(self._db, retention)  # first, as it alone works on a full disk
+        yield from pruning.prune(self._db, retention)  # first: only this works on a full disk
         workers = [worker.spec for worker in Workers(self._db).live()]
         paused = Control(self._db).paused()
         yield from unserved.expire(self._db, workers, paused, retention.unserved)

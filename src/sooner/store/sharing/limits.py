@@ -78,7 +78,7 @@ class _Standing(NamedTuple):
 
 
 class Released(NamedTuple):
-    """A job that was claimed, and went back in line without having started."""
+    """A job that was claimed, and then requeued without having started."""
 
     kind: Kind
     seq: int
@@ -87,13 +87,16 @@ class Released(NamedTuple):
 
 class Limits(StorePart):
     def hold(self, name: str, seconds: float, tenant: str | None = None) -> None:
-        """Start no job under a limit for a time. A hold that lasts longer is left as it is."""
+        """Stop jobs under the limit `name` from starting for `seconds`, or keep a longer stop."""
         key = name, EVERYONE if tenant is None else tenant
         with self._db.transaction(_lock(key)) as session:
             session.query(_HOLD, name=name, tenant=key[1], seconds=float(seconds))
 
     def refund(self, limits: TaskLimits, jobs: Sequence[Released]) -> Notification:
-        """Give back what these jobs took of slow rates, less what has been paid off since."""
+        """Give back the rate-limit tokens of jobs that were claimed but never started.
+
+        Tokens that have refilled since the claim are not given twice. Fast limits are skipped.
+        """
         slow = [(job, limit) for job in jobs for limit in limits[job.kind.task] if limit.slow]
         amounts: defaultdict[LimitKey, float] = defaultdict(float)
         locks = (_lock(limit.key(job.kind.tenant)) for job, limit in slow)
@@ -109,7 +112,7 @@ class Limits(StorePart):
             return session.notification
 
     def allowances(self, limits: TaskLimits, kinds: Collection[Kind]) -> dict[LimitKey, Allowance]:
-        """Say how the limits of these kinds stand."""
+        """Return how much room is left in each rate or concurrency limit on these jobs."""
         with self._db.session() as session:
             return _read(session, limits, kinds).allowances
 
@@ -120,9 +123,9 @@ def claim_within(
     picks: Sequence[Line],
     claim: Callable[[list[Line]], list[Claim]],
 ) -> tuple[list[Claim], dict[LimitKey, float]]:
-    """Claim as many of the picks, in order, as their limits allow.
+    """Claim as many of the wanted jobs, in order, as their rate and concurrency limits allow.
 
-    Also return the limits that this leaves closed, and when each will open.
+    Also return when each used-up limit will next have room; infinity means when a job ends.
     """
     keys = {
         kind: [limit.key(kind.tenant) for limit in limits[kind.task]]
@@ -153,13 +156,13 @@ def claim_within(
         if buckets:
             session.query(_PAY, rows=buckets)
     opening = ((key, a.opens_at(refused.get(key, 1.0)), a.now) for key, a in allowances.items())
-    # Hundreds of tenants may be at the limit. A worker that had to try each would reach no other.
+    # Report all tenants at their concurrency limit, or the worker must try hundreds one by one.
     closed = dict.fromkeys(full if refused else (), math.inf)
     return claims, closed | {key: at for key, at, now in opening if at > now}
 
 
 def drop_full_buckets(session: Session, batch: int) -> int:
-    """Delete a batch of the buckets that owe nothing, since a missing bucket means the same."""
+    """Delete a batch of rate limits' full token buckets, since a missing row counts as full."""
     return len(session.query(_DROP_FULL, batch=batch))
 
 
@@ -168,7 +171,7 @@ def _lock(key: LimitKey) -> str:
 
 
 def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Standing:
-    """Read the buckets and count the running jobs of these kinds' limits, in one round trip."""
+    """Read the token buckets and running-job counts of the limits on `kinds`, in one round trip."""
     rules = {limit.key(kind.tenant): limit for kind in kinds for limit in limits.get(kind.task, ())}
     names = {name for name, _ in rules}
     wanted = [*{*rules, *((name, EVERYONE) for name in names)}]
@@ -178,7 +181,7 @@ def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Stand
         [("SELECT {now}", {}), (_BUCKETS, {"rows": wanted}), *counting]
     )
     allowances = {key: Allowance(limit, now) for key, limit in rules.items()}
-    held: dict[str, float] = {}  # a hold on everyone also closes each tenant's part of a limit
+    held: dict[str, float] = {}  # by limit: until when it is paused for all tenants at once
     misdated = set()
     for name, tenant, debt, paid_at, held_until in buckets:
         if tenant == EVERYONE:
@@ -202,7 +205,10 @@ def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Stand
 
 
 def _read_costs(session: Session, lines: list[Line]) -> dict[Kind, dict[int, Costs]]:
-    """Lock each line's first jobs, and return their costs by seq. The line then starts at those."""
+    """Lock the oldest ready jobs of each of `lines`, and return what each costs its rate limits.
+
+    Each line's start (`ready_at`, `seq`) is set to its first locked job, for the claim to use.
+    """
     by_id = {kind_id(line.kind): line for line in lines}
     costs: dict[Kind, dict[int, Costs]] = {line.kind: {} for line in lines}
     for id_, ready_at, seq, text in sorted(session.query(_COSTS, each=line_rows(lines))):
@@ -218,9 +224,9 @@ def _grant(
     costs: Mapping[Kind, Mapping[int, Costs]],
     allowances: Mapping[LimitKey, Allowance],
 ) -> tuple[Counter[Kind], dict[LimitKey, float]]:
-    """Count the jobs of each kind that may start, and give the cost that each limit refused.
+    """Count how many of the picked jobs fit their limits. Also return the cost each limit refused.
 
-    A limit that has refused one job refuses the rest, or cheap jobs would starve costly ones.
+    Once a limit refuses a job it refuses all later ones, or cheap jobs would starve costly ones.
     """
     granted: Counter[Kind] = Counter()
     refused: dict[LimitKey, float] = {}

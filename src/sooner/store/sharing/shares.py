@@ -1,6 +1,6 @@
 """Which tenants have jobs waiting, and how much slot time each has had.
 
-A group is one task in one queue and lane. A share is one tenant's waiting jobs of one group.
+A group is one task at one queue and priority. A share is one tenant's waiting jobs of one group.
 Workers read the open shares that have used least, by index, so nothing looks at every tenant.
 
 Whatever makes a tenant's job ready only inserts an arrival, which locks nothing. Workers turn
@@ -124,7 +124,7 @@ _LIMITED_GROUPS = f"""
             ) IS NOT NULL
     )
 """
-# Raising a weight resets the virtual time, or what was run up at a low weight would last long.
+# Raising a tenant's weight resets `used`, or time charged at the old weight would hold it back.
 _RESET_USED = """
     UPDATE sooner.share SET used = 0 WHERE tenant = :name
         AND :weight > coalesce((SELECT weight FROM sooner.tenant WHERE name = :name), 1)
@@ -151,7 +151,7 @@ class Charge(NamedTuple):
     priority: int
     least: float  # the tenant's virtual time is raised to this before `seconds` are added
     seconds: float
-    floor: float  # that the lane has reached
+    floor: float  # the `LaneAccount.floor` that this priority level has reached
 
 
 class LaneAccount(NamedTuple):
@@ -168,7 +168,10 @@ def share_of(kind: Kind) -> tuple[str, int]:
 
 
 def announce(session: Session, waiting: Iterable[tuple[str, Kind, float]]) -> None:
-    """Tell workers of jobs by state, kind and time, in the transaction that writes them."""
+    """Tell workers of waiting jobs, each given as (state, kind, `ready_at`).
+
+    Call this in the transaction that writes the jobs: it also records which tenants now have work.
+    """
     arrivals: dict[tuple[str, Kind], float] = {}
     for state, kind, ready_at in waiting:
         session.notification.add_waiting(state, kind, ready_at)
@@ -183,7 +186,7 @@ def announce(session: Session, waiting: Iterable[tuple[str, Kind, float]]) -> No
 
 
 def take_arrivals(session: Session) -> int:
-    """Open the shares that a batch of arrivals names, and return how many arrivals there were."""
+    """Consume a batch of "this tenant has new jobs" rows, marking each as waiting. Count them."""
     if not session.value(f"SELECT {HAS_ARRIVALS}"):
         return 0
     with session.group(durable=False), session.transaction():
@@ -198,13 +201,13 @@ def open_groups(session: Session) -> list[Kind]:
 
 
 def reopen(session: Session, until: float, tasks: Collection[str] | None = None) -> int:
-    """Open a batch of the shares whose limits were to open by then, and count them."""
+    """Let a batch of tenants compete again whose limits have room by `until`. Count the rows."""
     which = {"every_task": tasks is None, "tasks": list(tasks or ())}
     return len(session.query(_REOPEN, until=until, batch=BATCH, **which))
 
 
 def drop_idle(session: Session, batch: int) -> int:
-    """Delete a batch of long-idle shares. Any that has ready jobs after all is announced again."""
+    """Delete a batch of long-idle tenants' usage rows. Tell workers if any has jobs after all."""
     with session.transaction():
         dropped = session.query(_DROP_IDLE, until=session.now(), batch=batch)
         _announce_waiting(session, dropped)
@@ -212,7 +215,7 @@ def drop_idle(session: Session, batch: int) -> int:
 
 
 def _announce_waiting(session: Session, shares: Collection[tuple[str, int]]) -> None:
-    """Of these tenants and groups, announce those that have ready jobs and are not paused."""
+    """Tell workers of ready jobs in these (tenant, task group) pairs, except paused tenants'."""
     wanted = set(shares)
     lines = lines_of(session, {tenant for tenant, _ in wanted}) if wanted else {}
     if kinds := [kind for kind in lines if share_of(kind) in wanted]:
@@ -223,7 +226,7 @@ def _announce_waiting(session: Session, shares: Collection[tuple[str, int]]) -> 
 
 
 class Shares(StorePart):
-    """A pool is the workers that serve the same queues. It keeps one account of each lane."""
+    """A pool is the workers that serve the same queues. It has a `LaneAccount` per priority."""
 
     lines = in_session(lines_of)
 
@@ -241,7 +244,7 @@ class Shares(StorePart):
         return dict(self._db.query(sql, names=list(tenants)))
 
     def open_groups(self, batches: int) -> list[Kind]:
-        """Take in some batches of arrivals, and return the groups that have open shares."""
+        """Note tenants' new jobs, then return each (queue, priority, task) with tenants waiting."""
         with self._db.session() as session:
             for _ in range(batches):
                 if take_arrivals(session) < BATCH:
@@ -249,13 +252,14 @@ class Shares(StorePart):
             return open_groups(session)
 
     def waiting_groups(self) -> list[Kind]:
-        """Return the groups in which some tenant has ready jobs, if only behind a limit."""
+        """Return each (queue, priority, task) with tenants' ready jobs, even if a limit is full."""
         return self.open_groups(1) + _groups(self._db.query(_LIMITED_GROUPS))
 
     def level(self, queues: Collection[str]) -> None:
-        """Raise the floors of all pools that have one of these queues to the highest among them.
+        """Give all sets of workers that serve any of `queues` the highest `floor` among them.
 
-        Those pools charge the same shares. Under a lower floor, new tenants would all go first.
+        The floor is the slot time that a newly waiting tenant counts as having used. The least used
+        tenant goes first, so workers with a lower floor would put every new tenant first.
         """
         with self._db.session() as session:
             pools, floors = {_pool_of(queues)}, dict[int, float]()
@@ -268,13 +272,13 @@ class Shares(StorePart):
                 session.query(_MOVE_LANES, queues=pool, rows=rows)
 
     def reopen_all(self, tasks: Collection[str] | None) -> None:
-        """Open the limited shares of these tasks, or of all, after limits or the clock change."""
+        """Let tenants that a limit stopped try `tasks` (None: all) again, as after a deploy."""
         with self._db.session() as session:
             while reopen(session, sys.float_info.max, tasks) == BATCH:
                 pass
 
     def least_served(self, groups: Collection[int], count: int) -> list[Share]:
-        """Return the first `count` open shares of each group, the least served first."""
+        """For each task group, return the `count` waiting tenants that have had least slot time."""
         return self.window(groups, count, (), ())[0]
 
     def window(
@@ -284,7 +288,10 @@ class Shares(StorePart):
         queues: Collection[str],
         charges: Sequence[Charge],
     ) -> tuple[list[Share], dict[int, LaneAccount]]:
-        """In one round trip, make the charges, and then read `least_served` and each lane."""
+        """Add `charges` to tenants' used slot time, and read the result in the same round trip.
+
+        Return each group's `count` least served waiting tenants, and usage figures by priority.
+        """
         if not (groups or charges):
             return [], {}
         each, pool = [(group, count) for group in groups], _pool_of(queues)
@@ -297,9 +304,9 @@ class Shares(StorePart):
         return [*map(Share._make, sorted(shares))], {row[0]: LaneAccount(*row[1:]) for row in lanes}
 
     def close(self, shares: Mapping[ShareKey, float | None], now: float) -> None:
-        """Close each share until the time when its limit opens, or with None, as idle.
+        """Stop offering these tenants' tasks to workers: until the given time, or if None, as idle.
 
-        Idle ones are checked for jobs, since a crash may undo claims and a pause may have ended.
+        Recheck the idle ones for ready jobs, as a crash may have undone claims or a pause ended.
         """
         rows = [
             (*key, "limited", until) if until else (*key, "idle", now + IDLE_SECONDS)

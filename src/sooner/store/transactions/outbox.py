@@ -51,13 +51,16 @@ class Outbox:
 
     def __init__(self, run: Callable[[Callable[[], None]], None] = lambda call: call()) -> None:
         self._run = run
-        # For each store, how many of the transaction's enqueues have stored each id.
+        # For each database, how many times this transaction has enqueued each job id.
         self.stored: defaultdict[Database, Counter[str]] = defaultdict(Counter)
 
     def commit(
         self, enqueues: Iterable[Enqueue], commit: Callable[[], None], rollback: Callable[[], None]
     ) -> None:
-        """Store the jobs and commit, or do neither. `rollback` raises if its connection is lost."""
+        """Store the jobs as blocked, call `commit`, then unblock them; on failure, withdraw them.
+
+        `rollback` must raise if the connection is lost, as the commit's outcome is then unknown.
+        """
         try:
             self.store(enqueues)
         except BaseException:
@@ -68,7 +71,7 @@ class Outbox:
         try:
             commit()
         except Exception:
-            # A commit whose answer was lost may have succeeded, so its jobs must stay.
+            # If `rollback` raises, the commit may have succeeded, so the jobs are not withdrawn.
             with suppress(Exception):
                 rollback()
                 self.withdraw()
@@ -86,7 +89,7 @@ class Outbox:
         self._settle(_withdraw, "withdraw the jobs of a transaction that was rolled back")
 
     def _settle(self, change: Callable[[Session, Counter[str]], None], purpose: str) -> None:
-        """Apply `change` in each store. Only log an error, as the caller's transaction is over."""
+        """Apply `change` to the stored jobs. Only log errors: the user's transaction is over."""
 
         def settle(db: Database, ids: Counter[str]) -> None:
             try:
@@ -101,7 +104,7 @@ class Outbox:
 
 
 def fail_unconfirmed(session: Session) -> int:
-    """Fail a batch of the jobs whose confirmation is overdue, and count them."""
+    """Fail a batch of jobs whose enqueuer did not report its commit in time, and count them."""
     seqs = session.column(_OVERDUE, seconds=CONFIRM_SECONDS, batch=BATCH)
     return dependencies.end_waiting(
         session, seqs, "failed", lambda job: _NEVER_CONFIRMED if job.is_unconfirmed else None
@@ -124,6 +127,6 @@ def _withdraw(session: Session, ids: Counter[str]) -> None:
                     job.end("cancelled", _WITHDRAWN)
         seqs = [job.seq for job in ours]
         delete_unneeded(session, seqs, ["cancelled"])
-    if linked := dependencies.ended_among(ours):  # others wait for these, and must be told first
+    if linked := dependencies.ended_among(ours):  # tell their dependents before deleting them
         dependencies.propagate(session, linked)
         delete_unneeded(session, seqs, ["cancelled"])

@@ -22,7 +22,7 @@ def follow(enqueue: Enqueue, session: Any, connection: Any) -> bool:
 
     `session` is the Session that opened the connection, if one did.
     """
-    engines_own = connection.dialect._on_connect_isolation_level  # it has no public name
+    engines_own = connection.dialect._on_connect_isolation_level  # the engine's default (private)
     if connection.get_execution_options().get("isolation_level", engines_own) == "AUTOCOMMIT":
         return False
     two_phase = isinstance(connection.get_transaction(), TwoPhaseTransaction)
@@ -33,7 +33,7 @@ def follow(enqueue: Enqueue, session: Any, connection: Any) -> bool:
         )
     if not connection.in_transaction():
         connection.begin()  # outside a transaction, `rollback()` would send us no event
-    if not hasattr(connection, "sooner_follower"):  # an attribute lives just as long as needed
+    if not hasattr(connection, "sooner_follower"):  # kept on the connection, to die with it
         connection.sooner_follower = _Follower(connection, session if two_phase else None)
     connection.sooner_follower.enqueues.append(enqueue)
     return True
@@ -69,7 +69,7 @@ class _Follower:
         return enqueues
 
     def _commit(self, connection: Any) -> None:
-        """SQLAlchemy has no event after a connection's commit, so make the commit in this one."""
+        """Commit the connection here, so as to release its jobs after: no later event exists."""
         if not (enqueues := self._take()) or not _can_commit(connection):
             return
         dialect, raw = connection.dialect, connection.connection
@@ -86,7 +86,7 @@ class _Follower:
 
 
 def _can_commit(connection: Any) -> bool:
-    """After a failed statement, PostgreSQL takes a commit for a rollback, and raises nothing."""
+    """Say if COMMIT would commit. After a failed statement, PostgreSQL silently rolls it back."""
     if connection.dialect.name != "postgresql":
         return True
     return false_if_aborted(lambda: connection.exec_driver_sql("SELECT 1").scalar())
@@ -98,7 +98,7 @@ def _outbox_for(connection: Any) -> Outbox:
 
 
 def _outbox_of_session(session: Any, connection: Any) -> Outbox:
-    """Return a two-phase session's outbox. Only the session knows when its commit succeeds."""
+    """Return a two-phase session's pending jobs. Only a session sees that commit succeed."""
     if not hasattr(session, "sooner_outbox"):
         new = session.sooner_outbox = _outbox_for(connection)
         # This goes ahead of the session's other hooks, since one of them may raise.

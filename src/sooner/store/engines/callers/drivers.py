@@ -84,8 +84,8 @@ class _Psycopg(Driver):
 
         plain: Any = psycopg.AsyncCursor if self.is_async else psycopg.Cursor
         cursor = plain(self.connection, row_factory=tuple_row)
-        # Let psycopg prepare an INSERT, as planning is most of its cost. Not behind a pooler, which
-        # would lose it; and not a SELECT, whose plan for an empty table would scan a full one.
+        # Let psycopg prepare an INSERT, as planning is most of its cost, unless a pooler would lose
+        # the statement. Never prepare a SELECT: a plan made on an empty table scans a full one.
         prepare = None if self.direct and text.lstrip().startswith("INSERT") else False
         self._call(lambda: cursor.execute(text, values, prepare=prepare, binary=True))
         try:
@@ -143,7 +143,7 @@ class SQLAlchemy(Driver):
         self.postgres = self.bind.dialect.name == "postgresql"
 
     def on_connection(self, function: Callable[[Any], Any]) -> Any:
-        """Call `function` with the sync Connection on which the caller's writes go."""
+        """Call `function` with the sync SQLAlchemy Connection that carries the user's writes."""
 
         def call(inner: Any) -> Any:
             if self._is_session:
@@ -171,8 +171,8 @@ class SQLAlchemy(Driver):
 def _bind_for_writes(session: Any) -> Any:
     """Return the engine or the connection to which a session would send a write.
 
-    A session that sends reads to a follower may look at the statement, or at whether it is
-    flushing. So ask about an UPDATE, and pretend to flush.
+    A session that routes reads to a replica may decide by the statement, or by whether it is
+    flushing. So ask where an UPDATE would go, and pretend to be flushing.
     """
     from sqlalchemy.exc import UnboundExecutionError
 
@@ -234,7 +234,7 @@ def adapt(given: Any) -> Driver:
 
 
 def sqlstate_of(error: BaseException) -> str:
-    """Return an error's SQLSTATE or, failing that, one for a lost connection or a fault."""
+    """Return an error's SQLSTATE. If it has none: 08006 for a lost connection, or else XX000."""
     error = getattr(error, "orig", None) or error
     fields = error.args[0] if error.args and isinstance(error.args[0], dict) else {}  # pg8000
     found = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None) or fields.get("C")
@@ -243,7 +243,7 @@ def sqlstate_of(error: BaseException) -> str:
 
 
 def false_if_aborted(ask: Callable[[], object]) -> bool:
-    """Ask PostgreSQL something. In a transaction that an error has aborted, the answer is no."""
+    """Return `bool(ask())`, or False if its query fails because the transaction is aborted."""
     try:
         return bool(ask())
     except Exception as error:
@@ -272,7 +272,7 @@ def _sql_type(value: object) -> str | None:
 def _bind(
     sql: str, placeholder: str, types: tuple[tuple[str, str | None], ...]
 ) -> tuple[str, list[str]]:
-    """Put a library's placeholders in, and return the names that they stand for, in order."""
+    """Replace each `:name` with the driver's placeholder in a CAST. Also return the names used."""
     names = [name for name, type_ in types if type_ and name in PARAMETER.findall(sql)]
     casts = {
         name: f"CAST({placeholder.format(name=name, number=number)} AS {dict(types)[name]})"

@@ -66,7 +66,10 @@ def _on_postgres(library: str, connection: Any, driver: Driver) -> OpenTransacti
 
 
 def _becomes_free(psycopg: Driver, wait: Wait | None) -> bool:
-    """Wait a while for a busy connection. A statement will end, but a `stream()` may not."""
+    """Say whether a connection can be queried, waiting up to BUSY_SECONDS if it is running a query.
+
+    The wait is limited because an unfinished `cursor.stream()` may keep the connection for ever.
+    """
     server, lock = psycopg.connection.pgconn, psycopg.connection.lock
     if server.pipeline_status or server.transaction_status != drivers.ACTIVE:
         return True
@@ -92,7 +95,7 @@ class _Answered(Exception):
 
 
 def _has_write_lock(connection: Any) -> bool:
-    """`sqlite3` cannot say this, so try a backup, which SQLite refuses during a write."""
+    """Say whether the connection has uncommitted writes, in which case SQLite refuses a backup."""
     import sqlite3
 
     def answer(status: int, *_: int) -> None:
@@ -110,7 +113,7 @@ def _has_write_lock(connection: Any) -> bool:
         with closing(sqlite3.Cursor(connection)) as cursor:  # without the user's row factory
             for _, raw_name, _ in cursor.execute("PRAGMA database_list").fetchall():
                 if refuses_backup(name := os.fsdecode(raw_name)):
-                    # Another connection's lock refuses a backup too, but it also fails this read.
+                    # If another connection's lock caused the refusal, this read raises SQLITE_BUSY.
                     quoted = name.replace('"', '""')
                     cursor.execute(f'PRAGMA "{quoted}".schema_version').fetchall()
                     if refuses_backup(name):
@@ -168,7 +171,7 @@ def _of_apsw(connection: Any) -> list[OpenTransaction]:
 def _of_scoped_session(scoped: Any) -> list[OpenTransaction]:
     try:
         exists = scoped.registry.has()
-    except RuntimeError:  # its scope is a task or a request, and there is none here
+    except RuntimeError:  # sessions are per asyncio task or web request, and we are in neither
         return []
     return _of_session(scoped()) if exists else []
 
@@ -189,7 +192,7 @@ def _of_session(given: Any) -> list[OpenTransaction]:
 
 
 def _of_bind(given: Any, connection: Any) -> list[OpenTransaction]:
-    """`given` is the SQLAlchemy connection, or the session or async proxy that holds it."""
+    """Return `connection`'s open transaction, if any. `given` is the user's handle on it."""
     if connection is None or not connection.in_transaction():
         return []
     if (inner := _innermost(connection)) is None:
@@ -206,7 +209,7 @@ def _of_bind(given: Any, connection: Any) -> list[OpenTransaction]:
 
 
 def _innermost(bind: Any) -> Any:
-    """Return the library's own connection, or None for an engine or a connection that has none."""
+    """Return the driver's connection under a SQLAlchemy one; None for an Engine, or if closed."""
     if getattr(bind, "closed", True) or bind.invalidated:
         return None
     return bind.connection.driver_connection

@@ -74,10 +74,10 @@ class Connection:
 
     def __init__(self, address: Address, patience: float, deadline: float | None) -> None:
         self._address, self._patience = address, patience
-        # Each statement starts with this comment, by which `_is_working` can find it on the server.
+        # Each statement starts with this SQL comment, so that we can find it in pg_stat_activity.
         self._tag = f"/* {os.urandom(6).hex()} */ ".encode()
         self._prepared: dict[tuple[bytes, object], bytes] = {}
-        self._unanswered = 0  # how many calls of `_send` have yet to have their answers read
+        self._unanswered = 0  # pipelined batches whose results have not been read yet
         timeout = {"connect_timeout": math.ceil(deadline)} if deadline else {}
         self._psycopg = _connect(address.parameters | timeout)
         self.server = self._psycopg.pgconn
@@ -131,7 +131,7 @@ class Connection:
         return list(map(self._rows, self._answers()[posted:]))
 
     def _execute_behind_pooler(self, query: Query) -> list[Row]:
-        """Outside a transaction, wrap the statement in one, so that it gets Sooner's settings."""
+        """Run a statement, in a new transaction if none is open: a pooler keeps no settings."""
         self._answers()
         queries, position = [query], 0
         if self.idle:
@@ -144,11 +144,11 @@ class Connection:
         return self._rows(results, position)
 
     def post(self, queries: Sequence[Query]) -> None:
-        """Send statements and return at once. If another follows, their answers are discarded."""
+        """Send statements without waiting. A later query discards any results still unread."""
         self._send(*map(self._sender, queries))
 
     def _sender(self, query: Query) -> Callable[[], None]:
-        """Return the call that sends a statement, having prepared a new one if possible."""
+        """Return a function that sends the query. Prepare a new query on the server if possible."""
         (text, values), server, adapter = query, self.server, self._adapter
         dumped = adapter.dump_sequence(values, [PyFormat.AUTO] * len(values))
         types, formats = adapter.types, adapter.formats
@@ -252,8 +252,8 @@ class Connection:
         return self.server.transaction_status == TransactionStatus.IDLE
 
     def usable(self) -> bool:
-        """Say whether the pool can hand it out again. Raise if a posted statement has failed."""
-        if self.standby:  # by now, the store's address may lead to the primary again
+        """Say whether this connection can be reused. Raise if an unread result is an error."""
+        if self.standby:  # reconnect each time, as the address may lead to the primary by now
             return False
         if self._unanswered and not self._selector.select(0):
             return True

@@ -97,7 +97,7 @@ class PostgreSQL(Database):
 
     @contextmanager
     def borrow(self, connection: object) -> Iterator[Session]:
-        """The session sends no NOTIFY, which would make all of a server's commits take turns."""
+        """Join the caller's transaction. Send no NOTIFY there, as NOTIFY serialises commits."""
         driver = adapt(connection)
         if not self.reaches(driver):
             raise InvalidInput(
@@ -115,7 +115,7 @@ class PostgreSQL(Database):
         if sqlstate is None and not isinstance(failure, psycopg.OperationalError):
             sqlstate = "22000"  # psycopg itself refused a value
         if sqlstate is None:
-            self.close()  # whatever ended one connection has probably silenced the others
+            self.close()  # this connection was lost, so the pool's idle ones are probably dead too
         if sqlstate == "40P01":
             return Deadlock(f"{self.location} undid the call, so try it again: {cause}")
         if sqlstate == "53100":
@@ -145,7 +145,7 @@ class _PostgresSession(Session):
             self.query(statement)
 
     def _locking(self, names: Sequence[str], held: set[int]) -> str:
-        """Return the statement that takes the locks that are not yet held, and add them there."""
+        """Return SQL that takes the named advisory locks not yet in `held`; add them to `held`."""
         wanted = {zlib.crc32(name.encode()) % LOCK_STRIPES for name in names} - held
         held |= wanted
         space = zlib.crc32(f"sooner {self._database.schema}".encode()) >> 1
@@ -172,7 +172,7 @@ class _PostgresSession(Session):
             self._locks = None
 
     def _relations(self) -> dict[str, bool]:
-        """Return the names in the schema, and for each whether it is a table's."""
+        """Map the name of each relation in the schema to whether it is a table."""
         return self.mapping(_RELATIONS, schema=self._database.schema)
 
     def version(self) -> int:
@@ -191,7 +191,7 @@ class _PostgresSession(Session):
     def script(self, sql: str) -> None:
         schema, before = self._database.schema, self._relations()
         if not self.query("SELECT 1 FROM pg_namespace WHERE nspname = :schema", schema=schema):
-            self.run(f'CREATE SCHEMA "{schema}"')  # IF NOT EXISTS would need the privilege too
+            self.run(f'CREATE SCHEMA "{schema}"')  # IF NOT EXISTS always needs CREATE rights
         bookkeeping = """
             CREATE TABLE IF NOT EXISTS sooner.sooner_migration (applied_at TIMESTAMPTZ NOT NULL);
             INSERT INTO sooner.sooner_migration VALUES (now());
@@ -241,11 +241,11 @@ class _Own(_PostgresSession):
 
     @contextmanager
     def _only_a_hint(self) -> Iterator[None]:
-        """Log a notification's failure. Raising would fail a call whose work has been committed."""
+        """Only log a failed NOTIFY. Raising would fail a call whose work has been committed."""
         try:
             yield
         except psycopg.Error as failure:
-            if failure.sqlstate:  # with none, the connection is gone, as the next call will find
+            if failure.sqlstate:  # no SQLSTATE means a lost connection, which the next call finds
                 error = self._database.explain(failure)
                 self._database.say_once(logging.WARNING, "cannot notify workers: %s", error)
 
@@ -266,11 +266,11 @@ class _Borrowed(_PostgresSession):
         return self.explained(lambda: self._driver.execute(text, parameters))
 
     def explained(self, call: Callable[[], T]) -> T:
-        """Make a call to the caller's library, and turn any error of its into one of Sooner's."""
+        """Run `call`, which uses the user's database driver, and raise its errors as Sooner's."""
         try:
             return call()
         except (InvalidInput, StoreError):
             raise
         except Exception as error:
-            cause = str(getattr(error, "orig", error))  # SQLAlchemy's own text shows the arguments
+            cause = str(getattr(error, "orig", error))  # SQLAlchemy's message would leak arguments
             raise self._database.explain(StatementError(cause, sqlstate_of(error))) from error

@@ -28,7 +28,7 @@ class PostgresListener(Listener):
             self._connection.script("")
 
     def _receive(self) -> bytes:
-        """Every few seconds, also send an empty query, which must be answered before the next."""
+        """Return new notifications. Ping every few seconds; raise if the last ping got no reply."""
         server, now = self._connection.server, time.monotonic()
         try:
             server.consume_input()

@@ -35,7 +35,7 @@ class Address(NamedTuple):
             " postgresql://user:password@host:port/database, with any @ / ? % or space in the"
             " password percent-encoded"
         )
-        # After a bare @ or / in a password, libpq takes the rest for a host, which errors show.
+        # libpq reads what follows an unescaped @ or / in a password as a host, and errors leak it.
         if base.count("@") > 1 or "@" in base.partition("/")[2]:
             raise malformed
         try:

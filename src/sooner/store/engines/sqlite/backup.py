@@ -37,7 +37,7 @@ def back_up(database: Database, target: Path) -> int:
 
 
 def restore(backup: Path, database: Database) -> int:
-    """Replace all that the store holds, in one transaction, and return the number of jobs."""
+    """Replace the database's contents with the backup's, atomically. Return the number of jobs."""
     store = _embedded(database, "pg_restore")
     if backup.resolve() == store.path:
         raise InvalidInput(f"{backup} is the store itself: name a backup of it")
@@ -54,7 +54,7 @@ def restore(backup: Path, database: Database) -> int:
 
 def _overwrite(store: SQLite, source: apsw.Connection) -> None:
     try:
-        # The session makes the file if there is none, and refuses another program's.
+        # `store.session()` creates a missing file, and raises if the file is another program's.
         with closing(store), store.session(), closing(apsw.Connection(store.location)) as target:
             target.set_busy_timeout(int(1000 * store.patience))
             target.pragma("synchronous", "full")

@@ -117,16 +117,16 @@ class _Session(Session):
         # Without this, a statement is planned again whenever a parameter might change its plan.
         connection.config(apsw.SQLITE_DBCONFIG_ENABLE_QPSG, 1)
         free_reserve(path)
-        self.version()  # refuse another program's file before changing anything in it
+        self.version()  # raises if the file is another program's, before we change anything in it
         for name, value in _PRAGMAS.items():
             connection.pragma(name, value)
         self._retry(self._try_wal)
-        self.version()  # SQLite opens the log only at a read, and `protect` needs it open
+        self.version()  # a read makes SQLite open the -wal file, which `protect` needs to exist
         self.files.protect()
         self._page_size: int = connection.pragma("page_size")
 
     def _try_wal(self) -> bool:
-        with suppress(apsw.BusyError):  # a change of mode does not call the busy handler
+        with suppress(apsw.BusyError):  # SQLite does not wait for a lock to change journal mode
             return bool(self._connection.pragma("journal_mode", "wal"))
         return False
 
@@ -176,11 +176,11 @@ class _Session(Session):
         if (room := self._room) and not (room.plenty and size < MARGIN):
             [(pages, free)] = self.query(_PAGES)
             unused = (max(self._most_pages, pages) - pages + free) * self._page_size
-            if unused < 2 * size + room.headroom:  # new rows are in the log too, for a while
+            if unused < 2 * size + room.headroom:  # twice: new rows are also in the WAL at first
                 raise self._database.explain(apsw.FullError())
 
     def _limit_growth(self) -> None:
-        """Measure the disk, and keep the database and its log within the space that is left."""
+        """Measure free disk space, and cap the database and its write-ahead log to fit in it."""
         room = self._room = make_room(self._database.location)
         self._room_at = time.monotonic() + ROOM_SECONDS * room.plenty
         pages = int(max(1, min(MAX_PAGES, room.most_bytes / self._page_size)))
@@ -192,7 +192,7 @@ class _Session(Session):
             self._connection.wal_checkpoint()
 
     def _for_each(self, text: str, names: list[str], parameters: dict[str, Any]) -> list[Row]:
-        """Run an `{each}` statement once for each tuple, which costs SQLite no round trips."""
+        """Run the statement once per tuple in `parameters["each"]`, and return all the rows."""
         rows = parameters["each"]
         by_name: list[Any] = [
             [row[int(name[5:])] for row in rows]
@@ -200,7 +200,7 @@ class _Session(Session):
             else [bindable(parameters[name])] * len(rows)
             for name in names
         ]
-        # A transaction gives all the runs one snapshot, so none sees a commit that others missed.
+        # Use one transaction, so that every run sees the same state of the database.
         with nullcontext() if self._connection.in_transaction else self._connection:
             return self._connection.executemany(text, zip(*by_name, strict=True)).fetchall()
 
@@ -265,12 +265,12 @@ class _Session(Session):
         return not lost and not self._connection.in_transaction
 
     def _save_log(self, gone: list[str]) -> None:
-        """Checkpoint the write-ahead log, after it or the database file was deleted.
+        """Checkpoint the write-ahead log, after someone deleted the log or the database file.
 
-        A deleted log would lose its commits. A log with no database would corrupt a new one.
+        A deleted log's commits would be lost. A log left behind would corrupt a new database file.
         """
         log = Path(f"{self._database.location}-wal")
-        # On closing, SQLite would delete the log by its name, which may now be another's.
+        # On closing, SQLite would delete the log by name, though it may now be another process's.
         self._connection.config(apsw.SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, 1)
         with suppress(apsw.Error, OSError):
             # If another process has begun a new log, ours is out of date, and must not be saved.
@@ -284,7 +284,7 @@ class _Session(Session):
         self.files.release(self._disconnect)
 
     def _disconnect(self) -> None:
-        if hasattr(self, "_connection"):  # it may have failed to open
+        if hasattr(self, "_connection"):  # absent if opening the database failed
             self._connection.close(force=True)
 
 

@@ -26,11 +26,11 @@ _registry = threading.RLock()  # re-entrant, as the garbage collector may close 
 
 
 def create(path: Path) -> None:
-    """Make an empty file that its group may use as far as the umask allows, and nobody else."""
+    """Create an empty file if there is none, for its owner and (umask allowing) its group only."""
     with _registry, suppress(FileExistsError):
         fd = os.open(path, os.O_CREAT | os.O_EXCL | os.O_WRONLY, 0o660)
         try:
-            if os.geteuid() == 0:  # give the file to the folder's owner, who would be shut out
+            if os.geteuid() == 0:  # as root, give it to the folder's owner, who could not open it
                 with suppress(OSError):
                     os.fchown(fd, (folder := path.parent.stat()).st_uid, folder.st_gid)
         finally:
@@ -74,11 +74,11 @@ class Files:
             match_permissions(descriptors[self.inodes["-shm"]], store)
 
     def gone(self) -> list[str]:
-        """Return the suffixes of files that were deleted or replaced, which SQLite cannot tell."""
+        """Return the suffixes ("", "-wal", "-shm") of files deleted or replaced since we opened."""
         return [end for end, inode in self.inodes.items() if inode_of(self._path + end) != inode]
 
     def try_lock(self) -> bool:
-        """Try to become the one writer, by locking the log, which SQLite itself never locks."""
+        """Try to become the only writer, by a flock on the -wal file, which SQLite never locks."""
         try:
             fcntl.flock(self._log, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -96,7 +96,7 @@ class Files:
                 del _connections[self._path]
                 descriptors = _descriptors.pop(self._path, {})
             for fd in descriptors.values():
-                _lock(fd, fcntl.F_UNLCK, 0, 0)  # these would keep SQLite from its last checkpoint
+                _lock(fd, fcntl.F_UNLCK, 0, 0)  # our locks would block SQLite's final checkpoint
             try:
                 disconnect()
             finally:

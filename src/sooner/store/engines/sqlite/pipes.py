@@ -21,7 +21,7 @@ CHECK_SECONDS = 0.05  # a listener checks this often that its pipe has not been 
 
 class PipeListener(Listener):
     def __init__(self, folder: Path, topic: Topic, store: os.stat_result) -> None:
-        """The folder and the pipe get the owner and mode of `store`, so its users can wake us."""
+        """Make a named pipe with the database's owner and mode, so its users can write to it."""
         folder.mkdir(exist_ok=True)
         fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         match_permissions(fd, store)
@@ -59,7 +59,7 @@ def send(folder: str, topic: Topic, message: bytes) -> OSError | None:
     try:
         names = os.listdir(folder)  # noqa: PTH208  (pathlib would double an enqueue's cost)
     except OSError as error:
-        return error if isinstance(error, PermissionError) else None  # else nobody listens
+        return error if isinstance(error, PermissionError) else None  # no folder, no listeners
     refusal = None
     for name in names:
         if name.startswith(topic):

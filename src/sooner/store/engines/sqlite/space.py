@@ -25,7 +25,7 @@ class DiskSpace(NamedTuple):
 
 
 def make_room(path: str) -> DiskSpace:
-    """Grow or give up the reserve file as the disk allows, and say how far the store may grow."""
+    """Say how far the database may grow. Also grow or delete a file that holds spare space."""
     reserve = Path(f"{path}-reserve")
     disk = os.statvfs(path)
     if not disk.f_blocks:  # this file system does not report its size
@@ -39,7 +39,7 @@ def make_room(path: str) -> DiskSpace:
         with suppress(OSError):
             _grow(reserve, min(margin, 4 * (store + log)) - held, Path(path).stat())
 
-    # This counts the log's bytes too, so that a checkpoint does not change the result.
+    # Count the write-ahead log's bytes too, so that a checkpoint does not change the result.
     most = float(max(0, free + held + store + log - 2 * margin))
     tight = most - store - log < 4 * margin and (log > margin / 4 or free < margin)
     if (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) != resource.RLIM_INFINITY:
@@ -49,7 +49,7 @@ def make_room(path: str) -> DiskSpace:
 
 
 def free_reserve(path: str) -> None:
-    """Give up the reserve if the disk is all but full. Even to read, SQLite needs a little room."""
+    """Delete our spare-space file if the disk is nearly full: SQLite needs room even to read."""
     with suppress(OSError):
         free, margin = _free_and_margin(os.statvfs(path))
         if free < margin // 2:
