@@ -24,6 +24,12 @@ def test_worker_refuses_to_start_on_green_threads(local, library, source):
     assert job.refresh().attempts == 0
 
 
+def test_server_refuses_to_start_on_green_threads(local):
+    local.tasks(f"if 'pytest' not in sys.modules: {GEVENT}")
+    done = local.sooner("serve", "shop:app", "--port", "0", check=False, timeout=20)
+    assert done.returncode and "gevent has patched" in done.stderr
+
+
 @pytest.mark.parametrize("before", ["pass", "import shop", "import shop; shop.work.enqueue(0)"])
 def test_producer_gets_results_though_gevent_patches_after_a_preload(project, before):
     project.tasks("@app.task\ndef work(n: int) -> int: time.sleep(0.05); return n")

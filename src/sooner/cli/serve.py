@@ -28,12 +28,13 @@ def serve(reference: str | None, url: str | None, host: str, port: int, root_pat
     except ModuleNotFoundError as error:
         raise SoonerError(f"sooner serve needs Sooner's 'web' extra: {error}") from error
     from sooner.client.app import App
-    from sooner.worker.loading import load_app
+    from sooner.worker.loading import load_app, refuse_green_threads
 
     if reference is None:
         app = App(url or os.environ.get("SOONER_URL") or "sooner.db")
     else:
         app = load_app(reference, url)
+        refuse_green_threads()
     # Pages and the API quote this command when they advise starting a worker.
     command = f"sooner worker {shlex.quote(reference or 'MODULE:APP')}"
     if url:  # A server's URL may hold a password, so it is never shown.

@@ -41,7 +41,7 @@ def load_app(reference: str, url: str | None = None) -> App:
 
 
 def refuse_green_threads() -> None:
-    """Refuse gevent and eventlet. A worker blocks in calls that would hang their green threads."""
+    """Refuse gevent and eventlet. Workers and servers block in calls that would hang them."""
     gevent, eventlet = sys.modules.get("gevent.monkey"), sys.modules.get("eventlet.patcher")
     if gevent and gevent.is_module_patched("threading"):
         library = "gevent"
@@ -50,8 +50,9 @@ def refuse_green_threads() -> None:
     else:
         return
     raise InvalidInput(
-        f"{library} has patched the standard library, and a worker needs real threads: patch in"
-        " your web server's entry point, not in what the tasks import, and raise --slots instead"
+        f"{library} has patched the standard library, and this command needs real threads: patch"
+        " in your web server's entry point, not in what the tasks import. To run more jobs at once,"
+        " raise a worker's --slots"
     )
 
 
