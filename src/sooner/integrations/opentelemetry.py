@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import sooner
 from sooner.client.context import KilledAttempt, is_error
+from sooner.client.control_flow import cause_of
 from sooner.core.attempts import Failure, type_name
 
 try:
@@ -48,7 +49,7 @@ def install(app: sooner.App, *, tracer_provider: trace.TracerProvider | None = N
         except BaseException as error:
             if is_error(job, error):
                 span.record_exception(error)
-                _fail(span, "Timeout" if job.outcome == "timeout" else type_name(error))
+                _fail(span, "Timeout" if job.outcome == "timeout" else type_name(cause_of(error)))
             raise
         finally:
             context.detach(token)

@@ -109,6 +109,16 @@ def test_error_type_has_its_module(embedded, traced):
     assert traced[1]()[-1].attributes["error.type"] == "json.decoder.JSONDecodeError"
 
 
+def test_error_type_of_a_retry_is_that_of_its_cause(embedded, traced):
+    @embedded.task(retries=0)
+    def fetch():
+        raise sooner.Retry(30) from KeyError("busy")
+
+    job = fetch.enqueue()
+    run_jobs(embedded)
+    assert traced[1]()[-1].attributes["error.type"] == job.refresh().error.type == "KeyError"
+
+
 KILLED = """
 import json
 import sentry_sdk
