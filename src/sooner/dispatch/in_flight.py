@@ -63,12 +63,14 @@ class InFlight:
 
     def age(self, monotonic: float, now: float) -> None:
         """Count as running any job that was expected to be very short but is still held by now."""
-        aged = set()
+        aged = []
         while self._tiny and self._tiny[0].claimed_at < monotonic - RELEASE_AFTER:
-            aged.add(self._tiny.popleft())
-        if aged and not aged.isdisjoint(self.jobs.values()):
-            for key in [key for key, batch in self.jobs.items() if batch in aged]:
-                self._count_as_running(key, now)
+            aged.append(self._tiny.popleft())
+        held = set(self.jobs.values()) if aged else set()
+        for batch in filter(held.__contains__, aged):
+            for claim in batch.claims:
+                if claim.key in self.jobs:
+                    self._count_as_running(claim, now)
 
     def remove(self, outcomes: Iterable[Outcome], now: float) -> ByBatch:
         """Free the slots of these jobs, and return the outcomes of those that were in flight."""
@@ -96,7 +98,7 @@ class InFlight:
     def set_paused(self, keys: Collection[Key], now: float) -> None:
         for key in keys:
             if key in self.jobs and key not in self.paused:
-                self._count_as_running(key, now)
+                self._count_as_running(self.jobs[key].claim(key[0]), now)
                 run = self.runs.pop(key)
                 self._stopped(run, now, now - run.started_at)
                 self.paused[key], self._marks[key] = run.rest(now), None
@@ -117,10 +119,9 @@ class InFlight:
             written = set_marks(db, marks)
             self._marks = {key: marks[key] for key in marks.keys() - written if key in self.jobs}
 
-    def _count_as_running(self, key: Key, now: float) -> None:
-        if key not in self.runs and key not in self.paused:
-            batch = self.jobs[key]
-            self._started(key, Run(batch.kind, batch.claim(key[0]).ready_at, now))
+    def _count_as_running(self, claim: Claim, now: float) -> None:
+        if (key := claim.key) not in self.runs and key not in self.paused:
+            self._started(key, Run(self.jobs[key].kind, claim.ready_at, now))
 
     def _started(self, key: Key, run: Run) -> None:
         self.runs[key] = run

@@ -20,15 +20,8 @@ if TYPE_CHECKING:  # a supervisor imports this module, and starts sooner without
 CLEANUP_SECONDS = 60.0  # how long a cancelled flow may go on running steps
 PATIENCE_SECONDS = 30.0  # how long a flow waits for a branch that is in I/O outside its steps
 
-_forks = 0  # goes up in each forked child; comparing it is cheaper than calling os.getpid()
-
-
-def _count_fork() -> None:
-    global _forks
-    _forks += 1
-
-
-os.register_at_fork(after_in_child=_count_fork)
+_forks: list[None] = []  # grows in each forked child; its length is cheaper than os.getpid()
+os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 class Runner(Protocol):
@@ -55,12 +48,12 @@ class Run(Struct):
     leave_by: float = math.inf  # when a stopping worker's grace ends, on the monotonic clock
     resume_every_step: bool = False  # this and `fast_forward` are options of `run_jobs`
     fast_forward: bool = False
-    forks: int = field(default_factory=lambda: _forks)
+    forks: int = field(default_factory=_forks.__len__)
 
     @property
     def forked(self) -> bool:
         """Whether the caller is in a child process that the job has forked."""
-        return self.forks != _forks
+        return self.forks != len(_forks)
 
     @property
     def on_side_thread(self) -> bool:

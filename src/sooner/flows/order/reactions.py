@@ -28,11 +28,12 @@ class Reactions:
         self._known_until = 0.0  # the flow has reacted to exceptions that it saw before this tick
 
     def began(self, scope: str, handling: BaseException | None, isolated_since: float) -> None:
-        """Note that a step or wait began, which makes final any failure that its caller has seen.
+        """Note that a step or wait began. A retry must not rerun a failed step that led to it.
 
-        An asyncio task that has started no other task has seen only its own exceptions, and those
-        from before it was made, at `isolated_since`. So when one call in a pool fails and the next
-        task takes its place, a retry may still repeat the failed call.
+        Any exception that was already raised in the flow may have led to it, but for one case.
+        An asyncio task that starts no other task cannot know what other tasks raised after it was
+        made, at `isolated_since`. So a retry may rerun a failed branch of a `gather`, even if a
+        semaphore has since let another branch begin.
         """
         now = self._called_at[scope] = self.tick()
         if not scope:

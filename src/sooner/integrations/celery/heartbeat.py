@@ -41,7 +41,7 @@ class Heartbeat:
         if routing:
             self._check_queues()
             if consumer.connection.transport.driver_type == "redis":
-                # The consumer's own connection is not safe to use from the sidecar's thread.
+                # Sooner reads Redis on a thread of its own, so it cannot share Celery's connection.
                 self._redis = consumer.app.connection_for_read()
 
     def _check_queues(self) -> None:

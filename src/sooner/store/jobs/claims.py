@@ -5,7 +5,8 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate, starmap
+from itertools import accumulate, groupby, starmap
+from operator import itemgetter
 
 from msgspec import Struct
 
@@ -161,8 +162,9 @@ class Claims(StorePart):
     def peek(self, lines: Sequence[Line]) -> list[list[tuple[float, int]]]:
         """For each of `lines`, return (`ready_at`, `seq`) of its oldest ready jobs, in order."""
         fronts: dict[int, list[tuple[float, int]]] = {kind_id(line.kind): [] for line in lines}
-        for row in sorted(self._db.query(_PEEK, each=line_rows(lines))):
-            fronts[row[0]].append(row[1:])
+        rows = sorted(self._db.query(_PEEK, each=line_rows(lines)))
+        for kind, front in groupby(rows, itemgetter(0)):
+            fronts[kind] = list(map(itemgetter(1, 2), front))
         return list(fronts.values())
 
     def claim(self, request: ClaimRequest) -> Claimed:

@@ -126,6 +126,9 @@ class Connection:
             return list(map(self._execute_behind_pooler, queries))
         senders = list(map(self._sender, queries))
         posted = self._unanswered
+        if len(senders) == 1 and not posted:  # a pipeline would hold the GIL while it sends
+            senders[0]()
+            return [self._rows(self._results())]
         for send in senders:
             self._send(send)
         return list(map(self._rows, self._answers()[posted:]))
