@@ -15,9 +15,9 @@ SHARED = ("shared", EVERYONE)
 
 def test_a_kind_is_claimed_oldest_first_and_each_job_once(jobs, store):
     store.enqueue([job(name) for name in "abcde"] + [job("other", task="other")])
-    [front] = store.claims.peek(jobs.lines(2, task="work"))
+    [(ready, seq)] = store.claims.peek(jobs.lines(2, task="work"))
     first = jobs.claim(2, task="work")
-    assert [seq for _, seq in front] == [claim.seq for claim in first]
+    assert (ready, seq) == ([claim.ready_at for claim in first], first[0].seq)
     assert ids(first) == ["a", "b"]
     assert ids(jobs.claim(9, task="work")) == ["c", "d", "e"]
     assert jobs.claim(task="work") == []
@@ -37,7 +37,8 @@ def test_a_look_at_several_lines_sees_all_of_a_batch_or_none(jobs, store):
 
     with store.db.session() as session:
         session._connection.exec_trace = enqueue_between_looks
-    assert [sum(map(len, store.claims.peek(lines))) for _ in range(2)] == [0, 2]
+    looks = [store.claims.peek(lines) for _ in range(2)]
+    assert [sum(len(ready) for ready, _ in look) for look in looks] == [0, 2]
 
 
 def test_workers_that_claim_at_once_share_no_job(jobs, store):

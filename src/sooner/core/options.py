@@ -21,6 +21,7 @@ from sooner.core import checks, metadata
 from sooner.core.checks import MAX_NAME, MAX_SECONDS, Seconds
 from sooner.core.limits import LimitRule
 from sooner.errors import InvalidInput
+from sooner.support.caching import cached_property
 
 MAX_BATCH = 10_000  # jobs in one HTTP request
 OWN_LIMIT = "task "  # starts the name of the limit that a task's `concurrency=` and `rate=` make
@@ -189,7 +190,7 @@ TASK_OPTIONS, JOB_OPTIONS, _LIMIT_OPTIONS = map(Table, (TaskOptions, JobOptions,
 COLUMNS = {name: option.column for name, option in JOB_OPTIONS.items() if option.column}
 
 
-class TaskConfig(Struct, frozen=True):
+class TaskConfig(Struct, frozen=True, dict=True):
     """A task's `RunOptions`, checked and with their defaults."""
 
     retries: int = 3  # attempts after the first
@@ -211,7 +212,7 @@ class TaskConfig(Struct, frozen=True):
         checked = TASK_OPTIONS.check(options)
         return cls(**{name: checked[name] for name in cls.__struct_fields__ if name in checked})
 
-    @property
+    @cached_property
     def killable(self) -> bool:
         """Whether a sync job has a process to itself, which is killed to stop it."""
         return bool(self.timeout or self.process)

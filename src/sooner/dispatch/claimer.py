@@ -185,8 +185,7 @@ class Claimer:
     def _read_stale(self, slots: int) -> None:
         if lines := self._planner.to_read(slots, self._session.now()):
             fronts, now = self._store.claims.peek(lines), self._session.now()
-            for line, front in zip(lines, fronts, strict=True):
-                ready, seq = [job[0] for job in front], front[0][1] if front else 0
+            for line, (ready, seq) in zip(lines, fronts, strict=True):
                 self._planner.see(line.kind, ready, len(ready) == line.count, now, seq)
 
     def _plan(self, capacity: Capacity, others: list[Run]) -> list[Pick]:

@@ -5,6 +5,8 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from datetime import UTC, datetime
+from itertools import groupby
+from operator import attrgetter
 
 import msgspec
 
@@ -59,8 +61,7 @@ class JobLog:
             log.warning("%d outcome(s) were already recorded, or came after the lease", stale)
         if not self._as_json:
             for batch, outcomes in accepted.items():
-                for outcome in outcomes:
-                    self._log_line(batch, outcome)
+                self._log_lines(batch, outcomes)
         elif events := [e for batch in accepted for e in self._events(batch, accepted[batch])]:
             logs.buffer_for(logs.STDOUT).put(_encoder.encode_lines(events))
         if time.monotonic() >= self._second_ends:
@@ -73,12 +74,15 @@ class JobLog:
             if count > LINES_A_SECOND:
                 log.info("and %s more %s", f"{count - LINES_A_SECOND:,}", ending)
 
+    def _log_lines(self, batch: ClaimBatch, outcomes: list[Outcome]) -> None:
+        for ending, [*alike] in groupby(outcomes, attrgetter("ending")):
+            if ending != "unstarted":
+                for outcome in alike[: max(0, LINES_A_SECOND - self._endings[ending])]:
+                    self._log_line(batch, outcome)
+                self._endings[ending] += len(alike)
+
     def _log_line(self, batch: ClaimBatch, outcome: Outcome) -> None:
-        if (ending := outcome.ending) == "unstarted":
-            return
-        self._endings[ending] += 1
-        if self._endings[ending] > LINES_A_SECOND:
-            return
+        ending = outcome.ending
         claim, error = batch.claim(outcome.seq), Failure.from_json(outcome.error)
         line = f"{batch.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
         line += f" after {duration(run_seconds(outcome))}"

@@ -159,13 +159,13 @@ class Claims(StorePart):
         rows = self._db.query(_ELSEWHERE, worker=worker, everywhere=not queues, queues=queues or ())
         return [Run(Kind._make(row[3:]), *row[:3]) for row in rows]
 
-    def peek(self, lines: Sequence[Line]) -> list[list[tuple[float, int]]]:
-        """For each of `lines`, return (`ready_at`, `seq`) of its oldest ready jobs, in order."""
-        fronts: dict[int, list[tuple[float, int]]] = {kind_id(line.kind): [] for line in lines}
+    def peek(self, lines: Sequence[Line]) -> list[tuple[list[float], int]]:
+        """For each of `lines`, return when its oldest jobs became ready, and the first's `seq`."""
+        fronts = {}
         rows = sorted(self._db.query(_PEEK, each=line_rows(lines)))
-        for kind, front in groupby(rows, itemgetter(0)):
-            fronts[kind] = list(map(itemgetter(1, 2), front))
-        return list(fronts.values())
+        for kind, [*front] in groupby(rows, itemgetter(0)):
+            fronts[kind] = [row[1] for row in front], front[0][2]
+        return [fronts.get(kind_id(line.kind), ([], 0)) for line in lines]
 
     def claim(self, request: ClaimRequest) -> Claimed:
         with self._db.session() as session, session.group(durable=False):

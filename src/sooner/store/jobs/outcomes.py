@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
+from operator import itemgetter
 
 from msgspec.structs import replace
 
@@ -126,7 +127,7 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: Stored) -> list
         )
         for o in outcomes
     ]
-    rows.sort(key=lambda row: row[0])  # Every transaction locks jobs in this order.
+    rows.sort(key=itemgetter(0))  # Every transaction locks jobs in this order.
     failing = {row[:2] for row in rows if row[2] == "failed"}
     with session.transaction() if failing else nullcontext():
         ended = session.query(_FINISH, rows=rows)
