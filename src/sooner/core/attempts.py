@@ -149,7 +149,7 @@ class Outcome(Struct, array_like=True, gc=False):
     policy: RetryPolicy | None = None
     predicted: float | None = None
     cpu: float | None = None  # Seconds of CPU time, which is not measured for a tiny job.
-    blocking: float | None = None  # Seconds for which it kept a shared GIL or event loop to itself.
+    hogged: float | None = None  # Seconds for which it kept a shared GIL or event loop to itself.
     paused: float | None = None  # Seconds of the run in which it had lent its slot.
     reported: float | None = None  # The run time that a consumer over HTTP measured for itself.
 

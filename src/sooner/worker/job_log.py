@@ -128,7 +128,7 @@ class JobLog:
                 "run_seconds": run_seconds(outcome),
                 "paused_seconds": outcome.paused,
                 "cpu_seconds": outcome.cpu,
-                "hogged_seconds": outcome.blocking,
+                "hogged_seconds": outcome.hogged,
                 "predicted_seconds": batch.predicted,
                 "worker": self._spec.name,
                 "slots": self._spec.slots,

@@ -122,7 +122,7 @@ def _finish(session: Session, outcomes: list[Outcome], accepted: Stored) -> list
             o.result,
             o.error,
             o.predicted,
-            o.blocking,
+            o.hogged,
             o.paused,
         )
         for o in outcomes
@@ -171,7 +171,7 @@ def _cancelled(outcome: Outcome, now: float) -> Outcome:
     error = Failure("Cancelled", _CANCELLED.get(outcome.ending, "a caller stopped it as it ran"))
     key, ran = (outcome.seq, outcome.token), outcome.ending != "unstarted"
     ended = Outcome(*key, "cancelled" if ran else "unstarted", *times, error=error.to_json())
-    return replace(ended, cpu=outcome.cpu, blocking=outcome.blocking, paused=outcome.paused)
+    return replace(ended, cpu=outcome.cpu, hogged=outcome.hogged, paused=outcome.paused)
 
 
 def _requeue(session: Session, outcomes: list[Outcome]) -> None:

@@ -84,13 +84,13 @@ def _waits() -> int | None:
 
 
 class CpuMeter:
-    """Sets `cpu` on outcomes, and also `blocking` if several jobs share the process."""
+    """Sets `cpu` on outcomes, and also `hogged` if several jobs share the process."""
 
     def __init__(self, *, shared: bool) -> None:
         self._shared = shared
         self._watch = _GilWatch()
         self._lock = threading.Lock()
-        self._totals: defaultdict[str, float] = defaultdict(float)  # Each task's `blocking`.
+        self._totals: defaultdict[str, float] = defaultdict(float)  # Each task's `hogged`.
 
     def run(self, task: str, work: Callable[[], Outcome]) -> Outcome:
         began, before = self._watch.begin(work), thread_time()
@@ -102,20 +102,20 @@ class CpuMeter:
     async def arun(self, task: str, work: Callable[[], Coroutine[Any, Any, Outcome]]) -> Outcome:
         began = self._watch.begin(work)
         outcome, cpu, blocked = await _timed(work())
-        outcome.cpu, blocking = cpu, max(blocked, self._watch.end(work, began, cpu))
-        self._note(task, outcome, blocking, "blocked the event loop")
+        outcome.cpu, hogged = cpu, max(blocked, self._watch.end(work, began, cpu))
+        self._note(task, outcome, hogged, "blocked the event loop")
         return outcome
 
-    def _note(self, task: str, outcome: Outcome, blocking: float, how: str) -> None:
-        if blocking < LEAST_SECONDS or not self._shared:
+    def _note(self, task: str, outcome: Outcome, hogged: float, how: str) -> None:
+        if hogged < LEAST_SECONDS or not self._shared:
             return
         with self._lock:
-            outcome.blocking, before = blocking, self._totals[task]
-            self._totals[task] += blocking
-        if before < WARN_SECONDS <= before + blocking:
+            outcome.hogged, before = hogged, self._totals[task]
+            self._totals[task] += hogged
+        if before < WARN_SECONDS <= before + hogged:
             logging.getLogger("sooner").warning(
                 "%s has %s for %s, which slows the other jobs in its process: give it process=True",
-                *(task, how, duration(before + blocking)),
+                *(task, how, duration(before + hogged)),
             )
 
 
