@@ -1,5 +1,6 @@
 """When schedules fire, and that each tick gives one job."""
 
+import sys
 import time
 from contextlib import closing
 from datetime import UTC, datetime, timedelta, tzinfo
@@ -91,6 +92,16 @@ def test_clock_that_steps_back_repeats_no_lone_tick_and_stops_no_schedule(
 
     assert (jobs_after(0), jobs_after(30), jobs_after(-step)) == (0, 1, 1)
     assert [jobs_after(120) - 1 for _ in range(3)] == again
+
+
+def test_a_schedule_in_utc_needs_no_time_zone_database(embedded, jobs_at, monkeypatch):
+    monkeypatch.setattr("zoneinfo._tzpath.TZPATH", ())
+    monkeypatch.setitem(sys.modules, "tzdata", None)
+    monkeypatch.setitem(sys.modules, "tzdata.zoneinfo", None)
+    ZoneInfo.clear_cache(only_keys=["UTC"])
+    embedded.cron("* * * * *", name="sweep")(lambda: None)
+    workers, now = [Scheduler(embedded)], time.time()
+    assert [jobs_at(now + seconds, embedded, workers) for seconds in (0, 60)] == [0, 1]
 
 
 def test_going_back_to_a_schedule_does_not_repeat_a_tick_of_the_one_between(sqlite_url, jobs_at):

@@ -32,7 +32,9 @@ class Cron:
         text = str(expression).strip().lower()
         self.expression = _NICKNAMES.get(text, expression)
         try:  # the zone is looked up by its name, because the name is what gets stored
-            if isinstance(tz, str) and re.fullmatch(r"[+-]\d{4,6}", tz):
+            if tz == "UTC":  # this works even on a machine that has no time zone database
+                tz = UTC
+            elif isinstance(tz, str) and re.fullmatch(r"[+-]\d{4,6}", tz):
                 tz = timezone(datetime.strptime(tz, "%z").utcoffset() or timedelta())
             self.zone = tz if isinstance(tz, timezone) else ZoneInfo(str(getattr(tz, "key", tz)))
         except (KeyError, ValueError, OSError):
