@@ -101,6 +101,20 @@ def test_a_deploy_that_removes_a_limit_frees_the_tenants_that_it_held(jobs, work
     assert run_one(new or worker()) == "a1"
 
 
+def test_a_stop_that_commits_just_after_maintenance_has_looked_is_noticed(jobs, worker):
+    backlog(jobs, "a", 2)
+    new, old = worker(), worker(limits=DAILY)
+    jobs.query("UPDATE sooner.worker_session SET started_at = started_at - 60")
+    assert [run_one(old), run_one(old)] == ["a0", None]
+    stopped_at = jobs.store.db.now()
+    jobs.store.maintenance.follow_deploys()
+    assert run_one(new) is None
+    stop = "UPDATE sooner.worker_session SET lease_until = :at WHERE limits LIKE :daily"
+    jobs.query(stop, at=stopped_at, daily="%daily%")
+    jobs.store.maintenance.follow_deploys()
+    assert run_one(new) == "a1"
+
+
 def test_tenants_are_freed_from_an_old_limit_when_its_last_worker_is_killed(jobs, worker):
     backlog(jobs, "a", 2)
     new, old = worker(), worker(limits=DAILY)

@@ -43,8 +43,10 @@ _LIVE = """
         stopping_at
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
+# This looks one second further back, as a worker's stop is dated a little before it commits.
 _DEPLOYED = """
-    SELECT queues, tasks FROM sooner.worker_session WHERE lease_until > :since AND system IS NULL
+    SELECT queues, tasks FROM sooner.worker_session
+    WHERE lease_until + 1 > :since AND system IS NULL
     GROUP BY queues, tasks, limits HAVING min(started_at) > :since OR max(lease_until) <= :now
 """
 _RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
