@@ -7,6 +7,7 @@ import pytest
 
 import sooner
 from sooner.core.records import Selection
+from sooner.dispatch.services.failure_notifier import FailureNotifier
 from sooner.testing import arun_jobs, run_jobs
 from tests.servers import wait_for
 
@@ -36,6 +37,24 @@ def test_hook_hears_of_final_failures_and_expiries_and_not_of_history(app):
     assert (job.task, job.state, job.attempts, job.tenant) == (task.name, "failed", 2, "acme")
     assert (str(job.error), job.meta) == ("ValueError: no 1", {"a": 1})
     assert (jobs[expired.id].state, jobs[duplicate.id].folded_into) == ("expired", primary.id)
+
+
+def test_stopping_worker_finishes_with_its_failures_despite_a_store_error(embedded, monkeypatch):
+    heard, notices = [], embedded.store.notices
+    notices.listen()
+    job = embedded.task(retries=0)(fail).enqueue()
+    run_jobs(embedded)
+    errors, delete = [sooner.StoreUnavailable("connection lost")], notices.delete
+
+    def flaky_delete(handled):
+        if errors:
+            raise errors.pop()
+        delete(handled)
+
+    monkeypatch.setattr(notices, "delete", flaky_delete)
+    FailureNotifier(embedded.store, {"hook": heard.append}, (), 0.2, lambda: True).finish()
+    assert ([each.id for each in heard], errors) == ([job.id], [])
+    assert not embedded.store.db.query("SELECT 1 FROM sooner.failure_notice")
 
 
 def test_failure_under_code_without_the_hook_is_heard_even_once_deleted(app, url):

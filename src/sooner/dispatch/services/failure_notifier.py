@@ -6,13 +6,14 @@ import logging
 import threading
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from time import monotonic
+from time import monotonic, sleep
 from typing import NamedTuple
 
 from sooner.client.hooks import FailedJob
 from sooner.core import metadata
 from sooner.core.attempts import Failure
 from sooner.dispatch.services.service import Service
+from sooner.errors import StoreError
 from sooner.store import Store
 from sooner.store.jobs.notices import Notice
 from sooner.support.backoff import doubled
@@ -76,9 +77,13 @@ class FailureNotifier(Service):
 
     def finish(self) -> None:
         while True:
-            self._settle()
-            if self._drained():
-                self._start_calls(patience=0.0)
+            try:
+                self._settle()
+                if self._drained():
+                    self._start_calls(patience=0.0)
+            except StoreError as error:  # giving up here would cut off the calls in progress
+                self._log(error)
+                sleep(self._poll_seconds)
             if not (awaited := self._awaited()):
                 return
             wait([self._calls[n].handled for n in awaited], self._poll_seconds, FIRST_COMPLETED)
