@@ -1,5 +1,8 @@
 """Jobs that are stored ahead of their caller's commit, and then confirmed or withdrawn."""
 
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from sooner.errors import StoreUnavailable
@@ -62,3 +65,41 @@ def test_a_confirmation_that_fails_is_logged_and_its_job_fails(jobs, store, monk
     jobs.wait(CONFIRM_SECONDS)
     assert store.maintenance.expire() == 1
     assert jobs.states() == {"lonely": "failed", "next": "ready"}
+
+
+def test_a_withdrawn_job_that_another_still_needs_gives_up_its_id(jobs, store):
+    outbox = stored(store, job("a", named=True))
+    jobs.add("tidy", after=["a"], strict=False)
+    outbox.withdraw()
+    stored(store, job("a", named=True)).confirm()
+    assert sorted(ids(jobs.drain())) == ["a", "tidy"]
+
+
+def test_an_id_is_free_as_soon_as_its_job_is_withdrawn(jobs, store, monkeypatch):
+    propagate = dependencies.propagate
+
+    def enqueue_first(*arguments):
+        monkeypatch.setattr(dependencies, "propagate", propagate)
+        jobs.add("a", named=True, lock="door")
+        return propagate(*arguments)
+
+    outbox = stored(store, job("a", named=True, lock="door"))
+    jobs.add("next", lock="door")
+    monkeypatch.setattr(dependencies, "propagate", enqueue_first)
+    outbox.withdraw()
+    assert jobs.states() == {"next": "ready", "a": "blocked"}
+
+
+@pytest.mark.parametrize("url", ["postgres"], indirect=True)
+def test_a_confirmation_outlasts_a_deadlock(jobs, store):
+    outbox = stored(store, job("a", named=True, lock="door"), job("b"))
+    waiting = "SELECT count(*) FROM pg_locks WHERE NOT granted"
+    with ThreadPoolExecutor() as pool, store.db.transaction() as other:
+        other.query("SET LOCAL deadlock_timeout = '1min'")
+        other.query("UPDATE sooner.job SET pending = pending WHERE id = 'a'")
+        pool.submit(outbox.confirm)
+        while not other.value(waiting):
+            time.sleep(0.01)
+        with other.transaction("door"):  # as an enqueue of that id and of another job would
+            pass
+    assert jobs.states() == {"a": "ready", "b": "ready"}

@@ -16,7 +16,7 @@ from functools import partial
 
 from sooner.core.attempts import Failure
 from sooner.errors import StoreError
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Database, Session, despite_deadlocks
 from sooner.store.jobs import dependencies
 from sooner.store.jobs.deletion import delete_unneeded
 from sooner.store.jobs.locking import BATCH, Keys, locked
@@ -41,6 +41,12 @@ _OVERDUE = """
     SELECT seq FROM sooner.job
     WHERE state = 'blocked' AND blocked_by = 'confirmation' AND enqueued_at < {now} - :seconds
     LIMIT :batch
+"""
+# A withdrawn job may have to stay for the sake of its dependents. If it kept its id, a repeat of
+# the transaction would take it for its own job, which would then never run.
+_FREE_IDS = """
+    UPDATE sooner.job SET id = id || '-withdrawn-' || seq
+    WHERE seq {in :seqs BIGINT} AND {filter state = 'cancelled'}
 """
 
 Enqueue = Callable[["Outbox"], None]  # it passes the outbox to the store's `enqueue`
@@ -112,7 +118,8 @@ def fail_unconfirmed(session: Session) -> int:
 
 
 def _confirm(session: Session, ids: Counter[str]) -> None:
-    dependencies.admit_stored(session, session.query(_UNCONFIRMED, ids=list(ids)))
+    rows = session.query(_UNCONFIRMED, ids=list(ids))
+    despite_deadlocks(lambda _: dependencies.admit_stored(session, rows))
 
 
 def _withdraw(session: Session, ids: Counter[str]) -> None:
@@ -127,6 +134,7 @@ def _withdraw(session: Session, ids: Counter[str]) -> None:
                     job.end("cancelled", _WITHDRAWN)
         seqs = [job.seq for job in ours]
         delete_unneeded(session, seqs, ["cancelled"])
+        session.query(_FREE_IDS, seqs=seqs)
     if linked := dependencies.ended_among(ours):  # tell their dependents before deleting them
         dependencies.propagate(session, linked)
         delete_unneeded(session, seqs, ["cancelled"])
