@@ -40,6 +40,19 @@ def test_rollback_leaves_nothing_of_its_transaction_or_savepoint(live):
     """)
 
 
+def test_job_shares_the_fate_of_a_transaction_that_caught_a_database_error(live):
+    live.run("""
+        from django.db import DatabaseError, connection
+
+        with transaction.atomic():
+            order = Order.objects.create(item="vase")
+            result = add.enqueue(1)
+            with raises(DatabaseError, "nowhere"):
+                connection.cursor().execute("SELECT * FROM nowhere")
+        assert bool(stored(result)) == Order.objects.filter(pk=order.pk).exists()
+    """)
+
+
 def test_rollback_to_a_savepoint_made_by_hand_drops_only_the_jobs_since(live):
     live.run("""
         with transaction.atomic():

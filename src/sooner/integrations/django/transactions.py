@@ -22,6 +22,8 @@ from sooner.integrations.django.bridge import Bridge
 from sooner.integrations.django.config import under_test
 from sooner.store.transactions.outbox import Outbox
 
+_ABORTED = 3  # libpq's state for a transaction in which a statement has failed
+
 
 class PendingJob:
     """One enqueue. It is also the `on_commit` hook that sends `task_enqueued`.
@@ -106,6 +108,10 @@ def _commit_with_jobs(connection: BaseDatabaseWrapper, commit: Callable[[], None
     """Commit, and store the transaction's jobs first. Django has no hook for before a commit."""
     hooks = (hook for _, hook, *_ in connection.run_on_commit)
     jobs = [hook for hook in hooks if isinstance(hook, PendingJob) and not hook.stored]
+    if connection.vendor == "postgresql" and jobs and _is_aborted(connection):
+        for job in jobs:  # drop them, and keep their hooks from storing them
+            job.stored = True
+        jobs = []
     # Inside a flow's step or `app.batch()`, `send` below passes jobs to that block to store later.
     ours = [job for job in jobs if not ((block := job.producer.block.get()) and block.open)]
     if enqueues := [partial(_store, producer, ours) for producer in {job.producer for job in ours}]:
@@ -116,6 +122,11 @@ def _commit_with_jobs(connection: BaseDatabaseWrapper, commit: Callable[[], None
         job.stored = True
     for job in jobs:  # send the rest here, as Django skips later `on_commit` hooks if one raises
         job.send()
+
+
+def _is_aborted(connection: BaseDatabaseWrapper) -> bool:
+    """Say if a statement has failed. PostgreSQL then turns COMMIT into a rollback, silently."""
+    return bool(connection.connection.info.transaction_status == _ABORTED)
 
 
 def _store(producer: Producer, jobs: list[PendingJob], outbox: Outbox) -> None:
