@@ -1,8 +1,15 @@
 """Timeouts and cancels really stop a running job, and only that job."""
 
+import math
+from unittest.mock import Mock
+
 import pytest
 
 import sooner
+from sooner.worker.child.channel import ChildSetup
+from sooner.worker.config import WorkerConfig
+from sooner.worker.process import Child
+from sooner.worker.slot_allocator import SlotAllocator
 from tests.servers import wait_for
 from tests.worker.test_leases import gone
 
@@ -234,3 +241,31 @@ def test_sync_job_with_a_timeout_may_set_a_signal_handler(local):
     job = shop.alarmed.enqueue()
     local.drain()
     assert job.result(0) is None
+
+
+def test_timeout_acts_in_a_pooled_process_that_an_earlier_job_left_blocked(local):
+    shop = local.tasks("""
+        @app.task(process=True)
+        async def litter():
+            def block():
+                note("blocked")
+                time.sleep(600)
+
+            asyncio.get_running_loop().call_later(0.05, block)
+
+        @app.task(timeout=0.2, retries=1, backoff=0)
+        def work(): return sooner.current_job().attempt
+    """)
+    shop.litter.enqueue()
+    local.worker()
+    wait_for(lambda: local.notes("blocked"))
+    assert shop.work.enqueue().result(10) == 2
+
+
+def test_child_that_is_told_to_leave_takes_no_job_that_would_miss_the_notice(monkeypatch):
+    monkeypatch.setattr("sooner.worker.process.OsProcess", Mock)
+    monkeypatch.setattr("sooner.worker.child.channel.Channel.flush", Mock())
+    child = Child(ChildSetup("", None, [], [], "text"), {}, WorkerConfig(), 0, now=0.0)
+    child.state = "serving"
+    child.leave(by=25.0, now=0.0)
+    assert SlotAllocator([child], 8, math.inf, now=0.0).capacity().slots == 0

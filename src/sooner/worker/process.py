@@ -181,6 +181,7 @@ class Child:
         """Tell the child that the worker stops at time `by`. Once that passes, end its jobs."""
         if not self._leaving:
             self._leaving = True
+            self._retire()  # A job that was sent after the notice would not learn of it.
             self.ask_to_give_way(set())
             self.channel.send(channel.Leave(by))
             for key in list(self.paused):
@@ -209,6 +210,7 @@ class Child:
 
     def check(self, now: float) -> None:
         """Ask the operating system whether the process has died, frozen or grown too large."""
+        self._start_unreported_timeout(now)
         config, (dead, frozen_seconds, memory) = self._config, self.process.vitals(now)
         if dead:
             self._died()
@@ -256,6 +258,13 @@ class Child:
 
     def _task(self, key: Key) -> Task[..., Any]:
         return self._tasks[self.jobs[key].kind.task]
+
+    def _start_unreported_timeout(self, now: float) -> None:
+        """Time an isolated job that has not begun, as an earlier job may have blocked its child."""
+        if self._alone and self.heartbeat_at:
+            key = next(iter(self.jobs))
+            if key not in self._watches and (timeout := self._task(key).config.timeout):
+                self._watches[key].deadline = now + timeout
 
     def _on_event(self, event: channel.JobEvent, now: float) -> None:
         key, watch = event.key, self._watches[event.key]
