@@ -109,3 +109,25 @@ def test_reload_runs_new_code_and_outlives_a_syntax_error(local):
     worker.send_signal(signal.SIGTERM)
     assert worker.wait(30) == 0
     assert not shop.app.store.workers.live()
+
+
+def test_pooled_process_does_not_keep_waking_the_supervisor(local):
+    shop = local.tasks("""
+        from sooner.worker.child.channel import Channel, Heartbeat
+
+        def send_and_note(channel, message, send=Channel.send):
+            if isinstance(message, Heartbeat):
+                note("beats", os.getpid())
+            send(channel, message)
+
+        if "pytest" not in sys.modules:
+            Channel.send = send_and_note
+
+        @app.task(process=True)
+        def work(): return os.getpid()
+    """)
+    local.worker()
+    pid = str(shop.work.enqueue().result(30))
+    beats = len(local.notes("beats"))
+    wait_for(lambda: len(local.notes("beats")) >= beats + 2)
+    assert local.notes("beats").count(pid) == 1

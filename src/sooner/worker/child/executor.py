@@ -46,7 +46,7 @@ class Executor:
         self._wakeups: SimpleQueue[None] = SimpleQueue()
         self._idle_threads = 0
         self._waking = False  # A thread has been woken, and has not yet taken a job.
-        self.loop = JobLoop(loop, meter, self._announce, self._end)
+        self.loop = JobLoop(loop, meter, self._announce, self._end, shared=not setup.isolated)
         self._announce(channel.Heartbeat())
 
     def handle(self, message: channel.ToChild) -> None:

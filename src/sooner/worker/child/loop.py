@@ -36,7 +36,10 @@ class JobLoop:
         meter: CpuMeter,
         send: Send,
         on_end: Callable[[Attempt, Outcome], object],
+        *,
+        shared: bool,
     ) -> None:
+        self._shared = shared
         self._meter = meter
         self._send = send
         self._on_end = on_end
@@ -102,7 +105,7 @@ class JobLoop:
         self._look_now.set()
 
     def _watchdog(self) -> None:
-        """Ping the event loop, and send the supervisor a heartbeat whenever the loop answers.
+        """Ping the event loop. In a shared process, send a heartbeat whenever the loop answers.
 
         While the loop is blocked, deliver pending cancellations by signal, and log a warning.
         """
@@ -117,7 +120,8 @@ class JobLoop:
                     signal.pthread_kill(self._thread, INTERRUPT)
                 if self._tasks and monotonic() - asked_at >= STALL_SECONDS:
                     self._warn_of_stall()
-            self._send(Heartbeat())
+            if self._shared:  # Probes ignore isolated children, and there can be hundreds of them.
+                self._send(Heartbeat())
 
     def _launch(self) -> None:
         while self._to_launch:
