@@ -13,7 +13,9 @@ import anyio
 import pytest
 
 import sooner
+from sooner.flows.order import turns
 from sooner.testing import run_jobs
+from tests.flows.clock import skip
 
 
 def resumed(app, code):
@@ -63,17 +65,17 @@ def test_equal_calls_in_two_branches_keep_their_own_results(app):
 
 
 async def with_timeout(work):
-    async with asyncio.timeout(0.05):
+    async with asyncio.timeout(60):
         return await work()
 
 
 async def with_anyio(work):
-    with anyio.fail_after(0.05):
+    with anyio.fail_after(60):
         return await work()
 
 
 @pytest.mark.parametrize(
-    "bounded", [with_timeout, with_anyio, lambda work: asyncio.wait_for(work(), 0.05)]
+    "bounded", [with_timeout, with_anyio, lambda work: asyncio.wait_for(work(), 60)]
 )
 def test_a_call_that_timed_out_times_out_again_without_running(app, bounded):
     started = []
@@ -81,7 +83,9 @@ def test_a_call_that_timed_out_times_out_again_without_running(app, bounded):
     @sooner.step
     async def pay(provider: str) -> str:
         started.append(provider)
-        await asyncio.sleep(3600 if started == ["primary"] else 0)
+        if started == ["primary"]:
+            skip(60)
+            await asyncio.Event().wait()
         return provider
 
     async def code():
@@ -123,8 +127,10 @@ def test_the_first_of_two_steps_stays_the_first(app, on_threads):
     assert booked == ["fast"]
 
 
-def test_the_first_of_two_threads_of_a_sync_flow_stays_the_first(app):
+def test_the_first_of_two_threads_of_a_sync_flow_stays_the_first(app, monkeypatch):
     seen, one_has_come = [], Event()
+    # A thread's turn is timed, so stop its clock until the flow has seen which thread came first.
+    monkeypatch.setattr(turns, "monotonic", lambda: len(seen))
 
     @sooner.step
     def quote(airline: str) -> str:

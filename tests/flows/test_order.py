@@ -15,6 +15,7 @@ import pytest
 import sooner
 from sooner.flows.order import sequencer
 from sooner.testing import run_jobs
+from tests.flows.clock import skip
 
 
 @sooner.step
@@ -178,7 +179,7 @@ def test_a_sleep_after_a_timeout_is_replayed_however_far_the_io_gets(embedded):
     async def part():
         async def timed():
             with suppress(TimeoutError):
-                async with asyncio.timeout(0.5):
+                async with asyncio.timeout(600):
                     await read_a_socket(3600 if is_first_run() else 0)
                     await sooner.areceive("never")
             await sooner.asleep(60)
@@ -186,6 +187,7 @@ def test_a_sleep_after_a_timeout_is_replayed_however_far_the_io_gets(embedded):
         async def other():
             await read_a_socket(0 if is_first_run() else 0.1)
             await fresh("other")
+            skip(600 if is_first_run() else 0)
 
         await asyncio.gather(timed(), other())
         return sooner.current_job().id
@@ -413,7 +415,7 @@ def test_a_branch_that_now_gets_past_its_io_leaves_the_call_after_its_timeout(em
     async def part():
         async def timed():
             with suppress(TimeoutError):
-                async with asyncio.timeout(0.3):
+                async with asyncio.timeout(600):
                     await read_a_socket(3600 if is_first_run() else 0)
                     await call()
             order.append(await call())
@@ -422,6 +424,7 @@ def test_a_branch_that_now_gets_past_its_io_leaves_the_call_after_its_timeout(em
         async def other():
             await read_a_socket(0 if is_first_run() else 0.1)
             await fresh("other")
+            skip(600 if is_first_run() else 0)
             await has_ended.wait()
 
         order, has_ended = [], asyncio.Event()

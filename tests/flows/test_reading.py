@@ -19,6 +19,7 @@ from sooner.store.engines.notifications import Listener
 from sooner.store.queries import flows
 from sooner.testing import run_jobs
 from tests.conftest import or_skip
+from tests.flows.clock import skip
 from tests.servers import PgBouncer, wait_for
 
 TALKER = """
@@ -117,12 +118,13 @@ def test_steps_are_listed_as_they_began_with_their_values(app, url):
 def test_a_timer_is_no_step_but_why_tells_of_its_deadline(app):
     @sooner.step
     async def slow() -> None:
+        skip(60)
         await asyncio.Event().wait()
 
     @app.task
     async def flow() -> None:
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(slow(), 0.01)
+            await asyncio.wait_for(slow(), 60)
         async with asyncio.timeout(3600):
             await sooner.areceive("go")
 

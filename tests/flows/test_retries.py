@@ -137,11 +137,12 @@ def test_a_step_that_was_cancelled_as_the_attempt_failed_runs_again(embedded, ca
 
     @embedded.task(retries=1)
     async def work() -> str:
-        seconds = 0.05 if first() and cause == "timeout" else None
-        async with asyncio.timeout(seconds), asyncio.TaskGroup() as group:
+        async with asyncio.timeout(None) as timeout, asyncio.TaskGroup() as group:
             task = group.create_task(slow())
             await group.create_task(flaky())
             assert not (first() and cause == "own code")
+            if first() and cause == "timeout":
+                timeout.reschedule(0)
         return task.result()
 
     job = work.enqueue()

@@ -64,7 +64,7 @@ FLOWS = """
         return flow, aflow
 
     long, along = define("long")
-    timed, atimed = define("timed", timeout=1.5)
+    timed, atimed = define("timed", timeout=15)
     killable, _ = define("killable", timeout=600)
     apart_, _ = define("apart", process=True)
 
@@ -73,6 +73,18 @@ FLOWS = """
         if hold:
             note("borrowed")
             until("return")
+"""
+
+# Once "late PID" is allowed, the worker checks that process's deadlines as if 15 s had passed.
+LATE = """
+    from sooner.worker.process import Child
+
+    def enforce_late(child, now, enforce=Child.enforce):
+        is_late = (HERE / f"late {child.process.pid}.allowed").exists()
+        return min(enforce(child, now + 15 * is_late), now + 0.02)
+
+    if "pytest" not in sys.modules:
+        Child.enforce = enforce_late
 """
 
 
@@ -218,10 +230,12 @@ def test_a_paused_job_goes_on_if_the_borrower_waits_for_its_lock(project):
 @sqlite_only
 @pytest.mark.parametrize("task", ["timed", "atimed"])
 def test_a_timeout_does_not_run_during_a_pause_and_runs_on_after_it(project, task):
-    shop, _ = start(project)
+    shop, worker = start(project, LATE)
     job = paused(project, shop, getattr(shop, task))
+    for child in worker.children():
+        project.allow(f"late {child.pid}")
     with pytest.raises(TimeoutError):
-        job.result(1.6)
+        job.result(0.5)
     project.allow("return")
     with pytest.raises(sooner.JobFailed, match="timeout"):
         job.result(30)
@@ -319,23 +333,25 @@ def test_a_job_that_was_cancelled_before_its_first_step_takes_none(project):
 
 
 def test_a_new_step_gives_back_the_retries_of_a_job_that_is_killed(project):
-    shop = project.tasks("""
-        @sooner.step
-        def part(n: int) -> int:
-            return sooner.current_job().attempt
+    source = """
+    @sooner.step
+    def part(n: int) -> int:
+        return sooner.current_job().attempt
 
-        @app.task(timeout=0.5, retries=1, backoff=0)
-        def slow() -> None:
-            for n in range(2):
-                if part(n) == sooner.current_job().attempt:
-                    time.sleep(600)
+    @app.task(timeout=15, retries=1, backoff=0)
+    def slow() -> None:
+        for n in range(2):
+            if part(n) == sooner.current_job().attempt:
+                (HERE / f"late {os.getpid()}.allowed").touch()
+                time.sleep(600)
 
-        @app.task(retries=0)
-        def crashing() -> None:
-            for n in range(5):
-                if part(n) == sooner.current_job().attempt:
-                    os._exit(1)
-    """)
+    @app.task(retries=0)
+    def crashing() -> None:
+        for n in range(5):
+            if part(n) == sooner.current_job().attempt:
+                os._exit(1)
+    """
+    shop = project.tasks(LATE + source)
     jobs = [shop.slow.enqueue(), shop.crashing.enqueue()]
     project.worker("--processes", 1)
     assert [job.result(60) for job in jobs] == [None, None]

@@ -223,10 +223,24 @@ async def race():
     return [winner.result(), await adraw("b")]
 
 
+COMPLETED = []
+
+
+@sooner.step
+async def adraw_in_turn(label, turn) -> str:
+    while len(COMPLETED) < turn:
+        await asyncio.sleep(0.001)
+    await asyncio.sleep(0.002)  # so that no two are stored with the same time
+    return made(label)
+
+
 @case
 async def order_of_completion():
-    calls = [adraw("b", 0.06), adraw("c", 0), adraw("d", 0.03)]
-    return [await each for each in asyncio.as_completed(calls)]
+    COMPLETED.clear()
+    calls = [adraw_in_turn("b", 2), adraw_in_turn("c", 0), adraw_in_turn("d", 1)]
+    for each in asyncio.as_completed(calls):
+        COMPLETED.append(await each)
+    return COMPLETED
 
 
 @sooner.step

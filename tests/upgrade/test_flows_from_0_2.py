@@ -10,7 +10,6 @@ import shutil
 from collections import defaultdict
 from contextlib import closing
 from pathlib import Path
-from unittest.mock import ANY
 
 import pytest
 
@@ -70,7 +69,7 @@ BODIES = {
     "distinct_branches": [["b", "b2"], ["c", "c2"], "d", "d"],
     "branches_that_wait_alike": ["one", "two"],
     "race": ["fast", "b"],
-    "order_of_completion": [ANY] * 3,
+    "order_of_completion": ["c", "d", "b"],
     "nested": [["inner", "b"], ["inner", "c"]],
     "nested_and_failed": [[["inner", "b"], ["inner", "a"]], ["inner", "c"]],
     "nested_and_given_retries": "inner",
