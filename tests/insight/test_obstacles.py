@@ -221,13 +221,48 @@ def test_a_delayed_job_waits_for_what_its_last_attempt_asked(store):
         driver.end(driver.claim(), "deferred", retry_in=0)
     driver.end(driver.claim(), "deferred", retry_in=600)
     assert why(store, "job").cause == "defer"
-    assert "deferred, up to 5 times" in status(store).alerts[0].summary
+    assert "deferred, and had up to 5 attempts" in status(store).alerts[0].summary
     driver.cancel("job")
     driver.retry("job")
     assert (why(store, "job").cause, status(store).alerts) == ("scheduled", [])
 
 
 def test_a_job_whose_caller_has_not_committed_is_not_said_to_have_parents(store):
-    fleet(store, slots=1)
+    driver = fleet(store, slots=1)
     store.enqueue([job("job")], outbox=Outbox())
-    assert why(store, "job").summary == "Its caller has yet to confirm its transaction."
+    later(driver, 30)
+    found = why(store, "job")
+    assert found.summary == "Its caller has yet to confirm its transaction."
+    assert (found.cause, list(found.causes)) == ("admission", ["admission"])
+
+
+def between_two_jobs(store, *rules):
+    """Stage a backlog whose worker has just ended one job, and has yet to start the next."""
+    driver = fleet(store, slots=4, limits={"work": rules})
+    last = driver.start("last")
+    driver.add("job")
+    later(driver, 30)
+    driver.end(last)
+    return driver
+
+
+def test_slots_that_are_free_between_two_jobs_are_not_said_to_be_busy(store):
+    between_two_jobs(store)
+    found, [alert] = why(store, "job"), status(store).alerts
+    assert found.summary == "It is queued: the workers that can run it are taking other jobs."
+    assert "0 of 4" in alert.advice and "Too few slots" not in alert.advice
+
+
+@pytest.mark.parametrize("rule", [{"rate": 1e6}, {"concurrency": 100, "per_tenant": True}])
+def test_a_limit_that_is_never_reached_is_not_blamed(store, rule):
+    between_two_jobs(store, LimitRule("roomy", **rule))
+    assert why(store, "job").cause == "queued"
+    assert [alert.cause for alert in status(store).alerts] == ["backlog"]
+
+
+def test_a_limit_that_a_worker_has_just_met_is_blamed_though_it_is_open_now(store):
+    roomy = LimitRule("roomy", concurrency=100, per_tenant=True)
+    driver = between_two_jobs(store, roomy, LimitRule("tight", concurrency=1))
+    now = driver.now()
+    store.workers.renew(driver.worker, 3600, [Hold("limit", "task", "work", now - 9, now - 1)])
+    assert why(store, "job").limit == "tight"

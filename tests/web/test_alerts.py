@@ -118,7 +118,7 @@ def test_a_job_that_keeps_deferring_is_not_all_clear(store):
     for _ in range(4):
         driver.end(driver.claim(), "deferred", retry_in=0)
     driver.end(driver.claim(), "deferred", retry_in=600)
-    assert "deferred, up to 5 times" in status(store).alerts[0].summary
+    assert "deferred, and had up to 5 attempts" in status(store).alerts[0].summary
 
 
 def test_a_job_that_runs_far_longer_than_its_task_does_is_named(store):

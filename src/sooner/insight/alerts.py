@@ -20,7 +20,7 @@ from sooner.support.text import count, duration, worker_command
 
 LONG_WAIT = 60.0  # seconds
 OVERRUN = 10  # a job overruns at this many times its task's learned run time, once past LONG_WAIT
-MANY = 5  # this many failures in a minute, jobs in backoff, or deferrals of a job raise an alert
+MANY = 5  # an alert needs this many recent failures, jobs in backoff, or attempts of a deferred job
 NAMED_TENANTS = 10  # this many paused tenants get an alert each, and the others share one
 DOMINANT = 0.8  # a tenant with this fraction of the ready jobs is pointed out
 
@@ -138,7 +138,7 @@ def _on_put_off(seen: Snapshot) -> Iterator[Alert]:
             left = min(line.oldest for line in lines) - seen.now
             advice = f"Read the errors. The next try is in {duration(left)}."
         elif deferred_by == "defer" and attempts >= MANY:
-            summary += f"deferred, up to {attempts:,} times."
+            summary += f"deferred, and had up to {attempts:,} attempts."
             advice = TABLE["defer"].advice
         else:
             continue

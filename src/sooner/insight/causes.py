@@ -17,6 +17,7 @@ class Cause(IntEnum):
     """The parts into which a wait is split. Each family, such as `HELD`, is a range of them."""
 
     SCHEDULED = 0
+    ADMISSION = auto()
     DEPENDENCY = auto()
     LOCK = auto()
     BACKOFF = auto()
@@ -76,6 +77,13 @@ TABLE = {
         "The delay was asked for at enqueue. More workers will not shorten it.",
         "scheduled delay",
     ),
+    "admission": Wording(
+        Cause.ADMISSION,
+        "no worker has checked its parents and keys yet",
+        "Keep a worker running, and look for callers that died as they committed.",
+        "not yet admitted",
+    ),
+    "confirmation": Wording(Cause.ADMISSION, "its caller has yet to confirm its transaction"),
     "dependency": Wording(
         Cause.DEPENDENCY,
         advice="Speed up the jobs that these depend on: look at those in the tables.",
@@ -84,8 +92,6 @@ TABLE = {
     "parents": Wording(Cause.DEPENDENCY, "it depends on other jobs"),
     "fold": Wording(Cause.DEPENDENCY, "it was folded into another job, which runs in its place"),
     "key": Wording(Cause.DEPENDENCY, "it goes after a running job with the same coalescing key"),
-    "admission": Wording(Cause.DEPENDENCY, "no worker has checked its parents and keys yet"),
-    "confirmation": Wording(Cause.DEPENDENCY, "its caller has yet to confirm its transaction"),
     "lock": Wording(
         Cause.LOCK,
         "it waits its turn for the lock",
@@ -196,6 +202,12 @@ TABLE = {
         Cause.QUEUED,
         "{slots_are} busy",
         "Too few slots: {slots.busy} of {slots.total} busy{mostly}. Add slots or workers.",
+    ),
+    "other_jobs": _backlog(
+        Cause.QUEUED,
+        "the workers that can run it are taking other jobs",
+        "Its workers are taking jobs, with {slots.busy} of {slots.total} slots busy at this "
+        "moment. If the jobs are very short, add workers.",
     ),
     "consumers": _backlog(
         Cause.QUEUED,

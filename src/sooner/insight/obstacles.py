@@ -4,7 +4,7 @@ import math
 import shlex
 from typing import NamedTuple
 
-from sooner.core.limits import Allowance
+from sooner.core.limits import Allowance, LimitRule
 from sooner.insight.causes import NOTABLE_WAIT, TABLE, Cause, Wording
 from sooner.store.jobs.unserved import refusal
 from sooner.store.queries.backlog import Waiting, cost_of
@@ -100,13 +100,20 @@ def _limit(seen: Snapshot, line: Waiting) -> Obstacle | None:
     def closed_for(allowance: Allowance) -> float:
         return allowance.opens_at(cost_of(line.costs, allowance.limit.name)) - allowance.now
 
+    def may_be_saturated(rule: LimitRule) -> bool:
+        if not rule.per_tenant:  # workers record when they meet a limit that all tenants share
+            return kind.task in seen.lately_limited
+        return bool(rule.rate or slots.consumers or (rule.concurrency or math.inf) < slots.total)
+
     kind, slots = line.kind, seen.slots(line.kind)
-    allowance = max((seen.allowances[rule.key(kind.tenant)] for rule in rules), key=closed_for)
+    allowances = (seen.allowances[rule.key(kind.tenant)] for rule in rules)
+    allowance = max(allowances, key=lambda each: (closed_for(each), may_be_saturated(each.limit)))
     rule, seconds = allowance.limit, closed_for(allowance)
     if slots.free or slots.consumers:
         # A saturated limit may look open, if read between two starts. Blame it anyway if a worker
         # that is running other jobs has left a slot free while these jobs waited over PICK_UP.
-        blamed = seconds > 0 or (slots.active and seen.now - line.oldest > PICK_UP)
+        passed_over = slots.active and seen.now - line.oldest > PICK_UP
+        blamed = seconds > 0 or (passed_over and may_be_saturated(rule))
     else:
         # A rate limit blocks briefly after every start, which delays nothing if no slot is free.
         blamed = seconds > NOTABLE_WAIT or allowance.running >= (rule.concurrency or math.inf)
@@ -139,7 +146,7 @@ def _slots(seen: Snapshot, line: Waiting) -> Obstacle:
     elif not slots.total:
         key = "consumers"
     else:  # a slot looks free, but an active worker may only be between two short jobs
-        key = "slots" if slots.active else "idle"
+        key = "other_jobs" if slots.active else "idle"
     several = f"all {slots.total} slots that can run it are"
     return worded(
         key,

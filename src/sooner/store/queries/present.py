@@ -36,10 +36,11 @@ _CLAIMS = f"""
     SELECT {kinds.COLUMNS}, id, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}
     FROM sooner.job WHERE state = 'running' ORDER BY overtook IS NULL, started_at, seq
 """
-_CLOSED_GATES = f"""
-    SELECT holder.id, hold.name
+_HOLDS = f"""
+    SELECT DISTINCT reason, holder.id, hold.name
     FROM sooner.worker_session AS holder JOIN sooner.hold ON hold.worker {{is holder.id}}
-    WHERE holder.lease_until > {{now}} AND reason = 'gate' AND until >= seen_at - {HOLD_LAG}
+    WHERE holder.lease_until > {{now}}
+        AND until >= seen_at - CASE reason WHEN 'gate' THEN {HOLD_LAG} ELSE {ACTIVE} END
 """
 _JUST_ENDED = """
     SELECT worker FROM (
@@ -111,9 +112,12 @@ class Snapshot:
         self.limits |= store.workers.limits()
         with store.db.session() as session:
             read_at = session.now()
-            self.closed_gates = set(session.query(_CLOSED_GATES))  # (worker, queue it won't take)
+            holds = session.query(_HOLDS)
             self.claims = [Running(*row) for row in with_kinds(session.query(_CLAIMS))]
             self.active = set(session.column(_JUST_ENDED, since=read_at - ACTIVE))
+        # These are the (worker, queue) of each closed gate, and the tasks that just met a limit.
+        self.closed_gates = {(id_, queue) for reason, id_, queue in holds if reason == "gate"}
+        self.lately_limited = {task for reason, _, task in holds if reason == "limit"}
         # A worker is active if it has just ended a job, or just started one.
         self.active |= {job.worker for job in self.claims if job.started_at > read_at - ACTIVE}
         self.states = {worker.id: _state(worker, read_at) for worker in self.workers}
