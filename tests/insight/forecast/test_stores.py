@@ -9,6 +9,7 @@ from sooner.insight.forecast import forecasts, playout
 from sooner.insight.forecast.backlog import MAX_LINES, backlog_of
 from sooner.insight.forecast.forecasts import Drain, Forecast
 from sooner.insight.status import status
+from sooner.scheduling.history import History
 from sooner.store.queries import backlog
 from sooner.store.queries.present import Snapshot
 from tests.insight.report.test_stored import MAIL, SWEEP, VIDEO, Queue
@@ -199,6 +200,32 @@ def test_a_few_tenants_stand_for_many(queue, sampling, tenants, each):
     assert queue.drain().seconds == about(len(jobs) / 8)
     turns = each // 2 * tenants + tenants // 2
     assert queue.forecast(f"{tenants // 2}-{each // 2}").start == about(turns / 8)
+
+
+@pytest.mark.parametrize("field", ["label", "tenant"])
+def test_lines_that_are_played_as_one_keep_their_run_times(queue, field):
+    queue.start_worker(slots=1)
+    slow = [MAIL._replace(size_bin=9, **{field: f"n{n}"}) for n in range(MAX_LINES + 10)]
+    queue.store.estimates.save({kind: History(20, 0, 1, 10, 100) for kind in slow})
+    queue.store.enqueue([NewJob(f"job{n}", kind, "[]") for n, kind in enumerate(slow)])
+    assert queue.drain().seconds == about(10 * len(slow))
+
+
+def test_a_job_with_no_label_waits_for_the_labelled_lines_that_are_played_as_one(queue):
+    queue.start_worker(slots=1)
+    queue.store.enqueue([NewJob(f"{n}", MAIL._replace(label=f"{n}"), "[]") for n in range(200)])
+    queue.wait(10)
+    queue.add("job", MAIL)
+    assert queue.forecast("job").start == about(100)
+
+
+def test_of_the_lines_that_are_played_as_one_only_the_shorter_go_first(queue):
+    queue.start_worker(slots=1)
+    times = {MAIL._replace(label=f"{n}"): 0.1 if n % 2 else 50 for n in range(200)}
+    queue.store.estimates.save({kind: History(20, 0, 1, s, s * s) for kind, s in times.items()})
+    queue.store.enqueue([NewJob(kind.label, kind, "[]") for kind in times])
+    queue.add("job", MAIL)
+    assert queue.forecast("job").start == about(50 + 10)  # the oldest job, then the short ones
 
 
 def test_among_many_tenants_a_short_job_waits_for_those_that_came_first(queue, sampling):

@@ -117,7 +117,13 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
     waiting = [line for line in seen.due if held_by(line.kind) in needs_slots]
     arrivals = [each for each in seen.sample if held_by(each.kind) in needs_slots]
     sampled = grouped(arrivals, lambda each: each.kind)
-    merged = _to_merge(waiting, job)
+    others = {*sampled, *(claim.kind for claim in seen.claims), *([job.kind] if job else [])}
+    with store.db.session() as session:
+        times = RunTimes(present.histories(session, others.union(line.kind for line in waiting)))
+    merged = _to_merge(waiting, job, times)
+    for into, parts in grouped(waiting, lambda line: merged.get(line.kind)).items():
+        if into and times.known(into):
+            times.blend(into, [line.kind for line in parts], [line.jobs for line in parts])
     lines, costs = defaultdict[Kind, list[Segment]](list), {}
     for line in waiting:
         kind = merged.get(line.kind, line.kind)
@@ -126,9 +132,9 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         for rule in seen.limits.get(kind.task, ()):
             costs[kind, rule.name] = fmean(cost_of(text, rule.name) for text in texts)
 
-    kinds = {*lines, *sampled, *(claim.kind for claim in seen.claims), *([job.kind] if job else [])}
+    kinds = others.union(lines)
     with store.db.session() as session:
-        times, leads = RunTimes(present.histories(session, kinds)), present.leads(session, kinds)
+        leads = present.leads(session, kinds)
     weights = store.shares.weights({tenant for _, tenant in leads})
     if crowd := [line for line in waiting if line.kind in merged and line.kind.tenant]:
         counted = by_tenant(crowd)  # assume the uncounted tenants have the median job count
@@ -166,15 +172,22 @@ def _segments(line: Waiting, sampled: list[Sampled]) -> list[Segment]:
     return [segment for segment in segments if segment.jobs]
 
 
-def _to_merge(waiting: list[Waiting], job: Waiting | None) -> dict[Kind, Kind]:
+def _to_merge(waiting: list[Waiting], job: Waiting | None, times: RunTimes) -> dict[Kind, Kind]:
     """Map each small group of waiting jobs to a merged group, if there are too many groups.
 
     Merging ignores label, size and tenant. The groups of `job` and its tenant are never merged.
     """
+
+    def label(kind: Kind) -> str:
+        # Among jobs with no tenant, the shorter go first, so keep apart those that go before `job`.
+        # The tab keeps these labels from being any real job's.
+        gap = times.mean(kind) - times.mean(job.kind) if job and not kind.tenant else 0
+        return "\tshorter" if gap < 0 else "\tlonger" if gap > 0 else "\t"
+
     long, own = LONG_LINE * jobs_in(waiting), job and (job.kind.tenant or job.kind)
     short = [line.kind for line in waiting if line.jobs < long or not line.counted]
     return {
-        kind: kind._replace(label="", size_bin=NO_SIZE, tenant=kind.tenant and EVERYONE)
+        kind: kind._replace(label=label(kind), size_bin=NO_SIZE, tenant=kind.tenant and EVERYONE)
         for kind in short
         if len(waiting) > MAX_LINES and own not in (kind, kind.tenant)
     }

@@ -2,8 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from statistics import NormalDist
+from collections.abc import Mapping, Sequence
+from statistics import NormalDist, fmean
 
 from sooner.core.kinds import Kind, untenanted
 from sooner.scheduling.estimator import Estimator
@@ -31,6 +31,16 @@ class RunTimes:
                 pooled.weight += history.weight
                 pooled.seconds += history.seconds
                 pooled.squares += history.squares
+
+    def blend(self, kind: Kind, parts: Sequence[Kind], jobs: Sequence[int]) -> None:
+        """Give a made-up `kind` the run times of a mix of real kinds, with so many jobs of each."""
+        means = [self.estimator.estimate(part, 0.0) for part in parts]
+        # A mix of equal means must have exactly that mean, since a policy breaks ties by age.
+        mean = means[0] + fmean([each - means[0] for each in means], jobs)
+        self.estimator.load(kind, History(weight=1.0, seconds=mean))
+        fits, mean = map(self._fit, parts), mean + OVERHEAD
+        variance = fmean([(own * spread) ** 2 + (own - mean) ** 2 for own, spread in fits], jobs)
+        self._fitted[kind] = mean, math.sqrt(variance) / mean
 
     def mean(self, kind: Kind) -> float:
         return self._fit(kind)[0]
