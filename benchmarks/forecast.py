@@ -110,7 +110,7 @@ class Queue:
         )
 
     def _lead(self, kind: Kind) -> float:
-        tenants = self._policy._tenants(kind.priority)
+        tenants = self._policy._tenants(self._policy._lane(kind.priority))
         virtual_time = tenants._account(kind.tenant).virtual_time(self.now)
         return max(0.0, virtual_time - tenants.floor)
 
