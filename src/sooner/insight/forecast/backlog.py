@@ -117,9 +117,9 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
     waiting = [line for line in seen.due if held_by(line.kind) in needs_slots]
     arrivals = [each for each in seen.sample if held_by(each.kind) in needs_slots]
     sampled = grouped(arrivals, lambda each: each.kind)
-    others = {*sampled, *(claim.kind for claim in seen.claims), *([job.kind] if job else [])}
+    kinds = {*sampled, *(claim.kind for claim in seen.claims), *([job.kind] if job else [])}
     with store.db.session() as session:
-        times = RunTimes(present.histories(session, others.union(line.kind for line in waiting)))
+        times = RunTimes(present.histories(session, kinds.union(line.kind for line in waiting)))
     merged = _to_merge(waiting, job, times)
     for into, parts in grouped(waiting, lambda line: merged.get(line.kind)).items():
         if into and times.known(into):
@@ -132,7 +132,7 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         for rule in seen.limits.get(kind.task, ()):
             costs[kind, rule.name] = fmean(cost_of(text, rule.name) for text in texts)
 
-    kinds = others.union(lines)
+    kinds.update(lines)
     with store.db.session() as session:
         leads = present.leads(session, kinds)
     weights = store.shares.weights({tenant for _, tenant in leads})
