@@ -31,7 +31,7 @@ ODD = {
     "standard_conforming_strings": "off",
     "client_encoding": "LATIN1",
     "lock_timeout": "10ms",
-    "statement_timeout": "300ms",
+    "statement_timeout": "1min",  # a new connection runs under it until it has set its own
 }
 TEXT = "a\\b 'c' 100% :d $1 日本 🙂"
 
@@ -80,6 +80,7 @@ def test_a_statement_finds_what_it_assumes(odd, in_transaction):
     with db.transaction() if in_transaction else db.session() as session:
         assert session.value("SELECT CAST(:x AS FLOAT)", x=1767225600.1234567) == 1767225600.1234567
         assert session.value("SELECT current_setting('synchronous_commit')") == "on"
+        assert session.value("SELECT current_setting('statement_timeout')") == "0"
         assert session.value("SELECT length('a\\b')") == 3
         assert session.now() == pytest.approx(time.time(), abs=600)
 
@@ -93,7 +94,7 @@ def test_two_writers_of_one_row_take_turns_however_long_it_takes(odd):
             session.query(touch)
             second = threads.submit(odd.query, touch)
             wait_for(lambda: second.done() or session.query(waiting))
-            time.sleep(0.4)  # longer than both of the server's timeouts
+            time.sleep(0.1)  # longer than the server's lock_timeout
         assert second.result() == [(2,)]
 
 
