@@ -22,9 +22,9 @@ from celery import Celery
 from sooner.integrations.celery import heartbeat, install, sidecar
 from sooner.store.celery import upkeep
 
-sidecar.EXIT_PATIENCE = {exit_patience}
+sidecar.EXIT_PATIENCE, sidecar.QUIET_SECONDS = {exit_patience}, {quiet}
 # Shorter intervals, so that no test waits for one to pass.
-sidecar.BEAT, sidecar.MAX_REST, sidecar.QUIET_SECONDS = {beat}, max({beat}, 0.2), 0.3
+sidecar.BEAT, sidecar.MAX_REST = {beat}, max({beat}, 0.2)
 heartbeat.CHOICE_SECONDS, heartbeat.RENEW_SECONDS = 0.01, 0.2
 upkeep.EXPIRY_GRACE = 0.2
 if "worker" in sys.argv:
@@ -63,13 +63,15 @@ class CeleryProject(Project):
         self.env["C_FORCE_ROOT"] = "1"
         self.store = open_store(url)
 
-    def tasks(self, source, options="", exit_patience=60, beat=0.05, **conf):
-        """With a long `beat`, a process writes only its first events, and the rest as it exits."""
+    def tasks(self, source, options="", exit_patience=60, quiet=60, beat=0.05, **conf):
+        """With a long `beat`, a process writes only its first events, and the rest as it exits.
+
+        With a short `quiet`, a mere stall counts as an outage, in which an exit loses events.
+        """
         # Workers of other tests share the broker.
         conf["control_exchange"] = self.queue
-        prelude = PRELUDE.format(
-            **vars(self), options=options, exit_patience=exit_patience, beat=beat, conf=conf
-        )
+        times = {"exit_patience": exit_patience, "quiet": quiet, "beat": beat}
+        prelude = PRELUDE.format(**vars(self), **times, options=options, conf=conf)
         (self.folder / "shop.py").write_text(prelude + textwrap.dedent(source))
 
     def worker(self, *options, app="shop"):

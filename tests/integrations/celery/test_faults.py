@@ -54,7 +54,7 @@ def test_tasks_run_while_the_store_is_locked_and_are_recorded_afterwards(shop):
 def test_tasks_run_while_postgresql_is_frozen_or_down(shop):
     with or_skip(), Postgres() as server:
         shop.env["SOONER_URL"] = server.url.replace("postgres@", "postgres:hunter2@")
-        shop.tasks(TASKS, "mode='routing'")
+        shop.tasks(TASKS, "mode='routing'", quiet=0.3)
         worker = shop.worker("--pool", "solo")
         with closing(open_store(server.url)) as store:
             wait_for(store.workers.live)
@@ -95,7 +95,7 @@ def test_green_threads_run_while_the_sidecar_connects_to_a_silent_server(shop, p
 
 
 def test_a_child_forked_in_an_outage_does_not_hold_up_its_replacement(shop):
-    shop.tasks(TASKS, exit_patience=3600)
+    shop.tasks(TASKS, exit_patience=3600, quiet=0.3)
     with shop.store.db.transaction():
         log = shop.run("""
             import logging, multiprocessing
@@ -140,7 +140,7 @@ def test_a_full_store_holds_a_bounded_backlog_and_says_what_was_dropped(shop):
 
 def test_a_store_that_cannot_be_opened_is_named_once(shop):
     shop.env["SOONER_URL"] = str(shop.folder / "missing" / "sooner.db")
-    shop.tasks(TASKS)
+    shop.tasks(TASKS, quiet=0.3)
     log = shop.run("work.delay('a'), work.delay('b')")
     assert log.count("cannot record tasks") == 1
     assert "its folder does not exist" in log

@@ -102,7 +102,7 @@ def test_every_way_that_a_task_ends_is_recorded(shop, pool, slots):
     assert shop.job("delegate", "succeeded").task == "celery:shop.delegate"
     assert shop.job("delegate/1", "succeeded").task == "celery:shop.nap"
     soon = shop.job("soon", "succeeded")
-    assert soon.enqueued_at < soon.ready_at <= soon.started_at
+    assert nap.enqueued_at + 0.5 < soon.ready_at <= soon.started_at  # `nap` was sent before it
     tomorrow = shop.job("tomorrow", "scheduled")
     assert tomorrow.ready_at - tomorrow.enqueued_at > 86000
     assert shop.count() == 8
