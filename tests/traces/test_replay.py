@@ -255,7 +255,8 @@ def test_size_auto_learns_from_the_traces_arguments_and_not_from_its_run_times()
 
 
 def test_tenants_share_a_replays_slots_except_under_fifo(tmp_path):
-    rows = "0,work,20,big\n" * 12 + "1,work,20,a name\tthat no store takes\n"
+    # All arrive in one batch, so that the last is waiting however late the producer is.
+    rows = "0,work,20,big\n" * 12 + "0,work,20,a name\tthat no store takes\n"
     (tmp_path / "trace.csv").write_text("arrival_ms,key,duration_ms,tenant\n" + rows)
     place = {}
     for policy in "fifo", "learned":

@@ -57,8 +57,8 @@ def test_a_full_limit_is_named_with_its_jobs_even_if_the_slots_are_full_too(stor
     limit = {"concurrency": 1, "per_tenant": True}
     driver = under(store, slots, **limit)
     driver.add("first", tenant="a")
-    driver.add("second", tenant="a")
     driver.claim_within(**limit)
+    driver.add("second", tenant="a")  # only now, so that the limit is full for all of its wait
     later(driver, 60)
     driver.add("other", tenant="b")
     found = waits.why(store, "second")
