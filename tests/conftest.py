@@ -34,6 +34,12 @@ def _no_ambient_store(monkeypatch):
     monkeypatch.delenv("SOONER_URL", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def _patient_reads(monkeypatch):
+    """`job.result(0)` gives its one read half a second, which a busy machine can overrun."""
+    monkeypatch.setattr("sooner.client.job.READ_SECONDS", 10.0)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     """A server that tests share. A test that stops one starts its own."""

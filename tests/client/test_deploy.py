@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import time
 from decimal import Decimal
 from typing import TypedDict
 
@@ -132,14 +131,18 @@ def test_time_without_a_worker_does_not_count_towards_expiry(app):
     old = [WorkerSpec("old", tasks=(), code="a")]
 
     def look(workers):
-        list(unserved.expire(app.store.db, workers, (), limit=0.2))
+        list(unserved.expire(app.store.db, workers, (), limit=200))
         return job.refresh().state
 
+    def pass_time(seconds):
+        with app.store.db.session() as session:
+            session.query("UPDATE sooner.unserved SET seen_at = seen_at - :s", s=seconds)
+
     look([])
-    time.sleep(0.25)
+    pass_time(250.0)
     assert look([WorkerSpec("HTTP", tasks=("other",))]) == "ready"
     assert look(old) == "ready"
-    time.sleep(0.25)
+    pass_time(250.0)
     assert look(old) == "expired"
 
 

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 
 import sooner
+from sooner.client.job import READ_SECONDS
 from sooner.client.retries import retry_policy
 from sooner.core.options import TaskConfig
 from sooner.testing import arun_jobs, run_jobs, temporary_store
@@ -210,6 +211,13 @@ def test_new_trigger_gets_retries_of_its_own(app):
     assert runs == [1, 2, 2]
 
 
+@pytest.fixture
+def impatient(monkeypatch):
+    """Put back the real limit on a read, which conftest.py lengthens."""
+    monkeypatch.setattr("sooner.client.job.READ_SECONDS", READ_SECONDS)
+
+
+@pytest.mark.usefixtures("impatient")
 @pytest.mark.parametrize("answers", [0, 1], ids=["at once", "during the wait"])
 @pytest.mark.parametrize("wait", ["sync", "async"])
 def test_result_times_out_though_the_store_stops_answering(app, monkeypatch, wait, answers):
@@ -229,6 +237,7 @@ def test_result_times_out_though_the_store_stops_answering(app, monkeypatch, wai
         released.set()
 
 
+@pytest.mark.usefixtures("impatient")
 def test_result_times_out_on_a_connection_that_has_gone_silent(postgres, postgres_url):
     schema = postgres_url.partition("?")[2]
     with Proxy(postgres.port) as proxy, closing(sooner.App(f"{proxy.url}?{schema}")) as app:

@@ -13,13 +13,18 @@ from sooner.store import open_store
 from sooner.web.api.messages import Submission
 from sooner.web.api.submitting import pack
 from tests.servers import wait_for
+from tests.worker.patches import TIMED_BY_RESULT
 
-TASKS = """
+TASKS = (
+    TIMED_BY_RESULT
+    + """
     @app.task(size={size})
     def render(mode: str, number: int = 0):
         note("order", number)
-        time.sleep(0.03 if mode == "hunter2-slow" else 0.0025)
+        time.sleep(seconds := 0.03 if mode == "hunter2-slow" else 0.0025)
+        return seconds
 """
+)
 SLOW, QUICK = "hunter2-slow", "hunter2-quick"
 
 

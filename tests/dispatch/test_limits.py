@@ -27,7 +27,7 @@ TASKS = """
 
     @app.task(limits=[llm.costing(lambda tokens: tokens)])
     def ask(tokens: int):
-        note("asked", tokens)
+        return time.time()
 
     @app.task(rate="50/s")
     def paced(label: str):
@@ -69,10 +69,8 @@ def test_jobs_spend_their_costs_of_a_rate_that_workers_share(project):
     costs = [5, 100, 20, 60] * 5
     project.worker(), project.worker()
     jobs = shop.ask.enqueue_many([(cost,) for cost in costs])
-    for job in jobs:
-        job.result(30)
+    last = max(job.result(30) for job in jobs)
     records = [shop.app.store.jobs.get(job.id) for job in jobs]
-    last = max(record.started_at for record in records)
     assert sum(costs) <= 100 + 1000 * (last - records[0].enqueued_at)
     assert {record.attempt for record in records} == {1}
 
@@ -80,15 +78,15 @@ def test_jobs_spend_their_costs_of_a_rate_that_workers_share(project):
 def test_a_hold_closes_a_limit_for_one_tenant_or_for_all(project):
     shop = project.tasks(TASKS)
     shop.crm.hold(3600, tenant="a")
-    shop.llm.hold(0.5)
     with shop.app.store.db.session() as session:
         held_at = session.now()
+    shop.llm.hold(0.5)
     held, free = (shop.write.using(tenant=tenant).enqueue(tenant) for tenant in "ab")
     asked = shop.ask.enqueue(1)
     project.worker()
-    free.result(30), asked.result(30)
+    free.result(30)
+    assert asked.result(30) >= held_at + 0.4
     assert held.refresh().state == "ready"
-    assert shop.app.store.jobs.get(asked.id).started_at >= held_at + 0.4
 
 
 @pytest.mark.parametrize("by", ["label", "tenant"])

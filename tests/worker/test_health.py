@@ -98,7 +98,14 @@ def test_a_reloading_worker_stops_when_its_watcher_is_killed(local):
 
 
 def test_reload_runs_new_code_and_outlives_a_syntax_error(local):
-    source = "@app.task\ndef version():\n    return {}\n"
+    source = """
+        from sooner.worker import supervisor
+        supervisor.SIGN_OFF_SECONDS = 30  # so that it ends its lease however slow the machine is
+
+        @app.task
+        def version():
+            return {}
+    """
     shop = local.tasks(source.format(1))
     worker = local.worker("--reload")
     assert shop.version.enqueue().result(30) == 1

@@ -9,6 +9,7 @@ import sooner
 from sooner.insight.status import status
 from sooner.waits import read_logs, read_store
 from tests.servers import wait_for
+from tests.worker.patches import ONCE_BEGUN
 
 
 def test_sync_jobs_run_on_threads_and_async_jobs_share_one_loop(project):
@@ -124,14 +125,17 @@ def test_worker_serves_only_its_queues(project):
 
 
 def test_only_successes_teach_and_a_timeout_is_a_lower_bound(project):
-    shop = project.tasks("""
+    shop = project.tasks(f"""{ONCE_BEGUN}
         @app.task(backoff=0)
         def flaky():
             if sooner.current_job().attempt < 3:
                 raise ValueError
 
         @app.task(retries=0, timeout=0.2)
-        async def slow(): await asyncio.sleep(60)
+        async def slow():
+            await asyncio.sleep(0.2)
+            begun()
+            await asyncio.sleep(60)
     """)
     # A bound counts only above the estimate, which a new task borrows from any that has succeeded.
     shop.flaky.using(after=[shop.slow.enqueue()], even_if_failed=True).enqueue_many([()] * 5)

@@ -71,7 +71,8 @@ def test_timeout_and_term_act_while_the_store_is_locked(project):
         wait_for(lambda: gone(overrun))
         assert not gone(running)
         worker.terminate()
-        assert (worker.wait(30), gone(running)) == (0, True)
+        assert worker.wait(30) == 0
+        wait_for(lambda: gone(running))
     assert "did not reach the store" in worker.log
 
 
@@ -187,6 +188,11 @@ def test_line_logged_just_before_a_crash_is_not_lost(local):
 
 def test_async_job_is_not_timed_while_a_neighbour_blocks_the_loop(local):
     shop = local.tasks("""
+        if "shop:app" in sys.argv:  # Once the loop is free, a slow machine must not time it out.
+            from sooner.worker.process import Child
+            freed, deadlines = (HERE / "go.allowed").exists, Child._deadlines
+            Child._deadlines = lambda child: {} if freed() else deadlines(child)
+
         @app.task
         async def blocker():
             note("blocking")

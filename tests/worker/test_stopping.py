@@ -11,6 +11,7 @@ from sooner.worker.config import WorkerConfig
 from sooner.worker.process import Child
 from sooner.worker.slot_allocator import SlotAllocator
 from tests.servers import wait_for
+from tests.worker.patches import FIRST_ATTEMPT_TIMED, ONCE_BEGUN
 from tests.worker.test_leases import gone
 
 NEIGHBOURS = """
@@ -34,17 +35,6 @@ STUCK = """
         with (HERE / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             {block}
-"""
-
-# A timeout can run out before a job's first line. This holds it back until the job calls `begun`.
-ONCE_BEGUN = """
-        begun = (HERE / "stop.allowed").touch
-
-        if "shop:app" in sys.argv:
-            from sooner.worker import process
-            stop = process.Child._stop
-            process.Child._stop = lambda *call: until("stop") or stop(*call)
-            process.STOP_SECONDS = 0.2
 """
 
 
@@ -95,6 +85,9 @@ def test_timeout_ends_what_the_job_started(local):
 
 def test_async_job_that_swallows_its_cancellation_loses_its_process(local):
     shop = local.tasks(f"""{ONCE_BEGUN}
+        if "shop:app" in sys.argv:
+            process.STOP_SECONDS = 0.2
+
         @app.task(timeout=0.2, retries=0)
         async def stubborn():
             note("pids", os.getpid())
@@ -244,22 +237,24 @@ def test_sync_job_with_a_timeout_may_set_a_signal_handler(local):
 
 
 def test_timeout_acts_in_a_pooled_process_that_an_earlier_job_left_blocked(local):
-    shop = local.tasks("""
+    shop = local.tasks(f"""{FIRST_ATTEMPT_TIMED}
         @app.task(process=True)
         async def litter():
-            def block():
+            async def block():
+                await auntil("block")
                 note("blocked")
                 time.sleep(600)
 
-            asyncio.get_running_loop().call_later(0.05, block)
+            app.litter = asyncio.create_task(block())
 
         @app.task(timeout=0.2, retries=1, backoff=0)
         def work(): return sooner.current_job().attempt
     """)
-    shop.litter.enqueue()
     local.worker()
+    shop.litter.enqueue().result(30)
+    local.allow("block")
     wait_for(lambda: local.notes("blocked"))
-    assert shop.work.enqueue().result(10) == 2
+    assert shop.work.enqueue().result(30) == 2
 
 
 def test_child_that_is_told_to_leave_takes_no_job_that_would_miss_the_notice(monkeypatch):

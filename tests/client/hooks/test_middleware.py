@@ -8,6 +8,7 @@ import pytest
 
 import sooner
 from sooner.testing import arun_jobs, run_jobs
+from tests.worker.patches import ONCE_BEGUN
 
 user = ContextVar("user", default=None)
 
@@ -177,7 +178,7 @@ def test_it_cannot_stop_a_job_from_suspending(embedded):
 
 
 def test_both_sorts_run_in_a_worker_around_each_sort_of_task(local):
-    shop = local.tasks("""
+    shop = local.tasks(f"""{ONCE_BEGUN}
         from contextvars import ContextVar
         user = ContextVar("user")
 
@@ -187,7 +188,7 @@ def test_both_sorts_run_in_a_worker_around_each_sort_of_task(local):
             try:
                 yield
             finally:
-                note("outcomes", f"{job.task} {job.outcome}")
+                note("outcomes", f"{{job.task}} {{job.outcome}}")
 
         @app.middleware
         def inner(job):
@@ -208,6 +209,7 @@ def test_both_sorts_run_in_a_worker_around_each_sort_of_task(local):
 
         @app.task(retries=0, timeout=0.05)
         async def overruns():
+            begun()
             await asyncio.sleep(60)
     """)
     tasks = (shop.threaded, shop.pooled, shop.picky, shop.overruns)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from textwrap import dedent
 
 import pytest
 from opentelemetry.sdk.trace import TracerProvider
@@ -13,6 +14,7 @@ from opentelemetry.trace import SpanKind, StatusCode
 import sooner
 from sooner.integrations import opentelemetry
 from sooner.testing import run_jobs
+from tests.worker.patches import FIRST_ATTEMPT_TIMED, ONCE_BEGUN
 
 LOGGING = """
 import logging
@@ -167,7 +169,7 @@ def run_script(local, source):
 
 
 def test_attempts_that_end_with_their_process_each_get_one_span(local):
-    run_script(local, KILLED)
+    run_script(local, dedent(FIRST_ATTEMPT_TIMED) + KILLED)
     local.drain()
 
     send, *spans = sorted(map(json.loads, local.notes("otel")), key=lambda s: s["start_time"])
@@ -220,6 +222,7 @@ async def gives_up():
 
 @app.task(retries=0, timeout=0.05)
 async def overruns():
+    begun()
     await asyncio.sleep(60)
 
 @app.task
@@ -241,7 +244,7 @@ if __name__ == "__main__":
 
 @pytest.mark.parametrize("log_format", ["text", "json"])
 def test_each_failure_reaches_sentry_once(local, log_format):
-    trace = run_script(local, SENTRY)
+    trace = run_script(local, dedent(ONCE_BEGUN) + SENTRY)
     local.drain("--log-format", log_format)
 
     events = [json.loads(line) for line in local.notes("events")]
