@@ -52,7 +52,8 @@ def test_stopping_worker_finishes_with_its_failures_despite_a_store_error(embedd
         delete(handled)
 
     monkeypatch.setattr(notices, "delete", flaky_delete)
-    FailureNotifier(embedded.store, {"hook": heard.append}, (), 0.2, lambda: True).finish()
+    monkeypatch.setattr("sooner.dispatch.services.failure_notifier.POLL_SECONDS", 0.01)
+    FailureNotifier(embedded.store, {"hook": heard.append}, (), 600, lambda: True).finish()
     assert ([each.id for each in heard], errors) == ([job.id], [])
     assert not embedded.store.db.query("SELECT 1 FROM sooner.failure_notice")
 
