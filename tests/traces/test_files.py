@@ -228,7 +228,8 @@ def test_a_json_log_is_a_trace_of_its_attempts(read):
     trace = read("\n".join(["noise\n" * 500, event("b", 20, label="acme", size=9), event("a", 10)]))
     assert jobs(trace) == [(10, "mail", 2, None), (20, "mail[acme]", 2, 9)]
     events = [json.loads(event("b", 20, label="acme", size=9)), json.loads(event("a", 10))]
-    for array in json.dumps(events), json.dumps(events, indent=2):
+    shipped = [{"@timestamp": "2025-01-31T14:30:05Z"} | each for each in events]  # as by Logstash
+    for array in json.dumps(events), json.dumps(events, indent=2), json.dumps(shipped):
         assert jobs(read(array)) == jobs(read(gzip.compress(array.encode()))) == jobs(trace)
 
 

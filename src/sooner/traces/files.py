@@ -16,7 +16,7 @@ from sooner.traces.trace import Trace
 _HEAD_LINES = 200  # A CSV header or an SWF record must be among a file's first so many lines.
 _NOISE_LINES = 100_000  # A log's first event must be among these.
 _HEAD_WIDTH = 4096
-_EVENT = re.compile(r'\{\s*"\w')
+_EVENT = re.compile(r'\{\s*"[^"]')  # JSON in a CSV cell has its quotes doubled.
 
 
 def read_trace(source: str | Path, layout: Layout | None = None, part: Part | None = None) -> Trace:
