@@ -65,7 +65,8 @@ class StoreCache:
 
     def age_of(self, value: object) -> float:
         """Return how many seconds ago a value from this cache was read from the store."""
-        times = [entry.read_at for entry in self._entries.values() if entry.value is value]
+        entries = list(self._entries.values())  # A view's thread may ask while the loop adds one.
+        times = [entry.read_at for entry in entries if entry.value is value]
         return time.monotonic() - times[0] if times else MAX_AGE
 
     def forget(self) -> None:
