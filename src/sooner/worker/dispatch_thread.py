@@ -17,7 +17,7 @@ from sooner.dispatch.services.learning import Learning
 from sooner.dispatch.services.maintenance import Maintenance
 from sooner.dispatch.services.scheduler import Scheduler
 from sooner.dispatch.services.service import Service
-from sooner.errors import StoreError, StoreLost, StoreUnavailable
+from sooner.errors import StoreError, StoreFull, StoreLost, StoreUnavailable
 from sooner.support.backoff import Backoff
 from sooner.support.waker import Waker
 from sooner.worker.config import WorkerConfig
@@ -52,7 +52,7 @@ class DispatchThread(threading.Thread):
         self._wake_supervisor = wake_supervisor
         self._waker = Waker()
         self.wake = self._waker.wake
-        maintenance = Maintenance(app.store, app.retention, config.lease)
+        self._maintenance = maintenance = Maintenance(app.store, app.retention, config.lease)
         self._dispatcher = Dispatcher(
             app.store,
             spec,
@@ -144,6 +144,8 @@ class DispatchThread(threading.Thread):
         except StoreLost:
             raise
         except StoreError as error:
+            if isinstance(error, StoreFull) and not self._maintenance.ident:
+                self._maintenance.start()  # No tick may succeed until pruning has made room.
             cause = "" if isinstance(error, StoreUnavailable) else str(error)
             if not self._reconnect.failures or cause != self._last_error:
                 log.error("%s; outcomes will be kept until it is back", error)
@@ -168,7 +170,8 @@ class DispatchThread(threading.Thread):
                 pool.cancel(stops)
             if not self.cron.ident:  # The worker has just registered, so its services may start.
                 for service in (*self._services, self.cron):
-                    service.start()
+                    if not service.ident:
+                        service.start()
                 self._job_log.started(self._config.processes)
             if not self.stopping:
                 gated = {gate.queue for gate in self._gates if not gate.is_open()}

@@ -15,6 +15,7 @@ import pytest
 
 from sooner.errors import StoreLost, StoreUnavailable
 from sooner.store import open_store
+from sooner.testing import run_jobs
 from tests.servers import wait_for
 from tests.store.driver import Driver, job
 
@@ -251,6 +252,28 @@ def test_a_worker_runs_and_prunes_a_backlog_that_has_filled_the_disk(local, expi
     local.tasks(source, keep_jobs=50, keep_failed_for=0.01)
     code = f"sys.path.append({str(local.folder)!r})" + BACKLOG.format(expires=expires)
     assert elsewhere(code, local.url, "timeout", "-s9", "90", *small_disk(disk)) == "True 1"
+
+
+NO_ROOM_TO_START = """
+import resource
+from sooner.worker.config import WorkerConfig
+from sooner.worker.supervisor import run_worker
+resource.setrlimit(resource.RLIMIT_FSIZE, (os.path.getsize(url),) * 2)
+run_worker("shop:app", WorkerConfig(burst=True))
+"""
+
+
+@on_linux
+def test_a_worker_prunes_a_store_that_is_too_full_for_its_first_tick(local):
+    shop = local.tasks("@app.task\ndef work(text: str): pass", keep_for=0.01)
+    shop.work.enqueue_many([("x" * 5000,)] * 200)
+    run_jobs(shop.app)
+    shop.work.using(delay=0.001).enqueue_many([("making these ready needs new pages",)] * 1000)
+    shop.app.close()
+    code = f"sys.path.append({str(local.folder)!r})" + NO_ROOM_TO_START
+    elsewhere(code, local.url, "timeout", "-s9", "30")
+    counts = shop.app.store.jobs.counts()
+    assert counts["scheduled"] == counts["ready"] == 0
 
 
 def test_jobs_can_be_deleted_at_a_limit_on_file_size(url):
