@@ -208,12 +208,15 @@ class Producer:
             length, trusted_until = self._lengths.get(queue, (0, -math.inf))
             store, now = self.backend.store, time.monotonic()
             if now > trusted_until or length + adding > cap:
+                committing = store.enqueue.ready_on_commit(queue)
                 length = store.jobs.count(Selection(states=("ready",), queue=queue))
+                length += len(committing)
                 trusted_until = now + RECOUNT_SECONDS
                 # A job that reuses an id, or coalesces with a ready job, takes no room.
                 named = tuple(job.id for job in jobs if job.named)
                 adding -= store.jobs.count(Selection(ids=named, queue=queue)) if named else 0
                 adding -= store.enqueue.ready_primaries(due)
+                adding -= len(committing & {fold_key(job) for job in due})
             if adding > 0 and length + adding > cap:
                 raise QueueFull(
                     f"cannot add {adding} to queue {queue!r}: {length} jobs are ready in it, and"

@@ -256,6 +256,28 @@ def test_a_job_that_is_refused_stops_the_commit(sqlite_url, elsewhere):
     assert [each.result() for each in run_jobs(app)] == ["first"]
 
 
+def test_jobs_that_await_a_commit_count_towards_a_cap(url, elsewhere):
+    with closing(sooner.App(url, max_ready={"default": 3})) as app:
+        task = app.task(echo)
+        ours = task.using(connection=elsewhere)
+        for text in "abcd":
+            ours.enqueue(text)
+        with pytest.raises(sooner.QueueFull):
+            elsewhere.commit()
+        elsewhere.rollback()
+        assert app.store.jobs.count(Selection()) == 0
+
+        # Jobs that will coalesce, or that will not be ready at the commit, take no room.
+        first = task.using(coalesce="old").enqueue("a")
+        for options in {"delay": 60}, {"after": first}, {"coalesce": "old"}, {"coalesce": "new"}:
+            for _ in range(4):
+                ours.using(**options).enqueue("a")
+        ours.enqueue("b")
+        ours.using(coalesce="new").enqueue("a")
+        elsewhere.commit()
+        assert app.store.jobs.counts()["ready"] == 3
+
+
 KILLED = """
 import asyncio, os, signal, sys
 import sqlalchemy, sooner

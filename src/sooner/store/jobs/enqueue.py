@@ -34,6 +34,17 @@ _JOIN_UNCONFIRMED = """
 # The lock keeps a parent from being pruned before its child commits, and blocks nothing else.
 _PARENTS = "SELECT id, seq FROM sooner.job WHERE id {in :ids TEXT} {for key share}"
 _PRIMARY_STATES = f"SELECT state FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}"
+# Of the jobs that share a coalescing key or a lock, at most one becomes ready.
+_READY_ON_COMMIT = f"""
+    SELECT DISTINCT coalesce(fold_key, lock_key, id) FROM sooner.job AS new
+    WHERE state = 'blocked' AND blocked_by = 'confirmation'
+        AND {{filter queue = :queue}} AND {{filter ready_at <= {{now}}}}
+        AND NOT EXISTS (SELECT 1 FROM sooner.dependency WHERE child = new.seq)
+        AND NOT EXISTS (
+            SELECT 1 FROM sooner.job
+            WHERE fold_key = new.fold_key AND {IS_PRIMARY} AND {{filter state = 'ready'}}
+        )
+"""
 _LINK = """
     INSERT INTO sooner.dependency (child, position, parent, strict)
     SELECT * FROM {rows child BIGINT, position INTEGER, parent BIGINT, strict BOOLEAN} AS edge
@@ -109,6 +120,13 @@ class Inserter(StorePart):
         if not (keys := {fold_key(job) for job in jobs if job.coalesce is not None}):
             return 0
         return self._db.column(_PRIMARY_STATES, keys=keys).count("ready")
+
+    def ready_on_commit(self, queue: str) -> set[str]:
+        """Name the jobs that will be ready once their callers' commits are confirmed.
+
+        A job is named by its coalescing key, or else by its lock, or else by its id.
+        """
+        return set(self._db.column(_READY_ON_COMMIT, queue=queue))
 
 
 def _keys_to_lock(jobs: list[NewJob]) -> frozenset[str]:
