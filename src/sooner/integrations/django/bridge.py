@@ -53,6 +53,13 @@ class CallCodec(Codec):
     def bound(self, payload: str) -> BoundArguments:
         return _bind(self._own.bind_partial, [], self._fields(payload))
 
+    def arguments(self, payload: str) -> dict[str, Any]:
+        try:
+            return super().arguments(payload)
+        except sooner.InvalidArguments:  # the call has an argument that only a decorator takes
+            named = _bind(self._fit, self._context, self._fields(payload)).arguments
+            return dict([*named.items()][len(self._context) :])
+
 
 def _bind(
     bind: Callable[..., BoundArguments],
