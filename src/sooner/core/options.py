@@ -240,7 +240,11 @@ def app_defaults(given: TaskOptions) -> TaskOptions:
     """Check `App(defaults=)` at once, but return it as given, for each task to add to."""
     if not isinstance(given, Mapping) or "name" in given:
         raise InvalidInput(f"defaults= takes a dict of any task options but name, got {given!r}")
-    # Turn iterators into tuples, or the first task to read the defaults would exhaust them.
+    return reusable(given)
+
+
+def reusable(given: Mapping[str, object]) -> TaskOptions:
+    """Check a task's options for later use. Iterators become tuples, as a check exhausts them."""
     copy = {key: tuple(each) if isinstance(each, Iterator) else each for key, each in given.items()}
     TASK_OPTIONS.check(copy)
     return cast(TaskOptions, copy)

@@ -34,3 +34,15 @@ def summarise(account, text="hello"):
         with raises(ValueError, "never allows more than 100"):
             summarise.enqueue(3, "x" * 101)
     """)
+
+
+def test_task_options_keep_limits_that_come_from_an_iterator(make_site):
+    make_site(migrate=False).run("""
+        from django.tasks import default_task_backend
+        from sooner.integrations.django import limit, task_options
+
+        task_options(limits=(limit(name, concurrency=1) for name in "ab"))(add)
+        add.enqueue(1, 2)
+        [rules] = default_task_backend.app.task_limits().values()
+        assert [rule.name for rule in rules] == ["a", "b"]
+    """)

@@ -19,7 +19,7 @@ from django.tasks.exceptions import InvalidTask, InvalidTaskBackend, TaskResultD
 
 import sooner
 from sooner.client.task import Enqueuer
-from sooner.core.options import JOB_OPTIONS, TASK_OPTIONS, LimitOptions, RunOptions, limit_rule
+from sooner.core.options import JOB_OPTIONS, LimitOptions, RunOptions, limit_rule, reusable
 from sooner.integrations.django import results
 from sooner.integrations.django.bridge import Bridge
 from sooner.integrations.django.config import under_test
@@ -121,11 +121,11 @@ def task_options(*, cron: str | None = None, **options: Unpack[RunOptions]) -> C
             f"task_options() takes no {django_own.pop()}=: a task's name, queue and priority"
             " come from Django's @task"
         )
-    TASK_OPTIONS.check(options)
+    kept = reusable(options)
 
     def attach(target: R) -> R:
         function: Any = target.func if isinstance(target, Task) else target
-        function.sooner_options, function.sooner_cron = options, cron
+        function.sooner_options, function.sooner_cron = kept, cron
         return target
 
     return attach
