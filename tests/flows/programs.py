@@ -8,6 +8,7 @@ import asyncio
 import random
 import secrets
 import socket
+import sys
 import threading
 import time
 import zlib
@@ -127,6 +128,11 @@ class Client:
 
 
 _place: ContextVar[tuple["Run", str]] = ContextVar("place")
+
+
+def _timeout_is_broken() -> bool:
+    """Before 3.11.3, `asyncio.timeout` raises CancelledError in a task whose TaskGroup failed."""
+    return sys.version_info < (3, 11, 3) and asyncio.current_task().cancelling() > 0
 
 
 def _begin_step() -> str:
@@ -401,7 +407,7 @@ class Run:
             case "timeout" | "wait_for":
                 seconds = LONG / 2 if node.n == 5 else (1 + node.n) * TICK
                 with suppress(TimeoutError):
-                    if node.form == "wait_for":
+                    if node.form == "wait_for" or _timeout_is_broken():
                         return await asyncio.wait_for(child(0), seconds)
                     async with asyncio.timeout(seconds):
                         return await child(0)
