@@ -340,3 +340,30 @@ def test_a_thread_that_is_done_at_once_on_a_resume_still_waits_its_turn(embedded
         return list(ended)
 
     assert resumed(embedded, code) == ["fast", "slow"]
+
+
+def test_an_event_after_a_timeout_is_not_repeated_when_a_resume_gets_further_inside_it(app):
+    runs = itertools.count()
+
+    @sooner.step
+    async def pay(provider: str) -> None:
+        pass
+
+    @app.task(retries=0)
+    async def flow() -> None:
+        await pay("first")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.01):
+                if next(runs) == 0:
+                    await asyncio.Future()  # I/O that hangs only once
+                await pay("card")
+        sooner.current_job().emit("late")
+        await pay("other")
+        await pay("card")
+        await sooner.asleep(3600)
+
+    job = flow.enqueue()
+    run_jobs(app, fast_forward=True)
+    job.result(0)
+    assert next(runs) > 1
+    assert [event.value for event in job.stream()] == ["late"]

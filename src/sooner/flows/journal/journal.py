@@ -50,7 +50,8 @@ class Journal:
         self._index()
         ended = sorted((entry for entry in stored if entry.position is not None), key=position_of)
         self.replay = OrderedDict.fromkeys(ended)  # finished calls that are yet to be replayed
-        self._early: set[Entry] = set()  # calls made earlier in this run than in the stored run
+        # The calls made earlier in this run than in the stored run, each with the call before it.
+        self._early: dict[Entry, str] = {}
         if stored:
             self._number = stored[-1].number
         if ended:
@@ -85,7 +86,7 @@ class Journal:
                 if not found.finished:
                     found.origin = call.origin
                 if self._cursor < found.made_after:
-                    self._early.add(found)
+                    self._early[found] = call.origin
             call.made_after = self._cursor
             while not (found or call.key) or call.key in self.entries:
                 self._counts[identity] += 1
@@ -129,15 +130,15 @@ class Journal:
         """
         return entry in self._early and self._cursor <= entry.made_after
 
-    def give_back(self, entry: Entry) -> None:
-        """Mark a stored call as unused again, so that the next equal call is matched with it."""
+    def give_back(self, entry: Entry) -> str:
+        """Free a stored call for the next equal call. Return what preceded it in this run."""
         with self.lock:
             self.unmade.add(entry)
-            self._early.discard(entry)
             if entry.number:
                 insort(self._equal[self._identity(entry)], entry, key=lambda each: each.number)
             else:
                 self._old.give_back(entry)
+            return self._early.pop(entry, entry.origin)
 
     def rewind(self, step: Entry) -> None:
         """Before a step is retried, let the steps nested in it reuse their stored results."""

@@ -183,11 +183,11 @@ class Calls:
         if self.halt.why:
             return
         if self.journal.is_premature(entry):
-            self.journal.give_back(entry)
+            origin.set(self.journal.give_back(entry))
         else:
             self.journal.pass_over(entry)
+            origin.set(entry.origin)
         self.reactions.saw(entry, error)
-        origin.set(entry.origin)
         if entry.kind != "step" and entry.attempt == self.job.attempt and not entry.finished:
             entry.attempt = None  # so that the store does not wake the flow for this wait
             self.writer.note(entry)
@@ -264,7 +264,11 @@ def _other_arguments(entry: Entry, rivals: list[Entry]) -> str:
             "has other arguments than a call that Sooner 0.2 stored, which this run has not made."
             " Pass the same arguments, and retry the job"
         )
-    fewest = min(differences, key=len)
+    if not (fewest := min(differences, key=len)):
+        return (
+            "equals a stored call that another branch may have made. Pass an argument that tells"
+            " the branches' calls apart"
+        )
     names = ", ".join(map(repr, fewest))
     return (
         f"has another value for {names} than a stored call that this run has not made. Pass the"
