@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 # The public names, by module. Each is imported at its first use, so that commands start quickly.
 _MODULES = {
-    "client.app": "App Limit",
+    "client.app": "App",
+    "client.limits": "Limit",
     "client.context": "CurrentJob current_job",
     "client.control_flow": "ControlFlow Defer GiveUp Retry",
     "client.hooks": "FailedJob OutgoingJob",
@@ -21,7 +22,6 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from sooner.client.app import App as App
-    from sooner.client.app import Limit as Limit
     from sooner.client.context import CurrentJob as CurrentJob
     from sooner.client.context import current_job as current_job
     from sooner.client.control_flow import ControlFlow as ControlFlow
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from sooner.client.hooks import FailedJob as FailedJob
     from sooner.client.hooks import OutgoingJob as OutgoingJob
     from sooner.client.job import Job as Job
+    from sooner.client.limits import Limit as Limit
     from sooner.client.remote import RemoteTask as RemoteTask
     from sooner.client.schedules import Schedule as Schedule
     from sooner.client.task import Task as Task

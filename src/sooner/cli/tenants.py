@@ -34,7 +34,7 @@ def hold(store: Store, name: str, seconds: float, tenant: str | None) -> None:
 
     This cannot be ended early. To stop jobs until you resume them, use `sooner jobs pause`.
     """
-    from sooner.client.app import Limit
+    from sooner.client.limits import Limit
 
     live = {task: own for w in store.workers.live() for task, own in w.spec.limits.items()}
     limit = Limit.named(store, name, live | store.workers.limits())

@@ -11,8 +11,9 @@ from msgspec.structs import asdict
 from starlette.requests import Request
 
 from sooner import waits
-from sooner.client.app import App, Limit
+from sooner.client.app import App
 from sooner.client.job import plain, with_plain_result
+from sooner.client.limits import Limit
 from sooner.client.stream import EventReader
 from sooner.codec.codecs import untagged
 from sooner.core import checks
