@@ -9,7 +9,7 @@ from sooner.insight.causes import NOTABLE_WAIT, TABLE, Cause, Wording
 from sooner.store.jobs.unserved import refusal
 from sooner.store.queries.backlog import Waiting, cost_of
 from sooner.store.queries.present import Snapshot
-from sooner.support.text import count, duration, limit_name, worker_command
+from sooner.support.text import count, duration, limit_name, quoted, worker_command
 
 PICK_UP = 1.0  # a job may wait this many seconds despite a free slot before we look for a cause
 
@@ -86,7 +86,8 @@ def _no_taker(seen: Snapshot, jobs: Waiting) -> Obstacle:
         return worded("external", "task", kind.task, queue=kind.queue, system=jobs.external.title())
     if any(spec.serves(kind._replace(refused_by="")) for spec in specs):
         reason = refusal(jobs.error)
-        return worded("refused", "task", kind.task, refusal=f"In one, {reason}. " if reason else "")
+        example = f"In one, {quoted(reason)}. " if reason else ""
+        return worded("refused", "task", kind.task, refusal=example)
     if any(spec.takes_queue(kind.queue) for spec in specs):
         return worded("unserved_task", "task", kind.task, queue=kind.queue)
     return worded("unserved_queue", "queue", kind.queue, command=worker_command())

@@ -25,7 +25,7 @@ from sooner.store.queries import flows, job_detail
 from sooner.store.queries.flows import Step
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.queries.present import Snapshot
-from sooner.support.text import count, duration, progress
+from sooner.support.text import count, duration, progress, quoted
 
 MAX_SHOWN = 50  # this many of a flow's latest steps are read, and as many unread messages
 MAX_PRINTED = 20  # the text has this many of the latest steps, and as many attempts
@@ -178,7 +178,7 @@ def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanati
     told = opening + first.sentence
     if cause is Cause.LOCK:
         holders = (f", which job {id_} holds ({state})" for id_, state in found.waiting_for.items())
-        told += f" {job.lock!r}{''.join(holders)}."
+        told += f" {quoted(job.lock or '')}{''.join(holders)}."
     elif job.row.deferred_by == "parents":
         told += f", of which {job.pending:,} must still finish."
     elif cause is Cause.SUSPENDED and found.flow:
@@ -280,7 +280,7 @@ def _outcome(found: Explanation) -> str:
         ran = f"It has been running for {duration(found.run_so_far)}, after a wait of {waited}."
         return ran + lent + _CANCELLING * found.cancelling
     fate = "was cancelled" if found.state == "cancelled" else found.state
-    cause = f" ({last.error.splitlines()[0]})" if last.error else ""
+    cause = f" ({quoted(last.error.splitlines()[0])})" if last.error else ""
     if found.run is None:
         return f"It {fate} after a wait of {waited}{cause}."
     it = "In all it" if found.flow and found.flow.total else "It"

@@ -6,6 +6,7 @@ import re
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _SPELLED = (("d", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1), ("ms", 1e-3, 1))
 
+HIDDEN = "[hidden]"
 UNITS = {"ns": 1e-9, "us": 1e-6, "ms": 1e-3, "s": 1.0, "min": 60.0, "h": 3600.0, "d": 86400.0}
 UNIT_WORDS = {
     word: unit
@@ -26,6 +27,15 @@ def printable(text: str, *, lines: bool = False) -> str:
     """Escape control characters, so that users' text cannot send commands to a terminal."""
     kept = "\n\t" if lines else ""
     return _CONTROLS.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], text)
+
+
+def quoted(text: str) -> str:
+    """Mark text from a job, such as its error, inside a sentence that the view token may read."""
+    return "“" + text.replace("”", '"') + "”"
+
+
+def without_quotes(sentence: str) -> str:
+    return re.sub("“[^”]*”?", HIDDEN, sentence)
 
 
 def excerpt(text: str, length: int = 60) -> str:

@@ -71,11 +71,12 @@ def run(
     with _listen(host, port) as listener, closing(app):
         host, port = listener.getsockname()[:2]
         exposed = not ipaddress.ip_address(host).is_loopback
-        if exposed and len(token) < MIN_EXPOSED_TOKEN:
-            raise InvalidInput(
-                f"other machines can reach {host}, so $SOONER_TOKEN must have at least"
-                f" {MIN_EXPOSED_TOKEN} characters"
-            )
+        for variable in ("SOONER_TOKEN", "SOONER_VIEW_TOKEN") if exposed else ():
+            if 0 < len(os.environ.get(variable, "").strip()) < MIN_EXPOSED_TOKEN:
+                raise InvalidInput(
+                    f"other machines can reach {host}, so ${variable} must have at least"
+                    f" {MIN_EXPOSED_TOKEN} characters"
+                )
         say(f"Serving {app.store.location}")
         if exposed:
             say("Other machines can reach this port, in plain HTTP: put a TLS proxy before it.")

@@ -3,7 +3,7 @@
 import asyncio
 import os
 from collections import Counter
-from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.requests import ClientDisconnect, Request
@@ -39,27 +39,38 @@ class _Route(Route):
 class Site:
     """An app's dashboard, HTTP API and metrics: an ASGI app to serve, or to mount at any path.
 
-    The token is `token`, else $SOONER_TOKEN. Unless `prune` is false, finished jobs are pruned
-    by the app's retention while consumers are pulling, as a worker would do.
+    The token is `token`, else $SOONER_TOKEN. A second one that can only look is `view_token`,
+    else $SOONER_VIEW_TOKEN. Unless `prune` is false, finished jobs are pruned by the app's
+    retention while consumers are pulling, as a worker would do.
     """
 
-    def __init__(self, app: App, *, token: str | None = None, prune: bool = True) -> None:
+    def __init__(
+        self,
+        app: App,
+        *,
+        token: str | None = None,
+        view_token: str | None = None,
+        prune: bool = True,
+    ) -> None:
         if (token := token or os.environ.get("SOONER_TOKEN")) is None:
             raise InvalidInput("the site needs a token: pass token=, or set $SOONER_TOKEN")
         self._cache = StoreCache(app)
         self._broker = Broker(app, app.retention if prune else None)
         self._api = Api(app, self._broker, self._cache)
         self._requests: Counter[tuple[str, int]] = Counter()  # Keyed by operation and status code.
-        guard = Guard(token)
+        guard = self._guard = Guard(
+            token, view_token or os.environ.get("SOONER_VIEW_TOKEN", "").strip()
+        )
+        admit_client = partial(guard.admit_viewer, cookie=False)
         self._dashboard = Dashboard(app, guard, self._cache)
         routes = [
-            self._route(method, path, handler.__name__, endpoint(handler), guard.admit_client)
+            self._route(method, path, handler.__name__, endpoint(handler, admit_client))
             for method, path, handler, _ in self._api.operations
         ]
         routes += [
-            self._route("GET", "/health", "health", self._health, lambda _: None),
-            self._route("GET", "/metrics", "metrics", self._scrape, guard.admit_reader),
-            self._route("GET", "/openapi.json", "openapi", self._describe, guard.admit_reader),
+            self._route("GET", "/health", "health", self._health),
+            self._route("GET", "/metrics", "metrics", self._scrape),
+            self._route("GET", "/openapi.json", "openapi", self._describe),
             *self._dashboard.routes,
         ]
         self._router = Router(routes, redirect_slashes=False, default=self._not_found)
@@ -71,12 +82,9 @@ class Site:
         """End long polls and streams, and save the learned run times. Calling this is optional."""
         self._broker.close()
 
-    def _route(
-        self, method: str, path: str, name: str, call: Endpoint, admit: Callable[[Request], None]
-    ) -> Route:
+    def _route(self, method: str, path: str, name: str, call: Endpoint) -> Route:
         async def guarded(request: Request) -> Response:
             try:
-                admit(request)
                 response = await call(request)
             except SoonerError as error:
                 response = refusal(error)
@@ -96,12 +104,14 @@ class Site:
         return answer({"status": "ok"})
 
     async def _scrape(self, request: Request) -> Response:
+        self._guard.is_viewer(request)  # Either token may read this: it has only names and numbers.
         cache = self._cache
         status, report = await asyncio.gather(cache.status(), cache.report(metrics.WINDOW))
         text = metrics.text(status, report, await cache.counters(), self._requests)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def _describe(self, request: Request) -> Response:
+        self._guard.is_viewer(request)
         return answer(await asyncio.to_thread(document, self._api.operations, root(request) or "/"))
 
     async def _not_found(self, scope: Scope, receive: Receive, send: Send) -> None:

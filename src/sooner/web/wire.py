@@ -44,6 +44,11 @@ class Forbidden(SoonerError):
     """The form did not come from one of the dashboard's own pages."""
 
 
+class NeedsFullToken(Forbidden):
+    def __str__(self) -> str:
+        return "the view token changes nothing and reads no job's data: this needs $SOONER_TOKEN"
+
+
 class StaleToken(SoonerError):
     """The token's attempt has ended, or its lease ran out and the job was taken back."""
 

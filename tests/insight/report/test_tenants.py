@@ -24,7 +24,7 @@ def test_a_wait_behind_a_lock_names_its_holder(store):
     later(driver, 60)
     found = waits.why(store, "second")
     assert (found.cause, found.waiting_for) == ("lock", {"first": "running"})
-    assert "the lock 'order-17', which job first holds (running)" in found.summary
+    assert "the lock “order-17”, which job first holds (running)" in found.summary
     driver.cancel("withdrawn")
     driver.end(first)
     driver.drain()

@@ -1,5 +1,6 @@
 """Reads each operation's signature, both to call it for a request and to describe it."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -15,13 +16,15 @@ from sooner.errors import InvalidInput
 from sooner.support.threads import in_thread
 from sooner.web.api.events import EventStream
 from sooner.web.api.operations import Operation
-from sooner.web.wire import MAX_BODY, Problem, answer, decode, read_body
+from sooner.web.viewers import redacted
+from sooner.web.wire import MAX_BODY, NeedsFullToken, Problem, answer, decode, read_body
 
 Endpoint = Callable[[Request], Awaitable[Response]]
 
 _REFUSALS = {
     400: "The body is not JSON.",
     401: "The server's token is missing or wrong.",
+    403: "The view token may not do this.",
     404: "There is no such job.",
     409: "The attempt's token is stale, or the id belongs to another job.",
     413: "The body, the arguments or the result is too large.",
@@ -36,12 +39,15 @@ _STREAMED: dict[str, Any] = {
 _hints = partial(get_type_hints, include_extras=True)
 
 
-def endpoint(handler: Callable[..., Any]) -> Endpoint:
+def endpoint(handler: Callable[..., Any], admit: Callable[[Request], bool]) -> Endpoint:
+    """Serve an operation. `admit` refuses a request, or says whether it is a viewer's."""
     hints = _hints(handler)
     in_query, awaits = _in_query(hints), inspect.iscoroutinefunction(handler)
     decoder = msgspec.json.Decoder(hints["body"]) if "body" in hints else None
 
     async def call(request: Request) -> Response:
+        if (viewer := admit(request)) and hints["return"] is EventStream:
+            raise NeedsFullToken
         arguments = dict(request.path_params)
         if decoder:
             arguments["body"] = decode(await read_body(request), decoder, "the body")
@@ -57,6 +63,8 @@ def endpoint(handler: Callable[..., Any]) -> Endpoint:
             except msgspec.ValidationError as error:
                 raise InvalidInput(f"cannot accept `{name}`: {error}") from None
         result = await (handler(**arguments) if awaits else in_thread(lambda: handler(**arguments)))
+        if viewer:
+            result = await asyncio.to_thread(redacted, result)
         return result if isinstance(result, EventStream) else answer(result)
 
     return call
@@ -95,7 +103,7 @@ def _describe(operation: Operation, schema_of: dict[Any, Any]) -> dict[str, Any]
         return {"content": {"application/json": {"schema": schema_of[type_]}}}
 
     hints = _hints(operation.handler)
-    refusals = {401, 503, *operation.refusals}
+    refusals = {401, 403, 503, *operation.refusals}
     described: dict[str, Any] = {
         "operationId": operation.handler.__name__,
         "description": inspect.getdoc(operation.handler),

@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Mapping
 from functools import partial
-from urllib.parse import urlencode
+from urllib.parse import quote_plus, urlencode
 
 from markupsafe import Markup
 from starlette.datastructures import QueryParams
@@ -24,6 +24,7 @@ from sooner.web.api.openapi import Endpoint
 from sooner.web.auth import Guard, root
 from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions, charts, formatting, views
+from sooner.web.viewers import redacted_fields
 from sooner.web.wire import Unauthorized, read_body, status_of
 
 MAX_FORM = 1 << 20  # bytes
@@ -90,22 +91,26 @@ class Dashboard:
 
     async def _show(self, path: str, request: Request) -> Response:
         view, query, here = views.BY_PATH[path], request.query_params, _here(request, path)
-        if self._guard.is_token(query.get("token", "")):
-            return self._welcome(request, here)
-        self._guard.admit_reader(request)
+        if self._guard.is_token(token := query.get("token", "")):
+            return self._welcome(request, here, token)
+        if self._guard.is_viewer(request) and "text" in query:
+            return _redirect(request, _search_by_name(path, query))
+        viewer = self._guard.admit_viewer(request)
         try:
             context = await asyncio.wait_for(view(self._app, self._cache, query), PAGE_SECONDS)
         except TimeoutError:
             raise StoreUnavailable(f"it gave no answer within {PAGE_SECONDS:g} s.") from None
         if isinstance(context, str):
             return _redirect(request, context)
+        if viewer:
+            context = await asyncio.to_thread(redacted_fields, context) | {"viewer": True}
         context |= views.choices(query) | {"here": here, "store": self._app.store.location}
         context["flash"] = actions.flash(query.get("did", ""))
         return await asyncio.to_thread(self._page, request, view.__name__, context)
 
     async def _value(self, request: Request) -> Response:
         """Serve the whole of a job's arguments or result, which may be too long for its page."""
-        self._guard.admit_reader(request)
+        self._guard.admit_operator(request)
         query = request.query_params
         job = await asyncio.to_thread(lambda: self._app.store.jobs.get(query.get("id", "")))
         parts = {"result": unwrap(job.result)[0], "meta": job.meta}
@@ -114,17 +119,19 @@ class Dashboard:
 
     async def _sign_in(self, request: Request) -> Response:
         form = QueryParams(await read_body(request, MAX_SIGN_IN))
-        if self._guard.is_token(form.get("token", "")):
-            return self._welcome(request, self._back(form))
+        if self._guard.is_token(token := form.get("token", "")):
+            return self._welcome(request, self._back(form), token)
         return self._ask_token(request, self._back(form), wrong=True)
 
     async def _sign_out(self, request: Request) -> Response:
+        self._guard.is_viewer(request)  # Either token may sign out.
         await self._trusted_form(request)
         response = _redirect(request, "")
         self._guard.sign_out(request, response)
         return response
 
     async def _act(self, request: Request) -> Response:
+        self._guard.admit_operator(request)
         form = await self._trusted_form(request)
         did, back = await self._act_once(form), self._back(form)
         if did is None:
@@ -154,7 +161,6 @@ class Dashboard:
         return did
 
     async def _trusted_form(self, request: Request) -> QueryParams:
-        self._guard.admit_reader(request)
         form = QueryParams(await read_body(request, MAX_FORM))
         self._guard.admit_form(request, form.get("proof", ""))
         return form
@@ -165,9 +171,9 @@ class Dashboard:
         own = back.partition("?")[0] in views.BY_PATH and re.fullmatch(r"[!-~]{0,8000}", back)
         return back if own else ""
 
-    def _welcome(self, request: Request, target: str) -> Response:
+    def _welcome(self, request: Request, target: str, token: str) -> Response:
         response = _redirect(request, target)
-        self._guard.sign_in(request, response)
+        self._guard.sign_in(request, response, token)
         return response
 
     def _ask_token(self, request: Request, back: str, wrong: bool) -> Response:
@@ -180,7 +186,7 @@ class Dashboard:
     ) -> Response:
         reference = _reference(self._app)
         common = {
-            **dict.fromkeys(("here", "flash", "now", "live", "acted")),
+            **dict.fromkeys(("here", "flash", "now", "live", "acted", "viewer")),
             "age": 0,
             "page": name,
             "fmt": formatting,
@@ -209,6 +215,13 @@ def _here(request: Request, path: str) -> str:
     """Return the page's relative URL, without the one-time parameters `token` and `did`."""
     kept = [pair for pair in request.query_params.multi_items() if pair[0] not in ("token", "did")]
     return f"{path}?{urlencode(kept)}" if kept else path
+
+
+def _search_by_name(path: str, query: QueryParams) -> str:
+    """Return the page that answers a viewer's search, which finds only a job's id or a task."""
+    if text := query["text"].strip():
+        return f"{'tasks?task' if path == 'tasks' else 'job?id'}={quote_plus(text)}"
+    return f"{path}?{urlencode([pair for pair in query.multi_items() if pair[0] != 'text'])}"
 
 
 def _redirect(request: Request, target: str) -> Response:
