@@ -175,7 +175,8 @@ def test_a_search_in_bounded_steps_finds_each_job_once(store, monkeypatch):
         ids, before = [], None
         with store.db.session() as session:
             while not ids or before:
-                found = browsing.search(session, Selection(**chosen), words, limit=7, before=before)
+                selection = Selection(text=words or None, **chosen)
+                found = browsing.search(session, selection, limit=7, before=before)
                 ids, before = [*(ids or [None]), *found.jobs], found.before
         return [int(job.id[1:]) for job in ids[1:]][::-1]
 

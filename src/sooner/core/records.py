@@ -52,6 +52,7 @@ class NewJob(Struct, gc=False):
     meta: str | None = None  # the user's metadata, as a JSON object
     at: float | None = None  # when it is due, on the store's clock; `delay` is then an estimate
     slack: float | None = None  # if it is debounced, later calls may put it off by this long
+    schedule: str | None = None  # the name of the schedule that made it
     series: str = ""  # `folding.assign_series` sets this suffix of the `fold_key` of a locked job
     unconfirmed: bool = False  # it is stored ahead of its caller's commit; see `outbox.py`
     named: bool = False  # the caller chose the id, so the job may exist already
@@ -137,6 +138,10 @@ class Selection(Struct, frozen=True, kw_only=True):
     label: str | None = None
     tenant: str | None = None
     cause: int | None = None  # the number that failures with one cause share; see `failures.py`
+    text: str | None = None  # in a job's id, task, tenant, label, arguments or error
+    schedule: str | None = None  # the schedule that made the jobs
+    flow: str | None = None  # the id of a flow that enqueued or joined the jobs
+    waiting_for: str | None = None  # of suspended flows: "sleep", "join", "receive[:NAME]"
     as_of: float | None = None  # leave out the jobs that came, or changed state, after this
 
 

@@ -104,6 +104,12 @@ ALTER TABLE sooner.schedule ADD COLUMN declared BOOLEAN NOT NULL DEFAULT FALSE;
 -- The last tick that made a job, and that job's id. Both are NULL until there has been one.
 ALTER TABLE sooner.schedule ADD COLUMN last_at DOUBLE PRECISION;
 ALTER TABLE sooner.schedule ADD COLUMN last_job TEXT;
+-- The latest run of ticks that made no job: how many they were, and the time of the first.
+ALTER TABLE sooner.schedule ADD COLUMN missed INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE sooner.schedule ADD COLUMN missed_at DOUBLE PRECISION;
+-- The name of the schedule that made a job.
+ALTER TABLE sooner.job ADD COLUMN schedule {key};
+CREATE INDEX job_of_schedule ON sooner.job (schedule, seq) WHERE schedule IS NOT NULL;
 -- Version 2 kept only a name and a last tick for these. The first worker that declares one fills in
 -- the rest, and works out the next tick from `set_at`. The name begins with a tab.
 INSERT INTO sooner.schedule (
@@ -112,6 +118,9 @@ INSERT INTO sooner.schedule (
 SELECT '	' || name, '', '', '', 0, at, 0, '{}', '{}', TRUE
 FROM sooner.mark WHERE substr(name, 1, 5) = 'cron ';
 DELETE FROM sooner.mark WHERE substr(name, 1, 5) = 'cron ';
+
+-- Version 2 gave one cause to errors that call for different actions, so group them all again.
+UPDATE sooner.job SET cause = NULL WHERE state = 'failed' AND cause IS NOT NULL;
 
 -- These only made a running worker of version 1 exit with a message. With no table of that name it
 -- can still neither register nor take jobs back.

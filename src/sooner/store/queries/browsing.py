@@ -1,6 +1,5 @@
 """Reads jobs for the dashboard's pages, in a time that hardly grows with the store."""
 
-import json
 import re
 import time
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from sooner.store.queries import history
 from sooner.store.queries.backlog import probes
 from sooner.store.queries.jobs import where
 from sooner.store.queries.present import ABANDONED
+from sooner.store.queries.searching import spellings
 
 SEARCH_SECONDS = 0.08  # After this long, a search returns what it has and where to go on from.
 FEW = 5000  # If fewer jobs are in a state, a search finds them by its index and scans nothing.
@@ -35,10 +35,6 @@ _LISTINGS = f"""
     FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 _PAYLOADS = "SELECT seq, payload FROM sooner.job WHERE seq {in :seqs BIGINT}"
-# This is an error's text without the names of its JSON fields, which a search must not match.
-_ERROR_TEXT = """
-    replace(replace(substr(error, 10), '","message":"', ': '), '","traceback":"', ' ')
-"""
 # For each relation, this has the SQL that selects the relatives' seqs, and their order.
 RELATIONS = {
     "parents": ("parent FROM sooner.dependency WHERE child = :seq AND position >= 0", "position"),
@@ -117,16 +113,12 @@ class Relatives(Struct):
 
 
 def search(
-    session: Session, selection: Selection, text: str, *, limit: int, before: int | None = None
+    session: Session, selection: Selection, *, limit: int, before: int | None = None
 ) -> Found:
-    """Find the newest selected jobs whose id, names, arguments or error hold `text`."""
-    if not text.isprintable():
-        return Found([], None)
+    """Find the newest selected jobs, or as many of them as can be found in SEARCH_SECONDS."""
     condition, parameters = where(selection)
     # The search scans ranges of row ids (`seq`), so stop the SQL planner using a state's index.
     condition = re.sub(r"state = '\w+'", r"{filter \g<0>}", condition)
-    if text:
-        condition += f" AND ({_mentions(text, parameters)})"
     seqs: list[int] = []
     until, rest = time.monotonic() + SEARCH_SECONDS, None
     for within, bounds, rest in _ranges(session, selection, before):
@@ -135,33 +127,13 @@ def search(
         if len(seqs) > limit or (rest and time.monotonic() > until):
             break
     jobs = listings(session, seqs[:limit])
-    if text and jobs:
-        _mark_matches(session, jobs, text)
+    if selection.text and jobs:
+        _mark_matches(session, jobs, selection.text)
     return Found(jobs, seqs[limit - 1] if len(seqs) > limit else rest)
 
 
-def _forms(text: str) -> list[str]:
-    """List how stored JSON may spell a search text: escaped, or without spaces outside strings."""
-    pieces = text.split('"')
-    forms = [text, *(json.dumps(text, ensure_ascii=only)[1:-1] for only in (False, True))]
-    for outside in (0, 1) if pieces[1:] else ():  # The text may begin inside a JSON string.
-        bare = (p.replace(" ", "") if at % 2 == outside else p for at, p in enumerate(pieces))
-        forms.append('"'.join(bare))
-    ascii_only = [re.sub(r"[^ -~]+", lambda m: json.dumps(m[0])[1:-1], form) for form in forms]
-    return list(dict.fromkeys(forms + ascii_only))
-
-
-def _mentions(text: str, parameters: dict[str, Any]) -> str:
-    """Return SQL that matches jobs containing `text`, and add its patterns to `parameters`."""
-    places = [("id || ' ' || task || ' ' || tenant || ' ' || label", 0)]
-    for at, form in enumerate(_forms(text)):
-        parameters[f"text{at}"] = "%" + re.sub(r"[\\%_]", r"\\\g<0>", form) + "%"
-        places += [("payload", at), (_ERROR_TEXT, at)]
-    return " OR ".join(rf"lower({place}) LIKE lower(:text{at}) ESCAPE '\'" for place, at in places)
-
-
 def _mark_matches(session: Session, jobs: list[Listing], text: str) -> None:
-    pattern = re.compile("|".join(map(re.escape, _forms(text))), re.IGNORECASE)
+    pattern = re.compile("|".join(map(re.escape, spellings(text))), re.IGNORECASE)
     payloads = session.mapping(_PAYLOADS, seqs=[job.seq for job in jobs])
     for job in jobs:
         error = f"{job.error} {job.error.traceback}" if job.error else ""
@@ -179,8 +151,10 @@ def _ranges(
     """Yield (SQL condition, parameters, `before` to resume at) per chunk of jobs, newest first."""
     stored = history.seq_range(session)
     first, before = stored.start, min(before or stored.stop, stored.stop)
-    if selection.ids is not None or selection.states:
-        indexed, parameters = where(Selection(ids=selection.ids, states=selection.states))
+    states = selection.states or (("blocked", "scheduled") if selection.waiting_for else ())
+    narrowest = Selection(ids=selection.ids, flow=selection.flow, schedule=selection.schedule)
+    for by_index in (each for each in (narrowest, Selection(states=states)) if each != Selection()):
+        indexed, parameters = where(by_index)
         sql = f"SELECT seq FROM sooner.job WHERE {indexed} LIMIT {FEW}"
         if len(seqs := session.column(sql, **parameters)) < FEW:
             yield "seq {in :seqs BIGINT}", {"seqs": [s for s in seqs if s < before]}, None

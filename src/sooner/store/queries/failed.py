@@ -50,7 +50,7 @@ def by_cause(session: Session, selection: Selection, *, start: int, limit: int) 
     groups = []
     for cause, jobs, first_at in page:
         if latest := [job for job in examples if cause_of[job.seq] == cause]:
-            place = origin(latest[0].error) if latest[0].error else ""
+            place = origin(latest[0].task, latest[0].error).place if latest[0].error else ""
             groups.append(Group(cause, jobs, first_at, latest, place))
     total = sum(row[1] for row in rows)
     return Failures(total, total - sum(row[1] for row in causes), len(causes), groups)

@@ -18,6 +18,7 @@ from sooner.core.records import (
 from sooner.errors import InvalidInput, JobNotFound
 from sooner.store.engines.database import Row, StorePart
 from sooner.store.jobs.folding import NEWEST_CALL
+from sooner.store.queries.searching import mentions
 
 # A folded job's result or error is stored only on the job that ran in its place.
 _SHARED = "sooner.job AS ran WHERE ran.seq = job.folded_into AND ran.finished_at = job.finished_at"
@@ -56,6 +57,24 @@ _AWAIT = """
         SELECT seq FROM sooner.job WHERE id {in :ids TEXT} AND finished_at IS NULL {skip locked}
     }
     RETURNING id
+"""
+_TASKS = "SELECT name FROM sooner.task UNION SELECT task FROM sooner.counter ORDER BY 1 LIMIT 1000"
+_OF_FLOW = """
+    seq {in
+        SELECT parent FROM sooner.dependency WHERE position < 0 AND child {in
+            SELECT coalesce(folded_into, seq) FROM sooner.job WHERE id {in :flow TEXT}
+        }
+    }
+"""
+SUSPENDED = "(state = 'blocked' OR state = 'scheduled') AND blocked_by = 'suspension'"
+# A wait for one of several messages has a name on each line.
+_WAITS_FOR = f"""
+    {SUSPENDED} AND EXISTS (
+        SELECT 1 FROM sooner.journal AS wait
+        WHERE wait.job {{is job.seq}} AND wait.attempt = job.attempt AND wait.finished_at IS NULL
+            AND wait.kind = :wait
+            AND replace('\n' || wait.name || '\n', :line, '') <> '\n' || wait.name || '\n'
+    )
 """
 # Each condition says that a job has been in its state since `:as_of`. The condition for no
 # particular state says only that the job existed then.
@@ -99,6 +118,10 @@ class Jobs(StorePart):
 
     def counts(self) -> dict[State, int]:
         return {state: self.count(Selection(states=(state,))) for state in STATES}
+
+    def tasks(self) -> list[str]:
+        """Name the tasks that a worker has registered or run, whatever came of their jobs."""
+        return self._db.column(_TASKS)
 
     def running_queues(self) -> set[str]:
         sql = "SELECT DISTINCT queue FROM sooner.job WHERE state = 'running' AND external IS NULL"
@@ -158,11 +181,34 @@ def where(selection: Selection) -> tuple[str, dict[str, Any]]:
     if selection.cause is not None:
         conditions.append("cause = :cause")
         parameters["cause"] = selection.cause
+    if (name := selection.schedule) is not None:
+        conditions.append("schedule = :schedule")
+        parameters["schedule"] = name if name.isprintable() else ""
+    if selection.flow is not None:
+        conditions.append(_OF_FLOW)
+        parameters["flow"] = _storable([selection.flow])
+    if selection.waiting_for is not None:
+        conditions.append(_WAITS_FOR)
+        parameters |= _wait(selection.waiting_for)
+    if selection.text is not None:
+        conditions.append(f"({mentions(selection.text, parameters)})")
     if selection.as_of is not None:
         unchanged = (_UNCHANGED.get(state, "finished_at <= :as_of") for state in selection.states)
         conditions.append(f"({' OR '.join(unchanged) or _UNCHANGED[None]})")
         parameters["as_of"] = selection.as_of
     return " AND ".join(conditions), parameters
+
+
+def _wait(waiting_for: str) -> dict[str, str]:
+    """Return the parameters of `_WAITS_FOR`. With no message named, any line matches."""
+    kind, colon, name = waiting_for.partition(":")
+    if kind in ("sleep", "join", "receive") and not colon:
+        return {"wait": kind, "line": "\n"}
+    if kind == "receive" and name and name.isprintable():
+        return {"wait": kind, "line": f"\n{name}\n"}
+    raise InvalidInput(
+        f"a flow waits for sleep, join, receive or receive:NAME, not {waiting_for!r}"
+    )
 
 
 def _storable(names: Collection[str]) -> list[str]:

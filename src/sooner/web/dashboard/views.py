@@ -225,7 +225,7 @@ def confirm(app: App, query: QueryParams, now: float) -> Context:
             "effect": effect,
             "warnings": actions.warnings(action, effect),
             "causes": by_cause(session, chosen, start=0, limit=21).groups if all_failed else [],
-            "sample": browsing.search(session, chosen, "", limit=10),
+            "sample": browsing.search(session, chosen, limit=10),
             "fields": fields | {"id": chosen.ids, "as_of": chosen.as_of},
         }
 
@@ -242,7 +242,8 @@ def _search(
     app: App, chosen: Selection, text: str = "", before: int | None = None
 ) -> tuple[float, browsing.Found]:
     with app.store.db.session() as session:
-        return session.now(), browsing.search(session, chosen, text, limit=PAGE, before=before)
+        chosen = replace(chosen, text=text or None)
+        return session.now(), browsing.search(session, chosen, limit=PAGE, before=before)
 
 
 def _by_task(status: Status) -> list[TaskStatus]:
