@@ -232,7 +232,8 @@ class Dispatcher:
 
     def _renew(self) -> None:
         session = self._session
-        if session.renew(self._throttles.take_spans()):
+        oldest = next(iter(self._in_flight.jobs.values()), None)
+        if session.renew(self._throttles.take_spans(), oldest.claimed_at if oldest else math.inf):
             # The store's clock has jumped, so the times when rate limits were to reopen are wrong.
             self._throttles.open_limits(math.inf)
             self._store.shares.reopen_all(None)

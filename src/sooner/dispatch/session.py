@@ -9,7 +9,8 @@ from typing import Literal
 from sooner.core.records import Hold, WorkerSpec
 from sooner.errors import StoreError
 from sooner.store import Store
-from sooner.store.fleet.leases import Leases
+from sooner.store.fleet.lease_files import LeaseFile, remove_stale
+from sooner.store.fleet.leases import Leases, lease_for
 
 State = Literal["unregistered", "serving", "stopping", "expired"]
 
@@ -23,6 +24,9 @@ class WorkerSession:
 
     A lease that has expired is never renewed: its worker stops its jobs and registers anew. So
     whoever has once seen it expire may take those jobs at any later time.
+
+    The lease grows with the work that its end would lose, so long jobs outlast a failover. All of a
+    worker's jobs have the same lease, as a job on a thread cannot be stopped without its process.
     """
 
     def __init__(
@@ -30,11 +34,13 @@ class WorkerSession:
     ) -> None:
         self._store = store
         self._spec = spec
-        self._seconds = seconds
+        self._least = seconds
+        self._seconds = seconds  # the lease in the worker's row is at least this long
+        self._file: LeaseFile | None = None
         self._stopping = False
         self._ended = threading.Event()
         self._thread = threading.Thread(target=self._run, name="sooner-lease", daemon=True)
-        self._lock = threading.Lock()  # held to write `worker` or `until`
+        self._lock = threading.Lock()  # held to write `worker`, `until` or `_seconds`
         self.clock = clock  # the monotonic clock; `until` and `renew_at` are times on it
         self.interval = renewal_interval(seconds)
         self.worker = 0  # the id of its row, once it has registered
@@ -59,21 +65,32 @@ class WorkerSession:
 
     def register(self) -> None:
         before = self.clock()
-        worker = self._store.workers.register(self._spec, self._seconds)
+        worker = self._store.workers.register(self._spec, self._least)
+        self._remove_file()
+        if self._spec.slots:
+            self._file = LeaseFile(self._store.db, worker)
+            self._file.lock()
         with self._lock:
-            self.worker, self.until = worker, before + self._seconds
+            self.worker, self.until, self._seconds = worker, before + self._least, self._least
         self._stopping, self.renew_at = False, before + self.interval
 
-    def renew(self, holds: Sequence[Hold]) -> bool:
-        """Renew the lease unless it has expired. Say if the store's clock has jumped."""
+    def renew(self, holds: Sequence[Hold], busy_since: float) -> bool:
+        """Renew the lease unless it has expired. Say if the store's clock has jumped.
+
+        `busy_since` is when the oldest of the jobs in hand was claimed.
+        """
         before, offset = self.clock(), self.offset
         if self.live:
-            now = self._store.workers.renew(self.worker, self._seconds, holds)
+            seconds = lease_for(before - busy_since if self._spec.slots else 0.0, self._least)
+            with self._lock:  # a shorter lease holds at once: a write that fails may yet be stored
+                self._seconds = min(self._seconds, seconds)
+                self.until = min(self.until, before + seconds)
+            now = self._store.workers.renew(self.worker, seconds, holds)
             if now is None:  # the worker's row was pruned, or lost in a restore
                 with self._lock:
                     self.until = -math.inf
             else:
-                self._extend(self.worker, before)
+                self._extend(self.worker, before, seconds)
                 self.offset = min(max(offset, now - self.clock()), now - before)
         self.renew_at = self.clock() + self.interval / (1 if self.live else 10)
         return abs(self.offset - offset) > self.interval
@@ -98,21 +115,25 @@ class WorkerSession:
             self._thread.join()
         if self.worker:
             self._store.workers.renew(self.worker, 0.0, holds)
+        self._remove_file()  # if that write fails, the file stays, to show others when we have died
 
-    def _extend(self, worker: int, since: float) -> None:
+    def _remove_file(self) -> None:
+        if self._file:
+            self._file.remove()
+
+    def _extend(self, worker: int, since: float, seconds: float | None = None) -> None:
         with self._lock:
             if self.live and worker == self.worker:
+                self._seconds = seconds or self._seconds
                 self.until = max(self.until, since + self._seconds)
 
     def _run(self) -> None:
-        with closing(self._store.db.dedicated(max(0.5, self._seconds / 4))) as db:
-            leases, worker = Leases(db), self.worker
-            with suppress(StoreError), db.session():
-                pass  # connect now: a database in trouble may have no connection to spare
+        remove_stale(self._store.db)
+        with closing(self._store.db.dedicated(max(0.5, self._least / 4))) as db:
+            leases = Leases(db)
             while not self._ended.wait(self.interval / 2):
                 before = self.clock()
                 if self.live and before > self.until - self._seconds + 1.25 * self.interval:
                     with suppress(StoreError):
-                        if leases.renew(worker := self.worker, self._seconds):
+                        if leases.renew(worker := self.worker):
                             self._extend(worker, before)
-            leases.remove_file(worker)

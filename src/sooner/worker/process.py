@@ -18,6 +18,7 @@ from sooner.core.attempts import Claim, Key, Outcome, StopReason, unstarted
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.flows.run import CLEANUP_SECONDS
 from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
+from sooner.store.fleet.leases import lease_for
 from sooner.worker.child import channel
 from sooner.worker.config import WorkerConfig
 from sooner.worker.os_process import OsProcess
@@ -212,9 +213,10 @@ class Child:
         """Ask the operating system whether the process has died, frozen or grown too large."""
         self._start_unreported_timeout(now)
         config, (dead, frozen_seconds, memory) = self._config, self.process.vitals(now)
+        work = now - frozen_seconds - next((batch.claimed_at for batch in self.jobs.values()), now)
         if dead:
             self._died()
-        elif frozen_seconds > config.lease:  # Else we would renew its jobs' lease for ever.
+        elif frozen_seconds > lease_for(work, config.lease):  # Else its jobs would hang for ever.
             self._died("was frozen for longer than the lease")
         elif self.isolated and not self.jobs and now - self.busy_at > ISOLATED_IDLE_SECONDS:
             self._retire()

@@ -116,7 +116,7 @@ class Supervisor:
         if now < (until := self._dispatch.lease_until):
             # `until` is infinite while the worker is idle, but it may claim a job at any moment.
             return min(until, now + self._config.lease / 2)
-        cause = f"was stopped, as its worker could not renew its lease of {self._config.lease:g} s"
+        cause = "was stopped, as its worker could not renew its lease"
         if count := self._pool.abandon_jobs(cause):
             log.error("the lease has run out: stopped %d job(s), which will run again", count)
         return now + LAPSED_CHECK_SECONDS

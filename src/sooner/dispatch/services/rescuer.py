@@ -10,7 +10,7 @@ from time import monotonic
 from typing import NamedTuple
 
 from sooner.store import Store
-from sooner.store.fleet.leases import LeaseRecord
+from sooner.store.fleet.leases import LEASE, LeaseRecord
 
 log = logging.getLogger("sooner")
 
@@ -48,11 +48,14 @@ class Rescuer:
         self._watches = {each.worker: self._watch(each, watched, now) for each in leases}
         dead = [id_ for id_, w in self._watches.items() if w.silent >= MARGIN * w.lease.seconds]
         if count := self._leases.rescue(dead, now if after >= self._grace_until else 0.0):
-            log.warning("took back %d job(s) whose lease had run out", count)
+            log.warning(
+                "took back %d job(s) whose worker had died, or whose lease had run out", count
+            )
         return count
 
     def _watch(self, lease: LeaseRecord, watched: float, now: float) -> _Watch:
         if (old := self._watches.get(lease.worker)) is None:
-            # A lease that is first seen overdue gets at least half its length to be renewed in.
-            return _Watch(lease, min(max(0.0, now - max(lease.renewals)), lease.seconds / 2))
+            # A lease's date counts for a few seconds at most, as the clock may have jumped.
+            overdue = max(0.0, now - max(lease.renewals))
+            return _Watch(lease, min(overdue, lease.seconds / 2, LEASE / 2))
         return _Watch(lease, old.silent + watched if old.lease.renewals == lease.renewals else 0.0)

@@ -1,22 +1,23 @@
 """Workers' leases: renewing one without waiting for a lock, and taking back expired ones' jobs.
 
 On SQLite a long write by another process can keep a worker from updating its row. The worker then
-touches a file beside the store, and a lease counts as renewed when the row or the file has changed.
+touches its lease file, and a lease counts as renewed when the row or the file has changed.
 """
 
+import os
 from collections.abc import Collection
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from sooner.core.attempts import lost
 from sooner.errors import StoreUnavailable
 from sooner.store.engines.database import StorePart
+from sooner.store.fleet.lease_files import LeaseFile
 from sooner.store.fleet.workers import Workers
 from sooner.store.jobs.locking import BATCH
 from sooner.store.jobs.outcomes import settle
 
 LEASE = 10.0
+MAX_LEASE = 180.0  # A managed database takes up to two minutes to fail over.
 
 _IN_USE = """
     SELECT holder.worker, coalesce(seen_at, 0), lease_until - seen_at
@@ -40,53 +41,50 @@ _ABANDONED = """
 
 class LeaseRecord(NamedTuple):
     worker: int
-    seconds: float
+    seconds: float  # 0 if its worker has ended it, or is known to be dead
     renewals: tuple[float, float]  # when the row was last renewed, and when the file was
 
 
+def lease_for(work: float, least: float) -> float:
+    """Return how long a job may outlast a silence, if stopping it would lose `work` seconds."""
+    return max(least, min(work, MAX_LEASE))
+
+
 class Leases(StorePart):
-    def renew(self, worker: int, seconds: float) -> bool:
-        """Renew a worker's lease; say if it worked. On PostgreSQL, give this its own connection."""
-        if (file := self._file(worker)) is None:
-            return Workers(self._db).renew(worker, seconds) is not None
+    def renew(self, worker: int) -> bool:
+        """Renew a lease for its present length, and say if that worked. This waits for no lock.
+
+        On PostgreSQL, give this a connection of its own.
+        """
+        if self._db.many_writers:
+            return Workers(self._db).renew(worker, None) is not None
+        file = LeaseFile(self._db, worker).path
         try:
-            file.touch()
+            os.utime(file)  # This creates no file: an unlocked one would say that we are dead.
         except OSError as error:
             raise StoreUnavailable(f"cannot renew the lease in {file}: {error}") from error
         return True
 
-    def remove_file(self, worker: int) -> None:
-        if file := self._file(worker):
-            with suppress(OSError):
-                file.unlink()
-
     def in_use(self) -> tuple[list[LeaseRecord], float]:
         """Return the lease of each worker that has running jobs, and the database's time."""
         rows, now = self._db.query(_IN_USE), self._db.now()
-        return [
-            LeaseRecord(id_ or 0, LEASE if seconds is None else seconds, (seen, self._touched(id_)))
-            for id_, seen, seconds in rows
-        ], now
+        return [self._record(*row) for row in rows], now
 
     def rescue(self, dead: Collection[int], now: float) -> int:
         """Record as lost the running jobs of `dead` workers, and jobs whose own lease has ended."""
         with self._db.session() as session:
             rows = session.query(_ABANDONED, dead=list(dead), now=now, batch=BATCH)
-            cause = "its worker stopped renewing its lease"
+            cause = "its worker died, or stopped renewing its lease"
             outcomes = [
                 lost((seq, token), started_at, max(started_at, seen_at), cause)
                 for seq, token, started_at, seen_at in rows
             ]
             count = len(settle(session, outcomes)) if outcomes else 0
-        for worker in dead:
-            self.remove_file(worker)
+        for worker in dead if len(rows) < BATCH else ():  # until then, the next batch needs them
+            LeaseFile(self._db, worker).remove()
         return count
 
-    def _file(self, worker: int) -> Path | None:
-        return None if self._db.many_writers else Path(f"{self._db.location}-lease-{worker}")
-
-    def _touched(self, worker: int) -> float:
-        with suppress(OSError):
-            if file := self._file(worker):
-                return file.stat().st_mtime
-        return 0.0
+    def _record(self, worker: int | None, seen_at: float, seconds: float | None) -> LeaseRecord:
+        file = LeaseFile(self._db, worker or 0)
+        seconds = 0.0 if file.proves_death() else LEASE if seconds is None else seconds
+        return LeaseRecord(worker or 0, seconds, (seen_at, file.touched_at()))

@@ -24,7 +24,9 @@ _REGISTER = """
         seen_at = excluded.seen_at, lease_until = excluded.lease_until
 """
 _RENEW = """
-    UPDATE sooner.worker_session SET seen_at = {now}, lease_until = {now} + :lease
+    UPDATE sooner.worker_session
+    SET seen_at = {now},
+        lease_until = {now} + coalesce(CAST(:lease AS FLOAT), lease_until - seen_at)
     WHERE id = :id AND {unsynced}
     RETURNING seen_at
 """
@@ -101,8 +103,8 @@ class Workers(StorePart):
         rows = self._db.query(_DEPLOYED, since=since, now=now)
         return [(_names(queues), _names(tasks)) for queues, tasks in rows]
 
-    def renew(self, worker: int, lease: float, holds: Sequence[Hold] = ()) -> float | None:
-        """Extend the lease on all of a worker's jobs, or end it with a `lease` of 0.
+    def renew(self, worker: int, lease: float | None, holds: Sequence[Hold] = ()) -> float | None:
+        """Extend the lease on all of a worker's jobs, or end it with 0. None keeps its length.
 
         Return the database's time, or None if the worker's row was deleted after a long absence.
         """
