@@ -33,6 +33,7 @@ MAX_CRASHES = 4
 # A job fails once it has been lost with this many workers. It is seldom to blame, so the limit is
 # generous: it is for a job that takes down a whole machine. MAX_CRASHES covers killing one process.
 MAX_LOST = 10
+SUSPECT_LOSSES = 2  # A job that has been lost this often may be what kills its workers.
 
 _jitter = random.Random()  # The global generator belongs to the user, who may have seeded it.
 
@@ -168,6 +169,14 @@ def apply_counts(outcome: Outcome, failures: int, crashes: int, losses: int) -> 
         message = f"{error.message}; that makes {losses + 1} attempts lost"
         decided.error = replace(error, message=message).to_json()
     return decided
+
+
+def max_crowd(slots: int, losses: int) -> int:
+    """Return how many jobs a worker may hold while one of them is a suspect with these `losses`.
+
+    With 16 slots that is 4 jobs after two losses, and the suspect alone after three.
+    """
+    return max(1, slots >> 2 * (1 + losses - SUSPECT_LOSSES))
 
 
 def unstarted(seq: int, token: int) -> Outcome:

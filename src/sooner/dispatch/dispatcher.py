@@ -22,6 +22,7 @@ from sooner.dispatch.periodic import Periodic
 from sooner.dispatch.services.maintenance import Maintenance, sweep
 from sooner.dispatch.session import WorkerSession
 from sooner.dispatch.statistics import Statistics, run_seconds
+from sooner.dispatch.suspects import Suspects
 from sooner.errors import StoreError
 from sooner.scheduling.planner import TINY, Capacity
 from sooner.scheduling.policies import Settings
@@ -67,6 +68,9 @@ class Dispatcher:
         self._claimer = Claimer(store, spec, settings, session, statistics.estimator, no_prefetch)
         self._in_flight, self._throttles = self._claimer.in_flight, self._claimer.throttles
         self._completer = Completer(store, self._on_stored, wake)
+        self._suspects = Suspects(
+            spec.slots, lambda: self._in_flight.jobs.keys() | self._completer.unsettled.keys()
+        )
         self._polling, self._reconciling, self._exchanging = Periodic(), Periodic(), Periodic()
         self._next_due = math.inf  # when a scheduled job is next due, on the store's clock
         self._retry_at: float | None = (
@@ -106,8 +110,8 @@ class Dispatcher:
 
     @property
     def unsettled(self) -> bool:
-        """Whether some ended job's outcome is not yet written to the store. Thread-safe."""
-        return bool(self._completer.unsettled)
+        """Whether an outcome is yet to be stored, or a claimed job to start. Thread-safe."""
+        return bool(self._suspects.waiting or self._completer.unsettled)
 
     @property
     def paused(self) -> Collection[Key]:
@@ -133,7 +137,10 @@ class Dispatcher:
 
     def tick(self, *, stopping: bool = False) -> Stops:
         """Do periodic work, such as lease renewal and polling. Return the jobs that must stop."""
-        session = self._session
+        session, waiting = self._session, self._suspects.waiting
+        stopped = any(batch.claims[0].key in self._stopped for batch in waiting)
+        if waiting and (stopping or stopped or not session.live):
+            self.report(self._suspects.hand_back())
         try:
             if session.clock() >= session.renew_at or self._throttles.unrecorded:
                 self._renew()
@@ -175,6 +182,9 @@ class Dispatcher:
             self._throttles.open_limits(session.now())
         if session.state != "serving":
             return []
+        if self._suspects.waiting:
+            return self._suspects.start(session.clock())
+        capacity = self._suspects.narrow(capacity)
         has_room = capacity.slots or (capacity.prefetching and capacity.prefetch_jobs)
         if not has_room or self._completer.full:
             if self._in_flight.runs:
@@ -186,11 +196,16 @@ class Dispatcher:
         if lease is None and not session.live:  # the lease expired while the store kept us waiting
             self.report(unstarted(*claim.key) for batch in batches for claim in batch.claims)
             return []
+        batches, returned = self._suspects.screen(batches, session.clock())
+        if self._suspects.waiting:
+            self.report(returned)
+            self._completer.catch_up()  # they must be back in line before a suspect starts
+            return self._suspects.start(session.clock())
         return batches
 
     def to_give_way(self, stepping: Collection[Key]) -> set[Key]:
         """With no slot free, say which of these jobs should pause before their next step."""
-        return self._claimer.to_give_way(stepping)
+        return self._claimer.to_give_way(set(stepping).difference(self._suspects.crowds))
 
     def settle(self) -> Settled:
         """Write the outcomes of ended jobs. Return those the store accepted since the last call."""
