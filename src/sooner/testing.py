@@ -12,6 +12,8 @@ from functools import partial
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from msgspec.structs import replace
+
 from sooner.client.app import App
 from sooner.client.control_flow import ControlFlow, cause_of, unwrapped
 from sooner.client.hooks import OutgoingJob
@@ -28,6 +30,7 @@ from sooner.scheduling.policies import Settings
 from sooner.store import create_temporary
 from sooner.store.jobs.notices import Notice
 from sooner.worker.child.attempt import Attempt
+from sooner.worker.child.batch import BatchAttempt, Item
 
 __all__ = ["arun_jobs", "run_jobs", "temporary_store"]
 
@@ -131,8 +134,11 @@ class _Attempt(Attempt):
     error: BaseException | None = None
 
     def failed(self, error: BaseException) -> Outcome:
-        self.error = unwrapped(error)
+        self.error = error
         return super().failed(error)
+
+
+_Work = _Attempt | BatchAttempt
 
 
 class _Drain:
@@ -158,13 +164,17 @@ class _Drain:
         self._tasks = tuple(self._app.tasks)
         code = secrets.token_hex(5)  # Pose as a new code version, as a test may change its tasks.
         spec = WorkerSpec("test", tasks=self._tasks, slots=1, policy="fifo", code=code)
+        batches = {
+            task: replace(rule, max_wait=0) for task, rule in self._app.task_batches().items()
+        }
+        spec = replace(spec, batches=batches)
         return Dispatcher(self._app.store, spec, Settings("fifo"), lease=_LEASE)
 
     def _pass_count_on(self, job: OutgoingJob) -> None:
         if parent := running.get(None):
             self._attempts[job.id] = self._attempts[parent.id] + 1
 
-    def next(self) -> _Attempt | Notice | None:
+    def next(self) -> _Work | Notice | None:
         """Return a failure to pass to an `on_failure` hook, else a job to run, else None."""
         while True:
             if tuple(self._app.tasks) != self._tasks:  # Django adds a task at its first enqueue.
@@ -186,7 +196,8 @@ class _Drain:
             self._to_skip -= skipped
         [batch] = batches
         [claim] = batch.claims
-        attempt = _Attempt(self._app.tasks[batch.kind.task], batch.kind, claim, None, batch.offset)
+        make = BatchAttempt if claim.batch else _Attempt
+        attempt = make(self._app.tasks[batch.kind.task], batch.kind, claim, None, batch.offset)
         attempt.job.host.resume_every_step = self._resume_every_step
         attempt.job.host.fast_forward = self._fast_forward
         if self._attempts[claim.id] >= MAX_ATTEMPTS:
@@ -196,7 +207,7 @@ class _Drain:
             )
         return attempt
 
-    def put_back_if_async(self, work: _Attempt | Notice) -> bool:
+    def put_back_if_async(self, work: _Work | Notice) -> bool:
         if isinstance(work, Notice):
             if is_async := inspect.iscoroutinefunction(self._hooks[work.hook]):
                 self._app.store.notices.postpone({work: 0.0})
@@ -216,24 +227,30 @@ class _Drain:
         finally:
             self._app.store.notices.delete([notice])
 
-    def settle(self, attempt: _Attempt, outcome: Outcome) -> None:
+    def settle(self, work: _Work, outcome: Outcome) -> None:
+        self._dispatcher.report([outcome])
+        accepted = self._dispatcher.settle().accepted.values()
+        # The store has decided whether each job runs again.
+        stored = {each.seq: each for group in accepted for each in group}
+        for attempt in work.items if isinstance(work, BatchAttempt) else [work]:
+            self._note(attempt, stored.get(attempt.claim.seq, outcome))
+
+    def _note(self, attempt: _Attempt | Item, outcome: Outcome) -> None:
         if outcome.ending != "unstarted":
             self._ids[attempt.claim.id] = None
         self._attempts[attempt.claim.id] += outcome.ending != "yielded"
-        self._dispatcher.report([outcome])
-        for stored in self._dispatcher.settle().accepted.values():
-            [outcome] = stored or [outcome]  # The store has decided whether the job runs again.
         if (error := Failure.from_json(outcome.error)) and error.type == "KeyboardInterrupt":
             raise KeyboardInterrupt
         if not self._raise_errors or outcome.ending != "failed":
             return
-        asked = isinstance(attempt.error, ControlFlow)
+        raised = attempt.error and unwrapped(attempt.error)
+        asked = isinstance(raised, ControlFlow)
         skips = self._fast_forward and (outcome.retry_in or 0.0) <= self._to_skip
         if outcome.retry_in is not None and (skips or asked):
             return
-        self._error = attempt.error and cause_of(attempt.error)
+        self._error = raised and cause_of(raised)
         # If Sooner itself failed a flow, the exception only unwound it, so use the stored error.
-        if error and attempt.job.host.flow and not isinstance(attempt.error, Exception):
+        if error and attempt.job.host.flow and not isinstance(raised, Exception):
             self._error = JobFailed(f"job {attempt.claim.id} failed: {error}", error.type)
 
     def jobs(self) -> list[Job[Any]]:

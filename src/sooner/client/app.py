@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, timedelta, timezone
 from functools import partial
@@ -19,11 +19,16 @@ from sooner.client.job import Job
 from sooner.client.limits import Limit
 from sooner.client.producer import Batch, Producer
 from sooner.client.remote import Directory, RemoteTask
-from sooner.client.task import AsyncTask, Enqueuer, Task
+from sooner.client.task import AsyncTask, BatchedTask, Enqueuer, Task
 from sooner.core import checks
 from sooner.core.limits import LimitRule
-from sooner.core.options import LimitOptions, TaskOptions, app_defaults, limit_rule
-from sooner.core.records import Retention, Scope
+from sooner.core.options import (
+    LimitOptions,
+    TaskOptions,
+    app_defaults,
+    limit_rule,
+)
+from sooner.core.records import BatchRule, Retention, Scope
 from sooner.errors import InvalidInput, StoreError
 from sooner.store import Store, database_at
 from sooner.store.engines.database import Database
@@ -37,6 +42,8 @@ if TYPE_CHECKING:
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
+Results = Sequence[R | BaseException]
 Hook = TypeVar("Hook", bound=Callable[[], object])
 OnEnqueue = TypeVar("OnEnqueue", bound=Callable[[OutgoingJob], object])
 Around = TypeVar("Around", bound=Callable[[CurrentJob], object])
@@ -48,6 +55,17 @@ class TaskDecorator(Protocol):
     def __call__(self, function: Callable[P, Coroutine[Any, Any, R]], /) -> AsyncTask[P, R]: ...
     @overload
     def __call__(self, function: Callable[P, R], /) -> Task[P, R]: ...
+
+
+class BatchDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[[list[T]], Coroutine[Any, Any, Results[R]]], /
+    ) -> BatchedTask[T, R]: ...
+    @overload
+    def __call__(self, function: Callable[[list[T]], Results[R]], /) -> BatchedTask[T, R]: ...
+    @overload
+    def __call__(self, function: Callable[[list[T]], object], /) -> BatchedTask[T, Any]: ...
 
 
 class PauseTarget(TypedDict, total=False):
@@ -140,8 +158,10 @@ class App:
         if not callable(function):
             raise InvalidInput(f"app.task takes a function and keywords, got {function!r}")
         make = AsyncTask if inspect.iscoroutinefunction(function) else Task
-        task: Task[..., Any] = make(self.producer, function, self.defaults | options)
-        other = self.tasks.get(task.name)
+        return self._define(make(self.producer, function, self.defaults | options))
+
+    def _define(self, task: Task[..., Any]) -> Task[..., Any]:
+        function, other = task.function, self.tasks.get(task.name)
         if other is not None and not _same_task(other.function, function):
             raise InvalidInput(f"two tasks are named {task.name}: give one another with name=")
         if other is not None and other.function != function:
@@ -239,6 +259,9 @@ class App:
     def task_limits(self) -> dict[str, tuple[LimitRule, ...]]:
         rules = {name: task.config.rules(name) for name, task in self.tasks.items()}
         return {name: own for name, own in rules.items() if own}
+
+    def task_batches(self) -> dict[str, BatchRule]:
+        return {name: task.batch for name, task in self.tasks.items() if task.batch}
 
     def gate(self, queue: str) -> Callable[[Hook], Hook]:
         """Register a check. Workers claim from `queue` only while all its checks return true."""

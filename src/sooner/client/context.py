@@ -1,6 +1,6 @@
 """What a task can know about the job that it is running."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -29,6 +29,7 @@ class CurrentJob(Struct, eq=False):
     cancelled: bool = False  # It is set when the job should stop. A long sync task should check.
     outcome: Verdict | None = None  # Middleware reads this after its `yield`.
     result: Any = None  # What the task returned, also for middleware after its `yield`.
+    batch: "Sequence[CurrentJob]" = ()  # In a batched task, the jobs of this call, in order.
 
     @property
     def arguments(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from sooner.client.context import job_for
 from sooner.client.job import Job, running
 from sooner.client.producer import InsertBatch, Producer
 from sooner.codec.codecs import Codec
+from sooner.codec.items import ItemCodec
 from sooner.core import checks, metadata
 from sooner.core.kinds import Kind, size_bin
 from sooner.core.options import (
@@ -29,11 +30,12 @@ from sooner.core.options import (
     job_defaults,
     merged,
 )
-from sooner.core.records import NewJob, first_state
+from sooner.core.records import BatchRule, NewJob, first_state
 from sooner.errors import InvalidArguments, InvalidInput
 
 P = ParamSpec("P")
 R = TypeVar("R")
+T = TypeVar("T")
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Calls = Iterable[tuple[Any, ...] | dict[str, Any]]
@@ -175,6 +177,7 @@ class Task(Enqueuer[P, R]):
     """A function that workers can run. Calling it still just calls the function."""
 
     defaults: Options  # its jobs have these options unless `using` overrides them
+    batch: BatchRule | None = None
 
     def __init__(
         self,
@@ -250,6 +253,35 @@ class AsyncTask(Task[P, R]):
     if TYPE_CHECKING:
 
         def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, R]: ...  # type: ignore[override]
+
+
+class BatchedTask(Task[[T], R]):
+    """A task whose function takes a list. Each job is one item, and has that item's result."""
+
+    def __init__(
+        self,
+        producer: Producer,
+        function: Callable[..., Any],
+        options: TaskOptions,
+        rule: BatchRule,
+    ) -> None:
+        name = options.get("name") or name_of(function)
+        super().__init__(producer, function, options, ItemCodec(function, name))
+        self.batch = rule
+        if self.config.size:
+            raise InvalidInput(
+                f"{name} is batched, so it takes no size=: its run time is learned from the"
+                " number of items"
+            )
+        if rule.mix_tenants and any(limit.rule.per_tenant for limit in self.config.limits):
+            raise InvalidInput(
+                f"{name} has mix_tenants=True, so a call belongs to no one tenant, and it cannot"
+                " have a per_tenant limit"
+            )
+
+    if TYPE_CHECKING:
+
+        def __call__(self, items: list[T], /) -> Any: ...  # type: ignore[override]
 
 
 def _template(task: str, options: Options) -> NewJob:

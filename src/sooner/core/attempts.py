@@ -3,12 +3,13 @@
 import random
 import reprlib
 import traceback
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sooner.core.kinds import Kind
 from sooner.support.backoff import doubled
 
 Ending = Literal[
@@ -22,6 +23,7 @@ Ending = Literal[
     "interrupted",  # The job's worker stopped it, so that it can run elsewhere.
     "suspended",  # A flow reached a sleep, a receive or a join.
     "yielded",  # A flow left a stopping worker between two steps.
+    "split",  # A call with several jobs failed, and it is not yet known which is to blame.
     "unstarted",  # The job was handed back unrun. An error says why the worker refused it.
 ]
 StopReason = Literal["timeout", "cancelled"]
@@ -101,6 +103,7 @@ class Claim(Struct, array_like=True, gc=False):
     payload: str
     meta: str | None = None
     flow: int = 0  # This is 1 for a job with stored steps, and 2 if it has also been cancelled.
+    batch: "Batch | None" = None  # If this is set, the claim stands for a call of a batched task.
 
     @property
     def key(self) -> Key:
@@ -114,6 +117,25 @@ class Claim(Struct, array_like=True, gc=False):
     def cleans_up(self) -> bool:
         """Whether it is a cancelled flow, which runs only for its clean-up steps."""
         return self.flow == 2
+
+
+class Split(NamedTuple):
+    """How a job of a batched task is called next. The default is with any others."""
+
+    group: int = 0  # After a failed call, only jobs of the same group share a call.
+    probe: int = 0  # If this is n, one job of the group is called alone, and is the nth to be.
+
+
+class Batch(Struct, array_like=True, gc=False):
+    """The jobs that were claimed for one call of a batched task."""
+
+    called: list[tuple[Kind, Claim]]
+    waiting: list[tuple[Kind, Claim]]  # These only wait for the result of a probe.
+    split: Split
+
+    @property
+    def claimed(self) -> list[tuple[Kind, Claim]]:
+        return self.called + self.waiting
 
 
 class RetryPolicy(Struct, frozen=True, array_like=True):
@@ -153,6 +175,10 @@ class Outcome(Struct, array_like=True, gc=False):
     hogged: float | None = None  # Seconds for which it kept a shared GIL or event loop to itself.
     paused: float | None = None  # Seconds of the run in which it had lent its slot.
     reported: float | None = None  # The run time that a consumer over HTTP measured for itself.
+    split: Split | None = None  # For a batched job. None leaves it as it is.
+    # The next two are for a batched call. Its jobs end as it did, unless they are in `jobs`.
+    jobs: "list[Outcome] | None" = None
+    for_all: bool = False  # The error is about the whole call, so no job is to blame for it.
 
 
 Stored = dict[Key, Outcome]  # The outcomes that the store accepted, as it recorded them.

@@ -20,6 +20,7 @@ from sooner.codec.values import Handle
 from sooner.core import checks, metadata
 from sooner.core.checks import MAX_NAME, MAX_SECONDS, Seconds
 from sooner.core.limits import LimitRule
+from sooner.core.records import BatchRule
 from sooner.errors import InvalidInput
 from sooner.support.caching import cached_property
 
@@ -145,6 +146,13 @@ class TaskOptions(RunOptions, DefaultOptions, total=False):
     name: Annotated[str | None, _NAME]  # by default `module.function`
 
 
+class BatchOptions(TaskOptions, total=False):
+    max_size: Annotated[int, Option(partial(checks.whole, least=1, most=MAX_BATCH))]
+    max_wait: Annotated[Seconds, _SECONDS]
+    max_bytes: Annotated[int, Option(partial(checks.whole, least=1, most=64 << 20))]
+    mix_tenants: Annotated[bool, Option(_flag)]
+
+
 class JobOptions(DefaultOptions, total=False):
     label: Annotated[str, _LABEL, "Keeps a duration history of its own."]
     delay: Annotated[Seconds | None, _SECONDS, "Until it is due."]
@@ -228,6 +236,13 @@ class TaskConfig(Struct, frozen=True, dict=True):
         own = LimitRule(OWN_LIMIT + task, self.concurrency, self.rate)
         named = tuple(limit.rule for limit in self.limits)
         return (own, *named) if self.concurrency or self.rate else named
+
+
+def batch_rule(options: BatchOptions) -> tuple[BatchRule, TaskOptions]:
+    """Check a batched task's options. Return its rule, and the options that any task takes."""
+    rest = dict(options)
+    own = {name: rest.pop(name) for name in BatchRule.__struct_fields__ if name in rest}
+    return BatchRule(**Table(BatchOptions).check(own)), reusable(rest)
 
 
 def job_defaults(options: Mapping[str, object]) -> Options:

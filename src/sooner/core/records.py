@@ -145,6 +145,15 @@ class Selection(Struct, frozen=True, kw_only=True):
     as_of: float | None = None  # leave out the jobs that came, or changed state, after this
 
 
+class BatchRule(Struct, frozen=True):
+    """Which jobs of a batched task may share a call."""
+
+    max_size: int = 100
+    max_wait: float = 0.05  # seconds for which a ready job waits for others
+    max_bytes: int = 4 << 20  # of arguments, unless one job alone has more
+    mix_tenants: bool = False
+
+
 class WorkerSpec(Struct, frozen=True):
     name: str
     queues: tuple[str, ...] | None = None  # None serves every queue
@@ -154,6 +163,7 @@ class WorkerSpec(Struct, frozen=True):
     policy: str = "learned"
     limits: dict[str, tuple[LimitRule, ...]] = {}  # by task, for the tasks that have limits
     code: str = ""  # a fingerprint of its code, if it runs Python tasks
+    batches: dict[str, BatchRule] = {}  # by task, for the batched tasks
 
     def takes_queue(self, queue: str) -> bool:
         return not self.queues or queue in self.queues

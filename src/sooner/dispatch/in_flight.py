@@ -1,11 +1,13 @@
 """The jobs that a worker holds, and the slot time that they use."""
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Collection, Iterable
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sooner.core.attempts import Claim, Key, Outcome
+from sooner.core.batches import job_outcomes
 from sooner.core.kinds import Kind
 from sooner.dispatch.statistics import run_seconds
 from sooner.scheduling.estimator import Estimator
@@ -13,6 +15,7 @@ from sooner.scheduling.planner import OVERHEAD, RELEASE_AFTER
 from sooner.scheduling.policy import Policy, Run
 from sooner.store.engines.database import Database
 from sooner.store.flows.pauses import set_marks
+from sooner.support.grouping import grouped
 
 MAX_BYTES = 8 << 20  # of arguments in one claim, unless its first job alone has more
 
@@ -30,6 +33,22 @@ class ClaimBatch(Struct, eq=False, gc=False):
 
     def claim(self, seq: int) -> Claim:
         return next(claim for claim in self.claims if claim.seq == seq)
+
+    def keys(self, key: Key) -> list[Key]:
+        """Return the claims that `key` stands for: its own, or all those of a batched call."""
+        call = self.claims[0].batch
+        return [claim.key for _, claim in call.claimed] if call else [key]
+
+    def per_job(self, outcomes: list[Outcome]) -> "ByBatch":
+        """Turn the outcome of a batched call into those of its jobs. Others stay as they are."""
+        if not (call := self.claims[0].batch):
+            return {self: outcomes}
+        by_seq = {outcome.seq: outcome for outcome in job_outcomes(call, outcomes[0])}
+        ended: ByBatch = {}
+        for kind, jobs in grouped(call.claimed, lambda job: job[0]).items():
+            claims = [claim for _, claim in jobs]
+            ended[replace(self, kind=kind, claims=claims)] = [by_seq[each.seq] for each in claims]
+        return ended
 
     def waits(self, outcomes: list[Outcome]) -> list[float]:
         ready = {claim.seq: claim.ready_at for claim in self.claims}
@@ -82,6 +101,11 @@ class InFlight:
             in_bulk = 0.0
             for outcome in group:
                 seconds = run_seconds(outcome) + OVERHEAD
+                if call := batch.claims[0].batch:  # each tenant pays for its part of the call
+                    parts = Counter(kind for kind, _ in call.called)
+                    for kind in parts.keys() - {batch.kind}:
+                        self._charge(Run(kind, now, now), seconds * parts[kind] / parts.total())
+                    seconds *= parts[batch.kind] / parts.total()
                 if self.paused and (run := self.paused.get((outcome.seq, outcome.token))):
                     self.resume(run, now)
                 if self.runs and (run := self.runs.pop((outcome.seq, outcome.token), None)):
@@ -90,9 +114,7 @@ class InFlight:
                     in_bulk += seconds
             if in_bulk:
                 self.overdue.clear()
-                run = Run(batch.kind, batch.claims[-1].ready_at, now)
-                self._policy.started(run)
-                self._policy.stopped(run, now, in_bulk)
+                self._charge(Run(batch.kind, batch.claims[-1].ready_at, now), in_bulk)
         return ended
 
     def set_paused(self, keys: Collection[Key], now: float) -> None:
@@ -118,6 +140,10 @@ class InFlight:
         if marks := self._marks:
             written = set_marks(db, marks)
             self._marks = {key: marks[key] for key in marks.keys() - written if key in self.jobs}
+
+    def _charge(self, run: Run, seconds: float) -> None:
+        self._policy.started(run)
+        self._policy.stopped(run, run.started_at, seconds)
 
     def _count_as_running(self, claim: Claim, now: float) -> None:
         if (key := claim.key) not in self.runs and key not in self.paused:

@@ -1,6 +1,7 @@
 """What a worker learns about run times, and shares with the others through the store."""
 
 from collections import Counter, defaultdict
+from collections.abc import Collection
 
 from sooner.core.attempts import Outcome
 from sooner.core.kinds import Kind
@@ -20,13 +21,20 @@ def run_seconds(outcome: Outcome) -> float:
 
 
 class Statistics:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, batched: Collection[str] = ()) -> None:
+        self._batched = batched
         self._estimates = store.estimates
         self._loaded_at = 0.0
         # These two hold what is not saved yet, by task and by the name of a counter.
         self._seconds: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
         self._counts: Counter[tuple[str, str]] = Counter()
         self.estimator = Estimator()
+
+    def record_call(self, kind: Kind, call: Outcome, items: int) -> None:
+        """Learn from a call of a batched task. Its jobs are counted by `record`, but not timed."""
+        if call.ending == "succeeded":
+            self.estimator.learn(kind, [run_seconds(call)], items)
+            self._counts[kind.task, "succeeded"] -= 1
 
     def record(self, kind: Kind, outcomes: list[Outcome], waits: list[float]) -> None:
         """Learn from outcomes that the store has accepted, and count them with their waits.
@@ -35,7 +43,9 @@ class Statistics:
         """
         runs = []
         for outcome in outcomes:
-            if outcome.ending == "succeeded":
+            if kind.task in self._batched:
+                self._counts[kind.task, "succeeded"] += outcome.ending == "succeeded"
+            elif outcome.ending == "succeeded":
                 runs.append(run_seconds(outcome))
             elif outcome.ending in ("suspended", "yielded"):
                 runs.append(run_seconds(outcome))

@@ -137,11 +137,16 @@ class Estimator:
         """Keep counting a paused job's time so far, or jobs that often pause would look short."""
         self._entries[rest.kind].earlier += rest.earlier
 
-    def learn(self, kind: Kind, seconds: Sequence[float]) -> None:
-        """Learn from a batch of successful runs."""
+    def call_seconds(self, kind: Kind, items: int) -> float:
+        """Return the seconds that a batched task is expected to take over this many items."""
+        history = (self._entries.get(kind) or self._add(kind)).history
+        return history.call_seconds(items) if history.items else self.estimate(kind, 0.0)
+
+    def learn(self, kind: Kind, seconds: Sequence[float], items: int = 0) -> None:
+        """Learn from some successful runs. For a batched task, each had `items` items."""
         if seconds:
             entry = self._entries.get(kind) or self._add(kind)
-            self._append(kind, entry, History.of(seconds, entry.history.mean))
+            self._append(kind, entry, History.of(seconds, entry.history.mean).with_items(items))
             self._lend(entry, len(seconds), sum(seconds) / len(seconds))
             for learned in self._observers:
                 learned(kind, seconds)

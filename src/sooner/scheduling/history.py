@@ -20,6 +20,10 @@ class History(Struct, gc=False):
     squares: float = 0.0
     predicted_seconds: float = 0.0  # like `seconds`, but only for runs that had a prediction
     missed_seconds: float = 0.0  # how far off those predictions were
+    # For the calls of a batched task, these are the sums that fit run time to the number of items.
+    items: float = 0.0
+    item_squares: float = 0.0
+    item_seconds: float = 0.0
 
     @classmethod
     def of(cls, seconds: Sequence[float], predicted: float | None) -> Self:
@@ -49,6 +53,22 @@ class History(Struct, gc=False):
         """How far off recent predictions were, as a fraction of the time the runs really took."""
         return self.missed_seconds / self.predicted_seconds if self.predicted_seconds else None
 
+    def with_items(self, count: int) -> Self:
+        """Record that each of these runs was a call with `count` items."""
+        self.items, self.item_squares = self.weight * count, self.weight * count**2
+        self.item_seconds = self.seconds * count
+        return self
+
+    def call_seconds(self, count: int) -> float:
+        """Predict a call with `count` items, as a fixed time plus a time for each item.
+
+        While all calls have had about one size, the two cannot be told apart, and all is fixed.
+        """
+        size, mean = self.items / self.weight, self.seconds / self.weight
+        variance = self.item_squares / self.weight - size**2
+        each = (self.item_seconds / self.weight - size * mean) / variance if variance > 0.1 else 0.0
+        return mean + (count - size) * min(max(0.0, each), mean / max(1.0, size))
+
     def followed_by(self, later: "History") -> "History":
         """Merge in the statistics of `later` runs, each of which reduces older runs' weight."""
         kept = DECAY ** (later.runs + later.bounds)
@@ -60,4 +80,7 @@ class History(Struct, gc=False):
             self.squares * kept + later.squares,
             self.predicted_seconds * kept + later.predicted_seconds,
             self.missed_seconds * kept + later.missed_seconds,
+            self.items * kept + later.items,
+            self.item_squares * kept + later.item_squares,
+            self.item_seconds * kept + later.item_seconds,
         )

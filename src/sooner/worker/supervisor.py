@@ -55,6 +55,7 @@ class Supervisor:
             policy=config.settings.policy,
             limits=app.task_limits(),
             code=fingerprint(app.backend.codecs),
+            batches=app.task_batches(),
         )
         self._config = config
         self._waker = Waker()

@@ -5,18 +5,19 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from sooner.core.attempts import Key
 from sooner.core.limits import LimitRule
-from sooner.core.records import Hold, WorkerRecord, WorkerSpec
+from sooner.core.records import BatchRule, Hold, WorkerRecord, WorkerSpec
 from sooner.store.engines.database import Row, StorePart
 
 _REGISTER = """
     INSERT INTO sooner.worker_session (
-        id, system, name, queues, tasks, slots, reserve, policy, limits, code,
+        id, system, name, queues, tasks, slots, reserve, policy, limits, code, batches,
         started_at, seen_at, lease_until
     ) VALUES (
-        :id, :system, :name, :queues, :tasks, :slots, :reserve, :policy, :limits, :code,
+        :id, :system, :name, :queues, :tasks, :slots, :reserve, :policy, :limits, :code, :batches,
         coalesce(:started_at, {now}), {now}, {now} + :lease
     )
     ON CONFLICT (id) DO UPDATE
@@ -42,7 +43,7 @@ _MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id 
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
     SELECT id, name, queues, tasks, slots, reserve, policy, limits, code, started_at, seen_at,
-        stopping_at
+        stopping_at, batches
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
 # This looks one second further back, as a worker's stop is dated a little before it commits.
@@ -51,7 +52,10 @@ _DEPLOYED = """
     WHERE lease_until + 1 > :since AND system IS NULL
     GROUP BY queues, tasks, limits HAVING min(started_at) > :since OR max(lease_until) <= :now
 """
-_RUNNING = "SELECT worker, count(*) FROM sooner.job WHERE state = 'running' GROUP BY worker"
+_RUNNING = """
+    SELECT worker, count(DISTINCT coalesce(batch, seq)) FROM sooner.job WHERE state = 'running'
+    GROUP BY worker
+"""
 # Only Python workers have `code`. The newest live worker's limits come last, and so win.
 _DECLARED_LIMITS = """
     SELECT tasks, limits FROM sooner.worker_session WHERE code <> '' GROUP BY tasks, limits
@@ -84,6 +88,7 @@ class Workers(StorePart):
         system, worker, started_at = external or (None, new_id(), None)
         limits = msgspec.json.encode(spec.limits, order="sorted").decode()
         fields = msgspec.structs.asdict(spec) | {"limits": limits, "lease": lease}
+        fields["batches"] = msgspec.json.encode(spec.batches).decode()
         self._db.query(_REGISTER, **fields, id=worker, system=system, started_at=started_at)
         return worker
 
@@ -136,7 +141,10 @@ def _names(text: str | None) -> Names:
 
 
 def _record(row: Row, running: int) -> WorkerRecord:
-    id_, name, queues, tasks, slots, reserve, policy, limits, code, started, seen, stopping = row
+    id_, name, queues, tasks, slots, reserve, policy, limits, code, started, seen, stopping = row[
+        :-1
+    ]
     rules = decode_limits(limits) or {}
     spec = WorkerSpec(name, _names(queues), _names(tasks), slots, reserve, policy, rules, code)
+    spec = replace(spec, batches=msgspec.json.decode(row[-1], type=dict[str, BatchRule]))
     return WorkerRecord(id_, spec, started, seen, running, stopping)

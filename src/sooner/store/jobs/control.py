@@ -35,7 +35,7 @@ _REVIVE = """
         retried_at = {now}, failures = 0, crashes = 0, losses = 0,
         behind = lock_key IS NOT NULL, cancelled_by = NULL,
         cancelling = FALSE, started_at = NULL, finished_at = NULL, expires_at = NULL,
-        token = NULL, worker = NULL, lease_until = NULL, paused = NULL,
+        token = NULL, worker = NULL, lease_until = NULL, paused = NULL, split = NULL, probe = NULL,
         folded_into = CASE WHEN seq {in :folded BIGINT} THEN folded_into END,
         error = NULL, cause = NULL, refused_by = ''
     WHERE seq {in :seqs BIGINT}

@@ -18,6 +18,14 @@ FRONT = """
         AND (ready_at, seq) >= (each.ready_at, each.seq)
         AND (expires_at IS NULL OR attempt > 0 OR expires_at > {now})
 """
+CLAIMABLE = f"""
+    {FRONT} AND task = each.task AND external IS NULL AND NOT EXISTS (
+        SELECT 1 FROM sooner.hold
+        WHERE until IS NULL AND hold.name = CASE scope
+            WHEN 'queue' THEN each.queue WHEN 'task' THEN each.task ELSE each.tenant
+        END
+    )
+"""
 _FIRST = """(
     SELECT seq FROM sooner.job WHERE state = 'ready' AND %s
     ORDER BY tenant, kind, ready_at, seq LIMIT 1

@@ -76,6 +76,10 @@ _REQUEUE = f"""
     WHERE job.seq {{is back.seq}}
     RETURNING state, ready_at, limited, {kinds.COLUMNS}
 """
+_SPLIT = """
+    UPDATE sooner.job SET split = nullif(next.split, 0), probe = nullif(next.probe, 0)
+    FROM {rows seq BIGINT, split BIGINT, probe INTEGER} AS next WHERE job.seq {is next.seq}
+"""
 
 
 def settle(session: Session, outcomes: Sequence[Outcome]) -> Stored:
@@ -180,6 +184,8 @@ def _requeue(session: Session, outcomes: list[Outcome]) -> None:
     if attempts := [o for o in outcomes if o.ending != "unstarted"]:
         rows = [(o.seq, o.ending, o.started_at, o.finished_at, o.error, o.paused) for o in attempts]
         session.query(_KEEP_ATTEMPT, rows=rows)
+    if splits := [(o.seq, *o.split) for o in outcomes if o.split]:
+        session.query(_SPLIT, rows=splits)
     if back := [(o.seq, o.ending, o.retry_in, o.error) for o in outcomes]:
         found = session.query(_REQUEUE, rows=back)
         requeued = [(row[0], row[1], row[2], Kind._make(row[3:])) for row in found]

@@ -127,3 +127,11 @@ UPDATE sooner.job SET cause = NULL WHERE state = 'failed' AND cause IS NOT NULL;
 DROP TABLE sooner.worker;
 DROP VIEW sooner."a newer Sooner has upgraded this store: upgrade this worker";
 {postgres DROP FUNCTION sooner.reconnect; }
+
+-- The `seq` of the job that stands for the call of a batched task in which this job last ran.
+ALTER TABLE sooner.job ADD COLUMN batch BIGINT;
+-- After such a call has failed, these say how the job is called next. See `Split`.
+ALTER TABLE sooner.job ADD COLUMN split BIGINT;
+ALTER TABLE sooner.job ADD COLUMN probe INTEGER;
+-- The `BatchRule` of each batched task, as JSON.
+ALTER TABLE sooner.worker_session ADD COLUMN batches TEXT NOT NULL DEFAULT '{}';

@@ -79,7 +79,7 @@ class Attempt:
                 value = self.task.function(*args, **kwargs)
                 if type(value) is CoroutineType:  # The task is an `async def` in a sync decorator.
                     host.coroutine = value
-                    value = _run_on(loop, value)
+                    value = run_on(loop, value)
                 job.result = value
             outcome = self._succeeded(value)
         except BaseException as error:
@@ -188,7 +188,7 @@ def _describe(error: BaseException) -> Failure:
     return failure_of(error)
 
 
-def _run_on(loop: asyncio.AbstractEventLoop | None, work: Coroutine[Any, Any, object]) -> object:
+def run_on(loop: asyncio.AbstractEventLoop | None, work: Coroutine[Any, Any, object]) -> object:
     return asyncio.run_coroutine_threadsafe(work, loop).result() if loop else asyncio.run(work)
 
 

@@ -16,6 +16,7 @@ from sooner.scheduling.planner import RELEASE_AFTER
 from sooner.worker import logs
 from sooner.worker.child import channel
 from sooner.worker.child.attempt import Attempt
+from sooner.worker.child.batch import BatchAttempt
 from sooner.worker.child.channel import ChildSetup, FromChild, JobEvent, Send
 from sooner.worker.child.cpu import CpuMeter
 from sooner.worker.child.loop import JobLoop
@@ -106,7 +107,9 @@ class Executor:
     def _add(self, work: channel.Work) -> None:
         release_at, tasks, offset = monotonic() + RELEASE_AFTER, self._tasks, work.offset
         attempts = [
-            Attempt(tasks[jobs.kind.task], jobs.kind, claim, jobs.predicted, offset, self)
+            (BatchAttempt if claim.batch else Attempt)(
+                tasks[jobs.kind.task], jobs.kind, claim, jobs.predicted, offset, self
+            )
             for jobs in work.jobs
             for claim in jobs.claims
         ]
