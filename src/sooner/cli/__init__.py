@@ -7,6 +7,7 @@ from importlib import import_module
 import click
 
 from sooner.errors import SoonerError
+from sooner.support.signals import obey_term_as_init
 from sooner.support.text import printable
 
 # Each command's module, and its line in --help, which therefore imports none of them.
@@ -46,6 +47,7 @@ class _Commands(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> object:
+        obey_term_as_init()
         try:
             return super().invoke(ctx)
         except BrokenPipeError:

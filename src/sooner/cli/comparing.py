@@ -234,7 +234,7 @@ def _replay_under(
 ) -> dict[str, Replayed]:
     """Replay the trace under all of `policies` concurrently, with a progress bar for each."""
     for ending in signal.SIGTERM, signal.SIGHUP:  # Exit by exception, so that cleanup runs.
-        if signal.getsignal(ending) is signal.SIG_DFL:  # A signal that nohup ignores stays ignored.
+        if signal.getsignal(ending) != signal.SIG_IGN:  # A signal that nohup ignores stays ignored.
             signal.signal(ending, lambda number, frame: sys.exit(128 + number))
     each = [replace(tuning, policy=policy) for policy in policies]
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), "jobs", TimeElapsedColumn()
