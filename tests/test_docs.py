@@ -27,6 +27,7 @@ from sooner.cli import main
 from sooner.core.options import JobOptions, TaskOptions
 from sooner.web import Site
 from tests.conftest import or_skip
+from tests.integrations.django.sites import postgres_database
 from tests.project import Project
 from tests.servers import free_port, program, wait_for
 from tests.web import serving
@@ -171,6 +172,7 @@ def test_deployment_pages_worker_starts_and_answers_its_probes(local):
     [unit], [pod] = blocks("docs/deployment.md", "ini"), blocks("docs/deployment.md", "yaml")
     [container] = yaml.safe_load(pod)["spec"]["containers"]
     _, _, app, *options = shlex.split(re.search(r"ExecStart=(.*)", unit)[1])
+    assert "\nOOMPolicy=continue\n" in unit  # or systemd stops the whole unit
     *_, health, address = container["command"]
     probes = [value["httpGet"] for key, value in container.items() if key.endswith("Probe")]
     assert {probe["port"] for probe in probes} == {int(address.split(":")[1])}
@@ -191,6 +193,27 @@ def test_deployment_pages_store_is_backed_up_restored_and_copied(local, postgres
         run(local, words)
     with closing(sooner.App(postgres_url)) as app:
         assert app.job(job.id).state == "ready"
+
+
+def test_deployment_pages_dump_is_restored_into_a_new_database_and_over_itself(tmp_path, postgres):
+    page = (ROOT / "docs/deployment.md").read_text()
+    dump, restore = re.findall(r"`(pg_(?:dump|restore) .+?)`", page)
+    old, new = (postgres_database(postgres)["NAME"] for _ in range(2))
+    old, new = (postgres.url.removesuffix("postgres") + name for name in (old, new))
+    with closing(sooner.App(old)) as app:
+        job = app.remote("ship").enqueue(order=17)
+    for line, url in [(dump, old), (restore, new), (restore, new)]:
+        name, *words = shlex.split(line.replace("URL", url))
+        subprocess.run([program(name), *words], cwd=tmp_path, check=True)
+    with closing(sooner.App(new)) as app:
+        assert app.job(job.id).state == "ready"
+
+
+def test_keda_recipe_serves_beyond_its_own_pod():
+    recipe = (ROOT / "docs/forecasts.md").read_text().partition("## Scale with KEDA")[2]
+    line = re.search(r"`sooner (serve.*?)`", recipe)[1]
+    command, words = command_named(shlex.split(line))
+    assert command.make_context("serve", words).params["host"] == "0.0.0.0"
 
 
 def test_auto_page_can_be_followed_and_learns_what_it_says(local):
