@@ -164,13 +164,14 @@ class WorkerSpec(Struct, frozen=True):
     limits: dict[str, tuple[LimitRule, ...]] = {}  # by task, for the tasks that have limits
     code: str = ""  # a fingerprint of its code, if it runs Python tasks
     batches: dict[str, BatchRule] = {}  # by task, for the batched tasks
+    avoids: tuple[str, ...] = ()  # if `queues` is None: the dedicated queues, which it leaves alone
 
     def takes_queue(self, queue: str) -> bool:
-        return not self.queues or queue in self.queues
+        return queue in self.queues if self.queues else queue not in self.avoids
 
     def serves(self, kind: Kind) -> bool:
         return (
-            (self.queues is None or kind.queue in self.queues)
+            (kind.queue not in self.avoids if self.queues is None else kind.queue in self.queues)
             and (self.tasks is None or kind.task in self.tasks)
             and not (self.code and self.code in kind.refused_by)
         )

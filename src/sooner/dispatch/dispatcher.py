@@ -231,7 +231,7 @@ class Dispatcher:
         # Running jobs are read first: one that ends between the two reads may release another.
         running = self._store.jobs.running_queues()
         self.refresh()
-        if running.intersection(self._spec.queues or running):
+        if any(map(self._spec.takes_queue, running)):
             return False
         waiting = [*self._claimer.waiting(), *self._store.shares.waiting_groups()]
         return all(map(self._throttles.excluded, waiting))

@@ -45,10 +45,11 @@ class JobLog:
 
     def started(self, processes: int) -> None:
         spec = self._spec
+        every = f"all queues but {', '.join(spec.avoids)}" if spec.avoids else "all queues"
         log.info(
             "worker %s is ready: %d slot(s) in %d process(es), policy %s, %s",
             *(spec.name, spec.slots, processes, spec.policy),
-            f"queues {', '.join(spec.queues)}" if spec.queues else "all queues",
+            f"queues {', '.join(spec.queues)}" if spec.queues else every,
         )
 
     def stopped(self) -> None:

@@ -44,6 +44,10 @@ class Worker(Struct, frozen=True, cache_hash=True):
     external: str | None = None  # The other system that the worker belongs to, such as Celery.
     code: str = ""  # A fingerprint of the worker's code.
     shares: tuple[int, ...] = ()  # If these are given, the worker is made of those workers' slots.
+    avoids: frozenset[str] = frozenset()  # The queues that "all queues" leaves out.
+
+    def takes(self, queue: str) -> bool:
+        return queue not in self.avoids if self.queues is None else queue in self.queues
 
     def knows(self, task: str, refused_by: str) -> bool:
         refused = self.code and self.code in refused_by

@@ -155,6 +155,7 @@ def _entries(session: Session, job: Columns, now: float) -> Columns:
 
 
 def _worker(id_: int, since: float, until: float, *rest: Any) -> Worker:
-    slots, reserve, queues, tasks, external, code = rest
+    slots, reserve, queues, tasks, external, code, avoids = rest
     queues, tasks = (text and frozenset(msgspec.json.decode(text)) for text in (queues, tasks))
-    return Worker(id_, since, max(since, until), slots, reserve, queues, tasks, external, code)
+    worker = Worker(id_, since, max(since, until), slots, reserve, queues, tasks, external, code)
+    return msgspec.structs.replace(worker, avoids=frozenset(msgspec.json.decode(avoids)))

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
-from msgspec.structs import replace
 
 from sooner.core.attempts import Key
 from sooner.core.limits import LimitRule
@@ -15,10 +14,10 @@ from sooner.store.engines.database import Row, StorePart
 _REGISTER = """
     INSERT INTO sooner.worker_session (
         id, system, name, queues, tasks, slots, reserve, policy, limits, code, batches,
-        started_at, seen_at, lease_until
+        avoids, started_at, seen_at, lease_until
     ) VALUES (
         :id, :system, :name, :queues, :tasks, :slots, :reserve, :policy, :limits, :code, :batches,
-        coalesce(:started_at, {now}), {now}, {now} + :lease
+        :avoids, coalesce(:started_at, {now}), {now}, {now} + :lease
     )
     ON CONFLICT (id) DO UPDATE
     SET queues = excluded.queues, tasks = excluded.tasks, slots = excluded.slots,
@@ -42,8 +41,8 @@ _EXISTS = "SELECT 1 FROM sooner.worker_session WHERE id = :id"
 _MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id = :id"
 _HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
 _LIVE = """
-    SELECT id, name, queues, tasks, slots, reserve, policy, limits, code, started_at, seen_at,
-        stopping_at, batches
+    SELECT id, name, queues, tasks, slots, reserve, policy, limits, code, batches, avoids,
+        started_at, seen_at, stopping_at
     FROM sooner.worker_session WHERE lease_until > {now} ORDER BY started_at
 """
 # This looks one second further back, as a worker's stop is dated a little before it commits.
@@ -141,10 +140,13 @@ def _names(text: str | None) -> Names:
 
 
 def _record(row: Row, running: int) -> WorkerRecord:
-    id_, name, queues, tasks, slots, reserve, policy, limits, code, started, seen, stopping = row[
-        :-1
-    ]
-    rules = decode_limits(limits) or {}
-    spec = WorkerSpec(name, _names(queues), _names(tasks), slots, reserve, policy, rules, code)
-    spec = replace(spec, batches=msgspec.json.decode(row[-1], type=dict[str, BatchRule]))
+    id_, name, queues, tasks, slots, reserve, policy, limits, code, batches, avoids = row[:-3]
+    started, seen, stopping = row[-3:]
+    spec = WorkerSpec(
+        *(name, _names(queues), _names(tasks), slots, reserve, policy),
+        limits=decode_limits(limits) or {},
+        code=code,
+        batches=msgspec.json.decode(batches, type=dict[str, BatchRule]),
+        avoids=_names(avoids) or (),
+    )
     return WorkerRecord(id_, spec, started, seen, running, stopping)

@@ -135,3 +135,6 @@ ALTER TABLE sooner.job ADD COLUMN split BIGINT;
 ALTER TABLE sooner.job ADD COLUMN probe INTEGER;
 -- The `BatchRule` of each batched task, as JSON.
 ALTER TABLE sooner.worker_session ADD COLUMN batches TEXT NOT NULL DEFAULT '{}';
+
+-- The dedicated queues, as a JSON list, that a worker leaves alone because it names no queue.
+ALTER TABLE sooner.worker_session ADD COLUMN avoids TEXT NOT NULL DEFAULT '[]';

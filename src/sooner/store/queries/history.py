@@ -75,7 +75,7 @@ _SESSIONS = """
 _WORKERS = f"""
     SELECT id, started_at,
         coalesce(stopping_at, CASE WHEN lease_until > {{now}} THEN {{now}} ELSE seen_at END),
-        slots, reserve, queues, tasks, system, code
+        slots, reserve, queues, tasks, system, code, avoids
     {_SESSIONS}
 """
 _LIMITS = f"SELECT limits {_SESSIONS} GROUP BY limits ORDER BY max(started_at)"
