@@ -1,5 +1,6 @@
 """An address in front of a loopback server, which can lead elsewhere or go silent."""
 
+import re
 import selectors
 import socket
 import threading
@@ -12,6 +13,7 @@ class Proxy:
         self._server = socket.create_server(("127.0.0.1", 0))
         self.port = self._server.getsockname()[1]
         self.url = f"postgresql://postgres@127.0.0.1:{self.port}/postgres"
+        self.most = 0  # the most connections that were open at once
         self._peers = {}
         self._silent = set()
         self._open = True
@@ -26,6 +28,10 @@ class Proxy:
         self._thread.join()
         for each in (self._server, *self._peers):
             each.close()
+
+    @property
+    def connections(self):
+        return len(self._peers) // 2
 
     def silence(self):
         """Drop all that the open connections carry from now on. New ones work."""
@@ -49,15 +55,19 @@ class Proxy:
             client.close()
             return
         self._peers |= {client: server, server: client}
+        self.most = max(self.most, self.connections)
         for each in (client, server):
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             selector.register(each, selectors.EVENT_READ)
+
+    def _rewrite(self, data):
+        return data
 
     def _forward(self, selector, source):
         with suppress(OSError):
             if data := source.recv(1 << 16):
                 if source not in self._silent:
-                    self._peers[source].sendall(data)
+                    self._peers[source].sendall(self._rewrite(data))
                 return
         if source in self._silent:  # not even the end of it gets through
             selector.unregister(source)
@@ -66,3 +76,10 @@ class Proxy:
             selector.unregister(each)
             del self._peers[each]
             each.close()
+
+
+class DisguisingProxy(Proxy):
+    """Gives each client a made-up process id for its server, as Neon's proxy does."""
+
+    def _rewrite(self, data):
+        return re.sub(rb"(?s)(K\0\0\0\x0c)....(....Z)", rb"\1fake\2", data)

@@ -89,9 +89,10 @@ class Postgres:
 
 
 class PgBouncer:
-    """In transaction mode, with so few server connections that clients must share them."""
+    """In transaction mode, it has so few server connections that clients must share them."""
 
-    def __init__(self, postgres):
+    def __init__(self, postgres, mode="transaction"):
+        self._mode, self._size = mode, 3 if mode == "transaction" else 20
         self._program = program("pgbouncer")
         self._postgres = postgres
         self.port = free_port()
@@ -102,7 +103,8 @@ class PgBouncer:
         (self.folder / "pgbouncer.ini").write_text(
             f"[databases]\npostgres = host=127.0.0.1 port={self._postgres.port} user=postgres\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+            "admin_users = postgres\n"
+            f"auth_type = any\npool_mode = {self._mode}\ndefault_pool_size = {self._size}\n"
         )
         command = [self._program, "--quiet", "pgbouncer.ini"]
         self._process = subprocess.Popen(command, cwd=self.folder, **AS_NOBODY)

@@ -41,6 +41,10 @@ class StoreFull(StoreUnavailable):
     """The store's disk has no room for the call."""
 
 
+class ServerFull(StoreUnavailable):
+    """The store's server takes no more connections. Nothing was stored."""
+
+
 class StoreLost(StoreError):
     """The store was deleted, replaced or upgraded under this process, which has to start again."""
 

@@ -6,7 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from sooner.errors import StoreError
-from sooner.store.engines.database import Database, fork_lock
+from sooner.store.engines.database import Database
+from sooner.store.engines.pool import fork_lock
 from sooner.store.migrate import migrate
 
 

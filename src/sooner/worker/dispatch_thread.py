@@ -17,7 +17,7 @@ from sooner.dispatch.services.learning import Learning
 from sooner.dispatch.services.maintenance import Maintenance
 from sooner.dispatch.services.scheduler import Scheduler
 from sooner.dispatch.services.service import Service
-from sooner.errors import StoreError, StoreFull, StoreLost, StoreUnavailable
+from sooner.errors import ServerFull, StoreError, StoreFull, StoreLost, StoreUnavailable
 from sooner.support.backoff import Backoff
 from sooner.support.waker import Waker
 from sooner.worker.config import WorkerConfig
@@ -146,7 +146,8 @@ class DispatchThread(threading.Thread):
         except StoreError as error:
             if isinstance(error, StoreFull) and not self._maintenance.ident:
                 self._maintenance.start()  # No tick may succeed until pruning has made room.
-            cause = "" if isinstance(error, StoreUnavailable) else str(error)
+            outage = isinstance(error, StoreUnavailable) and not isinstance(error, ServerFull)
+            cause = "" if outage else str(error)
             if not self._reconnect.failures or cause != self._last_error:
                 log.error("%s; outcomes will be kept until it is back", error)
             self._last_error = cause
@@ -163,6 +164,8 @@ class DispatchThread(threading.Thread):
         outcomes, capacity, unplaceable, paused = pool.offer()
         dispatcher.report(outcomes)
         dispatcher.set_paused(paused)
+        if self._assigned:  # A worker that has had no job for a while makes do with one connection.
+            self._app.store.db.pool.widen()
         self._assigned -= len(outcomes)
         batches = []
         try:

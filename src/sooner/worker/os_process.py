@@ -21,7 +21,7 @@ class Vitals(NamedTuple):
 class OsProcess:
     """We hold one end of a pipe, `_lifeline`. If we die it closes, and the child kills itself."""
 
-    def __init__(self) -> None:
+    def __init__(self, *inherited: int) -> None:
         self.socket, theirs = socket.socketpair()
         lifeline, self._lifeline = os.pipe()
         fds = (theirs.fileno(), lifeline)
@@ -31,7 +31,7 @@ class OsProcess:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "sooner.worker.child", *map(str, fds)],
                 stdin=subprocess.DEVNULL,
-                pass_fds=fds,
+                pass_fds=(*fds, *inherited),
                 start_new_session=True,
             )
         except OSError:

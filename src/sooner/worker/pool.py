@@ -48,7 +48,7 @@ class ProcessPool:
     ) -> None:
         """`wake` interrupts the supervisor's sleep, so that it attends to the pool at once."""
         self._app = app
-        self._setup = setup
+        self._setup = replace(setup, relay=app.store.db.serve_worker())
         self._config = config
         self._wake = wake
         self._apart = {  # The tasks whose jobs each get a process to themselves.

@@ -68,7 +68,7 @@ class Child:
     ) -> None:
         self._tasks = tasks
         self._config = config
-        self.process = OsProcess()
+        self.process = OsProcess(setup.relay[0]) if setup.relay else OsProcess()
         self.channel = channel.Channel[channel.FromChild](self.process.socket, channel.FromChild)
         self.channel.send(setup)
         self.state: State = "starting"

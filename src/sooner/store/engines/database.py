@@ -2,18 +2,19 @@
 
 import copy
 import logging
-import os
 import threading
 import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
-from sooner.errors import Deadlock, StoreError, StoreLost, StoreUnavailable
+from sooner.errors import Deadlock, ServerFull, StoreError, StoreLost, StoreUnavailable
 from sooner.store.engines.callers.drivers import Driver
 from sooner.store.engines.notifications import Listener, Notification, PollingListener, Topic
+from sooner.store.engines.pool import Pool
+from sooner.support.backoff import doubled
 
 log = logging.getLogger("sooner")
 
@@ -22,7 +23,7 @@ T = TypeVar("T")
 Row = tuple[Any, ...]
 Statement = tuple[str, Mapping[str, object]]  # its text, and its parameters
 MAX_CONNECTIONS = 8
-DEADLOCK_SECONDS = 30.0  # PostgreSQL takes about a second to find each deadlock
+DEADLOCK_SECONDS = 60.0  # PostgreSQL takes about a second to find each deadlock
 MISSING_SECONDS = 10.0  # how long a restore may leave the store without its tables
 
 waiting_threads: list[int] = []  # the ids of the threads that are in a call to a store now
@@ -48,6 +49,8 @@ class _Queryable(ABC):
 class Session(_Queryable):
     """One connection. Outside a transaction, each statement commits by itself."""
 
+    owner: "Database | None" = None  # the copy of the database whose timeouts it has
+
     def __init__(self) -> None:
         self.notification = Notification()  # sent to other processes when the session ends
 
@@ -57,6 +60,17 @@ class Session(_Queryable):
         Outside a transaction each commits by itself, and one that fails may not stop the rest.
         """
         return [self.query(sql, **parameters) for sql, parameters in statements]
+
+    def commit(self, statements: Sequence[Statement], rank: int) -> list[list[Row]]:
+        """Run statements all or not at all. Outside a transaction, others may share the commit.
+
+        Those that share one run in the order of `rank`, which is the seq of the job that they lock.
+        """
+        with self.transaction() if len(statements) > 1 else nullcontext():
+            return self.queries(statements)
+
+    def limit_lock_waits(self) -> None:
+        """If the connection is scarce, have this transaction raise Deadlock and not wait long."""
 
     @abstractmethod
     def transaction(self, *locks: str) -> AbstractContextManager[None]:
@@ -99,34 +113,35 @@ class Session(_Queryable):
 
 
 class Database(_Queryable):
-    """A pool of sessions that is safe across threads and forks."""
+    """A pool of sessions, and one spare connection for what must not wait for the pool."""
 
     location: str  # the path or the URL, with no password, for use in messages
     patience = 60.0  # how long a call waits for a lock or a free connection
     deadline: float | None = None  # if set, a statement that runs for longer is cut off
     many_writers = False  # whether two sessions can write at once
-    inheritable = False  # whether a fork may go ahead while a connection is in use
+    on_server = False  # whether its connections are to a server, and not to a file
 
     def __init__(self) -> None:
         # This is called to migrate the store if a restore has brought back an older schema.
         self.upgrade: Callable[[Database], None] | None = None
         self._said: set[str] = set()
-        self._start_pool()
-
-    def _start_pool(self) -> None:
-        self._idle: list[Session] = []
-        self._busy = 0
         self._doubted_since: float | None = None  # when an error first suggested a restore
-        self._forking = False
-        self._changed = threading.Condition()
-        weakref.finalize(self, _close_all, self._idle)
-        _databases.add(self)
+        self.pool = Pool[Session](MAX_CONNECTIONS, to_server=self.on_server)
+        self._spare = Pool[Session](1, to_server=self.on_server)
+        weakref.finalize(self, self.pool.close)
 
     @abstractmethod
     def _connect(self) -> Session: ...
 
     @abstractmethod
     def _subscribe(self, topic: Topic) -> Listener: ...
+
+    def serve_worker(self) -> tuple[int, str] | None:
+        """Keep to a worker's connections. Return a descriptor and a key for its children, if any.
+
+        A child gives those to `use_relay`.
+        """
+        return None
 
     def reaches(self, driver: Driver) -> bool:
         """Say whether the user's own connection, in `driver`, is to this same database."""
@@ -153,41 +168,52 @@ class Database(_Queryable):
             self._said.add(message)
             log.log(level, message, *details)
 
-    def dedicated(self, deadline: float | None) -> Self:
-        """Return a copy with its own connection pool, whose statements time out at `deadline`."""
+    def dedicated(self, deadline: float) -> Self:
+        """Return a copy whose statements time out at `deadline`. Such copies share the spare."""
+        other = self._copy()
+        other.patience, other.deadline, other.pool = deadline, deadline, self._spare
+        return other
+
+    def _copy(self) -> Self:
         other = copy.copy(self)
-        other.patience, other.deadline, other.upgrade = deadline or self.patience, deadline, None
-        other._start_pool()
+        other.upgrade = other._doubted_since = None
         return other
 
     @contextmanager
     def session(self) -> Iterator[Session]:
+        """Lend a connection. Open no other session inside this one, as the pool may be small."""
         waiting_threads.append(thread := threading.get_ident())
-        counted, session = False, None
+        borrower, session = object(), None
         try:
             self._check_schema()
-            with self._changed:
-                if not (self._has_room() or self._changed.wait_for(self._has_room, self.patience)):
-                    raise StoreUnavailable(f"every connection to {self.location} is stuck or busy")
-                self._busy, counted = self._busy + 1, True
-                session = self._idle.pop() if self._idle else None
-            if session and not session.usable():
-                unusable, session = session, None
-                unusable.close()
-            session = session or self._connect()
+            session = self._take(borrower)
             session.notification = Notification()
             yield session
             session.publish()
         finally:
-            with self._changed:
-                self._busy -= counted
-                if session is not None:
-                    self._idle.append(session)
-                self._changed.notify_all()
+            self.pool.put(borrower, session)
             waiting_threads.remove(thread)
 
-    def _has_room(self) -> bool:
-        return not self._forking and self._busy < MAX_CONNECTIONS
+    def _take(self, borrower: object) -> Session:
+        until = time.monotonic() + self.patience
+        while True:
+            try:
+                session = self.pool.take(borrower, until)
+            except TimeoutError:
+                stuck = f"every connection to {self.location} is stuck or busy"
+                raise StoreUnavailable(stuck) from None
+            if session and session.owner is self and session.usable():
+                return session
+            if session:
+                session.close()
+            try:
+                session = self._connect()
+            except ServerFull:
+                if not self.pool.make_do(borrower):
+                    raise
+            else:
+                session.owner = self
+                return session
 
     def doubt_schema(self, cause: str) -> StoreUnavailable:
         """Make the next session recheck the schema. Return an error for the caller to raise."""
@@ -202,22 +228,21 @@ class Database(_Queryable):
         if (since := self._doubted_since) is None:
             return
         self.close()
-        with closing(self.dedicated(self.deadline)) as other:
-            with other.session() as session:
-                try:
-                    missing = session.version() == 0
-                except StoreError as error:
-                    self._doubted_since = time.monotonic()
-                    incomplete = f"{self.location} is incomplete; is it being restored?"
-                    raise StoreUnavailable(incomplete) from error
-            if missing and time.monotonic() < since + MISSING_SECONDS:
-                raise StoreUnavailable(f"{self.location} has no tables; is it being restored?")
-            if missing:
-                raise StoreLost(
-                    f"{self.location} was dropped: restore it, or restart to make an empty store"
-                )
-            if self.upgrade:
-                self.upgrade(other)
+        with (other := self._copy()).session() as session:
+            try:
+                missing = session.version() == 0
+            except StoreError as error:
+                self._doubted_since = time.monotonic()
+                incomplete = f"{self.location} is incomplete; is it being restored?"
+                raise StoreUnavailable(incomplete) from error
+        if missing and time.monotonic() < since + MISSING_SECONDS:
+            raise StoreUnavailable(f"{self.location} has no tables; is it being restored?")
+        if missing:
+            raise StoreLost(
+                f"{self.location} was dropped: restore it, or restart to make an empty store"
+            )
+        if self.upgrade:
+            self.upgrade(other)
         self._doubted_since = None
 
     def query(self, sql: str, /, **parameters: object) -> list[Row]:
@@ -236,8 +261,7 @@ class Database(_Queryable):
 
     def close(self) -> None:
         """Close the idle connections. The next session opens another."""
-        with self._changed:
-            _close_all(self._idle)
+        self.pool.close()
 
 
 class StorePart:
@@ -261,51 +285,12 @@ def in_session(
 
 def despite_deadlocks(call: Callable[[bool], T]) -> T:
     """Run `call(False)`. After each deadlock run `call(True)`, for up to DEADLOCK_SECONDS."""
-    repeat, deadline = False, time.monotonic() + DEADLOCK_SECONDS
+    failures, deadline = 0, time.monotonic() + DEADLOCK_SECONDS
     while True:
         try:
-            return call(repeat)
+            return call(failures > 0)
         except Deadlock:
             if time.monotonic() > deadline:
                 raise
-            repeat = True
-
-
-def _close_all(sessions: list[Session]) -> None:
-    while sessions:
-        sessions.pop().close()
-
-
-# No connection may cross a fork: a child that merely inherits an open SQLite file believes that it
-# holds its parent's locks, even on connections of its own. So a fork first closes the idle
-# connections and, on SQLite, waits for those in use.
-_databases: weakref.WeakSet[Database] = weakref.WeakSet()
-fork_lock = threading.Lock()
-
-
-def _before_fork() -> None:
-    fork_lock.acquire()
-    for database in [*_databases]:
-        with database._changed:
-            database._forking = True
-            while database._busy and not database.inheritable:
-                database._changed.wait()
-            database.close()
-
-
-def _after_fork(*, child: bool) -> None:
-    for database in [*_databases]:
-        if child:
-            database._changed, database._busy = threading.Condition(), 0
-            database._idle.clear()  # sessions returned during the fork belong to the parent
-        with database._changed:
-            database._forking = False
-            database._changed.notify_all()
-    fork_lock.release()
-
-
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _after_fork(child=False),
-    after_in_child=lambda: _after_fork(child=True),
-)
+            time.sleep(doubled(0.01, failures, 1.0))
+            failures += 1

@@ -1,5 +1,7 @@
 """What a running job reads and stores as it goes. Each write is fenced by its claim."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
@@ -20,7 +22,7 @@ _BEGIN = f"""
     UPDATE sooner.job
     SET flow_since = started_at,
         flow_payload = CASE WHEN fold_key IS NOT NULL THEN {NEWEST_PAYLOAD} END
-    WHERE seq = :seq AND flow_since IS NULL
+    WHERE seq = :seq AND token = :token AND finished_at IS NULL AND flow_since IS NULL
 """
 _RESET_RETRIES = """
     UPDATE sooner.job SET failures = 0, crashes = 0, losses = 0
@@ -94,8 +96,7 @@ class Journals(StorePart):
     def save(self, claim: Claim, checkpoint: Checkpoint) -> None:
         """Store a flow's new data atomically. Journal rows alone need no explicit transaction."""
         with self._db.session() as session:
-            others = checkpoint.received or checkpoint.events
-            if others or checkpoint.begins or checkpoint.resets_retries:
+            if checkpoint.received or checkpoint.events or checkpoint.resets_retries:
                 with session.transaction():
                     _fence(session, claim)
                     _write(session, claim, checkpoint)
@@ -136,16 +137,20 @@ def _fence(session: Session, claim: Claim) -> None:
 
 
 def _write(session: Session, claim: Claim, checkpoint: Checkpoint) -> None:
-    if checkpoint.begins:
-        session.query(_BEGIN, seq=claim.seq)
     if checkpoint.resets_retries:
         session.query(_RESET_RETRIES, seq=claim.seq)
     saved = checkpoint.entries
     fence = {"seq": claim.seq, "token": claim.token, "follows": checkpoint.follows}
-    if saved and not (len(saved) == 1 and session.query(_ADD_ONE, **fence, **asdict(saved[0]))):
-        rows = [astuple(entry) for entry in saved]
-        if len(session.query(_SAVE, **fence, rows=rows)) < len(rows):
-            raise ClaimLost
+    begin = [(_BEGIN, fence)] if checkpoint.begins else []
+
+    def stores_all(sql: str, values: Mapping[str, object]) -> bool:
+        return len(session.commit([*begin, (sql, {**fence, **values})], claim.seq)[-1]) == len(
+            saved
+        )
+
+    added = not saved or (len(saved) == 1 and stores_all(_ADD_ONE, asdict(saved[0])))
+    if not (added or stores_all(_SAVE, {"rows": [astuple(entry) for entry in saved]})):
+        raise ClaimLost
     if checkpoint.received:
         messages.remove(session, checkpoint.received)
     if checkpoint.events and not events.add(session, claim, checkpoint.events):

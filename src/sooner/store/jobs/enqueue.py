@@ -83,6 +83,8 @@ class Inserter(StorePart):
                 assign_series(session, special)
                 locks = _keys_to_lock(special) if special and connection is None else ()
                 with session.transaction(*locks) if atomic else nullcontext():
+                    if any(job.named for job in special):  # an open transaction may hold an id
+                        session.limit_lock_waits()
                     if repeat:  # after a deadlock, take a lock so that repeats run one at a time
                         session.query("SELECT {take_turns sooner.job}")
                     if (only_if and not only_if(session)) or not jobs:

@@ -39,6 +39,10 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
     setup, *early = _receive(channel, None)
     assert isinstance(setup, ChildSetup)
     sys.path[:] = setup.path
+    if setup.relay:  # This comes first, as importing the app may use its store.
+        from sooner.store.engines.postgres.engine import use_relay
+
+        use_relay(*setup.relay)
     app = load_app(setup.app, setup.url)
     logs.configure(setup.log_format, patience=LOG_PATIENCE)
     if missing := set(setup.tasks) - app.tasks.keys():

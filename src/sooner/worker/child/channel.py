@@ -23,6 +23,7 @@ class ChildSetup(_Message):
     log_format: str
     isolated: bool = False  # Whether it is for jobs that need a process of their own.
     slots: int = 1
+    relay: tuple[int, str] | None = None  # From `Database.serve_worker`.
 
 
 class TaskJobs(Struct, array_like=True):

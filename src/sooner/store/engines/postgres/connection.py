@@ -9,7 +9,7 @@ import selectors
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from sooner.store.engines.postgres.url import Address
 
 SILENCE_SECONDS = 5.0  # after this long with no answer, we ask whether the server is still working
 MAX_PREPARED = 512
+ECHO_SECONDS = 1.0  # how long a notification may take to come through a proxy
 
 Query = tuple[bytes, Sequence[object]]  # a statement with numbered parameters, and their values
 
@@ -72,8 +73,15 @@ class Connection:
     Every method raises `psycopg.Error`, which the engine turns into one of Sooner's errors.
     """
 
-    def __init__(self, address: Address, patience: float, deadline: float | None) -> None:
-        self._address, self._patience = address, patience
+    def __init__(
+        self,
+        address: Address,
+        patience: float,
+        deadline: float | None,
+        another: Callable[[], AbstractContextManager["Connection"]],
+        proxy_keeps_sessions: Callable[["Connection"], bool],
+    ) -> None:
+        self._address, self._patience, self._another = address, patience, another
         # Each statement starts with this SQL comment, so that we can find it in pg_stat_activity.
         self._tag = f"/* {os.urandom(6).hex()} */ ".encode()
         self._prepared: dict[tuple[bytes, object], bytes] = {}
@@ -87,18 +95,19 @@ class Connection:
         self._selector.register(self.fd, selectors.EVENT_READ)
         self._deadline: float | None = deadline or max(patience, SILENCE_SECONDS)
         try:
-            self._set_up(deadline)
+            self._set_up(deadline, proxy_keeps_sessions)
         except BaseException:
             self.close()
             raise
         self._deadline = deadline
 
-    def _set_up(self, deadline: float | None) -> None:
+    def _set_up(self, deadline: float | None, keeps: Callable[["Connection"], bool]) -> None:
         info = self._psycopg.info
         if info.parameter_status("server_encoding") not in ("UTF8", "SQL_ASCII"):
             raise StoreError(f"{self._address} cannot hold all text: use a database in UTF8")
         [(pid, self.standby)] = self.script("SELECT pg_backend_pid(), pg_is_in_recovery()")
-        self.direct = pid == info.backend_pid  # a pooler gives its clients a made-up process id
+        # A direct connection has one server process to itself. A proxy makes up a process id.
+        self.direct = pid == info.backend_pid or keeps(self)
         settings = _SETTINGS | {
             "lock_timeout": f"'{math.ceil(1000 * self._patience)}'",
             "statement_timeout": f"'{math.ceil(1000 * (deadline or 0))}'",
@@ -114,6 +123,23 @@ class Connection:
             access = "" if self.standby else ", READ WRITE"
             self.begin = [f"BEGIN ISOLATION LEVEL READ COMMITTED{access}", configure]
 
+    def keeps_its_session(self) -> bool:
+        """Find out if a proxy leaves us one server process, even between transactions.
+
+        A notification that reaches us while we are idle proves that. The process ids are compared
+        first, which catches most poolers without leaving a LISTEN on a connection that they share.
+        """
+        with self._another() as other:
+            ask, channel = "SELECT pg_backend_pid()", f"sooner_{os.urandom(6).hex()}"
+            ours, theirs, *later = [each.script(ask) for each in (self, other, other, self, self)]
+            if ours == theirs or later != [theirs, ours, ours]:
+                return False
+            self.script(f"LISTEN {channel}")
+            other.script(f"NOTIFY {channel}")
+            woken = bool(self._selector.select(ECHO_SECONDS))
+            same = self.script(f"UNLISTEN {channel}; {ask}") == ours
+            return woken and same and bool(list(iter(self.server.notifies, None)))
+
     def script(self, text: str) -> list[Row]:
         """Run statements that have no parameters, and return the rows of the last."""
         self._answers()
@@ -123,7 +149,7 @@ class Connection:
     def execute(self, queries: Sequence[Query]) -> list[list[Row]]:
         """Run statements, sending each without waiting for the answer to the one before."""
         if not self.direct:
-            return list(map(self._execute_behind_pooler, queries))
+            return [self.commit([query])[0] for query in queries]
         senders = list(map(self._sender, queries))
         posted = self._unanswered
         if len(senders) == 1 and not posted:  # a pipeline would hold the GIL while it sends
@@ -133,18 +159,21 @@ class Connection:
             self._send(send)
         return list(map(self._rows, self._answers()[posted:]))
 
-    def _execute_behind_pooler(self, query: Query) -> list[Row]:
-        """Run a statement, in a new transaction if none is open: a pooler keeps no settings."""
+    def commit(self, queries: Sequence[Query]) -> list[list[Row]]:
+        """Run statements in one round trip, and in one transaction: the open one, or a new one."""
+        if self.direct and len(queries) == 1:
+            return self.execute(queries)
         self._answers()
-        queries, position = [query], 0
-        if self.idle:
-            queries = [*((text.encode(), ()) for text in self.begin), query, (b"COMMIT", ())]
-            position = len(self.begin)
-        self.post(queries)
+        if opens := self.idle and not self.direct:  # only a transaction has our settings
+            begin = [(text.encode(), ()) for text in self.begin]
+            self.post([*begin, *queries, (b"COMMIT", ())])
+        else:
+            self.post(queries)
         [results] = self._answers()
-        if position and not self.idle:  # the statement has failed, so the COMMIT was skipped
+        if opens and not self.idle:  # a statement has failed, so the COMMIT was skipped
             self.script("ROLLBACK")
-        return self._rows(results, position)
+        own = _checked(results)[len(self.begin) : -1] if opens else _checked(results)
+        return [self._rows([result]) for result in own]
 
     def post(self, queries: Sequence[Query]) -> None:
         """Send statements without waiting. A later query discards any results still unread."""
@@ -191,8 +220,8 @@ class Connection:
         self.server.exit_pipeline_mode()
         return answers[:-1]
 
-    def _rows(self, results: list[PGresult], position: int = -1) -> list[Row]:
-        result = _checked(results)[position]
+    def _rows(self, results: list[PGresult]) -> list[Row]:
+        result = _checked(results)[-1]
         if not result.ntuples:
             return []
         self._adapter.set_pgresult(result)
@@ -244,8 +273,7 @@ class Connection:
 
     def _is_working(self) -> bool | None:
         """Ask, on another connection, if the server is running our statement. None is unknown."""
-        seconds = SILENCE_SECONDS
-        with suppress(psycopg.Error), closing(Connection(self._address, seconds, seconds)) as other:
+        with suppress(psycopg.Error, StoreError), self._another() as other:
             [[(working, visible)]] = other.execute([(_IS_WORKING, [self._tag.decode()])])
             return bool(working) if visible else None
         return None

@@ -1,20 +1,31 @@
 """The PostgreSQL engine: sessions on our connections or a caller's, and their errors."""
 
 import logging
+import re
+import socket
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import psycopg
 
-from sooner.errors import Deadlock, InvalidInput, StoreError, StoreFull, StoreUnavailable
+from sooner.errors import (
+    Deadlock,
+    InvalidInput,
+    ServerFull,
+    StoreError,
+    StoreFull,
+    StoreUnavailable,
+)
 from sooner.store.engines.callers.drivers import Driver, adapt, sqlstate_of
 from sooner.store.engines.database import Database, Row, Session, Statement
 from sooner.store.engines.notation import bindable, for_libpq, for_postgres
 from sooner.store.engines.notifications import Listener, PollingListener, Topic
-from sooner.store.engines.postgres.connection import Connection, StatementError
+from sooner.store.engines.postgres import connection as postgres_connection
+from sooner.store.engines.postgres.connection import Connection, Query, StatementError
 from sooner.store.engines.postgres.listener import PostgresListener
+from sooner.store.engines.postgres.relay import Relay, RelayedConnection
 from sooner.store.engines.postgres.url import Address
 
 T = TypeVar("T")
@@ -23,10 +34,15 @@ MAX_MESSAGE = 8000
 # A lock's name is hashed to one of this many advisory locks, as a server has only a few thousand.
 LOCK_STRIPES = 256
 MAX_ALIASES = 1000
+WORKER_CONNECTIONS = 2  # in a worker's pool; its listener and the spare make four
+BRIEF_LOCK_WAIT = "50ms"
+_ALSO_IN_KEY = ("service", "hostaddr", "options")
 
 # These SQLSTATEs, or classes of them, mean that the server is away or that its tables have changed.
 _AWAY = ("08", "25006", "25P03", "25P04", "28", "40", "53", "55", "57", "58")
 _NOT_OUR_SCHEMA = ("0A000", "3F000", "42703", "42P01", "42P10")
+# How PostgreSQL and PgBouncer refuse a connection for lack of room. libpq gives no SQLSTATE there.
+_FULL = re.compile("too many (clients|connections)|connection slots are|no more connections")
 
 # A database's name and its server's start time tell it from any other, whatever its address.
 _IDENTITY = """
@@ -44,9 +60,17 @@ _GRANTS = """
     FROM pg_class, aclexplode(relacl) WHERE oid = 'sooner.job'::regclass AND grantee <> relowner
 """
 
+_doors: dict[str, socket.socket] = {}  # in a worker's child, the way to its store, by `_key`
+
+
+def use_relay(fd: int, key: str) -> None:
+    """Have this process reach its worker's store through the supervisor, from any `App`."""
+    _doors[key] = socket.socket(fileno=fd)
+    _doors[key].set_inheritable(False)
+
 
 class PostgreSQL(Database):
-    inheritable = True
+    on_server = True
     many_writers = True
 
     def __init__(self, url: str, *, allow_standby: bool = False) -> None:
@@ -57,25 +81,75 @@ class PostgreSQL(Database):
         self.schema = self.address.schema
         # The addresses of callers' connections that reach this database. True if with no pooler.
         self._aliases: dict[Hashable, bool] = {}
+        # Whether the proxy at our address keeps sessions, once known. Copies share this list.
+        self._proxy: list[bool] = []
+        # This names the store in any process, even if each makes a password of its own.
+        self._key = repr([self.location, *map(self.address.parameters.get, _ALSO_IN_KEY)])
+        self._relay: Relay | None = None
+
+    @property
+    def in_worker(self) -> bool:
+        return self._relay is not None or self._key in _doors
+
+    def serve_worker(self) -> tuple[int, str]:
+        self.pool.size, self.pool.wide_until = WORKER_CONNECTIONS, 0.0
+        self._relay = Relay(self._lend, self.explain, self.patience)
+        return self._relay.door.fileno(), self._key
 
     def _connect(self) -> "_Own":
+        door = _doors.get(self._key)
+        return _Own(self, RelayedConnection(door) if door else self._open())
+
+    def _open(self) -> Connection:
         try:
-            connection = Connection(self.address, self.patience, self.deadline)
+            connection = Connection(
+                self.address, self.patience, self.deadline, self._another, self._keeps_sessions
+            )
         except psycopg.Error as failure:
+            if _FULL.search(cause := self._cause(failure)):
+                raise ServerFull(
+                    f"{self.location} has no connection to spare, so close some of its clients or"
+                    f" raise its limit: {cause}"
+                ) from None
             raise self.explain(failure) from None  # the original's traceback holds the password
         if connection.standby and not self._allow_standby:
             connection.close()
             raise StoreUnavailable(f"{self.location} is unavailable: it is a read-only standby")
-        return _Own(self, connection)
+        return connection
+
+    @contextmanager
+    def _lend(self) -> Iterator[Connection]:
+        with self.session() as session:
+            yield cast(Connection, cast(_Own, session).connection)
+
+    @contextmanager
+    def _another(self) -> Iterator[Connection]:
+        """Open the spare connection, for a question that one connection asks about itself."""
+        with (
+            closing(self.dedicated(postgres_connection.SILENCE_SECONDS)) as db,
+            db._lend() as spare,
+        ):
+            yield spare
+
+    def _keeps_sessions(self, connection: Connection) -> bool:
+        """Say whether our proxy keeps sessions. Until that is known, the safe answer is no."""
+        if not self._proxy and self.pool is not self._spare:
+            with suppress(StoreUnavailable, StatementError):
+                self._proxy[:] = [connection.keeps_its_session()]
+        return any(self._proxy)
 
     def _subscribe(self, topic: Topic) -> Listener:
+        if self.in_worker and topic != "work":  # a worker has a connection for one listener only
+            return PollingListener()
         with ExitStack() as unless_used:
-            session = unless_used.enter_context(closing(self._connect()))
-            if session.connection.direct:
-                session.run(f'LISTEN "{self.schema}.{topic}"')
+            connection = unless_used.enter_context(closing(self._open()))
+            if connection.direct:
+                _Own(self, connection).run(f'LISTEN "{self.schema}.{topic}"')
                 unless_used.pop_all()
-                return PostgresListener(session.connection, self.explain)
-        message = "%s is behind a pooler, which passes no notifications; polling instead"
+                return PostgresListener(connection, self.explain)
+        if not self._proxy:
+            raise StoreUnavailable(f"cannot tell yet if {self.location} passes notifications")
+        message = "%s is behind a pooler in transaction mode, so no notifications come; polling"
         self.say_once(logging.INFO, message, self.location)
         return PollingListener()
 
@@ -110,13 +184,20 @@ class PostgreSQL(Database):
             with self.session() as session:
                 yield session
 
+    def _cause(self, failure: psycopg.Error) -> str:
+        return self.address.redact(" ".join(str(failure).split()))
+
     def explain(self, failure: psycopg.Error) -> StoreError:
-        cause, sqlstate = self.address.redact(" ".join(str(failure).split())), failure.sqlstate
+        cause, sqlstate = self._cause(failure), failure.sqlstate
         if sqlstate is None and not isinstance(failure, psycopg.OperationalError):
             sqlstate = "22000"  # psycopg itself refused a value
         if sqlstate is None:
             self.close()  # this connection was lost, so the pool's idle ones are probably dead too
-        if sqlstate == "40P01":
+        if sqlstate == "26000":  # a prepared statement is gone
+            self._proxy.clear()
+            self.doubt_schema(cause)  # this has the next session replace the pool's connections
+            return StoreUnavailable(f"the proxy at {self.location} has stopped keeping sessions")
+        if sqlstate == "40P01" or (sqlstate == "55P03" and self.in_worker):
             return Deadlock(f"{self.location} undid the call, so try it again: {cause}")
         if sqlstate == "53100":
             return StoreFull(f"{self.location} is full: {cause}")
@@ -204,7 +285,7 @@ class _PostgresSession(Session):
 
 
 class _Own(_PostgresSession):
-    def __init__(self, database: PostgreSQL, connection: Connection) -> None:
+    def __init__(self, database: PostgreSQL, connection: Connection | RelayedConnection) -> None:
         super().__init__(database, "; ".join(connection.begin), "COMMIT", "ROLLBACK")
         self.connection = connection
 
@@ -218,14 +299,26 @@ class _Own(_PostgresSession):
         return self.queries([(sql, parameters)])[0]
 
     def queries(self, statements: Sequence[Statement]) -> list[list[Row]]:
-        bound = []
+        try:
+            return self.connection.execute(self._bind(statements))
+        except psycopg.Error as failure:
+            raise self._database.explain(failure) from failure
+
+    def commit(self, statements: Sequence[Statement], rank: int) -> list[list[Row]]:
+        if isinstance(self.connection, RelayedConnection) and self._locks is None:
+            return self.connection.commit(self._bind(statements), rank)
+        return super().commit(statements, rank)
+
+    def limit_lock_waits(self) -> None:
+        if self._database.in_worker:
+            self.run(f"SET LOCAL lock_timeout = '{BRIEF_LOCK_WAIT}'")
+
+    def _bind(self, statements: Sequence[Statement]) -> list[Query]:
+        bound: list[Query] = []
         for sql, parameters in statements:
             text, names = for_libpq(sql, self._database.schema)
             bound.append((text, [bindable(parameters[name]) for name in names]))
-        try:
-            return self.connection.execute(bound)
-        except psycopg.Error as failure:
-            raise self._database.explain(failure) from failure
+        return bound
 
     def publish(self) -> None:
         if messages := self.notification.messages(MAX_MESSAGE):
