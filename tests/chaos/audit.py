@@ -1,5 +1,6 @@
 """What must be true after any run. Each check names the jobs that break it."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
@@ -10,6 +11,7 @@ from msgspec import Struct
 from sooner.core.attempts import Failure
 from sooner.store import Store
 from tests.chaos.tasks import DELAY, DOOMED, FLOWS, RATE, Call, Noted, Receipt
+from tests.chaos.workloads import PARCEL
 from tests.flows.programs import History, generate, named_error
 
 _FAILED = ("failed", "expired")
@@ -66,6 +68,7 @@ class Evidence(Struct):
     clock_steps: int
     heard: dict[str, str]  # the type of each error that `on_failure` was told of, by job
     notes: list[Noted]  # what the runs of flows saw
+    returned_at: dict[str, list[float]]  # by producer, when the enqueue of each parcel returned
 
     def runs(self, task: str | None = None) -> Iterator[tuple[Job, Receipt]]:
         """The runs whose results the store accepted."""
@@ -192,12 +195,18 @@ def over_a_tenants_rate(evidence: Evidence) -> Iterator[str]:
 
 
 def out_of_turn(evidence: Evidence) -> Iterator[str]:
-    """The jobs are in the order in which the store took them."""
-    latest: dict[str, float] = defaultdict(float)
+    """The jobs are in the order in which the store took them. Overlapping enqueues have none."""
+    lines: dict[str, list[tuple[str, float, float]]] = defaultdict(list)
     for job, run in evidence.runs("locking"):
-        if run.started_at < latest[run.call.key]:
+        producer, parcel = job.id.partition("-")[0], run.call.number // PARCEL
+        # A parcel is first sent after the one before it has returned.
+        sent_after, returned_at = [0.0, *evidence.returned_at[producer], math.inf][parcel:][:2]
+        if any(
+            run.started_at < finished_at and (by == producer or enqueued_by <= sent_after)
+            for by, enqueued_by, finished_at in lines[run.call.key]
+        ):
             yield job.id
-        latest[run.call.key] = run.finished_at
+        lines[run.call.key].append((producer, returned_at, run.finished_at))
 
 
 def doubled_ticks(evidence: Evidence) -> Iterator[str]:

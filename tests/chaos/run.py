@@ -320,7 +320,8 @@ class _Run:
         return any(excuse.covers(since, until) for excuse in self.excuses)
 
     def report(self) -> Report:
-        parcels = [parcel for name in PRODUCERS for parcel in acknowledged(self.folder, name)]
+        logs = {name: acknowledged(self.folder, name) for name in PRODUCERS}
+        parcels = [parcel for log in logs.values() for parcel in log]
         ids = [id for p in parcels if not self.forgotten(p.sent_at, p.returned_at) for id in p.ids]
         sightings: list[Sighting] = [
             (id, state, read_receipt(result))
@@ -336,7 +337,17 @@ class _Run:
         heard = dict(line.split() for line in told)
         notes = msgspec.json.Decoder(Noted).decode_lines((self.folder / "notes").read_bytes())
         evidence = Evidence(
-            self.began_at, ids, sightings, jobs, runs, self.excuses, timed_out, steps, heard, notes
+            began_at=self.began_at,
+            acknowledged=ids,
+            sightings=sightings,
+            jobs=jobs,
+            effects=runs,
+            excuses=self.excuses,
+            timed_out=timed_out,
+            clock_steps=steps,
+            heard=heard,
+            notes=notes,
+            returned_at={name: [each.returned_at for each in log] for name, log in logs.items()},
         )
         effects = Counter(run.job for run in runs if not run.task.endswith("flow"))
         flows = [job for job in jobs.values() if job.task in FLOWS]
