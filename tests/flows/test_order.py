@@ -583,6 +583,63 @@ def test_each_task_that_asyncio_run_cancels_may_finish_its_clean_up(embedded):
     assert seen == [seen[0]] * 2
 
 
+def test_an_error_that_ends_asyncio_run_stays_when_it_cancels_a_running_step(embedded):
+    @sooner.step
+    async def fails() -> None:
+        raise LookupError(secrets.token_hex(5))
+
+    @sooner.step
+    async def stalls() -> None:
+        await asyncio.Event().wait()
+
+    async def main():
+        await asyncio.gather(fails(), stalls())
+
+    @embedded.task(retries=0)
+    def work() -> None:
+        try:
+            asyncio.run(main())
+        except LookupError as error:
+            seen.append(str(error))
+        sooner.sleep(3600)
+
+    seen, job = [], work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    job.result(0)
+    assert seen == [seen[0]] * 2
+
+
+def test_a_flow_leaves_its_slot_though_its_loop_ended_as_a_step_was_being_stored(
+    embedded, monkeypatch
+):
+    save, is_saving, tasks = embedded.store.journals.save, threading.Event(), []
+
+    def save_slowly(claim, checkpoint):
+        if any(entry.result == '"left behind"' for entry in checkpoint.entries):
+            is_saving.set()
+            time.sleep(0.1)
+        return save(claim, checkpoint)
+
+    @sooner.step
+    async def left_behind() -> str:
+        return "left behind"
+
+    async def main():
+        tasks.append(asyncio.create_task(left_behind()))
+        while is_first_run() and not is_saving.is_set():
+            await read_a_socket(0.001)
+
+    @embedded.task(retries=0)
+    def work() -> None:
+        asyncio.run(main())
+        asyncio.run(asyncio.wait_for(sooner.areceive("go"), 20))
+
+    monkeypatch.setattr(embedded.store.journals, "save", save_slowly)
+    job = work.enqueue()
+    run_jobs(embedded)
+    assert job.refresh().state in ("blocked", "scheduled")
+
+
 def test_a_call_made_while_a_races_winner_was_being_stored_keeps_its_entry(embedded, monkeypatch):
     save, has_run = embedded.store.journals.save, threading.Event()
 

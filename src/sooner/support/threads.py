@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
     import asyncio
-    from concurrent.futures import Executor
+    from concurrent.futures import Executor, Future
 
 P = ParamSpec("P")
 S = TypeVar("S")
@@ -46,8 +46,8 @@ def threaded(
     return twin
 
 
-def in_background(call: Callable[[], None]) -> None:
-    _executor().submit(call)
+def in_background(call: Callable[[], None]) -> "Future[None]":
+    return _executor().submit(call)
 
 
 def in_own_thread(call: Callable[[], T]) -> "asyncio.Future[T]":

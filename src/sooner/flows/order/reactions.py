@@ -68,7 +68,8 @@ class Reactions:
 
     def to_undo(self, error: BaseException | None, scope: str) -> list[Entry]:
         """Return the calls that a retry should repeat, after `error` (None for a cancel)."""
-        causes = list(self.causes(error))
+        # A step's exception may have as its context one that the flow around it is handling.
+        causes = (entry for entry in self.causes(error) if entry.scope == scope)
         undone = [entry for entry in causes if not self.has_reacted_to(entry)]
         undo_all = error is None or bool(undone)
         for entry, at in list(self._seen_at.pop(scope, {}).items()):

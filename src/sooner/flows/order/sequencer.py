@@ -46,7 +46,7 @@ class Sequencer:
         self._arrived: deque[Entry] = deque()  # steps and threads that have just finished
         self._overtaken: dict[Entry, Entry] = {}  # each call the replay skipped, and its successor
         self._unrecorded: Entry | None = None  # a thread's result just delivered but not stored
-        self._saving = 0  # how many steps' outcomes are being written
+        self._saving: dict[Entry, ThreadFuture[None]] = {}  # the outcomes that are being written
         self._in_order = threading.Lock()  # makes steps be delivered in the order of their writes
         self._busy = self.closed = False  # `_busy`: a poll, a write or a pause is under way
         self._poll_at = self._stuck_at = math.inf
@@ -101,12 +101,13 @@ class Sequencer:
                 self._on_loop(saved)
 
         def saved() -> None:
-            self._saving -= 1
+            self._saving.pop(entry, None)
             self.arrive(entry)
 
-        self._saving += 1
         ended.outside = len(self.watch.in_io)
-        in_background(write)
+        self._saving[entry] = in_background(write)
+        if self.closed:
+            self._wait_for_saves()
 
     def arrive(self, entry: Entry) -> None:
         self._calls.end_step(entry)
@@ -178,6 +179,14 @@ class Sequencer:
         for wait in (*self._pending.waits.values(), *self._kept.values()):
             wait.release()
         self._turns, self._starting, self._kept, self._pending.waits = {}, {}, {}, {}
+        self._wait_for_saves()
+
+    def _wait_for_saves(self) -> None:
+        """Block a sync job's own loop, which may stop before it hears that a step was stored."""
+        while self._saving and not isinstance(self._calls.run.main, asyncio.Task):
+            entry, write = self._saving.popitem()
+            write.result()
+            self._calls.end_step(entry)
 
     def _start(self) -> None:
         """Start tracking the flow's tasks. In a sync job's `asyncio.run`, stop when that ends."""
