@@ -16,9 +16,12 @@ from sooner.core import checks
 from sooner.core.records import STATES, JobRecord, Scope, Selection, State
 from sooner.store import Store
 from sooner.store.queries import flows, job_detail
-from sooner.support.text import duration, printable, progress
+from sooner.store.queries.effects import effect_of
+from sooner.store.queries.waiting import waiting_flows
+from sooner.support.text import duration, one_line, printable, progress
 
 MAX_ARGUMENTS = 2000  # `show` cuts arguments and results at this length, except with --json.
+_FILTERS = ("task", "queue", "label", "tenant", "schedule", "flow", "waiting_for", "text")
 _STATE = click.Choice(STATES, case_sensitive=False)
 
 
@@ -44,13 +47,19 @@ def _with_selection(command: Command) -> Command:
     @click.option("--queue", help="Only jobs in this queue.")
     @click.option("--label", help="Only jobs with this label.")
     @click.option("--tenant", help="Only jobs of this tenant.")
+    @click.option("--schedule", help="Only jobs that this schedule made.")
+    @click.option("--flow", metavar="ID", help="Only jobs that this flow enqueued or joined.")
+    @click.option("--waiting-for", help="Only flows that wait for: sleep, join or receive[:NAME].")
+    @click.option("--text", help="Only jobs with this in their names, arguments or error.")
     @functools.wraps(command)
     def run(store: Store, ids: tuple[str, ...], states: tuple[State, ...], **rest: Any) -> None:
         for missing in set(ids) - {record.id for record in store.jobs.get_many(ids)}:
             store.jobs.get(missing)  # This raises, so that a mistyped id is not passed over.
-        names = {name: rest.pop(name) for name in ("task", "queue", "label", "tenant")}
+        names = {name: rest.pop(name) for name in _FILTERS}
         if names["tenant"] is not None:  # `--tenant "$UNSET"` must not select tenantless jobs.
             checks.name(names["tenant"], "--tenant")
+        if names["text"] == "":  # Nor must `--text "$UNSET"` select every job.
+            raise click.UsageError("--text must not be empty")
         command(store, Selection(ids=ids or None, states=states, **names), **rest)
 
     return run
@@ -76,7 +85,7 @@ def list_(store: Store, selection: Selection, limit: int, as_json: bool) -> None
         "tenant": [job.tenant for job in shown],
         "state": [job.state for job in shown],
         "enqueued": [_moment(job.enqueued_at) for job in shown],
-        "error": [f"{job.error or ''!s:.60}" for job in shown],
+        "error": [one_line(f"{job.error or ''!s:.60}") for job in shown],
     }
     used = {header: cells for header, cells in columns.items() if any(cells)}
     print_table(list(used), [*zip(*used.values(), strict=True)], left=len(used), whole=1)
@@ -100,7 +109,7 @@ def show(store: Store, id_: str, as_json: bool) -> None:
     lines = _facts(job, paused or 0.0) | {"messages": flows.unread_text(messages, unread)}
     for attempt in earlier:
         ran = duration(attempt.finished_at - attempt.started_at)
-        cause = f": {attempt.error}" if attempt.error else ""
+        cause = f": {one_line(str(attempt.error))}" if attempt.error else ""
         lines[f"attempt {attempt.number}"] = f"{attempt.ending} after {ran}{cause}"
     for name, value in lines.items():
         if value:
@@ -126,7 +135,7 @@ def _facts(job: JobRecord, paused: float) -> dict[str, str | None]:
         "folded into": job.folded_into,
         "attempts": str(job.attempt),
         "result": _shortened(job.result) if job.state == "succeeded" and not job.error else None,
-        "error": str(job.error or ""),
+        "error": one_line(str(job.error or "")),
     }
 
 
@@ -155,10 +164,30 @@ def steps(store: Store, id_: str, as_json: bool) -> None:
     rows = []
     for step in found:
         value = "" if step.value is None else msgspec.json.encode(step.value).decode()
-        told = f"{step.error.message if step.error else value:.60}"
+        told = one_line(f"{step.error.message if step.error else value:.60}")
         when = _moment(step.started_at), duration(step.seconds(now))
         rows.append((step.number or "", step.title, step.outcome, told, *when))
     print_table(("number", "step", "state", "value", "started", "time"), rows, left=5)
+
+
+@jobs.command()
+@with_store
+@json_option
+def waiting(store: Store, as_json: bool) -> None:
+    """Count the suspended flows by what they wait for. `list --waiting-for` lists them."""
+    with store.db.session() as session:
+        found, now = waiting_flows(session), session.now()
+    if as_json:
+        print_json(found)
+        return
+    rows = [
+        (g.waiting_for, g.task, g.flows, duration(max(0.0, now - g.since))) for g in found.groups
+    ]
+    print_table(("waiting for", "task", "flows", "longest"), rows, left=2, whole=1)
+    if not found.complete:
+        click.echo("So many flows wait that only the newest were counted.")
+    elif not rows:
+        click.echo("No flow is waiting.")
 
 
 @jobs.command()
@@ -222,7 +251,12 @@ def retry(store: Store, selection: Selection, everything: bool, restart: bool) -
         selection = replace(selection, states=("failed",))
     rule = "a job must be failed, expired or cancelled, and its parents must not be"
     retrying = functools.partial(store.control.retry, restart=restart)
+    with store.db.session() as session:
+        left_failed = effect_of(session, "retry", selection).flow_ids
     _change(retrying, selection, everything, "Retried", rule)
+    if left_failed:
+        named = printable(" ".join(left_failed[:20])) + " ..." * (len(left_failed) > 20)
+        click.echo(f"Their parent flows stay failed until they are retried too: {named}")
 
 
 @jobs.command()

@@ -22,10 +22,10 @@ from sooner.insight.report.verdicts import name_occupants
 from sooner.store import Store
 from sooner.store.engines.database import Session
 from sooner.store.queries import flows, job_detail
-from sooner.store.queries.flows import Step
+from sooner.store.queries.flows import Child, Children, Step
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.queries.present import Snapshot
-from sooner.support.text import count, duration, progress, quoted
+from sooner.support.text import count, duration, one_line, progress, quoted
 
 MAX_SHOWN = 50  # this many of a flow's latest steps are read, and as many unread messages
 MAX_PRINTED = 20  # the text has this many of the latest steps, and as many attempts
@@ -56,6 +56,7 @@ class FlowState(Struct):
     suspended: bool = False
     joining: int = 0  # how many unfinished jobs it waits for
     deadline: float | None = None  # while suspended: when a timer such as asyncio.timeout is due
+    children: Children | None = None
 
     @property
     def progress_text(self) -> str:
@@ -230,7 +231,8 @@ def _flow(session: Session, job: JobDetail) -> FlowState | None:
         return None
     deadline = job_detail.open_waits(session, job).get("timer")
     suspended = job.row.deferred_by == "suspension"
-    return FlowState(steps, total, messages, unread, reported, suspended, job.joining, deadline)
+    found = FlowState(steps, total, messages, unread, reported, suspended, job.joining, deadline)
+    return replace(found, children=flows.sum_up_children(session, job.timing.seq))
 
 
 def _waits_text(flow: FlowState, now: float) -> str:
@@ -279,8 +281,11 @@ def _outcome(found: Explanation) -> str:
     if found.state == "running":
         ran = f"It has been running for {duration(found.run_so_far)}, after a wait of {waited}."
         return ran + lent + _CANCELLING * found.cancelling
-    fate = "was cancelled" if found.state == "cancelled" else found.state
+    fate: str = "was cancelled" if found.state == "cancelled" else found.state
     cause = f" ({quoted(last.error.splitlines()[0])})" if last.error else ""
+    steps = found.flow.steps if found.flow and found.state == "failed" else []
+    if ended_in := [step.title for step in steps if step.error and step.finished_at is None]:
+        fate += f" at {ended_in[-1]}"
     if found.run is None:
         return f"It {fate} after a wait of {waited}{cause}."
     it = "In all it" if found.flow and found.flow.total else "It"
@@ -293,6 +298,7 @@ def _text(found: Explanation) -> str:
     flow = found.flow or FlowState()
     told = {"Waited": f"{duration(found.wait)}: {shares(found.causes)}" if found.causes else ""}
     told["Progress"], told["Messages"] = flow.progress_text, flow.unread_text
+    told |= _children_text(flow.children) if flow.children else {}
     told["Behind"] = name_occupants(found.behind, found.priority)
     told["Blocked by"] = ", ".join(f"{id_} ({state})" for id_, state in found.waiting_for.items())
     if found.ahead:
@@ -328,6 +334,17 @@ def _text(found: Explanation) -> str:
     )
 
 
+def _children_text(children: Children) -> dict[str, str]:
+    def named(child: Child) -> str:
+        return f"{child.id} ({child.task}, {child.state}, {duration(child.seconds)})"
+
+    return {
+        "Children": ", ".join(f"{jobs:,} {state}" for state, jobs in children.states.items()),
+        "Failed": ", ".join(map(named, children.failed)),
+        "Slowest": named(children.slowest) if children.slowest else "",
+    }
+
+
 def _steps_text(flow: FlowState, now: float) -> Iterator[str]:
     if steps := flow.steps[-MAX_PRINTED:]:
         yield "Steps" + (f", the last {len(steps)} of {flow.total:,}" * (flow.total > len(steps)))
@@ -353,7 +370,8 @@ def _timeline_text(entries: Sequence[TimelineEntry]) -> Iterator[str]:
         causes = f": {shares(entry.causes)}" if entry.causes and len(entries) > 1 else ""
         yield event(entry.since, f"{opening}{verb} {duration(entry.wait)}{causes}")
         is_last = number == len(entries)  # the summary above the timeline shows the last error
-        ending = f"{entry.ending} ({entry.error})" if entry.error and not is_last else entry.ending
+        error = "" if is_last else one_line(entry.error or "")
+        ending = f"{entry.ending} ({error})" if error else entry.ending
         if entry.started_at is not None:
             resumed = number > 1 and entries[number - 2].ending in _RESUMED
             subject = "resumed and" if resumed else f"attempt {number}"

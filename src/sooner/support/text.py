@@ -29,6 +29,11 @@ def printable(text: str, *, lines: bool = False) -> str:
     return _CONTROLS.sub(lambda m: m[0] if m[0] in kept else ascii(m[0])[1:-1], text)
 
 
+def one_line(text: str) -> str:
+    """Fit text such as an error's message on one line, with a space for each line break."""
+    return printable(re.sub(r"[ \t\r\n]+", " ", text).strip())
+
+
 def quoted(text: str) -> str:
     """Mark text from a job, such as its error, inside a sentence that the view token may read."""
     return "“" + text.replace("”", '"') + "”"

@@ -14,7 +14,7 @@ from sooner.support.text import HIDDEN, without_quotes
 # A filter on arguments or errors would give them away by what it matches, so `text` is not here.
 _PARAMETERS = """
     token did window start before resume after limit offset wait
-    id relation state task queue tenant label cause name
+    id relation state task queue tenant label cause name schedule flow waiting_for event
 """
 # The fields and template variables whose text is a name or Sooner's own words. Records inside
 # such a field are still checked by their own fields.
@@ -24,6 +24,7 @@ _PUBLIC = """
     state states shown_state kind ending severity scope filters external policy workers store
     cause causes seconds waits unserved successes last_minute hogs status verdict
     summary advice evidence doubt reason notes follows expression zone last
+    blocked_by worker step
 """
 PARAMETERS, PUBLIC = frozenset(_PARAMETERS.split()), frozenset(_PUBLIC.split())
 

@@ -29,22 +29,27 @@ _PARTS |= dict.fromkeys(("attempt", "journal", "message", "progress", "event"), 
 def delete_unneeded(
     session: Session, seqs: Collection[int], states: Collection[State], *, pruning: bool = False
 ) -> list[int]:
-    """Delete those of `seqs` that ended in `states` and that no job still needs. Return them.
-
-    A cancelled job counts as needing its parents only when `pruning`, not in a manual delete.
-    """
+    """Delete those of `seqs` that ended in `states` and that no job still needs. Return them."""
     with session.transaction():
-        deleted = {seq for seq, state in session.query(_FINISHED, seqs=seqs) if state in states}
-        needs: defaultdict[int, list[int]] = defaultdict(list)
-        for parent, child, state in session.query(_NEEDED, seqs=deleted):
-            if pruning or state != "cancelled":
-                needs[child].append(parent)
-        staying = [child for child in needs if child not in deleted]
-        for child in staying:  # grows as we go: a parent that is kept keeps its own parents too
-            kept = deleted.intersection(needs[child])
-            deleted -= kept
-            staying += kept
+        ended = {seq for seq, state in session.query(_FINISHED, seqs=seqs) if state in states}
+        deleted = ended - still_needed(session, ended, pruning=pruning)
         for table, column in _PARTS.items():
             sql = f"DELETE FROM sooner.{table} WHERE {column} {{in :seqs BIGINT}}"
             session.query(sql, seqs=deleted)
     return list(deleted)
+
+
+def still_needed(session: Session, seqs: set[int], *, pruning: bool = False) -> set[int]:
+    """Return the jobs that must stay if all the others of `seqs` are deleted.
+
+    A cancelled job counts as needing its parents only when `pruning`, not in a manual delete.
+    """
+    needs: defaultdict[int, set[int]] = defaultdict(set)
+    for parent, child, state in session.query(_NEEDED, seqs=seqs):
+        if pruning or state != "cancelled":
+            needs[child].add(parent)
+    staying, needed = [child for child in needs if child not in seqs], set[int]()
+    for child in staying:  # grows as we go: a parent that is kept keeps its own parents too
+        staying += needs[child] - needed
+        needed |= needs[child]
+    return needed

@@ -7,9 +7,10 @@ from itertools import pairwise
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from sooner.core.attempts import Failure
-from sooner.core.records import Selection, State
+from sooner.core.records import Blocker, Selection, State
 from sooner.store.engines.database import Database, Session
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.queries import history
@@ -17,6 +18,7 @@ from sooner.store.queries.backlog import probes
 from sooner.store.queries.jobs import where
 from sooner.store.queries.present import ABANDONED
 from sooner.store.queries.searching import spellings
+from sooner.store.queries.waiting import waits_of
 
 SEARCH_SECONDS = 0.08  # After this long, a search returns what it has and where to go on from.
 FEW = 5000  # If fewer jobs are in a state, a search finds them by its index and scans nothing.
@@ -31,15 +33,25 @@ _LISTINGS = f"""
             WHEN blocked_by = 'suspension' AND state IN ('blocked', 'scheduled') THEN 'suspended'
             ELSE state END,
         attempt, enqueued_at, ready_at, started_at, finished_at, paused, substr(payload, 1, 200),
-        (SELECT fraction FROM sooner.progress WHERE progress.job = seq), error
+        (SELECT fraction FROM sooner.progress WHERE progress.job = seq),
+        CASE WHEN state = 'blocked' THEN blocked_by ELSE '' END,
+        (SELECT name FROM sooner.worker_session WHERE id = job.worker AND job.state = 'running'),
+        error
     FROM sooner.job WHERE seq {{in :seqs BIGINT}}
 """
 _PAYLOADS = "SELECT seq, payload FROM sooner.job WHERE seq {in :seqs BIGINT}"
+_WORST_FIRST = """
+    (
+        SELECT CASE state WHEN 'failed' THEN 0 WHEN 'expired' THEN 1 WHEN 'running' THEN 2
+            WHEN 'succeeded' THEN 4 ELSE 3 END
+        FROM sooner.job WHERE seq = parent
+    ), parent
+"""
 # For each relation, this has the SQL that selects the relatives' seqs, and their order.
 RELATIONS = {
     "parents": ("parent FROM sooner.dependency WHERE child = :seq AND position >= 0", "position"),
     "children": ("child FROM sooner.dependency WHERE parent = :seq AND position >= 0", "child"),
-    "members": ("parent FROM sooner.dependency WHERE child = :seq AND position < 0", "parent"),
+    "members": ("parent FROM sooner.dependency WHERE child = :seq AND position < 0", _WORST_FIRST),
     "flows": ("child FROM sooner.dependency WHERE parent = :seq AND position < 0", "child"),
     "folded": ("seq FROM sooner.job WHERE folded_into = :seq", "seq DESC"),
 }
@@ -98,7 +110,10 @@ class Listing(Struct):
     paused: float | None
     arguments: str  # Only the beginning of their JSON.
     progress: float | None
+    blocked_by: Blocker
+    worker: str | None  # The name of the worker that is running it.
     error: Failure | None
+    waits: list[str] = []  # What it waits for, if it is a suspended flow.
     match: Match | None = None
 
 
@@ -174,7 +189,9 @@ def listings(session: Session, seqs: list[int]) -> list[Listing]:
     found: list[Any] = [
         (*rows[seq][:-1], Failure.from_json(rows[seq][-1])) for seq in seqs if seq in rows
     ]
-    return [Listing(*fields) for fields in found]
+    jobs = [Listing(*fields) for fields in found]
+    waits = waits_of(session, [(j.seq, j.attempt) for j in jobs if j.shown_state == "suspended"])
+    return [replace(job, waits=waits.get(job.seq, [])) for job in jobs]
 
 
 def relatives(session: Session, seq: int, relation: str, *, start: int, limit: int) -> Relatives:

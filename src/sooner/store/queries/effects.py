@@ -1,4 +1,4 @@
-"""Reads what a cancel, a retry or a delete would do, before it is done."""
+"""Reads what a cancel, a retry, a restart or a delete would do, before it is done."""
 
 from itertools import chain
 from typing import Any, Literal
@@ -8,18 +8,19 @@ from msgspec import Struct
 from sooner.core.records import Selection
 from sooner.store.engines.database import Session
 from sooner.store.flows import joins
+from sooner.store.jobs.deletion import still_needed
 from sooner.store.queries.jobs import where
 
-Action = Literal["cancel", "retry", "delete"]
+Action = Literal["cancel", "retry", "restart", "delete"]
 
+_RETRYABLE = "{filter state IN ('failed', 'expired', 'cancelled')} AND external IS NULL"
 _APPLIES_TO = {
     "cancel": "finished_at IS NULL AND external IS NULL AND NOT cancelling",
-    "retry": "{filter state IN ('failed', 'expired', 'cancelled')} AND external IS NULL",
+    "retry": _RETRYABLE,
+    "restart": _RETRYABLE,
     "delete": "finished_at IS NOT NULL",
 }
 _BY_PARENT = "{filter state = 'cancelled'} AND substr(error, 10, 16) = 'DependencyFailed'"
-# The dependents that an action also affects: those a cancel would end, or a failed parent ended.
-_REACHES = {"cancel": "finished_at IS NULL", "retry": _BY_PARENT, "delete": _BY_PARENT}
 _STARTED = "(state = 'running' OR flow_since IS NOT NULL)"
 _CHOSEN = "FROM sooner.job WHERE %(chosen)s"
 _OTHER = "NOT coalesce(%(chosen)s, FALSE)"
@@ -43,9 +44,18 @@ _RELEASED = f"""
     SELECT count(DISTINCT child) {_EDGES} AND NOT strict AND position >= 0
         AND EXISTS ({_CHILD} AND finished_at IS NULL AND {_OTHER})
 """
-_NEEDED = f"""
-    SELECT count(DISTINCT parent) {_EDGES}
-        AND EXISTS ({_CHILD} AND state NOT IN ('succeeded', 'cancelled') AND {_OTHER})
+_FAILED_FLOWS = f"""
+    WITH RECURSIVE reached (seq) AS (
+        SELECT child {_EDGES} AND position < 0 AND EXISTS ({_CHILD} AND {{filter state = 'failed'}})
+        UNION
+        SELECT child FROM reached JOIN sooner.dependency ON parent {{is reached.seq}}
+        WHERE position < 0 AND EXISTS ({_CHILD} AND {{filter state = 'failed'}})
+    )
+    SELECT id FROM sooner.job WHERE seq {{in SELECT seq FROM reached}} AND {_OTHER}
+"""
+_ANY_LINK = """
+    SELECT {any child FROM sooner.dependency}
+        OR {any folded_into FROM sooner.job WHERE folded_into IS NOT NULL}
 """
 
 
@@ -54,8 +64,13 @@ class Effect(Struct):
     dependent_ids: list[str]  # Other jobs that a cancel would end too, or that a failure has ended.
     running: int = 0  # This many of a cancel's jobs end only once they have stopped or cleaned up.
     released: int = 0  # A cancel frees this many dependents that run however their parents end.
-    members: int = 0  # A retry also retries this many children of the flows that it selects.
-    needed: int = 0  # This many of a delete's jobs stay, since a dependent still needs them.
+    members: int = (
+        0  # A retry also retries this many children of its flows. A restart cancels them.
+    )
+    needed: int = 0  # A delete leaves out this many selected jobs, which others still need.
+    flow_ids: list[
+        str
+    ] = []  # Failed flows that a retry's jobs belong to, and that it leaves failed.
 
     @property
     def dependents(self) -> int:
@@ -64,27 +79,33 @@ class Effect(Struct):
 
 def effect_of(session: Session, action: Action, selection: Selection) -> Effect:
     condition, parameters = where(selection)
-    applies = _APPLIES_TO[action]
-    parts = {"chosen": f"({condition} AND {applies})", "applies": applies}
+    parts = {
+        "chosen": f"({condition} AND {_APPLIES_TO[action]})",
+        "applies": _APPLIES_TO["cancel" if action == "restart" else action],  # to flows' children
+        # The dependents that are affected: those a cancel would end, or that a failure has ended.
+        "reaches": "finished_at IS NULL" if action == "cancel" else _BY_PARENT,
+    }
 
     def ask(sql: str, **more: object) -> list[Any]:
-        return session.column(sql % dict(parts, reaches=_REACHES[action]), **parameters, **more)
+        return session.column(sql % parts, **parameters, **more)
 
     effect = Effect(ask(f"SELECT count(*) {_CHOSEN}")[0], [])
     if action == "cancel":
         [effect.running] = ask(f"SELECT count(*) {_CHOSEN} AND {_STARTED}")
         effect.dependent_ids = ask(_FOLDED)
+    if action == "delete" and session.value(_ANY_LINK):
+        effect.needed = len(still_needed(session, set(ask(f"SELECT seq {_CHOSEN}"))))
+        effect.jobs = max(0, effect.jobs - effect.needed)
     if not session.value("SELECT 1 FROM sooner.dependency LIMIT 1"):
         return effect  # Each query below reads all the selected jobs, and would find nothing.
     effect.dependent_ids += ask(_DEPENDENTS)
     if action == "delete":
-        [effect.needed] = ask(_NEEDED)
         return effect
     flows = ask(f"SELECT seq {_CHOSEN} AND flow_since IS NOT NULL")
     generations = joins.descendants(session, flows, to_retry=action == "retry")
     members = ask(_MEMBERS, seqs=list(chain.from_iterable(generations)))
-    if action == "retry":
-        effect.members = len(members)
+    if action != "cancel":
+        effect.members, effect.flow_ids = len(members), ask(_FAILED_FLOWS)
     else:
         effect.dependent_ids = list(dict.fromkeys(effect.dependent_ids + members))
         [effect.released] = ask(_RELEASED)

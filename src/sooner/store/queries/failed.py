@@ -1,21 +1,28 @@
 """Reads failed jobs, grouped by cause."""
 
+from itertools import chain
+
 from msgspec import Struct
 
 from sooner.core.records import Selection
 from sooner.store.engines.database import Session
-from sooner.store.jobs.failures import origin
 from sooner.store.queries.browsing import Listing, listings
 from sooner.store.queries.jobs import where
 
-_GROUPS = "SELECT cause, count(*), min(finished_at) FROM sooner.job WHERE %s GROUP BY cause"
+EXAMPLES, SAMPLE = 5, 20  # A group shows up to 5 different messages, from its latest 20 jobs.
+
+_GROUPS = """
+    SELECT cause, count(*), min(finished_at),
+        CAST(sum(count(*)) OVER () AS BIGINT), CAST(sum(count(cause)) OVER () AS BIGINT),
+        count(cause) OVER ()
+    FROM sooner.job WHERE %s GROUP BY cause ORDER BY cause IS NULL, count(*) DESC, cause LIMIT :n
+"""
 # The filter leaves the planner only the index of causes, which holds every column that is named.
 _ALL = "state = 'failed' AND {filter finished_at <= :as_of}"
 _LATEST = """
     {each cause BIGINT |
-        SELECT seq, cause FROM sooner.job
-        WHERE state = 'failed' AND cause = each.cause AND finished_at <= :as_of
-        ORDER BY finished_at DESC LIMIT 3
+        SELECT cause, seq, substr(error, 1, 400) FROM sooner.job
+        WHERE %s AND cause = each.cause ORDER BY finished_at DESC LIMIT :sample
     }
 """
 
@@ -24,8 +31,8 @@ class Group(Struct):
     cause: int
     jobs: int
     first_at: float
-    latest: list[Listing]
-    place: str  # The line of code that raised the latest job's error.
+    latest: list[Listing]  # The latest job with each message, the newest first.
+    all_messages: bool  # If false, its other jobs may differ from these in ids and values.
 
 
 class Failures(Struct):
@@ -40,17 +47,21 @@ def by_cause(session: Session, selection: Selection, *, start: int, limit: int) 
     condition, parameters = where(selection)
     if selection == Selection(states=("failed",), as_of=selection.as_of):
         condition = _ALL
-    rows = session.query(_GROUPS % condition, **parameters)
-    causes = sorted((row for row in rows if row[0] is not None), key=lambda row: (-row[1], row[0]))
-    page = causes[start : start + limit]
-    cause_of = session.mapping(_LATEST, each=[row[:1] for row in page], as_of=selection.as_of)
-    # A job that someone has retried since the last query is no longer failed.
-    examples = [job for job in listings(session, list(cause_of)) if job.state == "failed"]
-    examples.sort(key=lambda job: job.finished_at or 0, reverse=True)
+    rows = session.query(_GROUPS % condition, **parameters, n=start + limit)
+    page = [row for row in rows[start:] if row[0] is not None]
+    messages: dict[int, dict[str, int]] = {row[0]: {} for row in page}
+    each = [(cause,) for cause in messages]
+    sample = session.query(_LATEST % condition, **parameters, each=each, sample=SAMPLE)
+    for cause, seq, error in sample:
+        messages[cause].setdefault((error or "").partition('","traceback":"')[0], seq)
+    shown = {cause: list(seqs.values())[:EXAMPLES] for cause, seqs in messages.items()}
+    examples = listings(session, list(chain.from_iterable(shown.values())))
     groups = []
-    for cause, jobs, first_at in page:
-        if latest := [job for job in examples if cause_of[job.seq] == cause]:
-            place = origin(latest[0].task, latest[0].error).place if latest[0].error else ""
-            groups.append(Group(cause, jobs, first_at, latest, place))
-    total = sum(row[1] for row in rows)
-    return Failures(total, total - sum(row[1] for row in causes), len(causes), groups)
+    for cause, jobs, first_at, *_ in page:
+        # A job that someone has retried since the last query is no longer failed.
+        if latest := [job for job in examples if job.seq in shown[cause] and job.state == "failed"]:
+            latest.sort(key=lambda job: job.finished_at or 0, reverse=True)
+            whole = len(messages[cause]) <= EXAMPLES and jobs <= SAMPLE
+            groups.append(Group(cause, jobs, first_at, latest, whole))
+    total, grouped, causes = rows[0][3:] if rows else (0, 0, 0)
+    return Failures(total, total - grouped, causes, groups)

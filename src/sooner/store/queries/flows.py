@@ -3,19 +3,21 @@
 from collections.abc import Callable, Collection
 from typing import Any, Literal, NamedTuple
 
-from msgspec import Struct, json
+from msgspec import Raw, Struct, json
 
 from sooner.core.attempts import Failure
-from sooner.core.records import FINAL_STATES, State
+from sooner.core.records import FINAL_STATES, STATES, State
 from sooner.errors import JobNotFound
 from sooner.store.engines.database import Row, Session
 from sooner.store.flows import entries
-from sooner.store.flows.entries import COLUMNS, Entry
+from sooner.store.flows.entries import COLUMNS, COMMITTED, Entry
 from sooner.store.flows.messages import MAILBOX
 from sooner.store.queries.present import ABANDONED
 
 PAGE_EVENTS = 1000
 PAGE_BYTES = 1 << 20  # besides the page's first event
+MAX_LISTED = 20_000  # characters; a list of a few steps has TOO_LONG in place of a longer value
+TOO_LONG = Raw(b'"(too long to list)"')
 
 StepKind = Literal["step", "sleep", "receive", "join", "cancel", "message"]
 StepState = Literal[
@@ -59,23 +61,37 @@ _STOPPED = """
     SELECT number FROM sooner.attempt
     WHERE job = :seq AND ending IN ('timeout', 'crashed', 'lost', 'interrupted')
 """
-_SHOWN = f"FROM sooner.journal WHERE job = :seq AND kind NOT IN {_HIDDEN}"
-# The waits that the flow is still in are chosen first, however long ago they began.
+# A committed step has two rows, of which this has one.
+_SHOWN = f"""
+    FROM sooner.journal WHERE job = :seq AND kind NOT IN {_HIDDEN} AND (
+        key NOT LIKE :committed OR NOT EXISTS (
+            SELECT 1 FROM sooner.journal AS begun WHERE begun.job = :seq
+                AND begun.key = substr(journal.key, 1, length(journal.key) - {len(COMMITTED)})
+        )
+    )
+"""
+# The calls that the flow is in, or that ended it, are chosen first, however long ago they began.
 _LATEST = f"""
-    SELECT {COLUMNS.replace("result", "substr(result, 1, 0)")} FROM sooner.journal
-    WHERE job = :seq AND key {{in
-        SELECT key {_SHOWN}
-        ORDER BY (finished_at IS NULL AND kind <> 'step' AND coalesce(attempt, 0) = :attempt) DESC,
-            number DESC, started_at DESC
-        LIMIT :limit
-    }}
+    SELECT key {_SHOWN}
+    ORDER BY CASE WHEN finished_at IS NOT NULL OR coalesce(attempt, 0) <> :attempt THEN 2
+            WHEN kind = 'step' AND error IS NULL THEN 1 ELSE 0 END,
+        number DESC, started_at DESC
+    LIMIT :limit OFFSET :start
 """
-# A committed step has two rows with one number, and every row of Sooner 0.2 has the number 0.
-_COUNT = f"SELECT count(DISTINCT nullif(number, 0)) + count(*) FILTER (WHERE number = 0) {_SHOWN}"
-_CHILDREN = """
-    SELECT id, task, state FROM sooner.dependency JOIN sooner.job ON seq {is parent}
-    WHERE child = :seq AND position < 0
+_UNLESS_LONG = "CASE WHEN length(substr({0}, 1, :most + 1)) > :most THEN '' ELSE {0} END"
+_OF_KEYS = f"""
+    SELECT {COLUMNS.replace("result", _UNLESS_LONG.format("result"))} FROM sooner.journal
+    WHERE job = :seq AND key {{in :keys TEXT}}
 """
+_OF_FLOW = (
+    "FROM sooner.dependency JOIN sooner.job ON seq {is parent} WHERE child = :seq AND position < 0"
+)
+_CHILDREN = f"SELECT id, task, state {_OF_FLOW}"
+_BY_STATE = f"SELECT state, count(*) {_OF_FLOW} GROUP BY state"
+_TOOK = "coalesce(finished_at, {now}) - coalesce(flow_since, started_at)"
+_TIMED = f"SELECT id, task, state, {_TOOK} {_OF_FLOW}"
+_FAILED = f"{_TIMED} AND {{filter state = 'failed'}} ORDER BY finished_at LIMIT 5"
+_SLOWEST = f"{_TIMED} AND {_TOOK} IS NOT NULL ORDER BY 4 DESC LIMIT 1"
 _MAILBOX = f"FROM sooner.message WHERE {MAILBOX.format(':seq')}"
 _MESSAGES = f"SELECT name, sent_at, %s {_MAILBOX} ORDER BY sent_at, job, number"
 
@@ -125,6 +141,21 @@ class Event(Struct):
     emitted_at: float
 
 
+class Child(Struct):
+    id: str
+    task: str
+    state: State
+    seconds: float | None  # from its start to its end, or until now
+
+
+class Children(Struct):
+    """The jobs that a flow has enqueued or joined."""
+
+    states: dict[State, int]
+    failed: list[Child]  # the first few to fail
+    slowest: Child | None
+
+
 class Head(NamedTuple):
     """How far a job has come. All of an ended job's events are stored."""
 
@@ -157,9 +188,9 @@ def head(session: Session, job_id: str) -> Head:
     raise JobNotFound.of(job_id)
 
 
-def events(session: Session, head: Head, after: int, decode: Decode) -> list[Event]:
+def events(session: Session, head: Head, after: int, decode: Decode, limit: int = 0) -> list[Event]:
     """Return a page of a job's emitted events, starting after event number `after`."""
-    if (last := min(head.last_event, after + PAGE_EVENTS)) <= after:
+    if (last := min(head.last_event, after + (limit or PAGE_EVENTS))) <= after:
         return []
     rows = session.query(_EVENTS, seq=head.run_seq, after=after, last=last, bytes=PAGE_BYTES)
     return [Event(number, decode(value.encode()), *rest) for number, value, *rest in rows]
@@ -183,22 +214,43 @@ def children(session: Session, job_id: str) -> list[Row]:
     return session.query(_CHILDREN, seq=head(session, job_id).run_seq)
 
 
-def latest_calls(session: Session, seq: int, limit: int) -> tuple[list[Step], int]:
-    """Return a job's last few steps and waits, without their results, and how many it has."""
-    if not (total := session.value(_COUNT, seq=seq)):
+def sum_up_children(session: Session, seq: int) -> Children | None:
+    if not (counts := session.mapping(_BY_STATE, seq=seq)):
+        return None
+    failed = session.query(_FAILED, seq=seq) if "failed" in counts else []
+    slowest = next((Child(*row) for row in session.query(_SLOWEST, seq=seq)), None)
+    states = {state: counts[state] for state in STATES if state in counts}
+    return Children(states, [Child(*row) for row in failed], slowest)
+
+
+def latest_calls(
+    session: Session, seq: int, limit: int, start: int = 0, decode: Decode | None = None
+) -> tuple[list[Step], int]:
+    """Return a page of a job's latest calls, and how many it has. Values need `decode`."""
+    names: dict[str, Any] = {"seq": seq, "committed": f"%{COMMITTED}"}
+    if not (total := session.value(f"SELECT count(*) {_SHOWN}", **names)):
         return [], 0
     run = _run(session, seq)
-    rows = session.query(_LATEST, seq=seq, attempt=run.attempt, limit=limit)
-    return [_step(entry, run, None) for entry in entries.of_rows(rows)], total
+    keys = session.column(_LATEST, **names, attempt=run.attempt, limit=limit, start=start)
+    keys += [key + COMMITTED for key in keys]
+    rows = session.query(_OF_KEYS, seq=seq, keys=keys, most=MAX_LISTED if decode else 0)
+    return [_step(entry, run, decode) for entry in entries.of_rows(rows)], total
 
 
-def first_unread(session: Session, seq: int, limit: int) -> tuple[list[Step], int]:
-    """Return a job's first few unread messages, without their values, and how many it has."""
+def first_unread(
+    session: Session, seq: int, limit: int, decode: Decode | None = None
+) -> tuple[list[Step], int]:
+    """Return a job's first few unread messages, and how many it has. Values need `decode`."""
     if not (total := session.value(f"SELECT count(*) {_MAILBOX}", seq=seq)):
         return [], 0
-    state = _unread(_run(session, seq))
-    rows = session.query(_MESSAGES % "NULL" + " LIMIT :limit", seq=seq, limit=limit)
-    return [Step(None, "message", name, state, sent_at) for name, sent_at, _ in rows], total
+    state, found = _unread(_run(session, seq)), []
+    sql = _MESSAGES % _UNLESS_LONG.format("value") + " LIMIT :limit"
+    for name, sent_at, text in session.query(
+        sql, seq=seq, limit=limit, most=MAX_LISTED if decode else 0
+    ):
+        value = decode and (decode(text.encode()) if text else TOO_LONG)
+        found.append(Step(None, "message", name, state, sent_at, value=value))
+    return found, total
 
 
 def unread_text(first: list[Step], total: int) -> str:
@@ -244,9 +296,11 @@ def _step(entry: Entry, run: _Run, decode: Decode | None) -> Step:
         module = error.get("module", "builtins")
         name = error["type"] if module == "builtins" else f"{module}.{error['type']}"
         step.error = Failure(name, error.get("message", ""))
-    if decode is None or not entry.result:
+    if decode is None or entry.result is None:
         return step
-    if kind != "join":
+    if not entry.result:
+        step.value = TOO_LONG
+    elif kind != "join":
         step.value = decode(entry.result.encode())
     elif isinstance(listed := json.decode(entry.result), dict):
         step.jobs = listed["ids"]

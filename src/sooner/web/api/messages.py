@@ -164,6 +164,12 @@ class Changed(Struct):
     state: State
 
 
+class Retried(Changed, omit_defaults=True):
+    """`failed_flows` are the job's parent flows, which stay failed until they are retried too."""
+
+    failed_flows: list[str] = []
+
+
 class JobFilter(_Request):
     """The unfinished jobs that meet every condition. Give a tenant, a task or a queue."""
 

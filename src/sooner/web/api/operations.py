@@ -7,7 +7,7 @@ from functools import partial
 from typing import Annotated, Any, NamedTuple
 
 from msgspec import Meta
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 from starlette.requests import Request
 
 from sooner import waits
@@ -25,6 +25,8 @@ from sooner.insight.forecast import forecasts
 from sooner.insight.forecast.forecasts import USUAL_WAIT
 from sooner.insight.status import Status
 from sooner.store.queries import flows
+from sooner.store.queries.effects import effect_of
+from sooner.store.queries.waiting import WaitingFlows, waiting_flows
 from sooner.support.grouping import grouped
 from sooner.support.threads import in_thread
 from sooner.web.api import messages
@@ -39,6 +41,7 @@ from sooner.web.wire import StaleToken, checked_text
 _BATCH = Meta(max_length=MAX_BATCH)
 _Count = Annotated[int, Meta(ge=1, le=100)]  # The bound is low because one job may take megabytes.
 _Offset = Annotated[int, Meta(ge=0, le=1_000_000)]
+_Text = Annotated[str, Meta(min_length=1, max_length=1000)]
 _EventNumber = Annotated[int, Meta(ge=0, le=999_999_999)]
 _TargetWait = Annotated[float, Meta(ge=1, le=86400, description="Seconds that a job may wait.")]
 _FEW_JOBS, _FEW_BYTES = 100, 100_000  # A larger submit is checked on a thread, not on the loop.
@@ -88,6 +91,7 @@ class Api:
             Operation("GET", "/v1/jobs/{id}", self.get, (404,)),
             Operation("GET", "/v1/why/{id}", self.why, (404,)),
             Operation("GET", "/v1/forecast/{id}", self.forecast, (404,)),
+            Operation("GET", "/v1/waiting", self.waiting),
             Operation("GET", "/v1/status", self.status),
             Operation("GET", "/v1/slots", self.slots),
         ]
@@ -178,13 +182,28 @@ class Api:
         task: JsonName | None = None,
         queue: JsonName | None = None,
         state: State | None = None,
+        schedule: _Text | None = None,
+        flow: _Text | None = None,
+        waiting_for: _Text | None = None,
+        text: _Text | None = None,
         limit: _Count = 20,
         offset: _Offset = 0,
     ) -> list[JobRecord]:
-        """List the newest jobs that meet every condition given."""
+        """List the newest jobs that meet every condition given.
+
+        `schedule` names the schedule that made them, and `flow` is the id of their parent flow.
+        `waiting_for` is `sleep`, `join`, `receive` or `receive:NAME`. `text` is searched for in
+        their names, arguments and errors.
+        """
         chosen = _selection(messages.JobFilter(tenant, task, queue, state))
+        chosen = replace(chosen, schedule=schedule, flow=flow, waiting_for=waiting_for, text=text)
         found = self._app.store.jobs.find(chosen, limit=limit, offset=offset)
         return [with_plain_result(record) for record in found]
+
+    def waiting(self) -> WaitingFlows:
+        """Count the suspended flows by their task and by what they wait for."""
+        with self._app.store.db.session() as session:
+            return waiting_flows(session)
 
     def cancel_many(self, body: messages.JobFilter) -> messages.Cancelled:
         """Cancel the jobs of a tenant, a task or a queue."""
@@ -219,14 +238,16 @@ class Api:
         job = self._app.job(id)
         return Changed(job.cancel(), job.state)
 
-    def retry(self, id: str, restart: bool = False) -> Changed:
+    def retry(self, id: str, restart: bool = False) -> messages.Retried:
         """Run a failed, expired or cancelled job again, with its retry count reset.
 
         Nothing changes if a job that it depends on is still failed, expired or cancelled.
         A flow resumes after its completed steps, unless `restart` discards their stored results.
         """
         job = self._app.job(id)
-        return Changed(job.retry(restart=restart), job.state)
+        with self._app.store.db.session() as session:
+            left_failed = effect_of(session, "retry", Selection(ids=(id,))).flow_ids
+        return messages.Retried(job.retry(restart=restart), job.state, left_failed)
 
     def send(self, id: str, body: messages.Message) -> Changed:
         """Store a message for a job that has not ended. It is kept until the job receives it."""

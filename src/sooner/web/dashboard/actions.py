@@ -5,25 +5,36 @@ the form leaves alone a job that came to match later, and one that it has alread
 """
 
 import re
+from functools import partial
 from typing import NamedTuple, cast, get_args
 
+from msgspec import Raw
 from starlette.datastructures import QueryParams
 
 from sooner.client.app import App
+from sooner.codec.codecs import untagged
+from sooner.core import checks
 from sooner.core.records import Selection, State
 from sooner.errors import InvalidInput
 from sooner.store.queries.effects import Action, Effect, effect_of
 from sooner.support.text import count
+from sooner.web.wire import checked_text
 
-FIELDS = ("id", "state", "task", "queue", "tenant", "label", "cause", "as_of")
+_NAMES = ("task", "queue", "tenant", "label", "schedule", "flow", "waiting_for", "text")
+FILTERS = ("state", "cause", *_NAMES)
+FIELDS = ("id", "as_of", *FILTERS)
 
 _CAUSE, _TIME = re.compile(r"[0-9]{0,18}"), re.compile(r"([0-9]{1,12}(\.[0-9]+)?)?")
-_DONE = {"retry": "Retried", "cancel": "Cancelled", "delete": "Deleted"}
+_DONE = {"retry": "Retried", "restart": "Restarted", "cancel": "Cancelled", "delete": "Deleted"}
 _WHY_LEFT = {
     "retry": "had moved on, or a job that they come after must be retried first",
+    "restart": "had moved on, or a job that they come after must be retried first",
     "cancel": "had finished or moved on",
     "delete": "had moved on, or other jobs still depend on them",
 }
+_RESTART = "Stored results and unread messages are dropped, and every step runs again."
+_FLOW_TOO = "A flow goes on only if it is retried too, which retries all its failed children."
+_NOTICES = {"send": "Sent the message."}
 
 
 class Flash(NamedTuple):
@@ -38,12 +49,9 @@ def selection(fields: QueryParams) -> Selection:
     return Selection(
         ids=tuple(fields.getlist("id")) or None,
         states=cast(tuple[State, ...], tuple(filter(None, fields.getlist("state")))),
-        task=fields.get("task") or None,
-        queue=fields.get("queue") or None,
-        tenant=fields.get("tenant") or None,
-        label=fields.get("label") or None,
         cause=int(cause) if cause else None,
         as_of=float(as_of) if as_of else None,
+        **{name: fields.get(name) or None for name in _NAMES},
     )
 
 
@@ -71,6 +79,16 @@ def act(app: App, form: QueryParams) -> str | None:
             raise InvalidInput("a weight must be a number, such as 2 or 0.5.") from None
         app.set_weight(form.get("tenant", ""), weight)
         return switch
+    if switch == "send":
+        name = checks.name(form.get("name", ""), "a message's name")
+        value = Raw(form.get("value", "").strip() or "null")
+        text = checked_text(value, "the message's value as JSON", app.backend.max_payload)
+        app.store.journals.send(form.get("id", ""), name, untagged(text))
+        return switch
+    return _change_jobs(app, form)
+
+
+def _change_jobs(app: App, form: QueryParams) -> str | None:
     action, chosen = read(form)
     with app.store.db.session() as session:
         effect = effect_of(session, action, chosen)
@@ -79,34 +97,42 @@ def act(app: App, form: QueryParams) -> str | None:
         must_ask = effect.dependents > number(form, "confirmed")
     else:
         bulk = not chosen.ids and not chosen.cause
-        others = effect.dependents or effect.released or effect.members
-        must_ask = bulk or action == "delete" or bool(others)
-    if effect.jobs > counted or (effect.jobs and must_ask):
+        others = effect.dependents or effect.released or effect.members or effect.flow_ids
+        must_ask = bulk or action in ("delete", "restart") or bool(others)
+    if effect.jobs > counted or ((effect.jobs or effect.needed) and must_ask):
         return None
-    changed = getattr(app.store.control, action)(chosen) if effect.jobs else 0
+    control = app.store.control
+    change = (
+        partial(control.retry, restart=True) if action == "restart" else getattr(control, action)
+    )
+    changed = change(chosen) if effect.jobs else 0
     dependents = effect.dependents if changed and action == "cancel" else 0
-    if action == "retry" and "dependents" in form:
-        dependents = app.store.control.retry(Selection(ids=tuple(effect.dependent_ids)))
+    if "dependents" in form and action in ("retry", "restart"):
+        dependents = control.retry(Selection(ids=(*effect.dependent_ids, *effect.flow_ids)))
     changed = min(changed, effect.jobs)  # a second cancel of a running job changes nothing
     return f"{action}.{counted}.{changed}.{min(effect.running, changed)}.{dependents}"
 
 
 def warnings(action: Action, effect: Effect) -> list[str]:
     """Return warnings about the action's side effects, such as cancelling dependent jobs."""
-    dependents = count(effect.dependents, "dependent job")
+    again = "This failure cancelled {}, which a retry alone does not bring back."
     on_dependents = {
-        "cancel": f"This also cancels {dependents}.",
-        "retry": f"This failure cancelled {dependents}, which a retry alone does not bring back.",
-        "delete": f"After this, {dependents} that ended as cancelled can never be retried.",
+        "cancel": "This also cancels {}.",
+        "delete": "After this, {} that ended as cancelled can never be retried.",
     }
-    others = [
-        (effect.members, "This also retries {} that steps enqueued.", "unsuccessful job"),
+    on_members = "This also retries {} that steps enqueued.", "unsuccessful job"
+    if action == "restart":
+        on_members = "This cancels {} that steps enqueued.", "unfinished job"
+    counts = [
+        (effect.dependents, on_dependents.get(action, again), "dependent job"),
+        (len(effect.flow_ids), f"This leaves {{}} failed. {_FLOW_TOO}", "parent flow"),
+        (effect.members, *on_members),
         (effect.released, "This lets go of {} set to run however these end.", "job"),
         (effect.running, "{} will be asked to stop, and may still finish.", "started job"),
-        (effect.needed, "{} will stay, since other jobs still depend on that work.", "job"),
+        (effect.needed, "This leaves out {} that other jobs still need.", "selected job"),
     ]
-    said = [text.format(count(jobs, noun)) for jobs, text, noun in others if jobs]
-    return [on_dependents[action], *said] if effect.dependents else said
+    said = [text.format(count(jobs, noun)) for jobs, text, noun in counts if jobs]
+    return [_RESTART, *said] if action == "restart" else said
 
 
 def flash(did: str) -> Flash | None:
@@ -115,7 +141,9 @@ def flash(did: str) -> Flash | None:
     The code comes from the URL, so only fixed words are shown: a crafted link cannot add text.
     Pausing and setting a weight get no notice, since the page itself shows the new state.
     """
-    if not re.fullmatch(r"(retry|cancel|delete)(\.[0-9]{1,15}){4}", did):
+    if did in _NOTICES:
+        return Flash(_NOTICES[did], "done")
+    if not re.fullmatch(r"(retry|restart|cancel|delete)(\.[0-9]{1,15}){4}", did):
         return None
     action, *numbers = did.split(".")
     counted, changed, running, dependents = map(int, numbers)
@@ -125,7 +153,7 @@ def flash(did: str) -> Flash | None:
     if running:
         told.append(f"Asked {count(running, 'started job')} to stop.")
     if dependents:
-        verb = "Retried" if action == "retry" else "This also cancels"
+        verb = "This also cancels" if action == "cancel" else "Retried"
         told.append(f"{verb} {count(dependents, 'dependent job')}.")
     if changed < counted:
         told.append(f"Left {counted - changed:,} alone: they {_WHY_LEFT[action]}.")

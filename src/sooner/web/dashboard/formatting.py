@@ -8,15 +8,18 @@ from urllib.parse import urlencode
 import msgspec
 
 from sooner.core.attempts import Failure
-from sooner.insight.causes import LABELS
+from sooner.insight.causes import LABELS, TABLE
 from sooner.insight.report.page import TONES
 from sooner.insight.report.summary import LaneRow
 from sooner.insight.report.tables import moment, shares
 from sooner.insight.report.verdicts import MEANINGS
 from sooner.insight.status import KindStatus
-from sooner.support.text import count, duration, printable
+from sooner.scheduling.auto.recipe import is_learned
+from sooner.store.jobs.failures import inner_errors, origin
+from sooner.store.queries.browsing import Listing
+from sooner.support.text import count, duration, one_line, printable
 
-__all__ = ["LABELS", "MEANINGS", "TONES", "count", "moment", "shares"]
+__all__ = ["LABELS", "MEANINGS", "TONES", "count", "inner_errors", "moment", "origin", "shares"]
 
 MAX_SHOWN = 20_000  # a job's page shows this many bytes of its arguments, and of its result
 RELATIONS = {
@@ -63,10 +66,38 @@ def span(seconds: float) -> str:
     return {60.0: "1 min", 3600.0: "1 h", 86400.0: "1 d"}.get(seconds) or duration(seconds)
 
 
-def json(value: bytes | msgspec.Raw) -> str:
+def line(error: Failure | str | None, length: int = 200) -> str:
+    text = str(error or "")
+    return one_line(text[:length]) + "…" * (len(text) > length)
+
+
+def label(name: str) -> str:
+    """Name a label. A learned one is a hash of the arguments that a task's run time follows."""
+    return f"similar calls, group {int(name[-3:], 16) + 1}" if is_learned(name) else name
+
+
+def awaited(wait: str) -> str:
+    """Put a value of `Selection.waiting_for` into words."""
+    kind, _, name = wait.partition(":")
+    message = f"the message {name!r}" if name else "a message"
+    return {"sleep": "the end of a sleep", "join": "other jobs"}.get(kind, message)
+
+
+def why_blocked(job: Listing) -> str:
+    if job.waits:
+        return f"Waits for {', '.join(map(awaited, job.waits))}"
+    return TABLE[job.blocked_by].sentence.capitalize() if job.blocked_by else ""
+
+
+def brief(value: object) -> str:
+    return printable(msgspec.json.encode(value).decode(errors="ignore"))
+
+
+def json(given: object) -> str:
+    value = given if isinstance(given, bytes) else msgspec.json.encode(given)
     if len(value) <= MAX_SHOWN:
-        return printable(msgspec.json.format(bytes(value)).decode(), lines=True)
-    start = bytes(value)[:MAX_SHOWN].decode(errors="ignore")
+        return printable(msgspec.json.format(value).decode(), lines=True)
+    start = value[:MAX_SHOWN].decode(errors="ignore")
     return f"{printable(start, lines=True)}\n… and {len(value) - MAX_SHOWN:,} bytes more"
 
 
@@ -101,7 +132,7 @@ def busiest(kinds: list[KindStatus], start: int, most: int) -> list[tuple[str, K
         parts = [
             f"queue {kind.queue}" if len(queues) > 1 else "",
             f"priority {kind.priority}" if len(lanes) > 1 else "",
-            kind.label,
+            label(kind.label),
             "size {}\N{EN DASH}{}".format(*map(compact, kind.sizes)) if kind.sizes else "",
         ]
         named.append((", ".join(filter(None, parts)) or "no label or size", kind))

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from functools import partial
 from urllib.parse import quote_plus, urlencode
 
+import msgspec
 from markupsafe import Markup
 from starlette.datastructures import QueryParams
 from starlette.requests import ClientDisconnect, Request
@@ -16,9 +17,11 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 from sooner.client.app import App
+from sooner.client.job import plain
 from sooner.codec.codecs import unwrap
 from sooner.errors import SoonerError, StoreUnavailable
 from sooner.pages import prose, render
+from sooner.store.queries import flows
 from sooner.support.text import worker_command
 from sooner.web.api.openapi import Endpoint
 from sooner.web.auth import Guard, root
@@ -81,6 +84,7 @@ class Dashboard:
                 response = self._ask_token(request, back, wrong="token" in request.query_params)
             except SoonerError as error:
                 context = {"message": str(error), "code": status_of(error), "acted": path == "act"}
+                context["here"] = getattr(request.state, "back", "")
                 response = self._page(request, "problem", context, status_of(error))
             except ClientDisconnect:
                 response = Response(status_code=400)
@@ -109,13 +113,17 @@ class Dashboard:
         return await asyncio.to_thread(self._page, request, view.__name__, context)
 
     async def _value(self, request: Request) -> Response:
-        """Serve the whole of a job's arguments or result, which may be too long for its page."""
+        """Serve the whole of a job's arguments, result or steps, which may not fit its page."""
         self._guard.admit_operator(request)
-        query = request.query_params
-        job = await asyncio.to_thread(lambda: self._app.store.jobs.get(query.get("id", "")))
-        parts = {"result": unwrap(job.result)[0], "meta": job.meta}
-        value = parts.get(query.get("part", ""), job.arguments)
-        return Response(bytes(value), media_type="text/plain")
+        id_, part = (request.query_params.get(name, "") for name in ("id", "part"))
+        return Response(await asyncio.to_thread(self._whole, id_, part), media_type="text/plain")
+
+    def _whole(self, job_id: str, part: str) -> bytes:
+        if part == "steps":
+            with self._app.store.db.session() as session:
+                return msgspec.json.format(msgspec.json.encode(flows.steps(session, job_id, plain)))
+        job = self._app.store.jobs.get(job_id)
+        return bytes({"result": unwrap(job.result)[0], "meta": job.meta}.get(part, job.arguments))
 
     async def _sign_in(self, request: Request) -> Response:
         form = QueryParams(await read_body(request, MAX_SIGN_IN))
@@ -133,7 +141,8 @@ class Dashboard:
     async def _act(self, request: Request) -> Response:
         self._guard.admit_operator(request)
         form = await self._trusted_form(request)
-        did, back = await self._act_once(form), self._back(form)
+        request.state.back = back = self._back(form)  # for the page that tells of an error
+        did = await self._act_once(form)
         if did is None:
             asked = [pair for pair in form.multi_items() if pair[0] in ("action", *actions.FIELDS)]
             return _redirect(request, f"confirm?{urlencode([*asked, ('back', back)])}")

@@ -10,6 +10,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from functools import wraps
+from itertools import chain
 from typing import Any, NamedTuple
 from urllib.parse import urlencode
 
@@ -17,17 +18,21 @@ from msgspec.structs import replace
 from starlette.datastructures import QueryParams
 
 from sooner.client.app import App
+from sooner.client.job import plain
 from sooner.codec.codecs import unwrap
 from sooner.core.records import STATES, Selection
 from sooner.errors import InvalidInput
 from sooner.insight.forecast.forecasts import USUAL_WAIT
 from sooner.insight.status import KindStatus, Status, mean_by_runs
-from sooner.insight.why import why
+from sooner.insight.why import FlowState, why
+from sooner.store.engines.database import Session
 from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.jobs import failures
 from sooner.store.queries import browsing, job_detail
+from sooner.store.queries import flows as journal
 from sooner.store.queries.effects import effect_of
 from sooner.store.queries.failed import by_cause
+from sooner.store.queries.waiting import waiting_flows
 from sooner.support.grouping import grouped
 from sooner.web.cache import StoreCache
 from sooner.web.dashboard import actions
@@ -127,9 +132,9 @@ def schedules(app: App, query: QueryParams, now: float) -> Context:
 
 async def jobs(app: App, cache: StoreCache, query: QueryParams) -> Context | str:
     # The bulk buttons act on all jobs that match `filters`, so list by the same filters.
-    names = ("state", "task", "queue", "tenant", "label", "cause")
-    filters = {name: query.get(name, "") for name in names}
-    chosen, text = actions.selection(QueryParams(filters)), query.get("text", "").strip()[:255]
+    filters = {name: query.get(name, "") for name in actions.FILTERS}
+    filters["text"] = text = filters["text"].strip()[:255]
+    chosen = actions.selection(QueryParams(filters))
     # `before` has the cursor of each page visited, ending with this one, so the user can page back.
     trail = [int(seq) for seq in re.findall(r"[0-9]{1,15}", query.get("before", "")[:1000])]
     before = actions.number(query, "resume") or (trail[-1] if trail else None)
@@ -137,27 +142,32 @@ async def jobs(app: App, cache: StoreCache, query: QueryParams) -> Context | str
 
     def read() -> Context | str:
         store, tenant = app.store, None
-        if text and store.jobs.count(Selection(ids=(text,))):
+        now, found = _search(app, chosen, before)
+        all_found = not (before or found.before)
+        is_id = bool(text and store.jobs.count(Selection(ids=(text,))))
+        if is_id and all_found and [job.id for job in found.jobs] == [text]:
             return f"job?{urlencode({'id': text})}"
-        now, found = _search(app, chosen, text, before)
         if (name := chosen.tenant) and name.isprintable():
             paused = ("tenant", name) in store.control.paused()
             tenant = {"weight": store.shares.weights([name]).get(name, 1), "paused": paused}
-        bulk = found.jobs and chosen.states and not text and "succeeded" not in chosen.states
-        named = chosen.task or chosen.queue or chosen.label
-        countable = bulk and not (named and status.jobs[chosen.states[0]] >= COUNTABLE)
+        total = len(found.jobs) if all_found else 0
+        if chosen.states and not (all_found or text):
+            named = chosen.task or chosen.queue or chosen.label or chosen.waiting_for
+            if not (named and status.jobs[chosen.states[0]] >= COUNTABLE):
+                total = store.jobs.count(replace(chosen, as_of=now))
+        listed = {job.task for job in found.jobs}
         return {
             "now": now,
             "age": cache.age_of(status),
             "status": status,
             "found": found,
-            "bulk": bulk,
-            "total": store.jobs.count(replace(chosen, as_of=now)) if countable else 0,
+            "total": total,
+            "is_id": is_id,
+            "tasks": sorted(listed.union(status.tasks[:1000], app.tasks, store.jobs.tasks())),
             "tenant": tenant,
             "states": STATES,
-            "filters": filters | {"text": text},
+            "filters": filters,
             "trail": trail,
-            "actionable": any(not job.external for job in found.jobs),
         }
 
     return await asyncio.to_thread(read)
@@ -177,7 +187,11 @@ def job(app: App, query: QueryParams, now: float) -> Context:
             relation: browsing.relatives(session, seq, relation, start=0, limit=RELATIVES)
             for relation in browsing.RELATIONS
         }
-    return {
+        flow = _flow(session, id_, query)
+    waiting = [step for step in (explained.flow or FlowState()).steps if step.state == "waiting"]
+    names = (step.name.split("\n") for step in waiting if step.kind == "receive")
+    return flow | {
+        "waits": list(dict.fromkeys(chain.from_iterable(names))),
         "live": True,
         "job": record,
         "result": unwrap(record.result)[0],
@@ -187,6 +201,28 @@ def job(app: App, query: QueryParams, now: float) -> Context:
         "workers": store.jobs.workers(runner),
         "relatives": relatives,
     }
+
+
+def _flow(session: Session, job_id: str, query: QueryParams) -> Context:
+    """Read a page of a job's steps, counted back from `start`, and of its events, from `event`."""
+    head = journal.head(session, job_id)
+    first_event = actions.number(query, "event") or max(1, head.last_event - PAGE + 1)
+    return {
+        "steps": journal.latest_calls(session, head.run_seq, PAGE, choices(query)["start"], plain)[
+            0
+        ],
+        "messages": journal.first_unread(session, head.run_seq, PAGE, plain)[0],
+        "events": journal.events(session, head, first_event - 1, plain, PAGE),
+        "last_event": head.last_event,
+    }
+
+
+@_uncached
+def flows(app: App, query: QueryParams, now: float) -> Context:
+    with app.store.db.session() as session:
+        found = waiting_flows(session)
+    groups = found.groups[choices(query)["start"] :][:PAGE]
+    return {"groups": groups, "total": len(found.groups), "complete": found.complete}
 
 
 @_uncached
@@ -215,8 +251,9 @@ def failed(app: App, query: QueryParams, now: float) -> Context:
 def confirm(app: App, query: QueryParams, now: float) -> Context:
     action, asked = actions.read(query)
     chosen = replace(asked, as_of=asked.as_of or now)
-    all_failed = chosen.states == ("failed",) and not (chosen.ids or chosen.cause)
+    with_failed = "failed" in chosen.states or (action != "cancel" and not chosen.states)
     fields = {name: query.get(name, "") for name in (*actions.FIELDS, "back")}
+    only_failed = replace(chosen, states=("failed",))
     failures.group_some(app.store.db)
     with app.store.db.session() as session:
         effect = effect_of(session, action, chosen)
@@ -224,13 +261,13 @@ def confirm(app: App, query: QueryParams, now: float) -> Context:
             "action": action,
             "effect": effect,
             "warnings": actions.warnings(action, effect),
-            "causes": by_cause(session, chosen, start=0, limit=21).groups if all_failed else [],
+            "failures": with_failed and by_cause(session, only_failed, start=0, limit=20),
             "sample": browsing.search(session, chosen, limit=10),
-            "fields": fields | {"id": chosen.ids, "as_of": chosen.as_of},
+            "fields": fields | {"id": chosen.ids, "state": chosen.states, "as_of": chosen.as_of},
         }
 
 
-_NAMED: list[View] = [waits, tasks, workers, schedules, jobs, job, related, failed, confirm]
+_NAMED: list[View] = [waits, tasks, workers, schedules, jobs, job, flows, related, failed, confirm]
 BY_PATH: dict[str, View] = {"": overview} | {view.__name__: view for view in _NAMED}
 
 
@@ -238,11 +275,8 @@ def _live(cache: StoreCache, status: Status) -> Context:
     return {"live": True, "now": status.now, "age": cache.age_of(status), "status": status}
 
 
-def _search(
-    app: App, chosen: Selection, text: str = "", before: int | None = None
-) -> tuple[float, browsing.Found]:
+def _search(app: App, chosen: Selection, before: int | None = None) -> tuple[float, browsing.Found]:
     with app.store.db.session() as session:
-        chosen = replace(chosen, text=text or None)
         return session.now(), browsing.search(session, chosen, limit=PAGE, before=before)
 
 

@@ -1,5 +1,5 @@
 // Every page works without this script. It keeps pages live, says how old they are, stops a
-// double click from acting twice, and carries long searches on.
+// double click from acting twice, pauses without leaving the page, and carries long searches on.
 const REFRESH_MS = 2000;
 const STALE_MS = 10000; // above the refresh interval plus the age of the server's cache
 const SETTLE_MS = 700; // longer than a double click
@@ -9,10 +9,10 @@ const all = (selector, within = document) => [...within.querySelectorAll(selecto
 const sleep = (ms) => new Promise((wake) => setTimeout(wake, ms));
 
 // Resolves to one of the dashboard's own pages, or rejects with a sentence for the reader.
-async function load(url) {
+async function load(url, options = {}) {
   let response, text;
   try {
-    response = await fetch(url, { signal: AbortSignal.timeout(15000) });
+    response = await fetch(url, { ...options, signal: AbortSignal.timeout(15000) });
     text = await response.text();
   } catch {
     throw new Error("The dashboard's server is not answering.");
@@ -154,6 +154,20 @@ async function keepSearching() {
   if ($("#more .empty")) ($("tbody tr") ? $("#more") : $("table")?.closest(".card"))?.remove();
 }
 
+// A pause or a resume updates the page in place, so it keeps its focus, and stays if that fails.
+async function actInPlace(form) {
+  $("#refusal")?.remove();
+  try {
+    const body = new URLSearchParams(new FormData(form));
+    update(content, await load(form.getAttribute("action"), { method: "POST", body }));
+  } catch (error) {
+    const textContent = `${error.message} "${$("button", form).textContent}" may not have taken effect.`;
+    const notice = { id: "refusal", className: "notice partly", role: "alert", textContent };
+    $("header").append(Object.assign(document.createElement("p"), notice));
+  }
+  setTimeout(() => (submitted = false), SETTLE_MS);
+}
+
 let submitted = false;
 addEventListener("pageshow", () => (submitted = false));
 addEventListener("submit", (event) => {
@@ -161,6 +175,9 @@ addEventListener("submit", (event) => {
   if (submitted) return event.preventDefault();
   submitted = true;
   setTimeout(() => (submitted = false), 15000); // in case the reader stops the request
+  if (!event.target.matches("[data-in-place]")) return;
+  event.preventDefault();
+  actInPlace(event.target);
 });
 addEventListener("change", (event) => event.target.matches("select") && event.target.form.submit());
 addEventListener("keydown", (event) => {
