@@ -3,6 +3,8 @@
 import html
 import re
 
+import sooner
+from sooner.testing import run_jobs
 from tests.web.staging import fail, fail_ready
 
 
@@ -65,7 +67,7 @@ def test_a_retry_offers_to_bring_back_what_the_failure_cancelled(api):
 def test_retrying_all_shows_every_error_first(api):
     fail(api, "PAYMENT_URL is not set", "card already charged")
     asked = send(api, form(api.get("/failed").text, "Retry all 2"))
-    reasons = asked.split("different reasons")[1].split("</ul>")[0]
+    reasons = asked.split("different reasons")[1].split("</section>")[0]
     assert "PAYMENT_URL" in reasons and "already charged" in reasons
 
 
@@ -75,3 +77,48 @@ def test_the_question_lists_only_the_jobs_that_were_counted(api):
     fail(api, "came later")
     asked = send(api, delete)
     assert "RuntimeError: counted" in asked and "came later" not in asked
+
+
+def test_a_delete_counts_only_the_jobs_that_will_go(app, api):
+    needed, _ = fail(api, "boom", "boom")
+    api.submit(after=[needed], even_if_failed=True)
+    asked = send(api, form(api.get("/failed").text, "Delete these 2"))
+    assert "Delete 1 job for good?" in asked and "leaves out 1 selected job" in asked
+    assert "Deleted 1 job.<" in send(api, form(asked, "Delete 1 job"))
+    asked = send(api, form(api.get("/failed").text, "Delete it"))
+    assert "There is nothing to delete" in asked and "leaves out 1 selected job" in asked
+
+
+def test_a_restart_asks_first_and_runs_every_step_again(app, api):
+    calls, message = [], "declined\nby the bank"
+
+    @sooner.step
+    def reserve() -> None:
+        calls.append("reserve")
+
+    @sooner.step
+    def charge() -> None:
+        raise ValueError(message)
+
+    @app.task(retries=0)
+    def order() -> None:
+        reserve()
+        charge()
+
+    job = order.enqueue()
+    run_jobs(app)
+    page = api.get(f"/job?id={job.id}").text
+    assert re.search(r"It failed at \S+charge", page) and "\\n" not in page.partition("<main")[2]
+    asked = send(api, form(page, "Restart"))
+    assert "every step runs again" in asked and job.state == "failed"
+    assert "Restarted 1 job." in send(api, form(asked, "Restart 1 job"))
+    run_jobs(app)
+    assert calls == ["reserve"] * 2
+
+
+def test_a_message_that_is_not_json_is_refused_with_a_way_back(api):
+    id_ = api.submit()
+    fields = {"action": "send", "id": id_, "name": "ok", "value": "yes", "back": f"job?id={id_}"}
+    refused = api.post("/act", data=fields)
+    assert refused.status_code == 400 and f'href="/job?id={id_}">Go back' in refused.text
+    assert api.get(f"/v1/jobs/{id_}/steps").json() == []

@@ -60,7 +60,7 @@ def test_a_retry_reruns_only_the_cause_that_it_showed_however_old(app, api, page
     charged = fail(api, *["card already charged"] * 100)
     fail(api, *(f"PAYMENT_URL is not set for order {number}" for number in range(600)))
     main = visit("failed")
-    expect(main.locator(".cause summary")).to_contain_text(["PAYMENT_URL", "already charged"])
+    expect(main.locator(".cause .examples")).to_contain_text(["PAYMENT_URL", "already charged"])
     press(main, "Retry these 600")
     expect(page.get_by_role("status")).to_have_text("Retried 600 jobs.")
     assert {job.state for job in app.store.jobs.get_many(charged)} == {"failed"}
