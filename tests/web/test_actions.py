@@ -110,7 +110,7 @@ def test_a_restart_asks_first_and_runs_every_step_again(app, api):
     page = api.get(f"/job?id={job.id}").text
     assert re.search(r"It failed at \S+charge", page) and "\\n" not in page.partition("<main")[2]
     asked = send(api, form(page, "Restart"))
-    assert "every step runs again" in asked and job.state == "failed"
+    assert "every step runs again" in asked and api.job(job.id)["state"] == "failed"
     assert "Restarted 1 job." in send(api, form(asked, "Restart 1 job"))
     run_jobs(app)
     assert calls == ["reserve"] * 2
