@@ -11,6 +11,7 @@ from sooner.errors import StoreError, StoreUnavailable
 from sooner.store import open_store
 from sooner.store.engines.postgres import engine, relay
 from sooner.store.flows.entries import Entry
+from sooner.store.flows.events import EventRow
 from sooner.store.flows.journal import Checkpoint, ClaimLost
 from tests.servers import wait_for
 from tests.store.driver import Driver, job
@@ -93,6 +94,23 @@ def test_checkpoints_share_a_commit_and_fail_alone(jobs, child, postgres, admin,
     assert jobs.query("SELECT count(flow_since) FROM sooner.job") == [(sum(stored),)]
     commits = jobs.query("SELECT DISTINCT CAST(xmin AS TEXT) FROM sooner.journal")
     assert len(commits) == (3 if trouble == "refused" else 2)
+
+
+def test_events_are_stored_once_and_no_entry_is_stored_past_a_gap_in_them(jobs, child):
+    claim, entry = jobs.start("a"), Entry("key", "step", "work", 1, 1, 0.0)
+    one, two, three = (EventRow(n, n, 1, 0.0, "", None, None, None, "0") for n in (1, 2, 3))
+    for _ in range(2):  # as when a reply is lost
+        child.journals.save(claim, Checkpoint([], events=[one]))
+    for entries in ([], [entry]):
+        with pytest.raises(ClaimLost):
+            child.journals.save(claim, Checkpoint(entries, events=[three]))
+    assert child.journals.load(claim.seq) == []
+    for _ in range(2):
+        child.journals.save(claim, Checkpoint([entry], events=[two]))
+    claim.token += 1
+    with pytest.raises(ClaimLost):
+        child.journals.save(claim, Checkpoint([], events=[three]))
+    assert jobs.query("SELECT number FROM sooner.event ORDER BY 1") == [(1,), (2,)]
 
 
 def test_an_enqueue_that_waits_for_an_open_transaction_lets_others_by(jobs, child, postgres, admin):

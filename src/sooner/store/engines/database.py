@@ -61,12 +61,14 @@ class Session(_Queryable):
         """
         return [self.query(sql, **parameters) for sql, parameters in statements]
 
-    def commit(self, statements: Sequence[Statement], rank: int) -> list[list[Row]]:
+    def commit(self, statements: Sequence[Statement], rank: int = 0) -> list[list[Row]]:
         """Run statements all or not at all. Outside a transaction, others may share the commit.
 
         Those that share one run in the order of `rank`, which is the seq of the job that they lock.
         """
-        with self.transaction() if len(statements) > 1 else nullcontext():
+        if len(statements) == 1:
+            return self.queries(statements)
+        with self.transaction():
             return self.queries(statements)
 
     def limit_lock_waits(self) -> None:

@@ -1,10 +1,9 @@
 """Storing what a job emits."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import NamedTuple
 
-from sooner.core.attempts import Claim
 from sooner.store.engines.database import Session
 
 _LAST = "SELECT number, total FROM sooner.event WHERE job = :seq ORDER BY number DESC LIMIT 1"
@@ -12,13 +11,17 @@ _OF_SOURCES = """
     SELECT source, number, replaces, value FROM sooner.event
     WHERE job = :seq AND source {in :sources TEXT} ORDER BY {sorted number}
 """
-_ADD = """
+LAST_NUMBER = f"coalesce((SELECT number FROM ({_LAST}) AS last), 0)"
+# This stores nothing if the events are there already, or if a restore has lost those before them.
+# Its `%s` is for the query that finds the job, if it is still claimed.
+ADD = f"""
     INSERT INTO sooner.event
         (job, number, total, attempt, emitted_at, source, step, call, replaces, value)
-    SELECT CAST(:seq AS BIGINT), new.* FROM {rows
+    SELECT CAST(:seq AS BIGINT), new.* FROM {{rows
         number INTEGER, total INTEGER, attempt INTEGER, emitted_at FLOAT,
         source TEXT, step TEXT, call INTEGER, replaces INTEGER, value TEXT
-    } AS new WHERE TRUE
+    }} AS new
+    WHERE {LAST_NUMBER} = :before AND EXISTS (%s)
     ON CONFLICT DO NOTHING
 """
 
@@ -49,12 +52,3 @@ def emitted(session: Session, seq: int, sources: Collection[str]) -> Emitted:
             standing[source].pop()
         standing[source].append((number, value))
     return (last, total), standing
-
-
-def add(session: Session, claim: Claim, events: Sequence[EventRow]) -> bool:
-    """Store events. Return False instead if a database restore has lost those before them."""
-    if (session.value(_LAST, seq=claim.seq) or 0) not in (events[0].number - 1, events[-1].number):
-        return False
-    session.query(_ADD, seq=claim.seq, rows=list(events))
-    session.notification.emitted.add(claim.id)
-    return True

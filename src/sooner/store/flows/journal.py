@@ -1,13 +1,11 @@
 """What a running job reads and stores as it goes. Each write is fenced by its claim."""
 
-from collections.abc import Mapping
-
 from msgspec import Struct
 from msgspec.structs import asdict, astuple, replace
 
 from sooner.core.attempts import Claim
 from sooner.core.records import Progress
-from sooner.store.engines.database import Session, StorePart, in_session
+from sooner.store.engines.database import Session, Statement, StorePart, in_session
 from sooner.store.engines.notation import columns
 from sooner.store.flows import entries, events, joins, messages
 from sooner.store.flows.entries import COLUMNS, COMMITTED, TYPED_COLUMNS, Entry
@@ -44,12 +42,14 @@ _FOLLOWS = """(
 )"""
 _SAVE = f"""
     {_INSERT % "{for update}"}
-    WHERE {_FOLLOWS}
+    WHERE {_FOLLOWS} AND (:event = 0 OR {events.LAST_NUMBER} = :event)
     ON CONFLICT (job, key) DO UPDATE
     SET {", ".join(f"{name} = excluded.{name}" for name in _CHANGING)}
     WHERE journal.result IS NULL OR journal.error IS NOT NULL OR journal.result = excluded.result
     RETURNING 1
 """
+_ADD_EVENTS = events.ADD % _FENCE
+_LAST_EVENT = f"SELECT {events.LAST_NUMBER} {_CLAIMED}"
 # Most checkpoints are one new entry, and a list would cost the server more to read than to store.
 _ADD_ONE = f"""
     INSERT INTO sooner.journal (job, {COLUMNS})
@@ -69,7 +69,7 @@ _REPORT = f"""
 
 
 class Checkpoint(Struct):
-    """What one write stores, all or nothing."""
+    """What one write stores. No entry is stored without the events that came before it."""
 
     entries: list[Entry]
     received: list[Message] = []  # to be deleted from the mailbox
@@ -94,9 +94,9 @@ class Journals(StorePart):
     messages = in_session(messages.oldest)
 
     def save(self, claim: Claim, checkpoint: Checkpoint) -> None:
-        """Store a flow's new data atomically. Journal rows alone need no explicit transaction."""
+        """Store a flow's new data atomically. Entries and events need only one round trip."""
         with self._db.session() as session:
-            if checkpoint.received or checkpoint.events or checkpoint.resets_retries:
+            if checkpoint.received or checkpoint.resets_retries:
                 with session.transaction():
                     _fence(session, claim)
                     _write(session, claim, checkpoint)
@@ -139,19 +139,24 @@ def _fence(session: Session, claim: Claim) -> None:
 def _write(session: Session, claim: Claim, checkpoint: Checkpoint) -> None:
     if checkpoint.resets_retries:
         session.query(_RESET_RETRIES, seq=claim.seq)
-    saved = checkpoint.entries
+    saved, emitted = checkpoint.entries, checkpoint.events
     fence = {"seq": claim.seq, "token": claim.token, "follows": checkpoint.follows}
-    begin = [(_BEGIN, fence)] if checkpoint.begins else []
-
-    def stores_all(sql: str, values: Mapping[str, object]) -> bool:
-        return len(session.commit([*begin, (sql, {**fence, **values})], claim.seq)[-1]) == len(
-            saved
-        )
-
-    added = not saved or (len(saved) == 1 and stores_all(_ADD_ONE, asdict(saved[0])))
-    if not (added or stores_all(_SAVE, {"rows": [astuple(entry) for entry in saved]})):
+    statements: list[Statement] = [(_BEGIN, fence)] if checkpoint.begins else []
+    if len(saved) == 1 and not emitted:
+        one = (_ADD_ONE, fence | asdict(saved[0]))
+        saved = [] if session.commit([*statements, one], claim.seq)[-1] else saved
+    if emitted:
+        statements.append((_ADD_EVENTS, fence | {"rows": emitted, "before": emitted[0].number - 1}))
+    last = emitted[-1].number if emitted else 0
+    if saved:
+        save = (_SAVE, fence | {"rows": list(map(astuple, saved)), "event": last})
+        if len(session.commit([*statements, save], claim.seq)[-1]) < len(saved):
+            raise ClaimLost
+    elif emitted and session.commit([*statements, (_LAST_EVENT, fence)], claim.seq)[-1] != [
+        (last,)
+    ]:
         raise ClaimLost
+    if emitted:
+        session.notification.emitted.add(claim.id)
     if checkpoint.received:
         messages.remove(session, checkpoint.received)
-    if checkpoint.events and not events.add(session, claim, checkpoint.events):
-        raise ClaimLost

@@ -75,7 +75,7 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
         shared, own = _split([*samples.values()])
     if len(jobs) == 1 and not own and first.id.isascii() and first.payload.isascii():
         sql = _statement((), ("id", "payload", *shared), if_new)
-        inserted = session.query(sql, id=first.id, payload=first.payload, **shared)
+        parameters = {"id": first.id, "payload": first.payload, **shared}
     else:
         columns: dict[str, list[Any]] = {
             "id": [job.id for job in jobs],
@@ -86,7 +86,8 @@ def insert(session: Session, jobs: Sequence[NewJob], *, mixed: bool, if_new: boo
         if mixed:
             columns["head_start"] = [behind * TICK for behind in reversed(range(len(jobs)))]
         sql = _statement(tuple(columns), tuple(shared), if_new)
-        inserted = session.query(sql, rows=list(zip(*columns.values(), strict=True)), **shared)
+        parameters = {"rows": list(zip(*columns.values(), strict=True)), **shared}
+    [inserted] = session.commit([(sql, parameters)])
     if inserted:
         oldest = inserted[0][0] - (TICK * len(jobs) if mixed else 0.0)  # no job is older than this
         waiting = [

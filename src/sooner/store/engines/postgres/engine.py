@@ -304,7 +304,7 @@ class _Own(_PostgresSession):
         except psycopg.Error as failure:
             raise self._database.explain(failure) from failure
 
-    def commit(self, statements: Sequence[Statement], rank: int) -> list[list[Row]]:
+    def commit(self, statements: Sequence[Statement], rank: int = 0) -> list[list[Row]]:
         if isinstance(self.connection, RelayedConnection) and self._locks is None:
             return self.connection.commit(self._bind(statements), rank)
         return super().commit(statements, rank)
