@@ -18,6 +18,7 @@ COMMANDS = {
     "jobs": ("jobs", "List, retry, cancel and pause jobs."),
     "schedules": ("schedules", "List, set and remove schedules."),
     "weight": ("tenants", "Show or set a tenant's weight."),
+    "limit": ("tenants", "Show or set a tenant's own rate or concurrency under a limit."),
     "hold": ("tenants", "Start no job under a limit for a time."),
     "why": ("waits", "Explain why a job is waiting, or where its time went."),
     "report": ("waits", "Show where waiting time went, with a verdict for each priority."),

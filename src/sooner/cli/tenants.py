@@ -1,4 +1,6 @@
-"""`sooner weight` and `hold`: set a tenant's share of the slots, and suspend a limit's jobs."""
+"""`sooner weight`, `limit` and `hold`: what a tenant gets of the slots and of limits."""
+
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -6,6 +8,9 @@ from sooner.cli.common import with_store
 from sooner.core import checks
 from sooner.store import Store
 from sooner.support.text import duration
+
+if TYPE_CHECKING:
+    from sooner.client.limits import Limit
 
 
 @click.command()
@@ -26,6 +31,30 @@ def weight(store: Store, tenant: str, value: float | None) -> None:
 
 @click.command()
 @click.argument("name", metavar="LIMIT")
+@click.option("--tenant", required=True, help="The tenant whose limit this is.")
+@click.option("--rate", help="Starts or costs a second, or like 100/m.")
+@click.option("--burst", type=float, help="How much of the rate may be spent at once.")
+@click.option("--concurrency", type=int, help="The most jobs that run at once.")
+@click.option("--reset", is_flag=True, help="Go back to what the code declares.")
+@with_store
+def limit(store: Store, name: str, tenant: str, reset: bool, **sizes: Any) -> None:
+    """Show or set a tenant's own sizes of the per-tenant limit named LIMIT."""
+    named, given = _named(store, name), any(size is not None for size in sizes.values())
+    if reset and given:
+        raise click.UsageError("give either --reset or new sizes")
+    if reset:
+        named.reset(tenant=tenant)
+    elif given:
+        named.set(tenant=tenant, **sizes)
+    rule = store.limits.of_tenant(named.rule, checks.tenant(tenant))
+    sizes = {"rate": rule.rate, "burst": rule.burst, "concurrency": rule.concurrency}
+    told = ", ".join(f"{k} {n:,.6g}{'/s' * (k == 'rate')}" for k, n in sizes.items() if n)
+    whose = f"tenant {tenant}" if rule.per_tenant else "all tenants together"
+    click.echo(f"Limit {name} for {whose}: {told or 'no rate or concurrency'}.")
+
+
+@click.command()
+@click.argument("name", metavar="LIMIT")
 @click.argument("seconds", type=float)
 @click.option("--tenant", help="Hold only this tenant's jobs, under a per-tenant limit.")
 @with_store
@@ -34,10 +63,13 @@ def hold(store: Store, name: str, seconds: float, tenant: str | None) -> None:
 
     This cannot be ended early. To stop jobs until you resume them, use `sooner jobs pause`.
     """
+    _named(store, name).hold(seconds, tenant=tenant)
+    whose = "" if tenant is None else f" for tenant {tenant}"
+    click.echo(f"Limit {name} is held{whose} for at least {duration(seconds)}.")
+
+
+def _named(store: Store, name: str) -> "Limit":
     from sooner.client.limits import Limit
 
     live = {task: own for w in store.workers.live() for task, own in w.spec.limits.items()}
-    limit = Limit.named(store, name, live | store.workers.limits())
-    limit.hold(seconds, tenant=tenant)
-    whose = "" if tenant is None else f" for tenant {tenant}"
-    click.echo(f"Limit {name} is held{whose} for at least {duration(seconds)}.")
+    return Limit.named(store, name, live | store.workers.limits())

@@ -247,7 +247,7 @@ class App:
 
     def limit(self, name: str, **options: Unpack[LimitOptions]) -> Limit:
         """Make a rate or concurrency limit, across all workers, for use in a task's `limits=`."""
-        limit = Limit(lambda: self.store, limit_rule(name, options))
+        limit = Limit(lambda: self, limit_rule(name, options))
         self._declare(limit.rule)
         return limit
 

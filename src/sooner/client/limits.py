@@ -1,29 +1,53 @@
 """A named limit, as users hold it: given to tasks, and changed while workers run."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
 
+from sooner.client.job import running
 from sooner.core import checks
-from sooner.core.limits import LimitRule
-from sooner.errors import InvalidInput
+from sooner.core.limits import LimitRule, TaskLimits
+from sooner.core.options import limit_sizes
+from sooner.errors import InvalidInput, SoonerError
 from sooner.store import Store
 from sooner.support.threads import threaded
+
+MAX_CHARGE = 1e15
+
+
+class Owner(Protocol):
+    """What a limit needs of its app."""
+
+    @property
+    def store(self) -> Store: ...
+
+    def task_limits(self) -> TaskLimits: ...
+
+
+class _Registered(NamedTuple):
+    """The limits that workers have registered in a store, in place of their app."""
+
+    store: Store
+    known: TaskLimits
+
+    def task_limits(self) -> TaskLimits:
+        return self.known
 
 
 class Limit:
     """What `app.limit()` returns. Give it to tasks with `@app.task(limits=[...])`."""
 
     def __init__(
-        self, store: Callable[[], Store], rule: LimitRule, cost: Callable[..., float] | None = None
+        self, app: Callable[[], Owner], rule: LimitRule, cost: Callable[..., float] | None = None
     ) -> None:
-        self._store = store  # a function, so that the store is not opened until `hold` needs it
+        self._app = app  # a function, as Django makes its app only when it is first used
         self.name = rule.name
         self.rule = rule
         self.cost = cost
 
     @classmethod
-    def named(cls, store: Store, name: str, known: Mapping[str, Sequence[LimitRule]]) -> "Limit":
+    def named(cls, store: Store, name: str, known: TaskLimits) -> "Limit":
         """Find a limit by its name, for an operator who does not have the app's code."""
         rules = {rule.name: rule for own in known.values() for rule in own}
         if name not in rules:
@@ -32,7 +56,7 @@ class Limit:
                 f"there is no limit {name!r:.300}: "
                 + (others if rules else "a limit is known once a worker with it has started")
             )
-        return cls(lambda: store, rules[name])
+        return cls(lambda: _Registered(store, known), rules[name])
 
     def costing(self, cost: Callable[..., float]) -> "Limit":
         """Return this limit, with each job spending `cost(*its arguments)` of the rate, not 1."""
@@ -40,16 +64,56 @@ class Limit:
             raise InvalidInput(f"costing() takes a function of the task's arguments, got {cost!r}")
         if self.rule.rate is None:
             raise InvalidInput(f"limit {self.name!r} has no rate for a cost to be paid from")
-        return Limit(self._store, replace(self.rule, costed=True), cost)
+        return Limit(self._app, replace(self.rule, costed=True), cost)
 
     def hold(self, seconds: checks.Seconds, *, tenant: checks.Tenant | None = None) -> None:
         """Let no job under this limit start for `seconds`. With `tenant`, stop only its jobs."""
         if tenant is not None and not self.rule.per_tenant:
             raise InvalidInput(f"limit {self.name!r} is not per_tenant, so hold it with no tenant")
         tenant = None if tenant is None else checks.tenant(tenant)
-        self._store().limits.hold(self.name, checks.seconds(seconds, "a hold"), tenant)
+        self._app().store.limits.hold(self.name, checks.seconds(seconds, "a hold"), tenant)
+
+    def set(
+        self,
+        *,
+        tenant: checks.Tenant,
+        rate: float | str | None = None,
+        burst: float | None = None,
+        concurrency: int | None = None,
+    ) -> None:
+        """Give a tenant its own sizes of a per-tenant limit. Those left out stay as they are."""
+        sizes = limit_sizes(self.rule, {"rate": rate, "burst": burst, "concurrency": concurrency})
+        self._app().store.limits.set(self.rule, self._own(tenant), sizes)
+
+    def reset(self, *, tenant: checks.Tenant) -> bool:
+        """Give a tenant the declared sizes again. False if it had none of its own."""
+        return self._app().store.limits.set(self.rule, self._own(tenant), None)
+
+    def charge(self, amount: float) -> None:
+        """Add `amount` to what the current job has spent of the rate. It may be negative."""
+        amount = checks.number(amount, "a charge", least=-MAX_CHARGE, most=MAX_CHARGE)
+        if self.rule.rate is None:
+            raise InvalidInput(f"limit {self.name!r} has no rate for a cost to be paid from")
+        if (job := running.get(None)) is None:
+            raise SoonerError(
+                "charge() corrects a job's cost, and there is none here: enqueue the task,"
+                " and in a test run it with sooner.testing.run_jobs"
+            )
+        if amount:
+            app = self._app()
+            app.store.limits.charge(app.task_limits(), self.rule, job.kind, amount)
+
+    def _own(self, tenant: checks.Tenant) -> str:
+        if not self.rule.per_tenant:
+            raise InvalidInput(
+                f"limit {self.name!r} is not per_tenant: all tenants share it, by their weights"
+            )
+        return checks.tenant(tenant)
 
     ahold = threaded(hold)
+    aset = threaded(set)
+    areset = threaded(reset)
+    acharge = threaded(charge)
 
     def __repr__(self) -> str:
         return f"<Limit {self.name}>"

@@ -1,6 +1,7 @@
 """When a limit lets a job start: a count of running jobs, and a token bucket."""
 
 import math
+from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
 
@@ -49,6 +50,9 @@ class LimitRule(Struct, frozen=True, omit_defaults=True):
         if self.slow or (self.at_once < 2 and not self.per_tenant):
             return 0  # a prefetched job may start late, too close to the next start for the rate
         return min(self.at_once, int(self.rate))
+
+
+TaskLimits = Mapping[str, Sequence[LimitRule]]  # by task
 
 
 class Allowance(Struct, gc=False):

@@ -275,6 +275,18 @@ def limit_rule(name: str, options: LimitOptions) -> LimitRule:
     return LimitRule(name, rate=amount / seconds or None, most=burst or max(1.0, amount), **checked)
 
 
+def limit_sizes(rule: LimitRule, options: LimitOptions) -> dict[str, float]:
+    """Check what a tenant is to have of its own under `rule`. Leave out whatever is None."""
+    sizes = {name: size for name, size in _LIMIT_OPTIONS.check(options).items() if size is not None}
+    if not sizes:
+        raise InvalidInput(f"give the tenant a rate, a burst or a concurrency under {rule.name!r}")
+    if "rate" in sizes:
+        sizes["rate"] = checks.rate(options["rate"])
+    elif "burst" in sizes and not rule.rate:
+        raise InvalidInput(f"limit {rule.name!r} has no rate, so give a rate with the burst")
+    return sizes
+
+
 def checked_costs(task: str, costs: Mapping[LimitRule, object]) -> str:
     """Check a job's cost under each rate limit, and return the costs as JSON, by limit name."""
     amounts = {}

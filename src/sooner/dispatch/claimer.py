@@ -9,13 +9,14 @@ from msgspec.structs import replace
 
 from sooner.core.attempts import Claim, Key, unstarted
 from sooner.core.kinds import Kind
-from sooner.core.limits import EVERYONE
 from sooner.core.records import WorkerSpec
 from sooner.dispatch.in_flight import MAX_BYTES, ByBatch, ClaimBatch, InFlight
+from sooner.dispatch.offers import Offers, stand_ins
 from sooner.dispatch.session import WorkerSession
 from sooner.dispatch.tenant_window import TenantWindow
 from sooner.dispatch.throttles import Throttles
 from sooner.errors import StoreError
+from sooner.scheduling.division import Demand
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.planner import Capacity, Pick, Planner
 from sooner.scheduling.policies import Settings, make_policy
@@ -53,12 +54,13 @@ class Claimer:
         self._policy = policy = make_policy(settings, estimator)
         self.in_flight = InFlight(policy, estimator)
         self.throttles: Throttles = Throttles(
-            spec, settings.lane_share, session.now, lambda names: self._planner.recheck(names)
+            spec, session.now, lambda names: self._planner.recheck(names)
         )
         self._planner = Planner(policy, estimator, self.throttles.throttled, self._max_prefetch)
         self.tenants = TenantWindow(
             store.shares, spec.queues or (), policy, self._planner, self.throttles, session.now
         )
+        self._offers = Offers(store, spec, settings.lane_share, self._planner, self.throttles)
         self._max_jobs = MAX_BYTES  # how many jobs would fit in one claim, going by the last claim
         self._backoff = Backoff(0.0001, 0.05)  # between claims that find only locked rows
         self._others: list[Run] = []  # the jobs that other workers run
@@ -73,6 +75,8 @@ class Claimer:
     def on_notify(self, notification: Notification) -> None:
         for kind, ready_at in notification.ready.items():
             if self.throttles.in_queues(kind):
+                if self.throttles.closed:
+                    self.throttles.arrived(kind)
                 if kind.tenant:  # a tenant's jobs are read only when it is among the least served
                     self.tenants.outdate()
                 else:
@@ -105,14 +109,17 @@ class Claimer:
         for _ in range(MAX_PLANS):
             tenants.refresh(capacity.slots, [*self.in_flight.runs.values(), *others])
             picks, closed = self._plan(capacity, others), len(throttles.closed)
-            turn_ended = throttles.end_turns()
-            batches = self._start(picks, self._take([p for p in picks if not p.resumes], lease))
+            demand = self._offers.beside(picks, capacity, self._background(), self._session.now())
+            taken = self._take([pick for pick in picks if not pick.resumes], demand, lease)
+            batches = self._start(picks + stand_ins(picks, taken, demand), taken)
             tenants.served(pick.kind for pick in picks)
             won = batches or any(pick.resumes for pick in picks)
             # Trying again may load other tenants, in place of those whose jobs cannot start.
             more = tenants.unfinished or (tenants.active and len(throttles.closed) > closed)
-            if won or not (more or turn_ended):
+            if won or not more:
                 break
+        if throttles.closed and sum(len(batch.claims) for batch in batches) < capacity.slots:
+            throttles.left_slots_free()
         if won or more:
             self._backoff.reset()
         elif self._planner.stale:
@@ -188,11 +195,15 @@ class Claimer:
             for line, (ready, seq) in zip(lines, fronts, strict=True):
                 self._planner.see(line.kind, ready, len(ready) == line.count, now, seq)
 
+    def _background(self) -> float:
+        """Return how many more slots negative priorities may take."""
+        if not (self._spec.reserve and self._spec.slots):
+            return math.inf
+        running = sum(run.kind.priority < 0 for run in self.in_flight.runs.values())
+        return self._spec.slots - self._spec.reserve - running
+
     def _plan(self, capacity: Capacity, others: list[Run]) -> list[Pick]:
-        spec, background = self._spec, math.inf
-        if spec.reserve and spec.slots:
-            running = sum(run.kind.priority < 0 for run in self.in_flight.runs.values())
-            background = spec.slots - spec.reserve - running
+        background = self._background()
         for reads in range(1, MAX_READS + 1):
             self._read_stale(capacity.slots)
             self._policy.set_others(others, now := self._session.now())
@@ -201,7 +212,9 @@ class Claimer:
                 break
         return picks
 
-    def _take(self, picks: list[Pick], lease: float | None) -> Mapping[Kind, list[Claim]]:
+    def _take(
+        self, picks: list[Pick], demand: Demand, lease: float | None
+    ) -> Mapping[Kind, list[Claim]]:
         """Claim the chosen jobs in the store, and update our cache of waiting jobs and limits."""
         won: dict[Kind, list[Claim]] = defaultdict(list)
         if not picks:
@@ -210,15 +223,16 @@ class Claimer:
         wanted: Counter[Kind] = Counter()
         for pick in picks:
             wanted[pick.kind] += pick.count
+        offered = {line.kind for line in demand.offers}
         request = ClaimRequest(
             self._session.worker,
             lines=[planner.line(kind, n) for kind, n in wanted.items() if kind.task not in limits],
             limited=[planner.line(p.kind, p.count) for p in picks if p.kind.task in limits],
             limits=limits,
-            marks={pick.kind: pick.mark for pick in picks if not pick.tiny},
+            marks=dict.fromkeys(offered - demand.tiny, 0)
+            | {pick.kind: pick.mark for pick in picks if not pick.tiny},
             lease=lease,
-            # Take turns at a limit with other workers, unless we serve every queue ourselves.
-            served_last=throttles.served_last if self._spec.queues else set(),
+            demand=demand,
             max_bytes=MAX_BYTES,
         )
         try:
@@ -226,21 +240,20 @@ class Claimer:
             if released := [unstarted(*claim.key) for claim in claimed.over_budget]:
                 self.on_notify(self._store.claims.settle(released)[1])
         except BaseException:
-            planner.invalidate(wanted)
+            planner.invalidate({*wanted, *offered})
             raise
         if claimed.claims:
             self._max_jobs = max(1, MAX_BYTES * len(claimed.claims) // max(1, claimed.bytes))
 
-        by_id = {kind_id(kind): kind for kind in wanted}
+        by_id = {kind_id(kind): kind for kind in (*wanted, *offered)}
         for claim in claimed.claims:
             won[by_id[claim.kind_id]].append(claim)
         now = self._session.now()
         for kind, last in {pick.kind: pick for pick in picks}.items():
             as_planned = len(won[kind]) == wanted[kind] and won[kind][-1].ready_at == last.ready_at
             planner.claimed(kind, len(won[kind]), now, as_planned=as_planned)
+        planner.invalidate(won.keys() - wanted.keys())
         throttles.close_limits(claimed.limited)
-        for limit in (name for name, tenant in claimed.limited if tenant == EVERYONE):
-            throttles.count_starts(limit, [k for k in won for _ in won[k]], self.waiting())
         return won
 
     def _start(self, picks: list[Pick], won: Mapping[Kind, list[Claim]]) -> list[ClaimBatch]:

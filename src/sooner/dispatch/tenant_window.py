@@ -92,7 +92,15 @@ class TenantWindow:
             if tenant in (lane := accounts[groups[group].priority]) or len(lane) < count:
                 lane.setdefault(tenant, (weight, used))
                 kept.append((tenant, group, version))
-        self._set_lines(kept)
+        # At a scarce limit, tenants that have had least of it go next, whatever their slot time.
+        crowded = groups if any(len(lane) >= count for lane in accounts.values()) else ()
+        if scarce := [id_ for id_ in crowded if self._throttles.scarce(groups[id_].task)]:
+            for used, _, tenant, group, version, weight in self._shares.least_spent(
+                scarce, IN_VIEW
+            ):
+                accounts[groups[group].priority].setdefault(tenant, (weight, used))
+                kept.append((tenant, group, version))
+        self._set_lines(list({key[:2]: key for key in kept}.values()))
         self._least = {key: least for key, least in self._least.items() if key in busy}
         for priority, lane in accounts.items():
             self._set_accounts(priority, lane, lanes.get(priority, LaneAccount()), busy)

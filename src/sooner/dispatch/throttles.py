@@ -8,8 +8,10 @@ from typing import Literal
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, LimitKey
 from sooner.core.records import Hold, Scope, WorkerSpec
+from sooner.scheduling.division import RECHECK
 
 SAME_SPAN = 0.05  # a limit that closes again within this many seconds is recorded as never open
+ASK_AGAIN = 0.05  # the least time between two claims that new jobs prompt at a closed limit
 
 _Cause = tuple[Literal["gate", "limit"], Scope, str]
 
@@ -18,13 +20,11 @@ class Throttles:
     def __init__(
         self,
         spec: WorkerSpec,
-        lane_share: float,
         now: Callable[[], float],
         on_change: Callable[[set[str]], None],
     ) -> None:
         """`on_change` gets the queues, tasks and tenants whose throttling may have changed."""
         self._spec = spec
-        self._lane_share = lane_share
         self._now = now
         self._on_change = on_change
         self._tasks_of: defaultdict[str, set[str]] = defaultdict(set)  # by limit
@@ -33,13 +33,13 @@ class Throttles:
                 self._tasks_of[limit.name].add(task)
         self._gated: set[str] = set()
         self._skipped: set[str] = set()
-        self._owed: dict[str, float] = {}  # by limit: job starts owed to lower priorities
-        self._turns: dict[str, int] = {}  # by limit: the only priority that may start a job next
+        self._costed = {each.name for own in spec.limits.values() for each in own if each.costed}
+        self._scarce: dict[str, float] = {}  # by shared limit: until when it counts as scarce
+        self._closed_at = 0.0  # when a claim last found a limit closed
         self._spans: dict[_Cause, Hold] = {}  # each cause's latest blockage; inf if it is ongoing
         self._past_spans: list[Hold] = []
         self.paused: set[tuple[Scope, str]] = set()
         self.closed: dict[LimitKey, float] = {}  # exhausted limits: reopening time, or inf if full
-        self.served_last: set[str] = set()  # tasks whose limit this worker's claim last used up
         self.unrecorded = False  # a blockage began, or a queue's gate changed, since `take_spans`
 
     def in_queues(self, kind: Kind) -> bool:
@@ -60,8 +60,7 @@ class Throttles:
 
     def throttled(self, kind: Kind) -> bool:
         for limit in self._spec.limits.get(kind.task, ()):
-            out_of_turn = self._turns.get(limit.name, kind.priority) != kind.priority
-            if out_of_turn or limit.key(kind.tenant) in self.closed:
+            if limit.key(kind.tenant) in self.closed:
                 return True
         return kind.task in self._skipped or self.excluded(kind)
 
@@ -80,18 +79,19 @@ class Throttles:
 
     def close_limits(self, closed: Mapping[LimitKey, float]) -> None:
         self.closed.update(closed)
+        self._closed_at = self._now() if closed else self._closed_at
         self._limits_changed(closed)
 
     def open_limits(self, by: float, freed: Collection[tuple[str, str]] = ()) -> None:
-        """Unblock limits whose wait ends by the time `by`, and concurrency limits with new room.
+        """Unblock limits whose wait ends by the time `by`, and those that may have new room.
 
-        `freed` has the task and tenant of each job that has ended. EVERYONE stands for any tenant.
+        `freed` has the task and tenant of each job that made room. EVERYONE stands for any tenant.
         """
         room = {each.key(who) for task, who in freed for each in self._spec.limits.get(task, ())}
         opened = [
             key
             for key, until in self.closed.items()
-            if until <= by or (until == math.inf and (key in room or (key[0], EVERYONE) in room))
+            if until <= by or key in room or (until == math.inf and (key[0], EVERYONE) in room)
         ]
         self._open(opened)
 
@@ -106,32 +106,21 @@ class Throttles:
         timed = (key for key, until in self.closed.items() if until < math.inf)
         self._open([key for key in timed if key[1] not in (EVERYONE, "")])
 
-    def count_starts(self, limit: str, started: list[Kind], waiting: Mapping[Kind, float]) -> None:
-        """After a claim exhausts `limit`, keep high priorities from taking all of its capacity.
+    def arrived(self, kind: Kind) -> None:
+        """Ask a limit with costs again soon: a new job may go before the one that it waits for."""
+        for limit in self._spec.limits.get(kind.task, ()):
+            if limit.name in self._costed and (key := (limit.name, EVERYONE)) in self.closed:
+                self.closed[key] = min(self.closed[key], self._closed_at + ASK_AGAIN)
 
-        Each job in `started` earns lower priorities a fraction of a start. Once they are owed a
-        whole one, the next start is reserved for the priority that has waited longest. `waiting`
-        gives the time at which the oldest job of each kind became ready.
-        """
-        tasks = self._tasks_of[limit]
-        lanes = [kind.priority for kind in started if kind.task in tasks]
-        self.served_last = self.served_last | tasks if lanes else self.served_last - tasks
-        kinds = [kind for kind in waiting if kind.task in tasks and not self.excluded(kind)]
-        top = max([*lanes, *(kind.priority for kind in kinds)], default=0)
-        if behind := [(waiting[kind], kind.priority) for kind in kinds if kind.priority < top]:
-            highest = max(lane for _, lane in behind)
-            earned = self._lane_share * len(lanes) - sum(lane <= highest for lane in lanes)
-            self._owed[limit] = max(0.0, self._owed.get(limit, 0.0) + earned)
-            if self._owed[limit] >= 1:
-                self._owed[limit], self._turns[limit] = 0.0, min(behind)[1]
+    def left_slots_free(self) -> None:
+        """Note that a claim filled fewer slots than it could, so that closed limits are scarce."""
+        names = (name for name, who in self.closed if who == EVERYONE)
+        self._scarce |= dict.fromkeys(names, self._now() + 2 * RECHECK)
 
-    def end_turns(self) -> bool:
-        """Cancel each unblocked limit's reservation for one priority. Say whether any had one."""
-        ended = [limit for limit in self._turns if (limit, EVERYONE) not in self.closed]
-        for limit in ended:
-            del self._turns[limit]
-            self._on_change(self._tasks_of[limit])
-        return bool(ended)
+    def scarce(self, task: str) -> list[str]:
+        """Return the task's shared limits for which this worker's slots have lately stood free."""
+        limits, now = self._spec.limits.get(task, ()), self._now()
+        return [limit.name for limit in limits if self._scarce.get(limit.name, 0.0) > now]
 
     def take_spans(self) -> list[Hold]:
         """Return the periods in which queues or tasks were blocked, to help explain waits."""

@@ -34,6 +34,14 @@ class Lane(Struct, eq=False):
             self.owed = max(0.0, self.owed - unopposed)
 
 
+def share_among(share: float, lanes: int) -> float:
+    """Return the fraction that each of `lanes` lower priority levels gets while they wait.
+
+    Each gets `share`, unless their total would exceed both one half and `share`.
+    """
+    return min(share, max(0.5, share) / max(1, lanes))
+
+
 class Lanes(Policy):
     """One policy for each priority.
 
@@ -152,17 +160,10 @@ class Lanes(Policy):
 
     def _choose(self, waiting: list[Lane], now: float) -> Lane:
         # However much time a lower priority is owed, cap it at its fraction of slots, rounded up.
-        most = (1 + self._running + self._remote) * self._share_among(len(waiting) - 1)
+        most = (1 + self._running + self._remote) * share_among(self._share, len(waiting) - 1)
         owed = (lane for lane in waiting[1:] if lane.owed > lane.taken)
         due = [lane for lane in owed if len(lane.runs) + lane.remote < most]
         return max(due, key=lambda lane: lane.owed) if due else waiting[0]
-
-    def _share_among(self, lanes: int) -> float:
-        """Return the fraction of slot time for each of `lanes` lower priority levels that wait.
-
-        Each gets `_share`, unless their total would exceed both one half and `_share`.
-        """
-        return min(self._share, max(0.5, self._share) / max(1, lanes))
 
     def _advance(self, now: float) -> None:
         """Update the slot time owed to each lower priority level, by what it earned and used."""
@@ -176,7 +177,7 @@ class Lanes(Policy):
             self._lapse()
 
     def _earn(self, seconds: float) -> None:
-        earned = seconds * self._share_among(len(self._waiting) - 1)
+        earned = seconds * share_among(self._share, len(self._waiting) - 1)
         for lane in self._balances:
             lane.owed += earned
 

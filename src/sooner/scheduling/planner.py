@@ -179,7 +179,7 @@ class Planner:
         costs: dict[Kind, tuple[float, float]] = {}  # (run seconds, prefetches left) by kind
         run_out: list[Kind] = []  # kinds with more jobs waiting than this plan can take
         while (slots or (prefetching and spare)) and (kind := policy.pick(now, background > 0)):
-            predicted, most = costs.get(kind) or costs.setdefault(kind, self._cost(kind, now))
+            predicted, most = costs.get(kind) or costs.setdefault(kind, self.cost(kind, now))
             tiny = most > 0 and kind not in self.paused
             if not tiny and (not slots or run_out):
                 break  # no slot is free, or a job of a `run_out` kind might deserve it more
@@ -242,7 +242,7 @@ class Planner:
         mark = self._policy.take(kind, 1, self._first(kind), now)
         return Pick(kind, 1, 0.0, False, run.ready_at, mark, run)
 
-    def _cost(self, kind: Kind, now: float) -> tuple[float, float]:
+    def cost(self, kind: Kind, now: float) -> tuple[float, float]:
         """Return a job's predicted seconds, and how many like it may be prefetched (0 if slow)."""
         predicted = self._estimator.estimate(kind, now)
         tiny = predicted <= TINY and self._estimator.known(kind)

@@ -11,12 +11,12 @@ from msgspec import Struct, field
 
 from sooner import waits
 from sooner.client.app import App
+from sooner.core.limits import TaskLimits
 from sooner.insight.status import Status, status
 from sooner.store import Store
 from sooner.store.fleet import counters
 from sooner.store.fleet.schedules import ScheduleRow
 from sooner.store.queries.browsing import Traffic, traffic
-from sooner.store.sharing.limits import TaskLimits
 
 T = TypeVar("T")
 

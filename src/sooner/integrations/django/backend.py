@@ -133,7 +133,7 @@ def task_options(*, cron: str | None = None, **options: Unpack[RunOptions]) -> C
 
 def limit(name: str, *, backend: str | None = None, **rule: Unpack[LimitOptions]) -> sooner.Limit:
     """Make a rate or concurrency limit for `task_options(limits=[...])`, in `backend`'s store."""
-    return sooner.Limit(lambda: backend_named(backend).app.store, limit_rule(name, rule))
+    return sooner.Limit(lambda: backend_named(backend).app, limit_rule(name, rule))
 
 
 @receiver(setting_changed)

@@ -8,12 +8,13 @@ from functools import partial
 from itertools import accumulate, groupby, starmap
 from operator import itemgetter
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from sooner.core.attempts import Claim, Key, Outcome, Stored
 from sooner.core.kinds import Kind
-from sooner.core.limits import EVERYONE, LimitKey
+from sooner.core.limits import LimitKey, TaskLimits
 from sooner.core.records import Line
+from sooner.scheduling.division import Demand
 from sooner.scheduling.policy import Run
 from sooner.store.engines.database import Session, StorePart, in_session
 from sooner.store.engines.notifications import Notification
@@ -23,9 +24,7 @@ from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import FRONT, HEADS, LINES, LineHead, by_kind, line_rows
 from sooner.store.jobs.outcomes import settle
 from sooner.store.sharing import shares
-from sooner.store.sharing.limits import TaskLimits, claim_within
-
-TURN_SECONDS = 0.005  # for which a worker leaves a limit to another worker that waits for it
+from sooner.store.sharing.limits import claim_within
 
 _PEEK = f"""
     {{each {LINES} | SELECT kind, ready_at, seq {FRONT} ORDER BY ready_at, seq LIMIT each.count}}
@@ -93,12 +92,6 @@ _EXTEND = """
     }
     RETURNING seq, token, cancelling
 """
-_WANTED_ELSEWHERE = """
-    SELECT name, {now} FROM sooner.hold
-    WHERE worker {in SELECT id FROM sooner.worker_session WHERE lease_until > {now}}
-        AND worker <> :worker
-        AND reason = 'limit' AND scope = 'task' AND name {in :tasks TEXT} AND until > {now} - 2
-"""
 
 
 class ClaimRequest(Struct):
@@ -110,7 +103,7 @@ class ClaimRequest(Struct):
     limits: TaskLimits = {}
     marks: dict[Kind, int] = {}  # values for the `overtook` column, from `Policy.take`
     lease: float | None = None  # give each job a lease of its own, apart from the worker's
-    served_last: set[str] = set()  # limited tasks in which a waiting worker gets the next turn
+    demand: Demand = field(default_factory=Demand)
     max_bytes: int = 1 << 30  # of arguments, unless the first job alone has more
 
 
@@ -169,9 +162,13 @@ class Claims(StorePart):
 
     def claim(self, request: ClaimRequest) -> Claimed:
         with self._db.session() as session, session.group(durable=False):
-            done = Claimed(_claim(session, request, request.lines, limited=False), {})
+            done = Claimed(_claim(session, request, request.lines, False), {})
             if request.limited:
-                _claim_limited(session, request, done)
+                wanted = request.limits, request.limited, request.demand
+                more, done.limited = claim_within(
+                    session, *wanted, partial(_claim, session, request)
+                )
+                done.claims += more
             _load_payloads(session, done, request.max_bytes)
             return done
 
@@ -186,7 +183,7 @@ class Claims(StorePart):
 
 
 def _claim(
-    session: Session, request: ClaimRequest, lines: list[Line], *, limited: bool
+    session: Session, request: ClaimRequest, lines: list[Line], limited: bool
 ) -> list[Claim]:
     if not lines:
         return []
@@ -223,22 +220,3 @@ def _load_payloads(session: Session, done: Claimed, max_bytes: int) -> None:
             claim.payload, claim.meta = calls.get((claim.seq, claim.token), ("", None))
         done.claims = [claim for claim in done.claims if claim.payload]
     done.bytes = sum([len(claim.payload) for claim in done.claims])
-
-
-def _claim_limited(session: Session, request: ClaimRequest, done: Claimed) -> None:
-    """Claim jobs of tasks that have rate or concurrency limits, and add them to `done`.
-
-    Workers take turns: skip a task that this worker served last if another worker waits for it.
-    """
-    limits, picks = request.limits, request.limited
-    if tasks := request.served_last & {pick.kind.task for pick in picks}:
-        for task, now in session.query(_WANTED_ELSEWHERE, worker=request.worker, tasks=tasks):
-            shared = (limit.name for limit in limits[task] if not limit.per_tenant)
-            done.limited |= {(name, EVERYONE): now + TURN_SECONDS for name in shared}
-            picks = [pick for pick in picks if pick.kind.task != task]
-    if picks:
-        counted = any(limit.concurrency for pick in picks for limit in limits[pick.kind.task])
-        claim = partial(_claim, session, request, limited=counted)
-        claims, closed = claim_within(session, limits, picks, claim)
-        done.claims += claims
-        done.limited |= closed

@@ -122,6 +122,21 @@ DELETE FROM sooner.mark WHERE substr(name, 1, 5) = 'cron ';
 -- Version 2 gave one cause to errors that call for different actions, so group them all again.
 UPDATE sooner.job SET cause = NULL WHERE state = 'failed' AND cause IS NOT NULL;
 
+-- What a tenant has had of the shared limits on this task. The columns are described at `Usage`.
+ALTER TABLE sooner.share ADD COLUMN spent DOUBLE PRECISION NOT NULL DEFAULT 0;
+ALTER TABLE sooner.share ADD COLUMN correction DOUBLE PRECISION NOT NULL DEFAULT 0;
+CREATE INDEX share_spent ON sooner.share (group_id, spent, since) WHERE state = 'open';
+ALTER TABLE sooner.bucket ADD COLUMN ledger TEXT;  -- a `Ledger`, as JSON
+-- A tenant's own sizes of a per-tenant limit. Where one is NULL, the limit's declaration holds.
+CREATE TABLE sooner.tenant_limit (
+    tenant      {key} NOT NULL,
+    name        TEXT NOT NULL,
+    concurrency INTEGER,
+    rate        DOUBLE PRECISION,
+    burst       DOUBLE PRECISION,
+    PRIMARY KEY (tenant, name)
+);
+
 -- These only made a running worker of version 1 exit with a message. With no table of that name it
 -- can still neither register nor take jobs back.
 DROP TABLE sooner.worker;

@@ -2,8 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from copy import copy
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice, repeat
 from typing import NamedTuple
 
@@ -12,22 +11,35 @@ from msgspec.structs import replace
 
 from sooner.core.attempts import Claim
 from sooner.core.kinds import Kind
-from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule
+from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule, TaskLimits
 from sooner.core.records import Line
+from sooner.scheduling.division import Candidate, Demand, Division, Ledger, Room
+from sooner.scheduling.turns import Costs, LimitGroup, Turns, limit_groups, party_of, price_of
 from sooner.store.engines.database import Session, Statement, StorePart
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import FRONT, LINES, line_rows
+from sooner.store.sharing.usage import read_usage, write_usage
+from sooner.support.grouping import grouped
 
-TaskLimits = Mapping[str, Sequence[LimitRule]]  # by task
-Costs = Mapping[str, float]  # of one job, by limit
+SIZES = "concurrency", "rate", "burst"  # what a tenant may have of its own under a limit
 
 _BUCKETS = """
-    SELECT bucket.name, bucket.tenant, debt, paid_at, held_until
+    SELECT bucket.name, bucket.tenant, debt, paid_at, held_until, ledger
     FROM {rows name TEXT, tenant TEXT} AS wanted
     JOIN sooner.bucket ON bucket.tenant {is wanted.tenant} AND bucket.name = wanted.name
 """
+_OWN_RULES = """
+    SELECT own.name, own.tenant, concurrency, rate, burst
+    FROM {rows name TEXT, tenant TEXT} AS wanted
+    JOIN sooner.tenant_limit AS own ON own.tenant {is wanted.tenant} AND own.name = wanted.name
+"""
+_SET = """
+    INSERT INTO sooner.tenant_limit (name, tenant, concurrency, rate, burst)
+    VALUES (:name, :tenant, :concurrency, :rate, :burst)
+"""
+_RESET = "DELETE FROM sooner.tenant_limit WHERE tenant = :tenant AND name = :name RETURNING 1"
 _RUNNING = """
     SELECT task, tenant, count(*) FROM sooner.job
     WHERE state = 'running' AND task {in :tasks TEXT} GROUP BY task, tenant
@@ -47,6 +59,12 @@ _PAY = """
     WHERE TRUE ON CONFLICT (tenant, name)
     DO UPDATE SET debt = excluded.debt, paid_at = excluded.paid_at, full_at = excluded.full_at
 """
+# If no job was claimed, nothing in the transaction is worth a wait for the disk.
+_SAVE_LEDGER = """
+    INSERT INTO sooner.bucket (name, tenant, ledger)
+    SELECT :name, :tenant, :ledger WHERE CASE WHEN :claimed THEN TRUE ELSE {unsynced} END
+    ON CONFLICT (tenant, name) DO UPDATE SET ledger = excluded.ledger
+"""
 _HOLD = """
     INSERT INTO sooner.bucket (name, tenant, held_until) VALUES (:name, :tenant, {now} + :seconds)
     ON CONFLICT (tenant, name) DO UPDATE SET held_until = excluded.held_until
@@ -59,22 +77,27 @@ _REFUND = """
 """
 _REOPEN = """
     UPDATE sooner.share SET state = 'open' WHERE tenant {in :tenants TEXT} AND state = 'limited'
+    RETURNING 1
 """
 _DROP_FULL = """
     DELETE FROM sooner.bucket WHERE {address} {in
-        SELECT {address} FROM sooner.bucket WHERE full_at < {now} AND held_until < {now}
+        SELECT {address} FROM sooner.bucket
+        WHERE full_at < {now} AND held_until < {now} AND ledger IS NULL
         LIMIT :batch {skip locked}
     }
     RETURNING 1
 """
 
 _decode_costs = msgspec.json.Decoder(dict[str, float]).decode
+_decode_ledger = msgspec.json.Decoder(Ledger).decode
 
 
 class _Standing(NamedTuple):
+    now: float
     allowances: dict[LimitKey, Allowance]  # for the kinds that were asked about
     misdated: set[LimitKey]  # buckets paid "in the future", as the clock has been set back
-    full: list[LimitKey]  # other tenants that are at the concurrency of one of the same limits
+    others: dict[LimitKey, Allowance]  # other tenants that run jobs under the same limits
+    ledgers: dict[LimitGroup, Ledger]
 
 
 class Released(NamedTuple):
@@ -91,6 +114,50 @@ class Limits(StorePart):
         key = name, EVERYONE if tenant is None else tenant
         with self._db.transaction(_lock(key)) as session:
             session.query(_HOLD, name=name, tenant=key[1], seconds=float(seconds))
+
+    def set(self, rule: LimitRule, tenant: str, sizes: Mapping[str, float] | None) -> bool:
+        """Give a tenant its own `sizes` of a limit, or with None drop them. Say if it had any.
+
+        What the tenant has spent stays spent, and is paid off at the old rate up to now.
+        """
+        key = rule.key(tenant)
+        with self._db.transaction(_lock(key)) as session:
+            allowance = _allowance(session, rule, tenant)
+            rows = session.query(_OWN_RULES, rows=[key])
+            session.query(_RESET, name=rule.name, tenant=tenant)
+            own = dict(zip(SIZES, rows[0][2:] if rows else repeat(None), strict=False))
+            if sizes is not None:
+                session.query(_SET, name=rule.name, tenant=tenant, **own | dict(sizes))
+            allowance.limit = rule if sizes is None else _resized(allowance.limit, sizes)
+            session.queries([*_paying({key: allowance}), (_REOPEN, {"tenants": [tenant]})])
+            session.notification.reopened = session.notification.resync = True
+        return bool(rows)
+
+    def of_tenant(self, rule: LimitRule, tenant: str) -> LimitRule:
+        with self._db.session() as session:
+            return _allowance(session, rule, tenant).limit
+
+    def charge(self, limits: TaskLimits, rule: LimitRule, kind: Kind, amount: float) -> None:
+        """Add `amount`, which may be negative, to what a running job has spent of a rate."""
+        key = rule.key(kind.tenant)
+        group = None if rule.per_tenant else limit_groups(limits).get(kind.task)
+        groups = [group] if group else []
+        with self._db.transaction(*_locks([key], groups)) as session:
+            standing = _read(session, {kind.task: [rule]}, [kind], groups)
+            allowance = standing.allowances[key]
+            allowance.debt = max(0.0, max(0.0, allowance.debt) + amount)
+            writes = _paying({key: allowance})
+            if group and rule.rate and rule.name in (ledger := standing.ledgers[group]).scarce:
+                party = party_of(kind)
+                usage = Turns(ledger.lanes, read_usage(session, group, [party]), 0.0).usage(party)
+                usage.correction += amount / rule.rate
+                writes += [*write_usage(group, {party: usage}), _saving(group, ledger, True)]
+            session.queries(writes)
+            if amount < 0:
+                session.notification.freed.add((kind.task, kind.tenant))
+                if rule.per_tenant:
+                    reopened = session.query(_REOPEN, tenants=[kind.tenant])
+                    session.notification.reopened = bool(reopened)
 
     def refund(self, limits: TaskLimits, jobs: Sequence[Released]) -> Notification:
         """Give back the rate-limit tokens of jobs that were claimed but never started.
@@ -121,44 +188,57 @@ def claim_within(
     session: Session,
     limits: TaskLimits,
     picks: Sequence[Line],
-    claim: Callable[[list[Line]], list[Claim]],
+    demand: Demand,
+    claim: Callable[[list[Line], bool], list[Claim]],
 ) -> tuple[list[Claim], dict[LimitKey, float]]:
-    """Claim as many of the wanted jobs, in order, as their rate and concurrency limits allow.
+    """Claim as many of the picked and offered jobs as their rate and concurrency limits allow.
 
-    Also return when each used-up limit will next have room; infinity means when a job ends.
+    `claim` is told whether a concurrency limit counts the jobs. Also return when each used-up limit
+    will next have room; infinity means when a job ends.
     """
-    keys = {
-        kind: [limit.key(kind.tenant) for limit in limits[kind.task]]
-        for kind in dict.fromkeys(pick.kind for pick in picks)
-    }
-    with session.transaction(*(_lock(key) for each in keys.values() for key in each)):
-        allowances, misdated, full = _read(session, limits, keys)
-        lines = {pick.kind: replace(pick, count=0) for pick in picks}
-        for pick in picks:
-            lines[pick.kind].count += pick.count
-        costed = [line for k, line in lines.items() if any(n.costed for n in limits[k.task])]
-        costs = _read_costs(session, costed) if costed else {}
-        granted, refused = _grant(picks, keys, costs, {k: copy(a) for k, a in allowances.items()})
-        claims = claim([replace(lines[kind], count=count) for kind, count in granted.items()])
+    lines = {line.kind: replace(line, count=0) for line in (*picks, *demand.offers)}
+    for line in (*picks, *demand.offers):
+        lines[line.kind].count += line.count
+    keys = {kind: [limit.key(kind.tenant) for limit in limits[kind.task]] for kind in lines}
+    wanted = grouped((*picks, *demand.offers), lambda line: demand.groups.get(line.kind.task))
+    groups = [group for group in wanted if group]
+    with session.transaction(*_locks(chain(*keys.values()), groups)):
+        now, allowances, paid, others, ledgers = _read(session, limits, keys, groups)
+        # An offer may be out of date, and so is read even if its jobs carry no costs.
+        read = [n for k, n in lines.items() if demand.offers or _costed(limits[k.task])]
+        costs = _read_costs(session, read) if read else {}
+        division, writes = Division(allowances, now), list[Statement]()
+        for group, own in wanted.items():
+            ledger, turns = ledgers[group] if group else Ledger(), None
+            for name in {name for n in own for name, _ in keys[n.kind]} & {*demand.scarce}:
+                ledger.found_scarce(name, now)
+            if group and ledger.scarce:
+                parties = {party_of(n.kind) for n in own} | {party_of(n.kind) for n in ledger.bids}
+                turns = Turns(ledger.lanes, read_usage(session, group, parties), demand.lane_share)
+            jobs = list(_candidates(own, limits, costs, demand, ledger.scarce))
+            room = (group and demand.rooms.get(group)) or Room(len(jobs), len(jobs), math.inf)
+            division.run(jobs, room, ledger, turns)
+            if group and turns:
+                served = {party_of(job.kind) for job in jobs if job.kind in division.granted}
+                writes += write_usage(group, {party: turns.usage(party) for party in served})
+        granted = [replace(lines[kind], count=count) for kind, count in division.granted.items()]
+        claims = claim(granted, any(each.limit.concurrency for each in allowances.values()))
 
-        paid, by_id = misdated, {kind_id(kind): kind for kind in granted}
+        by_id = {kind_id(kind): kind for kind in division.granted}
         for each in claims:
             kind = by_id[each.kind_id]
             cost = costs[kind].get(each.seq, {}) if kind in costs else {}
             for key in keys[kind]:
                 allowances[key].take(cost.get(key[0], 1.0))
                 paid.add(key)
-        buckets = [
-            (*key, a.debt, a.now, a.now + a.debt / a.limit.rate + 1)
-            for key, a in sorted(allowances.items())
-            if key in paid and a.limit.rate
+        writes += [
+            _saving(g, ledger, bool(claims)) for g, ledger in ledgers.items() if ledger.scarce
         ]
-        if buckets:
-            session.query(_PAY, rows=buckets)
-    opening = ((key, a.opens_at(refused.get(key, 1.0)), a.now) for key, a in allowances.items())
+        if writes := _paying({key: allowances[key] for key in paid}) + writes:
+            session.queries(writes)
     # Report all tenants at their concurrency limit, or the worker must try hundreds one by one.
-    closed = dict.fromkeys(full if refused else (), math.inf)
-    return claims, closed | {key: at for key, at, now in opening if at > now}
+    full = _at_concurrency(session, others) if others and division.refused else []
+    return claims, dict.fromkeys(full, math.inf) | division.closed()
 
 
 def drop_full_buckets(session: Session, batch: int) -> int:
@@ -170,38 +250,103 @@ def _lock(key: LimitKey) -> str:
     return f"limit {key}"
 
 
-def _read(session: Session, limits: TaskLimits, kinds: Iterable[Kind]) -> _Standing:
-    """Read the token buckets and running-job counts of the limits on `kinds`, in one round trip."""
+def _locks(keys: Iterable[LimitKey], groups: Iterable[LimitGroup]) -> set[str]:
+    return {*map(_lock, keys), *(_lock((group.name, EVERYONE)) for group in groups)}
+
+
+def _allowance(session: Session, rule: LimitRule, tenant: str) -> Allowance:
+    standing = _read(session, {"": [rule]}, [Kind("", 0, "", tenant=tenant)])
+    return standing.allowances[rule.key(tenant)]
+
+
+def _at_concurrency(session: Session, allowances: Mapping[LimitKey, Allowance]) -> list[LimitKey]:
+    own = {row[:2]: row[2] for row in session.query(_OWN_RULES, rows=list(allowances))}
+    most = ((key, own.get(key) or each.limit.concurrency) for key, each in allowances.items())
+    return [
+        key for key, concurrency in most if allowances[key].running >= (concurrency or math.inf)
+    ]
+
+
+def _costed(rules: Sequence[LimitRule]) -> bool:
+    return any(rule.costed for rule in rules)
+
+
+def _resized(rule: LimitRule, sizes: Mapping[str, float | None]) -> LimitRule:
+    return replace(rule, **{name: size for name, size in sizes.items() if size is not None})
+
+
+def _paying(allowances: Mapping[LimitKey, Allowance]) -> list[Statement]:
+    rows = [
+        (*key, each.debt, each.now, each.now + each.debt / each.limit.rate + 1)
+        for key, each in sorted(allowances.items())
+        if each.limit.rate
+    ]
+    return [(_PAY, {"rows": rows})] if rows else []
+
+
+def _saving(group: LimitGroup, ledger: Ledger, claimed: bool) -> Statement:
+    text = msgspec.json.encode(ledger).decode()
+    return _SAVE_LEDGER, {
+        "name": group.name,
+        "tenant": EVERYONE,
+        "ledger": text,
+        "claimed": claimed,
+    }
+
+
+def _read(
+    session: Session, limits: TaskLimits, kinds: Iterable[Kind], groups: Collection[LimitGroup] = ()
+) -> _Standing:
+    """Read the buckets and running-job counts of the limits on `kinds`, and `groups`' ledgers.
+
+    That is one round trip, or two for a tenant with a concurrency where the limit declares none.
+    """
     rules = {limit.key(kind.tenant): limit for kind in kinds for limit in limits.get(kind.task, ())}
     names = {name for name, _ in rules}
-    wanted = [*{*rules, *((name, EVERYONE) for name in names)}]
-    tasks = [t for t in limits if any(n.concurrency and n.name in names for n in limits[t])]
-    counting: list[Statement] = [(_RUNNING, {"tasks": tasks})] if tasks else []
-    [(now,)], buckets, *running = session.queries(
-        [("SELECT {now}", {}), (_BUCKETS, {"rows": wanted}), *counting]
-    )
+    wanted = [*{*rules, *((name, EVERYONE) for name in names.union(g.name for g in groups))}]
+    reads: dict[str, Mapping[str, object]] = {"SELECT {now}": {}, _BUCKETS: {"rows": wanted}}
+    if tenants := [key for key in rules if key[1] != EVERYONE]:
+        reads[_OWN_RULES] = {"rows": tenants}
+    if counted := _counted_tasks(limits, rules.values()):
+        reads[_RUNNING] = {"tasks": counted}
+    found = dict(zip(reads, session.queries(list(reads.items())), strict=True))
+    for name, tenant, *sizes in found.get(_OWN_RULES, ()):
+        rules[name, tenant] = _resized(rules[name, tenant], dict(zip(SIZES, sizes, strict=True)))
+    if _OWN_RULES in found and (more := _counted_tasks(limits, rules.values())) != counted:
+        found[_RUNNING] = session.query(_RUNNING, tasks=more)
+
+    [(now,)] = found["SELECT {now}"]
     allowances = {key: Allowance(limit, now) for key, limit in rules.items()}
     held: dict[str, float] = {}  # by limit: until when it is paused for all tenants at once
-    misdated = set()
-    for name, tenant, debt, paid_at, held_until in buckets:
+    misdated, texts = set(), {}
+    for name, tenant, debt, paid_at, held_until, ledger in found[_BUCKETS]:
         if tenant == EVERYONE:
-            held[name] = held_until
+            held[name], texts[name] = held_until, ledger
         if allowance := allowances.get((name, tenant)):
             allowance.refill(debt, paid_at)
             allowance.held_until = held_until
             if paid_at > now:
                 misdated.add((name, tenant))
+    ledgers = {group: _decode_ledger(texts.get(group.name) or "{}") for group in groups}
+    for ledger in ledgers.values():
+        ledger.expire(now)
     for (name, _), allowance in allowances.items() if held else ():
         allowance.held_until = max(allowance.held_until, held.get(name, 0.0))
 
-    room: dict[LimitKey, int] = {}
-    for task, tenant, count in chain(*running):
+    others: dict[LimitKey, Allowance] = {}
+    for task, tenant, count in found.get(_RUNNING, ()):
         for limit in limits[task]:
             if allowance := allowances.get(key := limit.key(tenant)):
                 allowance.running += count
-            elif limit.concurrency and limit.name in names:
-                room[key] = room.get(key, limit.concurrency) - count
-    return _Standing(allowances, misdated, [key for key in room if room[key] <= 0])
+            elif limit.name in names:
+                others.setdefault(key, Allowance(limit, now)).running += count
+    return _Standing(now, allowances, misdated, others, ledgers)
+
+
+def _counted_tasks(limits: TaskLimits, rules: Iterable[LimitRule]) -> list[str]:
+    """Return the tasks whose running jobs count towards the concurrency of any of `rules`."""
+    names = {rule.name for rule in rules if rule.concurrency}
+    return [task for task in limits if any(rule.name in names for rule in limits[task])]
 
 
 def _read_costs(session: Session, lines: list[Line]) -> dict[Kind, dict[int, Costs]]:
@@ -218,29 +363,27 @@ def _read_costs(session: Session, lines: list[Line]) -> dict[Kind, dict[int, Cos
     return costs
 
 
-def _grant(
-    picks: Sequence[Line],
-    keys: Mapping[Kind, list[LimitKey]],
+def _candidates(
+    lines: Sequence[Line],
+    limits: TaskLimits,
     costs: Mapping[Kind, Mapping[int, Costs]],
-    allowances: Mapping[LimitKey, Allowance],
-) -> tuple[Counter[Kind], dict[LimitKey, float]]:
-    """Count how many of the picked jobs fit their limits. Also return the cost each limit refused.
-
-    Once a limit refuses a job it refuses all later ones, or cheap jobs would starve costly ones.
-    """
-    granted: Counter[Kind] = Counter()
-    refused: dict[LimitKey, float] = {}
+    demand: Demand,
+    scarce: Collection[str],
+) -> Iterator[Candidate]:
+    """Yield the jobs of `lines` in order, each with its costs, and its price at `scarce` limits."""
     ahead = {kind: iter(by_seq.values()) for kind, by_seq in costs.items()}
-    for pick in picks:
-        kind, own = pick.kind, keys[pick.kind]
-        for cost in islice(ahead.get(kind) or repeat({}), pick.count):
-            for key in own:
-                allowance = allowances[key]
-                if allowance.opens_at(cost.get(key[0], 1.0)) > allowance.now:
-                    refused.setdefault(key, cost.get(key[0], 1.0))
-            if not refused.keys().isdisjoint(own):
-                break
-            for key in own:
-                allowances[key].take(cost.get(key[0], 1.0))
-            granted[kind] += 1
-    return granted, refused
+    left = Counter[Kind]()
+    for line in lines:
+        left[line.kind] += line.count
+    for kind, count in ((line.kind, line.count) for line in lines):
+        rules, seconds = limits[kind.task], demand.seconds.get(kind, 0.0)
+        priced = [n for n in rules if not n.per_tenant and (n.name in scarce or not scarce)]
+        for cost in islice(ahead.get(kind) or repeat({}), count):
+            left[kind] -= 1
+            yield Candidate(
+                kind,
+                {rule.key(kind.tenant): cost.get(rule.name, 1.0) for rule in rules},
+                price_of(priced, cost, seconds, demand.slots) if priced else 0.0,
+                tiny=kind in demand.tiny,
+                last=bool(demand.offers) and not left[kind],
+            )

@@ -63,14 +63,15 @@ _GROUPS = f"""
         ) FROM found
     }}
 """
-_LEAST_SERVED = """
+_LEAST = """
     {each group_id BIGINT, count INTEGER |
         SELECT used, since, tenant, group_id, version,
             coalesce((SELECT weight FROM sooner.tenant WHERE name = share.tenant), 1)
         FROM sooner.share WHERE state = 'open' AND group_id = each.group_id
-        ORDER BY used, since LIMIT each.count
+        ORDER BY %s, since LIMIT each.count
     }
 """
+_LEAST_SERVED, _LEAST_SPENT = _LEAST % "used", _LEAST % "spent"
 _CHARGE = """
     UPDATE sooner.share
     SET used = CASE WHEN used > charge.raised THEN used ELSE charge.raised END
@@ -126,7 +127,7 @@ _LIMITED_GROUPS = f"""
 """
 # Raising a tenant's weight resets `used`, or time charged at the old weight would hold it back.
 _RESET_USED = """
-    UPDATE sooner.share SET used = 0 WHERE tenant = :name
+    UPDATE sooner.share SET used = 0, spent = 0 WHERE tenant = :name
         AND :weight > coalesce((SELECT weight FROM sooner.tenant WHERE name = :name), 1)
 """
 _SET_WEIGHT = """
@@ -280,6 +281,11 @@ class Shares(StorePart):
     def least_served(self, groups: Collection[int], count: int) -> list[Share]:
         """For each task group, return the `count` waiting tenants that have had least slot time."""
         return self.window(groups, count, (), ())[0]
+
+    def least_spent(self, groups: Collection[int], count: int) -> list[Share]:
+        """Like `least_served`, but by what the tenants have had of their tasks' shared limits."""
+        rows = self._db.query(_LEAST_SPENT, each=[(group, count) for group in groups])
+        return [*map(Share._make, rows)]
 
     def window(
         self,
