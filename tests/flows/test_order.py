@@ -5,7 +5,7 @@ import secrets
 import socket
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from contextvars import Context, copy_context
 
@@ -557,6 +557,39 @@ def test_io_that_ends_as_its_branch_loses_a_race_does_not_take_the_clean_ups_res
     run_jobs(embedded, fast_forward=True)
     job.result(0)
     assert seen == [seen[0], "left"] * 2
+
+
+@pytest.mark.parametrize("waits_for", ["a thread", "I/O"])
+def test_a_cancel_wakes_a_branch_as_soon_whether_or_not_its_wait_has_ended(embedded, waits_for):
+    """In the first run, the branch's wait ends while the main task is still reacting to a step."""
+
+    async def loser(io):
+        try:
+            await (asyncio.wrap_future(io) if waits_for == "a thread" else io)
+        finally:
+            seen[-1].append("loser")
+
+    @embedded.task(retries=0)
+    async def work() -> None:
+        seen.append([])
+        await fresh("first")
+        loop = asyncio.get_running_loop()
+        io = Future() if waits_for == "a thread" else loop.create_future()
+        task = asyncio.create_task(loser(io))
+        await fresh("second")
+        if is_first_run():
+            loop.call_soon(io.set_result, None, context=Context())
+        for _ in range(5):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.sleep(0)
+        seen[-1].append("main")
+        await sooner.asleep(3600)
+
+    seen, job = [], work.enqueue()
+    run_jobs(embedded, fast_forward=True)
+    job.result(0)
+    assert seen == [["loser", "main"]] * 2
 
 
 def test_each_task_that_asyncio_run_cancels_may_finish_its_clean_up(embedded):

@@ -38,7 +38,7 @@ class Sequencer:
 
     def __init__(self, calls: Calls, loop: asyncio.AbstractEventLoop) -> None:
         self._loop, self._calls, self._journal, self._halt = loop, calls, calls.journal, calls.halt
-        self.watch = Watch(loop, calls, self._on_wait, self._on_idle)
+        self.watch = Watch(loop, calls, self._on_wait, self._on_drop, self._on_idle)
         self._pending = Pending(calls.run, calls.writer)
         self._starting: dict[Entry, Future | ThreadFuture[None]] = {}  # steps that wait to start
         self._turns: dict[Entry, Future] = {}  # calls that wait to be given their outcomes
@@ -238,7 +238,7 @@ class Sequencer:
             return
         began = monotonic()
         with self._halt.on_error():
-            if self._wake_cancelled() or self._advance():
+            if self._advance():
                 self._stuck_at = math.inf
                 self.watch.look()
             else:
@@ -353,15 +353,13 @@ class Sequencer:
     def _queued_threads(self) -> int:
         return sum(isinstance(each, ThreadFuture) for each in self._starting.values())
 
-    def _wake_cancelled(self) -> bool:
-        """Wake the tasks that were cancelled while we held back the thread result they await."""
-        dropped = [e for e, end in self._kept.items() if e.kind == "thread" and end.cancelled()]
-        for entry in dropped:
+    def _on_drop(self, entry: Entry) -> None:
+        """Stop holding back a thread's result, since the task that awaits it was cancelled."""
+        if end := self._kept.pop(entry, None):
             self._journal.pass_over(entry)
-            self._kept.pop(entry).fire()
+            end.fire()
             if entry in self._arrived:
                 self._arrived.remove(entry)
-        return bool(dropped)
 
     def _queue_start(self, entry: Entry, started: Future | ThreadFuture[None]) -> None:
         if self.closed:

@@ -79,10 +79,6 @@ class ThreadEnd(Wait):
         self.future = future
         self.handles: list[Any] = []
 
-    def cancelled(self) -> bool:
-        tasks = (getattr(handle._callback, "__self__", None) for handle in self.handles)
-        return any(getattr(task, "_must_cancel", False) for task in tasks)
-
     def fire(self) -> None:
         for handle in self.handles:
             handle._loop.call_soon(handle._callback, *handle._args, context=handle._context)
@@ -91,16 +87,21 @@ class ThreadEnd(Wait):
 
 
 class Watch:
-    """This calls `on_wait` for each timer or thread's end, and `on_idle` when the flow is idle."""
+    """This calls `on_wait` for each timer or thread's end, and `on_idle` when the flow is idle.
+
+    It calls `on_drop` for a thread's end when the task that awaits it is cancelled.
+    """
 
     def __init__(
         self,
         loop: Any,
         calls: Calls,
         on_wait: Callable[[Timer | ThreadEnd], None],
+        on_drop: Callable[[Entry], None],
         on_idle: Callable[[], None],
     ) -> None:
-        self._loop, self._calls, self._on_wait, self._on_idle = loop, calls, on_wait, on_idle
+        self._loop, self._calls = loop, calls
+        self._on_wait, self._on_drop, self._on_idle = on_wait, on_drop, on_idle
         self._counts: Counter[object] = Counter()
         self._moving: set[Task] = set()  # the tasks that have run since the flow was last idle
         self._ignored: set[Task] = set()
@@ -225,14 +226,24 @@ class Watch:
             self._last_thread = ThreadEnd(entry, handle._args[0])
             self._on_wait(self._last_thread)
         self._last_thread.handles.append(handle)
+        _if_cancelled(handle, partial(self._on_drop, self._last_thread.entry))
         # Check again the tasks that were waiting for threads, since one thread has ended.
         self._moving |= self.outside - self.in_io
 
     def schedule(self, handle: Any) -> None:
         if isinstance(task := getattr(handle._callback, "__self__", None), asyncio.Task):
             self._saw(task, handle._context)
-        (self._ready if self._is_running else self._woken).append(handle)
+        if self._is_running:
+            self._ready.append(handle)
+        else:
+            self._woken.append(handle)
+            _if_cancelled(handle, partial(self._wake_now, handle))
         self.look()
+
+    def _wake_now(self, handle: Any) -> None:
+        if self._is_running and handle in self._woken:
+            self._woken.remove(handle)
+            self._ready.append(handle)
 
     def _look(self) -> None:
         """Run one round of the flow's callbacks, as the loop would, or report that it is idle."""
@@ -389,6 +400,20 @@ def _wrap(loop: Any) -> None:
         return float(plain_time() + watch.clock_lead())
 
     loop.call_soon, loop.call_at, loop.time = call_soon, call_at, time
+
+
+def _if_cancelled(held: Any, wake: Callable[[], object]) -> None:
+    """Call `wake` if the task whose wake-up is being held back is cancelled meanwhile.
+
+    In a run whose I/O or thread is slower, the cancel wakes the task at once. So it must here.
+    """
+
+    def cancel(msg: object = None) -> bool:
+        wake()
+        return False  # as any finished future would
+
+    if future := getattr(getattr(held._callback, "__self__", None), "_fut_waiter", None):
+        future.cancel = cancel
 
 
 def _module(frame: Any) -> str:
