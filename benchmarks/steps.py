@@ -61,6 +61,26 @@ def beside_dbos(bench: Bench) -> Figures:
     yield "steps/s over DBOS's", ours["steps/s"] * theirs["seconds"] / steps
 
 
+def many_flows(bench: Bench) -> Figures:
+    """Steps a second of 32 flows at once in two processes, and the worker's connections."""
+    count = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
+    with Solo(bench, 1, "app", flows) as trial:
+        trial.work("--processes 2 --slots 16")
+        db = trial.app.store.db
+        for name, task, size in (("empty", flows.count, 300), ("enqueuing", flows.spawn, 30)):
+            steps, began, most = bench.sized(size), time.monotonic(), 0
+            jobs = task.enqueue_many([(steps,)] * 32)
+            while trial.count("ready", "running"):
+                if db.on_server:  # less this process's one connection
+                    most = max(most, db.value(f"{count} AND backend_type = 'client backend'") - 1)
+                time.sleep(0.02)
+            seconds = time.monotonic() - began
+            assert all(job.refresh().state == "succeeded" for job in jobs)
+            yield f"{name} steps/s", 32 * steps / seconds
+            if db.on_server:
+                yield f"{name} steps, most connections seen", most
+
+
 def join(bench: Bench) -> Figures:
     """A parent joins its children on one slot."""
     with _worker(bench, 1) as trial:
@@ -93,4 +113,4 @@ def conversation(bench: Bench) -> Figures:
                 yield f"{turns} turns {pace}, s of CPU", trial.cpu_seconds() - before
 
 
-MEASURES = beside_dbos, join, events, conversation
+MEASURES = beside_dbos, many_flows, join, events, conversation

@@ -45,6 +45,12 @@ def split(children: int) -> list[sooner.Job[int]]:
 
 
 @app.task
+def spawn(steps: int) -> None:
+    for _ in range(steps):
+        split(1)
+
+
+@app.task
 def parent(children: int) -> int:
     return sum(sooner.join(split(children)))
 

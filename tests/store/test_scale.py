@@ -39,7 +39,11 @@ def counting(jobs):
     if hasattr(db, "schema"):
 
         def rows_read():
-            jobs.query("SELECT pg_stat_force_next_flush()")
+            if int(db.value("SELECT current_setting('server_version_num')")) >= 150000:
+                jobs.query("SELECT pg_stat_force_next_flush()")
+            else:  # a backend sends its counts at most twice a second, and they show as seldom
+                for _ in range(2):
+                    jobs.query("SELECT 1 FROM pg_sleep(0.6)")
             return jobs.query(_ROWS_READ, schema=db.schema)[0][0]
 
         yield rows_read

@@ -46,6 +46,8 @@ def odd_postgres():
                 RETURN to_timestamp(0)
             """)
             for name, value in ODD.items():
+                if name == "standard_conforming_strings" and admin.info.server_version >= 190000:
+                    continue  # it can no longer be turned off
                 quoted = value if name == "search_path" else f"'{value}'"
                 admin.execute(f"ALTER DATABASE postgres SET {name} = {quoted}")
         yield server

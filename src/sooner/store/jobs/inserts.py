@@ -49,6 +49,7 @@ _FIELDS = {
     "behind": _Field("BOOLEAN", False, lambda job: job.lock is not None),
     "size": _Field("FLOAT"),
     "costs": _Field("TEXT"),
+    "schedule": _Field("TEXT"),
     **{name: _Field(type_) for name, type_ in COLUMNS.items()},
     # These four are not columns. `_statement` works out the job's times from them.
     "delay": _Field("FLOAT", None, lambda job: 0.0 if job.at else job.delay or None),
