@@ -39,13 +39,56 @@ PAGES = [
     *("/jobs", "/jobs?state=succeeded", "/jobs?state=ready", "/jobs?state=failed"),
     *("/jobs?task=shop.task_3", "/jobs?task=absent", "/jobs?text=absent"),
     *("/job?id=FIRST", "/job?id=LAST", "/metrics"),
+    *("/confirm?action=delete&state=failed&cause=CAUSE", "/confirm?action=retry&id=FIRST"),
 ]
+FLOW_PAGES = [
+    *("/", "/flows", "/schedules", "/jobs?state=blocked", "/jobs?schedule=s1", "/job?id=FLOW"),
+    *("/jobs?waiting_for=receive:approval", "/jobs?waiting_for=receive:absent", "/jobs?flow=FLOW"),
+    *("/job?id=FLOW&start=5000", "/related?id=FLOW&relation=members"),
+]
+# These count every job that the action would change, so their time grows with the store.
+WHOLE_STORE = ["/confirm?action=retry&state=failed", "/confirm?action=cancel&state=ready&text=77"]
 MIXES = {  # ready jobs, failed jobs and tenants, as shares of all the jobs
     "succeeded": (0.01, 0.01, 0),
     "ready": (0.9, 0.01, 0),
     "failed": (0.01, 0.9, 0),
     "tenants": (0.9, 0.01, 0.1),
 }
+_A_CAUSE = "SELECT max(cause) FROM sooner.job WHERE state = 'failed'"
+# The backlog becomes flows that wait for a message. The last of them has `:parts` steps, events and
+# children, and there are as many schedules.
+_PARTS = "FROM sooner.job WHERE seq <= :parts"
+_MAKE_FLOWS = [
+    """
+    UPDATE sooner.job SET state = 'blocked', blocked_by = 'suspension', attempt = 1,
+        flow_since = ready_at
+    WHERE state = 'ready'
+    """,
+    """
+    INSERT INTO sooner.journal (job, key, name, kind, attempt, started_at, number)
+    SELECT seq, 'wait', 'approval', 'receive', 1, ready_at, :parts + 1
+    FROM sooner.job WHERE state = 'blocked'
+    """,
+    f"""
+    INSERT INTO sooner.journal
+        (job, key, name, kind, attempt, started_at, finished_at, result, number)
+    SELECT :flow, id, task, 'step', 1, started_at, finished_at, payload, seq {_PARTS}
+    """,
+    f"""
+    INSERT INTO sooner.event (job, number, total, attempt, emitted_at, source, value)
+    SELECT :flow, seq, 70 * seq, 1, started_at, '', payload {_PARTS}
+    """,
+    f"""
+    INSERT INTO sooner.dependency (child, position, parent, strict, own)
+    SELECT :flow, -seq, seq, FALSE, TRUE {_PARTS}
+    """,
+    f"""
+    INSERT INTO sooner.schedule
+        (name, expression, zone, task, next_at, set_at, version, options, payload, last_job)
+    SELECT 's' || seq, '0 9 * * *', 'UTC', task, {{now}} + 3600, 0, 0, '', payload, id {_PARTS}
+    """,
+    "UPDATE sooner.job SET schedule = 's1' WHERE seq <= :parts",
+]
 
 
 class Client:
@@ -193,27 +236,44 @@ def pages(bench: Bench) -> Figures:
             fill(store, jobs, ready, failed, tenants)
             while failures.group_some(store.db):  # as a worker would have by now
                 pass
-            if bench.engine == "postgres":  # as autovacuum would have by now
-                with store.db.session() as session:
-                    session.query("VACUUM ANALYZE sooner.job")
-            with serving(url) as (port, _):
-                for page, seconds in uvloop.run(_time_pages(store, port, jobs)).items():
-                    yield f"{mix}: {page}, ms", 1000 * seconds
+            yield from _time_pages(bench, url, store, mix, PAGES + WHOLE_STORE)
 
 
-async def _time_pages(store: Store, port: int, jobs: int) -> dict[str, float]:
-    times = {}
-    async with Client(port) as client:
-        await client.request("GET", "/")  # the first request pays for imports
-        for page in PAGES:
-            path = page.replace("FIRST", f"{1:026x}").replace("LAST", f"{jobs - 1:026x}")
-            for worker in store.workers.live():  # with a silent one, nothing is forecast
-                store.workers.renew(worker.id, 3600)
-            await client.request("POST", "/act", b"action=resume&queue=default")  # no cache
-            began = time.perf_counter()
-            await client.request("GET", path)
-            times[page] = time.perf_counter() - began
-    return times
+def flow_pages(bench: Bench) -> Figures:
+    """The pages of flows and schedules, over 1,000,000 jobs of which 100,000 are waiting flows."""
+    jobs = bench.sized(1_000_000)
+    with empty_store(bench) as url, closing(open_store(url)) as store:
+        fill(store, jobs, jobs // 10, jobs // 100, 0)
+        with store.db.session() as session:
+            for sql in _MAKE_FLOWS:
+                session.query(sql, flow=jobs, parts=jobs // 100)
+        yield from _time_pages(bench, url, store, "flows", FLOW_PAGES)
 
 
-MEASURES = api, pages
+def _time_pages(bench: Bench, url: str, store: Store, mix: str, pages: list[str]) -> Figures:
+    if bench.engine == "postgres":  # as autovacuum would have by now
+        store.db.query("VACUUM ANALYZE sooner.job, sooner.journal, sooner.dependency")
+    jobs, cause = bench.sized(1_000_000), store.db.value(_A_CAUSE)
+    names = {"FIRST": 1, "LAST": jobs - 1, "FLOW": jobs - 1}
+
+    async def time_all(port: int) -> list[tuple[str, float]]:
+        times = []
+        async with Client(port) as client:
+            await client.request("GET", "/")  # the first request pays for imports
+            for page in pages:
+                path = page.replace("CAUSE", str(cause or 0))
+                for name, number in names.items():
+                    path = path.replace(name, f"{number:026x}")
+                for worker in store.workers.live():  # with a silent one, nothing is forecast
+                    store.workers.renew(worker.id, 3600)
+                await client.request("POST", "/act", b"action=resume&queue=default")  # no cache
+                began = time.perf_counter()
+                await client.request("GET", path)
+                times.append((f"{mix}: {page}, ms", 1000 * (time.perf_counter() - began)))
+        return times
+
+    with serving(url) as (port, _):
+        yield from uvloop.run(time_all(port))
+
+
+MEASURES = api, pages, flow_pages

@@ -9,7 +9,7 @@ from sooner.store.engines.database import Session
 from sooner.store.queries.browsing import Listing, listings
 from sooner.store.queries.jobs import where
 
-EXAMPLES, SAMPLE = 5, 20  # A group shows up to 5 different messages, from its latest 20 jobs.
+EXAMPLES, SAMPLE = 3, 20  # A group shows up to 3 different messages, from its latest 20 jobs.
 
 _GROUPS = """
     SELECT cause, count(*), min(finished_at),

@@ -163,6 +163,7 @@ async function actInPlace(form) {
   } catch (error) {
     const textContent = `${error.message} "${$("button", form).textContent}" may not have taken effect.`;
     const notice = { id: "refusal", className: "notice partly", role: "alert", textContent };
+    notice.onclick = (event) => event.target.remove();
     $("header").append(Object.assign(document.createElement("p"), notice));
   }
   setTimeout(() => (submitted = false), SETTLE_MS);
