@@ -107,6 +107,10 @@ def follow(page, project):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if has_tasks(p) and p not in OWN_TEST])
 def test_page_can_be_followed(page, local):
+    if page == "docs/secrets.md":
+        [line] = blocks(page, "sh")
+        made = subprocess.check_output(["sh", "-c", f"{line}echo $SOONER_KEYS"], text=True)
+        local.env["SOONER_KEYS"] = made.strip()
     follow(page, local)
 
 

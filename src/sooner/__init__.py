@@ -14,6 +14,7 @@ _MODULES = {
     "client.remote": "RemoteTask",
     "client.schedules": "Schedule",
     "client.task": "Task",
+    "codec.secrets": "Secret",
     "errors": "IdConflict InvalidArguments InvalidInput JobCancelled JobError JobExpired JobFailed"
     " JobNotFound QueueFull SoonerError StoreError StoreLost StoreUnavailable",
     "flows.step": "Cancelled step",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from sooner.client.remote import RemoteTask as RemoteTask
     from sooner.client.schedules import Schedule as Schedule
     from sooner.client.task import Task as Task
+    from sooner.codec.secrets import Secret as Secret
     from sooner.errors import *  # noqa: F403
     from sooner.flows.step import Cancelled as Cancelled
     from sooner.flows.step import step as step

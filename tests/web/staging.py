@@ -1,5 +1,7 @@
 """Putting a store into the states that an operator meets, and reading pages as one would."""
 
+import re
+
 import pytest
 
 from sooner.core.records import WorkerSpec
@@ -65,3 +67,14 @@ def press(within, name):
     button.page.wait_for_load_state()
     button.page.clock.fast_forward(700)
     button.click()
+
+
+def readings(route, ids):
+    """Yield the path and query of each way to read a route."""
+    if "{" in route.path:
+        yield from ((re.sub("{.*}", id_, route.path), {}) for id_ in ids)
+        return
+    yield route.path, {}
+    if not route.path.startswith("/v1") and route.path.count(".") == 0:
+        for id_ in ids:
+            yield route.path, {"id": id_, "relation": "children", "name": "nightly"}

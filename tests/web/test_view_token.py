@@ -14,7 +14,7 @@ from sooner.web import Site
 from sooner.web.viewers import redacted
 from tests.dumps import dump
 from tests.web.serving import TOKEN, Client
-from tests.web.staging import fleet, sqlite_only
+from tests.web.staging import fleet, readings, sqlite_only
 
 VIEW, MARK = "a-token-that-only-looks", "xyzzy"
 
@@ -57,17 +57,6 @@ def viewer(api, *, browser=False):
         if browser:
             assert client.get("/", params={"token": VIEW}).status_code == 303
         yield client
-
-
-def readings(route, ids):
-    """Yield the path and query of each way to read a route."""
-    if "{" in route.path:
-        yield from ((re.sub("{.*}", id_, route.path), {}) for id_ in ids)
-        return
-    yield route.path, {}
-    if not route.path.startswith("/v1") and route.path.count(".") == 0:
-        for id_ in ids:
-            yield route.path, {"id": id_, "relation": "children", "name": "nightly"}
 
 
 def test_no_route_shows_a_viewer_any_data_or_lets_it_change_the_store(app, serve, ids):

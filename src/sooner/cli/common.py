@@ -12,6 +12,7 @@ from typing import Any, Literal
 import click
 import msgspec
 
+from sooner.codec.secrets import masked
 from sooner.store import open_store
 from sooner.support.text import UNIT_WORDS, UNITS, printable
 
@@ -90,7 +91,7 @@ def with_store(command: Command) -> Command:
 
 
 def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+    click.echo(masked(msgspec.json.format(msgspec.json.encode(value)).decode()))
 
 
 def print_table(

@@ -74,3 +74,4 @@ class Suspended(ControlFlow):
         super().__init__(failure or ending)
         self.ending = ending
         self.failure = failure
+        self.retry_in = None if failure and ending != "unstarted" else 0.0

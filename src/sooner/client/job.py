@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from sooner.client.backend import Backend
 from sooner.codec import type_tags
 from sooner.codec.codecs import MESSAGES, decode_untyped, unwrap
+from sooner.codec.secrets import masked
 from sooner.codec.values import Handle
 from sooner.core import checks
 from sooner.core.attempts import Failure
@@ -271,12 +272,15 @@ class Job(Handle, Generic[R_co]):
 
 def with_plain_result(record: JobRecord) -> JobRecord:
     """Return the record for display. Its result is bare JSON, or null if the job has an error."""
-    return replace(record, result=Raw(b"null" if record.error else unwrap(record.result)[0]))
+    lock = record.lock and masked(record.lock)
+    arguments = Raw(masked(str(record.arguments, "utf-8")))
+    result = Raw(b"null") if record.error else plain(record.result)
+    return replace(record, lock=lock, arguments=arguments, result=result)
 
 
-def plain(stored: bytes) -> Raw:
-    """Return a stored value as bare JSON, without the note of its Python types."""
-    return Raw(unwrap(stored)[0])
+def plain(stored: bytes | Raw) -> Raw:
+    """Return a stored value as bare JSON, without its secrets or the note of its Python types."""
+    return Raw(masked(str(unwrap(stored)[0], "utf-8")))
 
 
 def _with_handles(value: Any, handles: dict[str, Job[Any]]) -> Any:

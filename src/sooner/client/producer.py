@@ -13,6 +13,7 @@ from msgspec import Struct
 from sooner.client.backend import Backend
 from sooner.client.job import Job
 from sooner.client.transactions import ajoin, join
+from sooner.codec.secrets import compared
 from sooner.codec.values import same_json
 from sooner.core.records import NewJob, Selection, fold_key
 from sooner.errors import InvalidInput, JobNotFound, QueueFull
@@ -192,7 +193,7 @@ class Producer:
 
     def _same(self, task: str, one: str, other: str) -> bool:
         codec = self.backend.codecs.get(task)
-        return codec.same(one, other) if codec else same_json(one, other)
+        return codec.same(one, other) if codec else same_json(compared(one), compared(other))
 
     def _check_caps(self, jobs: list[NewJob]) -> None:
         """Raise `QueueFull` if these jobs would take a queue past its `max_ready`.

@@ -21,7 +21,7 @@ def classify(
     """For an attempt that raised, return how it ended, the delay to a rerun, and a retry policy."""
     error = unwrapped(error)
     if isinstance(error, Suspended):
-        return error.ending, None if error.failure else 0.0, None
+        return error.ending, error.retry_in, None
     if isinstance(error, NotUnderstood):
         return "unstarted", 0.0, None
     if isinstance(error, Defer) and hasattr(error, "seconds"):  # A subclass may not set it.

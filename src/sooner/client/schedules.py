@@ -12,7 +12,7 @@ from sooner.client.task import Enqueuer, Task
 from sooner.codec.codecs import TYPES
 from sooner.core import checks
 from sooner.core.cron import Cron
-from sooner.errors import InvalidArguments, InvalidInput
+from sooner.errors import InvalidInput
 from sooner.store.fleet.schedules import ScheduleRow
 
 Arguments = Mapping[str, Any] | tuple[Any, ...] | list[Any]
@@ -34,7 +34,7 @@ class Schedule(Struct, frozen=True):
         args, options = map(msgspec.json.decode, (row.payload, row.options))
         args.pop(TYPES, None)
         if task:
-            with suppress(InvalidArguments):  # another version of the task may have stored it
+            with suppress(InvalidInput):  # another version of the task may have stored it
                 args = task.codec.by_name(*task.codec.decode(row.payload))
         return cls(*row[:4], args, options, datetime.fromtimestamp(row.next_at, UTC))
 

@@ -17,6 +17,7 @@ from sooner.client.job import Job, running
 from sooner.client.producer import InsertBatch, Producer
 from sooner.codec.codecs import Codec
 from sooner.codec.items import ItemCodec
+from sooner.codec.secrets import MissingKey, compared
 from sooner.core import checks, metadata
 from sooner.core.kinds import Kind, size_bin
 from sooner.core.options import (
@@ -209,7 +210,7 @@ class Task(Enqueuer[P, R]):
         enqueuer = Enqueuer(self, msgspec.json.decode(options))
         try:
             call = self.codec.decode(payload)
-        except InvalidArguments:  # the job will wait for a worker whose code understands the call
+        except (InvalidArguments, MissingKey):  # the job waits for a worker that can read it
             return enqueuer.pack_encoded([payload])
         return enqueuer.pack([call])
 
@@ -306,7 +307,7 @@ def _template(task: str, options: Options) -> NewJob:
 
 def _call_key(payload: str) -> str:
     """Make a key that is equal for calls with equal arguments, in any order. Floats stay exact."""
-    arguments = msgspec.json.Decoder(float_hook=msgspec.Raw).decode(payload)
+    arguments = msgspec.json.Decoder(float_hook=msgspec.Raw).decode(compared(payload))
     return checks.key(msgspec.json.encode(arguments, order="sorted").decode())
 
 

@@ -18,6 +18,7 @@ from msgspec.structs import asdict
 
 from sooner.codec import convert
 from sooner.codec.annotations import Namespace, signature_of
+from sooner.codec.secrets import MissingKey
 from sooner.codec.type_tags import Tag, flatten, revive
 from sooner.codec.values import encode, encode_arguments, first_change, first_dropped
 from sooner.errors import InvalidArguments, InvalidInput
@@ -145,6 +146,8 @@ class ValueCodec:
             if tag is not None or self._decoder is None:
                 return convert.convert(revive(msgspec.json.decode(plain), tag), self.type)
             value = self._decoder.decode(plain)
+        except MissingKey:
+            raise
         except Exception as error:
             found = re.fullmatch(r"Expected `[^`]*`, got `([^`]*)`", str(error))
             if found and tag is None and self._decoder:

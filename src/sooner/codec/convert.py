@@ -19,6 +19,7 @@ import msgspec
 
 from sooner.codec import values
 from sooner.codec.annotations import field_types, signature_of
+from sooner.codec.secrets import Secret, is_secret
 from sooner.codec.type_tags import CONTAINERS, SCALARS, Instance
 
 MISFITS = (TypeError, ValueError, msgspec.ValidationError)
@@ -44,9 +45,17 @@ def from_plain(type_: Any, data: Any) -> Any:
     """Build a `type_` from decoded JSON. This is msgspec's hook for types that it lacks."""
     kind = get_origin(type_) or type_
     if values.is_model(kind):
-        return kind.model_validate_json(values.encode(data))
+        try:
+            text = values.encode(data)
+        except TypeError:  # the data holds a decrypted secret
+            return kind.model_validate(data)
+        return kind.model_validate_json(text)
     if isinstance(data, kind):
         return data
+    if is_secret(kind) and is_secret(type(data)):
+        data = data.get_secret_value()
+    if kind is Secret:
+        return Secret(data)
     if values.is_handle(kind) and isinstance(data, str):
         return kind.from_reference(data)
     if hasattr(kind, "__get_pydantic_core_schema__"):

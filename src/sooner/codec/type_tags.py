@@ -11,6 +11,7 @@ from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from functools import partial
+from importlib import import_module
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import Path, PosixPath, PurePosixPath
 from typing import Annotated, Any
@@ -19,7 +20,7 @@ from uuid import UUID
 import msgspec
 from msgspec import Struct
 
-from sooner.codec import values
+from sooner.codec import secrets, values
 
 _BY_MSGSPEC = (UUID, Decimal, date, time, timedelta, bytes, bytearray)
 _BY_STR = (PosixPath, PurePosixPath, IPv4Address, IPv4Network, IPv6Address, IPv6Network, complex)
@@ -33,6 +34,9 @@ PARSERS: dict[str, Callable[[Any], Any]] = {
     **{name: partial(defaultdict, kind) for kind, name in _FACTORIES.items()},
     "datetime": datetime.fromisoformat,
     "Path": Path,
+    "Secret": lambda text: secrets.Secret(secrets.unseal(text)),
+    "SecretStr": lambda text: import_module("pydantic").SecretStr(secrets.unseal(text)),
+    "SecretBytes": lambda text: import_module("pydantic").SecretBytes(secrets.unseal(text)),
 }
 
 
@@ -79,6 +83,9 @@ def flatten(value: Any, *, classes: bool = True, depth: int = 0) -> tuple[Any, T
         return plain, "Path" if kind is PosixPath else kind.__name__
     if values.is_handle(kind):
         return value.to_reference(), "Job"
+    if secrets.is_secret(kind):
+        names = (base.__name__ for base in kind.__mro__ if base.__name__ in PARSERS)
+        return secrets.seal(value.get_secret_value()), next(names, "Secret")
     if depth > values.MAX_DEPTH:
         raise RecursionError
     inner = partial(flatten, classes=classes, depth=depth + 1)
@@ -92,6 +99,8 @@ def flatten(value: Any, *, classes: bool = True, depth: int = 0) -> tuple[Any, T
         )
     if (content := _content(value)) is not value:
         if not classes:
+            if values.holds_secret(content):
+                return flatten(content, classes=False, depth=depth)
             if values.holds_nan(value):
                 raise ValueError(f"a {kind.__name__} in it holds NaN or infinity")
             return msgspec.json.decode(values.encode(value)), None

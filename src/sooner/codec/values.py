@@ -12,6 +12,8 @@ from typing import Any, Literal, get_origin
 
 import msgspec
 
+from sooner.codec.secrets import is_secret
+
 MAX_DEPTH = 100
 
 ATOMS = frozenset({int, str, bool, type(None)})
@@ -78,9 +80,23 @@ def to_plain(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
     raise TypeError(f"{kind.__name__} is not a type that Sooner can send")
 
 
+def holds_secret(value: Any) -> bool:
+    if type(value) in ATOMS:
+        return False
+    parts = value if isinstance(value, Set) else (parts_of(value) or {}).values()
+    return is_secret(type(value)) or any(map(holds_secret, parts))
+
+
+def _to_json(value: Any, exclude: dict[Any, Any] | None = None) -> Any:
+    """Refuse secrets, which only `flatten` may encode. A model's own serializer may reveal one."""
+    if holds_secret(value):
+        raise TypeError("a secret cannot be stored here")
+    return to_plain(value, exclude)
+
+
 def _to_argument(value: Any) -> Any:
     """Encode without a pydantic model's unset fields, so the task can still tell which were set."""
-    return to_plain(value, _unset(value))
+    return _to_json(value, _unset(value))
 
 
 def _unset(value: Any) -> dict[Any, Any]:
@@ -106,7 +122,7 @@ def unset_fields(value: Any) -> list[str]:
     ]
 
 
-encode = msgspec.json.Encoder(enc_hook=to_plain).encode
+encode = msgspec.json.Encoder(enc_hook=_to_json).encode
 encode_arguments = msgspec.json.Encoder(enc_hook=_to_argument).encode
 
 

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sooner.codec.secrets import scrubbed
 from sooner.core.kinds import Kind
 from sooner.support.backoff import doubled
 
@@ -80,6 +81,7 @@ def type_name(error: BaseException) -> str:
 
 
 def _storable(text: str) -> str:
+    text = scrubbed(text)
     if len(text) > MAX_ERROR_TEXT:
         text = f"{text[: MAX_ERROR_TEXT // 2]}\n[...]\n{text[-MAX_ERROR_TEXT // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

@@ -11,7 +11,8 @@ from uuid import UUID
 
 import msgspec
 
-from sooner.codec.values import to_plain
+from sooner.codec import secrets
+from sooner.codec.values import holds_secret, is_model, to_plain
 from sooner.core.records import Due
 from sooner.errors import InvalidInput
 
@@ -161,14 +162,25 @@ def rate_parts(value: object, option: str = "rate") -> tuple[float, float]:
 def key(value: object, option: str = "a key") -> str:
     """Turn a coalescing key or a lock into text. Equal values give equal text in any process."""
     try:
-        plain = msgspec.to_builtins(value, enc_hook=to_plain, order="deterministic")
+        plain = msgspec.to_builtins(value, enc_hook=_to_key, order="deterministic")
         text = plain if isinstance(plain, str) else msgspec.json.encode(plain).decode()
         size = len(text.encode())
     except (TypeError, ValueError) as error:
         raise InvalidInput(f"{option} must be text or a JSON value: {error}") from None
+    if secrets.COMPARABLE.search(text.encode()):
+        try:
+            return secrets.digest(text.encode())
+        except InvalidInput as error:
+            raise InvalidInput(f"cannot store {option}: {error}") from None
     # A key is hashed if it is too long for an index, or has a NUL, which PostgreSQL cannot store.
     if size <= MAX_NAME and "\0" not in text:
         return text
     from hashlib import sha256  # here, because it is slow to import
 
     return sha256(text.encode()).hexdigest()
+
+
+def _to_key(value: Any) -> object:
+    if secrets.is_secret(type(value)):
+        return secrets.comparable(value.get_secret_value())
+    return dict(iter(value)) if is_model(type(value)) and holds_secret(value) else to_plain(value)

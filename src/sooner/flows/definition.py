@@ -80,7 +80,7 @@ def _digests_of(step: str, captured: dict[str, object]) -> dict[str, object]:
     constants: dict[str, object] = {}
     for name, value in captured.items():
         try:
-            constants[name] = Digests().of(step, {name: value})
+            constants[name] = Digests(keyed=False).of(step, {name: value})
         except UsedUp:
             constants[name] = None
     return constants

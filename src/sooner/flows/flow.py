@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from sooner.client.context import CurrentJob
 from sooner.client.control_flow import Suspended
+from sooner.codec.secrets import MissingKey
 from sooner.core.attempts import Failure, Outcome
 from sooner.flows.halt import CHANGED, RESTART, Halt, OverLimit, title
 from sooner.flows.journal import version_2
@@ -42,7 +43,12 @@ class Flow(Calls):
     def load(self) -> None:
         """Read what earlier attempts of this flow stored, before the job's function is called."""
         claim = self.run.claim
-        self.journal.load(entries := retrying(self.run.journals.load, claim.seq))
+        entries = retrying(self.run.journals.load, claim.seq)
+        try:
+            self.digests.resume(entries)
+        except MissingKey as error:
+            self.halt.lacks_key(error)
+        self.journal.load(entries)
         if claim.cleans_up:
             self.cancel.ask()
             self.cancel.call = next((e.origin for e in entries if e.kind == "cancel"), "")
@@ -264,7 +270,7 @@ class Flow(Calls):
         outcome.paused = self.paused or None
         if why is None or outcome.ending in ("timeout", "cancelled"):
             return outcome
-        failure, retry_in = (why.failure.to_json(), None) if why.failure else (None, 0.0)
+        failure, retry_in = why.failure.to_json() if why.failure else None, why.retry_in
         return replace(outcome, ending=why.ending, result=None, error=failure, retry_in=retry_in)
 
 

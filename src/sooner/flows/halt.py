@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from sooner.client.control_flow import Suspended
+from sooner.codec.secrets import MissingKey
 from sooner.core.attempts import Ending, Failure
 from sooner.flows.run import Run
 from sooner.store.flows.entries import Entry
@@ -48,6 +49,10 @@ class Halt:
     def fail(self, type_: str, message: str) -> NoReturn:
         """Fail the job, with no retry."""
         self.now("failed", Failure(type_, message))
+
+    def lacks_key(self, error: MissingKey) -> NoReturn:
+        """Hand the job back, for a worker that can decrypt its secrets."""
+        self.now("unstarted", Failure("MissingKey", str(error)))
 
     def changed(self, entry: Entry, how: str) -> NoReturn:
         """Fail the job because a step or wait does not match what an earlier run stored."""

@@ -1,7 +1,8 @@
 """`sleep`, `receive`, `join` and `task.call()`: waits that take no slot, and replay exactly."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Self, TypeVar, overload
 
@@ -11,6 +12,7 @@ from sooner.client.context import job_for
 from sooner.client.job import Job
 from sooner.client.task import Enqueuer
 from sooner.codec.codecs import Unfit, ValueCodec, decode_untyped
+from sooner.codec.secrets import MissingKey
 from sooner.core import checks
 from sooner.core.records import FINAL_STATES
 from sooner.errors import InvalidInput, JobError, JobNotFound
@@ -116,8 +118,19 @@ class _Call(Wait):
         super().__init__(entry)
         self.flow = flow
         self.error: BaseException | None = None  # the live exception, if this run raised it
+        self._is_replayed = entry.finished
         if not entry.finished:
             flow.set_deadline(entry, seconds)
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Leave the job to a worker that has the key, if this one cannot decrypt what came."""
+        try:
+            yield
+        except MissingKey as error:
+            if self._is_replayed:
+                self.flow.halt.lacks_key(error)
+            self.flow.halt.now("interrupted")  # this run did work, so it counts as an attempt
 
     def block(self) -> Self:
         flow = self.flow
@@ -196,10 +209,9 @@ class _Receive(_Call):
 
     def value(self, type_: Any) -> Any:
         text = (self.entry.result or "").encode()
-        if type_ is Any:
-            return decode_untyped(text)
         try:
-            return ValueCodec(type_).decode(text)
+            with self.decoding():
+                return decode_untyped(text) if type_ is Any else ValueCodec(type_).decode(text)
         except Unfit as error:
             raise InvalidInput(f"the message {self.entry.name!r}{error}") from None
 
@@ -266,4 +278,5 @@ class _Join(_Call):
 
     def values(self) -> list[Any]:
         decode = self.flow.backend.decode_result
-        return list(map(decode, self._tasks, map(str.encode, self._results or ())))
+        with self.decoding():
+            return list(map(decode, self._tasks, map(str.encode, self._results or ())))

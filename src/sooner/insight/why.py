@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from sooner.codec.secrets import masked
 from sooner.core.attempts import Failure
 from sooner.core.records import AttemptRecord, Progress, State
 from sooner.insight.causes import FAMILIES, Cause
@@ -142,7 +143,7 @@ def why(store: Store, job_id: str) -> Explanation:
         queue=kind.queue,
         priority=kind.priority,
         tenant=kind.tenant or None,
-        lock=job.lock,
+        lock=job.lock and masked(job.lock),
         state=state,
         cancelling=bool(job.cancelling and seen),
         at=attribution.ledger.until,
@@ -179,7 +180,7 @@ def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanati
     told = opening + first.sentence
     if cause is Cause.LOCK:
         holders = (f", which job {id_} holds ({state})" for id_, state in found.waiting_for.items())
-        told += f" {quoted(job.lock or '')}{''.join(holders)}."
+        told += f" {quoted(found.lock or '')}{''.join(holders)}."
     elif job.row.deferred_by == "parents":
         told += f", of which {job.pending:,} must still finish."
     elif cause is Cause.SUSPENDED and found.flow:

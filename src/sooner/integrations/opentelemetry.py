@@ -48,7 +48,9 @@ def install(app: sooner.App, *, tracer_provider: trace.TracerProvider | None = N
             yield
         except BaseException as error:
             if is_error(job, error):
-                span.record_exception(error)
+                told = Failure.of(error)  # This hides the job's secrets.
+                texts = {"exception.message": told.message, "exception.stacktrace": told.traceback}
+                span.record_exception(error, texts)
                 _fail(span, "Timeout" if job.outcome == "timeout" else type_name(cause_of(error)))
             raise
         finally:

@@ -8,6 +8,7 @@ from weakref import WeakSet
 
 import sooner
 from sooner.client.context import KilledAttempt, is_error
+from sooner.codec.secrets import scrubbed, seen
 
 try:
     import sentry_sdk
@@ -105,6 +106,15 @@ def _report_other_failure(job: sooner.FailedJob) -> None:
     sentry_sdk.flush()  # Send it now: once this hook returns, it is not called for this job again.
 
 
+def _scrubbed(value: Any) -> Any:
+    """Hide the job's secrets in an event, which has its messages and its local variables."""
+    if isinstance(value, dict):
+        return {key: _scrubbed(part) for key, part in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed(part) for part in value]
+    return scrubbed(value) if isinstance(value, str) else value
+
+
 def _reported(job: sooner.CurrentJob | sooner.FailedJob) -> str:
     """Return the note added to an exception's traceback to mark it as already sent to Sentry."""
     return f"Job {job.id!r} was passed to Sentry"
@@ -114,6 +124,7 @@ def _reported(job: sooner.CurrentJob | sooner.FailedJob) -> str:
 def _scope(job: sooner.CurrentJob | sooner.FailedJob, attempt: int) -> Iterator[None]:
     with sentry_sdk.isolation_scope() as scope:
         scope.clear_breadcrumbs()
+        scope.add_event_processor(lambda event, _: _scrubbed(event) if seen.get() else event)
         headers = job.meta.get("sentry")
         if isinstance(headers, dict) and all(isinstance(text, str) for text in headers.values()):
             sentry_sdk.continue_trace(headers)

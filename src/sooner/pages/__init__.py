@@ -8,6 +8,7 @@ A template lies beside the code that fills it and is named by its path in the pa
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from sooner.codec.secrets import masked
 from sooner.support.text import duration, printable
 
 
@@ -31,4 +32,4 @@ environment.filters.update(duration=duration, printable=printable, prose=prose)
 
 
 def render(template: str, /, **context: object) -> str:
-    return environment.get_template(template).render(context)
+    return masked(environment.get_template(template).render(context))

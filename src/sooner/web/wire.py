@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from sooner.codec.secrets import masked
 from sooner.codec.values import MAX_DEPTH
 from sooner.errors import (
     IdConflict,
@@ -79,7 +80,9 @@ def status_of(error: SoonerError) -> int:
 
 
 def answer(value: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    return Response(msgspec.json.encode(value), status, headers, "application/json")
+    return Response(
+        masked(msgspec.json.encode(value).decode()), status, headers, "application/json"
+    )
 
 
 def refusal(error: SoonerError) -> Response:

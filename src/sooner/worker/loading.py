@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sooner.client.app import App
 from sooner.codec.codecs import Codec
+from sooner.codec.secrets import ciphers
 from sooner.errors import InvalidInput
 
 
@@ -57,7 +58,7 @@ def refuse_green_threads() -> None:
 
 
 def fingerprint(codecs: Mapping[str, Codec]) -> str:
-    """Hash the loaded code. Workers with the same hash can decode the same jobs' arguments.
+    """Hash the loaded code and the keys' ids. Workers with one hash can decode the same jobs.
 
     Signatures alone would miss a changed validator or library, so all loaded source counts too. If
     equal code hashes differently, a job that one worker cannot decode is just tried on another.
@@ -69,7 +70,9 @@ def fingerprint(codecs: Mapping[str, Codec]) -> str:
             with suppress(Exception):  # An entry may have no file, or not even be a module.
                 if (file := object.__getattribute__(module, "__file__")).endswith(".py"):
                     sources[name] = zlib.crc32(Path(file).read_bytes())
-    return hashlib.blake2b(repr((shapes, sources)).encode(), digest_size=5).hexdigest()
+    return hashlib.blake2b(
+        repr((shapes, sources, sorted(ciphers()))).encode(), digest_size=5
+    ).hexdigest()
 
 
 def _import_name(file: Path) -> str | None:

@@ -18,6 +18,7 @@ from functools import cache
 import msgspec
 
 from sooner.client.job import running
+from sooner.codec import secrets
 from sooner.support.text import printable
 
 log = logging.getLogger("sooner")
@@ -34,6 +35,18 @@ def _name_job(record: logging.LogRecord) -> bool:
     job = running.get(None)
     vars(record).setdefault("sooner_job", job.id if job else "")
     vars(record).setdefault("sooner_task", job.task if job else "")
+    return True
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    if secrets.seen.get():
+        with suppress(Exception):  # The handler reports a record that cannot be formatted.
+            record.msg, record.args = record.getMessage(), None
+        if record.exc_info and not record.exc_text:
+            record.exc_text = logging.Formatter().formatException(record.exc_info)
+        for name in {"msg", "exc_text", *vars(record).keys() - _NOT_EXTRA}:
+            if isinstance(text := getattr(record, name), str):
+                setattr(record, name, secrets.scrubbed(text))
     return True
 
 
@@ -176,6 +189,7 @@ def configure(log_format: str, *, patience: float = 0.0) -> None:
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
         for handler in getattr(logger, "handlers", ()):
             handler.addFilter(_name_job)
+            handler.addFilter(_hide_secrets)
             given = handler.formatter or logging.Formatter()
             plain = isinstance(handler, logging.StreamHandler) and type(given) is logging.Formatter
             if plain and "sooner_job" not in (given._fmt or ""):

@@ -1,7 +1,7 @@
 """Digests of a call's arguments, which are the same in every process.
 
 Data counts by its content. Anything else, such as a client or an ORM's row, counts by its type
-and by its `pk` or `id`.
+and by its `pk` or `id`. The digest of an argument that holds a secret is encrypted.
 """
 
 import hashlib
@@ -15,12 +15,16 @@ from uuid import UUID
 
 import msgspec
 
-from sooner.codec import type_tags, values
+from sooner.codec import secrets, type_tags, values
+from sooner.store.flows.entries import Entry
 
 # A list or str this long has its hash state cached, in case the next call appends to it.
 LONG_LIST = 8
 LONG_TEXT = 4096
 
+UNKEYED = "?"  # starts a digest from which a secret was left out
+
+_has_secret = secrets.COMPARABLE.search
 _UNPACKABLE = (TypeError, ValueError, OverflowError, RecursionError)
 
 
@@ -31,9 +35,18 @@ class UsedUp(Exception):
 class Digests:
     """One run's digests. A flow often passes a growing history, so only what is new is hashed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keyed: bool = True) -> None:
+        self.keyed = keyed  # if false, or if there is no key, a secret counts only by its type
         # By step and parameter: a copy of the last long value, and the state of its hash.
         self._hashed: dict[tuple[str, str], tuple[Any, Any]] = {}
+
+    def resume(self, stored: Iterable[Entry]) -> None:
+        """Make stored digests match this run's. Raise `MissingKey` if a secret cannot be read."""
+        for entry in stored:
+            secrets.rekeyed(f"{entry.result} {entry.error}")
+            if entry.kind == "step" and entry.arguments:
+                entry.arguments = secrets.rekeyed(entry.arguments)
+                self.keyed &= f"={UNKEYED}" not in entry.arguments
 
     def of(self, step: str, arguments: Mapping[str, object]) -> str:
         """Return `name=digest` for each argument, in the order of their names."""
@@ -44,7 +57,8 @@ class Digests:
         kind = type(value)
         if kind is not list and kind is not str:
             tag = "" if kind.__module__ == "builtins" else kind.__name__
-            return short_hash(tag.encode() + _pack(value))
+            packed = tag.encode() + _pack(value)
+            return self._of_secret(packed) if _has_secret(packed) else short_hash(packed)
         long = len(value) >= (LONG_LIST if kind is list else LONG_TEXT)
         known: Any
         state: Any
@@ -52,7 +66,10 @@ class Digests:
         if type(known) is not kind or not _starts_with(value, known):
             known, state = value[:0], hashlib.sha256(kind.__name__.encode())
         rest = value[len(known) :]
-        state.update(_pack_items(rest) if kind is list else rest.encode(errors="surrogatepass"))
+        packed = _pack_items(rest) if kind is list else rest.encode(errors="surrogatepass")
+        if kind is list and _has_secret(packed):
+            return self._of_secret(_pack(value))
+        state.update(packed)
         digest: str = state.hexdigest()[:20]
         if long and kind is str:
             self._hashed[parameter] = value, state
@@ -60,6 +77,11 @@ class Digests:
             known.extend(copy)
             self._hashed[parameter] = known, state
         return digest
+
+    def _of_secret(self, packed: bytes) -> str:
+        if self.keyed and secrets.ciphers():
+            return secrets.digest(packed)
+        return UNKEYED + short_hash(secrets.COMPARABLE.sub(b"", packed))
 
 
 def only(digests: str, names: Collection[str]) -> str:
@@ -143,6 +165,8 @@ def _simplify(value: Any) -> object:
     kind = type(value)
     if values.is_handle(kind):
         return value.reference
+    if secrets.is_secret(kind) and isinstance(held := value.get_secret_value(), str | bytes):
+        return secrets.comparable(held)
     if values.is_model(kind):
         return dict(iter(value))
     if values.is_array(kind):

@@ -17,6 +17,7 @@ from enum import Enum
 from types import GetSetDescriptorType, MemberDescriptorType
 from typing import Any, NamedTuple
 
+from sooner.codec import secrets
 from sooner.codec.codecs import ValueCodec
 from sooner.flows.journal import stand_ins
 from sooner.flows.journal.stand_ins import NotStored, StandIn, find_class, message_of, name_of
@@ -48,16 +49,25 @@ class _Headers(NamedTuple):
 def encode(error: Exception) -> str:
     """Return a JSON object of at most about `MAX_BYTES`. This never raises, and does no I/O."""
     module, name = name_of(type(error))
-    head = {"module": module, "type": name, "message": message_of(error)[:1000]}
+    head = {"module": module, "type": name, "message": secrets.scrubbed(message_of(error))[:1000]}
     head = {k: v.encode(errors="replace").decode().replace("\0", "?") for k, v in head.items()}
     # `state` is JSON-encoded twice, as PostgreSQL's JSON refuses an escaped NUL or lone surrogate.
-    return json.dumps(head | {"state": _dumps(_table_of(error))})
+    state = _dumps(_table_of(error))
+    if (known := secrets.seen.get()) and secrets.ciphers():
+        # The exception may quote a secret. A resume must raise it unchanged, and know what to hide.
+        quoted = [each.hex() for each in list(known) if secrets.mentions(state, each)]
+        return json.dumps(head | {"sealed": secrets.encrypt(_dumps([state, quoted]).encode())})
+    return json.dumps(head | {"state": secrets.scrubbed(state)})
 
 
 def decode(text: str) -> Exception:
     """Restore an exception, or raise `NotStored`. Nothing is imported, and no `__init__` is run."""
     stored = json.loads(text)
     name = stored["type"]
+    if "sealed" in stored:
+        stored["state"], quoted = json.loads(secrets.decrypt(stored["sealed"]))
+        for each in quoted:
+            secrets.remember(bytes.fromhex(each))
     try:
         if "parts" in stored:
             error: Exception = _decode_0_2(stored)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from numbers import Real
 
+from sooner.codec.secrets import compared, scrubbed
 from sooner.core.records import Progress
 from sooner.errors import InvalidInput, StoreError
 from sooner.flows.halt import OverLimit
@@ -59,7 +60,7 @@ class Output:
             raise InvalidInput(f"progress must be a fraction from 0 to 1, got {fraction!r:.60}")
         if not isinstance(message, str):
             raise InvalidInput(f"a progress message must be a str, got {type(message).__name__}")
-        self._progress = fraction, message
+        self._progress = fraction, scrubbed(message)
         if self._stored_progress is None:  # the writer thread polls for later reports
             self._wake()
 
@@ -81,13 +82,13 @@ class Output:
                 # An earlier run stored an event here. A step that runs again replaces it. Code
                 # outside steps repeats on every resume, so it does so only with a new value, after
                 # the replay.
-                if not event.step and (replaying or stored[place][1] == hash(event.value)):
+                if not event.step and (replaying or stored[place][1] == _hash(event.value)):
                     continue
                 replaces = stored[place][0]
                 del stored[place:]
             number, total = number + 1, total + len(event.value.encode())
             _check_limits(number, total)
-            stored.append((number, hash(event.value)))
+            stored.append((number, _hash(event.value)))
             rows.append(event._replace(number=number, total=total, replaces=replaces))
         self._last = number, total
         return rows
@@ -99,7 +100,7 @@ class Output:
             return self._last
         last, by_source = retrying(self._run.journals.emitted, claim.seq, unread)
         for source, events in by_source.items():
-            self._stored[source] = [(number, hash(value)) for number, value in events]
+            self._stored[source] = [(number, _hash(value)) for number, value in events]
         return self._last or last
 
     def _wake(self) -> None:
@@ -127,6 +128,10 @@ class Output:
                 text = latest[1][:MAX_MESSAGE].replace("\0", " ").encode(errors="replace").decode()
                 self._run.journals.report(self._run.claim, Progress(float(latest[0]), text))
                 self._stored_progress = latest
+
+
+def _hash(value: str) -> int:
+    return hash(compared(value))
 
 
 def _check_limits(count: int, size: int) -> None:

@@ -8,6 +8,8 @@ from zlib import crc32
 
 import msgspec
 
+from sooner.codec.secrets import SEALED
+
 Path = tuple[str | int, ...]  # The keys that lead to one value. () means the whole call.
 
 MAX_PATHS = 100  # This many of a job's values are read, the shallowest first.
@@ -38,7 +40,7 @@ def read(value: Any) -> Reading:
     kind = type(value)
     if kind is str:
         length = len(value)
-        if value[4:5] == "-" and _DATE.match(value):
+        if (value[4:5] == "-" and _DATE.match(value)) or (value[:1] == "$" and SEALED.match(value)):
             return NOTHING
         short = length <= MAX_CATEGORY
         return Reading(crc32(value.encode("utf-8", "replace"), 1) if short else 0, length, True)

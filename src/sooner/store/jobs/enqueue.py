@@ -9,7 +9,7 @@ from sooner.store.engines.database import Session, StorePart, despite_deadlocks
 from sooner.store.engines.notation import chunks
 from sooner.store.jobs import dependencies
 from sooner.store.jobs.dependencies import Edge
-from sooner.store.jobs.folding import assign_series
+from sooner.store.jobs.folding import assign_series, keep_old_digests
 from sooner.store.jobs.inserts import insert
 from sooner.store.jobs.locking import BATCH, IS_PRIMARY, Keys
 from sooner.store.transactions.outbox import Outbox
@@ -80,6 +80,7 @@ class Inserter(StorePart):
         def add(repeat: bool) -> dict[str, State]:
             opened = self._db.session() if connection is None else self._db.borrow(connection)
             with opened as session:
+                keep_old_digests(session, special)
                 assign_series(session, special)
                 locks = _keys_to_lock(special) if special and connection is None else ()
                 with session.transaction(*locks) if atomic else nullcontext():

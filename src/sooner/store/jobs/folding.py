@@ -14,11 +14,16 @@ import math
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
+from msgspec.structs import replace
+
+from sooner.codec import secrets
 from sooner.core.records import NewJob, fold_key
 from sooner.store.engines.database import Session
-from sooner.store.jobs.locking import Keys, LockedJob
+from sooner.store.jobs.locking import FIRST_FOR_LOCK, IS_PRIMARY, Keys, LockedJob
 
+_PRIMARY = f"SELECT 1 FROM sooner.job WHERE fold_key = :key AND {IS_PRIMARY} LIMIT 1"
 _MOVE_DUPLICATES = """
     UPDATE sooner.job SET folded_into = merged.target
     FROM {rows source BIGINT, target BIGINT} AS merged
@@ -90,6 +95,30 @@ NEWEST_PAYLOAD = f"""
         (SELECT payload FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})
     )
 """
+
+
+def keep_old_digests(session: Session, jobs: Sequence[NewJob]) -> None:
+    """Let a lock or a coalescing key that was made from a secret outlast a rotation of keys.
+
+    Such a name is a digest, which differs for each of $SOONER_KEYS. A new job takes the digest that
+    an unfinished job already has, and otherwise that of the newest key.
+    """
+    for job in jobs:
+        if locks := _digests(job.lock):
+            held = (lock for lock in locks if session.query(FIRST_FOR_LOCK, each=[(lock,)]))
+            job.lock = next(held, locks[0])
+        if keys := _digests(job.coalesce):
+            named = {key: fold_key(replace(job, coalesce=key)) for key in keys}
+            job.coalesce = next((k for k in keys if session.query(_PRIMARY, key=named[k])), keys[0])
+
+
+def _digests(name: str | None) -> list[str]:
+    """List a name's digest under each key, or nothing if there is no choice to make."""
+    if name and secrets.SEALED.fullmatch(name):
+        with suppress(secrets.MissingKey):
+            found = [secrets.rekeyed(name, key_id) for key_id in secrets.ciphers()]
+            return found if found != [name] else []
+    return []
 
 
 def assign_series(session: Session, jobs: Sequence[NewJob]) -> None:

@@ -73,7 +73,7 @@ def set_aside(session: Session, refusals: Sequence[Outcome]) -> None:
         if (code, kind.task) not in _warned:
             _warned.add((code, kind.task))
             logging.getLogger("sooner").warning(
-                "a job of %s waits for a worker with other code, as will any like it: %s",
+                "a job of %s waits for a worker with other code or keys, as will any like it: %s",
                 kind.task,
                 refusal(errors[seq]),
             )
@@ -147,4 +147,4 @@ def _end_some(db: Database, kind: Kind, clock: Clock, limit: float) -> int:
 def refusal(error: str | None) -> str | None:
     """Return why a worker could not decode a job's arguments, or None for any other error."""
     failure = Failure.from_json(error)
-    return failure.message if failure and failure.type == "NotUnderstood" else None
+    return failure.message if failure and failure.type in ("NotUnderstood", "MissingKey") else None

@@ -19,6 +19,7 @@ from starlette.routing import Route
 from sooner.client.app import App
 from sooner.client.job import plain
 from sooner.codec.codecs import unwrap
+from sooner.codec.secrets import masked
 from sooner.errors import SoonerError, StoreUnavailable
 from sooner.pages import prose, render
 from sooner.store.queries import flows
@@ -116,7 +117,8 @@ class Dashboard:
         """Serve the whole of a job's arguments, result or steps, which may not fit its page."""
         self._guard.admit_operator(request)
         id_, part = (request.query_params.get(name, "") for name in ("id", "part"))
-        return Response(await asyncio.to_thread(self._whole, id_, part), media_type="text/plain")
+        whole = await asyncio.to_thread(self._whole, id_, part)
+        return Response(masked(whole.decode()), media_type="text/plain")
 
     def _whole(self, job_id: str, part: str) -> bytes:
         if part == "steps":

@@ -16,6 +16,7 @@ from sooner.client.control_flow import GiveUp, NotUnderstood, failure_of, unwrap
 from sooner.client.job import running
 from sooner.client.retries import classify, decide, stopped
 from sooner.client.task import Task
+from sooner.codec import secrets
 from sooner.codec.codecs import Altered
 from sooner.core import metadata
 from sooner.core.attempts import Claim, Failure, Outcome, StopReason
@@ -148,6 +149,8 @@ class Attempt:
         self._start = host.began = monotonic()
         host.main = main
         running.set(self.job)
+        if secrets.seen.get() is None:  # The jobs of a batch share one set.
+            secrets.seen.set(set())
         try:
             return self.task.codec.decode(self.claim.payload)
         except Exception as error:
@@ -183,6 +186,8 @@ class Attempt:
 
 def _describe(error: BaseException) -> Failure:
     """Describe an error. Sooner's own argument and result errors get no traceback."""
+    if isinstance(error, NotUnderstood) and isinstance(error.__context__, secrets.MissingKey):
+        return Failure("MissingKey", str(error))
     if isinstance(error, NotUnderstood | InvalidResult):
         return Failure(type(error).__name__, Failure.of(error).message)
     return failure_of(error)

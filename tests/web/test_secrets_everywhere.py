@@ -1,0 +1,151 @@
+"""A marked secret goes through every path, on real workers, and shows nowhere."""
+
+import base64
+import hashlib
+import re
+
+import pytest
+from click.testing import CliRunner
+from pydantic import SecretBytes, SecretStr
+
+from sooner import Secret
+from sooner.cli import COMMANDS, main
+from tests.dumps import dump
+from tests.keys import NEW, OLD, use_keys
+from tests.web.staging import readings
+
+MARK = 'xyzzy "plugh"/é'
+TASKS = """
+import logging
+from urllib.parse import quote_plus
+import pydantic, sentry_sdk
+from opentelemetry.sdk.trace import TracerProvider, export
+from sooner.integrations import opentelemetry, sentry
+
+class Notes(sentry_sdk.transport.Transport):
+    def capture_envelope(self, envelope):
+        note("reports", envelope.serialize())
+
+@app.on_startup
+def observe():
+    provider = TracerProvider()
+    spans = export.ConsoleSpanExporter(out=(HERE / "spans.notes").open("a"))
+    provider.add_span_processor(export.SimpleSpanProcessor(spans))
+    opentelemetry.install(app, tracer_provider=provider)
+    sentry_sdk.init(transport=Notes(), auto_enabling_integrations=False)
+    sentry.install(app)
+
+@app.on_failure
+def report(job):
+    note("failures", repr(job))
+
+class Login(pydantic.BaseModel):
+    password: pydantic.SecretStr
+
+@sooner.step
+def exchange(login: Login) -> sooner.Secret:
+    sooner.current_job().emit({"login": login.password})
+    return sooner.Secret(login.password.get_secret_value())
+
+@sooner.step
+def refuse(token: sooner.Secret) -> None:
+    text = token.get_secret_value()
+    raise KeyError(text, text.encode(), f"https://api.test/?key={quote_plus(text)}")
+
+@app.task(size="auto", lock=lambda token: token, coalesce=lambda token: token)
+def echo(token: sooner.Secret) -> list[sooner.Secret]:
+    return [token]
+
+@app.task(retries=0)
+def flow(login: Login, then: str):
+    token = exchange(login)
+    text = token.get_secret_value()
+    sooner.current_job().report(0.5, f"using {text}")
+    try:
+        refuse(token)
+    except KeyError:
+        logging.exception("refused %s", text, extra={"token": text})
+        if then == "raise":
+            raise
+    return echo.call(token), sooner.receive("go"), login
+"""
+
+
+def leaks(text):
+    data = MARK.encode()
+    encoded = (base64.b64encode(data), base64.urlsafe_b64encode(data), data.hex().encode())
+    forms = ["xyzzy", "plugh", hashlib.sha256(data).hexdigest()[:16], "$unsealed", OLD, NEW]
+    return [form for form in (*forms, *(each[:16].decode() for each in encoded)) if form in text]
+
+
+def outputs(project, ids):
+    """Run every command that reads the store, and yield what it printed."""
+    lines = [
+        ["status", "--all"],
+        ["jobs", "list"],
+        ["schedules", "list"],
+        ["jobs", "waiting"],
+        ["report"],
+    ]
+    lines += [
+        [*words, id_] for id_ in ids for words in (["why"], ["jobs", "show"], ["jobs", "steps"])
+    ]
+    lines += [[*line, "--json"] for line in lines]
+    lines += [
+        ["jobs", "stream", ids[0]],
+        ["export"],
+        ["simulate", "--slots", "1", "--size", "auto"],
+    ]
+    others = {"demo", "worker", "serve", "replay", "copy", "backup", "restore", "weight", "hold"}
+    assert {line[0] for line in lines} >= COMMANDS.keys() - others - {"limit"}
+    for line in lines:
+        done = CliRunner(env={"SOONER_URL": project.url, "COLUMNS": "300"}).invoke(main, line)
+        assert done.exit_code == 0, (line, done.output)
+        yield done.output
+
+
+def test_a_secret_shows_in_no_store_log_trace_page_or_output(project, serve, monkeypatch):
+    use_keys(monkeypatch, OLD)
+    project.env["SOONER_KEYS"] = f"{NEW},{OLD}"
+    shop, login = project.tasks(TASKS), {"password": MARK}
+    api = serve(shop.app)
+    jobs = [shop.flow.enqueue(shop.Login(**login), then) for then in ("return", "raise", "wait")]
+    jobs[0].send("go", SecretBytes(MARK.encode()))
+    jobs[2].send("unread", SecretStr(MARK))
+    jobs.append(shop.app.job(api.submit("shop.echo", arguments={"token": MARK})))
+    shop.app.schedule("daily", "0 3 * * *", shop.echo.using(lock=Secret(MARK)), args=[Secret(MARK)])
+    log = project.drain("--log-format", "json" if "postgres" in project.url else "text")
+
+    use_keys(monkeypatch, NEW, OLD)
+    hidden = {"password": SecretStr(MARK)}
+    assert jobs[0].result(0) == ([Secret(MARK)], SecretBytes(MARK.encode()), hidden)
+    assert [event.value for event in jobs[0].stream(timeout=0)] == [{"login": SecretStr(MARK)}]
+    assert "?key=[hidden]" in jobs[1].refresh().error.message
+    assert shop.app.schedules()[0].args == {"token": Secret(MARK)}
+
+    ids = [job.id for job in jobs]
+    notes = ["\n".join(project.notes(name)) for name in ("spans", "reports", "failures")]
+    assert all("KeyError" in text for text in (log, *notes))
+    shown = [log, *outputs(project, ids)]
+    for route in api.site._router.routes:
+        for path, query in readings(route, ids[:2] if "events" in route.path else ids):
+            shown += [api.get(path, params=query).text] if "GET" in route.methods else []
+    assert "[hidden]" in api.get("/job", params={"id": ids[3]}).text.rpartition("</style>")[2]
+    assert ids[0] not in api.get("/jobs", params={"text": "xyzzy"}).text
+    assert not [text for text in shown if "$secret:" in text]
+    files = [
+        path.read_bytes().decode("latin-1")
+        for path in project.folder.glob("sooner.db*")
+        if path.is_file()
+    ]
+    for text in (dump(shop.app.store), *files, *notes, *shown):
+        assert not leaks(text), re.findall(".{0,200}(?:xyzzy|plugh).{0,50}", text)[:3]
+
+
+@pytest.mark.parametrize("url", ["sqlite"], indirect=True)
+def test_a_worker_does_not_start_with_a_bad_key(project):
+    project.tasks("app.task(name='task')(lambda: None)")
+    project.env["SOONER_KEYS"] = "xyzzy"
+    done = project.sooner("worker", "shop:app", check=False)
+    assert done.returncode == 1 and "key 1 of $SOONER_KEYS" in done.stderr
+    assert not leaks(done.stderr)
