@@ -23,9 +23,11 @@ from sooner.client.task import AsyncTask, BatchedTask, Enqueuer, Task
 from sooner.core import checks
 from sooner.core.limits import LimitRule
 from sooner.core.options import (
+    BatchOptions,
     LimitOptions,
     TaskOptions,
     app_defaults,
+    batch_rule,
     limit_rule,
 )
 from sooner.core.records import BatchRule, Retention, Scope
@@ -159,6 +161,22 @@ class App:
             raise InvalidInput(f"app.task takes a function and keywords, got {function!r}")
         make = AsyncTask if inspect.iscoroutinefunction(function) else Task
         return self._define(make(self.producer, function, self.defaults | options))
+
+    def batched(self, **options: Unpack[BatchOptions]) -> BatchDecorator:
+        """Register a function that takes a list of items, and returns a list of their results.
+
+        Callers enqueue one item as one job. A call gets up to `max_size` items, and a ready job
+        waits up to `max_wait` seconds for others. An exception in the results fails only its job.
+        """
+        rule, rest = batch_rule(options)
+
+        def register(function: Any) -> Any:
+            if not callable(function) or isinstance(function, Task):
+                raise InvalidInput(f"app.batched() takes a plain function, got {function!r}")
+            given = self.defaults | {"size": None} | rest
+            return self._define(BatchedTask(self.producer, function, given, rule))
+
+        return register
 
     def _define(self, task: Task[..., Any]) -> Task[..., Any]:
         function, other = task.function, self.tasks.get(task.name)

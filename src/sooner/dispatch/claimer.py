@@ -50,7 +50,10 @@ class Claimer:
         self._spec = spec
         self._session = session
         self._estimator = estimator
-        self._no_prefetch = no_prefetch
+        self._no_prefetch = {*no_prefetch, *spec.batches}
+        self._mixed = {
+            task: rule.max_size for task, rule in spec.batches.items() if rule.mix_tenants
+        }
         self._policy = policy = make_policy(settings, estimator)
         self.in_flight = InFlight(policy, estimator)
         self.throttles: Throttles = Throttles(
@@ -105,10 +108,14 @@ class Claimer:
             capacity = replace(capacity, slots=slots, prefetch_jobs=most - slots)
         self.in_flight.age(self._session.clock(), self._session.now())
         others = self._running_elsewhere() if capacity.slots else []
-        throttles, tenants = self.throttles, self.tenants
+        throttles, tenants, filling = self.throttles, self.tenants, self._planner.filling
+        if filling:
+            self._planner.set_filling({}, self._session.now())
+        seats = capacity.slots + max(self._mixed.values(), default=0)  # for as many tenants
         for _ in range(MAX_PLANS):
-            tenants.refresh(capacity.slots, [*self.in_flight.runs.values(), *others])
+            tenants.refresh(seats, [*self.in_flight.runs.values(), *others])
             picks, closed = self._plan(capacity, others), len(throttles.closed)
+            hidden = len(filling)
             demand = self._offers.beside(picks, capacity, self._background(), self._session.now())
             taken = self._take([pick for pick in picks if not pick.resumes], demand, lease)
             batches = self._start(picks + stand_ins(picks, taken, demand), taken)
@@ -116,6 +123,7 @@ class Claimer:
             won = batches or any(pick.resumes for pick in picks)
             # Trying again may load other tenants, in place of those whose jobs cannot start.
             more = tenants.unfinished or (tenants.active and len(throttles.closed) > closed)
+            more = more or len(filling) > hidden
             if won or not more:
                 break
         if throttles.closed and sum(len(batch.claims) for batch in batches) < capacity.slots:
@@ -125,6 +133,8 @@ class Claimer:
         elif self._planner.stale:
             self._backoff.failed()
         self.again_at = self._backoff.until if won or more or self._planner.stale else math.inf
+        if filling:
+            self.again_at = min(self.again_at, min(filling.values()) - self._session.offset)
         return batches
 
     def read_ahead(self) -> None:
@@ -164,6 +174,7 @@ class Claimer:
             Released(batch.kind, outcome.seq, now - batch.claimed_at)
             for batch, outcomes in ended.items()
             if any(limit.slow for limit in limits.get(batch.kind.task, ()))
+            if batch.kind.task not in self._spec.batches  # it is the call that paid
             for outcome in outcomes
             if outcome.ending == "unstarted"
         ]
@@ -234,7 +245,15 @@ class Claimer:
             lease=lease,
             demand=demand,
             max_bytes=MAX_BYTES,
+            batches=self._spec.batches,
         )
+        if mixed := self._mixed and self._mixed.keys() & {
+            kind.task for kind in (*wanted, *offered)
+        }:
+            free = (
+                k for k, head in planner.heads.items() if k.task in mixed and not head.throttled
+            )
+            request.mixable = [planner.line(kind, 1) for kind in free if planner.waiting(kind)]
         try:
             claimed = self._store.claims.claim(request)
             if released := [unstarted(*claim.key) for claim in claimed.over_budget]:
@@ -251,8 +270,14 @@ class Claimer:
         now = self._session.now()
         for kind, last in {pick.kind: pick for pick in picks}.items():
             as_planned = len(won[kind]) == wanted[kind] and won[kind][-1].ready_at == last.ready_at
+            as_planned |= kind.task in self._spec.batches  # a plan does not know a call's size
             planner.claimed(kind, len(won[kind]), now, as_planned=as_planned)
         planner.invalidate(won.keys() - wanted.keys())
+        if self._spec.batches:
+            calls = (claim.batch for claim in claimed.claims if claim.batch)
+            planner.invalidate({kind for call in calls for kind, _ in call.claimed})
+            planner.invalidate(kind for kind in wanted if kind.task in self._spec.batches)
+            planner.set_filling(claimed.filling, now)
         throttles.close_limits(claimed.limited)
         return won
 
@@ -266,6 +291,8 @@ class Claimer:
                 claims = line[: len(line) if pick.tiny else 1]
                 del line[: len(claims)]
                 predicted = pick.predicted if self._estimator.known(pick.kind) else None
+                if predicted is not None and (call := claims[0].batch):
+                    predicted = self._estimator.call_seconds(pick.kind, len(call.called))
                 linked = any(claim.linked for claim in claims)
                 batch = ClaimBatch(pick.kind, claims, predicted, pick.tiny, at, offset, linked)
                 self.in_flight.add(batch, pick.mark)

@@ -63,7 +63,7 @@ class Dispatcher:
         self._introduce = introduce
         self._maintenance = maintenance or Maintenance(store, None)
         self._session = session = WorkerSession(store, spec, lease, clock)
-        self._statistics = statistics = Statistics(store)
+        self._statistics = statistics = Statistics(store, spec.batches)
         statistics.load(session.now())
         self._claimer = Claimer(store, spec, settings, session, statistics.estimator, no_prefetch)
         self._in_flight, self._throttles = self._claimer.in_flight, self._claimer.throttles
@@ -133,7 +133,10 @@ class Dispatcher:
             # Writes are slow, so the next claim goes first unless these outcomes could change it.
             frees_limit = bool(self._throttles.closed) and batch.kind.task in self._spec.limits
             urgent = frees_limit or batch.linked or _changes_plan(batch, group)
-            self._completer.add(batch, group, urgent=urgent)
+            if call := batch.claims[0].batch:
+                self._statistics.record_call(batch.kind, group[0], len(call.called))
+            for jobs, own in batch.per_job(group).items():
+                self._completer.add(jobs, own, urgent=urgent)
 
     def tick(self, *, stopping: bool = False) -> Stops:
         """Do periodic work, such as lease renewal and polling. Return the jobs that must stop."""
@@ -305,10 +308,11 @@ class Dispatcher:
 
     def _reconcile(self) -> Stops:
         """Reread pauses and job ownership from the store. Return the jobs that must stop."""
-        spec, ours = self._spec, self._in_flight.jobs.keys()
+        spec = self._spec
+        ours = {key: batch.keys(key) for key, batch in self._in_flight.jobs.items()}
         cancelled = self._store.workers.held(self._session.worker)
         # Release jobs whose claim reply was lost, or our lease renewals would hold them for ever.
-        if strays := cancelled.keys() - ours - self._completer.unsettled.keys():
+        if strays := set(cancelled).difference(*ours.values(), self._completer.unsettled):
             self._on_notify(self._store.claims.settle([unstarted(*key) for key in strays])[1])
         self._throttles.set_paused(self._store.control.paused())
         self._throttles.open_limits(0.0, [(task, EVERYONE) for task in spec.limits])
@@ -317,7 +321,8 @@ class Dispatcher:
             for task in {kind.task for kind in kinds}.difference(spec.tasks, self._unknown):
                 self._unknown.add(task)
                 log.warning("jobs of %s are waiting for a worker that knows that task", task)
-        stopping = (key for key in ours if cancelled.get(key, True))
+        # A batched call goes on while any of its jobs is wanted.
+        stopping = (key for key in ours if all(cancelled.get(each, True) for each in ours[key]))
         return {key: "cancelled" if key in cancelled else "disowned" for key in stopping}
 
     def _exchange_statistics(self) -> None:

@@ -79,7 +79,7 @@ class TenantWindow:
             if not self._throttles.throttled(group._replace(tenant=EVERYONE))
         }
         busy = Counter((run.kind.priority, run.kind.tenant) for run in running)
-        occupied = max(len(busy), len(self._throttles.closed))
+        occupied = max(len(busy), len(self._throttles.closed)) + len(self._planner.filling)
         count = IN_VIEW + occupied + min(max(slots, 2 * self._turnover), MAX_WINDOW)
         found, lanes = self._shares.window(groups, count, self._queues, self._charges())
         for empty in groups.keys() - {share.group_id for share in found}:

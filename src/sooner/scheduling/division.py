@@ -56,6 +56,7 @@ class Candidate(NamedTuple):
     kind: Kind
     costs: Mapping[LimitKey, float]  # under each of its limits
     price: float
+    parts: Mapping[Party, float] = {}  # who pays what fraction, as a batched call may mix tenants
     tiny: bool = False  # it may be claimed ahead of a free slot
     last: bool = False  # more of its kind may wait, but they were not read
     bid: Bid | None = None  # it is another worker's
@@ -120,7 +121,9 @@ class Division:
                 since.pop(party, None)
                 if turns and job.price:
                     kept = (party_of(bid.kind) for bid in ledger.bids if bid in self._kept)
-                    turns.serve(party, job.price, {*heads, *kept})
+                    waiting = {*heads, *kept}
+                    for payer, part in (job.parts or {party: 1.0}).items():
+                        turns.serve(payer, job.price * part, {payer, *waiting})
             else:
                 break
             for key, cost in job.costs.items():

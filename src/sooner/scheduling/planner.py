@@ -82,6 +82,7 @@ class Planner:
         self.heads: dict[Kind, Head] = {}
         self.stale: set[Kind] = set()  # the lines to read again before the next plan
         self.paused: dict[Kind, list[Run]] = {}  # this worker's paused jobs, oldest first
+        self.filling: dict[Kind, float] = {}  # until when each batched line waits for more jobs
 
     def waiting(self, kind: Kind) -> bool:
         """Say whether jobs of this kind may be ready: some are cached, or more may be unread."""
@@ -119,6 +120,7 @@ class Planner:
     def see_first_jobs(self, lines: Mapping[Kind, tuple[float, bool]], now: float) -> None:
         """Cache, for each kind of job, when its oldest became ready and whether more wait."""
         for kind, (ready_at, more) in lines.items():
+            self.filling.pop(kind, None)
             self.see(kind, [ready_at], more, now)
         shallow = [k for k, (_, more) in lines.items() if more and len(self.heads[k].ready) == 1]
         if len(shallow) <= FEW_LINES:  # with many kinds, read more of each only when it is picked
@@ -127,6 +129,8 @@ class Planner:
     def arrived(self, kind: Kind, ready_at: float) -> None:
         head = self._head(kind)
         head.cursor = min(head.cursor, (ready_at, 0))
+        if self.filling.pop(kind, None):
+            self._show(kind)
         if head.ready and ready_at >= head.ready[-1]:
             head.more = True  # no need to query for this job until the older ones are claimed
         else:
@@ -138,6 +142,7 @@ class Planner:
     def forget(self, kinds: Iterable[Kind]) -> None:
         for kind in kinds:
             del self.heads[kind]
+            self.filling.pop(kind, None)
             self.stale.discard(kind)
             self._show(kind)
 
@@ -149,6 +154,15 @@ class Planner:
             self.contended_until = now + CONTENTION_SECONDS
         if not as_planned or (head.more and len(head.ready) <= count):
             self.stale.add(kind)
+
+    def set_filling(self, filling: Mapping[Kind, float], now: float) -> None:
+        """Hide these lines until the given times, or a new job. Show those whose time has come."""
+        due = [kind for kind, until in self.filling.items() if until <= now]
+        for kind in due:
+            del self.filling[kind]
+        self.filling |= filling
+        for kind in (*due, *filling):
+            self._show(kind)
 
     def recheck(self, names: Collection[str]) -> None:
         """Recompute whether the waiting jobs of these queues, tasks or tenants are throttled."""
@@ -229,7 +243,7 @@ class Planner:
         """Return when the kind's next job became ready, or None if it has none that can start."""
         if paused := self.paused.get(kind):
             return paused[0].ready_at
-        head = self.heads.get(kind)
+        head = None if kind in self.filling else self.heads.get(kind)
         return head.oldest if head and (head.ready or head.more) and not head.throttled else None
 
     def _show(self, kind: Kind) -> None:

@@ -30,6 +30,7 @@ _VERBS = {
     "lost": "was lost",
     "interrupted": "was interrupted",
     "suspended": "was suspended",
+    "split": "was in a batch that failed",
     "yielded": "left between two steps",
 }
 
@@ -86,7 +87,8 @@ class JobLog:
         ending = outcome.ending
         claim, error = batch.claim(outcome.seq), Failure.from_json(outcome.error)
         line = f"{batch.kind.task} {claim.id} {_VERBS.get(ending, ending)}"
-        line += f" after {duration(run_seconds(outcome))}"
+        shared = (outcome.paused or 0.0) if batch.kind.task in self._spec.batches else 0.0
+        line += f" after {duration(run_seconds(outcome) + shared)}"
         again = f"; again in {duration(outcome.retry_in)}" if outcome.retry_in else "; back in line"
         if ending == "succeeded" and error:
             log.warning("%s, but %s", line, error.message)
@@ -94,7 +96,7 @@ class JobLog:
             log.info("%s, waited %s", line, duration(outcome.started_at - claim.ready_at))
         elif ending in ("cancelled", "suspended"):
             log.info("%s%s", line, f": {error.message}" if error else "")
-        elif error is None:
+        elif error is None or ending == "split":
             log.info("%s%s", line, again)
         elif outcome.retry_in is not None:
             log.warning("%s, in attempt %d%s: %s", line, claim.attempt, again, error)

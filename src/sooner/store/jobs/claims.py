@@ -2,9 +2,9 @@
 
 import math
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import accumulate, groupby, starmap
 from operator import itemgetter
 
@@ -13,15 +13,16 @@ from msgspec import Struct, field
 from sooner.core.attempts import Claim, Key, Outcome, Stored
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitKey, TaskLimits
-from sooner.core.records import Line
+from sooner.core.records import BatchRule, Line
 from sooner.scheduling.division import Demand
 from sooner.scheduling.policy import Run
 from sooner.store.engines.database import Session, StorePart, in_session
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs import kinds
+from sooner.store.jobs.batches import Batcher
 from sooner.store.jobs.folding import NEWEST_CALL, NEWEST_PAYLOAD
 from sooner.store.jobs.kinds import kind_id
-from sooner.store.jobs.lines import FRONT, HEADS, LINES, LineHead, by_kind, line_rows
+from sooner.store.jobs.lines import CLAIMABLE, FRONT, HEADS, LINES, LineHead, by_kind, line_rows
 from sooner.store.jobs.outcomes import settle
 from sooner.store.sharing import shares
 from sooner.store.sharing.limits import claim_within
@@ -31,31 +32,36 @@ _PEEK = f"""
 """
 # A claim under a lock, a coalescing key or a concurrency limit waits for the disk. If a crash undid
 # it, the jobs that it keeps out would start beside it.
-_CLAIM = f"""
+_START = """
     UPDATE sooner.job
     SET state = 'running', worker = :worker, attempt = attempt + 1, token = CASE
             WHEN fold_key IS NULL AND lock_key IS NULL THEN CAST(:token AS BIGINT)
-            WHEN {{synced}} THEN :token
+            WHEN {synced} THEN :token
         END,
-        started_at = {{now}}, lease_until = {{now}} + CAST(:lease AS FLOAT),
-        limited = :limited, overtook = CASE WHEN :marked THEN (
-            SELECT picked.mark FROM {{rows kind BIGINT, mark INTEGER}} AS picked
-            WHERE picked.kind = job.kind
-        ) END
-    WHERE CASE WHEN :limited THEN {{synced}} ELSE {{unsynced}} END
-    AND {{address}} {{in {{each {LINES} |
-        SELECT {{address}} {FRONT} AND task = each.task AND external IS NULL AND NOT EXISTS (
-            SELECT 1 FROM sooner.hold
-            WHERE until IS NULL AND hold.name = CASE scope
-                WHEN 'queue' THEN each.queue WHEN 'task' THEN each.task ELSE each.tenant
-            END
-        )
-        ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
-    }}}}
+        started_at = {now}, lease_until = {now} + CAST(:lease AS FLOAT), limited = :limited
+"""
+_SYNC = "CASE WHEN :limited THEN {synced} ELSE {unsynced} END"
+_CLAIMED = """
     RETURNING ready_at, seq, token, kind, id, attempt, failures, crashes, losses, enqueued_at, size,
         CAST(linked AS INTEGER),
         CASE WHEN fold_key IS NULL AND octet_length(payload) <= :max_each THEN payload END, meta,
         CASE WHEN flow_since IS NULL THEN 0 WHEN cancelling THEN 2 ELSE 1 END
+"""
+_CLAIM = f"""
+    {_START}, batch = NULL, overtook = CASE WHEN :marked THEN (
+            SELECT picked.mark FROM {{rows kind BIGINT, mark INTEGER}} AS picked
+            WHERE picked.kind = job.kind
+        ) END
+    WHERE {_SYNC} AND {{address}} {{in {{each {LINES} |
+        SELECT {{address}} {CLAIMABLE} ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
+    }}}}
+    {_CLAIMED}
+"""
+_CLAIM_CALLS = f"""
+    {_START}, batch = chosen.leader, overtook = chosen.mark
+    FROM {{rows member BIGINT, leader BIGINT, mark INTEGER}} AS chosen
+    WHERE {_SYNC} AND job.seq {{is chosen.member}}
+    {_CLAIMED}
 """
 _SIZES = f"SELECT seq, octet_length({NEWEST_PAYLOAD}) FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _POLL = f"""
@@ -105,6 +111,8 @@ class ClaimRequest(Struct):
     lease: float | None = None  # give each job a lease of its own, apart from the worker's
     demand: Demand = field(default_factory=Demand)
     max_bytes: int = 1 << 30  # of arguments, unless the first job alone has more
+    batches: dict[str, BatchRule] = {}  # by task; the lines of these tasks count calls
+    mixable: list[Line] = []  # whose jobs may fill up other tenants' calls
 
 
 class Claimed(Struct):
@@ -112,6 +120,7 @@ class Claimed(Struct):
     limited: dict[LimitKey, float]  # when each used-up limit has room again; inf: at a job's end
     over_budget: list[Claim] = []  # claimed, but not read: the caller must release these
     bytes: int = 0  # of the arguments in `claims`
+    filling: dict[Kind, float] = {}  # until when each batched line waits for more jobs
 
 
 class Poll(Struct):
@@ -163,13 +172,22 @@ class Claims(StorePart):
     def claim(self, request: ClaimRequest) -> Claimed:
         with self._db.session() as session, session.group(durable=False):
             done = Claimed(_claim(session, request, request.lines, False), {})
+            batcher = Batcher(session, request.batches, request.limits, request.mixable)
+            if batched := [line for line in request.lines if line.kind.task in request.batches]:
+                with session.transaction(*(f"batch {line.kind.task}" for line in batched)):
+                    batcher.form(batched)
+                    done.claims += _claim_calls(session, request, batcher, batched, False)
+
+            def claim(lines: list[Line], counted: bool) -> list[Claim]:
+                calls = _claim_calls(session, request, batcher, lines, counted)
+                return _claim(session, request, lines, counted) + calls
+
             if request.limited:
                 wanted = request.limits, request.limited, request.demand
-                more, done.limited = claim_within(
-                    session, *wanted, partial(_claim, session, request)
-                )
+                more, done.limited = claim_within(session, *wanted, batcher.form, claim)
                 done.claims += more
             _load_payloads(session, done, request.max_bytes)
+            done.filling = batcher.filling
             return done
 
     def extend(self, keys: Sequence[Key], lease: float) -> dict[Key, bool]:
@@ -185,19 +203,42 @@ class Claims(StorePart):
 def _claim(
     session: Session, request: ClaimRequest, lines: list[Line], limited: bool
 ) -> list[Claim]:
-    if not lines:
+    if not (lines := [line for line in lines if line.kind.task not in request.batches]):
         return []
-    rows = session.query(
+    return _start(
+        session,
         _CLAIM,
-        each=line_rows(lines),
-        token=int.from_bytes(os.urandom(8)) >> 1,
-        worker=request.worker,
-        lease=request.lease,
+        request,
         limited=limited,
+        each=line_rows(lines),
         marked=bool(request.marks),
         rows=[(kind_id(kind), mark) for kind, mark in request.marks.items()],
         max_each=request.max_bytes // max(1, sum(line.count for line in lines)),
     )
+
+
+def _claim_calls(
+    session: Session, request: ClaimRequest, batcher: Batcher, lines: list[Line], limited: bool
+) -> list[Claim]:
+    """Claim the first `count` calls that were formed for each line, within the request's bytes."""
+    calls = [(n.kind, call) for n in lines for call in batcher.calls.get(n.kind, [])[: n.count]]
+    totals = accumulate(sum(job.bytes for job in call.jobs) for _, call in calls)
+    if not (calls := calls[: max(1, sum(total <= request.max_bytes for total in totals))]):
+        return []
+    rows = [
+        (job.seq, call.jobs[0].seq, request.marks.get(kind, 0) if job is call.jobs[0] else None)
+        for kind, call in calls
+        for job in (*call.jobs, *call.waiting)
+    ]
+    found = _start(session, _CLAIM_CALLS, request, limited=limited, rows=rows, max_each=1 << 30)
+    _load_payloads(session, Claimed(found, {}), sys.maxsize)
+    claims = {claim.seq: claim for claim in found}
+    return [call.claim(kind, claims) for kind, call in calls]
+
+
+def _start(session: Session, sql: str, request: ClaimRequest, **more: object) -> list[Claim]:
+    token = int.from_bytes(os.urandom(8)) >> 1
+    rows = session.query(sql, token=token, worker=request.worker, lease=request.lease, **more)
     rows.sort()
     return list(starmap(Claim, rows))
 

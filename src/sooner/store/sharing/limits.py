@@ -17,6 +17,7 @@ from sooner.scheduling.division import Candidate, Demand, Division, Ledger, Room
 from sooner.scheduling.turns import Costs, LimitGroup, Turns, limit_groups, party_of, price_of
 from sooner.store.engines.database import Session, Statement, StorePart
 from sooner.store.engines.notifications import Notification
+from sooner.store.jobs.batches import Call
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import FRONT, LINES, line_rows
@@ -41,7 +42,7 @@ _SET = """
 """
 _RESET = "DELETE FROM sooner.tenant_limit WHERE tenant = :tenant AND name = :name RETURNING 1"
 _RUNNING = """
-    SELECT task, tenant, count(*) FROM sooner.job
+    SELECT task, tenant, count(DISTINCT coalesce(batch, seq)) FROM sooner.job
     WHERE state = 'running' AND task {in :tasks TEXT} GROUP BY task, tenant
 """
 _NEWEST_COSTS = f"(SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})"
@@ -189,12 +190,14 @@ def claim_within(
     limits: TaskLimits,
     picks: Sequence[Line],
     demand: Demand,
+    form: Callable[[list[Line]], Mapping[Kind, Sequence[Call]]],
     claim: Callable[[list[Line], bool], list[Claim]],
 ) -> tuple[list[Claim], dict[LimitKey, float]]:
     """Claim as many of the picked and offered jobs as their rate and concurrency limits allow.
 
-    `claim` is told whether a concurrency limit counts the jobs. Also return when each used-up limit
-    will next have room; infinity means when a job ends.
+    `form` gives the calls of batched tasks, each of which counts as one job. `claim` is told if
+    a concurrency limit counts the jobs. Also return when each used-up limit will next have room;
+    infinity means when a job ends.
     """
     lines = {line.kind: replace(line, count=0) for line in (*picks, *demand.offers)}
     for line in (*picks, *demand.offers):
@@ -206,20 +209,25 @@ def claim_within(
         now, allowances, paid, others, ledgers = _read(session, limits, keys, groups)
         # An offer may be out of date, and so is read even if its jobs carry no costs.
         read = [n for k, n in lines.items() if demand.offers or _costed(limits[k.task])]
+        calls = form(list(lines.values()))
+        read = [line for line in read if line.kind not in calls]
         costs = _read_costs(session, read) if read else {}
+        costs |= {k: {call.jobs[0].seq: call.costs() for call in calls[k]} for k in calls}
         division, writes = Division(allowances, now), list[Statement]()
         for group, own in wanted.items():
             ledger, turns = ledgers[group] if group else Ledger(), None
             for name in {name for n in own for name, _ in keys[n.kind]} & {*demand.scarce}:
                 ledger.found_scarce(name, now)
+            jobs = list(_candidates(own, limits, costs, calls, demand, ledger.scarce))
             if group and ledger.scarce:
-                parties = {party_of(n.kind) for n in own} | {party_of(n.kind) for n in ledger.bids}
+                parties = {party_of(n.kind) for n in ledger.bids}.union(*(n.parts for n in jobs))
                 turns = Turns(ledger.lanes, read_usage(session, group, parties), demand.lane_share)
-            jobs = list(_candidates(own, limits, costs, demand, ledger.scarce))
             room = (group and demand.rooms.get(group)) or Room(len(jobs), len(jobs), math.inf)
             division.run(jobs, room, ledger, turns)
             if group and turns:
-                served = {party_of(job.kind) for job in jobs if job.kind in division.granted}
+                served = {
+                    party for job in jobs if job.kind in division.granted for party in job.parts
+                }
                 writes += write_usage(group, {party: turns.usage(party) for party in served})
         granted = [replace(lines[kind], count=count) for kind, count in division.granted.items()]
         claims = claim(granted, any(each.limit.concurrency for each in allowances.values()))
@@ -367,11 +375,13 @@ def _candidates(
     lines: Sequence[Line],
     limits: TaskLimits,
     costs: Mapping[Kind, Mapping[int, Costs]],
+    calls: Mapping[Kind, Sequence[Call]],
     demand: Demand,
     scarce: Collection[str],
 ) -> Iterator[Candidate]:
     """Yield the jobs of `lines` in order, each with its costs, and its price at `scarce` limits."""
     ahead = {kind: iter(by_seq.values()) for kind, by_seq in costs.items()}
+    batches = {kind: iter(each) for kind, each in calls.items()}
     left = Counter[Kind]()
     for line in lines:
         left[line.kind] += line.count
@@ -380,10 +390,12 @@ def _candidates(
         priced = [n for n in rules if not n.per_tenant and (n.name in scarce or not scarce)]
         for cost in islice(ahead.get(kind) or repeat({}), count):
             left[kind] -= 1
+            parts = next(batches[kind]).parts() if kind in batches else {kind.tenant: 1.0}
             yield Candidate(
                 kind,
                 {rule.key(kind.tenant): cost.get(rule.name, 1.0) for rule in rules},
                 price_of(priced, cost, seconds, demand.slots) if priced else 0.0,
+                {(kind.priority, tenant): part for tenant, part in parts.items()},
                 tiny=kind in demand.tiny,
                 last=bool(demand.offers) and not left[kind],
             )
