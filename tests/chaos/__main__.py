@@ -24,6 +24,8 @@ FULL = Plan()
 @click.option("--restores", type=click.IntRange(0), default=FULL.restores)
 @click.option("--silences", type=click.IntRange(0), default=FULL.silences)
 @click.option("--failovers", type=click.IntRange(0), default=FULL.failovers)
+@click.option("--partitions", type=click.IntRange(0), default=FULL.partitions)
+@click.option("--outage", type=click.IntRange(0, 150), default=FULL.outage, metavar="SECONDS")
 @click.option("--seed", default=FULL.seed)
 def main(stores: tuple[str, ...], **options: int) -> None:
     """Send jobs through four workers while they, their store and their clock are disrupted."""

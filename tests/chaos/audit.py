@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from itertools import combinations, islice
 
 import msgspec
 from msgspec import Struct
@@ -13,6 +13,8 @@ from sooner.store import Store
 from tests.chaos.tasks import DELAY, DOOMED, FLOWS, RATE, Call, Noted, Receipt
 from tests.chaos.workloads import PARCEL
 from tests.flows.programs import History, generate, named_error
+
+UNSYNCED_SECONDS = 2.0  # a crash of PostgreSQL may undo a claim that is this recent
 
 _FAILED = ("failed", "expired")
 _JOBS = """
@@ -69,6 +71,8 @@ class Evidence(Struct):
     heard: dict[str, str]  # the type of each error that `on_failure` was told of, by job
     notes: list[Noted]  # what the runs of flows saw
     returned_at: dict[str, list[float]]  # by producer, when the enqueue of each parcel returned
+    crashes: list[float] = []  # when PostgreSQL was stopped with no checkpoint
+    outlasted: dict[str, tuple[float, float]] = {}  # by long job: the outage that it had to outlast
 
     def runs(self, task: str | None = None) -> Iterator[tuple[Job, Receipt]]:
         """The runs whose results the store accepted."""
@@ -179,6 +183,28 @@ def breached(evidence: Evidence) -> Iterator[str]:
         if run.limits
         and not any(e.covers(run.started_at, run.finished_at, run.worker) for e in evidence.excuses)
     )
+
+
+def overlapped(evidence: Evidence) -> Iterator[str]:
+    """A killed or cut-off worker is no excuse. A frozen one is, as is a claim that was undone."""
+    by_job = defaultdict(list)
+    for run in evidence.effects:
+        by_job[run.job].append(run)
+    excuses = [excuse for excuse in evidence.excuses if excuse.until < math.inf]
+    for runs in by_job.values():
+        for first, second in combinations(sorted(runs, key=lambda run: run.started_at), 2):
+            span = first.started_at, first.finished_at
+            undone = any(0 <= at - first.started_at < UNSYNCED_SECONDS for at in evidence.crashes)
+            excused = any(e.covers(*span, run.worker) for e in excuses for run in (first, second))
+            if second.started_at < first.finished_at and not (undone or excused):
+                yield first.job
+
+
+def restarted(evidence: Evidence) -> Iterator[str]:
+    for id, (since, until) in evidence.outlasted.items():
+        runs = [run for run in evidence.effects if run.job == id]
+        if not any(run.started_at < since and run.finished_at > until for run in runs):
+            yield id
 
 
 def over_a_rate(evidence: Evidence) -> Iterator[str]:
@@ -299,6 +325,8 @@ CHECKS: dict[str, Callable[[Evidence], Iterable[str]]] = {
     "jobs that ran as another task or call": as_another_task,
     "accepted runs beyond a limit or a key": over_a_limit,
     "limits and keys breached by a live worker": breached,
+    "attempts of one job that overlapped": overlapped,
+    "long jobs that an outage restarted": restarted,
     "accepted runs beyond a rate": over_a_rate,
     "accepted runs beyond a tenant's costs": over_a_tenants_rate,
     "jobs of a lock that ran out of turn": out_of_turn,

@@ -20,6 +20,7 @@ from sooner.core.attempts import MAX_LOST
 from sooner.core.kinds import Kind
 from sooner.core.records import FINAL_STATES, NewJob, Selection, State
 from sooner.store import open_store
+from sooner.store.fleet.lease_files import LeaseFile
 from tests.chaos.audit import Evidence, Excuse, Sighting, audit, read_jobs, read_receipt
 from tests.chaos.fleet import Member, send
 from tests.chaos.producer import acknowledged
@@ -33,7 +34,8 @@ PRODUCERS = ("a", "b")
 STALL_SECONDS = 60.0  # without a job ending, after which the audit says what is left
 FREEZE_TRIES = 20
 CLOCK_STEP = 120
-KILLS = ("supervisor", "producer", "child", "whole worker")
+RECOVERY_SECONDS = 8.0  # for the server to start and the workers to reach it, on a busy machine
+KILLS = ("supervisor", "producer", "child", "whole worker", "machine")
 
 _HOLDERS = """
     SELECT name, task FROM sooner.job
@@ -45,6 +47,11 @@ _LOST = """
     JOIN sooner.worker_session AS worker ON worker.id = attempt.worker
     WHERE ending = 'lost' AND name LIKE :name
 """
+_LONG_JOBS = """
+    SELECT job.id, name, worker.lease_until - seen_at, seen_at FROM sooner.job
+    JOIN sooner.worker_session AS worker ON worker.id = job.worker
+    WHERE state = 'running' AND task = 'long' ORDER BY job.id
+"""
 _TIMED_OUT = "SELECT id FROM sooner.attempt JOIN sooner.job ON seq = job WHERE ending = 'timeout'"
 
 
@@ -55,9 +62,11 @@ class Plan(Struct, frozen=True):
     locks: int = 3
     clock_steps: int = 3  # each back, and then forward again
     restores: int = 3
-    restarts: int = 5  # this and the next two are for PostgreSQL only
+    partitions: int = 1  # of a worker with a long job from its store
+    restarts: int = 5  # this and the next three are for PostgreSQL only
     silences: int = 6
     failovers: int = 2
+    outage: int = 90  # seconds for which the server is down under long jobs
     lease: float = 2.0
     seed: int = 0
 
@@ -84,6 +93,8 @@ class _Run:
             tuple[str, str, bytes], tuple[float, float]
         ] = {}  # and when first made
         self.excuses: list[Excuse] = []
+        self.crashes: list[float] = []
+        self.outlasted: dict[str, tuple[float, float]] = {}
         self.parcels = math.ceil(plan.jobs / PARCEL / len(PRODUCERS))
         self.allowed = 0
         (folder / "allowance").write_text("0")
@@ -125,10 +136,10 @@ class _Run:
         strikes += (
             [self.pause, self.lose_a_job] + [self.freeze] * plan.freezes + [self.lock] * plan.locks
         )
-        strikes += [self.step_clock] * plan.clock_steps
+        strikes += [self.step_clock] * plan.clock_steps + [self.partition] * plan.partitions
         strikes += [partial(self.rewind, self.server.back_up, "restores")] * plan.restores
         if isinstance(self.server, PostgresStore):
-            strikes += [self.restart] * plan.restarts
+            strikes += [self.restart] * plan.restarts + [self.outage] * bool(plan.outage)
             strikes += [partial(self.silence, n % 2 == 0) for n in range(plan.silences)]
             strikes += [partial(self.rewind, self.server.add_standby, "failovers")] * plan.failovers
         self.rng.shuffle(strikes)
@@ -155,9 +166,56 @@ class _Run:
 
     def restart(self) -> None:
         with self.lingering():
-            self.server.restart()
+            self.crash(0)
             time.sleep(self.plan.lease)
         self.figures["immediate restarts of PostgreSQL"] += 1
+
+    def crash(self, seconds: float) -> None:
+        with self.server.down():
+            self.crashes.append(time.time())
+            time.sleep(seconds)
+
+    def outage(self) -> None:
+        with self.long_jobs(self.plan.outage + RECOVERY_SECONDS) as jobs:
+            since = time.time()
+            self.crash(self.plan.outage)
+            back_at = time.time()
+            self.until(lambda: min((j[3] for j in self.running_long()), default=0) > back_at)
+            time.sleep(self.plan.lease)
+            self.outlasted |= dict.fromkeys(jobs, (since, back_at))
+        self.figures["seconds of outage under long jobs"] += self.plan.outage
+
+    def partition(self) -> None:
+        """Part a worker from the store until another has its long job. On SQLite it must die."""
+        with self.long_jobs(max(2 * self.plan.lease, self.plan.outage / 3)), ExitStack() as stack:
+            id, name, lease, _ = self.until(self.running_long)[0]
+            [member] = [w for w in self.workers if name.endswith(f":{w.process.pid}")]
+            if isinstance(self.server, PostgresStore):
+                stack.enter_context(self.server.silent(member.name, cut_off=True))
+                self.figures["workers cut off from the store under a long job"] += 1
+            else:
+                self.kill("machine", member=member)
+            time.sleep(lease)
+            self.until(lambda: any(j[0] == id and j[1] != name for j in self.running_long()))
+            time.sleep(self.plan.lease)
+
+    @contextmanager
+    def long_jobs(self, seconds: float) -> Iterator[list[str]]:
+        """Keep some jobs running, and yield their ids once their leases are this long."""
+        self.until(lambda: not self.count("ready", "running", task="long"))
+        ids = [f"long {self.rng.getrandbits(32)}" for _ in range(WORKERS)]
+        (stay := self.folder / "stay").touch()
+        self.store.enqueue([NewJob(id, Kind("default", 0, "long"), "{}") for id in ids])
+        self.allow(self.allowed + 1)
+        time.sleep(seconds)
+        self.until(lambda: sum(job[2] >= seconds for job in self.running_long()) == len(ids))
+        yield ids
+        stay.unlink()
+
+    def running_long(self) -> list[Any]:
+        with suppress(StoreUnavailable):
+            return self.store.db.query(_LONG_JOBS)
+        return []
 
     def lock(self) -> None:
         with self.lingering():
@@ -202,15 +260,20 @@ class _Run:
         yield self.until(lambda: self.holders("exclusive"))[0]
         linger.unlink()
 
-    def kill(self, whom: str, task: str | None = None) -> None:
+    def kill(self, whom: str, task: str | None = None, member: Member | None = None) -> None:
         members = self.producers if whom == "producer" else self.holders(task) or self.workers
-        member = self.rng.choice(members)
+        member = member or self.rng.choice(members)
         if whom == "child":  # a worker whose first child dies as it starts gives up, and says so
             self.until(lambda: "is ready" in member.last_words() and member.family()[1:])
         family = member.family()
         if whom != "child":
             self.excuses.append(Excuse(member.process.pid, time.time(), math.inf))
-        send({"child": family[1:2], "whole worker": family}.get(whom, family[:1]), signal.SIGKILL)
+        if whom == "machine":  # its lease file goes with it, so nobody can know that it is dead
+            for worker in self.store.workers.live():
+                if worker.spec.name.endswith(f":{member.process.pid}"):
+                    LeaseFile(self.store.db, worker.id).remove()
+        victims = {"child": family[1:2], "whole worker": family, "machine": family}
+        send(victims.get(whom, family[:1]), signal.SIGKILL)
         if whom != "child":
             member.process.wait()
             member.start()
@@ -349,6 +412,7 @@ class _Run:
             notes=notes,
             returned_at={name: [each.returned_at for each in log] for name, log in logs.items()},
         )
+        evidence.crashes, evidence.outlasted = self.crashes, self.outlasted
         effects = Counter(run.job for run in runs if not run.task.endswith("flow"))
         flows = [job for job in jobs.values() if job.task in FLOWS]
         sent = [id for parcel in parcels for id in parcel.ids]

@@ -59,8 +59,10 @@ class PostgresStore:
         self._proxies[client] = self._stack.enter_context(Proxy(self._server.port))
         return self._proxies[client].url
 
-    def restart(self) -> None:
+    @contextmanager
+    def down(self) -> Iterator[None]:
         self._server.stop()
+        yield
         self._server.start()
 
     @contextmanager

@@ -62,7 +62,10 @@ def _work(
     parents: list[str | None] | None = None,
     limits: dict[str, int] | None = None,
 ) -> Receipt:
-    """A run under `limits` goes on while the file `linger` exists, so that a fault can catch it."""
+    """A run under `limits` goes on while the file `linger` exists, so that a fault can catch it.
+
+    A run of `long` goes on while `stay` exists.
+    """
     job, now, nonce = sooner.current_job(), clock.true_time(), secrets.token_hex(6)
     run = Receipt(
         nonce, job.id, task, call, job.attempt, os.getppid(), now, now, parents or [], limits or {}
@@ -72,7 +75,7 @@ def _work(
             time.sleep(seconds)
         run.finished_at = clock.true_time()
         os.write(_appending("effects"), msgspec.json.encode(run) + b"\n")
-        if not (limits and Path("linger").exists()):
+        if not ((limits and Path("linger").exists()) or (task == "long" and Path("stay").exists())):
             return run
         seconds = 0.1
 
@@ -192,6 +195,11 @@ async def overrunning(call: Call) -> None:
 @app.task(name="crashing", timeout=100)  # which gives it a process of its own
 def crashing(call: Call) -> None:
     os._exit(1)
+
+
+@app.task(name="long")
+def long() -> Receipt:
+    return _work("long", Call("long", 0))
 
 
 @app.task(name="stuck")

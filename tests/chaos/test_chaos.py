@@ -10,7 +10,7 @@ from tests.conftest import or_skip
 from tests.flows.programs import Note
 
 ONCE = ["freezes", "locks", "clock_steps", "restores", "restarts", "silences", "failovers"]
-SHORT = Plan(jobs=1500, kills=4, lease=1.0, **dict.fromkeys(ONCE, 1))
+SHORT = Plan(jobs=1500, kills=5, lease=1.0, outage=3, **dict.fromkeys(ONCE, 1))
 
 
 @pytest.mark.timeout(600)
@@ -67,6 +67,9 @@ def forgeries(evidence: Evidence):
     yield "another task", replace(evidence, effects=[replace(evidence.effects[0], task="other")])
     held = [run for run in evidence.effects if run.task == "exclusive"]
     yield "breached", replace(evidence, effects=held * 2)
+    long = [run for run in evidence.effects if run.task == "long"]
+    yield "overlapped", replace(evidence, effects=long * 2, excuses=[])
+    yield "outage restarted", replace(evidence, outlasted={long[0].job: (0.0, 1.0)})
     yield "timed out", replace(evidence, timed_out=["a-0"])
 
     def noted(*notes):
