@@ -7,6 +7,7 @@ import pytest
 
 import sooner
 from sooner.core.records import Selection
+from sooner.flows.journal.output import Output
 from sooner.testing import run_jobs
 
 
@@ -240,3 +241,26 @@ def test_a_job_that_emits_too_much_fails_and_keeps_what_it_had_emitted(embedded,
     job = work.enqueue()
     run_jobs(embedded)
     assert (job.refresh().error.type, [e.value for e in job.stream()]) == ("StepLimit", [0, 1, 2])
+
+
+def test_a_resume_emits_nothing_twice_though_a_restore_repeated_its_attempt(app, monkeypatch):
+    monkeypatch.setattr(Output, "_wake", lambda output: output._flush())  # one write for each
+
+    @sooner.step
+    def work(n: int) -> int:
+        return n
+
+    @app.task
+    def talk() -> None:
+        for n in range(3):
+            sooner.current_job().emit(n)
+            sooner.current_job().emit(work(10 + n))
+            sooner.sleep(60)
+
+    job = talk.enqueue()
+    for _ in range(4):
+        app.store.db.query("UPDATE sooner.job SET attempt = 0")
+        app.store.db.query("DELETE FROM sooner.attempt")
+        run_jobs(app)
+        app.store.maintenance.fast_forward()
+    assert [event.value for event in job.stream()] == [0, 10, 1, 11, 2, 12]

@@ -37,6 +37,7 @@ class Output:
         # The number and the value's hash of each saved event, by the step or code that emitted it.
         self._stored: dict[str, list[tuple[int, int]]] = {}
         self._last: tuple[int, int] | None = None  # the newest event's number, and the bytes so far
+        self._had_events = False  # whether an earlier run has stored any
         self._count = self._bytes = 0  # the events that this run has emitted, and their size
         self._progress: tuple[float, str] | None = None
         self._stored_progress: tuple[float, str] | None = None
@@ -96,11 +97,12 @@ class Output:
     def _read(self, sources: set[str]) -> tuple[int, int]:
         """Cache the events that earlier runs stored. Return the job's event count and bytes."""
         claim, unread = self._run.claim, sources - self._stored.keys()
-        if self._last and (claim.attempt == 1 or not unread):
+        if self._last and not (self._had_events and unread):
             return self._last
         last, by_source = retrying(self._run.journals.emitted, claim.seq, unread)
         for source, events in by_source.items():
             self._stored[source] = [(number, _hash(value)) for number, value in events]
+        self._had_events = last[0] > 0
         return self._last or last
 
     def _wake(self) -> None:
