@@ -26,7 +26,7 @@ from benchmarks.peers.contenders import CONTENDERS
 
 SUITES = (
     *("features", "contention", "scale", "fleet", "steps", "transactions", "auto", "django_tasks"),
-    *("celery_routing", "web", "report", "forecast", "scheduler", "tenants"),
+    *("celery_routing", "web", "report", "forecast", "scheduler", "tenants", "limits"),
 )
 
 

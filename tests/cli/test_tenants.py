@@ -37,6 +37,17 @@ def test_jobs_are_chosen_by_tenant(store, sooner):
     assert set(driver.states()) == {"two", "three"}
 
 
+def test_a_tenant_is_given_its_own_limit(store, sooner):
+    store.workers.register(WorkerSpec("box", limits=LIMITS), 60)
+    acme = "limit", "crm", "--tenant", "acme"
+    sooner(*acme, "--rate", "120/m", "--concurrency", "3")
+    assert sooner(*acme) == "Limit crm for tenant acme: rate 2/s, concurrency 3.\n"
+    assert "rate 50/s, burst 9, concurrency 3" in sooner(*acme, "--rate", "50", "--burst", "9")
+    assert "rate must be" in sooner(*acme, "--rate", "fast", code=1)
+    assert "either --reset or" in sooner(*acme, "--reset", "--rate", "1", code=2)
+    assert sooner(*acme, "--reset") == "Limit crm for tenant acme: rate 5/s.\n"
+
+
 def test_a_tenant_is_paused_weighted_and_held(store, sooner):
     sooner("jobs", "pause", "--tenant", "acme")
     assert store.control.paused() == {("tenant", "acme")}

@@ -72,6 +72,16 @@ def test_a_server_without_the_app_follows_the_limits_that_workers_registered(app
     wait_for(lambda: pulled(api))
 
 
+def test_a_tenant_is_given_its_own_limit(app, api):
+    deploy(app, CRM)
+    for id_ in ("a1", "a2", "a3", "a4", "b1", "b2"):
+        api.submit(id=id_, tenant=id_[0])
+    api.call("limit", limit="crm", tenant="a", concurrency=3, rate="100/s", burst=10)
+    api.call("limit", limit="crm", tenant="b", concurrency=2)
+    api.call("limit/reset", limit="crm", tenant="b")
+    assert pulled(api) == ["a1", "a2", "a3", "b1"]
+
+
 def test_a_submits_costs_are_spent_of_the_rate(app, api):
     deploy(app, LLM)
     for id_, cost in {"a": 60, "b": 30, "c": 30}.items():
@@ -95,6 +105,7 @@ def test_bad_input_is_refused_and_nothing_is_stored(app, api):
         ("jobs/batch", [job, job | {"costs": {"llm": 101}}], "never allows more than 100"),
         ("weight", {"tenant": "a", "weight": 0}, "weight"),
         ("pause", {"tenant": "a", "queue": "b"}, "give either"),
+        ("limit", {"limit": "llm", "tenant": "a", "rate": 1}, "not per_tenant"),
         ("hold", {"limit": "lm", "seconds": 1}, "choose from llm"),
         ("hold", {"limit": "llm", "seconds": 1, "tenant": "a"}, "not per_tenant"),
     ]:

@@ -1,5 +1,6 @@
 """`sooner weight`, `limit` and `hold`: what a tenant gets of the slots and of limits."""
 
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -39,6 +40,8 @@ def weight(store: Store, tenant: str, value: float | None) -> None:
 @with_store
 def limit(store: Store, name: str, tenant: str, reset: bool, **sizes: Any) -> None:
     """Show or set a tenant's own sizes of the per-tenant limit named LIMIT."""
+    with suppress(TypeError, ValueError):  # a rate may be a plain number
+        sizes["rate"] = float(sizes["rate"])
     named, given = _named(store, name), any(size is not None for size in sizes.values())
     if reset and given:
         raise click.UsageError("give either --reset or new sizes")

@@ -1,6 +1,8 @@
 """A named limit, as users hold it: given to tasks, and changed while workers run."""
 
 from collections.abc import Callable
+from contextvars import copy_context
+from functools import partial
 from typing import NamedTuple, Protocol
 
 from msgspec.structs import replace
@@ -11,7 +13,7 @@ from sooner.core.limits import LimitRule, TaskLimits
 from sooner.core.options import limit_sizes
 from sooner.errors import InvalidInput, SoonerError
 from sooner.store import Store
-from sooner.support.threads import threaded
+from sooner.support.threads import in_thread, threaded
 
 MAX_CHARGE = 1e15
 
@@ -103,6 +105,9 @@ class Limit:
             app = self._app()
             app.store.limits.charge(app.task_limits(), self.rule, job.kind, amount)
 
+    async def acharge(self, amount: float) -> None:
+        await in_thread(partial(copy_context().run, self.charge, amount))
+
     def _own(self, tenant: checks.Tenant) -> str:
         if not self.rule.per_tenant:
             raise InvalidInput(
@@ -113,7 +118,6 @@ class Limit:
     ahold = threaded(hold)
     aset = threaded(set)
     areset = threaded(reset)
-    acharge = threaded(charge)
 
     def __repr__(self) -> str:
         return f"<Limit {self.name}>"

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from sooner.codec.secrets import masked
 from sooner.core.attempts import Failure
+from sooner.core.limits import EVERYONE
 from sooner.core.records import AttemptRecord, Progress, State
 from sooner.insight.causes import FAMILIES, Cause
 from sooner.insight.forecast.forecasts import FINISHED, Ahead, Forecast, outlook
@@ -185,6 +186,8 @@ def _explain_wait(store: Store, seen: Snapshot, job: JobDetail, found: Explanati
         told += f", of which {job.pending:,} must still finish."
     elif cause is Cause.SUSPENDED and found.flow:
         told += f".{_waits_text(found.flow, found.at)}"
+    elif first.limit:
+        told += f".{_limits_order(store, seen, job, first.limit)}"
     elif cause is Cause.QUEUED:
         told += f".{_tenants_share(store, seen, job)}"
     else:
@@ -200,13 +203,30 @@ def _filling(seen: Snapshot, job: JobDetail, limit: str | None) -> dict[str, Sta
     """Name a few of the running jobs that use up concurrency limit `limit`, if it is full."""
     kind = job.row.kind
     for rule in seen.limits.get(kind.task, ()):
-        if rule.name == limit and rule.concurrency:
+        if rule.name == limit and (
+            most := seen.allowances[rule.key(kind.tenant)].limit.concurrency
+        ):
             tasks = {task for task, own in seen.limits.items() if any(r.name == limit for r in own)}
             sharing = (claim for claim in seen.claims if claim.kind.task in tasks)
             ids = [c.id for c in sharing if rule.key(c.kind.tenant) == rule.key(kind.tenant)]
-            if len(ids) >= rule.concurrency:
+            if len(ids) >= most:
                 return dict.fromkeys(ids[: job_detail.MAX_NAMED], "running")
     return {}
+
+
+def _limits_order(store: Store, seen: Snapshot, job: JobDetail, limit: str) -> str:
+    """Say how `limit` is divided, if other priorities or tenants wait for it too."""
+    kind, key = job.row.kind, (limit, EVERYONE)
+    tasks = {task for task, own in seen.limits.items() if key in (each.key("") for each in own)}
+    others = [other for other in seen.lines if other.task in tasks]
+    told = ""
+    if (top := max((other.priority for other in others), default=kind.priority)) > kind.priority:
+        told += f" Jobs of priority {top} go first, but for the share of each lower priority."
+    if any(other.priority == kind.priority and other.tenant != kind.tenant for other in others):
+        weight = store.shares.weights([kind.tenant]).get(kind.tenant, 1)
+        who = f"tenant {kind.tenant!r} has" if kind.tenant else "jobs with no tenant have"
+        told += f" Tenants share this limit by weight, and {who} weight {weight:g}."
+    return told
 
 
 def _tenants_share(store: Store, seen: Snapshot, job: JobDetail) -> str:

@@ -202,6 +202,21 @@ class Weight(_Request):
     weight: Annotated[float, Meta(ge=0.001, le=1e6)]
 
 
+class LimitOfTenant(_Request):
+    """One tenant, under a per-tenant limit."""
+
+    limit: JsonName
+    tenant: Tenant
+
+
+class LimitSizes(LimitOfTenant):
+    """A tenant's own sizes of a per-tenant limit. Those left out stay as they are."""
+
+    rate: Annotated[float | JsonName, Meta(description='A second, or like "100/m".')] | None = None
+    burst: float | None = None
+    concurrency: int | None = None
+
+
 class HoldRequest(_Request):
     """How long to start no job that is subject to a limit, for one tenant or for all."""
 

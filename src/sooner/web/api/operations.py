@@ -83,6 +83,8 @@ class Api:
             Operation("POST", "/v1/resume", self.resume),
             Operation("POST", "/v1/weight", self.set_weight),
             Operation("POST", "/v1/hold", self.hold),
+            Operation("POST", "/v1/limit", self.set_limit),
+            Operation("POST", "/v1/limit/reset", self.reset_limit),
             Operation("GET", "/v1/jobs", self.find),
             Operation("POST", "/v1/jobs/{id}/send", self.send, (404, 409)),
             Operation("POST", "/v1/jobs/{id}/reschedule", self.reschedule, (404,)),
@@ -229,9 +231,22 @@ class Api:
 
         Use this after an upstream HTTP 429, for example. It never shortens an earlier such pause.
         """
-        limit = Limit.named(self._app.store, body.limit, known_limits(self._app))
-        limit.hold(body.seconds, tenant=body.tenant)
+        self._limit(body.limit).hold(body.seconds, tenant=body.tenant)
         return body
+
+    def set_limit(self, body: messages.LimitSizes) -> messages.LimitSizes:
+        """Give a tenant its own rate, burst or concurrency under a per-tenant limit."""
+        limit, tenant = self._limit(body.limit), body.tenant
+        limit.set(tenant=tenant, rate=body.rate, burst=body.burst, concurrency=body.concurrency)
+        return body
+
+    def reset_limit(self, body: messages.LimitOfTenant) -> messages.LimitOfTenant:
+        """Give a tenant the sizes that the limit's code declares again."""
+        self._limit(body.limit).reset(tenant=body.tenant)
+        return body
+
+    def _limit(self, name: str) -> Limit:
+        return Limit.named(self._app.store, name, known_limits(self._app))
 
     def cancel(self, id: str) -> Changed:
         """Cancel a job. A started job becomes cancelled only once it has stopped or cleaned up."""
