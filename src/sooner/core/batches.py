@@ -22,7 +22,8 @@ def job_outcomes(batch: Batch, call: Outcome) -> list[Outcome]:
     called = [claim for _, claim in batch.called if claim.seq not in own]
     waiting = [claim for _, claim in batch.waiting]
     failed = call.ending in ("failed", "timeout", "crashed") and not call.for_all
-    search = _search(batch, call, called, waiting) if failed or call.ending == "succeeded" else {}
+    probed = waiting and call.ending == "succeeded"
+    search = _search(batch, call, called, waiting) if failed or probed else {}
 
     outcomes = [replace(outcome, split=Split()) for outcome in own.values()]
     error = Failure.from_json(call.error)
