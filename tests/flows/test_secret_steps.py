@@ -1,6 +1,7 @@
 """Flows that hold secrets resume exactly, whichever keys their workers have."""
 
 import asyncio
+from contextlib import suppress
 
 import pytest
 from pydantic import SecretStr
@@ -87,21 +88,32 @@ def test_a_steps_exception_comes_back_whole_and_is_hidden_when_it_ends_the_job(a
     assert "xyzzy" not in dump(app.store)
 
 
+@pytest.mark.parametrize("holder", ["argument", "result", "error"])
 @pytest.mark.parametrize("is_async", [False, True])
-def test_a_flow_is_left_alone_by_a_worker_that_cannot_read_its_steps(app, monkeypatch, is_async):
-    runs = []
+def test_a_worker_that_cannot_read_a_flows_steps_leaves_it(app, monkeypatch, holder, is_async):
+    runs, given = [], Secret(MARK) if holder == "argument" else None
 
     @sooner.step
-    def token() -> Secret:
-        return Secret(MARK)
+    def use(given: Secret | None) -> Secret | None:
+        runs.append(1)
+        if holder == "error":
+            raise KeyError(Secret(MARK).get_secret_value())
+        return Secret(MARK) if holder == "result" else None
+
+    @sooner.step
+    async def ause(given: Secret | None) -> Secret | None:
+        return use.__wrapped__(given)
 
     def flow() -> Secret:
-        runs.append(1)
-        return [token(), sooner.receive("go")][0]
+        with suppress(Exception):
+            use(given)
+        sooner.receive("go")
+        return Secret(MARK)
 
     async def aflow() -> Secret:
-        runs.append(1)
-        return [token(), *await asyncio.gather(sooner.areceive("go"))][0]
+        await asyncio.gather(ause(given), return_exceptions=True)
+        await sooner.areceive("go")
+        return Secret(MARK)
 
     job = app.task(aflow if is_async else flow).enqueue()
     run_jobs(app)
@@ -166,6 +178,14 @@ def test_a_cancelled_flow_waits_for_the_key_to_clean_up(app, monkeypatch):
     use_keys(monkeypatch, OLD)
     run_jobs(app)
     assert job.refresh().state == "cancelled" and released == [Secret(MARK)]
+
+
+def test_text_that_only_looks_like_a_stored_secret_holds_no_flow_up(embedded):
+    text, same = "$secret:00000000:AAAA", sooner.step(name="same")(lambda text: text)
+    flow = embedded.task(name="flow", lock=lambda text: text)(lambda text: same(same(text)))
+    job = flow.enqueue(text)
+    run_jobs(embedded, resume_every_step=True)
+    assert job.result(0) == text
 
 
 def test_an_event_with_a_secret_is_not_sent_again_by_a_retry(embedded):

@@ -43,11 +43,11 @@ class Client(httpx.Client):
 
 
 @contextmanager
-def in_thread(asgi):
+def in_thread(asgi, **options):
     """Serve an ASGI app, and yield its address."""
     # By default, it may close an idle connection just as a client reuses it.
     config = uvicorn.Config(
-        asgi, port=0, log_config=None, lifespan="off", ws="none", timeout_keep_alive=600
+        asgi, port=0, log_config=None, lifespan="off", ws="none", timeout_keep_alive=600, **options
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run)

@@ -1,5 +1,6 @@
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 from fastapi import FastAPI
@@ -57,12 +58,20 @@ def test_a_stranger_cannot_have_a_long_form_parsed(api):
         assert stranger.post("/sign-in", data=longest).status_code == 303
 
 
-def test_a_session_ends(api, monkeypatch):
-    browser, _ = signed_in(api)
-    later = time.time() + auth.SESSION_SECONDS + 1
-    monkeypatch.setattr(auth.time, "time", lambda: later)
-    [(name, value)] = browser.cookies.items()
-    assert browser.get("/", headers={"Cookie": f"{name}={value}"}).status_code == 401
+@pytest.mark.parametrize("token", [TOKEN, "only-looks"])
+def test_a_session_ends_after_14_days_whatever_the_browser_keeps(app, serve, monkeypatch, token):
+    def status_after(seconds, cookie):
+        monkeypatch.setattr(auth, "time", SimpleNamespace(time=lambda: now + seconds))
+        return browser.get("/jobs", headers={"Cookie": cookie}).status_code
+
+    with Client(serve(app, view_token="only-looks").base_url, token=None) as browser:
+        now, days = time.time(), 14 * 86400
+        cookie, *settings = (
+            browser.get("/", params={"token": token}).headers["set-cookie"].split("; ")
+        )
+        assert f"Max-Age={days}" in settings
+        assert [status_after(days + more, cookie) for more in (-2, 600)] == [200, 401]
+        assert status_after(days + 600, cookie.replace("=", "=f")) == 401
 
 
 def test_a_form_needs_proof_that_it_came_from_a_page(api):

@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 import socket
@@ -18,6 +19,7 @@ from tests.conftest import or_skip
 from tests.project import Worker
 from tests.servers import program, wait_for
 from tests.web.serving import TOKEN, Client, command
+from tests.web.tls import tls_proxy
 
 NODE = Path(__file__).parents[2] / "examples" / "node"
 
@@ -111,12 +113,27 @@ def test_the_node_consumer_outlives_what_it_cannot_report(local, api):
         assert cause in api.job(id_)["error"]["message"]
 
 
-def test_behind_a_proxy_links_keep_the_stripped_prefix(local):
-    server, link = command(local, "--root-path", "queue/")
-    with Client(link, token=None) as browser:
-        proxied = {"X-Forwarded-Proto": "https"}
-        welcome = browser.get("/jobs", params={"token": TOKEN}, headers=proxied)
-    assert welcome.headers["location"] == "/queue/jobs"
-    assert {"Path=/queue", "Secure"} <= set(welcome.headers["set-cookie"].split("; "))
+def test_both_tokens_work_behind_a_tls_proxy_that_strips_a_prefix(project):
+    project.env["SOONER_VIEW_TOKEN"] = "only-looks"
+    server, link = command(project, "--root-path", "queue/")
+    with tls_proxy(project.folder, "/queue", link) as address:
+        with Client(f"{address}/queue") as api:
+            id_ = api.submit(arguments={"card": "xyzzy"})
+        for token, status, state in (("only-looks", 403, "ready"), (TOKEN, 200, "cancelled")):
+            with Client(address, token=None) as browser:
+                browser.follow_redirects = True
+                asked = browser.get("/queue/job", params={"id": id_})
+                assert asked.status_code == 401 and 'action="/queue/sign-in"' in asked.text
+                page = browser.post(
+                    "/queue/sign-in", data={"token": token, "back": f"job?id={id_}"}
+                )
+                assert page.url == asked.url and ("xyzzy" in page.text) == (token == TOKEN)
+                assert [(c.path, c.secure) for c in browser.cookies.jar] == [("/queue", True)]
+                links = re.findall(r' (?:href|action)="(?!data:|#)([^"]*)', page.text)
+                assert links and all(each.startswith("/queue/") for each in links)
+                proof = re.search(r'name="proof" value="(\w+)"', page.text)[1]
+                form = {"action": "cancel", "id": id_, "proof": proof}
+                assert browser.post("/queue/act", data=form).status_code == status
+                assert f'"pill {state}"' in browser.get(page.url).text
     server.terminate()
     assert server.wait(60) == 0

@@ -8,7 +8,7 @@ without the key, and whoever has two keys can turn one's digest into the other's
 
 import os
 import re
-from base64 import b64decode, urlsafe_b64encode
+from binascii import a2b_base64, b2a_base64
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import lru_cache
@@ -21,11 +21,12 @@ T = TypeVar("T", str, bytes)
 
 SEALED = re.compile(r"\$secret:[0-9a-f]{8}:[\w-]+", re.ASCII)
 COMPARABLE = re.compile(rb"\$unsealed:[0-9a-f]{64}")  # matches what `comparable` returns
+_URL_SAFE = bytes.maketrans(b"+/", b"-_")
 _NONCE = 16  # bytes
 _PADDED = 32  # a secret is padded to a multiple of this many bytes, to hide its exact length
 
-# The secrets that the running job has read, which are kept out of its errors and its log.
-seen: ContextVar[set[bytes] | None] = ContextVar("sooner.secrets", default=None)
+# The secrets that the running job has read, with the spellings to keep out of its errors and log.
+seen: ContextVar[dict[bytes, set[str]] | None] = ContextVar("sooner.secrets", default=None)
 
 
 class Secret(Generic[T]):
@@ -148,39 +149,50 @@ def masked(text: str) -> str:
 
 
 def remember(value: str | bytes) -> None:
-    if (known := seen.get()) is not None:
-        known.add(value.encode(errors="replace") if isinstance(value, str) else value)
+    """Note that the running job, if there is one, has read this secret."""
+    data = value.encode(errors="replace") if isinstance(value, str) else value
+    if (known := seen.get()) is not None and data not in known:
+        known[data] = _spellings(data)
+
+
+def found_in(text: str) -> dict[bytes, set[str]]:
+    """Return the running job's secrets that a text holds, each with the spellings that it has."""
+    known = dict(seen.get() or {})  # another thread may be adding one
+    found = {data: {form for form in forms if form in text} for data, forms in known.items()}
+    return {data: forms for data, forms in found.items() if forms}
 
 
 def scrubbed(text: str) -> str:
-    """Hide the running job's secrets in a text, also as a repr, JSON or a URL would spell them."""
-    if not (known := seen.get()):
+    if not seen.get() or not (forms := set[str]().union(*found_in(text).values())):
         return text
-    forms = {form for value in list(known) for form in _spellings(value) if form and form in text}
-    for form in sorted(forms, key=len, reverse=True):
-        text = text.replace(form, HIDDEN)
-    return text
+    return re.sub("|".join(map(re.escape, sorted(forms, key=len, reverse=True))), HIDDEN, text)
 
 
-def mentions(text: str, secret: bytes) -> bool:
-    return any(form in text for form in _spellings(secret))
-
-
-def _spellings(data: bytes) -> list[str]:
+def _spellings(data: bytes) -> set[str]:
+    """List how a repr, JSON or a URL spells a secret, and its lines, which a traceback indents."""
     from json import dumps
     from urllib.parse import quote, quote_plus
 
-    value = data.decode(errors="surrogateescape")
-    escaped = [repr(value)[1:-1], repr(data)[2:-1], dumps(value)[1:-1]]
-    return [value, value.strip(), *escaped, quote(data), quote(data, ""), quote_plus(data)]
+    text = data.decode(errors="surrogateescape")
+    lines = (line for line in text.splitlines() if len(line) >= 16)
+    escaped = repr(text)[1:-1], repr(data)[2:-1], dumps(text)[1:-1]
+    return {
+        text,
+        text.strip(),
+        *lines,
+        *escaped,
+        quote(data),
+        quote(data, ""),
+        quote_plus(data),
+    } - {""}
 
 
 def _encrypt(nonce: bytes, data: bytes, key_id: str | None = None) -> str:
     if not (known := ciphers()):
         raise InvalidInput("it holds a secret, and $SOONER_KEYS has no key to encrypt that with")
     key_id = key_id or next(iter(known))
-    text = urlsafe_b64encode(nonce + known[key_id].encrypt(data, [nonce])).decode()
-    return f"$secret:{key_id}:{text.rstrip('=')}"
+    text = b2a_base64(nonce + known[key_id].encrypt(data, [nonce]))
+    return f"$secret:{key_id}:{text.translate(_URL_SAFE, b'=').decode().strip()}"
 
 
 def _decrypt(sealed: str) -> tuple[bytes, bytes]:
@@ -203,4 +215,4 @@ def _as_bytes(value: str | bytes) -> bytes:
 
 
 def _from_base64(text: str) -> bytes:
-    return b64decode(f"{text}==", b"-_")
+    return a2b_base64(text.replace("-", "+").replace("_", "/") + "==")

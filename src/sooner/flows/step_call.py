@@ -15,6 +15,7 @@ from sooner.client.job import handles_of
 from sooner.client.producer import InsertBatch
 from sooner.client.retries import decide
 from sooner.codec.codecs import Unfit
+from sooner.codec.secrets import MissingKey
 from sooner.codec.values import ATOMS
 from sooner.errors import SoonerError
 from sooner.flows import transactions
@@ -282,6 +283,8 @@ class StepCall:
         try:
             with handles_of(flow.backend):
                 return self._step.codec.result.decode(entry.result.encode())
+        except MissingKey as missing:
+            flow.halt.lacks_key(missing)
         except Unfit as error:
             flow.halt.changed(
                 entry,

@@ -41,9 +41,8 @@ class Digests:
         self._hashed: dict[tuple[str, str], tuple[Any, Any]] = {}
 
     def resume(self, stored: Iterable[Entry]) -> None:
-        """Make stored digests match this run's. Raise `MissingKey` if a secret cannot be read."""
+        """Make stored digests match this run's. Raise `MissingKey` if one has an unknown key."""
         for entry in stored:
-            secrets.rekeyed(f"{entry.result} {entry.error}")
             if entry.kind == "step" and entry.arguments:
                 entry.arguments = secrets.rekeyed(entry.arguments)
                 self.keyed &= f"={UNKEYED}" not in entry.arguments

@@ -53,9 +53,9 @@ def encode(error: Exception) -> str:
     head = {k: v.encode(errors="replace").decode().replace("\0", "?") for k, v in head.items()}
     # `state` is JSON-encoded twice, as PostgreSQL's JSON refuses an escaped NUL or lone surrogate.
     state = _dumps(_table_of(error))
-    if (known := secrets.seen.get()) and secrets.ciphers():
+    if secrets.seen.get() and secrets.ciphers():
         # The exception may quote a secret. A resume must raise it unchanged, and know what to hide.
-        quoted = [each.hex() for each in list(known) if secrets.mentions(state, each)]
+        quoted = [each.hex() for each in secrets.found_in(state)]
         return json.dumps(head | {"sealed": secrets.encrypt(_dumps([state, quoted]).encode())})
     return json.dumps(head | {"state": secrets.scrubbed(state)})
 

@@ -13,6 +13,7 @@ from time import monotonic
 from typing import NoReturn
 
 from sooner.client.context import CurrentJob
+from sooner.codec.secrets import MissingKey
 from sooner.core.attempts import Failure
 from sooner.errors import InvalidInput
 from sooner.flows.halt import Halt
@@ -170,6 +171,8 @@ class Calls:
                 error = exceptions.decode(entry.error) if entry.error else asyncio.CancelledError()
         except NotStored as lost:
             self.halt.changed(entry, f"raised what cannot be raised again: {lost}")
+        except MissingKey as missing:
+            self.halt.lacks_key(missing)
         self.reactions.saw(entry, error)
         origin.set(entry.origin if entry.interrupted else f"{entry.key} raised")
         return error

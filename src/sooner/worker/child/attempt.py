@@ -149,8 +149,8 @@ class Attempt:
         self._start = host.began = monotonic()
         host.main = main
         running.set(self.job)
-        if secrets.seen.get() is None:  # The jobs of a batch share one set.
-            secrets.seen.set(set())
+        if secrets.seen.get() is None:  # The jobs of a batch share this.
+            secrets.seen.set({})
         try:
             return self.task.codec.decode(self.claim.payload)
         except Exception as error:
