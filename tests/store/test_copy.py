@@ -65,8 +65,12 @@ def run(sqlite_url, postgres_url):
 
 
 def dump(store, tables):
+    """Read the columns that both engines have. `tables` lists them for each table."""
     with store.db.session() as session:
-        return {table: sorted(session.query(f"SELECT * FROM sooner.{table}")) for table in tables}
+        return {
+            table: sorted(session.query(f"SELECT {', '.join(columns)} FROM sooner.{table}"))
+            for table, columns in tables.items()
+        }
 
 
 def test_a_suspended_flow_goes_on_in_the_copy(sqlite_url, postgres_url, run):
@@ -100,7 +104,9 @@ def test_every_row_of_every_table_arrives_and_the_source_stays(
 ):
     monkeypatch.setattr(copy, "CHUNK_ROWS", 4)
     monkeypatch.setattr(notation, "CHUNK_BYTES", 200)
-    tables = [name for (name,) in source.query("SELECT name FROM sqlite_schema WHERE type='table'")]
+    names = source.store.db.column("SELECT name FROM sqlite_schema WHERE type = 'table'")
+    columns = "SELECT name FROM pragma_table_info(:name)"
+    tables = {name: source.store.db.column(columns, name=name) for name in names}
     before = dump(source.store, tables)
     assert all(before[table] for table in ("job", "attempt", "estimate", "hold"))
     assert len(source.counts()) == 8

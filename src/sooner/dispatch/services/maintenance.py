@@ -15,6 +15,7 @@ from sooner.errors import StoreFull
 from sooner.store import Store
 from sooner.store.fleet.leases import LEASE
 from sooner.store.jobs.locking import BATCH
+from sooner.store.vacuum.upkeep import DeadRows
 
 PRUNE_SECONDS = 60.0
 
@@ -32,6 +33,7 @@ class Maintenance(Service):
         self._retention = retention
         self._interval = interval
         self._rescuer = Rescuer(store, interval)
+        self._dead_rows = DeadRows(store.db)
         self._rescue_at = self._prune_at = 0.0
         self._pruning: Iterator[None] | None = None
         self._settled = 0  # counts stored outcomes; only the dispatcher's thread writes it
@@ -49,6 +51,7 @@ class Maintenance(Service):
             if start >= self._rescue_at:
                 self._rescue_at = start + (0 if self._rescuer.run() >= BATCH else self._interval)
                 self._store.maintenance.follow_deploys()
+                self._dead_rows.step_past()
             more = sweep(self._store)
         except StoreFull:
             self._prune_at = 0.0

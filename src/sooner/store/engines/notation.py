@@ -19,6 +19,9 @@ CHUNK_BYTES = 8 << 20
 PARAMETER = re.compile(r"(?<![:\w]):([a-z_]\w*)")
 
 _LISTS = (list, tuple, set)
+# On PostgreSQL the keys of these tables include a `generation`. `vacuum/upkeep.py` says why.
+GENERATIONS = ("share", "lane", "bucket", "worker_session", "estimate", "counter")
+_TABLE = rf"sooner\.({'|'.join(GENERATIONS)})\b(?: AS (\w+))?"
 _INNERMOST = re.compile(r"\{((\w+)\s*([^{}]*))\}")
 # `pg_restore` adds primary keys last. The clock names one, so any statement that reads the time
 # fails until a restore is over, and no new job can take the seq of one that is being restored.
@@ -80,6 +83,34 @@ def _postgres_each(source: str) -> str:
     return f"SELECT found.* FROM {tuples} each, LATERAL ({select}) found"
 
 
+def _generation(table: str) -> str:
+    rows = f"sooner.generation WHERE generation.name = '{table}'"
+    return f"(SELECT number FROM {rows} ORDER BY number DESC LIMIT 1)"
+
+
+def _past_dead_rows(sql: str) -> str:
+    """Add what `vacuum/` relies on, so that no statement can forget it."""
+    tables = {alias or table: table for table, alias in re.findall(_TABLE, sql)}
+
+    def read(match: re.Match[str]) -> str:
+        table, alias = match.groups()
+        rows = f"SELECT *, ctid FROM sooner.{table} WHERE {{current {table}}}"
+        return f"FROM ({rows}) AS {alias or table}"
+
+    def join(match: re.Match[str]) -> str:
+        name, other = match.groups()
+        if name not in tables:
+            return match[0]
+        # Naming the other side keeps the planner from scanning this table by generation alone.
+        current = f"CASE WHEN {other} IS NOT NULL THEN {_generation(tables[name])} END"
+        return f"{name}.generation = {current} AND {match[0]}"
+
+    sql = re.sub(r"UPDATE sooner\.job\s+SET", r"\g<0> written = DEFAULT,", sql)
+    sql = re.sub(rf"(?s)INSERT INTO {_TABLE}.*?ON CONFLICT \(", r"\g<0>generation, ", sql)
+    sql = re.sub(rf"(?<!DELETE )FROM {_TABLE}", read, sql)
+    return re.sub(r"(\w+)\.\w+ \{is ([^{}]+)\}", join, sql)
+
+
 def _any(source: str) -> str:
     column, rest = source.split(maxsplit=1)
     return f"(SELECT min({column}) {rest}) IS NOT NULL"
@@ -96,6 +127,11 @@ _MACROS = {
     "each": _Macro(_sqlite_each, _postgres_each),
     # {address} is the quickest way to find a row again, within one statement.
     "address": _Macro("rowid", "ctid"),
+    # {either a | b} is `a` on SQLite and `b` on PostgreSQL.
+    "either": _Macro(lambda both: both.split("|")[0], lambda both: both.split("|")[1]),
+    # {current share} is true of every row. An UPDATE or a DELETE in one of GENERATIONS needs it to
+    # use the key, unless it has an {is}.
+    "current": _Macro("TRUE", lambda table: f"{table}.generation = {_generation(table)}"),
     #
     # The next five steer the planners. A queue's tables swing between empty and huge, and a plan
     # that was chosen while a table was empty must still be quick when it is full.
@@ -165,10 +201,12 @@ def for_sqlite(sql: str) -> tuple[str, list[str], bool]:
 
 
 @lru_cache(maxsize=512)
-def for_postgres(sql: str, schema: str) -> str:
+def for_postgres(sql: str, schema: str, *, migration: bool = False) -> str:
     """Return the statement's text, with its parameters still named."""
     if sql.lstrip().startswith("INSERT"):  # inline the clock: a subquery is slower to plan
         sql = sql.replace("{now}", _CLOCK)
+    if not migration:
+        sql = _past_dead_rows(sql)
     return re.sub(r"\bsooner\.", f'"{schema}".', _expand(sql, "postgres"))
 
 

@@ -15,26 +15,27 @@ from sooner.store.fleet.lease_files import LeaseFile
 from sooner.store.fleet.workers import Workers
 from sooner.store.jobs.locking import BATCH
 from sooner.store.jobs.outcomes import settle
+from sooner.store.vacuum.bookmarks import RUNNING
 
 LEASE = 10.0
 MAX_LEASE = 180.0  # A managed database takes up to two minutes to fail over.
 
-_IN_USE = """
+_IN_USE = f"""
     SELECT holder.worker, coalesce(seen_at, 0), lease_until - seen_at
     FROM (
         SELECT DISTINCT worker FROM sooner.job
-        WHERE state = 'running' AND lease_until IS NULL AND external IS NULL
+        WHERE {RUNNING} AND lease_until IS NULL AND external IS NULL
     ) AS holder
-    LEFT JOIN sooner.worker_session ON worker_session.id {is holder.worker}
+    LEFT JOIN sooner.worker_session ON worker_session.id {{is holder.worker}}
 """
 # The last column is when the job's worker was last seen. That says nothing about a job with a lease
 # of its own, whose worker is an HTTP server that outlives the consumer, so there it is 0.
-_ABANDONED = """
+_ABANDONED = f"""
     SELECT job.seq, token, job.started_at,
         CASE WHEN job.lease_until IS NULL THEN coalesce(seen_at, 0) ELSE 0 END
-    FROM sooner.job LEFT JOIN sooner.worker_session ON worker_session.id {is job.worker}
-    WHERE state = 'running' AND external IS NULL
-        AND coalesce(job.lease_until < :now, coalesce(job.worker, 0) {in :dead BIGINT})
+    FROM sooner.job LEFT JOIN sooner.worker_session ON worker_session.id {{is job.worker}}
+    WHERE {RUNNING} AND external IS NULL
+        AND coalesce(job.lease_until < :now, coalesce(job.worker, 0) {{in :dead BIGINT}})
     LIMIT :batch
 """
 

@@ -10,6 +10,7 @@ from sooner.core.attempts import Key
 from sooner.core.limits import LimitRule
 from sooner.core.records import BatchRule, Hold, WorkerRecord, WorkerSpec
 from sooner.store.engines.database import Row, StorePart
+from sooner.store.vacuum.bookmarks import RUNNING
 
 _REGISTER = """
     INSERT INTO sooner.worker_session (
@@ -27,7 +28,7 @@ _RENEW = """
     UPDATE sooner.worker_session
     SET seen_at = {now},
         lease_until = {now} + coalesce(CAST(:lease AS FLOAT), lease_until - seen_at)
-    WHERE id = :id AND {unsynced}
+    WHERE {current worker_session} AND id = :id AND {unsynced}
     RETURNING seen_at
 """
 _NOTE_HOLDS = """
@@ -38,8 +39,16 @@ _NOTE_HOLDS = """
     ON CONFLICT (worker, reason, scope, name, since) DO UPDATE SET until = excluded.until
 """
 _EXISTS = "SELECT 1 FROM sooner.worker_session WHERE id = :id"
-_MARK_STOPPING = "UPDATE sooner.worker_session SET stopping_at = {now} WHERE id = :id"
-_HELD = "SELECT seq, token, cancelling FROM sooner.job WHERE state = 'running' AND worker = :id"
+_MARK_STOPPING = """
+    UPDATE sooner.worker_session SET stopping_at = {now} WHERE {current worker_session} AND id = :id
+"""
+_HELD = f"SELECT seq, token, cancelling FROM sooner.job WHERE {RUNNING} AND worker = :id"
+_ALIKE = """
+    SELECT count(*) FROM sooner.worker_session
+    WHERE lease_until > {now} AND stopping_at IS NULL AND (coalesce(queues, ''), code) = (
+        SELECT coalesce(queues, ''), code FROM sooner.worker_session WHERE id = :id
+    )
+"""
 _LIVE = """
     SELECT id, name, queues, tasks, slots, reserve, policy, limits, code, batches, avoids,
         started_at, seen_at, stopping_at
@@ -51,8 +60,8 @@ _DEPLOYED = """
     WHERE lease_until + 1 > :since AND system IS NULL
     GROUP BY queues, tasks, limits HAVING min(started_at) > :since OR max(lease_until) <= :now
 """
-_RUNNING = """
-    SELECT worker, count(DISTINCT coalesce(batch, seq)) FROM sooner.job WHERE state = 'running'
+_RUNNING = f"""
+    SELECT worker, count(DISTINCT coalesce(batch, seq)) FROM sooner.job WHERE {RUNNING}
     GROUP BY worker
 """
 # Only Python workers have `code`. The newest live worker's limits come last, and so win.
@@ -117,6 +126,10 @@ class Workers(StorePart):
                 session.query(_NOTE_HOLDS, id=worker, rows=list(holds))
             now: float | None = session.value(_RENEW, id=worker, lease=lease)
             return now
+
+    def alike(self, worker: int) -> int:
+        """Count the live workers that have this one's queues and code, itself included."""
+        return int(self._db.value(_ALIKE, id=worker))
 
     def exists(self, worker: int) -> bool:
         return bool(self._db.query(_EXISTS, id=worker))

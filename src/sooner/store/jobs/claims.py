@@ -26,9 +26,15 @@ from sooner.store.jobs.lines import CLAIMABLE, FRONT, HEADS, LINES, LineHead, by
 from sooner.store.jobs.outcomes import settle
 from sooner.store.sharing import shares
 from sooner.store.sharing.limits import claim_within
+from sooner.store.vacuum.bookmarks import READY, RUNNING, SCHEDULED, UNADMITTED
 
+# A worker that has only just heard of a line has no cursor for it yet.
+_START = f"coalesce(nullif(each.ready_at, 0), {READY.front('each.tenant', 'each.kind')})"
 _PEEK = f"""
-    {{each {LINES} | SELECT kind, ready_at, seq {FRONT} ORDER BY ready_at, seq LIMIT each.count}}
+    {{each {LINES} |
+        SELECT kind, ready_at, seq {FRONT.replace("each.ready_at", _START)}
+        ORDER BY ready_at, seq LIMIT each.count
+    }}
 """
 # A claim under a lock, a coalescing key or a concurrency limit waits for the disk. If a crash undid
 # it, the jobs that it keeps out would start beside it.
@@ -66,17 +72,15 @@ _CLAIM_CALLS = f"""
 _SIZES = f"SELECT seq, octet_length({NEWEST_PAYLOAD}) FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
 _POLL = f"""
     SELECT timers.*, heads.* FROM (
-        SELECT (SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled') AS due,
+        SELECT {SCHEDULED.first()} AS due,
             {shares.NEXT_OPENING} AS opening,
-            EXISTS (
-                SELECT 1 FROM sooner.job WHERE state = 'blocked' AND blocked_by = 'admission'
-            ) AS unadmitted,
+            (SELECT seq FROM {UNADMITTED} ORDER BY seq LIMIT 1) IS NOT NULL AS unadmitted,
             {shares.HAS_ARRIVALS} OR {shares.HAS_OPEN} AS tenants
     ) AS timers LEFT JOIN ({HEADS}) AS heads ON TRUE
 """
 _ELSEWHERE = f"""
     SELECT ready_at, started_at, overtook, {kinds.COLUMNS} FROM sooner.job
-    WHERE state = 'running' AND overtook IS NOT NULL AND worker <> :worker
+    WHERE {RUNNING} AND overtook IS NOT NULL AND worker <> :worker
         AND (:everywhere OR queue {{in :queues TEXT}})
 """
 # `_CLAIM` returns no arguments for a large job. Nor does it for a coalesced one, as it cannot see a

@@ -8,6 +8,7 @@ import msgspec
 
 from sooner.core.kinds import Kind
 from sooner.store.engines.database import Session
+from sooner.store.vacuum.bookmarks import NO_BOOKMARK, bookmarked_heads
 
 COLUMNS = "queue, priority, task, label, size_bin, tenant, refused_by"  # in Kind's order
 TYPED_COLUMNS = """
@@ -19,12 +20,14 @@ _FIRST = "SELECT seq FROM sooner.job WHERE state = 'ready' %s ORDER BY tenant, k
 # This finds each kind's oldest ready job with one index probe, however many jobs are ready.
 _HEADS = f"""
     WITH RECURSIVE head (seq, number) AS (
-        SELECT ({_FIRST % ""} LIMIT 1), 1
+        SELECT ({_FIRST % ""} LIMIT 1), 1 WHERE {NO_BOOKMARK}
         UNION ALL
         SELECT ({_FIRST % "AND (tenant, kind) >= (last.tenant, last.kind + 1)"} LIMIT 1), number + 1
         FROM head JOIN sooner.job AS last ON last.seq {{is head.seq}} WHERE number < :limit
     )
-    SELECT {COLUMNS}, ready_at FROM sooner.job WHERE seq {{in SELECT seq FROM head}}
+    SELECT {COLUMNS}, ready_at FROM sooner.job WHERE seq {{in
+        SELECT seq FROM head {{postgres UNION ALL ({bookmarked_heads()} LIMIT :limit)}}
+    }}
 """
 
 

@@ -9,6 +9,7 @@ from sooner.core.kinds import Kind
 from sooner.core.records import Line
 from sooner.store.engines.database import Row, Session
 from sooner.store.jobs import kinds
+from sooner.store.vacuum.bookmarks import NO_BOOKMARK, bookmarked_heads
 
 # `FRONT` selects the ready, unexpired jobs of one kind, for each row of `{each LINES | ...}`.
 LINES = "tenant TEXT, kind BIGINT, queue TEXT, task TEXT, count INTEGER, ready_at FLOAT, seq BIGINT"
@@ -36,12 +37,19 @@ _SECOND = """
 HEADS = f"""
     WITH RECURSIVE found (seq) AS (
         SELECT {_FIRST % "tenant = wanted.name"} FROM {{rows name TEXT}} AS wanted
+        WHERE {NO_BOOKMARK}
         UNION ALL
         SELECT {_FIRST % "tenant = last.tenant AND kind > last.kind"}
         FROM found JOIN sooner.job AS last ON last.seq {{is found.seq}}
     )
     SELECT {kinds.COLUMNS}, ready_at, {_FIRST % _SECOND} IS NOT NULL AS more
-    FROM sooner.job AS head WHERE seq {{in SELECT seq FROM found}} AND external IS NULL
+    FROM sooner.job AS head WHERE external IS NULL AND seq {{in
+        SELECT seq FROM found
+        {{postgres
+            UNION ALL SELECT seq
+            FROM {{rows name TEXT}} AS wanted, LATERAL ({bookmarked_heads("wanted.name")}) AS heads
+        }}
+    }}
 """
 
 

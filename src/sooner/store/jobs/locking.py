@@ -17,6 +17,7 @@ from sooner.store.engines.database import Row, Session
 from sooner.store.engines.notation import columns
 from sooner.store.jobs import kinds, notices
 from sooner.store.sharing.shares import announce
+from sooner.store.vacuum.bookmarks import BEHIND, HOLDERS, PRIMARIES
 
 BATCH = 1000  # one transaction changes about this many jobs at most
 
@@ -27,12 +28,13 @@ IS_PRIMARY = """
     AND pending = 0 AND blocked_by <> 'admission'
 """
 # For each `lock=` key, this finds the job that holds it or, if none does, the oldest that waits.
-FIRST_FOR_LOCK = """
-    {each name TEXT |
-        SELECT seq FROM sooner.job
-        WHERE lock_key = each.name AND folded_into IS NULL AND finished_at IS NULL
-        ORDER BY behind, seq LIMIT 1
-    }
+FIRST_FOR_LOCK = f"""
+    {{each name TEXT |
+        SELECT seq FROM (
+            SELECT coalesce({HOLDERS.first("each.name")}, {BEHIND.first("each.name")}) AS seq
+            LIMIT 1
+        ) AS first WHERE seq IS NOT NULL
+    }}
 """
 # These columns are read into the fields of a `LockedJob`, in this order, and are written back.
 _CHANGING = """
@@ -46,7 +48,11 @@ _LOCK = f"""
         flow_since IS NOT NULL, resume_at_joining, {{now}}, {", ".join(_NAMES)}
     FROM sooner.job WHERE (:durable OR {{unsynced}}) AND seq {{in
         SELECT seq FROM sooner.job WHERE seq {{in :seqs BIGINT}}
-        UNION ALL SELECT seq FROM sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY}
+        UNION ALL SELECT seq FROM {{either
+            sooner.job WHERE fold_key {{in :keys TEXT}} AND {IS_PRIMARY} |
+            jsonb_array_elements_text(:keys::jsonb) AS wanted (name),
+            LATERAL (SELECT seq FROM {PRIMARIES.live("wanted.name")} OFFSET 0) AS primaries
+        }}
     }}
     ORDER BY seq {{for update}}
 """

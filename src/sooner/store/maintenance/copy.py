@@ -14,7 +14,9 @@ from sooner.store.migrate import migrate
 _TABLES = "SELECT name FROM sqlite_schema WHERE type = 'table' AND name NOT LIKE 'sqlite%'"
 _COLUMNS = """
     SELECT attname::text, format_type(atttypid, NULL) FROM pg_attribute
-    WHERE attrelid = 'sooner.{}'::regclass AND attnum > 0 AND NOT attisdropped ORDER BY attnum
+    WHERE attrelid = 'sooner.{}'::regclass AND attnum > 0 AND NOT attisdropped
+        AND attname NOT IN ('written', 'generation') -- SQLite has no need of these
+    ORDER BY attnum
 """
 _SERIALS = {"job": "seq", "failure_notice": "id", "arrival": "id"}
 
@@ -79,7 +81,8 @@ def _copy(reader: Session, writer: Session, tables: list[str]) -> None:
     for table in sorted(tables):
         types = writer.mapping(_COLUMNS.format(table))
         declaration = ", ".join(f"{name} {type_}" for name, type_ in types.items())
-        insert = f"INSERT INTO sooner.{table} SELECT * FROM {{rows {declaration}}} AS copied"
+        insert = f"INSERT INTO sooner.{table} ({', '.join(types)})"
+        insert += f" SELECT * FROM {{rows {declaration}}} AS copied"
         if table == "hold":
             insert += " ON CONFLICT DO NOTHING"  # both stores may have paused the same queue
         for rows in _read(reader, table, list(types)):

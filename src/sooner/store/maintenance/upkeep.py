@@ -20,13 +20,13 @@ from sooner.store.jobs.locking import BATCH, LockedJob
 from sooner.store.maintenance import pruning
 from sooner.store.sharing import shares
 from sooner.store.transactions import outbox
+from sooner.store.vacuum.bookmarks import ENDED, EXPIRING, SCHEDULED, UNADMITTED
 
-_FIRST_DUE = "(SELECT min(ready_at) FROM sooner.job WHERE state = 'scheduled')"
-_NEXT_DUE = f"SELECT {_FIRST_DUE}, {shares.NEXT_OPENING}, {{now}}"
+_NEXT_DUE = f"SELECT {SCHEDULED.first()}, {shares.NEXT_OPENING}, {{now}}"
 _PROMOTE = f"""
     UPDATE sooner.job SET state = CASE WHEN blocked_by = 'admission' THEN 'blocked' ELSE 'ready' END
     WHERE {{unsynced}} AND seq {{in
-        SELECT seq FROM sooner.job WHERE state = 'scheduled' AND ready_at <= {{now}}
+        SELECT seq FROM {SCHEDULED.live()} AND ready_at <= {{now}}
         ORDER BY ready_at, seq LIMIT :batch {{skip locked}}
     }}
     RETURNING external, state, ready_at, {kinds.COLUMNS}
@@ -38,19 +38,12 @@ _AGE_WAITS = f"""
         AND job {{in SELECT seq FROM sooner.job WHERE {_SKIPPED}}}
 """
 _FAST_FORWARD = f"UPDATE sooner.job SET ready_at = ready_at - :seconds WHERE {_SKIPPED}"
-_OVERDUE = """
-    SELECT seq, expires_at FROM sooner.job
-    WHERE expires_at >= :after AND expires_at <= {now}
-        AND attempt = 0 AND folded_into IS NULL AND finished_at IS NULL
+_OVERDUE = f"""
+    SELECT seq, expires_at FROM {EXPIRING.live()} AND expires_at >= :after AND expires_at <= {{now}}
     ORDER BY expires_at LIMIT :batch
 """
-_UNADMITTED = """
-    SELECT seq, fold_key, lock_key FROM sooner.job
-    WHERE state = 'blocked' AND blocked_by = 'admission' ORDER BY seq LIMIT :batch
-"""
-_ENDED = """
-    SELECT seq FROM sooner.job WHERE linked AND finished_at IS NOT NULL ORDER BY seq LIMIT :batch
-"""
+_UNADMITTED = f"SELECT seq, fold_key, lock_key FROM {UNADMITTED} ORDER BY seq LIMIT :batch"
+_ENDED = f"SELECT seq FROM {ENDED.live()} ORDER BY seq LIMIT :batch"
 
 
 class Maintenance:

@@ -153,3 +153,86 @@ ALTER TABLE sooner.worker_session ADD COLUMN batches TEXT NOT NULL DEFAULT '{}';
 
 -- The dedicated queues, as a JSON list, that a worker leaves alone because it names no queue.
 ALTER TABLE sooner.worker_session ADD COLUMN avoids TEXT NOT NULL DEFAULT '[]';
+
+-- What keeps statements quick while vacuum is held back. `vacuum/` explains it.
+{postgres
+    -- The transaction that wrote this version of the row.
+    ALTER TABLE sooner.job ADD COLUMN written xid8 DEFAULT '0';
+    ALTER TABLE sooner.job ALTER COLUMN written SET DEFAULT pg_current_xact_id();
+    ALTER TABLE sooner.arrival ADD COLUMN written xid8 DEFAULT pg_current_xact_id();
+    DROP INDEX sooner.job_running, sooner.job_twins;
+    CREATE INDEX job_running ON sooner.job (written) WHERE state = 'running';
+    CREATE INDEX job_twins ON sooner.job (fold_key, seq)
+        WHERE fold_key IS NOT NULL AND folded_into IS NULL AND finished_at IS NULL
+            AND pending = 0 AND blocked_by <> 'admission';
+    -- `written` is never NULL. Saying so keeps statements that do not name it from these indexes.
+    CREATE INDEX job_written ON sooner.job (written, state, tenant)
+        WHERE written IS NOT NULL AND (finished_at IS NULL AND state <> 'running' OR linked);
+    CREATE INDEX job_lock_written ON sooner.job (written, lock_key)
+        WHERE written IS NOT NULL AND lock_key IS NOT NULL AND finished_at IS NULL;
+    CREATE INDEX job_fold_written ON sooner.job (written, fold_key)
+        WHERE written IS NOT NULL AND fold_key IS NOT NULL AND finished_at IS NULL;
+    CREATE INDEX arrival_written ON sooner.arrival (written);
+
+    -- One row. Its id rises with each move, so that its newest version is found first.
+    CREATE TABLE sooner.bookmark (
+        id         BIGINT PRIMARY KEY,
+        written    xid8,    -- NULL while vacuum is not held back
+        since      xid8,    -- it saw no transaction from this one on,
+        open       xid8[],  -- nor these earlier ones
+        running    xid8[],  -- those, and the ones that wrote the jobs that were running
+        held_since DOUBLE PRECISION,
+        set_at     DOUBLE PRECISION,
+        due_at     DOUBLE PRECISION
+    );
+    INSERT INTO sooner.bookmark (id) VALUES (0);
+    CREATE TABLE sooner.front (
+        bookmark BIGINT NOT NULL,
+        name     TEXT NOT NULL,
+        key      TEXT NOT NULL,
+        kind     BIGINT NOT NULL,
+        first    DOUBLE PRECISION NOT NULL,
+        PRIMARY KEY (bookmark, name, key, kind)
+    );
+    CREATE TABLE sooner.generation (
+        name   TEXT NOT NULL,    -- of a table
+        number BIGINT NOT NULL,
+        began  BIGINT NOT NULL,  -- the id of a transaction of that time
+        PRIMARY KEY (name, number)
+    );
+    INSERT INTO sooner.generation SELECT name, 0, 0
+    FROM unnest(ARRAY['share', 'lane', 'bucket', 'worker_session', 'estimate', 'counter']) AS name;
+    CREATE FUNCTION sooner.generation_of(TEXT) RETURNS BIGINT STABLE
+        RETURN (SELECT number FROM sooner.generation WHERE name = $1 ORDER BY number DESC LIMIT 1);
+    ALTER TABLE sooner.share
+        ADD COLUMN generation BIGINT NOT NULL DEFAULT sooner.generation_of('share'),
+        DROP CONSTRAINT share_pkey, ADD PRIMARY KEY (tenant, generation, group_id);
+    ALTER TABLE sooner.lane
+        ADD COLUMN generation BIGINT NOT NULL DEFAULT sooner.generation_of('lane'),
+        DROP CONSTRAINT lane_pkey, ADD PRIMARY KEY (generation, queues, priority);
+    ALTER TABLE sooner.bucket
+        ADD COLUMN generation BIGINT NOT NULL DEFAULT sooner.generation_of('bucket'),
+        DROP CONSTRAINT bucket_pkey, ADD PRIMARY KEY (tenant, generation, name);
+    ALTER TABLE sooner.worker_session
+        ADD COLUMN generation BIGINT NOT NULL DEFAULT sooner.generation_of('worker_session'),
+        DROP CONSTRAINT worker_pkey, ADD PRIMARY KEY (generation, id);
+    ALTER TABLE sooner.estimate
+        ADD COLUMN generation BIGINT NOT NULL DEFAULT sooner.generation_of('estimate'),
+        DROP CONSTRAINT estimate_pkey, ADD PRIMARY KEY (kind, generation);
+    ALTER TABLE sooner.counter
+        ADD COLUMN generation BIGINT NOT NULL DEFAULT sooner.generation_of('counter'),
+        DROP CONSTRAINT counter_pkey, ADD PRIMARY KEY (generation, task, name);
+    -- The `+ 0` keeps these for the one statement that starts a generation.
+    CREATE INDEX share_generation ON sooner.share ((generation + 0));
+    CREATE INDEX lane_generation ON sooner.lane ((generation + 0));
+    CREATE INDEX bucket_generation ON sooner.bucket ((generation + 0));
+    CREATE INDEX worker_session_generation ON sooner.worker_session ((generation + 0));
+    CREATE INDEX estimate_generation ON sooner.estimate ((generation + 0));
+    CREATE INDEX counter_generation ON sooner.counter ((generation + 0));
+    DROP INDEX sooner.share_open, sooner.share_limited, sooner.share_idle, sooner.share_spent;
+    CREATE INDEX share_open ON sooner.share (generation, group_id, used, since) WHERE state = 'open';
+    CREATE INDEX share_spent ON sooner.share (generation, group_id, spent, since)
+        WHERE state = 'open';
+    CREATE INDEX share_limited ON sooner.share (generation, until) WHERE state = 'limited';
+    CREATE INDEX share_idle ON sooner.share (generation, until) WHERE state = 'idle';
+}

@@ -21,6 +21,7 @@ from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import lines_of
 from sooner.store.queries.history import seq_range
+from sooner.store.vacuum.bookmarks import BLOCKED, READY, SCHEDULED, UNADMITTED
 
 THINNING = 0.005  # the gap between two sampled jobs, as a fraction of the jobs that came later
 TOP_TENANTS = 20  # this many of the tenants with most jobs are always counted
@@ -51,10 +52,10 @@ DEFERRED_BY = """
 # These are the groups of jobs that are not ready and may deserve an alert. Jobs that are due, and
 # jobs whose parents and keys are unchecked, pile up only while no worker runs to make them ready.
 _DEFERRED_GROUPS = (
-    "state = 'scheduled' AND ready_at <= {now}",
-    "state = 'blocked' AND blocked_by = 'admission' AND ready_at <= {now}",
-    "state = 'scheduled' AND ready_at > {now} ORDER BY ready_at LIMIT 2000",
-    "state = 'blocked' AND blocked_by = 'lock' ORDER BY blocked_by, seq LIMIT 2000",
+    f"{SCHEDULED.live()} AND ready_at <= {{now}}",
+    f"{UNADMITTED} AND ready_at <= {{now}}",
+    f"{SCHEDULED.live()} AND ready_at > {{now}} ORDER BY ready_at LIMIT 2000",
+    BLOCKED.live("'lock'") + "ORDER BY seq LIMIT 2000",
 )
 # There may be very many tenants, so only the paused ones are told apart.
 _DEFERRED = f"""
@@ -64,11 +65,11 @@ _DEFERRED = f"""
         SELECT queue, priority, task, refused_by, state, ready_at, external, attempt,
             CASE WHEN tenant {{in :paused TEXT}} THEN tenant ELSE '' END AS paused_tenant,
             {DEFERRED_BY} AS deferred_by
-        FROM sooner.job WHERE %s
+        FROM %s
     ) AS chosen
     GROUP BY queue, priority, task, paused_tenant, refused_by, state, deferred_by
 """
-_LINE = "sooner.job WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind"
+_LINE = READY.live("each.tenant", "each.kind")
 _LINES = f"""
     {{each tenant TEXT, kind BIGINT |
         SELECT {kinds.COLUMNS}, state, ready_at,

@@ -13,6 +13,7 @@ from sooner.core.records import FINAL_STATES, Blocker
 from sooner.store.engines.database import Row, Session
 from sooner.store.fleet.workers import decode_limits
 from sooner.store.jobs import kinds
+from sooner.store.vacuum.bookmarks import READY, RUNNING
 
 PAGE = 20_000
 BLOCKERS = get_args(Blocker)
@@ -52,7 +53,7 @@ _PAGE = f"""
 _ENDED = "WHERE state = :state AND finished_at >= :since AND finished_at <= :until"
 _FRONT = f"""
     {{each tenant TEXT, kind BIGINT, count INTEGER |
-        {_TIMINGS} WHERE state = 'ready' AND tenant = each.tenant AND kind = each.kind
+        SELECT {TIMING_COLUMNS} FROM {READY.live("each.tenant", "each.kind")}
         ORDER BY ready_at, seq LIMIT each.count
     }}
 """
@@ -139,7 +140,7 @@ def tried(session: Session, since: float, until: float, limit: int) -> list[Row]
 
 
 def running(session: Session) -> list[Row]:
-    return session.query(f"{_TIMINGS} WHERE state = 'running'")
+    return session.query(f"{_TIMINGS} WHERE {RUNNING}")
 
 
 def waiting(session: Session, limit: int) -> tuple[list[Row], bool]:

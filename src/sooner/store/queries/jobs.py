@@ -1,7 +1,7 @@
 """Reads jobs by id or by a selection, for handles, the CLI and the API."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, get_args
 
 from msgspec import Raw
 
@@ -10,6 +10,7 @@ from sooner.core.records import (
     FINAL_STATES,
     STATES,
     AttemptRecord,
+    Blocker,
     JobRecord,
     Progress,
     Selection,
@@ -19,6 +20,7 @@ from sooner.errors import InvalidInput, JobNotFound
 from sooner.store.engines.database import Row, StorePart
 from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.queries.searching import mentions
+from sooner.store.vacuum.bookmarks import BLOCKED, RUNNING, SCHEDULED
 
 # A folded job's result or error is stored only on the job that ran in its place.
 _SHARED = "sooner.job AS ran WHERE ran.seq = job.folded_into AND ran.finished_at = job.finished_at"
@@ -90,6 +92,13 @@ _UNCHANGED: dict[State | None, str] = {
     "ready": "ready_at <= :as_of",
     "running": "started_at <= :as_of",
 }
+# `status` repeats these counts, so they start past dead rows.
+_BLOCKED = (BLOCKED.live(f"'{blocker}'") for blocker in get_args(Blocker))
+_COUNTS = {
+    "running": f"SELECT count(*) FROM sooner.job WHERE {RUNNING}",
+    "scheduled": f"SELECT count(*) FROM {SCHEDULED.live()}",
+    "blocked": "SELECT " + " + ".join(f"(SELECT count(*) FROM {rows})" for rows in _BLOCKED),
+}
 
 
 class Jobs(StorePart):
@@ -114,6 +123,8 @@ class Jobs(StorePart):
     def count(self, selection: Selection) -> int:
         condition, parameters = where(selection)
         sql = f"SELECT count(*) FROM sooner.job WHERE {condition}"
+        if len(selection.states) == 1 and selection == Selection(states=selection.states):
+            sql = _COUNTS.get(selection.states[0], sql)
         return int(self._db.value(sql, **parameters))
 
     def counts(self) -> dict[State, int]:
@@ -124,7 +135,7 @@ class Jobs(StorePart):
         return self._db.column(_TASKS)
 
     def running_queues(self) -> set[str]:
-        sql = "SELECT DISTINCT queue FROM sooner.job WHERE state = 'running' AND external IS NULL"
+        sql = f"SELECT DISTINCT queue FROM sooner.job WHERE {RUNNING} AND external IS NULL"
         return set(self._db.column(sql))
 
     def attempts(self, job_id: str) -> list[AttemptRecord]:

@@ -22,6 +22,7 @@ from sooner.store.jobs.folding import NEWEST_CALL
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import FRONT, LINES, line_rows
 from sooner.store.sharing.usage import read_usage, write_usage
+from sooner.store.vacuum.bookmarks import RUNNING
 from sooner.support.grouping import grouped
 
 SIZES = "concurrency", "rate", "burst"  # what a tenant may have of its own under a limit
@@ -41,9 +42,9 @@ _SET = """
     VALUES (:name, :tenant, :concurrency, :rate, :burst)
 """
 _RESET = "DELETE FROM sooner.tenant_limit WHERE tenant = :tenant AND name = :name RETURNING 1"
-_RUNNING = """
+_RUNNING = f"""
     SELECT task, tenant, count(DISTINCT coalesce(batch, seq)) FROM sooner.job
-    WHERE state = 'running' AND task {in :tasks TEXT} GROUP BY task, tenant
+    WHERE {RUNNING} AND task {{in :tasks TEXT}} GROUP BY task, tenant
 """
 _NEWEST_COSTS = f"(SELECT costs FROM sooner.job AS newest WHERE newest.seq = {NEWEST_CALL})"
 _COSTS_OF = f"SELECT seq, {_NEWEST_COSTS} FROM sooner.job WHERE seq {{in :seqs BIGINT}}"
@@ -77,7 +78,8 @@ _REFUND = """
     WHERE bucket.tenant {is back.tenant} AND bucket.name = back.name
 """
 _REOPEN = """
-    UPDATE sooner.share SET state = 'open' WHERE tenant {in :tenants TEXT} AND state = 'limited'
+    UPDATE sooner.share SET state = 'open'
+    WHERE {current share} AND tenant {in :tenants TEXT} AND state = 'limited'
     RETURNING 1
 """
 _DROP_FULL = """

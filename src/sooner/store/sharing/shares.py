@@ -19,6 +19,7 @@ from sooner.core.kinds import Kind
 from sooner.store.engines.database import Row, Session, Statement, StorePart, in_session
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.jobs.lines import lines_of
+from sooner.store.vacuum.bookmarks import ARRIVALS
 
 BATCH = 2000
 IDLE_SECONDS = 60.0  # an empty share is kept this long, so that its virtual time is not forgotten
@@ -29,12 +30,12 @@ _ARRIVE = f"""
     INSERT INTO sooner.arrival (tenant, group_id, {_GROUP}, since)
     SELECT * FROM {{rows {_TYPED}, since FLOAT}} AS new
 """
-HAS_ARRIVALS = "(SELECT min(id) FROM sooner.arrival) IS NOT NULL"
+HAS_ARRIVALS = f"{ARRIVALS.first()} IS NOT NULL"
 HAS_OPEN = "(SELECT min(group_id) FROM sooner.share WHERE state = 'open') IS NOT NULL"
 NEXT_OPENING = "(SELECT min(until) FROM sooner.share WHERE state = 'limited')"
 _TAKE_ARRIVALS = f"""
     DELETE FROM sooner.arrival
-    WHERE id {{in SELECT id FROM sooner.arrival ORDER BY id LIMIT :batch {{for update}}}}
+    WHERE id {{in SELECT id FROM {ARRIVALS.live()} ORDER BY id LIMIT :batch {{for update}}}}
         AND {{unsynced}}
     RETURNING tenant, group_id, {_GROUP}, since
 """
@@ -127,7 +128,7 @@ _LIMITED_GROUPS = f"""
 """
 # Raising a tenant's weight resets `used`, or time charged at the old weight would hold it back.
 _RESET_USED = """
-    UPDATE sooner.share SET used = 0, spent = 0 WHERE tenant = :name
+    UPDATE sooner.share SET used = 0, spent = 0 WHERE {current share} AND tenant = :name
         AND :weight > coalesce((SELECT weight FROM sooner.tenant WHERE name = :name), 1)
 """
 _SET_WEIGHT = """

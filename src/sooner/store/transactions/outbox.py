@@ -20,6 +20,7 @@ from sooner.store.engines.database import Database, Session, despite_deadlocks
 from sooner.store.jobs import dependencies
 from sooner.store.jobs.deletion import delete_unneeded
 from sooner.store.jobs.locking import BATCH, Keys, locked
+from sooner.store.vacuum.bookmarks import BLOCKED
 
 log = logging.getLogger("sooner")
 
@@ -37,9 +38,9 @@ _UNCONFIRMED = """
     WHERE id {in :ids TEXT} AND blocked_by = 'confirmation' AND {filter state = 'blocked'}
     ORDER BY {sorted seq}
 """
-_OVERDUE = """
-    SELECT seq FROM sooner.job
-    WHERE state = 'blocked' AND blocked_by = 'confirmation' AND enqueued_at < {now} - :seconds
+_OVERDUE = f"""
+    SELECT seq FROM {BLOCKED.live("'confirmation'")}
+        AND enqueued_at < {{now}} - :seconds
     LIMIT :batch
 """
 # A withdrawn job may have to stay for the sake of its dependents. If it kept its id, a repeat of

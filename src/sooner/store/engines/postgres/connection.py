@@ -144,7 +144,7 @@ class Connection:
         """Run statements that have no parameters, and return the rows of the last."""
         self._answers()
         self.server.send_query(self._tag + text.encode())
-        return self._rows(self._results())
+        return self._rows(self.results())
 
     def execute(self, queries: Sequence[Query]) -> list[list[Row]]:
         """Run statements, sending each without waiting for the answer to the one before."""
@@ -154,7 +154,7 @@ class Connection:
         posted = self._unanswered
         if len(senders) == 1 and not posted:  # a pipeline would hold the GIL while it sends
             senders[0]()
-            return [self._rows(self._results())]
+            return [self._rows(self.results())]
         for send in senders:
             self._send(send)
         return list(map(self._rows, self._answers()[posted:]))
@@ -189,7 +189,7 @@ class Connection:
             self._answers()
             name = f"sooner_{os.urandom(6).hex()}".encode()
             server.send_prepare(name, self._tag + text, types)
-            _checked(self._results())
+            _checked(self.results())
             self._prepared[text, types] = name
         if name:
             return partial(server.send_query_prepared, name, dumped, formats, Format.BINARY)
@@ -209,7 +209,7 @@ class Connection:
         expected, self._unanswered = self._unanswered, 0
         answers: list[list[PGresult]] = [[]]
         while len(answers) <= expected:
-            if not (results := self._results()):
+            if not (results := self.results()):
                 _checked(answers[-1])
                 raise StatementError("it hung up before it had answered")
             for result in results:
@@ -227,7 +227,7 @@ class Connection:
         self._adapter.set_pgresult(result)
         return self._adapter.load_rows(0, result.ntuples, tuple)
 
-    def _results(self) -> list[PGresult]:
+    def results(self) -> list[PGresult]:
         """Finish sending, and wait for the results of one statement."""
         server, results = self.server, list[PGresult]()
         until = math.inf if self._deadline is None else time.monotonic() + self._deadline

@@ -144,9 +144,10 @@ class PostgreSQL(Database):
         with ExitStack() as unless_used:
             connection = unless_used.enter_context(closing(self._open()))
             if connection.direct:
-                _Own(self, connection).run(f'LISTEN "{self.schema}.{topic}"')
+                channel = f'"{self.schema}.{topic}"'
+                _Own(self, connection).run(f"LISTEN {channel}")
                 unless_used.pop_all()
-                return PostgresListener(connection, self.explain)
+                return PostgresListener(connection, channel, self.explain)
         if not self._proxy:
             raise StoreUnavailable(f"cannot tell yet if {self.location} passes notifications")
         message = "%s is behind a pooler in transaction mode, so no notifications come; polling"
@@ -277,7 +278,7 @@ class _PostgresSession(Session):
             CREATE TABLE IF NOT EXISTS sooner.sooner_migration (applied_at TIMESTAMPTZ NOT NULL);
             INSERT INTO sooner.sooner_migration VALUES (now());
         """
-        self.run(for_postgres(bookkeeping + sql, schema))
+        self.run(for_postgres(bookkeeping + sql, schema, migration=True))
         for name, is_table in self._relations().items():
             if is_table and name not in before:
                 for grant in self.column(_GRANTS, table=name):

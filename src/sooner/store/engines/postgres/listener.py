@@ -14,9 +14,9 @@ from sooner.store.engines.postgres.connection import Connection, StatementError
 
 class PostgresListener(Listener):
     def __init__(
-        self, connection: Connection, explain: Callable[[psycopg.Error], StoreError]
+        self, connection: Connection, channel: str, explain: Callable[[psycopg.Error], StoreError]
     ) -> None:
-        self._connection, self._explain = connection, explain
+        self._connection, self._channel, self._explain = connection, channel, explain
         self._pinged_at = time.monotonic()
 
     def fileno(self) -> int:
@@ -26,6 +26,13 @@ class PostgresListener(Listener):
         # The server delivers our notifications before it answers any query, even an empty one.
         with suppress(psycopg.Error):  # if the connection has failed, the next read will say so
             self._connection.script("")
+
+    def mute(self, muted: bool) -> None:
+        try:
+            self._connection.results()  # a ping may be under way
+            self._connection.script(f"{'UNLISTEN' if muted else 'LISTEN'} {self._channel}")
+        except psycopg.Error as error:
+            raise self._explain(error) from error
 
     def _receive(self) -> bytes:
         """Return new notifications. Ping every few seconds; raise if the last ping got no reply."""

@@ -1,0 +1,1 @@
+"""Keeping statements quick on PostgreSQL while an old transaction holds vacuum back."""
