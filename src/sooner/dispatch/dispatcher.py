@@ -23,6 +23,7 @@ from sooner.dispatch.services.maintenance import Maintenance, sweep
 from sooner.dispatch.session import WorkerSession
 from sooner.dispatch.statistics import Statistics, run_seconds
 from sooner.dispatch.suspects import Suspects
+from sooner.dispatch.waking import ACTIVE_POLL_SECONDS, Waking
 from sooner.errors import StoreError
 from sooner.scheduling.planner import TINY, Capacity
 from sooner.scheduling.policies import Settings
@@ -32,9 +33,9 @@ from sooner.store.fleet.leases import LEASE
 
 log = logging.getLogger("sooner")
 
-POLL_SECONDS = 0.1  # a poll finds jobs from a caller's transaction, which sends no notification
 SKIP_SECONDS = 0.1  # until the next claim, while some task is being skipped
 EXCHANGE_SECONDS = 1.0  # between exchanges of statistics and slot time with other workers
+COUNT_SECONDS = 5.0  # between counts of the fleet
 
 Stops = dict[Key, Literal["cancelled", "disowned"]]  # a disowned job is no longer this worker's
 
@@ -79,7 +80,11 @@ class Dispatcher:
         self._notified = False  # whether the last tick read any notification
         self._stopped: set[Key] = set()  # the jobs that `tick` last said to stop
         self._unknown: set[str] = set()  # the tasks that the log has named as unknown
-        self.listener: Listener | None = None
+        self._waking, self._counting = Waking(store, spec.serves, clock), Periodic()
+
+    @property
+    def listener(self) -> Listener | None:
+        return self._waking.listener
 
     @property
     def wake_at(self) -> float:
@@ -87,7 +92,7 @@ class Dispatcher:
         if self._throttles.unrecorded:
             return 0.0
         due = self._next_due - self._session.offset
-        timers = self._polling.at, self._reconciling.at, self._exchanging.at
+        timers = self._polling.at, self._reconciling.at, self._exchanging.at, self._waking.wake_at
         return min(due, *timers, self._session.renew_at, self._completer.retry_at)
 
     @property
@@ -129,6 +134,8 @@ class Dispatcher:
         ended = self._in_flight.remove(outcomes, self._session.now())
         if was_paused:
             self._claimer.set_paused(list(self.paused))
+        if ended and self._waking.muted:  # find out what has arrived, before choosing the next job
+            self._polling.hasten()
         for batch, group in ended.items():
             # Writes are slow, so the next claim goes first unless these outcomes could change it.
             frees_limit = bool(self._throttles.closed) and batch.kind.task in self._spec.limits
@@ -150,16 +157,18 @@ class Dispatcher:
             session.keep_alive()
             if stopping:
                 session.mark_stopping()
-            seconds = min(self._listen().poll_seconds, session.interval)
+            waking, seconds = self._waking, min(self._listen(), session.interval)
             every = seconds if self._in_flight.jobs or self._spec.limits else session.interval
             stops = self._reconciling.run_if_due(self._reconcile, every) or {}
             if stops.keys() <= self._stopped:  # skip this if a job newly has to stop: no delay
-                every = min(seconds, POLL_SECONDS) if self._store.db.many_writers else seconds
-                self._polling.run_if_due(self._poll, every)
+                if self._spec.slots and self._store.db.many_writers:
+                    self._counting.run_if_due(self._count_workers, COUNT_SECONDS)
+                every = waking.poll_seconds(busy=bool(self._in_flight.jobs))
+                self._polling.run_if_due(self._poll, min(every, session.interval))
                 self._promote()
                 self._exchanging.run_if_due(self._exchange_statistics, EXCHANGE_SECONDS)
         except StoreError:
-            self._unsubscribe()
+            self._waking.unsubscribe()
             raise
         self._stopped = set(stops) or self._stopped
         return stops
@@ -192,8 +201,10 @@ class Dispatcher:
         if not has_room or self._completer.full:
             if self._in_flight.runs:
                 self._claimer.read_ahead()
+            self._waking.claimed(won=False, has_room=False)
             return []
         batches = self._claimer.claim(capacity, lease)
+        self._waking.claimed(won=bool(batches), has_room=len(batches) < capacity.slots)
         skip_until = session.clock() + SKIP_SECONDS if skip else math.inf
         self._retry_at = min(self._claimer.again_at, skip_until)
         if lease is None and not session.live:  # the lease expired while the store kept us waiting
@@ -240,7 +251,7 @@ class Dispatcher:
         return all(map(self._throttles.excluded, waiting))
 
     def close(self) -> None:
-        self._unsubscribe()
+        self._waking.unsubscribe()
         self._completer.close()
         with suppress(StoreError):
             self._claimer.tenants.flush()
@@ -261,22 +272,21 @@ class Dispatcher:
                 self._introduce()
             session.register()
 
-    def _listen(self) -> Listener:
+    def _listen(self) -> float:
+        """Act on new notifications. Return how often to look for cancels that none announced."""
         if self.listener is None:
-            self.listener = self._store.db.listen("work")
-            self._polling, self._reconciling = Periodic(), Periodic()
             self._completer.retry_now()
-        notifications = self.listener.read()
+        notifications, changed = self._waking.read()
+        if changed:
+            self._polling, self._reconciling = Periodic(), Periodic()
         self._notified = bool(notifications)
         for notification in notifications:
             self._on_notify(notification)
-        return self.listener
+        listener = None if self._waking.muted else self.listener
+        return listener.poll_seconds if listener else ACTIVE_POLL_SECONDS
 
-    def _unsubscribe(self) -> None:
-        """Close the listener. The next tick subscribes again, and catches up on everything."""
-        listener, self.listener = self.listener, None
-        if listener:
-            listener.close()
+    def _count_workers(self) -> None:
+        self._waking.workers = self._store.workers.alike(self._session.worker)
 
     def _on_notify(self, notification: Notification) -> None:
         self._claimer.on_notify(notification)
@@ -297,6 +307,7 @@ class Dispatcher:
         """Query the store for waiting jobs, in case no notification announced them."""
         poll = self._store.claims.poll()
         self._claimer.on_poll(poll)
+        self._waking.polled(poll)
         self._next_due = poll.due
         if poll.unadmitted:
             self._maintenance.wake()

@@ -79,6 +79,9 @@ class Listener(ABC):
     def catch_up(self) -> None:  # noqa: B027
         """Wait until every message that was sent before now can be read."""
 
+    def mute(self, muted: bool) -> None:  # noqa: B027
+        """Stop receiving messages, or start again. Those sent in between are lost."""
+
     def read(self) -> list[Notification]:
         lines = self._receive().split()
         try:
