@@ -60,7 +60,9 @@ _ADD_ONE = f"""
 # This statement does not lock the job, since the user's transaction would keep that lock. If two
 # attempts store the same step, the second finds the first one's row, and is rolled back.
 _SAVE_ONCE = f"{_INSERT % ''} WHERE TRUE ON CONFLICT DO NOTHING RETURNING 1"
-_RESULT = "SELECT result FROM sooner.journal WHERE job = :seq AND key = :key"
+_RESULT = """
+    SELECT 1 FROM sooner.journal WHERE job = :seq AND key = :key AND {filter result IS NOT NULL}
+"""
 _REPORT = f"""
     INSERT INTO sooner.progress (job, fraction, message)
     SELECT seq, CAST(:fraction AS FLOAT), CAST(:message AS TEXT) {_CLAIMED} AND {{unsynced}}
@@ -98,7 +100,8 @@ class Journals(StorePart):
         with self._db.session() as session:
             if checkpoint.received or checkpoint.resets_retries:
                 with session.transaction():
-                    _fence(session, claim)
+                    if not session.query(_FENCE, seq=claim.seq, token=claim.token):
+                        raise ClaimLost
                     _write(session, claim, checkpoint)
             else:
                 _write(session, claim, checkpoint)
@@ -108,10 +111,12 @@ class Journals(StorePart):
 
         Return False if an earlier try of this write was committed, so those jobs already exist.
         """
-        _fence(session, claim)
-        repeated = session.value(_RESULT, seq=claim.seq, key=checkpoint.entries[-1].key)
+        step = {"seq": claim.seq, "token": claim.token, "key": checkpoint.entries[-1].key}
+        claimed, repeated = session.queries([(_FENCE, step), (_RESULT, step)])
+        if not claimed:
+            raise ClaimLost
         _write(session, claim, checkpoint)
-        return repeated is None
+        return not repeated
 
     def save_once(self, claim: Claim, entry: Entry, session: Session) -> bool:
         """Store a step's result in the user's transaction, which holds the step's own writes."""
@@ -129,11 +134,6 @@ class Journals(StorePart):
             session.query(
                 _REPORT, seq=claim.seq, token=claim.token, fraction=fraction, message=message
             )
-
-
-def _fence(session: Session, claim: Claim) -> None:
-    if not session.query(_FENCE, seq=claim.seq, token=claim.token):
-        raise ClaimLost
 
 
 def _write(session: Session, claim: Claim, checkpoint: Checkpoint) -> None:
