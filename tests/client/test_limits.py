@@ -79,7 +79,7 @@ def test_a_job_corrects_its_cost_but_saves_up_no_more_than_the_burst(app, per_te
 
     @app.task(name="work", limits=[llm.costing(lambda: 600)])
     async def work() -> None:
-        for amount in (900, -1200, -5000):
+        for amount in (1500, -1200, -5000):
             await llm.acharge(amount)
             debts.append(debt(app, "a"))
 
