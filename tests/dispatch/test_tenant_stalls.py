@@ -80,6 +80,27 @@ def test_tenants_whose_limit_is_taken_in_another_queue_hold_up_no_other(jobs, wo
     assert run_one(one) == "t600"
 
 
+@pytest.mark.parametrize("own", [False, True], ids=["declared", "their own"])
+def test_tenants_at_a_limit_hide_no_free_one_beside_a_rate_and_other_work(jobs, worker, own):
+    rule = LimitRule("crm", None if own else 1, rate=1000, burst=1000, per_tenant=True)
+    names = [f"t{n}" for n in range(300)]
+    for name in names if own else ():
+        jobs.store.limits.set(rule, name, {"concurrency": 1})
+    jobs.store.enqueue([job(f"{name} there", tenant=name, queue="other") for name in names])
+    jobs.store.enqueue([job(f"busy{n}", tenant=f"busy{n}", queue="more") for n in range(300)])
+    jobs.claim()
+    jobs.store.enqueue([job(name, tenant=name) for name in names])
+    backlog(jobs, "free", 2)
+    one = worker(("default",), {"work": (rule,)})
+    assert [run_one(one, 10) for _ in range(3)] == ["free0", "free1", None]
+
+
+def test_one_claim_fills_many_slots_from_as_many_tenants(jobs, worker):
+    jobs.store.enqueue([job(str(n), tenant=f"t{n // 3}") for n in range(2100)])
+    batches = worker().claim(Capacity(slots=700))
+    assert len({batch.kind.tenant for batch in batches}) == len(batches) == 700
+
+
 def test_a_worker_that_has_yet_to_hear_of_a_resume_does_not_strand_the_tenant(jobs, worker):
     jobs.add("a", tenant="acme")
     jobs.store.control.pause("tenant", "acme")

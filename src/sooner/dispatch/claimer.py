@@ -32,6 +32,7 @@ from sooner.support.backoff import Backoff
 ALONE_SECONDS = 0.15  # between queries for other workers' jobs, if the last found none
 TRUST_FACTOR = 5  # if it found some, its result is reused for this many times its duration
 MAX_PLANS = 16  # the most plans in one claim, while each finds only blocked tenants
+FEW_SLOTS = 8  # a plan at a scarce limit is for this many, plus twice what the last claim got
 MAX_READS = 3  # the most rereads of waiting jobs, before a plan uses what it has
 MAX_JOBS_PER_SLOT = 4  # running or paused, since a paused job keeps its thread or its process
 
@@ -65,6 +66,7 @@ class Claimer:
         )
         self._offers = Offers(store, spec, settings.lane_share, self._planner, self.throttles)
         self._max_jobs = MAX_BYTES  # how many jobs would fit in one claim, going by the last claim
+        self._last_won = 0  # how many jobs the last claim got
         self._backoff = Backoff(0.0001, 0.05)  # between claims that find only locked rows
         self._others: list[Run] = []  # the jobs that other workers run
         self._others_until = 0.0  # when to read those again, on the monotonic clock
@@ -106,6 +108,8 @@ class Claimer:
         if capacity.slots + capacity.prefetch_jobs > (most := self._max_jobs):
             slots = min(capacity.slots, most)
             capacity = replace(capacity, slots=slots, prefetch_jobs=most - slots)
+        if self.throttles.any_scarce:  # most of a plan for hundreds of free slots would be refused
+            capacity = replace(capacity, slots=min(capacity.slots, FEW_SLOTS + 2 * self._last_won))
         self.in_flight.age(self._session.clock(), self._session.now())
         others = self._running_elsewhere() if capacity.slots else []
         throttles, tenants, filling = self.throttles, self.tenants, self._planner.filling
@@ -126,7 +130,8 @@ class Claimer:
             more = more or len(filling) > hidden
             if won or not more:
                 break
-        if throttles.closed and sum(len(batch.claims) for batch in batches) < capacity.slots:
+        self._last_won = sum([len(batch.claims) for batch in batches])
+        if throttles.closed and self._last_won < capacity.slots:
             throttles.left_slots_free()
         if won or more:
             self._backoff.reset()
@@ -253,7 +258,7 @@ class Claimer:
             free = (
                 k for k, head in planner.heads.items() if k.task in mixed and not head.throttled
             )
-            request.mixable = [planner.line(kind, 1) for kind in free if planner.waiting(kind)]
+            request.mixable = [planner.line(kind, 1) for kind in free]
         try:
             claimed = self._store.claims.claim(request)
             if released := [unstarted(*claim.key) for claim in claimed.over_budget]:

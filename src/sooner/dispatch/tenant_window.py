@@ -16,7 +16,7 @@ from sooner.scheduling.tenants import IN_VIEW, TOP_UP
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.sharing.shares import Charge, LaneAccount, ShareKey, Shares, share_of
 
-MAX_WINDOW = 600  # the most tenants of one lane to read, beside those with running jobs
+MAX_WINDOW = 600  # the most tenants of one lane to read because the last claim served many
 ARRIVAL_BATCHES = 5  # how many batches of arrivals a claim takes in; maintenance takes the rest
 
 LaneTenant = tuple[int, str]
@@ -80,7 +80,7 @@ class TenantWindow:
         }
         busy = Counter((run.kind.priority, run.kind.tenant) for run in running)
         occupied = max(len(busy), len(self._throttles.closed)) + len(self._planner.filling)
-        count = IN_VIEW + occupied + min(max(slots, 2 * self._turnover), MAX_WINDOW)
+        count = IN_VIEW + occupied + max(slots, min(2 * self._turnover, MAX_WINDOW))
         found, lanes = self._shares.window(groups, count, self._queues, self._charges())
         for empty in groups.keys() - {share.group_id for share in found}:
             del self.groups[empty]

@@ -117,6 +117,10 @@ class Throttles:
         names = (name for name, who in self.closed if who == EVERYONE)
         self._scarce |= dict.fromkeys(names, self._now() + 2 * RECHECK)
 
+    @property
+    def any_scarce(self) -> bool:
+        return bool(self._scarce) and max(self._scarce.values()) > self._now()
+
     def scarce(self, task: str) -> list[str]:
         """Return the task's shared limits for which this worker's slots have lately stood free."""
         limits, now = self._spec.limits.get(task, ()), self._now()

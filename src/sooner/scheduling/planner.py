@@ -225,7 +225,9 @@ class Planner:
                 ready_at = head.ready[count - 1]
                 head.oldest = head.ready[min(count, len(head.ready) - 1)]
                 del head.ready[:count]
-            goes_on = head.ready and not (tiny and count == most)
+            # A line whose known jobs are all picked stays in view, so that other lines go on until
+            # it is next in turn. Only then must the plan stop, for it to be read again.
+            goes_on = head.ready and count != most if tiny else head.ready or (count and head.more)
             mark = policy.take(kind, count, head.oldest if goes_on else None, now)
             if count:
                 picks.append(Pick(kind, count, predicted, tiny, ready_at, mark))
