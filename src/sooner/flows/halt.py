@@ -37,7 +37,8 @@ class Halt:
         for wake in list(self.wakers):
             wake()
         main, task = self._run.main, asyncio._get_running_loop() and asyncio.current_task()
-        if task and isinstance(main, asyncio.Task) and task is not main:
+        # A branch ends as cancelled, or asyncio would log its exception as unhandled.
+        if task and task is not main and (isinstance(main, asyncio.Task) or task.cancelling()):
             raise asyncio.CancelledError from None
         # Raise a copy, because the traceback of `self.why` would keep the task's frames alive.
         raise Suspended(why.ending, why.failure) from None
