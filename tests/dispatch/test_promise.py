@@ -102,7 +102,7 @@ class VirtualWorker:
     def claim(self, now):
         allocator = SlotAllocator([self.child], self.slots, math.inf, now)
         batches = self.dispatcher.claim(allocator.capacity())
-        shares = allocator.allocate(batches, (), None, now)
+        shares = allocator.allocate(batches, lambda kind: False, None, now)
         assert None not in shares
         self.held += [(now + RELEASE_AFTER, c) for _, claims in shares[self.child] for c in claims]
         self.most_held = max(self.most_held, len(self.held))

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from datetime import UTC, timedelta, timezone
 from functools import partial
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from sooner.client.backend import Backend
 from sooner.client.context import CurrentJob
-from sooner.client.hooks import FailedJob, Middleware, OutgoingJob, checked, name_of
+from sooner.client.hooks import FailedJob, Middleware, OutgoingJob, ProcessHook, checked, name_of
 from sooner.client.job import Job
 from sooner.client.limits import Limit
 from sooner.client.producer import Batch, Producer
@@ -83,7 +83,8 @@ class App:
     `keep_for`, and up to `keep_jobs` of each. `max_ready` caps the ready jobs of named queues.
     Failed and expired jobs stay, unless `keep_failed_for` or `keep_failed_jobs` is given. A job
     that no worker's code can take expires after `keep_unserved`. `defaults` holds options for
-    every task, which a task's own options override.
+    every task, which a task's own options override. A worker takes the jobs of
+    `dedicated_queues` only if it names their queue.
     """
 
     def __init__(
@@ -91,6 +92,7 @@ class App:
         url: str | os.PathLike[str] | None = None,
         *,
         defaults: TaskOptions | None = None,
+        dedicated_queues: Collection[str] = (),
         max_payload: int = 1 << 20,
         max_ready: Mapping[str, int] | None = None,
         keep_for: checks.Seconds = timedelta(days=7),
@@ -100,6 +102,9 @@ class App:
         keep_unserved: checks.Seconds = timedelta(days=3),
     ) -> None:
         self.defaults = app_defaults({} if defaults is None else defaults)
+        if isinstance(dedicated_queues, str) or not isinstance(dedicated_queues, Collection):
+            raise InvalidInput(f"dedicated_queues takes a list of names, got {dedicated_queues!r}")
+        self.dedicated_queues = {checks.name(q, "a dedicated queue") for q in dedicated_queues}
         checks.whole(max_payload, "max_payload", 1, 64 << 20)
         if keep_failed_for is not None:
             keep_failed_for = checks.seconds(keep_failed_for, "keep_failed_for", positive=True)
@@ -126,8 +131,8 @@ class App:
         self.limits: dict[str, LimitRule] = {}
         self.gates: dict[str, list[Callable[[], object]]] = {}
         self.crons: list[tuple[Cron, Task[..., Any]]] = []
-        self.startup_hooks: list[Callable[[], object]] = []
-        self.shutdown_hooks: list[Callable[[], object]] = []
+        self.startup_hooks: list[ProcessHook] = []
+        self.shutdown_hooks: list[ProcessHook] = []
 
     def use(self, url: str | os.PathLike[str] | Database | None) -> None:
         """Point the app at another store, as a test does."""
@@ -291,15 +296,24 @@ class App:
 
         return register
 
-    def on_startup(self, hook: Hook) -> Hook:
-        """Call `hook`, sync or async, in each process that runs jobs, before its first job."""
-        self.startup_hooks.append(checked(hook, "on_startup"))
-        return hook
+    @overload
+    def on_startup(self, hook: Hook) -> Hook: ...
+    @overload
+    def on_startup(self, *, queue: str) -> Callable[[Hook], Hook]: ...
+    def on_startup(self, hook: Any = None, *, queue: str | None = None) -> Any:
+        """Call `hook`, sync or async, before the first job of each process that runs jobs.
 
-    def on_shutdown(self, hook: Hook) -> Hook:
-        """Call `hook`, sync or async, when a process that runs jobs ends in good order."""
-        self.shutdown_hooks.append(checked(hook, "on_shutdown"))
-        return hook
+        With `queue`, call it only in the processes that may run that queue's jobs.
+        """
+        return _add_hook(self.startup_hooks, "on_startup", queue, hook)
+
+    @overload
+    def on_shutdown(self, hook: Hook) -> Hook: ...
+    @overload
+    def on_shutdown(self, *, queue: str) -> Callable[[Hook], Hook]: ...
+    def on_shutdown(self, hook: Any = None, *, queue: str | None = None) -> Any:
+        """Like `on_startup`, but call `hook` when such a process ends in good order."""
+        return _add_hook(self.shutdown_hooks, "on_shutdown", queue, hook)
 
     def on_enqueue(self, hook: OnEnqueue) -> OnEnqueue:
         """Call `hook` with each job before it is stored. If it raises, so does the enqueue."""
@@ -373,6 +387,15 @@ def default_url(module: Mapping[str, Any]) -> str | Path | None:
     file = module.get("__file__")
     folder = Path(file).resolve().parent if file else Path.cwd()
     return None if {"site-packages", "dist-packages"} & set(folder.parts) else folder / "sooner.db"
+
+
+def _add_hook(hooks: list[ProcessHook], decorator: str, queue: str | None, hook: Any) -> Any:
+    if queue is not None:
+        checks.name(queue, "a hook's queue")
+        if hook is None:
+            return partial(_add_hook, hooks, decorator, queue)
+    hooks.append(ProcessHook(checked(hook, decorator), queue))
+    return hook
 
 
 def _same_task(old: Callable[..., Any], new: Callable[..., Any]) -> bool:

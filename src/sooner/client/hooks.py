@@ -45,6 +45,13 @@ class Middleware(NamedTuple):
     is_async: bool
 
 
+class ProcessHook(NamedTuple):
+    """An `on_startup` or `on_shutdown` hook."""
+
+    call: Callable[[], object]
+    queue: str | None  # if set, it runs only in processes that may get this queue's jobs
+
+
 class Hooks(Struct):
     on_enqueue: list[Callable[[OutgoingJob], object]] = []
     middleware: list[Middleware] = []

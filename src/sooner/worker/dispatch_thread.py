@@ -74,8 +74,8 @@ class DispatchThread(threading.Thread):
             )
             self._services.append(notifier)
         self._gates = []
-        for queue in config.queues or app.gates:
-            for predicate in app.gates.get(queue, ()):
+        for queue in filter(spec.takes_queue, app.gates):
+            for predicate in app.gates[queue]:
                 from sooner.dispatch.services.gates import Gate
 
                 self._gates.append(Gate(queue, predicate, self.wake))

@@ -17,6 +17,8 @@ from msgspec.structs import replace
 from sooner.client.app import App
 from sooner.client.context import KilledAttempt
 from sooner.core.attempts import Key, Outcome, unstarted
+from sooner.core.kinds import Kind
+from sooner.core.records import WorkerSpec
 from sooner.dispatch.dispatcher import Stops
 from sooner.dispatch.in_flight import MAX_BYTES, ClaimBatch
 from sooner.errors import SoonerError
@@ -24,6 +26,7 @@ from sooner.scheduling.planner import Capacity
 from sooner.support.backoff import Backoff
 from sooner.worker.child.channel import ChildSetup
 from sooner.worker.config import WorkerConfig
+from sooner.worker.placement import Placement
 from sooner.worker.process import Child
 from sooner.worker.slot_allocator import SlotAllocator
 
@@ -44,18 +47,19 @@ class Offer(NamedTuple):
 
 class ProcessPool:
     def __init__(
-        self, app: App, setup: ChildSetup, config: WorkerConfig, wake: Callable[[], None]
+        self,
+        app: App,
+        spec: WorkerSpec,
+        setup: ChildSetup,
+        config: WorkerConfig,
+        wake: Callable[[], None],
     ) -> None:
         """`wake` interrupts the supervisor's sleep, so that it attends to the pool at once."""
         self._app = app
         self._setup = replace(setup, relay=app.store.db.serve_worker())
         self._config = config
         self._wake = wake
-        self._apart = {  # The tasks whose jobs each get a process to themselves.
-            name
-            for name, task in app.tasks.items()
-            if task.config.process or (task.config.timeout and not task.is_async)
-        }
+        self._placement = Placement(app, spec)
         self._lock = threading.Lock()
         self._children: list[Child] = []
         self._outcomes: list[Outcome] = []
@@ -115,7 +119,8 @@ class ProcessPool:
             allocator = self._allocator(
                 [c for c in self._children if self._offered.get(c, c.releases) == c.releases]
             )
-            assignments = allocator.allocate(batches, self._apart, self._isolate, monotonic())
+            apart = self._placement.isolates
+            assignments = allocator.allocate(batches, apart, self._isolate, monotonic())
             for child, assignment in assignments.items():
                 if child:
                     child.send(assignment, allocator.slots.get(child, child.width))
@@ -192,7 +197,8 @@ class ProcessPool:
                 if child.channel.socket.fileno() in ready:
                     self._receive(child, now)
                 if checking and child.state != "killed":
-                    child.check(now)
+                    keep = not child.isolated or self._placement.keeps_idle(child.queues)
+                    child.check(now, keep_idle=keep)
                 if child.state in ("serving", "retiring") and not child.isolated:
                     self._staffed_at = now
                 wake_at = min(wake_at, child.enforce(now))
@@ -201,7 +207,7 @@ class ProcessPool:
             staffed = {c.group for c in self._children if not c.isolated and c.takes_jobs}
             for group in range(self._config.processes):
                 if group not in staffed:
-                    self._spawn(group, isolated=False)
+                    self._spawn(group, self._placement.shared_queues, isolated=False)
             return self._summary() != before, wake_at
 
     def _summary(self) -> list[object]:
@@ -222,13 +228,14 @@ class ProcessPool:
             self.has_started = True
             self._respawn.reset()
 
-    def _isolate(self, group: int, deaths: int) -> Child | None:
+    def _isolate(self, kind: Kind, group: int, deaths: int) -> Child | None:
         """Find a separate process for a job that may need killing, or was in `deaths` dead ones.
 
         The jobs of a dead process are spread over up to QUARANTINE_PROCESSES new ones. If one of
         those dies, its jobs are spread again, until the job that is to blame runs alone.
         """
-        isolated = [child for child in self._children if child.isolated and child.takes_jobs]
+        queues = self._placement.queues_of(kind)
+        isolated = [c for c in self._children if c.isolated and c.takes_jobs and c.queues == queues]
         peers = [
             c for c in isolated if deaths and c.jobs and (c.group, c.deaths) == (group, deaths)
         ]
@@ -237,15 +244,15 @@ class ProcessPool:
             smallest.dedicate(group, deaths, width=len(smallest.jobs) + 1)
             return smallest
         idle = [child for child in isolated if not child.jobs]
-        child = max(idle, key=lambda c: c.busy_at) if idle else self._spawn(group, isolated=True)
-        if child:
+        child = max(idle, key=lambda c: c.busy_at, default=None)
+        if child := child or self._spawn(group, queues, isolated=True):
             child.dedicate(group, deaths, width=1)
         return child
 
-    def _spawn(self, group: int, *, isolated: bool) -> Child | None:
+    def _spawn(self, group: int, queues: tuple[str, ...], *, isolated: bool) -> Child | None:
         if self._respawn.waiting or self._shutting_down:
             return None
-        setup = replace(self._setup, isolated=isolated, slots=self._config.slots)
+        setup = replace(self._setup, isolated=isolated, slots=self._config.slots, queues=queues)
         try:
             child = Child(setup, self._app.tasks, self._config, group, monotonic())
         except OSError as error:

@@ -76,6 +76,7 @@ class Child:
         self.death: Death = "interrupted"
         self.cause = ""  # Why it was killed. If this is empty, its exit status says why.
         self.isolated = setup.isolated
+        self.queues = setup.queues
         self.group = group  # Which of the --processes this child's jobs take slots from.
         self.width = 1  # How many jobs it runs at once if isolated. Only crash suspects share.
         self.deaths = 0  # How many processes have died while running each of those suspects.
@@ -209,7 +210,7 @@ class Child:
             self._died(f"was not ready after {START_SECONDS:g} s")
         return min([self._kill_at, *self._deadlines().values()])
 
-    def check(self, now: float) -> None:
+    def check(self, now: float, *, keep_idle: bool) -> None:
         """Ask the operating system whether the process has died, frozen or grown too large."""
         self._start_unreported_timeout(now)
         config, (dead, frozen_seconds, memory) = self._config, self.process.vitals(now)
@@ -218,7 +219,7 @@ class Child:
             self._died()
         elif frozen_seconds > lease_for(work, config.lease):  # Else its jobs would hang for ever.
             self._died("was frozen for longer than the lease")
-        elif self.isolated and not self.jobs and now - self.busy_at > ISOLATED_IDLE_SECONDS:
+        elif not (keep_idle or self.jobs) and now - self.busy_at > ISOLATED_IDLE_SECONDS:
             self._retire()
         elif self.taken and self.state == "serving" and memory > (config.max_memory or math.inf):
             pid = self.process.pid

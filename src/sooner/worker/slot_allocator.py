@@ -7,17 +7,18 @@ isolated child, and uses a slot of a group. The last jobs of a retiring child us
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from sooner.core.attempts import Claim
+from sooner.core.kinds import Kind
 from sooner.dispatch.in_flight import ClaimBatch
 from sooner.scheduling.planner import HORIZON, Capacity
 from sooner.worker.process import Assignment, Child
 
 MAX_PREFETCH = 1000  # The most tiny jobs to claim at once, however many children there are.
 
-# This finds an isolated child, given a group and how many processes have died under the job.
-Isolate = Callable[[int, int], Child | None]
+# This finds an isolated child, given a job's kind, a group, and how often its process has died.
+Isolate = Callable[[Kind, int, int], Child | None]
 
 
 class SlotAllocator:
@@ -52,11 +53,11 @@ class SlotAllocator:
         return capacity
 
     def allocate(
-        self, batches: list[ClaimBatch], apart: Collection[str], isolate: Isolate, now: float
+        self, batches: list[ClaimBatch], apart: Callable[[Kind], bool], isolate: Isolate, now: float
     ) -> dict[Child | None, Assignment]:
         """Return the jobs that each child gets, and under None those that found no place."""
         assignments: dict[Child | None, Assignment] = defaultdict(list)
-        quarantine: Child | None = None
+        isolated: dict[str, Child | None] = {}  # Tiny jobs of one queue share an isolated child.
 
         def give(child: Child | None, batch: ClaimBatch, claims: list[Claim]) -> None:
             if child:
@@ -65,18 +66,20 @@ class SlotAllocator:
 
         # A job whose process died before is kept apart from ordinary jobs, in case it was to blame.
         for batch in batches:
+            kind = batch.kind
             if not batch.tiny:
                 deaths = batch.claims[0].crashes + batch.claims[0].losses
-                if batch.kind.task in apart:
-                    child = self._isolated(isolate)
+                if apart(kind):
+                    child = self._isolated(isolate, kind)
                 else:
-                    child = self._isolated(isolate, deaths) if deaths else self._emptiest()
+                    child = self._isolated(isolate, kind, deaths) if deaths else self._emptiest()
                 give(child, batch, batch.claims)
                 continue
-            claims = [claim for claim in batch.claims if not (claim.crashes or claim.losses)]
+            claims = [] if apart(kind) else [c for c in batch.claims if not (c.crashes or c.losses)]
             if len(claims) < len(batch.claims):
-                quarantine = quarantine or self._isolated(isolate)
-                give(quarantine, batch, [c for c in batch.claims if c.crashes or c.losses])
+                isolated[kind.queue] = isolated.get(kind.queue) or self._isolated(isolate, kind)
+                rest = [c for c in batch.claims if c.crashes or c.losses or not claims]
+                give(isolated[kind.queue], batch, rest)
             takers = [
                 c for c in self._shared if self._free(c) > 0 or c.prefetching_until > self._now
             ]
@@ -98,9 +101,9 @@ class SlotAllocator:
         child = max(self._shared, key=self._free, default=None)
         return child if child is not None and self._free(child) > 0 else None
 
-    def _isolated(self, isolate: Isolate, deaths: int = 0) -> Child | None:
+    def _isolated(self, isolate: Isolate, kind: Kind, deaths: int = 0) -> Child | None:
         shared = self._emptiest()
-        child = shared and isolate(shared.group, deaths)
+        child = shared and isolate(kind, shared.group, deaths)
         if shared and child:
             self.slots[shared] -= 1
         return child

@@ -56,11 +56,12 @@ class Supervisor:
             limits=app.task_limits(),
             code=fingerprint(app.backend.codecs),
             batches=app.task_batches(),
+            avoids=() if config.queues else tuple(sorted(app.dedicated_queues)),
         )
         self._config = config
         self._waker = Waker()
         self._job_log = JobLog(spec, as_json=config.log_format == "json")
-        self._pool = ProcessPool(app, setup, config, self._waker.wake)
+        self._pool = ProcessPool(app, spec, setup, config, self._waker.wake)
         self._dispatch = DispatchThread(
             app, spec, config, self._pool, self._job_log, self._waker.wake
         )

@@ -87,6 +87,7 @@ class Bridge:
         self.app = sooner.App(
             self.url,
             defaults={"retries": config.retries, "timeout": config.timeout},
+            dedicated_queues=config.dedicated_queues,
             max_payload=config.max_payload,
             keep_for=config.keep_for,
             keep_unserved=config.keep_unserved,

@@ -33,6 +33,7 @@ class BackendOptions(msgspec.Struct, frozen=True, rename="upper", forbid_unknown
     database: str = DEFAULT_DB_ALIAS  # an enqueue joins the transactions of this database
     modules: tuple[str, ...] = ()  # more modules to look for tasks in
     configure: str | None = None  # the path of a function that is given the app, to add hooks
+    dedicated_queues: tuple[str, ...] = ()
     retries: int = 0  # code written for django.tasks does not expect to run again once it raises
     timeout: float | timedelta | None = None
     keep_for: float | timedelta = timedelta(days=7)

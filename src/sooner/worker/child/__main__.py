@@ -61,7 +61,8 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
             if inspect.iscoroutine(result := context.run(step)):
                 runner.run(result, context=context)
 
-        for hook in app.startup_hooks:
+        queues = (None, *setup.queues)
+        for hook in [each.call for each in app.startup_hooks if each.queue in queues]:
             run(hook)
         refuse_green_threads()
         # A job's subtask may stop the loop by raising SystemExit. Closing the loop would then fail
@@ -71,7 +72,7 @@ def main(channel_fd: int, lifeline_fd: int) -> None:
             reader = partial(_read_channel, channel, executor, early)
             threading.Thread(target=reader, name="sooner-channel", daemon=True).start()
             executor.loop.serve()
-        for hook in reversed(app.shutdown_hooks):
+        for hook in [each.call for each in reversed(app.shutdown_hooks) if each.queue in queues]:
             try:
                 run(hook)
             except Exception:

@@ -23,6 +23,7 @@ class ChildSetup(_Message):
     log_format: str
     isolated: bool = False  # Whether it is for jobs that need a process of their own.
     slots: int = 1
+    queues: tuple[str, ...] = ()  # It runs these queues' hooks, beside those of no queue.
     relay: tuple[int, str] | None = None  # From `Database.serve_worker`.
 
 
