@@ -12,7 +12,9 @@ from itertools import product
 
 import numpy as np
 
+from benchmarks.harness import draining
 from benchmarks.harness.bench import Bench, Figures, storeless
+from benchmarks.harness.solo import Solo
 from benchmarks.harness.trial import Trial
 from sooner.core.kinds import Kind
 from sooner.core.records import NewJob, WorkerSpec
@@ -22,6 +24,7 @@ from sooner.insight.forecast.playout import Target, TooComplex
 from sooner.insight.forecast.run_times import RunTimes
 from sooner.insight.forecast.slots import slots_needed
 from sooner.insight.forecast.starts import start as forecast_start
+from sooner.insight.status import status
 from sooner.scheduling.estimator import Estimator
 from sooner.scheduling.history import History
 from sooner.scheduling.policies import Settings, make_policy
@@ -231,4 +234,28 @@ def _time_forecasts(url: str, jobs: int, tenants: int) -> list[float]:
     return seconds
 
 
-MEASURES = starts, scaling, cost
+def drains(bench: Bench) -> Figures:
+    """What "Drains in" says beside a live worker, over the time that the backlog then takes."""
+    with Solo(bench, 1, module=draining, app="app") as trial:
+        trial.work("--slots 4")
+        for name, (task, jobs) in draining.CASES.items():
+            trial.fill(task, range(bench.sized(jobs)))
+            readings = []
+            while trial.count("ready", "running", "scheduled", "blocked"):
+                readings.append((time.time(), status(trial.app.store).drain.seconds))
+                time.sleep(0.25 * min(1.0, bench.size))
+            [(end,)] = trial.app.store.db.query("SELECT max(finished_at) FROM sooner.job")
+            # Run times are shared once a second, and the last second is too short to judge.
+            judged = [
+                (end - at, said) for at, said in readings if readings[0][0] + 1.5 < at < end - 1
+            ]
+            ratios = [said / left for left, said in judged if said is not None]
+            if judged:
+                yield f"{name}: unknown, %", 100 - 100 * len(ratios) / len(judged)
+            if ratios:
+                yield f"{name}: least over actual", min(ratios)
+                yield f"{name}: most over actual", max(ratios)
+        yield "jobs run", trial.count("succeeded")
+
+
+MEASURES = starts, scaling, cost, drains

@@ -250,7 +250,7 @@ def test_slots_that_are_free_between_two_jobs_are_not_said_to_be_busy(store):
     between_two_jobs(store)
     found, [alert] = why(store, "job"), status(store).alerts
     assert found.summary == "It is queued: the workers that can run it are taking other jobs."
-    assert "0 of 4" in alert.advice and "Too few slots" not in alert.advice
+    assert "slots stand empty" in alert.advice and "Too few slots" not in alert.advice
 
 
 @pytest.mark.parametrize("rule", [{"rate": 1e6}, {"concurrency": 100, "per_tenant": True}])

@@ -86,6 +86,7 @@ def _print_workers(workers: Sequence[insight.WorkerStatus], now: float) -> None:
     for each in workers:
         name = each.name if each.state == "working" else f"{each.name} ({each.state})"
         queues, up = ", ".join(each.queues or ["all"]), duration(max(0.0, now - each.started_at))
+        queues += f" but {', '.join(each.avoids)}" if each.avoids else ""
         rows.append((name, queues, each.policy, each.slots or "-", each.running, up))
     print_table(("worker", "queues", "policy", "slots", "running", "up"), rows, left=3)
 
@@ -96,6 +97,7 @@ def _kind_row(kind: insight.KindStatus, several_queues: bool) -> tuple[object, .
         f"priority {kind.priority}" if kind.priority else "",
         f"label {kind.label}" if kind.label else "",
         f"size under {kind.sizes[1]:,}" if kind.sizes else "",
+        "between two waits" if kind.suspends else "",
     ]
     name = f"{kind.task} ({', '.join(filter(None, details))})" if any(details) else kind.task
     estimate = duration(kind.estimate if kind.runs else None)

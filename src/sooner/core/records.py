@@ -165,6 +165,7 @@ class WorkerSpec(Struct, frozen=True):
     code: str = ""  # a fingerprint of its code, if it runs Python tasks
     batches: dict[str, BatchRule] = {}  # by task, for the batched tasks
     avoids: tuple[str, ...] = ()  # if `queues` is None: the dedicated queues, which it leaves alone
+    schedules: tuple[str, ...] = ()  # the names of those that its code declares
 
     def takes_queue(self, queue: str) -> bool:
         return queue in self.queues if self.queues else queue not in self.avoids

@@ -50,6 +50,7 @@ class Statistics:
             elif outcome.ending in ("suspended", "yielded"):
                 runs.append(run_seconds(outcome))
                 self._counts[kind.task, "succeeded"] -= 1  # timed, but the job has not ended yet
+                self._counts[kind.task, "suspended"] += outcome.ending == "suspended"
             elif outcome.ending == "timeout":
                 self.estimator.learn_bound(kind, run_seconds(outcome))
         self.estimator.learn(kind, runs)

@@ -11,7 +11,7 @@ from typing import get_args
 from msgspec import Struct
 
 from sooner.core.records import State
-from sooner.insight.causes import NOTABLE_WAIT, TABLE, Severity, Wording
+from sooner.insight.causes import ADVICE, NOTABLE_WAIT, TABLE, Severity, Wording
 from sooner.insight.obstacles import Obstacle, no_workers, obstacle, worded
 from sooner.store.queries.backlog import Waiting, by_tenant, jobs_in
 from sooner.store.queries.present import MAX_FAILURES, Snapshot
@@ -19,6 +19,7 @@ from sooner.support.grouping import grouped
 from sooner.support.text import count, duration, worker_command
 
 LONG_WAIT = 60.0  # seconds
+LATE_TICK = 5.0  # seconds; workers look at the schedules every second
 OVERRUN = 10  # a job overruns at this many times its task's learned run time, once past LONG_WAIT
 MANY = 5  # an alert needs this many recent failures, jobs in backoff, or attempts of a deferred job
 NAMED_TENANTS = 10  # this many paused tenants get an alert each, and the others share one
@@ -26,8 +27,8 @@ DOMINANT = 0.8  # a tenant with this fraction of the ready jobs is pointed out
 
 # Alerts of equal severity sort in this order. Alerts of TABLE that are not named here come last.
 _ORDER = """
-    no_worker silent_worker unserved refused abandoned stopping_worker paused gate failing overrun
-    limit lock backlog put_off one_tenant
+    no_worker silent_worker unserved refused abandoned stopping_worker missed_tick paused gate
+    failing overrun limit lock backlog put_off one_tenant
 """
 CAUSES = list(dict.fromkeys([*_ORDER.split(), *(row.alert for row in TABLE.values() if row.alert)]))
 
@@ -42,26 +43,32 @@ class Alert(Struct):
     scope: dict[str, str] = {}  # the queue, task or tenant that they belong to
 
 
-def alerts(seen: Snapshot, slowest: Mapping[str, float]) -> list[Alert]:
-    """List the alerts, worst first. `slowest` maps a task to its longest predicted run time."""
-    found = [*_on_obstacles(seen, slowest), *_on_workers(seen), *_on_failures(seen)]
+def alerts(seen: Snapshot, slowest: Mapping[str, float], needed: Mapping[str, int]) -> list[Alert]:
+    """List the alerts, worst first.
+
+    `slowest` has each task's longest predicted run time, and `needed` the slots each queue needs.
+    """
+    found = [*_on_obstacles(seen, slowest, needed), *_on_workers(seen), *_on_failures(seen)]
     found += [*_on_put_off(seen), *_on_overruns(seen, slowest), *_on_one_tenant(seen)]
+    found += _on_ticks(seen)
     order = get_args(Severity)
     return sorted(found, key=lambda a: (order.index(a.severity), CAUSES.index(a.cause), -a.jobs))
 
 
-def _on_obstacles(seen: Snapshot, slowest: Mapping[str, float]) -> Iterator[Alert]:
+def _on_obstacles(
+    seen: Snapshot, slowest: Mapping[str, float], needed: Mapping[str, int]
+) -> Iterator[Alert]:
     groups: dict[tuple[Wording, tuple[str, str]], tuple[Obstacle, list[Waiting]]] = {}
 
     def add(found: Obstacle, *lines: Waiting) -> None:
         groups.setdefault((found.row, found.subject), (found, []))[1].extend(lines)
 
     for line in seen.ready + seen.deferred:
-        add(obstacle(seen, line), line)
+        add(obstacle(seen, line, needed), line)
     # Alert on a pause, or on there being no worker, even if no job is waiting because of it.
     for scope, name in sorted(seen.paused):
         add(worded("pause", scope, name))
-    used = seen.sample or slowest  # a store that has never had a job needs no worker yet
+    used = seen.sample or slowest or seen.next_ticks  # an empty store needs no worker yet
     if used and not seen.workers and all(row.alert != "no_worker" for row, _ in groups):
         all_external = slowest and slowest.keys() <= seen.external.keys()
         add(no_workers(seen.external[min(slowest)] if all_external else None))
@@ -71,8 +78,7 @@ def _on_obstacles(seen: Snapshot, slowest: Mapping[str, float]) -> Iterator[Aler
     if unnamed := tenants[NAMED_TENANTS:]:
         lines = [line for key in unnamed for line in groups.pop(key)[1]]
         summary = f"{count(len(unnamed), 'more tenant')} paused{_how_long(seen, lines)}."
-        advice = "`sooner jobs resume --tenant NAME` resumes one."
-        yield Alert("paused", "info", summary, advice, jobs_in(lines))
+        yield Alert("paused", "info", summary, ADVICE["paused_tenants"], jobs_in(lines))
     for found, lines in groups.values():
         if found.row.alert and longest_wait(seen, lines) >= found.row.after:
             yield _alert(seen, found, lines)
@@ -96,23 +102,21 @@ def _alert(seen: Snapshot, found: Obstacle, lines: list[Waiting]) -> Alert:
 def _on_workers(seen: Snapshot) -> Iterator[Alert]:
     if jobs := sum(claim.abandoned for claim in seen.claims):
         summary = f"A worker died or lost touch, and left {count(jobs, 'job')} unfinished."
-        advice = "Any running worker puts such jobs back in line within seconds."
-        yield Alert("abandoned", "warning", summary, advice, jobs, "running")
+        yield Alert("abandoned", "warning", summary, ADVICE["abandoned"], jobs, "running")
     for worker in (silent := seen.in_state("silent")):
         silence, held = duration(seen.now - worker.seen_at), count(worker.running, "job")
         name = worker.spec.name
         summary = f"Worker {name} has not been heard from for {silence}, and holds {held}."
-        advice = "It is dead, frozen or cut off. Its jobs run again once their lease has run out."
         severity: Severity = "critical" if silent == seen.workers else "warning"
-        yield Alert("silent_worker", severity, summary, advice, worker.running)
+        yield Alert("silent_worker", severity, summary, ADVICE["silent"], worker.running)
     if stopping := seen.in_state("stopping"):
         name, jobs = stopping[0].spec.name, sum(worker.running for worker in stopping)
         who = f"{len(stopping)} workers are" if stopping[1:] else f"Worker {name} is"
         summary = f"{who} stopping, with {count(jobs, 'job')} still running."
         if seen.in_state("working"):
-            yield Alert("stopping_worker", "info", summary, "Other workers go on.")
+            yield Alert("stopping_worker", "info", summary, ADVICE["some_stopping"])
         else:
-            advice = f"No worker is taking new jobs. Start one with `{worker_command()}`."
+            advice = ADVICE["all_stopping"].format(command=worker_command())
             yield Alert("stopping_worker", "warning", summary, advice)
 
 
@@ -121,9 +125,9 @@ def _on_failures(seen: Snapshot) -> Iterator[Alert]:
     for task, attempts in seen.failures.items():
         if attempts >= MANY:
             summary = f"Task {task} failed {least}{attempts:,} times in the last minute."
-            advice = "Read its errors."
+            advice = ADVICE["failing"]
             if task not in seen.external and ("task", task) not in seen.paused:
-                advice += " Pausing the task keeps its jobs from spending their retries."
+                advice += ADVICE["pause_failing"]
             yield Alert("failing", "warning", summary, advice, attempts, None, {"task": task})
 
 
@@ -136,7 +140,7 @@ def _on_put_off(seen: Snapshot) -> Iterator[Alert]:
         if deferred_by == "backoff" and jobs >= MANY > seen.failures.get(task, 0):
             summary += "failed, and will be tried again."
             left = min(line.oldest for line in lines) - seen.now
-            advice = f"Read the errors. The next try is in {duration(left)}."
+            advice = ADVICE["backing_off"].format(left=duration(left))
         elif deferred_by == "defer" and attempts >= MANY:
             summary += f"deferred, and had up to {attempts:,} attempts."
             advice = TABLE["defer"].advice
@@ -150,7 +154,7 @@ def _on_overruns(seen: Snapshot, slowest: Mapping[str, float]) -> Iterator[Alert
     for task, ran in {run.kind.task: seen.now - run.started_at for run in newest_first}.items():
         if (usual := slowest.get(task)) and ran > max(OVERRUN * usual, LONG_WAIT):
             summary = f"A job of {task} has run for {duration(ran)}; {duration(usual)} is usual."
-            advice = "It may be stuck. A `timeout=` on the task would free its slot."
+            advice = ADVICE["overrun"]
             yield Alert("overrun", "warning", summary, advice, 1, "running", {"task": task})
 
 
@@ -165,8 +169,21 @@ def _on_one_tenant(seen: Snapshot) -> Iterator[Alert]:
             f"Tenant {tenant} has {share:.0%} of the ready jobs, "
             f"and {running[tenant]:,} of the {running.total():,} that are running."
         )
-        advice = "Other tenants still get their share. If that work is not meant, cancel it."
-        yield Alert("one_tenant", "info", summary, advice, jobs, "ready", {"tenant": tenant})
+        flood = max((x for x in seen.ready if x.kind.tenant == tenant), key=lambda x: x.jobs).kind
+        others = (line.kind for line in seen.ready if line.kind.tenant != tenant)
+        rivals = (k for k in others if seen.slots(k).open.keys() & seen.slots(flood).open)
+        outranks = any(kind.priority < flood.priority for kind in rivals)
+        severity: Severity = "warning" if outranks else "info"
+        advice = ADVICE["flood_outranks" if outranks else "flood"]
+        yield Alert("one_tenant", severity, summary, advice, jobs, "ready", {"tenant": tenant})
+
+
+def _on_ticks(seen: Snapshot) -> Iterator[Alert]:
+    for task, due in seen.next_ticks.items():
+        if (late := seen.now - due) > LATE_TICK:
+            summary = f"A schedule of {task} was due {duration(late)} ago, and has made no job."
+            advice = ADVICE["missed_tick"].format(command=worker_command())
+            yield Alert("missed_tick", "warning", summary, advice, scope={"task": task})
 
 
 def longest_wait(seen: Snapshot, lines: Sequence[Waiting]) -> float:

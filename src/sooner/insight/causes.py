@@ -67,6 +67,9 @@ class Wording(NamedTuple):
 _unserved = partial(Wording, Cause.NO_WORKER, lasting=True, alert="unserved", severity="critical")
 _no_worker = partial(_unserved, alert="no_worker")
 _backlog = partial(Wording, alert="backlog", headline="queue {queue} is behind", after=NOTABLE_WAIT)
+_limit = partial(
+    Wording, Cause.LIMIT, "{state}", alert="limit", headline="{closed}", after=NOTABLE_WAIT
+)
 
 # The row under a cause's own key has its label, and the advice that the report's verdicts give.
 # Other rows describe one case of a cause, as "unserved_queue" does of "no_worker".
@@ -118,7 +121,7 @@ TABLE = {
     "suspended": Wording(
         Cause.SUSPENDED,
         advice="These flows slept, or waited for a message or for their children, and held no "
-        "slot meanwhile.",
+        "slot meanwhile. Only shorter waits in their code will help.",
         label="suspension",
     ),
     "suspension": Wording(Cause.SUSPENDED, "it is suspended, and holds no slot"),
@@ -146,13 +149,17 @@ TABLE = {
     ),
     "limit": Wording(
         Cause.LIMIT,
-        "{state}",
-        "Unless it is on hold, raise the limit if what it protects can bear it. "
+        advice="Unless it is on hold, raise the limit if what it protects can bear it. "
         "More slots will not help.",
-        "limit",
-        alert="limit",
-        headline="{closed}",
+        label="limit",
     ),
+    "at_limit": _limit(
+        "Raise the limit if what it protects can bear it. More slots will not help."
+    ),
+    "limit_and_slots": _limit(
+        "Raise the limit and add slots. They allow about as much, so neither helps alone."
+    ),
+    "hold": _limit("It opens by itself. A higher limit or more slots will not help.", after=0.0),
     "reserved": _backlog(
         Cause.RESERVED,
         "--reserve keeps the free slots for priority 0 and above",
@@ -175,6 +182,10 @@ TABLE = {
     ),
     "unserved_queue": _unserved(
         "no worker takes queue {queue}", "Start one with `{command} --queue {quoted}`."
+    ),
+    "dedicated": _unserved(
+        "queue {queue} is dedicated, and no worker names it",
+        "Start one with `{command} --queue {quoted}`.",
     ),
     "unserved_task": _unserved(
         "no worker of queue {queue} knows the task {task}",
@@ -201,13 +212,19 @@ TABLE = {
     "slots": _backlog(
         Cause.QUEUED,
         "{slots_are} busy",
-        "Too few slots: {slots.busy} of {slots.total} busy{mostly}. Add slots or workers.",
+        "Too few slots: {busy} of {total} busy{mostly}. Add slots or workers.",
+    ),
+    "enough_slots": _backlog(
+        Cause.QUEUED,
+        "{slots_are} busy",
+        "The slots are busy ({busy} of {total}{mostly}), but are enough to start these jobs within "
+        "about a minute. Add slots or workers only if that is too long.",
     ),
     "other_jobs": _backlog(
         Cause.QUEUED,
         "the workers that can run it are taking other jobs",
-        "Its workers are taking jobs, with {slots.busy} of {slots.total} slots busy at this "
-        "moment. If the jobs are very short, add workers.",
+        "The workers start jobs as fast as they can, and slots stand empty in between. "
+        "Add workers, or give each job more to do. More slots will not help.",
     ),
     "consumers": _backlog(
         Cause.QUEUED,
@@ -223,5 +240,34 @@ TABLE = {
         label="outside the log",
     ),
 }
+# The advice of the alerts and verdicts that are not about one cause of waiting.
+ADVICE = {
+    "paused_tenants": "`sooner jobs resume --tenant NAME` resumes one.",
+    "abandoned": "Any running worker puts such jobs back in line within seconds.",
+    "silent": "It is dead, frozen or cut off. Its jobs run again once their lease has run out.",
+    "all_stopping": "No worker is taking new jobs. Start one with `{command}`.",
+    "some_stopping": "Other workers go on.",
+    "failing": "Read its errors.",
+    "pause_failing": " Pausing the task keeps its jobs from spending their retries.",
+    "backing_off": "Read the errors. The next try is in {left}.",
+    "overrun": "It may be stuck. A `timeout=` on the task would free its slot.",
+    "missed_tick": "Only a worker that has the task ticks its schedule. Start one with "
+    "`{command}`, or if one is running, read its log.",
+    "flood": "Other tenants still get their share. If that work is not meant, cancel it.",
+    "flood_outranks": "Its jobs have a higher priority than other tenants' jobs, and priority "
+    "overrides shares. Enqueue them at the same priority, or pause the tenant.",
+    "bursts": "If such waits matter, spread the arrivals. The workers keep up over time.",
+    "hogs": "Give {tasks} process=True, on a machine with cores to spare. Jobs that hold the GIL "
+    "or block the event loop run one at a time in a process, whatever its --slots.",
+    "starved": "Add slots, raise its priority, or give it a queue and workers of its own.",
+    "lane_share": " A worker's --lane-share sets the time that lower lanes get.",
+    "lower_lanes": "Lower lanes' jobs fill the slots. Reserve some for this lane, or add more.",
+    "own_lane": " A higher priority will not help.",
+    "delay_or_parents": "Shorten the delay asked for at enqueue, or speed up these jobs' parents.",
+    "fuller_log": "Report on a log that also has the `Execution deferred` events.",
+}
 TABLE["all_reserved"] = TABLE["reserved"]._replace(lasting=True)
+TABLE["lock_in_line"] = TABLE["lock"]._replace(
+    advice="Jobs whose turn has come are waiting too. Deal first with what keeps those waiting."
+)
 LABELS = {cause.key: TABLE[cause.key].label for cause in Cause}

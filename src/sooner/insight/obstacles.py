@@ -2,16 +2,21 @@
 
 import math
 import shlex
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from sooner.core.limits import Allowance, LimitRule
+from sooner.core.limits import EVERYONE, Allowance, LimitRule
 from sooner.insight.causes import NOTABLE_WAIT, TABLE, Cause, Wording
+from sooner.scheduling.planner import TINY
 from sooner.store.jobs.unserved import refusal
 from sooner.store.queries.backlog import Waiting, cost_of
-from sooner.store.queries.present import Snapshot
+from sooner.store.queries.present import ACTIVE, Slots, Snapshot
 from sooner.support.text import count, duration, limit_name, quoted, worker_command
 
 PICK_UP = 1.0  # a job may wait this many seconds despite a free slot before we look for a cause
+FULL = 0.75  # slots count as full if this fraction of them has lately been busy
+USED_UP = 0.85  # and a limit as used up at this fraction of what it allows
+MARGIN = 1.1  # a limit and the slots allow about as much if they are within this factor
 
 
 class Obstacle(NamedTuple):
@@ -28,15 +33,22 @@ class Obstacle(NamedTuple):
         return self.subject[1] if self.row.cause is Cause.LIMIT else None
 
 
-def obstacle(seen: Snapshot, jobs: Waiting) -> Obstacle:
-    """Name the one thing that must change first for these jobs to start."""
+def obstacle(seen: Snapshot, jobs: Waiting, needed: Mapping[str, int] | None = None) -> Obstacle:
+    """Name the one thing that must change first for these jobs to start.
+
+    `needed` has the slots that each queue needs. It changes only the advice.
+    """
     lasting = lasting_obstacle(seen, jobs)
     if jobs.state == "ready":
         # Jobs of one kind start in order, so whatever blocks the oldest blocks them all.
         line = seen.lines.get(jobs.kind, jobs)
-        return lasting or _limit(seen, line) or _slots(seen, line)
+        return lasting or _limit(seen, line) or _slots(seen, line, needed)
     if lasting and jobs.overdue(seen.now):
         return lasting
+    if jobs.deferred_by == "lock":
+        holders = (line for line in seen.ready if line.kind.task == jobs.kind.task)
+        if any(seen.now - line.oldest > NOTABLE_WAIT for line in holders):
+            return worded("lock_in_line", "task", jobs.kind.task)
     left = jobs.oldest - seen.now
     due = f"is due in {duration(left)}" if left > 0 else f"fell due {duration(-left)} ago"
     return worded(jobs.deferred_by, "task", jobs.kind.task, due=due)
@@ -90,42 +102,79 @@ def _no_taker(seen: Snapshot, jobs: Waiting) -> Obstacle:
         return worded("refused", "task", kind.task, refusal=example)
     if any(spec.takes_queue(kind.queue) for spec in specs):
         return worded("unserved_task", "task", kind.task, queue=kind.queue)
-    return worded("unserved_queue", "queue", kind.queue, command=worker_command())
+    dedicated = any(kind.queue in spec.avoids for spec in specs)
+    return worded(
+        "dedicated" if dedicated else "unserved_queue",
+        "queue",
+        kind.queue,
+        command=worker_command(),
+    )
+
+
+def slots_allowed(rule: LimitRule, seconds: float, cost: float = 1.0) -> float:
+    """Return how many slots a limit lets jobs of this run time and cost keep busy."""
+    by_rate = rule.rate * seconds / cost if rule.rate and cost else math.inf
+    return min(by_rate, rule.concurrency or math.inf)
+
+
+def _full(slots: Slots) -> bool:
+    """Say whether the slots are all busy, even if the reading fell between two jobs."""
+    return bool(slots.total) and (
+        not slots.free or (slots.active and slots.mean_busy >= FULL * slots.usable)
+    )
 
 
 def _limit(seen: Snapshot, line: Waiting) -> Obstacle | None:
     """Return the limit that blocks these jobs longest, or None if they only lack a free slot."""
     if not (rules := seen.limits.get(line.kind.task)):
         return None
-
-    def closed_for(allowance: Allowance) -> float:
-        return allowance.opens_at(cost_of(line.costs, allowance.limit.name)) - allowance.now
-
-    def may_be_saturated(rule: LimitRule) -> bool:
-        if not rule.per_tenant:  # workers record when they meet a limit that all tenants share
-            return kind.task in seen.lately_limited
-        return bool(rule.rate or slots.consumers or (rule.concurrency or math.inf) < slots.total)
-
     kind, slots = line.kind, seen.slots(line.kind)
-    allowances = (seen.allowances[rule.key(kind.tenant)] for rule in rules)
-    allowance = max(allowances, key=lambda each: (closed_for(each), may_be_saturated(each.limit)))
-    rule, seconds = allowance.limit, closed_for(allowance)
-    if slots.free or slots.consumers:
-        # A saturated limit may look open, if read between two starts. Blame it anyway if a worker
-        # that is running other jobs has left a slot free while these jobs waited over PICK_UP.
-        passed_over = slots.active and seen.now - line.oldest > PICK_UP
-        blamed = seconds > 0 or (passed_over and may_be_saturated(rule))
-    else:
-        # A rate limit blocks briefly after every start, which delays nothing if no slot is free.
-        blamed = seconds > NOTABLE_WAIT or allowance.running >= (rule.concurrency or math.inf)
+    run = seen.mean_runs.get(kind.task, math.inf)
+
+    def judge(rule: LimitRule) -> tuple[bool, float, float]:
+        """Say if the limit is to blame, for how long it is closed, and what it leaves unused."""
+        allowance, use = seen.allowances[key := rule.key(kind.tenant)], seen.use[key]
+        rule = allowance.limit  # this has any sizes that were set for the tenant
+        cost = cost_of(line.costs, rule.name)
+        closed = allowance.opens_at(cost) - allowance.now
+        unused = slots.usable / max(slots_allowed(rule, run, cost), 1e-9)
+        if allowance.held_until > allowance.now:
+            blamed = True
+        elif slots.consumers or not _full(slots):
+            # A saturated limit may look open, if read between two starts. Blame it anyway if a
+            # worker that is running other jobs has left a slot free while these jobs waited.
+            passed_over = slots.active and seen.now - line.oldest > PICK_UP
+            if rule.per_tenant:
+                met = bool(slots.consumers) or unused > 1 or bool(rule.rate and run == math.inf)
+            else:  # workers record when they meet a limit that all tenants share
+                met = kind.task in seen.lately_limited
+            blamed = closed > 0 or (passed_over and met)
+        else:
+            # A rate limit closes after every start, which delays nothing if no slot is free. So
+            # blame a limit only if it is used up, and these slots could use it up.
+            at_once = use.slots if use.ended else allowance.running
+            spent = use.rate + cost / ACTIVE if use.rate or closed else 0.0
+            used = max(at_once / (rule.concurrency or math.inf), spent / (rule.rate or math.inf))
+            blamed = (used >= USED_UP and unused * MARGIN > 1) or (
+                max(NOTABLE_WAIT, seen.mean_runs.get(kind.task, 0)) < closed < math.inf
+            )
+        return blamed, closed, unused
+
+    (blamed, closed, unused), rule = max(((judge(r), r) for r in rules), key=lambda each: each[0])
     if not blamed:
         return None
+    allowance = seen.allowances[rule.key(kind.tenant)]
     whose = f" for tenant {kind.tenant!r}" if rule.per_tenant and kind.tenant else ""
-    closed = f"limit {rule.name} is closed{' to some tenants' * rule.per_tenant}"
+    headline = f"limit {rule.name} is closed{' to some tenants' * rule.per_tenant}"
     if rule.name == f"task {kind.task}":
-        closed = f"{rule.name} is at its limit"
-    state = f"{limit_name(rule.name)}{whose} {_limit_state(allowance, seconds)}"
-    return worded("limit", "limit", rule.name, state=state, closed=closed)
+        headline = f"{rule.name} is at its limit"
+    key = "limit_and_slots" if 1 / MARGIN < unused < MARGIN else "at_limit"
+    if allowance.held_until > allowance.now:
+        for_all = seen.allowances[rule.name, EVERYONE].held_until > allowance.now
+        key, headline = "hold", f"{limit_name(rule.name)} is on hold"
+        headline += "" if for_all else " for some tenants"
+    state = f"{limit_name(rule.name)}{whose} {_limit_state(allowance, closed)}"
+    return worded(key, "limit", rule.name, state=state, closed=headline)
 
 
 def _limit_state(allowance: Allowance, closed_for: float) -> str:
@@ -138,22 +187,30 @@ def _limit_state(allowance: Allowance, closed_for: float) -> str:
     return f"{state}, and opens in {duration(closed_for)}"
 
 
-def _slots(seen: Snapshot, line: Waiting) -> Obstacle:
-    slots = seen.slots(line.kind)
-    if slots.total and not slots.free:
-        key = "reserved" if slots.busy < slots.total else "slots"
-    elif seen.now - line.oldest <= PICK_UP:
+def _slots(seen: Snapshot, line: Waiting, needed: Mapping[str, int] | None) -> Obstacle:
+    slots, waited = seen.slots(line.kind), seen.now - line.oldest
+    busy = max(slots.busy, min(slots.total, round(slots.mean_busy)))
+    # Tiny jobs are claimed ahead, so their slots look full though they are mostly empty.
+    tiny = slots.pace > 10 and slots.mean_busy < min(TINY * slots.pace, FULL * slots.usable)
+    if waited <= PICK_UP and (slots.free or not slots.total):
         key = "pickup"
     elif not slots.total:
         key = "consumers"
-    else:  # a slot looks free, but an active worker may only be between two short jobs
+    elif tiny or not _full(slots):
         key = "other_jobs" if slots.active else "idle"
+    elif slots.usable < slots.total and busy < slots.total:
+        key = "reserved"
+    else:
+        specs = [worker.spec for worker in slots.open.values()]
+        shared = (n for q, n in (needed or {}).items() if any(s.takes_queue(q) for s in specs))
+        key = "enough_slots" if needed and sum(shared) <= slots.total else "slots"
     several = f"all {slots.total} slots that can run it are"
     return worded(
         key,
         "queue",
         line.kind.queue,
         slots_are=several if slots.total > 1 else "the slot that can run it is",
-        slots=slots,
+        busy=busy,
+        total=slots.total,
         mostly="".join(f", above all with {task}" for task, _ in slots.tasks.most_common(1)),
     )

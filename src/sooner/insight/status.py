@@ -10,14 +10,14 @@ from sooner.core.limits import EVERYONE
 from sooner.core.records import STATES, Selection, State, WorkerRecord
 from sooner.insight.alerts import Alert, alerts, longest_wait
 from sooner.insight.forecast import forecasts
-from sooner.insight.forecast.backlog import Backlog, backlog_of
+from sooner.insight.forecast.backlog import backlog_of
 from sooner.insight.forecast.run_times import RunTimes
 from sooner.insight.forecast.slots import slots_needed
 from sooner.insight.obstacles import obstacle
 from sooner.scheduling.history import History
 from sooner.store import Store
 from sooner.store.queries.backlog import TOP_TENANTS, by_tenant, jobs_in
-from sooner.store.queries.present import Snapshot
+from sooner.store.queries.present import Snapshot, tenant_holds
 from sooner.support.grouping import grouped
 from sooner.support.text import duration
 
@@ -39,6 +39,7 @@ class KindStatus(Struct):
     estimate: float | None  # this is None until a job of its task has succeeded
     spread: float | None
     error: float | None  # how far off recent predictions were, as a fraction of the real time
+    suspends: bool  # its jobs are flows that wait, so a run is only the part between two waits
 
 
 class QueueStatus(Struct):
@@ -46,7 +47,7 @@ class QueueStatus(Struct):
     running: int  # the jobs that are in a live worker's slot
     ready: int
     oldest_wait: float | None
-    work: float | None  # the ready jobs' run time; None if there are none, or one is not learned
+    work: float | None  # the ready jobs' run time; None if there are none, or it is not known
     workers: int  # those that serve it, and are neither stopping nor silent
     paused: bool
     slots_needed: dict[int, int]  # by target wait, in seconds
@@ -76,6 +77,7 @@ class LimitStatus(Struct):
     ready: int
     held: int  # the ready jobs that wait for this limit, and not for something else
     hold: float | None  # the seconds left of a `Limit.hold` that closes it to all tenants
+    tenant_holds: dict[str, float]  # the same for the few tenants with the longest holds
 
     def allows(self) -> str:
         parts = [f"{self.concurrency:,} at once"] if self.concurrency else []
@@ -85,13 +87,16 @@ class LimitStatus(Struct):
         if self.burst:
             parts.append(f"bursts of {self.burst:,.6g}")
         told = (", ".join(parts) or "any") + " for each tenant" * self.per_tenant
-        return f"{told}; on hold for {duration(self.hold)}" if self.hold else told
+        holds = [f"on hold for {duration(self.hold)}"] if self.hold else []
+        holds += (f"tenant {t} on hold for {duration(s)}" for t, s in self.tenant_holds.items())
+        return "; ".join([told, *holds])
 
 
 class WorkerStatus(Struct):
     name: str
     state: str  # working, stopping, or silent if it has missed several renewals of its lease
-    queues: tuple[str, ...] | None  # None means every queue
+    queues: tuple[str, ...] | None  # None means every queue but those in `avoids`
+    avoids: tuple[str, ...]
     tasks: tuple[str, ...] | None
     policy: str
     slots: int | None
@@ -132,19 +137,20 @@ def status(store: Store) -> Status:
     slowest = {task: max(kind.estimate or 0 for kind in own) for task, own in learned.items()}
     paused_tasks = sorted(name for scope, name in seen.paused if scope == "task")
     tasks = {line.kind.task for line in waiting} | {claim.kind.task for claim in seen.claims}
+    needed = {wait: slots_needed(backlog, wait) for wait in forecasts.TARGET_WAITS}
     return Status(
         store=store.location,
         now=seen.now,
-        alerts=alerts(seen, slowest),
+        alerts=alerts(seen, slowest, needed[forecasts.USUAL_WAIT]),
         jobs=jobs,
         running=len(seen.running),
         last_minute={"succeeded": 0, "failed": 0, **seen.ended},
         drain=forecasts.drain(seen, backlog),
-        queues=list(_queues(seen, kinds, backlog)),
+        queues=list(_queues(seen, kinds, needed)),
         tasks=sorted(tasks.union(seen.failures, paused_tasks, (kind.task for kind in kinds))),
         kinds=kinds,
         tenants=sorted(_tenants(store, seen), key=lambda t: (-t.running, -t.ready, t.name)),
-        limits=sorted(_limits(seen), key=lambda limit: (-limit.held, -limit.ready, limit.name)),
+        limits=sorted(_limits(store, seen), key=lambda it: (-it.held, -it.ready, it.name)),
         sampled=not all(line.counted for line in seen.ready),
         workers=[_worker(worker, seen.states[worker.id]) for worker in seen.workers],
         paused_tasks=paused_tasks,
@@ -180,18 +186,24 @@ def _kinds(seen: Snapshot, histories: dict[Kind, History]) -> Iterator[KindStatu
             estimate=mean_by_runs(own, "mean") or times.predicted(kind),
             spread=mean_by_runs(own, "spread"),
             error=mean_by_runs(own, "error"),
+            suspends=kind.task in seen.suspending,
         )
 
 
-def _queues(seen: Snapshot, kinds: list[KindStatus], backlog: Backlog) -> Iterator[QueueStatus]:
+def _queues(
+    seen: Snapshot, kinds: list[KindStatus], needed: dict[int, dict[str, int]]
+) -> Iterator[QueueStatus]:
     members = grouped(kinds, lambda kind: kind.queue)
     names = {name for scope, name in seen.paused if scope == "queue"}
     names |= {line.kind.queue for line in seen.due} | {claim.kind.queue for claim in seen.claims}
     running = Counter(run.kind.queue for run in seen.running)
-    needed = {wait: slots_needed(backlog, wait) for wait in forecasts.TARGET_WAITS}
     for name in sorted(names.union(members)):
         ready = [kind for kind in members[name] if kind.ready]
-        work = [kind.ready * kind.estimate for kind in ready if kind.estimate is not None]
+        work = [
+            kind.ready * kind.estimate
+            for kind in ready
+            if kind.estimate is not None and not kind.suspends
+        ]
         yield QueueStatus(
             name=name,
             running=running[name],
@@ -221,13 +233,14 @@ def _tenants(store: Store, seen: Snapshot) -> Iterator[TenantStatus]:
         )
 
 
-def _limits(seen: Snapshot) -> Iterable[LimitStatus]:
-    rows = {}
+def _limits(store: Store, seen: Snapshot) -> Iterable[LimitStatus]:
+    rows, holds = {}, tenant_holds(store) if seen.limits else {}
     for rule in (rule for rules in seen.limits.values() for rule in rules):
         allowance = seen.allowances[rule.name, EVERYONE]
         hold = max(0.0, allowance.held_until - allowance.now) or None
         sizes = rule.concurrency, rule.rate, rule.burst
-        rows[rule.name] = LimitStatus(rule.name, *sizes, rule.per_tenant, 0, 0, 0, hold)
+        own = holds.get(rule.name, {})
+        rows[rule.name] = LimitStatus(rule.name, *sizes, rule.per_tenant, 0, 0, 0, hold, own)
     for run in seen.running:
         for rule in seen.limits.get(run.kind.task, ()):
             rows[rule.name].running += 1
@@ -251,5 +264,5 @@ def _unserved(seen: Snapshot) -> dict[str, int]:
 def _worker(worker: WorkerRecord, state: str) -> WorkerStatus:
     spec, times = worker.spec, (worker.started_at, worker.seen_at)
     running = min(worker.running, spec.slots or worker.running)
-    serves = spec.queues, spec.tasks
+    serves = spec.queues, spec.avoids, spec.tasks
     return WorkerStatus(spec.name, state, *serves, spec.policy, spec.slots, running, *times)

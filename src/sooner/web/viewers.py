@@ -21,8 +21,8 @@ _PARAMETERS = """
 _PUBLIC = """
     id ids call folded_into waiting_for last_job jobs relation relatives
     task tasks task_names only queue queues unpausable paused_tasks tenant label lane limit name
-    state states shown_state kind ending severity scope filters external policy workers store
-    cause causes seconds waits unserved successes last_minute hogs status verdict
+    state states shown_state kind ending severity scope filters external policy workers store avoids
+    cause causes seconds waits unserved successes last_minute tenant_holds hogs status verdict
     summary advice evidence doubt reason notes follows expression zone last
     blocked_by worker step
 """

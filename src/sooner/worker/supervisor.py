@@ -14,6 +14,7 @@ from time import monotonic
 
 from sooner.client.app import App
 from sooner.core.records import WorkerSpec
+from sooner.dispatch.services.scheduler import declared
 from sooner.errors import InvalidInput
 from sooner.support.waker import Waker
 from sooner.worker import health, logs
@@ -57,6 +58,7 @@ class Supervisor:
             code=fingerprint(app.backend.codecs),
             batches=app.task_batches(),
             avoids=() if config.queues else tuple(sorted(app.dedicated_queues)),
+            schedules=tuple(sorted(declared(app))),
         )
         self._config = config
         self._waker = Waker()

@@ -28,10 +28,7 @@ class Scheduler(Service):
     def __init__(self, app: App) -> None:
         super().__init__("scheduler", "cannot tick schedules, and will try again", POLL_SECONDS)
         self._app = app
-        self._declared = {
-            f"{_prefix(task.name)}{cron.expression} {cron.zone}": (cron, task.name)
-            for cron, task in app.crons
-        }
+        self._declared = declared(app)
         self._has_declared = False
         self.caught_up = False  # whether the schedules that were due at startup have been handled
 
@@ -98,6 +95,14 @@ class Scheduler(Service):
             message = "skipped a tick of %d schedule(s), such as %r: %s"
             log.error(message, len(skipped), name, cause, exc_info=cause)
         return advanced
+
+
+def declared(app: App) -> dict[str, tuple[Cron, str]]:
+    """Map the name of each schedule in the app's code to its times and its task."""
+    return {
+        f"{_prefix(task.name)}{cron.expression} {cron.zone}": (cron, task.name)
+        for cron, task in app.crons
+    }
 
 
 def _prefix(task: str) -> str:

@@ -14,10 +14,10 @@ from sooner.insight.forecast.slots import slots_needed
 from sooner.insight.obstacles import lasting_obstacle, obstacle
 from sooner.store import Store
 from sooner.store.queries import job_detail
-from sooner.store.queries.backlog import ahead_of, jobs_in
+from sooner.store.queries.backlog import Waiting, ahead_of, jobs_in
 from sooner.store.queries.job_detail import JobDetail
 from sooner.store.queries.present import Snapshot
-from sooner.support.text import duration
+from sooner.support.text import count, duration
 
 TARGET_WAITS = (10, 60, 600)  # `status` gives the slots needed for each of these, in seconds
 USUAL_WAIT = 60
@@ -56,7 +56,7 @@ class Drain(Struct, frozen=True):
     status: Literal["empty", "draining", "held", "unknown"]
     seconds: float | None = None
     held: int = 0  # ready jobs that are left out, as no worker would start them now
-    reason: str = ""  # why `seconds` is None
+    reason: str = ""  # why `seconds` is None, or what else it leaves out
 
     @property
     def figure(self) -> str:
@@ -89,6 +89,7 @@ def outlook(store: Store, seen: Snapshot, job: JobDetail) -> Outlook:
     with store.db.session() as session:
         suspends, waits = job_detail.suspends(session, job), job_detail.open_waits(session, job)
         before = ahead_of(session, seen.sample, row, job.timing.seq) if row.state == "ready" else 0
+    suspends |= kind.task in seen.suspending
     predicted = None if suspends else backlog.times.predicted(kind)
     no_end = "no job of its task has finished yet" if predicted is None else ""
     no_end = "its task sleeps or waits between steps" if suspends else no_end
@@ -121,18 +122,33 @@ def outlook(store: Store, seen: Snapshot, job: JobDetail) -> Outlook:
 
 
 def drain(seen: Snapshot, backlog: Backlog) -> Drain:
-    if not seen.ready:
-        return Drain("empty", 0.0)
-    held = jobs_in([line for line in seen.ready if lasting_obstacle(seen, line)])
-    if held == jobs_in(seen.ready):
-        return Drain("held", None, held, "no ready job can start")
+    """Forecast when the backlog is gone, unless a tenth of its work is flows or is behind locks.
+
+    A flow comes back after each wait, and a lock lets its jobs through one by one. How long either
+    takes is not learned.
+    """
+
+    def work(lines: list[Waiting]) -> float:
+        return sum(line.jobs * backlog.times.mean(line.kind) for line in lines)
+
+    ready = [line for line in seen.ready if not lasting_obstacle(seen, line)]
+    soon = (line for line in seen.deferred if line.oldest < seen.now + USUAL_WAIT)
+    later = (line for line in soon if line.deferred_by in ("lock", "suspension"))
+    unforeseen = [line for line in later if not lasting_obstacle(seen, line)]
+    unforeseen += (line for line in ready if line.kind.task in seen.suspending)
+    held = jobs_in(seen.ready) - jobs_in(ready)
+    these = f"{count(jobs_in(unforeseen), 'job')} behind locks or in flows that wait"
+    if unforeseen and work(unforeseen) >= work(ready) / 10:
+        return Drain("unknown", None, held, these)
+    if not ready:
+        return Drain("held", None, held, "no ready job can start") if held else Drain("empty", 0.0)
     try:
         seconds = starts.drain(backlog)
     except TooComplex:
         return Drain("unknown", None, held, _TOO_COMPLEX)
     if seconds == math.inf:
         return Drain("unknown", None, held, "run times are not learned yet")
-    return Drain("draining", seconds, held)
+    return Drain("draining", seconds, held, f"but for {these}" if unforeseen and not held else "")
 
 
 def slots_needed_now(store: Store, wait: float) -> dict[str, int]:

@@ -13,7 +13,8 @@ from sooner.pages.axes import utc
 from sooner.support.text import printable
 
 HEADERS = ("n", "deferred", *(f"wait {name}" for name in WAITS), "run p50", "run p90")
-TONES = {"none": "good", "deferred": "muted", "held": "warn", "saturated": "bad", "starved": "bad"}
+TONES = {"none": "good", "deferred": "muted", "bursty": "muted", "held": "warn"}
+TONES |= {"saturated": "bad", "starved": "bad"}
 
 
 def plot(title: str, series: Series) -> Markup:

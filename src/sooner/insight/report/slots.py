@@ -7,6 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from sooner.insight.causes import Cause
+from sooner.insight.obstacles import MARGIN, slots_allowed
 from sooner.insight.report.ledger import NOWHERE, HoldKey, Ledger, LedgerLine, Worker
 from sooner.insight.report.spans import Bools, Floats, Ints, Spans, StepFunction, edges_of, rows_by
 
@@ -33,12 +34,13 @@ class SlotTimeline:
         self._background = np.array([line.priority < 0 for line in ledger.lines])
         self._gated = {key.name for key in ledger.holds if key.cause is Cause.GATE}
         self._states = cache(self._find_states)
+        self._outrun = cache(self._find_outrun)
         self._pool_causes = cache(self._find_pool_causes)
         unknown = self._runs.keys() - {worker.id for worker in ledger.workers} - {NOWHERE}
         workers = ledger.workers + [ledger.worker_seen_in(self._runs[id_]) for id_ in unknown]
         self.inferred = any(worker.slots is None for worker in workers)
         self.workers = known = [replace(w, slots=w.slots or self._infer_slots(w)) for w in workers]
-        self._serving = cache(lambda q: [w for w in known if w.queues is None or q in w.queues])
+        self._serving = cache(lambda q: [w for w in known if w.takes(q)])
         self._constraints = cache(self._find_constraints)
         self._held_names = {key.name for key in ledger.holds}
 
@@ -73,14 +75,37 @@ class SlotTimeline:
             # Drop time points outside `waits`, to keep the arrays small when pauses are many.
             kept = np.append(edges[waits.cover(edges)], edges[[0, -1]])
             edges = np.union1d(kept, edges_of(waits, *holds.values()))
+            spare = {key: self._outrun(key, constraints.workers) for key in holds}
+            edges = np.union1d(edges, edges_of(*spare.values()))
             causes = pool.at(edges[:-1])
             for key, spans in holds.items():  # Pauses come last, and so override limits.
                 applies = (causes != Cause.NO_WORKER) | (key.cause is Cause.PAUSED)
+                applies &= (causes != Cause.QUEUED) | ~spare[key].cover(edges[:-1])
                 causes[spans.cover(edges[:-1]) & applies] = key.cause
         found = StepFunction(edges, causes)
         brief = np.diff(found.edges) <= (ledger.floor if ledger.recorded else ledger.floor / 4)
         found.values[brief & (found.values == Cause.IDLE)] = Cause.PICKUP
         return found
+
+    def _find_outrun(self, key: HoldKey, workers: tuple[Worker, ...]) -> Spans:
+        """Give the times at which a task ran under limits that allow more than the slots can do.
+
+        Such a limit closes briefly after each start, which delays nothing while the slots are full.
+        """
+        attempts, rows, rules = (
+            self._attempts,
+            self.runs(*workers),
+            self._ledger.limits.get(key.name),
+        )
+        if key.cause is not Cause.LIMIT or not rules or any(rule.costed for rule in rules):
+            return Spans([], [])
+        rows = rows[np.array([x.task == key.name for x in self._ledger.lines])[attempts.line[rows]]]
+        start, end = attempts.start[rows], attempts.end[rows]
+        allowed = min(
+            slots_allowed(rule, np.sum(end - start) / max(1, len(rows))) for rule in rules
+        )
+        slots = sum(((w.since <= start) & (start <= w.until)) * (w.slots or 1) for w in workers)
+        return Spans(start[allowed > MARGIN * slots], end[allowed > MARGIN * slots])
 
     def _find_pool_causes(
         self, workers: tuple[Worker, ...], background: bool, gated: str

@@ -5,23 +5,27 @@ from typing import Literal
 import numpy as np
 from msgspec import Struct
 
-from sooner.insight.causes import DEFERRED, FAMILIES, HELD, LABELS, TABLE, Cause
+from sooner.insight.causes import ADVICE, DEFERRED, FAMILIES, HELD, LABELS, TABLE, Cause
 from sooner.insight.report.attribution import Occupant
 from sooner.insight.report.jobs import JobWaits, percentiles
-from sooner.insight.report.spans import Floats, Ints
+from sooner.insight.report.spans import Floats, Ints, Spans, edges_of
 from sooner.support.text import duration
 
-Verdict = Literal["none", "deferred", "saturated", "starved", "held"]
+Verdict = Literal["none", "deferred", "bursty", "saturated", "starved", "held"]
 
 ENOUGH = 20  # With fewer samples than this, the p90 is one of the two longest waits.
 _STARVING = 2 / 3  # A lane is starved if higher lanes took this share of the slots' time.
 _HOGGING = 0.25  # Tasks that keep the GIL for this share of the slots' time are what to fix.
+# Waits came in bursts if jobs were in line for under this share of the window, and each time for
+# under this many seconds.
+_BURSTY, _BRIEF = 0.25, 60.0
 
 MEANINGS = {
     "none": "nothing to fix",
     "deferred": "its jobs were put off",
     "held": "its jobs were ready, but kept from starting",
-    "saturated": "more work than slots",
+    "bursty": "short bursts of work, with time to spare between them",
+    "saturated": "more work than the workers could do",
     "starved": "higher lanes took the slots",
 }
 
@@ -54,7 +58,7 @@ def judge(jobs: JobWaits, lane: Ints, priority: int, *, contended: bool) -> Find
                 f"the log does not time its deferrals, and {guessed:.0%} of the worst waits may or "
                 "may not be deferral"
             )
-            finding.advice = "Report on a log that also has the `Execution deferred` events."
+            finding.advice = ADVICE["fuller_log"]
     if len(lane) < ENOUGH:
         finding.doubt = f"too few samples ({len(lane)}; a verdict needs {ENOUGH})"
     return finding
@@ -104,7 +108,7 @@ def _deferred(jobs: JobWaits, lane: Ints, worst: Ints) -> Finding | None:
     )
     advice = TABLE[cause.key].advice
     if cause is Cause.SCHEDULED and not jobs.ledger.recorded:  # In logs, may be a dependency.
-        advice = "Shorten the delay asked for at enqueue, or speed up these jobs' parents."
+        advice = ADVICE["delay_or_parents"]
     return Finding("deferred", evidence, advice)
 
 
@@ -128,7 +132,7 @@ def _kept_waiting(jobs: JobWaits, lane: Ints, priority: int) -> Finding:
     else:
         if held >= 0.1:
             opening += f" {_name_holds(shares)}"
-        evidence = f"{opening} The slots were busy for {queued:.0%} of it"
+        evidence = f"{opening} The workers were busy for {queued:.0%} of it"
         finding = _queued(jobs, jobs.rows(worst), priority, evidence)
     if jobs.ledger.tick > 1:
         finding.doubt = "every time in the log is a whole minute, too coarse to show a free slot"
@@ -167,7 +171,7 @@ def _where(jobs: JobWaits, lane: Ints, worst: Ints) -> str:
 
 
 def _queued(jobs: JobWaits, rows: Ints, priority: int, evidence: str) -> Finding:
-    """Report `starved` if higher priorities mostly ran during these waits, or else `saturated`."""
+    """Explain waits for busy workers, by what ran meanwhile and by how long the lines lasted."""
     ledger, behind = jobs.ledger, jobs.attribution.occupants(rows)
     higher = sum(each.share for each in behind if each.priority > priority)
     lower = sum(each.share for each in behind if each.priority < priority)
@@ -178,29 +182,42 @@ def _queued(jobs: JobWaits, rows: Ints, priority: int, evidence: str) -> Finding
         evidence += f", with {' and '.join(split.values() if len(split) > 1 else split)}"
         evidence += f": {name_occupants(behind, priority)}"
     hogs = [each for each in behind[:10] if each.task in ledger.hogs]
+    verdict: Verdict = "starved" if higher >= _STARVING else "saturated"
+    mostly_empty, lines = jobs.attribution.occupancy(rows) < 0.5, _lines(jobs, priority)
+    in_line = lines.sum() / ((ledger.until - ledger.since) or 1)
     if sum(each.share for each in hogs) >= _HOGGING:
-        advice = (
-            f"Give {' and '.join(dict.fromkeys(each.task for each in hogs[:3]))} process=True, "
-            "on a machine with cores to spare. Jobs that hold the GIL or block the event loop "
-            "run one at a time in a process, whatever its --slots."
-        )
+        tasks = " and ".join(dict.fromkeys(each.task for each in hogs[:3]))
+        advice = ADVICE["hogs"].format(tasks=tasks)
+    elif own >= _STARVING and in_line < _BURSTY and lines.max(initial=0) < _BRIEF:
+        verdict, advice = "bursty", ADVICE["bursts"]
+        evidence += f". Its jobs were in line for only {in_line:.1%} of the window"
+    elif mostly_empty:
+        advice = TABLE["other_jobs"].advice
     elif higher >= _STARVING:
-        advice = "Add slots, raise its priority, or give it a queue and workers of its own."
+        advice = ADVICE["starved"]
         slots = jobs.attribution.slots  # Only Sooner's own workers have --lane-share.
         if not slots.inferred and not all(worker.external for worker in slots.workers):
-            advice += " A worker's --lane-share sets the time that lower lanes get."
+            advice += ADVICE["lane_share"]
     elif lower > own + higher:
-        advice = "Lower lanes' jobs fill the slots. Reserve some for this lane, or add more."
+        advice = ADVICE["lower_lanes"]
     else:
-        advice = TABLE["queued"].advice + " A higher priority will not help." * (higher < 0.1)
-    verdict: Verdict = "starved" if higher >= _STARVING else "saturated"
+        advice = TABLE["queued"].advice + ADVICE["own_lane"] * (higher < 0.1)
     finding = Finding(verdict, f"{evidence}.", advice, behind=behind[:10])
-    if not ledger.recorded and jobs.attribution.occupancy(rows) < 0.5:
+    if not ledger.recorded and mostly_empty:
         finding.doubt = (
             "jobs started back to back but left most slots empty, and a log does not tell a "
             "worker at its top speed from a rate limit"
         )
     return finding
+
+
+def _lines(jobs: JobWaits, priority: int) -> Floats:
+    """Give the length of each period in which some job of this priority was ready and waiting."""
+    attempts = jobs.ledger.attempts
+    own = np.array([line.priority == priority for line in jobs.ledger.lines])[attempts.line]
+    edges = edges_of(waits := Spans(attempts.ready[own], attempts.start[own]))
+    periods = Spans.where(edges, waits.cover(edges[:-1]))
+    return periods.ends - periods.starts
 
 
 def name_occupants(behind: list[Occupant], priority: int) -> str:

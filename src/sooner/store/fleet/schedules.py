@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from msgspec import json
+
 from sooner.store.engines.database import Session, StorePart
 
 
@@ -65,6 +67,14 @@ _COMING = f"""
 _SET_IN_THE_FUTURE = f"""
     {_SELECT} WHERE set_at > {{now}} AND NOT declared AND task {{in :tasks TEXT}} LIMIT :limit
 """
+_DEPLOYED = """
+    SELECT tasks, schedules, max(lease_until) > {now} FROM sooner.worker_session
+    WHERE code <> '' AND tasks IS NOT NULL GROUP BY tasks, schedules ORDER BY max(started_at) DESC
+"""
+_NEXT_TICKS = """
+    SELECT task, min(next_at) FROM sooner.schedule
+    WHERE NOT declared OR name {in :current TEXT} GROUP BY task
+"""
 _ADVANCE = """
     UPDATE sooner.schedule
     SET next_at = new.next_at, last_at = new.last_at, last_job = new.last_job,
@@ -88,6 +98,22 @@ class Schedules(StorePart):
 
     def remove(self, name: str) -> bool:
         return bool(self._db.query(_REMOVE, name=name))
+
+    def current(self) -> set[str]:
+        """Name the schedules that the deployed code declares. Others' rows stay for a rollback.
+
+        A worker that has left still counts, until a newer one has some of its tasks.
+        """
+        names, newer = set[str](), set[str]()
+        for tasks, schedules, live in self._db.query(_DEPLOYED):
+            if live or newer.isdisjoint(json.decode(tasks)):
+                names.update(json.decode(schedules))
+            newer.update(json.decode(tasks))
+        return names
+
+    def next_ticks(self) -> dict[str, float]:
+        """Say, by task, when the first of its schedules is due."""
+        return self._db.mapping(_NEXT_TICKS, current=self.current())
 
     def page(
         self, prefix: str, after: str, limit: int, *, declared: bool = False

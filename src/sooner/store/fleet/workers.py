@@ -15,10 +15,10 @@ from sooner.store.vacuum.bookmarks import RUNNING
 _REGISTER = """
     INSERT INTO sooner.worker_session (
         id, system, name, queues, tasks, slots, reserve, policy, limits, code, batches,
-        avoids, started_at, seen_at, lease_until
+        avoids, schedules, started_at, seen_at, lease_until
     ) VALUES (
         :id, :system, :name, :queues, :tasks, :slots, :reserve, :policy, :limits, :code, :batches,
-        :avoids, coalesce(:started_at, {now}), {now}, {now} + :lease
+        :avoids, :schedules, coalesce(:started_at, {now}), {now}, {now} + :lease
     )
     ON CONFLICT (id) DO UPDATE
     SET queues = excluded.queues, tasks = excluded.tasks, slots = excluded.slots,

@@ -236,3 +236,6 @@ ALTER TABLE sooner.worker_session ADD COLUMN avoids TEXT NOT NULL DEFAULT '[]';
     CREATE INDEX share_limited ON sooner.share (generation, until) WHERE state = 'limited';
     CREATE INDEX share_idle ON sooner.share (generation, until) WHERE state = 'idle';
 }
+
+-- The names of the schedules that a worker's code declares, as a JSON array.
+ALTER TABLE sooner.worker_session ADD COLUMN schedules TEXT NOT NULL DEFAULT '[]';

@@ -48,13 +48,7 @@ _RUNNING_OF_KEY = f"""
 """
 _BLOCKERS = {"parents": _PARENTS, "suspension": _JOINED, "lock": _HOLDER, "key": _RUNNING_OF_KEY}
 _SUSPENDS = """
-    SELECT 1 FROM sooner.journal WHERE job = :seq AND kind IN ('sleep', 'receive', 'join')
-    UNION ALL
-    SELECT 1 FROM (
-        SELECT job AS flow, kind AS sort FROM sooner.journal ORDER BY job DESC LIMIT 500
-    ) AS latest JOIN sooner.job ON seq {is flow}
-    WHERE sort IN ('sleep', 'receive', 'join') AND task = :task
-    LIMIT 1
+    SELECT 1 FROM sooner.journal WHERE job = :seq AND kind IN ('sleep', 'receive', 'join') LIMIT 1
 """
 _OPEN_WAITS = """
     SELECT kind, min(until) FROM sooner.journal
@@ -113,8 +107,8 @@ def blockers(session: Session, job: JobDetail) -> dict[str, State]:
 
 
 def suspends(session: Session, job: JobDetail) -> bool:
-    """Say whether this job, or a recent one of its task, has slept or awaited a message or job."""
-    return bool(session.query(_SUSPENDS, seq=job.timing.seq, task=job.row.kind.task))
+    """Say whether this job has slept, or awaited a message or job."""
+    return bool(session.query(_SUSPENDS, seq=job.timing.seq))
 
 
 def open_waits(session: Session, job: JobDetail) -> dict[str, float | None]:

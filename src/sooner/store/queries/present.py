@@ -1,24 +1,26 @@
 """One reading of how a store stands, from which `why`, alerts, forecasts and `status` all work."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import NamedTuple
 
-from msgspec import json
+from msgspec import Struct, json
 
 from sooner.core.kinds import Kind
-from sooner.core.limits import EVERYONE
+from sooner.core.limits import EVERYONE, LimitKey
 from sooner.core.records import WorkerRecord
 from sooner.scheduling.history import History
 from sooner.store import Store
-from sooner.store.engines.database import Session
+from sooner.store.engines.database import Row, Session
 from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.queries import backlog
-from sooner.store.queries.backlog import TOP_TENANTS, with_kinds
+from sooner.store.queries.backlog import TOP_TENANTS, cost_of, with_kinds
+from sooner.store.vacuum.bookmarks import RUNNING
 
 SILENT = 5.0  # seconds without a renewal of its lease, after which a worker counts as silent
-ACTIVE = 3.0  # seconds for which a worker counts as active after it starts or ends a job
+ACTIVE = 3.0  # the use of slots and limits is averaged over this many seconds
+MAX_ENDED = 500  # or over fewer seconds, if more runs than this have ended in them
 HOLD_LAG = 0.25  # seconds from a worker's reading of its gates to the renewal that stores them
 MAX_PAUSED = 200  # this many paused tenants have their jobs counted, however many tenants wait
 MAX_FAILURES = 2000  # this many recent failures are read, to tell which tasks they belong to
@@ -33,8 +35,8 @@ ABANDONED = """
 """
 # `overtook` is NULL for a job that a worker has only prefetched, so such jobs sort last.
 _CLAIMS = f"""
-    SELECT {kinds.COLUMNS}, id, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}
-    FROM sooner.job WHERE state = 'running' ORDER BY overtook IS NULL, started_at, seq
+    SELECT {kinds.COLUMNS}, id, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}, costs
+    FROM sooner.job WHERE {RUNNING} ORDER BY overtook IS NULL, started_at, seq
 """
 _HOLDS = f"""
     SELECT DISTINCT reason, holder.id, hold.name
@@ -42,15 +44,18 @@ _HOLDS = f"""
     WHERE holder.lease_until > {{now}}
         AND until >= seen_at - CASE reason WHEN 'gate' THEN {HOLD_LAG} ELSE {ACTIVE} END
 """
-_JUST_ENDED = """
-    SELECT worker FROM (
-        SELECT worker FROM sooner.job WHERE state = 'succeeded' AND finished_at >= :since
-        ORDER BY finished_at DESC LIMIT 500
-    ) AS succeeded
-    UNION SELECT worker FROM (
-        SELECT worker FROM sooner.attempt WHERE finished_at >= :since
-        ORDER BY finished_at DESC LIMIT 500
-    ) AS retried
+_LATEST = f"finished_at >= :since ORDER BY finished_at DESC LIMIT {MAX_ENDED}"
+_JUST_ENDED = f"""
+    SELECT task, tenant, run.worker, run.started_at, run.finished_at, costs FROM (
+        SELECT * FROM (SELECT seq, worker, started_at, finished_at FROM sooner.job
+            WHERE state = 'succeeded' AND {_LATEST}) AS succeeded
+        UNION ALL SELECT * FROM (SELECT seq, worker, started_at, finished_at FROM sooner.job
+            WHERE state = 'failed' AND {_LATEST}) AS failed
+        UNION ALL SELECT * FROM (SELECT job, worker, started_at, finished_at FROM sooner.attempt
+            WHERE {_LATEST}) AS retried
+    ) AS run JOIN sooner.job ON job.seq {{is run.seq}}
+    WHERE run.started_at IS NOT NULL AND folded_into IS NULL
+    ORDER BY run.finished_at DESC LIMIT {MAX_ENDED}
 """
 _EXTERNAL = "SELECT DISTINCT tasks, system FROM sooner.worker_session WHERE system IS NOT NULL"
 _ENDED = """
@@ -87,6 +92,13 @@ _USED = """
     SELECT priority, tenant, max(used) FROM sooner.share WHERE tenant {in :tenants TEXT}
     GROUP BY priority, tenant
 """
+_TENANT_HOLDS = """
+    SELECT name, tenant, held_until - {now} FROM (
+        SELECT name, tenant, held_until,
+            row_number() OVER (PARTITION BY name ORDER BY held_until DESC, tenant) AS place
+        FROM sooner.bucket WHERE held_until > {now} AND tenant <> :everyone
+    ) AS held WHERE place <= 5 ORDER BY place
+"""
 _LANES = "SELECT queues, priority, floor, untenanted FROM sooner.lane"
 
 
@@ -99,6 +111,15 @@ class Running(NamedTuple):
     started_at: float
     worker: int
     abandoned: bool = False  # its worker is gone, and no other worker has requeued it yet
+    costs: str | None = None
+
+
+class Use(Struct):
+    """How much a worker or a limit has lately been used. One instant could be between two jobs."""
+
+    slots: float = 0.0  # the mean number of jobs that ran
+    rate: float = 0.0  # the jobs that started in a second; for a limit, their cost
+    ended: int = 0
 
 
 class Snapshot:
@@ -114,14 +135,13 @@ class Snapshot:
             read_at = session.now()
             holds = session.query(_HOLDS)
             self.claims = [Running(*row) for row in with_kinds(session.query(_CLAIMS))]
-            self.active = set(session.column(_JUST_ENDED, since=read_at - ACTIVE))
+            just_ended = session.query(_JUST_ENDED, since=read_at - ACTIVE)
         # These are the (worker, queue) of each closed gate, and the tasks that just met a limit.
         self.closed_gates = {(id_, queue) for reason, id_, queue in holds if reason == "gate"}
         self.lately_limited = {task for reason, _, task in holds if reason == "limit"}
-        # A worker is active if it has just ended a job, or just started one.
-        self.active |= {job.worker for job in self.claims if job.started_at > read_at - ACTIVE}
         self.states = {worker.id: _state(worker, read_at) for worker in self.workers}
         self.running = _in_slots(self.claims, self.workers)
+        self.use = self._use(just_ended, read_at)
 
         paused = sorted(name for scope, name in self.paused if scope == "tenant")
         tenants = [job.tenant] if job else _tenants_to_count(store, self.running, paused)
@@ -133,6 +153,8 @@ class Snapshot:
             # These count the last minute's failed attempts by task, and its ended jobs by state.
             self.failures = {} if job else session.mapping(_FAILURES, since=read_at - 60)
             self.ended = {} if job else session.mapping(_ENDED, since=read_at - 60)
+            longest = {x.kind.task: x.kind for x in sorted(self.ready, key=lambda x: x.jobs)}
+            learned = histories(session, [longest[task] for task in self.limits.keys() & longest])
             others = session.query(_EXTERNAL)
             self.now = session.now()
         # The ready jobs, and those that are due but that no worker has marked ready yet.
@@ -140,13 +162,34 @@ class Snapshot:
         # For each task run by another system, such as Celery, this gives that system's name.
         self.external = {task: system for tasks, system in others for task in json.decode(tasks)}
         self.external |= {line.kind.task: line.external for line in self.due if line.external}
+        # For each task with a limit, this is the run time of the jobs in its longest line.
+        self.mean_runs = {kind.task: each.mean for kind, each in learned.items() if each.mean}
         self.lines = {line.kind: line for line in self.ready}
 
         # Also read each limit for the pseudo-tenant EVERYONE, which records a block on all tenants.
         limited = [Kind("", 0, task, tenant=EVERYONE) for task in self.limits]
         limited += [*self.lines, *(claim.kind for claim in self.claims), *([job] if job else [])]
         self.allowances = store.limits.allowances(self.limits, limited) if self.limits else {}
+        # These tasks are flows that sleep, or wait for messages or jobs, more than rarely.
+        suspended, succeeded = map(store.estimates.totals, ("suspended", "succeeded"))
+        self.suspending = {task for task, n in suspended.items() if n > succeeded.get(task, 0) / 10}
+        self.next_ticks = {} if job else store.schedules.next_ticks()
         self._slots: dict[Kind, Slots] = {}
+
+    def _use(self, ended: list[Row], now: float) -> defaultdict[int | LimitKey, Use]:
+        """Average the latest runs, for each worker's id and for each limit."""
+        since = ended[-1][4] if len(ended) == MAX_ENDED else now - ACTIVE
+        runs = [
+            (r.kind.task, r.kind.tenant, r.worker, r.started_at, 0, r.costs) for r in self.running
+        ]
+        window, uses = max(now - since, 1e-3), defaultdict[int | LimitKey, Use](Use)
+        for task, tenant, worker, start, end, costs in (*ended, *runs):
+            spent = {r.key(tenant): cost_of(costs, r.name) for r in self.limits.get(task, ())}
+            for key, cost in [(worker, 1.0), *spent.items()]:
+                uses[key].slots += max(0.0, min(end or now, now) - max(start, since)) / window
+                uses[key].rate += cost * (start > since) / window
+                uses[key].ended += bool(end)
+        return uses
 
     def in_state(self, state: str) -> list[WorkerRecord]:
         """List the workers in `state`: `working` (taking jobs), `stopping` or `silent`."""
@@ -167,7 +210,10 @@ class Slots:
         self.takers = [worker for worker in seen.in_state("working") if worker.spec.serves(kind)]
         # The fields below omit workers whose `gate` condition now stops them taking this queue.
         self.open = {w.id: w for w in self.takers if (w.id, kind.queue) not in seen.closed_gates}
-        self.active = not seen.active.isdisjoint(self.open)
+        uses = [seen.use[id_] for id_ in self.open]
+        self.active = any(use.rate or use.ended for use in uses)
+        self.mean_busy = sum(use.slots for use in uses)
+        self.pace = sum(use.rate for use in uses)  # the jobs that start in a second
         self.consumers = any(not w.spec.slots for w in self.open.values())  # HTTP job clients
         runs = [run for run in seen.running if run.worker in self.open]
         self.tasks = Counter(run.kind.task for run in runs)
@@ -213,6 +259,14 @@ def _tenants_to_count(store: Store, running: list[Running], paused: list[str]) -
     groups = [kind_id(group) for group in store.shares.open_groups(0)]
     one_each = [share.tenant for share in store.shares.least_served(groups, 1)] if groups else []
     return ["", *dict(busiest), *paused[:MAX_PAUSED], *one_each]
+
+
+def tenant_holds(store: Store) -> dict[str, dict[str, float]]:
+    """For each limit, give the seconds left of its five longest holds on single tenants."""
+    holds = defaultdict[str, dict[str, float]](dict)
+    for name, tenant, seconds in store.db.query(_TENANT_HOLDS, everyone=EVERYONE):
+        holds[name][tenant] = seconds
+    return holds
 
 
 def histories(session: Session, wanted: Collection[Kind]) -> dict[Kind, History]:

@@ -119,7 +119,7 @@ def log_place(seconds: float) -> float:
 
 
 def worst_first(lanes: list[LaneRow]) -> list[LaneRow]:
-    order = ("starved", "saturated", "held", "deferred", "none")
+    order = ("starved", "saturated", "held", "bursty", "deferred", "none")
     return sorted(lanes, key=lambda lane: order.index(lane.verdict))
 
 
