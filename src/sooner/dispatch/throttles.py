@@ -8,7 +8,7 @@ from typing import Literal
 from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, LimitKey
 from sooner.core.records import Hold, Scope, WorkerSpec
-from sooner.scheduling.division import RECHECK
+from sooner.scheduling.division import SCARCE_SECONDS
 
 SAME_SPAN = 0.05  # a limit that closes again within this many seconds is recorded as never open
 ASK_AGAIN = 0.05  # the least time between two claims that new jobs prompt at a closed limit
@@ -115,7 +115,7 @@ class Throttles:
     def left_slots_free(self) -> None:
         """Note that a claim filled fewer slots than it could, so that closed limits are scarce."""
         names = (name for name, who in self.closed if who == EVERYONE)
-        self._scarce |= dict.fromkeys(names, self._now() + 2 * RECHECK)
+        self._scarce |= dict.fromkeys(names, self._now() + SCARCE_SECONDS)
 
     @property
     def any_scarce(self) -> bool:

@@ -21,6 +21,7 @@ from sooner.scheduling.turns import LaneUsage, LimitGroup, Party, Turns, party_o
 from sooner.support.grouping import grouped
 
 RECHECK = 1.0  # a worker that waits for a shared limit asks again at least this often
+SCARCE_SECONDS = 2 * RECHECK  # for how long a limit sets the order after it has kept a job waiting
 BID_GRACE = 0.1  # for how long room is kept for another worker's bid
 
 
@@ -47,7 +48,7 @@ class Ledger(Struct):
         self.bids = [bid for bid in self.bids if now < bid.until < now + 3 * RECHECK]
 
     def found_scarce(self, name: str, now: float) -> None:
-        self.scarce[name] = now + 2 * RECHECK
+        self.scarce[name] = now + SCARCE_SECONDS
 
 
 class Candidate(NamedTuple):

@@ -166,6 +166,42 @@ def test_weights_limits_and_costs_are_read_from_the_store(queue):
     assert queue.forecast("s20").start == about(300)
 
 
+def send(queue, name, count, cost, **fields):
+    kind, costs = SWEEP._replace(**fields), f'{{"tokens":{cost}}}'
+    queue.store.enqueue([NewJob(f"{name}{n}", kind, "[]", costs=costs) for n in range(count)])
+
+
+def test_a_scarce_limit_is_divided_by_weight_in_its_own_unit(queue):
+    rule = LimitRule("tokens", rate=10, burst=300, costed=True)
+    queue.start_worker(slots=4, limits={"sweep": (rule,)})
+    queue.store.shares.set_weight("paying", 3)
+    send(queue, "large", 40, 300, tenant="free")
+    send(queue, "small", 900, 10, tenant="paying")
+    queue.store.shares.open_groups(1)
+    assert queue.forecast("small450").start == about(600)
+    assert queue.forecast("large5").start == about(650)
+    queue.store.limits.hold("tokens", 60)
+    assert "by weight, and tenant 'free' has weight 1." in queue.why("large5").summary
+
+
+def test_a_scarce_limit_goes_to_the_higher_priority(queue):
+    queue.start_worker(slots=4, limits={"sweep": (LimitRule("tokens", rate=10, costed=True),)})
+    send(queue, "large", 9, 3000, priority=-10)
+    send(queue, "small", 20, 50, priority=10)
+    assert queue.forecast("small19").start < 100
+    queue.store.limits.hold("tokens", 60)
+    assert "Jobs of priority 10 go first" in queue.why("large0").summary
+
+
+def test_a_tenants_own_limit_sets_its_pace(queue):
+    rule = LimitRule("tokens", rate=1, per_tenant=True, costed=True)
+    queue.start_worker(slots=4, limits={"sweep": (rule,)})
+    queue.store.limits.set(rule, "gold", {"rate": 10})
+    for tenant in ("gold", "plain"):
+        send(queue, tenant, 11, 100, tenant=tenant)
+    assert [queue.forecast(id).start for id in ("gold10", "plain10")] == [about(100), about(1000)]
+
+
 def test_delayed_blocked_folded_and_finished_jobs(queue):
     queue.start_worker()
     queue.add("done")

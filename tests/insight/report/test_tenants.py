@@ -74,6 +74,19 @@ def test_a_full_limit_is_named_with_its_jobs_even_if_the_slots_are_full_too(stor
     assert waits.report(store).by_lane[0].verdict == "held"
 
 
+def test_a_tenant_is_judged_by_its_own_concurrency(store):
+    limit = {"concurrency": 1, "per_tenant": True}
+    driver = under(store, 2, **limit)
+    store.limits.set(LimitRule("shared", **limit), "gold", {"concurrency": 3})
+    for id_ in ("first", "second"):
+        driver.add(id_, tenant="gold")
+    assert len(driver.claim_within(**limit).claims) == 2
+    driver.add("third", tenant="gold")
+    later(driver, 60)
+    found = waits.why(store, "third")
+    assert (found.cause, chief(found.causes)) == ("queued", "queued")
+
+
 def test_a_spent_rate_and_a_hold_say_when_they_open(store):
     limit = {"rate": 1 / 3600, "burst": 2, "per_tenant": True}
     driver = under(store, 1, **limit)

@@ -19,6 +19,7 @@ from sooner.insight.causes import Cause
 from sooner.insight.forecast.run_times import RunTimes
 from sooner.insight.obstacles import lasting_obstacle
 from sooner.scheduling.policies import LIVE_POLICIES
+from sooner.scheduling.turns import LimitGroup, Turns
 from sooner.store import Store
 from sooner.store.queries import present
 from sooner.store.queries.backlog import Sampled, Waiting, apportion, by_tenant, cost_of, jobs_in
@@ -63,6 +64,7 @@ class Backlog(Struct, kw_only=True):
     leads: dict[tuple[int, str], float] = {}  # by priority and tenant; see `present.leads`
     limits: Mapping[str, Sequence[LimitRule]] = {}  # by task
     allowances: Mapping[LimitKey, Allowance] = {}
+    turns: Mapping[LimitGroup, Turns] = {}
     costs: dict[tuple[Kind, str], float] = {}  # what a kind's mean job spends of a limit's rate
 
     def jobs(self, kind: Kind) -> int:
@@ -78,6 +80,8 @@ class Backlog(Struct, kw_only=True):
         """
         found, tenants = [], self.weights.get(EVERYONE, 1)
         for rule in self.limits.get(kind.task, ()):
+            if rule.per_tenant and (stored := self.allowances.get(rule.key(kind.tenant))):
+                rule = stored.limit  # the tenant may have sizes of its own
             sizes = {name: getattr(rule, name) for name in ("concurrency", "rate", "burst")}
             factor = tenants if rule.per_tenant and kind.tenant == EVERYONE else 1
             scaled = replace(rule, **{name: size and size * factor for name, size in sizes.items()})
@@ -131,6 +135,9 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         texts = [each.costs for each in sampled[line.kind]] or [line.costs]
         for rule in seen.limits.get(kind.task, ()):
             costs[kind, rule.name] = fmean(cost_of(text, rule.name) for text in texts)
+    for kind in kinds.difference(lines):  # jobs of these may arrive, though none waits
+        for rule in seen.limits.get(kind.task, ()) if sampled[kind] else ():
+            costs[kind, rule.name] = fmean(cost_of(one.costs, rule.name) for one in sampled[kind])
 
     kinds.update(lines)
     with store.db.session() as session:
@@ -159,6 +166,7 @@ def backlog_of(store: Store, seen: Snapshot, job: Waiting | None = None) -> Back
         leads=leads,
         limits=seen.limits,
         allowances=seen.allowances,
+        turns=store.limits.turns(seen.limits, kinds) if seen.limits else {},
         costs=costs,
     )
 

@@ -7,6 +7,7 @@ passed. So the cost follows the logarithm of the backlog, and the error stays at
 import math
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Mapping
+from copy import deepcopy
 from heapq import heappop, heappush
 from itertools import accumulate, count
 from random import Random
@@ -16,11 +17,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from sooner.core.kinds import Kind
-from sooner.core.limits import Allowance, LimitKey
+from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule
 from sooner.insight.forecast.backlog import Backlog, Pool, Segment
+from sooner.scheduling.division import SCARCE_SECONDS
 from sooner.scheduling.lanes import Lanes
 from sooner.scheduling.policies import Settings, make_policy
 from sooner.scheduling.policy import Run
+from sooner.scheduling.turns import Party, Turns, limit_groups, party_of, price_of
 
 SINGLE_MOVES = 200  # a move is one pick or one arrival; at first, each is of a single job
 MAX_MOVES = 6000
@@ -89,6 +92,8 @@ class Playout:
         self._width = math.ceil(self._slots / ABREAST)
         self._allowances: dict[LimitKey, Allowance] = {}
         self._limited: dict[LimitKey, list[Kind]] = {}  # the jobs waiting for each limit to open
+        self._groups, self._turns = limit_groups(backlog.limits), deepcopy(dict(backlog.turns))
+        self._scarce: dict[str, float] = {}  # until when each shared limit sets the order
         self._events: list[tuple[float, int, _Event]] = []
         self._serials = count()
         self._arrivals: Iterator[None] = iter(())
@@ -145,15 +150,58 @@ class Playout:
         for each in self._workers:
             while each.free > 0 and (kind := each.policy.pick(self._now, each.background > 0)):
                 self.moves += 1
+                workers, rivals = each, self._rivals(kind, each)
+                if prices := {party: self._price(rival) for party, (rival, _) in rivals.items()}:
+                    kind, workers = rivals[self._turns_of(kind, rivals).first(prices)]
                 if self._at_limit(kind):
                     continue
                 ahead = None
                 if self._target and self._target.kind == kind:
                     ahead = self._target.ahead - self.started[kind]
                 if ahead == 0:
-                    return each
-                self._start(each, kind, *self._shape(each, kind, ahead))
+                    return workers
+                width, depth = self._shape(workers, kind, ahead)
+                self._start(workers, kind, width, depth)
+                if rivals:
+                    party = party_of(kind)
+                    self._turns_of(kind, ()).serve(party, width * depth * prices[party], rivals)
         return None
+
+    def _rivals(self, kind: Kind, workers: _Workers) -> dict[Party, tuple[Kind, _Workers]]:
+        """If `kind` is under a scarce limit, find each party's next job there that has a slot."""
+        rules = self._backlog.limits.get(kind.task, ())
+        if not self._scarce_of(kind) or any(
+            rule.key(kind.tenant) in self._limited for rule in rules
+        ):
+            return {}
+        found, tasks = {party_of(kind): (kind, workers)}, self._groups[kind.task].tasks
+        hidden = {each for kinds in self._limited.values() for each in kinds}
+        for other, line in self._lines.items():
+            if line and other.task in tasks and other not in hidden and self._scarce_of(other):
+                for each in self._workers:
+                    room = each.free if other.priority >= 0 else min(each.free, each.background)
+                    if room > 0 and self._real.get(other, other) in each.pool.kinds:
+                        found.setdefault(party_of(other), (other, each))
+        return found
+
+    def _scarce_of(self, kind: Kind) -> list[LimitRule]:
+        rules = self._backlog.limits.get(kind.task, ())
+        return [rule for rule in rules if self._scarce.get(rule.name, -math.inf) >= self._now]
+
+    def _price(self, kind: Kind) -> float:
+        real, rules = self._real.get(kind, kind), self._scarce_of(kind)
+        costs = {rule.name: self._backlog.costs.get((real, rule.name), 1.0) for rule in rules}
+        seconds = self._times.mean(kind) if self._times.known(kind) else 0.0
+        return price_of(rules, costs, seconds, self._slots)
+
+    def _turns_of(self, kind: Kind, parties: Collection[Party]) -> Turns:
+        """Return the order at this kind's shared limits, with the weights of `parties`."""
+        turns = self._turns.setdefault(
+            self._groups[kind.task], Turns({}, {}, Settings().lane_share)
+        )
+        for party in parties:
+            turns.usage(party).weight = self._backlog.weights.get(party[1], 1.0)
+        return turns
 
     def _shape(self, workers: _Workers, kind: Kind, ahead: int | None) -> tuple[int, int]:
         """Size a batch of jobs simulated as one run: (slots used, jobs in turn in each slot).
@@ -263,6 +311,8 @@ class Playout:
         line.append(Segment(self._now, self._now, jobs))
         self._left[kind] += jobs
         if len(line) == 1:
+            for rule in self._scarce_of(kind):  # it may go before the job that they wait for
+                self._lift((rule.name, EVERYONE))
             self._show(kind)
 
     def _unstarted(self, workers: _Workers) -> float:
@@ -278,9 +328,12 @@ class Playout:
 
     def _limits(self, kind: Kind) -> Iterator[tuple[LimitKey, Allowance, float]]:
         """Yield each limit on these jobs: its key, its state now, and one job's use of its rate."""
-        for rule, cost in self._backlog.limits_of(kind):
+        for rule, cost in self._backlog.limits_of(self._real.get(kind, kind)):
             if (key := rule.key(kind.tenant)) not in self._allowances:
                 stored = self._backlog.allowances.get(key) or Allowance(rule, self._backlog.now)
+                if not (rule.burst or rule.per_tenant):  # as in `Division`
+                    costs = (n for (_, name), n in self._backlog.costs.items() if name == rule.name)
+                    rule = replace(rule, burst=max(costs, default=0.0))
                 self._allowances[key] = replace(stored, limit=rule)
             allowance = self._allowances[key]
             since, allowance.now = allowance.now, self._now
@@ -290,15 +343,21 @@ class Playout:
     def _at_limit(self, kind: Kind) -> bool:
         """Say whether a limit blocks these jobs. If so, hide them from workers until it opens."""
         for key, allowance, cost in self._limits(kind):
-            if (opens := allowance.opens_at(cost)) > self._now:
+            shared = key[1] == EVERYONE and not allowance.limit.per_tenant
+            # A shared limit that has refused a job is kept for that one.
+            if (opens := allowance.opens_at(cost)) > self._now or (shared and key in self._limited):
                 if key not in self._limited and opens < math.inf:
                     self._at(opens, key)
                 self._limited.setdefault(key, []).append(kind)
+                if shared:
+                    self._scarce[key[0]] = math.inf
                 self._show(kind, hidden=True)
                 return True
         return False
 
     def _lift(self, key: LimitKey) -> None:
+        if self._scarce.get(key[0]) == math.inf:
+            self._scarce[key[0]] = self._now + SCARCE_SECONDS
         for kind in self._limited.pop(key, ()):
             self._show(kind)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from msgspec import Struct
 
-from sooner.core.limits import LimitRule
+from sooner.core.limits import LimitKey, LimitRule
 from sooner.insight.causes import Cause
 from sooner.insight.report.spans import Bools, Columns, Floats, Ints, Spans, columns
 
@@ -163,6 +163,7 @@ class Ledger(Struct, kw_only=True):
     workers: list[Worker] = []
     holds: dict[HoldKey, Spans] = {}
     limits: Mapping[str, Sequence[LimitRule]] = {}  # Each task's limits.
+    own_limits: Mapping[LimitKey, LimitRule] = {}  # Tenants' own sizes of those, as they are now.
     costs: dict[int, dict[str, float]] = {}  # What each job cost under each per-tenant limit.
     recorded: bool = False  # The source is a store, so pauses, limits and workers are on record.
     waiting: int = 0  # This many jobs are still waiting.

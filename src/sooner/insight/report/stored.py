@@ -18,6 +18,7 @@ from sooner.store.engines.database import Row, Session
 from sooner.store.queries import history
 from sooner.store.queries.history import Timing
 from sooner.store.queries.present import HOLD_LAG
+from sooner.store.sharing.limits import with_own_sizes
 
 AROUND = 2000  # To explain a job's wait, this many runs are read on each side of its start.
 _BLOCKERS = np.array([TABLE[name].cause if name else nan for name in history.BLOCKERS])
@@ -97,6 +98,9 @@ def _ledger(
     since, until = span or (first, now)
     limits = history.limits(session, since, until)
     costed = any(rule.costed and rule.per_tenant for own in limits.values() for rule in own)
+    of_tenants = {
+        r.key(line.tenant): r for line in lines for r in limits.get(line.task, ()) if r.per_tenant
+    }
     holds: dict[HoldKey, list[Row]] = defaultdict(list)
     for reason, scope, name, worker, *times in history.holds(session, since, until, HOLD_LAG):
         holds[HoldKey(Cause[reason.upper()], scope, name, worker)].append((times[0], max(times)))
@@ -109,6 +113,7 @@ def _ledger(
         workers=[_worker(*row) for row in history.workers(session, since, until)],
         holds={key: Spans(*zip(*pairs, strict=True)) for key, pairs in holds.items()},
         limits=limits,
+        own_limits=with_own_sizes(session, of_tenants) if of_tenants else {},
         costs=history.costs(session, attempts.job.tolist()) if costed else {},
         recorded=True,
         waiting=int((waiting & kept).sum()),

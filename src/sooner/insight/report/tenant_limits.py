@@ -18,10 +18,19 @@ def time_at_limit(ledger: Ledger) -> tuple[Bools, Floats]:
     rules = {rule.name: rule for own in ledger.limits.values() for rule in own if rule.per_tenant}
     for name, rule in rules.items():
         tasks = {task for task, own in ledger.limits.items() if name in (r.name for r in own)}
-        rows = np.flatnonzero(np.array([x.task in tasks for x in ledger.lines])[attempts.line])
-        under[rows] = True
-        if attempts.started[rows].any():
-            seconds[rows] = np.maximum(seconds[rows], _waited(ledger, rule, rows))
+        plans: dict[LimitRule, int] = {}  # tenants that have the same sizes are done together
+        of_lines = [
+            plans.setdefault(ledger.own_limits.get((name, line.tenant), rule), len(plans))
+            if line.task in tasks
+            else -1
+            for line in ledger.lines
+        ]
+        of_attempts = np.array(of_lines)[attempts.line]
+        for plan, number in plans.items():
+            rows = np.flatnonzero(of_attempts == number)
+            under[rows] = True
+            if attempts.started[rows].any():
+                seconds[rows] = np.maximum(seconds[rows], _waited(ledger, plan, rows))
     return under, seconds
 
 

@@ -54,10 +54,10 @@ _CLAIMED = """
         CASE WHEN flow_since IS NULL THEN 0 WHEN cancelling THEN 2 ELSE 1 END
 """
 _CLAIM = f"""
-    {_START}, batch = NULL, overtook = CASE WHEN :marked THEN (
-            SELECT picked.mark FROM {{rows kind BIGINT, mark INTEGER}} AS picked
-            WHERE picked.kind = job.kind
-        ) END
+    {_START}, batch = NULL, overtook = CASE WHEN :mixed THEN (
+            SELECT CASE WHEN count(*) = 0 THEN CAST(:mark AS INTEGER) ELSE max(other.mark) END
+            FROM {{rows kind BIGINT, mark INTEGER}} AS other WHERE other.kind = job.kind
+        ) ELSE :mark END
     WHERE {_SYNC} AND {{address}} {{in {{each {LINES} |
         SELECT {{address}} {CLAIMABLE} ORDER BY ready_at, seq LIMIT each.count {{skip locked}}
     }}}}
@@ -209,14 +209,19 @@ def _claim(
 ) -> list[Claim]:
     if not (lines := [line for line in lines if line.kind.task not in request.batches]):
         return []
+    # Each job searches the list of marks, so the list leaves out the commonest.
+    marks = [request.marks.get(line.kind) for line in lines]
+    usual = max(set(marks), key=marks.count)
+    others = [(kind_id(n.kind), m) for n, m in zip(lines, marks, strict=True) if m != usual]
     return _start(
         session,
         _CLAIM,
         request,
         limited=limited,
         each=line_rows(lines),
-        marked=bool(request.marks),
-        rows=[(kind_id(kind), mark) for kind, mark in request.marks.items()],
+        mark=usual,
+        mixed=bool(others),
+        rows=others,
         max_each=request.max_bytes // max(1, sum(line.count for line in lines)),
     )
 

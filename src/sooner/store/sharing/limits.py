@@ -14,8 +14,9 @@ from sooner.core.kinds import Kind
 from sooner.core.limits import EVERYONE, Allowance, LimitKey, LimitRule, TaskLimits
 from sooner.core.records import Line
 from sooner.scheduling.division import Candidate, Demand, Division, Ledger, Room
+from sooner.scheduling.policies import Settings
 from sooner.scheduling.turns import Costs, LimitGroup, Turns, limit_groups, party_of, price_of
-from sooner.store.engines.database import Session, Statement, StorePart
+from sooner.store.engines.database import Row, Session, Statement, StorePart
 from sooner.store.engines.notifications import Notification
 from sooner.store.jobs.batches import Call
 from sooner.store.jobs.folding import NEWEST_CALL
@@ -181,6 +182,17 @@ class Limits(StorePart):
             session.notification.reopened = session.notification.resync = True
             return session.notification
 
+    def turns(self, limits: TaskLimits, kinds: Collection[Kind]) -> dict[LimitGroup, Turns]:
+        """Return what these jobs' priorities and tenants have had of their shared limits."""
+        groups = limit_groups(limits)
+        wanted = grouped((k for k in kinds if k.task in groups), lambda kind: groups[kind.task])
+        found = {}
+        with self._db.session() as session:
+            for group, ledger in _read(session, limits, (), wanted).ledgers.items():
+                usage = read_usage(session, group, set(map(party_of, wanted[group])))
+                found[group] = Turns(ledger.lanes, usage, Settings().lane_share)
+        return found
+
     def allowances(self, limits: TaskLimits, kinds: Collection[Kind]) -> dict[LimitKey, Allowance]:
         """Return how much room is left in each rate or concurrency limit on these jobs."""
         with self._db.session() as session:
@@ -269,11 +281,26 @@ def _allowance(session: Session, rule: LimitRule, tenant: str) -> Allowance:
     return standing.allowances[rule.key(tenant)]
 
 
+def with_own_sizes(
+    session: Session, rules: Mapping[LimitKey, LimitRule]
+) -> dict[LimitKey, LimitRule]:
+    """Return those of `rules` for which the tenant has sizes of its own, with those sizes."""
+    return _own_rules(rules, session.query(_OWN_RULES, rows=list(rules)))
+
+
+def _own_rules(
+    rules: Mapping[LimitKey, LimitRule], rows: Iterable[Row]
+) -> dict[LimitKey, LimitRule]:
+    return {
+        row[:2]: _resized(rules[row[:2]], dict(zip(SIZES, row[2:], strict=True))) for row in rows
+    }
+
+
 def _at_concurrency(session: Session, allowances: Mapping[LimitKey, Allowance]) -> list[LimitKey]:
-    own = {row[:2]: row[2] for row in session.query(_OWN_RULES, rows=list(allowances))}
-    most = ((key, own.get(key) or each.limit.concurrency) for key, each in allowances.items())
+    rules = {key: allowance.limit for key, allowance in allowances.items()}
+    rules |= with_own_sizes(session, rules)
     return [
-        key for key, concurrency in most if allowances[key].running >= (concurrency or math.inf)
+        k for k, rule in rules.items() if allowances[k].running >= (rule.concurrency or math.inf)
     ]
 
 
@@ -320,8 +347,7 @@ def _read(
     if counted := _counted_tasks(limits, rules.values()):
         reads[_RUNNING] = {"tasks": counted}
     found = dict(zip(reads, session.queries(list(reads.items())), strict=True))
-    for name, tenant, *sizes in found.get(_OWN_RULES, ()):
-        rules[name, tenant] = _resized(rules[name, tenant], dict(zip(SIZES, sizes, strict=True)))
+    rules |= _own_rules(rules, found.get(_OWN_RULES, ()))
     if _OWN_RULES in found and (more := _counted_tasks(limits, rules.values())) != counted:
         found[_RUNNING] = session.query(_RUNNING, tasks=more)
 
