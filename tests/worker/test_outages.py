@@ -94,6 +94,15 @@ def test_lease_shrinks_when_the_long_job_ends_even_if_the_store_does_not_answer(
     assert 10 < owner.seconds_to_rescue() <= 12
 
 
+def test_job_held_over_http_is_not_taken_back_until_its_consumer_could_renew(owner):
+    owner.store.enqueue([NewJob("job", Kind("default", 0, "task"), "{}")])
+    assert owner.rescuer.run() == 0
+    owner.dispatcher.refresh()
+    assert owner.dispatcher.claim(Capacity(1), lease=-1.0)  # It ran out during the outage.
+    owner.clock.return_value += 90
+    assert owner.seconds_to_rescue() == 90
+
+
 def test_late_renewal_keeps_the_length_of_the_lease(owner):
     owner.start("job")
     owner.work_for(60)
@@ -123,7 +132,7 @@ def test_killed_worker_is_not_waited_for(project):
     worker.kill()
     worker.wait()
     assert (rescuer.run(), job.refresh().state) == (1, "ready")
-    assert not LeaseFile(store.db, lease.worker).path.exists()
+    assert not (store.workers.live() or LeaseFile(store.db, lease.worker).path.exists())
 
 
 @pytest.mark.parametrize("url", ["sqlite"], indirect=True)

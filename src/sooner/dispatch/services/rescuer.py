@@ -42,8 +42,11 @@ class Rescuer:
         gap, self._checked_at = before - self._checked_at, after
         watched = min(gap, 2 * self._interval)
         jumped, self._offset = now - after - self._offset, now - before
-        if gap > 5 * self._interval or jumped > self._interval:
-            grace = min(max(jumped, 2.5 * self._interval), MAX_GRACE)
+        away = gap + after - before  # an outage may also have held up this very call
+        if away > 5 * self._interval or jumped > self._interval:
+            # Consumers could not renew during an outage, so they get as long again to do so.
+            outage = away if away < math.inf else 0.0
+            grace = min(max(jumped, outage, 2.5 * self._interval), MAX_GRACE)
             self._grace_until = max(self._grace_until, after + grace)
         self._watches = {each.worker: self._watch(each, watched, now) for each in leases}
         dead = [id_ for id_, w in self._watches.items() if w.silent >= MARGIN * w.lease.seconds]

@@ -38,6 +38,11 @@ _ABANDONED = f"""
         AND coalesce(job.lease_until < :now, coalesce(job.worker, 0) {{in :dead BIGINT}})
     LIMIT :batch
 """
+# A worker that is known to be dead must not be shown as live for the rest of a long lease.
+_END = """
+    UPDATE sooner.worker_session SET lease_until = {now}
+    WHERE {current worker_session} AND id = :id AND lease_until > {now}
+"""
 
 
 class LeaseRecord(NamedTuple):
@@ -82,6 +87,7 @@ class Leases(StorePart):
             ]
             count = len(settle(session, outcomes)) if outcomes else 0
         for worker in dead if len(rows) < BATCH else ():  # until then, the next batch needs them
+            self._db.query(_END, id=worker)
             LeaseFile(self._db, worker).remove()
         return count
 
