@@ -25,7 +25,17 @@ from benchmarks.peers import measures as peers
 from benchmarks.peers.contenders import CONTENDERS
 
 SUITES = (
-    *("features", "contention", "scale", "fleet", "steps", "transactions", "auto", "django_tasks"),
+    *(
+        "features",
+        "contention",
+        "scale",
+        "fleet",
+        "server",
+        "steps",
+        "transactions",
+        "auto",
+        "django_tasks",
+    ),
     *("celery_routing", "web", "report", "forecast", "scheduler", "tenants", "limits"),
 )
 

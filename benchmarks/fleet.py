@@ -7,6 +7,7 @@ import numpy as np
 
 from benchmarks.harness import tenanted
 from benchmarks.harness.bench import Bench, Figures
+from benchmarks.harness.meter import Meter, cost_of
 from benchmarks.harness.solo import Solo
 from benchmarks.harness.tenanted import app, sleep
 
@@ -80,14 +81,18 @@ def _burst(bench: Bench, short: float, long: float) -> Figures:
             trial.work(f"--slots {slots // workers}", workers)
             for job in [task.enqueue(0, length) for length, task in by_length.items()]:
                 trial.finish(job)
-            time.sleep(2.5 * bench.size)  # for all to hear of those two
+            time.sleep(6 * bench.size)  # for all to hear of those two, and to count each other
             trial.stamps[:] = 0
+            meter = trial.enter_context(Meter(trial.url)) if bench.engine == "postgres" else None
+            before = meter and meter.read()
             arrivals = time.monotonic() + np.arange(len(lengths)) / rate
             for number, length in enumerate(lengths):
                 time.sleep(max(0.0, arrivals[number] - time.monotonic()))
                 by_length[length].enqueue(number, length)
             trial.wait_for_all()
             yield f"{workers} worker(s), s", np.mean(trial.stamps + lengths - arrivals)
+            for what, value in cost_of(len(lengths), before, meter.read()) if meter else ():
+                yield f"{workers} worker(s), {what}", value
 
 
 def many(bench: Bench) -> Figures:

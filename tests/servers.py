@@ -75,7 +75,7 @@ class Postgres:
         shutil.rmtree(self.folder)
 
     def start(self):
-        options = f"-p {self.port} -h 127.0.0.1 -k '' -c max_connections=200"
+        options = f"-p {self.port} -h 127.0.0.1 -k '' -c max_connections=250"
         options += f" -c max_prepared_transactions=2 -c fsync={self._fsync}"
         self._run(*self.prefix, self._pg_ctl, "start", "-D", "data", "-l", "log", "-o", options)
 

@@ -43,6 +43,9 @@ class Producer:
         await call(self._app.enqueue[task], number)
         return began
 
+    async def send(self, task: str, numbers: list[int]) -> None:
+        await call(self._app.enqueue_many[task], [(number,) for number in numbers])
+
     async def play(self, arrivals: list[tuple[float, str, float, float | None]]) -> list[float]:
         """Enqueue each job at its time. Return when the clock started, and the mean lateness.
 
