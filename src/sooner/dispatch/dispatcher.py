@@ -287,6 +287,7 @@ class Dispatcher:
 
     def _count_workers(self) -> None:
         self._waking.workers = self._store.workers.alike(self._session.worker)
+        self._maintenance.share_with(self._waking.workers)
 
     def _on_notify(self, notification: Notification) -> None:
         self._claimer.on_notify(notification)

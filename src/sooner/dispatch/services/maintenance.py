@@ -11,6 +11,7 @@ from sooner.core.records import Retention
 from sooner.dispatch.services.rescuer import Rescuer
 from sooner.dispatch.services.service import Service
 from sooner.dispatch.session import renewal_interval
+from sooner.dispatch.waking import FEW_WORKERS
 from sooner.errors import StoreFull
 from sooner.store import Store
 from sooner.store.fleet.leases import LEASE
@@ -18,6 +19,7 @@ from sooner.store.jobs.locking import BATCH
 from sooner.store.vacuum.upkeep import DeadRows
 
 PRUNE_SECONDS = 60.0
+MAX_SPACING = 10  # however large the fleet, each worker sweeps once in this many rounds
 
 
 def sweep(store: Store) -> bool:
@@ -34,25 +36,41 @@ class Maintenance(Service):
         self._interval = interval
         self._rescuer = Rescuer(store, interval)
         self._dead_rows = DeadRows(store.db)
-        self._rescue_at = self._prune_at = 0.0
+        self._rescue_at = self._sweep_at = self._follow_at = self._prune_at = 0.0
+        self._spacing = 1.0  # what other workers also do is done this many times less often
+        self._busy = False  # whether jobs have ended since the last round
         self._pruning: Iterator[None] | None = None
         self._settled = 0  # counts stored outcomes; only the dispatcher's thread writes it
         self._prune_after = 0.0  # old jobs are deleted early once `_settled` passes this
 
     def count_settled(self, count: int) -> None:
         """Count ended jobs, so a busy worker deletes old ones early to keep the store small."""
-        self._settled += count
+        self._settled, self._busy = self._settled + count, True
         if self._retention and self._settled > self._prune_after and not self._pruning:
             self.wake()
 
+    def share_with(self, workers: int) -> None:
+        """Say how many workers there are, so that their sweeps add up to those of a few."""
+        self._spacing = max(1.0, workers / FEW_WORKERS)
+
+    def wake(self) -> None:
+        self._sweep_at = 0.0
+        super().wake()
+
     def work(self) -> float:
-        start = monotonic()
+        start, more = monotonic(), False
         try:
             if start >= self._rescue_at:
                 self._rescue_at = start + (0 if self._rescuer.run() >= BATCH else self._interval)
-                self._store.maintenance.follow_deploys()
-                self._dead_rows.step_past()
-            more = sweep(self._store)
+                busy, self._busy = self._busy, False
+                self._dead_rows.step_past(1.0 if busy else self._spacing)
+            if start >= self._sweep_at:
+                self._sweep_at = start + self._interval * (min(self._spacing, MAX_SPACING) - 1)
+                if start >= self._follow_at:
+                    self._follow_at = start + self._interval / 2
+                    self._store.maintenance.follow_deploys()
+                if more := sweep(self._store):
+                    self._sweep_at = 0.0
         except StoreFull:
             self._prune_at = 0.0
             raise

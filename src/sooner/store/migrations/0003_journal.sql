@@ -181,7 +181,8 @@ ALTER TABLE sooner.worker_session ADD COLUMN avoids TEXT NOT NULL DEFAULT '[]';
         since      xid8,    -- it saw no transaction from this one on,
         open       xid8[],  -- nor these earlier ones
         running    xid8[],  -- those, and the ones that wrote the jobs that were running
-        held_since DOUBLE PRECISION,
+        oldest     BIGINT,  -- the id of the transaction that vacuum waits for,
+        held_since DOUBLE PRECISION,  -- and since when workers have seen it do so
         set_at     DOUBLE PRECISION,
         due_at     DOUBLE PRECISION
     );

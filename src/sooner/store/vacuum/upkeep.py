@@ -5,37 +5,42 @@ version of its row. So their keys include a *generation*, which `notation.py` ad
 Moving all the live rows to a new generation leaves the old versions where no lookup goes.
 """
 
+import math
 from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple
 
 from sooner.errors import StoreUnavailable
-from sooner.store.engines.database import Database, Session
+from sooner.store.engines.database import Database
 from sooner.store.engines.notation import GENERATIONS
 from sooner.store.vacuum.bookmarks import BOOKMARK, RANGES, RUNNING
 
 HELD_SECONDS = 5.0  # vacuum counts as held back by a transaction that is this old
+NOTABLE_XIDS = 20  # `status` names no transaction that fewer than this many have followed
 MOVE_SECONDS = 0.5  # the least time between bookmarks
 FRONTS_A_SECOND = 500  # a bookmark with many fronts is kept longer, as it leaves dead rows itself
 GENERATION_XIDS = 200  # a generation lasts for this many transactions, and ten more for each row
 
-# A snapshot counts only in our database or on a standby, but a writer counts in any.
-_OLDEST = """
-    SELECT pg_snapshot_xmax(pg_current_snapshot())::text::bigint, age(id), kind, name, who, since
-    FROM (
-        SELECT id, CASE WHEN datid IS NULL THEN 'standby' ELSE 'session' END AS kind,
+# A snapshot counts only in our database or on a standby, but a writer counts in any. Every newer
+# snapshot shares the oldest writer's id, so a writer comes first. This finds at least itself.
+_OLDEST = r"""
+    SELECT next_xid, behind, kind, name, who, since FROM (
+        SELECT id, wrote, CASE WHEN datid IS NULL THEN 'standby' ELSE 'session' END AS kind,
             pid::text AS name, concat_ws(', ', usename, nullif(application_name, '')) AS who,
             date_part('epoch', xact_start) AS since
-        FROM pg_stat_activity, LATERAL (VALUES
-            (backend_xid),
-            (CASE WHEN datid IS NULL OR datname = current_database() THEN backend_xmin END)
-        ) AS held (id)
-        WHERE (usename IS NOT NULL OR datid IS NULL) AND coalesce(query, '') !~* '^\\s*vacuum'
-        UNION ALL SELECT transaction, 'prepared', gid, owner::text, date_part('epoch', prepared)
+        FROM pg_stat_activity,
+            LATERAL (VALUES (backend_xid, TRUE), (backend_xmin, FALSE)) AS held (id, wrote)
+        WHERE (wrote OR datid IS NULL OR datname = current_database())
+            AND usename IS NOT NULL AND coalesce(query, '') !~* '^\s*vacuum'
+        UNION ALL
+        SELECT transaction, TRUE, 'prepared', gid, owner::text, date_part('epoch', prepared)
         FROM pg_prepared_xacts
-        UNION ALL SELECT xmin, 'slot', slot_name::text, '', NULL FROM pg_replication_slots
-    ) AS holder WHERE id IS NOT NULL ORDER BY age(id) DESC, since LIMIT 1
+        UNION ALL SELECT xmin, FALSE, 'slot', slot_name::text, '', NULL FROM pg_replication_slots
+    ) AS holder, pg_snapshot_xmax(pg_current_snapshot()) AS next,
+        LATERAL (SELECT next::text::bigint AS next_xid, age(id) - age(xid(next)) AS behind) AS ages
+    WHERE id IS NOT NULL ORDER BY behind DESC, wrote DESC, since LIMIT 1
 """
+_HELD_SINCE = f"SELECT held_since FROM {BOOKMARK} WHERE oldest = :oldest"
 _IS_DUE = f"SELECT NOT EXISTS (SELECT FROM {BOOKMARK} WHERE {{now}} BETWEEN set_at AND due_at)"
 _LAST = "(SELECT max(id) FROM sooner.bookmark)"
 _FRONTS = " UNION ALL ".join(
@@ -50,8 +55,8 @@ _FRONTS = " UNION ALL ".join(
 # no valid bookmark to start from, every row counts as unseen.
 _MOVE = f"""
     WITH previous AS (
-        SELECT id, since, open, held_since FROM {BOOKMARK}
-        UNION ALL SELECT -1, '0', NULL, {{now}} - :held WHERE NOT EXISTS (SELECT FROM {BOOKMARK})
+        SELECT id, since, open FROM {BOOKMARK}
+        UNION ALL SELECT -1, '0', NULL WHERE NOT EXISTS (SELECT FROM {BOOKMARK})
     ), found AS MATERIALIZED ({_FRONTS}), added AS (
         INSERT INTO sooner.front
         SELECT {_LAST} + 1, * FROM found WHERE first IS NOT NULL RETURNING 1
@@ -66,7 +71,8 @@ _MOVE = f"""
         running = ARRAY(
             SELECT written FROM sooner.job WHERE {RUNNING} UNION SELECT unnest(seen.open)
         ),
-        held_since = (SELECT held_since FROM previous), set_at = {{now}},
+        oldest = :oldest, held_since = CASE WHEN oldest = :oldest THEN held_since ELSE {{now}} END,
+        set_at = {{now}},
         due_at = {{now}} + greatest(:seconds, (SELECT count(*) FROM added) / {FRONTS_A_SECOND})
     FROM seen WHERE moved.id = {_LAST} AND {{unsynced}}
 """
@@ -92,26 +98,25 @@ _NEXT_GENERATION = """
 """
 
 
-class Holder(NamedTuple):
-    """What holds vacuum back furthest."""
+class OldTransaction(NamedTuple):
+    """What has held vacuum back for longest."""
 
-    next_xid: int
-    behind: int  # by how many transactions
     kind: str  # session, standby, prepared or slot
-    name: str  # a process id, or the name of the prepared transaction or the slot
+    name: str  # a process id, or the name of the prepared transaction or the replication slot
     who: str  # its role and its application, as far as they are known
-    since: float | None  # when it began. PostgreSQL hides this of other roles' sessions.
+    seconds: float  # for at least this long
 
 
-def oldest_holder(session: Session) -> Holder:
-    """There always is one, since this statement has a snapshot itself."""
-    return Holder._make(session.query(_OLDEST)[0])
-
-
-def held_since(session: Session) -> float | None:
-    """Return a time since which workers have found vacuum held back without a break, if they do."""
-    since: float | None = session.value(f"SELECT held_since FROM {BOOKMARK}")
-    return since
+def old_transaction(db: Database) -> OldTransaction | None:
+    if not db.many_writers:
+        return None
+    with db.session() as session:
+        next_xid, behind, kind, name, who, since = session.query(_OLDEST)[0]
+        if behind < NOTABLE_XIDS:
+            return None
+        # PostgreSQL hides when another role's transaction began, but workers have timed it.
+        since = since or session.value(_HELD_SINCE, oldest=next_xid - behind)
+        return OldTransaction(kind, name, who, session.now() - since) if since else None
 
 
 class DeadRows:
@@ -119,17 +124,19 @@ class DeadRows:
 
     def __init__(self, db: Database) -> None:
         self._db = db
-        self._check_at = 0.0
+        self._checked_at = -math.inf
         self._next_xid = 0  # as of the last check
         self._oldest_xid: int | None = None  # set while vacuum is held back
 
-    def step_past(self) -> None:
-        if self._db.many_writers and monotonic() >= self._check_at:
+    def step_past(self, spacing: float = 1.0) -> None:
+        """Check on vacuum, `spacing` times less often while all is well, and act if it is held."""
+        every = HELD_SECONDS * (spacing if self._oldest_xid is None else 1)
+        if self._db.many_writers and monotonic() >= self._checked_at + every:
             with self._db.session() as session:
-                holder = oldest_holder(session)
-                oldest = holder.next_xid - holder.behind
+                next_xid, behind, *_ = session.query(_OLDEST)[0]
+                oldest = next_xid - behind
                 self._oldest_xid = oldest if oldest < self._next_xid else None
-                self._check_at, self._next_xid = monotonic() + HELD_SECONDS, holder.next_xid
+                self._checked_at, self._next_xid = monotonic(), next_xid
                 if self._oldest_xid is None:  # wait, as other workers may just have noticed it
                     session.query(_DROP, seconds=HELD_SECONDS)
         if self._oldest_xid is not None:
@@ -144,7 +151,7 @@ class DeadRows:
                 turn = "SELECT pg_try_advisory_xact_lock('sooner.bookmark'::regclass::oid::int, 0)"
                 if not session.value(turn):
                     return
-                session.query(_MOVE, held=HELD_SECONDS, seconds=MOVE_SECONDS)
+                session.query(_MOVE, oldest=oldest_xid, seconds=MOVE_SECONDS)
                 next_xid = session.value("SELECT pg_current_xact_id()::text::bigint")
             ages = {"next": next_xid, "behind": next_xid - oldest_xid, "least": GENERATION_XIDS}
             tables = [(table,) for table in GENERATIONS]
