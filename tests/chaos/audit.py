@@ -110,7 +110,7 @@ def read_jobs(store: Store) -> dict[str, Job]:
     jobs = {}
     for *fields, payload, result, error, seq in rows:
         given = msgspec.json.decode(payload)
-        call = msgspec.convert(given.get("call"), Call | None)
+        call = msgspec.convert(given.get("call") or given.get("calls"), Call | None)
         place = f"{given['flow']} {given['path']}" if "flow" in given else None
         fields += call, read_receipt(result or "null"), [], Failure.from_json(error), [], place
         jobs[seq] = Job(*fields)
@@ -287,7 +287,8 @@ def _ends(job: Job) -> tuple[str, ...]:
         if program.has_io and named_error(job.error):
             return "failed", "cancelled"
         return ("cancelled",) if program.is_cancelled else ("succeeded",)
-    return _FAILED if job.task in DOOMED else ("succeeded",)
+    bad = job.task == "batched" and job.call and job.call.key == "bad"
+    return _FAILED if bad or job.task in DOOMED else ("succeeded",)
 
 
 def _over_their_limits(runs: Iterable[Receipt]) -> Iterator[str]:

@@ -61,12 +61,13 @@ def _work(
     seconds: float = 0.0,
     parents: list[str | None] | None = None,
     limits: dict[str, int] | None = None,
+    job: sooner.CurrentJob | None = None,
 ) -> Receipt:
     """A run under `limits` goes on while the file `linger` exists, so that a fault can catch it.
 
     A run of `long` goes on while `stay` exists.
     """
-    job, now, nonce = sooner.current_job(), clock.true_time(), secrets.token_hex(6)
+    job, now, nonce = job or sooner.current_job(), clock.true_time(), secrets.token_hex(6)
     run = Receipt(
         nonce, job.id, task, call, job.attempt, os.getppid(), now, now, parents or [], limits or {}
     )
@@ -139,6 +140,16 @@ def tenanted(call: Call) -> Receipt:
 @app.task(name="locking", lock=lambda call: call.key)
 def locking(call: Call) -> Receipt:
     return _work("locking", call, 0.005, limits={f"lock {call.key}": 1})
+
+
+@app.batched(name="batched", max_size=8, concurrency=2, mix_tenants=True, retries=1, backoff=0.05)
+def batched(calls: list[Call]) -> list[Receipt]:
+    """A call with a bad item raises. The receipt of its last job stands for its concurrency."""
+    if any(call.key == "bad" for call in calls):
+        raise ValueError("a bad item")
+    *others, (last, job) = zip(calls, sooner.current_job().batch, strict=True)
+    receipts = [_work("batched", call, job=own) for call, own in others]
+    return [*receipts, _work("batched", last, 0.005, limits={"batched": 2}, job=job)]
 
 
 @app.task(name="child")

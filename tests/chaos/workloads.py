@@ -72,6 +72,14 @@ def failures(parcel: Parcel) -> None:
     parcel.add(tasks.crashing, int(parcel.index % 100 == 0))
 
 
+def batches(parcel: Parcel) -> None:
+    """No job may depend on the bad item."""
+    if parcel.index % 3 == 2:
+        for number in range(12):
+            key = "bad" if number == parcel.index % 12 else ""
+            parcel.add(tasks.batched, key=key, tenant=f"tenant {number % 3}")
+
+
 def flows(parcel: Parcel) -> None:
     """Each key is the seed of a random program."""
     rng = parcel.rng
@@ -80,4 +88,4 @@ def flows(parcel: Parcel) -> None:
         parcel.add(tasks.aflow, key=str(rng.getrandbits(32)), tenant=f"tenant {rng.randrange(3)}")
 
 
-WORKLOADS = [plain, limits, tenants, locks, folds, graphs, failures, flows]
+WORKLOADS = [plain, limits, tenants, locks, folds, graphs, failures, batches, flows]

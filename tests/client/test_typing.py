@@ -15,7 +15,17 @@ def resize(path: str, pixels: int) -> str: return path
 @app.task
 async def fetch(url: str) -> bytes: return b""
 
+@app.batched(max_size=8)
+def embed(texts: list[str]) -> list[float]: return []
+
+@app.batched()
+async def score(texts: list[str]) -> list[int | Exception]: return []
+
 async def main() -> None:
+    assert_type(embed.enqueue("text"), sooner.Job[float])
+    assert_type(score.using(priority=1).enqueue("text").result(), int)
+    embed(["a", "b"])
+    embed.enqueue(["text"])  # wrong
     assert_type(resize.enqueue("a.jpg", 1), sooner.Job[str])
     assert_type(resize("a.jpg", 1), str)
     assert_type(resize.using(priority=1).enqueue("a.jpg", pixels=1).result(), str)

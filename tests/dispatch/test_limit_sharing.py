@@ -44,13 +44,15 @@ class Fleet(ExitStack):
     def __init__(self, store, clock):
         super().__init__()
         self.store, self.clock = store, clock
-        self.limits, self.free, self.starts = {}, {}, []
+        self.limits, self.batches, self.free, self.starts = {}, {}, {}, []
         self._jobs, self._events, self._serials = {}, [], count()
         self.on_start = lambda start: None
 
     def workers(self, number, slots, queues=None, reserve=0, **settings):
         for _ in range(number):
-            spec = WorkerSpec("w", queues, slots=slots, reserve=reserve, limits=self.limits)
+            spec = WorkerSpec(
+                "w", queues, slots=slots, reserve=reserve, limits=self.limits, batches=self.batches
+            )
             worker = Dispatcher(
                 self.store, spec, Settings(**settings), lease=1e6, clock=self.clock.time
             )

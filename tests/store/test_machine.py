@@ -1,6 +1,7 @@
 """Random operations on a store and on a model of it. SOONER_EXAMPLES=2000 makes a long run."""
 
 import os
+from collections import Counter
 from contextlib import contextmanager
 from itertools import count
 
@@ -14,23 +15,25 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from sooner.core.attempts import MAX_LOST
+from sooner.core.attempts import MAX_LOST, SUSPECT_LOSSES, Split
+from sooner.core.batches import job_outcomes
 from sooner.core.limits import LimitRule
-from sooner.core.records import FINAL_STATES, Selection
+from sooner.core.records import FINAL_STATES, BatchRule, Selection
 from sooner.store import Store
 from sooner.store.jobs.claims import ClaimRequest
-from tests.store.driver import HOUR, Driver, argument, these
+from tests.store.driver import HOUR, Driver, argument, ids, these
 from tests.store.driver import job as new_job
 from tests.store.model import Job, Model
 
 # Time passes in whole hours and deadlines fall between, so that real seconds decide nothing.
 SHORT, LONG = 0.5 * HOUR, 1.5 * HOUR
 CONCURRENCY = 2
+MAX_SIZE = 3
 
 picks = st.lists(st.integers(0, 7), min_size=1, max_size=3)
 new_jobs = st.fixed_dictionaries(
     {
-        "task": st.sampled_from(["work", "work", "work", "limited"]),
+        "task": st.sampled_from(["work", "work", "work", "limited", "batched", "batched"]),
         "queue": st.sampled_from(["a", "a", "a", "b"]),
         "priority": st.sampled_from([0, 0, 5]),
         "coalesce": st.sampled_from([None, None, "k", "k", "l"]),
@@ -68,6 +71,9 @@ class Machine(RuleBasedStateMachine):
         self.names = (f"j{n}" for n in count())
         self.held = {}  # by job id: its claim, and when its lease runs out
         self.stale = []
+        self.calls = []  # of the batched task
+        self.splits = {}  # by job id
+        self.losses = Counter()
         self.awaited = set()
         self.before = {}
 
@@ -82,6 +88,7 @@ class Machine(RuleBasedStateMachine):
     def stop(self, id, ending, retry_in):
         self.stale.append(self.held.pop(id)[0])
         self.model.stop(self.model.jobs[id], ending, retry_in)
+        self.losses[id] += ending == "lost"
 
     @rule(batch=st.lists(new_jobs, min_size=1, max_size=4))
     def enqueue(self, batch):
@@ -131,13 +138,56 @@ class Machine(RuleBasedStateMachine):
             running = sum(job.task == "limited" for job in own)
             most = min(most, CONCURRENCY - running)
 
-        claims = self.store.claims.claim(order).claims
-        assert [claim.id for claim in claims] == line[:most]
+        if sample.task == "batched":
+            claims = self.claim_call(order, line, waits=most == 1)
+        else:
+            claims = self.store.claims.claim(order).claims
+            assert [claim.id for claim in claims] == line[:most]
         for claim in claims:
             job = self.model.jobs[claim.id]
             job.phase, job.attempt = "running", job.attempt + 1
-            assert argument(claim) == self.model.argument(job)
+            only_waits = sample.task == "batched" and not claim.payload  # for a probe
+            assert only_waits or argument(claim) == self.model.argument(job)
             self.held[claim.id] = claim, self.model.now + lease
+
+    def claim_call(self, order, line, waits):
+        """Claim one call, and return the claims of its jobs."""
+
+        def split(id):
+            return id if self.losses[id] >= SUSPECT_LOSSES else self.splits.get(id, Split())
+
+        order.batches = {"batched": BatchRule(MAX_SIZE, max_wait=1000 * HOUR * waits)}
+        for each in order.lines:
+            each.count = 1
+        expected = [id for id in line[:MAX_SIZE] if split(id) == split(line[0])]
+        claimed = self.store.claims.claim(order)
+        if not expected or (waits and len(expected) < MAX_SIZE and split(line[0]) == Split()):
+            assert (claimed.claims, bool(claimed.filling)) == ([], bool(expected))
+            return []
+        [call] = claimed.claims
+        claims = [claim for _, claim in call.batch.claimed]
+        assert sorted(ids(claims)) == sorted(expected)
+        called = [claim for _, claim in call.batch.called]
+        assert len(called) == 1 if call.batch.split.probe else ids(called) == expected
+        assert all(claim.payload for claim in called)
+        self.calls.append(call)
+        return claims
+
+    @precondition(lambda self: self.calls)
+    @rule(ending=st.sampled_from([("failed", 0), ("failed", SHORT), ("failed", None)]) | endings)
+    def end_call(self, ending):
+        """Some of its jobs may have been settled or rescued already."""
+        call, expected = self.calls.pop(), set()
+        outcomes = job_outcomes(call.batch, self.jobs.outcome(call, *ending))
+        claims = {claim.seq: claim for _, claim in call.batch.claimed}
+        assert sorted(outcome.seq for outcome in outcomes) == sorted(claims)
+        for outcome in outcomes:
+            claim = claims[outcome.seq]
+            if claim.id in self.held and self.held[claim.id][0].key == claim.key:
+                expected.add(claim.key)
+                self.splits[claim.id] = outcome.split or self.splits.get(claim.id, Split())
+                self.stop(claim.id, outcome.ending, outcome.retry_in)
+        assert self.store.claims.settle(outcomes)[0].keys() == expected
 
     @precondition(lambda self: self.held)
     @rule(picks=picks, endings=st.tuples(endings, endings, endings), stale=picks)
@@ -194,6 +244,7 @@ class Machine(RuleBasedStateMachine):
         retryable = [job for job in chosen if job.over and job.phase != "succeeded"]
         for job in retryable:
             self.model.retry(job)
+            self.splits[job.id], self.losses[job.id] = Split(), 0
         self.model.follow_up()
         revived = [job for job in retryable if not job.over]
         assert self.jobs.retry(*(job.id for job in chosen)) == len(revived)

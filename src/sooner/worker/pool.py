@@ -292,6 +292,7 @@ class ProcessPool:
         for batch, outcome in zip(child.jobs.values(), outcomes, strict=True):
             if outcome.ending not in ("unstarted", "interrupted"):
                 task, claim = self._app.tasks[batch.kind.task], batch.claim(outcome.seq)
-                job = Attempt(task, batch.kind, claim, None, batch.offset).job
-                for hook in self._app.backend.hooks.on_killed:
-                    hook(KilledAttempt(job, outcome))
+                for each in claim.batch.called if claim.batch else [(batch.kind, claim)]:
+                    job = Attempt(task, *each, None, batch.offset).job
+                    for hook in self._app.backend.hooks.on_killed:
+                        hook(KilledAttempt(job, outcome))

@@ -111,6 +111,8 @@ def outlook(store: Store, seen: Snapshot, job: JobDetail) -> Outlook:
         likely, latest, ahead = starts.start(backlog, Target(kind, before, due))
     except TooComplex:
         return Outlook(Forecast("unknown", reason=_TOO_COMPLEX), [], predicted)
+    filling = seen.fills_at(row) - seen.now
+    likely, latest = max(likely, filling), max(latest, filling)
     if likely == math.inf:
         found = Forecast("unknown", reason="it waits behind jobs whose run time is not learned yet")
     elif job.expires_at and not job.timing.attempt and job.expires_at < seen.now + likely:

@@ -9,7 +9,7 @@ import msgspec
 
 from sooner.core.kinds import Kind
 from sooner.core.limits import LimitRule
-from sooner.core.records import FINAL_STATES, Blocker
+from sooner.core.records import FINAL_STATES, BatchRule, Blocker
 from sooner.store.engines.database import Row, Session
 from sooner.store.fleet.workers import decode_limits
 from sooner.store.jobs import kinds
@@ -80,6 +80,7 @@ _WORKERS = f"""
     {_SESSIONS}
 """
 _LIMITS = f"SELECT limits {_SESSIONS} GROUP BY limits ORDER BY max(started_at)"
+_BATCHES = f"SELECT batches {_SESSIONS} GROUP BY batches ORDER BY max(started_at)"
 # A worker extends its record of a closed gate or limit each time it renews its lease, so a record
 # that reaches a live worker's last renewal is still in force. It may be up to 5 s old.
 _HOLDS = """
@@ -204,6 +205,13 @@ def limits(session: Session, since: float, until: float) -> dict[str, tuple[Limi
     """Return each task's limits, as set by its newest worker alive from `since` to `until`."""
     texts = session.column(_LIMITS, since=since, until=until)
     return {task: own for text in texts for task, own in (decode_limits(text) or {}).items()}
+
+
+def max_waits(session: Session, since: float, until: float) -> dict[str, float]:
+    """Return each batched task's `max_wait`, from the same workers as `limits` reads."""
+    texts = session.column(_BATCHES, since=since, until=until)
+    rules = (msgspec.json.decode(text, type=dict[str, BatchRule]) for text in texts)
+    return {task: rule.max_wait for own in rules for task, rule in own.items()}
 
 
 def holds(session: Session, since: float, until: float, lag: float) -> list[Row]:

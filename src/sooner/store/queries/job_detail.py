@@ -25,7 +25,7 @@ _JOB = f"""
             SELECT count(*) FROM sooner.job AS folded WHERE folded.folded_into = job.seq
                 AND (folded.finished_at IS NULL OR folded.state = job.state)
         ),
-        {TIMING_COLUMNS}
+        batch IS NOT NULL, {TIMING_COLUMNS}
     FROM sooner.job LEFT JOIN sooner.progress ON progress.job {{is job.seq}} WHERE id = :id
 """
 _CLAIMS = f"""
@@ -72,6 +72,7 @@ class JobDetail(NamedTuple):
     message: str
     folded_into: str | None
     folds: int  # how many other jobs were folded into it
+    batched: bool  # it last ran in a call of a batched task
     timing: Timing
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from msgspec import Struct, json
 
-from sooner.core.kinds import Kind
-from sooner.core.limits import EVERYONE, LimitKey
+from sooner.core.kinds import Kind, untenanted
+from sooner.core.limits import EVERYONE, LimitKey, LimitRule
 from sooner.core.records import WorkerRecord
 from sooner.scheduling.history import History
 from sooner.store import Store
@@ -15,7 +15,7 @@ from sooner.store.engines.database import Row, Session
 from sooner.store.jobs import kinds
 from sooner.store.jobs.kinds import kind_id
 from sooner.store.queries import backlog
-from sooner.store.queries.backlog import TOP_TENANTS, cost_of, with_kinds
+from sooner.store.queries.backlog import TOP_TENANTS, Waiting, cost_of, with_kinds
 from sooner.store.vacuum.bookmarks import RUNNING
 
 SILENT = 5.0  # seconds without a renewal of its lease, after which a worker counts as silent
@@ -33,9 +33,11 @@ ABANDONED = """
         0
     ) < {now}
 """
+_RIDES = "coalesce(batch, job.seq) <> job.seq"
 # `overtook` is NULL for a job that a worker has only prefetched, so such jobs sort last.
 _CLAIMS = f"""
-    SELECT {kinds.COLUMNS}, id, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}, costs
+    SELECT {kinds.COLUMNS}, id, ready_at, coalesce(started_at, {{now}}), worker, {ABANDONED}, costs,
+        {_RIDES}
     FROM sooner.job WHERE {RUNNING} ORDER BY overtook IS NULL, started_at, seq
 """
 _HOLDS = f"""
@@ -46,7 +48,7 @@ _HOLDS = f"""
 """
 _LATEST = f"finished_at >= :since ORDER BY finished_at DESC LIMIT {MAX_ENDED}"
 _JUST_ENDED = f"""
-    SELECT task, tenant, run.worker, run.started_at, run.finished_at, costs FROM (
+    SELECT task, tenant, run.worker, run.started_at, run.finished_at, costs, {_RIDES} FROM (
         SELECT * FROM (SELECT seq, worker, started_at, finished_at FROM sooner.job
             WHERE state = 'succeeded' AND {_LATEST}) AS succeeded
         UNION ALL SELECT * FROM (SELECT seq, worker, started_at, finished_at FROM sooner.job
@@ -112,6 +114,7 @@ class Running(NamedTuple):
     worker: int
     abandoned: bool = False  # its worker is gone, and no other worker has requeued it yet
     costs: str | None = None
+    rides: bool = False  # it is in a batched call for which another job stands
 
 
 class Use(Struct):
@@ -131,6 +134,7 @@ class Snapshot:
         self.workers = store.workers.live()  # this includes the stopping and the silent ones
         self.limits = {t: rules for w in self.workers for t, rules in w.spec.limits.items()}
         self.limits |= store.workers.limits()
+        self.batches = {t: rule for w in self.workers for t, rule in w.spec.batches.items()}
         with store.db.session() as session:
             read_at = session.now()
             holds = session.query(_HOLDS)
@@ -179,17 +183,33 @@ class Snapshot:
     def _use(self, ended: list[Row], now: float) -> defaultdict[int | LimitKey, Use]:
         """Average the latest runs, for each worker's id and for each limit."""
         since = ended[-1][4] if len(ended) == MAX_ENDED else now - ACTIVE
-        runs = [
-            (r.kind.task, r.kind.tenant, r.worker, r.started_at, 0, r.costs) for r in self.running
-        ]
+        held = [*self.running, *(claim for claim in self.claims if claim.rides)]
+        runs = [(r.kind.task, r.kind.tenant, r.worker, r.started_at, 0, *r[-2:]) for r in held]
         window, uses = max(now - since, 1e-3), defaultdict[int | LimitKey, Use](Use)
-        for task, tenant, worker, start, end, costs in (*ended, *runs):
-            spent = {r.key(tenant): cost_of(costs, r.name) for r in self.limits.get(task, ())}
+        for task, tenant, worker, start, end, costs, rides in (*ended, *runs):
+            rules = (rule for rule in self.limits.get(task, ()) if rule.costed or not rides)
+            spent = {rule.key(tenant): cost_of(costs, rule.name) for rule in rules}
+            seconds = 0.0 if rides else max(0.0, min(end or now, now) - max(start, since))
             for key, cost in [(worker, 1.0), *spent.items()]:
-                uses[key].slots += max(0.0, min(end or now, now) - max(start, since)) / window
+                uses[key].slots += seconds / window
                 uses[key].rate += cost * (start > since) / window
                 uses[key].ended += bool(end)
         return uses
+
+    def fills_at(self, line: Waiting) -> float:
+        """Return until when these batched jobs wait for others, or 0 if they have no need to."""
+        if not (rule := self.batches.get(line.kind.task)):
+            return 0.0
+        alike = (x for x in self.ready if untenanted(x.kind) == untenanted(line.kind))
+        lines = (list(alike) if rule.mix_tenants else []) or [self.lines.get(line.kind, line)]
+        due = min(each.oldest for each in lines) + rule.max_wait
+        return due if due > self.now and backlog.jobs_in(lines) < rule.max_size else 0.0
+
+    def next_cost(self, line: Waiting, rule: LimitRule) -> float:
+        """Estimate what this line's next job, or batched call, will spend of a rate."""
+        cost, batch = cost_of(line.costs, rule.name), self.batches.get(line.kind.task)
+        items = min(batch.max_size, line.jobs) if batch and rule.costed else 1
+        return cost * max(1, min(items, (rule.most or 0) // (cost or 1)))
 
     def in_state(self, state: str) -> list[WorkerRecord]:
         """List the workers in `state`: `working` (taking jobs), `stopping` or `silent`."""
@@ -243,7 +263,7 @@ def _in_slots(claims: list[Running], workers: list[WorkerRecord]) -> list[Runnin
     """
     room = {worker.id: worker.spec.slots for worker in workers if worker.spec.slots}
     used, running = Counter[int](), []
-    for claim in claims:
+    for claim in (each for each in claims if not each.rides):
         if not claim.abandoned and used[claim.worker] < room.get(claim.worker, len(claims)):
             used[claim.worker] += 1
             running.append(claim)
